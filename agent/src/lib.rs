@@ -1,0 +1,1 @@
+//! The guest's init and command server, and its wire protocol.

@@ -1,0 +1,1 @@
+//! Realises derivations, Debian packages and roots.

@@ -1,0 +1,1 @@
+//! Runs test scripts against machines and reports on them.

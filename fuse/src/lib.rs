@@ -1,0 +1,1 @@
+//! One read-only file system over store objects, for FUSE and virtio-fs.

@@ -1,0 +1,1 @@
+//! Runs machines and joins them with a switch.

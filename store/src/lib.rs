@@ -1,0 +1,1 @@
+//! Store paths, Nix's formats, content storage and metadata.
