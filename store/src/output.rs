@@ -1,0 +1,160 @@
+//! Turns what a build left behind into store objects: finds their references, checks fixed hashes,
+//! and gives content-addressed outputs their final paths.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use crate::references::{HASH_LENGTH, Scanner, hash_part};
+use crate::register::Staged;
+use crate::rewrite::{Rewriter, rewrite_tree};
+use crate::{
+    Blame, CAHash, ContentAddressMethod, Derivation, Error, HashAlgorithm, Kind, NixHash,
+    NixHasher, ObjectInfo, Output, Outputs, Result, Source, Store, StorePath, Tree, build_ca_path,
+    files,
+};
+
+/// A finished build.
+pub struct Built<'a> {
+    pub derivation: &'a Derivation,
+    pub derivation_path: &'a StorePath,
+    /// The path under which each output was built. That of a floating output is provisional.
+    pub outputs: &'a Outputs,
+    /// A scratch folder that holds the outputs under those names. They are moved out of it.
+    pub folder: &'a Path,
+    /// The objects that the outputs may refer to, besides each other.
+    pub candidates: &'a BTreeSet<StorePath>,
+}
+
+struct Scanned {
+    contents: Source,
+    references: BTreeSet<StorePath>,
+}
+
+impl Store {
+    /// Registers the outputs of a build, and returns their final paths.
+    pub fn add_outputs(&self, built: &Built<'_>) -> Result<Outputs> {
+        let mut pending = BTreeMap::new();
+        for (name, path) in built.outputs {
+            pending.insert(path, (name, built.scan(name, path)?));
+        }
+        let mut finals: BTreeMap<StorePath, StorePath> = BTreeMap::new();
+        let mut staged = Vec::new();
+        while !pending.is_empty() {
+            // An output's path may depend on those of the outputs that it refers to.
+            let ready = pending.iter().find(|(path, (_, scanned))| {
+                scanned.references.iter().all(|to| to == **path || !pending.contains_key(to))
+            });
+            let Some((&path, _)) = ready else {
+                return Err(Error::work("its outputs refer to each other in a cycle"));
+            };
+            let (name, scanned) = pending.remove(path).expect("it was just found");
+            let mut object = finish(&built.derivation.outputs[name], path, scanned, &finals)?;
+            object.info.deriver = Some(built.derivation_path.clone());
+            finals.insert(path.clone(), object.info.path.clone());
+            staged.push(object);
+        }
+        self.register(&staged)?;
+        Ok(built.outputs.iter().map(|(name, path)| (name.clone(), finals[path].clone())).collect())
+    }
+}
+
+impl Built<'_> {
+    fn scan(&self, name: &str, path: &StorePath) -> Result<Scanned> {
+        let location: PathBuf = self.folder.join(path.to_basename());
+        if location.symlink_metadata().is_err() {
+            return Err(Error::work(format!("it did not create ${name}")));
+        }
+        files::grant_access(&location, true)?;
+        let mut scanner = Scanner::new(self.candidates.iter().chain(self.outputs.values()));
+        let contents = Source::read_observed(&location, None, &mut |bytes| scanner.feed(bytes))
+            .map_err(|error| error.blaming(Blame::Work))?;
+        Ok(Scanned { contents, references: scanner.finish() })
+    }
+}
+
+/// Names one output that was built at `built_at`. `finals` has the paths of its finished siblings.
+fn finish(
+    output: &Output,
+    built_at: &StorePath,
+    scanned: Scanned,
+    finals: &BTreeMap<StorePath, StorePath>,
+) -> Result<Staged> {
+    let Scanned { mut contents, references: found } = scanned;
+    let refers_to_itself = found.contains(built_at);
+    let mut references = BTreeSet::new();
+    for reference in found.iter().filter(|reference| *reference != built_at) {
+        let target = finals.get(reference).unwrap_or(reference);
+        contents = moved(contents, reference, target)?;
+        references.insert(target.clone());
+    }
+    let (path, address) = match output {
+        Output::InputAddressed(_) | Output::Deferred => (built_at.clone(), None),
+        Output::Fixed(wanted) => {
+            let got = content_hash(&contents, wanted.method(), wanted.hash().algorithm(), None)?;
+            if got != wanted.hash() {
+                let (wanted, got) = (wanted.hash().to_sri_string(), got.to_sri_string());
+                return Err(Error::work(format!(
+                    "hash mismatch\n  wanted {wanted}\n  got    {got}"
+                )));
+            }
+            if let Some(reference) = found.first() {
+                let message = format!("a fixed output may not refer to a store path: {reference}");
+                return Err(Error::work(message));
+            }
+            (built_at.clone(), Some(wanted.clone()))
+        }
+        Output::Floating(method, algorithm) => {
+            let own = refers_to_itself.then_some(built_at);
+            let hash = content_hash(&contents, *method, *algorithm, own)?;
+            let address = CAHash::from_parts(*method, *algorithm, hash.digest_as_bytes())
+                .map_err(Error::work)?;
+            let path = build_ca_path(built_at.name(), &address, &references, refers_to_itself);
+            (path.map_err(Error::work)?, Some(address))
+        }
+    };
+    if refers_to_itself {
+        contents = moved(contents, built_at, &path)?;
+        references.insert(path.clone());
+    }
+    let info = ObjectInfo { references, ..ObjectInfo::new(path, &contents, address.as_ref()) };
+    Ok(Staged { info, contents })
+}
+
+/// Makes the contents mention `to` wherever they mention `from`.
+fn moved(contents: Source, from: &StorePath, to: &StorePath) -> Result<Source> {
+    if from == to {
+        return Ok(contents);
+    }
+    rewrite_tree(&contents.location, &contents.tree, &hash_part(from), &hash_part(to))?;
+    Source::read(&contents.location, None)
+}
+
+/// Hashes contents as Nix does, with zeros for the hash of their `own` path.
+fn content_hash(
+    contents: &Source,
+    method: ContentAddressMethod,
+    algorithm: HashAlgorithm,
+    own: Option<&StorePath>,
+) -> Result<NixHash> {
+    let is_plain =
+        matches!(contents.tree.entry(Tree::TOP).kind, Kind::File { executable: false, .. });
+    match method {
+        ContentAddressMethod::Nar if algorithm == HashAlgorithm::Sha256 && own.is_none() => {
+            Ok(contents.nar_hash.clone())
+        }
+        ContentAddressMethod::Nar => {
+            let mut hasher = NixHasher::new(algorithm);
+            let zeros = [0; HASH_LENGTH];
+            let mut rewriter = Rewriter::new(&own.map_or(zeros, hash_part), &zeros);
+            Source::hash(&contents.location, contents.tree.clone(), &mut |bytes| {
+                rewriter.feed(bytes, |settled| hasher.update(settled));
+            })?;
+            hasher.update(&rewriter.finish());
+            Ok(hasher.finalize())
+        }
+        ContentAddressMethod::Git => Err(Error::input("outputHashMode \"git\" is not supported")),
+        _ if is_plain => crate::hash_file(&contents.location, algorithm),
+        _ => Err(Error::work("with a flat hash, the output must be a file that is not executable")
+            .hint("set outputHashMode = \"recursive\"")),
+    }
+}
