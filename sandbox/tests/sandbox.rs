@@ -1,0 +1,91 @@
+//! Runs the host's shell in real sandboxes.
+
+use std::io::Read;
+use std::net::TcpListener;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::time::Duration;
+
+use store_sandbox::{Error, Mount, Root, Sandbox};
+
+fn shell(script: &str) -> Sandbox {
+    let mut sandbox = Sandbox::new(Root::Empty, "/bin/bash");
+    for folder in ["/usr", "/bin", "/lib", "/lib64"].map(Path::new) {
+        if folder.exists() {
+            sandbox.mount(folder, Mount::ReadOnly(folder.into()));
+        }
+    }
+    sandbox.env("PATH", "/usr/bin:/bin").args(["-c", script]);
+    sandbox
+}
+
+/// Reads to the end of the output, which comes only when every process has gone.
+fn output(mut sandbox: Sandbox) -> String {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    sandbox.output(writer).unwrap();
+    let process = sandbox.spawn().unwrap();
+    let mut text = String::new();
+    reader.read_to_string(&mut text).unwrap();
+    assert!(process.wait().success(), "{text}");
+    text
+}
+
+#[test]
+fn the_command_has_only_what_it_was_given() {
+    let mut sandbox = shell(
+        "id -u; id -g; uname -n; cat /etc/note; echo \"$HOME\"; ls /etc /tmp; ls /proc/$$/fd
+         grep CapEff /proc/self/status; echo /proc/[0-9]*",
+    );
+    sandbox.user(1000, 100).mount("/etc/note", Mount::Text(b"hello\n".into()));
+    let expected = "1000\n100\nlocalhost\nhello\n\n/etc:\nnote\n\n/tmp:\n0\n1\n2\n\
+                    CapEff:\t0000000000000000\n/proc/2\n";
+    assert_eq!(output(sandbox), expected);
+}
+
+#[test]
+fn only_writable_mounts_can_be_written() {
+    let (input, work) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let mut sandbox = shell(
+        "for place in / /input /work /tmp; do touch $place/x 2>/dev/null && echo $place; done
+         test -w /proc/sys/kernel/core_pattern && echo sysctl
+         umount /input 2>/dev/null && echo unmounted; true",
+    );
+    sandbox.mount("/input", Mount::ReadOnly(input.path().into()));
+    sandbox.mount("/work", Mount::Writable(work.path().into()));
+    assert_eq!(output(sandbox), "/work\n/tmp\n");
+    assert!(work.path().join("x").exists() && !input.path().join("x").exists());
+}
+
+#[test]
+fn the_hosts_loopback_is_out_of_reach_unless_shared() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    let script = format!("(: >/dev/tcp/127.0.0.1/{port}) 2>&1 | grep -om1 refused || echo reached");
+    assert_eq!(output(shell(&script)), "refused\n");
+    let mut shared = shell(&script);
+    shared.host_network();
+    assert_eq!(output(shared), "reached\n");
+}
+
+#[test]
+fn no_process_outlives_the_command() {
+    assert_eq!(output(shell("setsid sleep 1000 & echo done")), "done\n");
+}
+
+#[test]
+fn the_status_is_the_commands() {
+    assert_eq!(shell("exit 7").spawn().unwrap().wait().code(), Some(7));
+    assert_eq!(shell("kill -TERM $$").spawn().unwrap().wait().signal(), Some(15));
+    let sleeper = shell("sleep 1000").spawn().unwrap();
+    assert_eq!(sleeper.wait_timeout(Duration::from_millis(10)), None);
+    sleeper.kill();
+    assert_eq!(sleeper.wait().signal(), Some(9));
+}
+
+#[test]
+fn a_missing_program_is_named() {
+    let error = Sandbox::new(Root::Empty, "/bin/none").spawn().err().unwrap();
+    assert!(matches!(error, Error::Execute { .. }));
+    assert!(error.to_string().starts_with("cannot execute /bin/none: No such file"), "{error}");
+    store_sandbox::check().unwrap();
+}
