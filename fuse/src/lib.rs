@@ -9,6 +9,8 @@ mod mount;
 mod node;
 mod numbers;
 mod object;
+#[cfg(test)]
+mod tests;
 mod view;
 mod virtio;
 
