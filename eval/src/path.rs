@@ -1,0 +1,53 @@
+//! Paths as the language sees them: bytes, made absolute and normal without touching any file.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// Takes `path` from the normal folder `base`, and removes `.`, `..` and repeated slashes.
+pub(crate) fn resolve(base: &[u8], path: &[u8]) -> Vec<u8> {
+    let mut result = Vec::with_capacity(base.len() + path.len() + 1);
+    if !path.starts_with(b"/") && base != b"/" {
+        result.extend_from_slice(base);
+    }
+    for component in path.split(|&byte| byte == b'/') {
+        match component {
+            b"" | b"." => {}
+            b".." => result.truncate(memchr::memrchr(b'/', &result).unwrap_or(0)),
+            name => {
+                result.push(b'/');
+                result.extend_from_slice(name);
+            }
+        }
+    }
+    if result.is_empty() {
+        result.push(b'/');
+    }
+    result
+}
+
+pub(crate) fn normalize(path: &[u8]) -> Vec<u8> {
+    resolve(b"/", path)
+}
+
+/// What precedes the last slash, as `dirOf` gives it.
+pub(crate) fn parent(path: &[u8]) -> &[u8] {
+    match memchr::memrchr(b'/', path) {
+        None => b".",
+        Some(slash) => &path[..slash.max(1)],
+    }
+}
+
+/// The last component, ignoring one trailing slash, as `baseNameOf` gives it.
+pub(crate) fn base_name(path: &[u8]) -> &[u8] {
+    let path = path.strip_suffix(b"/").unwrap_or(path);
+    &path[memchr::memrchr(b'/', path).map_or(0, |slash| slash + 1)..]
+}
+
+pub(crate) fn from_bytes(path: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(path))
+}
+
+pub(crate) fn to_bytes(path: &Path) -> &[u8] {
+    path.as_os_str().as_bytes()
+}

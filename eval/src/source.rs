@@ -1,0 +1,107 @@
+//! The texts that were parsed, and positions in them.
+
+use std::cell::{OnceCell, RefCell};
+use std::fmt;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use crate::error::{Result, bail};
+
+/// A byte in one of the sources, which are numbered as if they were one text.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Pos(pub(crate) u32);
+
+impl Pos {
+    pub(crate) const NONE: Pos = Pos(0);
+}
+
+/// A place in a source text. It displays as `file:line:column`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    /// The file's logical path, or `None` for an expression given as text.
+    pub path: Option<PathBuf>,
+    /// The file as messages name it.
+    pub file: String,
+    /// Counted from 1.
+    pub line: usize,
+    /// Counted from 1, in bytes.
+    pub column: usize,
+    /// Whether the file is part of the library.
+    pub in_library: bool,
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}:{}", self.file, self.line, self.column)
+    }
+}
+
+pub(crate) struct Source {
+    pub(crate) start: u32,
+    pub(crate) text: Vec<u8>,
+    pub(crate) path: Option<PathBuf>,
+    label: String,
+    pub(crate) in_library: bool,
+    line_starts: OnceCell<Vec<u32>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Sources(RefCell<Vec<Rc<Source>>>);
+
+impl Sources {
+    pub(crate) fn add(
+        &self,
+        text: Vec<u8>,
+        path: Option<PathBuf>,
+        label: String,
+        in_library: bool,
+    ) -> Result<Rc<Source>> {
+        let mut sources = self.0.borrow_mut();
+        let start = sources.last().map_or(1, |last| last.start + last.text.len() as u32 + 1);
+        if start as usize + text.len() >= u32::MAX as usize {
+            bail!("cannot parse {label}: one evaluation reads at most 4 GiB of Nix");
+        }
+        let line_starts = OnceCell::new();
+        let source = Rc::new(Source { start, text, path, label, in_library, line_starts });
+        sources.push(source.clone());
+        Ok(source)
+    }
+
+    pub(crate) fn containing(&self, pos: Pos) -> Option<Rc<Source>> {
+        let sources = self.0.borrow();
+        let index = sources.partition_point(|source| source.start <= pos.0).checked_sub(1)?;
+        Some(sources[index].clone())
+    }
+
+    pub(crate) fn locate(&self, pos: Pos) -> Option<Location> {
+        Some(self.containing(pos)?.locate(pos))
+    }
+}
+
+impl Source {
+    pub(crate) fn locate(&self, pos: Pos) -> Location {
+        let offset = pos.0 - self.start;
+        let line = self.line_starts().partition_point(|&start| start <= offset);
+        Location {
+            path: self.path.clone(),
+            file: self.label.clone(),
+            line,
+            column: (offset - self.line_starts()[line - 1]) as usize + 1,
+            in_library: self.in_library,
+        }
+    }
+
+    /// The text of a line, without its ending.
+    pub(crate) fn line(&self, number: usize) -> &[u8] {
+        let rest = &self.text[self.line_starts()[number - 1] as usize..];
+        &rest[..memchr::memchr2(b'\n', b'\r', rest).unwrap_or(rest.len())]
+    }
+
+    fn line_starts(&self) -> &[u32] {
+        self.line_starts.get_or_init(|| {
+            let ends = memchr::memchr2_iter(b'\n', b'\r', &self.text)
+                .filter(|&index| !self.text[index..].starts_with(b"\r\n"));
+            std::iter::once(0).chain(ends.map(|index| index as u32 + 1)).collect()
+        })
+    }
+}

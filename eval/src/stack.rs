@@ -1,0 +1,63 @@
+//! The thread's stack: giving evaluation a large one, and knowing when it is nearly used up.
+
+use std::mem::MaybeUninit;
+
+use crate::error::{Error, Result};
+
+const LARGE_STACK: usize = 256 << 20;
+/// The most that is kept back for the host and for libraries, which do not check the stack.
+const RESERVE: usize = 4 << 20;
+
+/// Runs `work` on a thread with a 256 MiB stack, of which only the used part costs memory.
+///
+/// Create the [`Evaluator`](crate::Evaluator) inside. It is safe on any thread, but the depth of
+/// recursion that it allows follows the size of that thread's stack.
+pub fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| {
+        let builder = std::thread::Builder::new().name("eval".into()).stack_size(LARGE_STACK);
+        let thread =
+            builder.spawn_scoped(scope, work).expect("cannot start the evaluator's thread");
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Stack {
+    top: usize,
+    limit: usize,
+}
+
+impl Stack {
+    pub(crate) fn of_this_thread() -> Self {
+        let mut attributes = MaybeUninit::uninit();
+        let (mut bottom, mut size) = (std::ptr::null_mut(), 0);
+        // SAFETY: the attributes are read only after the first call has initialised them.
+        unsafe {
+            let status = libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr());
+            assert_eq!(status, 0, "cannot find the bounds of the stack");
+            libc::pthread_attr_getstack(attributes.as_ptr(), &mut bottom, &mut size);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        }
+        let top = bottom as usize + size;
+        // Without a resource limit, the main thread's stack is reported as all free addresses.
+        let size = size.min(LARGE_STACK);
+        Self { top, limit: top - size + RESERVE.min(size / 4) }
+    }
+
+    pub(crate) fn top(self) -> usize {
+        self.top
+    }
+
+    /// Fails if the stack is nearly full. Every recursion in the crate passes through here.
+    #[inline(always)]
+    pub(crate) fn check(&self) -> Result<()> {
+        let marker = MaybeUninit::<u8>::uninit();
+        if (marker.as_ptr() as usize) < self.limit { Err(overflow()) } else { Ok(()) }
+    }
+}
+
+#[cold]
+#[inline(never)]
+pub(crate) fn overflow() -> Error {
+    Error::new("stack overflow: the recursion is endless, or too deep")
+}

@@ -1,0 +1,194 @@
+//! Lists, and the growable buffer in which lists and sets are built.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use super::{LIST, Val};
+use crate::arena::Arena;
+use crate::heap::Heap;
+
+/// The most elements that a list may have.
+pub(crate) const MAX_LENGTH: usize = 1 << 28;
+
+/// A length, followed by that many items.
+pub(super) struct Array<T>(*mut u64, PhantomData<T>);
+
+impl<T> Clone for Array<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Array<T> {}
+
+static EMPTY: u64 = 0;
+
+impl<T: Copy> Array<T> {
+    const ITEM_WORDS: usize = size_of::<T>() / 8;
+
+    #[inline(always)]
+    pub(super) fn at(address: *mut u64) -> Self {
+        Self(address, PhantomData)
+    }
+
+    pub(super) fn empty() -> Self {
+        Self::at((&raw const EMPTY).cast_mut())
+    }
+
+    pub(super) fn constant(arena: &Arena, items: &[T]) -> Self {
+        let address = arena.words(1 + items.len() * Self::ITEM_WORDS);
+        // SAFETY: the words are new, and there are enough for the length and the items.
+        unsafe {
+            address.write(items.len() as u64);
+            address.add(1).cast::<T>().copy_from_nonoverlapping(items.as_ptr(), items.len());
+        }
+        Self::at(address)
+    }
+
+    #[inline(always)]
+    pub(super) fn items(self) -> &'static [T] {
+        // SAFETY: an array starts with the number of its initialised items, which never change.
+        unsafe { std::slice::from_raw_parts(self.0.add(1).cast(), *self.0 as usize) }
+    }
+
+    #[inline(always)]
+    pub(super) fn tagged(self, tag: u64) -> Val {
+        Val(self.0 as u64 + tag)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct List(Array<Val>);
+
+impl List {
+    #[inline(always)]
+    pub(super) fn at(address: *mut u64) -> Self {
+        Self(Array::at(address))
+    }
+
+    pub(crate) fn new(heap: &Heap, items: &[Val]) -> Self {
+        let mut buffer = Buffer::with_capacity(heap, items.len());
+        buffer.extend(items);
+        buffer.into_list()
+    }
+
+    /// A list of items that all outlive the heap's collections.
+    pub(crate) fn constant(arena: &Arena, items: &[Val]) -> Self {
+        Self(Array::constant(arena, items))
+    }
+
+    #[inline(always)]
+    pub(crate) fn items(self) -> &'static [Val] {
+        self.0.items()
+    }
+}
+
+impl From<List> for Val {
+    #[inline(always)]
+    fn from(list: List) -> Val {
+        list.0.tagged(LIST)
+    }
+}
+
+/// A vector on the heap, whose items the collector sees as long as the buffer is on the stack.
+pub(crate) struct Buffer<'heap, T> {
+    heap: &'heap Heap,
+    array: Array<T>,
+    length: usize,
+    capacity: usize,
+}
+
+impl<'heap, T: Copy> Buffer<'heap, T> {
+    #[inline(always)]
+    pub(crate) fn with_capacity(heap: &'heap Heap, capacity: usize) -> Self {
+        const { assert!(size_of::<T>().is_multiple_of(8) && align_of::<T>() <= 8) };
+        let array = match capacity {
+            0 => Array::empty(),
+            _ => Array::at(heap.traced(1 + capacity * Array::<T>::ITEM_WORDS)),
+        };
+        Self { heap, array, length: 0, capacity }
+    }
+
+    #[inline(always)]
+    fn start(&self) -> *mut T {
+        self.array.0.wrapping_add(1).cast()
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, item: T) {
+        if self.length == self.capacity {
+            self.resize(4.max(2 * self.capacity));
+        }
+        // SAFETY: the length is below the capacity.
+        unsafe { self.start().add(self.length).write(item) };
+        self.length += 1;
+    }
+
+    #[inline]
+    pub(crate) fn extend(&mut self, items: &[T]) {
+        if self.length + items.len() > self.capacity {
+            self.resize((self.length + items.len()).max(2 * self.capacity));
+        }
+        // SAFETY: there is room, and the items cannot lie in the unused part of this buffer.
+        unsafe {
+            self.start().add(self.length).copy_from_nonoverlapping(items.as_ptr(), items.len())
+        };
+        self.length += items.len();
+    }
+
+    pub(crate) fn truncate(&mut self, length: usize) {
+        self.length = self.length.min(length);
+    }
+
+    #[inline(always)]
+    fn resize(&mut self, capacity: usize) {
+        self.array = Self::copied(self.heap, self, capacity);
+        self.capacity = capacity;
+    }
+
+    #[inline(never)]
+    fn copied(heap: &'heap Heap, items: &[T], capacity: usize) -> Array<T> {
+        let copy = Self::with_capacity(heap, capacity.max(items.len()));
+        // SAFETY: the copy is new, and has room for the items.
+        unsafe { copy.start().copy_from_nonoverlapping(items.as_ptr(), items.len()) };
+        copy.array
+    }
+
+    #[inline(always)]
+    pub(super) fn finish(mut self) -> Array<T> {
+        if self.length == 0 {
+            return Array::empty();
+        }
+        if self.length * 2 < self.capacity {
+            self.resize(self.length);
+        }
+        // SAFETY: a buffer with items owns its cell, whose first word is kept for the length.
+        unsafe { self.array.0.write(self.length as u64) };
+        self.array
+    }
+}
+
+impl Buffer<'_, Val> {
+    #[inline(always)]
+    pub(crate) fn into_list(self) -> List {
+        List(self.finish())
+    }
+}
+
+impl<T: Copy> Deref for Buffer<'_, T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        // SAFETY: the first `length` items are initialised.
+        unsafe { std::slice::from_raw_parts(self.start(), self.length) }
+    }
+}
+
+impl<T: Copy> DerefMut for Buffer<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and nothing else refers to the cell before `finish`.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.length) }
+    }
+}
