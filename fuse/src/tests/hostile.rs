@@ -132,6 +132,7 @@ fn corrupt_chains_and_rings_leave_the_device_usable() {
                 guest.poke(REQUEST, &message);
                 guest.offer(&table, head);
                 index.inspect(|&index| guest.publish(index));
+                // A corrupt ring gets no reply to wait for.
                 std::thread::sleep(std::time::Duration::from_micros(300));
             }
         },

@@ -49,9 +49,11 @@ struct Device {
     view: Arc<View>,
     memory: Memory,
     go_on: EventFd,
-    /// The thread that saves or loads the state. One that loads gives what it has read.
-    transfer: Mutex<Option<JoinHandle<io::Result<Option<Vec<u8>>>>>>,
+    transfer: Mutex<Option<Transfer>>,
 }
+
+/// A thread that saves or loads the state. One that loads gives what it has read.
+type Transfer = JoinHandle<io::Result<Option<Vec<u8>>>>;
 
 impl Daemon {
     pub(super) fn new(view: Arc<View>) -> Result<Self> {
