@@ -30,11 +30,15 @@ pub(crate) fn normalize(path: &[u8]) -> Vec<u8> {
     resolve(b"/", path)
 }
 
-/// What precedes the last slash, as `dirOf` gives it.
+/// What precedes the last slashes, as `dirOf` gives it.
 pub(crate) fn parent(path: &[u8]) -> &[u8] {
     match memchr::memrchr(b'/', path) {
         None => b".",
-        Some(slash) => &path[..slash.max(1)],
+        Some(slash) => match path[..slash].iter().rposition(|&byte| byte != b'/') {
+            Some(last) => &path[..=last],
+            None if slash + 1 == path.len() => path,
+            None => b"/",
+        },
     }
 }
 

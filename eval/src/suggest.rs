@@ -10,11 +10,12 @@ pub(crate) fn did_you_mean<'a>(
     candidates: impl Iterator<Item = &'a BStr>,
 ) -> Option<String> {
     let reach = match wanted.len() {
-        0..=4 => 1,
+        0 | 1 => 0,
+        2..=4 => 1,
         5..=100 => 2,
         _ => return None,
     };
-    let (letters, lowercase) = (letter_set(wanted), wanted.to_ascii_lowercase());
+    let (letters, lowercase) = (letter_set(wanted), wanted.to_str_lossy().to_lowercase());
     let mut near: Vec<(usize, u32, &BStr)> = candidates
         .filter(|name| name.len().abs_diff(wanted.len()) <= reach && *name != wanted)
         .filter_map(|name| {
@@ -23,8 +24,7 @@ pub(crate) fn did_you_mean<'a>(
             if unshared as usize > 2 * reach {
                 return None;
             }
-            let distance =
-                strsim::generic_damerau_levenshtein(&lowercase, &name.to_ascii_lowercase());
+            let distance = strsim::osa_distance(&lowercase, &name.to_str_lossy().to_lowercase());
             (distance <= reach).then_some((distance, unshared, name))
         })
         .collect();

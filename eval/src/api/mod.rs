@@ -33,7 +33,7 @@ pub struct Options {
     /// The library's folder. Messages name its files `<store>/…`, and lead with the nearest
     /// position outside them. Only those files see what [`Evaluator::register`] adds.
     pub library: Option<PathBuf>,
-    /// Collects garbage after this many bytes, and not as the heap doubles. It is for tests.
+    /// Collects garbage after this many bytes, and not as the heap grows. It is for tests.
     pub collect_every: Option<usize>,
 }
 
@@ -167,6 +167,11 @@ impl Evaluator {
     /// The names that are in scope everywhere, such as `map` and `builtins`.
     pub fn global_names(&self) -> Vec<String> {
         self.0.global_names().map(|name| self.0.name(name).to_string()).collect()
+    }
+
+    /// The most bytes that values have taken up at once, garbage included.
+    pub fn heap_size(&self) -> usize {
+        self.0.heap.size()
     }
 
     fn handle(&self, value: Val) -> Value {

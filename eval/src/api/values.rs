@@ -196,25 +196,18 @@ impl Evaluator {
         self.handle(Val::applied(&self.0.heap, self.val(function), self.val(argument)))
     }
 
-    /// The set in which each name is lazily `function "name"`. It is made for very many names.
+    /// The set in which each name is lazily `function "name"`. It is made for very many names,
+    /// and is quickest when they come in the order of their bytes, each once.
     pub fn lazy_set(
         &self,
         names: impl IntoIterator<Item = impl AsRef<[u8]>>,
         function: Value,
     ) -> Value {
         let (m, function) = (&self.0, self.val(function));
-        let names: Vec<_> = names.into_iter().collect();
-        m.symbols.reserve(names.len());
-        let mut names: Vec<_> = names.iter().map(|name| m.symbols.intern(name.as_ref())).collect();
-        // New names are numbered in order, and this sort is quick on such runs.
-        names.sort();
-        names.dedup();
+        let names = m.symbols.intern_all(names);
         let mut set = Buffer::with_capacity(&m.heap, names.len());
         for name in names {
-            set.push(Attr::new(
-                name,
-                Val::applied(&m.heap, function, m.symbols.string(name).into()),
-            ));
+            set.push(Attr::new(name, Val::named(&m.heap, function, name)));
         }
         self.handle(set.into_sorted_attrs().into())
     }

@@ -31,11 +31,17 @@ pub(super) static BUILTINS: &[Builtin] = &[
     Builtin::new("filterSource", "!!", filter_source),
 ];
 
+/// The path of `<nix/fetchurl.nix>`. It is the one that Nix gives it, though no such file exists.
+const FETCHURL: &[u8] = b"/fetchurl.nix";
+
 fn import(m: &Machine, file: Val, scope: Option<Attrs>) -> Result<Val> {
     let file = m.realised_path(file)?;
     if let Some(path) = StorePath::from_absolute_path(&file).ok().filter(StorePath::is_derivation) {
         m.locate(&file, false)?;
         return derivation::import(m, &path);
+    }
+    if file == FETCHURL {
+        return m.import_embedded(FETCHURL, "<nix/fetchurl.nix>", include_bytes!("fetchurl.nix"));
     }
     match scope {
         Some(scope) => m.load(&m.expression_file(&file)?, scope.entries()),
@@ -98,6 +104,9 @@ fn find_file(m: &Machine, args: &[Val]) -> Result<Val> {
         if m.may_read(&real) && m.file_type(&real)?.is_some() {
             return Ok(Val::path(&m.heap, &candidate));
         }
+    }
+    if name == b"nix/fetchurl.nix" {
+        return Ok(Val::path(&m.heap, FETCHURL));
     }
     let first = name.split(|&byte| byte == b'/').next().unwrap_or_default();
     let error = Error::new(format!("<{}> was not found in the search path", name.as_bstr()));

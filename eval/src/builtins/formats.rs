@@ -1,5 +1,6 @@
 //! JSON, TOML and XML.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use bstr::ByteSlice;
@@ -17,6 +18,8 @@ pub(super) static BUILTINS: &[Builtin] = &[
     Builtin::new("fromTOML", "!", from_toml),
 ];
 
+/// The parser rescans the text for each level that an error leaves, so depth must be bounded.
+const MAX_JSON_DEPTH: usize = 10_000;
 const NUL_BYTE: &str = "a string cannot contain a NUL byte";
 
 fn to_json(m: &Machine, args: &[Val]) -> Result<Val> {
@@ -26,24 +29,50 @@ fn to_json(m: &Machine, args: &[Val]) -> Result<Val> {
 }
 
 fn from_json(m: &Machine, args: &[Val]) -> Result<Val> {
-    let text = m.plain_string(args[0])?.bytes();
+    let text = &*without_negative_zeros(m.plain_string(args[0])?.bytes());
     let mut reader =
         serde_json::Deserializer::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text));
     reader.disable_recursion_limit();
-    let value = Json(m).deserialize(&mut reader).and_then(|value| reader.end().map(|()| value));
+    let value = Json { m, depth: 0 }
+        .deserialize(&mut reader)
+        .and_then(|value| reader.end().map(|()| value));
     value.map_err(|error| Error::new(format!("invalid JSON: {error}")))
+}
+
+/// Nix reads `-0` as an integer, and the parser here as a float, so this blanks the sign.
+fn without_negative_zeros(json: &[u8]) -> Cow<'_, [u8]> {
+    let (mut text, mut in_string, mut scanned) = (Cow::Borrowed(json), false, 0);
+    for sign in json.find_iter("-0") {
+        let starts_value = json[..sign].last().is_none_or(|byte| b"[,: \t\r\n".contains(byte));
+        if !starts_value || matches!(json.get(sign + 2), Some(b'.' | b'e' | b'E')) {
+            continue;
+        }
+        while scanned < sign {
+            in_string ^= json[scanned] == b'"';
+            scanned += if json[scanned] == b'\\' { 2 } else { 1 };
+        }
+        if !in_string {
+            text.to_mut()[sign] = b' ';
+        }
+    }
+    text
 }
 
 /// Builds values straight from the JSON parser's events.
 #[derive(Clone, Copy)]
-struct Json<'a>(&'a Machine);
+struct Json<'a> {
+    m: &'a Machine,
+    depth: usize,
+}
 
 impl<'de> DeserializeSeed<'de> for Json<'_> {
     type Value = Val;
 
     fn deserialize<D: de::Deserializer<'de>>(self, reader: D) -> Result<Val, D::Error> {
-        self.0.stack.check().map_err(|_| de::Error::custom("it is nested too deeply"))?;
-        reader.deserialize_any(self)
+        if self.depth > MAX_JSON_DEPTH || self.m.stack.check().is_err() {
+            return Err(de::Error::custom("it is nested too deeply"));
+        }
+        reader.deserialize_any(Self { depth: self.depth + 1, ..self })
     }
 }
 
@@ -63,7 +92,7 @@ impl<'de> de::Visitor<'de> for Json<'_> {
     }
 
     fn visit_i64<E>(self, number: i64) -> Result<Val, E> {
-        Ok(Val::int(&self.0.heap, number))
+        Ok(Val::int(&self.m.heap, number))
     }
 
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<Val, E> {
@@ -75,15 +104,15 @@ impl<'de> de::Visitor<'de> for Json<'_> {
     }
 
     fn visit_f64<E>(self, number: f64) -> Result<Val, E> {
-        Ok(Val::float(&self.0.heap, number))
+        Ok(Val::float(&self.m.heap, number))
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Val, E> {
-        if text.contains('\0') { Err(E::custom(NUL_BYTE)) } else { Ok(self.0.new_string(text)) }
+        if text.contains('\0') { Err(E::custom(NUL_BYTE)) } else { Ok(self.m.new_string(text)) }
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Val, A::Error> {
-        let mut list = Buffer::with_capacity(&self.0.heap, 0);
+        let mut list = Buffer::with_capacity(&self.m.heap, 0);
         while let Some(item) = items.next_element_seed(self)? {
             list.push(item);
         }
@@ -91,9 +120,9 @@ impl<'de> de::Visitor<'de> for Json<'_> {
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, mut members: A) -> Result<Val, A::Error> {
-        let mut set = Buffer::with_capacity(&self.0.heap, 0);
+        let mut set = Buffer::with_capacity(&self.m.heap, 0);
         while let Some((name, value)) = members.next_entry_seed(self, self)? {
-            set.push(Attr::new(self.0.name_of(name).map_err(de::Error::custom)?, value));
+            set.push(Attr::new(self.m.name_of(name).map_err(de::Error::custom)?, value));
         }
         // Of two members with one name, the last wins.
         set.reverse();

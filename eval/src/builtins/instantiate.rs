@@ -213,9 +213,11 @@ impl<'a> Draft<'a> {
         self.text.context.dedup();
         for &id in &self.text.context {
             match &*self.m.dependency(id) {
-                Dependency::Path(path) => drop(input_sources.insert(path.clone())),
+                Dependency::Path(path) => {
+                    input_sources.insert(path.clone());
+                }
                 Dependency::Output(path, name) => {
-                    drop(input_derivations.entry(path.clone()).or_default().insert(name.clone()))
+                    input_derivations.entry(path.clone()).or_default().insert(name.clone());
                 }
                 Dependency::Derivation(root) => {
                     for path in self.m.closure(root)? {

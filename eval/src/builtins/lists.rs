@@ -234,18 +234,16 @@ enum Digest {
 
 impl Digest {
     fn of(m: &Machine, key: Val) -> Result<Self> {
-        let Some(list) = key.as_list() else { return Ok(Self::of_scalar(key)) };
-        let members = list.items().iter().map(|&item| m.force(item).map(Self::of_scalar));
-        members.collect::<Result<_>>().map(Self::List)
-    }
-
-    fn of_scalar(key: Val) -> Self {
-        match key.view() {
+        m.stack.check()?;
+        Ok(match m.force(key)?.view() {
             View::Int(number) => Self::Number((number as f64).to_bits()),
             // Adding zero turns -0 into 0.
             View::Float(number) => Self::Number((number + 0.0).to_bits()),
             View::Str(text) | View::Path(text) => Self::Text(text.bytes()),
+            View::List(list) => Self::List(
+                list.items().iter().map(|&item| Self::of(m, item)).collect::<Result<_>>()?,
+            ),
             _ => Self::Other,
-        }
+        })
     }
 }

@@ -13,7 +13,12 @@ use crate::value::{Builtin, Closure, Env, Formal, Lambda, Pattern, Val};
 /// The most arguments that one call passes, and the most parameters that one function takes.
 const GROUP: usize = 4;
 /// How often in a row a function may call itself as its last act.
-const MAX_REPEATS: usize = 1 << 24;
+const MAX_REPEATS: usize = 20_000_000;
+
+/// Past this many repeats, where Nix gives up, a loop may allocate [`MAX_LOOP_BYTES`] more. That
+/// stops an endless one whose steps keep growing.
+const FREE_REPEATS: usize = 10_000;
+const MAX_LOOP_BYTES: usize = 8 << 30;
 
 /// The function whose result an expression is.
 pub(super) struct Tail {
@@ -76,6 +81,27 @@ fn call_other<const N: usize>(
     m.call_at(function, &values, *pos)
 }
 
+/// Runs the body of a function for as long as it asks to be run again.
+#[inline(never)]
+fn repeat(m: &Machine, body: Code, name: Sym, pos: Pos) -> Result<Val> {
+    let (mut repeats, mut limit) = (0, usize::MAX);
+    loop {
+        let result = body.run(m, m.repeat_with.get())?;
+        if result != Val::REPEAT {
+            return Ok(result);
+        }
+        repeats += 1;
+        if repeats % FREE_REPEATS == 0 {
+            limit = limit.min(m.heap.allocated() + MAX_LOOP_BYTES);
+            if repeats >= MAX_REPEATS || m.heap.allocated() > limit {
+                let message =
+                    format!("endless recursion: '{}' called itself {repeats} times", m.name(name));
+                return Err(Error::new(message).at(pos));
+            }
+        }
+    }
+}
+
 impl Compiler<'_> {
     /// Compiles code that makes a closure.
     pub(super) fn function(&mut self, pos: Pos, function: &Function, name: Sym) -> Result<Code> {
@@ -105,18 +131,9 @@ impl Compiler<'_> {
         let mut body = self.body(body, name, Some(&tail))?;
         self.scope.leave(mark);
         if tail.repeats.get() {
-            body = self.code(move |m, mut env| {
-                for _ in 0..MAX_REPEATS {
-                    match body.run(m, env)? {
-                        Val::REPEAT => env = m.repeat_with.get(),
-                        result => return Ok(result),
-                    }
-                }
-                let message = format!(
-                    "endless recursion: '{}' called itself {MAX_REPEATS} times",
-                    m.name(name)
-                );
-                Err(Error::new(message).at(pos))
+            body = self.code(move |m, env| match body.run(m, env)? {
+                Val::REPEAT => repeat(m, body, name, pos),
+                result => Ok(result),
             });
         }
         Ok(Lambda {
@@ -175,6 +192,13 @@ impl Compiler<'_> {
         tail: Option<&Tail>,
     ) -> Result<Op> {
         let mut op = self.strict(function)?;
+        // This is how a loop keeps its state evaluated, so it must not end the loop.
+        if let (Op::Constant(callee), [first, second]) = (op, arguments)
+            && callee.as_builtin().is_some_and(|builtin| builtin.name == "seq")
+        {
+            let (first, second) = (self.strict(first)?, self.tail(second, tail)?);
+            return Ok(self.op(move |m, env| first.eval(m, env).and_then(|_| second.eval(m, env))));
+        }
         let tail = tail.filter(|tail| {
             tail.arity == arguments.len()
                 && matches!(function.kind, Kind::Variable(name) if name == tail.name)

@@ -25,6 +25,9 @@ use scope::Scope;
 /// Code checks the stack at least once in this many levels of nesting.
 const UNCHECKED_LEVELS: u32 = 64;
 
+/// Dense text takes about this many times its size as a tree, and again as code.
+const EXPANSION: usize = 10;
+
 /// Parses, compiles and evaluates a source, with `variables` in scope.
 pub(crate) fn evaluate(
     m: &Machine,
@@ -34,6 +37,8 @@ pub(crate) fn evaluate(
 ) -> Result<Val> {
     let code = {
         let bump = bumpalo::Bump::new();
+        crate::arena::prepare(&bump, EXPANSION * source.text.len());
+        m.arena.prepare(EXPANSION * source.text.len());
         let tree = parse(m, &bump, source, base)?;
         let (scope, in_library) = (Scope::default(), source.in_library);
         let mut compiler =

@@ -1,11 +1,17 @@
 //! Marks what the stack and the pinned values reach, and lists the rest as free.
 
 use std::arch::asm;
+use std::collections::VecDeque;
 
 use super::{BLOCK, MINIMUM_BUDGET, Space, Usage};
 
 /// A large object is traced this many words at a time, which keeps the work list short.
 const STRIDE: usize = 256;
+
+/// Up to this size the heap grows in long strides, since most programs keep much of what they make.
+const SMALL_HEAP: usize = 128 << 20;
+/// How many objects are on their way from memory while another is traced.
+const IN_FLIGHT: usize = 16;
 
 /// Addresses and lengths in words of what is marked but not yet traced.
 type Pending = Vec<(usize, usize)>;
@@ -24,21 +30,27 @@ impl Space {
             self.mark(word, &mut pending);
             // An optimised loop may hold only the address just past the object that it reads.
             self.mark(word.wrapping_sub(8), &mut pending);
-            self.trace(&mut pending);
         }
         std::hint::black_box(&registers);
         for &word in pinned {
             self.mark(word as usize, &mut pending);
-            self.trace(&mut pending);
         }
+        self.trace(&mut pending);
         let work = self.sweep() + (self.stack.top() - bottom);
-        self.allocated = 0;
-        self.budget = self.fixed_budget.unwrap_or(MINIMUM_BUDGET.max(2 * work));
+        let budget = MINIMUM_BUDGET.max((16 * work).min(SMALL_HEAP)).max(2 * work);
+        self.due = self.allocated + self.fixed_budget.unwrap_or(budget);
     }
 
-    #[inline(always)]
     fn trace(&mut self, pending: &mut Pending) {
-        while let Some((start, mut words)) = pending.pop() {
+        let mut queue = VecDeque::with_capacity(IN_FLIGHT);
+        loop {
+            while queue.len() < IN_FLIGHT
+                && let Some(object) = pending.pop()
+            {
+                prefetch(object.0);
+                queue.push_back(object);
+            }
+            let Some((start, mut words)) = queue.pop_front() else { return };
             if words > STRIDE {
                 pending.push((start + STRIDE * 8, words - STRIDE));
                 words = STRIDE;
@@ -110,6 +122,17 @@ impl Space {
             }
         }
         live
+    }
+}
+
+#[inline(always)]
+fn prefetch(address: usize) {
+    // SAFETY: a prefetch has no effect that a program can see, whatever the address.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
 

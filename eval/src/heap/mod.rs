@@ -15,6 +15,7 @@ mod collect;
 use std::cell::{Cell, RefCell};
 use std::ptr;
 
+use crate::arena::{HUGE_PAGE, prefer_huge_pages};
 use crate::stack::Stack;
 
 const BLOCK: usize = 16 << 10;
@@ -30,9 +31,8 @@ const SIZES: usize = EXACT + 1 + ROUNDED.len();
 const CLASSES: usize = 2 * SIZES;
 /// How much address space to ask for. Only what is used costs memory.
 const RESERVATION: usize = 1 << 38;
-const HUGE_PAGE: usize = 2 << 20;
 /// Bytes allocated between two collections, at least.
-const MINIMUM_BUDGET: usize = 16 << 20;
+const MINIMUM_BUDGET: usize = 8 << 20;
 
 pub(crate) struct Heap {
     runs: [Run; CLASSES],
@@ -56,8 +56,10 @@ struct Space {
     free: Vec<std::ops::Range<usize>>,
     /// For each class, the blocks that have free cells, and the cell to look from.
     partial: [Vec<(usize, usize)>; CLASSES],
+    /// Bytes handed out since the heap was made.
     allocated: usize,
-    budget: usize,
+    /// The next collection is due when `allocated` reaches this.
+    due: usize,
     /// Replaces the budget, so that tests meet many collections.
     fixed_budget: Option<usize>,
 }
@@ -97,7 +99,7 @@ impl Heap {
             free: Vec::new(),
             partial: std::array::from_fn(|_| Vec::new()),
             allocated: 0,
-            budget: fixed_budget.unwrap_or(MINIMUM_BUDGET),
+            due: fixed_budget.unwrap_or(MINIMUM_BUDGET),
             fixed_budget,
         };
         Self {
@@ -133,6 +135,15 @@ impl Heap {
         let mut pinned = self.pinned.borrow_mut();
         pinned.push(word);
         pinned.len() - 1
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.space.borrow().blocks.len() * BLOCK
+    }
+
+    /// Roughly how many bytes were ever allocated.
+    pub(crate) fn allocated(&self) -> usize {
+        self.space.borrow().allocated
     }
 
     pub(crate) fn pinned(&self, index: usize) -> u64 {
@@ -181,7 +192,7 @@ impl Heap {
 
     fn collect_if_due(&self) {
         let mut space = self.space.borrow_mut();
-        if space.allocated >= space.budget {
+        if space.allocated >= space.due {
             for run in &self.runs {
                 run.next.set(0);
                 run.end.set(0);
@@ -285,9 +296,8 @@ fn reserve() -> (usize, usize) {
         // SAFETY: a new anonymous mapping overlaps nothing.
         let base = unsafe { libc::mmap(ptr::null_mut(), size, access, flags, -1, 0) };
         if base != libc::MAP_FAILED {
-            // Huge pages save most page faults; the first pages stay small for a quick start.
-            // SAFETY: the range lies in the mapping, and the advice changes no content.
-            unsafe { libc::madvise(base.add(HUGE_PAGE), size - HUGE_PAGE, libc::MADV_HUGEPAGE) };
+            // The first pages stay small, for a quick start.
+            prefer_huge_pages(base as usize + HUGE_PAGE, size - HUGE_PAGE);
             return (base as usize, size);
         }
         size /= 2;

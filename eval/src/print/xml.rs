@@ -3,10 +3,13 @@
 use hashbrown::HashSet;
 
 use super::write_scalar;
-use crate::error::{Result, Step};
+use crate::error::{Result, Step, bail};
 use crate::runtime::{Machine, Text};
 use crate::symbol::Sym;
 use crate::value::{Attrs, Lambda, Val, View};
+
+/// Indentation makes the text grow with the square of the depth.
+const MAX_DEPTH: usize = 5000;
 
 type Properties<'a> = [(&'a str, &'a [u8])];
 
@@ -31,6 +34,9 @@ impl Writer<'_> {
     fn value(&mut self, value: Val) -> Result<()> {
         self.m.stack.check()?;
         self.text.check_room(0)?;
+        if self.depth > MAX_DEPTH {
+            bail!("cannot convert the value to XML: it is endless, or nested too deeply");
+        }
         let value = self.m.force(value)?;
         match value.view() {
             View::Null => self.empty("null", &[]),

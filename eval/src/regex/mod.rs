@@ -66,32 +66,31 @@ impl Regex {
                 regex.forks += 1;
             }
         }
-        regex.first = regex.first_bytes();
+        regex.first = first_bytes(&regex.program, &regex.sets);
         Ok(regex)
     }
+}
 
-    fn first_bytes(&self) -> Option<ByteSet> {
-        let (mut first, mut pending, mut seen) =
-            (ByteSet::default(), vec![0], vec![false; self.program.len()]);
-        while let Some(at) = pending.pop() {
-            if std::mem::replace(&mut seen[at], true) {
-                continue;
-            }
-            match self.program[at] {
-                Instruction::Byte(byte) => first.insert(byte),
-                Instruction::Set(set) => {
-                    (0..4).for_each(|word| first.0[word] |= self.sets[set as usize].0[word])
-                }
-                Instruction::Start | Instruction::End | Instruction::Save(_) => {
-                    pending.push(at + 1)
-                }
-                Instruction::Jump(target) => pending.push(jump(at, target)),
-                Instruction::Fork { target, .. } => pending.extend([at + 1, jump(at, target)]),
-                Instruction::Accept => return None,
-            }
+/// The bytes that a piece of a program can start with, unless it can match nothing.
+fn first_bytes(program: &[Instruction], sets: &[ByteSet]) -> Option<ByteSet> {
+    let (mut first, mut pending, mut seen) =
+        (ByteSet::default(), vec![0], vec![false; program.len()]);
+    while let Some(at) = pending.pop() {
+        if std::mem::replace(seen.get_mut(at)?, true) {
+            continue;
         }
-        Some(first)
+        match program[at] {
+            Instruction::Byte(byte) => first.insert(byte),
+            Instruction::Set(set) => {
+                (0..4).for_each(|word| first.0[word] |= sets[set as usize].0[word])
+            }
+            Instruction::Start | Instruction::End | Instruction::Save(_) => pending.push(at + 1),
+            Instruction::Jump(target) => pending.push(jump(at, target)),
+            Instruction::Fork { target, .. } => pending.extend([at + 1, jump(at, target)]),
+            Instruction::Accept => return None,
+        }
     }
+    Some(first)
 }
 
 #[inline(always)]

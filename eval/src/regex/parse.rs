@@ -2,7 +2,7 @@
 
 use bstr::ByteSlice;
 
-use super::{ByteSet, Instruction, Regex};
+use super::{ByteSet, Instruction, Regex, first_bytes};
 
 const MAX_PROGRAM: usize = 200_000;
 const MAX_NESTING: usize = 500;
@@ -73,6 +73,10 @@ impl Parser<'_> {
             {
                 let body = program.split_off(start);
                 repeat(&mut program, &body, least, most)?;
+                // The matcher drops a round that takes nothing. In Nix a last one sets the groups.
+                if most.is_none() && first_bytes(&body, &self.sets).is_none() {
+                    repeat(&mut program, &body, 0, Some(1))?;
+                }
             }
             if program.len() > MAX_PROGRAM {
                 return Err(TOO_LARGE);

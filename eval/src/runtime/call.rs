@@ -38,6 +38,9 @@ impl Machine {
             Work::ApplyNamed(function, name, argument) => {
                 self.call_delayed([self.symbols.string(name).into(), argument], function)
             }
+            Work::ApplyToName(function, name) => {
+                self.call_delayed([self.symbols.string(name).into()], function)
+            }
             Work::Cycle => Err(cycle()),
         };
         match result {
@@ -254,7 +257,11 @@ impl Machine {
     #[cold]
     fn missing_argument(&self, lambda: &Lambda, formal: &Formal, set: Attrs) -> Error {
         let name = self.name(formal.name);
-        let typo = did_you_mean(name, set.entries().iter().map(|attr| self.name(attr.name)));
+        let given = set
+            .entries()
+            .iter()
+            .filter(|attr| lambda.pattern.is_some_and(|pattern| !pattern.has(attr.name)));
+        let typo = did_you_mean(name, given.map(|attr| self.name(attr.name)));
         let hint = typo.map(|typo| typo.replace("did you mean", "is it misspelled as"));
         let message = format!("{} was called without its argument '{name}'", self.title(lambda));
         let mut error =
@@ -271,10 +278,8 @@ impl Machine {
         set: Attrs,
         pos: Pos,
     ) -> Error {
-        let is_formal =
-            |name| pattern.formals.binary_search_by_key(&name, |formal| formal.name).is_ok();
         let extra =
-            set.entries().iter().find(|attr| !is_formal(attr.name)).expect("one was not used");
+            set.entries().iter().find(|attr| !pattern.has(attr.name)).expect("one was not used");
         let name = self.name(extra.name);
         let hint = did_you_mean(name, pattern.formals.iter().map(|formal| self.name(formal.name)));
         let message =

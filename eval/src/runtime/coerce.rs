@@ -54,7 +54,7 @@ impl Text {
 
 #[cold]
 fn too_long() -> Error {
-    Error::new("cannot make a string of more than 2 GiB")
+    Error::new("cannot make a string of more than 1 GiB")
 }
 
 impl Machine {

@@ -44,6 +44,19 @@ impl Machine {
         self.force(thunk)
     }
 
+    /// Evaluates, once, a file that is part of this program and counts as part of the library.
+    pub(crate) fn import_embedded(&self, path: &[u8], label: &str, text: &[u8]) -> Result<Val> {
+        if let Some(&value) = self.files.imports.borrow().get(path) {
+            return Ok(value);
+        }
+        let source =
+            self.sources.add(text.to_vec(), Some(from_bytes(path).into()), label.into(), true)?;
+        let value = crate::compile::evaluate(self, &source, path::parent(path), &[])?;
+        value.pin(&self.heap);
+        self.files.imports.borrow_mut().insert(path.to_vec(), value);
+        Ok(value)
+    }
+
     /// Evaluates a file with more variables in scope.
     pub(crate) fn load(&self, file: &[u8], variables: &[Attr]) -> Result<Val> {
         let text = self.read_file(file)?;

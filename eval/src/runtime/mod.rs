@@ -99,7 +99,7 @@ impl Machine {
         self.globals().get(Sym::BUILTINS).and_then(Val::as_attrs).expect("it is a global")
     }
 
-    pub(crate) fn name(&self, name: Sym) -> &'static BStr {
+    pub(crate) fn name(&self, name: Sym) -> &BStr {
         self.symbols.text(name)
     }
 

@@ -42,14 +42,12 @@ impl Machine {
 
     /// Checks that a store object can have this name.
     pub(crate) fn object_name<'a>(&self, name: &'a [u8]) -> Result<&'a str> {
-        let checked = name.to_str().map_err(|_| "it is not ASCII".to_owned()).and_then(|name| {
-            StorePath::from_parts([0; 20], name).map(|_| name).map_err(|error| error.to_string())
-        });
-        checked.map_err(|reason| {
+        let checked =
+            name.to_str().ok().filter(|name| StorePath::from_parts([0; 20], name).is_ok());
+        checked.ok_or_else(|| {
             let hint =
                 "a name has 1 to 211 letters, digits and characters among '+-._?='".to_owned();
-            Error::new(format!("'{}' cannot name a store object: {reason}", name.as_bstr()))
-                .hint(hint)
+            Error::new(format!("'{}' cannot name a store object", name.as_bstr())).hint(hint)
         })
     }
 

@@ -20,7 +20,9 @@ impl<'a> Parser<'a> {
             match self.lexer.token {
                 Token::Inherit => self.inherit(set)?,
                 Token::Identifier | Token::Or | Token::Quote | Token::Interpolation => {
-                    let (pos, path) = (self.pos(), self.attribute_path()?);
+                    let (pos, first) = (self.pos(), [self.key("a name")?]);
+                    let is_nested = self.lexer.token == Token::Char(b'.');
+                    let path = if is_nested { self.attribute_path_from(first[0])? } else { &first };
                     self.expect(Token::Char(b'='), "'='")?;
                     let value = self.expression()?;
                     self.expect(Token::Char(b';'), "';'")?;

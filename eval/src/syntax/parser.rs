@@ -357,17 +357,21 @@ impl<'a> Parser<'a> {
         self.bindings(recursive, Token::Char(b'}')).map(Kind::Set)
     }
 
-    pub(super) fn attribute_path(&mut self) -> Result<&'a [Key<'a>]> {
+    fn attribute_path(&mut self) -> Result<&'a [Key<'a>]> {
+        let first = self.key("an attribute name")?;
+        self.attribute_path_from(first)
+    }
+
+    pub(super) fn attribute_path_from(&mut self, first: Key<'a>) -> Result<&'a [Key<'a>]> {
         let mark = self.keys.len();
-        loop {
+        self.keys.push(first);
+        while self.accept(Token::Char(b'.')) {
             let key = self.key("an attribute name")?;
             self.keys.push(key);
-            if !self.accept(Token::Char(b'.')) {
-                let path = self.bump.alloc_slice_copy(&self.keys[mark..]);
-                self.keys.truncate(mark);
-                return Ok(path);
-            }
         }
+        let path = self.bump.alloc_slice_copy(&self.keys[mark..]);
+        self.keys.truncate(mark);
+        Ok(path)
     }
 
     pub(super) fn identifier(&mut self, expected: &str) -> Result<Sym> {

@@ -91,6 +91,12 @@ pub(crate) struct Pattern {
     pub(crate) whole: Option<Sym>,
 }
 
+impl Pattern {
+    pub(crate) fn has(&self, name: Sym) -> bool {
+        self.formals.binary_search_by_key(&name, |formal| formal.name).is_ok()
+    }
+}
+
 pub(crate) struct Formal {
     pub(crate) name: Sym,
     pub(crate) pos: Pos,

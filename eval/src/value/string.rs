@@ -8,7 +8,7 @@ use crate::heap::Heap;
 use crate::symbol::Sym;
 
 /// The most bytes that a string may have.
-pub(crate) const MAX_STRING: usize = 1 << 31;
+pub(crate) const MAX_STRING: usize = 1 << 30;
 
 /// In place of a symbol: the string has not been used as a name.
 const UNNAMED: u32 = u32::MAX - 1;

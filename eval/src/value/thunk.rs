@@ -12,6 +12,8 @@ const DONE: u64 = 0;
 const RUNNING: u64 = IMMEDIATE;
 /// The upper half of the first word is a name; the function and its other argument follow.
 const APPLY_NAMED: u64 = 8 | IMMEDIATE;
+/// Likewise, but the name is the only argument.
+const APPLY_TO_NAME: u64 = 16 | IMMEDIATE;
 /// The tag of a first word that is code, whose environment follows. Any other first word is a
 /// function, whose argument follows.
 const CODE: u64 = INT;
@@ -25,6 +27,7 @@ pub(crate) enum Work {
     Apply(Val, Val),
     /// Applies a function to a name and a value.
     ApplyNamed(Val, Sym, Val),
+    ApplyToName(Val, Sym),
     /// The thunk is needed for its own result.
     Cycle,
 }
@@ -49,6 +52,13 @@ impl Val {
         Val(heap.record([first, argument.0]))
     }
 
+    /// The call `function "name"`.
+    #[inline(always)]
+    pub(crate) fn named(heap: &Heap, function: Val, name: Sym) -> Val {
+        Val(heap.record([u64::from(name.0) << 32 | APPLY_TO_NAME, function.0]))
+    }
+
+    /// The call `function "name" argument`.
     #[inline(always)]
     pub(crate) fn applied_to_name(heap: &Heap, function: Val, name: Sym, argument: Val) -> Val {
         Val(heap.record([u64::from(name.0) << 32 | APPLY_NAMED, function.0, argument.0]))
@@ -92,6 +102,9 @@ impl Thunk {
             // SAFETY: only `delayed` writes this tag, with code and its environment.
             CODE => unsafe { Work::Run(Code::at(first - CODE), Env::at(second)) },
             IMMEDIATE if first == RUNNING => Work::Cycle,
+            IMMEDIATE if first as u32 == APPLY_TO_NAME as u32 => {
+                Work::ApplyToName(Val(second), Sym((first >> 32) as u32))
+            }
             IMMEDIATE => {
                 Work::ApplyNamed(Val(second), Sym((first >> 32) as u32), Val(self.word(2)))
             }
