@@ -1,0 +1,154 @@
+//! What a program that embeds the evaluator relies on.
+
+use std::io;
+use std::path::Path;
+
+use store_eval::{Dependency, Evaluator, Formals, Kind, Options, Value};
+
+use crate::{PRELUDE, evaluator, folder, print, stressed};
+
+fn eval(nix: &Evaluator, text: &str) -> Value {
+    nix.eval_text(format!("{PRELUDE}\n{text}").as_bytes(), Path::new("/"), &[]).unwrap()
+}
+
+#[test]
+fn values_go_in_and_come_out() {
+    let (nix, _) = evaluator(stressed());
+    let list =
+        nix.list(&[nix.int(i64::MAX), nix.bool(true), nix.null(), nix.path("/a/../b".as_ref())]);
+    let set = nix.set(&[
+        ("b", nix.null()),
+        ("b", list),
+        ("a", nix.apply(eval(&nix, "stringLength"), nix.string("xyz"))),
+    ]);
+    assert_eq!(nix.print(set).unwrap(), b"{ a = 3; b = [ 9223372036854775807 true null /b ]; }");
+    assert_eq!(nix.attr_names(set).unwrap(), ["a", "b"]);
+    assert_eq!(nix.as_int(nix.attrs(set).unwrap()[0].1).unwrap(), 3);
+    let kinds: Vec<_> =
+        nix.as_list(list).unwrap().into_iter().map(|item| nix.kind(item).unwrap()).collect();
+    assert_eq!(kinds, [Kind::Int, Kind::Bool, Kind::Null, Kind::Path]);
+    assert!(nix.attr(set, "c").unwrap().is_none());
+    assert_eq!(
+        nix.as_bool(list).unwrap_err().message().split(':').next(),
+        Some("expected a Boolean but found a list")
+    );
+}
+
+#[test]
+fn variables_stay_lazy() {
+    let (nix, _) = evaluator(stressed());
+    let variables = [("broken", nix.delay_text(b"(", Path::new("/"), &[])), ("n", nix.int(1))];
+    let run = |text: &str| nix.eval_text(text.as_bytes(), Path::new("/"), &variables);
+    assert_eq!(
+        nix.print_json(run("[ n (builtins.length [ broken ]) ]").unwrap()).unwrap(),
+        b"[1,1]"
+    );
+    assert!(run("broken").unwrap_err().is_incomplete_input());
+    assert!(!run(")").unwrap_err().is_incomplete_input());
+}
+
+#[test]
+fn selection_calls_functions_on_the_way() {
+    let (nix, _) = evaluator(stressed());
+    let top = eval(&nix, r#"{ x, y ? 2 }: { "a.b" = { ... }@all: [ (x + y) all.z ]; }"#);
+    let arguments = [("x", nix.int(1)), ("z", nix.string("z"))];
+    let names = vec![("x".to_owned(), false), ("y".to_owned(), true)];
+    assert_eq!(nix.formals(top).unwrap(), Some(Formals { names, ellipsis: false }));
+    assert_eq!(nix.as_int(nix.select(top, r#""a.b".0"#, &arguments).unwrap()).unwrap(), 3);
+    assert_eq!(nix.print_raw(nix.select(top, r#""a.b".1"#, &arguments).unwrap()).unwrap(), b"z");
+    assert!(
+        nix.select(top, r#""a.b".2"#, &arguments).unwrap_err().message().contains("out of range")
+    );
+    assert!(nix.auto_call(top, &[]).unwrap_err().to_string().contains("--arg x"));
+}
+
+#[test]
+fn a_prompt_sees_one_level_and_survives_errors() {
+    let (nix, _) = evaluator(stressed());
+    let value = eval(&nix, r#"{ a.b = 1; b = throw "no"; c = 1 + 1; d = 0; }"#);
+    assert_eq!(
+        nix.print_shallow(value, 1, 3).unwrap(),
+        "{ a = { ... }; b = «error: no»; c = 2; «1 more» }".as_bytes()
+    );
+}
+
+#[test]
+fn traces_and_warnings_reach_the_host() {
+    let (nix, host) = evaluator(stressed());
+    eval(&nix, r#"trace "a" (trace [ 1 (throw "") ] (warn "b" 1))"#);
+    assert_eq!(*host.log.borrow(), ["trace: a", "trace: [ 1 «thunk» ]", "warning: b"]);
+}
+
+#[test]
+fn a_host_error_comes_back_whole() {
+    let (nix, _) = evaluator(stressed());
+    let error = print(&nix, Path::new("/"), "tryEval (readFile (drv { }))").unwrap_err();
+    assert_eq!(
+        error.host_error().unwrap().downcast_ref::<io::Error>().unwrap().kind(),
+        io::ErrorKind::Other
+    );
+}
+
+#[test]
+fn a_derivation_remembers_where_its_attributes_are_written() {
+    let (nix, _) = evaluator(stressed());
+    let value =
+        eval(&nix, "drv (intersectAttrs { a = 0; } (removeAttrs {\n a = 1; b = 2; } [ \"b\" ]))");
+    assert!(nix.is_derivation(value).unwrap());
+    let context = nix.context(nix.coerce_to_string(value).unwrap()).unwrap();
+    let [Dependency::Output(path, output)] = &context[..] else { panic!("{context:?}") };
+    let locations = nix.derivation_locations(path);
+    assert_eq!(output, "out");
+    assert_eq!(locations.keys().collect::<Vec<_>>(), ["a", "builder", "name", "system"]);
+    assert_eq!(locations["a"].to_string(), "«string»:3:2");
+    assert_eq!(nix.attr_location(value, "a").unwrap().as_ref(), Some(&locations["a"]));
+}
+
+#[test]
+fn only_the_library_sees_an_extension() {
+    let top = folder(&[("lib/default.nix", b"__join \"a\"")]);
+    let (mut nix, _) = evaluator(Options { library: Some(top.path().join("lib")), ..stressed() });
+    nix.register("__join", 2, |nix, args| {
+        Ok(nix.string([nix.as_str(args[0])?, nix.as_str(args[1])?].concat()))
+    });
+    let run = |text| print(&nix, top.path(), text);
+    assert_eq!(
+        run(r#"[ (import ./lib "b") (tryEval (import ./lib (throw ""))).success ]"#).unwrap(),
+        r#"[ "ab" false ]"#
+    );
+    assert_eq!(run("__join").unwrap_err().message(), "undefined variable '__join'");
+}
+
+#[test]
+fn a_set_of_many_names_is_an_ordinary_set() {
+    let mut sorted: Vec<String> = (0..3000)
+        .map(|n| format!("lib{n}"))
+        .chain(["curl", "name", "old"].map(String::from))
+        .collect();
+    sorted.sort();
+    let shuffled: Vec<String> = sorted.iter().rev().chain(&sorted[..9]).cloned().collect();
+    let (nix, _) = evaluator(Options::default());
+    let (function, old) =
+        (eval(&nix, r#"name: "${name}!""#), eval(&nix, "{ old = 0; lib7 = 0; other = 0; }"));
+    for names in [&sorted, &sorted, &shuffled] {
+        let variables = [("pkgs", nix.lazy_set(names, function)), ("few", old)];
+        let run =
+            |text: &str| nix.print(nix.eval_text(text.as_bytes(), Path::new("/"), &variables)?);
+        assert_eq!(
+            run(r#"with pkgs; [ curl name pkgs.${"lib" + "42"} (pkgs ? nope) ]"#).unwrap(),
+            br#"[ "curl!" "name!" "lib42!" false ]"#
+        );
+        assert_eq!(
+            run("builtins.intersectAttrs few pkgs").unwrap(),
+            br#"{ lib7 = "lib7!"; old = "old!"; }"#
+        );
+        assert_eq!(
+            run("with pkgs // few // { lib9 = 1; }; [ lib7 lib8 lib9 ]").unwrap(),
+            br#"[ 0 "lib8!" 1 ]"#
+        );
+        assert_eq!(nix.attr_names(variables[0].1).unwrap(), sorted);
+        for typo in ["pkgs.crul", "with pkgs; [ crul ]"] {
+            assert!(run(typo).unwrap_err().to_string().contains("did you mean 'curl'?"));
+        }
+    }
+}

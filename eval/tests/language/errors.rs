@@ -1,0 +1,109 @@
+//! The text of errors.
+
+use store_eval::Options;
+
+use crate::{evaluator, folder};
+
+const LIBRARY: &[u8] = b"{\n  need = set: set.name;\n  refuse = why: throw why;\n}";
+
+/// Evaluates `text` as a file beside a library, and compares the whole error.
+#[track_caller]
+fn check(show_trace: bool, text: &str, expected: &str) {
+    let top = folder(&[("a.nix", text.as_bytes()), ("lib/default.nix", LIBRARY)]);
+    let (nix, _) = evaluator(Options {
+        show_trace,
+        library: Some(top.path().join("lib")),
+        ..Options::default()
+    });
+    let error =
+        nix.eval_file(&top.path().join("a.nix")).and_then(|value| nix.print(value)).unwrap_err();
+    let found = error.to_string().replace(&format!("{}/", top.path().display()), "");
+    assert_eq!(found, expected, "\n{found}");
+}
+
+#[test]
+fn a_syntax_error_points_at_its_token() {
+    check(
+        false,
+        "{\r\n\t\"é\" = 1\r\n}",
+        "\
+syntax error: unexpected '}', expected ';'
+  at a.nix:3:1
+    3 | }
+      | ^",
+    );
+}
+
+#[test]
+fn a_mistyped_name_gets_a_suggestion_and_its_place_in_the_value() {
+    check(
+        false,
+        "let pkgs.curl = 1; in\n{ \"é\" = [ pkgs.crul ]; }",
+        "\
+attribute 'crul' is missing
+  at a.nix:2:17
+    2 | { \"é\" = [ pkgs.crul ]; }
+      |                ^
+  did you mean 'curl'?
+  while evaluating the attribute 'é' at a.nix:2:3
+  in the value at \"é\".0",
+    );
+    check(
+        false,
+        "with { curl = 1; }; crul",
+        "\
+undefined variable 'crul'
+  at a.nix:1:21
+    1 | with { curl = 1; }; crul
+      |                     ^
+  did you mean 'curl'?",
+    );
+}
+
+#[test]
+fn a_wrong_argument_names_the_function() {
+    check(
+        false,
+        "let f = { name }: 1; in f { nmae = 1; }",
+        "\
+the function 'f' was called without its argument 'name'
+  at a.nix:1:25
+    1 | let f = { name }: 1; in f { nmae = 1; }
+      |                         ^
+  is it misspelled as 'nmae'?
+  the argument is declared at a.nix:1:11",
+    );
+}
+
+#[test]
+fn an_error_in_the_library_leads_with_the_users_line() {
+    check(
+        false,
+        "with import ./lib;\nneed { }",
+        "\
+attribute 'name' is missing
+  at a.nix:2:1
+    2 | need { }
+      | ^
+  the set is empty
+  raised at <store>/default.nix:2:19",
+    );
+}
+
+#[test]
+fn frames_are_few_unless_all_are_asked_for() {
+    let text = "let f = n: if n == 0 then throw \"no\" else 1 + f (n - 1); in\nf 3";
+    let head = "\
+no
+  at a.nix:1:27
+    1 | let f = n: if n == 0 then throw \"no\" else 1 + f (n - 1); in
+      |                           ^";
+    let (inner, outer) =
+        ("\n  while calling 'f' at a.nix:1:47", "\n  while calling 'f' at a.nix:2:1");
+    check(
+        false,
+        text,
+        &format!("{head}{inner}{outer}\n  (2 more frames; --show-trace shows them)"),
+    );
+    check(true, text, &format!("{head}{inner}{inner}{inner}{outer}"));
+}
