@@ -24,6 +24,16 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     sync(folder)
 }
 
+/// Points `link` at `target` in one step, unless it does so already.
+pub(crate) fn replace_link(link: &Path, target: &Path) -> Result<()> {
+    if fs::read_link(link).is_ok_and(|old| old == target) {
+        return Ok(());
+    }
+    let make = |path: &Path| std::os::unix::fs::symlink(target, path);
+    let temporary = tempfile::Builder::new().make_in(link.parent().unwrap_or(link), make);
+    temporary.at("create", link)?.persist(link).at("create", link)
+}
+
 /// Reads a file that need not exist.
 pub fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(path) {

@@ -13,8 +13,8 @@ use crate::derivation::sha256;
 use crate::register::Staged;
 use crate::source::changed;
 use crate::{
-    CAHash, Context, Digest, Error, HashAlgorithm, Kind, ObjectInfo, Result, Source, Store,
-    StorePath, Tree, build_ca_path, build_text_path, files, hash_file,
+    CAHash, Context, Derivation, Digest, Error, HashAlgorithm, Kind, ObjectInfo, Result, Source,
+    Store, StorePath, Tree, build_ca_path, build_text_path, files, hash_file,
 };
 
 /// A file that is named by its text and references, as `.drv` files are.
@@ -28,6 +28,11 @@ impl Text {
     pub fn new(name: &str, contents: Vec<u8>, references: BTreeSet<StorePath>) -> Result<Self> {
         let path = build_text_path(name, &contents, &references).map_err(Error::input)?;
         Ok(Self { path, contents, references })
+    }
+
+    /// The `.drv` file of a derivation whose path and text have been worked out already.
+    pub fn of_derivation(path: StorePath, derivation: &Derivation, aterm: Vec<u8>) -> Self {
+        Self { path, contents: aterm, references: derivation.references().cloned().collect() }
     }
 
     pub fn path(&self) -> &StorePath {

@@ -22,7 +22,8 @@ pub(crate) const OBJECTS: &str = "store";
 pub(crate) const BLOBS: &str = "blobs";
 pub(crate) const RECORDS: &str = "records";
 const REALISATIONS: &str = "realisations";
-const FOLDERS: [&str; 8] = [OBJECTS, BLOBS, RECORDS, REALISATIONS, "cache", "locks", "logs", "tmp"];
+const FOLDERS: [&str; 9] =
+    [OBJECTS, BLOBS, RECORDS, REALISATIONS, "cache", "links", "locks", "logs", "tmp"];
 const DATABASE: &str = "index.sqlite";
 
 /// Any number of threads and processes may use one root at once.
@@ -160,6 +161,20 @@ impl Store {
     pub fn remove_realisation(&self, derivation: &StorePath) -> Result<()> {
         files::remove(&realisation_path(&self.root, derivation))?;
         self.query(|db| db.remove_realisation(derivation))
+    }
+
+    /// Makes `link` lead to an object, and notes it, so that the object is known to be in use.
+    /// Nothing but a link is replaced.
+    pub fn link(&self, link: &Path, path: &StorePath) -> Result<()> {
+        let link = std::path::absolute(link).at("create", link)?.components().collect::<PathBuf>();
+        if link.symlink_metadata().is_ok_and(|metadata| !metadata.is_symlink()) {
+            return Err(Error::input(format!("{} exists, and is not a link", link.display()))
+                .hint("move it away, or choose another name with -o"));
+        }
+        let note =
+            self.root.join("links").join(blake3::hash(link.as_os_str().as_bytes()).to_string());
+        files::replace_link(&note, &link)?;
+        files::replace_link(&link, &self.real_path(path))
     }
 
     pub(crate) fn record_path(&self, path: &StorePath) -> PathBuf {

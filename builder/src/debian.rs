@@ -1,0 +1,179 @@
+//! Debian's packages: from names, through the lock, to the derivations of a root.
+//!
+//! The host's apt chooses packages and checks their signatures. What it chose is pinned by hash in
+//! the lock, and from then on no apt is needed.
+
+mod apt;
+mod archive;
+mod download;
+mod index;
+mod install;
+mod lock;
+mod mirrors;
+mod package;
+mod recipes;
+mod wanted;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use store_core::{Error, Result, Store};
+
+use self::index::Index;
+use self::lock::{Lock, Names};
+use self::mirrors::Mirrors;
+use self::package::Package;
+pub(crate) use self::recipes::Recipe;
+pub(crate) use self::wanted::{Wanted, WantedIndex};
+use crate::{Builder, Progress};
+
+pub const LOCK_FILE: &str = "store.lock";
+const RELEASE: &str = "trixie";
+
+#[derive(Clone, Debug)]
+pub struct DebianSettings {
+    /// Archives to try, in order. If there are none, those of the host's apt are used.
+    pub mirrors: Vec<String>,
+    pub keyring: PathBuf,
+    /// It need not exist yet.
+    pub lock_file: PathBuf,
+    /// Refuse to change the lock.
+    pub locked: bool,
+    /// Use no network.
+    pub offline: bool,
+}
+
+pub struct Debian {
+    store: Arc<Store>,
+    settings: DebianSettings,
+    progress: Arc<dyn Progress>,
+    mirrors: Mirrors,
+    /// Read when first needed.
+    lock: Mutex<Option<Lock>>,
+    listing: OnceLock<String>,
+    roots: Mutex<HashMap<Wanted, Recipe>>,
+}
+
+impl Debian {
+    pub fn new(store: Arc<Store>, settings: DebianSettings, progress: Arc<dyn Progress>) -> Self {
+        let mirrors = Mirrors::new(settings.mirrors.clone());
+        let (lock, listing, roots) = Default::default();
+        Self { store, settings, progress, mirrors, lock, listing, roots }
+    }
+
+    /// Every package that can be named, with its version. A name may come twice; the first counts.
+    pub fn packages(&self) -> Result<impl Iterator<Item = (&str, &str)>> {
+        if self.listing.get().is_none() {
+            let mut listing = self.with_lock(|lock| Ok(lock.listing()))?;
+            match self.index().listing() {
+                Ok(available) => listing += &available,
+                // The lock alone serves a host without apt, or without a network.
+                Err(_) if !listing.is_empty() => {}
+                Err(error) => return Err(error),
+            }
+            self.listing.get_or_init(|| listing);
+        }
+        Ok(self.listing.wait().lines().filter_map(|line| line.split_once(' ')))
+    }
+
+    /// Pins every set of packages in the lock to what the mirror has now, and says what changed.
+    pub fn update_lock(&self) -> Result<Vec<String>> {
+        self.check_unlocked("it cannot be updated")?;
+        let _apt = self.store.lock("apt")?;
+        let old = Lock::read(&self.settings.lock_file)?;
+        let index = self.index();
+        let apt = index.open(true)?;
+        let mut new = Lock::default();
+        for wanted in [&Names::new()].into_iter().chain(old.wanted()) {
+            new.pin(wanted, &apt)?;
+        }
+        new.write(&self.settings.lock_file)?;
+        let (before, after) = (old.versions(), new.versions());
+        let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+        let changes =
+            names.into_iter().filter_map(|name| match (before.get(name), after.get(name)) {
+                (Some(old), Some(new)) => (old != new).then(|| format!("{name} {old} -> {new}")),
+                (None, Some(new)) => Some(format!("{name} {new} added")),
+                (old, None) => old.map(|old| format!("{name} {old} removed")),
+            });
+        let changes = changes.collect();
+        *held(&self.lock) = Some(new);
+        Ok(changes)
+    }
+
+    /// What apt, the keyring and the mirrors are, or why they will not do; one line for each.
+    pub fn check(&self) -> [(&'static str, Result<String>); 3] {
+        let keyring = apt::read_keyring(&self.settings.keyring);
+        [
+            ("apt", apt::version()),
+            ("keyring", keyring.map(|_| self.settings.keyring.display().to_string())),
+            ("mirror", self.check_mirror()),
+        ]
+    }
+
+    /// The packages that installing `wanted` on the base leads to, the base's own included.
+    fn resolve(&self, wanted: &Names) -> Result<BTreeMap<String, Package>> {
+        self.with_lock(|lock| {
+            if let Some(packages) = lock.installs(wanted) {
+                return Ok(packages);
+            }
+            let list =
+                if wanted.is_empty() { "Debian's base".into() } else { lock::joined(wanted) };
+            self.check_unlocked(&format!("it does not pin {list}"))?;
+            let _apt = self.store.lock("apt")?;
+            // Another process may have added to it.
+            let mut current = Lock::read(&self.settings.lock_file)?;
+            let index = self.index();
+            let apt = index.open(false)?;
+            self.progress.note(&format!("pinning {list}"));
+            current.pin(&Names::new(), &apt)?;
+            current.pin(wanted, &apt)?;
+            current.write(&self.settings.lock_file)?;
+            *lock = current;
+            Ok(lock.installs(wanted).expect("it was just pinned"))
+        })
+    }
+
+    fn with_lock<T>(&self, work: impl FnOnce(&mut Lock) -> Result<T>) -> Result<T> {
+        let mut slot = held(&self.lock);
+        match &mut *slot {
+            Some(lock) => work(lock),
+            None => work(slot.insert(Lock::read(&self.settings.lock_file)?)),
+        }
+    }
+
+    fn check_unlocked(&self, problem: &str) -> Result<()> {
+        let file = self.settings.lock_file.display();
+        if self.settings.locked {
+            return Err(Error::input(format!("--locked forbids changing {file}, and {problem}"))
+                .hint("run once without --locked"));
+        }
+        Ok(())
+    }
+
+    fn check_online(&self, need: &str) -> Result<()> {
+        if self.settings.offline {
+            return Err(Error::host(format!(
+                "{need} has to be downloaded, and --offline forbids it"
+            ))
+            .hint("run once without --offline"));
+        }
+        Ok(())
+    }
+
+    fn index(&self) -> Index<'_> {
+        Index::new(self)
+    }
+}
+
+pub(crate) fn add_builtins(builder: &mut Builder) {
+    builder.add_builtin(wanted::BUILTIN, wanted::Describe);
+    builder.add_builtin(download::BUILTIN, download::Download(builder.debian.clone()));
+    builder.add_builtin(archive::BUILTIN, archive::Unpack);
+    builder.add_builtin(install::BUILTIN, install::Install);
+}
+
+fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

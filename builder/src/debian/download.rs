@@ -1,0 +1,106 @@
+//! Gets a pinned package from whichever mirror has the right bytes.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use store_core::{Context, Derivation, Error, Output, Result, files, hash_file};
+
+use super::mirrors::{HINT, Mirror};
+use super::{Debian, RELEASE, apt};
+use crate::{Activity, Builtin, Job, Task, Verdict, http};
+
+pub(crate) const BUILTIN: &str = "debian-download";
+
+/// Far more than any release file.
+const RELEASE_FILE_LIMIT: u64 = 16 << 20;
+
+pub(crate) struct Download(pub Arc<Debian>);
+
+impl Builtin for Download {
+    fn task(&self, derivation: &Derivation) -> Task {
+        let size = derivation.variable("size").and_then(|size| str::from_utf8(size).ok());
+        let bytes = size.and_then(|size| size.parse().ok()).unwrap_or(0);
+        Task { activity: Activity::Download { bytes }, name: derivation.name.clone() }
+    }
+
+    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+        let (file, target) = (job.text("file")?, job.output("out")?);
+        let size: u64 = job.text("size")?.parse().map_err(Error::input)?;
+        let Some(Output::Fixed(wanted)) = job.derivation.outputs.get("out") else {
+            return Err(Error::input("a download needs a hash"));
+        };
+        self.0.check_online("it")?;
+        let (mut problems, mut mismatch) = (String::new(), false);
+        for mirror in self.0.mirrors.for_file(file)? {
+            job.check_wanted()?;
+            let problem = match fetch(mirror, file, &target, size) {
+                Err(error) => error.message,
+                Ok(()) => match hash_file(&target, wanted.hash().algorithm())? {
+                    got if got == wanted.hash() => return Ok(Verdict::Passed),
+                    got => {
+                        mismatch = true;
+                        let [wanted, got] = [wanted.hash(), got].map(|h| h.to_nix_base16_string());
+                        format!(
+                            "hash mismatch in {mirror}/{file}\n    pinned {wanted}\n    got    {got}"
+                        )
+                    }
+                },
+            };
+            mirror.count_failure();
+            problems += &format!("\n  {problem}");
+        }
+        let error = format!("no mirror has it:{problems}");
+        let lock = self.0.settings.lock_file.display();
+        Err(if mismatch {
+            Error::work(error).hint(format!("either the mirror or {lock} has been changed"))
+        } else if problems.contains("404") || problems.contains("No such file") {
+            Error::host(error).hint(
+                "Debian drops old versions: add an archive mirror to STORE_MIRRORS, or run `store \
+                 lock --update`",
+            )
+        } else {
+            Error::host(error).hint(HINT)
+        })
+    }
+}
+
+impl Debian {
+    /// The first mirror that answers.
+    pub(super) fn check_mirror(&self) -> Result<String> {
+        self.check_online("the mirror's release file")?;
+        let scratch = self.store.scratch()?;
+        let file = format!("dists/{RELEASE}/InRelease");
+        let mut problems = Vec::new();
+        for mirror in self.mirrors.for_file(&file)? {
+            match fetch(mirror, &file, &scratch.join("InRelease"), RELEASE_FILE_LIMIT) {
+                Ok(()) => return Ok(mirror.to_string()),
+                Err(error) => problems.push(error.message),
+            }
+        }
+        Err(Error::host(problems.join("\n  ")).hint(HINT))
+    }
+}
+
+/// Without apt, no more than one byte past `limit` is read.
+fn fetch(mirror: &Mirror, file: &str, target: &Path, limit: u64) -> Result<()> {
+    files::remove(target)?;
+    // Some servers take a plus for a space.
+    let url = format!("{}/{}", mirror.url, file.replace('+', "%2b"));
+    let save = |source: &mut dyn Read| {
+        let mut copy = File::create(target).at("create", target)?;
+        io::copy(&mut source.take(limit.saturating_add(1)), &mut copy)
+            .to(&format!("get {url}"))
+            .map(drop)
+    };
+    let result = match mirror.url.strip_prefix("file:") {
+        Some(folder) => {
+            let path = Path::new(&folder.replace("%20", " ")).join(file);
+            File::open(&path).at("read", &path).and_then(|mut file| save(&mut file))
+        }
+        None => apt::download(&url, target)
+            .unwrap_or_else(|| save(&mut http::get(&url).to(&format!("get {url}"))?)),
+    };
+    result.map_err(|error| Error::host(mirror.redact(&error.message)))
+}

@@ -1,0 +1,101 @@
+//! The cached copy of the mirror's package lists.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use store_core::{Error, Result, files};
+
+use super::apt::{self, Apt};
+use super::mirrors::{HINT, Mirror};
+use super::{Debian, RELEASE};
+
+/// Debian drops a version soon after the next, so nothing new is pinned from older lists than this.
+const LIFETIME: Duration = Duration::from_secs(6 * 3600);
+
+pub(crate) struct Index<'a> {
+    debian: &'a Debian,
+    folder: PathBuf,
+}
+
+impl<'a> Index<'a> {
+    pub(crate) fn new(debian: &'a Debian) -> Self {
+        Self { debian, folder: debian.store.cache_path(&format!("apt-{RELEASE}")) }
+    }
+
+    /// A line of name and version for each package, of whatever age.
+    pub(crate) fn listing(&self) -> Result<String> {
+        let file = self.folder.join("listing");
+        if !file.exists() {
+            let _apt = self.debian.store.lock("apt")?;
+            self.open(false)?;
+        }
+        Ok(String::from_utf8(files::read_optional(&file)?.unwrap_or_default()).unwrap_or_default())
+    }
+
+    /// An apt that has the lists. The caller holds the store's lock `apt`.
+    pub(crate) fn open(&self, refresh: bool) -> Result<Apt> {
+        let Debian { store, settings, progress, mirrors, .. } = self.debian;
+        apt::version()?;
+        let apt = Apt::new(store, &self.folder)?;
+        let keyring = apt::read_keyring(&settings.keyring)?;
+        // It has a line for each mirror that the lists came from, and is there only if they did.
+        let stamp = self.folder.join("stamp");
+        let mark = |mirror: &Mirror| {
+            blake3::Hasher::new()
+                .update(mirror.url.as_bytes())
+                .update(&keyring)
+                .finalize()
+                .to_string()
+        };
+        let marks = String::from_utf8(files::read_optional(&stamp)?.unwrap_or_default());
+        let marks = marks.unwrap_or_default();
+        let all = mirrors.all()?;
+        let used: Vec<_> = all.iter().filter(|mirror| marks.contains(&mark(mirror))).collect();
+        let age = stamp.metadata().and_then(|m| m.modified()).ok().and_then(|t| t.elapsed().ok());
+        let fresh = settings.offline || age.is_some_and(|age| age < LIFETIME);
+        let has = |list: &[&Mirror], security| list.iter().any(|m| m.security == security);
+        let kinds =
+            [false, true].into_iter().filter(|&kind| all.iter().any(|m| m.security == kind));
+        let complete = used.len() == marks.lines().count() && kinds.clone().all(|k| has(&used, k));
+        if !refresh && fresh && complete {
+            return apt.use_mirrors(&used).map(|()| apt);
+        }
+
+        self.debian.check_online("Debian's list of packages")?;
+        progress.note("downloading Debian's list of packages");
+        files::remove(&stamp)?;
+        let mut used = Vec::new();
+        for security in kinds {
+            let candidates = all.iter().filter(|mirror| mirror.security == security);
+            used.push(first_that_works(candidates, |mirror| {
+                apt.use_mirrors(&[used.as_slice(), &[mirror]].concat())?;
+                apt.update(&keyring)
+            })?);
+        }
+        files::write_atomically(&self.folder.join("listing"), apt.listing()?.as_bytes())?;
+        let marks: String = used.iter().map(|mirror| mark(mirror) + "\n").collect();
+        files::write_atomically(&stamp, marks.as_bytes()).map(|()| apt)
+    }
+}
+
+fn first_that_works<'m>(
+    mirrors: impl Iterator<Item = &'m Mirror>,
+    mut update: impl FnMut(&'m Mirror) -> Result<()>,
+) -> Result<&'m Mirror> {
+    let mut problems = String::new();
+    for mirror in mirrors {
+        match update(mirror) {
+            Ok(()) => return Ok(mirror),
+            Err(error) => problems += &mirror.redact(&format!("\n  {}", error.message)),
+        }
+        mirror.count_failure();
+    }
+    let unsigned = ["NO_PUBKEY", "not signed", "Missing key"].iter().any(|s| problems.contains(s));
+    let keys = "the keyring must have Debian 13's archive keys: update debian-archive-keyring, or \
+                set STORE_KEYRING to a newer copy";
+    Err(Error::host(format!("cannot get Debian's list of packages:{problems}")).hint(if unsigned {
+        keys
+    } else {
+        HINT
+    }))
+}

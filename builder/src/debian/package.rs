@@ -1,0 +1,89 @@
+//! One version of one Debian package, as apt's index and the lock describe it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The fields that decide what apt installs together. The lock keeps them, so that apt can add to
+/// it after the mirror has dropped a pinned version.
+const RELATIONS: [&str; 8] = [
+    "Essential",
+    "Multi-Arch",
+    "Pre-Depends",
+    "Depends",
+    "Provides",
+    "Conflicts",
+    "Breaks",
+    "Replaces",
+];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Package {
+    pub version: String,
+    pub architecture: String,
+    /// From the top of the archive.
+    pub file: String,
+    pub size: u64,
+    /// In hexadecimal.
+    pub sha256: String,
+    /// By the field's name in lower case.
+    #[serde(flatten)]
+    relations: BTreeMap<String, String>,
+}
+
+impl Package {
+    /// Reads the stanzas that `apt-cache` prints. One that lacks a field is left out.
+    pub(crate) fn parse_all(text: &str) -> impl Iterator<Item = (&str, Self)> {
+        text.split("\n\n").filter_map(|stanza| {
+            let fields: BTreeMap<_, _> =
+                stanza.lines().filter_map(|l| l.split_once(": ")).collect();
+            let field = |name: &str| fields.get(name).map(|value| value.trim().to_owned());
+            let relations = RELATIONS.iter().filter_map(|n| Some((n.to_lowercase(), field(n)?)));
+            let package = Self {
+                version: field("Version")?,
+                architecture: field("Architecture")?,
+                file: field("Filename")?,
+                size: field("Size")?.parse().ok()?,
+                sha256: field("SHA256")?,
+                relations: relations.collect(),
+            };
+            Some((*fields.get("Package")?, package))
+        })
+    }
+
+    /// The stanza that apt reads.
+    pub(crate) fn stanza(&self, name: &str) -> String {
+        let Self { version, architecture, file, size, sha256, relations } = self;
+        let relations: String = relations.iter().map(|(k, v)| format!("{k}: {v}\n")).collect();
+        format!(
+            "Package: {name}\nVersion: {version}\nArchitecture: {architecture}\n\
+             Filename: {file}\nSize: {size}\nSHA256: {sha256}\n{relations}\n"
+        )
+    }
+
+    /// The first field that holds something which it must not. They end up in URLs and apt's files.
+    pub(crate) fn invalid_field(&self) -> Option<&str> {
+        let is_file = self.file.split('/').all(|part| part != ".." && is_word(part, "+-._~:"));
+        let is_hash = self.sha256.len() == 64 && self.sha256.bytes().all(|b| b.is_ascii_hexdigit());
+        let checks = [
+            ("version", is_word(&self.version, "+-.~:")),
+            ("architecture", is_word(&self.architecture, "")),
+            ("file", is_file),
+            ("sha256", is_hash),
+        ];
+        let relations = self.relations.iter().map(|(name, value)| {
+            let known = RELATIONS.iter().any(|known| known.eq_ignore_ascii_case(name));
+            (name.as_str(), known && !value.contains(char::is_control))
+        });
+        checks.into_iter().chain(relations).find(|(_, valid)| !valid).map(|(name, _)| name)
+    }
+}
+
+/// Whether Debian's policy allows this as the name of a package.
+pub(crate) fn is_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_word(name, "+-.")
+}
+
+fn is_word(text: &str, punctuation: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+}

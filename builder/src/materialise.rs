@@ -1,0 +1,83 @@
+//! Lays a root out as plain files, for sandboxes. It shares no inode with the store, whose modes
+//! are not Debian's.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use store_core::{Attributes, Context, Kind, Layer, Result, Root, Store, StorePath, files};
+
+/// The folder that holds the root at `path`. It is cached, and is not to be changed.
+pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
+    let folder = store.cache_path("roots").join(path.to_basename());
+    if folder.exists() {
+        return Ok(folder);
+    }
+    let _lock = store.lock(&format!("materialise-{}", path.to_basename()))?;
+    if !folder.exists() {
+        let below = match Layer::parent(store, path)? {
+            Some(parent) => Some((materialise(store, &parent)?, Root::load(store, &parent)?)),
+            None => None,
+        };
+        let scratch = store.scratch()?;
+        let top = scratch.join("root");
+        let below = below.as_ref().map(|(folder, root)| (folder.as_path(), root));
+        lay_out(store, &Root::load(store, path)?, &top, below)?;
+        files::sync_file_system(&top)?;
+        files::create_folder(&store.cache_path("roots"))?;
+        fs::rename(&top, &folder).at("create", &folder)?;
+    }
+    Ok(folder)
+}
+
+/// Copies `root` to `top`. Files that are the same in `below`, which is laid out already, are
+/// linked to those instead.
+pub(crate) fn lay_out(
+    store: &Store,
+    root: &Root,
+    top: &Path,
+    below: Option<(&Path, &Root)>,
+) -> Result<()> {
+    let Root { tree, attributes } = root;
+    tree.create(top, |position, path, digest, executable| {
+        let (kind, attributes) = (&tree.entry(position).kind, &attributes[position as usize]);
+        if attributes.hard_link.is_some() {
+            return Ok(());
+        }
+        if let Some((folder, below)) = below
+            && let relative = tree.path(position)
+            && let Some(twin) = below.tree.find(&relative)
+            && (&below.tree.entry(twin).kind, &below.attributes[twin as usize])
+                == (kind, attributes)
+            && fs::hard_link(folder.join(relative), path).is_ok()
+        {
+            return Ok(());
+        }
+        match kind {
+            Kind::File { size: 0, .. } => fs::write(path, ""),
+            _ => fs::copy(store.blob_path(digest, executable), path).map(drop),
+        }
+        .at("create", path)
+    })?;
+    for position in 0..tree.count() {
+        if let Some(first) = &attributes[position as usize].hard_link {
+            let path = tree.path_under(top, position);
+            fs::hard_link(top.join(OsStr::from_bytes(first)), &path).at("link", &path)?;
+        }
+    }
+    for position in 0..tree.count() {
+        let (path, kind) = (tree.path_under(top, position), &tree.entry(position).kind);
+        if !matches!(kind, Kind::Symlink(_)) {
+            files::set_mode(&path, real_mode(kind, &attributes[position as usize]))?;
+        }
+        // Python's caches, among others, hold the times of their sources.
+        files::set_store_time(&path)?;
+    }
+    Ok(())
+}
+
+/// The mode on the host: never setuid, and never closed to the owner.
+pub(crate) fn real_mode(kind: &Kind, attributes: &Attributes) -> u32 {
+    u32::from(attributes.mode) & 0o1777 | if kind.is_directory() { 0o700 } else { 0o600 }
+}
