@@ -1,1 +1,8 @@
-//! What a machine starts from.
+//! What a machine starts from: its [`Manifest`], and a [`BootImage`]. This crate runs nothing.
+
+mod boot;
+mod kernel;
+mod manifest;
+
+pub use boot::BootImage;
+pub use manifest::{Hardware, Manifest, mentioned};

@@ -1,0 +1,69 @@
+//! From the initramfs to the Debian root.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use rustix::mount::MountFlags;
+use store_agent::{FILE_SYSTEM_TAG, MODULES};
+
+use crate::{Context, Result};
+
+const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
+    [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
+
+/// What is the same for every machine.
+pub(crate) fn prepare() -> Result<()> {
+    KERNEL_FILE_SYSTEMS.iter().try_for_each(|(kind, at)| mount(kind, kind, at, c""))?;
+    let folder = fs::read_dir(Path::new("/").join(MODULES)).to("list the kernel modules")?;
+    let mut modules: Vec<PathBuf> = folder.flatten().map(|entry| entry.path()).collect();
+    modules.sort();
+    for module in modules {
+        let what = format_args!("load {}", module.display());
+        rustix::system::finit_module(File::open(&module).to(what)?, c"", 0).to(what)?;
+        fs::remove_file(&module).to(what)?;
+    }
+    Ok(())
+}
+
+/// The root is the host's, read-only, under an overlay on the machine's own disk.
+pub(crate) fn enter_root() -> Result<()> {
+    // On a writable mount, each read would make the next `stat` ask the host for the access time.
+    mount("virtiofs", FILE_SYSTEM_TAG, "/export", c"ro")?;
+    mount("ext4", "/dev/vda", "/disk", c"noinit_itable")?;
+    ["/disk/upper", "/disk/work"].into_iter().try_for_each(create_folder)?;
+    // Without `redirect_dir`, a folder of the lower layer cannot be renamed.
+    let layers = c"lowerdir=/export/root,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
+    mount("overlay", "overlay", "/new", layers)?;
+    // The store grows, and an overlay must not have a lower layer that changes.
+    create_folder("/new/nix/store")?;
+    rustix::mount::mount_bind("/export/store", "/new/nix/store").to("mount the store")?;
+    for (_, at) in KERNEL_FILE_SYSTEMS {
+        rustix::mount::mount_move(at, format!("/new{at}")).to(format_args!("move {at}"))?;
+    }
+    // An initramfs cannot be unmounted, so the new root is moved over it.
+    rustix::process::chdir("/new")
+        .and_then(|()| rustix::mount::mount_move(".", "/"))
+        .and_then(|()| rustix::process::chroot("."))
+        .to("change the root")?;
+
+    mount("tmpfs", "tmpfs", "/run", c"mode=755")?;
+    mount("tmpfs", "tmpfs", "/run/lock", c"mode=1777")?;
+    mount("tmpfs", "tmpfs", "/dev/shm", c"mode=1777")?;
+    mount("devpts", "devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")?;
+    let links = [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")];
+    links.iter().try_for_each(|(name, number)| {
+        symlink(format!("/proc/self/fd{number}"), format!("/dev/{name}")).to("fill /dev")
+    })
+}
+
+fn mount(kind: &str, source: &str, at: &str, options: &CStr) -> Result<()> {
+    create_folder(at)?;
+    rustix::mount::mount(source, at, kind, MountFlags::empty(), options)
+        .to(format_args!("mount {kind} on {at}"))
+}
+
+fn create_folder(path: &str) -> Result<()> {
+    fs::create_dir_all(path).to(format_args!("create {path}"))
+}
