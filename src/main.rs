@@ -1,1 +1,39 @@
-fn main() {}
+//! The `store` command.
+
+mod commands;
+mod expression;
+mod failure;
+mod host;
+mod interrupt;
+mod library;
+mod realise;
+mod session;
+mod settings;
+mod ui;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::commands::Command;
+use crate::settings::Flags;
+
+/// Builds software into an immutable store, and tests it on networks of virtual machines.
+#[derive(Parser)]
+#[command(name = "store", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, flags } = Arguments::parse();
+    let result = store_eval::with_large_stack(|| command.run(flags));
+    interrupt::finish();
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => failure.report(),
+    }
+}

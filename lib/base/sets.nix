@@ -1,0 +1,37 @@
+# Functions on attribute sets.
+lib: rec {
+  inherit (builtins)
+    attrNames
+    attrValues
+    hasAttr
+    listToAttrs
+    mapAttrs
+    ;
+
+  nameValuePair = name: value: { inherit name value; };
+  optionalAttrs = condition: set: if condition then set else { };
+  genAttrs = names: function: listToAttrs (map (name: nameValuePair name (function name)) names);
+  mapAttrsToList = function: set: attrValues (mapAttrs function set);
+  mapAttrs' = function: set: listToAttrs (mapAttrsToList function set);
+  filterAttrs =
+    keep: set: removeAttrs set (builtins.filter (name: !keep name set.${name}) (attrNames set));
+  recursiveUpdate =
+    old: new:
+    old
+    // mapAttrs (
+      name: value:
+      if lib.isAttrs value && lib.isAttrs (old.${name} or null) then
+        recursiveUpdate old.${name} value
+      else
+        value
+    ) new;
+  isDerivation = value: value.type or null == "derivation";
+
+  # "FILE:LINE" of an attribute's definition, or `otherwise` if no file has it.
+  locate =
+    name: set: otherwise:
+    let
+      position = builtins.unsafeGetAttrPos name set;
+    in
+    if position == null then otherwise else "${position.file}:${toString position.line}";
+}

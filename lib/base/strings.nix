@@ -1,0 +1,41 @@
+# Functions on strings.
+lib: rec {
+  inherit (builtins)
+    concatStringsSep
+    replaceStrings
+    stringLength
+    substring
+    ;
+
+  optionalString = condition: text: if condition then text else "";
+  concatStrings = concatStringsSep "";
+  concatMapStringsSep =
+    separator: function: items:
+    concatStringsSep separator (map function items);
+  concatMapStrings = concatMapStringsSep "";
+  concatLines = concatMapStrings (line: "${line}\n");
+  hasPrefix = prefix: text: substring 0 (stringLength prefix) text == prefix;
+  hasSuffix =
+    suffix: text:
+    let
+      start = stringLength text - stringLength suffix;
+    in
+    start >= 0 && substring start (-1) text == suffix;
+  removePrefix =
+    prefix: text: if hasPrefix prefix text then substring (stringLength prefix) (-1) text else text;
+  removeSuffix =
+    suffix: text:
+    if hasSuffix suffix text then substring 0 (stringLength text - stringLength suffix) text else text;
+  escapeShellArg = word: "'${replaceStrings [ "'" ] [ "'\\''" ] (toString word)}'";
+  escapeShellArgs = concatMapStringsSep " " escapeShellArg;
+  makeBinPath = concatMapStringsSep ":" (package: "${package}/bin");
+
+  # A text as the name of a store object.
+  sanitizeDerivationName =
+    text:
+    let
+      pieces = builtins.split "[^[:alnum:]+._?=-]+" (builtins.unsafeDiscardStringContext text);
+      name = concatMapStrings (piece: if lib.isList piece then "-" else piece) pieces;
+    in
+    if name == "" then "unknown" else substring 0 200 (removePrefix "." name);
+}

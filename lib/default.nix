@@ -1,0 +1,2 @@
+# `import <store> { }` gives `pkgs`.
+{ }: import ./pkgs

@@ -1,0 +1,55 @@
+# Debian's packages as derivations. The builder resolves them through the lock.
+rec {
+  # A content-addressed derivation, so that the same bytes have the same path.
+  floating =
+    attributes:
+    derivation (
+      {
+        __contentAddressed = true;
+        outputHashAlgo = "sha256";
+        outputHashMode = "recursive";
+      }
+      // attributes
+    );
+
+  # One that `store` itself realises.
+  builtin =
+    builder: attributes:
+    floating (
+      attributes
+      // {
+        system = "builtin";
+        builder = "builtin:${builder}";
+      }
+    );
+
+  # Whatever refers to this gets the packages installed. Several named at once get a layer of their
+  # own, which roots share.
+  group =
+    name: packages:
+    builtin "debian-package" {
+      name = "debian-${name}";
+      inherit packages;
+    };
+
+  packages = __debianPackages (
+    name:
+    group name [ name ]
+    // {
+      pname = name;
+      version = __debianVersion name;
+    }
+  );
+
+  # The root that has the packages which the closure of `contents`, a string, refers to.
+  root = name: contents: builtin "debian-root" { inherit name contents; };
+
+  # The bare files of packages and of their dependencies, as far as their names start with `only`.
+  tree =
+    {
+      name,
+      packages,
+      only ? "",
+    }:
+    builtin "debian-tree" { inherit name packages only; };
+}

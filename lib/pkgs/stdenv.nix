@@ -1,0 +1,71 @@
+# `mkDerivation`: a build in a Debian root, by the phases of setup.sh.
+{ lib, debian }:
+let
+  setup = builtins.toFile "setup.sh" (builtins.readFile ./setup.sh);
+  toolchain = debian.group "toolchain" [
+    "bzip2"
+    "g++"
+    "gcc"
+    "libc6-dev"
+    "make"
+    "patch"
+    "xz-utils"
+  ];
+
+  isFolder = path: lib.isPath path && builtins.pathExists (toString path + "/");
+
+  # `describe` is the attributes, or a function from the final attributes to them.
+  mkDerivation =
+    tools: describe:
+    let
+      given = lib.fix (final: lib.toFunction describe (final // { finalPackage = package; }));
+      name =
+        given.name or (
+          if given ? pname && given ? version then
+            "${given.pname}-${given.version}"
+          else
+            throw "mkDerivation needs a 'name', or a 'pname' and a 'version'"
+        );
+      inputs =
+        attribute:
+        map (
+          input:
+          if lib.isString input && !lib.hasPrefix "/" input then
+            throw "${lib.locate attribute given name}: ${attribute} takes packages, such as pkgs.${input}, not their names"
+          else
+            input
+        ) (lib.filter (input: input != null) (lib.flatten (given.${attribute} or [ ])));
+
+      build = debian.floating (
+        removeAttrs given [ "env" "meta" "passthru" ]
+        // given.env or { }
+        // lib.optionalAttrs (isFolder (given.src or null)) { src = lib.cleanSource given.src; }
+        // {
+          name = lib.sanitizeDerivationName name;
+          system = "x86_64-linux";
+          builder = "${debian.packages.bash}/bin/bash";
+          args = [ setup ];
+          buildInputs = inputs "buildInputs";
+          nativeBuildInputs = inputs "nativeBuildInputs" ++ tools;
+        }
+      );
+
+      overrideAttrs =
+        change:
+        mkDerivation tools (
+          final:
+          let
+            old = lib.toFunction describe final;
+            changes = lib.toFunction change old;
+          in
+          old // (if lib.isFunction changes then change final old else changes)
+        );
+      passthru = given.passthru or { };
+      package = build // passthru // { inherit overrideAttrs passthru; meta = given.meta or { }; };
+    in
+    package;
+in
+{
+  stdenv.mkDerivation = mkDerivation [ toolchain ];
+  stdenvNoCC.mkDerivation = mkDerivation [ ];
+}

@@ -1,0 +1,47 @@
+//! `store add`
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use store_core::{Blame, Context, Source};
+
+use crate::expression::current_folder;
+use crate::failure::Result;
+use crate::session::Session;
+use crate::settings::Settings;
+use crate::ui;
+
+/// The most that a store path's name may have.
+const NAME_LIMIT: usize = 211;
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// A file, link or folder. It gets the path that `nix-store --add` gives it
+    #[arg(value_name = "PATH", required = true)]
+    paths: Vec<PathBuf>,
+}
+
+pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
+    let session = Session::new(settings, &current_folder()?);
+    let store = session.store()?;
+    for path in &arguments.paths {
+        let source = Source::read(path, None)?;
+        let named = if path.file_name().is_some() { Ok(path.clone()) } else { path.canonicalize() };
+        let named = named.at("read", path).map_err(|error| error.blaming(Blame::Input))?;
+        let object = store.add_source(&name(&named), source)?;
+        ui::print(store.real_path(&object).as_os_str().as_bytes())?;
+    }
+    Ok(())
+}
+
+/// The file's own name, with a dash for each character that a store path cannot have.
+fn name(path: &Path) -> String {
+    let name = path.file_name().map_or("source".into(), |name| name.to_string_lossy());
+    let allowed = |c: char| if c.is_ascii_alphanumeric() || "+-._?=".contains(c) { c } else { '-' };
+    let name: String = name.chars().map(allowed).take(NAME_LIMIT).collect();
+    if name.starts_with(".-") || name.starts_with("..-") {
+        name.replacen('.', "-", 1)
+    } else {
+        name
+    }
+}

@@ -1,0 +1,172 @@
+//! The `EXPR` of a command line, with its `-A`, `--arg`, `--argstr` and `-I`.
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use store_core::{Context, Error};
+use store_eval::{Evaluator, Options, Value};
+
+use crate::failure::Result;
+use crate::host::Host;
+use crate::library;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub(crate) struct Expression {
+    /// A file, a folder with default.nix, or an expression [default: ./default.nix]
+    #[arg(value_name = "EXPR", allow_negative_numbers = true)]
+    text: Option<OsString>,
+    /// Take EXPR for an expression, even if a file has that name
+    #[arg(short = 'E', long = "expr", requires = "text")]
+    is_expression: bool,
+    /// Select this attribute path
+    #[arg(short = 'A', long = "attr", value_name = "ATTR")]
+    attributes: Vec<String>,
+    /// Pass the value of an expression to the function
+    #[arg(long, num_args = 2, value_names = ["NAME", "EXPR"], allow_hyphen_values = true)]
+    arg: Vec<OsString>,
+    /// Pass a string to the function
+    #[arg(long, num_args = 2, value_names = ["NAME", "STRING"], allow_hyphen_values = true)]
+    argstr: Vec<OsString>,
+    /// Look for <NAME> here, before NIX_PATH
+    #[arg(short = 'I', long = "include", value_name = "[NAME=]PATH")]
+    include: Vec<String>,
+    /// Show every frame of an error
+    #[arg(long)]
+    show_trace: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Mode {
+    pub read_only: bool,
+    pub pure: bool,
+    /// Leave a function that needs nothing of us uncalled, as `nix-instantiate --eval` does.
+    pub keep_functions: bool,
+}
+
+pub(crate) struct Evaluation {
+    pub nix: Evaluator,
+    pub host: Rc<Host>,
+    /// One for each `-A`, or the whole.
+    pub values: Vec<Value>,
+}
+
+impl Expression {
+    pub(crate) fn is_given(&self) -> bool {
+        self.text.is_some()
+    }
+
+    /// The folder of the entry file, or the current one.
+    pub(crate) fn folder(&self) -> Result<PathBuf> {
+        match self.file()? {
+            Some(file) if file.is_dir() => Ok(file),
+            Some(file) => Ok(file.parent().unwrap_or(&file).to_owned()),
+            None => current_folder(),
+        }
+    }
+
+    pub(crate) fn evaluate(&self, session: Session, mode: Mode) -> Result<Evaluation> {
+        let (session, here) = (Rc::new(session), current_folder()?);
+        let host = Rc::new(Host::new(session.clone(), mode.read_only));
+        let mut nix = Evaluator::new(host.clone(), self.options(mode, &here)?);
+        library::register(&mut nix, &session);
+        let import = |file: &str| nix.delay_text(file.as_bytes(), Path::new(library::FOLDER), &[]);
+        let ours = [("pkgs", import("import ./. { }")), ("lib", import("import ./base"))];
+
+        let pairs = |words: &'_ [OsString]| -> Vec<(String, Vec<u8>)> {
+            let pairs = words.chunks_exact(2);
+            pairs.map(|p| (p[0].to_string_lossy().into_owned(), p[1].as_bytes().to_vec())).collect()
+        };
+        let (expressions, strings) = (pairs(&self.arg), pairs(&self.argstr));
+        let expressions =
+            expressions.iter().map(|(n, text)| (&**n, nix.delay_text(text, &here, &ours)));
+        let given: Vec<_> =
+            expressions.chain(strings.iter().map(|(n, s)| (&**n, nix.string(s)))).collect();
+
+        // A function gets `pkgs` and `lib` only if it has no default for them.
+        let call = |value, always: bool| -> Result<Value> {
+            let names = nix.formals(value)?.map(|formals| formals.names).unwrap_or_default();
+            let needed = ours.iter().filter(|(name, _)| names.contains(&(name.to_string(), false)));
+            let arguments: Vec<_> = needed.chain(&given).copied().collect();
+            Ok(if always || !arguments.is_empty() {
+                nix.auto_call(value, &arguments)?
+            } else {
+                value
+            })
+        };
+        let whole = match (self.file()?, &self.text) {
+            (Some(file), _) => nix.eval_file(&file)?,
+            (None, text) => {
+                nix.eval_text(text.as_deref().unwrap_or_default().as_bytes(), &here, &ours)?
+            }
+        };
+        let values = match self.attributes.is_empty() {
+            true => vec![call(whole, !mode.keep_functions)?],
+            false => {
+                let (whole, arguments) = (call(whole, true)?, [&ours[..], &given].concat());
+                let select = |path: &String| {
+                    call(nix.select(whole, path, &arguments)?, !mode.keep_functions)
+                };
+                self.attributes.iter().map(select).collect::<Result<_>>()?
+            }
+        };
+        Ok(Evaluation { nix, host, values })
+    }
+
+    /// `None` if it is an expression.
+    fn file(&self) -> Result<Option<PathBuf>> {
+        let path = Path::new(self.text.as_deref().unwrap_or("default.nix".as_ref()));
+        let text = path.to_string_lossy();
+        let is_code = text.contains(|c: char| c.is_whitespace() || "(){}<>\"".contains(c));
+        let means_file = !is_code && (text.ends_with(".nix") || text.contains('/'));
+        match path.canonicalize() {
+            _ if self.is_expression => Ok(None),
+            // The evaluator follows links itself, and a pipe has no other name.
+            _ if path.exists() && !path.is_file() && !path.is_dir() => {
+                Ok(Some(current_folder()?.join(path)))
+            }
+            Ok(file) => Ok(Some(file)),
+            Err(cause) if means_file => {
+                Err(Error::input(format!("cannot read {text}: {cause}")).into())
+            }
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn options(&self, mode: Mode, here: &Path) -> Result<Options> {
+        let nix_path = env::var("NIX_PATH").ok().filter(|_| !mode.pure).unwrap_or_default();
+        // The colon of a URL separates nothing.
+        let nix_path = nix_path.replace("://", "\0");
+        let nix_path =
+            nix_path.split(':').filter(|e| !e.is_empty()).map(|e| e.replace('\0', "://"));
+        let entries = self.include.iter().cloned().chain(nix_path).map(|entry| {
+            let (prefix, path) = entry.split_once('=').unwrap_or(("", &entry));
+            (prefix.to_owned(), if path.contains("://") { path.into() } else { here.join(path) })
+        });
+        let library = ("store".to_owned(), PathBuf::from(library::FOLDER));
+        let search_path: Vec<_> = [library].into_iter().chain(entries).collect();
+        let mut allowed_paths = Vec::new();
+        if mode.pure {
+            let folder = self.folder()?;
+            let repository = folder.ancestors().find(|folder| folder.join(".git").exists());
+            allowed_paths.push(repository.unwrap_or(&folder).to_owned());
+            allowed_paths
+                .extend(search_path.iter().filter_map(|(_, path)| path.canonicalize().ok()));
+        }
+        Ok(Options {
+            search_path,
+            pure: mode.pure,
+            allowed_paths,
+            show_trace: self.show_trace,
+            library: Some(library::FOLDER.into()),
+            ..Options::default()
+        })
+    }
+}
+
+pub(crate) fn current_folder() -> Result<PathBuf> {
+    Ok(env::current_dir().to("find the current folder")?)
+}

@@ -1,0 +1,45 @@
+//! How a command fails: what it prints, and its exit status.
+
+use std::process::ExitCode;
+
+use store_core::{Blame, Error};
+
+use crate::ui;
+
+pub(crate) type Result<T = (), E = Failure> = std::result::Result<T, E>;
+
+/// Errors to print; the first decides the status.
+pub(crate) struct Failure(pub Vec<Error>);
+
+impl Failure {
+    pub(crate) fn report(self) -> ExitCode {
+        for error in self.0.iter().filter(|error| !error.message.is_empty()) {
+            ui::say(&format!("error: {error}"));
+        }
+        ExitCode::from(match self.0.first().map_or(Blame::Work, |error| error.blame) {
+            Blame::Work => 1,
+            Blame::Input => 2,
+            Blame::Host => 3,
+        })
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self(vec![error])
+    }
+}
+
+impl From<store_eval::Error> for Failure {
+    fn from(error: store_eval::Error) -> Self {
+        let cause = error.host_error().and_then(|cause| cause.downcast_ref::<Error>());
+        let text = error.to_string();
+        let text = text.strip_prefix("error: ").unwrap_or(&text).trim_end();
+        match cause {
+            // Where the expression happened to need the host says nothing about what that lacks.
+            Some(cause) if cause.blame == Blame::Host => cause.clone(),
+            _ => Error::input(text).blaming(cause.map_or(Blame::Input, |cause| cause.blame)),
+        }
+        .into()
+    }
+}

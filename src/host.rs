@@ -1,0 +1,268 @@
+//! What the evaluator reaches: the user's files, the library and the store.
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::{fs, mem};
+
+use include_dir::DirEntry;
+use store_core::{
+    Blame, CAHash, Context, Derivation, Error, FileType, HashAlgorithm, Result, STORE_DIR, Source,
+    StorePath, Text, build_ca_path, hash_file,
+};
+use store_eval::{GitRequest, GitTree, HostResult, PathFilter, SourceRequest, UrlRequest};
+
+use crate::session::Session;
+use crate::{library, realise, ui};
+
+pub(crate) struct Host {
+    pub session: Rc<Session>,
+    /// Work out paths, and add nothing to the store.
+    read_only: bool,
+    pending: RefCell<Pending>,
+}
+
+/// Derivations and other texts that are not in the store yet. They go there in one batch.
+#[derive(Default)]
+struct Pending {
+    texts: Vec<Text>,
+    positions: HashMap<StorePath, usize>,
+}
+
+/// Where a logical path is.
+enum Place {
+    Library(Option<&'static DirEntry<'static>>),
+    Pending(StorePath),
+    Disk(PathBuf),
+}
+
+impl Host {
+    pub(crate) fn new(session: Rc<Session>, read_only: bool) -> Self {
+        Self { session, read_only, pending: RefCell::default() }
+    }
+
+    /// Writes what evaluation has made so far.
+    pub(crate) fn flush(&self) -> Result<()> {
+        if self.read_only || self.pending.borrow().texts.is_empty() {
+            return Ok(());
+        }
+        self.session.store()?.add_texts(&mem::take(&mut *self.pending.borrow_mut()).texts)
+    }
+
+    fn add(&self, text: Text) -> StorePath {
+        let Pending { texts, positions } = &mut *self.pending.borrow_mut();
+        let path = text.path().clone();
+        positions.entry(path.clone()).or_insert_with(|| {
+            texts.push(text);
+            texts.len() - 1
+        });
+        path
+    }
+
+    fn with_pending<T>(&self, path: &StorePath, read: impl FnOnce(&Text) -> T) -> Option<T> {
+        let pending = self.pending.borrow();
+        pending.positions.get(path).map(|position| read(&pending.texts[*position]))
+    }
+
+    /// A path in `/nix/store` that is not ours is left to the host, which may have Nix.
+    fn locate(&self, path: &Path) -> Result<Place> {
+        if let Some(entry) = library::entry(path) {
+            return Ok(Place::Library(entry));
+        }
+        if let Some(object) = path.to_str().and_then(|path| path.parse().ok())
+            && self.with_pending(&object, |_| ()).is_some()
+        {
+            return Ok(Place::Pending(object));
+        }
+        if path.starts_with(STORE_DIR)
+            && let store = self.session.store()?
+            && let Some((object, inside)) = store.split_path(path)
+            && store.contains(&object)?
+        {
+            return Ok(Place::Disk(store.real_path(&object).iter().chain(inside).collect()));
+        }
+        Ok(Place::Disk(path.to_owned()))
+    }
+
+    /// For what only a real file can do.
+    fn on_disk(&self, path: &Path) -> Result<PathBuf> {
+        match self.locate(path)? {
+            Place::Disk(real) => Ok(real),
+            Place::Pending(object) if !self.read_only => {
+                self.flush()?;
+                Ok(self.session.store()?.real_path(&object))
+            }
+            _ => Err(Error::input(format!("{} is not a file on disk", path.display()))),
+        }
+    }
+
+    fn add_tree(
+        &self,
+        name: &str,
+        real: &Path,
+        filter: Option<PathFilter>,
+    ) -> HostResult<StorePath> {
+        // The filter's error is the evaluator's own, and has to get back to it as it is.
+        let mut refusal = None;
+        let source = match filter {
+            None => Source::read(real, None),
+            Some(keep) => Source::read(
+                real,
+                Some(&mut |path, kind| {
+                    keep(path, kind).map_err(|error| Error::input(refusal.insert(error)))
+                }),
+            ),
+        };
+        let source = source.map_err(|error| refusal.unwrap_or(error.into()))?;
+        Ok(match self.read_only {
+            true => source.store_path(name)?,
+            false => self.session.store()?.add_source(name, source)?,
+        })
+    }
+}
+
+impl store_eval::Host for Host {
+    fn file_type(&self, path: &Path) -> HostResult<Option<FileType>> {
+        Ok(match self.locate(path)? {
+            Place::Library(entry) => entry.map(library_type),
+            Place::Pending(_) => Some(FileType::Regular),
+            Place::Disk(real) => match real.symlink_metadata() {
+                Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+                    None
+                }
+                metadata => Some(read(metadata, path)?.file_type().into()),
+            },
+        })
+    }
+
+    fn read_file(&self, path: &Path) -> HostResult<Vec<u8>> {
+        let bytes = match self.locate(path)? {
+            Place::Library(entry) => {
+                entry.and_then(DirEntry::as_file).map(|f| f.contents().to_vec())
+            }
+            Place::Pending(object) => self.with_pending(&object, |text| text.contents().to_vec()),
+            Place::Disk(real) => Some(read(fs::read(real), path)?),
+        };
+        Ok(read(bytes.ok_or(ErrorKind::NotFound.into()), path)?)
+    }
+
+    fn read_dir(&self, path: &Path) -> HostResult<Vec<(OsString, FileType)>> {
+        if let Some(Some(DirEntry::Dir(folder))) = library::entry(path) {
+            let name = |entry: &DirEntry| entry.path().file_name().unwrap_or_default().to_owned();
+            return Ok(folder.entries().iter().map(|e| (name(e), library_type(e))).collect());
+        }
+        let entries = read(fs::read_dir(self.on_disk(path)?), path)?.map(|entry| {
+            entry.and_then(|entry| Ok((entry.file_name(), entry.file_type()?.into())))
+        });
+        Ok(read(entries.collect(), path)?)
+    }
+
+    fn read_link(&self, path: &Path) -> HostResult<PathBuf> {
+        Ok(read(fs::read_link(self.on_disk(path)?), path)?)
+    }
+
+    fn add_path(
+        &self,
+        source: &SourceRequest,
+        filter: Option<PathFilter>,
+    ) -> HostResult<StorePath> {
+        let SourceRequest { path, name, recursive, expected } = *source;
+        let address = if recursive { CAHash::Nar } else { CAHash::Flat };
+        if let Some(hash) = expected
+            && let known = build_ca_path(name, &address(hash.clone()), [], false)?
+            && self.session.store()?.contains(&known)?
+        {
+            return Ok(known);
+        }
+        let real = self.on_disk(path)?;
+        if recursive {
+            return self.add_tree(name, &real, filter);
+        }
+        let hash = hash_file(&real, HashAlgorithm::Sha256).map_err(|e| e.blaming(Blame::Input))?;
+        Ok(match self.read_only {
+            true => build_ca_path(name, &address(hash), [], false)?,
+            false => self.session.store()?.add_file(name, &real)?,
+        })
+    }
+
+    fn add_text(
+        &self,
+        name: &str,
+        text: &[u8],
+        references: &BTreeSet<StorePath>,
+    ) -> HostResult<StorePath> {
+        Ok(self.add(Text::new(name, text.to_vec(), references.clone())?))
+    }
+
+    fn add_derivation(
+        &self,
+        path: &StorePath,
+        derivation: Derivation,
+        aterm: Vec<u8>,
+    ) -> HostResult<()> {
+        self.add(Text::of_derivation(path.clone(), &derivation, aterm));
+        Ok(())
+    }
+
+    fn read_derivation(&self, path: &StorePath) -> HostResult<Derivation> {
+        let pending = self.with_pending(path, |text| Derivation::from_aterm(path, text.contents()));
+        Ok(pending.unwrap_or_else(|| self.session.store()?.read_derivation(path))?)
+    }
+
+    fn references(&self, path: &StorePath) -> HostResult<Vec<StorePath>> {
+        if let Some(references) = self.with_pending(path, |text| text.references().clone()) {
+            return Ok(references.into_iter().collect());
+        }
+        let store = self.session.store()?;
+        // A source whose path was only worked out refers to nothing.
+        if self.read_only && !store.contains(path)? {
+            return Ok(Vec::new());
+        }
+        Ok(store.info(path)?.references.into_iter().collect())
+    }
+
+    fn ensure_valid(&self, path: &StorePath) -> HostResult<()> {
+        if !self.read_only && self.with_pending(path, |_| ()).is_none() {
+            self.session.store()?.info(path)?;
+        }
+        Ok(())
+    }
+
+    fn realise(&self, outputs: &[(StorePath, String)]) -> HostResult<Vec<StorePath>> {
+        if self.read_only {
+            return Err(Error::input("--read-only forbids building during evaluation").into());
+        }
+        self.flush()?;
+        Ok(realise::for_evaluation(&self.session, outputs)?)
+    }
+
+    fn fetch_url(&self, request: &UrlRequest) -> HostResult<StorePath> {
+        Err(Error::input(format!("this release cannot fetch {} while evaluating", request.url))
+            .into())
+    }
+
+    fn fetch_git(&self, request: &GitRequest) -> HostResult<GitTree> {
+        Err(Error::input(format!("this release cannot fetch {} while evaluating", request.url))
+            .into())
+    }
+
+    fn trace(&self, text: &[u8]) {
+        ui::say(&format!("trace: {}", String::from_utf8_lossy(text)));
+    }
+
+    fn warn(&self, text: &[u8]) {
+        ui::say(&format!("warning: {}", String::from_utf8_lossy(text)));
+    }
+}
+
+fn library_type(entry: &DirEntry) -> FileType {
+    if entry.as_dir().is_some() { FileType::Directory } else { FileType::Regular }
+}
+
+/// A file that an expression names and that cannot be read is the expression's fault.
+fn read<T>(result: io::Result<T>, path: &Path) -> Result<T> {
+    result.at("read", path).map_err(|error| error.blaming(Blame::Input))
+}

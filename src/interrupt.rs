@@ -1,0 +1,47 @@
+//! Leaves nothing behind, whether the command ends or is interrupted.
+//!
+//! SIGKILL needs no help: sandboxes and mounts watch for this process's end themselves, and the
+//! next command sweeps its scratch folders.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use store_core::{Context, Result, files};
+
+/// The process's scratch area. Whoever holds the lock decides how the process ends.
+static SCRATCH: Mutex<Option<PathBuf>> = Mutex::new(None);
+
+/// The signals that ask a program to end.
+pub(crate) fn signals() -> Result<Signals> {
+    Signals::new([SIGINT, SIGTERM, SIGHUP]).to("handle signals")
+}
+
+/// From now on, an interrupt stops every sandbox and removes `scratch` before the process dies.
+pub(crate) fn guard(scratch: &Path) -> Result<()> {
+    *SCRATCH.lock().unwrap_or_else(PoisonError::into_inner) = Some(scratch.to_owned());
+    let mut signals = signals()?;
+    std::thread::spawn(move || {
+        if let Some(signal) = signals.forever().next() {
+            finish();
+            crate::ui::say("interrupted");
+            // Dying of the signal tells a calling shell to stop too.
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+            std::process::exit(128 + signal);
+        }
+    });
+    Ok(())
+}
+
+/// Cleans up. It returns only once in a process, so an interrupted command reports no failure.
+pub(crate) fn finish() {
+    let scratch = SCRATCH.lock().unwrap_or_else(PoisonError::into_inner);
+    crate::ui::close();
+    store_sandbox::kill_all();
+    if let Some(scratch) = &*scratch {
+        // Other threads may still be writing there; what stays goes in the next sweep.
+        let _ = files::remove(scratch).or_else(|_| files::remove(scratch));
+    }
+    std::mem::forget(scratch);
+}

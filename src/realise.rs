@@ -1,0 +1,135 @@
+//! From values to derivations, and from a failed derivation back to where it is written.
+
+use std::fs;
+use std::path::Path;
+
+use store_builder::{Activity, Options, Report};
+use store_core::{Error, Store, StorePath};
+use store_eval::{Evaluator, Kind, Location, Value};
+
+use crate::expression::Evaluation;
+use crate::failure::{Failure, Result};
+use crate::session::Session;
+use crate::{library, ui};
+
+impl Evaluation {
+    /// The derivations in a value, found as `nix-build` finds them.
+    pub(crate) fn derivations(&self, value: Value) -> Result<Vec<StorePath>> {
+        let nix = &self.nix;
+        let members = match nix.kind(value)? {
+            _ if nix.is_derivation(value)? => return Ok(vec![self.derivation(value)?]),
+            Kind::List => nix.as_list(value)?,
+            Kind::Set => nix.attrs(value)?.into_iter().map(|(_, member)| member).collect(),
+            _ => Vec::new(),
+        };
+        let mut found = Vec::new();
+        for member in members {
+            if nix.is_derivation(member)? || is_true(nix, member, "recurseForDerivations")? {
+                found.extend(self.derivations(member)?);
+            }
+        }
+        Ok(found)
+    }
+
+    pub(crate) fn is_spec(&self, value: Value) -> Result<bool> {
+        let has = |name| self.nix.attr(value, name).map(|attribute| attribute.is_some());
+        Ok(self.nix.kind(value)? == Kind::Set && (has("testScript")? || has("nodes")?))
+    }
+
+    /// The derivation of a spec, which may be the result of `pkgs.runTest` already.
+    pub(crate) fn test(&self, spec: Value) -> Result<StorePath> {
+        if self.nix.is_derivation(spec)? {
+            return self.derivation(spec);
+        }
+        let run_test =
+            self.nix.eval_text(b"(import ./. { }).runTest", Path::new(library::FOLDER), &[])?;
+        self.derivation(self.nix.call(run_test, &[spec])?)
+    }
+
+    pub(crate) fn realise(&self, targets: &[StorePath]) -> Result<Report> {
+        let session = &self.host.session;
+        self.host.flush()?;
+        Ok(session.builder()?.realise(targets, session.options))
+    }
+
+    /// Fails if anything in `report` did. `script` is where the spec has its `testScript`.
+    pub(crate) fn check(&self, report: &Report, script: Option<&Location>) -> Result {
+        let store = self.host.session.store()?;
+        let errors = report.failures.iter().map(|failure| {
+            let is_test = failure.task.as_ref().is_some_and(|task| task.activity == Activity::Test);
+            let place = match is_test {
+                true => script_line(store, failure, script),
+                false => self.written_at(&failure.derivation),
+            };
+            place.into_iter().fold(explain(failure), Error::during)
+        });
+        let errors: Vec<_> = errors.collect();
+        if errors.is_empty() { Ok(()) } else { Err(Failure(errors)) }
+    }
+
+    fn derivation(&self, value: Value) -> Result<StorePath> {
+        let path = self.nix.as_str(self.nix.required_attr(value, "drvPath")?)?;
+        Ok(path.parse().map_err(|cause| Error::input(format!("drvPath is '{path}': {cause}")))?)
+    }
+
+    /// The first line of the user's own that gave the derivation an attribute.
+    fn written_at(&self, derivation: &StorePath) -> Option<String> {
+        let locations = self.nix.derivation_locations(derivation).into_values();
+        let first = locations.filter(|location| !location.in_library).min_by_key(|l| l.line)?;
+        Some(format!("{}:{}", first.file, first.line))
+    }
+}
+
+/// Builds what an expression imports or reads.
+pub(crate) fn for_evaluation(
+    session: &Session,
+    outputs: &[(StorePath, String)],
+) -> store_core::Result<Vec<StorePath>> {
+    let targets: Vec<_> = outputs.iter().map(|(derivation, _)| derivation.clone()).collect();
+    let report =
+        session.builder()?.realise(&targets, Options { lock_only: false, ..session.options });
+    if let Some(failure) = report.failures.first() {
+        return Err(explain(failure));
+    }
+    let paths = outputs.iter().map(|(derivation, output)| {
+        let path = report.realised[derivation].outputs.get(output).cloned();
+        path.ok_or_else(|| Error::input(format!("{derivation} has no output '{output}'")))
+    });
+    paths.collect()
+}
+
+fn explain(failure: &store_builder::Failure) -> Error {
+    let name = failure.derivation.name().trim_end_matches(".drv");
+    let what = failure.task.as_ref().map(|task| format!("{} failed", ui::describe(task)));
+    failure.error.clone().during(what.unwrap_or_else(|| format!("cannot build {name}")))
+}
+
+/// Where the line at which a script failed is in the spec's file.
+///
+/// Interpolation can add lines to a script, so the count from its start is only a guess, and the
+/// nearest line that has the same text is taken.
+fn script_line(
+    store: &Store,
+    failure: &store_builder::Failure,
+    script: Option<&Location>,
+) -> Option<String> {
+    let result = store.real_path(failure.outputs.as_ref()?.get("out")?);
+    let store_driver::Failure { line, text, .. } =
+        store_driver::Report::read(&result).ok()?.failure?;
+    let (line, text) = (line?, text?);
+    let in_file = script.and_then(|script| {
+        let source = fs::read(script.path.as_ref()?).ok()?;
+        let start = text.split(store_core::STORE_DIR).next().filter(|start| !start.is_empty())?;
+        let source = String::from_utf8_lossy(&source);
+        let matches = (1..).zip(source.lines()).filter(|(_, written)| written.contains(start));
+        let (number, _) =
+            matches.min_by_key(|(number, _)| (script.line + line).abs_diff(*number))?;
+        Some(format!("{}:{number}", script.file))
+    });
+    Some(in_file.unwrap_or_else(|| format!("line {line} of testScript, `{text}`")))
+}
+
+fn is_true(nix: &Evaluator, value: Value, name: &str) -> Result<bool> {
+    let attribute = if nix.kind(value)? == Kind::Set { nix.attr(value, name)? } else { None };
+    Ok(attribute.map_or(Ok(false), |attribute| nix.as_bool(attribute))?)
+}

@@ -1,0 +1,79 @@
+//! The store, Debian's packages and the builder, each opened when a command first needs it.
+
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use store_builder::{Builder, Debian, DebianSettings, LOCK_FILE, Options};
+use store_core::{Result, Store};
+use store_driver::Accelerator;
+
+use crate::interrupt;
+use crate::settings::Settings;
+use crate::ui::Ui;
+
+const AGENT: &[u8] = include_bytes!(env!("STORE_AGENT"));
+
+pub(crate) struct Session {
+    settings: Settings,
+    /// The folder of the entry file, from where the lock is looked for.
+    folder: PathBuf,
+    pub options: Options,
+    pub accelerator: Option<Accelerator>,
+    pub rerun: bool,
+    store: OnceCell<Arc<Store>>,
+    debian: OnceCell<Arc<Debian>>,
+    builder: OnceCell<Builder>,
+}
+
+impl Session {
+    pub(crate) fn new(settings: Settings, folder: &Path) -> Self {
+        let jobs = std::thread::available_parallelism().map_or(1, usize::from);
+        let options = Options { jobs, keep_going: false, lock_only: false };
+        let (store, debian, builder) = Default::default();
+        let folder = folder.to_owned();
+        Self { settings, folder, options, accelerator: None, rerun: false, store, debian, builder }
+    }
+
+    pub(crate) fn store(&self) -> Result<&Arc<Store>> {
+        once(&self.store, || {
+            let store = Store::open(&self.settings.root)?;
+            interrupt::guard(store.scratch_area()).map(|()| Arc::new(store))
+        })
+    }
+
+    pub(crate) fn debian(&self) -> Result<&Arc<Debian>> {
+        once(&self.debian, || {
+            let Settings { mirrors, keyring, locked, offline, .. } = self.settings.clone();
+            let lock_file = self.lock_file();
+            let settings = DebianSettings { mirrors, keyring, lock_file, locked, offline };
+            Ok(Arc::new(Debian::new(self.store()?.clone(), settings, Arc::new(Ui))))
+        })
+    }
+
+    pub(crate) fn builder(&self) -> Result<&Builder> {
+        once(&self.builder, || {
+            let store = self.store()?;
+            let mut builder = Builder::new(store.clone(), self.debian()?.clone(), Arc::new(Ui));
+            let Self { accelerator, rerun, .. } = *self;
+            let settings = store_driver::Settings { agent: AGENT, accelerator, rerun };
+            store_driver::add_builtins(&mut builder, store.clone(), settings);
+            Ok(builder)
+        })
+    }
+
+    /// The nearest lock at or above the entry file within its repository, or else one beside it.
+    pub(crate) fn lock_file(&self) -> PathBuf {
+        let levels = self.folder.ancestors().position(|folder| folder.join(".git").exists());
+        let mut locks =
+            self.folder.ancestors().take(levels.unwrap_or(0) + 1).map(|f| f.join(LOCK_FILE));
+        locks.find(|lock| lock.exists()).unwrap_or_else(|| self.folder.join(LOCK_FILE))
+    }
+}
+
+fn once<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => make().map(|value| cell.get_or_init(|| value)),
+    }
+}
