@@ -156,13 +156,18 @@ impl Derivation {
         mut input: impl FnMut(&StorePath) -> Result<Modulo>,
     ) -> Result<Modulo> {
         let mut deferred = self.outputs.values().any(|o| matches!(o, Output::Floating(..)));
-        let mut inputs: BTreeMap<[u8; 32], BTreeSet<&str>> = BTreeMap::new();
+        let mut wanted = Vec::with_capacity(self.input_derivations.len());
         for (path, outputs) in &self.input_derivations {
             let modulo = input(path)?;
             deferred |= modulo.deferred;
-            inputs.entry(modulo.hash).or_default().extend(outputs.iter().map(String::as_str));
+            wanted.extend(outputs.iter().map(|output| (modulo.hash, output)));
         }
-        let text = self.write(inputs.iter().map(|(hash, outputs)| (aterm::hex(hash), outputs)));
+        // Inputs with one hash count as one input.
+        wanted.sort_unstable();
+        wanted.dedup();
+        let text = self.write(wanted.chunk_by(|a, b| a.0 == b.0).map(|input| {
+            (aterm::Input::Modulo(&input[0].0), input.iter().map(|&(_, output)| output))
+        }));
         Ok(Modulo { hash: sha256(&text), deferred })
     }
 }

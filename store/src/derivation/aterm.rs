@@ -1,16 +1,23 @@
 //! The text of a `.drv` file.
 
-use std::collections::BTreeSet;
-
 use bstr::{BString, ByteSlice};
 
 use super::{Derivation, Output};
-use crate::{CAHash, ContentAddressMethod, Error, HashAlgorithm, NixHash, Result, StorePath};
+use crate::{
+    CAHash, ContentAddressMethod, Error, HashAlgorithm, NixHash, Result, STORE_DIR, StorePath,
+    nixbase32,
+};
+
+/// How the text names an input derivation.
+pub(super) enum Input<'a> {
+    Path(&'a StorePath),
+    Modulo(&'a [u8; 32]),
+}
 
 impl Derivation {
     pub fn to_aterm(&self) -> Vec<u8> {
         let inputs = self.input_derivations.iter();
-        self.write(inputs.map(|(path, outputs)| (path.to_absolute_path(), outputs)))
+        self.write(inputs.map(|(path, outputs)| (Input::Path(path), outputs)))
     }
 
     /// Reads the text of the derivation at `path`.
@@ -24,15 +31,18 @@ impl Derivation {
     }
 
     /// Writes the text with `inputs` in the place of the input derivations.
-    pub(super) fn write<'a, S: AsRef<str> + 'a>(
+    pub(super) fn write<'a>(
         &self,
-        inputs: impl Iterator<Item = (String, &'a BTreeSet<S>)>,
+        inputs: impl Iterator<Item = (Input<'a>, impl IntoIterator<Item = &'a String>)>,
     ) -> Vec<u8> {
         let size: usize = self.env.iter().map(|(name, value)| name.len() + value.len() + 8).sum();
         let mut out = Writer(Vec::with_capacity(size + 1024));
         out.raw("Derive(").list(&self.outputs, |out, (name, output)| {
-            let path = self.output_path(name).ok().flatten();
-            let path = path.map(|path| path.to_absolute_path()).unwrap_or_default();
+            out.raw("(").verbatim(name).raw(",");
+            match self.output_path(name) {
+                Ok(Some(path)) => out.path(&path).raw(","),
+                _ => out.verbatim("").raw(","),
+            };
             let (kind, digest) = match output {
                 Output::InputAddressed(_) | Output::Deferred => Default::default(),
                 Output::Fixed(content) => {
@@ -44,14 +54,16 @@ impl Derivation {
                     (method_and_algorithm(*method, *algorithm), String::new())
                 }
             };
-            out.raw("(").verbatim(name).raw(",").verbatim(path).raw(",");
             out.verbatim(kind).raw(",").verbatim(digest).raw(")")
         });
         out.raw(",").list(inputs, |out, (input, outputs)| {
-            out.raw("(").verbatim(input).raw(",");
-            out.list(outputs, |out, name| out.verbatim(name.as_ref())).raw(")")
+            match input {
+                Input::Path(path) => out.raw("(").path(path),
+                Input::Modulo(hash) => out.raw("(").verbatim(hash.map(hex_pair).as_flattened()),
+            };
+            out.raw(",").list(outputs, Writer::verbatim).raw(")")
         });
-        out.raw(",").list(&self.input_sources, |out, path| out.verbatim(path.to_absolute_path()));
+        out.raw(",").list(&self.input_sources, Writer::path);
         out.raw(",").verbatim(&self.system).raw(",").escaped(&self.builder);
         out.raw(",").list(&self.args, |out, arg| out.escaped(arg));
         out.raw(",").list(&self.env, |out, (name, value)| {
@@ -75,8 +87,11 @@ pub(super) fn method_and_algorithm(method: ContentAddressMethod, hash: HashAlgor
 }
 
 pub(super) fn hex(bytes: &[u8]) -> String {
-    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
-    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
+    bytes.iter().flat_map(|&byte| hex_pair(byte)).map(char::from).collect()
+}
+
+fn hex_pair(byte: u8) -> [u8; 2] {
+    [byte >> 4, byte & 15].map(|nibble| b"0123456789abcdef"[usize::from(nibble)])
 }
 
 struct Writer(Vec<u8>);
@@ -92,22 +107,31 @@ impl Writer {
         self.raw("\"").raw(text).raw("\"")
     }
 
+    fn path(&mut self, path: &StorePath) -> &mut Self {
+        self.raw("\"").raw(STORE_DIR).raw("/").raw(nixbase32::encode(path.digest()));
+        self.raw("-").raw(path.name()).raw("\"")
+    }
+
     fn escaped(&mut self, text: &[u8]) -> &mut Self {
         self.raw("\"");
-        let mut done = 0;
-        for (index, byte) in text.iter().enumerate() {
-            let escape = match byte {
-                b'"' => "\\\"",
-                b'\\' => "\\\\",
-                b'\n' => "\\n",
-                b'\r' => "\\r",
-                b'\t' => "\\t",
-                _ => continue,
-            };
-            self.raw(&text[done..index]).raw(escape);
-            done = index + 1;
+        for chunk in text.chunks(32) {
+            // Without an early exit, this test compiles to a few vector instructions.
+            let special = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b'\\');
+            if !chunk.iter().fold(false, |any, &byte| any | special(byte)) {
+                self.raw(chunk);
+                continue;
+            }
+            for &byte in chunk {
+                match byte {
+                    b'"' | b'\\' => self.0.extend([b'\\', byte]),
+                    b'\n' => self.0.extend(b"\\n"),
+                    b'\r' => self.0.extend(b"\\r"),
+                    b'\t' => self.0.extend(b"\\t"),
+                    _ => self.0.push(byte),
+                }
+            }
         }
-        self.raw(&text[done..]).raw("\"")
+        self.raw("\"")
     }
 
     fn list<T>(
