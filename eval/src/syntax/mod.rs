@@ -2,6 +2,7 @@
 
 pub(crate) mod ast;
 mod bindings;
+mod functions;
 mod lexer;
 mod literals;
 mod parser;
