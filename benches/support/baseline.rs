@@ -1,0 +1,93 @@
+//! The stock baseline, which is how such tests are run without `store`: the same QEMU and Debian
+//! root, the compressed kernel on `q35`, Debian's virtiofsd, and a cold boot to systemd's
+//! `multi-user.target`. It is emulated, as the benchmarks' own guests are.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use store_core::{Store, files};
+
+use crate::support::{Peer, build, folder, time};
+
+pub(crate) struct Baseline {
+    tools: Peer,
+    kernel: PathBuf,
+    root: PathBuf,
+}
+
+/// Ends with its owner.
+struct Running(Child);
+
+impl Baseline {
+    pub(crate) fn prepare() -> Self {
+        let linux = r#"{ name = "linux"; packages = "linux-image-cloud-amd64"; only = "linux-"; }"#;
+        let mut boot = fs::read_dir(build(&format!("debian.tree {linux}")).join("boot")).unwrap();
+        let is_kernel = |path: &PathBuf| path.to_string_lossy().contains("/boot/vmlinuz-");
+        let kernel = boot.find_map(|entry| Some(entry.ok()?.path()).filter(is_kernel)).unwrap();
+        let layer = build(r#"debian.root "stock" "${pkgs.systemd-sysv} ${pkgs.udev}""#);
+        let store = Store::open(&folder().join("root")).unwrap();
+        let root =
+            store_builder::materialise(&store, &store.split_path(&layer).unwrap().0).unwrap();
+        Self { tools: Peer::new("qemu-system-x86 virtiofsd"), kernel, root }
+    }
+
+    /// From the start of virtiofsd until systemd has reached its target. Copying the root, which
+    /// the guest writes to, is not counted, and neither is shutting down.
+    pub(crate) fn boot(&self) -> Duration {
+        let work = tempfile::tempdir().unwrap();
+        let (root, socket) = (work.path().join("root"), work.path().join("socket"));
+        time(Command::new("cp").arg("-a").arg(&self.root).arg(&root));
+
+        let start = Instant::now();
+        let mut virtiofsd = self.tools.command("usr/libexec/virtiofsd");
+        virtiofsd.args(["--sandbox=none", "--cache=always", "--log-level=error", "--shared-dir"]);
+        virtiofsd.arg(&root).arg("--socket-path").arg(&socket);
+        let mut virtiofsd = Running(virtiofsd.spawn().unwrap());
+        while !socket.exists() {
+            assert_eq!(virtiofsd.0.try_wait().unwrap(), None, "virtiofsd has ended");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let mut qemu = Running(self.qemu().current_dir(work.path()).spawn().unwrap());
+        let mut console = String::new();
+        let lines = BufReader::new(qemu.0.stdout.take().unwrap()).split(b'\n');
+        let reached = lines.map_while(Result::ok).any(|line| {
+            let line = String::from_utf8_lossy(&line);
+            console += &format!("{line}\n");
+            line.contains("Reached target") && line.contains("multi-user.target")
+        });
+        let elapsed = start.elapsed();
+        assert!(reached, "the stock guest did not boot:\n{console}");
+        drop((qemu, virtiofsd));
+        files::remove(&root).unwrap();
+        elapsed
+    }
+
+    fn qemu(&self) -> Command {
+        let mut qemu = self.tools.command("usr/bin/qemu-system-x86_64");
+        qemu.env("QEMU_MODULE_DIR", self.tools.0.join("usr/lib/x86_64-linux-gnu/qemu"));
+        for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+            qemu.arg("-L").arg(self.tools.0.join(firmware));
+        }
+        let machine = "-nodefaults -no-user-config -no-reboot -display none -serial stdio
+            -accel tcg -cpu max,la57=off -machine q35,memory-backend=ram -m 1024M
+            -object memory-backend-memfd,id=ram,size=1024M,share=on
+            -chardev socket,id=root,path=socket -device vhost-user-fs-pci,chardev=root,tag=root";
+        let params = "root=root rootfstype=virtiofs rw console=ttyS0 panic=-1 quiet \
+                      systemd.show_status=true";
+        qemu.args(machine.split_whitespace())
+            .args(["-append", params, "-kernel"])
+            .arg(&self.kernel);
+        qemu.stdin(Stdio::null()).stdout(Stdio::piped());
+        qemu
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

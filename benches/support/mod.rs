@@ -1,0 +1,84 @@
+//! What the benchmarks share: a store under `target/`, Debian's programs as peers, and figures.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+/// The folder that benchmarks work in. Its store and lock are kept from run to run.
+pub(crate) fn folder() -> PathBuf {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bench");
+    // It makes the folder a repository, so that no lock above it is taken.
+    std::fs::create_dir_all(folder.join(".git")).unwrap();
+    folder
+}
+
+pub(crate) fn store(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_store"));
+    command.args(args).current_dir(folder()).env("STORE_ROOT", folder().join("root"));
+    command
+}
+
+/// Builds an expression that may use `debian`, the library's recipes, and returns its real path.
+pub(crate) fn build(expression: &str) -> PathBuf {
+    let expression = format!("let debian = import <store/pkgs/debian.nix>; in {expression}");
+    let output =
+        store(&["build", "--no-link", "-E", &expression]).stderr(Stdio::inherit()).output();
+    let output = output.unwrap();
+    assert!(output.status.success(), "cannot build {expression}");
+    String::from_utf8(output.stdout).unwrap().trim_end().into()
+}
+
+/// Debian 13's packages, unpacked with their dependencies.
+pub(crate) struct Peer(pub PathBuf);
+
+impl Peer {
+    pub(crate) fn new(packages: &str) -> Self {
+        Self(build(&format!(r#"debian.tree {{ name = "peer"; packages = "{packages}"; }}"#)))
+    }
+
+    /// A program of theirs, by its path in the tree, that runs on Debian's own libraries.
+    pub(crate) fn command(&self, program: &str) -> Command {
+        let libraries = self.0.join("usr/lib/x86_64-linux-gnu");
+        let mut command = Command::new(libraries.join("ld-linux-x86-64.so.2"));
+        command.arg("--library-path").arg(libraries).arg(self.0.join(program));
+        command
+    }
+}
+
+/// The wall time of a command that has to succeed.
+pub(crate) fn time(command: &mut Command) -> Duration {
+    let start = Instant::now();
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}:\n{}", String::from_utf8_lossy(&output.stderr));
+    start.elapsed()
+}
+
+/// Measurements of one thing, in seconds.
+pub(crate) struct Samples(Vec<f64>);
+
+impl Samples {
+    pub(crate) fn median(&self) -> f64 {
+        self.0[self.0.len() / 2]
+    }
+}
+
+impl FromIterator<Duration> for Samples {
+    fn from_iter<I: IntoIterator<Item = Duration>>(times: I) -> Self {
+        let mut seconds: Vec<_> = times.into_iter().map(|time| time.as_secs_f64()).collect();
+        seconds.sort_by(f64::total_cmp);
+        Self(seconds)
+    }
+}
+
+impl std::fmt::Display for Samples {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (count, least, most) = (self.0.len(), self.0[0], self.0[self.0.len() - 1]);
+        write!(f, "{:.3} s (median of {count}; {least:.3} to {most:.3})", self.median())
+    }
+}
+
+/// Prints a figure beside the most that it may be.
+pub(crate) fn judge(what: &str, figure: f64, target: f64) {
+    let verdict = if figure <= target { "met" } else { "MISSED" };
+    println!("{what}: {figure:.3}, target {target}: {verdict}");
+}

@@ -1,0 +1,83 @@
+//! Mistakes in a spec are found before anything is built.
+
+use crate::support::Project;
+
+/// `node` is on line 4 of the spec.
+#[track_caller]
+fn check(node: &str, expected: &[&str]) {
+    let project = Project::with_packages();
+    let head = "{ pkgs, lib, ... }: {\n  defaults.systemd.enable = lib.mkDefault false;\n  testScript = \"\";";
+    project.write("default.nix", format!("{head}\n  nodes.m = {node};\n}}\n"));
+    let run = project.store(&["vm"]).fails(2, expected);
+    assert!(run.work().is_empty() && run.stderr.lines().count() <= 15, "{}", run.stderr);
+}
+
+#[test]
+fn a_syntax_error() {
+    check("{ jobs = ; }", &["default.nix:4:22"]);
+}
+
+#[test]
+fn an_unknown_package() {
+    check("{ environment.systemPackages = [ pkgs.crul ]; }", &["default.nix:4:", "crul", "curl"]);
+    check("{ environment.systemPackages = with pkgs; [ ngnix ]; }", &["default.nix:4:", "nginx"]);
+    let call = "{ environment.systemPackages = [ (pkgs.callPackage ({ zlib1g-deb }: 1) { }) ]; }";
+    check(call, &["default.nix:4", "no package 'zlib1g-deb'", "'zlib1g-dev'"]);
+}
+
+#[test]
+fn an_unknown_option() {
+    check(
+        "{ enviroment.etc = { }; }",
+        &["default.nix:4", "no option 'nodes.m.enviroment'", "'environment'"],
+    );
+    check(
+        "{ jobs.x = { exec = \"\"; usr = \"\"; }; }",
+        &["no option 'nodes.m.jobs.x.usr'", "'user'"],
+    );
+}
+
+#[test]
+fn a_wrong_value() {
+    check(
+        "{ environment.systemPackages = [ \"curl\" ]; }",
+        &["default.nix:4", "takes a package", "\"curl\""],
+    );
+    check(
+        "{ jobs.x = { exec = \"\"; restart = true; }; }",
+        &["'nodes.m.jobs.x.restart' takes one of"],
+    );
+    check("{ jobs.x.user = \"root\"; }", &["'nodes.m.jobs.x.exec' needs a value"]);
+    check("{ environment.etc.\"../x\".text = \"\"; }", &["not a path inside /etc"]);
+    check("{ systemd.enable = true; }", &["default.nix:4", "systemd.enable = false"]);
+}
+
+#[test]
+fn a_conflict() {
+    let cores = "lib.mkMerge [ { virtualisation.cores = 1; } { virtualisation.cores = 2; } ]";
+    check(cores, &["'nodes.m.virtualisation.cores' has conflicting values", "mkForce"]);
+    check("{ jobs.x = { exec = \"\"; after = [ \"x\" ]; }; }", &["wait for each other: x"]);
+}
+
+#[test]
+fn definitions_merge_by_priority_and_condition() {
+    let project = Project::with_packages();
+    project.write("extra.nix", "{ boot.kernelParams = [ \"once\" ]; }");
+    project.write(
+        "default.nix",
+        r#"{ pkgs, lib }: with (pkgs.runTest {
+          testScript = "";
+          defaults = { imports = [ ./extra.nix ]; virtualisation.cores = 2; };
+          nodes.m = { config, ... }: {
+            imports = [ ./extra.nix ];
+            options.fast = lib.mkEnableOption "speed";
+            config = lib.mkMerge [
+              { fast = true; }
+              (lib.mkIf config.fast { virtualisation.cores = lib.mkForce 8; boot.kernelParams = [ "fast" ]; })
+              (lib.mkIf (!config.fast) { virtualisation.memorySize = 128; })
+            ];
+          };
+        }).nodes.m; [ virtualisation.cores virtualisation.memorySize (lib.sort (a: b: a < b) boot.kernelParams) ]"#,
+    );
+    assert_eq!(project.store(&["eval"]).succeeds().stdout, "[ 8 1024 [ \"fast\" \"once\" ] ]\n");
+}

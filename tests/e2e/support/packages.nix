@@ -1,0 +1,14 @@
+# Every set of Debian packages that the tests use. They run offline, so nothing else can be had.
+{ pkgs, ... }:
+let
+  rootWith = packages: pkgs.runCommand "root" { nativeBuildInputs = packages; } "touch $out";
+in
+with pkgs;
+[
+  (mkDerivation { name = "compiler"; buildInputs = [ zlib1g-dev ]; buildCommand = "touch $out"; })
+  (rootWith [ curl ])
+  (rootWith [ hello ])
+  (rootWith [ zlib1g-dev ])
+  (rootWith [ python3 passwd fping ])
+  (runTest { testScript = ""; })
+]
