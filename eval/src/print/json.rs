@@ -4,7 +4,7 @@ use std::io::Write;
 
 use bstr::ByteSlice;
 
-use super::{split_exponent, write_scalar};
+use super::{grisu, write_scalar};
 use crate::error::{Result, Step, bail};
 use crate::runtime::{Coercion, Machine, Text};
 use crate::source::Pos;
@@ -73,15 +73,21 @@ fn write_string(text: &mut Text, string: Str) -> Result<()> {
     Ok(())
 }
 
-/// The shortest digits that read back as the number, with an exponent outside 1e-4 to 1e15.
+/// Writes a float with a point, or with an exponent outside 1e-4 to 1e15.
 fn write_float(out: &mut Vec<u8>, number: f64) {
     if !number.is_finite() {
         return out.extend(b"null");
     }
-    let scientific = format!("{number:e}");
-    let _ = match split_exponent(&scientific) {
-        (_, -4..15) if number.fract() == 0.0 => write!(out, "{number:.1}"),
-        (_, -4..15) => write!(out, "{number}"),
-        (mantissa, exponent) => write!(out, "{mantissa}e{exponent:+03}"),
+    out.extend(number.is_sign_negative().then_some(b'-'));
+    let (digits, last) = if number == 0.0 { (vec![b'0'], 0) } else { grisu::digits(number.abs()) };
+    let (digits, zeros) = (digits.as_bstr(), |count: i32| "0".repeat(count as usize));
+    let _ = match digits.len() as i32 + last {
+        1..=15 if last >= 0 => write!(out, "{digits}{}.0", zeros(last)),
+        point @ 1..=15 => {
+            write!(out, "{}.{}", &digits[..point as usize], &digits[point as usize..])
+        }
+        point @ -3..=0 => write!(out, "0.{}{digits}", zeros(-point)),
+        point if digits.len() == 1 => write!(out, "{digits}e{:+03}", point - 1),
+        point => write!(out, "{}.{}e{:+03}", &digits[..1], &digits[1..], point - 1),
     };
 }

@@ -1,5 +1,6 @@
 //! Values as text: in Nix's syntax here, and as JSON and XML in the modules beside it.
 
+mod grisu;
 mod json;
 mod shallow;
 mod xml;

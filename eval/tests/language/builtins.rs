@@ -106,6 +106,10 @@ fn formats() {
             r#"substring 39 99 (toXML { a = "<"; })"#,
             r#""<expr>\n  <attrs>\n    <attr name=\"a\">\n      <string value=\"&lt;\" />\n    </attr>\n  </attrs>\n</expr>\n""#,
         ),
+        (
+            "toJSON [ 580.22269 (-0.001) 0.0 1200.0 1.0e23 ]",
+            r#""[580.2226899999999,-0.001,0.0,1200.0,9.999999999999999e+22]""#,
+        ),
         ("toJSON { a = x: x; }", "error: cannot convert a function to JSON"),
         (r#"toJSON (substring 0 1 "é")"#, "error: not valid UTF-8"),
         (r#"fromJSON "9223372036854775808""#, "error: out of range"),
