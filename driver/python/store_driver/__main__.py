@@ -16,7 +16,9 @@ def main() -> None:
         code = compile(test["script"], SCRIPT, "exec")
     except SyntaxError as error:
         message = f"{type(error).__name__}: {error.msg}"
-        connection.call("finish", failure={"message": message, "line": error.lineno, "syntax": True})
+        connection.call(
+            "finish", failure={"message": message, "line": error.lineno, "syntax": True}
+        )
         return
     failure = None
     try:

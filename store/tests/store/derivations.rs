@@ -1,0 +1,55 @@
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+use store_core::{
+    CAHash, ContentAddressMethod, Derivation, HashAlgorithm, NixHash, Output, StorePath,
+    upstream_placeholder,
+};
+
+fn path(byte: u8, name: &str) -> StorePath {
+    StorePath::from_parts([byte; 20], name).unwrap()
+}
+
+fn derivation(text: Vec<u8>) -> Derivation {
+    let outputs = [
+        ("a", Output::InputAddressed(path(1, "x"))),
+        ("b", Output::Deferred),
+        ("c", Output::Floating(ContentAddressMethod::Nar, HashAlgorithm::Sha256)),
+        ("out", Output::Fixed(CAHash::Flat(NixHash::Sha1([7; 20])))),
+    ];
+    Derivation {
+        name: "x".into(),
+        outputs: outputs.map(|(name, output)| (name.to_owned(), output)).into(),
+        input_derivations: [(path(2, "y.drv"), ["dev".into(), "out".into()].into())].into(),
+        input_sources: [path(3, "z")].into(),
+        system: "x86_64-linux".into(),
+        builder: text.clone().into(),
+        args: vec![text.clone().into(), "".into()],
+        env: BTreeMap::from([(text.clone().into(), text.into())]),
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(256))]
+
+    #[test]
+    fn any_bytes_survive_the_text_and_no_cut_text_is_taken(text: Vec<u8>, cut: prop::sample::Index) {
+        let (derivation, at) = (derivation(text), path(0, "x.drv"));
+        let aterm = derivation.to_aterm();
+        prop_assert_eq!(Derivation::from_aterm(&at, &aterm).unwrap(), derivation);
+        prop_assert!(Derivation::from_aterm(&at, &aterm[..cut.index(aterm.len())]).is_err());
+    }
+}
+
+#[test]
+fn resolving_puts_paths_in_the_place_of_placeholders() {
+    let [dev, out] = ["dev", "out"].map(|output| upstream_placeholder(&path(2, "y.drv"), output));
+    let resolved = derivation(format!("/{dev}/include:{out}{out}").into());
+    let resolved = resolved.resolve(|_, output| Ok(path(9, output))).unwrap();
+    let [dev, out] = ["dev", "out"].map(|output| path(9, output));
+    let expected = format!("/{dev}/include:{out}{out}");
+    assert_eq!(resolved.variable(&expected), Some(expected.as_bytes()));
+    assert_eq!([&resolved.builder, &resolved.args[0]], [&expected; 2]);
+    assert_eq!(resolved.input_sources, [path(3, "z"), dev, out].into());
+    assert!(resolved.input_derivations.is_empty());
+}
