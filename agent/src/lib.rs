@@ -15,8 +15,22 @@ use serde::{Deserialize, Serialize};
 pub const FILE_SYSTEM_TAG: &str = "store";
 /// The folder of the initramfs whose kernel modules are loaded, in the order of their names.
 pub const MODULES: &str = "modules";
-/// The most that either end reads for one message.
-pub const MESSAGE_LIMIT: usize = 64 << 20;
+/// The most output that one [`Event`] carries.
+pub const CHUNK: usize = 64 << 10;
+
+pub trait Message: Serialize + DeserializeOwned {
+    /// The most bytes that one may take.
+    const LIMIT: usize;
+}
+
+/// A machine's declared files travel in one request.
+impl Message for Request {
+    const LIMIT: usize = 64 << 20;
+}
+
+impl Message for Event {
+    const LIMIT: usize = 4 * CHUNK;
+}
 
 /// From the host. Requests are served side by side; each ends with one [`Event::Done`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -134,24 +148,24 @@ pub enum Restart {
     Always,
 }
 
-pub fn send(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+pub fn send<T: Message>(to: &mut impl Write, message: &T) -> io::Result<()> {
     let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
-    let length = checked_length(frame.len() - 4)? as u32;
+    let length = checked_length::<T>(frame.len() - 4)? as u32;
     frame[..4].copy_from_slice(&length.to_le_bytes());
     to.write_all(&frame)
 }
 
-pub fn receive<T: DeserializeOwned>(from: &mut impl Read) -> io::Result<T> {
+pub fn receive<T: Message>(from: &mut impl Read) -> io::Result<T> {
     let mut length = [0; 4];
     from.read_exact(&mut length)?;
-    let mut body = vec![0; checked_length(u32::from_le_bytes(length) as usize)?];
+    let mut body = vec![0; checked_length::<T>(u32::from_le_bytes(length) as usize)?];
     from.read_exact(&mut body)?;
     postcard::from_bytes(&body).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
-fn checked_length(length: usize) -> io::Result<usize> {
-    if length > MESSAGE_LIMIT {
-        let message = format!("a message of {length} bytes is over the limit of {MESSAGE_LIMIT}");
+fn checked_length<T: Message>(length: usize) -> io::Result<usize> {
+    if length > T::LIMIT {
+        let message = format!("a message of {length} bytes is over the limit of {}", T::LIMIT);
         return Err(io::Error::new(io::ErrorKind::InvalidData, message));
     }
     Ok(length)

@@ -51,30 +51,38 @@ pub struct Debian {
     mirrors: Mirrors,
     /// Read when first needed.
     lock: Mutex<Option<Lock>>,
-    listing: OnceLock<String>,
+    /// The lock's and the mirror's.
+    listings: OnceLock<[String; 2]>,
     roots: Mutex<HashMap<Wanted, Recipe>>,
 }
 
 impl Debian {
     pub fn new(store: Arc<Store>, settings: DebianSettings, progress: Arc<dyn Progress>) -> Self {
         let mirrors = Mirrors::new(settings.mirrors.clone());
-        let (lock, listing, roots) = Default::default();
-        Self { store, settings, progress, mirrors, lock, listing, roots }
+        let (lock, listings, roots) = Default::default();
+        Self { store, settings, progress, mirrors, lock, listings, roots }
     }
 
-    /// Every package that can be named, with its version. A name may come twice; the first counts.
+    /// Every package that can be named, with its version, sorted by name.
     pub fn packages(&self) -> Result<impl Iterator<Item = (&str, &str)>> {
-        if self.listing.get().is_none() {
-            let mut listing = self.with_lock(|lock| Ok(lock.listing()))?;
-            match self.index().listing() {
-                Ok(available) => listing += &available,
+        if self.listings.get().is_none() {
+            let pinned = self.with_lock(|lock| Ok(lock.listing()))?;
+            let available = match self.index().listing() {
                 // The lock alone serves a host without apt, or without a network.
-                Err(_) if !listing.is_empty() => {}
-                Err(error) => return Err(error),
-            }
-            self.listing.get_or_init(|| listing);
+                Err(_) if !pinned.is_empty() => String::new(),
+                available => available?,
+            };
+            self.listings.get_or_init(|| [pinned, available]);
         }
-        Ok(self.listing.wait().lines().filter_map(|line| line.split_once(' ')))
+        let [mut pinned, mut available] = (self.listings.wait().each_ref())
+            .map(|listing| listing.lines().filter_map(|line| line.split_once(' ')).peekable());
+        Ok(std::iter::from_fn(move || {
+            let Some(&(next, _)) = pinned.peek() else { return available.next() };
+            available.next_if(|(name, _)| *name < next).or_else(|| {
+                available.next_if(|(name, _)| *name == next);
+                pinned.next()
+            })
+        }))
     }
 
     /// Pins every set of packages in the lock to what the mirror has now, and says what changed.

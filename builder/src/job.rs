@@ -19,6 +19,11 @@ pub trait Builtin: Send + Sync {
         Task { activity: Activity::Quiet, name: derivation.name.clone() }
     }
 
+    /// Fails if this host cannot run it. It is asked before any input is made.
+    fn check_host(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether an earlier result may stand for this run.
     fn may_recall(&self, _derivation: &Derivation) -> bool {
         true

@@ -57,6 +57,9 @@ impl<'a> Planner<'a> {
         let inputs = derivation.input_derivations.keys();
         let missing: Vec<_> = inputs.filter(|p| !self.realised.contains_key(p)).cloned().collect();
         if !missing.is_empty() {
+            if let Ok(Some(builtin)) = builder.builtin(derivation) {
+                builtin.check_host()?;
+            }
             return Ok(Next::Wait(missing));
         }
         let mut resolved = derivation.resolve(|input, output| {

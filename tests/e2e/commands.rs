@@ -30,7 +30,7 @@ fn eval_takes_files_folders_expressions_and_arguments() {
             "{args:?}"
         );
     }
-    assert!(!project.root.exists());
+    assert_eq!(store_core::Store::open(&project.root).unwrap().paths().unwrap(), []);
     project.store(&["eval", "nothing.nix"]).fails(2, &["cannot read nothing.nix"]);
     project.store(&["eval", "--pure", "builtins.readFile /etc/passwd"]).fails(2, &["pure"]);
     project.store(&["build", "1"]).fails(2, &["nothing to build"]);

@@ -4,7 +4,7 @@ use std::io::{self, PipeReader, Read};
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use store_agent::{Event, Stream};
+use store_agent::{CHUNK, Event, Stream};
 
 use crate::children::Child;
 use crate::{Agent, Context, Open, Result};
@@ -48,7 +48,7 @@ pub(crate) fn relay<T: Copy>(
             // Exactly what is there now: after the child's end, that is the last of its output.
             let mut bytes = vec![0; rustix::io::ioctl_fionread(&pipe).unwrap_or(0) as usize];
             if !bytes.is_empty() && pipe.read_exact(&mut bytes).is_ok() {
-                pass(*tag, bytes);
+                bytes.chunks(CHUNK).for_each(|chunk| pass(*tag, chunk.to_vec()));
             }
             !is_closed
         });

@@ -17,7 +17,7 @@ use store_core::{Context, Error, Result, Scratch, Store, files};
 use super::RELEASE;
 use super::lock::Names;
 use super::mirrors::Mirror;
-use super::package::Package;
+use super::package::{self, Package};
 
 const CONFIGURATION: &str = r#"
 #clear APT::Update::Pre-Invoke;
@@ -69,7 +69,10 @@ impl Apt {
             let suffix = if mirror.security { "-security" } else { "" };
             format!("deb [target=Packages] {} {RELEASE}{suffix} main\n", mirror.url)
         });
-        self.write("sources.list", lines.collect::<String>()).map(drop)
+        let sources =
+            [self.write("sources.list", lines.collect::<String>())?, self.scratch.join("empty")];
+        // apt spends seconds on a new binary cache if either is newer than that.
+        sources.iter().try_for_each(|path| files::set_store_time(path))
     }
 
     /// Downloads the package lists, and checks them against the keyring.
@@ -80,14 +83,13 @@ impl Apt {
             .map(drop)
     }
 
-    /// A line of name and version for each package.
     pub(crate) fn listing(&self) -> Result<String> {
         let available = run(self.command("apt-cache").arg("dumpavail"))?;
-        let fields = available.lines().filter_map(|line| {
-            let name = line.strip_prefix("Package: ").map(|name| [name, " "]);
-            name.or_else(|| line.strip_prefix("Version: ").map(|version| [version, "\n"]))
+        let packages = available.split("\n\n").filter_map(|stanza| {
+            let field = |name| stanza.lines().find_map(|line| line.strip_prefix(name));
+            Some((field("Package: ")?, field("Version: ")?))
         });
-        Ok(fields.flatten().collect())
+        Ok(package::listing(&packages.collect()))
     }
 
     /// What apt would install on an empty system for `wanted`, or for the essential packages if

@@ -21,7 +21,7 @@ use store_sandbox::{Mount, Sandbox};
 
 use super::archive;
 use crate::materialise::{lay_out, real_mode};
-use crate::{Activity, Builtin, Job, Task, Verdict, log};
+use crate::{Activity, Builtin, Job, Task, Verdict, log, sandbox_error};
 
 pub(crate) const BUILTIN: &str = "debian-install";
 pub(crate) const SCRIPT: &str = include_str!("install.sh");
@@ -34,6 +34,10 @@ pub(crate) struct Install;
 impl Builtin for Install {
     fn task(&self, derivation: &Derivation) -> Task {
         Task { activity: Activity::Install, name: derivation.name.clone() }
+    }
+
+    fn check_host(&self) -> Result<()> {
+        store_sandbox::check().map_err(sandbox_error)
     }
 
     fn may_refer_to(&self, job: &Job<'_>) -> Result<BTreeSet<StorePath>> {

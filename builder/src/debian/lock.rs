@@ -8,7 +8,7 @@ use store_core::{Blame, Error, Result, files};
 
 use super::RELEASE;
 use super::apt::Apt;
-use super::package::{Package, is_name};
+use super::package::{Package, is_name, listing};
 
 const VERSION: u32 = 1;
 const HEADER: &str = "# Written by store. Commit it; `store lock --update` renews it.\n";
@@ -88,9 +88,8 @@ impl Lock {
         self.packages.iter().map(|(name, pinned)| (&**name, &*pinned.version)).collect()
     }
 
-    /// A line of name and version for each package.
     pub(crate) fn listing(&self) -> String {
-        self.versions().iter().map(|(name, version)| format!("{name} {version}\n")).collect()
+        listing(&self.versions())
     }
 
     fn set(&self, wanted: &Names) -> Option<&Names> {

@@ -79,6 +79,11 @@ impl Package {
     }
 }
 
+/// A line of name and version for each package, in order.
+pub(crate) fn listing(versions: &BTreeMap<&str, &str>) -> String {
+    versions.iter().flat_map(|(name, version)| [name, " ", version, "\n"]).collect()
+}
+
 /// Whether Debian's policy allows this as the name of a package.
 pub(crate) fn is_name(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_word(name, "+-.")
