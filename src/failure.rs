@@ -33,7 +33,13 @@ impl From<Error> for Failure {
 impl From<store_eval::Error> for Failure {
     fn from(error: store_eval::Error) -> Self {
         let cause = error.host_error().and_then(|cause| cause.downcast_ref::<Error>());
-        let text = error.to_string();
+        // The library's complaints about a spec start with their place. Its own frames add nothing.
+        let in_library = error.location().is_none_or(|location| location.in_library);
+        let is_placed = error.message().split(": ").next().is_some_and(|start| {
+            start.rsplit_once(':').is_some_and(|(_, line)| line.parse::<u32>().is_ok())
+        });
+        let is_whole = is_placed || (in_library && cause.is_some());
+        let text = if is_whole { error.message().to_owned() } else { error.to_string() };
         let text = text.strip_prefix("error: ").unwrap_or(&text).trim_end();
         match cause {
             // Where the expression happened to need the host says nothing about what that lacks.

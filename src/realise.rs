@@ -18,7 +18,17 @@ impl Evaluation {
         let nix = &self.nix;
         let members = match nix.kind(value)? {
             _ if nix.is_derivation(value)? => return Ok(vec![self.derivation(value)?]),
-            Kind::List => nix.as_list(value)?,
+            Kind::List => {
+                let items = nix.as_list(value)?.into_iter().enumerate();
+                let found = items.map(|(index, item)| match self.derivations(item)? {
+                    found if found.is_empty() => {
+                        Err(Error::input(format!("item {index} of the list is not a derivation"))
+                            .into())
+                    }
+                    found => Ok(found),
+                });
+                return Ok(found.collect::<Result<Vec<_>>>()?.concat());
+            }
             Kind::Set => nix.attrs(value)?.into_iter().map(|(_, member)| member).collect(),
             _ => Vec::new(),
         };
@@ -41,8 +51,9 @@ impl Evaluation {
         if self.nix.is_derivation(spec)? {
             return self.derivation(spec);
         }
-        let run_test =
-            self.nix.eval_text(b"(import ./. { }).runTest", Path::new(library::FOLDER), &[])?;
+        let library = self.nix.eval_file(Path::new(library::FOLDER))?;
+        let pkgs = self.nix.call(library, &[self.nix.set(&[])])?;
+        let run_test = self.nix.required_attr(pkgs, "runTest")?;
         self.derivation(self.nix.call(run_test, &[spec])?)
     }
 

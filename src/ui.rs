@@ -90,6 +90,7 @@ impl Progress for Ui {
 
 impl State {
     fn say(&self, text: &str) {
+        let text = text.strip_suffix('\r').unwrap_or(text).replace("\r\n", "\n");
         let is_harmless = |c: char| !c.is_control() || c == '\n' || c == '\t';
         let text =
             text.chars().map(|c| if is_harmless(c) { c } else { char::REPLACEMENT_CHARACTER });

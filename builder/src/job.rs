@@ -115,6 +115,14 @@ impl Job<'_> {
         if self.cancelled.load(Ordering::Relaxed) { Err(Error::work("cancelled")) } else { Ok(()) }
     }
 
+    /// The inputs that `__runtimeInputs` lists. They follow the outputs wherever those run, even
+    /// an output that is one file with no room to mention them.
+    fn runtime_inputs(&self) -> BTreeSet<StorePath> {
+        let listed = self.derivation.variable("__runtimeInputs").unwrap_or_default();
+        let inputs = self.derivation.input_sources.iter();
+        inputs.filter(|input| listed.contains_str(input.to_basename())).cloned().collect()
+    }
+
     fn lacks(&self, what: &str, name: &str) -> Error {
         Error::input(format!("'{}' has no {what} '{name}'", self.derivation.name))
     }
@@ -144,6 +152,7 @@ impl Builder {
             outputs: &job.outputs,
             folder: job.folder.path(),
             candidates: &candidates,
+            required: &job.runtime_inputs(),
         })?;
         match verdict {
             Verdict::Passed if floats => self.store.add_realisation(&ready.key, &outputs)?,

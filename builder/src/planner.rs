@@ -18,6 +18,8 @@ pub(crate) enum Next {
     /// Ask again once these derivations are realised.
     Wait(Vec<StorePath>),
     Done(Outputs),
+    /// Its packages are in the lock, which is all that was asked.
+    Pinned,
     Run(Box<Ready>),
 }
 
@@ -35,7 +37,7 @@ impl<'a> Planner<'a> {
         Self { builder, derivations, wanted, realised }
     }
 
-    /// With `lock_only`, pins the derivation's Debian packages and calls it done, without outputs.
+    /// With `lock_only`, goes no further than to pin the derivation's Debian packages.
     pub(crate) fn next(&mut self, path: &StorePath, lock_only: bool) -> Result<Next> {
         let builder = self.builder;
         let derivation = match self.derivations.remove(path) {
@@ -70,7 +72,8 @@ impl<'a> Planner<'a> {
         let mut wanted = || self.wanted.of(&builder.store, &resolved.input_sources);
         if let Some(recipe) = builder.debian.stand_in(&resolved, &mut wanted)? {
             let outputs = Outputs::from([("out".to_owned(), recipe.output.clone())]);
-            return Ok(self.wait_for(&recipe, lock_only).unwrap_or(Next::Done(outputs)));
+            let next = self.wait_for(&recipe).unwrap_or(Next::Done(outputs));
+            return Ok(if lock_only { Next::Pinned } else { next });
         }
         let builtin = builder.builtin(&resolved)?;
         let root = match builtin {
@@ -78,7 +81,7 @@ impl<'a> Planner<'a> {
             None => Some(wanted().and_then(|wanted| self.root(&wanted, &mut resolved))?),
         };
         if lock_only {
-            return Ok(Next::Done(Outputs::new()));
+            return Ok(Next::Pinned);
         }
 
         resolved
@@ -87,7 +90,7 @@ impl<'a> Planner<'a> {
         if let Some(outputs) = builder.recall(&resolved, &key)? {
             return Ok(Next::Done(outputs));
         }
-        if let Some(wait) = root.as_ref().and_then(|root| self.wait_for(root, false)) {
+        if let Some(wait) = root.as_ref().and_then(|root| self.wait_for(root)) {
             return Ok(wait);
         }
         let task = builtin.map_or_else(
@@ -112,8 +115,8 @@ impl<'a> Planner<'a> {
         Ok(root)
     }
 
-    fn wait_for(&self, recipe: &Recipe, lock_only: bool) -> Option<Next> {
-        let needed = !lock_only && !self.realised.contains_key(&recipe.path);
+    fn wait_for(&self, recipe: &Recipe) -> Option<Next> {
+        let needed = !self.realised.contains_key(&recipe.path);
         needed.then(|| Next::Wait(vec![recipe.path.clone()]))
     }
 }

@@ -132,6 +132,8 @@ impl Schedule<'_> {
         let lock_only = self.options.lock_only && !self.inputs.contains(&path);
         match self.planner.next(&path, lock_only) {
             Ok(Next::Done(outputs)) => self.succeed(path, outputs),
+            // It is planned again if it turns out to be another's input.
+            Ok(Next::Pinned) => drop(self.waits.remove(&path)),
             Ok(Next::Wait(inputs)) => {
                 self.waits.insert(path.clone(), inputs.len());
                 for input in inputs {

@@ -12,6 +12,8 @@ use store_machine::Observer;
 
 /// How much of the end of a log is at hand for a message.
 const KEPT: usize = 16 << 10;
+/// The most that one log file takes of the host's disk.
+const FILE_LIMIT: usize = 64 << 20;
 /// A job that is restarted again and again is shown this often; its log has the rest.
 const DEATHS_SHOWN: u32 = 3;
 
@@ -39,6 +41,7 @@ struct JobLog {
 
 pub(crate) struct LogFile {
     file: File,
+    size: usize,
     end: Vec<u8>,
 }
 
@@ -54,7 +57,7 @@ impl Log {
     pub(crate) fn file(&self, name: impl AsRef<Path>) -> Result<LogFile> {
         let path = self.folder.join(name);
         files::create_folder(path.parent().unwrap_or(&self.folder))?;
-        Ok(LogFile { file: File::create(&path).at("create", &path)?, end: Vec::new() })
+        Ok(LogFile { file: File::create(&path).at("create", &path)?, size: 0, end: Vec::new() })
     }
 
     pub(crate) fn machine(&self, name: &str, jobs: &[store_agent::Job]) -> Result<MachineLog> {
@@ -76,7 +79,12 @@ impl Log {
 impl LogFile {
     pub(crate) fn append(&mut self, bytes: &[u8]) {
         // A full disk shows when the result is stored.
-        let _ = self.file.write_all(bytes);
+        let _ = match FILE_LIMIT.checked_sub(self.size) {
+            Some(room) if room >= bytes.len() => self.file.write_all(bytes),
+            Some(_) => self.file.write_all(b"\n[the rest is left out: a log holds 64 MiB]\n"),
+            None => Ok(()),
+        };
+        self.size += bytes.len();
         keep_end(&mut self.end, bytes);
     }
 }
@@ -97,6 +105,8 @@ impl MachineLog {
     pub(crate) fn console_tail(&self) -> String {
         let console = String::from_utf8_lossy(&held(&self.console).end).into_owned();
         let lines = console.lines().take_while(|line| !line.contains("Kernel panic - "));
+        // Every guest says this, since its PCI bus is found a little later.
+        let lines = lines.filter(|line| !line.contains("PCI: Fatal: No config space access"));
         quote("its console", lines.collect::<Vec<_>>().join("\n").as_bytes())
     }
 }

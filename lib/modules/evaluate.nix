@@ -89,7 +89,7 @@ let
     );
 
   optionValue =
-    path: declarations: definitions:
+    path: near: declarations: definitions:
     let
       inherit (lib.head declarations) where value;
       default = lib.optional (value ? default) { inherit where; value = lib.mkOptionDefault value.default; };
@@ -98,7 +98,7 @@ let
     if lib.length declarations > 1 then
       throw "the option '${showPath path}' is declared twice: ${lib.concatMapStringsSep " and " (d: d.where) declarations}"
     else if won == [ ] then
-      throw "the option '${showPath path}' needs a value"
+      throw "${near}the option '${showPath path}' needs a value"
     else
       mergeTyped path value.type won;
 
@@ -108,10 +108,11 @@ let
     let
       declared = byName declarations;
       defined = children path definitions;
+      near = lib.optionalString (definitions != [ ]) "${(lib.last definitions).where}: ";
       results = lib.mapAttrs (
         name: here:
         if lib.any (declaration: isOption declaration.value) here then
-          { config = optionValue (path ++ [ name ]) here (defined.${name} or [ ]); unknown = [ ]; }
+          { config = optionValue (path ++ [ name ]) near here (defined.${name} or [ ]); unknown = [ ]; }
         else
           level (path ++ [ name ]) here (defined.${name} or [ ])
       ) declared;

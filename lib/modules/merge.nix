@@ -80,5 +80,5 @@ lib: rec {
     if lib.all (definition: definition.value == first) (lib.tail definitions) then
       first
     else
-      throw "the option '${showPath path}' has conflicting values:${lib.concatMapStrings show definitions}\nhint: lib.mkForce makes one win";
+      throw "${(lib.last definitions).where}: the option '${showPath path}' has conflicting values:${lib.concatMapStrings show definitions}\nhint: lib.mkForce makes one win";
 }

@@ -8,6 +8,7 @@ let
     winners
     ;
 
+  mendCrlf = import ../base/crlf.nix;
   plain = description: check: {
     inherit description check;
     merge = mergeEqual;
@@ -27,12 +28,14 @@ rec {
     unsigned = plain "an integer that is not negative" (n: lib.isInt n && n >= 0);
   };
   port = between 0 65535;
-  str = plain "a string" lib.isString;
+  str = plain "a string" lib.isString // {
+    merge = path: definitions: mendCrlf (mergeEqual path definitions);
+  };
   strMatching =
     pattern:
     plain "a string that matches ${pattern}" (text: lib.isString text && builtins.match pattern text != null);
   lines = str // {
-    merge = _: lib.concatMapStringsSep "\n" (definition: definition.value);
+    merge = _: lib.concatMapStringsSep "\n" (definition: mendCrlf definition.value);
   };
   enum = values: plain "one of ${lib.concatMapStringsSep ", " builtins.toJSON values}" (lib.flip lib.elem values);
   path = plain "a path" (

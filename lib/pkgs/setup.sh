@@ -106,6 +106,19 @@ installPhase() {
     runHook postInstall
 }
 
+# So that a build which uses the result finds its inputs too.
+recordInputs() {
+    local output
+    for output in ${outputs:-out}; do
+        if [ -n "$__runtimeInputs" ] && [ -d "${!output}" ] && [ ! -L "${!output}" ]; then
+            chmod u+w "${!output}"
+            mkdir -p "${!output}/nix-support"
+            printf '%s\n' $__runtimeInputs >"${!output}/nix-support/runtime-inputs"
+        fi
+    done
+}
+trap recordInputs EXIT
+
 for input in $buildInputs $nativeBuildInputs; do use "$input"; done
 
 if [ -n "${buildCommandPath-}" ]; then
@@ -120,12 +133,3 @@ else
     [ -z "${doCheck-}" ] || runHook checkPhase
     [ -n "${dontInstall-}" ] || runHook installPhase
 fi
-
-# The reference scanner finds these, and so they follow the result wherever it runs.
-for output in ${outputs:-out}; do
-    if [ -n "$buildInputs" ] && [ -d "${!output}" ] && [ ! -L "${!output}" ]; then
-        chmod u+w "${!output}"
-        mkdir -p "${!output}/nix-support"
-        printf '%s\n' $buildInputs >"${!output}/nix-support/runtime-inputs"
-    fi
-done

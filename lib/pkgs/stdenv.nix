@@ -12,6 +12,8 @@ let
     "xz-utils"
   ];
 
+  mendCrlf = import ../base/crlf.nix;
+  isScript = name: builtins.match ".*Phase|(pre|post)[A-Z].*|buildCommand|text" name != null;
   isFolder = path: lib.isPath path && builtins.pathExists (toString path + "/");
 
   # `describe` is the attributes, or a function from the final attributes to them.
@@ -36,8 +38,10 @@ let
             input
         ) (lib.filter (input: input != null) (lib.flatten (given.${attribute} or [ ])));
 
+      attributes = removeAttrs given [ "env" "meta" "passthru" ];
       build = debian.floating (
-        removeAttrs given [ "env" "meta" "passthru" ]
+        attributes
+        // lib.mapAttrs (_: mendCrlf) (lib.filterAttrs (name: _: isScript name) attributes)
         // given.env or { }
         // lib.optionalAttrs (isFolder (given.src or null)) { src = lib.cleanSource given.src; }
         // {
@@ -46,6 +50,7 @@ let
           builder = "${debian.packages.bash}/bin/bash";
           args = [ setup ];
           buildInputs = inputs "buildInputs";
+          __runtimeInputs = lib.optionals (!given ? outputHash) (inputs "buildInputs");
           nativeBuildInputs = inputs "nativeBuildInputs" ++ tools;
         }
       );

@@ -32,7 +32,7 @@ rec {
     name: text:
     writeTextFile {
       inherit name;
-      text = "#!/bin/bash\n${text}\n";
+      text = "#!/bin/bash\n${import ../base/crlf.nix text}\n";
       executable = true;
       destination = "/bin/${name}";
     };

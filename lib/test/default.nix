@@ -35,7 +35,16 @@ let
   evaluated = lib.listToAttrs (lib.imap1 evaluate (lib.attrNames config.nodes));
   nodes = lib.mapAttrs (_: node: node.unchecked) evaluated;
 
-  testScript = lib.toFunction config.testScript { inherit nodes; };
+  testScript = import ../base/crlf.nix (lib.toFunction config.testScript { inherit nodes; });
+
+  # `key` gives what no two nodes may share.
+  distinct =
+    what: key:
+    let
+      groups = lib.attrValues (builtins.groupBy key (lib.attrNames nodes));
+      clash = lib.concatLists (lib.filter (group: lib.length group > 1) groups);
+    in
+    clash == [ ] || throw "${whereIs (lib.elemAt clash 1)}: the nodes ${lib.head clash} and ${lib.elemAt clash 1} have the same ${what}";
 
   machines = lib.mapAttrsToList (
     name: node:
@@ -60,6 +69,8 @@ let
     };
   };
 in
+assert distinct "nodeNumber" (name: toString nodes.${name}.virtualisation.nodeNumber);
+assert distinct "name in Python" (lib.replaceStrings [ "-" ] [ "_" ]);
 debian.builtin "vm-test" {
   name = lib.sanitizeDerivationName "vm-test-${config.name}";
   testName = config.name;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 
 use serde_json::json;
-use store_core::Error;
+use store_core::{Error, Store};
 
 use super::Building;
 use crate::expression::{Expression, Mode};
@@ -22,6 +22,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(Arguments { expression, building }: &Arguments, settings: Settings) -> Result {
+    building.link("").map(|link| Store::check_link(&link)).transpose()?;
     let mut session = Session::new(settings, &expression.folder()?);
     building.configure(&mut session);
     let evaluation = expression.evaluate(session, Mode::default())?;

@@ -1,7 +1,7 @@
 //! `store vm`
 
 use serde_json::json;
-use store_core::Error;
+use store_core::{Error, Store, files};
 use store_driver::{Accelerator, Report};
 use store_eval::Kind;
 
@@ -37,6 +37,13 @@ enum Accel {
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let Arguments { expression, building, rerun, accel } = arguments;
+    // However this run ends, an earlier run's report must not pass for its own.
+    if let Some(link) = building.link("") {
+        Store::check_link(&link)?;
+        if link.join("junit.xml").exists() {
+            files::remove(&link)?;
+        }
+    }
     let mut session = Session::new(settings, &expression.folder()?);
     building.configure(&mut session);
     session.rerun = *rerun;

@@ -23,6 +23,8 @@ pub struct Built<'a> {
     pub folder: &'a Path,
     /// The objects that the outputs may refer to, besides each other.
     pub candidates: &'a BTreeSet<StorePath>,
+    /// Objects that the outputs refer to whether or not they mention them.
+    pub required: &'a BTreeSet<StorePath>,
 }
 
 struct Scanned {
@@ -68,7 +70,7 @@ impl Built<'_> {
         let mut scanner = Scanner::new(self.candidates.iter().chain(self.outputs.values()));
         let contents = Source::read_observed(&location, None, &mut |bytes| scanner.feed(bytes))
             .map_err(|error| error.blaming(Blame::Work))?;
-        Ok(Scanned { contents, references: scanner.finish() })
+        Ok(Scanned { contents, references: &scanner.finish() | self.required })
     }
 }
 

@@ -167,14 +167,22 @@ impl Store {
     /// Nothing but a link is replaced.
     pub fn link(&self, link: &Path, path: &StorePath) -> Result<()> {
         let link = std::path::absolute(link).at("create", link)?.components().collect::<PathBuf>();
-        if link.symlink_metadata().is_ok_and(|metadata| !metadata.is_symlink()) {
-            return Err(Error::input(format!("{} exists, and is not a link", link.display()))
-                .hint("move it away, or choose another name with -o"));
-        }
+        Self::check_link(&link)?;
         let note =
             self.root.join("links").join(blake3::hash(link.as_os_str().as_bytes()).to_string());
         files::replace_link(&note, &link)?;
         files::replace_link(&link, &self.real_path(path))
+    }
+
+    /// Fails if [`Self::link`] would not put a link here.
+    pub fn check_link(link: &Path) -> Result<()> {
+        let problem = match link.symlink_metadata() {
+            Ok(metadata) if !metadata.is_symlink() => "exists, and is not a link",
+            Err(_) if !link.with_file_name(".").is_dir() => "is in a folder that does not exist",
+            _ => return Ok(()),
+        };
+        Err(Error::input(format!("{} {problem}", link.display()))
+            .hint("choose another name with -o"))
     }
 
     pub(crate) fn record_path(&self, path: &StorePath) -> PathBuf {

@@ -110,6 +110,34 @@ fn a_library_of_our_own_links_and_runs_with_its_debian_packages() {
 }
 
 #[test]
+fn run_time_packages_follow_an_output_of_any_shape() {
+    for script in ["touch $out", "mkdir $out; exit 0"] {
+        let made = format!(r#"pkgs.runCommand "a" {{ buildInputs = [ pkgs.hello ]; }} "{script}""#);
+        let (project, run) =
+            build(&format!(r#"pkgs.runCommand "b" {{ a = {made}; }} "hello > $out""#));
+        run.succeeds();
+        assert_eq!(project.read("result"), "Hello, world!\n");
+    }
+}
+
+#[test]
+fn a_link_in_an_output_does_not_lead_the_builder_to_the_hosts_files() {
+    let project = Project::with_packages();
+    project.write("private/debian-packages", "NOT=a-package");
+    let link = r#"pkgs.runCommand "a" { to = toString ./private; } "mkdir $out; ln -s \"$to\" $out/nix-support""#;
+    project
+        .store(&["build", &format!(r#"pkgs.runCommand "b" {{ a = {link}; }} "touch $out""#)])
+        .succeeds();
+}
+
+#[test]
+fn a_target_of_lock_may_be_a_distant_input_of_another() {
+    let chain = r#"let on = a: pkgs.runCommand "link" { inherit a; } "echo $a > $out";
+                   in rec { a = on ""; d = on (on (on a)); }"#;
+    Project::with_packages().store(&["lock", "--locked", chain]).succeeds();
+}
+
+#[test]
 fn a_source_leaves_out_what_is_not_source() {
     let project = Project::with_packages();
     project

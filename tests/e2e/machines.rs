@@ -38,6 +38,45 @@ fn a_root_is_as_on_debian() {
 }
 
 #[test]
+fn what_a_maintainer_script_creates_as_another_user_is_that_users() {
+    let script = r#"
+assert machine.succeed("find /var/lib/postgresql /run/postgresql ! -user postgres") == ""
+machine.succeed("service postgresql start")
+assert machine.wait_until_succeeds("su postgres -c 'psql -Atc \"select 6 * 7\"'") == "42\n""#;
+    run("defaults.environment.systemPackages = [ pkgs.postgresql ];", script).1.succeeds();
+}
+
+#[test]
+fn a_spec_with_crlf_line_ends_is_the_same_test() {
+    let project = Project::with_packages();
+    let spec = include_str!("specs/commands.nix")
+        .replace("\"echo alas; exit 3\"", "\'\'\n  exit 3\n \'\'");
+    let spec = spec.replace("\"from the store\\n\";", "\'\'\n    a\n\n      b\n  \'\';");
+    let [lf, crlf] = [spec.clone(), spec.replace('\n', "\r\n")].map(|text| {
+        project.write("default.nix", text);
+        project.store(&["eval", "(pkgs.runTest ./default.nix).drvPath"]).succeeds().stdout
+    });
+    assert_eq!(lf, crlf);
+}
+
+#[test]
+fn a_failure_in_a_thread_or_a_function_says_how_it_was_reached() {
+    let script = "import threading\ndef check(x): assert x == 1\ndef both():\n  check(1)\n  check(2)\n\
+                  thread = threading.Thread(target=both); thread.start(); thread.join()";
+    run("", script).1.fails(1, &["default.nix:6: ", "AssertionError\n  called from: check(2)"]);
+}
+
+#[test]
+fn an_earlier_report_does_not_outlive_a_run_that_has_none() {
+    let (project, first) = run("", "");
+    first.succeeds();
+    spec(&project, r#"defaults.jobs.x.exec = "${pkgs.runCommand "bad" { } "exit 1"}";"#, "");
+    project.store(&["vm"]).fails(1, &["building bad failed"]);
+    assert!(!project.path("result").exists());
+    project.store(&["vm", "-o", "no/such"]).fails(2, &["folder that does not exist"]);
+}
+
+#[test]
 fn commands_and_jobs_behave_as_documented() {
     let (project, run) = passes(include_str!("specs/commands.nix"));
     assert!(

@@ -9,7 +9,7 @@ fn check(node: &str, expected: &[&str]) {
     let head = "{ pkgs, lib, ... }: {\n  defaults.systemd.enable = lib.mkDefault false;\n  testScript = \"\";";
     project.write("default.nix", format!("{head}\n  nodes.m = {node};\n}}\n"));
     let run = project.store(&["vm"]).fails(2, expected);
-    assert!(run.work().is_empty() && run.stderr.lines().count() <= 15, "{}", run.stderr);
+    assert!(run.work().is_empty() && run.stderr.lines().count() <= 10, "{}", run.stderr);
 }
 
 #[test]
@@ -47,13 +47,17 @@ fn a_wrong_value() {
         "{ jobs.x = { exec = \"\"; restart = true; }; }",
         &["'nodes.m.jobs.x.restart' takes one of"],
     );
-    check("{ jobs.x.user = \"root\"; }", &["'nodes.m.jobs.x.exec' needs a value"]);
+    check(
+        "{ jobs.x.user = \"root\"; }",
+        &["default.nix:4: ", "'nodes.m.jobs.x.exec' needs a value"],
+    );
     check("{ environment.etc.\"../x\".text = \"\"; }", &["not a path inside /etc"]);
     check("{ systemd.enable = true; }", &["default.nix:4", "systemd.enable = false"]);
 }
 
 #[test]
 fn a_conflict() {
+    check("{ }; nodes.n.virtualisation.nodeNumber = 1", &["m and n have the same nodeNumber"]);
     let cores = "lib.mkMerge [ { virtualisation.cores = 1; } { virtualisation.cores = 2; } ]";
     check(cores, &["'nodes.m.virtualisation.cores' has conflicting values", "mkForce"]);
     check("{ jobs.x = { exec = \"\"; after = [ \"x\" ]; }; }", &["wait for each other: x"]);

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::mount::MountFlags;
@@ -42,13 +42,14 @@ pub(crate) fn enter_root() -> Result<()> {
     for (_, at) in KERNEL_FILE_SYSTEMS {
         rustix::mount::mount_move(at, format!("/new{at}")).to(format_args!("move {at}"))?;
     }
+    mount("tmpfs", "tmpfs", "/new/run", c"mode=755")?;
+    copy_folders(Path::new("/export/root/run"), Path::new("/new/run")).to("fill /run")?;
     // An initramfs cannot be unmounted, so the new root is moved over it.
     rustix::process::chdir("/new")
         .and_then(|()| rustix::mount::mount_move(".", "/"))
         .and_then(|()| rustix::process::chroot("."))
         .to("change the root")?;
 
-    mount("tmpfs", "tmpfs", "/run", c"mode=755")?;
     mount("tmpfs", "tmpfs", "/run/lock", c"mode=1777")?;
     mount("tmpfs", "tmpfs", "/dev/shm", c"mode=1777")?;
     mount("devpts", "devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")?;
@@ -62,6 +63,20 @@ fn mount(kind: &str, source: &str, at: &str, options: &CStr) -> Result<()> {
     create_folder(at)?;
     rustix::mount::mount(source, at, kind, MountFlags::empty(), options)
         .to(format_args!("mount {kind} on {at}"))
+}
+
+/// Packages make their folders in `/run` when they are installed, and expect them at every start.
+fn copy_folders(from: &Path, to: &Path) -> std::io::Result<()> {
+    for entry in fs::read_dir(from)?.flatten() {
+        let (metadata, copy) = (entry.metadata()?, to.join(entry.file_name()));
+        if metadata.is_dir() {
+            fs::create_dir(&copy)?;
+            chown(&copy, Some(metadata.uid()), Some(metadata.gid()))?;
+            fs::set_permissions(&copy, metadata.permissions())?;
+            copy_folders(&entry.path(), &copy)?;
+        }
+    }
+    Ok(())
 }
 
 fn create_folder(path: &str) -> Result<()> {

@@ -25,6 +25,8 @@ use crate::{Activity, Builtin, Job, Task, Verdict, log, sandbox_error};
 
 pub(crate) const BUILTIN: &str = "debian-install";
 pub(crate) const SCRIPT: &str = include_str!("install.sh");
+pub(crate) const CREATOR_SOURCE: &str = include_str!("creator.c");
+const CREATOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/creator.so"));
 
 /// Where the script finds its tools. It is no part of the root.
 const TOOLS: &str = ".store";
@@ -76,6 +78,7 @@ fn sandbox(job: &Job<'_>, top: &Path, debs: &Path, work: &Path) -> Result<Sandbo
     let mut sandbox = Sandbox::new(store_sandbox::Root::Writable(top.into()), "/bin/sh");
     sandbox
         .mount("/.store/fakeroot", Mount::ReadOnly(fakeroot))
+        .mount("/.store/creator.so", Mount::Text(CREATOR.into()))
         .mount("/.store/debs", Mount::ReadOnly(debs.into()))
         .mount("/.store/work", Mount::Writable(work.into()))
         .args(["/.store/fakeroot/usr/bin/fakeroot-sysv", "-i", "/.store/work/fakeroot"])

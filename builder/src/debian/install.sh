@@ -2,6 +2,7 @@
 # what only fakeroot knows: owners, modes and capabilities.
 set -eu
 debs=/.store/debs
+LD_PRELOAD=/.store/creator.so:$LD_PRELOAD
 
 printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
 chmod 755 /usr/sbin/policy-rc.d

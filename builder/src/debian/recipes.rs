@@ -78,6 +78,7 @@ impl Debian {
                 let debs = batch.downloads(&added)?;
                 let mut derivation = builtin(&name, install::BUILTIN, Output::Deferred);
                 derivation.env.insert("script".into(), install::SCRIPT.into());
+                derivation.env.insert("preload".into(), install::CREATOR_SOURCE.into());
                 let inputs =
                     [("debs", &debs[..]), ("fakeroot", &[fakeroot]), ("parent", parent.as_slice())];
                 let recipe = batch.add(derivation, &inputs)?;

@@ -7,9 +7,10 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::rc::Rc;
 
-use store_core::{Context, Error, Result, Store, StorePath, files};
+use store_core::{Context, Error, Kind, Result, Store, StorePath, files};
 
 use super::lock::Names;
 use super::package::is_name;
@@ -17,6 +18,8 @@ use crate::{Builtin, Job, Verdict};
 
 pub(crate) const BUILTIN: &str = "debian-package";
 const LIST: &str = "nix-support/debian-packages";
+/// More than the names of all Debian's packages take.
+const LIST_LIMIT: u64 = 4 << 20;
 
 /// Groups of packages. Those that one object names together are a group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -73,7 +76,17 @@ impl WantedIndex {
 }
 
 fn named_by(store: &Store, path: &StorePath) -> Result<Option<Names>> {
-    let Ok(list) = fs::read_to_string(store.real_path(path).join(LIST)) else { return Ok(None) };
+    let file = store.real_path(path).join(LIST);
+    if file.symlink_metadata().is_err() {
+        return Ok(None);
+    }
+    // A build can leave links here, and those would lead to the host's files.
+    let tree = store.tree(path)?;
+    let kind = tree.find(Path::new(LIST)).map(|position| &tree.entry(position).kind);
+    if !matches!(kind, Some(Kind::File { size: ..LIST_LIMIT, .. })) {
+        return Ok(None);
+    }
+    let list = String::from_utf8_lossy(&fs::read(&file).at("read", &file)?).into_owned();
     parse_names(&list).map(Some).map_err(|error| error.during(format!("{path}/{LIST}")))
 }
 

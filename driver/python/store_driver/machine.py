@@ -64,5 +64,7 @@ class Machine:
         self._call("wait_for_open_port", timeout, port=port, address=addr)
 
     def _call(self, method: str, timeout: Timeout, **params: object) -> Any:
+        if not isinstance(command := params.get("command", ""), str):
+            raise TypeError(f"a command is one string, not {command!r}")
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         return self._connection.call(method, machine=self.name, timeout=seconds, **params)

@@ -10,5 +10,6 @@ with pkgs;
   (rootWith [ hello ])
   (rootWith [ zlib1g-dev ])
   (rootWith [ python3 passwd fping ])
+  (rootWith [ postgresql ])
   (runTest { testScript = ""; })
 ]
