@@ -126,8 +126,7 @@ impl Debian {
             if let Some(packages) = lock.installs(wanted) {
                 return Ok(packages);
             }
-            let list =
-                if wanted.is_empty() { "Debian's base".into() } else { lock::joined(wanted) };
+            let list = lock.describe(wanted);
             self.check_unlocked(&format!("it does not pin {list}"))?;
             let _apt = self.store.lock("apt")?;
             // Another process may have added to it.

@@ -28,6 +28,7 @@ let
           else
             throw "mkDerivation needs a 'name', or a 'pname' and a 'version'"
         );
+      storeName = lib.sanitizeDerivationName name;
       inputs =
         attribute:
         map (
@@ -44,8 +45,9 @@ let
         // lib.mapAttrs (_: mendCrlf) (lib.filterAttrs (name: _: isScript name) attributes)
         // given.env or { }
         // lib.optionalAttrs (isFolder (given.src or null)) { src = lib.cleanSource given.src; }
+        # A name that can stay does, since its position says where the package is written.
+        // lib.optionalAttrs (given.name or null != storeName) { name = storeName; }
         // {
-          name = lib.sanitizeDerivationName name;
           system = "x86_64-linux";
           builder = "${debian.packages.bash}/bin/bash";
           args = [ setup ];

@@ -100,10 +100,8 @@ impl Apt {
         pinned: &BTreeMap<String, Package>,
     ) -> Result<BTreeMap<String, Package>> {
         let stanzas = pinned.iter().map(|(name, package)| package.stanza(name));
-        let pins = pinned.iter().map(|(name, Package { version, .. })| {
-            format!("Package: {name}\nPin: version {version}\nPin-Priority: 1001\n\n")
-        });
-        self.write("preferences", pins.collect::<String>())?;
+        // Any version from the lock beats the mirror's. A pin for each package would take seconds.
+        self.write("preferences", "Package: *\nPin: release c=main\nPin-Priority: 100\n")?;
         let mut command = self.command("apt-get");
         command.arg("--with-source").arg(self.write("Packages", stanzas.collect::<String>())?);
         // Otherwise a name with a dot or a plus that matches nothing is taken for a pattern.
@@ -194,7 +192,14 @@ pub(crate) fn download(url: &str, target: &Path) -> Option<Result<()>> {
 pub(crate) fn host_sources() -> Result<String> {
     let format = "$(REPO_URI) $(RELEASE) $(COMPONENT)";
     let args = ["indextargets", "--no-release-info", "--format", format, "Identifier: Packages"];
-    run(base_command("apt-get").args(args))
+    // Without these, it first spends seconds on reading the host's lists.
+    let nothing = [
+        "State::lists=/nonexistent",
+        "State::status=/dev/null",
+        "Cache::pkgcache=",
+        "Cache::srcpkgcache=",
+    ];
+    run(base_command("apt-get").args(args).args(nothing.map(|option| format!("-oDir::{option}"))))
 }
 
 pub(crate) fn version() -> Result<String> {

@@ -80,6 +80,14 @@ impl Lock {
         Ok(())
     }
 
+    /// For a message: what `wanted` has beyond the base.
+    pub(crate) fn describe(&self, wanted: &Names) -> String {
+        let base = self.set(&Names::new());
+        let names = wanted.iter().filter(|name| base.is_none_or(|base| !base.contains(*name)));
+        let names: Vec<_> = names.map(String::as_str).collect();
+        if names.is_empty() { "Debian's base".into() } else { names.join(", ") }
+    }
+
     pub(crate) fn wanted(&self) -> impl Iterator<Item = &Names> {
         self.sets.iter().map(|set| &set.wanted)
     }
@@ -131,10 +139,6 @@ impl Lock {
         let unpinned = names.find(|name| !self.packages.contains_key(*name))?;
         Some(format!("a set has '{unpinned}', which is not among the packages"))
     }
-}
-
-pub(crate) fn joined(names: &Names) -> String {
-    names.iter().map(String::as_str).collect::<Vec<_>>().join(", ")
 }
 
 #[cfg(test)]
