@@ -30,8 +30,8 @@ pub struct Options {
     pub allowed_paths: Vec<PathBuf>,
     /// Makes errors show every frame.
     pub show_trace: bool,
-    /// The library's folder. Messages name its files `<store>/…`, and lead with the nearest
-    /// position outside them. Only those files see what [`Evaluator::register`] adds.
+    /// The library's folder, which is `<store>`. Messages name its files `<store>/…`, and lead with
+    /// the nearest position outside them. Only those files see what [`Evaluator::register`] adds.
     pub library: Option<PathBuf>,
     /// Collects garbage after this many bytes, and not as the heap grows. It is for tests.
     pub collect_every: Option<usize>,

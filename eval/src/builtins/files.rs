@@ -89,6 +89,15 @@ fn path_exists(m: &Machine, args: &[Val]) -> Result<Val> {
 
 fn find_file(m: &Machine, args: &[Val]) -> Result<Val> {
     let name = m.plain_string(args[1])?.bytes();
+    // The library is not an entry, so that `builtins.nixPath` is what it is in Nix.
+    if let (Some(library), Some(rest @ ([] | [b'/', ..]))) =
+        (&m.options.library, name.strip_prefix(b"store"))
+    {
+        let candidate = path::normalize(&[path::to_bytes(library), rest].concat());
+        if m.may_read(&candidate) && m.file_type(&candidate)?.is_some() {
+            return Ok(Val::path(&m.heap, &candidate));
+        }
+    }
     for &entry in m.items(args[0])? {
         let entry = m.attrs(entry)?;
         let prefix = entry.get(Sym::PREFIX).map_or(Ok(""), |prefix| m.utf8(prefix))?;
@@ -159,7 +168,8 @@ fn to_file(m: &Machine, args: &[Val]) -> Result<Val> {
 fn filter_source(m: &Machine, args: &[Val]) -> Result<Val> {
     let (filter, source) = (m.function(args[0])?, m.realised_path(args[1])?);
     let name = m.object_name(path::base_name(&source))?;
-    Ok(m.object_string(m.add_source(&source, name, true, None, Some(filter))?).into())
+    Ok(m.object_string(m.add_source(&m.locate(&source, true)?, name, true, None, Some(filter))?)
+        .into())
 }
 
 fn add_path(m: &Machine, args: &[Val]) -> Result<Val> {
@@ -175,7 +185,7 @@ fn add_path(m: &Machine, args: &[Val]) -> Result<Val> {
     let hash = hash
         .map(|hash| hashes::parse_or_zero(m, m.utf8(hash)?, Some(HashAlgorithm::Sha256)))
         .transpose()?;
-    let added = m.add_source(&source, name, recursive, hash.as_ref(), filter)?;
+    let added = m.add_source(&m.locate(&source, true)?, name, recursive, hash.as_ref(), filter)?;
     if let Some(hash) = hash {
         let content =
             if recursive { CAHash::Nar(hash.clone()) } else { CAHash::Flat(hash.clone()) };

@@ -65,35 +65,37 @@ impl Machine {
         let name = self.object_name(path::base_name(source)).map_err(|error| {
             error.hint("give it another with 'builtins.path { path = …; name = …; }'".to_owned())
         })?;
-        let copy = self.object_string(self.add_source(source, name, true, None, None)?);
+        // Unlike `builtins.path`, this copies a link as a link.
+        let real = self.locate(source, false)?;
+        let copy = self.object_string(self.add_source(&real, name, true, None, None)?);
         Val::from(copy).pin(&self.heap);
         self.files.copies.borrow_mut().insert(source.to_vec(), copy);
         Ok(copy)
     }
 
-    /// Adds a file or folder to the store, keeping what the function `filter` accepts.
+    /// Adds a file or folder to the store, keeping what the function `filter` accepts. The path
+    /// comes from [`Self::locate`].
     pub(crate) fn add_source(
         &self,
-        source: &[u8],
+        real: &[u8],
         name: &str,
         recursive: bool,
         expected: Option<&NixHash>,
         filter: Option<Val>,
     ) -> Result<StorePath> {
-        let real = self.locate(source, true)?;
         if expected.is_none() {
-            self.existing_type(&real)?;
+            self.existing_type(real)?;
         }
         let mut failure = None;
         let mut keep = |relative: &Path, kind: FileType| -> HostResult<bool> {
             let Some(filter) = filter else { return Ok(true) };
-            let entry = self.new_string(path::resolve(&real, to_bytes(relative)));
+            let entry = self.new_string(path::resolve(real, to_bytes(relative)));
             let verdict = self
                 .call(filter, [entry, self.file_type_name(kind)])
                 .and_then(|keep| self.bool(keep));
             verdict.map_err(|error| failure.insert(error).message().into())
         };
-        let request = SourceRequest { path: from_bytes(&real), name, recursive, expected };
+        let request = SourceRequest { path: from_bytes(real), name, recursive, expected };
         let added =
             self.host.add_path(&request, if filter.is_some() { Some(&mut keep) } else { None });
         failure.map_or_else(|| added.map_err(Error::from_host), Err)
