@@ -6,6 +6,7 @@ mod doctor;
 mod eval;
 mod lock;
 mod mount;
+mod repl;
 mod vm;
 
 use std::num::NonZero;
@@ -29,6 +30,8 @@ pub(crate) enum Command {
     Mount(mount::Arguments),
     /// Pin in store.lock the Debian packages that an expression needs
     Lock(lock::Arguments),
+    /// Evaluate Nix at a prompt, with `pkgs` and `lib` in scope
+    Repl(repl::Arguments),
     /// Say what this host can do, and how to mend what it cannot
     Doctor(doctor::Arguments),
 }
@@ -63,6 +66,7 @@ impl Command {
             Self::Add(arguments) => add::run(&arguments, settings),
             Self::Mount(arguments) => mount::run(&arguments, &settings),
             Self::Lock(arguments) => lock::run(&arguments, settings),
+            Self::Repl(arguments) => repl::run(&arguments, settings),
             Self::Doctor(arguments) => doctor::run(&arguments, settings),
         }
     }

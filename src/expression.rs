@@ -54,6 +54,13 @@ pub(crate) struct Evaluation {
     pub values: Vec<Value>,
 }
 
+/// What the command line offers to a function.
+pub(crate) struct Inputs<'a> {
+    /// `pkgs` and `lib`.
+    pub ours: [(&'a str, Value); 2],
+    given: Vec<(&'a str, Value)>,
+}
+
 impl Expression {
     pub(crate) fn is_given(&self) -> bool {
         self.text.is_some()
@@ -69,51 +76,52 @@ impl Expression {
     }
 
     pub(crate) fn evaluate(&self, session: Session, mode: Mode) -> Result<Evaluation> {
-        let (session, here) = (Rc::new(session), current_folder()?);
+        let evaluation = self.start(Rc::new(session), mode)?;
+        let values = self.values(&evaluation.nix, &self.inputs(&evaluation.nix)?, mode)?;
+        Ok(Evaluation { values, ..evaluation })
+    }
+
+    /// An evaluation that has no values yet.
+    pub(crate) fn start(&self, session: Rc<Session>, mode: Mode) -> Result<Evaluation> {
         let host = Rc::new(Host::new(session.clone(), mode.read_only));
-        let mut nix = Evaluator::new(host.clone(), self.options(mode, &here)?);
+        let mut nix = Evaluator::new(host.clone(), self.options(mode, &current_folder()?)?);
         library::register(&mut nix, &session);
+        Ok(Evaluation { nix, host, values: Vec::new() })
+    }
+
+    pub(crate) fn inputs(&self, nix: &Evaluator) -> Result<Inputs<'_>> {
         let import = |file: &str| nix.delay_text(file.as_bytes(), Path::new(library::FOLDER), &[]);
         let ours = [("pkgs", import("import ./. { }")), ("lib", import("import ./base"))];
-
-        let pairs = |words: &'_ [OsString]| -> Vec<(String, Vec<u8>)> {
-            let pairs = words.chunks_exact(2);
-            pairs.map(|p| (p[0].to_string_lossy().into_owned(), p[1].as_bytes().to_vec())).collect()
-        };
-        let (expressions, strings) = (pairs(&self.arg), pairs(&self.argstr));
+        let here = current_folder()?;
         let expressions =
-            expressions.iter().map(|(n, text)| (&**n, nix.delay_text(text, &here, &ours)));
-        let given: Vec<_> =
-            expressions.chain(strings.iter().map(|(n, s)| (&**n, nix.string(s)))).collect();
+            pairs(&self.arg).map(|p| p.map(|(n, t)| (n, nix.delay_text(t, &here, &ours))));
+        let strings = pairs(&self.argstr).map(|pair| pair.map(|(n, text)| (n, nix.string(text))));
+        Ok(Inputs { ours, given: expressions.chain(strings).collect::<Result<_>>()? })
+    }
 
-        // A function gets `pkgs` and `lib` only if it has no default for them.
-        let call = |value, always: bool| -> Result<Value> {
-            let names = nix.formals(value)?.map(|formals| formals.names).unwrap_or_default();
-            let needed = ours.iter().filter(|(name, _)| names.contains(&(name.to_string(), false)));
-            let arguments: Vec<_> = needed.chain(&given).copied().collect();
-            Ok(if always || !arguments.is_empty() {
-                nix.auto_call(value, &arguments)?
-            } else {
-                value
-            })
-        };
+    /// One for each `-A`, or the whole.
+    pub(crate) fn values(
+        &self,
+        nix: &Evaluator,
+        inputs: &Inputs,
+        mode: Mode,
+    ) -> Result<Vec<Value>> {
         let whole = match (self.file()?, &self.text) {
             (Some(file), _) => nix.eval_file(&file)?,
             (None, text) => {
-                nix.eval_text(text.as_deref().unwrap_or_default().as_bytes(), &here, &ours)?
+                let text = text.as_deref().unwrap_or_default().as_bytes();
+                nix.eval_text(text, &current_folder()?, &inputs.ours)?
             }
         };
-        let values = match self.attributes.is_empty() {
-            true => vec![call(whole, !mode.keep_functions)?],
-            false => {
-                let (whole, arguments) = (call(whole, true)?, [&ours[..], &given].concat());
-                let select = |path: &String| {
-                    call(nix.select(whole, path, &arguments)?, !mode.keep_functions)
-                };
-                self.attributes.iter().map(select).collect::<Result<_>>()?
-            }
+        if self.attributes.is_empty() {
+            return Ok(vec![inputs.call(nix, whole, !mode.keep_functions)?]);
+        }
+        let whole = inputs.call(nix, whole, true)?;
+        let arguments = [&inputs.ours[..], &inputs.given].concat();
+        let select = |path: &String| {
+            inputs.call(nix, nix.select(whole, path, &arguments)?, !mode.keep_functions)
         };
-        Ok(Evaluation { nix, host, values })
+        self.attributes.iter().map(select).collect()
     }
 
     /// `None` if it is an expression.
@@ -146,8 +154,7 @@ impl Expression {
             let (prefix, path) = entry.split_once('=').unwrap_or(("", &entry));
             (prefix.to_owned(), if path.contains("://") { path.into() } else { here.join(path) })
         });
-        let library = ("store".to_owned(), PathBuf::from(library::FOLDER));
-        let search_path: Vec<_> = [library].into_iter().chain(entries).collect();
+        let search_path: Vec<(_, PathBuf)> = entries.collect();
         let mut allowed_paths = Vec::new();
         if mode.pure {
             let folder = self.folder()?;
@@ -165,6 +172,26 @@ impl Expression {
             ..Options::default()
         })
     }
+}
+
+impl Inputs<'_> {
+    /// A function gets `pkgs` and `lib` only if it has no default for them. One that takes nothing
+    /// of ours is called only with `always`.
+    pub(crate) fn call(&self, nix: &Evaluator, value: Value, always: bool) -> Result<Value> {
+        let names = nix.formals(value)?.map(|formals| formals.names).unwrap_or_default();
+        let needed =
+            self.ours.iter().filter(|(name, _)| names.contains(&(name.to_string(), false)));
+        let arguments: Vec<_> = needed.chain(&self.given).copied().collect();
+        Ok(if always || !arguments.is_empty() { nix.auto_call(value, &arguments)? } else { value })
+    }
+}
+
+/// The names and texts of a flag that takes both.
+fn pairs(words: &[OsString]) -> impl Iterator<Item = Result<(&str, &[u8])>> {
+    words.chunks_exact(2).map(|pair| match pair[0].to_str() {
+        Some(name) => Ok((name, pair[1].as_bytes())),
+        None => Err(Error::input(format!("the name {} is not UTF-8", pair[0].display())).into()),
+    })
 }
 
 pub(crate) fn current_folder() -> Result<PathBuf> {

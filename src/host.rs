@@ -1,14 +1,17 @@
 //! What the evaluator reaches: the user's files, the library and the store.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::{fs, mem};
 
 use include_dir::DirEntry;
+use store_builder::{Checkout, Download, FetchSettings, Fetcher, Repository};
 use store_core::{
     Blame, CAHash, Context, Derivation, Error, FileType, HashAlgorithm, Result, STORE_DIR, Source,
     StorePath, Text, build_ca_path, hash_file,
@@ -23,6 +26,9 @@ pub(crate) struct Host {
     /// Work out paths, and add nothing to the store.
     read_only: bool,
     pending: RefCell<Pending>,
+    fetcher: OnceCell<Fetcher>,
+    /// What each call of `fetchGit` gave, so that it gives the same throughout.
+    checkouts: RefCell<HashMap<String, Checkout>>,
 }
 
 /// Derivations and other texts that are not in the store yet. They go there in one batch.
@@ -41,7 +47,8 @@ enum Place {
 
 impl Host {
     pub(crate) fn new(session: Rc<Session>, read_only: bool) -> Self {
-        Self { session, read_only, pending: RefCell::default() }
+        let (pending, fetcher, checkouts) = Default::default();
+        Self { session, read_only, pending, fetcher, checkouts }
     }
 
     /// Writes what evaluation has made so far.
@@ -50,6 +57,13 @@ impl Host {
             return Ok(());
         }
         self.session.store()?.add_texts(&mem::take(&mut *self.pending.borrow_mut()).texts)
+    }
+
+    fn fetcher(&self) -> Result<&Fetcher> {
+        let store = self.session.store()?;
+        let settings =
+            FetchSettings { offline: self.session.is_offline(), read_only: self.read_only };
+        Ok(self.fetcher.get_or_init(|| Fetcher::new(store.clone(), Arc::new(ui::Ui), settings)))
     }
 
     fn add(&self, text: Text) -> StorePath {
@@ -80,9 +94,12 @@ impl Host {
         if path.starts_with(STORE_DIR)
             && let store = self.session.store()?
             && let Some((object, inside)) = store.split_path(path)
-            && store.contains(&object)?
+            && let Some(top) = match self.fetcher.get().and_then(|fetcher| fetcher.held(&object)) {
+                None => store.contains(&object)?.then(|| store.real_path(&object)),
+                held => held,
+            }
         {
-            return Ok(Place::Disk(store.real_path(&object).iter().chain(inside).collect()));
+            return Ok(Place::Disk(top.iter().chain(inside).collect()));
         }
         Ok(Place::Disk(path.to_owned()))
     }
@@ -240,13 +257,22 @@ impl store_eval::Host for Host {
     }
 
     fn fetch_url(&self, request: &UrlRequest) -> HostResult<StorePath> {
-        Err(Error::input(format!("this release cannot fetch {} while evaluating", request.url))
-            .into())
+        let UrlRequest { url, name, unpack, expected } = *request;
+        Ok(self.fetcher()?.url(Download { url, name, unpack, expected })?)
     }
 
     fn fetch_git(&self, request: &GitRequest) -> HostResult<GitTree> {
-        Err(Error::input(format!("this release cannot fetch {} while evaluating", request.url))
-            .into())
+        let GitRequest { submodules, shallow, all_refs, export_ignore, .. } = *request;
+        let (url, name) = (request.url.as_str(), request.name.as_str());
+        let (rev, reference) = (request.rev.as_deref(), request.reference.as_deref());
+        let repository =
+            Repository { url, name, rev, reference, submodules, shallow, all_refs, export_ignore };
+        let checkout = match self.checkouts.borrow_mut().entry(format!("{repository:?}")) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(slot) => slot.insert(self.fetcher()?.git(repository)?).clone(),
+        };
+        let Checkout { path, nar_hash, rev, dirty, rev_count, last_modified } = checkout;
+        Ok(GitTree { path, nar_hash, rev, dirty, rev_count, last_modified })
     }
 
     fn trace(&self, text: &[u8]) {

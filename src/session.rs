@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use store_builder::{Builder, Debian, DebianSettings, LOCK_FILE, Options};
+use store_builder::{Builder, Debian, DebianSettings, FetchUrl, LOCK_FILE, Options};
 use store_core::{Result, Store};
 use store_driver::Accelerator;
 
@@ -55,11 +55,16 @@ impl Session {
         once(&self.builder, || {
             let store = self.store()?;
             let mut builder = Builder::new(store.clone(), self.debian()?.clone(), Arc::new(Ui));
+            builder.add_builtin("fetchurl", FetchUrl { offline: self.is_offline() });
             let Self { accelerator, rerun, .. } = *self;
             let settings = store_driver::Settings { agent: AGENT, accelerator, rerun };
             store_driver::add_builtins(&mut builder, store.clone(), settings);
             Ok(builder)
         })
+    }
+
+    pub(crate) fn is_offline(&self) -> bool {
+        self.settings.offline
     }
 
     /// The nearest lock at or above the entry file within its repository, or else one beside it.

@@ -55,6 +55,27 @@ fn environment(job: &Job<'_>, work: &Path) -> Result<BTreeMap<BString, BString>>
         ("NIX_BUILD_CORES", &cores),
     ];
     let mut environment = BTreeMap::from(defaults.map(|(name, value)| (name.into(), value.into())));
+    match job.derivation.structured_files(&job.outputs)? {
+        Some(files) => {
+            for (variable, file, text) in [
+                ("NIX_ATTRS_JSON_FILE", ".attrs.json", files.json),
+                ("NIX_ATTRS_SH_FILE", ".attrs.sh", files.shell),
+            ] {
+                fs::write(work.join(file), text).at("write", &work.join(file))?;
+                environment.insert(variable.into(), format!("{BUILD_FOLDER}/{file}").into());
+            }
+        }
+        None => environment.extend(plain_attributes(job, work)?),
+    }
+    for name in ["NIX_BUILD_TOP", "TMPDIR", "TEMPDIR", "TMP", "TEMP", "PWD"] {
+        environment.insert(name.into(), BUILD_FOLDER.into());
+    }
+    Ok(environment)
+}
+
+/// One variable for each attribute, or for the file that holds it if it is in `passAsFile`.
+fn plain_attributes(job: &Job<'_>, work: &Path) -> Result<BTreeMap<BString, BString>> {
+    let mut environment = BTreeMap::new();
     let as_files: Vec<_> = job
         .derivation
         .variable("passAsFile")
@@ -71,9 +92,6 @@ fn environment(job: &Job<'_>, work: &Path) -> Result<BTreeMap<BString, BString>>
         } else {
             environment.insert(name.clone(), value.clone());
         }
-    }
-    for name in ["NIX_BUILD_TOP", "TMPDIR", "TEMPDIR", "TMP", "TEMP", "PWD"] {
-        environment.insert(name.into(), BUILD_FOLDER.into());
     }
     Ok(environment)
 }

@@ -1,10 +1,13 @@
 //! Realises derivations: in sandboxes, or through a [`Builtin`].
 //!
 //! [`Builder::realise`] is the entry point. [`Debian`] turns package names into root file systems.
+//! [`Fetcher`] gets what an expression downloads.
 //! This crate knows nothing of the language, and machines reach it only as builtins.
 
 mod command;
+mod compression;
 mod debian;
+mod fetch;
 mod http;
 mod job;
 mod log;
@@ -17,6 +20,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use debian::{Debian, DebianSettings, LOCK_FILE};
+pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository};
 pub use job::{Builtin, Job, Verdict};
 pub use log::tail;
 pub use materialise::materialise;

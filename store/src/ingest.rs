@@ -63,6 +63,17 @@ impl Store {
         Ok(path)
     }
 
+    /// Like [`Self::add_source`] for a source in a scratch folder, which it may take away.
+    pub fn move_source(&self, name: &str, contents: Source) -> Result<StorePath> {
+        let path = contents.store_path(name)?;
+        if !self.contains(&path)? {
+            let address = CAHash::Nar(contents.nar_hash.clone());
+            let info = ObjectInfo::new(path.clone(), &contents, Some(&address));
+            self.register(&[Staged { info, contents }])?;
+        }
+        Ok(path)
+    }
+
     /// Copies a file in under the hash of its bytes.
     pub fn add_file(&self, name: &str, file: &Path) -> Result<StorePath> {
         let address = CAHash::Flat(hash_file(file, HashAlgorithm::Sha256)?);

@@ -18,6 +18,7 @@ mod root;
 mod scratch;
 mod source;
 mod store;
+mod structured;
 mod tree;
 
 pub use derivation::{Derivation, Modulo, Output, Outputs, own_placeholder, upstream_placeholder};

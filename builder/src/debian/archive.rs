@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 use store_core::{Context, Derivation, Result, StorePath, files};
 
+use crate::compression::decompress;
 use crate::{Activity, Builtin, Job, Task, Verdict};
 
 pub(crate) const BUILTIN: &str = "debian-unpack";
@@ -102,14 +103,4 @@ fn each_member(
         each(&name, &mut member)?;
     }
     Ok(())
-}
-
-fn decompress<'a>(suffix: &str, input: &'a mut dyn Read) -> io::Result<Box<dyn Read + 'a>> {
-    Ok(match suffix {
-        "" => Box::new(input),
-        ".xz" => Box::new(liblzma::read::XzDecoder::new_multi_decoder(input)),
-        ".zst" => Box::new(zstd::Decoder::new(input)?),
-        ".gz" => Box::new(flate2::read::MultiGzDecoder::new(input)),
-        _ => return Err(io::Error::other(format!("its compression ({suffix}) is not supported"))),
-    })
 }

@@ -1,0 +1,54 @@
+//! Nix's `builtin:fetchurl`, the builder behind `<nix/fetchurl.nix>`.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+
+use store_core::{Context, Derivation, Error, Output, Result, files};
+
+use super::layout::{Layout, damaged, expansion_limit};
+use super::{nar, url};
+use crate::compression::decompress;
+use crate::{Activity, Builtin, Job, Task, Verdict};
+
+/// Downloads `url`. With `unpack` that is a NAR, or one compressed with xz.
+pub struct FetchUrl {
+    /// Use no network.
+    pub offline: bool,
+}
+
+impl Builtin for FetchUrl {
+    fn task(&self, derivation: &Derivation) -> Task {
+        Task { activity: Activity::Download { bytes: 0 }, name: derivation.name.clone() }
+    }
+
+    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+        if !matches!(job.derivation.outputs.get("out"), Some(Output::Fixed(_))) {
+            return Err(Error::input("a download needs a hash"));
+        }
+        let is_set = |name| job.derivation.variable(name) == Some(b"1");
+        let (url, target) = (job.text("url")?, job.output("out")?);
+        let mut body = url::open(url, self.offline)?;
+        if is_set("unpack") {
+            let scratch = job.store.scratch()?;
+            let archive = scratch.join("archive");
+            url::save(url, &mut body, &archive)?;
+            unpack(&archive, if url.ends_with(".xz") { ".xz" } else { "" }, &target)
+                .map_err(|error| error.during(format!("cannot unpack {}", url::shown(url))))?;
+        } else {
+            url::save(url, &mut body, &target)?;
+        }
+        // Changing the mode of a link would change that of whatever it leads to.
+        if is_set("executable") && !target.is_symlink() {
+            files::set_mode(&target, 0o755)?;
+        }
+        Ok(Verdict::Passed)
+    }
+}
+
+fn unpack(archive: &Path, suffix: &str, target: &Path) -> Result<()> {
+    let mut file = File::open(archive).at("read", archive)?;
+    let limit = expansion_limit(file.metadata().at("read", archive)?.len());
+    let stream = BufReader::new(decompress(suffix, &mut file).map_err(damaged)?);
+    nar::unpack(stream, &mut Layout::new(target, limit))
+}
