@@ -3,7 +3,11 @@
 mod building;
 mod commands;
 mod debian;
+mod differential;
+mod fetching;
+mod git;
 mod greet;
 mod machines;
+mod repl;
 mod specs;
 mod support;

@@ -1,6 +1,7 @@
 //! A folder to run `store` in, and what it printed.
 
 mod fixture;
+mod nix;
 mod server;
 
 use std::ffi::OsStr;
@@ -96,6 +97,15 @@ impl Project {
             command.env("STORE_MIRRORS", DEAD_MIRROR);
         }
         command
+    }
+
+    /// Runs a script that has to succeed, in which Git can commit, and returns what it printed.
+    pub(crate) fn shell(&self, script: &str) -> String {
+        let mut shell = self.program("sh");
+        for (role, date) in [("AUTHOR", "1600000000 +0000"), ("COMMITTER", "1700000000 +0200")] {
+            shell.env(format!("GIT_{role}_NAME"), "Ada").env(format!("GIT_{role}_DATE"), date);
+        }
+        Run::of(shell.env("EMAIL", "ada@example.invalid").args(["-ec", script])).succeeds().stdout
     }
 
     pub(crate) fn command(&self, args: &[&str]) -> Command {

@@ -11,5 +11,6 @@ with pkgs;
   (rootWith [ zlib1g-dev ])
   (rootWith [ python3 passwd fping ])
   (rootWith [ postgresql ])
+  ((import <store/pkgs/debian.nix>).tree { name = "nix"; packages = "nix-bin"; })
   (runTest { testScript = ""; })
 ]

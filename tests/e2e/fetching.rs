@@ -1,0 +1,288 @@
+//! `fetchurl`, `fetchTarball`, `<nix/fetchurl.nix>`, and building while evaluating.
+
+use std::fs;
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use store_core::{HashAlgorithm, Source, hash_bytes};
+use tar::EntryType;
+
+use crate::differential::{all_fail, all_succeed};
+use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_sound, nonce};
+
+const WRONG_HASH: &str = "sha256-AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
+
+/// The type, the name, and the contents or target of an entry. Names are written unchecked.
+type Member<'a> = (EntryType, &'a str, &'a str);
+
+fn tar(members: &[Member]) -> Vec<u8> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for &(kind, name, text) in members {
+        let mut header = tar::Header::new_gnu();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        let is_link = matches!(kind, EntryType::Link | EntryType::Symlink);
+        if is_link {
+            header.set_link_name(text).unwrap();
+        }
+        let contents = if is_link { "" } else { text };
+        header.set_entry_type(kind);
+        header.set_mode(if name.ends_with("run") { 0o744 } else { 0o655 });
+        header.set_size(contents.len() as u64);
+        header.set_cksum();
+        archive.append(&header, contents.as_bytes()).unwrap();
+    }
+    archive.into_inner().unwrap()
+}
+
+fn library() -> Vec<u8> {
+    tar(&[
+        (EntryType::XGlobalHeader, "pax_global_header", "13 comment=a\n"),
+        (EntryType::Regular, "./lib-1/default.nix", "0"),
+        (EntryType::Regular, "lib-1/bin/run", "#!/bin/sh\n"),
+        (EntryType::Directory, "lib-1/empty é/", ""),
+        (EntryType::Link, "lib-1/again", "lib-1/bin/run"),
+        (EntryType::Symlink, "lib-1/link", "/no/where"),
+        (EntryType::Regular, "lib-1/default.nix", "42"),
+    ])
+}
+
+fn eval(project: &Project, flags: &[&str], text: &str) -> Run {
+    Run::of(project.command(&["eval"]).args(flags).args(["-E", text]))
+}
+
+/// Serves `library` under every name, and counts the requests.
+fn counting_server() -> (Server, impl Fn() -> usize) {
+    let count = Arc::new(AtomicUsize::new(0));
+    let counter = count.clone();
+    let server = Server::new(move |_| {
+        counter.fetch_add(1, Ordering::SeqCst);
+        Some(library())
+    });
+    (server, move || count.load(Ordering::SeqCst))
+}
+
+#[test]
+fn files_and_archives_get_nixs_paths() {
+    let (project, plain) = (Project::empty(), library());
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    let mut bzip2 = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::fast());
+    gzip.write_all(&plain).and(bzip2.write_all(&plain)).unwrap();
+    let mut zip = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
+    let options = zip::write::SimpleFileOptions::default();
+    zip.start_file("top/run", options.unix_permissions(0o755)).unwrap();
+    zip.write_all(b"text").unwrap();
+    zip.add_symlink("top/link", "run", options)
+        .and(zip.add_directory("top/empty", options))
+        .unwrap();
+    let archives = [
+        ("a.tar.gz", gzip.finish().unwrap()),
+        ("a.tar.bz2", bzip2.finish().unwrap()),
+        ("a.tar.xz", liblzma::encode_all(&plain[..], 1).unwrap()),
+        ("no-suffix", zstd::encode_all(&plain[..], 1).unwrap()),
+        ("a.tar", plain),
+        ("a.zip", zip.finish().unwrap().into_inner()),
+        ("one.tar", tar(&[(EntryType::Regular, "only", "")])),
+        ("two.tar", tar(&[(EntryType::Regular, "a/x", ""), (EntryType::Regular, "/b/x", "")])),
+    ];
+    let server = Server::of_folder(&project.folder);
+    let local = project.folder.to_str().unwrap().replace(' ', "%20").replace('é', "%C3%A9");
+    let mut cases = vec![format!(r#"import (fetchTarball "{}/a.tar")"#, server.url)];
+    for (name, bytes) in archives {
+        project.write(name, bytes);
+        for url in [format!("{}/{name}", server.url), format!("file://{local}/{name}")] {
+            cases.push(format!(
+                r#"let url = "{url}"; in [ (fetchurl url) (fetchTarball url)
+                (fetchurl {{ inherit url; name = "n"; sha256 = hashFile "sha256" ./{name}; }})
+                (getContext (fetchTarball {{ inherit url; name = "n"; }})) ]"#
+            ));
+        }
+    }
+    assert_eq!(all_succeed(&project, &cases)[0], "42");
+    assert_sound(&project.root);
+}
+
+#[test]
+fn what_the_store_has_is_not_downloaded_again() {
+    let (project, (server, requests)) = (Project::empty(), counting_server());
+    let unpinned = format!(r#"fetchTarball "{}/a""#, server.url);
+    eval(&project, &["--offline"], &unpinned).fails(3, &["--offline", "/a has to be downloaded"]);
+    let path = eval(&project, &["--raw"], &unpinned).succeeds().stdout;
+    for flags in [&["--raw"][..], &["--raw", "--offline"]] {
+        assert_eq!(eval(&project, flags, &unpinned).succeeds().stdout, path);
+    }
+    let real = project.root.join(path.strip_prefix("/nix/").unwrap());
+    let hash = Source::read(&real, None).unwrap().nar_hash.to_sri_string();
+    let pinned = format!(r#"fetchTarball {{ url = "{}/b"; sha256 = "{hash}"; }}"#, server.url);
+    assert_eq!(eval(&project, &["--raw", "--pure"], &pinned).succeeds().stdout, path);
+    assert_eq!(requests(), 1);
+
+    // After an hour, only --offline makes do with the earlier answer.
+    for note in fs::read_dir(project.root.join("cache/fetched")).unwrap().flatten() {
+        fs::File::open(note.path()).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    }
+    eval(&project, &["--offline"], &unpinned).succeeds();
+    assert_eq!(requests(), 1);
+    eval(&project, &[], &unpinned).succeeds();
+    assert_eq!(requests(), 2);
+}
+
+#[test]
+fn read_only_reads_a_download_and_keeps_nothing() {
+    let (project, (server, requests)) = (Project::empty(), counting_server());
+    let text = format!(
+        r#"let url = "{}/a"; in [ (import (fetchTarball url)) (fetchTarball url)
+        (builtins.fetchurl url) (builtins.hashFile "md5" (builtins.fetchurl url)) ]"#,
+        server.url
+    );
+    let value = eval(&project, &["--read-only"], &text).succeeds().stdout;
+    assert_eq!(requests(), 2);
+    for folder in ["store", "tmp"] {
+        assert_eq!(fs::read_dir(project.root.join(folder)).unwrap().count(), 0);
+    }
+    assert_eq!(eval(&project, &[], &text).succeeds().stdout, value);
+}
+
+#[test]
+fn a_failed_download_says_whose_fault_it_is() {
+    let project = Project::empty();
+    project.write("page", "<html>".repeat(200)).write("a.tar", library());
+    let server = Server::of_folder(&project.folder);
+    let (url, secret) = (&server.url, DEAD_MIRROR.replace("//", "//me:secret@"));
+    let cases = [
+        (format!(r#"fetchurl {{ url = "{url}/page"; sha256 = "{WRONG_HASH}"; }}"#), 1, WRONG_HASH),
+        (
+            format!(r#"fetchTarball {{ url = "{url}/a.tar"; sha256 = "{WRONG_HASH}"; }}"#),
+            1,
+            "mismatch",
+        ),
+        (format!(r#"fetchurl "{url}/none""#), 1, "answers 404"),
+        (format!(r#"fetchurl "{secret}""#), 3, DEAD_MIRROR),
+        (format!(r#"fetchTarball "{url}/page""#), 1, "not a zip or tar archive"),
+        (r#"fetchurl "file:///no/where""#.into(), 2, "cannot read /no/where"),
+        (r#"fetchurl "page""#.into(), 2, "must start with http://"),
+    ];
+    for (text, status, part) in &cases {
+        let run = eval(&project, &[], &format!("builtins.{text}")).fails(*status, &[part]);
+        assert!(!run.stderr.contains("secret"), "{}", run.stderr);
+    }
+    assert_eq!(fs::read_dir(project.root.join("store")).unwrap().count(), 0);
+    all_fail(&project, &cases.map(|(text, ..)| text));
+}
+
+#[test]
+fn an_archive_writes_nothing_outside_its_folder_and_within_a_limit() {
+    use EntryType::{Fifo, Link, Regular, Symlink};
+
+    let project = Project::empty();
+    let server = Server::of_folder(&project.folder);
+    let outside = project.write("outside/kept", "kept").path("outside");
+    let outside = outside.to_str().unwrap();
+    let mut huge = tar::Header::new_gnu();
+    huge.set_path("huge").unwrap();
+    huge.set_mode(0o644);
+    huge.set_size(2 << 30);
+    huge.set_cksum();
+    let mut altered = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
+    altered.write_all(&tar(&[(Regular, "a", "text")])).unwrap();
+    let altered = bstr::ByteSlice::replace(&altered.finish().unwrap()[..], "text", "next");
+    for (archive, problem) in [
+        (altered, "it is damaged"),
+        (tar(&[(Regular, "a/../../new", "")]), "leads out of it"),
+        (tar(&[(Symlink, "a", outside), (Regular, "a/new", "")]), "'a' is a link or file"),
+        (tar(&[(Symlink, "a", outside), (Link, "b", "a/kept")]), "not an earlier file"),
+        (tar(&[(Regular, "a/b", ""), (Symlink, "a", outside)]), "both a folder and a file"),
+        (tar(&[(Fifo, "a", "")]), "not a file, a folder or a link"),
+        (tar(&[(Regular, "a", "text")])[..514].to_vec(), "cut short"),
+        (huge.as_bytes().to_vec(), "limit of 1024 MiB"),
+    ] {
+        project.write("a.tar", archive);
+        eval(&project, &[], &format!(r#"fetchTarball "{}/a.tar""#, server.url))
+            .fails(1, &[problem]);
+    }
+    // A file takes the place of a link, and is not written through it.
+    project.write("a.tar", tar(&[(Symlink, "a", &format!("{outside}/kept")), (Regular, "a", "1")]));
+    let text = format!(r#"import (fetchTarball "{}/a.tar" + "/a")"#, server.url);
+    assert_eq!(eval(&project, &[], &text).succeeds().stdout, "1\n");
+    assert_eq!(project.read("outside/kept"), "kept");
+    assert_eq!(fs::read_dir(outside).unwrap().count(), 1);
+}
+
+#[test]
+fn nixs_own_fetchurl_builds_files_programs_and_trees() {
+    let project = Project::empty();
+    project.write("tree/a/b", "b").write("tree/c", "").write("run", "#!/bin/sh\n");
+    project.shell("chmod +x run tree/c; ln -s a tree/link");
+    let nar = project.nix("nix-store").args(["--dump", "tree"]).output().unwrap().stdout;
+    project.write("tree.nar.xz", liblzma::encode_all(&nar[..], 1).unwrap());
+    let server = Server::of_folder(&project.folder);
+    let of_nar = |name| Source::read(&project.path(name), None).unwrap().nar_hash.to_sri_string();
+    let fetch = |file: &str, hash: &str, rest: &str| {
+        let url = &server.url;
+        format!(r#"import <nix/fetchurl.nix> {{ url = "{url}/{file}"; hash = "{hash}"; {rest} }}"#)
+    };
+    let flat = hash_bytes(HashAlgorithm::Sha512, b"#!/bin/sh\n").to_sri_string();
+    project.store(&["build", "--offline", "-E", &fetch("run", &flat, "")]).fails(3, &["--offline"]);
+    project.store(&["build", "-E", &fetch("run", WRONG_HASH, "")]).fails(1, &["hash mismatch"]);
+    let not_a_nar = fetch("run", WRONG_HASH, "unpack = true;");
+    project.store(&["build", "-E", &not_a_nar]).fails(1, &["not a Nix archive"]);
+    for (text, file, contents) in [
+        (fetch("run", &flat, ""), "result", "#!/bin/sh\n"),
+        (fetch("run", &of_nar("run"), "executable = true;"), "result", "#!/bin/sh\n"),
+        (fetch("tree.nar.xz", &of_nar("tree"), "unpack = true;"), "result/link/b", "b"),
+    ] {
+        project.store(&["build", "-E", &text]).succeeds();
+        assert_eq!(project.read(file), contents);
+    }
+}
+
+#[test]
+fn an_expression_imports_what_a_derivation_builds() {
+    let project = Project::with_packages();
+    let head = format!(
+        r#"let
+          floating = pkgs.runCommand "made" {{ nonce = "{0}"; }} "mkdir $out; echo 'a: a + 1' > $out/default.nix";
+          plain = script: derivation {{
+            name = "plain"; nonce = "{0}"; system = builtins.currentSystem;
+            builder = "/bin/sh"; args = [ "-c" script ];
+          }};
+        in"#,
+        nonce()
+    );
+    let text = format!(
+        r#"{head} [ (import floating (import (plain "echo 41 > $out"))) (builtins.readDir floating) ]"#
+    );
+    eval(&project, &["--read-only"], &text).fails(2, &["--read-only forbids building"]);
+    let first = eval(&project, &[], &text).succeeds();
+    assert_eq!(first.stdout, "[ 42 { \"default.nix\" = \"regular\"; } ]\n");
+    assert!(first.work().contains(&"building made") && first.work().contains(&"building plain"));
+    let second = eval(&project, &[], &text).succeeds();
+    assert!(second.work().is_empty() && second.stdout == first.stdout);
+    let failing = format!(r#"{head} builtins.tryEval (import (plain "echo oh no; exit 3"))"#);
+    eval(&project, &[], &failing).fails(1, &["building plain failed", "oh no"]);
+}
+
+#[test]
+fn structured_attributes_reach_the_builder_as_files() {
+    let project = Project::with_packages();
+    let text = format!(
+        r#"derivation {{
+          name = "structured"; nonce = "{}"; system = builtins.currentSystem; builder = "/bin/bash";
+          __structuredAttrs = true; __contentAddressed = true; outputs = [ "out" "dev" ];
+          list = [ "it's" 2 ]; set.a = true; deep = [ [ (builtins.placeholder "dev") ] ];
+          args = [ "-c" ''
+            seen="''${{name-no}} ''${{__json-variables}}"; . "$NIX_ATTRS_SH_FILE"
+            echo "$seen ''${{list[0]}} ''${{#list[@]}} ''${{set[a]}} ''${{deep-flat}}" > "''${{outputs[dev]}}"
+            /bin/cp "$NIX_ATTRS_JSON_FILE" "''${{outputs[out]}}"
+          '' ];
+        }}"#,
+        nonce()
+    );
+    let built = project.store(&["build", "--json", "-E", &text]).succeeds().json();
+    assert_eq!(project.read("result-dev"), "no variables it's 2 1 flat\n");
+    let seen: serde_json::Value = serde_json::from_str(&project.read("result")).unwrap();
+    let paths = &built[0]["outputs"];
+    assert_eq!(seen["outputs"]["out"], paths["out"]["path"]);
+    assert_eq!(seen["deep"][0][0], paths["dev"]["path"]);
+    assert_eq!(seen["list"], serde_json::json!(["it's", 2]));
+}

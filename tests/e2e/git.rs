@@ -1,0 +1,206 @@
+//! `fetchGit`, beside Nix.
+
+use std::fs;
+
+use crate::differential::{all_fail, all_succeed};
+use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_sound};
+
+/// Three commits on `main` and one on `side`, in `repo` and in its bare copy `bare.git`.
+const HISTORY: &str = r#"
+    git init -qb main repo; cd repo
+    mkdir -p bin docs/deep hollow notes; echo 1 > default.nix; echo '$Format:%H$' > subst
+    touch bin/run docs/deep/a hollow/a.tmp notes/a ./-dash 'é "b"'; chmod +x bin/run; ln -s bin link
+    printf 'a\nb\n' > text; git add .; git commit -qm one
+    printf '%s\n' '/docs export-ignore' '*.tmp export-ignore' 'notes/ export-ignore' \
+        'subst export-subst' 'text eol=crlf' > .gitattributes
+    git add .; git commit -qm two; git tag -am tag annotated; git tag light
+    git checkout -qb side; echo 3 > default.nix; git commit -qam side; git checkout -q main
+    echo 2 > default.nix; git commit -qam three; touch untracked
+    git clone -q --bare . ../bare.git; git -C ../bare.git update-server-info
+"#;
+
+/// Nix cannot take a repository whose path has an accent, so these lie apart from the project.
+struct Repositories {
+    project: Project,
+    folder: tempfile::TempDir,
+    server: Server,
+}
+
+impl Repositories {
+    fn new(script: &str) -> Self {
+        let (project, folder) = (Project::empty(), tempfile::tempdir().unwrap());
+        let top = folder.path().to_owned();
+        // Git's "dumb" protocol needs no more than files.
+        let server = Server::new(move |path| fs::read(top.join(path.split('?').next()?)).ok());
+        let repositories = Self { project, folder, server };
+        repositories.shell(HISTORY);
+        repositories.shell(script);
+        repositories
+    }
+
+    fn shell(&self, script: &str) -> String {
+        self.project.shell(&format!("cd '{}'; {script}", self.folder.path().display()))
+    }
+
+    /// Fills in `TOP`, `HTTP`, and the commits `TAGGED` and `SIDE`.
+    fn cases<const N: usize>(&self, cases: [&str; N]) -> [String; N] {
+        let [tagged, side] =
+            ["light", "side"].map(|name| self.shell(&format!("git -C repo rev-parse {name}")));
+        cases.map(|case| {
+            let case = case.replace("TAGGED", tagged.trim()).replace("SIDE", side.trim());
+            let case = case.replace("HTTP", &self.server.url);
+            let case = case.replace("TOP", self.folder.path().to_str().unwrap());
+            format!("fetchGit {case}")
+        })
+    }
+
+    fn eval(&self, flags: &[&str], case: &str) -> Run {
+        let [text] = self.cases([case]);
+        Run::of(self.project.command(&["eval"]).args(flags).args(["-E", &text]))
+    }
+}
+
+#[test]
+fn local_commits_have_nixs_paths_and_attributes() {
+    let repositories = Repositories::new("git clone -q --depth 1 \"file://$PWD/repo\" cut");
+    let cases = repositories.cases([
+        "TOP/repo",
+        r#"{ url = "file://TOP/repo"; name = "named"; exportIgnore = false; }"#,
+        r#"{ url = TOP/repo; ref = "HEAD"; }"#,
+        r#"{ url = TOP/repo; ref = "side"; shallow = true; }"#,
+        r#"{ url = TOP/repo; ref = "annotated"; }"#,
+        r#"{ url = TOP/repo; rev = "TAGGED"; }"#,
+        r#"{ url = TOP/cut; ref = "main"; shallow = true; }"#,
+    ]);
+    all_succeed(&repositories.project, &cases);
+}
+
+#[test]
+fn fetched_commits_have_nixs_paths_and_attributes() {
+    let repositories = Repositories::new("");
+    let cases = repositories.cases([
+        "TOP/bare.git",
+        r#"{ url = "file://TOP/bare.git"; ref = "side"; shallow = true; }"#,
+        r#"{ url = TOP/bare.git; ref = "refs/tags/light"; }"#,
+        r#"{ url = TOP/bare.git; rev = "SIDE"; exportIgnore = false; }"#,
+        r#""HTTP/bare.git""#,
+        r#"{ url = "HTTP/bare.git"; rev = "SIDE"; allRefs = true; }"#,
+        r#"{ url = "HTTP/bare.git"; ref = "refs/tags/annotated"; }"#,
+    ]);
+    all_succeed(&repositories.project, &cases);
+    assert_sound(&repositories.project.root);
+}
+
+#[test]
+fn work_trees_have_nixs_paths_and_attributes() {
+    let repositories = Repositories::new(
+        "for name in edited staged deleted; do git clone -q repo $name; done
+        echo 9 > edited/default.nix; touch staged/new; git -C staged add new; rm -r deleted/bin
+        git -C repo worktree add -q ../linked side
+        git init -q unborn; git init -q first; touch first/a; git -C first add a",
+    );
+    let names = ["edited", "staged", "deleted", "linked", "unborn", "first"];
+    let paths = names.map(|name| format!("TOP/{name}"));
+    let values =
+        all_succeed(&repositories.project, &repositories.cases(paths.each_ref().map(|p| &**p)));
+    assert!(values[0].to_string().contains("-dirty"), "{}", values[0]);
+    let run = repositories.eval(&[], "TOP/edited").succeeds();
+    assert!(run.stderr.contains("not committed"), "{}", run.stderr);
+}
+
+#[test]
+fn submodules_have_nixs_paths_and_attributes() {
+    let repositories = Repositories::new(
+        "git init -qb main outer; cd outer; echo 0 > a
+        git -c protocol.file.allow=always submodule -q add ../bare.git deps/inner
+        git add .; git commit -qm outer; cd ..
+        git clone -q --bare outer outer.git; git -C outer.git update-server-info
+        cp -a outer dirty; echo 9 > dirty/deps/inner/default.nix",
+    );
+    let work_trees = repositories.cases([
+        "TOP/outer",
+        "TOP/dirty",
+        "{ url = TOP/outer; submodules = true; }",
+        "{ url = TOP/dirty; submodules = true; }",
+    ]);
+    // Apart, since Nix takes a clean work tree for its commit once it has seen either.
+    all_succeed(&Project::empty(), &work_trees);
+    let commits = repositories.cases([
+        r#"{ url = TOP/outer; ref = "main"; }"#,
+        r#"{ url = TOP/outer; ref = "main"; submodules = true; }"#,
+        r#"{ url = "HTTP/outer.git"; submodules = true; }"#,
+    ]);
+    let values = all_succeed(&repositories.project, &commits);
+    // Nix cannot resolve a relative URL against a bare repository on this host.
+    let bare = repositories.eval(&[], "{ url = TOP/outer.git; submodules = true; }").succeeds();
+    assert_eq!(values.last().unwrap(), bare.stdout.trim_end());
+
+    repositories.shell(
+        "cd outer; git config -f .gitmodules submodule.deps/inner.url \"$PWD/../repo\"
+        git commit -qam local; git push -q ../outer.git main:local; git -C ../outer.git update-server-info",
+    );
+    let case = r#"{ url = "HTTP/outer.git"; ref = "local"; submodules = true; }"#;
+    repositories.eval(&[], case).fails(2, &["submodule 'deps/inner'", "may not name the local"]);
+}
+
+#[test]
+fn what_cannot_be_fetched_is_explained() {
+    let repositories = Repositories::new("git clone -q --depth 1 \"file://$PWD/repo\" cut");
+    let absent = format!("rev = \"{}\";", "1".repeat(40));
+    let cases = [
+        (r#"{ url = TOP/repo; ref = "none"; }"#, 2, "no branch or tag 'none'"),
+        (r#"{ url = TOP/repo; ref = "main~1"; }"#, 2, "cannot name a branch"),
+        (r#"{ url = TOP/bare.git; ref = "light"; }"#, 2, "refs/tags/NAME"),
+        (&format!("{{ url = TOP/repo; {absent} }}"), 2, "has no commit 1111"),
+        (&format!("{{ url = TOP/bare.git; {absent} }}"), 2, "allRefs"),
+        (r#"{ url = TOP/cut; ref = "main"; }"#, 2, "shallow = true"),
+        ("{ url = TOP/repo; submodules = true; exportIgnore = true; }", 2, "does not go with"),
+        ("TOP/repo/bin", 2, "not appear to be a git repository"),
+        (&format!("\"{DEAD_MIRROR}\""), 3, DEAD_MIRROR),
+    ];
+    for (case, status, part) in cases {
+        repositories.eval(&[], case).fails(status, &[part]);
+    }
+    all_fail(&repositories.project, &repositories.cases(cases.map(|(case, ..)| case)));
+    let mut without_git = repositories.project.command(&["eval", "-E", "fetchGit ./."]);
+    Run::of(without_git.env("PATH", "/no/where")).fails(3, &["git is not installed"]);
+}
+
+#[test]
+fn text_that_looks_like_an_option_stays_text() {
+    let repositories = Repositories::new("git -C bare.git update-ref refs/heads/--all side");
+    let run = repositories.eval(&[], r#"{ url = TOP/bare.git; ref = "--all"; }"#).succeeds();
+    assert!(run.stdout.contains(repositories.shell("git -C repo rev-parse side").trim()));
+    repositories.eval(&[], r#"{ url = TOP/repo; ref = "--all"; }"#).fails(2, &["no branch or tag"]);
+    repositories.eval(&[], r#""--upload-pack=touch marker""#).fails(2, &["not appear to be"]);
+    repositories.eval(&[], r#""ext::touch marker""#).fails(2, &["not allowed"]);
+    assert!(!repositories.project.path("marker").exists());
+}
+
+#[test]
+fn offline_uses_what_was_fetched_and_read_only_keeps_nothing() {
+    let repositories = Repositories::new("");
+    let (remote, project) = (r#""HTTP/bare.git""#, &repositories.project);
+    repositories.eval(&["--offline"], remote).fails(3, &["--offline"]);
+    for case in repositories.cases([remote, "TOP/repo"]) {
+        let text = format!(
+            r#"let t = {case}; in [ (import t) (builtins.pathExists "${{t}}/untracked") ]"#
+        );
+        let run = project.store(&["eval", "--read-only", "-E", &text]).succeeds();
+        assert_eq!(run.stdout, "[ 2 false ]\n");
+    }
+    assert_eq!(fs::read_dir(project.root.join("store")).unwrap().count(), 0);
+    let fetched = repositories.eval(&[], remote).succeeds().stdout;
+    repositories.shell("rm -r bare.git");
+    assert_eq!(repositories.eval(&["--offline"], remote).succeeds().stdout, fetched);
+    repositories.eval(&["--offline"], r#"{ url = "HTTP/bare.git"; rev = "TAGGED"; }"#).succeeds();
+}
+
+#[test]
+fn a_repository_may_lie_in_a_folder_of_any_name() {
+    let project = Project::empty();
+    project.shell(HISTORY);
+    let text =
+        r#"map (url: import (fetchGit url)) [ ./repo ./bare.git { url = ./repo; ref = "side"; } ]"#;
+    assert_eq!(project.store(&["eval", "-E", text]).succeeds().stdout, "[ 2 2 3 ]\n");
+}

@@ -1,0 +1,128 @@
+//! `store repl`, from a pipe and on a terminal.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::process::Stdio;
+use std::sync::{Arc, Mutex};
+
+use crate::support::{Project, Run, eventually, nonce};
+
+fn repl(project: &Project, args: &[&str], input: &str) -> Run {
+    let input = File::open(project.write("input", input).path("input")).unwrap();
+    Run::of(project.command(&["repl"]).args(args).stdin(input))
+}
+
+#[test]
+fn entries_bind_print_and_span_lines() {
+    let input = "x = 1\nx = x + 1;\nx == 2\n# a comment\n\nlazy = throw \"never\"\nf = a:\n  a * x\n\
+                 { a = f 3;\n  b.c = [ 1 ]; }\n:p { b.c = [ 1 ]; }\n:p ''\n  a\n\n  b''\n:t f\n\
+                 :a { y = 5; }\nlib.optional true y\n:q\nx";
+    let expected =
+        "true\n{ a = 6; b = { ... }; }\n{ b = { c = [ 1 ]; }; }\na\n\nb\na function\n[ 5 ]\n";
+    assert_eq!(repl(&Project::empty(), &[], input).succeeds().stdout, expected);
+}
+
+#[test]
+fn an_error_is_shown_and_the_next_entry_runs() {
+    let run = repl(&Project::empty(), &[], "a = nope\n:x\n:l\n:l none.nix\n1 / 0\n7\n(1 +");
+    let parts =
+        ["'nope'", "no command :x", "usage: :l FILE", "none.nix", "by zero", "end of input"];
+    assert_eq!(run.fails(2, &parts).stdout, "7\n");
+}
+
+#[test]
+fn files_are_loaded_and_read_again() {
+    let project = Project::empty();
+    project
+        .write("default.nix", "{ lib, n }: { a = lib.optionalString true n; }")
+        .write("my file.nix", "{ b = 1; }");
+    let mut command = project.command(&["repl", ".", "--argstr", "n", "X"]);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut child = command.spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    let mut ask = |text: &str| {
+        writeln!(child.stdin.as_ref().unwrap(), "{text}").unwrap();
+        lines.next().unwrap().unwrap()
+    };
+    assert_eq!(ask(":l my file.nix\nc = b + 1\n[ a c ]"), r#"[ "X" 2 ]"#);
+    project.write("my file.nix", "{ b = 10; }");
+    assert_eq!(ask(":r\n[ a c ]"), r#"[ "X" 11 ]"#);
+    project.write("my file.nix", "{");
+    assert_eq!(ask(":r\nc"), "11");
+    assert_eq!(child.wait().unwrap().code(), Some(2));
+}
+
+#[test]
+fn a_derivation_is_built() {
+    let input = format!("d = pkgs.runCommand \"d\" {{ }} \"echo {} > $out\"\n:t d\n:b d", nonce());
+    let project = Project::with_packages();
+    let run = repl(&project, &[], &input).succeeds();
+    let path = run.stdout.strip_prefix("a derivation\nout -> ").unwrap().trim_end();
+    assert!(input.contains(project.read(path).trim_end()) && run.work().contains(&"building d"));
+}
+
+/// The user's end, and the program's.
+fn pseudo_terminal() -> (File, File) {
+    let user = File::options().read(true).write(true).open("/dev/ptmx").unwrap();
+    let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
+    // SAFETY: neither call takes a pointer, and the second returns a descriptor that nothing owns.
+    unsafe {
+        assert_eq!(libc::unlockpt(user.as_raw_fd()), 0);
+        let program = libc::ioctl(user.as_raw_fd(), libc::TIOCGPTPEER, flags);
+        assert!(program >= 0, "{}", std::io::Error::last_os_error());
+        (user, File::from_raw_fd(program))
+    }
+}
+
+/// Types each text once the prompt is there, waits for its answer, and ends with Ctrl-D.
+fn on_terminal(project: &Project, dialogue: &[(&str, &str)]) {
+    let (mut keyboard, terminal) = pseudo_terminal();
+    let end = || terminal.try_clone().unwrap();
+    let mut command = project.command(&["repl"]);
+    command.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end());
+    let mut child = command.spawn().unwrap();
+    drop((command, terminal));
+    let screen = Arc::new(Mutex::new(String::new()));
+    let (mut output, shown) = (keyboard.try_clone().unwrap(), screen.clone());
+    std::thread::spawn(move || {
+        let mut bytes = [0; 4096];
+        while let Ok(length @ 1..) = output.read(&mut bytes) {
+            *shown.lock().unwrap() += &String::from_utf8_lossy(&bytes[..length]);
+        }
+    });
+    // The editor turns bracketed paste on when it starts to read a line.
+    let answered = |answer: &str| {
+        eventually(&format!("{answer:?} is shown, and then a prompt"), || {
+            let mut screen = screen.lock().unwrap();
+            let done = screen.split_once(answer).is_some_and(|(_, rest)| rest.contains("[?2004h"));
+            if done {
+                screen.clear();
+            }
+            done
+        });
+    };
+    answered("");
+    for (keys, answer) in dialogue {
+        keyboard.write_all(keys.as_bytes()).unwrap();
+        answered(answer);
+    }
+    keyboard.write_all(b"\x04").unwrap();
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn a_terminal_has_completion_history_and_ctrl_c() {
+    let project = Project::empty();
+    on_terminal(
+        &project,
+        &[
+            ("[ (\r", ""),
+            ("1 +\x03", ""),
+            ("numbers = { \"g++\" = 1200; }\r", ""),
+            ("numb\t.g\t + builtins.stringLen\t \"abc\"\r", "1203\r\n"),
+            ("4000 + 321\r", "4321\r\n"),
+        ],
+    );
+    on_terminal(&project, &[("\x1b[A\r", "4321\r\n")]);
+}
