@@ -13,13 +13,13 @@ use store_core::{Context, Result, files};
 /// The process's scratch area. Whoever holds the lock decides how the process ends.
 static SCRATCH: Mutex<Option<PathBuf>> = Mutex::new(None);
 
-/// The signals that ask a program to end, unless its caller has them ignored, as `nohup` does.
+/// The signals that ask a program to end. A hangup that `nohup` has had ignored stays so.
 pub(crate) fn signals() -> Result<Signals> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
-    let is_heeded = |signal: &i32| ignored & 1 << (signal - 1) == 0;
-    Signals::new([SIGINT, SIGTERM, SIGHUP].into_iter().filter(is_heeded)).to("handle signals")
+    let hangup = (ignored & (1 << (SIGHUP - 1)) == 0).then_some(SIGHUP);
+    Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup)).to("handle signals")
 }
 
 /// From now on, an interrupt stops every sandbox and removes `scratch` before the process dies.
