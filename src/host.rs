@@ -21,6 +21,9 @@ use store_eval::{GitRequest, GitTree, HostResult, PathFilter, SourceRequest, Url
 use crate::session::Session;
 use crate::{library, realise, ui};
 
+/// So many pending texts are written at once, so that a large graph does not stay in memory.
+const BATCH: usize = 16_384;
+
 pub(crate) struct Host {
     pub session: Rc<Session>,
     /// Work out paths, and add nothing to the store.
@@ -31,7 +34,7 @@ pub(crate) struct Host {
     checkouts: RefCell<HashMap<String, Checkout>>,
 }
 
-/// Derivations and other texts that are not in the store yet. They go there in one batch.
+/// Derivations and other texts that are not in the store yet. They go there in batches.
 #[derive(Default)]
 struct Pending {
     texts: Vec<Text>,
@@ -221,6 +224,9 @@ impl store_eval::Host for Host {
         aterm: Vec<u8>,
     ) -> HostResult<()> {
         self.add(Text::of_derivation(path.clone(), &derivation, aterm));
+        if self.pending.borrow().texts.len() >= BATCH {
+            self.flush()?;
+        }
         Ok(())
     }
 
