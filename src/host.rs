@@ -181,7 +181,18 @@ impl store_eval::Host for Host {
     }
 
     fn read_link(&self, path: &Path) -> HostResult<PathBuf> {
-        Ok(read(fs::read_link(self.on_disk(path)?), path)?)
+        let real = self.on_disk(path)?;
+        // These links are for a Debian root. Here they would lead to the host's own files.
+        if path.starts_with(STORE_DIR)
+            && real.with_file_name("nix-support/debian-packages").exists()
+        {
+            let problem =
+                Error::input("the files of a Debian package cannot be read while evaluating");
+            return Err(problem
+                .hint("copy them out with pkgs.runCommand, and read its output")
+                .into());
+        }
+        Ok(read(fs::read_link(real), path)?)
     }
 
     fn add_path(

@@ -63,7 +63,7 @@ impl Progress for Ui {
         if !matches!(task.activity, Activity::Download { .. }) {
             state.say(&describe(task));
         } else if !io::stderr().is_terminal() {
-            state.say(&format!("{} ({})", describe(task), state.downloads()));
+            state.say(&(describe(task) + &state.downloads()));
         }
         state.running.push(task.clone());
         state.redraw();
@@ -100,8 +100,12 @@ impl State {
         self.line.as_ref().map_or_else(write, |line| line.suspend(write));
     }
 
+    /// For the end of a line. Not every download knows its size.
     fn downloads(&self) -> String {
-        format!("{} of {} done", HumanBytes(self.downloaded), HumanBytes(self.to_download))
+        match self.to_download {
+            0 => String::new(),
+            all => format!(" ({} of {} done)", HumanBytes(self.downloaded), HumanBytes(all)),
+        }
     }
 
     fn redraw(&mut self) {
@@ -113,7 +117,7 @@ impl State {
             self.running.iter().filter(|t| !matches!(t.activity, Activity::Download { .. }));
         let mut parts: Vec<_> = others.map(describe).collect();
         if parts.len() < self.running.len() {
-            parts.insert(0, format!("downloading ({})", self.downloads()));
+            parts.insert(0, format!("downloading{}", self.downloads()));
         }
         let line = self.line.get_or_insert_with(|| {
             let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}");

@@ -131,6 +131,12 @@ fn a_link_in_an_output_does_not_lead_the_builder_to_the_hosts_files() {
 }
 
 #[test]
+fn evaluation_does_not_take_the_hosts_files_for_debians() {
+    let read = r#"builtins.readFile "${pkgs.bash}/lib/os-release""#;
+    Project::with_packages().store(&["eval", read]).fails(2, &["cannot be read while evaluating"]);
+}
+
+#[test]
 fn a_target_of_lock_may_be_a_distant_input_of_another() {
     let chain = r#"let on = a: pkgs.runCommand "link" { inherit a; } "echo $a > $out";
                    in rec { a = on ""; d = on (on (on a)); }"#;

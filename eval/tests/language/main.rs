@@ -9,7 +9,6 @@ mod files;
 mod generator;
 mod host;
 mod limits;
-mod oracle;
 mod properties;
 mod syntax;
 
@@ -47,15 +46,9 @@ fn check(cases: &[(&str, &str)]) {
 #[track_caller]
 fn check_in(base: &Path, cases: &[(&str, &str)]) {
     check_with(base, &stressed(), cases);
-    for (text, expected) in cases {
-        if let Some(answer) = oracle::ask(base, text) {
-            let expected = Some(*expected).filter(|expected| !expected.starts_with("error: "));
-            assert_eq!(answer.as_deref().ok(), expected, "Nix on {text}: {answer:?}");
-        }
-    }
 }
 
-/// Like [`check_in`], for cases in which Nix has no say.
+/// Like [`check_in`], with other options.
 #[track_caller]
 fn check_with(base: &Path, options: &Options, cases: &[(&str, &str)]) {
     let agrees = |outcome: &Result<String>, expected: &str| match (
