@@ -46,7 +46,8 @@ impl Session {
         once(&self.debian, || {
             let Settings { mirrors, keyring, locked, offline, .. } = self.settings.clone();
             let lock_file = self.lock_file();
-            let settings = DebianSettings { mirrors, keyring, lock_file, locked, offline };
+            let settings =
+                DebianSettings { mirrors, keyring, lock_file, locked, offline, keep_lock: false };
             Ok(Arc::new(Debian::new(self.store()?.clone(), settings, Arc::new(Ui))))
         })
     }

@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use store_core::{Error, Result, Store};
+use store_core::{Error, Result, Store, files};
 
 use self::index::Index;
 use self::lock::{Lock, Names};
@@ -42,6 +42,8 @@ pub struct DebianSettings {
     pub locked: bool,
     /// Use no network.
     pub offline: bool,
+    /// Pin what is missing for this process alone, and leave the file as it is.
+    pub keep_lock: bool,
 }
 
 pub struct Debian {
@@ -110,6 +112,13 @@ impl Debian {
         Ok(changes)
     }
 
+    /// Stands for all that decides, beside a derivation, which roots it is built in.
+    pub fn fingerprint(&self) -> Result<String> {
+        let lock = files::read_optional(&self.settings.lock_file)?.unwrap_or_default();
+        let recipe = [install::SCRIPT, install::CREATOR_SOURCE].concat();
+        Ok(blake3::Hasher::new().update(recipe.as_bytes()).update(&lock).finalize().to_string())
+    }
+
     /// What apt, the keyring and the mirrors are, or why they will not do; one line for each.
     pub fn check(&self) -> [(&'static str, Result<String>); 3] {
         let keyring = apt::read_keyring(&self.settings.keyring);
@@ -130,13 +139,18 @@ impl Debian {
             self.check_unlocked(&format!("it does not pin {list}"))?;
             let _apt = self.store.lock("apt")?;
             // Another process may have added to it.
-            let mut current = Lock::read(&self.settings.lock_file)?;
+            let mut current = match self.settings.keep_lock {
+                true => std::mem::take(lock),
+                false => Lock::read(&self.settings.lock_file)?,
+            };
             let index = self.index();
             let apt = index.open(false)?;
             self.progress.note(&format!("pinning {list}"));
             current.pin(&Names::new(), &apt)?;
             current.pin(wanted, &apt)?;
-            current.write(&self.settings.lock_file)?;
+            if !self.settings.keep_lock {
+                current.write(&self.settings.lock_file)?;
+            }
             *lock = current;
             Ok(lock.installs(wanted).expect("it was just pinned"))
         })
