@@ -1,21 +1,28 @@
 //! Downloads over HTTP and HTTPS, with the host's certificates and the usual proxy variables.
 
+mod netrc;
+
 use std::io::{self, BufRead, Cursor, Read};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
+use std::{env, fs};
 
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::config::RedirectAuthHeaders;
+use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
+/// As in Nix, it goes before `SSL_CERT_FILE`, which the platform's verifier reads itself.
+const NIX_AUTHORITIES: &str = "NIX_SSL_CERT_FILE";
 const PATIENCE: Duration = Duration::from_secs(30);
 
 static AGENT: LazyLock<ureq::Agent> = LazyLock::new(|| {
     #[expect(deprecated, reason = "its successor, aws-lc, takes minutes to compile")]
     let cryptography = rustls::crypto::ring::default_provider();
     let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
+        .root_certs(authorities())
         .unversioned_rustls_crypto_provider(Arc::new(cryptography));
     let config = ureq::Agent::config_builder().tls_config(tls.build());
+    let config = config.redirect_auth_headers(RedirectAuthHeaders::SameHost);
     config.timeout_connect(Some(PATIENCE)).timeout_recv_response(Some(PATIENCE)).build().into()
 });
 
@@ -29,7 +36,45 @@ struct Body {
 
 /// The body of the answer to a GET.
 pub(crate) fn get(url: &str) -> Result<impl Read + use<>, ureq::Error> {
-    Ok(Body::new(AGENT.get(url).call()?.into_body().into_reader(), PATIENCE))
+    let mut request = AGENT.get(url);
+    if let Some(credentials) = request.uri_ref().and_then(netrc::authorization) {
+        request = request.header("Authorization", credentials);
+    }
+    Ok(Body::new(request.call()?.into_body().into_reader(), PATIENCE))
+}
+
+/// What the user can do about a failure of [`get`].
+pub(crate) fn advice(error: &ureq::Error) -> Option<String> {
+    match error {
+        ureq::Error::StatusCode(401 | 403) => Some(netrc::advice()),
+        ureq::Error::StatusCode(_) => None,
+        _ if error.to_string().contains("certificate") => Some(certificate_advice()),
+        _ => Some("check the URL, the network, and https_proxy if you need a proxy".into()),
+    }
+}
+
+fn certificate_advice() -> String {
+    let named = [NIX_AUTHORITIES, "SSL_CERT_FILE"].into_iter().find_map(|name| {
+        let file = env::var_os(name).filter(|file| !file.is_empty())?;
+        Some(match fs::read(&file) {
+            Ok(_) => format!("check the certificates in {}, which {name} names", file.display()),
+            Err(cause) => format!("cannot read {}, which {name} names: {cause}", file.display()),
+        })
+    });
+    named.unwrap_or("to trust an authority of your own, name its file in SSL_CERT_FILE".into())
+}
+
+/// A file that cannot be read vouches for no server, and plain HTTP goes on working.
+fn authorities() -> RootCerts {
+    let Some(file) = env::var_os(NIX_AUTHORITIES).filter(|file| !file.is_empty()) else {
+        return RootCerts::PlatformVerifier;
+    };
+    let text = fs::read(file).unwrap_or_default();
+    let certificates = parse_pem(&text).map_while(Result::ok).filter_map(|item| match item {
+        PemItem::Certificate(certificate) => Some(certificate),
+        _ => None,
+    });
+    RootCerts::new_with_certs(&certificates.collect::<Vec<_>>())
 }
 
 impl Body {

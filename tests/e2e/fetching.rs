@@ -286,3 +286,62 @@ fn structured_attributes_reach_the_builder_as_files() {
     assert_eq!(seen["deep"][0][0], paths["dev"]["path"]);
     assert_eq!(seen["list"], serde_json::json!(["it's", 2]));
 }
+
+#[test]
+fn https_trusts_only_the_authorities_that_are_named() {
+    let project = Project::empty();
+    project.shell(
+        "new() { n=$1; shift; openssl req -x509 -newkey ed25519 -nodes -subj /CN=$n \
+            -keyout $n.key -out $n.pem \"$@\"; }
+        new authority; new stranger
+        new server -CA authority.pem -CAkey authority.key -addext subjectAltName=IP:127.0.0.1 \
+            -addext basicConstraints=CA:FALSE
+        cat server.key >> server.pem",
+    );
+    let identity = project.path("server.pem");
+    let server = Server::custom(Some(&identity), |_| ("200 OK".into(), b"42".into()));
+    let fetch = |url: String, variables: &[(&str, &str)]| {
+        let text = format!(r#"import (builtins.fetchurl "{url}")"#);
+        Run::of(project.command(&["eval", "-E", &text]).envs(variables.iter().copied()))
+    };
+    let url = |name| format!("{}/{name}", server.url);
+    let trusted = ("SSL_CERT_FILE", "authority.pem");
+    fetch(url("a"), &[]).fails(3, &["certificate", "SSL_CERT_FILE"]);
+    fetch(url("a"), &[trusted, ("NIX_SSL_CERT_FILE", "stranger.pem")]).fails(3, &["stranger.pem"]);
+    fetch(url("a"), &[("NIX_SSL_CERT_FILE", "none.pem")]).fails(3, &["cannot read none.pem"]);
+    assert_eq!(fetch(url("a"), &[trusted]).succeeds().stdout, "42\n");
+    let run = fetch(url("b"), &[("NIX_SSL_CERT_FILE", "authority.pem")]);
+    assert_eq!(run.succeeds().stdout, "42\n");
+    let other_name = url("c").replace("127.0.0.1", "localhost");
+    fetch(other_name, &[trusted]).fails(3, &["not valid for name"]);
+}
+
+#[test]
+fn netrc_gives_a_password_to_its_own_machine_alone() {
+    let project = Project::empty();
+    let server = Server::custom(None, |request| {
+        let elsewhere = request.headers["host"].replace("127.0.0.1", "localhost");
+        match (request.path.as_str(), request.headers.get("authorization")) {
+            ("near", _) => ("302 Found\r\nLocation: /a".into(), Vec::new()),
+            ("far", _) => (format!("302 Found\r\nLocation: http://{elsewhere}/a"), Vec::new()),
+            (_, Some(credentials)) => ("200 OK".into(), credentials.clone().into()),
+            (_, None) => ("401 Unauthorized".into(), Vec::new()),
+        }
+    });
+    let fetch = |host: &str, name: &str| {
+        let url = server.url.replace("127.0.0.1", host);
+        let text = format!(r#"with builtins; readFile (fetchurl "{url}/{name}")"#);
+        eval(&project, &["--raw"], &text)
+    };
+    let netrc = |text: &str| fs::write(project.home().join(".netrc"), text).unwrap();
+    fetch("127.0.0.1", "a").fails(1, &["401", "machine HOST", ".netrc"]);
+    netrc("machine 127.0.0.1 login ada password two secrets");
+    assert!(!fetch("127.0.0.1", "a").fails(1, &["not in the format"]).stderr.contains("secrets"));
+    netrc("machine 127.0.0.1\r\n login ada\r\n password x\r\ndefault login all password y\r\n");
+    for name in ["a", "near"] {
+        assert_eq!(fetch("127.0.0.1", name).succeeds().stdout, "Basic YWRhOng=");
+    }
+    assert_eq!(fetch("bob:z@127.0.0.1", "a").succeeds().stdout, "Basic Ym9iOno=");
+    fetch("127.0.0.1", "far").fails(1, &["401"]);
+    fetch("localhost", "a").fails(1, &["401"]);
+}

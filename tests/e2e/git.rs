@@ -1,6 +1,11 @@
 //! `fetchGit`, beside Nix.
 
 use std::fs;
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use bstr::ByteSlice;
 
 use crate::differential::{all_fail, all_succeed};
 use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_sound};
@@ -89,6 +94,46 @@ fn fetched_commits_have_nixs_paths_and_attributes() {
     ]);
     all_succeed(&repositories.project, &cases);
     assert_sound(&repositories.project.root);
+}
+
+/// Git's "smart" protocol, for the repositories in `top`.
+fn smart_server(top: &Path) -> Server {
+    let top = top.to_owned();
+    Server::custom(None, move |request| {
+        let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
+        let mut git = Command::new("git");
+        git.arg("http-backend").env_clear().env("PATH", "/usr/bin:/bin");
+        git.env("GIT_PROJECT_ROOT", &top).env("GIT_HTTP_EXPORT_ALL", "");
+        git.env("REQUEST_METHOD", &request.method).env("QUERY_STRING", query);
+        git.env("PATH_INFO", format!("/{path}"));
+        for (header, variable) in
+            [("content-type", "CONTENT_TYPE"), ("git-protocol", "GIT_PROTOCOL")]
+        {
+            git.envs(request.headers.get(header).map(|value| (variable, value)));
+        }
+        let mut git = git.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        git.stdin.take().unwrap().write_all(&request.body).unwrap();
+        let output = git.wait_with_output().unwrap().stdout;
+        let (head, body) = output.split_once_str("\r\n\r\n").unwrap();
+        let head = head.to_str().unwrap();
+        let status = head.strip_prefix("Status: ").map_or(format!("200 OK\r\n{head}"), Into::into);
+        (status, body.into())
+    })
+}
+
+#[test]
+fn a_smart_server_gives_nixs_paths_and_attributes() {
+    let mut repositories = Repositories::new("rm bare.git/info/refs");
+    repositories.server = smart_server(repositories.folder.path());
+    let cases = repositories.cases([
+        r#""HTTP/bare.git""#,
+        r#"{ url = "HTTP/bare.git"; rev = "SIDE"; }"#,
+        r#"{ url = "HTTP/bare.git"; ref = "side"; shallow = true; }"#,
+        r#"{ url = "HTTP/bare.git"; rev = "TAGGED"; shallow = true; }"#,
+    ]);
+    all_succeed(&repositories.project, &cases);
+    repositories.eval(&[], r#"{ url = "HTTP/bare.git"; ref = "none"; }"#).fails(2, &["none"]);
+    repositories.eval(&[], r#""HTTP/none.git""#).fails(2, &["not found"]);
 }
 
 #[test]

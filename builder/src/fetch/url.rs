@@ -25,18 +25,21 @@ pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
         return Err(Error::input(failure(&"a URL must start with http://, https:// or file:///")));
     }
     check_online(url, offline)?;
-    match http::get(url) {
-        Ok(body) => Ok(Box::new(body)),
-        Err(ureq::Error::StatusCode(status)) => {
-            let blame = if status < 500 { Blame::Work } else { Blame::Host };
-            Err(Error::work(failure(&format!("the server answers {status}"))).blaming(blame))
+    let cause = match http::get(url) {
+        Ok(body) => return Ok(Box::new(body)),
+        Err(cause) => cause,
+    };
+    let error = match &cause {
+        ureq::Error::StatusCode(status) => {
+            let blame = if *status < 500 { Blame::Work } else { Blame::Host };
+            Error::work(failure(&format!("the server answers {status}"))).blaming(blame)
         }
-        Err(ureq::Error::Http(_) | ureq::Error::BadUri(_)) => {
-            Err(Error::input(failure(&"it is not a valid URL")))
+        ureq::Error::Http(_) | ureq::Error::BadUri(_) => {
+            return Err(Error::input(failure(&"it is not a valid URL")));
         }
-        Err(cause) => Err(Error::host(failure(&cause))
-            .hint("check the URL, the network, and https_proxy if you need a proxy")),
-    }
+        _ => Error::host(failure(&cause)),
+    };
+    Err(http::advice(&cause).into_iter().fold(error, Error::hint))
 }
 
 /// Writes the `body` of `url` to a new file.

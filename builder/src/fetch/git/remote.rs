@@ -11,12 +11,13 @@ use crate::fetch::notes::Note;
 use crate::fetch::{Fetcher, url};
 
 /// What Git says when it was reached, but the user asked for what is not there.
-const NOT_THERE: [&str; 5] = [
+const NOT_THERE: [&str; 6] = [
     "couldn't find remote ref",
     "not our ref",
     "unadvertised object",
     "does not appear to be a git repository",
     "' not allowed",
+    "/' not found",
 ];
 
 impl Fetcher {
