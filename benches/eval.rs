@@ -108,8 +108,9 @@ impl Bench {
         let Some(small) = measure(size, if writes { 3 } else { RUNS }) else {
             return println!("{name}: NOT RUN, since NIXPKGS_LIB names no checkout of nixpkgs.lib");
         };
+        // A single run would also time how a virtual machine's host first provides the memory.
         if input != Input::LibraryTests
-            && let Some(large) = measure(10 * size, 1)
+            && let Some(large) = measure(10 * size, if writes { 1 } else { RUNS })
         {
             for (side, (small, large)) in ["store", "Nix"].iter().zip(small.iter().zip(large)) {
                 let (time, memory) =

@@ -27,6 +27,7 @@
 //! | Make | `null`, `bool`, `int`, `string`, `path`, `list`, `set`, `apply`, `lazy_set` |
 //! | Print | `print`, `print_json`, `print_raw`, `print_xml`, `print_shallow` |
 //! | Locate | `attr_location`, `derivation_locations` |
+//! | Stop | `interrupter` |
 //! | Extend | `register` |
 //!
 //! An [`Error`] displays as finished text, and gives back a host's error for downcasting.
@@ -63,4 +64,4 @@ pub use host::{
 };
 pub use runtime::Dependency;
 pub use source::Location;
-pub use stack::with_large_stack;
+pub use stack::{Interrupter, with_large_stack};

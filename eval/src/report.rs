@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use bstr::ByteSlice;
+use unicode_width::UnicodeWidthStr;
 
 use crate::error::{Activity, Details, Error, Frame, Step};
 use crate::print::attribute_name;
@@ -19,6 +20,9 @@ const PATH_STEPS: usize = 12;
 
 impl Machine {
     pub(crate) fn render(&self, mut error: Error) -> Error {
+        if self.stack.interrupter.is_raised() {
+            (error.0.message, error.0.hint, error.0.host) = ("interrupted".into(), None, None);
+        }
         let details = &*error.0;
         let mut positions = details.frames.iter().map(|frame| frame.pos);
         let lead = match self.is_users(details.pos) {
@@ -57,10 +61,14 @@ impl Machine {
                 *last = '…';
             }
         }
-        let shown: String = left.iter().rev().chain(&right).copied().map(visible).collect();
+        let left: String = left.into_iter().rev().map(visible).collect();
+        let right: String = right.into_iter().map(visible).collect();
         let number = location.line.to_string();
-        let (gutter, indent) = (" ".repeat(number.len()), " ".repeat(left.len()));
-        let _ = write!(text, "\n  at {location}\n    {number} | {shown}\n    {gutter} | {indent}^");
+        let (gutter, indent) = (" ".repeat(number.len()), " ".repeat(left.width()));
+        let _ = write!(
+            text,
+            "\n  at {location}\n    {number} | {left}{right}\n    {gutter} | {indent}^"
+        );
     }
 
     fn write_frames(&self, text: &mut String, details: &Details, lead: Pos) {

@@ -1,6 +1,10 @@
 //! The thread's stack: giving evaluation a large one, and knowing when it is nearly used up.
+//!
+//! An interrupt makes the stack look full, so that one comparison watches for both.
 
 use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::error::{Error, Result};
 
@@ -27,10 +31,32 @@ pub fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     })
 }
 
-#[derive(Clone, Copy)]
+/// Stops an [`Evaluator`](crate::Evaluator) from any thread.
+#[derive(Clone)]
+pub struct Interrupter {
+    /// The lowest address that the stack may reach.
+    limit: Arc<AtomicUsize>,
+    usual_limit: usize,
+}
+
+impl Interrupter {
+    /// Makes evaluation fail until [`Self::resume`]. What it had begun can be evaluated again.
+    pub fn interrupt(&self) {
+        self.limit.store(usize::MAX, Relaxed);
+    }
+
+    pub fn resume(&self) {
+        self.limit.store(self.usual_limit, Relaxed);
+    }
+
+    pub(crate) fn is_raised(&self) -> bool {
+        self.limit.load(Relaxed) == usize::MAX
+    }
+}
+
 pub(crate) struct Stack {
     top: usize,
-    limit: usize,
+    pub(crate) interrupter: Interrupter,
 }
 
 impl Stack {
@@ -47,10 +73,11 @@ impl Stack {
         let top = bottom as usize + size;
         // Without a resource limit, the main thread's stack is reported as all free addresses.
         let size = size.min(LARGE_STACK);
-        Self { top, limit: top - size + RESERVE.min(size / 4) }
+        let usual_limit = top - size + RESERVE.min(size / 4);
+        Self { top, interrupter: Interrupter { limit: Arc::new(usual_limit.into()), usual_limit } }
     }
 
-    pub(crate) fn top(self) -> usize {
+    pub(crate) fn top(&self) -> usize {
         self.top
     }
 
@@ -58,7 +85,8 @@ impl Stack {
     #[inline(always)]
     pub(crate) fn check(&self) -> Result<()> {
         let marker = MaybeUninit::<u8>::uninit();
-        if (marker.as_ptr() as usize) < self.limit { Err(overflow()) } else { Ok(()) }
+        let limit = self.interrupter.limit.load(Relaxed);
+        if (marker.as_ptr() as usize) < limit { Err(overflow()) } else { Ok(()) }
     }
 }
 

@@ -16,6 +16,7 @@ use crate::host::Host;
 use crate::path::{normalize, to_bytes};
 use crate::runtime::{Coercion, MAX_ARITY, Machine};
 use crate::source::{Location, Pos};
+use crate::stack::Interrupter;
 use crate::value::{Attr, Attrs, Buffer, Builtin, Val};
 
 #[derive(Clone, Debug, Default)]
@@ -151,7 +152,11 @@ impl Evaluator {
     /// Text for a prompt: evaluates `depth` levels of sets and lists, shows at most `width` members
     /// of each, abbreviates derivations, and shows a member's error in its place.
     pub fn print_shallow(&self, value: Value, depth: usize, width: usize) -> Result<Vec<u8>> {
-        self.with(value, |m, value| Ok(m.print_shallow(value, depth, width)))
+        self.with(value, |m, value| {
+            let text = m.print_shallow(value, depth, width);
+            // An interrupt is not the error of one member.
+            m.stack.check().map(|()| text)
+        })
     }
 
     /// Where each attribute that was passed to `derivation` is written, for a derivation that this
@@ -167,6 +172,10 @@ impl Evaluator {
     /// The names that are in scope everywhere, such as `map` and `builtins`.
     pub fn global_names(&self) -> Vec<String> {
         self.0.global_names().map(|name| self.0.name(name).to_string()).collect()
+    }
+
+    pub fn interrupter(&self) -> Interrupter {
+        self.0.stack.interrupter.clone()
     }
 
     /// The most bytes that values have taken up at once, garbage included.

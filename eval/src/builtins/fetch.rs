@@ -21,12 +21,15 @@ pub(super) static BUILTINS: &[Builtin] = &[
     Builtin::new("fetchTree", "~", |_, _| Err(Error::new(NO_FLAKES))),
 ];
 
-pub(crate) const NO_FLAKES: &str =
-    "flakes are left out; use 'import' with 'fetchGit' or 'fetchTarball'";
+const NO_FLAKES: &str = "flakes are left out; use 'import' with 'fetchGit' or 'fetchTarball'";
 
-/// These stay out of `builtins`, as in a Nix without flakes, since programs test for them there.
-pub(crate) fn is_flake_builtin(name: &[u8]) -> bool {
-    matches!(name, b"getFlake" | b"fetchTree" | b"parseFlakeRef" | b"flakeRefToString")
+/// These stay out of `builtins`, as in a Nix without their features, since programs test for them.
+pub(crate) fn why_left_out(name: &[u8]) -> Option<&'static str> {
+    match name {
+        b"getFlake" | b"fetchTree" | b"parseFlakeRef" | b"flakeRefToString" => Some(NO_FLAKES),
+        b"fetchClosure" | b"outputOf" => Some("it is an experimental feature that is left out"),
+        _ => None,
+    }
 }
 
 /// A fetcher's argument as a set. Anything else is the URL.

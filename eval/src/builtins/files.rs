@@ -108,10 +108,11 @@ fn find_file(m: &Machine, args: &[Val]) -> Result<Val> {
             continue;
         };
         let folder = fetch::search_path_folder(m, &m.realise(location)?)?;
-        let candidate = path::normalize(&[&folder, rest].join(&b'/'));
-        let real = m.follow_links(&candidate, false)?;
+        // As in Nix, `..` does not leave the entry, and the result has no links in it.
+        let inside = path::normalize(&[b"/", rest].concat());
+        let real = m.follow_links(&path::normalize(&[folder, inside].concat()), true)?;
         if m.may_read(&real) && m.file_type(&real)?.is_some() {
-            return Ok(Val::path(&m.heap, &candidate));
+            return Ok(Val::path(&m.heap, &real));
         }
     }
     if name == b"nix/fetchurl.nix" {

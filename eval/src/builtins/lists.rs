@@ -149,10 +149,13 @@ fn sort(m: &Machine, args: &[Val]) -> Result<Val> {
         return Ok(args[1]);
     }
     let function = m.function(args[0])?;
+    let (mut sorted, mut spare) = (Vec::with_capacity(items.len()), Vec::new());
     for &item in items {
-        m.force(item)?;
+        // Going through a thunk would cost each comparison a read from anywhere in the heap. Other
+        // types keep theirs, since equality and printing can tell a member by its identity.
+        let value = m.force(item)?;
+        sorted.push(if value.is_immediate() || value.as_str().is_some() { value } else { item });
     }
-    let (mut sorted, mut spare) = (items.to_vec(), Vec::new());
     if function.as_builtin().is_some_and(|builtin| builtin.name == "lessThan") {
         merge_sort(&mut sorted, &mut spare, &|a, b| m.less(m.force(a)?, m.force(b)?))?;
     } else {

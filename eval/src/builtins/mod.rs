@@ -18,7 +18,7 @@ mod sets;
 mod strings;
 mod versions;
 
-pub(crate) use fetch::{NO_FLAKES, is_flake_builtin};
+pub(crate) use fetch::why_left_out;
 
 use std::time::SystemTime;
 
@@ -78,7 +78,7 @@ pub(crate) fn globals(m: &Machine) -> Attrs {
         (Buffer::with_capacity(&m.heap, 128), Buffer::with_capacity(&m.heap, 128));
     let mut define = |name: &str, value: Val| {
         let sym = m.intern(name);
-        if !fetch::is_flake_builtin(name.as_bytes()) {
+        if why_left_out(name.as_bytes()).is_none() {
             builtins.push(Attr::new(sym, value));
         }
         let global =

@@ -14,6 +14,8 @@ pub(super) static BUILTINS: &[Builtin] =
 
 /// How many compiled expressions are remembered.
 const CACHED: usize = 4096;
+/// How many bytes of an expression a message quotes.
+const SHOWN: usize = 200;
 
 fn regex(m: &Machine, pattern: Val) -> Result<Rc<Regex>> {
     let pattern = m.plain_string(pattern)?.bytes();
@@ -22,7 +24,9 @@ fn regex(m: &Machine, pattern: Val) -> Result<Rc<Regex>> {
         return Ok(regex.clone());
     }
     let invalid = |reason| {
-        Error::new(format!("invalid regular expression '{}': {reason}", pattern.as_bstr()))
+        let (start, rest) = pattern.split_at(pattern.len().min(SHOWN));
+        let more = if rest.is_empty() { "" } else { "…" };
+        Error::new(format!("invalid regular expression '{}{more}': {reason}", start.as_bstr()))
     };
     let regex = Rc::new(Regex::new(pattern).map_err(invalid)?);
     if cache.len() == CACHED {

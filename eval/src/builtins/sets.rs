@@ -1,5 +1,7 @@
 //! Attribute sets.
 
+use hashbrown::HashSet;
+
 use crate::error::Result;
 use crate::runtime::Machine;
 use crate::symbol::Sym;
@@ -82,14 +84,21 @@ fn intersect_attrs(m: &Machine, args: &[Val]) -> Result<Val> {
 fn list_to_attrs(m: &Machine, args: &[Val]) -> Result<Val> {
     let items = m.items(args[0])?;
     let mut set = Buffer::<Attr>::with_capacity(&m.heap, items.len());
+    // The names among the first `indexed` of the set, gathered only when a value is missing.
+    let (mut names, mut indexed) = (HashSet::new(), 0);
     for &item in items {
         let item = m.attrs(item)?;
         let name = m.name_of(m.required(item, Sym::NAME)?)?;
         match item.find(Sym::VALUE) {
             Some(value) => set.push(Attr { name, ..*value }),
             // A repeated name is skipped before its value is looked for.
-            None if set.iter().any(|attr| attr.name == name) => {}
-            None => return Err(m.missing_attribute(item, Sym::VALUE)),
+            None => {
+                names.extend(set[indexed..].iter().map(|attr| attr.name));
+                indexed = set.len();
+                if !names.contains(&name) {
+                    return Err(m.missing_attribute(item, Sym::VALUE));
+                }
+            }
         }
     }
     Ok(set.into_attrs().into())

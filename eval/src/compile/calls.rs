@@ -90,6 +90,8 @@ fn repeat(m: &Machine, body: Code, name: Sym, pos: Pos) -> Result<Val> {
         if result != Val::REPEAT {
             return Ok(result);
         }
+        // The loop takes no stack, but has to notice an interrupt.
+        m.stack.check().map_err(|error| error.at(pos))?;
         repeats += 1;
         if repeats % FREE_REPEATS == 0 {
             limit = limit.min(m.heap.allocated() + MAX_LOOP_BYTES);

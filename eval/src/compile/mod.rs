@@ -79,7 +79,11 @@ impl Compiler<'_> {
             }
             Kind::Select(select) => {
                 let op = self.strict(expr)?;
-                Ok(self.speculate_selection(op, select))
+                Ok(match op {
+                    // Like any selected function, `builtins.map` must get a new identity.
+                    Op::Constant(_) => Op::Code(self.as_code(op)),
+                    _ => self.speculate_selection(op, select),
+                })
             }
             _ => self.strict(expr),
         }

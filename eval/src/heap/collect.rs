@@ -25,7 +25,7 @@ impl Space {
         let mut pending = Pending::new();
         let registers = preserved_registers();
         let bottom = std::hint::black_box(&registers).as_ptr() as usize;
-        for address in (bottom..self.stack.top()).step_by(8) {
+        for address in (bottom..self.stack_top).step_by(8) {
             let word = read_stack(address);
             self.mark(word, &mut pending);
             // An optimised loop may hold only the address just past the object that it reads.
@@ -36,7 +36,7 @@ impl Space {
             self.mark(word as usize, &mut pending);
         }
         self.trace(&mut pending);
-        let work = self.sweep() + (self.stack.top() - bottom);
+        let work = self.sweep() + (self.stack_top - bottom);
         let budget = MINIMUM_BUDGET.max((16 * work).min(SMALL_HEAP)).max(2 * work);
         self.due = self.allocated + self.fixed_budget.unwrap_or(budget);
     }

@@ -16,7 +16,6 @@ use std::cell::{Cell, RefCell};
 use std::ptr;
 
 use crate::arena::{HUGE_PAGE, prefer_huge_pages};
-use crate::stack::Stack;
 
 const BLOCK: usize = 16 << 10;
 /// Up to this many words, a cell is exactly as large as its object.
@@ -50,7 +49,7 @@ struct Run {
 struct Space {
     base: usize,
     reserved: usize,
-    stack: Stack,
+    stack_top: usize,
     blocks: Vec<Block>,
     /// Ranges of unused blocks, the lowest last.
     free: Vec<std::ops::Range<usize>>,
@@ -89,12 +88,12 @@ enum Usage {
 }
 
 impl Heap {
-    pub(crate) fn new(stack: Stack, fixed_budget: Option<usize>) -> Self {
+    pub(crate) fn new(stack_top: usize, fixed_budget: Option<usize>) -> Self {
         let (base, reserved) = reserve();
         let space = Space {
             base,
             reserved,
-            stack,
+            stack_top,
             blocks: Vec::new(),
             free: Vec::new(),
             partial: std::array::from_fn(|_| Vec::new()),

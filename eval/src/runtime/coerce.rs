@@ -40,7 +40,8 @@ impl Text {
     pub(crate) fn push(&mut self, string: Str) -> Result<()> {
         self.check_room(string.bytes().len())?;
         self.bytes.extend_from_slice(string.bytes());
-        if string.context().is_some() {
+        // The pieces of one string each carry all of its context.
+        if string.context().is_some() && !self.context.ends_with(string.context_ids()) {
             self.context.extend_from_slice(string.context_ids());
         }
         Ok(())

@@ -3,7 +3,7 @@
 use bstr::ByteSlice;
 
 use super::Machine;
-use crate::builtins::{NO_FLAKES, is_flake_builtin};
+use crate::builtins::why_left_out;
 use crate::error::{Error, Result};
 use crate::source::Pos;
 use crate::suggest::did_you_mean;
@@ -138,8 +138,10 @@ impl Machine {
     #[inline(never)]
     pub(crate) fn missing_attribute(&self, set: Attrs, name: Sym) -> Error {
         let name = self.name(name);
-        if is_flake_builtin(name) && Val::from(set) == self.builtins().into() {
-            return Error::new(format!("'builtins.{name}' is missing: {NO_FLAKES}"));
+        if let Some(reason) = why_left_out(name)
+            && Val::from(set) == self.builtins().into()
+        {
+            return Error::new(format!("'builtins.{name}' is missing: {reason}"));
         }
         let listing = || {
             let few = (set.len() <= LISTED_NAMES).then(|| set.alphabetical(&self.symbols))?;

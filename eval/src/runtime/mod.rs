@@ -58,7 +58,7 @@ impl Machine {
     pub(crate) fn new(host: Rc<dyn Host>, options: Options) -> Self {
         let stack = Stack::of_this_thread();
         Self {
-            heap: Heap::new(stack, options.collect_every),
+            heap: Heap::new(stack.top(), options.collect_every),
             stack,
             arena: Arena::default(),
             symbols: Symbols::new(),

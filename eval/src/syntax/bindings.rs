@@ -25,6 +25,10 @@ impl<'a> Parser<'a> {
                     let path = if is_nested { self.attribute_path_from(first[0])? } else { &first };
                     self.expect(Token::Char(b'='), "'='")?;
                     let value = self.expression()?;
+                    if self.lexer.token == Token::Char(b'=') {
+                        let hint = "is the ';' missing before this name, or is '==' meant?";
+                        return Err(self.unexpected("';'").hint(hint.to_owned()));
+                    }
                     self.expect(Token::Char(b';'), "';'")?;
                     self.define_path(set, path, pos, value)?;
                 }

@@ -9,6 +9,11 @@ use crate::heap::Heap;
 use crate::source::Pos;
 use crate::symbol::{Sym, Symbols};
 
+/// From this many attributes on, a binary search waits for memory at most of its steps.
+const LARGE: usize = 1024;
+/// How many leading bytes of names are sorted as numbers. Ties beyond that compare as text.
+const RADIX_BYTES: usize = 64;
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Attr {
@@ -58,7 +63,10 @@ impl Attrs {
 
     #[inline]
     pub(crate) fn index_of(self, name: Sym) -> Option<usize> {
-        self.entries().binary_search_by_key(&name, |attr| attr.name).ok()
+        match self.entries() {
+            entries if entries.len() >= LARGE => search_large(entries, name),
+            entries => entries.binary_search_by_key(&name, |attr| attr.name).ok(),
+        }
     }
 
     #[inline]
@@ -88,10 +96,7 @@ impl Attrs {
     pub(crate) fn alphabetical(self, symbols: &Symbols) -> impl ExactSizeIterator<Item = Attr> {
         let key = |(index, attr): (usize, &Attr)| (symbols.string(attr.name).prefix(), index);
         let mut order: Vec<(u64, usize)> = self.entries().iter().enumerate().map(key).collect();
-        order.sort_unstable_by_key(|&(prefix, _)| prefix);
-        for tied in order.chunk_by_mut(|a, b| a.0 == b.0).filter(|tied| tied.len() > 1) {
-            tied.sort_unstable_by_key(|&(_, index)| symbols.text(self.entries()[index].name));
-        }
+        sort_by_text(&mut order, 0, &|index| symbols.text(self.entries()[index].name));
         order.into_iter().map(move |(_, index)| self.entries()[index])
     }
 
@@ -132,6 +137,53 @@ impl Attrs {
     }
 }
 
+/// Starts where the name would be if the numbers were spread evenly, as those of generated names are.
+#[inline(never)]
+fn search_large(entries: &[Attr], name: Sym) -> Option<usize> {
+    let last = entries.len() - 1;
+    let (low, high) = (entries[0].name.0 as usize, entries[last].name.0 as usize);
+    let guess = ((name.0 as usize).checked_sub(low)? * last / (high - low)).min(last);
+    let index = if entries[guess].name <= name {
+        guess + count_before(&entries[guess..], name)
+    } else {
+        let mut reach = 1;
+        while reach < guess && entries[guess - reach].name > name {
+            reach *= 4;
+        }
+        let start = guess.saturating_sub(reach);
+        start + entries[start..guess].partition_point(|attr| attr.name < name)
+    };
+    (entries.get(index)?.name == name).then_some(index)
+}
+
+/// How many of the sorted attributes come before `name`. The fewer they are, the less it costs.
+#[inline]
+fn count_before(entries: &[Attr], name: Sym) -> usize {
+    let mut reach = 8;
+    while reach < entries.len() && entries[reach].name < name {
+        reach *= 8;
+    }
+    entries[..reach.min(entries.len())].partition_point(|attr| attr.name < name)
+}
+
+/// Sorts the indices of names that agree before `offset`. Each comes with its eight bytes from
+/// there, so that comparing reads no text.
+fn sort_by_text<'a>(order: &mut [(u64, usize)], offset: usize, text: &impl Fn(usize) -> &'a [u8]) {
+    order.sort_unstable_by_key(|&(bytes, _)| bytes);
+    let offset = offset + 8;
+    for tied in order.chunk_by_mut(|a, b| a.0 == b.0).filter(|tied| tied.len() > 1) {
+        if tied.len() == 2 || offset == RADIX_BYTES {
+            tied.sort_unstable_by_key(|&(_, index)| text(index));
+            continue;
+        }
+        for (bytes, index) in &mut *tied {
+            let rest = text(*index).iter().skip(offset).take(8);
+            *bytes = rest.zip((0..8).rev()).map(|(&byte, at)| u64::from(byte) << (8 * at)).sum();
+        }
+        sort_by_text(tied, offset, text);
+    }
+}
+
 impl From<Attrs> for Val {
     #[inline(always)]
     fn from(attrs: Attrs) -> Val {
@@ -143,7 +195,7 @@ impl Buffer<'_, Attr> {
     /// Moves over the sorted attributes that come before `name`, then takes and returns that one.
     #[inline]
     pub(crate) fn copy_until(&mut self, rest: &mut &[Attr], name: Sym) -> Option<Attr> {
-        let (before, after) = rest.split_at(rest.partition_point(|attr| attr.name < name));
+        let (before, after) = rest.split_at(count_before(rest, name));
         self.extend(before);
         let found = after.first().filter(|attr| attr.name == name).copied();
         *rest = &after[usize::from(found.is_some())..];

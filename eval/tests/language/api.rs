@@ -152,3 +152,14 @@ fn a_set_of_many_names_is_an_ordinary_set() {
         }
     }
 }
+
+#[test]
+fn an_interrupted_value_can_be_evaluated_again() {
+    let (nix, _) = evaluator(Options::default());
+    let set = eval(&nix, "let f = n: if n == 0 then 7 else f (n - 1); in { a = tryEval (f 9); }");
+    nix.interrupter().interrupt();
+    assert_eq!(nix.print(set).unwrap_err().message(), "interrupted");
+    assert_eq!(nix.print_shallow(set, 2, 2).unwrap_err().message(), "interrupted");
+    nix.interrupter().resume();
+    assert_eq!(nix.print(set).unwrap(), b"{ a = { success = true; value = 7; }; }");
+}

@@ -153,3 +153,17 @@ fn control() {
         ("fetchTree { }", "error: flakes are left out"),
     ]);
 }
+
+#[test]
+fn a_selected_builtin_is_a_function_like_any_other() {
+    check(&[
+        ("[ builtins.add ] == [ builtins.add ]", "false"),
+        ("let f = builtins.add; in [ f ] == [ f ]", "true"),
+        ("let f = x: x; in sort (_: _: false) [ f ] == [ f ]", "true"),
+    ]);
+}
+
+#[test]
+fn experimental_builtins_are_absent_and_say_why() {
+    check(&[("builtins ? outputOf", "false"), ("builtins.fetchClosure", "error: left out")]);
+}

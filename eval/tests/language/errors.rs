@@ -107,3 +107,17 @@ no
     );
     check(true, text, &format!("{head}{inner}{inner}{inner}{outer}"));
 }
+
+#[test]
+fn a_forgotten_semicolon_is_named_and_wide_characters_keep_the_caret_in_place() {
+    check(
+        false,
+        "{ a = \"日本\" b = 2; }",
+        "\
+syntax error: unexpected '=', expected ';'
+  at a.nix:1:18
+    1 | { a = \"日本\" b = 2; }
+      |                ^
+  is the ';' missing before this name, or is '==' meant?",
+    );
+}

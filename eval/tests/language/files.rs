@@ -188,3 +188,19 @@ fn fetchers() {
         ],
     );
 }
+
+#[test]
+fn the_search_path_follows_links_and_stays_within_its_entries() {
+    let top = folder(&[("real/a", b""), ("outside", b"")]);
+    std::os::unix::fs::symlink("real", top.path().join("link")).unwrap();
+    std::os::unix::fs::symlink("nowhere", top.path().join("dangling")).unwrap();
+    check_in(
+        top.path(),
+        &[
+            (r#"findFile [ { prefix = "p"; path = ./link; } ] "p/a" == ./real/a"#, "true"),
+            (r#"findFile [ { path = ./.; } ] "link" == ./real"#, "true"),
+            (r#"findFile [ { path = ./.; } ] "dangling""#, "error: not found"),
+            (r#"findFile [ { path = ./real; } ] "../outside""#, "error: not found"),
+        ],
+    );
+}

@@ -75,6 +75,29 @@ fn deep_and_long_programs_run() {
     });
 }
 
+/// The sets hold names with long common starts, whose numbers are spread evenly and unevenly.
+#[test]
+fn large_sets_are_searched_and_listed() {
+    let text = |test| {
+        format!(
+            r#"let numbers = genList (n: n) 6000;
+            name = n: substring 0 (bitAnd n 127) "{}" + "-${{toString n}}";
+            whole = listToAttrs (map (n: {{ name = name n; value = n; }}) numbers);
+            holds = keep: let
+              set = removeAttrs whole (map name (filter (n: !keep n) numbers));
+              kept = filter keep numbers;
+            in {test};
+            in all holds [ (n: true) (n: bitAnd n 1 == 1) (n: n < 1500 || n == 5990) (n: n == 9 || n > 4500) ]"#,
+            "x".repeat(100)
+        )
+    };
+    check(&[
+        (&text("all (n: set.${name n} or null == (if keep n then n else null)) numbers"), "true"),
+        (&text("attrNames set == sort lessThan (map name kept)"), "true"),
+        (&text("intersectAttrs set whole == set && whole // set == whole"), "true"),
+    ]);
+}
+
 /// Each step makes a cycle, which only a tracing collector frees.
 #[test]
 fn a_long_loop_reuses_its_memory() {
