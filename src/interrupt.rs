@@ -9,9 +9,35 @@ use std::sync::{Mutex, PoisonError};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use store_core::{Context, Result, files};
+use store_eval::Interrupter;
 
 /// The process's scratch area. Whoever holds the lock decides how the process ends.
 static SCRATCH: Mutex<Option<PathBuf>> = Mutex::new(None);
+
+/// Takes the next Ctrl-C, in place of the process.
+static DIVERSION: Mutex<Option<Interrupter>> = Mutex::new(None);
+
+/// While it lasts, the first Ctrl-C stops only an evaluation. A second ends the process as ever.
+pub(crate) struct Diversion(Interrupter);
+
+impl Diversion {
+    pub(crate) fn to(evaluation: Interrupter) -> Self {
+        *DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) = Some(evaluation.clone());
+        Self(evaluation)
+    }
+}
+
+impl Drop for Diversion {
+    fn drop(&mut self) {
+        *DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        self.0.resume();
+    }
+}
+
+fn is_diverted(signal: i32) -> bool {
+    let mut diversion = DIVERSION.lock().unwrap_or_else(PoisonError::into_inner);
+    diversion.take_if(|_| signal == SIGINT).inspect(Interrupter::interrupt).is_some()
+}
 
 /// The signals that ask a program to end. A hangup that `nohup` has had ignored stays so.
 pub(crate) fn signals() -> Result<Signals> {
@@ -27,7 +53,7 @@ pub(crate) fn guard(scratch: &Path) -> Result<()> {
     *SCRATCH.lock().unwrap_or_else(PoisonError::into_inner) = Some(scratch.to_owned());
     let mut signals = signals()?;
     std::thread::spawn(move || {
-        if let Some(signal) = signals.forever().next() {
+        if let Some(signal) = signals.forever().find(|&signal| !is_diverted(signal)) {
             finish();
             crate::ui::say("interrupted");
             // Dying of the signal tells a calling shell to stop too.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 
@@ -75,12 +76,23 @@ fn pseudo_terminal() -> (File, File) {
     }
 }
 
+/// An evaluation that shows this text is answered with Ctrl-C.
+const BUSY: &str = "trace: busy";
+
 /// Types each text once the prompt is there, waits for its answer, and ends with Ctrl-D.
 fn on_terminal(project: &Project, dialogue: &[(&str, &str)]) {
     let (mut keyboard, terminal) = pseudo_terminal();
     let end = || terminal.try_clone().unwrap();
     let mut command = project.command(&["repl"]);
     command.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end());
+    // SAFETY: both are plain system calls. With them, Ctrl-C on the terminal becomes a signal.
+    unsafe {
+        command.pre_exec(|| {
+            libc::setsid();
+            libc::ioctl(0, libc::TIOCSCTTY, 0);
+            Ok(())
+        })
+    };
     let mut child = command.spawn().unwrap();
     drop((command, terminal));
     let screen = Arc::new(Mutex::new(String::new()));
@@ -88,7 +100,12 @@ fn on_terminal(project: &Project, dialogue: &[(&str, &str)]) {
     std::thread::spawn(move || {
         let mut bytes = [0; 4096];
         while let Ok(length @ 1..) = output.read(&mut bytes) {
-            *shown.lock().unwrap() += &String::from_utf8_lossy(&bytes[..length]);
+            let mut shown = shown.lock().unwrap();
+            *shown += &String::from_utf8_lossy(&bytes[..length]);
+            if shown.contains(BUSY) {
+                *shown = shown.replace(BUSY, "");
+                output.write_all(b"\x03").unwrap();
+            }
         }
     });
     // The editor turns bracketed paste on when it starts to read a line.
@@ -125,4 +142,18 @@ fn a_terminal_has_completion_history_and_ctrl_c() {
         ],
     );
     on_terminal(&project, &[("\x1b[A\r", "4321\r\n")]);
+}
+
+#[test]
+fn ctrl_c_stops_an_evaluation_and_keeps_the_scope() {
+    on_terminal(
+        &Project::empty(),
+        &[
+            ("f = let f = n: if n < 2 then n else f (n - 1) + f (n - 2); in f\r", ""),
+            ("slow = builtins.trace \"busy\" (f 99)\r", ""),
+            ("slow\r", "error: interrupted"),
+            ("{ a = slow; }\r", "error: interrupted"),
+            ("f 20\r", "6765\r\n"),
+        ],
+    );
 }

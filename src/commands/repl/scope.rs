@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::io::{self, IsTerminal};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -12,6 +13,7 @@ use store_eval::{Kind, Value};
 use super::entry::{self, Definition, Entry};
 use crate::expression::{Evaluation, Expression, Inputs, Mode, current_folder};
 use crate::failure::Result;
+use crate::interrupt::Diversion;
 use crate::session::Session;
 use crate::ui;
 
@@ -35,6 +37,7 @@ impl<'a> Scope<'a> {
         let (folder, definitions) = (current_folder()?, Vec::new());
         let mut scope = Self { expression, evaluation, inputs, folder, variables, definitions };
         if expression.is_given() {
+            let _diversion = scope.divert_ctrl_c();
             for set in expression.values(&scope.evaluation.nix, &scope.inputs, Mode::default())? {
                 scope.add(set)?;
             }
@@ -50,11 +53,11 @@ impl<'a> Scope<'a> {
     }
 
     pub(super) fn obey(&mut self, entry: Entry) -> Result {
-        let nix = &self.evaluation.nix;
+        let (nix, diversion) = (&self.evaluation.nix, self.divert_ctrl_c());
         let output = match entry {
             Entry::Nothing | Entry::Quit => return Ok(()),
             Entry::Reload => return self.reload(),
-            Entry::Build(code) => return self.build(self.evaluate(code)?),
+            Entry::Build(code) => return self.build(self.evaluate(code)?, diversion),
             Entry::Define(definition) => {
                 self.define(&definition)?;
                 self.definitions.push(definition);
@@ -121,14 +124,22 @@ impl<'a> Scope<'a> {
     /// Starts a new evaluation, since the old one remembers files. If that fails, the old one stays.
     fn reload(&mut self) -> Result {
         let mut fresh = Self::new(self.expression, self.evaluation.host.session.clone())?;
+        let _diversion = fresh.divert_ctrl_c();
         self.definitions.iter().try_for_each(|definition| fresh.define(definition))?;
         fresh.definitions = std::mem::take(&mut self.definitions);
         *self = fresh;
         Ok(())
     }
 
-    fn build(&self, value: Value) -> Result {
+    /// On a terminal, Ctrl-C leads back to the prompt. From a pipe there is none to go back to.
+    fn divert_ctrl_c(&self) -> Option<Diversion> {
+        io::stdin().is_terminal().then(|| Diversion::to(self.evaluation.nix.interrupter()))
+    }
+
+    fn build(&self, value: Value, diversion: Option<Diversion>) -> Result {
         let targets = self.evaluation.derivations(value)?;
+        // A build stops only with the process.
+        drop(diversion);
         if targets.is_empty() {
             return Err(Error::input("the expression holds nothing to build").into());
         }
