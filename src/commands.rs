@@ -4,15 +4,24 @@ mod add;
 mod build;
 mod doctor;
 mod eval;
+mod export;
+mod gc;
+mod graph;
+mod import;
 mod lock;
+mod log;
 mod mount;
+mod path_info;
 mod repl;
+mod verify;
 mod vm;
+mod why_depends;
 
 use std::num::NonZero;
 use std::path::PathBuf;
 
 use crate::failure::Result;
+use crate::limits::LimitSettings;
 use crate::session::Session;
 use crate::settings::{Flags, Settings};
 
@@ -26,6 +35,22 @@ pub(crate) enum Command {
     Vm(vm::Arguments),
     /// Copy files or folders into the store, and print their paths
     Add(add::Arguments),
+    /// Print the log of a build
+    Log(log::Arguments),
+    /// Show objects, their closures and their sizes
+    PathInfo(path_info::Arguments),
+    /// Show why one object needs another
+    WhyDepends(why_depends::Arguments),
+    /// Draw what an object refers to, or what an expression is built from
+    Graph(graph::Arguments),
+    /// Remove the objects that no link and no running process keeps
+    Gc(gc::Arguments),
+    /// Check that objects still hold what they did, and mend those that do not
+    Verify(verify::Arguments),
+    /// Write closures to one file
+    Export(export::Arguments),
+    /// Add what `store export` wrote
+    Import(import::Arguments),
     /// Mount the store, or some closures, read-only until interrupted
     Mount(mount::Arguments),
     /// Pin in store.lock the Debian packages that an expression needs
@@ -54,6 +79,17 @@ struct Building {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    /// Say what would be downloaded and built, and do none of it
+    #[arg(long)]
+    dry_run: bool,
+    /// Say why each thing has to be built
+    #[arg(long)]
+    explain: bool,
+    /// Show what builds print, as they do
+    #[arg(short = 'L', long)]
+    print_build_logs: bool,
+    #[command(flatten)]
+    limits: LimitSettings,
 }
 
 impl Command {
@@ -64,6 +100,14 @@ impl Command {
             Self::Build(arguments) => build::run(&arguments, settings),
             Self::Vm(arguments) => vm::run(&arguments, settings),
             Self::Add(arguments) => add::run(&arguments, settings),
+            Self::Log(arguments) => log::run(&arguments, settings),
+            Self::PathInfo(arguments) => path_info::run(&arguments, &settings),
+            Self::WhyDepends(arguments) => why_depends::run(&arguments, &settings),
+            Self::Graph(arguments) => graph::run(&arguments, settings),
+            Self::Gc(arguments) => gc::run(&arguments, &settings),
+            Self::Verify(arguments) => verify::run(&arguments, settings),
+            Self::Export(arguments) => export::run(&arguments, settings),
+            Self::Import(arguments) => import::run(&arguments, settings),
             Self::Mount(arguments) => mount::run(&arguments, &settings),
             Self::Lock(arguments) => lock::run(&arguments, settings),
             Self::Repl(arguments) => repl::run(&arguments, settings),
@@ -76,12 +120,17 @@ impl Building {
     fn configure(&self, session: &mut Session) {
         session.options.jobs = self.jobs.map_or(session.options.jobs, usize::from);
         session.options.keep_going = self.keep_going;
+        session.options.explain = self.explain;
+        session.options.dry_run = self.dry_run;
+        session.keep_lock = self.dry_run;
+        session.options.limits = self.limits.over(session.options.limits);
+        crate::ui::show_logs(self.print_build_logs);
     }
 
     /// The link's name with `suffix`, unless none is wanted.
     fn link(&self, suffix: &str) -> Option<PathBuf> {
         let mut name = self.out_link.components().collect::<PathBuf>().into_os_string();
         name.push(suffix);
-        (!self.no_link).then(|| name.into())
+        (!self.no_link && !self.dry_run).then(|| name.into())
     }
 }

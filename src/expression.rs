@@ -66,6 +66,11 @@ impl Expression {
         self.text.is_some()
     }
 
+    /// Its text, if that may be a path.
+    pub(crate) fn as_path(&self) -> Option<&Path> {
+        self.text.as_deref().filter(|_| !self.is_expression).map(Path::new)
+    }
+
     /// The folder of the entry file, or the current one.
     pub(crate) fn folder(&self) -> Result<PathBuf> {
         match self.file()? {

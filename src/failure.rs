@@ -8,15 +8,26 @@ use crate::ui;
 
 pub(crate) type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
+const DISK_IS_FULL: [&str; 2] = ["No space left on device", "Disk quota exceeded"];
+
 /// Errors to print; the first decides the status.
 pub(crate) struct Failure(pub Vec<Error>);
 
 impl Failure {
-    pub(crate) fn report(self) -> ExitCode {
+    /// Prints it, and leaves only its status.
+    pub(crate) fn said(self) -> Self {
         for error in self.0.iter().filter(|error| !error.message.is_empty()) {
             ui::say(&format!("error: {error}"));
+            // Whatever was being done, and even where a build's log says it.
+            if DISK_IS_FULL.iter().any(|words| error.message.contains(words)) {
+                ui::say("hint: if the store's disk is full, `store gc` makes room");
+            }
         }
-        ExitCode::from(match self.0.first().map_or(Blame::Work, |error| error.blame) {
+        Self(self.0.into_iter().map(|error| Error::work("").blaming(error.blame)).collect())
+    }
+
+    pub(crate) fn report(self) -> ExitCode {
+        ExitCode::from(match self.said().0.first().map_or(Blame::Work, |error| error.blame) {
             Blame::Work => 1,
             Blame::Input => 2,
             Blame::Host => 3,

@@ -13,13 +13,13 @@ use std::{fs, mem};
 use include_dir::DirEntry;
 use store_builder::{Checkout, Download, FetchSettings, Fetcher, Repository};
 use store_core::{
-    Blame, CAHash, Context, Derivation, Error, FileType, HashAlgorithm, Result, STORE_DIR, Source,
+    Blame, CAHash, Context, Derivation, Error, FileType, HashAlgorithm, Listing, Result, STORE_DIR,
     StorePath, Text, build_ca_path, hash_file,
 };
 use store_eval::{GitRequest, GitTree, HostResult, PathFilter, SourceRequest, UrlRequest};
 
 use crate::session::Session;
-use crate::{library, realise, ui};
+use crate::{ignored, library, realise, ui};
 
 /// So many pending texts are written at once, so that a large graph does not stay in memory.
 const BATCH: usize = 16_384;
@@ -127,20 +127,29 @@ impl Host {
     ) -> HostResult<StorePath> {
         // The filter's error is the evaluator's own, and has to get back to it as it is.
         let mut refusal = None;
-        let source = match filter {
-            None => Source::read(real, None),
-            Some(keep) => Source::read(
+        let is_whole = filter.is_none();
+        let listing = match filter {
+            None => Listing::new(real, None),
+            Some(keep) => Listing::new(
                 real,
                 Some(&mut |path, kind| {
                     keep(path, kind).map_err(|error| Error::input(refusal.insert(error)))
                 }),
             ),
         };
-        let source = source.map_err(|error| refusal.unwrap_or(error.into()))?;
-        Ok(match self.read_only {
-            true => source.store_path(name)?,
-            false => self.session.store()?.add_source(name, source)?,
-        })
+        let listing = listing.map_err(|error| refusal.unwrap_or(error.into()))?;
+        if self.read_only {
+            return Ok(listing.read()?.store_path(name)?);
+        }
+        let store = self.session.store()?;
+        Ok(store.add_listed(name, listing, || {
+            if is_whole && !real.starts_with(store.root()) {
+                ignored::warn_of_copy(
+                    real,
+                    "use `lib.cleanSource` on it, or name only what is needed",
+                );
+            }
+        })?)
     }
 }
 

@@ -4,15 +4,17 @@
 //! next command sweeps its scratch folders.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use store_core::{Context, Result, files};
+use store_core::{Context, Result, Store};
 use store_eval::Interrupter;
 
-/// The process's scratch area. Whoever holds the lock decides how the process ends.
-static SCRATCH: Mutex<Option<PathBuf>> = Mutex::new(None);
+/// The process's store. Whoever holds the lock decides how the process ends.
+static STORE: Mutex<Option<Arc<Store>>> = Mutex::new(None);
+
+static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Takes the next Ctrl-C, in place of the process.
 static DIVERSION: Mutex<Option<Interrupter>> = Mutex::new(None);
@@ -48,9 +50,9 @@ pub(crate) fn signals() -> Result<Signals> {
     Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup)).to("handle signals")
 }
 
-/// From now on, an interrupt stops every sandbox and removes `scratch` before the process dies.
-pub(crate) fn guard(scratch: &Path) -> Result<()> {
-    *SCRATCH.lock().unwrap_or_else(PoisonError::into_inner) = Some(scratch.to_owned());
+/// From now on, an interrupt stops every sandbox and closes `store` before the process dies.
+pub(crate) fn guard(store: Arc<Store>) -> Result<()> {
+    *STORE.lock().unwrap_or_else(PoisonError::into_inner) = Some(store);
     let mut signals = signals()?;
     std::thread::spawn(move || {
         if let Some(signal) = signals.forever().find(|&signal| !is_diverted(signal)) {
@@ -64,14 +66,18 @@ pub(crate) fn guard(scratch: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Has an unfinished file removed, if it is still there when the process ends.
+pub(crate) fn remove_at_end(file: &Path) {
+    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner).push(file.to_owned());
+}
+
 /// Cleans up. It returns only once in a process, so an interrupted command reports no failure.
 pub(crate) fn finish() {
-    let scratch = SCRATCH.lock().unwrap_or_else(PoisonError::into_inner);
+    let store = STORE.lock().unwrap_or_else(PoisonError::into_inner);
     crate::ui::close();
     store_sandbox::kill_all();
-    if let Some(scratch) = &*scratch {
-        // Other threads may still be writing there; what stays goes in the next sweep.
-        let _ = files::remove(scratch).or_else(|_| files::remove(scratch));
-    }
-    std::mem::forget(scratch);
+    store.iter().for_each(|store| store.close());
+    let unfinished = UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner);
+    unfinished.iter().for_each(|file| drop(std::fs::remove_file(file)));
+    std::mem::forget(store);
 }

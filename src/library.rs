@@ -1,16 +1,14 @@
 //! The Nix library that the binary carries, and the few functions that it needs from outside Nix.
 
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::rc::Rc;
 
 use include_dir::{Dir, DirEntry, include_dir};
 use store_eval::{Error, Evaluator};
 
+use crate::ignored;
 use crate::session::Session;
-use crate::ui;
 
 /// Where the library's files seem to be. Messages call it `<store>`.
 pub(crate) const FOLDER: &str = "/<store>";
@@ -45,7 +43,7 @@ pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
     nix.register("__harness", 1, |nix, _| Ok(nix.string(env!("STORE_HARNESS"))));
 
     nix.register("__gitIgnored", 1, |nix, arguments| {
-        let ignored = git_ignored(&nix.as_path(arguments[0])?);
+        let ignored = ignored::paths(&nix.as_path(arguments[0])?);
         let paths: Vec<_> = ignored.iter().map(|p| nix.string(p.as_os_str().as_bytes())).collect();
         Ok(nix.list(&paths))
     });
@@ -68,31 +66,4 @@ fn did_you_mean(wrong: &str, names: &[&str]) -> String {
         (true, 1..=12) => format!("\nhint: there are {}", names.join(", ")),
         (true, _) => String::new(),
     }
-}
-
-/// The topmost paths under `folder` that Git ignores. Git is asked, since only it knows which files
-/// are tracked in spite of a pattern.
-fn git_ignored(folder: &Path) -> Vec<PathBuf> {
-    if !folder.is_dir() || !folder.ancestors().any(|above| above.join(".git").exists()) {
-        return Vec::new();
-    }
-    let mut git = Command::new("git");
-    git.args(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]);
-    // A Git hook sets these for its own repository and folder.
-    git.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
-    let problem = match git.current_dir(folder).output() {
-        Ok(output) if output.status.success() => {
-            let names = output.stdout.split(|byte| *byte == 0).map(OsStr::from_bytes);
-            let paths = names.map(|name| folder.join(name).components().collect::<PathBuf>());
-            // A folder that was named although it is ignored is taken whole.
-            return paths.filter(|path| path != folder).collect();
-        }
-        Ok(output) => String::from_utf8_lossy(&output.stderr).lines().next().unwrap_or("").into(),
-        Err(error) => error.to_string(),
-    };
-    let folder = folder.display();
-    ui::say(&format!(
-        "warning: cannot ask Git what to ignore in {folder}, so all is kept: {problem}"
-    ));
-    Vec::new()
 }

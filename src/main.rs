@@ -4,11 +4,15 @@ mod commands;
 mod expression;
 mod failure;
 mod host;
+mod ignored;
 mod interrupt;
 mod library;
+mod limits;
+mod outlook;
 mod realise;
 mod session;
 mod settings;
+mod subject;
 mod ui;
 
 use std::process::ExitCode;

@@ -41,6 +41,19 @@ impl Evaluation {
         Ok(found)
     }
 
+    /// The derivations of all the values, which may be specs.
+    pub(crate) fn targets(&self) -> Result<Vec<StorePath>> {
+        let mut targets = Vec::new();
+        for &value in &self.values {
+            match self.is_spec(value)? {
+                true => targets.push(self.test(value)?),
+                false => targets.extend(self.derivations(value)?),
+            }
+        }
+        self.host.flush()?;
+        Ok(targets)
+    }
+
     pub(crate) fn is_spec(&self, value: Value) -> Result<bool> {
         let has = |name| self.nix.attr(value, name).map(|attribute| attribute.is_some());
         Ok(self.nix.kind(value)? == Kind::Set && (has("testScript")? || has("nodes")?))
@@ -97,8 +110,9 @@ pub(crate) fn for_evaluation(
     outputs: &[(StorePath, String)],
 ) -> store_core::Result<Vec<StorePath>> {
     let targets: Vec<_> = outputs.iter().map(|(derivation, _)| derivation.clone()).collect();
-    let report =
-        session.builder()?.realise(&targets, Options { lock_only: false, ..session.options });
+    let Options { jobs, keep_going, explain: explains, limits, .. } = session.options;
+    let options = Options { jobs, keep_going, explain: explains, limits, ..Options::default() };
+    let report = session.builder()?.realise(&targets, options);
     if let Some(failure) = report.failures.first() {
         return Err(explain(failure));
     }

@@ -21,6 +21,8 @@ pub(crate) struct Session {
     pub options: Options,
     pub accelerator: Option<Accelerator>,
     pub rerun: bool,
+    /// Leave `store.lock` as it is, whatever has to be pinned.
+    pub keep_lock: bool,
     store: OnceCell<Arc<Store>>,
     debian: OnceCell<Arc<Debian>>,
     builder: OnceCell<Builder>,
@@ -29,25 +31,35 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) fn new(settings: Settings, folder: &Path) -> Self {
         let jobs = std::thread::available_parallelism().map_or(1, usize::from);
-        let options = Options { jobs, keep_going: false, lock_only: false };
+        let options = Options { jobs, limits: settings.limits, ..Options::default() };
         let (store, debian, builder) = Default::default();
         let folder = folder.to_owned();
-        Self { settings, folder, options, accelerator: None, rerun: false, store, debian, builder }
+        Self {
+            settings,
+            folder,
+            options,
+            accelerator: None,
+            rerun: false,
+            keep_lock: false,
+            store,
+            debian,
+            builder,
+        }
     }
 
     pub(crate) fn store(&self) -> Result<&Arc<Store>> {
         once(&self.store, || {
-            let store = Store::open(&self.settings.root)?;
-            interrupt::guard(store.scratch_area()).map(|()| Arc::new(store))
+            let store = Arc::new(Store::open(&self.settings.root)?);
+            interrupt::guard(store.clone()).map(|()| store)
         })
     }
 
     pub(crate) fn debian(&self) -> Result<&Arc<Debian>> {
         once(&self.debian, || {
             let Settings { mirrors, keyring, locked, offline, .. } = self.settings.clone();
-            let lock_file = self.lock_file();
+            let (lock_file, keep_lock) = (self.lock_file(), self.keep_lock);
             let settings =
-                DebianSettings { mirrors, keyring, lock_file, locked, offline, keep_lock: false };
+                DebianSettings { mirrors, keyring, lock_file, locked, offline, keep_lock };
             Ok(Arc::new(Debian::new(self.store()?.clone(), settings, Arc::new(Ui))))
         })
     }

@@ -4,7 +4,10 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use store_builder::Limits;
 use store_core::{Blame, Context, Error, Result, files};
+
+use crate::limits::LimitSettings;
 
 const DEFAULT_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
@@ -35,6 +38,7 @@ pub(crate) struct Settings {
     pub keyring: PathBuf,
     pub locked: bool,
     pub offline: bool,
+    pub limits: Limits,
 }
 
 #[derive(Default, Deserialize)]
@@ -44,6 +48,8 @@ struct File {
     #[serde(default)]
     mirrors: Vec<String>,
     keyring: Option<PathBuf>,
+    #[serde(default)]
+    limits: LimitSettings,
 }
 
 impl Settings {
@@ -65,6 +71,7 @@ impl Settings {
             keyring: keyring.unwrap_or_else(|| DEFAULT_KEYRING.into()),
             locked: flags.locked,
             offline: flags.offline,
+            limits: LimitSettings::from_environment()?.over(file.limits.over(Limits::default())),
         })
     }
 }

@@ -15,7 +15,12 @@ pub(crate) struct Ui;
 
 #[derive(Default)]
 struct State {
-    running: Vec<Task>,
+    /// Each with the last line that it printed.
+    running: Vec<(Task, String)>,
+    /// Of the tasks that are not downloads.
+    done: usize,
+    queued: usize,
+    shows_logs: bool,
     /// In bytes: what has been downloaded, and that with what is still to be.
     downloaded: u64,
     to_download: u64,
@@ -41,6 +46,31 @@ pub(crate) fn say(text: &str) {
     state().say(text);
 }
 
+/// Whether to show each line that a build prints.
+pub(crate) fn show_logs(shows: bool) {
+    state().shows_logs = shows;
+}
+
+/// Text that cannot steer a terminal.
+pub(crate) fn harmless(text: &str) -> String {
+    let is_harmless = |c: char| !c.is_control() || c == '\n' || c == '\t';
+    let text = text.replace("\r\n", "\n");
+    text.chars().map(|c| if is_harmless(c) { c } else { char::REPLACEMENT_CHARACTER }).collect()
+}
+
+/// A bar for so many steps, which shows only on a terminal and goes when it is dropped.
+pub(crate) fn bar(what: &'static str, steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {pos}/{len} {wide_bar}");
+    ProgressBar::new(steps as u64)
+        .with_style(style.expect("the template is valid"))
+        .with_message(what)
+}
+
+/// Such as "1 object" and "2 objects".
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// Takes the live line away, and shows no more progress.
 pub(crate) fn close() {
     let mut state = state();
@@ -50,8 +80,10 @@ pub(crate) fn close() {
 
 impl Progress for Ui {
     fn queued(&self, task: &Task) {
-        if let Activity::Download { bytes } = task.activity {
-            state().to_download += bytes;
+        match task.activity {
+            Activity::Download { bytes } => state().to_download += bytes,
+            Activity::Quiet => {}
+            _ => state().queued += 1,
         }
     }
 
@@ -65,17 +97,34 @@ impl Progress for Ui {
         } else if !io::stderr().is_terminal() {
             state.say(&(describe(task) + &state.downloads()));
         }
-        state.running.push(task.clone());
+        state.running.push((task.clone(), String::new()));
         state.redraw();
     }
 
     fn finished(&self, task: &Task) {
         let mut state = state();
-        if let Activity::Download { bytes } = task.activity {
-            state.downloaded += bytes;
+        match task.activity {
+            Activity::Download { bytes } => state.downloaded += bytes,
+            Activity::Quiet => {}
+            _ => state.done += 1,
         }
-        if let Some(index) = state.running.iter().position(|running| running == task) {
+        if let Some(index) = state.running.iter().position(|(running, _)| running == task) {
             state.running.remove(index);
+            state.redraw();
+        }
+    }
+
+    fn printed(&self, task: &Task, lines: &str) {
+        let mut state = state();
+        if state.shows_logs && !state.closed {
+            let lines: Vec<_> =
+                lines.lines().map(|line| format!("{}> {line}", task.name)).collect();
+            state.say(&lines.join("\n"));
+        } else if state.line.is_some()
+            && let Some(last) = lines.rsplit(['\n', '\r']).map(str::trim).find(|it| !it.is_empty())
+            && let Some((_, shown)) = state.running.iter_mut().find(|(running, _)| running == task)
+        {
+            *shown = harmless(last).replace('\t', " ").chars().take(200).collect();
             state.redraw();
         }
     }
@@ -90,11 +139,7 @@ impl Progress for Ui {
 
 impl State {
     fn say(&self, text: &str) {
-        let text = text.strip_suffix('\r').unwrap_or(text).replace("\r\n", "\n");
-        let is_harmless = |c: char| !c.is_control() || c == '\n' || c == '\t';
-        let text =
-            text.chars().map(|c| if is_harmless(c) { c } else { char::REPLACEMENT_CHARACTER });
-        let text: String = text.chain(['\n']).collect();
+        let text = harmless(text.strip_suffix('\r').unwrap_or(text)) + "\n";
         // With standard error gone there is nobody left to tell.
         let write = || drop(io::stderr().write_all(text.as_bytes()));
         self.line.as_ref().map_or_else(write, |line| line.suspend(write));
@@ -113,19 +158,27 @@ impl State {
             self.line.take().inspect(|line| line.finish_and_clear());
             return;
         }
-        let others =
-            self.running.iter().filter(|t| !matches!(t.activity, Activity::Download { .. }));
-        let mut parts: Vec<_> = others.map(describe).collect();
+        let is_download = |task: &Task| matches!(task.activity, Activity::Download { .. });
+        let others = self.running.iter().filter(|(task, _)| !is_download(task));
+        let mut parts: Vec<_> = others.clone().map(|(task, _)| describe(task)).collect();
         if parts.len() < self.running.len() {
             parts.insert(0, format!("downloading{}", self.downloads()));
         }
+        let count = if self.queued > 1 {
+            format!("[{}/{}] ", self.done, self.queued)
+        } else {
+            String::new()
+        };
+        let said = others.map(|(_, line)| line).find(|line| !line.is_empty());
+        let message =
+            count + &parts.join(", ") + &said.map_or(String::new(), |it| format!(": {it}"));
         let line = self.line.get_or_insert_with(|| {
             let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}");
             let line = ProgressBar::new_spinner().with_style(style.expect("the template is valid"));
             line.enable_steady_tick(Duration::from_millis(120));
             line
         });
-        line.set_message(parts.join(", "));
+        line.set_message(message);
     }
 }
 

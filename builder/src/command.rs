@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 
 use bstr::{BString, ByteSlice};
 use store_core::{
-    Context, HashAlgorithm, Output, Result, STORE_DIR, StorePath, hash_bytes, nixbase32,
+    Context, HashAlgorithm, Output, Result, STORE_DIR, Scratch, StorePath, hash_bytes, nixbase32,
 };
 use store_sandbox::{Mount, Root, Sandbox};
 
@@ -17,32 +17,72 @@ use crate::{Job, log, materialise};
 const BUILD_FOLDER: &str = "/build";
 const USER: (u32, u32) = (1000, 100);
 
-/// Builds in `root`, and returns the store objects that the build could see.
-pub(crate) fn run(job: &Job<'_>, root: &StorePath) -> Result<BTreeSet<StorePath>> {
-    let derivation = &job.derivation;
-    let root = materialise(job.store, root)?;
-    let work = job.store.scratch()?;
-    let closure = job.closure()?;
+/// All that a build's sandbox holds.
+pub(crate) struct Workshop {
+    root: PathBuf,
+    passwd: Vec<u8>,
+    pub work: Scratch,
+    outputs: PathBuf,
+    /// Where each lies on the host.
+    inputs: Vec<(StorePath, PathBuf)>,
+    environment: BTreeMap<BString, BString>,
+    /// What the network gives cannot differ between builds if the result's hash is fixed.
+    pub has_network: bool,
+}
 
-    let mut sandbox = Sandbox::new(Root::ReadOnly(root.clone()), os(&derivation.builder));
-    sandbox.args(derivation.args.iter().map(|arg| os(arg)));
-    sandbox.user(USER.0, USER.1).mount("/etc/passwd", Mount::Text(passwd(&root)?));
-    sandbox.mount(BUILD_FOLDER, Mount::Writable(work.path().into())).current_dir(BUILD_FOLDER);
-    sandbox.mount(STORE_DIR, Mount::Writable(job.folder.path().into()));
-    for input in &closure {
-        sandbox.mount(input.to_string(), Mount::ReadOnly(job.store.real_path(input)));
+impl Workshop {
+    /// For a build in `root` that can see `closure`.
+    pub(crate) fn new(
+        job: &Job<'_>,
+        root: &StorePath,
+        closure: &BTreeSet<StorePath>,
+    ) -> Result<Self> {
+        let (root, work) = (materialise(job.store, root)?, job.store.scratch()?);
+        let has_network = job.derivation.outputs.values().any(|it| matches!(it, Output::Fixed(_)));
+        let mut environment = environment(job, work.path())?;
+        let passed_on = job.derivation.variable("impureEnvVars").filter(|_| has_network);
+        for name in passed_on.unwrap_or_default().fields_with(|c| c.is_ascii_whitespace()) {
+            let value = std::env::var_os(os(name)).map(|value| value.into_vec().into());
+            environment.extend(value.map(|value| (name.into(), value)));
+        }
+        let inputs = closure.iter().map(|input| (input.clone(), job.store.real_path(input)));
+        let (passwd, outputs) = (passwd(&root)?, job.folder.path().into());
+        Ok(Self { root, passwd, work, outputs, inputs: inputs.collect(), environment, has_network })
     }
-    for (name, value) in environment(job, work.path())? {
-        sandbox.env(os(&name), os(&value));
+
+    pub(crate) fn build(&self, job: &Job<'_>) -> Result<()> {
+        let mut sandbox = self.sandbox(os(&job.derivation.builder));
+        sandbox.args(job.derivation.args.iter().map(|arg| os(arg)));
+        log::run_logged(job, sandbox)
     }
-    // What the network gives cannot differ between builds if the result's hash is fixed.
-    if derivation.outputs.values().any(|output| matches!(output, Output::Fixed(_))) {
-        sandbox.host_network();
-        for file in ["/etc/resolv.conf", "/etc/hosts"] {
-            sandbox.mount(file, Mount::Text(fs::read(file).unwrap_or_default()));
+
+    pub(crate) fn sandbox(&self, program: &OsStr) -> Sandbox {
+        let mut sandbox = Sandbox::new(Root::ReadOnly(self.root.clone()), program);
+        sandbox.user(USER.0, USER.1).mount("/etc/passwd", Mount::Text(self.passwd.clone()));
+        sandbox.mount(BUILD_FOLDER, Mount::Writable(self.work.path().into()));
+        sandbox.mount(STORE_DIR, Mount::Writable(self.outputs.clone())).current_dir(BUILD_FOLDER);
+        // An earlier command may have left a link where a mount point was.
+        self.remove_mount_points();
+        for (input, real) in &self.inputs {
+            sandbox.mount(input.to_string(), Mount::ReadOnly(real.clone()));
+        }
+        for (name, value) in &self.environment {
+            sandbox.env(os(name), os(value));
+        }
+        if self.has_network {
+            sandbox.host_network();
+            for file in ["/etc/resolv.conf", "/etc/hosts"] {
+                sandbox.mount(file, Mount::Text(fs::read(file).unwrap_or_default()));
+            }
+        }
+        sandbox
+    }
+
+    pub(crate) fn remove_mount_points(&self) {
+        for (input, _) in &self.inputs {
+            let _ = store_core::files::remove(&self.outputs.join(input.to_basename()));
         }
     }
-    log::run_logged(job, sandbox).map(|()| closure)
 }
 
 /// Also writes to `work` the attributes that are passed as files.

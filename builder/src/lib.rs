@@ -4,51 +4,52 @@
 //! [`Fetcher`] gets what an expression downloads.
 //! This crate knows nothing of the language, and machines reach it only as builtins.
 
+mod attempt;
 mod command;
+mod compare;
 mod compression;
 mod debian;
+mod explain;
 mod fetch;
 mod http;
 mod job;
 mod log;
 mod materialise;
+mod options;
+mod origin;
 mod planner;
 mod progress;
+mod remains;
 mod schedule;
+mod shortcuts;
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
 
 pub use debian::{Debian, DebianSettings, LOCK_FILE};
 pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository};
 pub use job::{Builtin, Job, Verdict};
 pub use log::tail;
 pub use materialise::materialise;
+pub use options::{Limits, Options};
 pub use progress::{Activity, Progress, Task};
-pub use schedule::{Failure, Realised, Report};
-use store_core::{Error, Store};
+pub use remains::Remains;
+pub use schedule::{Failure, Foreseen, Realised, Report};
+use store_core::{Error, Store, StorePath};
 
 pub struct Builder {
     store: Arc<Store>,
     debian: Arc<Debian>,
     progress: Arc<dyn Progress>,
     builtins: HashMap<String, Box<dyn Builtin>>,
-}
-
-/// How one call of [`Builder::realise`] goes about it.
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    /// How many builds may run at once. Downloads do not count.
-    pub jobs: usize,
-    /// After a failure, go on with what does not depend on it.
-    pub keep_going: bool,
-    /// Do only what it takes to pin every Debian package that the targets need.
-    pub lock_only: bool,
+    /// The inputs that have been looked over for signs of tampering.
+    inspected: Mutex<HashSet<StorePath>>,
 }
 
 impl Builder {
     pub fn new(store: Arc<Store>, debian: Arc<Debian>, progress: Arc<dyn Progress>) -> Self {
-        let mut builder = Self { store, debian, progress, builtins: HashMap::new() };
+        let (builtins, inspected) = Default::default();
+        let mut builder = Self { store, debian, progress, builtins, inspected };
         debian::add_builtins(&mut builder);
         builder
     }
@@ -65,4 +66,15 @@ pub fn sandbox_error(error: store_sandbox::Error) -> Error {
         store_sandbox::Error::Execute { .. } => Error::work(error),
         _ => Error { hint: error.hint(), ..Error::host(error) },
     }
+}
+
+/// A number of bytes for a person, such as "1.5 MiB".
+pub fn size(bytes: u64) -> String {
+    let power = bytes.max(1).ilog2().min(40) / 10;
+    let number = format!("{:.1}", bytes as f64 / (1_u64 << (10 * power)) as f64);
+    format!(
+        "{} {}",
+        number.trim_end_matches(".0"),
+        ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]
+    )
 }

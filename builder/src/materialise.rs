@@ -10,7 +10,9 @@ use store_core::{Attributes, Context, Kind, Layer, Result, Root, Store, StorePat
 
 /// The folder that holds the root at `path`. It is cached, and is not to be changed.
 pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
-    let folder = store.cache_path("roots").join(path.to_basename());
+    // Asking for it keeps the object, and so the folder, from the collector.
+    store.info(path)?;
+    let folder = store.derived_path(path);
     if folder.exists() {
         return Ok(folder);
     }
@@ -25,7 +27,7 @@ pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
         let below = below.as_ref().map(|(folder, root)| (folder.as_path(), root));
         lay_out(store, &Root::load(store, path)?, &top, below)?;
         files::sync_file_system(&top)?;
-        files::create_folder(&store.cache_path("roots"))?;
+        files::create_folder(folder.parent().unwrap_or(&folder))?;
         fs::rename(&top, &folder).at("create", &folder)?;
     }
     Ok(folder)

@@ -4,12 +4,15 @@
 //! remembered under that resolved form. So an input that is rebuilt to the same bytes changes
 //! nothing downstream.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use store_core::{Derivation, Error, Outputs, Result, StorePath};
 
+use crate::attempt::{Ready, floats};
 use crate::debian::{Recipe, Wanted, WantedIndex};
-use crate::job::Ready;
+use crate::explain::ROOT_VARIABLE;
+use crate::origin::ChangedFetches;
+use crate::shortcuts::Shortcuts;
 use crate::{Activity, Builder, Task};
 
 const SYSTEM: &str = "x86_64-linux";
@@ -23,45 +26,118 @@ pub(crate) enum Next {
     Run(Box<Ready>),
 }
 
+/// How far to take a derivation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Goal {
+    Realise,
+    /// No further than to pin its Debian packages.
+    Pin,
+    /// To a second run, where it has had a first.
+    Check,
+}
+
 pub(crate) struct Planner<'a> {
     builder: &'a Builder,
-    derivations: HashMap<StorePath, Derivation>,
+    /// Those that wait, each with whether it is sure to be run.
+    waiting: HashMap<StorePath, (Derivation, bool)>,
     wanted: WantedIndex,
+    changed_fetches: ChangedFetches,
+    shortcuts: Shortcuts<'a>,
+    /// Tests, and all that depends on one. A rerun may take their results back.
+    revocable: HashSet<StorePath>,
     /// The outputs of every derivation that is finished.
     pub realised: HashMap<StorePath, Outputs>,
 }
 
 impl<'a> Planner<'a> {
     pub(crate) fn new(builder: &'a Builder) -> Self {
-        let (derivations, wanted, realised) = Default::default();
-        Self { builder, derivations, wanted, realised }
+        let (waiting, wanted, changed_fetches, revocable, realised) = Default::default();
+        Self {
+            builder,
+            waiting,
+            wanted,
+            changed_fetches,
+            shortcuts: Shortcuts::new(builder),
+            revocable,
+            realised,
+        }
     }
 
-    /// With `lock_only`, goes no further than to pin the derivation's Debian packages.
-    pub(crate) fn next(&mut self, path: &StorePath, lock_only: bool) -> Result<Next> {
-        let builder = self.builder;
-        let derivation = match self.derivations.remove(path) {
-            Some(derivation) => derivation,
-            None => builder.store.read_derivation(path)?,
+    pub(crate) fn next(&mut self, path: &StorePath, goal: Goal) -> Result<Next> {
+        let derivation = match self.waiting.remove(path) {
+            Some((derivation, _)) => derivation,
+            None => self.builder.store.read_derivation(path)?,
         };
-        let next = self.plan(path, &derivation, lock_only)?;
+        if self.builder.task(&derivation).is_ok_and(|task| task.activity == Activity::Test) {
+            self.revocable.insert(path.clone());
+        }
+        let next = match goal {
+            Goal::Realise => self.without_inputs(path, &derivation)?,
+            _ => None,
+        };
+        let mut is_sure = false;
+        let next = next.map_or_else(|| self.plan(path, &derivation, goal, &mut is_sure), Ok)?;
         if matches!(next, Next::Wait(_)) {
-            self.derivations.insert(path.clone(), derivation);
+            self.waiting.insert(path.clone(), (derivation, is_sure));
         }
         Ok(next)
     }
 
-    fn plan(&mut self, path: &StorePath, derivation: &Derivation, lock_only: bool) -> Result<Next> {
+    /// The work of a derivation that still waits, and whether it is needed whatever its inputs give.
+    pub(crate) fn held_up(&self, path: &StorePath) -> Option<(Task, bool)> {
+        let (derivation, is_sure) = self.waiting.get(path)?;
+        Some((self.builder.task(derivation).ok()?, *is_sure))
+    }
+
+    pub(crate) fn save_shortcuts(&self) {
+        self.shortcuts.save();
+    }
+
+    /// Finds the result of a derivation as it is written, if that can be done.
+    fn without_inputs(
+        &mut self,
+        path: &StorePath,
+        derivation: &Derivation,
+    ) -> Result<Option<Next>> {
         let builder = self.builder;
-        if !lock_only && let Some(outputs) = builder.known_outputs(derivation)? {
-            return Ok(Next::Done(outputs));
-        }
+        let Some(outputs) = builder.known_outputs(derivation)? else {
+            let may_follow =
+                builder.may_recall(derivation) && !derivation.input_derivations.is_empty();
+            return Ok(if may_follow {
+                self.shortcuts.follow(path)?.map(Next::Done)
+            } else {
+                None
+            });
+        };
+        let changed = self.changed_fetches.of(builder, path)?.iter();
+        let changed: Vec<_> =
+            changed.filter(|it| !self.realised.contains_key(it)).cloned().collect();
+        Ok(match &changed[..] {
+            [] => Some(Next::Done(outputs)),
+            [only] if only == path => None,
+            _ => Some(Next::Wait(changed)),
+        })
+    }
+
+    fn plan(
+        &mut self,
+        path: &StorePath,
+        derivation: &Derivation,
+        goal: Goal,
+        is_sure: &mut bool,
+    ) -> Result<Next> {
+        let builder = self.builder;
         let inputs = derivation.input_derivations.keys();
         let missing: Vec<_> = inputs.filter(|p| !self.realised.contains_key(p)).cloned().collect();
         if !missing.is_empty() {
             if let Ok(Some(builtin)) = builder.builtin(derivation) {
                 builtin.check_host()?;
             }
+            let has_paths = derivation
+                .outputs
+                .keys()
+                .all(|it| matches!(derivation.output_path(it), Ok(Some(_))));
+            *is_sure = has_paths || goal == Goal::Check || !builder.may_recall(derivation);
             return Ok(Next::Wait(missing));
         }
         let mut resolved = derivation.resolve(|input, output| {
@@ -73,32 +149,67 @@ impl<'a> Planner<'a> {
         if let Some(recipe) = builder.debian.stand_in(&resolved, &mut wanted)? {
             let outputs = Outputs::from([("out".to_owned(), recipe.output.clone())]);
             let next = self.wait_for(&recipe).unwrap_or(Next::Done(outputs));
-            return Ok(if lock_only { Next::Pinned } else { next });
+            self.note_inputs(path, derivation);
+            return Ok(if goal == Goal::Pin { Next::Pinned } else { next });
         }
-        let builtin = builder.builtin(&resolved)?;
-        let root = match builtin {
+        let root = match builder.builtin(&resolved)? {
             Some(_) => None,
             None => Some(wanted().and_then(|wanted| self.root(&wanted, &mut resolved))?),
         };
-        if lock_only {
+        if goal == Goal::Pin {
             return Ok(Next::Pinned);
         }
 
         resolved
             .assign_paths(|_| unreachable!("a resolved derivation has no input derivations"))?;
-        let key = resolved.path(&resolved.to_aterm())?;
-        if let Some(outputs) = builder.recall(&resolved, &key)? {
-            return Ok(Next::Done(outputs));
-        }
-        if let Some(wait) = root.as_ref().and_then(|root| self.wait_for(root)) {
+        let (key, origin) = (resolved.path(&resolved.to_aterm())?, builder.origin(derivation)?);
+        let earlier = builder.recall(&resolved, &key, origin.as_ref())?;
+        let runs = earlier.is_none() || goal == Goal::Check;
+        *is_sure = true;
+        if let Some(wait) = root.as_ref().filter(|_| runs).and_then(|root| self.wait_for(root)) {
             return Ok(wait);
         }
-        let task = builtin.map_or_else(
-            || Task { activity: Activity::Build, name: resolved.name.clone() },
-            |builtin| builtin.task(&resolved),
-        );
-        let root = root.map(|root| root.output);
-        Ok(Next::Run(Box::new(Ready { path: path.clone(), resolved, key, root, task })))
+        if self.note_inputs(path, derivation) && origin.is_none() {
+            self.add_shortcut(path, derivation, &resolved, &key)?;
+        }
+        Ok(match earlier {
+            Some(outputs) if !runs => Next::Done(outputs),
+            earlier => {
+                let (path, task, root) =
+                    (path.clone(), builder.task(&resolved)?, root.map(|it| it.output));
+                Next::Run(Box::new(Ready { path, resolved, key, root, task, origin, earlier }))
+            }
+        })
+    }
+
+    /// Says whether none of its inputs can be taken back.
+    fn note_inputs(&mut self, path: &StorePath, derivation: &Derivation) -> bool {
+        let is_revocable =
+            derivation.input_derivations.keys().any(|it| self.revocable.contains(it));
+        self.revocable.extend(is_revocable.then(|| path.clone()));
+        !is_revocable
+    }
+
+    /// It leads nowhere until the run has passed.
+    fn add_shortcut(
+        &mut self,
+        path: &StorePath,
+        written: &Derivation,
+        resolved: &Derivation,
+        key: &StorePath,
+    ) -> Result<()> {
+        let paths = |derivation: &Derivation| {
+            let path =
+                |name: &String| Ok(derivation.output_path(name)?.map(|it| (name.clone(), it)));
+            derivation.outputs.keys().map(path).collect::<Result<Option<Outputs>>>()
+        };
+        match paths(resolved)? {
+            _ if written.input_derivations.is_empty() || paths(written)?.is_some() => {}
+            Some(outputs) => self.shortcuts.lead_to_outputs(path, &outputs),
+            None if floats(resolved) => self.shortcuts.lead_to_realisation(path, key),
+            None => {}
+        }
+        Ok(())
     }
 
     /// The root that a command runs in. It enters the key only if a package was named, so that a
@@ -110,7 +221,7 @@ impl<'a> Planner<'a> {
         }
         let root = self.builder.debian.root(wanted)?;
         if !wanted.is_empty() {
-            resolved.env.insert("__debianRoot".into(), root.output.to_string().into());
+            resolved.env.insert(ROOT_VARIABLE.into(), root.output.to_string().into());
         }
         Ok(root)
     }

@@ -26,6 +26,8 @@ pub trait Progress: Send + Sync {
     fn queued(&self, task: &Task);
     fn started(&self, task: &Task);
     fn finished(&self, task: &Task);
+    /// Whole lines of a task's log.
+    fn printed(&self, task: &Task, lines: &str);
     /// A line that stays on the screen.
     fn note(&self, line: &str);
 }

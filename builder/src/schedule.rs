@@ -1,5 +1,6 @@
 //! Walks the graph, and runs on threads whatever is ready.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,11 +9,13 @@ use std::thread;
 
 use store_core::{Error, Outputs, Result, StorePath};
 
-use crate::job::{Finished, Ready};
-use crate::planner::{Next, Planner};
-use crate::{Activity, Builder, Options, Task, Verdict};
+use crate::attempt::{Finished, Line, Ready};
+use crate::planner::{Goal, Next, Planner};
+use crate::{Activity, Builder, Options, Remains, Task, Verdict};
 
 const DOWNLOADS_AT_ONCE: usize = 6;
+/// So many runs may have given up their slots, and be waiting for the disk together.
+const REGISTERING_AT_ONCE: usize = 8;
 
 /// What came of a call of [`Builder::realise`].
 #[derive(Default)]
@@ -21,6 +24,17 @@ pub struct Report {
     pub realised: HashMap<StorePath, Realised>,
     /// The derivations that failed by their own fault, in the order in which they did.
     pub failures: Vec<Failure>,
+    /// What a dry run left undone, each after what it waits for.
+    pub foreseen: Vec<Foreseen>,
+}
+
+pub struct Foreseen {
+    pub derivation: StorePath,
+    pub task: Task,
+    /// If not, it is needed only if one of its inputs turns out to be new.
+    pub is_sure: bool,
+    /// With [`Options::explain`].
+    pub reasons: Vec<String>,
 }
 
 pub struct Realised {
@@ -36,6 +50,20 @@ pub struct Failure {
     pub error: Error,
     /// What a run with a [`Verdict::Failed`] left.
     pub outputs: Option<Outputs>,
+    /// With [`Options::keep_remains`].
+    pub remains: Option<Remains>,
+}
+
+/// What a thread tells the scheduler.
+enum Event {
+    /// It has no more use for its slot.
+    Freed(Activity),
+    Ended {
+        ready: Box<Ready>,
+        result: Result<Finished>,
+        remains: Option<Box<Remains>>,
+        holds_slot: bool,
+    },
 }
 
 /// Jobs that share a limit.
@@ -55,6 +83,9 @@ struct Schedule<'a> {
     /// Those whose outputs another derivation needs.
     inputs: HashSet<StorePath>,
     ran: HashSet<StorePath>,
+    /// The targets that are still to be run a second time.
+    unchecked: HashSet<StorePath>,
+    foreseen: Vec<Foreseen>,
     builds: Pool,
     downloads: Pool,
     failures: Vec<Failure>,
@@ -73,51 +104,96 @@ impl Builder {
             waiters: HashMap::new(),
             inputs: HashSet::new(),
             ran: HashSet::new(),
+            unchecked: targets.iter().filter(|_| options.check).cloned().collect(),
+            foreseen: Vec::new(),
             builds: pool(options.jobs.max(1)),
             downloads: pool(DOWNLOADS_AT_ONCE),
             failures: Vec::new(),
         };
         targets.iter().for_each(|target| schedule.ask_for(target));
         schedule.run();
+        match options.dry_run {
+            true => schedule.foresee_the_rest(),
+            false => schedule.planner.save_shortcuts(),
+        }
         let realised = targets.iter().filter_map(|target| {
             let outputs = schedule.planner.realised.get(target)?.clone();
             Some((target.clone(), Realised { outputs, remembered: !schedule.ran.contains(target) }))
         });
-        Report { realised: realised.collect(), failures: schedule.failures }
+        let (realised, Schedule { failures, foreseen, .. }) = (realised.collect(), schedule);
+        Report { realised, failures, foreseen }
     }
 }
 
 impl Schedule<'_> {
     fn run(&mut self) {
-        let builder = self.builder;
+        let (builder, options) = (self.builder, self.options);
         let cancelled = &AtomicBool::new(false);
-        let (sender, results) = mpsc::channel();
+        let (sender, events) = mpsc::channel();
         thread::scope(|scope| {
-            let mut running = 0;
-            while self.failures.is_empty() || self.options.keep_going {
-                if let Some(path) = self.to_plan.pop_front() {
-                    self.plan(path);
-                } else if let Some(ready) = self.builds.take().or_else(|| self.downloads.take()) {
+            let (mut running, mut registering) = (0, 0);
+            while self.failures.is_empty() || options.keep_going {
+                if registering < REGISTERING_AT_ONCE
+                    && let Some(ready) = self.builds.take().or_else(|| self.downloads.take())
+                {
                     let sender = sender.clone();
                     running += 1;
                     builder.progress.started(&ready.task);
-                    scope.spawn(move || {
-                        let run = AssertUnwindSafe(|| builder.run(&ready, cancelled));
-                        let result = panic::catch_unwind(run);
-                        builder.progress.finished(&ready.task);
-                        sender.send((ready, result)).expect("the receiver outlives the scope");
-                    });
-                } else if running > 0 {
-                    let (ready, result) = results.recv().expect("a sender is held here");
-                    running -= 1;
-                    let fault = |_| Err(Error::work("store itself failed; please report this"));
-                    self.conclude(*ready, result.unwrap_or_else(fault));
-                } else {
-                    break;
+                    if options.explain
+                        && (ready.origin.is_some() || is_worth_explaining(&ready.task))
+                    {
+                        let reasons = builder.reasons(&ready);
+                        reasons
+                            .iter()
+                            .for_each(|it| builder.progress.note(&format!("  because {it}")));
+                    }
+                    scope.spawn(move || attend(builder, ready, options, cancelled, &sender));
+                    continue;
+                }
+                let event = match (events.try_recv(), self.to_plan.is_empty()) {
+                    (Ok(event), _) => event,
+                    (_, false) => {
+                        self.to_plan.pop_front().into_iter().for_each(|path| self.plan(path));
+                        continue;
+                    }
+                    _ if running > 0 => events.recv().expect("a sender is held here"),
+                    _ => break,
+                };
+                match event {
+                    Event::Freed(activity) => {
+                        self.pool(activity).free += 1;
+                        registering += 1;
+                    }
+                    Event::Ended { ready, result, remains, holds_slot } => {
+                        running -= 1;
+                        match holds_slot {
+                            true => self.pool(ready.task.activity).free += 1,
+                            false => registering -= 1,
+                        }
+                        self.conclude(*ready, result, remains.map(|remains| *remains));
+                    }
                 }
             }
             cancelled.store(true, Ordering::Relaxed);
         });
+    }
+
+    /// Goes on from what a dry run would start with, to all that waits for it.
+    fn foresee_the_rest(&mut self) {
+        let mut pending: VecDeque<_> =
+            self.foreseen.iter().map(|it| it.derivation.clone()).collect();
+        while let Some(path) = pending.pop_front() {
+            self.release_waiters(&path);
+            for derivation in std::mem::take(&mut self.to_plan) {
+                if let Some((task, is_sure)) = self.planner.held_up(&derivation)
+                    && task.activity != Activity::Quiet
+                {
+                    let (derivation, reasons) = (derivation.clone(), Vec::new());
+                    self.foreseen.push(Foreseen { derivation, task, is_sure, reasons });
+                }
+                pending.push_back(derivation);
+            }
+        }
     }
 
     fn ask_for(&mut self, path: &StorePath) {
@@ -130,7 +206,12 @@ impl Schedule<'_> {
     fn plan(&mut self, path: StorePath) {
         // Which packages a root needs shows only in the outputs of the inputs, so those are built.
         let lock_only = self.options.lock_only && !self.inputs.contains(&path);
-        match self.planner.next(&path, lock_only) {
+        let goal = match self.unchecked.contains(&path) {
+            _ if lock_only => Goal::Pin,
+            true => Goal::Check,
+            false => Goal::Realise,
+        };
+        match self.planner.next(&path, goal) {
             Ok(Next::Done(outputs)) => self.succeed(path, outputs),
             // It is planned again if it turns out to be another's input.
             Ok(Next::Pinned) => drop(self.waits.remove(&path)),
@@ -142,47 +223,96 @@ impl Schedule<'_> {
                     self.waiters.entry(input).or_default().push(path.clone());
                 }
             }
+            Ok(Next::Run(ready))
+                if self.options.dry_run && ready.task.activity != Activity::Quiet =>
+            {
+                let explains = self.options.explain;
+                let reasons = if explains { self.builder.reasons(&ready) } else { Vec::new() };
+                self.foreseen.push(Foreseen {
+                    derivation: path,
+                    task: ready.task,
+                    is_sure: true,
+                    reasons,
+                });
+            }
             Ok(Next::Run(ready)) => {
                 self.builder.progress.queued(&ready.task);
-                self.pool(&ready.task).queue.push_back(ready);
+                self.pool(ready.task.activity).queue.push_back(ready);
             }
             Err(error) => {
-                self.failures.push(Failure { derivation: path, task: None, error, outputs: None });
+                let (task, outputs, remains) = Default::default();
+                self.failures.push(Failure { derivation: path, task, error, outputs, remains });
             }
         }
     }
 
-    fn conclude(&mut self, ready: Ready, result: Result<Finished>) {
-        self.pool(&ready.task).free += 1;
+    fn conclude(&mut self, ready: Ready, result: Result<Finished>, remains: Option<Remains>) {
         let (error, outputs) = match result {
             Ok(Finished { outputs, verdict: Verdict::Passed, remembered }) => {
                 self.ran.extend((!remembered).then(|| ready.path.clone()));
+                // There was nothing to compare it with, until now.
+                let is_first = ready.earlier.is_none() && self.builder.may_recall(&ready.resolved);
+                if is_first && self.unchecked.contains(&ready.path) {
+                    return self.to_plan.push_back(ready.path);
+                }
                 return self.succeed(ready.path, outputs);
             }
             Ok(Finished { outputs, verdict: Verdict::Failed(error), .. }) => (error, Some(outputs)),
             Err(error) => (error, None),
         };
         let (derivation, task) = (ready.path, Some(ready.task));
-        self.failures.push(Failure { derivation, task, error, outputs });
+        self.failures.push(Failure { derivation, task, error, outputs, remains });
     }
 
     fn succeed(&mut self, path: StorePath, outputs: Outputs) {
-        for waiter in self.waiters.remove(&path).unwrap_or_default() {
+        self.release_waiters(&path);
+        self.planner.realised.insert(path, outputs);
+    }
+
+    fn release_waiters(&mut self, path: &StorePath) {
+        for waiter in self.waiters.remove(path).unwrap_or_default() {
             let count = self.waits.get_mut(&waiter).expect("a waiter was asked for");
             *count -= 1;
             if *count == 0 {
                 self.to_plan.push_back(waiter);
             }
         }
-        self.planner.realised.insert(path, outputs);
     }
 
-    fn pool(&mut self, task: &Task) -> &mut Pool {
-        match task.activity {
+    fn pool(&mut self, activity: Activity) -> &mut Pool {
+        match activity {
             Activity::Download { .. } => &mut self.downloads,
             _ => &mut self.builds,
         }
     }
+}
+
+/// The whole life of a thread.
+fn attend(
+    builder: &Builder,
+    ready: Box<Ready>,
+    options: Options,
+    cancelled: &AtomicBool,
+    events: &mpsc::Sender<Event>,
+) {
+    let tell = |event| events.send(event).expect("the receiver outlives the scope");
+    let (is_freed, mut remains, activity) = (Cell::new(false), None, ready.task.activity);
+    let free_slot = &|| {
+        if !is_freed.replace(true) {
+            tell(Event::Freed(activity));
+        }
+    };
+    let line = Line { options, cancelled, free_slot };
+    let result = panic::catch_unwind(AssertUnwindSafe(|| builder.run(&ready, &line, &mut remains)));
+    let result =
+        result.unwrap_or_else(|_| Err(Error::work("store itself failed; please report this")));
+    builder.progress.finished(&ready.task);
+    let holds_slot = !is_freed.get();
+    tell(Event::Ended { ready, result, remains: remains.map(Box::new), holds_slot });
+}
+
+fn is_worth_explaining(task: &Task) -> bool {
+    !matches!(task.activity, Activity::Quiet | Activity::Download { .. })
 }
 
 impl Pool {

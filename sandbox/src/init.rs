@@ -13,7 +13,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::net::{AddressFamily, SocketType};
-use rustix::process::{DumpableBehavior, Pid, WaitOptions, chdir, pivot_root};
+use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit, WaitOptions, chdir, pivot_root};
 
 use crate::plan::{HOST, NEW, Plan, Step};
 
@@ -32,8 +32,8 @@ struct Launch {
     error: c_int,
 }
 
-/// Starts the first process, which reports on `socket`. Returns a pidfd for it.
-pub(crate) fn fork(plan: &Plan, socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+/// Starts the first process, which reports on `socket`. Returns its ID, and a pidfd for it.
+pub(crate) fn fork(plan: &Plan, socket: BorrowedFd<'_>) -> io::Result<(u32, OwnedFd)> {
     let pointers = |strings: &[CString]| {
         strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
     };
@@ -54,7 +54,7 @@ pub(crate) fn fork(plan: &Plan, socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
         -1 => Err(io::Error::last_os_error()),
         0 => run(plan, &mut launch, &mut stack, socket),
         // SAFETY: the kernel has just made this descriptor for us.
-        _ => Ok(unsafe { OwnedFd::from_raw_fd(pidfd) }),
+        id => Ok((id as u32, unsafe { OwnedFd::from_raw_fd(pidfd) })),
     }
 }
 
@@ -109,6 +109,20 @@ fn perform(step: &Step) -> Result<()> {
         Step::Write { path, bytes } => {
             let written = rustix::io::write(rustix::fs::open(path, create, file_mode)?, bytes)?;
             (written == bytes.len()).then_some(()).ok_or(Errno::NOSPC)
+        }
+        Step::Attempt { path, bytes } => {
+            let file = rustix::fs::open(path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
+            let _ = file.and_then(|file| rustix::io::write(file, bytes));
+            Ok(())
+        }
+        Step::LimitProcesses(most) => {
+            let allowed = rustix::process::getrlimit(Resource::Nproc).maximum;
+            let most = Some(allowed.map_or(*most, |allowed| allowed.min(*most)));
+            rustix::process::setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })
+        }
+        // SAFETY: descriptor 0 has been put in place, and stays open.
+        Step::ControlTerminal => {
+            rustix::process::ioctl_tiocsctty(unsafe { BorrowedFd::borrow_raw(0) })
         }
         Step::LeaveHost => {
             // `pivot_root` refuses shared mounts, and later mounts of the host are not for us.
@@ -192,6 +206,7 @@ fn start(launch: &mut Launch, stack: &mut [u128]) -> Result<Option<Pid>> {
 
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::thread::set_no_new_privs(true)?;
+    checked(crate::filter::install())?;
     // With an empty bounding set, not even root gains a capability by `execve`.
     for capability in 0..64 as libc::c_ulong {
         // SAFETY: takes only numbers. Those past the kernel's last capability fail, harmlessly.

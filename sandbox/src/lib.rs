@@ -5,15 +5,19 @@
 //! subordinate IDs are needed. This crate knows nothing of the store.
 
 mod error;
+mod filter;
 mod init;
+mod limits;
 mod plan;
 mod process;
+mod terminal;
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
 pub use error::Error;
+pub use limits::{Excess, Limits};
 pub use process::{Process, kill_all};
 
 /// The description of a sandbox. Besides what is added, it has `/proc`, an empty `/tmp`, a `/dev`
@@ -27,6 +31,9 @@ pub struct Sandbox {
     environment: Vec<OsString>,
     descriptors: Vec<(RawFd, OwnedFd)>,
     host_network: bool,
+    limits: Limits,
+    /// Its standard input is a terminal for it to control.
+    has_terminal: bool,
 }
 
 /// What `/` holds.
@@ -60,6 +67,8 @@ impl Sandbox {
             environment: Vec::new(),
             descriptors: Vec::new(),
             host_network: false,
+            limits: Limits::default(),
+            has_terminal: false,
         }
     }
 
@@ -107,6 +116,12 @@ impl Sandbox {
     /// Leaves the command in the host's network.
     pub fn host_network(&mut self) -> &mut Self {
         self.host_network = true;
+        self
+    }
+
+    /// The caller has to enforce them; see [`Process::excess`].
+    pub fn limit(&mut self, limits: Limits) -> &mut Self {
+        self.limits = limits;
         self
     }
 

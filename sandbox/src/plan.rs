@@ -10,7 +10,8 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::{Error, Mount, Root, Sandbox};
+use crate::limits::kernel_is;
+use crate::{Error, Limits, Mount, Root, Sandbox};
 
 /// While the sandbox is built, the host's root and the new one lie side by side under these names.
 pub(crate) const HOST: &CStr = c"/host";
@@ -35,6 +36,11 @@ const DEVICE: u64 = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
 pub(crate) enum Step {
     /// Creates the file if need be.
     Write {
+        path: CString,
+        bytes: Vec<u8>,
+    },
+    /// Writes a setting of the kernel's, if the host allows that.
+    Attempt {
         path: CString,
         bytes: Vec<u8>,
     },
@@ -63,6 +69,8 @@ pub(crate) enum Step {
     Loopback,
     HostName,
     ChangeFolder(CString),
+    LimitProcesses(u64),
+    ControlTerminal,
 }
 
 pub(crate) struct Plan {
@@ -71,6 +79,7 @@ pub(crate) struct Plan {
     pub command: Vec<CString>,
     pub environment: Vec<CString>,
     pub descriptors: Vec<(RawFd, OwnedFd)>,
+    pub limits: Limits,
 }
 
 impl Plan {
@@ -86,6 +95,7 @@ impl Plan {
             command: sandbox.command.iter().map(c_string).collect::<Result<_, _>>()?,
             environment: sandbox.environment.iter().map(c_string).collect::<Result<_, _>>()?,
             descriptors: sandbox.descriptors,
+            limits: sandbox.limits,
         };
         for number in 0..3 {
             if plan.descriptors.iter().all(|(given, _)| *given != number) {
@@ -95,6 +105,8 @@ impl Plan {
             }
         }
         plan.map_user(sandbox.user);
+        plan.add_limits();
+        plan.steps.extend(sandbox.has_terminal.then_some(Step::ControlTerminal));
         plan.steps.push(Step::LeaveHost);
         plan.add_root(&sandbox.root)?;
         plan.add_system_folders()?;
@@ -124,6 +136,22 @@ impl Plan {
         let write =
             |(path, text): (&CStr, String)| Step::Write { path: path.into(), bytes: text.into() };
         self.steps.extend(files.map(write));
+    }
+
+    fn add_limits(&mut self) {
+        let mut attempt = |path: &CStr, value: u64| {
+            self.steps.push(Step::Attempt { path: path.into(), bytes: value.to_string().into() });
+        };
+        let Some(most) = self.limits.backstop() else { return };
+        // If the host runs out of memory, this is what it should kill.
+        attempt(c"/proc/self/oom_score_adj", 1000);
+        // The resource limit does not bind the host's root. Before 6.14, this setting would be the
+        // host's own. The first 300 IDs are not used twice.
+        if rustix::process::geteuid().is_root() && kernel_is((6, 14)) {
+            attempt(c"/proc/sys/kernel/pid_max", most.saturating_add(301));
+        }
+        // Before 5.14, it counts all the user's processes, and not those of the namespace.
+        self.steps.extend(kernel_is((5, 14)).then_some(Step::LimitProcesses(most)));
     }
 
     fn add_root(&mut self, root: &Root) -> Result<(), Error> {
@@ -222,7 +250,9 @@ impl Step {
                 .into_owned()
         };
         let step = match self {
-            Self::Write { path, .. } => format!("write {}", shown(path, NEW)),
+            Self::Write { path, .. } | Self::Attempt { path, .. } => {
+                format!("write {}", shown(path, NEW))
+            }
             Self::LeaveHost | Self::Enter => "change the root".into(),
             Self::Folder(path) | Self::MountPoint(path) | Self::Link { path, .. } => {
                 format!("create {}", shown(path, NEW))
@@ -230,6 +260,8 @@ impl Step {
             Self::Bind { from, .. } => format!("mount {}", shown(from, HOST)),
             Self::Mount { to, .. } | Self::Seal(to) => format!("mount {}", shown(to, NEW)),
             Self::Loopback => "bring up the loopback interface".into(),
+            Self::LimitProcesses(_) => "limit processes".into(),
+            Self::ControlTerminal => "take the terminal".into(),
             Self::HostName => "set the host name".into(),
             Self::ChangeFolder(path) => format!("enter {}", shown(path, c"")),
         };

@@ -15,12 +15,15 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
 use crate::plan::Plan;
-use crate::{Error, init};
+use crate::{Error, Limits, init, terminal};
 
 static RUNNING: Mutex<Vec<Weak<OwnedFd>>> = Mutex::new(Vec::new());
 
 /// Dropping it kills everything in the sandbox, and waits until that is gone.
 pub struct Process {
+    /// That of its first process, on the host.
+    pub(crate) id: u32,
+    pub(crate) limits: Limits,
     pidfd: Arc<OwnedFd>,
     socket: UnixStream,
     status: OnceLock<ExitStatus>,
@@ -30,20 +33,21 @@ impl Process {
     pub(crate) fn start(plan: &Plan) -> Result<Self, Error> {
         let (socket, theirs) =
             UnixStream::pair().map_err(|e| Error::setup("create a socket", e))?;
-        let pidfd = Arc::new(init::fork(plan, theirs.as_fd()).map_err(|cause| {
+        let (id, pidfd) = init::fork(plan, theirs.as_fd()).map_err(|cause| {
             let step = "create a user namespace".to_owned();
             match cause.raw_os_error() {
                 Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE) => Error::Setup { step, cause },
                 _ => Error::Forbidden { step, cause },
             }
-        })?);
+        })?;
+        let pidfd = Arc::new(pidfd);
         drop(theirs);
         let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
         running.retain(|pidfd| pidfd.strong_count() > 0);
         running.push(Arc::downgrade(&pidfd));
         drop(running);
 
-        let process = Self { pidfd, socket, status: OnceLock::new() };
+        let process = Self { id, limits: plan.limits, pidfd, socket, status: OnceLock::new() };
         let (what, number) = process.report().map_err(|e| Error::setup("start a process", e))?;
         let cause = io::Error::from_raw_os_error(number);
         match (what, plan.steps.get(what as usize)) {
@@ -102,6 +106,7 @@ pub fn kill_all() {
     for pidfd in pidfds {
         has_exited(&pidfd, Duration::from_secs(5));
     }
+    terminal::restore();
     std::mem::forget(running);
 }
 

@@ -3,13 +3,13 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use store_core::{Blame, Context, Source};
+use store_core::{Blame, Context, Listing};
 
 use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::ui;
+use crate::{ignored, ui};
 
 /// The most that a store path's name may have.
 const NAME_LIMIT: usize = 211;
@@ -25,10 +25,13 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let session = Session::new(settings, &current_folder()?);
     let store = session.store()?;
     for path in &arguments.paths {
-        let source = Source::read(path, None)?;
+        let listing = Listing::new(path, None)?;
         let named = if path.file_name().is_some() { Ok(path.clone()) } else { path.canonicalize() };
         let named = named.at("read", path).map_err(|error| error.blaming(Blame::Input))?;
-        let object = store.add_source(&name(&named), source)?;
+        let object = store.add_listed(&name(&named), listing, || {
+            let folder = std::path::absolute(&named).unwrap_or_default();
+            ignored::warn_of_copy(&folder, "add only what is needed");
+        })?;
         ui::print(store.real_path(&object).as_os_str().as_bytes())?;
     }
     Ok(())

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 
 use serde_json::json;
+use store_builder::Report;
 use store_core::{Error, Store};
 
 use super::Building;
 use crate::expression::{Expression, Mode};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::ui;
+use crate::{outlook, ui};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -19,12 +20,24 @@ pub(crate) struct Arguments {
     expression: Expression,
     #[command(flatten)]
     building: Building,
+    /// Build again what is asked for, and show how the outputs differ from before
+    #[arg(long, help_heading = None)]
+    check: bool,
+    /// Keep the folder and the outputs of a build that fails
+    #[arg(short = 'K', long, help_heading = None)]
+    keep_failed: bool,
+    /// If a build fails, open a shell in its sandbox
+    #[arg(long, help_heading = None)]
+    debug: bool,
 }
 
-pub(crate) fn run(Arguments { expression, building }: &Arguments, settings: Settings) -> Result {
+pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
+    let Arguments { expression, building, check, keep_failed, debug } = arguments;
     building.link("").map(|link| Store::check_link(&link)).transpose()?;
     let mut session = Session::new(settings, &expression.folder()?);
     building.configure(&mut session);
+    session.options.check = *check;
+    session.options.keep_remains = *keep_failed || *debug;
     let evaluation = expression.evaluate(session, Mode::default())?;
     let mut targets = Vec::new();
     for &value in &evaluation.values {
@@ -40,7 +53,14 @@ pub(crate) fn run(Arguments { expression, building }: &Arguments, settings: Sett
     }
 
     let report = evaluation.realise(&targets)?;
+    if building.dry_run {
+        outlook::print(&report, building.json)?;
+        return evaluation.check(&report, None);
+    }
     let store = evaluation.host.session.store()?;
+    let remembered = report.realised.values().filter(|realised| realised.remembered);
+    let closure = store.closure(remembered.flat_map(|realised| realised.outputs.values()))?;
+    evaluation.host.session.builder()?.inspect(&closure)?;
     let mut results = Vec::new();
     for (number, target) in (1..).zip(&targets) {
         let Some(realised) = report.realised.get(target) else { continue };
@@ -67,5 +87,32 @@ pub(crate) fn run(Arguments { expression, building }: &Arguments, settings: Sett
     if building.json {
         ui::print(json!(results).to_string())?;
     }
-    evaluation.check(&report, None)
+    let outcome = evaluation.check(&report, None);
+    match outcome {
+        Err(failure) if *keep_failed || *debug => Err(examine(store, arguments, report, failure)?),
+        outcome => outcome,
+    }
+}
+
+/// Says what failed, and then lets the user at what it has left.
+fn examine(
+    store: &Store,
+    arguments: &Arguments,
+    report: Report,
+    failure: Failure,
+) -> Result<Failure> {
+    let (failure, mut wants_shell) = (failure.said(), arguments.debug);
+    for store_builder::Failure { derivation, remains, .. } in report.failures {
+        let Some(remains) = remains else { continue };
+        let name = derivation.name().trim_end_matches(".drv");
+        if std::mem::take(&mut wants_shell) {
+            ui::say(&format!("opening a shell in the sandbox of {name}; leave it with `exit`"));
+            remains.open_shell()?;
+        }
+        if arguments.keep_failed {
+            let folder = remains.keep(store, &derivation)?;
+            ui::say(&format!("what {name} left is in {}", folder.display()));
+        }
+    }
+    Ok(failure)
 }

@@ -40,14 +40,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
 
     if evaluates {
         let evaluation = expression.evaluate(session, Mode::default())?;
-        let mut targets = Vec::new();
-        for &value in &evaluation.values {
-            match evaluation.is_spec(value)? {
-                true => targets.push(evaluation.test(value)?),
-                false => targets.extend(evaluation.derivations(value)?),
-            }
-        }
-        evaluation.check(&evaluation.realise(&targets)?, None)?;
+        evaluation.check(&evaluation.realise(&evaluation.targets()?)?, None)?;
     }
     if *json {
         return Ok(ui::print(

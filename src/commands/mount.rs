@@ -1,18 +1,15 @@
 //! `store mount`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_core::{Error, Store, StorePath};
+use store_core::Store;
 use store_fuse::{Exporter, Mount};
 
 use crate::failure::Result;
 use crate::settings::Settings;
-use crate::{interrupt, ui};
-
-/// As many links as the kernel follows.
-const LINK_LIMIT: usize = 40;
+use crate::{interrupt, subject, ui};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -28,7 +25,7 @@ pub(crate) fn run(Arguments { folder, paths }: &Arguments, settings: &Settings) 
     // An interrupt is this command's ordinary end, so it handles that itself.
     let mut signals = interrupt::signals()?;
     let store = Arc::new(Store::open(&settings.root)?);
-    let objects = paths.iter().map(|path| object(&store, path)).collect::<Result<Vec<_>>>()?;
+    let objects = subject::objects(&store, paths)?;
     let exporter = Exporter::new(store.clone());
     let view = match objects.is_empty() {
         true => exporter.whole_store(),
@@ -40,12 +37,4 @@ pub(crate) fn run(Arguments { folder, paths }: &Arguments, settings: &Settings) 
         std::thread::sleep(Duration::from_millis(50));
     }
     Ok(())
-}
-
-/// The object that a path is in or leads to. Links inside the store are not followed.
-fn object(store: &Store, given: &Path) -> Result<StorePath> {
-    let step = |path: &PathBuf| Some(path.parent()?.join(path.read_link().ok()?));
-    let chain = std::iter::successors(Some(given.components().collect()), step).take(LINK_LIMIT);
-    let found = chain.chain(given.canonicalize()).find_map(|path| Some(store.split_path(&path)?.0));
-    Ok(found.ok_or_else(|| Error::input(format!("{} is not in the store", given.display())))?)
 }

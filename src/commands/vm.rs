@@ -10,7 +10,7 @@ use crate::expression::{Expression, Mode};
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::ui;
+use crate::{outlook, ui};
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("SPEC")))]
@@ -65,6 +65,10 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     }
 
     let outcome = evaluation.realise(std::slice::from_ref(&test))?;
+    if building.dry_run {
+        outlook::print(&outcome, building.json)?;
+        return evaluation.check(&outcome, None);
+    }
     let passed = outcome.realised.get(&test);
     let failed = outcome.failures.iter().find(|failure| failure.derivation == test);
     let outputs = passed.map(|passed| &passed.outputs).or_else(|| failed?.outputs.as_ref());

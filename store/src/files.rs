@@ -1,12 +1,18 @@
 //! File operations that the store and its users share.
 
+mod removal;
+mod short;
+
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
+pub use self::removal::remove;
+pub use self::short::Short;
 use crate::{Context, Result};
 
 /// Replaces `path` so that it holds the old bytes or the new ones, whatever happens.
@@ -24,14 +30,14 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     sync(folder)
 }
 
-/// Points `link` at `target` in one step, unless it does so already.
-pub(crate) fn replace_link(link: &Path, target: &Path) -> Result<()> {
+/// Points `link` at `target` in one step. Says whether that was a change.
+pub(crate) fn replace_link(link: &Path, target: &Path) -> Result<bool> {
     if fs::read_link(link).is_ok_and(|old| old == target) {
-        return Ok(());
+        return Ok(false);
     }
     let make = |path: &Path| std::os::unix::fs::symlink(target, path);
     let temporary = tempfile::Builder::new().make_in(link.parent().unwrap_or(link), make);
-    temporary.at("create", link)?.persist(link).at("create", link)
+    temporary.at("create", link)?.persist(link).map(|()| true).at("create", link)
 }
 
 /// Reads a file that need not exist.
@@ -57,35 +63,19 @@ pub fn set_store_time(path: &Path) -> Result<()> {
     rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).at("set the time of", path)
 }
 
-/// Removes whatever is at `path`, read-only folders included.
-pub fn remove(path: &Path) -> Result<()> {
-    match fs::symlink_metadata(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path).or_else(|_| {
-            grant_access(path, false)?;
-            fs::remove_dir_all(path).at("remove", path)
-        }),
-        _ => fs::remove_file(path).at("remove", path),
-    }
+/// Gives a file the present time, if that can be done.
+pub(crate) fn touch(path: &Path) {
+    let now = Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
+    let times = Timestamps { last_access: now, last_modification: now };
+    let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::empty());
 }
 
-/// Lets the owner into every folder under `top` and, with `files`, read and write every file.
-/// A file's mode belongs to its inode, so `files` is only for trees that share none.
-pub(crate) fn grant_access(top: &Path, files: bool) -> Result<()> {
-    let mut pending = vec![top.to_owned()];
-    while let Some(path) = pending.pop() {
-        let metadata = fs::symlink_metadata(&path).at("read", &path)?;
-        let mode = metadata.permissions().mode();
-        if metadata.is_dir() {
-            set_mode(&path, 0o700)?;
-            for entry in fs::read_dir(&path).at("read", &path)? {
-                pending.push(entry.at("read", &path)?.path());
-            }
-        } else if files && metadata.is_file() && mode & 0o600 != 0o600 {
-            set_mode(&path, mode & 0o100 | 0o600)?;
-        }
+/// Whether there is anything at `path`, a dangling link included.
+pub(crate) fn exists(path: &Path) -> Result<bool> {
+    match rustix::fs::lstat(path) {
+        Err(rustix::io::Errno::NOENT) => Ok(false),
+        status => status.map(|_| true).at("read", path),
     }
-    Ok(())
 }
 
 /// Waits for an exclusive lock, which lasts until the file is dropped or the process dies.
@@ -99,6 +89,23 @@ pub(crate) fn sync(path: &Path) -> Result<()> {
     File::open(path).and_then(|file| file.sync_all()).at("sync", path)
 }
 
+/// Like [`sync`] for each, but the disk gets all their bytes before any is waited for.
+pub(crate) fn sync_all(paths: &[Short]) -> Result<()> {
+    let started = paths.iter().map(|path| {
+        let file = File::open(&**path).at("sync", path)?;
+        start_writing(&file);
+        Ok(file)
+    });
+    let files: Vec<_> = started.collect::<Result<_>>()?;
+    files.iter().zip(paths).try_for_each(|(file, path)| file.sync_all().at("sync", path))
+}
+
+/// Has the kernel begin to write a file out, so that a later sync has less to wait for.
+pub(crate) fn start_writing(file: &File) {
+    // SAFETY: takes only numbers. If it fails, the sync does all the work.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
 /// Makes everything on the file system of `path` durable.
 pub fn sync_file_system(path: &Path) -> Result<()> {
     rustix::fs::syncfs(File::open(path).at("open", path)?).at("sync", path)
@@ -106,7 +113,9 @@ pub fn sync_file_system(path: &Path) -> Result<()> {
 
 /// Streams a file, in memory that does not grow with its size.
 pub(crate) fn read_chunks(path: &Path, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    let mut file = File::open(path).at("read", path)?;
+    // What was a file a moment ago may be a pipe by now, which would keep us waiting.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let mut file = file.at("read", path)?;
     let size = file.metadata().at("read", path)?.len();
     let mut buffer = vec![0; size.clamp(512, 256 << 10) as usize];
     loop {

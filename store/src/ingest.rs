@@ -1,6 +1,6 @@
 //! Adds the user's files, and texts made by evaluation, to the store.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
@@ -9,13 +9,17 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
+use crate::blobs::Blob;
 use crate::derivation::sha256;
 use crate::register::Staged;
 use crate::source::changed;
 use crate::{
-    CAHash, Context, Derivation, Digest, Error, HashAlgorithm, Kind, ObjectInfo, Result, Source,
-    Store, StorePath, Tree, build_ca_path, build_text_path, files, hash_file,
+    CAHash, Context, Derivation, Digest, Error, HashAlgorithm, Kind, Listing, NixHash, ObjectInfo,
+    Result, Source, Store, StorePath, Tree, build_ca_path, build_text_path, files, hash_file,
 };
+
+/// So many bytes of a copy go to the disk while the next are read.
+const WRITE_AHEAD: u64 = 1 << 20;
 
 /// A file that is named by its text and references, as `.drv` files are.
 pub struct Text {
@@ -49,6 +53,32 @@ impl Text {
 }
 
 impl Store {
+    /// Adds the files that were listed. They are not read if they were before, and look the same.
+    /// `before_copy` is called unless the store has them already.
+    pub fn add_listed(
+        &self,
+        name: &str,
+        listing: Listing,
+        before_copy: impl FnOnce(),
+    ) -> Result<StorePath> {
+        let (notes, fingerprint) = (self.notes("source"), listing.fingerprint());
+        if let Some(hash) = fingerprint.and_then(|fingerprint| notes.read(fingerprint.0)) {
+            let address = CAHash::Nar(NixHash::Sha256(hash));
+            let path = build_ca_path(name, &address, [], false).map_err(Error::input)?;
+            if self.contains(&path)? {
+                return Ok(path);
+            }
+        }
+        let source = listing.read()?;
+        if let (Some(fingerprint), NixHash::Sha256(hash)) = (fingerprint, &source.nar_hash) {
+            notes.write(fingerprint.0, hash);
+        }
+        if !self.contains(&source.store_path(name)?)? {
+            before_copy();
+        }
+        self.add_source(name, source)
+    }
+
     /// Copies a source in under its NAR hash. Only contents that the store lacks are read again.
     pub fn add_source(&self, name: &str, source: Source) -> Result<StorePath> {
         let path = source.store_path(name)?;
@@ -58,7 +88,7 @@ impl Store {
             self.copy_tree(&source, &location)?;
             let address = CAHash::Nar(source.nar_hash.clone());
             let info = ObjectInfo::new(path.clone(), &source, Some(&address));
-            self.register(&[Staged { info, contents: Source { location, ..source } }])?;
+            self.register(vec![Staged { info, contents: Source { location, ..source } }])?;
         }
         Ok(path)
     }
@@ -69,7 +99,7 @@ impl Store {
         if !self.contains(&path)? {
             let address = CAHash::Nar(contents.nar_hash.clone());
             let info = ObjectInfo::new(path.clone(), &contents, Some(&address));
-            self.register(&[Staged { info, contents }])?;
+            self.register(vec![Staged { info, contents }])?;
         }
         Ok(path)
     }
@@ -88,28 +118,27 @@ impl Store {
             }
             let contents = Source::read(&location, None)?;
             let info = ObjectInfo::new(path.clone(), &contents, Some(&address));
-            self.register(&[Staged { info, contents }])?;
+            self.register(vec![Staged { info, contents }])?;
         }
         Ok(path)
     }
 
     /// Adds texts in one batch. Each comes after those that it refers to.
     pub fn add_texts<'a>(&self, texts: impl IntoIterator<Item = &'a Text>) -> Result<()> {
-        let mut seen = BTreeSet::new();
-        let mut missing = Vec::new();
-        for text in texts {
-            if seen.insert(&text.path) && !self.contains(&text.path)? {
-                missing.push(text);
-            }
-        }
+        let mut seen = HashSet::new();
+        let texts: Vec<_> = texts.into_iter().filter(|text| seen.insert(&text.path)).collect();
+        self.pin(seen)?;
+        let missing = (texts.into_par_iter().with_min_len(256))
+            .filter(|text| !self.is_here(&text.path).unwrap_or(false));
+        let missing: Vec<_> = missing.collect();
         if missing.is_empty() {
             return Ok(());
         }
         let scratch = self.scratch()?;
-        let staged = missing.into_par_iter().map(|text| {
+        let staged = missing.into_par_iter().with_min_len(16).map(|text| {
             let location = scratch.join(text.path.to_basename());
             fs::write(&location, &text.contents).at("write", &location)?;
-            let contents = Source::read(&location, None)?;
+            let contents = Source::of_bytes(location, &text.contents);
             let address = CAHash::Text(sha256(&text.contents));
             let info = ObjectInfo::new(text.path.clone(), &contents, Some(&address));
             Ok(Staged {
@@ -117,16 +146,17 @@ impl Store {
                 contents,
             })
         });
-        self.register(&staged.collect::<Result<Vec<_>>>()?)
+        self.register(staged.collect::<Result<Vec<_>>>()?)
     }
 
     fn copy_tree(&self, source: &Source, target: &Path) -> Result<()> {
         let tree = &source.tree;
-        tree.create(target, |position, path, digest, executable| {
-            if fs::hard_link(self.blob_path(digest, executable), path).is_ok() {
-                return Ok(());
+        tree.create(target, |position, path, digest, _| {
+            match Blob::of(&tree.entry(position).kind) {
+                Some(blob) if self.link_blob(&blob, path) => Ok(()),
+                Some(_) => copy_verified(&tree.locate(&source.location, position)?, path, digest),
+                None => File::create_new(path).map(drop).at("create", path),
             }
-            copy_verified(&tree.path_under(&source.location, position), path, digest)
         })
     }
 }
@@ -140,16 +170,17 @@ impl Tree {
         file: impl Fn(u32, &Path, &Digest, bool) -> Result<()> + Sync,
     ) -> Result<()> {
         for position in (0..self.count()).filter(|&at| self.entry(at).kind.is_directory()) {
-            let path = self.path_under(top, position);
-            fs::create_dir(&path).at("create", &path)?;
+            let path = self.locate(top, position)?;
+            fs::create_dir(&*path).at("create", &path)?;
         }
-        (0..self.count()).into_par_iter().try_for_each(|position| {
-            let path = self.path_under(top, position);
+        (0..self.count()).into_par_iter().with_min_len(8).try_for_each(|position| {
+            let path = self.locate(top, position)?;
             match &self.entry(position).kind {
                 Kind::Directory(_) => Ok(()),
                 Kind::File { digest, executable, .. } => file(position, &path, digest, *executable),
                 Kind::Symlink(target) => {
-                    std::os::unix::fs::symlink(OsStr::from_bytes(target), &path).at("create", &path)
+                    std::os::unix::fs::symlink(OsStr::from_bytes(target), &*path)
+                        .at("create", &path)
                 }
             }
         })
@@ -159,9 +190,15 @@ impl Tree {
 fn copy_verified(from: &Path, to: &Path, digest: &Digest) -> Result<()> {
     let mut copy = File::create_new(to).at("create", to)?;
     let mut hasher = blake3::Hasher::new();
-    files::read_chunks(from, |chunk| {
-        hasher.update(chunk);
-        copy.write_all(chunk).at("write", to)
-    })?;
+    let mut started = 0;
+    let copied = files::read_chunks(from, |chunk| {
+        copy.write_all(chunk).at("write", to)?;
+        if hasher.update(chunk).count() - started >= WRITE_AHEAD {
+            files::start_writing(&copy);
+            started = hasher.count();
+        }
+        Ok(())
+    });
+    copied.map_err(|error| if from.exists() { error } else { changed(from) })?;
     if Digest::from(hasher.finalize()) == *digest { Ok(()) } else { Err(changed(from)) }
 }

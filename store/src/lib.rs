@@ -3,36 +3,56 @@
 //! [`Store`] is the entry point. The formats ([`Derivation`], [`Tree`], [`Root`]) stand apart from
 //! it. This crate knows nothing of the language or of building.
 
-mod database;
+mod blobs;
 mod derivation;
+mod difference;
 mod error;
 pub mod files;
+mod gc;
+mod index;
 mod ingest;
+mod links;
+mod locks;
 mod nar;
+mod notes;
 mod output;
+mod realisations;
 mod record;
 mod references;
 mod register;
+mod repair;
 mod rewrite;
 mod root;
 mod scratch;
 mod source;
 mod store;
 mod structured;
+mod transfer;
 mod tree;
+mod verify;
 
 pub use derivation::{Derivation, Modulo, Output, Outputs, own_placeholder, upstream_placeholder};
+pub use difference::{Change, Difference};
 pub use error::{Blame, Context, Error, Result};
+pub use gc::{Collected, Collection, Holder};
 pub use ingest::Text;
 pub use nix_derivation::store_path::{STORE_DIR, build_ca_path, build_text_path, output_path_name};
 pub use nix_derivation::{
     CAHash, ContentAddressMethod, HashAlgorithm, NixHash, NixHasher, StorePath, hash_bytes,
     nixbase32,
 };
+pub use notes::Notes;
 pub use output::Built;
 pub use record::ObjectInfo;
+pub use repair::{Lost, Repair};
 pub use root::{Attributes, Layer, Root};
 pub use scratch::Scratch;
-pub use source::{FileType, Filter, Source, hash_file};
+pub use source::{FileType, Filter, Listing, Source, hash_file};
 pub use store::Store;
+pub use transfer::Imported;
 pub use tree::{Digest, Entry, Kind, Tree};
+pub use verify::Damage;
+
+fn held<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

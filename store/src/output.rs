@@ -8,9 +8,9 @@ use crate::references::{HASH_LENGTH, Scanner, hash_part};
 use crate::register::Staged;
 use crate::rewrite::{Rewriter, rewrite_tree};
 use crate::{
-    Blame, CAHash, ContentAddressMethod, Derivation, Error, HashAlgorithm, Kind, NixHash,
-    NixHasher, ObjectInfo, Output, Outputs, Result, Source, Store, StorePath, Tree, build_ca_path,
-    files,
+    Blame, CAHash, ContentAddressMethod, Context, Derivation, Error, HashAlgorithm, Kind, Listing,
+    NixHash, NixHasher, ObjectInfo, Output, Outputs, Result, Source, Store, StorePath, Tree,
+    build_ca_path,
 };
 
 /// A finished build.
@@ -25,6 +25,8 @@ pub struct Built<'a> {
     pub candidates: &'a BTreeSet<StorePath>,
     /// Objects that the outputs refer to whether or not they mention them.
     pub required: &'a BTreeSet<StorePath>,
+    /// The build could pass an open file to another process, which may write to it later.
+    pub exposed: bool,
 }
 
 struct Scanned {
@@ -35,9 +37,37 @@ struct Scanned {
 impl Store {
     /// Registers the outputs of a build, and returns their final paths.
     pub fn add_outputs(&self, built: &Built<'_>) -> Result<Outputs> {
+        let (outputs, staged) = built.stage()?;
+        self.register(staged).map(|()| outputs)
+    }
+
+    /// Compares the outputs of a build with those of an `earlier` one. Each that differs is added
+    /// as an object of its own, named `NAME.check`, and returned.
+    pub fn compare_outputs(&self, built: &Built<'_>, earlier: &Outputs) -> Result<Outputs> {
+        let (outputs, staged) = built.stage()?;
+        let mut differing = Outputs::new();
+        for Staged { info, mut contents } in staged {
+            let (name, _) = outputs.iter().find(|(_, path)| **path == info.path).expect("named");
+            // A difference changes the paths of outputs, and their mentions are no news.
+            for (name, path) in outputs.iter().filter(|(_, path)| info.references.contains(path)) {
+                contents = moved(contents, path, &earlier[name])?;
+            }
+            if contents.tree != self.tree(&earlier[name])? {
+                let label: String = info.path.name().chars().take(200).collect();
+                let kept = self.move_source(&format!("{label}.check"), contents)?;
+                differing.insert(name.clone(), kept);
+            }
+        }
+        Ok(differing)
+    }
+}
+
+impl Built<'_> {
+    /// The final path of each output, and the objects, each after those that it refers to.
+    fn stage(&self) -> Result<(Outputs, Vec<Staged>)> {
         let mut pending = BTreeMap::new();
-        for (name, path) in built.outputs {
-            pending.insert(path, (name, built.scan(name, path)?));
+        for (name, path) in self.outputs {
+            pending.insert(path, (name, self.scan(name, path)?));
         }
         let mut finals: BTreeMap<StorePath, StorePath> = BTreeMap::new();
         let mut staged = Vec::new();
@@ -50,27 +80,33 @@ impl Store {
                 return Err(Error::work("its outputs refer to each other in a cycle"));
             };
             let (name, scanned) = pending.remove(path).expect("it was just found");
-            let mut object = finish(&built.derivation.outputs[name], path, scanned, &finals)?;
-            object.info.deriver = Some(built.derivation_path.clone());
+            let mut object = finish(&self.derivation.outputs[name], path, scanned, &finals)?;
+            object.info.deriver = Some(self.derivation_path.clone());
             finals.insert(path.clone(), object.info.path.clone());
             staged.push(object);
         }
-        self.register(&staged)?;
-        Ok(built.outputs.iter().map(|(name, path)| (name.clone(), finals[path].clone())).collect())
+        let outputs = self.outputs.iter().map(|(name, path)| (name.clone(), finals[path].clone()));
+        Ok((outputs.collect(), staged))
     }
-}
 
-impl Built<'_> {
     fn scan(&self, name: &str, path: &StorePath) -> Result<Scanned> {
-        let location: PathBuf = self.folder.join(path.to_basename());
+        let mut location: PathBuf = self.folder.join(path.to_basename());
         if location.symlink_metadata().is_err() {
             return Err(Error::work(format!("it did not create ${name}")));
         }
-        files::grant_access(&location, true)?;
+        let builds_fault = |error: Error| error.blaming(Blame::Work);
+        let mut listing = Listing::unlocking(&location).map_err(builds_fault)?;
+        if self.exposed {
+            let copy = tempfile::tempdir_in(self.folder).at("write in", self.folder)?.keep();
+            location = copy.join("output");
+            listing = listing.copy_to(&location).and_then(|()| Listing::new(&location, None))?;
+        }
         let mut scanner = Scanner::new(self.candidates.iter().chain(self.outputs.values()));
-        let contents = Source::read_observed(&location, None, &mut |bytes| scanner.feed(bytes))
-            .map_err(|error| error.blaming(Blame::Work))?;
-        Ok(Scanned { contents, references: &scanner.finish() | self.required })
+        let contents = listing.read_observed(&mut |bytes| scanner.feed(bytes));
+        Ok(Scanned {
+            contents: contents.map_err(builds_fault)?,
+            references: &scanner.finish() | self.required,
+        })
     }
 }
 
@@ -132,7 +168,7 @@ fn moved(contents: Source, from: &StorePath, to: &StorePath) -> Result<Source> {
 }
 
 /// Hashes contents as Nix does, with zeros for the hash of their `own` path.
-fn content_hash(
+pub(crate) fn content_hash(
     contents: &Source,
     method: ContentAddressMethod,
     algorithm: HashAlgorithm,

@@ -1,4 +1,4 @@
-//! The durable record of a store object. The database is only an index of these.
+//! The durable record of a store object. The SQLite file is only an index of these.
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
@@ -38,9 +38,13 @@ impl ObjectInfo {
             references: BTreeSet::new(),
             content_address: address.map(CAHash::to_nix_string),
             deriver: None,
-            registered: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()),
+            registered: now(),
         }
     }
+}
+
+pub(crate) fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
 
 /// One line of JSON, then the tree.

@@ -1,8 +1,9 @@
 //! Finds the store paths that a stream of bytes mentions.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
 
-use crate::{StorePath, nixbase32};
+use crate::{Kind, Result, Store, StorePath, files, nixbase32};
 
 /// The length of the hash in a store path.
 pub(crate) const HASH_LENGTH: usize = 32;
@@ -12,6 +13,30 @@ pub(crate) type HashPart = [u8; HASH_LENGTH];
 pub(crate) fn hash_part(path: &StorePath) -> HashPart {
     let text = nixbase32::encode(path.digest());
     text.as_bytes().try_into().expect("20 bytes are 32 digits")
+}
+
+impl Store {
+    /// The entries of `object` whose name, target or bytes mention `reference`.
+    pub fn mentions(&self, object: &StorePath, reference: &StorePath) -> Result<Vec<PathBuf>> {
+        let (tree, mut found) = (self.tree(object)?, Vec::new());
+        for (position, entry) in (0..).zip(tree.entries()) {
+            let mut scanner = Scanner::new([reference]);
+            scanner.feed(&[&entry.name[..], b"/"].concat());
+            match &entry.kind {
+                Kind::Symlink(target) => scanner.feed(target),
+                Kind::File { .. } => {
+                    let file = tree.locate(&self.real_path(object), position)?;
+                    files::read_chunks(&file, |chunk| {
+                        scanner.feed(chunk);
+                        Ok(())
+                    })?;
+                }
+                Kind::Directory(_) => {}
+            }
+            found.extend(scanner.finish().first().map(|_| tree.path(position)));
+        }
+        Ok(found)
+    }
 }
 
 pub(crate) struct Scanner<'a> {

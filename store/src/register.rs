@@ -2,18 +2,24 @@
 //!
 //! An object exists once its record does. So its bytes become durable first, then its blobs and
 //! its name, and then its record. Whatever is found without a record is left over from a crash.
+//! Threads that finish at the same time share the later syncs.
 
+use std::collections::HashSet;
 use std::fs;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::sync::mpsc::{self, Sender};
 
 use rayon::prelude::*;
 
+use crate::blobs::Original;
 use crate::store::{BLOBS, OBJECTS, RECORDS};
-use crate::{Context, Kind, ObjectInfo, Result, Source, Store, Tree, files, record};
+use crate::{
+    Context, Error, Kind, ObjectInfo, Result, Source, Store, StorePath, Tree, files, held, record,
+};
 
 /// Past this many entries, one sync of the file system is quicker than one for each.
-const SYNC_EACH_LIMIT: usize = 16;
+const SYNC_EACH_LIMIT: usize = 64;
 
 /// An object in a scratch folder.
 pub(crate) struct Staged {
@@ -21,125 +27,160 @@ pub(crate) struct Staged {
     pub contents: Source,
 }
 
-/// A file that is to become a blob: where it is, and where the blob goes.
-type NewBlob = (PathBuf, PathBuf);
+/// One whose bytes are as the store wants them.
+struct Sealed {
+    object: Staged,
+    originals: Vec<Original>,
+    record: PathBuf,
+}
+
+/// What a thread waits to have registered, and where it hears of that.
+type Request = (Vec<Sealed>, Sender<Result<()>>);
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    waiting: Mutex<Vec<Request>>,
+    /// Held by the thread that registers for all.
+    leader: Mutex<()>,
+}
+
+impl Queue {
+    /// Waits for what is being registered, and holds up all that follows.
+    pub(crate) fn close(&self) {
+        std::mem::forget(held(&self.leader));
+    }
+}
 
 impl Store {
     /// Registers objects, given after those that they refer to. Any that exist are left alone.
-    pub(crate) fn register(&self, objects: &[Staged]) -> Result<()> {
-        if objects.is_empty() {
-            return Ok(());
-        }
-        let scratch = self.scratch()?;
-        let pending_record = |object: &Staged| scratch.join(object.info.path.to_basename());
-        let mut blobs = Vec::with_capacity(objects.len());
+    pub(crate) fn register(&self, objects: Vec<Staged>) -> Result<()> {
+        self.pin(objects.iter().flat_map(|it| it.info.references.iter().chain([&it.info.path])))?;
+        self.check_references(&objects)?;
+        let mut new = Vec::with_capacity(objects.len());
         for object in objects {
-            blobs.push(self.seal(&object.contents, scratch.path())?);
-            let file = pending_record(object);
-            fs::write(&file, record::encode(&object.info, &object.contents.tree))
-                .at("write", &file)?;
-        }
-        let entries: usize = objects.iter().map(|o| o.contents.tree.entries().len()).sum();
-        if entries > SYNC_EACH_LIMIT {
-            files::sync_file_system(scratch.path())?;
-        } else {
-            for object in objects {
-                sync_each(&object.contents)?;
-                files::sync(&pending_record(object))?;
+            match self.is_here(&object.info.path)? {
+                true => files::touch(&self.record_path(&object.info.path)),
+                false => new.push(object),
             }
         }
+        if new.is_empty() {
+            return Ok(());
+        }
+        let sealed = self.make_durable(new)?;
+        let (sender, outcome) = mpsc::channel();
+        held(&self.queue.waiting).push((sealed, sender));
+        let _leader = held(&self.queue.leader);
+        let requests = std::mem::take(&mut *held(&self.queue.waiting));
+        if !requests.is_empty() {
+            let result = self.commit(requests.iter().flat_map(|(objects, _)| objects));
+            requests.iter().for_each(|(_, sender)| _ = sender.send(result.clone()));
+        }
+        outcome.recv().to("register an object")?
+    }
 
-        let _lock = self.lock("register")?;
-        let mut new = Vec::with_capacity(objects.len());
-        for (object, blobs) in objects.iter().zip(blobs) {
-            if !self.contains(&object.info.path)? {
-                blobs.iter().try_for_each(|blob| self.add_blob(blob, scratch.path()))?;
-                self.place(object)?;
-                new.push(object);
+    fn check_references(&self, objects: &[Staged]) -> Result<()> {
+        let mut known = HashSet::new();
+        for Staged { info, .. } in objects {
+            known.insert(&info.path);
+            for reference in &info.references {
+                if known.insert(reference) && !self.is_here(reference)? {
+                    let path = &info.path;
+                    let problem =
+                        format!("{path} refers to {reference}, which is not in the store");
+                    return Err(Error::input(problem));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn make_durable(&self, objects: Vec<Staged>) -> Result<Vec<Sealed>> {
+        let sealed = objects.into_par_iter().with_min_len(16).map(|object| {
+            let (originals, record) = (self.seal(&object.contents)?, self.area().new_name());
+            let bytes = record::encode(&object.info, &object.contents.tree);
+            fs::write(&record, bytes).at("write", &record)?;
+            Ok(Sealed { object, originals, record })
+        });
+        let sealed: Vec<_> = sealed.collect::<Result<_>>()?;
+        let entries = sealed.iter().map(|it| it.object.contents.tree.entries().len());
+        if entries.sum::<usize>() > SYNC_EACH_LIMIT {
+            files::sync_file_system(self.root())?;
+            return Ok(sealed);
+        }
+        let mut paths = Vec::new();
+        for Sealed { object: Staged { contents, .. }, record, .. } in &sealed {
+            paths.push(record.clone().into());
+            for (position, entry) in (0..).zip(contents.tree.entries()) {
+                if !matches!(entry.kind, Kind::Symlink(_)) {
+                    paths.push(contents.tree.locate(&contents.location, position)?);
+                }
+            }
+        }
+        files::sync_all(&paths).map(|()| sealed)
+    }
+
+    fn commit<'a>(&self, objects: impl Iterator<Item = &'a Sealed>) -> Result<()> {
+        let _lock = self.lock_registration()?;
+        let (mut seen, mut new) = (HashSet::new(), Vec::new());
+        for sealed in objects {
+            let Staged { info, contents } = &sealed.object;
+            if seen.insert(&info.path) && !self.is_here(&info.path)? {
+                sealed.originals.iter().try_for_each(|it| self.add_blob(contents, it))?;
+                self.place(&sealed.object)?;
+                new.push(sealed);
             }
         }
         files::sync(&self.root().join(BLOBS))?;
         files::sync(&self.root().join(OBJECTS))?;
-        for object in &new {
-            let record = self.record_path(&object.info.path);
-            fs::rename(pending_record(object), &record).at("write", &record)?;
+        for Sealed { object, record, .. } in &new {
+            let target = self.record_path(&object.info.path);
+            fs::rename(record, &target).at("write", &target)?;
         }
         files::sync(&self.root().join(RECORDS))?;
-        self.query(|db| db.add_objects(new.iter().map(|object| &object.info)))
+        self.index.add(new.iter().map(|sealed| &sealed.object.info));
+        Ok(())
     }
 
-    /// Makes a staged tree read-only and timeless, with each content in it once, shared with the
-    /// store where that has it. Returns the files that the store lacks.
-    fn seal(&self, contents: &Source, scratch: &Path) -> Result<Vec<NewBlob>> {
-        let Source { location, tree, .. } = contents;
-        let mut blobs = std::collections::HashMap::new();
-        for position in (0..tree.count()).rev() {
-            let path = tree.path_under(location, position);
-            match tree.entry(position).kind {
-                Kind::File { size, executable, digest } => {
-                    let blob = self.blob_path(&digest, executable);
-                    let original = blobs.get(&blob).unwrap_or(&blob);
-                    if size > 0 && replace_by_link(&path, original, scratch)? {
-                        continue;
-                    }
-                    files::set_mode(&path, if executable { 0o555 } else { 0o444 })?;
-                    if size > 0 {
-                        blobs.entry(blob).or_insert_with(|| path.clone());
-                    }
-                }
-                // Moving a folder needs leave to write it, so `place` seals the top.
-                Kind::Directory(_) if position != Tree::TOP => files::set_mode(&path, 0o555)?,
-                _ => {}
-            }
-            files::set_store_time(&path)?;
+    fn place(&self, Staged { info, contents }: &Staged) -> Result<()> {
+        // An object that was deleted by hand has left its record, which must not vouch for this.
+        if files::exists(&self.record_path(&info.path))? {
+            self.unregister(std::slice::from_ref(&info.path))?;
         }
-        Ok(blobs.into_iter().map(|(blob, path)| (path, blob)).collect())
+        self.put_in_place(contents, &info.path)
     }
 
-    fn add_blob(&self, (file, blob): &NewBlob, scratch: &Path) -> Result<()> {
-        match fs::hard_link(file, blob) {
-            // Another process was quicker. The object keeps its own copy.
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            Err(error) if error.kind() == ErrorKind::TooManyLinks => {
-                let copy = scratch.join("blob");
-                fs::copy(file, &copy).at("copy", file)?;
-                files::set_store_time(&copy)?;
-                files::sync(&copy)?;
-                fs::rename(&copy, blob).at("create", blob)
-            }
-            result => result.at("create", blob),
-        }
-    }
-
-    fn place(&self, object: &Staged) -> Result<()> {
-        let target = self.real_path(&object.info.path);
+    pub(crate) fn put_in_place(&self, contents: &Source, path: &StorePath) -> Result<()> {
+        let target = self.real_path(path);
         files::remove(&target)?;
-        fs::rename(&object.contents.location, &target).at("create", &target)?;
-        if object.contents.tree.entry(Tree::TOP).kind.is_directory() {
+        fs::rename(&contents.location, &target).at("create", &target)?;
+        if contents.tree.entry(Tree::TOP).kind.is_directory() {
             files::set_mode(&target, 0o555)?;
             files::set_store_time(&target)?;
         }
         Ok(())
     }
-}
 
-/// Makes `path` a hard link to `original`, unless that is missing or can take no more links.
-fn replace_by_link(path: &Path, original: &Path, scratch: &Path) -> Result<bool> {
-    let link = scratch.join("link");
-    match fs::hard_link(original, &link) {
-        Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::TooManyLinks) => Ok(false),
-        linked => {
-            linked.and_then(|()| fs::rename(&link, path)).at("link", path)?;
-            // `rename` does nothing if both names are one file already.
-            files::remove(&link).map(|()| true)
+    /// Makes objects cease to exist, each before those that it refers to. Their files stay behind.
+    /// The caller holds [`Self::lock_registration`].
+    pub(crate) fn unregister(&self, paths: &[StorePath]) -> Result<()> {
+        self.index.remove(paths);
+        for path in paths {
+            self.discard_derived(path)?;
+            files::remove(&self.record_path(path))?;
         }
+        files::sync(&self.root().join(RECORDS))
     }
-}
 
-fn sync_each(contents: &Source) -> Result<()> {
-    let Source { location, tree, .. } = contents;
-    (0..tree.count()).into_par_iter().try_for_each(|position| match tree.entry(position).kind {
-        Kind::Symlink(_) => Ok(()),
-        _ => files::sync(&tree.path_under(location, position)),
-    })
+    /// A derived folder is taken for whole if it exists, so it is moved aside for the collector.
+    pub(crate) fn discard_derived(&self, path: &StorePath) -> Result<()> {
+        let derived = self.derived_path(path);
+        if files::exists(&derived)? {
+            let aside = derived.with_file_name(format!(".{}", path.to_basename()));
+            files::remove(&aside)?;
+            // A full disk may have no room for the new name.
+            fs::rename(&derived, &aside).or_else(|_| files::remove(&derived))?;
+            files::sync(&derived.with_file_name("."))?;
+        }
+        Ok(())
+    }
 }

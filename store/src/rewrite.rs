@@ -50,20 +50,20 @@ impl Rewriter {
 pub(crate) fn rewrite_tree(top: &Path, tree: &Tree, from: &HashPart, to: &HashPart) -> Result<()> {
     // Children come first, so that a rename does not move what is still to be done.
     for position in (0..tree.count()).rev() {
-        let (entry, path) = (tree.entry(position), tree.path_under(top, position));
+        let (entry, path) = (tree.entry(position), tree.locate(top, position)?);
         match &entry.kind {
             Kind::File { .. } => rewrite_file(&path, Rewriter::new(from, to))?,
             Kind::Symlink(target) if target.contains_str(from) => {
                 let target = target.replace(from, to);
-                fs::remove_file(&path)
-                    .and_then(|()| std::os::unix::fs::symlink(OsStr::from_bytes(&target), &path))
+                fs::remove_file(&*path)
+                    .and_then(|()| std::os::unix::fs::symlink(OsStr::from_bytes(&target), &*path))
                     .at("rewrite", &path)?;
             }
             _ => {}
         }
         if entry.name.contains_str(from) {
             let renamed = path.with_file_name(OsStr::from_bytes(&entry.name.replace(from, to)));
-            fs::rename(&path, renamed).at("rename", &path)?;
+            fs::rename(&*path, renamed).at("rename", &path)?;
         }
     }
     Ok(())

@@ -1,13 +1,22 @@
-//! Temporary folders on the store's file system, which no way of dying leaves behind for long.
+//! What a running process has in the root: scratch folders, and the list of objects that it uses.
 //!
-//! Each process keeps its folders inside one of its own, and holds a lock on that. Whoever opens
-//! the store next removes the folders whose lock is free.
+//! Both lie in one folder, on which the process holds a lock. Whoever opens the store next removes
+//! the folders whose lock is free, so no way of dying leaves one behind for long.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Context, Result, files};
+use crate::locks::GATE;
+use crate::store::{AREAS, LOCKS};
+use crate::{Context, Result, StorePath, files, held};
+
+/// The hashes of the store paths that a process uses, one after another.
+pub(crate) const PINS: &str = "pins";
+pub(crate) type Pin = [u8; 20];
 
 /// An empty folder, removed when dropped.
 pub struct Scratch(PathBuf);
@@ -25,7 +34,9 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         // What cannot be removed now goes with the process's folder, or in the next sweep.
-        let _ = files::remove(&self.0);
+        if fs::remove_dir(&self.0).is_err() {
+            let _ = files::remove(&self.0);
+        }
     }
 }
 
@@ -33,36 +44,76 @@ impl Drop for Scratch {
 pub(crate) struct Area {
     folder: Scratch,
     count: AtomicU64,
+    pins: Mutex<Pins>,
     _lock: File,
 }
 
+struct Pins {
+    pinned: HashSet<Pin>,
+    file: File,
+    /// A collector holds this alone, from reading the pins until its garbage has no records.
+    gate: File,
+}
+
 impl Area {
-    /// Claims a folder in `parent`, and sweeps away those of dead processes. `guard` is a lock
-    /// that keeps a sweep from seeing a folder between its creation and its locking.
-    pub(crate) fn claim(parent: &Path, guard: File) -> Result<Self> {
-        let abandoned: Vec<_> = (fs::read_dir(parent).at("read", parent)?.flatten())
-            .filter_map(|entry| {
-                let lock = File::open(entry.path()).ok()?;
-                lock.try_lock().ok().map(|()| (Scratch(entry.path()), lock))
-            })
-            .collect();
-        let folder = tempfile::Builder::new().prefix("").tempdir_in(parent);
-        let folder = Scratch(folder.at("create a folder in", parent)?.keep());
+    /// The folders of dead processes, which go when they are dropped. The caller holds the root's
+    /// lock, so that no folder is seen between its creation and its locking.
+    pub(crate) fn abandoned(root: &Path) -> Result<Vec<(Scratch, File)>> {
+        let parent = root.join(AREAS);
+        let areas = fs::read_dir(&parent).at("read", &parent)?.flatten().filter_map(|entry| {
+            let lock = File::open(entry.path()).ok()?;
+            lock.try_lock().ok().map(|()| (Scratch(entry.path()), lock))
+        });
+        Ok(areas.collect())
+    }
+
+    /// The caller holds the root's lock.
+    pub(crate) fn claim(root: &Path) -> Result<Self> {
+        let parent = root.join(AREAS);
+        let folder = tempfile::Builder::new().prefix("").tempdir_in(&parent);
+        let folder = Scratch(folder.at("create a folder in", &parent)?.keep());
         files::set_mode(folder.path(), 0o700)?;
         let lock = File::open(folder.path()).at("open", folder.path())?;
         lock.lock().at("lock", folder.path())?;
-        drop(guard);
-        drop(abandoned);
-        Ok(Self { folder, count: AtomicU64::new(0), _lock: lock })
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        self.folder.path()
+        let file = File::create(folder.join(PINS)).at("write in", folder.path())?;
+        let gate = root.join(LOCKS).join(GATE);
+        let gate = File::options().create(true).append(true).open(&gate).at("open", &gate)?;
+        let pins = Mutex::new(Pins { pinned: HashSet::new(), file, gate });
+        Ok(Self { folder, count: AtomicU64::new(0), pins, _lock: lock })
     }
 
     pub(crate) fn scratch(&self) -> Result<Scratch> {
-        let path = self.folder.join(self.count.fetch_add(1, Ordering::Relaxed).to_string());
+        let path = self.new_name();
         fs::create_dir(&path).at("create", &path)?;
         Ok(Scratch(path))
+    }
+
+    /// A path at which there is nothing yet.
+    pub(crate) fn new_name(&self) -> PathBuf {
+        self.folder.join(self.count.fetch_add(1, Ordering::Relaxed).to_string())
+    }
+
+    /// Says whether any was not pinned before.
+    pub(crate) fn pin<'a>(&self, paths: impl IntoIterator<Item = &'a StorePath>) -> Result<bool> {
+        let Pins { pinned, file, gate } = &mut *held(&self.pins);
+        let end = (pinned.len() * size_of::<Pin>()) as u64;
+        let pins = paths.into_iter().map(|path| *path.digest());
+        let new: Vec<Pin> = pins.filter(|pin| pinned.insert(*pin)).collect();
+        if new.is_empty() {
+            return Ok(false);
+        }
+        let written = gate.lock_shared().and_then(|()| {
+            let written = file.write_all_at(new.as_flattened(), end);
+            gate.unlock().and(written)
+        });
+        if written.is_err() {
+            new.iter().for_each(|pin| _ = pinned.remove(pin));
+        }
+        written.map(|()| true).at("write in", self.folder.path())
+    }
+
+    pub(crate) fn remove(&self) {
+        // Other threads may still be writing there; what stays goes in the next sweep.
+        let _ = files::remove(self.folder.path()).or_else(|_| files::remove(self.folder.path()));
     }
 }

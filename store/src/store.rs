@@ -1,19 +1,18 @@
 //! A store root on disk: opening it, and asking what it holds. See docs/formats.md for its layout.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
-use rusqlite::ErrorCode;
-
-use crate::database::Database;
+use crate::index::Index;
+use crate::register::Queue;
 use crate::scratch::Area;
 use crate::{
-    Context, Derivation, Digest, Error, ObjectInfo, Outputs, Result, STORE_DIR, Scratch, StorePath,
-    Tree, files, record,
+    Context, Derivation, Error, ObjectInfo, Result, STORE_DIR, Scratch, StorePath, Tree, files,
+    record,
 };
 
 const FORMAT: u32 = 1;
@@ -21,30 +20,57 @@ const FORMAT: u32 = 1;
 pub(crate) const OBJECTS: &str = "store";
 pub(crate) const BLOBS: &str = "blobs";
 pub(crate) const RECORDS: &str = "records";
-const REALISATIONS: &str = "realisations";
-const FOLDERS: [&str; 9] =
-    [OBJECTS, BLOBS, RECORDS, REALISATIONS, "cache", "links", "locks", "logs", "tmp"];
-const DATABASE: &str = "index.sqlite";
+pub(crate) const REALISATIONS: &str = "realisations";
+pub(crate) const CACHE: &str = "cache";
+pub(crate) const DERIVED: &str = "cache/roots";
+pub(crate) const LINKS: &str = "links";
+pub(crate) const LOCKS: &str = "locks";
+pub(crate) const LOGS: &str = "logs";
+pub(crate) const AREAS: &str = "tmp";
+pub(crate) const FOLDERS: [&str; 9] =
+    [OBJECTS, BLOBS, RECORDS, REALISATIONS, CACHE, LINKS, LOCKS, LOGS, AREAS];
 
 /// Any number of threads and processes may use one root at once.
+///
+/// An object that this has found or added stays, whoever collects garbage, for as long as it lives.
 pub struct Store {
     root: PathBuf,
-    database: Mutex<Database>,
-    area: Area,
+    pub(crate) index: Index,
+    pub(crate) queue: Queue,
+    /// A store that only looks has none.
+    area: Option<Area>,
 }
 
 impl Store {
     /// Opens the root, creating it if need be.
     pub fn open(root: &Path) -> Result<Self> {
+        Self::new(root, true)
+    }
+
+    /// Opens the root to look at it or to collect garbage, which works on a full disk. Nothing can
+    /// be added, and what is looked at is neither kept nor counted as used.
+    pub fn open_to_look(root: &Path) -> Result<Self> {
+        Self::new(root, false)
+    }
+
+    fn new(root: &Path, with_area: bool) -> Result<Self> {
         files::create_folder(root)
             .map_err(|e| e.hint("set STORE_ROOT to a folder you can write"))?;
         let root = root.canonicalize().at("open", root)?;
-        let guard = File::open(&root).at("open", &root)?;
-        guard.lock().at("lock", &root)?;
+        let guard = lock_root(&root)?;
         check_format(&root)?;
         FOLDERS.iter().try_for_each(|folder| files::create_folder(&root.join(folder)))?;
-        let database = Mutex::new(open_database(&root)?);
-        Ok(Self { area: Area::claim(&root.join("tmp"), guard)?, root, database })
+        let abandoned = Area::abandoned(&root)?;
+        drop(guard);
+        // On a full disk, this may be what makes room.
+        drop(abandoned);
+        let area = with_area.then(|| lock_root(&root).and_then(|_guard| Area::claim(&root)));
+        Ok(Self {
+            index: Index::new(&root),
+            queue: Queue::default(),
+            area: area.transpose()?,
+            root,
+        })
     }
 
     pub fn root(&self) -> &Path {
@@ -53,7 +79,7 @@ impl Store {
 
     /// Where an object lies on the host.
     pub fn real_path(&self, path: &StorePath) -> PathBuf {
-        self.root.join(OBJECTS).join(path.to_basename())
+        self.file(OBJECTS, path)
     }
 
     /// Splits a logical or real path into its object and the rest. Links are not followed.
@@ -64,52 +90,64 @@ impl Store {
         Some((object, parts.as_path()))
     }
 
-    /// The file that holds these contents. Every file of an object has one, unless it is empty.
-    pub fn blob_path(&self, digest: &Digest, executable: bool) -> PathBuf {
-        self.root.join(BLOBS).join(format!("{digest}{}", if executable { "x" } else { "" }))
-    }
-
     /// A place for something that can be made again, and may be deleted while nothing runs.
     pub fn cache_path(&self, name: &str) -> PathBuf {
-        self.root.join("cache").join(name)
+        self.root.join(CACHE).join(name)
+    }
+
+    /// A place for a folder that is made from an object, and goes when that does.
+    pub fn derived_path(&self, path: &StorePath) -> PathBuf {
+        self.file(DERIVED, path)
     }
 
     pub fn log_path(&self, derivation: &StorePath) -> PathBuf {
-        self.root.join("logs").join(derivation.to_basename())
-    }
-
-    /// Waits until no other thread or process holds the lock of this name.
-    pub fn lock(&self, name: &str) -> Result<File> {
-        files::lock(&self.root.join("locks").join(name))
+        self.file(LOGS, derivation)
     }
 
     pub fn scratch(&self) -> Result<Scratch> {
-        self.area.scratch()
+        self.area().scratch()
     }
 
-    /// The folder that holds all of this process's [`Scratch`] folders.
-    pub fn scratch_area(&self) -> &Path {
-        self.area.path()
+    /// For a process that is about to end while its threads still work: lets nothing more be
+    /// registered, and removes its scratch folders.
+    pub fn close(&self) {
+        self.queue.close();
+        self.area.iter().for_each(Area::remove);
     }
 
+    /// An object that was deleted by hand is not here, and so is made again when it is wanted.
     pub fn contains(&self, path: &StorePath) -> Result<bool> {
-        Ok(self.query(|db| db.contains(path))? || self.adopt(path)?.is_some())
+        // A collector may act between the first look and the pin, but not after that.
+        if !self.is_here(path)? {
+            return Ok(false);
+        }
+        if !self.pin([path])? {
+            return Ok(true);
+        }
+        files::touch(&self.record_path(path));
+        self.is_here(path)
     }
 
     pub fn info(&self, path: &StorePath) -> Result<ObjectInfo> {
-        match self.query(|db| db.info(path))? {
-            Some(info) => Ok(info),
-            None => self.adopt(path)?.ok_or_else(|| missing(path)),
+        self.require(path)?;
+        if let Some(info) = self.index.get(path) {
+            return Ok(info);
         }
+        let (info, _) = self.record(path)?;
+        self.index.add([&info]);
+        Ok(info)
     }
 
     pub fn tree(&self, path: &StorePath) -> Result<Tree> {
-        Ok(self.record(path)?.ok_or_else(|| missing(path))?.1)
+        self.require(path)?;
+        Ok(self.record(path)?.1)
     }
 
     /// Every object, in the order of their names.
     pub fn paths(&self) -> Result<Vec<StorePath>> {
-        self.query(|db| db.paths())
+        let mut names = self.names_in(RECORDS)?;
+        names.sort_unstable();
+        Ok(names.iter().filter_map(|name| object_named(name)).collect())
     }
 
     /// These objects and all that they refer to, however indirectly.
@@ -117,106 +155,101 @@ impl Store {
         &self,
         paths: impl IntoIterator<Item = &'a StorePath>,
     ) -> Result<BTreeSet<StorePath>> {
-        let mut pending: Vec<_> = paths.into_iter().cloned().collect();
-        let mut closure = BTreeSet::new();
-        while let Some(path) = pending.pop() {
-            if !closure.contains(&path) {
-                pending.extend(self.info(&path)?.references);
-                closure.insert(path);
+        let mut closure: BTreeSet<_> = paths.into_iter().cloned().collect();
+        let mut pending = closure.iter().map(|path| self.info(path)).collect::<Result<Vec<_>>>()?;
+        while let Some(ObjectInfo { path, references, .. }) = pending.pop() {
+            for reference in references {
+                if closure.contains(&reference) {
+                    continue;
+                }
+                if !self.contains(&reference)? {
+                    return Err(damaged(&path, format!("{reference}, which it needs, is missing")));
+                }
+                pending.push(self.info(&reference)?);
+                closure.insert(reference);
             }
         }
         Ok(closure)
     }
 
     pub fn read_derivation(&self, path: &StorePath) -> Result<Derivation> {
-        if !self.contains(path)? {
-            return Err(missing(path));
-        }
+        self.require(path)?;
         let real = self.real_path(path);
-        Derivation::from_aterm(path, &fs::read(&real).at("read", &real)?)
-    }
-
-    /// What a resolved derivation gave, if all of that is still here.
-    pub fn realisation(&self, derivation: &StorePath) -> Result<Option<Outputs>> {
-        let mut outputs = self.query(|db| db.realisation(derivation))?;
-        if outputs.is_empty() {
-            outputs = read_realisation(&self.root, derivation).unwrap_or_default();
+        let text = fs::read(&real).at("read", &real)?;
+        let derivation = Derivation::from_aterm(path, &text);
+        if !derivation.as_ref().is_ok_and(|it| it.path(&text).is_ok_and(|named| named == *path)) {
+            self.check_contents(path)?;
         }
-        for path in outputs.values() {
-            if !self.contains(path)? {
-                return Ok(None);
-            }
-        }
-        Ok((!outputs.is_empty()).then_some(outputs))
+        derivation
     }
 
-    /// Remembers what a resolved derivation gave, in the place of any earlier answer.
-    pub fn add_realisation(&self, derivation: &StorePath, outputs: &Outputs) -> Result<()> {
-        let text = serde_json::to_vec(outputs).expect("outputs are plain data");
-        files::write_atomically(&realisation_path(&self.root, derivation), &text)?;
-        self.query(|db| db.add_realisation(derivation, outputs))
+    pub(crate) fn area(&self) -> &Area {
+        self.area.as_ref().expect("the store was opened only to look at it")
     }
 
-    /// Forgets what a resolved derivation gave. The objects stay.
-    pub fn remove_realisation(&self, derivation: &StorePath) -> Result<()> {
-        files::remove(&realisation_path(&self.root, derivation))?;
-        self.query(|db| db.remove_realisation(derivation))
+    /// Keeps objects from collectors, whether or not they exist yet. Says whether any was new.
+    pub(crate) fn pin<'a>(&self, paths: impl IntoIterator<Item = &'a StorePath>) -> Result<bool> {
+        self.area.as_ref().map_or(Ok(false), |area| area.pin(paths))
     }
 
-    /// Makes `link` lead to an object, and notes it, so that the object is known to be in use.
-    /// Nothing but a link is replaced.
-    pub fn link(&self, link: &Path, path: &StorePath) -> Result<()> {
-        let link = std::path::absolute(link).at("create", link)?.components().collect::<PathBuf>();
-        Self::check_link(&link)?;
-        let note =
-            self.root.join("links").join(blake3::hash(link.as_os_str().as_bytes()).to_string());
-        files::replace_link(&note, &link)?;
-        files::replace_link(&link, &self.real_path(path))
-    }
-
-    /// Fails if [`Self::link`] would not put a link here.
-    pub fn check_link(link: &Path) -> Result<()> {
-        let problem = match link.symlink_metadata() {
-            Ok(metadata) if !metadata.is_symlink() => "exists, and is not a link",
-            Err(_) if !link.with_file_name(".").is_dir() => "is in a folder that does not exist",
-            _ => return Ok(()),
-        };
-        Err(Error::input(format!("{} {problem}", link.display()))
-            .hint("choose another name with -o"))
+    /// Whether an object and its record exist at this moment.
+    pub(crate) fn is_here(&self, path: &StorePath) -> Result<bool> {
+        Ok(files::exists(&self.record_path(path))? && files::exists(&self.real_path(path))?)
     }
 
     pub(crate) fn record_path(&self, path: &StorePath) -> PathBuf {
-        self.root.join(RECORDS).join(path.to_basename())
+        self.file(RECORDS, path)
     }
 
-    pub(crate) fn query<T>(
-        &self,
-        ask: impl FnOnce(&mut Database) -> rusqlite::Result<T>,
-    ) -> Result<T> {
-        let mut database = self.database.lock().unwrap_or_else(PoisonError::into_inner);
-        ask(&mut database).map_err(|error| database_error(&self.root, &error))
+    pub(crate) fn file(&self, folder: &str, path: &StorePath) -> PathBuf {
+        let mut file = self.root.join(folder);
+        file.push(path.to_basename());
+        file
     }
 
-    fn record(&self, path: &StorePath) -> Result<Option<(ObjectInfo, Tree)>> {
-        let file = self.record_path(path);
-        let damaged = || {
-            Error::host(format!("the record {} is damaged", file.display()))
-                .hint(format!("delete it and {DATABASE}; the object will be made again"))
-        };
-        let bytes = files::read_optional(&file)?;
-        bytes.map(|bytes| record::decode(&bytes).ok_or_else(damaged)).transpose()
+    /// What one of the root's folders holds. It need not exist.
+    pub(crate) fn names_in(&self, folder: &str) -> Result<Vec<std::ffi::OsString>> {
+        let folder = self.root.join(folder);
+        match fs::read_dir(&folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            entries => entries
+                .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect())
+                .at("read", &folder),
+        }
     }
 
-    /// Indexes an object whose registration was cut short after its record was written.
-    fn adopt(&self, path: &StorePath) -> Result<Option<ObjectInfo>> {
-        let Some((info, _)) = self.record(path)? else { return Ok(None) };
-        self.query(|db| db.add_objects([&info]))?;
-        Ok(Some(info))
+    pub(crate) fn record(&self, path: &StorePath) -> Result<(ObjectInfo, Tree)> {
+        self.read_record(path)?.ok_or_else(|| damaged(path, "its record cannot be read"))
+    }
+
+    /// `None` if it is missing or damaged.
+    pub(crate) fn read_record(&self, path: &StorePath) -> Result<Option<(ObjectInfo, Tree)>> {
+        let bytes = files::read_optional(&self.record_path(path))?;
+        Ok(bytes.and_then(|bytes| record::decode(&bytes)).filter(|(info, _)| info.path == *path))
+    }
+
+    fn require(&self, path: &StorePath) -> Result<()> {
+        match self.contains(path)? {
+            true => Ok(()),
+            false if self.record_path(path).exists() => Err(damaged(path, "it was deleted")),
+            false => Err(Error::input(format!("{path} is not in the store"))),
+        }
     }
 }
 
-fn missing(path: &StorePath) -> Error {
-    Error::input(format!("{path} is not in the store"))
+pub(crate) fn object_named(name: &OsStr) -> Option<StorePath> {
+    StorePath::from_basename(name.as_bytes()).ok()
+}
+
+pub(crate) fn damaged(path: &StorePath, problem: impl std::fmt::Display) -> Error {
+    Error::host(format!("{path} is damaged: {problem}")).hint("run `store verify --repair`")
+}
+
+/// While this is held, no process opens the root.
+pub(crate) fn lock_root(root: &Path) -> Result<File> {
+    let guard = File::open(root).at("open", root)?;
+    guard.lock().at("lock", root)?;
+    Ok(guard)
 }
 
 fn check_format(root: &Path) -> Result<()> {
@@ -230,7 +263,9 @@ fn check_format(root: &Path) -> Result<()> {
             return Err(Error::input(format!("{} is not a store, nor empty", root.display()))
                 .hint("set STORE_ROOT to a new or empty folder"));
         }
-        return files::write_atomically(&file, format!("{FORMAT}\n").as_bytes());
+        files::write_atomically(&file, format!("{FORMAT}\n").as_bytes())?;
+        FOLDERS.iter().try_for_each(|folder| files::create_folder(&root.join(folder)))?;
+        return files::sync(root);
     };
     match String::from_utf8_lossy(&text).trim() {
         found if found == FORMAT.to_string() => Ok(()),
@@ -240,46 +275,4 @@ fn check_format(root: &Path) -> Result<()> {
         ))
         .hint("upgrade store, or set STORE_ROOT to another folder")),
     }
-}
-
-/// Opens the index, and makes it again from the records if it is missing or unreadable.
-fn open_database(root: &Path) -> Result<Database> {
-    let file = root.join(DATABASE);
-    let unreadable = [ErrorCode::NotADatabase, ErrorCode::DatabaseCorrupt].map(Some);
-    let opened = match Database::open(&file) {
-        Err(error) if unreadable.contains(&error.sqlite_error_code()) => {
-            for suffix in ["", "-wal", "-shm"] {
-                files::remove(&root.join(format!("{DATABASE}{suffix}")))?;
-            }
-            Database::open(&file)
-        }
-        opened => opened,
-    };
-    let (mut database, filled) = opened.map_err(|error| database_error(root, &error))?;
-    if !filled {
-        let list = |folder| fs::read_dir(root.join(folder)).at("read", &root.join(folder));
-        let objects = (list(RECORDS)?.flatten())
-            .filter_map(|entry| Some(record::decode(&fs::read(entry.path()).ok()?)?.0));
-        let realisations = list(REALISATIONS)?.flatten().filter_map(|entry| {
-            let derivation = StorePath::from_basename(entry.file_name().as_bytes()).ok()?;
-            read_realisation(root, &derivation).map(|outputs| (derivation, outputs))
-        });
-        database.fill(objects, realisations).map_err(|error| database_error(root, &error))?;
-    }
-    Ok(database)
-}
-
-fn database_error(root: &Path, error: &rusqlite::Error) -> Error {
-    Error::host(format!("cannot use {}: {error}", root.join(DATABASE).display()))
-        .hint("if it is damaged, delete it: the next command makes it again")
-}
-
-fn realisation_path(root: &Path, derivation: &StorePath) -> PathBuf {
-    root.join(REALISATIONS).join(derivation.to_basename())
-}
-
-fn read_realisation(root: &Path, derivation: &StorePath) -> Option<Outputs> {
-    let text = fs::read(realisation_path(root, derivation)).ok()?;
-    let outputs: BTreeMap<String, record::BaseName> = serde_json::from_slice(&text).ok()?;
-    Some(outputs.into_iter().map(|(output, name)| (output, name.0)).collect())
 }

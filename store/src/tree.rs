@@ -12,7 +12,8 @@ use std::path::{Path, PathBuf};
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
+use crate::files::Short;
+use crate::{Error, Result};
 
 /// A BLAKE3 hash.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -47,6 +48,9 @@ pub struct Tree {
 impl Tree {
     /// The position of the top entry.
     pub const TOP: u32 = 0;
+    /// How many folders may lie inside one another.
+    pub const DEPTH_LIMIT: usize = 4096;
+    pub const ENTRY_LIMIT: usize = 1 << 24;
 
     /// Grows a tree from its top. `list` gives the children of the folder at a relative path, in
     /// any order; the ranges that it puts in folders are ignored.
@@ -59,7 +63,15 @@ impl Tree {
         let mut parent = Self::TOP;
         while parent < tree.count() {
             if tree.entry(parent).kind.is_directory() {
+                if tree.line(parent).count() > Self::DEPTH_LIMIT {
+                    let limit = Self::DEPTH_LIMIT;
+                    return Err(Error::input(format!("folders nest more than {limit} deep")));
+                }
                 let mut children = list(&tree.path(parent))?;
+                if tree.entries.len() + children.len() > Self::ENTRY_LIMIT {
+                    let limit = Self::ENTRY_LIMIT;
+                    return Err(Error::input(format!("a tree has more than {limit} entries")));
+                }
                 children.sort_unstable_by(|a, b| a.0.cmp(&b.0));
                 let first = tree.count();
                 let entries = children.into_iter().map(|(name, kind)| Entry { name, parent, kind });
@@ -84,6 +96,14 @@ impl Tree {
         &self.entries[position as usize]
     }
 
+    /// The sizes of all its files together.
+    pub fn file_bytes(&self) -> u64 {
+        self.entries.iter().fold(0, |sum, entry| match entry.kind {
+            Kind::File { size, .. } => sum.saturating_add(size),
+            _ => sum,
+        })
+    }
+
     /// Empty for anything but a folder.
     pub fn children(&self, position: u32) -> Range<u32> {
         match &self.entry(position).kind {
@@ -106,14 +126,24 @@ impl Tree {
 
     /// The path of an entry from the top; empty for the top.
     pub fn path(&self, position: u32) -> PathBuf {
-        let line = std::iter::successors(Some(position), |&at| Some(self.entry(at).parent));
-        let names: Vec<_> = line.take_while(|&at| at != Self::TOP).collect();
+        let names: Vec<_> = self.line(position).collect();
         names.iter().rev().map(|&at| OsStr::from_bytes(&self.entry(at).name)).collect()
     }
 
     /// Where an entry lies when the top lies at `top`, which need not be a folder.
     pub fn path_under(&self, top: &Path, position: u32) -> PathBuf {
         if position == Self::TOP { top.to_owned() } else { top.join(self.path(position)) }
+    }
+
+    /// Like [`Self::path_under`], for the kernel, at any depth.
+    pub fn locate(&self, top: &Path, position: u32) -> Result<Short> {
+        Short::new(self.path_under(top, position))
+    }
+
+    /// An entry and the folders above it, without the top.
+    fn line(&self, position: u32) -> impl Iterator<Item = u32> {
+        let line = std::iter::successors(Some(position), |&at| Some(self.entry(at).parent));
+        line.take_while(|&at| at != Self::TOP)
     }
 
     /// The Merkle hash of the whole tree.
@@ -151,6 +181,8 @@ impl Tree {
 
     /// `None` unless the bytes hold a tree as [`Self::build`] makes them.
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let (count, _) = postcard::take_from_bytes::<usize>(bytes).ok()?;
+        let bytes = (count <= Self::ENTRY_LIMIT).then_some(bytes)?;
         let entries: Vec<Entry> = postcard::from_bytes(bytes).ok()?;
         let mut next = 1;
         for (position, entry) in (0..).zip(&entries) {
@@ -164,7 +196,11 @@ impl Tree {
                 && children.iter().all(|child| child.parent == position && is_name(&child.name));
             next = sound.then_some(range.end)?;
         }
-        (entries.first()?.parent == Self::TOP).then_some(Self { entries })
+        let top = entries.first().filter(|top| top.parent == Self::TOP && top.name.is_empty());
+        // Breadth first, no folder lies deeper than the last.
+        let deepest = top.map(|_| entries.iter().rposition(|entry| entry.kind.is_directory()))?;
+        let tree = Self { entries };
+        (tree.line(deepest.unwrap_or(0) as u32).count() <= Self::DEPTH_LIMIT).then_some(tree)
     }
 }
 

@@ -1,0 +1,258 @@
+//! One run of one resolved derivation, from its lock to its registered outputs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::sync::PoisonError;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bstr::ByteSlice;
+use store_core::{
+    Built, Derivation, Error, Output, Outputs, Result, StorePath, build_text_path, files,
+    output_path_name, own_placeholder,
+};
+
+use crate::command::Workshop;
+use crate::{Activity, Builder, Builtin, Job, Limits, Options, Remains, Task, Verdict, compare};
+
+/// How often to ask whether another command has finished what this one wants too.
+const LOCK_RETRY: Duration = Duration::from_millis(10);
+
+/// How a run and the scheduler reach each other.
+pub(crate) struct Line<'a> {
+    pub options: Options,
+    pub cancelled: &'a AtomicBool,
+    /// Says that only registering is left, which is mostly waiting for the disk.
+    pub free_slot: &'a dyn Fn(),
+}
+
+/// A derivation whose inputs are all in the store.
+pub(crate) struct Ready {
+    pub path: StorePath,
+    pub resolved: Derivation,
+    /// The path of the resolved derivation, under which its result is remembered.
+    pub key: StorePath,
+    /// The root file system of a sandboxed build.
+    pub root: Option<StorePath>,
+    pub task: Task,
+    /// How it fetches, if it has a fixed output.
+    pub origin: Option<StorePath>,
+    /// For a check, the outputs that it has to give again.
+    pub earlier: Option<Outputs>,
+}
+
+/// What a run gave.
+pub(crate) struct Finished {
+    pub outputs: Outputs,
+    pub verdict: Verdict,
+    pub remembered: bool,
+}
+
+impl Builder {
+    /// Sets `remains` if a program fails, and the options ask for that.
+    pub(crate) fn run(
+        &self,
+        ready: &Ready,
+        line: &Line<'_>,
+        remains: &mut Option<Remains>,
+    ) -> Result<Finished> {
+        // Whoever held the lock may have been making the same thing.
+        let _lock = self.wait_for_lock(ready, line.cancelled)?;
+        if ready.earlier.is_none()
+            && let Some(outputs) =
+                self.recall(&ready.resolved, &ready.key, ready.origin.as_ref())?
+        {
+            return Ok(Finished { outputs, verdict: Verdict::Passed, remembered: true });
+        }
+        let job = self.job(ready, line)?;
+        let closure = job.closure()?;
+        self.inspect(&closure)?;
+        let is_refetch = self.is_refetch(ready);
+        let result = match (self.builtin(&ready.resolved)?, &ready.root) {
+            (Some(builtin), _) => builtin.run(&job).and_then(|verdict| {
+                (line.free_slot)();
+                self.finish(ready, &job, verdict, &builtin.may_refer_to(&job)?, false)
+            }),
+            (None, Some(root)) => {
+                let workshop = Workshop::new(&job, root, &closure)?;
+                let result = workshop.build(&job).and_then(|()| {
+                    (line.free_slot)();
+                    self.finish(ready, &job, Verdict::Passed, &closure, workshop.has_network)
+                });
+                if result.is_err() && line.options.keep_remains {
+                    *remains = Some(Remains { workshop, outputs: job.folder });
+                }
+                result
+            }
+            (None, None) => unreachable!("the planner gives every command a root"),
+        };
+        if ready.earlier.is_none() && !line.cancelled.load(Ordering::Relaxed) {
+            self.note_run(ready, matches!(result, Ok(Finished { verdict: Verdict::Passed, .. })));
+        }
+        result.map_err(|error| match is_refetch && error.message.starts_with("hash mismatch") {
+            true => {
+                error.hint("the URL or the script has changed, and the hash is still the old one")
+            }
+            false => error,
+        })
+    }
+
+    /// Registers what a run has left, or compares it with what an earlier one gave.
+    fn finish(
+        &self,
+        ready: &Ready,
+        job: &Job<'_>,
+        verdict: Verdict,
+        candidates: &BTreeSet<StorePath>,
+        exposed: bool,
+    ) -> Result<Finished> {
+        let floats = floats(&ready.resolved);
+        if let (Verdict::Failed(error), false) = (&verdict, floats) {
+            // An object at a path that the derivation decides would be taken for a pass.
+            return Err(error.clone());
+        }
+        let built = Built {
+            derivation: &ready.resolved,
+            derivation_path: &ready.path,
+            outputs: &job.outputs,
+            folder: job.folder.path(),
+            candidates,
+            required: &job.runtime_inputs(),
+            exposed,
+        };
+        if let (Some(earlier), Verdict::Passed) = (&ready.earlier, &verdict) {
+            // A report holds times, so of a test only the verdict can be the same.
+            if ready.task.activity != Activity::Test
+                && let later = self.store.compare_outputs(&built, earlier)?
+                && !later.is_empty()
+            {
+                return Err(compare::mismatch(&self.store, earlier, &later)?);
+            }
+            return Ok(Finished { outputs: earlier.clone(), verdict, remembered: false });
+        }
+        let outputs = self.store.add_outputs(&built)?;
+        match (&verdict, ready.origin.as_ref().or(floats.then_some(&ready.key))) {
+            (Verdict::Passed, Some(key)) => self.store.add_realisation(key, &outputs)?,
+            (Verdict::Passed, None) => {}
+            // A pass that a rerun has contradicted is not to be believed again.
+            (Verdict::Failed(_), _) => self.store.remove_realisation(&ready.key)?,
+        }
+        Ok(Finished { outputs, verdict, remembered: false })
+    }
+
+    fn wait_for_lock(&self, ready: &Ready, cancelled: &AtomicBool) -> Result<File> {
+        // Derivations that differ only in a fetch may have the same outputs.
+        let first = ready.resolved.outputs.keys().next();
+        let known = first.map(|name| ready.resolved.output_path(name)).transpose()?.flatten();
+        let name = known.as_ref().unwrap_or(&ready.key).to_basename();
+        for attempt in 0_u64.. {
+            if let Some(lock) = self.store.try_lock(&name)? {
+                return Ok(lock);
+            }
+            if cancelled.load(Ordering::Relaxed) {
+                break;
+            }
+            if attempt == 50 {
+                self.progress
+                    .note(&format!("waiting for another command to finish {}", ready.task.name));
+            }
+            std::thread::sleep(LOCK_RETRY);
+        }
+        Err(Error::work("cancelled"))
+    }
+
+    /// Fails if an object has been changed by hand: what was made from it would be remembered.
+    pub fn inspect(&self, objects: &BTreeSet<StorePath>) -> Result<()> {
+        let inspected = || self.inspected.lock().unwrap_or_else(PoisonError::into_inner);
+        for object in objects {
+            if !inspected().contains(object) {
+                self.store.check_quickly(object)?;
+                inspected().insert(object.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// The outputs that a resolved derivation gave before, if they may stand for a run now.
+    pub(crate) fn recall(
+        &self,
+        resolved: &Derivation,
+        key: &StorePath,
+        origin: Option<&StorePath>,
+    ) -> Result<Option<Outputs>> {
+        match (self.known_outputs(resolved)?, origin) {
+            _ if !self.may_recall(resolved) => Ok(None),
+            (Some(outputs), Some(origin)) => {
+                Ok(self.came_from(origin, &outputs["out"])?.then_some(outputs))
+            }
+            (Some(outputs), None) => Ok(Some(outputs)),
+            (None, _) => self.store.realisation(key),
+        }
+    }
+
+    pub(crate) fn may_recall(&self, derivation: &Derivation) -> bool {
+        self.builtin(derivation).ok().flatten().is_none_or(|it| it.may_recall(derivation))
+    }
+
+    /// Whether this is a fetch whose output is here already, from another origin.
+    pub(crate) fn is_refetch(&self, ready: &Ready) -> bool {
+        ready.origin.is_some() && matches!(self.known_outputs(&ready.resolved), Ok(Some(_)))
+    }
+
+    pub(crate) fn task(&self, derivation: &Derivation) -> Result<Task> {
+        Ok(self.builtin(derivation)?.map_or_else(
+            || Task { activity: Activity::Build, name: derivation.name.clone() },
+            |builtin| builtin.task(derivation),
+        ))
+    }
+
+    /// The outputs, if the derivation decides their paths and they are all in the store.
+    pub(crate) fn known_outputs(&self, derivation: &Derivation) -> Result<Option<Outputs>> {
+        let mut outputs = Outputs::new();
+        for name in derivation.outputs.keys() {
+            match derivation.output_path(name)? {
+                Some(path) if self.store.contains(&path)? => outputs.insert(name.clone(), path),
+                _ => return Ok(None),
+            };
+        }
+        Ok(Some(outputs))
+    }
+
+    /// `None` if the builder is a program.
+    pub(crate) fn builtin(&self, derivation: &Derivation) -> Result<Option<&dyn Builtin>> {
+        let Some(name) = derivation.builder.strip_prefix(b"builtin:") else { return Ok(None) };
+        match self.builtins.get(name.to_str_lossy().as_ref()) {
+            Some(builtin) => Ok(Some(builtin.as_ref())),
+            None => Err(Error::input(format!("there is no builder '{}'", derivation.builder))),
+        }
+    }
+
+    fn job<'a>(&'a self, ready: &'a Ready, line: &Line<'a>) -> Result<Job<'a>> {
+        let mut derivation = ready.resolved.clone();
+        let mut outputs = Outputs::new();
+        for name in derivation.outputs.keys() {
+            let path = derivation.output_path(name)?;
+            outputs.insert(name.clone(), path.map_or_else(|| provisional(&derivation, name), Ok)?);
+        }
+        let paths = outputs.iter().map(|(name, path)| (own_placeholder(name), path.to_string()));
+        derivation.fill_placeholders(&paths.collect::<BTreeMap<_, _>>());
+        let folder = self.store.scratch()?;
+        files::set_mode(folder.path(), 0o775)?;
+        let (store, progress) = (self.store.as_ref(), &self.progress);
+        let limits = if ready.root.is_some() { line.options.limits } else { Limits::default() };
+        let (path, task, cancelled) = (&ready.path, &ready.task, line.cancelled);
+        Ok(Job { store, progress, derivation, path, outputs, folder, task, limits, cancelled })
+    }
+}
+
+/// Whether only a run shows the paths of its outputs.
+pub(crate) fn floats(derivation: &Derivation) -> bool {
+    derivation.outputs.values().all(|output| matches!(output, Output::Floating(..)))
+}
+
+/// The path under which a floating output is built. It follows from the name alone, so that a
+/// checksum which covers it, such as a build ID, is the same whenever the code is.
+fn provisional(derivation: &Derivation, output: &str) -> Result<StorePath> {
+    let name = output_path_name(&derivation.name, output).map_err(Error::input)?;
+    build_text_path(&name, b"a floating output before it has a path", []).map_err(Error::input)
+}

@@ -1,0 +1,74 @@
+//! `store export`
+
+use std::fs::Permissions;
+use std::io::{self, IsTerminal};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use store_builder::size;
+use store_core::{Blame, Context, Error, Store, StorePath};
+
+use crate::expression::current_folder;
+use crate::failure::Result;
+use crate::session::Session;
+use crate::settings::Settings;
+use crate::{interrupt, subject, ui};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Objects to write with all that they refer to: logical paths, real paths or links
+    #[arg(value_name = "PATH", required = true)]
+    paths: Vec<PathBuf>,
+    /// The file to write, such as closure.tar.zst, or - for standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(Arguments { paths, output, json }: &Arguments, settings: Settings) -> Result {
+    let session = Session::new(settings, &current_folder()?);
+    let store = session.store()?;
+    let objects = subject::objects(store, paths)?;
+    if output == Path::new("-") {
+        if io::stdout().is_terminal() || *json {
+            return Err(Error::input(
+                "the archive needs standard output to itself, and no terminal",
+            )
+            .into());
+        }
+        return Ok(store.export(&objects, io::stdout().lock()).map(drop)?);
+    }
+    let count = write(store, &objects, output)?;
+    let bytes = output.metadata().at("read", output)?.len();
+    Ok(ui::print(match json {
+        true => json!({ "file": output.to_string_lossy(), "objects": count, "bytes": bytes })
+            .to_string(),
+        false => format!(
+            "wrote {} to {} ({})",
+            ui::count(count, "object"),
+            output.display(),
+            size(bytes)
+        ),
+    })?)
+}
+
+/// A file that was there stays until the new one is whole.
+fn write(store: &Store, objects: &[StorePath], output: &Path) -> store_core::Result<usize> {
+    let wrong_call = |error: Error| error.blaming(Blame::Input);
+    if output.exists() && !output.is_file() {
+        let stream = std::fs::File::options().write(true).open(output);
+        return store.export(objects, stream.at("write", output).map_err(wrong_call)?);
+    }
+    let target = output.canonicalize().unwrap_or_else(|_| output.to_owned());
+    let mut builder = tempfile::Builder::new();
+    let file =
+        builder.permissions(Permissions::from_mode(0o666)).tempfile_in(target.with_file_name("."));
+    let file = file.map_err(|error| error.kind()).at("write", output).map_err(wrong_call)?;
+    interrupt::remove_at_end(file.path());
+    let count = store.export(objects, file.as_file())?;
+    file.as_file().sync_all().at("write", output)?;
+    file.persist(target).at("write", output).map(|_| count)
+}

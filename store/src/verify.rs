@@ -1,0 +1,149 @@
+//! Checks objects against their records. Nothing here changes an object's bytes.
+
+use std::os::unix::fs::MetadataExt;
+
+use rayon::prelude::*;
+
+use crate::blobs::Blob;
+use crate::output::content_hash;
+use crate::store::damaged;
+use crate::{
+    CAHash, Difference, Kind, Listing, ObjectInfo, Result, Source, Store, StorePath, Tree,
+    build_ca_path,
+};
+
+/// What is wrong with an object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Damage {
+    pub path: StorePath,
+    pub problem: String,
+}
+
+impl Store {
+    /// Reads every byte of these objects, on all cores, and calls `done` after each. One that has
+    /// been collected meanwhile is passed over.
+    pub fn verify(&self, paths: &[StorePath], done: impl Fn() + Sync) -> Result<Vec<Damage>> {
+        let _lock = self.lock_removal()?;
+        self.damage(paths, done)
+    }
+
+    /// The closure of `paths` as far as records tell of it, however damaged the objects are.
+    pub fn recorded_closure(&self, paths: &[StorePath]) -> Result<Vec<StorePath>> {
+        let (mut closure, mut pending) = (std::collections::BTreeSet::new(), paths.to_vec());
+        for path in paths.iter().filter(|path| !self.record_path(path).exists()) {
+            self.info(path)?;
+        }
+        while let Some(path) = pending.pop() {
+            if closure.insert(path.clone()) {
+                pending.extend(self.read_record(&path)?.into_iter().flat_map(|it| it.0.references));
+            }
+        }
+        Ok(Vec::from_iter(closure))
+    }
+
+    /// Fails if an object has been tampered with, in a time that does not grow with the size of its
+    /// files. A file's bytes are read only if its time has changed; decay shows only in a `verify`.
+    pub fn check_quickly(&self, path: &StorePath) -> Result<()> {
+        let (tree, real) = (self.tree(path)?, self.real_path(path));
+        let Ok(listing) = Listing::new(&real, None) else { return self.check_contents(path) };
+        let is_same = |(position, (recorded, found)): (u32, (&crate::Entry, &crate::Entry))| {
+            let kinds_agree = match (&recorded.kind, &found.kind) {
+                (
+                    Kind::File { size, executable, .. },
+                    Kind::File { size: s, executable: x, .. },
+                ) => (size, executable) == (s, x) && listing.has_store_time(position),
+                (recorded, found) => recorded == found,
+            };
+            kinds_agree && recorded.name == found.name
+        };
+        let pairs = tree.entries().iter().zip(listing.tree().entries());
+        if tree.count() == listing.tree().count() && (0..).zip(pairs).all(is_same) {
+            return Ok(());
+        }
+        self.check_contents(path)?;
+        // As after a copy of the root that did not keep times. They need not be read again.
+        (0..tree.count()).for_each(|position| {
+            let _ = tree.locate(&real, position).and_then(|it| crate::files::set_store_time(&it));
+        });
+        Ok(())
+    }
+
+    pub(crate) fn damage(
+        &self,
+        paths: &[StorePath],
+        done: impl Fn() + Sync,
+    ) -> Result<Vec<Damage>> {
+        let found = paths.par_iter().filter_map(|path| {
+            let problem = self.problem(path).transpose();
+            done();
+            Some(problem?.map(|problem| Damage { path: path.clone(), problem }))
+        });
+        found.collect()
+    }
+
+    /// Fails unless an object's files are those of its record.
+    pub(crate) fn check_contents(&self, path: &StorePath) -> Result<()> {
+        let (_, tree) = self.record(path)?;
+        self.read_as(path, &tree).map(drop).map_err(|problem| damaged(path, problem))
+    }
+
+    fn problem(&self, path: &StorePath) -> Result<Option<String>> {
+        let Some((info, tree)) = self.read_record(path)? else {
+            return Ok(self.record_path(path).exists().then(|| "its record cannot be read".into()));
+        };
+        let contents = match self.read_as(path, &tree) {
+            Ok(contents) => contents,
+            Err(problem) => return Ok(Some(problem)),
+        };
+        if !info.describes(&contents) {
+            return Ok(Some("its record does not fit its contents".into()));
+        }
+        if self.index.get(path).is_some_and(|indexed| indexed != info) {
+            return Ok(Some("the index disagrees with its record".into()));
+        }
+        if let Some(missing) = info.references.iter().find(|it| !self.record_path(it).exists()) {
+            return Ok(Some(format!("{missing}, which it needs, is missing")));
+        }
+        for (blob, positions) in Blob::all_of(&tree) {
+            let (file, stored) =
+                (tree.locate(&contents.location, positions[0])?, self.path_of(&blob));
+            let inode = |path: &std::path::Path| path.symlink_metadata().ok().map(|it| it.ino());
+            if inode(&file) != inode(&stored) && !blob.is_in(&stored) {
+                let name = tree.path_under(path.name().as_ref(), positions[0]);
+                return Ok(Some(format!("the blob of {} is missing or changed", name.display())));
+            }
+        }
+        Ok(None)
+    }
+
+    /// An object's files, or how they differ from `tree`.
+    fn read_as(&self, path: &StorePath, tree: &Tree) -> Result<Source, String> {
+        let real = self.real_path(path);
+        if real.symlink_metadata().is_err() {
+            return Err("it was deleted".into());
+        }
+        let contents = Source::read(&real, None).map_err(|error| error.message)?;
+        match contents.tree == *tree {
+            true => Ok(contents),
+            false => Err(Difference::summary(&tree.differences(&contents.tree))),
+        }
+    }
+}
+
+impl ObjectInfo {
+    /// Whether the hashes are those of `contents`, and any content address leads to the path.
+    pub(crate) fn describes(&self, contents: &Source) -> bool {
+        let has_address = |text: &String| {
+            let address = CAHash::parse(text).ok()?;
+            let own = self.references.get(&self.path);
+            let others = self.references.iter().filter(|path| **path != self.path);
+            let path = build_ca_path(self.path.name(), &address, others, own.is_some()).ok()?;
+            let hash = content_hash(contents, address.method(), address.hash().algorithm(), own);
+            Some(path == self.path && hash.ok()? == address.hash())
+        };
+        self.digest == contents.tree.digest().to_string()
+            && self.nar_hash == contents.nar_hash.to_nix_nixbase32_string()
+            && self.nar_size == contents.nar_size
+            && self.content_address.iter().all(|address| has_address(address) == Some(true))
+    }
+}
