@@ -5,6 +5,7 @@ let
     // import ./lists.nix lib
     // import ./sets.nix lib
     // import ./strings.nix lib
+    // import ./packages.nix lib
     // import ./sources.nix lib
     // import ../modules/properties.nix lib
     // import ../modules/evaluate.nix lib

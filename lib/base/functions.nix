@@ -36,8 +36,12 @@ lib: rec {
     let
       result = function arguments;
       override = changes: makeOverridable function (arguments // toFunction changes arguments);
+      overrideAttrs = change: makeOverridable (given: (function given).overrideAttrs change) arguments;
     in
-    if isAttrs result then result // { inherit override; } else result;
+    if isAttrs result then
+      result // { inherit override; } // lib.optionalAttrs (result ? overrideAttrs) { inherit overrideAttrs; }
+    else
+      result;
 
   # Calls a function, or the one in a file, with `given` and with what else it asks of `scope`.
   callPackageWith =

@@ -1,11 +1,18 @@
 # Folders as sources.
-lib: {
+lib: rec {
   # A folder without `.git`, `result` links, `store.lock` and what Git ignores. Its name is fixed, so
   # that every checkout gives the same path.
-  cleanSource =
-    folder:
+  cleanSource = src: cleanSourceWith { inherit src; };
+
+  # The same under another name, and without what `filter` refuses.
+  cleanSourceWith =
+    {
+      src,
+      name ? "source",
+      filter ? _: _: true,
+    }:
     let
-      ignored = lib.genAttrs (__gitIgnored folder) (_: true);
+      ignored = lib.genAttrs (__gitIgnored src) (_: true);
       keep =
         path: type:
         let
@@ -16,11 +23,12 @@ lib: {
           || name == "store.lock"
           || type == "symlink" && builtins.match "result(-.*)?" name != null
           || ignored ? ${path}
-        );
+        )
+        && filter path type;
     in
     builtins.path {
-      name = "source";
-      path = folder;
+      name = lib.sanitizeDerivationName name;
+      path = src;
       filter = keep;
     };
 }

@@ -28,7 +28,7 @@ lib: rec {
     if hasSuffix suffix text then substring 0 (stringLength text - stringLength suffix) text else text;
   escapeShellArg = word: "'${replaceStrings [ "'" ] [ "'\\''" ] (toString word)}'";
   escapeShellArgs = concatMapStringsSep " " escapeShellArg;
-  makeBinPath = concatMapStringsSep ":" (package: "${package}/bin");
+  makeBinPath = concatMapStringsSep ":" (package: "${lib.getBin package}/bin");
 
   # A text as the name of a store object.
   sanitizeDerivationName =

@@ -10,6 +10,11 @@ let
     inherit (stdenv.stdenv) mkDerivation;
     debian = debian.packages;
     callPackage = lib.callPackageWith pkgs;
+    fetchurl = import ./fetchurl.nix lib;
+    ninja = debian.packages.ninja-build;
+    autoreconfHook = debian.group "autoreconf" [ "autoconf" "automake" "autopoint" "gettext" "libtool" ] // {
+      regeneratesConfigure = true;
+    };
     runTest = import ../test { inherit lib pkgs debian; };
   };
 

@@ -1,7 +1,10 @@
-# `mkDerivation`: a build in a Debian root, by the phases of setup.sh.
+# `mkDerivation`: a build in a Debian root, by the phases in setup/.
 { lib, debian }:
 let
-  setup = builtins.toFile "setup.sh" (builtins.readFile ./setup.sh);
+  inputs = import ./inputs.nix lib;
+
+  parts = lib.attrNames (removeAttrs (builtins.readDir ./setup) [ "main.sh" ]) ++ [ "main.sh" ];
+  setup = builtins.toFile "setup.sh" (lib.concatMapStrings (part: builtins.readFile (./setup + "/${part}")) parts);
   toolchain = debian.group "toolchain" [
     "bzip2"
     "g++"
@@ -29,31 +32,53 @@ let
             throw "mkDerivation needs a 'name', or a 'pname' and a 'version'"
         );
       storeName = lib.sanitizeDerivationName name;
-      inputs =
-        attribute:
-        map (
-          input:
-          if lib.isString input && !lib.hasPrefix "/" input then
-            throw "${lib.locate attribute given name}: ${attribute} takes packages, such as pkgs.${input}, not their names"
-          else
-            input
-        ) (lib.filter (input: input != null) (lib.flatten (given.${attribute} or [ ])));
+      isSet = attribute: !lib.elem (given.${attribute} or false) [ false null "" ];
+      outputs = given.outputs or [ "out" ];
 
-      attributes = removeAttrs given [ "env" "meta" "passthru" ];
+      listed = inputs.listed name given;
+      propagated = listed [ "propagatedBuildInputs" ];
+      runtime = listed [ "buildInputs" ] ++ propagated;
+      native = listed (
+        [ "nativeBuildInputs" ]
+        ++ lib.optionals (isSet "doCheck") [ "checkInputs" "nativeCheckInputs" ]
+        ++ lib.optionals (isSet "doInstallCheck") [ "installCheckInputs" "nativeInstallCheckInputs" ]
+      );
+      unpackers = map (name: debian.packages.${name}) (inputs.unpackers given);
+      cleaned = source: if isFolder source then lib.cleanSourceWith { src = source; name = baseNameOf source; } else source;
+
+      attributes = removeAttrs given [
+        "env"
+        "meta"
+        "passthru"
+        "checkInputs"
+        "nativeCheckInputs"
+        "installCheckInputs"
+        "nativeInstallCheckInputs"
+      ];
       build = debian.floating (
         attributes
         // lib.mapAttrs (_: mendCrlf) (lib.filterAttrs (name: _: isScript name) attributes)
-        // given.env or { }
+        // (
+          if isSet "__structuredAttrs" then
+            { env = lib.mapAttrs (_: value: if lib.isPath value then "${value}" else toString value) (given.env or { }); __outputNames = outputs; }
+          else
+            given.env or { }
+        )
         // lib.optionalAttrs (isFolder (given.src or null)) { src = lib.cleanSource given.src; }
+        // lib.optionalAttrs (lib.isList (given.srcs or null)) { srcs = map cleaned given.srcs; }
+        // lib.optionalAttrs (lib.any (input: input.regeneratesConfigure or false) native) { __autoreconf = true; }
         # A name that can stay does, since its position says where the package is written.
         // lib.optionalAttrs (given.name or null != storeName) { name = storeName; }
         // {
           system = "x86_64-linux";
           builder = "${debian.packages.bash}/bin/bash";
           args = [ setup ];
-          buildInputs = inputs "buildInputs";
-          __runtimeInputs = lib.optionals (!given ? outputHash) (inputs "buildInputs");
-          nativeBuildInputs = inputs "nativeBuildInputs" ++ tools;
+          buildInputs = inputs.toBuild (listed [ "buildInputs" ]);
+          propagatedBuildInputs = inputs.toBuild propagated;
+          propagatedNativeBuildInputs = inputs.toBuild (listed [ "propagatedNativeBuildInputs" ]);
+          nativeBuildInputs = inputs.toBuild native ++ unpackers ++ tools;
+          __runtimeInputs = lib.optionals (!given ? outputHash) (inputs.toRun runtime);
+          __developmentInputs = inputs.toDevelop runtime;
         }
       );
 
@@ -68,7 +93,11 @@ let
           old // (if lib.isFunction changes then change final old else changes)
         );
       passthru = given.passthru or { };
-      package = build // passthru // { inherit overrideAttrs passthru; meta = given.meta or { }; };
+      shared = lib.genAttrs outputs output // passthru // { inherit overrideAttrs passthru; meta = given.meta or { }; };
+      output =
+        name:
+        build.${name} // shared // { outputSpecified = true; overrideAttrs = change: (overrideAttrs change).${name}; };
+      package = build // shared;
     in
     package;
 in

@@ -1,4 +1,4 @@
-//! Nix's `builtin:fetchurl`, the builder behind `<nix/fetchurl.nix>`.
+//! Nix's `builtin:fetchurl`, the builder behind `<nix/fetchurl.nix>` and `pkgs.fetchurl`.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -11,7 +11,8 @@ use super::{nar, url};
 use crate::compression::decompress;
 use crate::{Activity, Builtin, Job, Task, Verdict};
 
-/// Downloads `url`. With `unpack` that is a NAR, or one compressed with xz.
+/// Downloads `url`, or else the first of `urls` that answers. With `unpack` that is a NAR, or one
+/// compressed with xz.
 pub struct FetchUrl {
     /// Use no network.
     pub offline: bool,
@@ -26,24 +27,44 @@ impl Builtin for FetchUrl {
         if !matches!(job.derivation.outputs.get("out"), Some(Output::Fixed(_))) {
             return Err(Error::input("a download needs a hash"));
         }
-        let is_set = |name| job.derivation.variable(name) == Some(b"1");
-        let (url, target) = (job.text("url")?, job.output("out")?);
-        let mut body = url::open(url, self.offline)?;
-        if is_set("unpack") {
-            let scratch = job.store.scratch()?;
-            let archive = scratch.join("archive");
-            url::save(url, &mut body, &archive)?;
-            unpack(&archive, if url.ends_with(".xz") { ".xz" } else { "" }, &target)
-                .map_err(|error| error.during(format!("cannot unpack {}", url::shown(url))))?;
-        } else {
-            url::save(url, &mut body, &target)?;
+        let (first, target) = (job.text("url")?, job.output("out")?);
+        // `<nix/fetchurl.nix>` repeats `url` here, and that may hold a space.
+        let others = job.text("urls").ok().filter(|urls| *urls != first).unwrap_or("");
+        let mut result = self.download(job, first, &target);
+        for url in others.split_whitespace().filter(|url| *url != first) {
+            let Err(earlier) = result else { break };
+            job.check_wanted()?;
+            files::remove(&target)?;
+            result = self.download(job, url, &target).map_err(|error| Error {
+                message: format!("{}\n  {}", earlier.message, error.message),
+                ..error
+            });
         }
+        result?;
         // Changing the mode of a link would change that of whatever it leads to.
-        if is_set("executable") && !target.is_symlink() {
+        if is_set(job, "executable") && !target.is_symlink() {
             files::set_mode(&target, 0o755)?;
         }
         Ok(Verdict::Passed)
     }
+}
+
+impl FetchUrl {
+    fn download(&self, job: &Job<'_>, url: &str, target: &Path) -> Result<()> {
+        let mut body = url::open(url, self.offline)?;
+        if !is_set(job, "unpack") {
+            return url::save(url, &mut body, target);
+        }
+        let scratch = job.store.scratch()?;
+        let archive = scratch.join("archive");
+        url::save(url, &mut body, &archive)?;
+        unpack(&archive, if url.ends_with(".xz") { ".xz" } else { "" }, target)
+            .map_err(|error| error.during(format!("cannot unpack {}", url::shown(url))))
+    }
+}
+
+fn is_set(job: &Job<'_>, name: &str) -> bool {
+    job.derivation.variable(name) == Some(b"1")
 }
 
 fn unpack(archive: &Path, suffix: &str, target: &Path) -> Result<()> {

@@ -1,0 +1,38 @@
+# Runs the build. It comes last, once the other files have defined their functions.
+set -eo pipefail
+shopt -s inherit_errexit nullglob
+
+export PATH=/usr/sbin:/usr/bin LC_ALL=C.UTF-8 TZ=UTC SOURCE_DATE_EPOCH=315532800
+
+if [ -n "${NIX_ATTRS_SH_FILE-}" ]; then
+    source "$NIX_ATTRS_SH_FILE"
+    __structuredAttrs=1
+    _outputs=("${__outputNames[@]}")
+    for _name in "${_outputs[@]}"; do export "$_name=${outputs[$_name]}"; done
+    for _name in "${!env[@]}"; do export "$_name=${env[$_name]}"; done
+else
+    _outputs=(${outputs:-out})
+fi
+_assignOutputs
+
+_finish() {
+    if [ "$1" = 0 ]; then
+        set +u
+        _recordInputs
+    else
+        _reportFailure
+    fi
+}
+trap '_finish $?' EXIT
+
+_wrapCompilers
+_useInputs
+for _name in "${_setupHooks[@]}"; do source "$_name"; done
+
+if [ -n "${buildCommandPath-}" ]; then
+    source "$buildCommandPath"
+elif [ -n "${buildCommand-}" ]; then
+    eval "$buildCommand"
+else
+    genericBuild
+fi
