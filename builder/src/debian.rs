@@ -5,9 +5,11 @@
 
 mod apt;
 mod archive;
+mod control;
 mod download;
 mod index;
 mod install;
+mod local;
 mod lock;
 mod mirrors;
 mod package;
@@ -18,8 +20,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use store_core::{Error, Result, Store, files};
+use store_core::{Blame, Error, Result, Store};
 
+use self::control::Controls;
 use self::index::Index;
 use self::lock::{Lock, Names};
 use self::mirrors::Mirrors;
@@ -30,6 +33,18 @@ use crate::{Builder, Progress};
 
 pub const LOCK_FILE: &str = "store.lock";
 const RELEASE: &str = "trixie";
+/// All that leads from a closure and a lock to the recipe of a root.
+const ROOT_SOURCES: [&str; 9] = [
+    RELEASE,
+    install::SCRIPT,
+    install::LOCAL_SCRIPT,
+    install::CREATOR_SOURCE,
+    include_str!("debian/control.rs"),
+    include_str!("debian/local.rs"),
+    include_str!("debian/lock.rs"),
+    include_str!("debian/recipes.rs"),
+    include_str!("debian/wanted.rs"),
+];
 
 #[derive(Clone, Debug)]
 pub struct DebianSettings {
@@ -95,8 +110,17 @@ impl Debian {
         let index = self.index();
         let apt = index.open(true)?;
         let mut new = Lock::default();
-        for wanted in [&Names::new()].into_iter().chain(old.wanted()) {
-            new.pin(wanted, &apt)?;
+        new.pin(&Names::new(), &Controls::new(), &apt)?;
+        for (wanted, local) in old.wanted() {
+            match new.pin(wanted, local, &apt) {
+                // They are described as they once were. Their next use pins them as they are.
+                Err(error) if !local.is_empty() && error.blame == Blame::Input => {
+                    let list = old.describe(wanted, local);
+                    self.progress
+                        .note(&format!("{list} cannot be installed now, so is not pinned"));
+                }
+                result => result?,
+            }
         }
         new.write(&self.settings.lock_file)?;
         let (before, after) = (old.versions(), new.versions());
@@ -112,11 +136,16 @@ impl Debian {
         Ok(changes)
     }
 
-    /// Stands for all that decides, beside a derivation, which roots it is built in.
+    /// Stands for all that decides, beside a derivation, which roots it is built in. A user's own
+    /// packages are inputs of the derivation.
     pub fn fingerprint(&self) -> Result<String> {
-        let lock = files::read_optional(&self.settings.lock_file)?.unwrap_or_default();
-        let recipe = [install::SCRIPT, install::CREATOR_SOURCE].concat();
-        Ok(blake3::Hasher::new().update(recipe.as_bytes()).update(&lock).finalize().to_string())
+        // Not the file: another process may have changed that, and ours may have pinned more.
+        let lock = self.with_lock(|lock| Ok(lock.text()))?;
+        let mut hasher = blake3::Hasher::new();
+        for part in ROOT_SOURCES.into_iter().chain([lock.as_str()]) {
+            hasher.update(blake3::hash(part.as_bytes()).as_bytes());
+        }
+        Ok(hasher.finalize().to_string())
     }
 
     /// What apt, the keyring and the mirrors are, or why they will not do; one line for each.
@@ -131,28 +160,33 @@ impl Debian {
 
     /// The packages that installing `wanted` on the base leads to, the base's own included.
     fn resolve(&self, wanted: &Names) -> Result<BTreeMap<String, Package>> {
+        self.resolve_with(wanted, &Controls::new())
+    }
+
+    /// The same, with the user's own packages in `local` installed too. Those are not among them.
+    fn resolve_with(&self, wanted: &Names, local: &Controls) -> Result<BTreeMap<String, Package>> {
         self.with_lock(|lock| {
-            if let Some(packages) = lock.installs(wanted) {
+            if let Some(packages) = lock.installs(wanted, local) {
                 return Ok(packages);
             }
-            let list = lock.describe(wanted);
+            let list = lock.describe(wanted, local);
             self.check_unlocked(&format!("it does not pin {list}"))?;
             let _apt = self.store.lock("apt")?;
             // Another process may have added to it.
             let mut current = match self.settings.keep_lock {
-                true => std::mem::take(lock),
+                true => lock.clone(),
                 false => Lock::read(&self.settings.lock_file)?,
             };
             let index = self.index();
             let apt = index.open(false)?;
             self.progress.note(&format!("pinning {list}"));
-            current.pin(&Names::new(), &apt)?;
-            current.pin(wanted, &apt)?;
+            current.pin(&Names::new(), &Controls::new(), &apt)?;
+            current.pin(wanted, local, &apt)?;
             if !self.settings.keep_lock {
                 current.write(&self.settings.lock_file)?;
             }
             *lock = current;
-            Ok(lock.installs(wanted).expect("it was just pinned"))
+            Ok(lock.installs(wanted, local).expect("it was just pinned"))
         })
     }
 
@@ -190,6 +224,7 @@ impl Debian {
 
 pub(crate) fn add_builtins(builder: &mut Builder) {
     builder.add_builtin(wanted::BUILTIN, wanted::Describe);
+    builder.add_builtin(local::BUILTIN, local::Adopt);
     builder.add_builtin(download::BUILTIN, download::Download(builder.debian.clone()));
     builder.add_builtin(archive::BUILTIN, archive::Unpack);
     builder.add_builtin(install::BUILTIN, install::Install);

@@ -4,7 +4,7 @@
 mod archive;
 mod builtin;
 mod git;
-mod layout;
+pub(crate) mod layout;
 mod nar;
 mod notes;
 mod url;

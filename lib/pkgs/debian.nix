@@ -41,6 +41,9 @@ rec {
     }
   );
 
+  # Like a group, for the user's own packages: `.deb` files, and folders that hold them.
+  local = name: debs: builtin "debian-local" { inherit name debs; };
+
   # The root that has the packages which the closure of `contents`, a string, refers to.
   root = name: contents: builtin "debian-root" { inherit name contents; };
 

@@ -11,6 +11,7 @@ let
     debian = debian.packages;
     callPackage = lib.callPackageWith pkgs;
     fetchurl = import ./fetchurl.nix lib;
+    localDeb = import ./local-deb.nix { inherit lib debian; };
     ninja = debian.packages.ninja-build;
     autoreconfHook = debian.group "autoreconf" [ "autoconf" "automake" "autopoint" "gettext" "libtool" ] // {
       regeneratesConfigure = true;

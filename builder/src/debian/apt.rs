@@ -15,6 +15,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use store_core::{Context, Error, Result, Scratch, Store, files};
 
 use super::RELEASE;
+use super::control::Controls;
 use super::lock::Names;
 use super::mirrors::Mirror;
 use super::package::{self, Package};
@@ -93,30 +94,46 @@ impl Apt {
     }
 
     /// What apt would install on an empty system for `wanted`, or for the essential packages if
-    /// that is empty, given that those in `pinned` must have these versions.
+    /// that is empty, given that those in `pinned` must have these versions. The user's own
+    /// packages in `local` are installed too, in place of Debian's, and are left out of the answer.
     pub(crate) fn choose(
         &self,
         wanted: &Names,
+        local: &Controls,
         pinned: &BTreeMap<String, Package>,
     ) -> Result<BTreeMap<String, Package>> {
-        let stanzas = pinned.iter().map(|(name, package)| package.stanza(name));
+        let kept = pinned.iter().filter(|(name, _)| !local.contains_key(*name));
+        let stanzas = (kept.map(|(name, package)| package.stanza(name)))
+            .chain(local.iter().map(|(name, control)| control.stanza(name)));
         // Any version from the lock beats the mirror's. A pin for each package would take seconds.
         self.write("preferences", "Package: *\nPin: release c=main\nPin-Priority: 100\n")?;
         let mut command = self.command("apt-get");
         command.arg("--with-source").arg(self.write("Packages", stanzas.collect::<String>())?);
         // Otherwise a name with a dot or a plus that matches nothing is taken for a pattern.
-        command.args(["-o", "APT::Cmd::Pattern-Only=true", "--simulate", "install", "--"]);
+        command.args(["-o", "APT::Cmd::Pattern-Only=true"]);
+        // `--simulate` takes three times as long: it checks all of Debian after each step.
+        command.args(["--print-uris", "--yes", "install", "--"]);
         command.args(wanted).args(["?essential", "apt"].iter().filter(|_| wanted.is_empty()));
+        command.args(local.keys());
         let plan = run(&mut command).map_err(|error| {
             Error::input(format!("apt cannot install these packages together: {}", error.message))
-                .hint("if the pinned versions are too old for a new package, `store lock --update`")
+                .hint(if local.is_empty() {
+                    "if the pinned versions are too old for a new package, `store lock --update`"
+                } else {
+                    "give localDeb the packages that Debian 13 lacks too; if the pinned versions \
+                     are too old, `store lock --update`"
+                })
         })?;
 
         let (mut chosen, mut new) = (BTreeMap::new(), Vec::new());
-        for line in plan.lines().filter_map(|line| line.strip_prefix("Inst ")) {
-            let mut words = line.split([' ', '(']).filter(|word| !word.is_empty());
+        // Each line is 'URL' NAME_VERSION_ARCHITECTURE.deb SIZE HASH.
+        let files = plan.lines().filter_map(|line| line.strip_prefix('\'')?.rsplit_once("' "));
+        let files: Vec<_> = files.map(|(_, rest)| rest.replace("%3a", ":")).collect();
+        for file in &files {
+            let mut words = file.split('_');
             let (name, version) = (words.next().unwrap_or(""), words.next().unwrap_or(""));
             match pinned.get(name) {
+                _ if local.contains_key(name) => {}
                 Some(package) if package.version == version => {
                     chosen.insert(name.to_owned(), package.clone());
                 }

@@ -19,12 +19,17 @@ use store_core::{
 };
 use store_sandbox::{Mount, Sandbox};
 
-use super::archive;
+use super::{archive, local};
 use crate::materialise::{lay_out, real_mode};
 use crate::{Activity, Builtin, Job, Task, Verdict, log, sandbox_error};
 
 pub(crate) const BUILTIN: &str = "debian-install";
 pub(crate) const SCRIPT: &str = include_str!("install.sh");
+/// Comes before the script where there are packages of the user's own. One of them may replace a
+/// package below at any version.
+pub(crate) const LOCAL_SCRIPT: &str = "export APT_CONFIG=/tmp/apt.conf
+echo 'APT::Get { allow-downgrades true; ReInstall true; };' >$APT_CONFIG
+";
 pub(crate) const CREATOR_SOURCE: &str = include_str!("creator.c");
 const CREATOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/creator.so"));
 
@@ -50,9 +55,14 @@ impl Builtin for Install {
         let scratch = job.store.scratch()?;
         let [top, debs, work] = ["root", "debs", "work"].map(|name| scratch.join(name));
         [&debs, &work].into_iter().try_for_each(|folder| files::create_folder(folder))?;
-        let repacked = job.inputs("debs")?.into_par_iter().map(|deb| {
-            let target = debs.join(deb.name());
-            archive::repack(&job.store.real_path(&deb), &target).map(|()| target)
+        let named = |deb: &StorePath| (deb.name().to_owned(), job.store.real_path(deb));
+        let mut sources: Vec<_> = job.inputs("debs")?.iter().map(named).collect();
+        if job.derivation.variable("local").is_some() {
+            sources.extend(local::distinct_files(job.store, &job.inputs("local")?)?);
+        }
+        let repacked = sources.into_par_iter().map(|(name, deb)| {
+            let target = debs.join(name);
+            archive::repack(&deb, &target).map(|()| target)
         });
         let repacked: Vec<_> = repacked.collect::<Result<_>>()?;
 
@@ -117,6 +127,12 @@ fn beliefs(root: &Root, top: &Path) -> Result<String> {
 
 /// The root as the script left it at `top` and described it in `work`.
 fn read_back(top: &Path, work: &Path, below: Option<&Root>) -> Result<Root> {
+    for path in ["owners", "capabilities"].map(|name| work.join(name)) {
+        // A package's script can write here, and a link would lead to the host's files.
+        if !path.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
+            return Err(Error::work("a package's script has tampered with the installation"));
+        }
+    }
     // Sockets and pipes are for programs that run, and those make them again.
     let mut keep = |path: &Path, kind| Ok(kind != FileType::Other && path != Path::new(TOOLS));
     let tree = Source::read(top, Some(&mut keep))?.tree;

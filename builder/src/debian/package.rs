@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The fields that decide what apt installs together. The lock keeps them, so that apt can add to
 /// it after the mirror has dropped a pinned version.
-const RELATIONS: [&str; 8] = [
+pub(super) const RELATIONS: [&str; 8] = [
     "Essential",
     "Multi-Arch",
     "Pre-Depends",
@@ -89,6 +89,6 @@ pub(crate) fn is_name(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_word(name, "+-.")
 }
 
-fn is_word(text: &str, punctuation: &str) -> bool {
+pub(super) fn is_word(text: &str, punctuation: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }

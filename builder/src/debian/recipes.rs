@@ -10,7 +10,7 @@ use store_core::{CAHash, Derivation, Error, Modulo, NixHash, Output, Result, Sto
 use super::lock::Names;
 use super::package::Package;
 use super::wanted::parse_names;
-use super::{Debian, Wanted, archive, download, held, install};
+use super::{Debian, Wanted, archive, download, held, install, local};
 
 /// A derivation with one output, whose path is known.
 #[derive(Clone)]
@@ -54,7 +54,9 @@ impl Debian {
         if let Some(recipe) = held(&self.roots).get(wanted) {
             return Ok(recipe.clone());
         }
-        let packages = self.resolve(&wanted.names())?;
+        let local = local::controls(&self.store, &wanted.local)?;
+        let mut packages = self.resolve_with(&wanted.names(), &local)?;
+        packages.retain(|name, _| !local.contains_key(name));
         let base = self.resolve(&Names::new())?;
         let mut below = (!wanted.is_empty()).then(|| (Wanted::default(), base.clone()));
         if let Some(group) = wanted.shared() {
@@ -69,16 +71,25 @@ impl Debian {
             None => (None, Packages::new()),
         };
         let recipe = match (parent, without(packages, &present)) {
-            (Some(parent), added) if added.is_empty() => parent,
+            (Some(parent), added) if added.is_empty() && local.is_empty() => parent,
             (parent, added) => {
                 let mut batch = Batch::default();
                 let fakeroot = without(self.resolve(&Names::from(["fakeroot".into()]))?, &base);
                 let fakeroot = batch.unpack("fakeroot", &fakeroot)?;
-                let name = layer_name(wanted.names().iter().filter(|n| added.contains_key(*n)));
+                let names = wanted.names();
+                let name =
+                    layer_name(local.keys().chain(names.iter().filter(|n| added.contains_key(*n))));
                 let debs = batch.downloads(&added)?;
                 let mut derivation = builtin(&name, install::BUILTIN, Output::Deferred);
                 derivation.env.insert("script".into(), install::SCRIPT.into());
                 derivation.env.insert("preload".into(), install::CREATOR_SOURCE.into());
+                if !local.is_empty() {
+                    let script = [install::LOCAL_SCRIPT, install::SCRIPT].concat();
+                    let paths: Vec<_> = wanted.local.iter().map(StorePath::to_string).collect();
+                    derivation.env.insert("script".into(), script.into());
+                    derivation.env.insert("local".into(), paths.join(" ").into());
+                    derivation.input_sources.clone_from(&wanted.local);
+                }
                 let inputs =
                     [("debs", &debs[..]), ("fakeroot", &[fakeroot]), ("parent", parent.as_slice())];
                 let recipe = batch.add(derivation, &inputs)?;

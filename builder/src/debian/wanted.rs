@@ -12,6 +12,7 @@ use std::rc::Rc;
 
 use store_core::{Context, Error, Kind, Result, Store, StorePath, files};
 
+use super::local;
 use super::lock::Names;
 use super::package::is_name;
 use crate::{Builtin, Job, Verdict};
@@ -21,27 +22,31 @@ const LIST: &str = "nix-support/debian-packages";
 /// More than the names of all Debian's packages take.
 const LIST_LIMIT: u64 = 4 << 20;
 
-/// Groups of packages. Those that one object names together are a group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Wanted(BTreeSet<Names>);
+pub(crate) struct Wanted {
+    /// Debian's packages. Those that one object names together are a group.
+    groups: BTreeSet<Names>,
+    /// The objects that hold packages of the user's own.
+    pub(super) local: BTreeSet<StorePath>,
+}
 
 impl Wanted {
     pub(crate) fn group(names: Names) -> Self {
-        Self(BTreeSet::from([names]))
+        Self { groups: BTreeSet::from([names]), local: BTreeSet::new() }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.groups.is_empty() && self.local.is_empty()
     }
 
     pub(crate) fn names(&self) -> Names {
-        self.0.iter().flatten().cloned().collect()
+        self.groups.iter().flatten().cloned().collect()
     }
 
     /// The group that is most worth a layer of its own, which other roots can share.
     pub(crate) fn shared(&self) -> Option<&Names> {
-        let largest = self.0.iter().filter(|group| group.len() > 1).max_by_key(|group| group.len());
-        largest.filter(|_| self.0.len() > 1)
+        let largest = self.groups.iter().filter(|group| group.len() > 1).max_by_key(|g| g.len());
+        largest.filter(|_| self.groups.len() + self.local.len() > 1)
     }
 }
 
@@ -63,7 +68,12 @@ impl WantedIndex {
             pending.extend(references.iter().filter(|r| !self.0.contains_key(r)).cloned());
             if pending.len() == before {
                 let mut wanted = self.union(&references);
-                wanted.0.extend(named_by(store, &path)?);
+                match named_by(store, &path)? {
+                    Some(_) if !local::files(store, &path)?.is_empty() => {
+                        wanted.local.insert(path.clone());
+                    }
+                    names => wanted.groups.extend(names),
+                }
                 self.0.insert(path, Rc::new(wanted));
             }
         }
@@ -71,7 +81,11 @@ impl WantedIndex {
     }
 
     fn union(&self, paths: &BTreeSet<StorePath>) -> Wanted {
-        Wanted(paths.iter().flat_map(|path| &self.0[path].0).cloned().collect())
+        let all = paths.iter().map(|path| &self.0[path]);
+        Wanted {
+            groups: all.clone().flat_map(|wanted| &wanted.groups).cloned().collect(),
+            local: all.flat_map(|wanted| &wanted.local).cloned().collect(),
+        }
     }
 }
 
@@ -102,13 +116,17 @@ pub(crate) struct Describe;
 
 impl Builtin for Describe {
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        let (names, out) = (parse_names(job.text("packages")?)?, job.output("out")?);
-        files::create_folder(&out.join("nix-support"))?;
-        let list: String = names.iter().map(|name| format!("{name}\n")).collect();
-        fs::write(out.join(LIST), list).at("write", &out)?;
-        for folder in ["bin", "sbin", "lib", "share"] {
-            symlink(format!("/usr/{folder}"), out.join(folder)).at("write", &out)?;
-        }
-        Ok(Verdict::Passed)
+        describe(&parse_names(job.text("packages")?)?, &job.output("out")?)
+            .map(|()| Verdict::Passed)
     }
+}
+
+pub(super) fn describe(names: &Names, out: &Path) -> Result<()> {
+    files::create_folder(&out.join("nix-support"))?;
+    let list: String = names.iter().map(|name| format!("{name}\n")).collect();
+    fs::write(out.join(LIST), list).at("write", out)?;
+    for folder in ["bin", "sbin", "lib", "share"] {
+        symlink(format!("/usr/{folder}"), out.join(folder)).at("write", out)?;
+    }
+    Ok(())
 }

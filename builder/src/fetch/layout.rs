@@ -27,7 +27,7 @@ pub(super) struct Layout {
 }
 
 /// The most that an archive of `size` bytes may expand to.
-pub(super) fn expansion_limit(size: u64) -> u64 {
+pub(crate) fn expansion_limit(size: u64) -> u64 {
     size.saturating_mul(100).saturating_add(1 << 30)
 }
 

@@ -1,0 +1,121 @@
+//! The user's own `.deb` files.
+//!
+//! `pkgs.localDeb` is an object like that of `pkgs.NAME`, which holds the packages instead of naming
+//! them. Whatever refers to it gets them installed.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use store_core::{Context, Digest, Error, Kind, Result, Store, StorePath, Tree, files};
+
+use super::control::{Control, Controls};
+use super::lock::Names;
+use super::{archive, wanted};
+use crate::{Builtin, Job, Verdict};
+
+pub(crate) const BUILTIN: &str = "debian-local";
+/// It holds NAME.deb for each package.
+const FOLDER: &str = "nix-support/debs";
+
+/// Checks the packages in `debs`, which are files or folders of them, and makes their object.
+pub(crate) struct Adopt;
+
+impl Builtin for Adopt {
+    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+        let out = job.output("out")?;
+        wanted::describe(&Names::new(), &out)?;
+        files::create_folder(&out.join(FOLDER))?;
+        for source in job.text("debs")?.split_whitespace() {
+            let object = source.split('/').take(4).collect::<Vec<_>>().join("/");
+            let inside = Path::new(source[object.len()..].trim_start_matches('/'));
+            for (shown, deb) in find(job.store, &job.declared(&object)?, inside)? {
+                let checked = archive::check(&deb).and_then(|()| read(&deb));
+                let (name, _) = checked.map_err(|error| error.during(&shown))?;
+                let copy = out.join(FOLDER).join(format!("{name}.deb"));
+                if copy.exists() {
+                    return Err(twice(&name));
+                }
+                fs::copy(&deb, &copy).at("copy", &deb)?;
+                files::set_mode(&copy, 0o644)?;
+            }
+        }
+        Ok(Verdict::Passed)
+    }
+}
+
+/// The file at `inside` in an object, or the `.deb` files under that folder, each with its name for
+/// messages. No link is followed: it would lead to the host's files.
+fn find(store: &Store, object: &StorePath, inside: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let tree = store.tree(object)?;
+    let shown =
+        |position| tree.path_under(Path::new(object.name()), position).display().to_string();
+    let is_deb = |position: &u32| {
+        let (entry, path) = (tree.entry(*position), tree.path(*position));
+        let is_named = path == inside || entry.name.ends_with(b".deb") && path.starts_with(inside);
+        is_named && matches!(entry.kind, Kind::File { .. })
+    };
+    let real = |position| (shown(position), tree.path_under(&store.real_path(object), position));
+    let found: Vec<_> = (Tree::TOP..tree.count()).filter(is_deb).map(real).collect();
+    if found.is_empty() {
+        let place: PathBuf = Path::new(object.name()).iter().chain(inside).collect();
+        return Err(Error::input(format!("there is no .deb file at {}", place.display()))
+            .hint("localDeb follows no link: name the file itself"));
+    }
+    Ok(found)
+}
+
+/// The packages that an object holds, by their files' names.
+pub(super) fn files(store: &Store, object: &StorePath) -> Result<Vec<(String, Digest)>> {
+    if store.real_path(object).join(FOLDER).symlink_metadata().is_err() {
+        return Ok(Vec::new());
+    }
+    let tree = store.tree(object)?;
+    let children = tree.find(Path::new(FOLDER)).into_iter().flat_map(|top| tree.children(top));
+    let files =
+        children.map(|position| tree.entry(position)).filter_map(|entry| match entry.kind {
+            Kind::File { digest, .. } => {
+                Some((str::from_utf8(&entry.name).ok()?.to_owned(), digest))
+            }
+            _ => None,
+        });
+    Ok(files.collect())
+}
+
+/// The real path of each package that these objects hold, by its file's name.
+pub(super) fn distinct_files<'a>(
+    store: &Store,
+    objects: impl IntoIterator<Item = &'a StorePath>,
+) -> Result<BTreeMap<String, PathBuf>> {
+    let (mut digests, mut paths) = (BTreeMap::new(), BTreeMap::new());
+    for object in objects {
+        for (name, digest) in files(store, object)? {
+            if digests.insert(name.clone(), digest).is_some_and(|other| other != digest) {
+                return Err(twice(name.trim_end_matches(".deb")));
+            }
+            paths.insert(name.clone(), store.real_path(object).join(FOLDER).join(name));
+        }
+    }
+    Ok(paths)
+}
+
+pub(super) fn controls<'a>(
+    store: &Store,
+    objects: impl IntoIterator<Item = &'a StorePath>,
+) -> Result<Controls> {
+    let files = distinct_files(store, objects)?;
+    files.iter().map(|(name, deb)| read(deb).map_err(|error| error.during(name))).collect()
+}
+
+fn read(deb: &Path) -> Result<(String, Control)> {
+    let (name, control) = Control::parse(&archive::control(deb)?)
+        .map_err(|problem| Error::input(format!("its control file has {problem}")))?;
+    match control.architecture() {
+        "all" | "amd64" => Ok((name, control)),
+        other => Err(Error::input(format!("it is for {other}; only amd64 can be installed"))),
+    }
+}
+
+fn twice(name: &str) -> Error {
+    Error::input(format!("two local packages are called '{name}', and a root can have only one"))
+}
