@@ -13,6 +13,7 @@ mod log;
 mod mount;
 mod path_info;
 mod repl;
+mod run;
 mod verify;
 mod vm;
 mod why_depends;
@@ -33,6 +34,8 @@ pub(crate) enum Command {
     Build(build::Arguments),
     /// Run a test on virtual machines, and link `result` to its report
     Vm(vm::Arguments),
+    /// Run a command in a sandbox, with some packages and copies of some files
+    Run(run::Arguments),
     /// Copy files or folders into the store, and print their paths
     Add(add::Arguments),
     /// Print the log of a build
@@ -99,6 +102,7 @@ impl Command {
             Self::Eval(arguments) => eval::run(&arguments, settings),
             Self::Build(arguments) => build::run(&arguments, settings),
             Self::Vm(arguments) => vm::run(&arguments, settings),
+            Self::Run(arguments) => run::run(&arguments, settings),
             Self::Add(arguments) => add::run(&arguments, settings),
             Self::Log(arguments) => log::run(&arguments, settings),
             Self::PathInfo(arguments) => path_info::run(&arguments, &settings),

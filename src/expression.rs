@@ -14,7 +14,7 @@ use crate::host::Host;
 use crate::library;
 use crate::session::Session;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub(crate) struct Expression {
     /// A file, a folder with default.nix, or an expression [default: ./default.nix]
     #[arg(value_name = "EXPR", allow_negative_numbers = true)]
@@ -62,6 +62,10 @@ pub(crate) struct Inputs<'a> {
 }
 
 impl Expression {
+    pub(crate) fn of(text: impl Into<OsString>) -> Self {
+        Self { text: Some(text.into()), ..Self::default() }
+    }
+
     pub(crate) fn is_given(&self) -> bool {
         self.text.is_some()
     }

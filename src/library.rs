@@ -56,7 +56,7 @@ pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
 }
 
 /// A line for the end of a message, or nothing.
-fn did_you_mean(wrong: &str, names: &[&str]) -> String {
+pub(crate) fn did_you_mean(wrong: &str, names: &[&str]) -> String {
     let distances = names.iter().map(|name| (strsim::osa_distance(wrong, name), name));
     let mut near: Vec<_> = distances.filter(|(d, _)| *d <= 1 + wrong.len() / 4).collect();
     near.sort();
