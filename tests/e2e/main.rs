@@ -8,6 +8,8 @@ mod fetching;
 mod git;
 mod greet;
 mod machines;
+mod packaging;
 mod repl;
+mod running;
 mod specs;
 mod support;

@@ -6,6 +6,11 @@ in
 with pkgs;
 [
   (mkDerivation { name = "compiler"; buildInputs = [ zlib1g-dev ]; buildCommand = "touch $out"; })
+  (mkDerivation {
+    name = "build-systems";
+    nativeBuildInputs = [ autoconf automake cargo cmake libtool meson pkgconf unzip zlib1g-dev zstd ];
+    buildCommand = "touch $out";
+  })
   (rootWith [ curl ])
   (rootWith [ hello ])
   (rootWith [ zlib1g-dev ])

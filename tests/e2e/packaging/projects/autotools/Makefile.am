@@ -1,0 +1,11 @@
+lib_LTLIBRARIES = libone.la
+libone_la_SOURCES = one.c
+libone_la_LIBADD = $(ZLIB_LIBS)
+include_HEADERS = one.h
+bin_PROGRAMS = one
+one_SOURCES = main.c
+one_LDADD = libone.la
+TESTS = one
+pkgconfigdir = $(libdir)/pkgconfig
+pkgconfig_DATA = one.pc
+dist_doc_DATA = one.h

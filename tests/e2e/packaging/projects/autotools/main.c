@@ -1,0 +1,4 @@
+#include <stdio.h>
+#include "one.h"
+
+int main(void) { printf("%d\n", one()); }

@@ -1,0 +1,4 @@
+/* A comment. */
+#include <zlib.h>
+
+int one(void) { return adler32(0, 0, 0); }

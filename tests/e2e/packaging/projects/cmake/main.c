@@ -1,0 +1,4 @@
+#include <stdio.h>
+#include "two.h"
+
+int main(void) { printf("%d\n", two()); }

@@ -1,0 +1,4 @@
+/* A comment. */
+#include <one.h>
+
+int two(void) { return one() + STEP; }

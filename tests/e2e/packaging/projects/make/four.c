@@ -1,0 +1,4 @@
+/* A comment. */
+#include <three.h>
+
+int four(void) { return three() + 1; }

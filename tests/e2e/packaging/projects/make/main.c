@@ -1,0 +1,4 @@
+#include <stdio.h>
+#include "four.h"
+
+int main(void) { printf("%d\n", four()); }

@@ -1,0 +1,4 @@
+#include <stdio.h>
+#include "three.h"
+
+int main(void) { printf("%d\n", three()); }

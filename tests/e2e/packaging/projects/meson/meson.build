@@ -1,0 +1,6 @@
+project('three', 'c', version: '1')
+two = dependency('Two', method: 'cmake', modules: ['Two::two'])
+three = shared_library('three', 'three.c', c_args: '-DSTEP=' + get_option('step'), dependencies: two, install: true)
+test('runs', executable('three', 'main.c', link_with: three, install: true))
+install_headers('three.h')
+import('pkgconfig').generate(name: 'three', description: 'The third', libraries: ['-L${libdir}', '-lthree'])

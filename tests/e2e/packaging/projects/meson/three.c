@@ -1,0 +1,4 @@
+/* A comment. */
+#include <two.h>
+
+int three(void) { return two() + STEP; }
