@@ -1,5 +1,5 @@
-//! The evaluator's tests, through its public interface. `docs/language.md` tells how to check the
-//! same cases against a real Nix.
+//! The evaluator's tests, through its public interface. `tests/e2e/differential.rs` in the root
+//! package compares with a real Nix.
 
 mod api;
 mod builtins;
