@@ -166,7 +166,7 @@ fn inputs_hooks_and_flags_work_with_plain_and_structured_attributes() {
             in mkDerivation {{
               name = "a"; src = ./it; patches = [ ./it.patch ]; __structuredAttrs = {structured};
               doCheck = true; checkInputs = [ carrier ]; makeFlags = [ "A=a" ]; env.B = "b";
-              postPatch = "substituteInPlace Makefile --replace-fail @c@ 'c \\&'";
+              postPatch = "set -u; substituteInPlace Makefile --replace-fail @c@ 'c \\&'";
               postFixup = "echo fixed >>$out/said";
             }}"#
         );

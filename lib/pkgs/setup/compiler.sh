@@ -18,6 +18,8 @@ _wrapCompilers() {
         } >"$_wrappers/${_compiler##*/}"
     done
     chmod +x "$_wrappers"/*
+    if [ -e "$_wrappers/gcc" ]; then export CC=${CC:-gcc}; fi
+    if [ -e "$_wrappers/g++" ]; then export CXX=${CXX:-g++}; fi
     PATH=${PATH/"$_wrappers:"/}
     PATH=${PATH/\/usr\/sbin:/$_wrappers:/usr/sbin:}
 }

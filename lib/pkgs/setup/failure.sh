@@ -15,7 +15,8 @@ _fail() {
 
 # Writes $NIX_BUILD_TOP/env-vars, which gives a shell this one's variables, functions and folder.
 dumpVars() {
-    local _name _names
+    local - _name _names
+    set +ux
     mapfile -t _names < <(compgen -v)
     {
         for _name in "${_names[@]}"; do

@@ -1,7 +1,10 @@
 # Puts what was installed into the shape that other packages expect.
 
 fixupPhase() {
-    local _output
+    # An earlier script may have changed these.
+    local - _output IFS=$' \t\n'
+    set +fu
+    shopt -s nullglob
     for _output in "${_outputs[@]}"; do
         if [[ -d ${!_output} && ! -L ${!_output} ]]; then chmod -R u+w "${!_output}"; fi
     done

@@ -17,7 +17,8 @@ runHook() {
 # Appends to the array $1 the items of the other variables: an array's elements, or a text's words.
 concatTo() {
     local -n _list=$1
-    local _name _all _words
+    local - _name _all _words
+    set +u
     for _name in "${@:2}"; do
         _all="$_name[@]"
         if [[ ${!_name@a} == *a* ]]; then
