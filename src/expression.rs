@@ -119,7 +119,23 @@ impl Expression {
             (Some(file), _) => nix.eval_file(&file)?,
             (None, text) => {
                 let text = text.as_deref().unwrap_or_default().as_bytes();
-                nix.eval_text(text, &current_folder()?, &inputs.ours)?
+                let is_word =
+                    text.iter().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(it));
+                match nix.eval_text(text, &current_folder()?, &inputs.ours) {
+                    Err(error)
+                        if is_word
+                            && !self.is_expression
+                            && error.message().starts_with("undefined") =>
+                    {
+                        let word = text.escape_ascii();
+                        return Err(Error::input(format!(
+                            "there is no file, folder or variable '{word}'"
+                        ))
+                        .hint(format!("a Debian package is written `pkgs.{word}`"))
+                        .into());
+                    }
+                    value => value?,
+                }
             }
         };
         if self.attributes.is_empty() {

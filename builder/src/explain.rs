@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
-use store_core::{Derivation, Difference, Store, StorePath};
+use store_core::{Derivation, Difference, Layer, Store, StorePath};
 
 use crate::attempt::Ready;
 use crate::{Activity, Builder};
@@ -132,7 +132,13 @@ fn changed_input(store: &Store, before: &StorePath, after: &StorePath) -> String
 
 fn changed_root(store: &Store, before: Option<&BString>, after: Option<&BString>) -> String {
     let path = |text: Option<&BString>| text?.to_str().ok()?.parse::<StorePath>().ok();
-    let versions = path(before).zip(path(after)).and_then(|(a, b)| changed_versions(store, &a, &b));
+    // One that names no package runs in the base, which is the bottom of the other's.
+    let base = |other| {
+        let below = |layer: &StorePath| Layer::parent(store, layer).ok()?;
+        std::iter::successors(path(other), below).last()
+    };
+    let roots = path(before).or_else(|| base(after)).zip(path(after).or_else(|| base(before)));
+    let versions = roots.and_then(|(a, b)| changed_versions(store, &a, &b));
     format!("its Debian packages changed{}", versions.map_or(String::new(), |it| format!(": {it}")))
 }
 

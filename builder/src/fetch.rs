@@ -27,6 +27,8 @@ use crate::Progress;
 
 /// What a fetched object is called in its scratch folder.
 const OBJECT: &str = "object";
+/// The notes of the URLs that each object has come from.
+const ORIGINS: &str = "origins";
 
 /// Fetches for one evaluation.
 pub struct Fetcher {
@@ -70,7 +72,12 @@ impl Fetcher {
         let Download { url, name, unpack, expected } = download;
         if let Some(hash) = expected {
             let path = download.path(hash)?;
-            return if self.has(&path)? { Ok(path) } else { self.download(download) };
+            // A file that only other URLs have given may be here under a stale hash.
+            let origins = self.origins(&path);
+            if self.has(&path)? && (origins.is_empty() || origins.contains(&fingerprint(url))) {
+                return Ok(self.note_origin(path, url));
+            }
+            return self.download(download);
         }
         if url::local_path(url).is_some() {
             return self.download(download);
@@ -104,7 +111,24 @@ impl Fetcher {
         }
     }
 
+    fn origins(&self, path: &StorePath) -> Vec<[u8; 32]> {
+        self.store.notes(ORIGINS).read(path.digest()).unwrap_or_default()
+    }
+
+    fn note_origin(&self, path: StorePath, url: &str) -> StorePath {
+        let mut origins = self.origins(&path);
+        if !origins.contains(&fingerprint(url)) {
+            origins.push(fingerprint(url));
+            self.store.notes(ORIGINS).write(path.digest(), &origins);
+        }
+        path
+    }
+
     fn download(&self, download: Download<'_>) -> Result<StorePath> {
+        self.transfer(download).map(|path| self.note_origin(path, download.url))
+    }
+
+    fn transfer(&self, download: Download<'_>) -> Result<StorePath> {
         let Download { url, name, unpack, .. } = download;
         let mut body = url::open(url, self.settings.offline)?;
         if url::local_path(url).is_none() {
@@ -159,4 +183,9 @@ impl Download<'_> {
             (url::shown(self.url), wanted.to_sri_string(), got.to_sri_string());
         Err(Error::work(format!("hash mismatch in {url}\n  wanted {wanted}\n  got    {got}")))
     }
+}
+
+/// A URL may hold a password.
+fn fingerprint(url: &str) -> [u8; 32] {
+    blake3::hash(url.as_bytes()).into()
 }

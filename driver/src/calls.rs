@@ -70,6 +70,12 @@ pub(crate) fn answer(network: &Network<'_>, method: &str, params: Value) -> Answ
     }
     let Params { machine, timeout, command, port, address } = parse(params)?;
     let node = find(&machine)?;
+    if method == "crash" {
+        return network.step(node, method, "", || {
+            node.crash();
+            Ok(Value::Null)
+        });
+    }
     network.start(&[node])?;
     // One too long to hold is no limit.
     let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());

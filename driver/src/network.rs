@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use store_agent::{Command, Stream};
 use store_builder::Job;
-use store_core::{Error, Result};
+use store_core::{Error, Result, Scratch};
 use store_machine::{Backend, Machine, Reply, Switch, boot_sequence};
 use store_vmimage::Manifest;
 
@@ -36,7 +36,10 @@ pub(crate) struct Network<'a> {
 pub(crate) struct Node {
     manifest: Manifest,
     pub log: Arc<MachineLog>,
-    machine: OnceLock<Box<dyn Machine>>,
+    /// `None` while it is off.
+    machine: Mutex<Option<Arc<dyn Machine>>>,
+    /// Its disks, from its first start on.
+    folder: OnceLock<Arc<Scratch>>,
 }
 
 /// How a request ended, if the test goes on.
@@ -58,7 +61,7 @@ impl<'a> Network<'a> {
     ) -> Result<Self> {
         let nodes = manifests.into_iter().map(|manifest| {
             let log = Arc::new(log.machine(&manifest.name, &manifest.setup.jobs)?);
-            Ok(Node { manifest, log, machine: OnceLock::new() })
+            Ok(Node { manifest, log, machine: Mutex::default(), folder: OnceLock::new() })
         });
         let nodes = nodes.collect::<Result<_>>()?;
         let (switch, steps) = Default::default();
@@ -76,7 +79,7 @@ impl<'a> Network<'a> {
     /// Boots, side by side, those of `nodes` that are off.
     pub(crate) fn start(&self, nodes: &[&Node]) -> Result<()> {
         let off = |node: &&Node| {
-            node.machine.get().is_none() && nodes.iter().any(|wanted| std::ptr::eq(*wanted, *node))
+            node.machine().is_none() && nodes.iter().any(|wanted| std::ptr::eq(*wanted, *node))
         };
         let off: Vec<_> = self.nodes.iter().filter(off).collect();
         thread::scope(|scope| {
@@ -118,7 +121,8 @@ impl<'a> Network<'a> {
         deadline: Option<Instant>,
         mut output: impl FnMut(Stream, &[u8]) -> Result<()>,
     ) -> Result<Outcome> {
-        let call = node.machine.get().expect("it was started").agent().call(command);
+        let Some(machine) = node.machine() else { return Ok(Outcome::Refused("it is off".into())) };
+        let call = machine.agent().call(command);
         loop {
             let left = deadline.map_or(TICK, |end| end.saturating_duration_since(Instant::now()));
             match call.next(left.min(TICK)) {
@@ -144,7 +148,7 @@ impl<'a> Network<'a> {
     pub(crate) fn check(&self) -> Result<()> {
         self.job.check_wanted()?;
         for node in &self.nodes {
-            if let Some(end) = node.machine.get().and_then(|machine| machine.ended()) {
+            if let Some(end) = node.machine().and_then(|machine| machine.ended()) {
                 let panic =
                     node.log.panic().map(|reason| format!("its kernel panicked ({reason})"));
                 let (name, cause) = (node.name(), panic.unwrap_or(end));
@@ -172,8 +176,14 @@ impl<'a> Network<'a> {
     }
 
     fn boot(&self, node: &Node) -> Result<()> {
-        let machine = self.backend.launch(&node.manifest, &self.switch, node.log.clone())?;
-        node.machine.get_or_init(|| machine);
+        let folder = match node.folder.get() {
+            Some(folder) => folder.clone(),
+            None => Arc::new(self.backend.prepare(&node.manifest)?),
+        };
+        node.folder.get_or_init(|| folder.clone());
+        let machine =
+            self.backend.launch(&node.manifest, folder, &self.switch, node.log.clone())?;
+        *held(&node.machine) = Some(machine.into());
         // Just short of the test's own limit, so that the message names the machine.
         let limit = BOOT_LIMIT.min(self.limit.saturating_sub(self.began.elapsed() + 2 * TICK));
         let deadline = Some(Instant::now() + limit);
@@ -193,5 +203,15 @@ impl<'a> Network<'a> {
 impl Node {
     pub(crate) fn name(&self) -> &str {
         &self.manifest.name
+    }
+
+    /// Pulls the plug. The disks stay as they are.
+    pub(crate) fn crash(&self) {
+        let machine = held(&self.machine).take();
+        drop(machine);
+    }
+
+    fn machine(&self) -> Option<Arc<dyn Machine>> {
+        held(&self.machine).clone()
     }
 }

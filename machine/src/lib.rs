@@ -12,15 +12,19 @@ use std::time::{Duration, SystemTime};
 pub use agent::{Agent, Call, Reply};
 pub use qemu::{Accelerator, Choice, Qemu, describe_kvm};
 use store_agent::Command;
-use store_core::{Context, Result};
+use store_core::{Context, Result, Scratch};
 use store_vmimage::Manifest;
 pub use switch::Switch;
 
 pub trait Backend: Send + Sync {
-    /// Switches a machine on, and does not wait for it.
+    /// Makes the empty disks of a machine, in a folder that outlasts its power.
+    fn prepare(&self, manifest: &Manifest) -> Result<Scratch>;
+
+    /// Switches a machine on, with the folder from [`Self::prepare`], and does not wait for it.
     fn launch(
         &self,
         manifest: &Manifest,
+        folder: Arc<Scratch>,
         switch: &Switch,
         observer: Arc<dyn Observer>,
     ) -> Result<Box<dyn Machine>>;

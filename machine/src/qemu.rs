@@ -35,7 +35,7 @@ struct Guest {
     agent: Agent,
     console: Mutex<Option<JoinHandle<()>>>,
     /// The root and the disk, which a trial does without.
-    storage: Option<(VirtioFs, Scratch)>,
+    storage: Option<(VirtioFs, Arc<Scratch>)>,
 }
 
 impl Qemu {
@@ -57,7 +57,7 @@ impl Qemu {
         &self,
         hardware: &Hardware,
         ports: Vec<UnixStream>,
-        storage: Option<(VirtioFs, Scratch)>,
+        storage: Option<(VirtioFs, Arc<Scratch>)>,
         observer: Arc<dyn Observer>,
     ) -> Result<Guest> {
         // Without a name, it is gone with its last user, however that ends.
@@ -109,14 +109,18 @@ impl Qemu {
 }
 
 impl Backend for Qemu {
+    fn prepare(&self, manifest: &Manifest) -> Result<Scratch> {
+        let folder = self.store.scratch()?;
+        self.format_disk(&folder, manifest.hardware.disk_size).map(|()| folder)
+    }
+
     fn launch(
         &self,
         manifest: &Manifest,
+        folder: Arc<Scratch>,
         switch: &Switch,
         observer: Arc<dyn Observer>,
     ) -> Result<Box<dyn Machine>> {
-        let folder = self.store.scratch()?;
-        self.format_disk(&folder, manifest.hardware.disk_size)?;
         let view = self.exporter.machine(&manifest.root, manifest.objects.clone())?;
         let storage = (VirtioFs::serve(view, &folder.join(SOCKET))?, folder);
         let ports = manifest.hardware.vlans.iter().map(|vlan| switch.plug(*vlan));

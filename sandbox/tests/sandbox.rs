@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::Duration;
 
-use store_sandbox::{Error, Mount, Root, Sandbox};
+use store_sandbox::{Error, Limits, Mount, Root, Sandbox};
 
 fn shell(script: &str) -> Sandbox {
     let mut sandbox = Sandbox::new(Root::Empty, "/bin/bash");
@@ -88,4 +88,19 @@ fn a_missing_program_is_named() {
     assert!(matches!(error, Error::Execute { .. }));
     assert!(error.to_string().starts_with("cannot execute /bin/none: No such file"), "{error}");
     store_sandbox::check().unwrap();
+}
+
+#[test]
+fn the_kernels_keyrings_are_out_of_reach() {
+    let calls = "for (247..251) { syscall($_, -1, 0, 0, 0, 0); print $!{ENOSYS} ? 'n' : 'y' }";
+    assert_eq!(output(shell(&format!("perl -e \"{}\"", calls.replace('$', "\\$")))), "ynnny");
+}
+
+#[test]
+fn the_kernel_stops_a_fork_bomb_that_nobody_watches() {
+    let mut sandbox = shell(
+        "exec perl -e 'for (1..2000) { $child = fork // last; $child or sleep 99; $n++ } print $n < 999'",
+    );
+    sandbox.limit(Limits { processes: Some(20), ..Limits::default() });
+    assert_eq!(output(sandbox), "1");
 }

@@ -2,6 +2,7 @@
 
 mod removal;
 mod short;
+mod sparse;
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
@@ -13,6 +14,7 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 pub use self::removal::remove;
 pub use self::short::Short;
+pub(crate) use self::sparse::SparseWriter;
 use crate::{Context, Result};
 
 /// Replaces `path` so that it holds the old bytes or the new ones, whatever happens.
@@ -101,7 +103,7 @@ pub(crate) fn sync_all(paths: &[Short]) -> Result<()> {
 }
 
 /// Has the kernel begin to write a file out, so that a later sync has less to wait for.
-pub(crate) fn start_writing(file: &File) {
+fn start_writing(file: &File) {
     // SAFETY: takes only numbers. If it fails, the sync does all the work.
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -17,9 +16,6 @@ use crate::{
     CAHash, Context, Derivation, Digest, Error, HashAlgorithm, Kind, Listing, NixHash, ObjectInfo,
     Result, Source, Store, StorePath, Tree, build_ca_path, build_text_path, files, hash_file,
 };
-
-/// So many bytes of a copy go to the disk while the next are read.
-const WRITE_AHEAD: u64 = 1 << 20;
 
 /// A file that is named by its text and references, as `.drv` files are.
 pub struct Text {
@@ -188,17 +184,8 @@ impl Tree {
 }
 
 fn copy_verified(from: &Path, to: &Path, digest: &Digest) -> Result<()> {
-    let mut copy = File::create_new(to).at("create", to)?;
-    let mut hasher = blake3::Hasher::new();
-    let mut started = 0;
-    let copied = files::read_chunks(from, |chunk| {
-        copy.write_all(chunk).at("write", to)?;
-        if hasher.update(chunk).count() - started >= WRITE_AHEAD {
-            files::start_writing(&copy);
-            started = hasher.count();
-        }
-        Ok(())
-    });
+    let mut copy = files::SparseWriter::create(to)?;
+    let copied = files::read_chunks(from, |chunk| copy.write(chunk));
     copied.map_err(|error| if from.exists() { error } else { changed(from) })?;
-    if Digest::from(hasher.finalize()) == *digest { Ok(()) } else { Err(changed(from)) }
+    if copy.finish()? == *digest { Ok(()) } else { Err(changed(from)) }
 }

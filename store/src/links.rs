@@ -24,7 +24,11 @@ impl Store {
         if files::replace_link(&note, &link)? {
             files::sync(&notes)?;
         }
-        files::replace_link(&link, &self.real_path(path)).map(drop)
+        if files::replace_link(&link, &self.real_path(path))? {
+            // Not every file system can sync a folder, and the link is there all the same.
+            let _ = files::sync(&folder);
+        }
+        Ok(())
     }
 
     /// Fails if [`Self::link`] would not put a link here.

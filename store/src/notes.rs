@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::Store;
+use crate::{Store, files};
 
 pub(crate) const NOTES: &str = "cache/notes";
 
@@ -28,7 +28,9 @@ impl Store {
 impl Notes {
     pub fn read<T: DeserializeOwned>(&self, subject: impl AsRef<[u8]>) -> Option<T> {
         let (file, key) = self.place(subject.as_ref());
-        let bytes = fs::read(file).ok()?;
+        let bytes = fs::read(&file).ok()?;
+        // The collector takes an old note for one that nobody reads.
+        files::touch(&file);
         let (checksum, value) = bytes.split_first_chunk::<32>()?;
         (blake3::keyed_hash(&key, value) == *checksum).then(|| postcard::from_bytes(value).ok())?
     }

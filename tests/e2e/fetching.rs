@@ -113,7 +113,7 @@ fn what_the_store_has_is_not_downloaded_again() {
     }
     let real = project.root.join(path.strip_prefix("/nix/").unwrap());
     let hash = Source::read(&real, None).unwrap().nar_hash.to_sri_string();
-    let pinned = format!(r#"fetchTarball {{ url = "{}/b"; sha256 = "{hash}"; }}"#, server.url);
+    let pinned = format!(r#"fetchTarball {{ url = "{}/a"; sha256 = "{hash}"; }}"#, server.url);
     assert_eq!(eval(&project, &["--raw", "--pure"], &pinned).succeeds().stdout, path);
     assert_eq!(requests(), 1);
 

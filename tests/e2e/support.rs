@@ -3,6 +3,8 @@
 mod fixture;
 mod nix;
 mod server;
+mod terminal;
+mod tracer;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -13,6 +15,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub(crate) use self::fixture::fixture;
 pub(crate) use self::server::Server;
+pub(crate) use self::terminal::Terminal;
+pub(crate) use self::tracer::run_until;
 
 pub(crate) const STORE: &str = env!("CARGO_BIN_EXE_store");
 /// A mirror on which nothing listens.
@@ -48,6 +52,22 @@ impl Project {
         fs::copy(&fixture().lock, project.path("store.lock")).unwrap();
         (project.root, project.offline) = (fixture().root.clone(), true);
         project
+    }
+
+    /// Offline, with a store of its own that holds just enough for `pkgs.runCommand`. Its files are
+    /// hard links to the shared store's, so only what a test has added may be written to.
+    pub(crate) fn with_own_base() -> Self {
+        let mut project = Self::with_packages();
+        project.root = project.folder.with_file_name("root");
+        let mut copy = Command::new("cp");
+        Run::of(copy.arg("-al").arg(fixture::base_store()).arg(&project.root)).succeeds();
+        project
+    }
+
+    /// May use loopback. No mirror answers.
+    pub(crate) fn online(mut self) -> Self {
+        self.offline = false;
+        self
     }
 
     /// The folder above the project, which is also the user's home.
@@ -153,6 +173,11 @@ impl Run {
         self
     }
 
+    /// The first line of the result, as a path.
+    pub(crate) fn path(&self) -> PathBuf {
+        self.stdout.lines().next().expect("nothing was printed").into()
+    }
+
     /// The work that it announced, such as "building greetd".
     pub(crate) fn work(&self) -> Vec<&str> {
         let verbs =
@@ -180,11 +205,9 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// Checks that every object of a store has the contents that its record says.
+/// Checks that every object of a store verifies.
+#[track_caller]
 pub(crate) fn assert_sound(root: &Path) {
-    let store = store_core::Store::open(root).unwrap();
-    for path in store.paths().unwrap() {
-        let contents = store_core::Source::read(&store.real_path(&path), None).unwrap();
-        assert_eq!(contents.tree, store.tree(&path).unwrap(), "{path}");
-    }
+    let store = store_core::Store::open_to_look(root).unwrap();
+    assert_eq!(store.verify(&store.paths().unwrap(), || ()).unwrap(), []);
 }

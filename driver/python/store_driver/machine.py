@@ -23,6 +23,10 @@ class Machine:
         """Boots the machine, and returns once its jobs have been started."""
         self._connection.call("start", machines=[self.name])
 
+    def crash(self) -> None:
+        """Cuts the power. What the machine has not synced is lost; it starts again on next use."""
+        self._call("crash", None)
+
     def execute(
         self,
         command: str,

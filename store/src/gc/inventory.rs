@@ -150,7 +150,7 @@ impl Object {
         };
         let blobs = Blob::all_of(&tree).into_keys();
         object.shares = blobs
-            .map(|it| (Share::blob(&it.digest, it.executable), it.size.next_multiple_of(BLOCK)))
+            .map(|it| (Share::blob(&it.digest, it.executable), bytes_of_blob(store, &it)))
             .collect();
         object.own_bytes += bytes_of_folders(&tree);
         walk(&store.derived_path(path), |file| {
@@ -168,6 +168,12 @@ impl Share {
     fn blob(digest: &Digest, executable: bool) -> Self {
         Self::Blob(*digest.0.first_chunk().expect("a digest has 32 bytes"), executable)
     }
+}
+
+/// Only a large one is worth a look, for the holes that it may have.
+fn bytes_of_blob(store: &Store, blob: &Blob) -> u64 {
+    let file = (blob.size >= 1 << 20).then(|| store.path_of(blob).metadata().ok()).flatten();
+    file.as_ref().map_or(blob.size.next_multiple_of(BLOCK), on_disk)
 }
 
 /// As on ext4, where a name takes 8 bytes more than its length, blocks of names are not quite

@@ -17,7 +17,7 @@ use crate::store::{
 };
 use crate::{Result, Store, StorePath, files, index, locks};
 
-/// How long a cache is kept after it was last written to.
+/// How long a cache is kept after it was last written to, or a note after it was read.
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 /// So many objects' files are removed before other commands get a turn to register.
 const TURN: usize = 256;

@@ -5,13 +5,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 
 use rayon::prelude::*;
 
 use super::{MARK, VERSION};
 use crate::blobs::Blob;
+use crate::files::SparseWriter;
 use crate::register::Staged;
 use crate::store::{BLOBS, REALISATIONS, RECORDS};
 use crate::{
@@ -142,17 +142,17 @@ impl Import<'_> {
     fn add_blob(&mut self, name: &str, mut member: tar::Entry<'_, impl Read>) -> Result<()> {
         let digest = blake3::Hash::from_hex(name).map(Digest::from).map_err(broken)?;
         let awaited = self.awaited.remove(&digest).filter(|(size, _)| *size == member.size());
-        let (size, keep) = awaited.ok_or_else(|| broken("it holds a file that no record has"))?;
+        let (_, keep) = awaited.ok_or_else(|| broken("it holds a file that no record has"))?;
         if !keep {
             return Ok(());
         }
         let path = self.scratch.join(digest.to_string());
-        let mut file = File::create(&path).at("create", &path)?;
-        let mut buffer = vec![0; size.min(256 << 10) as usize];
-        while let length @ 1.. = member.read(&mut buffer).map_err(broken)? {
-            file.write_all(&buffer[..length]).at("write", &path)?;
+        let (mut file, mut chunk) = (SparseWriter::create(&path)?, Vec::new());
+        while member.by_ref().take(256 << 10).read_to_end(&mut chunk).map_err(broken)? > 0 {
+            file.write(&chunk)?;
+            chunk.clear();
         }
-        Ok(())
+        if file.finish()? == digest { Ok(()) } else { Err(broken("a file has other bytes")) }
     }
 
     fn small(&mut self, mut member: tar::Entry<'_, impl Read>) -> Result<Vec<u8>> {

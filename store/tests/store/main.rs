@@ -1,8 +1,12 @@
 //! The store on real folders.
 
 mod derivations;
+mod model;
 mod objects;
+mod odd_trees;
+mod released;
 mod roots;
+mod transfer;
 
 use std::ops::Deref;
 

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 
-use store_core::{Outputs, Scratch, Source, Store, StorePath, Text, files};
+use store_core::{Listing, Outputs, Scratch, Source, Store, StorePath, Text, files};
 
 use crate::Temporary;
 
@@ -49,6 +49,28 @@ fn a_source_that_changes_while_it_is_added_is_refused() {
     let error = store.add_source("tree", source).unwrap_err();
     assert!(error.message.ends_with("program changed while it was being read"), "{error}");
     assert_eq!(store.paths().unwrap(), []);
+}
+
+#[test]
+fn a_file_that_is_rewritten_after_it_was_listed_is_refused() {
+    let store = Temporary::new();
+    let harms: [&dyn Fn(&Path); 4] = [
+        &|file| fs::write(file, "SAME").unwrap(),
+        &|file| fs::write(file, "longer").unwrap(),
+        &|file| fs::remove_file(file).unwrap(),
+        &|file| {
+            fs::remove_file(file).unwrap();
+            rustix::fs::mkfifoat(rustix::fs::CWD, file, rustix::fs::Mode::RWXU).unwrap();
+        },
+    ];
+    for harm in harms {
+        let tree = odd_tree(&store);
+        files::set_store_time(&tree.join("program")).unwrap();
+        let listing = Listing::new(tree.path(), None).unwrap();
+        harm(&tree.join("program"));
+        let error = store.add_listed("tree", listing, || ()).unwrap_err();
+        assert!(error.message.ends_with("program changed while it was being read"), "{error}");
+    }
 }
 
 #[test]
@@ -112,8 +134,10 @@ fn only_the_scratch_of_the_dead_is_swept() {
 fn a_root_of_another_format_is_refused_untouched() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("format"), "2\n").unwrap();
-    let error = Store::open(folder.path()).err().unwrap();
-    assert!(error.message.contains("has format '2'"), "{error}");
+    for open in [Store::open, Store::open_to_look] {
+        let error = open(folder.path()).err().unwrap();
+        assert!(error.message.contains("has format '2'"), "{error}");
+    }
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
 

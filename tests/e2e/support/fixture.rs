@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use super::{Run, STORE};
+use super::{Project, Run, STORE};
 
 pub(crate) struct Fixture {
     /// A store that has all that packages.nix names.
@@ -103,4 +103,25 @@ impl Fixture {
 fn archive_path(file: &str) -> String {
     let archive = if file.starts_with("pool/updates/") { "debian-security" } else { "debian" };
     format!("{archive}/{file}")
+}
+
+/// A store that holds the root of essential packages, laid out, and nothing else.
+pub(super) fn base_store() -> &'static Path {
+    static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
+        let (mut project, root) = (Project::with_packages(), fixture().root.with_file_name("base"));
+        store_core::files::remove(&root).unwrap();
+        let base = r#"(import <store/pkgs/debian.nix>).root "base" """#;
+        project.store(&["build", "-E", base]).succeeds();
+        project.store(&["export", "result", "-o", "base.tar.zst"]).succeeds();
+        project.root = root.clone();
+        project.store(&["import", "base.tar.zst"]).succeeds();
+        project.store(&["build", "--no-link", r#"pkgs.writeText "first" """#]).succeeds();
+        // Its copies must not share what is written in place.
+        for name in ["index.sqlite", "index.sqlite-wal", "index.sqlite-shm", "locks", "cache/notes"]
+        {
+            store_core::files::remove(&root.join(name)).unwrap();
+        }
+        root
+    });
+    &ROOT
 }

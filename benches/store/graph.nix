@@ -1,0 +1,22 @@
+# `size` trivial builds. With `linked`, each needs up to three others, and the result is the top.
+{ size, tools, linked ? false, floating ? false, salt ? "" }:
+with builtins;
+let
+  busybox = "${path { path = tools; name = "tools"; }}/busybox";
+  addressing = { __contentAddressed = true; outputHashAlgo = "sha256"; outputHashMode = "recursive"; };
+  below = n: filter (m: linked && m <= size) [ (2 * n) (2 * n + 1) (3 * n) ];
+  node =
+    n:
+    derivation (
+      {
+        name = "n${toString n}";
+        system = "x86_64-linux";
+        builder = busybox;
+        args = [ "sh" "-c" "echo ${toString n} ${salt} > $out" ];
+        inputs = map (m: elemAt nodes (m - 1)) (below n);
+      }
+      // (if floating then addressing else { })
+    );
+  nodes = genList (index: node (index + 1)) size;
+in
+if linked then head nodes else nodes

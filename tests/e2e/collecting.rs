@@ -1,0 +1,195 @@
+//! `store gc`
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use crate::support::{Project, Run, assert_sound, eventually, nonce};
+
+/// Adds a file of one MiB.
+fn add(project: &Project, name: &str) -> PathBuf {
+    // Times of use are as fine as the file system's.
+    std::thread::sleep(Duration::from_millis(20));
+    project.write(name, name.bytes().cycle().take(1 << 20).collect::<Vec<_>>());
+    project.store(&["add", name]).succeeds().path()
+}
+
+fn removed(run: Run) -> Vec<String> {
+    let json = run.succeeds().json();
+    let names = json["removed"].as_array().unwrap().iter().map(|path| path.as_str().unwrap());
+    names.map(|path| path.split_once('-').unwrap().1.to_owned()).collect()
+}
+
+fn disk_usage(project: &Project) -> u64 {
+    project.shell("du -s -B1 \"$STORE_ROOT\" | cut -f1").trim().parse().unwrap()
+}
+
+#[test]
+fn a_link_keeps_its_closure_and_its_result_is_still_a_hit() {
+    let project = Project::with_own_base();
+    project.write(
+        "default.nix",
+        r#"{ pkgs }: let tool = pkgs.writeText "tool" "a"; data = pkgs.writeText "data" "b";
+           in pkgs.runCommand "app" { } "echo said; cat ${tool} > $out; echo ${data} >> $out""#,
+    );
+    project.store(&["build"]).succeeds();
+    let foreseen = removed(project.store(&["gc", "--dry-run", "--json"]));
+    let gone = removed(project.store(&["gc", "--json"]));
+    assert_eq!(gone, foreseen);
+    for (name, goes) in [("tool", true), ("debian-base", true), ("data", false), ("app", false)] {
+        assert_eq!(gone.iter().any(|it| it == name), goes, "{name}");
+    }
+    assert!(disk_usage(&project) < 4 << 20);
+    assert_sound(&project.root);
+    assert_eq!(project.store(&["build"]).succeeds().work(), [""; 0]);
+    assert_eq!(project.store(&["log", "result"]).succeeds().stdout, "said\n");
+    let roots = project.store(&["gc", "--print-roots"]).succeeds().stdout;
+    assert!(roots.starts_with(&format!("{} -> /nix/store/", project.path("result").display())));
+
+    fs::remove_file(project.path("result")).unwrap();
+    project.store(&["gc"]).succeeds();
+    let left = project.shell("cd \"$STORE_ROOT\"; find store blobs records realisations links logs cache/roots -mindepth 1");
+    assert_eq!(left, "");
+}
+
+#[test]
+fn the_least_recently_used_goes_first_and_only_as_far_as_needed() {
+    let project = Project::empty();
+    ["a", "b", "c", "d", "e"].iter().for_each(|name| drop(add(&project, name)));
+    // What refers to `b` is a use of it. Only looking is none.
+    std::thread::sleep(Duration::from_millis(20));
+    project.store(&["eval", r#"builtins.toFile "user" "${./b}""#]).succeeds();
+    let a = add(&project, "a");
+    project.store(&["path-info", "--all", "-S"]).succeeds();
+    project.store(&["verify"]).succeeds();
+    assert_eq!(removed(project.store(&["gc", "--json", "--max-size", "1G"])), [""; 0]);
+    assert_eq!(removed(project.store(&["gc", "--json", "--max-size", "3.5M"])), ["c", "d"]);
+    assert!(disk_usage(&project) <= 7 << 19);
+    assert_eq!(removed(project.store(&["gc", "--json", "--max-size", "1.5M"])), ["e", "user", "b"]);
+    assert!(a.exists() && disk_usage(&project) <= 3 << 19);
+}
+
+#[test]
+fn a_shared_file_stays_until_its_last_object_goes() {
+    let project = Project::empty();
+    let a = add(&project, "a");
+    project.shell("mkdir twin; cp a twin/a");
+    std::thread::sleep(Duration::from_millis(20));
+    let twin = project.store(&["add", "twin"]).succeeds().path();
+    project.store(&["export", &twin.to_string_lossy(), "-o", "x"]).succeeds();
+    project.store(&["import", "x", "-o", "result"]).succeeds();
+    let run = project.store(&["gc", "--max-size", "0", "--json"]).succeeds();
+    assert!(
+        run.json()["bytesFreed"].as_u64().unwrap() < 100_000 && run.stderr.contains("still larger")
+    );
+    assert!(!a.exists() && twin.exists());
+    assert_sound(&project.root);
+}
+
+#[test]
+fn running_programs_keep_what_they_use() {
+    let project = Project::empty();
+    let [open, named, mounted, unused] =
+        ["open", "named", "mounted", "unused"].map(|it| add(&project, it));
+    let mut reader = project.program("sh");
+    reader.args(["-c", "echo; read x"]).arg(&named).stderr(fs::File::open(&open).unwrap());
+    let mut child = reader.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    drop(reader);
+    BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    let (name, folder) = (mounted.file_name().unwrap(), project.path("mount"));
+    fs::create_dir(&folder).unwrap();
+    let mut mount = project
+        .command(&["mount", "mount"])
+        .arg(Path::new("/nix/store").join(name))
+        .spawn()
+        .unwrap();
+    eventually("it is mounted", || folder.join(name).exists());
+
+    assert_eq!(removed(project.store(&["gc", "--json"])), ["unused"]);
+    assert_eq!(fs::read(folder.join(name)).unwrap().len(), 1 << 20);
+    child.stdin.take().unwrap().write_all(b"\n").unwrap();
+    child.wait().unwrap();
+    mount.kill().unwrap();
+    mount.wait().unwrap();
+    eventually("all is collected", || project.store(&["gc", "--json"]).json()["objectsLeft"] == 0);
+    assert!([open, named, mounted, unused].iter().all(|path| !path.exists()));
+}
+
+/// Runs `work` while the collector runs again and again.
+fn beside_the_collector(project: &Project, work: impl FnOnce() + Send) {
+    let is_done = &AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while !is_done.load(Ordering::Relaxed) {
+                project.store(&["gc"]).succeeds();
+            }
+        });
+        let outcome = scope.spawn(work).join();
+        is_done.store(true, Ordering::Relaxed);
+        outcome.unwrap();
+    });
+}
+
+#[test]
+fn collecting_is_safe_beside_many_builds() {
+    let project = Project::with_own_base();
+    project
+        .store(&["build", "-o", "base", r#"(import <store/pkgs/debian.nix>).root "base" """#])
+        .succeeds();
+    project.write("source/a", "shared").write(
+        "default.nix",
+        r#"{ pkgs, n }: let on = name: below: pkgs.runCommand name { inherit below; src = ./source; }
+             "mkdir $out; cat $src/a $below/a > $out/a; echo $below > $out/below";
+           in on "top-${n}" (on "middle" (on "bottom" ./source))"#,
+    );
+    let builds = |link: &str| {
+        for round in 0..8 {
+            project.store(&["build", "--no-link", "--argstr", "n", &format!("{round}")]).succeeds();
+            project
+                .store(&["build", "-o", link, "--argstr", "n", &format!("{link}{round}")])
+                .succeeds();
+            assert_eq!(project.read(&format!("{link}/a")), "shared".repeat(4));
+            project.store(&["verify", link]).succeeds();
+            fs::remove_file(project.path(link)).unwrap();
+        }
+    };
+    beside_the_collector(&project, || {
+        std::thread::scope(|scope| {
+            ["a", "b", "c"].into_iter().for_each(|it| drop(scope.spawn(|| builds(it))))
+        });
+    });
+    assert_sound(&project.root);
+}
+
+#[test]
+fn collecting_is_safe_beside_a_running_guest() {
+    let mut project = Project::with_packages();
+    project.write("data", nonce().to_string()).write(
+        "default.nix",
+        r#"{ nodes.machine.systemd.enable = false; testScript = ''
+             import time
+             machine.start(); print("booted", flush=True); time.sleep(3)
+             machine.succeed("cat ${./data}; perl -e 'use POSIX'; find /usr/share/doc -type f | xargs cat")
+           ''; }"#,
+    );
+    let needs = r#"let test = pkgs.runTest ./default.nix; in [ test.qemu test.bootImage test.python
+                     ((import <store/pkgs/debian.nix>).root "base" "") ]"#;
+    let paths = project.store(&["build", "--no-link", "-E", needs]).succeeds().stdout;
+    let mut export = project.command(&["export", "-o", "-"]);
+    let mut export = export.args(paths.lines()).stdout(Stdio::piped()).spawn().unwrap();
+    project.root = project.home().join("root");
+    Run::of(project.command(&["import", "-"]).stdin(export.stdout.take().unwrap())).succeeds();
+    assert!(export.wait().unwrap().success());
+
+    let mut test = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(test.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let seen: Vec<_> = lines.by_ref().take_while(|line| !line.ends_with("booted")).collect();
+    beside_the_collector(&project, || {
+        let rest: Vec<_> = lines.collect();
+        assert!(test.wait().unwrap().success(), "{seen:#?} {rest:#?}");
+    });
+    project.store(&["verify", "result"]).succeeds();
+}

@@ -1,0 +1,272 @@
+//! After a kill, a power cut, a full disk or damage, every object verifies, and the next command
+//! works or names the repair.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use store_core::{Store, files};
+
+use crate::support::{Project, Run, STORE, assert_sound, nonce, run_until};
+
+const REPAIR: &str = "store verify --repair";
+/// Derivations that need no sandbox, and so no Debian root.
+const GRAPH: &str = r#"let debian = import <store/pkgs/debian.nix>;
+  link = name: below: debian.builtin "debian-package" { inherit name below; packages = name; tree = ./tree; };
+  in link "top" [ (link "left" (link "leaf" "")) (link "right" "") ]"#;
+
+fn write_tree(project: &Project, name: &str, files: usize) {
+    for number in 0..files {
+        project.write(format!("{name}/{}/{number}", number % 3), format!("{}", number / 2));
+    }
+    project.write(format!("{name}/own"), name).write(format!("{name}/empty"), "");
+    project.shell(&format!("ln -s nowhere {name}/link"));
+}
+
+/// Kills `args` at `points` seeded places, each time on the store as it is now. Then the same
+/// command has to work, and `holds` has to.
+fn survives_kills(project: &Project, args: &[&str], points: usize, holds: impl Fn()) {
+    let saved = project.home().join("saved");
+    let copy = |from: &Path, to: &Path| {
+        files::remove(to).unwrap();
+        Run::of(project.program("cp").arg("-a").args([from, to])).succeeds();
+    };
+    copy(&project.root, &saved);
+    let calls = run_until(&mut project.command(args), usize::MAX);
+    assert!(calls >= points, "it makes only {calls} calls");
+    for point in seeded_points(calls, points) {
+        copy(&saved, &project.root);
+        run_until(&mut project.command(args), point);
+        eprintln!("killed before call {point} of {calls}");
+        if !args.contains(&"--repair") {
+            assert_sound(&project.root);
+        }
+        project.store(args).succeeds();
+        assert_sound(&project.root);
+        assert_eq!(fs::read_dir(project.root.join("tmp")).unwrap().count(), 0);
+        holds();
+    }
+}
+
+/// One from each of so many equal parts.
+fn seeded_points(calls: usize, points: usize) -> impl Iterator<Item = usize> {
+    (0..points).map(move |part| {
+        let (start, end) = (calls * part / points, calls * (part + 1) / points);
+        1 + start + (part.wrapping_mul(0x9e37_79b9) >> 7) % (end - start).max(1)
+    })
+}
+
+fn count(project: &Project, folder: &str) -> usize {
+    fs::read_dir(project.root.join(folder)).unwrap().count()
+}
+
+#[test]
+fn adding_and_realising_survive_a_kill_anywhere() {
+    let project = Project::empty();
+    write_tree(&project, "tree", 6);
+    project.write("default.nix", GRAPH).store(&["gc"]).succeeds();
+    survives_kills(&project, &["build"], 120, || {
+        assert_eq!(project.read("result/nix-support/debian-packages"), "top\n");
+        assert_eq!(count(&project, "records"), 9);
+    });
+}
+
+#[test]
+fn collecting_survives_a_kill_anywhere() {
+    let project = Project::empty();
+    write_tree(&project, "tree", 6);
+    write_tree(&project, "garbage", 12);
+    project.write("default.nix", GRAPH).store(&["build"]).succeeds();
+    project
+        .store(&["build", "--no-link", &GRAPH.replace("./tree", "./garbage").replace("\"l", "\"x")])
+        .succeeds();
+    survives_kills(&project, &["gc"], 60, || {
+        assert_eq!(project.read("result/nix-support/debian-packages"), "top\n");
+        assert_eq!([count(&project, "records"), count(&project, "store")], [6, 6]);
+    });
+}
+
+#[test]
+fn importing_survives_a_kill_anywhere() {
+    let project = Project::empty();
+    write_tree(&project, "tree", 70);
+    let top = project.store(&["eval", "--raw", &format!("({GRAPH}).drvPath")]).succeeds().stdout;
+    project.store(&["export", &top, "-o", "all.tar.zst"]).succeeds();
+    project.store(&["gc"]).succeeds();
+    survives_kills(&project, &["import", "all.tar.zst"], 60, || {
+        assert_eq!(count(&project, "records"), 5)
+    });
+}
+
+#[test]
+fn repairing_survives_a_kill_anywhere() {
+    let project = Project::empty();
+    write_tree(&project, "tree", 6);
+    let tree = project.store(&["add", "tree"]).succeeds().path();
+    files::set_mode(&tree, 0o755).unwrap();
+    fs::remove_file(tree.join("own")).unwrap();
+    survives_kills(&project, &["verify", "--repair"], 40, || {
+        assert_eq!(fs::read(tree.join("own")).unwrap(), b"tree");
+    });
+}
+
+#[test]
+fn a_sandboxed_build_survives_a_kill_anywhere() {
+    let project = Project::with_own_base();
+    let expression = |number: usize| {
+        format!(
+            r#"pkgs.runCommand "two" {{ outputs = [ "out" "dev" ]; text = pkgs.writeText "text" "{number}"; }}
+                 "mkdir $out; echo $out $text > $out/self; cp $text $out/copy; echo $out > $dev""#
+        )
+    };
+    let calls = run_until(&mut project.command(&["build", "-E", &expression(0)]), usize::MAX);
+    let store = Store::open_to_look(&project.root).unwrap();
+    for point in seeded_points(calls, 40) {
+        let (before, args) = (store.paths().unwrap(), ["build", "-E", &expression(point)]);
+        let verify_new = || {
+            let new: Vec<_> =
+                store.paths().unwrap().into_iter().filter(|it| !before.contains(it)).collect();
+            assert_eq!(store.verify(&new, || ()).unwrap(), [], "killed before call {point}");
+        };
+        run_until(&mut project.command(&args), point);
+        verify_new();
+        project.store(&args).succeeds();
+        verify_new();
+        assert_eq!(project.read("result/copy"), point.to_string());
+    }
+}
+
+#[test]
+fn a_store_on_a_guests_disk_survives_power_cuts() {
+    let project = Project::with_packages();
+    Run::of(project.program("strip").args([STORE, "-o", "program"])).succeeds();
+    let spec = include_str!("specs/power-loss.nix");
+    project.write("default.nix", spec).store(&["vm", "--rerun"]).succeeds();
+}
+
+#[test]
+fn a_full_disk_loses_nothing_and_can_be_collected() {
+    let project = Project::empty();
+    write_tree(&project, "tree", 6);
+    project.write("default.nix", GRAPH);
+    let script = r#"
+        store=$1; mkdir "$STORE_ROOT"; mount -t tmpfs -o size=4m,nr_inodes=400 tmpfs "$STORE_ROOT"
+        $store build >/dev/null
+        for exhaust in "head -c 9M /dev/zero > '$STORE_ROOT/filler'" "cd '$STORE_ROOT' && seq -f filler%g 400 | xargs touch"; do
+            head -c 1M /dev/urandom > garbage; $store add garbage tree/* >/dev/null
+            (eval "$exhaust") 2>/dev/null || true
+            head -c 500K /dev/urandom > new
+            $store add new 2>&1 | grep -c 'store gc' || true
+            $store verify | cut -d: -f2
+            $store gc | cut -d' ' -f1
+            $store add new >/dev/null; $store verify | cut -d: -f2
+            rm "$STORE_ROOT"/filler*
+        done
+        cat result/nix-support/debian-packages"#;
+    let mut command = project.program("unshare");
+    let run =
+        Run::of(command.args(["--map-root-user", "--mount", "sh", "-ec", script, "-", STORE]));
+    assert_eq!(run.succeeds().stdout, "1\n 0 damaged\nremoved\n 0 damaged\n".repeat(2) + "top\n");
+}
+
+#[test]
+fn a_damaged_or_missing_index_is_not_noticed() {
+    let project = Project::empty();
+    write_tree(&project, "tree", 6);
+    let top = project.store(&["eval", "--raw", &format!("({GRAPH}).drvPath")]).succeeds().stdout;
+    let info = project.store(&["path-info", "--json", "-r", &top]).succeeds().stdout;
+    for harm in [
+        "rm index.sqlite*",
+        "rm -f index.sqlite-*; head -c 9000 /dev/urandom > index.sqlite",
+        "rm -f index.sqlite-*; truncate -s 5000 index.sqlite",
+        "rm -f index.sqlite-*; dd if=/dev/urandom of=index.sqlite bs=4096 seek=2 count=3 conv=notrunc",
+        "head -c 9000 /dev/urandom > index.sqlite-wal",
+    ] {
+        project.shell(&format!("cd \"$STORE_ROOT\"; {harm}"));
+        assert_eq!(
+            project.store(&["path-info", "--json", "-r", &top]).succeeds().stdout,
+            info,
+            "{harm}"
+        );
+        project.store(&["verify"]).succeeds();
+    }
+}
+
+/// A project whose `result` refers to a built `data`, with the real path of that.
+fn built() -> (Project, PathBuf) {
+    let project = Project::with_own_base();
+    let expression = format!(
+        r#"{{ pkgs, n ? "" }}: let data = pkgs.runCommand "data" {{ }} "mkdir $out; echo {} > $out/file";
+           in pkgs.runCommand "user" {{ inherit n; }} "echo ${{data}} $n > $out""#,
+        nonce()
+    );
+    project.write("default.nix", expression).store(&["build"]).succeeds();
+    let data = project.root.join(project.read("result").trim().strip_prefix("/nix/").unwrap());
+    (project, data)
+}
+
+#[test]
+fn damage_is_named_and_then_repaired() {
+    let (project, data) = built();
+    let (name, text) =
+        (data.file_name().unwrap().to_str().unwrap(), fs::read(data.join("file")).unwrap());
+    for (harm, problem, stops_builds) in [
+        ("chmod u+w $data/file; echo x >> $data/file", "file changed", true),
+        ("chmod u+w $data; rm $data/file", "file was removed", true),
+        ("chmod u+w $data; touch $data/more", "more was added", true),
+        ("chmod u+w $data; rm -r $data", "it was deleted", true),
+        ("truncate -s 30 records/$name", "its record cannot be read", true),
+        ("rm records/$name", "which it needs, is missing", true),
+        ("find blobs -samefile $data/file -delete", "the blob of data/file is missing", false),
+        // As decay does, this leaves the size and the time.
+        (
+            "chmod u+w $data/file; printf x 1<> $data/file; touch -d @1 $data/file",
+            "file changed",
+            false,
+        ),
+    ] {
+        project.shell(&format!("cd \"$STORE_ROOT\"; name={name}; data=store/$name; {harm}"));
+        if stops_builds {
+            project.store(&["build"]).fails(3, &["is damaged", REPAIR]);
+        }
+        let found = project.store(&["verify", "result"]).fails(1, &[REPAIR]).stdout;
+        assert!(found.contains(problem), "{harm}: {found}");
+        let repaired = project.store(&["verify", "--repair", "result"]).succeeds().stdout;
+        assert!(repaired.contains("; repaired"), "{harm}: {repaired}");
+        project.store(&["verify", "result"]).succeeds();
+        assert_eq!(fs::read(data.join("file")).unwrap(), text, "{harm}");
+        assert_eq!(project.store(&["build"]).succeeds().work(), [""; 0], "{harm}");
+    }
+}
+
+#[test]
+fn a_damaged_input_is_not_built_on() {
+    let (project, data) = built();
+    project.shell(&format!("f='{}/file'; chmod u+w \"$f\"; printf x 1<> \"$f\"", data.display()));
+    project.store(&["build", "--argstr", "n", "1"]).fails(3, &["-data is damaged", REPAIR]);
+}
+
+#[test]
+fn what_cannot_be_repaired_goes_with_all_that_needs_it() {
+    let project = Project::empty();
+    let expression = r#"builtins.toFile "user" "${./source}""#;
+    let user =
+        project.write("source", "good").store(&["eval", "--raw", expression]).succeeds().stdout;
+    let source = project.store(&["add", "source"]).succeeds().path();
+    files::set_mode(&source, 0o644).unwrap();
+    fs::write(&source, "evil").unwrap();
+    // A new object with the same bytes must not be given the changed file.
+    let twin = project.write("twin/a", "good").store(&["add", "twin"]).succeeds().path();
+    assert_eq!(fs::read(twin.join("a")).unwrap(), b"good");
+    project.store(&["verify", "--repair"]).succeeds();
+    assert_eq!(fs::read(&source).unwrap(), b"good");
+
+    files::set_mode(&source, 0o644).unwrap();
+    fs::write(&source, "evil").unwrap();
+    let removed =
+        project.store(&["verify", "--repair", "--json"]).succeeds().json()["removed"].clone();
+    assert_eq!(removed.as_array().unwrap().len(), 3, "{removed}");
+    assert!(removed.as_array().unwrap().contains(&user.as_str().into()));
+    project.store(&["eval", expression]).succeeds();
+    assert_eq!(fs::read(&source).unwrap(), b"good");
+    assert_sound(&project.root);
+}

@@ -1,0 +1,129 @@
+//! What a build may not do, and the ways into one that failed.
+
+use std::fs;
+
+use crate::support::{Project, Run, Terminal, nonce};
+
+fn failing(script: &str) -> String {
+    format!("pkgs.runCommand \"greedy\" {{ n = \"{}\"; }} ''{script}''", nonce())
+}
+
+#[test]
+fn each_limit_stops_a_build_and_is_named() {
+    let project = Project::with_packages();
+    for (flag, value, script, said) in [
+        ("--timeout", "0.5", "while sleep 0.1; do echo; done", "ran for more than 500ms"),
+        ("--timeout", "0.5", "exec >&- 2>&-; sleep 100", "ran for more than 500ms"),
+        ("--max-silent-time", "0.5", "echo once; sleep 100", "silent for 500ms"),
+        ("--max-log-size", "10K", "yes", "printed more than 10 KiB"),
+        ("--max-memory", "40M", "perl -e '$a = \"x\" x 80e6; sleep 100'", "more than 40 MiB"),
+        (
+            "--max-memory",
+            "40M",
+            "for i in 1 2 3 4; do perl -e '$a .= \"x\" x 1e6 for 1..15; sleep 100' & done; wait",
+            "more than 40 MiB",
+        ),
+        (
+            "--max-memory",
+            "40M",
+            "head -c 60M /dev/zero > /dev/shm/a; sleep 100",
+            "more than 40 MiB",
+        ),
+        ("--max-processes", "30", "perl -e 'fork // sleep 1 while 1'", "more than 30 processes"),
+    ] {
+        project.store(&["build", flag, value, "-E", &failing(script)]).fails(1, &[said, flag]);
+    }
+}
+
+#[test]
+fn a_build_within_its_limits_is_left_alone() {
+    let project = Project::with_packages();
+    // Memory that processes share counts once.
+    let script = "perl -e '$a .= \"x\" x 1e6 for 1..20; fork for 1..3; sleep 1'; touch $out";
+    let limits = ["--max-memory", "80M", "--max-processes", "20", "--timeout", "5m"];
+    Run::of(project.command(&["build", "-E", &failing(script)]).args(limits)).succeeds();
+}
+
+#[test]
+fn a_limit_is_a_flag_a_variable_or_a_key() {
+    let (project, noisy) = (Project::with_packages(), failing("seq 1000; touch $out"));
+    project.write("../.config/store/config.toml", "[limits]\nmax-log-size = \"1K\"\ntimeout = 600");
+    project.store(&["build", "-E", &noisy]).fails(1, &["more than 1 KiB"]);
+    let with = |value: &str, flags: &[&str]| {
+        Run::of(
+            project.command(&["build", "-E", &noisy]).env("STORE_MAX_LOG_SIZE", value).args(flags),
+        )
+    };
+    with("2K", &[]).fails(1, &["more than 2 KiB"]);
+    assert_eq!(project.store(&["log", "-E", &noisy]).succeeds().stdout.len(), 2048);
+    with("lots", &[]).fails(2, &["STORE_MAX_LOG_SIZE is 'lots'"]);
+    with("2K", &["--max-log-size", "0"]).succeeds();
+}
+
+#[test]
+fn builds_do_not_see_each_other_and_leave_no_process() {
+    let (project, mark) = (Project::with_packages(), nonce());
+    let expression = format!(
+        r#"map (name: pkgs.runCommand name {{ }} ''
+             setsid sleep 1{mark} >/dev/null 2>&1 &
+             touch /tmp/$name /dev/shm/$name $name $out; sleep 1
+             (ls /tmp /dev/shm /build /nix/store | grep -c 'side-'; cat /proc/[0-9]*/cmdline | grep -ao 'sleep.1{mark}' | wc -l) > $out
+           '') [ "side-a" "side-b" ]"#
+    );
+    project.store(&["build", "-j2", "-E", &expression]).succeeds();
+    assert_eq!([project.read("result"), project.read("result-2")], ["4\n1\n"; 2]);
+    let commands =
+        fs::read_dir("/proc").unwrap().flatten().flat_map(|it| fs::read(it.path().join("cmdline")));
+    assert_eq!(commands.filter(|it| *it == format!("sleep\01{mark}\0").as_bytes()).count(), 0);
+}
+
+#[test]
+fn a_failed_build_can_be_kept() {
+    let project = Project::with_packages();
+    let run = project.store(&[
+        "build",
+        "-K",
+        "-E",
+        &failing("echo half > work; echo part > $out; false"),
+    ]);
+    let run = run.fails(1, &["what greedy left is in "]);
+    let folder = std::path::Path::new(run.stderr.rsplit_once(" is in ").unwrap().1.trim_end());
+    assert_eq!(fs::read(folder.join("build/work")).unwrap(), b"half\n");
+    let outputs = fs::read_dir(folder.join("outputs")).unwrap().flatten();
+    assert_eq!(outputs.flat_map(|it| fs::read(it.path())).collect::<Vec<_>>(), [b"part\n"]);
+    store_core::files::remove(folder).unwrap();
+}
+
+#[test]
+fn debug_opens_a_shell_where_the_build_failed() {
+    let project = Project::with_packages();
+    let expression = failing("echo half > work; echo compiling; sleep 1; false");
+    let mut terminal = Terminal::run(project.command(&["build", "--debug", "-E", &expression]));
+    terminal.expect("building greedy: compiling");
+    terminal.expect("[greedy] /build$ ");
+    terminal.send("echo $(cat work) $(id -un) $name; false; sleep 1000\n");
+    terminal.expect("half nixbld greedy");
+    // Ctrl-C ends the command, and not the shell.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    terminal.send("\x03");
+    terminal.expect("$ ");
+    terminal.send("echo $((6 * 7)); exit\n");
+    terminal.expect("42");
+    assert_eq!(terminal.status(), Some(1));
+}
+
+#[test]
+fn logs_stream_on_request_and_are_kept() {
+    let project = Project::with_packages();
+    let expression = failing(r"printf 'one\ntwo \033[2J\377'; touch $out");
+    let run = project.store(&["build", "-L", "-E", &expression]).succeeds();
+    assert_eq!(run.stderr, "building greedy\ngreedy> one\ngreedy> two \u{fffd}[2J\u{fffd}\n");
+    for subject in ["result", &expression] {
+        assert_eq!(
+            project.command(&["log", subject]).output().unwrap().stdout,
+            b"one\ntwo \x1b[2J\xff"
+        );
+    }
+    project.store(&["log", &failing("never")]).fails(2, &["there is no log", "not been built"]);
+    project.store(&["log", "nosuch"]).fails(2, &["there is no file, folder or variable 'nosuch'"]);
+}

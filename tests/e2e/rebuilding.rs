@@ -1,0 +1,188 @@
+//! What is done again and what is not, and how `store build` says so.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::support::{Project, Run, Server, nonce};
+
+/// `count` gives the same bytes for any two sources with as many lines.
+fn chain() -> Project {
+    let (project, nonce) = (Project::with_packages(), nonce());
+    project.write("src/a", "one\n").write("src/b", "").write(
+        "default.nix",
+        format!(
+            r#"{{ pkgs, flag ? "x", more ? [ ] }}:
+            let count = pkgs.runCommand "count" {{ pname = "count{nonce}"; src = ./src; inherit flag; nativeBuildInputs = more; }}
+                  "echo {nonce} $(wc -l < $src/a) > $out";
+            in pkgs.runCommand "show" {{ pname = "show{nonce}"; inherit count; }} "echo shown; cp $count $out""#
+        ),
+    );
+    project
+}
+
+#[test]
+fn explain_names_what_changed() {
+    let project = chain();
+    let explain = |args: &[&str]| {
+        Run::of(project.command(&["build", "--explain"]).args(args)).succeeds().stderr
+    };
+    let first = "  because this store remembers no earlier run of it\n";
+    assert_eq!(explain(&[]), format!("building count\n{first}building show\n{first}"));
+    assert_eq!(explain(&[]), "");
+    project.write("src/a", "two\n").write("src/c", "");
+    assert_eq!(
+        explain(&[]),
+        "building count\n  because the input src changed: a changed, c was added\n"
+    );
+    assert_eq!(project.store(&["log"]).succeeds().stdout, "shown\n");
+    let flag = "building count\n  because the attribute flag changed from \"x\" to \"y\"\n";
+    assert_eq!(explain(&["--argstr", "flag", "y"]), flag);
+    let packages = explain(&["--arg", "more", "[ pkgs.hello ]"]);
+    assert!(
+        packages.contains("debian-hello was added") && packages.contains("changed: hello added"),
+        "{packages}"
+    );
+    project.write("src/a", "two\nlines\n");
+    assert!(explain(&[]).ends_with("building show\n  because the input count changed\n"));
+}
+
+#[test]
+fn a_dry_run_does_nothing_and_says_what_is_certain() {
+    let project = chain();
+    let foreseen = "would build count\nwould build show, unless its inputs come out as before\n";
+    for _ in 0..2 {
+        let run = project.store(&["build", "--dry-run"]).succeeds();
+        assert_eq!((&run.stdout[..], run.work().len()), (foreseen, 0));
+    }
+    assert!(!project.path("result").exists());
+    let json = project.store(&["build", "--dry-run", "--json"]).succeeds().json();
+    assert_eq!([&json[0]["certain"], &json[1]["certain"]], [true, false]);
+    project.store(&["build"]).succeeds();
+    assert_eq!(project.store(&["build", "--dry-run"]).succeeds().stderr, "nothing to do\n");
+
+    let mut fresh = chain();
+    fresh.root = fresh.home().join("root");
+    let run = fresh.store(&["build", "--dry-run"]).succeeds();
+    assert!(
+        run.stdout.starts_with("would download ")
+            && run.stdout.contains("would install debian-base\n")
+    );
+    assert!(run.stdout.ends_with(foreseen), "{}", run.stdout);
+}
+
+#[test]
+fn check_builds_again_and_shows_the_differences() {
+    let project = chain();
+    assert_eq!(
+        project.store(&["build", "--check"]).succeeds().work(),
+        ["building count", "building show", "building show"]
+    );
+    assert_eq!(project.store(&["build", "--check"]).succeeds().work(), ["building show"]);
+
+    let script = r"mkdir $out; echo $out > $out/self; r=$(date +%N); printf 'same\n%s\n' $r > $out/text
+                   printf '\0ab%s' $r > $out/bytes; touch $out/name-$r; ln -s $r $out/link";
+    for kind in [
+        format!("pkgs.runCommand \"moody\" {{ n = \"{}\"; }} ''{script}''", nonce()),
+        format!(
+            r#"derivation {{ name = "moody"; system = "x86_64-linux"; builder = "/bin/sh"; PATH = "/usr/bin"; n = "{}"; args = [ "-c" ''{script}'' ]; }}"#,
+            nonce()
+        ),
+    ] {
+        let first = project.store(&["build", "-E", &kind]).succeeds().path();
+        let text = project.read("result/text");
+        let parts = [
+            "a second build gave other bytes",
+            "$out/bytes: its bytes differ from offset ",
+            &format!("     same\n    -{}", &text[5..]),
+            "only in the first",
+            "only in the second",
+            "$out/link: a link to ",
+            "-moody.check",
+        ];
+        let run = project.store(&["build", "--check", "-E", &kind]).fails(1, &parts);
+        assert!(!run.stderr.contains("self"), "{}", run.stderr);
+        assert_eq!(project.store(&["build", "-E", &kind]).succeeds().path(), first);
+        assert_eq!(project.read("result/text"), text);
+    }
+}
+
+#[test]
+fn a_changed_url_with_a_stale_hash_is_fetched_again() {
+    let (project, requests) = (Project::with_own_base().online(), Arc::new(AtomicUsize::new(0)));
+    let counter = requests.clone();
+    let server = Server::new(move |path| {
+        counter.fetch_add(1, Ordering::Relaxed);
+        Some(path.split('/').next_back()?.into())
+    });
+    let (url, hash) = (r#""${base}/${file}""#, r#"builtins.hashString "sha256" "v1""#);
+    let address = server.url["http://".len()..].replace(':', "/");
+    let builtin =
+        format!(r#"import <nix/fetchurl.nix> {{ name = "b"; url = {url}; sha256 = {hash}; }}"#);
+    for fetch in [
+        builtin.clone(),
+        format!(r#"builtins.fetchurl {{ name = "e"; url = {url}; sha256 = {hash}; }}"#),
+        format!(
+            r#"pkgs.runCommand "s" {{ outputHash = {hash}; outputHashMode = "flat"; }} ''
+                 exec 3<>/dev/tcp/{address}; printf 'GET /${{file}} HTTP/1.1\n\n' >&3
+                 while read line <&3 && [ ''${{#line}} -gt 1 ]; do :; done; head -c 2 <&3 > $out''"#
+        ),
+        // Its path does not change with the URL.
+        format!(
+            r#"derivation {{ name = "plain"; system = "x86_64-linux"; builder = "/bin/sh"; args = [ "-c" "/bin/cp ${{{}}} $out" ]; }}"#,
+            builtin.replace("\"b\"", "\"p\"")
+        ),
+    ] {
+        let base = &server.url;
+        let text = format!(
+            r#"{{ pkgs, file, base ? "{base}" }}: pkgs.runCommand "use" {{ }} "cp ${{{fetch}}} $out""#
+        );
+        let build =
+            |file| project.write("default.nix", &text).store(&["build", "--argstr", "file", file]);
+        let count = || requests.swap(0, Ordering::Relaxed);
+        build("v1").succeeds();
+        build("v2").fails(1, &["hash mismatch"]);
+        assert_eq!(count(), 2, "{fetch}");
+        for file in ["v1", "moved/v1", "moved/v1", "v1"] {
+            build(file).succeeds();
+        }
+        assert_eq!((count(), &project.read("result")[..]), (1, "v1"), "{fetch}");
+    }
+}
+
+#[test]
+fn a_folder_copied_with_ignored_files_gets_a_warning() {
+    let project = Project::empty();
+    project
+        .write(".gitignore", ".env\n")
+        .write("app/.env", "KEY=1")
+        .write("app/a", "")
+        .write("docs/a", "");
+    project.shell("git init -q");
+    let warning = |expression: &str| project.store(&["eval", expression]).succeeds().stderr;
+    assert_eq!(warning(r#"[ "${./docs}" "${lib.cleanSource ./app}" ]"#), "");
+    let text = warning(r#""${./app}""#);
+    assert!(
+        text.contains("app is copied whole into the store, with files that Git ignores (.env)"),
+        "{text}"
+    );
+    assert!(warning(r#""${./.}""#).contains("(app/.env, .git)"));
+}
+
+#[test]
+fn an_unchanged_source_is_not_read_again() {
+    let project = Project::empty();
+    (0..40).for_each(|number| _ = project.write(format!("src/file{number}"), "old"));
+    let opened = || {
+        // A file that was written in this very tick of the clock is not trusted yet.
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        let script =
+            format!("strace -f -o trace -e trace=open,openat '{}' add src", crate::support::STORE);
+        (project.shell(&script), project.read("trace").matches("src/file").count())
+    };
+    let (first, _) = opened();
+    assert_eq!(opened(), (first.clone(), 0));
+    // The same size, and the same time of modification.
+    project.shell("touch -r src/file7 time; printf new 1<> src/file7; touch -r time src/file7");
+    let (second, _) = opened();
+    assert_eq!(std::fs::read(format!("{}/file7", second.trim_end())).unwrap(), b"new");
+}

@@ -1,0 +1,72 @@
+//! Kills a command just before a chosen one of its system calls that change files.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+const CHANGES: [libc::c_long; 22] = [
+    libc::SYS_write,
+    libc::SYS_pwrite64,
+    libc::SYS_copy_file_range,
+    libc::SYS_ftruncate,
+    libc::SYS_mkdir,
+    libc::SYS_rmdir,
+    libc::SYS_unlink,
+    libc::SYS_unlinkat,
+    libc::SYS_rename,
+    libc::SYS_renameat,
+    libc::SYS_renameat2,
+    libc::SYS_link,
+    libc::SYS_linkat,
+    libc::SYS_symlink,
+    libc::SYS_chmod,
+    libc::SYS_fchmod,
+    libc::SYS_fchmodat,
+    libc::SYS_utimensat,
+    libc::SYS_fsync,
+    libc::SYS_fdatasync,
+    libc::SYS_syncfs,
+    libc::SYS_flock,
+];
+
+/// Returns how many such calls all its threads began. It is less than `fatal` if it ended first.
+#[expect(clippy::zombie_processes, reason = "`waitpid` reaps it")]
+pub(crate) fn run_until(command: &mut Command, fatal: usize) -> usize {
+    // SAFETY: these calls take numbers, or write to the variables that they are given.
+    unsafe {
+        command.pre_exec(|| match libc::ptrace(libc::PTRACE_TRACEME, 0, 0_usize, 0_usize) {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        });
+        let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        let child = child.expect("this host does not let a test trace its own child").id() as i32;
+        let (mut count, mut status) = (0, 0);
+        libc::waitpid(child, &mut status, 0);
+        let options =
+            libc::PTRACE_O_TRACECLONE | libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_EXITKILL;
+        libc::ptrace(libc::PTRACE_SETOPTIONS, child, 0_usize, options as usize);
+        libc::ptrace(libc::PTRACE_SYSCALL, child, 0_usize, 0_usize);
+        loop {
+            // Other tests' children are those of other threads.
+            let thread = libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD);
+            assert_ne!(thread, -1);
+            if !libc::WIFSTOPPED(status) {
+                if thread == child {
+                    assert!(count >= fatal || status == 0, "it failed by itself: {command:?}");
+                    return count;
+                }
+                continue;
+            }
+            let mut registers: libc::user_regs_struct = std::mem::zeroed();
+            libc::ptrace(libc::PTRACE_GETREGS, thread, 0_usize, &raw mut registers);
+            // On the way in, the result is still ENOSYS.
+            let begins = libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80
+                && registers.rax as i64 == -i64::from(libc::ENOSYS);
+            count += usize::from(begins && CHANGES.contains(&(registers.orig_rax as i64)));
+            if count >= fatal {
+                libc::kill(child, libc::SIGKILL);
+            }
+            libc::ptrace(libc::PTRACE_SYSCALL, thread, 0_usize, 0_usize);
+        }
+    }
+}
