@@ -3,8 +3,6 @@
 //! `NIXPKGS_LIB` names a checkout of nix-community/nixpkgs.lib, which two workloads need. An
 //! argument selects the rows whose names contain it.
 
-#[path = "eval/measure.rs"]
-mod measure;
 #[path = "eval/source.rs"]
 mod source;
 #[expect(dead_code, reason = "each benchmark uses a part of it")]
@@ -13,8 +11,7 @@ mod support;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::measure::{Figures, Run};
-use crate::support::{Peer, folder, judge, store};
+use crate::support::{Figures, Peer, Run, folder, judge, store};
 
 const TIME_TARGET: f64 = 0.7;
 const MEMORY_TARGET: f64 = 1.25;

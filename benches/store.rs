@@ -58,7 +58,11 @@ impl Bench {
         let settings = "build-users-group =\nsubstituters =\nbuild-hook =\nsandbox = true\n\
                         sandbox-paths =\nexperimental-features = ca-derivations";
         let mut command = self.nix.command(&format!("usr/bin/{program}"));
-        command.arg("--store").arg(root).env("NIX_CONFIG", settings).env("NIX_CONF_DIR", &self.work);
+        command
+            .arg("--store")
+            .arg(root)
+            .env("NIX_CONFIG", settings)
+            .env("NIX_CONF_DIR", &self.work);
         command.env("NIX_STATE_DIR", self.work.join("state")).env("HOME", &self.work);
         command
     }

@@ -2,6 +2,7 @@
 
 #[path = "support/baseline.rs"]
 mod baseline;
+#[expect(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::process::Command;

@@ -22,7 +22,8 @@ pub(crate) fn large_tree(bench: &Bench) {
         _ => 6_500,
     };
     write_tree(&tree, 13_000, size);
-    let (ours, theirs, path) = (bench.work.join("store"), bench.work.join("nix"), tree.to_str().unwrap());
+    let (ours, theirs, path) =
+        (bench.work.join("store"), bench.work.join("nix"), tree.to_str().unwrap());
     let add = || {
         let mut nix = bench.theirs(&theirs, "nix-store");
         nix.args(["--option", "fsync-store-paths", "true", "--add", path]);
@@ -44,22 +45,30 @@ pub(crate) fn large_tree(bench: &Bench) {
     let [again, nix] = add().map(|time| time.as_secs_f64());
     let grown = [0, 1].map(|side| (disk_usage([&ours, &theirs][side]) - before[side]) / MB);
     println!("the same with one file of {:.1} MB changed", size(0) as f64 / MB);
-    println!("  store {again:.3} s, {:.1} MB more\n  Nix   {nix:.3} s, {:.1} MB more", grown[0], grown[1]);
+    println!(
+        "  store {again:.3} s, {:.1} MB more\n  Nix   {nix:.3} s, {:.1} MB more",
+        grown[0], grown[1]
+    );
 }
 
 pub(crate) fn large_file(bench: &Bench) {
     for megabytes in [50, 2000] {
-        let [file, archive, first, second] = ["file", "archive", "first", "second"].map(|name| bench.work.join(name));
+        let [file, archive, first, second] =
+            ["file", "archive", "first", "second"].map(|name| bench.work.join(name));
         write_random(&file, 0, megabytes * MB as usize);
         let run = |root: &Path, args: &[&str]| {
             bench.settle();
             Run::of(&mut bench.ours(root, args), &bench.work)
         };
         let added = run(&first, &["add", file.to_str().unwrap()]);
-        let exported = run(&first, &["export", added.output.trim_end(), "-o", archive.to_str().unwrap()]);
-        let (imported, verified) = (run(&second, &["import", archive.to_str().unwrap()]), run(&second, &["verify"]));
+        let exported =
+            run(&first, &["export", added.output.trim_end(), "-o", archive.to_str().unwrap()]);
+        let (imported, verified) =
+            (run(&second, &["import", archive.to_str().unwrap()]), run(&second, &["verify"]));
         println!("one file of {megabytes} MB");
-        for (name, run) in [("add", added), ("export", exported), ("import", imported), ("verify", verified)] {
+        for (name, run) in
+            [("add", added), ("export", exported), ("import", imported), ("verify", verified)]
+        {
             println!("  {name:6} {}", Figures::of(&[run]));
         }
         [first, second].iter().for_each(|root| files::remove(root).unwrap());
@@ -71,7 +80,9 @@ pub(crate) fn unchanged_source(bench: &Bench) {
     write_tree(&tree, 50_000, |_| 8_000);
     fs::write(&expression, r#"{ lib }: "${lib.cleanSource ./source}""#).unwrap();
     std::thread::sleep(Duration::from_millis(50));
-    let run = || time(&mut bench.ours(&bench.work.join("store"), &["eval", expression.to_str().unwrap()]));
+    let run = || {
+        time(&mut bench.ours(&bench.work.join("store"), &["eval", expression.to_str().unwrap()]))
+    };
     let nix = || {
         let mut nix = bench.theirs(&bench.work.join("nix"), "nix-instantiate");
         let expression = r#""${builtins.filterSource (_: _: true) ./source}""#;

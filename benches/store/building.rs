@@ -13,7 +13,10 @@ pub(crate) fn trivial_builds(bench: &Bench) {
     let arguments = graph(300, "false");
     for (kind, floating) in KINDS {
         let [ours, theirs] = in_turn(3, || {
-            let arguments = [&arguments[..], &words(&["--arg", "floating", floating, "--argstr", "salt", &salt()])];
+            let arguments = [
+                &arguments[..],
+                &words(&["--arg", "floating", floating, "--argstr", "salt", &salt()]),
+            ];
             both(bench, &bench.work.join("nix"), &arguments.concat())
         });
         println!("300 trivial builds, {kind}\n  store {ours}\n  Nix   {theirs}");
@@ -38,7 +41,10 @@ pub(crate) fn one_command(bench: &Bench) {
     let run = || {
         let expression = format!(r#"pkgs.runCommand "one" {{ }} "echo {} > $out""#, salt());
         let mut bare = Command::new("bash");
-        [time(&mut store(&["build", "--no-link", "-E", &expression])), time(bare.args(["-c", "echo > out"]).current_dir(&bench.work))]
+        [
+            time(&mut store(&["build", "--no-link", "-E", &expression])),
+            time(bare.args(["-c", "echo > out"]).current_dir(&bench.work)),
+        ]
     };
     run();
     let [whole, bare] = in_turn(31, run);
@@ -51,16 +57,20 @@ fn graph(size: usize, linked: &str) -> Vec<String> {
     let tools = folder().join("tools");
     std::fs::create_dir_all(&tools).unwrap();
     if !tools.join("busybox").exists() {
-        std::fs::copy(Peer::new("busybox-static").0.join("usr/bin/busybox"), tools.join("busybox")).unwrap();
+        std::fs::copy(Peer::new("busybox-static").0.join("usr/bin/busybox"), tools.join("busybox"))
+            .unwrap();
     }
     build(r#"debian.root "base" """#);
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/store/graph.nix");
     let (file, tools, size) = (file.to_str().unwrap(), tools.to_str().unwrap(), &size.to_string());
-    words(&[file, "-j2", "--argstr", "tools", tools, "--arg", "size", size, "--arg", "linked", linked])
+    words(&[
+        file, "-j2", "--argstr", "tools", tools, "--arg", "size", size, "--arg", "linked", linked,
+    ])
 }
 
 fn both(bench: &Bench, nix_root: &Path, arguments: &[String]) -> [Duration; 2] {
-    let (mut ours, mut theirs) = (store(&["build", "--no-link"]), bench.theirs(nix_root, "nix-build"));
+    let (mut ours, mut theirs) =
+        (store(&["build", "--no-link"]), bench.theirs(nix_root, "nix-build"));
     theirs.arg("--no-out-link");
     [&mut ours, &mut theirs].map(|command| {
         bench.settle();

@@ -1,8 +1,13 @@
 //! What the benchmarks share: a store under `target/`, Debian's programs as peers, and figures.
 
+mod measure;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+
+#[allow(unused_imports, reason = "not every benchmark measures memory")]
+pub(crate) use self::measure::{Figures, Run};
 
 /// The folder that benchmarks work in. Its store and lock are kept from run to run.
 pub(crate) fn folder() -> PathBuf {

@@ -12,7 +12,7 @@ use store_core::{
 };
 use store_sandbox::{Mount, Root, Sandbox};
 
-use crate::{Job, log, materialise};
+use crate::{Job, log, materialise, users};
 
 const BUILD_FOLDER: &str = "/build";
 const USER: (u32, u32) = (1000, 100);
@@ -46,7 +46,9 @@ impl Workshop {
             environment.extend(value.map(|value| (name.into(), value)));
         }
         let inputs = closure.iter().map(|input| (input.clone(), job.store.real_path(input)));
-        let (passwd, outputs) = (passwd(&root)?, job.folder.path().into());
+        let builder = format!("nixbld:x:{}:{}:Builder:{BUILD_FOLDER}:/bin/sh\n", USER.0, USER.1);
+        let (passwd, outputs) =
+            ([users(&root)?, builder.into()].concat(), job.folder.path().into());
         Ok(Self { root, passwd, work, outputs, inputs: inputs.collect(), environment, has_network })
     }
 
@@ -134,14 +136,6 @@ fn plain_attributes(job: &Job<'_>, work: &Path) -> Result<BTreeMap<BString, BStr
         }
     }
     Ok(environment)
-}
-
-/// The root's users, and the one that builds.
-fn passwd(root: &Path) -> Result<Vec<u8>> {
-    let file = root.join("etc/passwd");
-    let mut text = fs::read(&file).at("read", &file)?;
-    text.extend(format!("nixbld:x:{}:{}:Builder:{BUILD_FOLDER}:/bin/sh\n", USER.0, USER.1).bytes());
-    Ok(text)
 }
 
 fn os(bytes: &[u8]) -> &OsStr {

@@ -4,15 +4,15 @@
 //! the lock, and from then on no apt is needed.
 
 mod apt;
-mod archive;
-mod control;
+pub(crate) mod archive;
+pub(crate) mod control;
 mod download;
 mod index;
 mod install;
 mod local;
-mod lock;
-mod mirrors;
-mod package;
+pub(crate) mod lock;
+pub(crate) mod mirrors;
+pub(crate) mod package;
 mod recipes;
 mod wanted;
 

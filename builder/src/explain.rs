@@ -108,7 +108,7 @@ fn changes(store: &Store, old: &Derivation, new: &Derivation) -> Vec<String> {
             _ => format!("the attribute {name} changed"),
         });
     }
-    let words = |it: &Derivation| [&[it.builder.clone()], &it.args[..]].concat();
+    let words = |it: &Derivation| [std::slice::from_ref(&it.builder), &it.args].concat();
     let (before, after) = (words(old), words(new));
     if before.len() != after.len() || !before.iter().zip(&after).all(|(a, b)| is_same(a, b)) {
         changes.push("its builder or that one's arguments changed".into());

@@ -1,11 +1,11 @@
 //! Brings files, archives and Git trees into the store while an expression is evaluated, under the
 //! paths that Nix gives them.
 
-mod archive;
+pub(crate) mod archive;
 mod builtin;
 mod git;
 pub(crate) mod layout;
-mod nar;
+pub(crate) mod nar;
 mod notes;
 mod url;
 

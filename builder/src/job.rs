@@ -99,7 +99,12 @@ impl Job<'_> {
     /// The inputs that `__runtimeInputs` lists. They follow the outputs wherever those run, even
     /// an output that is one file with no room to mention them.
     pub(crate) fn runtime_inputs(&self) -> BTreeSet<StorePath> {
-        let listed = self.derivation.variable("__runtimeInputs").unwrap_or_default();
+        const NAME: &str = "__runtimeInputs";
+        let json =
+            self.derivation.variable("__json").map(serde_json::from_slice::<serde_json::Value>);
+        let structured = json.and_then(|json| Some(json.ok()?.get(NAME)?.to_string()));
+        let listed = structured.as_deref().map(str::as_bytes).or(self.derivation.variable(NAME));
+        let listed = listed.unwrap_or_default();
         let inputs = self.derivation.input_sources.iter();
         inputs.filter(|input| listed.contains_str(input.to_basename())).cloned().collect()
     }

@@ -11,6 +11,8 @@ mod compression;
 mod debian;
 mod explain;
 mod fetch;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod http;
 mod job;
 mod log;
@@ -30,7 +32,7 @@ pub use debian::{Debian, DebianSettings, LOCK_FILE};
 pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository};
 pub use job::{Builtin, Job, Verdict};
 pub use log::tail;
-pub use materialise::materialise;
+pub use materialise::{materialise, users};
 pub use options::{Limits, Options};
 pub use progress::{Activity, Progress, Task};
 pub use remains::Remains;

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use store_core::{Attributes, Context, Kind, Layer, Result, Root, Store, StorePath, files};
+use store_core::{Attributes, Context, Error, Kind, Layer, Result, Root, Store, StorePath, files};
 
 /// The folder that holds the root at `path`. It is cached, and is not to be changed.
 pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
@@ -31,6 +31,16 @@ pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
         fs::rename(&top, &folder).at("create", &folder)?;
     }
     Ok(folder)
+}
+
+/// The text of `/etc/passwd` in a root that is laid out at `folder`.
+pub fn users(folder: &Path) -> Result<Vec<u8>> {
+    let file = folder.canonicalize().at("read", folder)?.join("etc/passwd");
+    // A package can put a link on the way, and that would lead to the host's files.
+    if !file.canonicalize().is_ok_and(|real| real == file) {
+        return Err(Error::work("a package has removed /etc/passwd, or made a link of it"));
+    }
+    fs::read(&file).at("read", &file)
 }
 
 /// Copies `root` to `top`. Files that are the same in `below`, which is laid out already, are

@@ -120,8 +120,8 @@ fn perform(step: &Step) -> Result<()> {
             let most = Some(allowed.map_or(*most, |allowed| allowed.min(*most)));
             rustix::process::setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })
         }
-        // SAFETY: descriptor 0 has been put in place, and stays open.
         Step::ControlTerminal => {
+            // SAFETY: descriptor 0 has been put in place, and stays open.
             rustix::process::ioctl_tiocsctty(unsafe { BorrowedFd::borrow_raw(0) })
         }
         Step::LeaveHost => {
@@ -132,7 +132,9 @@ fn perform(step: &Step) -> Result<()> {
             rustix::mount::mount(c"tmpfs", c"/tmp", c"tmpfs", MountFlags::NODEV, None)?;
             chdir(c"/tmp")?;
             rustix::fs::mkdir(&HOST[1..], folder_mode)?;
-            pivot_root(c".", &HOST[1..])
+            pivot_root(c".", &HOST[1..])?;
+            // A link in the sandbox's root could lead a later step there, to create a mount point.
+            restrict(HOST, libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE)
         }
         Step::Folder(path) => unless_there(rustix::fs::mkdir(path, folder_mode)),
         Step::MountPoint(path) => {
@@ -141,7 +143,10 @@ fn perform(step: &Step) -> Result<()> {
         Step::Link { path, target } => rustix::fs::symlink(target, path),
         Step::Bind { from, to, attributes } => {
             rustix::mount::mount_bind_recursive(from, to)?;
-            restrict(to, *attributes, libc::AT_RECURSIVE)
+            restrict(to, *attributes, libc::AT_RECURSIVE)?;
+            // The copy is read-only like all of the host. What the host has made so stays so.
+            let writes = attributes & libc::MOUNT_ATTR_RDONLY == 0;
+            if writes { set_attributes(to, 0, libc::MOUNT_ATTR_RDONLY, 0) } else { Ok(()) }
         }
         Step::Mount { kind, to, options } => {
             let devices = if *kind == c"devpts" { MountFlags::empty() } else { MountFlags::NODEV };
@@ -170,10 +175,13 @@ fn perform(step: &Step) -> Result<()> {
     }
 }
 
-/// Unlike a remount, this leaves alone the flags that the host has locked.
 fn restrict(path: &CStr, attributes: u64, flags: c_int) -> Result<()> {
-    let change =
-        libc::mount_attr { attr_set: attributes, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    set_attributes(path, attributes, 0, flags)
+}
+
+/// Unlike a remount, this leaves alone the flags that the host has locked.
+fn set_attributes(path: &CStr, set: u64, clear: u64, flags: c_int) -> Result<()> {
+    let change = libc::mount_attr { attr_set: set, attr_clr: clear, propagation: 0, userns_fd: 0 };
     let (call, size) = (libc::SYS_mount_setattr, mem::size_of_val(&change));
     // SAFETY: the path and the structure outlive the call, which only reads them.
     checked(unsafe { libc::syscall(call, libc::AT_FDCWD, path.as_ptr(), flags, &change, size) }

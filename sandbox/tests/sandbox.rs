@@ -104,3 +104,17 @@ fn the_kernel_stops_a_fork_bomb_that_nobody_watches() {
     sandbox.limit(Limits { processes: Some(20), ..Limits::default() });
     assert_eq!(output(sandbox), "1");
 }
+
+#[test]
+fn a_link_in_the_root_makes_no_mount_point_on_the_host() {
+    let (root, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    std::os::unix::fs::symlink(
+        format!("/host{}", outside.path().display()),
+        root.path().join("etc"),
+    )
+    .unwrap();
+    let mut sandbox = Sandbox::new(Root::ReadOnly(root.path().into()), "/nothing");
+    sandbox.mount("/etc/passwd", Mount::Text(Vec::new()));
+    assert!(matches!(sandbox.spawn().err(), Some(Error::Setup { .. })));
+    assert_eq!(std::fs::read_dir(outside.path()).unwrap().count(), 0);
+}

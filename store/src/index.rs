@@ -53,6 +53,9 @@ impl Index {
     /// No row of these is left afterwards, even on a full disk or after a power cut: it would be
     /// taken for that of the next object at its path.
     pub(crate) fn remove(&self, paths: &[StorePath]) {
+        if paths.is_empty() || !self.root.join(FILES[0]).exists() {
+            return;
+        }
         let removed = self.with(|db| {
             db.pragma_update(None, "synchronous", "FULL")?;
             let change = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -65,6 +68,13 @@ impl Index {
         });
         if removed.is_none() {
             self.discard();
+        }
+    }
+
+    /// Folds the log into the file, so that the next command has none to read.
+    pub(crate) fn close(&self) {
+        if let Ok(mut state) = self.state.try_lock() {
+            *state = State::Useless;
         }
     }
 

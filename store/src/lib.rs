@@ -8,6 +8,8 @@ mod derivation;
 mod difference;
 mod error;
 pub mod files;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod gc;
 mod index;
 mod ingest;

@@ -154,8 +154,28 @@ impl Layer {
     fn read(store: &Store, path: &StorePath) -> Result<Self> {
         let table = fs::read(store.real_path(path).join("table")).ok();
         table
-            .and_then(|table| postcard::from_bytes(table.strip_prefix(MAGIC)?).ok())
+            .and_then(|table| Self::decode(&table))
             .ok_or_else(|| Error::input(format!("{path} is not a root file system")))
+    }
+
+    pub(crate) fn decode(table: &[u8]) -> Option<Self> {
+        postcard::from_bytes(table.strip_prefix(MAGIC)?).ok()
+    }
+
+    /// The root that this table would give over a tree with a file `a` and a folder `b`.
+    #[cfg(feature = "fuzzing")]
+    pub(crate) fn alone(&self) -> Result<Root> {
+        let file = Kind::File { size: 0, executable: false, digest: crate::Digest::default() };
+        let object = Tree::build(Kind::DIRECTORY, |folder| {
+            Ok(match folder.to_str() {
+                Some("") => vec![("tree".into(), Kind::DIRECTORY)],
+                Some("tree") => vec![("a".into(), file.clone()), ("b".into(), Kind::DIRECTORY)],
+                _ => Vec::new(),
+            })
+        })?;
+        let mut listing = Listing::new();
+        self.apply(&object, &mut listing);
+        Root::from_listing(listing)
     }
 
     fn apply(&self, object: &Tree, listing: &mut Listing) {

@@ -36,8 +36,12 @@ impl Source {
         let (size, digest) = (bytes.len() as u64, blake3::hash(bytes).into());
         let file = Kind::File { size, executable: false, digest };
         let tree = Tree::build(file, |_| Ok(Vec::new())).expect("a file is within every limit");
-        let write =
-            |sink: &mut dyn FnMut(&[u8])| nar::write(&tree, sink, |_, sink| Ok(sink(bytes)));
+        let write = |sink: &mut dyn FnMut(&[u8])| {
+            nar::write(&tree, sink, |_, sink| {
+                sink(bytes);
+                Ok(())
+            })
+        };
         let (nar_hash, nar_size) = hasher::sha256(size, write).expect("nothing is read");
         Self { location, tree, nar_hash, nar_size }
     }

@@ -112,6 +112,7 @@ impl Store {
     /// registered, and removes its scratch folders.
     pub fn close(&self) {
         self.queue.close();
+        self.index.close();
         self.area.iter().for_each(Area::remove);
     }
 

@@ -175,7 +175,7 @@ fn collecting_is_safe_beside_a_running_guest() {
              machine.succeed("cat ${./data}; perl -e 'use POSIX'; find /usr/share/doc -type f | xargs cat")
            ''; }"#,
     );
-    let needs = r#"let test = pkgs.runTest ./default.nix; in [ test.qemu test.bootImage test.python
+    let needs = r#"let test = pkgs.runTest ./default.nix; in [ test.qemu test.bootImage test.bootImage.kernel test.python
                      ((import <store/pkgs/debian.nix>).root "base" "") ]"#;
     let paths = project.store(&["build", "--no-link", "-E", needs]).succeeds().stdout;
     let mut export = project.command(&["export", "-o", "-"]);

@@ -5,7 +5,7 @@ use std::fs;
 use crate::support::{Project, Run, Terminal, nonce};
 
 fn failing(script: &str) -> String {
-    format!("pkgs.runCommand \"greedy\" {{ n = \"{}\"; }} ''{script}''", nonce())
+    format!("pkgs.runCommand \"greedy\" {{ n = \"{}\"; }} ''{script} ''", nonce())
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn builds_do_not_see_each_other_and_leave_no_process() {
         r#"map (name: pkgs.runCommand name {{ }} ''
              setsid sleep 1{mark} >/dev/null 2>&1 &
              touch /tmp/$name /dev/shm/$name $name $out; sleep 1
-             (ls /tmp /dev/shm /build /nix/store | grep -c 'side-'; cat /proc/[0-9]*/cmdline | grep -ao 'sleep.1{mark}' | wc -l) > $out
+             (ls /tmp /dev/shm /build /nix/store | grep -c 'side-'; cat /proc/[0-9]*/cmdline | grep -ao 'sleep.[1]{mark}' | wc -l) > $out
            '') [ "side-a" "side-b" ]"#
     );
     project.store(&["build", "-j2", "-E", &expression]).succeeds();
@@ -115,7 +115,7 @@ fn debug_opens_a_shell_where_the_build_failed() {
 #[test]
 fn logs_stream_on_request_and_are_kept() {
     let project = Project::with_packages();
-    let expression = failing(r"printf 'one\ntwo \033[2J\377'; touch $out");
+    let expression = failing(r"printf 'one\ntwo \033[2J\377'; echo $n > $out");
     let run = project.store(&["build", "-L", "-E", &expression]).succeeds();
     assert_eq!(run.stderr, "building greedy\ngreedy> one\ngreedy> two \u{fffd}[2J\u{fffd}\n");
     for subject in ["result", &expression] {

@@ -32,7 +32,7 @@ fn explain_names_what_changed() {
     project.write("src/a", "two\n").write("src/c", "");
     assert_eq!(
         explain(&[]),
-        "building count\n  because the input src changed: a changed, c was added\n"
+        "building count\n  because the input source changed: a changed, c was added\n"
     );
     assert_eq!(project.store(&["log"]).succeeds().stdout, "shown\n");
     let flag = "building count\n  because the attribute flag changed from \"x\" to \"y\"\n";

@@ -1,13 +1,10 @@
 //! `store repl`, from a pipe and on a terminal.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::os::unix::process::CommandExt;
+use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
-use std::sync::{Arc, Mutex};
 
-use crate::support::{Project, Run, eventually, nonce};
+use crate::support::{Project, Run, Terminal, nonce};
 
 fn repl(project: &Project, args: &[&str], input: &str) -> Run {
     let input = File::open(project.write("input", input).path("input")).unwrap();
@@ -63,69 +60,23 @@ fn a_derivation_is_built() {
     assert!(input.contains(project.read(path).trim_end()) && run.work().contains(&"building d"));
 }
 
-/// The user's end, and the program's.
-fn pseudo_terminal() -> (File, File) {
-    let user = File::options().read(true).write(true).open("/dev/ptmx").unwrap();
-    let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
-    // SAFETY: neither call takes a pointer, and the second returns a descriptor that nothing owns.
-    unsafe {
-        assert_eq!(libc::unlockpt(user.as_raw_fd()), 0);
-        let program = libc::ioctl(user.as_raw_fd(), libc::TIOCGPTPEER, flags);
-        assert!(program >= 0, "{}", std::io::Error::last_os_error());
-        (user, File::from_raw_fd(program))
-    }
-}
-
-/// An evaluation that shows this text is answered with Ctrl-C.
-const BUSY: &str = "trace: busy";
-
 /// Types each text once the prompt is there, waits for its answer, and ends with Ctrl-D.
 fn on_terminal(project: &Project, dialogue: &[(&str, &str)]) {
-    let (mut keyboard, terminal) = pseudo_terminal();
-    let end = || terminal.try_clone().unwrap();
-    let mut command = project.command(&["repl"]);
-    command.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end());
-    // SAFETY: both are plain system calls. With them, Ctrl-C on the terminal becomes a signal.
-    unsafe {
-        command.pre_exec(|| {
-            libc::setsid();
-            libc::ioctl(0, libc::TIOCSCTTY, 0);
-            Ok(())
-        })
-    };
-    let mut child = command.spawn().unwrap();
-    drop((command, terminal));
-    let screen = Arc::new(Mutex::new(String::new()));
-    let (mut output, shown) = (keyboard.try_clone().unwrap(), screen.clone());
-    std::thread::spawn(move || {
-        let mut bytes = [0; 4096];
-        while let Ok(length @ 1..) = output.read(&mut bytes) {
-            let mut shown = shown.lock().unwrap();
-            *shown += &String::from_utf8_lossy(&bytes[..length]);
-            if shown.contains(BUSY) {
-                *shown = shown.replace(BUSY, "");
-                output.write_all(b"\x03").unwrap();
-            }
-        }
-    });
     // The editor turns bracketed paste on when it starts to read a line.
-    let answered = |answer: &str| {
-        eventually(&format!("{answer:?} is shown, and then a prompt"), || {
-            let mut screen = screen.lock().unwrap();
-            let done = screen.split_once(answer).is_some_and(|(_, rest)| rest.contains("[?2004h"));
-            if done {
-                screen.clear();
-            }
-            done
-        });
-    };
-    answered("");
+    const PROMPT: &str = "[?2004h";
+    let mut terminal = Terminal::run(project.command(&["repl"]));
+    terminal.expect(PROMPT);
     for (keys, answer) in dialogue {
-        keyboard.write_all(keys.as_bytes()).unwrap();
-        answered(answer);
+        terminal.send(keys);
+        if answer.contains("interrupted") {
+            terminal.expect("trace: busy");
+            terminal.send("\x03");
+        }
+        terminal.expect(answer);
+        terminal.expect(PROMPT);
     }
-    keyboard.write_all(b"\x04").unwrap();
-    assert!(child.wait().unwrap().success());
+    terminal.send("\x04");
+    assert_eq!(terminal.status(), Some(0));
 }
 
 #[test]

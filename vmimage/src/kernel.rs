@@ -74,6 +74,12 @@ fn payload(image: &[u8]) -> Option<&[u8]> {
     image.get(protected_mode + number(0x248)?..)?.get(..number(0x24c)?)
 }
 
+/// For `fuzz/`: says whether this is a kernel that can be unpacked.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_kernel(image: &[u8]) -> bool {
+    payload(image).is_some_and(|payload| decompress(payload).is_ok())
+}
+
 /// Stops at the end of the first stream: the kernel's build appends the size to it.
 fn decompress(bytes: &[u8]) -> io::Result<Vec<u8>> {
     let mut reader: Box<dyn Read> = match bytes {

@@ -5,4 +5,6 @@ mod kernel;
 mod manifest;
 
 pub use boot::BootImage;
+#[cfg(feature = "fuzzing")]
+pub use kernel::fuzz_kernel;
 pub use manifest::{Hardware, Manifest, mentioned};

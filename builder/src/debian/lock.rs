@@ -131,7 +131,7 @@ impl Lock {
         self.sets.iter().find(is_it).map(|set| &set.installs)
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Header {
             version: u32,

@@ -113,7 +113,7 @@ fn from_setting(url: &str) -> Result<Mirror> {
 }
 
 /// `sources` has a line of URL, suite and component for each source.
-fn from_sources(sources: &str) -> Vec<Mirror> {
+pub(crate) fn from_sources(sources: &str) -> Vec<Mirror> {
     let mut mirrors: Vec<Mirror> = Vec::new();
     for line in sources.lines() {
         let [url, suite, "main"] = line.split(' ').collect::<Vec<_>>()[..] else { continue };

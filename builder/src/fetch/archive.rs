@@ -13,7 +13,7 @@ use super::layout::{Layout, damaged, expansion_limit, too_large};
 use crate::compression::{decompress, suffix_of};
 
 /// Unpacks into the new folder `target`. Returns that, or the one folder which is all that it holds.
-pub(super) fn unpack(archive: &Path, target: &Path) -> Result<PathBuf> {
+pub(crate) fn unpack(archive: &Path, target: &Path) -> Result<PathBuf> {
     let limit = expansion_limit(archive.metadata().at("read", archive)?.len());
     let mut layout = Layout::new(target, limit);
     layout.folder(Path::new(""))?;

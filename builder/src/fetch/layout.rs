@@ -17,7 +17,7 @@ const ENTRY_COST: u64 = 4096;
 /// Linux's `PATH_MAX`.
 const LONGEST_LINK: u64 = 4096;
 
-pub(super) struct Layout {
+pub(crate) struct Layout {
     top: PathBuf,
     /// From the top, which is the empty path.
     folders: HashSet<PathBuf>,
@@ -33,7 +33,7 @@ pub(crate) fn expansion_limit(size: u64) -> u64 {
 
 impl Layout {
     /// Nothing may be at `top` yet.
-    pub(super) fn new(top: &Path, limit: u64) -> Self {
+    pub(crate) fn new(top: &Path, limit: u64) -> Self {
         Self { top: top.to_owned(), folders: HashSet::new(), limit, used: 0 }
     }
 

@@ -12,7 +12,7 @@ use super::layout::{Layout, damaged};
 /// No name or target of a link is longer.
 const LONGEST_WORD: u64 = 4096;
 
-pub(super) fn unpack(stream: impl Read, layout: &mut Layout) -> Result<()> {
+pub(crate) fn unpack(stream: impl Read, layout: &mut Layout) -> Result<()> {
     let mut reader = Reader(stream);
     reader.expect(&["nix-archive-1"]).map_err(|_| Error::work("it is not a Nix archive (NAR)"))?;
     reader.node(Path::new(""), layout)

@@ -113,12 +113,7 @@ fn package(evaluation: &Evaluation, text: &OsStr) -> Result<Value> {
 
 /// The root's users, and the one that runs the command.
 fn users(root: &Path) -> Result<Vec<u8>> {
-    let file = root.join("etc/passwd");
-    // A package can put a link on the way, and that would lead to the host's files.
-    if file.canonicalize().ok() != root.canonicalize().ok().map(|root| root.join("etc/passwd")) {
-        return Err(Error::work("a package has removed /etc/passwd, or made a link of it").into());
-    }
-    let mut text = fs::read(&file).at("read", &file)?;
+    let mut text = store_builder::users(root)?;
     text.extend(format!("user:x:{}:{}::/tmp:/bin/bash\n", USER.0, USER.1).bytes());
     Ok(text)
 }

@@ -88,9 +88,9 @@ impl Store {
         Ok(bytes)
     }
 
-    /// The root's own folders, and the index.
+    /// The root's own folders, and the index without the file that only a connection has.
     pub(super) fn bytes_of_bookkeeping(&self) -> u64 {
-        let names = FOLDERS.iter().chain(&index::FILES).chain(&["", "format", DERIVED, NOTES]);
+        let names = FOLDERS.iter().chain(&index::FILES[..2]).chain(&["", "format", DERIVED, NOTES]);
         let files = names.flat_map(|name| self.root().join(name).metadata());
         files.map(|file| on_disk(&file)).sum()
     }

@@ -18,7 +18,9 @@
     done"""
 
     def power_on():
-        machine.succeed("mkdir -p /disk; mount /dev/vda /disk")
+        # Not through the overlay. Debian's base has no `mount`, so this is the system call.
+        mount = '@text = qw(/dev/vda /disk ext4); syscall(165, @text, 0, 0) == 0 or die $!'
+        machine.succeed(f"mkdir -p /disk; perl -e '{mount}'")
 
     seeded = random.Random(4)
     power_on()

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::support::Samples;
+use super::Samples;
 
 pub(crate) struct Run {
     pub output: String,

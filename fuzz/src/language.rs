@@ -1,0 +1,108 @@
+//! The evaluator's parsers, on a host that has nothing.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use store_core::{Derivation, FileType, StorePath};
+use store_eval::{
+    Evaluator, GitRequest, GitTree, Host, HostResult, Options, PathFilter, SourceRequest,
+    UrlRequest, with_large_stack,
+};
+
+struct Nothing;
+
+/// The text is the body of a function, so it is compiled and never run.
+pub(crate) fn syntax(bytes: &[u8]) -> bool {
+    with_evaluator(|nix| {
+        let outcome = nix.eval_text(&[b"_: ", bytes].concat(), Path::new("/"), &[]);
+        outcome.inspect_err(|error| assert!(error.location().is_some(), "{error}")).is_ok()
+    })
+}
+
+/// A pattern, and on the next line a text.
+pub(crate) fn regex(bytes: &[u8]) -> bool {
+    let program = br#"with builtins; let parts = split "(${pattern})" text; in
+        deepSeq [ (match pattern text) (split pattern text) ]
+          (concatStringsSep "" (map (x: if isList x then head x else x) parts))"#;
+    let mut lines = bytes.splitn(2, |byte| *byte == b'\n');
+    let [pattern, text] = [lines.next(), lines.next()].map(Option::unwrap_or_default);
+    with_evaluator(|nix| {
+        let scope = [("pattern", nix.string(pattern)), ("text", nix.string(text))];
+        let joined =
+            nix.eval_text(program, Path::new("/"), &scope).and_then(|it| nix.print_raw(it));
+        joined.inspect(|joined| assert_eq!(joined, text)).is_ok()
+    })
+}
+
+/// What builtins and flags read from a string: JSON, TOML, versions, hashes and attribute paths.
+pub(crate) fn strings(bytes: &[u8]) -> bool {
+    let programs = [
+        "toJSON (fromJSON text)",
+        "toXML (fromTOML text)",
+        "toJSON [ (parseDrvName text) (splitVersion text) (compareVersions text \"1.0pre2\") ]",
+        "convertHash { hash = text; toHashFormat = \"nix32\"; }",
+    ];
+    with_evaluator(|nix| {
+        let _ = nix.select(nix.set(&[]), &String::from_utf8_lossy(bytes), &[]);
+        let run = |program: &&&str| {
+            let program = format!("with builtins; {program}");
+            nix.eval_text(program.as_bytes(), Path::new("/"), &[("text", nix.string(bytes))])
+                .is_ok()
+        };
+        programs.iter().filter(run).count() > 1
+    })
+}
+
+fn with_evaluator(work: impl FnOnce(&Evaluator) -> bool + Send) -> bool {
+    with_large_stack(|| work(&Evaluator::new(Rc::new(Nothing), Options::default())))
+}
+
+fn refuse<T>() -> HostResult<T> {
+    Err("there is nothing here".into())
+}
+
+impl Host for Nothing {
+    fn file_type(&self, _: &Path) -> HostResult<Option<FileType>> {
+        refuse()
+    }
+    fn read_file(&self, _: &Path) -> HostResult<Vec<u8>> {
+        refuse()
+    }
+    fn read_dir(&self, _: &Path) -> HostResult<Vec<(OsString, FileType)>> {
+        refuse()
+    }
+    fn read_link(&self, _: &Path) -> HostResult<PathBuf> {
+        refuse()
+    }
+    fn add_path(&self, _: &SourceRequest, _: Option<PathFilter>) -> HostResult<StorePath> {
+        refuse()
+    }
+    fn add_text(&self, _: &str, _: &[u8], _: &BTreeSet<StorePath>) -> HostResult<StorePath> {
+        refuse()
+    }
+    fn add_derivation(&self, _: &StorePath, _: Derivation, _: Vec<u8>) -> HostResult<()> {
+        refuse()
+    }
+    fn read_derivation(&self, _: &StorePath) -> HostResult<Derivation> {
+        refuse()
+    }
+    fn references(&self, _: &StorePath) -> HostResult<Vec<StorePath>> {
+        refuse()
+    }
+    fn ensure_valid(&self, _: &StorePath) -> HostResult<()> {
+        refuse()
+    }
+    fn realise(&self, _: &[(StorePath, String)]) -> HostResult<Vec<StorePath>> {
+        refuse()
+    }
+    fn fetch_url(&self, _: &UrlRequest) -> HostResult<StorePath> {
+        refuse()
+    }
+    fn fetch_git(&self, _: &GitRequest) -> HostResult<GitTree> {
+        refuse()
+    }
+    fn trace(&self, _: &[u8]) {}
+    fn warn(&self, _: &[u8]) {}
+}

@@ -1,0 +1,35 @@
+//! One fuzz target for each parser of ours. `seeds/NAME/` has valid inputs for each, from which both
+//! libFuzzer and the property tests start.
+
+mod language;
+
+use store_agent::{Event, receive, send};
+
+/// It panics if something that must hold does not, and says whether the parser took the input.
+pub type Target = fn(&[u8]) -> bool;
+
+pub const TARGETS: [(&str, Target); 15] = [
+    ("agent", agent),
+    ("apt", store_builder::fuzzing::apt),
+    ("archive", store_builder::fuzzing::archive),
+    ("control", store_builder::fuzzing::control),
+    ("deb", store_builder::fuzzing::deb),
+    ("derivation", store_core::fuzzing::derivation),
+    ("export", store_core::fuzzing::export),
+    ("kernel", store_vmimage::fuzz_kernel),
+    ("language", language::syntax),
+    ("lock", store_builder::fuzzing::lock),
+    ("nar", store_builder::fuzzing::nar),
+    ("record", store_core::fuzzing::record),
+    ("regex", language::regex),
+    ("root-table", store_core::fuzzing::root_table),
+    ("strings", language::strings),
+];
+
+fn agent(mut bytes: &[u8]) -> bool {
+    let Ok(event) = receive::<Event>(&mut bytes) else { return false };
+    let mut frame = Vec::new();
+    send(&mut frame, &event).expect("what was received can be sent");
+    assert_eq!(receive::<Event>(&mut &frame[..]).ok(), Some(event));
+    true
+}
