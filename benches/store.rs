@@ -8,7 +8,6 @@ mod adding;
 mod building;
 #[path = "store/scale.rs"]
 mod scale;
-#[expect(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::path::{Path, PathBuf};
@@ -18,7 +17,9 @@ use store_core::files;
 
 use crate::support::{Peer, folder, store};
 
-const SECTIONS: [(&str, fn(&Bench)); 7] = [
+type Section = fn(&Bench);
+
+const SECTIONS: [(&str, Section); 7] = [
     ("builds", building::trivial_builds),
     ("idle", building::nothing_to_do),
     ("command", building::one_command),

@@ -30,7 +30,6 @@ const CHANGES: [libc::c_long; 22] = [
 ];
 
 /// Returns how many such calls all its threads began. It is less than `fatal` if it ended first.
-#[expect(clippy::zombie_processes, reason = "`waitpid` reaps it")]
 pub(crate) fn run_until(command: &mut Command, fatal: usize) -> usize {
     // SAFETY: these calls take numbers, or write to the variables that they are given.
     unsafe {
