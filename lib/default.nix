@@ -1,2 +1,8 @@
 # `import <store> { }` gives `pkgs`.
-{ }: import ./pkgs
+let
+  plain = import ./pkgs [ ];
+in
+{
+  repositories ? [ ],
+}:
+if repositories == [ ] then plain else import ./pkgs repositories

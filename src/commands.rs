@@ -8,12 +8,14 @@ mod export;
 mod gc;
 mod graph;
 mod import;
+mod init;
 mod lock;
 mod log;
 mod mount;
 mod path_info;
 mod repl;
 mod run;
+mod stubs;
 mod verify;
 mod vm;
 mod why_depends;
@@ -32,8 +34,12 @@ pub(crate) enum Command {
     Eval(eval::Arguments),
     /// Build derivations, link `result`, and print their outputs' paths
     Build(build::Arguments),
-    /// Run a test on virtual machines, and link `result` to its report
+    /// Run tests on virtual machines, and link `result` to their report
     Vm(vm::Arguments),
+    /// Write a first spec, as default.nix
+    Init(init::Arguments),
+    /// Write the types of the script API, for an editor or a type checker
+    Stubs(stubs::Arguments),
     /// Run a command in a sandbox, with some packages and copies of some files
     Run(run::Arguments),
     /// Copy files or folders into the store, and print their paths
@@ -67,7 +73,7 @@ pub(crate) enum Command {
 /// What `build` and `vm` share.
 #[derive(clap::Args)]
 struct Building {
-    /// How many builds to run at once [default: the number of cores]
+    /// How many builds and tests to run at once [default: the number of cores]
     #[arg(short, long, value_name = "N")]
     jobs: Option<NonZero<usize>>,
     /// After a failure, go on with what does not depend on it
@@ -88,7 +94,7 @@ struct Building {
     /// Say why each thing has to be built
     #[arg(long)]
     explain: bool,
-    /// Show what builds print, as they do
+    /// Show all that builds and guests print, as they do
     #[arg(short = 'L', long)]
     print_build_logs: bool,
     #[command(flatten)]
@@ -102,6 +108,8 @@ impl Command {
             Self::Eval(arguments) => eval::run(&arguments, settings),
             Self::Build(arguments) => build::run(&arguments, settings),
             Self::Vm(arguments) => vm::run(&arguments, settings),
+            Self::Init(arguments) => init::run(&arguments),
+            Self::Stubs(arguments) => stubs::run(&arguments, settings),
             Self::Run(arguments) => run::run(&arguments, settings),
             Self::Add(arguments) => add::run(&arguments, settings),
             Self::Log(arguments) => log::run(&arguments, settings),

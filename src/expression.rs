@@ -1,20 +1,20 @@
 //! The `EXPR` of a command line, with its `-A`, `--arg`, `--argstr` and `-I`.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use store_core::{Context, Error};
-use store_eval::{Evaluator, Options, Value};
+use store_eval::{Evaluator, Kind, Options, Value};
 
 use crate::failure::Result;
 use crate::host::Host;
 use crate::library;
 use crate::session::Session;
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone, Default)]
 pub(crate) struct Expression {
     /// A file, a folder with default.nix, or an expression [default: ./default.nix]
     #[arg(value_name = "EXPR", allow_negative_numbers = true)]
@@ -66,6 +66,15 @@ impl Expression {
         Self { text: Some(text.into()), ..Self::default() }
     }
 
+    /// Another, with the same flags.
+    pub(crate) fn with_text(&self, text: &OsStr) -> Self {
+        Self { text: Some(text.into()), ..self.clone() }
+    }
+
+    pub(crate) fn attributes(&self) -> &[String] {
+        &self.attributes
+    }
+
     pub(crate) fn is_given(&self) -> bool {
         self.text.is_some()
     }
@@ -85,7 +94,11 @@ impl Expression {
     }
 
     pub(crate) fn evaluate(&self, session: Session, mode: Mode) -> Result<Evaluation> {
-        let evaluation = self.start(Rc::new(session), mode)?;
+        self.evaluate_in(Rc::new(session), mode)
+    }
+
+    pub(crate) fn evaluate_in(&self, session: Rc<Session>, mode: Mode) -> Result<Evaluation> {
+        let evaluation = self.start(session, mode)?;
         let values = self.values(&evaluation.nix, &self.inputs(&evaluation.nix)?, mode)?;
         Ok(Evaluation { values, ..evaluation })
     }
@@ -207,8 +220,29 @@ impl Inputs<'_> {
         let needed =
             self.ours.iter().filter(|(name, _)| names.contains(&(name.to_string(), false)));
         let arguments: Vec<_> = needed.chain(&self.given).copied().collect();
-        Ok(if always || !arguments.is_empty() { nix.auto_call(value, &arguments)? } else { value })
+        if !always && arguments.is_empty() {
+            return Ok(value);
+        }
+        let result = nix.auto_call(value, &arguments)?;
+        let takes_ours =
+            names.contains(&("pkgs".into(), false)) && self.given.iter().all(|it| it.0 != "pkgs");
+        if !takes_ours || !is_spec(nix, result)? {
+            return Ok(result);
+        }
+        // A spec's own repositories join the `pkgs` that it is called with.
+        let Some(repositories) = nix.attr(result, "repositories")? else { return Ok(result) };
+        let (text, scope) =
+            (b"import ./. { inherit repositories; }", [("repositories", repositories)]);
+        let pkgs = nix.delay_text(text, Path::new(library::FOLDER), &scope);
+        let arguments =
+            arguments.into_iter().map(|(name, it)| (name, if name == "pkgs" { pkgs } else { it }));
+        Ok(nix.auto_call(value, &arguments.collect::<Vec<_>>())?)
     }
+}
+
+pub(crate) fn is_spec(nix: &Evaluator, value: Value) -> Result<bool> {
+    let has = |name| nix.attr(value, name).map(|attribute| attribute.is_some());
+    Ok(nix.kind(value)? == Kind::Set && (has("testScript")? || has("nodes")?))
 }
 
 /// The names and texts of a flag that takes both.

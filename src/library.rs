@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use include_dir::{Dir, DirEntry, include_dir};
-use store_eval::{Error, Evaluator};
+use store_eval::{Error, Evaluator, Kind};
 
 use crate::ignored;
 use crate::session::Session;
@@ -20,6 +20,11 @@ static TOP: DirEntry<'_> = DirEntry::Dir(Dir::new("", FILES.entries()));
 pub(crate) fn entry(path: &Path) -> Option<Option<&'static DirEntry<'static>>> {
     let inside = path.strip_prefix(FOLDER).ok()?;
     Some(if inside == Path::new("") { Some(&TOP) } else { FILES.get_entry(inside) })
+}
+
+/// The spec that `store init` writes.
+pub(crate) fn template() -> &'static [u8] {
+    FILES.get_file("templates/default.nix").expect("the library has it").contents()
 }
 
 pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
@@ -38,6 +43,22 @@ pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
             owner.debian().and_then(|debian| debian.packages()).map_err(host_error)?;
         let found = packages.find(|(name, _)| *name == wanted);
         Ok(found.map_or_else(|| nix.null(), |(_, version)| nix.string(version)))
+    });
+
+    let owner = session.clone();
+    nix.register("__repositoryVersions", 1, move |nix, arguments| {
+        let json = nix.as_str(arguments[0])?;
+        let versions =
+            owner.debian().and_then(|it| it.repository_versions(json)).map_err(host_error)?;
+        let entries: Vec<_> =
+            versions.iter().map(|(name, it)| (name.as_str(), nix.string(it))).collect();
+        Ok(nix.set(&entries))
+    });
+
+    nix.register("__takesOtherArguments", 1, |nix, arguments| {
+        let formals =
+            if nix.kind(arguments[0])? == Kind::Set { None } else { nix.formals(arguments[0])? };
+        Ok(nix.bool(formals.is_none_or(|formals| formals.ellipsis)))
     });
 
     nix.register("__harness", 1, |nix, _| Ok(nix.string(env!("STORE_HARNESS"))));

@@ -10,6 +10,7 @@ mod library;
 mod limits;
 mod outlook;
 mod realise;
+mod script;
 mod session;
 mod settings;
 mod subject;

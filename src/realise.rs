@@ -1,16 +1,15 @@
 //! From values to derivations, and from a failed derivation back to where it is written.
 
-use std::fs;
 use std::path::Path;
 
 use store_builder::{Activity, Options, Report};
-use store_core::{Error, Store, StorePath};
-use store_eval::{Evaluator, Kind, Location, Value};
+use store_core::{Error, StorePath};
+use store_eval::{Evaluator, Kind, Value};
 
-use crate::expression::Evaluation;
+use crate::expression::{Evaluation, is_spec};
 use crate::failure::{Failure, Result};
 use crate::session::Session;
-use crate::{library, ui};
+use crate::{library, script, ui};
 
 impl Evaluation {
     /// The derivations in a value, found as `nix-build` finds them.
@@ -46,7 +45,7 @@ impl Evaluation {
         let mut targets = Vec::new();
         for &value in &self.values {
             match self.is_spec(value)? {
-                true => targets.push(self.test(value)?),
+                true => targets.push(self.derivation(self.test(value)?)?),
                 false => targets.extend(self.derivations(value)?),
             }
         }
@@ -55,19 +54,17 @@ impl Evaluation {
     }
 
     pub(crate) fn is_spec(&self, value: Value) -> Result<bool> {
-        let has = |name| self.nix.attr(value, name).map(|attribute| attribute.is_some());
-        Ok(self.nix.kind(value)? == Kind::Set && (has("testScript")? || has("nodes")?))
+        is_spec(&self.nix, value)
     }
 
     /// The derivation of a spec, which may be the result of `pkgs.runTest` already.
-    pub(crate) fn test(&self, spec: Value) -> Result<StorePath> {
+    pub(crate) fn test(&self, spec: Value) -> Result<Value> {
         if self.nix.is_derivation(spec)? {
-            return self.derivation(spec);
+            return Ok(spec);
         }
         let library = self.nix.eval_file(Path::new(library::FOLDER))?;
         let pkgs = self.nix.call(library, &[self.nix.set(&[])])?;
-        let run_test = self.nix.required_attr(pkgs, "runTest")?;
-        self.derivation(self.nix.call(run_test, &[spec])?)
+        Ok(self.nix.call(self.nix.required_attr(pkgs, "runTest")?, &[spec])?)
     }
 
     pub(crate) fn realise(&self, targets: &[StorePath]) -> Result<Report> {
@@ -76,22 +73,25 @@ impl Evaluation {
         Ok(session.builder()?.realise(targets, session.options))
     }
 
-    /// Fails if anything in `report` did. `script` is where the spec has its `testScript`.
-    pub(crate) fn check(&self, report: &Report, script: Option<&Location>) -> Result {
-        let store = self.host.session.store()?;
-        let errors = report.failures.iter().map(|failure| {
-            let is_test = failure.task.as_ref().is_some_and(|task| task.activity == Activity::Test);
-            let place = match is_test {
-                true => script_line(store, failure, script),
-                false => self.written_at(&failure.derivation),
-            };
-            place.into_iter().fold(explain(failure), Error::during)
-        });
+    /// Fails if anything in `report` did.
+    pub(crate) fn check(&self, report: &Report) -> Result {
+        let errors = report.failures.iter().map(|failure| self.error(failure));
         let errors: Vec<_> = errors.collect();
         if errors.is_empty() { Ok(()) } else { Err(Failure(errors)) }
     }
 
-    fn derivation(&self, value: Value) -> Result<StorePath> {
+    /// With where the derivation is written, or else the line at which its script has failed.
+    pub(crate) fn error(&self, failure: &store_builder::Failure) -> Error {
+        let place = match is_test(failure) {
+            true => {
+                self.host.session.store().ok().and_then(|store| script::line(store, failure, None))
+            }
+            false => self.written_at(&failure.derivation),
+        };
+        place.into_iter().fold(explain(failure), Error::during)
+    }
+
+    pub(crate) fn derivation(&self, value: Value) -> Result<StorePath> {
         let path = self.nix.as_str(self.nix.required_attr(value, "drvPath")?)?;
         Ok(path.parse().map_err(|cause| Error::input(format!("drvPath is '{path}': {cause}")))?)
     }
@@ -123,35 +123,14 @@ pub(crate) fn for_evaluation(
     paths.collect()
 }
 
-fn explain(failure: &store_builder::Failure) -> Error {
+pub(crate) fn explain(failure: &store_builder::Failure) -> Error {
     let name = failure.derivation.name().trim_end_matches(".drv");
     let what = failure.task.as_ref().map(|task| format!("{} failed", ui::describe(task)));
     failure.error.clone().during(what.unwrap_or_else(|| format!("cannot build {name}")))
 }
 
-/// Where the line at which a script failed is in the spec's file.
-///
-/// Interpolation can add lines to a script, so the count from its start is only a guess, and the
-/// nearest line that has the same text is taken.
-fn script_line(
-    store: &Store,
-    failure: &store_builder::Failure,
-    script: Option<&Location>,
-) -> Option<String> {
-    let result = store.real_path(failure.outputs.as_ref()?.get("out")?);
-    let store_driver::Failure { line, text, .. } =
-        store_driver::Report::read(&result).ok()?.failure?;
-    let (line, text) = (line?, text?);
-    let in_file = script.and_then(|script| {
-        let source = fs::read(script.path.as_ref()?).ok()?;
-        let start = text.split(store_core::STORE_DIR).next().filter(|start| !start.is_empty())?;
-        let source = String::from_utf8_lossy(&source);
-        let matches = (1..).zip(source.lines()).filter(|(_, written)| written.contains(start));
-        let (number, _) =
-            matches.min_by_key(|(number, _)| (script.line + line).abs_diff(*number))?;
-        Some(format!("{}:{number}", script.file))
-    });
-    Some(in_file.unwrap_or_else(|| format!("line {line} of testScript, `{text}`")))
+pub(crate) fn is_test(failure: &store_builder::Failure) -> bool {
+    failure.task.as_ref().is_some_and(|task| task.activity == Activity::Test)
 }
 
 fn is_true(nix: &Evaluator, value: Value, name: &str) -> Result<bool> {

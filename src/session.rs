@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use store_builder::{Builder, Debian, DebianSettings, FetchUrl, LOCK_FILE, Options};
 use store_core::{Result, Store};
-use store_driver::Accelerator;
 
 use crate::interrupt;
 use crate::settings::Settings;
@@ -19,8 +18,7 @@ pub(crate) struct Session {
     /// The folder of the entry file, from where the lock is looked for.
     folder: PathBuf,
     pub options: Options,
-    pub accelerator: Option<Accelerator>,
-    pub rerun: bool,
+    pub tests: store_driver::Settings,
     /// Leave `store.lock` as it is, whatever has to be pinned.
     pub keep_lock: bool,
     store: OnceCell<Arc<Store>>,
@@ -38,13 +36,18 @@ impl Session {
             settings,
             folder,
             options,
-            accelerator: None,
-            rerun: false,
+            tests: store_driver::Settings { agent: AGENT, ..Default::default() },
             keep_lock: false,
             store,
             debian,
             builder,
         }
+    }
+
+    /// Has this use the store that `other` has open.
+    pub(crate) fn share_store(&mut self, other: &Self) -> Result<()> {
+        self.store = other.store()?.clone().into();
+        Ok(())
     }
 
     pub(crate) fn store(&self) -> Result<&Arc<Store>> {
@@ -69,8 +72,7 @@ impl Session {
             let store = self.store()?;
             let mut builder = Builder::new(store.clone(), self.debian()?.clone(), Arc::new(Ui));
             builder.add_builtin("fetchurl", FetchUrl { offline: self.is_offline() });
-            let Self { accelerator, rerun, .. } = *self;
-            let settings = store_driver::Settings { agent: AGENT, accelerator, rerun };
+            let settings = store_driver::Settings { jobs: self.options.jobs, ..self.tests };
             store_driver::add_builtins(&mut builder, store.clone(), settings);
             Ok(builder)
         })

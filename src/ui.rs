@@ -26,6 +26,8 @@ struct State {
     to_download: u64,
     line: Option<ProgressBar>,
     closed: bool,
+    /// Something else may write to the terminal.
+    is_plain: bool,
 }
 
 /// Writes a result, and a newline.
@@ -49,6 +51,11 @@ pub(crate) fn say(text: &str) {
 /// Whether to show each line that a build prints.
 pub(crate) fn show_logs(shows: bool) {
     state().shows_logs = shows;
+}
+
+/// From now on there is no live line.
+pub(crate) fn keep_plain() {
+    state().is_plain = true;
 }
 
 /// Text that cannot steer a terminal.
@@ -140,6 +147,8 @@ impl Progress for Ui {
 impl State {
     fn say(&self, text: &str) {
         let text = harmless(text.strip_suffix('\r').unwrap_or(text)) + "\n";
+        let is_raw = store_sandbox::is_raw() && io::stderr().is_terminal();
+        let text = if is_raw { text.replace('\n', "\r\n") } else { text };
         // With standard error gone there is nobody left to tell.
         let write = || drop(io::stderr().write_all(text.as_bytes()));
         self.line.as_ref().map_or_else(write, |line| line.suspend(write));
@@ -154,7 +163,7 @@ impl State {
     }
 
     fn redraw(&mut self) {
-        if self.running.is_empty() || self.closed || !io::stderr().is_terminal() {
+        if self.running.is_empty() || self.closed || self.is_plain || !io::stderr().is_terminal() {
             self.line.take().inspect(|line| line.finish_and_clear());
             return;
         }

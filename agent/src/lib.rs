@@ -3,13 +3,16 @@
 //! A message is its length in four little-endian bytes, then its `postcard` encoding. Both ends
 //! come from one build, so the protocol has no version.
 
+mod setup;
+
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+pub use crate::setup::*;
 
 /// The tag of the virtio-fs device, whose top folder holds `root` and `store`.
 pub const FILE_SYSTEM_TAG: &str = "store";
@@ -17,6 +20,10 @@ pub const FILE_SYSTEM_TAG: &str = "store";
 pub const MODULES: &str = "modules";
 /// The most output that one [`Event`] carries.
 pub const CHUNK: usize = 64 << 10;
+/// Where the agent takes the journal's entries.
+pub const JOURNAL_SOCKET: &str = "/run/store/journal";
+/// The argument with which the agent runs beside systemd.
+pub const BESIDE: &str = "beside";
 
 pub trait Message: Serialize + DeserializeOwned {
     /// The most bytes that one may take.
@@ -47,18 +54,87 @@ pub enum Command {
         now: Duration,
         entropy: [u8; 32],
     },
+    SetClock(Duration),
     /// Moves from the initramfs to the Debian root. Until then, all machines are alike.
     EnterRoot,
-    Configure(Box<Setup>),
+    /// For every later command and job.
+    SetEnvironment(BTreeMap<String, String>),
+    /// What lasts on the disk is done only the `first` time.
+    Configure {
+        setup: Box<Setup>,
+        first: bool,
+    },
+    /// Makes systemd the first process. A new agent answers, which knows nothing of the old one's.
+    StartSystemd,
     /// Runs a line of bash. It is done when bash exits, whatever that leaves in the background.
-    Execute(String),
-    /// Is done when a TCP connection is accepted.
-    WaitForPort {
-        host: String,
+    Execute {
+        line: String,
+        input: Input,
+    },
+    /// Opens a TCP connection to the first of these hosts that accepts it. It sends an empty output
+    /// once that is done, and stays open until it is cancelled.
+    Connect {
+        hosts: Vec<String>,
         port: u16,
     },
+    /// Gives the next output of that connection, and none at its end.
+    Read(u32),
+    /// Input for that command or connection. No bytes are its end.
+    Write {
+        to: u32,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    Resize(u32, Window),
+    /// Is done when this holds, and fails once it never will.
+    Wait(Condition),
+    /// For a job that the agent itself supervises.
+    Job(String, JobAction),
+    /// Shuts down in order.
+    PowerOff,
     /// Ends the request of this ID early.
     Cancel(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Input {
+    Nothing,
+    Pipe,
+    Terminal(Window),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Condition {
+    Port {
+        host: String,
+        port: u16,
+        open: bool,
+    },
+    UnixSocket {
+        path: String,
+        datagram: bool,
+    },
+    File(String),
+    /// It is active, or has run to a good end.
+    Unit {
+        name: String,
+        user: Option<String>,
+    },
+    /// Likewise.
+    Job(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum JobAction {
+    Start,
+    Stop,
+    Signal(i32),
 }
 
 /// From the guest, which is not trusted.
@@ -86,6 +162,7 @@ pub enum Event {
         job: String,
         status: i32,
     },
+    Journal(Entry),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,58 +171,19 @@ pub enum Stream {
     Stderr,
 }
 
-/// What makes a machine itself.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Setup {
-    pub host_name: String,
-    /// In the order of the network cards.
-    pub interfaces: Vec<Interface>,
-    pub files: Vec<File>,
-    /// For every command and job.
-    pub environment: BTreeMap<String, String>,
-    /// In the order in which they start.
-    pub jobs: Vec<Job>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Interface {
-    pub name: String,
-    pub mac: [u8; 6],
-    /// An address, and the length of its prefix.
-    pub ipv4: (Ipv4Addr, u8),
-    pub ipv6: (Ipv6Addr, u8),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct File {
-    pub path: String,
-    pub content: Content,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Content {
-    Text { text: String, mode: u32 },
-    Copy { source: String, mode: u32 },
-    Link(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Job {
-    pub name: String,
-    pub command: Vec<String>,
-    pub user: String,
-    pub environment: BTreeMap<String, String>,
-    pub restart: Restart,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Restart {
-    No,
-    OnFailure,
-    Always,
+/// One entry of systemd's journal.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Since the boot.
+    pub time: Duration,
+    /// Such as "nginx[120]".
+    pub source: String,
+    /// The unit that wrote it, or that systemd speaks of.
+    pub unit: String,
+    pub by_systemd: bool,
+    pub text: String,
+    /// If it says that the unit's main process has ended, its status as a shell gives it.
+    pub ended: Option<i32>,
 }
 
 pub fn send<T: Message>(to: &mut impl Write, message: &T) -> io::Result<()> {

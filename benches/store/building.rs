@@ -30,6 +30,11 @@ pub(crate) fn nothing_to_do(bench: &Bench) {
     for (kind, floating) in KINDS {
         let arguments = [&arguments[..], &words(&["--arg", "floating", floating])].concat();
         let run = || both(bench, &folder().join("nix-graph"), &arguments);
+        // From the bottom up, since Nix takes far longer with all of it to do at once.
+        for slice in (0..100).rev().map(|slice| slice.to_string()) {
+            let mut nix = bench.theirs(&folder().join("nix-graph"), "nix-build");
+            time(nix.arg("--no-out-link").args(&arguments).args(["--arg", "slice", &slice]));
+        }
         run();
         let [ours, theirs] = in_turn(7, run);
         println!("nothing to do on a graph of 10,000, {kind}\n  store {ours}\n  Nix   {theirs}");

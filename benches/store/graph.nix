@@ -1,5 +1,6 @@
 # `size` trivial builds. With `linked`, each needs up to three others, and the result is the top.
-{ size, tools, linked ? false, floating ? false, salt ? "" }:
+# `slice` asks for that hundred of them instead.
+{ size, tools, linked ? false, floating ? false, salt ? "", slice ? null }:
 with builtins;
 let
   busybox = "${path { path = tools; name = "tools"; }}/busybox";
@@ -19,4 +20,4 @@ let
     );
   nodes = genList (index: node (index + 1)) size;
 in
-if linked then head nodes else nodes
+if slice != null then genList (n: elemAt nodes (100 * slice + n)) 100 else if linked then head nodes else nodes

@@ -56,8 +56,10 @@ impl Builder {
         line: &Line<'_>,
         remains: &mut Option<Remains>,
     ) -> Result<Finished> {
-        // Whoever held the lock may have been making the same thing.
-        let _lock = self.wait_for_lock(ready, line.cancelled)?;
+        // Whoever held the lock may have been making the same thing. What has to run anyway need not
+        // wait for that.
+        let may_recall = self.may_recall(&ready.resolved);
+        let _lock = may_recall.then(|| self.wait_for_lock(ready, line.cancelled)).transpose()?;
         if ready.earlier.is_none()
             && let Some(outputs) =
                 self.recall(&ready.resolved, &ready.key, ready.origin.as_ref())?

@@ -5,41 +5,47 @@
 
 mod apt;
 pub(crate) mod archive;
+mod available;
 pub(crate) mod control;
 mod download;
 mod index;
 mod install;
+mod layers;
 mod local;
 pub(crate) mod lock;
 pub(crate) mod mirrors;
 pub(crate) mod package;
 mod recipes;
+mod repository;
 mod wanted;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, SystemTime};
 
-use store_core::{Blame, Error, Result, Store};
+use store_core::{Blame, Error, Result, Store, files};
 
 use self::control::Controls;
 use self::index::Index;
-use self::lock::{Lock, Names};
+use self::lock::{Lock, Names, Packages, Request};
 use self::mirrors::Mirrors;
-use self::package::Package;
 pub(crate) use self::recipes::Recipe;
+use self::repository::Repositories;
 pub(crate) use self::wanted::{Wanted, WantedIndex};
 use crate::{Builder, Progress};
 
 pub const LOCK_FILE: &str = "store.lock";
 const RELEASE: &str = "trixie";
 /// All that leads from a closure and a lock to the recipe of a root.
-const ROOT_SOURCES: [&str; 9] = [
+const ROOT_SOURCES: [&str; 11] = [
     RELEASE,
     install::SCRIPT,
     install::LOCAL_SCRIPT,
+    install::SELECTIONS_SCRIPT,
     install::CREATOR_SOURCE,
     include_str!("debian/control.rs"),
+    include_str!("debian/layers.rs"),
     include_str!("debian/local.rs"),
     include_str!("debian/lock.rs"),
     include_str!("debian/recipes.rs"),
@@ -71,13 +77,14 @@ pub struct Debian {
     /// The lock's and the mirror's.
     listings: OnceLock<[String; 2]>,
     roots: Mutex<HashMap<Wanted, Recipe>>,
+    began: SystemTime,
 }
 
 impl Debian {
     pub fn new(store: Arc<Store>, settings: DebianSettings, progress: Arc<dyn Progress>) -> Self {
         let mirrors = Mirrors::new(settings.mirrors.clone());
         let (lock, listings, roots) = Default::default();
-        Self { store, settings, progress, mirrors, lock, listings, roots }
+        Self { store, settings, progress, mirrors, lock, listings, roots, began: SystemTime::now() }
     }
 
     /// Every package that can be named, with its version, sorted by name.
@@ -110,12 +117,14 @@ impl Debian {
         let index = self.index();
         let apt = index.open(true)?;
         let mut new = Lock::default();
-        new.pin(&Names::new(), &Controls::new(), &apt)?;
-        for (wanted, local) in old.wanted() {
-            match new.pin(wanted, local, &apt) {
+        new.pin(&Request::default(), Packages::new(), &apt)?;
+        // Only an expression says where further repositories are. Its next use pins them anew.
+        files::remove(&self.store.cache_path(repository::CACHE))?;
+        for request in old.requests().filter(|request| request.repositories.is_empty()) {
+            match new.pin(&request, Packages::new(), &apt) {
                 // They are described as they once were. Their next use pins them as they are.
-                Err(error) if !local.is_empty() && error.blame == Blame::Input => {
-                    let list = old.describe(wanted, local);
+                Err(error) if !request.local.is_empty() && error.blame == Blame::Input => {
+                    let list = old.describe(&request);
                     self.progress
                         .note(&format!("{list} cannot be installed now, so is not pinned"));
                 }
@@ -159,17 +168,23 @@ impl Debian {
     }
 
     /// The packages that installing `wanted` on the base leads to, the base's own included.
-    fn resolve(&self, wanted: &Names) -> Result<BTreeMap<String, Package>> {
-        self.resolve_with(wanted, &Controls::new())
+    fn resolve(&self, wanted: &Names) -> Result<Packages> {
+        self.resolve_with(wanted, &Controls::new(), &Repositories::new())
     }
 
     /// The same, with the user's own packages in `local` installed too. Those are not among them.
-    fn resolve_with(&self, wanted: &Names, local: &Controls) -> Result<BTreeMap<String, Package>> {
+    fn resolve_with(
+        &self,
+        wanted: &Names,
+        local: &Controls,
+        further: &Repositories,
+    ) -> Result<Packages> {
+        let request = &request(wanted, local, further);
         self.with_lock(|lock| {
-            if let Some(packages) = lock.installs(wanted, local) {
+            if let Some(packages) = lock.installs(request) {
                 return Ok(packages);
             }
-            let list = lock.describe(wanted, local);
+            let list = lock.describe(request);
             self.check_unlocked(&format!("it does not pin {list}"))?;
             let _apt = self.store.lock("apt")?;
             // Another process may have added to it.
@@ -180,13 +195,13 @@ impl Debian {
             let index = self.index();
             let apt = index.open(false)?;
             self.progress.note(&format!("pinning {list}"));
-            current.pin(&Names::new(), &Controls::new(), &apt)?;
-            current.pin(wanted, local, &apt)?;
+            current.pin(&Request::default(), Packages::new(), &apt)?;
+            current.pin(request, self.offers(further, Duration::ZERO)?, &apt)?;
             if !self.settings.keep_lock {
                 current.write(&self.settings.lock_file)?;
             }
             *lock = current;
-            Ok(lock.installs(wanted, local).expect("it was just pinned"))
+            Ok(lock.installs(request).expect("it was just pinned"))
         })
     }
 
@@ -227,7 +242,12 @@ pub(crate) fn add_builtins(builder: &mut Builder) {
     builder.add_builtin(local::BUILTIN, local::Adopt);
     builder.add_builtin(download::BUILTIN, download::Download(builder.debian.clone()));
     builder.add_builtin(archive::BUILTIN, archive::Unpack);
+    builder.add_builtin(available::BUILTIN, available::Gather);
     builder.add_builtin(install::BUILTIN, install::Install);
+}
+
+fn request(names: &Names, local: &Controls, further: &Repositories) -> Request {
+    Request { names: names.clone(), local: local.clone(), repositories: repository::ids(further) }
 }
 
 fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

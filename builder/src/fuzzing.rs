@@ -47,7 +47,7 @@ pub fn apt(bytes: &[u8]) -> bool {
 
 pub fn lock(bytes: &[u8]) -> bool {
     let Ok(lock) = Lock::parse(bytes) else { return false };
-    lock.wanted().for_each(|(wanted, local)| drop(lock.installs(wanted, local)));
+    lock.requests().for_each(|request| drop(lock.installs(&request)));
     assert_eq!(
         Lock::parse(lock.text().as_bytes()).map(|again| again.text()).ok(),
         Some(lock.text())

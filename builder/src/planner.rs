@@ -145,7 +145,7 @@ impl<'a> Planner<'a> {
             path.ok_or_else(|| Error::input(format!("{input} has no output '{output}'")))
         })?;
 
-        let mut wanted = || self.wanted.of(&builder.store, &resolved.input_sources);
+        let mut wanted = |inputs: &_| self.wanted.of(&builder.store, inputs);
         if let Some(recipe) = builder.debian.stand_in(&resolved, &mut wanted)? {
             let outputs = Outputs::from([("out".to_owned(), recipe.output.clone())]);
             let next = self.wait_for(&recipe).unwrap_or(Next::Done(outputs));
@@ -154,7 +154,10 @@ impl<'a> Planner<'a> {
         }
         let root = match builder.builtin(&resolved)? {
             Some(_) => None,
-            None => Some(wanted().and_then(|wanted| self.root(&wanted, &mut resolved))?),
+            None => Some(
+                wanted(&resolved.input_sources)
+                    .and_then(|wanted| self.root(&wanted, &mut resolved))?,
+            ),
         };
         if goal == Goal::Pin {
             return Ok(Next::Pinned);

@@ -1,22 +1,27 @@
 //! What each call of a script means. docs/scripts.md describes them.
 
-use std::thread;
+mod commands;
+mod devices;
+mod faults;
+mod power;
+mod services;
+mod streams;
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use serde::Deserialize;
-use serde_json::{Value, json};
-use store_agent::{Command, Stream};
-use store_core::Error;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use store_agent::Command;
+use store_core::{Blame, Error};
 
-use crate::logs::{keep_end, quote};
-use crate::network::{Network, Node, Outcome};
+pub(crate) use self::streams::feed;
+use crate::network::{Network, Outcome, Patience, Progress};
+use crate::node::Node;
 
-/// The most standard output that one command may give.
-const OUTPUT_LIMIT: usize = 1 << 30;
-/// The pause between two tries of a command, which leaves the guest time for what is waited for.
-const RETRY: Duration = Duration::from_millis(50);
-/// What `timeout(1)` gives, and so NixOS.
-const TIMED_OUT: i32 = 124;
+/// What the script's calls have as their timeout, unless they are given another.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// Why a call has no result.
 pub(crate) enum Raised {
@@ -28,157 +33,181 @@ pub(crate) enum Raised {
     Fatal(Error),
 }
 
-#[derive(Deserialize)]
-struct Params {
-    machine: String,
-    /// In seconds.
-    timeout: Option<f64>,
-    #[serde(default)]
-    command: String,
-    port: Option<u16>,
-    address: Option<String>,
-}
+pub(crate) type Answer<T = Value> = Result<T, Raised>;
 
-/// One call on one machine.
-struct Call<'a> {
-    network: &'a Network<'a>,
-    node: &'a Node,
-    command: &'a str,
-    timeout: Option<Duration>,
-    began: Instant,
-}
-
-/// One run of a command.
+/// A call that is being answered, as other calls see it.
 #[derive(Default)]
-struct Run {
-    /// `None` if it timed out.
-    status: Option<i32>,
-    stdout: Vec<u8>,
-    end_of_stderr: Vec<u8>,
+pub(crate) struct Open {
+    /// In the script.
+    pub line: Option<usize>,
+    pub cancelled: AtomicBool,
+    /// The machine and the request of its agent's that takes its input; `None` if there is to be none.
+    pub channel: OnceLock<Option<(Arc<Node>, u32)>>,
 }
 
-type Answer = Result<Value, Raised>;
-
-pub(crate) fn answer(network: &Network<'_>, method: &str, params: Value) -> Answer {
-    let find = |name: &str| {
-        network.node(name).ok_or_else(|| Raised::Machine(format!("there is no machine '{name}'")))
-    };
-    if method == "start" {
-        let names: Vec<String> = parse(params["machines"].clone())?;
-        network.start(&names.iter().map(|name| find(name)).collect::<Result<Vec<_>, _>>()?)?;
-        return Ok(Value::Null);
-    }
-    let Params { machine, timeout, command, port, address } = parse(params)?;
-    let node = find(&machine)?;
-    if method == "crash" {
-        return network.step(node, method, "", || {
-            node.crash();
-            Ok(Value::Null)
-        });
-    }
-    network.start(&[node])?;
-    // One too long to hold is no limit.
-    let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-    let call = Call { network, node, command: &command, timeout, began: Instant::now() };
-    let subject = port.map_or_else(|| command.clone(), |port| port.to_string());
-    network.step(node, method, &subject, || match (method, port) {
-        ("execute", _) => call.execute(),
-        ("spawn", _) => call.spawn(),
-        ("succeed", _) => call.expect(true),
-        ("fail", _) => call.expect(false),
-        ("wait_until_succeeds", _) => call.wait_until(true),
-        ("wait_until_fails", _) => call.wait_until(false),
-        ("wait_for_open_port", Some(port)) => call.wait_for_port(address.as_deref(), port),
-        _ => Err(Raised::Machine(format!("there is no call '{method}' with these parameters"))),
-    })
+pub(crate) struct Call<'a> {
+    pub network: &'a Network<'a>,
+    pub method: &'a str,
+    pub params: &'a Value,
+    pub open: &'a Open,
+    /// Sends bytes ahead of the result.
+    pub emit: &'a dyn Fn(&[u8]),
 }
 
-pub(crate) fn parse<T: for<'de> Deserialize<'de>>(params: Value) -> Result<T, Raised> {
-    serde_json::from_value(params).map_err(|e| Raised::Machine(format!("a wrong argument: {e}")))
+/// A call on one machine.
+struct MachineCall<'a> {
+    call: &'a Call<'a>,
+    network: &'a Network<'a>,
+    node: &'a Arc<Node>,
+    timeout: Option<Duration>,
+    patience: Patience<'a>,
 }
 
-impl Call<'_> {
-    fn execute(&self) -> Answer {
-        let run = self.run(self.command)?;
-        Ok(json!({ "status": run.status.unwrap_or(TIMED_OUT), "output": run.output() }))
-    }
-
-    fn spawn(&self) -> Answer {
-        self.run(&format!("(\n{}\n) &", self.command)).map(|_| Value::Null)
-    }
-
-    fn expect(&self, success: bool) -> Answer {
-        let run = self.run(self.command)?;
-        match run.status {
-            Some(status) if (status == 0) == success => Ok(run.output()),
-            Some(0) => {
-                Err(self.untrue(&format!("`{}` succeeded, and should have failed", self.command)))
-            }
-            Some(status) => {
-                let problem = format!("`{}` failed with status {status}", self.command);
-                Err(self.untrue(&(problem + &run.last_words())))
-            }
-            None => Err(self.late(&format!("`{}` did not end", self.command), &run.last_words())),
+impl<'a> Call<'a> {
+    pub(crate) fn answer(&'a self) -> Answer {
+        if self.method == "start" {
+            return power::start(self);
         }
-    }
-
-    fn wait_until(&self, success: bool) -> Answer {
-        let mut last = String::new();
-        loop {
-            let run = self.run(self.command)?;
-            match run.status {
-                Some(status) if (status == 0) == success => return Ok(run.output()),
-                Some(status) => {
-                    last = format!("; its last status was {status}{}", run.last_words())
-                }
-                None => {
-                    let verb = if success { "succeed" } else { "fail" };
-                    return Err(self.late(&format!("`{}` did not {verb}", self.command), &last));
-                }
-            }
-            thread::sleep(RETRY);
+        if self.params.get("machine").is_none() {
+            return faults::answer(self);
         }
-    }
-
-    fn wait_for_port(&self, host: Option<&str>, port: u16) -> Answer {
-        let host = host.unwrap_or("localhost");
-        match self.request(Command::WaitForPort { host: host.into(), port }, |_, _| Ok(()))? {
-            Some(_) => Ok(Value::Null),
-            None => Err(self.late(&format!("port {port} of {host} did not open"), "")),
+        let node = self.node(&self.param::<String>("machine")?)?;
+        let needs_power = !power::WITHOUT_POWER.contains(&self.method);
+        if needs_power {
+            self.network.check().and_then(|()| node.check_expected())?;
+            self.network.start(node, self.open.line)?;
         }
+        let (timeout, patience) = self.patience()?;
+        let call = MachineCall { call: self, network: self.network, node, timeout, patience };
+        let subject = ["command", "unit", "job", "path", "port", "key", "text"]
+            .into_iter()
+            .filter_map(|name| self.params.get(name))
+            .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+        self.step(node.name(), &subject.collect::<Vec<_>>().join(" "), || call.answer())
     }
 
-    fn run(&self, command: &str) -> Result<Run, Raised> {
-        let (log, mut run) = (&self.node.log, Run::default());
-        log.command(format!("$ {command}\n").as_bytes());
-        run.status = self.request(Command::Execute(command.into()), |stream, bytes| {
-            match stream {
-                Stream::Stdout if run.stdout.len() + bytes.len() > OUTPUT_LIMIT => {
-                    return Err(Error::work(format!("`{command}` printed more than 1 GiB")));
-                }
-                Stream::Stdout => run.stdout.extend_from_slice(bytes),
-                Stream::Stderr => keep_end(&mut run.end_of_stderr, bytes),
-            }
-            log.command(bytes);
-            Ok(())
-        })?;
-        let end = run.status.map_or("timed out".into(), |status| format!("status {status}"));
-        log.command(format!("[{end}]\n").as_bytes());
-        Ok(run)
+    /// One that is left out is `null`.
+    pub(crate) fn param<T: DeserializeOwned>(&self, name: &str) -> Answer<T> {
+        T::deserialize(&self.params[name]).map_err(|cause| {
+            Raised::Machine(format!("{} has a wrong {name}: {cause}", self.method))
+        })
+    }
+
+    fn flag(&self, name: &str) -> bool {
+        self.params[name] == true
+    }
+
+    fn node(&self, name: &str) -> Answer<&'a Arc<Node>> {
+        self.network
+            .node(name)
+            .ok_or_else(|| Raised::Machine(format!("there is no machine '{name}'")))
+    }
+
+    /// The timeout, and that from now on. One too long to hold is no limit.
+    fn patience(&self) -> Answer<(Option<Duration>, Patience<'a>)> {
+        let seconds = self.param::<Option<f64>>("timeout")?;
+        let timeout =
+            seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Ok((timeout, Patience { deadline, cancelled: Some(&self.open.cancelled) }))
+    }
+
+    /// Does `work`, and enters it in the report and the log, unless it is a part of something else.
+    fn step(&self, machine: &str, subject: &str, work: impl FnOnce() -> Answer) -> Answer {
+        if self.flag("quiet") {
+            return work();
+        }
+        let step = self.network.timeline.begin(machine, self.method, subject, self.open.line);
+        let result = work();
+        self.network.timeline.end(step, result.as_ref().err().map(Raised::message));
+        result
+    }
+
+    fn unknown(&self) -> Answer {
+        Err(Raised::Machine(format!("there is no call '{}' with these parameters", self.method)))
+    }
+}
+
+impl MachineCall<'_> {
+    fn answer(&self) -> Answer {
+        match self.call.method {
+            "execute" => self.execute(),
+            "spawn" => self.spawn(),
+            "succeed" => self.expect(true),
+            "fail" => self.expect(false),
+            "wait_until_succeeds" => self.wait_until(true),
+            "wait_until_fails" => self.wait_until(false),
+            "import_junit" => self.import_junit(),
+
+            "wait_for_open_port" => self.wait_for_port(true),
+            "wait_for_closed_port" => self.wait_for_port(false),
+            "wait_for_open_unix_socket" => self.wait_for_socket(),
+            "wait_for_file" => self.wait_for_file(),
+            "wait_for_unit" | "wait_for_job" => self.wait_for_service(),
+            "start_job" | "stop_job" | "kill_job" => self.steer_job(),
+
+            "crash" | "shutdown" | "reboot" | "wait_for_shutdown" => self.switch_off(),
+            "power_on" => Ok(Value::Null),
+            "is_up" => Ok(self.node.machine().is_some().into()),
+            "pause" => self.set_paused(true),
+            "resume" => self.set_paused(false),
+            "set_clock" => self.set_clock(),
+
+            "block" => self.device(|machine| machine.set_link(false)),
+            "unblock" => self.device(|machine| machine.set_link(true)),
+            "send_key" | "send_chars" => self.type_keys(),
+            "screenshot" => self.screenshot(),
+            "send_console" => self.send_console(),
+            "read_console" => self.read_console(),
+            "send_monitor_command" => self.monitor(),
+            "next_event" => self.next_event(),
+
+            "forward_port" => self.forward_port(),
+            "connect" => self.connect(),
+            "terminal" => self.terminal(),
+            _ => self.call.unknown(),
+        }
     }
 
     /// `None` if it timed out.
     fn request(
         &self,
         command: Command,
-        output: impl FnMut(Stream, &[u8]) -> store_core::Result<()>,
-    ) -> Result<Option<i32>, Raised> {
-        let deadline = self.timeout.and_then(|timeout| self.began.checked_add(timeout));
-        match self.network.request(self.node, command, deadline, output)? {
+        tell: impl FnMut(Progress<'_>) -> store_core::Result<()>,
+    ) -> Answer<Option<i32>> {
+        match self.attempt(command, tell)? {
             Outcome::Done(status) => Ok(Some(status)),
             Outcome::TimedOut => Ok(None),
-            Outcome::Refused(why) => Err(Raised::Machine(format!("{}: {why}", self.node.name()))),
+            Outcome::Refused(why) => Err(self.cannot(&why)),
+            Outcome::Stopped => Err(self.went_off()),
         }
+    }
+
+    fn attempt(
+        &self,
+        command: Command,
+        tell: impl FnMut(Progress<'_>) -> store_core::Result<()>,
+    ) -> Answer<Outcome> {
+        if self.node.state().is_paused && self.timeout.is_none_or(|it| it >= DEFAULT_TIMEOUT) {
+            return Err(self.cannot("it is paused, and so would never answer; resume() it first"));
+        }
+        Ok(self.network.request(self.node, command, self.patience, tell)?)
+    }
+
+    /// A request that gives nothing.
+    fn order(&self, command: Command) -> Answer {
+        let status = self.request(command, |_| Ok(()))?;
+        status.map(|_| Value::Null).ok_or_else(|| self.late("it was not done", ""))
+    }
+
+    fn went_off(&self) -> Raised {
+        self.node
+            .check_expected()
+            .map_or_else(Raised::Fatal, |()| self.cannot("it went off meanwhile"))
+    }
+
+    fn cannot(&self, why: &str) -> Raised {
+        Raised::Machine(format!("{}: {why}", self.node.name()))
     }
 
     fn untrue(&self, problem: &str) -> Raised {
@@ -187,6 +216,9 @@ impl Call<'_> {
 
     fn late(&self, problem: &str, detail: &str) -> Raised {
         let problem = format!("{problem} within {:?}", self.timeout.unwrap_or_default());
+        if self.node.state().is_paused {
+            return self.untrue(&format!("{problem}: the machine is paused"));
+        }
         match self.network.answers(self.node) {
             Ok(true) => self.untrue(&(problem + detail)),
             Ok(false) => {
@@ -196,17 +228,22 @@ impl Call<'_> {
             Err(error) => error.into(),
         }
     }
+
+    /// What a machine's device refuses is the script's to handle; what the host does is not.
+    fn refusal(&self, error: Error) -> Raised {
+        match self.network.check() {
+            Err(end) => end.into(),
+            Ok(()) if error.blame == Blame::Host => error.into(),
+            Ok(()) => self.cannot(&error.message),
+        }
+    }
 }
 
-impl Run {
-    fn output(&self) -> Value {
-        String::from_utf8_lossy(&self.stdout).into()
-    }
-
-    fn last_words(&self) -> String {
-        match self.end_of_stderr.is_empty() {
-            true => quote("its output", &self.stdout),
-            false => quote("its standard error", &self.end_of_stderr),
+impl Raised {
+    pub(crate) fn message(&self) -> &str {
+        match self {
+            Self::Assertion(message) | Self::Machine(message) => message,
+            Self::Fatal(error) => &error.message,
         }
     }
 }

@@ -5,18 +5,26 @@
 
 mod builtins;
 mod calls;
+mod capacity;
+mod echo;
+mod forward;
 mod logs;
 mod network;
+mod node;
+mod protocol;
 mod report;
 mod script;
+mod timeline;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use report::{Failure, Report};
+pub use report::{Failure, Report, Summary};
+pub use script::client_files;
 use store_builder::Builder;
 use store_core::Store;
 pub use store_machine::{Accelerator, describe_kvm};
 
+#[derive(Clone, Copy, Default)]
 pub struct Settings {
     /// The program that guests run as their init.
     pub agent: &'static [u8],
@@ -24,9 +32,21 @@ pub struct Settings {
     pub accelerator: Option<Accelerator>,
     /// Run tests that have passed before, too.
     pub rerun: bool,
+    /// Give a prompt where a test fails.
+    pub debug: bool,
+    /// Record the traffic of every VLAN.
+    pub capture: bool,
+    /// Show all that commands print, however fast it comes.
+    pub verbose: bool,
+    /// How many tests may run at once in this process.
+    pub jobs: usize,
 }
 
 pub fn add_builtins(builder: &mut Builder, store: Arc<Store>, settings: Settings) {
     builder.add_builtin("boot-image", builtins::MakeBootImage { agent: settings.agent });
     builder.add_builtin("vm-test", builtins::RunTest::new(store, settings));
+}
+
+fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,16 +1,32 @@
 //! What happened in a test, and the files that say so.
 
+mod drawing;
+mod junit;
 mod markup;
+mod page;
+mod summary;
+#[cfg(test)]
+mod tests;
 
 use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use store_core::{Context, Result};
+use store_core::{Context, Error, FileType, Kind, Result, Source, files};
+use store_vmimage::Manifest;
+
+pub use self::summary::Summary;
 
 const JSON: &str = "report.json";
+const JUNIT: &str = "junit.xml";
+const PAGE: &str = "index.html";
+/// The folder of the files that `net.capture()` writes.
+pub(crate) const CAPTURES: &str = "network";
+/// The folder for a file of the script's whose name is one of ours.
+const SAVED: &str = "saved";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Report {
     pub name: String,
     pub passed: bool,
@@ -18,7 +34,12 @@ pub struct Report {
     pub(crate) accelerator: String,
     pub failure: Option<Failure>,
     pub(crate) machines: Vec<String>,
+    pub(crate) network: Vec<Card>,
     pub(crate) steps: Vec<Step>,
+    /// The subtests, and the tests that were imported.
+    pub(crate) tests: Vec<Case>,
+    /// The paths of the other files of the result.
+    pub(crate) files: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -30,17 +51,48 @@ pub struct Failure {
     pub text: Option<String>,
 }
 
-/// One call of the script's on one machine.
+/// A network card.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Card {
+    pub machine: String,
+    pub interface: String,
+    pub vlan: u16,
+    pub addresses: Vec<String>,
+}
+
+/// One call of the script's.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Step {
+    /// Empty for a subtest, and for a call of `net`.
     pub machine: String,
     pub call: String,
-    /// The command, or the port.
+    /// Such as the command, or the port.
     pub subject: String,
+    /// In the script.
+    pub line: Option<usize>,
     /// Seconds into the test.
     pub start: f64,
     pub seconds: f64,
     pub passed: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Case {
+    /// The machine and the file that it was imported from; `None` for a subtest.
+    pub suite: Option<String>,
+    pub class: Option<String>,
+    pub name: String,
+    pub seconds: f64,
+    pub outcome: Outcome,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Outcome {
+    Passed,
+    Failed,
+    Skipped,
 }
 
 impl Report {
@@ -50,20 +102,87 @@ impl Report {
         serde_json::from_slice(&fs::read(&file).at("read", &file)?).at("read", &file)
     }
 
-    /// Writes the report beside the logs in `folder`.
-    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
-        let tree = store_core::Source::read(folder, None)?.tree;
-        let files = (0..tree.count()).filter(|&at| !tree.entry(at).kind.is_directory());
-        let mut logs: Vec<_> = files.map(|at| tree.path(at).display().to_string()).collect();
-        logs.sort();
+    /// A test does not pass while one that it has imported has failed.
+    pub(crate) fn imported_failure(&self) -> Option<(Error, Failure)> {
+        let is_it = |case: &&Case| case.suite.is_some() && case.outcome == Outcome::Failed;
+        let failed: Vec<_> = self.tests.iter().filter(is_it).collect();
+        let lines = failed
+            .iter()
+            .take(10)
+            .map(|case| format!("\n  {}: {}", case.name, crate::logs::brief(&case.message)));
+        let message =
+            format!("{} of the imported tests failed:{}", failed.len(), lines.collect::<String>());
+        failed.first().map(|_| (Error::work(&message), Failure { message, line: None, text: None }))
+    }
+
+    /// Writes the report beside the other files in `folder`.
+    pub(crate) fn write(&mut self, folder: &Path) -> Result<()> {
+        let tree = Source::read(folder, None)?.tree;
+        let files =
+            (0..tree.count()).filter(|&at| matches!(tree.entry(at).kind, Kind::File { .. }));
+        self.files = files.map(|at| tree.path(at).display().to_string()).collect();
+        self.files.sort();
         let json = serde_json::to_string_pretty(self).expect("a report is plain data") + "\n";
-        let pages = [
-            (JSON, json),
-            ("junit.xml", markup::junit(self)),
-            ("index.html", markup::html(self, &logs)),
-        ];
+        let pages =
+            [(JSON, json), (JUNIT, junit::write(&[self])), (PAGE, page::write(self, folder))];
         pages
             .iter()
             .try_for_each(|(name, text)| fs::write(folder.join(name), text).at("write", folder))
     }
+}
+
+impl Card {
+    pub(crate) fn all(manifest: &Manifest) -> impl Iterator<Item = Self> {
+        manifest.hardware.vlans.iter().zip(&manifest.setup.interfaces).map(|(vlan, interface)| {
+            Self {
+                machine: manifest.name.clone(),
+                interface: interface.name.clone(),
+                vlan: *vlan,
+                addresses: interface
+                    .addresses
+                    .iter()
+                    .map(|(it, prefix)| format!("{it}/{prefix}"))
+                    .collect(),
+            }
+        })
+    }
+}
+
+impl Failure {
+    fn explain(&self) -> String {
+        match (self.line, &self.text) {
+            (Some(line), Some(text)) => {
+                format!("{}\nat line {line} of the script: {text}", self.message)
+            }
+            _ => self.message.clone(),
+        }
+    }
+}
+
+/// Moves what the script has saved into the result. Only folders and files come along: a link
+/// could lead a reader to the host's own.
+pub(crate) fn adopt_files(saved: &Path, result: &Path) -> Result<()> {
+    let mut unwanted = Vec::new();
+    let mut sift = |path: &Path, kind| {
+        let is_wanted = matches!(kind, FileType::Regular | FileType::Directory);
+        unwanted.extend((!is_wanted).then(|| saved.join(path)));
+        // Whatever modes the script has set, the files have to be read.
+        if is_wanted {
+            files::set_mode(
+                &saved.join(path),
+                if kind == FileType::Regular { 0o644 } else { 0o755 },
+            )?;
+        }
+        Ok(kind == FileType::Directory)
+    };
+    Source::read(saved, Some(&mut sift))?;
+    unwanted.iter().try_for_each(|path| files::remove(path))?;
+    let ours = [JSON, JUNIT, PAGE, CAPTURES, SAVED, "machines", "script.log"];
+    for entry in fs::read_dir(saved).at("read", saved)?.flatten() {
+        let is_taken = ours.iter().any(|name| entry.file_name() == *name);
+        let folder = if is_taken { result.join(SAVED) } else { result.to_owned() };
+        files::create_folder(&folder)?;
+        fs::rename(entry.path(), folder.join(entry.file_name())).at("move", &entry.path())?;
+    }
+    Ok(())
 }

@@ -3,6 +3,7 @@ lib: rec {
   inherit (builtins)
     isAttrs
     isBool
+    isFloat
     isInt
     isList
     isPath

@@ -26,6 +26,14 @@ lib: rec {
   imap0 = function: items: genList (n: function n (elemAt items n)) (length items);
   imap1 = function: imap0 (n: function (n + 1));
   unique = foldl' (seen: item: if elem item seen then seen else seen ++ [ item ]) [ ];
+  init = items: take (length items - 1) items;
+  take = count: items: genList (elemAt items) (min count (length items));
+  drop = count: items: genList (n: elemAt items (n + count)) (max 0 (length items - count));
+  remove = unwanted: filter (item: item != unwanted);
+  count = test: items: length (filter test items);
+  findFirst = test: otherwise: items: head (filter test items ++ [ otherwise ]);
+  forEach = items: function: map function items;
+  reverseList = items: genList (n: elemAt items (length items - n - 1)) (length items);
   min = a: b: if a < b then a else b;
   max = a: b: if a < b then b else a;
 }

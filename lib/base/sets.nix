@@ -25,6 +25,15 @@ lib: rec {
       else
         value
     ) new;
+  concatMapAttrs = function: set: builtins.foldl' (all: more: all // more) { } (mapAttrsToList function set);
+  attrByPath =
+    path: otherwise: set:
+    if path == [ ] then
+      set
+    else if set ? ${lib.head path} then
+      attrByPath (lib.tail path) otherwise set.${lib.head path}
+    else
+      otherwise;
   isDerivation = value: value.type or null == "derivation";
 
   # "FILE:LINE" of an attribute's definition, or `otherwise` if no file has it.

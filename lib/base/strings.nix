@@ -21,6 +21,13 @@ lib: rec {
       start = stringLength text - stringLength suffix;
     in
     start >= 0 && substring start (-1) text == suffix;
+  hasInfix = part: text: part == "" || replaceStrings [ part ] [ "" ] text != text;
+  escape = characters: replaceStrings characters (map (character: "\\${character}") characters);
+  escapeRegex = escape [ "\\" "[" "{" "(" ")" "^" "$" "?" "*" "+" "|" "." ];
+  splitString =
+    separator: text:
+    map (piece: substring 0 0 text + piece) (builtins.filter builtins.isString (builtins.split (escapeRegex separator) text));
+  boolToString = truth: if truth then "true" else "false";
   removePrefix =
     prefix: text: if hasPrefix prefix text then substring (stringLength prefix) (-1) text else text;
   removeSuffix =

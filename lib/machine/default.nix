@@ -1,9 +1,25 @@
 # The modules that every machine has.
 {
   imports = [
+    ./apt.nix
+    ./boot.nix
+    ./checks.nix
     ./environment.nix
+    ./file-systems.nix
+    ./firewall.nix
     ./jobs.nix
+    ./nat.nix
     ./networking.nix
-    ./system.nix
+    ./systemd.nix
+    ./users.nix
+    ./virtualisation.nix
+
+    ./services/httpd.nix
+    ./services/mysql.nix
+    ./services/nfs.nix
+    ./services/nginx.nix
+    ./services/openssh.nix
+    ./services/postgresql.nix
+    ./services/xserver.nix
   ];
 }

@@ -11,47 +11,7 @@ let
 
   isOption = value: value._type or null == "option";
 
-  # A module as `{ key, where, imports, options, config }`. `key` tells modules apart.
-  load =
-    arguments: key: where: module:
-    let
-      missing = lib.filter (name: !arguments ? ${name}) (
-        lib.attrNames (lib.filterAttrs (_: optional: !optional) (lib.functionArgs module))
-      );
-      name = lib.head missing;
-      isSplit = module ? config || module ? options;
-      rest = removeAttrs module [ "imports" "options" "config" ];
-      stray = lib.head (lib.attrNames rest);
-    in
-    if lib.isPath module then
-      load arguments (toString module) (toString module) (import module)
-    else if lib.isFunction module then
-      if missing == [ ] then
-        load arguments key where (module arguments)
-      else
-        throw "${lib.locate name (lib.functionArgs module) where}: a module has no argument '${name}', only ${lib.concatStringsSep ", " (lib.attrNames arguments)}"
-    else if !lib.isAttrs module then
-      throw "${where}: a module is a set, a function or a path, not ${showValue module}"
-    else if isSplit && rest != { } then
-      throw "${lib.locate stray module where}: beside 'options' or 'config', '${stray}' belongs inside 'config'"
-    else
-      {
-        inherit key where;
-        imports = module.imports or [ ];
-        options = module.options or { };
-        config = module.config or rest;
-      };
-
-  # The modules with all that they import. A file counts once.
-  collect =
-    arguments: definitions:
-    let
-      loadAll = parent: lib.imap0 (n: { where, value, ... }: load arguments "${parent}:${toString n}" where value);
-    in
-    builtins.genericClosure {
-      startSet = loadAll "" definitions;
-      operator = { key, where, imports, ... }: loadAll key (map (value: { inherit where value; }) imports);
-    };
+  collect = import ./load.nix lib;
 
   # Moves properties from around a set to around its attributes, so that the names can be read
   # without a condition, which may depend on the configuration.
@@ -88,23 +48,34 @@ let
       ) (lib.concatMap (pushDown path) definitions)
     );
 
-  optionValue =
+  # An option as modules see it in `options`: its declaration, with `value`, `isDefined`, and `where`
+  # it is given a value other than its default.
+  evalOption =
     path: near: declarations: definitions:
     let
       inherit (lib.head declarations) where value;
       default = lib.optional (value ? default) { inherit where; value = lib.mkOptionDefault value.default; };
       won = winners (default ++ definitions);
+      given = winners definitions;
     in
-    if lib.length declarations > 1 then
-      throw "the option '${showPath path}' is declared twice: ${lib.concatMapStringsSep " and " (d: d.where) declarations}"
-    else if won == [ ] then
-      throw "${near}the option '${showPath path}' needs a value"
-    else
-      mergeTyped path value.type won;
+    value
+    // {
+      isDefined = won != [ ];
+      where = if given == [ ] then null else (lib.last given).where;
+      value =
+        if lib.length declarations > 1 then
+          throw "${(lib.last declarations).where}: the option '${showPath path}' is declared twice; also at ${where}"
+        else if won == [ ] then
+          throw "${near}the option '${showPath path}' needs a value"
+        else if value.readOnly or false && value ? default && given != [ ] then
+          throw "${(lib.last given).where}: the option '${showPath path}' can only be read"
+        else
+          (value.apply or lib.id) (mergeTyped path value.type won);
+    };
 
-  # The configuration below `path`, and a message for each definition that has no option.
+  # The configuration and the options below `path`, and each definition that has no option.
   level =
-    path: declarations: definitions:
+    freeform: path: declarations: definitions:
     let
       declared = byName declarations;
       defined = children path definitions;
@@ -112,39 +83,71 @@ let
       results = lib.mapAttrs (
         name: here:
         if lib.any (declaration: isOption declaration.value) here then
-          { config = optionValue (path ++ [ name ]) near here (defined.${name} or [ ]); unknown = [ ]; }
+          rec {
+            options = evalOption (path ++ [ name ]) near here (defined.${name} or [ ]);
+            config = options.value;
+            unknown = [ ];
+          }
         else
-          level (path ++ [ name ]) here (defined.${name} or [ ])
+          level [ ] (path ++ [ name ]) here (defined.${name} or [ ])
       ) declared;
-      complain =
-        name: here:
-        "${(lib.head here).where}: there is no option '${showPath (path ++ [ name ])}'${__didYouMean name (lib.attrNames declared)}";
+      others = removeAttrs defined (lib.attrNames declared);
+      asSets = name: map (it: it // { value.${name} = it.value; });
+      free = mergeTyped path (lib.head freeform) (lib.concatLists (lib.mapAttrsToList asSets others));
+      complain = name: here: { inherit path name; inherit (lib.head here) where; siblings = lib.attrNames declared; };
     in
     {
-      config = lib.mapAttrs (_: result: result.config) results;
+      config = lib.optionalAttrs (freeform != [ ]) free // lib.mapAttrs (_: result: result.config) results;
+      options = lib.mapAttrs (_: result: result.options) results;
       unknown =
-        lib.mapAttrsToList complain (removeAttrs defined (lib.attrNames declared))
+        lib.optionals (freeform == [ ]) (lib.mapAttrsToList complain others)
         ++ lib.concatMap (result: result.unknown) (lib.attrValues results);
     };
+
+  # The paths of the options and of their groups.
+  paths =
+    path: options:
+    [ path ] ++ lib.optionals (!isOption options) (lib.concatLists (lib.mapAttrsToList (name: paths (path ++ [ name ])) options));
+
+  explain =
+    hint: options:
+    { path, name, where, siblings }:
+    let
+      near = __didYouMean name siblings;
+      elsewhere = lib.filter (other: other != [ ] && lib.last other == name) (paths [ ] options);
+      fix =
+        if lib.hasPrefix "\nhint: did" near then
+          near
+        else if elsewhere != [ ] && lib.length elsewhere <= 3 then
+          "\nhint: did you mean ${lib.concatMapStringsSep " or " (other: "'${showPath other}'") elsewhere}?"
+        else
+          near + hint (path ++ [ name ]);
+    in
+    "${where}: there is no option '${showPath (path ++ [ name ])}'${fix}";
 in
 {
   # `definitions` are further modules as `{ where, value }`, and `prefix` is the path for messages.
+  # `hint` gives a line for the path of an unknown option.
   # `unchecked` is `config` without the search for unknown options, which modules must not wait for.
+  # `written` has each module's definitions.
   evalModules =
     {
       modules ? [ ],
       definitions ? [ ],
       specialArgs ? { },
       prefix ? [ ],
+      hint ? _: "",
     }:
     let
-      arguments = { inherit lib; inherit (result) config; } // specialArgs;
+      arguments = { inherit lib; inherit (result) config options; } // specialArgs;
       all = collect arguments (map (value: { where = "a module"; inherit value; }) modules ++ definitions);
       part = name: map (module: { inherit (module) where; value = module.${name}; }) all;
-      result = level prefix (part "options") (part "config");
+      result = level (lib.concatMap (module: module.freeform) all) prefix (part "options") (part "config");
     in
     {
-      config = if result.unknown == [ ] then result.config else throw (lib.head result.unknown);
+      inherit (result) options;
+      written = map (module: module.config) all;
+      config = if result.unknown == [ ] then result.config else throw (explain hint result.options (lib.head result.unknown));
       unchecked = result.config;
     };
 }

@@ -54,10 +54,21 @@ lib: rec {
       best = lib.foldl' (best: definition: lib.min best definition.priority) 9999 all;
     in
     # What an override holds is looked at only if it wins.
-    lib.concatMap (
-      definition:
-      if definition.value._type or "" == "" then [ definition ] else winners [ definition ]
-    ) (lib.filter (definition: definition.priority == best) all);
+    inOrder (
+      lib.concatMap (
+        definition:
+        if lib.elem (definition.value._type or "") [ "merge" "if" "override" ] then winners [ definition ] else [ definition ]
+      ) (lib.filter (definition: definition.priority == best) all)
+    );
+
+  inOrder =
+    definitions:
+    let
+      isOrdered = definition: definition.value._type or "" == "order";
+      rank = definition: if isOrdered definition then definition.value.priority else 1000;
+      open = definition: if isOrdered definition then winners [ (definition // { value = definition.value.content; }) ] else [ definition ];
+    in
+    if lib.any isOrdered definitions then lib.concatMap open (lib.sort (a: b: rank a < rank b) definitions) else definitions;
 
   # The value of definitions that have won.
   mergeTyped =
@@ -69,7 +80,27 @@ lib: rec {
     if wrong == [ ] then
       type.merge path definitions
     else
-      throw "${where}: the option '${showPath path}' takes ${type.description}, not ${showValue value}";
+      throw "${where}: the option '${showPath path}' takes ${type.description}, not ${showValue value}${likelyFix type value}";
+
+  # A line for the end of a message, or nothing.
+  likelyFix =
+    type: value:
+    let
+      fits = type: value: type.check value && (!(lib.isList value && type ? item) || lib.all type.item.check value);
+      isLiteral = lib.isString value && builtins.match "-?[1-9][0-9]{0,17}|0|true|false" value != null;
+      # Of the members of an `either`, too.
+      specific = lib.concatMap (it: lib.optional (it ? hint) (it.hint value)) ([ type ] ++ type.members or [ ]);
+    in
+    if isLiteral && fits type (builtins.fromJSON value) then
+      "\nhint: write ${value}, without the quotes"
+    else if (lib.isInt value || lib.isFloat value) && fits type (toString value) then
+      "\nhint: write \"${toString value}\", with quotes"
+    else if !lib.isList value && fits type [ value ] then
+      "\nhint: put it in a list: [ … ]"
+    else if lib.isList value && lib.length value == 1 && fits type (lib.head value) then
+      "\nhint: leave out the [ ]"
+    else
+      lib.findFirst (hint: hint != "") "" specific;
 
   mergeEqual =
     path: definitions:
@@ -80,5 +111,5 @@ lib: rec {
     if lib.all (definition: definition.value == first) (lib.tail definitions) then
       first
     else
-      throw "${(lib.last definitions).where}: the option '${showPath path}' has conflicting values:${lib.concatMapStrings show definitions}\nhint: lib.mkForce makes one win";
+      throw "${(lib.last definitions).where}: the option '${showPath path}' has conflicting values:${lib.concatMapStrings show definitions}\nhint: lib.mkForce makes one win, and lib.mkDefault makes one give way";
 }

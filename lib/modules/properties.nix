@@ -2,12 +2,21 @@
 lib: rec {
   mkOption =
     {
-      type,
+      type ? lib.types.anything,
       default ? null,
+      # What the reference shows for a default that depends on something.
+      defaultText ? null,
       description ? null,
       example ? null,
+      apply ? null,
+      readOnly ? false,
+      internal ? false,
+      visible ? true,
     }@option:
-    option // { _type = "option"; };
+    option // { _type = "option"; inherit type; };
+
+  literalExpression = text: text;
+  literalMD = text: text;
 
   mkEnableOption =
     what:
@@ -35,4 +44,12 @@ lib: rec {
   mkOptionDefault = mkOverride 1500;
   mkDefault = mkOverride 1000;
   mkForce = mkOverride 50;
+
+  # The definitions of a list or a text are joined from the lowest number on. A plain one has 1000.
+  mkOrder = priority: content: {
+    _type = "order";
+    inherit priority content;
+  };
+  mkBefore = mkOrder 500;
+  mkAfter = mkOrder 1500;
 }

@@ -41,13 +41,15 @@ rec {
     }
   );
 
-  # Like a group, for the user's own packages: `.deb` files, and folders that hold them.
-  local = name: debs: builtin "debian-local" { inherit name debs; };
-
   # The root that has the packages which the closure of `contents`, a string, refers to.
   root = name: contents: builtin "debian-root" { inherit name contents; };
 
-  # The bare files of packages and of their dependencies, as far as their names start with `only`.
+  # An apt repository of what `contents` refers to, with its dependencies. Those that are the user's
+  # own may be among what `beside` refers to.
+  available = contents: beside: builtin "debian-available" { name = "apt-repository"; inherit contents beside; };
+
+  # The bare files of packages and of their dependencies, as far as their names start with a word of
+  # `only`.
   tree =
     {
       name,

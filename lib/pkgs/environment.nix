@@ -3,7 +3,7 @@
 packages:
 let
   debian = import ./debian.nix;
-  pkgs = import ./.;
+  pkgs = import ../. { };
 
   variables = pkgs.runCommand "environment" { nativeBuildInputs = packages; } ''
     PATH=''${PATH/"$_wrappers:"/}

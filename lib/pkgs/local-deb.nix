@@ -1,5 +1,5 @@
 # `pkgs.localDeb`: a `.deb` file, a folder or derivation that holds some, or a list of those.
-{ lib, debian }:
+{ lib, debian, attributes }:
 given:
 let
   # Debian's versions have characters that a store path cannot.
@@ -21,4 +21,8 @@ in
 if sources == [ ] then
   throw "localDeb needs at least one package"
 else
-  builtins.seq (lib.head debs) (debian.local "local-${lib.removeSuffix ".deb" (nameOf (lib.head sources))}" debs)
+  builtins.seq (lib.head debs) (
+    debian.builtin "debian-local" (
+      attributes // { name = "local-${lib.removeSuffix ".deb" (nameOf (lib.head sources))}"; inherit debs; }
+    )
+  )

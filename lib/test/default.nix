@@ -3,19 +3,18 @@
   lib,
   pkgs,
   debian,
-}:
+}@scope:
 spec:
 let
-  manifest = import ./manifest.nix { inherit lib debian; };
+  pkgs = if config.repositories == [ ] then scope.pkgs else import ../. { inherit (config) repositories; };
 
-  inherit
-    (lib.evalModules {
-      modules = [ ./options.nix ];
-      definitions = [ { where = "the spec"; value = spec; } ];
-      specialArgs = { inherit pkgs; };
-    })
-    config
-    ;
+  top = lib.evalModules {
+    modules = [ ./options.nix ];
+    definitions = [ { where = "the spec"; value = spec; } ];
+    specialArgs = { inherit pkgs; };
+    hint = _: "\nhint: a machine's options belong in nodes.NAME, or in defaults";
+  };
+  config = top.unchecked;
 
   whereIs = name: (lib.head config.nodes.${name}).where;
 
@@ -30,12 +29,19 @@ let
           modules = [ ../machine { virtualisation.nodeNumber = lib.mkDefault number; } ];
           definitions = config.defaults ++ config.nodes.${name};
           specialArgs = { inherit name nodes pkgs; };
+          hint =
+            path:
+            if lib.elem (lib.elemAt path 2) [ "services" "programs" ] then
+              "\nhint: for any other, name Debian's package in environment.systemPackages; its service then starts, and environment.etc configures it"
+            else
+              "\nhint: docs/options.md lists them all";
         }
       );
   evaluated = lib.listToAttrs (lib.imap1 evaluate (lib.attrNames config.nodes));
-  nodes = lib.mapAttrs (_: node: node.unchecked) evaluated;
+  # Older NixOS tests write `nodes.NAME.config`.
+  nodes = lib.mapAttrs (_: node: node.unchecked // { config = node.unchecked; }) evaluated;
 
-  testScript = import ../base/crlf.nix (lib.toFunction config.testScript { inherit nodes; });
+  script = import ./script.nix { inherit lib pkgs config nodes; };
 
   # `key` gives what no two nodes may share.
   distinct =
@@ -46,44 +52,56 @@ let
     in
     clash == [ ] || throw "${whereIs (lib.elemAt clash 1)}: the nodes ${lib.head clash} and ${lib.elemAt clash 1} have the same ${what}";
 
+  # `harness` changes with the code that runs tests, so a new release reruns them.
+  harness = __harness null;
+  bootImage = kernel: debian.builtin "boot-image" { name = "boot-image"; inherit harness; kernel = kernel.files; };
+
+  # Most machines have the usual kernel, and share this.
+  kernelParts = kernel: extra: { bootImage = bootImage kernel; modules = kernel.modulesWith extra; };
+  usual = kernelParts pkgs.linuxPackages [ ];
+
   machines = lib.mapAttrsToList (
     name: node:
-    manifest {
-      inherit name;
-      inherit (node) config;
+    import ./manifest.nix {
+      inherit lib pkgs debian name;
+      inherit (node) config options;
       where = whereIs name;
-      scriptInputs = lib.substring 0 0 testScript;
+      scriptInputs = lib.substring 0 0 script.text;
+      usesScreen = script.usesScreen name;
+      kernelParts = kernel: extra: if extra == [ ] && kernel.kernel == pkgs.linuxPackages.kernel then usual else kernelParts kernel extra;
     }
   ) evaluated;
 
-  # `harness` changes with the code that runs tests, so a new release reruns them.
-  harness = __harness null;
-
-  bootImage = debian.builtin "boot-image" {
-    name = "boot-image";
-    inherit harness;
-    kernel = debian.tree {
-      name = "linux";
-      packages = [ "linux-image-cloud-amd64" ];
-      only = "linux-";
+  test =
+    interactive:
+    debian.builtin "vm-test" {
+      name = lib.sanitizeDerivationName "vm-test-${config.name}";
+      testName = config.name;
+      testScript = script.text;
+      scriptOptions = builtins.toJSON script.options;
+      inherit harness interactive;
+      inherit (config) globalTimeout;
+      cache = config.cache && !interactive;
+      # For the trial of KVM.
+      inherit (usual) bootImage;
+      machines = builtins.toJSON machines;
+      python = debian.root "python-root" script.packages;
+      qemu = debian.tree {
+        name = "qemu";
+        packages = [ "e2fsprogs" "qemu-system-x86" ];
+      };
     };
-  };
 in
-assert distinct "nodeNumber" (name: toString nodes.${name}.virtualisation.nodeNumber);
+assert builtins.seq top.config true;
+assert distinct "nodeNumber" (name: toString evaluated.${name}.config.virtualisation.nodeNumber);
 assert distinct "name in Python" (lib.replaceStrings [ "-" ] [ "_" ]);
-debian.builtin "vm-test" {
-  name = lib.sanitizeDerivationName "vm-test-${config.name}";
-  testName = config.name;
-  inherit bootImage harness testScript;
-  inherit (config) cache globalTimeout;
-  machines = builtins.toJSON machines;
-  python = debian.root "python-root" "${debian.packages.python3}";
-  qemu = debian.tree {
-    name = "qemu";
-    packages = [ "e2fsprogs" "qemu-system-x86" ];
-  };
-}
+test false
 // {
   inherit nodes;
   inherit (config) meta;
+  driverInteractive = test true;
+  hasScript = config.testScript != null;
+  scriptFile = script.file;
+  # The set in which `testScript` is written.
+  scriptAt = lib.findFirst (module: module ? testScript) { } top.written;
 }

@@ -1,59 +1,40 @@
 # A machine's configuration as the driver reads it; see vmimage/src/manifest.rs.
-{ lib, debian }:
 {
+  lib,
+  pkgs,
+  debian,
   name,
   config,
+  options,
   # Where the node is written, for messages.
   where,
   # A string that refers to what the script does: the script may run that on any machine.
   scriptInputs,
+  usesScreen,
+  # From a kernel and further packages of modules to `{ bootImage, modules }`.
+  kernelParts,
 }:
 let
-  inherit (config) environment virtualisation;
-  problem = text: throw "${where}: ${name}: ${text}";
+  inherit (config) boot environment virtualisation;
+  problemAt = place: text: throw "${if place == null || lib.hasPrefix "<store>" place || lib.hasPrefix "/<store>" place then where else place}: ${name}: ${text}";
   strings = lib.mapAttrs (_: value: "${value}");
 
-  octal =
-    text:
-    lib.foldl' (number: n: number * 8 + builtins.fromJSON (lib.substring n 1 text)) 0 (
-      lib.range 0 (lib.stringLength text - 1)
-    );
-
-  etcFile =
-    path:
-    { text, source, mode }:
-    {
-      path = "/etc/${path}";
-      content =
-        if builtins.match "/*|(.*/)?\\.\\.?(/.*)?" path != null then
-          problem "environment.etc.\"${path}\" is not a path inside /etc"
-        else if source != null && mode == "symlink" then
-          { link = "${source}"; }
-        else if source != null then
-          { copy = { source = "${source}"; mode = octal mode; }; }
-        else if text != null then
-          { text = { inherit text; mode = octal (if mode == "symlink" then "644" else mode); }; }
-        else
-          problem "environment.etc.\"${path}\" needs a text or a source";
-    };
+  # The script may read any option, so none can depend on what the script does.
+  graphics = if virtualisation.graphics == null then usesScreen else virtualisation.graphics;
+  hasOwnKernel = options.boot.kernelPackages.where != null || boot.extraModulePackages != [ ];
+  kernel = kernelParts (if graphics && !hasOwnKernel then pkgs.linuxPackages_generic else boot.kernelPackages) boot.extraModulePackages;
 
   # The jobs that `started` lacks, each after those that it names.
   startOrder =
     started:
     let
       waiting = removeAttrs config.jobs started;
-      isStarted =
-        other:
-        if config.jobs ? ${other} then
-          !waiting ? ${other}
-        else
-          problem "a job is to start after '${other}', and there is no such job${__didYouMean other (lib.attrNames config.jobs)}";
-      ready = lib.attrNames (lib.filterAttrs (_: job: lib.all isStarted job.after) waiting);
+      ready = lib.attrNames (lib.filterAttrs (_: job: lib.all (other: !waiting ? ${other}) job.after) waiting);
     in
     if waiting == { } then
       started
     else if ready == [ ] then
-      problem "these jobs wait for each other: ${toString (lib.attrNames waiting)}"
+      problemAt options.jobs.where "these jobs wait for each other: ${toString (lib.attrNames waiting)}"
     else
       startOrder (started ++ ready);
 
@@ -64,37 +45,62 @@ let
     in
     {
       inherit name user restart;
-      command = if lib.isString exec then [ "/bin/bash" "-c" "--" exec ] else map (word: "${word}") exec;
+      command = if lib.isString exec then [ "/bin/bash" "-c" "--" exec ] else exec;
       environment = strings environment;
     };
 
-  interface = index: vlan: {
-    name = "eth${toString index}";
-    mac = [ 82 84 0 18 vlan virtualisation.nodeNumber ];
-    ipv4 = [ "192.168.${toString vlan}.${toString virtualisation.nodeNumber}" 24 ];
-    ipv6 = [ "2001:db8:${toString vlan}::${toString virtualisation.nodeNumber}" 64 ];
-  };
+  files = import ./files.nix { inherit lib config options graphics problemAt; };
 
   contents = {
-    packages = map (package: "${package}") environment.systemPackages;
-    setup = {
+    packages = map (package: "${package}") (environment.systemPackages ++ lib.optional (graphics && config.systemd.enable) pkgs.login);
+    environment = strings environment.variables;
+    setup = import ./accounts.nix { inherit lib config; } // import ./interfaces.nix { inherit lib config; } // {
       inherit (config.networking) hostName;
-      interfaces = lib.imap1 interface virtualisation.vlans;
-      files = lib.mapAttrsToList etcFile environment.etc;
-      environment = strings environment.variables;
-      jobs = map job (startOrder [ ]);
+      files = files.declared;
+      modules = lib.optionals graphics [ "bochs" "evdev" "virtio_input" ] ++ boot.kernelModules;
+      # As for sysctl(8), dots and slashes swap their meanings.
+      sysctl = lib.mapAttrs' (key: value: {
+        name = if builtins.match "[^.]*/.*" key != null then key else lib.replaceStrings [ "." "/" ] [ "/" "." ] key;
+        value = (import ../machine/common.nix).text "1" "0" value;
+      }) (lib.filterAttrs (_: value: value != null) boot.kernel.sysctl);
+      scripts = lib.mapAttrsToList (name: script: script // { name = lib.removePrefix "~" name; }) boot.scripts;
+      jobs = lib.optionals (!config.systemd.enable) (map job (startOrder [ ]));
     };
   };
+  installed = builtins.toJSON contents + scriptInputs;
+
+  available = map (it: "${if lib.isPath it then pkgs.localDeb it else it}") config.apt.available;
+  repositories = map (it: debian.available it (toString (available ++ contents.packages))) available;
+
+  failed = lib.findFirst (it: !it.assertion) null config.assertions;
+  warn = value: lib.foldl' (value: text: builtins.warn "${name}: ${text}" value) value config.warnings;
 in
-if config.systemd.enable then
-  problem "this release cannot run systemd\nhint: set `systemd.enable = false`, in `defaults` for all nodes"
+if failed != null then
+  problemAt (failed.where or (lib.locate "assertion" failed null)) failed.message
 else
-  contents
+  warn contents
   // {
     inherit name;
-    hardware = {
-      inherit (virtualisation) memorySize diskSize cores vlans;
-      inherit (config.boot) kernelParams;
+    inherit (kernel) bootImage modules;
+    systemd = config.systemd.enable;
+    jobs = startOrder [ ];
+    setup = contents.setup // {
+      modprobe = "${kernel.modules}/sbin/modprobe";
+      files = contents.setup.files ++ files.forRepositories repositories;
     };
-    root = debian.root "${name}-root" (builtins.toJSON contents + scriptInputs);
+    hardware = {
+      inherit graphics;
+      inherit (virtualisation) memorySize diskSize cores vlans;
+      inherit (boot) kernelParams;
+      emptyDisks = virtualisation.emptyDiskImages;
+    };
+    forwards = map (it: {
+      host = it.host.port;
+      guest = it.guest.port;
+      address = if it.guest.address == "" then null else it.guest.address;
+    }) virtualisation.forwardPorts;
+    root = debian.builtin "debian-root" (
+      { name = "${name}-root"; contents = installed; }
+      // lib.optionalAttrs (config.debconf.selections != "") { inherit (config.debconf) selections; }
+    );
   }

@@ -6,14 +6,14 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread;
 use std::time::Duration;
 
 use store_agent::{Command, Event, Request, Stream};
 use store_core::{Context, Result};
 
-use crate::Observer;
+use crate::{Observer, held};
 
 /// How many replies may wait for one call before the guest has to.
 const BACKLOG: usize = 16;
@@ -73,6 +73,11 @@ impl Agent {
         Call { agent: self, id, replies }
     }
 
+    /// Makes a request whose answer does not matter.
+    pub fn tell(&self, command: Command) {
+        self.send(self.next_id.fetch_add(1, Ordering::Relaxed), command);
+    }
+
     /// Why the line can no longer be used, if the machine's end is not the cause.
     pub(crate) fn fault(&self) -> Option<&str> {
         self.shared.fault.get().map(String::as_str)
@@ -106,6 +111,10 @@ impl Shared {
                     greet.take().map(|greet| greet.send(()));
                     continue;
                 }
+                Ok(Event::Journal(entry)) => {
+                    observer.journal(&entry);
+                    continue;
+                }
                 Ok(Event::JobOutput { job, bytes }) => {
                     observer.job_output(&job, &bytes);
                     continue;
@@ -126,11 +135,16 @@ impl Shared {
     }
 
     fn calls(&self) -> MutexGuard<'_, HashMap<u32, SyncSender<Reply>>> {
-        self.calls.lock().unwrap_or_else(PoisonError::into_inner)
+        held(&self.calls)
     }
 }
 
 impl Call<'_> {
+    /// By which other requests name it.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
     /// The next reply, if one comes in time.
     pub fn next(&self, timeout: Duration) -> Option<Reply> {
         match self.replies.recv_timeout(timeout) {
@@ -143,8 +157,7 @@ impl Call<'_> {
 impl Drop for Call<'_> {
     fn drop(&mut self) {
         if self.agent.shared.calls().remove(&self.id).is_some() {
-            let id = self.agent.next_id.fetch_add(1, Ordering::Relaxed);
-            self.agent.send(id, Command::Cancel(self.id));
+            self.agent.tell(Command::Cancel(self.id));
         }
     }
 }

@@ -2,105 +2,82 @@
 
 mod accelerator;
 mod arguments;
+mod guest;
+mod keys;
+mod monitor;
 
-use std::fs::File;
-use std::io::{self, PipeReader, Read};
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::sync::Arc;
 
 use rustix::fs::MemfdFlags;
-use store_core::{Context, Error, Result, Scratch, Store};
+use store_core::{Context, Error, Result, Scratch, Store, StorePath, files};
 use store_fuse::{Exporter, VirtioFs};
-use store_sandbox::{Mount, Process, Root, Sandbox};
-use store_vmimage::{BootImage, Hardware, Manifest};
+use store_sandbox::{Mount, Root, Sandbox};
+use store_vmimage::{Hardware, Manifest};
 
 pub use self::accelerator::{Accelerator, Choice, describe_kvm};
-use self::arguments::{AGENT_FD, BOOT, DISK, FIRST_PORT_FD, MACHINE, RAM_FD, SOCKET};
-use crate::{Agent, Backend, Machine, Observer, Switch};
+use self::arguments::{AGENT_FD, BOOT, FIRST_PORT_FD, MACHINE, MONITOR_FD, RAM_FD, SOCKET};
+use self::guest::{Guest, Lines};
+use crate::{Backend, Launch, Machine};
 
 pub struct Qemu {
     store: Arc<Store>,
     exporter: Arc<Exporter>,
     /// The files of Debian's QEMU and e2fsprogs, and of their dependencies.
     tools: PathBuf,
-    boot: BootImage,
     accelerator: Accelerator,
-}
-
-struct Guest {
-    process: Process,
-    agent: Agent,
-    console: Mutex<Option<JoinHandle<()>>>,
-    /// The root and the disk, which a trial does without.
-    storage: Option<(VirtioFs, Arc<Scratch>)>,
 }
 
 impl Qemu {
     /// Also returns a line that says which accelerator is used, and why. If none is `wanted`, KVM
-    /// is used where a trial shows that it works.
+    /// is used where a trial of `boot_image` shows that it works.
     pub fn new(
         store: Arc<Store>,
         exporter: Arc<Exporter>,
         tools: PathBuf,
-        boot: BootImage,
+        boot_image: &StorePath,
         wanted: Option<Accelerator>,
     ) -> Result<(Self, Choice)> {
-        let qemu = Self { store, exporter, tools, boot, accelerator: Accelerator::Kvm };
-        let choice = accelerator::choose(&qemu, wanted)?;
+        let qemu = Self { store, exporter, tools, accelerator: Accelerator::Kvm };
+        let choice = accelerator::choose(&qemu, boot_image, wanted)?;
         Ok((Self { accelerator: choice.accelerator, ..qemu }, choice))
     }
 
-    fn start(
-        &self,
-        hardware: &Hardware,
-        ports: Vec<UnixStream>,
-        storage: Option<(VirtioFs, Arc<Scratch>)>,
-        observer: Arc<dyn Observer>,
-    ) -> Result<Guest> {
+    /// A sandbox that has what every guest has, and our ends of that.
+    fn sandbox(&self, hardware: &Hardware, boot_image: &StorePath) -> Result<(Sandbox, Lines)> {
         // Without a name, it is gone with its last user, however that ends.
         let ram = rustix::fs::memfd_create("guest-ram", MemfdFlags::CLOEXEC).to("create RAM")?;
         rustix::fs::ftruncate(&ram, hardware.memory_size << 20).to("create RAM")?;
-        let (line, guests_line) = UnixStream::pair().to("create a socket")?;
+        let pair = || UnixStream::pair().to("create a socket");
+        let (agent, monitor, keyboard) = (pair()?, pair()?, pair()?);
         let (console, guests_console) = io::pipe().to("create a pipe")?;
 
         let mut sandbox = self.tool("/usr/bin/qemu-system-x86_64");
-        sandbox.args(arguments::machine(hardware, self.accelerator));
-        sandbox.mount(BOOT, Mount::ReadOnly(self.boot.0.clone()));
-        sandbox.descriptor(RAM_FD, ram).descriptor(AGENT_FD, guests_line);
+        sandbox.args(arguments::core(hardware, self.accelerator));
+        sandbox.mount(BOOT, Mount::ReadOnly(self.store.real_path(boot_image)));
+        sandbox.descriptor(RAM_FD, ram).descriptor(AGENT_FD, agent.1);
+        sandbox.descriptor(MONITOR_FD, monitor.1).descriptor(0, keyboard.1);
         sandbox.output(guests_console).map_err(sandbox_error)?;
-        if let Some((_, folder)) = &storage {
-            sandbox
-                .args(arguments::storage())
-                .mount(MACHINE, Mount::Writable(folder.path().into()));
-        }
-        for (number, port) in (FIRST_PORT_FD..).zip(ports) {
-            sandbox.args(arguments::network_card(number)).descriptor(number, port);
-        }
         if self.accelerator == Accelerator::Kvm {
             sandbox.mount(accelerator::DEVICE, Mount::Device(accelerator::DEVICE.into()));
         }
-        let process = sandbox.spawn().map_err(sandbox_error)?;
-        let agent = Agent::connect(line, observer.clone())?;
-        let console = Mutex::new(Some(thread::spawn(move || relay(console, observer.as_ref()))));
-        Ok(Guest { process, agent, console, storage })
+        Ok((sandbox, Lines { agent: agent.0, monitor: monitor.0, keyboard: keyboard.0, console }))
     }
 
-    /// Makes the empty, sparse disk that a machine writes to.
-    fn format_disk(&self, folder: &Scratch, size: u64) -> Result<()> {
-        let disk = folder.join(DISK);
-        File::create(&disk).and_then(|file| file.set_len(size << 20)).at("create", &disk)?;
+    /// Puts a file system on the disk that a machine writes to.
+    fn format_disk(&self, folder: &Scratch, disk: &str) -> Result<()> {
         let (mut output, writer) = io::pipe().to("create a pipe")?;
         let mut sandbox = self.tool("/usr/sbin/mke2fs");
         sandbox.mount(MACHINE, Mount::Writable(folder.path().into())).current_dir(MACHINE);
-        sandbox.args(["-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1,nodiscard", DISK]);
+        sandbox.args(["-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1,nodiscard", disk]);
         sandbox.output(writer).map_err(sandbox_error)?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let mut text = String::new();
         output.read_to_string(&mut text).to("run mke2fs")?;
-        process.wait().success().then_some(()).ok_or(text.trim()).at("format", &disk)
+        process.wait().success().then_some(()).ok_or(text.trim()).at("format", &folder.join(disk))
     }
 
     fn tool(&self, program: &str) -> Sandbox {
@@ -110,67 +87,40 @@ impl Qemu {
 
 impl Backend for Qemu {
     fn prepare(&self, manifest: &Manifest) -> Result<Scratch> {
-        let folder = self.store.scratch()?;
-        self.format_disk(&folder, manifest.hardware.disk_size).map(|()| folder)
+        let (folder, hardware) = (self.store.scratch()?, &manifest.hardware);
+        for (number, size) in
+            [&hardware.disk_size].into_iter().chain(&hardware.empty_disks).enumerate()
+        {
+            let disk = folder.join(arguments::disk(number));
+            File::create(&disk).and_then(|file| file.set_len(size << 20)).at("create", &disk)?;
+        }
+        self.format_disk(&folder, &arguments::disk(0)).map(|()| folder)
     }
 
-    fn launch(
-        &self,
-        manifest: &Manifest,
-        folder: Arc<Scratch>,
-        switch: &Switch,
-        observer: Arc<dyn Observer>,
-    ) -> Result<Box<dyn Machine>> {
+    fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
+        let Launch { manifest, folder, disk, switch, station, observer } = launch;
+        let Manifest { hardware, boot_image, setup, .. } = manifest;
+        let (mut sandbox, lines) = self.sandbox(hardware, boot_image)?;
+        sandbox.mount(MACHINE, Mount::Writable(folder.path().into()));
+        match disk {
+            None => sandbox.args(arguments::kernel_boot(hardware, self.accelerator)),
+            Some(_) => sandbox.args(arguments::firmware_boot(hardware)),
+        };
+        for (name, text) in arguments::credentials(boot_image).iter().filter(|_| disk.is_some()) {
+            // QEMU can write here, so what it has left is not followed.
+            files::remove(&folder.join(name))?;
+            fs::write(folder.join(name), text).at("write", folder.path())?;
+            sandbox.args(arguments::credential(name));
+        }
+        sandbox.args(arguments::storage(hardware, disk));
+        for ((number, vlan), card) in (FIRST_PORT_FD..).zip(&hardware.vlans).zip(&setup.interfaces)
+        {
+            sandbox.args(arguments::network_card(number, card.mac.filter(|_| disk.is_some())));
+            sandbox.descriptor(number, switch.plug(station, *vlan)?);
+        }
         let view = self.exporter.machine(&manifest.root, manifest.objects.clone())?;
         let storage = (VirtioFs::serve(view, &folder.join(SOCKET))?, folder);
-        let ports = manifest.hardware.vlans.iter().map(|vlan| switch.plug(*vlan));
-        let ports = ports.collect::<Result<_>>()?;
-        Ok(Box::new(self.start(&manifest.hardware, ports, Some(storage), observer)?))
-    }
-}
-
-impl Machine for Guest {
-    fn agent(&self) -> &Agent {
-        &self.agent
-    }
-
-    fn ended(&self) -> Option<String> {
-        if let Some(fault) = self.agent.fault() {
-            return Some(fault.to_owned());
-        }
-        if let Some(fault) = self.storage.as_ref().and_then(|(files, _)| files.fault()) {
-            return Some(format!("the host cannot serve its files: {fault}"));
-        }
-        let status = self.process.wait_timeout(Duration::ZERO)?;
-        self.finish_console();
-        Some(match status.success() {
-            true => "it has switched itself off or restarted".into(),
-            false => format!("QEMU ended with {status}"),
-        })
-    }
-}
-
-impl Guest {
-    fn finish_console(&self) {
-        let console = self.console.lock().unwrap_or_else(PoisonError::into_inner).take();
-        console.map(JoinHandle::join);
-    }
-}
-
-impl Drop for Guest {
-    fn drop(&mut self) {
-        self.process.kill();
-        self.process.wait();
-        self.finish_console();
-        // Only now may the exporter and the disk go.
-        self.storage.take();
-    }
-}
-
-fn relay(mut console: PipeReader, observer: &dyn Observer) {
-    let mut buffer = [0; 4096];
-    while let Ok(length @ 1..) = console.read(&mut buffer) {
-        observer.console(&buffer[..length]);
+        Ok(Box::new(Guest::start(sandbox, lines, Some(storage), observer)?))
     }
 }
 

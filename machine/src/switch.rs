@@ -1,27 +1,36 @@
 //! A learning Ethernet switch in this process. It touches no interface of the host, and leads
-//! nowhere but to its ports.
-//!
-//! A port is a Unix socket that carries frames as QEMU's `stream` back end does: each after its
-//! length, in four big-endian bytes.
+//! nowhere but to its ports. Partitions, delay and loss are made here.
+
+mod capture;
+mod faults;
+mod packet;
+mod port;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, BufReader, Read, Write};
+use std::io::BufReader;
+use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use store_core::{Context, Result};
 
-const PREFIX: usize = 4;
-/// QEMU's own limit.
-const FRAME_LIMIT: usize = 68 << 10;
-/// How many frames wait for a slow machine before further ones are dropped.
-const QUEUE: usize = 1024;
-/// Past this many addresses the switch forgets them all, and learns them again.
-const ADDRESS_LIMIT: usize = 1 << 16;
+use self::capture::Capture;
+pub use self::faults::Fault;
+use self::faults::Faults;
+pub use self::packet::{Filter, Packet};
+use self::port::{Frame, Outbox};
+use crate::held;
 
-type Mac = [u8; 6];
+/// Past this many, the switch forgets all addresses, or all kinds of packet, and starts again.
+const MEMORY: usize = 1 << 16;
+
+/// A machine, by its number.
+pub type Station = usize;
 
 #[derive(Default)]
 pub struct Switch(Arc<Mutex<Fabric>>);
@@ -30,31 +39,75 @@ pub struct Switch(Arc<Mutex<Fabric>>);
 struct Fabric {
     ports: BTreeMap<u64, Port>,
     next_port: u64,
-    learned: HashMap<(u16, Mac), u64>,
+    learned: HashMap<(u16, [u8; 6]), u64>,
+    /// `None` for an address that several stations have.
+    owners: HashMap<IpAddr, Option<Station>>,
+    faults: Faults,
+    /// Each kind of packet that was delivered, with its sender and its receiver, and when first.
+    delivered: HashMap<(Station, Station, Packet), u64>,
+    count: u64,
+    capture: Option<Capture>,
 }
 
 struct Port {
+    station: Station,
     vlan: u16,
-    queue: SyncSender<Arc<[u8]>>,
+    outbox: Arc<Outbox>,
 }
 
 impl Switch {
-    /// Adds a port, which lasts until the socket is closed.
-    pub fn plug(&self, vlan: u16) -> Result<UnixStream> {
+    /// Adds a port, which lasts until the socket is closed. It carries frames as QEMU's `stream`
+    /// back end does.
+    pub fn plug(&self, station: Station, vlan: u16) -> Result<UnixStream> {
         let (reader, theirs) = UnixStream::pair().to("create a socket")?;
-        let mut writer = reader.try_clone().to("copy a socket")?;
-        let (queue, frames) = mpsc::sync_channel::<Arc<[u8]>>(QUEUE);
+        let outbox = Outbox::start(reader.try_clone().to("copy a socket")?);
         let fabric = self.0.clone();
-        let port = held(&fabric).add(Port { vlan, queue });
-        thread::spawn(move || frames.iter().try_for_each(|frame| writer.write_all(&frame)));
+        let port = held(&fabric).add(Port { station, vlan, outbox });
         thread::spawn(move || {
-            let mut reader = BufReader::with_capacity(2 * FRAME_LIMIT, reader);
-            while let Ok(frame) = read_frame(&mut reader) {
-                held(&fabric).forward(port, vlan, &frame);
+            let mut reader = BufReader::with_capacity(128 << 10, reader);
+            while let Ok(frame) = Frame::read(&mut reader) {
+                held(&fabric).forward(port, &frame);
             }
-            held(&fabric).ports.remove(&port);
+            held(&fabric).ports.remove(&port).inspect(|port| port.outbox.close());
         });
         Ok(theirs)
+    }
+
+    /// Says whose address this is, so that a fault between two stations holds across a router too.
+    pub fn assign(&self, address: IpAddr, station: Station) {
+        let mut fabric = held(&self.0);
+        fabric.owners.entry(address).or_insert(Some(station)).take_if(|owner| *owner != station);
+    }
+
+    /// Adds to the faults on the way from one station to another.
+    pub fn add_fault(&self, from: Station, to: Station, fault: Fault) {
+        let mut fabric = held(&self.0);
+        fabric.faults.add(from, to, fault);
+        fabric.delivered.clear();
+    }
+
+    pub fn heal(&self) {
+        let mut fabric = held(&self.0);
+        fabric.faults.clear();
+        fabric.delivered.clear();
+    }
+
+    /// The first packet that matches, of those that were delivered since the faults last changed.
+    /// All that match are forgotten.
+    pub fn take_packet(&self, filter: &Filter) -> Option<(Station, Station, Packet)> {
+        let mut fabric = held(&self.0);
+        let found = fabric.delivered.extract_if(|(from, to, it), _| filter.matches(*from, *to, it));
+        found.min_by_key(|(_, count)| *count).map(|(packet, _)| packet)
+    }
+
+    /// From now on, each frame that is sent goes into `vlanN.pcap` in `folder`.
+    pub fn capture(&self, folder: &Path) {
+        held(&self.0).capture.get_or_insert_with(|| Capture::new(folder));
+    }
+
+    /// Ends the capture, and fails if that could not be written.
+    pub fn finish_capture(&self) -> Result<()> {
+        held(&self.0).capture.take().map_or(Ok(()), Capture::finish)
     }
 }
 
@@ -65,74 +118,53 @@ impl Fabric {
         self.next_port
     }
 
-    fn forward(&mut self, from: u64, vlan: u16, frame: &Arc<[u8]>) {
-        let address = |at: usize| frame.get(PREFIX + at..)?.first_chunk::<6>().copied();
-        let (Some(destination), Some(source)) = (address(0), address(6)) else { return };
-        if self.learned.len() >= ADDRESS_LIMIT {
+    fn forward(&mut self, from: u64, frame: &Frame) {
+        let Port { station: sender, vlan, .. } = self.ports[&from];
+        let Some((destination, source)) = packet::addresses(frame.bytes()) else { return };
+        self.capture.iter_mut().for_each(|capture| capture.add(vlan, frame.bytes()));
+        if self.learned.len() >= MEMORY {
             self.learned.clear();
+        }
+        if self.delivered.len() >= MEMORY {
+            self.delivered.clear();
         }
         // A group address is never learned, so frames for one go everywhere.
         if source[0] & 1 == 0 {
             self.learned.insert((vlan, source), from);
         }
+        let packet = Packet::parse(frame.bytes());
+        let owner = |address| self.owners.get(&address).copied().flatten();
+        let origin = packet.and_then(|packet| owner(packet.source)).unwrap_or(sender);
+        let target = packet.and_then(|packet| owner(packet.destination));
         let known = self.learned.get(&(vlan, destination)).filter(|to| self.ports.contains_key(to));
         let range = known.map_or(0..=u64::MAX, |&to| to..=to);
         for (_, port) in self.ports.range(range).filter(|&(&to, p)| to != from && p.vlan == vlan) {
-            let _ = port.queue.try_send(frame.clone());
+            let receiver = port.station;
+            // The faults between the two ends count on the first hop. Behind NAT only the last hop
+            // shows whom an answer is for, so a cut counts there too.
+            let beyond = target.filter(|target| *target != receiver && origin == sender);
+            let mut delays = [Some(receiver), beyond].into_iter().flatten();
+            let delay = delays
+                .try_fold(Duration::ZERO, |sum, to| Some(sum + self.faults.pass(sender, to)?));
+            if let Some(delay) = delay.filter(|_| !self.faults.is_cut(origin, receiver)) {
+                port.outbox.send(frame.clone(), sender, delay);
+                if let Some(packet) = packet.filter(|_| target.is_none_or(|it| it == receiver)) {
+                    self.count += 1;
+                    self.delivered.entry((origin, receiver, packet)).or_insert(self.count);
+                }
+            }
         }
     }
 }
 
-/// A frame with its length before it.
-fn read_frame(from: &mut impl Read) -> io::Result<Arc<[u8]>> {
-    let mut prefix = [0; PREFIX];
-    from.read_exact(&mut prefix)?;
-    let length = u32::from_be_bytes(prefix) as usize;
-    if length > FRAME_LIMIT {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let mut frame = prefix.to_vec();
-    frame.resize(PREFIX + length, 0);
-    from.read_exact(&mut frame[PREFIX..]).map(|()| frame.into())
-}
-
-fn held(fabric: &Mutex<Fabric>) -> MutexGuard<'_, Fabric> {
-    fabric.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn send(mut port: &UnixStream, to: u8, from: u8, payload: u8) {
-        let frame = [&13_u32.to_be_bytes()[..], &[to; 6], &[from; 6], &[payload]].concat();
-        port.write_all(&frame).unwrap();
-    }
-
-    fn receive(mut port: &UnixStream) -> u8 {
-        *read_frame(&mut port).unwrap().last().unwrap()
-    }
-
-    #[test]
-    fn frames_go_only_where_they_belong() {
-        let switch = Switch::default();
-        let [a, b, c, far, near_far] = [1, 1, 1, 2, 2].map(|vlan| switch.plug(vlan).unwrap());
-        send(&a, 0xff, 2, 1);
-        assert_eq!([receive(&b), receive(&c)], [1, 1]);
-        // The switch has learned where 2 is, so c gets only the broadcast that follows.
-        send(&b, 2, 4, 2);
-        send(&b, 0xff, 4, 3);
-        assert_eq!([receive(&a), receive(&a), receive(&c)], [2, 3, 3]);
-        send(&near_far, 2, 6, 4);
-        assert_eq!(receive(&far), 4);
-    }
-
-    #[test]
-    fn a_runt_frame_is_dropped() {
-        let switch = Switch::default();
-        let [mut a, b] = [1, 1].map(|vlan| switch.plug(vlan).unwrap());
-        a.write_all(&[0, 0, 0, 1, 9]).unwrap();
-        send(&a, 0xff, 2, 1);
-        assert_eq!(receive(&b), 1);
-    }
+/// For `fuzz/`: sends what a port might carry through a switch. Says whether it held a frame.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_frames(mut bytes: &[u8]) -> bool {
+    let mut fabric = Fabric::default();
+    let [first, ..] = [(0, 1), (1, 1), (2, 2)]
+        .map(|(station, vlan)| fabric.add(Port { station, vlan, outbox: Arc::default() }));
+    let frames = std::iter::from_fn(|| Frame::read(&mut bytes).ok());
+    let count = frames.map(|frame| fabric.forward(first, &frame)).count();
+    assert!(fabric.delivered.keys().all(|(_, to, _)| *to == 1), "a frame has left its VLAN");
+    count > 0
 }

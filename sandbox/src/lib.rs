@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 pub use error::Error;
 pub use limits::{Excess, Limits};
 pub use process::{Process, kill_all};
+pub use terminal::{Attachment, is_raw};
 
 /// The description of a sandbox. Besides what is added, it has `/proc`, an empty `/tmp`, a `/dev`
 /// of harmless devices, and a loopback interface.

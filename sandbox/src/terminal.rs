@@ -6,19 +6,19 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitStatus;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, Termios};
 
-use crate::{Error, Mount, Sandbox};
+use crate::{Error, Mount, Process, Sandbox};
 
 /// How soon a new size of the window, or the end, is noticed.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -26,15 +26,27 @@ const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 /// How the caller's terminal was set, for as long as it is raw.
 static SETTINGS: Mutex<Option<Termios>> = Mutex::new(None);
 
+/// While it lasts, the caller's terminal is the sandbox's. Drop it after the sandbox has ended.
+pub struct Attachment(Option<JoinHandle<()>>);
+
 impl Sandbox {
     /// Runs the command to its end, with the caller's standard input, output and error.
-    pub fn run_attached(mut self) -> Result<ExitStatus, Error> {
+    pub fn run_attached(self) -> Result<ExitStatus, Error> {
+        let (process, _attachment) = self.spawn_attached([0, 1, 2])?;
+        Ok(process.wait())
+    }
+
+    /// Hands over the caller's standard input, output and error under these numbers. The first has
+    /// to be 0.
+    pub fn spawn_attached(mut self, numbers: [RawFd; 3]) -> Result<(Process, Attachment), Error> {
         let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
         let in_foreground = termios::tcgetpgrp(&stdin) == Ok(rustix::process::getpgrp());
         let terminal = (in_foreground && stdout.is_terminal()).then(|| self.open_terminal());
         let terminal =
             terminal.transpose().map_err(|cause| Error::setup("open a terminal", cause))?;
-        for (number, ours) in (0..).zip([stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]) {
+        for (number, ours) in
+            numbers.into_iter().zip([stdin.as_fd(), stdout.as_fd(), stderr.as_fd()])
+        {
             let theirs = terminal.as_ref().filter(|_| ours.is_terminal()).map(|it| it.1.as_fd());
             let copy = theirs.unwrap_or(ours).try_clone_to_owned();
             self.descriptor(
@@ -44,12 +56,10 @@ impl Sandbox {
         }
         let master = terminal.map(|(master, _)| master);
         let process = self.spawn()?;
-        if let Some(master) = master {
-            let relayed = make_raw().map(|()| relay(&master));
-            restore();
-            relayed.map_err(|cause| Error::setup("set the terminal up", cause))?;
-        }
-        Ok(process.wait())
+        let relay = master.map(|master| make_raw().map(|()| thread::spawn(move || relay(&master))));
+        let relay =
+            relay.transpose().map_err(|cause| Error::setup("set the terminal up", cause))?;
+        Ok((process, Attachment(relay)))
     }
 
     /// Our end and the sandbox's, set like the caller's terminal.
@@ -66,6 +76,19 @@ impl Sandbox {
         self.has_terminal = true;
         Ok((master.into(), theirs))
     }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        if self.0.take().map(JoinHandle::join).is_some() {
+            restore();
+        }
+    }
+}
+
+/// Whether the caller's terminal is raw, so that a line end on it takes a carriage return too.
+pub fn is_raw() -> bool {
+    SETTINGS.lock().unwrap_or_else(PoisonError::into_inner).is_some()
 }
 
 /// Undoes [`make_raw`], if that is in force.

@@ -55,7 +55,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let report = evaluation.realise(&targets)?;
     if building.dry_run {
         outlook::print(&report, building.json)?;
-        return evaluation.check(&report, None);
+        return evaluation.check(&report);
     }
     let store = evaluation.host.session.store()?;
     let remembered = report.realised.values().filter(|realised| realised.remembered);
@@ -87,7 +87,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     if building.json {
         ui::print(json!(results).to_string())?;
     }
-    let outcome = evaluation.check(&report, None);
+    let outcome = evaluation.check(&report);
     match outcome {
         Err(failure) if *keep_failed || *debug => Err(examine(store, arguments, report, failure)?),
         outcome => outcome,

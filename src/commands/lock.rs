@@ -40,7 +40,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
 
     if evaluates {
         let evaluation = expression.evaluate(session, Mode::default())?;
-        evaluation.check(&evaluation.realise(&evaluation.targets()?)?, None)?;
+        evaluation.check(&evaluation.realise(&evaluation.targets()?)?)?;
     }
     if *json {
         return Ok(ui::print(

@@ -1,30 +1,52 @@
 //! `store vm`
 
-use serde_json::json;
-use store_core::{Error, Store, files};
-use store_driver::{Accelerator, Report};
-use store_eval::Kind;
+mod results;
+mod specs;
 
+use std::ffi::OsString;
+use std::rc::Rc;
+use std::thread;
+
+use store_builder::Report;
+use store_core::{Error, Store, files};
+use store_driver::Accelerator;
+
+use self::specs::Test;
 use super::Building;
-use crate::expression::{Expression, Mode};
+use crate::expression::{Evaluation, Expression, Mode};
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::{outlook, ui};
 
 #[derive(clap::Args)]
-#[command(mut_arg("text", |text| text.value_name("SPEC")))]
+#[command(mut_arg("text", |text| text.value_name("SPEC").index(1)))]
 pub(crate) struct Arguments {
     #[command(flatten)]
     expression: Expression,
+    /// Further specs, to be run side by side
+    #[arg(value_name = "SPEC", index = 2)]
+    further: Vec<OsString>,
     #[command(flatten)]
     building: Building,
-    /// Run the test even if it has passed before
-    #[arg(long)]
+    /// Run a test even if it has passed before
+    #[arg(long, help_heading = None)]
     rerun: bool,
+    /// Give a Python prompt on the machines instead of running the script
+    #[arg(short, long, conflicts_with_all = ["debug", "json"], help_heading = None)]
+    interactive: bool,
+    /// Give that prompt where the script fails
+    #[arg(long, help_heading = None)]
+    debug: bool,
+    /// Record each VLAN in `network/vlanN.pcap` of the result; implies --rerun
+    #[arg(long, help_heading = None)]
+    pcap: bool,
     /// How to run guests; `auto` takes KVM where a trial shows that it works
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, value_enum, default_value_t, help_heading = None)]
     accel: Accel,
+    /// What runs the machines
+    #[arg(long, value_parser = ["qemu"], default_value = "qemu", help_heading = None)]
+    backend: String,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -35,65 +57,96 @@ enum Accel {
     Tcg,
 }
 
+/// The specs that share a lock.
+struct Group {
+    session: Rc<Session>,
+    specs: Vec<(Evaluation, Vec<Test>)>,
+}
+
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, building, rerun, accel } = arguments;
+    let Arguments { building, interactive, debug, .. } = arguments;
     // However this run ends, an earlier run's report must not pass for its own.
     if let Some(link) = building.link("") {
         Store::check_link(&link)?;
-        if link.join("junit.xml").exists() {
+        if link.join("junit.xml").exists() && !interactive {
             files::remove(&link)?;
         }
     }
-    let mut session = Session::new(settings, &expression.folder()?);
-    building.configure(&mut session);
-    session.rerun = *rerun;
-    session.accelerator = match accel {
-        Accel::Auto => None,
-        Accel::Kvm => Some(Accelerator::Kvm),
-        Accel::Tcg => Some(Accelerator::Tcg),
-    };
-    let evaluation = expression.evaluate(session, Mode::default())?;
-    let (nix, store) = (&evaluation.nix, evaluation.host.session.store()?);
-    let [spec] = evaluation.values[..] else {
-        return Err(Error::input("`store vm` runs one test; give -A once").into());
-    };
-    let test = evaluation.test(spec)?;
-    evaluation.host.flush()?;
-    if store.read_derivation(&test)?.builder != "builtin:vm-test" {
-        let problem = Error::input("the expression is a package, not a test");
-        return Err(problem.hint("build it with `store build`").into());
+    let groups = evaluate(arguments, &settings)?;
+    let tests = || groups.iter().flat_map(|group| &group.specs).flat_map(|(_, tests)| tests);
+    let (is_one, has_prompt) = (tests().count() == 1, tests().any(|test| test.is_prompt));
+    if (has_prompt || *debug) && !is_one {
+        let scriptless = tests().find(|test| test.is_prompt && !interactive);
+        let why = scriptless
+            .map_or(String::new(), |test| format!("{} has no testScript, and ", test.name));
+        return Err(Error::input(format!("{why}a prompt is for one test at a time")).into());
+    }
+    if has_prompt || *debug {
+        ui::keep_plain();
     }
 
-    let outcome = evaluation.realise(std::slice::from_ref(&test))?;
+    let reports = realise(&groups, !is_one)?;
     if building.dry_run {
-        outlook::print(&outcome, building.json)?;
-        return evaluation.check(&outcome, None);
+        let mut whole = Report::default();
+        for report in reports {
+            whole.foreseen.extend(report.foreseen);
+            whole.failures.extend(report.failures);
+        }
+        outlook::print(&whole, building.json)?;
+        return groups[0].specs[0].0.check(&whole);
     }
-    let passed = outcome.realised.get(&test);
-    let failed = outcome.failures.iter().find(|failure| failure.derivation == test);
-    let outputs = passed.map(|passed| &passed.outputs).or_else(|| failed?.outputs.as_ref());
-    if let Some(result) = outputs.and_then(|outputs| outputs.get("out")) {
-        let (real, link) = (store.real_path(result), building.link(""));
-        link.as_ref().map(|link| store.link(link, result)).transpose()?;
-        let report = Report::read(&real)?;
-        let remembered = passed.is_some_and(|passed| passed.remembered);
-        ui::print(if building.json {
-            let mut json = json!(report);
-            json["remembered"] = remembered.into();
-            json["result"] = real.to_string_lossy().into();
-            json.to_string()
-        } else {
-            let verdict = if report.passed { "passed" } else { "failed" };
-            let when = if remembered {
-                "(remembered)".into()
-            } else {
-                format!("in {:.1} s", report.seconds)
-            };
-            let page = link.unwrap_or(real).join("index.html");
-            format!("{}: {verdict} {when}; see {}", report.name, page.display())
-        })?;
+    results::conclude(building, &groups, &reports)
+}
+
+fn evaluate(arguments: &Arguments, settings: &Settings) -> Result<Vec<Group>> {
+    let Arguments { expression, further, interactive, .. } = arguments;
+    let others = further.iter().map(|text| expression.with_text(text));
+    let mut groups: Vec<Group> = Vec::new();
+    for expression in [expression.clone()].into_iter().chain(others) {
+        let mut session = arguments.session(Session::new(settings.clone(), &expression.folder()?));
+        let known = groups.iter().position(|it| it.session.lock_file() == session.lock_file());
+        if known.is_none() {
+            groups.first().map(|first| session.share_store(&first.session)).transpose()?;
+            groups.push(Group { session: Rc::new(session), specs: Vec::new() });
+        }
+        let at = known.unwrap_or(groups.len() - 1);
+        let evaluation = expression.evaluate_in(groups[at].session.clone(), Mode::default())?;
+        let tests = specs::find(&evaluation, &expression, *interactive)?;
+        groups[at].specs.push((evaluation, tests));
     }
-    let script =
-        if nix.kind(spec)? == Kind::Set { nix.attr_location(spec, "testScript")? } else { None };
-    evaluation.check(&outcome, script.filter(|location| !location.in_library).as_ref())
+    Ok(groups)
+}
+
+/// One report for each group. They run side by side; the driver keeps their tests within bounds.
+fn realise(groups: &[Group], keep_going: bool) -> Result<Vec<Report>> {
+    let work = groups.iter().map(|Group { session, specs }| {
+        let targets: Vec<_> =
+            specs.iter().flat_map(|(_, it)| it).map(|it| it.derivation.clone()).collect();
+        let mut options = session.options;
+        options.keep_going |= keep_going;
+        Ok((session.builder()?, targets, options))
+    });
+    let work = work.collect::<Result<Vec<_>>>()?;
+    Ok(thread::scope(|scope| {
+        let runs = work
+            .iter()
+            .map(|(builder, targets, options)| scope.spawn(|| builder.realise(targets, *options)));
+        let runs: Vec<_> = runs.collect();
+        runs.into_iter().map(|run| run.join().expect("scheduling does not panic")).collect()
+    }))
+}
+
+impl Arguments {
+    fn session(&self, mut session: Session) -> Session {
+        self.building.configure(&mut session);
+        let tests = &mut session.tests;
+        (tests.rerun, tests.debug, tests.capture) = (self.rerun, self.debug, self.pcap);
+        tests.verbose = self.building.print_build_logs;
+        tests.accelerator = match self.accel {
+            Accel::Auto => None,
+            Accel::Kvm => Some(Accelerator::Kvm),
+            Accel::Tcg => Some(Accelerator::Tcg),
+        };
+        session
+    }
 }

@@ -91,10 +91,23 @@ impl Store {
 
     /// Like [`Self::add_source`] for a source in a scratch folder, which it may take away.
     pub fn move_source(&self, name: &str, contents: Source) -> Result<StorePath> {
-        let path = contents.store_path(name)?;
+        self.move_source_with(name, contents, BTreeSet::new())
+    }
+
+    /// The same, for a source that refers to other objects.
+    pub fn move_source_with(
+        &self,
+        name: &str,
+        contents: Source,
+        references: BTreeSet<StorePath>,
+    ) -> Result<StorePath> {
+        let address = CAHash::Nar(contents.nar_hash.clone());
+        let path = build_ca_path(name, &address, &references, false).map_err(Error::input)?;
         if !self.contains(&path)? {
-            let address = CAHash::Nar(contents.nar_hash.clone());
-            let info = ObjectInfo::new(path.clone(), &contents, Some(&address));
+            let info = ObjectInfo {
+                references,
+                ..ObjectInfo::new(path.clone(), &contents, Some(&address))
+            };
             self.register(vec![Staged { info, contents }])?;
         }
         Ok(path)

@@ -11,23 +11,28 @@ use store_core::{Context, Result, files};
 use crate::kernel::Kernel;
 
 /// What the agent needs to reach its root and the network. Some are built into some kernels.
-const NEEDED: [&str; 7] =
-    ["virtio_pci", "virtio_console", "virtiofs", "virtio_blk", "virtio_net", "ext4", "overlay"];
+const NEEDED: &str =
+    "virtio_pci virtio_console virtiofs virtio_blk virtio_net crc32c_generic ext4 overlay";
 
-/// A folder that holds the two files.
+/// A folder that holds the files named below.
 pub struct BootImage(pub PathBuf);
 
 impl BootImage {
-    /// Not compressed: the host undoes that once, and much faster than an emulated guest would.
+    /// Not compressed, if it can be booted so: the host undoes that once, and much faster than an
+    /// emulated guest would.
     pub const KERNEL: &str = "vmlinux";
     pub const INITRAMFS: &str = "initramfs";
+    /// For a system that boots from a disk, and so without the initramfs.
+    pub const AGENT: &str = "agent";
 
     /// Creates the image from the files of a kernel's package, and the agent's program.
     pub fn create(&self, package: &Path, agent: &[u8]) -> Result<()> {
         let kernel = Kernel::find(package)?;
         files::create_folder(&self.0)?;
-        fs::write(self.0.join(Self::KERNEL), kernel.elf()?).at("write", &self.0)?;
-        initramfs(agent, &kernel.modules(&NEEDED)?)
+        fs::write(self.0.join(Self::KERNEL), kernel.bootable()?).at("write", &self.0)?;
+        fs::write(self.0.join(Self::AGENT), agent).at("write", &self.0)?;
+        files::set_mode(&self.0.join(Self::AGENT), 0o755)?;
+        initramfs(agent, &kernel.modules(NEEDED.split(' '))?)
             .and_then(|archive| fs::write(self.0.join(Self::INITRAMFS), archive))
             .at("write", &self.0)
     }

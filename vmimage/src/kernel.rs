@@ -1,4 +1,4 @@
-//! Takes the ELF image and modules out of the files of a Debian kernel package.
+//! Takes the ELF image and modules out of the files of a kernel's package.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,56 +8,86 @@ use std::path::{Path, PathBuf};
 use bstr::ByteSlice;
 use store_core::{Context, Error, Result};
 
+/// The type and name of the ELF note that gives the entry point for a boot without firmware.
+const PVH_NOTE: &[u8] = b"\x12\0\0\0Xen\0";
+
 pub(crate) struct Kernel {
     image: PathBuf,
-    modules: PathBuf,
+    /// A kernel may have none.
+    modules: Option<PathBuf>,
 }
 
 impl Kernel {
+    /// It is laid out as by Debian, by `make install`, or by nixpkgs.
     pub(crate) fn find(package: &Path) -> Result<Self> {
-        let boot = package.join("boot");
-        let mut names = fs::read_dir(&boot).into_iter().flatten().flatten().map(|e| e.file_name());
-        let version = names.find_map(|n| Some(n.to_str()?.strip_prefix("vmlinuz-")?.to_owned()));
-        let version = version.ok_or_else(|| Error::input("the package has no boot/vmlinuz-*"))?;
-        let image = boot.join(format!("vmlinuz-{version}"));
-        Ok(Self { image, modules: package.join("usr/lib/modules").join(version) })
+        // A link would lead to the host's files.
+        let package = package.canonicalize().at("read", package)?;
+        let list = |folder| fs::read_dir(package.join(folder)).into_iter().flatten().flatten();
+        let first = |folders: [&'static str; 2], is_it: fn(&str) -> bool| {
+            let entries = folders.into_iter().flat_map(list);
+            let named = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_it));
+            let real = named.filter_map(|entry| entry.path().canonicalize().ok());
+            real.filter(|path| path.starts_with(&package)).min()
+        };
+        let image = first(["boot", ""], |name| name.starts_with("vmlinu") || name == "bzImage");
+        let image = image.ok_or_else(|| {
+            Error::input("the package in boot.kernelPackages has no kernel")
+                .hint("it needs boot/vmlinuz-*, bzImage or vmlinux")
+        })?;
+        Ok(Self { image, modules: first(["usr/lib/modules", "lib/modules"], |_| true) })
     }
 
-    pub(crate) fn elf(&self) -> Result<Vec<u8>> {
+    /// Unpacked, unless it can then not be booted.
+    pub(crate) fn bootable(&self) -> Result<Vec<u8>> {
         let image = fs::read(&self.image).at("read", &self.image)?;
-        let payload = payload(&image).ok_or("it is not a bzImage").at("unpack", &self.image)?;
-        decompress(payload).at("unpack", &self.image)
+        let packed = payload(&image);
+        match decompress(packed.unwrap_or(&image)) {
+            Ok(elf) if elf.contains_str(PVH_NOTE) => Ok(elf),
+            _ if packed.is_some() => Ok(image),
+            _ => Err(Error::input("the kernel is neither a bzImage nor built with CONFIG_PVH")),
+        }
     }
 
     /// Those of `names` that are not built in, each after the modules that it depends on.
-    pub(crate) fn modules(&self, names: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
-        let list = self.modules.join("modules.order");
-        let list = fs::read_to_string(&list).at("read", &list)?;
+    pub(crate) fn modules<'a>(
+        &self,
+        mut names: impl Iterator<Item = &'a str>,
+    ) -> Result<Vec<(String, Vec<u8>)>> {
+        let Some(folder) = &self.modules else { return Ok(Vec::new()) };
+        let list = folder.join("modules.order");
+        let list = String::from_utf8_lossy(&read_inside(folder, &list)?).into_owned();
         let mut unloaded: BTreeMap<_, _> = (list.lines())
             .filter_map(|file| Some((module_name(Path::new(file).file_stem()?.to_str()?), file)))
             .collect();
         let mut modules = Vec::new();
-        names.iter().try_for_each(|name| self.add_module(name, &mut unloaded, &mut modules))?;
+        names.try_for_each(|name| add_module(folder, name, &mut unloaded, &mut modules))?;
         Ok(modules)
     }
+}
 
-    fn add_module(
-        &self,
-        name: &str,
-        unloaded: &mut BTreeMap<String, &str>,
-        modules: &mut Vec<(String, Vec<u8>)>,
-    ) -> Result<()> {
-        let Some(file) = unloaded.remove(&module_name(name)) else { return Ok(()) };
-        let files = ["", ".xz", ".zst", ".gz"].map(|end| self.modules.join(format!("{file}{end}")));
-        let file = files.iter().find(|file| file.exists()).unwrap_or(&files[0]);
-        let module = fs::read(file).and_then(|bytes| decompress(&bytes)).at("read", file)?;
-        // The section `.modinfo` is a run of `key=value` strings.
-        let depends = module.split_str("\0").find_map(|text| text.strip_prefix(b"depends="));
-        for dependency in depends.unwrap_or_default().split_str(",") {
-            self.add_module(&dependency.to_str_lossy(), unloaded, modules)?;
-        }
-        modules.push((name.to_owned(), module));
-        Ok(())
+fn add_module(
+    folder: &Path,
+    name: &str,
+    unloaded: &mut BTreeMap<String, &str>,
+    modules: &mut Vec<(String, Vec<u8>)>,
+) -> Result<()> {
+    let Some(file) = unloaded.remove(&module_name(name)) else { return Ok(()) };
+    let files = ["", ".xz", ".zst", ".gz"].map(|end| folder.join(format!("{file}{end}")));
+    let file = files.iter().find(|file| file.exists()).unwrap_or(&files[0]);
+    let module = decompress(&read_inside(folder, file)?).at("read", file)?;
+    // The section `.modinfo` is a run of `key=value` strings.
+    let depends = module.split_str("\0").find_map(|text| text.strip_prefix(b"depends="));
+    for dependency in depends.unwrap_or_default().split_str(",") {
+        add_module(folder, &dependency.to_str_lossy(), unloaded, modules)?;
+    }
+    modules.push((name.to_owned(), module));
+    Ok(())
+}
+
+fn read_inside(folder: &Path, file: &Path) -> Result<Vec<u8>> {
+    match file.canonicalize().at("read", file)? {
+        real if real.starts_with(folder) => fs::read(real).at("read", file),
+        _ => Err(Error::input(format!("{} leads out of the kernel's package", file.display()))),
     }
 }
 

@@ -7,4 +7,4 @@ mod manifest;
 pub use boot::BootImage;
 #[cfg(feature = "fuzzing")]
 pub use kernel::fuzz_kernel;
-pub use manifest::{Hardware, Manifest, mentioned};
+pub use manifest::{Forward, Hardware, Manifest, mentioned};

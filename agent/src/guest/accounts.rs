@@ -30,8 +30,16 @@ pub(crate) fn user(name: &str) -> Result<User> {
     found.ok_or_else(|| format!("there is no user '{name}'"))
 }
 
+/// The number of a user in "/etc/passwd", or of a group in "/etc/group". A number is its own.
+pub(crate) fn id(file: &str, name: &str) -> Result<u32> {
+    let text = read(file)?;
+    let mut lines = text.lines().map(|line| line.split(':').collect::<Vec<_>>());
+    let listed = lines.find(|fields| fields[0] == name).and_then(|it| it.get(2)?.parse().ok());
+    listed.or(name.parse().ok()).ok_or_else(|| format!("there is no '{name}' in {file}"))
+}
+
 pub(crate) fn addresses(host: &str) -> Result<Vec<IpAddr>> {
-    if let Ok(address) = host.parse() {
+    if let Ok(address) = host.trim_matches(['[', ']']).parse() {
         return Ok(vec![address]);
     }
     let hosts = read("/etc/hosts")?;
@@ -45,6 +53,6 @@ pub(crate) fn addresses(host: &str) -> Result<Vec<IpAddr>> {
         .ok_or_else(|| format!("there is no host '{host}' in /etc/hosts"))
 }
 
-fn read(path: &str) -> Result<String> {
+pub(crate) fn read(path: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(&fs::read(path).to(format_args!("read {path}"))?).into_owned())
 }

@@ -1,15 +1,19 @@
-//! From the initramfs to the Debian root.
+//! From the initramfs to the Debian root, and on to systemd.
 
+use std::convert::Infallible;
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, chown, symlink};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use rustix::mount::MountFlags;
-use store_agent::{FILE_SYSTEM_TAG, MODULES};
+use store_agent::{BESIDE, FILE_SYSTEM_TAG, JOURNAL_SOCKET, MODULES};
 
-use crate::{Context, Result};
+use crate::{Agent, Context, Result};
 
+const SYSTEMD: &str = "/usr/lib/systemd/systemd";
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
 
@@ -36,6 +40,7 @@ pub(crate) fn enter_root() -> Result<()> {
     // Without `redirect_dir`, a folder of the lower layer cannot be renamed.
     let layers = c"lowerdir=/export/root,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
     mount("overlay", "overlay", "/new", layers)?;
+    raise_read_ahead();
     // The store grows, and an overlay must not have a lower layer that changes.
     create_folder("/new/nix/store")?;
     rustix::mount::mount_bind("/export/store", "/new/nix/store").to("mount the store")?;
@@ -44,6 +49,9 @@ pub(crate) fn enter_root() -> Result<()> {
     }
     mount("tmpfs", "tmpfs", "/new/run", c"mode=755")?;
     copy_folders(Path::new("/export/root/run"), Path::new("/new/run")).to("fill /run")?;
+    // For what an overlay cannot do, such as being exported over NFS.
+    create_folder("/disk/plain").and_then(|()| create_folder("/new/run/store/plain"))?;
+    rustix::mount::mount_bind("/disk/plain", "/new/run/store/plain").to("mount the disk")?;
     // An initramfs cannot be unmounted, so the new root is moved over it.
     rustix::process::chdir("/new")
         .and_then(|()| rustix::mount::mount_move(".", "/"))
@@ -57,6 +65,30 @@ pub(crate) fn enter_root() -> Result<()> {
     links.iter().try_for_each(|(name, number)| {
         symlink(format!("/proc/self/fd{number}"), format!("/dev/{name}")).to("fill /dev")
     })
+}
+
+/// Leaves a new agent behind, which answers the request `id`.
+pub(crate) fn start_systemd(agent: &Agent, id: u32) -> Result<Infallible> {
+    fs::metadata(SYSTEMD).to("find systemd")?;
+    let settings = format!("[Journal]\nForwardToSocket={JOURNAL_SOCKET}\nRateLimitBurst=0\n");
+    create_folder("/run/systemd/journald.conf.d")?;
+    fs::write("/run/systemd/journald.conf.d/store.conf", settings).to("configure the journal")?;
+    // Held to the end, so that no message is cut off.
+    let port = agent.link.0.lock().unwrap();
+    let mut successor = Command::new("/proc/self/exe");
+    // At shutdown, systemd spares a process whose name starts with an `@`.
+    successor.arg0("@store-agent").args([BESIDE, &id.to_string()]).process_group(0);
+    successor.stdin(port.try_clone().to("pass the port on")?).stdout(Stdio::null());
+    agent.children.spawn(successor).to("start a new agent")?;
+    Err(Command::new(SYSTEMD).arg0("/sbin/init").exec()).to("start systemd")
+}
+
+/// Only the guest can let a read of the host's files be larger than 128 KiB.
+fn raise_read_ahead() {
+    if let Ok(export) = fs::metadata("/export") {
+        let (major, minor) = (rustix::fs::major(export.dev()), rustix::fs::minor(export.dev()));
+        let _ = fs::write(format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"), "1024");
+    }
 }
 
 fn mount(kind: &str, source: &str, at: &str, options: &CStr) -> Result<()> {

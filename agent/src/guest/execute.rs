@@ -1,32 +1,92 @@
 //! Runs a command of the test script, and streams its output to the host.
 
+use std::fs::File;
 use std::io::{self, PipeReader, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use store_agent::{CHUNK, Event, Stream};
+use store_agent::{CHUNK, Event, Input, Stream, Window};
 
 use crate::children::Child;
-use crate::{Agent, Context, Open, Result};
+use crate::open::Open;
+use crate::{Agent, Context, Result, streams};
 
-pub(crate) fn execute(agent: &Agent, id: u32, line: &str, open: &Open) -> Result<i32> {
-    let (stdout, stderr) = (io::pipe().to("make a pipe")?, io::pipe().to("make a pipe")?);
-    let mut command = agent.command("/bin/bash");
-    command.args(["-euo", "pipefail", "-c", "--", line]).stdout(stdout.1).stderr(stderr.1);
+pub(crate) fn execute(
+    agent: &Agent,
+    id: u32,
+    line: &str,
+    input: Input,
+    open: &Open,
+) -> Result<i32> {
+    let mut command = bash(agent, line);
+    let pipes = match input {
+        Input::Terminal(window) => on_terminal(&mut command, window, open)?,
+        _ => on_pipes(&mut command, input == Input::Pipe, open)?,
+    };
     let child = agent.children.spawn(command).to("start bash")?;
-    open.group.get_or_init(|| child.pid);
-    if open.is_cancelled() {
-        open.cancel();
-    }
-    let pipes = vec![(stdout.0, Stream::Stdout), (stderr.0, Stream::Stderr)];
+    open.set_group(child.pid);
     let (status, still_open) = relay(child, pipes, |stream, bytes| {
         agent.link.send(&Event::Output { id, stream, bytes });
     });
-    for (mut pipe, _) in still_open {
-        // What runs on in the background would die of SIGPIPE if nobody read.
-        let _ = thread::Builder::new().spawn(move || io::copy(&mut pipe, &mut io::sink()));
-    }
+    still_open.into_iter().for_each(|(pipe, _)| drain(pipe));
     Ok(status)
+}
+
+pub(crate) fn bash(agent: &Agent, line: &str) -> Command {
+    let mut command = agent.command("/bin/bash");
+    command.args(["-euo", "pipefail", "-c", "--", line]);
+    command
+}
+
+/// Runs a program that has to succeed, and returns all that it printed.
+pub(crate) fn output(agent: &Agent, mut command: Command) -> Result<String> {
+    let (reader, writer) = io::pipe().to("make a pipe")?;
+    command.stdout(writer.try_clone().to("make a pipe")?).stderr(writer);
+    let program = command.get_program().display().to_string();
+    let child = agent.children.spawn(command).to(format_args!("start {program}"))?;
+    let mut printed = Vec::new();
+    let (status, still_open) = relay(child, vec![(reader, ())], |(), bytes| printed.extend(bytes));
+    still_open.into_iter().for_each(|(pipe, ())| drain(pipe));
+    let end = &printed[printed.len().saturating_sub(4096)..];
+    let text = String::from_utf8_lossy(end).trim_end().to_owned();
+    if status == 0 { Ok(text) } else { Err(format!("status {status}: {text}")) }
+}
+
+type Outputs = Vec<(PipeReader, Stream)>;
+
+fn on_pipes(command: &mut Command, has_input: bool, open: &Open) -> Result<Outputs> {
+    let pipe = || io::pipe().to("make a pipe");
+    let (stdout, stderr) = (pipe()?, pipe()?);
+    if has_input {
+        let (theirs, ours) = pipe()?;
+        command.stdin(theirs);
+        open.set_stream(File::from(OwnedFd::from(ours)));
+    }
+    command.process_group(0).stdout(stdout.1).stderr(stderr.1);
+    Ok(vec![(stdout.0, Stream::Stdout), (stderr.0, Stream::Stderr)])
+}
+
+fn on_terminal(command: &mut Command, window: Window, open: &Open) -> Result<Outputs> {
+    let (ours, theirs) = streams::terminal(window)?;
+    let copy = || theirs.try_clone().to("open a terminal");
+    command.stdin(copy()?).stdout(copy()?).stderr(copy()?);
+    // SAFETY: between fork and exec this makes two system calls.
+    unsafe {
+        command.pre_exec(|| {
+            rustix::process::setsid()?;
+            Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)
+        })
+    };
+    open.set_stream(ours.try_clone().to("open a terminal")?);
+    Ok(vec![(OwnedFd::from(ours).into(), Stream::Stdout)])
+}
+
+/// What runs on in the background would die of SIGPIPE if nobody read.
+fn drain(mut pipe: PipeReader) {
+    let _ = thread::Builder::new().spawn(move || io::copy(&mut pipe, &mut io::sink()));
 }
 
 /// Passes on all that `child` writes to `pipes`. Returns its status, and the pipes that something

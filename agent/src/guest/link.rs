@@ -1,33 +1,41 @@
 //! The virtio-serial port that leads to the host.
 
 use std::fs::{self, File};
+use std::os::fd::AsFd;
 use std::sync::Mutex;
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use store_agent::Event;
 
 use crate::{Context, Result};
 
-pub(crate) struct Link(Mutex<File>);
+pub(crate) struct Link(pub Mutex<File>);
 
 impl Link {
-    /// Also returns the port, for reading.
-    pub(crate) fn open() -> Result<(Self, File)> {
-        // The driver creates the device once QEMU has told it of the port.
-        let port = loop {
-            let mut devices = fs::read_dir("/dev").to("read /dev")?.flatten();
-            let port = devices.find(|d| d.file_name().as_encoded_bytes().starts_with(b"vport"));
-            match port.map(|port| File::options().read(true).write(true).open(port.path())) {
-                Some(Ok(port)) => break port,
-                _ => thread::sleep(Duration::from_millis(2)),
-            }
-        };
-        Ok((Self(Mutex::new(port.try_clone().to("open the port")?)), port))
+    pub(crate) fn new(port: &File) -> Result<Self> {
+        Ok(Self(Mutex::new(port.try_clone().to("open the port")?)))
     }
 
     pub(crate) fn send(&self, event: &Event) {
         // If the host has gone, the reading end finds out.
         let _ = store_agent::send(&mut *self.0.lock().unwrap(), event);
     }
+}
+
+/// The driver creates the device once QEMU has told it of the port.
+pub(crate) fn find_port() -> Result<File> {
+    loop {
+        let mut devices = fs::read_dir("/dev").to("read /dev")?.flatten();
+        let port = devices.find(|d| d.file_name().as_encoded_bytes().starts_with(b"vport"));
+        match port.map(|port| File::options().read(true).write(true).open(port.path())) {
+            Some(Ok(port)) => return Ok(port),
+            _ => thread::sleep(Duration::from_millis(2)),
+        }
+    }
+}
+
+/// The port cannot be opened twice, so an agent gets its forerunner's as standard input.
+pub(crate) fn inherited_port() -> Result<File> {
+    io::stdin().as_fd().try_clone_to_owned().map(File::from).to("take over the port")
 }

@@ -1,28 +1,43 @@
-//! The guest's first process: it brings the machine up, supervises its jobs, and serves the host.
+//! The guest's first process: it brings the machine up, and serves the host. It then supervises the
+//! jobs itself, or hands over to systemd and goes on beside that.
 //!
 //! It is linked statically, and does all that it can without starting a program, which is slow
 //! under emulation. It knows nothing of the host but the protocol.
 
 mod accounts;
 mod boot;
+mod bus;
 mod children;
+mod configure;
 mod execute;
 mod files;
 mod jobs;
+mod journal;
 mod link;
+mod netlink;
 mod network;
+mod open;
+mod power;
+mod streams;
 mod system;
+mod units;
+mod users;
+mod waits;
 
 use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::fs::File;
 use std::io::BufReader;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
-use store_agent::{Command, Event, Request, Setup};
+use store_agent::{BESIDE, Command, Event, Request};
 
 use crate::children::Children;
+use crate::jobs::Jobs;
 use crate::link::Link;
+use crate::open::Open;
+use crate::units::Units;
 
 /// An error is a sentence for the host to show.
 type Result<T> = std::result::Result<T, String>;
@@ -41,17 +56,11 @@ impl<T, E: std::fmt::Display> Context<T> for std::result::Result<T, E> {
 struct Agent {
     link: Link,
     children: Children,
+    jobs: Jobs,
+    units: Units,
     /// For every command and job.
-    environment: OnceLock<BTreeMap<String, String>>,
+    environment: Mutex<BTreeMap<String, String>>,
     open: Mutex<HashMap<u32, Arc<Open>>>,
-}
-
-/// A request that is being served.
-#[derive(Default)]
-struct Open {
-    cancelled: AtomicBool,
-    /// The process group that works on it.
-    group: OnceLock<rustix::process::Pid>,
 }
 
 fn main() {
@@ -60,77 +69,88 @@ fn main() {
     eprintln!("agent: {error}");
 }
 
-fn run() -> Result<std::convert::Infallible> {
-    if std::process::id() != 1 {
-        return Err("this is the init of store's guests, and is not to be run by hand".into());
-    }
-    boot::prepare()?;
-    let (link, port) = Link::open()?;
-    let (children, environment, open) = Default::default();
-    let agent: &'static Agent = Box::leak(Box::new(Agent { link, children, environment, open }));
-    thread::spawn(|| agent.children.reap());
-    agent.link.send(&Event::Hello);
-    let mut port = BufReader::new(port);
-    loop {
-        let Request { id, command } = store_agent::receive(&mut port).to("hear the host")?;
-        let open = Arc::new(Open::default());
-        agent.open.lock().unwrap().insert(id, open.clone());
-        let serve = move || agent.finish(id, agent.serve(id, command, &open));
-        if let Err(error) = thread::Builder::new().spawn(serve).to("start a thread") {
-            agent.finish(id, Err(error));
+fn run() -> Result<Infallible> {
+    let words: Vec<_> = std::env::args().skip(1).collect();
+    let is_first = std::process::id() == 1;
+    let (port, greeting) = match &words[..] {
+        _ if is_first => (boot::prepare().and_then(|()| link::find_port())?, Event::Hello),
+        [word] if word == BESIDE => (link::find_port()?, Event::Hello),
+        [word, id] if word == BESIDE => {
+            let id = id.parse().to("read the request's number")?;
+            (link::inherited_port()?, Event::Done { id, result: Ok(0) })
         }
+        _ => return Err("this is the init of store's guests, and is not to be run by hand".into()),
+    };
+    let link = Link::new(&port)?;
+    let (children, jobs, units, environment, open) = Default::default();
+    let agent = Box::leak(Box::new(Agent { link, children, jobs, units, environment, open }));
+    let agent: &'static Agent = agent;
+    thread::spawn(|| agent.children.reap());
+    if !is_first {
+        journal::listen(agent)?;
     }
+    agent.link.send(&greeting);
+    agent.listen(&port)
 }
 
 impl Agent {
+    fn listen(&'static self, port: &File) -> Result<Infallible> {
+        let mut requests = BufReader::new(port);
+        loop {
+            let Request { id, command } =
+                store_agent::receive(&mut requests).to("hear the host")?;
+            let open = Arc::new(Open::default());
+            self.open.lock().unwrap().insert(id, open.clone());
+            // The next request may count on these.
+            if matches!(command, Command::Ping | Command::SetEnvironment(_) | Command::Cancel(_)) {
+                self.finish(id, self.serve(id, command, &open));
+                continue;
+            }
+            let serve = move || self.finish(id, self.serve(id, command, &open));
+            if let Err(error) = thread::Builder::new().spawn(serve).to("start a thread") {
+                self.finish(id, Err(error));
+            }
+        }
+    }
+
     fn serve(&'static self, id: u32, command: Command, open: &Open) -> Result<i32> {
         match command {
-            Command::Execute(line) => return execute::execute(self, id, &line, open),
+            Command::Execute { line, input } => {
+                return execute::execute(self, id, &line, input, open);
+            }
             Command::Ping => {}
             Command::Refresh { now, entropy } => system::refresh(now, entropy)?,
+            Command::SetClock(now) => system::set_clock(now)?,
             Command::EnterRoot => boot::enter_root()?,
-            Command::Configure(setup) => self.configure(*setup)?,
-            Command::WaitForPort { host, port } => network::wait_for_port(&host, port, open)?,
-            Command::Cancel(other) => {
-                self.open.lock().unwrap().get(&other).inspect(|other| other.cancel());
-            }
+            Command::SetEnvironment(variables) => *self.environment.lock().unwrap() = variables,
+            Command::Configure { setup, first } => configure::apply(self, *setup, first)?,
+            Command::StartSystemd => match boot::start_systemd(self, id)? {},
+            Command::Connect { hosts, port } => streams::connect(self, id, &hosts, port, open)?,
+            Command::Read(from) => streams::read(self, id, &*self.find(from)?)?,
+            Command::Write { to, bytes } => self.find(to)?.write(&bytes)?,
+            Command::Resize(other, window) => streams::resize(&*self.find(other)?, window)?,
+            Command::Wait(condition) => waits::wait(self, &condition, open)?,
+            Command::Job(name, action) => self.jobs.act(self, &name, action)?,
+            Command::PowerOff => power::off(self)?,
+            Command::Cancel(other) => self.find(other).iter().for_each(|other| other.cancel()),
         }
         Ok(0)
     }
 
+    fn find(&self, id: u32) -> Result<Arc<Open>> {
+        self.open.lock().unwrap().get(&id).cloned().ok_or_else(|| open::ENDED.into())
+    }
+
     fn finish(&self, id: u32, result: Result<i32>) {
-        self.open.lock().unwrap().remove(&id);
+        self.open.lock().unwrap().remove(&id).inspect(|open| open.close());
         self.link.send(&Event::Done { id, result });
     }
 
-    fn configure(&'static self, setup: Setup) -> Result<()> {
-        rustix::system::sethostname(setup.host_name.as_bytes()).to("set the host name")?;
-        network::configure(&setup.interfaces)?;
-        setup.files.iter().try_for_each(files::create)?;
-        self.environment.get_or_init(|| setup.environment);
-        setup.jobs.into_iter().try_for_each(|job| jobs::start(self, job))
-    }
-
-    /// A program to be run in a process group of its own, with the machine's environment.
+    /// A program with the machine's environment, and no input.
     fn command(&self, program: &str) -> std::process::Command {
         let mut command = std::process::Command::new(program);
-        command.env_clear().envs(self.environment.get().into_iter().flatten());
-        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        command.env_clear().envs(&*self.environment.lock().unwrap());
         command.stdin(std::process::Stdio::null());
         command
-    }
-}
-
-impl Open {
-    fn cancel(&self) {
-        self.cancelled.store(true, Ordering::SeqCst);
-        if let Some(group) = self.group.get() {
-            // It fails only if the group is gone already.
-            let _ = rustix::process::kill_process_group(*group, rustix::process::Signal::KILL);
-        }
-    }
-
-    fn is_cancelled(&self) -> bool {
-        self.cancelled.load(Ordering::SeqCst)
     }
 }

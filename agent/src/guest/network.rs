@@ -1,84 +1,82 @@
-//! Names and addresses the network cards, and waits for ports.
+//! Names the interfaces, and gives them their addresses and routes.
 
-use std::net::{SocketAddr, TcpStream};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::time::Duration;
-use std::{fs, io, mem, thread};
+use std::fs;
+use std::io;
+use std::net::IpAddr;
 
-use rustix::net::{AddressFamily, SocketType};
-use store_agent::Interface;
+use store_agent::{Device, Interface, Route};
 
-use crate::{Context, Open, Result, accounts};
+use crate::netlink::{Netlink, attribute};
+use crate::{Context, Result};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-const RETRY: Duration = Duration::from_millis(20);
+const IFLA_VLAN_ID: u16 = 1;
 
-pub(crate) fn configure(interfaces: &[Interface]) -> Result<()> {
-    let socket = |family| rustix::net::socket(family, SocketType::DGRAM, None).to("open a socket");
-    let sockets = [socket(AddressFamily::INET)?, socket(AddressFamily::INET6)?];
-    bring_up(&sockets[0], "lo").to("bring up lo")?;
+pub(crate) fn configure(interfaces: &[Interface], routes: &[Route]) -> Result<()> {
+    let kernel = Netlink::open().to("reach the kernel")?;
+    bring_up(&kernel, "lo", &[]).to("bring up lo")?;
     // The kernel counts from eth0 and we from eth1, so the last card is renamed first.
-    for (index, interface) in interfaces.iter().enumerate().rev() {
-        set_up(&sockets, &format!("eth{index}"), interface)
-            .to(format_args!("configure {}", interface.name))?;
+    for Interface { name, device, .. } in interfaces.iter().rev() {
+        if let Device::Card(number) = device {
+            let rename = |index| kernel.set_link(index, false, &name_attribute(name));
+            kernel
+                .index(&format!("eth{number}"))
+                .and_then(rename)
+                .to(format_args!("name {name}"))?;
+        }
     }
-    Ok(())
+    for interface in interfaces {
+        set_up(&kernel, interface).to(format_args!("configure {}", interface.name))?;
+    }
+    routes.iter().try_for_each(|route| {
+        let via = route.via.iter().map(|via| format!(" via {via}")).collect::<String>();
+        add_route(&kernel, route).to(format_args!("route {}/{}{via}", route.to.0, route.to.1))
+    })
 }
 
-pub(crate) fn wait_for_port(host: &str, port: u16, open: &Open) -> Result<()> {
-    let addresses = accounts::addresses(host)?;
-    let accepts = |address| {
-        TcpStream::connect_timeout(&SocketAddr::new(address, port), CONNECT_TIMEOUT).is_ok()
-    };
-    while !open.is_cancelled() && !addresses.iter().copied().any(accepts) {
-        thread::sleep(RETRY);
-    }
-    Ok(())
-}
-
-fn set_up([inet, inet6]: &[OwnedFd; 2], old_name: &str, interface: &Interface) -> io::Result<()> {
-    let Interface { name, mac, ipv4, ipv6 } = interface;
-    control(inet, libc::SIOCSIFNAME, &mut Request::new(old_name, name.as_bytes()))?;
-    let address =
-        |family: u16, bytes: &[u8]| Request::new(name, &[&family.to_ne_bytes(), bytes].concat());
-    control(inet, libc::SIOCSIFHWADDR, &mut address(libc::ARPHRD_ETHER, mac))?;
-    let mask = u32::MAX.checked_shl(32 - u32::from(ipv4.1)).unwrap_or(0).to_be_bytes();
-    for (call, octets) in [(libc::SIOCSIFADDR, ipv4.0.octets()), (libc::SIOCSIFNETMASK, mask)] {
-        control(inet, call, &mut address(libc::AF_INET as u16, &[&[0; 2], &octets[..]].concat()))?;
+fn set_up(kernel: &Netlink, interface: &Interface) -> io::Result<()> {
+    let Interface { name, device, mac, mtu, addresses } = interface;
+    if let Device::Tagged { parent, id } = device {
+        let kind = attribute(libc::IFLA_INFO_KIND, b"vlan");
+        let data = attribute(libc::IFLA_INFO_DATA, &attribute(IFLA_VLAN_ID, &id.to_ne_bytes()));
+        kernel.add_link(
+            &[
+                name_attribute(name),
+                attribute(libc::IFLA_LINK, &kernel.index(parent)?.to_ne_bytes()),
+                attribute(libc::IFLA_LINKINFO, &[kind, data].concat()),
+            ]
+            .concat(),
+        )?;
     }
     // An address cannot be used during the second that looking for a duplicate takes.
-    fs::write(format!("/proc/sys/net/ipv6/conf/{name}/accept_dad"), "0")?;
-    bring_up(inet, name)?;
-    let index = rustix::net::netdevice::name_to_index(inet, name)?;
-    control(inet6, libc::SIOCSIFADDR, &mut Request6(ipv6.0.octets(), ipv6.1.into(), index))
-}
-
-fn bring_up(socket: &OwnedFd, name: &str) -> io::Result<()> {
-    let flags = (libc::IFF_UP | libc::IFF_MULTICAST) as u16;
-    control(socket, libc::SIOCSIFFLAGS, &mut Request::new(name, &flags.to_ne_bytes()))
-}
-
-/// A `struct ifreq`: a name, and a union whose meaning depends on the call.
-#[repr(C, align(8))]
-struct Request([u8; libc::IFNAMSIZ], [u8; mem::size_of::<libc::ifreq>() - libc::IFNAMSIZ]);
-
-/// A `struct in6_ifreq`: an address, the length of its prefix, and an interface.
-#[repr(C)]
-struct Request6([u8; 16], u32, u32);
-
-impl Request {
-    fn new(name: &str, value: &[u8]) -> Self {
-        let mut request = Self(Default::default(), Default::default());
-        request.0.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from);
-        request.1.iter_mut().zip(value).for_each(|(to, from)| *to = *from);
-        request
+    let has_ipv6 = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/accept_dad"), "0").is_ok();
+    let mac = mac.map(|mac| attribute(libc::IFLA_ADDRESS, &mac));
+    let mtu = mtu.map(|mtu| attribute(libc::IFLA_MTU, &mtu.to_ne_bytes()));
+    let index = bring_up(kernel, name, &mac.into_iter().chain(mtu).flatten().collect::<Vec<_>>())?;
+    for (address, prefix) in addresses {
+        let address = parse(address)?;
+        // IPv6 is off where the kernel was told so, and under an MTU of 1280.
+        if address.is_ipv4() || (has_ipv6 && interface.mtu.is_none_or(|mtu| mtu >= 1280)) {
+            kernel.add_address(index, address, *prefix)?;
+        }
     }
+    Ok(())
 }
 
-fn control<T>(socket: &OwnedFd, call: libc::Ioctl, request: &mut T) -> io::Result<()> {
-    // SAFETY: each caller in this file passes the structure that its call reads.
-    match unsafe { libc::ioctl(socket.as_raw_fd(), call, std::ptr::from_mut(request)) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+fn bring_up(kernel: &Netlink, name: &str, attributes: &[u8]) -> io::Result<u32> {
+    let index = kernel.index(name)?;
+    kernel.set_link(index, true, attributes).map(|()| index)
+}
+
+fn add_route(kernel: &Netlink, route: &Route) -> io::Result<()> {
+    let via = route.via.as_deref().map(parse).transpose()?;
+    let interface = route.interface.as_deref().map(|name| kernel.index(name)).transpose()?;
+    kernel.add_route((parse(&route.to.0)?, route.to.1), via, interface, route.metric)
+}
+
+fn name_attribute(name: &str) -> Vec<u8> {
+    attribute(libc::IFLA_IFNAME, &[name.as_bytes(), b"\0"].concat())
+}
+
+fn parse(address: &str) -> io::Result<IpAddr> {
+    address.parse().map_err(|_| io::Error::other(format!("'{address}' is not an IP address")))
 }

@@ -19,9 +19,13 @@ struct PoolInfo {
     bytes: [u8; 32],
 }
 
-pub(crate) fn refresh(now: Duration, entropy: [u8; 32]) -> Result<()> {
+pub(crate) fn set_clock(now: Duration) -> Result<()> {
     let now = Timespec::try_from(now).to("read the time")?;
-    rustix::time::clock_settime(ClockId::Realtime, now).to("set the clock")?;
+    rustix::time::clock_settime(ClockId::Realtime, now).to("set the clock")
+}
+
+pub(crate) fn refresh(now: Duration, entropy: [u8; 32]) -> Result<()> {
+    set_clock(now)?;
     let random = File::open("/dev/urandom").to("open /dev/urandom")?;
     let info = PoolInfo { bits: 256, size: 32, bytes: entropy };
     // New entropy alone changes no output until the generator is next reseeded.

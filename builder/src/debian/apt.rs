@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
+use bstr::ByteSlice;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use store_core::{Context, Error, Result, Scratch, Store, files};
 
@@ -70,22 +71,35 @@ impl Apt {
             let suffix = if mirror.security { "-security" } else { "" };
             format!("deb [target=Packages] {} {RELEASE}{suffix} main\n", mirror.url)
         });
-        let sources =
-            [self.write("sources.list", lines.collect::<String>())?, self.scratch.join("empty")];
+        self.use_sources(&lines.collect::<String>())
+    }
+
+    pub(crate) fn use_sources(&self, lines: &str) -> Result<()> {
+        let sources = [self.write("sources.list", lines)?, self.scratch.join("empty")];
         // apt spends seconds on a new binary cache if either is newer than that.
         sources.iter().try_for_each(|path| files::set_store_time(path))
     }
 
     /// Downloads the package lists, and checks them against the keyring.
     pub(crate) fn update(&self, keyring: &[u8]) -> Result<()> {
-        let armoured = keyring.starts_with(b"-----BEGIN");
-        self.write(if armoured { "keys/debian.asc" } else { "keys/debian.gpg" }, keyring)?;
+        let armoured = keyring.contains_str("-----BEGIN PGP");
+        match armoured {
+            // apt takes it only as a Unix editor would have saved it.
+            true => self
+                .write("keys/debian.asc", keyring.replace("\r\n", "\n").replace("\u{feff}", ""))?,
+            false => self.write("keys/debian.gpg", keyring)?,
+        };
         run(self.command("apt-get").args(["-o", "pkgCacheFile::Generate=false", "update"]))
             .map(drop)
     }
 
+    /// The stanza of each package's latest version.
+    pub(crate) fn available(&self) -> Result<String> {
+        run(self.command("apt-cache").arg("dumpavail"))
+    }
+
     pub(crate) fn listing(&self) -> Result<String> {
-        let available = run(self.command("apt-cache").arg("dumpavail"))?;
+        let available = self.available()?;
         let packages = available.split("\n\n").filter_map(|stanza| {
             let field = |name| stanza.lines().find_map(|line| line.strip_prefix(name));
             Some((field("Package: ")?, field("Version: ")?))

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
 use rayon::prelude::*;
-use store_core::{Context, Derivation, Error, Result, StorePath, files};
+use store_core::{Context, Derivation, Error, Result, files};
 
 use crate::compression::decompress;
 use crate::fetch::layout::expansion_limit;
@@ -34,8 +34,7 @@ impl Builtin for Unpack {
     }
 
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        let real = |deb: &StorePath| job.store.real_path(deb);
-        let debs: Vec<_> = job.inputs("debs")?.iter().map(real).collect();
+        let debs: Vec<_> = super::local::all_files(job)?.into_iter().map(|(_, deb)| deb).collect();
         extract_all(&debs, &job.output("out")?).map(|()| Verdict::Passed)
     }
 }

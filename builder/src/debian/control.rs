@@ -45,6 +45,15 @@ impl Control {
         }
     }
 
+    /// A control file as the start of its stanza in an index, which says itself where the file is.
+    pub(crate) fn for_index(text: &str) -> String {
+        let is_own = |line: &&str| {
+            let name = line.split(':').next().unwrap_or_default().to_lowercase();
+            !line.trim().is_empty() && !["filename", "size", "sha256"].contains(&name.as_str())
+        };
+        text.lines().filter(is_own).flat_map(|line| [line, "\n"]).collect()
+    }
+
     pub(crate) fn architecture(&self) -> &str {
         &self.architecture
     }

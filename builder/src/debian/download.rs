@@ -8,7 +8,7 @@ use std::sync::Arc;
 use store_core::{Context, Derivation, Error, Output, Result, files, hash_file};
 
 use super::mirrors::{HINT, Mirror};
-use super::{Debian, RELEASE, apt};
+use super::{Debian, RELEASE, apt, repository};
 use crate::{Activity, Builtin, Job, Task, Verdict, http};
 
 pub(crate) const BUILTIN: &str = "debian-download";
@@ -31,9 +31,15 @@ impl Builtin for Download {
         let Some(Output::Fixed(wanted)) = job.derivation.outputs.get("out") else {
             return Err(Error::input("a download needs a hash"));
         };
-        self.0.check_online("it")?;
+        let url = job.derivation.variable("url").map(|_| job.text("url")).transpose()?;
+        let own = url.map(|url| repository::mirror(job.store, url)).transpose()?;
+        if own.as_ref().is_none_or(|own| !own.url.starts_with("file:")) {
+            self.0.check_online("it")?;
+        }
         let (mut problems, mut mismatch) = (String::new(), false);
-        for mirror in self.0.mirrors.for_file(file)? {
+        for mirror in
+            own.as_ref().map_or_else(|| self.0.mirrors.for_file(file), |own| Ok(vec![own]))?
+        {
             job.check_wanted()?;
             let problem = match fetch(mirror, file, &target, size) {
                 Err(error) => error.message,
@@ -55,6 +61,9 @@ impl Builtin for Download {
         let lock = self.0.settings.lock_file.display();
         Err(if mismatch {
             Error::work(error).hint(format!("either the mirror or {lock} has been changed"))
+        } else if own.is_some() {
+            Error::host(error)
+                .hint("if the repository has dropped that version, run `store lock --update`")
         } else if problems.contains("404") || problems.contains("No such file") {
             Error::host(error).hint(
                 "Debian drops old versions: add an archive mirror to STORE_MIRRORS, or run `store \
@@ -87,7 +96,7 @@ impl Debian {
 fn fetch(mirror: &Mirror, file: &str, target: &Path, limit: u64) -> Result<()> {
     files::remove(target)?;
     // Some servers take a plus for a space.
-    let url = format!("{}/{}", mirror.url, file.replace('+', "%2b"));
+    let url = format!("{}/{}", mirror.url, file.replace('%', "%25").replace('+', "%2b"));
     let save = |source: &mut dyn Read| {
         let mut copy = File::create(target).at("create", target)?;
         io::copy(&mut source.take(limit.saturating_add(1)), &mut copy)

@@ -30,6 +30,12 @@ pub(crate) const SCRIPT: &str = include_str!("install.sh");
 pub(crate) const LOCAL_SCRIPT: &str = "export APT_CONFIG=/tmp/apt.conf
 echo 'APT::Get { allow-downgrades true; ReInstall true; };' >$APT_CONFIG
 ";
+/// Comes before it where there are answers for debconf.
+pub(crate) const SELECTIONS_SCRIPT: &str =
+    "debconf-set-selections --checkonly /.store/selections 2>&1 |
+    sed 's/^/debconf.selections: /' | grep . && exit 1
+debconf-set-selections /.store/selections || exit
+";
 pub(crate) const CREATOR_SOURCE: &str = include_str!("creator.c");
 const CREATOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/creator.so"));
 
@@ -55,12 +61,7 @@ impl Builtin for Install {
         let scratch = job.store.scratch()?;
         let [top, debs, work] = ["root", "debs", "work"].map(|name| scratch.join(name));
         [&debs, &work].into_iter().try_for_each(|folder| files::create_folder(folder))?;
-        let named = |deb: &StorePath| (deb.name().to_owned(), job.store.real_path(deb));
-        let mut sources: Vec<_> = job.inputs("debs")?.iter().map(named).collect();
-        if job.derivation.variable("local").is_some() {
-            sources.extend(local::distinct_files(job.store, &job.inputs("local")?)?);
-        }
-        let repacked = sources.into_par_iter().map(|(name, deb)| {
+        let repacked = local::all_files(job)?.into_par_iter().map(|(name, deb)| {
             let target = debs.join(name);
             archive::repack(&deb, &target).map(|()| target)
         });
@@ -85,10 +86,12 @@ impl Builtin for Install {
 
 fn sandbox(job: &Job<'_>, top: &Path, debs: &Path, work: &Path) -> Result<Sandbox> {
     let fakeroot = job.store.real_path(&job.input("fakeroot")?);
+    let selections = job.derivation.variable("selections").unwrap_or_default();
     let mut sandbox = Sandbox::new(store_sandbox::Root::Writable(top.into()), "/bin/sh");
     sandbox
         .mount("/.store/fakeroot", Mount::ReadOnly(fakeroot))
         .mount("/.store/creator.so", Mount::Text(CREATOR.into()))
+        .mount("/.store/selections", Mount::Text(selections.into()))
         .mount("/.store/debs", Mount::ReadOnly(debs.into()))
         .mount("/.store/work", Mount::Writable(work.into()))
         .args(["/.store/fakeroot/usr/bin/fakeroot-sysv", "-i", "/.store/work/fakeroot"])
@@ -99,6 +102,8 @@ fn sandbox(job: &Job<'_>, top: &Path, debs: &Path, work: &Path) -> Result<Sandbo
         .env("HOME", "/root")
         .env("LC_ALL", "C.UTF-8")
         .env("DEBIAN_FRONTEND", "noninteractive")
+        // A kernel's package is installed for its headers or its files, and is never booted from here.
+        .env("INITRD", "No")
         // A real chown to an ID that is not mapped fails in a way that fakeroot passes on.
         .env("FAKEROOTDONTTRYCHOWN", "1");
     Ok(sandbox)

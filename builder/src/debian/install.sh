@@ -10,7 +10,7 @@ chmod 755 /usr/sbin/policy-rc.d
 if [ -e /var/lib/dpkg/status ]; then
     # apt finds the order that Pre-Depends ask for.
     mkdir -p /tmp/apt/archives/partial
-    apt-get install --yes --no-install-recommends --no-remove \
+    [ -z "$(ls "$debs")" ] || apt-get install --yes --no-install-recommends --no-remove \
         -o APT::Sandbox::User=root -o Dir::Cache=/tmp/apt -o Dir::Log=/tmp/apt \
         -o Dpkg::Use-Pty=false -o Dpkg::Options::=--force-unsafe-io "$debs"/*.deb
 else

@@ -3,7 +3,7 @@
 //! `pkgs.localDeb` is an object like that of `pkgs.NAME`, which holds the packages instead of naming
 //! them. Whatever refers to it gets them installed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -22,9 +22,13 @@ const FOLDER: &str = "nix-support/debs";
 pub(crate) struct Adopt;
 
 impl Builtin for Adopt {
+    fn may_refer_to(&self, job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
+        wanted::Describe.may_refer_to(job)
+    }
+
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
         let out = job.output("out")?;
-        wanted::describe(&Names::new(), &out)?;
+        wanted::describe(&Names::new(), job)?;
         files::create_folder(&out.join(FOLDER))?;
         for source in job.text("debs")?.split_whitespace() {
             let object = source.split('/').take(4).collect::<Vec<_>>().join("/");
@@ -82,8 +86,18 @@ pub(super) fn files(store: &Store, object: &StorePath) -> Result<Vec<(String, Di
     Ok(files.collect())
 }
 
+/// The name and the real path of each package that a job has in `debs`, and in any `local`.
+pub(super) fn all_files(job: &Job<'_>) -> Result<Vec<(String, PathBuf)>> {
+    let named = |deb: &StorePath| (deb.name().to_owned(), job.store.real_path(deb));
+    let mut all: Vec<_> = job.inputs("debs")?.iter().map(named).collect();
+    if job.derivation.variable("local").is_some() {
+        all.extend(distinct_files(job.store, &job.inputs("local")?)?);
+    }
+    Ok(all)
+}
+
 /// The real path of each package that these objects hold, by its file's name.
-pub(super) fn distinct_files<'a>(
+fn distinct_files<'a>(
     store: &Store,
     objects: impl IntoIterator<Item = &'a StorePath>,
 ) -> Result<BTreeMap<String, PathBuf>> {

@@ -11,11 +11,23 @@ use super::apt::Apt;
 use super::control::{self, Controls};
 use super::package::{Package, is_name, listing};
 
-/// The version that has the user's own packages. A lock without any stays at 1.
-const VERSION: u32 = 2;
+/// A lock has the lowest version that can hold it: 2 with the user's own packages, and 3 with
+/// further repositories.
+const VERSION: u32 = 3;
 const HEADER: &str = "# Written by store. Commit it; `store lock --update` renews it.\n";
 
 pub(crate) type Names = BTreeSet<String>;
+pub(crate) type Packages = BTreeMap<String, Package>;
+
+/// What is to be installed on the base.
+#[derive(Clone, Default)]
+pub(crate) struct Request {
+    pub names: Names,
+    /// The user's own packages.
+    pub local: Controls,
+    /// The IDs of the further repositories.
+    pub repositories: Names,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,6 +51,11 @@ struct Set {
     /// The user's own packages that are installed with them, as they were when this was pinned.
     #[serde(default, skip_serializing_if = "Controls::is_empty")]
     local: Controls,
+    #[serde(default, skip_serializing_if = "Names::is_empty")]
+    repositories: Names,
+    /// The packages from those, which count for this set alone.
+    #[serde(default, skip_serializing_if = "Packages::is_empty")]
+    foreign: Packages,
 }
 
 impl Default for Lock {
@@ -66,44 +83,74 @@ impl Lock {
         HEADER.to_owned() + &toml::to_string_pretty(self).expect("a lock is plain data")
     }
 
-    /// What installing `wanted` on the base leads to, with the base, if that is pinned.
-    pub(crate) fn installs(
-        &self,
-        wanted: &Names,
-        local: &Controls,
-    ) -> Option<BTreeMap<String, Package>> {
-        let base = self.base()?;
-        let names = base.union(self.set(&self.further(wanted, local), local)?);
-        Some(names.map(|name| (name.clone(), self.packages[name].clone())).collect())
+    /// What the request leads to, with the base, if that is pinned.
+    pub(crate) fn installs(&self, request: &Request) -> Option<Packages> {
+        let (base, set) = (self.base()?, self.set(&self.further(request), request)?);
+        let debians = base.union(&set.installs).map(|name| (name, &self.packages[name]));
+        Some(debians.chain(&set.foreign).map(|(name, it)| (name.clone(), it.clone())).collect())
     }
 
-    /// Has apt choose the packages for `wanted`, keeping every version that is pinned already. The
-    /// base, which wants nothing, comes first.
-    pub(crate) fn pin(&mut self, wanted: &Names, local: &Controls, apt: &Apt) -> Result<()> {
-        if self.installs(wanted, local).is_some() {
+    /// Has apt choose the packages, keeping every version that is pinned already. The base, which
+    /// wants nothing, comes first. `offers` is what the request's repositories have.
+    pub(crate) fn pin(&mut self, request: &Request, mut offers: Packages, apt: &Apt) -> Result<()> {
+        if self.installs(request).is_some() {
             return Ok(());
         }
+        let Request { names, local, repositories } = request.clone();
         let base = self.base().cloned().unwrap_or_default();
-        let chosen = apt.choose(&(wanted | &base), local, &self.packages)?;
+        offers.extend(self.foreign(&repositories).map(|(name, it)| (name.clone(), it.clone())));
+        let known = self.packages.clone().into_iter().chain(offers).collect();
+        let chosen = apt.choose(&(&names | &base), &local, &known)?;
+        let (foreign, chosen): (Packages, Packages) =
+            chosen.into_iter().partition(|(_, package)| package.repository.is_some());
         let installs = chosen.keys().filter(|name| !base.contains(*name)).cloned().collect();
-        self.sets.push(Set { wanted: self.further(wanted, local), installs, local: local.clone() });
-        self.sets.sort_by(|a, b| (&a.wanted, &a.local).cmp(&(&b.wanted, &b.local)));
-        if !local.is_empty() {
-            self.version = VERSION;
-        }
+        let needed = if !repositories.is_empty() {
+            3
+        } else if !local.is_empty() {
+            2
+        } else {
+            1
+        };
+        self.sets.push(Set {
+            wanted: self.further(request),
+            installs,
+            local,
+            repositories,
+            foreign,
+        });
+        self.sets.sort_by_cached_key(|it| {
+            (it.wanted.clone(), it.local.clone(), it.repositories.clone())
+        });
+        self.version = self.version.max(needed);
         self.packages.extend(chosen);
         Ok(())
     }
 
-    /// For a message: what `wanted` has beyond the base.
-    pub(crate) fn describe(&self, wanted: &Names, local: &Controls) -> String {
-        let further = self.further(wanted, local);
-        let names: Vec<_> = local.keys().chain(&further).map(String::as_str).collect();
+    /// For a message: what the request has beyond the base.
+    pub(crate) fn describe(&self, request: &Request) -> String {
+        let further = self.further(request);
+        let names: Vec<_> = request.local.keys().chain(&further).map(String::as_str).collect();
         if names.is_empty() { "Debian's base".into() } else { names.join(", ") }
     }
 
-    pub(crate) fn wanted(&self) -> impl Iterator<Item = (&Names, &Controls)> {
-        self.sets.iter().map(|set| (&set.wanted, &set.local))
+    pub(crate) fn requests(&self) -> impl Iterator<Item = Request> {
+        let sets = self.sets.iter().cloned();
+        sets.map(|Set { wanted, local, repositories, .. }| Request {
+            names: wanted,
+            local,
+            repositories,
+        })
+    }
+
+    pub(crate) fn foreign_versions(&self, repositories: &Names) -> BTreeMap<String, String> {
+        self.foreign(repositories).map(|(name, it)| (name.clone(), it.version.clone())).collect()
+    }
+
+    fn foreign(&self, repositories: &Names) -> impl Iterator<Item = (&String, &Package)> {
+        self.sets
+            .iter()
+            .filter(move |set| set.repositories == *repositories)
+            .flat_map(|set| &set.foreign)
     }
 
     pub(crate) fn versions(&self) -> BTreeMap<&str, &str> {
@@ -115,20 +162,22 @@ impl Lock {
     }
 
     fn base(&self) -> Option<&Names> {
-        self.set(&Names::new(), &Controls::new())
+        self.set(&Names::new(), &Request::default()).map(|set| &set.installs)
     }
 
-    /// `wanted` without what the base has and what `local` replaces.
-    fn further(&self, wanted: &Names, local: &Controls) -> Names {
+    /// The request's names, without what the base has and what the user's own packages replace.
+    fn further(&self, Request { names, local, .. }: &Request) -> Names {
         let base = self.base();
         let is_there = |name| local.contains_key(name) || base.is_some_and(|b| b.contains(name));
-        wanted.iter().filter(|name| !is_there(*name)).cloned().collect()
+        names.iter().filter(|name| !is_there(*name)).cloned().collect()
     }
 
-    fn set(&self, wanted: &Names, local: &Controls) -> Option<&Names> {
-        let demands = control::demands(local);
-        let is_it = |set: &&Set| set.wanted == *wanted && control::demands(&set.local) == demands;
-        self.sets.iter().find(is_it).map(|set| &set.installs)
+    fn set(&self, wanted: &Names, request: &Request) -> Option<&Set> {
+        let demands = control::demands(&request.local);
+        self.sets.iter().find(|set| {
+            (&set.wanted, &set.repositories) == (wanted, &request.repositories)
+                && control::demands(&set.local) == demands
+        })
     }
 
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
@@ -157,7 +206,9 @@ impl Lock {
                 self.release
             ));
         }
-        for (name, package) in &self.packages {
+        for (name, package) in
+            self.packages.iter().chain(self.sets.iter().flat_map(|it| &it.foreign))
+        {
             if let Some(field) = package.invalid_field().or((!is_name(name)).then_some("name")) {
                 return Some(format!("the package '{name}' has an invalid '{field}'"));
             }
@@ -167,7 +218,9 @@ impl Lock {
                 return Some(format!("the local package '{name}' has an invalid '{field}'"));
             }
         }
-        let mut names = self.sets.iter().flat_map(|set| set.installs.iter().chain(&set.wanted));
+        let mut names = self.sets.iter().flat_map(|set| {
+            set.installs.iter().chain(set.wanted.iter().filter(|it| !set.foreign.contains_key(*it)))
+        });
         let unpinned = names.find(|name| !self.packages.contains_key(*name))?;
         Some(format!("a set has '{unpinned}', which is not among the packages"))
     }
@@ -194,13 +247,16 @@ mod tests {
         names.iter().map(|name| name.to_string()).collect()
     }
 
+    fn request(wanted: &[&str]) -> Request {
+        Request { names: names(wanted), ..Request::default() }
+    }
+
     #[test]
     fn a_set_is_found_however_the_file_was_saved() {
         for text in [sample(), sample().replace('\n', "\r\n"), format!("\u{feff}{}", sample())] {
             let lock = Lock::parse(text.as_bytes()).unwrap();
-            let installs = |wanted| {
-                lock.installs(&names(wanted), &Controls::new()).map(|p| p.into_keys().collect())
-            };
+            let installs =
+                |wanted| lock.installs(&request(wanted)).map(|p| p.into_keys().collect());
             assert_eq!(installs(&["dash"]), Some(names(&["dash"])));
             assert_eq!(installs(&["curl", "dash"]), Some(names(&["curl", "dash"])));
             assert_eq!(installs(&["curl", "jq"]), None);
@@ -216,7 +272,8 @@ mod tests {
         let installs = |depends: &str| {
             let text = format!("Package: mine\nVersion: 2\nArchitecture: all\nDepends: {depends}");
             let local = [control::Control::parse(&text).unwrap()].into();
-            lock.installs(&names(&["mine"]), &local).map(|packages| packages.into_keys().collect())
+            let request = Request { local, ..request(&["mine"]) };
+            lock.installs(&request).map(|packages| packages.into_keys().collect())
         };
         assert_eq!(installs("curl"), Some(names(&["curl", "dash"])));
         assert_eq!(installs("curl, jq"), None);
@@ -225,7 +282,7 @@ mod tests {
     #[test]
     fn damage_is_named() {
         let cases = [
-            ("version = 1", "version = 3\nnovelty = 1", "it has version 3"),
+            ("version = 1", "version = 4\nnovelty = 1", "it has version 4"),
             ("trixie", "forky", "it is for Debian 'forky'"),
             ("[[sets]]\nwanted = []", "<<<<<<< HEAD\n[[sets]]\nwanted = []", "line 3"),
             ("pool/curl", "../curl", "'curl' has an invalid 'file'"),

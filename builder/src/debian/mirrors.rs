@@ -79,7 +79,7 @@ impl Mirrors {
 }
 
 impl Mirror {
-    fn new(url: &str, security: bool) -> Self {
+    pub(crate) fn new(url: &str, security: bool) -> Self {
         Self { url: url.trim_end_matches('/').to_owned(), security, failures: AtomicU32::new(0) }
     }
 

@@ -26,6 +26,9 @@ pub(crate) struct Package {
     pub size: u64,
     /// In hexadecimal.
     pub sha256: String,
+    /// The ID of the further repository that it is from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
     /// By the field's name in lower case.
     #[serde(flatten)]
     relations: BTreeMap<String, String>,
@@ -45,6 +48,7 @@ impl Package {
                 file: field("Filename")?,
                 size: field("Size")?.parse().ok()?,
                 sha256: field("SHA256")?,
+                repository: None,
                 relations: relations.collect(),
             };
             Some((*fields.get("Package")?, package))
@@ -53,7 +57,7 @@ impl Package {
 
     /// The stanza that apt reads.
     pub(crate) fn stanza(&self, name: &str) -> String {
-        let Self { version, architecture, file, size, sha256, relations } = self;
+        let Self { version, architecture, file, size, sha256, relations, .. } = self;
         let relations: String = relations.iter().map(|(k, v)| format!("{k}: {v}\n")).collect();
         format!(
             "Package: {name}\nVersion: {version}\nArchitecture: {architecture}\n\
@@ -61,9 +65,17 @@ impl Package {
         )
     }
 
+    /// The names in each clause of a field, such as "depends".
+    pub(crate) fn clauses(&self, field: &str) -> impl Iterator<Item = Vec<&str>> {
+        let clauses = self.relations.get(field).into_iter().flat_map(|value| value.split(','));
+        clauses.map(|it| {
+            it.split('|').filter_map(|it| it.trim().split([' ', '(', ':']).next()).collect()
+        })
+    }
+
     /// The first field that holds something which it must not. They end up in URLs and apt's files.
     pub(crate) fn invalid_field(&self) -> Option<&str> {
-        let is_file = self.file.split('/').all(|part| part != ".." && is_word(part, "+-._~:"));
+        let is_file = self.file.split('/').all(|part| part != ".." && is_word(part, "+-._~:%"));
         let is_hash = self.sha256.len() == 64 && self.sha256.bytes().all(|b| b.is_ascii_hexdigit());
         let checks = [
             ("version", is_word(&self.version, "+-.~:")),

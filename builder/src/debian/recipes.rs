@@ -3,14 +3,17 @@
 //! A root is not the same bit for bit each time, so these are input-addressed: its path follows from
 //! the hashes of its packages, and that path is what enters other keys.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use store_core::{CAHash, Derivation, Error, Modulo, NixHash, Output, Result, StorePath, Text};
+use store_core::{
+    Blame, CAHash, Derivation, Error, Modulo, NixHash, Output, Result, StorePath, Text,
+};
 
-use super::lock::Names;
-use super::package::Package;
+use super::control::Controls;
+use super::lock::{Names, Packages};
+use super::repository::Repositories;
 use super::wanted::parse_names;
-use super::{Debian, Wanted, archive, download, held, install, local};
+use super::{Debian, Wanted, archive, available, download, held, install, layers, local, request};
 
 /// A derivation with one output, whose path is known.
 #[derive(Clone)]
@@ -20,33 +23,57 @@ pub(crate) struct Recipe {
     modulo: Modulo,
 }
 
-type Packages = BTreeMap<String, Package>;
-
 /// Derivations on their way into the store.
 #[derive(Default)]
 struct Batch(Vec<Text>);
 
 impl Debian {
-    /// The recipe that stands for a derivation of the library's whose contents depend on the lock:
-    /// `builtin:debian-root` for the root that its inputs want, or `builtin:debian-tree` for the
-    /// bare files of `packages` and their dependencies, as far as their names start with `only`.
+    /// The recipe that stands for a derivation of the library's whose contents depend on the lock.
+    /// `wanted` says what some of its inputs want.
+    ///
+    /// | Builder | Stands for |
+    /// |---|---|
+    /// | `debian-root` | The root that `contents` wants, given the answers in `selections` |
+    /// | `debian-tree` | The bare files of `packages`, of what `contents` wants, and of their dependencies, as far as their names start with a word of `only` |
+    /// | `debian-available` | A repository of what `contents` wants |
     pub(crate) fn stand_in(
         &self,
         derivation: &Derivation,
-        wanted: impl FnOnce() -> Result<Wanted>,
+        mut wanted: impl FnMut(&BTreeSet<StorePath>) -> Result<Wanted>,
     ) -> Result<Option<Recipe>> {
         let text = |name| String::from_utf8_lossy(derivation.variable(name).unwrap_or_default());
-        match derivation.builder.as_slice() {
-            b"builtin:debian-root" => self.root(&wanted()?).map(Some),
-            b"builtin:debian-tree" => {
-                let mut packages = self.resolve(&parse_names(&text("packages"))?)?;
-                packages.retain(|name, _| name.starts_with(&*text("only")));
-                let mut batch = Batch::default();
-                let recipe = batch.unpack(&derivation.name, &packages)?;
-                self.store.add_texts(&batch.0).map(|()| Some(recipe))
+        let mut wanted_by = |variable| {
+            let (text, inputs) = (text(variable), derivation.input_sources.iter());
+            wanted(&inputs.filter(|input| text.contains(&input.to_basename())).cloned().collect())
+        };
+        let (wanted, packages, builder) = match derivation.builder.as_slice() {
+            b"builtin:debian-root" => {
+                let mut wanted = wanted_by("contents")?;
+                wanted.selections = text("selections").replace("\r\n", "\n");
+                return self.root(&wanted).map(Some);
             }
-            _ => Ok(None),
-        }
+            b"builtin:debian-tree" => {
+                let (wanted, only) = (wanted_by("contents")?, text("only"));
+                let names = &wanted.names() | &parse_names(&text("packages"))?;
+                let mut packages = self.packages_of(&names, &wanted)?;
+                packages.retain(|name, _| only.split(' ').any(|start| name.starts_with(start)));
+                (wanted, packages, archive::BUILTIN)
+            }
+            b"builtin:debian-available" => {
+                let wanted = wanted_by("contents")?;
+                let packages = self.available(&wanted, &wanted_by("beside")?)?;
+                (wanted, packages, available::BUILTIN)
+            }
+            _ => return Ok(None),
+        };
+        let mut batch = Batch::default();
+        let recipe = batch.with_files(
+            builtin(&derivation.name, builder, Output::Deferred),
+            &packages,
+            &wanted,
+            &[],
+        )?;
+        self.store.add_texts(&batch.0).map(|()| Some(recipe))
     }
 
     /// The root that has the base and these packages, resolved as one set.
@@ -54,11 +81,9 @@ impl Debian {
         if let Some(recipe) = held(&self.roots).get(wanted) {
             return Ok(recipe.clone());
         }
-        let local = local::controls(&self.store, &wanted.local)?;
-        let mut packages = self.resolve_with(&wanted.names(), &local)?;
-        packages.retain(|name, _| !local.contains_key(name));
-        let base = self.resolve(&Names::new())?;
-        let mut below = (!wanted.is_empty()).then(|| (Wanted::default(), base.clone()));
+        let (names, base) = (wanted.names(), self.resolve(&Names::new())?);
+        let packages = self.packages_of(&names, wanted)?;
+        let mut below = (!wanted.is_empty()).then(|| (Wanted::default(), base));
         if let Some(group) = wanted.shared() {
             let shared = self.resolve(group)?;
             // Beside other packages, apt may meet the group's dependencies in another way.
@@ -66,49 +91,113 @@ impl Debian {
                 below = Some((Wanted::group(group.clone()), shared));
             }
         }
-        let (parent, present) = match below {
+        let (mut parent, present) = match below {
             Some((wanted, packages)) => (Some(self.root(&wanted)?), packages),
             None => (None, Packages::new()),
         };
-        let recipe = match (parent, without(packages, &present)) {
-            (Some(parent), added) if added.is_empty() && local.is_empty() => parent,
-            (parent, added) => {
-                let mut batch = Batch::default();
-                let fakeroot = without(self.resolve(&Names::from(["fakeroot".into()]))?, &base);
-                let fakeroot = batch.unpack("fakeroot", &fakeroot)?;
-                let names = wanted.names();
-                let name =
-                    layer_name(local.keys().chain(names.iter().filter(|n| added.contains_key(*n))));
-                let debs = batch.downloads(&added)?;
-                let mut derivation = builtin(&name, install::BUILTIN, Output::Deferred);
-                derivation.env.insert("script".into(), install::SCRIPT.into());
-                derivation.env.insert("preload".into(), install::CREATOR_SOURCE.into());
-                if !local.is_empty() {
-                    let script = [install::LOCAL_SCRIPT, install::SCRIPT].concat();
-                    let paths: Vec<_> = wanted.local.iter().map(StorePath::to_string).collect();
-                    derivation.env.insert("script".into(), script.into());
-                    derivation.env.insert("local".into(), paths.join(" ").into());
-                    derivation.input_sources.clone_from(&wanted.local);
-                }
-                let inputs =
-                    [("debs", &debs[..]), ("fakeroot", &[fakeroot]), ("parent", parent.as_slice())];
-                let recipe = batch.add(derivation, &inputs)?;
-                self.store.add_texts(&batch.0)?;
-                recipe
+        let mut added = without(packages, &present);
+        if parent.is_some() && wanted.repositories.is_empty() {
+            let large = layers::large(&names, &added, &present);
+            if !large.is_empty() {
+                let mut debians = wanted.clone();
+                debians.local.clear();
+                parent = Some(self.layer(parent, &large, &debians)?);
+                added = without(added, &large);
             }
+            // The answers count for packages that a guest installs, too.
+            let has_answers = wanted.selections.is_empty() || !large.is_empty();
+            if added.is_empty() && wanted.local.is_empty() && has_answers {
+                let recipe = parent.expect("it was just seen");
+                return Ok(held(&self.roots).entry(wanted.clone()).or_insert(recipe).clone());
+            }
+        }
+        let recipe = self.layer(parent, &added, wanted)?;
+        Ok(held(&self.roots).entry(wanted.clone()).or_insert(recipe).clone())
+    }
+
+    /// Installs `added`, and the user's own packages in `wanted`.
+    fn layer(&self, parent: Option<Recipe>, added: &Packages, wanted: &Wanted) -> Result<Recipe> {
+        let mut batch = Batch::default();
+        let fakeroot = self.resolve(&Names::from(["fakeroot".into()]))?;
+        let fakeroot = without(fakeroot, &self.resolve(&Names::new())?);
+        let unpack = builtin("fakeroot", archive::BUILTIN, Output::Deferred);
+        let fakeroot = batch.with_files(unpack, &fakeroot, &Wanted::default(), &[])?;
+
+        let (local, names) = (local::controls(&self.store, &wanted.local)?, wanted.names());
+        let name = layer_name(
+            local.keys().chain(names.iter().filter(|n| added.contains_key(*n))),
+            parent.is_some(),
+        );
+        let mut derivation = builtin(&name, install::BUILTIN, Output::Deferred);
+        let script = [
+            (install::LOCAL_SCRIPT, !local.is_empty() || !wanted.repositories.is_empty()),
+            (install::SELECTIONS_SCRIPT, !wanted.selections.is_empty()),
+            (install::SCRIPT, true),
+        ];
+        let script: String =
+            script.iter().filter(|(_, is_needed)| *is_needed).map(|it| it.0).collect();
+        derivation.env.insert("script".into(), script.into());
+        derivation.env.insert("preload".into(), install::CREATOR_SOURCE.into());
+        if !wanted.selections.is_empty() {
+            derivation.env.insert("selections".into(), format!("{}\n", wanted.selections).into());
+        }
+        let inputs = [("fakeroot", &[fakeroot][..]), ("parent", parent.as_slice())];
+        let recipe = batch.with_files(derivation, added, wanted, &inputs)?;
+        self.store.add_texts(&batch.0).map(|()| recipe)
+    }
+
+    /// What `names` lead to beside the user's own packages in `wanted`, which are not among them.
+    fn packages_of(&self, names: &Names, wanted: &Wanted) -> Result<Packages> {
+        let local = local::controls(&self.store, &wanted.local)?;
+        let mut packages = self.resolve_with(names, &local, &wanted.repositories)?;
+        packages.retain(|name, _| !local.contains_key(name));
+        Ok(packages)
+    }
+
+    /// What a guest needs to install `wanted`. A package of the user's own may need others of
+    /// those, from `beside`.
+    fn available(&self, wanted: &Wanted, beside: &Wanted) -> Result<Packages> {
+        let (names, own) = (wanted.names(), local::controls(&self.store, &wanted.local)?);
+        let mut all = Controls::new();
+        for object in beside.local.iter().filter(|_| !own.is_empty()) {
+            all.extend(local::controls(&self.store, [object])?);
+        }
+        all.extend(own.clone());
+        let with = |local: &Controls| self.resolve_with(&names, local, &wanted.repositories);
+        let has_all = self.with_lock(|lock| {
+            Ok(lock.installs(&request(&names, &all, &wanted.repositories)).is_some())
+        })?;
+        let packages = match if has_all { with(&all) } else { with(&own) } {
+            Err(error) if error.blame == Blame::Input && all != own => with(&all).or(Err(error)),
+            result => result,
         };
-        held(&self.roots).insert(wanted.clone(), recipe.clone());
-        Ok(recipe)
+        let mut base = self.resolve(&Names::new())?;
+        base.retain(|name, _| !names.contains(name));
+        let mut packages = without(packages?, &base);
+        packages.retain(|name, _| !own.contains_key(name));
+        Ok(packages)
     }
 }
 
 impl Batch {
-    fn unpack(&mut self, name: &str, packages: &Packages) -> Result<Recipe> {
-        let debs = self.downloads(packages)?;
-        self.add(builtin(name, archive::BUILTIN, Output::Deferred), &[("debs", &debs)])
+    /// Adds a derivation that gets the files of `packages`, and of the user's own in `wanted`.
+    fn with_files(
+        &mut self,
+        mut derivation: Derivation,
+        packages: &Packages,
+        wanted: &Wanted,
+        inputs: &[(&str, &[Recipe])],
+    ) -> Result<Recipe> {
+        if !wanted.local.is_empty() {
+            let paths: Vec<_> = wanted.local.iter().map(StorePath::to_string).collect();
+            derivation.env.insert("local".into(), paths.join(" ").into());
+            derivation.input_sources.clone_from(&wanted.local);
+        }
+        let debs = self.downloads(packages, &wanted.repositories)?;
+        self.add(derivation, &[&[("debs", &debs[..])], inputs].concat())
     }
 
-    fn downloads(&mut self, packages: &Packages) -> Result<Vec<Recipe>> {
+    fn downloads(&mut self, packages: &Packages, further: &Repositories) -> Result<Vec<Recipe>> {
         let downloads = packages.iter().map(|(name, package)| {
             let hash =
                 NixHash::parse(&format!("sha256:{}", package.sha256)).map_err(Error::input)?;
@@ -118,6 +207,12 @@ impl Batch {
                 builtin(&name, download::BUILTIN, Output::Fixed(CAHash::Flat(hash)));
             derivation.env.insert("file".into(), package.file.as_str().into());
             derivation.env.insert("size".into(), package.size.to_string().into());
+            if let Some((_, from)) =
+                further.iter().find(|(_, it)| Some(it.id()) == package.repository)
+            {
+                derivation.env.insert("url".into(), from.url.as_str().into());
+                derivation.input_sources.extend(from.url.parse().ok());
+            }
             self.add(derivation, &[])
         });
         downloads.collect()
@@ -158,13 +253,14 @@ fn builtin(name: &str, builder: &str, output: Output) -> Derivation {
 }
 
 fn without(mut packages: Packages, others: &Packages) -> Packages {
-    packages.retain(|name, _| !others.contains_key(name));
+    packages.retain(|name, it| others.get(name).is_none_or(|other| other.sha256 != it.sha256));
     packages
 }
 
-fn layer_name<'a>(wanted: impl Iterator<Item = &'a String>) -> String {
+fn layer_name<'a>(wanted: impl Iterator<Item = &'a String>, has_parent: bool) -> String {
     let names: Vec<_> = wanted.map(String::as_str).collect();
     match names.len() {
+        0 if has_parent => "debian-settings".into(),
         0 => "debian-base".into(),
         1..=3 => format!("debian-{}", names.join("_")),
         count => format!("debian-{}_and-{}-more", names[..2].join("_"), count - 2),

@@ -10,15 +10,17 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::rc::Rc;
 
-use store_core::{Context, Error, Kind, Result, Store, StorePath, files};
+use store_core::{Context, Error, Kind, ObjectInfo, Result, Store, StorePath, files};
 
 use super::local;
 use super::lock::Names;
 use super::package::is_name;
+use super::repository::{self, Repositories};
 use crate::{Builtin, Job, Verdict};
 
 pub(crate) const BUILTIN: &str = "debian-package";
 const LIST: &str = "nix-support/debian-packages";
+const REPOSITORIES: &str = "nix-support/debian-repositories";
 /// More than the names of all Debian's packages take.
 const LIST_LIMIT: u64 = 4 << 20;
 
@@ -28,15 +30,18 @@ pub(crate) struct Wanted {
     groups: BTreeSet<Names>,
     /// The objects that hold packages of the user's own.
     pub(super) local: BTreeSet<StorePath>,
+    pub(super) repositories: Repositories,
+    /// Answers for debconf.
+    pub(super) selections: String,
 }
 
 impl Wanted {
     pub(crate) fn group(names: Names) -> Self {
-        Self { groups: BTreeSet::from([names]), local: BTreeSet::new() }
+        Self { groups: BTreeSet::from([names]), ..Self::default() }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.groups.is_empty() && self.local.is_empty()
+        self.groups.is_empty() && self.local.is_empty() && self.selections.is_empty()
     }
 
     pub(crate) fn names(&self) -> Names {
@@ -46,7 +51,7 @@ impl Wanted {
     /// The group that is most worth a layer of its own, which other roots can share.
     pub(crate) fn shared(&self) -> Option<&Names> {
         let largest = self.groups.iter().filter(|group| group.len() > 1).max_by_key(|g| g.len());
-        largest.filter(|_| self.groups.len() + self.local.len() > 1)
+        largest.filter(|&group| *self != Self::group(group.clone()))
     }
 }
 
@@ -62,7 +67,7 @@ impl WantedIndex {
                 pending.pop();
                 continue;
             }
-            let mut references = store.info(&path)?.references;
+            let ObjectInfo { mut references, deriver, .. } = store.info(&path)?;
             references.remove(&path);
             let before = pending.len();
             pending.extend(references.iter().filter(|r| !self.0.contains_key(r)).cloned());
@@ -74,6 +79,17 @@ impl WantedIndex {
                     }
                     names => wanted.groups.extend(names),
                 }
+                // A build has no network, and so is not to send the host's apt anywhere.
+                let is_ours = |deriver: StorePath| {
+                    store
+                        .read_derivation(&deriver)
+                        .map_or(true, |it| it.builder.starts_with(b"builtin:debian-"))
+                };
+                let described =
+                    text_of(store, &path, REPOSITORIES)?.filter(|_| deriver.is_some_and(is_ours));
+                wanted.repositories.extend(
+                    described.map(|it| repository::parse(&it)).transpose()?.into_iter().flatten(),
+                );
                 self.0.insert(path, Rc::new(wanted));
             }
         }
@@ -84,24 +100,30 @@ impl WantedIndex {
         let all = paths.iter().map(|path| &self.0[path]);
         Wanted {
             groups: all.clone().flat_map(|wanted| &wanted.groups).cloned().collect(),
-            local: all.flat_map(|wanted| &wanted.local).cloned().collect(),
+            local: all.clone().flat_map(|wanted| &wanted.local).cloned().collect(),
+            repositories: all.flat_map(|wanted| &wanted.repositories).cloned().collect(),
+            selections: String::new(),
         }
     }
 }
 
 fn named_by(store: &Store, path: &StorePath) -> Result<Option<Names>> {
-    let file = store.real_path(path).join(LIST);
+    let names = text_of(store, path, LIST)?.map(|list| parse_names(&list));
+    names.transpose().map_err(|error| error.during(format!("{path}/{LIST}")))
+}
+
+fn text_of(store: &Store, path: &StorePath, name: &str) -> Result<Option<String>> {
+    let file = store.real_path(path).join(name);
     if file.symlink_metadata().is_err() {
         return Ok(None);
     }
     // A build can leave links here, and those would lead to the host's files.
     let tree = store.tree(path)?;
-    let kind = tree.find(Path::new(LIST)).map(|position| &tree.entry(position).kind);
+    let kind = tree.find(Path::new(name)).map(|position| &tree.entry(position).kind);
     if !matches!(kind, Some(Kind::File { size: ..LIST_LIMIT, .. })) {
         return Ok(None);
     }
-    let list = String::from_utf8_lossy(&fs::read(&file).at("read", &file)?).into_owned();
-    parse_names(&list).map(Some).map_err(|error| error.during(format!("{path}/{LIST}")))
+    Ok(Some(String::from_utf8_lossy(&fs::read(&file).at("read", &file)?).into_owned()))
 }
 
 pub(crate) fn parse_names(list: &str) -> Result<Names> {
@@ -115,16 +137,30 @@ pub(crate) fn parse_names(list: &str) -> Result<Names> {
 pub(crate) struct Describe;
 
 impl Builtin for Describe {
+    /// The keys and folders of its repositories.
+    fn may_refer_to(&self, job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
+        Ok(job
+            .derivation
+            .input_sources
+            .iter()
+            .filter(|it| it.name().starts_with("apt-"))
+            .cloned()
+            .collect())
+    }
+
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        describe(&parse_names(job.text("packages")?)?, &job.output("out")?)
-            .map(|()| Verdict::Passed)
+        describe(&parse_names(job.text("packages")?)?, job).map(|()| Verdict::Passed)
     }
 }
 
-pub(super) fn describe(names: &Names, out: &Path) -> Result<()> {
+pub(super) fn describe(names: &Names, job: &Job<'_>) -> Result<()> {
+    let out = &job.output("out")?;
     files::create_folder(&out.join("nix-support"))?;
     let list: String = names.iter().map(|name| format!("{name}\n")).collect();
     fs::write(out.join(LIST), list).at("write", out)?;
+    if let Some(repositories) = job.derivation.variable("repositories") {
+        fs::write(out.join(REPOSITORIES), repositories).at("write", out)?;
+    }
     for folder in ["bin", "sbin", "lib", "share"] {
         symlink(format!("/usr/{folder}"), out.join(folder)).at("write", out)?;
     }

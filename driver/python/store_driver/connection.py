@@ -1,14 +1,22 @@
-"""Makes calls to the driver: one line of JSON each way."""
+"""Makes calls to the driver. Any number may be open at once, from any thread."""
 
+import itertools
 import json
 import socket
 import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
 from types import FrameType
 from typing import Any
 
 SCRIPT = "<testScript>"
 """The file name under which the script is compiled."""
+IDLE = 0.1
+"""How often a call that waits lets the polling conditions be checked, in seconds."""
+
+Sink = Callable[[bytes], object]
 
 
 class MachineError(Exception):
@@ -19,21 +27,116 @@ class RequestedAssertionFailed(AssertionError):
     """What the script asked the driver to check is not so."""
 
 
+class Fatal(BaseException):
+    """This would have ended the test, were there no person to give a prompt to."""
+
+
+ERRORS = {"assertion": RequestedAssertionFailed, "machine": MachineError, "fatal": Fatal}
+
+
+class Call:
+    """One that was made. Its sink gets the bytes that come ahead of its result."""
+
+    def __init__(self, connection: "Connection", number: int, sink: Sink | None) -> None:
+        self.connection, self.number, self.sink = connection, number, sink
+        self.answers: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self.problem: Exception | None = None
+
+    def write(self, data: bytes) -> bool:
+        """Gives it input, of which none is the end. Says whether it was taken."""
+        return bool(self.connection.open("input", data=data, call=self.number).result())
+
+    def cancel(self) -> None:
+        self.connection.open("cancel", call=self.number)
+
+    def result(self, meanwhile: Callable[[], None] = lambda: None) -> Any:
+        try:
+            while True:
+                try:
+                    answer = self.answers.get(timeout=IDLE)
+                    break
+                except Empty:
+                    meanwhile()
+        except BaseException:
+            self.sink = None
+            self.cancel()
+            raise
+        if self.problem:
+            raise self.problem
+        if error := answer.get("error"):
+            raise ERRORS[error["kind"]](error["message"])
+        return answer["result"]
+
+
 class Connection:
     def __init__(self, descriptor: int) -> None:
-        self._stream = socket.socket(fileno=descriptor).makefile("rwb")
-        self._lock = threading.Lock()
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._writing = threading.Lock()
+        self._numbers = itertools.count()
+        self._calls: dict[int, Call] = {}
+        self.check_conditions: Callable[[], None] = lambda: None
+        threading.Thread(target=self._listen, daemon=True).start()
 
-    def call(self, method: str, **params: object) -> Any:
-        request = json.dumps({"method": method, "params": params, "line": script_line()})
-        with self._lock:
-            self._stream.write(request.encode() + b"\n")
-            self._stream.flush()
-            answer = json.loads(self._stream.readline())
-        if error := answer.get("error"):
-            kind = RequestedAssertionFailed if error["kind"] == "assertion" else MachineError
-            raise kind(error["message"])
-        return answer["result"]
+    def call(self, method: str, sink: Sink | None = None, **params: object) -> Any:
+        self.check_conditions()
+        return self.open(method, sink, b"", **params).result(self.check_conditions)
+
+    def open(
+        self, method: str, sink: Sink | None = None, data: bytes = b"", **params: object
+    ) -> Call:
+        call = Call(self, next(self._numbers), sink)
+        request = {"id": call.number, "method": method, "params": params, "line": script_line()}
+        text = json.dumps(
+            {**request, "bytes": len(data)}, ensure_ascii=False, allow_nan=False, default=as_text
+        )
+        with self._writing:
+            self._calls[call.number] = call
+            # A lone surrogate is not JSON's to carry.
+            self._socket.sendall(text.encode(errors="replace") + b"\n" + data)
+        return call
+
+    @contextmanager
+    def step(self, call: str, subject: str, machine: str = "") -> Iterator[None]:
+        """Enters what is done meanwhile in the report and the log, as one step."""
+        step = self.open("begin", on=machine, call=call, subject=subject).result()
+        try:
+            yield
+        except BaseException as error:
+            failure = None if is_clean_exit(error) else describe(error)
+            self.open("end", step=step, failure=failure).result()
+            raise
+        self.open("end", step=step, failure=None).result()
+
+    def _listen(self) -> None:
+        stream = self._socket.makefile("rb")
+        while (line := stream.readline()).endswith(b"\n"):
+            message = json.loads(line)
+            if "bytes" not in message:
+                self._calls.pop(message["id"]).answers.put(message)
+                continue
+            call, data = self._calls[message["id"]], stream.read(message["bytes"])
+            try:
+                if sink := call.sink:
+                    sink(data)
+            except Exception as problem:
+                call.sink, call.problem = None, problem
+
+
+def as_text(value: object) -> str:
+    if hasattr(value, "__fspath__"):
+        return str(value)
+    raise TypeError(f"a call cannot take {value!r}")
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, MachineError | RequestedAssertionFailed | Fatal):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and not error.code
 
 
 def script_line() -> int | None:

@@ -1,74 +1,86 @@
 """One machine of a test, with the names and arguments of the NixOS test driver."""
 
-from datetime import timedelta
-from typing import Any
+from datetime import UTC, datetime
 
-from .connection import Connection
+from . import tunnel
+from .console import Console
+from .files import Files
+from .screen import Screen
+from .services import Services
+from .waiting import Timeout
 
-Timeout = float | timedelta | None
-"""Seconds or a duration. With None, only the test's own limit applies."""
 
-
-class Machine:
+class Machine(Console, Files, Screen, Services):
     """It starts on first use."""
-
-    def __init__(self, connection: Connection, name: str) -> None:
-        self._connection = connection
-        self.name = name
 
     def __repr__(self) -> str:
         return f"<Machine '{self.name}'>"
 
-    def start(self) -> None:
-        """Boots the machine, and returns once its jobs have been started."""
-        self._connection.call("start", machines=[self.name])
+    @property
+    def booted(self) -> bool:
+        return self.is_up()
+
+    connected = booted
+
+    def start(self, allow_reboot: bool = False, boot_from: str | None = None) -> None:
+        """Boots the machine, and returns once its services are starting.
+
+        With `allow_reboot` it may restart itself. `boot_from` is a further disk, such as
+        "/dev/vdb", or "store"; it holds for later starts too.
+        """
+        self._connection.call(
+            "start", machines=[self.name], allow_reboot=allow_reboot, boot_from=boot_from
+        )
+
+    def connect(self) -> None:
+        """Starts the machine, and waits until it takes commands."""
+        self._call("wait_for_file", path="/", quiet=True)
+
+    def shutdown(self, timeout: Timeout = None) -> None:
+        """Shuts the machine down in order. It starts again on next use."""
+        self._call("shutdown", timeout)
+
+    def reboot(self) -> None:
+        """Shuts the machine down in order, and starts it again."""
+        self._call("reboot")
 
     def crash(self) -> None:
         """Cuts the power. What the machine has not synced is lost; it starts again on next use."""
-        self._call("crash", None)
+        self._call("crash")
 
-    def execute(
-        self,
-        command: str,
-        check_return: bool = True,
-        check_output: bool = True,
-        timeout: Timeout = 900,
-    ) -> tuple[int, str]:
-        """Runs a line of bash, with `set -euo pipefail`, and returns its status and output.
+    release = crash
 
-        After the timeout the command is killed, and the status is 124. Without `check_output` it
-        is only started, and the status is -2; without `check_return` the status is -1.
+    def wait_for_shutdown(self, timeout: Timeout = None) -> None:
+        """Waits until the machine has switched itself off."""
+        self._call("wait_for_shutdown", timeout)
+
+    def pause(self) -> None:
+        """Freezes the machine, its clock too."""
+        self._call("pause")
+
+    def resume(self) -> None:
+        self._call("resume")
+
+    def set_clock(self, when: datetime | str | float) -> None:
+        """Takes a time, its ISO 8601 text, or seconds since 1970. One without a zone is in UTC."""
+        time = datetime.fromisoformat(when) if isinstance(when, str) else when
+        if isinstance(time, datetime):
+            time = time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+        self._call("set_clock", time=time, text=str(when))
+
+    def block(self) -> None:
+        """Unplugs eth1."""
+        self._call("block")
+
+    def unblock(self) -> None:
+        self._call("unblock")
+
+    def forward_port(self, host_port: int = 8080, guest_port: int = 80) -> int:
+        """Has a TCP port of loopback lead into the machine, for the host and for the script.
+
+        Returns the host's port, which is a free one if `host_port` is 0 or taken.
         """
-        if not check_output:
-            self._call("spawn", None, command=command)
-            return -2, ""
-        result = self._call("execute", timeout, command=command)
-        return result["status"] if check_return else -1, result["output"]
-
-    def succeed(self, *commands: str, timeout: Timeout = None) -> str:
-        """Runs each command, checks that its status is zero, and returns all their output."""
-        return "".join(self._call("succeed", timeout, command=command) for command in commands)
-
-    def fail(self, *commands: str, timeout: Timeout = None) -> str:
-        """Runs each command, checks that its status is not zero, and returns all their output."""
-        return "".join(self._call("fail", timeout, command=command) for command in commands)
-
-    def wait_until_succeeds(self, command: str, timeout: Timeout = 900) -> str:
-        """Repeats a command until its status is zero, and returns its last output."""
-        return str(self._call("wait_until_succeeds", timeout, command=command))
-
-    def wait_until_fails(self, command: str, timeout: Timeout = 900) -> str:
-        """Repeats a command until its status is not zero, and returns its last output."""
-        return str(self._call("wait_until_fails", timeout, command=command))
-
-    def wait_for_open_port(
-        self, port: int, addr: str = "localhost", timeout: Timeout = 900
-    ) -> None:
-        """Waits until the machine can open a TCP connection to this port."""
-        self._call("wait_for_open_port", timeout, port=port, address=addr)
-
-    def _call(self, method: str, timeout: Timeout, **params: object) -> Any:
-        if not isinstance(command := params.get("command", ""), str):
-            raise TypeError(f"a command is one string, not {command!r}")
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        return self._connection.call(method, machine=self.name, timeout=seconds, **params)
+        port = int(self._call("forward_port", host_port=host_port, port=guest_port))
+        for own in {host_port or port, port}:
+            tunnel.forward(self._connection, self.name, own, guest_port, None)
+        return port

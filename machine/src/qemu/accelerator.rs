@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use store_agent::Command;
-use store_core::{Error, Result, Store, files};
+use store_core::{Error, Result, Store, StorePath, files};
 use store_vmimage::Hardware;
 
-use super::Qemu;
-use crate::{Machine, Observer};
+use super::guest::Guest;
+use super::{Qemu, arguments};
+use crate::{End, Machine, Observer};
 
 pub(super) const DEVICE: &str = "/dev/kvm";
 const VERDICT: &str = "kvm-trial";
@@ -31,7 +32,11 @@ pub struct Choice {
     pub line: String,
 }
 
-pub(super) fn choose(qemu: &Qemu, wanted: Option<Accelerator>) -> Result<Choice> {
+pub(super) fn choose(
+    qemu: &Qemu,
+    boot_image: &StorePath,
+    wanted: Option<Accelerator>,
+) -> Result<Choice> {
     let emulation = |why: &str| {
         Ok(Choice { accelerator: Accelerator::Tcg, line: format!("using emulation: {why}") })
     };
@@ -44,7 +49,7 @@ pub(super) fn choose(qemu: &Qemu, wanted: Option<Accelerator>) -> Result<Choice>
             // To ask for KVM by name is to ask for another trial, if the last one failed.
             match remembered(&qemu.store).filter(|verdict| verdict.is_ok() || wanted.is_none()) {
                 Some(verdict) => verdict,
-                None => remember(&qemu.store, trial(qemu)?)?,
+                None => remember(&qemu.store, trial(qemu, boot_image)?)?,
             }
         }
         closed => closed,
@@ -77,25 +82,24 @@ fn open_device() -> Result<()> {
 }
 
 /// The outer error is one that emulation would meet too.
-fn trial(qemu: &Qemu) -> Result<Result<()>> {
+fn trial(qemu: &Qemu, boot_image: &StorePath) -> Result<Result<()>> {
     struct Deaf;
-    impl Observer for Deaf {
-        fn console(&self, _: &[u8]) {}
-        fn job_output(&self, _: &str, _: &[u8]) {}
-        fn job_ended(&self, _: &str, _: i32) {}
-    }
+    impl Observer for Deaf {}
     // A working KVM needs a fraction of this. Where the processor claims none, hope is short.
     let flags = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let claimed = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
     let patience = Duration::from_secs(if claimed { 30 } else { 2 });
 
-    let hardware =
-        Hardware { memory_size: 256, disk_size: 0, cores: 1, vlans: vec![], kernel_params: vec![] };
-    let guest = qemu.start(&hardware, Vec::new(), None, Arc::new(Deaf))?;
-    let (ping, start) = (guest.agent.call(Command::Ping), Instant::now());
+    let hardware = Hardware { memory_size: 256, cores: 1, ..Hardware::default() };
+    let (mut sandbox, lines) = qemu.sandbox(&hardware, boot_image)?;
+    sandbox.args(arguments::kernel_boot(&hardware, Accelerator::Kvm));
+    let guest = Guest::start(sandbox, lines, None, Arc::new(Deaf))?;
+    let (ping, start) = (guest.agent().call(Command::Ping), Instant::now());
     while ping.next(Duration::from_millis(20)).is_none() {
-        if let Some(end) = guest.ended() {
-            return Ok(Err(failed(&format!("stopped ({end})"))));
+        match guest.ended() {
+            Some(End::Fault(fault)) => return Ok(Err(failed(&format!("stopped ({fault})")))),
+            Some(_) => return Ok(Err(failed("stopped"))),
+            None => {}
         }
         if start.elapsed() > patience {
             return Ok(Err(failed(&format!("did not answer in {patience:?}"))));

@@ -4,20 +4,21 @@ use std::os::fd::RawFd;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use store_agent::FILE_SYSTEM_TAG;
+use store_agent::{BESIDE, FILE_SYSTEM_TAG, JOURNAL_SOCKET};
+use store_core::StorePath;
 use store_vmimage::{BootImage, Hardware};
 
 use super::Accelerator;
 
-/// Folders in QEMU's sandbox: the boot image, and the one that holds [`DISK`] and [`SOCKET`].
+/// Folders in QEMU's sandbox: the boot image, and the one that holds the disks and [`SOCKET`].
 pub(super) const BOOT: &str = "/image";
 pub(super) const MACHINE: &str = "/machine";
-pub(super) const DISK: &str = "disk";
 pub(super) const SOCKET: &str = "virtiofs";
 
 pub(super) const RAM_FD: RawFd = 3;
 pub(super) const AGENT_FD: RawFd = 4;
-pub(super) const FIRST_PORT_FD: RawFd = 5;
+pub(super) const MONITOR_FD: RawFd = 5;
+pub(super) const FIRST_PORT_FD: RawFd = 6;
 
 const KERNEL_PARAMS: &[&str] = &[
     "console=ttyS0",
@@ -28,6 +29,8 @@ const KERNEL_PARAMS: &[&str] = &[
     // A guest that the host holds up must not take its clock for broken.
     "no_timer_check",
     "tsc=reliable",
+    // The agent names the network cards, and udev is to leave them so.
+    "net.ifnames=0",
     // Work at boot that a test does not need.
     "cryptomgr.notests",
     "mitigations=off",
@@ -35,26 +38,38 @@ const KERNEL_PARAMS: &[&str] = &[
     "audit=0",
 ];
 
-/// The processor, the memory, the console and the agent's port.
-///
-/// The firmware is qboot because with SeaBIOS and an initramfs, `microvm` loses its ACPI tables.
-pub(super) fn machine(hardware: &Hardware, accelerator: Accelerator) -> Vec<String> {
-    let Hardware { memory_size, cores, kernel_params, .. } = hardware;
-    let (accel, cpu, clock) = match accelerator {
-        Accelerator::Kvm => ("kvm", "host", None),
-        // An emulated guest reads the host's counter, and cannot measure its rate reliably.
-        Accelerator::Tcg => ("tcg", "max,la57=off", Some(format!("tsc_early_khz={}", *TSC_KHZ))),
+/// The processor, the memory, the console, the monitor and the agent's port.
+pub(super) fn core(hardware: &Hardware, accelerator: Accelerator) -> Vec<String> {
+    let Hardware { memory_size, cores, .. } = hardware;
+    let (accel, cpu) = match accelerator {
+        Accelerator::Kvm => ("kvm", "host"),
+        Accelerator::Tcg => ("tcg", "max,la57=off"),
     };
-    let fixed = KERNEL_PARAMS.iter().map(|param| param.to_string()).chain(clock);
-    let params: Vec<_> = fixed.chain(kernel_params.iter().cloned()).collect();
-    let mut words = split(&format!(
+    split(&format!(
         "-nodefaults -no-user-config -no-reboot -display none -accel {accel} -cpu {cpu} -smp {cores}
-         -machine microvm,pcie=on,rtc=on,memory-backend=ram -bios qboot.rom -m {memory_size}M
+         -m {memory_size}M
          -object memory-backend-file,id=ram,size={memory_size}M,share=on,mem-path=/proc/self/fd/{RAM_FD}
          -chardev stdio,id=console -serial chardev:console
+         -chardev socket,id=monitor,fd={MONITOR_FD} -mon monitor,mode=control
          -chardev socket,id=agent,fd={AGENT_FD}
-         -device virtio-serial-pci,max_ports=2 -device virtserialport,chardev=agent,name=agent
+         -device virtio-serial-pci,max_ports=2 -device virtserialport,chardev=agent,name=agent"
+    ))
+}
+
+/// The smallest machine, started straight in the boot image's kernel.
+///
+/// The firmware is qboot because with SeaBIOS and an initramfs, `microvm` loses its ACPI tables.
+pub(super) fn kernel_boot(hardware: &Hardware, accelerator: Accelerator) -> Vec<String> {
+    // An emulated guest reads the host's counter, and cannot measure its rate reliably.
+    let clock = (accelerator == Accelerator::Tcg).then(|| format!("tsc_early_khz={}", *TSC_KHZ));
+    let fixed = KERNEL_PARAMS.iter().map(|param| param.to_string()).chain(clock);
+    let params: Vec<_> = fixed.chain(hardware.kernel_params.iter().cloned()).collect();
+    let graphics = "-device bochs-display,xres=1024,yres=768,romfile=
+                    -device virtio-keyboard-pci -device virtio-tablet-pci";
+    let mut words = split(&format!(
+        "-machine microvm,pcie=on,rtc=on,memory-backend=ram -bios qboot.rom {}
          -kernel {BOOT}/{} -initrd {BOOT}/{} -append",
+        if hardware.graphics { graphics } else { "" },
         BootImage::KERNEL,
         BootImage::INITRAMFS,
     ));
@@ -62,22 +77,68 @@ pub(super) fn machine(hardware: &Hardware, accelerator: Accelerator) -> Vec<Stri
     words
 }
 
-/// The exporter and the disk. What the guest has flushed is in the host's cache, which is as
-/// durable as a test's disk has to be.
-pub(super) fn storage() -> Vec<String> {
+/// A PC whose BIOS starts what is on a disk. Boot loaders need its screen and its keyboard.
+pub(super) fn firmware_boot(hardware: &Hardware) -> Vec<String> {
+    let pointer = if hardware.graphics { "-device virtio-tablet-pci" } else { "" };
     split(&format!(
-        "-chardev socket,id=files,path={MACHINE}/{SOCKET}
-         -device vhost-user-fs-pci,chardev=files,tag={FILE_SYSTEM_TAG},queue-size=1024
-         -drive if=none,id=disk,format=raw,cache=unsafe,file={MACHINE}/{DISK}
-         -device virtio-blk-pci,drive=disk"
+        "-machine q35,graphics=off,memory-backend=ram -boot strict=on,reboot-timeout=0
+         -device VGA,xres=1024,yres=768 {pointer}"
     ))
 }
 
-/// A card that is plugged into the socket at this descriptor. The agent gives it its address.
-pub(super) fn network_card(descriptor: RawFd) -> Vec<String> {
+/// Files that make systemd 256 or later, on any system, mount the store and start the agent. See
+/// systemd.system-credentials(7).
+pub(super) fn credentials(boot_image: &StorePath) -> [(&'static str, String); 3] {
+    let (export, agent) = ("/run/store/export", BootImage::AGENT);
+    let unit = format!(
+        "[Unit]\nDescription=The agent of store's tests\nIgnoreOnIsolate=yes\n[Service]\n\
+         ExecStartPre=mkdir -p {export} /nix/store\n\
+         ExecStartPre=mount -t virtiofs -o ro {FILE_SYSTEM_TAG} {export}\n\
+         ExecStartPre=mount --bind {export}/store /nix/store\n\
+         ExecStart={boot_image}/{agent} {BESIDE}\nStandardError=journal+console\n"
+    );
+    [
+        ("systemd.extra-unit.store-agent.service", unit),
+        ("systemd.unit-dropin.basic.target", "[Unit]\nWants=store-agent.service\n".into()),
+        ("journal.forward_to_socket", JOURNAL_SOCKET.into()),
+    ]
+    .map(|(name, text)| (name, format!("io.systemd.credential:{name}={text}")))
+}
+
+pub(super) fn credential(file: &str) -> Vec<String> {
+    split(&format!("-smbios type=11,path={MACHINE}/{file}"))
+}
+
+/// The file of a disk. The first is the one under the root's overlay.
+pub(super) fn disk(number: usize) -> String {
+    format!("disk{number}")
+}
+
+/// The exporter and the disks. What the guest has flushed is in the host's cache, which is as
+/// durable as a test's disk has to be.
+pub(super) fn storage(hardware: &Hardware, boot_from: Option<usize>) -> Vec<String> {
+    let disks = (0..=hardware.empty_disks.len()).map(|number| {
+        let (name, is_first) = (disk(number), boot_from.is_some_and(|it| it + 1 == number));
+        format!(
+            " -drive if=none,id={name},format=raw,cache=unsafe,discard=unmap,file={MACHINE}/{name}
+              -device virtio-blk-pci,drive={name},serial={name}{}",
+            if is_first { ",bootindex=0" } else { "" }
+        )
+    });
+    split(&format!(
+        "-chardev socket,id=files,path={MACHINE}/{SOCKET}
+         -device vhost-user-fs-pci,chardev=files,tag={FILE_SYSTEM_TAG},queue-size=1024 {}",
+        disks.collect::<String>()
+    ))
+}
+
+/// A card that is plugged into the socket at this descriptor. Without a `mac`, the agent gives it one.
+pub(super) fn network_card(descriptor: RawFd, mac: Option<[u8; 6]>) -> Vec<String> {
+    let mac = mac.map(|mac| format!(",mac={}", mac.map(|byte| format!("{byte:02x}")).join(":")));
     split(&format!(
         "-netdev stream,id=net{descriptor},server=off,addr.type=fd,addr.str={descriptor}
-         -device virtio-net-pci,netdev=net{descriptor},romfile="
+         -device virtio-net-pci,id=card{descriptor},netdev=net{descriptor},romfile={}",
+        mac.unwrap_or_default()
     ))
 }
 

@@ -150,7 +150,7 @@ impl<'a> Scope<'a> {
                 ui::print(format!("{name} -> {}", store.real_path(path).display()))?;
             }
         }
-        self.evaluation.check(&report, None)
+        self.evaluation.check(&report)
     }
 
     fn type_of(&self, value: Value) -> Result<&'static str> {

@@ -38,7 +38,7 @@ impl Environment {
         let function = nix.eval_file(&Path::new(library::FOLDER).join("pkgs/environment.nix"))?;
         let targets = evaluation.derivations(nix.call(function, &[packages])?)?;
         let report = evaluation.realise(&targets)?;
-        evaluation.check(&report, None)?;
+        evaluation.check(&report)?;
         let [variables, root] = [0, 1].map(|n| report.realised[&targets[n]].outputs["out"].clone());
         Ok(Self { evaluation, variables, root })
     }

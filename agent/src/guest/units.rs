@@ -1,0 +1,106 @@
+//! Waits for systemd's units.
+//!
+//! systemd forgets a unit once that has ended, so what became of each is taken from the journal.
+//! That also says when to look again.
+
+use std::collections::HashMap;
+use std::sync::{Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::bus::{self, Unit};
+use crate::open::Open;
+use crate::{Result, accounts};
+
+/// Some changes leave nothing in the journal, such as a device's arrival.
+const LOOK_AGAIN: Duration = Duration::from_millis(400);
+/// How long after the boot a unit may be unknown. Something may be about to create it.
+const UNKNOWN_LIMIT: Duration = Duration::from_secs(10);
+const KINDS: &str = "service socket target device mount automount swap timer path slice scope";
+
+#[derive(Default)]
+pub(crate) struct Units {
+    /// By the ID of the user whose manager has the unit, if any, and the unit's name.
+    fates: Mutex<HashMap<(Option<u32>, String), Fate>>,
+    changed: Condvar,
+}
+
+/// The last that the journal said of a unit.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Fate {
+    Starting,
+    Started,
+    Stopping,
+    /// It has ended well, by itself.
+    Finished,
+    /// Its start was given up, for this reason.
+    Abandoned(String),
+}
+
+impl Units {
+    pub(crate) fn note(&self, user: Option<u32>, unit: &str, fate: Fate) {
+        let mut fates = self.fates.lock().unwrap();
+        let known = fates.entry((user, unit.to_owned())).or_insert(Fate::Starting);
+        // systemd says the same of a unit that was stopped, and says "Finished" after the end.
+        if !matches!(
+            (&*known, &fate),
+            (Fate::Stopping, Fate::Finished) | (Fate::Finished, Fate::Started)
+        ) {
+            *known = fate;
+        }
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn wait(&self, name: &str, user: Option<&str>, open: &Open) -> Result<()> {
+        let has_kind =
+            KINDS.split(' ').any(|kind| name.rsplit_once('.').is_some_and(|it| it.1 == kind));
+        let name = if has_kind { name.to_owned() } else { format!("{name}.service") };
+        let uid = user.map(|user| accounts::id("/etc/passwd", user)).transpose()?;
+        let socket =
+            uid.map_or("/run".into(), |uid| format!("/run/user/{uid}")) + "/systemd/private";
+        let (mut key, mut known_or_booting) = ((uid, name.clone()), Instant::now());
+        while !open.is_cancelled() {
+            let fate = self.fates.lock().unwrap().get(&key).cloned();
+            // The manager may not be up yet.
+            if let Ok(unit) = bus::unit(&socket, &name) {
+                let unit = unit.map_err(|why| format!("cannot ask systemd for {name}: {why}"))?;
+                if unit.id != key.1 {
+                    key.1 = unit.id;
+                    continue;
+                }
+                if is_up(&unit, fate.as_ref())? {
+                    return Ok(());
+                }
+                if unit.load_state != "not-found" || is_booting(&socket) {
+                    known_or_booting = Instant::now();
+                } else if known_or_booting.elapsed() > UNKNOWN_LIMIT {
+                    return Err(format!("there is no unit {name}"));
+                }
+            }
+            let fates = self.fates.lock().unwrap();
+            drop(
+                self.changed
+                    .wait_timeout_while(fates, LOOK_AGAIN, |it| it.get(&key) == fate.as_ref()),
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Fails if it is not going to be.
+fn is_up(unit: &Unit, fate: Option<&Fate>) -> Result<bool> {
+    let Unit { id, load_state, active_state, has_job } = unit;
+    match (active_state.as_str(), load_state.as_str(), fate) {
+        ("active", ..) => Ok(true),
+        _ if *has_job => Ok(false),
+        ("failed", ..) => Err(format!("the unit {id} has failed")),
+        ("inactive", "masked", _) => Err(format!("the unit {id} is masked")),
+        ("inactive", "bad-setting" | "error", _) => Err(format!("the unit {id} is not valid")),
+        ("inactive", _, Some(Fate::Finished)) => Ok(true),
+        ("inactive", _, Some(Fate::Abandoned(why))) => Err(format!("{id} did not start: {why}")),
+        _ => Ok(false),
+    }
+}
+
+fn is_booting(socket: &str) -> bool {
+    matches!(bus::unit(socket, "default.target"), Ok(Ok(Unit { has_job: true, .. })))
+}

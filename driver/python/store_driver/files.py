@@ -1,0 +1,97 @@
+"""Files on their way into and out of a machine. Folders travel as tar streams."""
+
+import os
+import shlex
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from .commands import Commands
+from .connection import Call, MachineError
+from .waiting import Timeout
+
+if TYPE_CHECKING:
+    from tarfile import TarInfo
+
+AnyPath = str | os.PathLike[str]
+OUT = Path(os.environ.get("out", "."))  # noqa: SIM112
+PIECE = 1 << 20
+
+
+class Files(Commands):
+    out_dir = OUT
+    """What the script saves here joins the result."""
+
+    def wait_for_file(self, filename: AnyPath, timeout: Timeout = 900) -> None:
+        """Waits until something has this path, which may be a pattern of the shell's."""
+        self._call("wait_for_file", timeout, path=filename)
+
+    def import_junit(self, path: AnyPath) -> int:
+        """Has the tests in the machine's JUnit file join the report, and returns their number."""
+        return int(self._call("import_junit", path=path))
+
+    def copy_from_host(self, source: AnyPath, target: AnyPath) -> None:
+        """Copies a file or a folder as `cp -r` does, and creates the folders above the target."""
+        import tarfile
+
+        with self._step("copy_from_host", f"{source} {target}"):
+            if not os.path.exists(source):
+                raise MachineError(
+                    f"there is no {source}: a script sees only /tmp, $out, and the store paths "
+                    "that it mentions, such as ${./file}"
+                )
+            name = shlex.quote(os.path.basename(os.path.abspath(source)))
+            command = f"""to={shlex.quote(os.fspath(target))}
+                if [[ -d $to || $to == */ ]]; then to=$to/{name}; fi
+                mkdir -p -- "$(dirname -- "$to")"; near=$(mktemp -d -p "$(dirname -- "$to")")
+                trap 'rm -rf -- "$near"' EXIT; tar -xm --no-same-owner -C "$near"
+                if [[ -e $to ]]; then cp -RT -- "$near/it" "$to"; else mv -- "$near/it" "$to"; fi"""
+            call = self._connection.open(
+                "succeed", machine=self.name, command=command, input=True, quiet=True
+            )
+            try:
+                with tarfile.open(None, "w|", Writer(call), PIECE) as archive:  # type: ignore[call-overload]
+                    archive.add(os.path.realpath(source), "it", filter=writable)
+            finally:
+                call.write(b"")
+            call.result()
+
+    copy_from_host_via_shell = copy_from_host
+
+    def copy_from_machine(self, source: AnyPath, target_dir: AnyPath = "") -> None:
+        """Copies a file or a folder into the result, or into that folder of it."""
+        import tarfile
+        import tempfile
+
+        path, target = PurePosixPath(source), self.out_dir / target_dir
+        # A link that is named is followed. Those below it could lead a reader to their own files.
+        slash = f"$([[ -d {shlex.quote(str(path))} ]] && echo /. || :)"
+        follow = f"$([[ -d {shlex.quote(str(path))} ]] || echo -h)"
+        folder, name = shlex.quote(str(path.parent)), shlex.quote(f"./{path.name}")
+        # tar gives 1 for a file that has changed meanwhile, as logs do.
+        command = f"tar -cS --hard-dereference {follow} -C {folder} {name}{slash} || [[ $? == 1 ]]"
+        with self._step("copy_from_machine", source), tempfile.TemporaryFile(dir=OUT) as file:
+            self._call(
+                "succeed", None, file.write, command=command, stream=True, file=True, quiet=True
+            )
+            file.seek(0)
+            with tarfile.open(fileobj=file) as archive:
+                plain = (member for member in archive if member.isfile() or member.isdir())
+                archive.extractall(target, plain, filter="data")
+
+    copy_from_vm = copy_from_machine
+
+
+class Writer:
+    """The input of a call, as a file. If the command has ended, its result says why."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._is_open = call, True
+
+    def write(self, data: bytes) -> None:
+        self._is_open = self._is_open and (not data or self._call.write(data))
+
+
+def writable(member: "TarInfo") -> "TarInfo":
+    """Nothing in the store is."""
+    member.mode |= 0o200
+    return member

@@ -1,0 +1,133 @@
+//! The calls that wait for a service, or steer one, under either init.
+
+use serde_json::{Value, json};
+use store_agent::{Command, Condition, JobAction};
+
+use super::commands::{Way, word};
+use super::{Answer, MachineCall};
+use crate::network::Outcome;
+
+/// Linux's signals from 1 on.
+const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
+                       CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+
+impl MachineCall<'_> {
+    pub(super) fn wait_for_port(&self, open: bool) -> Answer {
+        let host = self.call.param::<Option<String>>("address")?.unwrap_or("localhost".into());
+        let port = match &self.call.params["port"] {
+            Value::String(text) => {
+                text.parse().map_err(|_| self.cannot(&format!("'{text}' is no port")))?
+            }
+            _ => self.call.param("port")?,
+        };
+        let problem =
+            format!("port {port} of {host} did not {}", if open { "open" } else { "close" });
+        self.wait(Condition::Port { host, port, open }, &problem)
+    }
+
+    pub(super) fn wait_for_socket(&self) -> Answer {
+        let (path, datagram) = (self.call.param::<String>("path")?, self.call.flag("datagram"));
+        let problem = format!("nothing listened on {path}");
+        self.wait(Condition::UnixSocket { path, datagram }, &problem)
+    }
+
+    pub(super) fn wait_for_file(&self) -> Answer {
+        let path: String = self.call.param("path")?;
+        if path.contains(['*', '?', '[']) {
+            let test = format!("test -e {0} || compgen -G {0}", word(&path));
+            return self.repeat(&test, true).map(|_| Value::Null);
+        }
+        let problem = format!("{path} did not appear");
+        self.wait(Condition::File(path), &problem)
+    }
+
+    pub(super) fn wait_for_service(&self) -> Answer {
+        let (name, user) = (self.name()?, self.call.param("user")?);
+        let problem = format!("{name} did not start");
+        match self.own_job(&name)? {
+            Some(job) => self.wait(Condition::Job(job), &problem),
+            None => self.wait(Condition::Unit { name, user }, &problem),
+        }
+    }
+
+    pub(super) fn steer_job(&self) -> Answer {
+        let name = self.name()?;
+        let (action, verb) = match self.call.method {
+            "start_job" => (JobAction::Start, "start".to_owned()),
+            "stop_job" => (JobAction::Stop, "stop".to_owned()),
+            _ => self.signal().map(|it| (JobAction::Signal(it), format!("kill --signal={it}")))?,
+        };
+        if let Some(job) = self.own_job(&name)? {
+            self.order(Command::Job(job.clone(), action))?;
+            if action == JobAction::Stop {
+                self.node.log.forget_death(&job);
+            }
+            return Ok(json!({ "status": 0, "output": "" }));
+        }
+        let user = self.call.param::<Option<String>>("user")?;
+        let manager =
+            user.map_or(String::new(), |it| format!(" --user --machine={}@.host", word(&it)));
+        // NixOS scripts pass further words in the name.
+        let names = name.split_whitespace().map(word).collect::<Vec<_>>().join(" ");
+        let command = format!("systemctl{manager} {verb} {names}");
+        match action {
+            JobAction::Signal(_) => {
+                let runs = format!("systemctl{manager} is-active {names} && {command}");
+                self.check(&runs, true, Way::default()).map(|_| Value::Null)
+            }
+            _ => self.execute_line(&command),
+        }
+    }
+
+    pub(super) fn check_systemd(&self) -> Answer<()> {
+        let why = "this needs systemd, and the machine has `systemd.enable = false`";
+        if self.node.has_systemd() { Ok(()) } else { Err(self.cannot(why)) }
+    }
+
+    fn name(&self) -> Answer<String> {
+        self.call.param(if self.call.method == "wait_for_unit" { "unit" } else { "job" })
+    }
+
+    /// The job of this name, if the agent is the init.
+    fn own_job(&self, name: &str) -> Answer<Option<String>> {
+        let jobs = &self.node.manifest.jobs;
+        let job =
+            jobs.iter().find(|job| *job == name || Some(&***job) == name.strip_suffix(".service"));
+        match job {
+            _ if self.node.has_systemd() => Ok(None),
+            Some(job) => Ok(Some(job.clone())),
+            None if self.call.method == "wait_for_unit" => self.check_systemd().map(|()| None),
+            None if jobs.is_empty() => {
+                Err(self.cannot(&format!("there is no job '{name}', nor any")))
+            }
+            None => {
+                Err(self.cannot(&format!("there is no job '{name}', only {}", jobs.join(", "))))
+            }
+        }
+    }
+
+    fn signal(&self) -> Answer<i32> {
+        let given = &self.call.params["signal"];
+        let name = given.as_str().map_or_else(|| given.to_string(), str::to_uppercase);
+        let mut named = (1..).zip(SIGNALS.split_whitespace());
+        let named = named.find(|(_, it)| *it == name.trim_start_matches("SIG")).map(|it| it.0);
+        let number = named.or(name.parse().ok().filter(|number| (1..=64).contains(number)));
+        number.ok_or_else(|| self.cannot(&format!("there is no signal {given}")))
+    }
+
+    fn wait(&self, condition: Condition, problem: &str) -> Answer {
+        let is_service = matches!(condition, Condition::Job(_) | Condition::Unit { .. });
+        loop {
+            match self.attempt(Command::Wait(condition.clone()), |_| Ok(()))? {
+                Outcome::Done(_) => return Ok(Value::Null),
+                Outcome::TimedOut => return Err(self.late(problem, "")),
+                Outcome::Refused(why) if is_service => return Err(self.untrue(&why)),
+                Outcome::Refused(why) => return Err(self.cannot(&why)),
+                Outcome::Stopped => {
+                    self.node.check_expected()?;
+                    self.network.start(self.node, self.call.open.line)?;
+                }
+            }
+        }
+    }
+}

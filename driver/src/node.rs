@@ -1,0 +1,112 @@
+//! One machine of a test, through all its boots.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use store_core::{Error, Result, Scratch};
+use store_machine::{End, Machine, Station};
+use store_vmimage::Manifest;
+
+use crate::held;
+use crate::logs::{Log, MachineLog};
+
+pub(crate) struct Node {
+    pub station: Station,
+    pub manifest: Manifest,
+    pub log: Arc<MachineLog>,
+    /// Held while it is started or shut down.
+    pub switching: Mutex<()>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// `None` while it is off.
+    pub machine: Option<Arc<dyn Machine>>,
+    /// How it has stopped by itself, until the script shows that it expected that.
+    pub halt: Option<End>,
+    pub is_paused: bool,
+    /// Its stop was asked for.
+    pub is_stopping: bool,
+    /// It is started again if it restarts itself.
+    pub may_restart: bool,
+    pub wants_start: bool,
+    /// Its disks, from its first start on.
+    pub folder: Option<Arc<Scratch>>,
+    pub is_configured: bool,
+    /// Which of its further disks it boots from.
+    pub disk: Option<usize>,
+}
+
+impl Node {
+    pub(crate) fn new(station: Station, manifest: Manifest, log: &Log) -> Result<Self> {
+        let (log, (switching, state)) =
+            (Arc::new(MachineLog::new(log, &manifest)?), Default::default());
+        Ok(Self { station, manifest, log, switching, state })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.manifest.name
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        held(&self.state)
+    }
+
+    pub(crate) fn machine(&self) -> Option<Arc<dyn Machine>> {
+        self.state().machine.clone()
+    }
+
+    pub(crate) fn has_systemd(&self) -> bool {
+        self.manifest.systemd || self.state().disk.is_some()
+    }
+
+    pub(crate) fn has_screen(&self) -> bool {
+        self.manifest.hardware.graphics || self.state().disk.is_some()
+    }
+
+    /// Pulls the plug. The disks stay as they are.
+    pub(crate) fn crash(&self) {
+        let mut state = self.state();
+        state.machine.take().inspect(|machine| machine.kill());
+        (state.halt, state.wants_start) = (None, false);
+    }
+
+    /// Notices whether it has stopped, and fails if that was not in order.
+    pub(crate) fn look(&self, log: &Log) -> Result<()> {
+        let mut state = self.state();
+        let Some(machine) = &state.machine else { return Ok(()) };
+        let hung = || self.log.has_hung_in_panic().then_some(End::Reset);
+        let Some(end) = machine.ended().or_else(hung) else { return Ok(()) };
+        state.machine.take().inspect(|machine| machine.kill());
+        match (end, self.log.panic()) {
+            (End::Reset, Some(why)) => {
+                return Err(self.stopped(&format!("its kernel panicked ({why})")));
+            }
+            (End::Fault(fault), _) => return Err(self.stopped(&fault)),
+            _ if state.is_stopping => {}
+            (End::Reset, _) if state.may_restart => state.wants_start = true,
+            (end, _) => {
+                log.show(&format!("{}: {}", self.name(), describe(&end)));
+                state.halt = Some(end);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if it has stopped by itself, and the script did not expect that.
+    pub(crate) fn check_expected(&self) -> Result<()> {
+        let Some(end) = self.state().halt.take() else { return Ok(()) };
+        Err(self.stopped(describe(&end)).hint(match end {
+            End::Reset => "if it is meant to, start it with allow_reboot=True, or call reboot()",
+            _ => "if it is meant to, call wait_for_shutdown()",
+        }))
+    }
+
+    fn stopped(&self, cause: &str) -> Error {
+        Error::work(format!("{} stopped: {cause}{}", self.name(), self.log.console_tail()))
+    }
+}
+
+fn describe(end: &End) -> &'static str {
+    if *end == End::Reset { "it has restarted itself" } else { "it has switched itself off" }
+}

@@ -1,0 +1,143 @@
+//! JUnit's XML, written and read.
+
+use std::collections::BTreeMap;
+
+use super::markup::escape;
+use super::{Case, Outcome, Report};
+use crate::logs::brief;
+use crate::timeline::SUBTEST;
+
+const MESSAGE_LIMIT: usize = 16 << 10;
+const SIZE_LIMIT: usize = 128 << 20;
+
+/// Each report is a suite, with a case for each subtest and one for the rest of its script. Each
+/// file that it has imported is a further suite.
+pub(super) fn write(reports: &[&Report]) -> String {
+    let (mut suites, mut tests, mut failures) = (String::new(), 0, 0);
+    for report in reports {
+        let script = Case {
+            suite: None,
+            class: None,
+            name: "testScript".into(),
+            seconds: (report.seconds - time_in_subtests(report)).max(0.0),
+            outcome: if report.passed { Outcome::Passed } else { Outcome::Failed },
+            message: report.failure.as_ref().map_or(String::new(), |failure| failure.explain()),
+        };
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for case in [&script].into_iter().chain(&report.tests) {
+            groups.entry(&case.suite).or_default().push(case);
+        }
+        for (suite, cases) in groups {
+            let count = |outcome| cases.iter().filter(|case| case.outcome == outcome).count();
+            let (name, seconds) = match suite {
+                Some(suite) => {
+                    (format!("{}: {suite}", report.name), cases.iter().map(|it| it.seconds).sum())
+                }
+                None => (report.name.clone(), report.seconds),
+            };
+            suites += &format!(
+                "  <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\" \
+                 time=\"{seconds:.3}\">\n{}  </testsuite>\n",
+                escape(&name),
+                cases.len(),
+                count(Outcome::Failed),
+                count(Outcome::Skipped),
+                cases.iter().map(|case| case.element(&report.name)).collect::<String>(),
+            );
+            (tests, failures) = (tests + cases.len(), failures + count(Outcome::Failed));
+        }
+    }
+    let seconds: f64 = reports.iter().map(|report| report.seconds).sum();
+    format!(
+        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n\
+         <testsuites tests=\"{tests}\" failures=\"{failures}\" time=\"{seconds:.3}\">\n{suites}</testsuites>\n"
+    )
+}
+
+/// Where one lies within another, it counts once.
+fn time_in_subtests(report: &Report) -> f64 {
+    let subtests = report.steps.iter().filter(|step| step.call == SUBTEST);
+    let add = |(sum, covered): (f64, f64), (start, end): (f64, f64)| {
+        (sum + (end - start.max(covered)).max(0.0), end.max(covered))
+    };
+    subtests.map(|step| (step.start, step.start + step.seconds)).fold((0.0, 0.0), add).0
+}
+
+impl Case {
+    /// The cases in a file that a guest has written.
+    pub(crate) fn import(suite: &str, xml: &[u8]) -> Result<Vec<Self>, String> {
+        if xml.len() > SIZE_LIMIT {
+            return Err("it is larger than 128 MiB".into());
+        }
+        let text = decode(xml);
+        let document =
+            roxmltree::Document::parse(text.trim_start()).map_err(|cause| cause.to_string())?;
+        let top = document.root_element().tag_name().name();
+        if !["testsuites", "testsuite"].contains(&top) {
+            return Err(format!("it starts with <{top}>, not with <testsuites> or <testsuite>"));
+        }
+        let cases = document.descendants().filter(|node| node.tag_name().name() == "testcase").map(
+            |case| {
+                let child = |names: &[&str]| {
+                    case.children().find(|it| names.contains(&it.tag_name().name()))
+                };
+                let (outcome, why) = match (child(&["failure", "error"]), child(&["skipped"])) {
+                    (Some(failure), _) => (Outcome::Failed, Some(failure)),
+                    (None, Some(skipped)) => (Outcome::Skipped, Some(skipped)),
+                    (None, None) => (Outcome::Passed, None),
+                };
+                let parts = why
+                    .into_iter()
+                    .flat_map(|why| [why.attribute("message"), why.text()])
+                    .flatten();
+                let seconds =
+                    case.attribute("time").and_then(|time| time.replace(',', "").parse().ok());
+                Self {
+                    suite: Some(suite.to_owned()),
+                    class: case.attribute("classname").map(str::to_owned),
+                    name: case.attribute("name").unwrap_or_default().to_owned(),
+                    seconds: seconds.filter(|seconds| (0.0..1e9).contains(seconds)).unwrap_or(0.0),
+                    outcome,
+                    message: parts
+                        .collect::<Vec<_>>()
+                        .join("\n")
+                        .trim()
+                        .chars()
+                        .take(MESSAGE_LIMIT)
+                        .collect(),
+                }
+            },
+        );
+        Ok(cases.collect())
+    }
+
+    fn element(&self, default_class: &str) -> String {
+        let (summary, message) = (escape(&brief(&self.message)), escape(&self.message));
+        let inside = match self.outcome {
+            Outcome::Passed => String::new(),
+            Outcome::Failed => format!("<failure message=\"{summary}\">{message}</failure>"),
+            Outcome::Skipped => format!("<skipped message=\"{summary}\"/>"),
+        };
+        let (class, name) =
+            (escape(self.class.as_deref().unwrap_or(default_class)), escape(&self.name));
+        format!(
+            "    <testcase classname=\"{class}\" name=\"{name}\" time=\"{:.3}\">{inside}</testcase>\n",
+            self.seconds
+        )
+    }
+}
+
+/// UTF-8, UTF-16 with its mark, or else Latin-1. Tools copy control characters from what they ran,
+/// which XML forbids.
+fn decode(bytes: &[u8]) -> String {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    let text = match (bytes, str::from_utf8(bytes)) {
+        ([0xff, 0xfe, rest @ ..], _) => wide(rest, u16::from_le_bytes),
+        ([0xfe, 0xff, rest @ ..], _) => wide(rest, u16::from_be_bytes),
+        (_, Ok(text)) => text.trim_start_matches('\u{feff}').to_owned(),
+        _ => bytes.iter().copied().map(char::from).collect(),
+    };
+    text.replace(|it: char| it < ' ' && !"\t\n\r".contains(it), "\u{fffd}")
+}

@@ -1,0 +1,92 @@
+//! The result of several tests that were run together.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use serde::Serialize;
+use store_core::{Context, Result, Source, Store, StorePath, files};
+
+use super::markup::{document, escape, href, verdict};
+use super::{JSON, JUNIT, PAGE, Report, junit};
+use crate::logs::brief;
+
+#[derive(Default, Serialize)]
+pub struct Summary {
+    pub passed: bool,
+    pub tests: Vec<Member>,
+}
+
+#[derive(Serialize)]
+pub struct Member {
+    /// Where its own result is, within the whole.
+    pub folder: String,
+    pub remembered: bool,
+    #[serde(flatten)]
+    pub report: Report,
+    /// `None` if it could not be run.
+    #[serde(skip)]
+    pub result: Option<StorePath>,
+}
+
+impl Summary {
+    /// Its folder is called `name`, or nearly so.
+    pub fn add(&mut self, name: &str, report: Report, result: Option<StorePath>, remembered: bool) {
+        let is_plain = |it: char| it.is_alphanumeric() || "-_+.".contains(it);
+        let name: String = name
+            .trim_matches('.')
+            .chars()
+            .take(60)
+            .map(|it| if is_plain(it) { it } else { '-' })
+            .collect();
+        let mut candidates =
+            (1..).map(|count| if count == 1 { name.clone() } else { format!("{name}-{count}") });
+        let is_taken = |name: &str| {
+            ["", JSON, JUNIT, PAGE].contains(&name)
+                || self.tests.iter().any(|test| test.folder == name)
+        };
+        let folder = candidates.find(|name| !is_taken(name)).expect("there are numbers enough");
+        self.tests.push(Member { folder, remembered, report, result });
+        self.passed = self.tests.iter().all(|test| test.report.passed);
+    }
+
+    /// Makes the object that leads to each result, and has a page, XML and JSON for them all.
+    pub fn store(&self, store: &Store) -> Result<StorePath> {
+        let scratch = store.scratch()?;
+        let top = scratch.join("tests");
+        files::create_folder(&top)?;
+        let reports: Vec<_> = self.tests.iter().map(|test| &test.report).collect();
+        let json = serde_json::to_string_pretty(self).expect("a summary is plain data") + "\n";
+        for (name, text) in [(JSON, json), (JUNIT, junit::write(&reports)), (PAGE, self.page())] {
+            fs::write(top.join(name), text).at("write", &top)?;
+        }
+        let results =
+            self.tests.iter().filter_map(|test| Some((&test.folder, test.result.as_ref()?)));
+        for (folder, result) in results.clone() {
+            // This leads there in the store on the host, and in `/nix/store` too.
+            symlink(Path::new("..").join(result.to_basename()), top.join(folder))
+                .at("write", &top)?;
+        }
+        let references = results.map(|(_, result)| result.clone()).collect();
+        store.move_source_with("vm-tests", Source::read(&top, None)?, references)
+    }
+
+    fn page(&self) -> String {
+        let rows = self.tests.iter().map(|Member { folder, remembered, report, result }| {
+            let (name, verdict) = (escape(folder), verdict(report.passed));
+            let link = href(&format!("{folder}/{PAGE}"));
+            let name = if result.is_some() { format!("<a href=\"{link}\">{name}</a>") } else { name };
+            let why = report.failure.as_ref().map_or(String::new(), |it| escape(&brief(&it.message)));
+            let time = if *remembered { "remembered".into() } else { format!("{:.1} s", report.seconds) };
+            format!("<tr><td class=\"{verdict}\">{verdict}<td>{name}<td><code>{why}</code><td class=\"number\">{time}</tr>\n")
+        });
+        let passes = self.tests.iter().filter(|test| test.report.passed).count();
+        let (title, verdict) =
+            (format!("{passes} of {} tests passed", self.tests.len()), verdict(self.passed));
+        let rows: String = rows.collect();
+        document(
+            &title,
+            &format!("<h1 class=\"{verdict}\">{title}</h1>\n<p>\n<table>\n{rows}</table>\n"),
+        )
+    }
+}

@@ -1,0 +1,85 @@
+# Kernels for `boot.kernelPackages`, and modules for them.
+{ lib, pkgs, debian }:
+let
+  CLOUD = "linux-image-cloud-amd64";
+
+  # The files of a kernel's package, without installing it.
+  filesOf =
+    kernel:
+    if kernel.builder or "" == "builtin:debian-package" && !kernel ? repositories then
+      debian.tree { name = "linux"; inherit (kernel) packages; only = "linux-"; }
+    else if lib.hasPrefix "builtin:debian-" (kernel.builder or "") then
+      debian.builtin "debian-tree" { name = "linux"; packages = ""; only = "linux-"; contents = kernel; }
+    else
+      kernel;
+
+  # Every lock that has a kernel has this, so no machine needs a further package for its modules.
+  kmod = debian.tree { name = "kmod"; packages = [ CLOUD ]; only = "kmod libkmod"; };
+in
+rec {
+  linuxPackages = linuxPackagesFor debian.packages.${CLOUD};
+  linuxPackages_generic = linuxPackagesFor debian.packages.linux-image-amd64;
+
+  linuxPackagesFor = kernel: rec {
+    inherit kernel;
+    files = filesOf kernel;
+
+    headers =
+      pkgs.debian.${lib.replaceStrings [ "linux-image-" ] [ "linux-headers-" ] (kernel.pname or "")}
+        or (throw "buildModule: this kernel is not Debian's; give `headers`, a package with its build folder at lib/modules/*/build");
+
+    # A derivation that runs Kbuild in `src`, and keeps the modules.
+    buildModule =
+      attributes:
+      pkgs.mkDerivation (
+        {
+          buildPhase = ''
+            runHook preBuild
+            make -j"$NIX_BUILD_CORES" -C "$headers"/lib/modules/*/build M="$PWD" $makeFlags modules
+            runHook postBuild
+          '';
+          installPhase = ''
+            runHook preInstall
+            find . -name '*.ko' -exec install -D -m 644 -t "$out/lib/modules/extra" {} +
+            runHook postInstall
+          '';
+          headers = attributes.headers or headers;
+        }
+        // attributes
+      );
+
+    # The kernel's modules and those in `packages`, with their index, and kmod's programs.
+    modulesWith =
+      packages:
+      pkgs.runCommand "kernel-modules" { inherit files kmod packages; } ''
+        shopt -s nullglob
+        mkdir -p "$out/sbin"
+        for program in depmod insmod lsmod modinfo modprobe rmmod; do
+          ln -s "$kmod/usr/bin/kmod" "$out/sbin/$program"
+        done
+        for folder in "$files"/{usr/,}lib/modules/*; do
+          version=''${folder##*/} own=$out/lib/modules/''${folder##*/}
+          mkdir -p "$own"
+          ln -s "$folder"/{kernel,modules.order,modules.builtin,modules.builtin.modinfo} "$own"
+          for package in $packages; do
+            mapfile -d "" found < <(find "$package" -type f -regex '.*\.ko\(\.[a-z]+\)?' -print0)
+            if ((''${#found[@]} == 0)); then
+              echo "boot.extraModulePackages: $package has no module" >&2
+              exit 1
+            fi
+            for module in "''${found[@]}"; do
+              magic=$("$out/sbin/modinfo" --field vermagic "$module")
+              if [ "''${magic%% *}" != "$version" ]; then
+                echo "boot.extraModulePackages: $module is for Linux ''${magic%% *}, not $version" >&2
+                exit 1
+              fi
+              mkdir -p "$own/updates"
+              ln -s "$module" "$own/updates"
+            done
+          done
+          "$out/sbin/depmod" --basedir "$out" "$version"
+          break
+        done
+      '';
+  };
+}

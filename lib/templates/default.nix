@@ -1,0 +1,29 @@
+# A test of two machines. `store vm` runs it, and `store vm -i` gives a prompt on its machines.
+{ pkgs, ... }:
+{
+  name = "web";
+
+  nodes.server = {
+    # Any Debian package can be named so. Its services start, as on Debian.
+    environment.systemPackages = [ pkgs.nginx ];
+  };
+
+  nodes.client = {
+    # A machine without systemd boots several times as fast.
+    systemd.enable = false;
+    environment.systemPackages = [ pkgs.curl ];
+  };
+
+  testScript = ''
+    start_all()
+    server.wait_for_unit("nginx")
+    server.wait_for_open_port(80)
+
+    with subtest("the page is served"):
+        assert "Welcome to nginx" in client.succeed("curl -sSf http://server/")
+
+    with subtest("not across a partition"):
+        net.partition([client], [server])
+        client.fail("curl -sSf --max-time 1 http://server/")
+  '';
+}

@@ -1,0 +1,22 @@
+# The text of docs/options.md.
+let
+  lib = import ../base;
+  table = import ../modules/reference.nix lib;
+  optionsOf = module: (lib.evalModules {
+    modules = [ module ];
+    specialArgs = { name = "NAME"; nodes = { }; pkgs = import ../. { }; };
+  }).options;
+  section = name: options: "\n## `${name}`\n\n${table [ name ] options}";
+in
+''
+  # Options
+
+  `store eval --raw -E 'import <store/test/reference.nix>'` writes this page from the modules in `lib/`.
+  [Tests](tests.md) and [Machines](machines.md) explain them. The first table is for the top of a spec,
+  and the others are for a node. `NAME` is a name of your choice, and `*` an item of a list.
+
+  ## A spec
+
+''
++ table [ ] (optionsOf ./options.nix)
++ lib.concatStrings (lib.mapAttrsToList section (optionsOf ../machine))

@@ -1,0 +1,75 @@
+//! As much of a frame as the switch looks at. It comes from a guest, and may be anything.
+
+use std::net::IpAddr;
+
+use super::Station;
+
+const TAGS: [u16; 2] = [0x8100, 0x88a8];
+const IPV4: u16 = 0x0800;
+const IPV6: u16 = 0x86dd;
+/// TCP, UDP and SCTP.
+const WITH_PORTS: [u8; 3] = [6, 17, 132];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Packet {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub protocol: u8,
+    /// The source's and the destination's.
+    pub ports: Option<(u16, u16)>,
+}
+
+/// What is left open matches anything.
+#[derive(Default)]
+pub struct Filter {
+    pub from: Option<Station>,
+    pub to: Option<Station>,
+    /// At either end.
+    pub port: Option<u16>,
+    pub protocols: Option<&'static [u8]>,
+}
+
+/// The MAC addresses of the destination and the source.
+pub(super) fn addresses(frame: &[u8]) -> Option<([u8; 6], [u8; 6])> {
+    Some((array(frame, 0)?, array(frame, 6)?))
+}
+
+impl Packet {
+    pub(super) fn parse(frame: &[u8]) -> Option<Self> {
+        let mut at = 12;
+        while TAGS.contains(&number(frame, at)?) {
+            at += 4;
+        }
+        let ip = frame.get(at + 2..)?;
+        let (source, destination, protocol, payload) = match number(frame, at)? {
+            IPV4 => {
+                // Only the first fragment has the ports.
+                let is_first = number(ip, 6)? & 0x1fff == 0;
+                let payload = ip.get(usize::from(ip[0] & 15) * 4..).filter(|_| is_first);
+                (array::<4>(ip, 12)?.into(), array::<4>(ip, 16)?.into(), ip[9], payload)
+            }
+            IPV6 => (array::<16>(ip, 8)?.into(), array::<16>(ip, 24)?.into(), ip[6], ip.get(40..)),
+            _ => return None,
+        };
+        let payload = payload.filter(|_| WITH_PORTS.contains(&protocol));
+        let ports = payload.and_then(|payload| number(payload, 0).zip(number(payload, 2)));
+        Some(Self { source, destination, protocol, ports })
+    }
+}
+
+impl Filter {
+    pub(super) fn matches(&self, from: Station, to: Station, packet: &Packet) -> bool {
+        self.from.is_none_or(|wanted| wanted == from)
+            && self.to.is_none_or(|wanted| wanted == to)
+            && self.port.is_none_or(|it| packet.ports.is_some_and(|(a, b)| it == a || it == b))
+            && self.protocols.is_none_or(|wanted| wanted.contains(&packet.protocol))
+    }
+}
+
+fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..)?.first_chunk().copied()
+}
+
+fn number(bytes: &[u8], at: usize) -> Option<u16> {
+    array(bytes, at).map(u16::from_be_bytes)
+}

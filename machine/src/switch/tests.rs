@@ -1,0 +1,112 @@
+use std::io::Write;
+use std::time::Instant;
+
+use super::*;
+
+const ALL: u8 = 0xff;
+
+fn stations<const N: usize>(vlans: [u16; N]) -> (Switch, [UnixStream; N]) {
+    let switch = Switch::default();
+    let ports = std::array::from_fn(|station| switch.plug(station, vlans[station]).unwrap());
+    (switch, ports)
+}
+
+fn write(mut port: &UnixStream, frame: &[u8]) {
+    port.write_all(&[&(frame.len() as u32).to_be_bytes(), frame].concat()).unwrap();
+}
+
+fn send(port: &UnixStream, to: u8, from: u8, payload: u8) {
+    write(port, &[&[to; 6][..], &[from; 6], &[payload]].concat());
+}
+
+/// A tagged UDP broadcast frame from 10.0.0.`from` to port 53 of 10.0.0.`to`.
+fn datagram(from: u8, to: u8, payload: u8) -> Vec<u8> {
+    let ip = [0x45, 0, 0, 29, 0, 0, 0, 0, 64, 17, 0, 0, 10, 0, 0, from, 10, 0, 0, to];
+    [&[ALL; 6][..], &[2; 6], &[0x81, 0, 0, 7, 8, 0], &ip, &[4, 0, 0, 53, 0, 9, 0, 0, payload]]
+        .concat()
+}
+
+fn receive(mut port: &UnixStream) -> u8 {
+    *Frame::read(&mut port).unwrap().bytes().last().unwrap()
+}
+
+#[test]
+fn frames_go_only_where_they_belong() {
+    let (_switch, [a, b, c, far, near_far]) = stations([1, 1, 1, 2, 2]);
+    send(&a, ALL, 2, 1);
+    assert_eq!([receive(&b), receive(&c)], [1, 1]);
+    // The switch has learned where 2 is, so c gets only the broadcast that follows.
+    send(&b, 2, 4, 2);
+    send(&b, ALL, 4, 3);
+    assert_eq!([receive(&a), receive(&a), receive(&c)], [2, 3, 3]);
+    send(&near_far, 2, 6, 4);
+    assert_eq!(receive(&far), 4);
+}
+
+#[test]
+fn a_runt_frame_is_dropped() {
+    let (_switch, [a, b]) = stations([1, 1]);
+    write(&a, &[9]);
+    send(&a, ALL, 2, 1);
+    assert_eq!(receive(&b), 1);
+}
+
+#[test]
+fn a_cut_acts_one_way_and_leaves_others_alone() {
+    let (switch, [a, b, c]) = stations([1, 1, 1]);
+    switch.add_fault(0, 1, Fault::Cut);
+    send(&a, ALL, 2, 1);
+    assert_eq!(receive(&c), 1);
+    send(&b, ALL, 4, 2);
+    assert_eq!(receive(&a), 2);
+    switch.heal();
+    send(&a, ALL, 2, 3);
+    assert_eq!(receive(&b), 3);
+}
+
+#[test]
+fn a_cut_holds_across_a_router() {
+    let (switch, [a, router]) = stations([1, 1]);
+    [(1, 0), (9, 2)]
+        .iter()
+        .for_each(|&(last, owner)| switch.assign([10, 0, 0, last].into(), owner));
+    [(0, 2), (2, 0)].iter().for_each(|&(from, to)| switch.add_fault(from, to, Fault::Cut));
+    [datagram(1, 9, 1), datagram(1, 8, 2)].iter().for_each(|frame| write(&a, frame));
+    [datagram(9, 1, 3), datagram(8, 1, 4)].iter().for_each(|frame| write(&router, frame));
+    assert_eq!([receive(&router), receive(&a)], [2, 4]);
+}
+
+#[test]
+fn delays_add_up_and_reorder_nothing() {
+    let (switch, [a, b]) = stations([1, 1]);
+    let [time, jitter] = [30, 20].map(Duration::from_millis);
+    (0..2).for_each(|_| switch.add_fault(0, 1, Fault::Delay { time, jitter }));
+    let start = Instant::now();
+    (0..50).for_each(|payload| send(&a, ALL, 2, payload));
+    assert!((0..50).all(|payload| receive(&b) == payload));
+    assert!(start.elapsed() >= 2 * time);
+}
+
+#[test]
+fn losses_add_up() {
+    let mut faults = Faults::default();
+    (0..2).for_each(|_| faults.add(0, 1, Fault::Loss(0.5)));
+    let passed = (0..10_000).filter_map(|_| faults.pass(0, 1)).count();
+    assert!((2300..2700).contains(&passed), "{passed}");
+    assert_eq!(faults.pass(1, 0), Some(Duration::ZERO));
+}
+
+#[test]
+fn a_delivered_packet_is_found_once() {
+    let (switch, [a, b]) = stations([1, 1]);
+    write(&a, &datagram(1, 2, 1));
+    receive(&b);
+    let take =
+        |from, port| switch.take_packet(&Filter { from: Some(from), port, ..Filter::default() });
+    assert_eq!([take(1, None), take(0, Some(54))], [None, None]);
+    assert_eq!(
+        take(0, Some(53)).map(|(_, to, packet)| (to, packet.ports)),
+        Some((1, Some((1024, 53))))
+    );
+    assert_eq!(take(0, Some(53)), None);
+}

@@ -1,0 +1,96 @@
+//! Finds the tests in an expression.
+
+use std::path::Path;
+
+use store_core::{Error, StorePath};
+use store_eval::{Kind, Value};
+
+use crate::expression::{Evaluation, Expression};
+use crate::failure::Result;
+use crate::script::Source;
+
+/// The name of a test that has given itself none.
+const UNNAMED: &str = "test";
+
+pub(super) struct Test {
+    /// Its own, or else that of its attribute or its file.
+    pub name: String,
+    pub derivation: StorePath,
+    pub is_prompt: bool,
+    pub script: Option<Source>,
+}
+
+/// A value is a spec, the result of `pkgs.runTest`, or a list or set of those.
+pub(super) fn find(
+    evaluation: &Evaluation,
+    expression: &Expression,
+    interactive: bool,
+) -> Result<Vec<Test>> {
+    let file = expression.as_path().and_then(|path| path.canonicalize().ok());
+    let file = file.as_deref().and_then(|file| match file.ends_with("default.nix") {
+        true => file.parent()?.file_name(),
+        false => file.file_stem(),
+    });
+    let file = file.map_or(UNNAMED.into(), |name| name.to_string_lossy());
+    let mut tests = Vec::new();
+    for (at, value) in evaluation.values.iter().enumerate() {
+        let name = expression.attributes().get(at).map_or(&*file, String::as_str);
+        for (name, spec) in members(evaluation, name, *value)? {
+            tests.push(test(evaluation, name, spec, interactive)?);
+        }
+    }
+    evaluation.host.flush()?;
+    Ok(tests)
+}
+
+fn members(evaluation: &Evaluation, name: &str, value: Value) -> Result<Vec<(String, Value)>> {
+    let nix = &evaluation.nix;
+    let members: Vec<_> = match nix.kind(value)? {
+        Kind::List => nix.as_list(value)?.into_iter().map(|it| (name.to_owned(), it)).collect(),
+        Kind::Set if !nix.is_derivation(value)? && !evaluation.is_spec(value)? => {
+            nix.attrs(value)?
+        }
+        _ => Vec::new(),
+    };
+    for (_, member) in &members {
+        if nix.kind(value)? == Kind::Set && !evaluation.is_spec(*member)? {
+            // It is taken for one spec, whose mistake is then named.
+            return Ok(vec![(name.to_owned(), value)]);
+        }
+    }
+    Ok(if members.is_empty() { vec![(name.to_owned(), value)] } else { members })
+}
+
+fn test(evaluation: &Evaluation, name: String, spec: Value, interactive: bool) -> Result<Test> {
+    let nix = &evaluation.nix;
+    let test = evaluation.test(spec)?;
+    let Some(has_script) = nix.attr(test, "hasScript")? else {
+        let problem = Error::input("the expression is a package, not a test");
+        return Err(problem.hint("build it with `store build`").into());
+    };
+    let is_prompt = interactive || !nix.as_bool(has_script)?;
+    if !nix.as_bool(has_script)? && nix.attr_names(nix.required_attr(test, "nodes")?)?.is_empty() {
+        let problem = Error::input("the spec has neither nodes nor a testScript");
+        return Err(problem.hint("`store init` writes one to start from").into());
+    }
+    let chosen = if is_prompt { nix.required_attr(test, "driverInteractive")? } else { test };
+    let derivation = evaluation.derivation(chosen)?;
+    let own = nix.as_str(nix.required_attr(test, "testName")?)?;
+
+    let file = nix.required_attr(test, "scriptFile")?;
+    let script = if nix.kind(file)? == Kind::Null {
+        let written = nix.attr_location(nix.required_attr(test, "scriptAt")?, "testScript")?;
+        written
+            .filter(|it| !it.in_library)
+            .and_then(|it| Some(Source { path: it.path?, shown: it.file, start: it.line }))
+    } else {
+        let path = Path::new(nix.as_str(file)?);
+        Some(Source { path: path.to_owned(), shown: path.display().to_string(), start: 0 })
+    };
+    Ok(Test {
+        name: if own == UNNAMED { name } else { own.to_owned() },
+        derivation,
+        is_prompt,
+        script,
+    })
+}
