@@ -128,6 +128,8 @@ pub enum Condition {
     },
     /// Likewise.
     Job(String),
+    /// systemd has come to starting the services.
+    Booted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -11,6 +11,7 @@
     ./nat.nix
     ./networking.nix
     ./systemd.nix
+    ./systemd-boot.nix
     ./users.nix
     ./virtualisation.nix
 

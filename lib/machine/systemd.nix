@@ -20,26 +20,6 @@ let
     "udev"
   ];
 
-  masked = [
-    # They would change the machine, or take apt's lock, at a time that no test has chosen.
-    "apt-daily.timer"
-    "apt-daily-upgrade.timer"
-    "dpkg-db-backup.timer"
-    "e2scrub_all.timer"
-    "e2scrub_reap.service"
-    "fstrim.timer"
-    # /tmp stays on the disk, as without systemd.
-    "tmp.mount"
-    # The installation has done these, or the agent has.
-    "ldconfig.service"
-    "systemd-hwdb-update.service"
-    "systemd-journal-catalog-update.service"
-    "systemd-random-seed.service"
-    "systemd-remount-fs.service"
-    # The console is for the test's log, unless a spec wants this unit.
-    "serial-getty@ttyS0.service"
-  ];
-
   plurals = { services = "service"; sockets = "socket"; timers = "timer"; paths = "path"; targets = "target"; };
   declare = manager: more:
     lib.mapAttrs (_: kind: set (record kinds.${kind}.options) "The ${kind} units of ${manager}, each by its name without `.${kind}`." // more) plurals
@@ -91,7 +71,7 @@ in
         "tmpfiles.d/00-store.conf" = lib.mkIf (systemd.tmpfiles.rules != [ ]) { text = lib.concatLines systemd.tmpfiles.rules; };
       };
       systemd = {
-        units = lib.genAttrs masked (_: { enable = lib.mkDefault false; }) // unitsOf "system" systemd;
+        units = unitsOf "system" systemd;
         timers = timersOf systemd;
         user.units = unitsOf "user" systemd.user;
         user.timers = timersOf systemd.user;

@@ -97,8 +97,7 @@ pub fn boot_sequence(manifest: &Manifest, first: bool) -> impl Iterator<Item = R
     let configure = Command::Configure { setup: Box::new(manifest.setup.clone()), first };
     let mut rest = vec![Command::EnterRoot, environment(), configure];
     if manifest.systemd {
-        let basic = Condition::Unit { name: "basic.target".into(), user: None };
-        rest.extend([Command::StartSystemd, environment(), Command::Wait(basic)]);
+        rest.extend([Command::StartSystemd, environment(), Command::Wait(Condition::Booted)]);
     }
     [Ok(Command::Ping)].into_iter().chain(refresh).chain(rest.into_iter().map(Ok))
 }

@@ -17,6 +17,15 @@ const SYSTEMD: &str = "/usr/lib/systemd/systemd";
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
 
+/// systemd would start a program for each of these.
+const FOR_SYSTEMD: [(&str, &str); 5] = [
+    ("debugfs", "/sys/kernel/debug"),
+    ("fusectl", "/sys/fs/fuse/connections"),
+    ("hugetlbfs", "/dev/hugepages"),
+    ("mqueue", "/dev/mqueue"),
+    ("tracefs", "/sys/kernel/tracing"),
+];
+
 /// What is the same for every machine.
 pub(crate) fn prepare() -> Result<()> {
     KERNEL_FILE_SYSTEMS.iter().try_for_each(|(kind, at)| mount(kind, kind, at, c""))?;
@@ -73,6 +82,10 @@ pub(crate) fn start_systemd(agent: &Agent, id: u32) -> Result<Infallible> {
     let settings = format!("[Journal]\nForwardToSocket={JOURNAL_SOCKET}\nRateLimitBurst=0\n");
     create_folder("/run/systemd/journald.conf.d")?;
     fs::write("/run/systemd/journald.conf.d/store.conf", settings).to("configure the journal")?;
+    for (kind, at) in FOR_SYSTEMD {
+        // What this kernel lacks, systemd skips too.
+        let _ = mount(kind, kind, at, c"");
+    }
     // Held to the end, so that no message is cut off.
     let port = agent.link.0.lock().unwrap();
     let mut successor = Command::new("/proc/self/exe");

@@ -13,6 +13,9 @@ use crate::{Result, accounts};
 
 /// Some changes leave nothing in the journal, such as a device's arrival.
 const LOOK_AGAIN: Duration = Duration::from_millis(400);
+/// The end of a job does, unless the journal has been stopped. Asking slows systemd down.
+const LOOK_AT_JOB: Duration = Duration::from_secs(3);
+const LOOK_AT_BOOT: Duration = Duration::from_secs(45);
 /// How long after the boot a unit may be unknown. Something may be about to create it.
 const UNKNOWN_LIMIT: Duration = Duration::from_secs(10);
 const KINDS: &str = "service socket target device mount automount swap timer path slice scope";
@@ -43,11 +46,22 @@ impl Units {
         // systemd says the same of a unit that was stopped, and says "Finished" after the end.
         if !matches!(
             (&*known, &fate),
-            (Fate::Stopping, Fate::Finished) | (Fate::Finished, Fate::Started)
+            (Fate::Stopping, Fate::Finished)
+                | (Fate::Finished, Fate::Started)
+                | (Fate::Abandoned(_), Fate::Abandoned(_))
         ) {
             *known = fate;
         }
         self.changed.notify_all();
+    }
+
+    /// Returns once systemd's early boot is over, and the services are starting.
+    pub(crate) fn wait_for_boot(&self, open: &Open) -> Result<()> {
+        let (key, fates) = ((None, "basic.target".to_owned()), self.fates.lock().unwrap());
+        let (fates, _) = self.changed.wait_timeout_while(fates, LOOK_AT_BOOT, |it| !it.contains_key(&key)).unwrap();
+        let is_over = fates.get(&key) == Some(&Fate::Started);
+        drop(fates);
+        if is_over { Ok(()) } else { self.wait(&key.1, None, open) }
     }
 
     pub(crate) fn wait(&self, name: &str, user: Option<&str>, open: &Open) -> Result<()> {
@@ -60,6 +74,7 @@ impl Units {
         let (mut key, mut known_or_booting) = ((uid, name.clone()), Instant::now());
         while !open.is_cancelled() {
             let fate = self.fates.lock().unwrap().get(&key).cloned();
+            let mut pause = LOOK_AGAIN;
             // The manager may not be up yet.
             if let Ok(unit) = bus::unit(&socket, &name) {
                 let unit = unit.map_err(|why| format!("cannot ask systemd for {name}: {why}"))?;
@@ -70,6 +85,9 @@ impl Units {
                 if is_up(&unit, fate.as_ref())? {
                     return Ok(());
                 }
+                if unit.has_job {
+                    pause = LOOK_AT_JOB;
+                }
                 if unit.load_state != "not-found" || is_booting(&socket) {
                     known_or_booting = Instant::now();
                 } else if known_or_booting.elapsed() > UNKNOWN_LIMIT {
@@ -79,7 +97,7 @@ impl Units {
             let fates = self.fates.lock().unwrap();
             drop(
                 self.changed
-                    .wait_timeout_while(fates, LOOK_AGAIN, |it| it.get(&key) == fate.as_ref()),
+                    .wait_timeout_while(fates, pause, |it| it.get(&key) == fate.as_ref()),
             );
         }
         Ok(())

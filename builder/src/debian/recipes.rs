@@ -97,7 +97,11 @@ impl Debian {
         };
         let mut added = without(packages, &present);
         if parent.is_some() && wanted.repositories.is_empty() {
-            let large = layers::large(&names, &added, &present);
+            // A group is one layer, which other roots share.
+            let large = match wanted.is_one_group() {
+                true => Packages::new(),
+                false => layers::large(&names, &added, &present),
+            };
             if !large.is_empty() {
                 let mut debians = wanted.clone();
                 debians.local.clear();

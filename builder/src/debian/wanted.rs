@@ -44,6 +44,10 @@ impl Wanted {
         self.groups.is_empty() && self.local.is_empty() && self.selections.is_empty()
     }
 
+    pub(crate) fn is_one_group(&self) -> bool {
+        self.groups.first().is_some_and(|group| *self == Self::group(group.clone()))
+    }
+
     pub(crate) fn names(&self) -> Names {
         self.groups.iter().flatten().cloned().collect()
     }
@@ -51,7 +55,7 @@ impl Wanted {
     /// The group that is most worth a layer of its own, which other roots can share.
     pub(crate) fn shared(&self) -> Option<&Names> {
         let largest = self.groups.iter().filter(|group| group.len() > 1).max_by_key(|g| g.len());
-        largest.filter(|&group| *self != Self::group(group.clone()))
+        largest.filter(|_| !self.is_one_group())
     }
 }
 
