@@ -19,3 +19,13 @@ pub(crate) fn object(store: &Store, path: &Path) -> Result<StorePath> {
             .into()
     })
 }
+
+/// Fails if writing to `file` would change the store, or replace a link that keeps an object.
+pub(crate) fn check_output(store: &Store, file: &Path) -> Result {
+    let real = file.canonicalize().or_else(|_| file.with_file_name(".").canonicalize());
+    if real.is_ok_and(|real| real.starts_with(store.root())) {
+        let problem = Error::input(format!("{} leads into the store", file.display()));
+        return Err(problem.hint("-o names a file to write").into());
+    }
+    Ok(())
+}

@@ -5,21 +5,18 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use store_core::{Store, files};
 
-use crate::support::{Peer, build, folder, time};
+use crate::support::{Peer, Running, build, folder, time};
 
 pub(crate) struct Baseline {
     tools: Peer,
     kernel: PathBuf,
     root: PathBuf,
 }
-
-/// Ends with its owner.
-struct Running(Child);
 
 impl Baseline {
     pub(crate) fn prepare() -> Self {
@@ -82,12 +79,5 @@ impl Baseline {
             .arg(&self.kernel);
         qemu.stdin(Stdio::null()).stdout(Stdio::piped());
         qemu
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
     }
 }

@@ -3,7 +3,7 @@
 mod measure;
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 #[allow(unused_imports, reason = "not every benchmark measures memory")]
@@ -47,6 +47,16 @@ impl Peer {
         let mut command = Command::new(libraries.join("ld-linux-x86-64.so.2"));
         command.arg("--library-path").arg(libraries).arg(self.0.join(program));
         command
+    }
+}
+
+/// Ends with its owner.
+pub(crate) struct Running(pub Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 

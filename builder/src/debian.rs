@@ -98,8 +98,8 @@ impl Debian {
             };
             self.listings.get_or_init(|| [pinned, available]);
         }
-        let [mut pinned, mut available] = (self.listings.wait().each_ref())
-            .map(|listing| listing.lines().filter_map(|line| line.split_once(' ')).peekable());
+        let [mut pinned, mut available] =
+            (self.listings.wait().each_ref()).map(|listing| package::listed(listing).peekable());
         Ok(std::iter::from_fn(move || {
             let Some(&(next, _)) = pinned.peek() else { return available.next() };
             available.next_if(|(name, _)| *name < next).or_else(|| {

@@ -11,7 +11,18 @@ use crate::sandbox_error;
 
 const START_FILE: &str = "/tmp/.bashrc";
 /// The library's builder leaves its state in `env-vars`. None of its settings may end the shell.
-const START: &str = r#"[ ! -e "$NIX_BUILD_TOP/env-vars" ] || source "$NIX_BUILD_TOP/env-vars" 2>/dev/null
+/// So a phase runs in a subshell, which ends at its first failure, and hands its state back.
+const START: &str = r#"_takeUp() {
+    source "$NIX_BUILD_TOP/env-vars" 2>/dev/null
+    _plainRunPhase=$(declare -f runPhase)
+    runPhase() {
+        (eval "$_plainRunPhase"; set -eo pipefail; shopt -s inherit_errexit; runPhase "$@"; dumpVars)
+        local status=$?
+        if [ $status = 0 ]; then _takeUp; fi
+        return $status
+    }
+}
+[ ! -e "$NIX_BUILD_TOP/env-vars" ] || _takeUp
 set +eu
 trap - EXIT ERR
 [[ :$PATH: == *:/usr/bin:* ]] || PATH=$PATH:/usr/bin

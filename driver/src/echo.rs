@@ -47,6 +47,12 @@ impl<'a> Echo<'a> {
         self.allowance = BURST.min(self.allowance + RATE * quiet.as_secs_f64());
         self.last = Instant::now();
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            // A progress bar writes its line again and again.
+            let redrawn = piece.trim_ascii_end().iter().rposition(|byte| *byte == b'\r');
+            if redrawn.is_some() || (self.line.ends_with(b"\r") && piece != b"\n") {
+                self.line.clear();
+            }
+            let piece = &piece[redrawn.map_or(0, |at| at + 1)..];
             let room = if self.log.verbose { 64 << 10 } else { LINE_LIMIT } - self.line.len();
             self.line.extend_from_slice(&piece[..piece.len().min(room)]);
             if piece.ends_with(b"\n") {

@@ -20,6 +20,8 @@ pub use exporter::Exporter;
 pub use mount::{Mount, check_fuse};
 pub use view::View;
 pub use virtio::VirtioFs;
+#[cfg(feature = "fuzzing")]
+pub use virtio::fuzzing::fuzz_request;
 
 /// Every mutex here guards a value that is sound between any two statements, so one thread's panic
 /// need not spread to the other guests.

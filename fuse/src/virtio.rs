@@ -4,6 +4,8 @@
 //! `ring` work the virtqueues, and `request` and `listing` answer the FUSE requests in them.
 
 mod device;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod listing;
 mod relay;
 mod request;

@@ -8,7 +8,7 @@ use store_agent::{Event, receive, send};
 /// It panics if something that must hold does not, and says whether the parser took the input.
 pub type Target = fn(&[u8]) -> bool;
 
-pub const TARGETS: [(&str, Target); 15] = [
+pub const TARGETS: [(&str, Target); 17] = [
     ("agent", agent),
     ("apt", store_builder::fuzzing::apt),
     ("archive", store_builder::fuzzing::archive),
@@ -16,6 +16,8 @@ pub const TARGETS: [(&str, Target); 15] = [
     ("deb", store_builder::fuzzing::deb),
     ("derivation", store_core::fuzzing::derivation),
     ("export", store_core::fuzzing::export),
+    ("exporter", store_fuse::fuzz_request),
+    ("frames", store_machine::fuzz_frames),
     ("kernel", store_vmimage::fuzz_kernel),
     ("language", language::syntax),
     ("lock", store_builder::fuzzing::lock),

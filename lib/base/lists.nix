@@ -29,6 +29,7 @@ lib: rec {
   init = items: take (length items - 1) items;
   take = count: items: genList (elemAt items) (min count (length items));
   drop = count: items: genList (n: elemAt items (n + count)) (max 0 (length items - count));
+  sublist = start: count: items: take count (drop start items);
   remove = unwanted: filter (item: item != unwanted);
   count = test: items: length (filter test items);
   findFirst = test: otherwise: items: head (filter test items ++ [ otherwise ]);

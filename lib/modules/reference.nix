@@ -21,7 +21,7 @@ let
     else if type ? value then
       "a set (each ${describe type.value})"
     else
-      type.description;
+      lib.replaceStrings [ "true or false" ", such as pkgs.curl" ] [ "a Boolean" "" ] type.description;
 
   # The options within a value of this type.
   within =

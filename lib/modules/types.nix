@@ -168,7 +168,11 @@ rec {
     merge =
       prefix: definitions:
       (lib.evalModules {
-        inherit prefix definitions;
+        inherit prefix;
+        # A set gives values, so an option may be called `options`.
+        definitions = map (
+          it: if it.value ? options && !(it.value ? config) then it // { value.config = it.value; } else it
+        ) definitions;
         modules = lib.toList modules;
         specialArgs.name = lib.last prefix;
       }).config;

@@ -72,7 +72,7 @@ in
         (link (folder n) repository)
         (link "/var/lib/apt/lists/${lib.replaceStrings [ "/" ] [ "_" ] (folder n)}_._Packages" "${folder n}/Packages")
       ];
-      sources = lib.imap1 (n: _: "deb [trusted=yes] file:${folder n} ./") repositories;
+      sources = lib.imap1 (n: _: "deb [trusted=yes target=Packages] file:${folder n} ./") repositories;
     in
     lib.optional (repositories != [ ]) (plain "/etc/apt/sources.list.d/store.list" (lib.concatLines sources))
     ++ lib.concatLists (lib.imap1 links repositories);

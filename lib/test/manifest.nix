@@ -52,7 +52,7 @@ let
   files = import ./files.nix { inherit lib config options graphics problemAt; };
 
   contents = {
-    packages = map (package: "${package}") (environment.systemPackages ++ lib.optional (graphics && config.systemd.enable) pkgs.login);
+    packages = map (package: "${package}") (environment.systemPackages ++ lib.optionals (graphics && config.systemd.enable) [ pkgs.kbd pkgs.login ]);
     environment = strings environment.variables;
     setup = import ./accounts.nix { inherit lib config; } // import ./interfaces.nix { inherit lib config; } // {
       inherit (config.networking) hostName;

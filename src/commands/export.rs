@@ -41,6 +41,7 @@ pub(crate) fn run(Arguments { paths, output, json }: &Arguments, settings: Setti
         }
         return Ok(store.export(&objects, io::stdout().lock()).map(drop)?);
     }
+    subject::check_output(store, output)?;
     let count = write(store, &objects, output)?;
     let bytes = output.metadata().at("read", output)?.len();
     Ok(ui::print(match json {

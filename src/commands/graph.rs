@@ -55,6 +55,15 @@ struct Node {
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let Arguments { expression, output, .. } = arguments;
     let store = Store::open_to_look(&settings.root)?;
+    output.iter().try_for_each(|file| crate::subject::check_output(&store, file))?;
+    let ending = output.as_ref().and_then(|file| file.extension()?.to_str());
+    if let Some(ending @ ("png" | "pdf" | "jpg")) = ending {
+        let problem =
+            store_core::Error::input(format!("a graph is DOT, SVG or JSON, not {ending}"));
+        return Err(problem
+            .hint(format!("Graphviz makes one: `store graph … | dot -T{ending}`"))
+            .into());
+    }
     let nodes = match expression.as_path().and_then(|path| store.object_at(path)) {
         Some(object) => nodes(&store, &[object])?,
         None => {

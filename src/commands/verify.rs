@@ -34,7 +34,9 @@ pub(crate) fn run(Arguments { paths, repair, json }: &Arguments, settings: Setti
         mend(&objects, settings)?
     } else {
         let bar = ui::bar("verifying", objects.len());
-        (store.verify(&objects, || bar.inc(1))?, Vec::new())
+        let damage =
+            [store.verify(&objects, || bar.inc(1))?, store.verify_layouts(&objects, false)?];
+        (damage.concat(), Vec::new())
     };
     let removed: Vec<_> = removed.iter().map(ToString::to_string).collect();
     if *json {
@@ -75,6 +77,7 @@ fn mend(objects: &[StorePath], settings: Settings) -> Result<(Vec<Damage>, Vec<S
     let store = session.store()?;
     let bar = ui::bar("verifying", objects.len());
     let repair = store.repair(objects, || bar.inc(1))?;
+    let layouts = store.verify_layouts(objects, true)?;
     drop(bar);
     // One may be built from another, so each round may let the next go further.
     let mut left = usize::MAX;
@@ -87,7 +90,13 @@ fn mend(objects: &[StorePath], settings: Settings) -> Result<(Vec<Damage>, Vec<S
         }
         session.builder()?.realise(&derivers, session.options);
     }
-    Ok((repair.damage.clone(), repair.finish()?))
+    let (damage, removed) = (repair.damage.clone(), repair.finish()?);
+    let mended: Vec<_> = damage.iter().map(|it| it.path.clone()).collect();
+    if let Some(Damage { path, problem }) = store.verify(&mended, || ())?.pop() {
+        let problem = Error::work(format!("{path} cannot be repaired: {problem}"));
+        return Err(problem.hint("remove the links to it, and run `store gc`").into());
+    }
+    Ok(([damage, layouts].concat(), removed))
 }
 
 /// A test never gives the same report twice.

@@ -73,10 +73,12 @@ impl Store {
         self.blob_path(&blob.digest, blob.executable)
     }
 
-    /// Makes `path` a link to the blob, if the store has that and it can take another.
+    /// Makes `path` a link to the blob, if the store has that and it can take another. Its bytes are
+    /// read, so that one which has decayed does not take the place of a good copy.
     pub(crate) fn link_blob(&self, blob: &Blob, path: &Path) -> bool {
         let file = self.path_of(blob);
         file.symlink_metadata().is_ok_and(|it| blob.looks_like(&it))
+            && blob.is_in(&file)
             && fs::hard_link(file, path).is_ok()
     }
 
@@ -148,7 +150,11 @@ impl Store {
     fn share(&self, contents: &Source, blob: Blob, positions: &[u32]) -> Result<Original> {
         let stored = self.path_of(&blob);
         let found = stored.symlink_metadata().ok();
-        let replaces = found.as_ref().is_some_and(|found| !blob.looks_like(found));
+        let first = contents.tree.locate(&contents.location, positions[0])?;
+        let first = first.symlink_metadata().at("read", &first)?.ino();
+        let is_sound =
+            |it: &Metadata| blob.looks_like(it) && (it.ino() == first || blob.is_in(&stored));
+        let replaces = found.as_ref().is_some_and(|found| !is_sound(found));
         let mut model =
             found.filter(|_| !replaces).map(|it| (files::Short::from(stored), it.ino()));
         for &position in positions {

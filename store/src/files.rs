@@ -102,6 +102,16 @@ pub(crate) fn sync_all(paths: &[Short]) -> Result<()> {
     files.iter().zip(paths).try_for_each(|(file, path)| file.sync_all().at("sync", path))
 }
 
+/// Creates a file that a later sync is to find on the disk already, if it is large.
+pub(crate) fn write_ahead(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut file = File::create_new(path).at("create", path)?;
+    file.write_all(bytes).at("write", path)?;
+    if bytes.len() >= 64 << 10 {
+        start_writing(&file);
+    }
+    Ok(())
+}
+
 /// Has the kernel begin to write a file out, so that a later sync has less to wait for.
 fn start_writing(file: &File) {
     // SAFETY: takes only numbers. If it fails, the sync does all the work.

@@ -75,8 +75,13 @@ impl Store {
             rest = (rest + self.bytes_of_bookkeeping()).saturating_sub(bookkeeping);
         }
         caches.sort_by_key(|cache| cache.modified);
+        // Notes keep results hits, and so go only if that meets the limit.
+        let all_caches: u64 = caches.iter().map(|cache| cache.bytes).sum();
+        let is_hopeless = is_over((inventory.bytes() + rest).saturating_sub(all_caches));
         for cache in caches {
-            let is_due = cache.is_stale() || is_over(inventory.bytes() + rest);
+            let is_in_the_way =
+                is_over(inventory.bytes() + rest) && !(is_hopeless && cache.is_note());
+            let is_due = cache.is_stale() || is_in_the_way;
             if is_due && self.remove_cache(&cache, dry_run)? {
                 rest = rest.saturating_sub(cache.bytes);
             }

@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
 use crate::{ObjectInfo, StorePath, files, held, locks};
 
+const SHORT_LOG: u64 = 256 << 10;
 pub(crate) const FILES: [&str; 3] = ["index.sqlite", "index.sqlite-wal", "index.sqlite-shm"];
 const VERSION: i64 = 2;
 
@@ -71,9 +73,14 @@ impl Index {
         }
     }
 
-    /// Folds the log into the file, so that the next command has none to read.
+    /// Folds a long log into the file. A short one costs the next command less to read than the four
+    /// syncs that folding it and starting another take.
     pub(crate) fn close(&self) {
         if let Ok(mut state) = self.state.try_lock() {
+            let log = self.root.join(FILES[1]).metadata();
+            if let (State::Open(db), true) = (&*state, log.is_ok_and(|log| log.len() < SHORT_LOG)) {
+                let _ = db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
+            }
             *state = State::Useless;
         }
     }

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rayon::prelude::*;
 
-use crate::blobs::Blob;
 use crate::derivation::sha256;
+use crate::draft::Draft;
 use crate::register::Staged;
 use crate::source::changed;
 use crate::{
@@ -65,23 +65,28 @@ impl Store {
                 return Ok(path);
             }
         }
-        let source = listing.read()?;
+        let scratch = self.scratch()?;
+        let mut draft = Draft::new(self, scratch.join("object"));
+        let source = draft.read(listing)?;
         if let (Some(fingerprint), NixHash::Sha256(hash)) = (fingerprint, &source.nar_hash) {
             notes.write(fingerprint.0, hash);
         }
         if !self.contains(&source.store_path(name)?)? {
             before_copy();
         }
-        self.add_source(name, source)
+        self.add_draft(name, source, draft)
     }
 
     /// Copies a source in under its NAR hash. Only contents that the store lacks are read again.
     pub fn add_source(&self, name: &str, source: Source) -> Result<StorePath> {
+        let scratch = self.scratch()?;
+        self.add_draft(name, source, Draft::new(self, scratch.join("object")))
+    }
+
+    fn add_draft(&self, name: &str, source: Source, draft: Draft<'_>) -> Result<StorePath> {
         let path = source.store_path(name)?;
         if !self.contains(&path)? {
-            let scratch = self.scratch()?;
-            let location = scratch.join("object");
-            self.copy_tree(&source, &location)?;
+            let location = draft.complete(&source)?;
             let address = CAHash::Nar(source.nar_hash.clone());
             let info = ObjectInfo::new(path.clone(), &source, Some(&address));
             self.register(vec![Staged { info, contents: Source { location, ..source } }])?;
@@ -157,17 +162,6 @@ impl Store {
         });
         self.register(staged.collect::<Result<Vec<_>>>()?)
     }
-
-    fn copy_tree(&self, source: &Source, target: &Path) -> Result<()> {
-        let tree = &source.tree;
-        tree.create(target, |position, path, digest, _| {
-            match Blob::of(&tree.entry(position).kind) {
-                Some(blob) if self.link_blob(&blob, path) => Ok(()),
-                Some(_) => copy_verified(&tree.locate(&source.location, position)?, path, digest),
-                None => File::create_new(path).map(drop).at("create", path),
-            }
-        })
-    }
 }
 
 impl Tree {
@@ -178,10 +172,24 @@ impl Tree {
         top: &Path,
         file: impl Fn(u32, &Path, &Digest, bool) -> Result<()> + Sync,
     ) -> Result<()> {
-        for position in (0..self.count()).filter(|&at| self.entry(at).kind.is_directory()) {
-            let path = self.locate(top, position)?;
-            fs::create_dir(&*path).at("create", &path)?;
-        }
+        self.create_folders(top).and_then(|()| self.fill(top, file))
+    }
+
+    pub(crate) fn create_folders(&self, top: &Path) -> Result<()> {
+        (0..self.count()).filter(|&at| self.entry(at).kind.is_directory()).try_for_each(
+            |position| {
+                let path = self.locate(top, position)?;
+                fs::create_dir(&*path).at("create", &path)
+            },
+        )
+    }
+
+    /// Like [`Self::create`], where the folders are there already.
+    pub(crate) fn fill(
+        &self,
+        top: &Path,
+        file: impl Fn(u32, &Path, &Digest, bool) -> Result<()> + Sync,
+    ) -> Result<()> {
         (0..self.count()).into_par_iter().with_min_len(8).try_for_each(|position| {
             let path = self.locate(top, position)?;
             match &self.entry(position).kind {
@@ -194,11 +202,4 @@ impl Tree {
             }
         })
     }
-}
-
-fn copy_verified(from: &Path, to: &Path, digest: &Digest) -> Result<()> {
-    let mut copy = files::SparseWriter::create(to)?;
-    let copied = files::read_chunks(from, |chunk| copy.write(chunk));
-    copied.map_err(|error| if from.exists() { error } else { changed(from) })?;
-    if copy.finish()? == *digest { Ok(()) } else { Err(changed(from)) }
 }

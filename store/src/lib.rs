@@ -6,6 +6,7 @@
 mod blobs;
 mod derivation;
 mod difference;
+mod draft;
 mod error;
 pub mod files;
 #[cfg(feature = "fuzzing")]

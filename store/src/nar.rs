@@ -7,6 +7,16 @@ use crate::{Kind, Result, Tree};
 pub(crate) fn write(
     tree: &Tree,
     sink: &mut dyn FnMut(&[u8]),
+    contents: impl FnMut(u32, &mut dyn FnMut(&[u8])) -> Result<()>,
+) -> Result<()> {
+    write_in_order(tree, |folder| tree.children(folder), sink, contents)
+}
+
+/// The same, with the children of each folder in the order that `children` gives.
+pub(crate) fn write_in_order<I: Iterator<Item = u32>>(
+    tree: &Tree,
+    children: impl Fn(u32) -> I,
+    sink: &mut dyn FnMut(&[u8]),
     mut contents: impl FnMut(u32, &mut dyn FnMut(&[u8])) -> Result<()>,
 ) -> Result<()> {
     strings(sink, &[b"nix-archive-1"]);
@@ -34,7 +44,7 @@ pub(crate) fn write(
                     pad(sink, *size);
                 }
             }
-            open.push(tree.children(position));
+            open.push(children(position));
         } else {
             open.pop();
             strings(sink, if open.is_empty() { &[b")"] } else { &[b")", b")"] });

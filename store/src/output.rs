@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use bstr::ByteSlice;
+
 use crate::references::{HASH_LENGTH, Scanner, hash_part};
 use crate::register::Staged;
 use crate::rewrite::{Rewriter, rewrite_tree};
@@ -12,6 +14,7 @@ use crate::{
     NixHash, NixHasher, ObjectInfo, Output, Outputs, Result, Source, Store, StorePath, Tree,
     build_ca_path,
 };
+use crate::{files, nar};
 
 /// A finished build.
 pub struct Built<'a> {
@@ -183,9 +186,21 @@ pub(crate) fn content_hash(
         ContentAddressMethod::Nar => {
             let mut hasher = NixHasher::new(algorithm);
             let zeros = [0; HASH_LENGTH];
-            let mut rewriter = Rewriter::new(&own.map_or(zeros, hash_part), &zeros);
-            Source::hash(&contents.location, contents.tree.clone(), &mut |bytes| {
-                rewriter.feed(bytes, |settled| hasher.update(settled));
+            let (Source { tree, location, .. }, own) = (contents, own.map_or(zeros, hash_part));
+            let mut rewriter = Rewriter::new(&own, &zeros);
+            // A name may hold that hash too, and must not sort by it.
+            let children = |folder| {
+                let mut children: Vec<_> = tree.children(folder).collect();
+                children.sort_by_cached_key(|at| tree.entry(*at).name.replace(own, zeros));
+                children.into_iter()
+            };
+            let mut sink =
+                |bytes: &[u8]| _ = rewriter.feed(bytes, |settled| hasher.update(settled));
+            nar::write_in_order(tree, children, &mut sink, |position, sink| {
+                files::read_chunks(&tree.locate(location, position)?, |chunk| {
+                    sink(chunk);
+                    Ok(())
+                })
             })?;
             hasher.update(&rewriter.finish());
             Ok(hasher.finalize())

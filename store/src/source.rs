@@ -20,6 +20,12 @@ pub struct Source {
     pub nar_size: u64,
 }
 
+/// Gets a file's position, its kind and its bytes.
+pub(crate) type Taker<'a> = &'a mut dyn FnMut(u32, &Kind, Vec<u8>);
+
+/// The largest file that is held in memory for a [`Taker`].
+const TAKEN_LIMIT: u64 = 4 << 20;
+
 impl Source {
     /// Reads `location`, which is not followed if it is a link.
     pub fn read(location: &Path, filter: Option<Filter<'_>>) -> Result<Self> {
@@ -49,8 +55,18 @@ impl Source {
     /// Reads the files that `tree` lists, and fills in their digests. `observer` is fed the NAR.
     pub(crate) fn hash(
         location: &Path,
+        tree: Tree,
+        observer: &mut dyn FnMut(&[u8]),
+    ) -> Result<Self> {
+        Self::hash_with(location, tree, observer, None)
+    }
+
+    /// Also hands each file that is not too large to `taker`, whole.
+    pub(crate) fn hash_with(
+        location: &Path,
         mut tree: Tree,
         observer: &mut dyn FnMut(&[u8]),
+        mut taker: Option<Taker<'_>>,
     ) -> Result<Self> {
         let mut files = Vec::new();
         let contents = |position, sink: &mut dyn FnMut(&[u8])| {
@@ -59,8 +75,11 @@ impl Source {
             };
             let path = tree.locate(location, position)?;
             let mut blake3 = blake3::Hasher::new();
+            let is_taken = taker.is_some() && size <= TAKEN_LIMIT;
+            let mut whole = Vec::with_capacity(if is_taken { size as usize } else { 0 });
             read_chunks(&path, |chunk| {
                 blake3.update(chunk);
+                whole.extend_from_slice(if is_taken { chunk } else { &[] });
                 sink(chunk);
                 if blake3.count() > size { Err(changed(&path)) } else { Ok(()) }
             })
@@ -68,7 +87,11 @@ impl Source {
                 if path.exists() { error.blaming(Blame::Input) } else { changed(&path) }
             })?;
             let digest = blake3.finalize().into();
-            files.push((position, Kind::File { size, executable, digest }));
+            let kind = Kind::File { size, executable, digest };
+            if let Some(taker) = taker.as_mut().filter(|_| is_taken) {
+                taker(position, &kind, whole);
+            }
+            files.push((position, kind));
             if blake3.count() == size { Ok(()) } else { Err(changed(&path)) }
         };
         let (nar_hash, nar_size) = hasher::sha256(tree.file_bytes(), |hash| {

@@ -255,7 +255,18 @@ pub(crate) fn lock_root(root: &Path) -> Result<File> {
 
 fn check_format(root: &Path) -> Result<()> {
     let file = root.join("format");
+    let lost = || {
+        Error::host(format!("the store at {} has lost its format's version", root.display())).hint(
+            format!(
+                "unless a newer release has used it, run `echo {FORMAT} > '{}'`",
+                file.display()
+            ),
+        )
+    };
     let Some(text) = files::read_optional(&file)? else {
+        if [BLOBS, OBJECTS, RECORDS].iter().all(|folder| root.join(folder).is_dir()) {
+            return Err(lost());
+        }
         // `tmp` is swept, so a folder that is in use for something else must not become a root.
         let is_leftover =
             |name: &OsStr| name == "lost+found" || name.as_bytes().starts_with(b".tmp");
@@ -270,6 +281,7 @@ fn check_format(root: &Path) -> Result<()> {
     };
     match String::from_utf8_lossy(&text).trim() {
         found if found == FORMAT.to_string() => Ok(()),
+        found if !found.starts_with(|first: char| first.is_ascii_digit()) => Err(lost()),
         found => Err(Error::host(format!(
             "the store at {} has format '{found}', and this release reads format {FORMAT}",
             root.display()

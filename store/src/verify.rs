@@ -8,8 +8,8 @@ use crate::blobs::Blob;
 use crate::output::content_hash;
 use crate::store::damaged;
 use crate::{
-    CAHash, Difference, Kind, Listing, ObjectInfo, Result, Source, Store, StorePath, Tree,
-    build_ca_path,
+    CAHash, Context, Difference, Kind, Listing, ObjectInfo, Result, Root, Source, Store, StorePath,
+    Tree, build_ca_path,
 };
 
 /// What is wrong with an object.
@@ -25,6 +25,32 @@ impl Store {
     pub fn verify(&self, paths: &[StorePath], done: impl Fn() + Sync) -> Result<Vec<Damage>> {
         let _lock = self.lock_removal()?;
         self.damage(paths, done)
+    }
+
+    /// Checks the copies of roots that are laid out for sandboxes. With `discard`, those that differ
+    /// from their root are removed, to be laid out anew when they are needed.
+    pub fn verify_layouts(&self, paths: &[StorePath], discard: bool) -> Result<Vec<Damage>> {
+        let _lock = self.lock_removal()?;
+        let mut found = Vec::new();
+        for path in paths.iter().filter(|path| self.derived_path(path).exists()) {
+            // A root that is damaged itself is reported as such.
+            let Ok(root) = Root::load(self, path) else { continue };
+            let problem = match Source::read(&self.derived_path(path), None) {
+                Ok(copy) if copy.tree == root.tree => continue,
+                Ok(copy) => Difference::summary(&root.tree.differences(&copy.tree)),
+                Err(error) => error.message,
+            };
+            if discard {
+                let scratch = self.scratch()?;
+                std::fs::rename(self.derived_path(path), scratch.join("damaged"))
+                    .at("remove", &self.derived_path(path))?;
+            }
+            found.push(Damage {
+                path: path.clone(),
+                problem: format!("in its copy for sandboxes, {problem}"),
+            });
+        }
+        Ok(found)
     }
 
     /// The closure of `paths` as far as records tell of it, however damaged the objects are.

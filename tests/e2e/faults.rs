@@ -270,3 +270,46 @@ fn what_cannot_be_repaired_goes_with_all_that_needs_it() {
     assert_eq!(fs::read(&source).unwrap(), b"good");
     assert_sound(&project.root);
 }
+
+#[test]
+fn an_output_that_names_a_file_after_itself_verifies() {
+    let project = Project::with_own_base();
+    let script = r#"pkgs.runCommand "own" {} "mkdir $out; touch $out/$(basename $out) $out/{0,5,a,g,l,p,z}""#;
+    project.store(&["build", "-E", script]).succeeds();
+    project.store(&["verify", "result"]).succeeds();
+    project.store(&["export", "result", "-o", "result/../x"]).fails(2, &["leads into the store"]);
+}
+
+#[test]
+fn a_decayed_file_is_not_taken_for_a_new_one() {
+    let project = Project::empty();
+    let old = project.write("old", "payload").store(&["add", "old"]).succeeds().path();
+    project.shell(&format!(
+        "f='{}'; chmod u+w \"$f\"; printf PAYLOAD >\"$f\"; chmod u-w \"$f\"; touch -d @1 \"$f\"",
+        old.display()
+    ));
+    let new = project.write("new", "payload").store(&["add", "new"]).succeeds().path();
+    assert_eq!(fs::read(new).unwrap(), b"payload");
+    project.store(&["verify", "--repair"]).succeeds();
+    assert_eq!(fs::read(old).unwrap(), b"payload");
+
+    fs::write(project.root.join("format"), "").unwrap();
+    project.store(&["gc"]).fails(3, &["has lost its format's version", "echo 1 > "]);
+}
+
+#[test]
+fn a_damaged_copy_of_a_root_is_found_and_laid_out_anew() {
+    let project = Project::with_own_base();
+    project.shell("rm \"$STORE_ROOT\"/cache/roots/*/usr/bin/tac");
+    let found = project.store(&["verify"]).fails(1, &["store verify --repair"]);
+    assert!(found.stdout.contains("in its copy for sandboxes, usr/bin/tac"), "{}", found.stdout);
+    project.store(&["verify", "--repair"]).succeeds();
+    project
+        .store(&["build", "-E", r#"pkgs.runCommand "back" {} "tac /etc/passwd > $out""#])
+        .succeeds();
+    project.store(&["verify"]).succeeds();
+    project.store(&["gc", "--max-size", "1"]).succeeds();
+    let again =
+        project.store(&["build", "-E", r#"pkgs.runCommand "back" {} "tac /etc/passwd > $out""#]);
+    assert_eq!(again.succeeds().work(), [""; 0]);
+}

@@ -127,3 +127,16 @@ fn logs_stream_on_request_and_are_kept() {
     project.store(&["log", &failing("never")]).fails(2, &["there is no log", "not been built"]);
     project.store(&["log", "nosuch"]).fails(2, &["there is no file, folder or variable 'nosuch'"]);
 }
+
+#[test]
+fn a_phase_that_is_run_again_stops_at_its_first_failure() {
+    let project = Project::with_packages();
+    let expression = r#"pkgs.stdenvNoCC.mkDerivation {
+      name = "again"; dontUnpack = true; buildPhase = "test -e mended; made=$((6 * 7)); cd /tmp";
+    }"#;
+    let mut terminal = Terminal::run(project.command(&["build", "--debug", "-E", expression]));
+    terminal.expect("/build$ ");
+    terminal.send("runPhase buildPhase; echo status $? $made.; touch mended; runPhase buildPhase; echo $made $PWD\n");
+    terminal.expect("status 1 .");
+    terminal.expect("42 /tmp");
+}

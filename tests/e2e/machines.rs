@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
@@ -11,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::support::{Project, Run, eventually};
 
 /// Writes a spec for one machine, whose script starts on line 5.
-fn spec(project: &Project, attributes: &str, script: &str) {
+pub(crate) fn spec(project: &Project, attributes: &str, script: &str) {
     let head = "{ pkgs, ... }: {\n  nodes.machine.systemd.enable = false;";
     project.write(
         "default.nix",
@@ -19,16 +20,16 @@ fn spec(project: &Project, attributes: &str, script: &str) {
     );
 }
 
-fn run(attributes: &str, script: &str) -> (Project, Run) {
+pub(crate) fn run(attributes: &str, script: &str) -> (Project, Run) {
     let project = Project::with_packages();
     spec(&project, attributes, script);
     let run = project.store(&["vm", "--rerun"]);
     (project, run)
 }
 
-fn passes(spec: &str) -> (Project, Run) {
-    let project = Project::with_packages();
-    let run = project.write("default.nix", spec).store(&["vm", "--rerun"]).succeeds();
+pub(crate) fn passes(spec: &str) -> (Project, Run) {
+    let project = Project::with_spec(spec);
+    let run = project.store(&["vm", "--rerun"]).succeeds();
     (project, run)
 }
 
@@ -63,7 +64,7 @@ fn a_spec_with_crlf_line_ends_is_the_same_test() {
 fn a_failure_in_a_thread_or_a_function_says_how_it_was_reached() {
     let script = "import threading\ndef check(x): assert x == 1\ndef both():\n  check(1)\n  check(2)\n\
                   thread = threading.Thread(target=both); thread.start(); thread.join()";
-    run("", script).1.fails(1, &["default.nix:6: ", "AssertionError\n  called from: check(2)"]);
+    run("", script).1.fails(1, &["default.nix:6: ", "assert x == 1\n  called from: check(2)"]);
 }
 
 #[test]
@@ -93,6 +94,83 @@ fn machines_see_their_own_network_and_closure() {
 }
 
 #[test]
+fn networks_are_routed_filtered_and_broken() {
+    let (project, _) = passes(include_str!("specs/routing.nix"));
+    let capture = fs::read(project.path("result/network/vlan2.pcap")).unwrap();
+    assert!(capture.starts_with(b"\xd4\xc3\xb2\xa1"));
+    // The answer to the connection through NAT.
+    assert!(capture.windows(12).any(|bytes| bytes == b"192.168.2.3\n"));
+}
+
+#[test]
+fn the_screen_is_read_and_the_keyboard_types() {
+    let (project, _) = passes(include_str!("specs/screen.nix"));
+    assert!(fs::read(project.path("result/the <screen>.png")).unwrap().starts_with(b"\x89PNG"));
+    assert!(project.read("result/index.html").contains("src=\"data:image/png;base64,iVBOR"));
+}
+
+#[test]
+fn a_module_that_the_spec_builds_is_loaded() {
+    let project = Project::with_packages();
+    project.write("module/Kbuild", include_str!("specs/module/Kbuild"));
+    project.write("module/answer.c", include_str!("specs/module/answer.c"));
+    project.write("default.nix", include_str!("specs/module.nix")).fetch();
+    project.store(&["vm", "--rerun"]).succeeds();
+}
+
+#[test]
+fn eight_guests_that_hash_their_closure_at_once_get_the_right_bytes() {
+    passes(include_str!("specs/hashing.nix"));
+}
+
+#[test]
+fn output_is_shown_while_a_command_runs_and_may_be_huge() {
+    let project = Project::with_packages();
+    let script = "assert len(machine.succeed('yes | head -c 200M || :')) == 200 << 20\n\
+                  machine.succeed('echo $((6 * 7)) so far; sleep 1000')";
+    spec(&project, "", script);
+    let mut store = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(store.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let before = lines.take_while(|line| !line.ends_with("machine | 42 so far")).count();
+    assert_eq!(store.try_wait().unwrap(), None);
+    store.kill().and_then(|()| store.wait()).unwrap();
+    assert!(before < 10_000, "{before}");
+}
+
+#[test]
+fn a_forwarded_port_listens_on_loopback_even_if_it_is_taken() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    let project = Project::with_packages();
+    let server = "$s = IO::Socket::INET->new(LocalPort => 80, Listen => 1); \
+                  while ($c = $s->accept) { $l = <$c>; print $c uc $l; close $c; exit if $l }";
+    let node = format!(
+        r#"defaults.virtualisation.forwardPorts = [ {{ host.port = {port}; guest.port = 80; }} ];
+           defaults.jobs.shout.exec = [ "perl" "-MIO::Socket::INET" "-e" "{server}" ];"#
+    );
+    spec(&project, &node, "machine.wait_for_open_port(80); machine.wait_for_closed_port(80)");
+    let mut store =
+        project.command(&["vm"]).stderr(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(store.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let line = lines.find(|line| line.ends_with("leads to its port 80")).unwrap();
+    let address: SocketAddr = line.split(' ').nth(2).unwrap().parse().unwrap();
+    assert!(address.ip().is_loopback() && address.port() != port, "{line}");
+    assert!(lines.any(|line| line.contains("wait_for_closed_port")));
+    let (mut client, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    client.write_all(b"hello\n").and_then(|()| client.read_to_string(&mut answer)).unwrap();
+    assert_eq!(answer, "HELLO\n");
+    assert!(store.wait().unwrap().success());
+}
+
+#[test]
+fn a_machine_that_goes_off_unexpectedly_fails_the_test() {
+    let script = "machine.execute('echo o > /proc/sysrq-trigger; sleep 99', check_return=False)";
+    run("", script)
+        .1
+        .fails(1, &["machine stopped: it has switched itself off", "wait_for_shutdown()"]);
+}
+
+#[test]
 fn a_failure_names_its_line_and_is_not_remembered() {
     let (project, first) = run("", "x = 1\nmachine.succeed('echo no such luck >&2; exit 3')");
     first.fails(1, &["default.nix:6: ", "failed with status 3", "| no such luck"]);
@@ -106,10 +184,41 @@ fn a_failure_names_its_line_and_is_not_remembered() {
 }
 
 #[test]
-fn a_syntax_error_in_the_script_boots_nothing() {
-    let (_, run) = run("", "start_all()\nif True print(1)");
-    let run = run.fails(2, &["default.nix:6: ", "SyntaxError"]);
-    assert!(!run.stderr.contains("machine: start"), "{}", run.stderr);
+fn a_mistake_in_the_script_boots_nothing() {
+    let cases = [
+        ("if True print(1)", "SyntaxError"),
+        ("def later(): return mashine.name", "'mashine' is not defined; did you mean 'machine'?"),
+        (
+            "machine.wait_for_unti('x')",
+            "machine has no 'wait_for_unti'; did you mean 'wait_for_unit'?",
+        ),
+        ("machine.succeed('x', timout=1)", "succeed takes no 'timout'; did you mean 'timeout'?"),
+        ("net.partitoin([], [])", "did you mean 'partition'?"),
+    ];
+    for (line, message) in cases {
+        let run =
+            run("", &format!("start_all()\n{line}")).1.fails(2, &["default.nix:6: ", message]);
+        assert!(!run.stderr.contains("machine: start"), "{}", run.stderr);
+    }
+}
+
+#[test]
+fn names_that_only_seem_unknown_are_let_through() {
+    let script = "from typing import TYPE_CHECKING\nif TYPE_CHECKING: from store_driver.prelude import *\n\
+                  def first(): global late; late = [y := n for n in range(2)]; return y\n\
+                  def own(log): return log.upper()\nclass C:\n  a = 1\n  b = a\n\
+                  machine.note = first() + len(late) + C.b; assert machine.note == 4 and own('a') == 'A'\n\
+                  try: 1 / 0\nexcept Exception as error: print(error, __name__)";
+    run("", script).1.succeeds();
+    run("skipLint = true;", "if False: nosuch()").1.succeeds();
+}
+
+#[test]
+fn a_script_may_be_a_file_as_windows_saves_it() {
+    let project = Project::with_packages();
+    project.write("default.nix", "{ testScript = ./test.py; }");
+    project.write("test.py", "\u{feff}x = 'é'\r\nassert x == 'e'\r\n");
+    project.store(&["vm"]).fails(1, &["test.py:2: ", "assert x == 'e'"]);
 }
 
 #[test]

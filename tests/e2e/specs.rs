@@ -52,7 +52,32 @@ fn a_wrong_value() {
         &["default.nix:4: ", "'nodes.m.jobs.x.exec' needs a value"],
     );
     check("{ environment.etc.\"../x\".text = \"\"; }", &["not a path inside /etc"]);
-    check("{ systemd.enable = true; }", &["default.nix:4", "systemd.enable = false"]);
+}
+
+#[test]
+fn the_likely_fix_is_named() {
+    let cases = [
+        ("memorySize = 1", "did you mean 'virtualisation.memorySize'?"),
+        ("services.redis.enable = true", "name Debian's package in environment.systemPackages"),
+        ("virtualisation.cores = \"2\"", "write 2, without the quotes"),
+        ("virtualisation.vlans = 2", "put it in a list"),
+        ("networking.hostName = [ \"a\" ]", "leave out the [ ]"),
+        ("environment.systemPackages = [ \"curl\" ]", "write pkgs.curl"),
+        ("environment.etc.x = { text = \"\"; mode = 600; }", "write \"600\", with quotes"),
+        ("environment.etc.x.source = \"x.conf\"", "is written ./x.conf, without quotes"),
+        ("environment.etc.x.source = ./nosuch", "nosuch, which does not exist"),
+        ("imports = [ ./nosuch.nix ]", "nosuch.nix does not exist"),
+        ("jobs.x = { exec = \"\"; restart = \"allways\"; }", "did you mean 'always'?"),
+        ("networking.interfaces.eth0.mtu = 1400", "the machine has only lo eth1"),
+        ("networking.defaultGateway = \"192.168.1.256\"", "takes an IPv4 address"),
+        ("services.nginx.enable = true", "services.nginx needs systemd"),
+        ("systemd.services.x.script = \"\"", "systemd.services needs systemd"),
+        ("services.postgresql.dataDir = \"/x\"", "can only be read"),
+        ("assertions = [ { assertion = false; message = \"own words\"; } ]", "m: own words"),
+    ];
+    for (definition, fix) in cases {
+        check(&format!("{{ {definition}; }}"), &["default.nix:4: ", fix]);
+    }
 }
 
 #[test]
@@ -61,6 +86,33 @@ fn a_conflict() {
     let cores = "lib.mkMerge [ { virtualisation.cores = 1; } { virtualisation.cores = 2; } ]";
     check(cores, &["'nodes.m.virtualisation.cores' has conflicting values", "mkForce"]);
     check("{ jobs.x = { exec = \"\"; after = [ \"x\" ]; }; }", &["wait for each other: x"]);
+}
+
+#[test]
+fn modules_are_written_as_for_nixos() {
+    let project = Project::with_packages();
+    project.write(
+        "default.nix",
+        r#"{ pkgs, lib }: with (pkgs.runTest {
+          nodes.other = { config }: { _module.args.unused = 1; networking.hostName = "h${toString config.virtualisation.cores}"; };
+          nodes.m = { extra, nodes, options, ... }: {
+            options.own = lib.mkOption { apply = it: it // { seen = options.own.isDefined; }; type = lib.types.submodule {
+              freeformType = with lib.types; attrsOf int;
+              options.words = lib.mkOption { type = lib.types.commas; };
+            }; };
+            config._module.args.extra = 7;
+            config.own = lib.mkMerge [
+              { words = lib.mkAfter "last"; free = extra; }
+              { words = nodes.other.config.networking.hostName; }
+              { words = lib.mkBefore "first"; }
+            ];
+          };
+        }).nodes.m; own"#,
+    );
+    assert_eq!(
+        project.store(&["eval"]).succeeds().stdout,
+        "{ free = 7; seen = true; words = \"first,h1,last\"; }\n"
+    );
 }
 
 #[test]

@@ -58,7 +58,10 @@ impl Units {
     /// Returns once systemd's early boot is over, and the services are starting.
     pub(crate) fn wait_for_boot(&self, open: &Open) -> Result<()> {
         let (key, fates) = ((None, "basic.target".to_owned()), self.fates.lock().unwrap());
-        let (fates, _) = self.changed.wait_timeout_while(fates, LOOK_AT_BOOT, |it| !it.contains_key(&key)).unwrap();
+        let (fates, _) = self
+            .changed
+            .wait_timeout_while(fates, LOOK_AT_BOOT, |it| !it.contains_key(&key))
+            .unwrap();
         let is_over = fates.get(&key) == Some(&Fate::Started);
         drop(fates);
         if is_over { Ok(()) } else { self.wait(&key.1, None, open) }
@@ -95,10 +98,7 @@ impl Units {
                 }
             }
             let fates = self.fates.lock().unwrap();
-            drop(
-                self.changed
-                    .wait_timeout_while(fates, pause, |it| it.get(&key) == fate.as_ref()),
-            );
+            drop(self.changed.wait_timeout_while(fates, pause, |it| it.get(&key) == fate.as_ref()));
         }
         Ok(())
     }

@@ -32,6 +32,10 @@ pub(super) struct Cache {
 }
 
 impl Cache {
+    pub(super) fn is_note(&self) -> bool {
+        !self.needs_quiet
+    }
+
     pub(super) fn is_stale(&self) -> bool {
         self.modified.elapsed().is_ok_and(|age| age > LIFETIME)
     }

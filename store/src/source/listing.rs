@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use rayon::prelude::*;
 
+use super::Taker;
 use super::{Source, changed};
 use crate::files::Short;
 use crate::{Blame, Context, Digest, Error, Kind, Result, Tree, files};
@@ -76,7 +77,15 @@ impl Listing {
 
     /// Also feeds the NAR to `observer`.
     pub(crate) fn read_observed(self, observer: &mut dyn FnMut(&[u8])) -> Result<Source> {
-        let source = Source::hash(&self.location, self.tree, observer)?;
+        self.read_with(observer, None)
+    }
+
+    pub(crate) fn read_with(
+        self,
+        observer: &mut dyn FnMut(&[u8]),
+        taker: Option<Taker<'_>>,
+    ) -> Result<Source> {
+        let source = Source::hash_with(&self.location, self.tree, observer, taker)?;
         let stamps = self.stamps.par_iter().enumerate().with_min_len(256);
         stamps.try_for_each(|(position, before)| {
             let Kind::File { size, .. } = source.tree.entry(position as u32).kind else {

@@ -76,8 +76,12 @@ impl Import<'_> {
         let mut archive = tar::Archive::new(input);
         // Left to itself, the library would read a long name of any size into memory.
         let mut members = archive.entries().map_err(broken)?.raw(true);
-        let mark =
-            members.next().and_then(Result::ok).filter(|it| *it.path_bytes() == *MARK.as_bytes());
+        let mark = match members.next() {
+            Some(Err(cause)) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {
+                return Err(broken("it is cut off"));
+            }
+            first => first.and_then(Result::ok).filter(|it| *it.path_bytes() == *MARK.as_bytes()),
+        };
         let mark = mark.ok_or_else(|| Error::input("it was not written by `store export`"))?;
         if self.small(mark)? != VERSION.as_bytes() {
             return Err(Error::input("it has a newer format").hint("upgrade store"));

@@ -56,6 +56,26 @@ fn prepare() -> Result<Fixture, String> {
     Ok(fixture)
 }
 
+impl Project {
+    /// Like [`Self::with_packages`], with this spec as its `default.nix` and all that that needs.
+    pub(crate) fn with_spec(spec: &str) -> Self {
+        let project = Self::with_packages();
+        project.write("default.nix", spec).fetch();
+        project
+    }
+
+    /// Gets what the project's spec needs beyond packages.nix, from the host's mirror.
+    pub(crate) fn fetch(&self) {
+        let inputs = r#"let test = pkgs.runTest ./default.nix; in
+            (import <store/pkgs/debian.nix>).builtin "debian-package" {
+              name = "inputs"; packages = ""; inherit (test) machines python testScript;
+            }"#;
+        let mut build = Command::new(STORE);
+        build.args(["build", "--no-link", "-E", inputs]).current_dir(&self.folder);
+        Run::of(build.env("STORE_ROOT", &self.root)).succeeds();
+    }
+}
+
 impl Fixture {
     /// The file of a pinned package, from the top of the mirror's copy.
     pub(crate) fn file_of(&self, package: &str) -> String {

@@ -1,0 +1,140 @@
+//! Our exporter beside Debian's virtiofsd, under the same guest and with the same files.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use store_core::{Store, files};
+use store_fuse::{Exporter, VirtioFs};
+
+use crate::guest::Guest;
+use crate::support::{Peer, Running, Samples, build, folder, judge, time};
+
+/// The argument with which this program is our exporter, so that its memory is its own.
+pub(crate) const EXPORTER: &str = "exporter";
+const DATA: &str = r#"pkgs.runCommand "data" { } ''
+  mkdir -p $out/small; cd $out; head -c 400M /dev/urandom > large
+  for n in {1..200}; do mkdir small/$n; head -c 400K /dev/urandom | split -b 4K - small/$n/; done
+''"#;
+
+struct Rig {
+    tools: Peer,
+    image: PathBuf,
+    root: PathBuf,
+    data: PathBuf,
+    /// What virtiofsd shares: copies of the root and of the data.
+    shared: PathBuf,
+}
+
+pub(crate) fn compare() {
+    let work = tempfile::tempdir().unwrap();
+    let rig = Rig::new(work.path().join("shared"));
+    let name = rig.data.file_name().unwrap().display();
+    let small = format!("find /nix/store/{name}/small -type f -exec cat {{}} + > /dev/null");
+    let large = format!("dd if=/nix/store/{name}/large of=/dev/null bs=1M");
+
+    let mut sides =
+        [true, false].map(|ours| rig.start(ours, &work.path().join(format!("one-{ours}")), 1));
+    for (what, line, target) in
+        [("20,000 small files", &small, 1.3), ("a file of 400 MiB", &large, 1.0)]
+    {
+        let pairs: Vec<_> =
+            (0..6).map(|_| sides.each_mut().map(|(guests, _)| guests[0].time(line))).collect();
+        let [ours, theirs] =
+            [0, 1].map(|side| pairs[1..].iter().map(|it| it[side]).collect::<Samples>());
+        println!("reading {what}\n  store     {ours}\n  virtiofsd {theirs}");
+        println!("  {:.2} times as fast", theirs.median() / ours.median());
+        judge("  time over virtiofsd's", ours.median() / theirs.median(), 1.0 / target);
+    }
+    drop(sides);
+
+    let [ours, theirs] = [true, false].map(|ours| {
+        let (mut guests, servers) = rig.start(ours, &work.path().join(format!("eight-{ours}")), 8);
+        std::thread::scope(|scope| {
+            guests.iter_mut().for_each(|it| drop(scope.spawn(|| it.time(&small))))
+        });
+        servers.iter().map(memory).sum::<f64>()
+    });
+    println!(
+        "serving 8 guests that have read the small files\n  store     {ours:.1} MiB\n  virtiofsd {theirs:.1} MiB"
+    );
+    judge("  memory over virtiofsd's", ours / theirs, 1.0);
+    files::remove(&rig.shared).unwrap();
+}
+
+/// Takes the real paths of a root and of an object, and the sockets to serve them at.
+pub(crate) fn export(words: &[String]) {
+    let store = Arc::new(Store::open(&folder().join("root")).unwrap());
+    let [root, data] = [0, 1].map(|at| store.split_path(Path::new(&words[at])).unwrap().0);
+    let exporter = Exporter::new(store);
+    let serve = |socket: &String| {
+        VirtioFs::serve(exporter.machine(&root, [data.clone()].into())?, socket.as_ref())
+    };
+    let _servers: Vec<_> = words[2..].iter().map(|socket| serve(socket).unwrap()).collect();
+    loop {
+        std::thread::park();
+    }
+}
+
+impl Rig {
+    fn new(shared: PathBuf) -> Self {
+        let (root, data) = (build(r#"debian.root "base" """#), build(DATA));
+        let store = Store::open(&folder().join("root")).unwrap();
+        let laid_out =
+            store_builder::materialise(&store, &store.split_path(&root).unwrap().0).unwrap();
+        fs::create_dir_all(shared.join("store")).unwrap();
+        time(Command::new("cp").arg("-a").arg(laid_out).arg(shared.join("root")));
+        time(Command::new("cp").arg("-a").arg(&data).arg(shared.join("store")));
+        let (tools, image) = (
+            Peer::new("e2fsprogs qemu-system-x86 virtiofsd"),
+            build("(pkgs.runTest { }).bootImage"),
+        );
+        Self { tools, image, root, data, shared }
+    }
+
+    fn start(&self, ours: bool, folder: &Path, count: usize) -> (Vec<Guest>, Vec<Running>) {
+        let folders: Vec<_> = (0..count).map(|number| folder.join(number.to_string())).collect();
+        folders.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+        let sockets = folders.iter().map(|folder| folder.join("files"));
+        let mut commands = vec![Command::new(std::env::current_exe().unwrap())];
+        commands[0].arg(EXPORTER).arg(&self.root).arg(&self.data).args(sockets.clone());
+        if !ours {
+            let virtiofsd = |socket| {
+                let mut command = self.tools.command("usr/libexec/virtiofsd");
+                command.args([
+                    "--sandbox=none",
+                    "--cache=always",
+                    "--log-level=error",
+                    "--shared-dir",
+                ]);
+                command.arg(&self.shared).arg("--socket-path").arg(socket);
+                command
+            };
+            commands = sockets.clone().map(virtiofsd).collect();
+        }
+        let mut servers: Vec<_> =
+            commands.iter_mut().map(|it| Running(it.spawn().unwrap())).collect();
+        while !sockets.clone().all(|socket| socket.exists()) {
+            assert!(
+                servers.iter_mut().all(|it| it.0.try_wait().unwrap().is_none()),
+                "a server has ended"
+            );
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        (
+            folders.iter().map(|folder| Guest::boot(&self.tools, &self.image, folder)).collect(),
+            servers,
+        )
+    }
+}
+
+/// In MiB: its share of the pages that it has mapped, apart from the guests' RAM.
+fn memory(server: &Running) -> f64 {
+    let text = fs::read_to_string(format!("/proc/{}/smaps_rollup", server.0.id())).unwrap();
+    let lines =
+        text.lines().filter(|line| line.starts_with("Pss_Anon:") || line.starts_with("Pss_File:"));
+    lines.map(|line| line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap()).sum::<f64>()
+        / 1024.0
+}

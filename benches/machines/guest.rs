@@ -1,0 +1,68 @@
+//! One of our guests, on whichever virtio-fs server listens at a socket.
+
+use std::io::BufReader;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use store_agent::{Command, Event, Input, Request, receive, send};
+
+use crate::support::{Peer, Running, time};
+
+pub(crate) struct Guest {
+    line: BufReader<UnixStream>,
+    _qemu: Running,
+}
+
+impl Guest {
+    /// `folder` is its own, and has the socket `files`.
+    pub(crate) fn boot(tools: &Peer, image: &Path, folder: &Path) -> Self {
+        time(
+            tools
+                .command("usr/sbin/mke2fs")
+                .args(["-qt", "ext4", "disk", "64M"])
+                .current_dir(folder),
+        );
+        let listener = UnixListener::bind(folder.join("agent")).unwrap();
+        let machine = "-nodefaults -no-user-config -no-reboot -display none -accel tcg -cpu max,la57=off
+            -machine microvm,pcie=on,rtc=on,memory-backend=ram -bios qboot.rom -m 1024M
+            -object memory-backend-memfd,id=ram,size=1024M,share=on -serial null
+            -chardev socket,id=agent,path=agent -device virtio-serial-pci -device virtserialport,chardev=agent
+            -chardev socket,id=files,path=files -device vhost-user-fs-pci,chardev=files,tag=store,queue-size=1024
+            -drive if=none,id=disk,format=raw,file=disk -device virtio-blk-pci,drive=disk";
+        let params =
+            "quiet panic=-1 no_timer_check tsc_early_khz=2500000 mitigations=off init_on_alloc=0";
+        let mut qemu = tools.command("usr/bin/qemu-system-x86_64");
+        qemu.env("QEMU_MODULE_DIR", tools.0.join("usr/lib/x86_64-linux-gnu/qemu"));
+        qemu.arg("-L").arg(tools.0.join("usr/share/qemu")).args(machine.split_whitespace());
+        qemu.arg("-kernel").arg(image.join("vmlinux")).arg("-initrd").arg(image.join("initramfs"));
+        qemu.args(["-append", params]).current_dir(folder).stdin(Stdio::null());
+        let _qemu = Running(qemu.spawn().unwrap());
+        let mut guest = Self { line: BufReader::new(listener.accept().unwrap().0), _qemu };
+        assert_eq!(receive::<Event>(&mut guest.line).unwrap(), Event::Hello);
+        guest.ask(Command::EnterRoot);
+        guest.ask(Command::SetEnvironment([("PATH".into(), "/usr/bin".into())].into()));
+        guest
+    }
+
+    /// The time of a command that has to succeed, on files that the guest has not cached.
+    pub(crate) fn time(&mut self, line: &str) -> Duration {
+        let command = |line: &str| Command::Execute { line: line.into(), input: Input::Nothing };
+        self.ask(command(
+            "echo 3 > /proc/sys/vm/drop_caches; find /dev/null -exec cat {} +; dd count=0",
+        ));
+        let start = Instant::now();
+        self.ask(command(line));
+        start.elapsed()
+    }
+
+    fn ask(&mut self, command: Command) {
+        send(self.line.get_mut(), &Request { id: 0, command }).unwrap();
+        loop {
+            if let Event::Done { result, .. } = receive(&mut self.line).unwrap() {
+                return assert_eq!(result, Ok(0));
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! What a run leaves for people and for their tools.
+
+use serde_json::Value;
+
+use crate::machines::{passes, run};
+use crate::support::{Project, Run, nonce};
+
+#[test]
+fn every_call_works_and_is_reported() {
+    let (project, _) = passes(include_str!("specs/api.nix"));
+    assert_eq!(project.read("result/saved/index.html"), "mine\n");
+    assert_eq!(project.read("result/copies/new/a"), "one\n");
+    let report: Value = serde_json::from_str(&project.read("result/report.json")).unwrap();
+    let tests = report["tests"].as_array().unwrap();
+    assert_eq!(tests.iter().filter(|test| test["outcome"] == "passed").count(), 9);
+    assert_eq!(report["network"][0]["addresses"][0], "192.168.1.1/24");
+
+    let read = "import sys, xml.etree.ElementTree as E\n\
+                for c in E.parse('result/junit.xml').iter('testcase'): print(c.get('name'), float(c.get('time')) > 0)";
+    let cases = Run::of(project.program("python3").args(["-c", read])).succeeds().stdout;
+    assert!(cases.contains("\npower True\ngood <b> True\nlater False\n"), "{cases}");
+}
+
+#[test]
+fn a_failure_tells_of_a_job_that_has_died_and_of_imported_tests() {
+    let job = r#"defaults.jobs.web.exec = "echo '<no config>'; exit 9";"#;
+    let script = "try:\n  while True: machine.wait_for_job('web')\nexcept AssertionError: pass\n\
+                  with subtest('the page'): machine.wait_for_open_port(80, timeout=0.1)";
+    let (project, failed) = run(job, script);
+    failed.fails(1, &["did not open within 100ms\non machine, the job web ended with status 9"]);
+    let junit = project.read("result/junit.xml");
+    assert!(
+        junit.contains("name=\"the page\"") && junit.contains("| &#60;no config&#62;"),
+        "{junit}"
+    );
+
+    let xml = "<testsuite><testcase name='sums'><failure message='1 != 2'/></testcase></testsuite>";
+    let script =
+        format!("machine.succeed(\"echo \\\"{xml}\\\" > /x\"); machine.import_junit('/x')");
+    run("", &script).1.fails(1, &["1 of the imported tests failed:\n  sums: 1 != 2"]);
+}
+
+#[test]
+fn several_specs_are_all_run_and_summed_up() {
+    let (project, nonce) = (Project::with_packages(), nonce());
+    let spec = |name: &str, script: &str| {
+        format!("{{ pkgs, ... }}: {{ {name} testScript = \"{script} # {nonce}\"; }}")
+    };
+    project.write("good.nix", spec("", "pass"));
+    project.write("bad.nix", spec("name = \"../a b\";", "assert False"));
+    project.write("unbuilt.nix", spec("", "'${pkgs.runCommand \"part\" { x = 1; } \"exit 1\"}'"));
+    project.write("other/default.nix", spec("name = \"good\";", "1"));
+    project.write("other/store.lock", project.read("store.lock"));
+    let all = ["vm", "bad.nix", "unbuilt.nix", "good.nix", "other"];
+    let first =
+        project.store(&all).fails(1, &["bad.nix:1: ", "unbuilt.nix:1: building part failed"]);
+    let verdicts: Vec<_> =
+        first.stdout.lines().map(|line| line.split(" in ").next().unwrap()).collect();
+    let expected = ["-a-b: failed", "unbuilt: could not be run", "good: passed", "good-2: passed"];
+    assert_eq!(verdicts, [&expected[..], &["2 of 4 tests passed; see result/index.html"]].concat());
+    assert!(project.read("result/good-2/index.html").contains("passed"));
+    assert!(project.read("result/junit.xml").contains(r#"<testsuites tests="4" failures="2""#));
+    // The link keeps each result from the collector.
+    assert_eq!(project.store(&["path-info", "-r", "result"]).succeeds().stdout.lines().count(), 4);
+
+    project.write("set.nix", "{ one = import ./good.nix { pkgs = 1; }; two.testScript = \"\"; }");
+    let again = project.store(&["vm", "--json", "set.nix"]).succeeds().json();
+    assert_eq!(
+        (&again["tests"][0]["folder"], &again["tests"][0]["remembered"]),
+        (&"one".into(), &true.into())
+    );
+}
+
+#[test]
+fn the_stubs_declare_a_specs_machines() {
+    let project = Project::with_packages();
+    project.write("default.nix", "{ nodes.web-1 = { }; }").store(&["stubs"]).succeeds();
+    assert!(project.read("typings/store_driver/prelude.pyi").ends_with("\nweb_1: Machine\n"));
+    assert!(project.read("typings/store_driver/services.py").contains("def wait_for_unit"));
+}
+
+#[test]
+fn the_reference_of_options_is_that_of_the_modules() {
+    let written = Project::with_packages().store(&[
+        "eval",
+        "--raw",
+        "-E",
+        "import <store/test/reference.nix>",
+    ]);
+    assert!(
+        written.succeeds().stdout == include_str!("../../docs/options.md"),
+        "its first line says how to renew it"
+    );
+}

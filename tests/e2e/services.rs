@@ -1,0 +1,82 @@
+//! Machines that run systemd, and packages that are not simply Debian's.
+
+use std::fs;
+
+use crate::machines::passes;
+use crate::support::{Project, Server};
+
+#[test]
+fn units_users_and_services_are_as_declared() {
+    let (project, _) = passes(include_str!("specs/systemd.nix"));
+    assert!(
+        project.read("result/machines/machine/jobs/ticker.log").starts_with("100% blue\nsvc\n")
+    );
+    assert!(
+        project.read("result/machines/machine/journal.log").contains("Reached target poweroff")
+    );
+}
+
+#[test]
+fn the_first_spec_passes_and_a_failure_shows_the_journal() {
+    let project = Project::with_packages();
+    project.store(&["init"]).succeeds();
+    project.store(&["init"]).fails(2, &["there is a default.nix already"]);
+    project.fetch();
+    // One boot serves for both: all that the spec had passes before the line that is added.
+    let line =
+        r#"    server.succeed("echo nonsense > /etc/nginx/nginx.conf; systemctl restart nginx")"#;
+    project.edit("default.nix", "  '';\n}", &format!("{line}\n  '';\n}}"));
+    let number = project.read("default.nix").lines().position(|it| it == line).unwrap() + 1;
+    let parts = [
+        &format!("default.nix:{number}: "),
+        "systemctl restart nginx` failed with status 1; its standard error ends:\n  | Job for nginx",
+        "the journal of server ends:",
+        "unexpected end of file",
+    ];
+    project.store(&["vm"]).fails(1, &parts);
+    assert!(project.read("result/junit.xml").contains(r#"tests="3" failures="1""#));
+}
+
+#[test]
+fn packages_come_from_repositories_and_are_installed_by_the_script() {
+    let project = Project::with_packages();
+    project.shell(include_str!("specs/packages.sh"));
+    let url = Server::of_folder(&project.path("repository")).url;
+    project.write("default.nix", include_str!("specs/packages.nix").replace("@URL@", &url)).fetch();
+    project.store(&["vm", "--rerun", "--locked"]).succeeds();
+    let lock = project.read("store.lock");
+    assert!(lock.contains("version = 3") && !lock.contains("127.0.0.1"), "{lock}");
+
+    let version = |repository: &str| {
+        project.store(&[
+            "eval",
+            &format!("(import <store> {{ repositories = [ {repository} ]; }}).vendor-data.version"),
+        ])
+    };
+    assert_eq!(version("{ url = ./repository; key = ./key.asc; }").succeeds().stdout, "\"2\"\n");
+    version("{ url = ./repository; key = ./other.asc; }")
+        .fails(2, &["the one that it is signed with"]);
+    version(&format!(r#"{{ url = "{url}"; }}"#)).fails(2, &["needs its `key`"]);
+    version(r#""deb [trusted=yes] http://me:secret@127.0.0.1:1 ./""#).fails(2, &["auth.conf.d"]);
+    let key = project.read("key.asc");
+    fs::write(project.path("key.asc"), format!("\u{feff}{}", key.replace('\n', "\r\n"))).unwrap();
+    version("{ url = ./repository; key = ./key.asc; }").succeeds();
+}
+
+#[test]
+#[ignore = "it takes minutes under emulation; run it with --ignored"]
+fn databases_and_nfs_are_set_up() {
+    passes(include_str!("specs/databases.nix"));
+}
+
+#[test]
+#[ignore = "it takes minutes under emulation; run it with --ignored"]
+fn a_desktop_is_typed_into_and_read() {
+    passes(include_str!("specs/desktop.nix"));
+}
+
+#[test]
+#[ignore = "it takes minutes under emulation; run it with --ignored"]
+fn a_machine_boots_from_a_disk_that_it_has_installed() {
+    passes(include_str!("specs/installation.nix"));
+}
