@@ -8,6 +8,7 @@ mod adding;
 mod building;
 #[path = "store/scale.rs"]
 mod scale;
+#[allow(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::path::{Path, PathBuf};

@@ -72,7 +72,7 @@ impl Session {
             let store = self.store()?;
             let mut builder = Builder::new(store.clone(), self.debian()?.clone(), Arc::new(Ui));
             builder.add_builtin("fetchurl", FetchUrl { offline: self.is_offline() });
-            let settings = store_driver::Settings { jobs: self.options.jobs, ..self.tests };
+            let settings = store_driver::Settings { jobs: self.options.jobs, ..self.tests.clone() };
             store_driver::add_builtins(&mut builder, store.clone(), settings);
             Ok(builder)
         })

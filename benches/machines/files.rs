@@ -15,8 +15,8 @@ use crate::support::{Peer, Running, Samples, build, folder, judge, time};
 /// The argument with which this program is our exporter, so that its memory is its own.
 pub(crate) const EXPORTER: &str = "exporter";
 const DATA: &str = r#"pkgs.runCommand "data" { } ''
-  mkdir -p $out/small; cd $out; head -c 400M /dev/urandom > large
-  for n in {1..200}; do mkdir small/$n; head -c 400K /dev/urandom | split -b 4K - small/$n/; done
+  mkdir $out; cd $out; head -c 400M /dev/urandom > large
+  for n in {1,2}/{1..100}; do mkdir -p $n; head -c 400K /dev/urandom | split -b 4K - $n/; done
 ''"#;
 
 struct Rig {
@@ -32,16 +32,18 @@ pub(crate) fn compare() {
     let work = tempfile::tempdir().unwrap();
     let rig = Rig::new(work.path().join("shared"));
     let name = rig.data.file_name().unwrap().display();
-    let small = format!("find /nix/store/{name}/small -type f -exec cat {{}} + > /dev/null");
-    let large = format!("dd if=/nix/store/{name}/large of=/dev/null bs=1M");
+    // In two halves, since virtiofsd holds a descriptor for each file that the guest has cached.
+    let small = [1, 2]
+        .map(|half| format!("find /nix/store/{name}/{half} -type f -exec cat {{}} + > /dev/null"));
+    let large = [format!("dd if=/nix/store/{name}/large of=/dev/null bs=1M")];
 
     let mut sides =
         [true, false].map(|ours| rig.start(ours, &work.path().join(format!("one-{ours}")), 1));
     for (what, line, target) in
-        [("20,000 small files", &small, 1.3), ("a file of 400 MiB", &large, 1.0)]
+        [("20,000 small files", &small[..], 1.3), ("a file of 400 MiB", &large, 1.0)]
     {
         let pairs: Vec<_> =
-            (0..6).map(|_| sides.each_mut().map(|(guests, _)| guests[0].time(line))).collect();
+            (0..4).map(|_| sides.each_mut().map(|(guests, _)| guests[0].time(line))).collect();
         let [ours, theirs] =
             [0, 1].map(|side| pairs[1..].iter().map(|it| it[side]).collect::<Samples>());
         println!("reading {what}\n  store     {ours}\n  virtiofsd {theirs}");

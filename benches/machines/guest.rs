@@ -32,7 +32,7 @@ impl Guest {
             -chardev socket,id=files,path=files -device vhost-user-fs-pci,chardev=files,tag=store,queue-size=1024
             -drive if=none,id=disk,format=raw,file=disk -device virtio-blk-pci,drive=disk";
         let params =
-            "quiet panic=-1 no_timer_check tsc_early_khz=2500000 mitigations=off init_on_alloc=0";
+            "quiet panic=-1 no_timer_check tsc_early_khz=2500000 mitigations=off init_on_alloc=1";
         let mut qemu = tools.command("usr/bin/qemu-system-x86_64");
         qemu.env("QEMU_MODULE_DIR", tools.0.join("usr/lib/x86_64-linux-gnu/qemu"));
         qemu.arg("-L").arg(tools.0.join("usr/share/qemu")).args(machine.split_whitespace());
@@ -46,22 +46,29 @@ impl Guest {
         guest
     }
 
-    /// The time of a command that has to succeed, on files that the guest has not cached.
-    pub(crate) fn time(&mut self, line: &str) -> Duration {
+    /// The time of commands that have to succeed, each on files that the guest has not cached.
+    pub(crate) fn time(&mut self, lines: &[String]) -> Duration {
         let command = |line: &str| Command::Execute { line: line.into(), input: Input::Nothing };
-        self.ask(command(
-            "echo 3 > /proc/sys/vm/drop_caches; find /dev/null -exec cat {} +; dd count=0",
-        ));
-        let start = Instant::now();
-        self.ask(command(line));
-        start.elapsed()
+        let forget = "echo 3 > /proc/sys/vm/drop_caches; find /dev/null -exec cat {} +; dd count=0";
+        let times = lines.iter().map(|line| {
+            self.ask(command(forget));
+            let start = Instant::now();
+            self.ask(command(line));
+            start.elapsed()
+        });
+        times.sum()
     }
 
     fn ask(&mut self, command: Command) {
-        send(self.line.get_mut(), &Request { id: 0, command }).unwrap();
+        let (request, mut said) = (Request { id: 0, command }, Vec::new());
+        send(self.line.get_mut(), &request).unwrap();
         loop {
-            if let Event::Done { result, .. } = receive(&mut self.line).unwrap() {
-                return assert_eq!(result, Ok(0));
+            match receive(&mut self.line).unwrap() {
+                Event::Done { result, .. } => {
+                    return assert_eq!(result, Ok(0), "{request:?}: {}", said.escape_ascii());
+                }
+                Event::Output { bytes, .. } => said.extend(bytes),
+                _ => {}
             }
         }
     }

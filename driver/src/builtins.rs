@@ -12,7 +12,7 @@ use store_vmimage::{BootImage, Manifest};
 use crate::logs::Log;
 use crate::network::Network;
 use crate::script::{Mode, Script};
-use crate::{Settings, capacity};
+use crate::{Settings, capacity, held};
 
 static ANNOUNCEMENT: Once = Once::new();
 
@@ -75,7 +75,13 @@ impl Builtin for RunTest {
         let _room = capacity::test(memory, self.settings.jobs, || job.check_wanted())?;
         files::create_folder(&out)?;
 
-        let log = Log::new(job.progress.clone(), name, &out, self.settings.verbose);
+        let label = held(&self.settings.labels).get(job.path).cloned();
+        let log = Log::new(
+            job.progress.clone(),
+            label.as_deref().unwrap_or(name),
+            &out,
+            self.settings.verbose,
+        );
         let script = Script::start(job, text, mode, &log)?;
         let limit = (mode != Mode::Prompt).then_some(limit);
         let network = Network::new(job, &backend, manifests, &log, limit)?;
@@ -86,6 +92,7 @@ impl Builtin for RunTest {
         let mut report = network.stop(name)?;
         let (error, failure) = ending?.or_else(|| report.imported_failure()).unzip();
         (report.passed, report.failure) = (failure.is_none(), failure);
+        report.interactive = mode == Mode::Prompt;
         report.accelerator = format!("{accelerator:?}").to_lowercase();
         report.write(&out)?;
         Ok(error.map_or(Verdict::Passed, Verdict::Failed))

@@ -16,15 +16,16 @@ mod report;
 mod script;
 mod timeline;
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use report::{Failure, Report, Summary};
 pub use script::client_files;
 use store_builder::Builder;
-use store_core::Store;
+use store_core::{Store, StorePath};
 pub use store_machine::{Accelerator, describe_kvm};
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Settings {
     /// The program that guests run as their init.
     pub agent: &'static [u8],
@@ -40,6 +41,8 @@ pub struct Settings {
     pub verbose: bool,
     /// How many tests may run at once in this process.
     pub jobs: usize,
+    /// What to call tests in their lines, by their derivations, where their own names would not do.
+    pub labels: Arc<Mutex<HashMap<StorePath, String>>>,
 }
 
 pub fn add_builtins(builder: &mut Builder, store: Arc<Store>, settings: Settings) {

@@ -30,6 +30,8 @@ const SAVED: &str = "saved";
 pub struct Report {
     pub name: String,
     pub passed: bool,
+    /// It was a prompt, and so neither passed nor failed anything.
+    pub interactive: bool,
     pub seconds: f64,
     pub(crate) accelerator: String,
     pub failure: Option<Failure>,

@@ -14,6 +14,7 @@ let
     "iputils-ping"
     "kmod"
     "libpam-systemd"
+    "linux-sysctl-defaults"
     "procps"
     "sudo"
     "systemd-sysv"

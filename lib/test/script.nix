@@ -29,6 +29,7 @@ rec {
   packages = toString ([ pkgs.debian.python3 ] ++ ocr ++ extra);
   options = {
     lint = !config.skipLint && !config.skipTypeCheck;
+    exists = written != null;
     ocr = config.enableOCR;
     packages = extra;
   };

@@ -120,7 +120,9 @@ impl Backend for Qemu {
         }
         let view = self.exporter.machine(&manifest.root, manifest.objects.clone())?;
         let storage = (VirtioFs::serve(view, &folder.join(SOCKET))?, folder);
-        Ok(Box::new(Guest::start(sandbox, lines, Some(storage), observer)?))
+        let mut guest = Guest::start(sandbox, lines, Some(storage), observer)?;
+        guest.needs_agent = disk.is_none();
+        Ok(Box::new(guest))
     }
 }
 

@@ -118,12 +118,16 @@ fn evaluate(arguments: &Arguments, settings: &Settings) -> Result<Vec<Group>> {
 }
 
 /// One report for each group. They run side by side; the driver keeps their tests within bounds.
-fn realise(groups: &[Group], keep_going: bool) -> Result<Vec<Report>> {
+fn realise(groups: &[Group], are_several: bool) -> Result<Vec<Report>> {
     let work = groups.iter().map(|Group { session, specs }| {
         let targets: Vec<_> =
             specs.iter().flat_map(|(_, it)| it).map(|it| it.derivation.clone()).collect();
         let mut options = session.options;
-        options.keep_going |= keep_going;
+        options.keep_going |= are_several;
+        if let (true, Ok(mut labels)) = (are_several, session.tests.labels.lock()) {
+            let tests = specs.iter().flat_map(|(_, tests)| tests);
+            labels.extend(tests.map(|test| (test.derivation.clone(), test.name.clone())));
+        }
         Ok((session.builder()?, targets, options))
     });
     let work = work.collect::<Result<Vec<_>>>()?;

@@ -150,18 +150,21 @@ impl Store {
     fn share(&self, contents: &Source, blob: Blob, positions: &[u32]) -> Result<Original> {
         let stored = self.path_of(&blob);
         let found = stored.symlink_metadata().ok();
+        let inode_of = |path: &Path| path.symlink_metadata().ok().map(|it| it.ino());
         let first = contents.tree.locate(&contents.location, positions[0])?;
-        let first = first.symlink_metadata().at("read", &first)?.ino();
-        let is_sound =
-            |it: &Metadata| blob.looks_like(it) && (it.ino() == first || blob.is_in(&stored));
+        let is_sound = |it: &Metadata| {
+            blob.looks_like(it) && (inode_of(&first) == Some(it.ino()) || blob.is_in(&stored))
+        };
         let replaces = found.as_ref().is_some_and(|found| !is_sound(found));
         let mut model =
-            found.filter(|_| !replaces).map(|it| (files::Short::from(stored), it.ino()));
+            found.filter(|_| !replaces).map(|it| (files::Short::from(stored), Some(it.ino())));
         for &position in positions {
             let path = contents.tree.locate(&contents.location, position)?;
-            let inode = path.symlink_metadata().at("read", &path)?.ino();
+            // Most contents are new and occur once, and then nothing is compared.
+            let inode =
+                if model.is_none() && positions.len() == 1 { None } else { inode_of(&path) };
             match &model {
-                Some((_, shared)) if *shared == inode => continue,
+                Some((_, shared)) if inode.is_some() && *shared == inode => continue,
                 Some((model, _)) => match self.replace_by_link(&path, model) {
                     Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::TooManyLinks) => {
                     }

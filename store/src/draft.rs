@@ -14,8 +14,9 @@ use crate::blobs::Blob;
 use crate::source::changed;
 use crate::{Context, Digest, Kind, Listing, Result, Source, Store, Tree, files};
 
-/// How many files may wait for the thread that writes them.
-const BACKLOG: usize = 8;
+/// Files go to the thread that writes them in batches of this many bytes, and so many may wait.
+const BATCH: usize = 512 << 10;
+const BACKLOG: usize = 16;
 /// With fewer entries, that thread gains nothing.
 const MANY: u32 = 64;
 
@@ -36,19 +37,26 @@ impl<'a> Draft<'a> {
             return listing.read();
         }
         let (store, tree) = (self.store, listing.tree().clone());
-        let (sender, new) = mpsc::sync_channel::<(u32, Vec<u8>)>(BACKLOG);
+        let (sender, batches) = mpsc::sync_channel::<Vec<(u32, Vec<u8>)>>(BACKLOG);
         thread::scope(|scope| {
-            let writer = scope.spawn(|| {
-                new.into_iter().try_for_each(|(at, bytes)| self.write(&tree, at, &bytes))
-            });
-            let mut take = move |position, kind: &Kind, bytes| {
+            let new = batches.into_iter().flatten();
+            let writer =
+                scope.spawn(|| { new }.try_for_each(|(at, bytes)| self.write(&tree, at, &bytes)));
+            let (mut batch, mut size) = (Vec::new(), 0);
+            let mut take = |position, kind: &Kind, bytes: Vec<u8>| {
                 if Blob::of(kind).is_some_and(|blob| !store.path_of(&blob).exists()) {
+                    size += bytes.len() + 1024;
+                    batch.push((position, bytes));
+                }
+                if size >= BATCH {
+                    size = 0;
                     // If the writer has failed, it says why.
-                    let _ = sender.send((position, bytes));
+                    let _ = sender.send(std::mem::take(&mut batch));
                 }
             };
             let source = listing.read_with(&mut |_| (), Some(&mut take));
-            drop(take);
+            let _ = sender.send(batch);
+            drop(sender);
             writer.join().expect("writing does not panic").and(source)
         })
     }

@@ -57,6 +57,8 @@ def run(connection: Connection, test: dict[str, Any]) -> Failure | None:
         runs = "test_script() runs the script. " if source.strip() else ""
         prompt(variables, test["machines"], runs)
         return None
+    if not options["exists"]:
+        return {"line": None, "message": "the spec has no testScript", "syntax": True}
     raised = execute(code, variables)
     if raised is None:
         return None

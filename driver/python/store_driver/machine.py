@@ -20,6 +20,10 @@ class Machine(Console, Files, Screen, Services):
     def booted(self) -> bool:
         return self.is_up()
 
+    @booted.setter
+    def booted(self, _: bool) -> None:
+        """NixOS scripts tell their driver of a reboot so. Ours sees it for itself."""
+
     connected = booted
 
     def start(self, allow_reboot: bool = False, boot_from: str | None = None) -> None:

@@ -59,6 +59,7 @@ class Screen(Commands):
 
     def wait_for_x(self, timeout: Timeout = 900) -> None:
         """Waits until the session of `services.xserver` has its window manager."""
+        self._boot()
         with self._step("wait_for_x", ""):
             self._call("wait_for_unit", timeout, unit="display-manager.service", quiet=True)
 

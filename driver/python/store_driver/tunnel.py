@@ -2,7 +2,9 @@
 
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from queue import SimpleQueue
 
 from .connection import Connection, Fatal, MachineError
 
@@ -13,25 +15,43 @@ def forward(
     # The script has no right to a port below 1024.
     with suppress(OSError):
         listener = socket.create_server(("127.0.0.1", host))
+        params = {"machine": machine, "port": guest, "address": address, "quiet": True}
 
         def accept() -> None:
             while True:
-                threading.Thread(target=serve, args=[listener.accept()[0]], daemon=True).start()
+                in_background(serve, connection, listener.accept()[0], params)
 
-        def serve(client: socket.socket) -> None:
-            call = connection.open(
-                "connect", client.sendall, machine=machine, port=guest, address=address, quiet=True
-            )
+        in_background(accept)
 
-            def send() -> None:
-                with suppress(OSError, Fatal):
-                    while call.write(data := client.recv(1 << 16)) and data:
-                        pass
 
-            threading.Thread(target=send, daemon=True).start()
-            with client, suppress(OSError):
-                with suppress(MachineError, Fatal):
-                    call.result()
-                client.shutdown(socket.SHUT_RDWR)
+def serve(connection: Connection, client: socket.socket, params: dict[str, object]) -> None:
+    # What the script does not read yet must not hold up the answers to its calls.
+    answers: SimpleQueue[bytes] = SimpleQueue()
+    call = connection.open("connect", answers.put, b"", **params)
 
-        threading.Thread(target=accept, daemon=True).start()
+    def pass_in() -> None:
+        while call.write(data := client.recv(1 << 16)) and data:
+            pass
+
+    def wait() -> None:
+        with suppress(MachineError, Fatal):
+            call.result()
+        answers.put(b"")
+
+    in_background(pass_in)
+    in_background(wait)
+    with client:
+        try:
+            while data := answers.get():
+                client.sendall(data)
+            client.shutdown(socket.SHUT_RDWR)
+        finally:
+            call.cancel()
+
+
+def in_background(work: Callable[..., None], *arguments: object) -> None:
+    def run() -> None:
+        with suppress(OSError, Fatal):
+            work(*arguments)
+
+    threading.Thread(target=run, daemon=True).start()

@@ -60,7 +60,7 @@ impl MachineCall<'_> {
         loop {
             let mut length = 0;
             self.attempt(Command::Read(tunnel.id()), |progress| {
-                if let Progress::Output(_, bytes) = progress {
+                if let Progress::Output(_, bytes @ [_, ..]) = progress {
                     length += bytes.len();
                     (self.call.emit)(bytes);
                 }

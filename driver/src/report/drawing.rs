@@ -29,7 +29,7 @@ pub(super) fn network(report: &Report) -> String {
             left + width / 2,
             escape(machine)
         );
-        for (at, Card { interface, vlan, addresses, .. }) in cards.into_iter().enumerate() {
+        for (at, Card { interface, vlan, addresses, .. }) in cards.into_iter().rev().enumerate() {
             let (x, y, top) = (left + SPACING * (at + 1), row(vlan), BOX_HEIGHT + 1);
             shapes += &format!(
                 "<line x1=\"{x}\" y1=\"{top}\" x2=\"{x}\" y2=\"{y}\"/>\

@@ -20,7 +20,11 @@ pub(super) fn write(reports: &[&Report]) -> String {
             class: None,
             name: "testScript".into(),
             seconds: (report.seconds - time_in_subtests(report)).max(0.0),
-            outcome: if report.passed { Outcome::Passed } else { Outcome::Failed },
+            outcome: match (report.passed, report.interactive) {
+                (false, _) => Outcome::Failed,
+                (true, true) => Outcome::Skipped,
+                (true, false) => Outcome::Passed,
+            },
             message: report.failure.as_ref().map_or(String::new(), |failure| failure.explain()),
         };
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();

@@ -22,7 +22,8 @@ const FILES_SHOWN: usize = 1000;
 
 /// `folder` holds the report's files.
 pub(super) fn write(report: &Report, folder: &Path) -> String {
-    let (name, verdict) = (escape(&report.name), verdict(report.passed));
+    let verdict = if report.interactive { "interactive" } else { verdict(report.passed) };
+    let name = escape(&report.name);
     let hardware = if report.accelerator == "kvm" { "with KVM" } else { "emulated" };
     let plural = if report.machines.len() == 1 { "" } else { "s" };
     let mut body = format!(

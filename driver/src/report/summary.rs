@@ -51,7 +51,9 @@ impl Summary {
     }
 
     /// Makes the object that leads to each result, and has a page, XML and JSON for them all.
-    pub fn store(&self, store: &Store) -> Result<StorePath> {
+    pub fn store(&mut self, store: &Store) -> Result<StorePath> {
+        // Their own names may all be the same.
+        self.tests.iter_mut().for_each(|test| test.report.name.clone_from(&test.folder));
         let scratch = store.scratch()?;
         let top = scratch.join("tests");
         files::create_folder(&top)?;

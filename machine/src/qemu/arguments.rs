@@ -34,7 +34,6 @@ const KERNEL_PARAMS: &[&str] = &[
     // Work at boot that a test does not need.
     "cryptomgr.notests",
     "mitigations=off",
-    "init_on_alloc=0",
     "audit=0",
 ];
 
@@ -52,7 +51,7 @@ pub(super) fn core(hardware: &Hardware, accelerator: Accelerator) -> Vec<String>
          -chardev stdio,id=console -serial chardev:console
          -chardev socket,id=monitor,fd={MONITOR_FD} -mon monitor,mode=control
          -chardev socket,id=agent,fd={AGENT_FD}
-         -device virtio-serial-pci,max_ports=2 -device virtserialport,chardev=agent,name=agent"
+         -device virtio-serial-pci,max_ports=2 -device virtserialport,id=port,chardev=agent,name=agent"
     ))
 }
 
@@ -60,9 +59,15 @@ pub(super) fn core(hardware: &Hardware, accelerator: Accelerator) -> Vec<String>
 ///
 /// The firmware is qboot because with SeaBIOS and an initramfs, `microvm` loses its ACPI tables.
 pub(super) fn kernel_boot(hardware: &Hardware, accelerator: Accelerator) -> Vec<String> {
-    // An emulated guest reads the host's counter, and cannot measure its rate reliably.
-    let clock = (accelerator == Accelerator::Tcg).then(|| format!("tsc_early_khz={}", *TSC_KHZ));
-    let fixed = KERNEL_PARAMS.iter().map(|param| param.to_string()).chain(clock);
+    let own = match accelerator {
+        Accelerator::Kvm => "init_on_alloc=0".into(),
+        // An emulated guest reads the host's counter, and cannot measure its rate reliably.
+        //
+        // The exporter writes to RAM behind QEMU's back, so QEMU would go on running what it has
+        // translated of a page's earlier contents. It drops that when the guest clears the page.
+        Accelerator::Tcg => format!("tsc_early_khz={} init_on_alloc=1", *TSC_KHZ),
+    };
+    let fixed = KERNEL_PARAMS.iter().map(|param| param.to_string()).chain([own]);
     let params: Vec<_> = fixed.chain(hardware.kernel_params.iter().cloned()).collect();
     let graphics = "-device bochs-display,xres=1024,yres=768,romfile=
                     -device virtio-keyboard-pci -device virtio-tablet-pci";

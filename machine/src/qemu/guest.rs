@@ -17,6 +17,8 @@ use super::monitor::Monitor;
 use super::{keys, sandbox_error};
 use crate::{Agent, End, Machine, Observer, held};
 
+/// A machine that is going off may lose its agent so long before.
+const LAST_BREATH: Duration = Duration::from_secs(3);
 const SCREENSHOT: &str = "screen.png";
 const SCREENSHOT_LIMIT: u64 = 256 << 20;
 
@@ -40,6 +42,8 @@ pub(super) struct Guest {
     console: Mutex<Option<JoinHandle<()>>>,
     camera: Mutex<()>,
     storage: Storage,
+    /// A system on a disk stops its agent like any service.
+    pub needs_agent: bool,
 }
 
 impl Guest {
@@ -55,7 +59,16 @@ impl Guest {
         let (agent, monitor) =
             (Agent::connect(agent, observer.clone())?, Monitor::connect(monitor)?);
         let console = Mutex::new(Some(thread::spawn(move || relay(console, observer.as_ref()))));
-        Ok(Self { process, agent, monitor, keyboard, console, camera: Mutex::default(), storage })
+        Ok(Self {
+            process,
+            agent,
+            monitor,
+            keyboard,
+            console,
+            camera: Mutex::default(),
+            storage,
+            needs_agent: true,
+        })
     }
 
     fn finish_console(&self) {
@@ -75,7 +88,10 @@ impl Machine for Guest {
         if let Some(fault) = self.storage.as_ref().and_then(|(files, _)| files.fault()) {
             return Some(End::Fault(format!("the host cannot serve its files: {fault}")));
         }
-        let status = self.process.wait_timeout(Duration::ZERO)?;
+        let Some(status) = self.process.wait_timeout(Duration::ZERO) else {
+            let is_gone = self.needs_agent && self.monitor.port_closed()?.elapsed() > LAST_BREATH;
+            return is_gone.then(|| End::Fault("something in it has killed its agent".into()));
+        };
         self.finish_console();
         Some(match self.monitor.last_words().as_deref() {
             Some("guest-reset") => End::Reset,

@@ -30,6 +30,8 @@ pub(super) struct Monitor {
 struct Heard {
     events: VecDeque<Value>,
     reason_for_end: Option<String>,
+    /// Since when nothing in the guest has had the agent's port open.
+    port_closed: Option<Instant>,
 }
 
 impl Monitor {
@@ -65,6 +67,10 @@ impl Monitor {
         held(&self.heard).events.pop_front()
     }
 
+    pub(super) fn port_closed(&self) -> Option<Instant> {
+        held(&self.heard).port_closed
+    }
+
     /// For a QEMU that has ended: the reason that it gave.
     pub(super) fn last_words(&self) -> Option<String> {
         held(&self.listener).take().map(JoinHandle::join);
@@ -82,6 +88,9 @@ fn listen(socket: UnixStream, answers: &Sender<Value>, heard: &Mutex<Heard>) {
             let mut heard = held(heard);
             if name == "SHUTDOWN" {
                 heard.reason_for_end = message["data"]["reason"].as_str().map(str::to_owned);
+            }
+            if name == "VSERPORT_CHANGE" {
+                heard.port_closed = (message["data"]["open"] == false).then(Instant::now);
             }
             if heard.events.len() == EVENTS_KEPT {
                 heard.events.pop_front();

@@ -16,7 +16,7 @@ use crate::{realise, script, ui};
 /// `outcomes` has one for each group.
 pub(super) fn conclude(building: &Building, groups: &[Group], outcomes: &[Outcome]) -> Result {
     let store = groups[0].session.store()?;
-    let (mut summary, mut errors, mut was_prompt) = (Summary::default(), Vec::new(), false);
+    let (mut summary, mut errors) = (Summary::default(), Vec::new());
     for (group, outcome) in groups.iter().zip(outcomes) {
         let own = errors_of(store, group, outcome);
         for test in group.specs.iter().flat_map(|(_, tests)| tests) {
@@ -30,7 +30,6 @@ pub(super) fn conclude(building: &Building, groups: &[Group], outcomes: &[Outcom
                 None => not_run(test, failed.map(|at| &own[at])),
             };
             summary.add(&test.name, report, result, passed.is_some_and(|it| it.remembered));
-            was_prompt |= test.is_prompt;
         }
         errors.extend(own);
     }
@@ -46,7 +45,7 @@ pub(super) fn conclude(building: &Building, groups: &[Group], outcomes: &[Outcom
     // The verdicts come last, where a person looks.
     let failure = (!errors.is_empty()).then(|| Failure(errors).said());
     if let Some(result) = result {
-        print(building, &summary, was_prompt, link.as_deref(), store, &result)?;
+        print(building, &summary, link.as_deref(), store, &result)?;
     }
     failure.map_or(Ok(()), Err)
 }
@@ -79,7 +78,6 @@ fn not_run(test: &Test, error: Option<&Error>) -> Report {
 fn print(
     building: &Building,
     summary: &Summary,
-    was_prompt: bool,
     link: Option<&Path>,
     store: &Store,
     result: &StorePath,
@@ -99,7 +97,7 @@ fn print(
             ui::harmless(if summary.tests.len() == 1 { &test.report.name } else { &test.folder });
         let verdict = if test.report.passed { "passed" } else { "failed" };
         match (test.remembered, &test.result) {
-            _ if was_prompt => format!("{name}: the prompt was left"),
+            _ if test.report.interactive => format!("{name}: the prompt was left"),
             (_, None) => format!("{name}: could not be run"),
             (true, _) => format!("{name}: {verdict} (remembered)"),
             (false, _) => format!("{name}: {verdict} in {:.1} s", test.report.seconds),

@@ -60,6 +60,10 @@ in
     machine.wait_until_succeeds("test $(cat /tmp/b) -lt $(cat /tmp/a)")
     machine.wait_until_succeeds("test $(wc -l < /tmp/tries) = 3")
     machine.succeed("sleep 1; test $(wc -l < /tmp/tries) = 3")
+
+    # Programs are read into pages that have held other programs.
+    programs = "find sed tar grep perl awk gzip diff ls sort dpkg"
+    machine.succeed(f"for _ in 1 2 3; do for it in {programs}; do echo 3 >/proc/sys/vm/drop_caches; $it --version >/dev/null 2>&1 || test $? = 2; done; done")
     print("\x1b[31mprinted")
   '';
 }
