@@ -14,12 +14,15 @@ use crate::support::{Samples, folder, judge, store, time};
 /// Packages that need nothing but the C library.
 const SMALL: &str = "hello tree ed time pv dos2unix cpio lzip lzop ncompress tofrodos sysvbanner";
 
-const SECTIONS: [(&str, fn()); 5] = [
+type Section = fn();
+
+const SECTIONS: [(&str, Section); 6] = [
     ("evaluation", evaluation),
     ("command", command),
     ("package", package),
     ("crowd", crowd),
-    ("files", files::compare),
+    ("files", files::compare_speed),
+    ("memory", files::compare_memory),
 ];
 
 fn main() {

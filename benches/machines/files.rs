@@ -28,7 +28,7 @@ struct Rig {
     shared: PathBuf,
 }
 
-pub(crate) fn compare() {
+pub(crate) fn compare_speed() {
     let work = tempfile::tempdir().unwrap();
     let rig = Rig::new(work.path().join("shared"));
     let name = rig.data.file_name().unwrap().display();
@@ -43,15 +43,20 @@ pub(crate) fn compare() {
         [("20,000 small files", &small[..], 1.3), ("a file of 400 MiB", &large, 1.0)]
     {
         let pairs: Vec<_> =
-            (0..4).map(|_| sides.each_mut().map(|(guests, _)| guests[0].time(line))).collect();
+            (0..6).map(|_| sides.each_mut().map(|(guests, _)| guests[0].time(line))).collect();
         let [ours, theirs] =
             [0, 1].map(|side| pairs[1..].iter().map(|it| it[side]).collect::<Samples>());
         println!("reading {what}\n  store     {ours}\n  virtiofsd {theirs}");
         println!("  {:.2} times as fast", theirs.median() / ours.median());
         judge("  time over virtiofsd's", ours.median() / theirs.median(), 1.0 / target);
     }
-    drop(sides);
+}
 
+pub(crate) fn compare_memory() {
+    let work = tempfile::tempdir().unwrap();
+    let rig = Rig::new(work.path().join("shared"));
+    let small =
+        [format!("cat /nix/store/{}/1/?/* > /dev/null", rig.data.file_name().unwrap().display())];
     let [ours, theirs] = [true, false].map(|ours| {
         let (mut guests, servers) = rig.start(ours, &work.path().join(format!("eight-{ours}")), 8);
         std::thread::scope(|scope| {
@@ -60,10 +65,9 @@ pub(crate) fn compare() {
         servers.iter().map(memory).sum::<f64>()
     });
     println!(
-        "serving 8 guests that have read the small files\n  store     {ours:.1} MiB\n  virtiofsd {theirs:.1} MiB"
+        "serving 8 guests that have read 900 small files\n  store     {ours:.1} MiB\n  virtiofsd {theirs:.1} MiB"
     );
     judge("  memory over virtiofsd's", ours / theirs, 1.0);
-    files::remove(&rig.shared).unwrap();
 }
 
 /// Takes the real paths of a root and of an object, and the sockets to serve them at.
@@ -129,6 +133,12 @@ impl Rig {
             folders.iter().map(|folder| Guest::boot(&self.tools, &self.image, folder)).collect(),
             servers,
         )
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        let _ = files::remove(&self.shared);
     }
 }
 
