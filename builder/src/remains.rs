@@ -13,7 +13,7 @@ const START_FILE: &str = "/tmp/.bashrc";
 /// The library's builder leaves its state in `env-vars`. None of its settings may end the shell.
 /// So a phase runs in a subshell, which ends at its first failure, and hands its state back.
 const START: &str = r#"_takeUp() {
-    source "$NIX_BUILD_TOP/env-vars" 2>/dev/null
+    eval "$(/usr/bin/sed 's/^declare /declare -g /' "$NIX_BUILD_TOP/env-vars")" 2>/dev/null
     _plainRunPhase=$(declare -f runPhase)
     runPhase() {
         (eval "$_plainRunPhase"; set -eo pipefail; shopt -s inherit_errexit; runPhase "$@"; dumpVars)

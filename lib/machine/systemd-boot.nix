@@ -39,8 +39,6 @@ let
 in
 {
   config = lib.mkIf config.systemd.enable {
-    # Debian's list without `bpf`, for which systemd spends seconds on the kernel's types.
-    boot.kernelParams = lib.mkBefore [ "lsm=landlock,lockdown,yama,integrity,apparmor,selinux" ];
     environment.etc = lib.listToAttrs (
       map (name: lib.nameValuePair "systemd/system-generators/systemd-${name}-generator" { source = lib.mkDefault "/dev/null"; }) generators
     );

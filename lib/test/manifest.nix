@@ -91,7 +91,8 @@ else
     hardware = {
       inherit graphics;
       inherit (virtualisation) memorySize diskSize cores vlans;
-      inherit (boot) kernelParams;
+      # Debian's list without `bpf`, for which systemd spends seconds on the kernel's types.
+      kernelParams = lib.optional config.systemd.enable "lsm=landlock,lockdown,yama,integrity,apparmor,selinux" ++ boot.kernelParams;
       emptyDisks = virtualisation.emptyDiskImages;
     };
     forwards = map (it: {

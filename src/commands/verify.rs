@@ -76,8 +76,8 @@ fn mend(objects: &[StorePath], settings: Settings) -> Result<(Vec<Damage>, Vec<S
     (session.keep_lock, session.options.keep_going) = (true, true);
     let store = session.store()?;
     let bar = ui::bar("verifying", objects.len());
-    let repair = store.repair(objects, || bar.inc(1))?;
     let layouts = store.verify_layouts(objects, true)?;
+    let repair = store.repair(objects, || bar.inc(1))?;
     drop(bar);
     // One may be built from another, so each round may let the next go further.
     let mut left = usize::MAX;

@@ -69,7 +69,7 @@ fn the_likely_fix_is_named() {
         ("imports = [ ./nosuch.nix ]", "nosuch.nix does not exist"),
         ("jobs.x = { exec = \"\"; restart = \"allways\"; }", "did you mean 'always'?"),
         ("networking.interfaces.eth0.mtu = 1400", "the machine has only lo eth1"),
-        ("networking.defaultGateway = \"192.168.1.256\"", "takes an IPv4 address"),
+        ("networking.defaultGateway = \"192.168.1.256\"", "an IPv4 address or a set"),
         ("services.nginx.enable = true", "services.nginx needs systemd"),
         ("systemd.services.x.script = \"\"", "systemd.services needs systemd"),
         ("services.postgresql.dataDir = \"/x\"", "can only be read"),

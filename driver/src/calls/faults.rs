@@ -26,8 +26,14 @@ pub(super) fn answer(call: &Call<'_>) -> Answer {
             let share = number(call, "share", 1.0)?;
             add(call, Fault::Loss(share), true, &format!(": {share}"))
         }
-        "heal" => call.step("", "", || Ok(call.network.switch.heal().into())),
-        "capture" => call.step("", "", || Ok(call.network.capture().into())),
+        "heal" | "capture" => call.step("", "", || {
+            if call.method == "heal" {
+                call.network.switch.heal()
+            } else {
+                call.network.capture()
+            }
+            Ok(Value::Null)
+        }),
         "wait_for_packet" => wait_for_packet(call),
         _ => call.unknown(),
     }
