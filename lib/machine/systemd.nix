@@ -78,9 +78,10 @@ in
         user.timers = timersOf systemd.user;
         # The agent has set the network up, so no service is there to pull these in.
         targets = lib.genAttrs [ "network" "network-online" ] (_: { wantedBy = [ "multi-user.target" ]; });
-        services."getty@" = lib.mkIf (autologinUser != null) {
-          serviceConfig.ExecStart = "-/sbin/agetty --autologin ${autologinUser} --noreset --noclear - \${TERM}";
-        };
+        # Unlike Debian's, it names its terminal, by which NixOS scripts look for it.
+        services."getty@".serviceConfig.ExecStart = lib.mkDefault "-/sbin/agetty ${
+          lib.optionalString (autologinUser != null) "--autologin ${autologinUser} "
+        }--noreset --noclear %I \${TERM}";
       };
     })
   ];

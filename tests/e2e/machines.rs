@@ -193,6 +193,7 @@ fn a_mistake_in_the_script_boots_nothing() {
             "machine has no 'wait_for_unti'; did you mean 'wait_for_unit'?",
         ),
         ("machine.succeed('x', timout=1)", "succeed takes no 'timout'; did you mean 'timeout'?"),
+        ("for m in machines: m.succed('true')", "m has no 'succed'"),
         ("net.partitoin([], [])", "did you mean 'partition'?"),
     ];
     for (line, message) in cases {

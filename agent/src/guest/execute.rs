@@ -60,6 +60,10 @@ type Outputs = Vec<(PipeReader, Stream)>;
 fn on_pipes(command: &mut Command, has_input: bool, open: &Open) -> Result<Outputs> {
     let pipe = || io::pipe().to("make a pipe");
     let (stdout, stderr) = (pipe()?, pipe()?);
+    for (_, writer) in [&stdout, &stderr] {
+        // Whoever the command becomes may open /dev/stdout again.
+        rustix::fs::fchmod(writer, 0o666.into()).to("make a pipe")?;
+    }
     if has_input {
         let (theirs, ours) = pipe()?;
         command.stdin(theirs);

@@ -2,11 +2,13 @@
 
 import os
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from .commands import Commands
-from .connection import Call, MachineError
+from .connection import Call, MachineError, RequestedAssertionFailed
 from .waiting import Timeout
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ class Files(Commands):
         """Copies a file or a folder as `cp -r` does, and creates the folders above the target."""
         import tarfile
 
-        with self._step("copy_from_host", f"{source} {target}"):
+        with self._copying("copy_from_host", f"{source} to {target}"):
             if not os.path.exists(source):
                 raise MachineError(
                     f"there is no {source}: a script sees only /tmp, $out, and the store paths "
@@ -59,26 +61,45 @@ class Files(Commands):
 
     def copy_from_machine(self, source: AnyPath, target_dir: AnyPath = "") -> None:
         """Copies a file or a folder into the result, or into that folder of it."""
+        import shutil
         import tarfile
         import tempfile
 
         path, target = PurePosixPath(source), self.out_dir / target_dir
-        # A link that is named is followed. Those below it could lead a reader to their own files.
-        slash = f"$([[ -d {shlex.quote(str(path))} ]] && echo /. || :)"
-        follow = f"$([[ -d {shlex.quote(str(path))} ]] || echo -h)"
-        folder, name = shlex.quote(str(path.parent)), shlex.quote(f"./{path.name}")
-        # tar gives 1 for a file that has changed meanwhile, as logs do.
-        command = f"tar -cS --hard-dereference {follow} -C {folder} {name}{slash} || [[ $? == 1 ]]"
-        with self._step("copy_from_machine", source), tempfile.TemporaryFile(dir=OUT) as file:
-            self._call(
-                "succeed", None, file.write, command=command, stream=True, file=True, quiet=True
-            )
-            file.seek(0)
-            with tarfile.open(fileobj=file) as archive:
-                plain = (member for member in archive if member.isfile() or member.isdir())
-                archive.extractall(target, plain, filter="data")
+        quoted = shlex.quote(str(path))
+        with self._copying("copy_from_machine", str(path)):
+            is_folder = self._peek(f"[[ ! -d {quoted} ]] || echo yes", None)
+            # tar gives 1 for a file that has changed meanwhile, as logs do. It would take the size
+            # of a file in /proc at its word.
+            folder = f"cd -- {quoted}; tar -cS --hard-dereference . || [[ $? == 1 ]]"
+            plain = f"[[ -f {quoted} || ! -e {quoted} ]] || {{ echo it is no file >&2; exit 1; }}"
+            command = folder if is_folder else f"{plain}; cat -- {quoted}"
+            with tempfile.TemporaryFile(dir=OUT) as file:
+                self._call(
+                    "succeed", None, file.write, command=command, stream=True, file=True, quiet=True
+                )
+                file.seek(0)
+                target.mkdir(parents=True, exist_ok=True)
+                if not is_folder:
+                    with open(target / path.name, "wb") as copy:
+                        shutil.copyfileobj(file, copy)
+                    return
+                with tarfile.open(fileobj=file) as archive:
+                    # A link could lead a reader to their own files.
+                    wanted = (member for member in archive if member.isfile() or member.isdir())
+                    archive.extractall(target / path.name, wanted, filter="data")
 
     copy_from_vm = copy_from_machine
+
+    @contextmanager
+    def _copying(self, call: str, subject: str) -> Iterator[None]:
+        """A failure says what went wrong, without the command that was to do it."""
+        with self._step(call, subject):
+            try:
+                yield
+            except RequestedAssertionFailed as error:
+                why = str(error).rpartition("its standard error ends:")[2]
+                raise MachineError(f"{self.name}: cannot copy {subject}:{why}") from None
 
 
 class Writer:

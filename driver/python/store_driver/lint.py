@@ -33,6 +33,8 @@ def first_problem(source: str, given: dict[str, Any], has_ocr: bool) -> Problem 
     # Only what no scope binds is sure to be the object that was given.
     own = {it.get_name() for it, is_top in symbols if it.is_local() and not is_top} | bound
     objects = {name: it for name, it in given.items() if name not in own and is_ours(it)}
+    if "machines" not in own and given["machines"]:
+        objects |= dict.fromkeys(each_machine(nodes), given["machines"][0])
     added = {
         it.attr for it in nodes if isinstance(it, ast.Attribute) and isinstance(it.ctx, ast.Store)
     }
@@ -63,6 +65,16 @@ def first_problem(source: str, given: dict[str, Any], has_ocr: bool) -> Problem 
                 )
                 problems += wrong_keywords(method, attribute, keywords)
     return min(problems, default=None)
+
+
+def each_machine(nodes: list[ast.AST]) -> set[str]:
+    """The names that nothing but a `for NAME in machines` binds."""
+    loops = [it for it in nodes if isinstance(it, ast.For | ast.comprehension)]
+    targets = [it.target for it in loops if getattr(it.iter, "id", None) == "machines"]
+    stores = [it for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)]
+    others = {it.id for it in stores if it not in targets}
+    others |= {getattr(it, key, None) or "" for it in nodes for key in ["arg", "name", "asname"]}
+    return {it.id for it in stores} - others
 
 
 def wrong_keywords(method: object, name: str, keywords: list[ast.keyword]) -> Iterator[Problem]:

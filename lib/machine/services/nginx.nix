@@ -85,7 +85,7 @@ in
     virtualHosts = set (types.submodule host) "The `server` blocks.";
     upstreams = set upstream "The `upstream` blocks.";
     recommendedProxySettings = flag false "Whether a proxy passes on the host, the client and the scheme.";
-    statusPage = flag false "Whether `http://localhost/nginx_status` shows its counters.";
+    statusPage = flag false "Whether `http://localhost/nginx_status` shows its counters, to this machine alone.";
     clientMaxBodySize = option types.str "10m" "`client_max_body_size`";
     commonHttpConfig = lines "Lines for the `http` block, before the virtual hosts.";
     appendHttpConfig = lines "Lines after them.";
@@ -97,7 +97,7 @@ in
     { assertions = [ (needsSystemd config "services.nginx" options.services.nginx.enable cfg.enable) ]; }
     (lib.mkIf cfg.enable {
       environment.systemPackages = [ pkgs.nginx ];
-      services.nginx.virtualHosts.localhost = lib.mkIf cfg.statusPage { locations."/nginx_status".extraConfig = "stub_status;"; };
+      services.nginx.virtualHosts.localhost = lib.mkIf cfg.statusPage { locations."/nginx_status".extraConfig = "stub_status; allow 127.0.0.1; allow ::1; deny all;"; };
       environment.etc = {
         "nginx/modules-enabled/zz-store.conf".text = "${cfg.appendConfig}\n";
         "nginx/conf.d/store.conf".text = lib.concatLines (

@@ -7,6 +7,10 @@ use super::Station;
 const TAGS: [u16; 2] = [0x8100, 0x88a8];
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
+const HOP_BY_HOP: u8 = 0;
+const IGMP: u8 = 2;
+const ICMPV6: u8 = 58;
+const ECHO_REPLY: u8 = 129;
 /// TCP, UDP and SCTP.
 const WITH_PORTS: [u8; 3] = [6, 17, 132];
 
@@ -35,6 +39,7 @@ pub(super) fn addresses(frame: &[u8]) -> Option<([u8; 6], [u8; 6])> {
 }
 
 impl Packet {
+    /// `None` too for what kernels send by themselves, to find neighbours, routers and groups.
     pub(super) fn parse(frame: &[u8]) -> Option<Self> {
         let mut at = 12;
         while TAGS.contains(&number(frame, at)?) {
@@ -51,6 +56,12 @@ impl Packet {
             IPV6 => (array::<16>(ip, 8)?.into(), array::<16>(ip, 24)?.into(), ip[6], ip.get(40..)),
             _ => return None,
         };
+        if protocol == IGMP
+            || protocol == HOP_BY_HOP
+            || protocol == ICMPV6 && payload?.first().is_some_and(|kind| *kind > ECHO_REPLY)
+        {
+            return None;
+        }
         let payload = payload.filter(|_| WITH_PORTS.contains(&protocol));
         let ports = payload.and_then(|payload| number(payload, 0).zip(number(payload, 2)));
         Some(Self { source, destination, protocol, ports })
