@@ -101,8 +101,14 @@ impl Agent {
                 store_agent::receive(&mut requests).to("hear the host")?;
             let open = Arc::new(Open::default());
             self.open.lock().unwrap().insert(id, open.clone());
-            // The next request may count on these.
-            if matches!(command, Command::Ping | Command::SetEnvironment(_) | Command::Cancel(_)) {
+            // The next request may count on these, and after the last it is not ours to read.
+            if matches!(
+                command,
+                Command::Ping
+                    | Command::SetEnvironment(_)
+                    | Command::Cancel(_)
+                    | Command::StartSystemd
+            ) {
                 self.finish(id, self.serve(id, command, &open));
                 continue;
             }
