@@ -176,7 +176,7 @@ fn collecting_is_safe_beside_a_running_guest() {
            ''; }"#,
     );
     let needs = r#"let test = pkgs.runTest ./default.nix; in [ test.qemu test.bootImage test.bootImage.kernel test.python
-                     ((import <store/pkgs/debian.nix>).root "base" "") ]"#;
+                     (pkgs.linuxPackages.modulesWith [ ]) ((import <store/pkgs/debian.nix>).root "base" "") ]"#;
     let paths = project.store(&["build", "--no-link", "-E", needs]).succeeds().stdout;
     let mut export = project.command(&["export", "-o", "-"]);
     let mut export = export.args(paths.lines()).stdout(Stdio::piped()).spawn().unwrap();

@@ -24,7 +24,7 @@ fn it_completes_names_and_opens_a_terminal_in_a_guest() {
 
     terminal.send("machine.shell_interact()\r");
     terminal.expect("root@machine:~# ");
-    terminal.send("stty size; echo $((1 + 1))nd; sleep 1000\r");
+    terminal.send("stty size; sh -c 'echo $((1 + 1))nd; exec sleep 1000'\r");
     terminal.expect("24 120\r\n2nd");
     terminal.send("\x03");
     terminal.expect("root@machine:~# ");

@@ -72,7 +72,10 @@ fn the_likely_fix_is_named() {
         ("networking.defaultGateway = \"192.168.1.256\"", "an IPv4 address or a set"),
         ("services.nginx.enable = true", "services.nginx needs systemd"),
         ("systemd.services.x.script = \"\"", "systemd.services needs systemd"),
-        ("services.postgresql.dataDir = \"/x\"", "can only be read"),
+        (
+            "systemd.enable = true; services.postgresql = { enable = true; dataDir = \"/x\"; }",
+            "can only be read",
+        ),
         ("assertions = [ { assertion = false; message = \"own words\"; } ]", "m: own words"),
     ];
     for (definition, fix) in cases {

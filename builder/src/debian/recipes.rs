@@ -81,8 +81,10 @@ impl Debian {
         if let Some(recipe) = held(&self.roots).get(wanted) {
             return Ok(recipe.clone());
         }
-        let (names, base) = (wanted.names(), self.resolve(&Names::new())?);
+        let names = wanted.names();
+        // First, so that an error names what the user has asked for.
         let packages = self.packages_of(&names, wanted)?;
+        let base = self.resolve(&Names::new())?;
         let mut below = (!wanted.is_empty()).then(|| (Wanted::default(), base));
         if let Some(group) = wanted.shared() {
             let shared = self.resolve(group)?;

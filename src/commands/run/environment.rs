@@ -75,8 +75,8 @@ fn package(evaluation: &Evaluation, text: &OsStr) -> Result<Value> {
     let nix = &evaluation.nix;
     let word = text.to_string_lossy();
     let helper = |name| {
-        let library = nix.eval_file(&Path::new(library::FOLDER).join("pkgs"))?;
-        nix.required_attr(library, name)
+        let pkgs = nix.call(nix.eval_file(Path::new(library::FOLDER))?, &[nix.set(&[])])?;
+        nix.required_attr(pkgs, name)
     };
     let is_word = word.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c));
     if word.ends_with(".deb")

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use rayon::prelude::*;
 
@@ -66,7 +66,12 @@ impl Store {
             size: SIZE_LIMIT,
             room: disk.f_bavail.saturating_mul(disk.f_frsize),
         };
-        import.read(zstd::Decoder::new(input).map_err(broken)?)?;
+        let mut input = BufReader::new(input);
+        // The decoder would take an empty file for one that is cut off.
+        if input.fill_buf().map_err(broken)?.is_empty() {
+            return Err(foreign());
+        }
+        import.read(zstd::Decoder::with_buffer(input).map_err(broken)?)?;
         import.finish()
     }
 }
@@ -82,7 +87,7 @@ impl Import<'_> {
             }
             first => first.and_then(Result::ok).filter(|it| *it.path_bytes() == *MARK.as_bytes()),
         };
-        let mark = mark.ok_or_else(|| Error::input("it was not written by `store export`"))?;
+        let mark = mark.ok_or_else(foreign)?;
         if self.small(mark)? != VERSION.as_bytes() {
             return Err(Error::input("it has a newer format").hint("upgrade store"));
         }
@@ -209,6 +214,10 @@ fn spend(left: &mut u64, amount: u64, what: &str) -> Result<()> {
     let past = || Error::input(format!("it expands past the limit on {what}"));
     *left = left.checked_sub(amount).ok_or_else(past)?;
     Ok(())
+}
+
+fn foreign() -> Error {
+    Error::input("it was not written by `store export`")
 }
 
 fn broken(cause: impl Display) -> Error {

@@ -17,5 +17,5 @@ with pkgs;
   (rootWith [ python3 passwd fping ])
   (rootWith [ postgresql ])
   ((import <store/pkgs/debian.nix>).tree { name = "nix"; packages = "nix-bin"; })
-  (runTest { testScript = ""; })
+  (runTest { nodes.machine.systemd.enable = false; testScript = ""; })
 ]
