@@ -242,7 +242,7 @@ impl Inputs<'_> {
 
 pub(crate) fn is_spec(nix: &Evaluator, value: Value) -> Result<bool> {
     let has = |name| nix.attr(value, name).map(|attribute| attribute.is_some());
-    Ok(nix.kind(value)? == Kind::Set && (has("testScript")? || has("nodes")?))
+    Ok(nix.kind(value)? == Kind::Set && (has("testScript")? || has("nodes")? || has("cases")?))
 }
 
 /// The names and texts of a flag that takes both.

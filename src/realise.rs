@@ -84,7 +84,13 @@ impl Evaluation {
     pub(crate) fn error(&self, failure: &store_builder::Failure) -> Error {
         let place = match is_test(failure) {
             true => {
-                self.host.session.store().ok().and_then(|store| script::line(store, failure, None))
+                let store = self.host.session.store().ok();
+                let own = store.and_then(|store| script::report(store, failure)?.failure);
+                own.and_then(|own| {
+                    let case = own.case.iter().map(|case| format!("case {case}"));
+                    case.chain(script::line(&own, []))
+                        .reduce(|case, line| format!("{case}, {line}"))
+                })
             }
             false => self.written_at(&failure.derivation),
         };

@@ -15,25 +15,37 @@ pub(crate) struct Source {
     pub start: usize,
 }
 
+/// The report of a test that has failed.
+pub(crate) fn report(store: &Store, failure: &store_builder::Failure) -> Option<Report> {
+    Report::read(&store.real_path(failure.outputs.as_ref()?.get("out")?)).ok()
+}
+
 /// Interpolation can add lines to a script, so the count from its start is only a guess, and the
-/// nearest line that has the same text is taken.
-pub(crate) fn line(
-    store: &Store,
-    failure: &store_builder::Failure,
-    source: Option<&Source>,
+/// nearest line that has the same text is taken. For a case, that is the first after its name.
+pub(crate) fn line<'a>(
+    failure: &Failure,
+    sources: impl IntoIterator<Item = &'a Source>,
 ) -> Option<String> {
-    let result = store.real_path(failure.outputs.as_ref()?.get("out")?);
-    let Failure { line, text, .. } = Report::read(&result).ok()?.failure?;
-    let (line, text) = (line?, text?);
-    let in_file = source.and_then(|source| {
+    let (line, text) = (failure.line?, failure.text.as_ref()?);
+    let in_file = sources.into_iter().find_map(|source| {
         let written = fs::read(&source.path).ok()?;
         let written = String::from_utf8_lossy(&written);
-        let matches = (1..).zip(written.lines()).filter(|(_, written)| gives(written, &text));
-        let (number, _) =
-            matches.min_by_key(|(number, _)| (source.start + line).abs_diff(*number))?;
-        Some(format!("{}:{number}", source.shown))
+        let lines = (1..).zip(written.lines());
+        let named = failure.case.as_ref().map(|case| {
+            let mut below = lines.clone().skip(source.start.saturating_sub(1));
+            below.find(|(_, written)| written.contains(case)).map_or(source.start, |it| it.0)
+        });
+        let distance = |number: usize| match named {
+            Some(named) => (number < named, named.abs_diff(number)),
+            None => (false, (source.start + line).abs_diff(number)),
+        };
+        let numbers = lines.filter(|(_, written)| gives(written, text)).map(|(number, _)| number);
+        Some(format!("{}:{}", source.shown, numbers.min_by_key(|number| distance(*number))?))
     });
-    Some(in_file.unwrap_or_else(|| format!("line {line} of testScript, `{text}`")))
+    in_file.or_else(|| match failure.case {
+        Some(_) => Some(format!("`{text}`")),
+        None => Some(format!("line {line} of testScript, `{text}`")),
+    })
 }
 
 /// Whether a line of Nix may have given this line of the script.

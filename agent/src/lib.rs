@@ -49,23 +49,41 @@ pub struct Request {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
     Ping,
-    /// Sets the clock, as time since the epoch, and reseeds the kernel's random numbers.
-    Refresh {
-        now: Duration,
-        entropy: [u8; 32],
-    },
+    /// Reseeds the kernel's random numbers, so that copies of one machine differ from here on.
+    Reseed([u8; 32]),
+    /// Sets the clock, as time since the epoch, as if the machine had only just booted: no timer
+    /// makes up for the time in between.
+    BeginAt(Duration),
     SetClock(Duration),
     /// Moves from the initramfs to the Debian root. Until then, all machines are alike.
     EnterRoot,
     /// For every later command and job.
     SetEnvironment(BTreeMap<String, String>),
-    /// What lasts on the disk is done only the `first` time.
+    /// What lasts on the disk is done only the `first` time. It may come in several parts, and
+    /// starts no job.
     Configure {
         setup: Box<Setup>,
         first: bool,
     },
     /// Makes systemd the first process. A new agent answers, which knows nothing of the old one's.
-    StartSystemd,
+    /// With `only`, systemd starts just those units.
+    StartSystemd {
+        only: Option<Vec<String>>,
+    },
+    /// Starts these further units, without what they require, and waits for systemd to come to rest.
+    /// It fails if something has set off the rest of the boot.
+    FinishEarlyBoot(Vec<String>),
+    /// Has systemd go on to its default target. It reads all units again if it is to `reload`, or
+    /// has loaded one that has `changed`.
+    StartServices {
+        changed: Vec<String>,
+        reload: bool,
+    },
+    /// Is done when systemd has reached its default target, or waits for something on the way. The
+    /// status is the number of units that have failed.
+    FinishBoot,
+    /// Has the agent supervise these, and starts them in order.
+    StartJobs(Vec<Job>),
     /// Runs a line of bash. It is done when bash exits, whatever that leaves in the background.
     Execute {
         line: String,
@@ -128,8 +146,6 @@ pub enum Condition {
     },
     /// Likewise.
     Job(String),
-    /// systemd has come to starting the services.
-    Booted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -174,7 +190,7 @@ pub enum Stream {
 }
 
 /// One entry of systemd's journal.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     /// Since the boot.
     pub time: Duration,

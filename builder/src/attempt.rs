@@ -133,7 +133,9 @@ impl Builder {
             return Ok(Finished { outputs: earlier.clone(), verdict, remembered: false });
         }
         let outputs = self.store.add_outputs(&built)?;
-        match (&verdict, ready.origin.as_ref().or(floats.then_some(&ready.key))) {
+        let is_whole =
+            self.builtin(&ready.resolved)?.is_none_or(|it| it.may_remember(&ready.resolved));
+        match (&verdict, ready.origin.as_ref().or((floats && is_whole).then_some(&ready.key))) {
             (Verdict::Passed, Some(key)) => self.store.add_realisation(key, &outputs)?,
             (Verdict::Passed, None) => {}
             // A pass that a rerun has contradicted is not to be believed again.

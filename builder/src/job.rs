@@ -26,6 +26,11 @@ pub trait Builtin: Send + Sync {
         true
     }
 
+    /// Whether a pass of this run may stand for a later one. A run of only a part of it may not.
+    fn may_remember(&self, _derivation: &Derivation) -> bool {
+        true
+    }
+
     /// The objects that the outputs are searched for.
     fn may_refer_to(&self, _job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
         Ok(BTreeSet::new())

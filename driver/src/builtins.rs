@@ -1,18 +1,17 @@
 //! The two derivations of the library's that need this crate: a boot image, and a test.
 
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use store_builder::{Activity, Builtin, Job, Task, Verdict};
-use store_core::{Derivation, Error, Result, Store, files};
+use store_core::{Derivation, Error, Result, Store};
 use store_fuse::Exporter;
-use store_machine::{Accelerator, Qemu};
-use store_vmimage::{BootImage, Manifest};
+use store_machine::{Accelerator, Backend, Qemu};
+use store_vmimage::{BootImage, Key, Manifest};
 
-use crate::logs::Log;
-use crate::network::Network;
-use crate::script::{Mode, Script};
-use crate::{Settings, capacity, held};
+use crate::plan::{Keys, Plan, Written};
+use crate::rig::Rig;
+use crate::{Settings, explore, held};
 
 static ANNOUNCEMENT: Once = Once::new();
 
@@ -55,46 +54,51 @@ impl Builtin for RunTest {
     }
 
     fn may_recall(&self, derivation: &Derivation) -> bool {
-        let Settings { rerun, capture, .. } = self.settings;
-        !rerun && !capture && derivation.variable("cache") == Some(b"1")
+        let Settings { rerun, capture, repeat, .. } = self.settings;
+        let is_cached = derivation.variable("cache") == Some(b"1");
+        is_cached && !rerun && !capture && repeat.is_none() && self.may_remember(derivation)
+    }
+
+    fn may_remember(&self, _derivation: &Derivation) -> bool {
+        self.settings.cases.is_empty()
     }
 
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        let (name, text, out) =
-            (job.text("testName")?, job.text("testScript")?, job.output("out")?);
-        let mode = match job.text("interactive")? {
-            "1" => Mode::Prompt,
-            _ if self.settings.debug => Mode::Debug,
-            _ => Mode::Run,
-        };
+        let (name, script) = (job.text("testName")?, job.text("testScript")?);
         let limit = Duration::from_secs(job.text("globalTimeout")?.parse().map_err(Error::input)?);
-        let inputs = &job.derivation.input_sources;
-        let manifests = Manifest::parse_all(job.store, job.text("machines")?, text, inputs)?;
+        let (inputs, all) = (&job.derivation.input_sources, [script, job.text("cases")?].concat());
+        let manifests = Manifest::parse_all(job.store, job.text("machines")?, &all, inputs)?;
         let (backend, accelerator) = self.backend(job)?;
-        let memory = manifests.iter().map(|it| it.hardware.memory_size + capacity::OVERHEAD).sum();
-        let _room = capacity::test(memory, self.settings.jobs, || job.check_wanted())?;
-        files::create_folder(&out)?;
-
+        let host = Key::default().with(&(job.text("harness")?, backend.fingerprint()));
         let label = held(&self.settings.labels).get(job.path).cloned();
-        let log = Log::new(
-            job.progress.clone(),
-            label.as_deref().unwrap_or(name),
-            &out,
-            self.settings.verbose,
-        );
-        let script = Script::start(job, text, mode, &log)?;
-        let limit = (mode != Mode::Prompt).then_some(limit);
-        let network = Network::new(job, &backend, manifests, &log, limit)?;
-        if self.settings.capture {
-            network.capture();
-        }
-        let ending = script.serve(&network);
-        let mut report = network.stop(name)?;
-        let (error, failure) = ending?.or_else(|| report.imported_failure()).unzip();
-        (report.passed, report.failure) = (failure.is_none(), failure);
-        report.interactive = mode == Mode::Prompt;
-        report.accelerator = format!("{accelerator:?}").to_lowercase();
-        report.write(&out)?;
-        Ok(error.map_or(Verdict::Passed, Verdict::Failed))
+        explore::run(&Rig {
+            job,
+            settings: &self.settings,
+            backend: &backend,
+            accelerator: format!("{accelerator:?}").to_lowercase(),
+            name,
+            label: label.unwrap_or_else(|| name.to_owned()),
+            manifests: manifests.into_iter().map(Arc::new).collect(),
+            plan: plan(job, host)?,
+            host,
+            limit,
+            began: OnceLock::new(),
+        })
     }
+}
+
+fn plan(job: &Job<'_>, host: Key) -> Result<Plan> {
+    let written: Vec<Written> = Rig::parse(job, "cases")?;
+    let after = |keys: &Keys, text: &str| {
+        // Without cases, nothing is kept under these.
+        if written.is_empty() {
+            return Ok(*keys);
+        }
+        let state = keys.state.with_contents(job.store, &job.derivation.input_sources, text)?;
+        Ok(Keys { verdict: keys.verdict.with(text), state })
+    };
+    let given = ["harness", "machines", "python", "qemu", "scriptOptions"].map(|it| job.text(it));
+    let given = given.into_iter().collect::<Result<Vec<_>>>()?.join("\n");
+    let start = after(&Keys { verdict: Key::default(), state: host }, &given)?;
+    Plan::new(job.text("testScript")?, &written, start, after)
 }

@@ -10,7 +10,7 @@ use std::thread;
 
 use store_agent::{CHUNK, Command};
 use store_core::{Context, Result};
-use store_machine::{Call, Machine, Reply};
+use store_machine::{Call, Machine, Reply, Station};
 use store_vmimage::Forward;
 
 use crate::held;
@@ -20,7 +20,7 @@ use crate::node::Node;
 
 /// The ports that listen, until this is dropped.
 #[derive(Default)]
-pub(crate) struct Forwards(Mutex<Vec<TcpListener>>);
+pub(crate) struct Forwards(Mutex<Vec<(TcpListener, Station, Forward)>>);
 
 /// One connection inside a guest, which is closed when this is dropped.
 pub(crate) struct Tunnel<'a> {
@@ -47,7 +47,11 @@ impl Forwards {
         let listener = listener.to("listen on loopback")?;
         let address = listener.local_addr().to("listen on loopback")?;
         log.show(&format!("{}: {address} leads to its port {}", node.name(), forward.guest));
-        held(&self.0).push(listener.try_clone().to("copy a socket")?);
+        held(&self.0).push((
+            listener.try_clone().to("copy a socket")?,
+            node.station,
+            forward.clone(),
+        ));
         let (node, forward) = (Arc::downgrade(node), forward.clone());
         thread::spawn(move || {
             for client in listener.incoming().map_while(io::Result::ok) {
@@ -57,11 +61,16 @@ impl Forwards {
         });
         Ok(address.port())
     }
+
+    /// What was asked for.
+    pub(crate) fn list(&self) -> Vec<(Station, Forward)> {
+        held(&self.0).iter().map(|(_, station, forward)| (*station, forward.clone())).collect()
+    }
 }
 
 impl Drop for Forwards {
     fn drop(&mut self) {
-        for listener in held(&self.0).iter() {
+        for (listener, ..) in held(&self.0).iter() {
             // SAFETY: the descriptor is open. This ends the `accept` that waits on it.
             unsafe { libc::shutdown(listener.as_raw_fd(), libc::SHUT_RDWR) };
         }

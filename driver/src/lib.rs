@@ -3,23 +3,29 @@
 //! A test is a derivation: [`add_builtins`] teaches a builder to realise it. This crate knows
 //! nothing of QEMU's flags.
 
+mod branch;
 mod builtins;
 mod calls;
 mod capacity;
 mod echo;
+mod explore;
 mod forward;
 mod logs;
 mod network;
 mod node;
+mod plan;
 mod protocol;
 mod report;
+mod results;
+mod rig;
 mod script;
 mod timeline;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use report::{Failure, Report, Summary};
+pub use plan::matches;
+pub use report::{CaseResult, Failure, Outcome, Report, Runs, Summary};
 pub use script::client_files;
 use store_builder::Builder;
 use store_core::{Store, StorePath};
@@ -31,15 +37,21 @@ pub struct Settings {
     pub agent: &'static [u8],
     /// `None` leaves the choice to a trial.
     pub accelerator: Option<Accelerator>,
-    /// Run tests that have passed before, too.
+    /// Ignore remembered results, and the step snapshots of earlier runs.
     pub rerun: bool,
+    /// Ignore boot snapshots too, and make them again.
+    pub cold: bool,
+    /// Run only the cases that match one of these, if there are any.
+    pub cases: Vec<String>,
+    /// Run each case so many times.
+    pub repeat: Option<u32>,
     /// Give a prompt where a test fails.
     pub debug: bool,
     /// Record the traffic of every VLAN.
     pub capture: bool,
     /// Show all that commands print, however fast it comes.
     pub verbose: bool,
-    /// How many tests may run at once in this process.
+    /// How many tests and forks of tests may run at once in this process.
     pub jobs: usize,
     /// What to call tests in their lines, by their derivations, where their own names would not do.
     pub labels: Arc<Mutex<HashMap<StorePath, String>>>,

@@ -1,7 +1,11 @@
-//! The machines of one test: switching them on and off, and making requests of them.
+//! The machines of one branch of a test: switching them on and off, and making requests of them.
 //!
 //! Every wait goes through [`Network::wait`], so each ends at its deadline, measured here on the
 //! host, and as soon as any machine dies.
+
+mod boot;
+mod clock;
+mod fork;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -9,16 +13,17 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use store_agent::{Command, Stream};
-use store_builder::Job;
 use store_core::{Error, Result};
-use store_machine::{Backend, Launch, Machine, Reply, Switch, boot_sequence};
-use store_vmimage::Manifest;
+use store_machine::{Call, Machine, Reply, Switch};
 
+use self::clock::Clock;
+pub(crate) use self::fork::Frozen;
 use crate::forward::Forwards;
 use crate::logs::Log;
 use crate::node::Node;
 use crate::report::{CAPTURES, Card, Report};
-use crate::timeline::Timeline;
+use crate::rig::Rig;
+use crate::timeline::{History, Timeline};
 use crate::{capacity, held};
 
 /// How soon a wait notices that the test is over.
@@ -31,19 +36,21 @@ const SWITCH_LIMIT: Duration = Duration::from_secs(300);
 const PING_LIMIT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Network<'a> {
-    job: &'a Job<'a>,
-    backend: &'a dyn Backend,
+    pub rig: &'a Rig<'a>,
     pub log: &'a Log,
     pub nodes: Vec<Arc<Node>>,
     pub switch: Switch,
     pub forwards: Forwards,
     pub timeline: Timeline<'a>,
+    clock: Clock,
     fate: Mutex<Fate>,
 }
 
 struct Fate {
     /// The time for the whole test.
     limit: Option<Duration>,
+    /// The time for the steps of a case.
+    timeout: Option<Duration>,
     /// Why it cannot go on.
     end: Option<Error>,
     /// When the machines were last looked at.
@@ -83,23 +90,18 @@ impl Patience<'_> {
 }
 
 impl<'a> Network<'a> {
-    /// Starts nothing yet. `limit` is the time for the whole test.
-    pub(crate) fn new(
-        job: &'a Job<'a>,
-        backend: &'a dyn Backend,
-        manifests: Vec<Manifest>,
-        log: &'a Log,
-        limit: Option<Duration>,
-    ) -> Result<Self> {
-        let (switch, forwards): (Switch, _) = Default::default();
-        let nodes = manifests.into_iter().enumerate().map(|(station, manifest)| {
+    /// Starts nothing yet.
+    pub(crate) fn new(rig: &'a Rig<'a>, log: &'a Log) -> Result<Self> {
+        let (switch, forwards, clock): (Switch, _, _) = Default::default();
+        let nodes = rig.manifests.iter().cloned().enumerate().map(|(station, manifest)| {
             let addresses = manifest.setup.interfaces.iter().flat_map(|it| it.ip_addresses());
             addresses.for_each(|address| switch.assign(address, station));
             Node::new(station, manifest, log).map(Arc::new)
         });
         let nodes = nodes.collect::<Result<_>>()?;
-        let fate = Mutex::new(Fate { limit, end: None, looked: Instant::now() });
-        Ok(Self { job, backend, log, nodes, switch, forwards, timeline: Timeline::new(log), fate })
+        let (limit, timeline) = (Some(rig.limit), Timeline::new(log));
+        let fate = Mutex::new(Fate { limit, timeout: None, end: None, looked: Instant::now() });
+        Ok(Self { rig, log, nodes, switch, forwards, timeline, clock, fate })
     }
 
     pub(crate) fn node(&self, name: &str) -> Option<&Arc<Node>> {
@@ -110,6 +112,14 @@ impl<'a> Network<'a> {
         self.switch.capture(&self.log.folder.join(CAPTURES));
     }
 
+    /// Empties the files of the logs and of the capture, which go on.
+    pub(crate) fn clear_logs(&self) -> Result<()> {
+        let is_capturing = self.switch.flush_capture();
+        self.switch.finish_capture().and_then(|()| self.log.clear())?;
+        is_capturing.then(|| self.capture());
+        Ok(())
+    }
+
     /// Boots a machine, unless it is on.
     pub(crate) fn start(&self, node: &Arc<Node>, line: Option<usize>) -> Result<()> {
         let _switching = held(&node.switching);
@@ -117,10 +127,11 @@ impl<'a> Network<'a> {
             return Ok(());
         }
         let _turn = capacity::boot(|| self.check())?;
-        let step = self.timeline.begin(node.name(), "start", "", line);
-        let result = self.boot(node).inspect_err(|_| node.crash());
+        let mut step = self.timeline.begin(node.name(), "start", "", line);
+        let result = boot::run(self, node).inspect_err(|_| node.crash());
+        step.subject = result.as_ref().map_or(String::new(), String::clone);
         self.timeline.end(step, result.as_ref().err().map(|error| &*error.message));
-        result
+        result.map(drop)
     }
 
     /// Says whether it has gone off in time.
@@ -130,6 +141,7 @@ impl<'a> Network<'a> {
             node.state().is_stopping = true;
             if std::mem::take(&mut node.state().is_paused) {
                 machine.set_paused(false)?;
+                self.switch.release(&[node.station]);
             }
             machine.agent().tell(Command::PowerOff);
         }
@@ -207,16 +219,31 @@ impl<'a> Network<'a> {
 
     /// Fails if the test cannot go on, and from then on.
     pub(crate) fn check(&self) -> Result<()> {
-        self.job.check_wanted()?;
+        self.rig.job.check_wanted()?;
         let fate = &mut *held(&self.fate);
         if fate.end.is_none() && fate.looked.elapsed() >= GLANCE {
             fate.looked = Instant::now();
-            let late = fate.limit.filter(|limit| self.timeline.began.elapsed() > *limit);
-            let late =
-                late.map(|it| Error::work(format!("it ran into its globalTimeout of {it:?}")));
+            let limits = [
+                ("globalTimeout", fate.limit, self.rig.elapsed()),
+                ("timeout", fate.timeout, self.timeline.elapsed()),
+            ];
+            let late = limits.into_iter().find_map(|(name, limit, elapsed)| {
+                limit.filter(|limit| elapsed > *limit).map(|limit| timed_out(name, limit))
+            });
             fate.end = self.nodes.iter().find_map(|node| node.look(self.log).err()).or(late);
         }
         fate.end.clone().map_or(Ok(()), Err)
+    }
+
+    /// The hook at the end of every step that has passed. The machines still run, and no snapshot
+    /// has been taken, so what is collected from them here belongs to this step alone.
+    pub(crate) fn end_step(&self) -> Result<()> {
+        held(&self.fate).looked -= GLANCE;
+        self.check().and_then(|()| self.timeline.check_imported())
+    }
+
+    pub(crate) fn set_timeout(&self, timeout: Option<Duration>) {
+        held(&self.fate).timeout = timeout;
     }
 
     /// Ends every wait.
@@ -227,7 +254,7 @@ impl<'a> Network<'a> {
     /// Lets a person go on after what would have ended the test, for as long as they like.
     pub(crate) fn forgive(&self) {
         let mut fate = held(&self.fate);
-        (fate.end, fate.limit) = (None, None);
+        (fate.end, fate.limit, fate.timeout) = (None, None, None);
     }
 
     /// For the end of a failure's message: the journal of the machine that was used last, and what
@@ -242,68 +269,69 @@ impl<'a> Network<'a> {
         if is_told { deaths } else { journal + &deaths }
     }
 
-    /// Pulls every plug, and returns a report that has no verdict yet.
-    pub(crate) fn stop(self, name: &str) -> Result<Report> {
-        drop(self.forwards);
+    /// Keeps what each screen shows, and returns [`Self::circumstances`].
+    pub(crate) fn examine(&self) -> String {
+        for node in self.nodes.iter().filter(|node| node.has_screen()) {
+            if let Some(Ok(picture)) = node.machine().map(|machine| machine.screenshot()) {
+                // The failure itself matters more than why this could not be written.
+                let file = self.log.folder.join(format!("machines/{}/failure.png", node.name()));
+                let _ = std::fs::write(file, picture);
+            }
+        }
+        // What a service has just said may still be on its way.
+        if self.nodes.iter().any(|node| node.has_systemd() && node.machine().is_some()) {
+            thread::sleep(6 * TICK);
+        }
+        self.circumstances()
+    }
+
+    /// Pulls every plug.
+    pub(crate) fn stop(&self) -> Result<()> {
         thread::scope(|scope| {
             self.nodes.iter().for_each(|node| drop(scope.spawn(|| node.crash())))
         });
-        self.switch.finish_capture()?;
-        let seconds = self.timeline.began.elapsed().as_secs_f64();
-        let (steps, tests) = self.timeline.finish();
-        Ok(Report {
-            name: name.to_owned(),
-            seconds,
+        self.switch.finish_capture()
+    }
+
+    /// What has happened so far, with no verdict yet.
+    pub(crate) fn report(&self) -> Report {
+        let History { elapsed, steps, cases } = self.timeline.history();
+        Report {
+            seconds: elapsed.as_secs_f64(),
+            accelerator: self.rig.accelerator.clone(),
             machines: self.nodes.iter().map(|node| node.name().to_owned()).collect(),
             network: self.nodes.iter().flat_map(|node| Card::all(&node.manifest)).collect(),
             steps,
-            tests,
+            tests: cases,
             ..Report::default()
-        })
+        }
     }
 
-    fn boot(&self, node: &Arc<Node>) -> Result<()> {
-        let Node { manifest, station, log, .. } = &**node;
-        let (known, disk) = {
-            let state = node.state();
-            (state.folder.clone(), state.disk)
-        };
-        let folder =
-            known.clone().map_or_else(|| self.backend.prepare(manifest).map(Arc::new), Ok)?;
-        log.begin_boot();
-        let (switch, station, observer) = (&self.switch, *station, log.clone());
-        let launch = Launch { manifest, folder: folder.clone(), disk, switch, station, observer };
-        let machine: Arc<dyn Machine> = self.backend.launch(launch)?.into();
-        let first = {
-            let state = &mut *node.state();
-            (state.machine, state.folder, state.halt) = (Some(machine.clone()), Some(folder), None);
-            (state.is_paused, state.is_stopping, state.wants_start) = (false, false, false);
-            !state.is_configured
-        };
-        for forward in manifest.forwards.iter().filter(|_| known.is_none()) {
-            self.forwards.add(node, forward, self.log)?;
+    /// Whether a call is done in time, on a machine whose end would not be that of the test.
+    fn is_done(&self, machine: &dyn Machine, call: &Call<'_>, limit: Duration) -> Result<bool> {
+        let began = Instant::now();
+        while began.elapsed() < limit && machine.ended().is_none() {
+            self.rig.job.check_wanted()?;
+            if let Some(Reply::Done(result)) = call.next(TICK) {
+                return Ok(result.is_ok());
+            }
         }
-        if disk.is_some() {
-            // Such a system may never start an agent, so only a command waits for one.
-            machine.agent().tell(Command::SetEnvironment(manifest.environment.clone()));
-            return Ok(());
-        }
-
-        // Just short of the test's own limit, so that the message names the machine.
-        let left = held(&self.fate).limit.unwrap_or(Duration::MAX);
-        let limit = SWITCH_LIMIT.min(left.saturating_sub(self.timeline.began.elapsed() + 2 * TICK));
-        let patience = Patience::of(limit);
-        for command in boot_sequence(manifest, first) {
-            let problem = match self.request(node, command?, patience, |_| Ok(()))? {
-                Outcome::Done(_) => continue,
-                Outcome::Refused(problem) => problem,
-                Outcome::TimedOut => format!("it did not answer within {limit:.0?}"),
-                Outcome::Stopped => "it went off".into(),
-            };
-            let (name, console) = (node.name(), log.console_tail());
-            return Err(Error::work(format!("{name} did not start: {problem}{console}")));
-        }
-        node.state().is_configured = true;
-        Ok(())
+        Ok(false)
     }
+}
+
+pub(crate) fn timed_out(option: &str, limit: Duration) -> Error {
+    Error::work(format!("it ran into its {option} of {limit:?}"))
+}
+
+/// Does `work` for all items side by side. The error is that of the first that has failed.
+pub(crate) fn for_all<T: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        let results = threads.into_iter().map(|it| it.join().expect("the work does not panic"));
+        results.collect::<Vec<_>>().into_iter().collect()
+    })
 }

@@ -2,25 +2,28 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use store_core::{Error, Result, Scratch};
-use store_machine::{End, Machine, Station};
-use store_vmimage::Manifest;
+use serde::{Deserialize, Serialize};
+use store_core::{Error, Result};
+use store_machine::{Disks, End, Machine, Station};
+use store_vmimage::{Image, Manifest};
 
 use crate::held;
 use crate::logs::{Log, MachineLog};
 
 pub(crate) struct Node {
     pub station: Station,
-    pub manifest: Manifest,
+    pub manifest: Arc<Manifest>,
     pub log: Arc<MachineLog>,
     /// Held while it is started or shut down.
     pub switching: Mutex<()>,
     state: Mutex<State>,
 }
 
-#[derive(Default)]
+/// A step snapshot has what is not skipped, beside the machine's image.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct State {
     /// `None` while it is off.
+    #[serde(skip)]
     pub machine: Option<Arc<dyn Machine>>,
     /// How it has stopped by itself, until the script shows that it expected that.
     pub halt: Option<End>,
@@ -31,14 +34,18 @@ pub(crate) struct State {
     pub may_restart: bool,
     pub wants_start: bool,
     /// Its disks, from its first start on.
-    pub folder: Option<Arc<Scratch>>,
+    #[serde(skip)]
+    pub disks: Option<Arc<Disks>>,
+    /// What it was last restored from or saved to. The next image stores only what differs.
+    #[serde(skip)]
+    pub image: Option<Image>,
     pub is_configured: bool,
     /// Which of its further disks it boots from.
     pub disk: Option<usize>,
 }
 
 impl Node {
-    pub(crate) fn new(station: Station, manifest: Manifest, log: &Log) -> Result<Self> {
+    pub(crate) fn new(station: Station, manifest: Arc<Manifest>, log: &Log) -> Result<Self> {
         let (log, (switching, state)) =
             (Arc::new(MachineLog::new(log, &manifest)?), Default::default());
         Ok(Self { station, manifest, log, switching, state })
@@ -95,7 +102,12 @@ impl Node {
 
     /// Fails if it has stopped by itself, and the script did not expect that.
     pub(crate) fn check_expected(&self) -> Result<()> {
-        let Some(end) = self.state().halt.take() else { return Ok(()) };
+        self.check_running().inspect_err(|_| self.state().halt = None)
+    }
+
+    /// The same, but the script can still show that it did.
+    pub(crate) fn check_running(&self) -> Result<()> {
+        let Some(end) = self.state().halt.clone() else { return Ok(()) };
         Err(self.stopped(describe(&end)).hint(match end {
             End::Reset => "if it is meant to, start it with allow_reboot=True, or call reboot()",
             _ => "if it is meant to, call wait_for_shutdown()",

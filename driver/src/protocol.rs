@@ -36,10 +36,17 @@ pub(crate) struct Server<'a> {
     failure: OnceLock<(Error, Option<usize>)>,
 }
 
+/// Answers `next`, which ends a step. It is told why no fork could start from there, if that is so.
+pub(crate) type Next<'a> = &'a mut dyn FnMut(Option<String>) -> Result<Value>;
+
 /// How serving has ended.
 pub(crate) enum Ending {
     Passed,
     Failed(Error, Option<usize>),
+    /// The text of this number in `check` has a mistake.
+    Refused(Error, Option<usize>, usize),
+    /// The step at this depth has not gone as it did before, for this reason.
+    Diverged(usize, String),
     /// The client has closed the connection.
     Left,
 }
@@ -65,6 +72,9 @@ struct Exception {
     line: Option<usize>,
     #[serde(default)]
     syntax: bool,
+    #[serde(default)]
+    case: usize,
+    diverged: Option<usize>,
 }
 
 impl<'a> Server<'a> {
@@ -74,18 +84,19 @@ impl<'a> Server<'a> {
         socket: &'a UnixStream,
         mode: Mode,
         description: Value,
+        next: Next<'_>,
     ) -> Ending {
         let (writing, open, spans, failure) = Default::default();
         let server = Self { network, mode, description, socket, writing, open, spans, failure };
-        let has_finished = thread::scope(|scope| {
-            let has_finished = server.listen(scope).unwrap_or_else(|error| {
+        let ending = thread::scope(|scope| {
+            let ending = server.listen(scope, next).unwrap_or_else(|error| {
                 let line = held(&server.open).values().next_back().and_then(|(_, open)| open.line);
                 server.fail(error, line);
-                true
+                Ending::Passed
             });
             network.abort();
             let _ = socket.shutdown(Shutdown::Both);
-            has_finished
+            ending
         });
         let failure = server.failure.into_inner();
         let message =
@@ -93,20 +104,23 @@ impl<'a> Server<'a> {
         for step in std::mem::take(&mut *held(&server.spans)).into_values().rev() {
             network.timeline.end(step, Some(message));
         }
-        match failure {
-            Some((error, line)) => Ending::Failed(error, line),
-            None if has_finished => Ending::Passed,
-            None => Ending::Left,
-        }
+        failure.map_or(ending, |(error, line)| Ending::Failed(error, line))
     }
 
-    /// Says whether the test has come to its end, as opposed to the client having left.
-    fn listen<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<bool> {
+    /// What it returns counts unless something has failed.
+    fn listen<'s>(&'s self, scope: &'s Scope<'s, '_>, next: Next<'_>) -> Result<Ending> {
         let mut reader = BufReader::new(self.socket);
         for count in 0.. {
             let Some((request, bytes)) = self.receive(&mut reader, scope)? else { break };
             if request.method == "finish" {
-                return self.finish(&request.params).map(|()| true);
+                return self.finish(&request.params);
+            }
+            if request.method == "next" {
+                // At a prompt, a failure has not ended the script.
+                self.failure.get().map_or(Ok(()), |(error, _)| Err(error.clone()))?;
+                let step = next(request.params["obstacle"].as_str().map(str::to_owned))?;
+                self.send(&request.id, json!({ "result": step }), &[]);
+                continue;
             }
             let open = Arc::new(Open { line: request.line, ..Open::default() });
             held(&self.open).insert(count, (request.id.clone(), open.clone()));
@@ -116,7 +130,7 @@ impl<'a> Server<'a> {
                 held(&self.open).remove(&count);
             });
         }
-        Ok(false)
+        Ok(Ending::Left)
     }
 
     fn receive<'s>(
@@ -231,21 +245,25 @@ impl<'a> Server<'a> {
         Ok(Value::Null)
     }
 
-    fn finish(&self, params: &Value) -> Result<()> {
+    fn finish(&self, params: &Value) -> Result<Ending> {
         let exception = Option::deserialize(&params["failure"]);
         match exception
             .map_err(|cause| Error::work(format!("the script sent nonsense: {cause}")))?
         {
-            Some(Exception { message, line, syntax }) => {
-                self.fail(if syntax { Error::input(message) } else { Error::work(message) }, line);
-                Ok(())
+            Some(Exception { message, diverged: Some(depth), .. }) => {
+                return Ok(Ending::Diverged(depth, message));
             }
-            None if self.mode == Mode::Prompt => Ok(()),
+            Some(Exception { message, line, syntax: true, case, .. }) => {
+                return Ok(Ending::Refused(Error::input(message), line, case));
+            }
+            Some(Exception { message, line, .. }) => self.fail(Error::work(message), line),
+            None if self.mode == Mode::Prompt => {}
             None => {
-                self.network.check()?;
-                self.network.nodes.iter().try_for_each(|node| node.check_expected())
+                self.network.end_step()?;
+                self.network.nodes.iter().try_for_each(|node| node.check_expected())?;
             }
         }
+        Ok(Ending::Passed)
     }
 
     fn fail(&self, error: Error, line: Option<usize>) {

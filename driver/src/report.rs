@@ -1,5 +1,6 @@
 //! What happened in a test, and the files that say so.
 
+mod cases;
 mod drawing;
 mod junit;
 mod markup;
@@ -12,9 +13,10 @@ use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use store_core::{Context, Error, FileType, Kind, Result, Source, files};
+use store_core::{Context, FileType, Kind, Result, Source, files};
 use store_vmimage::Manifest;
 
+pub use self::cases::{CaseResult, Runs};
 pub use self::summary::Summary;
 
 const JSON: &str = "report.json";
@@ -22,10 +24,12 @@ const JUNIT: &str = "junit.xml";
 const PAGE: &str = "index.html";
 /// The folder of the files that `net.capture()` writes.
 pub(crate) const CAPTURES: &str = "network";
+/// The folder that has the result of each case.
+pub(crate) const CASES: &str = "cases";
 /// The folder for a file of the script's whose name is one of ours.
 const SAVED: &str = "saved";
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
     pub name: String,
@@ -33,8 +37,16 @@ pub struct Report {
     /// It was a prompt, and so neither passed nor failed anything.
     pub interactive: bool,
     pub seconds: f64,
+    /// Of those, how long `testScript` took.
+    pub(crate) script_seconds: f64,
     pub(crate) accelerator: String,
+    /// That of `testScript`, or else that of the first case that has one.
     pub failure: Option<Failure>,
+    pub cases: Vec<CaseResult>,
+    /// With `--repeat`, for a test without cases.
+    pub runs: Option<Runs>,
+    /// For a case, the step after which it has taken up an earlier run's snapshot.
+    pub(crate) resumed: Option<String>,
     pub(crate) machines: Vec<String>,
     pub(crate) network: Vec<Card>,
     pub(crate) steps: Vec<Step>,
@@ -44,17 +56,20 @@ pub struct Report {
     pub(crate) files: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Failure {
     pub message: String,
-    /// In the script, from 1.
+    /// `None` for `testScript`.
+    pub case: Option<String>,
+    /// In the script, from 1. The lines of a case's steps are counted on from there.
     pub line: Option<usize>,
     /// That line.
     pub text: Option<String>,
 }
 
 /// A network card.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub machine: String,
     pub interface: String,
@@ -63,7 +78,7 @@ pub(crate) struct Card {
 }
 
 /// One call of the script's.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Step {
     /// Empty for a subtest, and for a call of `net`.
     pub machine: String,
@@ -78,10 +93,12 @@ pub(crate) struct Step {
     pub passed: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Case {
     /// The machine and the file that it was imported from; `None` for a subtest.
     pub suite: Option<String>,
+    /// The case in whose steps it ran.
+    pub case: Option<String>,
     pub class: Option<String>,
     pub name: String,
     pub seconds: f64,
@@ -91,7 +108,7 @@ pub(crate) struct Case {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Outcome {
+pub enum Outcome {
     Passed,
     Failed,
     Skipped,
@@ -104,17 +121,18 @@ impl Report {
         serde_json::from_slice(&fs::read(&file).at("read", &file)?).at("read", &file)
     }
 
-    /// A test does not pass while one that it has imported has failed.
-    pub(crate) fn imported_failure(&self) -> Option<(Error, Failure)> {
-        let is_it = |case: &&Case| case.suite.is_some() && case.outcome == Outcome::Failed;
-        let failed: Vec<_> = self.tests.iter().filter(is_it).collect();
-        let lines = failed
-            .iter()
-            .take(10)
-            .map(|case| format!("\n  {}: {}", case.name, crate::logs::brief(&case.message)));
-        let message =
-            format!("{} of the imported tests failed:{}", failed.len(), lines.collect::<String>());
-        failed.first().map(|_| (Error::work(&message), Failure { message, line: None, text: None }))
+    /// Removes what [`Self::write`] has written.
+    pub(crate) fn remove(folder: &Path) -> Result<()> {
+        [JSON, JUNIT, PAGE].iter().try_for_each(|name| files::remove(&folder.join(name)))
+    }
+
+    fn time_of_script(&self) -> f64 {
+        if self.script_seconds > 0.0 { self.script_seconds } else { self.seconds }
+    }
+
+    /// That of `testScript` itself.
+    fn own_failure(&self) -> Option<&Failure> {
+        self.failure.as_ref().filter(|it| it.case.is_none() || self.cases.is_empty())
     }
 
     /// Writes the report beside the other files in `folder`.
@@ -151,7 +169,7 @@ impl Card {
 }
 
 impl Failure {
-    fn explain(&self) -> String {
+    pub(crate) fn explain(&self) -> String {
         match (self.line, &self.text) {
             (Some(line), Some(text)) => {
                 format!("{}\nat line {line} of the script: {text}", self.message)
@@ -162,8 +180,13 @@ impl Failure {
 }
 
 /// Moves what the script has saved into the result. Only folders and files come along: a link
-/// could lead a reader to the host's own.
-pub(crate) fn adopt_files(saved: &Path, result: &Path) -> Result<()> {
+/// could lead a reader to the host's own. `thin_out` may remove some of those first.
+pub(crate) fn adopt_files(
+    saved: &Path,
+    result: &Path,
+    has_cases: bool,
+    thin_out: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let mut unwanted = Vec::new();
     let mut sift = |path: &Path, kind| {
         let is_wanted = matches!(kind, FileType::Regular | FileType::Directory);
@@ -178,10 +201,11 @@ pub(crate) fn adopt_files(saved: &Path, result: &Path) -> Result<()> {
         Ok(kind == FileType::Directory)
     };
     Source::read(saved, Some(&mut sift))?;
-    unwanted.iter().try_for_each(|path| files::remove(path))?;
+    unwanted.iter().try_for_each(|path| files::remove(path)).and_then(|()| thin_out())?;
     let ours = [JSON, JUNIT, PAGE, CAPTURES, SAVED, "machines", "script.log"];
     for entry in fs::read_dir(saved).at("read", saved)?.flatten() {
-        let is_taken = ours.iter().any(|name| entry.file_name() == *name);
+        let is_taken = ours.iter().any(|name| entry.file_name() == *name)
+            || has_cases && entry.file_name() == CASES;
         let folder = if is_taken { result.join(SAVED) } else { result.to_owned() };
         files::create_folder(&folder)?;
         fs::rename(entry.path(), folder.join(entry.file_name())).at("move", &entry.path())?;

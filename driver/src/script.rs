@@ -1,33 +1,43 @@
 //! Runs a test's script with the store's own Python, in a sandbox.
 
-use std::io::{self, BufRead, BufReader, PipeReader, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
 use include_dir::{Dir, include_dir};
-use serde_json::{Value, json};
-use store_builder::{Job, materialise, sandbox_error};
-use store_core::{Blame, Context, Error, Result, Scratch, files};
+use rustix::fs::OFlags;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use store_builder::{materialise, sandbox_error};
+use store_core::{Context, Error, Result, Scratch, files};
+use store_machine::Tap;
 use store_sandbox::{Attachment, Mount, Process, Root, Sandbox};
+use store_vmimage::{Draft, Snapshot};
 
-use crate::Failure;
 use crate::logs::{Log, LogFile};
 use crate::network::{Network, TICK};
-use crate::protocol::{Ending, Server};
-use crate::report::adopt_files;
+use crate::plan::ROOT;
+use crate::protocol::{Ending, Next, Server};
+use crate::rig::Rig;
 
 static CLIENT: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/python/store_driver");
-/// Folders in the sandbox: the client's, and the one whose files join the result.
+/// Folders in the sandbox: the client's, the one whose files join the result, and the one that has
+/// the record of each step so far.
 const CLIENT_FOLDER: &str = "/driver";
 const OUT: &str = "/out";
+const JOURNAL: &str = "/journal";
 const CONNECTION_FD: i32 = 3;
 /// Where the script finds the person's standard input, output and error, for its prompt.
 const PERSON_FDS: [i32; 3] = [0, 4, 5];
 const LINE_LIMIT: u64 = 1 << 20;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum Mode {
+    /// Only look for mistakes.
+    Check,
     Run,
     /// Give a prompt if the script fails.
     Debug,
@@ -35,16 +45,14 @@ pub(crate) enum Mode {
     Prompt,
 }
 
-pub(crate) struct Script<'a> {
-    text: &'a str,
+pub(crate) struct Script {
     mode: Mode,
-    /// What the spec says of how to run it.
-    options: Value,
     process: Process,
     attachment: Option<Attachment>,
     connection: UnixStream,
     printer: JoinHandle<()>,
-    saved: Scratch,
+    printed: Tap,
+    folder: Scratch,
 }
 
 /// The name and the text of each file of the Python package `store_driver`.
@@ -52,14 +60,14 @@ pub fn client_files() -> impl Iterator<Item = (&'static Path, &'static [u8])> {
     CLIENT.files().map(|file| (file.path(), file.contents()))
 }
 
-impl<'a> Script<'a> {
+impl Script {
     /// The script can read the store objects that it mentions.
-    pub(crate) fn start(job: &Job<'_>, text: &'a str, mode: Mode, log: &Log) -> Result<Self> {
+    pub(crate) fn start(rig: &Rig<'_>, mode: Mode, log: &Log) -> Result<Self> {
+        let job = rig.job;
         let (connection, theirs) = UnixStream::pair().to("create a socket")?;
         connection.set_read_timeout(Some(TICK)).to("create a socket")?;
         let (printed, writer) = io::pipe().to("create a pipe")?;
-        let (options, saved) = (job.text("scriptOptions")?, job.store.scratch()?);
-        files::create_folder(&saved.join("out"))?;
+        let folder = job.store.scratch()?;
 
         let root = Root::ReadOnly(materialise(job.store, &job.input("python")?)?);
         let mut sandbox = Sandbox::new(root, "/usr/bin/python3");
@@ -67,21 +75,27 @@ impl<'a> Script<'a> {
         sandbox.env("PYTHONPATH", CLIENT_FOLDER).env("LC_ALL", "C.UTF-8");
         sandbox.env("PATH", "/usr/bin").env("HOME", "/tmp").env("out", OUT);
         sandbox.descriptor(CONNECTION_FD, theirs).output(writer).map_err(sandbox_error)?;
-        sandbox.mount(OUT, Mount::Writable(saved.join("out")));
+        // A replay has to go through sets in the same order.
+        sandbox.env("PYTHONHASHSEED", "0");
+        for inside in [OUT, JOURNAL] {
+            files::create_folder(&folder.join(&inside[1..]))?;
+            sandbox.mount(inside, Mount::Writable(folder.join(&inside[1..])));
+        }
         for (name, source) in client_files() {
             sandbox.mount(
                 Path::new(CLIENT_FOLDER).join("store_driver").join(name),
                 Mount::Text(source.into()),
             );
         }
-        let all = [text, options].concat();
+        let all =
+            [job.text("testScript")?, job.text("cases")?, job.text("scriptOptions")?].concat();
         for object in
             job.store.closure(store_vmimage::mentioned(&all, &job.derivation.input_sources))?
         {
             sandbox.mount(object.to_string(), Mount::ReadOnly(job.store.real_path(&object)));
         }
         let (process, attachment) = match mode {
-            Mode::Run => sandbox.spawn().map(|process| (process, None)),
+            Mode::Run | Mode::Check => sandbox.spawn().map(|process| (process, None)),
             _ => {
                 sandbox.env("TERM", std::env::var_os("TERM").unwrap_or("dumb".into()));
                 sandbox
@@ -91,79 +105,95 @@ impl<'a> Script<'a> {
         }
         .map_err(sandbox_error)?;
         let (file, log) = (log.file("script.log")?, log.clone());
-        let printer = thread::spawn(move || print(printed, file, &log));
-        let options = serde_json::from_str(options).map_err(Error::input)?;
-        Ok(Self { text, mode, options, process, attachment, connection, printer, saved })
+        let printed = Tap::new(printed);
+        let source = printed.clone();
+        let printer = thread::spawn(move || print(source, file, &log));
+        Ok(Self { mode, process, attachment, connection, printer, printed, folder })
     }
 
-    /// Answers calls until the script ends. Returns its failure, if it failed; an error is one of
-    /// the host's, and no verdict on the test.
-    pub(crate) fn serve(self, network: &Network<'_>) -> Result<Option<(Error, Failure)>> {
-        let ending =
-            match Server::serve(network, &self.connection, self.mode, self.describe(network)) {
-                Ending::Passed => None,
-                Ending::Failed(error, line) => Some((error, line)),
-                Ending::Left => {
-                    let status = self.process.wait_timeout(20 * TICK);
-                    let status = status.map_or("it runs on".into(), |status| status.to_string());
-                    Some((
-                        Error::work(format!("Python left before the script's end ({status})")),
-                        None,
-                    ))
-                }
-            };
+    /// Answers calls until the script ends. It first looks for mistakes in the steps that lead to
+    /// each of `check`, and replays those that lead to `replay`.
+    pub(crate) fn serve(
+        &self,
+        network: &Network<'_>,
+        check: &[usize],
+        replay: Option<usize>,
+        next: Next<'_>,
+    ) -> Result<Ending> {
+        let description = self.describe(network.rig, check, replay)?;
+        Ok(match Server::serve(network, &self.connection, self.mode, description, next) {
+            Ending::Left => {
+                let status = self.process.wait_timeout(20 * TICK);
+                let status = status.map_or("it runs on".into(), |status| status.to_string());
+                let message = format!("Python left before the script's end ({status})");
+                Ending::Failed(Error::work(message), None)
+            }
+            ending => ending,
+        })
+    }
+
+    /// Waits until all that it has printed is in the log.
+    pub(crate) fn flush(&self) {
+        self.printed.drain();
+    }
+
+    /// Where it saves files.
+    pub(crate) fn saved(&self) -> PathBuf {
+        self.folder.join(&OUT[1..])
+    }
+
+    /// Returns what keeps [`Self::saved`] in being.
+    pub(crate) fn stop(self) -> Scratch {
         drop((self.process, self.attachment));
         self.printer.join().expect("printing does not panic");
-        adopt_files(&self.saved.join("out"), &network.log.folder)?;
-        let Some((mut error, line)) = ending else { return Ok(None) };
-        if error.blame == Blame::Host {
-            return Err(error);
-        }
-        record_screens(network);
-        // What a service has just said may still be on its way.
-        if network.nodes.iter().any(|node| node.has_systemd() && node.machine().is_some()) {
-            thread::sleep(6 * TICK);
-        }
-        error.message += &network.circumstances();
-        let text = line.and_then(|line| self.text.lines().nth(line.checked_sub(1)?));
-        let text = text.map(|text| text.trim().to_owned());
-        Ok(Some((error.clone(), Failure { message: error.message, line, text })))
+        self.folder
     }
 
-    fn describe(&self, network: &Network<'_>) -> Value {
-        let nodes = network.nodes.iter().map(|node| &node.manifest);
+    /// Adds the records of the first so many steps.
+    pub(crate) fn save_journal(&self, draft: &Draft<'_>, count: usize) -> Result<()> {
+        (0..count).try_for_each(|depth| {
+            // A link would lead to the host's files.
+            let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            let path = self.record(depth);
+            let file = rustix::fs::open(&path, flags, 0.into()).at("read", &path)?;
+            draft.add_file(&format!("journal-{depth}"), File::from(file))
+        })
+    }
+
+    /// The script reads them only once it is served.
+    pub(crate) fn restore_journal(&self, snapshot: &Snapshot, count: usize) -> Result<()> {
+        (0..count).try_for_each(|depth| {
+            let file = File::create_new(self.record(depth)).at("create", &self.record(depth))?;
+            snapshot.extract(&format!("journal-{depth}"), file)
+        })
+    }
+
+    fn record(&self, depth: usize) -> PathBuf {
+        self.folder.join(&JOURNAL[1..]).join(depth.to_string())
+    }
+
+    fn describe(&self, rig: &Rig<'_>, check: &[usize], replay: Option<usize>) -> Result<Value> {
+        let (nodes, plan) = (rig.manifests.iter(), &rig.plan);
         let forwards = nodes.clone().flat_map(|node| {
             node.forwards.iter().map(|it| json!([node.name, it.host, it.guest, it.address]))
         });
-        json!({
-            "script": self.text,
+        let cases = plan.cases[1..].iter();
+        let cases = cases.map(|case| (case.name.clone(), json!(plan.texts(case.last)[1..])));
+        Ok(json!({
+            "script": plan.steps[ROOT].text,
+            "cases": cases.collect::<Map<_, _>>(),
+            "check": check.iter().map(|&step| plan.texts(step)).collect::<Vec<_>>(),
+            "replay": replay.map_or(Vec::new(), |step| plan.texts(step)),
             "machines": nodes.clone().map(|node| &node.name).collect::<Vec<_>>(),
             "vlans": nodes.clone().flat_map(|node| &node.hardware.vlans).collect::<Vec<_>>(),
             "forwards": forwards.collect::<Vec<_>>(),
-            "mode": match self.mode {
-                Mode::Run => "run",
-                Mode::Debug => "debug",
-                Mode::Prompt => "prompt",
-            },
-            "options": self.options,
-        })
+            "mode": self.mode,
+            "options": Rig::parse::<Value>(rig.job, "scriptOptions")?,
+        }))
     }
 }
 
-/// Keeps what each screen shows at a failure.
-fn record_screens(network: &Network<'_>) {
-    for node in network.nodes.iter().filter(|node| node.has_screen()) {
-        if let Some(Ok(picture)) = node.machine().map(|machine| machine.screenshot()) {
-            // The failure itself matters more than why this could not be written.
-            let _ = std::fs::write(
-                network.log.folder.join(format!("machines/{}/failure.png", node.name())),
-                picture,
-            );
-        }
-    }
-}
-
-fn print(printed: PipeReader, mut file: LogFile, log: &Log) {
+fn print(printed: Tap, mut file: LogFile, log: &Log) {
     let (mut printed, mut line) = (BufReader::new(printed), Vec::new());
     while let Ok(1..) = printed.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut line) {
         log.show(String::from_utf8_lossy(&line).trim_end_matches('\n'));

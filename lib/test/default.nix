@@ -41,7 +41,7 @@ let
   # Older NixOS tests write `nodes.NAME.config`.
   nodes = lib.mapAttrs (_: node: node.unchecked // { config = node.unchecked; }) evaluated;
 
-  script = import ./script.nix { inherit lib pkgs config nodes; };
+  script = import ./script.nix { inherit lib pkgs config nodes; inherit (top.options.cases) where; };
 
   # `key` gives what no two nodes may share.
   distinct =
@@ -66,7 +66,7 @@ let
       inherit lib pkgs debian name;
       inherit (node) config options;
       where = whereIs name;
-      scriptInputs = lib.substring 0 0 script.text;
+      scriptInputs = lib.substring 0 0 script.whole;
       usesScreen = script.usesScreen name;
       kernelParts = kernel: extra: if extra == [ ] && kernel.kernel == pkgs.linuxPackages.kernel then usual else kernelParts kernel extra;
     }
@@ -78,6 +78,7 @@ let
       name = lib.sanitizeDerivationName "vm-test-${config.name}";
       testName = config.name;
       testScript = script.text;
+      cases = builtins.toJSON script.cases;
       scriptOptions = builtins.toJSON script.options;
       inherit harness interactive;
       inherit (config) globalTimeout;
@@ -100,7 +101,10 @@ test false
   inherit nodes;
   inherit (config) meta;
   driverInteractive = test true;
-  hasScript = config.testScript != null;
+  hasScript = script.options.exists;
+  caseNames = lib.attrNames config.cases;
+  inherit (script) caseFiles;
+  casesAt = lib.findFirst (module: module ? cases) { } top.written;
   scriptFile = script.file;
   # The set in which `testScript` is written.
   scriptAt = lib.findFirst (module: module ? testScript) { } top.written;

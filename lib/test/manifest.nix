@@ -83,6 +83,7 @@ else
     inherit name;
     inherit (kernel) bootImage modules;
     systemd = config.systemd.enable;
+    earlyBoot = import ../machine/early-boot.nix { inherit lib config graphics; files = files.declared; };
     jobs = startOrder [ ];
     setup = contents.setup // {
       modprobe = "${kernel.modules}/sbin/modprobe";

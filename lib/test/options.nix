@@ -2,17 +2,23 @@
 { lib, ... }:
 let
   inherit (lib) types;
-  inherit (import ../machine/common.nix) derived flag list option optional set;
+  inherit (import ../machine/common.nix) derived flag list option optional record required set;
 
   function = types.raw // { description = "a function"; check = lib.isFunction; };
   packages = types.listOf types.package;
+  step = types.oneOf [ types.str types.path function ];
+  case = record {
+    steps = required (types.coercedTo step lib.toList (types.listOf step)) "Each is written as `testScript` is.";
+    timeout = optional types.ints.positive "Seconds that its steps may take together.";
+  };
 in
 {
   options = {
     name = option types.str "test" "The name of the test, in reports.";
     nodes = set types.moduleDefinitions "The machines, each as a module.";
     defaults = option types.moduleDefinitions { } "A module for every node.";
-    testScript = optional (types.oneOf [ types.str types.path function ]) "The [script](scripts.md): Python, a file of it, or a function from `{ nodes, ... }` to either. Without one, `store vm` gives a prompt.";
+    testScript = optional step "The [script](scripts.md): Python, a file of it, or a function from `{ nodes, ... }` to either. Without one, `store vm` gives a prompt.";
+    cases = set (types.coercedTo (types.either step (types.listOf step)) (steps: { inherit steps; }) case) "[Cases](cases.md) that each start where `testScript` has ended: a step, a list of steps, or a set.";
     globalTimeout = option types.ints.positive 3600 "Seconds after which the test fails.";
     cache = flag true "Whether a pass is remembered.";
     enableOCR = flag false "Whether the script can read screens.";

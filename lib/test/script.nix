@@ -1,7 +1,10 @@
-# A spec's script, and what it needs.
-{ lib, pkgs, config, nodes }:
+# A spec's script and cases, and what they need.
+# `where` is the place of its cases.
+{ lib, pkgs, config, nodes, where }:
 let
-  written = if lib.isFunction config.testScript then call config.testScript else config.testScript;
+  resolve = step: if lib.isFunction step then call step else step;
+  written = resolve config.testScript;
+  textOf = step: if step == null then "" else if lib.isString step then import ../base/crlf.nix step else builtins.readFile step;
   call =
     function:
     let
@@ -17,19 +20,25 @@ let
 in
 rec {
   file = if lib.isPath written then toString written else null;
-  text =
-    if written == null then
-      ""
-    else if lib.isString written then
-      import ../base/crlf.nix written
-    else
-      builtins.readFile written;
+  text = textOf written;
+  cases = lib.mapAttrsToList (name: it: {
+    inherit (it) timeout;
+    name =
+      if builtins.match "[^./[:cntrl:]][^/[:cntrl:]]{0,199}" name != null then
+        name
+      else
+        throw "${where}: a case is called '${name}', and its name is that of a folder: up to 200 bytes, with no '/', and no '.' at the start";
+    steps = if it.steps != [ ] then map (step: textOf (resolve step)) it.steps else throw "${where}: the case '${name}' has no steps";
+  }) config.cases;
+  caseFiles = map toString (lib.filter lib.isPath (lib.concatMap (it: map resolve it.steps) (lib.attrValues config.cases)));
+  # With every step of every case.
+  whole = lib.concatLines ([ text ] ++ lib.concatMap (it: it.steps) cases);
 
   # What its root has to have.
   packages = toString ([ pkgs.debian.python3 ] ++ ocr ++ extra);
   options = {
     lint = !config.skipLint && !config.skipTypeCheck;
-    exists = written != null;
+    exists = written != null || config.cases != { };
     ocr = config.enableOCR;
     packages = extra;
   };
@@ -38,7 +47,7 @@ rec {
   usesScreen =
     let
       calls = "screenshot|send_key|send_chars|get_screen_text|get_screen_text_variants|wait_for_text|get_tty_text|wait_until_tty_matches|dump_tty_contents";
-      receivers = map lib.head (lib.filter lib.isList (builtins.split "([[:alnum:]_]*)\\.(${calls})\\(" text));
+      receivers = map lib.head (lib.filter lib.isList (builtins.split "([[:alnum:]_]*)\\.(${calls})\\(" whole));
       variable = lib.replaceStrings [ "-" ] [ "_" ];
       variables = map variable (lib.attrNames nodes);
     in

@@ -1,25 +1,27 @@
 //! The host's end of the line to a guest's agent. No call here waits for the guest without a limit.
 
 use std::collections::HashMap;
-use std::io::{BufReader, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use store_agent::{Command, Event, Request, Stream};
+use serde::{Deserialize, Serialize};
+use store_agent::{CHUNK, Command, Event, Request, Stream};
 use store_core::{Context, Result};
 
-use crate::{Observer, held};
+use crate::{Observer, Tap, held};
 
 /// How many replies may wait for one call before the guest has to.
 const BACKLOG: usize = 16;
 
 pub struct Agent {
     socket: UnixStream,
+    tap: Tap,
     requests: Sender<Request>,
     shared: Arc<Shared>,
     next_id: AtomicU32,
@@ -30,6 +32,19 @@ struct Shared {
     calls: Mutex<HashMap<u32, SyncSender<Reply>>>,
     /// Set if the guest broke the protocol, or a request could not be sent.
     fault: OnceLock<String>,
+    /// The start of a message whose end has not come yet.
+    unread: Mutex<Vec<u8>>,
+    has_greeted: AtomicBool,
+}
+
+/// Where a conversation stands, for a copy of the machine to go on from.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Line {
+    unread: Vec<u8>,
+    has_greeted: bool,
+    next_id: u32,
+    /// The requests that are under way. In a copy, nobody waits for them.
+    open: Vec<u32>,
 }
 
 /// A request that was made. If it is dropped before it is done, the guest is told to stop.
@@ -46,13 +61,20 @@ pub enum Reply {
 }
 
 impl Agent {
-    pub(crate) fn connect(socket: UnixStream, observer: Arc<dyn Observer>) -> Result<Self> {
+    pub(crate) fn connect(
+        socket: UnixStream,
+        line: Line,
+        observer: Arc<dyn Observer>,
+    ) -> Result<Self> {
         let copy = || socket.try_clone().to("copy a socket");
-        let (reader, mut writer) = (copy()?, copy()?);
+        let (tap, mut writer) = (Tap::new(copy()?), copy()?);
         let (requests, queue) = mpsc::channel::<Request>();
         let (greet, greeting) = mpsc::channel();
-        let shared = Arc::new(Shared::default());
-        let (reading, writing) = (shared.clone(), shared.clone());
+        let Line { unread, has_greeted, next_id, open } = line;
+        has_greeted.then(|| greet.send(()));
+        let (unread, has_greeted) = (unread.into(), has_greeted.into());
+        let shared = Arc::new(Shared { unread, has_greeted, ..Shared::default() });
+        let (reading, writing, reader) = (shared.clone(), shared.clone(), tap.clone());
         thread::spawn(move || reading.listen(reader, &greet, observer.as_ref()));
         thread::spawn(move || {
             // The guest's driver drops what arrives before the agent has opened the port.
@@ -62,7 +84,25 @@ impl Agent {
                 }
             }
         });
-        Ok(Self { socket, requests, shared, next_id: AtomicU32::new(0) })
+        let agent = Self { socket, tap, requests, shared, next_id: next_id.into() };
+        open.into_iter().for_each(|id| agent.tell(Command::Cancel(id)));
+        Ok(agent)
+    }
+
+    /// For a machine that is frozen.
+    pub(crate) fn line(&self) -> Line {
+        self.tap.drain();
+        Line {
+            unread: held(&self.shared.unread).clone(),
+            has_greeted: self.has_greeted(),
+            next_id: self.next_id.load(Ordering::Relaxed),
+            open: self.shared.calls().keys().copied().collect(),
+        }
+    }
+
+    /// Whether the guest has started its agent.
+    pub fn has_greeted(&self) -> bool {
+        self.shared.has_greeted.load(Ordering::Relaxed)
     }
 
     pub fn call(&self, command: Command) -> Call<'_> {
@@ -96,39 +136,51 @@ impl Drop for Agent {
 }
 
 impl Shared {
-    fn listen(&self, socket: UnixStream, greet: &Sender<()>, observer: &dyn Observer) {
-        let mut socket = BufReader::new(socket);
-        let mut greet = Some(greet);
-        loop {
-            // Replies to calls that were dropped, or never made, go nowhere.
-            let (call, reply) = match store_agent::receive(&mut socket) {
-                Err(error) => return self.note("its agent sent nonsense", &error),
-                Ok(Event::Output { id, stream, bytes }) => {
-                    (self.calls().get(&id).cloned(), Reply::Output(stream, bytes))
-                }
-                Ok(Event::Done { id, result }) => (self.calls().remove(&id), Reply::Done(result)),
-                Ok(Event::Hello) => {
-                    greet.take().map(|greet| greet.send(()));
-                    continue;
-                }
-                Ok(Event::Journal(entry)) => {
-                    observer.journal(&entry);
-                    continue;
-                }
-                Ok(Event::JobOutput { job, bytes }) => {
-                    observer.job_output(&job, &bytes);
-                    continue;
-                }
-                Ok(Event::JobEnded { job, status }) => {
-                    observer.job_ended(&job, status);
-                    continue;
-                }
-            };
-            call.map(|call| call.send(reply));
+    fn listen(&self, mut tap: Tap, greet: &Sender<()>, observer: &dyn Observer) {
+        let mut buffer = vec![0; 2 * CHUNK];
+        while let Ok(length @ 1..) = tap.read(&mut buffer) {
+            let (events, outcome) = self.complete(&buffer[..length]);
+            events.into_iter().for_each(|event| self.pass_on(event, greet, observer));
+            if let Err(error) = outcome {
+                return self.note("its agent sent nonsense", &error);
+            }
         }
     }
 
-    fn note(&self, what: &str, error: &std::io::Error) {
+    /// The events that are whole with these further bytes.
+    fn complete(&self, bytes: &[u8]) -> (Vec<Event>, io::Result<()>) {
+        let (unread, mut events) = (&mut *held(&self.unread), Vec::new());
+        unread.extend_from_slice(bytes);
+        let mut rest = &unread[..];
+        let error = loop {
+            let mut after = rest;
+            match store_agent::receive(&mut after) {
+                Ok(event) => events.push(event),
+                Err(error) => break error,
+            }
+            rest = after;
+        };
+        unread.drain(..unread.len() - rest.len());
+        (events, if error.kind() == ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) })
+    }
+
+    fn pass_on(&self, event: Event, greet: &Sender<()>, observer: &dyn Observer) {
+        // Replies to calls that were dropped, or never made, go nowhere.
+        let (call, reply) = match event {
+            Event::Output { id, stream, bytes } => {
+                (self.calls().get(&id).cloned(), Reply::Output(stream, bytes))
+            }
+            Event::Done { id, result } => (self.calls().remove(&id), Reply::Done(result)),
+            Event::Hello if self.has_greeted.swap(true, Ordering::Relaxed) => return,
+            Event::Hello => return greet.send(()).unwrap_or(()),
+            Event::Journal(entry) => return observer.journal(&entry),
+            Event::JobOutput { job, bytes } => return observer.job_output(&job, &bytes),
+            Event::JobEnded { job, status } => return observer.job_ended(&job, status),
+        };
+        call.map(|call| call.send(reply));
+    }
+
+    fn note(&self, what: &str, error: &io::Error) {
         if error.kind() == ErrorKind::InvalidData {
             self.fault.get_or_init(|| format!("{what}: {error}"));
         }

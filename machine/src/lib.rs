@@ -3,24 +3,32 @@
 //! This crate knows nothing of the language or of reports.
 
 mod agent;
+mod disks;
 mod qemu;
 mod switch;
+mod tap;
 
+use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, SystemTime};
 
 pub use agent::{Agent, Call, Reply};
+pub use disks::Disks;
 pub use qemu::{Accelerator, Choice, Qemu, describe_kvm};
-use store_agent::{Command, Condition, Entry};
-use store_core::{Context, Result, Scratch};
-use store_vmimage::Manifest;
+use serde::{Deserialize, Serialize};
+use store_agent::{Command, Entry};
+use store_core::{Context, Result};
+use store_vmimage::{Image, Manifest};
 #[cfg(feature = "fuzzing")]
 pub use switch::fuzz_frames;
-pub use switch::{Fault, Filter, Packet, Station, Switch};
+pub use switch::{Fault, Filter, Packet, Station, Switch, Traffic};
+pub use tap::Tap;
 
 pub trait Backend: Send + Sync {
-    /// Makes the empty disks of a machine, in a folder that outlasts its power.
-    fn prepare(&self, manifest: &Manifest) -> Result<Scratch>;
+    /// All that is the host's or this back end's, and that a snapshot has to fit.
+    fn fingerprint(&self) -> String;
+
+    /// Makes the disks of a machine, which outlast its power: empty, or as an image has them.
+    fn prepare(&self, manifest: &Manifest, from: Option<&Image>) -> Result<Disks>;
 
     /// Switches a machine on, and does not wait for it.
     fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>>;
@@ -28,8 +36,9 @@ pub trait Backend: Send + Sync {
 
 pub struct Launch<'a> {
     pub manifest: &'a Manifest,
-    /// From [`Backend::prepare`].
-    pub folder: Arc<Scratch>,
+    pub disks: Arc<Disks>,
+    /// Go on from the RAM and the devices in this image, instead of booting. The machine is frozen.
+    pub from: Option<&'a Image>,
     /// Boot from this one of the further disks, through firmware.
     pub disk: Option<usize>,
     pub switch: &'a Switch,
@@ -49,6 +58,15 @@ pub trait Machine: Send + Sync {
 
     fn set_paused(&self, paused: bool) -> Result<()>;
 
+    /// The same, for a snapshot: no event tells of it.
+    fn set_frozen(&self, frozen: bool) -> Result<()>;
+
+    /// The state of a frozen machine's devices and of the line to its agent. It has to be thawed
+    /// before this is called again.
+    fn capture(&self) -> Result<Vec<u8>>;
+
+    fn ram(&self) -> &File;
+
     /// Plugs the first network card in, or out.
     fn set_link(&self, up: bool) -> Result<()>;
 
@@ -67,7 +85,7 @@ pub trait Machine: Send + Sync {
     fn next_event(&self) -> Option<serde_json::Value>;
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
     PoweredOff,
     /// It has asked to be started again. A panic does that too.
@@ -83,23 +101,12 @@ pub trait Observer: Send + Sync {
     fn job_ended(&self, _job: &str, _status: i32) {}
 }
 
-/// The requests, to be made in turn, that take a machine from a running agent to starting its
-/// services. Each is made when it is asked for, since one holds the time.
-pub fn boot_sequence(manifest: &Manifest, first: bool) -> impl Iterator<Item = Result<Command>> {
-    let refresh = std::iter::once_with(|| {
-        let mut entropy = [0; 32];
-        rustix::rand::getrandom(&mut entropy, rustix::rand::GetRandomFlags::empty())
-            .to("get random bytes")?;
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO);
-        Ok(Command::Refresh { now, entropy })
-    });
-    let environment = || Command::SetEnvironment(manifest.environment.clone());
-    let configure = Command::Configure { setup: Box::new(manifest.setup.clone()), first };
-    let mut rest = vec![Command::EnterRoot, environment(), configure];
-    if manifest.systemd {
-        rest.extend([Command::StartSystemd, environment(), Command::Wait(Condition::Booted)]);
-    }
-    [Ok(Command::Ping)].into_iter().chain(refresh).chain(rest.into_iter().map(Ok))
+/// The request after which a restored machine draws random numbers of its own.
+pub fn reseed() -> Result<Command> {
+    let mut entropy = [0; 32];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::rand::getrandom(&mut entropy, flags).to("get random bytes")?;
+    Ok(Command::Reseed(entropy))
 }
 
 fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

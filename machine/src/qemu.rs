@@ -4,10 +4,12 @@ mod accelerator;
 mod arguments;
 mod guest;
 mod keys;
+mod migration;
 mod monitor;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::fd::RawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,12 +18,13 @@ use rustix::fs::MemfdFlags;
 use store_core::{Context, Error, Result, Scratch, Store, StorePath, files};
 use store_fuse::{Exporter, VirtioFs};
 use store_sandbox::{Mount, Root, Sandbox};
-use store_vmimage::{Hardware, Manifest};
+use store_vmimage::{Hardware, Image, Manifest};
 
 pub use self::accelerator::{Accelerator, Choice, describe_kvm};
 use self::arguments::{AGENT_FD, BOOT, FIRST_PORT_FD, MACHINE, MONITOR_FD, RAM_FD, SOCKET};
 use self::guest::{Guest, Lines};
-use crate::{Backend, Launch, Machine};
+use self::migration::Saved;
+use crate::{Backend, Disks, Launch, Machine, disks};
 
 pub struct Qemu {
     store: Arc<Store>,
@@ -50,7 +53,8 @@ impl Qemu {
     fn sandbox(&self, hardware: &Hardware, boot_image: &StorePath) -> Result<(Sandbox, Lines)> {
         // Without a name, it is gone with its last user, however that ends.
         let ram = rustix::fs::memfd_create("guest-ram", MemfdFlags::CLOEXEC).to("create RAM")?;
-        rustix::fs::ftruncate(&ram, hardware.memory_size << 20).to("create RAM")?;
+        let ram = File::from(ram);
+        ram.set_len(hardware.memory_size << 20).to("create RAM")?;
         let pair = || UnixStream::pair().to("create a socket");
         let (agent, monitor, keyboard) = (pair()?, pair()?, pair()?);
         let (console, guests_console) = io::pipe().to("create a pipe")?;
@@ -58,13 +62,15 @@ impl Qemu {
         let mut sandbox = self.tool("/usr/bin/qemu-system-x86_64");
         sandbox.args(arguments::core(hardware, self.accelerator));
         sandbox.mount(BOOT, Mount::ReadOnly(self.store.real_path(boot_image)));
-        sandbox.descriptor(RAM_FD, ram).descriptor(AGENT_FD, agent.1);
+        sandbox.descriptor(RAM_FD, ram.try_clone().to("create RAM")?);
+        sandbox.descriptor(AGENT_FD, agent.1);
         sandbox.descriptor(MONITOR_FD, monitor.1).descriptor(0, keyboard.1);
         sandbox.output(guests_console).map_err(sandbox_error)?;
         if self.accelerator == Accelerator::Kvm {
             sandbox.mount(accelerator::DEVICE, Mount::Device(accelerator::DEVICE.into()));
         }
-        Ok((sandbox, Lines { agent: agent.0, monitor: monitor.0, keyboard: keyboard.0, console }))
+        let (agent, monitor, keyboard) = (agent.0, monitor.0, keyboard.0);
+        Ok((sandbox, Lines { agent, monitor, keyboard, console, ram }))
     }
 
     /// Puts a file system on the disk that a machine writes to.
@@ -86,25 +92,41 @@ impl Qemu {
 }
 
 impl Backend for Qemu {
-    fn prepare(&self, manifest: &Manifest) -> Result<Scratch> {
+    fn fingerprint(&self) -> String {
+        let tools = self.tools.file_name().unwrap_or_default().display();
+        format!("{tools} {}", accelerator::processor(self.accelerator))
+    }
+
+    fn prepare(&self, manifest: &Manifest, from: Option<&Image>) -> Result<Disks> {
         let (folder, hardware) = (self.store.scratch()?, &manifest.hardware);
-        for (number, size) in
-            [&hardware.disk_size].into_iter().chain(&hardware.empty_disks).enumerate()
-        {
+        let sizes = [&hardware.disk_size].into_iter().chain(&hardware.empty_disks);
+        let files = sizes.enumerate().map(|(number, size)| {
             let disk = folder.join(arguments::disk(number));
-            File::create(&disk).and_then(|file| file.set_len(size << 20)).at("create", &disk)?;
+            let file = File::create_new(&disk).at("create", &disk)?;
+            file.set_len(size << 20).at("create", &disk).map(|()| file)
+        });
+        let files: Vec<_> = files.collect::<Result<_>>()?;
+        match from {
+            Some(image) => image.unpack(&self.store, 0, &Vec::from_iter(&files))?,
+            None => self.format_disk(&folder, &arguments::disk(0))?,
         }
-        self.format_disk(&folder, &arguments::disk(0)).map(|()| folder)
+        Ok(Disks { folder, files })
     }
 
     fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
-        let Launch { manifest, folder, disk, switch, station, observer } = launch;
-        let Manifest { hardware, boot_image, setup, .. } = manifest;
+        let Launch { manifest, disks, from, disk, switch, station, observer } = launch;
+        let (Manifest { hardware, boot_image, setup, .. }, folder) = (manifest, &disks.folder);
+        let saved = from.map(|image| Saved::decode(&disks::captured(image)?)).transpose()?;
         let (mut sandbox, lines) = self.sandbox(hardware, boot_image)?;
         sandbox.mount(MACHINE, Mount::Writable(folder.path().into()));
         match disk {
-            None => sandbox.args(arguments::kernel_boot(hardware, self.accelerator)),
+            None => sandbox.args(arguments::small_machine(hardware)),
             Some(_) => sandbox.args(arguments::firmware_boot(hardware)),
+        };
+        match (from, disk) {
+            (Some(_), _) => sandbox.args(["-S", "-incoming", "defer"]),
+            (None, None) => sandbox.args(arguments::kernel(hardware, self.accelerator)),
+            (None, Some(_)) => &mut sandbox,
         };
         for (name, text) in arguments::credentials(boot_image).iter().filter(|_| disk.is_some()) {
             // QEMU can write here, so what it has left is not followed.
@@ -113,15 +135,21 @@ impl Backend for Qemu {
             sandbox.args(arguments::credential(name));
         }
         sandbox.args(arguments::storage(hardware, disk));
-        for ((number, vlan), card) in (FIRST_PORT_FD..).zip(&hardware.vlans).zip(&setup.interfaces)
-        {
-            sandbox.args(arguments::network_card(number, card.mac.filter(|_| disk.is_some())));
-            sandbox.descriptor(number, switch.plug(station, *vlan)?);
+        for (number, (vlan, card)) in hardware.vlans.iter().zip(&setup.interfaces).enumerate() {
+            let descriptor = FIRST_PORT_FD + number as RawFd;
+            sandbox.args(arguments::network_card(descriptor, card.mac.filter(|_| disk.is_some())));
+            sandbox.descriptor(descriptor, switch.plug(station, number, *vlan)?);
         }
         let view = self.exporter.machine(&manifest.root, manifest.objects.clone())?;
-        let storage = (VirtioFs::serve(view, &folder.join(SOCKET))?, folder);
-        let mut guest = Guest::start(sandbox, lines, Some(storage), observer)?;
+        let storage = (VirtioFs::serve(view, &folder.join(SOCKET))?, disks.clone());
+        let Saved { line, devices } = saved.unwrap_or_default();
+        let mut guest = Guest::start(sandbox, lines, line, Some(storage), observer)?;
         guest.needs_agent = disk.is_none();
+        if let Some(image) = from {
+            // QEMU starts up meanwhile, and leaves the RAM alone.
+            image.unpack(&self.store, disks.files.len(), &[guest.ram()])?;
+            guest.load(devices)?;
+        }
         Ok(Box::new(guest))
     }
 }

@@ -7,8 +7,9 @@ mod packet;
 mod port;
 #[cfg(test)]
 mod tests;
+mod traffic;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::BufReader;
 use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
@@ -24,7 +25,8 @@ pub use self::faults::Fault;
 use self::faults::Faults;
 pub use self::packet::{Filter, Packet};
 use self::port::{Frame, Outbox};
-use crate::held;
+pub use self::traffic::Traffic;
+use crate::{Tap, held};
 
 /// Past this many, the switch forgets all addresses, or all kinds of packet, and starts again.
 const MEMORY: usize = 1 << 16;
@@ -47,22 +49,28 @@ struct Fabric {
     delivered: HashMap<(Station, Station, Packet), u64>,
     count: u64,
     capture: Option<Capture>,
+    /// The stations that get no frame until they speak.
+    secluded: HashSet<Station>,
 }
 
 struct Port {
     station: Station,
+    /// Which of the station's network cards it is for.
+    card: usize,
     vlan: u16,
     outbox: Arc<Outbox>,
+    tap: Option<Tap>,
 }
 
 impl Switch {
     /// Adds a port, which lasts until the socket is closed. It carries frames as QEMU's `stream`
     /// back end does.
-    pub fn plug(&self, station: Station, vlan: u16) -> Result<UnixStream> {
+    pub fn plug(&self, station: Station, card: usize, vlan: u16) -> Result<UnixStream> {
         let (reader, theirs) = UnixStream::pair().to("create a socket")?;
         let outbox = Outbox::start(reader.try_clone().to("copy a socket")?);
-        let fabric = self.0.clone();
-        let port = held(&fabric).add(Port { station, vlan, outbox });
+        let (fabric, reader) = (self.0.clone(), Tap::new(reader));
+        let tap = Some(reader.clone());
+        let port = held(&fabric).add(Port { station, card, vlan, outbox, tap });
         thread::spawn(move || {
             let mut reader = BufReader::with_capacity(128 << 10, reader);
             while let Ok(frame) = Frame::read(&mut reader) {
@@ -77,6 +85,18 @@ impl Switch {
     pub fn assign(&self, address: IpAddr, station: Station) {
         let mut fabric = held(&self.0);
         fabric.owners.entry(address).or_insert(Some(station)).take_if(|owner| *owner != station);
+    }
+
+    /// Keeps a station from all others, so that its state owes nothing to them, until it tries to
+    /// reach one.
+    pub fn seclude(&self, station: Station) {
+        held(&self.0).secluded.insert(station);
+    }
+
+    /// Ends that, and says whether it has lasted until now.
+    pub fn admit(&self, station: Station) -> bool {
+        self.drain(Some(station));
+        held(&self.0).secluded.remove(&station)
     }
 
     /// Adds to the faults on the way from one station to another.
@@ -105,6 +125,11 @@ impl Switch {
         held(&self.0).capture.get_or_insert_with(|| Capture::new(folder));
     }
 
+    /// Writes out what has been captured. Says whether anything is being.
+    pub fn flush_capture(&self) -> bool {
+        held(&self.0).capture.as_mut().map(Capture::flush).is_some()
+    }
+
     /// Ends the capture, and fails if that could not be written.
     pub fn finish_capture(&self) -> Result<()> {
         held(&self.0).capture.take().map_or(Ok(()), Capture::finish)
@@ -122,6 +147,12 @@ impl Fabric {
         let Port { station: sender, vlan, .. } = self.ports[&from];
         let Some((destination, source)) = packet::addresses(frame.bytes()) else { return };
         self.capture.iter_mut().for_each(|capture| capture.add(vlan, frame.bytes()));
+        if self.secluded.contains(&sender) {
+            if packet::is_routine(frame.bytes()) {
+                return;
+            }
+            self.secluded.remove(&sender);
+        }
         if self.learned.len() >= MEMORY {
             self.learned.clear();
         }
@@ -140,6 +171,9 @@ impl Fabric {
         let range = known.map_or(0..=u64::MAX, |&to| to..=to);
         for (_, port) in self.ports.range(range).filter(|&(&to, p)| to != from && p.vlan == vlan) {
             let receiver = port.station;
+            if self.secluded.contains(&receiver) {
+                continue;
+            }
             // The faults between the two ends count on the first hop. Behind NAT only the last hop
             // shows whom an answer is for, so a cut counts there too.
             let beyond = target.filter(|target| *target != receiver && origin == sender);
@@ -161,8 +195,10 @@ impl Fabric {
 #[cfg(feature = "fuzzing")]
 pub fn fuzz_frames(mut bytes: &[u8]) -> bool {
     let mut fabric = Fabric::default();
-    let [first, ..] = [(0, 1), (1, 1), (2, 2)]
-        .map(|(station, vlan)| fabric.add(Port { station, vlan, outbox: Arc::default() }));
+    let [first, ..] = [(0, 1), (1, 1), (2, 2)].map(|(station, vlan)| {
+        fabric.add(Port { station, card: 0, vlan, outbox: Arc::default(), tap: None })
+    });
+    fabric.secluded.insert(0);
     let frames = std::iter::from_fn(|| Frame::read(&mut bytes).ok());
     let count = frames.map(|frame| fabric.forward(first, &frame)).count();
     assert!(fabric.delivered.keys().all(|(_, to, _)| *to == 1), "a frame has left its VLAN");

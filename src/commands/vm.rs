@@ -9,7 +9,7 @@ use std::thread;
 
 use store_builder::Report;
 use store_core::{Error, Store, files};
-use store_driver::Accelerator;
+use store_driver::{Accelerator, matches};
 
 use self::specs::Test;
 use super::Building;
@@ -29,13 +29,23 @@ pub(crate) struct Arguments {
     further: Vec<OsString>,
     #[command(flatten)]
     building: Building,
-    /// Run a test even if it has passed before
+    /// Run only the cases whose names match, with `*` and `?`; may be given several times
+    #[arg(long, value_name = "GLOB", conflicts_with = "interactive", help_heading = None)]
+    case: Vec<String>,
+    /// Ignore remembered results and step snapshots
     #[arg(long, help_heading = None)]
     rerun: bool,
+    /// Ignore boot snapshots too, and make them again
+    #[arg(long, help_heading = None)]
+    cold: bool,
+    /// Run each case N times from a fork, and say how often it fails
+    #[arg(long, value_name = "N", conflicts_with_all = ["interactive", "debug"], help_heading = None)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    repeat: Option<u32>,
     /// Give a Python prompt on the machines instead of running the script
     #[arg(short, long, conflicts_with_all = ["debug", "json"], help_heading = None)]
     interactive: bool,
-    /// Give that prompt where the script fails
+    /// Give that prompt where the script fails, or before a step of a case that does
     #[arg(long, help_heading = None)]
     debug: bool,
     /// Record each VLAN in `network/vlanN.pcap` of the result; implies --rerun
@@ -72,7 +82,8 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
             files::remove(&link)?;
         }
     }
-    let groups = evaluate(arguments, &settings)?;
+    let mut groups = evaluate(arguments, &settings)?;
+    select(&mut groups, &arguments.case)?;
     let tests = || groups.iter().flat_map(|group| &group.specs).flat_map(|(_, tests)| tests);
     let (is_one, has_prompt) = (tests().count() == 1, tests().any(|test| test.is_prompt));
     if (has_prompt || *debug) && !is_one {
@@ -117,6 +128,27 @@ fn evaluate(arguments: &Arguments, settings: &Settings) -> Result<Vec<Group>> {
     Ok(groups)
 }
 
+/// Leaves out the tests that have no case which is asked for.
+fn select(groups: &mut [Group], patterns: &[String]) -> Result {
+    let mut tests: Vec<_> =
+        groups.iter_mut().flat_map(|it| &mut it.specs).map(|it| &mut it.1).collect();
+    let all = tests.iter().flat_map(|tests| tests.iter()).flat_map(|test| &test.cases);
+    let names: Vec<_> = all.map(String::as_str).collect();
+    if let Some(pattern) = patterns.iter().find(|it| !names.iter().any(|name| matches(it, name))) {
+        let error = Error::input(format!("no case matches '{pattern}'"));
+        return Err(match names.is_empty() {
+            true => error.hint("the spec has no `cases`"),
+            false => error.hint(format!("there are: {}", names.join(", "))),
+        }
+        .into());
+    }
+    let is_wanted = |name: &String| patterns.iter().any(|pattern| matches(pattern, name));
+    for tests in tests.iter_mut().filter(|_| !patterns.is_empty()) {
+        tests.retain(|test| test.cases.iter().any(is_wanted));
+    }
+    Ok(())
+}
+
 /// One report for each group. They run side by side; the driver keeps their tests within bounds.
 fn realise(groups: &[Group], are_several: bool) -> Result<Vec<Report>> {
     let work = groups.iter().map(|Group { session, specs }| {
@@ -144,7 +176,9 @@ impl Arguments {
     fn session(&self, mut session: Session) -> Session {
         self.building.configure(&mut session);
         let tests = &mut session.tests;
-        (tests.rerun, tests.debug, tests.capture) = (self.rerun, self.debug, self.pcap);
+        (tests.rerun, tests.cold) = (self.rerun || self.cold, self.cold);
+        (tests.debug, tests.capture, tests.repeat) = (self.debug, self.pcap, self.repeat);
+        tests.cases.clone_from(&self.case);
         tests.verbose = self.building.print_build_logs;
         tests.accelerator = match self.accel {
             Accel::Auto => None,

@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use bstr::ByteSlice;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use store_agent::{Content, File, Setup};
 use store_core::{Error, Kind, Result, Store, StorePath, Tree};
 
+use crate::EarlyBoot;
+
 /// A package's folders whose entries are linked into `/usr/local`, where they are found.
 const LINKED: [&str; 4] = ["bin", "sbin", "lib/systemd/system", "lib/systemd/user"];
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Manifest<Object = StorePath> {
     pub name: String,
@@ -24,6 +26,8 @@ pub struct Manifest<Object = StorePath> {
     #[serde(skip)]
     pub objects: BTreeSet<StorePath>,
     pub systemd: bool,
+    /// `None` if systemd has to boot in one piece, or is not the init.
+    pub early_boot: Option<EarlyBoot>,
     /// The names of its jobs, under either init.
     pub jobs: Vec<String>,
     /// For every command and job.
@@ -36,7 +40,7 @@ pub struct Manifest<Object = StorePath> {
     pub setup: Setup,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hardware {
     /// In MiB.
@@ -54,7 +58,7 @@ pub struct Hardware {
 }
 
 /// A TCP port on the host's loopback interface that leads into the guest.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Forward {
     pub host: u16,
     pub guest: u16,
@@ -85,7 +89,7 @@ impl Manifest {
 
 impl Manifest<String> {
     fn resolve(self, store: &Store, text: &str, inputs: &BTreeSet<StorePath>) -> Result<Manifest> {
-        let Self { name, hardware, systemd, jobs, environment, forwards, .. } = self;
+        let Self { name, hardware, systemd, early_boot, jobs, environment, forwards, .. } = self;
         let Self { packages, modules, mut setup, .. } = self;
         if name.starts_with('.') || name.contains('/') {
             return Err(Error::input(format!("'{name}' cannot be the name of a machine")));
@@ -107,6 +111,7 @@ impl Manifest<String> {
             root,
             objects,
             systemd,
+            early_boot,
             jobs,
             environment,
             forwards,

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::ffi::CStr;
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, chown, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use std::process::{Command, Stdio};
 use rustix::mount::MountFlags;
 use store_agent::{BESIDE, FILE_SYSTEM_TAG, JOURNAL_SOCKET, MODULES};
 
+use crate::startup::EARLY;
 use crate::{Agent, Context, Result};
 
 const SYSTEMD: &str = "/usr/lib/systemd/systemd";
@@ -42,6 +44,7 @@ pub(crate) fn prepare() -> Result<()> {
 
 /// The root is the host's, read-only, under an overlay on the machine's own disk.
 pub(crate) fn enter_root() -> Result<()> {
+    read_partitions();
     // On a writable mount, each read would make the next `stat` ask the host for the access time.
     mount("virtiofs", FILE_SYSTEM_TAG, "/export", c"ro")?;
     mount("ext4", "/dev/vda", "/disk", c"noinit_itable")?;
@@ -77,7 +80,11 @@ pub(crate) fn enter_root() -> Result<()> {
 }
 
 /// Leaves a new agent behind, which answers the request `id`.
-pub(crate) fn start_systemd(agent: &Agent, id: u32) -> Result<Infallible> {
+pub(crate) fn start_systemd(
+    agent: &Agent,
+    id: u32,
+    only: Option<Vec<String>>,
+) -> Result<Infallible> {
     fs::metadata(SYSTEMD).to("find systemd")?;
     let settings = format!("[Journal]\nForwardToSocket={JOURNAL_SOCKET}\nRateLimitBurst=0\n");
     create_folder("/run/systemd/journald.conf.d")?;
@@ -86,6 +93,16 @@ pub(crate) fn start_systemd(agent: &Agent, id: u32) -> Result<Infallible> {
         // What this kernel lacks, systemd skips too.
         let _ = mount(kind, kind, at, c"");
     }
+    let mut systemd = Command::new(SYSTEMD);
+    if let Some(units) = only {
+        let units = units.join(" ");
+        let target = format!(
+            "[Unit]\nDescription=Early boot\nDefaultDependencies=no\nWants={units}\nAfter={units}\n"
+        );
+        create_folder("/run/systemd/system")?;
+        fs::write(format!("/run/systemd/system/{EARLY}"), target).to("write a unit")?;
+        systemd.arg(format!("--unit={EARLY}"));
+    }
     // Held to the end, so that no message is cut off.
     let port = agent.link.0.lock().unwrap();
     let mut successor = Command::new("/proc/self/exe");
@@ -93,7 +110,16 @@ pub(crate) fn start_systemd(agent: &Agent, id: u32) -> Result<Infallible> {
     successor.arg0("@store-agent").args([BESIDE, &id.to_string()]).process_group(0);
     successor.stdin(port.try_clone().to("pass the port on")?).stdout(Stdio::null());
     agent.children.spawn(successor).to("start a new agent")?;
-    Err(Command::new(SYSTEMD).arg0("/sbin/init").exec()).to("start systemd")
+    Err(systemd.arg0("/sbin/init").exec()).to("start systemd")
+}
+
+/// The kernel may come from a snapshot, in which the further disks were still empty.
+fn read_partitions() {
+    const BLKRRPART: libc::Ioctl = 0x125f;
+    for disk in ('b'..='z').map_while(|letter| File::open(format!("/dev/vd{letter}")).ok()) {
+        // SAFETY: it takes no argument.
+        unsafe { libc::ioctl(disk.as_raw_fd(), BLKRRPART) };
+    }
 }
 
 /// Only the guest can let a read of the host's files be larger than 128 KiB.

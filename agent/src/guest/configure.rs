@@ -7,7 +7,7 @@ use store_agent::Setup;
 use crate::{Agent, Context, Result, execute, files, network, users};
 
 /// Users and files are made only at the `first` boot: what a test does to them later survives.
-pub(crate) fn apply(agent: &'static Agent, setup: Setup, first: bool) -> Result<()> {
+pub(crate) fn apply(agent: &Agent, setup: Setup, first: bool) -> Result<()> {
     rustix::system::sethostname(setup.host_name.as_bytes()).to("set the host name")?;
     if first {
         users::apply(agent, &setup.groups, &setup.users)?;
@@ -31,5 +31,5 @@ pub(crate) fn apply(agent: &'static Agent, setup: Setup, first: bool) -> Result<
     if first {
         rustix::fs::sync();
     }
-    setup.jobs.into_iter().try_for_each(|job| agent.jobs.add(agent, job))
+    Ok(())
 }

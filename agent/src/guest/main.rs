@@ -18,8 +18,10 @@ mod netlink;
 mod network;
 mod open;
 mod power;
+mod startup;
 mod streams;
 mod system;
+mod timers;
 mod units;
 mod users;
 mod waits;
@@ -37,6 +39,7 @@ use crate::children::Children;
 use crate::jobs::Jobs;
 use crate::link::Link;
 use crate::open::Open;
+use crate::timers::Timers;
 use crate::units::Units;
 
 /// An error is a sentence for the host to show.
@@ -58,6 +61,7 @@ struct Agent {
     children: Children,
     jobs: Jobs,
     units: Units,
+    timers: Timers,
     /// For every command and job.
     environment: Mutex<BTreeMap<String, String>>,
     open: Mutex<HashMap<u32, Arc<Open>>>,
@@ -82,9 +86,9 @@ fn run() -> Result<Infallible> {
         _ => return Err("this is the init of store's guests, and is not to be run by hand".into()),
     };
     let link = Link::new(&port)?;
-    let (children, jobs, units, environment, open) = Default::default();
-    let agent = Box::leak(Box::new(Agent { link, children, jobs, units, environment, open }));
-    let agent: &'static Agent = agent;
+    let (children, jobs, units, timers, environment, open) = Default::default();
+    let agent = Agent { link, children, jobs, units, timers, environment, open };
+    let agent: &'static Agent = Box::leak(Box::new(agent));
     thread::spawn(|| agent.children.reap());
     if !is_first {
         journal::listen(agent)?;
@@ -107,7 +111,9 @@ impl Agent {
                 Command::Ping
                     | Command::SetEnvironment(_)
                     | Command::Cancel(_)
-                    | Command::StartSystemd
+                    | Command::Reseed(_)
+                    | Command::BeginAt(_)
+                    | Command::StartSystemd { .. }
             ) {
                 self.finish(id, self.serve(id, command, &open));
                 continue;
@@ -124,13 +130,20 @@ impl Agent {
             Command::Execute { line, input } => {
                 return execute::execute(self, id, &line, input, open);
             }
+            Command::FinishBoot => return startup::finish(self, open),
             Command::Ping => {}
-            Command::Refresh { now, entropy } => system::refresh(now, entropy)?,
+            Command::Reseed(entropy) => system::reseed(entropy)?,
+            Command::BeginAt(now) => self.timers.skip_to(now)?,
             Command::SetClock(now) => system::set_clock(now)?,
             Command::EnterRoot => boot::enter_root()?,
             Command::SetEnvironment(variables) => *self.environment.lock().unwrap() = variables,
             Command::Configure { setup, first } => configure::apply(self, *setup, first)?,
-            Command::StartSystemd => match boot::start_systemd(self, id)? {},
+            Command::StartSystemd { only } => match boot::start_systemd(self, id, only)? {},
+            Command::FinishEarlyBoot(services) => startup::finish_early(self, &services, open)?,
+            Command::StartServices { changed, reload } => startup::go_on(&changed, reload)?,
+            Command::StartJobs(jobs) => {
+                jobs.into_iter().try_for_each(|job| self.jobs.add(self, job))?
+            }
             Command::Connect { hosts, port } => streams::connect(self, id, &hosts, port, open)?,
             Command::Read(from) => streams::read(self, id, &*self.find(from)?)?,
             Command::Write { to, bytes } => self.find(to)?.write(&bytes)?,

@@ -24,8 +24,7 @@ pub(crate) fn set_clock(now: Duration) -> Result<()> {
     rustix::time::clock_settime(ClockId::Realtime, now).to("set the clock")
 }
 
-pub(crate) fn refresh(now: Duration, entropy: [u8; 32]) -> Result<()> {
-    set_clock(now)?;
+pub(crate) fn reseed(entropy: [u8; 32]) -> Result<()> {
     let random = File::open("/dev/urandom").to("open /dev/urandom")?;
     let info = PoolInfo { bits: 256, size: 32, bytes: entropy };
     // New entropy alone changes no output until the generator is next reseeded.

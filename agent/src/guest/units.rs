@@ -4,10 +4,11 @@
 //! That also says when to look again.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::bus::{self, Unit};
+use crate::bus::{Bus, Unit};
 use crate::open::Open;
 use crate::{Result, accounts};
 
@@ -15,7 +16,6 @@ use crate::{Result, accounts};
 const LOOK_AGAIN: Duration = Duration::from_millis(400);
 /// The end of a job does, unless the journal has been stopped. Asking slows systemd down.
 const LOOK_AT_JOB: Duration = Duration::from_secs(3);
-const LOOK_AT_BOOT: Duration = Duration::from_secs(45);
 /// How long after the boot a unit may be unknown. Something may be about to create it.
 const UNKNOWN_LIMIT: Duration = Duration::from_secs(10);
 const KINDS: &str = "service socket target device mount automount swap timer path slice scope";
@@ -25,6 +25,7 @@ pub(crate) struct Units {
     /// By the ID of the user whose manager has the unit, if any, and the unit's name.
     fates: Mutex<HashMap<(Option<u32>, String), Fate>>,
     changed: Condvar,
+    progress: AtomicU64,
 }
 
 /// The last that the journal said of a unit.
@@ -42,6 +43,9 @@ pub(crate) enum Fate {
 impl Units {
     pub(crate) fn note(&self, user: Option<u32>, unit: &str, fate: Fate) {
         let mut fates = self.fates.lock().unwrap();
+        // A unit that is restarted again and again gets the boot no further.
+        let is_news = fates.get(&(user, unit.to_owned())).is_none_or(|it| *it == Fate::Starting);
+        self.progress.fetch_add(is_news.into(), Ordering::Relaxed);
         let known = fates.entry((user, unit.to_owned())).or_insert(Fate::Starting);
         // systemd says the same of a unit that was stopped, and says "Finished" after the end.
         if !matches!(
@@ -55,16 +59,24 @@ impl Units {
         self.changed.notify_all();
     }
 
-    /// Returns once systemd's early boot is over, and the services are starting.
-    pub(crate) fn wait_for_boot(&self, open: &Open) -> Result<()> {
-        let (key, fates) = ((None, "basic.target".to_owned()), self.fates.lock().unwrap());
-        let (fates, _) = self
-            .changed
-            .wait_timeout_while(fates, LOOK_AT_BOOT, |it| !it.contains_key(&key))
-            .unwrap();
-        let is_over = fates.get(&key) == Some(&Fate::Started);
-        drop(fates);
-        if is_over { Ok(()) } else { self.wait(&key.1, None, open) }
+    /// Waits a while for the system's unit of this name to have started, unless it has.
+    pub(crate) fn pause_for(&self, name: &str, time: Duration) {
+        let (key, fates) = ((None, name.to_owned()), self.fates.lock().unwrap());
+        let is_pending = |fates: &mut HashMap<_, _>| fates.get(&key) != Some(&Fate::Started);
+        drop(self.changed.wait_timeout_while(fates, time, is_pending));
+    }
+
+    /// It grows whenever a unit is first heard of, and when its start ends.
+    pub(crate) fn progress(&self) -> u64 {
+        self.progress.load(Ordering::Relaxed)
+    }
+
+    /// The system's units of this kind that have started.
+    pub(crate) fn started(&self, suffix: &str) -> Vec<String> {
+        let fates = self.fates.lock().unwrap();
+        let all =
+            fates.iter().filter(|((user, _), fate)| user.is_none() && **fate == Fate::Started);
+        all.map(|((_, name), _)| name).filter(|name| name.ends_with(suffix)).cloned().collect()
     }
 
     pub(crate) fn wait(&self, name: &str, user: Option<&str>, open: &Open) -> Result<()> {
@@ -79,7 +91,7 @@ impl Units {
             let fate = self.fates.lock().unwrap().get(&key).cloned();
             let mut pause = LOOK_AGAIN;
             // The manager may not be up yet.
-            if let Ok(unit) = bus::unit(&socket, &name) {
+            if let Ok(unit) = Bus::connect(&socket).and_then(|mut bus| bus.unit(&name)) {
                 let unit = unit.map_err(|why| format!("cannot ask systemd for {name}: {why}"))?;
                 if unit.id != key.1 {
                     key.1 = unit.id;
@@ -120,5 +132,6 @@ fn is_up(unit: &Unit, fate: Option<&Fate>) -> Result<bool> {
 }
 
 fn is_booting(socket: &str) -> bool {
-    matches!(bus::unit(socket, "default.target"), Ok(Ok(Unit { has_job: true, .. })))
+    let unit = Bus::connect(socket).and_then(|mut bus| bus.unit("default.target"));
+    matches!(unit, Ok(Ok(Unit { has_job: true, .. })))
 }

@@ -20,7 +20,6 @@ pub(crate) fn wait(agent: &Agent, condition: &Condition, open: &Open) -> Result<
             Condition::Port { host, port, open } => dial(host, *port)?.is_some() == *open,
             Condition::UnixSocket { path, datagram } => is_bound(path, *datagram)?,
             Condition::File(path) => Path::new(path).exists(),
-            Condition::Booted => return agent.units.wait_for_boot(open),
             Condition::Job(name) => agent.jobs.is_up(name)?,
             Condition::Unit { name, user } => return agent.units.wait(name, user.as_deref(), open),
         };

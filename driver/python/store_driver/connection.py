@@ -16,7 +16,12 @@ SCRIPT = "<testScript>"
 IDLE = 0.1
 """How often a call that waits lets the polling conditions be checked, in seconds."""
 
+OURS = "store-driver"
+"""The name of the threads that are not the script's."""
+
 Sink = Callable[[bytes], object]
+Event = bytes | dict[str, Any]
+"""A call's output, or its answer."""
 
 
 class MachineError(Exception):
@@ -46,6 +51,15 @@ class Call:
         """Gives it input, of which none is the end. Says whether it was taken."""
         return bool(self.connection.open("input", data=data, call=self.number).result())
 
+    def take(self, event: Event) -> None:
+        if isinstance(event, dict):
+            return self.answers.put(event)
+        try:
+            if sink := self.sink:
+                sink(event)
+        except Exception as problem:
+            self.sink, self.problem = None, problem
+
     def cancel(self) -> None:
         self.connection.open("cancel", call=self.number)
 
@@ -56,6 +70,7 @@ class Call:
                     answer = self.answers.get(timeout=IDLE)
                     break
                 except Empty:
+                    self.connection.observer.waited(self)
                     meanwhile()
         except BaseException:
             self.sink = None
@@ -68,6 +83,26 @@ class Call:
         return answer["result"]
 
 
+class Observer:
+    """Sees all calls, and may answer them in the driver's place."""
+
+    is_replaying = False
+
+    def opened(self, call: Call, method: str, params: dict[str, Any], data: bytes) -> bool:
+        """Says whether it answers this one."""
+        return False
+
+    def heard(self, call: Call, event: Event) -> None:
+        pass
+
+    def waited(self, call: Call) -> None:
+        pass
+
+    def value[T](self, kind: str, produce: Callable[[], T]) -> T:
+        """Something that a replay is not to produce again."""
+        return produce()
+
+
 class Connection:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
@@ -76,7 +111,9 @@ class Connection:
         self._numbers = itertools.count()
         self._calls: dict[int, Call] = {}
         self.check_conditions: Callable[[], None] = lambda: None
-        threading.Thread(target=self._listen, daemon=True).start()
+        self.observer = Observer()
+        self._aside = threading.local()
+        threading.Thread(target=self._listen, name=OURS, daemon=True).start()
 
     def call(self, method: str, sink: Sink | None = None, **params: object) -> Any:
         self.check_conditions()
@@ -90,6 +127,8 @@ class Connection:
         text = json.dumps(
             {**request, "bytes": len(data)}, ensure_ascii=False, allow_nan=False, default=as_text
         )
+        if self.observer.opened(call, method, params, data):
+            return call
         with self._writing:
             self._calls[call.number] = call
             # A lone surrogate is not JSON's to carry.
@@ -108,19 +147,34 @@ class Connection:
             raise
         self.open("end", step=step, failure=None).result()
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """What this thread does meanwhile depends on timing, and is left out of a replay."""
+        before, self._aside.is_on = self.is_aside(), True
+        try:
+            yield
+        finally:
+            self._aside.is_on = before
+
+    def is_aside(self) -> bool:
+        return getattr(self._aside, "is_on", False)
+
     def _listen(self) -> None:
         stream = self._socket.makefile("rb")
         while (line := stream.readline()).endswith(b"\n"):
             message = json.loads(line)
-            if "bytes" not in message:
-                self._calls.pop(message["id"]).answers.put(message)
-                continue
-            call, data = self._calls[message["id"]], stream.read(message["bytes"])
-            try:
-                if sink := call.sink:
-                    sink(data)
-            except Exception as problem:
-                call.sink, call.problem = None, problem
+            if "bytes" in message:
+                call, event = self._calls[message["id"]], stream.read(message["bytes"])
+            else:
+                call, event = self._calls.pop(message["id"]), message
+            self.observer.heard(call, event)
+            call.take(event)
+
+
+def own_threads() -> list[threading.Thread]:
+    """Those that the script has started, and that still run."""
+    main = threading.main_thread()
+    return [it for it in threading.enumerate() if it is not main and it.name != OURS]
 
 
 def as_text(value: object) -> str:

@@ -144,5 +144,7 @@ class Driver:
         return make if fun_ is None else make(fun_)
 
     def check_polling_conditions(self) -> None:
-        for condition in list(self.polling_conditions):
-            condition.check_if_due()
+        if self.polling_conditions and not self._connection.observer.is_replaying:
+            with self._connection.aside():
+                for condition in list(self.polling_conditions):
+                    condition.check_if_due()

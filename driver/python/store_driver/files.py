@@ -113,6 +113,6 @@ class Writer:
 
 
 def writable(member: "TarInfo") -> "TarInfo":
-    """Nothing in the store is."""
-    member.mode |= 0o200
+    """Nothing in the store is. The time is not kept, and would differ in a fork's replay."""
+    member.mode, member.mtime = member.mode | 0o200, 0
     return member

@@ -112,7 +112,9 @@ class Screen(Commands):
             raise MachineError("reading the screen needs `enableOCR = true` in the spec")
         from .ocr import readings
 
-        return readings(self._picture(), Deadline(timeout))
+        # A fork is told what was read, since reading takes seconds.
+        texts = readings(self._picture(), Deadline(timeout))
+        return iter(lambda: self._connection.observer.value("ocr", lambda: next(texts, None)), None)
 
     def _tty_text(self, tty: str | int, timeout: Timeout) -> str:
         """The device has the rows and the columns, the cursor, and two bytes for each cell."""

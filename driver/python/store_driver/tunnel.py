@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from .connection import Connection, Fatal, MachineError
+from .connection import OURS, Connection, Fatal, MachineError
 
 
 def forward(
@@ -54,4 +54,4 @@ def in_background(work: Callable[..., None], *arguments: object) -> None:
         with suppress(OSError, Fatal):
             work(*arguments)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, name=OURS, daemon=True).start()

@@ -1,12 +1,12 @@
 //! The calls that switch machines on and off, and that hold their time.
 
-use std::thread;
 use std::time::Duration;
 
 use serde_json::Value;
 use store_agent::Command;
 
 use super::{Answer, Call, MachineCall, Raised};
+use crate::network::for_all;
 use crate::node::Node;
 
 /// The calls that do not start a machine which is off.
@@ -29,12 +29,7 @@ pub(super) fn start(call: &Call<'_>) -> Answer {
         state.disk = disk.unwrap_or(state.disk);
         state.may_restart |= call.flag("allow_reboot");
     }
-    thread::scope(|scope| {
-        let boots: Vec<_> =
-            nodes.iter().map(|node| scope.spawn(move || network.start(node, line))).collect();
-        let results = boots.into_iter().map(|boot| boot.join().expect("a boot does not panic"));
-        results.collect::<Vec<_>>().into_iter().collect::<Result<(), _>>()
-    })?;
+    for_all(nodes, |node| network.start(node, line))?;
     Ok(Value::Null)
 }
 
@@ -76,8 +71,12 @@ impl MachineCall<'_> {
     }
 
     pub(super) fn set_paused(&self, paused: bool) -> Answer {
+        // Frames wait in the switch, where a snapshot finds them.
+        let (switch, station) = (&self.network.switch, [self.node.station]);
+        paused.then(|| switch.hold(&station));
         self.device(|machine| machine.set_paused(paused))?;
         self.node.state().is_paused = paused;
+        (!paused).then(|| switch.release(&station));
         Ok(Value::Null)
     }
 

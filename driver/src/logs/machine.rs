@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
+use serde::{Deserialize, Serialize};
 use store_agent::Entry;
 use store_builder::tail;
 use store_core::Result;
 use store_machine::Observer;
 use store_vmimage::Manifest;
 
+use super::memory::{Heard, Recording};
 use super::{Log, LogFile, quote};
 use crate::held;
 
@@ -26,33 +28,34 @@ pub(crate) struct MachineLog {
     log: Log,
     name: String,
     /// The names of its jobs. The guest's word on others is not taken.
-    jobs: HashMap<String, Mutex<JobLog>>,
-    console: Mutex<LogFile>,
+    pub(super) jobs: HashMap<String, Mutex<JobLog>>,
+    pub(super) console: Mutex<LogFile>,
     commands: Mutex<LogFile>,
-    journal: Mutex<Journal>,
-    transcript: Mutex<Transcript>,
+    pub(super) journal: Mutex<Journal>,
+    pub(super) transcript: Mutex<Transcript>,
+    pub(super) recording: Mutex<Recording>,
 }
 
-struct JobLog {
-    file: LogFile,
-    deaths: u32,
+pub(super) struct JobLog {
+    pub(super) file: LogFile,
+    pub(super) deaths: u32,
     /// If it has last ended badly, the end of a sentence that says how.
-    last_death: Option<String>,
+    pub(super) last_death: Option<String>,
 }
 
 #[derive(Default)]
-struct Journal {
+pub(super) struct Journal {
     /// From its first entry on.
     file: Option<LogFile>,
     /// Each line with its unit.
-    recent: VecDeque<(String, String)>,
+    pub(super) recent: VecDeque<(String, String)>,
     /// The units whose main process has last ended badly, with its status.
-    dead: BTreeMap<String, i32>,
+    pub(super) dead: BTreeMap<String, i32>,
 }
 
 /// The console and the journal as one text, which is what a NixOS machine shows on its console.
-#[derive(Default)]
-struct Transcript {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Transcript {
     text: Vec<u8>,
     /// How much has been dropped from its start.
     start: usize,
@@ -70,12 +73,13 @@ impl MachineLog {
         });
         let jobs = jobs.collect::<Result<_>>()?;
         let (console, commands) = (file("console")?.into(), file("commands")?.into());
-        let (journal, transcript) = Default::default();
-        Ok(Self { log: log.clone(), name, jobs, console, commands, journal, transcript })
+        let (journal, transcript, recording) = Default::default();
+        Ok(Self { log: log.clone(), name, jobs, console, commands, journal, transcript, recording })
     }
 
     /// What an earlier boot has said no longer explains anything.
     pub(crate) fn begin_boot(&self) {
+        held(&self.recording).start();
         held(&self.console).end.clear();
         held(&self.journal).dead.clear();
         self.jobs.keys().for_each(|job| self.forget_death(job));
@@ -182,12 +186,14 @@ impl Journal {
 
 impl Observer for MachineLog {
     fn console(&self, bytes: &[u8]) {
+        held(&self.recording).add(bytes.len(), || Heard::Console(bytes.into()));
         held(&self.console).append(bytes);
         self.transcribe(bytes);
     }
 
     fn journal(&self, entry: &Entry) {
         let Entry { time, source, unit, by_systemd, text, ended } = entry;
+        held(&self.recording).add(text.len(), || Heard::Journal(entry.clone()));
         let line = format!("[{:12.6}] {source}: {text}\n", time.as_secs_f64());
         let job = unit.strip_suffix(".service").filter(|job| self.jobs.contains_key(*job));
         match (job, ended) {

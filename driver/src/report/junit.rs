@@ -10,25 +10,27 @@ use crate::timeline::SUBTEST;
 const MESSAGE_LIMIT: usize = 16 << 10;
 const SIZE_LIMIT: usize = 128 << 20;
 
-/// Each report is a suite, with a case for each subtest and one for the rest of its script. Each
-/// file that it has imported is a further suite.
+/// Each report is a suite, with a case for each subtest and each of its cases, and one for the rest of
+/// its script. Each file that it has imported is a further suite.
 pub(super) fn write(reports: &[&Report]) -> String {
     let (mut suites, mut tests, mut failures) = (String::new(), 0, 0);
     for report in reports {
         let script = Case {
             suite: None,
+            case: None,
             class: None,
             name: "testScript".into(),
-            seconds: (report.seconds - time_in_subtests(report)).max(0.0),
-            outcome: match (report.passed, report.interactive) {
+            seconds: (report.time_of_script() - time_in_subtests(report)).max(0.0),
+            outcome: match (report.own_failure().is_none(), report.interactive) {
                 (false, _) => Outcome::Failed,
                 (true, true) => Outcome::Skipped,
                 (true, false) => Outcome::Passed,
             },
-            message: report.failure.as_ref().map_or(String::new(), |failure| failure.explain()),
+            message: report.own_failure().map_or(String::new(), |failure| failure.explain()),
         };
+        let own = report.cases_as_tests();
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for case in [&script].into_iter().chain(&report.tests) {
+        for case in [&script].into_iter().chain(&own).chain(&report.tests) {
             groups.entry(&case.suite).or_default().push(case);
         }
         for (suite, cases) in groups {
@@ -98,6 +100,7 @@ impl Case {
                     case.attribute("time").and_then(|time| time.replace(',', "").parse().ok());
                 Self {
                     suite: Some(suite.to_owned()),
+                    case: None,
                     class: case.attribute("classname").map(str::to_owned),
                     name: case.attribute("name").unwrap_or_default().to_owned(),
                     seconds: seconds.filter(|seconds| (0.0..1e9).contains(seconds)).unwrap_or(0.0),
@@ -122,8 +125,9 @@ impl Case {
             Outcome::Failed => format!("<failure message=\"{summary}\">{message}</failure>"),
             Outcome::Skipped => format!("<skipped message=\"{summary}\"/>"),
         };
-        let (class, name) =
-            (escape(self.class.as_deref().unwrap_or(default_class)), escape(&self.name));
+        let class = [self.class.as_deref().unwrap_or(default_class)].into_iter();
+        let class = escape(&class.chain(self.case.as_deref()).collect::<Vec<_>>().join("."));
+        let name = escape(&self.name);
         format!(
             "    <testcase classname=\"{class}\" name=\"{name}\" time=\"{:.3}\">{inside}</testcase>\n",
             self.seconds

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::markup::{document, escape, href, verdict};
-use super::{Case, Report, Step, drawing};
+use super::{Case, Report, Step, cases, drawing};
 use crate::logs::brief;
 use crate::timeline::SUBTEST;
 
@@ -34,14 +34,17 @@ pub(super) fn write(report: &Report, folder: &Path) -> String {
     );
     body.extend(
         report
-            .failure
-            .iter()
+            .own_failure()
             .map(|it| format!("<pre class=\"failure\">{}</pre>\n", escape(&it.explain()))),
     );
+    let resumed = report.resumed.iter().map(|step| format!("resumed after {step}"));
+    let notes = resumed.chain(report.runs.map(|runs| runs.to_string()));
+    body.extend(notes.map(|note| format!("<p class=\"note\">{}</p>\n", escape(&note))));
     let count = report.steps.len();
     let is_shown = |(at, _): &(usize, _)| *at < STEPS_SHOWN || at + STEPS_SHOWN >= count;
     let steps: Vec<_> = report.steps.iter().enumerate().filter(is_shown).collect();
     let sections = [
+        ("Cases", cases::table(report)),
         ("Network", drawing::network(report)),
         ("Timeline", timeline(report, &steps)),
         ("Tests", tests(&report.tests)),
@@ -57,7 +60,7 @@ pub(super) fn write(report: &Report, folder: &Path) -> String {
 }
 
 fn timeline(report: &Report, steps: &[(usize, &Step)]) -> String {
-    let total = report.seconds.max(0.001);
+    let total = report.time_of_script().max(0.001);
     let lane = |title: &str, is_in: &dyn Fn(&Step) -> bool| {
         let bars = steps.iter().filter(|(_, step)| is_in(step)).map(|(at, step)| {
             let kind = match step.call.as_str() {
@@ -98,9 +101,9 @@ fn timeline(report: &Report, steps: &[(usize, &Step)]) -> String {
 }
 
 fn tests(cases: &[Case]) -> String {
-    let rows = cases.iter().map(|Case { suite, class, name, seconds, outcome, message }| {
+    let rows = cases.iter().map(|Case { suite, case, class, name, seconds, outcome, message }| {
         let outcome = format!("{outcome:?}").to_lowercase();
-        let name = escape(&class.iter().chain([name]).cloned().collect::<Vec<_>>().join("."));
+        let name = escape(&case.iter().chain(class).chain([name]).cloned().collect::<Vec<_>>().join("."));
         let message = if message.is_empty() { String::new() } else { format!("<pre>{}</pre>", escape(message)) };
         let suite = escape(suite.as_deref().unwrap_or_default());
         format!("<tr><td class=\"{outcome}\">{outcome}<td>{name}{message}<td>{suite}<td class=\"number\">{seconds:.2} s</tr>\n")

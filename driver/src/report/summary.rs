@@ -31,7 +31,14 @@ pub struct Member {
 
 impl Summary {
     /// Its folder is called `name`, or nearly so.
-    pub fn add(&mut self, name: &str, report: Report, result: Option<StorePath>, remembered: bool) {
+    pub fn add(
+        &mut self,
+        name: &str,
+        mut report: Report,
+        result: Option<StorePath>,
+        remembered: bool,
+    ) {
+        report.cases.iter_mut().for_each(|case| case.remembered |= remembered);
         let is_plain = |it: char| it.is_alphanumeric() || "-_+.".contains(it);
         let name: String = name
             .trim_matches('.')

@@ -8,7 +8,7 @@ fn report() -> Report {
         name: text(),
         seconds: 3.0,
         accelerator: text(),
-        failure: Some(Failure { message: text(), line: Some(1), text: Some(text()) }),
+        failure: Some(Failure { message: text(), case: None, line: Some(1), text: Some(text()) }),
         machines: vec![text()],
         network: vec![Card {
             machine: text(),
@@ -29,6 +29,7 @@ fn report() -> Report {
             .into(),
         tests: vec![Case {
             suite: Some(text()),
+            case: Some(text()),
             class: Some(text()),
             name: text(),
             seconds: 1.0,
@@ -42,7 +43,20 @@ fn report() -> Report {
 
 #[test]
 fn text_stays_text() {
-    for page in [junit::write(&[&report()]), page::write(&report(), Path::new("/nonexistent"))] {
+    let (mut report, text) = (report(), || Some(TEXT.to_owned()));
+    report.resumed = text();
+    report.cases = vec![CaseResult {
+        name: TEXT.into(),
+        outcome: Outcome::Skipped,
+        remembered: false,
+        resumed: text(),
+        seconds: 1.0,
+        step: text(),
+        failure: report.failure.clone().map(|it| Failure { case: text(), ..it }),
+        runs: None,
+        folder: text(),
+    }];
+    for page in [junit::write(&[&report]), page::write(&report, Path::new("/nonexistent"))] {
         assert!(page.contains("&#60;i a=&#34;b&#34;&#62;&#38;\u{fffd}"), "{page}");
         assert!(!page.contains("<i ") && !page.contains('\x1b'), "{page}");
     }

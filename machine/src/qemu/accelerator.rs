@@ -13,6 +13,7 @@ use store_vmimage::Hardware;
 
 use super::guest::Guest;
 use super::{Qemu, arguments};
+use crate::agent::Line;
 use crate::{End, Machine, Observer};
 
 pub(super) const DEVICE: &str = "/dev/kvm";
@@ -70,6 +71,22 @@ pub fn describe_kvm(store: Option<&Store>) -> Result<String> {
     }
 }
 
+/// The processor that guests see, and the rate of its counter, which they measure only once.
+pub(super) fn processor(accelerator: Accelerator) -> String {
+    // In MHz. Real rates lie near whole and half numbers, so they are not rounded there.
+    let rate = (*arguments::TSC_KHZ + 290) / 1000;
+    if accelerator == Accelerator::Tcg {
+        return format!("tcg {rate}");
+    }
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let (all, kernel) = (read("/proc/cpuinfo"), read("/proc/sys/kernel/osrelease"));
+    let is_model = |line: &&str| {
+        ["vendor", "cpu family", "model", "stepping", "flags"].iter().any(|it| line.starts_with(it))
+    };
+    let model: String = all.lines().take_while(|line| !line.is_empty()).filter(is_model).collect();
+    format!("kvm {rate} {kernel} {model}")
+}
+
 fn open_device() -> Result<()> {
     File::options().read(true).write(true).open(DEVICE).map(drop).map_err(|cause| {
         Error::host(format!("cannot open {DEVICE}: {cause}")).hint(match cause.kind() {
@@ -92,8 +109,9 @@ fn trial(qemu: &Qemu, boot_image: &StorePath) -> Result<Result<()>> {
 
     let hardware = Hardware { memory_size: 256, cores: 1, ..Hardware::default() };
     let (mut sandbox, lines) = qemu.sandbox(&hardware, boot_image)?;
-    sandbox.args(arguments::kernel_boot(&hardware, Accelerator::Kvm));
-    let guest = Guest::start(sandbox, lines, None, Arc::new(Deaf))?;
+    sandbox.args(arguments::small_machine(&hardware));
+    sandbox.args(arguments::kernel(&hardware, Accelerator::Kvm));
+    let guest = Guest::start(sandbox, lines, Line::default(), None, Arc::new(Deaf))?;
     let (ping, start) = (guest.agent().call(Command::Ping), Instant::now());
     while ping.next(Duration::from_millis(20)).is_none() {
         match guest.ended() {

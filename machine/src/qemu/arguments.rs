@@ -55,10 +55,20 @@ pub(super) fn core(hardware: &Hardware, accelerator: Accelerator) -> Vec<String>
     ))
 }
 
-/// The smallest machine, started straight in the boot image's kernel.
+/// The smallest machine.
 ///
 /// The firmware is qboot because with SeaBIOS and an initramfs, `microvm` loses its ACPI tables.
-pub(super) fn kernel_boot(hardware: &Hardware, accelerator: Accelerator) -> Vec<String> {
+pub(super) fn small_machine(hardware: &Hardware) -> Vec<String> {
+    let graphics = "-device bochs-display,xres=1024,yres=768,romfile=
+                    -device virtio-keyboard-pci -device virtio-tablet-pci";
+    split(&format!(
+        "-machine microvm,pcie=on,rtc=on,memory-backend=ram -bios qboot.rom {}",
+        if hardware.graphics { graphics } else { "" },
+    ))
+}
+
+/// Starts that machine straight in the boot image's kernel.
+pub(super) fn kernel(hardware: &Hardware, accelerator: Accelerator) -> Vec<String> {
     let own = match accelerator {
         Accelerator::Kvm => "init_on_alloc=0".into(),
         // An emulated guest reads the host's counter, and cannot measure its rate reliably.
@@ -69,15 +79,8 @@ pub(super) fn kernel_boot(hardware: &Hardware, accelerator: Accelerator) -> Vec<
     };
     let fixed = KERNEL_PARAMS.iter().map(|param| param.to_string()).chain([own]);
     let params: Vec<_> = fixed.chain(hardware.kernel_params.iter().cloned()).collect();
-    let graphics = "-device bochs-display,xres=1024,yres=768,romfile=
-                    -device virtio-keyboard-pci -device virtio-tablet-pci";
-    let mut words = split(&format!(
-        "-machine microvm,pcie=on,rtc=on,memory-backend=ram -bios qboot.rom {}
-         -kernel {BOOT}/{} -initrd {BOOT}/{} -append",
-        if hardware.graphics { graphics } else { "" },
-        BootImage::KERNEL,
-        BootImage::INITRAMFS,
-    ));
+    let (kernel, initramfs) = (BootImage::KERNEL, BootImage::INITRAMFS);
+    let mut words = split(&format!("-kernel {BOOT}/{kernel} -initrd {BOOT}/{initramfs} -append"));
     words.push(params.join(" "));
     words
 }
@@ -152,7 +155,7 @@ fn split(text: &str) -> Vec<String> {
 }
 
 /// The rate of the host's time-stamp counter.
-static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
+pub(super) static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
     // Of several readings of both clocks, the one that was interrupted least.
     let sample = || {
         let readings = (0..16).map(|_| {

@@ -1,7 +1,9 @@
 //! One QEMU that was started.
 
+use std::fs::File;
 use std::io::{PipeReader, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -13,14 +15,17 @@ use store_fuse::VirtioFs;
 use store_sandbox::{Process, Sandbox};
 
 use super::arguments::{FIRST_PORT_FD, MACHINE};
+use super::migration::{self, Devices, Saved};
 use super::monitor::Monitor;
 use super::{keys, sandbox_error};
-use crate::{Agent, End, Machine, Observer, held};
+use crate::agent::Line;
+use crate::{Agent, Disks, End, Machine, Observer, Tap, held};
 
 /// A machine that is going off may lose its agent so long before.
 const LAST_BREATH: Duration = Duration::from_secs(3);
 const SCREENSHOT: &str = "screen.png";
-const SCREENSHOT_LIMIT: u64 = 256 << 20;
+/// For a file that QEMU has written.
+const FILE_LIMIT: u64 = 256 << 20;
 
 /// Our ends of what QEMU is handed.
 pub(super) struct Lines {
@@ -29,10 +34,11 @@ pub(super) struct Lines {
     /// The serial console's input.
     pub keyboard: UnixStream,
     pub console: PipeReader,
+    pub ram: File,
 }
 
 /// The root and the disks, which a trial does without.
-pub(super) type Storage = Option<(VirtioFs, Arc<Scratch>)>;
+pub(super) type Storage = Option<(VirtioFs, Arc<Disks>)>;
 
 pub(super) struct Guest {
     process: Process,
@@ -40,6 +46,8 @@ pub(super) struct Guest {
     monitor: Monitor,
     keyboard: UnixStream,
     console: Mutex<Option<JoinHandle<()>>>,
+    console_tap: Tap,
+    ram: File,
     camera: Mutex<()>,
     storage: Storage,
     /// A system on a disk stops its agent like any service.
@@ -50,14 +58,17 @@ impl Guest {
     pub(super) fn start(
         sandbox: Sandbox,
         lines: Lines,
+        line: Line,
         storage: Storage,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
-        let Lines { agent, monitor, keyboard, console } = lines;
+        let Lines { agent, monitor, keyboard, console, ram } = lines;
         keyboard.set_write_timeout(Some(Duration::from_secs(10))).to("create a socket")?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let (agent, monitor) =
-            (Agent::connect(agent, observer.clone())?, Monitor::connect(monitor)?);
+            (Agent::connect(agent, line, observer.clone())?, Monitor::connect(monitor)?);
+        let console_tap = Tap::new(console);
+        let console = console_tap.clone();
         let console = Mutex::new(Some(thread::spawn(move || relay(console, observer.as_ref()))));
         Ok(Self {
             process,
@@ -65,10 +76,27 @@ impl Guest {
             monitor,
             keyboard,
             console,
+            console_tap,
+            ram,
             camera: Mutex::default(),
             storage,
             needs_agent: true,
         })
+    }
+
+    /// For a QEMU that waits for a migration, once its RAM is filled.
+    pub(super) fn load(&self, devices: Devices) -> Result<()> {
+        migration::load(&self.monitor, self.folder()?, devices).map_err(|error| {
+            // It ends if the state does not fit.
+            match self.process.wait_timeout(Duration::from_millis(100)) {
+                Some(status) => Error::work(format!("QEMU refuses it, and ends with {status}")),
+                None => error,
+            }
+        })
+    }
+
+    fn folder(&self) -> Result<&Scratch> {
+        self.storage.as_ref().map(|it| &it.1.folder).ok_or_else(|| Error::work("it has no disks"))
     }
 
     fn finish_console(&self) {
@@ -111,6 +139,22 @@ impl Machine for Guest {
         self.monitor.execute(if paused { "stop" } else { "cont" }, json!({})).map(drop)
     }
 
+    fn set_frozen(&self, frozen: bool) -> Result<()> {
+        self.monitor.freeze(frozen)
+    }
+
+    fn capture(&self) -> Result<Vec<u8>> {
+        // What QEMU still holds for the agent's socket, it writes as soon as there is room.
+        self.agent.line();
+        let devices = migration::save(&self.monitor, self.folder()?)?;
+        self.console_tap.drain();
+        Ok(Saved { line: self.agent.line(), devices }.encode())
+    }
+
+    fn ram(&self) -> &File {
+        &self.ram
+    }
+
     fn set_link(&self, up: bool) -> Result<()> {
         let card = format!("card{FIRST_PORT_FD}");
         self.monitor.execute("set_link", json!({ "name": card, "up": up })).map(drop)
@@ -125,16 +169,10 @@ impl Machine for Guest {
     }
 
     fn screenshot(&self) -> Result<Vec<u8>> {
-        let (_, folder) = self.storage.as_ref().ok_or_else(|| Error::work("it has no screen"))?;
-        let (_alone, file) = (held(&self.camera), folder.join(SCREENSHOT));
+        let _alone = held(&self.camera);
         let filename = format!("{MACHINE}/{SCREENSHOT}");
         self.monitor.execute("screendump", json!({ "filename": filename, "format": "png" }))?;
-        // A link would lead to the host's files.
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let picture =
-            std::fs::File::from(rustix::fs::open(&file, flags, Mode::empty()).at("read", &file)?);
-        let mut bytes = Vec::new();
-        picture.take(SCREENSHOT_LIMIT).read_to_end(&mut bytes).at("read", &file).map(|_| bytes)
+        read_left_file(&self.folder()?.join(SCREENSHOT))
     }
 
     fn monitor(&self, command: &str) -> Result<String> {
@@ -156,7 +194,15 @@ impl Drop for Guest {
     }
 }
 
-fn relay(mut console: PipeReader, observer: &dyn Observer) {
+/// Reads a file that QEMU has written. A link would lead to the host's files.
+pub(super) fn read_left_file(path: &Path) -> Result<Vec<u8>> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).at("read", path)?);
+    let mut bytes = Vec::new();
+    file.take(FILE_LIMIT).read_to_end(&mut bytes).at("read", path).map(|_| bytes)
+}
+
+fn relay(mut console: Tap, observer: &dyn Observer) {
     let mut buffer = [0; 4096];
     while let Ok(length @ 1..) = console.read(&mut buffer) {
         observer.console(&buffer[..length]);

@@ -29,6 +29,7 @@ pub(super) struct Monitor {
 #[derive(Default)]
 struct Heard {
     events: VecDeque<Value>,
+    unwanted: Option<&'static str>,
     reason_for_end: Option<String>,
     /// Since when nothing in the guest has had the agent's port open.
     port_closed: Option<Instant>,
@@ -67,6 +68,24 @@ impl Monitor {
         held(&self.heard).events.pop_front()
     }
 
+    /// Those that have not been taken.
+    pub(super) fn events(&self) -> VecDeque<Value> {
+        held(&self.heard).events.clone()
+    }
+
+    pub(super) fn set_events(&self, events: VecDeque<Value>) {
+        held(&self.heard).events = events;
+    }
+
+    /// Stops or continues the guest, and keeps the event that says so from the script.
+    pub(super) fn freeze(&self, frozen: bool) -> Result<()> {
+        let (command, event) = if frozen { ("stop", "STOP") } else { ("cont", "RESUME") };
+        held(&self.heard).unwanted = Some(event);
+        let result = self.execute(command, json!({}));
+        held(&self.heard).unwanted = None;
+        result.map(drop)
+    }
+
     pub(super) fn port_closed(&self) -> Option<Instant> {
         held(&self.heard).port_closed
     }
@@ -91,6 +110,9 @@ fn listen(socket: UnixStream, answers: &Sender<Value>, heard: &Mutex<Heard>) {
             }
             if name == "VSERPORT_CHANGE" {
                 heard.port_closed = (message["data"]["open"] == false).then(Instant::now);
+            }
+            if heard.unwanted == name.as_str() {
+                continue;
             }
             if heard.events.len() == EVENTS_KEPT {
                 heard.events.pop_front();

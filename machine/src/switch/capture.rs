@@ -31,9 +31,15 @@ impl Capture {
         }
     }
 
+    pub(super) fn flush(&mut self) {
+        if self.outcome.is_ok() {
+            self.outcome = self.files.values_mut().try_for_each(|(file, _)| file.flush());
+        }
+    }
+
     pub(super) fn finish(mut self) -> Result<()> {
-        let flushed = self.files.values_mut().try_for_each(|(file, _)| file.flush());
-        self.outcome.and(flushed).at("write", &self.folder)
+        self.flush();
+        self.outcome.at("write", &self.folder)
     }
 
     fn write(&mut self, vlan: u16, frame: &[u8]) -> io::Result<()> {
@@ -41,9 +47,14 @@ impl Capture {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 fs::create_dir_all(&self.folder)?;
-                let mut file = File::create(self.folder.join(format!("vlan{vlan}.pcap")))?;
-                file.write_all(HEADER.map(u32::to_le_bytes).as_flattened())?;
-                new.insert((BufWriter::new(file), 0))
+                // A fork goes on with a copy of its parent's file.
+                let path = self.folder.join(format!("vlan{vlan}.pcap"));
+                let mut file = File::options().create(true).append(true).open(path)?;
+                let size = file.metadata()?.len() as usize;
+                if size == 0 {
+                    file.write_all(HEADER.map(u32::to_le_bytes).as_flattened())?;
+                }
+                new.insert((BufWriter::new(file), size))
             }
         };
         if *size >= LIMIT {

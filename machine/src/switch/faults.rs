@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::Station;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Fault {
     Cut,
     /// Each frame takes this long, give or take up to the jitter.
@@ -18,9 +20,9 @@ pub enum Fault {
 }
 
 pub(super) struct Faults {
-    ways: HashMap<(Station, Station), Vec<Fault>>,
+    pub ways: HashMap<(Station, Station), Vec<Fault>>,
     /// Seeded, so that a run owes its luck to nothing but the order of its frames.
-    dice: fastrand::Rng,
+    pub dice: fastrand::Rng,
 }
 
 impl Default for Faults {

@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
+
 use super::Station;
 
 const TAGS: [u16; 2] = [0x8100, 0x88a8];
@@ -11,10 +13,11 @@ const HOP_BY_HOP: u8 = 0;
 const IGMP: u8 = 2;
 const ICMPV6: u8 = 58;
 const ECHO_REPLY: u8 = 129;
+const ROUTER_SOLICITATION: u8 = 133;
 /// TCP, UDP and SCTP.
 const WITH_PORTS: [u8; 3] = [6, 17, 132];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Packet {
     pub source: IpAddr,
     pub destination: IpAddr,
@@ -38,15 +41,33 @@ pub(super) fn addresses(frame: &[u8]) -> Option<([u8; 6], [u8; 6])> {
     Some((array(frame, 0)?, array(frame, 6)?))
 }
 
+/// Whether a kernel sends this when a card comes up, and needs no answer: it names its multicast
+/// groups, and asks whether there is a router. It asks again if none answers.
+pub(super) fn is_routine(frame: &[u8]) -> bool {
+    match contents(frame) {
+        Some((IPV4, ip)) => ip.get(9) == Some(&IGMP),
+        Some((IPV6, ip)) => matches!(
+            (ip.get(6), ip.get(40)),
+            (Some(&HOP_BY_HOP), _) | (Some(&ICMPV6), Some(&ROUTER_SOLICITATION))
+        ),
+        _ => false,
+    }
+}
+
+/// The EtherType after any tags, and what follows it.
+fn contents(frame: &[u8]) -> Option<(u16, &[u8])> {
+    let mut at = 12;
+    while TAGS.contains(&number(frame, at)?) {
+        at += 4;
+    }
+    Some((number(frame, at)?, frame.get(at + 2..)?))
+}
+
 impl Packet {
     /// `None` too for what kernels send by themselves, to find neighbours, routers and groups.
     pub(super) fn parse(frame: &[u8]) -> Option<Self> {
-        let mut at = 12;
-        while TAGS.contains(&number(frame, at)?) {
-            at += 4;
-        }
-        let ip = frame.get(at + 2..)?;
-        let (source, destination, protocol, payload) = match number(frame, at)? {
+        let (kind, ip) = contents(frame)?;
+        let (source, destination, protocol, payload) = match kind {
             IPV4 => {
                 // Only the first fragment has the ports.
                 let is_first = number(ip, 6)? & 0x1fff == 0;

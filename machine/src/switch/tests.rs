@@ -7,7 +7,7 @@ const ALL: u8 = 0xff;
 
 fn stations<const N: usize>(vlans: [u16; N]) -> (Switch, [UnixStream; N]) {
     let switch = Switch::default();
-    let ports = std::array::from_fn(|station| switch.plug(station, vlans[station]).unwrap());
+    let ports = std::array::from_fn(|station| switch.plug(station, 0, vlans[station]).unwrap());
     (switch, ports)
 }
 
@@ -109,4 +109,37 @@ fn a_delivered_packet_is_found_once() {
         Some((1, Some((1024, 53))))
     );
     assert_eq!(take(0, Some(53)), None);
+}
+
+#[test]
+fn a_copy_has_the_frames_in_flight_and_the_faults() {
+    let (switch, [a, b, _c]) = stations([1, 1, 1]);
+    switch.add_fault(0, 2, Fault::Cut);
+    switch.hold(&[0, 1, 2]);
+    (1..=3).for_each(|payload| send(&a, ALL, 2, payload));
+    let (copy, [copy_a, copy_b, copy_c]) = stations([1, 1, 1]);
+    copy.restore(switch.save());
+    [switch, copy].iter().for_each(|it| it.release(&[0, 1, 2]));
+    send(&copy_a, ALL, 2, 4);
+    assert_eq!([(); 4].map(|()| receive(&copy_b)), [1, 2, 3, 4]);
+    send(&copy_b, ALL, 4, 5);
+    assert_eq!(receive(&copy_c), 5);
+    send(&a, ALL, 2, 6);
+    assert_eq!([(); 4].map(|()| receive(&b)), [1, 2, 3, 6]);
+}
+
+#[test]
+fn a_secluded_station_hears_nothing_until_it_speaks() {
+    let (switch, [a, b, c]) = stations([1, 1, 1]);
+    [0, 2].into_iter().for_each(|station| switch.seclude(station));
+    let mut igmp = datagram(3, 1, 9);
+    igmp[27] = 2;
+    write(&c, &igmp);
+    send(&b, ALL, 4, 1);
+    switch.drain(None);
+    send(&a, ALL, 2, 2);
+    assert_eq!(receive(&b), 2);
+    assert_eq!([switch.admit(0), switch.admit(2)], [false, true]);
+    send(&b, ALL, 4, 3);
+    assert_eq!([receive(&a), receive(&c)], [3, 3]);
 }

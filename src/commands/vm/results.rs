@@ -5,7 +5,9 @@ use std::path::Path;
 use serde_json::json;
 use store_builder::Report as Outcome;
 use store_core::{Error, Store, StorePath};
-use store_driver::{Failure as TestFailure, Report, Summary};
+use store_driver::{
+    CaseResult, Failure as TestFailure, Outcome as CaseOutcome, Report, Runs, Summary,
+};
 
 use super::Group;
 use super::specs::Test;
@@ -27,11 +29,11 @@ pub(super) fn conclude(building: &Building, groups: &[Group], outcomes: &[Outcom
             let result = outputs.and_then(|outputs| outputs.get("out")).cloned();
             let report = match &result {
                 Some(result) => Report::read(&store.real_path(result))?,
-                None => not_run(test, failed.map(|at| &own[at])),
+                None => not_run(test, failed.and_then(|at| own[at].first())),
             };
             summary.add(&test.name, report, result, passed.is_some_and(|it| it.remembered));
         }
-        errors.extend(own);
+        errors.extend(own.into_iter().flatten());
     }
 
     let result = match &summary.tests[..] {
@@ -50,28 +52,49 @@ pub(super) fn conclude(building: &Building, groups: &[Group], outcomes: &[Outcom
     failure.map_or(Ok(()), Err)
 }
 
-/// One for each failure, in their order.
-fn errors_of(store: &Store, group: &Group, outcome: &Outcome) -> Vec<Error> {
+/// For each failure, in their order. A test has one for each step that has failed.
+fn errors_of(store: &Store, group: &Group, outcome: &Outcome) -> Vec<Vec<Error>> {
     let error = |failure: &store_builder::Failure| {
         let mut tests = group.specs.iter().flat_map(|(_, tests)| tests);
         if let Some(test) =
             tests.find(|it| it.derivation == failure.derivation && realise::is_test(failure))
         {
-            let place = script::line(store, failure, test.script.as_ref());
-            return place.into_iter().fold(realise::explain(failure), Error::during);
+            return errors_of_test(
+                test,
+                failure,
+                script::report(store, failure).unwrap_or_default(),
+            );
         }
         // Only the evaluation that has made a derivation knows where it is written.
         let errors = group.specs.iter().map(|(evaluation, _)| evaluation.error(failure));
-        errors.max_by_key(|error| error.message.len()).expect("a group has a spec")
+        errors.max_by_key(|error| error.message.len()).into_iter().collect()
     };
     outcome.failures.iter().map(error).collect()
+}
+
+fn errors_of_test(test: &Test, failure: &store_builder::Failure, report: Report) -> Vec<Error> {
+    let locate = |error: Error, own: &TestFailure| {
+        let steps = test.steps.iter().filter(|_| own.case.is_some());
+        script::line(own, steps.chain(&test.script)).into_iter().fold(error, Error::during)
+    };
+    let cases = report.failed_steps().into_iter().filter_map(|case| {
+        let own = case.failure.as_ref()?;
+        let error = Error::work(&own.message).blaming(failure.error.blame);
+        Some(locate(
+            error.during(format!("testing {}/{} failed", report.name, own.case.as_ref()?)),
+            own,
+        ))
+    });
+    let own = report.failure.clone().unwrap_or_default();
+    let script = own.case.is_none().then(|| locate(realise::explain(failure), &own));
+    script.into_iter().chain(cases).collect()
 }
 
 fn not_run(test: &Test, error: Option<&Error>) -> Report {
     let message = error.map_or("what it needs could not be built".into(), |it| it.message.clone());
     let mut report = Report::default();
     (report.name, report.failure) =
-        (test.name.clone(), Some(TestFailure { message, line: None, text: None }));
+        (test.name.clone(), Some(TestFailure { message, ..TestFailure::default() }));
     report
 }
 
@@ -92,22 +115,28 @@ fn print(
         json["result"] = real.to_string_lossy().into();
         return Ok(ui::print(json.to_string())?);
     }
-    let mut lines = summary.tests.iter().map(|test| {
-        let name =
-            ui::harmless(if summary.tests.len() == 1 { &test.report.name } else { &test.folder });
+    let mut lines = Vec::new();
+    for test in &summary.tests {
+        let Report { name, cases, runs, seconds, .. } = &test.report;
+        let name = ui::harmless(if summary.tests.len() == 1 { name } else { &test.folder });
+        let case = |it: &CaseResult| format!("{name}/{}: {}", it.name, it.verdict());
+        lines.extend(cases.iter().map(|it| ui::harmless(&case(it)).to_string()));
         let verdict = if test.report.passed { "passed" } else { "failed" };
-        match (test.remembered, &test.result) {
+        let passes = cases.iter().filter(|it| it.outcome == CaseOutcome::Passed).count();
+        let count =
+            (passes < cases.len()).then(|| format!(" ({passes} of {} cases passed)", cases.len()));
+        lines.push(match (test.remembered, &test.result, runs) {
             _ if test.report.interactive => format!("{name}: the prompt was left"),
-            (_, None) => format!("{name}: could not be run"),
-            (true, _) => format!("{name}: {verdict} (remembered)"),
-            (false, _) => format!("{name}: {verdict} in {:.1} s", test.report.seconds),
-        }
-    });
-    let mut last = String::new();
-    if summary.tests.len() > 1 {
-        lines.try_for_each(ui::print)?;
-        let passes = summary.tests.iter().filter(|test| test.report.passed).count();
-        last = format!("{passes} of {} tests passed", summary.tests.len());
+            (_, None, _) => format!("{name}: could not be run"),
+            (true, ..) => format!("{name}: {verdict} (remembered)"),
+            (.., Some(Runs { total, failed: 0 })) => format!("{name}: passed in all {total} runs"),
+            (.., Some(runs)) => format!("{name}: {runs}"),
+            _ => format!("{name}: {verdict} in {seconds:.1} s{}", count.unwrap_or_default()),
+        });
     }
-    Ok(ui::print(format!("{}; see {}", lines.next().unwrap_or(last), page.display()))?)
+    if summary.tests.len() > 1 {
+        let passes = summary.tests.iter().filter(|test| test.report.passed).count();
+        lines.push(format!("{passes} of {} tests passed", summary.tests.len()));
+    }
+    Ok(ui::print(format!("{}; see {}", lines.join("\n"), page.display()))?)
 }

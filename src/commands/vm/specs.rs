@@ -1,7 +1,5 @@
 //! Finds the tests in an expression.
 
-use std::path::Path;
-
 use store_core::{Error, StorePath};
 use store_eval::{Kind, Value};
 
@@ -18,6 +16,9 @@ pub(super) struct Test {
     pub derivation: StorePath,
     pub is_prompt: bool,
     pub script: Option<Source>,
+    pub cases: Vec<String>,
+    /// Where their steps may be written.
+    pub steps: Vec<Source>,
 }
 
 /// A value is a spec, the result of `pkgs.runTest`, or a list or set of those.
@@ -77,20 +78,29 @@ fn test(evaluation: &Evaluation, name: String, spec: Value, interactive: bool) -
     let derivation = evaluation.derivation(chosen)?;
     let own = nix.as_str(nix.required_attr(test, "testName")?)?;
 
-    let file = nix.required_attr(test, "scriptFile")?;
-    let script = if nix.kind(file)? == Kind::Null {
-        let written = nix.attr_location(nix.required_attr(test, "scriptAt")?, "testScript")?;
-        written
-            .filter(|it| !it.in_library)
-            .and_then(|it| Some(Source { path: it.path?, shown: it.file, start: it.line }))
-    } else {
-        let path = Path::new(nix.as_str(file)?);
-        Some(Source { path: path.to_owned(), shown: path.display().to_string(), start: 0 })
+    let strings = |name| -> Result<Vec<&str>> {
+        let items = nix.as_list(nix.required_attr(test, name)?)?.into_iter();
+        Ok(items.map(|item| nix.as_str(item)).collect::<std::result::Result<_, _>>()?)
     };
+    let whole = |path: &str| Source { path: path.into(), shown: path.to_owned(), start: 0 };
+    let written = |set, name| -> Result<Option<Source>> {
+        let written = nix.attr_location(nix.required_attr(test, set)?, name)?;
+        let written = written.filter(|it| !it.in_library);
+        Ok(written.and_then(|it| Some(Source { path: it.path?, shown: it.file, start: it.line })))
+    };
+    let file = nix.required_attr(test, "scriptFile")?;
+    let script = match nix.kind(file)? {
+        Kind::Null => written("scriptAt", "testScript")?,
+        _ => Some(whole(nix.as_str(file)?)),
+    };
+    let files = strings("caseFiles")?.into_iter().map(whole);
+    let steps = written("casesAt", "cases")?.into_iter().chain(files).collect();
     Ok(Test {
         name: if own == UNNAMED { name } else { own.to_owned() },
         derivation,
         is_prompt,
         script,
+        cases: strings("caseNames")?.into_iter().map(str::to_owned).collect(),
+        steps,
     })
 }

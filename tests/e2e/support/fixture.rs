@@ -68,7 +68,7 @@ impl Project {
     pub(crate) fn fetch(&self) {
         let inputs = r#"let test = pkgs.runTest ./default.nix; in
             (import <store/pkgs/debian.nix>).builtin "debian-package" {
-              name = "inputs"; packages = ""; inherit (test) machines python testScript;
+              name = "inputs"; packages = ""; inherit (test) cases machines python testScript;
             }"#;
         let mut build = Command::new(STORE);
         build.args(["build", "--no-link", "-E", inputs]).current_dir(&self.folder);

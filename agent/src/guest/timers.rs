@@ -1,0 +1,49 @@
+//! Moves the clock of a machine that booted long ago, without setting off its calendar timers.
+//!
+//! systemd counts a timer's next time from its start. So those that would be overdue are stopped,
+//! and started again at the new time.
+
+use std::fs::File;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use crate::startup::ask;
+use crate::{Result, system};
+
+/// The calendar timers, each with its next time.
+#[derive(Default)]
+pub(crate) struct Timers(Mutex<Vec<(String, Duration)>>);
+
+impl Timers {
+    /// Asks systemd now, so that most restores need not.
+    pub(crate) fn note(&self, timers: &[String]) -> Result<()> {
+        let mut known = self.0.lock().unwrap();
+        ask(|bus| {
+            for timer in timers {
+                known.extend(bus.next_elapse(timer)?.map(|time| (timer.clone(), time)));
+            }
+            Ok(Ok(()))
+        })
+    }
+
+    pub(crate) fn skip_to(&self, now: Duration) -> Result<()> {
+        let mut overdue = std::mem::take(&mut *self.0.lock().unwrap());
+        let then = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        // One that fell due while the snapshot was taken is only a moment late.
+        overdue.retain(|(_, due)| (*due <= now || now < then) && now.abs_diff(then).as_secs() > 1);
+        for (timer, _) in &overdue {
+            // A timer may refuse to be stopped by hand.
+            let _ = ask(|bus| bus.call("StopUnit", &[timer, "ignore-dependencies"]));
+            while ask(|bus| bus.unit(timer))?.has_job {}
+        }
+        system::set_clock(now)?;
+        for (timer, _) in &overdue {
+            // With `Persistent=`, this file's time is that of the last run.
+            let stamp = File::open(format!("/var/lib/systemd/timers/stamp-{timer}"));
+            let _ = stamp.and_then(|stamp| stamp.set_modified(SystemTime::now()));
+            let _ = ask(|bus| bus.call("StartUnit", &[timer, "ignore-requirements"]));
+            while ask(|bus| bus.unit(timer))?.has_job {}
+        }
+        Ok(())
+    }
+}

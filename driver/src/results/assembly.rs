@@ -1,0 +1,63 @@
+//! Puts the results of a test's cases together, around that of its `testScript`.
+
+use std::fs;
+use std::path::Path;
+
+use store_builder::Verdict;
+use store_core::{Context, Error, Result, files};
+
+use super::{Ended, FOLDER, Results};
+use crate::held;
+use crate::plan::ROOT;
+use crate::report::{CASES, Case, CaseResult, Outcome, Report};
+
+impl Results<'_> {
+    /// Creates the folder `out`.
+    pub(crate) fn assemble(&self, out: &Path) -> Result<Verdict> {
+        let (rig, mut cases) = (self.rig, std::mem::take(&mut *held(&self.cases)));
+        let top = cases.remove(&ROOT).ok_or_else(|| Error::work("testScript has no result"))?;
+        let Ended { mut report, folder, failed, runs, .. } = top;
+        let place = |from: &Path, to: &Path| fs::rename(from.join(FOLDER), to).at("create", to);
+        folder.map_or_else(|| files::create_folder(out), |folder| place(folder.path(), out))?;
+        Report::remove(out)?;
+        let is_repeated = rig.settings.repeat.is_some();
+        (report.name, report.interactive) = (rig.name.to_owned(), rig.is_prompt());
+        report.script_seconds = report.seconds;
+        report.runs = Some(runs).filter(|_| is_repeated && !rig.plan.has_cases());
+        if rig.plan.has_cases() || is_repeated {
+            report.seconds = rig.elapsed().as_secs_f64();
+        }
+
+        let mut first = failed;
+        for (case, ended) in cases {
+            let Ended { report: own, folder, failed, is_skipped, is_remembered, runs } = ended;
+            let name = rig.plan.cases[case].name.clone();
+            if let Some(folder) = &folder {
+                files::create_folder(&out.join(CASES))?;
+                place(folder.path(), &out.join(CASES).join(&name))?;
+            }
+            let within = |test: Case| Case { case: Some(name.clone()), ..test };
+            report.tests.extend(own.tests.into_iter().map(within));
+            report.cases.push(CaseResult {
+                outcome: match &failed {
+                    None => Outcome::Passed,
+                    Some(_) if is_skipped => Outcome::Skipped,
+                    Some(_) => Outcome::Failed,
+                },
+                remembered: is_remembered,
+                resumed: own.resumed.filter(|_| !is_remembered),
+                seconds: own.seconds,
+                step: failed.as_ref().map(|it| rig.plan.describe(it.step)),
+                failure: failed.as_ref().map(|it| it.failure.clone()),
+                runs: Some(runs).filter(|_| is_repeated),
+                folder: folder.map(|_| format!("{CASES}/{name}")),
+                name,
+            });
+            first = first.or(failed);
+        }
+        (report.passed, report.failure) =
+            (first.is_none(), first.as_ref().map(|it| it.failure.clone()));
+        report.write(out)?;
+        Ok(first.map_or(Verdict::Passed, |failed| Verdict::Failed(failed.error)))
+    }
+}

@@ -1,0 +1,114 @@
+//! The switch's part in a snapshot: the frames in flight, the faults, and what it has seen.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::port::Outbox;
+use super::{Fault, Packet, Port, Station, Switch};
+use crate::held;
+use crate::tap::wait_until;
+
+/// A guest that takes no frames, as one whose card is down, is not waited for longer.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+/// A station, and the number of one of its cards.
+type Card = (Station, usize);
+
+#[derive(Serialize, Deserialize)]
+pub struct Traffic {
+    queues: Vec<Queue>,
+    learned: Vec<((u16, [u8; 6]), Card)>,
+    faults: Vec<((Station, Station), Vec<Fault>)>,
+    dice: u64,
+    delivered: Vec<((Station, Station, Packet), u64)>,
+    count: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Queue {
+    card: Card,
+    frames: Vec<(Duration, Vec<u8>)>,
+    latest: Vec<(Station, Duration)>,
+}
+
+impl Switch {
+    /// Keeps frames for these stations in the switch, and waits until they have read those that it
+    /// had given out. QEMU would drop the rest when it stops a guest.
+    pub fn hold(&self, stations: &[Station]) {
+        let outboxes = self.outboxes(stations);
+        outboxes.iter().for_each(|outbox| outbox.hold());
+        wait_until(PATIENCE, || outboxes.iter().all(|outbox| outbox.is_taken()));
+    }
+
+    pub fn release(&self, stations: &[Station]) {
+        self.outboxes(stations).iter().for_each(|outbox| outbox.release());
+    }
+
+    /// All stations have to be held, and their machines frozen.
+    pub fn save(&self) -> Traffic {
+        self.drain(None);
+        let fabric = held(&self.0);
+        let queue = |port: &Port| Queue {
+            card: port.card(),
+            frames: port.outbox.waiting(),
+            latest: port.outbox.latest(),
+        };
+        let learned = fabric.learned.iter();
+        let learned = learned.filter_map(|(key, to)| Some((*key, fabric.ports.get(to)?.card())));
+        Traffic {
+            queues: fabric.ports.values().map(queue).collect(),
+            learned: learned.collect(),
+            faults: fabric.faults.ways.clone().into_iter().collect(),
+            dice: fabric.faults.dice.get_seed(),
+            delivered: fabric.delivered.clone().into_iter().collect(),
+            count: fabric.count,
+        }
+    }
+
+    /// For a new switch that has the same ports. They are left held.
+    pub fn restore(&self, traffic: Traffic) {
+        let Traffic { queues, learned, faults, dice, delivered, count } = traffic;
+        let fabric = &mut *held(&self.0);
+        let find = |card| fabric.ports.iter().find(|(_, port)| port.card() == card);
+        fabric.ports.values().for_each(|port| port.outbox.hold());
+        for Queue { card, frames, latest } in queues {
+            if let Some((_, port)) = find(card) {
+                port.outbox.fill(frames);
+                port.outbox.set_latest(latest);
+            }
+        }
+        let learned = learned.into_iter().filter_map(|(key, card)| Some((key, *find(card)?.0)));
+        fabric.learned = learned.collect();
+        fabric.faults.ways = faults.into_iter().collect();
+        fabric.faults.dice.seed(dice);
+        (fabric.delivered, fabric.count) = (delivered.into_iter().collect(), count);
+    }
+
+    /// Has loss and jitter fall otherwise than in a switch that was given another number.
+    pub fn shuffle(&self, number: u64) {
+        let dice = &mut held(&self.0).faults.dice;
+        dice.seed(dice.get_seed() ^ fastrand::Rng::with_seed(number).u64(..));
+    }
+
+    /// Waits until what a station has sent, or all have, is in the queues.
+    pub(super) fn drain(&self, station: Option<Station>) {
+        let is_meant = |port: &&Port| station.is_none_or(|it| it == port.station);
+        let taps: Vec<_> =
+            held(&self.0).ports.values().filter(is_meant).flat_map(|it| it.tap.clone()).collect();
+        taps.iter().for_each(|tap| tap.drain());
+    }
+
+    fn outboxes(&self, stations: &[Station]) -> Vec<Arc<Outbox>> {
+        let fabric = held(&self.0);
+        let ports = fabric.ports.values().filter(|port| stations.contains(&port.station));
+        ports.map(|port| port.outbox.clone()).collect()
+    }
+}
+
+impl Port {
+    fn card(&self) -> Card {
+        (self.station, self.card)
+    }
+}
