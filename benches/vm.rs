@@ -21,7 +21,7 @@ fn main() {
     time(Command::new("cp").args(["-R", example]).arg(folder()));
     store_core::files::remove(&folder().join("greet/store.lock")).unwrap();
     let greet = || store(&["vm", "greet"]);
-    let empty = || store(&["vm", "--rerun", "--accel", "tcg", "-E", EMPTY]);
+    let empty = || store(&["vm", "--cold", "--accel", "tcg", "-E", EMPTY]);
     let baseline = Baseline::prepare();
     // These fill the store.
     time(&mut empty());

@@ -51,9 +51,13 @@ pub enum Command {
     Ping,
     /// Reseeds the kernel's random numbers, so that copies of one machine differ from here on.
     Reseed([u8; 32]),
-    /// Sets the clock, as time since the epoch, as if the machine had only just booted: no timer
-    /// makes up for the time in between.
-    BeginAt(Duration),
+    /// Moves the clock by the time from one moment to another, as if the machine had booted that
+    /// much later: no timer makes up for it.
+    SkipTime {
+        from: Duration,
+        to: Duration,
+    },
+    /// As time since the epoch.
     SetClock(Duration),
     /// Moves from the initramfs to the Debian root. Until then, all machines are alike.
     EnterRoot,

@@ -1,6 +1,7 @@
 //! Runs the `store` command as a user would, on real packages and real guests.
 
 mod building;
+mod cases;
 mod collecting;
 mod commands;
 mod debian;
@@ -19,5 +20,6 @@ mod repl;
 mod reports;
 mod running;
 mod services;
+mod snapshots;
 mod specs;
 mod support;

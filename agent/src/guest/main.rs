@@ -112,7 +112,7 @@ impl Agent {
                     | Command::SetEnvironment(_)
                     | Command::Cancel(_)
                     | Command::Reseed(_)
-                    | Command::BeginAt(_)
+                    | Command::SkipTime { .. }
                     | Command::StartSystemd { .. }
             ) {
                 self.finish(id, self.serve(id, command, &open));
@@ -133,7 +133,7 @@ impl Agent {
             Command::FinishBoot => return startup::finish(self, open),
             Command::Ping => {}
             Command::Reseed(entropy) => system::reseed(entropy)?,
-            Command::BeginAt(now) => self.timers.skip_to(now)?,
+            Command::SkipTime { from, to } => self.timers.skip(from, to)?,
             Command::SetClock(now) => system::set_clock(now)?,
             Command::EnterRoot => boot::enter_root()?,
             Command::SetEnvironment(variables) => *self.environment.lock().unwrap() = variables,

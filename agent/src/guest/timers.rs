@@ -4,11 +4,15 @@
 //! and started again at the new time.
 
 use std::fs::File;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
 use crate::startup::ask;
 use crate::{Result, system};
+
+/// A timer may be so late, as it is when it falls due while the snapshot is taken.
+const MOMENT: Duration = Duration::from_secs(2);
 
 /// The calendar timers, each with its next time.
 #[derive(Default)]
@@ -19,24 +23,26 @@ impl Timers {
     pub(crate) fn note(&self, timers: &[String]) -> Result<()> {
         let mut known = self.0.lock().unwrap();
         ask(|bus| {
-            for timer in timers {
+            // A transient timer would be gone once it is stopped.
+            let transient = Path::new("/run/systemd/transient");
+            for timer in timers.iter().filter(|timer| !transient.join(timer).exists()) {
                 known.extend(bus.next_elapse(timer)?.map(|time| (timer.clone(), time)));
             }
             Ok(Ok(()))
         })
     }
 
-    pub(crate) fn skip_to(&self, now: Duration) -> Result<()> {
+    pub(crate) fn skip(&self, from: Duration, to: Duration) -> Result<()> {
+        let now =
+            || (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + to).saturating_sub(from);
         let mut overdue = std::mem::take(&mut *self.0.lock().unwrap());
-        let then = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        // One that fell due while the snapshot was taken is only a moment late.
-        overdue.retain(|(_, due)| (*due <= now || now < then) && now.abs_diff(then).as_secs() > 1);
+        overdue.retain(|(_, due)| (*due <= now() || to < from) && to.abs_diff(from) > MOMENT);
         for (timer, _) in &overdue {
             // A timer may refuse to be stopped by hand.
             let _ = ask(|bus| bus.call("StopUnit", &[timer, "ignore-dependencies"]));
             while ask(|bus| bus.unit(timer))?.has_job {}
         }
-        system::set_clock(now)?;
+        system::set_clock(now())?;
         for (timer, _) in &overdue {
             // With `Persistent=`, this file's time is that of the last run.
             let stamp = File::open(format!("/var/lib/systemd/timers/stamp-{timer}"));

@@ -193,7 +193,10 @@ impl Observer for MachineLog {
 
     fn journal(&self, entry: &Entry) {
         let Entry { time, source, unit, by_systemd, text, ended } = entry;
-        held(&self.recording).add(text.len(), || Heard::Journal(entry.clone()));
+        held(&self.recording)
+            .add(size_of::<Entry>() + source.len() + unit.len() + text.len(), || {
+                Heard::Journal(entry.clone())
+            });
         let line = format!("[{:12.6}] {source}: {text}\n", time.as_secs_f64());
         let job = unit.strip_suffix(".service").filter(|job| self.jobs.contains_key(*job));
         match (job, ended) {

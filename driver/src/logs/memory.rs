@@ -44,10 +44,13 @@ impl Recording {
     }
 
     pub(super) fn add(&mut self, size: usize, heard: impl FnOnce() -> Heard) {
-        self.size = self.size.saturating_add(size + size_of::<Heard>());
+        self.size = self.size.saturating_add(size);
         self.heard.take_if(|_| self.size > RECORDING_LIMIT);
-        if let Some(all) = &mut self.heard {
-            all.push(heard());
+        let Some(all) = &mut self.heard else { return };
+        match (all.last_mut(), heard()) {
+            // A serial line gives a byte at a time.
+            (Some(Heard::Console(text)), Heard::Console(more)) => text.extend(more),
+            (_, new) => all.push(new),
         }
     }
 }

@@ -16,9 +16,10 @@ use crate::held;
 use crate::logs::Heard;
 use crate::node::Node;
 
-/// The names of a boot snapshot's image, and of what the machine had said.
+/// The names of a boot snapshot's image, of what the machine had said, and of when it was taken.
 const IMAGE: &str = "machine";
 const HEARD: &str = "heard";
+const TIME: &str = "time";
 /// For a restored machine's first answer, and for another's boot that would save this one's.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Notes the system keys of machines whose boot cannot be split.
@@ -101,8 +102,8 @@ impl Boot<'_> {
             self.save(Layer::Kernel);
             self.ask(reseed()?)?;
         }
-        self.ask(Command::BeginAt(network.clock.now()))?;
         if reached < Some(Layer::System) {
+            self.ask(Command::SetClock(network.clock.now()))?;
             self.ask(Command::EnterRoot)?;
             if let Some(early_boot) = early_boot
                 && !self.boot_early(early_boot, &stages)?
@@ -138,7 +139,7 @@ impl Boot<'_> {
                 return Ok(false);
             }
         }
-        self.ask(Command::BeginAt(self.network.clock.now())).map(|_| true)
+        Ok(true)
     }
 
     fn boot_late(&mut self, early: Option<&EarlyBoot>, stages: &Stages, first: bool) -> Result<()> {
@@ -161,8 +162,6 @@ impl Boot<'_> {
             || self.network.request(self.node, Command::FinishBoot, self.patience, |_| Ok(()));
         if (!manifest.systemd || matches!(finish()?, Outcome::Done(0))) && self.is_fresh {
             self.save(Layer::Ready);
-            let now = Command::BeginAt(self.network.clock.now());
-            self.network.request(self.node, now, self.patience, |_| Ok(()))?;
         }
         Ok(())
     }
@@ -228,15 +227,21 @@ impl Boot<'_> {
         self.node.log.begin_boot();
         let (machine, disks) = self.launch(Some(&image))?;
         self.node.log.hear_again(&heard);
-        machine.set_frozen(false)?;
-        if !self.network.is_done(&*machine, &machine.agent().call(reseed()?), PATIENCE)? {
-            return Err(Error::work("its machine does not answer"));
-        }
+        machine.agent().tell(reseed()?);
+        self.thaw(&*machine, snapshot.read(TIME)?)?;
         self.install(machine, disks);
         if self.is_fresh {
             self.node.state().image = Some(image);
         }
         Ok(())
+    }
+
+    /// Its clock has stood still since `from`.
+    fn thaw(&self, machine: &dyn Machine, from: Duration) -> Result<()> {
+        let call = machine.agent().call(Command::SkipTime { from, to: self.network.clock.now() });
+        machine.set_frozen(false)?;
+        let is_done = self.network.is_done(machine, &call, PATIENCE)?;
+        is_done.then_some(()).ok_or_else(|| Error::work("the machine does not answer"))
     }
 
     fn launch(&self, from: Option<&Image>) -> Result<(Arc<dyn Machine>, Arc<Disks>)> {
@@ -267,6 +272,7 @@ impl Boot<'_> {
         let (Some(machine), Some(disks)) = (state.machine, state.disks) else { return Ok(()) };
         let draft = Draft::new(self.store)?;
         machine.set_frozen(true)?;
+        let time = self.network.clock.now();
         let write = || {
             if layer == Layer::Ready && !self.network.switch.admit(self.node.station) {
                 return Err(Error::work("it has used the network while it booted"));
@@ -275,7 +281,8 @@ impl Boot<'_> {
             let heard = self.node.log.heard();
             draft.add(HEARD, &heard.ok_or_else(|| Error::work("it has logged too much"))?)
         };
-        write().and(machine.set_frozen(false))?;
+        write().and(self.thaw(&*machine, time))?;
+        draft.add(TIME, &time)?;
         self.node.state().image = Some(draft.finish(layer.name(), Some(key))?.image(IMAGE));
         Ok(())
     }

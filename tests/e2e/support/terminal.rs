@@ -53,12 +53,13 @@ impl Terminal {
         self.keyboard.write_all(keys.as_bytes()).unwrap();
     }
 
+    /// Returns what was shown up to its end.
     #[track_caller]
-    pub(crate) fn expect(&self, text: &str) {
-        eventually(&format!("{text:?} is shown"), || {
-            let mut screen = self.screen.lock().unwrap();
-            screen.find(text).map(|start| drop(screen.drain(..start + text.len()))).is_some()
-        });
+    pub(crate) fn expect(&self, text: &str) -> String {
+        eventually(&format!("{text:?} is shown"), || self.screen.lock().unwrap().contains(text));
+        let mut screen = self.screen.lock().unwrap();
+        let end = screen.find(text).unwrap() + text.len();
+        screen.drain(..end).collect()
     }
 
     pub(crate) fn status(mut self) -> Option<i32> {

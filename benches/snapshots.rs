@@ -1,0 +1,113 @@
+//! What snapshots save: boots, forks, memory, and the set-up that cases share.
+//!
+//! An argument selects the sections whose names contain it.
+
+#[path = "support/baseline.rs"]
+mod baseline;
+#[path = "snapshots/database.rs"]
+mod database;
+#[path = "snapshots/forks.rs"]
+mod forks;
+#[expect(dead_code, reason = "each benchmark uses a part of it")]
+mod support;
+
+use std::process::Command;
+use std::time::SystemTime;
+
+use store_core::{ObjectInfo, Store};
+
+use crate::baseline::Baseline;
+use crate::support::{Samples, folder, judge, store, time};
+
+type Section = fn();
+
+const SECTIONS: [(&str, Section); 5] = [
+    ("boots", boots),
+    ("forks", forks::speed),
+    ("memory", forks::memory),
+    ("steps", forks::bytes_of_steps),
+    ("database", database::compare),
+];
+
+fn main() {
+    let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
+    SECTIONS.iter().filter(|(name, _)| name.contains(&filter)).for_each(|(_, section)| section());
+}
+
+/// Whole commands, for a script that waits until the machine has booted and its job runs.
+fn boots() {
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/greet");
+    // The program differs for each `edit`. It is compiled before the time is taken.
+    let program = |edit: u128| {
+        format!(
+            r#"(pkgs.callPackage {example}/greetd.nix {{ }}).overrideAttrs {{
+                 postPatch = "sed -i 's/usage:/usage {edit}:/' main.c"; }}"#
+        )
+    };
+    let run = |name: &str, edit, systemd: bool| {
+        let booted = if systemd { "m.wait_for_unit('multi-user.target')" } else { "pass" };
+        time(&mut store(&["build", "--no-link", "-E", &program(edit)]));
+        let spec = format!(
+            r#"{{ nodes.{name} = {{ systemd.enable = {systemd}; jobs.greetd.exec = [ "${{{}}}/bin/greetd" "80" ]; }};
+                  testScript = "m = machine; {booted}; m.wait_for_job('greetd'); m.wait_for_open_port(80)"; }}"#,
+            program(edit)
+        );
+        time(&mut vm(&spec, &["--rerun"]))
+    };
+    let baseline = Baseline::prepare();
+    for systemd in [false, true] {
+        run("m", 0, systemd);
+    }
+    let rounds = (0..3).map(|_| {
+        let median = |work: &dyn Fn() -> _| {
+            let mut times = [(); 3].map(|()| work());
+            times.sort();
+            times[1]
+        };
+        [
+            baseline.boot(),
+            median(&|| run("m", 0, true)),
+            median(&|| run(&format!("m{}", nonce()), 0, false)),
+            median(&|| run("m", nonce(), true)),
+        ]
+    });
+    let rounds: Vec<_> = rounds.collect();
+    let [stock, rerun, new, edited] =
+        [0, 1, 2, 3].map(|at| rounds.iter().map(|round| round[at]).collect::<Samples>());
+    println!("the stock baseline {stock}");
+    for (what, times, divisor) in [
+        ("a systemd machine again", rerun, 40.0),
+        ("a new machine without systemd", new, 20.0),
+        ("a systemd machine with an edited program", edited, 5.0),
+    ] {
+        println!("{what} {times}");
+        judge("  over the baseline", times.median() / stock.median(), 1.0 / divisor);
+    }
+}
+
+fn vm(spec: &str, flags: &[&str]) -> Command {
+    let mut command = store(&["vm", "--accel", "tcg", "-E", spec]);
+    command.args(flags);
+    command
+}
+
+fn nonce() -> u128 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis()
+}
+
+/// The snapshots that `work` adds to the store.
+fn new_snapshots(work: impl FnOnce()) -> Vec<ObjectInfo> {
+    let store = || Store::open_to_look(&folder().join("root")).unwrap();
+    let before = store().paths().unwrap();
+    work();
+    let (store, is_new) = (store(), |path: &_| !before.contains(path));
+    let new = store.paths().unwrap().into_iter().filter(is_new);
+    let new = new.filter(|path| path.name().starts_with("snapshot-"));
+    let mut new: Vec<_> = new.map(|path| store.info(&path).unwrap()).collect();
+    new.sort_by_key(|info| store.closure([&info.path]).unwrap().len());
+    new
+}
+
+fn mib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}

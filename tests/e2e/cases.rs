@@ -1,0 +1,187 @@
+//! Cases: what they share, what a fork carries, and what is remembered and reported.
+
+use std::collections::BTreeSet;
+
+use crate::machines::spec;
+use crate::support::{Project, Run, Terminal, nonce};
+
+/// A spec without machines, whose cases start on line 3.
+fn script_only(script: &str, cases: &str) -> Project {
+    let (project, nonce) = (Project::with_packages(), nonce());
+    let text = format!("{{ name = \"t\";\n  testScript = ''{script} # {nonce}'';\n{cases}\n}}");
+    project.write("default.nix", text);
+    project
+}
+
+/// What the steps have printed with `print("!…")`, in order.
+fn printed(run: &Run) -> String {
+    let mut words: Vec<_> =
+        run.stderr.lines().filter_map(|it| Some(it.split_once("> !")?.1)).collect();
+    words.sort();
+    words.join(" ")
+}
+
+/// Each line of the summary up to its first number or bracket, without the last.
+fn verdicts(run: &Run) -> Vec<&str> {
+    let lines = run.stdout.lines().filter(|line| line.starts_with("t/"));
+    lines.map(|line| line.split(" in 0").next().unwrap().split(" (`").next().unwrap()).collect()
+}
+
+#[test]
+fn a_fork_carries_all_of_a_network_and_shares_nothing_afterwards() {
+    let project = Project::with_packages();
+    project.write("default.nix", include_str!("specs/forks.nix"));
+    let said = project.store(&["vm", "--rerun", "--pcap", "-j", "2"]).succeeds().stderr;
+    assert!(said.contains("forks/two> forked after step 1"), "{said}");
+    assert_eq!(said.matches("> delay a").count(), 1, "{said}");
+    let drawn = ["one", "two"].map(|case| project.read(&format!("result/cases/{case}/drawn")));
+    assert_eq!(drawn.iter().flat_map(|it| it.lines()).collect::<BTreeSet<_>>().len(), 8);
+    assert_eq!(project.read("result/set-up"), "once");
+    assert!(!project.path("result/cases/two/set-up").exists());
+    // The frame was sent before the fork, and the command's log has that step too.
+    assert!(project.read("result/cases/two/network/vlan1.pcap").contains("first\n"));
+    assert!(project.read("result/cases/two/machines/a/commands.log").starts_with("$ echo first"));
+    assert!(project.read("result/junit.xml").contains(r#"classname="forks.two" name="time and"#));
+}
+
+#[test]
+fn shared_steps_run_once_and_only_what_has_not_passed_runs_again() {
+    let project = script_only(
+        "print('!setup'); seen = []",
+        r#"cases = let step = word: "print('!${word}'); seen.append('${word}')"; in {
+          ab = [ (step "a") (step "b") ];
+          abc = [ (step "a") (step "b") (step "c") "assert seen == ['a', 'b', 'c']" ];
+          abd = [ (step "a") (step "b") "assert 'd' in seen" (step "d") ];
+          e = step "e";
+          xy = [ "print('!x'); 1 / 0" (step "y") ];
+          xz = [ "print('!x'); 1 / 0" (step "z") ];
+        };"#,
+    );
+    let errors = [
+        "default.nix:6: testing t/abd failed: AssertionError: assert 'd' in seen",
+        "default.nix:8: testing t/xy failed: ZeroDivisionError",
+    ];
+    let first = project.store(&["vm"]).fails(1, &errors);
+    assert_eq!(
+        (&*printed(&first), first.stderr.matches("error: ").count()),
+        ("a b c e setup x", 2)
+    );
+    let [xy, xz] = ["xy", "xz"].map(|name| format!("t/{name}: skipped, since step 1"));
+    let expected =
+        ["t/ab: passed", "t/abc: passed", "t/abd: failed at step 3", "t/e: passed", &xy, &xz];
+    assert_eq!(verdicts(&first), expected);
+    let xml = project.read("result/junit.xml");
+    assert!(xml.contains(r#"tests="8" failures="2" errors="0" skipped="2""#), "{xml}");
+    assert!(project.read("result/index.html").contains(r#"href="./cases/abd/index.html""#));
+
+    project.edit("default.nix", "'d' in seen", "'d' not in seen");
+    let second = project.store(&["vm", "--case", "a*", "--case", "?"]).succeeds();
+    assert_eq!(printed(&second), "d");
+    assert!(second.stdout.contains("t/abc: passed (remembered)"), "{}", second.stdout);
+    assert!(second.stdout.contains(" s, resumed after step 2 (`print('!b')"), "{}", second.stdout);
+    assert_eq!(project.read("result/cases/abc/script.log"), "!a\n!b\n!c\n");
+    assert_eq!(project.read("result/cases/abd/script.log"), "!a\n!b\n!d\n");
+    // A pass of some cases is none of the test.
+    assert_eq!(printed(&project.store(&["vm"]).fails(1, &[])), "x");
+    assert_eq!(printed(&project.store(&["vm", "--rerun", "--case", "e"]).succeeds()), "e setup");
+    project.store(&["vm", "--case", "q*"]).fails(2, &["no case matches 'q*'", "ab, abc, abd"]);
+
+    project.edit("default.nix", "1 / 0", "0 / 1");
+    assert_eq!(printed(&project.store(&["vm"]).succeeds()), "x y z");
+    let last = project.store(&["vm", "--json"]).succeeds();
+    assert_eq!((&*last.stderr, &last.json()["cases"][5]["remembered"]), ("", &true.into()));
+}
+
+#[test]
+fn a_step_that_is_dear_gets_a_snapshot_though_no_cases_part_there() {
+    let steps =
+        r#"cases.one = [ "import time; time.sleep(2); print('!slow')" "print('!first')" ];"#;
+    let project = script_only("pass", steps);
+    assert_eq!(printed(&project.store(&["vm"]).succeeds()), "first slow");
+    project.edit("default.nix", "!first", "!second");
+    assert_eq!(printed(&project.store(&["vm"]).succeeds()), "second");
+}
+
+#[test]
+fn a_failed_set_up_skips_all_cases_and_a_mistake_runs_nothing() {
+    let project =
+        script_only("print('!setup'); assert False", r#"cases = { a = "x = 1"; b = "pass"; };"#);
+    let run = project.store(&["vm"]).fails(1, &["default.nix:2: testing t failed: AssertionError"]);
+    let skipped = ["a", "b"].map(|name| format!("t/{name}: skipped, since testScript has failed"));
+    assert_eq!(verdicts(&run), skipped);
+    // Only its sibling has that name.
+    project.edit("default.nix", "pass", "print(x)");
+    let run =
+        project.store(&["vm"]).fails(2, &["default.nix:3: testing t/b failed: NameError: 'x'"]);
+    assert_eq!(printed(&run), "");
+    for (cases, problem) in [
+        (r#"cases."a/b" = "pass";"#, "its name is that of a folder"),
+        ("cases.a = [ ];", "the case 'a' has no steps"),
+        (r#"cases.a = { steps = "pass"; timout = 1; };"#, "did you mean 'timeout'?"),
+    ] {
+        script_only("", cases).store(&["vm"]).fails(2, &["default.nix:3", problem]);
+    }
+}
+
+#[test]
+fn each_case_has_its_own_timeout() {
+    let cases = r#"cases = let wait = "time.sleep(1.5)"; in {
+      endless = { steps = "time.sleep(1000)"; timeout = 1; };
+      hasty = { steps = [ wait "pass" ]; timeout = 1; };
+      patient = { steps = [ wait "1" ]; timeout = 100; };
+    };"#;
+    let run = script_only("import time; time.sleep(1)", cases).store(&["vm"]);
+    let run = run.fails(1, &["t/endless failed: it ran into its timeout of 1s", "t/hasty failed"]);
+    assert!(run.stdout.contains("t/patient: passed in "), "{}", run.stdout);
+}
+
+#[test]
+fn what_cannot_be_replayed_is_run_for_each_case() {
+    let cases = r#"cases = { a = "check()"; b = "check() # b"; };"#;
+    let thread = "import threading, time; it = threading.Thread(target=time.sleep, args=[99], daemon=True); \
+                  it.start(); print('!setup'); check = lambda: t.assertTrue(it.is_alive())";
+    let chance = "print('!setup'); it = open('/dev/urandom', 'rb').read(8).hex(); check = lambda: None\n\
+                  with subtest(it): pass";
+    for (script, why) in [(thread, "a thread of the script's"), (chance, "it asked something new")]
+    {
+        let run = script_only(script, cases).store(&["vm"]).succeeds();
+        assert_eq!(printed(&run), "setup setup");
+        assert!(run.stderr.contains("each case runs testScript for itself"), "{}", run.stderr);
+        assert!(run.stderr.contains(why), "{}", run.stderr);
+    }
+}
+
+#[test]
+fn repeat_says_how_often_a_case_fails() {
+    let cases = r#"cases.coin = "assert random.random() < 0.5"; cases.sure = "print('!sure')";"#;
+    let project = script_only("import random; print('!setup')", cases);
+    let run = project.store(&["vm", "--json", "--repeat", "24"]).fails(1, &["t/coin failed"]);
+    assert_eq!(printed(&run), format!("setup{}", " sure".repeat(24)));
+    let [coin, sure] = [0, 1].map(|at| run.json()["cases"][at]["runs"].clone());
+    assert_eq!(sure, serde_json::json!({ "total": 24, "failed": 0 }));
+    assert!(coin["total"] == 24 && (1..24).contains(&coin["failed"].as_u64().unwrap()), "{coin}");
+
+    let whole = script_only("print('!whole')", "").store(&["vm", "--repeat", "3"]).succeeds();
+    assert_eq!(printed(&whole), "whole whole whole");
+    assert!(whole.stdout.starts_with("t: passed in all 3 runs"), "{}", whole.stdout);
+}
+
+#[test]
+fn debug_opens_the_state_before_the_step_that_has_failed() {
+    let project = Project::with_packages();
+    let cases = r#"cases.a = "pass"; cases.b = "machine.succeed('rm /run/x; false')";"#;
+    let script = format!("word = machine.succeed('echo kept | tee /run/x # {}')", nonce());
+    spec(&project, cases, &script);
+    project.store(&["vm"]).fails(1, &["test/b failed"]);
+    let mut terminal = Terminal::run(project.command(&["vm", "--debug"]));
+    let before = terminal.expect(">>> ");
+    assert!(before.contains("resuming from the snapshot after testScript"), "{before}");
+    assert!(before.contains("failed with status 1") && !before.contains(": succeed"), "{before}");
+    terminal.send("word + machine.succeed('cat /run/x')\r");
+    terminal.expect("'kept\\nkept\\n'");
+    terminal.send("run_step()\r");
+    terminal.expect("RequestedAssertionFailed");
+    terminal.send("\x04");
+    terminal.expect("default.nix:3: ");
+    assert_eq!(terminal.status(), Some(1));
+}
