@@ -1,6 +1,6 @@
 """Gives a fork its variables: the earlier steps run again, and are told what they were told before.
 
-A step's record has the answers to its calls, and the values that it got from elsewhere, such as clocks.
+A step's record has the answers to its calls, and the values it got elsewhere, as from clocks.
 """
 
 import hashlib
