@@ -147,6 +147,8 @@ pub enum Condition {
     Unit {
         name: String,
         user: Option<String>,
+        /// The script has changed nothing yet, so the journal cannot be behind on what it did.
+        is_untouched: bool,
     },
     /// Likewise.
     Job(String),

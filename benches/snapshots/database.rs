@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use store_core::Store;
+use store_core::{ObjectInfo, Store};
 
 use crate::support::{folder, judge, time};
 use crate::{mib, new_snapshots, vm};
@@ -50,6 +50,9 @@ pub(crate) fn compare() {
     judge("  share of the CPU", tree.cpu / apart.cpu, 0.71);
 
     let image = image_bytes(&spec("(pkgs.runTest it).machines"));
+    let is_last = |it: &&ObjectInfo| steps.iter().all(|other| !other.references.contains(&it.path));
+    let last = steps.iter().filter(is_last).map(|it| it.nar_size).sum();
+    println!("the snapshots after the cases' last steps take {:.0} MiB", mib(last));
     let [boots, steps] = [boots, steps].map(|all| all.iter().map(|it| it.nar_size).sum::<u64>());
     let (kept, separate) = (image + boots + steps, 4 * image + apart.disks);
     println!(

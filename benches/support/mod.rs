@@ -95,5 +95,5 @@ impl std::fmt::Display for Samples {
 /// Prints a figure beside the most that it may be.
 pub(crate) fn judge(what: &str, figure: f64, target: f64) {
     let verdict = if figure <= target { "met" } else { "MISSED" };
-    println!("{what}: {figure:.3}, target {target}: {verdict}");
+    println!("{what}: {figure:.3}, target {target:.3}: {verdict}");
 }

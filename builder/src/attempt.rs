@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bstr::ByteSlice;
+use rayon::prelude::*;
 use store_core::{
     Built, Derivation, Error, Output, Outputs, Result, StorePath, build_text_path, files,
     output_path_name, own_placeholder,
@@ -168,13 +169,12 @@ impl Builder {
     /// Fails if an object has been changed by hand: what was made from it would be remembered.
     pub fn inspect(&self, objects: &BTreeSet<StorePath>) -> Result<()> {
         let inspected = || self.inspected.lock().unwrap_or_else(PoisonError::into_inner);
-        for object in objects {
-            if !inspected().contains(object) {
-                self.store.check_quickly(object)?;
-                inspected().insert(object.clone());
-            }
-        }
-        Ok(())
+        let new: Vec<_> = objects.iter().filter(|object| !inspected().contains(*object)).collect();
+        new.into_par_iter().with_max_len(1).try_for_each(|object| {
+            self.store.check_quickly(object)?;
+            inspected().insert(object.clone());
+            Ok(())
+        })
     }
 
     /// The outputs that a resolved derivation gave before, if they may stand for a run now.

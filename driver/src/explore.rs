@@ -70,7 +70,11 @@ pub(crate) fn run(rig: &Rig<'_>) -> Result<Verdict> {
     if !goals.is_empty() && (!rig.plan.has_cases() || branch::check(&explorer, &goals)?) {
         let workers = if rig.settings.debug { 1 } else { rig.settings.jobs.clamp(1, goals.len()) };
         explorer.start(goals)?;
-        thread::scope(|scope| (0..workers).for_each(|_| drop(scope.spawn(|| explorer.work()))));
+        thread::scope(|scope| {
+            (0..workers).for_each(|_| drop(scope.spawn(|| explorer.work())));
+            // Python is starting meanwhile.
+            rig.manifests.iter().for_each(|manifest| rig.backend.warm_up(manifest));
+        });
         explorer.take_error()?;
     }
     if rig.settings.debug {

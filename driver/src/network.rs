@@ -42,6 +42,8 @@ pub(crate) struct Network<'a> {
     pub switch: Switch,
     pub forwards: Forwards,
     pub timeline: Timeline<'a>,
+    /// The script has done more to some machine than to start it, and to wait.
+    pub is_touched: AtomicBool,
     clock: Clock,
     fate: Mutex<Fate>,
 }
@@ -92,7 +94,7 @@ impl Patience<'_> {
 impl<'a> Network<'a> {
     /// Starts nothing yet.
     pub(crate) fn new(rig: &'a Rig<'a>, log: &'a Log) -> Result<Self> {
-        let (switch, forwards, clock): (Switch, _, _) = Default::default();
+        let (switch, forwards, is_touched, clock): (Switch, _, _, _) = Default::default();
         let nodes = rig.manifests.iter().cloned().enumerate().map(|(station, manifest)| {
             let addresses = manifest.setup.interfaces.iter().flat_map(|it| it.ip_addresses());
             addresses.for_each(|address| switch.assign(address, station));
@@ -101,7 +103,7 @@ impl<'a> Network<'a> {
         let nodes = nodes.collect::<Result<_>>()?;
         let (limit, timeline) = (Some(rig.limit), Timeline::new(log));
         let fate = Mutex::new(Fate { limit, timeout: None, end: None, looked: Instant::now() });
-        Ok(Self { rig, log, nodes, switch, forwards, timeline, clock, fate })
+        Ok(Self { rig, log, nodes, switch, forwards, timeline, is_touched, clock, fate })
     }
 
     pub(crate) fn node(&self, name: &str) -> Option<&Arc<Node>> {
@@ -195,6 +197,9 @@ impl<'a> Network<'a> {
         mut tell: impl FnMut(Progress<'_>) -> Result<()>,
     ) -> Result<Outcome> {
         let Some(machine) = node.machine() else { return Ok(Outcome::Stopped) };
+        if matches!(command, Command::Execute { .. } | Command::Job(..)) {
+            self.is_touched.store(true, Ordering::Relaxed);
+        }
         let call = machine.agent().call(command);
         tell(Progress::Made(call.id()))?;
         let is_off = || node.machine().is_none_or(|now| !Arc::ptr_eq(&now, &machine));

@@ -27,6 +27,9 @@ pub trait Backend: Send + Sync {
     /// All that is the host's or this back end's, and that a snapshot has to fit.
     fn fingerprint(&self) -> String;
 
+    /// Does ahead of time what it can of a launch. An error shows again there.
+    fn warm_up(&self, manifest: &Manifest);
+
     /// Makes the disks of a machine, which outlast its power: empty, or as an image has them.
     fn prepare(&self, manifest: &Manifest, from: Option<&Image>) -> Result<Disks>;
 

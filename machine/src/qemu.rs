@@ -97,6 +97,10 @@ impl Backend for Qemu {
         format!("{tools} {}", accelerator::processor(self.accelerator))
     }
 
+    fn warm_up(&self, manifest: &Manifest) {
+        let _ = self.exporter.machine(&manifest.root, Default::default());
+    }
+
     fn prepare(&self, manifest: &Manifest, from: Option<&Image>) -> Result<Disks> {
         let (folder, hardware) = (self.store.scratch()?, &manifest.hardware);
         let sizes = [&hardware.disk_size].into_iter().chain(&hardware.empty_disks);

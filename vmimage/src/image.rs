@@ -13,8 +13,9 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+use std::thread;
 
-use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use store_core::{Context, Error, Result, Store, StorePath};
 
@@ -23,6 +24,8 @@ use crate::Snapshot;
 const PAGE: usize = 4096;
 /// The pages in a frame. Larger ones compress little better, and are less often still in use whole.
 const FRAME: usize = 256;
+/// Of one image. Each spends a third of its time in writing.
+const WRITERS: usize = 3;
 
 /// An image that is in the store.
 #[derive(Clone, Debug)]
@@ -97,26 +100,33 @@ impl Image {
             Ok((File::open(&path).at("read", &path)?, path))
         });
         let sources: Vec<(File, PathBuf)> = sources.collect::<Result<_>>()?;
-        let room = || (zstd::bulk::Decompressor::default(), Vec::new(), Vec::new());
-        Vec::from_iter(frames).into_par_iter().try_for_each_init(
-            room,
-            |(decoder, compressed, pages), ((pack, frame), runs)| {
+        let frames = Mutex::new(frames.into_iter());
+        let next = || frames.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let work = || {
+            let (mut decoder, mut compressed) = (zstd::bulk::Decompressor::default(), Vec::new());
+            let mut pages = Vec::with_capacity(FRAME * PAGE);
+            while let Some(((pack, frame), runs)) = next() {
                 let ((source, path), ends) = (&sources[pack], &packs[pack].ends);
                 let start = frame.checked_sub(1).map_or(0, |before| ends[before]);
                 compressed.resize((ends[frame] - start) as usize, 0);
-                pages.clear();
-                pages.reserve(FRAME * PAGE);
-                source.read_exact_at(compressed, start).at("read", path)?;
-                decoder.decompress_to_buffer(compressed, pages).at("read", path)?;
-                runs.into_iter().try_for_each(|(file, run)| {
+                source.read_exact_at(&mut compressed, start).at("read", path)?;
+                decoder.decompress_to_buffer(&compressed, &mut pages).at("read", path)?;
+                for (file, run) in runs {
                     let start = run.place.slot as usize % FRAME * PAGE;
                     let bytes = pages.get(start..start + run.length as usize * PAGE);
                     let bytes = bytes.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof));
                     file.write_all_at(bytes.at("read", path)?, run.page * PAGE as u64)
-                        .to("restore a machine")
-                })
-            },
-        )
+                        .to("restore a machine")?;
+                }
+            }
+            Ok(())
+        };
+        // Writers of one file wait for each other, so each machine has threads of its own, and few.
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        thread::scope(|scope| {
+            let threads: Vec<_> = (0..cores.min(WRITERS)).map(|_| scope.spawn(work)).collect();
+            threads.into_iter().try_for_each(|it| it.join().expect("unpacking does not panic"))
+        })
     }
 
     /// Something else that was saved with it, under this suffix.

@@ -13,7 +13,7 @@ use store_core::{Context, Result, Scratch, Source, Store, StorePath, files};
 
 use crate::Key;
 
-/// Level 3 saves 6% more of a guest's RAM, and takes half as long again.
+/// Level 3 makes a guest's pages 4 to 8% smaller, and takes twice as long.
 pub(crate) const LEVEL: i32 = 1;
 
 #[derive(Clone, Debug)]

@@ -29,13 +29,13 @@ pub(crate) fn listen(agent: &'static Agent) -> Result<()> {
         for connection in listener.incoming().flatten() {
             let mut connection = BufReader::new(connection);
             while let Ok(Some(fields)) = read(&mut connection) {
-                let (entry, fate) = (fields.entry(), fields.fate());
-                let unit = entry.unit.clone();
                 // The host has the entry by the time that a wait fails over it.
-                agent.link.send(&Event::Journal(entry));
+                agent.link.send(&Event::Journal(fields.entry()));
                 let user =
                     fields.get("USER_UNIT").and(fields.get("_UID").and_then(|it| it.parse().ok()));
-                fate.into_iter().for_each(|fate| agent.units.note(user, &unit, fate));
+                if let Some(unit) = fields.subject() {
+                    agent.units.note(user, unit, fields.fate());
+                }
             }
         }
     };
@@ -105,7 +105,6 @@ impl Fields {
     }
 
     fn fate(&self) -> Option<Fate> {
-        self.subject()?;
         let text = self.first(&["MESSAGE"]);
         Some(match (self.get("JOB_TYPE"), self.get("JOB_RESULT")) {
             (Some("stop" | "restart"), _) => Fate::Stopping,

@@ -3,7 +3,7 @@
 //! systemd forgets a unit once that has ended, so what became of each is taken from the journal.
 //! That also says when to look again.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
@@ -24,6 +24,8 @@ const KINDS: &str = "service socket target device mount automount swap timer pat
 pub(crate) struct Units {
     /// By the ID of the user whose manager has the unit, if any, and the unit's name.
     fates: Mutex<HashMap<(Option<u32>, String), Fate>>,
+    /// The system's units of which the journal's last word is that they have started.
+    fresh: Mutex<HashSet<String>>,
     changed: Condvar,
     progress: AtomicU64,
 }
@@ -41,7 +43,13 @@ pub(crate) enum Fate {
 }
 
 impl Units {
-    pub(crate) fn note(&self, user: Option<u32>, unit: &str, fate: Fate) {
+    /// A manager has said something of a unit.
+    pub(crate) fn note(&self, user: Option<u32>, unit: &str, fate: Option<Fate>) {
+        match (user, &fate) {
+            (None, Some(Fate::Started)) => self.fresh.lock().unwrap().insert(unit.to_owned()),
+            _ => self.fresh.lock().unwrap().remove(unit),
+        };
+        let Some(fate) = fate else { return };
         let mut fates = self.fates.lock().unwrap();
         // A unit that is restarted again and again gets the boot no further.
         let is_news = fates.get(&(user, unit.to_owned())).is_none_or(|it| *it == Fate::Starting);
@@ -79,10 +87,20 @@ impl Units {
         all.map(|((_, name), _)| name).filter(|name| name.ends_with(suffix)).cloned().collect()
     }
 
-    pub(crate) fn wait(&self, name: &str, user: Option<&str>, open: &Open) -> Result<()> {
+    pub(crate) fn wait(
+        &self,
+        name: &str,
+        user: Option<&str>,
+        is_untouched: bool,
+        open: &Open,
+    ) -> Result<()> {
         let has_kind =
             KINDS.split(' ').any(|kind| name.rsplit_once('.').is_some_and(|it| it.1 == kind));
         let name = if has_kind { name.to_owned() } else { format!("{name}.service") };
+        // Just after a restore under emulation, systemd's first answer takes as long as the restore.
+        if is_untouched && user.is_none() && self.fresh.lock().unwrap().contains(&name) {
+            return Ok(());
+        }
         let uid = user.map(|user| accounts::id("/etc/passwd", user)).transpose()?;
         let socket =
             uid.map_or("/run".into(), |uid| format!("/run/user/{uid}")) + "/systemd/private";

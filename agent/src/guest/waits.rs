@@ -21,7 +21,9 @@ pub(crate) fn wait(agent: &Agent, condition: &Condition, open: &Open) -> Result<
             Condition::UnixSocket { path, datagram } => is_bound(path, *datagram)?,
             Condition::File(path) => Path::new(path).exists(),
             Condition::Job(name) => agent.jobs.is_up(name)?,
-            Condition::Unit { name, user } => return agent.units.wait(name, user.as_deref(), open),
+            Condition::Unit { name, user, is_untouched } => {
+                return agent.units.wait(name, user.as_deref(), *is_untouched, open);
+            }
         };
         if holds || !open.pause(RETRY) {
             return Ok(());

@@ -1,5 +1,7 @@
 //! The calls that wait for a service, or steer one, under either init.
 
+use std::sync::atomic::Ordering;
+
 use serde_json::{Value, json};
 use store_agent::{Command, Condition, JobAction};
 
@@ -46,7 +48,10 @@ impl MachineCall<'_> {
         let problem = format!("{name} did not start");
         match self.own_job(&name)? {
             Some(job) => self.wait(Condition::Job(job), &problem),
-            None => self.wait(Condition::Unit { name, user }, &problem),
+            None => {
+                let is_untouched = !self.network.is_touched.load(Ordering::Relaxed);
+                self.wait(Condition::Unit { name, user, is_untouched }, &problem)
+            }
         }
     }
 

@@ -115,6 +115,7 @@ impl Network<'_> {
             Ok(())
         })?;
         self.build_on(snapshot);
+        self.is_touched.store(true, Ordering::Relaxed);
         self.switch.restore(traffic);
         for (station, forward) in forwards {
             self.forwards.add(&self.nodes[station], &forward, self.log)?;

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 use store_core::{Context, Result};
+use twox_hash::XxHash3_128;
 
 use super::{FRAME, Image, Index, PAGE, Pack, Place, Run, Volume};
 use super::{hashes_file, index_file, pack_file};
@@ -19,6 +20,7 @@ use crate::{Draft, Snapshot};
 /// So many frames are compressed side by side, and held in memory.
 const BATCH: usize = 64;
 
+/// It need not withstand a guest that looks for collisions: that could spoil only its own pages.
 type Hash = [u8; 16];
 
 /// A page that is not zero.
@@ -135,7 +137,7 @@ fn scan(volumes: &[File]) -> io::Result<Vec<Page>> {
             let bytes = &mut bytes[..count * PAGE];
             volumes[volume].read_exact_at(bytes, first * PAGE as u64)?;
             let pages = (first..).zip(bytes.chunks(PAGE)).filter(|(_, page)| *page != ZEROS);
-            let hash = |page| *blake3::hash(page).as_bytes().first_chunk().expect("it has 32");
+            let hash = |page| XxHash3_128::oneshot(page).to_le_bytes();
             Ok(pages.map(|(number, page)| Page { volume, number, hash: hash(page) }).collect())
         },
     );
