@@ -80,6 +80,7 @@ impl Builtin for RunTest {
             label: label.unwrap_or_else(|| name.to_owned()),
             manifests: manifests.into_iter().map(Arc::new).collect(),
             plan: plan(job, host)?,
+            client: crate::client::compile(job)?,
             host,
             limit,
             began: OnceLock::new(),

@@ -7,6 +7,7 @@ mod branch;
 mod builtins;
 mod calls;
 mod capacity;
+mod client;
 mod echo;
 mod explore;
 mod forward;
@@ -24,9 +25,9 @@ mod timeline;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use client::client_files;
 pub use plan::matches;
 pub use report::{CaseResult, Failure, Outcome, Report, Runs, Summary};
-pub use script::client_files;
 use store_builder::Builder;
 use store_core::{Store, StorePath};
 pub use store_machine::{Accelerator, describe_kvm};

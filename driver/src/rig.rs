@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use store_builder::Job;
-use store_core::{Error, Result};
+use store_core::{Error, Result, StorePath};
 use store_machine::Backend;
 use store_vmimage::{Key, Manifest};
 
@@ -21,6 +21,8 @@ pub(crate) struct Rig<'a> {
     pub label: String,
     pub manifests: Vec<Arc<Manifest>>,
     pub plan: Plan,
+    /// What [`crate::client::compile`] gives.
+    pub client: StorePath,
     /// What every snapshot depends on: this release, QEMU, the accelerator and the processor.
     pub host: Key,
     /// `globalTimeout`

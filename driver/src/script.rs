@@ -3,29 +3,27 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
 
-use include_dir::{Dir, include_dir};
 use rustix::fs::OFlags;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use store_builder::{materialise, sandbox_error};
+use store_builder::sandbox_error;
 use store_core::{Context, Error, Result, Scratch, files};
 use store_machine::Tap;
-use store_sandbox::{Attachment, Mount, Process, Root, Sandbox};
+use store_sandbox::{Attachment, Mount, Process};
 use store_vmimage::{Draft, Snapshot};
 
+use crate::client;
 use crate::logs::{Log, LogFile};
 use crate::network::{Network, TICK};
 use crate::plan::ROOT;
 use crate::protocol::{Ending, Next, Server};
 use crate::rig::Rig;
 
-static CLIENT: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/python/store_driver");
-/// Folders in the sandbox: the client's, the one whose files join the result, and the one that has
-/// the record of each step so far.
-const CLIENT_FOLDER: &str = "/driver";
+/// Folders in the sandbox: the one whose files join the result, and the one that has the record of
+/// each step so far.
 const OUT: &str = "/out";
 const JOURNAL: &str = "/journal";
 const CONNECTION_FD: i32 = 3;
@@ -55,11 +53,6 @@ pub(crate) struct Script {
     folder: Scratch,
 }
 
-/// The name and the text of each file of the Python package `store_driver`.
-pub fn client_files() -> impl Iterator<Item = (&'static Path, &'static [u8])> {
-    CLIENT.files().map(|file| (file.path(), file.contents()))
-}
-
 impl Script {
     /// The script can read the store objects that it mentions.
     pub(crate) fn start(rig: &Rig<'_>, mode: Mode, log: &Log) -> Result<Self> {
@@ -69,10 +62,10 @@ impl Script {
         let (printed, writer) = io::pipe().to("create a pipe")?;
         let folder = job.store.scratch()?;
 
-        let root = Root::ReadOnly(materialise(job.store, &job.input("python")?)?);
-        let mut sandbox = Sandbox::new(root, "/usr/bin/python3");
+        let mut sandbox = client::python(job)?;
+        sandbox.mount(client::FOLDER, Mount::ReadOnly(job.store.real_path(&rig.client)));
         sandbox.args(["-B", "-u", "-m", "store_driver"]).current_dir("/tmp");
-        sandbox.env("PYTHONPATH", CLIENT_FOLDER).env("LC_ALL", "C.UTF-8");
+        sandbox.env("PYTHONPATH", client::FOLDER).env("LC_ALL", "C.UTF-8");
         sandbox.env("PATH", "/usr/bin").env("HOME", "/tmp").env("out", OUT);
         sandbox.descriptor(CONNECTION_FD, theirs).output(writer).map_err(sandbox_error)?;
         // A replay has to go through sets in the same order.
@@ -80,12 +73,6 @@ impl Script {
         for inside in [OUT, JOURNAL] {
             files::create_folder(&folder.join(&inside[1..]))?;
             sandbox.mount(inside, Mount::Writable(folder.join(&inside[1..])));
-        }
-        for (name, source) in client_files() {
-            sandbox.mount(
-                Path::new(CLIENT_FOLDER).join("store_driver").join(name),
-                Mount::Text(source.into()),
-            );
         }
         let all =
             [job.text("testScript")?, job.text("cases")?, job.text("scriptOptions")?].concat();

@@ -19,6 +19,8 @@ use crate::{Draft, Snapshot};
 
 /// So many frames are compressed side by side, and held in memory.
 const BATCH: usize = 64;
+/// So many pages are read at once, and are still in the processor's cache when they are hashed.
+const PIECE: usize = 32;
 
 /// It need not withstand a guest that looks for collisions: that could spoil only its own pages.
 type Hash = [u8; 16];
@@ -127,12 +129,12 @@ fn scan(volumes: &[File]) -> io::Result<Vec<Page>> {
                 start => start?,
             };
             end = rustix::fs::seek(file, SeekFrom::Hole(start))?.div_ceil(PAGE as u64);
-            let firsts = (start / PAGE as u64..end).step_by(FRAME);
-            pieces.extend(firsts.map(|first| (volume, first, FRAME.min((end - first) as usize))));
+            let firsts = (start / PAGE as u64..end).step_by(PIECE);
+            pieces.extend(firsts.map(|first| (volume, first, PIECE.min((end - first) as usize))));
         }
     }
     let found = pieces.into_par_iter().map_init(
-        || vec![0; FRAME * PAGE],
+        || vec![0; PIECE * PAGE],
         |bytes, (volume, first, count)| {
             let bytes = &mut bytes[..count * PAGE];
             volumes[volume].read_exact_at(bytes, first * PAGE as u64)?;
