@@ -6,8 +6,16 @@ use std::{env, fs};
 
 const GUEST: &str = "x86_64-unknown-linux-gnu";
 /// A change to any of these may change a test's verdict.
-const HARNESS: [&str; 6] =
-    ["agent/src", "driver/python", "driver/src", "fuse/src", "machine/src", "vmimage/src"];
+const HARNESS: [&str; 8] = [
+    "agent/src",
+    "coverage/src",
+    "driver/python",
+    "driver/src",
+    "fuse/src",
+    "machine/src",
+    "markup/src",
+    "vmimage/src",
+];
 
 fn main() {
     let mut hasher = blake3::Hasher::new();

@@ -1,8 +1,10 @@
 # `import <store> { }` gives `pkgs`.
 let
-  plain = import ./pkgs [ ];
+  plain = import ./pkgs { };
 in
 {
   repositories ? [ ],
-}:
-if repositories == [ ] then plain else import ./pkgs repositories
+  variants ? { },
+  replacements ? { },
+}@settings:
+if repositories == [ ] && variants == { } && replacements == { } then plain else import ./pkgs settings

@@ -2,6 +2,7 @@
 
 mod add;
 mod build;
+mod coverage;
 mod doctor;
 mod eval;
 mod export;
@@ -27,6 +28,7 @@ use crate::failure::Result;
 use crate::limits::LimitSettings;
 use crate::session::Session;
 use crate::settings::{Flags, Settings};
+use crate::variants::Variants;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -42,6 +44,8 @@ pub(crate) enum Command {
     Stubs(stubs::Arguments),
     /// Run a command in a sandbox, with some packages and copies of some files
     Run(run::Arguments),
+    /// Merge the coverage of several results into one report
+    Coverage(coverage::Arguments),
     /// Copy files or folders into the store, and print their paths
     Add(add::Arguments),
     /// Print the log of a build
@@ -99,6 +103,8 @@ struct Building {
     print_build_logs: bool,
     #[command(flatten)]
     limits: LimitSettings,
+    #[command(flatten)]
+    variants: Variants,
 }
 
 impl Command {
@@ -111,6 +117,7 @@ impl Command {
             Self::Init(arguments) => init::run(&arguments),
             Self::Stubs(arguments) => stubs::run(&arguments, settings),
             Self::Run(arguments) => run::run(&arguments, settings),
+            Self::Coverage(arguments) => coverage::run(&arguments, settings),
             Self::Add(arguments) => add::run(&arguments, settings),
             Self::Log(arguments) => log::run(&arguments, settings),
             Self::PathInfo(arguments) => path_info::run(&arguments, &settings),
@@ -136,6 +143,7 @@ impl Building {
         session.options.dry_run = self.dry_run;
         session.keep_lock = self.dry_run;
         session.options.limits = self.limits.over(session.options.limits);
+        session.variants = self.variants.clone();
         crate::ui::show_logs(self.print_build_logs);
     }
 

@@ -11,8 +11,8 @@ use store_eval::{Evaluator, Kind, Options, Value};
 
 use crate::failure::Result;
 use crate::host::Host;
-use crate::library;
 use crate::session::Session;
+use crate::{library, variants};
 
 #[derive(clap::Args, Clone, Default)]
 pub(crate) struct Expression {
@@ -108,6 +108,7 @@ impl Expression {
         let host = Rc::new(Host::new(session.clone(), mode.read_only));
         let mut nix = Evaluator::new(host.clone(), self.options(mode, &current_folder()?)?);
         library::register(&mut nix, &session);
+        variants::register(&mut nix, &host);
         Ok(Evaluation { nix, host, values: Vec::new() })
     }
 
@@ -229,11 +230,16 @@ impl Inputs<'_> {
         if !takes_ours || !is_spec(nix, result)? {
             return Ok(result);
         }
-        // A spec's own repositories join the `pkgs` that it is called with.
-        let Some(repositories) = nix.attr(result, "repositories")? else { return Ok(result) };
-        let (text, scope) =
-            (b"import ./. { inherit repositories; }", [("repositories", repositories)]);
-        let pkgs = nix.delay_text(text, Path::new(library::FOLDER), &scope);
+        // A spec's own settings join the `pkgs` that it is called with.
+        let mut settings = Vec::new();
+        for name in ["replacements", "repositories", "variants"] {
+            settings.extend(nix.attr(result, name)?.map(|value| (name, value)));
+        }
+        if settings.is_empty() {
+            return Ok(result);
+        }
+        let scope = [("settings", nix.set(&settings))];
+        let pkgs = nix.delay_text(b"import ./. settings", Path::new(library::FOLDER), &scope);
         let arguments =
             arguments.into_iter().map(|(name, it)| (name, if name == "pkgs" { pkgs } else { it }));
         Ok(nix.auto_call(value, &arguments.collect::<Vec<_>>())?)

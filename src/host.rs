@@ -19,6 +19,7 @@ use store_core::{
 use store_eval::{GitRequest, GitTree, HostResult, PathFilter, SourceRequest, UrlRequest};
 
 use crate::session::Session;
+use crate::variants::Tally;
 use crate::{ignored, library, realise, ui};
 
 /// So many pending texts are written at once, so that a large graph does not stay in memory.
@@ -32,6 +33,9 @@ pub(crate) struct Host {
     fetcher: OnceCell<Fetcher>,
     /// What each call of `fetchGit` gave, so that it gives the same throughout.
     checkouts: RefCell<HashMap<String, Checkout>>,
+    /// Where on the host each source is from.
+    origins: RefCell<HashMap<StorePath, PathBuf>>,
+    pub tally: RefCell<Tally>,
 }
 
 /// Derivations and other texts that are not in the store yet. They go there in batches.
@@ -50,8 +54,17 @@ enum Place {
 
 impl Host {
     pub(crate) fn new(session: Rc<Session>, read_only: bool) -> Self {
-        let (pending, fetcher, checkouts) = Default::default();
-        Self { session, read_only, pending, fetcher, checkouts }
+        let (pending, fetcher, checkouts, origins, tally) = Default::default();
+        Self { session, read_only, pending, fetcher, checkouts, origins, tally }
+    }
+
+    pub(crate) fn origin(&self, source: &StorePath) -> Option<PathBuf> {
+        self.origins.borrow().get(source).cloned()
+    }
+
+    pub(crate) fn derivation(&self, path: &StorePath) -> Result<Derivation> {
+        let pending = self.with_pending(path, |text| Derivation::from_aterm(path, text.contents()));
+        pending.unwrap_or_else(|| self.session.store()?.read_derivation(path))
     }
 
     /// Writes what evaluation has made so far.
@@ -219,7 +232,11 @@ impl store_eval::Host for Host {
         }
         let real = self.on_disk(path)?;
         if recursive {
-            return self.add_tree(name, &real, filter);
+            let object = self.add_tree(name, &real, filter)?;
+            if real == path {
+                self.origins.borrow_mut().entry(object.clone()).or_insert(real);
+            }
+            return Ok(object);
         }
         let hash = hash_file(&real, HashAlgorithm::Sha256).map_err(|e| e.blaming(Blame::Input))?;
         Ok(match self.read_only {
@@ -251,8 +268,7 @@ impl store_eval::Host for Host {
     }
 
     fn read_derivation(&self, path: &StorePath) -> HostResult<Derivation> {
-        let pending = self.with_pending(path, |text| Derivation::from_aterm(path, text.contents()));
-        Ok(pending.unwrap_or_else(|| self.session.store()?.read_derivation(path))?)
+        Ok(self.derivation(path)?)
     }
 
     fn references(&self, path: &StorePath) -> HostResult<Vec<StorePath>> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use include_dir::{Dir, DirEntry, include_dir};
-use store_eval::{Error, Evaluator, Kind};
+use store_eval::{Error, Evaluator, Kind, Value};
 
 use crate::ignored;
 use crate::session::Session;
@@ -28,8 +28,6 @@ pub(crate) fn template() -> &'static [u8] {
 }
 
 pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
-    let host_error = |error: store_core::Error| Error::from_host(error.into());
-
     let owner = session.clone();
     nix.register("__debianPackages", 1, move |nix, arguments| {
         let packages = owner.debian().and_then(|debian| debian.packages()).map_err(host_error)?;
@@ -43,6 +41,39 @@ pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
             owner.debian().and_then(|debian| debian.packages()).map_err(host_error)?;
         let found = packages.find(|(name, _)| *name == wanted);
         Ok(found.map_or_else(|| nix.null(), |(_, version)| nix.string(version)))
+    });
+
+    let owner = session.clone();
+    nix.register("__debianSourceOf", 1, move |nix, arguments| {
+        let name = nix.as_str(arguments[0])?;
+        let source = owner.debian().and_then(|it| it.source_of(name)).map_err(host_error)?;
+        Ok(source.map_or_else(|| nix.null(), |source| nix.string(source)))
+    });
+
+    let owner = session.clone();
+    nix.register("__debianSource", 1, move |nix, arguments| {
+        let name = nix.as_str(arguments[0])?;
+        let (name, source) = owner.debian().and_then(|it| it.source(name)).map_err(host_error)?;
+        let files = source.files.iter().map(|it| {
+            let (file, size) = (nix.string(&it.file), nix.string(it.size.to_string()));
+            nix.set(&[("file", file), ("size", size), ("sha256", nix.string(&it.sha256))])
+        });
+        Ok(nix.set(&[
+            ("name", nix.string(name)),
+            ("version", nix.string(&source.version)),
+            ("isIndependent", nix.bool(source.independent)),
+            ("buildDepends", string_list(nix, &source.build_depends)),
+            ("buildDependsIndep", string_list(nix, &source.build_depends_indep)),
+            ("files", nix.list(&Vec::from_iter(files))),
+        ]))
+    });
+
+    let owner = session.clone();
+    nix.register("__debianBrought", 2, move |nix, arguments| {
+        let set = |list| strings(nix, list).map(|it| it.into_iter().map(String::from).collect());
+        let (sources, names) = (set(arguments[0])?, set(arguments[1])?);
+        let brought = owner.debian().and_then(|it| it.brought(&sources, &names));
+        Ok(string_list(nix, brought.map_err(host_error)?))
     });
 
     let owner = session.clone();
@@ -70,10 +101,21 @@ pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
     });
 
     nix.register("__didYouMean", 2, |nix, arguments| {
-        let names = nix.as_list(arguments[1])?.into_iter().map(|name| nix.as_str(name));
-        let names = names.collect::<Result<Vec<_>, _>>()?;
+        let names = strings(nix, arguments[1])?;
         Ok(nix.string(did_you_mean(nix.as_str(arguments[0])?, &names)))
     });
+}
+
+pub(crate) fn host_error(error: store_core::Error) -> Error {
+    Error::from_host(error.into())
+}
+
+pub(crate) fn strings(nix: &Evaluator, list: Value) -> Result<Vec<&str>, Error> {
+    nix.as_list(list)?.into_iter().map(|item| nix.as_str(item)).collect()
+}
+
+pub(crate) fn string_list(nix: &Evaluator, items: impl IntoIterator<Item: AsRef<[u8]>>) -> Value {
+    nix.list(&Vec::from_iter(items.into_iter().map(|item| nix.string(item))))
 }
 
 /// A line for the end of a message, or nothing.

@@ -1,6 +1,7 @@
 //! The `store` command.
 
 mod commands;
+mod coverage;
 mod expression;
 mod failure;
 mod host;
@@ -15,6 +16,7 @@ mod session;
 mod settings;
 mod subject;
 mod ui;
+mod variants;
 
 use std::process::ExitCode;
 

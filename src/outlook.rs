@@ -2,17 +2,19 @@
 
 use serde_json::json;
 use store_builder::{Activity, Foreseen, Report, size};
+use store_core::Store;
 
 use crate::failure::Result;
-use crate::ui;
+use crate::{ui, variants};
 
-pub(crate) fn print(report: &Report, as_json: bool) -> Result {
+pub(crate) fn print(store: &Store, report: &Report, as_json: bool) -> Result {
     if as_json {
         let all = report.foreseen.iter().map(|Foreseen { derivation, task, is_sure, reasons }| {
             json!({
                 "drvPath": derivation.to_string(),
                 "name": task.name,
                 "action": verb(task.activity),
+                "variants": variants::of(store, derivation),
                 "certain": is_sure,
                 "reasons": reasons,
             })
@@ -30,10 +32,10 @@ pub(crate) fn print(report: &Report, as_json: bool) -> Result {
         let packages = ui::count(sizes.len(), "Debian package");
         lines.push(format!("would download {packages} ({})", size(sizes.iter().sum())));
     }
-    for Foreseen { task, is_sure, reasons, .. } in
+    for Foreseen { derivation, task, is_sure, reasons } in
         report.foreseen.iter().filter(|it| bytes(it).is_none())
     {
-        let (verb, name) = (verb(task.activity), &task.name);
+        let (verb, name) = (verb(task.activity), variants::label(store, derivation, &task.name));
         lines.push(match is_sure {
             true => format!("would {verb} {name}"),
             false => format!("would {verb} {name}, unless its inputs come out as before"),

@@ -9,7 +9,7 @@ use store_eval::{Evaluator, Kind, Value};
 use crate::expression::{Evaluation, is_spec};
 use crate::failure::{Failure, Result};
 use crate::session::Session;
-use crate::{library, script, ui};
+use crate::{library, script, ui, variants};
 
 impl Evaluation {
     /// The derivations in a value, found as `nix-build` finds them.
@@ -69,6 +69,7 @@ impl Evaluation {
 
     pub(crate) fn realise(&self, targets: &[StorePath]) -> Result<Report> {
         let session = &self.host.session;
+        variants::check(&[(self, targets.to_vec())])?;
         self.host.flush()?;
         Ok(session.builder()?.realise(targets, session.options))
     }

@@ -10,6 +10,7 @@ use store_core::{Result, Store};
 use crate::interrupt;
 use crate::settings::Settings;
 use crate::ui::Ui;
+use crate::variants::Variants;
 
 const AGENT: &[u8] = include_bytes!(env!("STORE_AGENT"));
 
@@ -19,6 +20,7 @@ pub(crate) struct Session {
     folder: PathBuf,
     pub options: Options,
     pub tests: store_driver::Settings,
+    pub variants: Variants,
     /// Leave `store.lock` as it is, whatever has to be pinned.
     pub keep_lock: bool,
     store: OnceCell<Arc<Store>>,
@@ -37,6 +39,7 @@ impl Session {
             folder,
             options,
             tests: store_driver::Settings { agent: AGENT, ..Default::default() },
+            variants: Variants::default(),
             keep_lock: false,
             store,
             debian,
@@ -82,11 +85,15 @@ impl Session {
         self.settings.offline
     }
 
+    /// The top of the Git repository of the entry file, or else the folder of that.
+    pub(crate) fn repository(&self) -> &Path {
+        self.folder.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(&self.folder)
+    }
+
     /// The nearest lock at or above the entry file within its repository, or else one beside it.
     pub(crate) fn lock_file(&self) -> PathBuf {
-        let levels = self.folder.ancestors().position(|folder| folder.join(".git").exists());
-        let mut locks =
-            self.folder.ancestors().take(levels.unwrap_or(0) + 1).map(|f| f.join(LOCK_FILE));
+        let folders = self.folder.ancestors().take_while(|it| it.starts_with(self.repository()));
+        let mut locks = folders.map(|folder| folder.join(LOCK_FILE));
         locks.find(|lock| lock.exists()).unwrap_or_else(|| self.folder.join(LOCK_FILE))
     }
 }

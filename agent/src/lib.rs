@@ -3,6 +3,7 @@
 //! A message is its length in four little-endian bytes, then its `postcard` encoding. Both ends
 //! come from one build, so the protocol has no version.
 
+mod harvest;
 mod setup;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use crate::harvest::*;
 pub use crate::setup::*;
 
 /// The tag of the virtio-fs device, whose top folder holds `root` and `store`.
@@ -112,6 +114,10 @@ pub enum Command {
     Wait(Condition),
     /// For a job that the agent itself supervises.
     Job(String, JobAction),
+    /// From here on, sanitizers' findings are told, and a [`Harvest`] comes before the machine goes off.
+    Observe(Vec<Probe>),
+    /// Is done once a [`Harvest`] and all findings so far are told.
+    Harvest,
     /// Shuts down in order.
     PowerOff,
     /// Ends the request of this ID early.
@@ -187,6 +193,9 @@ pub enum Event {
         status: i32,
     },
     Journal(Entry),
+    /// A piece of an encoded [`Harvest`]. No bytes are its end.
+    Harvest(#[serde(with = "serde_bytes")] Vec<u8>),
+    Finding(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -17,6 +17,8 @@ pub(crate) mod mirrors;
 pub(crate) mod package;
 mod recipes;
 mod repository;
+mod source;
+mod substitutes;
 mod wanted;
 
 use std::collections::{BTreeSet, HashMap};
@@ -32,13 +34,14 @@ use self::lock::{Lock, Names, Packages, Request};
 use self::mirrors::Mirrors;
 pub(crate) use self::recipes::Recipe;
 use self::repository::Repositories;
+pub use self::source::SourcePackage;
 pub(crate) use self::wanted::{Wanted, WantedIndex};
 use crate::{Builder, Progress};
 
 pub const LOCK_FILE: &str = "store.lock";
 const RELEASE: &str = "trixie";
 /// All that leads from a closure and a lock to the recipe of a root.
-const ROOT_SOURCES: [&str; 11] = [
+const ROOT_SOURCES: [&str; 12] = [
     RELEASE,
     install::SCRIPT,
     install::LOCAL_SCRIPT,
@@ -49,6 +52,7 @@ const ROOT_SOURCES: [&str; 11] = [
     include_str!("debian/local.rs"),
     include_str!("debian/lock.rs"),
     include_str!("debian/recipes.rs"),
+    include_str!("debian/substitutes.rs"),
     include_str!("debian/wanted.rs"),
 ];
 
@@ -76,6 +80,8 @@ pub struct Debian {
     lock: Mutex<Option<Lock>>,
     /// The lock's and the mirror's.
     listings: OnceLock<[String; 2]>,
+    /// A line of name and source package for each package of the mirror.
+    source_names: OnceLock<Option<String>>,
     roots: Mutex<HashMap<Wanted, Recipe>>,
     began: SystemTime,
 }
@@ -83,8 +89,9 @@ pub struct Debian {
 impl Debian {
     pub fn new(store: Arc<Store>, settings: DebianSettings, progress: Arc<dyn Progress>) -> Self {
         let mirrors = Mirrors::new(settings.mirrors.clone());
-        let (lock, listings, roots) = Default::default();
-        Self { store, settings, progress, mirrors, lock, listings, roots, began: SystemTime::now() }
+        let ((lock, listings, source_names, roots), began) =
+            (Default::default(), SystemTime::now());
+        Self { store, settings, progress, mirrors, lock, listings, source_names, roots, began }
     }
 
     /// Every package that can be named, with its version, sorted by name.
@@ -130,6 +137,9 @@ impl Debian {
                 }
                 result => result?,
             }
+        }
+        for (at, name) in old.source_names().enumerate() {
+            self.pin_source(&mut new, name, at == 0)?;
         }
         new.write(&self.settings.lock_file)?;
         let (before, after) = (old.versions(), new.versions());
@@ -184,25 +194,36 @@ impl Debian {
             if let Some(packages) = lock.installs(request) {
                 return Ok(packages);
             }
-            let list = lock.describe(request);
-            self.check_unlocked(&format!("it does not pin {list}"))?;
-            let _apt = self.store.lock("apt")?;
-            // Another process may have added to it.
-            let mut current = match self.settings.keep_lock {
-                true => lock.clone(),
-                false => Lock::read(&self.settings.lock_file)?,
-            };
-            let index = self.index();
-            let apt = index.open(false)?;
-            self.progress.note(&format!("pinning {list}"));
-            current.pin(&Request::default(), Packages::new(), &apt)?;
-            current.pin(request, self.offers(further, Duration::ZERO)?, &apt)?;
-            if !self.settings.keep_lock {
-                current.write(&self.settings.lock_file)?;
-            }
-            *lock = current;
+            self.extend_lock(lock, &lock.describe(request), |lock| {
+                let apt = self.index().open(false)?;
+                lock.pin(&Request::default(), Packages::new(), &apt)?;
+                lock.pin(request, self.offers(further, Duration::ZERO)?, &apt)
+            })?;
             Ok(lock.installs(request).expect("it was just pinned"))
         })
+    }
+
+    /// Has `pin` add `what` to the lock and to its file.
+    fn extend_lock(
+        &self,
+        lock: &mut Lock,
+        what: &str,
+        pin: impl FnOnce(&mut Lock) -> Result<()>,
+    ) -> Result<()> {
+        self.check_unlocked(&format!("it does not pin {what}"))?;
+        let _apt = self.store.lock("apt")?;
+        // Another process may have added to it.
+        let mut current = match self.settings.keep_lock {
+            true => lock.clone(),
+            false => Lock::read(&self.settings.lock_file)?,
+        };
+        self.progress.note(&format!("pinning {what}"));
+        pin(&mut current)?;
+        if !self.settings.keep_lock {
+            current.write(&self.settings.lock_file)?;
+        }
+        *lock = current;
+        Ok(())
     }
 
     fn with_lock<T>(&self, work: impl FnOnce(&mut Lock) -> Result<T>) -> Result<T> {
@@ -240,6 +261,7 @@ impl Debian {
 pub(crate) fn add_builtins(builder: &mut Builder) {
     builder.add_builtin(wanted::BUILTIN, wanted::Describe);
     builder.add_builtin(local::BUILTIN, local::Adopt);
+    builder.add_builtin(substitutes::BUILTIN, substitutes::Offer);
     builder.add_builtin(download::BUILTIN, download::Download(builder.debian.clone()));
     builder.add_builtin(archive::BUILTIN, archive::Unpack);
     builder.add_builtin(available::BUILTIN, available::Gather);

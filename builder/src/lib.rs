@@ -28,7 +28,7 @@ mod shortcuts;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-pub use debian::{Debian, DebianSettings, LOCK_FILE};
+pub use debian::{Debian, DebianSettings, LOCK_FILE, SourcePackage};
 pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository};
 pub use job::{Builtin, Job, Verdict};
 pub use log::tail;

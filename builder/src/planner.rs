@@ -223,7 +223,7 @@ impl<'a> Planner<'a> {
             return Err(Error::input(format!("it is for '{system}'; only {SYSTEM} can be built")));
         }
         let root = self.builder.debian.root(wanted)?;
-        if !wanted.is_empty() {
+        if *wanted != Wanted::default() {
             resolved.env.insert(ROOT_VARIABLE.into(), root.output.to_string().into());
         }
         Ok(root)

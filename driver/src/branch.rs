@@ -76,7 +76,9 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
         (Err(error), _) => return Err(error),
         (Ok(Ending::Failed(error, _)), _) if error.blame == Blame::Host => return Err(error),
         (Ok(Ending::Failed(error, line) | Ending::Refused(error, line, _)), _) => {
-            let message = error.message + &network.examine();
+            network.keep_shares(step)?;
+            let message =
+                [&*error.message, &network.findings(&error.message), &network.examine()].concat();
             Some(Failed::new(&rig.plan, step, Error { message, ..error }, line))
         }
         (Ok(_), _) => None,

@@ -9,6 +9,7 @@ use store_fuse::Exporter;
 use store_machine::{Accelerator, Backend, Qemu};
 use store_vmimage::{BootImage, Key, Manifest};
 
+use crate::measures::Measures;
 use crate::plan::{Keys, Plan, Written};
 use crate::rig::Rig;
 use crate::{Settings, explore, held};
@@ -78,6 +79,7 @@ impl Builtin for RunTest {
             accelerator: format!("{accelerator:?}").to_lowercase(),
             name,
             label: label.unwrap_or_else(|| name.to_owned()),
+            measures: Measures::of(job, &manifests)?,
             manifests: manifests.into_iter().map(Arc::new).collect(),
             plan: plan(job, host)?,
             client: crate::client::compile(job)?,

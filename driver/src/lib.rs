@@ -12,6 +12,7 @@ mod echo;
 mod explore;
 mod forward;
 mod logs;
+mod measures;
 mod network;
 mod node;
 mod plan;

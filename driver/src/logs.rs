@@ -1,5 +1,6 @@
 //! What a test says while it runs: to the person who watches, and to the files of its result.
 
+mod harvests;
 mod machine;
 mod memory;
 
@@ -12,6 +13,7 @@ use std::sync::{Arc, Mutex};
 use store_builder::{Progress, tail};
 use store_core::{Context, Result, files};
 
+pub(crate) use self::harvests::FOUND;
 pub(crate) use self::machine::MachineLog;
 pub(crate) use self::memory::{Heard, Memory};
 use crate::held;

@@ -6,6 +6,7 @@
 mod boot;
 mod clock;
 mod fork;
+mod harvest;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -19,7 +20,7 @@ use store_machine::{Call, Machine, Reply, Switch};
 use self::clock::Clock;
 pub(crate) use self::fork::Frozen;
 use crate::forward::Forwards;
-use crate::logs::Log;
+use crate::logs::{FOUND, Log};
 use crate::node::Node;
 use crate::report::{CAPTURES, Card, Report};
 use crate::rig::Rig;
@@ -242,9 +243,28 @@ impl<'a> Network<'a> {
 
     /// The hook at the end of every step that has passed. The machines still run, and no snapshot
     /// has been taken, so what is collected from them here belongs to this step alone.
-    pub(crate) fn end_step(&self) -> Result<()> {
+    pub(crate) fn end_step(&self, step: usize) -> Result<()> {
+        self.keep_shares(step).and_then(|()| self.check_step())
+    }
+
+    /// Fails if a step that has raised nothing has not passed.
+    pub(crate) fn check_step(&self) -> Result<()> {
+        self.check_now().and_then(|()| self.timeline.check_imported())
+    }
+
+    fn check_now(&self) -> Result<()> {
         held(&self.fate).looked -= GLANCE;
-        self.check().and_then(|()| self.timeline.check_imported())
+        self.check()
+    }
+
+    /// The report of a sanitizer, if `message` of a failure lacks that.
+    pub(crate) fn findings(&self, message: &str) -> String {
+        let end = held(&self.fate).end.clone().filter(|it| it.message.contains(FOUND));
+        let all =
+            end.into_iter().chain(self.nodes.iter().flat_map(|it| it.log.check_findings().err()));
+        all.filter(|it| !message.contains(&it.message))
+            .map(|it| format!("\n{}", it.message))
+            .collect()
     }
 
     pub(crate) fn set_timeout(&self, timeout: Option<Duration>) {

@@ -76,14 +76,21 @@ impl Node {
         let mut state = self.state();
         state.machine.take().inspect(|machine| machine.kill());
         (state.halt, state.wants_start) = (None, false);
+        self.log.end_harvests();
     }
 
     /// Notices whether it has stopped, and fails if that was not in order.
     pub(crate) fn look(&self, log: &Log) -> Result<()> {
+        self.log.check_findings()?;
         let mut state = self.state();
         let Some(machine) = &state.machine else { return Ok(()) };
         let hung = || self.log.has_hung_in_panic().then_some(End::Reset);
         let Some(end) = machine.ended().or_else(hung) else { return Ok(()) };
+        self.log.is_harvest_due().then(|| machine.agent().drain());
+        if self.log.is_harvest_due() {
+            self.log.note_loss("it has gone off without shutting down");
+        }
+        self.log.end_harvests();
         state.machine.take().inspect(|machine| machine.kill());
         match (end, self.log.panic()) {
             (End::Reset, Some(why)) => {
@@ -97,7 +104,7 @@ impl Node {
                 state.halt = Some(end);
             }
         }
-        Ok(())
+        self.log.check_findings()
     }
 
     /// Fails if it has stopped by itself, and the script did not expect that.

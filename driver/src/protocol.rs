@@ -259,7 +259,7 @@ impl<'a> Server<'a> {
             Some(Exception { message, line, .. }) => self.fail(Error::work(message), line),
             None if self.mode == Mode::Prompt => {}
             None => {
-                self.network.end_step()?;
+                self.network.check_step()?;
                 self.network.nodes.iter().try_for_each(|node| node.check_expected())?;
             }
         }

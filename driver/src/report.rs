@@ -3,7 +3,6 @@
 mod cases;
 mod drawing;
 mod junit;
-mod markup;
 mod page;
 mod summary;
 #[cfg(test)]
@@ -18,6 +17,7 @@ use store_vmimage::Manifest;
 
 pub use self::cases::{CaseResult, Runs};
 pub use self::summary::Summary;
+use crate::measures::SHARES;
 
 const JSON: &str = "report.json";
 const JUNIT: &str = "junit.xml";
@@ -45,6 +45,8 @@ pub struct Report {
     pub cases: Vec<CaseResult>,
     /// With `--repeat`, for a test without cases.
     pub runs: Option<Runs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub coverage: Option<store_coverage::Summary>,
     /// For a case, the step after which it has taken up an earlier run's snapshot.
     pub(crate) resumed: Option<String>,
     pub(crate) machines: Vec<String>,
@@ -141,6 +143,11 @@ impl Report {
         let files =
             (0..tree.count()).filter(|&at| matches!(tree.entry(at).kind, Kind::File { .. }));
         self.files = files.map(|at| tree.path(at).display().to_string()).collect();
+        let coverage = format!("{}/", store_coverage::FOLDER);
+        let is_counts = |it: &str| {
+            it.starts_with(SHARES) || self.coverage.is_some() && it.starts_with(&coverage)
+        };
+        self.files.retain(|it| !is_counts(it));
         self.files.sort();
         let json = serde_json::to_string_pretty(self).expect("a report is plain data") + "\n";
         let pages =
@@ -202,13 +209,23 @@ pub(crate) fn adopt_files(
     };
     Source::read(saved, Some(&mut sift))?;
     unwanted.iter().try_for_each(|path| files::remove(path)).and_then(|()| thin_out())?;
-    let ours = [JSON, JUNIT, PAGE, CAPTURES, SAVED, "machines", "script.log"];
+    let ours = [JSON, JUNIT, PAGE, CAPTURES, SAVED, SHARES, "machines", "script.log"];
     for entry in fs::read_dir(saved).at("read", saved)?.flatten() {
         let is_taken = ours.iter().any(|name| entry.file_name() == *name)
             || has_cases && entry.file_name() == CASES;
         let folder = if is_taken { result.join(SAVED) } else { result.to_owned() };
         files::create_folder(&folder)?;
         fs::rename(entry.path(), folder.join(entry.file_name())).at("move", &entry.path())?;
+    }
+    Ok(())
+}
+
+/// Makes room in a result for a folder of ours, if the script has saved something by its name.
+pub(crate) fn set_aside(result: &Path, name: &str) -> Result<()> {
+    let (old, saved) = (result.join(name), result.join(SAVED));
+    if old.exists() {
+        files::create_folder(&saved)?;
+        fs::rename(&old, saved.join(name)).at("move", &old)?;
     }
     Ok(())
 }

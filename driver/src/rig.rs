@@ -8,6 +8,7 @@ use store_core::{Error, Result, StorePath};
 use store_machine::Backend;
 use store_vmimage::{Key, Manifest};
 
+use crate::measures::Measures;
 use crate::plan::Plan;
 use crate::{Settings, capacity};
 
@@ -21,6 +22,7 @@ pub(crate) struct Rig<'a> {
     pub label: String,
     pub manifests: Vec<Arc<Manifest>>,
     pub plan: Plan,
+    pub measures: Option<Measures>,
     /// What [`crate::client::compile`] gives.
     pub client: StorePath,
     /// What every snapshot depends on: this release, QEMU, the accelerator and the processor.

@@ -4,6 +4,7 @@
     ./apt.nix
     ./boot.nix
     ./checks.nix
+    ./coverage.nix
     ./environment.nix
     ./file-systems.nix
     ./firewall.nix

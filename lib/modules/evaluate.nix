@@ -86,7 +86,8 @@ let
           rec {
             options = evalOption (path ++ [ name ]) near here (defined.${name} or [ ]);
             config = options.value;
-            unknown = [ ];
+            # Nothing else need ever read it.
+            unknown = if options.readOnly or false && defined ? ${name} then builtins.seq config [ ] else [ ];
           }
         else
           level [ ] (path ++ [ name ]) here (defined.${name} or [ ])

@@ -5,7 +5,7 @@ let
   debian = import ./debian.nix;
   pkgs = import ../. { };
 
-  variables = pkgs.runCommand "environment" { nativeBuildInputs = packages; } ''
+  variables = pkgs.runCommand "environment" { nativeBuildInputs = packages ++ pkgs.__substitutesFor (toString packages); } ''
     PATH=''${PATH/"$_wrappers:"/}
     for name in "''${_searchPaths[@]}"; do
       if [ -n "''${!name-}" ]; then echo "$name=''${!name}"; fi

@@ -17,12 +17,15 @@ let
 
   sources = lib.flatten given;
   debs = map stored sources;
+  name = "local-${lib.removeSuffix ".deb" (nameOf (lib.head sources))}";
 in
 if sources == [ ] then
   throw "localDeb needs at least one package"
 else
   builtins.seq (lib.head debs) (
-    debian.builtin "debian-local" (
-      attributes // { name = "local-${lib.removeSuffix ".deb" (nameOf (lib.head sources))}"; inherit debs; }
-    )
+    debian.builtin "debian-local" (attributes // { inherit name debs; })
+    // {
+      # As a replacement, it also takes the place of a package that is only depended on.
+      withPackages = packages: debian.builtin "debian-rebuilt" { inherit name debs packages; };
+    }
   )

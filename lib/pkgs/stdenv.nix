@@ -1,5 +1,7 @@
 # `mkDerivation`: a build in a Debian root, by the phases in setup/.
-{ lib, debian }:
+# `vary` is given each package, and a twin that stays as it is when overridden. It returns what is
+# to stand for them.
+{ lib, debian, vary }:
 let
   inputs = import ./inputs.nix lib;
 
@@ -21,7 +23,7 @@ let
 
   # `describe` is the attributes, or a function from the final attributes to them.
   mkDerivation =
-    tools: describe:
+    vary: tools: describe:
     let
       given = lib.fix (final: lib.toFunction describe (final // { finalPackage = package; }));
       name =
@@ -84,7 +86,7 @@ let
 
       overrideAttrs =
         change:
-        mkDerivation tools (
+        mkDerivation vary tools (
           final:
           let
             old = lib.toFunction describe final;
@@ -99,9 +101,9 @@ let
         build.${name} // shared // { outputSpecified = true; overrideAttrs = change: (overrideAttrs change).${name}; };
       package = build // shared;
     in
-    package;
+    vary package (mkDerivation lib.const tools describe);
 in
 {
-  stdenv.mkDerivation = mkDerivation [ toolchain ];
-  stdenvNoCC.mkDerivation = mkDerivation [ ];
+  stdenv.mkDerivation = mkDerivation vary [ toolchain ];
+  stdenvNoCC.mkDerivation = mkDerivation vary [ ];
 }

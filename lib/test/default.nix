@@ -3,10 +3,13 @@
   lib,
   pkgs,
   debian,
+  # What that `pkgs` was made with.
+  settings,
 }@scope:
 spec:
 let
-  pkgs = if config.repositories == [ ] then scope.pkgs else import ../. { inherit (config) repositories; };
+  own = lib.filterAttrs (_: it: it != [ ] && it != { }) { inherit (config) repositories variants replacements; };
+  pkgs = if own == { } then scope.pkgs else import ../pkgs (settings // own);
 
   top = lib.evalModules {
     modules = [ ./options.nix ];
@@ -41,7 +44,7 @@ let
   # Older NixOS tests write `nodes.NAME.config`.
   nodes = lib.mapAttrs (_: node: node.unchecked // { config = node.unchecked; }) evaluated;
 
-  script = import ./script.nix { inherit lib pkgs config nodes; inherit (top.options.cases) where; };
+  script = import ./script.nix { inherit lib pkgs debian config nodes; inherit (top.options.cases) where; };
 
   # `key` gives what no two nodes may share.
   distinct =
@@ -57,13 +60,14 @@ let
   bootImage = kernel: debian.builtin "boot-image" { name = "boot-image"; inherit harness; kernel = kernel.files; };
 
   # Most machines have the usual kernel, and share this.
-  kernelParts = kernel: extra: { bootImage = bootImage kernel; modules = kernel.modulesWith extra; };
+  kernelParts = kernel: extra: { inherit (kernel) files; bootImage = bootImage kernel; modules = kernel.modulesWith extra; };
   usual = kernelParts pkgs.linuxPackages [ ];
 
+  substitutes = pkgs.__substitutesFor (toString (map (machine: machine.mentions) machines));
   machines = lib.mapAttrsToList (
     name: node:
     import ./manifest.nix {
-      inherit lib pkgs debian name;
+      inherit lib pkgs debian name substitutes;
       inherit (node) config options;
       where = whereIs name;
       scriptInputs = lib.substring 0 0 script.whole;
@@ -85,7 +89,7 @@ let
       cache = config.cache && !interactive;
       # For the trial of KVM.
       inherit (usual) bootImage;
-      machines = builtins.toJSON machines;
+      machines = builtins.toJSON (map (machine: machine.manifest) machines);
       python = debian.root "python-root" script.packages;
       qemu = debian.tree {
         name = "qemu";

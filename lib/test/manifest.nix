@@ -11,7 +11,9 @@
   # A string that refers to what the script does: the script may run that on any machine.
   scriptInputs,
   usesScreen,
-  # From a kernel and further packages of modules to `{ bootImage, modules }`.
+  # Rebuilt packages, for wherever Debian's would be installed.
+  substitutes,
+  # From a kernel and further packages of modules to `{ files, bootImage, modules }`.
   kernelParts,
 }:
 let
@@ -70,18 +72,21 @@ let
   installed = builtins.toJSON contents + scriptInputs;
 
   available = map (it: "${if lib.isPath it then pkgs.localDeb it else it}") config.apt.available;
-  repositories = map (it: debian.available it (toString (available ++ contents.packages))) available;
+  repositories = map (it: debian.available (it + toString substitutes) (toString (available ++ contents.packages))) available;
 
   failed = lib.findFirst (it: !it.assertion) null config.assertions;
   warn = value: lib.foldl' (value: text: builtins.warn "${name}: ${text}" value) value config.warnings;
+  check = value: if failed == null then warn value else problemAt (failed.where or (lib.locate "assertion" failed null)) failed.message;
 in
-if failed != null then
-  problemAt (failed.where or (lib.locate "assertion" failed null)) failed.message
-else
-  warn contents
-  // {
-    inherit name;
+check {
+  # A string that refers to all that runs on it.
+  mentions = installed + toString available + kernel.modules;
+  manifest = contents // {
+    inherit name substitutes;
+    coverage = import ./coverage.nix { inherit lib config; };
     inherit (kernel) bootImage modules;
+    # It may have notes for coverage.
+    kernel = kernel.files;
     systemd = config.systemd.enable;
     earlyBoot = import ../machine/early-boot.nix { inherit lib config graphics; files = files.declared; };
     jobs = startOrder [ ];
@@ -102,7 +107,8 @@ else
       address = if it.guest.address == "" then null else it.guest.address;
     }) virtualisation.forwardPorts;
     root = debian.builtin "debian-root" (
-      { name = "${name}-root"; contents = installed; }
+      { name = "${name}-root"; contents = installed + toString substitutes; }
       // lib.optionalAttrs (config.debconf.selections != "") { inherit (config.debconf) selections; }
     );
-  }
+  };
+}

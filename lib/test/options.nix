@@ -28,6 +28,8 @@ in
     skipLint = flag false "Whether to run a script in which unknown names are found.";
     skipTypeCheck = flag false "The same.";
     repositories = list types.raw "Further [apt repositories](packages.md#further-repositories), whose packages join `pkgs`.";
+    variants = option (types.lazyAttrsOf types.raw) { } "The names of the packages that get each [variant](variants.md), such as `coverage = [ \"libfoo\" ]`.";
+    replacements = option (types.lazyAttrsOf types.raw) { } "What [takes the place](variants.md#replacing-a-package) of each named package.";
     meta = option (types.lazyAttrsOf types.raw) { } "Anything about the test. It changes no result.";
   };
 }

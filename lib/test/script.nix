@@ -1,6 +1,6 @@
 # A spec's script and cases, and what they need.
 # `where` is the place of its cases.
-{ lib, pkgs, config, nodes, where }:
+{ lib, pkgs, debian, config, nodes, where }:
 let
   resolve = step: if lib.isFunction step then call step else step;
   written = resolve config.testScript;
@@ -16,7 +16,7 @@ let
     name: pkgs.debian."python3-${name}"
   );
   extra = map (package: "${package}") (config.extraPythonPackages (python // { pyyaml = python.yaml; pillow = python.pil; }));
-  ocr = lib.optionals config.enableOCR (with pkgs.debian; [ python3-pil tesseract-ocr ]);
+  ocr = lib.optionals config.enableOCR (with debian.packages; [ python3-pil tesseract-ocr ]);
 in
 rec {
   file = if lib.isPath written then toString written else null;
@@ -35,7 +35,7 @@ rec {
   whole = lib.concatLines ([ text ] ++ lib.concatMap (it: it.steps) cases);
 
   # What its root has to have.
-  packages = toString ([ pkgs.debian.python3 ] ++ ocr ++ extra);
+  packages = toString ([ debian.packages.python3 ] ++ ocr ++ extra);
   options = {
     lint = !config.skipLint && !config.skipTypeCheck;
     exists = written != null || config.cases != { };

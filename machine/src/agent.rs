@@ -100,6 +100,11 @@ impl Agent {
         }
     }
 
+    /// Waits until the observer has heard all that a machine which no longer runs has said.
+    pub fn drain(&self) {
+        self.tap.drain();
+    }
+
     /// Whether the guest has started its agent.
     pub fn has_greeted(&self) -> bool {
         self.shared.has_greeted.load(Ordering::Relaxed)
@@ -174,6 +179,8 @@ impl Shared {
             Event::Hello if self.has_greeted.swap(true, Ordering::Relaxed) => return,
             Event::Hello => return greet.send(()).unwrap_or(()),
             Event::Journal(entry) => return observer.journal(&entry),
+            Event::Harvest(bytes) => return observer.harvest(&bytes),
+            Event::Finding(text) => return observer.finding(&text),
             Event::JobOutput { job, bytes } => return observer.job_output(&job, &bytes),
             Event::JobEnded { job, status } => return observer.job_ended(&job, status),
         };

@@ -102,6 +102,8 @@ pub trait Observer: Send + Sync {
     fn journal(&self, _entry: &Entry) {}
     fn job_output(&self, _job: &str, _bytes: &[u8]) {}
     fn job_ended(&self, _job: &str, _status: i32) {}
+    fn harvest(&self, _piece: &[u8]) {}
+    fn finding(&self, _text: &str) {}
 }
 
 /// The request after which a restored machine draws random numbers of its own.

@@ -54,7 +54,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
 
     let report = evaluation.realise(&targets)?;
     if building.dry_run {
-        outlook::print(&report, building.json)?;
+        outlook::print(evaluation.host.session.store()?, &report, building.json)?;
         return evaluation.check(&report);
     }
     let store = evaluation.host.session.store()?;

@@ -14,6 +14,7 @@ use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::ui;
+use crate::variants::{self, Variants};
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("PATH|EXPR").help(
@@ -37,6 +38,8 @@ pub(crate) struct Arguments {
     /// Write to this file, and not to standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    variants: Variants,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -50,6 +53,11 @@ struct Node {
     path: StorePath,
     /// The positions of those that it refers to, apart from itself.
     references: Vec<usize>,
+    /// Like the path, it has no character that DOT or XML would have to escape.
+    label: String,
+    variants: Vec<String>,
+    /// The graph without variants and replacements lacks it.
+    is_changed: bool,
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
@@ -66,19 +74,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     }
     let nodes = match expression.as_path().and_then(|path| store.object_at(path)) {
         Some(object) => nodes(&store, &[object])?,
-        None => {
-            let mut session = Session::new(settings, &expression.folder()?);
-            session.keep_lock = true;
-            let evaluation = expression.evaluate(session, Mode::default())?;
-            match evaluation.targets()? {
-                none if none.is_empty() => {
-                    return Err(
-                        store_core::Error::input("the expression holds no derivation").into()
-                    );
-                }
-                targets => nodes(&store, &targets)?,
-            }
-        }
+        None => evaluated(&store, arguments, &settings)?,
     };
     let text = match arguments.format() {
         Format::Dot => dot(&nodes),
@@ -94,6 +90,27 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     }?)
 }
 
+fn evaluated(store: &Store, arguments: &Arguments, settings: &Settings) -> Result<Vec<Node>> {
+    let evaluate = |variants| {
+        let mut session = Session::new(settings.clone(), &arguments.expression.folder()?);
+        (session.keep_lock, session.variants) = (true, variants);
+        arguments.expression.evaluate(session, Mode::default())
+    };
+    let evaluation = evaluate(arguments.variants.clone())?;
+    let targets = evaluation.targets()?;
+    if targets.is_empty() {
+        return Err(store_core::Error::input("the expression holds no derivation").into());
+    }
+    variants::check(&[(&evaluation, targets.clone())])?;
+    let mut nodes = nodes(store, &targets)?;
+    if !evaluation.host.tally.borrow().is_empty() {
+        let plain = evaluate(Variants::off())?;
+        let before = store.closure(&plain.targets()?)?;
+        nodes.iter_mut().for_each(|node| node.is_changed = !before.contains(&node.path));
+    }
+    Ok(nodes)
+}
+
 impl Arguments {
     fn format(&self) -> Format {
         let flags = [(self.dot, Format::Dot), (self.svg, Format::Svg), (self.json, Format::Json)];
@@ -105,14 +122,15 @@ impl Arguments {
 }
 
 impl Node {
-    /// Like the path, it has no character that DOT or XML would have to escape.
-    fn label(&self) -> &str {
+    fn name(&self) -> &str {
         self.path.name().trim_end_matches(".drv")
     }
 
     fn colour(&self) -> &'static str {
         match self.path.is_derivation() {
-            _ if self.label().starts_with("debian-") => "#f6dde4",
+            _ if !self.variants.is_empty() => "#ffb95e",
+            _ if self.is_changed => "#ffe9a8",
+            _ if self.name().starts_with("debian-") => "#f6dde4",
             true => "#dbe9f6",
             false => "#e4f0dc",
         }
@@ -125,7 +143,14 @@ fn nodes(store: &Store, tops: &[StorePath]) -> Result<Vec<Node>> {
     let nodes = closure.iter().map(|path| {
         let references = store.info(path)?.references;
         let references = references.iter().filter(|it| *it != path).map(|it| positions[it]);
-        Ok(Node { path: path.clone(), references: references.collect() })
+        let label = variants::label(store, path, path.name().trim_end_matches(".drv"));
+        Ok(Node {
+            path: path.clone(),
+            references: references.collect(),
+            label: label.replace(['"', '\\', '<', '>', '&'], "_"),
+            variants: variants::of(store, path),
+            is_changed: false,
+        })
     });
     nodes.collect()
 }
@@ -135,7 +160,7 @@ fn dot(nodes: &[Node]) -> String {
         "digraph store {\n  rankdir=LR;\n  node [shape=box, style=\"filled,rounded\"];\n"
             .to_owned();
     for node in nodes {
-        let (path, label, colour) = (&node.path, node.label(), node.colour());
+        let (path, label, colour) = (&node.path, &node.label, node.colour());
         let _ = writeln!(text, "  \"{path}\" [label=\"{label}\", fillcolor=\"{colour}\"];");
         for reference in &node.references {
             let _ = writeln!(text, "  \"{path}\" -> \"{}\";", nodes[*reference].path);
@@ -148,7 +173,13 @@ fn as_json(nodes: &[Node]) -> String {
     let described = nodes.iter().map(|node| {
         let references: Vec<_> =
             node.references.iter().map(|at| nodes[*at].path.to_string()).collect();
-        json!({ "path": node.path.to_string(), "name": node.label(), "references": references })
+        json!({
+            "path": node.path.to_string(),
+            "name": node.name(),
+            "references": references,
+            "variants": node.variants,
+            "changed": node.is_changed,
+        })
     });
     format!("{}\n", json!(described.collect::<Vec<_>>()))
 }

@@ -10,6 +10,7 @@ use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::ui;
+use crate::variants::Variants;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -21,15 +22,18 @@ pub(crate) struct Arguments {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    variants: Variants,
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, update, json } = arguments;
+    let Arguments { expression, update, json, variants } = arguments;
     // A lock can be updated without any expression.
     let evaluates = !update || expression.is_given() || Path::new("default.nix").exists();
     let folder = if evaluates { expression.folder()? } else { current_folder()? };
     let mut session = Session::new(settings, &folder);
     session.options.lock_only = true;
+    session.variants = variants.clone();
     let file = session.lock_file();
     if !evaluates && !file.exists() {
         let problem = Error::input(format!("there is no {} to update", file.display()));

@@ -2,6 +2,7 @@
 
 mod environment;
 mod inputs;
+mod measures;
 mod outputs;
 
 use std::env;
@@ -12,15 +13,18 @@ use std::path::{Component, Path, PathBuf};
 use std::process::{self, ExitStatus};
 
 use store_builder::sandbox_error;
-use store_core::{Error, files};
+use store_core::{Error, Store, files};
 use store_sandbox::Mount;
 
 use self::environment::Environment;
 use self::inputs::Copies;
+use self::measures::Measures;
+use crate::coverage::Threshold;
 use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
+use crate::variants::Variants;
 use crate::{interrupt, ui};
 
 /// Where the command starts.
@@ -43,9 +47,19 @@ pub(crate) struct Arguments {
     /// Pass on a variable whose value is never stored
     #[arg(long = "secret-env", value_name = "K")]
     secrets: Vec<OsString>,
+    /// The link to the report, if there is coverage
+    #[arg(short, long, value_name = "LINK", default_value = "result")]
+    out_link: PathBuf,
+    /// Make no link
+    #[arg(long, conflicts_with = "out_link")]
+    no_link: bool,
+    #[command(flatten)]
+    threshold: Threshold,
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    variants: Variants,
 }
 
 /// A file or folder that goes in or comes out.
@@ -72,7 +86,9 @@ fn execute(arguments: &Arguments, settings: Settings) -> Result<ExitStatus> {
     inputs::check(&inputs)?;
     let (variables, secrets) = (variables(&arguments.variables)?, secrets(&arguments.secrets)?);
 
-    let environment = Environment::realise(&arguments.packages, Session::new(settings, &here))?;
+    let mut session = Session::new(settings, &here);
+    session.variants = arguments.variants.clone();
+    let environment = Environment::realise(&arguments.packages, session)?;
     let store = environment.store()?;
     let scratch = store.scratch()?;
     let [work, temporary] = ["work", "tmp"].map(|name| scratch.join(name));
@@ -82,10 +98,17 @@ fn execute(arguments: &Arguments, settings: Settings) -> Result<ExitStatus> {
     let mut sandbox = environment.sandbox(&arguments.command, [variables, secrets].concat())?;
     sandbox.mount("/tmp", Mount::Writable(temporary));
     sandbox.mount(FOLDER, Mount::Writable(work.clone())).current_dir(FOLDER);
+    let (objects, root) = (environment.objects()?, &environment.root);
+    let measures = Measures::prepare(store, objects, root, scratch.join("drop"), &mut sandbox)?;
+    let link = Some(&*arguments.out_link).filter(|_| !arguments.no_link);
+    link.filter(|_| arguments.variants.has_coverage()).map(Store::check_link).transpose()?;
     ui::close();
     let status = sandbox.run_attached().map_err(sandbox_error)?;
+    let summary = measures.as_ref().map(|it| it.report(link)).transpose()?.flatten();
+    measures.iter().try_for_each(Measures::check_findings)?;
     if status.success() {
         outputs::copy_back(&outputs, &work, &copies)?;
+        arguments.threshold.check(summary.as_ref())?;
     }
     Ok(status)
 }

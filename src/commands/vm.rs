@@ -13,11 +13,12 @@ use store_driver::{Accelerator, matches};
 
 use self::specs::Test;
 use super::Building;
+use crate::coverage::Threshold;
 use crate::expression::{Evaluation, Expression, Mode};
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::{outlook, ui};
+use crate::{outlook, ui, variants};
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("SPEC").index(1)))]
@@ -51,6 +52,8 @@ pub(crate) struct Arguments {
     /// Record each VLAN in `network/vlanN.pcap` of the result; implies --rerun
     #[arg(long, help_heading = None)]
     pcap: bool,
+    #[command(flatten)]
+    threshold: Threshold,
     /// How to run guests; `auto` takes KVM where a trial shows that it works
     #[arg(long, value_enum, default_value_t, help_heading = None)]
     accel: Accel,
@@ -83,6 +86,9 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         }
     }
     let mut groups = evaluate(arguments, &settings)?;
+    let specs = groups.iter().flat_map(|group| &group.specs);
+    let targets = |tests: &[Test]| tests.iter().map(|test| test.derivation.clone()).collect();
+    variants::check(&Vec::from_iter(specs.map(|(it, tests)| (it, targets(tests)))))?;
     select(&mut groups, &arguments.case)?;
     let tests = || groups.iter().flat_map(|group| &group.specs).flat_map(|(_, tests)| tests);
     let (is_one, has_prompt) = (tests().count() == 1, tests().any(|test| test.is_prompt));
@@ -103,10 +109,10 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
             whole.foreseen.extend(report.foreseen);
             whole.failures.extend(report.failures);
         }
-        outlook::print(&whole, building.json)?;
+        outlook::print(groups[0].session.store()?, &whole, building.json)?;
         return groups[0].specs[0].0.check(&whole);
     }
-    results::conclude(building, &groups, &reports)
+    results::conclude(building, &arguments.threshold, &groups, &reports)
 }
 
 fn evaluate(arguments: &Arguments, settings: &Settings) -> Result<Vec<Group>> {

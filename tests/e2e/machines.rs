@@ -165,9 +165,11 @@ fn a_forwarded_port_listens_on_loopback_even_if_it_is_taken() {
 #[test]
 fn a_machine_that_goes_off_unexpectedly_fails_the_test() {
     let script = "machine.execute('echo o > /proc/sysrq-trigger; sleep 99', check_return=False)";
-    run("", script)
-        .1
-        .fails(1, &["machine stopped: it has switched itself off", "wait_for_shutdown()"]);
+    let (project, first) = run("", script);
+    // The second is sure to be restored.
+    for run in [first, project.store(&["vm"])] {
+        run.fails(1, &["machine stopped: it has switched itself off", "wait_for_shutdown()"]);
+    }
 }
 
 #[test]

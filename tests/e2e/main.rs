@@ -4,6 +4,7 @@ mod building;
 mod cases;
 mod collecting;
 mod commands;
+mod coverage;
 mod debian;
 mod differential;
 mod faults;

@@ -144,10 +144,10 @@ fn a_systemd_machine_gets_its_edits_without_a_boot_and_its_timers_stay_quiet() {
     assert_eq!(starts(&run(&project, "--rerun")), ["from the ready snapshot"]);
 }
 
-/// The example of a database takes minutes, and is run by the test below.
+/// The examples of a database and of coverage take minutes, and are run by the test below.
 #[test]
 fn an_example_passes_both_cold_and_restored() {
-    examples(|name| name != "database");
+    examples(|name| name != "database" && !name.ends_with("coverage"));
 }
 
 #[test]

@@ -14,6 +14,6 @@ pub use image::{Image, footprint};
 #[cfg(feature = "fuzzing")]
 pub use kernel::fuzz_kernel;
 pub use key::Key;
-pub use manifest::{Forward, Hardware, Manifest, mentioned};
+pub use manifest::{Forward, Hardware, Manifest, Measured, mentioned};
 pub use snapshot::{Draft, Snapshot};
 pub use stages::{EarlyBoot, Stages};

@@ -33,6 +33,8 @@ pub struct Manifest<Object = StorePath> {
     /// For every command and job.
     pub environment: BTreeMap<String, String>,
     pub forwards: Vec<Forward>,
+    #[serde(default)]
+    pub coverage: Vec<Measured>,
     /// Objects whose programs go on the `PATH`.
     packages: Vec<String>,
     /// The object that has the kernel's modules, and kmod's programs.
@@ -66,6 +68,15 @@ pub struct Forward {
     pub address: Option<String>,
 }
 
+/// A program that was instrumented outside the store. Its paths are logical.
+#[derive(Serialize, Deserialize)]
+pub struct Measured {
+    pub path: String,
+    pub sources: String,
+    /// What a report calls that folder.
+    pub prefix: String,
+}
+
 impl Manifest {
     /// Reads a JSON list of machines. Each sees the closure of those `inputs` that it or `script`
     /// mentions.
@@ -90,7 +101,7 @@ impl Manifest {
 impl Manifest<String> {
     fn resolve(self, store: &Store, text: &str, inputs: &BTreeSet<StorePath>) -> Result<Manifest> {
         let Self { name, hardware, systemd, early_boot, jobs, environment, forwards, .. } = self;
-        let Self { packages, modules, mut setup, .. } = self;
+        let Self { coverage, packages, modules, mut setup, .. } = self;
         if name.starts_with('.') || name.contains('/') {
             return Err(Error::input(format!("'{name}' cannot be the name of a machine")));
         }
@@ -115,6 +126,7 @@ impl Manifest<String> {
             jobs,
             environment,
             forwards,
+            coverage,
             packages,
             modules,
             setup,

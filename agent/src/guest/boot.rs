@@ -72,6 +72,7 @@ pub(crate) fn enter_root() -> Result<()> {
 
     mount("tmpfs", "tmpfs", "/run/lock", c"mode=1777")?;
     mount("tmpfs", "tmpfs", "/dev/shm", c"mode=1777")?;
+    crate::observe::create_folders()?;
     mount("devpts", "devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")?;
     let links = [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")];
     links.iter().try_for_each(|(name, number)| {

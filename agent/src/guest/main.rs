@@ -16,6 +16,7 @@ mod journal;
 mod link;
 mod netlink;
 mod network;
+mod observe;
 mod open;
 mod power;
 mod startup;
@@ -38,6 +39,7 @@ use store_agent::{BESIDE, Command, Event, Request};
 use crate::children::Children;
 use crate::jobs::Jobs;
 use crate::link::Link;
+use crate::observe::Observer;
 use crate::open::Open;
 use crate::timers::Timers;
 use crate::units::Units;
@@ -62,6 +64,7 @@ struct Agent {
     jobs: Jobs,
     units: Units,
     timers: Timers,
+    observer: Observer,
     /// For every command and job.
     environment: Mutex<BTreeMap<String, String>>,
     open: Mutex<HashMap<u32, Arc<Open>>>,
@@ -86,8 +89,8 @@ fn run() -> Result<Infallible> {
         _ => return Err("this is the init of store's guests, and is not to be run by hand".into()),
     };
     let link = Link::new(&port)?;
-    let (children, jobs, units, timers, environment, open) = Default::default();
-    let agent = Agent { link, children, jobs, units, timers, environment, open };
+    let (children, jobs, units, timers, observer, environment, open) = Default::default();
+    let agent = Agent { link, children, jobs, units, timers, observer, environment, open };
     let agent: &'static Agent = Box::leak(Box::new(agent));
     thread::spawn(|| agent.children.reap());
     if !is_first {
@@ -150,6 +153,8 @@ impl Agent {
             Command::Resize(other, window) => streams::resize(&*self.find(other)?, window)?,
             Command::Wait(condition) => waits::wait(self, &condition, open)?,
             Command::Job(name, action) => self.jobs.act(self, &name, action)?,
+            Command::Observe(probes) => self.observer.start(self, probes)?,
+            Command::Harvest => self.observer.harvest(self, false),
             Command::PowerOff => power::off(self)?,
             Command::Cancel(other) => self.find(other).iter().for_each(|other| other.cancel()),
         }

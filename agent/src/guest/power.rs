@@ -26,6 +26,7 @@ pub(crate) fn off(agent: &Agent) -> Result<()> {
             thread::sleep(Duration::from_millis(5));
         }
     }
+    agent.observer.harvest(agent, true);
     rustix::fs::sync();
     rustix::system::reboot(RebootCommand::PowerOff).to("switch off")
 }

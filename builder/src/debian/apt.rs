@@ -66,10 +66,11 @@ impl Apt {
         Ok(apt)
     }
 
-    pub(crate) fn use_mirrors(&self, mirrors: &[&Mirror]) -> Result<()> {
+    pub(crate) fn use_mirrors(&self, mirrors: &[&Mirror], for_sources: bool) -> Result<()> {
+        let kind = if for_sources { "deb-src [target=Sources]" } else { "deb [target=Packages]" };
         let lines = mirrors.iter().map(|mirror| {
             let suffix = if mirror.security { "-security" } else { "" };
-            format!("deb [target=Packages] {} {RELEASE}{suffix} main\n", mirror.url)
+            format!("{kind} {} {RELEASE}{suffix} main\n", mirror.url)
         });
         self.use_sources(&lines.collect::<String>())
     }
@@ -98,13 +99,27 @@ impl Apt {
         run(self.command("apt-cache").arg("dumpavail"))
     }
 
-    pub(crate) fn listing(&self) -> Result<String> {
+    /// A [`package::listing`] of versions, and one of source packages.
+    pub(crate) fn listings(&self) -> Result<[String; 2]> {
         let available = self.available()?;
-        let packages = available.split("\n\n").filter_map(|stanza| {
+        let (mut versions, mut sources) = (BTreeMap::new(), BTreeMap::new());
+        for stanza in available.split("\n\n") {
             let field = |name| stanza.lines().find_map(|line| line.strip_prefix(name));
-            Some((field("Package: ")?, field("Version: ")?))
-        });
-        Ok(package::listing(&packages.collect()))
+            let Some((name, version)) = field("Package: ").zip(field("Version: ")) else {
+                continue;
+            };
+            versions.insert(name, version);
+            sources.insert(
+                name,
+                field("Source: ").and_then(|it| it.split(' ').next()).unwrap_or(name),
+            );
+        }
+        Ok([versions, sources].map(|it| package::listing(&it)))
+    }
+
+    /// The stanza of each version of a source package.
+    pub(crate) fn sources(&self, name: &str) -> Result<String> {
+        run(self.command("apt-cache").args(["showsrc", "--only-source", "--", name]))
     }
 
     /// What apt would install on an empty system for `wanted`, or for the essential packages if

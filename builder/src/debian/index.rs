@@ -11,23 +11,42 @@ use super::{Debian, RELEASE};
 
 /// Debian drops a version soon after the next, so nothing new is pinned from older lists than this.
 const LIFETIME: Duration = Duration::from_secs(6 * 3600);
+const LISTINGS: [&str; 2] = ["listing", "source-names"];
 
 pub(crate) struct Index<'a> {
     debian: &'a Debian,
     folder: PathBuf,
+    /// It has the lists of source packages instead.
+    is_of_sources: bool,
 }
 
 impl<'a> Index<'a> {
     pub(crate) fn new(debian: &'a Debian) -> Self {
-        Self { debian, folder: debian.store.cache_path(&format!("apt-{RELEASE}")) }
+        let folder = debian.store.cache_path(&format!("apt-{RELEASE}"));
+        Self { debian, folder, is_of_sources: false }
+    }
+
+    pub(crate) fn of_sources(debian: &'a Debian) -> Self {
+        let folder = debian.store.cache_path(&format!("apt-{RELEASE}-sources"));
+        Self { debian, folder, is_of_sources: true }
     }
 
     /// A line of name and version for each package, of whatever age.
     pub(crate) fn listing(&self) -> Result<String> {
-        let file = self.folder.join("listing");
+        self.read(LISTINGS[0])
+    }
+
+    /// Likewise, of name and source package.
+    pub(crate) fn source_names(&self) -> Result<String> {
+        self.read(LISTINGS[1])
+    }
+
+    fn read(&self, name: &str) -> Result<String> {
+        let file = self.folder.join(name);
         if !file.exists() {
             let _apt = self.debian.store.lock("apt")?;
-            self.open(false)?;
+            let apt = self.open(false)?;
+            (!file.exists()).then(|| self.write_listings(&apt)).transpose()?;
         }
         Ok(String::from_utf8(files::read_optional(&file)?.unwrap_or_default()).unwrap_or_default())
     }
@@ -58,23 +77,33 @@ impl<'a> Index<'a> {
             [false, true].into_iter().filter(|&kind| all.iter().any(|m| m.security == kind));
         let complete = used.len() == marks.lines().count() && kinds.clone().all(|k| has(&used, k));
         if !refresh && fresh && complete {
-            return apt.use_mirrors(&used).map(|()| apt);
+            return apt.use_mirrors(&used, self.is_of_sources).map(|()| apt);
         }
 
-        self.debian.check_online("Debian's list of packages")?;
-        progress.note("downloading Debian's list of packages");
+        let list = if self.is_of_sources { "source packages" } else { "packages" };
+        self.debian.check_online(&format!("Debian's list of {list}"))?;
+        progress.note(&format!("downloading Debian's list of {list}"));
         files::remove(&stamp)?;
         let mut used = Vec::new();
         for security in kinds {
             let candidates = all.iter().filter(|mirror| mirror.security == security);
             used.push(first_that_works(candidates, |mirror| {
-                apt.use_mirrors(&[used.as_slice(), &[mirror]].concat())?;
+                apt.use_mirrors(&[used.as_slice(), &[mirror]].concat(), self.is_of_sources)?;
                 apt.update(&keyring)
             })?);
         }
-        files::write_atomically(&self.folder.join("listing"), apt.listing()?.as_bytes())?;
+        if !self.is_of_sources {
+            self.write_listings(&apt)?;
+        }
         let marks: String = used.iter().map(|mirror| mark(mirror) + "\n").collect();
         files::write_atomically(&stamp, marks.as_bytes()).map(|()| apt)
+    }
+
+    fn write_listings(&self, apt: &Apt) -> Result<()> {
+        let mut all = LISTINGS.iter().zip(apt.listings()?);
+        all.try_for_each(|(name, it)| {
+            files::write_atomically(&self.folder.join(name), it.as_bytes())
+        })
     }
 }
 

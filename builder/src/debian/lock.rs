@@ -10,10 +10,11 @@ use super::RELEASE;
 use super::apt::Apt;
 use super::control::{self, Controls};
 use super::package::{Package, is_name, listing};
+use super::source::SourcePackage;
 
-/// A lock has the lowest version that can hold it: 2 with the user's own packages, and 3 with
-/// further repositories.
-const VERSION: u32 = 3;
+/// A lock has the lowest version that can hold it: 2 with the user's own packages, 3 with
+/// further repositories, and 4 with source packages.
+const VERSION: u32 = 4;
 const HEADER: &str = "# Written by store. Commit it; `store lock --update` renews it.\n";
 
 pub(crate) type Names = BTreeSet<String>;
@@ -39,6 +40,8 @@ pub(crate) struct Lock {
     sets: Vec<Set>,
     #[serde(default)]
     packages: BTreeMap<String, Package>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    sources: BTreeMap<String, SourcePackage>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,7 +63,8 @@ struct Set {
 
 impl Default for Lock {
     fn default() -> Self {
-        Self { version: 1, release: RELEASE.into(), sets: vec![], packages: BTreeMap::new() }
+        let (sets, packages, sources) = Default::default();
+        Self { version: 1, release: RELEASE.into(), sets, packages, sources }
     }
 }
 
@@ -124,6 +128,52 @@ impl Lock {
         self.version = self.version.max(needed);
         self.packages.extend(chosen);
         Ok(())
+    }
+
+    pub(crate) fn package(&self, name: &str) -> Option<&Package> {
+        self.packages.get(name)
+    }
+
+    pub(crate) fn packages(&self) -> impl Iterator<Item = &Package> {
+        self.packages.values()
+    }
+
+    /// The base, and the pinned packages that `names` may depend on.
+    pub(crate) fn reach(&self, names: &Names) -> BTreeMap<&str, &Package> {
+        let mut providers: BTreeMap<&str, Vec<_>> = BTreeMap::new();
+        for (name, package) in &self.packages {
+            for provided in package.clauses("provides").flatten().chain([name.as_str()]) {
+                providers.entry(provided).or_default().push((name.as_str(), package));
+            }
+        }
+        let tops = self.base().into_iter().flatten().chain(names);
+        let (mut found, mut pending) = (BTreeMap::new(), Vec::from_iter(tops.map(String::as_str)));
+        while let Some(wanted) = pending.pop() {
+            for (name, package) in providers.remove(wanted).unwrap_or_default() {
+                found.insert(name, package);
+                pending.extend(
+                    package.clauses("pre-depends").chain(package.clauses("depends")).flatten(),
+                );
+            }
+        }
+        found
+    }
+
+    pub(crate) fn has_base(&self) -> bool {
+        self.base().is_some()
+    }
+
+    pub(crate) fn source(&self, name: &str) -> Option<&SourcePackage> {
+        self.sources.get(name)
+    }
+
+    pub(crate) fn source_names(&self) -> impl Iterator<Item = &String> {
+        self.sources.keys()
+    }
+
+    pub(crate) fn add_source(&mut self, name: &str, source: SourcePackage) {
+        self.sources.entry(name.to_owned()).or_insert(source);
+        self.version = self.version.max(4);
     }
 
     /// For a message: what the request has beyond the base.
@@ -218,6 +268,11 @@ impl Lock {
                 return Some(format!("the local package '{name}' has an invalid '{field}'"));
             }
         }
+        for (name, source) in &self.sources {
+            if let Some(field) = source.invalid_field().or((!is_name(name)).then_some("name")) {
+                return Some(format!("the source package '{name}' has an invalid '{field}'"));
+            }
+        }
         let mut names = self.sets.iter().flat_map(|set| {
             set.installs.iter().chain(set.wanted.iter().filter(|it| !set.foreign.contains_key(*it)))
         });
@@ -282,7 +337,7 @@ mod tests {
     #[test]
     fn damage_is_named() {
         let cases = [
-            ("version = 1", "version = 4\nnovelty = 1", "it has version 4"),
+            ("version = 1", "version = 99\nnovelty = 1", "it has version 99"),
             ("trixie", "forky", "it is for Debian 'forky'"),
             ("[[sets]]\nwanted = []", "<<<<<<< HEAD\n[[sets]]\nwanted = []", "line 3"),
             ("pool/curl", "../curl", "'curl' has an invalid 'file'"),

@@ -65,6 +65,11 @@ impl Package {
         )
     }
 
+    /// The name of its source package, which is that of its folder in the archive.
+    pub(crate) fn source(&self) -> String {
+        self.file.rsplit('/').nth(1).unwrap_or_default().to_owned()
+    }
+
     /// The names in each clause of a field, such as "depends".
     pub(crate) fn clauses(&self, field: &str) -> impl Iterator<Item = Vec<&str>> {
         let clauses = self.relations.get(field).into_iter().flat_map(|value| value.split(','));
@@ -75,13 +80,11 @@ impl Package {
 
     /// The first field that holds something which it must not. They end up in URLs and apt's files.
     pub(crate) fn invalid_field(&self) -> Option<&str> {
-        let is_file = self.file.split('/').all(|part| part != ".." && is_word(part, "+-._~:%"));
-        let is_hash = self.sha256.len() == 64 && self.sha256.bytes().all(|b| b.is_ascii_hexdigit());
         let checks = [
             ("version", is_word(&self.version, "+-.~:")),
             ("architecture", is_word(&self.architecture, "")),
-            ("file", is_file),
-            ("sha256", is_hash),
+            ("file", is_archive_path(&self.file)),
+            ("sha256", is_sha256(&self.sha256)),
         ];
         let relations = self.relations.iter().map(|(name, value)| {
             let known = RELATIONS.iter().any(|known| known.eq_ignore_ascii_case(name));
@@ -111,4 +114,12 @@ pub(crate) fn is_name(name: &str) -> bool {
 
 pub(super) fn is_word(text: &str, punctuation: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+}
+
+pub(super) fn is_archive_path(text: &str) -> bool {
+    text.split('/').all(|part| part != ".." && is_word(part, "+-._~:%"))
+}
+
+pub(super) fn is_sha256(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -53,14 +53,20 @@ impl Debian {
                 return self.root(&wanted).map(Some);
             }
             b"builtin:debian-tree" => {
-                let (wanted, only) = (wanted_by("contents")?, text("only"));
+                let (wanted, only) = (self.substitute(wanted_by("contents")?)?, text("only"));
                 let names = &wanted.names() | &parse_names(&text("packages"))?;
                 let mut packages = self.packages_of(&names, &wanted)?;
                 packages.retain(|name, _| only.split(' ').any(|start| name.starts_with(start)));
                 (wanted, packages, archive::BUILTIN)
             }
             b"builtin:debian-available" => {
-                let wanted = wanted_by("contents")?;
+                let mut wanted = self.substitute(wanted_by("contents")?)?;
+                // The machine has those of the base already.
+                let (base, names) = (self.resolve(&Names::new())?, wanted.names());
+                wanted.chosen.retain(|file, _| {
+                    let name = file.trim_end_matches(".deb");
+                    names.contains(name) || !base.contains_key(name)
+                });
                 let packages = self.available(&wanted, &wanted_by("beside")?)?;
                 (wanted, packages, available::BUILTIN)
             }
@@ -78,6 +84,9 @@ impl Debian {
 
     /// The root that has the base and these packages, resolved as one set.
     pub(crate) fn root(&self, wanted: &Wanted) -> Result<Recipe> {
+        if !wanted.substitutes.is_empty() {
+            return self.root(&self.substitute(wanted.clone())?);
+        }
         if let Some(recipe) = held(&self.roots).get(wanted) {
             return Ok(recipe.clone());
         }
@@ -106,13 +115,13 @@ impl Debian {
             };
             if !large.is_empty() {
                 let mut debians = wanted.clone();
-                debians.local.clear();
+                (debians.local, debians.chosen) = Default::default();
                 parent = Some(self.layer(parent, &large, &debians)?);
                 added = without(added, &large);
             }
             // The answers count for packages that a guest installs, too.
             let has_answers = wanted.selections.is_empty() || !large.is_empty();
-            if added.is_empty() && wanted.local.is_empty() && has_answers {
+            if added.is_empty() && !wanted.has_own() && has_answers {
                 let recipe = parent.expect("it was just seen");
                 return Ok(held(&self.roots).entry(wanted.clone()).or_insert(recipe).clone());
             }
@@ -129,7 +138,7 @@ impl Debian {
         let unpack = builtin("fakeroot", archive::BUILTIN, Output::Deferred);
         let fakeroot = batch.with_files(unpack, &fakeroot, &Wanted::default(), &[])?;
 
-        let (local, names) = (local::controls(&self.store, &wanted.local)?, wanted.names());
+        let (local, names) = (local::controls(&self.store, wanted)?, wanted.names());
         let name = layer_name(
             local.keys().chain(names.iter().filter(|n| added.contains_key(*n))),
             parent.is_some(),
@@ -153,8 +162,8 @@ impl Debian {
     }
 
     /// What `names` lead to beside the user's own packages in `wanted`, which are not among them.
-    fn packages_of(&self, names: &Names, wanted: &Wanted) -> Result<Packages> {
-        let local = local::controls(&self.store, &wanted.local)?;
+    pub(super) fn packages_of(&self, names: &Names, wanted: &Wanted) -> Result<Packages> {
+        let local = local::controls(&self.store, wanted)?;
         let mut packages = self.resolve_with(names, &local, &wanted.repositories)?;
         packages.retain(|name, _| !local.contains_key(name));
         Ok(packages)
@@ -163,10 +172,12 @@ impl Debian {
     /// What a guest needs to install `wanted`. A package of the user's own may need others of
     /// those, from `beside`.
     fn available(&self, wanted: &Wanted, beside: &Wanted) -> Result<Packages> {
-        let (names, own) = (wanted.names(), local::controls(&self.store, &wanted.local)?);
+        let (names, own) = (wanted.names(), local::controls(&self.store, wanted)?);
         let mut all = Controls::new();
         for object in beside.local.iter().filter(|_| !own.is_empty()) {
-            all.extend(local::controls(&self.store, [object])?);
+            let mut alone = Wanted::default();
+            alone.local.insert(object.clone());
+            all.extend(local::controls(&self.store, &alone)?);
         }
         all.extend(own.clone());
         let with = |local: &Controls| self.resolve_with(&names, local, &wanted.repositories);
@@ -198,6 +209,11 @@ impl Batch {
             let paths: Vec<_> = wanted.local.iter().map(StorePath::to_string).collect();
             derivation.env.insert("local".into(), paths.join(" ").into());
             derivation.input_sources.clone_from(&wanted.local);
+        }
+        if !wanted.chosen.is_empty() {
+            let files = wanted.chosen.iter().map(|(file, object)| format!("{object}:{file}"));
+            derivation.env.insert("chosen".into(), Vec::from_iter(files).join(" ").into());
+            derivation.input_sources.extend(wanted.chosen.values().cloned());
         }
         let debs = self.downloads(packages, &wanted.repositories)?;
         self.add(derivation, &[&[("debs", &debs[..])], inputs].concat())

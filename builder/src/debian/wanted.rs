@@ -4,7 +4,7 @@
 //! `pkgs.NAME` is a small store object that names the package, and whatever refers to that object,
 //! however indirectly, gets the package installed wherever it runs.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
@@ -12,10 +12,10 @@ use std::rc::Rc;
 
 use store_core::{Context, Error, Kind, ObjectInfo, Result, Store, StorePath, files};
 
-use super::local;
 use super::lock::Names;
 use super::package::is_name;
 use super::repository::{self, Repositories};
+use super::{local, substitutes};
 use crate::{Builtin, Job, Verdict};
 
 pub(crate) const BUILTIN: &str = "debian-package";
@@ -30,6 +30,10 @@ pub(crate) struct Wanted {
     groups: BTreeSet<Names>,
     /// The objects that hold packages of the user's own.
     pub(super) local: BTreeSet<StorePath>,
+    /// The objects that hold packages which may take the place of Debian's.
+    pub(super) substitutes: BTreeSet<StorePath>,
+    /// The files of those that do, each with its object.
+    pub(super) chosen: BTreeMap<String, StorePath>,
     pub(super) repositories: Repositories,
     /// Answers for debconf.
     pub(super) selections: String,
@@ -41,7 +45,12 @@ impl Wanted {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.groups.is_empty() && self.local.is_empty() && self.selections.is_empty()
+        self.groups.is_empty() && !self.has_own() && self.selections.is_empty()
+    }
+
+    /// Whether any package is not from a repository.
+    pub(super) fn has_own(&self) -> bool {
+        !self.local.is_empty() || !self.chosen.is_empty()
     }
 
     pub(crate) fn is_one_group(&self) -> bool {
@@ -78,8 +87,12 @@ impl WantedIndex {
             if pending.len() == before {
                 let mut wanted = self.union(&references);
                 match named_by(store, &path)? {
-                    Some(_) if !local::files(store, &path)?.is_empty() => {
+                    Some(_) if !local::files(store, &path, local::FOLDER)?.is_empty() => {
                         wanted.local.insert(path.clone());
+                    }
+                    Some(names) if !local::files(store, &path, substitutes::FOLDER)?.is_empty() => {
+                        wanted.substitutes.insert(path.clone());
+                        wanted.groups.extend(Some(names).filter(|names| !names.is_empty()));
                     }
                     names => wanted.groups.extend(names),
                 }
@@ -105,8 +118,9 @@ impl WantedIndex {
         Wanted {
             groups: all.clone().flat_map(|wanted| &wanted.groups).cloned().collect(),
             local: all.clone().flat_map(|wanted| &wanted.local).cloned().collect(),
+            substitutes: all.clone().flat_map(|wanted| &wanted.substitutes).cloned().collect(),
             repositories: all.flat_map(|wanted| &wanted.repositories).cloned().collect(),
-            selections: String::new(),
+            ..Wanted::default()
         }
     }
 }

@@ -119,7 +119,7 @@ impl<'a> Walk<'a> {
     /// have stopped.
     fn end_step(&mut self, obstacle: Option<String>) -> Result<bool> {
         let (network, is_prompt) = (self.network, self.task.prompt_at.is_some());
-        network.end_step()?;
+        network.end_step(self.step)?;
         if !self.plan.has_cases() {
             return Ok(false);
         }

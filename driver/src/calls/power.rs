@@ -52,7 +52,7 @@ impl MachineCall<'_> {
         let is_off = match self.call.method {
             "crash" => {
                 // A panic that has come first still counts.
-                self.network.check()?;
+                self.network.harvest(self.node).and_then(|()| self.network.check())?;
                 self.node.crash();
                 true
             }
@@ -71,6 +71,7 @@ impl MachineCall<'_> {
     }
 
     pub(super) fn set_paused(&self, paused: bool) -> Answer {
+        paused.then(|| self.network.harvest(self.node)).transpose()?;
         // Frames wait in the switch, where a snapshot finds them.
         let (switch, station) = (&self.network.switch, [self.node.station]);
         paused.then(|| switch.hold(&station));

@@ -11,6 +11,7 @@ use store_core::Result;
 use store_machine::Observer;
 use store_vmimage::Manifest;
 
+use super::harvests::Harvests;
 use super::memory::{Heard, Recording};
 use super::{Log, LogFile, quote};
 use crate::held;
@@ -25,8 +26,8 @@ const TRANSCRIPT_LIMIT: usize = 16 << 20;
 const PANIC: &str = "Kernel panic - not syncing: ";
 
 pub(crate) struct MachineLog {
-    log: Log,
-    name: String,
+    pub(super) log: Log,
+    pub(super) name: String,
     /// The names of its jobs. The guest's word on others is not taken.
     pub(super) jobs: HashMap<String, Mutex<JobLog>>,
     pub(super) console: Mutex<LogFile>,
@@ -34,6 +35,7 @@ pub(crate) struct MachineLog {
     pub(super) journal: Mutex<Journal>,
     pub(super) transcript: Mutex<Transcript>,
     pub(super) recording: Mutex<Recording>,
+    pub(super) harvests: Mutex<Harvests>,
 }
 
 pub(super) struct JobLog {
@@ -73,8 +75,8 @@ impl MachineLog {
         });
         let jobs = jobs.collect::<Result<_>>()?;
         let (console, commands) = (file("console")?.into(), file("commands")?.into());
-        let (journal, transcript, recording) = Default::default();
-        Ok(Self { log: log.clone(), name, jobs, console, commands, journal, transcript, recording })
+        let ((journal, transcript, recording, harvests), log) = (Default::default(), log.clone());
+        Ok(Self { log, name, jobs, console, commands, journal, transcript, recording, harvests })
     }
 
     /// What an earlier boot has said no longer explains anything.
@@ -185,6 +187,14 @@ impl Journal {
 }
 
 impl Observer for MachineLog {
+    fn harvest(&self, piece: &[u8]) {
+        self.add_harvest(piece);
+    }
+
+    fn finding(&self, text: &str) {
+        self.add_finding(text);
+    }
+
     fn console(&self, bytes: &[u8]) {
         held(&self.recording).add(bytes.len(), || Heard::Console(bytes.into()));
         held(&self.console).append(bytes);

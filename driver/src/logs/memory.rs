@@ -36,6 +36,7 @@ pub(crate) struct Memory {
     recent: VecDeque<(String, String)>,
     dead: BTreeMap<String, i32>,
     transcript: Transcript,
+    is_harvest_due: bool,
 }
 
 impl Recording {
@@ -83,11 +84,12 @@ impl MachineLog {
         let transcript = held(&self.transcript).clone();
         let journal = held(&self.journal);
         let (recent, dead) = (journal.recent.clone(), journal.dead.clone());
-        Memory { console, jobs, recent, dead, transcript }
+        Memory { console, jobs, recent, dead, transcript, is_harvest_due: self.is_harvest_due() }
     }
 
     pub(crate) fn recall(&self, memory: Memory) {
-        let Memory { console, jobs, recent, dead, transcript } = memory;
+        let Memory { console, jobs, recent, dead, transcript, is_harvest_due } = memory;
+        is_harvest_due.then(|| self.expect_harvest());
         for (name, remembered) in jobs {
             if let Some(job) = self.jobs.get(&name).map(held).as_deref_mut() {
                 (job.file.end, job.deaths, job.last_death) = remembered;

@@ -119,6 +119,10 @@ impl Boot<'_> {
         }
         network.switch.admit(node.station);
         node.state().is_configured = true;
+        if let Some(measures) = &network.rig.measures {
+            self.ask(Command::Observe(measures.probes[node.station].clone()))?;
+            node.log.expect_harvest();
+        }
         if !stages.jobs.is_empty() {
             self.ask(Command::StartJobs(stages.jobs))?;
         }

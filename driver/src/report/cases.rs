@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::markup::{escape, href};
 use super::{Case, Failure, Outcome, PAGE, Report};
+use store_markup::{escape, href};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CaseResult {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::markup::escape;
 use super::{Card, Report};
+use store_markup::escape;
 
 /// In pixels.
 const LEFT: usize = 80;

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::markup::escape;
 use super::{Case, Outcome, Report};
 use crate::logs::brief;
 use crate::timeline::SUBTEST;
+use store_markup::escape;
 
 const MESSAGE_LIMIT: usize = 16 << 10;
 const SIZE_LIMIT: usize = 128 << 20;

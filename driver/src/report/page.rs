@@ -7,10 +7,10 @@ use std::path::Path;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::markup::{document, escape, href, verdict};
 use super::{Case, Report, Step, cases, drawing};
 use crate::logs::brief;
 use crate::timeline::SUBTEST;
+use store_markup::{document, escape, href, verdict};
 
 /// The page has the first and the last of the steps, so many of each.
 const STEPS_SHOWN: usize = 1000;
@@ -45,6 +45,7 @@ pub(super) fn write(report: &Report, folder: &Path) -> String {
     let steps: Vec<_> = report.steps.iter().enumerate().filter(is_shown).collect();
     let sections = [
         ("Cases", cases::table(report)),
+        ("Coverage", report.coverage.iter().map(coverage).collect()),
         ("Network", drawing::network(report)),
         ("Timeline", timeline(report, &steps)),
         ("Tests", tests(&report.tests)),
@@ -184,4 +185,14 @@ fn end_of(path: &Path, limit: u64) -> Option<(Vec<u8>, bool)> {
     let start = file.metadata().ok()?.len().saturating_sub(limit);
     file.seek(SeekFrom::Start(start)).and_then(|_| file.read_to_end(&mut bytes)).ok()?;
     Some((bytes, start == 0))
+}
+
+/// A paragraph that leads to the report.
+pub(super) fn coverage(summary: &store_coverage::Summary) -> String {
+    let store_coverage::Figures { lines, functions, branches, .. } = summary.total;
+    format!(
+        "<p><a href=\"{}/{}\">Lines {lines}, functions {functions}, branches {branches}</a></p>\n",
+        store_coverage::FOLDER,
+        super::PAGE
+    )
 }

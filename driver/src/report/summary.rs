@@ -6,15 +6,19 @@ use std::path::Path;
 
 use serde::Serialize;
 use store_core::{Context, Result, Source, Store, StorePath, files};
+use store_coverage::{Bundle, FOLDER};
 
-use super::markup::{document, escape, href, verdict};
 use super::{JSON, JUNIT, PAGE, Report, junit};
 use crate::logs::brief;
+use store_markup::{document, escape, href, verdict};
 
 #[derive(Default, Serialize)]
 pub struct Summary {
     pub passed: bool,
     pub tests: Vec<Member>,
+    /// Of them all together, once it is stored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub coverage: Option<store_coverage::Summary>,
 }
 
 #[derive(Serialize)]
@@ -46,24 +50,35 @@ impl Summary {
             .take(60)
             .map(|it| if is_plain(it) { it } else { '-' })
             .collect();
+        self.tests.push(Member { folder: self.free_folder(&name), remembered, report, result });
+        self.passed = self.tests.iter().all(|test| test.report.passed);
+    }
+
+    fn free_folder(&self, name: &str) -> String {
         let mut candidates =
-            (1..).map(|count| if count == 1 { name.clone() } else { format!("{name}-{count}") });
+            (1..).map(|count| if count == 1 { name.into() } else { format!("{name}-{count}") });
         let is_taken = |name: &str| {
             ["", JSON, JUNIT, PAGE].contains(&name)
                 || self.tests.iter().any(|test| test.folder == name)
         };
-        let folder = candidates.find(|name| !is_taken(name)).expect("there are numbers enough");
-        self.tests.push(Member { folder, remembered, report, result });
-        self.passed = self.tests.iter().all(|test| test.report.passed);
+        candidates.find(|name: &String| !is_taken(name)).expect("there are numbers enough")
     }
 
     /// Makes the object that leads to each result, and has a page, XML and JSON for them all.
     pub fn store(&mut self, store: &Store) -> Result<StorePath> {
+        if self.tests.iter().any(|test| test.report.coverage.is_some()) {
+            let free = self.free_folder(FOLDER);
+            self.tests
+                .iter_mut()
+                .filter(|it| it.folder == FOLDER)
+                .for_each(|it| it.folder.clone_from(&free));
+        }
         // Their own names may all be the same.
         self.tests.iter_mut().for_each(|test| test.report.name.clone_from(&test.folder));
         let scratch = store.scratch()?;
         let top = scratch.join("tests");
         files::create_folder(&top)?;
+        self.coverage = self.merge_coverage(store, &top)?;
         let reports: Vec<_> = self.tests.iter().map(|test| &test.report).collect();
         let json = serde_json::to_string_pretty(self).expect("a summary is plain data") + "\n";
         for (name, text) in [(JSON, json), (JUNIT, junit::write(&reports)), (PAGE, self.page())] {
@@ -80,6 +95,20 @@ impl Summary {
         store.move_source_with("vm-tests", Source::read(&top, None)?, references)
     }
 
+    fn merge_coverage(&self, store: &Store, top: &Path) -> Result<Option<store_coverage::Summary>> {
+        let measured = self.tests.iter().filter(|test| test.report.coverage.is_some());
+        let measured =
+            Vec::from_iter(measured.filter_map(|it| Some((&it.folder, it.result.as_ref()?))));
+        if measured.is_empty() {
+            return Ok(None);
+        }
+        let mut bundle = Bundle::create(&top.join(FOLDER))?;
+        for (name, result) in measured {
+            bundle.add_report(&store.real_path(result).join(FOLDER), Some(name))?;
+        }
+        bundle.report().map(Some)
+    }
+
     fn page(&self) -> String {
         let rows = self.tests.iter().map(|Member { folder, remembered, report, result }| {
             let (name, verdict) = (escape(folder), verdict(report.passed));
@@ -93,9 +122,12 @@ impl Summary {
         let (title, verdict) =
             (format!("{passes} of {} tests passed", self.tests.len()), verdict(self.passed));
         let rows: String = rows.collect();
+        let coverage: String = self.coverage.iter().map(super::page::coverage).collect();
         document(
             &title,
-            &format!("<h1 class=\"{verdict}\">{title}</h1>\n<p>\n<table>\n{rows}</table>\n"),
+            &format!(
+                "<h1 class=\"{verdict}\">{title}</h1>\n<p>\n<table>\n{rows}</table>\n{coverage}"
+            ),
         )
     }
 }

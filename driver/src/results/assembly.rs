@@ -28,13 +28,14 @@ impl Results<'_> {
             report.seconds = rig.elapsed().as_secs_f64();
         }
 
-        let mut first = failed;
+        let (mut first, mut placed) = (failed, Vec::new());
         for (case, ended) in cases {
             let Ended { report: own, folder, failed, is_skipped, is_remembered, runs } = ended;
             let name = rig.plan.cases[case].name.clone();
             if let Some(folder) = &folder {
                 files::create_folder(&out.join(CASES))?;
                 place(folder.path(), &out.join(CASES).join(&name))?;
+                placed.push((case, out.join(CASES).join(&name)));
             }
             let within = |test: Case| Case { case: Some(name.clone()), ..test };
             report.tests.extend(own.tests.into_iter().map(within));
@@ -57,6 +58,8 @@ impl Results<'_> {
         }
         (report.passed, report.failure) =
             (first.is_none(), first.as_ref().map(|it| it.failure.clone()));
+        let coverage = rig.measures.as_ref().map(|it| it.report(rig, out, &placed));
+        report.coverage = coverage.transpose()?.flatten();
         report.write(out)?;
         Ok(first.map_or(Verdict::Passed, |failed| Verdict::Failed(failed.error)))
     }

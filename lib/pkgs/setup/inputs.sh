@@ -12,9 +12,7 @@ _search() {
 
 # Debian's packages are in /usr, where everything looks. Other inputs have to be pointed out.
 _use() {
-    if [ -n "${_used[$1]-}" ] || [ -e "$1/nix-support/debian-packages" ]; then
-        return
-    fi
+    if [ -n "${_used[$1]-}" ]; then return; fi
     _used[$1]=1
     local _file _input _shared=("$1"/lib/*.so*)
     for _file in "$1"/nix-support/{runtime-inputs,propagated-{,native-}build-inputs}; do
@@ -22,6 +20,7 @@ _use() {
             for _input in $(<"$_file"); do _use "$_input"; done
         fi
     done
+    if [ -e "$1/nix-support/debian-packages" ]; then return; fi
     _search PATH "$1/sbin"
     _search PATH "$1/bin"
     _search CPATH "$1/include"

@@ -18,6 +18,7 @@ _assignOutputs
 _finish() {
     if [ "$1" = 0 ]; then
         set +u
+        runHook _afterBuild
         _recordInputs
     else
         _reportFailure
@@ -28,6 +29,7 @@ trap '_finish $?' EXIT
 _wrapCompilers
 _useInputs
 for _name in "${_setupHooks[@]}"; do source "$_name"; done
+if [ -n "${__variantSetup-}" ]; then source "$__variantSetup"; fi
 
 if [ -n "${buildCommandPath-}" ]; then
     source "$buildCommandPath"

@@ -141,11 +141,14 @@ pub(super) fn storage(hardware: &Hardware, boot_from: Option<usize>) -> Vec<Stri
 }
 
 /// A card that is plugged into the socket at this descriptor. Without a `mac`, the agent gives it one.
+///
+/// After a restore with no announcements, QEMU 10.0 has freed the timer for the guest's own, and
+/// crashes on it when the guest resets the card.
 pub(super) fn network_card(descriptor: RawFd, mac: Option<[u8; 6]>) -> Vec<String> {
     let mac = mac.map(|mac| format!(",mac={}", mac.map(|byte| format!("{byte:02x}")).join(":")));
     split(&format!(
         "-netdev stream,id=net{descriptor},server=off,addr.type=fd,addr.str={descriptor}
-         -device virtio-net-pci,id=card{descriptor},netdev=net{descriptor},romfile={}",
+         -device virtio-net-pci,id=card{descriptor},netdev=net{descriptor},romfile=,guest_announce=off{}",
         mac.unwrap_or_default()
     ))
 }

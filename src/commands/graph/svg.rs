@@ -27,7 +27,7 @@ pub(super) fn draw(nodes: &[Node]) -> Result<String> {
     }
     let mut graph = VisualGraph::new(Orientation::LeftToRight);
     let handles = nodes.iter().map(|node| {
-        let shape = ShapeKind::new_box(node.label());
+        let shape = ShapeKind::new_box(&node.label);
         let mut size = get_shape_size(Orientation::TopToBottom, &shape, FONT_SIZE, false);
         // The library takes each letter to be as wide as it is high.
         size.x = size.x * 0.6 + 16.0;

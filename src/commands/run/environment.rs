@@ -1,6 +1,6 @@
 //! From the packages of a command line to a sandbox that has them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::Path;
@@ -26,7 +26,7 @@ pub(super) struct Environment {
     evaluation: Evaluation,
     /// A file of search paths, which refers to the packages.
     variables: StorePath,
-    root: StorePath,
+    pub root: StorePath,
 }
 
 impl Environment {
@@ -47,6 +47,11 @@ impl Environment {
         Ok(self.evaluation.host.session.store()?)
     }
 
+    /// All that the command sees in the store.
+    pub(super) fn objects(&self) -> Result<BTreeSet<StorePath>> {
+        Ok(self.store()?.closure([&self.variables])?)
+    }
+
     /// Of two variables with one name, the later counts.
     pub(super) fn sandbox(&self, command: &[OsString], given: Variables) -> Result<Sandbox> {
         let store = self.store()?;
@@ -55,7 +60,7 @@ impl Environment {
         let mut sandbox = Sandbox::new(Root::ReadOnly(root.clone()), "/usr/bin/env");
         sandbox.args(["--"]).args(command);
         sandbox.user(USER.0, USER.1).mount("/etc/passwd", Mount::Text(users(&root)?));
-        for object in store.closure([&self.variables])? {
+        for object in self.objects()? {
             sandbox.mount(object.to_string(), Mount::ReadOnly(store.real_path(&object)));
         }
         let file = store.real_path(&self.variables);

@@ -12,11 +12,17 @@ use store_driver::{
 use super::Group;
 use super::specs::Test;
 use crate::commands::Building;
+use crate::coverage::{self, Threshold};
 use crate::failure::{Failure, Result};
 use crate::{realise, script, ui};
 
 /// `outcomes` has one for each group.
-pub(super) fn conclude(building: &Building, groups: &[Group], outcomes: &[Outcome]) -> Result {
+pub(super) fn conclude(
+    building: &Building,
+    threshold: &Threshold,
+    groups: &[Group],
+    outcomes: &[Outcome],
+) -> Result {
     let store = groups[0].session.store()?;
     let (mut summary, mut errors) = (Summary::default(), Vec::new());
     for (group, outcome) in groups.iter().zip(outcomes) {
@@ -44,12 +50,17 @@ pub(super) fn conclude(building: &Building, groups: &[Group], outcomes: &[Outcom
     if let Some((link, result)) = link.as_ref().zip(result.as_ref()) {
         store.link(link, result)?;
     }
+    coverage_of(&summary).into_iter().for_each(coverage::warn);
     // The verdicts come last, where a person looks.
     let failure = (!errors.is_empty()).then(|| Failure(errors).said());
     if let Some(result) = result {
         print(building, &summary, link.as_deref(), store, &result)?;
     }
-    failure.map_or(Ok(()), Err)
+    failure.map_or_else(|| threshold.check(coverage_of(&summary)), Err)
+}
+
+fn coverage_of(summary: &Summary) -> Option<&store_coverage::Summary> {
+    summary.coverage.as_ref().or(summary.tests.first()?.report.coverage.as_ref())
 }
 
 /// For each failure, in their order. A test has one for each step that has failed.
@@ -115,7 +126,8 @@ fn print(
         json["result"] = real.to_string_lossy().into();
         return Ok(ui::print(json.to_string())?);
     }
-    let mut lines = Vec::new();
+    let table = coverage_of(summary).map(|it| coverage::lines(it, link.unwrap_or(&real)));
+    let mut lines = table.unwrap_or_default();
     for test in &summary.tests {
         let Report { name, cases, runs, seconds, .. } = &test.report;
         let name = ui::harmless(if summary.tests.len() == 1 { name } else { &test.folder });

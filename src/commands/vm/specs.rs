@@ -5,6 +5,7 @@ use store_eval::{Kind, Value};
 
 use crate::expression::{Evaluation, Expression};
 use crate::failure::Result;
+use crate::library;
 use crate::script::Source;
 
 /// The name of a test that has given itself none.
@@ -78,10 +79,7 @@ fn test(evaluation: &Evaluation, name: String, spec: Value, interactive: bool) -
     let derivation = evaluation.derivation(chosen)?;
     let own = nix.as_str(nix.required_attr(test, "testName")?)?;
 
-    let strings = |name| -> Result<Vec<&str>> {
-        let items = nix.as_list(nix.required_attr(test, name)?)?.into_iter();
-        Ok(items.map(|item| nix.as_str(item)).collect::<std::result::Result<_, _>>()?)
-    };
+    let strings = |name| library::strings(nix, nix.required_attr(test, name)?);
     let whole = |path: &str| Source { path: path.into(), shown: path.to_owned(), start: 0 };
     let written = |set, name| -> Result<Option<Source>> {
         let written = nix.attr_location(nix.required_attr(test, set)?, name)?;

@@ -93,7 +93,8 @@ in
             t.assertIn("nothing is spoilt", refused(machine.succeed, "sleep 0.5; touch /tmp/spoilt; sleep 500"))
 
     with subtest("the console and the monitor"):
-        machine.execute("read line < /dev/ttyS0; echo \"heard $line\" > /dev/console", check_output=False)
+        machine.execute("exec < /dev/ttyS0; stty -echo; read line; echo \"heard $line\" > /dev/console", check_output=False)
+        machine.wait_until_succeeds("stty -F /dev/ttyS0 | grep -qw -- -echo")
         retry(lambda _: machine.send_console("hello\n") or "heard hello" in machine.get_console_log())
         machine.wait_for_console_text("^heard h.llo$")
         t.assertIn("did not appear", refused(machine.wait_for_console_text, "heard", timeout=0.1))

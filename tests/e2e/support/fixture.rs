@@ -66,13 +66,26 @@ impl Project {
 
     /// Gets what the project's spec needs beyond packages.nix, from the host's mirror.
     pub(crate) fn fetch(&self) {
-        let inputs = r#"let test = pkgs.runTest ./default.nix; in
+        self.fetch_with(&[]);
+    }
+
+    pub(crate) fn fetch_with(&self, flags: &[&str]) {
+        let inputs = r#"let
+              spec = lib.callPackageWith pkgs (lib.toFunction (import ./default.nix)) { };
+              own = import <store> { variants = spec.variants or { }; };
+              test = own.runTest (if spec ? variants then import ./default.nix { pkgs = own; } else ./default.nix);
+            in
             (import <store/pkgs/debian.nix>).builtin "debian-package" {
               name = "inputs"; packages = ""; inherit (test) cases machines python testScript;
             }"#;
-        let mut build = Command::new(STORE);
-        build.args(["build", "--no-link", "-E", inputs]).current_dir(&self.folder);
-        Run::of(build.env("STORE_ROOT", &self.root)).succeeds();
+        self.with_mirror(&[&["build", "--no-link", "-E", inputs], flags].concat());
+    }
+
+    /// Runs a command whose job is to get packages from the host's mirror.
+    pub(crate) fn with_mirror(&self, args: &[&str]) {
+        let mut store = Command::new(STORE);
+        Run::of(store.args(args).current_dir(&self.folder).env("STORE_ROOT", &self.root))
+            .succeeds();
     }
 }
 

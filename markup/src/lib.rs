@@ -1,7 +1,7 @@
 //! What the pages and the XML share. Every text goes through [`escape`].
 
 /// A whole page. It can load nothing, and run no script.
-pub(super) fn document(title: &str, body: &str) -> String {
+pub fn document(title: &str, body: &str) -> String {
     format!(
         "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width\">\n\
@@ -13,12 +13,12 @@ pub(super) fn document(title: &str, body: &str) -> String {
     )
 }
 
-pub(super) fn verdict(passed: bool) -> &'static str {
+pub fn verdict(passed: bool) -> &'static str {
     if passed { "passed" } else { "failed" }
 }
 
 /// For text and attributes alike. XML cannot hold most control characters in any form.
-pub(super) fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         match character {
@@ -33,7 +33,7 @@ pub(super) fn escape(text: &str) -> String {
 }
 
 /// A relative path as a URL.
-pub(super) fn href(path: &str) -> String {
+pub fn href(path: &str) -> String {
     let encode = |byte: u8| match byte.is_ascii_alphanumeric() || b"/.-_".contains(&byte) {
         true => char::from(byte).to_string(),
         false => format!("%{byte:02X}"),

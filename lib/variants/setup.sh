@@ -1,0 +1,79 @@
+# Sourced by a build that has a variant. It stands between the build and its compilers, so that no
+# build system has a say.
+
+_tools=/tmp/.variants
+mkdir -p "$_tools"/{bin,gcc,notes,kernel}
+
+# Makes the program $1 of the script $2, which gets the further arguments before its own.
+_addTool() {
+    local _first=("${@:3}")
+    printf '#!/bin/bash\nsource %q\nset -- %s "$@"\nsource %q\n' "$_tools/settings" "${_first[*]@Q}" "$2" >"$_tools/$1"
+    chmod +x "$_tools/$1"
+}
+
+# The runtime as assembly that can follow any other, and of which the linker keeps one copy.
+_prepareCounters() {
+    local _flags=(-O1 -fPIC -ffreestanding -fno-stack-protector -fno-asynchronous-unwind-tables -x c "$_countersSource")
+    local _group=,store_share_counters,comdat
+    /usr/bin/gcc -DLLVM -c -o "$_tools/counters.o" "${_flags[@]}"
+    {
+        echo .att_syntax
+        /usr/bin/gcc -S -o - "${_flags[@]}" | sed -E '/^\s*\.(file|ident)\b/d; s/\.L/.Lstore/g
+            s/^\s*\.text$/.section .text.store,"axG",@progbits'$_group'/
+            s/^\s*\.section\s+\.rodata.*/.section .rodata.store,"aG",@progbits'$_group'/
+            s/^\s*\.section\s+\.init_array.*/.section .init_array.00001,"awG",@init_array'$_group/
+    } >"$_tools/counters.s"
+}
+
+_keepNotes() {
+    local _output _found=
+    for _output in "${_outputs[@]}"; do
+        _output=${!_output}
+        if [ ! -e "$_output" ] || [ -L "$_output" ]; then continue; fi
+        "$_tools/pack" "$_tools/notes.tar.gz" "$_output"
+        if [ ! -e "$_tools/notes.tar.gz" ]; then continue; fi
+        chmod u+w "$_output"
+        if [ -d "$_output" ]; then
+            install -Dm644 "$_tools/notes.tar.gz" "$_output/nix-support/coverage.tar.gz"
+        else
+            objcopy --add-section .store.coverage="$_tools/notes.tar.gz" "$_output"
+        fi
+        rm "$_tools/notes.tar.gz"
+    done
+    if [ ! -e "$_tools/has-packed" ] && [ -d "${!_mainOutput}" ]; then
+        # The report says that there is nothing of it.
+        "$_tools/pack" "$_tools/notes.tar.gz"
+        install -Dm644 "$_tools/notes.tar.gz" "${!_mainOutput}/nix-support/coverage.tar.gz"
+    fi
+}
+
+_setUpVariants() {
+    local kinds=" $__variants " tools=$_tools package=${pname:-${name%%-[0-9]*}} origins=${__origins-} source=${src-}
+    local flags=() links=() last=() _name _next
+    concatTo last variantFlags
+    # Other flags bring other warnings.
+    flags=(-g -fno-omit-frame-pointer -Wno-error)
+    if [[ $kinds == *" "@(coverage|debug)" "* ]]; then flags+=(-O0 -U_FORTIFY_SOURCE -fno-lto); fi
+    if [[ $kinds == *" asan "* ]]; then flags+=(-fsanitize=address -U_FORTIFY_SOURCE -fno-lto); fi
+    if [[ $kinds == *" ubsan "* ]]; then flags+=(-fsanitize=undefined -fno-lto); fi
+    concatTo links _sanitizerFlags
+    declare -p kinds tools package origins source flags links last >"$_tools/settings"
+
+    if [[ $kinds == *" coverage "* ]]; then
+        if [ -x /usr/bin/gcc ]; then _prepareCounters; fi
+        _addTool pack "$_packScript"
+        _afterBuildHooks+=(_keepNotes)
+    fi
+    # gcc looks here for its own parts, under whatever name or path it is called.
+    for _name in cc1 cc1plus collect2; do _addTool "gcc/$_name" "$_gccScript" "$_name"; done
+    export COMPILER_PATH=$_tools/gcc
+    for _name in "$_wrappers"/*; do sed -i "1a export COMPILER_PATH=$_tools/gcc" "$_name"; done
+    for _name in rustc strip dpkg-deb /usr/bin/clang{,++}{,-[0-9]*}; do
+        _name=${_name##*/}
+        if _next=$(type -P "$_name"); then _addTool "bin/$_name" "$_othersScript" "$_next"; fi
+    done
+    PATH=$_tools/bin:$PATH
+    unset dontStrip
+}
+
+_setUpVariants

@@ -1,0 +1,25 @@
+/* Gives its argument to the library, or each line of a pipe in a child that has dropped its rights. */
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <word.h>
+
+static void stop(int number) {
+    _exit(word("stopped"));
+}
+
+int main(int count, char **words) {
+    char line[99];
+    if (count > 1) return word(words[1]);
+    signal(SIGTERM, stop);
+    mkfifo("/run/words", 0600);
+    FILE *pipe = fopen("/run/words", "r+");
+    while (fscanf(pipe, "%98s", line) == 1) {
+        if (fork() == 0) _exit(setuid(65534) || word(line));
+        wait(NULL); /* parent */
+    }
+}

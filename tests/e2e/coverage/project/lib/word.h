@@ -1,0 +1,1 @@
+int word(const char *text);

@@ -1,0 +1,16 @@
+fn unused() -> usize {
+    7 // unused
+}
+
+fn main() {
+    for word in std::env::args().skip(1) {
+        if word == "wait" {
+            println!("waiting"); // waiting
+            std::thread::sleep(std::time::Duration::MAX);
+        } else if word.len() > 99 {
+            println!("{}", unused());
+        } else {
+            println!("{word}"); // said
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! What variants and replacements change, and what they leave alone.
+
+use super::{PACKAGES, counts, project};
+use crate::support::{Project, nonce};
+
+fn path(project: &Project, package: &str, flags: &[&str]) -> String {
+    let expression = format!("{PACKAGES}.{package}");
+    project.store(&[&["build", "--no-link", &expression], flags].concat()).succeeds().stdout
+}
+
+#[test]
+fn dependants_follow_and_the_rest_keeps_its_path() {
+    let (project, flags) = (project(), ["--variant", "debug=libword"]);
+    project.edit("lib/word.c", "return 0;", &format!("return 0 * {}U;", nonce() as u32));
+    let (plain, app) = (path(&project, "app", &[]), format!("{PACKAGES}.app"));
+    let outlook =
+        project.store(&[&["build", &app, "--dry-run"], &flags[..]].concat()).succeeds().stdout;
+    assert!(
+        outlook.starts_with("would build libword-1 (debug)\nwould build app-2.0, unless"),
+        "{outlook}"
+    );
+
+    let graph = project.store(&[&["graph", "--json"], &flags[..]].concat()).succeeds().json();
+    let node = |name: &str| graph.as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
+    assert_eq!(node("libword-1")["variants"][0], "debug");
+    assert!(node("app-2.0")["variants"][0].is_null() && node("app-2.0")["changed"] == true);
+    assert_eq!(node("qemu")["changed"], false);
+
+    assert_ne!(path(&project, "app", &flags), plain);
+    let library = path(&project, "libword", &flags);
+    project.shell(&format!("grep -q .debug_info '{}/lib/libword.so'", library.trim()));
+    let back = project.store(&["build", &app]).succeeds();
+    assert_eq!((back.work(), &back.stdout), (vec![], &plain));
+}
+
+#[test]
+fn what_matches_nothing_is_refused() {
+    let project = project();
+    let listed =
+        ["no package here is called 'libwrod'", "your own: app, libword", "mean 'libword'?"];
+    project.store(&["vm", "--coverage", "libwrod"]).fails(2, &listed);
+    project.store(&["vm", "--replace", "libwrod=null"]).fails(2, &listed);
+    project
+        .store(&["vm", "--variant", "asna=app"])
+        .fails(2, &["no variant 'asna'", "mean 'asan'?"]);
+    project.store(&["vm", "--replace", "app=1"]).fails(2, &["of the type int, and not a package"]);
+    project
+        .store(&["run", "-p", "hello", "--coverage", "curl", "true"])
+        .fails(2, &["Debian's: hello"]);
+    project.edit("default.nix", "  nodes.client", "variants.coverage = \"app\"; nodes.client");
+    project.store(&["vm"]).fails(2, &["default.nix:9: a variant is a list of names"]);
+}
+
+#[test]
+fn a_package_is_replaced_or_given_a_variant_of_ones_own() {
+    let (project, app) = (project(), format!("{PACKAGES}.app"));
+    let patch = r#"old.overrideAttrs { postPatch = "sed -i 's/return 0/return 7/' word.c"; }"#;
+    let replaced = ["run", "-p", &app, "--replace", &format!("libword={patch}"), "app", "x"];
+    assert_eq!(project.store(&replaced).status, Some(7));
+
+    let own = format!("let pkgs = import <store> {{ variants.seven = old: {patch}; }}; in {app}");
+    let run =
+        |flags: &[&str]| project.store(&[&["run", "-p", &own], flags, &["app", "x"]].concat());
+    assert_eq!([run(&[]).status, run(&["--variant", "seven=libword"]).status], [Some(0), Some(7)]);
+}
+
+#[test]
+fn a_sanitizers_finding_fails_the_test() {
+    let project = project();
+    let cases = r#"
+        cases.freed = "server.succeed('echo freed > /run/words'); server.wait_for_file('/never')";
+        cases.overflow = "client.succeed('app overflow 2> /dev/null')";
+        cases.good = "client.succeed('app good')"; }"#;
+    let spec = project.read("default.nix");
+    project.write("default.nix", [spec.split("cases.left").next().unwrap(), cases].concat());
+    let flags = ["--variant", "asan=libword", "--variant", "ubsan=libword"];
+    project.fetch_with(&flags);
+    let run = project.store(&[&["vm"], &flags[..]].concat());
+    let parts =
+        ["server: a sanitizer has found a fault in app", "heap-use-after-free", "word.c:29"];
+    let run = run.fails(1, &parts).fails(1, &["client: a sanitizer", "signed integer overflow"]);
+    assert!(run.stdout.contains("good: passed"), "{}", run.stdout);
+    assert!(
+        project
+            .read("result/cases/freed/machines/server/sanitizers.log")
+            .contains("freed by thread")
+    );
+}
+
+#[test]
+fn a_debian_library_is_rebuilt_with_a_patch_for_what_only_depends_on_it() {
+    // Debian's socat needs this small library, and names none of ours.
+    let project = Project::with_packages();
+    let patched = r#"libwrap0=old.overrideAttrs {
+        postPatch = "sed -i '$ a __attribute__((constructor)) static void hello(void) { puts(\"patched\"); }' hosts_access.c";
+    }"#;
+    let flags = ["run", "-p", "socat", "--coverage", "libwrap0", "--replace", patched];
+    project.with_mirror(&[&flags[..], &["true"]].concat());
+    assert!(project.read("store.lock").contains("[sources.tcp-wrappers]"));
+    let run = project.store(&[&["--locked"], &flags[..], &["socat", "-V"]].concat()).succeeds();
+    assert!(run.stdout.starts_with("patched\n") && run.work().is_empty(), "{}", run.stderr);
+    let counts = counts(&project, "result/coverage/lcov.info");
+    let function =
+        |name: &str| counts[&("tcp-wrappers/hosts_access.c".into(), format!("FN:{name}"))];
+    assert_eq!([function("hello"), function("hosts_access")], [1, 0]);
+}
