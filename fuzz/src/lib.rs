@@ -8,11 +8,12 @@ use store_agent::{Event, receive, send};
 /// It panics if something that must hold does not, and says whether the parser took the input.
 pub type Target = fn(&[u8]) -> bool;
 
-pub const TARGETS: [(&str, Target); 17] = [
+pub const TARGETS: [(&str, Target); 18] = [
     ("agent", agent),
     ("apt", store_builder::fuzzing::apt),
     ("archive", store_builder::fuzzing::archive),
     ("control", store_builder::fuzzing::control),
+    ("counters", store_coverage::fuzzing::counters),
     ("deb", store_builder::fuzzing::deb),
     ("derivation", store_core::fuzzing::derivation),
     ("export", store_core::fuzzing::export),

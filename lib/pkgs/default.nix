@@ -4,6 +4,7 @@
   variants ? { },
   replacements ? { },
   # See ../variants.
+  origin ? "variants",
   without ? [ ],
 }@settings:
 let
@@ -15,7 +16,7 @@ let
   fromSource = import ./from-source.nix { inherit lib debian; inherit (plain.stdenv) mkDerivation; };
 
   varied = import ../variants {
-    inherit lib variants replacements without;
+    inherit lib variants replacements origin without;
     kinds = import ../variants/kinds.nix { inherit lib debian; inherit (import ./writers.nix plain) runCommandCC; };
     scopeWithout = without: import ./. (settings // { inherit without; });
   };

@@ -9,7 +9,7 @@
 spec:
 let
   own = lib.filterAttrs (_: it: it != [ ] && it != { }) { inherit (config) repositories variants replacements; };
-  pkgs = if own == { } then scope.pkgs else import ../pkgs (settings // own);
+  pkgs = if own == { } then scope.pkgs else import ../pkgs (settings // own // lib.optionalAttrs (own ? variants) { origin = top.options.variants.where; });
 
   top = lib.evalModules {
     modules = [ ./options.nix ];

@@ -6,6 +6,8 @@
   # As the user has written them.
   variants,
   replacements,
+  # Where that is, for messages.
+  origin,
   # The names whose replacements are left out, because this is the scope of one of those.
   without,
   # From such names to `pkgs`.
@@ -17,7 +19,7 @@ let
   read =
     kind: given:
     let
-      where = lib.locate kind variants "variants";
+      where = lib.locate kind variants origin;
       it = if lib.isList given then { packages = given; } else if lib.isFunction given then { apply = given; } else given;
     in
     if !lib.isAttrs it || removeAttrs it [ "apply" "packages" ] != { } then
@@ -49,7 +51,7 @@ let
       throw "${package.name} is not built from source, so it can have no variant '${kind}'"
     else
       let result = apply marked; in
-      if lib.isDerivation result then result else throw "${lib.locate kind variants "variants"}: the variant '${kind}' has to return a package";
+      if lib.isDerivation result then result else throw "${lib.locate kind variants origin}: the variant '${kind}' has to return a package";
   applyAll = matches: package: lib.foldl' applyOne package (kindsFor matches);
 
   replacement =

@@ -89,18 +89,18 @@ fn a_sanitizers_finding_fails_the_test() {
 
 #[test]
 fn a_debian_library_is_rebuilt_with_a_patch_for_what_only_depends_on_it() {
-    // Debian's socat needs this small library, and names none of ours.
     let project = Project::with_packages();
-    let patched = r#"libwrap0=old.overrideAttrs {
-        postPatch = "sed -i '$ a __attribute__((constructor)) static void hello(void) { puts(\"patched\"); }' hosts_access.c";
-    }"#;
-    let flags = ["run", "-p", "socat", "--coverage", "libwrap0", "--replace", patched];
+    let hello = r#"__attribute__((constructor)) static void hello(void) { if (getenv("HELLO")) puts("patched"); }"#;
+    project.write("hello.c", format!("{hello}\n"));
+    let patched = r#"libbz2-1.0=old.overrideAttrs { postPatch = "cat ${./hello.c} >> bzlib.c"; }"#;
+    let flags = ["run", "--env", "HELLO=1", "--coverage", "bzip2", "--replace", patched];
     project.with_mirror(&[&flags[..], &["true"]].concat());
-    assert!(project.read("store.lock").contains("[sources.tcp-wrappers]"));
-    let run = project.store(&[&["--locked"], &flags[..], &["socat", "-V"]].concat()).succeeds();
+    assert!(project.read("store.lock").contains("[sources.bzip2]"));
+    // dpkg-deb is linked with it, and is in every root.
+    let run =
+        project.store(&[&["--locked"], &flags[..], &["dpkg-deb", "--version"]].concat()).succeeds();
     assert!(run.stdout.starts_with("patched\n") && run.work().is_empty(), "{}", run.stderr);
     let counts = counts(&project, "result/coverage/lcov.info");
-    let function =
-        |name: &str| counts[&("tcp-wrappers/hosts_access.c".into(), format!("FN:{name}"))];
-    assert_eq!([function("hello"), function("hosts_access")], [1, 0]);
+    let function = |name: &str| counts[&("bzip2/bzlib.c".into(), format!("FN:{name}"))];
+    assert_eq!([function("hello"), function("BZ2_bzCompress")], [1, 0]);
 }

@@ -2,6 +2,10 @@ fn unused() -> usize {
     7 // unused
 }
 
+fn say(word: &str) {
+    println!("{word}"); // said
+}
+
 fn main() {
     for word in std::env::args().skip(1) {
         if word == "wait" {
@@ -10,7 +14,7 @@ fn main() {
         } else if word.len() > 99 {
             println!("{}", unused());
         } else {
-            println!("{word}"); // said
+            say(&word);
         }
     }
 }

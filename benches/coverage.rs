@@ -1,0 +1,133 @@
+//! From counter files to finished pages, beside Debian's lcov and genhtml.
+
+#[expect(dead_code, reason = "each benchmark uses a part of it")]
+mod support;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use crate::support::{Figures, Run, Samples, folder, judge, store, time};
+
+const SPEC: &str = r#"{ pkgs, ... }: {
+  variants.coverage = [ "nginx" ];
+  defaults = { systemd.enable = false; environment.systemPackages = [ pkgs.curl pkgs.nginx ]; jobs.nginx.exec = "nginx -g 'daemon off;'"; };
+  nodes = { a = { }; b = { }; c = { }; d = { }; };
+  testScript = ''
+    start_all()
+    for machine, flags in zip(machines, ["", "--compressed", "-r 0-9", "-d x"]):
+        machine.wait_for_open_port(80)
+        machine.succeed(f"curl -s {flags} localhost localhost/nothing > /dev/null")
+  '';
+}"#;
+const MACHINES: [&str; 4] = ["a", "b", "c", "d"];
+/// It prints how many seconds it has taken, so that the sandbox and its copies do not count.
+const PEER: &str = r#"set -e; start=$EPOCHREALTIME; ignore="--ignore-errors inconsistent,unused,range"
+for it in a b c d; do
+    lcov -q -j --capture --branch-coverage $ignore -d machines/$it -o $it.info --include '/work/*' \
+        --substitute 's,^/build/source/debian/build-bin/,/work/sources/nginx/,'
+done
+lcov -q -j --branch-coverage $ignore -a a.info -a b.info -a c.info -a d.info -o theirs.info
+genhtml -q -j --branch-coverage $ignore -o html theirs.info
+perl -e "print $EPOCHREALTIME - $start""#;
+
+fn main() {
+    let work = folder().join("coverage");
+    store_core::files::remove(&work).unwrap();
+    time(&mut store(&["vm", "-E", SPEC, "-o", "result-nginx"]));
+    time(
+        Command::new("cp")
+            .args(["-RL", "--no-preserve=mode", "result-nginx/coverage", "coverage"])
+            .current_dir(folder()),
+    );
+    let within = |args: &[&str]| {
+        let mut command = store(args);
+        command.current_dir(&work);
+        command
+    };
+    let ours = |folders: &[String]| {
+        Run::of(within(&["coverage", "--source", "sources"]).args(folders), &work)
+    };
+    let theirs = || {
+        let files = ["--input", "machines", "--input", "sources", "--output", "theirs.info"];
+        let mut command = within(&["run", "-p", "lcov"]);
+        let output = Run::of(command.args(files).args(["bash", "-c", PEER]), &work).output;
+        Duration::from_secs_f64(output.lines().last().unwrap().parse().unwrap())
+    };
+    let machines = MACHINES.map(|name| format!("machines/{name}"));
+    let (runs, peer): (Vec<_>, Vec<_>) = (0..3).map(|_| (ours(&machines), theirs())).unzip();
+    let (figures, peer) = (Figures::of(&runs), Samples::from_iter(peer));
+    println!("store coverage     {figures}\nlcov and genhtml   {peer}");
+    judge("store over lcov and genhtml", figures.time.median() / peer.median(), 0.1);
+
+    let [own, other] = ["result-coverage/coverage/lcov.info", "theirs.info"]
+        .map(|file| counts(&fs::read_to_string(work.join(file)).unwrap()));
+    let differing: Vec<_> =
+        other.iter().filter(|(key, count)| own.get(*key) != Some(count)).collect();
+    assert!(
+        differing.is_empty() && own.len() == other.len(),
+        "{} and {}: {differing:?}",
+        own.len(),
+        other.len()
+    );
+    println!("all {} counts are equal", own.len());
+    time(&mut within(&[
+        "run",
+        "-p",
+        "lcov",
+        "--input",
+        "sources",
+        "--input",
+        "lcov.info",
+        "sh",
+        "-c",
+        "cd sources; genhtml -q --branch-coverage -o ../html ../lcov.info",
+    ]));
+
+    for (machines, cases) in [(4, 1), (16, 1), (4, 16), (16, 16)] {
+        multiply(&work, machines, cases);
+        let figures = Figures::of(&[ours(&["many".into()])]);
+        println!("{machines:2} machines in {cases:2} cases   {figures}");
+    }
+}
+
+/// Makes the result `many`, in which every machine has in every case what one really has had.
+fn multiply(work: &std::path::Path, machines: usize, cases: usize) {
+    let (data, copy) = (work.join("data"), work.join("many/data"));
+    store_core::files::remove(&work.join("many")).unwrap();
+    fs::create_dir_all(copy.join("counts/0")).unwrap();
+    time(Command::new("cp").arg("-R").arg(data.join("notes")).arg(&copy));
+    let share = fs::read_dir(data.join("counts/0")).unwrap().next().unwrap().unwrap().path();
+    for name in
+        (0..machines * cases).map(|at| format!("counts/0/s{}.m{}", at / machines, at % machines))
+    {
+        fs::copy(&share, copy.join(name)).unwrap();
+    }
+    let mut index: serde_json::Value =
+        serde_json::from_slice(&fs::read(data.join("index.json")).unwrap()).unwrap();
+    let cases = (0..cases)
+        .map(|it| serde_json::json!({ "name": format!("c{it}"), "steps": [format!("s{it}")] }));
+    index["tests"][0]["machines"] = (0..machines).map(|it| format!("m{it}")).collect();
+    index["tests"][0]["cases"] = cases.collect();
+    fs::write(copy.join("index.json"), index.to_string()).unwrap();
+}
+
+/// Each record of a tracefile, by its file and what it is for.
+fn counts(text: &str) -> BTreeMap<String, u64> {
+    let (mut counts, mut file) = (BTreeMap::new(), "");
+    for line in text.lines() {
+        let (key, count) = match Vec::from_iter(line.split([':', ',']))[..] {
+            ["SF", path] => {
+                file = path.trim_start_matches("/work/sources/");
+                continue;
+            }
+            ["DA", line, count] => (line.to_owned(), count),
+            ["FNDA", count, name] | ["FNA", _, count, name] => (name.to_owned(), count),
+            ["BRDA", line, _, number, count] => (format!("{line},{number}"), count),
+            _ => continue,
+        };
+        counts.insert(format!("{file}:{key}"), count.parse().unwrap_or(0));
+    }
+    counts
+}
