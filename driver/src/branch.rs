@@ -9,7 +9,7 @@ use store_vmimage::Snapshot;
 
 use self::walk::Walk;
 use crate::explore::{Explorer, Fork, Goal, Task};
-use crate::logs::Log;
+use crate::logs::{Log, brief};
 use crate::network::Network;
 use crate::plan::ROOT;
 use crate::protocol::Ending;
@@ -76,6 +76,8 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
         (Err(error), _) => return Err(error),
         (Ok(Ending::Failed(error, _)), _) if error.blame == Blame::Host => return Err(error),
         (Ok(Ending::Failed(error, line) | Ending::Refused(error, line, _)), _) => {
+            // The whole message waits for all other cases.
+            rig.plan.has_cases().then(|| log.show(&format!("failed: {}", brief(&error.message))));
             network.keep_shares(step)?;
             let message =
                 [&*error.message, &network.findings(&error.message), &network.examine()].concat();

@@ -3,13 +3,14 @@
 part=$1
 shift
 real=$(COMPILER_PATH= "${COLLECT_GCC:-/usr/bin/gcc}" -print-prog-name="$part")
-words=() output= previous= is_kernel= is_counted= has_libc=
+words=() output= previous= is_piped= is_kernel= is_counted= has_libc=
 for word; do
     case $part:$word in
         *:-m32 | *:-m16 | *:-mx32 | *:elf_i386 | collect2:-r) exec "$real" "$@" ;;
         collect2:-s | collect2:-S | collect2:--strip-all | collect2:--strip-debug) continue ;;
         collect2:-lc) has_libc=1 ;;
-        cc1*:-fprofile-generate* | cc1*:-fprofile-use* | cc1*:-Werror=*) continue ;;
+        cc1*:-fprofile-generate* | cc1*:-fprofile-use*) continue ;;
+        cc1*:-) if [ "$previous" != -o ]; then is_piped=1; fi ;;
         cc1*:__KERNEL__) is_kernel=1 ;;
         cc1*:-fprofile-arcs) is_counted=1 ;;
     esac
@@ -22,9 +23,9 @@ if [ "$part" = collect2 ]; then
     # A sanitizer's library has to come before the C library.
     links=("${links[@]#-Wl,}")
     exec "$real" ${links[@]//,/ } "${words[@]}"
-elif [ -n "$is_kernel" ] && [[ -z $is_counted || $kinds != *" coverage "* ]]; then
+elif [[ -n $is_piped || -n $is_kernel && (-z $is_counted || $kinds != *" coverage "*) ]]; then
     exec "$real" "$@"
-elif [[ $kinds != *" coverage "* || " $* " == *" -E "* || " $* " == *" -fsyntax-only "* ]]; then
+elif [[ " $* " == *" -E "* || -z $output || $output == /dev/null ]]; then
     exec "$real" "${words[@]}" "${flags[@]}" "${last[@]}"
 fi
 
@@ -43,10 +44,13 @@ for at in "${!words[@]}"; do
     if [ "${words[at]}" = -o ]; then words[at + 1]=$work.s; fi
 done
 # The counters stay plain local symbols, and nothing registers them with libgcov.
-"$real" "${words[@]}" "${flags[@]}" "${noting[@]}" -fprofile-arcs -fprofile-update=atomic \
-    -fprofile-info-section=.store.unused -fno-data-sections -fzero-initialized-in-bss -fno-lto "${last[@]}" || exit
+counting=("${noting[@]}" -fprofile-arcs -fprofile-update=atomic -fprofile-info-section=.store.unused)
+counting+=(-fno-data-sections -fzero-initialized-in-bss)
+if [[ $kinds != *" coverage "* ]]; then counting=(); fi
+_compileWithFlags "${counting[@]}" || exit
 if [ ! -e "$work.s" ]; then exit 0; fi
 if [ "$output" != - ]; then exec >"$output"; fi
+if [ "${#counting[@]}" = 0 ]; then cat "$work.s"; exit; fi
 id=$(cat "$work".{s,gcno} 2>/dev/null | sha1sum)
 id=${id%% *}
 

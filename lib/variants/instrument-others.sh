@@ -22,8 +22,8 @@ rustc() {
 }
 
 clang() {
-    local added=("${flags[@]}" -Qunused-arguments)
-    if [[ " $* " == *" -D__KERNEL__ "* || " $* " == *" -m32 "* ]]; then exec "$real" "$@"; fi
+    local added=(-Qunused-arguments) words=("$@")
+    if [[ " $* " == *" "@(-D__KERNEL__|-m32|-)" "* ]]; then exec "$real" "$@"; fi
     # gcc's libraries serve clang's checks too, but for these two.
     if has asan || has ubsan; then added+=(-fno-sanitize-link-runtime -fno-sanitize=function,vptr); fi
     if has coverage; then
@@ -32,7 +32,7 @@ clang() {
         added+=(-mllvm -runtime-counter-relocation)
         if [[ " $* " != *" "@(-c|-S|-E|-M|-MM|-r|-v|--version)" "* ]]; then added+=(-x none "${runtime[@]}"); fi
     fi
-    exec "$real" "$@" "${added[@]}" "${last[@]}"
+    _compileWithFlags "${added[@]}"
 }
 
 # A Debian package carries the notes of what is in it.

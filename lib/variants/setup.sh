@@ -11,6 +11,20 @@ _addTool() {
     chmod +x "$_tools/$1"
 }
 
+# Runs the compiler `real` on `words`, with our flags and then the arguments. It fails only where the
+# build's own flags would, since a configure script may count on that.
+_compileWithFlags() {
+    local said
+    if { said=$("$real" "${words[@]}" "${flags[@]}" "$@" "${last[@]}" 2>&1 >&3); } 3>&1; then
+        if [ -n "$said" ]; then echo "$said" >&2; fi
+        return
+    fi
+    "$real" "${words[@]}" || return
+    # Other flags bring other warnings, and some code needs the optimiser.
+    "$real" "${words[@]}" "${flags[@]}" -w "$@" "${last[@]}" 2>/dev/null ||
+        "$real" "${words[@]}" "${flags[@]/#-O0/-w}" "$@" "${last[@]}"
+}
+
 # The runtime as assembly that can follow any other, and of which the linker keeps one copy.
 _prepareCounters() {
     local _flags=(-O1 -fPIC -ffreestanding -fno-stack-protector -fno-asynchronous-unwind-tables -x c "$_countersSource")
@@ -51,13 +65,13 @@ _setUpVariants() {
     local kinds=" $__variants " tools=$_tools package=${pname:-${name%%-[0-9]*}} origins=${__origins-} source=${src-}
     local flags=() links=() last=() _name _next
     concatTo last variantFlags
-    # Other flags bring other warnings.
-    flags=(-g -fno-omit-frame-pointer -Wno-error)
+    flags=(-g -fno-omit-frame-pointer)
     if [[ $kinds == *" "@(coverage|debug)" "* ]]; then flags+=(-O0 -U_FORTIFY_SOURCE -fno-lto); fi
     if [[ $kinds == *" asan "* ]]; then flags+=(-fsanitize=address -U_FORTIFY_SOURCE -fno-lto); fi
     if [[ $kinds == *" ubsan "* ]]; then flags+=(-fsanitize=undefined -fno-lto); fi
     concatTo links _sanitizerFlags
     declare -p kinds tools package origins source flags links last >"$_tools/settings"
+    declare -f _compileWithFlags >>"$_tools/settings"
 
     if [[ $kinds == *" coverage "* ]]; then
         if [ -x /usr/bin/gcc ]; then _prepareCounters; fi
