@@ -5,7 +5,7 @@ mod lines;
 mod profile;
 mod sections;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use self::lines::{Kind, Span};
 pub(crate) use self::profile::{MAGIC as PROFILE_MAGIC, read as read_profile};
@@ -94,6 +94,12 @@ impl Module {
                 }
             }
         }
+        // rustc leaves a stand-in for a generic function that only other crates use.
+        let counted = module.functions.iter().filter(|it| it.4 != size);
+        let counted: HashSet<_> = counted.map(|it| (it.0, it.1, it.2)).collect();
+        module.functions.retain(|it| {
+            it.4 != size || !(it.3.starts_with("_RI") && counted.contains(&(it.0, it.1, it.2)))
+        });
         for (file, spans) in spans {
             let first = module.spans.len();
             for (line, own) in lines::cover(&Vec::from_iter(spans.keys().copied())) {

@@ -13,6 +13,8 @@ use crate::unit::{Point, Unit};
 
 /// Stands for a point that is not measured.
 const NOWHERE: u32 = u32::MAX;
+/// Where other packages' headers are.
+const FOREIGN: [&str; 2] = ["/usr/", "/nix/store/"];
 
 #[derive(Default)]
 pub(crate) struct Model {
@@ -32,7 +34,8 @@ pub(crate) struct Model {
 pub(crate) struct Source {
     /// A relative path, without `..` or control characters.
     pub name: String,
-    pub package: usize,
+    /// Those that have compiled it; at least one.
+    pub packages: Vec<usize>,
     pub text: Vec<u8>,
     pub points: Range<usize>,
 }
@@ -72,14 +75,21 @@ impl Model {
                 });
                 let Some(unit) = unit.filter(|unit| ids.insert(unit.id.clone())) else { continue };
                 let place = |path| place(&package, owner, path, &mut sources, &mut names);
-                places.push(unit.files().iter().map(place).collect());
+                let own: Vec<_> = unit.files().iter().map(place).collect();
+                let lost =
+                    unit.files().iter().find(|it| !FOREIGN.iter().any(|top| it.starts_with(top)));
+                if let Some(path) = lost.filter(|_| own.iter().all(Option::is_none)) {
+                    let why = "it is not among the sources";
+                    model.warnings.push(format!("{}: {path} is left out: {why}", package.name));
+                }
+                places.push(own);
                 model.originals.push(name.ends_with(".gcno").then_some(bytes));
                 model.units.push(unit);
             }
         }
         model.number(sources, &places);
         for (at, name) in model.packages.iter().enumerate() {
-            if !model.sources.iter().any(|source| source.package == at) {
+            if !model.sources.iter().any(|source| source.packages.contains(&at)) {
                 model.warnings.push(format!("{name}: nothing of it is measured"));
             }
         }
@@ -160,10 +170,14 @@ fn place(
     });
     let mut candidates = [name.clone()].into_iter().chain(others).map(|it| plain(&it));
     let name = candidates.find(|it| names.get(it).is_none_or(|at| sources[*at].text == *text))?;
-    Some(*names.entry(name.clone()).or_insert_with(|| {
-        sources.push(Source { name, package: owner, text: text.clone(), points: 0..0 });
+    let at = *names.entry(name.clone()).or_insert_with(|| {
+        sources.push(Source { name, packages: Vec::new(), text: text.clone(), points: 0..0 });
         sources.len() - 1
-    }))
+    });
+    if sources[at].packages.last() != Some(&owner) {
+        sources[at].packages.push(owner);
+    }
+    Some(at)
 }
 
 /// The lines that lcov's markers in comments leave out: altogether, and as to their branches.

@@ -46,7 +46,8 @@ impl Outside {
         if probes.is_empty() && !has_notes {
             let problem = format!("coverage.objects: nothing in '{}' is instrumented", self.name);
             return Err(Error::input(problem).hint(
-                "build it with `go build -cover`, or with `-C instrument-coverage` in RUSTFLAGS",
+                "build it with `go build -cover`, or with `-C instrument-coverage` in RUSTFLAGS; \
+                 for `gcc --coverage`, give the folder of its .gcno files",
             ));
         }
         Ok(probes)

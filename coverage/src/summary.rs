@@ -52,7 +52,9 @@ impl Summary {
         let mut packages: Vec<_> =
             model.packages.iter().map(|it| Figures::of(it, model, 0..0, &total)).collect();
         for source in &model.sources {
-            packages[source.package].count(model, source.points.clone(), &total);
+            for &package in &source.packages {
+                packages[package].count(model, source.points.clone(), &total);
+            }
         }
         let mut so_far = Reached::default();
         let growth = merged.cases.iter().map(|case| {

@@ -1,6 +1,9 @@
 # Derivations that are one script or one text.
 { stdenv, stdenvNoCC }:
 let
+  mendCrlf = import ../base/crlf.nix;
+  bash = text: "#!/bin/bash\n${text}\n";
+
   run =
     environment: name: attributes: buildCommand:
     environment.mkDerivation (
@@ -27,13 +30,10 @@ rec {
     '';
 
   writeText = name: text: writeTextFile { inherit name text; };
+  writeTextDir = path: text: writeTextFile { inherit text; name = baseNameOf path; destination = "/${path}"; };
 
-  writeShellScriptBin =
-    name: text:
-    writeTextFile {
-      inherit name;
-      text = "#!/bin/bash\n${import ../base/crlf.nix text}\n";
-      executable = true;
-      destination = "/bin/${name}";
-    };
+  writeScript = name: text: writeTextFile { inherit name; text = mendCrlf text; executable = true; };
+  writeScriptBin = name: text: writeTextFile { inherit name; text = mendCrlf text; executable = true; destination = "/bin/${name}"; };
+  writeShellScript = name: text: writeScript name (bash text);
+  writeShellScriptBin = name: text: writeScriptBin name (bash text);
 }

@@ -3,13 +3,16 @@
 part=$1
 shift
 real=$(COMPILER_PATH= "${COLLECT_GCC:-/usr/bin/gcc}" -print-prog-name="$part")
-words=() output= previous= is_piped= is_kernel= is_counted= has_libc=
+words=() output= previous= is_piped= is_kernel= is_counted= has_libc= has_runtime=
 for word; do
     case $part:$word in
         *:-m32 | *:-m16 | *:-mx32 | *:elf_i386 | collect2:-r) exec "$real" "$@" ;;
         collect2:-s | collect2:-S | collect2:--strip-all | collect2:--strip-debug) continue ;;
         collect2:-lc) has_libc=1 ;;
-        cc1*:-fprofile-generate* | cc1*:-fprofile-use*) continue ;;
+        collect2:"$tools/counters.o") has_runtime=1 ;;
+        cc1*:-fprofile-generate* | cc1*:-fprofile-use* | cc1*:-fprofile-prefix-map=*) continue ;;
+        # The notes need the real paths.
+        cc1*:-ffile-prefix-map=*) words+=(-f{macro,debug}-prefix-map="${word#*=}") && continue ;;
         cc1*:-) if [ "$previous" != -o ]; then is_piped=1; fi ;;
         cc1*:__KERNEL__) is_kernel=1 ;;
         cc1*:-fprofile-arcs) is_counted=1 ;;
@@ -20,6 +23,10 @@ done
 
 if [ "$part" = collect2 ]; then
     if [ -z "$has_libc" ]; then exec "$real" "${words[@]}"; fi
+    # Some of the objects may be clang's.
+    if [[ -z $has_runtime && -e $tools/counters.o ]] && compgen -G "$tools/bin/clang*" >/dev/null; then
+        words+=("$tools/counters.o" --build-id=sha1)
+    fi
     # A sanitizer's library has to come before the C library.
     links=("${links[@]#-Wl,}")
     exec "$real" ${links[@]//,/ } "${words[@]}"
@@ -56,15 +63,24 @@ id=${id%% *}
 
 # Gathers the counters behind one header, and lists whose they are.
 LC_ALL=C awk -v id="$id" -v map="$work.map" -v runtime="$tools/counters.s" '
+    function gather(symbol, size) {
+        symbols = symbols symbol ":\n.zero " size "\n"
+        print substr(symbol, 9), size / 8 >map
+        count += size / 8
+    }
     $1 == ".local" && $2 ~ /^__gcov0\./ { next }
     ($1 == ".comm" || $1 == ".largecomm") && $2 ~ /^__gcov0\./ {
         split($2, field, ",")
-        symbols = symbols field[1] ":\n.zero " field[2] "\n"
-        print substr(field[1], 9), field[2] / 8 >map
-        count += field[2] / 8
+        gather(field[1], field[2])
         next
     }
-    /^__gcov0\..*:$/ { print "store: cannot move the counters " $0 >"/dev/stderr"; exit 1 }
+    # AddressSanitizer has put guards around these. It keeps them, under another name and unused.
+    $1 == ".size" && $2 ~ /^__gcov0\./ {
+        symbol = substr($2, 1, length($2) - 1)
+        guarded[symbol] = guarded[symbol ":"] = 1
+        gather(symbol, $3)
+    }
+    $1 in guarded || $1 == ".quad" && $2 in guarded { sub(/__gcov0/, "__store0") }
     /__gcov_/ && $1 != ".string" && $1 != ".ascii" {
         sub(/__gcov_merge_add$/, "0")
         if ($0 ~ /__gcov_(fork|exec[lv][ep]?)/) sub(/__gcov_/, "")

@@ -6,11 +6,14 @@ has() { [[ $kinds == *" $1 "* ]]; }
 runtime=("$tools/counters.o" -Wl,--build-id=sha1)
 
 rustc() {
-    local word added=(-Cdebuginfo=2 -Cstrip=none -Cforce-frame-pointers=yes)
+    local word previous= words=() added=(-Cdebuginfo=2 -Cstrip=none -Cforce-frame-pointers=yes)
     # Cargo caps the lints of other people's crates, and sets NUM_JOBS for build scripts.
     if [[ " $* " != *".rs "* || -n ${NUM_JOBS-} ]]; then exec "$real" "$@"; fi
     for word; do
         case $word in --cap-lints* | --print* | build_script_* | proc-macro) exec "$real" "$@" ;; esac
+        # The notes need the real paths.
+        if [[ $word != --remap-path-prefix* && $previous != --remap-path-prefix ]]; then words+=("$word"); fi
+        previous=$word
     done
     if has debug; then added+=(-Copt-level=0); fi
     if has coverage; then
@@ -18,12 +21,19 @@ rustc() {
         added+=(-Cllvm-args=-runtime-counter-relocation "${runtime[@]/#/-Clink-arg=}")
     fi
     if has asan; then added+=(-Zsanitizer=address -Zexternal-clangrt); fi
-    RUSTC_BOOTSTRAP=1 exec "$real" "$@" "${added[@]}"
+    RUSTC_BOOTSTRAP=1 exec "$real" "${words[@]}" "${added[@]}"
 }
 
 clang() {
-    local added=(-Qunused-arguments) words=("$@")
+    local added=(-Qunused-arguments) words=() word
     if [[ " $* " == *" "@(-D__KERNEL__|-m32|-)" "* ]]; then exec "$real" "$@"; fi
+    for word; do
+        case $word in
+            -ffile-prefix-map=*) words+=(-f{macro,debug}-prefix-map="${word#*=}") ;;
+            -fcoverage-prefix-map=* | -fcoverage-compilation-dir=* | -ffile-compilation-dir=*) ;;
+            *) words+=("$word") ;;
+        esac
+    done
     # gcc's libraries serve clang's checks too, but for these two.
     if has asan || has ubsan; then added+=(-fno-sanitize-link-runtime -fno-sanitize=function,vptr); fi
     if has coverage; then

@@ -26,7 +26,7 @@ gather() {
 # The paths in gcc's notes. LLVM compresses its own, so every file is taken that may be among them.
 recorded() {
     local origin folders=(/build) programs=("$stage"/units/*.elf)
-    find "$stage/units" -name '*.gcno' -exec grep -hazE '^/(build|nix/store)/' {} + || true
+    find "$stage/units" -name '*.gcno' -exec grep -hazE '^/(build|nix/store|tmp)/' {} + || true
     if [ "${#programs[@]}" = 0 ]; then return; fi
     for origin in "${!places[@]}"; do
         if [ "$origin" != "$source" ] || [ ! -d /build/source ]; then folders+=("$origin"); fi
@@ -42,7 +42,9 @@ find_name() {
         if [[ $1/ == "$origin"/* ]]; then name=${places[$origin]}${1#"$origin"} && return; fi
     done
     rest=${rest#source/}
-    if [[ -n $source && -n ${places[$source]+set} && -f $source/$rest ]]; then
+    # A patch that moves lines makes it another file than the user's.
+    if [[ -n $source && -n ${places[$source]+set} && -f $source/$rest ]] &&
+        { cmp -s "$1" "$source/$rest" || [ "$(wc -l <"$1")" = "$(wc -l <"$source/$rest")" ]; }; then
         name=${places[$source]}/$rest
         return
     fi
@@ -53,6 +55,7 @@ find_name() {
     case $1 in
         /nix/store/*/include/*) name= ;;
         /nix/store/*) name=$package/${1#/nix/store/*-} ;;
+        /tmp/*) name=$package$1 ;;
         /build/*)
             # Or it builds in a copy of its own tree.
             twin=$rest

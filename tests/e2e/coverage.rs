@@ -1,5 +1,6 @@
 //! Coverage of real programs in real guests, and beside gcov, lcov and the other compilers' own tools.
 
+mod compilers;
 mod outside;
 mod peers;
 mod variants;

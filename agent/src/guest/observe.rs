@@ -15,7 +15,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{CWD, FileType, Mode, inotify};
+use rustix::fs::{CWD, FileType, Mode, XattrFlags, inotify, setxattr};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use store_agent::{CHUNK, COUNTERS, Counted, DROP, EXITS, Event, FINDINGS, Harvest, Probe};
 
@@ -46,7 +46,13 @@ pub(crate) fn create_folders() -> Result<()> {
     [COUNTERS, EXITS, FINDINGS].map(folder).iter().try_for_each(|path| {
         let open = |()| fs::set_permissions(path, Permissions::from_mode(0o777));
         fs::create_dir_all(path).and_then(open).to(format_args!("create {}", path.display()))
-    })
+    })?;
+    // gcc's programs add to the files that another user has left, so no umask may narrow those. This is
+    // `u::rwx,g::rwx,o::rwx` as the kernel takes it. One without ACLs serves a single user still.
+    let entries = [0x01, 0x04, 0x20].into_iter().flat_map(|tag: u32| [tag | 7 << 16, u32::MAX]);
+    let acl: Vec<_> = [2].into_iter().chain(entries).flat_map(u32::to_le_bytes).collect();
+    let _ = setxattr(folder(EXITS), "system.posix_acl_default", &acl, XattrFlags::empty());
+    Ok(())
 }
 
 impl Observer {

@@ -30,6 +30,8 @@ pub(crate) const SCRIPT: &str = include_str!("install.sh");
 pub(crate) const LOCAL_SCRIPT: &str = "export APT_CONFIG=/tmp/apt.conf
 echo 'APT::Get { allow-downgrades true; ReInstall true; };' >$APT_CONFIG
 ";
+/// Comes before it where a kernel is asked for by name.
+pub(crate) const INITRD_SCRIPT: &str = "unset INITRD\n";
 /// Comes before it where there are answers for debconf.
 pub(crate) const SELECTIONS_SCRIPT: &str =
     "debconf-set-selections --checkonly /.store/selections 2>&1 |
@@ -102,7 +104,7 @@ fn sandbox(job: &Job<'_>, top: &Path, debs: &Path, work: &Path) -> Result<Sandbo
         .env("HOME", "/root")
         .env("LC_ALL", "C.UTF-8")
         .env("DEBIAN_FRONTEND", "noninteractive")
-        // A kernel's package is installed for its headers or its files, and is never booted from here.
+        // A kernel that only comes along, as with its headers, is never booted.
         .env("INITRD", "No")
         // A real chown to an ID that is not mapped fails in a way that fakeroot passes on.
         .env("FAKEROOTDONTTRYCHOWN", "1");

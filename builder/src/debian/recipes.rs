@@ -139,14 +139,13 @@ impl Debian {
         let fakeroot = batch.with_files(unpack, &fakeroot, &Wanted::default(), &[])?;
 
         let (local, names) = (local::controls(&self.store, wanted)?, wanted.names());
-        let name = layer_name(
-            local.keys().chain(names.iter().filter(|n| added.contains_key(*n))),
-            parent.is_some(),
-        );
+        let named = local.keys().chain(names.iter().filter(|n| added.contains_key(*n)));
+        let name = layer_name(named.clone(), parent.is_some());
         let mut derivation = builtin(&name, install::BUILTIN, Output::Deferred);
         let script = [
             (install::LOCAL_SCRIPT, !local.is_empty() || !wanted.repositories.is_empty()),
             (install::SELECTIONS_SCRIPT, !wanted.selections.is_empty()),
+            (install::INITRD_SCRIPT, named.clone().any(|it| it.starts_with("linux-image-"))),
             (install::SCRIPT, true),
         ];
         let script: String =

@@ -32,7 +32,7 @@ pub(super) fn document(merged: &Merged<'_>, summary: &Summary, files: &[Figures]
             rates(package)
         );
         for (source, figures) in
-            merged.model.sources.iter().zip(files).filter(|it| it.0.package == at)
+            merged.model.sources.iter().zip(files).filter(|it| it.0.packages[0] == at)
         {
             class(&mut text, merged, source, figures);
         }

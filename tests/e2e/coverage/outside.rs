@@ -27,3 +27,18 @@ fn go_and_rust_join_whether_they_end_or_still_run() {
     project.edit("default.nix", "[ ./bin/server ", "[ ./shapes.cc ");
     project.store(&["vm"]).fails(2, &["coverage.objects: nothing in 'shapes.cc' is instrumented"]);
 }
+
+#[test]
+fn a_program_of_gccs_counts_for_every_user() {
+    let project = project();
+    project.write("sum.c", "int main(void) {\n    return 0; /* ran */\n}\n");
+    let build = "mkdir build; cd build; cc --coverage -o sum /work/sum.c";
+    let tools = ["run", "-p", "lcov", "-p", "g++", "--input", "sum.c", "--output", "build"];
+    project.with_mirror(&[&tools[..], &["sh", "-ec", build]].concat());
+    let spec = r#"{
+      nodes.machine = { systemd.enable = false; coverage.objects = [ ./build ]; };
+      testScript = "machine.succeed('${./build}/sum', 'setpriv --reuid=65534 ${./build}/sum')";
+    }"#;
+    project.write("default.nix", spec).store(&["vm"]).succeeds();
+    assert_eq!(marked(&project, "lcov.info", "sum.c", ["ran"]), [2]);
+}
