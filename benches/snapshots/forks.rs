@@ -2,12 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, SeekFrom, memfd_create, seek};
 
+use crate::support::memory::{self, guests_ram, touched};
 use crate::support::{Running, Samples, folder, judge, time};
 use crate::{mib, new_snapshots, vm};
 
@@ -29,7 +30,7 @@ pub(crate) fn speed() {
         };
         let rounds = (0..5).map(|_| {
             let store = hold(&spec("print('!'); time.sleep(999)"), &["--case", "first"], 1);
-            let ram = guests_ram(&store);
+            let ram = guests_ram(store.0.id());
             let (copy, bytes) = (time_to_copy(&ram), ram.iter().map(touched).sum::<u64>());
             drop(store);
             // The parent goes on meanwhile, and idles.
@@ -56,9 +57,9 @@ pub(crate) fn memory() {
                     (n: "machine.succeed('systemctl is-active dbus # ${{n}}'); print('!'); time.sleep(999)"); }}"#
         );
         let store = hold(&spec, &["-j", "32"], count);
-        let ram: u64 = guests_ram(&store).iter().map(touched).sum();
-        let rest: u64 = family(store.0.id()).into_iter().map(own_memory).sum();
-        println!("{count} forks: {:.0} MiB, of which guests' RAM {:.0}", mib(ram + rest), mib(ram));
+        let ram: u64 = guests_ram(store.0.id()).iter().map(touched).sum();
+        let all = memory::total(store.0.id());
+        println!("{count} forks: {:.0} MiB, of which guests' RAM {:.0}", mib(all), mib(ram));
     }
 }
 
@@ -79,37 +80,6 @@ fn hold(spec: &str, flags: &[&str], count: usize) -> Running {
     let mut lines = BufReader::new(store.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
     assert!(lines.by_ref().filter(|line| line.ends_with("> !")).nth(count - 1).is_some());
     Running(store)
-}
-
-/// A process and all below it.
-fn family(top: u32) -> Vec<u32> {
-    let threads = fs::read_dir(format!("/proc/{top}/task")).into_iter().flatten().flatten();
-    let lists = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children")));
-    let children: Vec<u32> = lists
-        .flat_map(|list| Vec::from_iter(list.split_whitespace().flat_map(str::parse)))
-        .collect();
-    [top].into_iter().chain(children.into_iter().flat_map(family)).collect()
-}
-
-fn guests_ram(store: &Running) -> Vec<File> {
-    let files = fs::read_dir(format!("/proc/{}/fd", store.0.id())).unwrap().flatten();
-    let is_ram =
-        |path: &_| fs::read_link(path).is_ok_and(|it| it.to_string_lossy().contains("guest-ram"));
-    let mut files: Vec<_> = files.map(|it| it.path()).filter(is_ram).flat_map(File::open).collect();
-    files.sort_by_key(|file| file.metadata().unwrap().ino());
-    files.dedup_by_key(|file| file.metadata().unwrap().ino());
-    files
-}
-
-fn touched(ram: &File) -> u64 {
-    ram.metadata().unwrap().blocks() * 512
-}
-
-/// Its share of anonymous and file pages.
-fn own_memory(process: u32) -> u64 {
-    let text = fs::read_to_string(format!("/proc/{process}/smaps_rollup")).unwrap_or_default();
-    let lines = text.lines().filter(|it| it.starts_with("Pss_Anon") || it.starts_with("Pss_File"));
-    lines.map(|line| line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10).sum()
 }
 
 /// A sparse copy of each into new RAM, one after another.

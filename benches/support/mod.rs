@@ -1,6 +1,7 @@
 //! What the benchmarks share: a store under `target/`, Debian's programs as peers, and figures.
 
 mod measure;
+pub(crate) mod memory;
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};

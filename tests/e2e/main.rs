@@ -7,6 +7,7 @@ mod commands;
 mod coverage;
 mod debian;
 mod differential;
+mod examples;
 mod faults;
 mod fetching;
 mod git;

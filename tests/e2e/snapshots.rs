@@ -11,7 +11,7 @@ use crate::machines::spec;
 use crate::support::{Project, Run, nonce};
 
 /// How each machine was started, from the report.
-fn starts(run: &Run) -> Vec<String> {
+pub(crate) fn starts(run: &Run) -> Vec<String> {
     let steps = run.json()["steps"].as_array().unwrap().clone();
     let starts = steps.iter().filter(|step| step["call"] == "start");
     starts.map(|step| step["subject"].as_str().unwrap().to_owned()).collect()
@@ -142,30 +142,4 @@ fn a_systemd_machine_gets_its_edits_without_a_boot_and_its_timers_stay_quiet() {
     // By then the timer is overdue.
     std::thread::sleep(Duration::from_secs(20).saturating_sub(booted.elapsed()));
     assert_eq!(starts(&run(&project, "--rerun")), ["from the ready snapshot"]);
-}
-
-/// The examples of a database and of coverage take minutes, and are run by the test below.
-#[test]
-fn an_example_passes_both_cold_and_restored() {
-    examples(|name| name != "database" && !name.ends_with("coverage"));
-}
-
-#[test]
-#[ignore = "it takes minutes under emulation; run it with --ignored"]
-fn all_examples_pass_both_cold_and_restored() {
-    examples(|_| true);
-}
-
-fn examples(is_wanted: impl Fn(&str) -> bool) {
-    let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/examples")).unwrap();
-    let names = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let names: Vec<_> = names.filter(|name| is_wanted(name)).collect();
-    assert!(!names.is_empty());
-    for name in names {
-        let project = Project::with_packages();
-        project.copy_example(&name);
-        project.fetch();
-        assert!(starts(&run(&project, "--cold")).iter().all(|how| how == "cold"), "{name}");
-        assert!(starts(&run(&project, "--rerun")).iter().all(|how| how != "cold"), "{name}");
-    }
 }

@@ -1,0 +1,51 @@
+# A Debian package of your own is installed, and then upgraded, removed or purged.
+{ pkgs, ... }:
+let
+  # Packages that are built already need none of this: write ./ticker_1.0_all.deb below.
+  release = version: pkgs.mkDerivation {
+    name = "ticker-${version}";
+    src = ./ticker;
+    nativeBuildInputs = [ pkgs.build-essential pkgs.debhelper ];
+    buildPhase = ''
+      sed -i 's/1\.0/${version}/' debian/changelog ticker
+      dpkg-buildpackage --build=binary --no-sign
+    '';
+    installPhase = "install -D -t $out ../*.deb";
+  };
+  remove = ''
+    machine.succeed("apt-get remove -y ticker")
+    machine.fail("test -e /usr/bin/ticker", "pgrep -x ticker")
+  '';
+in
+{
+  name = "deb";
+
+  nodes.machine.apt.available = map (version: pkgs.localDeb (release version)) [ "1.0" "1.1" ];
+
+  testScript = ''
+    machine.succeed("apt-get install -y ticker=1.0")
+    machine.wait_for_unit("ticker")
+    machine.wait_for_console_text("tick from 1.0", timeout=60)
+    machine.succeed("echo WORD=tock > /etc/default/ticker")
+  '';
+
+  cases.upgrade = ''
+    machine.succeed("apt-get upgrade -y")
+    # The service has been restarted, with the setting that was changed.
+    machine.wait_for_console_text("tock from 1.1", timeout=60)
+  '';
+  cases.reinstall = [
+    remove
+    ''
+      machine.succeed("apt-get install -y ticker=1.0")
+      machine.wait_for_console_text("tock from 1.0", timeout=60)
+    ''
+  ];
+  cases.purge = [
+    remove
+    ''
+      machine.succeed("apt-get purge -y ticker")
+      machine.fail("find /etc /usr /var/lib/dpkg /var/lib/systemd -name 'ticker*' | grep .")
+    ''
+  ];
+}
