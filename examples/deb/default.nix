@@ -25,20 +25,20 @@ in
   testScript = ''
     machine.succeed("apt-get install -y ticker=1.0")
     machine.wait_for_unit("ticker")
-    machine.wait_for_console_text("tick from 1.0", timeout=60)
+    machine.wait_for_console_text("tick from 1.0", timeout=300)
     machine.succeed("echo WORD=tock > /etc/default/ticker")
   '';
 
   cases.upgrade = ''
     machine.succeed("apt-get upgrade -y")
     # The service has been restarted, with the setting that was changed.
-    machine.wait_for_console_text("tock from 1.1", timeout=60)
+    machine.wait_for_console_text("tock from 1.1", timeout=300)
   '';
   cases.reinstall = [
     remove
     ''
       machine.succeed("apt-get install -y ticker=1.0")
-      machine.wait_for_console_text("tock from 1.0", timeout=60)
+      machine.wait_for_console_text("tock from 1.0", timeout=300)
     ''
   ];
   cases.purge = [

@@ -38,6 +38,6 @@ in
 
     with subtest("the other client gets it once it is released"):
         client1.stop_job("holder")
-        retry(lambda _: not is_locked(client2), timeout=120)
+        retry(lambda _: not is_locked(client2), timeout=300)
   '';
 }

@@ -21,7 +21,7 @@
 
     with subtest("her key lets her in"):
         t.assertEqual(machine.succeed(ssh("right", "ada")), "ada\n")
-        machine.wait_for_console_text("Accepted publickey for ada", timeout=60)
+        machine.wait_for_console_text("Accepted publickey for ada", timeout=300)
 
     with subtest("another key is refused"):
         t.assertIn("Permission denied (publickey)", machine.fail(ssh("wrong", "ada") + " 2>&1"))

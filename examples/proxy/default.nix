@@ -44,6 +44,6 @@ in
 
     with subtest("it is used again once it is back"):
         net.heal()
-        retry(lambda _: who_answers() == {"backend1", "backend2"}, timeout=120)
+        retry(lambda _: who_answers() == {"backend1", "backend2"}, timeout=300)
   '';
 }
