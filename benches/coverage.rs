@@ -47,7 +47,7 @@ fn main() {
         command
     };
     let ours = |folders: &[String]| {
-        Run::of(within(&["coverage", "--source", "sources"]).args(folders), &work)
+        Run::of(within(&["coverage", "--source", "sources/nginx"]).args(folders), &work)
     };
     let theirs = || {
         let files = ["--input", "machines", "--input", "sources", "--output", "theirs.info"];
@@ -64,7 +64,7 @@ fn main() {
     let [own, other] = ["result-coverage/coverage/lcov.info", "theirs.info"]
         .map(|file| counts(&fs::read_to_string(work.join(file)).unwrap()));
     let differing: Vec<_> =
-        other.iter().filter(|(key, count)| own.get(*key) != Some(count)).collect();
+        other.iter().filter(|(key, count)| own.get(*key) != Some(count)).take(9).collect();
     assert!(
         differing.is_empty() && own.len() == other.len(),
         "{} and {}: {differing:?}",
@@ -119,7 +119,7 @@ fn counts(text: &str) -> BTreeMap<String, u64> {
     for line in text.lines() {
         let (key, count) = match Vec::from_iter(line.split([':', ',']))[..] {
             ["SF", path] => {
-                file = path.trim_start_matches("/work/sources/");
+                file = path.trim_start_matches("/work/sources/nginx/");
                 continue;
             }
             ["DA", line, count] => (line.to_owned(), count),
