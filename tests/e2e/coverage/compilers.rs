@@ -1,6 +1,6 @@
 //! Builds that use their compilers in unusual ways.
 
-use super::{counts, marked};
+use super::{PACKAGES, counts, marked, project};
 use crate::support::{Project, Run};
 
 const TWICE: &str = "int table[2];
@@ -54,6 +54,30 @@ fn coverage_goes_with_the_address_sanitizer() {
     let (script, flags) = ("cc -o $it $S/*.c", ["--variant", "asan=it"]);
     let project = counts_both_calls("", script, &flags);
     measure(&project, "", script, &flags, &["beyond"]).fails(1, &["global-buffer-overflow"]);
+}
+
+#[test]
+fn a_source_that_two_packages_compile_counts_for_both() {
+    let project = project();
+    let twin = format!(r#"{PACKAGES}.libword.overrideAttrs {{ pname = "twin"; }}"#);
+    let (app, flags) = (format!("{PACKAGES}.app"), ["--coverage", "libword,twin", "app", "left"]);
+    project.store(&[&["run", "-p", &app, "-p", &twin], &flags[..]].concat()).succeeds();
+    let report: serde_json::Value =
+        serde_json::from_str(&project.read("result/coverage/coverage.json")).unwrap();
+    let lines = [0, 1].map(|at| &report["packages"][at]["lines"]);
+    assert_eq!(lines, [&report["total"]["lines"]; 2]);
+}
+
+#[test]
+fn a_generic_function_that_only_another_crate_uses_has_run() {
+    let project = project();
+    project.write("tool/src/lib.rs", "pub fn same<T>(it: T) -> T { it }\n");
+    project.write("tool/src/main.rs", "fn main() { tool::same(1); }\n");
+    let tool = format!("{PACKAGES}.tool");
+    project.store(&["run", "-p", &tool, "--coverage", "tool", "tool"]).succeeds();
+    let counts = counts(&project, "result/coverage/lcov.info");
+    let functions = counts.iter().filter(|((_, key), _)| key.starts_with("FN:"));
+    assert_eq!(Vec::from_iter(functions.map(|(_, count)| *count)), [1, 1], "{counts:?}");
 }
 
 #[test]
