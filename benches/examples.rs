@@ -32,7 +32,11 @@ fn main() {
         names = serde_json::from_slice(&all.unwrap().stdout).unwrap();
     }
     if is_busy {
-        thread::spawn(|| (0u64..).for_each(|count| _ = std::hint::black_box(count)));
+        thread::spawn(|| {
+            loop {
+                std::hint::spin_loop()
+            }
+        });
     }
     for name in names {
         let vm = |flags: &[&str]| {
