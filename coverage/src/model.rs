@@ -73,9 +73,13 @@ impl Model {
                     model.warnings.push(format!("{}: {name} is left out: {why}", package.name));
                     None
                 });
-                let Some(unit) = unit.filter(|unit| ids.insert(unit.id.clone())) else { continue };
+                let Some(unit) = unit else { continue };
                 let place = |path| place(&package, owner, path, &mut sources, &mut names);
                 let own: Vec<_> = unit.files().iter().map(place).collect();
+                // Its sources belong to this package too, even if another has the same unit.
+                if !ids.insert(unit.id.clone()) {
+                    continue;
+                }
                 let lost =
                     unit.files().iter().find(|it| !FOREIGN.iter().any(|top| it.starts_with(top)));
                 if let Some(path) = lost.filter(|_| own.iter().all(Option::is_none)) {
