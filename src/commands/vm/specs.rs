@@ -10,6 +10,8 @@ use crate::script::Source;
 
 /// The name of a test that has given itself none.
 const UNNAMED: &str = "test";
+/// What a spec itself may set to a file or a function, though it has neither nodes nor a script.
+const FUNCTION_OPTIONS: [&str; 2] = ["defaults", "extraPythonPackages"];
 
 pub(super) struct Test {
     /// Its own, or else that of its attribute or its file.
@@ -22,7 +24,7 @@ pub(super) struct Test {
     pub steps: Vec<Source>,
 }
 
-/// A value is a spec, the result of `pkgs.runTest`, or a list or set of those.
+/// A value is a spec, the result of `pkgs.runTest`, or a list or set of those or of their files.
 pub(super) fn find(
     evaluation: &Evaluation,
     expression: &Expression,
@@ -54,8 +56,12 @@ fn members(evaluation: &Evaluation, name: &str, value: Value) -> Result<Vec<(Str
         }
         _ => Vec::new(),
     };
-    for (_, member) in &members {
-        if nix.kind(value)? == Kind::Set && !evaluation.is_spec(*member)? {
+    let is_spec = |(name, member): &(String, Value)| match nix.kind(*member)? {
+        Kind::Path | Kind::Function => Ok(!FUNCTION_OPTIONS.contains(&&**name)),
+        _ => evaluation.is_spec(*member),
+    };
+    for member in &members {
+        if nix.kind(value)? == Kind::Set && !is_spec(member)? {
             // It is taken for one spec, whose mistake is then named.
             return Ok(vec![(name.to_owned(), value)]);
         }
