@@ -9,7 +9,7 @@ const GUEST: &str = "x86_64-unknown-linux-gnu";
 const HARNESS: [&str; 8] = [
     "agent/src",
     "coverage/src",
-    "driver/python",
+    "driver/python/store_driver",
     "driver/src",
     "fuse/src",
     "machine/src",

@@ -6,24 +6,31 @@ mod coverage;
 mod doctor;
 mod eval;
 mod export;
+mod fetch;
+mod forks;
 mod gc;
 mod graph;
 mod import;
 mod init;
+mod key;
 mod lock;
 mod log;
 mod mount;
 mod path_info;
+mod push;
 mod repl;
 mod run;
+mod serve;
 mod stubs;
 mod verify;
 mod vm;
 mod why_depends;
+mod worker;
 
 use std::num::NonZero;
 use std::path::PathBuf;
 
+use crate::cluster::ClusterFlags;
 use crate::failure::Result;
 use crate::limits::LimitSettings;
 use crate::session::Session;
@@ -38,6 +45,8 @@ pub(crate) enum Command {
     Build(build::Arguments),
     /// Run tests on virtual machines, and link `result` to their report
     Vm(vm::Arguments),
+    /// Prepare a spec's network, and give each client of a socket its own fork of it
+    Forks(forks::Arguments),
     /// Write a first spec, as default.nix
     Init(init::Arguments),
     /// Write the types of the script API, for an editor or a type checker
@@ -64,6 +73,14 @@ pub(crate) enum Command {
     Export(export::Arguments),
     /// Add what `store export` wrote
     Import(import::Arguments),
+    /// Send results, packages and roots to a cache, signed
+    Push(push::Arguments),
+    /// Get objects, with all that they refer to, from the caches of --substituter
+    Fetch(fetch::Arguments),
+    /// Be a cache for other hosts, and for Nix, Bazel, sccache and ccache
+    Serve(serve::Arguments),
+    /// Print the public key that other hosts have to trust, and make the key if need be
+    Key(key::Arguments),
     /// Mount the store, or some closures, read-only until interrupted
     Mount(mount::Arguments),
     /// Pin in store.lock the Debian packages that an expression needs
@@ -72,12 +89,15 @@ pub(crate) enum Command {
     Repl(repl::Arguments),
     /// Say what this host can do, and how to mend what it cannot
     Doctor(doctor::Arguments),
+    /// What `--remote` has a cluster run
+    #[command(hide = true)]
+    Worker,
 }
 
 /// What `build` and `vm` share.
 #[derive(clap::Args)]
 struct Building {
-    /// How many builds and tests to run at once [default: the number of cores]
+    /// How many builds and tests to run at once [default: the number of cores, and 64 on a cluster]
     #[arg(short, long, value_name = "N")]
     jobs: Option<NonZero<usize>>,
     /// After a failure, go on with what does not depend on it
@@ -105,15 +125,24 @@ struct Building {
     limits: LimitSettings,
     #[command(flatten)]
     variants: Variants,
+    #[command(flatten)]
+    cluster: ClusterFlags,
 }
 
 impl Command {
     pub(crate) fn run(self, flags: Flags) -> Result {
-        let settings = Settings::load(flags)?;
+        // A worker's own settings, if it has any, are not those of the order.
+        let settings = if matches!(self, Self::Worker) {
+            return worker::run();
+        } else {
+            Settings::load(flags)?
+        };
         match self {
+            Self::Worker => unreachable!("it has been run"),
             Self::Eval(arguments) => eval::run(&arguments, settings),
             Self::Build(arguments) => build::run(&arguments, settings),
             Self::Vm(arguments) => vm::run(&arguments, settings),
+            Self::Forks(arguments) => forks::run(&arguments, settings),
             Self::Init(arguments) => init::run(&arguments),
             Self::Stubs(arguments) => stubs::run(&arguments, settings),
             Self::Run(arguments) => run::run(&arguments, settings),
@@ -127,6 +156,10 @@ impl Command {
             Self::Verify(arguments) => verify::run(&arguments, settings),
             Self::Export(arguments) => export::run(&arguments, settings),
             Self::Import(arguments) => import::run(&arguments, settings),
+            Self::Push(arguments) => push::run(&arguments, &settings),
+            Self::Fetch(arguments) => fetch::run(&arguments, &settings),
+            Self::Serve(arguments) => serve::run(&arguments, &settings),
+            Self::Key(arguments) => key::run(&arguments, &settings),
             Self::Mount(arguments) => mount::run(&arguments, &settings),
             Self::Lock(arguments) => lock::run(&arguments, settings),
             Self::Repl(arguments) => repl::run(&arguments, settings),
@@ -137,7 +170,10 @@ impl Command {
 
 impl Building {
     fn configure(&self, session: &mut Session) {
-        session.options.jobs = self.jobs.map_or(session.options.jobs, usize::from);
+        let jobs = self.jobs.map(usize::from);
+        session.options.jobs = jobs.unwrap_or(session.options.jobs);
+        session.options.remote_jobs = jobs.unwrap_or(crate::cluster::DEFAULT_JOBS);
+        session.cluster = self.cluster.clone();
         session.options.keep_going = self.keep_going;
         session.options.explain = self.explain;
         session.options.dry_run = self.dry_run;

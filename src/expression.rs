@@ -109,6 +109,7 @@ impl Expression {
         let mut nix = Evaluator::new(host.clone(), self.options(mode, &current_folder()?)?);
         library::register(&mut nix, &session);
         variants::register(&mut nix, &host);
+        crate::python::register(&mut nix, &host);
         Ok(Evaluation { nix, host, values: Vec::new() })
     }
 

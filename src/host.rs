@@ -121,7 +121,7 @@ impl Host {
     }
 
     /// For what only a real file can do.
-    fn on_disk(&self, path: &Path) -> Result<PathBuf> {
+    pub(crate) fn on_disk(&self, path: &Path) -> Result<PathBuf> {
         match self.locate(path)? {
             Place::Disk(real) => Ok(real),
             Place::Pending(object) if !self.read_only => {

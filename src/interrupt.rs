@@ -4,6 +4,7 @@
 //! next command sweeps its scratch folders.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -15,6 +16,9 @@ use store_eval::Interrupter;
 static STORE: Mutex<Option<Arc<Store>>> = Mutex::new(None);
 
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// An interrupt is how this command ends.
+static IS_EXPECTED: AtomicBool = AtomicBool::new(false);
 
 /// Takes the next Ctrl-C, in place of the process.
 static DIVERSION: Mutex<Option<Interrupter>> = Mutex::new(None);
@@ -57,6 +61,9 @@ pub(crate) fn guard(store: Arc<Store>) -> Result<()> {
     std::thread::spawn(move || {
         if let Some(signal) = signals.forever().find(|&signal| !is_diverted(signal)) {
             finish();
+            if IS_EXPECTED.load(Ordering::Relaxed) {
+                std::process::exit(0);
+            }
             crate::ui::say("interrupted");
             // Dying of the signal tells a calling shell to stop too.
             let _ = signal_hook::low_level::emulate_default_handler(signal);
@@ -66,7 +73,12 @@ pub(crate) fn guard(store: Arc<Store>) -> Result<()> {
     Ok(())
 }
 
-/// Has an unfinished file removed, if it is still there when the process ends.
+/// From now on, an interrupt is the command's ordinary end.
+pub(crate) fn expect() {
+    IS_EXPECTED.store(true, Ordering::Relaxed);
+}
+
+/// Has an unfinished file, or a folder of the command's own, removed when the process ends.
 pub(crate) fn remove_at_end(file: &Path) {
     UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner).push(file.to_owned());
 }
@@ -76,8 +88,9 @@ pub(crate) fn finish() {
     let store = STORE.lock().unwrap_or_else(PoisonError::into_inner);
     crate::ui::close();
     store_sandbox::kill_all();
+    store_remote::cancel_all();
     store.iter().for_each(|store| store.close());
     let unfinished = UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner);
-    unfinished.iter().for_each(|file| drop(std::fs::remove_file(file)));
+    unfinished.iter().for_each(|file| drop(store_core::files::remove(file)));
     std::mem::forget(store);
 }

@@ -35,7 +35,7 @@ pub(crate) struct LimitSettings {
 pub(crate) struct Size(pub u64);
 
 #[derive(Clone, Copy)]
-struct Time(Duration);
+pub(crate) struct Time(pub Duration);
 
 impl LimitSettings {
     pub(crate) fn from_environment() -> Result<Self> {

@@ -1,5 +1,6 @@
 //! The `store` command.
 
+mod cluster;
 mod commands;
 mod coverage;
 mod expression;
@@ -10,10 +11,12 @@ mod interrupt;
 mod library;
 mod limits;
 mod outlook;
+mod python;
 mod realise;
 mod script;
 mod session;
 mod settings;
+mod sharing;
 mod subject;
 mod ui;
 mod variants;

@@ -51,6 +51,8 @@ pub(crate) fn print(store: &Store, report: &Report, as_json: bool) -> Result {
 fn verb(activity: Activity) -> &'static str {
     match activity {
         Activity::Download { .. } => "download",
+        Activity::Fetch => "fetch",
+        Activity::Push => "push",
         Activity::Unpack => "unpack",
         Activity::Install => "install",
         Activity::Quiet | Activity::Build => "build",

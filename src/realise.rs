@@ -117,8 +117,9 @@ pub(crate) fn for_evaluation(
     outputs: &[(StorePath, String)],
 ) -> store_core::Result<Vec<StorePath>> {
     let targets: Vec<_> = outputs.iter().map(|(derivation, _)| derivation.clone()).collect();
-    let Options { jobs, keep_going, explain: explains, limits, .. } = session.options;
-    let options = Options { jobs, keep_going, explain: explains, limits, ..Options::default() };
+    let Options { jobs, remote_jobs, keep_going, explain: explains, limits, .. } = session.options;
+    let options =
+        Options { jobs, remote_jobs, keep_going, explain: explains, limits, ..Options::default() };
     let report = session.builder()?.realise(&targets, options);
     if let Some(failure) = report.failures.first() {
         return Err(explain(failure));

@@ -6,13 +6,15 @@ use std::sync::Arc;
 
 use store_builder::{Builder, Debian, DebianSettings, FetchUrl, LOCK_FILE, Options};
 use store_core::{Result, Store};
+use store_remote::Cluster;
 
+use crate::cluster::ClusterFlags;
 use crate::interrupt;
 use crate::settings::Settings;
 use crate::ui::Ui;
 use crate::variants::Variants;
 
-const AGENT: &[u8] = include_bytes!(env!("STORE_AGENT"));
+pub(crate) const AGENT: &[u8] = include_bytes!(env!("STORE_AGENT"));
 
 pub(crate) struct Session {
     settings: Settings,
@@ -21,6 +23,7 @@ pub(crate) struct Session {
     pub options: Options,
     pub tests: store_driver::Settings,
     pub variants: Variants,
+    pub cluster: ClusterFlags,
     /// Leave `store.lock` as it is, whatever has to be pinned.
     pub keep_lock: bool,
     store: OnceCell<Arc<Store>>,
@@ -40,6 +43,7 @@ impl Session {
             options,
             tests: store_driver::Settings { agent: AGENT, ..Default::default() },
             variants: Variants::default(),
+            cluster: ClusterFlags::default(),
             keep_lock: false,
             store,
             debian,
@@ -77,6 +81,13 @@ impl Session {
             builder.add_builtin("fetchurl", FetchUrl { offline: self.is_offline() });
             let settings = store_driver::Settings { jobs: self.options.jobs, ..self.tests.clone() };
             store_driver::add_builtins(&mut builder, store.clone(), settings);
+            self.settings
+                .substituters(store)?
+                .into_iter()
+                .for_each(|it| builder.set_substituter(it));
+            if let Some(cluster) = self.cluster.settings(self.is_offline())? {
+                builder.set_executor(Cluster::new(store.clone(), cluster, Arc::new(Ui))?);
+            }
             Ok(builder)
         })
     }

@@ -23,6 +23,15 @@ pub(crate) struct Flags {
     /// The keys that sign Debian's archive [env: STORE_KEYRING]
     #[arg(long, global = true, value_name = "FILE")]
     keyring: Option<PathBuf>,
+    /// A cache to ask before building or testing; may be given several times [env: STORE_SUBSTITUTERS]
+    #[arg(long = "substituter", alias = "substituters", global = true, value_name = "URL")]
+    substituters: Vec<String>,
+    /// A public key whose signature is believed; may be given several times [env: STORE_TRUSTED_KEYS]
+    #[arg(long = "trusted-key", alias = "trusted-keys", global = true, value_name = "KEY")]
+    trusted_keys: Vec<String>,
+    /// The key that `push` and `serve` sign with [env: STORE_SECRET_KEY] [default: the store's own]
+    #[arg(long, global = true, value_name = "FILE")]
+    secret_key: Option<PathBuf>,
     /// Refuse to change store.lock
     #[arg(long, global = true)]
     locked: bool,
@@ -36,19 +45,23 @@ pub(crate) struct Settings {
     pub root: PathBuf,
     pub mirrors: Vec<String>,
     pub keyring: PathBuf,
+    pub substituters: Vec<String>,
+    pub trusted_keys: Vec<String>,
+    pub secret_key: Option<PathBuf>,
     pub locked: bool,
     pub offline: bool,
     pub limits: Limits,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 struct File {
     root: Option<PathBuf>,
-    #[serde(default)]
     mirrors: Vec<String>,
     keyring: Option<PathBuf>,
-    #[serde(default)]
+    substituters: Vec<String>,
+    trusted_keys: Vec<String>,
+    secret_key: Option<PathBuf>,
     limits: LimitSettings,
 }
 
@@ -60,14 +73,16 @@ impl Settings {
             .or_else(|| Some(base_folder("XDG_DATA_HOME", ".local/share")?.join("store")))
             .ok_or_else(|| Error::host("HOME is not set").hint("set HOME or STORE_ROOT"))?;
         let keyring = flags.keyring.or(variable("STORE_KEYRING")).or(file.keyring);
-        let from_environment = env::var("STORE_MIRRORS").into_iter().collect();
-        let lists = [flags.mirrors, from_environment, file.mirrors].map(|list: Vec<String>| {
-            let words = list.iter().flat_map(|urls| urls.split([',', ' ', '\t', '\n']));
-            words.filter(|url| !url.is_empty()).map(str::to_owned).collect::<Vec<_>>()
-        });
         Ok(Self {
             root,
-            mirrors: lists.into_iter().find(|list| !list.is_empty()).unwrap_or_default(),
+            mirrors: list(flags.mirrors, "STORE_MIRRORS", file.mirrors),
+            substituters: list(
+                whole(flags.substituters),
+                "STORE_SUBSTITUTERS",
+                whole(file.substituters),
+            ),
+            trusted_keys: list(flags.trusted_keys, "STORE_TRUSTED_KEYS", file.trusted_keys),
+            secret_key: flags.secret_key.or(variable("STORE_SECRET_KEY")).or(file.secret_key),
             keyring: keyring.unwrap_or_else(|| DEFAULT_KEYRING.into()),
             locked: flags.locked,
             offline: flags.offline,
@@ -91,8 +106,28 @@ impl File {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => folder.join(path),
         };
-        Ok(Self { root: file.root.map(place), keyring: file.keyring.map(place), ..file })
+        let [root, keyring, secret_key] =
+            [file.root, file.keyring, file.secret_key].map(|it| it.map(place));
+        Ok(Self { root, keyring, secret_key, ..file })
     }
+}
+
+/// The words of the first of the three that has any.
+fn list(flags: Vec<String>, variable: &str, file: Vec<String>) -> Vec<String> {
+    let lists = [flags, env::var(variable).into_iter().collect(), file].map(|list| {
+        let words = list.iter().flat_map(|text| text.split([',', ' ', '\t', '\n', '\r']));
+        words.filter(|word| !word.is_empty()).map(str::to_owned).collect::<Vec<_>>()
+    });
+    lists.into_iter().find(|list| !list.is_empty()).unwrap_or_default()
+}
+
+/// Keeps a folder whose name has a space or a comma from being taken for several.
+fn whole(urls: Vec<String>) -> Vec<String> {
+    let is_one_folder = |url: &str| url.starts_with("file:") && url.matches(":/").count() == 1;
+    let escape = |url: String| {
+        if is_one_folder(&url) { url.replace(' ', "%20").replace(',', "%2C") } else { url }
+    };
+    urls.into_iter().map(escape).collect()
 }
 
 /// An empty variable is not set.

@@ -195,6 +195,8 @@ impl State {
 pub(crate) fn describe(task: &Task) -> String {
     let verb = match task.activity {
         Activity::Download { .. } => "downloading",
+        Activity::Fetch => "fetching",
+        Activity::Push => "pushing",
         Activity::Unpack => "unpacking",
         Activity::Install => "installing",
         Activity::Quiet | Activity::Build => "building",

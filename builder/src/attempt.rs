@@ -59,13 +59,18 @@ impl Builder {
     ) -> Result<Finished> {
         // Whoever held the lock may have been making the same thing. What has to run anyway need not
         // wait for that.
-        let may_recall = self.may_recall(&ready.resolved);
+        let may_recall = self.may_recall(&ready.path, &ready.resolved);
         let _lock = may_recall.then(|| self.wait_for_lock(ready, line.cancelled)).transpose()?;
         if ready.earlier.is_none()
             && let Some(outputs) =
-                self.recall(&ready.resolved, &ready.key, ready.origin.as_ref())?
+                self.recall(&ready.path, &ready.resolved, &ready.key, ready.origin.as_ref())?
         {
             return Ok(Finished { outputs, verdict: Verdict::Passed, remembered: true });
+        }
+        if let Some(executor) =
+            self.executor.as_ref().filter(|_| self.is_delegated(ready, line.options))
+        {
+            return self.delegate(executor.as_ref(), ready, line);
         }
         let job = self.job(ready, line)?;
         let closure = job.closure()?;
@@ -109,8 +114,7 @@ impl Builder {
         candidates: &BTreeSet<StorePath>,
         exposed: bool,
     ) -> Result<Finished> {
-        let floats = floats(&ready.resolved);
-        if let (Verdict::Failed(error), false) = (&verdict, floats) {
+        if let (Verdict::Failed(error), false) = (&verdict, floats(&ready.resolved)) {
             // An object at a path that the derivation decides would be taken for a pass.
             return Err(error.clone());
         }
@@ -134,15 +138,32 @@ impl Builder {
             return Ok(Finished { outputs: earlier.clone(), verdict, remembered: false });
         }
         let outputs = self.store.add_outputs(&built)?;
-        let is_whole =
-            self.builtin(&ready.resolved)?.is_none_or(|it| it.may_remember(&ready.resolved));
-        match (&verdict, ready.origin.as_ref().or((floats && is_whole).then_some(&ready.key))) {
-            (Verdict::Passed, Some(key)) => self.store.add_realisation(key, &outputs)?,
-            (Verdict::Passed, None) => {}
-            // A pass that a rerun has contradicted is not to be believed again.
-            (Verdict::Failed(_), _) => self.store.remove_realisation(&ready.key)?,
-        }
+        let extras = job.extras.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        self.remember(ready, &outputs, &verdict, extras)?;
         Ok(Finished { outputs, verdict, remembered: false })
+    }
+
+    /// `extras` are the objects that the run has used or left, besides its inputs and outputs.
+    pub(crate) fn remember(
+        &self,
+        ready: &Ready,
+        outputs: &Outputs,
+        verdict: &Verdict,
+        extras: BTreeSet<StorePath>,
+    ) -> Result<()> {
+        let inputs: Vec<_> =
+            ready.resolved.input_sources.iter().chain(&ready.root).cloned().chain(extras).collect();
+        if !inputs.is_empty() {
+            outputs.values().for_each(|output| self.store.note_inputs(output, inputs.clone()));
+        }
+        let is_whole = self.builtin(&ready.resolved)?.is_none_or(|it| !it.is_partial(&ready.path));
+        let is_keyed = floats(&ready.resolved) && is_whole;
+        match (verdict, ready.origin.as_ref().or(is_keyed.then_some(&ready.key))) {
+            (Verdict::Passed, Some(key)) => self.store.add_realisation(key, outputs),
+            (Verdict::Passed, None) => Ok(()),
+            // A pass that a rerun has contradicted is not to be believed again.
+            (Verdict::Failed(_), _) => self.store.revoke(&ready.key),
+        }
     }
 
     fn wait_for_lock(&self, ready: &Ready, cancelled: &AtomicBool) -> Result<File> {
@@ -180,12 +201,13 @@ impl Builder {
     /// The outputs that a resolved derivation gave before, if they may stand for a run now.
     pub(crate) fn recall(
         &self,
+        path: &StorePath,
         resolved: &Derivation,
         key: &StorePath,
         origin: Option<&StorePath>,
     ) -> Result<Option<Outputs>> {
         match (self.known_outputs(resolved)?, origin) {
-            _ if !self.may_recall(resolved) => Ok(None),
+            _ if !self.may_recall(path, resolved) => Ok(None),
             (Some(outputs), Some(origin)) => {
                 Ok(self.came_from(origin, &outputs["out"])?.then_some(outputs))
             }
@@ -194,8 +216,10 @@ impl Builder {
         }
     }
 
-    pub(crate) fn may_recall(&self, derivation: &Derivation) -> bool {
-        self.builtin(derivation).ok().flatten().is_none_or(|it| it.may_recall(derivation))
+    /// `derivation` is the one at `path`, or its resolved form.
+    pub(crate) fn may_recall(&self, path: &StorePath, derivation: &Derivation) -> bool {
+        let builtin = self.builtin(derivation).ok().flatten();
+        builtin.is_none_or(|it| it.may_recall(derivation) && !it.is_partial(path))
     }
 
     /// Whether this is a fetch whose output is here already, from another origin.
@@ -212,14 +236,7 @@ impl Builder {
 
     /// The outputs, if the derivation decides their paths and they are all in the store.
     pub(crate) fn known_outputs(&self, derivation: &Derivation) -> Result<Option<Outputs>> {
-        let mut outputs = Outputs::new();
-        for name in derivation.outputs.keys() {
-            match derivation.output_path(name)? {
-                Some(path) if self.store.contains(&path)? => outputs.insert(name.clone(), path),
-                _ => return Ok(None),
-            };
-        }
-        Ok(Some(outputs))
+        self.store.if_here(paths_of(derivation)?)
     }
 
     /// `None` if the builder is a program.
@@ -245,13 +262,32 @@ impl Builder {
         let (store, progress) = (self.store.as_ref(), &self.progress);
         let limits = if ready.root.is_some() { line.options.limits } else { Limits::default() };
         let (path, task, cancelled) = (&ready.path, &ready.task, line.cancelled);
-        Ok(Job { store, progress, derivation, path, outputs, folder, task, limits, cancelled })
+        let (builder, extras) = (self, Default::default());
+        Ok(Job {
+            store,
+            progress,
+            derivation,
+            path,
+            builder,
+            extras,
+            outputs,
+            folder,
+            task,
+            limits,
+            cancelled,
+        })
     }
 }
 
 /// Whether only a run shows the paths of its outputs.
 pub(crate) fn floats(derivation: &Derivation) -> bool {
     derivation.outputs.values().all(|output| matches!(output, Output::Floating(..)))
+}
+
+/// The outputs, if the derivation decides their paths.
+pub(crate) fn paths_of(derivation: &Derivation) -> Result<Option<Outputs>> {
+    let path = |name: &String| Ok(derivation.output_path(name)?.map(|it| (name.clone(), it)));
+    derivation.outputs.keys().map(path).collect()
 }
 
 /// The path under which a floating output is built. It follows from the name alone, so that a

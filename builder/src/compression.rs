@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 /// The suffix that a file would have which starts with these bytes. It is empty for a plain one.
-pub(crate) fn suffix_of(start: &[u8]) -> &'static str {
+pub fn suffix_of(start: &[u8]) -> &'static str {
     match start {
         [0x1f, 0x8b, ..] => ".gz",
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => ".xz",
@@ -14,10 +14,7 @@ pub(crate) fn suffix_of(start: &[u8]) -> &'static str {
     }
 }
 
-pub(crate) fn decompress<'a>(
-    suffix: &str,
-    input: &'a mut dyn Read,
-) -> io::Result<Box<dyn Read + 'a>> {
+pub fn decompress<'a>(suffix: &str, input: &'a mut dyn Read) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match suffix {
         "" => Box::new(input),
         ".xz" => Box::new(liblzma::read::XzDecoder::new_multi_decoder(input)),

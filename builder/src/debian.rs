@@ -36,6 +36,7 @@ pub(crate) use self::recipes::Recipe;
 use self::repository::Repositories;
 pub use self::source::SourcePackage;
 pub(crate) use self::wanted::{Wanted, WantedIndex};
+use crate::python::Provenance;
 use crate::{Builder, Progress};
 
 pub const LOCK_FILE: &str = "store.lock";
@@ -72,7 +73,7 @@ pub struct DebianSettings {
 }
 
 pub struct Debian {
-    store: Arc<Store>,
+    pub(crate) store: Arc<Store>,
     settings: DebianSettings,
     progress: Arc<dyn Progress>,
     mirrors: Mirrors,
@@ -83,15 +84,27 @@ pub struct Debian {
     /// A line of name and source package for each package of the mirror.
     source_names: OnceLock<Option<String>>,
     roots: Mutex<HashMap<Wanted, Recipe>>,
+    pub(crate) provenance: Provenance,
     began: SystemTime,
 }
 
 impl Debian {
     pub fn new(store: Arc<Store>, settings: DebianSettings, progress: Arc<dyn Progress>) -> Self {
         let mirrors = Mirrors::new(settings.mirrors.clone());
-        let ((lock, listings, source_names, roots), began) =
+        let ((lock, listings, source_names, roots, provenance), began) =
             (Default::default(), SystemTime::now());
-        Self { store, settings, progress, mirrors, lock, listings, source_names, roots, began }
+        Self {
+            store,
+            settings,
+            progress,
+            mirrors,
+            lock,
+            listings,
+            source_names,
+            roots,
+            provenance,
+            began,
+        }
     }
 
     /// Every package that can be named, with its version, sorted by name.
@@ -150,7 +163,10 @@ impl Debian {
                 (None, Some(new)) => Some(format!("{name} {new} added")),
                 (old, None) => old.map(|old| format!("{name} {old} removed")),
             });
-        let changes = changes.collect();
+        let dropped = old
+            .has_python()
+            .then(|| "Python's packages are pinned anew as they are used".to_owned());
+        let changes = changes.chain(dropped).collect();
         *held(&self.lock) = Some(new);
         Ok(changes)
     }
@@ -204,7 +220,7 @@ impl Debian {
     }
 
     /// Has `pin` add `what` to the lock and to its file.
-    fn extend_lock(
+    pub(crate) fn extend_lock(
         &self,
         lock: &mut Lock,
         what: &str,
@@ -226,7 +242,7 @@ impl Debian {
         Ok(())
     }
 
-    fn with_lock<T>(&self, work: impl FnOnce(&mut Lock) -> Result<T>) -> Result<T> {
+    pub(crate) fn with_lock<T>(&self, work: impl FnOnce(&mut Lock) -> Result<T>) -> Result<T> {
         let mut slot = held(&self.lock);
         match &mut *slot {
             Some(lock) => work(lock),
@@ -234,7 +250,7 @@ impl Debian {
         }
     }
 
-    fn check_unlocked(&self, problem: &str) -> Result<()> {
+    pub(crate) fn check_unlocked(&self, problem: &str) -> Result<()> {
         let file = self.settings.lock_file.display();
         if self.settings.locked {
             return Err(Error::input(format!("--locked forbids changing {file}, and {problem}"))
@@ -243,7 +259,7 @@ impl Debian {
         Ok(())
     }
 
-    fn check_online(&self, need: &str) -> Result<()> {
+    pub(crate) fn check_online(&self, need: &str) -> Result<()> {
         if self.settings.offline {
             return Err(Error::host(format!(
                 "{need} has to be downloaded, and --offline forbids it"

@@ -44,7 +44,7 @@ impl Builder {
         let reason = match same {
             _ if ready.earlier.is_some() => "it is being checked",
             _ if self.is_refetch(ready) => "its hash was last seen with another URL or script",
-            _ if !self.may_recall(&ready.resolved) => "it is not to be remembered",
+            _ if !self.may_recall(&ready.path, &ready.resolved) => "it is not to be remembered",
             Some(Run { passed: false, .. }) => "it failed last time",
             Some(_) => "its result is no longer in the store",
             None => {

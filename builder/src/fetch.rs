@@ -23,6 +23,7 @@ use store_core::{
 pub use self::builtin::FetchUrl;
 pub use self::git::{Checkout, Repository};
 use self::notes::Note;
+pub use self::url::shown;
 use crate::Progress;
 
 /// What a fetched object is called in its scratch folder.

@@ -1,4 +1,4 @@
-//! Downloads over HTTP and HTTPS, with the host's certificates and the usual proxy variables.
+//! Requests over HTTP and HTTPS, with the host's certificates and the usual proxy variables.
 
 mod netrc;
 
@@ -14,6 +14,10 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 /// As in Nix, it goes before `SSL_CERT_FILE`, which the platform's verifier reads itself.
 const NIX_AUTHORITIES: &str = "NIX_SSL_CERT_FILE";
 const PATIENCE: Duration = Duration::from_secs(30);
+/// In bytes a second.
+const SLOWEST_UPLOAD: u64 = 16 << 10;
+/// For a server to put an upload away.
+const STORING: Duration = Duration::from_secs(300);
 
 static AGENT: LazyLock<ureq::Agent> = LazyLock::new(|| {
     #[expect(deprecated, reason = "its successor, aws-lc, takes minutes to compile")]
@@ -23,7 +27,7 @@ static AGENT: LazyLock<ureq::Agent> = LazyLock::new(|| {
         .unversioned_rustls_crypto_provider(Arc::new(cryptography));
     let config = ureq::Agent::config_builder().tls_config(tls.build());
     let config = config.redirect_auth_headers(RedirectAuthHeaders::SameHost);
-    config.timeout_connect(Some(PATIENCE)).timeout_recv_response(Some(PATIENCE)).build().into()
+    config.max_idle_connections(64).max_idle_connections_per_host(32).build().into()
 });
 
 /// A body that fails once the server has been silent for too long. ureq can limit only the time
@@ -36,15 +40,43 @@ struct Body {
 
 /// The body of the answer to a GET.
 pub(crate) fn get(url: &str) -> Result<impl Read + use<>, ureq::Error> {
-    let mut request = AGENT.get(url);
+    get_within(url, PATIENCE)
+}
+
+/// The same, from a server that is never silent for longer than `patience`.
+pub fn get_within(url: &str, patience: Duration) -> Result<impl Read + use<>, ureq::Error> {
+    Ok(Body::new(prepare(AGENT.get(url), patience).call()?.into_body().into_reader(), patience))
+}
+
+pub fn put(url: &str, content_type: &str, bytes: &[u8]) -> Result<(), ureq::Error> {
+    let mut request = prepare(AGENT.put(url), PATIENCE).content_type(content_type);
+    if bytes.len() > 1 << 20 {
+        // So that a refusal comes before the bytes go.
+        request = request.header("Expect", "100-continue");
+    }
+    let sending = PATIENCE + Duration::from_secs(bytes.len() as u64 / SLOWEST_UPLOAD);
+    let config = request
+        .config()
+        .timeout_send_body(Some(sending))
+        .timeout_recv_response(Some(sending + STORING));
+    // A redirection would turn it into a GET.
+    let mut response = config.max_redirects(0).build().send(bytes)?;
+    let _ = response.body_mut().with_config().limit(64 << 10).read_to_vec();
+    match response.status() {
+        status if status.is_success() => Ok(()),
+        status => Err(ureq::Error::StatusCode(status.as_u16())),
+    }
+}
+
+fn prepare<B>(mut request: ureq::RequestBuilder<B>, patience: Duration) -> ureq::RequestBuilder<B> {
     if let Some(credentials) = request.uri_ref().and_then(netrc::authorization) {
         request = request.header("Authorization", credentials);
     }
-    Ok(Body::new(request.call()?.into_body().into_reader(), PATIENCE))
+    request.config().timeout_connect(Some(patience)).timeout_recv_response(Some(patience)).build()
 }
 
-/// What the user can do about a failure of [`get`].
-pub(crate) fn advice(error: &ureq::Error) -> Option<String> {
+/// What the user can do about a failure.
+pub fn advice(error: &ureq::Error) -> Option<String> {
     match error {
         ureq::Error::StatusCode(401 | 403) => Some(netrc::advice()),
         ureq::Error::StatusCode(_) => None,

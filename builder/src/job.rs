@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bstr::ByteSlice;
 use store_core::{Derivation, Error, Outputs, Result, Scratch, Store, StorePath};
 
-use crate::{Activity, Limits, Progress, Task};
+use crate::{Activity, Builder, Limits, Progress, Task};
 
 /// A way to realise a derivation other than running its builder in a sandbox.
 pub trait Builtin: Send + Sync {
@@ -26,9 +26,20 @@ pub trait Builtin: Send + Sync {
         true
     }
 
-    /// Whether a pass of this run may stand for a later one. A run of only a part of it may not.
-    fn may_remember(&self, _derivation: &Derivation) -> bool {
-        true
+    /// Whether only a part of the derivation at this path is run. That stands for no other run, and
+    /// no other stands for it.
+    fn is_partial(&self, _path: &StorePath) -> bool {
+        false
+    }
+
+    /// Whether to ask caches for its result.
+    fn is_worth_fetching(&self, derivation: &Derivation) -> bool {
+        self.task(derivation).activity != Activity::Quiet
+    }
+
+    /// What a builtin of its name on another host has to be told, if that can run it too.
+    fn for_worker(&self, _path: &StorePath, _derivation: &Derivation) -> Option<String> {
+        None
     }
 
     /// The objects that the outputs are searched for.
@@ -55,6 +66,9 @@ pub struct Job<'a> {
     pub derivation: Derivation,
     /// The derivation as it was written.
     pub path: &'a StorePath,
+    pub(crate) builder: &'a Builder,
+    /// What it has used or left besides its inputs and outputs.
+    pub(crate) extras: Mutex<BTreeSet<StorePath>>,
     pub(crate) outputs: Outputs,
     pub(crate) folder: Scratch,
     pub(crate) task: &'a Task,
@@ -94,6 +108,22 @@ impl Job<'_> {
     /// The inputs and all that they refer to.
     pub fn closure(&self) -> Result<BTreeSet<StorePath>> {
         self.store.closure(&self.derivation.input_sources)
+    }
+
+    /// The object that is remembered under a key of the builtin's own, here or else in a cache.
+    pub fn recall(&self, key: &StorePath, what: &str) -> Result<Option<StorePath>> {
+        let name = format!("{what} for {}", self.task.name);
+        Ok(self.builder.remembered(key, &name, self.cancelled)?.inspect(|it| self.mention(it)))
+    }
+
+    pub fn remember(&self, key: &StorePath, object: &StorePath) -> Result<()> {
+        self.mention(object);
+        self.store.add_realisation(key, &[("out".into(), object.clone())].into())
+    }
+
+    /// Has an object travel with the outputs.
+    pub fn mention(&self, object: &StorePath) {
+        self.extras.lock().unwrap_or_else(PoisonError::into_inner).insert(object.clone());
     }
 
     /// Fails once the result is no longer wanted. A long run asks now and then.

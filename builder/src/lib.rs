@@ -7,13 +7,14 @@
 mod attempt;
 mod command;
 mod compare;
-mod compression;
+pub mod compression;
 mod debian;
+mod delegation;
 mod explain;
 mod fetch;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod http;
+pub mod http;
 mod job;
 mod log;
 mod materialise;
@@ -21,23 +22,28 @@ mod options;
 mod origin;
 mod planner;
 mod progress;
+mod python;
 mod remains;
 mod schedule;
 mod shortcuts;
+mod substitution;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 pub use debian::{Debian, DebianSettings, LOCK_FILE, SourcePackage};
-pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository};
+pub use delegation::{Commission, Executor, Fulfilment, Order};
+pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository, shown};
 pub use job::{Builtin, Job, Verdict};
 pub use log::tail;
 pub use materialise::{materialise, users};
 pub use options::{Limits, Options};
 pub use progress::{Activity, Progress, Task};
+pub use python::{PythonFiles, Requirements, object_name};
 pub use remains::Remains;
 pub use schedule::{Failure, Foreseen, Realised, Report};
 use store_core::{Error, Store, StorePath};
+pub use substitution::{Errand, Substituter, Wish};
 
 pub struct Builder {
     store: Arc<Store>,
@@ -46,19 +52,35 @@ pub struct Builder {
     builtins: HashMap<String, Box<dyn Builtin>>,
     /// The inputs that have been looked over for signs of tampering.
     inspected: Mutex<HashSet<StorePath>>,
+    substituter: Option<Box<dyn Substituter>>,
+    /// The keys that it has been asked for in vain.
+    missed: Mutex<HashSet<StorePath>>,
+    executor: Option<Box<dyn Executor>>,
 }
 
 impl Builder {
     pub fn new(store: Arc<Store>, debian: Arc<Debian>, progress: Arc<dyn Progress>) -> Self {
-        let (builtins, inspected) = Default::default();
-        let mut builder = Self { store, debian, progress, builtins, inspected };
+        let (builtins, inspected, substituter, missed, executor) = Default::default();
+        let mut builder =
+            Self { store, debian, progress, builtins, inspected, substituter, missed, executor };
         debian::add_builtins(&mut builder);
+        builder.add_builtin(python::BUILTIN, python::Download(builder.debian.clone()));
         builder
     }
 
     /// Has `builtin` realise the derivations whose builder is `builtin:NAME`.
     pub fn add_builtin(&mut self, name: &str, builtin: impl Builtin + 'static) {
         self.builtins.insert(name.to_owned(), Box::new(builtin));
+    }
+
+    /// Has it run all that need not be run here.
+    pub fn set_executor(&mut self, executor: impl Executor + 'static) {
+        self.executor = Some(Box::new(executor));
+    }
+
+    /// Has it asked before anything is made.
+    pub fn set_substituter(&mut self, substituter: impl Substituter + 'static) {
+        self.substituter = Some(Box::new(substituter));
     }
 }
 

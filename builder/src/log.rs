@@ -14,6 +14,7 @@ use store_sandbox::{Excess, Process, Sandbox};
 
 use crate::{Job, Limits, sandbox_error};
 
+pub(crate) const WHOLE_LOG: &str = "the whole log is in";
 const TAIL_LINES: usize = 20;
 const TAIL_BYTES: usize = 8 << 10;
 /// How soon a cancelled job stops, or one that passes its limit on time or memory.
@@ -61,7 +62,7 @@ pub(crate) fn run_logged(job: &Job<'_>, mut sandbox: Sandbox) -> Result<()> {
     Err(match tail(&log.end) {
         tail if tail.is_empty() => Error::work(format!("{what}, and nothing was printed")),
         tail => Error::work(format!("{what}; its log ends:{tail}"))
-            .hint(format!("the whole log is in {}", log.path.display())),
+            .hint(format!("{WHOLE_LOG} {}", log.path.display())),
     })
 }
 

@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     /// How many builds may run at once. Downloads do not count.
     pub jobs: usize,
+    /// And how many on other hosts.
+    pub remote_jobs: usize,
     /// After a failure, go on with what does not depend on it.
     pub keep_going: bool,
     /// Do only what it takes to pin every Debian package that the targets need.
@@ -22,7 +26,7 @@ pub struct Options {
 }
 
 /// For each build that runs a program of the user's.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Limits {
     pub time: Option<Duration>,
     /// For printing nothing.

@@ -8,11 +8,12 @@ use std::collections::{HashMap, HashSet};
 
 use store_core::{Derivation, Error, Outputs, Result, StorePath};
 
-use crate::attempt::{Ready, floats};
+use crate::attempt::{Ready, floats, paths_of};
 use crate::debian::{Recipe, Wanted, WantedIndex};
 use crate::explain::ROOT_VARIABLE;
 use crate::origin::ChangedFetches;
 use crate::shortcuts::Shortcuts;
+use crate::substitution::Inquiry;
 use crate::{Activity, Builder, Task};
 
 const SYSTEM: &str = "x86_64-linux";
@@ -20,6 +21,8 @@ const SYSTEM: &str = "x86_64-linux";
 pub(crate) enum Next {
     /// Ask again once these derivations are realised.
     Wait(Vec<StorePath>),
+    /// Ask again once the caches have answered.
+    Inquire(Inquiry),
     Done(Outputs),
     /// Its packages are in the lock, which is all that was asked.
     Pinned,
@@ -43,6 +46,7 @@ pub(crate) struct Planner<'a> {
     wanted: WantedIndex,
     changed_fetches: ChangedFetches,
     shortcuts: Shortcuts<'a>,
+    inquired: HashSet<Inquiry>,
     /// Tests, and all that depends on one. A rerun may take their results back.
     revocable: HashSet<StorePath>,
     /// The outputs of every derivation that is finished.
@@ -51,13 +55,14 @@ pub(crate) struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub(crate) fn new(builder: &'a Builder) -> Self {
-        let (waiting, wanted, changed_fetches, revocable, realised) = Default::default();
+        let (waiting, wanted, changed_fetches, inquired, revocable, realised) = Default::default();
         Self {
             builder,
             waiting,
             wanted,
             changed_fetches,
             shortcuts: Shortcuts::new(builder),
+            inquired,
             revocable,
             realised,
         }
@@ -72,7 +77,10 @@ impl<'a> Planner<'a> {
             self.revocable.insert(path.clone());
         }
         let next = match goal {
-            Goal::Realise => self.without_inputs(path, &derivation)?,
+            Goal::Realise => match self.without_inputs(path, &derivation)? {
+                None => self.elsewhere(path, &derivation)?,
+                next => next,
+            },
             _ => None,
         };
         let mut is_sure = false;
@@ -90,7 +98,7 @@ impl<'a> Planner<'a> {
     }
 
     pub(crate) fn save_shortcuts(&self) {
-        self.shortcuts.save();
+        self.shortcuts.save(&self.realised);
     }
 
     /// Finds the result of a derivation as it is written, if that can be done.
@@ -102,7 +110,7 @@ impl<'a> Planner<'a> {
         let builder = self.builder;
         let Some(outputs) = builder.known_outputs(derivation)? else {
             let may_follow =
-                builder.may_recall(derivation) && !derivation.input_derivations.is_empty();
+                builder.may_recall(path, derivation) && !derivation.input_derivations.is_empty();
             return Ok(if may_follow {
                 self.shortcuts.follow(path)?.map(Next::Done)
             } else {
@@ -119,6 +127,18 @@ impl<'a> Planner<'a> {
         })
     }
 
+    /// Has the caches asked for it as it is written, before any of its inputs is made.
+    fn elsewhere(&mut self, path: &StorePath, derivation: &Derivation) -> Result<Option<Next>> {
+        let (builder, has_inputs) = (self.builder, !derivation.input_derivations.is_empty());
+        let key = || has_inputs.then(|| self.shortcuts.key(path)).transpose();
+        let inquiry = builder.inquiry(path, derivation, || builder.origin(derivation), key)?;
+        Ok(self.once(inquiry))
+    }
+
+    fn once(&mut self, inquiry: Option<Inquiry>) -> Option<Next> {
+        inquiry.filter(|it| self.inquired.insert(it.clone())).map(Next::Inquire)
+    }
+
     fn plan(
         &mut self,
         path: &StorePath,
@@ -133,11 +153,8 @@ impl<'a> Planner<'a> {
             if let Ok(Some(builtin)) = builder.builtin(derivation) {
                 builtin.check_host()?;
             }
-            let has_paths = derivation
-                .outputs
-                .keys()
-                .all(|it| matches!(derivation.output_path(it), Ok(Some(_))));
-            *is_sure = has_paths || goal == Goal::Check || !builder.may_recall(derivation);
+            let has_paths = matches!(paths_of(derivation), Ok(Some(_)));
+            *is_sure = has_paths || goal == Goal::Check || !builder.may_recall(path, derivation);
             return Ok(Next::Wait(missing));
         }
         let mut resolved = derivation.resolve(|input, output| {
@@ -166,7 +183,18 @@ impl<'a> Planner<'a> {
         resolved
             .assign_paths(|_| unreachable!("a resolved derivation has no input derivations"))?;
         let (key, origin) = (resolved.path(&resolved.to_aterm())?, builder.origin(derivation)?);
-        let earlier = builder.recall(&resolved, &key, origin.as_ref())?;
+        let earlier = builder.recall(path, &resolved, &key, origin.as_ref())?;
+        if earlier.is_none() && goal == Goal::Realise {
+            let inquiry = builder.inquiry(
+                path,
+                &resolved,
+                || Ok(origin.clone()),
+                || Ok(Some(key.clone())),
+            )?;
+            if let Some(next) = self.once(inquiry) {
+                return Ok(next);
+            }
+        }
         let runs = earlier.is_none() || goal == Goal::Check;
         *is_sure = true;
         if let Some(wait) = root.as_ref().filter(|_| runs).and_then(|root| self.wait_for(root)) {
@@ -193,7 +221,6 @@ impl<'a> Planner<'a> {
         !is_revocable
     }
 
-    /// It leads nowhere until the run has passed.
     fn add_shortcut(
         &mut self,
         path: &StorePath,
@@ -201,15 +228,10 @@ impl<'a> Planner<'a> {
         resolved: &Derivation,
         key: &StorePath,
     ) -> Result<()> {
-        let paths = |derivation: &Derivation| {
-            let path =
-                |name: &String| Ok(derivation.output_path(name)?.map(|it| (name.clone(), it)));
-            derivation.outputs.keys().map(path).collect::<Result<Option<Outputs>>>()
-        };
-        match paths(resolved)? {
-            _ if written.input_derivations.is_empty() || paths(written)?.is_some() => {}
-            Some(outputs) => self.shortcuts.lead_to_outputs(path, &outputs),
-            None if floats(resolved) => self.shortcuts.lead_to_realisation(path, key),
+        match paths_of(resolved)? {
+            _ if written.input_derivations.is_empty() || paths_of(written)?.is_some() => {}
+            Some(_) => self.shortcuts.add(path, None),
+            None if floats(resolved) => self.shortcuts.add(path, Some(key)),
             None => {}
         }
         Ok(())

@@ -8,6 +8,10 @@ pub enum Activity {
     Download {
         bytes: u64,
     },
+    /// From a cache.
+    Fetch,
+    /// To a cache.
+    Push,
     Unpack,
     Install,
     Build,

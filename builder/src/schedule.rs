@@ -11,9 +11,11 @@ use store_core::{Error, Outputs, Result, StorePath};
 
 use crate::attempt::{Finished, Line, Ready};
 use crate::planner::{Goal, Next, Planner};
+use crate::substitution::Inquiry;
 use crate::{Activity, Builder, Options, Remains, Task, Verdict};
 
 const DOWNLOADS_AT_ONCE: usize = 6;
+const INQUIRIES_AT_ONCE: usize = 16;
 /// So many runs may have given up their slots, and be waiting for the disk together.
 const REGISTERING_AT_ONCE: usize = 8;
 
@@ -64,11 +66,13 @@ enum Event {
         remains: Option<Box<Remains>>,
         holds_slot: bool,
     },
+    /// Whether a cache has had it.
+    Answered(Inquiry, bool),
 }
 
 /// Jobs that share a limit.
-struct Pool {
-    queue: VecDeque<Box<Ready>>,
+struct Pool<T = Box<Ready>> {
+    queue: VecDeque<T>,
     free: usize,
 }
 
@@ -88,13 +92,14 @@ struct Schedule<'a> {
     foreseen: Vec<Foreseen>,
     builds: Pool,
     downloads: Pool,
+    delegated: Pool,
+    inquiries: Pool<Inquiry>,
     failures: Vec<Failure>,
 }
 
 impl Builder {
     /// Realises derivations that are in the store, and all that they need.
     pub fn realise(&self, targets: &[StorePath], options: Options) -> Report {
-        let pool = |free| Pool { queue: VecDeque::new(), free };
         let mut schedule = Schedule {
             builder: self,
             options,
@@ -106,8 +111,10 @@ impl Builder {
             ran: HashSet::new(),
             unchecked: targets.iter().filter(|_| options.check).cloned().collect(),
             foreseen: Vec::new(),
-            builds: pool(options.jobs.max(1)),
-            downloads: pool(DOWNLOADS_AT_ONCE),
+            builds: Pool::new(options.jobs.max(1)),
+            downloads: Pool::new(DOWNLOADS_AT_ONCE),
+            delegated: Pool::new(options.remote_jobs.max(1)),
+            inquiries: Pool::new(INQUIRIES_AT_ONCE),
             failures: Vec::new(),
         };
         targets.iter().for_each(|target| schedule.ask_for(target));
@@ -134,7 +141,10 @@ impl Schedule<'_> {
             let (mut running, mut registering) = (0, 0);
             while self.failures.is_empty() || options.keep_going {
                 if registering < REGISTERING_AT_ONCE
-                    && let Some(ready) = self.builds.take().or_else(|| self.downloads.take())
+                    && let Some(ready) =
+                        [&mut self.builds, &mut self.downloads, &mut self.delegated]
+                            .into_iter()
+                            .find_map(Pool::take)
                 {
                     let sender = sender.clone();
                     running += 1;
@@ -148,6 +158,19 @@ impl Schedule<'_> {
                             .for_each(|it| builder.progress.note(&format!("  because {it}")));
                     }
                     scope.spawn(move || attend(builder, ready, options, cancelled, &sender));
+                    continue;
+                }
+                if let Some(inquiry) = self.inquiries.take() {
+                    let sender = sender.clone();
+                    running += 1;
+                    scope.spawn(move || {
+                        let inquire = || builder.inquire(&inquiry, options.dry_run, cancelled);
+                        let is_met =
+                            panic::catch_unwind(AssertUnwindSafe(inquire)).unwrap_or(false);
+                        sender
+                            .send(Event::Answered(inquiry, is_met))
+                            .expect("the receiver outlives the scope");
+                    });
                     continue;
                 }
                 let event = match (events.try_recv(), self.to_plan.is_empty()) {
@@ -167,10 +190,18 @@ impl Schedule<'_> {
                     Event::Ended { ready, result, remains, holds_slot } => {
                         running -= 1;
                         match holds_slot {
-                            true => self.pool(ready.task.activity).free += 1,
+                            true => self.pool_of(&ready).free += 1,
                             false => registering -= 1,
                         }
                         self.conclude(*ready, result, remains.map(|remains| *remains));
+                    }
+                    Event::Answered(inquiry, is_met) => {
+                        running -= 1;
+                        self.inquiries.free += 1;
+                        match is_met && options.dry_run {
+                            true => self.foresee(inquiry.task(), inquiry.path, Vec::new()),
+                            false => self.to_plan.push_back(inquiry.path),
+                        }
                     }
                 }
             }
@@ -196,6 +227,10 @@ impl Schedule<'_> {
         }
     }
 
+    fn foresee(&mut self, task: Task, derivation: StorePath, reasons: Vec<String>) {
+        self.foreseen.push(Foreseen { derivation, task, is_sure: true, reasons });
+    }
+
     fn ask_for(&mut self, path: &StorePath) {
         if !self.waits.contains_key(path) {
             self.waits.insert(path.clone(), 0);
@@ -213,6 +248,7 @@ impl Schedule<'_> {
         };
         match self.planner.next(&path, goal) {
             Ok(Next::Done(outputs)) => self.succeed(path, outputs),
+            Ok(Next::Inquire(inquiry)) => self.inquiries.queue.push_back(inquiry),
             // It is planned again if it turns out to be another's input.
             Ok(Next::Pinned) => drop(self.waits.remove(&path)),
             Ok(Next::Wait(inputs)) => {
@@ -228,16 +264,11 @@ impl Schedule<'_> {
             {
                 let explains = self.options.explain;
                 let reasons = if explains { self.builder.reasons(&ready) } else { Vec::new() };
-                self.foreseen.push(Foreseen {
-                    derivation: path,
-                    task: ready.task,
-                    is_sure: true,
-                    reasons,
-                });
+                self.foresee(ready.task, path, reasons);
             }
             Ok(Next::Run(ready)) => {
                 self.builder.progress.queued(&ready.task);
-                self.pool(ready.task.activity).queue.push_back(ready);
+                self.pool_of(&ready).queue.push_back(ready);
             }
             Err(error) => {
                 let (task, outputs, remains) = Default::default();
@@ -251,7 +282,8 @@ impl Schedule<'_> {
             Ok(Finished { outputs, verdict: Verdict::Passed, remembered }) => {
                 self.ran.extend((!remembered).then(|| ready.path.clone()));
                 // There was nothing to compare it with, until now.
-                let is_first = ready.earlier.is_none() && self.builder.may_recall(&ready.resolved);
+                let is_first = ready.earlier.is_none()
+                    && self.builder.may_recall(&ready.path, &ready.resolved);
                 if is_first && self.unchecked.contains(&ready.path) {
                     return self.to_plan.push_back(ready.path);
                 }
@@ -276,6 +308,13 @@ impl Schedule<'_> {
             if *count == 0 {
                 self.to_plan.push_back(waiter);
             }
+        }
+    }
+
+    fn pool_of(&mut self, ready: &Ready) -> &mut Pool {
+        match self.builder.is_delegated(ready, self.options) {
+            true => &mut self.delegated,
+            false => self.pool(ready.task.activity),
         }
     }
 
@@ -315,8 +354,12 @@ fn is_worth_explaining(task: &Task) -> bool {
     !matches!(task.activity, Activity::Quiet | Activity::Download { .. })
 }
 
-impl Pool {
-    fn take(&mut self) -> Option<Box<Ready>> {
+impl<T> Pool<T> {
+    fn new(free: usize) -> Self {
+        Self { queue: VecDeque::new(), free }
+    }
+
+    fn take(&mut self) -> Option<T> {
         let ready = self.queue.pop_front_if(|_| self.free > 0)?;
         self.free -= 1;
         Some(ready)

@@ -2,13 +2,16 @@
 //! start of every script and every fork.
 
 use std::fs;
+use std::io::{self, Read};
 use std::path::Path;
 
 use include_dir::{Dir, include_dir};
-use store_builder::{Job, materialise, sandbox_error};
+use store_builder::{Job, materialise, sandbox_error, tail};
 use store_core::{Context, Error, Result, Source, StorePath, files};
 use store_sandbox::{Mount, Root, Sandbox};
 use store_vmimage::Key;
+
+use crate::rig::Rig;
 
 static FILES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/python/store_driver");
 /// Where a sandbox has the object.
@@ -22,7 +25,7 @@ pub fn client_files() -> impl Iterator<Item = (&'static Path, &'static [u8])> {
 /// The object that holds the package, for the Python of this test.
 pub(crate) fn compile(job: &Job<'_>) -> Result<StorePath> {
     let key = Key::default().with(&["client", job.text("harness")?, job.text("python")?]).path();
-    if let Some(known) = job.store.realisation(&key)?.and_then(|mut it| it.remove("out")) {
+    if let Some(known) = job.recall(&key, "the script's client")? {
         return Ok(known);
     }
     let scratch = job.store.scratch()?;
@@ -39,7 +42,42 @@ pub(crate) fn compile(job: &Job<'_>) -> Result<StorePath> {
         return Err(Error::host(format!("Python cannot compile the driver's client ({status})")));
     }
     let path = job.store.add_source("store_driver", Source::read(&top, None)?)?;
-    job.store.add_realisation(&key, &[("out".into(), path.clone())].into()).map(|()| path)
+    job.remember(&key, &path).map(|()| path)
+}
+
+/// One of the readings of a screenshot, for a client whose own Python has no OCR. `None` if there is
+/// no such reading, or no time for it.
+pub(crate) fn read_picture(
+    rig: &Rig<'_>,
+    png: Vec<u8>,
+    reading: u8,
+    timeout: Option<f64>,
+) -> Result<Option<String>> {
+    if Rig::parse::<serde_json::Value>(rig.job, "scriptOptions")?["ocr"] != true {
+        return Err(Error::input("reading the screen needs `enableOCR = true` in the spec"));
+    }
+    let (mut output, writer) = io::pipe().to("create a pipe")?;
+    let mut sandbox = python(rig.job)?;
+    sandbox
+        .mount(FOLDER, Mount::ReadOnly(rig.job.store.real_path(&rig.client)))
+        .mount("/picture", Mount::Text(png));
+    sandbox
+        .env("PYTHONPATH", FOLDER)
+        .env("LC_ALL", "C.UTF-8")
+        .output(writer)
+        .map_err(sandbox_error)?;
+    sandbox.args([
+        "-B",
+        "-m",
+        "store_driver.ocr",
+        "/picture",
+        &reading.to_string(),
+        &serde_json::json!(timeout).to_string(),
+    ]);
+    let (process, mut text) = (sandbox.spawn().map_err(sandbox_error)?, Vec::new());
+    output.read_to_end(&mut text).to("read a picture")?;
+    let answer = serde_json::from_slice(&text).ok().filter(|_| process.wait().success());
+    answer.ok_or_else(|| Error::work(format!("the picture cannot be read:{}", tail(&text))))
 }
 
 pub(crate) fn python(job: &Job<'_>) -> Result<Sandbox> {

@@ -11,7 +11,7 @@ use store_builder::Verdict;
 use store_core::{Error, Result};
 use store_vmimage::Snapshot;
 
-use crate::plan::{ROOT, matches};
+use crate::plan::ROOT;
 use crate::results::Results;
 use crate::rig::Rig;
 use crate::{branch, held};
@@ -104,13 +104,8 @@ impl Explorer<'_> {
         let Rig { plan, settings, .. } = self.rig;
         let mut goals = Vec::new();
         for (case, it) in plan.cases.iter().enumerate() {
-            let is_selected = |pattern: &String| matches(pattern, &it.name);
             let is_setup = case == ROOT && plan.has_cases();
-            if self.rig.is_prompt() && case != ROOT
-                || case != ROOT
-                    && !settings.cases.is_empty()
-                    && !settings.cases.iter().any(is_selected)
-            {
+            if case != ROOT && (self.rig.is_prompt() || !self.rig.is_chosen(&it.name)) {
                 continue;
             }
             let repeat = settings.repeat.filter(|_| !is_setup);
@@ -148,7 +143,7 @@ impl Explorer<'_> {
         let mut before = None;
         for &step in path.iter().filter(|_| self.rig.may_resume()) {
             let key = self.rig.plan.steps[step].keys.state;
-            if let Some(snapshot) = Snapshot::find(self.rig.job.store, &key)? {
+            if let Some(snapshot) = self.rig.find_snapshot(&key)? {
                 before = Some(Arc::new(Fork { step, snapshot, is_old: true, before }));
             }
         }

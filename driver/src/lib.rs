@@ -10,6 +10,7 @@ mod capacity;
 mod client;
 mod echo;
 mod explore;
+mod forks;
 mod forward;
 mod logs;
 mod measures;
@@ -22,11 +23,13 @@ mod results;
 mod rig;
 mod script;
 mod timeline;
+mod worker;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use client::client_files;
+pub use forks::Forks;
 pub use plan::matches;
 pub use report::{CaseResult, Failure, Outcome, Report, Runs, Summary};
 use store_builder::Builder;
@@ -43,10 +46,12 @@ pub struct Settings {
     pub rerun: bool,
     /// Ignore boot snapshots too, and make them again.
     pub cold: bool,
-    /// Run only the cases that match one of these, if there are any.
-    pub cases: Vec<String>,
+    /// The tests of which only some cases are to be run, by their derivations.
+    pub parts: Arc<Mutex<HashMap<StorePath, HashSet<String>>>>,
     /// Run each case so many times.
     pub repeat: Option<u32>,
+    /// Run only `testScript`, and then serve forks of its network.
+    pub forks: Option<Arc<Forks>>,
     /// Give a prompt where a test fails.
     pub debug: bool,
     /// Record the traffic of every VLAN.

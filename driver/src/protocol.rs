@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 use store_core::{Blame, Error, Result};
 
 use crate::calls::{self, Answer, Call, Open, Raised};
-use crate::held;
 use crate::network::Network;
 use crate::report::Step;
 use crate::script::Mode;
+use crate::{client, held};
 
 /// For a request's line, and for its bytes.
 const REQUEST_LIMIT: usize = 32 << 20;
@@ -95,7 +95,9 @@ impl<'a> Server<'a> {
                 Ending::Passed
             });
             network.abort();
-            let _ = socket.shutdown(Shutdown::Both);
+            // The client of a fork is still to hear how that has ended.
+            let _ =
+                socket.shutdown(if mode == Mode::Fork { Shutdown::Read } else { Shutdown::Both });
             ending
         });
         let failure = server.failure.into_inner();
@@ -194,7 +196,7 @@ impl<'a> Server<'a> {
             }
             Err(Raised::Fatal(error)) => {
                 self.network.forgive();
-                if self.mode == Mode::Debug {
+                if self.mode != Mode::Prompt {
                     self.fail(error.clone(), *line);
                 }
                 ("fatal", error.to_string())
@@ -232,6 +234,15 @@ impl<'a> Server<'a> {
                     .remove(&step)
                     .into_iter()
                     .for_each(|it| timeline.end(it, failure.as_deref()));
+            }
+            "read_picture" if self.mode == Mode::Fork => {
+                let read = client::read_picture(
+                    network.rig,
+                    bytes,
+                    call.param("reading")?,
+                    call.param("timeout")?,
+                );
+                return read.map(Value::from).map_err(|error| Raised::Machine(error.message));
             }
             "show_consoles" => {
                 network.log.shows_consoles.store(call.param("shown")?, Ordering::Relaxed)

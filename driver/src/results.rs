@@ -78,8 +78,10 @@ impl<'a> Results<'a> {
 
     /// Takes an earlier pass for the case's result, and says whether there was one.
     pub(crate) fn recall(&self, case: usize) -> Result<bool> {
-        let found = self.store.realisation(&self.rig.plan.key_of(case).path())?;
-        let Some(path) = found.and_then(|mut it| it.remove("out")) else { return Ok(false) };
+        let Rig { job, plan, .. } = self.rig;
+        let found =
+            job.recall(&plan.key_of(case).path(), &format!("the case {}", plan.cases[case].name))?;
+        let Some(path) = found else { return Ok(false) };
         let (real, folder) = (self.store.real_path(&path), self.store.scratch()?);
         let Ok(report) = Report::read(&real) else { return Ok(false) };
         trace::copy_folder(&real, &folder.join(FOLDER))?;
@@ -207,7 +209,7 @@ impl<'a> Results<'a> {
             return Ok(());
         }
         let path = self.store.add_source("vm-case", Source::read(&folder.join(FOLDER), None)?)?;
-        self.store.add_realisation(&plan.key_of(case).path(), &[("out".into(), path)].into())
+        self.rig.job.remember(&plan.key_of(case).path(), &path)
     }
 
     /// What a failure has contradicted is not to be believed again.
@@ -222,11 +224,7 @@ impl<'a> Results<'a> {
         let states =
             (0..plan.steps.len()).filter(|it| is_below(*it)).map(|it| plan.steps[it].keys.state);
         let keys: Vec<Key> = passes.map(|case| plan.key_of(case)).chain(states).collect();
-        for key in keys.iter().map(Key::path) {
-            if self.store.realisation(&key)?.is_some() {
-                self.store.remove_realisation(&key)?;
-            }
-        }
+        keys.iter().try_for_each(|key| self.store.revoke(&key.path()))?;
         if !is_alone {
             self.store
                 .notes(FAILURES)

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use store_builder::Job;
 use store_core::{Error, Result, StorePath};
 use store_machine::Backend;
-use store_vmimage::{Key, Manifest};
+use store_vmimage::{Draft, Key, Manifest, Snapshot};
 
 use crate::measures::Measures;
 use crate::plan::Plan;
-use crate::{Settings, capacity};
+use crate::{Settings, capacity, held};
 
 pub(crate) struct Rig<'a> {
     pub job: &'a Job<'a>,
@@ -29,6 +29,8 @@ pub(crate) struct Rig<'a> {
     pub host: Key,
     /// `globalTimeout`
     pub limit: Duration,
+    /// The network after `testScript`, if forks of that are to be served.
+    pub prepared: OnceLock<Snapshot>,
     /// When its first branch got room to run.
     pub began: OnceLock<Instant>,
 }
@@ -49,10 +51,31 @@ impl Rig<'_> {
         self.job.derivation.variable("interactive") == Some(b"1")
     }
 
+    pub(crate) fn find_snapshot(&self, key: &Key) -> Result<Option<Snapshot>> {
+        let path = self.job.recall(&key.path(), "a snapshot")?;
+        Ok(path.map(|path| Snapshot::at(self.job.store, path)))
+    }
+
+    pub(crate) fn keep_snapshot(
+        &self,
+        draft: Draft<'_>,
+        kind: &str,
+        key: Option<&Key>,
+    ) -> Result<Snapshot> {
+        draft.finish(kind, key).inspect(|it| key.iter().for_each(|_| self.job.mention(&it.path)))
+    }
+
+    /// Whether a case is to be run.
+    pub(crate) fn is_chosen(&self, case: &str) -> bool {
+        held(&self.settings.parts).get(self.job.path).is_none_or(|cases| cases.contains(case))
+    }
+
     /// Waits until the host has room for one more branch.
     pub(crate) fn make_room(&self) -> Result<[capacity::Share; 2]> {
         let memory = self.manifests.iter().map(|it| it.hardware.memory_size + capacity::OVERHEAD);
-        let room = capacity::test(memory.sum(), self.settings.jobs, || self.job.check_wanted())?;
+        // A client may want several forks at once, and would wait for itself.
+        let jobs = if self.settings.forks.is_some() { usize::MAX } else { self.settings.jobs };
+        let room = capacity::test(memory.sum(), jobs, || self.job.check_wanted())?;
         self.began.get_or_init(Instant::now);
         Ok(room)
     }

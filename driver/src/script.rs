@@ -41,6 +41,8 @@ pub(crate) enum Mode {
     Debug,
     /// Give a prompt instead.
     Prompt,
+    /// The client is another tool, and hears of what would end a script.
+    Fork,
 }
 
 pub(crate) struct Script {
@@ -69,7 +71,7 @@ impl Script {
         sandbox.env("PATH", "/usr/bin").env("HOME", "/tmp").env("out", OUT);
         sandbox.descriptor(CONNECTION_FD, theirs).output(writer).map_err(sandbox_error)?;
         // A replay has to go through sets in the same order.
-        sandbox.env("PYTHONHASHSEED", "0");
+        sandbox.env("PYTHONHASHSEED", "0").env("STORE_SCRIPT", "1");
         for inside in [OUT, JOURNAL] {
             files::create_folder(&folder.join(&inside[1..]))?;
             sandbox.mount(inside, Mount::Writable(folder.join(&inside[1..])));

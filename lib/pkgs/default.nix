@@ -38,6 +38,7 @@ let
     fetchurl = import ./fetchurl.nix lib;
     fromSource = fromSource (if varied.isActive then varied.rebuilt else lib.const);
     localDeb = import ./local-deb.nix { inherit lib debian; inherit (further) attributes; };
+    pythonEnv = import ./python.nix { inherit lib debian; inherit (helpers) runCommand runCommandCC; };
     ninja = debian.packages.ninja-build;
     autoreconfHook = debian.group "autoreconf" [ "autoconf" "automake" "autopoint" "gettext" "libtool" ] // {
       regeneratesConfigure = true;

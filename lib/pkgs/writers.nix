@@ -25,7 +25,7 @@ rec {
       executable ? false,
       destination ? "",
     }:
-    runCommand name { inherit text executable destination; passAsFile = [ "text" ]; } ''
+    runCommand name { inherit text executable destination; passAsFile = [ "text" ]; preferLocalBuild = true; } ''
       install -D -m "$([ -n "$executable" ] && echo 755 || echo 644)" "$textPath" "$out$destination"
     '';
 

@@ -15,11 +15,14 @@ mod terminal;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use error::Error;
 pub use limits::{Excess, Limits};
 pub use process::{Process, kill_all};
 pub use terminal::{Attachment, is_raw};
+
+static BORROWS_PROC: AtomicBool = AtomicBool::new(false);
 
 /// The description of a sandbox. Besides what is added, it has `/proc`, an empty `/tmp`, a `/dev`
 /// of harmless devices, and a loopback interface.
@@ -139,4 +142,15 @@ pub fn check() -> Result<(), Error> {
         Ok(_) | Err(Error::Execute { .. }) => Ok(()),
         Err(error) => Err(error),
     }
+}
+
+/// Like [`check`], for a caller that has a container to itself.
+///
+/// A container that hides parts of its `/proc` forbids mounting another. From then on, sandboxes get
+/// the caller's, read-only. They see its processes there, and their own by other numbers.
+pub fn check_in_container() -> Result<(), Error> {
+    check().or_else(|_| {
+        BORROWS_PROC.store(true, Ordering::Relaxed);
+        check()
+    })
 }

@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::Ordering;
 
 use crate::limits::kernel_is;
 use crate::{Error, Limits, Mount, Root, Sandbox};
@@ -172,14 +173,7 @@ impl Plan {
 
     fn add_system_folders(&mut self) -> Result<(), Error> {
         self.mount(c"tmpfs", "/tmp", c"mode=1777")?;
-        // The first process holds a copy of the caller's memory, so it is hidden.
-        self.mount(c"proc", "/proc", c"hidepid=ptraceable")?;
-        for control in HOST_CONTROLS.map(|name| Path::new("/proc").join(name)) {
-            if control.exists() {
-                let path = under(NEW, &control)?;
-                self.steps.push(Step::Bind { from: path.clone(), to: path, attributes: READ_ONLY });
-            }
-        }
+        self.add_proc()?;
         self.mount(c"tmpfs", "/dev", c"mode=755")?;
         for device in DEVICES.map(|name| Path::new("/dev").join(name)) {
             self.bind(&device, &device, DEVICE)?;
@@ -190,6 +184,21 @@ impl Plan {
         }
         self.mount(c"tmpfs", "/dev/shm", c"mode=1777")?;
         self.mount(c"devpts", "/dev/pts", c"newinstance,ptmxmode=0666,mode=620")
+    }
+
+    fn add_proc(&mut self) -> Result<(), Error> {
+        if crate::BORROWS_PROC.load(Ordering::Relaxed) {
+            return self.bind(Path::new("/proc"), Path::new("/proc"), READ_ONLY);
+        }
+        // The first process holds a copy of the caller's memory, so it is hidden.
+        self.mount(c"proc", "/proc", c"hidepid=ptraceable")?;
+        for control in HOST_CONTROLS.map(|name| Path::new("/proc").join(name)) {
+            if control.exists() {
+                let path = under(NEW, &control)?;
+                self.steps.push(Step::Bind { from: path.clone(), to: path, attributes: READ_ONLY });
+            }
+        }
+        Ok(())
     }
 
     fn add_mount(&mut self, inside: &Path, mount: Mount) -> Result<(), Error> {

@@ -1,24 +1,31 @@
 //! `store run`
 
+mod call;
 mod environment;
 mod inputs;
 mod measures;
+mod memory;
 mod outputs;
+mod streams;
 
-use std::env;
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, IsTerminal};
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::process::{self, ExitStatus};
+use std::thread;
 
 use store_builder::sandbox_error;
-use store_core::{Error, Store, files};
-use store_sandbox::Mount;
+use store_core::{Scratch, Store, StorePath, files};
+use store_sandbox::{Mount, Sandbox};
 
+use self::call::Call;
 use self::environment::Environment;
-use self::inputs::Copies;
+use self::inputs::{Copies, Input};
 use self::measures::Measures;
+use self::memory::Memory;
+use self::outputs::Origin;
 use crate::coverage::Threshold;
 use crate::expression::current_folder;
 use crate::failure::Result;
@@ -29,13 +36,16 @@ use crate::{interrupt, ui};
 
 /// Where the command starts.
 const FOLDER: &str = "/work";
+/// What that folder and the one for counters are called in a run's own, and in its remembered result.
+const WORK: &str = "work";
+const DROP: &str = "drop";
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// The name of a Debian package, a .deb file, or a file or expression that gives a derivation
     #[arg(short, long = "package", value_name = "PKG")]
     packages: Vec<OsString>,
-    /// Give the command a writable copy of this file or folder
+    /// Give the command a writable copy of this file or folder; with --cache, - is standard input
     #[arg(long = "input", value_name = "PATH")]
     inputs: Vec<PathBuf>,
     /// Copy this file or folder back if the command succeeds
@@ -47,6 +57,12 @@ pub(crate) struct Arguments {
     /// Pass on a variable whose value is never stored
     #[arg(long = "secret-env", value_name = "K")]
     secrets: Vec<OsString>,
+    /// Remember a run that succeeds, and replay it when all that it was given is the same
+    #[arg(long)]
+    cache: bool,
+    /// Run it even if it is remembered
+    #[arg(long, requires = "cache")]
+    rerun: bool,
     /// The link to the report, if there is coverage
     #[arg(short, long, value_name = "LINK", default_value = "result")]
     out_link: PathBuf,
@@ -62,14 +78,17 @@ pub(crate) struct Arguments {
     variants: Variants,
 }
 
-/// A file or folder that goes in or comes out.
-struct Place {
-    host: PathBuf,
-    /// From the command's folder.
-    inside: PathBuf,
+/// One run, from when its packages are there.
+struct Run<'a> {
+    arguments: &'a Arguments,
+    call: &'a Call<'a>,
+    environment: &'a Environment,
+    store: &'a Store,
+    scratch: Scratch,
+    /// In that. It holds all that may be remembered.
+    folder: PathBuf,
+    measures: Option<Measures<'a>>,
 }
-
-type Variables = Vec<(OsString, OsString)>;
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let status = execute(arguments, settings)?;
@@ -81,96 +100,133 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
 }
 
 fn execute(arguments: &Arguments, settings: Settings) -> Result<ExitStatus> {
-    let here = current_folder()?;
-    let (inputs, outputs) = (places(&arguments.inputs, &here)?, places(&arguments.outputs, &here)?);
-    inputs::check(&inputs)?;
-    let (variables, secrets) = (variables(&arguments.variables)?, secrets(&arguments.secrets)?);
-
+    let (here, root) = (current_folder()?, settings.root.clone());
+    let call = &Call::new(arguments, &here)?;
     let mut session = Session::new(settings, &here);
     session.variants = arguments.variants.clone();
-    let environment = Environment::realise(&arguments.packages, session)?;
-    let store = environment.store()?;
-    let scratch = store.scratch()?;
-    let [work, temporary] = ["work", "tmp"].map(|name| scratch.join(name));
-    files::create_folder(&temporary)?;
-    let copies = Copies::make(&inputs, &work, store.root())?;
-
-    let mut sandbox = environment.sandbox(&arguments.command, [variables, secrets].concat())?;
-    sandbox.mount("/tmp", Mount::Writable(temporary));
-    sandbox.mount(FOLDER, Mount::Writable(work.clone())).current_dir(FOLDER);
-    let (objects, root) = (environment.objects()?, &environment.root);
-    let measures = Measures::prepare(store, objects, root, scratch.join("drop"), &mut sandbox)?;
-    let link = Some(&*arguments.out_link).filter(|_| !arguments.no_link);
-    link.filter(|_| arguments.variants.has_coverage()).map(Store::check_link).transpose()?;
-    ui::close();
-    let status = sandbox.run_attached().map_err(sandbox_error)?;
-    let summary = measures.as_ref().map(|it| it.report(link)).transpose()?.flatten();
-    measures.iter().try_for_each(Measures::check_findings)?;
-    if status.success() {
-        outputs::copy_back(&outputs, &work, &copies)?;
-        arguments.threshold.check(summary.as_ref())?;
+    // What an earlier run has made would else change the key of the next.
+    let hidden = Vec::from_iter(call.products().filter(|_| arguments.cache).chain([&*root]));
+    let list = || inputs::list(&call.inputs, &hidden);
+    if !arguments.cache {
+        let environment = Environment::realise(&arguments.packages, session)?;
+        let run = Run::new(arguments, call, &environment)?;
+        let (sandbox, copies) = run.prepare(&list()?)?;
+        let status = sandbox.run_attached().map_err(sandbox_error)?;
+        return run.conclude(status, &run.folder, Origin::Command(&copies));
     }
-    Ok(status)
+
+    let store = &session.store()?.clone();
+    let (environment, digests) = thread::scope(|scope| {
+        let digests = scope.spawn(|| memory::digests(store, &list()?));
+        (
+            Environment::realise(&arguments.packages, session),
+            digests.join().expect("hashing does not panic"),
+        )
+    });
+    let environment = environment?;
+    let run = Run::new(arguments, call, &environment)?;
+    let (stream, typed) = streams::input(call.has_input, &run.scratch.join("input"))?.unzip();
+    if let (Ok(digests), false) = (digests, arguments.rerun)
+        && let Some(object) = Memory::new(&environment, store, call, &digests, typed).recall()?
+    {
+        return run.replay(&object);
+    }
+    // The packages may have taken minutes, and the files have changed meanwhile.
+    let inputs = list()?;
+    let memory = Memory::new(&environment, store, call, &memory::digests(store, &inputs)?, typed);
+    run.record(&inputs, stream, &memory)
 }
 
-/// A path below the current folder keeps its place, and any other goes by its last name.
-fn places(paths: &[PathBuf], here: &Path) -> Result<Vec<Place>> {
-    let mut places: Vec<Place> = Vec::new();
-    for path in paths {
-        let mut host = PathBuf::new();
-        for component in here.join(path).components() {
-            match component {
-                Component::ParentDir => {
-                    host = host.canonicalize().unwrap_or(host);
-                    host.pop();
-                }
-                component => host.push(component),
+impl<'a> Run<'a> {
+    fn new(
+        arguments: &'a Arguments,
+        call: &'a Call<'a>,
+        environment: &'a Environment,
+    ) -> Result<Self> {
+        let store = environment.store()?;
+        let scratch = store.scratch()?;
+        let folder = scratch.join("run");
+        files::create_folder(&folder)?;
+        let measures =
+            Measures::of(store, environment.objects()?, &environment.root, folder.join(DROP));
+        arguments
+            .link()
+            .filter(|_| arguments.variants.has_coverage())
+            .map(Store::check_link)
+            .transpose()?;
+        Ok(Self { arguments, call, environment, store, scratch, folder, measures })
+    }
+
+    fn prepare(&self, inputs: &[Input<'_>]) -> Result<(Sandbox, Copies)> {
+        let (work, temporary) = (self.folder.join(WORK), self.scratch.join("tmp"));
+        files::create_folder(&temporary)?;
+        let copies = Copies::make(inputs, &work, self.arguments.cache)?;
+        let Call { command, variables, secrets, .. } = self.call;
+        let mut sandbox = self.environment.sandbox(command, [&variables[..], secrets].concat())?;
+        sandbox.mount("/tmp", Mount::Writable(temporary));
+        sandbox.mount(FOLDER, Mount::Writable(work)).current_dir(FOLDER);
+        self.measures.iter().try_for_each(|it| it.prepare(&mut sandbox))?;
+        ui::close();
+        Ok((sandbox, copies))
+    }
+
+    fn record(
+        &self,
+        inputs: &[Input<'_>],
+        stream: Option<File>,
+        memory: &Memory<'_>,
+    ) -> Result<ExitStatus> {
+        let (mut sandbox, copies) = self.prepare(inputs)?;
+        let are_as_keyed = inputs.iter().try_for_each(|input| input.listing.check_unchanged());
+        stream.map(|stream| sandbox.descriptor(0, stream));
+        let limit = self.environment.session().options.limits.log;
+        let (status, recorded) = streams::record(sandbox, &self.folder, limit)?;
+        // The report is written among the counters, so they are gathered first.
+        let gathered = status
+            .success()
+            .then(|| are_as_keyed.and(recorded).and_then(|()| memory.gather(&self.folder)));
+        let status = self.conclude(status, &self.folder, Origin::Command(&copies))?;
+        match gathered.map(|source| memory.remember(source?)) {
+            None => memory.forget()?,
+            Some(Err(error)) => {
+                ui::say(&format!("warning: this run is not remembered: {}", error.message))
             }
+            Some(Ok(())) => {}
         }
-        let inside = host.strip_prefix(here).ok().or(host.file_name().map(Path::new));
-        let inside =
-            inside.ok_or_else(|| Error::input("/ cannot be an input or an output"))?.into();
-        let place = Place { host, inside };
-        // One place may lie in another, if it does so on the host too.
-        let strays = |inner: &Place, outer: &Place| {
-            let rest = inner.inside.strip_prefix(&outer.inside);
-            rest.is_ok_and(|rest| outer.host.join(rest) != inner.host)
-                && (outer.host != here || here.join(&inner.inside).exists())
-        };
-        if let Some(other) = places.iter().find(|o| strays(o, &place) || strays(&place, o)) {
-            let (first, second) = (other.host.display(), place.host.display());
-            let problem = format!("{first} and {second} would be in one place for the command");
-            return Err(Error::input(problem).hint("run from a folder that holds both").into());
-        }
-        places.push(place);
+        Ok(status)
     }
-    // A folder comes before what is in it.
-    places.sort_by(|a, b| a.inside.cmp(&b.inside));
-    places.dedup_by(|a, b| a.inside == b.inside);
-    Ok(places)
+
+    fn replay(&self, object: &StorePath) -> Result<ExitStatus> {
+        let kept = self.store.check_quickly(object).map(|()| self.store.real_path(object))?;
+        self.measures.iter().try_for_each(|it| it.restore(&kept.join(DROP)))?;
+        ui::close();
+        streams::replay(&kept)?;
+        // A program that reads standard error gets just what the command wrote.
+        if io::stderr().is_terminal() {
+            ui::say("(remembered; --rerun runs it again)");
+        }
+        self.conclude(ExitStatus::default(), &kept, Origin::Memory)
+    }
+
+    fn conclude(
+        &self,
+        status: ExitStatus,
+        folder: &Path,
+        origin: Origin<'_>,
+    ) -> Result<ExitStatus> {
+        let summary =
+            self.measures.as_ref().map(|it| it.report(self.arguments.link())).transpose()?;
+        self.measures.iter().try_for_each(Measures::check_findings)?;
+        if status.success() {
+            outputs::copy_back(&self.call.outputs, &folder.join(WORK), origin)?;
+            self.arguments.threshold.check(summary.flatten().as_ref())?;
+        }
+        Ok(status)
+    }
 }
 
-/// A variable that has no value here has none for the command.
-fn variables(words: &[OsString]) -> Result<Variables> {
-    let mut variables = Variables::new();
-    for word in words {
-        let mut parts = word.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-        let name = parts.next().filter(|name| !name.is_empty());
-        let name = name.ok_or_else(|| Error::input("--env needs the name of a variable"))?;
-        let value = parts.next().map(OsStr::to_owned).or_else(|| env::var_os(name));
-        variables.extend(value.map(|value| (name.to_owned(), value)));
+impl Arguments {
+    fn link(&self) -> Option<&Path> {
+        Some(&*self.out_link).filter(|_| !self.no_link)
     }
-    Ok(variables)
-}
-
-fn secrets(names: &[OsString]) -> Result<Variables> {
-    let secret = |name: &OsString| {
-        if name.is_empty() || name.as_bytes().contains(&b'=') {
-            return Err(Error::input("--secret-env takes only the name of a variable")
-                .hint("others can read a command line, so export the value instead"));
-        }
-        let unset = || Error::input(format!("--secret-env: {} is not set", name.display()));
-        Ok((name.clone(), env::var_os(name).ok_or_else(unset)?))
-    };
-    Ok(names.iter().map(secret).collect::<Result<_, _>>()?)
 }

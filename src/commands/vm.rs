@@ -1,6 +1,7 @@
 //! `store vm`
 
 mod results;
+mod selection;
 mod specs;
 
 use std::ffi::OsString;
@@ -9,13 +10,14 @@ use std::thread;
 
 use store_builder::Report;
 use store_core::{Error, Store, files};
-use store_driver::{Accelerator, matches};
+use store_driver::Accelerator;
 
+use self::selection::Shard;
 use self::specs::Test;
 use super::Building;
 use crate::coverage::Threshold;
 use crate::expression::{Evaluation, Expression, Mode};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::{outlook, ui, variants};
@@ -33,6 +35,9 @@ pub(crate) struct Arguments {
     /// Run only the cases whose names match, with `*` and `?`; may be given several times
     #[arg(long, value_name = "GLOB", conflicts_with = "interactive", help_heading = None)]
     case: Vec<String>,
+    /// Run only the Kth of N equal parts of all the tests and cases, counted from 1
+    #[arg(long, value_name = "K/N", conflicts_with = "interactive", help_heading = None)]
+    shard: Option<Shard>,
     /// Ignore remembered results and step snapshots
     #[arg(long, help_heading = None)]
     rerun: bool,
@@ -63,7 +68,7 @@ pub(crate) struct Arguments {
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
-enum Accel {
+pub(super) enum Accel {
     #[default]
     Auto,
     Kvm,
@@ -89,9 +94,9 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let specs = groups.iter().flat_map(|group| &group.specs);
     let targets = |tests: &[Test]| tests.iter().map(|test| test.derivation.clone()).collect();
     variants::check(&Vec::from_iter(specs.map(|(it, tests)| (it, targets(tests)))))?;
-    select(&mut groups, &arguments.case)?;
+    let is_one = selection::apply(&mut groups, &arguments.case, arguments.shard)? == 1;
     let tests = || groups.iter().flat_map(|group| &group.specs).flat_map(|(_, tests)| tests);
-    let (is_one, has_prompt) = (tests().count() == 1, tests().any(|test| test.is_prompt));
+    let has_prompt = tests().any(|test| test.is_prompt);
     if (has_prompt || *debug) && !is_one {
         let scriptless = tests().find(|test| test.is_prompt && !interactive);
         let why = scriptless
@@ -112,7 +117,17 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         outlook::print(groups[0].session.store()?, &whole, building.json)?;
         return groups[0].specs[0].0.check(&whole);
     }
-    results::conclude(building, &arguments.threshold, &groups, &reports)
+    results::conclude(building, &arguments.threshold, &groups, &reports, is_one)
+}
+
+/// Fails if anything in `report` did, with the line of a script's failure in its spec.
+pub(super) fn check(evaluation: &Evaluation, expression: &Expression, report: &Report) -> Result {
+    let Some(failure) = report.failures.iter().find(|it| crate::realise::is_test(it)) else {
+        return evaluation.check(report);
+    };
+    let own = crate::script::report(evaluation.host.session.store()?, failure).unwrap_or_default();
+    let tests = specs::find(evaluation, expression, false)?;
+    Err(Failure(results::errors_of_test(&tests[0], failure, own)))
 }
 
 fn evaluate(arguments: &Arguments, settings: &Settings) -> Result<Vec<Group>> {
@@ -132,27 +147,6 @@ fn evaluate(arguments: &Arguments, settings: &Settings) -> Result<Vec<Group>> {
         groups[at].specs.push((evaluation, tests));
     }
     Ok(groups)
-}
-
-/// Leaves out the tests that have no case which is asked for.
-fn select(groups: &mut [Group], patterns: &[String]) -> Result {
-    let mut tests: Vec<_> =
-        groups.iter_mut().flat_map(|it| &mut it.specs).map(|it| &mut it.1).collect();
-    let all = tests.iter().flat_map(|tests| tests.iter()).flat_map(|test| &test.cases);
-    let names: Vec<_> = all.map(String::as_str).collect();
-    if let Some(pattern) = patterns.iter().find(|it| !names.iter().any(|name| matches(it, name))) {
-        let error = Error::input(format!("no case matches '{pattern}'"));
-        return Err(match names.is_empty() {
-            true => error.hint("the spec has no `cases`"),
-            false => error.hint(format!("there are: {}", names.join(", "))),
-        }
-        .into());
-    }
-    let is_wanted = |name: &String| patterns.iter().any(|pattern| matches(pattern, name));
-    for tests in tests.iter_mut().filter(|_| !patterns.is_empty()) {
-        tests.retain(|test| test.cases.iter().any(is_wanted));
-    }
-    Ok(())
 }
 
 /// One report for each group. They run side by side; the driver keeps their tests within bounds.
@@ -184,13 +178,18 @@ impl Arguments {
         let tests = &mut session.tests;
         (tests.rerun, tests.cold) = (self.rerun || self.cold, self.cold);
         (tests.debug, tests.capture, tests.repeat) = (self.debug, self.pcap, self.repeat);
-        tests.cases.clone_from(&self.case);
         tests.verbose = self.building.print_build_logs;
-        tests.accelerator = match self.accel {
-            Accel::Auto => None,
-            Accel::Kvm => Some(Accelerator::Kvm),
-            Accel::Tcg => Some(Accelerator::Tcg),
-        };
+        tests.accelerator = self.accel.accelerator();
         session
+    }
+}
+
+impl Accel {
+    pub(super) fn accelerator(self) -> Option<Accelerator> {
+        match self {
+            Self::Auto => None,
+            Self::Kvm => Some(Accelerator::Kvm),
+            Self::Tcg => Some(Accelerator::Tcg),
+        }
     }
 }

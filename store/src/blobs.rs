@@ -56,10 +56,8 @@ impl Blob {
 
     /// Whether the file at `path` has these bytes.
     pub(crate) fn is_in(&self, path: &Path) -> bool {
-        let mut hasher = blake3::Hasher::new();
         path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() == self.size)
-            && files::read_chunks(path, |chunk| Ok(_ = hasher.update(chunk))).is_ok()
-            && Digest::from(hasher.finalize()) == self.digest
+            && files::digest(path).is_ok_and(|digest| digest == self.digest)
     }
 }
 

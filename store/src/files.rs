@@ -65,11 +65,11 @@ pub fn set_store_time(path: &Path) -> Result<()> {
     rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).at("set the time of", path)
 }
 
-/// Gives a file the present time, if that can be done.
-pub(crate) fn touch(path: &Path) {
+/// Gives a file the present time, and says whether that could be done.
+pub(crate) fn touch(path: &Path) -> bool {
     let now = Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
     let times = Timestamps { last_access: now, last_modification: now };
-    let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::empty());
+    rustix::fs::utimensat(CWD, path, &times, AtFlags::empty()).is_ok()
 }
 
 /// Whether there is anything at `path`, a dangling link included.
@@ -121,6 +121,12 @@ fn start_writing(file: &File) {
 /// Makes everything on the file system of `path` durable.
 pub fn sync_file_system(path: &Path) -> Result<()> {
     rustix::fs::syncfs(File::open(path).at("open", path)?).at("sync", path)
+}
+
+/// The BLAKE3 hash of a file's bytes.
+pub fn digest(path: &Path) -> Result<crate::Digest> {
+    let mut hasher = blake3::Hasher::new();
+    read_chunks(path, |chunk| Ok(_ = hasher.update(chunk))).map(|()| hasher.finalize().into())
 }
 
 /// Streams a file, in memory that does not grow with its size.

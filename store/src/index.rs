@@ -10,7 +10,7 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
-use crate::{ObjectInfo, StorePath, files, held, locks};
+use crate::{ObjectInfo, StorePath, files, held, locks, nixbase32};
 
 const SHORT_LOG: u64 = 256 << 10;
 pub(crate) const FILES: [&str; 3] = ["index.sqlite", "index.sqlite-wal", "index.sqlite-shm"];
@@ -38,6 +38,16 @@ impl Index {
             query.query_row([path.to_basename()], |row| row.get(0)).optional()
         })?;
         serde_json::from_str(&row?).ok().filter(|info: &ObjectInfo| info.path == *path)
+    }
+
+    pub(crate) fn by_hash(&self, hash: &str) -> Option<ObjectInfo> {
+        let row: Option<String> = self.with(|db| {
+            // A full stop is the character after a hyphen.
+            let text = "SELECT info FROM objects WHERE path > ?1 || '-' AND path < ?1 || '.'";
+            db.prepare_cached(text)?.query_row([hash], |row| row.get(0)).optional()
+        })?;
+        let is_wanted = |info: &ObjectInfo| nixbase32::encode(info.path.digest()) == hash;
+        serde_json::from_str(&row?).ok().filter(is_wanted)
     }
 
     pub(crate) fn add<'a>(&self, objects: impl IntoIterator<Item = &'a ObjectInfo>) {

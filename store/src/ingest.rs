@@ -120,21 +120,43 @@ impl Store {
 
     /// Copies a file in under the hash of its bytes.
     pub fn add_file(&self, name: &str, file: &Path) -> Result<StorePath> {
-        let address = CAHash::Flat(hash_file(file, HashAlgorithm::Sha256)?);
-        let path = build_ca_path(name, &address, [], false).map_err(Error::input)?;
+        let hash = hash_file(file, HashAlgorithm::Sha256)?;
+        let path = flat_path(name, &hash)?;
+        if self.contains(&path)? {
+            return Ok(path);
+        }
+        let scratch = self.scratch()?;
+        let copy = scratch.join("object");
+        fs::copy(file, &copy).at("copy", file)?;
+        files::set_mode(&copy, 0o444)?;
+        if hash_file(&copy, HashAlgorithm::Sha256)? != hash {
+            return Err(changed(file));
+        }
+        self.move_file(name, &copy, &hash)
+    }
+
+    /// The same for a file in a scratch folder, which it may take away. It is not executable, and the
+    /// caller has seen that it has this hash.
+    pub fn move_file(&self, name: &str, file: &Path, hash: &NixHash) -> Result<StorePath> {
+        let path = flat_path(name, hash)?;
         if !self.contains(&path)? {
-            let scratch = self.scratch()?;
-            let location = scratch.join("object");
-            fs::copy(file, &location).at("copy", file)?;
-            files::set_mode(&location, 0o444)?;
-            if hash_file(&location, HashAlgorithm::Sha256)? != address.hash() {
-                return Err(changed(file));
-            }
-            let contents = Source::read(&location, None)?;
-            let info = ObjectInfo::new(path.clone(), &contents, Some(&address));
+            let contents = Source::read(file, None)?;
+            let info = ObjectInfo::new(path.clone(), &contents, Some(&CAHash::Flat(hash.clone())));
             self.register(vec![Staged { info, contents }])?;
         }
         Ok(path)
+    }
+
+    /// The Merkle hash of the files that were listed, which are not added. They are not read if they
+    /// were before, and look the same.
+    pub fn digest_of(&self, listing: &Listing) -> Result<Digest> {
+        let (notes, fingerprint) = (self.notes("digest"), listing.fingerprint());
+        if let Some(digest) = fingerprint.and_then(|fingerprint| notes.read(fingerprint.0)) {
+            return Ok(digest);
+        }
+        let digest = listing.digest()?;
+        fingerprint.inspect(|fingerprint| notes.write(fingerprint.0, &digest));
+        Ok(digest)
     }
 
     /// Adds texts in one batch. Each comes after those that it refers to.
@@ -162,6 +184,10 @@ impl Store {
         });
         self.register(staged.collect::<Result<Vec<_>>>()?)
     }
+}
+
+fn flat_path(name: &str, hash: &NixHash) -> Result<StorePath> {
+    build_ca_path(name, &CAHash::Flat(hash.clone()), [], false).map_err(Error::input)
 }
 
 impl Tree {

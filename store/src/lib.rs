@@ -16,8 +16,9 @@ mod index;
 mod ingest;
 mod links;
 mod locks;
-mod nar;
+pub mod nar;
 mod notes;
+mod outcomes;
 mod output;
 mod realisations;
 mod record;
@@ -30,6 +31,7 @@ mod scratch;
 mod source;
 mod store;
 mod structured;
+mod trail;
 mod transfer;
 mod tree;
 mod verify;
@@ -45,6 +47,7 @@ pub use nix_derivation::{
     nixbase32,
 };
 pub use notes::Notes;
+pub use outcomes::{Outcome, shortcut_key};
 pub use output::Built;
 pub use record::ObjectInfo;
 pub use repair::{Lost, Repair};
@@ -52,7 +55,8 @@ pub use root::{Attributes, Layer, Root};
 pub use scratch::Scratch;
 pub use source::{FileType, Filter, Listing, Source, hash_file};
 pub use store::Store;
-pub use transfer::Imported;
+pub use trail::Trail;
+pub use transfer::{Arrival, Claim, Imported, in_layers};
 pub use tree::{Digest, Entry, Kind, Tree};
 pub use verify::Damage;
 

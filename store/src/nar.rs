@@ -1,5 +1,9 @@
-//! Writes Nix's archive format, whose hash names sources and content-addressed outputs.
+//! Nix's archive format, whose hash names sources and content-addressed outputs.
 
+mod read;
+
+pub(crate) use self::read::damaged;
+pub use self::read::{Member, read};
 use crate::{Kind, Result, Tree};
 
 /// Feeds the archive of `tree` to `sink`. `contents` feeds it the bytes of the file at a position,

@@ -45,6 +45,10 @@ impl Notes {
             .or_else(|_| fs::create_dir_all(&self.folder).and_then(|()| fs::write(&file, &bytes)));
     }
 
+    pub(crate) fn remove(&self, subject: impl AsRef<[u8]>) {
+        let _ = fs::remove_file(self.place(subject.as_ref()).0);
+    }
+
     fn place(&self, subject: &[u8]) -> (PathBuf, [u8; 32]) {
         let key = blake3::hash(&[self.kind.as_bytes(), subject].join(&0));
         (self.folder.join(format!("{}-{key}", self.kind)), key.into())

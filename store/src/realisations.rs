@@ -13,13 +13,7 @@ use crate::{Context, Outputs, Result, Store, StorePath, files};
 impl Store {
     /// What a resolved derivation gave, if all of that is still here.
     pub fn realisation(&self, derivation: &StorePath) -> Result<Option<Outputs>> {
-        let Some(outputs) = self.read_realisation(derivation) else { return Ok(None) };
-        for path in outputs.values() {
-            if !self.contains(path)? {
-                return Ok(None);
-            }
-        }
-        Ok(Some(outputs))
+        self.if_here(self.read_realisation(derivation))
     }
 
     /// Remembers what a resolved derivation gave, in the place of any earlier answer.
@@ -32,22 +26,27 @@ impl Store {
             fs::rename(&pending, &target)
         };
         write().at("write", &target)?;
+        self.reinstate(derivation);
         files::sync(&self.root().join(REALISATIONS))
     }
 
     /// Forgets what a resolved derivation gave. The objects stay.
     pub fn remove_realisation(&self, derivation: &StorePath) -> Result<()> {
-        files::remove(&self.file(REALISATIONS, derivation))?;
+        let file = self.file(REALISATIONS, derivation);
+        if !files::exists(&file)? {
+            return Ok(());
+        }
+        files::remove(&file)?;
         files::sync(&self.root().join(REALISATIONS))
     }
 
-    /// One that is damaged is as good as none.
-    pub(crate) fn read_realisation(&self, derivation: &StorePath) -> Option<Outputs> {
+    /// Whether or not its objects exist. One that is damaged is as good as none.
+    pub fn read_realisation(&self, derivation: &StorePath) -> Option<Outputs> {
         decode(&fs::read(self.file(REALISATIONS, derivation)).ok()?)
     }
 
     /// All that can be read, whether or not their objects exist.
-    pub(crate) fn realisations(&self) -> Result<BTreeMap<StorePath, Outputs>> {
+    pub fn realisations(&self) -> Result<BTreeMap<StorePath, Outputs>> {
         let all = self.names_in(REALISATIONS)?.into_par_iter().filter_map(|name| {
             let derivation = object_named(&name)?;
             self.read_realisation(&derivation).map(|outputs| (derivation, outputs))

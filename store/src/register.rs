@@ -59,7 +59,7 @@ impl Store {
         let mut new = Vec::with_capacity(objects.len());
         for object in objects {
             match self.is_here(&object.info.path)? {
-                true => files::touch(&self.record_path(&object.info.path)),
+                true => _ = self.mark_used(&object.info.path),
                 false => new.push(object),
             }
         }

@@ -5,6 +5,7 @@ mod listing;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use self::hasher::sha256;
 pub use self::listing::{FileType, Filter, Listing};
 use crate::files::read_chunks;
 use crate::{
@@ -48,7 +49,7 @@ impl Source {
                 Ok(())
             })
         };
-        let (nar_hash, nar_size) = hasher::sha256(size, write).expect("nothing is read");
+        let (nar_hash, nar_size) = sha256(size, write).expect("nothing is read");
         Self { location, tree, nar_hash, nar_size }
     }
 
@@ -94,7 +95,7 @@ impl Source {
             files.push((position, kind));
             if blake3.count() == size { Ok(()) } else { Err(changed(&path)) }
         };
-        let (nar_hash, nar_size) = hasher::sha256(tree.file_bytes(), |hash| {
+        let (nar_hash, nar_size) = sha256(tree.file_bytes(), |hash| {
             let mut sink = |bytes: &[u8]| {
                 hash(bytes);
                 observer(bytes);

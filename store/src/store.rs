@@ -125,8 +125,26 @@ impl Store {
         if !self.pin([path])? {
             return Ok(true);
         }
-        files::touch(&self.record_path(path));
+        self.mark_used(path);
         self.is_here(path)
+    }
+
+    /// Makes it the last that a collector takes. Says whether it has a record.
+    pub fn mark_used(&self, path: &StorePath) -> bool {
+        files::touch(&self.record_path(path))
+    }
+
+    /// The object whose name starts with this hash. It is found only if the index has it.
+    pub fn info_by_hash(&self, hash: &str) -> Option<ObjectInfo> {
+        self.index.by_hash(hash).filter(|info| self.is_here(&info.path).unwrap_or(false))
+    }
+
+    /// Gives the index the objects that it has lost.
+    pub fn complete_index(&self) -> Result<()> {
+        let lost = self.paths()?.into_iter().filter(|path| self.index.get(path).is_none());
+        let infos = lost.filter_map(|path| Some(self.read_record(&path).ok()??.0));
+        self.index.add(&Vec::from_iter(infos));
+        Ok(())
     }
 
     pub fn info(&self, path: &StorePath) -> Result<ObjectInfo> {

@@ -20,4 +20,14 @@ impl Derivation {
             .and_then(|derivation| derivation.structured_attrs_files_with_output_paths(outputs))
             .map_err(Error::input)
     }
+
+    /// An attribute that is true or false, whether or not the attributes are structured.
+    pub fn flag(&self, name: &str) -> Option<bool> {
+        match self.variable(VARIABLE) {
+            Some(json) => {
+                serde_json::from_slice::<serde_json::Value>(json).ok()?.get(name)?.as_bool()
+            }
+            None => self.variable(name).map(|value| value == b"1"),
+        }
+    }
 }

@@ -7,9 +7,10 @@ use rayon::prelude::*;
 use crate::blobs::Blob;
 use crate::output::content_hash;
 use crate::store::damaged;
+use crate::transfer::leads_to;
 use crate::{
     CAHash, Context, Difference, Kind, Listing, ObjectInfo, Result, Root, Source, Store, StorePath,
-    Tree, build_ca_path,
+    Tree,
 };
 
 /// What is wrong with an object.
@@ -162,10 +163,8 @@ impl ObjectInfo {
         let has_address = |text: &String| {
             let address = CAHash::parse(text).ok()?;
             let own = self.references.get(&self.path);
-            let others = self.references.iter().filter(|path| **path != self.path);
-            let path = build_ca_path(self.path.name(), &address, others, own.is_some()).ok()?;
             let hash = content_hash(contents, address.method(), address.hash().algorithm(), own);
-            Some(path == self.path && hash.ok()? == address.hash())
+            Some(leads_to(&address, &self.references, &self.path) && hash.ok()? == address.hash())
         };
         self.digest == contents.tree.digest().to_string()
             && self.nar_hash == contents.nar_hash.to_nix_nixbase32_string()

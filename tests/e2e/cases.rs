@@ -185,3 +185,36 @@ fn debug_opens_the_state_before_the_step_that_has_failed() {
     terminal.expect("default.nix:3: ");
     assert_eq!(terminal.status(), Some(1));
 }
+
+#[test]
+fn shards_run_each_test_and_each_case_once() {
+    let project = script_only(
+        "pass",
+        r#"cases = { a = "print('!a')"; b = "print('!b')"; c = "print('!c')"; };"#,
+    );
+    project.write(
+        "plain.nix",
+        format!(r#"{{ name = "u"; testScript = "print('!u') # {}"; }}"#, nonce()),
+    );
+    let shard = |part: &str| project.store(&["vm", ".", "plain.nix", "--shard", part]).succeeds();
+    assert_eq!(printed(&shard("1/2")), "a b");
+    assert!(
+        project.path("result/t/cases/b").exists() && !project.path("result/t/cases/c").exists()
+    );
+    assert_eq!(printed(&shard("2/2")), "c u");
+    assert!(shard("9/9").stdout.contains("this shard has no test"));
+    assert!(project.read("result/junit.xml").contains(r#"tests="0""#));
+    for wrong in ["0/2", "3/2", "1", "1/0"] {
+        project.store(&["vm", "--shard", wrong]).fails(2, &["K from 1 to N"]);
+    }
+}
+
+#[test]
+fn a_set_may_name_its_specs_by_their_files() {
+    let project = Project::with_packages();
+    project
+        .write("a/default.nix", r#"{ testScript = "pass"; }"#)
+        .write("b.nix", r#"{ pkgs, ... }: { testScript = "1"; }"#);
+    project.write("default.nix", "{ a = ./a; b = ./b.nix; c = import ./b.nix; }");
+    assert!(project.store(&["vm"]).succeeds().stdout.contains("3 of 3 tests passed"));
+}

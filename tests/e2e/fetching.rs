@@ -290,14 +290,7 @@ fn structured_attributes_reach_the_builder_as_files() {
 #[test]
 fn https_trusts_only_the_authorities_that_are_named() {
     let project = Project::empty();
-    project.shell(
-        "new() { n=$1; shift; openssl req -x509 -newkey ed25519 -nodes -subj /CN=$n \
-            -keyout $n.key -out $n.pem \"$@\"; }
-        new authority; new stranger
-        new server -CA authority.pem -CAkey authority.key -addext subjectAltName=IP:127.0.0.1 \
-            -addext basicConstraints=CA:FALSE
-        cat server.key >> server.pem",
-    );
+    project.make_certificates();
     let identity = project.path("server.pem");
     let server = Server::custom(Some(&identity), |_| ("200 OK".into(), b"42".into()));
     let fetch = |url: String, variables: &[(&str, &str)]| {

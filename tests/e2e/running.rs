@@ -1,5 +1,7 @@
 //! `store run`
 
+mod cached;
+
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, symlink};
 

@@ -2,6 +2,7 @@
 
 mod fixture;
 mod nix;
+mod peers;
 mod server;
 mod terminal;
 mod tracer;
@@ -14,7 +15,8 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
 pub(crate) use self::fixture::fixture;
-pub(crate) use self::server::Server;
+pub(crate) use self::peers::{Daemon, free_port, peer};
+pub(crate) use self::server::{Server, tls_settings};
 pub(crate) use self::terminal::Terminal;
 pub(crate) use self::tracer::run_until;
 
@@ -128,6 +130,18 @@ impl Project {
         Run::of(shell.env("EMAIL", "ada@example.invalid").args(["-ec", script])).succeeds().stdout
     }
 
+    /// Writes `authority.pem`, which has signed `server.pem` for loopback, and `stranger.pem`.
+    pub(crate) fn make_certificates(&self) {
+        self.shell(
+            "new() { n=$1; shift; openssl req -x509 -newkey ed25519 -nodes -subj /CN=$n \
+                -keyout $n.key -out $n.pem \"$@\"; }
+            new authority; new stranger
+            new server -CA authority.pem -CAkey authority.key -addext subjectAltName=IP:127.0.0.1 \
+                -addext basicConstraints=CA:FALSE
+            cat server.key >> server.pem",
+        );
+    }
+
     pub(crate) fn command(&self, args: &[&str]) -> Command {
         let mut command = self.program(STORE);
         command.args(self.offline.then_some("--offline")).args(args);
@@ -180,9 +194,23 @@ impl Run {
 
     /// The work that it announced, such as "building greetd".
     pub(crate) fn work(&self) -> Vec<&str> {
-        let verbs =
-            ["downloading ", "pinning ", "unpacking ", "installing ", "building ", "testing "];
+        let verbs = [
+            "downloading ",
+            "fetching ",
+            "pinning ",
+            "unpacking ",
+            "installing ",
+            "building ",
+            "testing ",
+        ];
         self.stderr.lines().filter(|line| verbs.iter().any(|verb| line.starts_with(verb))).collect()
+    }
+
+    /// What it has got from caches, having made nothing itself.
+    #[track_caller]
+    pub(crate) fn fetched(&self) -> Vec<&str> {
+        let work = self.work().into_iter().filter(|line| !line.ends_with("list of packages"));
+        work.map(|line| line.strip_prefix("fetching ").expect(&self.stderr)).collect()
     }
 
     pub(crate) fn json(&self) -> serde_json::Value {

@@ -31,17 +31,12 @@ pub struct Draft<'a> {
 }
 
 impl Snapshot {
-    pub fn find(store: &Store, key: &Key) -> Result<Option<Self>> {
-        let path = store.realisation(&key.path())?.and_then(|mut it| it.remove("out"));
-        Ok(path.map(|path| Self::at(store, path)))
-    }
-
-    /// It is found no more, and is left to the collector.
+    /// It is found no more, nor taken from a cache, and is left to the collector.
     pub fn forget(store: &Store, key: &Key) -> Result<()> {
-        store.remove_realisation(&key.path())
+        store.revoke(&key.path())
     }
 
-    pub(crate) fn at(store: &Store, path: StorePath) -> Self {
+    pub fn at(store: &Store, path: StorePath) -> Self {
         Self { folder: store.real_path(&path), path }
     }
 

@@ -9,12 +9,13 @@ use store_core::{Blame, Error, Result, files};
 use super::RELEASE;
 use super::apt::Apt;
 use super::control::{self, Controls};
-use super::package::{Package, is_name, listing};
+use super::package::{Package, is_name, is_sha256, listing};
 use super::source::SourcePackage;
+use crate::python::{PythonFiles, is_python_file};
 
 /// A lock has the lowest version that can hold it: 2 with the user's own packages, 3 with
-/// further repositories, and 4 with source packages.
-const VERSION: u32 = 4;
+/// further repositories, 4 with source packages, and 5 with Python's.
+const VERSION: u32 = 5;
 const HEADER: &str = "# Written by store. Commit it; `store lock --update` renews it.\n";
 
 pub(crate) type Names = BTreeSet<String>;
@@ -42,6 +43,17 @@ pub(crate) struct Lock {
     packages: BTreeMap<String, Package>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     sources: BTreeMap<String, SourcePackage>,
+    /// Sorted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    python: Vec<PythonSet>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PythonSet {
+    /// The lines of pip's requirements.
+    wanted: Vec<String>,
+    files: PythonFiles,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,8 +75,8 @@ struct Set {
 
 impl Default for Lock {
     fn default() -> Self {
-        let (sets, packages, sources) = Default::default();
-        Self { version: 1, release: RELEASE.into(), sets, packages, sources }
+        let (sets, packages, sources, python) = Default::default();
+        Self { version: 1, release: RELEASE.into(), sets, packages, sources, python }
     }
 }
 
@@ -176,6 +188,20 @@ impl Lock {
         self.version = self.version.max(4);
     }
 
+    pub(crate) fn python(&self, wanted: &[String]) -> Option<&PythonFiles> {
+        self.python.iter().find(|set| set.wanted == wanted).map(|set| &set.files)
+    }
+
+    pub(crate) fn has_python(&self) -> bool {
+        !self.python.is_empty()
+    }
+
+    pub(crate) fn add_python(&mut self, wanted: Vec<String>, files: PythonFiles) {
+        self.python.push(PythonSet { wanted, files });
+        self.python.sort_by(|a, b| a.wanted.cmp(&b.wanted));
+        self.version = self.version.max(5);
+    }
+
     /// For a message: what the request has beyond the base.
     pub(crate) fn describe(&self, request: &Request) -> String {
         let further = self.further(request);
@@ -272,6 +298,12 @@ impl Lock {
             if let Some(field) = source.invalid_field().or((!is_name(name)).then_some("name")) {
                 return Some(format!("the source package '{name}' has an invalid '{field}'"));
             }
+        }
+        let mut files = self.python.iter().flat_map(|set| &set.files);
+        if let Some((file, _)) =
+            files.find(|(file, hash)| !is_python_file(file) || !is_sha256(hash))
+        {
+            return Some(format!("the Python package '{file}' has an invalid name or hash"));
         }
         let mut names = self.sets.iter().flat_map(|set| {
             set.installs.iter().chain(set.wanted.iter().filter(|it| !set.foreign.contains_key(*it)))

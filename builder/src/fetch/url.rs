@@ -65,7 +65,7 @@ pub(super) fn local_path(url: &str) -> Option<PathBuf> {
 }
 
 /// A URL for messages: without the user's name and password, either of which may be a token.
-pub(super) fn shown(url: &str) -> String {
+pub fn shown(url: &str) -> String {
     let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
     let authority = rest.split('/').next().unwrap_or(rest);
     format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])

@@ -5,6 +5,7 @@ import re
 import site
 import sys
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ SITE = ["lib/python3/dist-packages", "lib/python3.13/site-packages"]
 
 
 def main() -> None:
-    connection = Connection(DESCRIPTOR)
+    connection = Connection(DESCRIPTOR, Path(os.environ["out"]))  # noqa: SIM112
     connection.call("finish", failure=run(connection, connection.call("describe")))
 
 
@@ -49,7 +50,7 @@ def run(connection: Connection, test: dict[str, Any]) -> Failure | None:
             note += f"run_case({next(iter(cases))!r}) runs a case's steps. "
         prompt(variables, test["machines"], note)
         return None
-    if not options["exists"]:
+    if not options["exists"] and not source:
         return {"line": None, "message": "the spec has no testScript", "syntax": True}
     return run_steps(connection, test, variables, steps)
 

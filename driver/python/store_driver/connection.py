@@ -2,14 +2,16 @@
 
 import itertools
 import json
+import os
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 SCRIPT = "<testScript>"
 """The file name under which the script is compiled."""
@@ -19,6 +21,10 @@ IDLE = 0.1
 OURS = "store-driver"
 """The name of the threads that are not the script's."""
 
+IS_SCRIPT = "STORE_SCRIPT" in os.environ
+"""Whether this runs in the driver's sandbox, and not in another tool's Python."""
+
+T = TypeVar("T")
 Sink = Callable[[bytes], object]
 Event = bytes | dict[str, Any]
 """A call's output, or its answer."""
@@ -98,13 +104,18 @@ class Observer:
     def waited(self, call: Call) -> None:
         pass
 
-    def value[T](self, kind: str, produce: Callable[[], T]) -> T:
+    def value(self, kind: str, produce: Callable[[], T]) -> T:
         """Something that a replay is not to produce again."""
         return produce()
 
 
 class Connection:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, out: Path) -> None:
+        self.out = out
+        """Where files are saved."""
+        self.ending: dict[str, Any] = {}
+        """What the driver has said last, to the client of a fork."""
+        self._is_closed = False
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._writing = threading.Lock()
@@ -113,7 +124,8 @@ class Connection:
         self.check_conditions: Callable[[], None] = lambda: None
         self.observer = Observer()
         self._aside = threading.local()
-        threading.Thread(target=self._listen, name=OURS, daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, name=OURS, daemon=True)
+        self._listener.start()
 
     def call(self, method: str, sink: Sink | None = None, **params: object) -> Any:
         self.check_conditions()
@@ -131,9 +143,17 @@ class Connection:
             return call
         with self._writing:
             self._calls[call.number] = call
-            # A lone surrogate is not JSON's to carry.
-            self._socket.sendall(text.encode(errors="replace") + b"\n" + data)
+            # If the driver has gone, the listener finds that out too.
+            with suppress(OSError):
+                # A lone surrogate is not JSON's to carry.
+                self._socket.sendall(text.encode(errors="replace") + b"\n" + data)
+        if self._is_closed:
+            self._fail_open_calls()
         return call
+
+    def wait_until_closed(self) -> None:
+        self._listener.join()
+        self._socket.close()
 
     @contextmanager
     def step(self, call: str, subject: str, machine: str = "") -> Iterator[None]:
@@ -160,15 +180,28 @@ class Connection:
         return getattr(self._aside, "is_on", False)
 
     def _listen(self) -> None:
-        stream = self._socket.makefile("rb")
-        while (line := stream.readline()).endswith(b"\n"):
-            message = json.loads(line)
-            if "bytes" in message:
-                call, event = self._calls[message["id"]], stream.read(message["bytes"])
-            else:
-                call, event = self._calls.pop(message["id"]), message
-            self.observer.heard(call, event)
-            call.take(event)
+        with suppress(OSError), self._socket.makefile("rb") as stream:
+            while (line := stream.readline()).endswith(b"\n"):
+                message = json.loads(line)
+                if "end" in message:
+                    self.ending = message["end"]
+                    break
+                if "bytes" in message:
+                    call, event = self._calls[message["id"]], stream.read(message["bytes"])
+                else:
+                    call, event = self._calls.pop(message["id"]), message
+                self.observer.heard(call, event)
+                call.take(event)
+        # A script is about to be ended, and is to say nothing more.
+        if not IS_SCRIPT:
+            self._is_closed = True
+            self._fail_open_calls()
+
+    def _fail_open_calls(self) -> None:
+        why = self.ending.get("failure") or "the machines have been stopped"
+        for number in list(self._calls):
+            if call := self._calls.pop(number, None):
+                call.take({"error": {"kind": "machine", "message": why}})
 
 
 def own_threads() -> list[threading.Thread]:

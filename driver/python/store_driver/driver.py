@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, overload
 
 from .connection import Connection, RequestedAssertionFailed
-from .files import OUT
 from .machine import Machine
 from .waiting import Deadline, Timeout, seconds
 
@@ -90,11 +89,10 @@ class PollingCondition:
 
 
 class Driver:
-    out_dir = OUT
-    """What the script saves here joins the result."""
-
     def __init__(self, connection: Connection, names: list[str], vlans: list[int]) -> None:
         self._connection = connection
+        self.out_dir = connection.out
+        """What the script saves here joins the result."""
         self.machines = [Machine(connection, name) for name in names]
         self.vlans = [VLan(number) for number in sorted(set(vlans))]
         self.logger = Log(connection)

@@ -8,20 +8,21 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from .commands import Commands
-from .connection import Call, MachineError, RequestedAssertionFailed
+from .connection import IS_SCRIPT, Call, MachineError, RequestedAssertionFailed
 from .waiting import Timeout
 
 if TYPE_CHECKING:
-    from tarfile import TarInfo
+    from tarfile import TarFile, TarInfo
 
 AnyPath = str | os.PathLike[str]
-OUT = Path(os.environ.get("out", "."))  # noqa: SIM112
 PIECE = 1 << 20
 
 
 class Files(Commands):
-    out_dir = OUT
-    """What the script saves here joins the result."""
+    @property
+    def out_dir(self) -> Path:
+        """What the script saves here joins the result."""
+        return self._connection.out
 
     def wait_for_file(self, filename: AnyPath, timeout: Timeout = 900) -> None:
         """Waits until something has this path, which may be a pattern of the shell's."""
@@ -37,10 +38,9 @@ class Files(Commands):
 
         with self._copying("copy_from_host", f"{source} to {target}"):
             if not os.path.exists(source):
-                raise MachineError(
-                    f"there is no {source}: a script sees only /tmp, $out, and the store paths "
-                    "that it mentions, such as ${./file}"
-                )
+                why = ": a script sees only /tmp, $out, and the store paths that it mentions, "
+                why += "such as ${./file}"
+                raise MachineError(f"there is no {source}{why if IS_SCRIPT else ''}")
             name = shlex.quote(os.path.basename(os.path.abspath(source)))
             command = f"""to={shlex.quote(os.fspath(target))}
                 if [[ -d $to || $to == */ ]]; then to=$to/{name}; fi
@@ -74,7 +74,7 @@ class Files(Commands):
             folder = f"cd -- {quoted}; tar -cS --hard-dereference . || [[ $? == 1 ]]"
             plain = f"[[ -f {quoted} || ! -e {quoted} ]] || {{ echo it is no file >&2; exit 1; }}"
             command = folder if is_folder else f"{plain}; cat -- {quoted}"
-            with tempfile.TemporaryFile(dir=OUT) as file:
+            with tempfile.TemporaryFile(dir=self.out_dir) as file:
                 self._call(
                     "succeed", None, file.write, command=command, stream=True, file=True, quiet=True
                 )
@@ -85,9 +85,7 @@ class Files(Commands):
                         shutil.copyfileobj(file, copy)
                     return
                 with tarfile.open(fileobj=file) as archive:
-                    # A link could lead a reader to their own files.
-                    wanted = (member for member in archive if member.isfile() or member.isdir())
-                    archive.extractall(target / path.name, wanted, filter="data")
+                    unpack(archive, target / path.name)
 
     copy_from_vm = copy_from_machine
 
@@ -110,6 +108,20 @@ class Writer:
 
     def write(self, data: bytes) -> None:
         self._is_open = self._is_open and (not data or self._call.write(data))
+
+
+def unpack(archive: "TarFile", target: Path) -> None:
+    """A guest has written it. A link could lead a reader to their own files, so none is made."""
+    archive.extraction_filter = lambda member, _: member
+    for member in archive:
+        name = PurePosixPath(member.name)
+        if name.is_absolute() or ".." in name.parts:
+            raise MachineError(f"the machine has sent {member.name!r}, which leads out of {target}")
+        if member.isdir():
+            (target / name).mkdir(parents=True, exist_ok=True)
+        elif member.isfile():
+            archive.extract(member, target, set_attrs=False)
+            (target / name).chmod(0o755 if member.mode & 0o100 else 0o644)
 
 
 def writable(member: "TarInfo") -> "TarInfo":

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from .connection import Call, Connection, Event, Observer, own_threads
+from .connection import Call, Connection, Event, Observer, T, own_threads
 
 FOLDER = "/journal"
 LIMIT = 256 << 20
@@ -91,7 +91,7 @@ class Journal(Observer):
         self._connection.open("finish", failure={"message": why, "diverged": self._depth}).result()
         raise AssertionError("the driver has not ended the script")
 
-    def value[T](self, kind: str, produce: Callable[[], T]) -> T:
+    def value(self, kind: str, produce: Callable[[], T]) -> T:
         """Values are told apart by who asks, so that one more or less does not shift the others."""
         if self._connection.is_aside():
             return produce()

@@ -1,13 +1,13 @@
 """A machine's keyboard, screen and virtual terminals."""
 
+import itertools
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterable
 
 from .commands import Commands
-from .connection import MachineError
-from .files import OUT
+from .connection import IS_SCRIPT, MachineError
 from .waiting import Deadline, Timeout
 
 Look = Callable[[float | None], Iterable[str]]
@@ -27,7 +27,8 @@ class Screen(Commands):
 
     def screenshot(self, filename: str) -> None:
         """Saves a PNG file in the result."""
-        path = OUT / (filename if "." in os.path.basename(filename) else f"{filename}.png")
+        name = filename if "." in os.path.basename(filename) else f"{filename}.png"
+        path = self._connection.out / name
         with self._step("screenshot", filename):
             picture = self._picture()
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -108,6 +109,8 @@ class Screen(Commands):
         return b"".join(pieces)
 
     def _readings(self, timeout: float | None) -> Iterable[str]:
+        if not IS_SCRIPT:
+            return self._ask_for_readings(self._picture(), Deadline(timeout))
         if not os.path.exists("/usr/bin/tesseract"):
             raise MachineError("reading the screen needs `enableOCR = true` in the spec")
         from .ocr import readings
@@ -115,6 +118,15 @@ class Screen(Commands):
         # A fork is told what was read, since reading takes seconds.
         texts = readings(self._picture(), Deadline(timeout))
         return iter(lambda: self._connection.observer.value("ocr", lambda: next(texts, None)), None)
+
+    def _ask_for_readings(self, png: bytes, deadline: Deadline) -> Iterable[str]:
+        for number in itertools.count():
+            call = self._connection.open(
+                "read_picture", data=png, reading=number, timeout=deadline.left()
+            )
+            if (text := call.result()) is None:
+                return
+            yield text
 
     def _tty_text(self, tty: str | int, timeout: Timeout) -> str:
         """The device has the rows and the columns, the cursor, and two bytes for each cell."""

@@ -7,9 +7,9 @@ import tty
 from collections.abc import Callable
 from typing import Self
 
-from .connection import MachineError
+from .connection import IS_SCRIPT, MachineError
 
-KEYBOARD, DISPLAY, ERRORS = 0, 4, 5
+KEYBOARD, DISPLAY, ERRORS = (0, 4, 5) if IS_SCRIPT else (0, 1, 2)
 """The descriptors that the driver gives for it."""
 TICK = 0.02
 
@@ -21,7 +21,8 @@ class Terminal:
         if address is not None:
             raise MachineError("a shell opens on your own terminal, not at an address")
         if "TERM" not in os.environ or not os.isatty(KEYBOARD):
-            raise MachineError("this needs a terminal, and `store vm -i` or `store vm --debug`")
+            how = "`store vm -i` or `store vm --debug`" if IS_SCRIPT else "`pytest -s`"
+            raise MachineError(f"this needs a terminal, and {how}")
         self._settings = termios.tcgetattr(KEYBOARD)
 
     def __enter__(self) -> Self:

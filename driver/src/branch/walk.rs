@@ -121,6 +121,7 @@ impl<'a> Walk<'a> {
         let (network, is_prompt) = (self.network, self.task.prompt_at.is_some());
         network.end_step(self.step)?;
         if !self.plan.has_cases() {
+            self.explorer.rig.settings.forks.iter().try_for_each(|_| self.save_for_clients())?;
             return Ok(false);
         }
         let mut elapsed = network.timeline.elapsed();
@@ -239,11 +240,23 @@ impl<'a> Walk<'a> {
         draft.add(INHERITED, &self.inherited)?;
         self.network.save(&draft)?;
         let key = self.is_kept().then_some(&self.plan.steps[self.step].keys.state);
-        let snapshot = draft.finish("step", key)?;
+        let snapshot = self.explorer.rig.keep_snapshot(draft, "step", key)?;
         self.network.build_on(&snapshot);
         let (step, before) = (self.step, self.task.from.take());
         self.task.from = Some(Arc::new(Fork { step, snapshot, is_old: false, before }));
         self.unsaved = Instant::now();
+        Ok(())
+    }
+
+    fn save_for_clients(&self) -> Result<()> {
+        let (rig, network) = (self.explorer.rig, self.network);
+        self.script.flush();
+        network.clear_logs()?;
+        network.timeline.go_on_from(History::default());
+        let (draft, key) = (Draft::new(rig.job.store)?, crate::forks::key(rig));
+        network.save(&draft)?;
+        let _ =
+            rig.prepared.set(rig.keep_snapshot(draft, "step", rig.is_cached().then_some(&key))?);
         Ok(())
     }
 

@@ -199,7 +199,7 @@ impl Boot<'_> {
     fn resume(&mut self) -> Result<Option<Layer>> {
         let (name, is_cold) = (self.node.name(), self.network.rig.settings.cold);
         for (layer, key) in self.keys.clone().into_iter().rev() {
-            let find = || Snapshot::find(self.store, &key).map(|it| it.filter(|_| !is_cold));
+            let find = || if is_cold { Ok(None) } else { self.network.rig.find_snapshot(&key) };
             let mut found = find()?;
             if found.is_none() && layer != Layer::Ready && self.is_fresh {
                 let lock = self.lock(&key, if is_cold { Duration::ZERO } else { PATIENCE })?;
@@ -287,7 +287,8 @@ impl Boot<'_> {
         };
         write().and(self.thaw(&*machine, time))?;
         draft.add(TIME, &time)?;
-        self.node.state().image = Some(draft.finish(layer.name(), Some(key))?.image(IMAGE));
+        let snapshot = self.network.rig.keep_snapshot(draft, layer.name(), Some(key))?;
+        self.node.state().image = Some(snapshot.image(IMAGE));
         Ok(())
     }
 

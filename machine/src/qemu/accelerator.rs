@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use store_agent::Command;
 use store_core::{Error, Result, Store, StorePath, files};
 use store_vmimage::Hardware;
@@ -20,7 +21,7 @@ pub(super) const DEVICE: &str = "/dev/kvm";
 const VERDICT: &str = "kvm-trial";
 const WORKS: &str = "a trial guest ran on it";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Accelerator {
     Kvm,
     /// QEMU's emulation.

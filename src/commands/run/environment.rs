@@ -11,7 +11,7 @@ use store_core::{Context, Error, Store, StorePath};
 use store_eval::{Kind, Value};
 use store_sandbox::{Mount, Root, Sandbox};
 
-use super::Variables;
+use super::call::Variables;
 use crate::expression::{Evaluation, Expression, Mode, current_folder};
 use crate::failure::Result;
 use crate::library;
@@ -25,7 +25,7 @@ const DEFAULTS: [(&str, &str); 4] =
 pub(super) struct Environment {
     evaluation: Evaluation,
     /// A file of search paths, which refers to the packages.
-    variables: StorePath,
+    pub variables: StorePath,
     pub root: StorePath,
 }
 
@@ -45,6 +45,10 @@ impl Environment {
 
     pub(super) fn store(&self) -> Result<&Store> {
         Ok(self.evaluation.host.session.store()?)
+    }
+
+    pub(super) fn session(&self) -> &Session {
+        &self.evaluation.host.session
     }
 
     /// All that the command sees in the store.

@@ -1,14 +1,26 @@
 //! Copies the user's files into the command's folder. They never enter the store.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File, Metadata};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
+use std::fs::{self, File, Metadata, Permissions};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
-use store_core::{Blame, Context, Error, Result, files};
+use store_core::{Blame, Context, Error, FileType, Kind, Listing, Result, files};
 
-use super::Place;
+use super::call::Place;
 use crate::ignored;
+
+/// The second day of 1980, since zip has no earlier year.
+const PLAIN_TIME: Duration = Duration::from_secs(315_619_200);
+
+/// An input, and all in it that the command is to see.
+pub(super) struct Input<'a> {
+    pub place: &'a Place,
+    /// A link that is named is followed. One that is found in a folder stays a link.
+    top: PathBuf,
+    pub listing: Listing,
+}
 
 /// The files that were copied: where each is from, and how it was before the command ran.
 pub(super) struct Copies(HashMap<PathBuf, (PathBuf, Stamp)>);
@@ -24,33 +36,42 @@ pub(super) fn check(inputs: &[Place]) -> Result<()> {
     })
 }
 
+/// Within a folder, `hidden` are left out too.
+pub(super) fn list<'a>(inputs: &'a [Place], hidden: &[&Path]) -> Result<Vec<Input<'a>>> {
+    let list = |place: &'a Place| {
+        let top = unreadable(place.host.canonicalize(), &place.host)?;
+        let hidden = hidden.iter().flat_map(|path| path.canonicalize());
+        let left_out = ignored::paths(&top).into_iter().chain(hidden);
+        let left_out: HashSet<_> =
+            left_out.flat_map(|it| it.strip_prefix(&top).map(Path::to_owned)).collect();
+        let mut keep = |path: &Path, kind| Ok(is_source(path, kind) && !left_out.contains(path));
+        Ok(Input { place, listing: Listing::new(&top, Some(&mut keep))?, top })
+    };
+    inputs.iter().map(list).collect()
+}
+
 impl Copies {
-    /// `work` may be inside an input, as part of the store at `store`.
-    pub(super) fn make(inputs: &[Place], work: &Path, store: &Path) -> Result<Self> {
+    /// `plain` copies have nothing of their originals but what a store object would.
+    pub(super) fn make(inputs: &[Input<'_>], work: &Path, plain: bool) -> Result<Self> {
         let mut copies = Self(HashMap::new());
         files::create_folder(work)?;
-        for Place { host, inside } in inputs {
-            // A link that is named is followed. One that is found in a folder stays a link.
-            let top = unreadable(host.canonicalize(), host)?;
-            let mut left_out: HashSet<_> = ignored::paths(&top).into_iter().collect();
-            left_out.extend(store.canonicalize());
-            make_way(work, inside)?;
-            let mut pending = vec![(top, work.iter().chain(inside).collect::<PathBuf>())];
-            while let Some((from, to)) = pending.pop() {
-                let metadata = unreadable(from.symlink_metadata(), &from)?;
-                if !metadata.is_dir() {
-                    files::remove(&to)?;
-                    copy_leaf(&from, &metadata, &to)?;
-                    copies.0.extend(to.symlink_metadata().map(|copy| (to, (from, stamp(&copy)))));
+        for Input { place, top, listing } in inputs {
+            make_way(work, &place.inside)?;
+            let (tree, target) =
+                (listing.tree(), work.iter().chain(&place.inside).collect::<PathBuf>());
+            for (position, entry) in (0..).zip(tree.entries()) {
+                let (from, to) =
+                    (tree.path_under(top, position), tree.path_under(&target, position));
+                if entry.kind.is_directory() {
+                    files::create_folder(&to)?;
                     continue;
                 }
-                files::create_folder(&to)?;
-                for entry in unreadable(fs::read_dir(&from), &from)? {
-                    let entry = unreadable(entry, &from)?;
-                    if is_source(&entry) && !left_out.contains(&entry.path()) {
-                        pending.push((entry.path(), to.join(entry.file_name())));
-                    }
+                files::remove(&to)?;
+                copy_leaf(&from, &unreadable(from.symlink_metadata(), &from)?, &to)?;
+                if let (true, Kind::File { executable, .. }) = (plain, &entry.kind) {
+                    make_plain(&to, *executable)?;
                 }
+                copies.0.extend(to.symlink_metadata().map(|copy| (to, (from, stamp(&copy)))));
             }
         }
         Ok(copies)
@@ -89,11 +110,20 @@ fn make_way(work: &Path, inside: &Path) -> Result<()> {
     Ok(())
 }
 
+fn make_plain(file: &Path, executable: bool) -> Result<()> {
+    let mode = Permissions::from_mode(if executable { 0o755 } else { 0o644 });
+    let change = |file: File| {
+        file.set_permissions(mode)
+            .and_then(|()| file.set_modified(SystemTime::UNIX_EPOCH + PLAIN_TIME))
+    };
+    File::open(file).and_then(change).at("set the time of", file)
+}
+
 /// As `lib.cleanSource` has it. Sockets and pipes cannot be copied.
-fn is_source(entry: &fs::DirEntry) -> bool {
-    let (name, Ok(kind)) = (entry.file_name(), entry.file_type()) else { return true };
+fn is_source(path: &Path, kind: FileType) -> bool {
+    let name = path.file_name().unwrap_or_default();
     let is_result = name == "result" || name.as_encoded_bytes().starts_with(b"result-");
-    let is_plain = kind.is_file() || kind.is_dir() || kind.is_symlink() && !is_result;
+    let is_plain = kind != FileType::Other && !(kind == FileType::Symlink && is_result);
     is_plain && name != ".git" && name != store_builder::LOCK_FILE
 }
 

@@ -1,10 +1,11 @@
 //! The counters and the findings of a command whose packages are instrumented.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use store_agent::{COUNTERS, DROP, FINDINGS, is_finding};
-use store_core::{Error, Store, StorePath, files};
+use store_core::{Context, Error, Source, Store, StorePath, files};
 use store_coverage::{Instrumented, Share, Summary, Test, archives};
 use store_sandbox::{Mount, Sandbox};
 
@@ -22,22 +23,31 @@ pub(super) struct Measures<'a> {
 }
 
 impl<'a> Measures<'a> {
-    /// Lets programs in `sandbox` write to the new `folder`. `None` if none would.
-    pub(super) fn prepare(
+    /// `None` if no program would write to `folder`.
+    pub(super) fn of(
         store: &'a Store,
         objects: BTreeSet<StorePath>,
         root: &'a StorePath,
         folder: PathBuf,
-        sandbox: &mut Sandbox,
-    ) -> Result<Option<Self>> {
-        if !Instrumented::of(store, &objects).is_any() {
-            return Ok(None);
-        }
+    ) -> Option<Self> {
+        Instrumented::of(store, &objects).is_any().then_some(Self { store, objects, root, folder })
+    }
+
+    /// Lets programs in `sandbox` write to the folder, which is new.
+    pub(super) fn prepare(&self, sandbox: &mut Sandbox) -> Result {
         for name in [COUNTERS, FINDINGS] {
-            files::create_folder(&folder.join(name))?;
-            sandbox.mount(Path::new(DROP).join(name), Mount::Writable(folder.join(name)));
+            files::create_folder(&self.folder.join(name))?;
+            sandbox.mount(Path::new(DROP).join(name), Mount::Writable(self.folder.join(name)));
         }
-        Ok(Some(Self { store, objects, root, folder }))
+        Ok(())
+    }
+
+    /// Fills the folder with what an earlier run has left in `kept`.
+    pub(super) fn restore(&self, kept: &Path) -> Result {
+        let tree = Source::read(kept, None)?.tree;
+        Ok(tree.create(&self.folder, |at, path, _, _| {
+            fs::copy(tree.path_under(kept, at), path).map(drop).at("create", path)
+        })?)
     }
 
     /// Links and sums up the report, if there is anything to count.

@@ -4,12 +4,14 @@
 //! temporary names before the first of the user's files is replaced, and none of those is deleted.
 
 use std::fs::{self, File, Metadata};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use store_core::{Blame, Context, Error, Result, files};
 use tempfile::TempPath;
 
-use super::Place;
+use super::call::Place;
 use super::inputs::{Copies, copy_leaf};
 use crate::interrupt;
 
@@ -20,13 +22,22 @@ struct Change {
     staged: Option<TempPath>,
 }
 
-/// The command has ended, and `outputs` is sorted.
-pub(super) fn copy_back(outputs: &[Place], work: &Path, copies: &Copies) -> Result<()> {
+/// Where the files are from.
+#[derive(Clone, Copy)]
+pub(super) enum Origin<'a> {
+    /// A command that has ended, and was given these.
+    Command(&'a Copies),
+    /// A store object, whose times and modes mean nothing.
+    Memory,
+}
+
+/// `outputs` is sorted.
+pub(super) fn copy_back(outputs: &[Place], work: &Path, origin: Origin<'_>) -> Result<()> {
     let mut changes = Vec::new();
     for (index, output) in outputs.iter().enumerate() {
         let source = locate(work, &output.inside)?;
         if !outputs[..index].iter().any(|outer| output.host.starts_with(&outer.host)) {
-            stage(source, &output.host, copies, &mut changes)?;
+            stage(source, &output.host, origin, &mut changes)?;
         }
     }
     for Change { target, staged } in changes {
@@ -57,7 +68,12 @@ fn locate(work: &Path, inside: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn stage(source: PathBuf, target: &Path, copies: &Copies, changes: &mut Vec<Change>) -> Result<()> {
+fn stage(
+    source: PathBuf,
+    target: &Path,
+    origin: Origin<'_>,
+    changes: &mut Vec<Change>,
+) -> Result<()> {
     // Temporary files go into the nearest folder that exists, so that a rename puts them in place.
     let near = target.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(target);
     if !near.is_dir() {
@@ -81,13 +97,33 @@ fn stage(source: PathBuf, target: &Path, copies: &Copies, changes: &mut Vec<Chan
                 pending.push((source.join(&name), target.join(name), near.clone(), exists));
             }
             changes.push(Change { target, staged: None });
-        } else if !copies.is_untouched(&source, &new, &target) {
-            let staged = temporary_copy(&source, &new, &near);
+        } else if !origin.is_there(&source, &new, &target, old.as_ref()) {
+            let staged = temporary_copy(&source, &new, &near, origin);
             let staged = staged.map_err(|error| error.during(target.display()))?;
             changes.push(Change { target, staged: Some(staged) });
         }
     }
     Ok(())
+}
+
+impl Origin<'_> {
+    /// Whether `target` need not be replaced.
+    fn is_there(
+        self,
+        source: &Path,
+        new: &Metadata,
+        target: &Path,
+        old: Option<&Metadata>,
+    ) -> bool {
+        let looks = |it: &Metadata| (it.file_type(), it.len(), it.mode() & 0o100);
+        match self {
+            Self::Command(copies) => copies.is_untouched(source, new, target),
+            Self::Memory if old.map(looks) != Some(looks(new)) => false,
+            Self::Memory if new.is_symlink() => source.read_link().ok() == target.read_link().ok(),
+            Self::Memory => files::digest(source)
+                .is_ok_and(|ours| files::digest(target).is_ok_and(|it| it == ours)),
+        }
+    }
 }
 
 fn check(target: &Path, old: Option<&Metadata>, new: &Metadata) -> Result<()> {
@@ -106,7 +142,12 @@ fn check(target: &Path, old: Option<&Metadata>, new: &Metadata) -> Result<()> {
 }
 
 /// It is durable, so a crash after the rename leaves the old bytes or the new.
-fn temporary_copy(source: &Path, metadata: &Metadata, folder: &Path) -> Result<TempPath> {
+fn temporary_copy(
+    source: &Path,
+    metadata: &Metadata,
+    folder: &Path,
+    origin: Origin<'_>,
+) -> Result<TempPath> {
     let name = tempfile::Builder::new().prefix(".store-").make_in(folder, |_| Ok(()));
     let path = name.at("write to", folder)?.into_temp_path();
     interrupt::remove_at_end(&path);
@@ -115,7 +156,11 @@ fn temporary_copy(source: &Path, metadata: &Metadata, folder: &Path) -> Result<T
         _ => error,
     })?;
     if metadata.is_file() {
-        File::open(&path).and_then(|file| file.sync_all()).at("sync", &path)?;
+        let file = File::open(&path).at("read", &path)?;
+        if let Origin::Memory = origin {
+            file.set_modified(SystemTime::now()).at("set the time of", &path)?;
+        }
+        file.sync_all().at("sync", &path)?;
     }
     Ok(path)
 }

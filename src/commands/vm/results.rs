@@ -16,15 +16,17 @@ use crate::coverage::{self, Threshold};
 use crate::failure::{Failure, Result};
 use crate::{realise, script, ui};
 
-/// `outcomes` has one for each group.
+/// `outcomes` has one for each group. If all shards together have several tests, the result of each
+/// has a folder for each of its own.
 pub(super) fn conclude(
     building: &Building,
     threshold: &Threshold,
     groups: &[Group],
     outcomes: &[Outcome],
+    is_one: bool,
 ) -> Result {
     let store = groups[0].session.store()?;
-    let (mut summary, mut errors) = (Summary::default(), Vec::new());
+    let (mut summary, mut errors) = (Summary { passed: true, ..Summary::default() }, Vec::new());
     for (group, outcome) in groups.iter().zip(outcomes) {
         let own = errors_of(store, group, outcome);
         for test in group.specs.iter().flat_map(|(_, tests)| tests) {
@@ -43,7 +45,7 @@ pub(super) fn conclude(
     }
 
     let result = match &summary.tests[..] {
-        [only] => only.result.clone(),
+        [only] if is_one => only.result.clone(),
         _ => Some(summary.store(store)?),
     };
     let link = building.link("");
@@ -54,9 +56,11 @@ pub(super) fn conclude(
     // The verdicts come last, where a person looks.
     let failure = (!errors.is_empty()).then(|| Failure(errors).said());
     if let Some(result) = result {
-        print(building, &summary, link.as_deref(), store, &result)?;
+        print(building, &summary, link.as_deref(), store, &result, is_one)?;
     }
-    failure.map_or_else(|| threshold.check(coverage_of(&summary)), Err)
+    let is_idle = summary.tests.is_empty();
+    failure
+        .map_or_else(|| if is_idle { Ok(()) } else { threshold.check(coverage_of(&summary)) }, Err)
 }
 
 fn coverage_of(summary: &Summary) -> Option<&store_coverage::Summary> {
@@ -83,7 +87,11 @@ fn errors_of(store: &Store, group: &Group, outcome: &Outcome) -> Vec<Vec<Error>>
     outcome.failures.iter().map(error).collect()
 }
 
-fn errors_of_test(test: &Test, failure: &store_builder::Failure, report: Report) -> Vec<Error> {
+pub(super) fn errors_of_test(
+    test: &Test,
+    failure: &store_builder::Failure,
+    report: Report,
+) -> Vec<Error> {
     let locate = |error: Error, own: &TestFailure| {
         let steps = test.steps.iter().filter(|_| own.case.is_some());
         script::line(own, steps.chain(&test.script)).into_iter().fold(error, Error::during)
@@ -115,12 +123,13 @@ fn print(
     link: Option<&Path>,
     store: &Store,
     result: &StorePath,
+    is_one: bool,
 ) -> Result {
     let real = store.real_path(result);
     let page = link.unwrap_or(&real).join("index.html");
     if building.json {
         let mut json = match &summary.tests[..] {
-            [only] => json!(only),
+            [only] if is_one => json!(only),
             _ => json!(summary),
         };
         json["result"] = real.to_string_lossy().into();
@@ -130,7 +139,7 @@ fn print(
     let mut lines = table.unwrap_or_default();
     for test in &summary.tests {
         let Report { name, cases, runs, seconds, .. } = &test.report;
-        let name = ui::harmless(if summary.tests.len() == 1 { name } else { &test.folder });
+        let name = ui::harmless(if is_one { name } else { &test.folder });
         let case = |it: &CaseResult| format!("{name}/{}: {}", it.name, it.verdict());
         lines.extend(cases.iter().map(|it| ui::harmless(&case(it)).to_string()));
         let verdict = if test.report.passed { "passed" } else { "failed" };
@@ -146,7 +155,9 @@ fn print(
             _ => format!("{name}: {verdict} in {seconds:.1} s{}", count.unwrap_or_default()),
         });
     }
-    if summary.tests.len() > 1 {
+    if summary.tests.is_empty() {
+        lines.push("this shard has no test".into());
+    } else if !is_one {
         let passes = summary.tests.iter().filter(|test| test.report.passed).count();
         lines.push(format!("{passes} of {} tests passed", summary.tests.len()));
     }

@@ -86,20 +86,35 @@ impl Listing {
         taker: Option<Taker<'_>>,
     ) -> Result<Source> {
         let source = Source::hash_with(&self.location, self.tree, observer, taker)?;
-        let stamps = self.stamps.par_iter().enumerate().with_min_len(256);
-        stamps.try_for_each(|(position, before)| {
-            let Kind::File { size, .. } = source.tree.entry(position as u32).kind else {
-                return Ok(());
+        check_stamps(&source.location, &source.tree, &self.stamps).map(|()| source)
+    }
+
+    /// Reads every file, on all cores, for the Merkle hash alone.
+    pub(crate) fn digest(&self) -> Result<Digest> {
+        let files = (0..self.tree.count()).into_par_iter().with_min_len(16).map(|position| {
+            let Kind::File { size, executable, .. } = self.tree.entry(position).kind else {
+                return Ok(None);
             };
-            let path = source.tree.locate(&source.location, position as u32)?;
-            let now = path.symlink_metadata().map(|now| (now.len(), Stamp::of(&now).version()));
-            if now.ok() == Some((size, before.version())) { Ok(()) } else { Err(changed(&path)) }
-        })?;
-        Ok(source)
+            let digest = files::digest(&self.tree.locate(&self.location, position)?);
+            let digest = digest.map_err(|error| error.blaming(Blame::Input))?;
+            Ok(Some((position, Kind::File { size, executable, digest })))
+        });
+        let mut tree = self.tree.clone();
+        files
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .for_each(|(at, kind)| tree.set_file(at, kind));
+        self.check_unchanged().map(|()| tree.digest())
+    }
+
+    /// Fails if a file has been written to since it was listed.
+    pub fn check_unchanged(&self) -> Result<()> {
+        check_stamps(&self.location, &self.tree, &self.stamps)
     }
 
     /// The tree, without digests.
-    pub(crate) fn tree(&self) -> &Tree {
+    pub fn tree(&self) -> &Tree {
         &self.tree
     }
 
@@ -194,6 +209,15 @@ impl Stamp {
         let tick = Duration::from_millis(if nanoseconds == 0 { 2010 } else { 20 });
         (Duration::new(seconds.try_into().ok()?, nanoseconds as u32) + tick < time).then_some(self)
     }
+}
+
+fn check_stamps(location: &Path, tree: &Tree, stamps: &[Stamp]) -> Result<()> {
+    stamps.par_iter().enumerate().with_min_len(256).try_for_each(|(position, before)| {
+        let Kind::File { size, .. } = tree.entry(position as u32).kind else { return Ok(()) };
+        let path = tree.locate(location, position as u32)?;
+        let now = path.symlink_metadata().map(|now| (now.len(), Stamp::of(&now).version()));
+        if now.ok() == Some((size, before.version())) { Ok(()) } else { Err(changed(&path)) }
+    })
 }
 
 fn kind(path: &Path, metadata: &Metadata) -> Result<Kind> {

@@ -66,7 +66,7 @@ impl Server {
     }
 }
 
-fn tls_settings(identity: &Path) -> Arc<ServerConfig> {
+pub(crate) fn tls_settings(identity: &Path) -> Arc<ServerConfig> {
     #[expect(deprecated, reason = "it is the one that the product is built with")]
     let cryptography = Arc::new(rustls::crypto::ring::default_provider());
     let chain = vec![CertificateDer::from_pem_file(identity).unwrap()];

@@ -1,0 +1,154 @@
+//! Has a run made on another host, and makes one for another. How orders get there is left to the caller.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use serde::{Deserialize, Serialize};
+use store_core::{Context, Derivation, Error, Output, Outputs, Result, StorePath, files};
+
+use crate::attempt::{Finished, Line, Ready};
+use crate::log::WHOLE_LOG;
+use crate::{Builder, Limits, Options, Verdict};
+
+pub trait Executor: Send + Sync {
+    /// Has [`Builder::fulfil`] called elsewhere, and adds its outputs to the store. An error says
+    /// that this could not be done.
+    fn execute(&self, commission: &Commission<'_>) -> Result<Fulfilment>;
+}
+
+/// All that a worker is told.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    /// Of the derivation as it was written, and as it is resolved.
+    path: String,
+    key: String,
+    resolved: Vec<u8>,
+    root: Option<String>,
+    limits: Limits,
+    /// What [`crate::Builtin::for_worker`] has given.
+    pub settings: Option<String>,
+}
+
+pub struct Commission<'a> {
+    pub order: Order,
+    /// All that the run can see.
+    pub inputs: BTreeSet<StorePath>,
+    /// Whether an earlier run of the same order may stand for it, and whether it may for a later.
+    pub may_recall: bool,
+    pub may_remember: bool,
+    pub cancelled: &'a AtomicBool,
+    /// Each gets whole lines: of the build's log, and of the worker's notes.
+    pub printed: &'a (dyn Fn(&[u8]) + Sync),
+    pub noted: &'a (dyn Fn(&[u8]) + Sync),
+}
+
+/// A test that has failed has both.
+pub struct Fulfilment {
+    pub outputs: Outputs,
+    pub failure: Option<Error>,
+    pub is_remembered: bool,
+}
+
+impl Order {
+    pub fn path(&self) -> Result<StorePath> {
+        self.path.parse().map_err(Error::input)
+    }
+}
+
+impl Builder {
+    /// A download stays here, where its credentials are, and so does what a person will look into.
+    pub(crate) fn is_delegated(&self, ready: &Ready, options: Options) -> bool {
+        let derivation = &ready.resolved;
+        let travels = || match self.builtin(derivation) {
+            Ok(Some(builtin)) => builtin.for_worker(&ready.path, derivation).is_some(),
+            _ => !derivation.outputs.values().any(|it| matches!(it, Output::Fixed(_))),
+        };
+        self.executor.is_some()
+            && ready.earlier.is_none()
+            && !options.keep_remains
+            && derivation.flag("preferLocalBuild") != Some(true)
+            && travels()
+    }
+
+    pub(crate) fn delegate(
+        &self,
+        executor: &dyn Executor,
+        ready: &Ready,
+        line: &Line<'_>,
+    ) -> Result<Finished> {
+        let Ready { path, resolved, key, root, task, .. } = ready;
+        let inputs = self.store.closure(resolved.input_sources.iter().chain(root))?;
+        self.inspect(&inputs)?;
+        let log_path = self.store.log_path(path);
+        files::remove(&log_path)?;
+        let log = Mutex::new(File::create(&log_path).at("create", &log_path)?);
+        let printed = &|lines: &[u8]| {
+            let _ = log.lock().unwrap_or_else(PoisonError::into_inner).write_all(lines);
+            self.progress.printed(task, &String::from_utf8_lossy(lines));
+        };
+        let noted = &|lines: &[u8]| self.progress.note(String::from_utf8_lossy(lines).trim_end());
+        let order = Order {
+            path: path.to_string(),
+            key: key.to_string(),
+            resolved: resolved.to_aterm(),
+            root: root.as_ref().map(StorePath::to_string),
+            limits: line.options.limits,
+            settings: self.builtin(resolved)?.and_then(|it| it.for_worker(path, resolved)),
+        };
+        let (may_remember, cancelled) = (self.may_recall(path, resolved), line.cancelled);
+        let may_recall = may_remember && !self.store.is_revoked(key);
+        let commission =
+            Commission { order, inputs, may_recall, may_remember, cancelled, printed, noted };
+        let Fulfilment { outputs, mut failure, is_remembered } = executor.execute(&commission)?;
+        if !cancelled.load(Ordering::Relaxed) {
+            self.note_run(ready, failure.is_none());
+        }
+        if let Some(Error { hint: Some(hint), .. }) = &mut failure
+            && hint.starts_with(WHOLE_LOG)
+        {
+            *hint = format!("{WHOLE_LOG} {}", log_path.display());
+        }
+        let verdict = match failure {
+            Some(error) if outputs.is_empty() => return Err(error),
+            _ if !outputs.keys().eq(resolved.outputs.keys()) => {
+                return Err(Error::host(
+                    "the worker has sent other outputs than the derivation has",
+                ));
+            }
+            failure => failure.map_or(Verdict::Passed, Verdict::Failed),
+        };
+        self.remember(ready, &outputs, &verdict, BTreeSet::new())?;
+        Ok(Finished { outputs, verdict, remembered: is_remembered })
+    }
+
+    /// Runs what another host has ordered. Its inputs are in the store.
+    pub fn fulfil(&self, order: &Order) -> Fulfilment {
+        let run = || {
+            let (path, key) = (order.path()?, order.key.parse().map_err(Error::input)?);
+            let resolved = Derivation::from_aterm(&key, &order.resolved)?;
+            let root = order.root.as_deref().map(str::parse).transpose().map_err(Error::input)?;
+            let task = self.task(&resolved)?;
+            let ready = Ready { path, resolved, key, root, task, origin: None, earlier: None };
+            let options = Options { limits: order.limits, ..Options::default() };
+            self.run(
+                &ready,
+                &Line { options, cancelled: &AtomicBool::new(false), free_slot: &|| () },
+                &mut None,
+            )
+        };
+        match run() {
+            Ok(Finished { outputs, verdict: Verdict::Passed, remembered }) => {
+                Fulfilment { outputs, failure: None, is_remembered: remembered }
+            }
+            Ok(Finished { outputs, verdict: Verdict::Failed(error), .. }) => {
+                Fulfilment { outputs, failure: Some(error), is_remembered: false }
+            }
+            Err(error) => {
+                Fulfilment { outputs: Outputs::new(), failure: Some(error), is_remembered: false }
+            }
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Python's packages: from requirements, through the lock, to their files.
+//!
+//! Debian's pip chooses and downloads them, with the user's own settings for it. No URL of an index
+//! enters the lock, a derivation or any other object.
+
+mod pip;
+mod requirements;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use store_core::{Context, Derivation, Error, HashAlgorithm, Output, Result, hash_file};
+
+use self::pip::Pip;
+pub use self::requirements::Requirements;
+use crate::{Activity, Builtin, Debian, Job, Task, Verdict};
+
+pub(crate) const BUILTIN: &str = "python-download";
+
+/// The SHA-256 of each wheel or source archive, by its name.
+pub type PythonFiles = BTreeMap<String, String>;
+
+/// The requirements that have led to each file in this process, and so say where it is.
+#[derive(Default)]
+pub(crate) struct Provenance(Mutex<HashMap<String, Requirements>>);
+
+pub(crate) struct Download(pub Arc<Debian>);
+
+impl Debian {
+    /// `tools` gives a folder with the bare files of Debian's pip. It is called only to pin.
+    pub fn python_files(
+        &self,
+        requirements: &Requirements,
+        tools: impl FnOnce() -> Result<std::path::PathBuf>,
+    ) -> Result<PythonFiles> {
+        let (wanted, what) = (requirements.wanted(), requirements.describe());
+        let files = match self.with_lock(|lock| Ok(lock.python(&wanted).cloned()))? {
+            Some(files) => files,
+            None if wanted.is_empty() => PythonFiles::new(),
+            None => {
+                self.check_unlocked(&format!("it does not pin {what}"))?;
+                self.check_online(&what)?;
+                let tools = tools()?;
+                self.with_lock(|lock| {
+                    self.extend_lock(lock, &what, |lock| {
+                        if lock.python(&wanted).is_none() {
+                            lock.add_python(wanted.clone(), self.choose(requirements, &tools)?);
+                        }
+                        Ok(())
+                    })?;
+                    Ok(lock.python(&wanted).cloned().expect("it was just pinned"))
+                })?
+            }
+        };
+        let mut known = self.provenance.0.lock().unwrap_or_else(PoisonError::into_inner);
+        known.extend(files.keys().map(|file| (file.clone(), requirements.clone())));
+        Ok(files)
+    }
+
+    /// What pip has downloaded on the way is kept.
+    fn choose(&self, requirements: &Requirements, tools: &Path) -> Result<PythonFiles> {
+        let pip = Pip::new(&self.store, tools)?;
+        let failed = |error: Error| error.during(format!("cannot pin {}", requirements.describe()));
+        let files = pip.resolve(requirements).map_err(failed)?.into_iter().map(|file| {
+            let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            if !is_python_file(&name) {
+                return Err(failed(Error::input(format!(
+                    "'{name}' is neither a wheel nor a source archive"
+                ))));
+            }
+            self.store.add_file(&object_name(&name), &file)?;
+            let hash = hash_file(&file, HashAlgorithm::Sha256)?;
+            Ok((name, data_encoding::HEXLOWER.encode(hash.digest_as_bytes())))
+        });
+        files.collect()
+    }
+}
+
+impl Builtin for Download {
+    fn task(&self, derivation: &Derivation) -> Task {
+        Task { activity: Activity::Download { bytes: 0 }, name: derivation.name.clone() }
+    }
+
+    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+        let (file, target) = (job.text("file")?, job.output("out")?);
+        let (Some(Output::Fixed(address)), Some((name, version))) =
+            (job.derivation.outputs.get("out"), project_of(file))
+        else {
+            return Err(Error::input(
+                "a download needs a hash, and the name of a wheel or a source archive",
+            ));
+        };
+        self.0.check_online("it")?;
+        let known =
+            self.0.provenance.0.lock().unwrap_or_else(PoisonError::into_inner).get(file).cloned();
+        let requirements = known.unwrap_or_default();
+        let line = requirements.naming(file).unwrap_or(&format!("{name}=={version}")).to_owned();
+        let line = format!("{line} --hash={}", address.hash().to_nix_base16_string());
+        let pip = Pip::new(job.store, &job.store.real_path(&job.input("pip")?))?;
+        let found = pip.download(&requirements, &line).map_err(|error| {
+            error.hint("if the index has dropped or changed that file, run `store lock --update`")
+        })?;
+        let found = found.first().ok_or_else(|| Error::work("pip has downloaded nothing"))?;
+        fs::copy(found, &target).at("create", &target)?;
+        store_core::files::set_mode(&target, 0o644).map(|()| Verdict::Passed)
+    }
+}
+
+/// A store path cannot hold the mark of an epoch.
+pub fn object_name(file: &str) -> String {
+    file.replace('!', "-")
+}
+
+pub(crate) fn is_python_file(file: &str) -> bool {
+    let is_plain =
+        file.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-+!".contains(&byte));
+    is_plain
+        && file.len() <= 200
+        && file.starts_with(|it: char| it.is_ascii_alphanumeric())
+        && project_of(file).is_some()
+}
+
+/// Its name and its version.
+fn project_of(file: &str) -> Option<(&str, &str)> {
+    if let Some(stem) = file.strip_suffix(".whl") {
+        let mut parts = stem.split('-');
+        return parts.next().zip(parts.next());
+    }
+    [".tar.gz", ".zip", ".tar.bz2", ".tar.xz", ".tgz"]
+        .iter()
+        .find_map(|it| file.strip_suffix(it))?
+        .rsplit_once('-')
+}

@@ -1,0 +1,113 @@
+"""The fixtures `network` and `machine`."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+
+import pytest
+
+from store_driver import Machine
+
+from .network import Network, Spec, SpecError
+
+FAILURE = pytest.StashKey[str]()
+Prepare = Callable[[tuple[str, ...]], Spec]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("store", "networks of virtual machines")
+    settings = [
+        ("spec", "SPEC", "the spec of tests that have no store_spec mark (default: default.nix)"),
+        ("args", "WORDS", "further arguments of `store forks`, such as --rerun"),
+        ("command", "PATH", "the program (default: $STORE, or store)"),
+    ]
+    for name, value, text in settings:
+        group.addoption(f"--store-{name}", metavar=value, help=text)
+        parser.addini(f"store_{name}", text)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # A failure is to end at the test's own line.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("store_driver."):
+            vars(module)["__tracebackhide__"] = True
+    config.addinivalue_line(
+        "markers",
+        "store_spec(path, *arguments): the spec whose network this test forks, from the folder of "
+        "its file, and further arguments of `store forks`",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if call.excinfo and (report.failed or hasattr(report, "wasxfail")):
+        item.stash[FAILURE] = call.excinfo.exconly()[: 1 << 16]
+    return report
+
+
+@pytest.fixture(scope="session")
+def store_prepare(pytestconfig: pytest.Config) -> Iterator[Prepare]:
+    """Prepares a spec's network, once. One that fails is not tried again for each test."""
+    command = setting(pytestconfig, "command") or os.environ.get("STORE") or "store"
+    further = shlex.split(setting(pytestconfig, "args"))
+    specs: dict[tuple[str, ...], Spec | str] = {}
+
+    def prepare(arguments: tuple[str, ...]) -> Spec:
+        if arguments not in specs:
+            try:
+                specs[arguments] = Spec([*arguments, *further], command)
+            except SpecError as error:
+                specs[arguments] = f"cannot prepare {arguments[0]}: {error}"
+        if isinstance(spec := specs[arguments], str):
+            pytest.fail(spec, pytrace=False)
+        return spec
+
+    yield prepare
+    for spec in specs.values():
+        if isinstance(spec, Spec):
+            spec.close()
+
+
+@pytest.fixture
+def network(
+    request: pytest.FixtureRequest, store_prepare: Prepare, tmp_path: Path
+) -> Iterator[Network]:
+    """This test's own fork of the machines, as the spec's testScript has left them."""
+    fork = store_prepare(spec_of(request)).fork(tmp_path)
+    yield fork
+    own = request.node.stash.get(FAILURE, None)
+    failure = fork.close(own)
+    where = f"\nits machines' logs are in {fork.report}" if fork.report else ""
+    if own is not None:
+        print(((failure or "").removeprefix(own) + where).strip())
+    elif failure is not None:
+        pytest.fail(failure + where, pytrace=False)
+
+
+@pytest.fixture
+def machine(network: Network) -> Machine:
+    """The one machine of `network`."""
+    if len(network.machines) != 1:
+        problem = f"the spec has {len(network.machines)} machines; take the fixture `network`"
+        pytest.fail(problem, pytrace=False)
+    return network.machines[0]
+
+
+def spec_of(request: pytest.FixtureRequest) -> tuple[str, ...]:
+    config = request.config
+    if mark := request.node.get_closest_marker("store_spec"):
+        if not mark.args or mark.kwargs:
+            pytest.fail('write store_spec("file.nix", "-A", "name")', pytrace=False)
+        return (str(request.path.parent / mark.args[0]), *map(str, mark.args[1:]))
+    if given := config.getoption("store_spec"):
+        return (str(config.invocation_params.dir / given),)
+    return (str(config.rootpath / (config.getini("store_spec") or "default.nix")),)
+
+
+def setting(config: pytest.Config, name: str) -> str:
+    return str(config.getoption(f"store_{name}") or config.getini(f"store_{name}"))

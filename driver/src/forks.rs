@@ -1,0 +1,125 @@
+//! Gives each client of a socket its own fork of the network that `testScript` has prepared.
+//!
+//! The client speaks the script's protocol, so other test tools can have machines.
+
+use std::io::{ErrorKind, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use store_builder::Verdict;
+use store_core::{Context, Error, Result, files};
+use store_vmimage::{Key, Snapshot};
+
+use crate::explore;
+use crate::logs::Log;
+use crate::network::{Network, TICK};
+use crate::plan::ROOT;
+use crate::protocol::{Ending, Server};
+use crate::report::Failure;
+use crate::rig::Rig;
+use crate::script::Mode;
+
+/// A client that reads nothing for this long gets no more.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+type OnReady = Box<dyn Fn(Vec<&str>) + Send + Sync>;
+
+pub struct Forks {
+    pub listener: UnixListener,
+    /// It gets a folder of logs for each fork.
+    pub folder: PathBuf,
+    /// Is told the machines' names, once they are prepared.
+    pub on_ready: OnReady,
+}
+
+/// Under which the prepared network is kept. No replay has to lead there, unlike to a step's.
+pub(crate) fn key(rig: &Rig<'_>) -> Key {
+    rig.plan.steps[ROOT].keys.state.with("forks")
+}
+
+/// Returns only if the network cannot be prepared.
+pub(crate) fn run(rig: &Rig<'_>, forks: &Forks) -> Result<Verdict> {
+    // Several workers of one test run would else each prepare it.
+    let lock =
+        rig.may_resume().then(|| rig.job.store.lock(&key(rig).path().to_basename())).transpose()?;
+    let snapshot =
+        match rig.may_resume().then(|| rig.find_snapshot(&key(rig))).transpose()?.flatten() {
+            Some(snapshot) => snapshot,
+            None => match explore::run(rig)? {
+                Verdict::Passed => rig
+                    .prepared
+                    .get()
+                    .cloned()
+                    .ok_or_else(|| Error::work("no snapshot was taken"))?,
+                failed => return Ok(failed),
+            },
+        };
+    drop(lock);
+    (forks.on_ready)(rig.manifests.iter().map(|it| &*it.name).collect());
+    thread::scope(|scope| {
+        for number in 1_u64.. {
+            let socket = match forks.listener.accept() {
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                accepted => accepted.to("accept a client")?.0,
+            };
+            let (snapshot, folder) = (&snapshot, forks.folder.join(number.to_string()));
+            scope.spawn(move || {
+                let failure = attend(rig, snapshot, &socket, &folder, number)
+                    .unwrap_or_else(|it| Some(it.to_string()));
+                let folder = folder.exists().then(|| folder.to_string_lossy());
+                let end = json!({ "end": { "failure": failure, "folder": folder } });
+                let _ = { &socket }.write_all(format!("{end}\n").as_bytes());
+            });
+        }
+        unreachable!("there are numbers enough")
+    })
+}
+
+/// Says how the fork has failed, if it has.
+fn attend(
+    rig: &Rig<'_>,
+    snapshot: &Snapshot,
+    socket: &UnixStream,
+    folder: &Path,
+    number: u64,
+) -> Result<Option<String>> {
+    socket
+        .set_read_timeout(Some(TICK))
+        .and(socket.set_write_timeout(Some(PATIENCE)))
+        .to("set a socket up")?;
+    let _room = rig.make_room()?;
+    files::create_folder(folder)?;
+    let label = format!("{}#{number}", rig.label);
+    let log = Log::new(rig.job.progress.clone(), &label, folder, rig.settings.verbose);
+    let network = Network::new(rig, &log)?;
+    // A test tool has its own timeouts, and a person may be debugging.
+    network.forgive();
+    if let Err(error) = network.restore(snapshot).and_then(|frozen| network.revive(frozen)) {
+        network.stop()?;
+        Snapshot::forget(rig.job.store, &key(rig))?;
+        return Err(error
+            .during("the prepared network cannot be restored")
+            .hint("the next run prepares it anew"));
+    }
+    let nodes = rig.manifests.iter();
+    let description = json!({
+        "machines": nodes.clone().map(|node| &node.name).collect::<Vec<_>>(),
+        "vlans": nodes.flat_map(|node| &node.hardware.vlans).collect::<Vec<_>>(),
+        "mode": Mode::Fork,
+    });
+    let failure =
+        match Server::serve(&network, socket, Mode::Fork, description, &mut |_| Ok(Value::Null)) {
+            Ending::Failed(error, _) | Ending::Refused(error, ..) => Some(
+                [&*error.message, &network.findings(&error.message), &network.examine()].concat(),
+            ),
+            _ => None,
+        };
+    network.stop()?;
+    let mut report = network.report();
+    (report.name, report.passed) = (label, failure.is_none());
+    report.failure = failure.clone().map(|message| Failure { message, ..Failure::default() });
+    report.write(folder).map(|()| failure)
+}

@@ -1,0 +1,205 @@
+//! Writes objects and results to a cache.
+//!
+//! Each file comes after all that it names, so a push that is cut off leaves a sound cache.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+
+use memmap2::Mmap;
+use store_builder::{Activity, Progress, Task};
+use store_core::{
+    Blame, Claim, Context, HashAlgorithm, ObjectInfo, Outcome, Result, Store, StorePath,
+    hash_bytes, in_layers, nixbase32,
+};
+
+use crate::cache::{DESCRIPTION, description};
+use crate::narinfo::NarInfo;
+use crate::results::SignedOutcome;
+use crate::{Cache, SecretKey, in_parallel};
+
+const LEVEL: i32 = 3;
+/// An archive of this size is compressed on several cores.
+const LARGE: u64 = 64 << 20;
+
+/// What goes with the objects that are named, besides all that they refer to.
+#[derive(Clone, Copy, Default)]
+pub struct Selection {
+    /// The packages and roots that they were made with, and a test's cases.
+    pub trail: bool,
+    /// A test's machines, which hold their guests' RAM.
+    pub snapshots: bool,
+    /// Every result that the store remembers.
+    pub all: bool,
+    /// Also what the cache seems to have.
+    pub force: bool,
+}
+
+#[derive(Default)]
+pub struct Pushed {
+    pub objects: usize,
+    pub new_objects: usize,
+    /// As they were sent.
+    pub bytes: u64,
+    pub results: usize,
+    pub new_results: usize,
+}
+
+struct Push<'a> {
+    cache: &'a Cache,
+    store: &'a Store,
+    key: &'a SecretKey,
+    force: bool,
+    progress: &'a dyn Progress,
+}
+
+impl Cache {
+    pub fn push(
+        &self,
+        store: &Store,
+        paths: &[StorePath],
+        selection: Selection,
+        key: &SecretKey,
+        progress: &dyn Progress,
+    ) -> Result<Pushed> {
+        let (objects, outcomes) = select(store, paths, selection)?;
+        if !self.check()? {
+            self.put(DESCRIPTION, description().as_bytes())?;
+        }
+        let push = Push { cache: self, store, key, force: selection.force, progress };
+        let known = in_parallel(&Vec::from_iter(&objects), |path| push.look(path))?;
+        let missing: Vec<_> = known.into_iter().flatten().collect();
+        let mut pushed =
+            Pushed { objects: objects.len(), results: outcomes.len(), ..Pushed::default() };
+        pushed.new_objects = missing.len();
+        for layer in in_layers(missing, |claim| claim)? {
+            pushed.bytes += in_parallel(&layer, |claim| push.object(claim))?.iter().sum::<u64>();
+        }
+        let written = in_parallel(&Vec::from_iter(outcomes), |(key, it)| push.outcome(key, it))?;
+        Ok(Pushed { new_results: written.into_iter().filter(|is_new| *is_new).count(), ..pushed })
+    }
+}
+
+fn select(
+    store: &Store,
+    paths: &[StorePath],
+    selection: Selection,
+) -> Result<(BTreeSet<StorePath>, BTreeMap<StorePath, Outcome>)> {
+    let realisations = store.realisations()?;
+    let remembered: BTreeSet<_> = realisations.values().flat_map(|it| it.values()).collect();
+    // The user's sources stay at home, and Debian's packages are on every mirror.
+    let travels = |ObjectInfo { path, deriver, content_address, .. }: &ObjectInfo| match deriver {
+        Some(_) => {
+            !(path.name().ends_with(".deb")
+                && content_address.is_some()
+                && !remembered.contains(path))
+        }
+        None if path.name().starts_with("snapshot-") => selection.snapshots,
+        None => remembered.contains(path),
+    };
+    let (mut objects, mut shortcuts) = (BTreeSet::new(), Vec::new());
+    let mut pending = paths.to_vec();
+    let mut offered =
+        Vec::from_iter(remembered.iter().filter(|_| selection.all).map(|it| (*it).clone()));
+    loop {
+        for path in offered.drain(..).filter(|path| !objects.contains(path)) {
+            if store.contains(&path)? && travels(&store.info(&path)?) {
+                pending.push(path);
+            }
+        }
+        let Some(path) = pending.pop() else { break };
+        if objects.insert(path.clone()) {
+            pending.extend(store.info(&path)?.references);
+            let trail = store.trail(&path);
+            offered.extend(trail.inputs.into_iter().filter(|_| selection.trail));
+            shortcuts.extend(trail.shortcuts);
+        }
+    }
+    let direct = realisations
+        .iter()
+        .map(|(key, it)| (key.clone(), Outcome { outputs: it.clone(), via: None }));
+    let mut outcomes = BTreeMap::from_iter(direct);
+    for key in shortcuts {
+        outcomes.extend(store.outcome(&key)?.map(|outcome| (key, outcome)));
+    }
+    outcomes.retain(|_, it| it.outputs.values().all(|path| objects.contains(path)));
+    Ok((objects, outcomes))
+}
+
+impl Push<'_> {
+    /// What has to be sent. An object that is there gets our signature, if it has our bytes.
+    fn look(&self, path: &StorePath) -> Result<Option<Claim>> {
+        let claim = Claim::of(self.store.info(path)?)?;
+        let known = unless_damaged(self.cache.narinfo(path))?.filter(|_| !self.force);
+        let Some(mut known) = known else { return Ok(Some(claim)) };
+        let is_ours = (&known.claim.nar_hash, &known.claim.references)
+            == (&claim.nar_hash, &claim.references);
+        if is_ours
+            && known.signatures.insert(self.key.sign(&known.fingerprint()))
+            && !claim.has_own_address()
+        {
+            self.cache.put(&NarInfo::name_of(path), known.text().as_bytes())?;
+        }
+        Ok(None)
+    }
+
+    /// Returns how many bytes its archive has taken.
+    fn object(&self, claim: &Claim) -> Result<u64> {
+        let task = Task { activity: Activity::Push, name: claim.path.name().to_owned() };
+        self.progress.queued(&task);
+        self.progress.started(&task);
+        let sent = self.send(claim).map_err(|error| error.during(claim.path.name()));
+        self.progress.finished(&task);
+        sent
+    }
+
+    fn send(&self, claim: &Claim) -> Result<u64> {
+        let archive = compress(self.store, &claim.path, claim.nar_size)?;
+        let hash = hash_bytes(HashAlgorithm::Sha256, &archive);
+        let mut info = NarInfo {
+            claim: claim.clone(),
+            url: format!("nar/{}.nar.zst", nixbase32::encode(hash.digest_as_bytes())),
+            compression: "zstd".into(),
+            file_hash: Some(hash),
+            file_size: Some(archive.len() as u64),
+            signatures: BTreeSet::new(),
+        };
+        info.signatures.insert(self.key.sign(&info.fingerprint()));
+        self.cache.put(&info.url, &archive)?;
+        self.cache.put(&NarInfo::name_of(&claim.path), info.text().as_bytes())?;
+        Ok(archive.len() as u64)
+    }
+
+    /// Says whether the cache lacked it.
+    fn outcome(&self, key: &StorePath, outcome: &Outcome) -> Result<bool> {
+        let known = unless_damaged(self.cache.outcome(key))?.filter(|it| it.outcome == *outcome);
+        let signatures = known.map(|it| it.signatures).unwrap_or_default();
+        let mut signed = SignedOutcome { key: key.clone(), outcome: outcome.clone(), signatures };
+        let is_new = signed.signatures.insert(self.key.sign(&signed.fingerprint()));
+        if is_new {
+            self.cache.put(&SignedOutcome::name_of(key), signed.text().as_bytes())?;
+        }
+        Ok(is_new)
+    }
+}
+
+/// What is damaged is written again.
+fn unless_damaged<T>(found: Result<Option<T>>) -> Result<Option<T>> {
+    found.or_else(|error| if error.blame == Blame::Work { Ok(None) } else { Err(error) })
+}
+
+/// An object's archive, which is the same on every host.
+pub(crate) fn compress(store: &Store, object: &StorePath, nar_size: u64) -> Result<Mmap> {
+    let scratch = store.scratch()?;
+    let path = scratch.join("archive");
+    let file = File::create_new(&path).at("create", &path)?;
+    let mut encoder = zstd::Encoder::new(&file, LEVEL).at("write", &path)?;
+    if nar_size > LARGE {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        encoder.multithread(cores.min(8) as u32).at("write", &path)?;
+    }
+    encoder.set_pledged_src_size(Some(nar_size)).at("write", &path)?;
+    store.write_nar(object, &mut encoder)?;
+    encoder.finish().at("write", &path)?;
+    // SAFETY: the file is ours alone, and loses its name when this returns.
+    unsafe { Mmap::map(&file) }.at("read", &path)
+}

@@ -1,0 +1,59 @@
+//! `store fetch`
+
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+
+use store_builder::{Errand, Substituter, Wish};
+use store_core::{Error, Store};
+
+use crate::expression::current_folder;
+use crate::failure::Result;
+use crate::session::Session;
+use crate::settings::Settings;
+use crate::{subject, ui};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Logical paths, such as /nix/store/HASH-NAME
+    #[arg(value_name = "PATH", required = true)]
+    paths: Vec<PathBuf>,
+    /// A link that keeps the first; the others get LINK-2, LINK-3 and so on
+    #[arg(short, long, value_name = "LINK")]
+    out_link: Option<PathBuf>,
+}
+
+pub(crate) fn run(Arguments { paths, out_link }: &Arguments, settings: &Settings) -> Result {
+    let session = Session::new(settings.clone(), &current_folder()?);
+    let store = session.store()?;
+    out_link.as_deref().map(Store::check_link).transpose()?;
+    let objects = subject::objects(store, paths)?;
+    let outputs = objects.iter().map(|path| (path.to_basename(), path.clone())).collect();
+    let errand = Errand { dry_run: false, cancelled: &AtomicBool::new(false), begin: &|| () };
+    let caches = settings.substituters(store)?;
+    caches.as_ref().map(|caches| caches.fetch(&Wish::Objects { outputs, deriver: None }, &errand));
+    for object in &objects {
+        // One that is missing has stopped them all.
+        let alone =
+            Wish::Objects { outputs: [("out".into(), object.clone())].into(), deriver: None };
+        if !store.contains(object)? && !caches.as_ref().is_some_and(|it| it.fetch(&alone, &errand))
+        {
+            return Err(match caches {
+                Some(_) => {
+                    Error::work(format!("no cache has {object}, with all that it refers to"))
+                }
+                None => Error::input(format!("there is no cache to ask for {object}"))
+                    .hint("give --substituter URL; --offline leaves only those in folders"),
+            }
+            .into());
+        }
+    }
+    for (number, object) in (1..).zip(&objects) {
+        if let Some(mut link) = out_link.as_ref().map(|it| PathBuf::from_iter(it).into_os_string())
+        {
+            link.extend((number > 1).then(|| std::ffi::OsString::from(format!("-{number}"))));
+            store.link(link.as_ref(), object)?;
+        }
+        ui::print(store.real_path(object).as_os_str().as_encoded_bytes())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! `store push`
+
+use std::path::PathBuf;
+
+use serde_json::json;
+use store_builder::size;
+use store_core::Error;
+use store_remote::{Cache, Pushed, Selection};
+
+use crate::expression::current_folder;
+use crate::failure::Result;
+use crate::session::Session;
+use crate::settings::Settings;
+use crate::subject;
+use crate::ui::{self, Ui};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The cache: file:///FOLDER, http://HOST, https://HOST or s3://BUCKET
+    url: String,
+    /// Objects to send with the packages and roots that they were made with: logical paths, real
+    /// paths or links such as `result`
+    #[arg(value_name = "PATH", required_unless_present = "all")]
+    paths: Vec<PathBuf>,
+    /// Send every result that the store remembers, those of `store run --cache` too
+    #[arg(long)]
+    all: bool,
+    /// Send the tests' snapshots too, which hold their guests' RAM
+    #[arg(long)]
+    snapshots: bool,
+    /// Send only the objects and what they refer to
+    #[arg(long, conflicts_with = "snapshots")]
+    closure_only: bool,
+    /// Send even what the cache seems to have, to mend it
+    #[arg(long)]
+    force: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
+    let &Arguments { ref url, ref paths, all, snapshots, closure_only, force, json } = arguments;
+    let cache = Cache::new(url)?;
+    if settings.offline && !cache.is_local() {
+        return Err(Error::input(format!("--offline forbids a push to {}", cache.name())).into());
+    }
+    let session = Session::new(settings.clone(), &current_folder()?);
+    let store = session.store()?;
+    let (paths, key) = (subject::objects(store, paths)?, settings.signing_key(store, false)?);
+    let selection = Selection { trail: !closure_only, snapshots, all, force };
+    let pushed = cache.push(store, &paths, selection, &key, &Ui);
+    let Pushed { objects, new_objects, bytes, results, new_results } =
+        pushed.map_err(|error| error.during(format!("cannot push to {}", cache.name())))?;
+    let key = key.public().to_string();
+    Ok(ui::print(match json {
+        true => json!({
+            "objects": objects,
+            "newObjects": new_objects,
+            "bytes": bytes,
+            "results": results,
+            "newResults": new_results,
+            "publicKey": key,
+        })
+        .to_string(),
+        false => format!(
+            "pushed {new_objects} of {} ({}) and {new_results} of {} to {}\nsigned with {key}",
+            ui::count(objects, "object"),
+            size(bytes),
+            ui::count(results, "result"),
+            cache.name(),
+        ),
+    })?)
+}

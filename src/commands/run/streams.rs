@@ -1,0 +1,119 @@
+//! The streams of a command that is remembered: what it reads, and a record of what it prints.
+
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind, IsTerminal, Read, Write};
+use std::path::Path;
+use std::process::ExitStatus;
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+
+use store_builder::{sandbox_error, size};
+use store_core::{Context, Digest, Error, Result, files};
+use store_sandbox::Sandbox;
+
+use crate::ui;
+
+const STREAMS: [&str; 2] = ["stdout", "stderr"];
+/// For each piece, four bytes: twice its length, plus the index of its stream.
+const ORDER: &str = "order";
+
+struct Recording {
+    streams: [File; 2],
+    order: File,
+    bytes: u64,
+    limit: u64,
+}
+
+/// If it `is_given`, copies all of standard input to `path`, and opens that for the command.
+pub(super) fn input(is_given: bool, path: &Path) -> Result<Option<(File, Digest)>> {
+    if !is_given {
+        if !io::stdin().is_terminal()
+            && rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|it| it > 0)
+        {
+            ui::say("warning: with --cache, the command gets standard input only with `--input -`");
+        }
+        return Ok(None);
+    }
+    let mut copy = File::create_new(path).at("create", path)?;
+    io::copy(&mut io::stdin().lock(), &mut copy).to("read standard input")?;
+    let digest = files::digest(path)?;
+    Ok(Some((File::open(path).at("read", path)?, digest)))
+}
+
+/// Runs the command. The inner error says why the record in `folder` is not whole.
+pub(super) fn record(
+    mut sandbox: Sandbox,
+    folder: &Path,
+    limit: Option<u64>,
+) -> Result<(ExitStatus, Result<()>)> {
+    let create = |name| File::create_new(folder.join(name)).at("write in", folder);
+    let (streams, order) = ([create(STREAMS[0])?, create(STREAMS[1])?], create(ORDER)?);
+    let recording =
+        Mutex::new(Ok(Recording { streams, order, bytes: 0, limit: limit.unwrap_or(u64::MAX) }));
+    let mut pipe = |number| {
+        let (ours, theirs) = io::pipe().to("create a pipe")?;
+        sandbox.descriptor(number, theirs);
+        Ok::<_, Error>(ours)
+    };
+    let pipes = [pipe(1)?, pipe(2)?];
+    let process = sandbox.spawn().map_err(sandbox_error)?;
+    let status = thread::scope(|scope| {
+        for (stream, mut pipe) in pipes.into_iter().enumerate() {
+            let recording = &recording;
+            scope.spawn(move || {
+                let mut buffer = vec![0; 64 << 10];
+                while let Ok(length @ 1..) = pipe.read(&mut buffer) {
+                    let mut recording = recording.lock().unwrap_or_else(PoisonError::into_inner);
+                    if let Ok(Err(error)) =
+                        recording.as_mut().map(|it| it.add(stream, &buffer[..length]))
+                    {
+                        *recording = Err(error);
+                    }
+                    // Once nobody reads, the command is to find that out as it would without us.
+                    if let Err(cause) = print(stream, &buffer[..length]) {
+                        *recording =
+                            Err(Error::host(format!("its output was not all read: {cause}")));
+                        return;
+                    }
+                }
+            });
+        }
+        process.wait()
+    });
+    Ok((status, recording.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)))
+}
+
+pub(super) fn replay(folder: &Path) -> Result<()> {
+    let open = |name| File::open(folder.join(name)).map(BufReader::new).at("read", folder);
+    let (mut streams, mut order) = ([open(STREAMS[0])?, open(STREAMS[1])?], open(ORDER)?);
+    let (mut entry, mut piece) = ([0; 4], Vec::new());
+    while order.read_exact(&mut entry).is_ok() {
+        let (length, stream) = (u32::from_le_bytes(entry) / 2, usize::from(entry[0] % 2));
+        piece.clear();
+        streams[stream].by_ref().take(length.into()).read_to_end(&mut piece).at("read", folder)?;
+        match print(stream, &piece) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+            printed => printed.to("write the command's output")?,
+        }
+    }
+    Ok(())
+}
+
+impl Recording {
+    fn add(&mut self, stream: usize, bytes: &[u8]) -> Result<()> {
+        self.bytes += bytes.len() as u64;
+        if self.bytes > self.limit {
+            return Err(Error::work(format!("it has printed more than {}", size(self.limit))));
+        }
+        let entry = (bytes.len() * 2 + stream) as u32;
+        let written = self.streams[stream].write_all(bytes);
+        written.and_then(|()| self.order.write_all(&entry.to_le_bytes())).to("record its output")
+    }
+}
+
+fn print(stream: usize, bytes: &[u8]) -> io::Result<()> {
+    match stream {
+        0 => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+        _ => io::stderr().write_all(bytes),
+    }
+}

@@ -1,0 +1,110 @@
+//! `--remote`, on `buildbox-casd`.
+
+mod scripted;
+
+use std::fs;
+use std::path::PathBuf;
+
+use crate::machines::spec;
+use crate::support::{Daemon, Project, Run, assert_sound, free_port, nonce, peer};
+
+/// A cluster of one worker, with its storage in a project's home.
+struct Casd {
+    daemon: Daemon,
+    port: u16,
+    url: String,
+}
+
+impl Casd {
+    fn start(project: &Project, port: u16) -> Self {
+        let program = |name: &str| {
+            let lib = fs::read_dir(peer("python/lib")).unwrap().next().unwrap().unwrap().path();
+            lib.join("site-packages/buildstream/subprojects/buildbox").join(name)
+        };
+        let mut casd = project.program(program("buildbox-casd"));
+        fs::create_dir_all(project.home().join("kept")).unwrap();
+        casd.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/remote"));
+        casd.env("BWRAP", peer("conda/bin/bwrap")).env("VOLUME", project.home().join("kept"));
+        casd.arg(format!("--bind=127.0.0.1:{port}")).arg("--jobs=2");
+        casd.arg(format!("--buildbox-run={}", program("buildbox-run").display()))
+            .arg(Self::storage(project));
+        let daemon = Daemon::start(&mut casd, project.home().join("casd.log")).listening(port);
+        Self { daemon, port, url: format!("grpc://127.0.0.1:{port}") }
+    }
+
+    fn storage(project: &Project) -> PathBuf {
+        project.home().join("casd")
+    }
+}
+
+fn build(project: &Project, casd: &Casd, script: &str) -> std::process::Command {
+    let expression =
+        format!(r#"pkgs.runCommand "drawn" {{ outputs = [ "out" "doc" ]; }} "{script}""#);
+    project.command(&[
+        "build",
+        "-L",
+        "--remote",
+        &casd.url,
+        "--remote-root=/kept/root",
+        "-E",
+        &expression,
+    ])
+}
+
+#[test]
+fn a_build_is_made_there_remembered_there_and_outlasts_a_restart() {
+    let [first, second] = [0; 2].map(|_| Project::with_own_base().online());
+    let mut casd = Casd::start(&first, free_port());
+    let script = "echo hello; cat /proc/sys/kernel/random/uuid >$doc; echo $doc ${pkgs.writeText \"a\" \"\"} >$out";
+    let built = Run::of(&mut build(&first, &casd, script)).fails(0, &["drawn> hello"]);
+    assert_eq!(first.store(&["log", "result"]).succeeds().stdout, "hello\n");
+    Run::of(&mut build(&second, &casd, script)).succeeds();
+    assert_eq!(second.read("result"), first.read("result"), "{}", built.stderr);
+    assert_sound(&second.root);
+    assert!(first.shell("ls ../kept/root/store").contains("-drawn-doc\n"));
+
+    let failing = || Run::of(&mut build(&first, &casd, "cat /proc/sys/kernel/random/uuid; exit 7"));
+    let [a, b] = [0; 2].map(|_| {
+        failing().fails(1, &["building drawn failed: exit status 7", first.root.to_str().unwrap()])
+    });
+    assert_ne!(a.stderr, b.stderr);
+
+    // The server dies under a build, and comes back with nothing.
+    let mark = format!("4.{}", nonce() % 1_000_000);
+    let mut client = Daemon::start(
+        &mut build(&first, &casd, &format!("sleep {mark}; touch $out $doc")),
+        first.path("log"),
+    );
+    let sleeps =
+        || first.shell(&format!("grep -las 'sleep.{mark}.$' /proc/[0-9]*/cmdline || true"));
+    client.until("the build runs", |_| !sleeps().is_empty());
+    let port = casd.port;
+    drop(casd.daemon);
+    store_core::files::remove(&Casd::storage(&first).join("cas")).unwrap();
+    casd = Casd::start(&first, port);
+    assert_eq!(client.status(), Some(0), "{}", client.said());
+    assert!(client.said().contains("trying again"), "{}", client.said());
+
+    drop(casd.daemon);
+    first
+        .store(&["build", "--remote", &casd.url, r#"pkgs.runCommand "a" { } "touch $out""#])
+        .fails(3, &["the cluster at", "refused"]);
+}
+
+#[test]
+fn a_test_runs_there_and_its_report_comes_back() {
+    let project = Project::with_packages().online();
+    let casd = Casd::start(&project, free_port());
+    let cases = r#"cases = { good = "machine.copy_from_machine('/etc/hostname')"; bad = "machine.fail('true')"; other = "1 / 0"; };"#;
+    spec(&project, cases, &format!("machine.succeed('true') # {}", nonce()));
+    let run = project.store(&["vm", "--remote", &casd.url, "--case", "*d", "--accel", "tcg"]);
+    let run = run.fails(1, &["default.nix:3: testing test/bad failed", "machine: succeed"]);
+    assert!(
+        run.stdout.contains("test/good: passed") && !run.stdout.contains("other"),
+        "{}",
+        run.stdout
+    );
+    assert_eq!(project.read("result/cases/good/hostname"), "machine\n");
+    // The worker's store was empty, so nothing could be restored.
+    assert!(project.read("result/report.json").contains(r#""subject": "cold""#));
+}

@@ -1,0 +1,103 @@
+//! `store run --cache`
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+
+use super::run;
+use crate::support::{Project, Run, nonce};
+
+/// Prints something else each time that it really runs.
+const DRAW: &str = "cat /proc/sys/kernel/random/uuid";
+
+#[test]
+fn a_hit_replays_the_streams_and_the_outputs() {
+    let project = Project::with_packages();
+    project.write("src/a", nonce().to_string());
+    let flags = "--cache --input . --output out --output src/made";
+    let script = format!(
+        "mkdir out; {DRAW} | tee out/x; printf '\\0\\377' >&2; install out/x src/made; ln -s x out/l"
+    );
+    let first = run(&project, flags, &script).succeeds();
+    let inode = project.path("out/x").metadata().unwrap().ino();
+    // Its own outputs lie in its input, and do not count.
+    let second = run(&project, flags, &script).succeeds();
+    assert_eq!((&second.stdout, &*second.stderr), (&first.stdout, "\0\u{fffd}"));
+    assert_eq!(project.path("out/x").metadata().unwrap().ino(), inode);
+
+    project.shell("rm -r out; echo other >src/made; touch src/a; chmod 600 src/a");
+    assert_eq!(run(&project, flags, &script).succeeds().stdout, first.stdout);
+    assert_eq!(project.read("out/l") + &project.read("src/made"), first.stdout.repeat(2));
+    let made = project.path("src/made").metadata().unwrap();
+    assert!(made.mode() & 0o700 == 0o700 && made.mtime() > 1 << 30 && made.nlink() == 1);
+    assert_ne!(run(&project, &format!("{flags} --rerun"), &script).succeeds().stdout, first.stdout);
+}
+
+#[test]
+fn all_that_the_command_can_see_is_in_its_key() {
+    let (project, mut seen) = (Project::with_packages(), Vec::new());
+    let script = format!("{DRAW} # {}", nonce());
+    project.shell("mkdir d; echo 1 >d/a; echo 1 >b");
+    let changes = [
+        ("true", "--input d"),
+        ("echo 2 >d/a", "--input d"),
+        ("chmod +x d/a", "--input d"),
+        ("mv d/a d/c", "--input d"),
+        ("mkdir d/e", "--input d"),
+        ("ln -s c d/l", "--input d"),
+        ("ln -sfn e d/l", "--input d"),
+        ("mv d f", "--input f"),
+        ("true", "--input b"),
+        ("true", "--input b --output b"),
+        ("true", "--input b --env A=1"),
+        ("true", "--input b --env A=2"),
+        ("true", "--input b -p hello"),
+    ];
+    for (change, flags) in changes {
+        project.shell(change);
+        let [first, again] =
+            [0; 2].map(|_| run(&project, &format!("--cache {flags}"), &script).succeeds().stdout);
+        assert!(first == again && !seen.contains(&first), "{change}; {flags}");
+        seen.push(first);
+    }
+    project.shell("chmod 600 b");
+    assert_eq!(run(&project, "--cache --input b", "stat -c '%a %Y' b").stdout, "644 315619200\n");
+
+    let typed = |text: &str, flags: &[&str]| {
+        let mut command = project.command(&[&["run", "--cache"], flags, &["cat"]].concat());
+        Run::of(command.stdin(File::open(project.write("typed", text).path("typed")).unwrap()))
+            .succeeds()
+    };
+    assert_eq!(["1", "2"].map(|text| typed(text, &["--input", "-"]).stdout), ["1", "2"]);
+    let undeclared = typed("1", &[]);
+    assert!(undeclared.stdout.is_empty() && undeclared.stderr.contains("--input -"));
+}
+
+#[test]
+fn neither_a_failure_nor_a_secret_is_remembered() {
+    let (project, secret) = (Project::with_packages(), nonce().to_string());
+    for (flags, end, status) in [("--cache", "exit 3", 3), ("--cache --output absent", "true", 1)] {
+        let [a, b] = [0; 2]
+            .map(|_| run(&project, flags, &format!("{DRAW}; {end}")).fails(status, &[]).stdout);
+        assert_ne!(a, b);
+    }
+    let with = |token: &str, flags: &[&str], script: &str| {
+        let script = format!("{DRAW}; touch out; {script} # {secret}x");
+        let words = [
+            &["run", "--cache", "--output", "out", "--secret-env", "T"],
+            flags,
+            &["sh", "-c", &script],
+        ];
+        Run::of(project.command(&words.concat()).env("T", token))
+    };
+    let check = "test $T != wrong";
+    let first = with("one-token", &[], check).succeeds().stdout;
+    assert_eq!(with("wrong", &[], check).succeeds().stdout, first);
+    // A pass that has been contradicted is believed no more.
+    with("wrong", &["--rerun"], check).fails(1, &[]);
+    with("wrong", &[], check).fails(1, &[]);
+    for leak in ["echo $T", "echo $T >&2", "echo $T >out"] {
+        let [a, b] = [0; 2]
+            .map(|_| with(&secret, &[], leak).fails(0, &["not remembered", "value of T"]).stdout);
+        assert_ne!(a, b);
+    }
+}

@@ -1,0 +1,182 @@
+//! `store serve`, to clients that write HTTP by hand.
+
+mod clients;
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::thread;
+
+use rustix::process::Signal;
+use store_core::{HashAlgorithm, hash_bytes};
+
+use crate::support::{Project, assert_sound, eventually};
+
+fn connect(url: &str) -> TcpStream {
+    TcpStream::connect(&url["http://".len()..]).unwrap()
+}
+
+/// `line` is the method and the path, and perhaps headers on further lines.
+fn ask(url: &str, line: &str, body: &[u8]) -> (u16, Vec<u8>) {
+    let (first, headers) =
+        line.split_once('\n').map_or((line, String::new()), |(a, b)| (a, format!("{b}\r\n")));
+    let head = format!(
+        "{first} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{headers}Content-Length: {}\r\n\r\n",
+        body.len()
+    );
+    let (mut socket, mut answer) = (connect(url), Vec::new());
+    socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
+    socket.read_to_end(&mut answer).unwrap();
+    let end = answer.windows(4).position(|it| it == b"\r\n\r\n").unwrap();
+    (str::from_utf8(&answer[9..12]).unwrap().parse().unwrap(), answer.split_off(end + 4))
+}
+
+fn metric(url: &str, name: &str) -> u64 {
+    let text = String::from_utf8(ask(url, "GET /metrics", b"").1).unwrap();
+    text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).expect(name)
+}
+
+fn noise(seed: usize, size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+#[test]
+fn values_are_checked_kept_once_and_outlast_the_server() {
+    let project = Project::empty();
+    let (mut server, url) = project.serve(&["--max-upload", "2M"]);
+    let value = noise(0, 1 << 20);
+    let sha256 =
+        hash_bytes(HashAlgorithm::Sha256, &value).to_nix_base16_string().replace("sha256:", "");
+    let names = [
+        "kv/a/b".into(),
+        format!("bazel/cas/{sha256}"),
+        format!("bazel/x/cas/{}", blake3::hash(&value)),
+        format!("bazel/ac/{}", "0".repeat(64)),
+    ];
+    for name in &names {
+        assert_eq!(
+            [
+                ask(&url, &format!("GET /{name}"), b"").0,
+                ask(&url, &format!("PUT /{name}"), &value).0
+            ],
+            [404, 200]
+        );
+    }
+    assert_eq!(project.shell("ls ../root/blobs | wc -l"), "1\n");
+    let refusals = [
+        (format!("PUT /bazel/cas/{}", "1".repeat(64)), 9, 400),
+        (format!("PUT /nar/{}.nar", "1".repeat(52)), 9, 400),
+        (format!("PUT /{}.narinfo", "1".repeat(32)), 9, 400),
+        ("PUT /kv/large".into(), 3 << 20, 413),
+        ("PUT /kv/a\nOrigin: http://127.0.0.1".into(), 9, 403),
+        ("POST /kv/a".into(), 9, 405),
+        (format!("GET /kv/{}", "x".repeat(2000)), 0, 400),
+        ("GET /kv/../../secret-key".into(), 0, 404),
+        ("GET /secret-key".into(), 0, 404),
+    ];
+    for (line, size, status) in refusals {
+        assert_eq!(ask(&url, &line, &noise(1, size)).0, status, "{line}");
+    }
+    // An upload that is cut off replaces nothing.
+    let mut socket = connect(&url);
+    socket.write_all(b"PUT /kv/a/b HTTP/1.1\r\nContent-Length: 10\r\n\r\nhalf").unwrap();
+    socket.shutdown(Shutdown::Write).and_then(|()| socket.read_to_end(&mut Vec::new())).unwrap();
+    for text in ["first", "", "third"] {
+        ask(&url, "PUT /kv/c", text.as_bytes());
+        assert_eq!(ask(&url, "GET /kv/c", b""), (200, text.into()));
+    }
+    assert_eq!([ask(&url, "DELETE /kv/c", b"").0, ask(&url, "HEAD /kv/c", b"").0], [200, 404]);
+    assert_eq!(metric(&url, r#"store_requests_total{protocol="bazel",outcome="write"}"#), 3);
+
+    server.signal(Signal::TERM);
+    assert_eq!(server.status(), Some(0));
+    let (_server, url) = project.serve(&[]);
+    assert!(
+        names.iter().all(|name| ask(&url, &format!("GET /{name}"), b"") == (200, value.clone()))
+    );
+    assert_sound(&project.root);
+}
+
+#[test]
+fn tokens_give_reading_or_writing() {
+    let project = Project::empty();
+    project.store(&["serve", "--listen", "0.0.0.0:0"]).fails(2, &["only loopback"]);
+    let wrong = project.write("tokens", "read a\nadmin hidden\n").store(&[
+        "serve",
+        "--token-file",
+        "tokens",
+    ]);
+    assert!(!wrong.fails(2, &["tokens:2"]).stderr.contains("hidden"));
+    project.write("tokens", "\u{feff}# CI\r\nwrite w\r\n\r\nread r # laptops\r\n");
+    for (flags, anonymous) in [(&[][..], 401), (&["--public-reads"], 200)] {
+        let (_server, url) = project.serve(&[&["--token-file", "tokens"], flags].concat());
+        // The last is "any:r".
+        let cases = [
+            ("Bearer w", 200, 200),
+            ("Bearer r", 403, 200),
+            ("Bearer x", 401, anonymous),
+            ("Basic YW55OnI=", 403, 200),
+        ];
+        for (token, writing, reading) in cases {
+            let status = |line| ask(&url, &format!("{line}\nAuthorization: {token}"), b"").0;
+            assert_eq!(
+                ["PUT /kv/a", "GET /kv/a", "GET /metrics"].map(status),
+                [writing, reading, reading],
+                "{token}"
+            );
+        }
+        assert_eq!(
+            ["GET /nix-cache-info", "DELETE /kv/a", "GET /health"].map(|it| ask(&url, it, b"").0),
+            [anonymous, 401, 200]
+        );
+    }
+}
+
+#[test]
+fn a_crowd_gets_whole_values_while_the_oldest_make_room() {
+    let project = Project::empty();
+    let (_server, url) = &project.serve(&["--max-size", "6M"]);
+    let size = |seed: usize| [100, 20_000, 400_000][seed % 3];
+    thread::scope(|scope| {
+        for client in 0..16 {
+            scope.spawn(move || {
+                for seed in client * 10..client * 10 + 10 {
+                    let value = [&usize::to_le_bytes(seed)[..], &noise(seed, size(seed))].concat();
+                    assert_eq!(ask(url, &format!("PUT /kv/{}", seed % 40), &value).0, 200);
+                    match ask(url, &format!("GET /kv/{}", seed * 7 % 40), b"") {
+                        (200, got) => {
+                            let seed = usize::from_le_bytes(got[..8].try_into().unwrap());
+                            assert!(got[8..] == noise(seed, size(seed)));
+                        }
+                        (status, _) => assert_eq!(status, 404),
+                    }
+                }
+            });
+        }
+    });
+    let used: u64 = project.shell("du -sB1 ../root | cut -f1").trim().parse().unwrap();
+    assert!(metric(url, "store_evicted_objects_total") > 0 && used < 7 << 20, "{used}");
+    assert_eq!(ask(url, "PUT /kv/last", &noise(0, 5 << 20)).0, 200);
+    assert_eq!(ask(url, "GET /kv/last", b"").1.len(), 5 << 20);
+    assert_sound(&project.root);
+}
+
+#[test]
+fn a_client_that_is_silent_or_reads_nothing_is_dropped() {
+    let project = Project::empty();
+    let (_server, url) = project.serve(&["--idle-timeout", "1"]);
+    ask(&url, "PUT /kv/large", &noise(0, 32 << 20));
+    let starts = [
+        "",
+        "GET /kv",
+        "PUT /kv/a HTTP/1.1\r\nContent-Length: 9\r\n\r\nx",
+        "GET /kv/large HTTP/1.1\r\n\r\n",
+    ];
+    let _sockets = starts.map(|start| {
+        let mut socket = connect(&url);
+        socket.write_all(start.as_bytes()).map(|()| socket).unwrap()
+    });
+    eventually("only the one who asks is connected", || metric(&url, "store_connections") == 1);
+    assert_eq!(ask(&url, "GET /kv/a", b"").0, 404);
+}

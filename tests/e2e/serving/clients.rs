@@ -1,0 +1,189 @@
+//! `store serve`, to the real Nix, Bazel, sccache and ccache, and to another store.
+
+use super::metric;
+use crate::sharing::{build_from, logical, newcomer, producer};
+use crate::support::{Daemon, Project, Run, assert_sound, free_port, peer};
+
+fn serve_with_tokens(project: &Project) -> (Daemon, String) {
+    project.write("tokens", "write w\nread r\n").serve(&[
+        "--token-file",
+        "tokens",
+        "--public-reads",
+    ])
+}
+
+fn hits(url: &str, protocol: &str) -> u64 {
+    metric(url, &format!(r#"store_requests_total{{protocol="{protocol}",outcome="hit"}}"#))
+}
+
+#[test]
+fn nix_substitutes_from_it_and_copies_to_it() {
+    let first = producer();
+    let (_server, url) = first.serve(&[]);
+    let (program, key) = (logical(&first.path("result")), first.key());
+    let nix = Project::empty();
+    let realise = |url: &str, key: &str| {
+        store_core::files::remove(&nix.nix_root()).unwrap();
+        Run::of(nix.nix("nix-store").args([
+            "--realise",
+            &program,
+            "--substituters",
+            url,
+            "--trusted-public-keys",
+            key,
+        ]))
+    };
+    assert_ne!(realise(&url, "").status, Some(0));
+    realise(&url, &key).succeeds();
+    // What the host has built itself is served with its results.
+    assert_eq!(build_from(&newcomer(&first), &url, &key).succeeds().fetched(), ["program"]);
+
+    for compression in ["xz", "zstd"] {
+        let cache = Project::empty();
+        let (_server, url) = serve_with_tokens(&cache);
+        let copy = |url: String| {
+            Run::of(nix.nix("nix").args([
+                "copy",
+                &program,
+                "--to",
+                &format!("{url}?compression={compression}"),
+            ]))
+        };
+        copy(url.clone()).fails(1, &["401"]);
+        let url = url.replace("//", "//any:w@");
+        copy(url.clone()).succeeds();
+        assert_eq!(cache.read(&format!("../root/{}", &program[5..])), first.read("result"));
+        assert_sound(&cache.root);
+        // Nix remembers what it has called the archives, and that they had no signature.
+        store_core::files::remove(&nix.nix_root()).unwrap();
+        Run::of(nix.nix("nix").args(["copy", &program, "--from", &url, "--no-check-sigs"]))
+            .succeeds();
+    }
+}
+
+#[test]
+fn a_push_keeps_its_signatures_and_can_be_required_to_have_some() {
+    let (first, cache) = (producer(), Project::empty());
+    cache.write("tokens", "write w\nread r\n");
+    let (_server, url) = cache.serve(&[
+        "--token-file",
+        "tokens",
+        "--require-sigs",
+        "--trusted-key",
+        &first.key(),
+        "--compression",
+        "none",
+    ]);
+    let with = |token: &str| url.replace("//", &format!("//{token}@"));
+    let push = |url: &str, flags: &[&str]| {
+        first.store(&[&["push", url, "result", "--closure-only"], flags].concat())
+    };
+    push(&url, &[]).fails(3, &["401", ".netrc"]);
+    push(&with("r"), &[]).fails(3, &["403"]);
+    first.store(&["key", "--secret-key", "other"]).succeeds();
+    push(&with("w"), &["--secret-key", "other"]).fails(3, &["plain", "403"]);
+    first.write("../.netrc", "machine 127.0.0.1 login ci password w");
+    push(&url, &[]).succeeds();
+    for key in [first.key(), cache.key()] {
+        assert_eq!(
+            build_from(&newcomer(&first), &with("r"), &key).succeeds().fetched(),
+            ["program"]
+        );
+    }
+}
+
+#[test]
+fn ccache_and_sccache_hit_from_an_empty_folder() {
+    let project = Project::empty();
+    let (_server, url) = serve_with_tokens(project.write("a.c", "int answer(void) { return 42; }"));
+    let compile = ["gcc", "-c", "a.c", "-o", "a.o"];
+    let twice = |build: &dyn Fn() -> String, hit: &str| {
+        assert!(!build().contains(hit));
+        let (object, before) = (project.shell("cksum a.o; rm a.o"), hits(&url, "kv"));
+        let statistics = build();
+        assert!(statistics.contains(hit) && hits(&url, "kv") > before, "{statistics}");
+        assert_eq!(project.shell("cksum a.o"), object);
+    };
+    let ccache = |args: &[&str]| {
+        let mut command = project.program(peer("conda/bin/ccache"));
+        command
+            .env("CCACHE_REMOTE_STORAGE", format!("{}/kv/ccache", url.replace("//", "//any:w@")))
+            .env("CCACHE_REMOTE_ONLY", "1");
+        Run::of(command.args(args)).succeeds().stdout
+    };
+    twice(&|| ccache(&compile) + &ccache(&["--print-stats"]), "remote_storage_hit\t1");
+
+    let sccache = || {
+        let port = free_port();
+        let command = || {
+            let mut command = project.program(peer("conda/bin/sccache"));
+            command
+                .env("SCCACHE_WEBDAV_ENDPOINT", format!("{url}/kv"))
+                .env("SCCACHE_WEBDAV_TOKEN", "w");
+            command.env("SCCACHE_SERVER_PORT", port.to_string()).env("SCCACHE_NO_DAEMON", "1");
+            command
+        };
+        let _daemon =
+            Daemon::start(command().env("SCCACHE_START_SERVER", "1"), project.path("log"))
+                .listening(port);
+        Run::of(command().args(compile)).succeeds();
+        let mut statistics = String::new();
+        crate::support::eventually("the object has been written or found", || {
+            statistics =
+                Run::of(command().args(["--show-stats", "--stats-format=json"])).succeeds().stdout;
+            !statistics.contains(r#""cache_writes":0"#)
+                || statistics.contains(r#""cache_hits":{"counts":{"C"#)
+        });
+        statistics
+    };
+    twice(&sccache, r#""cache_hits":{"counts":{"C"#);
+}
+
+#[test]
+fn bazel_hits_after_a_clean() {
+    let project = Project::empty();
+    let (_server, url) = serve_with_tokens(&project);
+    let rule = r#"
+def _draw(ctx):
+    out = ctx.actions.declare_file("drawn")
+    ctx.actions.run_shell(outputs = [out], command = "cat /proc/sys/kernel/random/uuid >" + out.path)
+    return DefaultInfo(files = depset([out]))
+draw = rule(implementation = _draw)"#;
+    project.write("rule.bzl", rule).write("MODULE.bazel", "").write("WORKSPACE", "");
+    project
+        .write("BUILD", "load(':rule.bzl', 'draw')\ndraw(name = 'draw')\nplatform(name = 'host')");
+    // Bazel takes no folder with a space.
+    let base = tempfile::tempdir().unwrap();
+    let workspace = base.path().join("workspace");
+    std::fs::rename(&project.folder, &workspace).unwrap();
+    let build = |name: &str, token: &str| {
+        let mut bazel = project.program(peer("conda/bin/bazel-real"));
+        bazel.current_dir(&workspace);
+        bazel.env("CONDA_PREFIX", peer("conda")).env("JAVA_HOME", peer("conda/lib/jvm"));
+        bazel.args(["--batch", "--ignore_all_rc_files", "--host_jvm_args=-XX:TieredStopAtLevel=1"]);
+        // Only from there do its helpers find their libraries.
+        bazel.arg(format!("--output_user_root={}", peer("conda/share/bazel").display()));
+        bazel.arg(format!("--output_base={}/{name}", base.path().display()));
+        bazel.args([
+            "build",
+            ":draw",
+            "--repository_disable_download",
+            "--noenable_bzlmod",
+            "--enable_workspace",
+        ]);
+        bazel.args(["--host_platform=//:host", "--platforms=//:host", "--spawn_strategy=local"]);
+        bazel
+            .arg(format!("--remote_cache={url}/bazel"))
+            .arg(format!("--remote_header=Authorization=Bearer {token}"));
+        (
+            Run::of(&mut bazel).succeeds().stderr,
+            std::fs::read(workspace.join("bazel-bin/drawn")).unwrap(),
+        )
+    };
+    let ((_, drawn), (said, again)) = (build("first", "w"), build("second", "r"));
+    assert!(
+        said.contains("1 remote cache hit") && drawn == again && hits(&url, "bazel") >= 2,
+        "{said}"
+    );
+    store_core::files::remove(base.path()).unwrap();
+}

@@ -1,0 +1,190 @@
+//! `store push`, `store fetch` and `--substituter`.
+
+mod faults;
+mod s3;
+
+use std::fs;
+use std::path::Path;
+
+use crate::machines::spec;
+use crate::snapshots::starts;
+use crate::support::{Project, Run, assert_sound, nonce};
+
+/// An input-addressed derivation that refers to a content-addressed one, and to itself.
+const PACKAGES: &str = r#"{ pkgs, ... }: rec {
+  library = pkgs.runCommand "library" { } "mkdir -p $out/empty; seq 99999 >$out/numbers; ln -s numbers $out/link";
+  plain = derivation {
+    name = "plain"; system = "x86_64-linux"; builder = "/bin/sh";
+    args = [ "-c" "echo $out ${builtins.toFile "note" "hello"} >$out; /bin/cat /proc/sys/kernel/random/uuid >>$out" ];
+  };
+  program = pkgs.runCommand "program" { } "echo ${library} ${plain} $out >$out; chmod +x $out";
+}"#;
+const BUILD: [&str; 3] = ["build", "-A", "program"];
+
+/// A host that has built [`PACKAGES`].
+pub(crate) fn producer() -> Project {
+    let project = Project::with_own_base().online();
+    project.write("default.nix", PACKAGES).store(&BUILD).succeeds();
+    project
+}
+
+/// One that has the same files, and an empty store.
+pub(crate) fn newcomer(producer: &Project) -> Project {
+    let project = Project::empty();
+    project
+        .write("default.nix", producer.read("default.nix"))
+        .write("store.lock", producer.read("store.lock"));
+    project
+}
+
+pub(crate) fn build_from(project: &Project, url: &str, key: &str) -> Run {
+    project.store(&[&BUILD[..], &["--substituter", url, "--trusted-key", key]].concat())
+}
+
+pub(crate) fn logical(real: &Path) -> String {
+    format!("/nix/store/{}", real.canonicalize().unwrap().file_name().unwrap().display())
+}
+
+fn folder_url(project: &Project, name: &str) -> String {
+    format!("file://{}", project.home().join(name).display())
+}
+
+#[test]
+fn a_host_without_packages_gets_what_another_has_built() {
+    let first = producer();
+    let (url, key) = (folder_url(&first, "cache"), first.key());
+    let push =
+        || first.store(&["push", &url, "result", "--closure-only", "--json"]).succeeds().json();
+    let [once, again] = [push(), push()];
+    assert_eq!(
+        [&once["objects"], &once["newObjects"], &again["newObjects"], &again["newResults"]],
+        [4, 4, 0, 0]
+    );
+
+    let second = newcomer(&first);
+    let flags = ["--substituter", &url, "--trusted-key", &key, "--offline"];
+    let outlook = second.store(&[&BUILD[..], &flags, &["--dry-run"]].concat()).succeeds();
+    assert_eq!(outlook.stdout, "would fetch program\n");
+    assert_eq!(build_from(&second, &url, &key).succeeds().fetched(), ["program"]);
+    assert_eq!(second.read("result"), first.read("result"));
+    assert_eq!(second.store(&BUILD).succeeds().stderr, "");
+    assert_sound(&second.root);
+
+    // Without the key, only what is named by its contents is taken.
+    let (third, library) =
+        (Project::empty(), first.read("result").split(' ').next().unwrap().to_owned());
+    third.store(&["fetch", "--substituter", &url, &library, "-o", "kept"]).succeeds();
+    assert!(third.read("kept/link").ends_with("99999\n"));
+    let run = third.store(&["fetch", "--substituter", &url, &logical(&first.path("result"))]);
+    run.fails(1, &["plain is passed over", "--trusted-key", "no cache has"]);
+
+    let secret = fs::read_to_string(first.root.join("secret-key")).unwrap();
+    let run = build_from(
+        third.write(
+            "default.nix",
+            "{ program = derivation { name = \"a\"; system = \"b\"; builder = \"c\"; }; }",
+        ),
+        &url,
+        &secret,
+    );
+    assert!(!run.fails(2, &["a secret key"]).stderr.contains(secret.trim()));
+    first.store(&["push", "cache", "result"]).fails(2, &["is not a cache", "file:///"]);
+    first.store(&["push", &url, "result", "--secret-key", "absent"]).fails(2, &["store key"]);
+}
+
+#[test]
+fn nix_reads_our_caches_and_we_read_its() {
+    let first = producer();
+    let (url, program) = (
+        folder_url(&first, "ours").replace(' ', "%20").replace('é', "%C3%A9"),
+        logical(&first.path("result")),
+    );
+    first.store(&["push", &url, "result", "--closure-only"]).succeeds();
+    let nix = |args: &[&str]| Run::of(first.nix("nix").args(args));
+    nix(&["copy", "--from", &url, &program]).fails(1, &["signature"]);
+    nix(&["copy", "--from", &url, &program, "--trusted-public-keys", &first.key()]).succeeds();
+
+    let secret = nix(&["key", "generate-secret", "--key-name", "theirs-1"]).succeeds().stdout;
+    first.write("theirs.key", format!("\u{feff}{secret}\r\n")).write("plain.key", &secret);
+    let key = first.store(&["key", "--secret-key", "theirs.key"]).succeeds().stdout;
+    for compression in ["xz", "zstd", "bzip2", "none"] {
+        let url = url.replace("ours", compression);
+        nix(&[
+            "copy",
+            "--to",
+            &format!("{url}?compression={compression}&secret-key=plain.key"),
+            &program,
+        ])
+        .succeeds();
+        let second = newcomer(&first);
+        let flags = ["--substituter", &url, "--trusted-key", key.trim()];
+        assert_eq!(
+            second.store(&[&["build", "-A", "plain"], &flags[..]].concat()).succeeds().fetched(),
+            ["plain"]
+        );
+        second.store(&[&["fetch", &program, "-o", "result"], &flags[..]].concat()).succeeds();
+        assert_eq!(second.read("result"), first.read("result"));
+        assert_sound(&second.root);
+    }
+}
+
+#[test]
+fn a_test_that_has_passed_elsewhere_is_a_hit_and_its_machine_is_restored() {
+    let first = Project::with_packages();
+    let script = format!("machine.succeed('test ! -e /etc/fails') # {}", nonce());
+    spec(&first, "", &script);
+    first.store(&["vm"]).succeeds();
+    // The shared store is to stay without a key, which it would trust.
+    let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
+    let url = folder_url(&first, "cache");
+    let push = |flags: &[&str]| {
+        first.store(&[&["push", &url, "result", "--secret-key", "key"], flags].concat()).succeeds();
+        first.shell("cat ../cache/*.narinfo | grep ^StorePath")
+    };
+    let names = push(&[]);
+    assert!(
+        names.contains("-qemu\n") && !names.contains("-snapshot-") && !names.contains(".deb\n"),
+        "{names}"
+    );
+    assert!(push(&["--snapshots"]).contains("-snapshot-ready"));
+
+    let second = newcomer(&first);
+    let vm = |flags: &[&str]| {
+        second.store(
+            &[
+                &["vm", "--json", "--offline", "--substituter", &url, "--trusted-key", key.trim()],
+                flags,
+            ]
+            .concat(),
+        )
+    };
+    let hit = vm(&[]).succeeds();
+    assert_eq!((hit.work(), &hit.json()["remembered"]), (vec!["fetching test"], &true.into()));
+    let rerun = vm(&["--rerun"]).succeeds();
+    assert_eq!(starts(&rerun), ["from the ready snapshot"]);
+    assert!(
+        !rerun.stderr.contains("installing") && !rerun.stderr.contains("warning"),
+        "{}",
+        rerun.stderr
+    );
+}
+
+#[test]
+fn a_commands_result_travels_until_a_rerun_contradicts_it() {
+    let [first, second] = [0; 2].map(|_| Project::with_own_base());
+    let (url, key) = (folder_url(&first, "cache"), first.key());
+    let run = |project: &Project, token: &str, flags: &[&str]| {
+        let script = ["--", "sh", "-c", "cat /proc/sys/kernel/random/uuid; test $T = right"];
+        Run::of(
+            project
+                .command(&[&["run", "--cache", "--secret-env", "T"], flags, &script].concat())
+                .env("T", token),
+        )
+    };
+    let printed = run(&first, "right", &[]).succeeds().stdout;
+    first.store(&["push", &url, "--all", "--closure-only"]).succeeds();
+    let flags = ["--substituter", &url, "--trusted-key", &key, "--rerun"];
+    assert_eq!(run(&second, "wrong", &flags[..4]).succeeds().stdout, printed);
+    run(&second, "wrong", &flags).fails(1, &[]);
+    run(&second, "wrong", &flags[..4]).fails(1, &[]);
+}

@@ -1,0 +1,93 @@
+//! A cache in a bucket of SeaweedFS.
+
+use std::io::Read;
+
+use super::{logical, newcomer, producer};
+use crate::support::{Daemon, Project, Run, free_port, peer};
+
+const IDENTITIES: &str = r#"{"identities": [
+  {"name": "writer", "credentials": [{"accessKey": "writer", "secretKey": "w/secret"}], "actions": ["Admin", "Read", "List", "Write"]},
+  {"name": "reader", "credentials": [{"accessKey": "reader", "secretKey": "r/secret"}], "actions": ["Read", "List"]}
+]}"#;
+
+/// Returns its endpoint. It has the bucket `cache`.
+fn seaweed(project: &Project) -> (Daemon, String) {
+    project.write("s3.json", IDENTITIES).shell("mkdir data");
+    let mut weed = project.program(peer("conda/bin/weed"));
+    weed.args(
+        "server -s3 -s3.config=s3.json -dir=data -ip=127.0.0.1 -ip.bind=127.0.0.1".split(' '),
+    );
+    weed.args([
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=20",
+        "-master.telemetry=false",
+        "-s3.port.iceberg=0",
+    ]);
+    let [master, _, filer, s3] = ["master", "volume", "filer", "s3"].map(|name| {
+        let ports = [free_port(), free_port()];
+        weed.arg(format!("-{name}.port={}", ports[0]))
+            .arg(format!("-{name}.port.grpc={}", ports[1]));
+        ports
+    });
+    let daemon = Daemon::start(&mut weed, project.path("weed.log")).listening(s3[0]);
+    let mut shell = project.program("sh");
+    shell
+        .args(["-c", r#"echo s3.bucket.create -name cache | "$0" "$@""#])
+        .arg(peer("conda/bin/weed"))
+        .arg("shell");
+    shell.args(
+        [("master", master), ("filer", filer)]
+            .map(|(name, [a, b])| format!("-{name}=127.0.0.1:{a}.{b}")),
+    );
+    Run::of(&mut shell).succeeds();
+    (daemon, format!("127.0.0.1:{}", s3[0]))
+}
+
+#[test]
+fn a_bucket_takes_credentials_from_the_environment_or_a_profile() {
+    let first = producer();
+    let (server, endpoint) = seaweed(&first);
+    let (url, key) = (
+        format!("s3://cache/a b?endpoint={endpoint}&scheme=http").replace(' ', "%20"),
+        first.key(),
+    );
+    let with = |project: &Project, id: &str, secret: &str, args: &[&str]| {
+        Run::of(
+            project.command(args).env("AWS_ACCESS_KEY_ID", id).env("AWS_SECRET_ACCESS_KEY", secret),
+        )
+    };
+    // It goes in several parts.
+    let mut large = Vec::new();
+    blake3::Hasher::new().finalize_xof().take(20 << 20).read_to_end(&mut large).unwrap();
+    let added = first.write("large", &large).store(&["add", "large"]).succeeds().path();
+    let push = ["push", &url, "result", added.to_str().unwrap(), "--closure-only"];
+    with(&first, "reader", "r/secret", &push)
+        .fails(3, &["cannot push to s3://cache", "AccessDenied"]);
+    with(&first, "writer", "w/secret", &push).succeeds();
+    assert!(
+        with(&first, "writer", "w/secret", &push).succeeds().stdout.starts_with("pushed 0 of 5")
+    );
+
+    let second = newcomer(&first);
+    let fetch = ["fetch", &logical(&added), "--substituter", &url];
+    with(&second, "reader", "wrong", &fetch)
+        .fails(1, &["warning: the cache s3://cache", "SignatureDoesNotMatch"]);
+    second.write("../.aws/credentials", "\u{feff}# keys\r\n[ci]\r\naws_access_key_id = reader\r\naws_secret_access_key = r/secret\r\n");
+    second.write(
+        "../.aws/config",
+        format!(
+            "[profile ci]\nendpoint_url = http://{endpoint}\ns3 =\n  addressing_style = path\n"
+        ),
+    );
+    let named = "s3://cache/a%20b?profile=ci";
+    assert_eq!(super::build_from(&second, named, &key).succeeds().fetched(), ["program"]);
+    let fetched = Run::of(second.command(&fetch).env("AWS_PROFILE", "ci")).succeeds().path();
+    assert!(std::fs::read(fetched).unwrap() == large);
+    first
+        .store(&["push", &format!("{url}&profile=absent"), "result"])
+        .fails(2, &["profile 'absent'"]);
+    first.store(&["push", &format!("{url}&endpiont=x"), "result"]).fails(2, &["'endpiont'"]);
+
+    drop(server);
+    with(&newcomer(&first), "reader", "r/secret", &fetch).fails(1, &["going on without it"]);
+}
