@@ -154,6 +154,10 @@ impl Debian {
         for (at, name) in old.source_names().enumerate() {
             self.pin_source(&mut new, name, at == 0)?;
         }
+        for (wanted, files) in old.python_sets() {
+            new.add_python(wanted.clone(), files.clone());
+            held(&self.provenance.due).insert(wanted.clone());
+        }
         new.write(&self.settings.lock_file)?;
         let (before, after) = (old.versions(), new.versions());
         let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
@@ -163,10 +167,7 @@ impl Debian {
                 (None, Some(new)) => Some(format!("{name} {new} added")),
                 (old, None) => old.map(|old| format!("{name} {old} removed")),
             });
-        let dropped = old
-            .has_python()
-            .then(|| "Python's packages are pinned anew as they are used".to_owned());
-        let changes = changes.chain(dropped).collect();
+        let changes = changes.collect();
         *held(&self.lock) = Some(new);
         Ok(changes)
     }

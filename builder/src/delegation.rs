@@ -28,6 +28,8 @@ pub struct Order {
     resolved: Vec<u8>,
     root: Option<String>,
     limits: Limits,
+    /// It has failed, whatever a worker remembers.
+    is_revoked: bool,
     /// What [`crate::Builtin::for_worker`] has given.
     pub settings: Option<String>,
 }
@@ -96,10 +98,11 @@ impl Builder {
             resolved: resolved.to_aterm(),
             root: root.as_ref().map(StorePath::to_string),
             limits: line.options.limits,
+            is_revoked: self.store.is_revoked(key),
             settings: self.builtin(resolved)?.and_then(|it| it.for_worker(path, resolved)),
         };
         let (may_remember, cancelled) = (self.may_recall(path, resolved), line.cancelled);
-        let may_recall = may_remember && !self.store.is_revoked(key);
+        let may_recall = may_remember && !order.is_revoked;
         let commission =
             Commission { order, inputs, may_recall, may_remember, cancelled, printed, noted };
         let Fulfilment { outputs, mut failure, is_remembered } = executor.execute(&commission)?;
@@ -130,6 +133,7 @@ impl Builder {
             let (path, key) = (order.path()?, order.key.parse().map_err(Error::input)?);
             let resolved = Derivation::from_aterm(&key, &order.resolved)?;
             let root = order.root.as_deref().map(str::parse).transpose().map_err(Error::input)?;
+            order.is_revoked.then(|| self.store.revoke(&key)).transpose()?;
             let task = self.task(&resolved)?;
             let ready = Ready { path, resolved, key, root, task, origin: None, earlier: None };
             let options = Options { limits: order.limits, ..Options::default() };

@@ -6,7 +6,7 @@
 mod pip;
 mod requirements;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -22,9 +22,14 @@ pub(crate) const BUILTIN: &str = "python-download";
 /// The SHA-256 of each wheel or source archive, by its name.
 pub type PythonFiles = BTreeMap<String, String>;
 
-/// The requirements that have led to each file in this process, and so say where it is.
+/// A lock does not say where its files are from, so this process has to have read their requirements.
 #[derive(Default)]
-pub(crate) struct Provenance(Mutex<HashMap<String, Requirements>>);
+pub(crate) struct Provenance {
+    /// Those that have led to each file.
+    known: Mutex<HashMap<String, Requirements>>,
+    /// The sets that are to be pinned anew, once theirs are read.
+    pub due: Mutex<HashSet<Vec<String>>>,
+}
 
 pub(crate) struct Download(pub Arc<Debian>);
 
@@ -36,25 +41,28 @@ impl Debian {
         tools: impl FnOnce() -> Result<std::path::PathBuf>,
     ) -> Result<PythonFiles> {
         let (wanted, what) = (requirements.wanted(), requirements.describe());
-        let files = match self.with_lock(|lock| Ok(lock.python(&wanted).cloned()))? {
-            Some(files) => files,
-            None if wanted.is_empty() => PythonFiles::new(),
-            None => {
-                self.check_unlocked(&format!("it does not pin {what}"))?;
-                self.check_online(&what)?;
-                let tools = tools()?;
-                self.with_lock(|lock| {
-                    self.extend_lock(lock, &what, |lock| {
-                        if lock.python(&wanted).is_none() {
-                            lock.add_python(wanted.clone(), self.choose(requirements, &tools)?);
-                        }
-                        Ok(())
-                    })?;
-                    Ok(lock.python(&wanted).cloned().expect("it was just pinned"))
-                })?
-            }
-        };
-        let mut known = self.provenance.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_due =
+            self.provenance.due.lock().unwrap_or_else(PoisonError::into_inner).remove(&wanted);
+        let files =
+            match self.with_lock(|lock| Ok(lock.python(&wanted).filter(|_| !is_due).cloned()))? {
+                Some(files) => files,
+                None if wanted.is_empty() => PythonFiles::new(),
+                None => {
+                    self.check_unlocked(&format!("it does not pin {what}"))?;
+                    self.check_online(&what)?;
+                    let tools = tools()?;
+                    self.with_lock(|lock| {
+                        self.extend_lock(lock, &what, |lock| {
+                            if is_due || lock.python(&wanted).is_none() {
+                                lock.add_python(wanted.clone(), self.choose(requirements, &tools)?);
+                            }
+                            Ok(())
+                        })?;
+                        Ok(lock.python(&wanted).cloned().expect("it was just pinned"))
+                    })?
+                }
+            };
+        let mut known = self.provenance.known.lock().unwrap_or_else(PoisonError::into_inner);
         known.extend(files.keys().map(|file| (file.clone(), requirements.clone())));
         Ok(files)
     }
@@ -93,8 +101,14 @@ impl Builtin for Download {
             ));
         };
         self.0.check_online("it")?;
-        let known =
-            self.0.provenance.0.lock().unwrap_or_else(PoisonError::into_inner).get(file).cloned();
+        let known = self
+            .0
+            .provenance
+            .known
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get(file)
+            .cloned();
         let requirements = known.unwrap_or_default();
         let line = requirements.naming(file).unwrap_or(&format!("{name}=={version}")).to_owned();
         let line = format!("{line} --hash={}", address.hash().to_nix_base16_string());

@@ -43,7 +43,8 @@ impl Cache {
     /// Nothing is asked of it yet.
     pub fn new(text: &str) -> Result<Self> {
         let wrong = |problem: &dyn std::fmt::Display| {
-            Error::input(format!("{} is not a cache: {problem}", store_builder::shown(text)))
+            let shown = text.rsplit('@').next().unwrap_or(text);
+            Error::input(format!("{shown} is not a cache: {problem}"))
                 .hint("write file:///FOLDER, http://HOST, https://HOST or s3://BUCKET")
         };
         let url = Url::parse(text).map_err(|cause| wrong(&cause))?;
@@ -51,6 +52,9 @@ impl Cache {
             "file" => {
                 let path = url.to_file_path().map_err(|()| wrong(&"its path is not absolute"))?;
                 Box::new(folder::Folder(path))
+            }
+            "http" | "https" if url[url::Position::BeforePath..].contains('@') => {
+                return Err(wrong(&"a slash in a token is written %2F"));
             }
             "http" | "https" => Box::new(http::Http::new(&url)),
             "s3" => Box::new(s3::Bucket::new(&url)?),

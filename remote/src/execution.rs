@@ -41,6 +41,8 @@ const MOST_FAULTS: u32 = 4;
 const USER: [&str; 2] = ["unixUID", "unixGID"];
 /// Notes the clusters on which that has helped.
 const ASKS_FOR_USER: &str = "cluster-user";
+/// And one that it keeps losing or giving up.
+const MOST_RUNS: u32 = 10;
 const TICK: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Default)]
@@ -79,6 +81,8 @@ enum Setback {
 struct Attempts {
     may_recall: bool,
     has_user: bool,
+    /// How often the cluster has taken the action on.
+    runs: u32,
     /// The operation that may still be running.
     operation: Option<operation::Open>,
     /// When the cluster was last seen to work on it.
@@ -212,6 +216,7 @@ impl Executor for Cluster {
         let mut attempts = Attempts {
             may_recall: commission.may_recall,
             has_user: false,
+            runs: 0,
             operation: None,
             heard: Instant::now(),
         };
@@ -248,7 +253,7 @@ impl Executor for Cluster {
                 _ => false,
             };
             let error = connection::describe(&status).during(format!("the cluster at {name}"));
-            if !goes_on {
+            if !goes_on || attempts.operation.is_none() && attempts.runs >= MOST_RUNS {
                 return Err(error);
             }
             if pause == TICK && self.connection.has_answered() {

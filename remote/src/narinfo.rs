@@ -102,7 +102,7 @@ impl NarInfo {
     /// Whether an archive that fits the claim may be taken for the object.
     pub(crate) fn is_vouched_for(&self, keys: &[PublicKey]) -> bool {
         let text = self.fingerprint();
-        self.claim.has_own_address()
+        self.claim.is_self_evident()
             || keys.iter().any(|key| key.has_signed(&text, &self.signatures))
     }
 }

@@ -135,7 +135,7 @@ impl Push<'_> {
             == (&claim.nar_hash, &claim.references);
         if is_ours
             && known.signatures.insert(self.key.sign(&known.fingerprint()))
-            && !claim.has_own_address()
+            && !claim.is_self_evident()
         {
             self.cache.put(&NarInfo::name_of(path), known.text().as_bytes())?;
         }

@@ -41,10 +41,10 @@ use crate::{PublicKey, SecretKey};
 
 const MOST_CONNECTIONS: u64 = 4096;
 /// Descriptors that connections leave to the store.
-const SPARE_FILES: u64 = 512;
+const SPARE_FILES: u64 = 768;
 /// For the head of a request, and for each piece of its body.
 const BUFFER: usize = 128 << 10;
-/// Threads that write to the store or compress an archive.
+/// Threads that write to the store.
 const MOST_WORKERS: usize = 96;
 
 pub struct ServeSettings {

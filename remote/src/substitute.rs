@@ -62,7 +62,7 @@ impl Substituters {
     fn outcome(&self, source: &Source, key: &StorePath, errand: &Errand<'_>) -> bool {
         let Some(signed) = self.ask(source, |cache| cache.outcome(key)) else { return false };
         if !signed.is_vouched_for(&self.keys) {
-            self.distrust(source, &format!("its result for {}", key.name()), &signed.signatures);
+            self.distrust(source, "a result", &signed.signatures);
             return false;
         }
         let outcome = &signed.outcome;

@@ -26,7 +26,13 @@ pub(crate) fn run(Arguments { paths, out_link }: &Arguments, settings: &Settings
     let session = Session::new(settings.clone(), &current_folder()?);
     let store = session.store()?;
     out_link.as_deref().map(Store::check_link).transpose()?;
-    let objects = subject::objects(store, paths)?;
+    // Another store's real path names the object as well.
+    let object = |path: &PathBuf| {
+        subject::object(store, path).or_else(|failure| {
+            path.file_name().map_or(Err(failure), |it| subject::object(store, it.as_ref()))
+        })
+    };
+    let objects = paths.iter().map(object).collect::<Result<Vec<_>>>()?;
     let outputs = objects.iter().map(|path| (path.to_basename(), path.clone())).collect();
     let errand = Errand { dry_run: false, cancelled: &AtomicBool::new(false), begin: &|| () };
     let caches = settings.substituters(store)?;
@@ -39,7 +45,7 @@ pub(crate) fn run(Arguments { paths, out_link }: &Arguments, settings: &Settings
         {
             return Err(match caches {
                 Some(_) => {
-                    Error::work(format!("no cache has {object}, with all that it refers to"))
+                    Error::work(format!("no cache has given {object}, with all that it refers to"))
                 }
                 None => Error::input(format!("there is no cache to ask for {object}"))
                     .hint("give --substituter URL; --offline leaves only those in folders"),

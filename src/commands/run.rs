@@ -1,5 +1,6 @@
 //! `store run`
 
+mod cached;
 mod call;
 mod environment;
 mod inputs;
@@ -9,22 +10,18 @@ mod outputs;
 mod streams;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, IsTerminal};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, ExitStatus};
-use std::thread;
 
 use store_builder::sandbox_error;
-use store_core::{Scratch, Store, StorePath, files};
+use store_core::{Scratch, Store, files};
 use store_sandbox::{Mount, Sandbox};
 
 use self::call::Call;
 use self::environment::Environment;
 use self::inputs::{Copies, Input};
 use self::measures::Measures;
-use self::memory::Memory;
 use self::outputs::Origin;
 use crate::coverage::Threshold;
 use crate::expression::current_folder;
@@ -115,26 +112,7 @@ fn execute(arguments: &Arguments, settings: Settings) -> Result<ExitStatus> {
         return run.conclude(status, &run.folder, Origin::Command(&copies));
     }
 
-    let store = &session.store()?.clone();
-    let (environment, digests) = thread::scope(|scope| {
-        let digests = scope.spawn(|| memory::digests(store, &list()?));
-        (
-            Environment::realise(&arguments.packages, session),
-            digests.join().expect("hashing does not panic"),
-        )
-    });
-    let environment = environment?;
-    let run = Run::new(arguments, call, &environment)?;
-    let (stream, typed) = streams::input(call.has_input, &run.scratch.join("input"))?.unzip();
-    if let (Ok(digests), false) = (digests, arguments.rerun)
-        && let Some(object) = Memory::new(&environment, store, call, &digests, typed).recall()?
-    {
-        return run.replay(&object);
-    }
-    // The packages may have taken minutes, and the files have changed meanwhile.
-    let inputs = list()?;
-    let memory = Memory::new(&environment, store, call, &memory::digests(store, &inputs)?, typed);
-    run.record(&inputs, stream, &memory)
+    cached::execute(arguments, call, session, &list)
 }
 
 impl<'a> Run<'a> {
@@ -168,44 +146,6 @@ impl<'a> Run<'a> {
         self.measures.iter().try_for_each(|it| it.prepare(&mut sandbox))?;
         ui::close();
         Ok((sandbox, copies))
-    }
-
-    fn record(
-        &self,
-        inputs: &[Input<'_>],
-        stream: Option<File>,
-        memory: &Memory<'_>,
-    ) -> Result<ExitStatus> {
-        let (mut sandbox, copies) = self.prepare(inputs)?;
-        let are_as_keyed = inputs.iter().try_for_each(|input| input.listing.check_unchanged());
-        stream.map(|stream| sandbox.descriptor(0, stream));
-        let limit = self.environment.session().options.limits.log;
-        let (status, recorded) = streams::record(sandbox, &self.folder, limit)?;
-        // The report is written among the counters, so they are gathered first.
-        let gathered = status
-            .success()
-            .then(|| are_as_keyed.and(recorded).and_then(|()| memory.gather(&self.folder)));
-        let status = self.conclude(status, &self.folder, Origin::Command(&copies))?;
-        match gathered.map(|source| memory.remember(source?)) {
-            None => memory.forget()?,
-            Some(Err(error)) => {
-                ui::say(&format!("warning: this run is not remembered: {}", error.message))
-            }
-            Some(Ok(())) => {}
-        }
-        Ok(status)
-    }
-
-    fn replay(&self, object: &StorePath) -> Result<ExitStatus> {
-        let kept = self.store.check_quickly(object).map(|()| self.store.real_path(object))?;
-        self.measures.iter().try_for_each(|it| it.restore(&kept.join(DROP)))?;
-        ui::close();
-        streams::replay(&kept)?;
-        // A program that reads standard error gets just what the command wrote.
-        if io::stderr().is_terminal() {
-            ui::say("(remembered; --rerun runs it again)");
-        }
-        self.conclude(ExitStatus::default(), &kept, Origin::Memory)
     }
 
     fn conclude(

@@ -66,7 +66,7 @@ fn requirements_are_pinned_by_hash_and_credentials_stay_out() {
     let store = |args: &[&str]| Run::of(project.command(args).env("PIP_CONFIG_FILE", "/dev/null"));
     let environment = "pkgs.pythonEnv { requirements = ./requirements.txt; }";
     store(&["build", "--locked", environment])
-        .fails(2, &["does not pin the packages of requirements.txt"]);
+        .fails(2, &["does not pin what is in requirements.txt"]);
     let both = "tool; python -c 'import tool; tool.main()'";
     assert_eq!(
         store(&["run", "-p", environment, "sh", "-c", both]).succeeds().stdout,

@@ -157,6 +157,13 @@ fn a_crowd_gets_whole_values_while_the_oldest_make_room() {
     });
     let used: u64 = project.shell("du -sB1 ../root | cut -f1").trim().parse().unwrap();
     assert!(metric(url, "store_evicted_objects_total") > 0 && used < 7 << 20, "{used}");
+    // Archives whose `.narinfo` never comes are not in the way.
+    for archive in (0..3).map(|seed| noise(seed, 3 << 20)) {
+        let hash = store_core::nixbase32::encode(
+            hash_bytes(HashAlgorithm::Sha256, &archive).digest_as_bytes(),
+        );
+        assert_eq!(ask(url, &format!("PUT /nar/{hash}.nar"), &archive).0, 200);
+    }
     assert_eq!(ask(url, "PUT /kv/last", &noise(0, 5 << 20)).0, 200);
     assert_eq!(ask(url, "GET /kv/last", b"").1.len(), 5 << 20);
     assert_sound(&project.root);

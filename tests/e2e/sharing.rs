@@ -67,7 +67,7 @@ fn a_host_without_packages_gets_what_another_has_built() {
     assert_eq!(outlook.stdout, "would fetch program\n");
     assert_eq!(build_from(&second, &url, &key).succeeds().fetched(), ["program"]);
     assert_eq!(second.read("result"), first.read("result"));
-    assert_eq!(second.store(&BUILD).succeeds().stderr, "");
+    assert_eq!(second.store(&[&BUILD[..], &["--offline"]].concat()).succeeds().stderr, "");
     assert_sound(&second.root);
 
     // Without the key, only what is named by its contents is taken.
@@ -76,7 +76,7 @@ fn a_host_without_packages_gets_what_another_has_built() {
     third.store(&["fetch", "--substituter", &url, &library, "-o", "kept"]).succeeds();
     assert!(third.read("kept/link").ends_with("99999\n"));
     let run = third.store(&["fetch", "--substituter", &url, &logical(&first.path("result"))]);
-    run.fails(1, &["plain is passed over", "--trusted-key", "no cache has"]);
+    run.fails(1, &["program is passed over", "--trusted-key", "no cache has"]);
 
     let secret = fs::read_to_string(first.root.join("secret-key")).unwrap();
     let run = build_from(

@@ -192,11 +192,12 @@ impl Lock {
         self.python.iter().find(|set| set.wanted == wanted).map(|set| &set.files)
     }
 
-    pub(crate) fn has_python(&self) -> bool {
-        !self.python.is_empty()
+    pub(crate) fn python_sets(&self) -> impl Iterator<Item = (&Vec<String>, &PythonFiles)> {
+        self.python.iter().map(|set| (&set.wanted, &set.files))
     }
 
     pub(crate) fn add_python(&mut self, wanted: Vec<String>, files: PythonFiles) {
+        self.python.retain(|set| set.wanted != wanted);
         self.python.push(PythonSet { wanted, files });
         self.python.sort_by(|a, b| a.wanted.cmp(&b.wanted));
         self.version = self.version.max(5);

@@ -8,15 +8,18 @@ use data_encoding::BASE64;
 use netrc::Netrc;
 use ureq::http::Uri;
 
-/// The value of the header, unless the URL has credentials of its own.
+/// The value of the header. Credentials in the URL itself come first.
 pub(super) fn authorization(url: &Uri) -> Option<String> {
-    let host = url.authority().filter(|authority| !authority.as_str().contains('@'))?.host();
-    let host = host.trim_matches(['[', ']']);
+    let basic = |pair: &[u8]| format!("Basic {}", BASE64.encode(pair));
+    if let Some((own, _)) = url.authority()?.as_str().rsplit_once('@') {
+        let pair = if own.contains(':') { own.to_owned() } else { format!("{own}:") };
+        return Some(basic(&Vec::from_iter(percent_encoding::percent_decode_str(&pair))));
+    }
+    let host = url.host()?.trim_matches(['[', ']']);
     // Any expression can name any server, so the entry for all of them is never used.
     let mut entries = read(&file()).ok()?.hosts.into_iter().filter(|(name, _)| name != "default");
     let (_, entry) = entries.find(|(name, _)| name.eq_ignore_ascii_case(host))?;
-    let pair = format!("{}:{}", entry.login, entry.password);
-    Some(format!("Basic {}", BASE64.encode(pair.as_bytes())))
+    Some(basic(format!("{}:{}", entry.login, entry.password).as_bytes()))
 }
 
 /// For when a server refuses. Only then does it matter that the file is damaged.

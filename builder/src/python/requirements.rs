@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
-use store_core::{Blame, Context, Error, Result};
+use store_core::{Blame, Context, Error, Result, files};
 
 /// The options that say where packages are, each in its long form.
 const SOURCES: [&str; 5] =
@@ -51,8 +51,8 @@ impl Requirements {
 
     pub(super) fn describe(&self) -> String {
         let name = self.file.as_deref().and_then(Path::file_name);
-        name.map_or("Python's packages".into(), |name| {
-            format!("the packages of {}", name.display())
+        name.map_or("what pythonEnv requires".into(), |name| {
+            format!("what is in {}", name.display())
         })
     }
 
@@ -129,10 +129,10 @@ impl Requirements {
                         .hint("keep a copy beside this file"));
                 }
                 Some((name @ ("--requirement" | "--constraint"), value)) => {
-                    self.add_file(
-                        &folder.join(value.trim_matches(['"', '\''])),
-                        name == "--constraint",
-                    )?;
+                    let (file, constrains) =
+                        (folder.join(value.trim_matches(['"', '\''])), name == "--constraint");
+                    self.lines.extend(constrains.then(|| format!("{name} '{}'", file.display())));
+                    self.add_file(&file, constrains)?;
                 }
                 _ if is_project(&line) => {
                     return Err(refuse("a folder or a repository cannot be pinned by its hash")
@@ -143,7 +143,17 @@ impl Requirements {
                         .iter()
                         .map(|it| if it.contains("://") { last_name(it) } else { it.to_string() });
                     let start = constrains.then(|| "--constraint".to_owned());
-                    self.wanted.insert(Vec::from_iter(start.into_iter().chain(plain)).join(" "));
+                    // A wheel of the user's own is rebuilt under the same name.
+                    let own = words.iter().filter(|word| super::is_python_file(&last_name(word)));
+                    let own = own.map(|word| {
+                        word.trim_start_matches("file://").split(['[', ';']).next().unwrap_or(word)
+                    });
+                    let own = own
+                        .flat_map(|path| files::digest(&self.folder().join(path)))
+                        .map(|it| format!("# {:.16}", it.to_string()));
+                    let wanted =
+                        Vec::from_iter(start.into_iter().chain(plain).chain(own)).join(" ");
+                    self.wanted.insert(wanted);
                     self.lines.extend((!constrains).then_some(line));
                 }
             }
@@ -204,6 +214,17 @@ mod tests {
         assert!(
             requirements.naming("c-1+x-py3-none-any.whl").unwrap().starts_with("http://u:secret@")
         );
+    }
+
+    #[test]
+    fn a_wheel_of_ones_own_is_wanted_by_its_bytes() {
+        let folder = tempfile::tempdir().unwrap();
+        let wheel = folder.path().join("a-1-py3-none-any.whl");
+        let [first, second] = ["1", "2"].map(|bytes| {
+            std::fs::write(&wheel, bytes).unwrap();
+            Requirements::of_lines(&[wheel.to_str().unwrap()]).unwrap().wanted()
+        });
+        assert_ne!(first, second);
     }
 
     #[test]

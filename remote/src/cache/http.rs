@@ -42,7 +42,15 @@ impl Http {
             ureq::Error::Io(cause) => Error::host(cause),
             _ => Error::host(cause.to_string().replace(&self.base, "")),
         };
-        http::advice(cause).into_iter().fold(error, Error::hint)
+        let advice = match cause {
+            ureq::Error::StatusCode(401) if self.base.contains('@') => Some("check the token in its URL".into()),
+            ureq::Error::StatusCode(403) => {
+                Some("a push needs a token that may write and, where the server requires one, a key that it trusts".into())
+            }
+            ureq::Error::StatusCode(405) => Some("check the URL's path, and that the server takes PUT".into()),
+            _ => http::advice(cause),
+        };
+        advice.into_iter().fold(error, Error::hint)
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use store_builder::shown;
 use store_core::{Blame, Context, Error, Result};
 use tokio::runtime::{self, Runtime};
 use tonic::metadata::{AsciiMetadataKey, AsciiMetadataValue};
@@ -47,7 +46,7 @@ pub(super) struct Headers(Arc<Vec<(AsciiMetadataKey, AsciiMetadataValue)>>);
 
 impl Connection {
     pub(super) fn new(settings: &ClusterSettings) -> Result<Self> {
-        let name = shown(&settings.url);
+        let name = settings.url.rsplit('@').next().unwrap_or_default().to_owned();
         let wrong = |problem: &dyn std::fmt::Display| {
             Error::input(format!("{name} is not a cluster: {problem}"))
                 .hint("write grpcs://HOST:PORT, grpc://HOST:PORT for no TLS, or unix:PATH")

@@ -111,6 +111,7 @@ impl Connection {
             }
             let update = update?
                 .ok_or_else(|| Status::unavailable("it has stopped telling of the action"))?;
+            attempts.runs += u32::from(attempts.operation.is_none());
             if update.done {
                 attempts.operation.take().into_iter().for_each(Open::end);
                 return match update.result {

@@ -113,8 +113,9 @@ fn write(
         return Err(Refusal::wrong("its bytes do not have the digest that names it"));
     }
     state.keeper.write(upload.size, |store| {
-        let outputs =
-            [("out".to_owned(), store.move_file("cached", &file, &upload.sha256)?)].into();
+        let object = store.move_file("cached", &file, &upload.sha256)?;
+        store.check_quickly(&object)?;
+        let outputs = [("out".to_owned(), object)].into();
         match store.read_realisation(&key(name)) {
             Some(known) if known == outputs => Ok(()),
             _ => store.add_realisation(&key(name), &outputs),

@@ -94,7 +94,10 @@ fn write(state: &State, name: &str, text: &[u8]) -> Result<(), Refusal> {
     let (fingerprint, signatures) = if name.ends_with(".narinfo") {
         let info = NarInfo::parse(text).map_err(Refusal::wrong)?;
         (NarInfo::name_of(&info.claim.path) == name).then_some(()).ok_or_else(misplaced)?;
-        required.is_none_or(|keys| info.is_vouched_for(keys)).then_some(()).ok_or_else(unsigned)?;
+        if required.is_some_and(|keys| !info.is_vouched_for(keys)) {
+            state.archives.take(&info.url);
+            return Err(unsigned());
+        }
         state.archives.admit(state, &info)?;
         (info.fingerprint(), info.signatures)
     } else if let Some(key) = key_of(name) {

@@ -45,7 +45,12 @@ impl Upload {
         let limit = state.settings.max_upload.min(state.settings.max_size);
         let take = |bytes: &[u8]| {
             share.0 += bytes.len() as u64;
-            if SPOOLED.fetch_add(bytes.len() as u64, Ordering::Relaxed) > state.settings.max_size {
+            SPOOLED.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+            // An archive that waits may have been left by a push that was cut off.
+            while SPOOLED.load(Ordering::Relaxed) > state.settings.max_size {
+                if state.archives.drop_oldest() {
+                    continue;
+                }
                 return Err(Refusal::new(
                     StatusCode::SERVICE_UNAVAILABLE,
                     "too much is being uploaded at once",

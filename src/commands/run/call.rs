@@ -32,7 +32,8 @@ pub(super) struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub(super) fn new(arguments: &'a Arguments, here: &Path) -> Result<Self> {
-        let is_stream = |path: &PathBuf| arguments.cache && path.as_os_str() == "-";
+        let is_stream =
+            |path: &PathBuf| path.as_os_str() == "-" && (arguments.cache || !path.exists());
         let (streams, files): (Vec<_>, Vec<_>) =
             arguments.inputs.iter().cloned().partition(is_stream);
         let (inputs, outputs) = (places(&files, here)?, places(&arguments.outputs, here)?);

@@ -1,18 +1,18 @@
 //! Copies the user's files into the command's folder. They never enter the store.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File, Metadata, Permissions};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::fs::{self, File, Metadata};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use store_core::{Blame, Context, Error, FileType, Kind, Listing, Result, files};
 
 use super::call::Place;
 use crate::ignored;
 
 /// The second day of 1980, since zip has no earlier year.
-const PLAIN_TIME: Duration = Duration::from_secs(315_619_200);
+const PLAIN_TIME: Timespec = Timespec { tv_sec: 315_619_200, tv_nsec: 0 };
 
 /// An input, and all in it that the command is to see.
 pub(super) struct Input<'a> {
@@ -22,8 +22,11 @@ pub(super) struct Input<'a> {
     pub listing: Listing,
 }
 
-/// The files that were copied: where each is from, and how it was before the command ran.
-pub(super) struct Copies(HashMap<PathBuf, (PathBuf, Stamp)>);
+pub(super) struct Copies {
+    /// Where each is from, and how it was before the command ran.
+    files: HashMap<PathBuf, (PathBuf, Stamp)>,
+    pub are_plain: bool,
+}
 
 /// A write changes it, since a copy starts with the older time of its original.
 type Stamp = (u64, u32, u64, [i64; 4]);
@@ -53,25 +56,36 @@ pub(super) fn list<'a>(inputs: &'a [Place], hidden: &[&Path]) -> Result<Vec<Inpu
 impl Copies {
     /// `plain` copies have nothing of their originals but what a store object would.
     pub(super) fn make(inputs: &[Input<'_>], work: &Path, plain: bool) -> Result<Self> {
-        let mut copies = Self(HashMap::new());
+        let mut copies = Self { files: HashMap::new(), are_plain: plain };
         files::create_folder(work)?;
+        let mut folders = vec![work.to_owned()];
         for Input { place, top, listing } in inputs {
             make_way(work, &place.inside)?;
             let (tree, target) =
                 (listing.tree(), work.iter().chain(&place.inside).collect::<PathBuf>());
+            folders.extend(target.parent().map(Path::to_owned));
             for (position, entry) in (0..).zip(tree.entries()) {
                 let (from, to) =
                     (tree.path_under(top, position), tree.path_under(&target, position));
                 if entry.kind.is_directory() {
                     files::create_folder(&to)?;
+                    folders.push(to);
                     continue;
                 }
                 files::remove(&to)?;
                 copy_leaf(&from, &unreadable(from.symlink_metadata(), &from)?, &to)?;
-                if let (true, Kind::File { executable, .. }) = (plain, &entry.kind) {
-                    make_plain(&to, *executable)?;
-                }
-                copies.0.extend(to.symlink_metadata().map(|copy| (to, (from, stamp(&copy)))));
+                plain.then(|| make_plain(&to, &entry.kind)).transpose()?;
+                copies.files.extend(to.symlink_metadata().map(|copy| (to, (from, stamp(&copy)))));
+            }
+        }
+        for folder in folders
+            .iter()
+            .filter(|_| plain)
+            .flat_map(|it| it.ancestors().filter(|it| it.starts_with(work)))
+            .collect::<HashSet<_>>()
+        {
+            if !folder.is_symlink() {
+                make_plain(folder, &Kind::DIRECTORY)?;
             }
         }
         Ok(copies)
@@ -79,7 +93,7 @@ impl Copies {
 
     /// Whether `path` is a copy of `original` that the command has left alone.
     pub(super) fn is_untouched(&self, path: &Path, metadata: &Metadata, original: &Path) -> bool {
-        self.0.get(path).is_some_and(|(from, old)| from == original && *old == stamp(metadata))
+        self.files.get(path).is_some_and(|(from, old)| from == original && *old == stamp(metadata))
     }
 }
 
@@ -110,13 +124,14 @@ fn make_way(work: &Path, inside: &Path) -> Result<()> {
     Ok(())
 }
 
-fn make_plain(file: &Path, executable: bool) -> Result<()> {
-    let mode = Permissions::from_mode(if executable { 0o755 } else { 0o644 });
-    let change = |file: File| {
-        file.set_permissions(mode)
-            .and_then(|()| file.set_modified(SystemTime::UNIX_EPOCH + PLAIN_TIME))
-    };
-    File::open(file).and_then(change).at("set the time of", file)
+fn make_plain(path: &Path, kind: &Kind) -> Result<()> {
+    match kind {
+        Kind::File { executable: false, .. } => files::set_mode(path, 0o644)?,
+        Kind::Symlink(_) => {}
+        _ => files::set_mode(path, 0o755)?,
+    }
+    let times = Timestamps { last_access: PLAIN_TIME, last_modification: PLAIN_TIME };
+    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).at("set the time of", path)
 }
 
 /// As `lib.cleanSource` has it. Sockets and pipes cannot be copied.

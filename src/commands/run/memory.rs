@@ -1,28 +1,34 @@
 //! `--cache`: the key of a command, and the object that holds what it has printed and made.
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
-use std::fs::File;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use memchr::memmem::Finder;
-use store_core::{Digest, Error, Kind, Result, Source, Store, StorePath, build_text_path};
+use store_core::{
+    Context, Digest, Error, FileType, Kind, Listing, Result, Source, Store, StorePath,
+    build_text_path,
+};
 
 use super::environment::Environment;
-use super::inputs::Input;
-use super::{Call, WORK};
+use super::inputs::{Copies, Input};
+use super::{Call, WORK, streams};
 
+const MODES: &str = "modes";
 /// It changes with what a command sees, and with the layout of the object.
-const VERSION: &str = "1";
+const VERSION: &str = "2";
 
 pub(super) struct Memory<'a> {
     environment: &'a Environment,
     store: &'a Store,
     call: &'a Call<'a>,
-    key: StorePath,
+    /// For a run whose two streams were kept apart, and for one that had them in one pipe.
+    keys: [StorePath; 2],
 }
 
 impl<'a> Memory<'a> {
@@ -52,31 +58,72 @@ impl<'a> Memory<'a> {
             add(places.iter().map(|place| place.inside.as_os_str().as_bytes()).collect());
         }
         add(digests.iter().chain(&typed).map(|digest| &digest.0[..]).collect());
-        let key = build_text_path("command", hasher.finalize().as_bytes(), [])
-            .expect("the name is valid");
-        Self { environment, store, call, key }
+        // An untouched copy is not kept, if it would go back to where it is from.
+        let pairs = call
+            .inputs
+            .iter()
+            .flat_map(|input| call.outputs.iter().map(move |output| (&input.host, &output.host)));
+        add(vec![&Vec::from_iter(
+            pairs.map(|(a, b)| u8::from(a.starts_with(b) || b.starts_with(a))),
+        )]);
+        let keys = [0, 1].map(|is_joined| {
+            let digest = hasher.clone().update(&[is_joined]).finalize();
+            build_text_path("command", digest.as_bytes(), []).expect("the name is valid")
+        });
+        Self { environment, store, call, keys }
     }
 
+    /// Streams that were kept apart can be joined, but not the other way round.
     pub(super) fn recall(&self) -> Result<Option<StorePath>> {
-        let builder = self.environment.session().builder()?;
-        builder.remembered(&self.key, "the command's result", &AtomicBool::new(false))
+        let (builder, is_cancelled) =
+            (self.environment.session().builder()?, AtomicBool::new(false));
+        let keys = self.keys[..=usize::from(streams::are_joined())].iter().rev();
+        keys.map(|key| builder.remembered(key, "the command's result", &is_cancelled))
+            .find_map(Result::transpose)
+            .transpose()
     }
 
     /// The command has failed, so no earlier pass is to be believed.
     pub(super) fn forget(&self) -> Result<()> {
-        self.store.revoke(&self.key)
+        self.keys.iter().try_for_each(|key| self.store.revoke(key))
     }
 
-    /// What is to be kept of `folder`, in which the command has run. An error says why it cannot be.
-    pub(super) fn gather(&self, folder: &Path) -> Result<Source> {
-        let outputs =
-            Vec::from_iter(self.call.outputs.iter().map(|it| Path::new(WORK).join(&it.inside)));
-        let is_output =
-            |path: &Path| outputs.iter().any(|it| it.starts_with(path) || path.starts_with(it));
-        let source = Source::read(
-            folder,
-            Some(&mut |path, _| Ok(!path.starts_with(WORK) || is_output(path))),
-        )?;
+    /// What is to be kept of `folder`, in which the command has run on `copies`. An error says why
+    /// it cannot be.
+    pub(super) fn gather(&self, folder: &Path, copies: &Copies) -> Result<Source> {
+        let outputs = Vec::from_iter(
+            self.call.outputs.iter().map(|it| (Path::new(WORK).join(&it.inside), &it.host)),
+        );
+        let keeps = |path: &Path| {
+            let Some((rest, host)) =
+                outputs.iter().find_map(|(it, host)| Some((path.strip_prefix(it).ok()?, host)))
+            else {
+                return !path.starts_with(WORK)
+                    || outputs.iter().any(|(it, _)| it.starts_with(path));
+            };
+            let (copy, target) = (folder.join(path), PathBuf::from_iter(host.iter().chain(rest)));
+            !copy.symlink_metadata().is_ok_and(|it| copies.is_untouched(&copy, &it, &target))
+        };
+        let mut unusual = Vec::new();
+        let mut note = |path: &Path, kind| {
+            let is_kept = keeps(path);
+            let mode = || {
+                Some(folder.join(path).metadata().ok()?.mode() & 0o777)
+                    .filter(|it| ![0o644, 0o755].contains(it))
+            };
+            if let Some(mode) = (is_kept && kind == FileType::Regular && path.starts_with(WORK))
+                .then(mode)
+                .flatten()
+            {
+                unusual.extend(
+                    [format!("{mode:03o}").as_bytes(), path.as_os_str().as_bytes(), b"\0"].concat(),
+                );
+            }
+            Ok(is_kept)
+        };
+        Listing::new(folder, Some(&mut note))?;
+        fs::write(folder.join(MODES), unusual).at("write in", folder)?;
+        let source = Source::read(folder, Some(&mut |path, _| Ok(keeps(path))))?;
         match self.call.secrets.iter().find(|(_, value)| !value.is_empty() && holds(&source, value))
         {
             Some((name, _)) => {
@@ -92,8 +139,24 @@ impl<'a> Memory<'a> {
             &object,
             vec![self.environment.variables.clone(), self.environment.root.clone()],
         );
-        self.store.add_realisation(&self.key, &[("out".into(), object)].into())
+        self.store.add_realisation(
+            &self.keys[usize::from(streams::are_joined())],
+            &[("out".into(), object)].into(),
+        )
     }
+}
+
+/// The modes of the files of an object that has them otherwise than 644 or 755.
+pub(super) fn modes(kept: &Path) -> Result<HashMap<PathBuf, u32>> {
+    let list = fs::read(kept.join(MODES)).at("read", kept)?;
+    let modes = list.split(|byte| *byte == 0).filter_map(|entry| {
+        let (mode, path) = entry.split_at_checked(3)?;
+        Some((
+            kept.join(OsStr::from_bytes(path)),
+            u32::from_str_radix(str::from_utf8(mode).ok()?, 8).ok()?,
+        ))
+    });
+    Ok(modes.collect())
 }
 
 pub(super) fn digests(store: &Store, inputs: &[Input<'_>]) -> Result<Vec<Digest>> {

@@ -3,6 +3,7 @@
 //! The command is not trusted, so no link that it made is followed. All is checked and copied to
 //! temporary names before the first of the user's files is replaced, and none of those is deleted.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -27,14 +28,19 @@ struct Change {
 pub(super) enum Origin<'a> {
     /// A command that has ended, and was given these.
     Command(&'a Copies),
-    /// A store object, whose times and modes mean nothing.
-    Memory,
+    /// A store object, with the modes that it cannot hold. It lacks what the command left alone.
+    Memory(&'a HashMap<PathBuf, u32>),
 }
 
 /// `outputs` is sorted.
 pub(super) fn copy_back(outputs: &[Place], work: &Path, origin: Origin<'_>) -> Result<()> {
     let mut changes = Vec::new();
     for (index, output) in outputs.iter().enumerate() {
+        if matches!(origin, Origin::Memory(_))
+            && work.join(&output.inside).symlink_metadata().is_err()
+        {
+            continue;
+        }
         let source = locate(work, &output.inside)?;
         if !outputs[..index].iter().any(|outer| output.host.starts_with(&outer.host)) {
             stage(source, &output.host, origin, &mut changes)?;
@@ -98,7 +104,8 @@ fn stage(
             }
             changes.push(Change { target, staged: None });
         } else if !origin.is_there(&source, &new, &target, old.as_ref()) {
-            let staged = temporary_copy(&source, &new, &near, origin);
+            let staged =
+                temporary_copy(&source, &new, &near, origin.mode(&source, &new, old.as_ref()));
             let staged = staged.map_err(|error| error.during(target.display()))?;
             changes.push(Change { target, staged: Some(staged) });
         }
@@ -107,6 +114,17 @@ fn stage(
 }
 
 impl Origin<'_> {
+    /// `None` if the file is to keep its own mode and time. A command with plain copies has not seen
+    /// who may read the `old` one, and so lets nobody else.
+    fn mode(self, source: &Path, new: &Metadata, old: Option<&Metadata>) -> Option<u32> {
+        let own = match self {
+            Self::Command(copies) => Some(new.mode()).filter(|_| copies.are_plain)?,
+            Self::Memory(modes) => modes.get(source).copied().unwrap_or(new.mode()),
+        };
+        let readers = old.filter(|it| it.is_file()).map_or(0o444, |it| it.mode() & 0o444);
+        Some(own & ((readers >> 2) * 0o7) | 0o600)
+    }
+
     /// Whether `target` need not be replaced.
     fn is_there(
         self,
@@ -118,9 +136,11 @@ impl Origin<'_> {
         let looks = |it: &Metadata| (it.file_type(), it.len(), it.mode() & 0o100);
         match self {
             Self::Command(copies) => copies.is_untouched(source, new, target),
-            Self::Memory if old.map(looks) != Some(looks(new)) => false,
-            Self::Memory if new.is_symlink() => source.read_link().ok() == target.read_link().ok(),
-            Self::Memory => files::digest(source)
+            Self::Memory(_) if old.map(looks) != Some(looks(new)) => false,
+            Self::Memory(_) if new.is_symlink() => {
+                source.read_link().ok() == target.read_link().ok()
+            }
+            Self::Memory(_) => files::digest(source)
                 .is_ok_and(|ours| files::digest(target).is_ok_and(|it| it == ours)),
         }
     }
@@ -146,7 +166,7 @@ fn temporary_copy(
     source: &Path,
     metadata: &Metadata,
     folder: &Path,
-    origin: Origin<'_>,
+    mode: Option<u32>,
 ) -> Result<TempPath> {
     let name = tempfile::Builder::new().prefix(".store-").make_in(folder, |_| Ok(()));
     let path = name.at("write to", folder)?.into_temp_path();
@@ -157,7 +177,8 @@ fn temporary_copy(
     })?;
     if metadata.is_file() {
         let file = File::open(&path).at("read", &path)?;
-        if let Origin::Memory = origin {
+        if let Some(mode) = mode {
+            files::set_mode(&path, mode)?;
             file.set_modified(SystemTime::now()).at("set the time of", &path)?;
         }
         file.sync_all().at("sync", &path)?;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, IsTerminal, Read, Write};
 use std::path::Path;
 use std::process::ExitStatus;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread;
 
 use store_builder::{sandbox_error, size};
@@ -40,6 +40,12 @@ pub(super) fn input(is_given: bool, path: &Path) -> Result<Option<(File, Digest)
     Ok(Some((File::open(path).at("read", path)?, digest)))
 }
 
+/// Whether our two streams lead to one place. Only one pipe keeps the order of what is written there.
+pub(super) fn are_joined() -> bool {
+    let place = |it: rustix::io::Result<rustix::fs::Stat>| it.ok().map(|it| (it.st_dev, it.st_ino));
+    place(rustix::fs::fstat(io::stdout())) == place(rustix::fs::fstat(io::stderr()))
+}
+
 /// Runs the command. The inner error says why the record in `folder` is not whole.
 pub(super) fn record(
     mut sandbox: Sandbox,
@@ -50,12 +56,16 @@ pub(super) fn record(
     let (streams, order) = ([create(STREAMS[0])?, create(STREAMS[1])?], create(ORDER)?);
     let recording =
         Mutex::new(Ok(Recording { streams, order, bytes: 0, limit: limit.unwrap_or(u64::MAX) }));
-    let mut pipe = |number| {
-        let (ours, theirs) = io::pipe().to("create a pipe")?;
-        sandbox.descriptor(number, theirs);
-        Ok::<_, Error>(ours)
-    };
-    let pipes = [pipe(1)?, pipe(2)?];
+    let (ours, theirs) = io::pipe().to("create a pipe")?;
+    let mut pipes = vec![ours];
+    if are_joined() {
+        sandbox.output(theirs).map_err(sandbox_error)?;
+    } else {
+        let (second, errors) = io::pipe().to("create a pipe")?;
+        sandbox.descriptor(1, theirs).descriptor(2, errors);
+        pipes.push(second);
+    }
+    let lost = &OnceLock::new();
     let process = sandbox.spawn().map_err(sandbox_error)?;
     let status = thread::scope(|scope| {
         for (stream, mut pipe) in pipes.into_iter().enumerate() {
@@ -73,6 +83,7 @@ pub(super) fn record(
                     if let Err(cause) = print(stream, &buffer[..length]) {
                         *recording =
                             Err(Error::host(format!("its output was not all read: {cause}")));
+                        let _ = (cause.kind() != ErrorKind::BrokenPipe).then(|| lost.set(cause));
                         return;
                     }
                 }
@@ -80,6 +91,7 @@ pub(super) fn record(
         }
         process.wait()
     });
+    lost.get().map_or(Ok(()), |cause| Err(unwritten(cause)))?;
     Ok((status, recording.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)))
 }
 
@@ -93,7 +105,7 @@ pub(super) fn replay(folder: &Path) -> Result<()> {
         streams[stream].by_ref().take(length.into()).read_to_end(&mut piece).at("read", folder)?;
         match print(stream, &piece) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-            printed => printed.to("write the command's output")?,
+            printed => printed.map_err(|cause| unwritten(&cause))?,
         }
     }
     Ok(())
@@ -116,4 +128,8 @@ fn print(stream: usize, bytes: &[u8]) -> io::Result<()> {
         0 => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
         _ => io::stderr().write_all(bytes),
     }
+}
+
+fn unwritten(cause: &io::Error) -> Error {
+    Error::work(format!("cannot write the command's output: {}", cause.kind()))
 }

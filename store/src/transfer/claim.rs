@@ -25,9 +25,14 @@ impl Claim {
         Ok(Self { path, nar_hash, nar_size, references, content_address, deriver })
     }
 
-    /// Whether its path follows from its content address and references, so that contents which fit
-    /// those need nobody's word.
-    pub fn has_own_address(&self) -> bool {
+    /// Whether contents that fit its content address need nobody's word. Not so if it refers to
+    /// itself: Nix's address cannot tell its own hash from zeros.
+    pub fn is_self_evident(&self) -> bool {
+        self.has_own_address() && !self.references.contains(&self.path)
+    }
+
+    /// Whether its path follows from its content address and references.
+    pub(crate) fn has_own_address(&self) -> bool {
         self.content_address.as_ref().is_some_and(|it| leads_to(it, &self.references, &self.path))
     }
 }

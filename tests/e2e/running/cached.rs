@@ -95,9 +95,46 @@ fn neither_a_failure_nor_a_secret_is_remembered() {
     // A pass that has been contradicted is believed no more.
     with("wrong", &["--rerun"], check).fails(1, &[]);
     with("wrong", &[], check).fails(1, &[]);
+    let unmade = "test $T != wrong || rm out";
+    for (token, flags, status) in
+        [("one-token", &[][..], 0), ("wrong", &["--rerun"], 1), ("wrong", &[], 1)]
+    {
+        with(token, flags, unmade).fails(status, &[]);
+    }
     for leak in ["echo $T", "echo $T >&2", "echo $T >out"] {
         let [a, b] = [0; 2]
             .map(|_| with(&secret, &[], leak).fails(0, &["not remembered", "value of T"]).stdout);
         assert_ne!(a, b);
     }
+}
+
+#[test]
+fn the_users_files_stay_private_and_out_of_the_store() {
+    let (project, word) = (Project::with_packages(), nonce().to_string());
+    let script = "echo new >d/edited; umask 77; echo key >d/made";
+    for _ in 0..2 {
+        project.shell(&format!(
+            "mkdir -p d; rm -f d/*; umask 77; echo old >d/edited; echo {word} >d/.env"
+        ));
+        run(&project, "--cache --input d --output d", script).succeeds();
+        assert_eq!(project.shell("stat -c %a d/*; cat d/*"), "600\n600\nnew\nkey\n");
+    }
+    assert!(
+        !project
+            .root
+            .join(format!("blobs/{}", blake3::hash(format!("{word}\n").as_bytes())))
+            .exists()
+    );
+}
+
+#[test]
+fn a_hit_is_for_the_inputs_as_they_are_and_joined_streams_keep_their_order() {
+    let project = Project::with_packages();
+    let store = format!("'{}' --offline run --cache --env N={}", crate::support::STORE, nonce());
+    let cat = format!("{store} --input f --input - cat f");
+    project.shell(&format!("echo old >f; {cat} </dev/null"));
+    assert_eq!(project.shell(&format!("(sleep 2; echo new >f) | {cat}")), "new\n");
+    let both = format!("{store} sh -c 'for i in 1 2; do echo o$i; echo e$i >&2; done' 2>&1");
+    assert_eq!(project.shell(&format!("{both}; {both}")), "o1\ne1\no2\ne2\n".repeat(2));
+    assert_eq!(project.shell(&format!("{store} seq 5 >/dev/full || echo $?")), "1\n");
 }

@@ -64,7 +64,7 @@ fn nix_substitutes_from_it_and_copies_to_it() {
 #[test]
 fn a_push_keeps_its_signatures_and_can_be_required_to_have_some() {
     let (first, cache) = (producer(), Project::empty());
-    cache.write("tokens", "write w\nread r\n");
+    cache.write("tokens", "write w\nread r\nread a/b=\n");
     let (_server, url) = cache.serve(&[
         "--token-file",
         "tokens",
@@ -79,7 +79,8 @@ fn a_push_keeps_its_signatures_and_can_be_required_to_have_some() {
         first.store(&[&["push", url, "result", "--closure-only"], flags].concat())
     };
     push(&url, &[]).fails(3, &["401", ".netrc"]);
-    push(&with("r"), &[]).fails(3, &["403"]);
+    push(&with(":a%2Fb="), &[]).fails(3, &["403", "a token that may write"]);
+    assert!(!push(&with(":hidden/b="), &[]).fails(2, &[]).stderr.contains("hidden"));
     first.store(&["key", "--secret-key", "other"]).succeeds();
     push(&with("w"), &["--secret-key", "other"]).fails(3, &["plain", "403"]);
     first.write("../.netrc", "machine 127.0.0.1 login ci password w");

@@ -23,7 +23,7 @@ use crate::serve::{Refusal, State};
 const WAIT: Duration = Duration::from_secs(3600);
 const MOST_WAITING: usize = 4096;
 /// Each takes a thread, and the memory of a compressor.
-const MADE_AT_ONCE: usize = 32;
+const MADE_AT_ONCE: usize = 512;
 /// Notes what an uploader has called an object's archive. Nix asks for it by that name for a month.
 const ALIASES: &str = "archive-name";
 /// What an entry of an archive takes on the disk, at the most, besides its bytes.
@@ -74,7 +74,8 @@ pub(super) async fn answer(
     if !is_head {
         let turn = state.archives.makers.clone().acquire_owned().await;
         let (state, suffix) = (state.clone(), suffix.to_owned());
-        tokio::task::spawn_blocking(move || {
+        // It lasts as long as its client likes, so it is none of the threads that writes need.
+        let maker = std::thread::Builder::new().spawn(move || {
             let _turn = turn;
             // Its own hold on the store keeps the object, and no other, for as long as the client takes.
             let store = Store::open(state.keeper.reader.root());
@@ -84,6 +85,7 @@ pub(super) async fn answer(
                 feed.fail();
             }
         });
+        maker.to("start a thread")?;
     }
     Ok(body.respond(content_type(name)))
 }
@@ -102,8 +104,8 @@ async fn receive(
     let claimants = waiting.get(name).map_or(0, |it| it.claimants) + 1;
     waiting.insert(name.to_owned(), Waiting { upload, since: Instant::now(), claimants });
     if waiting.len() > MOST_WAITING {
-        let oldest = waiting.values().map(|it| it.since).min();
-        waiting.retain(|_, it| Some(it.since) != oldest);
+        drop(waiting);
+        state.archives.drop_oldest();
     }
     Ok(done())
 }
@@ -161,7 +163,14 @@ impl Archives {
         held(&self.waiting).retain(|_, it| it.since.elapsed() < WAIT);
     }
 
-    fn take(&self, name: &str) -> Option<Arc<Upload>> {
+    /// Says whether there was any.
+    pub(in crate::serve) fn drop_oldest(&self) -> bool {
+        let mut waiting = held(&self.waiting);
+        let oldest = waiting.iter().min_by_key(|(_, it)| it.since).map(|(name, _)| name.clone());
+        oldest.and_then(|name| waiting.remove(&name)).is_some()
+    }
+
+    pub(super) fn take(&self, name: &str) -> Option<Arc<Upload>> {
         let mut waiting = held(&self.waiting);
         let found = waiting.get_mut(name)?;
         found.claimants -= 1;
