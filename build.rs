@@ -21,8 +21,10 @@ fn main() {
     let mut hasher = blake3::Hasher::new();
     HARNESS.iter().for_each(|folder| hash(Path::new(folder), &mut hasher));
     println!("cargo::rustc-env=STORE_HARNESS={}", hasher.finalize());
+    hash(Path::new("tools/src"), &mut hasher);
+    println!("cargo::rustc-env=STORE_TOOLS={}", hasher.finalize());
     println!("cargo::rustc-env=STORE_AGENT={}", build_agent().display());
-    for input in HARNESS.iter().chain(&["agent/Cargo.toml", "lib"]) {
+    for input in HARNESS.iter().chain(&["agent/Cargo.toml", "lib", "sandbox/src", "tools/src"]) {
         println!("cargo::rerun-if-changed={input}");
     }
 }
@@ -34,7 +36,10 @@ fn hash(path: &Path, hasher: &mut blake3::Hasher) {
         let mut entries: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
         entries.sort();
         entries.iter().for_each(|entry| hash(entry, hasher));
-    } else if path.extension().is_some_and(|extension| extension == "rs" || extension == "py") {
+    } else if path
+        .extension()
+        .is_some_and(|extension| ["py", "rb", "rs"].iter().any(|it| extension == *it))
+    {
         let text = fs::read(path).expect("the sources can be read");
         hasher.update(path.as_os_str().as_encoded_bytes()).update(blake3::hash(&text).as_bytes());
     }

@@ -2,6 +2,7 @@
 
 mod add;
 mod build;
+mod converge;
 mod coverage;
 mod doctor;
 mod eval;
@@ -47,6 +48,8 @@ pub(crate) enum Command {
     Vm(vm::Arguments),
     /// Prepare a spec's network, and give each client of a socket its own fork of it
     Forks(forks::Arguments),
+    /// Find out whether a configuration script is idempotent, and converges
+    Converge(converge::Arguments),
     /// Write a first spec, as default.nix
     Init(init::Arguments),
     /// Write the types of the script API, for an editor or a type checker
@@ -143,6 +146,7 @@ impl Command {
             Self::Build(arguments) => build::run(&arguments, settings),
             Self::Vm(arguments) => vm::run(&arguments, settings),
             Self::Forks(arguments) => forks::run(&arguments, settings),
+            Self::Converge(arguments) => converge::run(&arguments, settings),
             Self::Init(arguments) => init::run(&arguments),
             Self::Stubs(arguments) => stubs::run(&arguments, settings),
             Self::Run(arguments) => run::run(&arguments, settings),

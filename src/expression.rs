@@ -84,6 +84,17 @@ impl Expression {
         self.text.as_deref().filter(|_| !self.is_expression).map(Path::new)
     }
 
+    /// That of its file, or of the folder whose `default.nix` that is.
+    pub(crate) fn name(&self) -> Option<String> {
+        let file = self.as_path()?.canonicalize().ok()?;
+        let name = if file.ends_with("default.nix") {
+            file.parent()?.file_name()
+        } else {
+            file.file_stem()
+        };
+        name.map(|name| name.to_string_lossy().into())
+    }
+
     /// The folder of the entry file, or the current one.
     pub(crate) fn folder(&self) -> Result<PathBuf> {
         match self.file()? {

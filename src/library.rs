@@ -92,6 +92,24 @@ pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
         Ok(nix.bool(formals.is_none_or(|formals| formals.ellipsis)))
     });
 
+    let backend = session.backend;
+    nix.register("__backend", 1, move |nix, arguments| {
+        Ok(backend.map_or(arguments[0], |it| nix.string(it.name())))
+    });
+
+    nix.register("__hostHasContainers", 1, |nix, _| {
+        Ok(nix.bool(store_driver::describe_containers().is_ok()))
+    });
+
+    nix.register("__shown", 1, |nix, arguments| {
+        let (path, here) =
+            (nix.as_path(arguments[0])?, std::env::current_dir().unwrap_or_default());
+        let shown = path.strip_prefix(here).unwrap_or(&path).as_os_str().as_bytes();
+        Ok(nix.string(if shown.is_empty() { b"." } else { shown }))
+    });
+
+    nix.register("__tools", 1, |nix, _| Ok(nix.string(env!("STORE_TOOLS"))));
+
     nix.register("__harness", 1, |nix, _| Ok(nix.string(env!("STORE_HARNESS"))));
 
     nix.register("__gitIgnored", 1, |nix, arguments| {

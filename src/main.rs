@@ -1,5 +1,6 @@
 //! The `store` command.
 
+mod backend;
 mod cluster;
 mod commands;
 mod coverage;

@@ -46,6 +46,9 @@ impl Evaluation {
         for &value in &self.values {
             match self.is_spec(value)? {
                 true => targets.push(self.derivation(self.test(value)?)?),
+                false if self.is_configuration(value)? => {
+                    targets.push(self.derivation(self.call_helper("runConverge", value)?)?);
+                }
                 false => targets.extend(self.derivations(value)?),
             }
         }
@@ -57,14 +60,36 @@ impl Evaluation {
         is_spec(&self.nix, value)
     }
 
+    /// Whether it is a spec of `store converge`.
+    fn is_configuration(&self, value: Value) -> Result<bool> {
+        let nix = &self.nix;
+        let is_plain =
+            |value| Ok::<_, Failure>(nix.kind(value)? == Kind::Set && !nix.is_derivation(value)?);
+        if !is_plain(value)? {
+            return Ok(false);
+        }
+        let parts = ["actions", "ansible", "puppet"].into_iter().map(|name| nix.attr(value, name));
+        parts
+            .collect::<Result<Vec<_>, _>>()?
+            .into_iter()
+            .flatten()
+            .next()
+            .map_or(Ok(false), is_plain)
+    }
+
     /// The derivation of a spec, which may be the result of `pkgs.runTest` already.
     pub(crate) fn test(&self, spec: Value) -> Result<Value> {
+        self.call_helper("runTest", spec)
+    }
+
+    /// What a function of `pkgs` makes of a spec, unless that is a derivation already.
+    pub(crate) fn call_helper(&self, helper: &str, spec: Value) -> Result<Value> {
         if self.nix.is_derivation(spec)? {
             return Ok(spec);
         }
         let library = self.nix.eval_file(Path::new(library::FOLDER))?;
         let pkgs = self.nix.call(library, &[self.nix.set(&[])])?;
-        Ok(self.nix.call(self.nix.required_attr(pkgs, "runTest")?, &[spec])?)
+        Ok(self.nix.call(self.nix.required_attr(pkgs, helper)?, &[spec])?)
     }
 
     pub(crate) fn realise(&self, targets: &[StorePath]) -> Result<Report> {

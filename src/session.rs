@@ -7,7 +7,9 @@ use std::sync::Arc;
 use store_builder::{Builder, Debian, DebianSettings, FetchUrl, LOCK_FILE, Options};
 use store_core::{Result, Store};
 use store_remote::Cluster;
+use store_tools::converge::Converge;
 
+use crate::backend::Backend;
 use crate::cluster::ClusterFlags;
 use crate::interrupt;
 use crate::settings::Settings;
@@ -23,6 +25,7 @@ pub(crate) struct Session {
     pub options: Options,
     pub tests: store_driver::Settings,
     pub variants: Variants,
+    pub backend: Option<Backend>,
     pub cluster: ClusterFlags,
     /// Leave `store.lock` as it is, whatever has to be pinned.
     pub keep_lock: bool,
@@ -43,6 +46,7 @@ impl Session {
             options,
             tests: store_driver::Settings { agent: AGENT, ..Default::default() },
             variants: Variants::default(),
+            backend: None,
             cluster: ClusterFlags::default(),
             keep_lock: false,
             store,
@@ -80,6 +84,8 @@ impl Session {
             let mut builder = Builder::new(store.clone(), self.debian()?.clone(), Arc::new(Ui));
             builder.add_builtin("fetchurl", FetchUrl { offline: self.is_offline() });
             let settings = store_driver::Settings { jobs: self.options.jobs, ..self.tests.clone() };
+            let harness = store_driver::Harness::new(store.clone(), settings.clone());
+            builder.add_builtin("converge", Converge { harness, rerun: settings.rerun });
             store_driver::add_builtins(&mut builder, store.clone(), settings);
             self.settings
                 .substituters(store)?

@@ -3,8 +3,10 @@
 //! A message is its length in four little-endian bytes, then its `postcard` encoding. Both ends
 //! come from one build, so the protocol has no version.
 
+pub mod container;
 mod harvest;
 mod setup;
+pub mod tracking;
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -24,6 +26,8 @@ pub const MODULES: &str = "modules";
 pub const CHUNK: usize = 64 << 10;
 /// Where the agent takes the journal's entries.
 pub const JOURNAL_SOCKET: &str = "/run/store/journal";
+/// The folder in which `lower` and `upper` can be seen.
+pub const LAYERS: &str = "/run/store/layers";
 /// The argument with which the agent runs beside systemd.
 pub const BESIDE: &str = "beside";
 
@@ -62,7 +66,12 @@ pub enum Command {
     /// As time since the epoch.
     SetClock(Duration),
     /// Moves from the initramfs to the Debian root. Until then, all machines are alike.
-    EnterRoot,
+    EnterRoot {
+        /// Mount the overlay's two layers in [`LAYERS`].
+        shows_layers: bool,
+    },
+    /// Enters these in the neighbour table, exempt from the limit that all containers of a host share.
+    Introduce(Vec<Neighbour>),
     /// For every later command and job.
     SetEnvironment(BTreeMap<String, String>),
     /// What lasts on the disk is done only the `first` time. It may come in several parts, and
@@ -118,6 +127,8 @@ pub enum Command {
     Observe(Vec<Probe>),
     /// Is done once a [`Harvest`] and all findings so far are told.
     Harvest,
+    /// For a machine that shows its layers.
+    Track(tracking::Tracking),
     /// Shuts down in order.
     PowerOff,
     /// Ends the request of this ID early.

@@ -98,6 +98,13 @@ pub enum Device {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Neighbour {
+    pub interface: String,
+    pub address: IpAddr,
+    pub mac: [u8; 6],
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Route {
     pub to: (String, u8),
     pub via: Option<String>,

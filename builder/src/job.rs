@@ -126,6 +126,11 @@ impl Job<'_> {
         self.extras.lock().unwrap_or_else(PoisonError::into_inner).insert(object.clone());
     }
 
+    /// Says what it is doing, as a line of a build's output would.
+    pub fn tell(&self, line: &str) {
+        self.progress.printed(self.task, line);
+    }
+
     /// Fails once the result is no longer wanted. A long run asks now and then.
     pub fn check_wanted(&self) -> Result<()> {
         if self.cancelled.load(Ordering::Relaxed) { Err(Error::work("cancelled")) } else { Ok(()) }

@@ -36,7 +36,7 @@ pub use delegation::{Commission, Executor, Fulfilment, Order};
 pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository, shown};
 pub use job::{Builtin, Job, Verdict};
 pub use log::tail;
-pub use materialise::{materialise, users};
+pub use materialise::{lost_attributes, materialise, materialise_for, users};
 pub use options::{Limits, Options};
 pub use progress::{Activity, Progress, Task};
 pub use python::{PythonFiles, Requirements, object_name};

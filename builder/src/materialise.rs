@@ -1,36 +1,65 @@
 //! Lays a root out as plain files, for sandboxes. It shares no inode with the store, whose modes
 //! are not Debian's.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
 
 use store_core::{Attributes, Context, Error, Kind, Layer, Result, Root, Store, StorePath, files};
 
 /// The folder that holds the root at `path`. It is cached, and is not to be changed.
 pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
+    materialise_for(store, path, None)
+}
+
+/// The same, with all files given to `owner`, who is the same in every call. Only root can do that.
+pub fn materialise_for(store: &Store, path: &StorePath, owner: Option<u32>) -> Result<PathBuf> {
     // Asking for it keeps the object, and so the folder, from the collector.
     store.info(path)?;
-    let folder = store.derived_path(path);
+    let folder = if owner.is_some() { store.shifted_path(path) } else { store.derived_path(path) };
     if folder.exists() {
         return Ok(folder);
     }
     let _lock = store.lock(&format!("materialise-{}", path.to_basename()))?;
     if !folder.exists() {
         let below = match Layer::parent(store, path)? {
-            Some(parent) => Some((materialise(store, &parent)?, Root::load(store, &parent)?)),
+            Some(parent) => {
+                Some((materialise_for(store, &parent, owner)?, Root::load(store, &parent)?))
+            }
             None => None,
         };
         let scratch = store.scratch()?;
         let top = scratch.join("root");
         let below = below.as_ref().map(|(folder, root)| (folder.as_path(), root));
-        lay_out(store, &Root::load(store, path)?, &top, below)?;
+        let root = Root::load(store, path)?;
+        lay_out(store, &root, &top, below)?;
+        for position in (0..root.tree.count()).filter(|_| owner.is_some()) {
+            let file = root.tree.path_under(&top, position);
+            lchown(&file, owner, owner).at("change the owner of", &file)?;
+        }
         files::sync_file_system(&top)?;
         files::create_folder(folder.parent().unwrap_or(&folder))?;
         fs::rename(&top, &folder).at("create", &folder)?;
     }
     Ok(folder)
+}
+
+/// The entries of a root whose owner, mode or capability its plain files do not have.
+pub fn lost_attributes(store: &Store, path: &StorePath) -> Result<Vec<(OsString, Attributes)>> {
+    let (notes, subject) = (store.notes("lost-attributes"), store.info(path)?.nar_hash);
+    if let Some(known) = notes.read(&subject) {
+        return Ok(known);
+    }
+    let Root { tree, attributes } = Root::load(store, path)?;
+    let lost = (0..).zip(attributes).filter(|(position, it)| {
+        let has_mode = real_mode(&tree.entry(*position).kind, it) == u32::from(it.mode);
+        (it.uid, it.gid) != (0, 0) || !has_mode || it.capability.is_some()
+    });
+    let lost = Vec::from_iter(lost.map(|(position, it)| (tree.path(position).into(), it)));
+    notes.write(&subject, &lost);
+    Ok(lost)
 }
 
 /// The text of `/etc/passwd` in a root that is laid out at `folder`.

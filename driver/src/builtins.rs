@@ -1,20 +1,18 @@
 //! The two derivations of the library's that need this crate: a boot image, and a test.
 
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use store_builder::{Activity, Builtin, Job, Task, Verdict};
 use store_core::{Derivation, Error, Result, Store, StorePath};
 use store_fuse::Exporter;
-use store_machine::{Accelerator, Backend, Qemu};
 use store_vmimage::{BootImage, Key, Manifest};
 
+use crate::backends::Backends;
 use crate::measures::Measures;
 use crate::plan::{Keys, Plan, Written};
 use crate::rig::Rig;
 use crate::{Settings, explore, forks, held};
-
-static ANNOUNCEMENT: Once = Once::new();
 
 pub(crate) struct MakeBootImage {
     pub agent: &'static [u8],
@@ -32,28 +30,53 @@ impl Builtin for MakeBootImage {
     }
 }
 
-pub(crate) struct RunTest {
+/// What gives a derivation its machines.
+pub struct Harness {
     store: Arc<Store>,
     exporter: Arc<Exporter>,
     settings: Settings,
 }
 
-impl RunTest {
-    pub(crate) fn new(store: Arc<Store>, settings: Settings) -> Self {
+impl Harness {
+    pub fn new(store: Arc<Store>, settings: Settings) -> Self {
         let exporter = Arc::new(Exporter::new(store.clone()));
         Self { store, exporter, settings }
     }
 
-    fn backend(&self, job: &Job<'_>) -> Result<(Qemu, Accelerator)> {
-        let (tools, boot) = (job.store.real_path(&job.input("qemu")?), job.input("bootImage")?);
-        let (store, exporter) = (self.store.clone(), self.exporter.clone());
-        let (qemu, choice) = Qemu::new(store, exporter, tools, &boot, self.settings.accelerator)?;
-        ANNOUNCEMENT.call_once(|| job.progress.note(&choice.line));
-        Ok((qemu, choice.accelerator))
+    /// Its machines see the objects that `mentions` has. `plan` is told what snapshots have to fit.
+    pub(crate) fn rig<'a>(
+        &'a self,
+        job: &'a Job<'a>,
+        mentions: &str,
+        tracked: bool,
+        plan: impl FnOnce(Key) -> Result<Plan>,
+    ) -> Result<Rig<'a>> {
+        let (Self { store, exporter, settings }, name) = (self, job.text("testName")?);
+        let inputs = &job.derivation.input_sources;
+        let mut manifests = Manifest::parse_all(store, job.text("machines")?, mentions, inputs)?;
+        manifests.iter_mut().for_each(|it| it.tracked = tracked);
+        let backends = Backends::new(job, (store, exporter), settings, &manifests)?;
+        let host = Key::default().with(&(job.text("harness")?, backends.fingerprint()));
+        let label = held(&settings.labels).get(job.path).cloned();
+        Ok(Rig {
+            job,
+            settings,
+            backends,
+            name,
+            label: label.unwrap_or_else(|| name.to_owned()),
+            measures: Measures::of(job, &manifests)?,
+            manifests: manifests.into_iter().map(Arc::new).collect(),
+            plan: plan(host)?,
+            client: None,
+            host,
+            limit: Duration::from_secs(job.text("globalTimeout")?.parse().map_err(Error::input)?),
+            prepared: OnceLock::new(),
+            began: OnceLock::new(),
+        })
     }
 }
 
-impl Builtin for RunTest {
+impl Builtin for Harness {
     fn task(&self, derivation: &Derivation) -> Task {
         let name = derivation.variable("testName").unwrap_or_default();
         Task { activity: Activity::Test, name: String::from_utf8_lossy(name).into_owned() }
@@ -74,29 +97,10 @@ impl Builtin for RunTest {
     }
 
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        let (name, script) = (job.text("testName")?, job.text("testScript")?);
-        let limit = Duration::from_secs(job.text("globalTimeout")?.parse().map_err(Error::input)?);
-        let (inputs, all) = (&job.derivation.input_sources, [script, job.text("cases")?].concat());
-        let manifests = Manifest::parse_all(job.store, job.text("machines")?, &all, inputs)?;
-        let (backend, accelerator) = self.backend(job)?;
-        let host = Key::default().with(&(job.text("harness")?, backend.fingerprint()));
-        let label = held(&self.settings.labels).get(job.path).cloned();
-        let rig = Rig {
-            job,
-            settings: &self.settings,
-            backend: &backend,
-            accelerator: format!("{accelerator:?}").to_lowercase(),
-            name,
-            label: label.unwrap_or_else(|| name.to_owned()),
-            measures: Measures::of(job, &manifests)?,
-            manifests: manifests.into_iter().map(Arc::new).collect(),
-            plan: plan(job, host, self.settings.forks.is_some())?,
-            client: crate::client::compile(job)?,
-            host,
-            limit,
-            prepared: OnceLock::new(),
-            began: OnceLock::new(),
-        };
+        let all = [job.text("testScript")?, job.text("cases")?].concat();
+        let rig =
+            self.rig(job, &all, false, |host| plan(job, host, self.settings.forks.is_some()))?;
+        let rig = Rig { client: Some(job.store.real_path(&crate::client::compile(job)?)), ..rig };
         self.settings.forks.as_ref().map_or_else(|| explore::run(&rig), |it| forks::run(&rig, it))
     }
 }

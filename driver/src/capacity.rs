@@ -10,6 +10,8 @@ use crate::network::TICK;
 
 /// What QEMU itself takes beside a guest's RAM, in MiB.
 pub(crate) const OVERHEAD: u64 = 128;
+/// What a container is taken to need. Nothing holds it to that.
+pub(crate) const CONTAINER: u64 = 64;
 
 static TESTS: Mutex<u64> = Mutex::new(0);
 static MEMORY: Mutex<u64> = Mutex::new(0);

@@ -58,9 +58,7 @@ pub(crate) fn read_picture(
     }
     let (mut output, writer) = io::pipe().to("create a pipe")?;
     let mut sandbox = python(rig.job)?;
-    sandbox
-        .mount(FOLDER, Mount::ReadOnly(rig.job.store.real_path(&rig.client)))
-        .mount("/picture", Mount::Text(png));
+    sandbox.mount(FOLDER, rig.client()).mount("/picture", Mount::Text(png));
     sandbox
         .env("PYTHONPATH", FOLDER)
         .env("LC_ALL", "C.UTF-8")

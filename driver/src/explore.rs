@@ -69,11 +69,16 @@ pub(crate) fn run(rig: &Rig<'_>) -> Result<Verdict> {
     let goals = explorer.goals()?;
     if !goals.is_empty() && (!rig.plan.has_cases() || branch::check(&explorer, &goals)?) {
         let workers = if rig.settings.debug { 1 } else { rig.settings.jobs.clamp(1, goals.len()) };
+        if !rig.backends.can_save() && goals.iter().filter(|it| it.case != ROOT).count() > 1 {
+            rig.note(
+                "a container cannot fork, so each case runs the steps that it shares for itself",
+            );
+        }
         explorer.start(goals)?;
         thread::scope(|scope| {
             (0..workers).for_each(|_| drop(scope.spawn(|| explorer.work())));
             // Python is starting meanwhile.
-            rig.manifests.iter().for_each(|manifest| rig.backend.warm_up(manifest));
+            rig.manifests.iter().for_each(|manifest| rig.backends.of(manifest).warm_up(manifest));
         });
         explorer.take_error()?;
     }
@@ -96,7 +101,8 @@ impl Explorer<'_> {
 
     pub(crate) fn can_replay(&self, step: usize) -> bool {
         let unreplayable = held(&self.unreplayable);
-        self.rig.plan.steps[step].path.iter().all(|step| !unreplayable.contains(step))
+        self.rig.backends.can_save()
+            && self.rig.plan.steps[step].path.iter().all(|step| !unreplayable.contains(step))
     }
 
     /// What is selected, and has no result yet.

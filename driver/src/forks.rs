@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use store_builder::Verdict;
-use store_core::{Context, Error, Result, files};
+use store_core::{Context, Result, files};
 use store_vmimage::{Key, Snapshot};
 
 use crate::explore;
@@ -20,7 +20,7 @@ use crate::plan::ROOT;
 use crate::protocol::{Ending, Server};
 use crate::report::Failure;
 use crate::rig::Rig;
-use crate::script::Mode;
+use crate::script::{Mode, Script};
 
 /// A client that reads nothing for this long gets no more.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -47,13 +47,9 @@ pub(crate) fn run(rig: &Rig<'_>, forks: &Forks) -> Result<Verdict> {
         rig.may_resume().then(|| rig.job.store.lock(&key(rig).path().to_basename())).transpose()?;
     let snapshot =
         match rig.may_resume().then(|| rig.find_snapshot(&key(rig))).transpose()?.flatten() {
-            Some(snapshot) => snapshot,
+            Some(snapshot) => Some(snapshot),
             None => match explore::run(rig)? {
-                Verdict::Passed => rig
-                    .prepared
-                    .get()
-                    .cloned()
-                    .ok_or_else(|| Error::work("no snapshot was taken"))?,
+                Verdict::Passed => rig.prepared.get().cloned(),
                 failed => return Ok(failed),
             },
         };
@@ -65,7 +61,7 @@ pub(crate) fn run(rig: &Rig<'_>, forks: &Forks) -> Result<Verdict> {
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
                 accepted => accepted.to("accept a client")?.0,
             };
-            let (snapshot, folder) = (&snapshot, forks.folder.join(number.to_string()));
+            let (snapshot, folder) = (snapshot.as_ref(), forks.folder.join(number.to_string()));
             scope.spawn(move || {
                 let failure = attend(rig, snapshot, &socket, &folder, number)
                     .unwrap_or_else(|it| Some(it.to_string()));
@@ -81,7 +77,7 @@ pub(crate) fn run(rig: &Rig<'_>, forks: &Forks) -> Result<Verdict> {
 /// Says how the fork has failed, if it has.
 fn attend(
     rig: &Rig<'_>,
-    snapshot: &Snapshot,
+    snapshot: Option<&Snapshot>,
     socket: &UnixStream,
     folder: &Path,
     number: u64,
@@ -97,13 +93,11 @@ fn attend(
     let network = Network::new(rig, &log)?;
     // A test tool has its own timeouts, and a person may be debugging.
     network.forgive();
-    if let Err(error) = network.restore(snapshot).and_then(|frozen| network.revive(frozen)) {
-        network.stop()?;
-        Snapshot::forget(rig.job.store, &key(rig))?;
-        return Err(error
-            .during("the prepared network cannot be restored")
-            .hint("the next run prepares it anew"));
-    }
+    let prepared = match snapshot {
+        Some(snapshot) => restore(&network, snapshot),
+        None => prepare_anew(&network),
+    };
+    prepared.or_else(|error| network.stop().and(Err(error)))?;
     let nodes = rig.manifests.iter();
     let description = json!({
         "machines": nodes.clone().map(|node| &node.name).collect::<Vec<_>>(),
@@ -122,4 +116,28 @@ fn attend(
     (report.name, report.passed) = (label, failure.is_none());
     report.failure = failure.clone().map(|message| Failure { message, ..Failure::default() });
     report.write(folder).map(|()| failure)
+}
+
+fn restore(network: &Network<'_>, snapshot: &Snapshot) -> Result<()> {
+    let Err(error) = network.restore(snapshot).and_then(|frozen| network.revive(frozen)) else {
+        return Ok(());
+    };
+    Snapshot::forget(network.rig.job.store, &key(network.rig))?;
+    Err(error
+        .during("the prepared network cannot be restored")
+        .hint("the next run prepares it anew"))
+}
+
+/// For a network that cannot be saved.
+fn prepare_anew(network: &Network<'_>) -> Result<()> {
+    let script = Script::start(network.rig, Mode::Run, network.log)?;
+    let ending = script.serve(network, &[], None, &mut |_| Ok(Value::Null));
+    script.stop();
+    network.forgive();
+    match ending? {
+        Ending::Failed(error, _) | Ending::Refused(error, ..) => {
+            Err(error.during("testScript failed"))
+        }
+        _ => Ok(()),
+    }
 }

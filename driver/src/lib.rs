@@ -3,6 +3,7 @@
 //! A test is a derivation: [`add_builtins`] teaches a builder to realise it. This crate knows
 //! nothing of QEMU's flags.
 
+mod backends;
 mod branch;
 mod builtins;
 mod calls;
@@ -12,6 +13,7 @@ mod echo;
 mod explore;
 mod forks;
 mod forward;
+mod lab;
 mod logs;
 mod measures;
 mod network;
@@ -28,13 +30,15 @@ mod worker;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use builtins::Harness;
 pub use client::client_files;
 pub use forks::Forks;
-pub use plan::matches;
+pub use lab::{Bench, Lab, Response, Saved};
 pub use report::{CaseResult, Failure, Outcome, Report, Runs, Summary};
+pub use store_agent::tracking::matches;
 use store_builder::Builder;
 use store_core::{Store, StorePath};
-pub use store_machine::{Accelerator, describe_kvm};
+pub use store_machine::{Accelerator, describe_containers, describe_kvm};
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -66,7 +70,7 @@ pub struct Settings {
 
 pub fn add_builtins(builder: &mut Builder, store: Arc<Store>, settings: Settings) {
     builder.add_builtin("boot-image", builtins::MakeBootImage { agent: settings.agent });
-    builder.add_builtin("vm-test", builtins::RunTest::new(store, settings));
+    builder.add_builtin("vm-test", Harness::new(store, settings));
 }
 
 fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

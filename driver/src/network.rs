@@ -7,6 +7,7 @@ mod boot;
 mod clock;
 mod fork;
 mod harvest;
+mod neighbours;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -323,7 +324,7 @@ impl<'a> Network<'a> {
         let History { elapsed, steps, cases } = self.timeline.history();
         Report {
             seconds: elapsed.as_secs_f64(),
-            accelerator: self.rig.accelerator.clone(),
+            accelerator: self.rig.backends.accelerator(),
             machines: self.nodes.iter().map(|node| node.name().to_owned()).collect(),
             network: self.nodes.iter().flat_map(|node| Card::all(&node.manifest)).collect(),
             steps,

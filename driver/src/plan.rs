@@ -119,22 +119,6 @@ impl Plan {
     }
 }
 
-/// Whether a name matches a pattern, in which `*` is any text and `?` any character.
-pub fn matches(pattern: &str, name: &str) -> bool {
-    let name: Vec<_> = name.chars().collect();
-    // Whether the pattern so far matches so many characters.
-    let mut reach: Vec<_> = (0..=name.len()).map(|count| count == 0).collect();
-    for wanted in pattern.chars() {
-        if wanted == '*' {
-            (1..reach.len()).for_each(|at| reach[at] |= reach[at - 1]);
-            continue;
-        }
-        let fits = name.iter().zip(&reach).map(|(it, is)| *is && (wanted == '?' || wanted == *it));
-        reach = [false].into_iter().chain(fits).collect();
-    }
-    reach[name.len()]
-}
-
 /// Python counts lines as this leaves them.
 fn tidy(text: &str) -> String {
     text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n").replace('\r', "\n")
@@ -142,6 +126,8 @@ fn tidy(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use store_agent::tracking::matches;
+
     use super::*;
 
     #[test]

@@ -1,13 +1,15 @@
 //! What all the branches of one test share.
 
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use store_builder::Job;
-use store_core::{Error, Result, StorePath};
-use store_machine::Backend;
+use store_core::{Error, Result};
+use store_sandbox::Mount;
 use store_vmimage::{Draft, Key, Manifest, Snapshot};
 
+use crate::backends::Backends;
 use crate::measures::Measures;
 use crate::plan::Plan;
 use crate::{Settings, capacity, held};
@@ -15,16 +17,15 @@ use crate::{Settings, capacity, held};
 pub(crate) struct Rig<'a> {
     pub job: &'a Job<'a>,
     pub settings: &'a Settings,
-    pub backend: &'a dyn Backend,
-    pub accelerator: String,
+    pub backends: Backends,
     pub name: &'a str,
     /// What its lines start with.
     pub label: String,
     pub manifests: Vec<Arc<Manifest>>,
     pub plan: Plan,
     pub measures: Option<Measures>,
-    /// What [`crate::client::compile`] gives.
-    pub client: StorePath,
+    /// The folder that [`crate::client::compile`] gives, if there is a script.
+    pub client: Option<PathBuf>,
     /// What every snapshot depends on: this release, QEMU, the accelerator and the processor.
     pub host: Key,
     /// `globalTimeout`
@@ -65,6 +66,10 @@ impl Rig<'_> {
         draft.finish(kind, key).inspect(|it| key.iter().for_each(|_| self.job.mention(&it.path)))
     }
 
+    pub(crate) fn client(&self) -> Mount {
+        Mount::ReadOnly(self.client.clone().expect("only a script needs it"))
+    }
+
     /// Whether a case is to be run.
     pub(crate) fn is_chosen(&self, case: &str) -> bool {
         held(&self.settings.parts).get(self.job.path).is_none_or(|cases| cases.contains(case))
@@ -72,7 +77,10 @@ impl Rig<'_> {
 
     /// Waits until the host has room for one more branch.
     pub(crate) fn make_room(&self) -> Result<[capacity::Share; 2]> {
-        let memory = self.manifests.iter().map(|it| it.hardware.memory_size + capacity::OVERHEAD);
+        let memory = self.manifests.iter().map(|it| match it.is_container() {
+            true => capacity::CONTAINER,
+            false => it.hardware.memory_size + capacity::OVERHEAD,
+        });
         // A client may want several forks at once, and would wait for itself.
         let jobs = if self.settings.forks.is_some() { usize::MAX } else { self.settings.jobs };
         let room = capacity::test(memory.sum(), jobs, || self.job.check_wanted())?;

@@ -65,7 +65,7 @@ impl Script {
         let folder = job.store.scratch()?;
 
         let mut sandbox = client::python(job)?;
-        sandbox.mount(client::FOLDER, Mount::ReadOnly(job.store.real_path(&rig.client)));
+        sandbox.mount(client::FOLDER, rig.client());
         sandbox.args(["-B", "-u", "-m", "store_driver"]).current_dir("/tmp");
         sandbox.env("PYTHONPATH", client::FOLDER).env("LC_ALL", "C.UTF-8");
         sandbox.env("PATH", "/usr/bin").env("HOME", "/tmp").env("out", OUT);

@@ -29,7 +29,7 @@ in
   config = {
     boot.scripts."~boot.postBootCommands" = lib.mkIf (config.boot.postBootCommands != "") { text = config.boot.postBootCommands; };
     # Without a journal, the console is where the kernel's messages are seen.
-    boot.kernel.sysctl."kernel.printk" = lib.mkIf (!config.systemd.enable) (lib.mkDefault 7);
+    boot.kernel.sysctl."kernel.printk" = lib.mkIf (!config.systemd.enable && config.virtualisation.backend == "qemu") (lib.mkDefault 7);
     environment.etc = {
       "modprobe.d/store.conf" = lib.mkIf (config.boot.extraModprobeConfig != "") { text = "${config.boot.extraModprobeConfig}\n"; };
       # So that systemd does not put a package's setting over ours.

@@ -34,6 +34,13 @@ rec {
     else
       "${value}";
 
+  # The failed assertion for something that a container cannot have.
+  needsGuest = where: what: lack: {
+    inherit where;
+    assertion = false;
+    message = "${what} needs a guest: a container has ${lack}\nhint: set `virtualisation.backend = \"qemu\"` on this node; the others can stay containers";
+  };
+
   # The assertion for an option that needs systemd, if it `isUsed`.
   needsSystemd = config: name: { where, ... }: isUsed: {
     inherit where;

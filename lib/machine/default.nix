@@ -4,6 +4,7 @@
     ./apt.nix
     ./boot.nix
     ./checks.nix
+    ./container.nix
     ./coverage.nix
     ./environment.nix
     ./file-systems.nix

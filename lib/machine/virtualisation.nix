@@ -18,7 +18,9 @@ let
 in
 {
   options.virtualisation = {
-    backend = option (types.enum [ "qemu" ]) "qemu" "What runs the machine.";
+    backend = derived "That of `--backend`, or else `\"qemu\"`" (
+      option (types.enum [ "qemu" "container" ]) (__backend "qemu") "Whether it is a guest with a kernel of its own, or a [container](containers.md)."
+    );
     memorySize = option (types.ints.between 128 1048576) 1024 "RAM in MiB. Only what the guest touches costs memory on the host.";
     diskSize = option (types.ints.between 16 4194304) 4096 "Room for what the machine writes, in MiB. The disk is sparse.";
     emptyDiskImages = list (types.coercedTo (types.addCheck types.attrs (it: it ? size) // { description = "a set with a size"; }) (it: it.size) size) "Further disks, each by its MiB: `/dev/vdb`, `/dev/vdc` and so on.";

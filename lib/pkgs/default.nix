@@ -44,6 +44,7 @@ let
       regeneratesConfigure = true;
     };
     runTest = import ../test { inherit lib pkgs debian settings; };
+    runConverge = import ../converge { inherit lib pkgs debian; };
     __substitutesFor = varied.substitutes (fromSource lib.const);
   };
 

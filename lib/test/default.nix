@@ -63,6 +63,9 @@ let
   kernelParts = kernel: extra: { inherit (kernel) files; bootImage = bootImage kernel; modules = kernel.modulesWith extra; };
   usual = kernelParts pkgs.linuxPackages [ ];
 
+  isGuest = name: evaluated.${name}.config.virtualisation.backend == "qemu";
+  hasGuest = lib.any isGuest (lib.attrNames nodes);
+
   substitutes = pkgs.__substitutesFor (toString (map (machine: machine.mentions) machines));
   machines = lib.mapAttrsToList (
     name: node:
@@ -71,7 +74,9 @@ let
       inherit (node) config options;
       where = whereIs name;
       scriptInputs = lib.substring 0 0 script.whole;
-      usesScreen = script.usesScreen name;
+      screenCalls = script.screenCalls (isGuest name || !hasGuest) name;
+      hardwareCalls = script.hardwareCalls (!hasGuest) name;
+      isLinted = script.options.lint;
       kernelParts = kernel: extra: if extra == [ ] && kernel.kernel == pkgs.linuxPackages.kernel then usual else kernelParts kernel extra;
     }
   ) evaluated;
@@ -88,13 +93,10 @@ let
       inherit (config) globalTimeout;
       cache = config.cache && !interactive;
       # For the trial of KVM.
-      inherit (usual) bootImage;
+      bootImage = lib.optionalString hasGuest usual.bootImage;
       machines = builtins.toJSON (map (machine: machine.manifest) machines);
       python = debian.root "python-root" script.packages;
-      qemu = debian.tree {
-        name = "qemu";
-        packages = [ "e2fsprogs" "qemu-system-x86" ];
-      };
+      qemu = lib.optionalString hasGuest (debian.tree { name = "qemu"; packages = [ "e2fsprogs" "qemu-system-x86" ]; });
     };
 in
 assert builtins.seq top.config true;

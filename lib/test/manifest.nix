@@ -10,7 +10,10 @@
   where,
   # A string that refers to what the script does: the script may run that on any machine.
   scriptInputs,
-  usesScreen,
+  # The script's calls on it that take a screen, or other hardware.
+  screenCalls,
+  hardwareCalls,
+  isLinted,
   # Rebuilt packages, for wherever Debian's would be installed.
   substitutes,
   # From a kernel and further packages of modules to `{ files, bootImage, modules }`.
@@ -22,9 +25,14 @@ let
   strings = lib.mapAttrs (_: value: "${value}");
 
   # The script may read any option, so none can depend on what the script does.
-  graphics = if virtualisation.graphics == null then usesScreen else virtualisation.graphics;
+  graphics = isGuest && (if virtualisation.graphics == null then screenCalls != [ ] else virtualisation.graphics);
+  isGuest = virtualisation.backend == "qemu";
   hasOwnKernel = options.boot.kernelPackages.where != null || boot.extraModulePackages != [ ];
-  kernel = kernelParts (if graphics && !hasOwnKernel then pkgs.linuxPackages_generic else boot.kernelPackages) boot.extraModulePackages;
+  kernel =
+    if isGuest then
+      kernelParts (if graphics && !hasOwnKernel then pkgs.linuxPackages_generic else boot.kernelPackages) boot.extraModulePackages
+    else
+      { files = null; bootImage = null; modules = null; };
 
   # The jobs that `started` lacks, each after those that it names.
   startOrder =
@@ -74,13 +82,15 @@ let
   available = map (it: "${if lib.isPath it then pkgs.localDeb it else it}") config.apt.available;
   repositories = map (it: debian.available (it + toString substitutes) (toString (available ++ contents.packages))) available;
 
-  failed = lib.findFirst (it: !it.assertion) null config.assertions;
+  refused = lack: map (call: (import ../machine/common.nix).needsGuest null "the script's ${call}()" lack);
+  impossible = lib.optionals (!isGuest && isLinted) (refused "no screen" screenCalls ++ refused "no clock and no monitor of its own" hardwareCalls);
+  failed = lib.findFirst (it: !it.assertion) null (config.assertions ++ impossible);
   warn = value: lib.foldl' (value: text: builtins.warn "${name}: ${text}" value) value config.warnings;
   check = value: if failed == null then warn value else problemAt (failed.where or (lib.locate "assertion" failed null)) failed.message;
 in
 check {
   # A string that refers to all that runs on it.
-  mentions = installed + toString available + kernel.modules;
+  mentions = installed + toString available + toString kernel.modules;
   manifest = contents // {
     inherit name substitutes;
     coverage = import ./coverage.nix { inherit lib config; };
@@ -88,10 +98,10 @@ check {
     # It may have notes for coverage.
     kernel = kernel.files;
     systemd = config.systemd.enable;
-    earlyBoot = import ../machine/early-boot.nix { inherit lib config graphics; files = files.declared; };
+    earlyBoot = if isGuest then import ../machine/early-boot.nix { inherit lib config graphics; files = files.declared; } else null;
     jobs = startOrder [ ];
     setup = contents.setup // {
-      modprobe = "${kernel.modules}/sbin/modprobe";
+      modprobe = lib.optionalString isGuest "${kernel.modules}/sbin/modprobe";
       files = contents.setup.files ++ files.forRepositories repositories;
     };
     hardware = {

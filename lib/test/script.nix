@@ -43,13 +43,15 @@ rec {
     packages = extra;
   };
 
-  # Whether it makes a call that takes a screen on this node, or on a variable that may be any.
-  usesScreen =
+  # Those of `calls`, a pattern, that it makes on a node. With `mayBeAny`, a variable counts as the node too.
+  callsOn =
+    calls:
     let
-      calls = "screenshot|send_key|send_chars|get_screen_text|get_screen_text_variants|wait_for_text|get_tty_text|wait_until_tty_matches|dump_tty_contents";
-      receivers = map lib.head (lib.filter lib.isList (builtins.split "([[:alnum:]_]*)\\.(${calls})\\(" whole));
+      found = lib.filter lib.isList (builtins.split "([[:alnum:]_]*)\\.(${calls})\\(" whole);
       variable = lib.replaceStrings [ "-" ] [ "_" ];
       variables = map variable (lib.attrNames nodes);
     in
-    name: lib.any (receiver: receiver == variable name || !lib.elem receiver variables) receivers;
+    mayBeAny: name: map lib.last (lib.filter (it: lib.head it == variable name || mayBeAny && !lib.elem (lib.head it) variables) found);
+  screenCalls = callsOn "screenshot|send_key|send_chars|get_screen_text|get_screen_text_variants|wait_for_text|get_tty_text|wait_until_tty_matches|dump_tty_contents";
+  hardwareCalls = callsOn "set_clock|send_monitor_command|wait_for_qmp_event";
 }

@@ -35,6 +35,7 @@ struct Shared {
     /// The start of a message whose end has not come yet.
     unread: Mutex<Vec<u8>>,
     has_greeted: AtomicBool,
+    has_hung_up: AtomicBool,
 }
 
 /// Where a conversation stands, for a copy of the machine to go on from.
@@ -110,6 +111,10 @@ impl Agent {
         self.shared.has_greeted.load(Ordering::Relaxed)
     }
 
+    pub(crate) fn has_hung_up(&self) -> bool {
+        self.shared.has_hung_up.load(Ordering::Relaxed)
+    }
+
     pub fn call(&self, command: Command) -> Call<'_> {
         let (sender, replies) = mpsc::sync_channel(BACKLOG);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
@@ -150,6 +155,7 @@ impl Shared {
                 return self.note("its agent sent nonsense", &error);
             }
         }
+        self.has_hung_up.store(true, Ordering::Relaxed);
     }
 
     /// The events that are whole with these further bytes.

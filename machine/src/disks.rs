@@ -7,6 +7,7 @@ use store_core::{Context, Result, Scratch};
 use store_vmimage::{Draft, Image};
 
 use crate::Machine;
+use crate::container::Keeper;
 
 /// Beside an image, what [`Machine::capture`] gave.
 const DEVICES: &str = "devices";
@@ -15,6 +16,8 @@ pub struct Disks {
     /// The hypervisor may write here, so the files are opened before it runs.
     pub(crate) folder: Scratch,
     pub(crate) files: Vec<File>,
+    /// A container has this in the place of files, and cannot be saved.
+    pub(crate) keeper: Option<Keeper>,
 }
 
 impl Disks {
@@ -38,7 +41,7 @@ impl Disks {
     }
 
     fn volumes(&self, machine: Option<&dyn Machine>) -> Result<Vec<File>> {
-        let files = self.files.iter().chain(machine.map(Machine::ram));
+        let files = self.files.iter().chain(machine.and_then(Machine::ram));
         files.map(|file| file.try_clone().to("save a machine")).collect()
     }
 }

@@ -3,20 +3,23 @@
 //! This crate knows nothing of the language or of reports.
 
 mod agent;
+mod container;
 mod disks;
 mod qemu;
 mod switch;
 mod tap;
 
 use std::fs::File;
+use std::io::Read;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use agent::{Agent, Call, Reply};
+pub use container::{Containers, Layout, describe_containers};
 pub use disks::Disks;
 pub use qemu::{Accelerator, Choice, Qemu, describe_kvm};
 use serde::{Deserialize, Serialize};
 use store_agent::{Command, Entry};
-use store_core::{Context, Result};
+use store_core::{Context, Error, Result};
 use store_vmimage::{Image, Manifest};
 #[cfg(feature = "fuzzing")]
 pub use switch::fuzz_frames;
@@ -24,9 +27,6 @@ pub use switch::{Fault, Filter, Packet, Station, Switch, Traffic};
 pub use tap::Tap;
 
 pub trait Backend: Send + Sync {
-    /// All that is the host's or this back end's, and that a snapshot has to fit.
-    fn fingerprint(&self) -> String;
-
     /// Does ahead of time what it can of a launch. An error shows again there.
     fn warm_up(&self, manifest: &Manifest);
 
@@ -68,7 +68,7 @@ pub trait Machine: Send + Sync {
     /// before this is called again.
     fn capture(&self) -> Result<Vec<u8>>;
 
-    fn ram(&self) -> &File;
+    fn ram(&self) -> Option<&File>;
 
     /// Plugs the first network card in, or out.
     fn set_link(&self, up: bool) -> Result<()>;
@@ -112,6 +112,18 @@ pub fn reseed() -> Result<Command> {
     let flags = rustix::rand::GetRandomFlags::empty();
     rustix::rand::getrandom(&mut entropy, flags).to("get random bytes")?;
     Ok(Command::Reseed(entropy))
+}
+
+/// Has `observer` hear a console until that ends.
+fn relay(mut console: Tap, observer: &dyn Observer) {
+    let mut buffer = [0; 4096];
+    while let Ok(length @ 1..) = console.read(&mut buffer) {
+        observer.console(&buffer[..length]);
+    }
+}
+
+fn sandbox_error(error: store_sandbox::Error) -> Error {
+    Error { hint: error.hint(), ..Error::host(error) }
 }
 
 fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

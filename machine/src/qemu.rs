@@ -24,7 +24,7 @@ pub use self::accelerator::{Accelerator, Choice, describe_kvm};
 use self::arguments::{AGENT_FD, BOOT, FIRST_PORT_FD, MACHINE, MONITOR_FD, RAM_FD, SOCKET};
 use self::guest::{Guest, Lines};
 use self::migration::Saved;
-use crate::{Backend, Disks, Launch, Machine, disks};
+use crate::{Backend, Disks, Launch, Machine, disks, sandbox_error};
 
 pub struct Qemu {
     store: Arc<Store>,
@@ -47,6 +47,12 @@ impl Qemu {
         let qemu = Self { store, exporter, tools, accelerator: Accelerator::Kvm };
         let choice = accelerator::choose(&qemu, boot_image, wanted)?;
         Ok((Self { accelerator: choice.accelerator, ..qemu }, choice))
+    }
+
+    /// All that is the host's or QEMU's, and that a snapshot has to fit.
+    pub fn fingerprint(&self) -> String {
+        let tools = self.tools.file_name().unwrap_or_default().display();
+        format!("{tools} {}", accelerator::processor(self.accelerator))
     }
 
     /// A sandbox that has what every guest has, and our ends of that.
@@ -92,11 +98,6 @@ impl Qemu {
 }
 
 impl Backend for Qemu {
-    fn fingerprint(&self) -> String {
-        let tools = self.tools.file_name().unwrap_or_default().display();
-        format!("{tools} {}", accelerator::processor(self.accelerator))
-    }
-
     fn warm_up(&self, manifest: &Manifest) {
         let _ = self.exporter.machine(&manifest.root, Default::default());
     }
@@ -114,12 +115,13 @@ impl Backend for Qemu {
             Some(image) => image.unpack(&self.store, 0, &Vec::from_iter(&files))?,
             None => self.format_disk(&folder, &arguments::disk(0))?,
         }
-        Ok(Disks { folder, files })
+        Ok(Disks { folder, files, keeper: None })
     }
 
     fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
         let Launch { manifest, disks, from, disk, switch, station, observer } = launch;
         let (Manifest { hardware, boot_image, setup, .. }, folder) = (manifest, &disks.folder);
+        let boot_image = boot_image.as_ref().ok_or_else(|| Error::input("it has no kernel"))?;
         let saved = from.map(|image| Saved::decode(&disks::captured(image)?)).transpose()?;
         let (mut sandbox, lines) = self.sandbox(hardware, boot_image)?;
         sandbox.mount(MACHINE, Mount::Writable(folder.path().into()));
@@ -151,13 +153,9 @@ impl Backend for Qemu {
         guest.needs_agent = disk.is_none();
         if let Some(image) = from {
             // QEMU starts up meanwhile, and leaves the RAM alone.
-            image.unpack(&self.store, disks.files.len(), &[guest.ram()])?;
+            image.unpack(&self.store, disks.files.len(), guest.ram().as_slice())?;
             guest.load(devices)?;
         }
         Ok(Box::new(guest))
     }
-}
-
-fn sandbox_error(error: store_sandbox::Error) -> Error {
-    Error { hint: error.hint(), ..Error::host(error) }
 }

@@ -175,7 +175,7 @@ fn perform(step: &Step) -> Result<()> {
     }
 }
 
-fn restrict(path: &CStr, attributes: u64, flags: c_int) -> Result<()> {
+pub(crate) fn restrict(path: &CStr, attributes: u64, flags: c_int) -> Result<()> {
     set_attributes(path, attributes, 0, flags)
 }
 

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use error::Error;
-pub use limits::{Excess, Limits};
+pub use limits::{Excess, Limits, kernel_is};
 pub use process::{Process, kill_all};
 pub use terminal::{Attachment, is_raw};
 
@@ -133,6 +133,16 @@ impl Sandbox {
     pub fn spawn(self) -> Result<Process, Error> {
         Process::start(&plan::Plan::new(self)?)
     }
+}
+
+/// Keeps this process, and all that it starts, from the kernel's keyrings. It needs `CAP_SYS_ADMIN`.
+pub fn hide_keyrings() -> std::io::Result<()> {
+    if filter::install() == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+}
+
+/// Makes a mount read-only, and those below it.
+pub fn make_read_only(path: &std::ffi::CStr) -> std::io::Result<()> {
+    Ok(init::restrict(path, libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE)?)
 }
 
 /// Tries whether this host lets the caller make a sandbox.

@@ -109,7 +109,7 @@ fn files_in_memory(id: u32) -> u64 {
 }
 
 /// Whether the running kernel has at least this version.
-pub(crate) fn kernel_is(least: (u32, u32)) -> bool {
+pub fn kernel_is(least: (u32, u32)) -> bool {
     let name = rustix::system::uname();
     let release = name.release().to_string_lossy();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);

@@ -14,8 +14,11 @@ use crate::ui;
 /// About what a first test takes.
 const ROOM: u64 = 3 << 30;
 /// Checks that a test can do without, and what is lost if they fail.
-const OPTIONAL: [(&str, &str); 2] =
-    [("kvm", "guests are emulated, which is slower"), ("fuse", "only `store mount` needs it")];
+const OPTIONAL: [(&str, &str); 3] = [
+    ("kvm", "guests are emulated, which is slower"),
+    ("fuse", "only `store mount` needs it"),
+    ("containers", "guests need none of that"),
+];
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -33,6 +36,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     checks.extend(session.debian().into_iter().flat_map(|debian| debian.check()));
     checks.push(("kvm", store_driver::describe_kvm(store.ok())));
     checks.push(("fuse", store_fuse::check_fuse().map(|()| "the store can be mounted".into())));
+    checks.push(("containers", store_driver::describe_containers()));
 
     let (mut findings, mut lacking) = (Vec::new(), Vec::new());
     for (name, result) in checks {
@@ -48,8 +52,8 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
             }
         };
         if !arguments.json {
-            let fix = fix.as_ref().map_or(String::new(), |fix| format!("\n{:17}fix: {fix}", ""));
-            ui::print(format!("{name:9}{status:8}{detail}{fix}"))?;
+            let fix = fix.as_ref().map_or(String::new(), |fix| format!("\n{:19}fix: {fix}", ""));
+            ui::print(format!("{name:11}{status:8}{detail}{fix}"))?;
         }
         findings.push(json!({ "check": name, "status": status, "detail": detail, "fix": fix }));
     }

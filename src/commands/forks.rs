@@ -13,6 +13,7 @@ use store_core::{Blame, Context, Error};
 use store_driver::Forks;
 
 use super::vm::{self, Accel};
+use crate::backend::BackendFlag;
 use crate::expression::{Expression, Mode};
 use crate::failure::Result;
 use crate::session::Session;
@@ -40,6 +41,8 @@ pub(crate) struct Arguments {
     /// How to run guests; `auto` takes KVM where a trial shows that it works
     #[arg(long, value_enum, default_value_t, help_heading = None)]
     accel: Accel,
+    #[command(flatten)]
+    backend: BackendFlag,
     /// Print the socket's path and the machines' names as JSON
     #[arg(long, help_heading = None)]
     json: bool,
@@ -55,6 +58,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         rerun,
         cold,
         accel,
+        ref backend,
         json,
         ref variants,
     } = arguments;
@@ -93,7 +97,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     }
     interrupt::expect();
     ui::keep_plain();
-    session.variants = variants.clone();
+    (session.variants, session.backend) = (variants.clone(), backend.backend);
     let tests = &mut session.tests;
     tests.forks = Some(Arc::new(Forks { listener, folder: scratch.path().to_owned(), on_ready }));
     (tests.rerun, tests.cold, tests.accelerator) = (rerun || cold, cold, accel.accelerator());

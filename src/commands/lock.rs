@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::json;
 use store_core::Error;
 
+use crate::backend::BackendFlag;
 use crate::expression::{Expression, Mode, current_folder};
 use crate::failure::Result;
 use crate::session::Session;
@@ -23,17 +24,19 @@ pub(crate) struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    backend: BackendFlag,
+    #[command(flatten)]
     variants: Variants,
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, update, json, variants } = arguments;
+    let Arguments { expression, update, json, backend, variants } = arguments;
     // A lock can be updated without any expression.
     let evaluates = !update || expression.is_given() || Path::new("default.nix").exists();
     let folder = if evaluates { expression.folder()? } else { current_folder()? };
     let mut session = Session::new(settings, &folder);
     session.options.lock_only = true;
-    session.variants = variants.clone();
+    (session.variants, session.backend) = (variants.clone(), backend.backend);
     let file = session.lock_file();
     if !evaluates && !file.exists() {
         let problem = Error::input(format!("there is no {} to update", file.display()));

@@ -15,6 +15,7 @@ use store_driver::Accelerator;
 use self::selection::Shard;
 use self::specs::Test;
 use super::Building;
+use crate::backend::BackendFlag;
 use crate::coverage::Threshold;
 use crate::expression::{Evaluation, Expression, Mode};
 use crate::failure::{Failure, Result};
@@ -62,9 +63,8 @@ pub(crate) struct Arguments {
     /// How to run guests; `auto` takes KVM where a trial shows that it works
     #[arg(long, value_enum, default_value_t, help_heading = None)]
     accel: Accel,
-    /// What runs the machines
-    #[arg(long, value_parser = ["qemu"], default_value = "qemu", help_heading = None)]
-    backend: String,
+    #[command(flatten)]
+    backend: BackendFlag,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -175,6 +175,7 @@ fn realise(groups: &[Group], are_several: bool) -> Result<Vec<Report>> {
 impl Arguments {
     fn session(&self, mut session: Session) -> Session {
         self.building.configure(&mut session);
+        session.backend = self.backend.backend;
         let tests = &mut session.tests;
         (tests.rerun, tests.cold) = (self.rerun || self.cold, self.cold);
         (tests.debug, tests.capture, tests.repeat) = (self.debug, self.pcap, self.repeat);

@@ -173,8 +173,10 @@ impl Store {
 
     /// A derived folder is taken for whole if it exists, so it is moved aside for the collector.
     pub(crate) fn discard_derived(&self, path: &StorePath) -> Result<()> {
-        let derived = self.derived_path(path);
-        if files::exists(&derived)? {
+        for derived in self.derived_paths(path) {
+            if !files::exists(&derived)? {
+                continue;
+            }
             let aside = derived.with_file_name(format!(".{}", path.to_basename()));
             files::remove(&aside)?;
             // A full disk may have no room for the new name.

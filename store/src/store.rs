@@ -23,6 +23,7 @@ pub(crate) const RECORDS: &str = "records";
 pub(crate) const REALISATIONS: &str = "realisations";
 pub(crate) const CACHE: &str = "cache";
 pub(crate) const DERIVED: &str = "cache/roots";
+pub(crate) const SHIFTED: &str = "cache/shifted-roots";
 pub(crate) const LINKS: &str = "links";
 pub(crate) const LOCKS: &str = "locks";
 pub(crate) const LOGS: &str = "logs";
@@ -98,6 +99,15 @@ impl Store {
     /// A place for a folder that is made from an object, and goes when that does.
     pub fn derived_path(&self, path: &StorePath) -> PathBuf {
         self.file(DERIVED, path)
+    }
+
+    /// The same, for a folder whose files belong to another user.
+    pub fn shifted_path(&self, path: &StorePath) -> PathBuf {
+        self.file(SHIFTED, path)
+    }
+
+    pub(crate) fn derived_paths(&self, path: &StorePath) -> [PathBuf; 2] {
+        [self.derived_path(path), self.shifted_path(path)]
     }
 
     pub fn log_path(&self, derivation: &StorePath) -> PathBuf {

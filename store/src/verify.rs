@@ -33,18 +33,18 @@ impl Store {
     pub fn verify_layouts(&self, paths: &[StorePath], discard: bool) -> Result<Vec<Damage>> {
         let _lock = self.lock_removal()?;
         let mut found = Vec::new();
-        for path in paths.iter().filter(|path| self.derived_path(path).exists()) {
+        let copies = paths.iter().flat_map(|path| self.derived_paths(path).map(|it| (path, it)));
+        for (path, folder) in copies.filter(|(_, folder)| folder.exists()) {
             // A root that is damaged itself is reported as such.
             let Ok(root) = Root::load(self, path) else { continue };
-            let problem = match Source::read(&self.derived_path(path), None) {
+            let problem = match Source::read(&folder, None) {
                 Ok(copy) if copy.tree == root.tree => continue,
                 Ok(copy) => Difference::summary(&root.tree.differences(&copy.tree)),
                 Err(error) => error.message,
             };
             if discard {
                 let scratch = self.scratch()?;
-                std::fs::rename(self.derived_path(path), scratch.join("damaged"))
-                    .at("remove", &self.derived_path(path))?;
+                std::fs::rename(&folder, scratch.join("damaged")).at("remove", &folder)?;
             }
             found.push(Damage {
                 path: path.clone(),

@@ -19,7 +19,8 @@ const LINKED: [&str; 4] = ["bin", "sbin", "lib/systemd/system", "lib/systemd/use
 pub struct Manifest<Object = StorePath> {
     pub name: String,
     pub hardware: Hardware,
-    pub boot_image: Object,
+    /// `None` for a container, which has no kernel of its own.
+    pub boot_image: Option<Object>,
     /// Its Debian root.
     pub root: Object,
     /// All that it sees in `/nix/store`.
@@ -35,10 +36,13 @@ pub struct Manifest<Object = StorePath> {
     pub forwards: Vec<Forward>,
     #[serde(default)]
     pub coverage: Vec<Measured>,
+    /// Whether its agent is to see the layers of its root, to tell what changes.
+    #[serde(default)]
+    pub tracked: bool,
     /// Objects whose programs go on the `PATH`.
     packages: Vec<String>,
     /// The object that has the kernel's modules, and kmod's programs.
-    modules: String,
+    modules: Option<String>,
     pub setup: Setup,
 }
 
@@ -78,6 +82,10 @@ pub struct Measured {
 }
 
 impl Manifest {
+    pub fn is_container(&self) -> bool {
+        self.boot_image.is_none()
+    }
+
     /// Reads a JSON list of machines. Each sees the closure of those `inputs` that it or `script`
     /// mentions.
     pub fn parse_all(
@@ -101,19 +109,19 @@ impl Manifest {
 impl Manifest<String> {
     fn resolve(self, store: &Store, text: &str, inputs: &BTreeSet<StorePath>) -> Result<Manifest> {
         let Self { name, hardware, systemd, early_boot, jobs, environment, forwards, .. } = self;
-        let Self { coverage, packages, modules, mut setup, .. } = self;
+        let Self { coverage, tracked, packages, modules, mut setup, .. } = self;
         if name.starts_with('.') || name.contains('/') {
             return Err(Error::input(format!("'{name}' cannot be the name of a machine")));
         }
-        let [root, boot_image] = [self.root, self.boot_image].map(|path| {
+        let input = |path: String| {
             let input = inputs.iter().find(|input| input.to_string() == path).cloned();
             input.ok_or_else(|| Error::input(format!("{name} needs {path}, which is not an input")))
-        });
-        let (root, boot_image) = (root?, boot_image?);
+        };
+        let (root, boot_image) = (input(self.root)?, self.boot_image.map(input).transpose()?);
         let objects = store.closure(mentioned(text, inputs).filter(|object| **object != root))?;
         // Of two programs with one name the first package's counts, and a declared file over both.
-        let links = packages.iter().chain([&modules]).rev().map(|it| links(store, it, &objects));
-        let links = links.chain([kernel_modules(store, &modules, &objects)]);
+        let links = packages.iter().chain(&modules).rev().map(|it| links(store, it, &objects));
+        let links = links.chain(modules.iter().map(|it| kernel_modules(store, it, &objects)));
         setup.files.splice(..0, links.collect::<Result<Vec<_>>>()?.concat());
         Ok(Manifest {
             name,
@@ -127,6 +135,7 @@ impl Manifest<String> {
             environment,
             forwards,
             coverage,
+            tracked,
             packages,
             modules,
             setup,

@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use rustix::mount::MountFlags;
-use store_agent::{BESIDE, FILE_SYSTEM_TAG, JOURNAL_SOCKET, MODULES};
+use store_agent::{BESIDE, FILE_SYSTEM_TAG, JOURNAL_SOCKET, LAYERS, MODULES};
 
 use crate::startup::EARLY;
-use crate::{Agent, Context, Result};
+use crate::{Agent, Context, Result, container};
 
 const SYSTEMD: &str = "/usr/lib/systemd/systemd";
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
@@ -43,7 +43,7 @@ pub(crate) fn prepare() -> Result<()> {
 }
 
 /// The root is the host's, read-only, under an overlay on the machine's own disk.
-pub(crate) fn enter_root() -> Result<()> {
+pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
     read_partitions();
     // On a writable mount, each read would make the next `stat` ask the host for the access time.
     mount("virtiofs", FILE_SYSTEM_TAG, "/export", c"ro")?;
@@ -53,27 +53,45 @@ pub(crate) fn enter_root() -> Result<()> {
     let layers = c"lowerdir=/export/root,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
     mount("overlay", "overlay", "/new", layers)?;
     raise_read_ahead();
-    // The store grows, and an overlay must not have a lower layer that changes.
-    create_folder("/new/nix/store")?;
-    rustix::mount::mount_bind("/export/store", "/new/nix/store").to("mount the store")?;
+    create_folder("/disk/plain").and_then(|()| furnish("/export/root", shows_layers))?;
     for (_, at) in KERNEL_FILE_SYSTEMS {
         rustix::mount::mount_move(at, format!("/new{at}")).to(format_args!("move {at}"))?;
     }
-    mount("tmpfs", "tmpfs", "/new/run", c"mode=755")?;
-    copy_folders(Path::new("/export/root/run"), Path::new("/new/run")).to("fill /run")?;
-    // For what an overlay cannot do, such as being exported over NFS.
-    create_folder("/disk/plain").and_then(|()| create_folder("/new/run/store/plain"))?;
-    rustix::mount::mount_bind("/disk/plain", "/new/run/store/plain").to("mount the disk")?;
     // An initramfs cannot be unmounted, so the new root is moved over it.
     rustix::process::chdir("/new")
         .and_then(|()| rustix::mount::mount_move(".", "/"))
         .and_then(|()| rustix::process::chroot("."))
         .to("change the root")?;
+    settle()
+}
 
+/// Mounts in `/new` what comes from outside it. The folders of its `/run` are those of `model`.
+pub(crate) fn furnish(model: &str, shows_layers: bool) -> Result<()> {
+    let bind = |from: &str, to: &str| {
+        let to = format!("/new{to}");
+        create_folder(&to)?;
+        rustix::mount::mount_bind_recursive(from, &to).to(format_args!("mount {from}"))
+    };
+    // The store grows, and an overlay must not have a lower layer that changes.
+    bind("/export/store", "/nix/store")?;
+    mount("tmpfs", "tmpfs", "/new/run", c"mode=755")?;
+    copy_folders(&Path::new(model).join("run"), Path::new("/new/run")).to("fill /run")?;
+    if shows_layers {
+        bind("/export/root", &format!("{LAYERS}/lower"))?;
+        bind("/disk/upper", &format!("{LAYERS}/upper"))?;
+    }
+    // For what an overlay cannot do, such as being exported over NFS.
+    bind("/disk/plain", "/run/store/plain")
+}
+
+/// What is left to do in the new root.
+pub(crate) fn settle() -> Result<()> {
     mount("tmpfs", "tmpfs", "/run/lock", c"mode=1777")?;
     mount("tmpfs", "tmpfs", "/dev/shm", c"mode=1777")?;
     crate::observe::create_folders()?;
-    mount("devpts", "devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")?;
+    // A container may have no group but root's.
+    mount("devpts", "devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")
+        .or_else(|_| mount("devpts", "devpts", "/dev/pts", c"mode=620,ptmxmode=666"))?;
     let links = [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")];
     links.iter().try_for_each(|(name, number)| {
         symlink(format!("/proc/self/fd{number}"), format!("/dev/{name}")).to("fill /dev")
@@ -94,6 +112,7 @@ pub(crate) fn start_systemd(
         // What this kernel lacks, systemd skips too.
         let _ = mount(kind, kind, at, c"");
     }
+    container::is_inside().then(container::prepare_for_systemd).transpose()?;
     let mut systemd = Command::new(SYSTEMD);
     if let Some(units) = only {
         let units = units.join(" ");
@@ -131,7 +150,7 @@ fn raise_read_ahead() {
     }
 }
 
-fn mount(kind: &str, source: &str, at: &str, options: &CStr) -> Result<()> {
+pub(crate) fn mount(kind: &str, source: &str, at: &str, options: &CStr) -> Result<()> {
     create_folder(at)?;
     rustix::mount::mount(source, at, kind, MountFlags::empty(), options)
         .to(format_args!("mount {kind} on {at}"))
@@ -151,6 +170,6 @@ fn copy_folders(from: &Path, to: &Path) -> std::io::Result<()> {
     Ok(())
 }
 
-fn create_folder(path: &str) -> Result<()> {
+pub(crate) fn create_folder(path: &str) -> Result<()> {
     fs::create_dir_all(path).to(format_args!("create {path}"))
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use store_agent::Setup;
 
-use crate::{Agent, Context, Result, execute, files, network, users};
+use crate::{Agent, Context, Result, container, execute, files, network, system, users};
 
 /// Users and files are made only at the `first` boot: what a test does to them later survives.
 pub(crate) fn apply(agent: &Agent, setup: Setup, first: bool) -> Result<()> {
@@ -13,7 +13,9 @@ pub(crate) fn apply(agent: &Agent, setup: Setup, first: bool) -> Result<()> {
         users::apply(agent, &setup.groups, &setup.users)?;
         setup.files.iter().try_for_each(files::create)?;
     }
-    fs::write("/proc/sys/kernel/modprobe", &setup.modprobe).to("name modprobe")?;
+    if !container::is_inside() {
+        fs::write("/proc/sys/kernel/modprobe", &setup.modprobe).to("name modprobe")?;
+    }
     if !setup.modules.is_empty() {
         let mut modprobe = agent.command(&setup.modprobe);
         modprobe.args(["--all", "--"]).args(&setup.modules);
@@ -29,7 +31,7 @@ pub(crate) fn apply(agent: &Agent, setup: Setup, first: bool) -> Result<()> {
             .to(format_args!("apply {}", script.name))?;
     }
     if first {
-        rustix::fs::sync();
+        system::sync();
     }
     Ok(())
 }

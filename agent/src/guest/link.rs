@@ -37,5 +37,10 @@ pub(crate) fn find_port() -> Result<File> {
 
 /// The port cannot be opened twice, so an agent gets its forerunner's as standard input.
 pub(crate) fn inherited_port() -> Result<File> {
-    io::stdin().as_fd().try_clone_to_owned().map(File::from).to("take over the port")
+    let port = io::stdin().as_fd().try_clone_to_owned().to("take over the port")?;
+    // No program that is started from here gets it.
+    io::pipe()
+        .and_then(|(empty, _)| Ok(rustix::stdio::dup2_stdin(empty)?))
+        .to("close the input")?;
+    Ok(port.into())
 }

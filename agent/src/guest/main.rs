@@ -2,17 +2,19 @@
 //! jobs itself, or hands over to systemd and goes on beside that.
 //!
 //! It is linked statically, and does all that it can without starting a program, which is slow
-//! under emulation. It knows nothing of the host but the protocol.
+//! under emulation. It knows nothing of the host but the protocol, except as the `keeper` of a container.
 
 mod accounts;
 mod boot;
 mod bus;
 mod children;
 mod configure;
+mod container;
 mod execute;
 mod files;
 mod jobs;
 mod journal;
+mod keeper;
 mod link;
 mod netlink;
 mod network;
@@ -23,6 +25,7 @@ mod startup;
 mod streams;
 mod system;
 mod timers;
+mod track;
 mod units;
 mod users;
 mod waits;
@@ -34,6 +37,7 @@ use std::io::BufReader;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use store_agent::container::KEEPER;
 use store_agent::{BESIDE, Command, Event, Request};
 
 use crate::children::Children;
@@ -42,6 +46,7 @@ use crate::link::Link;
 use crate::observe::Observer;
 use crate::open::Open;
 use crate::timers::Timers;
+use crate::track::Tracker;
 use crate::units::Units;
 
 /// An error is a sentence for the host to show.
@@ -65,6 +70,7 @@ struct Agent {
     units: Units,
     timers: Timers,
     observer: Observer,
+    tracker: Tracker,
     /// For every command and job.
     environment: Mutex<BTreeMap<String, String>>,
     open: Mutex<HashMap<u32, Arc<Open>>>,
@@ -74,12 +80,15 @@ fn main() {
     let Err(error) = run();
     // The kernel panics when its first process ends, and the host shows the console.
     eprintln!("agent: {error}");
+    std::process::exit(1);
 }
 
 fn run() -> Result<Infallible> {
     let words: Vec<_> = std::env::args().skip(1).collect();
     let is_first = std::process::id() == 1;
     let (port, greeting) = match &words[..] {
+        [word] if word == KEEPER => return keeper::run(),
+        _ if is_first && container::is_inside() => (link::inherited_port()?, Event::Hello),
         _ if is_first => (boot::prepare().and_then(|()| link::find_port())?, Event::Hello),
         [word] if word == BESIDE => (link::find_port()?, Event::Hello),
         [word, id] if word == BESIDE => {
@@ -89,8 +98,8 @@ fn run() -> Result<Infallible> {
         _ => return Err("this is the init of store's guests, and is not to be run by hand".into()),
     };
     let link = Link::new(&port)?;
-    let (children, jobs, units, timers, observer, environment, open) = Default::default();
-    let agent = Agent { link, children, jobs, units, timers, observer, environment, open };
+    let (children, jobs, units, timers, observer, tracker, environment, open) = Default::default();
+    let agent = Agent { link, children, jobs, units, timers, observer, tracker, environment, open };
     let agent: &'static Agent = Box::leak(Box::new(agent));
     thread::spawn(|| agent.children.reap());
     if !is_first {
@@ -134,11 +143,16 @@ impl Agent {
                 return execute::execute(self, id, &line, input, open);
             }
             Command::FinishBoot => return startup::finish(self, open),
+            Command::Track(request) => return self.tracker.serve(self, id, request),
             Command::Ping => {}
             Command::Reseed(entropy) => system::reseed(entropy)?,
             Command::SkipTime { from, to } => self.timers.skip(from, to)?,
             Command::SetClock(now) => system::set_clock(now)?,
-            Command::EnterRoot => boot::enter_root()?,
+            Command::EnterRoot { shows_layers } => match container::is_inside() {
+                true => container::enter_root(shows_layers)?,
+                false => boot::enter_root(shows_layers)?,
+            },
+            Command::Introduce(neighbours) => network::introduce(&neighbours)?,
             Command::SetEnvironment(variables) => *self.environment.lock().unwrap() = variables,
             Command::Configure { setup, first } => configure::apply(self, *setup, first)?,
             Command::StartSystemd { only } => match boot::start_systemd(self, id, only)? {},

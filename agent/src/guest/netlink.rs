@@ -1,4 +1,4 @@
-//! The four requests of rtnetlink(7) that setting up a network takes.
+//! The requests of rtnetlink(7) that setting up a network takes.
 
 use std::io;
 use std::net::IpAddr;
@@ -74,6 +74,18 @@ impl Netlink {
             CREATE,
             &parts.into_iter().flatten().flatten().collect::<Vec<_>>(),
         )
+    }
+
+    /// As a stale entry, which is checked and corrected like any other. The kernel does not count
+    /// one that is "externally learned" towards its limit.
+    pub(crate) fn add_neighbour(&self, index: u32, address: IpAddr, mac: &[u8]) -> io::Result<()> {
+        const NTF_EXT_LEARNED: u8 = 0x10;
+        let ((family, bytes), state) = (split(address), libc::NUD_STALE.to_ne_bytes());
+        let head =
+            [[family, 0, 0, 0], index.to_ne_bytes(), [state[0], state[1], NTF_EXT_LEARNED, 0]];
+        let parts =
+            [head.concat(), attribute(libc::NDA_DST, &bytes), attribute(libc::NDA_LLADDR, mac)];
+        self.ask(libc::RTM_NEWNEIGH, CREATE, &parts.concat())
     }
 
     /// The answer is a header, then zero or a negative error number.

@@ -4,7 +4,7 @@ use std::fs;
 use std::io;
 use std::net::IpAddr;
 
-use store_agent::{Device, Interface, Route};
+use store_agent::{Device, Interface, Neighbour, Route};
 
 use crate::netlink::{Netlink, attribute};
 use crate::{Context, Result};
@@ -31,6 +31,15 @@ pub(crate) fn configure(interfaces: &[Interface], routes: &[Route]) -> Result<()
         let via = route.via.iter().map(|via| format!(" via {via}")).collect::<String>();
         add_route(&kernel, route).to(format_args!("route {}/{}{via}", route.to.0, route.to.1))
     })
+}
+
+pub(crate) fn introduce(neighbours: &[Neighbour]) -> Result<()> {
+    let kernel = Netlink::open().to("reach the kernel")?;
+    for Neighbour { interface, address, mac } in neighbours {
+        // One that is refused is looked for as usual.
+        let _ = kernel.index(interface).and_then(|it| kernel.add_neighbour(it, *address, mac));
+    }
+    Ok(())
 }
 
 fn set_up(kernel: &Netlink, interface: &Interface) -> io::Result<()> {
@@ -73,7 +82,7 @@ fn add_route(kernel: &Netlink, route: &Route) -> io::Result<()> {
     kernel.add_route((parse(&route.to.0)?, route.to.1), via, interface, route.metric)
 }
 
-fn name_attribute(name: &str) -> Vec<u8> {
+pub(crate) fn name_attribute(name: &str) -> Vec<u8> {
     attribute(libc::IFLA_IFNAME, &[name.as_bytes(), b"\0"].concat())
 }
 

@@ -21,7 +21,7 @@ use store_agent::{CHUNK, COUNTERS, Counted, DROP, EXITS, Event, FINDINGS, Harves
 
 use self::findings::Findings;
 use self::processes::Processes;
-use crate::{Agent, Context, Result};
+use crate::{Agent, Context, Result, system};
 
 /// systemd runs what is in this folder once it has ended all other processes.
 const SHUTDOWN_HOOK: &str = "/usr/lib/systemd/system-shutdown/store-agent";
@@ -141,12 +141,10 @@ fn debugfs() -> Option<OwnedFd> {
 
 /// A server that has answered may still be tidying up, and counters add up only between calls.
 fn wait_for_rest() {
-    // proc_loadavg(5): the fourth field starts with the number of threads that can run.
-    let is_alone = || fs::read_to_string("/proc/loadavg").is_ok_and(|it| it.contains(" 1/"));
     let (began, mut calm) = (Instant::now(), 0);
     while calm < 3 && began.elapsed() < REST_LIMIT {
         thread::sleep(GLANCE);
-        calm = if is_alone() { calm + 1 } else { 0 };
+        calm = if system::is_at_rest() { calm + 1 } else { 0 };
     }
 }
 

@@ -27,7 +27,7 @@ pub(crate) fn off(agent: &Agent) -> Result<()> {
         }
     }
     agent.observer.harvest(agent, true);
-    rustix::fs::sync();
+    crate::system::sync();
     rustix::system::reboot(RebootCommand::PowerOff).to("switch off")
 }
 

@@ -3,12 +3,12 @@
 //! The first half reaches no target of Debian's. So the second runs all that is left in the usual
 //! order, early units of the user's own included.
 
-use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::bus::Bus;
 use crate::open::Open;
+use crate::system::busy_time;
 use crate::{Agent, Context, Result};
 
 /// The target of the first half.
@@ -94,11 +94,4 @@ fn reach(agent: &Agent, unit: &str, open: &Open) {
         }
         window = (Instant::now(), busy_time());
     }
-}
-
-/// How long the processors have worked, all together. proc_stat(5) gives it in ticks of 10 ms.
-fn busy_time() -> Duration {
-    let text = fs::read_to_string("/proc/stat").unwrap_or_default();
-    let ticks = text.split_whitespace().skip(1).take(3).flat_map(str::parse::<u64>);
-    Duration::from_millis(10 * ticks.sum::<u64>())
 }

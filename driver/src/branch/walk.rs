@@ -146,7 +146,10 @@ impl<'a> Walk<'a> {
         }
         match obstacle {
             Some(why)
-                if goes_on && self.is_fork() && self.explorer.give_up_replaying(self.step) =>
+                if goes_on
+                    && self.is_fork()
+                    && network.rig.backends.can_save()
+                    && self.explorer.give_up_replaying(self.step) =>
             {
                 let step = self.plan.describe(self.step);
                 network.log.show(&format!("each case runs {step} for itself: at its end, {why}"));
@@ -250,6 +253,9 @@ impl<'a> Walk<'a> {
 
     fn save_for_clients(&self) -> Result<()> {
         let (rig, network) = (self.explorer.rig, self.network);
+        if !rig.backends.can_save() {
+            return Ok(());
+        }
         self.script.flush();
         network.clear_logs()?;
         network.timeline.go_on_from(History::default());

@@ -82,6 +82,11 @@ impl MachineCall<'_> {
     }
 
     pub(super) fn set_clock(&self) -> Answer {
+        if self.node.manifest.is_container() {
+            return Err(self.cannot(
+                "a container has the host's clock; set `virtualisation.backend = \"qemu\"`",
+            ));
+        }
         let time = Duration::try_from_secs_f64(self.call.param("time")?);
         self.order(Command::SetClock(time.map_err(|_| self.cannot("its clock starts in 1970"))?))
     }

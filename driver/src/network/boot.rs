@@ -61,7 +61,11 @@ pub(super) fn run(network: &Network<'_>, node: &Arc<Node>) -> Result<String> {
         network.forwards.add(node, forward, network.log)?;
     }
     let has_own_system = node.state().disk.is_some();
-    let result = if has_own_system { boot.start_disk() } else { boot.start(true) };
+    let result = match has_own_system {
+        true => boot.start_disk(),
+        false if node.manifest.is_container() => boot.start_container(),
+        false => boot.start(true),
+    };
     network.switch.admit(node.station);
     node.log.end_boot();
     result
@@ -81,6 +85,17 @@ impl Boot<'_> {
         machine.agent().tell(Command::SetEnvironment(self.node.manifest.environment.clone()));
         self.install(machine, disks);
         Ok("from its disk".into())
+    }
+
+    fn start_container(&mut self) -> Result<String> {
+        let Self { network, node, .. } = *self;
+        let (stages, first) = (Stages::new(&node.manifest, None), !node.state().is_configured);
+        node.log.begin_boot();
+        self.launch(None).map(|(machine, disks)| self.install(machine, disks))?;
+        self.ask(Command::EnterRoot { shows_layers: node.manifest.tracked })?;
+        self.boot_late(None, &stages, first)?;
+        self.ask(Command::Introduce(network.neighbours(&node.manifest)))?;
+        self.finish(stages).map(|()| "as a container".into())
     }
 
     fn start(&mut self, may_split: bool) -> Result<String> {
@@ -104,7 +119,7 @@ impl Boot<'_> {
         }
         if reached < Some(Layer::System) {
             self.ask(Command::SetClock(network.clock.now()))?;
-            self.ask(Command::EnterRoot)?;
+            self.ask(Command::EnterRoot { shows_layers: manifest.tracked })?;
             if let Some(early_boot) = early_boot
                 && !self.boot_early(early_boot, &stages)?
             {
@@ -118,6 +133,12 @@ impl Boot<'_> {
             self.boot_late(early_boot, &stages, first)?;
         }
         network.switch.admit(node.station);
+        self.finish(stages)?;
+        Ok(reached.map_or("cold".into(), |layer| format!("from the {} snapshot", layer.name())))
+    }
+
+    fn finish(&self, stages: Stages) -> Result<()> {
+        let Self { network, node, .. } = *self;
         node.state().is_configured = true;
         if let Some(measures) = &network.rig.measures {
             self.ask(Command::Observe(measures.probes[node.station].clone()))?;
@@ -126,7 +147,7 @@ impl Boot<'_> {
         if !stages.jobs.is_empty() {
             self.ask(Command::StartJobs(stages.jobs))?;
         }
-        Ok(reached.map_or("cold".into(), |layer| format!("from the {} snapshot", layer.name())))
+        Ok(())
     }
 
     /// Says whether systemd has kept to the early units.
@@ -178,8 +199,8 @@ impl Boot<'_> {
         let kernel = self.network.rig.host.with(&(hardware, &manifest.boot_image));
         let mut keys = vec![(Layer::Kernel, kernel)];
         if self.is_fresh {
-            let mut key =
-                kernel.with_contents(store, &[manifest.root.clone()].into(), &manifest.root)?;
+            let root = (&manifest.root, manifest.tracked);
+            let mut key = kernel.with_contents(store, &[manifest.root.clone()].into(), &root)?;
             if let Some(EarlyBoot { units, services, .. }) = early_boot {
                 key =
                     key.with_contents(store, &manifest.objects, &(units, services, &stages.early))?;
@@ -249,7 +270,8 @@ impl Boot<'_> {
     }
 
     fn launch(&self, from: Option<&Image>) -> Result<(Arc<dyn Machine>, Arc<Disks>)> {
-        let (backend, manifest) = (self.network.rig.backend, &self.node.manifest);
+        let manifest = &self.node.manifest;
+        let backend = self.network.rig.backends.of(manifest);
         let known = self.node.state().disks.clone();
         let disks = known.map_or_else(|| backend.prepare(manifest, from).map(Arc::new), Ok)?;
         Ok((self.network.launch(self.node, disks.clone(), from)?, disks))
@@ -324,6 +346,6 @@ impl Network<'_> {
         let (manifest, switch, station) = (&*node.manifest, &self.switch, node.station);
         let (disk, observer) = (node.state().disk, node.log.clone());
         let launch = Launch { manifest, disks, from, disk, switch, station, observer };
-        self.rig.backend.launch(launch).map(Arc::from)
+        self.rig.backends.of(manifest).launch(launch).map(Arc::from)
     }
 }

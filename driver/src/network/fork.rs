@@ -107,7 +107,9 @@ impl Network<'_> {
             node.log.recall(saved.log);
             *node.state() = saved.state;
             if saved.has_disks {
-                let disks = Arc::new(self.rig.backend.prepare(&node.manifest, Some(&image))?);
+                let disks = Arc::new(
+                    self.rig.backends.of(&node.manifest).prepare(&node.manifest, Some(&image))?,
+                );
                 let machine = saved.is_on.then(|| self.launch(node, disks.clone(), Some(&image)));
                 let (machine, state) = (machine.transpose()?, &mut *node.state());
                 (state.machine, state.disks) = (machine, Some(disks));

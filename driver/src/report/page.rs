@@ -24,7 +24,11 @@ const FILES_SHOWN: usize = 1000;
 pub(super) fn write(report: &Report, folder: &Path) -> String {
     let verdict = if report.interactive { "interactive" } else { verdict(report.passed) };
     let name = escape(&report.name);
-    let hardware = if report.accelerator == "kvm" { "with KVM" } else { "emulated" };
+    let hardware = match &*report.accelerator {
+        "kvm" => "with KVM",
+        crate::backends::NO_ACCELERATOR => "with no guest",
+        _ => "emulated",
+    };
     let plural = if report.machines.len() == 1 { "" } else { "s" };
     let mut body = format!(
         "<h1>{name}: <span class=\"{verdict}\">{verdict}</span></h1>\n\

@@ -15,11 +15,11 @@ use store_fuse::VirtioFs;
 use store_sandbox::{Process, Sandbox};
 
 use super::arguments::{FIRST_PORT_FD, MACHINE};
+use super::keys;
 use super::migration::{self, Devices, Saved};
 use super::monitor::Monitor;
-use super::{keys, sandbox_error};
 use crate::agent::Line;
-use crate::{Agent, Disks, End, Machine, Observer, Tap, held};
+use crate::{Agent, Disks, End, Machine, Observer, Tap, held, relay, sandbox_error};
 
 /// A machine that is going off may lose its agent so long before.
 const LAST_BREATH: Duration = Duration::from_secs(3);
@@ -151,8 +151,8 @@ impl Machine for Guest {
         Ok(Saved { line: self.agent.line(), devices }.encode())
     }
 
-    fn ram(&self) -> &File {
-        &self.ram
+    fn ram(&self) -> Option<&File> {
+        Some(&self.ram)
     }
 
     fn set_link(&self, up: bool) -> Result<()> {
@@ -200,11 +200,4 @@ pub(super) fn read_left_file(path: &Path) -> Result<Vec<u8>> {
     let file = File::from(rustix::fs::open(path, flags, Mode::empty()).at("read", path)?);
     let mut bytes = Vec::new();
     file.take(FILE_LIMIT).read_to_end(&mut bytes).at("read", path).map(|_| bytes)
-}
-
-fn relay(mut console: Tap, observer: &dyn Observer) {
-    let mut buffer = [0; 4096];
-    while let Ok(length @ 1..) = console.read(&mut buffer) {
-        observer.console(&buffer[..length]);
-    }
 }

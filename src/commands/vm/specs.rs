@@ -30,12 +30,7 @@ pub(super) fn find(
     expression: &Expression,
     interactive: bool,
 ) -> Result<Vec<Test>> {
-    let file = expression.as_path().and_then(|path| path.canonicalize().ok());
-    let file = file.as_deref().and_then(|file| match file.ends_with("default.nix") {
-        true => file.parent()?.file_name(),
-        false => file.file_stem(),
-    });
-    let file = file.map_or(UNNAMED.into(), |name| name.to_string_lossy());
+    let file = expression.name().unwrap_or(UNNAMED.into());
     let mut tests = Vec::new();
     for (at, value) in evaluation.values.iter().enumerate() {
         let name = expression.attributes().get(at).map_or(&*file, String::as_str);

@@ -153,9 +153,9 @@ impl Object {
             .map(|it| (Share::blob(&it.digest, it.executable), bytes_of_blob(store, &it)))
             .collect();
         object.own_bytes += bytes_of_folders(&tree);
-        walk(&store.derived_path(path), |file| {
-            object.shares.push((Share::Inode(file.ino()), on_disk(file)))
-        });
+        for folder in store.derived_paths(path) {
+            walk(&folder, |file| object.shares.push((Share::Inode(file.ino()), on_disk(file))));
+        }
         Ok(Self {
             references: Some(Vec::from_iter(info.references)),
             deriver: info.deriver,

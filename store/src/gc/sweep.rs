@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use super::inventory::{BLOCK, Inventory, on_disk, walk};
 use crate::notes::NOTES;
 use crate::store::{
-    AREAS, BLOBS, CACHE, DERIVED, FOLDERS, LOCKS, LOGS, OBJECTS, REALISATIONS, lock_root,
+    AREAS, BLOBS, CACHE, DERIVED, FOLDERS, LOCKS, LOGS, OBJECTS, REALISATIONS, SHIFTED, lock_root,
     object_named,
 };
 use crate::{Result, Store, StorePath, files, index, locks};
@@ -50,7 +50,7 @@ impl Store {
     pub(super) fn sweep_leftovers(&self) -> Result<()> {
         let has_record =
             |name: &OsStr| object_named(name).is_some_and(|path| self.record_path(&path).exists());
-        for folder in [OBJECTS, DERIVED, LOGS] {
+        for folder in [OBJECTS, DERIVED, SHIFTED, LOGS] {
             let mut names = self.names_in(folder)?;
             names.retain(|name| !has_record(name));
             for names in names.chunks(TURN) {
@@ -80,7 +80,7 @@ impl Store {
         for blob in self.unneeded_blobs(inventory)? {
             walk(&blob, |file| bytes += on_disk(file));
         }
-        for folder in [OBJECTS, DERIVED, LOGS] {
+        for folder in [OBJECTS, DERIVED, SHIFTED, LOGS] {
             for name in self.names_in(folder)? {
                 if !object_named(&name).is_some_and(|path| inventory.has(&path)) {
                     walk(&self.root().join(folder).join(name), |file| {
@@ -94,7 +94,10 @@ impl Store {
 
     /// The root's own folders, and the index without the file that only a connection has.
     pub(super) fn bytes_of_bookkeeping(&self) -> u64 {
-        let names = FOLDERS.iter().chain(&index::FILES[..2]).chain(&["", "format", DERIVED, NOTES]);
+        let names = FOLDERS
+            .iter()
+            .chain(&index::FILES[..2])
+            .chain(&["", "format", DERIVED, SHIFTED, NOTES]);
         let files = names.flat_map(|name| self.root().join(name).metadata());
         files.map(|file| on_disk(&file)).sum()
     }
@@ -114,8 +117,9 @@ impl Store {
             let names = self.names_in(folder)?.into_iter();
             Ok::<_, crate::Error>(names.map(move |name| self.root().join(folder).join(name)))
         };
-        let is_whole =
-            |path: &PathBuf| path.is_dir() && !path.ends_with(NOTES) && !path.ends_with(DERIVED);
+        let is_whole = |path: &PathBuf| {
+            path.is_dir() && [NOTES, DERIVED, SHIFTED].iter().all(|it| !path.ends_with(it))
+        };
         let folders = paths(CACHE)?.filter(is_whole).map(|path| (path, true));
         let caches =
             folders.chain(paths(NOTES)?.map(|path| (path, false))).map(|(path, needs_quiet)| {

@@ -1,5 +1,5 @@
 # The calls that need neither systemd, a screen nor a second machine.
-{ pkgs, ... }:
+{ pkgs, lib, ... }:
 let
   folder = pkgs.runCommand "folder" { } "mkdir -p $out/sub; echo one >$out/sub/a; install /dev/null $out/run; ln -s sub/a $out/link";
   xml = pkgs.writeText "unit.xml" ''
@@ -7,16 +7,16 @@ let
   '';
 in
 {
-  nodes.machine = {
+  nodes.machine = { config, ... }: {
     systemd.enable = false;
     environment.systemPackages = with pkgs; [ fping nftables socat ];
     virtualisation.forwardPorts = [ { host.port = 8123; guest.port = 7; } ];
-    virtualisation.emptyDiskImages = [ 16 32 ];
+    virtualisation.emptyDiskImages = lib.optionals (config.virtualisation.backend == "qemu") [ 16 32 ];
     jobs.echo = { exec = "exec socat -t9 TCP-LISTEN:7,fork,reuseaddr EXEC:cat"; restart = "on-failure"; };
     jobs.local.exec = "exec socat UNIX-LISTEN:/run/local,fork EXEC:cat";
     jobs.polite.exec = "trap 'echo bye > /root/farewell; exit' TERM; sleep infinity & wait";
   };
-  testScript = ''
+  testScript = { nodes, ... }: ''
     import hashlib, json, random, socket, threading, time
     from datetime import datetime
 
@@ -92,32 +92,46 @@ in
         with unspoilt:
             t.assertIn("nothing is spoilt", refused(machine.succeed, "sleep 0.5; touch /tmp/spoilt; sleep 500"))
 
-    with subtest("the console and the monitor"):
+    with subtest("the console"):
         machine.execute("exec < /dev/ttyS0; stty -echo; read line; echo \"heard $line\" > /dev/console", check_output=False)
         machine.wait_until_succeeds("stty -F /dev/ttyS0 | grep -qw -- -echo")
         retry(lambda _: machine.send_console("hello\n") or "heard hello" in machine.get_console_log())
         machine.wait_for_console_text("^heard h.llo$")
         t.assertIn("did not appear", refused(machine.wait_for_console_text, "heard", timeout=0.1))
-        t.assertIn("running", machine.send_monitor_command("info status"))
 
     with subtest("a frozen machine"):
         machine.pause()
-        machine.wait_for_qmp_event(lambda event: event["event"] == "STOP")
         t.assertIn("paused", refused(machine.fail, "true", timeout=0.2))
         t.assertIn("paused", refused(machine.succeed, "true"))
         machine.resume()
-        machine.set_clock(datetime(2031, 2, 3))
-        t.assertEqual(machine.succeed("date +%F"), "2031-02-03\n")
 
     with subtest("power"):
-        machine.succeed("echo synced | dd of=/dev/vdc conv=fsync; echo written > /root/file")
+        machine.succeed("echo written > /root/file; touch /run/old")
         machine.shutdown()
         assert not machine.is_up()
         machine.start(allow_reboot=True)
-        t.assertEqual(machine.succeed("cat /root/file /root/farewell; head -n1 /dev/vdc; cat /sys/block/vd[bc]/size"), "written\nbye\nsynced\n32768\n65536\n")
-        machine.execute("touch /run/old; echo b > /proc/sysrq-trigger; sleep 99", check_return=False)
+        t.assertEqual(machine.succeed("cat /root/file /root/farewell"), "written\nbye\n")
         machine.fail("test -e /run/old")
-        machine.execute("echo o > /proc/sysrq-trigger; sleep 99", check_return=False)
-        machine.wait_for_shutdown()
+        machine.succeed("touch /run/old")
+        reboot = "perl -e 'syscall 169, 0xfee1dead, 0x28121969, %s, 0'; sleep 99"
+        machine.execute(reboot % "0x1234567", check_return=False)
+        machine.fail("test -e /run/old")
+        machine.succeed("echo synced | dd of=/root/file conv=fsync")
+        machine.crash()
+        t.assertEqual(machine.succeed("cat /root/file"), "synced\n")
+  '' + lib.optionalString (nodes.machine.virtualisation.backend == "qemu") ''
+    with subtest("a guest's hardware"):
+        t.assertIn("running", machine.send_monitor_command("info status"))
+        machine.pause()
+        machine.wait_for_qmp_event(lambda event: event["event"] == "STOP")
+        machine.resume()
+        machine.set_clock(datetime(2031, 2, 3))
+        t.assertEqual(machine.succeed("date +%F"), "2031-02-03\n")
+        machine.succeed("echo synced | dd of=/dev/vdc conv=fsync")
+        machine.reboot()
+        t.assertEqual(machine.succeed("head -n1 /dev/vdc; cat /sys/block/vd[bc]/size"), "synced\n32768\n65536\n")
+  '' + ''
+    machine.execute(reboot % "0x4321fedc", check_return=False)
+    machine.wait_for_shutdown()
   '';
 }

@@ -26,7 +26,7 @@ in
       };
     };
   };
-  testScript = ''
+  testScript = { nodes, ... }: ''
     from datetime import timedelta
 
     def refused(call, *args, **options):
@@ -61,9 +61,10 @@ in
     machine.wait_until_succeeds("test $(wc -l < /tmp/tries) = 3")
     machine.succeed("sleep 1; test $(wc -l < /tmp/tries) = 3")
 
+    print("\x1b[31mprinted")
+  '' + lib.optionalString (nodes.machine.virtualisation.backend == "qemu") ''
     # Programs are read into pages that have held other programs.
     programs = "find sed tar grep perl awk gzip diff ls sort dpkg"
     machine.succeed(f"for _ in 1 2 3; do for it in {programs}; do echo 3 >/proc/sys/vm/drop_caches; $it --version >/dev/null 2>&1 || test $? = 2; done; done")
-    print("\x1b[31mprinted")
   '';
 }

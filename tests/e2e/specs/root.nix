@@ -1,10 +1,10 @@
-{ pkgs, ... }:
+{ pkgs, lib, ... }:
 {
   nodes.machine = {
     systemd.enable = false;
     environment.systemPackages = with pkgs; [ python3 passwd fping ];
   };
-  testScript = ''
+  testScript = { nodes, ... }: ''
     def check(command, expected):
         output = machine.succeed(command).strip()
         assert output == expected, (command, output)
@@ -15,7 +15,7 @@
     # Owners, modes, hard links and capabilities come from the table.
     check("stat -c '%a %U:%G' /etc/shadow /usr/bin/su /usr/bin/chage /tmp /root | xargs",
           "640 root:shadow 4755 root:root 2755 root:shadow 1777 root:root 700 root:root")
-    check("stat -c '%h %i' /usr/bin/perl /usr/bin/perl5.* | uniq | cut -d' ' -f1", "2")
+    machine.succeed("test /usr/bin/perl -ef /usr/bin/perl5.*")
     check("getcap /usr/bin/fping", "/usr/bin/fping cap_net_raw=ep")
     nobody = "setpriv --reuid=nobody --regid=nogroup --clear-groups"
     check(f"{nobody} fping 127.0.0.1", "127.0.0.1 is alive")
@@ -30,5 +30,7 @@
 
     machine.succeed("useradd -m ada && mv /usr/share/doc /usr/share/moved && rm /usr/bin/fping")
     machine.fail("touch /nix/store/x")
+  '' + lib.optionalString (nodes.machine.virtualisation.backend == "qemu") ''
+    check("stat -c %h /usr/bin/perl", "2")
   '';
 }

@@ -2,6 +2,14 @@
 { pkgs, lib, ... }:
 let
   key = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIOMqqnkVzrm0SdG6UOoqKLsabgH5C9okWi0dh2l9GKJl ada";
+  hardware = { config, ... }: {
+    config = lib.mkIf (config.virtualisation.backend == "qemu") {
+      boot.kernel.sysctl."kernel.pid_max" = 40000;
+      boot.kernelModules = [ "dummy" ];
+      virtualisation.emptyDiskImages = [ 64 ];
+      virtualisation.fileSystems."/mnt/my disk" = { device = "/dev/vdb"; autoFormat = true; };
+    };
+  };
 in
 {
   nodes.machine = {
@@ -16,10 +24,8 @@ in
       openssh.authorizedKeys.keys = [ key ];
     };
     users.users.svc = { uid = 321; home = "/var/lib/svc"; createHome = true; };
-    boot.kernel.sysctl."kernel.pid_max" = 40000;
-    boot.kernelModules = [ "dummy" ];
-    virtualisation.emptyDiskImages = [ 64 ];
-    virtualisation.fileSystems."/mnt/my disk" = { device = "/dev/vdb"; autoFormat = true; };
+    boot.kernel.sysctl."net.ipv4.ip_default_ttl" = 40;
+    imports = [ hardware ];
 
     services.openssh.enable = true;
     services.nginx = {
@@ -55,7 +61,7 @@ in
     systemd.user.services.mine = { wantedBy = [ "default.target" ]; script = "sleep infinity"; };
   };
 
-  testScript = ''
+  testScript = { nodes, ... }: ''
     import threading, urllib.request
 
     def refused(call, *args, **options):
@@ -122,12 +128,14 @@ in
         for path, page in [("", b"welcome"), ("proxy", b"behind")]:
             t.assertEqual(urllib.request.urlopen(f"http://localhost:{port}/{path}").read(), page)
 
-    with subtest("the kernel and the disks, across a reboot"):
-        machine.succeed("echo kept > '/mnt/my disk/file'; echo edited > /etc/owned")
+    with subtest("a reboot"):
+        machine.succeed("mkdir -p '/mnt/my disk'; echo kept > '/mnt/my disk/file'; echo edited > /etc/owned")
         boot = machine.succeed("cat /proc/sys/kernel/random/boot_id")
         machine.reboot()
         t.assertNotEqual(machine.succeed("cat /proc/sys/kernel/random/boot_id"), boot)
-        check("cat '/mnt/my disk/file' /etc/owned /proc/sys/kernel/pid_max | xargs", "kept edited 40000")
-        machine.succeed("grep ^dummy /proc/modules; mountpoint '/mnt/my disk'")
+        check("cat '/mnt/my disk/file' /etc/owned /proc/sys/net/ipv4/ip_default_ttl | xargs", "kept edited 40")
+  '' + lib.optionalString (nodes.machine.virtualisation.backend == "qemu") ''
+    check("cat /proc/sys/kernel/pid_max", "40000")
+    machine.succeed("grep ^dummy /proc/modules; mountpoint '/mnt/my disk'")
   '';
 }

@@ -1,0 +1,57 @@
+# Puppet or Ansible, if the spec names a script for one: its packages, and what
+# tools/src/converge/script.rs is told of it.
+{ lib, pkgs, config, problem }:
+let
+  inherit (config) puppet ansible;
+
+  # A file with all that lies beside it, and the user's name for that.
+  withFolder =
+    file:
+    let
+      folder = lib.cleanSource (dirOf file);
+    in
+    if lib.isPath file then { path = "${folder}/${baseNameOf file}"; names = named folder (dirOf file); } else alone file;
+  alone = file: { path = "${file}"; names = lib.optionalAttrs (lib.isPath file) (named "${file}" file); };
+  folder = it: if lib.isPath it then rec { path = lib.cleanSource it; names = named path it; } else alone it;
+  named = copy: path: { ${builtins.unsafeDiscardStringContext copy} = __shown path; };
+  namesOf = lib.foldl' (all: it: all // it.names) { };
+  existing = option: file: if lib.isPath file && !builtins.pathExists file then problem option "there is no ${__shown file}" else file;
+
+  manifest = alone (existing [ "puppet" "manifest" ] puppet.manifest);
+  beside = dirOf puppet.manifest;
+  usual = [ (beside + "/modules") ] ++ lib.optional (baseNameOf beside == "manifests") (beside + "/../modules");
+  modules = map folder (
+    if puppet.modules == [ ] && lib.isPath puppet.manifest then lib.filter builtins.pathExists usual else map (existing [ "puppet" "modules" ]) puppet.modules
+  );
+  hiera = lib.optional (puppet.hiera != null) (withFolder (existing [ "puppet" "hiera" ] puppet.hiera));
+  playbook = withFolder (existing [ "ansible" "playbook" ] ansible.playbook);
+in
+if puppet.manifest != null then
+  {
+    packages = [ pkgs.puppet-agent ];
+    description = {
+      name = "Puppet";
+      names = namesOf ([ manifest ] ++ modules ++ hiera);
+      command = "exec ruby -r $helper /usr/bin/puppet apply --color=false --vardir=$desk/var --publicdir=$desk/public --ssldir=$desk/ssl --logdir=$desk/logs --rundir=$desk/run " + lib.escapeShellArgs (
+        [ "--modulepath=${lib.concatStringsSep ":" (map (it: it.path) modules ++ [ "/usr/share/puppet/modules" ])}" ]
+        ++ map (it: "--hiera_config=${it.path}") hiera
+        ++ [ manifest.path ]
+      );
+    };
+  }
+else if ansible.playbook != null then
+  {
+    packages = [ pkgs.ansible-core pkgs.python3-apt ];
+    description = {
+      name = "Ansible";
+      inherit (playbook) names;
+      command = toString [
+        "cd ${lib.escapeShellArg (dirOf playbook.path)} && ANSIBLE_HOME=$desk/home ANSIBLE_LOCAL_TEMP=$desk/local ANSIBLE_REMOTE_TEMP=$desk/remote"
+        "ANSIBLE_PIPELINING=1 ANSIBLE_NOCOLOR=1 ANSIBLE_PYTHON_INTERPRETER=/usr/bin/python3 ANSIBLE_CACHE_PLUGIN=memory ANSIBLE_GATHERING=implicit"
+        "exec /usr/bin/python3 $helper --inventory=machine, --connection=local"
+        (lib.escapeShellArgs [ "--extra-vars=${builtins.toJSON (ansible.extraVars // { ansible_connection = "local"; })}" playbook.path ])
+      ];
+    };
+  }
+else
+  null

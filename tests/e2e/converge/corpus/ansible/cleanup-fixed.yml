@@ -1,0 +1,13 @@
+- hosts: web
+  gather_facts: false
+  tasks:
+    - name: look
+      stat: { path: /opt/app }
+      register: app
+    - name: download
+      get_url: { url: "https://downloads.example/app.txt", dest: /tmp/app.txt }
+      when: not app.stat.exists
+    - name: install
+      command: { cmd: cp /tmp/app.txt /opt/app, creates: /opt/app }
+    - name: cleanup
+      file: { path: /tmp/app.txt, state: absent }

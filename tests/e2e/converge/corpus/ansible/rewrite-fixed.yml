@@ -1,0 +1,5 @@
+- hosts: web
+  gather_facts: false
+  tasks:
+    - name: config
+      copy: { dest: /etc/app.conf, content: "port=80\n" }

@@ -1,0 +1,5 @@
+- hosts: web
+  gather_facts: false
+  tasks:
+    - name: user
+      command: useradd app

@@ -1,0 +1,4 @@
+{
+  config = "echo port=80 >/etc/app.conf";
+  mode = { run = "chmod 600 /etc/app.conf"; after = [ "config" ]; };
+}

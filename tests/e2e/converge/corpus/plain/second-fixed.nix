@@ -1,0 +1,4 @@
+{
+  user = "id app || useradd app";
+  home = { run = "install -d -o app /srv/app"; after = [ "user" ]; };
+}

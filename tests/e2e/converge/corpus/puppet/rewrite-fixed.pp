@@ -1,0 +1,1 @@
+file { '/etc/app.conf': content => "port=80\n" }

@@ -1,0 +1,246 @@
+//! From something that has gone wrong once to a finding: seen again on a new machine, in the shortest
+//! order that shows it.
+
+use store_core::Result;
+
+use super::search::{Fault, Kind, Search};
+use super::walker::Run;
+
+/// A failure that a new machine does not show counts once it has happened so often.
+const DOUBTS: usize = 3;
+
+impl Search<'_> {
+    /// For an assertion that has failed at the end of `path`. Says whether that pair is settled, and is
+    /// not merely hidden by an earlier action of the path.
+    pub(super) fn diagnose_change(&mut self, action: usize, path: &[usize]) -> Result<bool> {
+        let last = path[path.len() - 1];
+        self.tell(&format!("confirming a finding about {}", self.actions[action].name));
+        let shortest = self.order.shortest(action, last);
+        let mut found = self.try_asserting(action, &shortest)?;
+        if found.is_none() && shortest != path {
+            found = self.try_asserting(action, path)?;
+            found = found
+                .map(|fault| self.shrink(fault, |it, path| it.try_asserting(action, path)))
+                .transpose()?;
+        }
+        let Some(fault) = found else {
+            let kind = if action == last { Kind::Idempotence } else { Kind::Preservation };
+            let (by, path) = ((action != last).then_some(last), path.to_vec());
+            self.outcome.doubts.push(Fault {
+                kind,
+                action,
+                by,
+                needs: Vec::new(),
+                path,
+                run: Run::default(),
+            });
+            return Ok(true);
+        };
+        match fault.by {
+            Some(by) => self.goals.close(action, by),
+            None => self.goals.close_where(|it, _| it == action),
+        }
+        let is_settled = fault.by.is_none_or(|by| by == last) || !self.record(fault.clone());
+        self.record(fault);
+        Ok(is_settled)
+    }
+
+    /// For the last action of `path`. Afterwards the order leads around the failure, or nothing that
+    /// needs the action is tested.
+    pub(super) fn diagnose_failure(&mut self, path: &[usize], run: Run) -> Result<()> {
+        let action = path[path.len() - 1];
+        self.tell(&format!("confirming the failure of {}", self.actions[action].name));
+        let alone = self.order.leading_to([action]);
+        let mut found = self.try_running(&alone)?;
+        if found.is_none() && alone != path {
+            found = self.try_running(path)?;
+            found = found.map(|fault| self.shrink(fault, Self::try_running)).transpose()?;
+        }
+        let seen = Fault {
+            kind: Kind::Failure,
+            action,
+            by: None,
+            needs: Vec::new(),
+            path: path.to_vec(),
+            run,
+        };
+        let doubts =
+            self.outcome.doubts.iter().filter(|it| (it.kind, it.action) == (Kind::Failure, action));
+        let Some(mut fault) =
+            found.or_else(|| (doubts.count() + 1 >= DOUBTS).then(|| seen.clone()))
+        else {
+            self.outcome.doubts.push(seen);
+            return Ok(());
+        };
+        fault.by = fault
+            .path
+            .iter()
+            .copied()
+            .rfind(|it| *it != action && !self.order.is_ancestor(*it, action));
+        if fault.by.is_none() {
+            fault.needs = self.find_needs(action)?;
+        }
+        let mut is_avoided = fault.by.is_some_and(|by| self.order.require(action, by));
+        fault.needs.iter().for_each(|need| is_avoided |= self.order.require(*need, action));
+        let Self { order, goals, outcome, .. } = self;
+        if !is_avoided {
+            let lost =
+                (0..order.len()).filter(|it| *it == action || order.is_ancestor(action, *it));
+            let lost = Vec::from_iter(lost.filter(|it| !outcome.untested.contains(it)));
+            outcome.untested.extend(lost);
+        }
+        outcome.untested.iter().for_each(|it| goals.alone[*it] = false);
+        goals.close_where(|it, by| {
+            order.is_ancestor(by, it)
+                || outcome.untested.contains(&it)
+                || outcome.untested.contains(&by)
+        });
+        self.record(fault);
+        Ok(())
+    }
+
+    /// Says whether it is new.
+    fn record(&mut self, fault: Fault) -> bool {
+        let key = |it: &Fault| (it.kind, it.action, it.by);
+        let is_new = self.outcome.faults.iter().all(|it| key(it) != key(&fault));
+        if is_new {
+            let kind = format!("{:?}", fault.kind).to_lowercase();
+            (self.say)(&format!("found: {kind} of {}", self.actions[fault.action].name), true);
+            self.outcome.faults.push(fault);
+        }
+        is_new
+    }
+
+    fn trial<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.subject.begin_trial();
+        let result = work(self);
+        self.subject.end_trial();
+        result
+    }
+
+    /// The first step of `path` after which `action` does not hold.
+    fn try_asserting(&mut self, action: usize, path: &[usize]) -> Result<Option<Fault>> {
+        self.trial(|search| {
+            for path in
+                (1..=path.len()).map(|length| &path[..length]).filter(|it| it.contains(&action))
+            {
+                if search.reach(path)?.is_some() {
+                    break;
+                }
+                let (run, last) = (search.assert(action, path, false)?, path[path.len() - 1]);
+                if run.holds() {
+                    continue;
+                }
+                // What changes something each time has not been undone, and only needed this state.
+                let is_restless = last == action
+                    || run.status == 0 && !search.assert(action, path, true)?.holds();
+                let (kind, by) = if is_restless {
+                    (Kind::Idempotence, None)
+                } else {
+                    (Kind::Preservation, Some(last))
+                };
+                return Ok(Some(Fault {
+                    kind,
+                    action,
+                    by,
+                    needs: Vec::new(),
+                    path: path.to_vec(),
+                    run,
+                }));
+            }
+            Ok(None)
+        })
+    }
+
+    /// The failure of the last action of `path`.
+    fn try_running(&mut self, path: &[usize]) -> Result<Option<Fault>> {
+        let failure =
+            self.trial(|search| search.reach(path))?.filter(|(at, _)| at + 1 == path.len());
+        Ok(failure.map(|(at, run)| Fault {
+            kind: Kind::Failure,
+            action: path[at],
+            by: None,
+            needs: Vec::new(),
+            path: path.to_vec(),
+            run,
+        }))
+    }
+
+    /// Leaves out each action that the fault shows without.
+    fn shrink(
+        &mut self,
+        mut fault: Fault,
+        attempt: impl Fn(&mut Self, &[usize]) -> Result<Option<Fault>>,
+    ) -> Result<Fault> {
+        for spare in fault.path.clone().into_iter().rev().skip(1) {
+            let is_needed = spare == fault.action
+                || fault.path.iter().any(|it| self.order.is_ancestor(spare, *it));
+            if !is_needed && fault.path.contains(&spare) {
+                let shorter = Vec::from_iter(fault.path.iter().copied().filter(|it| *it != spare));
+                fault = attempt(self, &shorter)?.unwrap_or(fault);
+            }
+        }
+        Ok(fault)
+    }
+
+    /// For an action that fails after its ancestors alone: the further actions that make it pass.
+    fn find_needs(&mut self, action: usize) -> Result<Vec<usize>> {
+        let known = self.passed[action]
+            .clone()
+            .filter(|path| path.iter().all(|it| !self.order.is_ancestor(action, *it)));
+        let Some(mut path) = known.map_or_else(|| self.run_late(action), |it| Ok(Some(it)))? else {
+            return Ok(Vec::new());
+        };
+        let mut needs = Vec::new();
+        // The shortest start of that path which is enough ends with one, and so on.
+        path.retain(|it| *it != action && !self.order.is_ancestor(*it, action));
+        while !path.is_empty() {
+            let (mut fails, mut passes) = (None::<usize>, path.len());
+            while fails.map_or(passes > 0, |fails| passes > fails + 1) {
+                let length = fails.map_or(0, |fails| (fails + passes) / 2);
+                let tried = self.order.leading_to(
+                    path[..length].iter().chain(needs.iter().rev()).copied().chain([action]),
+                );
+                // With none, it is known to fail.
+                match (length > 0 || !needs.is_empty()) && self.reach(&tried)?.is_none() {
+                    true => passes = length,
+                    false => fails = Some(length),
+                }
+            }
+            path.truncate(passes);
+            needs.extend(path.pop());
+        }
+        Ok(needs)
+    }
+
+    /// A path at whose end `action` passes, after all else that can be run.
+    fn run_late(&mut self, action: usize) -> Result<Option<Vec<usize>>> {
+        let mut others = self.order.leading_to(0..self.order.len());
+        others.retain(|it| {
+            *it != action
+                && !self.order.is_ancestor(action, *it)
+                && !self.outcome.untested.contains(it)
+        });
+        let mut path = Vec::new();
+        loop {
+            let before = path.len();
+            for &next in &others {
+                if !path.contains(&next)
+                    && self.order.after(next).iter().all(|it| path.contains(it))
+                {
+                    path.push(next);
+                    self.reach(&path)?.into_iter().for_each(|(at, _)| path.truncate(at));
+                }
+            }
+            let is_ready = self.order.after(action).iter().all(|it| path.contains(it));
+            let is_news = path.iter().any(|it| !self.order.is_ancestor(*it, action));
+            if path.len() <= before || !is_ready || !is_news {
+                return Ok(None);
+            }
+            let whole = [&path[..], &[action]].concat();
+            if self.reach(&whole)?.is_none() {
+                return Ok(Some(whole));
+            }
+        }
+    }
+}
