@@ -13,15 +13,16 @@ let
 
   # A set has no order, so the actions take that of their lines.
   written = lib.foldl' (all: module: all // module.actions or { }) { } top.written;
-  line = name: (builtins.unsafeGetAttrPos name written).line or 0;
+  position = name: builtins.unsafeGetAttrPos name written;
+  line = name: (position name).line or 0;
   actions = map (name: {
     inherit name;
     inherit (config.actions.${name}) after;
-    place = lib.locate name written null;
+    place = if position name == null then null else "${__shown (position name).file}:${toString (line name)}";
     run = let inherit (config.actions.${name}) run; in import ../base/crlf.nix (if lib.isPath run then builtins.readFile run else "${run}");
   }) (lib.sort (a: b: line a < line b) (lib.attrNames config.actions));
 
-  tool = import ./tools.nix { inherit lib pkgs config problem; };
+  tool = import ./tools.nix { inherit lib pkgs config; };
   downloads = import ./downloads.nix { inherit lib pkgs problem; inherit (config) downloads; };
   hasDownloads = config.downloads != { };
   forms = lib.filter lib.id [ (actions != [ ]) (config.puppet.manifest != null) (config.ansible.playbook != null) ];

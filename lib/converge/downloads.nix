@@ -4,7 +4,7 @@ let
   parse =
     url: given:
     let
-      parts = builtins.match "(https?)://([[:alnum:].-]*[[:alpha:]][[:alnum:].-]*)(:([0-9]+))?(/[^#]*)?(#.*)?" url;
+      parts = builtins.match "(https?)://([[:alnum:].-]*[[:alpha:]][[:alnum:].-]*)(:([1-9][0-9]*))?(/[^#]*)?(#.*)?" url;
       part = n: otherwise: if lib.elemAt parts n == null then otherwise else lib.elemAt parts n;
       tls = lib.head parts == "https";
     in
@@ -13,8 +13,8 @@ let
     else
       {
         inherit tls;
-        host = lib.toLower (part 1 "");
-        port = lib.toInt (part 3 (if tls then "443" else "80"));
+        host = part 1 "";
+        port = builtins.fromJSON (part 3 (if tls then "443" else "80"));
         path = part 4 "/";
         file = "${if lib.isAttrs given && !lib.isDerivation given then pkgs.fetchurl (given // { inherit url; }) else given}";
       };

@@ -10,7 +10,7 @@ from threading import Thread
 from urllib.parse import unquote
 
 downloads, keys = json.loads(sys.argv[1]), sys.argv[2]
-files = {(it["host"], unquote(it["path"])): it["file"] for it in downloads}
+files = {(it["host"].lower(), unquote(it["path"])): it["file"] for it in downloads}
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -13,7 +13,7 @@ in
 {
   options = {
     name = optional types.str "The name of the test, in reports. By default, that of its file.";
-    machine = option types.moduleDefinitions { } "The machine before the script has run, as a [node](options.md).";
+    machine = option types.moduleDefinitions { } "The machine before the script has run, as a node.";
     actions = set (types.coercedTo (types.either types.str types.path) (run: { inherit run; }) action) "Plain actions. A string stands for its `run`.";
     puppet.manifest = optional types.path "A manifest, or a folder of them.";
     puppet.modules = option (types.coercedTo types.path lib.toList (types.listOf types.path)) [ ] "Folders of modules, and Debian's `puppet-module-*` packages. By default, `modules` beside the manifest or beside its folder `manifests`.";

@@ -1,6 +1,6 @@
 # Puppet or Ansible, if the spec names a script for one: its packages, and what
 # tools/src/converge/script.rs is told of it.
-{ lib, pkgs, config, problem }:
+{ lib, pkgs, config }:
 let
   inherit (config) puppet ansible;
 
@@ -15,16 +15,15 @@ let
   folder = it: if lib.isPath it then rec { path = lib.cleanSource it; names = named path it; } else alone it;
   named = copy: path: { ${builtins.unsafeDiscardStringContext copy} = __shown path; };
   namesOf = lib.foldl' (all: it: all // it.names) { };
-  existing = option: file: if lib.isPath file && !builtins.pathExists file then problem option "there is no ${__shown file}" else file;
 
-  manifest = alone (existing [ "puppet" "manifest" ] puppet.manifest);
+  manifest = alone puppet.manifest;
   beside = dirOf puppet.manifest;
   usual = [ (beside + "/modules") ] ++ lib.optional (baseNameOf beside == "manifests") (beside + "/../modules");
   modules = map folder (
-    if puppet.modules == [ ] && lib.isPath puppet.manifest then lib.filter builtins.pathExists usual else map (existing [ "puppet" "modules" ]) puppet.modules
+    if puppet.modules == [ ] && lib.isPath puppet.manifest then lib.filter builtins.pathExists usual else puppet.modules
   );
-  hiera = lib.optional (puppet.hiera != null) (withFolder (existing [ "puppet" "hiera" ] puppet.hiera));
-  playbook = withFolder (existing [ "ansible" "playbook" ] ansible.playbook);
+  hiera = lib.optional (puppet.hiera != null) (withFolder puppet.hiera);
+  playbook = withFolder ansible.playbook;
 in
 if puppet.manifest != null then
   {

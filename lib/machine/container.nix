@@ -30,6 +30,6 @@ in
       ++ map (name: refuse "boot.${name}" "no kernel of its own") (
         lib.filter (name: boot.${name} != [ ] && boot.${name} != "") [ "kernelParams" "kernelModules" "extraModulePackages" "extraModprobeConfig" ]
       )
-      ++ map (key: needsGuest options.boot.kernel.sysctl.where "boot.kernel.sysctl.\"${key}\"" "no such setting of its own") shared;
+      ++ map (key: needsGuest null "boot.kernel.sysctl.\"${key}\"" "no such setting of its own") shared;
   };
 }

@@ -13,10 +13,12 @@ in
 
   `store eval --raw -E 'import <store/test/reference.nix>'` writes this page from the modules in `lib/`.
   [Tests](tests.md) and [Machines](machines.md) explain them. The first table is for the top of a spec,
-  and the others are for a node. `NAME` is a name of your choice, and `*` an item of a list.
+  the last for one of [`store converge`](converge.md), and the others are for a node. `NAME` is a name of your choice, and `*` an item of a list.
 
   ## A spec
 
 ''
 + table [ ] (optionsOf ./options.nix)
 + lib.concatStrings (lib.mapAttrsToList section (optionsOf ../machine))
++ "\n## A spec of `store converge`\n\n"
++ table [ ] (optionsOf ../converge/options.nix)

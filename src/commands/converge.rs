@@ -72,8 +72,10 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         )
         .into());
     };
+    let here = || Expression::of(".").name().filter(|_| !expression.is_given());
+    let name = expression.name().or_else(here).unwrap_or("converge".into());
     let flags = nix.set(&[
-        ("name", nix.string(expression.name().unwrap_or("converge".into()))),
+        ("name", nix.string(name)),
         ("planOnly", nix.bool(arguments.plan)),
         ("pairwise", nix.bool(arguments.pairwise)),
     ]);

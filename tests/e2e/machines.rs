@@ -34,20 +34,6 @@ pub(crate) fn passes(spec: &str) -> (Project, Run) {
 }
 
 #[test]
-fn a_root_is_as_on_debian() {
-    passes(include_str!("specs/root.nix"));
-}
-
-#[test]
-fn what_a_maintainer_script_creates_as_another_user_is_that_users() {
-    let script = r#"
-assert machine.succeed("find /var/lib/postgresql /run/postgresql ! -user postgres") == ""
-machine.succeed("service postgresql start")
-assert machine.wait_until_succeeds("su postgres -c 'psql -Atc \"select 6 * 7\"'") == "42\n""#;
-    run("defaults.environment.systemPackages = [ pkgs.postgresql ];", script).1.succeeds();
-}
-
-#[test]
 fn a_spec_with_crlf_line_ends_is_the_same_test() {
     let project = Project::with_packages();
     let spec = include_str!("specs/commands.nix")
@@ -75,31 +61,6 @@ fn an_earlier_report_does_not_outlive_a_run_that_has_none() {
     project.store(&["vm"]).fails(1, &["building bad failed"]);
     assert!(!project.path("result").exists());
     project.store(&["vm", "-o", "no/such"]).fails(2, &["folder that does not exist"]);
-}
-
-#[test]
-fn commands_and_jobs_behave_as_documented() {
-    let (project, run) = passes(include_str!("specs/commands.nix"));
-    assert!(
-        run.stderr
-            .contains("machine: the job doomed ended with status 3; its output ends:\n  | alas")
-    );
-    assert!(!run.stderr.contains('\x1b'), "{}", run.stderr);
-    assert_eq!(project.read("result/script.log"), "\x1b[31mprinted\n");
-}
-
-#[test]
-fn machines_see_their_own_network_and_closure() {
-    passes(include_str!("specs/network.nix"));
-}
-
-#[test]
-fn networks_are_routed_filtered_and_broken() {
-    let (project, _) = passes(include_str!("specs/routing.nix"));
-    let capture = fs::read(project.path("result/network/vlan2.pcap")).unwrap();
-    assert!(capture.starts_with(b"\xd4\xc3\xb2\xa1"));
-    // The answer to the connection through NAT.
-    assert!(capture.windows(12).any(|bytes| bytes == b"192.168.2.3\n"));
 }
 
 #[test]
@@ -266,7 +227,6 @@ fn nothing_is_left_after_an_interrupt_or_a_kill() {
 
         kill_process(Pid::from_child(&store), signal).unwrap();
         assert_eq!(store.wait().unwrap().signal(), Some(signal.as_raw()));
-        let is_gone = |pid: &u32| matches!(state_and_parent(*pid), None | Some(('Z', _)));
         eventually("its processes are gone", || processes.iter().all(is_gone));
         if signal == Signal::KILL {
             project.store(&["add", "default.nix"]).succeeds();
@@ -286,7 +246,11 @@ fn state_and_parent(pid: u32) -> Option<(char, u32)> {
     Some((fields.next()?.chars().next()?, fields.next()?.parse().ok()?))
 }
 
-fn descendants(ancestor: u32) -> BTreeSet<u32> {
+pub(crate) fn is_gone(pid: &u32) -> bool {
+    matches!(state_and_parent(*pid), None | Some(('Z', _)))
+}
+
+pub(crate) fn descendants(ancestor: u32) -> BTreeSet<u32> {
     let all = fs::read_dir("/proc").unwrap().flatten();
     let all = all.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let parent = |pid: &u32| state_and_parent(*pid).map(|(_, parent)| parent);

@@ -1,25 +1,7 @@
 //! What a run leaves for people and for their tools.
 
-use serde_json::Value;
-
-use crate::machines::{passes, run};
-use crate::support::{Project, Run, nonce};
-
-#[test]
-fn every_call_works_and_is_reported() {
-    let (project, _) = passes(include_str!("specs/api.nix"));
-    assert_eq!(project.read("result/saved/index.html"), "mine\n");
-    assert_eq!(project.read("result/copies/new/a"), "one\n");
-    let report: Value = serde_json::from_str(&project.read("result/report.json")).unwrap();
-    let tests = report["tests"].as_array().unwrap();
-    assert_eq!(tests.iter().filter(|test| test["outcome"] == "passed").count(), 9);
-    assert_eq!(report["network"][0]["addresses"][0], "192.168.1.1/24");
-
-    let read = "import sys, xml.etree.ElementTree as E\n\
-                for c in E.parse('result/junit.xml').iter('testcase'): print(c.get('name'), float(c.get('time')) > 0)";
-    let cases = Run::of(project.program("python3").args(["-c", read])).succeeds().stdout;
-    assert!(cases.contains("\npower True\ngood <b> True\nlater False\n"), "{cases}");
-}
+use crate::machines::run;
+use crate::support::{Project, nonce};
 
 #[test]
 fn a_failure_tells_of_a_job_that_has_died_and_of_imported_tests() {

@@ -6,17 +6,6 @@ use crate::machines::passes;
 use crate::support::{Project, Server};
 
 #[test]
-fn units_users_and_services_are_as_declared() {
-    let (project, _) = passes(include_str!("specs/systemd.nix"));
-    assert!(
-        project.read("result/machines/machine/jobs/ticker.log").starts_with("100% blue\nsvc\n")
-    );
-    assert!(
-        project.read("result/machines/machine/journal.log").contains("Reached target poweroff")
-    );
-}
-
-#[test]
 fn the_first_spec_passes_and_a_failure_shows_the_journal() {
     let project = Project::with_packages();
     project.store(&["init"]).succeeds();

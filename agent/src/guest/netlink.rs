@@ -36,7 +36,7 @@ impl Netlink {
     pub(crate) fn set_link(&self, index: u32, up: bool, attributes: &[u8]) -> io::Result<()> {
         // A `struct ifinfomsg`: the family and type, the index, flags, and which of those count.
         let flags = if up { libc::IFF_UP as u32 } else { 0 };
-        let head = [0, index, flags, flags].map(u32::to_ne_bytes).concat();
+        let head = [0, index, flags, libc::IFF_UP as u32].map(u32::to_ne_bytes).concat();
         self.ask(libc::RTM_SETLINK, 0, &[&head, attributes].concat())
     }
 

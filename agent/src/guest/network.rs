@@ -47,14 +47,22 @@ fn set_up(kernel: &Netlink, interface: &Interface) -> io::Result<()> {
     if let Device::Tagged { parent, id } = device {
         let kind = attribute(libc::IFLA_INFO_KIND, b"vlan");
         let data = attribute(libc::IFLA_INFO_DATA, &attribute(IFLA_VLAN_ID, &id.to_ne_bytes()));
-        kernel.add_link(
-            &[
-                name_attribute(name),
-                attribute(libc::IFLA_LINK, &kernel.index(parent)?.to_ne_bytes()),
-                attribute(libc::IFLA_LINKINFO, &[kind, data].concat()),
-            ]
-            .concat(),
-        )?;
+        let unknown = |error: io::Error| match error.raw_os_error() {
+            Some(libc::EOPNOTSUPP) => {
+                io::Error::other("the kernel has no module 8021q, which networking.vlans needs")
+            }
+            _ => error,
+        };
+        kernel
+            .add_link(
+                &[
+                    name_attribute(name),
+                    attribute(libc::IFLA_LINK, &kernel.index(parent)?.to_ne_bytes()),
+                    attribute(libc::IFLA_LINKINFO, &[kind, data].concat()),
+                ]
+                .concat(),
+            )
+            .map_err(unknown)?;
     }
     // An address cannot be used during the second that looking for a duplicate takes.
     let has_ipv6 = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/accept_dad"), "0").is_ok();

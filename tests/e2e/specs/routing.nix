@@ -1,5 +1,14 @@
 # Two VLANs with a router between them, and what can go wrong on the way.
 { pkgs, lib, ... }:
+let
+  # Not every host's kernel has 802.1Q.
+  tagged = address: { config, ... }: {
+    networking = lib.mkIf (config.virtualisation.backend == "qemu") {
+      vlans.tagged = { id = 7; interface = "eth1"; };
+      interfaces.tagged.ipv4.addresses = [ { inherit address; prefixLength = 24; } ];
+    };
+  };
+in
 {
   defaults = {
     systemd.enable = false;
@@ -9,8 +18,7 @@
     inner = { nodes, ... }: {
       networking.defaultGateway = nodes.router.networking.primaryIPAddress;
       networking.defaultGateway6 = nodes.router.networking.primaryIPv6Address;
-      networking.vlans.tagged = { id = 7; interface = "eth1"; };
-      networking.interfaces.tagged.ipv4.addresses = [ { address = "10.7.0.1"; prefixLength = 24; } ];
+      imports = [ (tagged "10.7.0.1") ];
       jobs.echo.exec = "exec socat TCP-LISTEN:7,fork,reuseaddr EXEC:cat";
     };
     outer = {
@@ -28,12 +36,11 @@
         forwardPorts = [ { sourcePort = 7007; destination = "192.168.1.1:7"; } ];
       };
       boot.kernel.sysctl."net.ipv6.conf.all.forwarding" = true;
-      networking.vlans.tagged = { id = 7; interface = "eth1"; };
-      networking.interfaces.tagged.ipv4.addresses = [ { address = "10.7.0.3"; prefixLength = 24; } ];
+      imports = [ (tagged "10.7.0.3") ];
       jobs.listener.exec = "exec socat -u UDP4-RECV:5000,ip-add-membership=239.1.2.3:eth1 OPEN:/tmp/heard,creat,append";
     };
   };
-  testScript = ''
+  testScript = { nodes, ... }: ''
     def reaches(source, address):
         return source.execute(f"fping -r1 -t400 {address}")[0] == 0
 
@@ -55,7 +62,7 @@
         inner.wait_until_succeeds("fping -6 outer", timeout=60)
 
     with subtest("tagged frames and multicast"):
-        assert reaches(inner, "10.7.0.3")
+        ${lib.optionalString (nodes.inner.networking.vlans != { }) "assert reaches(inner, '10.7.0.3')"}
         router.wait_for_file("/tmp/heard")
         inner.succeed("echo all | socat -u - UDP4-DATAGRAM:239.1.2.3:5000")
         router.wait_until_succeeds("grep all /tmp/heard")

@@ -9,40 +9,53 @@ use super::walker::Run;
 /// A failure that a new machine does not show counts once it has happened so often.
 const DOUBTS: usize = 3;
 
+enum Trial {
+    Shows(Fault),
+    Passes,
+    /// The last action of this path has failed, before the trial got to its point.
+    Stumbles(Vec<usize>, Run),
+}
+
+/// What has become of an assertion that has failed.
+pub(super) enum Diagnosis {
+    Settled,
+    /// An earlier action of the path has undone it, and so hides what the last one does.
+    Hidden,
+    /// Another fault was in the way, and has changed the plan.
+    Postponed,
+}
+
 impl Search<'_> {
-    /// For an assertion that has failed at the end of `path`. Says whether that pair is settled, and is
-    /// not merely hidden by an earlier action of the path.
-    pub(super) fn diagnose_change(&mut self, action: usize, path: &[usize]) -> Result<bool> {
+    /// For an assertion that has failed at the end of `path`.
+    pub(super) fn diagnose_change(
+        &mut self,
+        action: usize,
+        path: &[usize],
+        seen: Run,
+    ) -> Result<Diagnosis> {
         let last = path[path.len() - 1];
         self.tell(&format!("confirming a finding about {}", self.actions[action].name));
-        let shortest = self.order.shortest(action, last);
-        let mut found = self.try_asserting(action, &shortest)?;
-        if found.is_none() && shortest != path {
-            found = self.try_asserting(action, path)?;
-            found = found
-                .map(|fault| self.shrink(fault, |it, path| it.try_asserting(action, path)))
-                .transpose()?;
-        }
+        let shortest = Some(self.order.shortest(action, last)).filter(|it| it.len() < path.len());
+        let shortest = shortest.unwrap_or_else(|| path.into());
+        let found =
+            match self.confirm(&shortest, path, |it, path| it.try_asserting(action, path))? {
+                Trial::Stumbles(path, run) => {
+                    return self.diagnose_failure(&path, run).map(|()| Diagnosis::Postponed);
+                }
+                trial => trial.fault(),
+            };
         let Some(fault) = found else {
             let kind = if action == last { Kind::Idempotence } else { Kind::Preservation };
-            let (by, path) = ((action != last).then_some(last), path.to_vec());
-            self.outcome.doubts.push(Fault {
-                kind,
-                action,
-                by,
-                needs: Vec::new(),
-                path,
-                run: Run::default(),
-            });
-            return Ok(true);
+            let by = (action != last).then_some(last);
+            self.outcome.doubts.push(Fault { by, ..Fault::new(kind, action, path, seen) });
+            return Ok(Diagnosis::Settled);
         };
         match fault.by {
             Some(by) => self.goals.close(action, by),
             None => self.goals.close_where(|it, _| it == action),
         }
-        let is_settled = fault.by.is_none_or(|by| by == last) || !self.record(fault.clone());
-        self.record(fault);
-        Ok(is_settled)
+        let is_other = fault.by.is_some_and(|by| by != last);
+        Ok(if self.record(fault) && is_other { Diagnosis::Hidden } else { Diagnosis::Settled })
     }
 
     /// For the last action of `path`. Afterwards the order leads around the failure, or nothing that
@@ -51,19 +64,11 @@ impl Search<'_> {
         let action = path[path.len() - 1];
         self.tell(&format!("confirming the failure of {}", self.actions[action].name));
         let alone = self.order.leading_to([action]);
-        let mut found = self.try_running(&alone)?;
-        if found.is_none() && alone != path {
-            found = self.try_running(path)?;
-            found = found.map(|fault| self.shrink(fault, Self::try_running)).transpose()?;
-        }
-        let seen = Fault {
-            kind: Kind::Failure,
-            action,
-            by: None,
-            needs: Vec::new(),
-            path: path.to_vec(),
-            run,
+        let found = match self.confirm(&alone, path, Self::try_running)? {
+            Trial::Stumbles(path, run) => return self.diagnose_failure(&path, run),
+            trial => trial.fault(),
         };
+        let seen = Fault::new(Kind::Failure, action, path, run);
         let doubts =
             self.outcome.doubts.iter().filter(|it| (it.kind, it.action) == (Kind::Failure, action));
         let Some(mut fault) =
@@ -111,76 +116,69 @@ impl Search<'_> {
         is_new
     }
 
-    fn trial<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.subject.begin_trial();
-        let result = work(self);
-        self.subject.end_trial();
-        result
-    }
-
     /// The first step of `path` after which `action` does not hold.
-    fn try_asserting(&mut self, action: usize, path: &[usize]) -> Result<Option<Fault>> {
-        self.trial(|search| {
-            for path in
-                (1..=path.len()).map(|length| &path[..length]).filter(|it| it.contains(&action))
-            {
-                if search.reach(path)?.is_some() {
-                    break;
-                }
-                let (run, last) = (search.assert(action, path, false)?, path[path.len() - 1]);
-                if run.holds() {
-                    continue;
-                }
-                // What changes something each time has not been undone, and only needed this state.
-                let is_restless = last == action
-                    || run.status == 0 && !search.assert(action, path, true)?.holds();
-                let (kind, by) = if is_restless {
-                    (Kind::Idempotence, None)
-                } else {
-                    (Kind::Preservation, Some(last))
-                };
-                return Ok(Some(Fault {
-                    kind,
-                    action,
-                    by,
-                    needs: Vec::new(),
-                    path: path.to_vec(),
-                    run,
-                }));
+    fn try_asserting(&mut self, action: usize, path: &[usize]) -> Result<Trial> {
+        let starts = (1..=path.len()).map(|length| &path[..length]);
+        for path in starts.filter(|it| it.contains(&action)) {
+            if let Some((at, run)) = self.reach(path)? {
+                return Ok(Trial::Stumbles(path[..=at].into(), run));
             }
-            Ok(None)
-        })
+            let (run, last) = (self.assert(action, path, false)?, path[path.len() - 1]);
+            if run.holds() {
+                continue;
+            }
+            // What changes something each time has not been undone, and only needed this state.
+            let is_restless =
+                last == action || run.status == 0 && !self.assert(action, path, true)?.holds();
+            let (kind, by) = if is_restless {
+                (Kind::Idempotence, None)
+            } else {
+                (Kind::Preservation, Some(last))
+            };
+            return Ok(Trial::Shows(Fault { by, ..Fault::new(kind, action, path, run) }));
+        }
+        Ok(Trial::Passes)
     }
 
     /// The failure of the last action of `path`.
-    fn try_running(&mut self, path: &[usize]) -> Result<Option<Fault>> {
-        let failure =
-            self.trial(|search| search.reach(path))?.filter(|(at, _)| at + 1 == path.len());
-        Ok(failure.map(|(at, run)| Fault {
-            kind: Kind::Failure,
-            action: path[at],
-            by: None,
-            needs: Vec::new(),
-            path: path.to_vec(),
-            run,
-        }))
+    fn try_running(&mut self, path: &[usize]) -> Result<Trial> {
+        Ok(match self.reach(path)? {
+            Some((at, run)) if at + 1 == path.len() => {
+                Trial::Shows(Fault::new(Kind::Failure, path[at], path, run))
+            }
+            Some((at, run)) => Trial::Stumbles(path[..=at].into(), run),
+            None => Trial::Passes,
+        })
     }
 
-    /// Leaves out each action that the fault shows without.
-    fn shrink(
+    /// Tries the shortest path there is. Failing that, it tries the one that was `seen` to show the fault,
+    /// and leaves out each action that it shows without.
+    fn confirm(
         &mut self,
-        mut fault: Fault,
-        attempt: impl Fn(&mut Self, &[usize]) -> Result<Option<Fault>>,
-    ) -> Result<Fault> {
+        shortest: &[usize],
+        seen: &[usize],
+        attempt: impl Fn(&mut Self, &[usize]) -> Result<Trial>,
+    ) -> Result<Trial> {
+        let trial = |search: &mut Self, path: &[usize]| {
+            search.subject.begin_trial();
+            attempt(search, path).inspect(|_| search.subject.end_trial())
+        };
+        let mut fault = match trial(self, shortest)? {
+            Trial::Passes if shortest != seen => match trial(self, seen)? {
+                Trial::Shows(fault) => fault,
+                _ => return Ok(Trial::Passes),
+            },
+            outcome => return Ok(outcome),
+        };
         for spare in fault.path.clone().into_iter().rev().skip(1) {
             let is_needed = spare == fault.action
                 || fault.path.iter().any(|it| self.order.is_ancestor(spare, *it));
             if !is_needed && fault.path.contains(&spare) {
                 let shorter = Vec::from_iter(fault.path.iter().copied().filter(|it| *it != spare));
-                fault = attempt(self, &shorter)?.unwrap_or(fault);
+                fault = trial(self, &shorter)?.fault().unwrap_or(fault);
             }
         }
-        Ok(fault)
+        Ok(Trial::Shows(fault))
     }
 
     /// For an action that fails after its ancestors alone: the further actions that make it pass.
@@ -242,5 +240,17 @@ impl Search<'_> {
                 return Ok(Some(whole));
             }
         }
+    }
+}
+
+impl Trial {
+    fn fault(self) -> Option<Fault> {
+        if let Self::Shows(fault) = self { Some(fault) } else { None }
+    }
+}
+
+impl Fault {
+    fn new(kind: Kind, action: usize, path: &[usize], run: Run) -> Self {
+        Self { kind, action, by: None, needs: Vec::new(), path: path.into(), run }
     }
 }

@@ -4,6 +4,8 @@
 //! dependency shows, and edges on which each pair is checked. Long paths check many pairs, so two do for
 //! actions that have no order at all. With `pairwise`, each pair has the smallest state that can show it.
 
+use std::collections::BTreeSet;
+
 use super::goals::Goals;
 use super::order::Order;
 
@@ -54,13 +56,8 @@ fn smallest(order: &Order, goals: &Goals) -> Vec<Vec<usize>> {
     let pairs = all.clone().flat_map(|action| all.clone().map(move |by| (action, by)));
     let pairs = pairs.filter(|&(action, by)| goals.is_open(action, by));
     let alone = all.clone().filter(|it| goals.alone[*it]).map(|it| (it, it));
-    // An action and its descendant are in the state in which that runs alone.
-    let pairs =
-        pairs.map(|(action, by)| (if order.is_ancestor(action, by) { by } else { action }, by));
-    let mut pairs = Vec::from_iter(pairs.chain(alone));
-    pairs.sort_unstable();
-    pairs.dedup();
-    pairs.into_iter().map(|(action, by)| order.shortest(action, by)).collect()
+    let paths = pairs.chain(alone).map(|(action, by)| order.shortest(action, by));
+    BTreeSet::from_iter(paths).into_iter().collect()
 }
 
 fn few(order: &Order, mut goals: Goals) -> Vec<Vec<usize>> {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use store_core::{Error, Result};
 
+use super::diagnosis::Diagnosis;
 use super::goals::Goals;
 use super::order::Order;
 use super::plan::Plan;
@@ -119,10 +120,14 @@ impl<'a> Search<'a> {
                     if !self.arrive(path)? {
                         return Ok(false);
                     }
-                    if !self.assert(action, path, false)?.holds()
-                        && !self.diagnose_change(action, path)?
+                    let run = self.assert(action, path, false)?;
+                    match (!run.holds())
+                        .then(|| self.diagnose_change(action, path, run))
+                        .transpose()?
                     {
-                        continue;
+                        Some(Diagnosis::Hidden) => continue,
+                        Some(Diagnosis::Postponed) => return Ok(false),
+                        _ => {}
                     }
                 }
                 self.goals.close(action, last);

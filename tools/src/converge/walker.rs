@@ -200,7 +200,9 @@ impl<'a> Walker<'a> {
     fn run(&mut self, action: usize, turn: &str, memory: &[u8]) -> Result<(Run, Vec<u8>)> {
         let (Action { name, run, .. }, tool) = (&self.actions[action], &self.script.tool);
         let line = match tool {
-            None => format!("exec >&2; {run}"),
+            None => {
+                format!("exec >&2; {}", run.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+            }
             Some(_) => {
                 let input = [format!("{action} {turn}\n").as_bytes(), memory].concat();
                 self.track(Tracking::Give("input".into(), input)).map(|_| script::step_line())?

@@ -16,8 +16,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use rustix::fs::inotify;
+use rustix::time::ClockId;
 use store_agent::LAYERS;
 
 use super::facts::Facts;
@@ -113,7 +115,13 @@ impl Scanner {
             facts.mount_points.iter().filter(|it| it.parent().is_some()).cloned().collect();
         let top = Path::new("/");
         let scan = |metadata| self.entry(top, &metadata, before, false);
-        top.metadata().and_then(scan).to("look at the files")
+        let tick = || rustix::time::clock_gettime(ClockId::RealtimeCoarse);
+        let (began, now) = (tick(), top.metadata().and_then(scan).to("look at the files")?);
+        // Files get their times from that clock, so a further change within its tick would not show.
+        while tick() == began && !before.is_some_and(|before| Arc::ptr_eq(before, &now)) {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        Ok(now)
     }
 
     fn entry(

@@ -30,7 +30,11 @@ HOST = "machine"
 # Modules whose results are variables, or that may hide any other.
 SOURCES = re.compile(r"(.*\.)?(set_fact|include.*|.*_facts|setup|getent|meta|group_by)")
 
-compile_play, run_playbook, make_iterator = Play.compile, PlaybookExecutor.run, PlayIterator.__init__
+compile_play, run_playbook, make_iterator = (
+    Play.compile,
+    PlaybookExecutor.run,
+    PlayIterator.__init__,
+)
 
 
 @dataclass
@@ -69,7 +73,7 @@ def parts(play: Any) -> Iterator[tuple[Any, list[Any]]]:
 
     for block, tasks in (it for block in compile_play(play) for it in split(block)):
         role = tasks[0]._role if tasks else None
-        once = role and not role._metadata.allow_duplicates and play._get_cached_role(role)
+        once = role and not role._metadata.allow_duplicates and id(play._get_cached_role(role))
         if tasks and tasks[0].implicit and role:
             completed.add(once)
         elif tasks and not (once and once in completed):
@@ -182,7 +186,9 @@ def serve(executor: Any) -> int:
     plays = playbook.get_plays()
     # The machine is every host that a play is for, and has the variables of those groups.
     for play in plays:
-        words = re.split("[,:&]", ",".join(map(str, [play.hosts] if isinstance(play.hosts, str) else play.hosts)))
+        words = re.split(
+            "[,:&]", ",".join(map(str, [play.hosts] if isinstance(play.hosts, str) else play.hosts))
+        )
         join(executor._inventory, {it.strip() for it in words if re.fullmatch(r"\s*\w+\s*", it)})
         play.hosts, play.force_handlers = [HOST], False
     all_units = list(units(plays))

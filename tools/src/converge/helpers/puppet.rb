@@ -16,6 +16,9 @@ module Converge
     attr_accessor :step, :owners
 
     def serve(catalog)
+      Puppet::Transaction::AdditionalResourceGenerator.prepend(Generator)
+      Puppet::Transaction.prepend(Transaction)
+      Puppet::Type.prepend(Resource)
       catalog.host_config = false
       self.owners = {}.compare_by_identity
       resources = catalog.resources.reject { |it| passive?(it) }
@@ -86,6 +89,9 @@ module Converge
     # In a first run, a refresh waits for its resource's turn. When a resource is run again, those that
     # have had their turn are refreshed at once, so that it is blamed for what they do.
     def chosen?(other)
+      # Puppet has catalogs of its own, which make its folders.
+      return true unless other.catalog.equal?(resource.catalog)
+
       owner = Converge.owner(other)
       owner.equal?(resource) || again && notified?(other) && memory['done'].include?(owner.ref)
     end
@@ -144,6 +150,3 @@ module Converge
 end
 
 Puppet::Application::Apply.prepend(Converge::Application)
-Puppet::Transaction::AdditionalResourceGenerator.prepend(Converge::Generator)
-Puppet::Transaction.prepend(Converge::Transaction)
-Puppet::Type.prepend(Converge::Resource)

@@ -1,0 +1,147 @@
+//! What only containers have to show. `contract.rs` has what they share with guests.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use crate::machines::{descendants, is_gone, spec};
+use crate::support::{Project, Run, STORE, eventually};
+
+const CONTAINERS: [&str; 4] = ["vm", "--rerun", "--backend", "container"];
+
+fn run(attributes: &str, script: &str) -> Run {
+    let project = Project::with_packages();
+    spec(&project, attributes, script);
+    project.store(&CONTAINERS)
+}
+
+#[test]
+fn a_guest_and_a_container_share_a_network() {
+    let project = Project::with_spec(include_str!("specs/mixed.nix"));
+    let report = project.store(&[&CONTAINERS[..], &["--json"]].concat()).succeeds().json();
+    assert_eq!(report["passed"], true);
+    // The tag of VLAN 7, and the frame's own type.
+    let capture = fs::read(project.path("result/network/vlan1.pcap")).unwrap();
+    assert!(capture.windows(12).any(|bytes| bytes == b"\x81\x00\x00\x07\x88\xb5tagged"));
+}
+
+#[test]
+fn a_hundred_reach_each_other() {
+    Project::with_spec(include_str!("specs/hundred.nix")).store(&CONTAINERS).succeeds();
+}
+
+#[test]
+fn each_case_runs_the_shared_steps_and_sees_no_other() {
+    let cases = r#"cases = let shared = "machine.succeed('echo shared >>/log')"; in builtins.listToAttrs (map (name: {
+        inherit name;
+        value = [ shared "assert machine.succeed('echo ${name} >>/log; cat /log').split() == [word, 'shared', '${name}']" ];
+      }) [ "one" "two" "three" ]);"#;
+    let run = run(cases, "word = 'first'; machine.succeed(f'echo {word} >/log')").succeeds();
+    assert_eq!(run.stderr.matches("a container cannot fork").count(), 1, "{}", run.stderr);
+    assert_eq!(run.stdout.matches(": passed").count(), 4, "{}", run.stdout);
+}
+
+#[test]
+fn what_it_cannot_do_is_refused_before_anything_is_made() {
+    let options = [
+        ("boot.kernelModules", r#"[ "dummy" ]"#),
+        ("boot.kernelParams", r#"[ "quiet" ]"#),
+        ("boot.kernelPackages", "pkgs.linuxPackages_generic"),
+        (r#"boot.kernel.sysctl."vm.swappiness""#, "1"),
+        ("virtualisation.emptyDiskImages", "[ 1 ]"),
+        ("virtualisation.graphics", "true"),
+        ("virtualisation.fileSystems", r#"{ "/mnt".device = "/dev/vdb"; }"#),
+    ];
+    let options = options.map(|(name, value)| {
+        (
+            format!("defaults.{name} = {value};"),
+            String::new(),
+            format!(": machine: {name} needs a guest"),
+        )
+    });
+    let calls = ["screenshot", "set_clock", "send_monitor_command"].map(|call| {
+        (
+            String::new(),
+            format!("machine.{call}(1)"),
+            format!("the script's {call}() needs a guest"),
+        )
+    });
+    for (attributes, script, problem) in options.into_iter().chain(calls) {
+        let run =
+            run(&attributes, &script).fails(2, &[&problem, r#"virtualisation.backend = "qemu""#]);
+        assert_eq!(run.work(), [""; 0]);
+    }
+    run("skipLint = true;", "machine.set_clock(1)").fails(1, &["a container has the host's clock"]);
+}
+
+#[test]
+fn its_root_has_no_power_over_the_store_or_the_host() {
+    run("", POWERLESS).succeeds();
+}
+
+const POWERLESS: &str = r#"
+note = "${builtins.toFile "note" "mine"}"
+machine.fail(f"mount -o remount,bind,rw {note}", "mount -o remount,bind,rw /nix/store", f"umount {note}", f"chmod u+w {note}")
+machine.fail("test -w /proc/sysrq-trigger", "test -w /proc/sys/kernel/core_pattern", "test -e /host")
+machine.succeed("test $(ls /sys/class/net | xargs | tr ' ' ,) = eth1,lo", "test $(cut -d. -f1 /proc/uptime) -lt 300")"#;
+
+#[test]
+fn an_ordinary_user_has_root_alone_and_with_subordinate_ids_all_users_and_systemd() {
+    assert!(rustix::process::geteuid().is_root(), "only root can give a user subordinate IDs");
+    let project = Project::with_packages();
+    let several = r#"{ nodes.machine.users.users.ada.isNormalUser = true; testScript = ''
+        machine.succeed("systemctl is-system-running --wait", "su ada -c 'touch ~/mine; ping -c1 machine'")
+        assert machine.succeed("systemd-run --pipe --uid=nobody -p PrivateTmp=yes id -un; stat -c %U /home/ada/mine") == "nobody\nada\n"
+    ''; }"#;
+    project.write("default.nix", several).fetch();
+    project.write("several.nix", several);
+    spec(&project, "", POWERLESS);
+    project.write("job.nix", r#"{ nodes.a = { systemd.enable = false; jobs.b = { exec = "true"; user = "nobody"; }; }; testScript = ""; }"#);
+    let cache = format!("file://{}/cache", project.home().display());
+    // The user's store gets its roots from the shared one.
+    for file in ["several.nix", "default.nix", "job.nix"] {
+        project.store(&["vm", "--backend", "container", file]).succeeds();
+        project.store(&["push", &cache, "result"]).succeeds();
+    }
+    let key = project.store(&["key"]).succeeds().stdout;
+    fs::copy(STORE, project.path("store")).unwrap();
+    project
+        .write("subid", "nobody:200000:65536\n")
+        .write("as-user", include_str!("specs/as-user.sh"));
+    project.shell("rm result; chown -R nobody: ..");
+    let as_user = |powers: &str, file: &str| {
+        let mut command = project.program("unshare");
+        command.args(["--mount", "sh", "as-user", powers, "./store"]).args(CONTAINERS).arg(file);
+        command.args(["--offline", "--substituter", &cache, "--trusted-key", key.trim()]);
+        Run::of(command.env_remove("STORE_ROOT"))
+    };
+    as_user("", "default.nix").succeeds();
+    as_user("", "job.nix")
+        .fails(3, &["a: as a container, jobs.b.user needs several users", "usermod"]);
+    as_user("", "several.nix")
+        .fails(3, &["systemd.enable needs several users", "systemd.enable = false"]);
+    as_user("ids", "several.nix")
+        .fails(3, &["systemd.enable needs a control group", "systemd-run"]);
+    as_user("ids cgroup", "several.nix").succeeds();
+    assert_eq!(project.shell("find .. ! -user nobody"), "");
+}
+
+#[test]
+fn no_process_and_no_control_group_outlives_a_kill() {
+    let project = Project::with_spec(
+        r#"{ nodes.machine = { }; testScript = "machine.succeed('sleep 1000')"; }"#,
+    );
+    let mut store = project.command(&CONTAINERS).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(store.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.contains("succeed sleep")));
+    let processes = descendants(store.id());
+    let groups = || {
+        let names =
+            processes.iter().flat_map(|pid| ["-o".into(), "-name".into(), format!("store-{pid}")]);
+        Run::of(Command::new("find").args(["/sys/fs/cgroup", "-false"]).args(names)).stdout
+    };
+    assert_eq!(groups().lines().count(), 1);
+    store.kill().and_then(|()| store.wait()).unwrap();
+    eventually("its processes are gone", || processes.iter().all(is_gone));
+    assert_eq!(groups(), "");
+}

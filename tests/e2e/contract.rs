@@ -1,0 +1,107 @@
+//! What machines are like, whichever back end runs them.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::{Project, Run};
+
+macro_rules! on_both {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn qemu() {
+                super::$test("qemu");
+            }
+
+            #[test]
+            fn container() {
+                super::$test("container");
+            }
+        }
+    )*};
+}
+
+on_both!(
+    a_root_is_as_on_debian,
+    commands_and_jobs_behave_as_documented,
+    the_calls_work_and_are_reported,
+    machines_see_their_own_network_and_closure,
+    networks_are_routed_filtered_and_broken,
+    units_users_and_services_are_as_declared,
+    a_service_runs_as_the_user_that_its_package_has_made,
+);
+
+fn passes(backend: &str, spec: &str) -> (Project, Run) {
+    let project = Project::with_spec(spec);
+    let run = project.store(&["vm", "--rerun", "--backend", backend]).succeeds();
+    let is_container = project.read("result/report.json").contains("as a container");
+    assert_eq!(is_container, backend == "container");
+    (project, run)
+}
+
+fn a_root_is_as_on_debian(backend: &str) {
+    passes(backend, include_str!("specs/root.nix"));
+}
+
+fn commands_and_jobs_behave_as_documented(backend: &str) {
+    let (project, run) = passes(backend, include_str!("specs/commands.nix"));
+    assert!(
+        run.stderr
+            .contains("machine: the job doomed ended with status 3; its output ends:\n  | alas")
+    );
+    assert!(!run.stderr.contains('\x1b'), "{}", run.stderr);
+    assert_eq!(project.read("result/script.log"), "\x1b[31mprinted\n");
+}
+
+fn the_calls_work_and_are_reported(backend: &str) {
+    let (project, _) = passes(backend, include_str!("specs/api.nix"));
+    assert_eq!(project.read("result/saved/index.html"), "mine\n");
+    assert_eq!(project.read("result/copies/new/a"), "one\n");
+    let report: Value = serde_json::from_str(&project.read("result/report.json")).unwrap();
+    let tests = report["tests"].as_array().unwrap();
+    assert_eq!(
+        tests.iter().filter(|test| test["outcome"] == "passed").count(),
+        9 + usize::from(backend == "qemu")
+    );
+    assert_eq!(report["network"][0]["addresses"][0], "192.168.1.1/24");
+
+    let read = "import sys, xml.etree.ElementTree as E\n\
+                for c in E.parse('result/junit.xml').iter('testcase'): print(c.get('name'), float(c.get('time')) > 0)";
+    let cases = Run::of(project.program("python3").args(["-c", read])).succeeds().stdout;
+    assert!(cases.contains("\npower True\ngood <b> True\nlater False\n"), "{cases}");
+}
+
+fn machines_see_their_own_network_and_closure(backend: &str) {
+    passes(backend, include_str!("specs/network.nix"));
+}
+
+fn networks_are_routed_filtered_and_broken(backend: &str) {
+    let (project, _) = passes(backend, include_str!("specs/routing.nix"));
+    let capture = fs::read(project.path("result/network/vlan2.pcap")).unwrap();
+    assert!(capture.starts_with(b"\xd4\xc3\xb2\xa1"));
+    // The answer to the connection through NAT.
+    assert!(capture.windows(12).any(|bytes| bytes == b"192.168.2.3\n"));
+}
+
+fn units_users_and_services_are_as_declared(backend: &str) {
+    let (project, _) = passes(backend, include_str!("specs/systemd.nix"));
+    assert!(
+        project.read("result/machines/machine/jobs/ticker.log").starts_with("100% blue\nsvc\n")
+    );
+    assert!(
+        project.read("result/machines/machine/journal.log").contains("Reached target poweroff")
+    );
+}
+
+fn a_service_runs_as_the_user_that_its_package_has_made(backend: &str) {
+    let script = r#"
+assert machine.succeed("find /var/lib/postgresql /run/postgresql ! -user postgres") == ""
+machine.succeed("service postgresql start")
+assert machine.wait_until_succeeds("su postgres -c 'psql -Atc \"select 6 * 7\"'") == "42\n""#;
+    let node = "{ systemd.enable = false; environment.systemPackages = [ pkgs.postgresql ]; }";
+    passes(
+        backend,
+        &format!("{{ pkgs }}: {{ nodes.machine = {node}; testScript = ''{script}\n''; }}"),
+    );
+}

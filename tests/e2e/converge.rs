@@ -1,0 +1,225 @@
+//! `store converge`, on real machines with the real Puppet and Ansible.
+
+mod observing;
+mod tools;
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{Project, Run};
+
+/// Each fault of the corpus, with a word of what is seen, and its findings in the three forms.
+const FAULTS: [(&str, &str, [&str; 3]); 7] = [
+    (
+        "append",
+        "+PATH=/opt/app",
+        ["idempotence path", "idempotence Exec[path]", "idempotence path"],
+    ),
+    (
+        "rewrite",
+        "rewritten",
+        ["idempotence config", "idempotence Exec[config]", "idempotence config"],
+    ),
+    (
+        "second",
+        "already exists",
+        ["idempotence user", "idempotence Exec[user]", "idempotence user"],
+    ),
+    (
+        "conflict",
+        "-green\\n+blue",
+        [
+            "preservation blue green; preservation green blue",
+            "preservation File[/etc/colour] Exec[green]; preservation Exec[green] File[/etc/colour]",
+            "preservation blue green",
+        ],
+    ),
+    (
+        "cleanup",
+        r#""how":"added","name":"/tmp/app.txt""#,
+        [
+            "preservation download cleanup",
+            "preservation Exec[download] File[/tmp/app.txt]",
+            "preservation download cleanup",
+        ],
+    ),
+    ("dependency", "/etc/app", ["failure config", "failure File[/etc/app/conf]", "failure config"]),
+    (
+        "restart",
+        "memcached.service",
+        ["idempotence config", "idempotence Exec[config]", "idempotence config"],
+    ),
+];
+
+#[test]
+fn each_fault_in_plain_actions_is_found_and_no_twin_is_flagged() {
+    corpus(0);
+}
+
+#[test]
+fn each_fault_in_a_manifest_is_found_and_no_twin_is_flagged() {
+    corpus(1);
+}
+
+#[test]
+fn each_fault_in_a_playbook_is_found_and_no_twin_is_flagged() {
+    corpus(2);
+}
+
+fn corpus(form: usize) {
+    let (project, (folder, extension)) =
+        (Project::with_packages(), [("plain", "nix"), ("puppet", "pp"), ("ansible", "yml")][form]);
+    project.copy_from("corpus");
+    for (fault, seen, expected) in FAULTS {
+        let file = |twin| format!("{folder}/{fault}{twin}.{extension}");
+        project.fetch_configuration(&["--argstr", "file", &file("")]);
+        let run = |twin| {
+            project.store(&["converge", "--rerun", "--json", "--argstr", "file", &file(twin)])
+        };
+        let report = run("").fails(1, &[]).json();
+        assert_eq!(findings(&report), expected[form], "{report}");
+        assert!(report["findings"].to_string().contains(seen), "{report}");
+        let twin = run("-fixed").succeeds().json();
+        assert_eq!(
+            (findings(&twin), &twin["unconfirmed"]),
+            (String::new(), &Value::Array(Vec::new()))
+        );
+    }
+}
+
+/// Such as "preservation a b; failure c".
+fn findings(report: &Value) -> String {
+    let all = report["findings"].as_array().unwrap().iter();
+    let words = |it: &Value| {
+        Vec::from_iter(["kind", "action", "by"].iter().filter_map(|key| it[key].as_str())).join(" ")
+    };
+    Vec::from_iter(all.map(words)).join("; ")
+}
+
+impl Project {
+    fn copy_from(&self, folder: &str) {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/e2e/converge").join(folder);
+        Run::of(Command::new("cp").arg("-RT").arg(folder).arg(&self.folder)).succeeds();
+    }
+
+    /// Gets the packages of its spec from the host's mirror.
+    fn fetch_configuration(&self, flags: &[&str]) {
+        let inputs = r#"{ file ? null }: let
+              function = import ./default.nix;
+              spec = function (builtins.intersectAttrs (lib.functionArgs function) { inherit file lib pkgs; });
+            in
+            (import <store/pkgs/debian.nix>).builtin "debian-package" {
+              name = "inputs"; packages = ""; inherit (pkgs.runConverge spec) machines;
+            }"#;
+        self.with_mirror(&[&["build", "--no-link", "-E", inputs], flags].concat());
+    }
+
+    /// With a spec for a machine without systemd.
+    fn with_actions(attributes: &str) -> Self {
+        let project = Self::with_packages();
+        project.write(
+            "default.nix",
+            format!("{{ pkgs, lib }}: {{ machine.systemd.enable = false;\n{attributes}\n}}"),
+        );
+        project
+    }
+}
+
+const PAPER: &str = r#"actions = {
+    download = "test -e /tmp/zip || echo zip >/tmp/zip";
+    extract = { run = "test -e /opt/app || cp /tmp/zip /opt/app"; after = [ "download" ]; };
+    "<write>" = "test -e /etc/app || touch /etc/app";
+    clean = { run = "rm -f /tmp/zip"; after = [ "extract" "<write>" ]; };
+  };"#;
+
+#[test]
+fn the_plan_is_printed_and_drawn_with_no_machine() {
+    let project = Project::with_actions(PAPER);
+    let run = project.store(&["converge", "--plan"]).succeeds();
+    let cases = "\
+case 1:
+  run download; assert download
+  run extract; assert download, extract
+  run <write>; assert download, extract, <write>
+  run clean; assert download, extract, <write>, clean
+case 2:
+  run <write>
+  run download; assert <write>
+  run extract; assert <write>
+project: 4 actions, 2 cases, 12 assertions; see result/graph.svg
+";
+    assert_eq!(run.stdout, cases);
+    assert_eq!(project.read("result/graph.dot").matches("->").count(), 7);
+    project.shell("python3 -c 'import xml.dom.minidom as m; m.parse(\"result/graph.svg\")'");
+    // The paper's own graph for this script has three paths.
+    assert!(
+        project.store(&["converge", "--plan", "--pairwise"]).succeeds().stdout.contains("3 cases")
+    );
+}
+
+#[test]
+fn a_finding_is_in_every_report_and_only_a_pass_is_remembered() {
+    let project = Project::with_actions(PAPER);
+    for _ in 0..2 {
+        let run = project.store(&["converge"]).fails(1, &["testing project"]);
+        let finding = "preservation: clean undoes download\n  at default.nix:3\n  \
+                       order: download, extract, <write>, clean, then download again\n  file /tmp/zip: added\n";
+        assert!(run.stdout.starts_with(finding), "{}", run.stdout);
+    }
+    let page = project.read("result/index.html");
+    assert!(page.contains("clean undoes download") && !page.contains("<write>"));
+    let read = "import xml.etree.ElementTree as E\nfor c in E.parse('result/junit.xml').iter('testcase'): print(c.get('name'), len(c))";
+    let cases = Run::of(project.program("python3").args(["-c", read])).succeeds().stdout;
+    assert_eq!(cases, "download 1\nextract 0\n<write> 0\nclean 0\n");
+
+    project.edit("default.nix", "test -e /tmp/zip", "test -e /tmp/zip -o -e /opt/app");
+    let report = project.store(&["converge", "--rerun", "--json"]).succeeds().json();
+    assert_eq!(
+        report["counts"],
+        serde_json::json!({ "runs": 7, "replays": 0, "assertions": 12, "starts": 1 })
+    );
+    assert!(project.store(&["converge"]).succeeds().stdout.contains("(remembered)"));
+}
+
+#[test]
+fn a_wrong_script_gets_a_clear_error() {
+    let cases = [
+        (
+            r#"actions = { a = { run = ":"; after = [ "b" ]; }; b = { run = ":"; after = [ "a" ]; }; };"#,
+            "default.nix:2: there is a cycle: a comes after b comes after a",
+        ),
+        (
+            r#"actions = { fetch = ":"; b = { run = ":"; after = [ "fech" ]; }; };"#,
+            "'fech', and there is no such action\nhint: did you mean 'fetch'?",
+        ),
+        (r#"actions.a = { run = ":"; afer = [ ]; };"#, "did you mean 'after'?"),
+        (r#"actions.a = ":"; machine.jobz = { };"#, "default.nix:2: there is no option"),
+        (
+            r#"actions.a = ":"; puppet.manifest = ./default.nix;"#,
+            "needs one of `actions`, `puppet.manifest` and `ansible.playbook`",
+        ),
+        ("puppet.manifest = ./site.pp;", "site.pp, which does not exist"),
+        (r#"actions.a = ":"; downloads."ftp://a/b" = ./default.nix;"#, "not an http or https URL"),
+    ];
+    for (attributes, message) in cases {
+        Project::with_actions(attributes).store(&["converge"]).fails(2, &[message]);
+    }
+    Project::with_actions("").store(&["converge", "no.pp"]).fails(2, &["cannot read no.pp"]);
+}
+
+#[test]
+fn an_action_that_hangs_ends_the_run_and_keeps_the_findings() {
+    let project = Project::with_actions(
+        r#"timeout = 3; actions = {
+        append = "echo >>/etc/x";
+        hang = { run = "echo waiting; sleep 999"; after = [ "append" ]; };
+      };"#,
+    );
+    let run = project.store(&["converge"]).fails(
+        1,
+        &["hang was run after append: it did not end within 3 s", "| waiting", "`timeout`"],
+    );
+    assert!(run.stdout.starts_with("idempotence: append"), "{}", run.stdout);
+}

@@ -1,0 +1,1 @@
+app::colour: blue

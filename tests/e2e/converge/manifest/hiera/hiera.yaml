@@ -1,0 +1,3 @@
+version: 5
+hierarchy:
+  - { name: all, path: common.yaml }

@@ -1,0 +1,3 @@
+- name: note
+  shell: echo handled >>/etc/handled
+  listen: changed

@@ -1,0 +1,3 @@
+- name: config
+  template: { src: conf.j2, dest: /etc/app.conf }
+  notify: changed
