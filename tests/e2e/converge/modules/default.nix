@@ -5,12 +5,11 @@ let
     memcached = "include memcached";
     chrony = "include chrony";
     xinetd = "xinetd::service { 'echo2': port => 7007, server => '/usr/bin/cat', service_type => 'UNLISTED' }";
-    ssh = "include ssh";
-    rsyslog = "include rsyslog::client";
+    ssh = "include ssh::server";
     haproxy = "include haproxy haproxy::listen { 'web': ipaddress => '127.0.0.1', ports => '8080', collect_exported => false }";
-    redis = "include redis";
-    logrotate = "include logrotate";
-    monit = "include monit";
+    ntp = "include ntp";
+    rsync = "class { 'rsync::server': use_xinetd => true }";
+    tftp = "include tftp";
     postfix = "include postfix";
   };
 in
@@ -19,15 +18,14 @@ in
   puppet.manifest = builtins.toFile "site.pp" manifests.${file};
   machine.environment.systemPackages = map (name: pkgs."puppet-module-${name}") [
     "aboe-chrony"
-    "arioch-redis"
     "camptocamp-postfix"
     "puppetlabs-haproxy"
+    "puppetlabs-ntp"
+    "puppetlabs-rsync"
+    "puppetlabs-tftp"
     "puppetlabs-xinetd"
-    "rodjek-logrotate"
     "saz-memcached"
-    "saz-rsyslog"
     "saz-ssh"
-    "sbitio-monit"
   ];
-  machine.apt.available = with pkgs; [ bsd-mailx chrony haproxy logrotate memcached monit openssh-server postfix redis-server rsyslog rsyslog-relp xinetd ];
+  machine.apt.available = with pkgs; [ bsd-mailx chrony haproxy memcached ntpsec openssh-server postfix rsync tftpd-hpa xinetd ];
 }

@@ -71,7 +71,7 @@ def parts(play: Any) -> Iterator[tuple[Any, list[Any]]]:
             alone._parent, alone.block, alone.rescue, alone.always = block._parent, [task], [], []
             yield alone, [task]
 
-    for block, tasks in (it for block in compile_play(play) for it in split(block)):
+    for block, tasks in (it for whole in compile_play(play) for it in split(whole)):
         role = tasks[0]._role if tasks else None
         once = role and not role._metadata.allow_duplicates and id(play._get_cached_role(role))
         if tasks and tasks[0].implicit and role:
