@@ -38,7 +38,7 @@ fn hash(path: &Path, hasher: &mut blake3::Hasher) {
         entries.iter().for_each(|entry| hash(entry, hasher));
     } else if path
         .extension()
-        .is_some_and(|extension| ["py", "rb", "rs"].iter().any(|it| extension == *it))
+        .is_some_and(|extension| ["c", "py", "rb", "rs"].iter().any(|it| extension == *it))
     {
         let text = fs::read(path).expect("the sources can be read");
         hasher.update(path.as_os_str().as_encoded_bytes()).update(blake3::hash(&text).as_bytes());

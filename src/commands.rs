@@ -23,11 +23,13 @@ mod repl;
 mod run;
 mod serve;
 mod stubs;
+mod suite;
 mod verify;
 mod vm;
 mod why_depends;
 mod worker;
 
+use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
 
@@ -50,6 +52,8 @@ pub(crate) enum Command {
     Forks(forks::Arguments),
     /// Find out whether a configuration script is idempotent, and converges
     Converge(converge::Arguments),
+    /// Run a Test-Comp suite against a C program, with TestCov's flags and files
+    Suite(suite::Arguments),
     /// Write a first spec, as default.nix
     Init(init::Arguments),
     /// Write the types of the script API, for an editor or a type checker
@@ -132,6 +136,19 @@ struct Building {
     cluster: ClusterFlags,
 }
 
+/// The command line, in which TestCov's `-32` and `-64` have the second dash that a long flag needs.
+pub(crate) fn words() -> impl Iterator<Item = OsString> {
+    let mut is_suite = false;
+    std::env::args_os().map(move |word| {
+        is_suite |= word == "suite";
+        if is_suite && (word == "-32" || word == "-64") {
+            format!("-{}", word.display()).into()
+        } else {
+            word
+        }
+    })
+}
+
 impl Command {
     pub(crate) fn run(self, flags: Flags) -> Result {
         // A worker's own settings, if it has any, are not those of the order.
@@ -147,6 +164,7 @@ impl Command {
             Self::Vm(arguments) => vm::run(&arguments, settings),
             Self::Forks(arguments) => forks::run(&arguments, settings),
             Self::Converge(arguments) => converge::run(&arguments, settings),
+            Self::Suite(arguments) => suite::run(&arguments, settings),
             Self::Init(arguments) => init::run(&arguments),
             Self::Stubs(arguments) => stubs::run(&arguments, settings),
             Self::Run(arguments) => run::run(&arguments, settings),

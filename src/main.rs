@@ -40,7 +40,7 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    let Arguments { command, flags } = Arguments::parse();
+    let Arguments { command, flags } = Arguments::parse_from(commands::words());
     let result = store_eval::with_large_stack(|| command.run(flags));
     interrupt::finish();
     match result {

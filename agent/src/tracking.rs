@@ -50,6 +50,8 @@ pub enum Subject {
     Mount,
     Route,
     Interface,
+    Address,
+    Sysctl,
     Hostname,
 }
 

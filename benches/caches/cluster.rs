@@ -17,8 +17,7 @@ use crate::support::{Running, store, time};
 static COUNTS: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 
 pub(crate) fn traffic(work: &Path) {
-    let peers = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
-    time(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/peers")).arg(&peers));
+    let peers = crate::support::peers();
     let python = fs::read_dir(peers.join("python/lib")).unwrap().next().unwrap().unwrap().path();
     let (programs, socket) =
         (python.join("site-packages/buildstream/subprojects/buildbox"), work.join("socket"));

@@ -51,6 +51,13 @@ impl Peer {
     }
 }
 
+/// The folder of the peers that Debian does not package, which this installs.
+pub(crate) fn peers() -> PathBuf {
+    let peers = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
+    time(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/peers")).arg(&peers));
+    peers
+}
+
 /// Ends with its owner.
 pub(crate) struct Running(pub Child);
 

@@ -43,7 +43,7 @@ pub(crate) fn run_logged(job: &Job<'_>, mut sandbox: Sandbox) -> Result<()> {
     let file = File::create(&path).at("create", &path)?;
     let (output, writer) = io::pipe().to("create a pipe")?;
     let Limits { memory, processes, .. } = job.limits;
-    sandbox.limit(store_sandbox::Limits { memory, processes });
+    sandbox.limit(store_sandbox::Limits { memory, processes, files: None });
     sandbox.output(writer).map_err(sandbox_error)?;
     let process = sandbox.spawn().map_err(sandbox_error)?;
 

@@ -12,6 +12,7 @@ mod discover;
 pub mod fuzzing;
 mod gcov;
 mod go;
+mod goals;
 mod llvm;
 mod merge;
 mod model;
@@ -25,7 +26,9 @@ mod unit;
 
 pub use bundle::{Bundle, Case, Test};
 pub use discover::{Instrumented, archives};
+pub use goals::{Goals, Measure};
 pub use outside::{Outside, Probe};
+pub use reduce::{Reached, prune, smallest};
 pub use share::{CounterFile, Share};
 pub use summary::{Count, Figures, Summary};
 

@@ -1,33 +1,37 @@
 //! Sets of points, and a small choice of such sets that has all the points of them all.
 
-#[derive(Clone, Default)]
-pub(crate) struct Reached(Vec<u64>);
+#[derive(Clone, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct Reached(Vec<u64>);
 
 impl Reached {
-    pub(crate) fn of(hits: &[u64]) -> Self {
+    pub fn of(hits: &[u64]) -> Self {
         let word =
             |hits: &[u64]| hits.iter().rev().fold(0, |word, it| word << 1 | u64::from(*it > 0));
         Self(hits.chunks(64).map(word).collect())
     }
 
-    pub(crate) fn has(&self, point: usize) -> bool {
+    pub fn has(&self, point: usize) -> bool {
         self.0.get(point / 64).is_some_and(|word| word >> (point % 64) & 1 == 1)
     }
 
-    pub(crate) fn add(&mut self, other: &Self) {
-        self.0.resize(other.0.len(), 0);
+    pub fn add(&mut self, other: &Self) {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
         self.0.iter_mut().zip(&other.0).for_each(|(word, other)| *word |= other);
     }
 
+    pub fn count(&self) -> u32 {
+        self.beyond(&Self::default())
+    }
+
     /// How many points it has that `other` lacks.
-    fn beyond(&self, other: &Self) -> u32 {
+    pub fn beyond(&self, other: &Self) -> u32 {
         let others = other.0.iter().chain(std::iter::repeat(&0));
         self.0.iter().zip(others).map(|(word, other)| (word & !other).count_ones()).sum()
     }
 }
 
 /// The sorted positions of the chosen. Finding the fewest is NP-hard; none of these can be spared.
-pub(crate) fn smallest(sets: &[&Reached]) -> Vec<usize> {
+pub fn smallest(sets: &[&Reached]) -> Vec<usize> {
     let needed = Vec::from_iter(indispensable(sets));
     let choices = [needed, Vec::new()].map(|start| prune(sets, complete(sets, start)));
     let mut best = choices.into_iter().min_by_key(Vec::len).unwrap_or_default();
@@ -59,7 +63,8 @@ fn complete(sets: &[&Reached], mut chosen: Vec<usize>) -> Vec<usize> {
     chosen
 }
 
-fn prune(sets: &[&Reached], mut chosen: Vec<usize>) -> Vec<usize> {
+/// Leaves out those that the others make up for.
+pub fn prune(sets: &[&Reached], mut chosen: Vec<usize>) -> Vec<usize> {
     loop {
         let own: Vec<_> = chosen.iter().map(|at| sets[*at]).collect();
         let needed: Vec<_> = indispensable(&own).collect();

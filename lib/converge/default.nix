@@ -15,12 +15,13 @@ let
   written = lib.foldl' (all: module: all // module.actions or { }) { } top.written;
   position = name: builtins.unsafeGetAttrPos name written;
   line = name: (position name).line or 0;
+  column = name: (position name).column or 0;
   actions = map (name: {
     inherit name;
     inherit (config.actions.${name}) after;
     place = if position name == null then null else "${__shown (position name).file}:${toString (line name)}";
     run = let inherit (config.actions.${name}) run; in import ../base/crlf.nix (if lib.isPath run then builtins.readFile run else "${run}");
-  }) (lib.sort (a: b: line a < line b) (lib.attrNames config.actions));
+  }) (lib.sort (a: b: [ (line a) (column a) ] < [ (line b) (column b) ]) (lib.attrNames config.actions));
 
   tool = import ./tools.nix { inherit lib pkgs config; };
   downloads = import ./downloads.nix { inherit lib pkgs problem; inherit (config) downloads; };

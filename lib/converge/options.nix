@@ -5,7 +5,7 @@ let
   inherit (import ../machine/common.nix) flag list option optional record required set;
 
   action = record {
-    run = required (types.either types.lines types.path) "Bash, or a file of it. It runs as root, with `-euo pipefail`.";
+    run = required (types.either types.lines types.path) "Bash, which runs as root with `-euo pipefail`, or a file of that, or a script with a `#!` line.";
     after = list types.str "The actions that have to run before it.";
   };
   subject = what: list types.str "Patterns of ${what}.";
@@ -18,7 +18,10 @@ in
     puppet.manifest = optional types.path "A manifest, or a folder of them.";
     puppet.modules = option (types.coercedTo types.path lib.toList (types.listOf types.path)) [ ] "Folders of modules, and Debian's `puppet-module-*` packages. By default, `modules` beside the manifest or beside its folder `manifests`.";
     puppet.hiera = optional types.path "A `hiera.yaml`, with its data beside it.";
-    ansible.playbook = optional types.path "A playbook. All that is in its folder comes with it.";
+    ansible.playbook = optional types.path "A playbook.";
+    ansible.folder = optional types.path "What comes with it, less what Git ignores. By default its own folder, or the one above if that has the `ansible.cfg`, or if its own is called `playbooks`.";
+    ansible.inventory = optional types.path "By default, that of `ansible.cfg`.";
+    ansible.host = option types.str "" "The host that the machine is. By default, the first of the inventory that a play is for.";
     ansible.extraVars = option (types.attrsOf types.anything) { } "As for `--extra-vars`.";
     downloads = set (types.either types.path (types.attrsOf types.str)) "What each `http` or `https` URL gives: a file, or `{ hash = …; }` to fetch it beforehand.";
     ignore = {

@@ -74,7 +74,7 @@ let
       inherit (node) config options;
       where = whereIs name;
       scriptInputs = lib.substring 0 0 script.whole;
-      screenCalls = script.screenCalls (isGuest name || !hasGuest) name;
+      screenCalls = if isGuest name then script.screenCalls true name else script.surelyScreenCalls (!hasGuest) name;
       hardwareCalls = script.hardwareCalls (!hasGuest) name;
       isLinted = script.options.lint;
       kernelParts = kernel: extra: if extra == [ ] && kernel.kernel == pkgs.linuxPackages.kernel then usual else kernelParts kernel extra;

@@ -45,13 +45,17 @@ rec {
 
   # Those of `calls`, a pattern, that it makes on a node. With `mayBeAny`, a variable counts as the node too.
   callsOn =
-    calls:
+    text: calls:
     let
-      found = lib.filter lib.isList (builtins.split "([[:alnum:]_]*)\\.(${calls})\\(" whole);
+      found = lib.filter lib.isList (builtins.split "([[:alnum:]_]*)\\.(${calls})\\(" text);
       variable = lib.replaceStrings [ "-" ] [ "_" ];
       variables = map variable (lib.attrNames nodes);
     in
     mayBeAny: name: map lib.last (lib.filter (it: lib.head it == variable name || mayBeAny && !lib.elem (lib.head it) variables) found);
-  screenCalls = callsOn "screenshot|send_key|send_chars|get_screen_text|get_screen_text_variants|wait_for_text|get_tty_text|wait_until_tty_matches|dump_tty_contents";
-  hardwareCalls = callsOn "set_clock|send_monitor_command|wait_for_qmp_event";
+  screen = "screenshot|send_key|send_chars|get_screen_text|get_screen_text_variants|wait_for_text|get_tty_text|wait_until_tty_matches|dump_tty_contents";
+  screenCalls = callsOn whole screen;
+  # A mention in a comment or a string must not have a container refused.
+  code = lib.concatStrings (lib.filter lib.isString (builtins.split "\"[^\"\n]*\"|'[^'\n]*'|#[^\n]*" whole));
+  surelyScreenCalls = callsOn code screen;
+  hardwareCalls = callsOn code "set_clock|send_monitor_command|wait_for_qmp_event";
 }

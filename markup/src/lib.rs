@@ -40,3 +40,20 @@ pub fn href(path: &str) -> String {
     };
     format!("./{}", path.bytes().map(encode).collect::<String>())
 }
+
+/// The text of an XML file.
+///
+/// UTF-8, UTF-16 with its mark, or else Latin-1. Tools copy control characters from what they ran,
+/// which XML forbids.
+pub fn decode(bytes: &[u8]) -> String {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    let text = match (bytes, str::from_utf8(bytes)) {
+        ([0xff, 0xfe, rest @ ..], _) => wide(rest, u16::from_le_bytes),
+        ([0xfe, 0xff, rest @ ..], _) => wide(rest, u16::from_be_bytes),
+        (_, Ok(text)) => text.trim_start_matches('\u{feff}').to_owned(),
+        _ => bytes.iter().copied().map(char::from).collect(),
+    };
+    text.replace(|it: char| it < ' ' && !"\t\n\r".contains(it), "\u{fffd}")
+}

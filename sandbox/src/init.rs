@@ -14,6 +14,7 @@ use rustix::io::{Errno, Result};
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit, WaitOptions, chdir, pivot_root};
+use rustix::thread::{CapabilitiesSecureBits, Gid, Uid};
 
 use crate::plan::{HOST, NEW, Plan, Step};
 
@@ -66,7 +67,7 @@ fn run(plan: &Plan, launch: &mut Launch, stack: &mut [u128], socket: BorrowedFd<
     let socket = arrange_descriptors(plan, &mut launch.moved, socket)
         .unwrap_or_else(|error| exit(socket, BROKEN, error.raw_os_error()));
     for (index, step) in (0..).zip(&plan.steps) {
-        if let Err(error) = perform(step) {
+        if let Err(error) = perform(step, socket) {
             exit(socket, index, error.raw_os_error());
         }
     }
@@ -100,7 +101,7 @@ fn arrange_descriptors(
     }
 }
 
-fn perform(step: &Step) -> Result<()> {
+fn perform(step: &Step, socket: BorrowedFd<'_>) -> Result<()> {
     let unless_there =
         |result: Result<()>| result.or_else(|e| (e == Errno::EXIST).then_some(()).ok_or(e));
     let (file_mode, folder_mode) = (Mode::from_raw_mode(0o644), Mode::from_raw_mode(0o755));
@@ -119,6 +120,17 @@ fn perform(step: &Step) -> Result<()> {
             let allowed = rustix::process::getrlimit(Resource::Nproc).maximum;
             let most = Some(allowed.map_or(*most, |allowed| allowed.min(*most)));
             rustix::process::setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })
+        }
+        Step::AwaitMaps => {
+            (rustix::io::read(socket, &mut [0])? == 1).then_some(()).ok_or(Errno::PIPE)
+        }
+        Step::BecomeUser(uid, gid) => {
+            let (uid, gid) = (Uid::from_raw(*uid), Gid::from_raw(*gid));
+            // The command's filter and bounding set still need the capabilities.
+            rustix::thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
+            rustix::thread::set_thread_groups(&[])?;
+            rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+            rustix::thread::set_thread_res_uid(uid, uid, uid)
         }
         Step::ControlTerminal => {
             // SAFETY: descriptor 0 has been put in place, and stays open.
@@ -156,7 +168,7 @@ fn perform(step: &Step) -> Result<()> {
                 to,
                 *kind,
                 MountFlags::NOSUID | devices | programs,
-                *options,
+                options.as_c_str(),
             )
         }
         Step::Seal(path) => restrict(path, libc::MOUNT_ATTR_RDONLY, 0),

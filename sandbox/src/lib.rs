@@ -35,6 +35,7 @@ pub struct Sandbox {
     environment: Vec<OsString>,
     descriptors: Vec<(RawFd, OwnedFd)>,
     host_network: bool,
+    leaves_root: bool,
     limits: Limits,
     /// Its standard input is a terminal for it to control.
     has_terminal: bool,
@@ -71,6 +72,7 @@ impl Sandbox {
             environment: Vec::new(),
             descriptors: Vec::new(),
             host_network: false,
+            leaves_root: false,
             limits: Limits::default(),
             has_terminal: false,
         }
@@ -123,6 +125,13 @@ impl Sandbox {
         self
     }
 
+    /// If the caller is root, the command is `nobody` on the host, since the kernel limits the processes
+    /// of every user but root. It then sees only what anyone may read, and its own user is not to be 0.
+    pub fn leave_root(&mut self) -> &mut Self {
+        self.leaves_root = true;
+        self
+    }
+
     /// The caller has to enforce them; see [`Process::excess`].
     pub fn limit(&mut self, limits: Limits) -> &mut Self {
         self.limits = limits;
@@ -133,6 +142,17 @@ impl Sandbox {
     pub fn spawn(self) -> Result<Process, Error> {
         Process::start(&plan::Plan::new(self)?)
     }
+}
+
+/// Whether the caller's own namespace has these users and groups.
+pub fn has_ids(first: u32, count: u32) -> bool {
+    ["/proc/self/uid_map", "/proc/self/gid_map"].iter().all(|file| {
+        std::fs::read_to_string(file).unwrap_or_default().lines().any(|line| {
+            let numbers = Vec::from_iter(line.split_whitespace().flat_map(str::parse::<u64>));
+            matches!(numbers[..], [start, _, length]
+                if start <= first.into() && u64::from(first + count) <= start + length)
+        })
+    })
 }
 
 /// Keeps this process, and all that it starts, from the kernel's keyrings. It needs `CAP_SYS_ADMIN`.

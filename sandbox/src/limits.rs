@@ -14,6 +14,8 @@ pub struct Limits {
     pub memory: Option<u64>,
     /// Threads count.
     pub processes: Option<u64>,
+    /// In bytes, for each of `/tmp`, `/dev` and `/dev/shm`. A write past it fails.
+    pub files: Option<u64>,
 }
 
 /// A limit that was passed, with its value.
@@ -40,7 +42,7 @@ impl Limits {
 impl Process {
     /// Looks at every process of the host, which takes about a millisecond for each hundred.
     pub fn excess(&self) -> Option<Excess> {
-        let Limits { memory, processes } = self.limits;
+        let Limits { memory, processes, .. } = self.limits;
         let members = memory.or(processes).map(|_| descendants(self.id))?;
         let threads: u64 = members.iter().map(|member| member.threads).sum();
         if let Some(limit) = processes.filter(|limit| threads > *limit) {

@@ -18,6 +18,7 @@ use crate::{Error, Limits, Mount, Root, Sandbox};
 pub(crate) const HOST: &CStr = c"/host";
 pub(crate) const NEW: &CStr = c"/new";
 
+const NOBODY: u32 = 65534;
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -61,7 +62,7 @@ pub(crate) enum Step {
     Mount {
         kind: &'static CStr,
         to: CString,
-        options: &'static CStr,
+        options: CString,
     },
     /// Makes one mount read-only, but not those below it.
     Seal(CString),
@@ -72,6 +73,9 @@ pub(crate) enum Step {
     ChangeFolder(CString),
     LimitProcesses(u64),
     ControlTerminal,
+    /// Waits for the caller to write [`Plan::maps`].
+    AwaitMaps,
+    BecomeUser(u32, u32),
 }
 
 pub(crate) struct Plan {
@@ -81,6 +85,8 @@ pub(crate) struct Plan {
     pub environment: Vec<CString>,
     pub descriptors: Vec<(RawFd, OwnedFd)>,
     pub limits: Limits,
+    /// The files of the first process that only the caller can write.
+    pub maps: Vec<(&'static str, String)>,
 }
 
 impl Plan {
@@ -97,6 +103,7 @@ impl Plan {
             environment: sandbox.environment.iter().map(c_string).collect::<Result<_, _>>()?,
             descriptors: sandbox.descriptors,
             limits: sandbox.limits,
+            maps: Vec::new(),
         };
         for number in 0..3 {
             if plan.descriptors.iter().all(|(given, _)| *given != number) {
@@ -105,7 +112,14 @@ impl Plan {
                 plan.descriptors.push((number, null.into()));
             }
         }
-        plan.map_user(sandbox.user);
+        let leaves_root = sandbox.leaves_root
+            && rustix::process::geteuid().is_root()
+            && crate::has_ids(NOBODY, 1);
+        if leaves_root {
+            plan.map_nobody(sandbox.user)
+        } else {
+            plan.map_user(sandbox.user)
+        }
         plan.add_limits();
         plan.steps.extend(sandbox.has_terminal.then_some(Step::ControlTerminal));
         plan.steps.push(Step::LeaveHost);
@@ -122,6 +136,7 @@ impl Plan {
             plan.namespaces |= libc::CLONE_NEWNET;
             plan.steps.push(Step::Loopback);
         }
+        plan.steps.extend(leaves_root.then_some(Step::BecomeUser(sandbox.user.0, sandbox.user.1)));
         plan.steps.push(Step::ChangeFolder(c_string(&sandbox.folder)?));
         Ok(plan)
     }
@@ -137,6 +152,16 @@ impl Plan {
         let write =
             |(path, text): (&CStr, String)| Step::Write { path: path.into(), bytes: text.into() };
         self.steps.extend(files.map(write));
+    }
+
+    /// The first process stays root until it has mounted all, for which it may need root's folders.
+    fn map_nobody(&mut self, (uid, gid): (u32, u32)) {
+        let group = rustix::process::getegid().as_raw();
+        self.maps = vec![
+            ("uid_map", format!("0 0 1\n{uid} {NOBODY} 1")),
+            ("gid_map", format!("0 {group} 1\n{gid} {NOBODY} 1")),
+        ];
+        self.steps.push(Step::AwaitMaps);
     }
 
     fn add_limits(&mut self) {
@@ -229,6 +254,11 @@ impl Plan {
         options: &'static CStr,
     ) -> Result<(), Error> {
         let to = under(NEW, Path::new(at))?;
+        // An empty file takes memory too.
+        let size = self.limits.files.filter(|_| kind == c"tmpfs");
+        let size =
+            size.map_or(String::new(), |it| format!(",size={it},nr_inodes={}", 64 + it / 4096));
+        let options = c_string(format!("{}{size}", options.to_string_lossy()))?;
         self.steps.extend([Step::Folder(to.clone()), Step::Mount { kind, to, options }]);
         Ok(())
     }
@@ -270,6 +300,7 @@ impl Step {
             Self::Mount { to, .. } | Self::Seal(to) => format!("mount {}", shown(to, NEW)),
             Self::Loopback => "bring up the loopback interface".into(),
             Self::LimitProcesses(_) => "limit processes".into(),
+            Self::AwaitMaps | Self::BecomeUser(..) => "change the user".into(),
             Self::ControlTerminal => "take the terminal".into(),
             Self::HostName => "set the host name".into(),
             Self::ChangeFolder(path) => format!("enter {}", shown(path, c"")),

@@ -1,7 +1,7 @@
 //! The caller's handle on a running sandbox.
 
 use std::ffi::OsStr;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -48,6 +48,16 @@ impl Process {
         drop(running);
 
         let process = Self { id, limits: plan.limits, pidfd, socket, status: OnceLock::new() };
+        if !plan.maps.is_empty() {
+            let write =
+                |(file, map): &(&str, String)| std::fs::write(format!("/proc/{id}/{file}"), map);
+            let mapped = plan
+                .maps
+                .iter()
+                .try_for_each(write)
+                .and_then(|()| (&process.socket).write_all(&[0]));
+            mapped.map_err(|e| Error::setup("map the users", e))?;
+        }
         let (what, number) = process.report().map_err(|e| Error::setup("start a process", e))?;
         let cause = io::Error::from_raw_os_error(number);
         match (what, plan.steps.get(what as usize)) {

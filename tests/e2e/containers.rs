@@ -71,6 +71,8 @@ fn what_it_cannot_do_is_refused_before_anything_is_made() {
             run(&attributes, &script).fails(2, &[&problem, r#"virtualisation.backend = "qemu""#]);
         assert_eq!(run.work(), [""; 0]);
     }
+    run("", "machine.succeed('echo \"machine.set_clock(1)\"') # machine.screenshot('x')")
+        .succeeds();
     run("skipLint = true;", "machine.set_clock(1)").fails(1, &["a container has the host's clock"]);
 }
 

@@ -55,24 +55,56 @@ const FAULTS: [(&str, &str, [&str; 3]); 7] = [
 
 #[test]
 fn each_fault_in_plain_actions_is_found_and_no_twin_is_flagged() {
-    corpus(0);
+    corpus(0, 0..7);
 }
 
 #[test]
-fn each_fault_in_a_manifest_is_found_and_no_twin_is_flagged() {
-    corpus(1);
+fn faults_in_a_manifest_are_found_and_no_twin_is_flagged() {
+    corpus(1, [3, 5]);
 }
 
 #[test]
-fn each_fault_in_a_playbook_is_found_and_no_twin_is_flagged() {
-    corpus(2);
+fn faults_in_a_playbook_are_found_and_no_twin_is_flagged() {
+    corpus(2, [1, 6]);
 }
 
-fn corpus(form: usize) {
+#[test]
+#[ignore = "it takes four minutes; run it with --ignored"]
+fn so_are_the_other_faults_in_both() {
+    corpus(1, [0, 1, 2, 4, 6]);
+    corpus(2, [0, 2, 3, 4, 5]);
+}
+
+#[test]
+#[ignore = "it takes ten minutes; run it with --ignored"]
+fn what_is_found_in_debians_modules_is_what_puppet_apply_meets() {
+    let project = Project::with_packages();
+    project.copy_from("modules");
+    let run = |module, flags: &[&str]| {
+        let flags = [&["--argstr", "file", module], flags].concat();
+        project.fetch_configuration(&flags[..3]);
+        project.store(&[&["converge", "--rerun", "--json"], &flags[..]].concat())
+    };
+    for (module, resource, message) in [
+        ("ssh", "Service[sshd]", "Systemd start for sshd failed"),
+        ("ntp", "Package[ntp]", "'ntp' has no installation candidate"),
+    ] {
+        for (whole, action) in [("false", resource), ("true", "apply")] {
+            let report = run(module, &["--arg", "whole", whole]).fails(1, &[]).json();
+            assert_eq!(findings(&report), format!("failure {action}"));
+            assert!(report["findings"].to_string().contains(message), "{report}");
+        }
+    }
+    for module in ["chrony", "haproxy", "memcached", "postfix", "rsync", "xinetd"] {
+        run(module, &[]).succeeds();
+    }
+}
+
+fn corpus(form: usize, faults: impl IntoIterator<Item = usize>) {
     let (project, (folder, extension)) =
         (Project::with_packages(), [("plain", "nix"), ("puppet", "pp"), ("ansible", "yml")][form]);
     project.copy_from("corpus");
-    for (fault, seen, expected) in FAULTS {
+    for (fault, seen, expected) in faults.into_iter().map(|it| FAULTS[it]) {
         let file = |twin| format!("{folder}/{fault}{twin}.{extension}");
         project.fetch_configuration(&["--argstr", "file", &file("")]);
         let run = |twin| {

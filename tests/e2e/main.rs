@@ -31,4 +31,5 @@ mod serving;
 mod sharing;
 mod snapshots;
 mod specs;
+mod suite;
 mod support;

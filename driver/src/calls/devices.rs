@@ -79,7 +79,12 @@ impl MachineCall<'_> {
     }
 
     fn check_screen(&self) -> Answer<()> {
-        let why = "it has no screen and no keyboard; set `virtualisation.graphics = true`";
+        let why = match self.node.manifest.is_container() {
+            true => {
+                "a container has no screen and no keyboard; set `virtualisation.backend = \"qemu\"`"
+            }
+            false => "it has no screen and no keyboard; set `virtualisation.graphics = true`",
+        };
         if self.node.has_screen() { Ok(()) } else { Err(self.cannot(why)) }
     }
 }

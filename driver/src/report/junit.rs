@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Case, Outcome, Report};
 use crate::logs::brief;
 use crate::timeline::SUBTEST;
-use store_markup::escape;
+use store_markup::{decode, escape};
 
 const MESSAGE_LIMIT: usize = 16 << 10;
 const SIZE_LIMIT: usize = 128 << 20;
@@ -133,19 +133,4 @@ impl Case {
             self.seconds
         )
     }
-}
-
-/// UTF-8, UTF-16 with its mark, or else Latin-1. Tools copy control characters from what they ran,
-/// which XML forbids.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match (bytes, str::from_utf8(bytes)) {
-        ([0xff, 0xfe, rest @ ..], _) => wide(rest, u16::from_le_bytes),
-        ([0xfe, 0xff, rest @ ..], _) => wide(rest, u16::from_be_bytes),
-        (_, Ok(text)) => text.trim_start_matches('\u{feff}').to_owned(),
-        _ => bytes.iter().copied().map(char::from).collect(),
-    };
-    text.replace(|it: char| it < ' ' && !"\t\n\r".contains(it), "\u{fffd}")
 }

@@ -9,6 +9,7 @@ use rustix::fs::Access;
 use rustix::process::{getegid, geteuid};
 use store_agent::container::{IDS, Ids};
 use store_core::{Context, Error, Result};
+use store_sandbox::has_ids;
 use store_vmimage::Manifest;
 
 /// The first of the host's IDs that root's containers get. Neither shadow nor systemd hands it out.
@@ -156,17 +157,6 @@ impl Users {
         }
         Ok(())
     }
-}
-
-/// Whether our own namespace has these users and groups.
-fn has_ids(first: u32, count: u32) -> bool {
-    ["/proc/self/uid_map", "/proc/self/gid_map"].iter().all(|file| {
-        fs::read_to_string(file).unwrap_or_default().lines().any(|line| {
-            let numbers = Vec::from_iter(line.split_whitespace().flat_map(str::parse::<u64>));
-            matches!(numbers[..], [start, _, length]
-                if start <= first.into() && u64::from(first + count) <= start + length)
-        })
-    })
 }
 
 /// The start of the caller's first range in subuid(5) or subgid(5) that is large enough.

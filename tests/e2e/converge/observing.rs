@@ -4,7 +4,14 @@ use super::findings;
 use crate::support::Project;
 
 /// An action, and what its second run changes.
-const CHANGES: [(&str, &str); 17] = [
+const CHANGES: [(&str, &str); 21] = [
+    ("echo $RANDOM$RANDOM >/dev/shm/a", "file /dev/shm/a content"),
+    ("test -e /a && ip address add 10.0.0.1/32 dev eth1 || touch /a", "address 10.0.0.1 added"),
+    (
+        "test -e /a && sysctl net.ipv4.ip_default_ttl=9 || touch /a",
+        "sysctl net.ipv4.ip_default_ttl replaced",
+    ),
+    ("#!/usr/bin/perl\r\nmkdir '/a' or mkdir '/b'", "file /b added"),
     ("date +%N >/etc/a", "file /etc/a content"),
     ("cp -p /etc/passwd /etc/a", "file /etc/a rewritten"),
     ("cp -p /etc/passwd /etc/b; mv /etc/b /etc/a", "file /etc/a rewritten"),
@@ -41,15 +48,14 @@ const CHANGES: [(&str, &str); 17] = [
 
 #[test]
 fn every_kind_of_change_is_seen_and_noise_is_not() {
-    let machine =
-        r#"machine.environment.systemPackages = with pkgs; [ iproute2 libcap2-bin procps socat ];"#;
+    let machine = r#"machine.environment.systemPackages = with pkgs; [ iproute2 libcap2-bin mount procps socat ];"#;
     let project = Project::with_actions(&format!(
-        r#"{machine} ignore.files = [ "/srv/ign*" ]; actions.a = ./action.sh;"#
+        r#"{machine} ignore.files = [ "/srv/ign*/" ]; actions.a = ./action.sh;"#
     ));
     project.write("action.sh", ":").fetch_configuration(&[]);
     for (action, expected) in CHANGES {
         // As Windows saves it.
-        project.write("action.sh", format!("\u{feff}# An action.\r\n{action}\r\n"));
+        project.write("action.sh", format!("\u{feff}{action}\r\n"));
         let report = project.store(&["converge", "--rerun", "--json"]).json();
         let changes = report["findings"][0]["changes"].as_array().into_iter().flatten();
         let changes = changes
@@ -87,7 +93,7 @@ fn files_are_put_back_exactly_on_both_back_ends() {
 #[test]
 fn a_state_with_a_daemon_is_forked_by_a_guest_and_replayed_by_a_container() {
     let actions = r#"actions = {
-      daemon = "test -e /pid || { sleep 999 & echo $! >/pid; }";
+      daemon = "test -e /pid || { sleep 999 & echo $! >/pid; until grep -qx sleep /proc/$!/comm; do :; done; }";
       a = { run = "kill -0 $(</pid); mkdir -p /a"; after = [ "daemon" ]; };
       b = { run = "kill -0 $(</pid); mkdir -p /b"; after = [ "daemon" ]; };
     };"#;
@@ -101,4 +107,16 @@ fn a_state_with_a_daemon_is_forked_by_a_guest_and_replayed_by_a_container() {
             (String::new(), &replays.into())
         );
     }
+}
+
+#[test]
+fn state_that_is_not_observed_blames_nobody() {
+    let actions = r#"actions = {
+      a = "test -e /a || { mkdir /dev/app; touch /a; }";
+      b = "mkdir -p /b";
+      c = "mkdir -p /c";
+    };"#;
+    let report =
+        Project::with_actions(actions).store(&["converge", "--rerun", "--json"]).succeeds().json();
+    assert_eq!(report["unconfirmed"].as_array().unwrap().len(), 1, "{report}");
 }

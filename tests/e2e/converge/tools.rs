@@ -46,7 +46,7 @@ fn a_playbook_has_its_roles_its_variables_and_its_handlers() {
     assert_eq!(report["findings"][0]["changes"][0]["detail"], "+blue Debian 42 handled rescued");
 
     for (playbook, message) in
-        [("- hosts: all\n  tasks:\n    - nosuch: a", "nosuch"), ("- hosts: [", "site.yml:1")]
+        [("- hosts: all\n  tasks:\n    - nosuch: a", "nosuch"), ("- hosts: [", "site.yml:2")]
     {
         project
             .write("site.yml", playbook)

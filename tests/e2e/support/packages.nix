@@ -11,6 +11,7 @@ with pkgs;
     nativeBuildInputs = [ autoconf automake cargo cmake libtool meson pkgconf unzip zlib1g-dev zstd ];
     buildCommand = "touch $out";
   })
+  (import <store/suite.nix>)
   (rootWith [ curl ])
   (rootWith [ hello ])
   (rootWith [ zlib1g-dev ])

@@ -6,7 +6,7 @@ use store_core::Result;
 use super::search::{Fault, Kind, Search};
 use super::walker::Run;
 
-/// A failure that a new machine does not show counts once it has happened so often.
+/// An action that fails so often, though never in a trial, fails by chance.
 const DOUBTS: usize = 3;
 
 enum Trial {
@@ -47,6 +47,7 @@ impl Search<'_> {
         let Some(fault) = found else {
             let kind = if action == last { Kind::Idempotence } else { Kind::Preservation };
             let by = (action != last).then_some(last);
+            self.subject.distrust();
             self.outcome.doubts.push(Fault { by, ..Fault::new(kind, action, path, seen) });
             return Ok(Diagnosis::Settled);
         };
@@ -71,9 +72,11 @@ impl Search<'_> {
         let seen = Fault::new(Kind::Failure, action, path, run);
         let doubts =
             self.outcome.doubts.iter().filter(|it| (it.kind, it.action) == (Kind::Failure, action));
+        let is_confirmed = found.is_some();
         let Some(mut fault) =
             found.or_else(|| (doubts.count() + 1 >= DOUBTS).then(|| seen.clone()))
         else {
+            self.subject.distrust();
             self.outcome.doubts.push(seen);
             return Ok(());
         };
@@ -82,7 +85,8 @@ impl Search<'_> {
             .iter()
             .copied()
             .rfind(|it| *it != action && !self.order.is_ancestor(*it, action));
-        if fault.by.is_none() {
+        fault.by.take_if(|_| !is_confirmed);
+        if is_confirmed && fault.by.is_none() {
             fault.needs = self.find_needs(action)?;
         }
         let mut is_avoided = fault.by.is_some_and(|by| self.order.require(action, by));

@@ -52,9 +52,12 @@ pub(super) fn of(script: &Script) -> Vec<(Subject, String)> {
         defaults.flat_map(|(subject, all)| all.iter().map(|it| (*subject, it.to_string())));
     let own = script.ignore.iter().flat_map(|(subject, all)| {
         // A folder stands for all that it holds.
-        let inside = all.iter().filter(|_| *subject == Subject::File);
-        let inside = inside.map(|it| format!("{}/*", it.trim_end_matches('/')));
-        all.iter().cloned().chain(inside).map(|it| (*subject, it))
+        let names = all
+            .iter()
+            .map(|it| if *subject == Subject::File { it.trim_end_matches('/') } else { it });
+        let inside =
+            names.clone().filter(|_| *subject == Subject::File).map(|it| format!("{it}/*"));
+        names.map(str::to_owned).chain(inside).map(|it| (*subject, it))
     });
     defaults.chain(own).chain([(Subject::Process, format!("*{DESK}*"))]).collect()
 }

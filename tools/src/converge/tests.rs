@@ -75,6 +75,8 @@ impl Subject for Model {
 
     fn end_trial(&mut self) {}
 
+    fn distrust(&mut self) {}
+
     fn counts(&self) -> Counts {
         Counts::default()
     }

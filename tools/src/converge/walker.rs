@@ -6,7 +6,7 @@
 
 use std::collections::HashSet;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use store_agent::tracking::{self, Change, Sight, Tracking};
@@ -23,6 +23,11 @@ const MACHINE: &str = "machine";
 const PATIENCE: Duration = Duration::from_secs(900);
 /// What still changes so long after an assertion, and for as long again, does so by itself.
 const IDLE: Duration = Duration::from_millis(600);
+/// In a trial, a daemon is watched so long, and a clock has as long to tick.
+const WATCH: Duration = Duration::from_secs(4);
+const TICK: Duration = Duration::from_millis(1100);
+/// The kernel takes no argument of more than 128 KiB.
+const LINE_LIMIT: usize = 100_000;
 
 /// What a search is made on.
 pub(super) trait Subject {
@@ -41,6 +46,9 @@ pub(super) trait Subject {
     fn begin_trial(&mut self);
 
     fn end_trial(&mut self);
+
+    /// Something that is not observed has outlasted a return. From now on, there is none in place.
+    fn distrust(&mut self);
 
     fn counts(&self) -> Counts;
 }
@@ -75,6 +83,7 @@ pub(super) struct Walker<'a> {
     /// The machine has left the last of those.
     is_dirty: bool,
     is_patient: bool,
+    is_distrusted: bool,
     /// The helper's memory as a second run would have it, and the sources that are in that.
     again: Option<(Vec<u8>, HashSet<usize>)>,
     /// What was seen to change by itself.
@@ -98,7 +107,8 @@ impl Run {
 
 impl<'a> Walker<'a> {
     pub(super) fn new(lab: &'a Lab<'a>, script: &'a Script) -> Self {
-        let (bench, path, states, again, restless, visited, counts) = Default::default();
+        let (bench, path, states, is_distrusted, again, restless, visited, counts) =
+            Default::default();
         let (actions, is_dirty, is_patient) = (script.actions.clone(), false, false);
         Self {
             lab,
@@ -109,6 +119,7 @@ impl<'a> Walker<'a> {
             states,
             is_dirty,
             is_patient,
+            is_distrusted,
             again,
             restless,
             visited,
@@ -160,7 +171,10 @@ impl<'a> Walker<'a> {
         if self.bench.is_some() && !self.is_dirty && depth == self.path.len() {
             return Ok(());
         }
-        if self.bench.is_none() || self.track(Tracking::Return(depth))?.status != Some(0) {
+        if self.bench.is_none()
+            || self.is_distrusted
+            || self.track(Tracking::Return(depth))?.status != Some(0)
+        {
             let saved = self.states.iter().take(depth + 1).rposition(|it| it.saved.is_some());
             depth = saved.unwrap_or(0);
             if saved.is_some() { self.start(saved)? } else { self.boot().map(drop)? }
@@ -200,9 +214,7 @@ impl<'a> Walker<'a> {
     fn run(&mut self, action: usize, turn: &str, memory: &[u8]) -> Result<(Run, Vec<u8>)> {
         let (Action { name, run, .. }, tool) = (&self.actions[action], &self.script.tool);
         let line = match tool {
-            None => {
-                format!("exec >&2; {}", run.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
-            }
+            None => self.plain_line(&run.trim_start_matches('\u{feff}').replace("\r\n", "\n"))?,
             Some(_) => {
                 let input = [format!("{action} {turn}\n").as_bytes(), memory].concat();
                 self.track(Tracking::Give("input".into(), input)).map(|_| script::step_line())?
@@ -229,16 +241,27 @@ impl<'a> Walker<'a> {
         Ok((Run { status, output, ..Run::default() }, response.stdout))
     }
 
+    fn plain_line(&self, run: &str) -> Result<String> {
+        if run.len() < LINE_LIMIT && !run.starts_with("#!") {
+            return Ok(format!("exec >&2; {run}"));
+        }
+        // A process that names the desk is noise.
+        self.track(Tracking::Give("../action".into(), run.into()))?;
+        let start = if run.starts_with("#!") { "chmod +x $file; exec $file" } else { ". $file" };
+        Ok(format!("exec >&2; file=/run/store/action; {start}"))
+    }
+
     fn run_again(&mut self, action: usize) -> Result<Run> {
         let first = || (self.states[self.path.len()].memory.clone(), HashSet::new());
         let (memory, mut sources) = self.again.take().unwrap_or_else(first);
-        let was_dirty = self.is_dirty;
+        let (was_dirty, began) = (self.is_dirty, Instant::now());
         let (mut run, after) = self.run(action, "again", &memory)?;
         let Sight { mut changes, omitted, has_programs, .. } = self.look()?;
         let is_news =
             |it: &Change, known: &HashSet<_>| !known.contains(&(it.subject, it.name.clone()));
         if has_programs && changes.iter().any(|it| is_news(it, &self.restless)) {
-            let idle = self.look_after(IDLE).and_then(|_| self.look_after(IDLE))?;
+            let watch = if self.is_patient { WATCH.max(2 * began.elapsed()) } else { IDLE };
+            let idle = self.look_after(IDLE).and_then(|_| self.look_after(watch))?;
             self.restless.extend(idle.changes.into_iter().map(|it| (it.subject, it.name)));
         }
         changes.retain(|it| is_news(it, &self.restless));
@@ -308,6 +331,7 @@ impl Subject for Walker<'_> {
                     "{name} has failed in an order in which it had passed{said}"
                 )));
             }
+            on_top.then(|| thread::sleep(TICK));
             let run = self.run_again(next)?;
             if next == action {
                 self.counts.assertions += 1;
@@ -328,6 +352,10 @@ impl Subject for Walker<'_> {
 
     fn end_trial(&mut self) {
         self.is_patient = false;
+    }
+
+    fn distrust(&mut self) {
+        self.is_distrusted = true;
     }
 
     fn counts(&self) -> Counts {

@@ -35,6 +35,8 @@ impl Facts {
             (Subject::Mount, mounts),
             (Subject::Route, routes().into_iter().map(named).collect()),
             (Subject::Interface, names_in("/sys/class/net").map(named).collect()),
+            (Subject::Address, addresses().into_iter().map(named).collect()),
+            (Subject::Sysctl, settings()),
             (Subject::Hostname, vec![named(host)]),
         ];
         let all = kinds.into_iter().flat_map(|(subject, found)| {
@@ -157,6 +159,31 @@ fn routes() -> Vec<String> {
     [four, six].concat()
 }
 
+/// But for those that the kernel gives a card by itself.
+fn addresses() -> Vec<String> {
+    let trie = read("/proc/net/fib_trie");
+    let lines = trie.lines().zip(trie.lines().skip(1));
+    let four = lines
+        .filter(|it| it.1.contains("/32 host LOCAL"))
+        .filter_map(|it| Some(it.0.rsplit_once(' ')?.1.to_owned()));
+    let six = rows("/proc/net/if_inet6", |row| {
+        let address = Ipv6Addr::from(u128::from_str_radix(row.first()?, 16).ok()?);
+        (!address.is_unicast_link_local()).then(|| address.to_string())
+    });
+    four.chain(six).collect()
+}
+
+/// Those of the network as a whole, but for a key that the kernel draws when it is first needed.
+fn settings() -> Found {
+    let folders = ["net/core", "net/ipv4", "net/ipv4/conf/all", "net/ipv6/conf/all"];
+    let files = folders.iter().flat_map(|it| {
+        names_in(&format!("/proc/sys/{it}")).map(move |name| format!("{it}/{name}"))
+    });
+    let own = files.filter(|it| !it.ends_with("_key"));
+    own.map(|it| (format!("{it} {}", read(&format!("/proc/sys/{it}"))), it.replace('/', ".")))
+        .collect()
+}
+
 fn ipv4(digits: &str) -> Option<Ipv4Addr> {
     u32::from_str_radix(digits, 16).ok().map(|bits| bits.to_le_bytes().into())
 }
@@ -169,7 +196,7 @@ fn read(file: &str) -> String {
     String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into_owned()
 }
 
-fn names_in(folder: &str) -> impl Iterator<Item = String> {
+fn names_in(folder: &str) -> impl Iterator<Item = String> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
 }

@@ -27,7 +27,9 @@ fn restore(
     has_changed_units: &mut bool,
 ) -> io::Result<()> {
     let kept = now.zip(then).filter(|(now, then)| {
-        now.kind() == then.kind() && (now.kind() == libc::S_IFDIR || now.holds_the_same(then, path))
+        let links = |it: &Node| if it.is_own { it.stamp.links } else { 1 };
+        let is_same = || links(now) == links(then) && now.holds_the_same(then, path);
+        now.kind() == then.kind() && (now.kind() == libc::S_IFDIR || is_same())
     });
     if kept.is_none() {
         *has_changed_units |= path.iter().any(|name| READ_BY_SYSTEMD.iter().any(|it| name == *it));

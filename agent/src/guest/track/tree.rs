@@ -27,7 +27,7 @@ use crate::{Context, Result};
 
 /// What is no file of the machine's, and what the agent and systemd write all the time.
 const UNSEEN: [&str; 12] = [
-    "/dev",
+    "/dev/shm/.store",
     "/nix/store",
     "/proc",
     "/run/credentials",
@@ -77,7 +77,7 @@ pub(super) enum Body {
     /// A file as the lower layer has it.
     Lower,
     Copy(Bytes),
-    /// A file for which there was no room.
+    /// A file for which there was no room. Of a huge one, only its time counts.
     Hash(u64),
     Special,
 }
@@ -157,6 +157,9 @@ impl Scanner {
             }
             _ if metadata.is_symlink() => Body::Link(path.read_link()?),
             _ if !metadata.is_file() => Body::Special,
+            _ if stamp.size > COPIES_LIMIT => {
+                Body::Hash(stamp.modified.0 as u64 ^ (stamp.modified.1 as u64) << 32)
+            }
             _ if COPIED.load(Ordering::Relaxed) + stamp.size > self.room => {
                 Body::Hash(hash(File::open(path)?)?)
             }
@@ -174,7 +177,8 @@ impl Scanner {
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
             let (path, key) = (entry.path(), (watch, entry.file_name()));
-            if may_hide && UNSEEN.iter().any(|it| path == Path::new(it)) {
+            let is_device = folder == Path::new("/dev") && key.1 != "shm";
+            if is_device || may_hide && UNSEEN.iter().any(|it| path == Path::new(it)) {
                 continue;
             }
             let (before, was_written) =
@@ -305,17 +309,15 @@ fn in_layer(layer: &str, path: &Path) -> PathBuf {
 }
 
 pub(super) fn attributes(path: &Path) -> BTreeMap<OsString, Vec<u8>> {
-    let read = |call: &dyn Fn(&mut [u8]) -> rustix::io::Result<usize>| {
-        let mut bytes = vec![0; call(&mut []).ok()?];
-        (bytes.is_empty() || call(&mut bytes).is_ok()).then_some(bytes)
-    };
-    let names = read(&|bytes| rustix::fs::llistxattr(path, bytes)).unwrap_or_default();
+    // The kernel allows no more for all names, or for one value.
+    let [mut names, mut value] = [(); 2].map(|()| Box::<[u8]>::new_uninit_slice(64 << 10));
+    let names = rustix::fs::llistxattr(path, &mut *names).map_or(&[][..], |it| it.0);
     let names = names.split(|byte| *byte == 0).filter(|it| !it.is_empty()).map(OsStr::from_bytes);
     // The host's own policy labels the two layers differently.
     let names = names.filter(|name| *name != "security.selinux");
     names
         .filter_map(|name| {
-            Some((name.into(), read(&|bytes| rustix::fs::lgetxattr(path, name, bytes))?))
+            Some((name.into(), rustix::fs::lgetxattr(path, name, &mut *value).ok()?.0.to_vec()))
         })
         .collect()
 }

@@ -1,5 +1,5 @@
-# Modules as Debian packages them: `--argstr file ntp`.
-{ pkgs, file }:
+# Modules as Debian packages them: `--argstr file ntp`. With `--arg whole true`, the one action is a stock `puppet apply`.
+{ pkgs, lib, file, whole ? false }:
 let
   manifests = {
     memcached = "include memcached";
@@ -9,23 +9,22 @@ let
     haproxy = "include haproxy haproxy::listen { 'web': ipaddress => '127.0.0.1', ports => '8080', collect_exported => false }";
     ntp = "include ntp";
     rsync = "class { 'rsync::server': use_xinetd => true }";
-    tftp = "include tftp";
     postfix = "include postfix";
   };
 in
 {
   name = file;
-  puppet.manifest = builtins.toFile "site.pp" manifests.${file};
+  puppet.manifest = lib.mkIf (!whole) (builtins.toFile "site.pp" manifests.${file});
+  actions = lib.mkIf whole { apply = "puppet apply --detailed-exitcodes -e ${lib.escapeShellArg manifests.${file}} || test $? = 2"; };
   machine.environment.systemPackages = map (name: pkgs."puppet-module-${name}") [
     "aboe-chrony"
     "camptocamp-postfix"
     "puppetlabs-haproxy"
     "puppetlabs-ntp"
     "puppetlabs-rsync"
-    "puppetlabs-tftp"
     "puppetlabs-xinetd"
     "saz-memcached"
     "saz-ssh"
   ];
-  machine.apt.available = with pkgs; [ bsd-mailx chrony haproxy memcached ntpsec openssh-server postfix rsync tftpd-hpa xinetd ];
+  machine.apt.available = with pkgs; [ bsd-mailx chrony haproxy memcached ntpsec openssh-server postfix rsync xinetd ];
 }

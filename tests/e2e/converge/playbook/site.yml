@@ -1,13 +1,26 @@
-- hosts: web
-  gather_subset: [ "!all" ]
-  roles: [ app ]
+- hosts: "{{ target | default('web-servers') }}"
+  gather_facts: false
   tasks:
+    - setup: { gather_subset: [ "!all" ] }
+    - name: role
+      include_role: { name: app, public: true }
     - name: check
       block:
         - fail:
       rescue:
-        - set_fact: { word: rescued }
+        - set_fact: { words: "{{ words | default([]) + [word] }}" }
+    - name: look
+      stat: { path: /last }
+      register: last
+    - when: not last.stat.exists
+      block:
+        - shell: echo >>/first
+        - shell: echo >>/last
   post_tasks:
     # The one fault, which shows what the rest has done.
     - name: check
-      shell: echo $(cat /etc/app.conf /etc/handled) {{ word }} >>/etc/log
+      shell: echo $(cat /etc/app.conf /etc/handled) {{ words | join }} >>/etc/log
+      register: fault
+    - name: follower
+      shell: echo >>/follower
+      when: fault.changed

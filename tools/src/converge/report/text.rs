@@ -69,7 +69,9 @@ impl Report {
             .unconfirmed
             .iter()
             .map(|it| format!("seen once, and not on a new machine: {}", it.title()));
-        untested.into_iter().chain(doubts).collect()
+        let mut notes = Vec::from_iter(untested.into_iter().chain(doubts));
+        notes.dedup();
+        notes
     }
 }
 
