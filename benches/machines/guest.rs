@@ -41,7 +41,7 @@ impl Guest {
         let _qemu = Running(qemu.spawn().unwrap());
         let mut guest = Self { line: BufReader::new(listener.accept().unwrap().0), _qemu };
         assert_eq!(receive::<Event>(&mut guest.line).unwrap(), Event::Hello);
-        guest.ask(Command::EnterRoot);
+        guest.ask(Command::EnterRoot { shows_layers: false });
         guest.ask(Command::SetEnvironment([("PATH".into(), "/usr/bin".into())].into()));
         guest
     }

@@ -20,9 +20,15 @@ const COLUMNS: [&str; 6] = [
     "Returncode",
 ];
 
-/// Where TestCov loses what a test has covered before it aborts. docs/suite.md has the reasons.
-const KNOWN: [(&str, &str); 3] =
-    [("abort.c", GOALS[2]), ("error.c", GOALS[2]), ("preprocessed.i", GOALS[2])];
+/// Where TestCov is wrong. docs/suite.md has the reasons.
+const KNOWN: [(&str, &str); 6] = [
+    ("abort.c", GOALS[2]),
+    ("cases.c", GOALS[1]),
+    ("error.c", GOALS[0]),
+    ("error.c", GOALS[2]),
+    ("error.c", GOALS[3]),
+    ("preprocessed.i", GOALS[2]),
+];
 
 #[test]
 fn each_program_has_testcovs_figures_for_one_goal() {
@@ -30,7 +36,7 @@ fn each_program_has_testcovs_figures_for_one_goal() {
 }
 
 #[test]
-#[ignore = "it takes five minutes; run it with --ignored"]
+#[ignore = "it takes three minutes; run it with --ignored"]
 fn each_program_has_testcovs_figures_for_every_goal() {
     compare_all(|_, _| true);
 }

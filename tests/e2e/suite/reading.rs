@@ -10,9 +10,8 @@ use super::project;
 #[test]
 fn each_file_of_a_zip_is_read_or_named() {
     let plain = |value: &str| format!("<testcase><input>{value}</input></testcase>").into_bytes();
-    let wide = format!(
-        "\u{feff}<?xml version='1.0' encoding='UTF-16'?><testcase><input>4</input></testcase>"
-    );
+    let wide =
+        "\u{feff}<?xml version='1.0' encoding='UTF-16'?><testcase><input>4</input></testcase>";
     let laughs: String =
         (1..30).map(|it| format!("<!ENTITY e{it} '&e{0};&e{0};'>", it - 1)).collect();
     let files: [(&str, Vec<u8>); 14] = [

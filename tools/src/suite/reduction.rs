@@ -24,6 +24,7 @@ impl Reduction {
         let sets = Vec::from_iter(firsts.iter().map(|it| all[*it]));
         let chosen = match self {
             Self::None => Vec::new(),
+            _ if lines.is_empty() => Vec::from_iter(0..sets.len().min(1)),
             Self::ByOrder => by_order(&sets),
             Self::Diff => diff(&sets, lines),
             Self::Smallest => {
@@ -49,7 +50,7 @@ fn diff(sets: &[&Reached], lines: &[u32]) -> Vec<usize> {
         let best = candidates.max_by_key(|it| sets[*it].beyond(&reached));
         best.inspect(|best| reached.add(sets[*best])).map(|best| chosen.push(best)).is_some()
     };
-    take_best(&|set, _| set.count() > 0);
+    take_best(&|_, _| true);
     let goals = Vec::from_iter(0..lines.len());
     for line in goals.chunk_by(|a, b| lines[*a] == lines[*b]) {
         while take_best(&|set, reached| {

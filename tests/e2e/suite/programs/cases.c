@@ -5,8 +5,7 @@ enum colour { RED, GREEN, BLUE };
 int main(void) {
   int a = __VERIFIER_nondet_int(), b = __VERIFIER_nondet_int(), r = 0;
   switch (a) {
-  case GREEN:
-    switch (b) {
+  case GREEN: switch (b) {
     case 1: r = 1; break;
     case 2: r = 2; break;
     }
