@@ -112,7 +112,7 @@ fn the_summary_and_the_files_are_testcovs_and_one_more_test_runs_one() {
     assert_eq!(project.read("output/kept/test-4.xml"), project.read("suite/test-4.xml"));
     project
         .suite(&["--output", ".", "--reduction-output", "suite"])
-        .fails(1, &["would replace ./suite"]);
+        .fails(2, &["would replace ./suite"]);
 }
 
 #[test]
@@ -170,6 +170,7 @@ fn every_type_gets_every_kind_of_literal() {
         ("long long", "loff_t", "-9223372036854775808", "1ULL << 63"),
         ("unsigned long long", "ulonglong", "0xffffffffffffffffULL", "~0ULL"),
         ("void *", "pointer", "0x10", "(void *)16"),
+        ("float", "float", "true", "1"),
         ("float", "float", "0.1f", "(float)0.1f"),
         ("double", "double", "-0x1.8p1", "-3"),
         ("double", "double", "INFINITY", "1.0 / 0"),
@@ -184,8 +185,8 @@ fn every_type_gets_every_kind_of_literal() {
         &format!("int main(void) {{ {} {string} }}", lines.collect::<String>()),
         &[&inputs, "1 1 nonsense"],
     );
-    for bits in ["-32", "-64"] {
-        let run = project.suite(&[bits, "--rerun"]).succeeds();
+    for bits in ["-32", "-64", "-64"] {
+        let run = project.suite(&[bits]).succeeds();
         assert_eq!(project.column("Returncode"), [0, -6], "{bits}");
         assert!(
             run.stderr.contains("test-2.xml has an input that is no value of its type"),
@@ -219,9 +220,33 @@ fn what_testcov_cannot_compile_or_loses_is_counted() {
     };
     assert!(run(&[]).contains("Coverage: 100.0%\nNumber of goals: 6\n"));
     assert_eq!(project.column("Termination"), ["exit", "exit", "abort", "crash (SIGSEGV)"]);
-    assert_eq!(project.column("Execution success"), [true, true, false, false]);
+    assert_eq!(project.column("Execution success"), [true; 4]);
     project.write("goal.prp", goal("CONDITIONEDGE"));
     assert!(run(&["--goal", "goal.prp"]).contains("Coverage: 83.33%\nNumber of goals: 6\n"));
+}
+
+#[test]
+fn a_program_may_have_its_own_c_library_and_line_numbers() {
+    let program = "int getchar(void) { return next(); }
+        void *malloc(__SIZE_TYPE__ size) { return next() ? 0 : \"\"; }
+        void *realloc(void *old, __SIZE_TYPE__ size) { return malloc(size); }
+        void exit(int status) { for (;;); }
+        void (reach_error)(void) {}
+        #line 1 \"other.c\"
+        int main(void) {
+          short two; __VERIFIER_nondet_memory(&two, sizeof two);
+          if (getchar() == 7 && two == 0x201) reach_error();
+        }";
+    let project = project(program, &["1", "1 2 7"]);
+    project.write("goal.prp", goal("CALL(reach_error)"));
+    assert!(project.suite(&["--goal", "goal.prp"]).succeeds().stdout.ends_with("Result: TRUE\n"));
+    assert_eq!(project.column("Termination"), ["inputs ran out", "exit"]);
+    project.write("goal.prp", goal("BASICBLOCKENTRY"));
+    let summary = project.suite(&["--goal", "goal.prp"]).succeeds().stdout;
+    assert!(summary.contains("Coverage: 62.5%\nNumber of goals: 8\n"), "{summary}");
+
+    project.write("program.c", "int main(").suite(&[]).fails(1, &["does not compile"]);
+    assert!(project.column("id").is_empty() && !project.path("output/reduced-suite.zip").exists());
 }
 
 #[test]

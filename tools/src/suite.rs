@@ -129,6 +129,11 @@ impl Results {
                         let ran = inputs
                             .map_err(Error::input)
                             .and_then(|it| runner.run(&it, worker, &name, audience));
+                        if ran.as_ref().is_ok_and(|it| it.execution.end == execution::End::BadInput)
+                        {
+                            audience
+                                .warn(&format!("{name} has an input that is no value of its type"));
+                        }
                         let _ = sender.send((case, ran.map_err(|it| it.during(name))));
                     }
                 });

@@ -11,8 +11,9 @@ use super::goal;
 use crate::support::{Project, Run, peer};
 
 const GOALS: [&str; 4] = ["DECISIONEDGE", "CONDITIONEDGE", "BASICBLOCKENTRY", "CALL(reach_error)"];
-const COLUMNS: [&str; 6] = [
+const COLUMNS: [&str; 7] = [
     "id",
+    "Execution success",
     "Test",
     "Coverage (individual)",
     "Coverage (accumulated)",

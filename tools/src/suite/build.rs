@@ -142,18 +142,15 @@ impl Compiler<'_> {
         let folder = Path::new(SOURCES).join(folder.strip_prefix(sources).unwrap_or(Path::new("")));
         let mut gcc = self.gcc();
         gcc.mount(SOURCES, Mount::ReadOnly(sources.clone())).current_dir(&folder);
-        if program.extension().is_some_and(|it| it == "i") {
-            // Its lines are to be its own, and not those of the files that it was made from.
-            let is_marker = |line: &[u8]| {
-                let rest = line.trim_ascii_start().strip_prefix(b"#").map(<[u8]>::trim_ascii_start);
-                rest.is_some_and(|it| {
-                    it.starts_with(b"line ") || it.first().is_some_and(u8::is_ascii_digit)
-                })
-            };
-            let lines =
-                text.split(|it| *it == b'\n').map(|it| if is_marker(it) { &[] } else { it });
-            gcc.mount(folder.join(name), Mount::Text(Vec::from_iter(lines).join(&b'\n')));
-        }
+        // Its lines are to be its own, and not those of the files that it was made from.
+        let is_marker = |line: &[u8]| {
+            let rest = line.trim_ascii_start().strip_prefix(b"#").map(<[u8]>::trim_ascii_start);
+            rest.is_some_and(|it| {
+                it.starts_with(b"line ") || it.first().is_some_and(u8::is_ascii_digit)
+            })
+        };
+        let lines = text.split(|it| *it == b'\n').map(|it| if is_marker(it) { &[] } else { it });
+        gcc.mount(folder.join(name), Mount::Text(Vec::from_iter(lines).join(&b'\n')));
         gcc.args(["-E", "-x", "c", "-o", "/work/plain.i"]).args([Path::new(".").join(name)]);
         self.run(gcc).and_then(|()| self.read("plain.i"))
     }
@@ -256,6 +253,7 @@ fn lay_out(assembly: &str, goal: &Goal) -> (String, String) {
             .as_slice(),
         ) {
             (".local", [_]) => continue,
+            (".globl", _) if harness::BORROWED.contains(&rest.trim()) => continue,
             (".comm", [function, size, ..]) => {
                 symbols += &format!("__gcov0.{function}:\n.zero {size}\n");
                 map += &format!("{function} {}\n", size.parse::<usize>().unwrap_or(0) / 8);

@@ -147,10 +147,6 @@ impl<'a> Runner<'a> {
         let mut last = vec![0; printed.min(4096) as usize];
         let start = printed - last.len() as u64;
         output.read_exact_at(&mut last, start).to("read a test's output")?;
-        if end == End::BadInput {
-            audience
-                .warn(&format!("{name} has an input that is no value of its type{}", tail(&last)));
-        }
         audience.detail(&format!(
             "{name}: {}, status {code}, {} goals{}",
             end.describe(),
@@ -204,10 +200,6 @@ impl<'a> Runner<'a> {
 impl End {
     pub(super) fn is_limit(self) -> bool {
         matches!(self, Self::Time | Self::Memory | Self::Processes | Self::Output | Self::Disk)
-    }
-
-    pub(super) fn is_orderly(self) -> bool {
-        matches!(self, Self::Exit | Self::NoMoreInputs)
     }
 
     pub(super) fn describe(self) -> String {

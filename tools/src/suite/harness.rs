@@ -7,6 +7,12 @@ use super::labels::{self, Source};
 const NONDET: &str = "__VERIFIER_nondet_";
 const ERRORS: [&str; 2] = ["reach_error", "__VERIFIER_error"];
 
+/// What the harness needs of the C library. A program's own functions of these names stay its own.
+pub(super) const BORROWED: [&str; 11] = [
+    "abort", "calloc", "dprintf", "exit", "free", "getchar", "malloc", "realloc", "strtod",
+    "strtof", "strtold",
+];
+
 /// Each type, with what may follow `__VERIFIER_nondet_` for it.
 const TYPES: [(&str, &str); 18] = [
     ("INTEGER(_Bool", "bool _Bool"),
@@ -32,11 +38,12 @@ const TYPES: [(&str, &str); 18] = [
 /// What the program's build is linked with. A call of `target` is its goal.
 pub(super) fn for_build(source: &Source<'_>, target: Option<&str>) -> String {
     let target = target.filter(|it| !source.defines(it.as_bytes()));
-    let stop = target
-        .map(|name| format!("void {name}(void) {{ {} __store_exit(1); }}\n", labels::mark(0)));
+    let stop =
+        target.map(|name| format!("void {name}(void) {{ {} __store_stop(); }}\n", labels::mark(0)));
     [
         include_str!("helpers/sharing.c"),
         include_str!("helpers/inputs.c"),
+        "void __store_stop(void) { __store_exit(1); }\n",
         &functions(source, target),
         &stop.unwrap_or_default(),
     ]
@@ -66,6 +73,7 @@ pub(super) fn functions(source: &Source<'_>, except: Option<&str>) -> String {
         Some("int128" | "uint128") => {
             Some(format!("#ifdef __SIZEOF_INT128__\nSTORE_{}, {name})\n#endif\n", type_of(name)?))
         }
+        Some("memory") => Some(format!("STORE_MEMORY({name})\n")),
         Some(_) => Some(format!("STORE_{}, {name})\n", type_of(name)?)),
         None if name == "__VERIFIER_assume" => Some(format!("STORE_ASSUME({name})\n")),
         None => ERRORS.contains(&name).then(|| format!("STORE_ERROR({name})\n")),

@@ -100,10 +100,7 @@ impl<'a> Source<'a> {
     /// The function ends the program.
     pub(super) fn with_call(&self, name: &str) -> Vec<u8> {
         let bodies = self.functions.iter().filter(|it| it.0 == name.as_bytes());
-        let exit = format!(
-            "{{ extern void __store_exit(int) __asm__(\"exit\"); {} __store_exit(1); }}",
-            mark(0)
-        );
+        let exit = format!("{{ extern void __store_stop(void); {} __store_stop(); }}", mark(0));
         self.with(bodies.map(|(_, body)| (self.tokens[*body].end(), exit.clone())).collect())
     }
 
@@ -121,7 +118,7 @@ impl<'a> Source<'a> {
         self.tokens.get(at).map_or(b"", |it| it.text)
     }
 
-    /// The name of the function whose declarator has the bracket at `at`, as in `f(` or `(*f(`.
+    /// The name of the function whose declarator has the bracket at `at`, as in `f(`, `(f)(` or `(*f(`.
     fn declared(&self, at: usize) -> Option<&'a [u8]> {
         let is_name = |at: usize| {
             self.tokens.get(at).is_some_and(|it| {
@@ -132,6 +129,7 @@ impl<'a> Source<'a> {
             b"*" => {
                 (at..self.tokens[at].partner).find(|it| is_name(*it) && self.word(it + 1) == b"(")
             }
+            _ if self.word(at + 2) == b")" && self.word(at + 3) == b"(" => Some(at + 1),
             _ => Some(at.wrapping_sub(1)).filter(|it| is_name(*it)),
         }
         .map(|it| self.word(it))

@@ -19,11 +19,13 @@ const COVERING: [&str; 2] = ["covering-test.c", "covering-test.xml"];
 /// What an earlier run has left must not pass for this one's.
 pub fn clear(options: &Options) -> Result<()> {
     files::create_folder(&options.output).map_err(|it| Error::input(it.message))?;
-    let names =
-        [options.format.file(), PLOT].into_iter().chain(COVERING).map(|it| options.output.join(it));
+    reduced::clear(&options.output.join(&options.reduced), options)?;
+    let names = [PLOT].into_iter().chain(COVERING).map(|it| options.output.join(it));
     let is_input =
         |path: &std::path::Path| path.canonicalize().is_ok_and(|it| it == options.program);
-    names.filter(|it| !is_input(it)).try_for_each(|it| files::remove(&it))
+    names.filter(|it| !is_input(it)).try_for_each(|it| files::remove(&it))?;
+    let empty = if options.format == Format::Json { "[]\n" } else { "" };
+    fs::write(options.output.join(options.format.file()), empty).at("write in", &options.output)
 }
 
 pub(super) fn write(

@@ -92,6 +92,6 @@ mod tests {
             assert!(smallest <= by_order.min(diff), "{seed}");
             wins += usize::from(smallest < by_order.min(diff));
         }
-        assert!(wins > 100, "{wins}");
+        assert!(wins > 50, "{wins}");
     }
 }

@@ -24,29 +24,29 @@ typedef unsigned long long __store_number;
 
 static char *__store_line;
 
-static int __store_byte(void) {
+/* A line lasts until the next is read, or for good once __store_line is cleared. */
+static char *__store_read(void) {
 #ifdef STORE_INPUTS
-    static const char *__store_rest = STORE_INPUTS;
-    return *__store_rest ? (unsigned char)*__store_rest++ : -1;
+    static char __all[] = STORE_INPUTS, *__rest = __all;
+    for (char *__start = __rest; *__rest; __rest++)
+        if (*__rest == '\n') return *__rest++ = 0, __start;
 #else
-    return __store_getchar();
-#endif
-}
-
-static char *__store_next(void) {
     static __SIZE_TYPE__ __room;
-    for (__SIZE_TYPE__ __length = 0;; __length++) {
-        int __byte = __store_byte();
-        if (__byte < 0) {
-            __store_dprintf(2, "No more test inputs available, exiting\n");
-            STORE_NOTE(1);
-            __store_exit(1);
-        }
+    for (int __length = 0, __byte; (__byte = __store_getchar()) >= 0; __length++) {
         if (!__store_line || __length == __room)
             __store_line = __store_realloc(__store_line, __room = 2 * __length + 64);
         __store_line[__length] = __byte == '\n' ? 0 : __byte;
         if (__byte == '\n') return __store_line;
     }
+#endif
+    return 0;
+}
+
+static char *__store_next(void) {
+    if ((__store_line = __store_read())) return __store_line;
+    __store_dprintf(2, "No more test inputs available, exiting\n");
+    STORE_NOTE(1);
+    __store_exit(1);
 }
 
 /* Only a suffix may follow a number. */
@@ -117,6 +117,7 @@ static __store_number __store_integer(void) {
 #define STORE_REAL(type, read, name) STORE_DEFINE(type, name)() { \
     char *__text = __store_next(), *__rest;                      \
     if (*__text == '\'') return __store_character(__text + 1);   \
+    if (__store_is(__text, "true") || __store_is(__text, "false")) return !__text[4]; \
     __text += *__text == '"';                                    \
     type __value = __store_##read(__text, &__rest);              \
     __store_finish(__text, __rest);                              \
@@ -129,6 +130,9 @@ static __store_number __store_integer(void) {
     if (__end - __text < 2 || *__text != __end[-1] || (*__text != '"' && *__text != '\'')) return __text; \
     __end[-1] = 0;                                               \
     return __text + 1;                                           \
+}
+#define STORE_MEMORY(name) STORE_DEFINE(void, name)(char *__to, __SIZE_TYPE__ __size) { \
+    while (__size--) *__to++ = __store_integer();                \
 }
 #define STORE_ASSUME(name) STORE_DEFINE(void, name)(int __holds) { if (!__holds) __store_abort(); }
 #define STORE_ERROR(name) STORE_DEFINE(void, name)() { __store_abort(); }

@@ -16,13 +16,7 @@ use crate::suite::cases::{METADATA, Suite};
 const DOCTYPE: &str = "<!DOCTYPE test-metadata PUBLIC \"+//IDN sosy-lab.org//DTD test-format test-metadata 1.1//EN\" \
     \"https://sosy-lab.org/test-format/test-metadata-1.1.dtd\">";
 
-/// With no test, there is none.
-pub(super) fn write(
-    target: &Path,
-    suite: &mut Suite,
-    chosen: &[usize],
-    options: &Options,
-) -> Result<()> {
+pub(super) fn clear(target: &Path, options: &Options) -> Result<()> {
     let is_input = target
         .canonicalize()
         .is_ok_and(|it| options.suite.canonicalize().is_ok_and(|suite| suite.starts_with(it)));
@@ -39,7 +33,16 @@ pub(super) fn write(
         );
         return Err(Error::input(problem).hint("give another --output or --reduction-output"));
     }
-    files::remove(target)?;
+    files::remove(target)
+}
+
+/// With no test, there is none.
+pub(super) fn write(
+    target: &Path,
+    suite: &mut Suite,
+    chosen: &[usize],
+    options: &Options,
+) -> Result<()> {
     if chosen.is_empty() {
         return Ok(());
     }

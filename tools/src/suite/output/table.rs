@@ -43,7 +43,7 @@ pub(super) fn write(
                 (is_individual && !chosen.is_empty())
                     .then(|| json!(chosen.binary_search(&row.case).is_ok())),
             ),
-            ("Execution success", Some(json!(execution.end.is_orderly()))),
+            ("Execution success", Some(json!(!execution.end.is_limit()))),
             ("Returncode", Some(json!(execution.code))),
             ("CPU-Time (s)", Some(json!(execution.cpu))),
             ("Wall-Time (s)", Some(json!(execution.wall))),
