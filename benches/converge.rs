@@ -88,7 +88,7 @@ fn plain() {
     }
 }
 
-/// Twenty files and commands, beside `puppet apply` of one of each in the same kind of machine.
+/// Six files and commands, beside `puppet apply` of one of each in the same kind of machine.
 fn puppet() {
     let resources = |n| {
         [
@@ -96,7 +96,7 @@ fn puppet() {
             format!("exec {{ '/usr/bin/touch /etc/e{n}': creates => '/etc/e{n}' }}"),
         ]
     };
-    fs::write(folder().join("site.pp"), Vec::from_iter((0..10).flat_map(resources)).join("\n"))
+    fs::write(folder().join("site.pp"), Vec::from_iter((0..3).flat_map(resources)).join("\n"))
         .unwrap();
     let ours = time_of_step("{ puppet.manifest = ./site.pp; }");
     let script = Vec::from_iter(
