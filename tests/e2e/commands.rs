@@ -86,7 +86,10 @@ fn doctor_tells_a_ready_host_from_one_without_a_mirror() {
     let findings = project.store(&["doctor", "--json", "--mirrors", &mirrors]).succeeds().json();
     let checks: Vec<_> =
         findings.as_array().unwrap().iter().map(|f| f["check"].as_str().unwrap()).collect();
-    assert_eq!(checks, ["store", "sandbox", "apt", "keyring", "mirror", "kvm", "fuse"]);
+    assert_eq!(
+        checks,
+        ["store", "sandbox", "apt", "keyring", "mirror", "kvm", "fuse", "containers"]
+    );
     let run = project.store(&["doctor"]).fails(3, &["not ready: mirror"]);
     assert!(run.stdout.contains("STORE_MIRRORS"), "{}", run.stdout);
 }
