@@ -69,7 +69,8 @@ fn the_calls_work_and_are_reported(backend: &str) {
     let read = "import sys, xml.etree.ElementTree as E\n\
                 for c in E.parse('result/junit.xml').iter('testcase'): print(c.get('name'), float(c.get('time')) > 0)";
     let cases = Run::of(project.program("python3").args(["-c", read])).succeeds().stdout;
-    assert!(cases.contains("\npower True\ngood <b> True\nlater False\n"), "{cases}");
+    let own = if backend == "qemu" { "a guest's hardware True\n" } else { "" };
+    assert!(cases.contains(&format!("\npower True\n{own}good <b> True\nlater False\n")), "{cases}");
 }
 
 fn machines_see_their_own_network_and_closure(backend: &str) {
