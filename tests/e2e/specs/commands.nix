@@ -62,9 +62,9 @@ in
     machine.succeed("sleep 1; test $(wc -l < /tmp/tries) = 3")
 
     print("\x1b[31mprinted")
-  '' + lib.optionalString (nodes.machine.virtualisation.backend == "qemu") ''
     # Programs are read into pages that have held other programs.
     programs = "find sed tar grep perl awk gzip diff ls sort dpkg"
-    machine.succeed(f"for _ in 1 2 3; do for it in {programs}; do echo 3 >/proc/sys/vm/drop_caches; $it --version >/dev/null 2>&1 || test $? = 2; done; done")
+    if "${nodes.machine.virtualisation.backend}" == "qemu":
+        machine.succeed(f"for _ in 1 2 3; do for it in {programs}; do echo 3 >/proc/sys/vm/drop_caches; $it --version >/dev/null 2>&1 || test $? = 2; done; done")
   '';
 }
