@@ -6,7 +6,7 @@ use std::{env, fs};
 
 const GUEST: &str = "x86_64-unknown-linux-gnu";
 /// A change to any of these may change a test's verdict.
-const HARNESS: [&str; 8] = [
+const HARNESS: [&str; 9] = [
     "agent/src",
     "coverage/src",
     "driver/python/store_driver",
@@ -14,6 +14,7 @@ const HARNESS: [&str; 8] = [
     "fuse/src",
     "machine/src",
     "markup/src",
+    "reflect/src",
     "vmimage/src",
 ];
 

@@ -5,6 +5,7 @@
 
 pub mod container;
 mod harvest;
+pub mod monitoring;
 mod setup;
 pub mod tracking;
 
@@ -129,6 +130,12 @@ pub enum Command {
     Harvest,
     /// For a machine that shows its layers.
     Track(tracking::Tracking),
+    /// Finds a file by its path, or a program or a library by its name. Gives the time of its last
+    /// change, a space, and its path without links.
+    Locate(String),
+    /// Gives a file's contents.
+    Fetch(String),
+    Monitor(monitoring::Order),
     /// Shuts down in order.
     PowerOff,
     /// Ends the request of this ID early.
@@ -207,6 +214,7 @@ pub enum Event {
     /// A piece of an encoded [`Harvest`]. No bytes are its end.
     Harvest(#[serde(with = "serde_bytes")] Vec<u8>),
     Finding(String),
+    Bulletin(monitoring::Bulletin),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -68,11 +68,3 @@ fn write(out: &Path, name: &str, contents: impl AsRef<[u8]>) -> Result<()> {
     files::create_folder(path.parent().unwrap_or(out))?;
     fs::write(&path, contents).at("write", &path)
 }
-
-/// A function's name as its source has it.
-fn demangle(name: &str) -> String {
-    let rust = rustc_demangle::try_demangle(name).map(|it| format!("{it:#}")).ok();
-    let cpp =
-        || cpp_demangle::Symbol::new(name).ok()?.demangle().ok().filter(|_| name.starts_with("_Z"));
-    rust.or_else(cpp).unwrap_or_else(|| name.to_owned())
-}

@@ -78,7 +78,7 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
         (Ok(Ending::Failed(error, line) | Ending::Refused(error, line, _)), _) => {
             // The whole message waits for all other cases.
             rig.plan.has_cases().then(|| log.show(&format!("failed: {}", brief(&error.message))));
-            network.keep_shares(step)?;
+            network.gather(step)?;
             let message =
                 [&*error.message, &network.findings(&error.message), &network.examine()].concat();
             Some(Failed::new(&rig.plan, step, Error { message, ..error }, line))

@@ -67,6 +67,7 @@ impl Harness {
             measures: Measures::of(job, &manifests)?,
             manifests: manifests.into_iter().map(Arc::new).collect(),
             plan: plan(host)?,
+            binaries: Default::default(),
             client: None,
             host,
             limit: Duration::from_secs(job.text("globalTimeout")?.parse().map_err(Error::input)?),

@@ -1,11 +1,15 @@
 //! What each call of a script means. docs/scripts.md describes them.
 
+mod awaiting;
 mod commands;
 mod devices;
 mod faults;
 mod power;
+mod probes;
+mod reflection;
 mod services;
 mod streams;
+mod watching;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
@@ -22,6 +26,9 @@ use crate::node::Node;
 
 /// What the script's calls have as their timeout, unless they are given another.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
+
+/// The parameters that a log and a report show of a call.
+const SUBJECTS: &str = "command unit job path port key text binary place expression";
 
 /// Why a call has no result.
 pub(crate) enum Raised {
@@ -65,23 +72,23 @@ struct MachineCall<'a> {
 
 impl<'a> Call<'a> {
     pub(crate) fn answer(&'a self) -> Answer {
-        if self.method == "start" {
-            return power::start(self);
-        }
-        if self.params.get("machine").is_none() {
-            return faults::answer(self);
+        match self.method {
+            "start" => return power::start(self),
+            "wait_for_events" => return awaiting::answer(self),
+            _ if self.params.get("machine").is_none() => return faults::answer(self),
+            _ => {}
         }
         let node = self.node(&self.param::<String>("machine")?)?;
-        let needs_power = !power::WITHOUT_POWER.contains(&self.method);
+        let needs_power = power::WITHOUT_POWER.split(' ').all(|it| it != self.method);
         if needs_power {
             self.network.check().and_then(|()| node.check_expected())?;
             self.network.start(node, self.open.line)?;
         }
         let (timeout, patience) = self.patience()?;
         let call = MachineCall { call: self, network: self.network, node, timeout, patience };
-        let subject = ["command", "unit", "job", "path", "port", "key", "text"]
-            .into_iter()
-            .filter_map(|name| self.params.get(name))
+        let subject = SUBJECTS
+            .split(' ')
+            .filter_map(|name| self.params.get(name).filter(|it| !it.is_null()))
             .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned));
         self.step(node.name(), &subject.collect::<Vec<_>>().join(" "), || call.answer())
     }
@@ -165,6 +172,13 @@ impl MachineCall<'_> {
             "forward_port" => self.forward_port(),
             "connect" => self.connect(),
             "terminal" => self.terminal(),
+
+            "functions" | "variables" | "types" | "lines" => self.reflect(),
+            "watch" => self.watch(),
+            "watch_count" | "watch_events" => self.read_watch(),
+            "unwatch" => self.unwatch(),
+            "probe" | "backtrace" | "force_return" => self.probe(),
+            "resume_process" => self.resume_process(),
             _ => self.call.unknown(),
         }
     }

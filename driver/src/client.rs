@@ -79,6 +79,11 @@ pub(crate) fn read_picture(
 }
 
 pub(crate) fn python(job: &Job<'_>) -> Result<Sandbox> {
+    sandbox(job, "/usr/bin/python3")
+}
+
+/// For a program of the script's root.
+pub(crate) fn sandbox(job: &Job<'_>, program: &str) -> Result<Sandbox> {
     let root = Root::ReadOnly(materialise(job.store, &job.input("python")?)?);
-    Ok(Sandbox::new(root, "/usr/bin/python3"))
+    Ok(Sandbox::new(root, program))
 }

@@ -4,6 +4,7 @@
 //! nothing of QEMU's flags.
 
 mod backends;
+mod binaries;
 mod branch;
 mod builtins;
 mod calls;
@@ -25,6 +26,7 @@ mod results;
 mod rig;
 mod script;
 mod timeline;
+mod watches;
 mod worker;
 
 use std::collections::{HashMap, HashSet};

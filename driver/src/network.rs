@@ -8,6 +8,7 @@ mod clock;
 mod fork;
 mod harvest;
 mod neighbours;
+mod watching;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -18,7 +19,7 @@ use store_agent::{Command, Stream};
 use store_core::{Error, Result};
 use store_machine::{Call, Machine, Reply, Switch};
 
-use self::clock::Clock;
+pub(crate) use self::clock::Clock;
 pub(crate) use self::fork::Frozen;
 use crate::forward::Forwards;
 use crate::logs::{FOUND, Log};
@@ -26,6 +27,7 @@ use crate::node::Node;
 use crate::report::{CAPTURES, Card, Report};
 use crate::rig::Rig;
 use crate::timeline::{History, Timeline};
+use crate::watches::End;
 use crate::{capacity, held};
 
 /// How soon a wait notices that the test is over.
@@ -46,7 +48,7 @@ pub(crate) struct Network<'a> {
     pub timeline: Timeline<'a>,
     /// The script has done more to some machine than to start it, and to wait.
     pub is_touched: AtomicBool,
-    clock: Clock,
+    clock: Arc<Clock>,
     fate: Mutex<Fate>,
 }
 
@@ -96,11 +98,11 @@ impl Patience<'_> {
 impl<'a> Network<'a> {
     /// Starts nothing yet.
     pub(crate) fn new(rig: &'a Rig<'a>, log: &'a Log) -> Result<Self> {
-        let (switch, forwards, is_touched, clock): (Switch, _, _, _) = Default::default();
+        let (switch, forwards, is_touched, clock): (Switch, _, _, Arc<Clock>) = Default::default();
         let nodes = rig.manifests.iter().cloned().enumerate().map(|(station, manifest)| {
             let addresses = manifest.setup.interfaces.iter().flat_map(|it| it.ip_addresses());
             addresses.for_each(|address| switch.assign(address, station));
-            Node::new(station, manifest, log).map(Arc::new)
+            Node::new(station, manifest, log, clock.clone()).map(Arc::new)
         });
         let nodes = nodes.collect::<Result<_>>()?;
         let (limit, timeline) = (Some(rig.limit), Timeline::new(log));
@@ -147,6 +149,8 @@ impl<'a> Network<'a> {
                 machine.set_paused(false)?;
                 self.switch.release(&[node.station]);
             }
+            // A process that is held could not end in order.
+            self.remove_watches(node, End::Off)?;
             machine.agent().tell(Command::PowerOff);
         }
         let deadline = patience.deadline.or(Patience::of(SWITCH_LIMIT).deadline);
@@ -245,7 +249,14 @@ impl<'a> Network<'a> {
     /// The hook at the end of every step that has passed. The machines still run, and no snapshot
     /// has been taken, so what is collected from them here belongs to this step alone.
     pub(crate) fn end_step(&self, step: usize) -> Result<()> {
-        self.keep_shares(step).and_then(|()| self.check_step())
+        self.gather(step).and_then(|()| self.check_step())
+    }
+
+    /// Brings what the machines have measured and watched during a step to the host.
+    pub(crate) fn gather(&self, step: usize) -> Result<()> {
+        self.nodes.iter().try_for_each(|node| self.flush_watches(node))?;
+        self.mark_events();
+        self.keep_shares(step)
     }
 
     /// Fails if a step that has raised nothing has not passed.
@@ -292,7 +303,9 @@ impl<'a> Network<'a> {
         let journal =
             last.map(|(node, subject)| node.log.journal_tail(&subject)).unwrap_or_default();
         let is_told = journal.lines().last().is_some_and(|line| deaths.contains(line));
-        if is_told { deaths } else { journal + &deaths }
+        let holds =
+            self.nodes.iter().flat_map(|it| it.log.watches.ledger().describe_holds(it.name()));
+        holds.collect::<String>() + if is_told { "" } else { &journal } + &deaths
     }
 
     /// Keeps what each screen shows, and returns [`Self::circumstances`].
@@ -321,7 +334,8 @@ impl<'a> Network<'a> {
 
     /// What has happened so far, with no verdict yet.
     pub(crate) fn report(&self) -> Report {
-        let History { elapsed, steps, cases } = self.timeline.history();
+        self.mark_events();
+        let History { elapsed, steps, cases, marks } = self.timeline.history();
         Report {
             seconds: elapsed.as_secs_f64(),
             accelerator: self.rig.backends.accelerator(),
@@ -329,6 +343,8 @@ impl<'a> Network<'a> {
             network: self.nodes.iter().flat_map(|node| Card::all(&node.manifest)).collect(),
             steps,
             tests: cases,
+            watches: self.watched(),
+            events: marks,
             ..Report::default()
         }
     }

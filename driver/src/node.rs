@@ -9,6 +9,8 @@ use store_vmimage::{Image, Manifest};
 
 use crate::held;
 use crate::logs::{Log, MachineLog};
+use crate::network::Clock;
+use crate::watches;
 
 pub(crate) struct Node {
     pub station: Station,
@@ -45,9 +47,14 @@ pub(crate) struct State {
 }
 
 impl Node {
-    pub(crate) fn new(station: Station, manifest: Arc<Manifest>, log: &Log) -> Result<Self> {
+    pub(crate) fn new(
+        station: Station,
+        manifest: Arc<Manifest>,
+        log: &Log,
+        clock: Arc<Clock>,
+    ) -> Result<Self> {
         let (log, (switching, state)) =
-            (Arc::new(MachineLog::new(log, &manifest)?), Default::default());
+            (Arc::new(MachineLog::new(log, &manifest, clock)?), Default::default());
         Ok(Self { station, manifest, log, switching, state })
     }
 
@@ -77,6 +84,7 @@ impl Node {
         state.machine.take().inspect(|machine| machine.kill());
         (state.halt, state.wants_start) = (None, false);
         self.log.end_harvests();
+        self.log.watches.ledger().end(None, watches::End::Off);
     }
 
     /// Notices whether it has stopped, and fails if that was not in order.
@@ -91,6 +99,7 @@ impl Node {
             self.log.note_loss("it has gone off without shutting down");
         }
         self.log.end_harvests();
+        self.log.watches.ledger().end(None, watches::End::Off);
         state.machine.take().inspect(|machine| machine.kill());
         match (end, self.log.panic()) {
             (End::Reset, Some(why)) => {

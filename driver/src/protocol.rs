@@ -16,6 +16,7 @@ use crate::calls::{self, Answer, Call, Open, Raised};
 use crate::network::Network;
 use crate::report::Step;
 use crate::script::Mode;
+use crate::watches::End;
 use crate::{client, held};
 
 /// For a request's line, and for its bytes.
@@ -250,6 +251,7 @@ impl<'a> Server<'a> {
             "explain" => {
                 network.forgive();
                 network.log.show(&(call.param::<String>("message")? + &network.circumstances()));
+                network.nodes.iter().try_for_each(|it| network.remove_watches(it, End::Removed))?;
             }
             _ => return call.answer(),
         }

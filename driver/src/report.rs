@@ -7,6 +7,7 @@ mod page;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod watches;
 
 use std::fs;
 use std::path::Path;
@@ -17,6 +18,7 @@ use store_vmimage::Manifest;
 
 pub use self::cases::{CaseResult, Runs};
 pub use self::summary::Summary;
+pub(crate) use self::watches::{Mark, Watched};
 use crate::measures::SHARES;
 
 const JSON: &str = "report.json";
@@ -54,6 +56,10 @@ pub struct Report {
     pub(crate) steps: Vec<Step>,
     /// The subtests, and the tests that were imported.
     pub(crate) tests: Vec<Case>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) watches: Vec<Watched>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) events: Vec<Mark>,
     /// The paths of the other files of the result.
     pub(crate) files: Vec<String>,
 }

@@ -10,6 +10,7 @@ use store_sandbox::Mount;
 use store_vmimage::{Draft, Key, Manifest, Snapshot};
 
 use crate::backends::Backends;
+use crate::binaries::Binaries;
 use crate::measures::Measures;
 use crate::plan::Plan;
 use crate::{Settings, capacity, held};
@@ -24,6 +25,7 @@ pub(crate) struct Rig<'a> {
     pub manifests: Vec<Arc<Manifest>>,
     pub plan: Plan,
     pub measures: Option<Measures>,
+    pub binaries: Binaries,
     /// The folder that [`crate::client::compile`] gives, if there is a script.
     pub client: Option<PathBuf>,
     /// What every snapshot depends on: this release, QEMU, the accelerator and the processor.

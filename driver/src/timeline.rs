@@ -8,10 +8,11 @@ use store_core::{Error, Result};
 
 use crate::held;
 use crate::logs::{Log, brief};
-use crate::report::{Case, Outcome, Step};
+use crate::report::{Case, Mark, Outcome, Step};
 
 /// A report has no more steps than this, apart from those that fail.
 const STEP_LIMIT: usize = 100_000;
+const MARK_LIMIT: usize = 5000;
 const SUBJECT_LIMIT: usize = 4096;
 /// The call of a step that is a subtest.
 pub(crate) const SUBTEST: &str = "subtest";
@@ -27,6 +28,7 @@ pub(crate) struct History {
     pub elapsed: Duration,
     pub steps: Vec<Step>,
     pub cases: Vec<Case>,
+    pub marks: Vec<Mark>,
 }
 
 impl<'a> Timeline<'a> {
@@ -45,11 +47,12 @@ impl<'a> Timeline<'a> {
         (history.elapsed, *since) = (elapsed, Instant::now());
     }
 
-    /// The steps are in the order of their start.
+    /// The steps and the marks are in the order of their times.
     pub(crate) fn history(&self) -> History {
         let elapsed = self.elapsed();
         let mut history = History { elapsed, ..held(&self.now).0.clone() };
         history.steps.sort_by(|a, b| a.start.total_cmp(&b.start));
+        history.marks.sort_by(|a, b| a.time.total_cmp(&b.time));
         history
     }
 
@@ -100,6 +103,11 @@ impl<'a> Timeline<'a> {
 
     pub(crate) fn add_cases(&self, cases: impl IntoIterator<Item = Case>) {
         held(&self.now).0.cases.extend(cases);
+    }
+
+    pub(crate) fn add_marks(&self, new: impl Iterator<Item = Mark>) {
+        let marks = &mut held(&self.now).0.marks;
+        marks.extend(new.take(MARK_LIMIT - marks.len()));
     }
 
     /// The machine and the subject of the step on a machine that has ended last.

@@ -2,13 +2,14 @@
 //! libFuzzer and the property tests start.
 
 mod language;
+mod watch;
 
 use store_agent::{Event, receive, send};
 
 /// It panics if something that must hold does not, and says whether the parser took the input.
 pub type Target = fn(&[u8]) -> bool;
 
-pub const TARGETS: [(&str, Target); 19] = [
+pub const TARGETS: [(&str, Target); 20] = [
     ("agent", agent),
     ("apt", store_builder::fuzzing::apt),
     ("archive", store_builder::fuzzing::archive),
@@ -28,12 +29,15 @@ pub const TARGETS: [(&str, Target); 19] = [
     ("regex", language::regex),
     ("root-table", store_core::fuzzing::root_table),
     ("strings", language::strings),
+    ("watch", watch::plan),
 ];
 
 fn agent(mut bytes: &[u8]) -> bool {
     let Ok(event) = receive::<Event>(&mut bytes) else { return false };
-    let mut frame = Vec::new();
+    let (mut frame, mut again) = (Vec::new(), Vec::new());
     send(&mut frame, &event).expect("what was received can be sent");
-    assert_eq!(receive::<Event>(&mut &frame[..]).ok(), Some(event));
+    // As bytes, since a NaN is not equal to itself.
+    receive::<Event>(&mut &frame[..]).and_then(|it| send(&mut again, &it)).expect("likewise");
+    assert_eq!(again, frame);
     true
 }

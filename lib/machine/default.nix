@@ -10,6 +10,7 @@
     ./file-systems.nix
     ./firewall.nix
     ./jobs.nix
+    ./monitoring.nix
     ./nat.nix
     ./networking.nix
     ./systemd.nix

@@ -76,6 +76,7 @@ let
       scriptInputs = lib.substring 0 0 script.whole;
       screenCalls = if isGuest name then script.screenCalls true name else script.surelyScreenCalls (!hasGuest) name;
       hardwareCalls = script.hardwareCalls (!hasGuest) name;
+      kernelCalls = script.kernelCalls name;
       isLinted = script.options.lint;
       kernelParts = kernel: extra: if extra == [ ] && kernel.kernel == pkgs.linuxPackages.kernel then usual else kernelParts kernel extra;
     }

@@ -10,9 +10,10 @@
   where,
   # A string that refers to what the script does: the script may run that on any machine.
   scriptInputs,
-  # The script's calls on it that take a screen, or other hardware.
+  # The script's calls on it that take a screen, other hardware, or a kernel.
   screenCalls,
   hardwareCalls,
+  kernelCalls,
   isLinted,
   # Rebuilt packages, for wherever Debian's would be installed.
   substitutes,
@@ -83,7 +84,7 @@ let
   repositories = map (it: debian.available (it + toString substitutes) (toString (available ++ contents.packages))) available;
 
   refused = lack: map (call: (import ../machine/common.nix).needsGuest null "the script's ${call}()" lack);
-  impossible = lib.optionals (!isGuest && isLinted) (refused "no screen" screenCalls ++ refused "no clock and no monitor of its own" hardwareCalls);
+  impossible = lib.optionals (!isGuest && isLinted) (refused "no screen" screenCalls ++ refused "no clock and no monitor of its own" hardwareCalls ++ refused "no kernel of its own" kernelCalls);
   failed = lib.findFirst (it: !it.assertion) null (config.assertions ++ impossible);
   warn = value: lib.foldl' (value: text: builtins.warn "${name}: ${text}" value) value config.warnings;
   check = value: if failed == null then warn value else problemAt (failed.where or (lib.locate "assertion" failed null)) failed.message;
@@ -94,6 +95,8 @@ check {
   manifest = contents // {
     inherit name substitutes;
     coverage = import ./coverage.nix { inherit lib config; };
+    # dpkg knows the files of a Debian package.
+    deny = map (it: if it.builder or null == "builtin:debian-package" then "deb:${it.pname or it.name}" else "${it}") config.monitoring.deny;
     inherit (kernel) bootImage modules;
     # It may have notes for coverage.
     kernel = kernel.files;

@@ -22,6 +22,7 @@ in
     globalTimeout = option types.ints.positive 3600 "Seconds after which the test fails.";
     cache = flag true "Whether a pass is remembered.";
     enableOCR = flag false "Whether the script can read screens.";
+    enableProbes = derived "Whether the script shows that it does" (optional types.bool "Whether the script can [probe](watches.md#probes) a process, which takes gdb.");
     extraPythonPackages = derived "`[ ]`" (
       option (types.coercedTo packages lib.const (types.functionTo packages)) [ ] "Packages for the script, or a function such as `p: [ p.requests ]`, in which `p.NAME` is `pkgs.python3-NAME`."
     );

@@ -35,11 +35,12 @@ rec {
   whole = lib.concatLines ([ text ] ++ lib.concatMap (it: it.steps) cases);
 
   # What its root has to have.
-  packages = toString ([ debian.packages.python3 ] ++ ocr ++ extra);
+  packages = toString ([ debian.packages.python3 ] ++ ocr ++ lib.optional options.probes debian.packages.gdb ++ extra);
   options = {
     lint = !config.skipLint && !config.skipTypeCheck;
     exists = written != null || config.cases != { };
     ocr = config.enableOCR;
+    probes = if config.enableProbes != null then config.enableProbes else lib.all (it: lib.length (builtins.split it whole) > 1) [ "suspend" "\\.(probe|backtrace|force_return)\\(" ];
     packages = extra;
   };
 
@@ -58,4 +59,6 @@ rec {
   code = lib.concatStrings (lib.filter lib.isString (builtins.split "\"[^\"\n]*\"|'[^'\n]*'|#[^\n]*" whole));
   surelyScreenCalls = callsOn code screen;
   hardwareCalls = callsOn code "set_clock|send_monitor_command|wait_for_qmp_event";
+  # Other objects have a method of this name too.
+  kernelCalls = callsOn code "watch" false;
 }

@@ -187,6 +187,7 @@ impl Shared {
             Event::Journal(entry) => return observer.journal(&entry),
             Event::Harvest(bytes) => return observer.harvest(&bytes),
             Event::Finding(text) => return observer.finding(&text),
+            Event::Bulletin(bulletin) => return observer.bulletin(bulletin),
             Event::JobOutput { job, bytes } => return observer.job_output(&job, &bytes),
             Event::JobEnded { job, status } => return observer.job_ended(&job, status),
         };

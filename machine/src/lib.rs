@@ -104,6 +104,7 @@ pub trait Observer: Send + Sync {
     fn job_ended(&self, _job: &str, _status: i32) {}
     fn harvest(&self, _piece: &[u8]) {}
     fn finding(&self, _text: &str) {}
+    fn bulletin(&self, _bulletin: store_agent::monitoring::Bulletin) {}
 }
 
 /// The request after which a restored machine draws random numbers of its own.

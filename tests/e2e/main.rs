@@ -33,3 +33,4 @@ mod snapshots;
 mod specs;
 mod suite;
 mod support;
+mod watches;

@@ -36,6 +36,9 @@ pub struct Manifest<Object = StorePath> {
     pub forwards: Vec<Forward>,
     #[serde(default)]
     pub coverage: Vec<Measured>,
+    /// The programs that may not be watched.
+    #[serde(default)]
+    pub deny: Vec<String>,
     /// Whether its agent is to see the layers of its root, to tell what changes.
     #[serde(default)]
     pub tracked: bool,
@@ -109,7 +112,7 @@ impl Manifest {
 impl Manifest<String> {
     fn resolve(self, store: &Store, text: &str, inputs: &BTreeSet<StorePath>) -> Result<Manifest> {
         let Self { name, hardware, systemd, early_boot, jobs, environment, forwards, .. } = self;
-        let Self { coverage, tracked, packages, modules, mut setup, .. } = self;
+        let Self { coverage, deny, tracked, packages, modules, mut setup, .. } = self;
         if name.starts_with('.') || name.contains('/') {
             return Err(Error::input(format!("'{name}' cannot be the name of a machine")));
         }
@@ -135,6 +138,7 @@ impl Manifest<String> {
             environment,
             forwards,
             coverage,
+            deny,
             tracked,
             packages,
             modules,

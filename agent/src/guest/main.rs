@@ -5,6 +5,7 @@
 //! under emulation. It knows nothing of the host but the protocol, except as the `keeper` of a container.
 
 mod accounts;
+mod binaries;
 mod boot;
 mod bus;
 mod children;
@@ -16,11 +17,13 @@ mod jobs;
 mod journal;
 mod keeper;
 mod link;
+mod monitor;
 mod netlink;
 mod network;
 mod observe;
 mod open;
 mod power;
+mod relay;
 mod startup;
 mod streams;
 mod system;
@@ -45,6 +48,7 @@ use crate::jobs::Jobs;
 use crate::link::Link;
 use crate::observe::Observer;
 use crate::open::Open;
+use crate::relay::Relay;
 use crate::timers::Timers;
 use crate::track::Tracker;
 use crate::units::Units;
@@ -71,6 +75,7 @@ struct Agent {
     timers: Timers,
     observer: Observer,
     tracker: Tracker,
+    relay: Relay,
     /// For every command and job.
     environment: Mutex<BTreeMap<String, String>>,
     open: Mutex<HashMap<u32, Arc<Open>>>,
@@ -88,6 +93,7 @@ fn run() -> Result<Infallible> {
     let is_first = std::process::id() == 1;
     let (port, greeting) = match &words[..] {
         [word] if word == KEEPER => return keeper::run(),
+        [word] if word == monitor::WORD => return monitor::run(),
         _ if is_first && container::is_inside() => (link::inherited_port()?, Event::Hello),
         _ if is_first => (boot::prepare().and_then(|()| link::find_port())?, Event::Hello),
         [word] if word == BESIDE => (link::find_port()?, Event::Hello),
@@ -98,8 +104,10 @@ fn run() -> Result<Infallible> {
         _ => return Err("this is the init of store's guests, and is not to be run by hand".into()),
     };
     let link = Link::new(&port)?;
-    let (children, jobs, units, timers, observer, tracker, environment, open) = Default::default();
-    let agent = Agent { link, children, jobs, units, timers, observer, tracker, environment, open };
+    let (children, jobs, units, timers, observer, tracker, relay, environment, open) =
+        Default::default();
+    let agent =
+        Agent { link, children, jobs, units, timers, observer, tracker, relay, environment, open };
     let agent: &'static Agent = Box::leak(Box::new(agent));
     thread::spawn(|| agent.children.reap());
     if !is_first {
@@ -144,6 +152,7 @@ impl Agent {
             }
             Command::FinishBoot => return startup::finish(self, open),
             Command::Track(request) => return self.tracker.serve(self, id, request),
+            Command::Monitor(order) => return self.relay.ask(self, id, order),
             Command::Ping => {}
             Command::Reseed(entropy) => system::reseed(entropy)?,
             Command::SkipTime { from, to } => self.timers.skip(from, to)?,
@@ -169,6 +178,8 @@ impl Agent {
             Command::Job(name, action) => self.jobs.act(self, &name, action)?,
             Command::Observe(probes) => self.observer.start(self, probes)?,
             Command::Harvest => self.observer.harvest(self, false),
+            Command::Locate(name) => binaries::locate(self, id, &name)?,
+            Command::Fetch(path) => binaries::fetch(self, id, &path, open)?,
             Command::PowerOff => power::off(self)?,
             Command::Cancel(other) => self.find(other).iter().for_each(|other| other.cancel()),
         }

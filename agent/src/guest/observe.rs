@@ -16,7 +16,6 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags, inotify, setxattr};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use store_agent::{CHUNK, COUNTERS, Counted, DROP, EXITS, Event, FINDINGS, Harvest, Probe};
 
 use self::findings::Findings;
@@ -65,7 +64,11 @@ impl Observer {
             inotify::add_watch(&changes, folder(name), what).to("watch for findings")?;
         }
         let (processes, starts) = Processes::watch(probes);
-        let state = State { findings: Findings::default(), processes, debugfs: debugfs() };
+        let state = State {
+            findings: Findings::default(),
+            processes,
+            debugfs: system::mount_apart("debugfs").ok(),
+        };
         *self.0.lock().unwrap() = Some(state);
         thread::spawn(move || self.watch(agent, &changes, starts.as_ref()));
         if std::process::id() != 1 {
@@ -131,12 +134,6 @@ fn hook_into_shutdown() -> std::io::Result<()> {
     fs::create_dir_all(Path::new(SHUTDOWN_HOOK).with_file_name(""))?;
     fs::write(SHUTDOWN_HOOK, format!("#!/bin/sh\nread -r _ <{SHUTDOWN_PIPE}\n"))?;
     fs::set_permissions(SHUTDOWN_HOOK, Permissions::from_mode(0o755))
-}
-
-fn debugfs() -> Option<OwnedFd> {
-    let context = rustix::mount::fsopen("debugfs", FsOpenFlags::FSOPEN_CLOEXEC).ok()?;
-    rustix::mount::fsconfig_create(&context).ok()?;
-    rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty()).ok()
 }
 
 /// A server that has answered may still be tidying up, and counters add up only between calls.

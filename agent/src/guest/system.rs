@@ -2,9 +2,10 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::time::{ClockId, Timespec};
 
 use crate::{Context, Result, container};
@@ -34,6 +35,13 @@ pub(crate) fn reseed(entropy: [u8; 32]) -> Result<()> {
             || libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) != 0
     };
     if failed { Err(io::Error::last_os_error()).to("reseed the kernel") } else { Ok(()) }
+}
+
+/// The top of one of the kernel's own file systems, in a mount that nobody else sees.
+pub(crate) fn mount_apart(kind: &str) -> io::Result<OwnedFd> {
+    let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_create(&context)?;
+    Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
 /// A container's disk is in memory, and its sync would be one of the whole host.

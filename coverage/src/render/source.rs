@@ -5,12 +5,12 @@ use std::fmt::Write;
 
 use store_markup::{document, escape};
 
-use super::demangle;
 use super::index::table;
 use crate::merge::{Merged, Scope};
 use crate::model::Source;
 use crate::summary::Figures;
 use crate::unit::Point;
+use store_reflect::demangle;
 
 /// Longer lists of names stand once, at the end of the page.
 const LIST_LIMIT: usize = 40;

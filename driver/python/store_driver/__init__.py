@@ -5,14 +5,21 @@ from .driver import Driver, PollingConditionError
 from .machine import Machine
 from .net import Net
 from .waiting import Timeout, retry
+from .watches import Event, Stop, Watch, all_events, wait_for_all, wait_for_any
 
 __all__ = [
     "Driver",
+    "Event",
     "Machine",
     "MachineError",
     "Net",
     "PollingConditionError",
     "RequestedAssertionFailed",
+    "Stop",
     "Timeout",
+    "Watch",
+    "all_events",
     "retry",
+    "wait_for_all",
+    "wait_for_any",
 ]

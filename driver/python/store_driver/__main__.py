@@ -12,6 +12,7 @@ from typing import Any
 from . import Driver, Machine, MachineError, Net, RequestedAssertionFailed, lint, retry, tunnel
 from .connection import Connection
 from .steps import Failure, Steps, script_frames
+from .watches import all_events, wait_for_all, wait_for_any
 
 DESCRIPTOR = 3
 SITE = ["lib/python3/dist-packages", "lib/python3.13/site-packages"]
@@ -113,6 +114,9 @@ def script_globals(connection: Connection, test: dict[str, Any]) -> dict[str, An
         "net": Net(connection),
         "os": os,
         "retry": retry,
+        "all_events": all_events,
+        "wait_for_all": wait_for_all,
+        "wait_for_any": wait_for_any,
         "vlans": driver.vlans,
         "Driver": Driver,
         "MachineError": MachineError,

@@ -8,9 +8,10 @@ from .files import Files
 from .screen import Screen
 from .services import Services
 from .waiting import Timeout
+from .watches import Watching
 
 
-class Machine(Console, Files, Screen, Services):
+class Machine(Console, Files, Screen, Services, Watching):
     """It starts on first use."""
 
     def __repr__(self) -> str:

@@ -14,7 +14,10 @@ from . import Machine as Machine
 from . import MachineError as MachineError
 from . import Net
 from . import RequestedAssertionFailed as RequestedAssertionFailed
+from . import all_events as all_events
 from . import retry as retry
+from . import wait_for_all as wait_for_all
+from . import wait_for_any as wait_for_any
 from .driver import Log, VLan
 
 driver: Driver

@@ -10,8 +10,8 @@ use crate::network::for_all;
 use crate::node::Node;
 
 /// The calls that do not start a machine which is off.
-pub(super) const WITHOUT_POWER: [&str; 7] =
-    ["crash", "shutdown", "reboot", "wait_for_shutdown", "is_up", "next_event", "connect"];
+pub(super) const WITHOUT_POWER: &str = "crash shutdown reboot wait_for_shutdown is_up next_event connect \
+    watch_count watch_events unwatch probe backtrace force_return resume_process";
 
 /// Boots machines side by side.
 pub(super) fn start(call: &Call<'_>) -> Answer {
@@ -51,6 +51,7 @@ impl MachineCall<'_> {
     pub(super) fn switch_off(&self) -> Answer {
         let is_off = match self.call.method {
             "crash" => {
+                self.network.flush_watches(self.node)?;
                 // A panic that has come first still counts.
                 self.network.harvest(self.node).and_then(|()| self.network.check())?;
                 self.node.crash();
@@ -71,7 +72,10 @@ impl MachineCall<'_> {
     }
 
     pub(super) fn set_paused(&self, paused: bool) -> Answer {
-        paused.then(|| self.network.harvest(self.node)).transpose()?;
+        if paused {
+            self.network.flush_watches(self.node).and_then(|()| self.network.harvest(self.node))?;
+        }
+        self.node.log.watches.ledger().forget_clock();
         // Frames wait in the switch, where a snapshot finds them.
         let (switch, station) = (&self.network.switch, [self.node.station]);
         paused.then(|| switch.hold(&station));

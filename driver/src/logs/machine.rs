@@ -1,11 +1,12 @@
 //! The files in `machines/NAME/`, and what is kept of them for the script and for messages.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::sync::Mutex;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use store_agent::Entry;
+use store_agent::monitoring::Bulletin;
 use store_builder::tail;
 use store_core::Result;
 use store_machine::Observer;
@@ -15,6 +16,8 @@ use super::harvests::Harvests;
 use super::memory::{Heard, Recording};
 use super::{Log, LogFile, quote};
 use crate::held;
+use crate::network::Clock;
+use crate::watches::Watches;
 
 /// A job that is restarted again and again is shown this often; its log has the rest.
 const DEATHS_SHOWN: u32 = 3;
@@ -36,6 +39,7 @@ pub(crate) struct MachineLog {
     pub(super) transcript: Mutex<Transcript>,
     pub(super) recording: Mutex<Recording>,
     pub(super) harvests: Mutex<Harvests>,
+    pub watches: Watches,
 }
 
 pub(super) struct JobLog {
@@ -66,7 +70,7 @@ pub(super) struct Transcript {
 }
 
 impl MachineLog {
-    pub(crate) fn new(log: &Log, manifest: &Manifest) -> Result<Self> {
+    pub(crate) fn new(log: &Log, manifest: &Manifest, clock: Arc<Clock>) -> Result<Self> {
         let name = manifest.name.clone();
         let file = |file: &str| log.file(format!("machines/{name}/{file}.log"));
         let jobs = manifest.jobs.iter().map(|job| {
@@ -76,7 +80,19 @@ impl MachineLog {
         let jobs = jobs.collect::<Result<_>>()?;
         let (console, commands) = (file("console")?.into(), file("commands")?.into());
         let ((journal, transcript, recording, harvests), log) = (Default::default(), log.clone());
-        Ok(Self { log, name, jobs, console, commands, journal, transcript, recording, harvests })
+        let watches = Watches::new(clock);
+        Ok(Self {
+            log,
+            name,
+            jobs,
+            console,
+            commands,
+            journal,
+            transcript,
+            recording,
+            harvests,
+            watches,
+        })
     }
 
     /// What an earlier boot has said no longer explains anything.
@@ -193,6 +209,10 @@ impl Observer for MachineLog {
 
     fn finding(&self, text: &str) {
         self.add_finding(text);
+    }
+
+    fn bulletin(&self, bulletin: Bulletin) {
+        self.watches.hear(bulletin);
     }
 
     fn console(&self, bytes: &[u8]) {

@@ -9,6 +9,7 @@ use store_machine::Observer;
 use super::MachineLog;
 use super::machine::Transcript;
 use crate::held;
+use crate::watches::Ledger;
 
 /// A boot that says more bytes than this gets no snapshot.
 const RECORDING_LIMIT: usize = 16 << 20;
@@ -37,6 +38,7 @@ pub(crate) struct Memory {
     dead: BTreeMap<String, i32>,
     transcript: Transcript,
     is_harvest_due: bool,
+    watches: Ledger,
 }
 
 impl Recording {
@@ -84,11 +86,13 @@ impl MachineLog {
         let transcript = held(&self.transcript).clone();
         let journal = held(&self.journal);
         let (recent, dead) = (journal.recent.clone(), journal.dead.clone());
-        Memory { console, jobs, recent, dead, transcript, is_harvest_due: self.is_harvest_due() }
+        let (is_harvest_due, watches) = (self.is_harvest_due(), self.watches.ledger().clone());
+        Memory { console, jobs, recent, dead, transcript, is_harvest_due, watches }
     }
 
     pub(crate) fn recall(&self, memory: Memory) {
-        let Memory { console, jobs, recent, dead, transcript, is_harvest_due } = memory;
+        let Memory { console, jobs, recent, dead, transcript, is_harvest_due, watches } = memory;
+        *self.watches.ledger() = watches;
         is_harvest_due.then(|| self.expect_harvest());
         for (name, remembered) in jobs {
             if let Some(job) = self.jobs.get(&name).map(held).as_deref_mut() {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use crate::held;
 
 /// Since the epoch, at that instant.
-pub(super) struct Clock(Mutex<(Duration, Option<Instant>)>);
+pub(crate) struct Clock(Mutex<(Duration, Option<Instant>)>);
 
 impl Default for Clock {
     fn default() -> Self {
@@ -18,7 +18,7 @@ impl Default for Clock {
 }
 
 impl Clock {
-    pub(super) fn now(&self) -> Duration {
+    pub(crate) fn now(&self) -> Duration {
         let (time, since) = *held(&self.0);
         time + since.map_or(Duration::ZERO, |since| since.elapsed())
     }

@@ -193,6 +193,7 @@ impl Network<'_> {
 
     fn thaw(&self) -> Result<()> {
         let thawed = for_all(self.running(), |node| {
+            node.log.watches.ledger().forget_clock();
             // QEMU saves a guest again only if that has run since.
             self.set_frozen(node, false)?;
             let is_paused = node.state().is_paused;

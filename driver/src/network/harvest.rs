@@ -28,7 +28,7 @@ impl Network<'_> {
     }
 
     /// Keeps what has run during a step among the logs, where it follows forks and results.
-    pub(crate) fn keep_shares(&self, step: usize) -> Result<()> {
+    pub(super) fn keep_shares(&self, step: usize) -> Result<()> {
         if self.rig.measures.is_none() {
             return Ok(());
         }

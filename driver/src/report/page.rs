@@ -7,7 +7,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::{Case, Report, Step, cases, drawing};
+use super::{Case, Report, Step, cases, drawing, watches};
 use crate::logs::brief;
 use crate::timeline::SUBTEST;
 use store_markup::{document, escape, href, verdict};
@@ -52,6 +52,7 @@ pub(super) fn write(report: &Report, folder: &Path) -> String {
         ("Coverage", report.coverage.iter().map(coverage).collect()),
         ("Network", drawing::network(report)),
         ("Timeline", timeline(report, &steps)),
+        ("Watches", watches::table(report)),
         ("Tests", tests(&report.tests)),
         ("Screenshots", pictures(report, folder)),
         ("Steps", table(&steps, count)),
@@ -90,7 +91,11 @@ fn timeline(report: &Report, steps: &[(usize, &Step)]) -> String {
         lane("Subtests", &|step| step.call == SUBTEST),
         lane("Script", &|step| step.machine.is_empty() && step.call != SUBTEST),
     ];
-    let machines = report.machines.iter().map(|name| lane(name, &|step| step.machine == *name));
+    let machines = report.machines.iter().flat_map(|name| {
+        [lane(name, &|step| step.machine == *name)]
+            .into_iter()
+            .chain(watches::lanes(report, name, total))
+    });
     let lanes = own.into_iter().filter(|(_, bars)| !bars.is_empty()).chain(machines);
     let lanes: String = lanes
         .map(|(title, bars)| format!("<div>{title}</div><div class=\"lane\">{bars}</div>\n"))
@@ -171,7 +176,7 @@ fn files(report: &Report) -> String {
         + &more(report.files.len().saturating_sub(FILES_SHOWN), "files")
 }
 
-fn wrap(before: &str, inside: String, after: &str) -> String {
+pub(super) fn wrap(before: &str, inside: String, after: &str) -> String {
     if inside.is_empty() { inside } else { [before, &inside, after].concat() }
 }
 

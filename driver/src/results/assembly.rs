@@ -9,7 +9,7 @@ use store_core::{Context, Error, Result, files};
 use super::{Ended, FOLDER, Results};
 use crate::held;
 use crate::plan::ROOT;
-use crate::report::{CASES, Case, CaseResult, Outcome, Report};
+use crate::report::{CASES, Case, CaseResult, Outcome, Report, Watched};
 
 impl Results<'_> {
     /// Creates the folder `out`.
@@ -39,6 +39,9 @@ impl Results<'_> {
             }
             let within = |test: Case| Case { case: Some(name.clone()), ..test };
             report.tests.extend(own.tests.into_iter().map(within));
+            report.watches.extend(
+                own.watches.into_iter().map(|it| Watched { case: Some(name.clone()), ..it }),
+            );
             report.cases.push(CaseResult {
                 outcome: match &failed {
                     None => Outcome::Passed,

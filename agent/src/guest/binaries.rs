@@ -1,0 +1,41 @@
+//! Finds programs and libraries for the host, which reads their symbols.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use store_agent::{CHUNK, Event, Stream};
+
+use crate::open::Open;
+use crate::{Agent, Context, Result};
+
+const LIBRARIES: [&str; 3] = ["/usr/local/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib"];
+
+pub(crate) fn locate(agent: &Agent, id: u32, name: &str) -> Result<()> {
+    let path = agent.environment.lock().unwrap().get("PATH").cloned().unwrap_or_default();
+    let found = match name.contains('/') {
+        true => PathBuf::from(name),
+        false => (path.split(':').chain(LIBRARIES).map(|folder| Path::new(folder).join(name)))
+            .find(|file| file.is_file())
+            .ok_or_else(|| format!("there is no '{name}' on its PATH, nor among its libraries"))?,
+    };
+    let found = fs::canonicalize(found).to(format_args!("find {name}"))?;
+    let file = found.metadata().ok().filter(|it| it.is_file());
+    let file = file.ok_or_else(|| format!("{name} is not a file"))?;
+    let bytes = format!("{}.{} {}", file.ctime(), file.ctime_nsec(), found.display()).into();
+    agent.link.send(&Event::Output { id, stream: Stream::Stdout, bytes });
+    Ok(())
+}
+
+pub(crate) fn fetch(agent: &Agent, id: u32, path: &str, open: &Open) -> Result<()> {
+    let file = File::open(path).to(format_args!("open {path}"))?;
+    while !open.is_cancelled() {
+        let mut bytes = Vec::with_capacity(CHUNK);
+        match (&file).take(CHUNK as u64).read_to_end(&mut bytes).to(format_args!("read {path}"))? {
+            0 => break,
+            _ => agent.link.send(&Event::Output { id, stream: Stream::Stdout, bytes }),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,41 @@
+# Two cash machines take 80 from a balance of 100. The window between a read and its write is a
+# fraction of a millisecond; watches hold it open, so that the bad order comes every time.
+{ pkgs, ... }:
+let
+  withdraw = pkgs.mkDerivation {
+    name = "withdraw";
+    buildCommand = "mkdir -p $out/bin; cc -g -o $out/bin/withdraw ${./withdraw.c}";
+  };
+in
+{
+  name = "race";
+
+  defaults = {
+    systemd.enable = false;
+    environment.systemPackages = [ pkgs.redis-server withdraw ];
+  };
+  nodes.east.jobs.bank.exec = "redis-server --protected-mode no";
+  nodes.west = { };
+
+  testScript = ''
+    def race(flags):
+        writes = [it.watch("withdraw", "write_balance", capture=["balance"], suspend=True, once=True) for it in machines]
+        for node in machines:
+            node.succeed(f"withdraw east 80 {flags} >/tmp/answer &")
+        # Each has read 100 before either writes.
+        stops = wait_for_all(writes, timeout=60)
+        t.assertEqual([stop["balance"] for stop in stops], [20, 20])
+        answers = []
+        for stop in stops:
+            stop.resume()
+            answers.append(stop.machine.wait_until_succeeds("grep . /tmp/answer").strip())
+        return answers
+
+    start_all()
+    east.wait_for_open_port(6379)
+    east.succeed("redis-cli set balance 100")
+  '';
+
+  cases.pays-twice = ''t.assertEqual(race(""), ["paid", "paid"])'';
+  cases.pays-once = ''t.assertEqual(race("--safe"), ["paid", "refused"])'';
+}

@@ -1,0 +1,44 @@
+//! Reflection, watches and probes, on real programs in real guests. The checks are in `watches/cases`.
+
+use crate::support::Project;
+
+#[test]
+fn programs_in_c_cpp_and_rust_are_watched_held_and_probed() {
+    let project = Project::with_packages();
+    project.shell(concat!("cp -R ", env!("CARGO_MANIFEST_DIR"), "/tests/e2e/watches/. ."));
+    project.fetch();
+    let report = project.store(&["vm", "--json"]).succeeds().json();
+
+    let watched = report["watches"].as_array().unwrap();
+    let exits = watched.iter().find(|it| it["place"] == "exit").unwrap();
+    assert_eq!((&exits["case"], &exits["machine"]), (&"errors".into(), &"two".into()));
+    let programs = exits["programs"].as_array().unwrap();
+    assert!(programs.contains(&"/usr/bin/cat".into()), "{programs:?}");
+    assert!(!programs.contains(&"/usr/bin/gzip".into()), "{programs:?}");
+    assert!(watched.iter().any(|it| it["lost"].as_u64() > Some(0)));
+
+    let event = &report["events"][0];
+    assert_eq!(
+        (&event["place"], &event["values"]),
+        (&"push".into(), &"item->name:string=\"1st\"".into())
+    );
+    let mut steps = report["steps"].as_array().unwrap().iter();
+    let sent = steps.find(|it| it["subject"] == "echo 1st >/run/in").unwrap();
+    assert!(sent["start"].as_f64() < event["time"].as_f64(), "{sent} {event}");
+    let page = project.read("result/index.html");
+    assert!(page.contains("class=\"event held\"") && page.contains("item-&gt;name:string="));
+}
+
+#[test]
+fn a_container_has_the_lists_and_no_watches() {
+    let spec = |script| {
+        format!(
+            r#"{{ nodes.m = {{ systemd.enable = false; virtualisation.backend = "container"; }}; testScript = "{script}"; }}"#
+        )
+    };
+    let project = Project::with_packages();
+    let run = |script| project.store(&["vm", "-E", &spec(script)]);
+    run("m.watch('bash', 'main')").fails(2, &["watch()", "no kernel of its own"]);
+    run("assert 'fsync' in m.functions('libc.so.6'); machines[0].watch('bash', 'main')")
+        .fails(1, &["a container has the host's kernel"]);
+}

@@ -1,0 +1,23 @@
+{ pkgs, ... }:
+let
+  programs = import ./programs.nix { inherit pkgs; };
+in
+{
+  name = "watches";
+  defaults = {
+    systemd.enable = false;
+    environment.systemPackages = [ programs ];
+    jobs.shop.exec = "mkfifo /run/in; exec shop0 serve /run/in >/run/out";
+  };
+  nodes.one.virtualisation.cores = 2;
+  nodes.two.monitoring.deny = [ pkgs.gzip "shop2" "*/bin/bank?" ];
+  testScript = ''PROGRAMS, SOURCES = "${programs}", "${./src}"'' + "\n" + builtins.readFile ./script.py;
+  cases = builtins.mapAttrs (_: name: ./cases + "/${name}.py") {
+    agreement = "agreement";
+    errors = "errors";
+    looking = "looking";
+    order = "order";
+    reflection = "reflection";
+    suspending = "suspending";
+  };
+}

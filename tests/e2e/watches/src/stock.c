@@ -1,0 +1,3 @@
+int stock = 5;
+
+int restock(int amount) { return stock += amount; }
