@@ -27,9 +27,18 @@ pub(crate) fn line<'a>(
     sources: impl IntoIterator<Item = &'a Source>,
 ) -> Option<String> {
     let (line, text) = (failure.line?, failure.text.as_ref()?);
-    let in_file = sources.into_iter().find_map(|source| {
-        let written = fs::read(&source.path).ok()?;
-        let written = String::from_utf8_lossy(&written);
+    let read = |source: &'a Source| {
+        Some((source, String::from_utf8_lossy(&fs::read(&source.path).ok()?).into_owned()))
+    };
+    let sources: Vec<_> = sources.into_iter().filter_map(read).collect();
+    // A step that is a file of its own has the very line.
+    let exact =
+        sources.iter().filter(|(source, _)| source.start == 0).find_map(|(source, written)| {
+            let number = failure.line_in_step?;
+            (written.lines().nth(number.checked_sub(1)?)?.trim() == text)
+                .then(|| format!("{}:{number}", source.shown))
+        });
+    let in_file = sources.iter().find_map(|(source, written)| {
         let lines = (1..).zip(written.lines());
         let named = failure.case.as_ref().map(|case| {
             let mut below = lines.clone().skip(source.start.saturating_sub(1));
@@ -42,7 +51,7 @@ pub(crate) fn line<'a>(
         let numbers = lines.filter(|(_, written)| gives(written, text)).map(|(number, _)| number);
         Some(format!("{}:{}", source.shown, numbers.min_by_key(|number| distance(*number))?))
     });
-    in_file.or_else(|| match failure.case {
+    exact.or(in_file).or_else(|| match failure.case {
         Some(_) => Some(format!("`{text}`")),
         None => Some(format!("line {line} of testScript, `{text}`")),
     })

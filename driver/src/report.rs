@@ -72,6 +72,8 @@ pub struct Failure {
     pub case: Option<String>,
     /// In the script, from 1. The lines of a case's steps are counted on from there.
     pub line: Option<usize>,
+    /// The same, counted from the start of the step that has it.
+    pub line_in_step: Option<usize>,
     /// That line.
     pub text: Option<String>,
 }

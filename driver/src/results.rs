@@ -55,10 +55,10 @@ impl Failed {
     /// `line` is counted through all the steps up to this one.
     pub(crate) fn new(plan: &Plan, step: usize, error: Error, line: Option<usize>) -> Self {
         let texts = plan.texts(step);
-        let mut lines = texts.iter().flat_map(|text| text.split('\n'));
-        let text = line.and_then(|line| lines.nth(line.checked_sub(1)?));
+        let mut lines = texts.iter().flat_map(|text| (1..).zip(text.split('\n')));
+        let (line_in_step, text) = line.and_then(|line| lines.nth(line.checked_sub(1)?)).unzip();
         let (message, text) = (error.message.clone(), text.map(|it| it.trim().to_owned()));
-        let failure = Failure { message, line, text, ..Failure::default() };
+        let failure = Failure { message, line, line_in_step, text, case: None };
         Self { error, failure, step, is_alone: false, fork: None }
     }
 

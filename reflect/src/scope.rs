@@ -122,7 +122,8 @@ impl<'a> Scope<'a> {
         }
         let Some(function) = self.function().filter(|it| !is_assembly(it)) else {
             let location =
-                self.by_convention(&vec![false; number + 1]).ok_or(Problem::OptimisedOut)?;
+                self.by_convention(&vec![false; number + 1]).filter(|_| !self.is_reshaped());
+            let location = location.ok_or(Problem::OptimisedOut)?;
             return Ok(Object::new(location, Shape::Opaque));
         };
         let Some(parameter) = all.get(number) else {
@@ -140,7 +141,7 @@ impl<'a> Scope<'a> {
         };
         // Only a function that others may call is bound to the convention, and Rust has its own.
         let is_bound = function.with(gimli::DW_AT_external).is_some()
-            && self.spot.function.is_some_and(|it| !it.symbol.contains('.'))
+            && !self.is_reshaped()
             && !matches!(Shape::of(function.kind()), Shape::Record(_))
             && function.language() != Some(gimli::DW_LANG_Rust)
             && !self.binary.elf.is_go;
@@ -153,6 +154,16 @@ impl<'a> Scope<'a> {
             true => usual.filter(|_| is_float(parameter) == Some(false)).ok_or(Problem::TooEarly),
             false => self.variable(parameter).or_else(|problem| usual.ok_or(problem)),
         }
+    }
+
+    /// Whether the compiler may have dropped parameters, or the result, since it knows all callers.
+    fn is_reshaped(&self) -> bool {
+        let convention =
+            self.function().and_then(|it| it.entry.attr_value(gimli::DW_AT_calling_convention));
+        let is_clone =
+            |symbol: &str| [".isra.", ".constprop."].iter().any(|it| symbol.contains(it));
+        matches!(convention, Some(AttributeValue::CallingConvention(gimli::DW_CC_nocall)))
+            || self.spot.function.is_some_and(|it| is_clone(&it.symbol))
     }
 
     /// For the last of some scalar parameters, of which those that are `true` are floating-point.
@@ -171,6 +182,9 @@ impl<'a> Scope<'a> {
     fn result(&self) -> Result<Object<'a>, Problem> {
         if self.moment != Moment::Return {
             return Err(Problem::OtherMoment);
+        }
+        if self.is_reshaped() {
+            return Err(Problem::OptimisedOut);
         }
         let Some(function) = self.function().filter(|it| !is_assembly(it)) else {
             return Ok(Object::new(Location::register(0), Shape::Opaque));

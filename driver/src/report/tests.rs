@@ -8,7 +8,13 @@ fn report() -> Report {
         name: text(),
         seconds: 3.0,
         accelerator: text(),
-        failure: Some(Failure { message: text(), case: None, line: Some(1), text: Some(text()) }),
+        failure: Some(Failure {
+            message: text(),
+            case: None,
+            line: Some(1),
+            line_in_step: Some(1),
+            text: Some(text()),
+        }),
         machines: vec![text()],
         network: vec![Card {
             machine: text(),

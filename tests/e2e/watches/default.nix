@@ -4,6 +4,7 @@ let
 in
 {
   name = "watches";
+  globalTimeout = 600;
   defaults = {
     systemd.enable = false;
     environment.systemPackages = [ programs ];

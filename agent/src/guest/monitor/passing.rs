@@ -81,8 +81,13 @@ impl Tracer {
         let frame =
             |place: &Place, stage: usize| place.site().stages[stage].frame.take(&view(place));
 
+        // The handler of an exception may lead there too, but its own calls have used the stack.
+        let has_returned =
+            |call: &Call| tracee.word_at(call.frame - 8) == Some(call.return_address);
         let is_due = |call: &mut Call| {
-            call.next == registers.rip && frame(&call.place, call.passed) == Some(call.frame)
+            call.next == registers.rip
+                && frame(&call.place, call.passed) == Some(call.frame)
+                && (call.next != call.return_address || has_returned(call))
         };
         let mut due: Vec<_> = thread.calls.extract_if(.., is_due).collect();
         // The frames of the calls that were left by a jump or an exception are gone.

@@ -11,8 +11,7 @@ def plain(value):
     if kind.code == gdb.TYPE_CODE_PTR:
         return value.string("utf-8") if int(value) else None
     if kind.name == "&str":
-        text = gdb.selected_inferior().read_memory(value["data_ptr"], value["length"])
-        return bytes(text).decode()
+        return bytes(int(value["data_ptr"][at]) for at in range(int(value["length"]))).decode()
     return float(value) if kind.code == gdb.TYPE_CODE_FLT else int(value)
 
 class Finish(gdb.FinishBreakpoint):
@@ -53,10 +52,11 @@ SHOP = [
     ("scale", ["value", "factor", "times", "return"]),
     ("factorial", ["n", "return"]),
     ("forward", ["number", "spare.slots[2]", "spare.state"]),
-    (line("shop.c", "in the loop"), ["length"]),
+    (line("shop.c", "in the loop"), ["result"]),
 ]
 BANK = [
-    ("bank::Account::deposit(long)", ["amount", "this->balance", "return"]),
+    ("bank::Account::deposit(long)", ["amount", "this->balance"]),
+    ("withdraw", ["amount"]),
     ("bank::Account::deposit", ["this->balance"]),
     ("transfer", ["amount", "from.balance"]),
     ("larger", ["a", "b", "return"]),
@@ -68,7 +68,7 @@ FARM = [
 PROGRAMS_AND_PLACES = {
     **dict.fromkeys(["shop0", "shop2", "shop-fixed"], SHOP),
     **dict.fromkeys(["bank0", "bank2"], BANK),
-    "farm0": [*FARM, (line("farm.rs", "fetch_add"), ["food:string"])],
+    "farm0": [*FARM, (line("farm.rs", "fetch_add"), ["food:string", "grams"])],
     "farm2": FARM,
 }
 

@@ -11,6 +11,13 @@ for pattern, binary, place, keywords in [
         "twice",
         {},
     ),
+    (
+        "`at` at shop.c:.*optimised out there.*debug=",
+        "shop2",
+        line("shop.c", "in the loop"),
+        {"capture": ["at"]},
+    ),
+    ("`return` at eat: it is optimised out", "farm2", "eat", {"capture": ["return"]}),
     ("it is an IFUNC", "libc.so.6", "strlen", {}),
     ("may be any of these: bank::Account::deposit, river::deposit", "bank0", "deposit", {}),
     (

@@ -34,7 +34,9 @@ with subtest("a call counts once, whatever its code looks like"):
             [(0, -7, 0), (1, -5, 0), (2, -3, 0)],
         )
         t.assertEqual(seen(program, line("shop.c", "/* inlined"), ["number"]), [(3,), (4,)])
-        t.assertEqual(seen(program, line("shop.c", "in the loop"), ["at"]), [(0,), (1,), (2,)])
+        t.assertEqual(
+            seen(program, line("shop.c", "in the loop"), ["result"]), [(0,), (191,), (188,)]
+        )
 
 with subtest("C++ and Rust, whose exceptions and panics pass a watch on a return"):
     owner = "someone with a name too long to be inline"
@@ -44,10 +46,10 @@ with subtest("C++ and Rust, whose exceptions and panics pass a watch on a return
             seen(f"bank{level}", "transfer", capture), [(owner, 60, 40, 3), (owner, 40, 0, 3)]
         )
         t.assertEqual(seen(f"farm{level}", "share", ["goats", "return"]), [(4, 3), (-3, -4)])
-        capture = ["self.name:string", "food:string", "return", "FED"]
+        capture = ["self.name:string", "food:string", "self.weight", "FED"]
         t.assertEqual(
-            seen(f"farm{level}", "Goat::eat", capture),
-            [("Zé", "hay", 105, 3), ("Zé", "", 105, 3), ("Zé", "thistles", 117, 11)],
+            seen(f"farm{level}", "Goat::eat", capture, at="return"),
+            [("Zé", "hay", 100, 3), ("Zé", "", 105, 3), ("Zé", "thistles", 105, 11)],
         )
 
 with subtest("libraries, of which one is stripped"):

@@ -68,7 +68,7 @@ with subtest("later processes, their threads and children, and a library that th
         t.assertEqual(watch.wait(timeout=60).backtrace()[0]["binary"], plugin)
 
 with subtest("a watch is removed while threads keep reaching it"):
-    one.succeed("(shop2 tick 300000000 & echo $! >/tmp/pid; wait $!; echo $? >/tmp/ended) &")
+    one.succeed("(shop2 tick 3000000000 || echo $? >/tmp/ended) &")
     for _ in range(5):
         with one.watch("shop2", "tick", suspend=True) as watch:
             watch.wait(timeout=60).resume()
