@@ -2,6 +2,7 @@
 
 mod add;
 mod build;
+mod completions;
 mod converge;
 mod coverage;
 mod doctor;
@@ -16,6 +17,7 @@ mod init;
 mod key;
 mod lock;
 mod log;
+mod man;
 mod mount;
 mod path_info;
 mod push;
@@ -96,6 +98,10 @@ pub(crate) enum Command {
     Repl(repl::Arguments),
     /// Say what this host can do, and how to mend what it cannot
     Doctor(doctor::Arguments),
+    /// Print the completions for a shell
+    Completions(completions::Arguments),
+    /// Write the man pages into a folder
+    Man(man::Arguments),
     /// What `--remote` has a cluster run
     #[command(hide = true)]
     Worker,
@@ -151,41 +157,38 @@ pub(crate) fn words() -> impl Iterator<Item = OsString> {
 
 impl Command {
     pub(crate) fn run(self, flags: Flags) -> Result {
-        // A worker's own settings, if it has any, are not those of the order.
-        let settings = if matches!(self, Self::Worker) {
-            return worker::run();
-        } else {
-            Settings::load(flags)?
-        };
+        let settings = || Settings::load(flags);
         match self {
-            Self::Worker => unreachable!("it has been run"),
-            Self::Eval(arguments) => eval::run(&arguments, settings),
-            Self::Build(arguments) => build::run(&arguments, settings),
-            Self::Vm(arguments) => vm::run(&arguments, settings),
-            Self::Forks(arguments) => forks::run(&arguments, settings),
-            Self::Converge(arguments) => converge::run(&arguments, settings),
-            Self::Suite(arguments) => suite::run(&arguments, settings),
+            Self::Worker => worker::run(),
+            Self::Completions(arguments) => completions::run(&arguments),
+            Self::Man(arguments) => man::run(&arguments),
+            Self::Eval(arguments) => eval::run(&arguments, settings()?),
+            Self::Build(arguments) => build::run(&arguments, settings()?),
+            Self::Vm(arguments) => vm::run(&arguments, settings()?),
+            Self::Forks(arguments) => forks::run(&arguments, settings()?),
+            Self::Converge(arguments) => converge::run(&arguments, settings()?),
+            Self::Suite(arguments) => suite::run(&arguments, settings()?),
             Self::Init(arguments) => init::run(&arguments),
-            Self::Stubs(arguments) => stubs::run(&arguments, settings),
-            Self::Run(arguments) => run::run(&arguments, settings),
-            Self::Coverage(arguments) => coverage::run(&arguments, settings),
-            Self::Add(arguments) => add::run(&arguments, settings),
-            Self::Log(arguments) => log::run(&arguments, settings),
-            Self::PathInfo(arguments) => path_info::run(&arguments, &settings),
-            Self::WhyDepends(arguments) => why_depends::run(&arguments, &settings),
-            Self::Graph(arguments) => graph::run(&arguments, settings),
-            Self::Gc(arguments) => gc::run(&arguments, &settings),
-            Self::Verify(arguments) => verify::run(&arguments, settings),
-            Self::Export(arguments) => export::run(&arguments, settings),
-            Self::Import(arguments) => import::run(&arguments, settings),
-            Self::Push(arguments) => push::run(&arguments, &settings),
-            Self::Fetch(arguments) => fetch::run(&arguments, &settings),
-            Self::Serve(arguments) => serve::run(&arguments, &settings),
-            Self::Key(arguments) => key::run(&arguments, &settings),
-            Self::Mount(arguments) => mount::run(&arguments, &settings),
-            Self::Lock(arguments) => lock::run(&arguments, settings),
-            Self::Repl(arguments) => repl::run(&arguments, settings),
-            Self::Doctor(arguments) => doctor::run(&arguments, settings),
+            Self::Stubs(arguments) => stubs::run(&arguments, settings()?),
+            Self::Run(arguments) => run::run(&arguments, settings()?),
+            Self::Coverage(arguments) => coverage::run(&arguments, settings()?),
+            Self::Add(arguments) => add::run(&arguments, settings()?),
+            Self::Log(arguments) => log::run(&arguments, settings()?),
+            Self::PathInfo(arguments) => path_info::run(&arguments, &settings()?),
+            Self::WhyDepends(arguments) => why_depends::run(&arguments, &settings()?),
+            Self::Graph(arguments) => graph::run(&arguments, settings()?),
+            Self::Gc(arguments) => gc::run(&arguments, &settings()?),
+            Self::Verify(arguments) => verify::run(&arguments, settings()?),
+            Self::Export(arguments) => export::run(&arguments, settings()?),
+            Self::Import(arguments) => import::run(&arguments, settings()?),
+            Self::Push(arguments) => push::run(&arguments, &settings()?),
+            Self::Fetch(arguments) => fetch::run(&arguments, &settings()?),
+            Self::Serve(arguments) => serve::run(&arguments, &settings()?),
+            Self::Key(arguments) => key::run(&arguments, &settings()?),
+            Self::Mount(arguments) => mount::run(&arguments, &settings()?),
+            Self::Lock(arguments) => lock::run(&arguments, settings()?),
+            Self::Repl(arguments) => repl::run(&arguments, settings()?),
+            Self::Doctor(arguments) => doctor::run(&arguments, settings()?),
         }
     }
 }

@@ -100,7 +100,7 @@ pub struct Stage {
 pub enum Point {
     /// The instructions at these offsets in the file. A traced plan has one.
     At(Vec<u64>),
-    /// Where the call of the first stage comes back to.
+    /// Where the call of the first stage comes back to. Only a traced plan has it.
     Return,
 }
 
@@ -163,6 +163,12 @@ impl Site {
             Some(Point::At(offsets)) => offsets.first().copied().unwrap_or_default(),
             _ => 0,
         }
+    }
+}
+
+impl Stage {
+    pub fn return_address(&self) -> Operand {
+        self.frame.clone().plus(-8).load()
     }
 }
 

@@ -9,6 +9,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use store_agent::monitoring::{Bulletin, Hit, News, Value};
+use store_reflect::Stops;
 
 use crate::held;
 use crate::network::Clock;
@@ -43,8 +44,7 @@ pub(crate) struct Watch {
     pub binary: String,
     pub place: String,
     pub captures: Vec<String>,
-    /// For one on a return: the register of the result, as gdb calls it.
-    pub result: Option<String>,
+    pub stops: Stops,
     pub has_condition: bool,
     pub once: bool,
     /// Why no further event can come.

@@ -17,9 +17,12 @@ let
   kmod = debian.tree { name = "kmod"; packages = [ CLOUD ]; only = "kmod libkmod"; };
 in
 rec {
+  # Debian's kernel for clouds, which machines have by default.
   linuxPackages = linuxPackagesFor debian.packages.${CLOUD};
+  # Debian's usual kernel, which machines with a screen have.
   linuxPackages_generic = linuxPackagesFor debian.packages.linux-image-amd64;
 
+  # Takes a kernel's package, and gives what [`boot.kernelPackages`](machines.md#kernels-and-modules) takes.
   linuxPackagesFor = kernel: rec {
     inherit kernel;
     files = filesOf kernel;

@@ -11,7 +11,7 @@ in
 ''
   # Options
 
-  `store eval --raw -E 'import <store/test/reference.nix>'` writes this page from the modules in `lib/`.
+  This page is generated from the modules in `lib/`.
   [Tests](tests.md) and [Machines](machines.md) explain them. The first table is for the top of a spec,
   the last for one of [`store converge`](converge.md), and the others are for a node. `NAME` is a name of your choice, and `*` an item of a list.
 

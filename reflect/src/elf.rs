@@ -118,6 +118,15 @@ impl Elf {
         Some(&rest[..rest.len().min(range.end.checked_sub(range.start)? as usize)])
     }
 
+    /// The function around an address, or the part of it that lies there.
+    pub(crate) fn extent(&self, address: u64) -> Option<Range<u64>> {
+        let (usual, other, bases) = &self.frames;
+        let entry = usual.fde_for_address(bases, address, EhFrame::cie_from_offset);
+        let entry =
+            entry.or_else(|_| other.fde_for_address(bases, address, DebugFrame::cie_from_offset));
+        entry.ok().map(|entry| entry.initial_address()..entry.end_address())
+    }
+
     /// The stack pointer before the call that has led to this address.
     pub(crate) fn frame(&self, address: u64) -> Option<Operand> {
         let (usual, other, bases) = &self.frames;

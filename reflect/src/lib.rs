@@ -13,6 +13,7 @@ mod lines;
 mod listing;
 mod location;
 mod names;
+mod object;
 mod plan;
 mod scope;
 mod spots;
@@ -25,7 +26,7 @@ use std::sync::OnceLock;
 
 pub use crate::elf::Header;
 pub use crate::names::demangle;
-pub use crate::plan::{Planned, Wish};
+pub use crate::plan::{Planned, Stops, Wish};
 use crate::{dwarf::Dwarf, elf::Elf, functions::Function};
 
 /// An error is a sentence for the script's author.

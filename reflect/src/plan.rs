@@ -1,10 +1,11 @@
 //! Decides at which instructions a watch stops, and what it reads at each.
 
+use serde::{Deserialize, Serialize};
 use store_agent::monitoring::{BLOCK, Base, Number, Operand, Plan, Point, Read, Site, Stage};
 
 use crate::code::entry_frame;
 use crate::location::{RSP, XMM0};
-use crate::scope::{Moment, Problem, Scope};
+use crate::scope::{Moment, Problem, Scope, is_assembly};
 use crate::spots::{Spot, SpotKind};
 use crate::syntax::{self, Capture, Format, Length};
 use crate::types::Shape;
@@ -28,8 +29,30 @@ pub struct Wish<'a> {
 
 pub struct Planned {
     pub plan: Plan,
-    /// For a watch on a return: the register of the result, as gdb calls it.
-    pub result: Option<&'static str>,
+    pub stops: Stops,
+}
+
+/// What a debugger has to know of where a watch holds a thread.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Stops {
+    /// Each address within the function, and how deeply the watched code is inlined there. Further
+    /// calls may be inlined at the same address.
+    depths: Vec<(u64, usize)>,
+    result: Forced,
+}
+
+/// What a result can be forced to be.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Forced {
+    Nothing,
+    Integer,
+    Float,
+    Double,
+    /// Its type is not known.
+    Any,
+    #[default]
+    Impossible,
 }
 
 /// A site before it is known how it is watched.
@@ -101,16 +124,38 @@ impl Binary {
         let sites = probed
             .or_else(|| sites(true))
             .ok_or_else(|| format!("{} has no table of frames for {place}", self.name))?;
-        let result = at_return.then(|| {
-            match Shape::of(self.die_of(spots[0].instance).and_then(|it| it.kind())) {
-                Shape::Scalar(Number::Float, 4) => "$xmm0.v4_float[0]",
-                Shape::Scalar(Number::Float, _) => "$xmm0.v2_double[0]",
-                _ => "$rax",
-            }
-        });
+        let stops = self.stops(&drafts, at_return);
         let plan =
             Plan { sites, slots: slots.len(), captured: wish.captures.len(), condition, is_traced };
-        Ok(Planned { plan, result })
+        Ok(Planned { plan, stops })
+    }
+
+    fn stops(&self, drafts: &[Draft<'_>], at_return: bool) -> Stops {
+        let depths = drafts.iter().filter(|_| !at_return).map(|Draft { spot, body, .. }| {
+            let dies =
+                self.die_of(spot.instance).into_iter().flat_map(|it| it.ancestors().chain([it]));
+            (
+                body.unwrap_or(spot.address),
+                dies.filter(|it| it.tag() == gimli::DW_TAG_inlined_subroutine).count(),
+            )
+        });
+        let mut results = drafts.iter().map(|Draft { spot, .. }| {
+            let scope = Scope { binary: self, spot, address: spot.address, moment: Moment::Return };
+            match scope.function().filter(|it| !is_assembly(it)).map(|it| Shape::of(it.kind())) {
+                Some(Shape::Opaque) => Forced::Nothing,
+                _ if scope.is_reshaped() => Forced::Impossible,
+                None => Forced::Any,
+                Some(Shape::Scalar(Number::Float, 4)) => Forced::Float,
+                Some(Shape::Scalar(Number::Float, 8)) => Forced::Double,
+                Some(Shape::Scalar(_, ..=8) | Shape::Pointer(_) | Shape::Reference(_)) => {
+                    Forced::Integer
+                }
+                Some(_) => Forced::Impossible,
+            }
+        });
+        let result =
+            results.next().filter(|first| results.all(|it| it == *first)).unwrap_or_default();
+        Stops { depths: depths.collect(), result }
     }
 
     /// Notes in `problems` why each slot that it cannot read is so.
@@ -167,17 +212,14 @@ impl Binary {
         if let Some(body) = *body {
             stages.push(stage(1, at(&[body])?, self.elf.frame(body)?));
         }
-        if let Some(function) = spot.function.filter(|_| at_return) {
-            // A uretprobe replaces the return address, which stops an exception, a panic and Go's runtime.
-            let is_c =
-                function.name == crate::names::without_clone(&function.symbol) && !self.elf.is_go;
-            stages.push(match self.returns(function).filter(|_| !is_traced) {
-                Some(returns) => stage(2, at(&returns)?, entry_frame()),
-                None if is_traced || is_c => {
-                    stage(2, Point::Return, Operand::new(Base::Register(RSP), 0))
-                }
-                None => return None,
-            });
+        match (at_return, is_traced) {
+            (true, true) => {
+                stages.push(stage(2, Point::Return, Operand::new(Base::Register(RSP), 0)))
+            }
+            (true, false) => {
+                stages.push(stage(2, at(&self.returns(spot.address)?)?, entry_frame()))
+            }
+            (false, _) => {}
         }
         Some(Site { stages })
     }

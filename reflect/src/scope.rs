@@ -6,9 +6,9 @@ use gimli::AttributeValue;
 use object::elf::{STT_OBJECT, STT_TLS};
 use store_agent::monitoring::{Base, Number, Operand};
 
-use crate::capture::Object;
 use crate::dwarf::{DEPTH, Die};
 use crate::location::{ARGUMENTS, Location, RSP, XMM0};
+use crate::object::Object;
 use crate::spots::{Spot, SpotKind};
 use crate::types::Shape;
 use crate::{Binary, Result, names};
@@ -42,6 +42,12 @@ pub(crate) enum Problem {
 impl From<String> for Problem {
     fn from(why: String) -> Self {
         Self::Wrong(why)
+    }
+}
+
+impl From<&str> for Problem {
+    fn from(why: &str) -> Self {
+        Self::Wrong(why.into())
     }
 }
 
@@ -157,7 +163,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Whether the compiler may have dropped parameters, or the result, since it knows all callers.
-    fn is_reshaped(&self) -> bool {
+    pub(crate) fn is_reshaped(&self) -> bool {
         let convention =
             self.function().and_then(|it| it.entry.attr_value(gimli::DW_AT_calling_convention));
         let is_clone =
@@ -324,10 +330,10 @@ pub(crate) fn parameters<'a>(function: &Die<'a>) -> Vec<Die<'a>> {
 }
 
 /// The assembler describes a function too, and knows nothing of its types.
-fn is_assembly(function: &Die<'_>) -> bool {
+pub(crate) fn is_assembly(function: &Die<'_>) -> bool {
     function.language() == Some(gimli::DW_LANG_Mips_Assembler)
 }
 
 fn thread_local() -> Problem {
-    "it is a thread's own variable, which a watch cannot read".to_owned().into()
+    "it is a thread's own variable, which a watch cannot read".into()
 }

@@ -43,6 +43,9 @@ impl<'a> Shape<'a> {
             gimli::DW_TAG_enumeration_type if die.kind().is_none() => {
                 Self::Scalar(Number::Signed, size?)
             }
+            gimli::DW_TAG_pointer_type if die.name().is_some_and(|it| it.starts_with('&')) => {
+                Self::Reference(die.kind())
+            }
             gimli::DW_TAG_pointer_type => Self::Pointer(die.kind()),
             gimli::DW_TAG_reference_type | gimli::DW_TAG_rvalue_reference_type => {
                 Self::Reference(die.kind())

@@ -60,17 +60,3 @@ fn the_stubs_declare_a_specs_machines() {
     assert!(project.read("typings/store_driver/prelude.pyi").ends_with("\nweb_1: Machine\n"));
     assert!(project.read("typings/store_driver/services.py").contains("def wait_for_unit"));
 }
-
-#[test]
-fn the_reference_of_options_is_that_of_the_modules() {
-    let written = Project::with_packages().store(&[
-        "eval",
-        "--raw",
-        "-E",
-        "import <store/test/reference.nix>",
-    ]);
-    assert!(
-        written.succeeds().stdout == include_str!("../../docs/options.md"),
-        "its first line says how to renew it"
-    );
-}

@@ -60,6 +60,8 @@ pub enum Read {
     Block {
         address: Operand,
         length: Option<Word>,
+        /// The bytes for each of that length.
+        unit: u64,
         /// It ends before the first NUL.
         is_terminated: bool,
         is_text: bool,
@@ -120,8 +122,8 @@ impl Read {
     pub fn take(&self, sight: &impl Sight) -> Value {
         let value = match self {
             Self::Word(word) => word.take(sight),
-            Self::Block { address, length, is_terminated, is_text } => {
-                let bytes = block(address, length.as_ref(), *is_terminated, sight);
+            Self::Block { address, length, unit, is_terminated, is_text } => {
+                let bytes = block(address, length.as_ref(), *unit, *is_terminated, sight);
                 bytes.map(if *is_text { Value::Text } else { Value::Bytes })
             }
         };
@@ -140,6 +142,7 @@ impl Read {
 fn block(
     address: &Operand,
     length: Option<&Word>,
+    unit: u64,
     is_terminated: bool,
     sight: &impl Sight,
 ) -> Option<Vec<u8>> {
@@ -147,7 +150,9 @@ fn block(
         None => BLOCK,
         // Rust's empty strings point nowhere.
         Some(Some(Value::Int(0))) => return Some(Vec::new()),
-        Some(Some(Value::Int(length))) => usize::try_from(length).ok()?,
+        Some(Some(Value::Int(length))) => {
+            usize::try_from(length).ok()?.saturating_mul(unit as usize)
+        }
         Some(_) => return None,
     };
     if address.base != Base::File || !address.loads.is_empty() {

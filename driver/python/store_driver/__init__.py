@@ -5,7 +5,7 @@ from .driver import Driver, PollingConditionError
 from .machine import Machine
 from .net import Net
 from .waiting import Timeout, retry
-from .watches import Event, Stop, Watch, all_events, wait_for_all, wait_for_any
+from .watches import Event, Watch, all_events, wait_for_all, wait_for_any
 
 __all__ = [
     "Driver",
@@ -15,7 +15,6 @@ __all__ = [
     "Net",
     "PollingConditionError",
     "RequestedAssertionFailed",
-    "Stop",
     "Timeout",
     "Watch",
     "all_events",

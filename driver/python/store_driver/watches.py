@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterable
 from os import PathLike
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 from .commands import Commands
 from .waiting import Timeout, seconds
@@ -14,7 +14,10 @@ Listing = dict[str, dict[str, Any]]
 
 
 class Event(dict[str, Any]):
-    """One hit: what was captured, by those names, and "pid"."""
+    """One hit: what was captured, by those names, and "pid".
+
+    If its watch suspends, the process is held there. A `with` resumes that at its end.
+    """
 
     def __init__(self, watch: "Watch", told: dict[str, Any]) -> None:
         super().__init__(pid=told["pid"])
@@ -31,10 +34,6 @@ class Event(dict[str, Any]):
             if key.startswith(f"{name}:") and not key.startswith(f"{name}::"):
                 return value
         raise KeyError(f"{name!r} was not captured, only {list(self)}")
-
-
-class Stop(Event):
-    """A hit at which the process is held. A `with` resumes it at its end."""
 
     def __enter__(self) -> Self:
         return self
@@ -91,18 +90,15 @@ class Watch:
 
     def events(self) -> list[Event]:
         """All so far, in order."""
-        return [self._event(told) for told in self._call("watch_events", quiet=True)]
+        return [Event(self, told) for told in self._call("watch_events", quiet=True)]
 
-    def wait(self, timeout: Timeout = 900) -> Stop:
-        """The first event that no wait has given yet. It is a stop if the watch suspends."""
+    def wait(self, timeout: Timeout = 900) -> Event:
+        """The first event that no wait has given yet."""
         return wait_for_any(self, timeout=timeout)
 
     def remove(self) -> None:
         """Ends it, and resumes what it holds. Its count and its events can still be read."""
         self._call("unwatch", place=self.place)
-
-    def _event(self, told: dict[str, Any]) -> Event:
-        return (Stop if told["held"] else Event)(self, told)
 
     def _call(self, method: str, timeout: Timeout = 900, **params: Any) -> Any:
         return self.machine._call(method, timeout, watch=self._number, **params)
@@ -158,14 +154,14 @@ class Watching(Commands):
         return Watch(self, number, place, names)
 
 
-def wait_for_any(*watches: Watch | Iterable[Watch], timeout: Timeout = 900) -> Stop:
+def wait_for_any(*watches: Watch | Iterable[Watch], timeout: Timeout = 900) -> Event:
     """The earliest event of these watches, on any machines, that no wait has given yet."""
     return wait(watches, "any", timeout)[0]
 
 
 def wait_for_all(
     *watches: Watch | Iterable[Watch], ordered: bool = False, timeout: Timeout = 900
-) -> list[Stop]:
+) -> list[Event]:
     """The next event of each watch. With `ordered`, it fails unless they come in that order."""
     return wait(watches, "ordered" if ordered else "all", timeout)
 
@@ -175,14 +171,13 @@ def all_events(*watches: Watch | Iterable[Watch]) -> list[Event]:
     return sorted((it for watch in flat(watches) for it in watch.events()), key=lambda it: it.time)
 
 
-def wait(given: Iterable[Watch | Iterable[Watch]], mode: str, timeout: Timeout) -> list[Stop]:
+def wait(given: Iterable[Watch | Iterable[Watch]], mode: str, timeout: Timeout) -> list[Event]:
     watches = flat(given)
     names = [[watch.machine.name, watch._number] for watch in watches]
     told = watches[0].machine._connection.call(
         "wait_for_events", watches=names, mode=mode, timeout=seconds(timeout)
     )
-    # Only the script knows whether a watch suspends, so a type checker is told that it does.
-    return [cast(Stop, watches[it["position"]]._event(it)) for it in told]
+    return [Event(watches[it["position"]], it) for it in told]
 
 
 def flat(given: Iterable[Watch | Iterable[Watch]]) -> list[Watch]:

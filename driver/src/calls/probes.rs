@@ -32,14 +32,24 @@ impl MachineCall<'_> {
         if Rig::parse::<Value>(self.network.rig.job, "scriptOptions")?["probes"] != true {
             return Err(self.cannot("a probe needs `enableProbes = true` in the spec"));
         }
-        let (id, event) = (self.watch_id()?, self.call.param("event")?);
-        let (hold, result) = {
-            let ledger = self.node.log.watches.ledger();
-            (ledger.holds.get(&(id, event)).copied(), ledger.watches[id as usize].result.clone())
-        };
+        let ((id, _), hold) = self.hold()?;
+        let mut request = json!({
+            "method": self.call.method,
+            "expression": self.call.param::<Option<String>>("expression")?,
+            "frame": self.call.param::<Option<u32>>("frame")?,
+        });
+        let watch = self
+            .node
+            .log
+            .watches
+            .ledger()
+            .watches
+            .get(id as usize)
+            .map(|it| json!([it.binary, it.stops]));
+        request["watch"] = watch.into();
         let hold = hold.ok_or_else(|| self.cannot("that process is no longer held"))?;
         let (_, maps) = self.touch(hold, Touch::Begin)?;
-        let answer = self.debug(hold, &String::from_utf8_lossy(&maps), result);
+        let answer = self.debug(hold, &String::from_utf8_lossy(&maps), request);
         let end = Command::Monitor(Order::Held(hold, Touch::End { undo: answer.is_err() }));
         self.network.request(self.node, end, Patience::of(END_LIMIT), |_| Ok(()))?;
         answer
@@ -49,7 +59,7 @@ impl MachineCall<'_> {
         self.output_of(Command::Monitor(Order::Held(hold, touch)))
     }
 
-    fn debug(&self, hold: u32, maps: &str, result: Option<String>) -> Answer {
+    fn debug(&self, hold: u32, maps: &str, mut request: Value) -> Answer {
         let (job, mut files) = (self.network.rig.job, Vec::new());
         let (folder, mut sandbox) = (job.store.scratch()?, client::sandbox(job, "/usr/bin/gdb")?);
         for (number, (start, Found { path, on_host, header, debug })) in
@@ -63,9 +73,7 @@ impl MachineCall<'_> {
             }
             files.push(json!({ "file": inside, "path": path, "start": start, "shift": start.wrapping_sub(header.first_address) }));
         }
-        let (params, method) = (self.call.params, self.call.method);
-        let request =
-            json!({ "method": method, "params": params, "files": files, "result": result });
+        request["files"] = files.into();
         sandbox.mount("/request", Mount::Text(request.to_string().into()));
         sandbox.mount("/probe.py", Mount::Text(include_bytes!("probes/probe.py").into()));
         sandbox.mount("/line", Mount::Writable(folder.path().into()));
@@ -80,7 +88,7 @@ impl MachineCall<'_> {
         let listener =
             listener.and_then(|it| it.set_nonblocking(true).map(|()| it)).to("listen for gdb")?;
         let gdb = sandbox.spawn().map_err(sandbox_error)?;
-        let late = || self.late(&format!("{method} did not end"), "");
+        let late = || self.late(&format!("{} did not end", self.call.method), "");
         let accepted = self.network.poll(self.patience, || match listener.accept() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 Ok(gdb.wait_timeout(Duration::ZERO).map(|_| None))

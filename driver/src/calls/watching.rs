@@ -28,14 +28,14 @@ impl MachineCall<'_> {
             at_return: call.flag("at_return"),
             suspends: suspend.is_some(),
         };
-        let Planned { plan, result } = binary.plan(&wish).map_err(|why| self.cannot(&why))?;
+        let Planned { plan, stops } = binary.plan(&wish).map_err(|why| self.cannot(&why))?;
 
-        let (result, has_condition) = (result.map(str::to_owned), condition.is_some());
+        let has_condition = condition.is_some();
         let entry = Watch {
             binary: path.clone(),
             place,
             captures,
-            result,
+            stops,
             has_condition,
             once,
             ..Watch::default()
@@ -79,14 +79,26 @@ impl MachineCall<'_> {
     }
 
     pub(super) fn resume_process(&self) -> Answer {
-        let event = (self.watch_id()?, self.call.param("event")?);
-        let hold = self.node.log.watches.ledger().holds.get(&event).copied();
+        let (event, hold) = self.hold()?;
         hold.map(|hold| self.order_monitor(Order::Held(hold, Touch::Resume))).transpose()?;
         self.node.log.watches.ledger().holds.remove(&event);
         Ok(Value::Null)
     }
 
-    pub(super) fn watch_id(&self) -> Answer<u32> {
+    /// The event that the call names, and its hold if that still lasts.
+    pub(super) fn hold(&self) -> Answer<((u32, usize), Option<u32>)> {
+        let (id, number) = (self.watch_id()?, self.call.param("event")?);
+        let ledger = self.node.log.watches.ledger();
+        let event = ledger.watches[id as usize].events.get::<usize>(number);
+        match event.is_some_and(|event| event.hold.is_some()) {
+            true => Ok(((id, number), ledger.holds.get(&(id, number)).copied())),
+            false => {
+                Err(self.cannot("that event has held no process; its watch needs suspend=True"))
+            }
+        }
+    }
+
+    fn watch_id(&self) -> Answer<u32> {
         let id: u32 = self.call.param("watch")?;
         let is_known = (id as usize) < self.node.log.watches.ledger().watches.len();
         if is_known { Ok(id) } else { Err(self.cannot(&format!("it has no watch {id}"))) }

@@ -11,7 +11,7 @@ in
     jobs.shop.exec = "mkfifo /run/in; exec shop0 serve /run/in >/run/out";
   };
   nodes.one.virtualisation.cores = 2;
-  nodes.two.monitoring.deny = [ pkgs.gzip "shop2" "*/bin/bank?" ];
+  nodes.two.monitoring.deny = [ pkgs.gzip "shop2" "shop-fixed" "*/bin/bank?" ];
   testScript = ''PROGRAMS, SOURCES = "${programs}", "${./src}"'' + "\n" + builtins.readFile ./script.py;
   cases = builtins.mapAttrs (_: name: ./cases + "/${name}.py") {
     agreement = "agreement";

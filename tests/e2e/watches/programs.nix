@@ -11,7 +11,7 @@ mkDerivation {
     cc -g -O2 -fPIC -shared -o $out/lib/libstock.so stock.c
     cp $out/lib/libstock.so $out/lib/libplugin.so
     shop() { name=$1; shift; cc "$@" -o $out/bin/$name shop.c -L$out/lib -lstock -Wl,-rpath,$out/lib; }
-    shop shop-fixed -gdwarf-4 -gz -O1 -fno-pie -no-pie
+    shop shop-fixed -z execstack -gdwarf-4 -gz -O1 -fno-pie -no-pie
     shop shop-bare -O2
     for level in 0 2; do
       shop shop$level -g -O$level

@@ -82,16 +82,15 @@ impl Tracer {
             |place: &Place, stage: usize| place.site().stages[stage].frame.take(&view(place));
 
         // The handler of an exception may lead there too, but its own calls have used the stack.
-        let has_returned =
-            |call: &Call| tracee.word_at(call.frame - 8) == Some(call.return_address);
+        let is_intact = |call: &Call| tracee.word_at(call.frame - 8) == Some(call.return_address);
         let is_due = |call: &mut Call| {
             call.next == registers.rip
                 && frame(&call.place, call.passed) == Some(call.frame)
-                && (call.next != call.return_address || has_returned(call))
+                && (call.next != call.return_address || is_intact(call))
         };
         let mut due: Vec<_> = thread.calls.extract_if(.., is_due).collect();
-        // The frames of the calls that were left by a jump or an exception are gone.
-        thread.calls.retain(|call| call.frame > registers.rsp);
+        // A deeper call has been left by a jump or an exception, or is a coroutine's on another stack.
+        thread.calls.retain(|call| call.frame > registers.rsp || is_intact(call));
         for place in process.places.iter().filter(|place| place.origin == registers.rip) {
             let (frame, values) =
                 (frame(place, 0).unwrap_or(0), vec![Value::None; place.watch.plan.slots]);

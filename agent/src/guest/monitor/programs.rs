@@ -30,7 +30,9 @@ impl Programs {
     }
 
     pub(super) fn map(&mut self, pid: u32, file: &[u8]) {
-        if let Some(program @ None) = self.0.get_mut(&pid) {
+        // A stack that is executable comes first.
+        let is_file = file.starts_with(b"/") && !file.starts_with(b"//");
+        if let Some(program @ None) = self.0.get_mut(&pid).filter(|_| is_file) {
             *program = Some(String::from_utf8_lossy(file).into());
         }
     }
@@ -42,6 +44,17 @@ impl Programs {
 
 /// Empty for a process that is gone, and for one of the kernel's.
 pub(super) fn program(pid: u32) -> Rc<str> {
-    let path = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+    let path = fs::read_link(format!("/proc/{}/exe", living(pid))).unwrap_or_default();
     path.to_string_lossy().trim_end_matches(" (deleted)").into()
+}
+
+/// A thread of a process that has its memory still. The first may have ended before the others.
+pub(super) fn living(pid: u32) -> u32 {
+    let is_alive = |tid: &u32| fs::read_link(format!("/proc/{tid}/exe")).is_ok();
+    Some(pid).filter(is_alive).or_else(|| threads(pid).find(is_alive)).unwrap_or(pid)
+}
+
+pub(super) fn threads(pid: u32) -> impl Iterator<Item = u32> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    tasks.filter_map(|task| task.file_name().to_str()?.parse().ok())
 }

@@ -13,10 +13,11 @@ const REGISTERS: [&str; 16] = [
     "r15",
 ];
 
+/// A sample starts with the common fields, and with the probe's address.
+const START: usize = 16;
+
 /// What its samples have: the words, and then the blocks.
 pub(super) struct Layout {
-    /// Where those start.
-    start: usize,
     words: Vec<(Base, Vec<i64>)>,
     blocks: Vec<Operand>,
 }
@@ -25,11 +26,10 @@ pub(super) struct Sample<'a>(pub &'a Layout, pub &'a [u8]);
 
 impl Layout {
     pub(super) fn new(stage: &Stage, is_paired: bool) -> Self {
-        // The common fields, the probe's address, and the one that it returns to.
-        let start = if stage.point == Point::Return { 24 } else { 16 };
         let (mut words, mut blocks) = (Vec::new(), Vec::new());
         let operands = stage.reads.iter().flat_map(|(_, read)| read.operands());
-        for Operand { base, loads, .. } in operands.chain(is_paired.then_some(&stage.frame)) {
+        let return_address = stage.return_address();
+        for Operand { base, loads, .. } in operands.chain(is_paired.then_some(&return_address)) {
             let first = usize::from(!matches!(base, Base::Register(_)));
             for word in (first..=loads.len()).map(|count| (*base, loads[..count].to_vec())) {
                 if !words.contains(&word) {
@@ -45,7 +45,7 @@ impl Layout {
                 _ => {}
             }
         }
-        Self { start, words, blocks }
+        Self { words, blocks }
     }
 
     /// Makes the tracepoint `name` in `file`, and returns its ID.
@@ -65,14 +65,11 @@ impl Layout {
         });
         let fetches = words.chain(blocks).enumerate().map(|(at, it)| format!(" a{at}={it}"));
         let fetches: String = fetches.collect();
-        let (kind, offsets) = match point {
-            Point::At(offsets) => ('p', &offsets[..]),
-            Point::Return => ('r', &[origin][..]),
-        };
+        let Point::At(offsets) = point else { return Err(io::ErrorKind::Unsupported.into()) };
         // A path of its own could have spaces.
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         for offset in offsets {
-            command(tracefs, &format!("{kind}:store/{name} {path}:{offset:#x}{fetches}"))?;
+            command(tracefs, &format!("p:store/{name} {path}:{offset:#x}{fetches}"))?;
         }
         let id = open(tracefs, &format!("events/store/{name}/id"), OFlags::RDONLY)?;
         io::read_to_string(id)?.trim().parse().map_err(io::Error::other)
@@ -83,9 +80,7 @@ impl Sight for Sample<'_> {
     fn word(&self, base: Base, loads: &[i64]) -> Option<u64> {
         let Self(layout, data) = self;
         match layout.words.iter().position(|word| word.0 == base && word.1 == loads) {
-            Some(at) => {
-                data.get(layout.start + 8 * at..)?.first_chunk().copied().map(u64::from_le_bytes)
-            }
+            Some(at) => data.get(START + 8 * at..)?.first_chunk().copied().map(u64::from_le_bytes),
             None => (base == Base::Zero).then_some(0),
         }
     }
@@ -93,7 +88,7 @@ impl Sight for Sample<'_> {
     fn block(&self, address: &Operand) -> Option<Vec<u8>> {
         let Self(layout, data) = self;
         let at = layout.blocks.iter().position(|it| it == address)?;
-        Some(data.get(layout.start + 8 * layout.words.len() + BLOCK * at..)?.get(..BLOCK)?.into())
+        Some(data.get(START + 8 * layout.words.len() + BLOCK * at..)?.get(..BLOCK)?.into())
     }
 }
 

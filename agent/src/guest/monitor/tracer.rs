@@ -2,7 +2,7 @@
 //! has a watched file mapped, or is about to.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 use std::rc::Rc;
@@ -12,7 +12,7 @@ use store_agent::monitoring::{Point, Watch};
 use super::doorbell::Doorbell;
 use super::holds::Hold;
 use super::passing::{Call, Place};
-use super::programs::program;
+use super::programs::{living, program, threads};
 use super::tally::Tally;
 use super::tracee::{BREAKPOINTS, Tracee};
 use crate::{Context, Result, system};
@@ -91,7 +91,8 @@ impl Tracer {
         loop {
             let new: Vec<_> = system::processes().filter(|(pid, _)| seen.insert(*pid)).collect();
             let users = new.into_iter().map(|(pid, _)| pid).filter(|&pid| {
-                tally.allows(watch.id, &program(pid)) && Tracee(pid).maps().contains(&watch.path)
+                tally.allows(watch.id, &program(pid))
+                    && Tracee(living(pid)).maps().contains(&watch.path)
             });
             match &users.collect::<Vec<_>>()[..] {
                 [] => return Ok(()),
@@ -124,9 +125,9 @@ impl Tracer {
         let mut stops = Vec::new();
         let mut status = 0;
         // SAFETY: it writes only `status`.
-        while let tid @ 1.. =
-            unsafe { libc::waitpid(-1, &mut status, libc::__WALL | libc::WNOHANG) }
-        {
+        let wait =
+            |status: &mut i32| unsafe { libc::waitpid(-1, status, libc::__WALL | libc::WNOHANG) };
+        while let tid @ 1.. = wait(&mut status) {
             stops.push((Tracee(tid as u32), status));
         }
         for (tracee, status) in stops {
@@ -198,11 +199,9 @@ impl Tracer {
         // A thread that is not yet seized may start another.
         let mut seen = BTreeSet::new();
         loop {
-            let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-            let tids = tasks.filter_map(|task| task.file_name().to_str()?.parse().ok());
-            let new: Vec<_> = tids.filter(|tid| seen.insert(*tid)).map(Tracee).collect();
+            let new: Vec<_> = threads(pid).filter(|tid| seen.insert(*tid)).map(Tracee).collect();
             if new.is_empty() {
-                self.survey(Tracee(pid), pid, tally);
+                self.survey(Tracee(living(pid)), pid, tally);
                 return Ok(());
             }
             for tracee in new {

@@ -48,6 +48,8 @@ struct Call {
     site: usize,
     tid: u32,
     frame: Option<u64>,
+    /// One that an exception has ended leaves its frame to others.
+    return_address: Option<u64>,
 }
 
 impl Uprobes {
@@ -160,6 +162,7 @@ impl Uprobes {
             site: probe.site,
             tid: hit.tid,
             frame: stage.frame.take(&sample),
+            return_address: stage.return_address().take(&sample),
         };
         let mut values = match probe.stage {
             0 => vec![Value::None; watch.plan.slots],

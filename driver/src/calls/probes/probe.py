@@ -20,7 +20,11 @@ SETTINGS = [
     "trust-readonly-sections on",
     "unwind-on-signal on",
 ]
+UNOPTIMISED = "`--variant debug=NAME` builds a package without optimisation"
+SAVED = ["rip", "rsp", "rbp", "rbx", "r12", "r13", "r14", "r15"]
+"""The registers that a caller gets back."""
 FRAME_LIMIT = 1000
+DEPTH_LIMIT = 16
 ELEMENT_LIMIT = 100_000
 RECORDS = {gdb.TYPE_CODE_STRUCT, gdb.TYPE_CODE_UNION}
 LENGTHS = {"length", "len", "_M_string_length", "_M_len"}
@@ -49,12 +53,11 @@ def main() -> None:
 
 
 def probe(request: dict[str, Any]) -> Any:
-    number = request["params"].get("frame") or 0
-    frame = next(itertools.islice(frames(), max(number, 0), None), None)
-    if frame is None or number < 0:
-        raise gdb.error(f"there is no frame {number}")
+    frame = next(itertools.islice(frames(request), request["frame"] or 0, None), None)
+    if frame is None:
+        raise gdb.error(f"there is no frame {request['frame']}")
     frame.select()
-    value = gdb.parse_and_eval(request["params"]["expression"])
+    value = gdb.parse_and_eval(request["expression"] or "")
     if value.is_optimized_out and value.type.strip_typedefs().code not in RECORDS:
         raise gdb.error("value has been optimized out")
     return plain(value)
@@ -71,34 +74,69 @@ def backtrace(request: dict[str, Any]) -> Any:
             "binary": below[-1] if below else None,
         }
 
-    return [describe(frame) for frame in itertools.islice(frames(), FRAME_LIMIT)]
+    return [describe(frame) for frame in itertools.islice(frames(request), FRAME_LIMIT)]
 
 
 def force_return(request: dict[str, Any]) -> Any:
-    value, function = request["params"].get("expression"), gdb.newest_frame().function()
-    if register := request["result"]:
-        # The function has returned already.
-        if value is not None:
-            result = gdb.parse_and_eval(value)
-            gdb.set_convenience_variable("forced", result)
-            gdb.execute("set language c")
-            gdb.parse_and_eval(f"{register} = {'(long) ' if register == '$rax' else ''}$forced")
-    elif value is None:
-        gdb.execute("return")
-    else:
-        result = gdb.parse_and_eval(value)
-        gdb.set_convenience_variable("forced", result)
-        # Without debug information, gdb wants to be told the type.
-        kind = "double" if result.type.code == gdb.TYPE_CODE_FLT else "long"
-        gdb.execute("set language c")
-        gdb.execute(f"return {'' if function else f'({kind}) '}$forced")
+    """gdb's own `return` refuses a function that starts with an inlined call."""
+    text, kind = request["expression"], request["watch"][1]["result"]
+    own, *older = itertools.islice(frames(request), DEPTH_LIMIT)
+    if kind == "impossible":
+        raise gdb.error("only a number or a pointer that the compiler has kept can be forced")
+    if kind != "any" and (text is None) != (kind == "nothing"):
+        raise gdb.error(f"the function returns {'nothing' if text else 'a value'}")
+    own.select()
+    registers = result(text, kind) if text else {}
+    # At a return, and after a first `force_return`, the caller has the thread already.
+    if depth(request) is not None:
+        caller = next((it for it in older if it.type() != gdb.TAILCALL_FRAME), None)
+        if own.type() == gdb.INLINE_FRAME or caller is None:
+            raise gdb.error(
+                f"this copy of the function is inlined, or has no caller; {UNOPTIMISED}"
+            )
+        saved = {name: caller.read_register(name) for name in SAVED}
+        registers |= {name: int(it) for name, it in saved.items() if not it.is_optimized_out}
+    gdb.execute("set language c")
+    for name, value in registers.items():
+        gdb.newest_frame().select()
+        gdb.set_convenience_variable("forced", value)
+        gdb.parse_and_eval(f"${name} = $forced")
 
 
-def frames() -> Iterator[gdb.Frame]:
-    frame: gdb.Frame | None = gdb.newest_frame()
-    while frame is not None:
-        yield frame
-        frame = frame.older()
+def result(text: str, kind: str) -> dict[str, float]:
+    """The register that a result goes into, with its value."""
+    value = gdb.Value(float(text)) if text in {"inf", "-inf", "nan"} else gdb.parse_and_eval(text)
+    is_float = value.type.strip_typedefs().code == gdb.TYPE_CODE_FLT
+    number = float(value) if is_float else int(value)
+    if kind == "float":
+        return {"xmm0.v4_float[0]": float(number)}
+    if kind == "double" or (kind == "any" and is_float):
+        return {"xmm0.v2_double[0]": float(number)}
+    if is_float:
+        raise gdb.error("the function returns an integer")
+    return {"rax": int(number) % (1 << 64)}
+
+
+def depth(request: dict[str, Any]) -> int | None:
+    """How deeply the watched code is inlined, if the thread is still there."""
+    binary, stops = request["watch"]
+    shifts = [file["shift"] for file in request["files"] if file["path"] == binary]
+    depths = {address + shift: it for address, it in stops["depths"] for shift in shifts}
+    return depths.get(gdb.newest_frame().pc())
+
+
+def frames(request: dict[str, Any]) -> Iterator[gdb.Frame]:
+    """From that of the watched code, without the inlined calls that are about to begin."""
+
+    def walk() -> Iterator[gdb.Frame]:
+        frame: gdb.Frame | None = gdb.newest_frame()
+        while frame is not None:
+            yield frame
+            frame = frame.older()
+
+    inlined = len(list(itertools.takewhile(lambda it: it.type() == gdb.INLINE_FRAME, walk())))
+    watched = depth(request)
+    return itertools.islice(walk(), 0 if watched is None else max(inlined - watched, 0), None)
 
 
 def plain(value: gdb.Value) -> Any:
@@ -171,9 +209,13 @@ def is_char(kind: gdb.Type) -> bool:
 
 
 def explain(problem: str, request: dict[str, Any]) -> str:
-    expression, first = request["params"].get("expression"), problem.splitlines()[0].rstrip(".")
+    expression, first = request["expression"], problem.splitlines()[0].rstrip(".")
     if "optimized out" in problem:
-        first += "; `--variant debug=NAME` builds a package without optimisation"
+        first += f"; {UNOPTIMISED}"
+    elif "thread-local" in problem:
+        first = (
+            "a thread's own variable cannot be read; for errno, try `*(int *) __errno_location()`"
+        )
     elif "No symbol" in problem and gdb.selected_frame().function() is None:
         first += "; this frame has no debug information, which `--variant debug=NAME` gives"
     elif "while in a function called from GDB" in problem:

@@ -18,6 +18,8 @@ for pattern, binary, place, keywords in [
         {"capture": ["at"]},
     ),
     ("`return` at eat: it is optimised out", "farm2", "eat", {"capture": ["return"]}),
+    ("cannot find the text in that type", "farm0", "feed", {"capture": ["note:string"]}),
+    ("cannot find the elements of that type", "farm0", "feed", {"capture": ["shared[0]"]}),
     ("it is an IFUNC", "libc.so.6", "strlen", {}),
     ("may be any of these: bank::Account::deposit, river::deposit", "bank0", "deposit", {}),
     (
@@ -63,6 +65,7 @@ with subtest("monitoring.deny"):
     for binary, place in [("shop2", "main"), ("bank0", "main"), (f"{PROGRAMS}/bin/bank2", "main")]:
         refused("monitoring.deny forbids", two.watch, binary, place)
     exits = two.watch("libc.so.6", "exit", capture=["arg0:i32"], condition="arg0:i32 == 1")
+    looks = two.watch(f"{PROGRAMS}/lib/libstock.so", "restock")
     restocks = two.watch(f"{PROGRAMS}/lib/libstock.so", "restock", suspend=True)
-    two.succeed("shop2 work", "! gzip /nothing", "! cat /nothing")
-    t.assertEqual((exits.count(), restocks.count()), (1, 0))
+    two.succeed("shop2 work", "shop-fixed work", "! gzip /nothing", "! cat /nothing")
+    t.assertEqual((exits.count(), looks.count(), restocks.count()), (1, 0, 0))

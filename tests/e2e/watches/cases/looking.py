@@ -52,6 +52,17 @@ with subtest("C++ and Rust, whose exceptions and panics pass a watch on a return
             [("Zé", "hay", 100, 3), ("Zé", "", 105, 3), ("Zé", "thistles", 105, 11)],
         )
 
+with subtest("elements, and floating-point registers without types"):
+    capture = ["sacks[1]", "sacks:bytes", "names[1]:string"]
+    t.assertEqual(seen("farm0", "feed", capture), [(2000, b"\xe8\3\0\0\xd0\7\0\0", "bb")])
+    capture = ["arg0:f64", "arg1:f32", "return:f64"]
+    t.assertEqual(seen("shop-bare", "scale", capture, "shop-bare print"), [(1.0, 2.0, 6.0)])
+
+with subtest("a function that returns twice is left to do so"):
+    t.assertIn(
+        (0,), seen("libc.so.6", "__sigsetjmp", ["return:i32"], "bash -c 'f() { return 0; }; f'")
+    )
+
 with subtest("libraries, of which one is stripped"):
     library = f"{PROGRAMS}/lib/libstock.so"
     t.assertEqual(seen(library, "restock", ["amount", "stock"], "shop2 work"), [(2, 40)])

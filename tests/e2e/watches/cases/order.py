@@ -27,6 +27,8 @@ refused(
     timeout=0.1,
 )
 
+refused("needs suspend=True", first.events()[0].resume)
+
 with subtest("a pause does not disturb the order"):
     t.assertEqual(second.wait()["number"], 9)
     two.pause()

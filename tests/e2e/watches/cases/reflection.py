@@ -5,7 +5,7 @@ t.assertEqual(
     [{"name": "number", "type": "int"}, {"name": "text", "type": "const char *"}],
 )
 t.assertEqual(handle["returns"], "int")
-t.assertEqual([one.functions("shop2")["twice"][it] for it in ["address", "inlined"]], [None, 2])
+t.assertEqual([one.functions("shop2")["twice"][it] for it in ["address", "inlined"]], [None, 3])
 
 variables = one.variables("shop-fixed")
 t.assertEqual([variables["spare"][it] for it in ["type", "size"]], ["queue", 48])

@@ -41,6 +41,29 @@ with subtest("a result is forced at the entry, and at the return"):
                 stop.force_return(-count)
             t.assertEqual(answers(two, count)[-1], f"-{count} {count}")
 
+with subtest("a function that starts with an inlined call, and one that returns a double"):
+    for place, value, printed in [("outer", 50, "50 6.0\n"), ("scale", float("inf"), "3 inf\n")]:
+        with one.watch("shop2", place, suspend=True) as watch:
+            one.succeed("rm -f /tmp/printed; shop2 print >/tmp/printed &")
+            with watch.wait(timeout=60) as stop:
+                t.assertEqual(stop.backtrace()[0]["function"], place)
+                refused("the function returns a value", stop.force_return)
+                stop.force_return(1)
+                stop.force_return(value)
+        t.assertEqual(one.wait_until_succeeds("grep . /tmp/printed", timeout=60), printed)
+
+with subtest("coroutines, and a process whose first thread has ended"):
+    with one.watch("shop0", "yield", capture=["return"], suspend=True) as watch:
+        one.succeed("shop0 switch &")
+        for own in [0, 1, 0, 1]:
+            with watch.wait(timeout=60) as stop:
+                t.assertEqual(stop["return"], own)
+    pid = one.succeed("shop-fixed leave >/dev/null & echo $!").strip()
+    one.wait_until_succeeds(f"grep zombie /proc/{pid}/status")
+    with one.watch("shop-fixed", "tick", suspend=True) as watch:
+        t.assertEqual(watch.wait(timeout=60).pid, int(pid))
+    one.succeed(f"kill {pid}")
+
 with subtest("one thread is held, and goes on when its watch is removed"):
     watch = two.watch("shop0", line("shop.c", "handle(atoi"), capture=["length"], suspend="thread")
     send(two, "1")

@@ -8,7 +8,7 @@
 namespace bank {
 std::atomic<int> operations;
 
-struct Owned { std::string owner; };
+struct Owned { std::string owner; long balance = -1; };
 
 class Account : public Owned {
   public:

@@ -26,7 +26,13 @@ fn share(hay: i64, goats: i64) -> i64 {
     black_box(hay) / black_box(goats)
 }
 
+#[inline(never)]
+fn feed(sacks: &Vec<u32>, names: &[String], note: Option<&str>, shared: &std::sync::Arc<u64>) {
+    black_box((sacks, names, note, shared));
+}
+
 fn main() {
+    feed(&vec![1000, 2000], &["a".into(), "bb".into()], Some("now"), &77.into());
     let mut goat = Goat { name: "Zé".into(), weight: 100 };
     for (food, grams) in [("hay", 5), ("", 0), ("thistles", 12)] {
         black_box(&mut goat).eat(black_box(food), black_box(grams));

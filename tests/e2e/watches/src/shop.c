@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 #define CALLED __attribute__((noipa))
@@ -63,6 +64,7 @@ static inline __attribute__((always_inline)) int twice(int number) {
     return handle(number, "twice") * 2; /* inlined */
 }
 
+CALLED int outer(int given) { return twice(given) + 1; }
 CALLED void tick(long number) { __asm__ volatile("" ::"r"(number)); }
 CALLED int crash(int *nowhere) { return *nowhere; }
 
@@ -104,9 +106,33 @@ static void serve(const char *fifo) {
     }
 }
 
+static ucontext_t contexts[3];
+
+CALLED int yield(int own) {
+    swapcontext(&contexts[own], &contexts[2]);
+    return own;
+}
+
+static void coroutine(int own) {
+    for (;;) yield(own);
+}
+
+static void switch_stacks(void) {
+    static char stacks[2][1 << 16];
+    for (int at = 0; at < 2; at++) {
+        getcontext(&contexts[at]);
+        contexts[at].uc_stack = (stack_t){.ss_sp = stacks[at], .ss_size = sizeof stacks[at]};
+        makecontext(&contexts[at], (void (*)(void))coroutine, 1, at);
+    }
+    for (int turn = 0; turn < 6; turn++) swapcontext(&contexts[2], &contexts[turn % 2]);
+}
+
 int main(int count, char **words) {
     if (!strcmp(words[1], "work")) work();
     if (!strcmp(words[1], "serve")) serve(words[2]);
+    if (!strcmp(words[1], "switch")) switch_stacks();
+    if (!strcmp(words[1], "print")) printf("%d %.1f\n", outer(3), scale(1, 2, 3));
+    if (!strcmp(words[1], "leave")) pthread_create(&(pthread_t){0}, NULL, clock_work, NULL), pthread_exit(NULL);
     if (!strcmp(words[1], "load")) ((int (*)(int))dlsym(dlopen(words[2], RTLD_NOW), "restock"))(9);
     if (!strcmp(words[1], "tick")) {
         pthread_t threads[4];
