@@ -50,6 +50,12 @@ fn hash(path: &Path, hasher: &mut blake3::Hasher) {
 /// takes flags of its own, and so a cargo of its own.
 fn build_agent() -> PathBuf {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("agent");
+    // Clippy runs nothing, and checks the agent as a member of the workspace.
+    if env::var_os("RUSTC_WORKSPACE_WRAPPER")
+        .is_some_and(|it| Path::new(&it).ends_with("clippy-driver"))
+    {
+        return "/dev/null".into();
+    }
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
         .args(["build", "--package", "store-agent", "--bin", "store-agent"])
         .args(["--profile", "guest", "--target", GUEST, "--target-dir"])

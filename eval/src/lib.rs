@@ -22,10 +22,10 @@
 //!
 //! | Purpose | Methods |
 //! |---|---|
-//! | Evaluate | `eval_file`, `eval_text`, `delay_text`, `force`, `force_deeply`, `call`, `auto_call`, `select` |
+//! | Evaluate | `eval_file`, `eval_text`, `delay_text`, `force`, `call`, `auto_call`, `select` |
 //! | Inspect | `kind`, `as_*`, `attr`, `required_attr`, `attr_names`, `attrs`, `context`, `coerce_to_string`, `formals`, `is_derivation` |
 //! | Make | `null`, `bool`, `int`, `string`, `path`, `list`, `set`, `apply`, `lazy_set` |
-//! | Print | `print`, `print_json`, `print_raw`, `print_xml`, `print_shallow` |
+//! | Print | `print`, `print_json`, `print_raw`, `print_shallow` |
 //! | Locate | `attr_location`, `derivation_locations` |
 //! | Stop | `interrupter` |
 //! | Extend | `register` |

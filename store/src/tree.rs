@@ -50,7 +50,7 @@ impl Tree {
     pub const TOP: u32 = 0;
     /// How many folders may lie inside one another.
     pub const DEPTH_LIMIT: usize = 4096;
-    pub const ENTRY_LIMIT: usize = 1 << 24;
+    pub(crate) const ENTRY_LIMIT: usize = 1 << 24;
 
     /// Grows a tree from its top. `list` gives the children of the folder at a relative path, in
     /// any order; the ranges that it puts in folders are ignored.
@@ -97,7 +97,7 @@ impl Tree {
     }
 
     /// The sizes of all its files together.
-    pub fn file_bytes(&self) -> u64 {
+    pub(crate) fn file_bytes(&self) -> u64 {
         self.entries.iter().fold(0, |sum, entry| match entry.kind {
             Kind::File { size, .. } => sum.saturating_add(size),
             _ => sum,

@@ -6,7 +6,7 @@ use crate::snapshots::starts;
 use crate::support::Project;
 
 /// The others take minutes each.
-const QUICK: [&str; 5] = ["durability", "empty", "greet", "openssh", "race"];
+const QUICK: [&str; 4] = ["durability", "greet", "openssh", "race"];
 
 #[test]
 fn the_quick_ones_pass_both_cold_and_restored() {

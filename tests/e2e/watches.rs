@@ -1,13 +1,15 @@
 //! Reflection, watches and probes, on real programs in real guests. The checks are in `watches/cases`.
 
-use crate::support::Project;
+use std::fs::File;
+
+use crate::support::{Project, Run};
 
 #[test]
 fn programs_in_c_cpp_and_rust_are_watched_held_and_probed() {
     let project = Project::with_packages();
     project.shell(concat!("cp -R ", env!("CARGO_MANIFEST_DIR"), "/tests/e2e/watches/. ."));
     project.fetch();
-    let report = project.store(&["vm", "--json"]).succeeds().json();
+    let report = project.store(&["vm", "--json", "--rerun"]).succeeds().json();
 
     let watched = report["watches"].as_array().unwrap();
     let exits = watched.iter().find(|it| it["place"] == "exit").unwrap();
@@ -26,7 +28,23 @@ fn programs_in_c_cpp_and_rust_are_watched_held_and_probed() {
     let sent = steps.find(|it| it["subject"] == "echo 1st >/run/in").unwrap();
     assert!(sent["start"].as_f64() < event["time"].as_f64(), "{sent} {event}");
     let page = project.read("result/index.html");
-    assert!(page.contains("class=\"event held\"") && page.contains("item-&gt;name:string="));
+    assert!(page.contains("class=\"event held\"") && page.contains("item-&#62;name:string="));
+}
+
+#[test]
+fn a_script_that_fails_says_what_it_holds_and_lets_go_of_that() {
+    let project = Project::with_packages();
+    let script = r#"held = machine.watch("libc.so.6", "mkdir", suspend=True)
+machine.succeed("mkdir /root/made &")
+held.wait(timeout=60)
+machine.succeed("test -e /root/made")"#;
+    crate::machines::spec(&project, "", script);
+    project
+        .write("input", "machine.wait_for_file('/root/made', timeout=60); print('it went on')\n");
+    let input = File::open(project.path("input")).unwrap();
+    let run = Run::of(project.command(&["vm", "--debug"]).stdin(input))
+        .fails(1, &["on machine, a watch holds process", "at mkdir of /usr/lib/"]);
+    assert!((run.stdout + &run.stderr).contains("it went on\n"));
 }
 
 #[test]

@@ -104,11 +104,6 @@ impl Evaluator {
         self.with(value, |_, _| Ok(value))
     }
 
-    /// Evaluates everything that a value contains.
-    pub fn force_deeply(&self, value: Value) -> Result<Value> {
-        self.with(value, |m, inner| m.force_deeply(inner).map(|_| value))
-    }
-
     pub fn call(&self, function: Value, arguments: &[Value]) -> Result<Value> {
         let arguments: Vec<Val> = arguments.iter().map(|&argument| self.val(argument)).collect();
         self.evaluate(|m| m.call_at(self.val(function), &arguments, Pos::NONE))
@@ -142,11 +137,6 @@ impl Evaluator {
     /// The value as `"${value}"` gives it.
     pub fn print_raw(&self, value: Value) -> Result<Vec<u8>> {
         self.with(value, |m, value| Ok(m.coerce(value, Coercion::INTERPOLATE)?.bytes().to_vec()))
-    }
-
-    /// The text of `builtins.toXML`.
-    pub fn print_xml(&self, value: Value) -> Result<Vec<u8>> {
-        self.with(value, |m, value| Ok(m.xml(value)?.bytes))
     }
 
     /// Text for a prompt: evaluates `depth` levels of sets and lists, shows at most `width` members
