@@ -11,6 +11,9 @@ use crate::failure::{Failure, Result};
 use crate::session::Session;
 use crate::{library, script, ui, variants};
 
+/// What a spec itself may set to a file or a function, though it has neither nodes nor a script.
+const FUNCTION_OPTIONS: [&str; 2] = ["defaults", "extraPythonPackages"];
+
 impl Evaluation {
     /// The derivations in a value, found as `nix-build` finds them.
     pub(crate) fn derivations(&self, value: Value) -> Result<Vec<StorePath>> {
@@ -49,6 +52,11 @@ impl Evaluation {
                 false if self.is_configuration(value)? => {
                     targets.push(self.derivation(self.call_helper("runConverge", value)?)?);
                 }
+                false if let Some(specs) = self.specs_in("", value)? => {
+                    for (_, spec) in specs {
+                        targets.push(self.derivation(self.test(spec)?)?);
+                    }
+                }
                 false => targets.extend(self.derivations(value)?),
             }
         }
@@ -58,6 +66,30 @@ impl Evaluation {
 
     pub(crate) fn is_spec(&self, value: Value) -> Result<bool> {
         is_spec(&self.nix, value)
+    }
+
+    /// The members of a list or a set, if they are all specs or their files. Those of a list get `name`.
+    pub(crate) fn specs_in(
+        &self,
+        name: &str,
+        value: Value,
+    ) -> Result<Option<Vec<(String, Value)>>> {
+        let nix = &self.nix;
+        let members: Vec<_> = match nix.kind(value)? {
+            Kind::List => nix.as_list(value)?.into_iter().map(|it| (name.to_owned(), it)).collect(),
+            Kind::Set if !nix.is_derivation(value)? && !self.is_spec(value)? => nix.attrs(value)?,
+            _ => Vec::new(),
+        };
+        for (name, member) in &members {
+            let is_spec = match nix.kind(*member)? {
+                Kind::Path | Kind::Function => !FUNCTION_OPTIONS.contains(&&**name),
+                _ => self.is_spec(*member)?,
+            };
+            if !is_spec {
+                return Ok(None);
+            }
+        }
+        Ok(Some(members).filter(|members| !members.is_empty()))
     }
 
     /// Whether it is a spec of `store converge`.

@@ -140,3 +140,17 @@ fn definitions_merge_by_priority_and_condition() {
     );
     assert_eq!(project.store(&["eval"]).succeeds().stdout, "[ 8 1024 [ \"fast\" \"once\" ] ]\n");
 }
+
+#[test]
+fn a_set_of_files_is_locked_as_it_is_run() {
+    let project = Project::with_packages();
+    let spec = |package| {
+        format!(
+            "{{ pkgs, ... }}: {{ nodes.m = {{ systemd.enable = false; environment.systemPackages = [ {package} ]; }}; }}"
+        )
+    };
+    project.write("a.nix", spec("")).write("b.nix", spec("pkgs.sl"));
+    project.write("default.nix", "{ a = ./a.nix; }").store(&["lock", "--locked"]).succeeds();
+    project.write("default.nix", "{ a = ./a.nix; b = ./b.nix; }");
+    project.store(&["lock", "--locked"]).fails(2, &["does not pin sl"]);
+}

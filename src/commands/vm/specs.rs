@@ -10,8 +10,6 @@ use crate::script::Source;
 
 /// The name of a test that has given itself none.
 const UNNAMED: &str = "test";
-/// What a spec itself may set to a file or a function, though it has neither nodes nor a script.
-const FUNCTION_OPTIONS: [&str; 2] = ["defaults", "extraPythonPackages"];
 
 pub(super) struct Test {
     /// Its own, or else that of its attribute or its file.
@@ -34,34 +32,20 @@ pub(super) fn find(
     let mut tests = Vec::new();
     for (at, value) in evaluation.values.iter().enumerate() {
         let name = expression.attributes().get(at).map_or(&*file, String::as_str);
-        for (name, spec) in members(evaluation, name, *value)? {
+        // What is not plainly several is taken for specs all the same, whose mistakes are then named.
+        let members = match evaluation.specs_in(name, *value)? {
+            Some(members) => members,
+            None => {
+                let items = evaluation.nix.as_list(*value).ok().filter(|items| !items.is_empty());
+                items.unwrap_or(vec![*value]).into_iter().map(|it| (name.to_owned(), it)).collect()
+            }
+        };
+        for (name, spec) in members {
             tests.push(test(evaluation, name, spec, interactive)?);
         }
     }
     evaluation.host.flush()?;
     Ok(tests)
-}
-
-fn members(evaluation: &Evaluation, name: &str, value: Value) -> Result<Vec<(String, Value)>> {
-    let nix = &evaluation.nix;
-    let members: Vec<_> = match nix.kind(value)? {
-        Kind::List => nix.as_list(value)?.into_iter().map(|it| (name.to_owned(), it)).collect(),
-        Kind::Set if !nix.is_derivation(value)? && !evaluation.is_spec(value)? => {
-            nix.attrs(value)?
-        }
-        _ => Vec::new(),
-    };
-    let is_spec = |(name, member): &(String, Value)| match nix.kind(*member)? {
-        Kind::Path | Kind::Function => Ok(!FUNCTION_OPTIONS.contains(&&**name)),
-        _ => evaluation.is_spec(*member),
-    };
-    for member in &members {
-        if nix.kind(value)? == Kind::Set && !is_spec(member)? {
-            // It is taken for one spec, whose mistake is then named.
-            return Ok(vec![(name.to_owned(), value)]);
-        }
-    }
-    Ok(if members.is_empty() { vec![(name.to_owned(), value)] } else { members })
 }
 
 fn test(evaluation: &Evaluation, name: String, spec: Value, interactive: bool) -> Result<Test> {
