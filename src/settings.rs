@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use store_builder::Limits;
-use store_core::{Blame, Context, Error, Result, files};
+use store_core::{Error, Result, files};
 
 use crate::limits::LimitSettings;
 
@@ -99,9 +99,20 @@ impl File {
             return Ok(Self::default());
         }
         let text = files::read_optional(&path)?.unwrap_or_default();
-        let parsed =
-            toml::from_slice(&text).map_err(|error| error.to_string().trim_end().to_owned());
-        let file: Self = parsed.at("read", &path).map_err(|error| error.blaming(Blame::Input))?;
+        let wrong = |why: &str| Error::input(format!("cannot read {}: {why}", path.display()));
+        let text = str::from_utf8(&text).map_err(|_| wrong("save it as UTF-8"))?;
+        let file: Self =
+            toml::from_str(text).map_err(|error| wrong(error.to_string().trim_end()))?;
+        for given in [&file.root, &file.keyring, &file.secret_key].into_iter().flatten() {
+            match given.as_os_str().as_encoded_bytes() {
+                [] => return Err(wrong("a path in it is empty; leave that line out")),
+                // Somebody may have a folder of that name already.
+                [b'$', ..] if !folder.join(given).exists() => {
+                    return Err(wrong("no variable is expanded in it; `~/` is the home folder"));
+                }
+                _ => {}
+            }
+        }
         let place = |path: PathBuf| match (path.strip_prefix("~"), variable("HOME")) {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => folder.join(path),

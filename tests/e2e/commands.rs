@@ -113,4 +113,12 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
     project.store(&["add", "file", "--root", "."]).fails(2, &["is not a store, nor empty"]);
     project.write("../.config/store/config.toml", "\nmirror = []");
     project.store(&["add", "file"]).fails(2, &["config.toml", "line 2", "mirrors"]);
+    for (text, cause) in [
+        (&b"root = \"$HOME/store\""[..], "no variable is expanded"),
+        (b"root = \"\"", "is empty"),
+        (b"# caf\xe9", "save it as UTF-8"),
+    ] {
+        project.write("../.config/store/config.toml", text);
+        project.store(&["add", "file"]).fails(2, &["config.toml", cause]);
+    }
 }

@@ -154,3 +154,14 @@ fn a_set_of_files_is_locked_as_it_is_run() {
     project.write("default.nix", "{ a = ./a.nix; b = ./b.nix; }");
     project.store(&["lock", "--locked"]).fails(2, &["does not pin sl"]);
 }
+
+#[test]
+fn a_script_may_be_indented_with_tabs_and_a_lock_with_a_conflict_says_so() {
+    let project = Project::with_packages();
+    project
+        .write("default.nix", "{\n\ttestScript = ''\n\t\tif True:\n\t\t\tprint(6 * 7)\n\t'';\n}");
+    project.store(&["vm"]).succeeds();
+    assert_eq!(project.read("result/script.log"), "42\n");
+    project.write("store.lock", format!("<<<<<<< HEAD\n{}", project.read("store.lock")));
+    project.store(&["vm"]).fails(2, &["store.lock", "merge conflict at line 1"]);
+}

@@ -265,7 +265,14 @@ impl Lock {
         let damaged = |problem: String| {
             Error::input(problem).hint("restore it from version control, or delete it to pin anew")
         };
-        let parsed = toml::from_slice::<Self>(bytes);
+        let text = str::from_utf8(bytes).map_err(|_| damaged("it is not saved as UTF-8".into()))?;
+        if let Some(at) = text.lines().position(|line| line.starts_with("<<<<<<< ")) {
+            let problem = Error::input(format!("it has a merge conflict at line {}", at + 1));
+            return Err(
+                problem.hint("take either side whole, and `store lock` adds what that lacks")
+            );
+        }
+        let parsed = toml::from_str::<Self>(text);
         let version = parsed.as_ref().map(|lock| lock.version).ok();
         let version = version.or_else(|| Some(toml::from_slice::<Header>(bytes).ok()?.version));
         if let Some(version) = version.filter(|version| !(1..=VERSION).contains(version)) {

@@ -98,7 +98,7 @@ def first_problem(
         for text in texts:
             steps.add(text)
         if options["lint"]:
-            return lint.first_problem("\n".join(texts), variables, options["ocr"])
+            return lint.first_problem("".join(steps.lines), variables, options["ocr"])
     except SyntaxError as error:
         return error.lineno or 1, f"{type(error).__name__}: {error.msg}"
     return None

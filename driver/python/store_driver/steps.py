@@ -4,6 +4,7 @@ Together they are one text, whose lines are counted through.
 """
 
 import linecache
+import re
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -25,6 +26,11 @@ class Steps:
 
     def add(self, text: str) -> Callable[[], None]:
         """Returns what runs it."""
+        # Nix takes only spaces for the indentation of a string.
+        if re.match(r"\s*\t", text):
+            from textwrap import dedent
+
+            text = dedent(text)
         code: CodeType = compile("\n" * len(self.lines) + text, SCRIPT, "exec", dont_inherit=True)
         self.lines += [f"{line}\n" for line in text.split("\n")]
         linecache.cache[SCRIPT] = (0, None, self.lines, SCRIPT)
