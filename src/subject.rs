@@ -29,3 +29,15 @@ pub(crate) fn check_output(store: &Store, file: &Path) -> Result {
     }
     Ok(())
 }
+
+/// Their real paths, or as JSON both those and the logical ones.
+pub(crate) fn print(store: &Store, objects: &[StorePath], json: bool) -> Result {
+    let mut all = objects.iter().map(|object| (object, store.real_path(object)));
+    if !json {
+        return Ok(
+            all.try_for_each(|(_, real)| crate::ui::print(real.as_os_str().as_encoded_bytes()))?
+        );
+    }
+    let all = all.map(|(path, real)| serde_json::json!({ "path": path.to_string(), "realPath": real.to_string_lossy() }));
+    Ok(crate::ui::print(serde_json::Value::from_iter(all).to_string())?)
+}

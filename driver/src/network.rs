@@ -305,7 +305,20 @@ impl<'a> Network<'a> {
         let is_told = journal.lines().last().is_some_and(|line| deaths.contains(line));
         let holds =
             self.nodes.iter().flat_map(|it| it.log.watches.ledger().describe_holds(it.name()));
-        holds.collect::<String>() + if is_told { "" } else { &journal } + &deaths
+        holds.collect::<String>() + &self.faults() + if is_told { "" } else { &journal } + &deaths
+    }
+
+    /// A paragraph on those that the script has not healed.
+    fn faults(&self) -> String {
+        const SHOWN: usize = 6;
+        let (ways, name) = (self.switch.faulty(), |at: usize| self.nodes[at].name());
+        let shown =
+            ways.iter().take(SHOWN).map(|&(from, to)| format!("{} → {}", name(from), name(to)));
+        let shown: Vec<_> = shown.chain((ways.len() > SHOWN).then(|| "…".into())).collect();
+        match shown.is_empty() {
+            true => String::new(),
+            false => format!("\nthe script's faults still hold for {}", shown.join(", ")),
+        }
     }
 
     /// Keeps what each screen shows, and returns [`Self::circumstances`].

@@ -108,6 +108,9 @@ impl Plan {
         let Step { text, path, .. } = &self.steps[step];
         match step {
             ROOT => "testScript".into(),
+            _ if text.trim().contains('\n') => {
+                format!("step {} (from `{}`)", path.len() - 1, brief(text))
+            }
             _ => format!("step {} (`{}`)", path.len() - 1, brief(text)),
         }
     }

@@ -106,6 +106,13 @@ impl Switch {
         fabric.delivered.clear();
     }
 
+    /// The ways from one station to another that have any, in order.
+    pub fn faulty(&self) -> Vec<(Station, Station)> {
+        let mut ways: Vec<_> = held(&self.0).faults.ways.keys().copied().collect();
+        ways.sort_unstable();
+        ways
+    }
+
     pub fn heal(&self) {
         let mut fabric = held(&self.0);
         fabric.faults.clear();

@@ -63,21 +63,32 @@ impl Binary {
                 all.filter(|(_, it)| it.ranges.iter().any(|range| range.contains(&address)));
             let around: Vec<_> = around.map(|(at, _)| at).collect();
             // A line that starts with an inlined call shares its address with that.
-            let has_line = |at: &&usize| {
-                let source = self.die_of(Some(**at)).map(|die| die.source());
-                source.is_some_and(|(file, start)| {
-                    file.as_ref() == Some(&path) && start <= Some(line)
-                })
+            let start_before = |at: &usize| {
+                let die = self.die_of(Some(*at))?;
+                let (file, start) = die.source();
+                let is_called =
+                    die.number(gimli::DW_AT_call_line) == Some(line) && start != Some(line);
+                Some((
+                    start.filter(|it| *it <= line && !is_called && file.as_ref() == Some(&path))?,
+                    *at,
+                ))
             };
-            first
-                .entry(around.iter().find(has_line).or(around.first()).copied())
-                .or_insert(address);
+            let own = around.iter().filter_map(start_before).max().map(|(_, at)| at);
+            first.entry(own.or(around.first().copied())).or_insert(address);
         }
         let spots = first.into_iter().map(|(instance, address)| {
             let is_start = |it: &&Function| {
                 (it.address, it.instance, it.kind) == (address, instance, Kind::Called)
             };
-            let start = self.all_functions().iter().find(is_start).map(Spot::at_start);
+            // On a prologue, parameters are not in their places yet.
+            let has_prologue =
+                instance.is_some_and(|it| self.body(&self.dwarf.instances[it]) != address);
+            let start = self
+                .all_functions()
+                .iter()
+                .find(is_start)
+                .filter(|_| has_prologue)
+                .map(Spot::at_start);
             start.unwrap_or(Spot { address, instance, function: None, kind: SpotKind::Line })
         });
         Ok(spots.collect())

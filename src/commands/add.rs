@@ -1,6 +1,5 @@
 //! `store add`
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use store_core::{Blame, Context, Listing};
@@ -9,7 +8,7 @@ use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::{ignored, ui};
+use crate::{ignored, subject};
 
 /// The most that a store path's name may have.
 const NAME_LIMIT: usize = 211;
@@ -19,11 +18,15 @@ pub(crate) struct Arguments {
     /// A file, link or folder. It gets the path that `nix-store --add` gives it
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let session = Session::new(settings, &current_folder()?);
     let store = session.store()?;
+    let mut objects = Vec::new();
     for path in &arguments.paths {
         let listing = Listing::new(path, None)?;
         let named = if path.file_name().is_some() { Ok(path.clone()) } else { path.canonicalize() };
@@ -32,9 +35,12 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
             let folder = std::path::absolute(&named).unwrap_or_default();
             ignored::warn_of_copy(&folder, "add only what is needed");
         })?;
-        ui::print(store.real_path(&object).as_os_str().as_bytes())?;
+        if !arguments.json {
+            subject::print(store, std::slice::from_ref(&object), false)?;
+        }
+        objects.push(object);
     }
-    Ok(())
+    if arguments.json { subject::print(store, &objects, true) } else { Ok(()) }
 }
 
 /// The file's own name, with a dash for each character that a store path cannot have.

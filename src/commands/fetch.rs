@@ -10,7 +10,7 @@ use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::{subject, ui};
+use crate::subject;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -20,9 +20,12 @@ pub(crate) struct Arguments {
     /// A link that keeps the first; the others get LINK-2, LINK-3 and so on
     #[arg(short, long, value_name = "LINK")]
     out_link: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
 }
 
-pub(crate) fn run(Arguments { paths, out_link }: &Arguments, settings: &Settings) -> Result {
+pub(crate) fn run(Arguments { paths, out_link, json }: &Arguments, settings: &Settings) -> Result {
     let session = Session::new(settings.clone(), &current_folder()?);
     let store = session.store()?;
     out_link.as_deref().map(Store::check_link).transpose()?;
@@ -59,7 +62,6 @@ pub(crate) fn run(Arguments { paths, out_link }: &Arguments, settings: &Settings
             link.extend((number > 1).then(|| std::ffi::OsString::from(format!("-{number}"))));
             store.link(link.as_ref(), object)?;
         }
-        ui::print(store.real_path(object).as_os_str().as_encoded_bytes())?;
     }
-    Ok(())
+    subject::print(store, &objects, *json)
 }

@@ -218,3 +218,11 @@ fn a_set_may_name_its_specs_by_their_files() {
     project.write("default.nix", "{ a = ./a; b = ./b.nix; c = import ./b.nix; }");
     assert!(project.store(&["vm"]).succeeds().stdout.contains("3 of 3 tests passed"));
 }
+
+#[test]
+fn a_failure_tells_of_the_faults_that_still_hold() {
+    let spec = r#"{ nodes = { a = { }; b = { }; }; defaults.systemd.enable = false; cases.x = "net.cut(b, a)\nassert False"; testScript = "pass"; }"#;
+    let parts = ["faults still hold for b → a", "failed at step 1 (from `net.cut(b, a) …`)"];
+    let run = Project::with_packages().store(&["vm", "-E", spec]).fails(1, &parts[..1]);
+    assert!(run.stdout.contains(parts[1]), "{}", run.stdout);
+}

@@ -50,6 +50,9 @@ fn add_gives_nixs_path_and_keeps_equal_files_once() {
     let inodes =
         [tree.join("a"), tree.join("sub/b"), file.into()].map(|f| f.metadata().unwrap().ino());
     assert_eq!(inodes, [inodes[0]; 3]);
+    let json = project.store(&["add", "--json", "tree"]).succeeds().json();
+    assert_eq!(json[0]["path"], "/nix/store/amn3hr781iwbb04dq44lldvhmvwrmz5n-tree");
+    assert_eq!(json[0]["realPath"], tree.to_str().unwrap());
     project.store(&["add", "missing"]).fails(2, &["cannot read missing"]);
 }
 

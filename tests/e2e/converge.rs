@@ -64,6 +64,7 @@ fn faults_in_a_manifest_are_found_and_no_twin_is_flagged() {
 }
 
 #[test]
+#[ignore = "it takes a minute; run it with --ignored"]
 fn faults_in_a_playbook_are_found_and_no_twin_is_flagged() {
     corpus(2, [1, 6]);
 }

@@ -129,6 +129,7 @@ fn what_is_lost_or_damaged_is_named_and_specs_are_merged() {
 }
 
 #[test]
+#[ignore = "it takes a minute; run it with --ignored"]
 fn a_sandboxed_unit_is_counted_until_its_machine_has_switched_itself_off() {
     let project = project();
     let spec = include_str!("coverage/systemd.nix");

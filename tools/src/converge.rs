@@ -50,6 +50,12 @@ impl Builtin for Converge {
         let (began, text) = (Instant::now(), job.text("script")?);
         let script: Script = serde_json::from_str(text).map_err(Error::input)?;
         let lab = script.needs_machine().then(|| Lab::new(&self.harness, job, text)).transpose()?;
+        if lab.is_some() && script.actions.is_empty() {
+            job.progress.note(&format!(
+                "{}> starting the machine, to list the actions",
+                job.text("testName")?
+            ));
+        }
         let mut walker = lab.as_ref().map(|lab| Walker::new(lab, &script));
         let actions = match &mut walker {
             Some(walker) => walker.list()?,

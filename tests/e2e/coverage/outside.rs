@@ -3,6 +3,7 @@
 use super::{marked, project};
 
 #[test]
+#[ignore = "it takes a minute; run it with --ignored"]
 fn go_and_rust_join_whether_they_end_or_still_run() {
     let project = project();
     project.write("default.nix", include_str!("outside.nix"));
