@@ -7,12 +7,18 @@
   nodes.server = {
     systemd.enable = false;
     environment.systemPackages = [ pkgs.redis-server ];
-    jobs.redis.exec = "redis-server --dir /var/lib/redis --appendonly yes --appendfsync always";
+    # ext4 may keep the log's new length and lose the new bytes. Redis refuses to start on those
+    # zeros, so they are cut off first.
+    jobs.redis.exec = ''
+      cd /var/lib/redis
+      [ ! -d appendonlydir ] || echo y | redis-check-aof --fix appendonlydir/*.manifest
+      exec redis-server --appendonly yes --appendfsync always
+    '';
   };
 
   testScript = ''
     def stored():
-        server.wait_until_succeeds("redis-cli ping | grep PONG")
+        server.wait_until_succeeds("redis-cli ping | grep PONG", timeout=120)
         return sorted(server.succeed("redis-cli keys '*'").split())
 
     def hold_a_write(at):
@@ -29,8 +35,9 @@
 
   cases.before-the-sync = ''
     hold_a_write(at="entry")
+    server.succeed("touch /other; sync /other")  # This commits the new length.
     server.crash()
-    t.assertEqual(stored(), ["promised"])
+    t.assertIn("promised", stored())
   '';
   cases.after-the-sync = ''
     hold_a_write(at="return")
