@@ -17,12 +17,12 @@ pub(crate) struct Daemon {
     log: PathBuf,
 }
 
-/// Something of what `.ci/peers` installs, by its path in there.
+/// Something of what `scripts/peers` installs, by its path in there.
 pub(crate) fn peer(name: &str) -> PathBuf {
     static FOLDER: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
         let run =
-            Run::of(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/peers")).arg(&folder));
+            Run::of(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/peers")).arg(&folder));
         if run.status == Some(0) { Ok(folder) } else { Err(run.stderr) }
     });
     FOLDER
