@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use store_core::{Error, Result};
 use store_remote::ClusterSettings;
 
-use crate::limits::Time;
+use crate::amounts::Time;
 
 /// How many actions run at once, unless `-j` says.
 pub(crate) const DEFAULT_JOBS: usize = 64;

@@ -32,12 +32,12 @@ mod why_depends;
 mod worker;
 
 use std::ffi::OsString;
-use std::num::NonZero;
 use std::path::PathBuf;
 
 use crate::cluster::ClusterFlags;
 use crate::failure::Result;
 use crate::limits::LimitSettings;
+use crate::link::LinkFlags;
 use crate::session::Session;
 use crate::settings::{Flags, Settings};
 use crate::variants::Variants;
@@ -111,17 +111,13 @@ pub(crate) enum Command {
 #[derive(clap::Args)]
 struct Building {
     /// How many builds and tests to run at once [default: the number of cores, and 64 on a cluster]
-    #[arg(short, long, value_name = "N")]
-    jobs: Option<NonZero<usize>>,
+    #[arg(short, long, value_name = "N", value_parser = jobs)]
+    jobs: Option<usize>,
     /// After a failure, go on with what does not depend on it
     #[arg(short, long)]
     keep_going: bool,
-    /// The link to the result
-    #[arg(short, long, value_name = "LINK", default_value = "result")]
-    out_link: PathBuf,
-    /// Make no link
-    #[arg(long, conflicts_with = "out_link")]
-    no_link: bool,
+    #[command(flatten)]
+    link: LinkFlags,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -144,13 +140,15 @@ struct Building {
 
 /// The command line, in which TestCov's `-32` and `-64` have the second dash that a long flag needs.
 pub(crate) fn words() -> impl Iterator<Item = OsString> {
-    let mut is_suite = false;
+    let mut command = None;
     std::env::args_os().map(move |word| {
-        is_suite |= word == "suite";
-        if is_suite && (word == "-32" || word == "-64") {
-            format!("-{}", word.display()).into()
-        } else {
-            word
+        let text = word.to_str().unwrap_or_default();
+        if command.is_none() && <Command as clap::Subcommand>::has_subcommand(text) {
+            command = Some(text.to_owned());
+        }
+        match (command.as_deref(), text) {
+            (Some("suite"), "-32" | "-64") => format!("-{text}").into(),
+            _ => word,
         }
     })
 }
@@ -195,9 +193,8 @@ impl Command {
 
 impl Building {
     fn configure(&self, session: &mut Session) {
-        let jobs = self.jobs.map(usize::from);
-        session.options.jobs = jobs.unwrap_or(session.options.jobs);
-        session.options.remote_jobs = jobs.unwrap_or(crate::cluster::DEFAULT_JOBS);
+        session.options.jobs = self.jobs.unwrap_or(session.options.jobs);
+        session.options.remote_jobs = self.jobs.unwrap_or(crate::cluster::DEFAULT_JOBS);
         session.cluster = self.cluster.clone();
         session.options.keep_going = self.keep_going;
         session.options.explain = self.explain;
@@ -208,10 +205,13 @@ impl Building {
         crate::ui::show_logs(self.print_build_logs);
     }
 
-    /// The link's name with `suffix`, unless none is wanted.
-    fn link(&self, suffix: &str) -> Option<PathBuf> {
-        let mut name = self.out_link.components().collect::<PathBuf>().into_os_string();
-        name.push(suffix);
-        (!self.no_link && !self.dry_run).then(|| name.into())
+    /// `None` if none is wanted.
+    fn link(&self) -> Option<PathBuf> {
+        self.link.path().filter(|_| !self.dry_run).map(|link| link.components().collect())
     }
+}
+
+/// The value of `-j`.
+fn jobs(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|it| *it > 0).ok_or("give a number from 1")
 }

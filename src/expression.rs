@@ -12,7 +12,7 @@ use store_eval::{Evaluator, Kind, Options, Value};
 use crate::failure::Result;
 use crate::host::Host;
 use crate::session::Session;
-use crate::{library, variants};
+use crate::{library, primitives, python, variants};
 
 #[derive(clap::Args, Clone, Default)]
 pub(crate) struct Expression {
@@ -118,9 +118,9 @@ impl Expression {
     pub(crate) fn start(&self, session: Rc<Session>, mode: Mode) -> Result<Evaluation> {
         let host = Rc::new(Host::new(session.clone(), mode.read_only));
         let mut nix = Evaluator::new(host.clone(), self.options(mode, &current_folder()?)?);
-        library::register(&mut nix, &session);
+        primitives::register(&mut nix, &session);
         variants::register(&mut nix, &host);
-        crate::python::register(&mut nix, &host);
+        python::register(&mut nix, &host);
         Ok(Evaluation { nix, host, values: Vec::new() })
     }
 

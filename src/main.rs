@@ -1,6 +1,6 @@
 //! The `store` command.
 
-mod backend;
+mod amounts;
 mod cluster;
 mod commands;
 mod coverage;
@@ -11,7 +11,10 @@ mod ignored;
 mod interrupt;
 mod library;
 mod limits;
+mod link;
+mod machines;
 mod outlook;
+mod primitives;
 mod python;
 mod realise;
 mod script;
@@ -19,6 +22,7 @@ mod session;
 mod settings;
 mod sharing;
 mod subject;
+mod targets;
 mod ui;
 mod variants;
 

@@ -8,7 +8,7 @@ use store_core::Error;
 use store_eval::{Evaluator, Kind};
 
 use crate::host::Host;
-use crate::library::{host_error, strings};
+use crate::primitives::{host_error, strings};
 use crate::realise;
 
 pub(crate) fn register(nix: &mut Evaluator, host: &Rc<Host>) {

@@ -9,9 +9,10 @@ use store_core::{Result, Store};
 use store_remote::Cluster;
 use store_tools::converge::Converge;
 
-use crate::backend::Backend;
 use crate::cluster::ClusterFlags;
+use crate::expression::current_folder;
 use crate::interrupt;
+use crate::machines::Backend;
 use crate::settings::Settings;
 use crate::ui::Ui;
 use crate::variants::Variants;
@@ -53,6 +54,11 @@ impl Session {
             debian,
             builder,
         }
+    }
+
+    /// For a command that has no entry file.
+    pub(crate) fn here(settings: Settings) -> crate::failure::Result<Self> {
+        Ok(Self::new(settings, &current_folder()?))
     }
 
     /// Has this use the store that `other` has open.

@@ -13,7 +13,7 @@ use store_eval::{Evaluator, Value};
 use crate::expression::{Evaluation, current_folder};
 use crate::failure::Result;
 use crate::host::Host;
-use crate::library::{did_you_mean, host_error, string_list, strings};
+use crate::primitives::{did_you_mean, host_error, string_list, strings};
 
 #[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Variants")]

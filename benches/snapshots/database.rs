@@ -39,7 +39,7 @@ pub(crate) fn compare() {
 
     let report = fs::read(folder().join("result/report.json")).unwrap();
     let report: serde_json::Value = serde_json::from_slice(&report).unwrap();
-    let set_up = report["script_seconds"].as_f64().unwrap();
+    let set_up = report["scriptSeconds"].as_f64().unwrap();
     println!(
         "the set-up takes {set_up:.1} s: {:.0}% of the cases in turn",
         400.0 * set_up / serial.wall

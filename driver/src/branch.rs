@@ -79,8 +79,7 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
             // The whole message waits for all other cases.
             rig.plan.has_cases().then(|| log.show(&format!("failed: {}", brief(&error.message))));
             network.gather(step)?;
-            let message =
-                [&*error.message, &network.findings(&error.message), &network.examine()].concat();
+            let message = network.diagnose(&error.message);
             Some(Failed::new(&rig.plan, step, Error { message, ..error }, line))
         }
         (Ok(_), _) => None,

@@ -28,7 +28,7 @@ use crate::node::Node;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// The parameters that a log and a report show of a call.
-const SUBJECTS: &str = "command unit job path port key text binary place expression";
+const SUBJECTS: &str = "command unit job signal path port address key text binary place expression";
 
 /// Why a call has no result.
 pub(crate) enum Raised {
@@ -89,6 +89,7 @@ impl<'a> Call<'a> {
         let subject = SUBJECTS
             .split(' ')
             .filter_map(|name| self.params.get(name).filter(|it| !it.is_null()))
+            .filter(|value| **value != "localhost" || self.params.get("address").is_none())
             .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned));
         self.step(node.name(), &subject.collect::<Vec<_>>().join(" "), || call.answer())
     }

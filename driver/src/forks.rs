@@ -106,9 +106,9 @@ fn attend(
     });
     let failure =
         match Server::serve(&network, socket, Mode::Fork, description, &mut |_| Ok(Value::Null)) {
-            Ending::Failed(error, _) | Ending::Refused(error, ..) => Some(
-                [&*error.message, &network.findings(&error.message), &network.examine()].concat(),
-            ),
+            Ending::Failed(error, _) | Ending::Refused(error, ..) => {
+                Some(network.diagnose(&error.message))
+            }
             _ => None,
         };
     network.stop()?;

@@ -2,8 +2,10 @@
 
 mod cases;
 mod drawing;
+mod import;
 mod junit;
 mod page;
+mod saved;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -13,10 +15,11 @@ use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use store_core::{Context, FileType, Kind, Result, Source, files};
+use store_core::{Context, Kind, Result, Source, files};
 use store_vmimage::Manifest;
 
 pub use self::cases::{CaseResult, Runs};
+pub(crate) use self::saved::{adopt_files, set_aside};
 pub use self::summary::Summary;
 pub(crate) use self::watches::{Mark, Watched};
 use crate::measures::SHARES;
@@ -28,11 +31,9 @@ const PAGE: &str = "index.html";
 pub(crate) const CAPTURES: &str = "network";
 /// The folder that has the result of each case.
 pub(crate) const CASES: &str = "cases";
-/// The folder for a file of the script's whose name is one of ours.
-const SAVED: &str = "saved";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Report {
     pub name: String,
     pub passed: bool,
@@ -40,6 +41,7 @@ pub struct Report {
     pub interactive: bool,
     pub seconds: f64,
     /// Of those, how long `testScript` took.
+    #[serde(alias = "script_seconds")]
     pub(crate) script_seconds: f64,
     pub(crate) accelerator: String,
     /// That of `testScript`, or else that of the first case that has one.
@@ -65,7 +67,7 @@ pub struct Report {
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Failure {
     pub message: String,
     /// `None` for `testScript`.
@@ -73,9 +75,13 @@ pub struct Failure {
     /// In the script, from 1. The lines of a case's steps are counted on from there.
     pub line: Option<usize>,
     /// The same, counted from the start of the step that has it.
+    #[serde(alias = "line_in_step")]
     pub line_in_step: Option<usize>,
     /// That line.
     pub text: Option<String>,
+    /// Where the user has written it. Only the command knows that, so a test's own result lacks it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub place: Option<String>,
 }
 
 /// A network card.
@@ -192,48 +198,4 @@ impl Failure {
             _ => self.message.clone(),
         }
     }
-}
-
-/// Moves what the script has saved into the result. Only folders and files come along: a link
-/// could lead a reader to the host's own. `thin_out` may remove some of those first.
-pub(crate) fn adopt_files(
-    saved: &Path,
-    result: &Path,
-    has_cases: bool,
-    thin_out: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    let mut unwanted = Vec::new();
-    let mut sift = |path: &Path, kind| {
-        let is_wanted = matches!(kind, FileType::Regular | FileType::Directory);
-        unwanted.extend((!is_wanted).then(|| saved.join(path)));
-        // Whatever modes the script has set, the files have to be read.
-        if is_wanted {
-            files::set_mode(
-                &saved.join(path),
-                if kind == FileType::Regular { 0o644 } else { 0o755 },
-            )?;
-        }
-        Ok(kind == FileType::Directory)
-    };
-    Source::read(saved, Some(&mut sift))?;
-    unwanted.iter().try_for_each(|path| files::remove(path)).and_then(|()| thin_out())?;
-    let ours = [JSON, JUNIT, PAGE, CAPTURES, SAVED, SHARES, "machines", "script.log"];
-    for entry in fs::read_dir(saved).at("read", saved)?.flatten() {
-        let is_taken = ours.iter().any(|name| entry.file_name() == *name)
-            || has_cases && entry.file_name() == CASES;
-        let folder = if is_taken { result.join(SAVED) } else { result.to_owned() };
-        files::create_folder(&folder)?;
-        fs::rename(entry.path(), folder.join(entry.file_name())).at("move", &entry.path())?;
-    }
-    Ok(())
-}
-
-/// Makes room in a result for a folder of ours, if the script has saved something by its name.
-pub(crate) fn set_aside(result: &Path, name: &str) -> Result<()> {
-    let (old, saved) = (result.join(name), result.join(SAVED));
-    if old.exists() {
-        files::create_folder(&saved)?;
-        fs::rename(&old, saved.join(name)).at("move", &old)?;
-    }
-    Ok(())
 }

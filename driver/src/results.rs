@@ -58,7 +58,7 @@ impl Failed {
         let mut lines = texts.iter().flat_map(|text| (1..).zip(text.split('\n')));
         let (line_in_step, text) = line.and_then(|line| lines.nth(line.checked_sub(1)?)).unzip();
         let (message, text) = (error.message.clone(), text.map(|it| it.trim().to_owned()));
-        let failure = Failure { message, line, line_in_step, text, case: None };
+        let failure = Failure { message, line, line_in_step, text, ..Failure::default() };
         Self { error, failure, step, is_alone: false, fork: None }
     }
 

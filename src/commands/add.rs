@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use store_core::{Blame, Context, Listing};
 
-use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
@@ -24,7 +23,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let session = Session::new(settings, &current_folder()?);
+    let session = Session::here(settings)?;
     let store = session.store()?;
     let mut objects = Vec::new();
     for path in &arguments.paths {

@@ -12,7 +12,7 @@ use crate::expression::{Expression, Mode};
 use crate::failure::{Failure, Result};
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::{outlook, ui};
+use crate::{link, outlook, ui};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -33,7 +33,7 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let Arguments { expression, building, check, keep_failed, debug } = arguments;
-    building.link("").map(|link| Store::check_link(&link)).transpose()?;
+    building.link().map(|link| Store::check_link(&link)).transpose()?;
     let mut session = Session::new(settings, &expression.folder()?);
     building.configure(&mut session);
     session.options.check = *check;
@@ -66,10 +66,8 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         let Some(realised) = report.realised.get(target) else { continue };
         let mut outputs = BTreeMap::new();
         for (name, path) in &realised.outputs {
-            // As Nix names them: result, result-dev, result-2, result-2-dev.
-            let number = if number == 1 { String::new() } else { format!("-{number}") };
-            let suffix = if name == "out" { number } else { format!("{number}-{name}") };
-            building.link(&suffix).map(|link| store.link(&link, path)).transpose()?;
+            let link = building.link().map(|link| link::name(&link, number, name));
+            link.map(|link| store.link(&link, path)).transpose()?;
             let real = store.real_path(path);
             if !building.json {
                 ui::print(real.as_os_str().as_bytes())?;

@@ -1,17 +1,17 @@
 //! `store converge`
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 
 use serde_json::json;
-use store_core::{Context, Error, Store, files};
+use store_core::{Context, Error};
 use store_eval::Value;
 use store_tools::converge::Report;
 
-use super::vm::Accel;
-use crate::backend::BackendFlag;
 use crate::expression::{Evaluation, Expression, Mode};
 use crate::failure::{Failure, Result};
+use crate::link::{self, LinkFlags};
+use crate::machines::MachineFlags;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::{realise, ui};
@@ -20,6 +20,7 @@ use crate::{realise, ui};
 #[command(mut_arg("text", |text| text.value_name("SPEC").help(
     "A Puppet manifest (.pp), an Ansible playbook (.yml), or a spec [default: ./default.nix]"
 )))]
+#[command(mut_arg("rerun", |rerun| rerun.help("Ignore a remembered pass")))]
 pub(crate) struct Arguments {
     #[command(flatten)]
     expression: Expression,
@@ -29,42 +30,31 @@ pub(crate) struct Arguments {
     /// Check each pair of actions in the smallest state that has it, which takes many more cases
     #[arg(long)]
     pairwise: bool,
-    /// Ignore a remembered pass
-    #[arg(long)]
-    rerun: bool,
+    #[command(flatten)]
+    machines: MachineFlags,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
-    /// The link to the result
-    #[arg(short, long, value_name = "LINK", default_value = "result")]
-    out_link: PathBuf,
-    /// Make no link
-    #[arg(long, conflicts_with = "out_link")]
-    no_link: bool,
+    #[command(flatten)]
+    link: LinkFlags,
     /// Show each step, and all that builds print
     #[arg(short = 'L', long)]
     print_build_logs: bool,
-    #[command(flatten)]
-    backend: BackendFlag,
-    /// How to run a guest; `auto` takes KVM where a trial shows that it works
-    #[arg(long, value_enum, default_value_t)]
-    accel: Accel,
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, out_link, .. } = arguments;
-    let link = (!arguments.no_link).then_some(&**out_link);
-    // However this run ends, an earlier run's report must not pass for its own.
-    link.map(Store::check_link).transpose()?;
-    link.filter(|it| it.join("junit.xml").exists()).map(files::remove).transpose()?;
+    let (expression, link) = (&arguments.expression, arguments.link.path());
+    link.map(link::remove_report).transpose()?;
     ui::show_logs(arguments.print_build_logs);
     let mut session = Session::new(settings, &expression.folder()?);
-    (session.tests.rerun, session.tests.accelerator) =
-        (arguments.rerun, arguments.accel.accelerator());
-    session.backend = arguments.backend.backend;
+    arguments.machines.configure(&mut session);
 
     let (evaluation, spec) = evaluate(expression, Rc::new(session))?;
     let nix = &evaluation.nix;
+    if !nix.is_derivation(spec)? && evaluation.is_spec(spec)? {
+        let problem = Error::input("the expression is a test, not a configuration script");
+        return Err(problem.hint("run it with `store vm`").into());
+    }
     let Some(with_flags) = nix.attr(evaluation.call_helper("runConverge", spec)?, "withFlags")?
     else {
         return Err(Error::input(

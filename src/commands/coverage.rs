@@ -7,8 +7,8 @@ use store_core::{Error, Store};
 use store_coverage::{Bundle, FOLDER, Outside, Share, Test};
 
 use crate::coverage::{self, Threshold};
-use crate::expression::current_folder;
 use crate::failure::Result;
+use crate::link::LinkFlags;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::ui;
@@ -17,6 +17,7 @@ use crate::ui;
 const STEP: &str = "files";
 
 #[derive(clap::Args)]
+#[command(mut_arg("out_link", |link| link.default_value("result-coverage")))]
 pub(crate) struct Arguments {
     /// Results that have coverage, or folders of gcc's .gcda and .gcno files, each for one machine
     #[arg(value_name = "RESULT", required = true)]
@@ -24,9 +25,8 @@ pub(crate) struct Arguments {
     /// Where the sources of those .gcno files are [default: the repository]
     #[arg(long, value_name = "DIR")]
     source: Option<PathBuf>,
-    /// The link to the merged result
-    #[arg(short, long, value_name = "LINK", default_value = "result-coverage")]
-    out_link: PathBuf,
+    #[command(flatten)]
+    link: LinkFlags,
     #[command(flatten)]
     threshold: Threshold,
     /// Print the result as JSON
@@ -35,9 +35,9 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { results, source, out_link, threshold, json } = arguments;
-    Store::check_link(out_link)?;
-    let session = Session::new(settings, &current_folder()?);
+    let Arguments { results, source, link, threshold, json } = arguments;
+    link.path().map(Store::check_link).transpose()?;
+    let session = Session::here(settings)?;
     let store = session.store()?;
     let (summary, result) = coverage::report(store, |bundle| {
         let mut folders = Vec::new();
@@ -49,10 +49,11 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         }
         add_folders(bundle, store, &folders, source.as_deref().unwrap_or(session.repository()))
     })?;
-    store.link(out_link, &result)?;
+    link.path().map(|link| store.link(link, &result)).transpose()?;
+    let real = store.real_path(&result);
     ui::print(match json {
-        true => json!({ "coverage": summary, "result": store.real_path(&result) }).to_string(),
-        false => coverage::lines(&summary, out_link).join("\n"),
+        true => json!({ "coverage": summary, "result": real }).to_string(),
+        false => coverage::lines(&summary, link.path().unwrap_or(&real)).join("\n"),
     })?;
     threshold.check(Some(&summary))
 }

@@ -5,7 +5,6 @@ use serde_json::json;
 use store_builder::sandbox_error;
 use store_core::{Context, Error, Store};
 
-use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
@@ -28,7 +27,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let session = Session::new(settings, &current_folder()?);
+    let session = Session::here(settings)?;
     let store = session.store().map(AsRef::as_ref);
     let sandbox = store_sandbox::check().map(|()| "user namespaces work".into());
     let mut checks =

@@ -9,7 +9,6 @@ use serde_json::json;
 use store_builder::size;
 use store_core::{Blame, Context, Error, Store, StorePath};
 
-use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
@@ -29,7 +28,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(Arguments { paths, output, json }: &Arguments, settings: Settings) -> Result {
-    let session = Session::new(settings, &current_folder()?);
+    let session = Session::here(settings)?;
     let store = session.store()?;
     let objects = subject::objects(store, paths)?;
     if output == Path::new("-") {

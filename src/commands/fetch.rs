@@ -6,11 +6,10 @@ use std::sync::atomic::AtomicBool;
 use store_builder::{Errand, Substituter, Wish};
 use store_core::{Error, Store};
 
-use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::subject;
+use crate::{link, subject};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -26,7 +25,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(Arguments { paths, out_link, json }: &Arguments, settings: &Settings) -> Result {
-    let session = Session::new(settings.clone(), &current_folder()?);
+    let session = Session::here(settings.clone())?;
     let store = session.store()?;
     out_link.as_deref().map(Store::check_link).transpose()?;
     // Another store's real path names the object as well.
@@ -56,12 +55,6 @@ pub(crate) fn run(Arguments { paths, out_link, json }: &Arguments, settings: &Se
             .into());
         }
     }
-    for (number, object) in (1..).zip(&objects) {
-        if let Some(mut link) = out_link.as_ref().map(|it| PathBuf::from_iter(it).into_os_string())
-        {
-            link.extend((number > 1).then(|| std::ffi::OsString::from(format!("-{number}"))));
-            store.link(link.as_ref(), object)?;
-        }
-    }
+    out_link.iter().try_for_each(|link| link::all(store, link, &objects))?;
     subject::print(store, &objects, *json)
 }

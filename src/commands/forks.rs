@@ -12,10 +12,10 @@ use serde_json::json;
 use store_core::{Blame, Context, Error};
 use store_driver::Forks;
 
-use super::vm::{self, Accel};
-use crate::backend::BackendFlag;
+use super::vm;
 use crate::expression::{Expression, Mode};
 use crate::failure::Result;
+use crate::machines::MachineFlags;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::variants::Variants;
@@ -23,6 +23,7 @@ use crate::{interrupt, ui};
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("SPEC")))]
+#[command(mut_arg("rerun", |rerun| rerun.help("Run testScript even if the store has its snapshot")))]
 pub(crate) struct Arguments {
     #[command(flatten)]
     expression: Expression,
@@ -32,17 +33,8 @@ pub(crate) struct Arguments {
     /// End when standard input does, as it does when the caller has gone
     #[arg(long, help_heading = None)]
     until_eof: bool,
-    /// Run testScript even if the store has its snapshot
-    #[arg(long, help_heading = None)]
-    rerun: bool,
-    /// Ignore boot snapshots too, and make them again
-    #[arg(long, help_heading = None)]
-    cold: bool,
-    /// How to run guests; `auto` takes KVM where a trial shows that it works
-    #[arg(long, value_enum, default_value_t, help_heading = None)]
-    accel: Accel,
     #[command(flatten)]
-    backend: BackendFlag,
+    machines: MachineFlags,
     /// Print the socket's path and the machines' names as JSON
     #[arg(long, help_heading = None)]
     json: bool,
@@ -51,17 +43,8 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let &Arguments {
-        ref expression,
-        ref socket,
-        until_eof,
-        rerun,
-        cold,
-        accel,
-        ref backend,
-        json,
-        ref variants,
-    } = arguments;
+    let &Arguments { ref expression, ref socket, until_eof, ref machines, json, ref variants } =
+        arguments;
     let mut session = Session::new(settings, &expression.folder()?);
     let scratch = session.store()?.scratch()?;
     // The store's own folder may be too long for a socket's address. Only its owner may enter this one.
@@ -97,18 +80,15 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     }
     interrupt::expect();
     ui::keep_plain();
-    (session.variants, session.backend) = (variants.clone(), backend.backend);
-    let tests = &mut session.tests;
-    tests.forks = Some(Arc::new(Forks { listener, folder: scratch.path().to_owned(), on_ready }));
-    (tests.rerun, tests.cold, tests.accelerator) = (rerun || cold, cold, accel.accelerator());
+    machines.configure(&mut session);
+    session.variants = variants.clone();
+    let forks = Forks { listener, folder: scratch.path().to_owned(), on_ready };
+    session.tests.forks = Some(Arc::new(forks));
 
     let evaluation = expression.evaluate_in(Rc::new(session), Mode::default())?;
     let [spec] = evaluation.values[..] else {
         return Err(Error::input("forks are of one spec at a time").into());
     };
-    let test = evaluation.test(spec)?;
-    if evaluation.nix.attr(test, "hasScript")?.is_none() {
-        return Err(Error::input("the expression is a package, not a test").into());
-    }
+    let test = evaluation.only_test(spec)?;
     vm::check(&evaluation, expression, &evaluation.realise(&[evaluation.derivation(test)?])?)
 }

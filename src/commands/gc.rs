@@ -4,8 +4,8 @@ use serde_json::json;
 use store_builder::size;
 use store_core::{Collected, Collection, Holder, Store};
 
+use crate::amounts::Size;
 use crate::failure::Result;
-use crate::limits::Size;
 use crate::settings::Settings;
 use crate::ui;
 

@@ -8,11 +8,10 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use store_core::{Blame, Context, Imported, Store};
 
-use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::ui;
+use crate::{link, ui};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -29,7 +28,7 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(Arguments { file, out_link, json }: &Arguments, settings: Settings) -> Result {
     out_link.as_deref().map(Store::check_link).transpose()?;
-    let session = Session::new(settings, &current_folder()?);
+    let session = Session::here(settings)?;
     let store = session.store()?;
     let imported = match file == Path::new("-") {
         true => store.import(io::stdin().lock()),
@@ -39,12 +38,7 @@ pub(crate) fn run(Arguments { file, out_link, json }: &Arguments, settings: Sett
     };
     let Imported { tops, objects, added } =
         imported.map_err(|error| error.during(format!("cannot import {}", file.display())))?;
-    for (number, top) in (1..).zip(&tops) {
-        let Some(link) = out_link else { break };
-        let mut name = link.components().collect::<PathBuf>().into_os_string();
-        name.extend((number > 1).then(|| format!("-{number}").into()) as Option<std::ffi::OsString>);
-        store.link(name.as_ref(), top)?;
-    }
+    out_link.iter().try_for_each(|link| link::all(store, link, &tops))?;
     if *json {
         let paths: Vec<_> = tops.iter().map(ToString::to_string).collect();
         return Ok(ui::print(

@@ -12,7 +12,7 @@ use crate::{library, ui};
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// Where to write it [default: the current folder]
-    #[arg(value_name = "FOLDER")]
+    #[arg(value_name = "DIR")]
     folder: Option<PathBuf>,
 }
 
@@ -22,7 +22,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result {
     let written = files::create_folder(&folder).and_then(|()| match File::create_new(&file) {
         Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
             Err(Error::input(format!("there is a {} already", file.display()))
-                .hint("name another folder: `store init FOLDER`"))
+                .hint("name another folder: `store init DIR`"))
         }
         new => new.and_then(|mut new| new.write_all(library::template())).at("write", &file),
     });

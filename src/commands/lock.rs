@@ -5,9 +5,9 @@ use std::path::Path;
 use serde_json::json;
 use store_core::Error;
 
-use crate::backend::BackendFlag;
 use crate::expression::{Expression, Mode, current_folder};
 use crate::failure::Result;
+use crate::machines::BackendFlag;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::ui;

@@ -12,7 +12,7 @@ use crate::ui;
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// Where to write them, such as ~/.local/share/man/man1
-    #[arg(value_name = "FOLDER")]
+    #[arg(value_name = "DIR")]
     folder: PathBuf,
 }
 

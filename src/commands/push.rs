@@ -7,7 +7,6 @@ use store_builder::size;
 use store_core::Error;
 use store_remote::{Cache, Pushed, Selection};
 
-use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
@@ -45,7 +44,7 @@ pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
     if settings.offline && !cache.is_local() {
         return Err(Error::input(format!("--offline forbids a push to {}", cache.name())).into());
     }
-    let session = Session::new(settings.clone(), &current_folder()?);
+    let session = Session::here(settings.clone())?;
     let store = session.store()?;
     let (paths, key) = (subject::objects(store, paths)?, settings.signing_key(store, false)?);
     let selection = Selection { trail: !closure_only, snapshots, all, force };

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::io::{self, BufRead, IsTerminal};
 use std::rc::Rc;
 
-use store_core::{Context, Error};
+use store_core::Context;
 
 use self::editor::{Editor, Typed};
 use self::entry::Entry;
@@ -84,9 +84,5 @@ fn run_script(scope: &RefCell<Scope>) -> Result {
 
 /// Shows any error at once. The failure that it returns has nothing left to say.
 fn obey(scope: &RefCell<Scope>, entry: Result<Entry>) -> Result {
-    entry.and_then(|entry| scope.borrow_mut().obey(entry)).map_err(|failure| {
-        let silent = failure.0.iter().map(|error| Error::work("").blaming(error.blame)).collect();
-        failure.report();
-        Failure(silent)
-    })
+    entry.and_then(|entry| scope.borrow_mut().obey(entry)).map_err(Failure::said)
 }

@@ -26,6 +26,7 @@ use self::outputs::Origin;
 use crate::coverage::Threshold;
 use crate::expression::current_folder;
 use crate::failure::Result;
+use crate::link::LinkFlags;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::variants::Variants;
@@ -38,6 +39,7 @@ const WORK: &str = "work";
 const DROP: &str = "drop";
 
 #[derive(clap::Args)]
+#[command(mut_arg("out_link", |link| link.help("The link to the report, if there is coverage")))]
 pub(crate) struct Arguments {
     /// The name of a Debian package, a .deb file, or a file or expression that gives a derivation
     #[arg(short, long = "package", value_name = "PKG")]
@@ -60,12 +62,8 @@ pub(crate) struct Arguments {
     /// Run it even if it is remembered
     #[arg(long, requires = "cache")]
     rerun: bool,
-    /// The link to the report, if there is coverage
-    #[arg(short, long, value_name = "LINK", default_value = "result")]
-    out_link: PathBuf,
-    /// Make no link
-    #[arg(long, conflicts_with = "out_link")]
-    no_link: bool,
+    #[command(flatten)]
+    link: LinkFlags,
     #[command(flatten)]
     threshold: Threshold,
     /// The program and its arguments
@@ -128,7 +126,8 @@ impl<'a> Run<'a> {
         let measures =
             Measures::of(store, environment.objects()?, &environment.root, folder.join(DROP));
         arguments
-            .link()
+            .link
+            .path()
             .filter(|_| arguments.variants.has_coverage())
             .map(Store::check_link)
             .transpose()?;
@@ -155,18 +154,12 @@ impl<'a> Run<'a> {
         origin: Origin<'_>,
     ) -> Result<ExitStatus> {
         let summary =
-            self.measures.as_ref().map(|it| it.report(self.arguments.link())).transpose()?;
+            self.measures.as_ref().map(|it| it.report(self.arguments.link.path())).transpose()?;
         self.measures.iter().try_for_each(Measures::check_findings)?;
         if status.success() {
             outputs::copy_back(&self.call.outputs, &folder.join(WORK), origin)?;
             self.arguments.threshold.check(summary.flatten().as_ref())?;
         }
         Ok(status)
-    }
-}
-
-impl Arguments {
-    fn link(&self) -> Option<&Path> {
-        Some(&*self.out_link).filter(|_| !self.no_link)
     }
 }

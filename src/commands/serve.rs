@@ -8,9 +8,9 @@ use store_builder::size;
 use store_core::{Error, Store};
 use store_remote::{ServeSettings, Server, Tokens};
 
+use crate::amounts::{Size, Time};
 use crate::failure::Result;
 use crate::interrupt;
-use crate::limits::{Size, Time};
 use crate::settings::Settings;
 use crate::ui::{self, Ui};
 
@@ -29,10 +29,10 @@ pub(crate) struct Arguments {
     #[arg(long)]
     require_sigs: bool,
     /// Keep the whole store under this size, by removing what was least recently used
-    #[arg(long, value_name = "N", default_value = "50G")]
+    #[arg(long, value_name = "SIZE", default_value = "50G")]
     max_size: Size,
     /// Refuse a larger upload
-    #[arg(long, value_name = "N", default_value = "4G")]
+    #[arg(long, value_name = "SIZE", default_value = "4G")]
     max_upload: Size,
     /// Close a connection that has been silent for this long
     #[arg(long, value_name = "TIME", default_value = "30")]

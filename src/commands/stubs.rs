@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use store_core::{Error, files};
+use store_core::files;
 
 use crate::expression::{Expression, Mode};
 use crate::failure::Result;
@@ -17,20 +17,18 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     expression: Expression,
     /// The folder to write the package `store_driver` into
-    #[arg(short, long, value_name = "FOLDER", default_value = "typings")]
-    out: PathBuf,
+    #[arg(short, long, alias = "out", value_name = "DIR", default_value = "typings")]
+    output: PathBuf,
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, out } = arguments;
+    let Arguments { expression, output } = arguments;
     let mut names = vec!["machine".to_owned()];
     if expression.is_given() || std::path::Path::new("default.nix").exists() {
         let evaluation =
             expression.evaluate(Session::new(settings, &expression.folder()?), Mode::default())?;
         for &spec in &evaluation.values {
-            let nodes = evaluation.nix.attr(evaluation.test(spec)?, "nodes")?;
-            let nodes =
-                nodes.ok_or_else(|| Error::input("the expression is a package, not a test"))?;
+            let nodes = evaluation.nix.required_attr(evaluation.only_test(spec)?, "nodes")?;
             names.extend(
                 evaluation.nix.attr_names(nodes)?.iter().map(|name| name.replace('-', "_")),
             );
@@ -41,7 +39,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     names.dedup();
     let machines: String = names.iter().map(|name| format!("{name}: Machine\n")).collect();
 
-    let folder = out.join("store_driver");
+    let folder = output.join("store_driver");
     files::create_folder(&folder)?;
     for (name, text) in
         store_driver::client_files().filter(|(name, _)| !name.ends_with("__main__.py"))

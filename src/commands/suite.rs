@@ -12,9 +12,9 @@ use indicatif::ProgressBar;
 use store_core::{Context, Error};
 use store_tools::suite::{self, Audience, Format, Goal, Limits, Options, Reduction, Results};
 
-use crate::expression::{Expression, Mode, current_folder};
+use crate::amounts::Size;
+use crate::expression::{Expression, Mode};
 use crate::failure::{Failure, Result};
-use crate::limits::Size;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::ui;
@@ -82,8 +82,8 @@ pub(crate) struct Arguments {
     #[arg(long)]
     rerun: bool,
     /// How many tests to run at once [default: as many as there are cores for]
-    #[arg(short, long, value_name = "N")]
-    jobs: Option<NonZero<usize>>,
+    #[arg(short, long, value_name = "N", value_parser = super::jobs)]
+    jobs: Option<usize>,
     /// Print the version
     #[arg(short, long, action = clap::ArgAction::Version)]
     version: (),
@@ -120,8 +120,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         (Listeners { bar, log, is_verbose: arguments.verbose }, Results::default());
 
     // A benchmark's folder is no place for a lock that nobody has asked for.
-    let (own, session) =
-        (settings.root.join("cache/suite"), Session::new(settings.clone(), &current_folder()?));
+    let (own, session) = (settings.root.join("cache/suite"), Session::here(settings.clone())?);
     let session = if session.lock_file().exists() { session } else { Session::new(settings, &own) };
     session.store().and_then(|_| store_core::files::create_folder(&own))?;
     let evaluation = Expression::of("import <store/suite.nix>")
@@ -185,7 +184,7 @@ impl Arguments {
                 processes: self.max_processes.get().into(),
                 files: self.max_disk.0.max(4096),
             },
-            jobs: self.jobs.map_or((cores / own).max(1), usize::from),
+            jobs: self.jobs.unwrap_or((cores / own).max(1)),
             stops_on_success: !self.no_stop_on_success,
             rerun: self.rerun,
             output: self.output.clone(),

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use serde_json::json;
 use store_core::{Damage, Error, Lost, Store, StorePath};
 
-use crate::expression::current_folder;
 use crate::failure::Result;
 use crate::session::Session;
 use crate::settings::Settings;
@@ -72,7 +71,7 @@ pub(crate) fn run(Arguments { paths, repair, json }: &Arguments, settings: Setti
 
 /// What was damaged, and what had to be removed.
 fn mend(objects: &[StorePath], settings: Settings) -> Result<(Vec<Damage>, Vec<StorePath>)> {
-    let mut session = Session::new(settings, &current_folder()?);
+    let mut session = Session::here(settings)?;
     (session.keep_lock, session.options.keep_going) = (true, true);
     let store = session.store()?;
     let bar = ui::bar("verifying", objects.len());

@@ -9,19 +9,18 @@ use std::rc::Rc;
 use std::thread;
 
 use store_builder::Report;
-use store_core::{Error, Store, files};
-use store_driver::Accelerator;
+use store_core::{Error, Store};
 
 use self::selection::Shard;
 use self::specs::Test;
 use super::Building;
-use crate::backend::BackendFlag;
 use crate::coverage::Threshold;
 use crate::expression::{Evaluation, Expression, Mode};
 use crate::failure::{Failure, Result};
+use crate::machines::MachineFlags;
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::{outlook, ui, variants};
+use crate::{link, outlook, ui, variants};
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("SPEC").index(1)))]
@@ -39,12 +38,8 @@ pub(crate) struct Arguments {
     /// Run only the Kth of N equal parts of all the tests and cases, counted from 1
     #[arg(long, value_name = "K/N", conflicts_with = "interactive", help_heading = None)]
     shard: Option<Shard>,
-    /// Ignore remembered results and step snapshots
-    #[arg(long, help_heading = None)]
-    rerun: bool,
-    /// Ignore boot snapshots too, and make them again
-    #[arg(long, help_heading = None)]
-    cold: bool,
+    #[command(flatten)]
+    machines: MachineFlags,
     /// Run each case N times from a fork, and say how often it fails
     #[arg(long, value_name = "N", conflicts_with_all = ["interactive", "debug"], help_heading = None)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000))]
@@ -60,19 +55,6 @@ pub(crate) struct Arguments {
     pcap: bool,
     #[command(flatten)]
     threshold: Threshold,
-    /// How to run guests; `auto` takes KVM where a trial shows that it works
-    #[arg(long, value_enum, default_value_t, help_heading = None)]
-    accel: Accel,
-    #[command(flatten)]
-    backend: BackendFlag,
-}
-
-#[derive(Clone, Copy, Default, clap::ValueEnum)]
-pub(super) enum Accel {
-    #[default]
-    Auto,
-    Kvm,
-    Tcg,
 }
 
 /// The specs that share a lock.
@@ -83,12 +65,8 @@ struct Group {
 
 pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let Arguments { building, interactive, debug, .. } = arguments;
-    // However this run ends, an earlier run's report must not pass for its own.
-    if let Some(link) = building.link("") {
-        Store::check_link(&link)?;
-        if link.join("junit.xml").exists() && !interactive {
-            files::remove(&link)?;
-        }
+    if let Some(link) = building.link() {
+        if *interactive { Store::check_link(&link) } else { link::remove_report(&link) }?;
     }
     let mut groups = evaluate(arguments, &settings)?;
     let specs = groups.iter().flat_map(|group| &group.specs);
@@ -175,22 +153,10 @@ fn realise(groups: &[Group], are_several: bool) -> Result<Vec<Report>> {
 impl Arguments {
     fn session(&self, mut session: Session) -> Session {
         self.building.configure(&mut session);
-        session.backend = self.backend.backend;
+        self.machines.configure(&mut session);
         let tests = &mut session.tests;
-        (tests.rerun, tests.cold) = (self.rerun || self.cold, self.cold);
         (tests.debug, tests.capture, tests.repeat) = (self.debug, self.pcap, self.repeat);
         tests.verbose = self.building.print_build_logs;
-        tests.accelerator = self.accel.accelerator();
         session
-    }
-}
-
-impl Accel {
-    pub(super) fn accelerator(self) -> Option<Accelerator> {
-        match self {
-            Self::Auto => None,
-            Self::Kvm => Some(Accelerator::Kvm),
-            Self::Tcg => Some(Accelerator::Tcg),
-        }
     }
 }

@@ -114,6 +114,8 @@ fn a_failed_set_up_skips_all_cases_and_a_mistake_runs_nothing() {
     let run =
         project.store(&["vm"]).fails(2, &["default.nix:3: testing t/b failed: NameError: 'x'"]);
     assert_eq!(printed(&run), "");
+    let failure = &project.store(&["vm", "--json"]).json()["failure"];
+    assert_eq!((&failure["place"], &failure["lineInStep"]), (&"default.nix:3".into(), &1.into()));
     for (cases, problem) in [
         (r#"cases."a/b" = "pass";"#, "its name is that of a folder"),
         ("cases.a = [ ];", "the case 'a' has no steps"),

@@ -38,6 +38,27 @@ fn eval_takes_files_folders_expressions_and_arguments() {
 }
 
 #[test]
+fn a_spec_that_is_given_to_the_wrong_command_leads_to_the_right_one() {
+    let project = Project::with_packages();
+    let (test, script) = ("{ testScript = \"pass\"; }", "{ actions.a.run = \"true\"; }");
+    for (command, spec, right) in [
+        ("converge", test, "store vm"),
+        ("vm", script, "store converge"),
+        ("forks", script, "store converge"),
+        ("stubs", "pkgs.writeText \"a\" \"\"", "store build"),
+    ] {
+        project.store(&[command, spec]).fails(2, &[right]);
+    }
+    project.store(&["vm", "-j", "0"]).fails(2, &["give a number from 1"]);
+}
+
+#[test]
+fn only_suite_takes_testcovs_flags() {
+    let run = Project::with_packages().store(&["run", "--", "echo", "suite", "-32"]);
+    assert_eq!(run.succeeds().stdout, "suite -32\n");
+}
+
+#[test]
 fn add_gives_nixs_path_and_keeps_equal_files_once() {
     use std::os::unix::fs::MetadataExt;
     let project = Project::empty();

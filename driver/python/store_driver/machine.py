@@ -50,7 +50,7 @@ class Machine(Console, Files, Screen, Services, Watching):
         self._call("reboot")
 
     def crash(self) -> None:
-        """Cuts the power. What the machine has not synced may be lost; it starts again on next use."""
+        """Cuts the power. What it has not synced may be lost; it starts again on next use."""
         self._call("crash")
 
     release = crash

@@ -1,14 +1,18 @@
 //! The calls that wait for a service, or steer one, under either init.
 
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use serde_json::{Value, json};
-use store_agent::{Command, Condition, JobAction};
+use store_agent::{Command, Condition, Input, JobAction, Stream};
 
 use super::commands::{Way, word};
 use super::{Answer, MachineCall};
-use crate::network::Outcome;
+use crate::logs::keep_end;
+use crate::network::{Outcome, Patience, Progress};
 
+/// How long a wait that has timed out goes on, to find out why.
+const STATE_LIMIT: Duration = Duration::from_secs(5);
 /// Linux's signals from 1 on.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
                        CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
@@ -120,12 +124,37 @@ impl MachineCall<'_> {
         number.ok_or_else(|| self.cannot(&format!("there is no signal {given}")))
     }
 
+    /// The end of a sentence that says what systemd makes of a unit that has not started.
+    fn state_of(&self, condition: &Condition) -> Answer<String> {
+        let Condition::Unit { name, user: None, .. } = condition else { return Ok(String::new()) };
+        if self.node.state().is_paused {
+            return Ok(String::new());
+        }
+        let line = format!("systemctl show -p LoadState,ActiveState,SubState -- {}", word(name));
+        let (command, mut shown) = (Command::Execute { line, input: Input::Nothing }, Vec::new());
+        let patience = Patience { cancelled: self.patience.cancelled, ..Patience::of(STATE_LIMIT) };
+        self.network.request(self.node, command, patience, |progress| {
+            if let Progress::Output(Stream::Stdout, bytes) = progress {
+                keep_end(&mut shown, bytes);
+            }
+            Ok(())
+        })?;
+        let shown = String::from_utf8_lossy(&shown);
+        let states = ["LoadState=", "ActiveState=", "SubState="]
+            .map(|key| shown.lines().find_map(|line| line.strip_prefix(key)));
+        Ok(match states {
+            [Some("not-found"), ..] => ": systemd has no such unit".into(),
+            [_, Some(active), Some(sub)] => format!(": it is {active} ({sub})"),
+            _ => String::new(),
+        })
+    }
+
     fn wait(&self, condition: Condition, problem: &str) -> Answer {
         let is_service = matches!(condition, Condition::Job(_) | Condition::Unit { .. });
         loop {
             match self.attempt(Command::Wait(condition.clone()), |_| Ok(()))? {
                 Outcome::Done(_) => return Ok(Value::Null),
-                Outcome::TimedOut => return Err(self.late(problem, "")),
+                Outcome::TimedOut => return Err(self.late(problem, &self.state_of(&condition)?)),
                 Outcome::Refused(why) if is_service => return Err(self.untrue(&why)),
                 Outcome::Refused(why) => return Err(self.cannot(&why)),
                 Outcome::Stopped => {

@@ -230,7 +230,10 @@ impl Boot<'_> {
             let Some(snapshot) = found else { continue };
             let layer_name = layer.name();
             let Err(error) = self.restore(&snapshot) else {
-                self.network.log.show(&format!("{name}: restored from the {layer_name} snapshot"));
+                self.network.log.show(&match self.is_fresh {
+                    true => format!("{name}: restored from the {layer_name} snapshot"),
+                    false => format!("{name}: boots again, with its disks as they were"),
+                });
                 return Ok(Some(layer));
             };
             self.network.check()?;

@@ -1,9 +1,9 @@
 //! The cases of a test, in its reports.
 
 use serde::{Deserialize, Serialize};
+use store_markup::{escape, href};
 
 use super::{Case, Failure, Outcome, PAGE, Report};
-use store_markup::{escape, href};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CaseResult {

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Card, Report};
 use store_markup::escape;
+
+use super::{Card, Report};
 
 /// In pixels.
 const LEFT: usize = 80;

@@ -1,14 +1,12 @@
-//! JUnit's XML, written and read.
+//! Reports as JUnit's XML.
 
 use std::collections::BTreeMap;
+
+use store_markup::escape;
 
 use super::{Case, Outcome, Report};
 use crate::logs::brief;
 use crate::timeline::SUBTEST;
-use store_markup::{decode, escape};
-
-const MESSAGE_LIMIT: usize = 16 << 10;
-const SIZE_LIMIT: usize = 128 << 20;
 
 /// Each report is a suite, with a case for each subtest and each of its cases, and one for the rest of
 /// its script. Each file that it has imported is a further suite.
@@ -70,54 +68,6 @@ fn time_in_subtests(report: &Report) -> f64 {
 }
 
 impl Case {
-    /// The cases in a file that a guest has written.
-    pub(crate) fn import(suite: &str, xml: &[u8]) -> Result<Vec<Self>, String> {
-        if xml.len() > SIZE_LIMIT {
-            return Err("it is larger than 128 MiB".into());
-        }
-        let text = decode(xml);
-        let document =
-            roxmltree::Document::parse(text.trim_start()).map_err(|cause| cause.to_string())?;
-        let top = document.root_element().tag_name().name();
-        if !["testsuites", "testsuite"].contains(&top) {
-            return Err(format!("it starts with <{top}>, not with <testsuites> or <testsuite>"));
-        }
-        let cases = document.descendants().filter(|node| node.tag_name().name() == "testcase").map(
-            |case| {
-                let child = |names: &[&str]| {
-                    case.children().find(|it| names.contains(&it.tag_name().name()))
-                };
-                let (outcome, why) = match (child(&["failure", "error"]), child(&["skipped"])) {
-                    (Some(failure), _) => (Outcome::Failed, Some(failure)),
-                    (None, Some(skipped)) => (Outcome::Skipped, Some(skipped)),
-                    (None, None) => (Outcome::Passed, None),
-                };
-                let parts = why
-                    .into_iter()
-                    .flat_map(|why| [why.attribute("message"), why.text()])
-                    .flatten();
-                let seconds =
-                    case.attribute("time").and_then(|time| time.replace(',', "").parse().ok());
-                Self {
-                    suite: Some(suite.to_owned()),
-                    case: None,
-                    class: case.attribute("classname").map(str::to_owned),
-                    name: case.attribute("name").unwrap_or_default().to_owned(),
-                    seconds: seconds.filter(|seconds| (0.0..1e9).contains(seconds)).unwrap_or(0.0),
-                    outcome,
-                    message: parts
-                        .collect::<Vec<_>>()
-                        .join("\n")
-                        .trim()
-                        .chars()
-                        .take(MESSAGE_LIMIT)
-                        .collect(),
-                }
-            },
-        );
-        Ok(cases.collect())
-    }
-
     fn element(&self, default_class: &str) -> String {
         let (summary, message) = (escape(&brief(&self.message)), escape(&self.message));
         let inside = match self.outcome {

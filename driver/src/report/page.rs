@@ -6,11 +6,11 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use store_markup::{document, escape, href, verdict};
 
 use super::{Case, Report, Step, cases, drawing, watches};
 use crate::logs::brief;
 use crate::timeline::SUBTEST;
-use store_markup::{document, escape, href, verdict};
 
 /// The page has the first and the last of the steps, so many of each.
 const STEPS_SHOWN: usize = 1000;

@@ -7,10 +7,10 @@ use std::path::Path;
 use serde::Serialize;
 use store_core::{Context, Result, Source, Store, StorePath, files};
 use store_coverage::{Bundle, FOLDER};
+use store_markup::{document, escape, href, verdict};
 
 use super::{JSON, JUNIT, PAGE, Report, junit};
 use crate::logs::brief;
-use store_markup::{document, escape, href, verdict};
 
 #[derive(Default, Serialize)]
 pub struct Summary {

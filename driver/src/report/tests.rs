@@ -14,6 +14,7 @@ fn report() -> Report {
             line: Some(1),
             line_in_step: Some(1),
             text: Some(text()),
+            place: None,
         }),
         machines: vec![text()],
         network: vec![Card {

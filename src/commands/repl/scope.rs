@@ -117,7 +117,7 @@ impl<'a> Scope<'a> {
         let attributes = self.evaluation.nix.attrs(set)?;
         let count = attributes.len();
         self.variables.extend(attributes);
-        ui::say(&format!("added {count} name{}", if count == 1 { "" } else { "s" }));
+        ui::say(&format!("added {}", ui::count(count, "name")));
         Ok(())
     }
 

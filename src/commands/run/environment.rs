@@ -101,8 +101,10 @@ fn package(evaluation: &Evaluation, text: &OsStr) -> Result<Value> {
             return Ok(package);
         }
         let names = nix.attr_names(packages)?;
-        let near =
-            library::did_you_mean(&word, &names.iter().map(String::as_str).collect::<Vec<_>>());
+        let near = crate::primitives::did_you_mean(
+            &word,
+            &names.iter().map(String::as_str).collect::<Vec<_>>(),
+        );
         let error = Error::input(format!("Debian has no package '{word}'{near}"));
         return Err(match Path::new(text).exists() {
             true => error.hint(format!("for the file or folder of that name, write ./{word}")),

@@ -35,10 +35,12 @@ pub(super) fn conclude(
             let outputs =
                 passed.map(|it| &it.outputs).or_else(|| outcome.failures[failed?].outputs.as_ref());
             let result = outputs.and_then(|outputs| outputs.get("out")).cloned();
-            let report = match &result {
+            let mut report = match &result {
                 Some(result) => Report::read(&store.real_path(result))?,
                 None => not_run(test, failed.and_then(|at| own[at].first())),
             };
+            let cases = report.cases.iter_mut().map(|case| &mut case.failure);
+            cases.chain([&mut report.failure]).flatten().for_each(|it| it.place = test.place(it));
             summary.add(&test.name, report, result, passed.is_some_and(|it| it.remembered));
         }
         errors.extend(own.into_iter().flatten());
@@ -48,7 +50,7 @@ pub(super) fn conclude(
         [only] if is_one => only.result.clone(),
         _ => Some(summary.store(store)?),
     };
-    let link = building.link("");
+    let link = building.link();
     if let Some((link, result)) = link.as_ref().zip(result.as_ref()) {
         store.link(link, result)?;
     }
@@ -92,10 +94,7 @@ pub(super) fn errors_of_test(
     failure: &store_builder::Failure,
     report: Report,
 ) -> Vec<Error> {
-    let locate = |error: Error, own: &TestFailure| {
-        let steps = test.steps.iter().filter(|_| own.case.is_some());
-        script::line(own, steps.chain(&test.script)).into_iter().fold(error, Error::during)
-    };
+    let locate = |error, own: &TestFailure| test.place(own).into_iter().fold(error, Error::during);
     let cases = report.failed_steps().into_iter().filter_map(|case| {
         let own = case.failure.as_ref()?;
         let error = Error::work(&own.message).blaming(failure.error.blame);

@@ -5,8 +5,8 @@ use store_eval::{Kind, Value};
 
 use crate::expression::{Evaluation, Expression};
 use crate::failure::Result;
-use crate::library;
-use crate::script::Source;
+use crate::primitives;
+use crate::script::{self, Source};
 
 /// The name of a test that has given itself none.
 const UNNAMED: &str = "test";
@@ -16,10 +16,18 @@ pub(super) struct Test {
     pub name: String,
     pub derivation: StorePath,
     pub is_prompt: bool,
-    pub script: Option<Source>,
+    script: Option<Source>,
     pub cases: Vec<String>,
     /// Where their steps may be written.
-    pub steps: Vec<Source>,
+    steps: Vec<Source>,
+}
+
+impl Test {
+    /// Where the line of a failure is written, such as "default.nix:12".
+    pub(super) fn place(&self, failure: &store_driver::Failure) -> Option<String> {
+        let steps = self.steps.iter().filter(|_| failure.case.is_some());
+        script::line(failure, steps.chain(&self.script))
+    }
 }
 
 /// A value is a spec, the result of `pkgs.runTest`, or a list or set of those or of their files.
@@ -50,11 +58,8 @@ pub(super) fn find(
 
 fn test(evaluation: &Evaluation, name: String, spec: Value, interactive: bool) -> Result<Test> {
     let nix = &evaluation.nix;
-    let test = evaluation.test(spec)?;
-    let Some(has_script) = nix.attr(test, "hasScript")? else {
-        let problem = Error::input("the expression is a package, not a test");
-        return Err(problem.hint("build it with `store build`").into());
-    };
+    let test = evaluation.only_test(spec)?;
+    let has_script = nix.required_attr(test, "hasScript")?;
     let is_prompt = interactive || !nix.as_bool(has_script)?;
     if !nix.as_bool(has_script)? && nix.attr_names(nix.required_attr(test, "nodes")?)?.is_empty() {
         let problem = Error::input("the spec has neither nodes nor a testScript");
@@ -64,7 +69,7 @@ fn test(evaluation: &Evaluation, name: String, spec: Value, interactive: bool) -
     let derivation = evaluation.derivation(chosen)?;
     let own = nix.as_str(nix.required_attr(test, "testName")?)?;
 
-    let strings = |name| library::strings(nix, nix.required_attr(test, name)?);
+    let strings = |name| primitives::strings(nix, nix.required_attr(test, name)?);
     let whole = |path: &str| Source { path: path.into(), shown: path.to_owned(), start: 0 };
     let written = |set, name| -> Result<Option<Source>> {
         let written = nix.attr_location(nix.required_attr(test, set)?, name)?;

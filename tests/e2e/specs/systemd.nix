@@ -87,7 +87,9 @@ in
         machine.wait_for_unit("later.service")
         t.assertEqual(machine.stop_job("later")[0], 0)
         machine.require_unit_state("later", "inactive")
-        t.assertIn("did not start within", refused(machine.wait_for_unit, "later", timeout=0.5))
+        for unit, state in [("later", "it is inactive (dead)"), ("typo", "systemd has no such unit")]:
+            why = refused(machine.wait_for_unit, unit, timeout=0.5)
+            t.assertIn(f"did not start within 500ms: {state}", why)
         machine.systemctl("start needy")
         t.assertIn("has failed", refused(machine.wait_for_unit, "broken"))
         t.assertIn("Dependency failed", refused(machine.wait_for_unit, "needy"))
