@@ -23,7 +23,7 @@ use crate::plan::{HOST, NEW, Plan, Step};
 pub(crate) const STARTED: i32 = -1;
 pub(crate) const NOT_EXECUTED: i32 = -2;
 pub(crate) const EXITED: i32 = -3;
-pub(crate) const BROKEN: i32 = -4;
+const BROKEN: i32 = -4;
 
 /// The memory that the first process needs beyond the plan.
 struct Launch {

@@ -1,11 +1,13 @@
 //! Runs one process tree in its own user, mount, PID, network, IPC, UTS and cgroup namespaces.
 //!
 //! The command sees only what was put into its [`Sandbox`], has no capabilities, and cannot outlive
-//! its [`Process`] or the program that started it. One user ID is mapped, so no privilege and no
-//! subordinate IDs are needed. This crate knows nothing of the store.
+//! its [`Process`] or the program that started it. Short of [`Sandbox::leave_root`], only the
+//! caller's own IDs are mapped, so no privilege and no subordinate IDs are needed. This crate knows
+//! nothing of the store.
 
 mod error;
 mod filter;
+mod host;
 mod init;
 mod limits;
 mod plan;
@@ -15,14 +17,13 @@ mod terminal;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use error::Error;
-pub use limits::{Excess, Limits, kernel_is};
+pub use host::{check, check_in_container, has_ids, kernel_is};
+pub use limits::{Excess, Limits};
 pub use process::{Process, kill_all};
 pub use terminal::{Attachment, is_raw};
-
-static BORROWS_PROC: AtomicBool = AtomicBool::new(false);
 
 /// The description of a sandbox. Besides what is added, it has `/proc`, an empty `/tmp`, a `/dev`
 /// of harmless devices, and a loopback interface.
@@ -144,17 +145,6 @@ impl Sandbox {
     }
 }
 
-/// Whether the caller's own namespace has these users and groups.
-pub fn has_ids(first: u32, count: u32) -> bool {
-    ["/proc/self/uid_map", "/proc/self/gid_map"].iter().all(|file| {
-        std::fs::read_to_string(file).unwrap_or_default().lines().any(|line| {
-            let numbers = Vec::from_iter(line.split_whitespace().flat_map(str::parse::<u64>));
-            matches!(numbers[..], [start, _, length]
-                if start <= first.into() && u64::from(first + count) <= start + length)
-        })
-    })
-}
-
 /// Keeps this process, and all that it starts, from the kernel's keyrings. It needs `CAP_SYS_ADMIN`.
 pub fn hide_keyrings() -> std::io::Result<()> {
     if filter::install() == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
@@ -165,22 +155,6 @@ pub fn make_read_only(path: &std::ffi::CStr) -> std::io::Result<()> {
     Ok(init::restrict(path, libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE)?)
 }
 
-/// Tries whether this host lets the caller make a sandbox.
-pub fn check() -> Result<(), Error> {
-    // An empty sandbox has nothing to execute, but that is found only after all else has worked.
-    match Sandbox::new(Root::Empty, "/nothing").spawn() {
-        Ok(_) | Err(Error::Execute { .. }) => Ok(()),
-        Err(error) => Err(error),
-    }
-}
-
-/// Like [`check`], for a caller that has a container to itself.
-///
-/// A container that hides parts of its `/proc` forbids mounting another. From then on, sandboxes get
-/// the caller's, read-only. They see its processes there, and their own by other numbers.
-pub fn check_in_container() -> Result<(), Error> {
-    check().or_else(|_| {
-        BORROWS_PROC.store(true, Ordering::Relaxed);
-        check()
-    })
+fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

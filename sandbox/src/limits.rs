@@ -109,11 +109,3 @@ fn files_in_memory(id: u32) -> u64 {
     let in_memory = systems.filter(|system| system.f_type == libc::TMPFS_MAGIC);
     in_memory.map(|system| (system.f_blocks - system.f_bfree) * system.f_bsize as u64).sum()
 }
-
-/// Whether the running kernel has at least this version.
-pub fn kernel_is(least: (u32, u32)) -> bool {
-    let name = rustix::system::uname();
-    let release = name.release().to_string_lossy();
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-    matches!((numbers.next(), numbers.next()), (Some(Ok(a)), Some(Ok(b))) if (a, b) >= least)
-}

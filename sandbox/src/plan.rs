@@ -9,9 +9,8 @@ use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::Ordering;
 
-use crate::limits::kernel_is;
+use crate::host::{borrows_proc, has_ids, kernel_is};
 use crate::{Error, Limits, Mount, Root, Sandbox};
 
 /// While the sandbox is built, the host's root and the new one lie side by side under these names.
@@ -112,9 +111,8 @@ impl Plan {
                 plan.descriptors.push((number, null.into()));
             }
         }
-        let leaves_root = sandbox.leaves_root
-            && rustix::process::geteuid().is_root()
-            && crate::has_ids(NOBODY, 1);
+        let leaves_root =
+            sandbox.leaves_root && rustix::process::geteuid().is_root() && has_ids(NOBODY, 1);
         if leaves_root {
             plan.map_nobody(sandbox.user)
         } else {
@@ -212,7 +210,7 @@ impl Plan {
     }
 
     fn add_proc(&mut self) -> Result<(), Error> {
-        if crate::BORROWS_PROC.load(Ordering::Relaxed) {
+        if borrows_proc() {
             return self.bind(Path::new("/proc"), Path::new("/proc"), READ_ONLY);
         }
         // The first process holds a copy of the caller's memory, so it is hidden.

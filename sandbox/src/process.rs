@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -15,7 +15,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
 use crate::plan::Plan;
-use crate::{Error, Limits, init, terminal};
+use crate::{Error, Limits, held, init, terminal};
 
 static RUNNING: Mutex<Vec<Weak<OwnedFd>>> = Mutex::new(Vec::new());
 
@@ -42,7 +42,7 @@ impl Process {
         })?;
         let pidfd = Arc::new(pidfd);
         drop(theirs);
-        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut running = held(&RUNNING);
         running.retain(|pidfd| pidfd.strong_count() > 0);
         running.push(Arc::downgrade(&pidfd));
         drop(running);
@@ -110,7 +110,7 @@ impl Drop for Process {
 
 /// For a program about to exit: kills all its sandboxes, and lets no `spawn` return afterwards.
 pub fn kill_all() {
-    let running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+    let running = held(&RUNNING);
     let pidfds: Vec<_> = running.iter().filter_map(Weak::upgrade).collect();
     pidfds.iter().for_each(|pidfd| kill(pidfd));
     for pidfd in pidfds {

@@ -9,8 +9,8 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitStatus;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -18,7 +18,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, Termios};
 
-use crate::{Error, Mount, Process, Sandbox};
+use crate::{Error, Mount, Process, Sandbox, held};
 
 /// How soon a new size of the window, or the end, is noticed.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
@@ -88,19 +88,19 @@ impl Drop for Attachment {
 
 /// Whether the caller's terminal is raw, so that a line end on it takes a carriage return too.
 pub fn is_raw() -> bool {
-    SETTINGS.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+    held(&SETTINGS).is_some()
 }
 
 /// Undoes [`make_raw`], if that is in force.
 pub(crate) fn restore() {
-    if let Some(settings) = SETTINGS.lock().unwrap_or_else(PoisonError::into_inner).take() {
+    if let Some(settings) = held(&SETTINGS).take() {
         let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings);
     }
 }
 
 fn make_raw() -> io::Result<()> {
     let mut settings = termios::tcgetattr(io::stdin())?;
-    *SETTINGS.lock().unwrap_or_else(PoisonError::into_inner) = Some(settings.clone());
+    *held(&SETTINGS) = Some(settings.clone());
     settings.make_raw();
     Ok(termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings)?)
 }
