@@ -1,9 +1,7 @@
 //! Adds the user's files, and texts made by evaluation, to the store.
 
 use std::collections::{BTreeSet, HashSet};
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rayon::prelude::*;
@@ -13,8 +11,8 @@ use crate::draft::Draft;
 use crate::register::Staged;
 use crate::source::changed;
 use crate::{
-    CAHash, Context, Derivation, Digest, Error, HashAlgorithm, Kind, Listing, NixHash, ObjectInfo,
-    Result, Source, Store, StorePath, Tree, build_ca_path, build_text_path, files, hash_file,
+    CAHash, Context, Derivation, Digest, Error, HashAlgorithm, Listing, NixHash, ObjectInfo,
+    Result, Source, Store, StorePath, build_ca_path, build_text_path, files, hash_file,
 };
 
 /// A file that is named by its text and references, as `.drv` files are.
@@ -188,44 +186,4 @@ impl Store {
 
 fn flat_path(name: &str, hash: &NixHash) -> Result<StorePath> {
     build_ca_path(name, &CAHash::Flat(hash.clone()), [], false).map_err(Error::input)
-}
-
-impl Tree {
-    /// Lays the tree out at `top`. `file` creates each file, on any core, given its position, path,
-    /// digest and whether it is executable.
-    pub fn create(
-        &self,
-        top: &Path,
-        file: impl Fn(u32, &Path, &Digest, bool) -> Result<()> + Sync,
-    ) -> Result<()> {
-        self.create_folders(top).and_then(|()| self.fill(top, file))
-    }
-
-    pub(crate) fn create_folders(&self, top: &Path) -> Result<()> {
-        (0..self.count()).filter(|&at| self.entry(at).kind.is_directory()).try_for_each(
-            |position| {
-                let path = self.locate(top, position)?;
-                fs::create_dir(&*path).at("create", &path)
-            },
-        )
-    }
-
-    /// Like [`Self::create`], where the folders are there already.
-    pub(crate) fn fill(
-        &self,
-        top: &Path,
-        file: impl Fn(u32, &Path, &Digest, bool) -> Result<()> + Sync,
-    ) -> Result<()> {
-        (0..self.count()).into_par_iter().with_min_len(8).try_for_each(|position| {
-            let path = self.locate(top, position)?;
-            match &self.entry(position).kind {
-                Kind::Directory(_) => Ok(()),
-                Kind::File { digest, executable, .. } => file(position, &path, digest, *executable),
-                Kind::Symlink(target) => {
-                    std::os::unix::fs::symlink(OsStr::from_bytes(target), &*path)
-                        .at("create", &path)
-                }
-            }
-        })
-    }
 }

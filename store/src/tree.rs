@@ -3,6 +3,8 @@
 //! Entries lie in one vector, breadth first, so a folder's children are a sorted slice. A name is
 //! found by binary search, an entry's position is a stable number for it, and nothing recurses.
 
+mod create;
+
 use std::ffi::OsStr;
 use std::fmt;
 use std::ops::Range;
