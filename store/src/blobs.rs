@@ -21,8 +21,8 @@ pub(crate) struct Blob {
 
 /// A file of a staged object that can stand for a blob.
 pub(crate) struct Original {
-    pub blob: Blob,
-    pub position: u32,
+    blob: Blob,
+    position: u32,
     /// The store has a blob of this name that somebody has changed.
     replaces: bool,
 }
@@ -49,7 +49,7 @@ impl Blob {
     }
 
     /// Whether a file is as the store left it, as far as that shows without reading it.
-    pub(crate) fn looks_like(&self, file: &Metadata) -> bool {
+    fn looks_like(&self, file: &Metadata) -> bool {
         (file.len(), file.mode()) == (self.size, libc::S_IFREG | mode(self.executable))
             && (file.mtime(), file.mtime_nsec()) == (1, 0)
     }
@@ -64,7 +64,7 @@ impl Blob {
 impl Store {
     /// The file that holds these contents. Every file of an object has one, unless it is empty.
     pub fn blob_path(&self, digest: &Digest, executable: bool) -> PathBuf {
-        self.root().join(BLOBS).join(format!("{digest}{}", if executable { "x" } else { "" }))
+        self.root().join(BLOBS).join(file_name(digest, executable))
     }
 
     pub(crate) fn path_of(&self, blob: &Blob) -> PathBuf {
@@ -148,10 +148,9 @@ impl Store {
     fn share(&self, contents: &Source, blob: Blob, positions: &[u32]) -> Result<Original> {
         let stored = self.path_of(&blob);
         let found = stored.symlink_metadata().ok();
-        let inode_of = |path: &Path| path.symlink_metadata().ok().map(|it| it.ino());
         let first = contents.tree.locate(&contents.location, positions[0])?;
         let is_sound = |it: &Metadata| {
-            blob.looks_like(it) && (inode_of(&first) == Some(it.ino()) || blob.is_in(&stored))
+            blob.looks_like(it) && (files::inode(&first) == Some(it.ino()) || blob.is_in(&stored))
         };
         let replaces = found.as_ref().is_some_and(|found| !is_sound(found));
         let mut model =
@@ -160,7 +159,7 @@ impl Store {
             let path = contents.tree.locate(&contents.location, position)?;
             // Most contents are new and occur once, and then nothing is compared.
             let inode =
-                if model.is_none() && positions.len() == 1 { None } else { inode_of(&path) };
+                if model.is_none() && positions.len() == 1 { None } else { files::inode(&path) };
             match &model {
                 Some((_, shared)) if inode.is_some() && *shared == inode => continue,
                 Some((model, _)) => match self.replace_by_link(&path, model) {
@@ -184,6 +183,11 @@ impl Store {
         let link = self.area().new_name();
         fs::hard_link(original, &link).and_then(|()| fs::rename(&link, path))
     }
+}
+
+/// The name of a blob in its folder.
+pub(crate) fn file_name(digest: &Digest, executable: bool) -> String {
+    format!("{digest}{}", if executable { "x" } else { "" })
 }
 
 pub(crate) fn mode(executable: bool) -> u32 {

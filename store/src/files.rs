@@ -7,7 +7,7 @@ mod sparse;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
@@ -78,6 +78,11 @@ pub(crate) fn exists(path: &Path) -> Result<bool> {
         Err(rustix::io::Errno::NOENT) => Ok(false),
         status => status.map(|_| true).at("read", path),
     }
+}
+
+/// The inode of whatever is at `path`. No link is followed.
+pub(crate) fn inode(path: &Path) -> Option<u64> {
+    path.symlink_metadata().ok().map(|it| it.ino())
 }
 
 /// Waits for an exclusive lock, which lasts until the file is dropped or the process dies.

@@ -1,8 +1,8 @@
 //! Collects garbage, beside any number of commands that use the store.
 //!
 //! A command pins each object before it relies on it. The collector keeps all from pinning and
-//! registering only while it decides and removes records; it reads before that, and removes files
-//! after it. It needs no room on the disk.
+//! registering only while it decides, and removes records and blobs; it reads before that, and
+//! removes the objects' files after it. It needs no room on the disk.
 
 mod inventory;
 mod roots;

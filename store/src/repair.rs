@@ -29,7 +29,7 @@ impl Store {
         let damage = self.damage(paths, done)?;
         let mut suspects: BTreeSet<_> = damage.iter().map(|it| it.path.clone()).collect();
         for Damage { path, .. } in &damage {
-            let references = self.read_record(path)?.into_iter().flat_map(|it| it.0.references);
+            let references = self.recorded_references(path)?.into_iter();
             suspects.extend(references.filter(|reference| !self.record_path(reference).exists()));
         }
         let described = suspects.into_iter().map(|path| Ok((self.descriptions(&path)?, path)));
@@ -97,7 +97,7 @@ impl Store {
             return Ok(None);
         }
         self.lay_out(&tree, location, |blob| self.path_of(blob))?;
-        let contents = Source::hash(location, tree, &mut |_| ())?;
+        let contents = Source::hash(location, tree)?;
         Ok(info.describes(&contents).then_some(Staged { info, contents }))
     }
 
@@ -134,7 +134,7 @@ impl Repair<'_> {
         }
         let mut referrers: HashMap<_, Vec<_>> = HashMap::new();
         for path in store.paths()? {
-            for reference in store.read_record(&path)?.into_iter().flat_map(|it| it.0.references) {
+            for reference in store.recorded_references(&path)? {
                 referrers.entry(reference).or_default().push(path.clone());
             }
         }

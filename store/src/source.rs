@@ -53,17 +53,13 @@ impl Source {
         Self { location, tree, nar_hash, nar_size }
     }
 
-    /// Reads the files that `tree` lists, and fills in their digests. `observer` is fed the NAR.
-    pub(crate) fn hash(
-        location: &Path,
-        tree: Tree,
-        observer: &mut dyn FnMut(&[u8]),
-    ) -> Result<Self> {
-        Self::hash_with(location, tree, observer, None)
+    /// Reads the files that `tree` lists, and fills in their digests.
+    pub(crate) fn hash(location: &Path, tree: Tree) -> Result<Self> {
+        Self::hash_with(location, tree, &mut |_| (), None)
     }
 
-    /// Also hands each file that is not too large to `taker`, whole.
-    pub(crate) fn hash_with(
+    /// Also feeds the NAR to `observer`, and each file that is not too large to `taker`, whole.
+    fn hash_with(
         location: &Path,
         mut tree: Tree,
         observer: &mut dyn FnMut(&[u8]),

@@ -87,7 +87,7 @@ impl Store {
     pub fn split_path<'a>(&self, path: &'a Path) -> Option<(StorePath, &'a Path)> {
         let inside = path.strip_prefix(STORE_DIR).or(path.strip_prefix(self.root.join(OBJECTS)));
         let mut parts = inside.ok()?.iter();
-        let object = StorePath::from_basename(parts.next()?.as_bytes()).ok()?;
+        let object = object_named(parts.next()?)?;
         Some((object, parts.as_path()))
     }
 
@@ -255,6 +255,11 @@ impl Store {
     pub(crate) fn read_record(&self, path: &StorePath) -> Result<Option<(ObjectInfo, Tree)>> {
         let bytes = files::read_optional(&self.record_path(path))?;
         Ok(bytes.and_then(|bytes| record::decode(&bytes)).filter(|(info, _)| info.path == *path))
+    }
+
+    /// What an object's record says that it refers to: nothing, if that is missing or damaged.
+    pub(crate) fn recorded_references(&self, path: &StorePath) -> Result<BTreeSet<StorePath>> {
+        Ok(self.read_record(path)?.map(|(info, _)| info.references).unwrap_or_default())
     }
 
     fn require(&self, path: &StorePath) -> Result<()> {

@@ -215,7 +215,8 @@ impl Kind {
     }
 }
 
-fn is_name(name: &[u8]) -> bool {
+/// Whether a folder can hold an entry of this name.
+pub(crate) fn is_name(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
 }
 

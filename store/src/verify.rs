@@ -1,6 +1,6 @@
 //! Checks objects against their records. Nothing here changes an object's bytes.
 
-use std::os::unix::fs::MetadataExt;
+use std::collections::BTreeSet;
 
 use rayon::prelude::*;
 
@@ -10,7 +10,7 @@ use crate::store::damaged;
 use crate::transfer::leads_to;
 use crate::{
     CAHash, Context, Difference, Kind, Listing, ObjectInfo, Result, Root, Source, Store, StorePath,
-    Tree,
+    Tree, files,
 };
 
 /// What is wrong with an object.
@@ -56,13 +56,13 @@ impl Store {
 
     /// The closure of `paths` as far as records tell of it, however damaged the objects are.
     pub fn recorded_closure(&self, paths: &[StorePath]) -> Result<Vec<StorePath>> {
-        let (mut closure, mut pending) = (std::collections::BTreeSet::new(), paths.to_vec());
+        let (mut closure, mut pending) = (BTreeSet::new(), paths.to_vec());
         for path in paths.iter().filter(|path| !self.record_path(path).exists()) {
             self.info(path)?;
         }
         while let Some(path) = pending.pop() {
             if closure.insert(path.clone()) {
-                pending.extend(self.read_record(&path)?.into_iter().flat_map(|it| it.0.references));
+                pending.extend(self.recorded_references(&path)?);
             }
         }
         Ok(Vec::from_iter(closure))
@@ -90,7 +90,7 @@ impl Store {
         self.check_contents(path)?;
         // As after a copy of the root that did not keep times. They need not be read again.
         (0..tree.count()).for_each(|position| {
-            let _ = tree.locate(&real, position).and_then(|it| crate::files::set_store_time(&it));
+            let _ = tree.locate(&real, position).and_then(|it| files::set_store_time(&it));
         });
         Ok(())
     }
@@ -134,8 +134,7 @@ impl Store {
         for (blob, positions) in Blob::all_of(&tree) {
             let (file, stored) =
                 (tree.locate(&contents.location, positions[0])?, self.path_of(&blob));
-            let inode = |path: &std::path::Path| path.symlink_metadata().ok().map(|it| it.ino());
-            if inode(&file) != inode(&stored) && !blob.is_in(&stored) {
+            if files::inode(&file) != files::inode(&stored) && !blob.is_in(&stored) {
                 let name = tree.path_under(path.name().as_ref(), positions[0]);
                 return Ok(Some(format!("the blob of {} is missing or changed", name.display())));
             }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use memchr::memmem;
 
 use crate::scratch::{PINS, Pin};
-use crate::store::{AREAS, LINKS, OBJECTS};
+use crate::store::{AREAS, LINKS, OBJECTS, object_named};
 use crate::{Context, Result, Store, StorePath, files};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,7 +67,7 @@ impl Store {
         match link.read_link() {
             // The root may have been moved, with a link left in its old place or none.
             Ok(target) => {
-                let named = || StorePath::from_basename(target.file_name()?.as_bytes()).ok();
+                let named = || object_named(target.file_name()?);
                 let is_lost = !target.with_file_name(".").exists();
                 let object = self.object_at(&link).or_else(|| named().filter(|_| is_lost));
                 Ok(object.map(|object| (link, object)))

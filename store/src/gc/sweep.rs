@@ -21,6 +21,8 @@ use crate::{Result, Store, StorePath, files, index, locks};
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 /// So many objects' files are removed before other commands get a turn to register.
 const TURN: usize = 256;
+/// The folders whose entries are named after an object, and go when its record has.
+const BY_OBJECT: [&str; 4] = [OBJECTS, DERIVED, SHIFTED, LOGS];
 
 /// Something in `cache/` that is removed whole.
 pub(super) struct Cache {
@@ -50,7 +52,7 @@ impl Store {
     pub(super) fn sweep_leftovers(&self) -> Result<()> {
         let has_record =
             |name: &OsStr| object_named(name).is_some_and(|path| self.record_path(&path).exists());
-        for folder in [OBJECTS, DERIVED, SHIFTED, LOGS] {
+        for folder in BY_OBJECT {
             let mut names = self.names_in(folder)?;
             names.retain(|name| !has_record(name));
             for names in names.chunks(TURN) {
@@ -80,7 +82,7 @@ impl Store {
         for blob in self.unneeded_blobs(inventory)? {
             walk(&blob, |file| bytes += on_disk(file));
         }
-        for folder in [OBJECTS, DERIVED, SHIFTED, LOGS] {
+        for folder in BY_OBJECT {
             for name in self.names_in(folder)? {
                 if !object_named(&name).is_some_and(|path| inventory.has(&path)) {
                     walk(&self.root().join(folder).join(name), |file| {

@@ -6,6 +6,7 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::tree::is_name;
 use crate::{Error, Result, Tree};
 
 /// No name or target of a link is longer.
@@ -53,7 +54,7 @@ pub fn read(
         };
         reader.expect(&["(", "name"])?;
         let name = reader.word()?;
-        if matches!(&name[..], b"" | b"." | b"..") || name.contains(&b'/') || name.contains(&0) {
+        if !is_name(&name) {
             return Err(damaged("an entry has an impossible name"));
         }
         if name <= last {

@@ -8,8 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use rayon::prelude::*;
 
-use super::Taker;
-use super::{Source, changed};
+use super::{Source, Taker, changed};
 use crate::files::Short;
 use crate::{Blame, Context, Digest, Error, Kind, Result, Tree, files};
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use bstr::BString;
 
-use super::{Claim, in_layers};
+use super::{Claim, in_layers, no_room, room};
 use crate::files::{Short, SparseWriter};
 use crate::nar::{self, Member, damaged};
 use crate::register::Staged;
@@ -52,11 +52,8 @@ impl Arrival {
 impl Store {
     /// An error blames the work if the archive is at fault.
     pub fn unpack(&self, claim: &Claim, archive: impl Read) -> Result<Arrival> {
-        let disk = rustix::fs::statvfs(self.root()).at("read", self.root())?;
-        if claim.nar_size > disk.f_bavail.saturating_mul(disk.f_frsize) {
-            return Err(
-                Error::host("it expands to more than the disk has room for").hint("run `store gc`")
-            );
+        if claim.nar_size > room(self)? {
+            return Err(no_room());
         }
         let scratch = self.scratch()?;
         let location = scratch.join("object");

@@ -9,8 +9,8 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use rayon::prelude::*;
 
-use super::{MARK, VERSION};
-use crate::blobs::Blob;
+use super::{MARK, VERSION, no_room, room};
+use crate::blobs::{self, Blob};
 use crate::files::SparseWriter;
 use crate::register::Staged;
 use crate::store::{BLOBS, REALISATIONS, RECORDS};
@@ -53,7 +53,7 @@ struct Import<'a> {
 
 impl Store {
     pub fn import(&self, input: impl Read) -> Result<Imported> {
-        let disk = rustix::fs::statvfs(self.root()).at("read", self.root())?;
+        let room = room(self)?;
         let mut import = Import {
             store: self,
             scratch: self.scratch()?,
@@ -64,7 +64,7 @@ impl Store {
             metadata: METADATA_LIMIT,
             entries: Tree::ENTRY_LIMIT as u64,
             size: SIZE_LIMIT,
-            room: disk.f_bavail.saturating_mul(disk.f_frsize),
+            room,
         };
         let mut input = BufReader::new(input);
         // The decoder would take an empty file for one that is cut off.
@@ -138,9 +138,7 @@ impl Import<'_> {
             }
             cost += if is_new && entry.kind.is_directory() { FOLDER_COST } else { 0 };
         }
-        self.room = self.room.checked_sub(cost).ok_or_else(|| {
-            Error::host("it expands to more than the disk has room for").hint("run `store gc`")
-        })?;
+        self.room = self.room.checked_sub(cost).ok_or_else(no_room)?;
         if is_new {
             info.registered = record::now();
             self.new.push((info, tree));
@@ -155,7 +153,7 @@ impl Import<'_> {
         if !keep {
             return Ok(());
         }
-        let path = self.scratch.join(digest.to_string());
+        let path = self.scratch.join(blobs::file_name(&digest, false));
         let (mut file, mut chunk) = (SparseWriter::create(&path)?, Vec::new());
         while member.by_ref().take(256 << 10).read_to_end(&mut chunk).map_err(broken)? > 0 {
             file.write(&chunk)?;
@@ -178,8 +176,9 @@ impl Import<'_> {
         for blob in new.iter().flat_map(|(_, tree)| Blob::all_of(tree).into_keys()) {
             modes.entry(blob.digest).or_default()[usize::from(blob.executable)] = true;
         }
+        let file = |digest: &Digest, executable| scratch.join(blobs::file_name(digest, executable));
         for (digest, [plain, executable]) in modes {
-            let (from, to) = (scratch.join(digest.to_string()), scratch.join(format!("{digest}x")));
+            let (from, to) = (file(&digest, false), file(&digest, true));
             match (plain, executable) {
                 (true, true) => std::fs::copy(&from, &to).map(drop).at("create", &to)?,
                 (false, true) => std::fs::rename(&from, &to).at("create", &to)?,
@@ -188,11 +187,8 @@ impl Import<'_> {
         }
         let staged = new.into_par_iter().map(|(info, tree)| {
             let location = scratch.join(info.path.to_basename());
-            let suffix = |blob: &Blob| if blob.executable { "x" } else { "" };
-            store.lay_out(&tree, &location, |it| {
-                scratch.join(format!("{}{}", it.digest, suffix(it)))
-            })?;
-            let contents = Source::hash(&location, tree, &mut |_| ()).ok();
+            store.lay_out(&tree, &location, |blob| file(&blob.digest, blob.executable))?;
+            let contents = Source::hash(&location, tree).ok();
             let contents = contents.filter(|contents| info.describes(contents));
             let wrong = || broken(format!("{} is not what its record says", info.path));
             Ok(Staged { contents: contents.ok_or_else(wrong)?, info })
