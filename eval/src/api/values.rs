@@ -207,7 +207,7 @@ impl Evaluator {
         let names = m.symbols.intern_all(names);
         let mut set = Buffer::with_capacity(&m.heap, names.len());
         for name in names {
-            set.push(Attr::new(name, Val::named(&m.heap, function, name)));
+            set.push(Attr::new(name, Val::applied_to_name(&m.heap, function, name)));
         }
         self.handle(set.into_sorted_attrs().into())
     }

@@ -28,7 +28,7 @@ fn derivation(m: &Machine, args: &[Val]) -> Result<Val> {
         None => vec![Sym::OUT],
     };
     let paths = Val::applied(&m.heap, (&INSTANTIATE).into(), args[0]);
-    let path = |name| Val::applied_to_name(&m.heap, (&GET_PATH).into(), name, paths);
+    let path = |name| Val::applied_named(&m.heap, (&GET_PATH).into(), name, paths);
     let shared = [Attr::new(Sym::DRV_PATH, path(Sym::DRV_PATH)), Attr::new(Sym::DRV_ATTRS, given)];
     output_sets(m, given, &shared, &outputs, |name| Ok(path(name)))
 }

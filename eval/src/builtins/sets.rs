@@ -121,7 +121,7 @@ fn map_attrs(m: &Machine, args: &[Val]) -> Result<Val> {
     for attr in set.entries() {
         mapped.push(Attr::new(
             attr.name,
-            Val::applied_to_name(&m.heap, function, attr.name, attr.value),
+            Val::applied_named(&m.heap, function, attr.name, attr.value),
         ));
     }
     Ok(mapped.into_sorted_attrs().into())
@@ -132,7 +132,7 @@ fn zip_attrs_with(m: &Machine, args: &[Val]) -> Result<Val> {
     for &set in m.items(args[1])? {
         members.extend_from_slice(m.attrs(set)?.entries());
     }
-    Ok(gather(m, members, |name, values| Val::applied_to_name(&m.heap, function, name, values)))
+    Ok(gather(m, members, |name, values| Val::applied_named(&m.heap, function, name, values)))
 }
 
 fn group_by(m: &Machine, args: &[Val]) -> Result<Val> {

@@ -54,13 +54,13 @@ impl Val {
 
     /// The call `function "name"`.
     #[inline(always)]
-    pub(crate) fn named(heap: &Heap, function: Val, name: Sym) -> Val {
+    pub(crate) fn applied_to_name(heap: &Heap, function: Val, name: Sym) -> Val {
         Val(heap.record([u64::from(name.0) << 32 | APPLY_TO_NAME, function.0]))
     }
 
     /// The call `function "name" argument`.
     #[inline(always)]
-    pub(crate) fn applied_to_name(heap: &Heap, function: Val, name: Sym, argument: Val) -> Val {
+    pub(crate) fn applied_named(heap: &Heap, function: Val, name: Sym, argument: Val) -> Val {
         Val(heap.record([u64::from(name.0) << 32 | APPLY_NAMED, function.0, argument.0]))
     }
 }
