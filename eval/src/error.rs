@@ -108,6 +108,12 @@ impl Error {
         self.0.incomplete
     }
 
+    /// A refusal by the store's crate, such as that of a name.
+    #[cold]
+    pub(crate) fn from_store(cause: store_core::Error) -> Self {
+        Self::new(cause.to_string())
+    }
+
     pub(crate) fn catchable(mut self) -> Self {
         self.0.catchable = true;
         self

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::error::{Error, Result};
+use crate::source::Pos;
 
 const LARGE_STACK: usize = 256 << 20;
 /// The most that is kept back for the host and for libraries, which do not check the stack.
@@ -81,17 +82,23 @@ impl Stack {
         self.top
     }
 
-    /// Fails if the stack is nearly full. Every recursion in the crate passes through here.
+    /// Fails if the stack is nearly full. Every recursion without a bound passes through here.
     #[inline(always)]
     pub(crate) fn check(&self) -> Result<()> {
         let marker = MaybeUninit::<u8>::uninit();
         let limit = self.interrupter.limit.load(Relaxed);
         if (marker.as_ptr() as usize) < limit { Err(overflow()) } else { Ok(()) }
     }
+
+    /// Like [`Self::check`], for one more level of a source's syntax.
+    #[inline]
+    pub(crate) fn check_nesting(&self, pos: Pos) -> Result<()> {
+        self.check().map_err(|_| Error::new("the expression is nested too deeply").at(pos))
+    }
 }
 
 #[cold]
 #[inline(never)]
-pub(crate) fn overflow() -> Error {
+fn overflow() -> Error {
     Error::new("stack overflow: the recursion is endless, or too deep")
 }

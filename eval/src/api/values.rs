@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::path::{from_bytes, normalize, to_bytes};
 use crate::runtime::{Coercion, Dependency, Machine};
 use crate::source::Location;
-use crate::value::{Attr, Buffer, List, Str, Val, View};
+use crate::value::{Attr, Buffer, List, Val, View};
 
 /// The type of a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +57,6 @@ impl Evaluator {
 
     pub fn as_int(&self, value: Value) -> Result<i64> {
         self.with(value, Machine::int)
-    }
-
-    /// The bytes of a string, whatever its context.
-    pub fn as_bytes(&self, value: Value) -> Result<&[u8]> {
-        self.with(value, |m, value| m.string(value).map(Str::bytes))
     }
 
     /// A string that must be UTF-8, whatever its context.

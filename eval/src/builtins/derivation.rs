@@ -74,7 +74,7 @@ pub(super) fn paths(m: &Machine, path: &StorePath, derivation: &Derivation) -> R
         m.dependent_string(&path.to_absolute_path(), Dependency::Derivation(path.clone())),
     ));
     for name in derivation.outputs.keys() {
-        let known = derivation.output_path(name).map_err(|error| Error::new(error.to_string()))?;
+        let known = derivation.output_path(name).map_err(Error::from_store)?;
         let text = known
             .map_or_else(|| upstream_placeholder(path, name), |known| known.to_absolute_path());
         set.push(Attr::new(

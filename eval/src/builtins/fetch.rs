@@ -1,7 +1,6 @@
 //! The arguments and results of the fetchers. The host does the fetching.
 
 use bstr::ByteSlice;
-use store_core::HashAlgorithm;
 
 use super::hashes;
 use crate::error::{Error, Result, bail};
@@ -52,9 +51,7 @@ fn fetch_url(m: &Machine, builtin: &str, argument: Val, unpack: bool) -> Result<
     let name = name.map_err(|error| {
         error.hint(format!("pass '{builtin}' a set with 'url' and a valid 'name'"))
     })?;
-    let hash = hash
-        .map(|hash| hashes::parse_or_zero(m, m.utf8(hash)?, Some(HashAlgorithm::Sha256)))
-        .transpose()?;
+    let hash = hashes::expected_sha256(m, hash)?;
     if m.options.pure && hash.is_none() {
         bail!("'{builtin}' needs a 'sha256' in pure mode");
     }
@@ -121,9 +118,7 @@ fn fetch_git(m: &Machine, args: &[Val]) -> Result<Val> {
         all_refs: flag(all_refs, false)?,
         export_ignore: flag(export_ignore, !submodules)?,
     };
-    let hash = text(hash)?
-        .map(|hash| hashes::parse_or_zero(m, &hash, Some(HashAlgorithm::Sha256)))
-        .transpose()?;
+    let hash = hashes::expected_sha256(m, hash)?;
     match &request.rev {
         Some(rev) if rev.len() != 40 || !rev.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
             bail!("'{rev}' is not the full hash of a Git commit; pass a branch or tag as 'ref'")

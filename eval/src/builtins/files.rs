@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 
 use bstr::ByteSlice;
-use store_core::{CAHash, FileType, HashAlgorithm, StorePath, build_ca_path, nixbase32};
+use store_core::{CAHash, FileType, StorePath, build_ca_path, nixbase32};
 
 use super::{derivation, fetch, hashes};
 use crate::error::{Error, Result, bail};
@@ -183,9 +183,7 @@ fn add_path(m: &Machine, args: &[Val]) -> Result<Val> {
         m.object_name(name.filter(|name| !name.is_empty()).unwrap_or(path::base_name(&source)))?;
     let filter = filter.map(|filter| m.function(filter)).transpose()?;
     let recursive = recursive.map_or(Ok(true), |recursive| m.bool(recursive))?;
-    let hash = hash
-        .map(|hash| hashes::parse_or_zero(m, m.utf8(hash)?, Some(HashAlgorithm::Sha256)))
-        .transpose()?;
+    let hash = hashes::expected_sha256(m, hash)?;
     let added = m.add_source(&m.locate(&source, true)?, name, recursive, hash.as_ref(), filter)?;
     if let Some(hash) = hash {
         let content =

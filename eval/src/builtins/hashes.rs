@@ -84,6 +84,11 @@ pub(super) fn parse_or_zero(
     Ok(zero)
 }
 
+/// The SHA-256 that an optional argument of a builtin gives.
+pub(super) fn expected_sha256(m: &Machine, argument: Option<Val>) -> Result<Option<NixHash>> {
+    argument.map(|hash| parse_or_zero(m, m.utf8(hash)?, Some(HashAlgorithm::Sha256))).transpose()
+}
+
 fn convert_hash(m: &Machine, args: &[Val]) -> Result<Val> {
     let set = m.attrs(args[0])?;
     let text = |name| m.utf8(m.required(set, m.intern(name))?);

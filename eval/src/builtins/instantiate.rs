@@ -196,7 +196,7 @@ impl<'a> Draft<'a> {
         self.add_outputs()?;
         let (m, derivation) = (self.m, self.derivation);
         let aterm = derivation.to_aterm();
-        let path = derivation.path(&aterm).map_err(|error| Error::new(error.to_string()))?;
+        let path = derivation.path(&aterm).map_err(Error::from_store)?;
         let paths = derivation::paths(m, &path, &derivation)?;
         if !m.derivations.borrow().contains_key(&path) {
             let modulo = m.with_moduli(|input| derivation.modulo(input))?;
@@ -254,8 +254,7 @@ impl<'a> Draft<'a> {
                 CAHash::Flat(hash)
             };
             derivation.outputs.insert("out".into(), Output::Fixed(content));
-            let path =
-                derivation.output_path("out").map_err(|error| Error::new(error.to_string()))?;
+            let path = derivation.output_path("out").map_err(Error::from_store)?;
             derivation.env.extend(path.map(|path| ("out".into(), path.to_absolute_path().into())));
         } else if self.floating {
             let method = self.method.unwrap_or(ContentAddressMethod::Nar);

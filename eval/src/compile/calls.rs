@@ -107,7 +107,7 @@ fn repeat(m: &Machine, body: Code, name: Sym, pos: Pos) -> Result<Val> {
 impl Compiler<'_> {
     /// Compiles code that makes a closure.
     pub(super) fn function(&mut self, pos: Pos, function: &Function, name: Sym) -> Result<Code> {
-        self.descend(pos)?;
+        self.m.stack.check_nesting(pos)?;
         self.functions += 1;
         let lambda = match function.formals {
             Some(formals) => self.pattern_lambda(pos, function, formals, name)?,

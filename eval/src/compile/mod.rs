@@ -91,7 +91,7 @@ impl Compiler<'_> {
 
     /// Compiles an expression whose value is the result of the function that `tail` describes.
     fn tail(&mut self, expr: &Expr, tail: Option<&Tail>) -> Result<Op> {
-        self.descend(expr.pos)?;
+        self.m.stack.check_nesting(expr.pos)?;
         self.nesting += 1;
         let op = self.expression(expr, tail)?;
         self.nesting -= 1;
@@ -103,10 +103,6 @@ impl Compiler<'_> {
             m.stack.check().map_err(|error| error.at(pos))?;
             op.eval(m, env)
         }))
-    }
-
-    fn descend(&self, pos: Pos) -> Result<()> {
-        self.m.stack.check().map_err(|_| Error::new("the expression is nested too deeply").at(pos))
     }
 
     fn expression(&mut self, expr: &Expr, tail: Option<&Tail>) -> Result<Op> {

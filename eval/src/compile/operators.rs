@@ -2,7 +2,7 @@
 
 use super::{Compiler, Op, Tail};
 use crate::error::Result;
-use crate::runtime::{Arithmetic, Coercion, Machine};
+use crate::runtime::{Arithmetic, Coercion, Machine, Text};
 use crate::source::Pos;
 use crate::symbol::Sym;
 use crate::syntax::ast::{Expr, Kind, Operator};
@@ -29,6 +29,16 @@ fn is_equal(m: &Machine, left: Val, right: Val, pos: &Pos) -> Result<bool> {
 #[inline(always)]
 fn is_less(m: &Machine, left: Val, right: Val, pos: &Pos) -> Result<bool> {
     m.less(left, right).map_err(|error| error.at(*pos))
+}
+
+#[inline(always)]
+fn interpolate(m: &Machine, env: Env, parts: &[Operand], coercion: Coercion) -> Result<Text> {
+    let mut text = m.text();
+    for (op, pos) in parts {
+        let part = op.eval(m, env)?;
+        m.coerce_into(&mut text, part, coercion).map_err(|error| error.at(*pos))?;
+    }
+    Ok(text)
 }
 
 impl Compiler<'_> {
@@ -205,12 +215,7 @@ impl Compiler<'_> {
     pub(super) fn interpolated_string(&mut self, pos: Pos, parts: &[Expr]) -> Result<Op> {
         let parts = self.operands(parts)?;
         Ok(self.op(move |m, env| {
-            let mut text = m.text();
-            for (op, pos) in parts {
-                let part = op.eval(m, env)?;
-                m.coerce_into(&mut text, part, Coercion::INTERPOLATE)
-                    .map_err(|error| error.at(*pos))?;
-            }
+            let text = interpolate(m, env, parts, Coercion::INTERPOLATE)?;
             m.finish(text).map(Val::from).map_err(|error| error.at(pos))
         }))
     }
@@ -218,12 +223,7 @@ impl Compiler<'_> {
     pub(super) fn interpolated_path(&mut self, parts: &[Expr]) -> Result<Op> {
         let parts = self.operands(parts)?;
         Ok(self.op(move |m, env| {
-            let mut text = m.text();
-            for (op, pos) in parts {
-                let part = op.eval(m, env)?;
-                m.coerce_into(&mut text, part, Coercion::KEEP_PATHS)
-                    .map_err(|error| error.at(*pos))?;
-            }
+            let text = interpolate(m, env, parts, Coercion::KEEP_PATHS)?;
             m.finish_path(text).map_err(|error| error.at(parts[0].1))
         }))
     }

@@ -182,6 +182,6 @@ impl Machine {
             self.modulo(input)
                 .map_err(|error| store_core::Error::input(failure.insert(error).message()))
         });
-        failure.map_or_else(|| result.map_err(|error| Error::new(error.to_string())), Err)
+        failure.map_or_else(|| result.map_err(Error::from_store), Err)
     }
 }

@@ -324,8 +324,8 @@ impl<'a> Parser<'a> {
 
     /// Checks that there is stack for one more level, and returns the position.
     pub(super) fn descend(&self) -> Result<Pos> {
-        let too_deep = |_| Error::new("the expression is nested too deeply").at(self.pos());
-        self.machine.stack.check().map(|()| self.pos()).map_err(too_deep)
+        let pos = self.pos();
+        self.machine.stack.check_nesting(pos).map(|()| pos)
     }
 
     #[inline]

@@ -1,8 +1,6 @@
 //! Derivations and contexts. The paths here are those that Nix 2.26 gives.
 
-use std::path::Path;
-
-use crate::{check, check_with, stressed};
+use crate::check;
 
 #[test]
 fn input_addressed() {
@@ -102,20 +100,16 @@ fn contexts() {
 
 #[test]
 fn reading_from_the_store() {
-    check_with(
-        Path::new("/"),
-        &stressed(),
-        &[
-            (r#"import (drv { text = "1 + 1"; })"#, "2"),
-            (r#"readFile "${drv { text = "a"; __contentAddressed = true; }}""#, r#""a""#),
-            (r#"let d = drv { outputs = [ "a" "b" ]; }; in (import d.drvPath).b == d.b"#, "true"),
-            (
-                r#"let f = toFile "f" ""; in getContext (readFile (toFile "g" f)) == getContext f"#,
-                "true",
-            ),
-            (r#"hasContext (storePath (unsafeDiscardStringContext (toFile "f" "")))"#, "true"),
-            ("storePath /etc", "error: is not in the store"),
-            ("tryEval (import (drv { }))", "error: the build failed"),
-        ],
-    );
+    check(&[
+        (r#"import (drv { text = "1 + 1"; })"#, "2"),
+        (r#"readFile "${drv { text = "a"; __contentAddressed = true; }}""#, r#""a""#),
+        (r#"let d = drv { outputs = [ "a" "b" ]; }; in (import d.drvPath).b == d.b"#, "true"),
+        (
+            r#"let f = toFile "f" ""; in getContext (readFile (toFile "g" f)) == getContext f"#,
+            "true",
+        ),
+        (r#"hasContext (storePath (unsafeDiscardStringContext (toFile "f" "")))"#, "true"),
+        ("storePath /etc", "error: is not in the store"),
+        ("tryEval (import (drv { }))", "error: the build failed"),
+    ]);
 }

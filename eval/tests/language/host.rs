@@ -47,20 +47,12 @@ impl MemoryHost {
     }
 }
 
-fn kind(file_type: fs::FileType) -> FileType {
-    match file_type {
-        _ if file_type.is_dir() => FileType::Directory,
-        _ if file_type.is_symlink() => FileType::Symlink,
-        _ => FileType::Regular,
-    }
-}
-
 impl Host for MemoryHost {
     fn file_type(&self, path: &Path) -> HostResult<Option<FileType>> {
         if self.text(path).is_some() {
             return Ok(Some(FileType::Regular));
         }
-        Ok(self.on_disk(path).symlink_metadata().ok().map(|found| kind(found.file_type())))
+        Ok(self.on_disk(path).symlink_metadata().ok().map(|found| found.file_type().into()))
     }
 
     fn read_file(&self, path: &Path) -> HostResult<Vec<u8>> {
@@ -68,7 +60,7 @@ impl Host for MemoryHost {
     }
 
     fn read_dir(&self, path: &Path) -> HostResult<Vec<(OsString, FileType)>> {
-        let describe = |entry: fs::DirEntry| Ok((entry.file_name(), kind(entry.file_type()?)));
+        let describe = |entry: fs::DirEntry| Ok((entry.file_name(), entry.file_type()?.into()));
         fs::read_dir(self.on_disk(path))?.map(|entry| describe(entry?)).collect()
     }
 
