@@ -6,7 +6,7 @@ use std::{env, fs};
 
 const GUEST: &str = "x86_64-unknown-linux-gnu";
 /// A change to any of these may change a test's verdict.
-const HARNESS: [&str; 9] = [
+const HARNESS: [&str; 10] = [
     "agent/src",
     "coverage/src",
     "driver/python/store_driver",
@@ -15,6 +15,7 @@ const HARNESS: [&str; 9] = [
     "machine/src",
     "markup/src",
     "reflect/src",
+    "sandbox/src",
     "vmimage/src",
 ];
 
@@ -25,7 +26,8 @@ fn main() {
     hash(Path::new("tools/src"), &mut hasher);
     println!("cargo::rustc-env=STORE_TOOLS={}", hasher.finalize());
     println!("cargo::rustc-env=STORE_AGENT={}", build_agent().display());
-    for input in HARNESS.iter().chain(&["agent/Cargo.toml", "lib", "sandbox/src", "tools/src"]) {
+    let manifests = ["Cargo.lock", "Cargo.toml", "agent/Cargo.toml", "sandbox/Cargo.toml"];
+    for input in HARNESS.iter().chain(&manifests).chain(&["lib", "tools/src"]) {
         println!("cargo::rerun-if-changed={input}");
     }
 }

@@ -197,7 +197,7 @@ impl Import<'_> {
         let added = staged.len();
         store.register(staged)?;
         for (derivation, outputs) in realisations {
-            if store.realisation(&derivation)?.is_none() {
+            if store.realisation(&derivation)?.is_none() && !store.is_revoked(&derivation) {
                 store.add_realisation(&derivation, &outputs)?;
             }
         }
