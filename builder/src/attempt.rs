@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::sync::PoisonError;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -14,7 +13,9 @@ use store_core::{
 };
 
 use crate::command::Workshop;
-use crate::{Activity, Builder, Builtin, Job, Limits, Options, Remains, Task, Verdict, compare};
+use crate::{
+    Activity, Builder, Builtin, Job, Limits, Options, Remains, Task, Verdict, compare, held,
+};
 
 /// How often to ask whether another command has finished what this one wants too.
 const LOCK_RETRY: Duration = Duration::from_millis(10);
@@ -138,7 +139,7 @@ impl Builder {
             return Ok(Finished { outputs: earlier.clone(), verdict, remembered: false });
         }
         let outputs = self.store.add_outputs(&built)?;
-        let extras = job.extras.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let extras = held(&job.extras).clone();
         self.remember(ready, &outputs, &verdict, extras)?;
         Ok(Finished { outputs, verdict, remembered: false })
     }
@@ -189,7 +190,7 @@ impl Builder {
 
     /// Fails if an object has been changed by hand: what was made from it would be remembered.
     pub fn inspect(&self, objects: &BTreeSet<StorePath>) -> Result<()> {
-        let inspected = || self.inspected.lock().unwrap_or_else(PoisonError::into_inner);
+        let inspected = || held(&self.inspected);
         let new: Vec<_> = objects.iter().filter(|object| !inspected().contains(*object)).collect();
         new.into_par_iter().with_max_len(1).try_for_each(|object| {
             self.store.check_quickly(object)?;

@@ -23,7 +23,7 @@ mod wanted;
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use store_core::{Blame, Error, Result, Store, files};
@@ -37,7 +37,7 @@ use self::repository::Repositories;
 pub use self::source::SourcePackage;
 pub(crate) use self::wanted::{Wanted, WantedIndex};
 use crate::python::Provenance;
-use crate::{Builder, Progress};
+use crate::{Builder, Progress, held};
 
 pub const LOCK_FILE: &str = "store.lock";
 const RELEASE: &str = "trixie";
@@ -287,8 +287,4 @@ pub(crate) fn add_builtins(builder: &mut Builder) {
 
 fn request(names: &Names, local: &Controls, further: &Repositories) -> Request {
     Request { names: names.clone(), local: local.clone(), repositories: repository::ids(further) }
-}
-
-fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 use store_core::{Context, Derivation, Error, Output, Outputs, Result, StorePath, files};
 
 use crate::attempt::{Finished, Line, Ready};
 use crate::log::WHOLE_LOG;
-use crate::{Builder, Limits, Options, Verdict};
+use crate::{Builder, Limits, Options, Verdict, held};
 
 pub trait Executor: Send + Sync {
     /// Has [`Builder::fulfil`] called elsewhere, and adds its outputs to the store. An error says
@@ -88,7 +88,7 @@ impl Builder {
         files::remove(&log_path)?;
         let log = Mutex::new(File::create(&log_path).at("create", &log_path)?);
         let printed = &|lines: &[u8]| {
-            let _ = log.lock().unwrap_or_else(PoisonError::into_inner).write_all(lines);
+            let _ = held(&log).write_all(lines);
             self.progress.printed(task, &String::from_utf8_lossy(lines));
         };
         let noted = &|lines: &[u8]| self.progress.note(String::from_utf8_lossy(lines).trim_end());

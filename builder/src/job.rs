@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bstr::ByteSlice;
 use store_core::{Derivation, Error, Outputs, Result, Scratch, Store, StorePath};
 
-use crate::{Activity, Builder, Limits, Progress, Task};
+use crate::{Activity, Builder, Limits, Progress, Task, held};
 
 /// A way to realise a derivation other than running its builder in a sandbox.
 pub trait Builtin: Send + Sync {
@@ -123,7 +123,7 @@ impl Job<'_> {
 
     /// Has an object travel with the outputs.
     pub fn mention(&self, object: &StorePath) {
-        self.extras.lock().unwrap_or_else(PoisonError::into_inner).insert(object.clone());
+        held(&self.extras).insert(object.clone());
     }
 
     /// Says what it is doing, as a line of a build's output would.

@@ -29,7 +29,7 @@ mod shortcuts;
 mod substitution;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use debian::{Debian, DebianSettings, LOCK_FILE, SourcePackage};
 pub use delegation::{Commission, Executor, Fulfilment, Order};
@@ -101,4 +101,8 @@ pub fn size(bytes: u64) -> String {
         number.trim_end_matches(".0"),
         ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]
     )
+}
+
+fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -9,13 +9,13 @@ mod requirements;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use store_core::{Context, Derivation, Error, HashAlgorithm, Output, Result, hash_file};
 
 use self::pip::Pip;
 pub use self::requirements::Requirements;
-use crate::{Activity, Builtin, Debian, Job, Task, Verdict};
+use crate::{Activity, Builtin, Debian, Job, Task, Verdict, held};
 
 pub(crate) const BUILTIN: &str = "python-download";
 
@@ -41,8 +41,7 @@ impl Debian {
         tools: impl FnOnce() -> Result<std::path::PathBuf>,
     ) -> Result<PythonFiles> {
         let (wanted, what) = (requirements.wanted(), requirements.describe());
-        let is_due =
-            self.provenance.due.lock().unwrap_or_else(PoisonError::into_inner).remove(&wanted);
+        let is_due = held(&self.provenance.due).remove(&wanted);
         let files =
             match self.with_lock(|lock| Ok(lock.python(&wanted).filter(|_| !is_due).cloned()))? {
                 Some(files) => files,
@@ -62,7 +61,7 @@ impl Debian {
                     })?
                 }
             };
-        let mut known = self.provenance.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = held(&self.provenance.known);
         known.extend(files.keys().map(|file| (file.clone(), requirements.clone())));
         Ok(files)
     }
@@ -101,14 +100,7 @@ impl Builtin for Download {
             ));
         };
         self.0.check_online("it")?;
-        let known = self
-            .0
-            .provenance
-            .known
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .get(file)
-            .cloned();
+        let known = held(&self.0.provenance.known).get(file).cloned();
         let requirements = known.unwrap_or_default();
         let line = requirements.naming(file).unwrap_or(&format!("{name}=={version}")).to_owned();
         let line = format!("{line} --hash={}", address.hash().to_nix_base16_string());

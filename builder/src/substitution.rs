@@ -1,12 +1,12 @@
 //! Asks other stores for what would else be made here. How they are reached is left to the caller.
 
+use std::sync::Once;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Once, PoisonError};
 
 use store_core::{Derivation, Outputs, Result, StorePath};
 
 use crate::attempt::paths_of;
-use crate::{Activity, Builder, Task};
+use crate::{Activity, Builder, Task, held};
 
 pub trait Substituter: Send + Sync {
     /// Says whether the store has it afterwards, or in a dry run, whether it would.
@@ -57,9 +57,8 @@ impl Builder {
         if found.is_some() || self.substituter.is_none() {
             return Ok(found);
         }
-        let missed = || self.missed.lock().unwrap_or_else(PoisonError::into_inner);
         let (wishes, name) = (vec![Wish::Outcome(key.clone())], name.to_owned());
-        let is_known_to_miss = missed().contains(key);
+        let is_known_to_miss = held(&self.missed).contains(key);
         if is_known_to_miss
             || !self.inquire(
                 &Inquiry { path: key.clone(), name, wishes, origin: None },
@@ -67,7 +66,7 @@ impl Builder {
                 cancelled,
             )
         {
-            missed().insert(key.clone());
+            held(&self.missed).insert(key.clone());
         }
         local()
     }
