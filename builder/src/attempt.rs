@@ -5,17 +5,15 @@ use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use bstr::ByteSlice;
 use rayon::prelude::*;
 use store_core::{
-    Built, Derivation, Error, Output, Outputs, Result, StorePath, build_text_path, files,
-    output_path_name, own_placeholder,
+    Built, Derivation, Error, Outputs, Result, StorePath, build_text_path, files, output_path_name,
+    own_placeholder,
 };
 
 use crate::command::Workshop;
-use crate::{
-    Activity, Builder, Builtin, Job, Limits, Options, Remains, Task, Verdict, compare, held,
-};
+use crate::memory::floats;
+use crate::{Activity, Builder, Job, Limits, Options, Remains, Task, Verdict, compare, held};
 
 /// How often to ask whether another command has finished what this one wants too.
 const LOCK_RETRY: Duration = Duration::from_millis(10);
@@ -144,29 +142,6 @@ impl Builder {
         Ok(Finished { outputs, verdict, remembered: false })
     }
 
-    /// `extras` are the objects that the run has used or left, besides its inputs and outputs.
-    pub(crate) fn remember(
-        &self,
-        ready: &Ready,
-        outputs: &Outputs,
-        verdict: &Verdict,
-        extras: BTreeSet<StorePath>,
-    ) -> Result<()> {
-        let inputs: Vec<_> =
-            ready.resolved.input_sources.iter().chain(&ready.root).cloned().chain(extras).collect();
-        if !inputs.is_empty() {
-            outputs.values().for_each(|output| self.store.note_inputs(output, inputs.clone()));
-        }
-        let is_whole = self.builtin(&ready.resolved)?.is_none_or(|it| !it.is_partial(&ready.path));
-        let is_keyed = floats(&ready.resolved) && is_whole;
-        match (verdict, ready.origin.as_ref().or(is_keyed.then_some(&ready.key))) {
-            (Verdict::Passed, Some(key)) => self.store.add_realisation(key, outputs),
-            (Verdict::Passed, None) => Ok(()),
-            // A pass that a rerun has contradicted is not to be believed again.
-            (Verdict::Failed(_), _) => self.store.revoke(&ready.key),
-        }
-    }
-
     fn wait_for_lock(&self, ready: &Ready, cancelled: &AtomicBool) -> Result<File> {
         // Derivations that differ only in a fetch may have the same outputs.
         let first = ready.resolved.outputs.keys().next();
@@ -199,56 +174,6 @@ impl Builder {
         })
     }
 
-    /// The outputs that a resolved derivation gave before, if they may stand for a run now.
-    pub(crate) fn recall(
-        &self,
-        path: &StorePath,
-        resolved: &Derivation,
-        key: &StorePath,
-        origin: Option<&StorePath>,
-    ) -> Result<Option<Outputs>> {
-        match (self.known_outputs(resolved)?, origin) {
-            _ if !self.may_recall(path, resolved) => Ok(None),
-            (Some(outputs), Some(origin)) => {
-                Ok(self.came_from(origin, &outputs["out"])?.then_some(outputs))
-            }
-            (Some(outputs), None) => Ok(Some(outputs)),
-            (None, _) => self.store.realisation(key),
-        }
-    }
-
-    /// `derivation` is the one at `path`, or its resolved form.
-    pub(crate) fn may_recall(&self, path: &StorePath, derivation: &Derivation) -> bool {
-        let builtin = self.builtin(derivation).ok().flatten();
-        builtin.is_none_or(|it| it.may_recall(derivation) && !it.is_partial(path))
-    }
-
-    /// Whether this is a fetch whose output is here already, from another origin.
-    pub(crate) fn is_refetch(&self, ready: &Ready) -> bool {
-        ready.origin.is_some() && matches!(self.known_outputs(&ready.resolved), Ok(Some(_)))
-    }
-
-    pub(crate) fn task(&self, derivation: &Derivation) -> Result<Task> {
-        Ok(self.builtin(derivation)?.map_or_else(
-            || Task { activity: Activity::Build, name: derivation.name.clone() },
-            |builtin| builtin.task(derivation),
-        ))
-    }
-
-    /// The outputs, if the derivation decides their paths and they are all in the store.
-    pub(crate) fn known_outputs(&self, derivation: &Derivation) -> Result<Option<Outputs>> {
-        self.store.if_here(paths_of(derivation)?)
-    }
-
-    /// `None` if the builder is a program.
-    pub(crate) fn builtin(&self, derivation: &Derivation) -> Result<Option<&dyn Builtin>> {
-        let Some(name) = derivation.builder.strip_prefix(b"builtin:") else { return Ok(None) };
-        match self.builtins.get(name.to_str_lossy().as_ref()) {
-            Some(builtin) => Ok(Some(builtin.as_ref())),
-            None => Err(Error::input(format!("there is no builder '{}'", derivation.builder))),
-        }
-    }
-
     fn job<'a>(&'a self, ready: &'a Ready, line: &Line<'a>) -> Result<Job<'a>> {
         let mut derivation = ready.resolved.clone();
         let mut outputs = Outputs::new();
@@ -278,17 +203,6 @@ impl Builder {
             cancelled,
         })
     }
-}
-
-/// Whether only a run shows the paths of its outputs.
-pub(crate) fn floats(derivation: &Derivation) -> bool {
-    derivation.outputs.values().all(|output| matches!(output, Output::Floating(..)))
-}
-
-/// The outputs, if the derivation decides their paths.
-pub(crate) fn paths_of(derivation: &Derivation) -> Result<Option<Outputs>> {
-    let path = |name: &String| Ok(derivation.output_path(name)?.map(|it| (name.clone(), it)));
-    derivation.outputs.keys().map(path).collect()
 }
 
 /// The path under which a floating output is built. It follows from the name alone, so that a

@@ -18,6 +18,7 @@ pub mod http;
 mod job;
 mod log;
 mod materialise;
+mod memory;
 mod options;
 mod origin;
 mod planner;
@@ -31,6 +32,7 @@ mod substitution;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use bstr::ByteSlice;
 pub use debian::{Debian, DebianSettings, LOCK_FILE, SourcePackage};
 pub use delegation::{Commission, Executor, Fulfilment, Order};
 pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository, shown};
@@ -42,7 +44,7 @@ pub use progress::{Activity, Progress, Task};
 pub use python::{PythonFiles, Requirements, object_name};
 pub use remains::Remains;
 pub use schedule::{Failure, Foreseen, Realised, Report};
-use store_core::{Error, Store, StorePath};
+use store_core::{Derivation, Error, Result, Store, StorePath};
 pub use substitution::{Errand, Substituter, Wish};
 
 pub struct Builder {
@@ -81,6 +83,22 @@ impl Builder {
     /// Has it asked before anything is made.
     pub fn set_substituter(&mut self, substituter: impl Substituter + 'static) {
         self.substituter = Some(Box::new(substituter));
+    }
+
+    /// `None` if the builder is a program.
+    fn builtin(&self, derivation: &Derivation) -> Result<Option<&dyn Builtin>> {
+        let Some(name) = derivation.builder.strip_prefix(b"builtin:") else { return Ok(None) };
+        match self.builtins.get(name.to_str_lossy().as_ref()) {
+            Some(builtin) => Ok(Some(builtin.as_ref())),
+            None => Err(Error::input(format!("there is no builder '{}'", derivation.builder))),
+        }
+    }
+
+    fn task(&self, derivation: &Derivation) -> Result<Task> {
+        Ok(self.builtin(derivation)?.map_or_else(
+            || Task { activity: Activity::Build, name: derivation.name.clone() },
+            |builtin| builtin.task(derivation),
+        ))
     }
 }
 

@@ -8,9 +8,10 @@ use std::collections::{HashMap, HashSet};
 
 use store_core::{Derivation, Error, Outputs, Result, StorePath};
 
-use crate::attempt::{Ready, floats, paths_of};
+use crate::attempt::Ready;
 use crate::debian::{Recipe, Wanted, WantedIndex};
 use crate::explain::ROOT_VARIABLE;
+use crate::memory::{floats, paths_of};
 use crate::origin::ChangedFetches;
 use crate::shortcuts::Shortcuts;
 use crate::substitution::Inquiry;

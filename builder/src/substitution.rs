@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use store_core::{Derivation, Outputs, Result, StorePath};
 
-use crate::attempt::paths_of;
+use crate::memory::paths_of;
 use crate::{Activity, Builder, Task, held};
 
 pub trait Substituter: Send + Sync {
