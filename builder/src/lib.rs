@@ -25,6 +25,7 @@ mod planner;
 mod progress;
 mod python;
 mod remains;
+mod report;
 mod schedule;
 mod shortcuts;
 mod substitution;
@@ -43,7 +44,7 @@ pub use options::{Limits, Options};
 pub use progress::{Activity, Progress, Task};
 pub use python::{PythonFiles, Requirements, object_name};
 pub use remains::Remains;
-pub use schedule::{Failure, Foreseen, Realised, Report};
+pub use report::{Failure, Foreseen, Realised, Report};
 use store_core::{Derivation, Error, Result, Store, StorePath};
 pub use substitution::{Errand, Substituter, Wish};
 

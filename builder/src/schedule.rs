@@ -12,49 +12,14 @@ use store_core::{Error, Outputs, Result, StorePath};
 use crate::attempt::{Finished, Line, Ready};
 use crate::planner::{Goal, Next, Planner};
 use crate::substitution::Inquiry;
-use crate::{Activity, Builder, Options, Remains, Task, Verdict};
+use crate::{
+    Activity, Builder, Failure, Foreseen, Options, Realised, Remains, Report, Task, Verdict,
+};
 
 const DOWNLOADS_AT_ONCE: usize = 6;
 const INQUIRIES_AT_ONCE: usize = 16;
 /// So many runs may have given up their slots, and be waiting for the disk together.
 const REGISTERING_AT_ONCE: usize = 8;
-
-/// What came of a call of [`Builder::realise`].
-#[derive(Default)]
-pub struct Report {
-    /// The targets that were realised.
-    pub realised: HashMap<StorePath, Realised>,
-    /// The derivations that failed by their own fault, in the order in which they did.
-    pub failures: Vec<Failure>,
-    /// What a dry run left undone, each after what it waits for.
-    pub foreseen: Vec<Foreseen>,
-}
-
-pub struct Foreseen {
-    pub derivation: StorePath,
-    pub task: Task,
-    /// If not, it is needed only if one of its inputs turns out to be new.
-    pub is_sure: bool,
-    /// With [`Options::explain`].
-    pub reasons: Vec<String>,
-}
-
-pub struct Realised {
-    pub outputs: Outputs,
-    /// It did not have to be run.
-    pub remembered: bool,
-}
-
-pub struct Failure {
-    pub derivation: StorePath,
-    /// `None` if it failed before it could be run.
-    pub task: Option<Task>,
-    pub error: Error,
-    /// What a run with a [`Verdict::Failed`] left.
-    pub outputs: Option<Outputs>,
-    /// With [`Options::keep_remains`].
-    pub remains: Option<Remains>,
-}
 
 /// What a thread tells the scheduler.
 enum Event {
