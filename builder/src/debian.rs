@@ -37,7 +37,7 @@ use self::repository::Repositories;
 pub use self::source::SourcePackage;
 pub(crate) use self::wanted::{Wanted, WantedIndex};
 use crate::python::Provenance;
-use crate::{Builder, Progress, held};
+use crate::{Builder, Progress, held, http};
 
 pub const LOCK_FILE: &str = "store.lock";
 const RELEASE: &str = "trixie";
@@ -82,7 +82,7 @@ pub struct Debian {
     /// The lock's and the mirror's.
     listings: OnceLock<[String; 2]>,
     /// A line of name and source package for each package of the mirror.
-    source_names: OnceLock<Option<String>>,
+    source_names: OnceLock<String>,
     roots: Mutex<HashMap<Wanted, Recipe>>,
     pub(crate) provenance: Provenance,
     began: SystemTime,
@@ -261,13 +261,7 @@ impl Debian {
     }
 
     pub(crate) fn check_online(&self, need: &str) -> Result<()> {
-        if self.settings.offline {
-            return Err(Error::host(format!(
-                "{need} has to be downloaded, and --offline forbids it"
-            ))
-            .hint("run once without --offline"));
-        }
-        Ok(())
+        http::check_online(need, self.settings.offline)
     }
 
     fn index(&self) -> Index<'_> {

@@ -54,6 +54,13 @@ pub struct Fulfilment {
     pub is_remembered: bool,
 }
 
+impl Fulfilment {
+    /// Of a run that has left no outputs.
+    pub fn failed(error: Error) -> Self {
+        Self { outputs: Outputs::new(), failure: Some(error), is_remembered: false }
+    }
+}
+
 impl Order {
     pub fn path(&self) -> Result<StorePath> {
         self.path.parse().map_err(Error::input)
@@ -150,9 +157,7 @@ impl Builder {
             Ok(Finished { outputs, verdict: Verdict::Failed(error), .. }) => {
                 Fulfilment { outputs, failure: Some(error), is_remembered: false }
             }
-            Err(error) => {
-                Fulfilment { outputs: Outputs::new(), failure: Some(error), is_remembered: false }
-            }
+            Err(error) => Fulfilment::failed(error),
         }
     }
 }

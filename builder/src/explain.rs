@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use store_core::{Derivation, Difference, Layer, Store, StorePath};
 
 use crate::attempt::Ready;
-use crate::{Activity, Builder};
+use crate::{Activity, Builder, Task};
 
 const HISTORY: &str = "history";
 /// How many runs of one name are remembered.
@@ -27,7 +27,7 @@ struct Run {
 impl Builder {
     /// Enters a run in the history of its name.
     pub(crate) fn note_run(&self, ready: &Ready, passed: bool) {
-        if !matches!(ready.task.activity, Activity::Quiet | Activity::Download { .. }) {
+        if has_history(&ready.task) {
             let (key, text) = (ready.key.to_string(), ready.resolved.to_aterm().into());
             let mut runs = self.history(ready);
             runs.retain(|run| run.key != key);
@@ -67,6 +67,11 @@ impl Builder {
     fn history(&self, ready: &Ready) -> Vec<Run> {
         self.store.notes(HISTORY).read(subject(&ready.resolved)).unwrap_or_default()
     }
+}
+
+/// Whether its runs are noted, so that a later one can be compared with them.
+pub(crate) fn has_history(task: &Task) -> bool {
+    !matches!(task.activity, Activity::Quiet | Activity::Download { .. })
 }
 
 /// A new version is the same package.

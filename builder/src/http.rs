@@ -75,6 +75,15 @@ fn prepare<B>(mut request: ureq::RequestBuilder<B>, patience: Duration) -> ureq:
     request.config().timeout_connect(Some(patience)).timeout_recv_response(Some(patience)).build()
 }
 
+/// Fails under `--offline`. `need` is what would be downloaded.
+pub(crate) fn check_online(need: &str, offline: bool) -> store_core::Result<()> {
+    if offline {
+        let message = format!("{need} has to be downloaded, and --offline forbids it");
+        return Err(store_core::Error::host(message).hint("run once without --offline"));
+    }
+    Ok(())
+}
+
 /// What the user can do about a failure.
 pub fn advice(error: &ureq::Error) -> Option<String> {
     match error {

@@ -10,6 +10,7 @@ use std::thread;
 use store_core::{Error, Outputs, Result, StorePath};
 
 use crate::attempt::{Finished, Line, Ready};
+use crate::explain::has_history;
 use crate::planner::{Goal, Next, Planner};
 use crate::substitution::Inquiry;
 use crate::{
@@ -114,9 +115,7 @@ impl Schedule<'_> {
                     let sender = sender.clone();
                     running += 1;
                     builder.progress.started(&ready.task);
-                    if options.explain
-                        && (ready.origin.is_some() || is_worth_explaining(&ready.task))
-                    {
+                    if options.explain && (ready.origin.is_some() || has_history(&ready.task)) {
                         let reasons = builder.reasons(&ready);
                         reasons
                             .iter()
@@ -313,10 +312,6 @@ fn attend(
     builder.progress.finished(&ready.task);
     let holds_slot = !is_freed.get();
     tell(Event::Ended { ready, result, remains: remains.map(Box::new), holds_slot });
-}
-
-fn is_worth_explaining(task: &Task) -> bool {
-    !matches!(task.activity, Activity::Quiet | Activity::Download { .. })
 }
 
 impl<T> Pool<T> {

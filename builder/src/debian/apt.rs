@@ -258,6 +258,11 @@ pub(crate) fn read_keyring(path: &Path) -> Result<Vec<u8>> {
     })
 }
 
+/// Whether a failed update says that no key of the keyring has signed the lists.
+pub(crate) fn lacks_key(message: &str) -> bool {
+    ["NO_PUBKEY", "not signed", "Missing key"].iter().any(|it| message.contains(it))
+}
+
 fn base_command(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env("LC_ALL", "C").stdin(Stdio::null());

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use store_core::{Context, Derivation, Error, Result, files};
 
 use crate::compression::decompress;
-use crate::fetch::layout::expansion_limit;
+use crate::fetch::layout::{ENTRY_COST, expansion_limit};
 use crate::{Activity, Builtin, Job, Task, Verdict};
 
 pub(crate) const BUILTIN: &str = "debian-unpack";
@@ -20,8 +20,6 @@ pub(crate) const BUILTIN: &str = "debian-unpack";
 const VERSION: &str = "debian-binary";
 const CONTROL: &str = "control.tar";
 const DATA: &str = "data.tar";
-/// What an entry counts for, besides its contents.
-const ENTRY_COST: u64 = 4096;
 /// The most of a name or a control file, which are held in memory.
 const LONGEST_TEXT: u64 = 1 << 20;
 

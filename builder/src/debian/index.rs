@@ -1,6 +1,6 @@
 //! The cached copy of the mirror's package lists.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use store_core::{Error, Result, files};
@@ -48,7 +48,7 @@ impl<'a> Index<'a> {
             let apt = self.open(false)?;
             (!file.exists()).then(|| self.write_listings(&apt)).transpose()?;
         }
-        Ok(String::from_utf8(files::read_optional(&file)?.unwrap_or_default()).unwrap_or_default())
+        text_or_empty(&file)
     }
 
     /// An apt that has the lists. The caller holds the store's lock `apt`.
@@ -66,8 +66,7 @@ impl<'a> Index<'a> {
                 .finalize()
                 .to_string()
         };
-        let marks = String::from_utf8(files::read_optional(&stamp)?.unwrap_or_default());
-        let marks = marks.unwrap_or_default();
+        let marks = text_or_empty(&stamp)?;
         let all = mirrors.all()?;
         let used: Vec<_> = all.iter().filter(|mirror| marks.contains(&mark(mirror))).collect();
         let age = stamp.metadata().and_then(|m| m.modified()).ok().and_then(|t| t.elapsed().ok());
@@ -107,6 +106,10 @@ impl<'a> Index<'a> {
     }
 }
 
+fn text_or_empty(file: &Path) -> Result<String> {
+    Ok(String::from_utf8(files::read_optional(file)?.unwrap_or_default()).unwrap_or_default())
+}
+
 fn first_that_works<'m>(
     mirrors: impl Iterator<Item = &'m Mirror>,
     mut update: impl FnMut(&'m Mirror) -> Result<()>,
@@ -119,12 +122,8 @@ fn first_that_works<'m>(
         }
         mirror.count_failure();
     }
-    let unsigned = ["NO_PUBKEY", "not signed", "Missing key"].iter().any(|s| problems.contains(s));
     let keys = "the keyring must have Debian 13's archive keys: update debian-archive-keyring, or \
                 set STORE_KEYRING to a newer copy";
-    Err(Error::host(format!("cannot get Debian's list of packages:{problems}")).hint(if unsigned {
-        keys
-    } else {
-        HINT
-    }))
+    let hint = if apt::lacks_key(&problems) { keys } else { HINT };
+    Err(Error::host(format!("cannot get Debian's list of packages:{problems}")).hint(hint))
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use store_core::{Blame, Context, Error, Result, Store, StorePath, files};
 
 use super::Debian;
-use super::apt::Apt;
+use super::apt::{self, Apt};
 use super::lock::Names;
 use super::mirrors::Mirror;
 use super::package::Package;
@@ -166,10 +166,7 @@ impl Debian {
             components.join(" ")
         ))?;
         apt.update(&key.unwrap_or_default()).map_err(|error| {
-            match ["NO_PUBKEY", "not signed", "Missing key", "signature"]
-                .iter()
-                .any(|it| error.message.contains(it))
-            {
+            match apt::lacks_key(&error.message) || error.message.contains("signature") {
                 true => error
                     .blaming(Blame::Input)
                     .hint("its `key` has to be the one that it is signed with"),

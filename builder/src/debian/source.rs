@@ -38,9 +38,8 @@ impl Debian {
     pub fn source_of(&self, name: &str) -> Result<Option<String>> {
         let pinned = self.with_lock(|lock| Ok(lock.package(name).map(Package::source)))?;
         Ok(pinned.or_else(|| {
-            let table = self.source_names.get_or_init(|| self.index().source_names().ok());
-            let mut all = package::listed(table.as_deref()?);
-            all.find(|(known, _)| *known == name).map(|(_, source)| source.to_owned())
+            let found = self.offered_sources().find(|(known, _)| *known == name);
+            found.map(|(_, source)| source.to_owned())
         }))
     }
 
@@ -63,9 +62,8 @@ impl Debian {
     pub fn brought(&self, sources: &Names, names: &Names) -> Result<Names> {
         let mut lock = self.with_lock(|lock| Ok(lock.clone()))?;
         let unpinned: Vec<_> = names.iter().filter(|it| lock.package(it).is_none()).collect();
-        let table = || self.source_names.get_or_init(|| self.index().source_names().ok());
-        let is_source = |table: &String| package::listed(table).any(|it| sources.contains(it.1));
-        if (!unpinned.is_empty() || !lock.has_base()) && table().as_ref().is_some_and(is_source) {
+        let is_offered = || self.offered_sources().any(|(_, source)| sources.contains(source));
+        if (!unpinned.is_empty() || !lock.has_base()) && is_offered() {
             let _apt = self.store.lock("apt")?;
             let apt = self.index().open(false)?;
             lock.pin(&Request::default(), Packages::new(), &apt)?;
@@ -78,6 +76,12 @@ impl Debian {
             }
         }
         Ok(&lock.reach(names).into_values().map(Package::source).collect::<Names>() & sources)
+    }
+
+    /// Each package of the mirror, with its source package. It is empty if the mirror cannot be asked.
+    fn offered_sources(&self) -> impl Iterator<Item = (&str, &str)> {
+        let table = || self.index().source_names().unwrap_or_default();
+        package::listed(self.source_names.get_or_init(table))
     }
 
     /// The caller holds the store's lock `apt`.

@@ -13,7 +13,7 @@ use std::path::{Component, Path, PathBuf};
 use store_core::{Context, Error, Result};
 
 /// What an entry counts for, besides its contents.
-const ENTRY_COST: u64 = 4096;
+pub(crate) const ENTRY_COST: u64 = 4096;
 /// Linux's `PATH_MAX`.
 const LONGEST_LINK: u64 = 4096;
 

@@ -24,7 +24,7 @@ pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
     if !matches!(scheme.as_deref(), Some("http" | "https")) {
         return Err(Error::input(failure(&"a URL must start with http://, https:// or file:///")));
     }
-    check_online(url, offline)?;
+    http::check_online(&shown(url), offline)?;
     let cause = match http::get(url) {
         Ok(body) => return Ok(Box::new(body)),
         Err(cause) => cause,
@@ -46,14 +46,6 @@ pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
 pub(super) fn save(url: &str, body: &mut dyn Read, target: &Path) -> Result<()> {
     let mut file = File::create_new(target).at("create", target)?;
     io::copy(body, &mut file).to(&format!("get {}", shown(url))).map(drop)
-}
-
-pub(super) fn check_online(url: &str, offline: bool) -> Result<()> {
-    if offline {
-        let message = format!("{} has to be downloaded, and --offline forbids it", shown(url));
-        return Err(Error::host(message).hint("run once without --offline"));
-    }
-    Ok(())
 }
 
 /// The path of a `file` URL of this host.

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use store_builder::{Fulfilment, Order};
-use store_core::{Context, Outputs, Result, Store, files};
+use store_core::{Context, Result, Store, files};
 
 use super::parcel::{self, INPUTS, MANIFEST, Manifest, OBJECTS, RECEIPT, Receipt};
 use crate::in_parallel;
@@ -29,11 +29,7 @@ pub fn work(
         unpack(&store, &manifest.objects)?;
         fulfil(&store, &manifest.order)
     });
-    let fulfilment = fulfilment.unwrap_or_else(|error| Fulfilment {
-        outputs: Outputs::new(),
-        failure: Some(error),
-        is_remembered: false,
-    });
+    let fulfilment = fulfilment.unwrap_or_else(Fulfilment::failed);
     let has_passed = fulfilment.failure.is_none();
     let mut receipt = Receipt::seal(store.as_deref().ok(), fulfilment, OBJECTS.as_ref())?;
     receipt.wants_user = wants_user;

@@ -9,6 +9,7 @@ use super::program::{self, Git};
 use super::{Origin, Repository};
 use crate::fetch::notes::Note;
 use crate::fetch::{Fetcher, url};
+use crate::http;
 
 /// What Git says when it was reached, but the user asked for what is not there.
 const NOT_THERE: [&str; 6] = [
@@ -93,7 +94,7 @@ impl Fetcher {
         let location: &OsStr = match origin {
             Origin::Bare(path) | Origin::WorkTree(path) => path.as_ref(),
             Origin::Remote(url) => {
-                url::check_online(url, self.settings.offline)?;
+                http::check_online(&url::shown(url), self.settings.offline)?;
                 self.progress.note(&format!("downloading {}", url::shown(url)));
                 url.as_ref()
             }
