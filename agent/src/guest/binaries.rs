@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use store_agent::{CHUNK, Event, Stream};
+use store_agent::CHUNK;
 
 use crate::open::Open;
 use crate::{Agent, Context, Result};
@@ -24,7 +24,7 @@ pub(crate) fn locate(agent: &Agent, id: u32, name: &str) -> Result<()> {
     let file = found.metadata().ok().filter(|it| it.is_file());
     let file = file.ok_or_else(|| format!("{name} is not a file"))?;
     let bytes = format!("{}.{} {}", file.ctime(), file.ctime_nsec(), found.display()).into();
-    agent.link.send(&Event::Output { id, stream: Stream::Stdout, bytes });
+    agent.link.output(id, bytes);
     Ok(())
 }
 
@@ -34,7 +34,7 @@ pub(crate) fn fetch(agent: &Agent, id: u32, path: &str, open: &Open) -> Result<(
         let mut bytes = Vec::with_capacity(CHUNK);
         match (&file).take(CHUNK as u64).read_to_end(&mut bytes).to(format_args!("read {path}"))? {
             0 => break,
-            _ => agent.link.send(&Event::Output { id, stream: Stream::Stdout, bytes }),
+            _ => agent.link.output(id, bytes),
         }
     }
     Ok(())

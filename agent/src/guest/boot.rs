@@ -13,7 +13,7 @@ use rustix::mount::MountFlags;
 use store_agent::{BESIDE, FILE_SYSTEM_TAG, JOURNAL_SOCKET, LAYERS, MODULES};
 
 use crate::startup::EARLY;
-use crate::{Agent, Context, Result, container};
+use crate::{Agent, Context, Result, children, container};
 
 const SYSTEMD: &str = "/usr/lib/systemd/systemd";
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
@@ -125,9 +125,8 @@ pub(crate) fn start_systemd(
     }
     // Held to the end, so that no message is cut off.
     let port = agent.link.0.lock().unwrap();
-    let mut successor = Command::new("/proc/self/exe");
-    // At shutdown, systemd spares a process whose name starts with an `@`.
-    successor.arg0("@store-agent").args([BESIDE, &id.to_string()]).process_group(0);
+    let mut successor = children::own_program(BESIDE);
+    successor.arg(id.to_string()).process_group(0);
     successor.stdin(port.try_clone().to("pass the port on")?).stdout(Stdio::null());
     agent.children.spawn(successor).to("start a new agent")?;
     Err(systemd.arg0("/sbin/init").exec()).to("start systemd")

@@ -5,6 +5,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use crate::Context;
+
 const METHOD_RETURN: u8 = 2;
 const ERROR: u8 = 3;
 const MANAGER: &str = "/org/freedesktop/systemd1";
@@ -26,11 +28,13 @@ pub(crate) struct Unit {
     pub has_job: bool,
 }
 
-impl Bus {
-    pub(crate) fn system() -> io::Result<Self> {
-        Self::connect("/run/systemd/private")
-    }
+/// Does `work` on a new connection to the system's manager.
+pub(crate) fn ask<T>(work: impl FnOnce(&mut Bus) -> Answer<T>) -> crate::Result<T> {
+    let answer = Bus::connect("/run/systemd/private").and_then(|mut bus| work(&mut bus));
+    answer.to("reach systemd")?.to("steer systemd")
+}
 
+impl Bus {
     pub(crate) fn connect(socket: &str) -> io::Result<Self> {
         let mut bus = BufReader::new(UnixStream::connect(socket)?);
         bus.get_ref().set_read_timeout(Some(PATIENCE))?;

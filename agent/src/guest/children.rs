@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::{Condvar, Mutex};
 
@@ -18,6 +19,14 @@ pub(crate) struct Child {
     pub pid: Pid,
     /// Becomes readable when the process has ended.
     pub end: PipeReader,
+}
+
+/// The agent's own program, in the role that `word` names.
+pub(crate) fn own_program(word: &str) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    // At shutdown, systemd spares a process whose name starts with an `@`.
+    command.arg0("@store-agent").arg(word);
+    command
 }
 
 impl Children {

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 use std::{io, thread};
 
-use store_agent::Event;
+use store_agent::{Event, Stream};
 
 use crate::{Context, Result};
 
@@ -20,6 +20,11 @@ impl Link {
     pub(crate) fn send(&self, event: &Event) {
         // If the host has gone, the reading end finds out.
         let _ = store_agent::send(&mut *self.0.lock().unwrap(), event);
+    }
+
+    /// A piece of what the request `id` gives.
+    pub(crate) fn output(&self, id: u32, bytes: Vec<u8>) {
+        self.send(&Event::Output { id, stream: Stream::Stdout, bytes });
     }
 }
 

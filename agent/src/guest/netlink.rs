@@ -19,6 +19,16 @@ pub(crate) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     bytes
 }
 
+pub(crate) fn name_attribute(name: &str) -> Vec<u8> {
+    attribute(libc::IFLA_IFNAME, &[name.as_bytes(), b"\0"].concat())
+}
+
+/// What kind of link is to be made, with the attributes that are that kind's own.
+pub(crate) fn kind_attribute(kind: &[u8], own: &[u8]) -> Vec<u8> {
+    let info = [attribute(libc::IFLA_INFO_KIND, kind), attribute(libc::IFLA_INFO_DATA, own)];
+    attribute(libc::IFLA_LINKINFO, &info.concat())
+}
+
 impl Netlink {
     pub(crate) fn open() -> io::Result<Self> {
         let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);

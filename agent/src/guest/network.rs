@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use store_agent::{Device, Interface, Neighbour, Route};
 
-use crate::netlink::{Netlink, attribute};
+use crate::netlink::{Netlink, attribute, kind_attribute, name_attribute};
 use crate::{Context, Result};
 
 const IFLA_VLAN_ID: u16 = 1;
@@ -45,24 +45,18 @@ pub(crate) fn introduce(neighbours: &[Neighbour]) -> Result<()> {
 fn set_up(kernel: &Netlink, interface: &Interface) -> io::Result<()> {
     let Interface { name, device, mac, mtu, addresses } = interface;
     if let Device::Tagged { parent, id } = device {
-        let kind = attribute(libc::IFLA_INFO_KIND, b"vlan");
-        let data = attribute(libc::IFLA_INFO_DATA, &attribute(IFLA_VLAN_ID, &id.to_ne_bytes()));
         let unknown = |error: io::Error| match error.raw_os_error() {
             Some(libc::EOPNOTSUPP) => {
                 io::Error::other("the kernel has no module 8021q, which networking.vlans needs")
             }
             _ => error,
         };
-        kernel
-            .add_link(
-                &[
-                    name_attribute(name),
-                    attribute(libc::IFLA_LINK, &kernel.index(parent)?.to_ne_bytes()),
-                    attribute(libc::IFLA_LINKINFO, &[kind, data].concat()),
-                ]
-                .concat(),
-            )
-            .map_err(unknown)?;
+        let attributes = [
+            name_attribute(name),
+            attribute(libc::IFLA_LINK, &kernel.index(parent)?.to_ne_bytes()),
+            kind_attribute(b"vlan", &attribute(IFLA_VLAN_ID, &id.to_ne_bytes())),
+        ];
+        kernel.add_link(&attributes.concat()).map_err(unknown)?;
     }
     // An address cannot be used during the second that looking for a duplicate takes.
     let has_ipv6 = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/accept_dad"), "0").is_ok();
@@ -88,10 +82,6 @@ fn add_route(kernel: &Netlink, route: &Route) -> io::Result<()> {
     let via = route.via.as_deref().map(parse).transpose()?;
     let interface = route.interface.as_deref().map(|name| kernel.index(name)).transpose()?;
     kernel.add_route((parse(&route.to.0)?, route.to.1), via, interface, route.metric)
-}
-
-pub(crate) fn name_attribute(name: &str) -> Vec<u8> {
-    attribute(libc::IFLA_IFNAME, &[name.as_bytes(), b"\0"].concat())
 }
 
 fn parse(address: &str) -> io::Result<IpAddr> {

@@ -71,7 +71,7 @@ impl Observer {
         };
         *self.0.lock().unwrap() = Some(state);
         thread::spawn(move || self.watch(agent, &changes, starts.as_ref()));
-        if std::process::id() != 1 {
+        if system::has_systemd() {
             hook_into_shutdown().to("hook into the shutdown")?;
             thread::spawn(move || {
                 // That blocks until the hook reads.

@@ -6,13 +6,13 @@ use std::{io, thread};
 use rustix::process::{WaitId, WaitIdOptions};
 use rustix::system::RebootCommand;
 
-use crate::{Agent, Context, Result};
+use crate::{Agent, Context, Result, system};
 
 /// How long programs have to end, before they are killed.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) fn off(agent: &Agent) -> Result<()> {
-    if std::process::id() != 1 {
+    if system::has_systemd() {
         // systemd(1) has this signal start poweroff.target.
         return signal(1, libc::SIGRTMIN() + 4).to("signal systemd");
     }
@@ -27,7 +27,7 @@ pub(crate) fn off(agent: &Agent) -> Result<()> {
         }
     }
     agent.observer.harvest(agent, true);
-    crate::system::sync();
+    system::sync();
     rustix::system::reboot(RebootCommand::PowerOff).to("switch off")
 }
 

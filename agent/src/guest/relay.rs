@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::io::BufReader;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use store_agent::monitoring::Order;
 use store_agent::{Command, Event, Request};
 
-use crate::{Agent, Context, Result, monitor};
+use crate::{Agent, Context, Result, children, monitor};
 
 const GONE: &str = "its monitor has been killed, and all watches with it";
 
@@ -53,9 +52,8 @@ impl Relay {
 
 fn start(agent: &'static Agent) -> Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair().to("create a socket")?;
-    let mut command = std::process::Command::new("/proc/self/exe");
-    // systemd's last killing spares a name that starts so.
-    command.arg0("@store-agent").arg(monitor::WORD).stdin(OwnedFd::from(theirs));
+    let mut command = children::own_program(monitor::WORD);
+    command.stdin(OwnedFd::from(theirs));
     agent.children.spawn(command).to("start the monitor")?;
     let events = ours.try_clone().to("copy a socket")?;
     thread::spawn(move || agent.relay.listen(agent, events));

@@ -6,10 +6,10 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::bus::Bus;
+use crate::bus::{Bus, ask};
 use crate::open::Open;
 use crate::system::busy_time;
-use crate::{Agent, Context, Result};
+use crate::{Agent, Result};
 
 /// The target of the first half.
 pub(crate) const EARLY: &str = "store-early.target";
@@ -64,12 +64,6 @@ pub(crate) fn finish(agent: &Agent, open: &Open) -> Result<i32> {
     reach(agent, "default.target", open);
     agent.timers.note(&agent.units.started(".timer"))?;
     ask(|bus| bus.count("NFailedUnits")).map(|count| count as i32)
-}
-
-pub(crate) fn ask<T>(
-    work: impl FnOnce(&mut Bus) -> std::io::Result<std::result::Result<T, String>>,
-) -> Result<T> {
-    Bus::system().and_then(|mut bus| work(&mut bus)).to("reach systemd")?.to("steer systemd")
 }
 
 /// Returns once systemd has no more job for this unit, or gets no further by itself.

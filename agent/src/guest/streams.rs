@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
-use store_agent::{CHUNK, Event, Stream, Window};
+use store_agent::{CHUNK, Window};
 
 use crate::open::Open;
 use crate::{Agent, Context, Result, waits};
@@ -23,7 +23,7 @@ pub(crate) fn connect(
     let connection = connection.ok_or(format!("nothing listens on port {port}"))?;
     let _ = connection.set_nodelay(true);
     open.set_stream(OwnedFd::from(connection.try_clone().to("copy a socket")?).into());
-    agent.link.send(&Event::Output { id, stream: Stream::Stdout, bytes: Vec::new() });
+    agent.link.output(id, Vec::new());
     while open.pause(Duration::from_secs(3600)) {}
     // That also ends a read which waits.
     let _ = connection.shutdown(std::net::Shutdown::Both);
@@ -34,7 +34,7 @@ pub(crate) fn read(agent: &Agent, id: u32, from: &Open) -> Result<()> {
     let mut bytes = vec![0; CHUNK];
     let length = (&*from.stream()?).read(&mut bytes).to("read")?;
     bytes.truncate(length);
-    agent.link.send(&Event::Output { id, stream: Stream::Stdout, bytes });
+    agent.link.output(id, bytes);
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! The kernel's clock, random numbers and processors.
+//! What the agent asks of the kernel: its clock, random numbers, file systems and processes.
 
 use std::fs::{self, File};
 use std::io;
@@ -18,6 +18,11 @@ struct PoolInfo {
     bits: libc::c_int,
     size: libc::c_int,
     bytes: [u8; 32],
+}
+
+/// The agent is the first process, unless systemd is.
+pub(crate) fn has_systemd() -> bool {
+    std::process::id() != 1
 }
 
 pub(crate) fn set_clock(now: Duration) -> Result<()> {

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use crate::startup::ask;
+use crate::bus::ask;
 use crate::{Result, system};
 
 /// A timer may be so late, as it is when it falls due while the snapshot is taken.

@@ -10,12 +10,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use store_agent::CHUNK;
 use store_agent::tracking::{Change, DESK, Sight, Subject, Tracking, matches};
-use store_agent::{CHUNK, Event, Stream};
 
 use self::facts::Facts;
 use self::tree::{Node, Scanner};
-use crate::startup::ask;
+use crate::bus::ask;
 use crate::{Agent, Context, Result, system};
 
 const CHANGES_TOLD: usize = 200;
@@ -59,9 +59,7 @@ impl Tracker {
             (_, None) => return Err("nothing is being tracked".into()),
             (Tracking::Look, Some(state)) => {
                 let bytes = postcard::to_stdvec(&state.look()?).to("tell the changes")?;
-                for bytes in bytes.chunks(CHUNK).map(Vec::from) {
-                    agent.link.send(&Event::Output { id, stream: Stream::Stdout, bytes });
-                }
+                bytes.chunks(CHUNK).for_each(|piece| agent.link.output(id, piece.into()));
             }
             (Tracking::Mark(number), Some(state)) => {
                 state.marks.truncate(number);
@@ -103,7 +101,7 @@ impl State {
         }
         let now = self.scanner.scan(Some(&self.last.files), &mark.facts).ok()?;
         let has_changed_units = restore::all(&now, &mark.files).ok()?;
-        if std::process::id() != 1 {
+        if system::has_systemd() {
             ask(|bus| bus.call("ResetFailed", &[])).ok()?;
             has_changed_units.then(|| ask(|bus| bus.call("Reload", &[]))).transpose().ok()?;
         }
@@ -122,8 +120,7 @@ impl Noise {
 
 /// A command may end before what it has started is up.
 fn settled(noise: &Noise, before: Option<&Facts>) -> Facts {
-    let has_jobs =
-        || std::process::id() != 1 && ask(|bus| bus.count("NJobs")).is_ok_and(|it| it > 0);
+    let has_jobs = || system::has_systemd() && ask(|bus| bus.count("NJobs")).is_ok_and(|it| it > 0);
     let is_busy = has_jobs();
     let facts = Facts::read(noise);
     let limit = match before.is_some_and(|before| before.is_like(&facts)) {

@@ -8,8 +8,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Pid;
 
 use super::stage;
-use crate::netlink::{Netlink, attribute};
-use crate::network::name_attribute;
+use crate::netlink::{Netlink, attribute, kind_attribute, name_attribute};
 use crate::{Context, Result};
 
 const VETH_INFO_PEER: u16 = 1;
@@ -31,10 +30,8 @@ pub(super) fn create(boot: u32, number: usize, process: Pid) -> Result<OwnedFd> 
             name_attribute(&format!("eth{number}")),
             attribute(libc::IFLA_NET_NS_PID, &process.as_raw_pid().to_ne_bytes()),
         ];
-        let data = attribute(libc::IFLA_INFO_DATA, &attribute(VETH_INFO_PEER, &peer.concat()));
-        let kind = [attribute(libc::IFLA_INFO_KIND, b"veth"), data].concat();
-        kernel
-            .add_link(&[name_attribute(&ours), attribute(libc::IFLA_LINKINFO, &kind)].concat())?;
+        let kind = kind_attribute(b"veth", &attribute(VETH_INFO_PEER, &peer.concat()));
+        kernel.add_link(&[name_attribute(&ours), kind].concat())?;
         let index = kernel.index(&ours)?;
         kernel.set_link(index, true, &attribute(libc::IFLA_MTU, &65535_u32.to_ne_bytes()))?;
         listen(index)
