@@ -41,7 +41,8 @@ use crate::{Builder, Progress, held, http};
 
 pub const LOCK_FILE: &str = "store.lock";
 const RELEASE: &str = "trixie";
-/// All that leads from a closure and a lock to the recipe of a root.
+/// The code that leads from a closure and a lock to the recipe of a root. Any edit of it, even of a
+/// comment, changes the key of every shortcut.
 const ROOT_SOURCES: [&str; 12] = [
     RELEASE,
     install::SCRIPT,
@@ -174,7 +175,7 @@ impl Debian {
 
     /// Stands for all that decides, beside a derivation, which roots it is built in. A user's own
     /// packages are inputs of the derivation.
-    pub fn fingerprint(&self) -> Result<String> {
+    pub(crate) fn fingerprint(&self) -> Result<String> {
         // Not the file: another process may have changed that, and ours may have pinned more.
         let lock = self.with_lock(|lock| Ok(lock.text()))?;
         let mut hasher = blake3::Hasher::new();

@@ -90,7 +90,7 @@ impl Job<'_> {
     }
 
     /// The inputs that a variable lists.
-    pub fn inputs(&self, variable: &str) -> Result<Vec<StorePath>> {
+    pub(crate) fn inputs(&self, variable: &str) -> Result<Vec<StorePath>> {
         self.text(variable)?.split_whitespace().map(|path| self.declared(path)).collect()
     }
 
@@ -106,7 +106,7 @@ impl Job<'_> {
     }
 
     /// The inputs and all that they refer to.
-    pub fn closure(&self) -> Result<BTreeSet<StorePath>> {
+    pub(crate) fn closure(&self) -> Result<BTreeSet<StorePath>> {
         self.store.closure(&self.derivation.input_sources)
     }
 
