@@ -12,6 +12,7 @@ mod children;
 mod configure;
 mod container;
 mod execute;
+mod fanotify;
 mod files;
 mod jobs;
 mod journal;

@@ -1,14 +1,15 @@
 //! Tells of each thread that opens a watched file, and has it wait until it can be traced. So a
 //! program that starts later is caught before its first instruction, and a library before it is mapped.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use libc::fanotify_event_metadata;
+use crate::fanotify;
 
 /// A thread that opens an interpreter holds a lock for which PTRACE_SEIZE waits. It is let in after
 /// this time, and is seized as its `exec` ends.
@@ -23,19 +24,13 @@ pub(super) struct Doorbell {
 
 impl Doorbell {
     pub(super) fn new() -> io::Result<Self> {
-        let flags = libc::FAN_CLASS_CONTENT | libc::FAN_REPORT_TID | libc::FAN_CLOEXEC;
-        // SAFETY: it takes no pointer, and a descriptor that comes back is ours alone.
-        let group = Arc::new(unsafe {
-            match libc::fanotify_init(flags, (libc::O_RDONLY | libc::O_CLOEXEC) as u32) {
-                ..0 => return Err(io::Error::last_os_error()),
-                descriptor => File::from_raw_fd(descriptor),
-            }
-        });
+        let group = Arc::new(fanotify::init(libc::FAN_CLASS_CONTENT | libc::FAN_REPORT_TID)?);
         let ((visitors, mut announce), (progress, heard)) = (io::pipe()?, mpsc::channel());
         let mut door = group.clone();
         thread::spawn(move || -> io::Result<()> {
             loop {
-                let (tid, file) = next_opening(&door);
+                // If the file cannot be opened for us, the kernel refuses it to that thread too.
+                let Some((tid, Some(file))) = fanotify::next(&door) else { continue };
                 announce.write_all(&tid.to_le_bytes())?;
                 let _ = heard.recv();
                 let is_late = heard.recv_timeout(PATIENCE).is_err();
@@ -50,15 +45,8 @@ impl Doorbell {
     }
 
     pub(super) fn mark(&self, path: &str, is_watched: bool) -> io::Result<()> {
-        let (group, path) = (self.group.as_raw_fd(), std::ffi::CString::new(path)?);
         let action = if is_watched { libc::FAN_MARK_ADD } else { libc::FAN_MARK_REMOVE };
-        // SAFETY: `path` ends with a NUL.
-        match unsafe {
-            libc::fanotify_mark(group, action, libc::FAN_OPEN_PERM, libc::AT_FDCWD, path.as_ptr())
-        } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+        fanotify::mark(&self.group, action, libc::FAN_OPEN_PERM, &CString::new(path)?)
     }
 
     /// The thread that waits, if there is one. [`Self::let_in`] has to follow.
@@ -77,16 +65,5 @@ impl Doorbell {
 impl AsFd for Doorbell {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.visitors.as_fd()
-    }
-}
-
-fn next_opening(mut group: &File) -> (i32, OwnedFd) {
-    let mut bytes = [0; size_of::<fanotify_event_metadata>()];
-    // If the file cannot be opened for us, the kernel refuses it to that thread too.
-    while group.read_exact(&mut bytes).is_err() {}
-    // SAFETY: the kernel has written one event, whose descriptor is ours alone.
-    unsafe {
-        let event = bytes.as_ptr().cast::<fanotify_event_metadata>().read_unaligned();
-        (event.pid, OwnedFd::from_raw_fd(event.fd))
     }
 }

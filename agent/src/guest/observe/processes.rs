@@ -4,17 +4,18 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use store_agent::{Counted, EXITS, Harvest, Probe};
 
 use super::{counted, files, folder};
+use crate::fanotify;
 
 pub(super) struct Processes {
     probes: Vec<Probe>,
-    starts: Option<OwnedFd>,
+    starts: Option<File>,
     /// By the ID of each process, its probe and what was last read of it.
     known: BTreeMap<u32, (usize, Vec<u8>)>,
 }
@@ -26,20 +27,13 @@ impl Processes {
         let copy = starts.as_ref().and_then(|it| it.try_clone().ok());
         let mut processes = Self { probes, starts, known: BTreeMap::new() };
         processes.running();
-        (processes, copy)
+        (processes, copy.map(OwnedFd::from))
     }
 
     pub(super) fn note_starts(&mut self) {
-        const EVENT: usize = size_of::<libc::fanotify_event_metadata>();
-        let mut event = [0; EVENT];
-        while self.starts.as_ref().is_some_and(|it| rustix::io::read(it, &mut event) == Ok(EVENT)) {
-            // SAFETY: the kernel has written one such event, and any bytes make one.
-            let event =
-                unsafe { event.as_ptr().cast::<libc::fanotify_event_metadata>().read_unaligned() };
-            // SAFETY: the kernel has opened the program for us alone.
-            let program = (event.fd >= 0).then(|| unsafe { File::from_raw_fd(event.fd) });
+        while let Some((id, program)) = self.starts.as_ref().and_then(fanotify::next) {
             if let Some(probe) = program.and_then(|program| self.probe_of(&program)) {
-                self.known.entry(event.pid as u32).or_insert((probe, Vec::new()));
+                self.known.entry(id as u32).or_insert((probe, Vec::new()));
             }
         }
     }
@@ -141,24 +135,11 @@ fn read_memory(id: u32, probe: &Probe) -> io::Result<Vec<u8>> {
 }
 
 /// Without it, only the loss of a process that no harvest has seen goes untold.
-fn watch_starts() -> Option<OwnedFd> {
-    let flags = libc::FAN_CLOEXEC | libc::FAN_NONBLOCK | libc::FAN_UNLIMITED_QUEUE;
-    // SAFETY: it takes no pointer.
-    let starts = unsafe { libc::fanotify_init(flags, (libc::O_RDONLY | libc::O_CLOEXEC) as u32) };
-    // SAFETY: the descriptor is new, and ours.
-    let starts = (starts >= 0).then(|| unsafe { OwnedFd::from_raw_fd(starts) })?;
+fn watch_starts() -> Option<File> {
+    let starts = fanotify::init(libc::FAN_NONBLOCK | libc::FAN_UNLIMITED_QUEUE).ok()?;
     for path in [c"/", c"/nix/store"] {
-        let flags = libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM;
-        // SAFETY: the path ends in a zero.
-        unsafe {
-            libc::fanotify_mark(
-                starts.as_raw_fd(),
-                flags,
-                libc::FAN_OPEN_EXEC,
-                libc::AT_FDCWD,
-                path.as_ptr(),
-            )
-        };
+        let action = libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM;
+        let _ = fanotify::mark(&starts, action, libc::FAN_OPEN_EXEC, path);
     }
     Some(starts)
 }
