@@ -3,6 +3,7 @@
 //! [`Cache::push`] writes to a binary cache, [`Substituters`] reads from some, and [`Server`] is one.
 //! [`Cluster`] has work done elsewhere, by [`work`]. This crate knows nothing of the language.
 
+mod archive;
 mod cache;
 mod execution;
 #[cfg(feature = "fuzzing")]

@@ -3,23 +3,18 @@
 //! Each file comes after all that it names, so a push that is cut off leaves a sound cache.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 
-use memmap2::Mmap;
 use store_builder::{Activity, Progress, Task};
 use store_core::{
-    Blame, Claim, Context, HashAlgorithm, ObjectInfo, Outcome, Result, Store, StorePath,
-    hash_bytes, in_layers, nixbase32,
+    Blame, Claim, HashAlgorithm, ObjectInfo, Outcome, Result, Store, StorePath, hash_bytes,
+    in_layers, nixbase32,
 };
 
+use crate::archive::compress;
 use crate::cache::{DESCRIPTION, description};
 use crate::narinfo::NarInfo;
 use crate::results::SignedOutcome;
 use crate::{Cache, SecretKey, in_parallel};
-
-const LEVEL: i32 = 3;
-/// An archive of this size is compressed on several cores.
-const LARGE: u64 = 64 << 20;
 
 /// What goes with the objects that are named, besides all that they refer to.
 #[derive(Clone, Copy, Default)]
@@ -185,21 +180,4 @@ impl Push<'_> {
 /// What is damaged is written again.
 fn unless_damaged<T>(found: Result<Option<T>>) -> Result<Option<T>> {
     found.or_else(|error| if error.blame == Blame::Work { Ok(None) } else { Err(error) })
-}
-
-/// An object's archive, which is the same on every host.
-pub(crate) fn compress(store: &Store, object: &StorePath, nar_size: u64) -> Result<Mmap> {
-    let scratch = store.scratch()?;
-    let path = scratch.join("archive");
-    let file = File::create_new(&path).at("create", &path)?;
-    let mut encoder = zstd::Encoder::new(&file, LEVEL).at("write", &path)?;
-    if nar_size > LARGE {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        encoder.multithread(cores.min(8) as u32).at("write", &path)?;
-    }
-    encoder.set_pledged_src_size(Some(nar_size)).at("write", &path)?;
-    store.write_nar(object, &mut encoder)?;
-    encoder.finish().at("write", &path)?;
-    // SAFETY: the file is ours alone, and loses its name when this returns.
-    unsafe { Mmap::map(&file) }.at("read", &path)
 }

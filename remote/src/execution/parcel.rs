@@ -12,8 +12,8 @@ use store_core::{Arrival, Blame, Claim, Context, Error, Result, Store, StorePath
 
 use super::api::Digest;
 use super::blobs::{Blob, Source};
+use crate::archive::compress;
 use crate::narinfo::NarInfo;
-use crate::push::compress;
 
 /// An action's inputs: a folder with the archive of each object, and what to do with them.
 pub(super) const INPUTS: &str = "inputs";
