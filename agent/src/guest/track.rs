@@ -3,6 +3,7 @@
 mod difference;
 mod facts;
 mod restore;
+mod scan;
 mod tree;
 
 use std::path::Path;
@@ -14,7 +15,8 @@ use store_agent::CHUNK;
 use store_agent::tracking::{Change, DESK, Sight, Subject, Tracking, matches};
 
 use self::facts::Facts;
-use self::tree::{Node, Scanner};
+use self::scan::Scanner;
+use self::tree::Node;
 use crate::bus::ask;
 use crate::{Agent, Context, Result, system};
 
