@@ -17,6 +17,7 @@ use url::Url;
 
 use self::profile::Profile;
 use super::{Answer, PATIENCE, Transport, content_type};
+use crate::innermost;
 
 /// A larger file goes in parts of this size, so that each can be tried again.
 const PART: usize = 16 << 20;
@@ -187,11 +188,7 @@ impl Transport for Bucket {
 impl Client {
     /// The library's message has the whole request, and the server's XML.
     fn failure(&self, cause: &object_store::Error) -> Error {
-        let first: &dyn std::error::Error = cause;
-        let last = std::iter::successors(Some(first), |it| it.source())
-            .last()
-            .unwrap_or(first)
-            .to_string();
+        let last = innermost(cause);
         let code = last.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
         let error = Error::host(match code {
             Some((code, _)) => format!("the server answers {code:.100}"),

@@ -15,6 +15,7 @@ use tonic::{Code, Request, Status};
 use url::Url;
 
 use super::{ClusterSettings, Setback, TICK};
+use crate::innermost;
 
 const CONNECTING: Duration = Duration::from_secs(10);
 /// By default, gRPC's servers take pings no more often.
@@ -139,10 +140,6 @@ pub(super) fn describe(status: &Status) -> Error {
         }
         _ => error,
     }
-}
-
-fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |it| it.source()).last().unwrap_or(error).to_string()
 }
 
 fn tls(settings: &ClusterSettings) -> Result<ClientTlsConfig> {

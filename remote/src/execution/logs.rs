@@ -64,7 +64,9 @@ impl<'a> Logs<'a> {
             stream.take(&buffer[..length]);
         }
         let rest = std::mem::take(&mut held(&stream.taken).1);
-        Some(rest).iter().filter(|rest| !rest.is_empty()).for_each(|rest| (stream.show)(rest));
+        if !rest.is_empty() {
+            (stream.show)(&rest);
+        }
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
-use store_core::{Claim, StorePath, nixbase32};
+use store_core::{Claim, StorePath};
 
 pub(super) use self::archives::Archives;
 use super::body::{Body, Content, Response, TEXT, done};
@@ -58,10 +58,7 @@ fn read(state: &State, name: &str) -> Result<Option<String>, Refusal> {
         let Some(claim) = find(state, hash)? else { return Ok(None) };
         let (compression, suffix) =
             if state.settings.compresses { ("zstd", ".zst") } else { ("none", "") };
-        let url = format!(
-            "nar/{hash}-{}.nar{suffix}",
-            nixbase32::encode(claim.nar_hash.digest_as_bytes())
-        );
+        let url = format!("nar/{}.nar{suffix}", archives::stem_of(&claim));
         let (file_hash, file_size, signatures) = Default::default();
         let info = NarInfo {
             claim,
@@ -93,7 +90,9 @@ fn write(state: &State, name: &str, text: &[u8]) -> Result<(), Refusal> {
     let misplaced = || Refusal::wrong("it describes something other than its name says");
     let (fingerprint, signatures) = if name.ends_with(".narinfo") {
         let info = NarInfo::parse(text).map_err(Refusal::wrong)?;
-        (NarInfo::name_of(&info.claim.path) == name).then_some(()).ok_or_else(misplaced)?;
+        if NarInfo::name_of(&info.claim.path) != name {
+            return Err(misplaced());
+        }
         if required.is_some_and(|keys| !info.is_vouched_for(keys)) {
             state.archives.take(&info.url);
             return Err(unsigned());
@@ -102,11 +101,12 @@ fn write(state: &State, name: &str, text: &[u8]) -> Result<(), Refusal> {
         (info.fingerprint(), info.signatures)
     } else if let Some(key) = key_of(name) {
         let signed = SignedOutcome::parse(text).map_err(Refusal::wrong)?;
-        (signed.key == key).then_some(()).ok_or_else(misplaced)?;
-        required
-            .is_none_or(|keys| signed.is_vouched_for(keys))
-            .then_some(())
-            .ok_or_else(unsigned)?;
+        if signed.key != key {
+            return Err(misplaced());
+        }
+        if required.is_some_and(|keys| !signed.is_vouched_for(keys)) {
+            return Err(unsigned());
+        }
         state.keeper.write(0, |store| store.add_outcome(&key, &signed.outcome))?;
         (signed.fingerprint(), signed.signatures)
     } else {

@@ -90,6 +90,12 @@ pub(super) async fn answer(
     Ok(body.respond(content_type(name)))
 }
 
+/// What this server calls an object's archive, without the folder and the suffixes.
+pub(super) fn stem_of(claim: &Claim) -> String {
+    let (path, contents) = (claim.path.digest(), claim.nar_hash.digest_as_bytes());
+    format!("{}-{}", nixbase32::encode(path), nixbase32::encode(contents))
+}
+
 async fn receive(
     state: &State,
     name: &str,
@@ -152,10 +158,7 @@ impl Archives {
             let bytes = claim.nar_size + u64::from(arrival.entries()) * ENTRY_COST;
             state.keeper.write(bytes, |store| store.admit(vec![arrival]))?;
         }
-        if let Some(hash) = NarInfo::name_of(&claim.path).strip_suffix(".narinfo") {
-            let own = format!("{hash}-{}", nixbase32::encode(claim.nar_hash.digest_as_bytes()));
-            state.keeper.reader.notes(ALIASES).write(&info.url, &own);
-        }
+        state.keeper.reader.notes(ALIASES).write(&info.url, &stem_of(claim));
         Ok(())
     }
 
