@@ -196,7 +196,8 @@ pub enum Event {
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
-    /// A command's status as a shell gives it, zero for other requests, or why it could not be done.
+    /// A command's status as a shell gives it, or why it could not be done. For other requests it is
+    /// zero, unless their [`Command`] says otherwise.
     Done {
         id: u32,
         result: Result<i32, String>,

@@ -30,7 +30,7 @@ struct Keeper {
     boots: u32,
 }
 
-/// Ends when the host hangs up, which no way of dying lets that avoid.
+/// Ends when the host's end of the socket closes, as it does however `store` dies.
 pub(crate) fn run() -> Result<Infallible> {
     let mut host = link::inherited_port()?;
     let program = File::open("/proc/self/exe").to("open the agent")?;

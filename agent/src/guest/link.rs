@@ -1,4 +1,4 @@
-//! The virtio-serial port that leads to the host.
+//! The line to the host: a guest's virtio-serial port, or a container's socket.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -40,7 +40,7 @@ pub(crate) fn find_port() -> Result<File> {
     }
 }
 
-/// The port cannot be opened twice, so an agent gets its forerunner's as standard input.
+/// The line that came as standard input. A socket has no name, and a port cannot be opened twice.
 pub(crate) fn inherited_port() -> Result<File> {
     let port = io::stdin().as_fd().try_clone_to_owned().to("take over the port")?;
     // No program that is started from here gets it.

@@ -3,6 +3,7 @@
 //!
 //! It is linked statically, and does all that it can without starting a program, which is slow
 //! under emulation. It knows nothing of the host but the protocol, except as the `keeper` of a container.
+//! The same program is also the `monitor`, which carries out watches.
 
 mod accounts;
 mod binaries;
