@@ -101,7 +101,7 @@ impl Agent {
         }
     }
 
-    /// Waits until the observer has heard all that a machine which no longer runs has said.
+    /// Waits until the observer has heard all that a machine which is off or frozen has said.
     pub fn drain(&self) {
         self.tap.drain();
     }

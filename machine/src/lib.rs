@@ -3,6 +3,7 @@
 //! This crate knows nothing of the language or of reports.
 
 mod agent;
+mod console;
 mod container;
 mod disks;
 mod qemu;
@@ -10,8 +11,8 @@ mod switch;
 mod tap;
 
 use std::fs::File;
-use std::io::Read;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 pub use agent::{Agent, Call, Reply};
 pub use container::{Containers, Layout, describe_containers};
@@ -25,6 +26,9 @@ use store_vmimage::{Image, Manifest};
 pub use switch::fuzz_frames;
 pub use switch::{Fault, Filter, Packet, Station, Switch, Traffic};
 pub use tap::Tap;
+
+/// A machine that is going off may lose its agent so long before.
+const LAST_BREATH: Duration = Duration::from_secs(3);
 
 pub trait Backend: Send + Sync {
     /// Does ahead of time what it can of a launch. An error shows again there.
@@ -96,6 +100,14 @@ pub enum End {
     Fault(String),
 }
 
+impl End {
+    /// For a machine that still runs, and has had no agent `since` then.
+    fn without_agent(since: Instant) -> Option<Self> {
+        let why = "something in it has killed its agent";
+        (since.elapsed() > LAST_BREATH).then(|| Self::Fault(why.into()))
+    }
+}
+
 /// Hears what a machine says unasked. All of it comes from the guest, and is not to be trusted.
 pub trait Observer: Send + Sync {
     fn console(&self, _bytes: &[u8]) {}
@@ -113,14 +125,6 @@ pub fn reseed() -> Result<Command> {
     let flags = rustix::rand::GetRandomFlags::empty();
     rustix::rand::getrandom(&mut entropy, flags).to("get random bytes")?;
     Ok(Command::Reseed(entropy))
-}
-
-/// Has `observer` hear a console until that ends.
-fn relay(mut console: Tap, observer: &dyn Observer) {
-    let mut buffer = [0; 4096];
-    while let Ok(length @ 1..) = console.read(&mut buffer) {
-        observer.console(&buffer[..length]);
-    }
 }
 
 fn sandbox_error(error: store_sandbox::Error) -> Error {

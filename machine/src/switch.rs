@@ -65,7 +65,7 @@ struct Port {
 impl Switch {
     /// Adds a port, which lasts until the socket is closed. It carries frames as QEMU's `stream`
     /// back end does.
-    pub fn plug(&self, station: Station, card: usize, vlan: u16) -> Result<UnixStream> {
+    pub(crate) fn plug(&self, station: Station, card: usize, vlan: u16) -> Result<UnixStream> {
         let (reader, theirs) = UnixStream::pair().to("create a socket")?;
         let outbox = Outbox::start(reader.try_clone().to("copy a socket")?);
         let (fabric, reader) = (self.0.clone(), Tap::new(reader));

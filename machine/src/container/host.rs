@@ -14,7 +14,7 @@ use store_vmimage::Manifest;
 
 /// The first of the host's IDs that root's containers get. Neither shadow nor systemd hands it out.
 const SHIFT: u32 = 0x7000_0000;
-const AS_GUEST: &str = "set `virtualisation.backend = \"qemu\"`";
+pub(super) const AS_GUEST: &str = "set `virtualisation.backend = \"qemu\"`";
 const GET_IDS: &str = "install `uidmap`, and have root run \
     `usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`";
 const GET_CGROUP: &str = "start the command with `systemd-run --user --scope -p Delegate=yes`";

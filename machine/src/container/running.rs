@@ -5,29 +5,27 @@ use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
 use store_agent::container::Order;
 use store_core::{Context, Error, Result};
 
+use super::host::AS_GUEST;
 use super::keeper::{Keeper, Lines};
 use super::wire::Wire;
 use crate::agent::Line;
-use crate::{Agent, End, Machine, Observer, Tap, held, relay};
-
-/// A machine that is going off may lose its agent so long before.
-const LAST_BREATH: Duration = Duration::from_secs(3);
+use crate::console::Console;
+use crate::{Agent, End, Machine, Observer};
 
 pub(super) struct Container {
     keeper: Keeper,
     pidfd: OwnedFd,
     agent: Agent,
     keyboard: File,
-    console: Mutex<Option<JoinHandle<()>>>,
+    console: Console,
     /// When its agent was found to be gone.
     hung_up: OnceLock<Instant>,
     status: OnceLock<ExitStatus>,
@@ -40,8 +38,7 @@ impl Container {
         rustix::io::ioctl_fionbio(&console, true).to("open a console")?;
         let keyboard = console.try_clone().to("open a console")?.into();
         let agent = Agent::connect(agent.into(), Line::default(), observer.clone())?;
-        let console = Tap::new(console);
-        let console = Mutex::new(Some(thread::spawn(move || relay(console, observer.as_ref()))));
+        let console = Console::listen(console, observer);
         let (hung_up, status, wires) = Default::default();
         Ok(Self { keeper, pidfd, agent, keyboard, console, hung_up, status, wires })
     }
@@ -49,7 +46,7 @@ impl Container {
     fn end(&self) -> ExitStatus {
         *self.status.get_or_init(|| {
             let status = self.keeper.ask(&Order::End).unwrap_or(libc::SIGKILL);
-            held(&self.console).take().map(JoinHandle::join);
+            self.console.finish();
             self.wires.iter().for_each(Wire::cut);
             ExitStatus::from_raw(status)
         })
@@ -74,8 +71,7 @@ impl Machine for Container {
         if poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default())) != Ok(1)
         {
             let since = self.agent.has_hung_up().then(|| self.hung_up.get_or_init(Instant::now))?;
-            let why = "something in it has killed its agent";
-            return (since.elapsed() > LAST_BREATH).then(|| End::Fault(why.into()));
+            return End::without_agent(*since);
         }
         // reboot(2) in a PID namespace ends its first process with one of these signals.
         let status = self.end();
@@ -142,5 +138,5 @@ impl Drop for Container {
 }
 
 fn lacks<T>(what: &str) -> Result<T> {
-    Err(Error::work(format!("a container has no {what}; set `virtualisation.backend = \"qemu\"`")))
+    Err(Error::work(format!("a container has no {what}; {AS_GUEST}")))
 }

@@ -5,7 +5,6 @@ use std::io::{PipeReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
@@ -19,10 +18,9 @@ use super::keys;
 use super::migration::{self, Devices, Saved};
 use super::monitor::Monitor;
 use crate::agent::Line;
-use crate::{Agent, Disks, End, Machine, Observer, Tap, held, relay, sandbox_error};
+use crate::console::Console;
+use crate::{Agent, Disks, End, Machine, Observer, held, sandbox_error};
 
-/// A machine that is going off may lose its agent so long before.
-const LAST_BREATH: Duration = Duration::from_secs(3);
 const SCREENSHOT: &str = "screen.png";
 /// For a file that QEMU has written.
 const FILE_LIMIT: u64 = 256 << 20;
@@ -38,15 +36,14 @@ pub(super) struct Lines {
 }
 
 /// The root and the disks, which a trial does without.
-pub(super) type Storage = Option<(VirtioFs, Arc<Disks>)>;
+type Storage = Option<(VirtioFs, Arc<Disks>)>;
 
 pub(super) struct Guest {
     process: Process,
     agent: Agent,
     monitor: Monitor,
     keyboard: UnixStream,
-    console: Mutex<Option<JoinHandle<()>>>,
-    console_tap: Tap,
+    console: Console,
     ram: File,
     camera: Mutex<()>,
     storage: Storage,
@@ -67,16 +64,13 @@ impl Guest {
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let (agent, monitor) =
             (Agent::connect(agent, line, observer.clone())?, Monitor::connect(monitor)?);
-        let console_tap = Tap::new(console);
-        let console = console_tap.clone();
-        let console = Mutex::new(Some(thread::spawn(move || relay(console, observer.as_ref()))));
+        let console = Console::listen(console, observer);
         Ok(Self {
             process,
             agent,
             monitor,
             keyboard,
             console,
-            console_tap,
             ram,
             camera: Mutex::default(),
             storage,
@@ -98,10 +92,6 @@ impl Guest {
     fn folder(&self) -> Result<&Scratch> {
         self.storage.as_ref().map(|it| &it.1.folder).ok_or_else(|| Error::work("it has no disks"))
     }
-
-    fn finish_console(&self) {
-        held(&self.console).take().map(JoinHandle::join);
-    }
 }
 
 impl Machine for Guest {
@@ -117,10 +107,10 @@ impl Machine for Guest {
             return Some(End::Fault(format!("the host cannot serve its files: {fault}")));
         }
         let Some(status) = self.process.wait_timeout(Duration::ZERO) else {
-            let is_gone = self.needs_agent && self.monitor.port_closed()?.elapsed() > LAST_BREATH;
-            return is_gone.then(|| End::Fault("something in it has killed its agent".into()));
+            let since = self.needs_agent.then(|| self.monitor.port_closed())??;
+            return End::without_agent(since);
         };
-        self.finish_console();
+        self.console.finish();
         Some(match self.monitor.last_words().as_deref() {
             Some("guest-reset") => End::Reset,
             Some("guest-shutdown" | "host-qmp-quit") => End::PoweredOff,
@@ -132,7 +122,7 @@ impl Machine for Guest {
     fn kill(&self) {
         self.process.kill();
         self.process.wait();
-        self.finish_console();
+        self.console.finish();
     }
 
     fn set_paused(&self, paused: bool) -> Result<()> {
@@ -145,9 +135,9 @@ impl Machine for Guest {
 
     fn capture(&self) -> Result<Vec<u8>> {
         // What QEMU still holds for the agent's socket, it writes as soon as there is room.
-        self.agent.line();
+        self.agent.drain();
         let devices = migration::save(&self.monitor, self.folder()?)?;
-        self.console_tap.drain();
+        self.console.drain();
         Ok(Saved { line: self.agent.line(), devices }.encode())
     }
 
