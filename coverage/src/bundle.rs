@@ -61,7 +61,7 @@ impl Bundle {
 
     pub fn add_archive(&mut self, bytes: &[u8]) -> Result<()> {
         let name = format!("{}.tar.gz", &blake3::hash(bytes).to_hex()[..32]);
-        let path = self.folder.join(DATA).join("notes").join(&name);
+        let path = self.notes(&name);
         if self.index.notes.insert(name) {
             fs::write(&path, bytes).at("write", &path)
         } else {
@@ -83,8 +83,8 @@ impl Bundle {
     /// Takes each of its shares from the first of `folders` that has it. A test of the same name is
     /// taken for another part of this one: a step that both have counts once.
     pub fn add_test(&mut self, test: &Test, folders: &[PathBuf]) -> Result<()> {
-        let names = test.machines.iter().chain(test.all_steps());
-        if let Some(name) = names.into_iter().find(|it| it.contains('/') || it.starts_with('.')) {
+        let mut names = test.machines.iter().chain(test.all_steps());
+        if let Some(name) = names.find(|it| it.contains('/') || it.starts_with('.')) {
             return Err(Error::input(format!(
                 "'{name}' cannot be the name of a machine or a step"
             )));
@@ -143,9 +143,13 @@ impl Bundle {
         let path = self.folder.join(DATA).join(INDEX);
         fs::write(&path, serde_json::to_vec(&self.index).expect("it is plain data"))
             .at("write", &path)?;
-        let notes = self.index.notes.iter().map(|it| self.folder.join(DATA).join("notes").join(it));
+        let notes = self.index.notes.iter().map(|it| self.notes(it));
         let tests = self.index.tests.iter().enumerate().map(|(at, it)| (it, self.counts(at)));
         merge::report(&Vec::from_iter(notes), &Vec::from_iter(tests), &self.folder)
+    }
+
+    fn notes(&self, archive: &str) -> PathBuf {
+        self.folder.join(DATA).join("notes").join(archive)
     }
 
     fn counts(&self, test: usize) -> PathBuf {

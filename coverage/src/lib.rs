@@ -17,6 +17,7 @@ mod llvm;
 mod merge;
 mod model;
 mod outside;
+mod paths;
 mod reader;
 mod reduce;
 mod render;

@@ -14,6 +14,8 @@ use crate::Parsed;
 use crate::reader::{NONSENSE, Reader};
 use crate::unit::{LINE_LIMIT, Point, Sink, intern};
 
+const UNKNOWN: &str = "it is from an LLVM that is not known";
+
 pub(crate) struct Module {
     pub files: Vec<String>,
     pub size: usize,

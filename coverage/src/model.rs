@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use rayon::prelude::*;
 
 use crate::archive::Package;
-use crate::outside::normal;
+use crate::paths::normal;
 use crate::unit::{Point, Unit};
 
 /// Stands for a point that is not measured.

@@ -58,8 +58,8 @@ impl<'a> Reader<'a> {
         Ok(String::from_utf8_lossy(self.bytes(length)?).into_owned())
     }
 
-    /// No program gets further than this, so a higher count is damage.
-    pub(crate) fn counter(&mut self) -> Parsed<i64> {
+    /// No program counts to 2⁴⁸, so a higher count is damage.
+    fn counter(&mut self) -> Parsed<i64> {
         let count = self.u64()?;
         if count < 1 << 48 { Ok(count as i64) } else { Err("it has a count that cannot be") }
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use store_core::{Context, Result, files};
 
 use crate::Parsed;
+use crate::paths::walk;
 use crate::reader::NONSENSE;
 
 const LIMIT: u64 = 1 << 30;
@@ -33,7 +34,7 @@ pub struct CounterFile {
 impl Share {
     /// Of the files in a folder whose names `is_wanted`. It follows no link.
     pub fn of_folder(top: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
-        let files = crate::outside::walk(top, is_wanted)?.into_iter().map(|name| {
+        let files = walk(top, is_wanted)?.into_iter().map(|name| {
             let path = top.join(&name);
             Ok(CounterFile { name, bytes: fs::read(&path).at("read", &path)?, earlier: Vec::new() })
         });

@@ -121,7 +121,7 @@ impl Figures {
         figures
     }
 
-    pub(crate) fn count(&mut self, model: &Model, points: Range<usize>, reached: &Reached) {
+    fn count(&mut self, model: &Model, points: Range<usize>, reached: &Reached) {
         let all = [&mut self.lines, &mut self.functions, &mut self.branches];
         for point in points {
             let measure = model.points[point].measure();

@@ -1,5 +1,6 @@
 //! The file that LLVM's own runtime writes when a program ends (`.profraw`).
 
+use super::UNKNOWN;
 use super::sections::identify;
 use crate::Parsed;
 use crate::reader::{NONSENSE, Reader};
@@ -15,7 +16,7 @@ pub(crate) fn read(bytes: &[u8]) -> Parsed<Vec<(String, Vec<i64>)>> {
             8 => (9, 48),
             9 => (12, 64),
             10 => (14, 64),
-            _ => return Err("it is from an LLVM that is not known"),
+            _ => return Err(UNKNOWN),
         };
         let header = (0..fields).map(|_| reader.u64().map(|it| it as usize));
         let [ids, entries, padding, count, ..] = header.collect::<Parsed<Vec<_>>>()?[..] else {

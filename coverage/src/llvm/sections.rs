@@ -8,8 +8,9 @@ use md5::{Digest, Md5};
 use object::{Object, ObjectSection};
 use serde::{Deserialize, Serialize};
 
+use super::UNKNOWN;
 use crate::Parsed;
-use crate::outside::normal;
+use crate::paths::normal;
 use crate::reader::{NONSENSE, Reader, hex};
 
 /// More than the names of any program take.
@@ -85,7 +86,7 @@ impl Sections {
             });
             entries.collect::<Option<_>>()
         };
-        ENTRIES.iter().find_map(read).ok_or("it is from an LLVM that is not known")
+        ENTRIES.iter().find_map(read).ok_or(UNKNOWN)
     }
 
     pub(super) fn names(&self) -> Parsed<HashMap<u64, String>> {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use store_markup::escape;
+use store_reflect::demangle;
 
 use crate::merge::Merged;
 use crate::model::Source;
 use crate::summary::{Count, Figures, Summary};
 use crate::unit::Point;
-use store_reflect::demangle;
 
 /// `files` has the figures of each source.
 pub(super) fn document(merged: &Merged<'_>, summary: &Summary, files: &[Figures]) -> String {

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 
 use store_markup::{document, escape};
+use store_reflect::demangle;
 
 use super::index::table;
 use crate::merge::{Merged, Scope};
 use crate::model::Source;
 use crate::summary::Figures;
 use crate::unit::Point;
-use store_reflect::demangle;
 
 /// Longer lists of names stand once, at the end of the page.
 const LIST_LIMIT: usize = 40;
