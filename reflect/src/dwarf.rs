@@ -26,9 +26,9 @@ pub(crate) struct Dwarf {
     parents: Vec<(Id, Id)>,
     /// Each after the one that it is inlined in.
     pub instances: Vec<Instance>,
-    /// With enumerators.
-    pub globals: Vec<Id>,
-    pub types: Vec<Id>,
+    /// Sorted. With enumerators.
+    globals: Vec<Id>,
+    types: Vec<Id>,
 }
 
 /// The number of its unit, and its offset in that.
@@ -71,6 +71,18 @@ impl Dwarf {
 
     pub(crate) fn die(&self, id: Id) -> Option<Die<'_>> {
         Some(Die { dwarf: self, id, entry: self.units[id.0].entry(UnitOffset(id.1)).ok()? })
+    }
+
+    pub(crate) fn globals(&self) -> impl Iterator<Item = Die<'_>> {
+        self.globals.iter().filter_map(|id| self.die(*id))
+    }
+
+    pub(crate) fn is_global(&self, id: Id) -> bool {
+        self.globals.binary_search(&id).is_ok()
+    }
+
+    pub(crate) fn types(&self) -> impl Iterator<Item = Die<'_>> {
+        self.types.iter().filter_map(|id| self.die(*id))
     }
 
     pub(crate) fn unit(&self, number: usize) -> UnitRef<'_, Reader> {

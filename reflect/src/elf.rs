@@ -107,6 +107,11 @@ impl Elf {
         Ok(Self { bytes, segments, symbols, is_stripped, imports, indirections, is_go, frames })
     }
 
+    /// The symbols of data, with those that are a thread's own.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = &Symbol> {
+        self.symbols.iter().filter(|it| [elf::STT_OBJECT, elf::STT_TLS].contains(&it.kind))
+    }
+
     /// In the file, for an address of code.
     pub(crate) fn offset(&self, address: u64) -> Option<u64> {
         let (range, offset) = self.segments.iter().find(|(range, _)| range.contains(&address))?;

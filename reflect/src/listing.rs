@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use gimli::Operation;
-use object::elf::{STT_OBJECT, STT_TLS};
+use object::elf::STT_TLS;
 use serde::Serialize;
 use store_agent::tracking::matches;
 
@@ -112,7 +112,7 @@ impl Binary {
     }
 
     pub fn variables(&self, pattern: &str) -> Listing<VariableInfo> {
-        let dies = self.dwarf.globals.iter().filter_map(|id| self.dwarf.die(*id));
+        let dies = self.dwarf.globals();
         let described = dies.filter(|it| it.tag() == gimli::DW_TAG_variable).filter_map(|die| {
             let ((file, line), size) = (die.source(), Shape::of(die.kind()).size());
             let r#type = Some(types::name(die.kind()));
@@ -123,7 +123,7 @@ impl Binary {
         });
         let mut all: Vec<_> = described.filter(|(_, it)| it.address != Some(0)).collect();
         let addresses: HashSet<_> = all.iter().filter_map(|(_, it)| it.address).collect();
-        let symbols = self.elf.symbols.iter().filter(|it| [STT_OBJECT, STT_TLS].contains(&it.kind));
+        let symbols = self.elf.variables();
         all.extend(symbols.filter(|it| it.size > 0 && !addresses.contains(&it.address)).map(
             |it| {
                 let (address, size) =
@@ -142,7 +142,7 @@ impl Binary {
     pub fn types(&self, pattern: &str) -> Result<Listing<TypeInfo>> {
         self.need_dwarf("types()")?;
         let mut seen = HashSet::new();
-        let all = self.dwarf.types.iter().filter_map(|id| self.dwarf.die(*id));
+        let all = self.dwarf.types();
         let all =
             all.filter_map(|die| Some((die.full_name().filter(|it| fits(pattern, it))?, die)));
         // Each unit has its own copy of what a header declares.

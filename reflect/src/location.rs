@@ -157,11 +157,10 @@ impl Scope<'_> {
             AttributeValue::Exprloc(expression) => Some(expression),
             list => {
                 let mut list = die.unit().attr_locations(list).ok()??;
-                let all: Vec<_> = std::iter::from_fn(|| list.next().ok()?).collect();
                 let holds = |it: &gimli::LocationListEntry<_>| {
                     (it.range.begin..it.range.end).contains(&self.address)
                 };
-                all.into_iter().find(holds).map(|it| it.data)
+                std::iter::from_fn(|| list.next().ok()?).find(holds).map(|it| it.data)
             }
         }
     }

@@ -5,7 +5,7 @@ use store_agent::monitoring::{BLOCK, Base, Number, Operand, Plan, Point, Read, S
 
 use crate::code::entry_frame;
 use crate::location::{RSP, XMM0};
-use crate::scope::{Moment, Problem, Scope, is_assembly};
+use crate::scope::{Moment, Problem, Scope};
 use crate::spots::{Spot, SpotKind};
 use crate::syntax::{self, Capture, Format, Length};
 use crate::types::Shape;
@@ -141,7 +141,7 @@ impl Binary {
         });
         let mut results = drafts.iter().map(|Draft { spot, .. }| {
             let scope = Scope { binary: self, spot, address: spot.address, moment: Moment::Return };
-            match scope.function().filter(|it| !is_assembly(it)).map(|it| Shape::of(it.kind())) {
+            match scope.typed_function().map(|it| Shape::of(it.kind())) {
                 Some(Shape::Opaque) => Forced::Nothing,
                 _ if scope.is_reshaped() => Forced::Impossible,
                 None => Forced::Any,

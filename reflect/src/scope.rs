@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gimli::AttributeValue;
-use object::elf::{STT_OBJECT, STT_TLS};
+use object::elf::STT_TLS;
 use store_agent::monitoring::{Base, Number, Operand};
 
 use crate::dwarf::{DEPTH, Die};
@@ -56,6 +56,11 @@ impl<'a> Scope<'a> {
         self.binary.die_of(self.spot.instance)
     }
 
+    /// The assembler describes a function too, and knows nothing of its types.
+    pub(crate) fn typed_function(&self) -> Option<Die<'a>> {
+        self.function().filter(|it| it.language() != Some(gimli::DW_LANG_Mips_Assembler))
+    }
+
     pub(crate) fn find(&self, name: &str) -> Result<Object<'a>, Problem> {
         if name == "return" {
             return self.result();
@@ -65,9 +70,7 @@ impl<'a> Scope<'a> {
         let named = parameters.iter().position(|it| it.name().is_some_and(|it| it == name));
         let number = name.strip_prefix("arg").and_then(|it| it.parse::<u16>().ok());
         match (local, named.or(number.map(usize::from))) {
-            (Some(local), _) if self.binary.dwarf.globals.binary_search(&local.id).is_ok() => {
-                self.variable(&local)
-            }
+            (Some(local), _) if self.binary.dwarf.is_global(local.id) => self.variable(&local),
             (Some(local), _) if self.spot.kind == SpotKind::Line => self.variable(&local),
             (_, Some(number)) => self.parameter(&parameters, number),
             (local, None) => self.global(name).map_err(|problem| match local {
@@ -126,7 +129,7 @@ impl<'a> Scope<'a> {
         if self.moment == Moment::Return {
             return Err(Problem::OtherMoment);
         }
-        let Some(function) = self.function().filter(|it| !is_assembly(it)) else {
+        let Some(function) = self.typed_function() else {
             let location =
                 self.by_convention(&vec![false; number + 1]).filter(|_| !self.is_reshaped());
             let location = location.ok_or(Problem::OptimisedOut)?;
@@ -192,7 +195,7 @@ impl<'a> Scope<'a> {
         if self.is_reshaped() {
             return Err(Problem::OptimisedOut);
         }
-        let Some(function) = self.function().filter(|it| !is_assembly(it)) else {
+        let Some(function) = self.typed_function() else {
             return Ok(Object::new(Location::register(0), Shape::Opaque));
         };
         let (kind, name) =
@@ -243,11 +246,7 @@ impl<'a> Scope<'a> {
 
     fn global(&self, name: &str) -> Result<Object<'a>, Problem> {
         let (dwarf, last) = (&self.binary.dwarf, name.rsplit("::").next());
-        let all = dwarf
-            .globals
-            .iter()
-            .filter_map(|id| dwarf.die(*id))
-            .filter(|it| it.name().as_deref() == last);
+        let all = dwarf.globals().filter(|it| it.name().as_deref() == last);
         let all = all
             .filter_map(|die| Some((die.full_name()?, die)))
             .filter(|it| names::ends_with(&it.0, name));
@@ -272,8 +271,7 @@ impl<'a> Scope<'a> {
 
     fn symbol(&self, name: &str) -> Result<Object<'a>, Problem> {
         let Binary { name: binary, elf, .. } = self.binary;
-        let mut all = elf.symbols.iter().filter(|it| [STT_OBJECT, STT_TLS].contains(&it.kind));
-        match all.find(|it| names::ends_with(&names::plain(&it.name), name)) {
+        match elf.variables().find(|it| names::ends_with(&names::plain(&it.name), name)) {
             Some(symbol) if symbol.kind == STT_TLS => Err(thread_local()),
             Some(symbol) => {
                 let shape = if symbol.size < 8 {
@@ -295,8 +293,7 @@ impl<'a> Scope<'a> {
             }
             None => {
                 let near = self.function().into_iter().flat_map(|it| it.children());
-                let globals =
-                    self.binary.dwarf.globals.iter().filter_map(|id| self.binary.dwarf.die(*id));
+                let globals = self.binary.dwarf.globals();
                 let known: Vec<_> = near.chain(globals).filter_map(|it| it.name()).collect();
                 let suggestion = names::suggestion(name, known.iter().map(String::as_str));
                 Err(format!("there is no variable '{name}' there{suggestion}").into())
@@ -327,11 +324,6 @@ pub(crate) fn parameters<'a>(function: &Die<'a>) -> Vec<Die<'a>> {
             .unwrap_or(written)
     };
     written.into_iter().map(instance).collect()
-}
-
-/// The assembler describes a function too, and knows nothing of its types.
-pub(crate) fn is_assembly(function: &Die<'_>) -> bool {
-    function.language() == Some(gimli::DW_LANG_Mips_Assembler)
 }
 
 fn thread_local() -> Problem {

@@ -86,11 +86,10 @@ impl<'a> Die<'a> {
             return self.clone();
         }
         let (name, full) = (self.name(), self.full_name());
-        let mut all = self.dwarf.types.iter().filter_map(|id| self.dwarf.die(*id));
         let is_it = |it: &Self| {
             it.tag() != gimli::DW_TAG_typedef && it.name() == name && it.full_name() == full
         };
-        all.find(is_it).unwrap_or_else(|| self.clone())
+        self.dwarf.types().find(is_it).unwrap_or_else(|| self.clone())
     }
 
     /// A record's, with its bases, which have no name.
