@@ -28,6 +28,8 @@ fn conditions_bind_as_in_python() {
         ("(a == 4 or b < 0) and a > 5", false),
         ("a / 2 == 2 and a / 2.0 == 2.5", true),
         ("1 << 64 > 0xffff_ffff_ffff_ffff", true),
+        ("b << 126 < 0 and 1 << 126 > 0", true),
+        ("1 << 127 == None and a << 126 == None", true),
         ("a + 92 == 'a'", true),
         (r#"text:string == "hello" and 'ell' in text:string"#, true),
         ("'x' in text:string", false),

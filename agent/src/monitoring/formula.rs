@@ -91,7 +91,8 @@ impl Operator {
             Self::BitOr => Some(a | b),
             Self::BitXor => Some(a ^ b),
             Self::BitAnd => Some(a & b),
-            Self::ShiftLeft => a.checked_shl(b.try_into().ok()?),
+            // `checked_shl` checks only the distance, and not the bits that fall off.
+            Self::ShiftLeft => a.checked_shl(b.try_into().ok()?).filter(|it| it >> b == a),
             Self::ShiftRight => a.checked_shr(b.try_into().ok()?),
             Self::Add => a.checked_add(b),
             Self::Subtract => a.checked_sub(b),
