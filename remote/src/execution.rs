@@ -37,12 +37,12 @@ const FIRST_CONTACT: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// How often an action is tried that the cluster itself has failed at.
 const MOST_FAULTS: u32 = 4;
+/// And one that it keeps losing or giving up.
+const MOST_RUNS: u32 = 10;
 /// The properties by which BuildBox is told whom to run an action as.
 const USER: [&str; 2] = ["unixUID", "unixGID"];
 /// Notes the clusters on which that has helped.
 const ASKS_FOR_USER: &str = "cluster-user";
-/// And one that it keeps losing or giving up.
-const MOST_RUNS: u32 = 10;
 const TICK: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Default)]

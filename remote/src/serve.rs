@@ -1,6 +1,6 @@
 //! The cache server: Nix's protocol, Bazel's, and a store of keys and values, all over one store.
 //!
-//! This file has the connections. docs/caches.md has the routes and the limits.
+//! This file has the connections. docs/serve.md has the routes and the limits.
 
 mod body;
 mod entries;

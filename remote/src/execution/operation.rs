@@ -22,6 +22,8 @@ use crate::held;
 
 /// For the answers to cancellations.
 const FAREWELL: Duration = Duration::from_secs(3);
+/// A stream of updates that has lasted so long shows that the cluster is up.
+const LONG_WAIT: Duration = Duration::from_secs(3);
 
 static OPEN: Mutex<BTreeMap<u64, (Service, String)>> = Mutex::new(BTreeMap::new());
 
@@ -106,7 +108,7 @@ impl Connection {
         loop {
             let update = updates.message().await;
             // A proxy may cut a long wait short, which is no sign of an outage.
-            if began.elapsed() > FAREWELL {
+            if began.elapsed() > LONG_WAIT {
                 attempts.heard = Instant::now();
             }
             let update = update?
