@@ -43,17 +43,20 @@ pub const LOCK_FILE: &str = "store.lock";
 const RELEASE: &str = "trixie";
 /// The code that leads from a closure and a lock to the recipe of a root. Any edit of it, even of a
 /// comment, changes the key of every shortcut.
-const ROOT_SOURCES: [&str; 12] = [
+const ROOT_SOURCES: [&str; 15] = [
     RELEASE,
     install::SCRIPT,
     install::LOCAL_SCRIPT,
+    install::INITRD_SCRIPT,
     install::SELECTIONS_SCRIPT,
     install::CREATOR_SOURCE,
     include_str!("debian/control.rs"),
     include_str!("debian/layers.rs"),
     include_str!("debian/local.rs"),
     include_str!("debian/lock.rs"),
+    include_str!("debian/package.rs"),
     include_str!("debian/recipes.rs"),
+    include_str!("debian/repository.rs"),
     include_str!("debian/substitutes.rs"),
     include_str!("debian/wanted.rs"),
 ];

@@ -47,9 +47,14 @@ impl Share {
             return Ok(());
         }
         let path = folder.join(name(step, machine));
-        let Self { files, losses } = Self::read(&path).unwrap_or_default();
-        self.files.extend(files);
-        self.losses.extend(losses);
+        match path.exists().then(|| Self::read(&path)) {
+            Some(Ok(Self { files, losses })) => {
+                self.files.extend(files);
+                self.losses.extend(losses);
+            }
+            Some(Err(why)) => self.losses.push(format!("earlier counters are left out: {why}")),
+            None => {}
+        }
         let plain = postcard::to_stdvec(&self).expect("a share is plain data");
         let mut encoder = zstd::bulk::Compressor::new(1).to("compress")?;
         encoder.include_checksum(true).to("compress")?;

@@ -42,7 +42,8 @@ lib: rec {
     text:
     let
       pieces = builtins.split "[^[:alnum:]+._?=-]+" (builtins.unsafeDiscardStringContext text);
-      name = concatMapStrings (piece: if lib.isList piece then "-" else piece) pieces;
+      joined = concatMapStrings (piece: if lib.isList piece then "-" else piece) pieces;
+      name = lib.head (builtins.match "[.]*([^.].*|)" joined);
     in
-    if name == "" then "unknown" else substring 0 200 (removePrefix "." name);
+    if name == "" then "unknown" else substring 0 200 name;
 }

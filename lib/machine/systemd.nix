@@ -58,7 +58,7 @@ in
     {
       assertions =
         map (name: needsSystemd config "systemd.${name}" options.systemd.${name} (systemd.${name} != { })) (lib.attrNames plurals ++ [ "units" ])
-        ++ map (name: needsSystemd config "systemd.user.${name}" options.systemd.user.${name} (systemd.user.${name} != { })) (lib.attrNames plurals)
+        ++ map (name: needsSystemd config "systemd.user.${name}" options.systemd.user.${name} (systemd.user.${name} != { })) (lib.attrNames plurals ++ [ "units" ])
         ++ [
           (needsSystemd config "systemd.tmpfiles.rules" options.systemd.tmpfiles.rules (systemd.tmpfiles.rules != [ ]))
           (needsSystemd config "services.getty" options.services.getty.autologinUser (autologinUser != null))

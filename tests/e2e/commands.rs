@@ -13,7 +13,7 @@ fn eval_takes_files_folders_expressions_and_arguments() {
     let project = Project::empty();
     project
         .write("sub/default.nix", "{ n ? 1, s ? \"\", lib }: { a.b = lib.range n 3; inherit s; }");
-    let cases: [(&[&str], &str); 8] = [
+    let cases: [(&[&str], &str); 9] = [
         (&["1 + 1"], "2\n"),
         (&["sub"], "{ a = { b = [ 1 2 3 ]; }; s = \"\"; }\n"),
         (&["sub/default.nix", "-A", "a.b", "--arg", "n", "1 + 1", "--json"], "[2,3]\n"),
@@ -21,6 +21,7 @@ fn eval_takes_files_folders_expressions_and_arguments() {
         (&["-E", "{ x ? 1 }: x"], "<LAMBDA>\n"),
         (&["-I", "mine=sub", "builtins.isFunction (import <mine>)"], "true\n"),
         (&["lib.toList 1"], "[ 1 ]\n"),
+        (&["map lib.sanitizeDerivationName [ \".\" \"..x y.\" ]"], "[ \"unknown\" \"x-y.\" ]\n"),
         (&["import (builtins.toFile \"x\" \"7\")", "--read-only"], "7\n"),
     ];
     for (args, expected) in cases {

@@ -28,7 +28,8 @@ fn it_completes_names_and_opens_a_terminal_in_a_guest() {
     terminal.expect("24 120\r\n2nd");
     terminal.send("\x03");
     terminal.expect("root@machine:~# ");
-    terminal.send("exit\r");
+    terminal.send("exec seq 9000\r");
+    terminal.expect("8999\r\n9000\r\n");
     terminal.expect(">>> ");
 
     terminal.send("machine.succeed('echo c > /proc/sysrq-trigger')\r");

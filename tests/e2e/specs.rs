@@ -72,6 +72,7 @@ fn the_likely_fix_is_named() {
         ("networking.defaultGateway = \"192.168.1.256\"", "an IPv4 address or a set"),
         ("services.nginx.enable = true", "services.nginx needs systemd"),
         ("systemd.services.x.script = \"\"", "systemd.services needs systemd"),
+        ("systemd.user.units.\"x.service\".text = \"\"", "systemd.user.units needs systemd"),
         (
             "systemd.enable = true; services.postgresql = { enable = true; dataDir = \"/x\"; }",
             "can only be read",

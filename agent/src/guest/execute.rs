@@ -109,11 +109,12 @@ pub(crate) fn relay<T: Copy>(
         let mut events = events.into_iter();
         pipes.retain_mut(|(pipe, tag)| {
             let is_closed = events.next().is_some_and(|events| events.contains(PollFlags::HUP));
-            // Exactly what is there now: after the child's end, that is the last of its output.
-            let mut bytes = vec![0; rustix::io::ioctl_fionread(&pipe).unwrap_or(0) as usize];
-            if !bytes.is_empty() && pipe.read_exact(&mut bytes).is_ok() {
-                bytes.chunks(CHUNK).for_each(|chunk| pass(*tag, chunk.to_vec()));
-            }
+            // After the child's end, what is there now is the last of its output. A terminal tells
+            // of 4,095 bytes at most, and ends with an error.
+            let there = rustix::io::ioctl_fionread(&pipe).unwrap_or(0);
+            let mut bytes = Vec::with_capacity(there as usize);
+            let _ = pipe.take(if is_closed { u64::MAX } else { there }).read_to_end(&mut bytes);
+            bytes.chunks(CHUNK).for_each(|chunk| pass(*tag, chunk.to_vec()));
             !is_closed
         });
         if has_ended {

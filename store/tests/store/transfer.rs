@@ -100,3 +100,19 @@ proptest! {
         prop_assert_eq!((paths.len(), store.verify(&paths, || ()).unwrap()), (added, Vec::new()));
     }
 }
+
+#[test]
+fn it_does_not_vouch_for_what_has_failed_here() {
+    let (store, mut bytes) = (Temporary::new(), Vec::new());
+    let result = Text::new("result", b"passed".into(), [].into()).unwrap();
+    let key = Text::new("test.drv", b"".into(), [].into()).unwrap();
+    store.add_texts([&result]).unwrap();
+    store.add_realisation(key.path(), &[("out".into(), result.path().clone())].into()).unwrap();
+    store.export(&[result.path().clone()], &mut bytes).unwrap();
+    for has_failed in [false, true] {
+        let other = Temporary::new();
+        has_failed.then(|| other.revoke(key.path()).unwrap());
+        other.import(&bytes[..]).unwrap();
+        assert_eq!(other.realisation(key.path()).unwrap().is_some(), !has_failed);
+    }
+}

@@ -119,7 +119,12 @@ impl Uprobes {
 
     fn prepare(&mut self) -> io::Result<()> {
         if self.tracefs.is_none() {
+            // The first processor has no such file, since it cannot be taken offline.
+            let is_offline = |it: &fs::DirEntry| {
+                fs::read(it.path().join("online")).is_ok_and(|text| text.starts_with(b"0"))
+            };
             let entries = fs::read_dir("/sys/devices/system/cpu")?.flatten();
+            let entries = entries.filter(|it| !is_offline(it));
             let numbers =
                 entries.filter_map(|it| it.file_name().to_str()?.strip_prefix("cpu")?.parse().ok());
             self.rings = numbers.map(Ring::new).collect::<io::Result<_>>()?;
