@@ -9,6 +9,7 @@ mod harness;
 mod labels;
 mod output;
 mod reduction;
+mod source;
 mod tokens;
 
 use std::collections::{BTreeMap, HashSet};

@@ -12,7 +12,8 @@ use store_core::{Context, Error, Result, Scratch, Source as Files, Store, StoreP
 use store_coverage::{Goals, Measure, Reached};
 use store_sandbox::{Limits, Mount, Root, Sandbox};
 
-use super::labels::{COUNTERS, Source};
+use super::labels::{self, COUNTERS};
+use super::source::Source;
 use super::{Goal, Options, harness};
 
 /// The bytes before the counters, of which the first says why the harness has ended the program.
@@ -159,8 +160,8 @@ impl Compiler<'_> {
     fn compile(&self, plain: &[u8]) -> Result<PathBuf> {
         let (goal, source) = (&self.options.goal, Source::new(plain));
         let marked = source.as_ref().and_then(|source| match goal {
-            Goal::Branches => source.with_branches(),
-            Goal::Call(name) => Some(source.with_call(name)),
+            Goal::Branches => labels::with_branches(source),
+            Goal::Call(name) => Some(labels::with_call(source, name)),
             _ => Some(plain.into()),
         });
         // The compiler's word on the program as it was written says more than one on ours.

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::labels::{self, Source};
+use super::labels;
+use super::source::Source;
 
 const NONDET: &str = "__VERIFIER_nondet_";
 const ERRORS: [&str; 2] = ["reach_error", "__VERIFIER_error"];

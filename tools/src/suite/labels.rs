@@ -4,9 +4,7 @@
 //! or a `for`, what follows any loop, each `case` and `default`, and both ways of a `?:`. Statements
 //! are found by their keywords and brackets alone, so no dialect's types or attributes matter.
 
-use std::collections::HashSet;
-
-use super::tokens::{self, Token};
+use super::source::{NOT_RUN, Source};
 
 /// The symbol from which the marks are counted.
 pub(super) const COUNTERS: &str = "__store_counters";
@@ -14,28 +12,6 @@ pub(super) const COUNTERS: &str = "__store_counters";
 const DEPTH_LIMIT: usize = 2000;
 /// What has one of these at its top is worked out by the compiler.
 const CONSTANT: [&[u8]; 4] = [b"static", b"typedef", b"_Static_assert", b"__label__"];
-/// So is what is in the brackets after one of these.
-const NOT_RUN: [&[u8]; 9] = [
-    b"__attribute__",
-    b"_Alignas",
-    b"sizeof",
-    b"typeof",
-    b"__typeof__",
-    b"__builtin_constant_p",
-    b"enum",
-    b"struct",
-    b"union",
-];
-const TYPES: [&[u8]; 8] =
-    [b"char", b"short", b"int", b"long", b"signed", b"unsigned", b"sizeof", b"_Alignof"];
-
-pub(super) struct Source<'a> {
-    text: &'a [u8],
-    tokens: Vec<Token<'a>>,
-    /// The name of each, and the position of its `{`.
-    functions: Vec<(&'a [u8], usize)>,
-    enumerators: HashSet<&'a [u8]>,
-}
 
 /// Is done with its source from start to end, so its additions are in order but for the starts of
 /// conditions.
@@ -46,125 +22,28 @@ struct Marker<'a> {
     depth: usize,
 }
 
-impl<'a> Source<'a> {
-    pub(super) fn new(text: &'a [u8]) -> Option<Self> {
-        let mut source = Self {
-            text,
-            tokens: tokens::split(text)?,
-            functions: Vec::new(),
-            enumerators: HashSet::new(),
-        };
-        let (mut at, mut name, mut is_value) = (0, None, false);
-        while let Some(token) = source.tokens.get(at) {
-            match (token.text, source.word(at.wrapping_sub(1))) {
-                // In the old style, the parameters' declarations come between the name and the body.
-                (b"{", b")" | b";" | b"]") if !is_value && !source.is_body_of_type(at) => {
-                    source.functions.extend(name.take().map(|name| (name, at)));
-                }
-                (b"(", _) => name = source.declared(at).or(name),
-                (b"=", _) => is_value = true,
-                (b";", _) => is_value = false,
-                _ => {}
-            }
-            at = token.partner + 1;
-        }
-        for body in
-            (0..source.tokens.len()).filter(|it| source.word(*it) == b"enum").collect::<Vec<_>>()
-        {
-            let Some(body) = (body + 1..body + 3).find(|it| source.word(*it) == b"{") else {
-                continue;
-            };
-            let names = (body..source.tokens[body].partner)
-                .filter(|it| matches!(source.word(*it), b"{" | b","));
-            let names = Vec::from_iter(names.map(|it| source.word(it + 1)));
-            source.enumerators.extend(names);
-        }
-        Some(source)
-    }
+/// `None` if it is not C, or nests too deeply.
+pub(super) fn with_branches(source: &Source<'_>) -> Option<Vec<u8>> {
+    let mut marker = Marker { source, additions: Vec::new(), marks: 0, depth: 0 };
+    source.functions.iter().try_for_each(|(_, body)| marker.statement(*body).map(drop))?;
+    Some(with(source, marker.additions))
+}
 
-    pub(super) fn defines(&self, name: &[u8]) -> bool {
-        self.functions.iter().any(|it| it.0 == name)
-    }
+/// The function ends the program.
+pub(super) fn with_call(source: &Source<'_>, name: &str) -> Vec<u8> {
+    let bodies = source.functions.iter().filter(|it| it.0 == name.as_bytes());
+    let exit = format!("{{ extern void __store_stop(void); {} __store_stop(); }}", mark(0));
+    with(source, bodies.map(|(_, body)| (source.tokens[*body].end(), exit.clone())).collect())
+}
 
-    pub(super) fn words(&self) -> impl Iterator<Item = &'a [u8]> {
-        self.tokens.iter().filter(|it| it.is_word()).map(|it| it.text)
+fn with(source: &Source<'_>, mut additions: Vec<(usize, String)>) -> Vec<u8> {
+    additions.sort_by_key(|it| it.0);
+    let (mut text, mut done) = (Vec::new(), 0);
+    for (at, addition) in additions {
+        text.extend_from_slice(&source.text[std::mem::replace(&mut done, at)..at]);
+        text.extend_from_slice(addition.as_bytes());
     }
-
-    /// `None` if it is not C, or nests too deeply.
-    pub(super) fn with_branches(&self) -> Option<Vec<u8>> {
-        let mut marker = Marker { source: self, additions: Vec::new(), marks: 0, depth: 0 };
-        self.functions.iter().try_for_each(|(_, body)| marker.statement(*body).map(drop))?;
-        Some(self.with(marker.additions))
-    }
-
-    /// The function ends the program.
-    pub(super) fn with_call(&self, name: &str) -> Vec<u8> {
-        let bodies = self.functions.iter().filter(|it| it.0 == name.as_bytes());
-        let exit = format!("{{ extern void __store_stop(void); {} __store_stop(); }}", mark(0));
-        self.with(bodies.map(|(_, body)| (self.tokens[*body].end(), exit.clone())).collect())
-    }
-
-    fn with(&self, mut additions: Vec<(usize, String)>) -> Vec<u8> {
-        additions.sort_by_key(|it| it.0);
-        let (mut text, mut done) = (Vec::new(), 0);
-        for (at, addition) in additions {
-            text.extend_from_slice(&self.text[std::mem::replace(&mut done, at)..at]);
-            text.extend_from_slice(addition.as_bytes());
-        }
-        [&text, &self.text[done..]].concat()
-    }
-
-    fn word(&self, at: usize) -> &'a [u8] {
-        self.tokens.get(at).map_or(b"", |it| it.text)
-    }
-
-    /// The name of the function whose declarator has the bracket at `at`, as in `f(`, `(f)(` or `(*f(`.
-    fn declared(&self, at: usize) -> Option<&'a [u8]> {
-        let is_name = |at: usize| {
-            self.tokens.get(at).is_some_and(|it| {
-                it.is_word() && !it.text.starts_with(b"__a") && !NOT_RUN.contains(&it.text)
-            })
-        };
-        match self.word(at + 1) {
-            b"*" => {
-                (at..self.tokens[at].partner).find(|it| is_name(*it) && self.word(it + 1) == b"(")
-            }
-            _ if self.word(at + 2) == b")" && self.word(at + 3) == b"(" => Some(at + 1),
-            _ => Some(at.wrapping_sub(1)).filter(|it| is_name(*it)),
-        }
-        .map(|it| self.word(it))
-    }
-
-    /// For a `{`, as in `struct __attribute__((packed)) name {`.
-    fn is_body_of_type(&self, at: usize) -> bool {
-        let mut before = at.wrapping_sub(1);
-        before -= usize::from(
-            self.tokens.get(before).is_some_and(Token::is_word)
-                && !NOT_RUN.contains(&self.word(before))
-                && before > 0,
-        );
-        while self.word(before) == b")"
-            && self.word(self.tokens[before].partner.wrapping_sub(1)) == b"__attribute__"
-        {
-            before = self.tokens[before].partner.wrapping_sub(2);
-        }
-        matches!(self.word(before), b"struct" | b"union" | b"enum")
-    }
-
-    /// Whether it has no variable, as far as that shows without knowing types.
-    fn is_constant(&self, mut at: usize, end: usize) -> bool {
-        while at < end {
-            let token = &self.tokens[at];
-            if token.is_word()
-                && !TYPES.contains(&token.text)
-                && !self.enumerators.contains(token.text)
-            {
-                return false;
-            }
-            at = if token.text == b"sizeof" { self.tokens[at + 1].partner } else { at } + 1;
-        }
-        true
-    }
+    [&text, &source.text[done..]].concat()
 }
 
 impl Marker<'_> {
@@ -344,7 +223,7 @@ mod tests {
     use super::*;
 
     fn check(source: &str, expected: &str) {
-        let marked = Source::new(source.as_bytes()).and_then(|it| it.with_branches()).unwrap();
+        let marked = Source::new(source.as_bytes()).and_then(|it| with_branches(&it)).unwrap();
         let marked = (0..20)
             .fold(String::from_utf8(marked).unwrap(), |text, it| text.replace(&mark(it), "@"));
         assert_eq!(marked, expected);
@@ -391,11 +270,11 @@ mod tests {
                     .join(" ")
             };
             let text = format!("{} f() {{ {} }} {}", soup(), soup(), soup());
-            let marked = Source::new(text.as_bytes()).unwrap().with_branches();
+            let marked = with_branches(&Source::new(text.as_bytes()).unwrap());
             assert!(marked.is_none_or(|it| it.len() >= text.len()), "{text}");
         }
         let deep = format!("f() {{ {} ; }}", "if (a) ".repeat(DEPTH_LIMIT));
-        let refuse = move || Source::new(deep.as_bytes()).unwrap().with_branches().is_none();
+        let refuse = move || with_branches(&Source::new(deep.as_bytes()).unwrap()).is_none();
         assert!(
             std::thread::Builder::new().stack_size(64 << 20).spawn(refuse).unwrap().join().unwrap()
         );
