@@ -16,6 +16,8 @@ pub(super) const NOT_RUN: [&[u8]; 9] = [
     b"struct",
     b"union",
 ];
+/// In a declaration, these too have brackets after them, and name no function.
+const ANNOTATIONS: [&[u8]; 3] = [b"__attribute", b"__asm", b"__asm__"];
 const TYPES: [&[u8]; 8] =
     [b"char", b"short", b"int", b"long", b"signed", b"unsigned", b"sizeof", b"_Alignof"];
 
@@ -80,7 +82,7 @@ impl<'a> Source<'a> {
     fn declared(&self, at: usize) -> Option<&'a [u8]> {
         let is_name = |at: usize| {
             self.tokens.get(at).is_some_and(|it| {
-                it.is_word() && !it.text.starts_with(b"__a") && !NOT_RUN.contains(&it.text)
+                it.is_word() && !ANNOTATIONS.contains(&it.text) && !NOT_RUN.contains(&it.text)
             })
         };
         match self.word(at + 1) {
@@ -122,5 +124,18 @@ impl<'a> Source<'a> {
             at = if token.text == b"sizeof" { self.tokens[at + 1].partner } else { at } + 1;
         }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_belongs_to_the_name_before_it_and_to_no_annotation() {
+        let text = b"int next(void) __asm__(\"other\"); int __add(int a) { return a; }
+            int __alloc(void) {} int old(a) int a __attribute((unused)); {}";
+        let names = Vec::from_iter(Source::new(text).unwrap().functions.iter().map(|it| it.0));
+        assert_eq!(names, [&b"__add"[..], b"__alloc", b"old"]);
     }
 }
