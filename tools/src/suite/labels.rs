@@ -81,9 +81,10 @@ impl Marker<'_> {
                 }
                 (b"do", _) => {
                     self.add(source.tokens[at].start, "{");
-                    let condition = self.braced(at + 1, false)? + 1;
-                    let end = self.head(condition)?;
-                    self.mark(source.tokens.get(end)?.end(), "", "}");
+                    let keyword =
+                        self.braced(at + 1, false).filter(|it| source.word(*it) == b"while")?;
+                    let end = self.head(keyword + 1).filter(|it| source.word(*it) == b";")?;
+                    self.mark(source.tokens[end].end(), "", "}");
                     break end + 1;
                 }
                 _ => break self.plain(at)?,
@@ -197,6 +198,7 @@ impl Marker<'_> {
                 b":" if open == 0 => return Some(at),
                 b":" => open -= 1,
                 b"?" => open += 1,
+                b"}" => return None,
                 _ => {}
             }
             at = self.source.tokens.get(at)?.partner.max(at) + 1;
@@ -255,6 +257,25 @@ mod tests {
         );
         let constant = "enum { A }; int g = 1 ? 2 : 3; f() { static int s = A ? 1 : 2; int a[A > sizeof(x) ? 1 : 2] = { b ?: 1 }; struct s { int i : A ? 1 : 2; } t; }";
         check(constant, constant);
+    }
+
+    #[test]
+    fn a_statement_that_is_cut_short_takes_nothing_from_beyond_its_block() {
+        let texts = [
+            "f() { { case } a: ; }",
+            "f() { { do ; } (a); }",
+            "f() { do ; while (a) b; }",
+            "f() { ( ]; }",
+        ];
+        for text in texts {
+            assert_eq!(
+                Source::new(text.as_bytes()).and_then(|it| with_branches(&it)),
+                None,
+                "{text}"
+            );
+        }
+        let bare = "f() { a[(sizeof) ? 1 : 2]; }";
+        check(bare, bare);
     }
 
     #[test]

@@ -121,7 +121,7 @@ impl<'a> Source<'a> {
             {
                 return false;
             }
-            at = if token.text == b"sizeof" { self.tokens[at + 1].partner } else { at } + 1;
+            at = if token.text == b"sizeof" { self.tokens[at + 1].partner.max(at) } else { at } + 1;
         }
         true
     }

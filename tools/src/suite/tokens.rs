@@ -21,7 +21,7 @@ impl Token<'_> {
     }
 }
 
-/// `None` if its brackets do not match, which the compiler can explain better.
+/// `None` if its brackets or quotes do not match, which the compiler can explain better.
 pub(super) fn split(source: &[u8]) -> Option<Vec<Token<'_>>> {
     let (mut tokens, mut open, mut start) = (Vec::<Token<'_>>::new(), Vec::new(), 0);
     while let Some(&first) = source.get(start) {
@@ -40,7 +40,9 @@ pub(super) fn split(source: &[u8]) -> Option<Vec<Token<'_>>> {
         match first {
             b'(' | b'[' | b'{' => open.push(tokens.len()),
             b')' | b']' | b'}' => {
-                partner = open.pop()?;
+                let is_pair =
+                    |it: &usize| matches!(&[tokens[*it].text[0], first], b"()" | b"[]" | b"{}");
+                partner = open.pop().filter(is_pair)?;
                 tokens[partner].partner = tokens.len();
             }
             _ => {}
