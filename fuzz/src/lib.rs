@@ -9,10 +9,11 @@ use store_agent::{Event, receive, send};
 /// It panics if something that must hold does not, and says whether the parser took the input.
 pub type Target = fn(&[u8]) -> bool;
 
-pub const TARGETS: [(&str, Target); 20] = [
+pub const TARGETS: [(&str, Target); 21] = [
     ("agent", agent),
     ("apt", store_builder::fuzzing::apt),
     ("archive", store_builder::fuzzing::archive),
+    ("c-marks", store_tools::suite::fuzzing::marks),
     ("cache-document", store_remote::fuzzing::cache_document),
     ("control", store_builder::fuzzing::control),
     ("counters", store_coverage::fuzzing::counters),

@@ -4,6 +4,8 @@
 mod build;
 mod cases;
 mod execution;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod goal;
 mod harness;
 mod labels;
