@@ -73,14 +73,14 @@ impl Marker<'_> {
                     break self.braced(body, false)?;
                 }
                 (b"while" | b"for", b"(") => {
-                    self.add(source.tokens[at].start, "{");
+                    self.open_loop(at);
                     let body = self.head(at + 1)?;
                     let end = self.braced(body, true)?;
                     self.mark(source.tokens[end - 1].end(), "", "}");
                     break end;
                 }
                 (b"do", _) => {
-                    self.add(source.tokens[at].start, "{");
+                    self.open_loop(at);
                     let keyword =
                         self.braced(at + 1, false).filter(|it| source.word(*it) == b"while")?;
                     let end = self.head(keyword + 1).filter(|it| source.word(*it) == b";")?;
@@ -121,6 +121,11 @@ impl Marker<'_> {
         let end = Some(self.statement(at)?).filter(|it| *it > at)?;
         self.add(self.source.tokens[end - 1].end(), "}");
         Some(end)
+    }
+
+    /// Right after the token before it, since nothing may come between a loop and its pragma.
+    fn open_loop(&mut self, at: usize) {
+        self.add(self.source.tokens[at - 1].end(), "{");
     }
 
     /// The brackets after a keyword.
@@ -238,14 +243,22 @@ mod tests {
             "f() { if (a) if (b) c; else d; }",
             "f() { if (a){@ if (b){@ c;} else{@ d;}} else {@} }",
         );
-        check("f(a) int a; { do x: ; while (a); }", "f(a) int a; { {do{ x: ;} while (a);@} }");
+        check("f(a) int a; { do x: ; while (a); }", "f(a) int a; {{ do{ x: ;} while (a);@} }");
         check(
             "f() { switch (a) case 1 ? 2 : 3: default: b; }",
             "f() { switch (a){ case 1 ? 2 : 3:@ default:@ b;} }",
         );
         check(
             "int (*f(void))[2] { for (;;) \"}\"; }",
-            "int (*f(void))[2] { {for (;;){@ \"}\";}@} }",
+            "int (*f(void))[2] {{ for (;;){@ \"}\";}@} }",
+        );
+    }
+
+    #[test]
+    fn a_pragma_stays_with_its_loop() {
+        check(
+            "f() { if (a) b;\n#pragma GCC unroll 4\nwhile (a) b; }",
+            "f() { if (a){@ b;} else {@}{\n#pragma GCC unroll 4\nwhile (a){@ b;}@} }",
         );
     }
 
