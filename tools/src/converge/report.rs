@@ -137,6 +137,11 @@ impl Report {
         Ok(())
     }
 
+    /// Whether its checks may not all have been made.
+    fn is_skipped(&self, action: &String) -> bool {
+        self.is_plan || self.error.is_some() || self.untested.contains(action)
+    }
+
     pub fn read(result: &Path) -> Result<Self> {
         let bytes = fs::read(result.join(FILE)).at("read", result)?;
         serde_json::from_slice(&bytes).map_err(|cause| Error::work(cause).during(FILE))

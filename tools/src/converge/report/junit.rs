@@ -25,7 +25,7 @@ pub(super) fn write(report: &Report) -> String {
                     escape(&all.join("\n\n"))
                 ),
             );
-        } else if report.is_plan || report.error.is_some() || report.untested.contains(action) {
+        } else if report.is_skipped(action) {
             skipped += 1;
             add(action, "<skipped message=\"not tested to the end\"/>".into());
         } else {

@@ -42,7 +42,7 @@ pub(super) fn write(report: &Report, picture: &str) -> String {
     for action in &report.actions {
         let class = match report.findings.iter().any(|it| it.action == action.name) {
             true => "failed",
-            false if report.is_plan || report.untested.contains(&action.name) => "skipped",
+            false if report.is_skipped(&action.name) => "skipped",
             false => "passed",
         };
         let [name, after, place] =
@@ -60,4 +60,22 @@ pub(super) fn write(report: &Report, picture: &str) -> String {
         escape(&report.case_list())
     );
     document(&report.name, &body)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::converge::order::Order;
+    use crate::converge::plan::Plan;
+    use crate::converge::script::Action;
+
+    #[test]
+    fn no_action_has_passed_in_a_run_that_has_ended_early() {
+        let actions = [Action { name: "hang".into(), ..Action::default() }];
+        let (order, plan) = (Order::new(&actions).unwrap(), Plan { cases: Vec::new() });
+        let mut report = Report::new("it", &actions, &order, &plan, false);
+        assert!(write(&report, "").contains("<td class=\"passed\">hang"));
+        report.error = Some("it did not end within 3 s".into());
+        assert!(write(&report, "").contains("<td class=\"skipped\">hang"));
+    }
 }
