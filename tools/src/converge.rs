@@ -27,7 +27,7 @@ use self::plan::Plan;
 pub use self::report::Report;
 use self::script::Script;
 use self::search::Search;
-use self::walker::{Subject, Walker};
+use self::walker::Walker;
 
 /// Realises `builtin:converge`, which `lib/converge` writes.
 pub struct Converge {

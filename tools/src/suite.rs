@@ -66,8 +66,8 @@ pub trait Audience: Sync {
 pub struct Results {
     rows: Vec<Row>,
     in_suite: usize,
-    /// The line of each goal, or where a goal stands alone, its number.
-    goals: Option<Vec<u32>>,
+    /// How many there are, once the program is built and there is a test.
+    goals: Option<usize>,
     reached: Reached,
 }
 
@@ -100,7 +100,7 @@ pub fn run(
     }
     let program = Program::build(store, compiler, release, options)?;
     let runner = Runner::new(store, &program, options);
-    results.goals = (suite.len() > 0).then(|| program.goals.clone());
+    results.goals = (suite.len() > 0).then_some(program.goals.len());
     let outcome = results.execute(&runner, &mut suite, options, audience);
     if suite.len() == 0 {
         audience.warn(&format!("{} has no test case", options.suite.display()));
@@ -174,7 +174,7 @@ impl Results {
     }
 
     fn goal_count(&self) -> usize {
-        self.goals.as_ref().map_or(0, Vec::len)
+        self.goals.unwrap_or(0)
     }
 
     /// To two places.
@@ -197,13 +197,12 @@ impl Results {
 
     /// TestCov's closing lines.
     pub fn summary(&self, goal: &Goal, has_failed: bool) -> String {
-        let coverage = match (&self.goals, self.rows.len()) {
+        let coverage = match (self.goals, self.rows.len()) {
             (None, _) | (_, 0) => "No coverage information available".into(),
-            (Some(goals), _) if goals.is_empty() => "Coverage: 100%\nNumber of goals: 0".into(),
+            (Some(0), _) => "Coverage: 100%\nNumber of goals: 0".into(),
             (Some(goals), _) => format!(
-                "Coverage: {:?}%\nNumber of goals: {}",
-                self.percent(self.reached.count()),
-                goals.len()
+                "Coverage: {:?}%\nNumber of goals: {goals}",
+                self.percent(self.reached.count())
             ),
         };
         let verdict = match (goal, has_failed) {

@@ -92,20 +92,18 @@ impl Report {
             });
             steps.collect()
         });
-        let (findings, unconfirmed, untested, error, counts) = Default::default();
-        let (name, actions, cases) = (name.to_owned(), listed.collect(), cases.collect());
         Self {
-            name,
+            name: name.to_owned(),
             passed: true,
             seconds: 0.0,
             is_plan,
-            findings,
-            unconfirmed,
-            untested,
-            error,
-            actions,
-            cases,
-            counts,
+            findings: Vec::new(),
+            unconfirmed: Vec::new(),
+            untested: Vec::new(),
+            error: None,
+            actions: listed.collect(),
+            cases: cases.collect(),
+            counts: Counts::default(),
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use store_agent::tracking::{self, Change, How};
 
 use super::search::{Kind, Outcome};
-use super::walker::{Counts, Run};
+use super::walker::{Run, Subject};
 use super::*;
 use crate::converge::script::Action;
 
@@ -76,10 +76,6 @@ impl Subject for Model {
     fn end_trial(&mut self) {}
 
     fn distrust(&mut self) {}
-
-    fn counts(&self) -> Counts {
-        Counts::default()
-    }
 }
 
 fn actions(after: &[Vec<usize>]) -> Vec<Action> {

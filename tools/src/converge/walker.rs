@@ -49,8 +49,6 @@ pub(super) trait Subject {
 
     /// Something that is not observed has outlasted a return. From now on, there is none in place.
     fn distrust(&mut self);
-
-    fn counts(&self) -> Counts;
 }
 
 #[derive(Clone, Default)]
@@ -107,23 +105,20 @@ impl Run {
 
 impl<'a> Walker<'a> {
     pub(super) fn new(lab: &'a Lab<'a>, script: &'a Script) -> Self {
-        let (bench, path, states, is_distrusted, again, restless, visited, counts) =
-            Default::default();
-        let (actions, is_dirty, is_patient) = (script.actions.clone(), false, false);
         Self {
             lab,
             script,
-            actions,
-            bench,
-            path,
-            states,
-            is_dirty,
-            is_patient,
-            is_distrusted,
-            again,
-            restless,
-            visited,
-            counts,
+            actions: script.actions.clone(),
+            bench: None,
+            path: Vec::new(),
+            states: Vec::new(),
+            is_dirty: false,
+            is_patient: false,
+            is_distrusted: false,
+            again: None,
+            restless: HashSet::new(),
+            visited: HashSet::new(),
+            counts: Counts::default(),
         }
     }
 
@@ -133,6 +128,10 @@ impl<'a> Walker<'a> {
             self.actions = self.boot()?;
         }
         Ok(self.actions.clone())
+    }
+
+    pub(super) fn counts(&self) -> Counts {
+        self.counts
     }
 
     /// Gives the actions that the tool has found, if there is one.
@@ -356,9 +355,5 @@ impl Subject for Walker<'_> {
 
     fn distrust(&mut self) {
         self.is_distrusted = true;
-    }
-
-    fn counts(&self) -> Counts {
-        self.counts
     }
 }
