@@ -6,7 +6,6 @@
 mod cluster;
 #[path = "caches/serving.rs"]
 mod serving;
-#[allow(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::fs;
@@ -16,7 +15,7 @@ use std::process::Command;
 use store_core::files;
 
 use crate::serving::Nginx;
-use crate::support::{Peer, Samples, build, folder, judge, store, time};
+use crate::support::{Peer, build, folder, in_turn, is_chosen, judge, store, time};
 
 type Section = fn(&Path);
 
@@ -29,9 +28,8 @@ const SECTIONS: [(&str, Section); 5] = [
 ];
 
 fn main() {
-    let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
     let work = folder().join("work");
-    for (_, section) in SECTIONS.iter().filter(|(name, _)| name.contains(&filter)) {
+    for (_, section) in SECTIONS.iter().filter(|(name, _)| is_chosen(name)) {
         files::remove(&work).and_then(|()| files::create_folder(&work)).unwrap();
         section(&work);
     }
@@ -55,9 +53,7 @@ fn remembered_command(work: &Path) {
     };
     ours();
     assert_eq!(fs::read_to_string(work.join("count")).unwrap(), "10000\n");
-    let (ours, theirs): (Vec<_>, Vec<_>) =
-        (0..21).map(|_| (ours(), git(&["status", "--short"]))).unzip();
-    let [ours, theirs] = [ours, theirs].map(Samples::from_iter);
+    let [ours, theirs] = in_turn(21, || [ours(), git(&["status", "--short"])]);
     println!("a hit on 10,000 inputs\n  store      {ours}\n  git status {theirs}");
     judge("  seconds", ours.median(), 0.15);
 }
@@ -102,9 +98,7 @@ fn closures(work: &Path) {
                 store(&["fetch", &path, "--substituter", &nginx.url, "--trusted-key", key.trim()]);
             timed(command.env("STORE_ROOT", &target))
         };
-        let runs = Vec::from_iter((0..5).map(|_| [ours(), theirs("false"), theirs("true")]));
-        let [ours, plain, synced] =
-            [0, 1, 2].map(|at| Samples::from_iter(runs.iter().map(|run| run[at])));
+        let [ours, plain, synced] = in_turn(5, || [ours(), theirs("false"), theirs("true")]);
         let sizes = store(&["path-info", "-S"]).arg(&real).output().unwrap().stdout;
         println!("substituting {name}: {}", String::from_utf8_lossy(&sizes).trim());
         println!("  store {ours}\n  Nix {plain}\n  Nix with fsync-store-paths {synced}");

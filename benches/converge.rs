@@ -2,7 +2,6 @@
 //!
 //! An argument selects the sections whose names contain it.
 
-#[allow(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::fs;
@@ -11,14 +10,13 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::support::{Samples, folder, judge, store, time};
+use crate::support::{Samples, folder, is_chosen, judge, store, time};
 
 const SECTIONS: [(&str, fn()); 5] =
     [("start", start), ("hundred", hundred), ("plain", plain), ("puppet", puppet), ("plan", plan)];
 
 fn main() {
-    let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    SECTIONS.iter().filter(|(name, _)| name.contains(&filter)).for_each(|(_, section)| section());
+    SECTIONS.iter().filter(|(name, _)| is_chosen(name)).for_each(|(_, section)| section());
 }
 
 fn report(args: &[&str]) -> Value {

@@ -1,6 +1,5 @@
 //! From counter files to finished pages, beside Debian's lcov and genhtml.
 
-#[expect(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::collections::BTreeMap;

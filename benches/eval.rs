@@ -5,13 +5,12 @@
 
 #[path = "eval/source.rs"]
 mod source;
-#[expect(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::support::{Figures, Peer, Run, folder, judge, store};
+use crate::support::{Figures, Peer, Run, folder, is_chosen, judge, store};
 
 const TIME_TARGET: f64 = 0.7;
 const MEMORY_TARGET: f64 = 1.25;
@@ -53,20 +52,19 @@ struct Bench {
 }
 
 fn main() {
-    let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
     let library = std::env::var_os("NIXPKGS_LIB").map(|checkout| {
         Path::new(&checkout).join("lib").canonicalize().expect("NIXPKGS_LIB must hold lib/")
     });
     let bench = Bench { nix: Peer::new("nix-bin"), library, work: folder().join("eval") };
     store_core::files::remove(&bench.work).unwrap();
     store_core::files::create_folder(&bench.work).unwrap();
-    if "start".contains(&filter) {
+    if is_chosen("start") {
         bench.start();
     }
-    if "loop".contains(&filter) {
+    if is_chosen("loop") {
         bench.long_loop();
     }
-    for (name, input, size) in WORKLOADS.into_iter().filter(|(name, ..)| name.contains(&filter)) {
+    for (name, input, size) in WORKLOADS.into_iter().filter(|(name, ..)| is_chosen(name)) {
         bench.workload(name, input, size);
     }
     store_core::files::remove(&bench.work).unwrap();

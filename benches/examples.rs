@@ -3,7 +3,6 @@
 //! Arguments name the examples to run; by default, all. With `busy`, a thread keeps one core busy,
 //! and only the runs with `--rerun` are made.
 
-#[expect(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::fs::{self, File};
@@ -12,13 +11,13 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::support::{Figures, Run, Samples, folder, memory, store, time};
+use crate::support::{Figures, Run, Samples, arguments, folder, memory, store, time};
 
 const RERUNS: usize = 5;
 const SAMPLING: Duration = Duration::from_millis(250);
 
 fn main() {
-    let mut names: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    let mut names = arguments();
     let is_busy = names.extract_if(.., |name| name == "busy").count() > 0;
     // In a copy, they share the benchmarks' lock.
     let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/examples");

@@ -6,10 +6,9 @@
 mod files;
 #[path = "machines/guest.rs"]
 mod guest;
-#[expect(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
-use crate::support::{Samples, folder, judge, store, time};
+use crate::support::{Samples, arguments, folder, is_chosen, judge, store, time};
 
 /// Packages that need nothing but the C library.
 const SMALL: &str = "hello tree ed time pv dos2unix cpio lzip lzop ncompress tofrodos sysvbanner";
@@ -26,12 +25,11 @@ const SECTIONS: [(&str, Section); 6] = [
 ];
 
 fn main() {
-    let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let words = arguments();
     if words.first().is_some_and(|word| word == files::EXPORTER) {
         return files::export(&words[1..]);
     }
-    let filter = words.first().map_or("", String::as_str);
-    SECTIONS.iter().filter(|(name, _)| name.contains(filter)).for_each(|(_, section)| section());
+    SECTIONS.iter().filter(|(name, _)| is_chosen(name)).for_each(|(_, section)| section());
 }
 
 /// Ten systemd machines that have services, users and jobs, and that name each other.

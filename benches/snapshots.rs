@@ -8,16 +8,14 @@ mod baseline;
 mod database;
 #[path = "snapshots/forks.rs"]
 mod forks;
-#[expect(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::process::Command;
-use std::time::SystemTime;
 
 use store_core::{ObjectInfo, Store};
 
 use crate::baseline::Baseline;
-use crate::support::{Samples, folder, judge, store, time};
+use crate::support::{folder, in_turn, is_chosen, judge, nonce, store, time};
 
 type Section = fn();
 
@@ -30,8 +28,7 @@ const SECTIONS: [(&str, Section); 5] = [
 ];
 
 fn main() {
-    let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    SECTIONS.iter().filter(|(name, _)| name.contains(&filter)).for_each(|(_, section)| section());
+    SECTIONS.iter().filter(|(name, _)| is_chosen(name)).for_each(|(_, section)| section());
 }
 
 /// Whole commands, for a script that waits until the machine has booted and its job runs.
@@ -58,7 +55,7 @@ fn boots() {
     for systemd in [false, true] {
         run("m", 0, systemd);
     }
-    let rounds = (0..3).map(|_| {
+    let [stock, rerun, new, edited] = in_turn(3, || {
         let median = |work: &dyn Fn() -> _| {
             let mut times = [(); 3].map(|()| work());
             times.sort();
@@ -71,9 +68,6 @@ fn boots() {
             median(&|| run("m", nonce(), true)),
         ]
     });
-    let rounds: Vec<_> = rounds.collect();
-    let [stock, rerun, new, edited] =
-        [0, 1, 2, 3].map(|at| rounds.iter().map(|round| round[at]).collect::<Samples>());
     println!("the stock baseline {stock}");
     for (what, times, divisor) in [
         ("a systemd machine again", rerun, 40.0),
@@ -91,10 +85,6 @@ fn vm(spec: &str, flags: &[&str]) -> Command {
     command
 }
 
-fn nonce() -> u128 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis()
-}
-
 /// The snapshots that `work` adds to the store.
 fn new_snapshots(work: impl FnOnce()) -> Vec<ObjectInfo> {
     let store = || Store::open_to_look(&folder().join("root")).unwrap();
@@ -106,8 +96,4 @@ fn new_snapshots(work: impl FnOnce()) -> Vec<ObjectInfo> {
     let mut new: Vec<_> = new.map(|path| store.info(&path).unwrap()).collect();
     new.sort_by_key(|info| store.closure([&info.path]).unwrap().len());
     new
-}
-
-fn mib(bytes: u64) -> f64 {
-    bytes as f64 / f64::from(1 << 20)
 }

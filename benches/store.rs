@@ -8,7 +8,6 @@ mod adding;
 mod building;
 #[path = "store/scale.rs"]
 mod scale;
-#[allow(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::path::{Path, PathBuf};
@@ -16,7 +15,7 @@ use std::process::Command;
 
 use store_core::files;
 
-use crate::support::{Peer, folder, store};
+use crate::support::{Peer, folder, is_chosen, store};
 
 type Section = fn(&Bench);
 
@@ -37,9 +36,8 @@ struct Bench {
 }
 
 fn main() {
-    let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
     let bench = Bench { nix: Peer::new("nix-bin"), work: folder().join("work") };
-    for (_, section) in SECTIONS.iter().filter(|(name, _)| name.contains(&filter)) {
+    for (_, section) in SECTIONS.iter().filter(|(name, _)| is_chosen(name)) {
         files::remove(&bench.work).unwrap();
         files::create_folder(&bench.work).unwrap();
         bench.settle();

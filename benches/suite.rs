@@ -1,15 +1,13 @@
 //! The figures of `store suite`, beside TestCov 3.7 with no isolation, which uses the host's gcc, lcov and clang-tidy.
 
-#[allow(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;
-use std::time::SystemTime;
 
-use crate::support::{Figures, Run, folder, judge, peers, store};
+use crate::support::{Figures, Run, folder, judge, nonce, peers, store};
 
 /// No test reaches all of it, so that none stops the run.
 const PROGRAM: &str = "extern int __VERIFIER_nondet_int(void);
@@ -32,8 +30,7 @@ fn main() {
     let ours = |flags: &[String]| Run::of(store(&["suite"]).args(flags).current_dir(&work), &work);
     // A program that the store has never seen is compiled, and none of its tests is remembered.
     let anew = |flags: &[String]| {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
-        fs::write(work.join("program.c"), format!("{PROGRAM}char unique[] = \"{now}\";\n"))
+        fs::write(work.join("program.c"), format!("{PROGRAM}char unique[] = \"{}\";\n", nonce()))
             .unwrap();
         ours(flags)
     };

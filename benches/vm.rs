@@ -2,13 +2,12 @@
 
 #[path = "support/baseline.rs"]
 mod baseline;
-#[expect(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::process::Command;
 
 use crate::baseline::Baseline;
-use crate::support::{Samples, folder, judge, store, time};
+use crate::support::{Samples, folder, in_turn, judge, store, time};
 
 const EMPTY: &str = r#"{
   nodes.machine.systemd.enable = false;
@@ -28,9 +27,7 @@ fn main() {
     time(&mut greet());
 
     let remembered: Samples = (0..31).map(|_| time(&mut greet())).collect();
-    let pairs = (0..3).map(|_| (time(&mut empty()), baseline.boot()));
-    let (ours, stock): (Vec<_>, Vec<_>) = pairs.unzip();
-    let [ours, stock] = [ours, stock].map(Samples::from_iter);
+    let [ours, stock] = in_turn(3, || [time(&mut empty()), baseline.boot()]);
     println!(
         "greet, remembered  {remembered}\nan empty test      {ours}\nthe stock baseline {stock}"
     );

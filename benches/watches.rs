@@ -1,6 +1,5 @@
 //! What a watch costs a program at each hit, beside a breakpoint of gdb's that only counts.
 
-#[allow(dead_code, reason = "each benchmark uses a part of it")]
 mod support;
 
 use std::collections::HashMap;

@@ -6,12 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
 use std::{fs, thread};
 
 use store_builder::size;
 
-use crate::support::{Running, store, time};
+use crate::support::{Running, nonce, store, time};
 
 /// Bytes that were sent, bytes that were received, and requests.
 static COUNTS: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
@@ -26,12 +25,8 @@ pub(crate) fn traffic(work: &Path) {
     casd.env("BWRAP", peers.join("conda/bin/bwrap")).env("VOLUME", work);
     casd.arg(format!("--bind=unix:{}", socket.display()))
         .arg(format!("--buildbox-run={}/buildbox-run", programs.display()));
-    let _casd = Running(
-        casd.arg(work.join("casd")).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(),
-    );
-    while !socket.exists() {
-        thread::sleep(Duration::from_millis(10));
-    }
+    casd.arg(work.join("casd")).stdout(Stdio::null()).stderr(Stdio::null());
+    let _casd = Running::server(&mut casd, || socket.exists());
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("grpc://{}", listener.local_addr().unwrap());
     thread::spawn(move || {
@@ -55,7 +50,7 @@ pub(crate) fn traffic(work: &Path) {
     ];
     for (name, verb, expression) in jobs {
         let run = |label: &str, flags: &[&str]| {
-            let nonce = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros().to_string();
+            let nonce = nonce().to_string();
             let time = time(
                 store(&[verb, "--no-link", "-E", &expression.replace("NONCE", &nonce)]).args(flags),
             );

@@ -37,13 +37,8 @@ impl Nginx {
         );
         fs::write(work.join("nginx.conf"), settings).unwrap();
         let mut nginx = Peer::new("nginx").command("usr/sbin/nginx");
-        let mut master = Running(
-            nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(work).spawn().unwrap(),
-        );
-        while TcpStream::connect(address).is_err() {
-            assert_eq!(master.0.try_wait().unwrap(), None);
-            thread::sleep(Duration::from_millis(10));
-        }
+        nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(work);
+        let master = Running::server(&mut nginx, || TcpStream::connect(address).is_ok());
         Self { master, url: format!("http://{address}") }
     }
 }

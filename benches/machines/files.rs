@@ -4,13 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
 
 use store_core::{Store, files};
 use store_fuse::{Exporter, VirtioFs};
 
 use crate::guest::Guest;
-use crate::support::{Peer, Running, Samples, build, folder, judge, time};
+use crate::support::{Peer, Running, build, folder, in_turn, judge, laid_out, memory, time};
 
 /// The argument with which this program is our exporter, so that its memory is its own.
 pub(crate) const EXPORTER: &str = "exporter";
@@ -42,10 +41,9 @@ pub(crate) fn compare_speed() {
     for (what, line, target) in
         [("20,000 small files", &small[..], 1.3), ("a file of 400 MiB", &large, 1.0)]
     {
-        let pairs: Vec<_> =
-            (0..6).map(|_| sides.each_mut().map(|(guests, _)| guests[0].time(line))).collect();
-        let [ours, theirs] =
-            [0, 1].map(|side| pairs[1..].iter().map(|it| it[side]).collect::<Samples>());
+        let mut round = || sides.each_mut().map(|(guests, _)| guests[0].time(line));
+        round();
+        let [ours, theirs] = in_turn(5, round);
         println!("reading {what}\n  store     {ours}\n  virtiofsd {theirs}");
         println!("  {:.2} times as fast", theirs.median() / ours.median());
         judge("  time over virtiofsd's", ours.median() / theirs.median(), 1.0 / target);
@@ -62,7 +60,7 @@ pub(crate) fn compare_memory() {
         std::thread::scope(|scope| {
             guests.iter_mut().for_each(|it| drop(scope.spawn(|| it.time(&small))))
         });
-        servers.iter().map(memory).sum::<f64>()
+        memory::mib(servers.iter().map(|server| memory::own(server.0.id())).sum())
     });
     println!(
         "serving 8 guests that have read 900 small files\n  store     {ours:.1} MiB\n  virtiofsd {theirs:.1} MiB"
@@ -87,11 +85,8 @@ pub(crate) fn export(words: &[String]) {
 impl Rig {
     fn new(shared: PathBuf) -> Self {
         let (root, data) = (build(r#"debian.root "base" """#), build(DATA));
-        let store = Store::open(&folder().join("root")).unwrap();
-        let laid_out =
-            store_builder::materialise(&store, &store.split_path(&root).unwrap().0).unwrap();
         fs::create_dir_all(shared.join("store")).unwrap();
-        time(Command::new("cp").arg("-a").arg(laid_out).arg(shared.join("root")));
+        time(Command::new("cp").arg("-a").arg(laid_out(&root)).arg(shared.join("root")));
         time(Command::new("cp").arg("-a").arg(&data).arg(shared.join("store")));
         let (tools, image) = (
             Peer::new("e2fsprogs qemu-system-x86 virtiofsd"),
@@ -103,32 +98,17 @@ impl Rig {
     fn start(&self, ours: bool, folder: &Path, count: usize) -> (Vec<Guest>, Vec<Running>) {
         let folders: Vec<_> = (0..count).map(|number| folder.join(number.to_string())).collect();
         folders.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
-        let sockets = folders.iter().map(|folder| folder.join("files"));
-        let mut commands = vec![Command::new(std::env::current_exe().unwrap())];
-        commands[0].arg(EXPORTER).arg(&self.root).arg(&self.data).args(sockets.clone());
-        if !ours {
-            let virtiofsd = |socket| {
-                let mut command = self.tools.command("usr/libexec/virtiofsd");
-                command.args([
-                    "--sandbox=none",
-                    "--cache=always",
-                    "--log-level=error",
-                    "--shared-dir",
-                ]);
-                command.arg(&self.shared).arg("--socket-path").arg(socket);
-                command
+        let sockets: Vec<_> = folders.iter().map(|folder| folder.join("files")).collect();
+        let servers = if ours {
+            let mut exporter = Command::new(std::env::current_exe().unwrap());
+            exporter.arg(EXPORTER).arg(&self.root).arg(&self.data).args(&sockets);
+            vec![Running::server(&mut exporter, || sockets.iter().all(|it| it.exists()))]
+        } else {
+            let serve = |socket: &PathBuf| {
+                Running::server(&mut self.tools.virtiofsd(&self.shared, socket), || socket.exists())
             };
-            commands = sockets.clone().map(virtiofsd).collect();
-        }
-        let mut servers: Vec<_> =
-            commands.iter_mut().map(|it| Running(it.spawn().unwrap())).collect();
-        while !sockets.clone().all(|socket| socket.exists()) {
-            assert!(
-                servers.iter_mut().all(|it| it.0.try_wait().unwrap().is_none()),
-                "a server has ended"
-            );
-            std::thread::sleep(Duration::from_millis(2));
-        }
+            sockets.iter().map(serve).collect()
+        };
         (
             folders.iter().map(|folder| Guest::boot(&self.tools, &self.image, folder)).collect(),
             servers,
@@ -140,13 +120,4 @@ impl Drop for Rig {
     fn drop(&mut self) {
         let _ = files::remove(&self.shared);
     }
-}
-
-/// In MiB: its share of the pages that it has mapped, apart from the guests' RAM.
-fn memory(server: &Running) -> f64 {
-    let text = fs::read_to_string(format!("/proc/{}/smaps_rollup", server.0.id())).unwrap();
-    let lines =
-        text.lines().filter(|line| line.starts_with("Pss_Anon:") || line.starts_with("Pss_File:"));
-    lines.map(|line| line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap()).sum::<f64>()
-        / 1024.0
 }

@@ -3,7 +3,6 @@
 use std::io::BufReader;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use store_agent::{Command, Event, Input, Request, receive, send};
@@ -33,11 +32,10 @@ impl Guest {
             -drive if=none,id=disk,format=raw,file=disk -device virtio-blk-pci,drive=disk";
         let params =
             "quiet panic=-1 no_timer_check tsc_early_khz=2500000 mitigations=off init_on_alloc=1";
-        let mut qemu = tools.command("usr/bin/qemu-system-x86_64");
-        qemu.env("QEMU_MODULE_DIR", tools.0.join("usr/lib/x86_64-linux-gnu/qemu"));
-        qemu.arg("-L").arg(tools.0.join("usr/share/qemu")).args(machine.split_whitespace());
+        let mut qemu = tools.qemu();
+        qemu.args(machine.split_whitespace());
         qemu.arg("-kernel").arg(image.join("vmlinux")).arg("-initrd").arg(image.join("initramfs"));
-        qemu.args(["-append", params]).current_dir(folder).stdin(Stdio::null());
+        qemu.args(["-append", params]).current_dir(folder);
         let _qemu = Running(qemu.spawn().unwrap());
         let mut guest = Self { line: BufReader::new(listener.accept().unwrap().0), _qemu };
         assert_eq!(receive::<Event>(&mut guest.line).unwrap(), Event::Hello);

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use store_core::{ObjectInfo, Store};
 
+use crate::support::memory::mib;
 use crate::support::{folder, judge, time};
-use crate::{mib, new_snapshots, vm};
+use crate::{new_snapshots, vm};
 
 struct Cost {
     wall: f64,

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, SeekFrom, memfd_create, seek};
 
-use crate::support::memory::{self, guests_ram, touched};
+use crate::support::memory::{self, guests_ram, mib, touched};
 use crate::support::{Running, Samples, folder, judge, time};
-use crate::{mib, new_snapshots, vm};
+use crate::{new_snapshots, vm};
 
 /// From the end of the shared step until a copy of the network answers, and its script goes on.
 pub(crate) fn speed() {

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use store_core::files;
 
-use crate::building::in_turn;
-use crate::support::{Figures, Run, Samples, judge, time};
+use crate::support::{Figures, Run, Samples, in_turn, judge, time};
 use crate::{Bench, disk_usage};
 
 const MB: f64 = 1e6;

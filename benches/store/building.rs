@@ -2,10 +2,10 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use crate::Bench;
-use crate::support::{Peer, Samples, build, folder, judge, store, time};
+use crate::support::{Peer, build, folder, in_turn, judge, nonce, store, time};
 
 const KINDS: [(&str, &str); 2] = [("input-addressed", "false"), ("content-addressed", "true")];
 
@@ -15,7 +15,7 @@ pub(crate) fn trivial_builds(bench: &Bench) {
         let [ours, theirs] = in_turn(3, || {
             let arguments = [
                 &arguments[..],
-                &words(&["--arg", "floating", floating, "--argstr", "salt", &salt()]),
+                &words(&["--arg", "floating", floating, "--argstr", "salt", &nonce().to_string()]),
             ];
             both(bench, &bench.work.join("nix"), &arguments.concat())
         });
@@ -44,7 +44,7 @@ pub(crate) fn nothing_to_do(bench: &Bench) {
 
 pub(crate) fn one_command(bench: &Bench) {
     let run = || {
-        let expression = format!(r#"pkgs.runCommand "one" {{ }} "echo {} > $out""#, salt());
+        let expression = format!(r#"pkgs.runCommand "one" {{ }} "echo {} > $out""#, nonce());
         let mut bare = Command::new("bash");
         [
             time(&mut store(&["build", "--no-link", "-E", &expression])),
@@ -81,15 +81,6 @@ fn both(bench: &Bench, nix_root: &Path, arguments: &[String]) -> [Duration; 2] {
         bench.settle();
         time(command.args(arguments))
     })
-}
-
-pub(crate) fn in_turn(runs: usize, mut run: impl FnMut() -> [Duration; 2]) -> [Samples; 2] {
-    let pairs: Vec<_> = (0..runs).map(|_| run()).collect();
-    [0, 1].map(|side| pairs.iter().map(|pair| pair[side]).collect())
-}
-
-fn salt() -> String {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos().to_string()
 }
 
 fn words(words: &[&str]) -> Vec<String> {

@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use store_core::{Store, files};
+use store_core::files;
 
-use crate::support::{Peer, Running, build, folder, time};
+use crate::support::{Peer, Running, build, laid_out, time};
 
 pub(crate) struct Baseline {
     tools: Peer,
@@ -24,10 +24,7 @@ impl Baseline {
         let mut boot = fs::read_dir(build(&format!("debian.tree {linux}")).join("boot")).unwrap();
         let is_kernel = |path: &PathBuf| path.to_string_lossy().contains("/boot/vmlinuz-");
         let kernel = boot.find_map(|entry| Some(entry.ok()?.path()).filter(is_kernel)).unwrap();
-        let layer = build(r#"debian.root "stock" "${pkgs.systemd-sysv} ${pkgs.udev}""#);
-        let store = Store::open(&folder().join("root")).unwrap();
-        let root =
-            store_builder::materialise(&store, &store.split_path(&layer).unwrap().0).unwrap();
+        let root = laid_out(&build(r#"debian.root "stock" "${pkgs.systemd-sysv} ${pkgs.udev}""#));
         Self { tools: Peer::new("qemu-system-x86 virtiofsd"), kernel, root }
     }
 
@@ -39,14 +36,8 @@ impl Baseline {
         time(Command::new("cp").arg("-a").arg(&self.root).arg(&root));
 
         let start = Instant::now();
-        let mut virtiofsd = self.tools.command("usr/libexec/virtiofsd");
-        virtiofsd.args(["--sandbox=none", "--cache=always", "--log-level=error", "--shared-dir"]);
-        virtiofsd.arg(&root).arg("--socket-path").arg(&socket);
-        let mut virtiofsd = Running(virtiofsd.spawn().unwrap());
-        while !socket.exists() {
-            assert_eq!(virtiofsd.0.try_wait().unwrap(), None, "virtiofsd has ended");
-            std::thread::sleep(Duration::from_millis(2));
-        }
+        let virtiofsd =
+            Running::server(&mut self.tools.virtiofsd(&root, &socket), || socket.exists());
         let mut qemu = Running(self.qemu().current_dir(work.path()).spawn().unwrap());
         let mut console = String::new();
         let lines = BufReader::new(qemu.0.stdout.take().unwrap()).split(b'\n');
@@ -63,11 +54,8 @@ impl Baseline {
     }
 
     fn qemu(&self) -> Command {
-        let mut qemu = self.tools.command("usr/bin/qemu-system-x86_64");
-        qemu.env("QEMU_MODULE_DIR", self.tools.0.join("usr/lib/x86_64-linux-gnu/qemu"));
-        for firmware in ["usr/share/qemu", "usr/share/seabios"] {
-            qemu.arg("-L").arg(self.tools.0.join(firmware));
-        }
+        let mut qemu = self.tools.qemu();
+        qemu.arg("-L").arg(self.tools.0.join("usr/share/seabios"));
         let machine = "-nodefaults -no-user-config -no-reboot -display none -serial stdio
             -accel tcg -cpu max,la57=off -machine q35,memory-backend=ram -m 1024M
             -object memory-backend-memfd,id=ram,size=1024M,share=on
@@ -77,7 +65,7 @@ impl Baseline {
         qemu.args(machine.split_whitespace())
             .args(["-append", params, "-kernel"])
             .arg(&self.kernel);
-        qemu.stdin(Stdio::null()).stdout(Stdio::piped());
+        qemu.stdout(Stdio::piped());
         qemu
     }
 }

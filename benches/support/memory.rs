@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 /// All of it, in bytes. The page cache counts only as far as programs map it.
 pub(crate) fn total(store: u32) -> u64 {
     let ram: u64 = guests_ram(store).iter().map(touched).sum();
-    ram + family(store).into_iter().map(own_memory).sum::<u64>()
+    ram + family(store).into_iter().map(own).sum::<u64>()
 }
 
 pub(crate) fn guests_ram(store: u32) -> Vec<File> {
@@ -33,9 +33,13 @@ fn family(top: u32) -> Vec<u32> {
     [top].into_iter().chain(children.into_iter().flat_map(family)).collect()
 }
 
-/// Its share of anonymous and file pages.
-fn own_memory(process: u32) -> u64 {
+/// Its share of anonymous and file pages, which leaves out the guests' RAM.
+pub(crate) fn own(process: u32) -> u64 {
     let text = fs::read_to_string(format!("/proc/{process}/smaps_rollup")).unwrap_or_default();
     let lines = text.lines().filter(|it| it.starts_with("Pss_Anon") || it.starts_with("Pss_File"));
     lines.map(|line| line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10).sum()
+}
+
+pub(crate) fn mib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
 }
