@@ -24,7 +24,11 @@ fn printed(run: &Run) -> String {
 /// Each line of the summary up to its first number or bracket, without the last.
 fn verdicts(run: &Run) -> Vec<&str> {
     let lines = run.stdout.lines().filter(|line| line.starts_with("t/"));
-    lines.map(|line| line.split(" in 0").next().unwrap().split(" (`").next().unwrap()).collect()
+    let cut = |line: &str| match line.contains("passed in ") {
+        true => line.find(" in "),
+        false => line.find(" (`"),
+    };
+    lines.map(|line| &line[..cut(line).unwrap_or(line.len())]).collect()
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::fs;
 use crate::snapshots::starts;
 use crate::support::Project;
 
-/// The others take a minute or more each.
-const QUICK: [&str; 3] = ["durability", "greet", "race"];
+/// Most others take a minute or more each. `greet` has tests of its own.
+const QUICK: [&str; 2] = ["durability", "race"];
 
 #[test]
 fn the_quick_ones_pass_both_cold_and_restored() {

@@ -101,10 +101,11 @@ fn debug_opens_a_shell_where_the_build_failed() {
     let mut terminal = Terminal::run(project.command(&["build", "--debug", "-E", &expression]));
     terminal.expect("building greedy: compiling");
     terminal.expect("[greedy] /build$ ");
-    terminal.send("echo $(cat work) $(id -un) $name; false; sleep 1000\n");
+    terminal.send("echo $(cat work) $(id -un) $name; false\n");
     terminal.expect("half nixbld greedy");
     // Ctrl-C ends the command, and not the shell.
-    std::thread::sleep(std::time::Duration::from_millis(500));
+    terminal.send("sh -c 'echo $((1 + 1))nd; exec sleep 1000'\n");
+    terminal.expect("2nd");
     terminal.send("\x03");
     terminal.expect("$ ");
     terminal.send("echo $((6 * 7)); exit\n");

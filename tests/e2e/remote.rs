@@ -70,7 +70,7 @@ fn a_build_is_made_there_remembered_there_and_outlasts_a_restart() {
     assert_ne!(a.stderr, b.stderr);
 
     // The server dies under a build, and comes back with nothing.
-    let mark = format!("4.{}", nonce() % 1_000_000);
+    let mark = format!("8.{}", nonce() % 1_000_000);
     let mut client = Daemon::start(
         &mut build(&first, &casd, &format!("sleep {mark}; touch $out $doc")),
         first.path("log"),

@@ -13,6 +13,7 @@ use super::Group;
 use super::specs::Test;
 use crate::commands::Building;
 use crate::coverage::{self, Threshold};
+use crate::expression::current_folder;
 use crate::failure::{Failure, Result};
 use crate::{realise, script, ui};
 
@@ -27,6 +28,7 @@ pub(super) fn conclude(
 ) -> Result {
     let store = groups[0].session.store()?;
     let (mut summary, mut errors) = (Summary { passed: true, ..Summary::default() }, Vec::new());
+    let here = format!("{}/", current_folder()?.display());
     for (group, outcome) in groups.iter().zip(outcomes) {
         let own = errors_of(store, group, outcome);
         for test in group.specs.iter().flat_map(|(_, tests)| tests) {
@@ -40,7 +42,10 @@ pub(super) fn conclude(
                 None => not_run(test, failed.and_then(|at| own[at].first())),
             };
             let cases = report.cases.iter_mut().map(|case| &mut case.failure);
-            cases.chain([&mut report.failure]).flatten().for_each(|it| it.place = test.place(it));
+            for failure in cases.chain([&mut report.failure]).flatten() {
+                failure.place =
+                    test.place(failure).map(|it| it.strip_prefix(&here).unwrap_or(&it).into());
+            }
             summary.add(&test.name, report, result, passed.is_some_and(|it| it.remembered));
         }
         errors.extend(own.into_iter().flatten());

@@ -27,7 +27,7 @@ const CHANGES: [(&str, &str); 21] = [
     ("test -e /a && setcap cap_kill=ep /a || touch /a", "file /a attributes"),
     ("sleep 999 &", "process sleep 999 added"),
     (
-        "test -e /a && exec socat -u UDP6-RECV:7 - || touch /a & sleep 0.3",
+        "test -e /a && { socat -u UDP6-RECV:7 - & until grep -q :0007 /proc/net/udp6; do :; done; } || touch /a",
         "process socat -u UDP6-RECV:7 - added, port udp [::]:7 added",
     ),
     ("mount -t tmpfs none /mnt", "mount /mnt added"),

@@ -68,7 +68,7 @@ in
       send = ''
         words.count += 1
         net.delay(a, b, ms=4000)
-        a.succeed("echo first > /run/say; sleep 0.1")
+        a.succeed("echo first > /run/say; until grep -q ' 00000006:' /proc/net/tcp; do :; done; sleep 0.1")
         net.heal()
         net.cut(a, b)
         net.partition([paused], [b])

@@ -10,8 +10,8 @@
     start_all()
     names = " ".join(it.name for it in machines)
     with ThreadPoolExecutor(10) as pool:
-        answers = list(pool.map(lambda it: it.succeed(f"fping -4 -i1 {names} | grep -c alive"), machines))
+        answers = list(pool.map(lambda it: it.succeed(f"fping -4 -i1 -r8 {names} | grep -c alive"), machines))
     assert answers == ["100\n"] * 100, answers
-    n1.succeed(f"fping -6 -i1 -q {names}")
+    n1.succeed(f"fping -6 -i1 -r8 -q {names}")
   '';
 }

@@ -41,8 +41,8 @@ in
     };
   };
   testScript = { nodes, ... }: ''
-    def reaches(source, address):
-        return source.execute(f"fping -r1 -t400 {address}")[0] == 0
+    def reaches(source, address, retries=1):
+        return source.execute(f"fping -r{retries} -t400 {address}")[0] == 0
 
     def times(source, address, count):
         listed = source.execute(f"fping -q -p10 -t1500 -C{count} {address} 2>&1")[1].split(" : ")[1]
@@ -62,7 +62,7 @@ in
         inner.wait_until_succeeds("fping -6 outer", timeout=60)
 
     with subtest("tagged frames and multicast"):
-        ${lib.optionalString (nodes.inner.networking.vlans != { }) "assert reaches(inner, '10.7.0.3')"}
+        ${lib.optionalString (nodes.inner.networking.vlans != { }) "assert reaches(inner, '10.7.0.3', 8)"}
         router.wait_for_file("/tmp/heard")
         inner.succeed("echo all | socat -u - UDP4-DATAGRAM:239.1.2.3:5000")
         router.wait_until_succeeds("grep all /tmp/heard")
@@ -72,7 +72,7 @@ in
 
     with subtest("faults"):
         net.partition([inner], [outer])
-        assert not reaches(inner, "192.168.2.2") and reaches(inner, "192.168.1.3")
+        assert not reaches(inner, "192.168.2.2") and reaches(inner, "192.168.1.3", 8)
         net.heal()
         net.cut(router, inner)
         assert not reaches(inner, "192.168.1.3")

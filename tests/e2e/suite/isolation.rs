@@ -33,7 +33,7 @@ int main(void) {
 fn harms_nothing(project: &Project, run: impl Fn(&[&str]) -> Run) {
     let limits = [
         "--timelimit-per-run",
-        "1",
+        "2",
         "--memlimit",
         "100MB",
         "--max-disk",

@@ -1,11 +1,12 @@
 //! Other people's clients and servers, and servers that end with a test.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
@@ -21,8 +22,9 @@ pub(crate) struct Daemon {
 pub(crate) fn peer(name: &str) -> PathBuf {
     static FOLDER: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
-        let run =
-            Run::of(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/peers")).arg(&folder));
+        let run = Run::of(
+            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/peers")).arg(&folder),
+        );
         if run.status == Some(0) { Ok(folder) } else { Err(run.stderr) }
     });
     FOLDER
@@ -33,7 +35,11 @@ pub(crate) fn peer(name: &str) -> PathBuf {
 
 /// For a server that cannot choose one itself.
 pub(crate) fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static GIVEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
+    // The kernel gives none below 32768 to the clients and servers of other tests.
+    let start = 10_000 + (std::process::id() % 100) as u16 * 200;
+    let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    (start..).filter(|port| GIVEN.lock().unwrap().insert(*port)).find(is_free).unwrap()
 }
 
 impl Daemon {

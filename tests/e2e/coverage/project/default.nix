@@ -1,7 +1,7 @@
 { pkgs, ... }:
 let
   inherit (import ./packages.nix { inherit pkgs; }) app;
-  say = word: "server.succeed('echo ${word} > /run/words')";
+  say = word: "server.succeed('touch /run/busy; echo ${word} > /run/words; while [ -e /run/busy ]; do sleep 0.05; done')";
 in
 {
   defaults = { systemd.enable = false; environment.systemPackages = [ app ]; };

@@ -5,10 +5,9 @@ def is_traced(machine):
     )
 
 
-def is_ticking(machine):
+def is_ticking(machine, tries=100):
     with machine.watch("shop0", "tick") as ticks:
-        machine.succeed("sleep 0.3")
-        return ticks.count() > 0
+        return any(machine.succeed("sleep 0.3") or ticks.count() for _ in range(tries))
 
 
 with subtest("a process that was held before the fork can be probed"):
@@ -20,7 +19,7 @@ with subtest("a process that was held before the fork can be probed"):
     t.assertEqual(stop.probe("spare.slots"), [1, 2, 3, 4])
     t.assertEqual(stop.probe("factorial(4) + scale(1.5, 2, 3)"), 33.0)
     t.assertEqual(stop.probe('handle(10, "a new text")'), 10)
-    assert not is_ticking(two)
+    assert not is_ticking(two, tries=1)
 
 with subtest("a probe that goes wrong changes nothing"):
     refused('No symbol "nothing"', stop.probe, "nothing")

@@ -20,6 +20,6 @@ int main(int count, char **words) {
     FILE *pipe = fopen("/run/words", "r+");
     while (fscanf(pipe, "%98s", line) == 1) {
         if (fork() == 0) _exit(setuid(65534) || word(line));
-        wait(NULL); /* parent */
+        wait(NULL), remove("/run/busy"); /* parent */
     }
 }
