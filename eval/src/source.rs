@@ -45,17 +45,22 @@ pub(crate) struct Source {
     line_starts: OnceCell<Vec<u32>>,
 }
 
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
 #[derive(Default)]
 pub(crate) struct Sources(RefCell<Vec<Rc<Source>>>);
 
 impl Sources {
     pub(crate) fn add(
         &self,
-        text: Vec<u8>,
+        mut text: Vec<u8>,
         path: Option<PathBuf>,
         label: String,
         in_library: bool,
     ) -> Result<Rc<Source>> {
+        if text.starts_with(BYTE_ORDER_MARK) {
+            text.drain(..BYTE_ORDER_MARK.len());
+        }
         let mut sources = self.0.borrow_mut();
         let start = sources.last().map_or(1, |last| last.start + last.text.len() as u32 + 1);
         if start as usize + text.len() >= u32::MAX as usize {

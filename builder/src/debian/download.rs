@@ -64,7 +64,7 @@ impl Builtin for Download {
         } else if own.is_some() {
             Error::host(error)
                 .hint("if the repository has dropped that version, run `store lock --update`")
-        } else if problems.contains("404") || problems.contains("No such file") {
+        } else if is_missing(&problems) {
             Error::host(error).hint(
                 "Debian drops old versions: add an archive mirror to STORE_MIRRORS, or run `store \
                  lock --update`",
@@ -92,6 +92,11 @@ impl Debian {
     }
 }
 
+/// Whether these errors, apt's or our own, say that a mirror lacks the file.
+fn is_missing(problems: &str) -> bool {
+    problems.split_whitespace().any(|word| word == "404") || problems.contains("No such file")
+}
+
 /// Without apt, no more than one byte past `limit` is read.
 fn fetch(mirror: &Mirror, file: &str, target: &Path, limit: u64) -> Result<()> {
     files::remove(target)?;
@@ -112,4 +117,16 @@ fn fetch(mirror: &Mirror, file: &str, target: &Path, limit: u64) -> Result<()> {
             .unwrap_or_else(|| save(&mut http::get(&url).to(&format!("get {url}"))?)),
     };
     result.map_err(|error| Error::host(mirror.redact(&error.message)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_is_told_from_a_port_and_a_version() {
+        assert!(is_missing("E: Failed to fetch http://127.0.0.1/a_1.deb  404  Not Found"));
+        assert!(is_missing(&format!("cannot get a_1.deb: {}", ureq::Error::StatusCode(404))));
+        assert!(!is_missing("cannot get http://127.0.0.1:40404/a_404.deb: Connection refused"));
+    }
 }

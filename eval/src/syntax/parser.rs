@@ -351,7 +351,9 @@ impl<'a> Parser<'a> {
             (Token::Path, _) => "path".into(),
             (Token::Quote | Token::IndentedQuote, _) => "string".into(),
             (Token::Pipe, _) => "pipe operator (an experimental feature that is left out)".into(),
-            (_, [0xef, 0xbb, 0xbf, ..]) => "byte-order mark (save the file without one)".into(),
+            (_, [0xef, 0xbb, 0xbf, ..]) => {
+                "byte-order mark (only a file's start may have one)".into()
+            }
             (_, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) => "UTF-16 text (save it as UTF-8)".into(),
             (Token::Char(byte), _) if !byte.is_ascii_graphic() => match bstr::decode_utf8(rest).0 {
                 Some(character) => format!("character U+{:04X}", character as u32),

@@ -84,6 +84,14 @@ fn harmful() -> Project {
 fn none_harms_the_host_or_the_next_test_as_root_or_not() {
     let project = harmful();
     harms_nothing(&project, |args| project.store(args));
+    // The one that sleeps runs again, and on a busy host the one that spins.
+    harms_nothing(&project, |args| {
+        let again = Vec::from_iter(args.iter().copied().filter(|it| *it != "--rerun"));
+        let run = project.store(&again);
+        let counts = ["executed: 1; remembered: 10", "executed: 2; remembered: 9"];
+        assert!(counts.iter().any(|it| run.stderr.contains(it)), "{}", run.stderr);
+        run
+    });
     if !rustix::process::geteuid().is_root() {
         return;
     }

@@ -142,7 +142,10 @@ impl<'a> Runner<'a> {
         let code = status.code().or(status.signal().map(|it| -it)).unwrap_or(0);
         let execution = Execution { end, code, cpu, wall, memory };
         let reached = self.program.reached(&shared[HEADER..], code >= 0 || code == -libc::SIGABRT);
-        self.notes.write(&subject, &(execution, &reached));
+        // What the clock has ended may only have been waiting for a core.
+        if limit != Some(End::Time) {
+            self.notes.write(&subject, &(execution, &reached));
+        }
 
         let mut last = vec![0; printed.min(4096) as usize];
         let start = printed - last.len() as u64;
