@@ -12,6 +12,7 @@ pub mod files;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod gc;
+mod hasher;
 mod index;
 mod ingest;
 mod links;
@@ -40,11 +41,11 @@ pub use derivation::{Derivation, Modulo, Output, Outputs, own_placeholder, upstr
 pub use difference::{Change, Difference};
 pub use error::{Blame, Context, Error, Result};
 pub use gc::{Collected, Collection, Holder};
+pub use hasher::Hasher;
 pub use ingest::Text;
 pub use nix_derivation::store_path::{STORE_DIR, build_ca_path, build_text_path, output_path_name};
 pub use nix_derivation::{
-    CAHash, ContentAddressMethod, HashAlgorithm, NixHash, NixHasher, StorePath, hash_bytes,
-    nixbase32,
+    CAHash, ContentAddressMethod, HashAlgorithm, NixHash, StorePath, hash_bytes, nixbase32,
 };
 pub use notes::Notes;
 pub use outcomes::{Outcome, shortcut_key};

@@ -10,8 +10,8 @@ use crate::references::{HASH_LENGTH, Scanner, hash_part};
 use crate::register::Staged;
 use crate::rewrite::{Rewriter, rewrite_tree};
 use crate::{
-    Blame, CAHash, ContentAddressMethod, Context, Derivation, Error, HashAlgorithm, Kind, Listing,
-    NixHash, NixHasher, ObjectInfo, Output, Outputs, Result, Source, Store, StorePath, Tree,
+    Blame, CAHash, ContentAddressMethod, Context, Derivation, Error, HashAlgorithm, Hasher, Kind,
+    Listing, NixHash, ObjectInfo, Output, Outputs, Result, Source, Store, StorePath, Tree,
     build_ca_path,
 };
 use crate::{files, nar};
@@ -184,7 +184,7 @@ pub(crate) fn content_hash(
             Ok(contents.nar_hash.clone())
         }
         ContentAddressMethod::Nar => {
-            let mut hasher = NixHasher::new(algorithm);
+            let mut hasher = Hasher::new(algorithm);
             let zeros = [0; HASH_LENGTH];
             let (Source { tree, location, .. }, own) = (contents, own.map_or(zeros, hash_part));
             let mut rewriter = Rewriter::new(&own, &zeros);

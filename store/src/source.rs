@@ -1,15 +1,15 @@
 //! Reads a file, link or folder on disk into a [`Tree`] and a NAR hash, in one pass over its bytes.
 
-mod hasher;
 mod listing;
+mod relay;
 
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::hasher::sha256;
 pub use self::listing::{FileType, Filter, Listing};
+pub(crate) use self::relay::sha256;
 use crate::files::read_chunks;
 use crate::{
-    Blame, CAHash, Error, HashAlgorithm, Kind, NixHash, NixHasher, Result, StorePath, Tree,
+    Blame, CAHash, Error, HashAlgorithm, Hasher, Kind, NixHash, Result, StorePath, Tree,
     build_ca_path, nar,
 };
 
@@ -105,7 +105,7 @@ impl Source {
 
 /// Hashes the bytes of one file.
 pub fn hash_file(path: &Path, algorithm: HashAlgorithm) -> Result<NixHash> {
-    let mut hasher = NixHasher::new(algorithm);
+    let mut hasher = Hasher::new(algorithm);
     read_chunks(path, |chunk| {
         hasher.update(chunk);
         Ok(())

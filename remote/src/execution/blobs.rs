@@ -12,7 +12,7 @@ use bazel_remote_apis::google::bytestream::{ReadRequest, WriteRequest};
 use bytes::Bytes;
 use data_encoding::HEXLOWER;
 use ring::rand::{self, SystemRandom};
-use store_core::{Context, HashAlgorithm, NixHasher, Result, Store, StorePath, hash_bytes};
+use store_core::{Context, HashAlgorithm, Hasher, Result, Store, StorePath, hash_bytes};
 use tonic::{Code, Status};
 
 use super::api::content_addressable_storage_client::ContentAddressableStorageClient;
@@ -103,7 +103,7 @@ impl Connection {
     ) -> Result<(), Setback> {
         let resource_name = self.resource(&format!("blobs/{}/{}", digest.hash, digest.size_bytes));
         let (mut file, mut hasher) =
-            (File::create(path).at("create", path)?, NixHasher::new(HashAlgorithm::Sha256));
+            (File::create(path).at("create", path)?, Hasher::new(HashAlgorithm::Sha256));
         wait(cancelled, async {
             let (mut client, mut left) = (self.streams(), digest.size_bytes);
             let request = ReadRequest { resource_name, ..ReadRequest::default() };

@@ -11,7 +11,7 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_ENCODING, CONTENT_RANGE};
 use hyper::{Request, StatusCode};
 use store_builder::size;
-use store_core::{Context, HashAlgorithm, NixHash, NixHasher, Scratch};
+use store_core::{Context, HashAlgorithm, Hasher, NixHash, Scratch};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Refusal, State};
@@ -41,7 +41,7 @@ impl Upload {
         let (scratch, mut share) = (state.keeper.spool.scratch()?, Share(0));
         let path = scratch.join("upload");
         let mut file = File::create_new(&path).at("create", &path)?;
-        let mut hasher = NixHasher::new(HashAlgorithm::Sha256);
+        let mut hasher = Hasher::new(HashAlgorithm::Sha256);
         let limit = state.settings.max_upload.min(state.settings.max_size);
         let take = |bytes: &[u8]| {
             share.0 += bytes.len() as u64;

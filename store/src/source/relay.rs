@@ -4,7 +4,7 @@
 use std::sync::mpsc;
 use std::{mem, thread};
 
-use crate::{HashAlgorithm, NixHash, NixHasher, Result};
+use crate::{HashAlgorithm, Hasher, NixHash, Result};
 
 const CHUNK: usize = 256 << 10;
 const CHUNKS_AHEAD: usize = 16;
@@ -16,7 +16,7 @@ pub(crate) fn sha256(
     expected: u64,
     produce: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<()>,
 ) -> Result<(NixHash, u64)> {
-    let (mut hasher, mut length) = (NixHasher::new(HashAlgorithm::Sha256), 0);
+    let (mut hasher, mut length) = (Hasher::new(HashAlgorithm::Sha256), 0);
     let mut update = |bytes: &[u8]| {
         hasher.update(bytes);
         length += bytes.len() as u64;
