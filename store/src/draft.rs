@@ -83,7 +83,8 @@ impl<'a> Draft<'a> {
             tree.create_folders(&self.top)?;
         }
         self.written.insert(position);
-        files::write_ahead(&tree.locate(&self.top, position)?, bytes)
+        files::write_ahead(&tree.locate(&self.top, position)?, bytes)?;
+        self.store.flusher.count_file(self.store.root())
     }
 }
 

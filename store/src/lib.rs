@@ -9,6 +9,7 @@ mod difference;
 mod draft;
 mod error;
 pub mod files;
+mod flusher;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod gc;

@@ -104,7 +104,7 @@ impl Store {
         let sealed: Vec<_> = sealed.collect::<Result<_>>()?;
         let entries = sealed.iter().map(|it| it.object.contents.tree.entries().len());
         if entries.sum::<usize>() > SYNC_EACH_LIMIT {
-            files::sync_file_system(self.root())?;
+            self.flusher.sync(self.root())?;
             return Ok(sealed);
         }
         let mut paths = Vec::new();

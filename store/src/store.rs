@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::flusher::Flusher;
 use crate::index::Index;
 use crate::register::Queue;
 use crate::scratch::Area;
@@ -38,6 +39,7 @@ pub struct Store {
     root: PathBuf,
     pub(crate) index: Index,
     pub(crate) queue: Queue,
+    pub(crate) flusher: Flusher,
     /// A store that only looks has none.
     area: Option<Area>,
 }
@@ -69,6 +71,7 @@ impl Store {
         Ok(Self {
             index: Index::new(&root),
             queue: Queue::default(),
+            flusher: Flusher::default(),
             area: area.transpose()?,
             root,
         })

@@ -29,6 +29,7 @@ pub struct Arrival {
 }
 
 struct Unpacker<'a> {
+    store: &'a Store,
     top: &'a Path,
     /// What each folder holds. The top is in the folder `None`.
     children: HashMap<Option<PathBuf>, Vec<(BString, Kind)>>,
@@ -59,6 +60,7 @@ impl Store {
         let location = scratch.join("object");
         let size = claim.nar_size.clamp(1, CHUNK as u64) as usize;
         let mut unpacker = Unpacker {
+            store: self,
             top: &location,
             children: HashMap::new(),
             entries: 0,
@@ -152,6 +154,7 @@ impl Unpacker<'_> {
                 while let length @ 1.. = contents.read(&mut self.buffer).map_err(damaged)? {
                     file.write(&self.buffer[..length])?;
                 }
+                self.store.flusher.count_file(self.store.root())?;
                 Kind::File { size, executable, digest: file.finish()? }
             }
         };
