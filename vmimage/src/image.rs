@@ -7,25 +7,19 @@
 mod save;
 #[cfg(test)]
 mod tests;
+mod unpack;
 
-use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
-use std::thread;
+use std::os::unix::fs::MetadataExt;
 
 use serde::{Deserialize, Serialize};
-use store_core::{Context, Error, Result, Store, StorePath};
+use store_core::{Error, Result, Store, StorePath};
 
 use crate::Snapshot;
 
 const PAGE: usize = 4096;
 /// The pages in a frame. Larger ones compress little better, and are less often still in use whole.
 const FRAME: usize = 256;
-/// Of one image. Each spends a third of its time in writing.
-const WRITERS: usize = 3;
 
 /// An image that is in the store.
 #[derive(Clone, Debug)]
@@ -83,52 +77,6 @@ impl Snapshot {
 }
 
 impl Image {
-    /// Fills empty files with the volumes from number `first` on.
-    pub fn unpack(&self, store: &Store, first: usize, files: &[&File]) -> Result<()> {
-        let Index { packs, volumes } = self.snapshot.read(&index_file(&self.name))?;
-        let volumes = volumes.get(first..first + files.len());
-        let volumes = volumes.ok_or_else(|| Error::work("it has other disks"))?;
-        let mut frames: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (volume, file) in volumes.iter().zip(files) {
-            file.set_len(volume.size).to("restore a machine")?;
-            for run in &volume.runs {
-                frames.entry(run.place.frame()).or_default().push((*file, run));
-            }
-        }
-        let sources = packs.iter().map(|pack| {
-            let path = self.home_of(store, pack)?.folder.join(pack_file(&pack.name));
-            Ok((File::open(&path).at("read", &path)?, path))
-        });
-        let sources: Vec<(File, PathBuf)> = sources.collect::<Result<_>>()?;
-        let frames = Mutex::new(frames.into_iter());
-        let next = || frames.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let work = || {
-            let (mut decoder, mut compressed) = (zstd::bulk::Decompressor::default(), Vec::new());
-            let mut pages = Vec::with_capacity(FRAME * PAGE);
-            while let Some(((pack, frame), runs)) = next() {
-                let ((source, path), ends) = (&sources[pack], &packs[pack].ends);
-                let start = frame.checked_sub(1).map_or(0, |before| ends[before]);
-                compressed.resize((ends[frame] - start) as usize, 0);
-                source.read_exact_at(&mut compressed, start).at("read", path)?;
-                decoder.decompress_to_buffer(&compressed, &mut pages).at("read", path)?;
-                for (file, run) in runs {
-                    let start = run.place.slot as usize % FRAME * PAGE;
-                    let bytes = pages.get(start..start + run.length as usize * PAGE);
-                    let bytes = bytes.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof));
-                    file.write_all_at(bytes.at("read", path)?, run.page * PAGE as u64)
-                        .to("restore a machine")?;
-                }
-            }
-            Ok(())
-        };
-        // Writers of one file wait for each other, so each machine has threads of its own, and few.
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        thread::scope(|scope| {
-            let threads: Vec<_> = (0..cores.min(WRITERS)).map(|_| scope.spawn(work)).collect();
-            threads.into_iter().try_for_each(|it| it.join().expect("unpacking does not panic"))
-        })
-    }
-
     /// Something else that was saved with it, under this suffix.
     pub fn read<T: serde::de::DeserializeOwned>(&self, suffix: &str) -> Result<T> {
         self.snapshot.read(&format!("{}.{suffix}", self.name))

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use store_core::{Context, Result, Scratch, Source, Store, StorePath, files};
 
-use crate::Key;
+use crate::{Key, held};
 
 /// Level 3 makes a guest's pages 4 to 8% smaller, and takes twice as long.
 pub(crate) const LEVEL: i32 = 1;
@@ -99,8 +99,7 @@ impl<'a> Draft<'a> {
     }
 
     pub(crate) fn refer_to(&self, snapshot: &Snapshot) {
-        let mut references = self.references.lock().unwrap_or_else(PoisonError::into_inner);
-        references.insert(snapshot.path.clone());
+        held(&self.references).insert(snapshot.path.clone());
     }
 
     fn top(&self) -> PathBuf {

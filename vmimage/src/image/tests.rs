@@ -1,4 +1,5 @@
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::thread;
 
 use super::*;
 use crate::Draft;
@@ -33,6 +34,10 @@ fn save(store: &Store, volumes: &[File], base: Option<&Image>) -> Image {
     draft.finish("test", None).unwrap().image("m")
 }
 
+fn side_by_side<T: Send>(items: impl Iterator<Item = T>, work: impl Fn(T) + Sync) {
+    thread::scope(|scope| items.for_each(|item| drop(scope.spawn(|| work(item)))));
+}
+
 #[test]
 fn a_chain_of_images_gives_back_each_state_and_stores_only_what_changed() {
     let (root, mut dice) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
@@ -45,11 +50,11 @@ fn a_chain_of_images_gives_back_each_state_and_stores_only_what_changed() {
         assert!(runs > 2 || size < footprint(&volumes) / 10, "{runs} runs take {size} bytes");
         states.push((image, volumes.each_ref().map(contents)));
     }
-    for (image, expected) in states {
+    side_by_side(states.iter().chain(&states), |(image, expected)| {
         let copies = empty();
         image.unpack(&store, 0, &copies.each_ref()).unwrap();
-        assert!(copies.each_ref().map(contents) == expected);
-    }
+        assert!(copies.each_ref().map(contents) == *expected);
+    });
 }
 
 #[test]
@@ -66,7 +71,9 @@ fn damage_to_any_file_that_a_restore_reads_is_noticed() {
         flipped[sound.len() / 2] ^= 1;
         for bytes in [&flipped, &sound[..sound.len() - 1], &[], &sound] {
             std::fs::write(&path, bytes).unwrap();
-            assert_eq!(image.unpack(&store, 0, &empty().each_ref()).is_ok(), bytes == sound);
+            side_by_side(0..4, |_| {
+                assert_eq!(image.unpack(&store, 0, &empty().each_ref()).is_ok(), bytes == sound);
+            });
         }
     }
 }
