@@ -180,7 +180,8 @@ impl Debian {
     /// packages are inputs of the derivation.
     pub(crate) fn fingerprint(&self) -> Result<String> {
         // Not the file: another process may have changed that, and ours may have pinned more.
-        let lock = self.with_lock(|lock| Ok(lock.text()))?;
+        // JSON is several times quicker to write than the lock's TOML.
+        let lock = self.with_lock(|it| Ok(serde_json::to_string(it).expect("it is plain data")))?;
         let mut hasher = blake3::Hasher::new();
         for part in ROOT_SOURCES.into_iter().chain([lock.as_str()]) {
             hasher.update(blake3::hash(part.as_bytes()).as_bytes());

@@ -18,12 +18,14 @@ const RESERVE: usize = 4 << 20;
 /// Create the [`Evaluator`](crate::Evaluator) inside. It is safe on any thread, but the depth of
 /// recursion that it allows follows the size of that thread's stack.
 pub fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    // Without this, glibc grows a thread's `malloc` arena with one system call for each page.
     #[cfg(target_env = "gnu")]
-    // SAFETY: it only tunes the allocator.
+    // SAFETY: they only tune the allocator.
     unsafe {
-        libc::mallopt(libc::M_TOP_PAD, 64 << 20)
-    };
+        // Without this, glibc grows a thread's `malloc` arena with one system call for each page.
+        libc::mallopt(libc::M_TOP_PAD, 64 << 20);
+        // Small blocks are merged as they are freed, while they are in the processor's cache.
+        libc::mallopt(libc::M_MXFAST, 0);
+    }
     std::thread::scope(|scope| {
         let builder = std::thread::Builder::new().name("eval".into()).stack_size(LARGE_STACK);
         let thread =

@@ -1,6 +1,7 @@
 //! `store build`
 
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 
 use serde_json::json;
@@ -38,7 +39,8 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     building.configure(&mut session);
     session.options.check = *check;
     session.options.keep_remains = *keep_failed || *debug;
-    let evaluation = expression.evaluate(session, Mode::default())?;
+    // The process ends next, which frees a large graph more quickly.
+    let evaluation = ManuallyDrop::new(expression.evaluate(session, Mode::default())?);
     let mut targets = Vec::new();
     for &value in &evaluation.values {
         let found = evaluation.derivations(value)?;
