@@ -1,14 +1,16 @@
 //! What the evaluator reaches: the user's files, the library and the store.
 
+mod pending;
+
 use std::cell::{OnceCell, RefCell};
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::{fs, mem};
 
 use include_dir::DirEntry;
 use store_builder::{Checkout, Download, FetchSettings, Fetcher, Repository};
@@ -18,12 +20,10 @@ use store_core::{
 };
 use store_eval::{GitRequest, GitTree, HostResult, PathFilter, SourceRequest, UrlRequest};
 
+use self::pending::Pending;
 use crate::session::Session;
 use crate::variants::Tally;
 use crate::{ignored, library, realise, ui};
-
-/// So many pending texts are written at once, so that a large graph does not stay in memory.
-const BATCH: usize = 16_384;
 
 pub(crate) struct Host {
     pub session: Rc<Session>,
@@ -36,13 +36,6 @@ pub(crate) struct Host {
     /// Where on the host each source is from.
     origins: RefCell<HashMap<StorePath, PathBuf>>,
     pub tally: RefCell<Tally>,
-}
-
-/// Derivations and other texts that are not in the store yet. They go there in batches.
-#[derive(Default)]
-struct Pending {
-    texts: Vec<Text>,
-    positions: HashMap<StorePath, usize>,
 }
 
 /// Where a logical path is.
@@ -69,10 +62,10 @@ impl Host {
 
     /// Writes what evaluation has made so far.
     pub(crate) fn flush(&self) -> Result<()> {
-        if self.read_only || self.pending.borrow().texts.is_empty() {
+        if self.read_only || self.pending.borrow().is_empty() {
             return Ok(());
         }
-        self.session.store()?.add_texts(&mem::take(&mut *self.pending.borrow_mut()).texts)
+        self.pending.borrow_mut().write(self.session.store()?)
     }
 
     fn fetcher(&self) -> Result<&Fetcher> {
@@ -82,19 +75,8 @@ impl Host {
         Ok(self.fetcher.get_or_init(|| Fetcher::new(store.clone(), Arc::new(ui::Ui), settings)))
     }
 
-    fn add(&self, text: Text) -> StorePath {
-        let Pending { texts, positions } = &mut *self.pending.borrow_mut();
-        let path = text.path().clone();
-        positions.entry(path.clone()).or_insert_with(|| {
-            texts.push(text);
-            texts.len() - 1
-        });
-        path
-    }
-
     fn with_pending<T>(&self, path: &StorePath, read: impl FnOnce(&Text) -> T) -> Option<T> {
-        let pending = self.pending.borrow();
-        pending.positions.get(path).map(|position| read(&pending.texts[*position]))
+        self.pending.borrow().get(path).map(read)
     }
 
     /// A path in `/nix/store` that is not ours is left to the host, which may have Nix.
@@ -251,7 +233,7 @@ impl store_eval::Host for Host {
         text: &[u8],
         references: &BTreeSet<StorePath>,
     ) -> HostResult<StorePath> {
-        Ok(self.add(Text::new(name, text.to_vec(), references.clone())?))
+        Ok(self.pending.borrow_mut().add(Text::new(name, text.to_vec(), references.clone())?))
     }
 
     fn add_derivation(
@@ -260,9 +242,10 @@ impl store_eval::Host for Host {
         derivation: Derivation,
         aterm: Vec<u8>,
     ) -> HostResult<()> {
-        self.add(Text::of_derivation(path.clone(), &derivation, aterm));
-        if self.pending.borrow().texts.len() >= BATCH {
-            self.flush()?;
+        let pending = &mut *self.pending.borrow_mut();
+        pending.add(Text::of_derivation(path.clone(), &derivation, aterm));
+        if !self.read_only {
+            pending.keep_up(self.session.store()?)?;
         }
         Ok(())
     }

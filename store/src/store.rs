@@ -129,6 +129,12 @@ impl Store {
         self.area.iter().for_each(Area::remove);
     }
 
+    /// Keeps these from the collector while this is open, and says of each whether it is surely here.
+    pub fn keep_each(&self, paths: &[StorePath]) -> Vec<bool> {
+        let is_pinned = self.pin(paths).is_ok();
+        paths.iter().map(|path| is_pinned && self.is_here(path).unwrap_or(false)).collect()
+    }
+
     /// An object that was deleted by hand is not here, and so is made again when it is wanted.
     pub fn contains(&self, path: &StorePath) -> Result<bool> {
         // A collector may act between the first look and the pin, but not after that.

@@ -193,3 +193,27 @@ fn collecting_is_safe_beside_a_running_guest() {
     });
     project.store(&["verify", "result"]).succeeds();
 }
+
+#[test]
+fn what_is_gone_of_a_large_graph_is_written_again() {
+    let project = Project::empty();
+    project.write(
+        "default.nix",
+        r#"let node = n: derivation { name = "n${toString n}"; system = "x"; builder = "x"; };
+           in builtins.genList (n: (node n).drvPath) 1100"#,
+    );
+    let evaluate = || project.store(&["eval", "--json"]).succeeds().json();
+    let paths = evaluate();
+    let files = [0, 511, 512, 1023, 1024, 1099].map(|number| {
+        let name = Path::new(paths[number].as_str().unwrap()).file_name().unwrap();
+        let file = project.root.join("store").join(name);
+        let text = fs::read(&file).unwrap();
+        fs::remove_file(&file).unwrap();
+        (file, text)
+    });
+    assert_eq!(evaluate(), paths);
+    for (file, text) in files {
+        assert_eq!(fs::read(file).unwrap(), text);
+    }
+    assert_sound(&project.root);
+}
