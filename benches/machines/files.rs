@@ -90,7 +90,7 @@ impl Rig {
         time(Command::new("cp").arg("-a").arg(&data).arg(shared.join("store")));
         let (tools, image) = (
             Peer::new("e2fsprogs qemu-system-x86 virtiofsd"),
-            build("(pkgs.runTest { }).bootImage"),
+            build("(pkgs.runTest { nodes.machine = { }; }).bootImage"),
         );
         Self { tools, image, root, data, shared }
     }
