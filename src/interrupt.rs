@@ -5,7 +5,9 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread;
+use std::time::Duration;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -45,6 +47,48 @@ fn is_diverted(signal: i32) -> bool {
     diversion.take_if(|_| signal == SIGINT).inspect(Interrupter::interrupt).is_some()
 }
 
+/// While it lasts, the first interrupt of a running test only cancels the work, so that the command can
+/// report what there is. The process then ends when this is dropped, at a second interrupt, or after [`GRACE`].
+pub(crate) struct Grace;
+
+const GRACE: Duration = Duration::from_secs(10);
+
+/// The flags that cancel the work.
+static WORK: Mutex<Option<Arc<[AtomicBool]>>> = Mutex::new(None);
+
+/// The signal that has done so.
+static DEFERRED: OnceLock<i32> = OnceLock::new();
+
+impl Grace {
+    pub(crate) fn cancelling(work: Arc<[AtomicBool]>) -> Self {
+        *WORK.lock().unwrap_or_else(PoisonError::into_inner) = Some(work);
+        Self
+    }
+}
+
+impl Drop for Grace {
+    fn drop(&mut self) {
+        *WORK.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        DEFERRED.get().iter().for_each(|&&signal| die(signal));
+    }
+}
+
+pub(crate) fn is_deferred() -> bool {
+    DEFERRED.get().is_some()
+}
+
+fn defer(signal: i32) -> bool {
+    let mut work = WORK.lock().unwrap_or_else(PoisonError::into_inner);
+    let Some(flags) = work.take().filter(|_| store_driver::is_testing()) else { return false };
+    DEFERRED.get_or_init(|| signal);
+    flags.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+    thread::spawn(move || {
+        thread::sleep(GRACE);
+        die(signal)
+    });
+    true
+}
+
 /// The signals that ask a program to end. A hangup that `nohup` has had ignored stays so.
 pub(crate) fn signals() -> Result<Signals> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -58,19 +102,19 @@ pub(crate) fn signals() -> Result<Signals> {
 pub(crate) fn guard(store: Arc<Store>) -> Result<()> {
     *STORE.lock().unwrap_or_else(PoisonError::into_inner) = Some(store);
     let mut signals = signals()?;
-    std::thread::spawn(move || {
-        if let Some(signal) = signals.forever().find(|&signal| !is_diverted(signal)) {
-            finish();
-            if IS_EXPECTED.load(Ordering::Relaxed) {
-                std::process::exit(0);
-            }
-            crate::ui::say("interrupted");
-            // Dying of the signal tells a calling shell to stop too.
-            let _ = signal_hook::low_level::emulate_default_handler(signal);
-            std::process::exit(128 + signal);
-        }
-    });
+    thread::spawn(move || signals.forever().find(|&it| !is_diverted(it) && !defer(it)).map(die));
     Ok(())
+}
+
+fn die(signal: i32) {
+    finish();
+    if IS_EXPECTED.load(Ordering::Relaxed) {
+        std::process::exit(0);
+    }
+    crate::ui::say("interrupted");
+    // Dying of the signal tells a calling shell to stop too.
+    let _ = signal_hook::low_level::emulate_default_handler(signal);
+    std::process::exit(128 + signal);
 }
 
 /// From now on, an interrupt is the command's ordinary end.

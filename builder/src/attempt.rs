@@ -12,6 +12,7 @@ use store_core::{
 };
 
 use crate::command::Workshop;
+use crate::job::interrupted;
 use crate::memory::floats;
 use crate::{Activity, Builder, Job, Limits, Options, Remains, Task, Verdict, compare, held};
 
@@ -138,7 +139,10 @@ impl Builder {
         }
         let outputs = self.store.add_outputs(&built)?;
         let extras = held(&job.extras).clone();
-        self.remember(ready, &outputs, &verdict, extras)?;
+        // What was cut short contradicts no earlier pass.
+        if job.is_wanted() || matches!(verdict, Verdict::Passed) {
+            self.remember(ready, &outputs, &verdict, extras)?;
+        }
         Ok(Finished { outputs, verdict, remembered: false })
     }
 
@@ -160,7 +164,7 @@ impl Builder {
             }
             std::thread::sleep(LOCK_RETRY);
         }
-        Err(Error::work("cancelled"))
+        Err(interrupted())
     }
 
     /// Fails if an object has been changed by hand: what was made from it would be remembered.

@@ -133,7 +133,11 @@ impl Job<'_> {
 
     /// Fails once the result is no longer wanted. A long run asks now and then.
     pub fn check_wanted(&self) -> Result<()> {
-        if self.cancelled.load(Ordering::Relaxed) { Err(Error::work("cancelled")) } else { Ok(()) }
+        if self.is_wanted() { Ok(()) } else { Err(interrupted()) }
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        !self.cancelled.load(Ordering::Relaxed)
     }
 
     /// The inputs that `__runtimeInputs` lists. They follow the outputs wherever those run, even
@@ -152,4 +156,8 @@ impl Job<'_> {
     fn lacks(&self, what: &str, name: &str) -> Error {
         Error::input(format!("'{}' has no {what} '{name}'", self.derivation.name))
     }
+}
+
+pub(crate) fn interrupted() -> Error {
+    Error::work("it was interrupted")
 }

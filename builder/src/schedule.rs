@@ -66,6 +66,16 @@ struct Schedule<'a> {
 impl Builder {
     /// Realises derivations that are in the store, and all that they need.
     pub fn realise(&self, targets: &[StorePath], options: Options) -> Report {
+        self.realise_until(targets, options, &AtomicBool::new(false))
+    }
+
+    /// Once `cancelled` is set, nothing more is started, and what runs is asked to end.
+    pub fn realise_until(
+        &self,
+        targets: &[StorePath],
+        options: Options,
+        cancelled: &AtomicBool,
+    ) -> Report {
         let mut schedule = Schedule {
             builder: self,
             options,
@@ -84,7 +94,7 @@ impl Builder {
             failures: Vec::new(),
         };
         targets.iter().for_each(|target| schedule.ask_for(target));
-        schedule.run();
+        schedule.run(cancelled);
         match options.dry_run {
             true => schedule.foresee_the_rest(),
             false => schedule.planner.save_shortcuts(),
@@ -99,13 +109,15 @@ impl Builder {
 }
 
 impl Schedule<'_> {
-    fn run(&mut self) {
+    fn run(&mut self, cancelled: &AtomicBool) {
         let (builder, options) = (self.builder, self.options);
-        let cancelled = &AtomicBool::new(false);
         let (sender, events) = mpsc::channel();
         thread::scope(|scope| {
             let (mut running, mut registering) = (0, 0);
             while self.failures.is_empty() || options.keep_going {
+                if cancelled.load(Ordering::Relaxed) {
+                    self.drop_queued();
+                }
                 if registering < REGISTERING_AT_ONCE
                     && let Some(ready) =
                         [&mut self.builds, &mut self.downloads, &mut self.delegated]
@@ -171,6 +183,14 @@ impl Schedule<'_> {
             }
             cancelled.store(true, Ordering::Relaxed);
         });
+    }
+
+    fn drop_queued(&mut self) {
+        self.to_plan.clear();
+        self.inquiries.queue.clear();
+        for pool in [&mut self.builds, &mut self.downloads, &mut self.delegated] {
+            pool.queue.clear();
+        }
     }
 
     /// Goes on from what a dry run would start with, to all that waits for it.

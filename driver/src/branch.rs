@@ -41,6 +41,7 @@ pub(crate) fn check(explorer: &Explorer<'_>, goals: &[Goal]) -> Result<bool> {
 /// An error is one of the host's, and no verdict on the test.
 pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
     let rig = explorer.rig;
+    rig.job.check_wanted()?;
     while let Some(fork) = task.from.take_if(|fork| !explorer.can_replay(fork.step)) {
         task.from.clone_from(&fork.before);
     }
@@ -78,7 +79,7 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
         (Ok(Ending::Failed(error, line) | Ending::Refused(error, line, _)), _) => {
             // The whole message waits for all other cases.
             rig.plan.has_cases().then(|| log.show(&format!("failed: {}", brief(&error.message))));
-            network.gather(step)?;
+            rig.job.is_wanted().then(|| network.gather(step)).transpose()?;
             let message = network.diagnose(&error.message);
             Some(Failed::new(&rig.plan, step, Error { message, ..error }, line))
         }

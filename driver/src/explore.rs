@@ -74,13 +74,16 @@ pub(crate) fn run(rig: &Rig<'_>) -> Result<Verdict> {
                 "a container cannot fork, so each case runs the steps that it shares for itself",
             );
         }
-        explorer.start(goals)?;
+        explorer.start(&goals)?;
         thread::scope(|scope| {
             (0..workers).for_each(|_| drop(scope.spawn(|| explorer.work())));
             // Python is starting meanwhile.
             rig.manifests.iter().for_each(|manifest| rig.backends.of(manifest).warm_up(manifest));
         });
-        explorer.take_error()?;
+        match rig.job.check_wanted() {
+            Ok(()) => explorer.take_error()?,
+            Err(why) => explorer.results.cut_short(&goals, why)?,
+        }
     }
     if rig.settings.debug {
         explorer.debug()?;
@@ -129,9 +132,9 @@ impl Explorer<'_> {
     }
 
     /// One task for each snapshot that is the nearest to some goal.
-    fn start(&self, goals: Vec<Goal>) -> Result<()> {
+    fn start(&self, goals: &[Goal]) -> Result<()> {
         let mut tasks: BTreeMap<_, Task> = BTreeMap::new();
-        for goal in goals {
+        for &goal in goals {
             let path = self.rig.plan.path_of(goal.case);
             // Each run of a case has all its steps to itself.
             let shared = if self.rig.settings.repeat.is_some() { 1 } else { usize::MAX };

@@ -33,6 +33,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use builtins::Harness;
+pub use capacity::is_testing;
 pub use client::client_files;
 pub use forks::Forks;
 pub use lab::{Bench, Lab, Response, Saved};

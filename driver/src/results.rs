@@ -34,7 +34,7 @@ struct Ended {
     report: Report,
     folder: Option<Scratch>,
     failed: Option<Failed>,
-    /// The step that has failed is not its own.
+    /// The step that has failed is not its own, or an interrupt has come before it ran.
     is_skipped: bool,
     is_remembered: bool,
     runs: Runs,
@@ -124,6 +124,20 @@ impl<'a> Results<'a> {
         Ok(())
     }
 
+    /// The test has been interrupted before some of these goals had a result.
+    pub(crate) fn cut_short(&self, goals: &[Goal], why: Error) -> Result<()> {
+        let mut cases = held(&self.cases);
+        let has_failure = cases.values().any(|ended| ended.failed.is_some());
+        let top = cases.get_mut(&ROOT).ok_or_else(|| why.clone())?;
+        if !has_failure {
+            top.failed = Some(Failed::new(&self.rig.plan, ROOT, why, None));
+        }
+        for goal in goals {
+            cases.entry(goal.case).or_insert(Ended { is_skipped: true, ..Ended::default() });
+        }
+        Ok(())
+    }
+
     /// These goals have come to their end together, or to a step that has failed.
     pub(crate) fn conclude(
         &self,
@@ -133,8 +147,8 @@ impl<'a> Results<'a> {
     ) -> Result<()> {
         let plan = &self.rig.plan;
         let cases: BTreeSet<_> = goals.iter().map(|goal| goal.case).collect();
-        if let Some(failed) = &failed {
-            self.rig.job.check_wanted()?;
+        // A step that was interrupted has contradicted nothing.
+        if let Some(failed) = failed.as_ref().filter(|_| self.rig.job.is_wanted()) {
             self.forget(&cases, failed)?;
         }
         for &Goal { case, .. } in goals {

@@ -6,6 +6,8 @@ mod specs;
 
 use std::ffi::OsString;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::thread;
 
 use store_builder::Report;
@@ -17,6 +19,7 @@ use super::Building;
 use crate::coverage::Threshold;
 use crate::expression::{Evaluation, Expression, Mode};
 use crate::failure::{Failure, Result};
+use crate::interrupt::Grace;
 use crate::machines::MachineFlags;
 use crate::session::Session;
 use crate::settings::Settings;
@@ -81,11 +84,12 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
             .map_or(String::new(), |test| format!("{} has no testScript, and ", test.name));
         return Err(Error::input(format!("{why}a prompt is for one test at a time")).into());
     }
-    if has_prompt || *debug {
-        ui::keep_plain();
-    }
+    let cancelled = Arc::from_iter(groups.iter().map(|_| AtomicBool::new(false)));
+    let is_attended = has_prompt || *debug;
+    is_attended.then(ui::keep_plain);
+    let _grace = (!is_attended).then(|| Grace::cancelling(Arc::clone(&cancelled)));
 
-    let reports = realise(&groups, !is_one)?;
+    let reports = realise(&groups, !is_one, &cancelled)?;
     if building.dry_run {
         let mut whole = Report::default();
         for report in reports {
@@ -128,7 +132,7 @@ fn evaluate(arguments: &Arguments, settings: &Settings) -> Result<Vec<Group>> {
 }
 
 /// One report for each group. They run side by side; the driver keeps their tests within bounds.
-fn realise(groups: &[Group], are_several: bool) -> Result<Vec<Report>> {
+fn realise(groups: &[Group], are_several: bool, cancelled: &[AtomicBool]) -> Result<Vec<Report>> {
     let work = groups.iter().map(|Group { session, specs }| {
         let targets: Vec<_> =
             specs.iter().flat_map(|(_, it)| it).map(|it| it.derivation.clone()).collect();
@@ -142,9 +146,9 @@ fn realise(groups: &[Group], are_several: bool) -> Result<Vec<Report>> {
     });
     let work = work.collect::<Result<Vec<_>>>()?;
     Ok(thread::scope(|scope| {
-        let runs = work
-            .iter()
-            .map(|(builder, targets, options)| scope.spawn(|| builder.realise(targets, *options)));
+        let runs = work.iter().zip(cancelled).map(|((builder, targets, options), cancelled)| {
+            scope.spawn(|| builder.realise_until(targets, *options, cancelled))
+        });
         let runs: Vec<_> = runs.collect();
         runs.into_iter().map(|run| run.join().expect("scheduling does not panic")).collect()
     }))

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use rustix::process::Signal;
+
 use crate::machines::spec;
 use crate::support::{Project, Run, Terminal, nonce};
 
@@ -231,4 +233,26 @@ fn a_failure_tells_of_the_faults_that_still_hold() {
     let parts = ["faults still hold for b → a", "failed at step 1 (from `net.cut(b, a) …`)"];
     let run = Project::with_packages().store(&["vm", "-E", spec]).fails(1, &parts[..1]);
     assert!(run.stdout.contains(parts[1]), "{}", run.stdout);
+}
+
+#[test]
+fn an_interrupt_leaves_a_report_and_contradicts_no_pass() {
+    let project = script_only(
+        "import time",
+        r#"cases = {
+          a = "print('!a')";
+          b = "print('!b'); time.sleep(3)";
+          c = "print('!c')";
+        };"#,
+    );
+    project.store(&["vm"]).succeeds();
+    let run = project.interrupt(&["vm", "--rerun", "-j", "1"], "> !b", Signal::TERM);
+    assert!(run.stderr.contains("t/b failed: it was interrupted"), "{}", run.stderr);
+    assert_eq!(
+        verdicts(&run),
+        ["t/a: passed", "t/b: failed at step 1", "t/c: skipped, since the test was interrupted"]
+    );
+    assert_eq!(project.read("result/cases/b/script.log"), "!b\n");
+    assert!(project.read("result/junit.xml").contains(r#"failures="1" errors="0" skipped="1""#));
+    assert!(project.store(&["vm"]).succeeds().stdout.contains("t: passed (remembered)"));
 }

@@ -230,6 +230,9 @@ fn nothing_is_left_after_an_interrupt_or_a_kill() {
         eventually("its processes are gone", || processes.iter().all(is_gone));
         if signal == Signal::KILL {
             project.store(&["add", "default.nix"]).succeeds();
+        } else {
+            assert!(lines.any(|line| line.contains("default.nix:5: ")));
+            assert!(project.read("result/machines/machine/commands.log").contains("sleep 1000"));
         }
         // Another test's command may be the one that sweeps.
         eventually("its disk is gone", || !scratch.exists());

@@ -9,10 +9,14 @@ mod tracer;
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
+
+use rustix::process::{Pid, Signal, kill_process};
 
 pub(crate) use self::fixture::fixture;
 pub(crate) use self::peers::{Daemon, free_port, peer};
@@ -150,6 +154,21 @@ impl Project {
 
     pub(crate) fn store(&self, args: &[&str]) -> Run {
         Run::of(&mut self.command(args))
+    }
+
+    /// Sends `signal` once standard error has a line with `cue`, and checks that `store` dies of it.
+    pub(crate) fn interrupt(&self, args: &[&str], cue: &str, signal: Signal) -> Run {
+        let mut command = self.command(args);
+        let mut store = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (mut said, mut stderr) = (BufReader::new(store.stderr.take().unwrap()), String::new());
+        while !stderr.contains(cue) {
+            assert!(said.read_line(&mut stderr).unwrap() > 0, "no `{cue}` in:\n{stderr}");
+        }
+        kill_process(Pid::from_child(&store), signal).unwrap();
+        said.read_to_string(&mut stderr).unwrap();
+        let output = store.wait_with_output().unwrap();
+        assert_eq!(output.status.signal(), Some(signal.as_raw()), "{stderr}");
+        Run { status: None, stdout: String::from_utf8(output.stdout).unwrap(), stderr }
     }
 }
 

@@ -43,6 +43,9 @@ impl CaseResult {
         let step = self.step.as_deref().unwrap_or_default();
         let resumed = self.resumed.iter().map(|step| format!(", resumed after {step}"));
         match (self.outcome, self.runs) {
+            (Outcome::Skipped, _) if self.step.is_none() => {
+                "skipped, since the test was interrupted".into()
+            }
             (Outcome::Skipped, _) => format!("skipped, since {step} has failed"),
             (Outcome::Passed, Some(runs)) => format!("passed in all {} runs", runs.total),
             (Outcome::Failed, Some(runs)) => runs.to_string(),

@@ -44,8 +44,8 @@ impl Results<'_> {
             );
             report.cases.push(CaseResult {
                 outcome: match &failed {
+                    _ if is_skipped => Outcome::Skipped,
                     None => Outcome::Passed,
-                    Some(_) if is_skipped => Outcome::Skipped,
                     Some(_) => Outcome::Failed,
                 },
                 remembered: is_remembered,
@@ -61,7 +61,8 @@ impl Results<'_> {
         }
         (report.passed, report.failure) =
             (first.is_none(), first.as_ref().map(|it| it.failure.clone()));
-        let coverage = rig.measures.as_ref().map(|it| it.report(rig, out, &placed));
+        let measures = rig.measures.as_ref().filter(|_| rig.job.is_wanted());
+        let coverage = measures.map(|it| it.report(rig, out, &placed));
         report.coverage = coverage.transpose()?.flatten();
         report.write(out)?;
         Ok(first.map_or(Verdict::Passed, |failed| Verdict::Failed(failed.error)))

@@ -15,7 +15,7 @@ use crate::commands::Building;
 use crate::coverage::{self, Threshold};
 use crate::expression::current_folder;
 use crate::failure::{Failure, Result};
-use crate::{realise, script, ui};
+use crate::{interrupt, realise, script, ui};
 
 /// `outcomes` has one for each group. If all shards together have several tests, the result of each
 /// has a folder for each of its own.
@@ -114,7 +114,11 @@ pub(super) fn errors_of_test(
 }
 
 fn not_run(test: &Test, error: Option<&Error>) -> Report {
-    let message = error.map_or("what it needs could not be built".into(), |it| it.message.clone());
+    let why = match interrupt::is_deferred() {
+        true => "the command was interrupted before it ran",
+        false => "what it needs could not be built",
+    };
+    let message = error.map_or(why.into(), |it| it.message.clone());
     let mut report = Report::default();
     (report.name, report.failure) =
         (test.name.clone(), Some(TestFailure { message, ..TestFailure::default() }));
