@@ -42,7 +42,10 @@ use crate::session::Session;
 use crate::settings::{Flags, Settings};
 use crate::variants::Variants;
 
+// Building the arguments of all commands would be a tenth of a short run. A doc comment on a struct
+// of arguments replaces its command's description, so those have plain comments.
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub(crate) enum Command {
     /// Print the value of a Nix expression
     Eval(eval::Arguments),
@@ -107,7 +110,7 @@ pub(crate) enum Command {
     Worker,
 }
 
-/// What `build` and `vm` share.
+// What `build` and `vm` share.
 #[derive(clap::Args)]
 struct Building {
     /// How many builds and tests to run at once [default: the number of cores, and 64 on a cluster]

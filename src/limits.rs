@@ -9,7 +9,7 @@ use store_core::{Error, Result};
 
 use crate::amounts::{Size, Time};
 
-/// Zero means no limit.
+// Zero means no limit.
 #[derive(clap::Args, Default, Deserialize)]
 #[command(next_help_heading = "Limits on each build (0 for none)")]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
