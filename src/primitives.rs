@@ -10,18 +10,22 @@ use crate::session::Session;
 
 pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
     let owner = session.clone();
-    nix.register("__debianPackages", 1, move |nix, arguments| {
-        let packages = owner.debian().and_then(|debian| debian.packages()).map_err(host_error)?;
-        Ok(nix.lazy_set(packages.map(|(name, _)| name), arguments[0]))
+    nix.register("__debianOffered", 1, move |nix, arguments| {
+        let names = owner.debian().and_then(|it| it.offered()).map_err(host_error)?;
+        Ok(nix.lazy_set(names, arguments[0]))
+    });
+
+    let owner = session.clone();
+    nix.register("__debianWithdrawn", 1, move |nix, arguments| {
+        let names = owner.debian().and_then(|it| it.withdrawn()).map_err(host_error)?;
+        Ok(nix.lazy_set(names, arguments[0]))
     });
 
     let owner = session.clone();
     nix.register("__debianVersion", 1, move |nix, arguments| {
-        let wanted = nix.as_str(arguments[0])?;
-        let mut packages =
-            owner.debian().and_then(|debian| debian.packages()).map_err(host_error)?;
-        let found = packages.find(|(name, _)| *name == wanted);
-        Ok(found.map_or_else(|| nix.null(), |(_, version)| nix.string(version)))
+        let name = nix.as_str(arguments[0])?;
+        let version = owner.debian().and_then(|it| it.version(name)).map_err(host_error)?;
+        Ok(version.map_or_else(|| nix.null(), |version| nix.string(version)))
     });
 
     let owner = session.clone();

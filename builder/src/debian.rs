@@ -11,6 +11,7 @@ mod download;
 mod index;
 mod install;
 mod layers;
+mod listing;
 mod local;
 pub(crate) mod lock;
 pub(crate) mod mirrors;
@@ -83,8 +84,8 @@ pub struct Debian {
     mirrors: Mirrors,
     /// Read when first needed.
     lock: Mutex<Option<Lock>>,
-    /// The lock's and the mirror's.
-    listings: OnceLock<[String; 2]>,
+    /// A line of name and version for each package of the mirror.
+    listing: OnceLock<String>,
     /// A line of name and source package for each package of the mirror.
     source_names: OnceLock<String>,
     roots: Mutex<HashMap<Wanted, Recipe>>,
@@ -95,7 +96,7 @@ pub struct Debian {
 impl Debian {
     pub fn new(store: Arc<Store>, settings: DebianSettings, progress: Arc<dyn Progress>) -> Self {
         let mirrors = Mirrors::new(settings.mirrors.clone());
-        let ((lock, listings, source_names, roots, provenance), began) =
+        let ((lock, listing, source_names, roots, provenance), began) =
             (Default::default(), SystemTime::now());
         Self {
             store,
@@ -103,7 +104,7 @@ impl Debian {
             progress,
             mirrors,
             lock,
-            listings,
+            listing,
             source_names,
             roots,
             provenance,
@@ -111,26 +112,40 @@ impl Debian {
         }
     }
 
-    /// Every package that can be named, with its version, sorted by name.
-    pub fn packages(&self) -> Result<impl Iterator<Item = (&str, &str)>> {
-        if self.listings.get().is_none() {
-            let pinned = self.with_lock(|lock| Ok(lock.listing()))?;
-            let available = match self.index().listing() {
-                // The lock alone serves a host without apt, or without a network.
-                Err(_) if !pinned.is_empty() => String::new(),
-                available => available?,
-            };
-            self.listings.get_or_init(|| [pinned, available]);
+    /// The names of the mirror's packages, sorted. The lock is read while the caller goes through them.
+    pub fn offered(self: &Arc<Self>) -> Result<impl Iterator<Item = &str>> {
+        let debian = self.clone();
+        // Whoever needs the lock next meets its error again.
+        std::thread::spawn(move || debian.with_lock(|_| Ok(())));
+        Ok(listing::entries(self.listing()?).map(|(name, _)| name))
+    }
+
+    /// The names of the packages that only the lock has.
+    pub fn withdrawn(&self) -> Result<Vec<String>> {
+        let offered = self.listing()?;
+        self.with_lock(|lock| {
+            let names = lock.versions().into_keys();
+            Ok(names.filter(|it| listing::find(offered, it).is_none()).map(String::from).collect())
+        })
+    }
+
+    /// The one that is pinned, or else the mirror's.
+    pub fn version(&self, name: &str) -> Result<Option<String>> {
+        match self.with_lock(|lock| Ok(lock.package(name).map(|it| it.version.clone())))? {
+            None => Ok(listing::find(self.listing()?, name).map(String::from)),
+            pinned => Ok(pinned),
         }
-        let [mut pinned, mut available] =
-            (self.listings.wait().each_ref()).map(|listing| package::listed(listing).peekable());
-        Ok(std::iter::from_fn(move || {
-            let Some(&(next, _)) = pinned.peek() else { return available.next() };
-            available.next_if(|(name, _)| *name < next).or_else(|| {
-                available.next_if(|(name, _)| *name == next);
-                pinned.next()
-            })
-        }))
+    }
+
+    fn listing(&self) -> Result<&str> {
+        if let Some(listing) = self.listing.get() {
+            return Ok(listing);
+        }
+        // The lock alone serves a host without apt, or without a network.
+        let listing = self.index().listing().or_else(|error| {
+            self.with_lock(|lock| lock.has_base().then(String::new).ok_or(error))
+        })?;
+        Ok(self.listing.get_or_init(|| listing))
     }
 
     /// Pins every set of packages in the lock to what the mirror has now, and says what changed.

@@ -32,7 +32,10 @@ rec {
       inherit packages;
     };
 
-  packages = __debianPackages (
+  # A set with `f name` for each package of the mirror or the lock.
+  forEachPackage = f: __debianOffered f // __debianWithdrawn f;
+
+  packages = forEachPackage (
     name:
     group name [ name ]
     // {

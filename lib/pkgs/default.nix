@@ -23,7 +23,7 @@ let
 
   debians =
     if varied.isActive then
-      __debianPackages (name: varied.debian (fromSource lib.const) name debian.packages.${name})
+      debian.forEachPackage (name: varied.debian (fromSource lib.const) name debian.packages.${name})
     else
       debian.packages;
   further = import ./repositories.nix { inherit lib debian; } repositories;

@@ -15,11 +15,11 @@ use bstr::ByteSlice;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use store_core::{Context, Error, Result, Scratch, Store, files};
 
-use super::RELEASE;
 use super::control::Controls;
 use super::lock::Names;
 use super::mirrors::Mirror;
-use super::package::{self, Package};
+use super::package::Package;
+use super::{RELEASE, listing};
 
 const CONFIGURATION: &str = r#"
 #clear APT::Update::Pre-Invoke;
@@ -99,7 +99,7 @@ impl Apt {
         run(self.command("apt-cache").arg("dumpavail"))
     }
 
-    /// A [`package::listing`] of versions, and one of source packages.
+    /// A [`listing`] of versions, and one of source packages.
     pub(crate) fn listings(&self) -> Result<[String; 2]> {
         let available = self.available()?;
         let (mut versions, mut sources) = (BTreeMap::new(), BTreeMap::new());
@@ -114,7 +114,7 @@ impl Apt {
                 field("Source: ").and_then(|it| it.split(' ').next()).unwrap_or(name),
             );
         }
-        Ok([versions, sources].map(|it| package::listing(&it)))
+        Ok([versions, sources].map(|it| listing::write(&it)))
     }
 
     /// The stanza of each version of a source package.

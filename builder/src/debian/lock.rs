@@ -9,7 +9,7 @@ use store_core::{Blame, Error, Result, files};
 use super::RELEASE;
 use super::apt::Apt;
 use super::control::{self, Controls};
-use super::package::{Package, is_name, is_sha256, listing};
+use super::package::{Package, is_name, is_sha256};
 use super::source::SourcePackage;
 use crate::python::{PythonFiles, is_python_file};
 
@@ -232,10 +232,6 @@ impl Lock {
 
     pub(crate) fn versions(&self) -> BTreeMap<&str, &str> {
         self.packages.iter().map(|(name, pinned)| (&**name, &*pinned.version)).collect()
-    }
-
-    pub(crate) fn listing(&self) -> String {
-        listing(&self.versions())
     }
 
     fn base(&self) -> Option<&Names> {

@@ -94,19 +94,6 @@ impl Package {
     }
 }
 
-/// A line of name and version for each package, in order.
-pub(crate) fn listing(versions: &BTreeMap<&str, &str>) -> String {
-    versions.iter().flat_map(|(name, version)| [name, " ", version, "\n"]).collect()
-}
-
-/// Reads a [`listing`]. Every evaluation that uses `pkgs` does that, for all of Debian.
-pub(crate) fn listed(text: &str) -> impl Iterator<Item = (&str, &str)> {
-    let (mut ends, mut start) = (memchr::memchr2_iter(b' ', b'\n', text.as_bytes()), 0);
-    let mut word =
-        move || ends.next().map(|end| &text[std::mem::replace(&mut start, end + 1)..end]);
-    std::iter::from_fn(move || word().zip(word()))
-}
-
 /// Whether Debian's policy allows this as the name of a package.
 pub(crate) fn is_name(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_word(name, "+-.")

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 use store_core::{Error, Result};
 
-use super::Debian;
 use super::index::Index;
 use super::lock::{Lock, Names, Packages, Request};
-use super::package::{self, Package, is_archive_path, is_name, is_sha256, is_word};
+use super::package::{Package, is_archive_path, is_name, is_sha256, is_word};
+use super::{Debian, listing};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
@@ -81,7 +81,7 @@ impl Debian {
     /// Each package of the mirror, with its source package. It is empty if the mirror cannot be asked.
     fn offered_sources(&self) -> impl Iterator<Item = (&str, &str)> {
         let table = || self.index().source_names().unwrap_or_default();
-        package::listed(self.source_names.get_or_init(table))
+        listing::entries(self.source_names.get_or_init(table))
     }
 
     /// The caller holds the store's lock `apt`.
