@@ -3,9 +3,10 @@
 //! Whatever is written to an overlay lands in its upper layer. So a scan enters only the folders that
 //! are there or lead to a mount, and what lies in the others is read from the lower layer if it is needed.
 
-use std::collections::HashSet;
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -14,7 +15,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::fs::inotify;
+use rustix::fs::inotify::{self, ReadFlags, WatchFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::time::ClockId;
 
 use super::facts::Facts;
@@ -26,9 +28,11 @@ const COPIES_LIMIT: u64 = 2 << 30;
 
 pub(super) struct Scanner {
     watcher: OwnedFd,
-    /// The names that were written to, each with the watch on its folder.
-    written: HashSet<(i32, OsString)>,
+    /// By the watch on each folder in which something has happened, the names that were written to.
+    written: HashMap<i32, HashSet<OsString>>,
     mount_points: Vec<PathBuf>,
+    /// Those of the scan before.
+    former_mount_points: Vec<PathBuf>,
     is_first: bool,
     room: u64,
 }
@@ -37,9 +41,9 @@ impl Scanner {
     pub(super) fn new() -> Result<Self> {
         let flags = inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK;
         let watcher = inotify::init(flags).to("watch the files")?;
-        let (written, mount_points) = Default::default();
+        let (written, mount_points, former_mount_points) = Default::default();
         let room = COPIES_LIMIT.min(rustix::system::sysinfo().totalram / 4);
-        Ok(Self { watcher, written, mount_points, is_first: true, room })
+        Ok(Self { watcher, written, mount_points, former_mount_points, is_first: true, room })
     }
 
     pub(super) fn scan(&mut self, before: Option<&Arc<Node>>, facts: &Facts) -> Result<Arc<Node>> {
@@ -47,16 +51,18 @@ impl Scanner {
         let mut events = inotify::Reader::new(&self.watcher, &mut buffer);
         self.written.clear();
         while let Ok(event) = events.next() {
-            let name = event.file_name().map(|it| OsStr::from_bytes(it.to_bytes()).to_owned());
-            self.written.extend(name.map(|name| (event.wd(), name)));
+            let name = event.file_name().filter(|_| event.events().contains(ReadFlags::MODIFY));
+            let name = name.map(|it| OsStr::from_bytes(it.to_bytes()).to_owned());
+            self.written.entry(event.wd()).or_default().extend(name);
         }
         self.is_first = before.is_none();
-        self.mount_points =
-            facts.mount_points.iter().filter(|it| it.parent().is_some()).cloned().collect();
+        let mount_points = facts.mount_points.iter().filter(|it| it.parent().is_some());
+        self.former_mount_points =
+            std::mem::replace(&mut self.mount_points, mount_points.cloned().collect());
         let top = Path::new("/");
-        let scan = |metadata| self.entry(top, &metadata, before, false);
+        let scan = |stamp| self.entry(top, stamp, before, false);
         let tick = || rustix::time::clock_gettime(ClockId::RealtimeCoarse);
-        let (began, now) = (tick(), top.metadata().and_then(scan).to("look at the files")?);
+        let (began, now) = (tick(), Stamp::of(CWD, top).and_then(scan).to("look at the files")?);
         // Files get their times from that clock, so a further change within its tick would not show.
         while tick() == began && !before.is_some_and(|before| Arc::ptr_eq(before, &now)) {
             std::thread::sleep(Duration::from_micros(200));
@@ -67,36 +73,31 @@ impl Scanner {
     fn entry(
         &self,
         path: &Path,
-        metadata: &Metadata,
+        stamp: Stamp,
         before: Option<&Arc<Node>>,
         was_written: bool,
     ) -> io::Result<Arc<Node>> {
-        let stamp = Stamp::of(metadata);
         let same = before.filter(|it| it.stamp == stamp && !was_written);
-        if let Some(same) = same.filter(|_| !metadata.is_dir()) {
-            return Ok(same.clone());
-        }
-        let is_own = in_layer("upper", path).symlink_metadata().is_ok()
-            || self.mount_points.iter().any(|it| it.starts_with(path) || path.starts_with(it));
-        let body = match same {
-            Some(same) if !is_own => return Ok(same.clone()),
-            _ if self.is_first && !is_own => return Ok(Node::lower(path, metadata).into()),
-            _ if metadata.is_dir() => {
+        let is_near =
+            |all: &[PathBuf]| all.iter().any(|it| is_within(it, path) || is_within(path, it));
+        let is_by_mount = is_near(&self.mount_points);
+        let is_own = is_by_mount || in_layer("upper", path).symlink_metadata().is_ok();
+        let body = match (same, stamp.kind()) {
+            (Some(same), _) if !is_own => return Ok(same.clone()),
+            _ if self.is_first && !is_own => return Ok(Node::lower(path, stamp).into()),
+            (_, libc::S_IFDIR) => {
+                // Other file systems need not tell of new names.
+                let may_trust = same.is_some_and(|it| it.is_own)
+                    && !is_by_mount
+                    && !is_near(&self.former_mount_points);
                 let (none, old) = (Children::new(), before.and_then(|it| it.children(path)));
-                let (old, new) = (old.unwrap_or(&none), self.children(path, old)?);
-                let is_same = |it: (&Arc<Node>, &Arc<Node>)| Arc::ptr_eq(it.0, it.1);
-                match same {
-                    Some(same)
-                        if old.len() == new.len()
-                            && old.values().zip(new.values()).all(is_same) =>
-                    {
-                        return Ok(same.clone());
-                    }
-                    _ => Body::Folder(new.into()),
+                match (same, self.children(path, old.unwrap_or(&none), may_trust)?) {
+                    (Some(same), Cow::Borrowed(_)) => return Ok(same.clone()),
+                    (_, new) => Body::Folder(new.into_owned().into()),
                 }
             }
-            _ if metadata.is_symlink() => Body::Link(path.read_link()?),
-            _ if !metadata.is_file() => Body::Special,
+            (_, libc::S_IFLNK) => Body::Link(path.read_link()?),
+            (_, kind) if kind != libc::S_IFREG => Body::Special,
             _ if stamp.size > COPIES_LIMIT => {
                 Body::Hash(stamp.modified.0 as u64 ^ (stamp.modified.1 as u64) << 32)
             }
@@ -106,29 +107,44 @@ impl Scanner {
         Ok(Node { stamp, attributes: attributes(path), body, is_own, was_written }.into())
     }
 
-    fn children(&self, folder: &Path, before: Option<&Children>) -> io::Result<Children> {
+    /// It gives `before` back if nothing has changed. With `may_trust`, a folder in which its watch has
+    /// seen nothing happen is not listed again.
+    fn children<'a>(
+        &self,
+        folder: &Path,
+        before: &'a Children,
+        may_trust: bool,
+    ) -> io::Result<Cow<'a, Children>> {
         // Without a watch, only a write that hides its time goes unseen.
-        let watch =
-            inotify::add_watch(&self.watcher, folder, inotify::WatchFlags::MODIFY).unwrap_or(-1);
-        let may_hide = UNSEEN.iter().any(|it| Path::new(it).parent() == Some(folder));
-        let mut children = Children::new();
-        for entry in fs::read_dir(folder)? {
-            let entry = entry?;
-            let (path, key) = (entry.path(), (watch, entry.file_name()));
-            let is_device = folder == Path::new("/dev") && key.1 != "shm";
-            if is_device || may_hide && UNSEEN.iter().any(|it| path == Path::new(it)) {
+        let events = WatchFlags::MODIFY | WatchFlags::CREATE | WatchFlags::MOVED_TO;
+        let watch = inotify::add_watch(&self.watcher, folder, events).ok();
+        let written = watch.and_then(|it| self.written.get(&it));
+        let has_no_news = may_trust && watch.is_some() && written.is_none();
+        let added = if has_no_news { Vec::new() } else { new_names(folder, before)? };
+        let open = rustix::fs::open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+
+        let mut children = Cow::Borrowed(before);
+        let known = before.iter().map(|(name, node)| (name, Some(node)));
+        for (name, old) in known.chain(added.iter().map(|name| (name, None))) {
+            let (stamp, was_written) =
+                (Stamp::of(&open, name), written.is_some_and(|it| it.contains(name)));
+            let is_same = |it: &Stamp| old.is_some_and(|old| old.stamp == *it) && !was_written;
+            if stamp.as_ref().is_ok_and(|it| it.kind() != libc::S_IFDIR && is_same(it)) {
                 continue;
             }
-            let (before, was_written) =
-                (before.and_then(|it| it.get(&key.1)), self.written.contains(&key));
-            match entry.metadata().and_then(|it| self.entry(&path, &it, before, was_written)) {
-                Ok(node) => drop(children.insert(key.1, node)),
-                // It has gone meanwhile, or is the mount of a program that lets nobody else in.
+            let path = folder.join(name);
+            match stamp.and_then(|it| self.entry(&path, it, old, was_written)) {
+                Ok(node) if old.is_some_and(|old| Arc::ptr_eq(old, &node)) => {}
+                Ok(node) => drop(children.to_mut().insert(name.clone(), node)),
+                // It has gone, or is the mount of a program that lets nobody else in.
                 Err(error)
                     if matches!(
                         error.kind(),
                         ErrorKind::NotFound | ErrorKind::PermissionDenied
-                    ) => {}
+                    ) =>
+                {
+                    drop(old.map(|_| children.to_mut().remove(name)))
+                }
                 Err(error) if error.get_ref().is_some() => return Err(error),
                 Err(error) => {
                     return Err(io::Error::other(format!(
@@ -140,4 +156,22 @@ impl Scanner {
         }
         Ok(children)
     }
+}
+
+fn new_names(folder: &Path, known: &Children) -> io::Result<Vec<OsString>> {
+    let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.retain(|name| {
+        let is_device = folder == Path::new("/dev") && name != "shm";
+        let is_unseen = || UNSEEN.contains(&&*folder.join(name).to_string_lossy());
+        !known.contains_key(name) && !is_device && !is_unseen()
+    });
+    Ok(names)
+}
+
+/// As [`Path::starts_with`], which is slow to take paths apart, for ones that are written plainly.
+fn is_within(path: &Path, folder: &Path) -> bool {
+    let folder = folder.as_os_str().as_bytes();
+    let rest = path.as_os_str().as_bytes().strip_prefix(folder);
+    rest.is_some_and(|rest| folder == b"/" || rest.first().is_none_or(|it| *it == b'/'))
 }

@@ -3,15 +3,16 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, Metadata};
+use std::fs;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use rustix::fs::{AtFlags, CWD};
 use store_agent::LAYERS;
 
 /// What is no file of the machine's, and what the agent and systemd write all the time.
@@ -73,19 +74,13 @@ pub(super) struct Bytes(Vec<u8>);
 
 impl Node {
     /// `real` is where it can be read.
-    pub(super) fn lower(real: &Path, metadata: &Metadata) -> Self {
-        let body = match metadata {
-            it if it.is_dir() => Body::Folder(OnceLock::new()),
-            it if it.is_file() => Body::Lower,
+    pub(super) fn lower(real: &Path, stamp: Stamp) -> Self {
+        let body = match stamp.kind() {
+            libc::S_IFDIR => Body::Folder(OnceLock::new()),
+            libc::S_IFREG => Body::Lower,
             _ => real.read_link().map_or(Body::Special, Body::Link),
         };
-        Self {
-            stamp: Stamp::of(metadata),
-            attributes: attributes(real),
-            body,
-            is_own: false,
-            was_written: false,
-        }
+        Self { stamp, attributes: attributes(real), body, is_own: false, was_written: false }
     }
 
     /// If it is a folder.
@@ -97,7 +92,10 @@ impl Node {
                 !UNSEEN.iter().any(|unseen| path.join(it.file_name()) == Path::new(unseen))
             });
             let lower = |it: fs::DirEntry| {
-                Some((it.file_name(), Self::lower(&it.path(), &it.metadata().ok()?).into()))
+                Some((
+                    it.file_name(),
+                    Self::lower(&it.path(), Stamp::of(CWD, it.path()).ok()?).into(),
+                ))
             };
             entries.filter_map(lower).collect()
         }))
@@ -129,22 +127,27 @@ impl Node {
     }
 
     pub(super) fn kind(&self) -> u32 {
-        self.stamp.mode & libc::S_IFMT
+        self.stamp.kind()
     }
 }
 
 impl Stamp {
-    pub(super) fn of(it: &Metadata) -> Self {
-        Self {
-            mode: it.mode(),
-            owner: (it.uid(), it.gid()),
-            size: it.size(),
-            inode: it.ino(),
-            links: it.nlink(),
-            device: it.rdev(),
-            modified: (it.mtime(), it.mtime_nsec()),
-            changed: (it.ctime(), it.ctime_nsec()),
-        }
+    pub(super) fn of(folder: impl AsFd, name: impl rustix::path::Arg) -> io::Result<Self> {
+        let it = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        Ok(Self {
+            mode: it.st_mode,
+            owner: (it.st_uid, it.st_gid),
+            size: it.st_size as u64,
+            inode: it.st_ino,
+            links: it.st_nlink,
+            device: it.st_rdev,
+            modified: (it.st_mtime, it.st_mtime_nsec as i64),
+            changed: (it.st_ctime, it.st_ctime_nsec as i64),
+        })
+    }
+
+    pub(super) fn kind(&self) -> u32 {
+        self.mode & libc::S_IFMT
     }
 }
 
