@@ -72,11 +72,11 @@ fn reach(agent: &Agent, unit: &str, open: &Open) {
     let mut window = (Instant::now(), busy_time());
     while !open.is_cancelled() && quiet.elapsed() < BUSY_LIMIT {
         let began = Instant::now();
-        // The manager may not be up yet.
         match ask(|bus| bus.unit(unit)) {
             Ok(unit) if !unit.has_job => return,
             Ok(unit) => agent.units.pause_for(&unit.id, LOOK_AGAIN),
-            Err(_) => agent.units.pause_for(unit, LOOK_AGAIN),
+            // The manager is not up yet, and only that knows what an alias stands for.
+            Err(_) => {}
         }
         open.pause(GLANCE.saturating_sub(began.elapsed()));
         if agent.units.progress() != progress {
