@@ -18,7 +18,7 @@ pub(crate) fn locate(agent: &Agent, id: u32, name: &str) -> Result<()> {
         true => PathBuf::from(name),
         false => (path.split(':').chain(LIBRARIES).map(|folder| Path::new(folder).join(name)))
             .find(|file| file.is_file())
-            .ok_or_else(|| format!("there is no '{name}' on its PATH, nor among its libraries"))?,
+            .ok_or_else(|| missing(name))?,
     };
     let found = fs::canonicalize(found).to(format_args!("find {name}"))?;
     let file = found.metadata().ok().filter(|it| it.is_file());
@@ -26,6 +26,15 @@ pub(crate) fn locate(agent: &Agent, id: u32, name: &str) -> Result<()> {
     let bytes = format!("{}.{} {}", file.ctime(), file.ctime_nsec(), found.display()).into();
     agent.link.output(id, bytes);
     Ok(())
+}
+
+/// Only a library's development package has its name without the version.
+fn missing(name: &str) -> String {
+    let entries = LIBRARIES.iter().flat_map(fs::read_dir).flatten().flatten();
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    let longer = names.filter(|it| it.starts_with(&format!("{name}.")) && it.contains(".so"));
+    let hint = longer.min().map(|it| format!("; did you mean '{it}'?")).unwrap_or_default();
+    format!("there is no '{name}' on its PATH, nor among its libraries{hint}")
 }
 
 pub(crate) fn fetch(agent: &Agent, id: u32, path: &str, open: &Open) -> Result<()> {

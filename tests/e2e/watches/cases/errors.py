@@ -1,5 +1,6 @@
 for pattern, binary, place, keywords in [
     ("there is no 'nothing' on its PATH", "nothing", "main", {}),
+    ("no 'libselinux.so' .*; did you mean 'libselinux.so.1'", "libselinux.so", "getcon", {}),
     ("is a script for `/bin/sh`", "zcat", "main", {}),
     ("/etc/passwd is not a program", "/etc/passwd", "main", {}),
     ("has no function 'handel'; did you mean 'handle'", "shop0", "handel", {}),
