@@ -109,7 +109,9 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
 
 /// A manifest or a playbook stands for the spec that names it.
 fn evaluate(expression: &Expression, session: Rc<Session>) -> Result<(Evaluation, Value)> {
-    let option = match expression.as_path().and_then(Path::extension).and_then(|it| it.to_str()) {
+    let extension =
+        expression.as_path().and_then(Path::extension).map(|it| it.to_ascii_lowercase());
+    let option = match extension.as_ref().and_then(|it| it.to_str()) {
         Some("pp") => Some(("puppet", "manifest")),
         Some("yml" | "yaml") => Some(("ansible", "playbook")),
         _ => None,

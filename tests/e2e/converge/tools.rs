@@ -36,6 +36,7 @@ fn a_manifest_has_its_modules_its_generated_resources_and_its_refreshes() {
             .store(&["converge"])
             .fails(2, &["Puppet does not take the script", message]);
     }
+    project.write("SITE.PP", "}").store(&["converge", "SITE.PP"]).fails(2, &["SITE.PP, line: 1"]);
 }
 
 #[test]
