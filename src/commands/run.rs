@@ -16,6 +16,7 @@ use std::process::{self, ExitStatus};
 
 use store_builder::sandbox_error;
 use store_core::{Scratch, Store, files};
+use store_coverage::Summary;
 use store_sandbox::{Mount, Sandbox};
 
 use self::call::Call;
@@ -47,13 +48,13 @@ pub(crate) struct Arguments {
     /// Give the command a writable copy of this file or folder; with --cache, - is standard input
     #[arg(long = "input", value_name = "PATH")]
     inputs: Vec<PathBuf>,
-    /// Copy this file or folder back if the command succeeds
+    /// Copy this file or folder back; a command that fails replaces none of its inputs
     #[arg(long = "output", value_name = "PATH")]
     outputs: Vec<PathBuf>,
     /// Set a variable, or pass on its value
     #[arg(long = "env", value_name = "K[=V]")]
     variables: Vec<OsString>,
-    /// Pass on a variable whose value is never stored
+    /// Pass on a variable whose value is never stored; such a run is never cached
     #[arg(long = "secret-env", value_name = "K")]
     secrets: Vec<OsString>,
     /// Remember a run that succeeds, and replay it when all that it was given is the same
@@ -102,15 +103,19 @@ fn execute(arguments: &Arguments, settings: Settings) -> Result<ExitStatus> {
     // What an earlier run has made would else change the key of the next.
     let hidden = Vec::from_iter(call.products().filter(|_| arguments.cache).chain([&*root]));
     let list = || inputs::list(&call.inputs, &hidden);
-    if !arguments.cache {
-        let environment = Environment::realise(&arguments.packages, session)?;
-        let run = Run::new(arguments, call, &environment)?;
-        let (sandbox, copies) = run.prepare(&list()?)?;
-        let status = sandbox.run_attached().map_err(sandbox_error)?;
-        return run.conclude(status, &run.folder, Origin::Command(&copies));
+    if arguments.cache {
+        if call.secrets.is_empty() {
+            return cached::execute(arguments, call, session, &list);
+        }
+        // A cache key without the secret would replay what another secret produced, and a key
+        // with it would let a reader of the cache test guesses. The output may also encode it.
+        ui::say("warning: a run with --secret-env is never cached");
     }
-
-    cached::execute(arguments, call, session, &list)
+    let environment = Environment::realise(&arguments.packages, session)?;
+    let run = Run::new(arguments, call, &environment)?;
+    let (sandbox, copies) = run.prepare(&list()?)?;
+    let status = sandbox.run_attached().map_err(sandbox_error)?;
+    run.conclude(status, &run.folder, Origin::Command(&copies))
 }
 
 impl<'a> Run<'a> {
@@ -147,19 +152,32 @@ impl<'a> Run<'a> {
         Ok((sandbox, copies))
     }
 
+    /// Reports the coverage and copies the outputs back. A sanitizer's finding fails the run.
     fn conclude(
         &self,
         status: ExitStatus,
         folder: &Path,
         origin: Origin<'_>,
     ) -> Result<ExitStatus> {
-        let summary =
-            self.measures.as_ref().map(|it| it.report(self.arguments.link.path())).transpose()?;
-        self.measures.iter().try_for_each(Measures::check_findings)?;
+        let measured = self.check_measures();
+        let work = folder.join(WORK);
+        if status.success() && measured.is_ok() {
+            outputs::copy_back(&self.call.outputs, &work, origin)?;
+        } else if let Origin::Command(copies) = origin {
+            outputs::copy_back_after_failure(&self.call.outputs, &work, copies);
+        }
+        let summary = measured?;
         if status.success() {
-            outputs::copy_back(&self.call.outputs, &folder.join(WORK), origin)?;
-            self.arguments.threshold.check(summary.flatten().as_ref())?;
+            self.arguments.threshold.check(summary.as_ref())?;
         }
         Ok(status)
+    }
+
+    /// Writes the coverage report, if there is one, and fails if a sanitizer has found a fault.
+    fn check_measures(&self) -> Result<Option<Summary>> {
+        let Some(measures) = &self.measures else { return Ok(None) };
+        let summary = measures.report(self.arguments.link.path())?;
+        measures.check_findings()?;
+        Ok(summary)
     }
 }

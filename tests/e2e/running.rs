@@ -5,12 +5,20 @@ mod cached;
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, symlink};
 
-use crate::support::{Project, Run, Server, nonce};
+use crate::support::{Project, Run, STORE, Server, nonce};
 
 /// `flags` has no word with a space.
 fn run(project: &Project, flags: &str, script: &str) -> Run {
     let words = ["run"].into_iter().chain(flags.split_whitespace());
     project.store(&words.chain(["--", "bash", "-ec", script]).collect::<Vec<_>>())
+}
+
+/// A test for bash that passes, unless [`run_unluckily`] runs it. No cache key tells the two apart.
+pub(crate) const IS_LUCKY: &str = "test $(ulimit -x) != 7";
+
+/// Runs `store` under a limit on file locks, which the command inherits and Linux ignores.
+pub(crate) fn run_unluckily(project: &Project, args: &[&str]) -> Run {
+    Run::of(project.program("prlimit").args(["--locks=7", STORE, "--offline"]).args(args))
 }
 
 #[test]
@@ -85,13 +93,13 @@ fn outputs_are_merged_into_the_users_files() {
 }
 
 #[test]
-fn a_failure_leaves_the_users_files_as_they_were() {
+fn a_refused_output_leaves_the_users_files_as_they_were() {
     let project = Project::with_packages();
     project.write("a", "old").write("folder/kept", "").write(".git/config", "");
     let listing = || project.shell("find . | sort; cat a");
     let before = listing();
     let cases = [
-        ("--output a", "exit 5", 5, ""),
+        ("--input a --output a", "exit 5", 5, "a was an input"),
         ("--output a --output b", "", 1, "did not create b"),
         ("--output a --output folder", "touch folder", 1, "folder is a folder"),
         ("--output a --output pipe", "mkfifo pipe", 1, "a socket or a pipe"),
@@ -100,6 +108,33 @@ fn a_failure_leaves_the_users_files_as_they_were() {
     for (flags, script, status, message) in cases {
         run(&project, flags, &format!("echo new >a; {script}")).fails(status, &[message]);
         assert_eq!(listing(), before);
+    }
+}
+
+#[test]
+fn a_failed_command_gives_its_outputs_and_its_status_but_replaces_no_input() {
+    for cache in ["", "--cache"] {
+        let project = Project::with_packages();
+        project.write("src/code", "mine").write("real/named", "mine").write("report", "stale");
+        project.shell("ln -s real alias; ln -s real/named link");
+        let inputs = "--input src --input alias/named --input link";
+        let outputs = "--output absent --output report --output src --output real --output link";
+        let script = "mkdir real; mkfifo src/pipe
+            echo new | tee report src/code src/log real/named real/log link; exit 5";
+        let warnings = [
+            "did not create absent",
+            "src/code was an input",
+            "real/named was an input",
+            "link was an input",
+            "src/pipe would be a socket or a pipe",
+        ];
+        run(&project, &format!("{cache} {inputs} {outputs}"), script).fails(5, &warnings);
+        assert_eq!(project.shell("cat report src/log real/log"), "new\n".repeat(3));
+        assert_eq!(project.shell("cat src/code real/named; readlink link"), "mineminereal/named\n");
+
+        let killed = "echo killed >report; kill -KILL $$";
+        run(&project, &format!("{cache} --output report"), killed).fails(137, &[]);
+        assert_eq!(project.read("report"), "killed\n");
     }
 }
 

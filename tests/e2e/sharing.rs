@@ -7,6 +7,7 @@ use std::fs;
 use std::path::Path;
 
 use crate::machines::spec;
+use crate::running::{IS_LUCKY, run_unluckily};
 use crate::snapshots::starts;
 use crate::support::{Project, Run, assert_sound, nonce};
 
@@ -173,18 +174,14 @@ fn a_test_that_has_passed_elsewhere_is_a_hit_and_its_machine_is_restored() {
 fn a_commands_result_travels_until_a_rerun_contradicts_it() {
     let [first, second] = [0; 2].map(|_| Project::with_own_base());
     let (url, key) = (folder_url(&first, "cache"), first.key());
-    let run = |project: &Project, token: &str, flags: &[&str]| {
-        let script = ["--", "sh", "-c", "cat /proc/sys/kernel/random/uuid; test $T = right"];
-        Run::of(
-            project
-                .command(&[&["run", "--cache", "--secret-env", "T"], flags, &script].concat())
-                .env("T", token),
-        )
-    };
-    let printed = run(&first, "right", &[]).succeeds().stdout;
+    let script = format!("cat /proc/sys/kernel/random/uuid; {IS_LUCKY}");
+    let printed = first.store(&["run", "--cache", "bash", "-c", &script]).succeeds().stdout;
     first.store(&["push", &url, "--all", "--closure-only"]).succeeds();
-    let flags = ["--substituter", &url, "--trusted-key", &key, "--rerun"];
-    assert_eq!(run(&second, "wrong", &flags[..4]).succeeds().stdout, printed);
-    run(&second, "wrong", &flags).fails(1, &[]);
-    run(&second, "wrong", &flags[..4]).fails(1, &[]);
+    let unlucky = |flags: &[&str]| {
+        let start = ["run", "--cache", "--substituter", &url, "--trusted-key", &key];
+        run_unluckily(&second, &[&start, flags, &["bash", "-c", &script]].concat())
+    };
+    assert_eq!(unlucky(&[]).succeeds().stdout, printed);
+    unlucky(&["--rerun"]).fails(1, &[]);
+    unlucky(&[]).fails(1, &[]);
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File, Metadata};
+use std::io::Read;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -13,6 +14,8 @@ use crate::ignored;
 
 /// The second day of 1980, since zip has no earlier year.
 const PLAIN_TIME: Timespec = Timespec { tv_sec: 315_619_200, tv_nsec: 0 };
+/// Binary files are an hour older, so that `make` rebuilds an object file that is among the inputs.
+const BINARY_TIME: Timespec = Timespec { tv_sec: PLAIN_TIME.tv_sec - 3600, tv_nsec: 0 };
 
 /// An input, and all in it that the command is to see.
 pub(super) struct Input<'a> {
@@ -25,6 +28,9 @@ pub(super) struct Input<'a> {
 pub(super) struct Copies {
     /// Where each is from, and how it was before the command ran.
     files: HashMap<PathBuf, (PathBuf, Stamp)>,
+    /// The host's files that were copied, and the links and folders that led to them. Each path is
+    /// as [`with_real_parent`] gives it.
+    originals: HashSet<PathBuf>,
     pub are_plain: bool,
 }
 
@@ -56,11 +62,13 @@ pub(super) fn list<'a>(inputs: &'a [Place], hidden: &[&Path]) -> Result<Vec<Inpu
 impl Copies {
     /// `plain` copies have nothing of their originals but what a store object would.
     pub(super) fn make(inputs: &[Input<'_>], work: &Path, plain: bool) -> Result<Self> {
-        let mut copies = Self { files: HashMap::new(), are_plain: plain };
+        let mut copies =
+            Self { files: HashMap::new(), originals: HashSet::new(), are_plain: plain };
         files::create_folder(work)?;
         let mut folders = vec![work.to_owned()];
         for Input { place, top, listing } in inputs {
             make_way(work, &place.inside)?;
+            copies.originals.extend(place.host.ancestors().map(with_real_parent));
             let (tree, target) =
                 (listing.tree(), work.iter().chain(&place.inside).collect::<PathBuf>());
             folders.extend(target.parent().map(Path::to_owned));
@@ -75,6 +83,7 @@ impl Copies {
                 files::remove(&to)?;
                 copy_leaf(&from, &unreadable(from.symlink_metadata(), &from)?, &to)?;
                 plain.then(|| make_plain(&to, &entry.kind)).transpose()?;
+                copies.originals.insert(from.clone());
                 copies.files.extend(to.symlink_metadata().map(|copy| (to, (from, stamp(&copy)))));
             }
         }
@@ -94,6 +103,19 @@ impl Copies {
     /// Whether `path` is a copy of `original` that the command has left alone.
     pub(super) fn is_untouched(&self, path: &Path, metadata: &Metadata, original: &Path) -> bool {
         self.files.get(path).is_some_and(|(from, old)| from == original && *old == stamp(metadata))
+    }
+
+    /// Whether the host's file or link at `path` was one of the inputs, under whichever name.
+    pub(super) fn is_input(&self, path: &Path) -> bool {
+        self.originals.contains(&with_real_parent(path))
+    }
+}
+
+/// Resolves the links in the folders above `path`, but not a link at `path` itself.
+fn with_real_parent(path: &Path) -> PathBuf {
+    match (path.parent().and_then(|parent| parent.canonicalize().ok()), path.file_name()) {
+        (Some(parent), Some(name)) => parent.join(name),
+        _ => path.to_owned(),
     }
 }
 
@@ -130,8 +152,17 @@ fn make_plain(path: &Path, kind: &Kind) -> Result<()> {
         Kind::Symlink(_) => {}
         _ => files::set_mode(path, 0o755)?,
     }
-    let times = Timestamps { last_access: PLAIN_TIME, last_modification: PLAIN_TIME };
+    let is_binary = matches!(kind, Kind::File { .. }) && is_binary(path)?;
+    let time = if is_binary { BINARY_TIME } else { PLAIN_TIME };
+    let times = Timestamps { last_access: time, last_modification: time };
     rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).at("set the time of", path)
+}
+
+/// Whether the file has a zero byte near its start, which is how Git tells binary files from text.
+fn is_binary(path: &Path) -> Result<bool> {
+    let mut start = Vec::new();
+    File::open(path).and_then(|file| file.take(8000).read_to_end(&mut start)).at("read", path)?;
+    Ok(start.contains(&0))
 }
 
 /// As `lib.cleanSource` has it. Sockets and pipes cannot be copied.

@@ -1,18 +1,15 @@
 //! `--cache`: the key of a command, and the object that holds what it has printed and made.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
-use std::io::Read;
+use std::ffi::OsStr;
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use memchr::memmem::Finder;
 use store_core::{
-    Context, Digest, Error, FileType, Kind, Listing, Result, Source, Store, StorePath,
-    build_text_path,
+    Context, Digest, FileType, Listing, Result, Source, Store, StorePath, build_text_path,
 };
 
 use super::environment::Environment;
@@ -21,7 +18,7 @@ use super::{Call, WORK, streams};
 
 const MODES: &str = "modes";
 /// It changes with what a command sees, and with the layout of the object.
-const VERSION: &str = "2";
+const VERSION: &str = "3";
 
 pub(super) struct Memory<'a> {
     environment: &'a Environment,
@@ -48,10 +45,8 @@ impl<'a> Memory<'a> {
         let objects = [&environment.variables, &environment.root];
         add(vec![VERSION.as_bytes(), objects[0].digest(), objects[1].digest()]);
         add(call.command.iter().map(|word| word.as_bytes()).collect());
-        let secrets = call.secrets.iter().map(|(name, _)| (name, None));
-        let variables = call.variables.iter().map(|(name, value)| (name, Some(value)));
-        for (name, value) in BTreeMap::from_iter(variables.chain(secrets)) {
-            add([name].into_iter().chain(value).map(|it| it.as_bytes()).collect());
+        for (name, value) in BTreeMap::from_iter(call.variables.iter().cloned()) {
+            add(vec![name.as_bytes(), value.as_bytes()]);
         }
         add(Vec::new());
         for places in [&call.inputs, &call.outputs] {
@@ -88,8 +83,7 @@ impl<'a> Memory<'a> {
         self.keys.iter().try_for_each(|key| self.store.revoke(key))
     }
 
-    /// What is to be kept of `folder`, in which the command has run on `copies`. An error says why
-    /// it cannot be.
+    /// What is to be kept of `folder`, in which the command has run on `copies`.
     pub(super) fn gather(&self, folder: &Path, copies: &Copies) -> Result<Source> {
         let outputs = Vec::from_iter(
             self.call.outputs.iter().map(|it| (Path::new(WORK).join(&it.inside), &it.host)),
@@ -123,14 +117,7 @@ impl<'a> Memory<'a> {
         };
         Listing::new(folder, Some(&mut note))?;
         fs::write(folder.join(MODES), unusual).at("write in", folder)?;
-        let source = Source::read(folder, Some(&mut |path, _| Ok(keeps(path))))?;
-        match self.call.secrets.iter().find(|(_, value)| !value.is_empty() && holds(&source, value))
-        {
-            Some((name, _)) => {
-                Err(Error::work(format!("its output holds the value of {}", name.display())))
-            }
-            None => Ok(source),
-        }
+        Source::read(folder, Some(&mut |path, _| Ok(keeps(path))))
     }
 
     pub(super) fn remember(&self, source: Source) -> Result<()> {
@@ -161,29 +148,4 @@ pub(super) fn modes(kept: &Path) -> Result<HashMap<PathBuf, u32>> {
 
 pub(super) fn digests(store: &Store, inputs: &[Input<'_>]) -> Result<Vec<Digest>> {
     inputs.iter().map(|input| store.digest_of(&input.listing)).collect()
-}
-
-/// What cannot be read counts as holding it.
-fn holds(Source { tree, location, .. }: &Source, secret: &OsString) -> bool {
-    let finder = Finder::new(secret.as_bytes());
-    let is_in = |mut file: File| {
-        let mut window = Vec::new();
-        while file.by_ref().take(256 << 10).read_to_end(&mut window)? > 0 {
-            if finder.find(&window).is_some() {
-                return Ok(true);
-            }
-            window.drain(..window.len().saturating_sub(secret.len()));
-        }
-        Ok(false)
-    };
-    (0..).zip(tree.entries()).any(|(position, entry)| {
-        finder.find(&entry.name).is_some()
-            || match &entry.kind {
-                Kind::Directory(_) => false,
-                Kind::Symlink(target) => finder.find(target).is_some(),
-                Kind::File { .. } => {
-                    File::open(tree.path_under(location, position)).and_then(is_in).unwrap_or(true)
-                }
-            }
-    })
 }

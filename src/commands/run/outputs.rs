@@ -14,7 +14,10 @@ use tempfile::TempPath;
 
 use super::call::Place;
 use super::inputs::{Copies, copy_leaf};
-use crate::interrupt;
+use crate::{interrupt, ui};
+
+/// How many files that were not copied back are named after a failure.
+const MAX_WARNINGS: usize = 10;
 
 /// What is to be at a path of the host. A folder comes before its contents.
 struct Change {
@@ -32,85 +35,169 @@ pub(super) enum Origin<'a> {
     Memory(&'a HashMap<PathBuf, u32>),
 }
 
-/// `outputs` is sorted.
+/// Collects the changes to the host's files, before any of them is made.
+struct Staging<'a> {
+    origin: Origin<'a>,
+    /// The inputs of a command that has failed, which must not be replaced.
+    protected: Option<&'a Copies>,
+    changes: Vec<Change>,
+    /// Why each file that is left out of `changes` cannot be copied.
+    problems: Vec<Error>,
+}
+
+/// A file or folder of the command's that has yet to be staged.
+struct Entry {
+    source: PathBuf,
+    target: PathBuf,
+    /// The nearest folder above `target` that exists. A rename from there puts a file in place.
+    near: PathBuf,
+    /// False below a folder that is new, or that replaces a link.
+    may_exist: bool,
+}
+
+/// Copies back all the outputs of a command that has succeeded, or none. `outputs` is sorted.
 pub(super) fn copy_back(outputs: &[Place], work: &Path, origin: Origin<'_>) -> Result<()> {
-    let mut changes = Vec::new();
-    for (index, output) in outputs.iter().enumerate() {
-        if matches!(origin, Origin::Memory(_))
-            && work.join(&output.inside).symlink_metadata().is_err()
-        {
-            continue;
-        }
-        let source = locate(work, &output.inside)?;
-        if !outputs[..index].iter().any(|outer| output.host.starts_with(&outer.host)) {
-            stage(source, &output.host, origin, &mut changes)?;
-        }
+    let Staging { changes, problems, .. } = Staging::new(outputs, work, origin, None);
+    if let Some(problem) = problems.into_iter().next() {
+        let message = format!("{}, so no output was copied back", problem.message);
+        return Err(Error { message, ..problem });
     }
-    for Change { target, staged } in changes {
+    changes.into_iter().try_for_each(Change::apply)
+}
+
+/// Copies back whatever it can, but replaces no input. Problems are only warnings, since the
+/// caller is to get the command's own status.
+pub(super) fn copy_back_after_failure(outputs: &[Place], work: &Path, copies: &Copies) {
+    let Staging { changes, mut problems, .. } =
+        Staging::new(outputs, work, Origin::Command(copies), Some(copies));
+    // The first error stops this. Later changes could lead through a link that was not replaced.
+    if let Err(error) = changes.into_iter().try_for_each(Change::apply) {
+        problems.insert(0, error);
+    }
+    for problem in problems.iter().take(MAX_WARNINGS) {
+        ui::say(&format!("warning: not copied back: {}", problem.message));
+    }
+    if problems.len() > MAX_WARNINGS {
+        ui::say(&format!("warning: not copied back: {} more", problems.len() - MAX_WARNINGS));
+    }
+}
+
+impl Change {
+    fn apply(self) -> Result<()> {
+        let Self { target, staged } = self;
         target.parent().map_or(Ok(()), files::create_folder)?;
-        match staged {
-            Some(staged) => staged.persist(&target).at("replace", &target)?,
-            None if target.is_symlink() => {
-                files::remove(&target).and_then(|()| files::create_folder(&target))?;
+        if let Some(staged) = staged {
+            return staged.persist(&target).at("replace", &target);
+        }
+        if target.is_symlink() {
+            files::remove(&target)?;
+        }
+        files::create_folder(&target)
+    }
+}
+
+impl<'a> Staging<'a> {
+    fn new(
+        outputs: &[Place],
+        work: &Path,
+        origin: Origin<'a>,
+        protected: Option<&'a Copies>,
+    ) -> Self {
+        let mut staging = Self { origin, protected, changes: Vec::new(), problems: Vec::new() };
+        for (index, output) in outputs.iter().enumerate() {
+            if matches!(origin, Origin::Memory(_))
+                && work.join(&output.inside).symlink_metadata().is_err()
+            {
+                continue;
             }
-            None => files::create_folder(&target)?,
+            let is_nested = outputs[..index].iter().any(|it| output.host.starts_with(&it.host));
+            match Entry::of_output(work, output) {
+                Ok(_) if is_nested => {}
+                Ok(entry) => staging.add_tree(entry),
+                Err(problem) => staging.problems.push(problem),
+            }
+        }
+        staging
+    }
+
+    fn add_tree(&mut self, top: Entry) {
+        let mut pending = vec![top];
+        while let Some(entry) = pending.pop() {
+            match self.add(entry) {
+                Ok(children) => pending.extend(children),
+                Err(problem) => self.problems.push(problem),
+            }
         }
     }
-    Ok(())
+
+    /// Stages one file, link or folder. For a folder, returns what it contains.
+    fn add(&mut self, Entry { source, target, near, may_exist }: Entry) -> Result<Vec<Entry>> {
+        let new = source.symlink_metadata().at("read", &source)?;
+        let old = target.symlink_metadata().ok().filter(|_| may_exist);
+        check(&target, old.as_ref(), &new)?;
+        if !new.is_dir() && self.origin.is_there(&source, &new, &target, old.as_ref()) {
+            return Ok(Vec::new());
+        }
+        let replaces = old.as_ref().is_some_and(|old| !old.is_dir());
+        if replaces && self.protected.is_some_and(|copies| copies.is_input(&target)) {
+            let target = target.display();
+            return Err(Error::work(format!("{target} was an input, and the command failed")));
+        }
+        let mut children = Vec::new();
+        if new.is_dir() {
+            let exists = old.is_some_and(|old| old.is_dir());
+            let near = if exists { &target } else { &near };
+            for entry in fs::read_dir(&source).at("read", &source)? {
+                let name = entry.at("read", &source)?.file_name();
+                children.push(Entry {
+                    source: source.join(&name),
+                    target: target.join(name),
+                    near: near.clone(),
+                    may_exist: exists,
+                });
+            }
+            self.changes.push(Change { target, staged: None });
+        } else {
+            let mode = self.origin.mode(&source, &new, old.as_ref());
+            let staged = temporary_copy(&source, &new, &near, mode);
+            let staged = staged.map_err(|error| error.during(target.display()))?;
+            self.changes.push(Change { target, staged: Some(staged) });
+        }
+        Ok(children)
+    }
+}
+
+impl Entry {
+    fn of_output(work: &Path, Place { host, inside }: &Place) -> Result<Self> {
+        let source = locate(work, inside)?;
+        let near = host.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(host);
+        if !near.is_dir() {
+            return Err(Error::work(format!("{} is not a folder", near.display())));
+        }
+        // A link to a folder that the user names is the user's own, and is followed.
+        let target = if source.is_dir() && host.is_dir() {
+            host.canonicalize().at("read", host)?
+        } else {
+            host.clone()
+        };
+        Ok(Self { source, target, near: near.to_owned(), may_exist: true })
+    }
 }
 
 fn locate(work: &Path, inside: &Path) -> Result<PathBuf> {
     let (mut path, shown) = (work.to_owned(), inside.display());
     for part in inside {
         path.push(part);
-        match path.symlink_metadata() {
+        let problem = match path.symlink_metadata() {
             Ok(metadata) if metadata.is_symlink() => {
-                return Err(refusal(format!("the output {shown} is a link, or lies behind one")));
+                format!("the output {shown} is a link, or lies behind one")
             }
-            Ok(_) => {}
-            Err(_) => return Err(refusal(format!("the command did not create {shown}"))),
-        }
+            Ok(_) => continue,
+            Err(_) => format!("the command did not create {shown}"),
+        };
+        return Err(Error::work(problem));
     }
     Ok(path)
-}
-
-fn stage(
-    source: PathBuf,
-    target: &Path,
-    origin: Origin<'_>,
-    changes: &mut Vec<Change>,
-) -> Result<()> {
-    // Temporary files go into the nearest folder that exists, so that a rename puts them in place.
-    let near = target.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(target);
-    if !near.is_dir() {
-        return Err(refusal(format!("{} is not a folder", near.display())));
-    }
-    // A link to a folder that the user names is the user's own, and is followed.
-    let target = match source.is_dir() && target.is_dir() {
-        true => target.canonicalize().at("read", target)?,
-        false => target.to_owned(),
-    };
-    let mut pending = vec![(source, target, near.to_owned(), true)];
-    while let Some((source, target, near, may_exist)) = pending.pop() {
-        let new = source.symlink_metadata().at("read", &source)?;
-        let old = target.symlink_metadata().ok().filter(|_| may_exist);
-        check(&target, old.as_ref(), &new)?;
-        if new.is_dir() {
-            let exists = old.is_some_and(|old| old.is_dir());
-            let near = if exists { &target } else { &near };
-            for entry in fs::read_dir(&source).at("read", &source)? {
-                let name = entry.at("read", &source)?.file_name();
-                pending.push((source.join(&name), target.join(name), near.clone(), exists));
-            }
-            changes.push(Change { target, staged: None });
-        } else if !origin.is_there(&source, &new, &target, old.as_ref()) {
-            let staged =
-                temporary_copy(&source, &new, &near, origin.mode(&source, &new, old.as_ref()));
-            let staged = staged.map_err(|error| error.during(target.display()))?;
-            changes.push(Change { target, staged: Some(staged) });
-        }
-    }
-    Ok(())
 }
 
 impl Origin<'_> {
@@ -158,7 +245,7 @@ fn check(target: &Path, old: Option<&Metadata>, new: &Metadata) -> Result<()> {
         }
         _ => return Ok(()),
     };
-    Err(refusal(format!("{} {problem}", target.display())))
+    Err(Error::work(format!("{} {problem}", target.display())))
 }
 
 /// It is durable, so a crash after the rename leaves the old bytes or the new.
@@ -184,8 +271,4 @@ fn temporary_copy(
         file.sync_all().at("sync", &path)?;
     }
     Ok(path)
-}
-
-fn refusal(problem: String) -> Error {
-    Error::work(format!("{problem}, so no output was copied back"))
 }

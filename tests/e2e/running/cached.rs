@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-use super::run;
+use super::{IS_LUCKY, run, run_unluckily};
 use crate::support::{Project, Run, nonce};
 
 /// Prints something else each time that it really runs.
@@ -73,38 +73,45 @@ fn all_that_the_command_can_see_is_in_its_key() {
 }
 
 #[test]
-fn neither_a_failure_nor_a_secret_is_remembered() {
-    let (project, secret) = (Project::with_packages(), nonce().to_string());
+fn an_object_file_among_the_inputs_is_older_than_its_source() {
+    let project = Project::with_packages();
+    project.write("a.c", "int a;").write("a.o", "\x7fELF\0");
+    run(&project, "--cache --input .", "test a.c -nt a.o").succeeds();
+}
+
+#[test]
+fn a_failure_is_not_remembered_and_takes_an_earlier_pass_back() {
+    let project = Project::with_packages();
     for (flags, end, status) in [("--cache", "exit 3", 3), ("--cache --output absent", "true", 1)] {
         let [a, b] = [0; 2]
             .map(|_| run(&project, flags, &format!("{DRAW}; {end}")).fails(status, &[]).stdout);
         assert_ne!(a, b);
     }
-    let with = |token: &str, flags: &[&str], script: &str| {
-        let script = format!("{DRAW}; touch out; {script} # {secret}x");
-        let words = [
-            &["run", "--cache", "--output", "out", "--secret-env", "T"],
-            flags,
-            &["sh", "-c", &script],
-        ];
-        Run::of(project.command(&words.concat()).env("T", token))
-    };
-    let check = "test $T != wrong";
-    let first = with("one-token", &[], check).succeeds().stdout;
-    assert_eq!(with("wrong", &[], check).succeeds().stdout, first);
-    // A pass that has been contradicted is believed no more.
-    with("wrong", &["--rerun"], check).fails(1, &[]);
-    with("wrong", &[], check).fails(1, &[]);
-    let unmade = "test $T != wrong || rm out";
-    for (token, flags, status) in
-        [("one-token", &[][..], 0), ("wrong", &["--rerun"], 1), ("wrong", &[], 1)]
-    {
-        with(token, flags, unmade).fails(status, &[]);
+    for failure in ["exit 1", "rm out"] {
+        let script = format!("{DRAW}; touch out; {IS_LUCKY} || {failure} # {}", nonce());
+        let first = run(&project, "--cache --output out", &script).succeeds().stdout;
+        let unlucky = |flags: &[&str]| {
+            let words = [&["run", "--cache", "--output", "out"], flags, &["bash", "-ec", &script]];
+            run_unluckily(&project, &words.concat())
+        };
+        assert_eq!(unlucky(&[]).succeeds().stdout, first);
+        unlucky(&["--rerun"]).fails(1, &[]);
+        unlucky(&[]).fails(1, &[]);
     }
-    for leak in ["echo $T", "echo $T >&2", "echo $T >out"] {
-        let [a, b] = [0; 2]
-            .map(|_| with(&secret, &[], leak).fails(0, &["not remembered", "value of T"]).stdout);
-        assert_ne!(a, b);
+}
+
+#[test]
+fn a_run_with_a_secret_is_neither_replayed_nor_stored() {
+    let (project, number) = (Project::with_packages(), nonce());
+    // The output does not hold the secret as it was given.
+    let script = format!("echo $T {number} | tr a-z A-Z | tee out");
+    for secret in ["first", "second"] {
+        let words = ["run", "--cache", "--output", "out", "--secret-env", "T", "sh", "-c", &script];
+        let result = Run::of(project.command(&words).env("T", secret)).fails(0, &["never cached"]);
+        let expected = format!("{} {number}\n", secret.to_uppercase());
+        assert_eq!([&result.stdout, &project.read("out")], [&expected; 2]);
+        let blob = format!("blobs/{}", blake3::hash(expected.as_bytes()));
+        assert!(!project.root.join(blob).exists());
     }
 }
 
