@@ -16,11 +16,12 @@ use include_dir::DirEntry;
 use store_builder::{Checkout, Download, FetchSettings, Fetcher, Repository};
 use store_core::{
     Blame, CAHash, Context, Derivation, Error, FileType, HashAlgorithm, Listing, Result, STORE_DIR,
-    StorePath, Text, build_ca_path, hash_file,
+    StorePath, Text, Tree, build_ca_path, hash_file,
 };
 use store_eval::{GitRequest, GitTree, HostResult, PathFilter, SourceRequest, UrlRequest};
 
 use self::pending::Pending;
+use crate::ignored::Copied;
 use crate::session::Session;
 use crate::variants::Tally;
 use crate::{ignored, library, realise, ui};
@@ -30,6 +31,8 @@ pub(crate) struct Host {
     /// Work out paths, and add nothing to the store.
     read_only: bool,
     pending: RefCell<Pending>,
+    /// The sources that Git is still to be asked about. One question covers many of them.
+    unchecked: RefCell<Vec<Copied>>,
     fetcher: OnceCell<Fetcher>,
     /// What each call of `fetchGit` gave, so that it gives the same throughout.
     checkouts: RefCell<HashMap<String, Checkout>>,
@@ -47,8 +50,16 @@ enum Place {
 
 impl Host {
     pub(crate) fn new(session: Rc<Session>, read_only: bool) -> Self {
-        let (pending, fetcher, checkouts, origins, tally) = Default::default();
-        Self { session, read_only, pending, fetcher, checkouts, origins, tally }
+        Self {
+            session,
+            read_only,
+            pending: RefCell::default(),
+            unchecked: RefCell::default(),
+            fetcher: OnceCell::new(),
+            checkouts: RefCell::default(),
+            origins: RefCell::default(),
+            tally: RefCell::default(),
+        }
     }
 
     pub(crate) fn origin(&self, source: &StorePath) -> Option<PathBuf> {
@@ -62,16 +73,44 @@ impl Host {
 
     /// Writes what evaluation has made so far.
     pub(crate) fn flush(&self) -> Result<()> {
-        if self.read_only || self.pending.borrow().is_empty() {
+        if self.read_only || self.pending.borrow().is_empty() && self.unchecked.borrow().is_empty()
+        {
             return Ok(());
         }
-        self.pending.borrow_mut().write(self.session.store()?)
+        let store = self.session.store()?;
+        let (deferred, stored): (Vec<_>, Vec<_>) =
+            self.unchecked.take().into_iter().partition(|copy| store.is_deferred(&copy.object));
+        self.unchecked.replace(deferred);
+        ignored::record(store, &stored)?;
+        self.pending.borrow_mut().write(store)
+    }
+
+    /// Builds outputs that evaluation needs. Even a dry run has to copy their sources.
+    pub(crate) fn build(&self, outputs: &[(StorePath, String)]) -> Result<Vec<StorePath>> {
+        if self.read_only {
+            return Err(Error::input("--read-only forbids building during evaluation"));
+        }
+        self.flush()?;
+        if self.is_dry_run() {
+            for (derivation, _) in outputs {
+                self.session.store()?.write_deferred(derivation)?;
+            }
+            self.flush()?;
+        }
+        realise::for_evaluation(&self.session, outputs)
+    }
+
+    fn is_dry_run(&self) -> bool {
+        self.session.options.dry_run
     }
 
     fn fetcher(&self) -> Result<&Fetcher> {
         let store = self.session.store()?;
-        let settings =
-            FetchSettings { offline: self.session.is_offline(), read_only: self.read_only };
+        let settings = FetchSettings {
+            offline: self.session.is_offline(),
+            read_only: self.read_only,
+            dry_run: self.is_dry_run(),
+        };
         Ok(self.fetcher.get_or_init(|| Fetcher::new(store.clone(), Arc::new(ui::Ui), settings)))
     }
 
@@ -93,7 +132,7 @@ impl Host {
             && let store = self.session.store()?
             && let Some((object, inside)) = store.split_path(path)
             && let Some(top) = match self.fetcher.get().and_then(|fetcher| fetcher.held(&object)) {
-                None => store.contains(&object)?.then(|| store.real_path(&object)),
+                None if store.contains(&object)? => Some(store.readable_path(&object)?),
                 held => held,
             }
         {
@@ -108,21 +147,22 @@ impl Host {
             Place::Disk(real) => Ok(real),
             Place::Pending(object) if !self.read_only => {
                 self.flush()?;
-                Ok(self.session.store()?.real_path(&object))
+                self.session.store()?.readable_path(&object)
             }
             _ => Err(Error::input(format!("{} is not a file on disk", path.display()))),
         }
     }
 
+    /// Adds the tree at the logical path `origin`, which lies at `real`.
     fn add_tree(
         &self,
         name: &str,
+        origin: &Path,
         real: &Path,
         filter: Option<PathFilter>,
     ) -> HostResult<StorePath> {
         // The filter's error is the evaluator's own, and has to get back to it as it is.
         let mut refusal = None;
-        let is_whole = filter.is_none();
         let listing = match filter {
             None => Listing::new(real, None),
             Some(keep) => Listing::new(
@@ -136,15 +176,19 @@ impl Host {
         if self.read_only {
             return Ok(listing.read()?.store_path(name)?);
         }
-        let store = self.session.store()?;
-        Ok(store.add_listed(name, listing, || {
-            if is_whole && !real.starts_with(store.root()) {
-                ignored::warn_of_copy(
-                    real,
-                    "use `lib.cleanSource` on it, or name only what is needed",
-                );
-            }
-        })?)
+        let (store, tree) = (self.session.store()?, listing.tree().clone());
+        let object = if self.is_dry_run() {
+            store.defer_listed(name, listing)?
+        } else {
+            store.add_listed(name, listing)?
+        };
+        Ok(self.check_later(object, origin, tree))
+    }
+
+    fn check_later(&self, object: StorePath, origin: &Path, tree: Tree) -> StorePath {
+        let copy = Copied { object: object.clone(), origin: origin.to_owned(), tree };
+        self.unchecked.borrow_mut().push(copy);
+        object
     }
 }
 
@@ -214,17 +258,24 @@ impl store_eval::Host for Host {
         }
         let real = self.on_disk(path)?;
         if recursive {
-            let object = self.add_tree(name, &real, filter)?;
+            let object = self.add_tree(name, path, &real, filter)?;
             if real == path {
                 self.origins.borrow_mut().entry(object.clone()).or_insert(real);
             }
             return Ok(object);
         }
         let hash = hash_file(&real, HashAlgorithm::Sha256).map_err(|e| e.blaming(Blame::Input))?;
-        Ok(match self.read_only {
-            true => build_ca_path(name, &address(hash), [], false)?,
-            false => self.session.store()?.add_file(name, &real)?,
-        })
+        if self.read_only {
+            return Ok(build_ca_path(name, &address(hash), [], false)?);
+        }
+        let store = self.session.store()?;
+        let object = if self.is_dry_run() {
+            store.defer_file(name, &real)?
+        } else {
+            store.add_file(name, &real)?
+        };
+        let tree = store.tree(&object)?;
+        Ok(self.check_later(object, path, tree))
     }
 
     fn add_text(
@@ -274,11 +325,7 @@ impl store_eval::Host for Host {
     }
 
     fn realise(&self, outputs: &[(StorePath, String)]) -> HostResult<Vec<StorePath>> {
-        if self.read_only {
-            return Err(Error::input("--read-only forbids building during evaluation").into());
-        }
-        self.flush()?;
-        Ok(realise::for_evaluation(&self.session, outputs)?)
+        Ok(self.build(outputs)?)
     }
 
     fn fetch_url(&self, request: &UrlRequest) -> HostResult<StorePath> {

@@ -1,5 +1,6 @@
 //! The few functions that the Nix library needs from outside Nix.
 
+use std::cell::RefCell;
 use std::os::unix::ffi::OsStrExt;
 use std::rc::Rc;
 
@@ -97,10 +98,19 @@ pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
 
     nix.register("__harness", 1, |nix, _| Ok(nix.string(env!("STORE_HARNESS"))));
 
-    nix.register("__gitIgnored", 1, |nix, arguments| {
-        let ignored = ignored::paths(&nix.as_path(arguments[0])?);
-        let paths: Vec<_> = ignored.iter().map(|p| nix.string(p.as_os_str().as_bytes())).collect();
-        Ok(nix.list(&paths))
+    // Each copy of a folder gets a filter of its own, which Nix knows by its number.
+    let filters = Rc::new(RefCell::new(Vec::new()));
+    let all = filters.clone();
+    nix.register("__newGitFilter", 1, move |nix, _| {
+        let mut all = all.borrow_mut();
+        all.push(ignored::Filter::default());
+        Ok(nix.int(all.len() as i64 - 1))
+    });
+
+    nix.register("__gitIgnores", 2, move |nix, arguments| {
+        let (number, path) = (nix.as_int(arguments[0])?, nix.as_path(arguments[1])?);
+        let ignores = filters.borrow_mut()[number as usize].ignores(&path);
+        Ok(nix.bool(ignores.map_err(host_error)?))
     });
 
     nix.register("__didYouMean", 2, |nix, arguments| {

@@ -33,7 +33,7 @@ pub(crate) fn nonce() -> u128 {
 pub(crate) fn folder() -> PathBuf {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bench");
     // It makes the folder a repository, so that no lock above it is taken.
-    std::fs::create_dir_all(folder.join(".git")).unwrap();
+    assert!(Command::new("git").args(["init", "-q"]).arg(&folder).status().unwrap().success());
     folder
 }
 

@@ -36,7 +36,7 @@ pub struct Fetcher {
     store: Arc<Store>,
     progress: Arc<dyn Progress>,
     settings: FetchSettings,
-    /// What `read_only` kept out of the store.
+    /// What `read_only` or `dry_run` kept out of the store.
     held: RefCell<HashMap<StorePath, Scratch>>,
 }
 
@@ -46,6 +46,8 @@ pub struct FetchSettings {
     pub offline: bool,
     /// Add nothing to the store. What is fetched lasts as long as the fetcher.
     pub read_only: bool,
+    /// Copy nothing into the store that lies on this host.
+    pub dry_run: bool,
 }
 
 /// A file or an archive to fetch.
@@ -132,7 +134,8 @@ impl Fetcher {
     fn transfer(&self, download: Download<'_>) -> Result<StorePath> {
         let Download { url, name, unpack, .. } = download;
         let mut body = url::open(url, self.settings.offline)?;
-        if url::local_path(url).is_none() {
+        let is_local = url::local_path(url).is_some();
+        if !is_local {
             self.progress.note(&format!("downloading {}", url::shown(url)));
         }
         let scratch = self.store.scratch()?;
@@ -144,21 +147,33 @@ impl Fetcher {
             fs::rename(&top, scratch.join(OBJECT)).at("move", &top)?;
             let source = Source::read(&scratch.join(OBJECT), None)?;
             download.check(&source.nar_hash)?;
-            return self.keep(name, source, scratch);
+            return self.keep(name, source, scratch, is_local);
         }
         let hash = hash_file(&file, HashAlgorithm::Sha256)?;
         download.check(&hash)?;
-        if !self.settings.read_only {
-            return self.store.add_file(name, &file);
+        if self.settings.read_only {
+            Ok(self.hold(download.path(&hash)?, scratch))
+        } else if self.settings.dry_run && is_local {
+            Ok(self.hold(self.store.defer_file(name, &file)?, scratch))
+        } else {
+            self.store.add_file(name, &file)
         }
-        Ok(self.hold(download.path(&hash)?, scratch))
     }
 
     /// Takes a tree that lies at [`OBJECT`] in `scratch`.
-    fn keep(&self, name: &str, source: Source, scratch: Scratch) -> Result<StorePath> {
-        match self.settings.read_only {
-            true => Ok(self.hold(source.store_path(name)?, scratch)),
-            false => self.store.move_source(name, source),
+    fn keep(
+        &self,
+        name: &str,
+        source: Source,
+        scratch: Scratch,
+        is_local: bool,
+    ) -> Result<StorePath> {
+        if self.settings.read_only {
+            Ok(self.hold(source.store_path(name)?, scratch))
+        } else if self.settings.dry_run && is_local {
+            Ok(self.hold(self.store.defer_source(name, source)?, scratch))
+        } else {
+            self.store.move_source(name, source)
         }
     }
 

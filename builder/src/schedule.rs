@@ -243,8 +243,11 @@ impl Schedule<'_> {
                     self.waiters.entry(input).or_default().push(path.clone());
                 }
             }
+            // A dry run does quick work, unless that needs a source which it has not copied.
             Ok(Next::Run(ready))
-                if self.options.dry_run && ready.task.activity != Activity::Quiet =>
+                if self.options.dry_run
+                    && (ready.task.activity != Activity::Quiet
+                        || self.builder.store.is_deferred(&path)) =>
             {
                 let explains = self.options.explain;
                 let reasons = if explains { self.builder.reasons(&ready) } else { Vec::new() };

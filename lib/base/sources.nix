@@ -12,7 +12,7 @@ lib: rec {
       filter ? _: _: true,
     }:
     let
-      ignored = lib.genAttrs (__gitIgnored src) (_: true);
+      git = __newGitFilter null;
       keep =
         path: type:
         let
@@ -22,7 +22,7 @@ lib: rec {
           name == ".git"
           || name == "store.lock"
           || type == "symlink" && builtins.match "result(-.*)?" name != null
-          || ignored ? ${path}
+          || __gitIgnores git path
         )
         && filter path type;
     in

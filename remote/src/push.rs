@@ -2,32 +2,23 @@
 //!
 //! Each file comes after all that it names, so a push that is cut off leaves a sound cache.
 
+mod selection;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use store_builder::{Activity, Progress, Task};
 use store_core::{
-    Blame, Claim, HashAlgorithm, ObjectInfo, Outcome, Result, Store, StorePath, hash_bytes,
-    in_layers, nixbase32,
+    Blame, Claim, HashAlgorithm, Outcome, Result, Store, StorePath, hash_bytes, in_layers,
+    nixbase32,
 };
 
+pub use self::selection::Selection;
+use self::selection::{Chosen, choose};
 use crate::archive::compress;
 use crate::cache::{DESCRIPTION, description};
 use crate::narinfo::NarInfo;
 use crate::results::SignedOutcome;
 use crate::{Cache, SecretKey, in_parallel};
-
-/// What goes with the objects that are named, besides all that they refer to.
-#[derive(Clone, Copy, Default)]
-pub struct Selection {
-    /// The packages and roots that they were made with, and a test's cases.
-    pub trail: bool,
-    /// A test's machines, which hold their guests' RAM.
-    pub snapshots: bool,
-    /// Every result that the store remembers.
-    pub all: bool,
-    /// Also what the cache seems to have.
-    pub force: bool,
-}
 
 #[derive(Default)]
 pub struct Pushed {
@@ -37,6 +28,8 @@ pub struct Pushed {
     pub bytes: u64,
     pub results: usize,
     pub new_results: usize,
+    /// The objects that stay local because of files that Git ignores, each with the reason.
+    pub left_out: BTreeMap<StorePath, String>,
 }
 
 struct Push<'a> {
@@ -56,15 +49,19 @@ impl Cache {
         key: &SecretKey,
         progress: &dyn Progress,
     ) -> Result<Pushed> {
-        let (objects, outcomes) = select(store, paths, selection)?;
+        let (Chosen { objects, left_out }, outcomes) = select(store, paths, selection)?;
         if !self.check()? {
             self.put(DESCRIPTION, description().as_bytes())?;
         }
         let push = Push { cache: self, store, key, force: selection.force, progress };
         let known = in_parallel(&Vec::from_iter(&objects), |path| push.look(path))?;
         let missing: Vec<_> = known.into_iter().flatten().collect();
-        let mut pushed =
-            Pushed { objects: objects.len(), results: outcomes.len(), ..Pushed::default() };
+        let mut pushed = Pushed {
+            objects: objects.len(),
+            results: outcomes.len(),
+            left_out,
+            ..Pushed::default()
+        };
         pushed.new_objects = missing.len();
         for layer in in_layers(missing, |claim| claim)? {
             pushed.bytes += in_parallel(&layer, |claim| push.object(claim))?.iter().sum::<u64>();
@@ -78,37 +75,11 @@ fn select(
     store: &Store,
     paths: &[StorePath],
     selection: Selection,
-) -> Result<(BTreeSet<StorePath>, BTreeMap<StorePath, Outcome>)> {
+) -> Result<(Chosen, BTreeMap<StorePath, Outcome>)> {
     let realisations = store.realisations()?;
     let remembered: BTreeSet<_> = realisations.values().flat_map(|it| it.values()).collect();
-    // The user's sources stay at home, and Debian's packages are on every mirror.
-    let travels = |ObjectInfo { path, deriver, content_address, .. }: &ObjectInfo| match deriver {
-        Some(_) => {
-            !(path.name().ends_with(".deb")
-                && content_address.is_some()
-                && !remembered.contains(path))
-        }
-        None if path.name().starts_with("snapshot-") => selection.snapshots,
-        None => remembered.contains(path),
-    };
-    let (mut objects, mut shortcuts) = (BTreeSet::new(), Vec::new());
-    let mut pending = paths.to_vec();
-    let mut offered =
-        Vec::from_iter(remembered.iter().filter(|_| selection.all).map(|it| (*it).clone()));
-    loop {
-        for path in offered.drain(..).filter(|path| !objects.contains(path)) {
-            if store.contains(&path)? && travels(&store.info(&path)?) {
-                pending.push(path);
-            }
-        }
-        let Some(path) = pending.pop() else { break };
-        if objects.insert(path.clone()) {
-            pending.extend(store.info(&path)?.references);
-            let trail = store.trail(&path);
-            offered.extend(trail.inputs.into_iter().filter(|_| selection.trail));
-            shortcuts.extend(trail.shortcuts);
-        }
-    }
+    let chosen = choose(store, paths, &remembered, selection)?;
+    let shortcuts = chosen.objects.iter().flat_map(|path| store.trail(path).shortcuts);
     let direct = realisations
         .iter()
         .map(|(key, it)| (key.clone(), Outcome { outputs: it.clone(), via: None }));
@@ -116,8 +87,8 @@ fn select(
     for key in shortcuts {
         outcomes.extend(store.outcome(&key)?.map(|outcome| (key, outcome)));
     }
-    outcomes.retain(|_, it| it.outputs.values().all(|path| objects.contains(path)));
-    Ok((objects, outcomes))
+    outcomes.retain(|_, it| it.outputs.values().all(|path| chosen.objects.contains(path)));
+    Ok((chosen, outcomes))
 }
 
 impl Push<'_> {

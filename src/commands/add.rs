@@ -30,16 +30,25 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         let listing = Listing::new(path, None)?;
         let named = if path.file_name().is_some() { Ok(path.clone()) } else { path.canonicalize() };
         let named = named.at("read", path).map_err(|error| error.blaming(Blame::Input))?;
-        let object = store.add_listed(&name(&named), listing, || {
-            let folder = std::path::absolute(&named).unwrap_or_default();
-            ignored::warn_of_copy(&folder, "add only what is needed");
-        })?;
+        let tree = listing.tree().clone();
+        let object = store.add_listed(&name(&named), listing)?;
+        let origin = without_links_above(&named).at("read", path)?;
+        ignored::record(store, &[ignored::Copied { object: object.clone(), origin, tree }])?;
         if !arguments.json {
             subject::print(store, std::slice::from_ref(&object), false)?;
         }
         objects.push(object);
     }
     if arguments.json { subject::print(store, &objects, true) } else { Ok(()) }
+}
+
+/// The absolute path, with every link resolved but one at its end.
+fn without_links_above(path: &Path) -> std::io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    match (path.parent(), path.file_name()) {
+        (Some(folder), Some(name)) if path.is_symlink() => Ok(folder.canonicalize()?.join(name)),
+        _ => path.canonicalize(),
+    }
 }
 
 /// The file's own name, with a dash for each character that a store path cannot have.

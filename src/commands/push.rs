@@ -30,6 +30,12 @@ pub(crate) struct Arguments {
     /// Send only the objects and what they refer to
     #[arg(long, conflicts_with = "snapshots")]
     closure_only: bool,
+    /// Send the downloads that the objects were made with too, even private ones
+    #[arg(long, conflicts_with = "closure_only")]
+    downloads: bool,
+    /// Send sources that hold files which Git ignores too, and the objects that depend on them
+    #[arg(long)]
+    ignored: bool,
     /// Send even what the cache seems to have, to mend it
     #[arg(long)]
     force: bool,
@@ -39,7 +45,17 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
-    let &Arguments { ref url, ref paths, all, snapshots, closure_only, force, json } = arguments;
+    let &Arguments {
+        ref url,
+        ref paths,
+        all,
+        snapshots,
+        closure_only,
+        downloads,
+        ignored,
+        force,
+        json,
+    } = arguments;
     let cache = Cache::new(url)?;
     if settings.offline && !cache.is_local() {
         return Err(Error::input(format!("--offline forbids a push to {}", cache.name())).into());
@@ -47,10 +63,20 @@ pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
     let session = Session::here(settings.clone())?;
     let store = session.store()?;
     let (paths, key) = (subject::objects(store, paths)?, settings.signing_key(store, false)?);
-    let selection = Selection { trail: !closure_only, snapshots, all, force };
+    let selection = Selection { trail: !closure_only, snapshots, all, downloads, ignored, force };
     let pushed = cache.push(store, &paths, selection, &key, &Ui);
-    let Pushed { objects, new_objects, bytes, results, new_results } =
+    let Pushed { objects, new_objects, bytes, results, new_results, left_out } =
         pushed.map_err(|error| error.during(format!("cannot push to {}", cache.name())))?;
+    for (path, reason) in &left_out {
+        ui::say(&format!("warning: {} is not pushed: {reason}", path.name()));
+    }
+    if !left_out.is_empty() {
+        ui::say(
+            "hint: use `lib.cleanSource` on such a folder, or pass --ignored to publish the files",
+        );
+    }
+    let left_out =
+        left_out.iter().map(|(path, reason)| json!({ "path": path.to_string(), "reason": reason }));
     let key = key.public().to_string();
     Ok(ui::print(match json {
         true => json!({
@@ -59,6 +85,7 @@ pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
             "bytes": bytes,
             "results": results,
             "newResults": new_results,
+            "leftOut": Vec::from_iter(left_out),
             "publicKey": key,
         })
         .to_string(),

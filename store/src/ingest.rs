@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
@@ -14,6 +14,9 @@ use crate::{
     CAHash, Context, Derivation, Digest, Error, HashAlgorithm, Listing, NixHash, ObjectInfo,
     Result, Source, Store, StorePath, build_ca_path, build_text_path, files, hash_file,
 };
+
+/// The notes from the fingerprint of a listing to its NAR hash.
+const SOURCE_HASHES: &str = "source";
 
 /// A file that is named by its text and references, as `.drv` files are.
 pub struct Text {
@@ -44,35 +47,44 @@ impl Text {
     pub fn references(&self) -> &BTreeSet<StorePath> {
         &self.references
     }
+
+    /// Describes the object, given a file at `location` that has these contents.
+    pub(crate) fn staged(&self, location: PathBuf) -> Staged {
+        let contents = Source::of_bytes(location, &self.contents);
+        let address = CAHash::Text(sha256(&self.contents));
+        let info = ObjectInfo::new(self.path.clone(), &contents, Some(&address));
+        Staged { info: ObjectInfo { references: self.references.clone(), ..info }, contents }
+    }
 }
 
 impl Store {
     /// Adds the files that were listed. They are not read if they were before, and look the same.
-    /// `before_copy` is called unless the store has them already.
-    pub fn add_listed(
-        &self,
-        name: &str,
-        listing: Listing,
-        before_copy: impl FnOnce(),
-    ) -> Result<StorePath> {
-        let (notes, fingerprint) = (self.notes("source"), listing.fingerprint());
-        if let Some(hash) = fingerprint.and_then(|fingerprint| notes.read(fingerprint.0)) {
-            let address = CAHash::Nar(NixHash::Sha256(hash));
-            let path = build_ca_path(name, &address, [], false).map_err(Error::input)?;
-            if self.contains(&path)? {
-                return Ok(path);
-            }
+    pub fn add_listed(&self, name: &str, listing: Listing) -> Result<StorePath> {
+        if let Some(path) = self.unchanged_source(name, &listing)? {
+            return Ok(path);
         }
-        let scratch = self.scratch()?;
+        let (scratch, fingerprint) = (self.scratch()?, listing.fingerprint());
         let mut draft = Draft::new(self, scratch.join("object"));
         let source = draft.read(listing)?;
         if let (Some(fingerprint), NixHash::Sha256(hash)) = (fingerprint, &source.nar_hash) {
-            notes.write(fingerprint.0, hash);
-        }
-        if !self.contains(&source.store_path(name)?)? {
-            before_copy();
+            self.notes(SOURCE_HASHES).write(fingerprint.0, hash);
         }
         self.add_draft(name, source, draft)
+    }
+
+    /// The object that the listed files gave before, if they look the same and the store has it.
+    pub(crate) fn unchanged_source(
+        &self,
+        name: &str,
+        listing: &Listing,
+    ) -> Result<Option<StorePath>> {
+        let notes = self.notes(SOURCE_HASHES);
+        let Some(hash) = listing.fingerprint().and_then(|it| notes.read(it.0)) else {
+            return Ok(None);
+        };
+        let address = CAHash::Nar(NixHash::Sha256(hash));
+        let path = build_ca_path(name, &address, [], false).map_err(Error::input)?;
+        Ok(self.contains(&path)?.then_some(path))
     }
 
     /// Copies a source in under its NAR hash. Only contents that the store lacks are read again.
@@ -164,26 +176,25 @@ impl Store {
         self.pin(seen)?;
         let missing = (texts.into_par_iter().with_min_len(256))
             .filter(|text| !self.is_here(&text.path).unwrap_or(false));
-        let missing: Vec<_> = missing.collect();
-        if missing.is_empty() {
+        let mut new = Vec::new();
+        for text in missing.collect::<Vec<_>>() {
+            if !self.defer_text(text)? {
+                new.push(text);
+            }
+        }
+        if new.is_empty() {
             return Ok(());
         }
         let scratch = self.scratch()?;
-        let staged = missing.into_par_iter().with_min_len(16).map(|text| {
+        let staged = new.into_par_iter().with_min_len(16).map(|text| {
             let location = scratch.join(text.path.to_basename());
             fs::write(&location, &text.contents).at("write", &location)?;
-            let contents = Source::of_bytes(location, &text.contents);
-            let address = CAHash::Text(sha256(&text.contents));
-            let info = ObjectInfo::new(text.path.clone(), &contents, Some(&address));
-            Ok(Staged {
-                info: ObjectInfo { references: text.references.clone(), ..info },
-                contents,
-            })
+            Ok(text.staged(location))
         });
         self.register(staged.collect::<Result<Vec<_>>>()?)
     }
 }
 
-fn flat_path(name: &str, hash: &NixHash) -> Result<StorePath> {
+pub(crate) fn flat_path(name: &str, hash: &NixHash) -> Result<StorePath> {
     build_ca_path(name, &CAHash::Flat(hash.clone()), [], false).map_err(Error::input)
 }

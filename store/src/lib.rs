@@ -4,6 +4,7 @@
 //! it. This crate knows nothing of the language or of building.
 
 mod blobs;
+mod deferred;
 mod derivation;
 mod difference;
 mod draft;
@@ -14,6 +15,7 @@ mod flusher;
 pub mod fuzzing;
 mod gc;
 mod hasher;
+mod ignored;
 mod index;
 mod ingest;
 mod links;
@@ -43,6 +45,7 @@ pub use difference::{Change, Difference};
 pub use error::{Blame, Context, Error, Result};
 pub use gc::{Collected, Collection, Holder};
 pub use hasher::Hasher;
+pub use ignored::IgnoredFiles;
 pub use ingest::Text;
 pub use nix_derivation::store_path::{STORE_DIR, build_ca_path, build_text_path, output_path_name};
 pub use nix_derivation::{

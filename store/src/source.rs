@@ -14,6 +14,7 @@ use crate::{
 };
 
 /// Files on disk as they were when they were read.
+#[derive(Clone)]
 pub struct Source {
     pub location: PathBuf,
     pub tree: Tree,

@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::deferred::DeferredObjects;
 use crate::flusher::Flusher;
 use crate::index::Index;
 use crate::register::Queue;
@@ -25,6 +26,7 @@ pub(crate) const REALISATIONS: &str = "realisations";
 pub(crate) const CACHE: &str = "cache";
 pub(crate) const DERIVED: &str = "cache/roots";
 pub(crate) const SHIFTED: &str = "cache/shifted-roots";
+pub(crate) const IGNORED: &str = "ignored";
 pub(crate) const LINKS: &str = "links";
 pub(crate) const LOCKS: &str = "locks";
 pub(crate) const LOGS: &str = "logs";
@@ -40,6 +42,7 @@ pub struct Store {
     pub(crate) index: Index,
     pub(crate) queue: Queue,
     pub(crate) flusher: Flusher,
+    pub(crate) deferred: DeferredObjects,
     /// A store that only looks has none.
     area: Option<Area>,
 }
@@ -72,6 +75,7 @@ impl Store {
             index: Index::new(&root),
             queue: Queue::default(),
             flusher: Flusher::default(),
+            deferred: DeferredObjects::default(),
             area: area.transpose()?,
             root,
         })
@@ -139,7 +143,7 @@ impl Store {
     pub fn contains(&self, path: &StorePath) -> Result<bool> {
         // A collector may act between the first look and the pin, but not after that.
         if !self.is_here(path)? {
-            return Ok(false);
+            return Ok(self.is_deferred(path));
         }
         if !self.pin([path])? {
             return Ok(true);
@@ -167,6 +171,9 @@ impl Store {
     }
 
     pub fn info(&self, path: &StorePath) -> Result<ObjectInfo> {
+        if let Some(object) = self.deferred(path) {
+            return Ok(object.info.clone());
+        }
         self.require(path)?;
         if let Some(info) = self.index.get(path) {
             return Ok(info);
@@ -177,6 +184,9 @@ impl Store {
     }
 
     pub fn tree(&self, path: &StorePath) -> Result<Tree> {
+        if let Some(object) = self.deferred(path) {
+            return Ok(object.source.tree.clone());
+        }
         self.require(path)?;
         Ok(self.record(path)?.1)
     }
@@ -211,6 +221,11 @@ impl Store {
     }
 
     pub fn read_derivation(&self, path: &StorePath) -> Result<Derivation> {
+        if let Some(object) = self.deferred(path)
+            && let Some(text) = &object.text
+        {
+            return Derivation::from_aterm(path, text);
+        }
         self.require(path)?;
         let real = self.real_path(path);
         let text = fs::read(&real).at("read", &real)?;

@@ -165,7 +165,7 @@ fn a_folder_copied_with_ignored_files_gets_a_warning() {
         text.contains("app is copied whole into the store, with files that Git ignores (.env)"),
         "{text}"
     );
-    assert!(warning(r#""${./.}""#).contains("(app/.env, .git)"));
+    assert!(warning(r#""${./.}""#).contains("(.git, app/.env)"));
 }
 
 #[test]

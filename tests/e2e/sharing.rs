@@ -1,6 +1,7 @@
 //! `store push`, `store fetch` and `--substituter`.
 
 mod faults;
+mod private;
 mod s3;
 
 use std::fs;

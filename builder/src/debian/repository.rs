@@ -57,7 +57,7 @@ pub(super) fn mirror(store: &Store, url: &str) -> Result<Mirror> {
 /// A link would lead to the host's files.
 fn real_path(store: &Store, object: &StorePath) -> Result<PathBuf> {
     store.info(object)?;
-    Some(store.real_path(object))
+    Some(store.readable_path(object)?)
         .filter(|path| !path.is_symlink())
         .ok_or_else(|| Error::input(format!("{object} is a link; name what it leads to")))
 }

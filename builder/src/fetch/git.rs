@@ -96,7 +96,7 @@ impl Fetcher {
         let source = Source::read(&scratch.join(OBJECT), None)?;
         let checkout = Checkout {
             nar_hash: source.nar_hash.clone(),
-            path: self.keep(name, source, scratch)?,
+            path: self.keep(name, source, scratch, !matches!(origin, Origin::Remote(_)))?,
             rev: Some(rev.to_owned()),
             dirty: false,
             rev_count: if shallow { 0 } else { git.count(rev)? },

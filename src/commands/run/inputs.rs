@@ -50,10 +50,14 @@ pub(super) fn list<'a>(inputs: &'a [Place], hidden: &[&Path]) -> Result<Vec<Inpu
     let list = |place: &'a Place| {
         let top = unreadable(place.host.canonicalize(), &place.host)?;
         let hidden = hidden.iter().flat_map(|path| path.canonicalize());
-        let left_out = ignored::paths(&top).into_iter().chain(hidden);
+        let mut git = ignored::Filter::default();
         let left_out: HashSet<_> =
-            left_out.flat_map(|it| it.strip_prefix(&top).map(Path::to_owned)).collect();
-        let mut keep = |path: &Path, kind| Ok(is_source(path, kind) && !left_out.contains(path));
+            hidden.flat_map(|it| it.strip_prefix(&top).map(Path::to_owned)).collect();
+        let mut keep = |path: &Path, kind| {
+            Ok(is_source(path, kind)
+                && !left_out.contains(path)
+                && !git.ignores(&top.join(path))?)
+        };
         Ok(Input { place, listing: Listing::new(&top, Some(&mut keep))?, top })
     };
     inputs.iter().map(list).collect()

@@ -12,8 +12,8 @@ use rayon::prelude::*;
 use super::inventory::{BLOCK, Inventory, on_disk, walk};
 use crate::notes::NOTES;
 use crate::store::{
-    AREAS, BLOBS, CACHE, DERIVED, FOLDERS, LOCKS, LOGS, OBJECTS, REALISATIONS, SHIFTED, lock_root,
-    object_named,
+    AREAS, BLOBS, CACHE, DERIVED, FOLDERS, IGNORED, LOCKS, LOGS, OBJECTS, REALISATIONS, SHIFTED,
+    lock_root, object_named,
 };
 use crate::{Result, Store, StorePath, files, index, locks};
 
@@ -22,7 +22,7 @@ const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 /// So many objects' files are removed before other commands get a turn to register.
 const TURN: usize = 256;
 /// The folders whose entries are named after an object, and go when its record has.
-const BY_OBJECT: [&str; 4] = [OBJECTS, DERIVED, SHIFTED, LOGS];
+const BY_OBJECT: [&str; 5] = [OBJECTS, DERIVED, SHIFTED, LOGS, IGNORED];
 
 /// Something in `cache/` that is removed whole.
 pub(super) struct Cache {

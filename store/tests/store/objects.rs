@@ -68,7 +68,7 @@ fn a_file_that_is_rewritten_after_it_was_listed_is_refused() {
         files::set_store_time(&tree.join("program")).unwrap();
         let listing = Listing::new(tree.path(), None).unwrap();
         harm(&tree.join("program"));
-        let error = store.add_listed("tree", listing, || ()).unwrap_err();
+        let error = store.add_listed("tree", listing).unwrap_err();
         assert!(error.message.ends_with("program changed while it was being read"), "{error}");
     }
 }

@@ -30,6 +30,7 @@ impl Fetcher {
                 })?;
                 self.hold(path, scratch)
             }
+            _ if self.settings.dry_run => self.store.defer_source(repository.name, source)?,
             _ => self.store.add_source(repository.name, source)?,
         };
         let git = Git::in_work_tree(&top);

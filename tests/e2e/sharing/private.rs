@@ -1,0 +1,149 @@
+//! What `store push` keeps out of a cache: downloads, and files that Git ignores.
+
+use std::fs;
+
+use super::folder_url;
+use crate::machines::spec;
+use crate::support::{Project, Run, Server, nonce};
+
+/// Pushes to a new cache. Returns the names of the objects there, after checking that the cache has
+/// all that they refer to.
+fn push(project: &Project, arguments: &[&str]) -> (Vec<String>, Run) {
+    let cache = project.home().join("cache");
+    store_core::files::remove(&cache).unwrap();
+    let url = folder_url(project, "cache");
+    let run = project.store(&[&["push", &url], arguments].concat()).succeeds();
+    let mut names = Vec::new();
+    for file in fs::read_dir(&cache).unwrap().map(|entry| entry.unwrap().path()) {
+        if file.extension().is_some_and(|it| it == "narinfo") {
+            let text = fs::read_to_string(file).unwrap();
+            let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).unwrap_or("");
+            for reference in field("References:").split_whitespace() {
+                assert!(cache.join(format!("{}.narinfo", &reference[..32])).exists(), "{text}");
+            }
+            names.push(field("StorePath: /nix/store/")[33..].to_owned());
+        }
+    }
+    (names, run)
+}
+
+/// Those of `candidates` that are among `names`.
+fn among<'a>(names: &[String], candidates: &[&'a str]) -> Vec<&'a str> {
+    candidates.iter().copied().filter(|it| names.iter().any(|name| name == it)).collect()
+}
+
+#[test]
+fn a_download_goes_only_if_the_result_refers_to_it() {
+    let (project, server) = (Project::with_own_base().online(), Server::new(|it| Some(it.into())));
+    let expression = r#"{ pkgs, ... }:
+        let
+          url = name: "URL/${name}";
+          get = name: pkgs.fetchurl { url = url name; sha256 = builtins.hashString "sha256" name; };
+          scripted = pkgs.runCommand "scripted" { outputHashMode = "flat"; outputHash = builtins.hashString "sha256" "x"; } "printf x >$out";
+          tool = pkgs.runCommand "tool" { } "wc -c <${get "behind-tool"} >$out";
+          link = pkgs.runCommand "link" { } "ln -s ${get "linked"} $out";
+          early = pkgs.runCommand "early" { } "ln -s ${builtins.fetchurl (url "evaluated")} $out";
+        in
+        pkgs.runCommand "result" { } "cat ${get "read"} ${scripted} ${tool} ${link} ${early} >$out; echo ${get "named"} >>$out""#;
+    project.write("default.nix", expression.replace("URL", &server.url));
+    project.store(&["build"]).succeeds();
+    let all = [
+        "result",
+        "named",
+        "tool",
+        "read",
+        "scripted",
+        "behind-tool",
+        "link",
+        "linked",
+        "evaluated",
+    ];
+    let (names, run) = push(&project, &["result"]);
+    assert_eq!(among(&names, &all), ["result", "named", "tool"]);
+    assert_eq!(among(&names, &["debian-base"]).len(), 1, "{names:?}");
+    assert!(!run.stderr.contains("warning"), "{}", run.stderr);
+    assert_eq!(among(&push(&project, &["--all"]).0, &all[..6]), ["result", "named", "tool"]);
+    assert_eq!(among(&push(&project, &["result", "--downloads"]).0, &all), all);
+}
+
+#[test]
+fn ignored_files_stay_local_with_all_that_refers_to_them_or_copies_them() {
+    let project = Project::with_own_base();
+    project.write(".gitignore", ".env\n/keys\nresult*\n").write("clean/main", "clean");
+    project.write("app/.env", "KEY=1").write("app/main", "main").write("keys/a/b/key", "key");
+    project.shell("git init -q");
+    let expression = r#"{ pkgs, lib, ... }: lib.mapAttrs (name: pkgs.runCommand name { }) rec {
+          refers = "echo ${./app} >$out";
+          copies = "mkdir $out; cp ${./app}/.env $out/settings";
+          part = "echo ${builtins.path { path = "${./app}/.env"; name = "piece"; }} >$out";
+          file = "echo ${./keys/a/b/key} >$out";
+          folder = "echo ${lib.cleanSource ./keys/a/b} >$out";
+          indirect = "wc -c <${pkgs.runCommand "packed" { } "tar -czf $out ${./app}"} >$out";
+          reads = "cp ${./app}/main $out";
+          cleaned = "echo ${./clean} ${lib.cleanSourceWith { src = ./app; name = "filtered"; }} >$out";
+        }"#;
+    project.write("default.nix", expression).store(&["build"]).succeeds();
+    // The list outlasts all that the store may drop.
+    store_core::files::remove(&project.root.join("cache/notes")).unwrap();
+    project.shell("echo changed >app/.env");
+    let private = ["app", "refers", "copies", "piece", "part", "key", "file", "source", "folder"];
+    let public = ["indirect", "reads", "cleaned", "clean", "filtered"];
+    let links = project.shell("ls -d result*");
+    let links = Vec::from_iter(links.lines());
+
+    let (names, run) = push(&project, &[&links[..], &["--json"]].concat());
+    assert_eq!((among(&names, &private), among(&names, &public)), (vec![], public.to_vec()));
+    assert_eq!(run.json()["leftOut"].as_array().unwrap().len(), private.len());
+    run.fails(
+        0,
+        &[
+            "refers is not pushed: it refers to app",
+            "project/app, which holds files that Git ignores (.env)",
+            "copies is not pushed: copies/settings comes from",
+            "keys/a/b/key, which Git ignores",
+            "--ignored",
+        ],
+    );
+    assert_eq!(among(&push(&project, &[&links[..], &["--ignored"]].concat()).0, &private), private);
+
+    // A package on the way to a result may hold the files in any form.
+    project.store(&["build", "-A", "indirect"]).succeeds();
+    let (names, run) = push(&project, &["result"]);
+    assert_eq!(among(&names, &["indirect", "packed"]), ["indirect"]);
+    run.fails(0, &["packed is not pushed: it was built from"]);
+
+    // What counts is Git's latest answer for the same files.
+    let is_pushed = || {
+        project.store(&["build", "-A", "cleaned"]).succeeds();
+        !among(&push(&project, &["result", "--closure-only"]).0, &["clean"]).is_empty()
+    };
+    project.write(".git/info/exclude", "/clean/main\n");
+    assert!(!is_pushed());
+    project.shell("git add --force clean/main");
+    assert!(is_pushed());
+
+    // Without Git, a whole copy works as in Nix, but is not known to be public.
+    let mut add = project.command(&["add", "clean"]);
+    let added = Run::of(add.env("PATH", "/absent")).succeeds().stdout;
+    let (names, run) = push(&project, &[added.trim()]);
+    assert_eq!(names, [""; 0]);
+    run.fails(0, &["may hold files that Git ignores", "cannot run git"]);
+}
+
+#[test]
+fn a_test_that_uses_ignored_files_is_still_a_hit_elsewhere() {
+    let (first, second) = (Project::with_packages(), Project::empty());
+    let secret = nonce().to_string();
+    for project in [&first, &second] {
+        project.write(".gitignore", ".env\n").write("app/.env", &secret).shell("git init -q");
+        spec(project, "", "machine.succeed('test -s ${./app}/.env')");
+    }
+    first.store(&["vm"]).succeeds();
+    let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
+    let (names, _) = push(&first, &["result", "--secret-key", "key", "--closure-only"]);
+    assert_eq!(among(&names, &["app", "vm-test-test"]), ["vm-test-test"]);
+    let url = folder_url(&first, "cache");
+    second.write("store.lock", first.read("store.lock"));
+    let vm = ["vm", "--json", "--offline", "--substituter", &url, "--trusted-key", key.trim()];
+    assert_eq!(second.store(&vm).succeeds().json()["remembered"], true);
+}
