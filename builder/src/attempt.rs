@@ -1,5 +1,7 @@
 //! One run of one resolved derivation, from its lock to its registered outputs.
 
+mod compressed;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,10 +9,11 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 use store_core::{
-    Built, Derivation, Error, Outputs, Result, StorePath, build_text_path, files, output_path_name,
-    own_placeholder,
+    Built, CompressedReferences, Derivation, Error, Outputs, Result, StorePath, build_text_path,
+    files, output_path_name, own_placeholder,
 };
 
+use self::compressed::{input_addressed_paths, search_outputs};
 use crate::command::Workshop;
 use crate::job::interrupted;
 use crate::memory::floats;
@@ -18,6 +21,8 @@ use crate::{Activity, Builder, Job, Limits, Options, Remains, Task, Verdict, com
 
 /// How often to ask whether another command has finished what this one wants too.
 const LOCK_RETRY: Duration = Duration::from_millis(10);
+/// Notes the names of the derivations whose last build had to keep its input-addressed paths.
+const KEEPS_PATHS: &str = "keeps-paths";
 
 /// How a run and the scheduler reach each other.
 pub(crate) struct Line<'a> {
@@ -49,6 +54,14 @@ pub(crate) struct Finished {
     pub remembered: bool,
 }
 
+/// What is known about the outputs of a run before they are registered. See [`Built`].
+struct Produced<'a> {
+    candidates: &'a BTreeSet<StorePath>,
+    exposed: bool,
+    compressed: CompressedReferences,
+    keeps_paths: bool,
+}
+
 impl Builder {
     /// Sets `remains` if a program fails, and the options ask for that.
     pub(crate) fn run(
@@ -72,26 +85,22 @@ impl Builder {
         {
             return self.delegate(executor.as_ref(), ready, line);
         }
-        let job = self.job(ready, line)?;
+        let job = self.job(ready, line, false)?;
         let closure = job.closure()?;
         self.inspect(&closure)?;
         let is_refetch = self.is_refetch(ready);
         let result = match (self.builtin(&ready.resolved)?, &ready.root) {
             (Some(builtin), _) => builtin.run(&job).and_then(|verdict| {
                 (line.free_slot)();
-                self.finish(ready, &job, verdict, &builtin.may_refer_to(&job)?, false)
+                let produced = Produced {
+                    candidates: &builtin.may_refer_to(&job)?,
+                    exposed: false,
+                    compressed: CompressedReferences::new(),
+                    keeps_paths: false,
+                };
+                self.finish(ready, &job, verdict, &produced)
             }),
-            (None, Some(root)) => {
-                let workshop = Workshop::new(&job, root, &closure)?;
-                let result = workshop.build(&job).and_then(|()| {
-                    (line.free_slot)();
-                    self.finish(ready, &job, Verdict::Passed, &closure, workshop.has_network)
-                });
-                if result.is_err() && line.options.keep_remains {
-                    *remains = Some(Remains { workshop, outputs: job.folder });
-                }
-                result
-            }
+            (None, Some(root)) => self.build(ready, line, job, root, &closure, remains),
             (None, None) => unreachable!("the planner gives every command a root"),
         };
         if ready.earlier.is_none() && !line.cancelled.load(Ordering::Relaxed) {
@@ -105,14 +114,66 @@ impl Builder {
         })
     }
 
+    /// Runs a derivation's builder in a sandbox. It runs again if a compressed file turns out to
+    /// name the provisional path of an output.
+    fn build<'a>(
+        &'a self,
+        ready: &'a Ready,
+        line: &Line<'a>,
+        mut job: Job<'a>,
+        root: &StorePath,
+        closure: &BTreeSet<StorePath>,
+        remains: &mut Option<Remains>,
+    ) -> Result<Finished> {
+        let (notes, name) = (self.store.notes(KEEPS_PATHS), &ready.resolved.name);
+        let is_floating = floats(&ready.resolved);
+        let mut keeps_paths = is_floating
+            && match &ready.earlier {
+                Some(earlier) => *earlier == input_addressed_paths(&ready.resolved)?,
+                None => notes.read(name) == Some(true),
+            };
+        // The note only saves a run. It must not decide which paths the outputs get.
+        let mut is_guess = keeps_paths && ready.earlier.is_none();
+        if keeps_paths {
+            job = self.job(ready, line, true)?;
+        }
+        loop {
+            let workshop = Workshop::new(&job, root, closure)?;
+            let findings = workshop.build(&job).and_then(|()| search_outputs(&job, closure));
+            let reason_to_repeat = match findings.as_ref().map(|it| &it.obstacle) {
+                Ok(Some(obstacle)) if is_floating && !keeps_paths => {
+                    Some(format!("under an input-addressed path: the compressed file {obstacle}"))
+                }
+                Ok(None) if is_guess => Some("since it can now be content-addressed".to_owned()),
+                _ => None,
+            };
+            if let Some(reason) = reason_to_repeat {
+                self.progress.note(&format!("{} is built again, {reason}", ready.task.name));
+                (keeps_paths, is_guess) = (!keeps_paths, false);
+                notes.write(name, &keeps_paths);
+                job = self.job(ready, line, keeps_paths)?;
+                continue;
+            }
+            let result = findings.and_then(|findings| {
+                (line.free_slot)();
+                let (exposed, compressed) = (workshop.has_network, findings.references);
+                let produced = Produced { candidates: closure, exposed, compressed, keeps_paths };
+                self.finish(ready, &job, Verdict::Passed, &produced)
+            });
+            if result.is_err() && line.options.keep_remains {
+                *remains = Some(Remains { workshop, outputs: job.folder });
+            }
+            return result;
+        }
+    }
+
     /// Registers what a run has left, or compares it with what an earlier one gave.
     fn finish(
         &self,
         ready: &Ready,
         job: &Job<'_>,
         verdict: Verdict,
-        candidates: &BTreeSet<StorePath>,
-        exposed: bool,
+        produced: &Produced<'_>,
     ) -> Result<Finished> {
         if let (Verdict::Failed(error), false) = (&verdict, floats(&ready.resolved)) {
             // An object at a path that the derivation decides would be taken for a pass.
@@ -123,9 +184,11 @@ impl Builder {
             derivation_path: &ready.path,
             outputs: &job.outputs,
             folder: job.folder.path(),
-            candidates,
+            candidates: produced.candidates,
             required: &job.runtime_inputs(),
-            exposed,
+            exposed: produced.exposed,
+            compressed: &produced.compressed,
+            keeps_paths: produced.keeps_paths,
         };
         if let (Some(earlier), Verdict::Passed) = (&ready.earlier, &verdict) {
             // A report holds times, so of a test only the verdict can be the same.
@@ -178,12 +241,16 @@ impl Builder {
         })
     }
 
-    fn job<'a>(&'a self, ready: &'a Ready, line: &Line<'a>) -> Result<Job<'a>> {
+    /// With `keeps_paths`, floating outputs are built under their input-addressed paths.
+    fn job<'a>(&'a self, ready: &'a Ready, line: &Line<'a>, keeps_paths: bool) -> Result<Job<'a>> {
         let mut derivation = ready.resolved.clone();
         let mut outputs = Outputs::new();
         for name in derivation.outputs.keys() {
             let path = derivation.output_path(name)?;
             outputs.insert(name.clone(), path.map_or_else(|| provisional(&derivation, name), Ok)?);
+        }
+        if keeps_paths {
+            outputs = input_addressed_paths(&derivation)?;
         }
         let paths = outputs.iter().map(|(name, path)| (own_placeholder(name), path.to_string()));
         derivation.fill_placeholders(&paths.collect::<BTreeMap<_, _>>());

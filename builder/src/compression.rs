@@ -1,5 +1,7 @@
 //! The ways in which packages and archives are compressed.
 
+pub(crate) mod search;
+
 use std::io::{self, Read};
 
 /// The suffix that a file would have which starts with these bytes. It is empty for a plain one.

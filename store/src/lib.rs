@@ -53,8 +53,9 @@ pub use nix_derivation::{
 };
 pub use notes::Notes;
 pub use outcomes::{Outcome, shortcut_key};
-pub use output::Built;
+pub use output::{Built, CompressedReferences};
 pub use record::ObjectInfo;
+pub use references::Scanner;
 pub use repair::{Lost, Repair};
 pub use root::{Attributes, Layer, Root};
 pub use scratch::Scratch;

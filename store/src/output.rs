@@ -20,7 +20,8 @@ use crate::{files, nar};
 pub struct Built<'a> {
     pub derivation: &'a Derivation,
     pub derivation_path: &'a StorePath,
-    /// The path under which each output was built. That of a floating output is provisional.
+    /// The path under which each output was built. That of a floating output is provisional,
+    /// unless `keeps_paths` is set.
     pub outputs: &'a Outputs,
     /// A scratch folder that holds the outputs under those names. They are moved out of it.
     pub folder: &'a Path,
@@ -30,7 +31,14 @@ pub struct Built<'a> {
     pub required: &'a BTreeSet<StorePath>,
     /// The build could pass an open file to another process, which may write to it later.
     pub exposed: bool,
+    /// What compressed files mention, which a search of the outputs' own bytes cannot find.
+    pub compressed: &'a CompressedReferences,
+    /// Floating outputs keep the paths under which they were built, and get no content address.
+    pub keeps_paths: bool,
 }
+
+/// For each output's name, the store paths that its compressed files mention.
+pub type CompressedReferences = BTreeMap<String, BTreeSet<StorePath>>;
 
 struct Scanned {
     contents: Source,
@@ -72,6 +80,16 @@ impl Built<'_> {
         for (name, path) in self.outputs {
             pending.insert(path, (name, self.scan(name, path)?));
         }
+        for (name, path) in self.outputs {
+            for mentioned in self.compressed.get(name).into_iter().flatten() {
+                // A mention in a compressed file is no reference if it would close a cycle, as when
+                // a program names its manual and the manual names the program.
+                if mentioned == path || !leads_to(&pending, mentioned, path) {
+                    let (_, scanned) = pending.get_mut(path).expect("every output was scanned");
+                    scanned.references.insert(mentioned.clone());
+                }
+            }
+        }
         let mut finals: BTreeMap<StorePath, StorePath> = BTreeMap::new();
         let mut staged = Vec::new();
         while !pending.is_empty() {
@@ -83,7 +101,11 @@ impl Built<'_> {
                 return Err(Error::work("its outputs refer to each other in a cycle"));
             };
             let (name, scanned) = pending.remove(path).expect("it was just found");
-            let mut object = finish(&self.derivation.outputs[name], path, scanned, &finals)?;
+            let output = match &self.derivation.outputs[name] {
+                Output::Floating(..) if self.keeps_paths => &Output::InputAddressed(path.clone()),
+                output => output,
+            };
+            let mut object = finish(output, path, scanned, &finals)?;
             object.info.deriver = Some(self.derivation_path.clone());
             finals.insert(path.clone(), object.info.path.clone());
             staged.push(object);
@@ -111,6 +133,21 @@ impl Built<'_> {
             references: &scanner.finish() | self.required,
         })
     }
+}
+
+/// Whether references between the outputs lead from one path to another.
+fn leads_to(
+    outputs: &BTreeMap<&StorePath, (&String, Scanned)>,
+    from: &StorePath,
+    to: &StorePath,
+) -> bool {
+    let (mut seen, mut pending) = (BTreeSet::from([from]), vec![from]);
+    while let Some(path) = pending.pop() {
+        if let Some((_, scanned)) = outputs.get(path) {
+            pending.extend(scanned.references.iter().filter(|next| seen.insert(next)));
+        }
+    }
+    seen.contains(to)
 }
 
 /// Names one output that was built at `built_at`. `finals` has the paths of its finished siblings.

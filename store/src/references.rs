@@ -39,7 +39,8 @@ impl Store {
     }
 }
 
-pub(crate) struct Scanner<'a> {
+/// Searches a stream for the hashes of some store paths.
+pub struct Scanner<'a> {
     unseen: HashMap<HashPart, &'a StorePath>,
     seen: BTreeSet<StorePath>,
     /// The end of what was fed, where a hash may have begun.
@@ -47,12 +48,12 @@ pub(crate) struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    pub(crate) fn new(candidates: impl IntoIterator<Item = &'a StorePath>) -> Self {
+    pub fn new(candidates: impl IntoIterator<Item = &'a StorePath>) -> Self {
         let unseen = candidates.into_iter().map(|path| (hash_part(path), path)).collect();
         Self { unseen, seen: BTreeSet::new(), tail: Vec::new() }
     }
 
-    pub(crate) fn feed(&mut self, bytes: &[u8]) {
+    pub fn feed(&mut self, bytes: &[u8]) {
         const OVERLAP: usize = HASH_LENGTH - 1;
         let mut seam = std::mem::take(&mut self.tail);
         seam.extend_from_slice(&bytes[..bytes.len().min(OVERLAP)]);
@@ -65,7 +66,7 @@ impl<'a> Scanner<'a> {
         self.tail = seam;
     }
 
-    pub(crate) fn finish(self) -> BTreeSet<StorePath> {
+    pub fn finish(self) -> BTreeSet<StorePath> {
         self.seen
     }
 

@@ -122,6 +122,7 @@ _mendLinks() {
 }
 
 # The store cannot hold outputs that refer to each other, and cannot say which files do.
+# A mention inside a compressed file does not count, since the store drops it if it closes a cycle.
 _checkCycles() {
     local _a _b _there _back
     for _a in "${_outputs[@]}"; do

@@ -59,7 +59,7 @@ impl Listing {
 
     /// Also lets the owner read and write all of it. A file's mode belongs to its inode, so this is
     /// only for a tree that shares none.
-    pub(crate) fn unlocking(location: &Path) -> Result<Self> {
+    pub fn unlocking(location: &Path) -> Result<Self> {
         Self::walk(location, |_, path, metadata| {
             let needed = if metadata.is_dir() { 0o700 } else { 0o600 };
             if !metadata.is_symlink() && metadata.mode() & needed != needed {
