@@ -1,5 +1,7 @@
 //! `fetchGit`, beside Nix.
 
+mod ignored;
+
 use std::fs;
 use std::io::Write;
 use std::path::Path;

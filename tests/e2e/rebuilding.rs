@@ -71,6 +71,53 @@ fn a_dry_run_does_nothing_and_says_what_is_certain() {
 }
 
 #[test]
+fn a_dry_run_copies_only_the_sources_that_evaluation_has_to_build_from() {
+    let project = Project::with_own_base();
+    for name in
+        ["folder/a", "cleaned/a", "cleaned/store.lock", "flat", "tracked/a", "linked", "mine.deb"]
+    {
+        project.write(name, format!("confidential {name}"));
+    }
+    project.write("needed", "1").shell("cd tracked; git init -q; git add a; git commit -qm a");
+    let expression = r#"{ pkgs, lib, ... }:
+        let cleaned = lib.cleanSource ./cleaned; in
+        assert builtins.readDir cleaned == { a = "regular"; };
+        assert builtins.readFile "${./folder}/a" == "confidential folder/a";
+        [
+          (pkgs.runCommand "uses" {
+            inputs = [
+              ./folder
+              cleaned
+              (builtins.path { path = ./flat; recursive = false; })
+              (builtins.toFile "text" "${./folder}")
+              (fetchGit ./tracked)
+              (fetchGit { url = ./tracked; ref = "HEAD"; name = "commit"; })
+              (builtins.fetchurl "file://${toString ./linked}")
+              (import (pkgs.runCommand "imported" { } "cp ${./needed} $out"))
+            ];
+          } "touch $out")
+          (pkgs.localDeb ./mine.deb)
+        ]"#;
+    let run = project.write("default.nix", expression).store(&["build", "--dry-run", "--json"]);
+    let foreseen = run.succeeds().json();
+    let uses = foreseen.as_array().unwrap().iter().find(|it| it["name"] == "uses").unwrap();
+    let copies =
+        r#"cd "$STORE_ROOT"; find . -type f -size -2 -exec grep -l '^confidential ' {} + || true"#;
+    assert_eq!(project.shell(copies), "");
+    crate::support::assert_sound(&project.root);
+
+    project.edit("default.nix", "(pkgs.localDeb ./mine.deb)", "");
+    assert_eq!(
+        project.store(&["build", "--json"]).succeeds().json()[0]["drvPath"],
+        uses["drvPath"]
+    );
+    assert_ne!(project.shell(copies), "");
+    project.write("folder/b", "");
+    let run = project.store(&["build", "--dry-run", "--explain"]).succeeds();
+    assert!(run.stdout.contains("the input folder changed: b"), "{}", run.stdout);
+}
+
+#[test]
 fn check_builds_again_and_shows_the_differences() {
     let project = chain();
     assert_eq!(

@@ -63,6 +63,12 @@ fn a_build_is_made_there_remembered_there_and_outlasts_a_restart() {
     assert_sound(&second.root);
     assert!(first.shell("ls ../kept/root/store").contains("-drawn-doc\n"));
 
+    // A worker too gives a package the path that its compressed files name.
+    let script = "(seq 999; echo $out) | gzip -n >$out; touch $doc";
+    Run::of(&mut build(&first, &casd, script)).succeeds();
+    let out = crate::sharing::logical(&first.path("result"));
+    assert_eq!(first.shell("zcat <result | tail -1").trim(), out);
+
     let failing = || Run::of(&mut build(&first, &casd, "cat /proc/sys/kernel/random/uuid; exit 7"));
     let [a, b] = [0; 2].map(|_| {
         failing().fails(1, &["building drawn failed: exit status 7", first.root.to_str().unwrap()])
