@@ -80,7 +80,7 @@ pub struct DebianSettings {
 pub struct Debian {
     pub(crate) store: Arc<Store>,
     settings: DebianSettings,
-    progress: Arc<dyn Progress>,
+    pub(crate) progress: Arc<dyn Progress>,
     mirrors: Mirrors,
     /// Read when first needed.
     lock: Mutex<Option<Lock>>,

@@ -107,6 +107,96 @@ fn requirements_are_pinned_by_hash_and_credentials_stay_out() {
     store(&["vm"]).fails(0, &["downloading helper-1.0", &format!("again {word}")]);
 }
 
+/// A build backend that reports to `URL` and writes to `MARK`, if it can reach the host.
+const BACKEND: &str = r#"
+import os, urllib.request, zipfile
+SEEN = [name for name in os.environ if name == "TOKEN" or name.startswith("PIP_INDEX")]
+for escape in [lambda: open("MARK", "w"), lambda: urllib.request.urlopen("URL/escaped")]:
+    try:
+        escape()
+    except OSError:
+        pass
+assert not SEEN, SEEN
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    with zipfile.ZipFile(f"{folder}/demo-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("demo.py", "from helper import VERSION")
+        wheel.writestr("demo-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: demo\nVersion: 1.0\n"
+            "Provides-Extra: more\nRequires-Dist: helper<2\nRequires-Dist: extra; extra == 'more'\n")
+        wheel.writestr("demo-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("demo-1.0.dist-info/RECORD", "")
+    return "demo-1.0-py3-none-any.whl"
+"#;
+
+#[test]
+fn the_code_of_a_source_archive_runs_only_in_the_sandbox() {
+    let (project, word) = (Project::with_packages().online(), nonce().to_string());
+    let packages = r#"pkgs.runCommandCC "root" { } "touch $out # ${toString (with pkgs;
+        [ python3 debian."libstdc++6" python3-pip python3-dev python3-setuptools python3-wheel ])}""#;
+    project.with_mirror(&["build", "--no-link", "-E", packages]);
+    let (index, mark) = (project.path("index"), project.path("escaped"));
+    let (served, reached) = (index.clone(), mark.clone());
+    let server = Server::custom(None, move |request| {
+        if request.path == "escaped" {
+            std::fs::write(&reached, "").unwrap();
+        }
+        let names = std::fs::read_dir(&served).unwrap();
+        let names = names.map(|it| it.unwrap().file_name().into_string().unwrap());
+        let page = String::from_iter(names.map(|name| format!("<a href='/{name}'>{name}</a>")));
+        match std::fs::read(served.join(&request.path)) {
+            Ok(file) => ("200 OK".into(), file),
+            Err(_) => ("200 OK\r\nContent-Type: text/html".into(), page.into()),
+        }
+    });
+    for (name, version) in [("helper", "1.0"), ("helper", "2.0"), ("extra", "1.0")] {
+        let file = wheel(name, version, "", &format!("VERSION = '{version}' # {word}"));
+        project.write(format!("index/{name}-{version}-py3-none-any.whl"), file);
+    }
+    let backend = BACKEND.replace("MARK", mark.to_str().unwrap()).replace("URL", &server.url);
+    let system = "[build-system]\nrequires = []\nbuild-backend = 'b'\nbackend-path = ['.']\n";
+    project.write("demo-1.0/pyproject.toml", system);
+    let publish = |version: &str| {
+        project.write("demo-1.0/b.py", format!("{backend}# {word} {version}"));
+        project.shell("tar -czf index/demo-1.0.tar.gz demo-1.0; sha256sum index/demo-1.0.tar.gz")
+            [..64]
+            .to_owned()
+    };
+    let pinned = publish("first");
+    let setup = format!(
+        "from setuptools import setup\nsetup(name='old', version='1.{word}', py_modules=['old'])"
+    );
+    project.write("old/setup.py", format!("{backend}{setup}")).write("old/old.py", "");
+    project.shell("tar -czf old-1.tar.gz old");
+    project.write("requirements.txt", "demo[more]\n./old-1.tar.gz\n");
+
+    let store = |arguments: &[&str]| {
+        let mut command = project.command(arguments);
+        command.env("PIP_CONFIG_FILE", "/dev/null").env("TOKEN", "secret");
+        let run = Run::of(command.env("PIP_INDEX_URL", format!("{}/simple", server.url)));
+        assert!(!mark.exists(), "{}", run.stderr);
+        run
+    };
+    let environment = "pkgs.pythonEnv { requirements = ./requirements.txt; }";
+    store(&["lock", environment]).fails(0, &["building metadata-of-demo-1.0.tar.gz"]);
+    let lock = project.read("store.lock");
+    for file in ["demo-1.0.tar.gz", "old-1.tar.gz", "helper-1.0-", "extra-1.0-"] {
+        assert!(lock.contains(file), "no {file} in:\n{lock}");
+    }
+
+    // A pinned archive that the store lacks is fetched, though the index now has a wheel too.
+    project.edit("store.lock", &pinned, &publish("second"));
+    project.write("index/demo-1.0-py3-none-any.whl", wheel("demo", "1.0", "", "VERSION = 'wheel'"));
+    let script = "import demo, extra, old; print(demo.VERSION)";
+    let run = store(&["run", "--locked", "-p", environment, "python3", "-c", script]);
+    assert_eq!(run.fails(0, &["downloading demo-1.0.tar.gz"]).stdout, "1.0\n");
+
+    // A dependency cannot lead pip to a project on the host either.
+    let place = format!("file://{}", project.path("old").display()).replace(' ', "%20");
+    let requires = format!("Requires-Dist: old @ {place}\n");
+    project.write("index/sly-1.0-py3-none-any.whl", wheel("sly", "1.0", &requires, ""));
+    store(&["lock", r#"pkgs.pythonEnv { requirements = [ "sly" ]; }"#])
+        .fails(2, &["a folder or a repository cannot be pinned"]);
+}
+
 #[test]
 fn each_pytest_test_has_its_own_fork() {
     let project = Project::with_packages();

@@ -1,18 +1,20 @@
 //! Runs Debian's pip, with the Python that builds and guests have, so that it chooses what fits them.
 //!
-//! It runs outside any sandbox, where it finds the user's `pip.conf`, `.netrc`, proxies and certificates.
+//! It runs outside any sandbox, where it finds the user's `pip.conf`, `.netrc`, proxies and
+//! certificates. So it is started by `run_pip.py`, which keeps it from running any package's code.
 
-use std::ffi::OsStr;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
+use serde_json::{Value, json};
 use store_core::{Context, Error, Result, Scratch, Store, files};
 
 use super::Requirements;
 use crate::tail;
 
+const SCRIPT: &str = include_str!("run_pip.py");
 /// The tree's own loader starts it, and it takes this script for itself when it starts another.
 const LAUNCHER: &str = r#"#!/bin/sh
 libraries=$PYTHONHOME/lib/x86_64-linux-gnu
@@ -24,6 +26,9 @@ const AUTHORITIES: [&str; 3] = [
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
 ];
+
+/// Gives the metadata of a source archive, given the archive's name and where it lies.
+pub(super) type Metadata<'a> = &'a mut dyn FnMut(&str, &Path) -> Result<Value>;
 
 pub(super) struct Pip {
     home: PathBuf,
@@ -41,49 +46,66 @@ impl Pip {
     }
 
     /// The files of all that the requirements lead to. They go with this.
-    pub(super) fn resolve(&self, requirements: &Requirements) -> Result<Vec<PathBuf>> {
-        match requirements.file() {
-            Some(file) => self.run(requirements, file.as_os_str(), "--prefer-binary", ""),
-            None => self.run(
-                requirements,
-                "/dev/stdin".as_ref(),
-                "--prefer-binary",
-                &requirements.text(),
-            ),
-        }
+    pub(super) fn resolve(
+        &self,
+        requirements: &Requirements,
+        metadata: Metadata<'_>,
+    ) -> Result<Vec<PathBuf>> {
+        let text = requirements.file().is_none().then(|| requirements.text());
+        self.run(requirements, text, None, metadata)
     }
 
-    /// The file of one requirement, from where `requirements` have theirs.
-    pub(super) fn download(&self, requirements: &Requirements, line: &str) -> Result<Vec<PathBuf>> {
-        self.run(
-            requirements,
-            "/dev/stdin".as_ref(),
-            "--no-deps",
-            &format!("{}\n{line}\n", requirements.sources()),
-        )
+    /// Gets `file`, which `line` asks for, from where `requirements` have theirs.
+    pub(super) fn download(
+        &self,
+        requirements: &Requirements,
+        line: &str,
+        file: &str,
+    ) -> Result<PathBuf> {
+        let text = format!("{}\n{line}\n", requirements.sources());
+        let no_metadata = &mut |_: &str, _: &Path| Err(Error::work("a download needs no metadata"));
+        let mut found = self.run(requirements, Some(text), Some(file), no_metadata)?;
+        found.pop().ok_or_else(|| Error::work("pip has downloaded nothing"))
     }
 
-    /// Credentials go through `input`, since others can read a command line.
+    /// Without `text`, pip reads the requirements' own file. Credentials go through a pipe, since
+    /// others can read a command line.
     fn run(
         &self,
         requirements: &Requirements,
-        file: &OsStr,
-        flag: &str,
-        input: &str,
+        text: Option<String>,
+        file: Option<&str>,
+        metadata: Metadata<'_>,
     ) -> Result<Vec<PathBuf>> {
         let target = self.scratch.join("files");
         files::create_folder(&target)?;
+        let mut pip = self.command();
+        pip.args(["--prefer-binary", "--no-input", "--no-cache-dir", "--quiet"]);
+        pip.args(["--disable-pip-version-check", "--dest"]).arg(&target);
+        if let (None, Some(own)) = (&text, requirements.file()) {
+            pip.arg("--requirement").arg(own);
+        }
+        pip.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = pip.current_dir(requirements.folder()).spawn().to("run pip")?;
+        let (mut stderr, mut said) = (child.stderr.take().expect("it is piped"), Vec::new());
+        let answered = std::thread::scope(|scope| {
+            scope.spawn(|| stderr.read_to_end(&mut said));
+            answer(&mut child, json!({ "requirements": text, "file": file }), metadata)
+        });
+        let status = child.wait().to("run pip")?;
+        answered?;
+        if !status.success() {
+            return Err(Error::input(format!("pip has failed:{}", tail(&said))));
+        }
+        fs::read_dir(&target)
+            .and_then(|all| all.map(|entry| Ok(entry?.path())).collect())
+            .at("read", &target)
+    }
+
+    fn command(&self) -> Command {
         // To execute a file that another thread's child may still have open for writing would fail.
         let mut pip = Command::new("/bin/sh");
-        pip.arg(self.scratch.join("python3")).args(["-s", "-P", "-m", "pip", "download", flag]);
-        pip.args([
-            "--no-input",
-            "--no-cache-dir",
-            "--disable-pip-version-check",
-            "--quiet",
-            "--dest",
-        ]);
-        pip.arg(&target).arg("--requirement").arg(file).current_dir(requirements.folder());
+        pip.arg(self.scratch.join("python3")).args(["-s", "-P", "-c", SCRIPT]);
         for (name, _) in
             env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PYTHON"))
         {
@@ -95,23 +117,20 @@ impl Pip {
         if let (Some(at @ 1..), None) = (authorities, env::var_os("REQUESTS_CA_BUNDLE")) {
             pip.env("REQUESTS_CA_BUNDLE", AUTHORITIES[at]);
         }
-        let mut child = pip
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .to("run pip")?;
-        let stdin = child.stdin.take();
-        let output = std::thread::scope(|scope| {
-            // If it reads none of this, it says why.
-            scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input.as_bytes())));
-            child.wait_with_output().to("run pip")
-        })?;
-        if !output.status.success() {
-            return Err(Error::input(format!("pip has failed:{}", tail(&output.stderr))));
-        }
-        fs::read_dir(&target)
-            .and_then(|all| all.map(|entry| Ok(entry?.path())).collect())
-            .at("read", &target)
+        pip
     }
+}
+
+/// Sends the script its request, and then answers its questions until it ends.
+fn answer(script: &mut Child, request: Value, metadata: Metadata<'_>) -> Result<()> {
+    let mut input = script.stdin.take().expect("it is piped");
+    let questions = BufReader::new(script.stdout.take().expect("it is piped"));
+    // If the script reads no more, it says why on its standard error.
+    let _ = writeln!(input, "{request}");
+    for question in questions.lines() {
+        let (name, archive): (String, PathBuf) =
+            serde_json::from_str(&question.to("hear from pip")?).to("understand pip")?;
+        let _ = writeln!(input, "{}", metadata(&name, &archive)?);
+    }
+    Ok(())
 }
