@@ -1,8 +1,6 @@
 //! `store export`
 
-use std::fs::Permissions;
 use std::io::{self, IsTerminal};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
@@ -55,7 +53,7 @@ pub(crate) fn run(Arguments { paths, output, json }: &Arguments, settings: Setti
     })?)
 }
 
-/// A file that was there stays until the new one is whole.
+/// A file that was there stays until the new one is whole. Like the store, the new file is private.
 fn write(store: &Store, objects: &[StorePath], output: &Path) -> store_core::Result<usize> {
     let wrong_call = |error: Error| error.blaming(Blame::Input);
     if output.exists() && !output.is_file() {
@@ -63,9 +61,7 @@ fn write(store: &Store, objects: &[StorePath], output: &Path) -> store_core::Res
         return store.export(objects, stream.at("write", output).map_err(wrong_call)?);
     }
     let target = output.canonicalize().unwrap_or_else(|_| output.to_owned());
-    let mut builder = tempfile::Builder::new();
-    let file =
-        builder.permissions(Permissions::from_mode(0o666)).tempfile_in(target.with_file_name("."));
+    let file = tempfile::NamedTempFile::new_in(target.with_file_name("."));
     let file = file.map_err(|error| error.kind()).at("write", output).map_err(wrong_call)?;
     interrupt::remove_at_end(file.path());
     let count = store.export(objects, file.as_file())?;

@@ -7,7 +7,7 @@ mod sparse;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
@@ -52,6 +52,33 @@ pub fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
 
 pub fn create_folder(path: &Path) -> Result<()> {
     fs::create_dir_all(path).at("create", path)
+}
+
+/// Creates a folder that only its owner may enter. A folder that exists keeps its mode.
+pub fn create_private_folder(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), create_folder)?;
+    match fs::DirBuilder::new().mode(0o700).create(path) {
+        Err(_) if path.is_dir() => Ok(()),
+        created => created.at("create", path),
+    }
+}
+
+/// Durably creates a file that only its owner may read. If the file exists, it is left as it is.
+pub fn create_private_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let folder = std::path::absolute(path).at("create", path)?.with_file_name(".");
+    let write = || {
+        let mut pending = tempfile::NamedTempFile::new_in(&folder)?;
+        pending.write_all(bytes)?;
+        pending.as_file().sync_all()?;
+        pending.persist_noclobber(path).map(drop).map_err(|refusal| refusal.error)
+    };
+    match write() {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+        // The whole error would name the temporary file.
+        written => written.map_err(|error| error.kind()).at("create", path)?,
+    }
+    // The folders above the file may be new too.
+    sync_file_system(&folder)
 }
 
 pub fn set_mode(path: &Path, mode: u32) -> Result<()> {

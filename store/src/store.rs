@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::deferred::DeferredObjects;
@@ -48,7 +49,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens the root, creating it if need be.
+    /// Opens the root, creating it if need be, and closes it to other users.
     pub fn open(root: &Path) -> Result<Self> {
         Self::new(root, true)
     }
@@ -66,6 +67,12 @@ impl Store {
         let guard = lock_root(&root)?;
         check_format(&root)?;
         FOLDERS.iter().try_for_each(|folder| files::create_folder(&root.join(folder)))?;
+        // A store that is read-only, or another user's, can still be looked at.
+        if let Err(error) = make_private(&root)
+            && with_area
+        {
+            return Err(error);
+        }
         let abandoned = Area::abandoned(&root)?;
         drop(guard);
         // On a full disk, this may be what makes room.
@@ -308,6 +315,38 @@ pub(crate) fn lock_root(root: &Path) -> Result<File> {
     let guard = File::open(root).at("open", root)?;
     guard.lock().at("lock", root)?;
     Ok(guard)
+}
+
+/// Keeps other users out of the store. Objects have Nix's modes, which let everybody read them,
+/// although they include copies of private files and guests' RAM.
+///
+/// This runs on every opening, since an older release or an unpacked archive leaves the root open.
+fn make_private(root: &Path) -> Result<()> {
+    if restrict_to_owner(root)? {
+        return Ok(());
+    }
+    // The root is another user's folder that we may write to, such as a container's volume.
+    for folder in FOLDERS {
+        if !restrict_to_owner(&root.join(folder))? {
+            let problem = format!("the store at {} belongs to another user", root.display());
+            return Err(Error::host(problem)
+                .hint("run as that user, take it over with `chown -R`, or set STORE_ROOT"));
+        }
+    }
+    Ok(())
+}
+
+/// Returns false, and changes nothing, if `folder` is another user's. Even root must leave such a
+/// folder open: a sandbox's user namespace has no privileges over the files of unmapped users.
+fn restrict_to_owner(folder: &Path) -> Result<bool> {
+    let metadata = folder.metadata().at("read", folder)?;
+    if metadata.uid() != rustix::process::geteuid().as_raw() {
+        return Ok(false);
+    }
+    if metadata.mode() & 0o077 != 0 {
+        files::set_mode(folder, metadata.mode() & 0o7700)?;
+    }
+    Ok(true)
 }
 
 fn check_format(root: &Path) -> Result<()> {

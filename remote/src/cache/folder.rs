@@ -23,6 +23,9 @@ impl Transport for Folder {
 
     fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let path = self.0.join(name);
+        // A new cache is as private as the store. Its files follow the umask, so the folder's mode
+        // alone decides who shares it.
+        files::create_private_folder(&self.0)?;
         path.parent().map_or(Ok(()), files::create_folder)?;
         files::write_atomically(&path, bytes)
     }
