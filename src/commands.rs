@@ -89,7 +89,7 @@ pub(crate) enum Command {
     Push(push::Arguments),
     /// Get objects, with all that they refer to, from the caches of --substituter
     Fetch(fetch::Arguments),
-    /// Be a cache for other hosts, and for Nix, Bazel, sccache and ccache
+    /// Be a cache for other hosts, and for Nix, Bazel, sccache and ccache, in a store of its own
     Serve(serve::Arguments),
     /// Print the public key that other hosts have to trust, and make the key if need be
     Key(key::Arguments),

@@ -14,6 +14,7 @@ mod limits;
 mod link;
 mod machines;
 mod outlook;
+mod own_key;
 mod primitives;
 mod python;
 mod realise;

@@ -8,6 +8,7 @@ use store_builder::Limits;
 use store_core::{Error, Result, files};
 
 use crate::limits::LimitSettings;
+use crate::own_key;
 
 const DEFAULT_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
@@ -43,6 +44,8 @@ pub(crate) struct Flags {
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub root: PathBuf,
+    /// Whether `root` is from `--root`, rather than the user's working store.
+    pub has_root_flag: bool,
     pub mirrors: Vec<String>,
     pub keyring: PathBuf,
     pub substituters: Vec<String>,
@@ -69,12 +72,16 @@ impl Settings {
     pub(crate) fn load(flags: Flags) -> Result<Self> {
         let config = base_folder("XDG_CONFIG_HOME", ".config").map(|base| base.join("store"));
         let file = config.map_or_else(|| Ok(File::default()), |folder| File::read(&folder))?;
+        let has_root_flag = flags.root.is_some();
         let root = (flags.root.or(variable("STORE_ROOT")).or(file.root))
             .or_else(|| Some(base_folder("XDG_DATA_HOME", ".local/share")?.join("store")))
             .ok_or_else(|| Error::host("HOME is not set").hint("set HOME or STORE_ROOT"))?;
         let keyring = flags.keyring.or(variable("STORE_KEYRING")).or(file.keyring);
+        let secret_key = flags.secret_key.or(variable("STORE_SECRET_KEY")).or(file.secret_key);
+        own_key::move_out_of_root(&root, secret_key.as_deref());
         Ok(Self {
             root,
+            has_root_flag,
             mirrors: list(flags.mirrors, "STORE_MIRRORS", file.mirrors),
             substituters: list(
                 whole(flags.substituters),
@@ -82,13 +89,31 @@ impl Settings {
                 whole(file.substituters),
             ),
             trusted_keys: list(flags.trusted_keys, "STORE_TRUSTED_KEYS", file.trusted_keys),
-            secret_key: flags.secret_key.or(variable("STORE_SECRET_KEY")).or(file.secret_key),
+            secret_key,
             keyring: keyring.unwrap_or_else(|| DEFAULT_KEYRING.into()),
             locked: flags.locked,
             offline: flags.offline,
             limits: LimitSettings::from_environment()?.over(file.limits.over(Limits::default())),
         })
     }
+
+    /// The store that `store serve` serves. Its clients can make any test pass in that store, and
+    /// its size limit evicts objects, so it is the working store only if `--root` names that.
+    pub(crate) fn served_root(&self) -> Result<PathBuf> {
+        if self.has_root_flag {
+            return Ok(self.root.clone());
+        }
+        let data = base_folder("XDG_DATA_HOME", ".local/share")
+            .ok_or_else(|| Error::host("HOME is not set").hint("set HOME, or give --root"))?;
+        Ok(data.join("store-server"))
+    }
+}
+
+/// The folder for the secrets that `store` generates. It is outside every store's root.
+pub(crate) fn state_folder() -> Result<PathBuf> {
+    let base = base_folder("XDG_STATE_HOME", ".local/state")
+        .ok_or_else(|| Error::host("HOME is not set").hint("set HOME or XDG_STATE_HOME"))?;
+    Ok(base.join("store"))
 }
 
 impl File {

@@ -5,11 +5,9 @@ use std::sync::Arc;
 use store_core::{Error, Result, Store};
 use store_remote::{Cache, PublicKey, SecretKey, Substituters};
 
+use crate::own_key;
 use crate::settings::Settings;
 use crate::ui::Ui;
-
-/// In the root.
-const OWN_KEY: &str = "secret-key";
 
 impl Settings {
     /// The store's own is made when it is first needed. One that is named is made only if `creates`.
@@ -23,14 +21,17 @@ impl Settings {
             }
             Some(file) if creates => SecretKey::read_or_create(file),
             Some(file) => SecretKey::read(file),
-            None => SecretKey::read_or_create(&store.root().join(OWN_KEY)),
+            None => own_key::read_or_create(store.root()),
         }
     }
 
     /// With that of the key that it signs with, if there is one.
     pub(crate) fn trusted(&self, store: &Store) -> Result<Vec<PublicKey>> {
-        let has_own = self.secret_key.is_some() || store.root().join(OWN_KEY).exists();
-        let own = has_own.then(|| self.signing_key(store, false).map(|key| key.public().clone()));
+        let own = match self.secret_key {
+            Some(_) => Some(self.signing_key(store, false)?),
+            None => own_key::read(store.root())?,
+        };
+        let own = own.map(|key| Ok(key.public().clone()));
         self.trusted_keys.iter().map(|text| text.parse()).chain(own).collect()
     }
 

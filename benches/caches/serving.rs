@@ -13,6 +13,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{Peer, Running, memory, store};
 
+const TOKEN: &str = "benchmark";
+
 /// With a worker for each core, `sendfile`, and no log.
 pub(crate) struct Nginx {
     master: Running,
@@ -59,7 +61,10 @@ impl Client {
     }
 
     fn ask(&mut self, line: &str, body: &[u8]) -> (u16, Vec<u8>) {
-        let head = format!("{line} HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n", body.len());
+        let head = format!(
+            "{line} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {}\r\n\r\n",
+            body.len()
+        );
         self.0.get_mut().write_all(&[head.as_bytes(), body].concat()).unwrap();
         let head = Vec::from_iter(
             self.0.by_ref().lines().map(Result::unwrap).take_while(|it| !it.is_empty()),
@@ -73,7 +78,9 @@ impl Client {
 
 fn serve(work: &Path, flags: &[&str]) -> (Running, String) {
     let mut command = store(&[&["serve", "--listen", "0"], flags].concat());
-    command.env("STORE_ROOT", work.join("root")).stdout(Stdio::piped());
+    fs::write(work.join("tokens"), TOKEN).unwrap();
+    command.arg("--root").arg(work.join("root")).arg("--token-file").arg(work.join("tokens"));
+    command.stdout(Stdio::piped());
     let mut server = Running(command.spawn().unwrap());
     let url = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     (server, url)
@@ -106,7 +113,7 @@ pub(crate) fn throughput(work: &Path) {
         });
         store_core::files::sync_file_system(work).unwrap();
         let script = format!(
-            r#"request = function() return "GET /kv/{size}-" .. math.random(0, {count} - 1) .. " HTTP/1.1\r\nHost: x\r\n\r\n" end"#
+            r#"request = function() return "GET /kv/{size}-" .. math.random(0, {count} - 1) .. " HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n\r\n" end"#
         );
         fs::write(work.join("script.lua"), script).unwrap();
         let rate = |url: &str| -> f64 {

@@ -1,7 +1,6 @@
 //! Ed25519 keys and signatures, written as Nix writes them: a name, a colon, and base 64.
 
 use std::fmt;
-use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -73,19 +72,7 @@ impl SecretKey {
             let public = pair.public_key().as_ref();
             let name = format!("store-{}", HEXLOWER.encode(&public[..4]));
             let text = format!("{name}:{}\n", BASE64.encode(&[&seed, public].concat()));
-            let folder = std::path::absolute(file).at("create", file)?.with_file_name(".");
-            let write = || {
-                let mut pending = tempfile::NamedTempFile::new_in(&folder)?;
-                pending.write_all(text.as_bytes())?;
-                pending.as_file().sync_all()?;
-                pending.persist_noclobber(file).map(drop).map_err(|refusal| refusal.error)
-            };
-            match write() {
-                // Another command was quicker.
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                written => written.map_err(|error| error.kind()).at("create", file)?,
-            }
-            files::sync_file_system(&folder)?;
+            files::create_private_file(file, text.as_bytes())?;
         }
         Self::read(file)
     }
@@ -104,6 +91,12 @@ impl SecretKey {
         let pair = Ed25519KeyPair::from_seed_and_public_key(seed, public).ok()?;
         Some(Self { pair, public: PublicKey { name: name.to_owned(), bytes: *public } })
     }
+}
+
+/// Returns 40 hexadecimal digits that nobody can guess.
+pub fn random_token() -> Result<String> {
+    let bytes: [u8; 20] = rand::generate(&SystemRandom::new()).to("get random bytes")?.expose();
+    Ok(HEXLOWER.encode(&bytes))
 }
 
 fn split<const N: usize>(text: &str) -> Option<(&str, [u8; N])> {

@@ -19,7 +19,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 pub use cache::Cache;
 pub use execution::{Cluster, ClusterSettings, cancel_all, work};
-pub use keys::{PublicKey, SecretKey};
+pub use keys::{PublicKey, SecretKey, random_token};
 pub use push::{Pushed, Selection};
 use rayon::prelude::*;
 pub use serve::{ServeSettings, Server, Tokens};

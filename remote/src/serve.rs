@@ -2,6 +2,7 @@
 //!
 //! This file has the connections. docs/serve.md has the routes and the limits.
 
+mod action_result;
 mod body;
 mod entries;
 mod keeper;
@@ -49,8 +50,7 @@ const MOST_WORKERS: usize = 96;
 
 pub struct ServeSettings {
     pub root: PathBuf,
-    /// Without any, all may read and write, and so only on loopback.
-    pub tokens: Option<Tokens>,
+    pub tokens: Tokens,
     pub key: SecretKey,
     /// If given, an upload to Nix's protocol needs a content address, or a signature by one of these.
     pub required: Option<Vec<PublicKey>>,
@@ -80,13 +80,6 @@ struct State {
 impl Server {
     /// The first of `addresses` that can be had.
     pub fn start(addresses: &[SocketAddr], settings: ServeSettings) -> Result<Self> {
-        let public = addresses.iter().find(|it| !it.ip().to_canonical().is_loopback());
-        if let (Some(address), None) = (public, &settings.tokens) {
-            return Err(Error::input(format!(
-                "without --token-file, only loopback is served, and not {address}"
-            ))
-            .hint("write a line 'write TOKEN' or 'read TOKEN' for each token in that file"));
-        }
         let listener = TcpListener::bind(addresses).to(&format!("listen on {}", addresses[0]))?;
         let address = listener.local_addr().to("listen")?;
         listener.set_nonblocking(true).to("listen")?;

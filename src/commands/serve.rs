@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use store_builder::size;
-use store_core::{Error, Store};
-use store_remote::{ServeSettings, Server, Tokens};
+use store_core::{Error, Store, files};
+use store_remote::{ServeSettings, Server, Tokens, random_token};
 
 use crate::amounts::{Size, Time};
 use crate::failure::Result;
 use crate::interrupt;
-use crate::settings::Settings;
+use crate::settings::{Settings, state_folder};
 use crate::ui::{self, Ui};
 
 #[derive(clap::Args)]
@@ -19,11 +19,11 @@ pub(crate) struct Arguments {
     /// HOST:PORT, or a port of loopback; 0 takes any free port
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8420")]
     listen: String,
-    /// A line `read TOKEN` or `write TOKEN` for each; without it, only loopback is served
+    /// A line `read TOKEN` or `write TOKEN` for each token [default: $XDG_STATE_HOME/store/serve-token, which is generated]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// Take a token only for writing
-    #[arg(long, requires = "token_file")]
+    #[arg(long)]
     public_reads: bool,
     /// Refuse an object or a result that has neither a content address nor a trusted signature
     #[arg(long)]
@@ -48,14 +48,16 @@ pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
     // An interrupt is this command's ordinary end, so it handles that itself.
     let mut signals = interrupt::signals()?;
     let addresses = addresses(listen)?;
-    let tokens = token_file.as_ref().map(|file| Tokens::read(file, *public_reads)).transpose()?;
-    let store = Store::open_to_look(&settings.root)?;
+    let token_file = token_file.clone().map_or_else(default_token_file, Ok)?;
+    let tokens = Tokens::read(&token_file, *public_reads)?;
+    let store = Store::open_to_look(&settings.served_root()?)?;
+    let root = store.root().to_owned();
     let key = settings.signing_key(&store, false)?;
     let public = key.public().clone();
     // As for the limits of builds, 0 is none.
     let limit = |Size(bytes): &Size| if *bytes == 0 { u64::MAX } else { *bytes };
     let serving = ServeSettings {
-        root: store.root().to_owned(),
+        root: root.clone(),
         tokens,
         key,
         required: arguments.require_sigs.then(|| settings.trusted(&store)).transpose()?,
@@ -76,11 +78,27 @@ pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
         format!("a limit of {}", size(max_size.0))
     };
     ui::say(&format!(
-        "serving with {room} on the store's size; interrupt to stop\nsigning with {public}"
+        "serving {} with {room} on its size; interrupt to stop\n\
+         clients need a token from {}\n\
+         signing with {public}",
+        root.display(),
+        token_file.display()
     ));
     ui::print(format!("http://{}", server.address))?;
     signals.forever().next();
     Ok(())
+}
+
+/// Returns the file of the user's own token, which is generated on first use. The token itself is
+/// never printed, since a server's output often goes to a log that others can read.
+fn default_token_file() -> store_core::Result<PathBuf> {
+    let folder = state_folder()?;
+    let file = folder.join("serve-token");
+    if !file.exists() {
+        files::create_private_folder(&folder)?;
+        files::create_private_file(&file, format!("{}\n", random_token()?).as_bytes())?;
+    }
+    Ok(file)
 }
 
 fn addresses(text: &str) -> Result<Vec<SocketAddr>> {

@@ -1,5 +1,6 @@
 //! `store serve`, to clients that write HTTP by hand.
 
+mod bazel;
 mod clients;
 
 use std::io::{Read, Write};
@@ -9,16 +10,23 @@ use std::thread;
 use rustix::process::Signal;
 use store_core::{HashAlgorithm, hash_bytes};
 
+use crate::sharing::logical;
 use crate::support::{Project, assert_sound, eventually};
 
 fn connect(url: &str) -> TcpStream {
     TcpStream::connect(&url["http://".len()..]).unwrap()
 }
 
-/// `line` is the method and the path, and perhaps headers on further lines.
+/// Sends a request with the token that [`Project::serve`] lets write.
 fn ask(url: &str, line: &str, body: &[u8]) -> (u16, Vec<u8>) {
-    let (first, headers) =
-        line.split_once('\n').map_or((line, String::new()), |(a, b)| (a, format!("{b}\r\n")));
+    send(url, &format!("{line}\nAuthorization: Bearer w"), body)
+}
+
+/// `line` is the method and the path, and perhaps headers on further lines.
+fn send(url: &str, line: &str, body: &[u8]) -> (u16, Vec<u8>) {
+    let mut lines = line.lines();
+    let first = lines.next().unwrap();
+    let headers = String::from_iter(lines.flat_map(|header| [header, "\r\n"]));
     let head = format!(
         "{first} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{headers}Content-Length: {}\r\n\r\n",
         body.len()
@@ -72,15 +80,16 @@ fn values_are_checked_kept_once_and_outlast_the_server() {
         ("PUT /kv/a\nOrigin: http://127.0.0.1".into(), 9, 403),
         ("POST /kv/a".into(), 9, 405),
         (format!("GET /kv/{}", "x".repeat(2000)), 0, 400),
-        ("GET /kv/../../secret-key".into(), 0, 404),
-        ("GET /secret-key".into(), 0, 404),
+        ("GET /kv/../../key-id".into(), 0, 404),
+        ("GET /key-id".into(), 0, 404),
     ];
     for (line, size, status) in refusals {
         assert_eq!(ask(&url, &line, &noise(1, size)).0, status, "{line}");
     }
     // An upload that is cut off replaces nothing.
     let mut socket = connect(&url);
-    socket.write_all(b"PUT /kv/a/b HTTP/1.1\r\nContent-Length: 10\r\n\r\nhalf").unwrap();
+    let half = "PUT /kv/a/b HTTP/1.1\r\nAuthorization: Bearer w\r\nContent-Length: 10\r\n\r\nhalf";
+    socket.write_all(half.as_bytes()).unwrap();
     socket.shutdown(Shutdown::Write).and_then(|()| socket.read_to_end(&mut Vec::new())).unwrap();
     for text in ["first", "", "third"] {
         ask(&url, "PUT /kv/c", text.as_bytes());
@@ -99,9 +108,41 @@ fn values_are_checked_kept_once_and_outlast_the_server() {
 }
 
 #[test]
+fn by_default_it_takes_a_generated_token_and_serves_a_store_of_its_own() {
+    let (owner, client) = (Project::empty(), Project::empty());
+    let added =
+        |project: &Project, name| project.write(name, name).store(&["add", name]).succeeds().path();
+    let (private, pushed) = (added(&owner, "private"), added(&client, "pushed"));
+    let push = |url: &str| client.store(&["push", url, pushed.to_str().unwrap()]);
+    let narinfo =
+        |object| format!("GET /{}.narinfo", &logical(object)["/nix/store/".len()..][..32]);
+
+    let (server, url) = owner.serve_with_only(&[]);
+    let token = owner.read("../.local/state/store/serve-token").trim().to_owned();
+    assert_eq!(owner.shell("stat -c %a ~/.local/state/store/serve-token"), "600\n");
+    assert!(server.said().contains("serve-token") && !server.said().contains(&token));
+    push(&url).fails(3, &["401"]);
+    assert_eq!(send(&url, "PUT /kv/a", b"").0, 401);
+    push(&url.replace("//", &format!("//:{token}@"))).succeeds();
+    let statuses = |url: &str| {
+        let with_token = |line| format!("{line}\nAuthorization: Bearer {token}");
+        [&private, &pushed].map(|object| send(url, &with_token(narinfo(object)), b"").0)
+    };
+    assert_eq!(statuses(&url), [404, 200]);
+    assert_eq!(owner.shell("ls ~/.local/share/store-server/store | cut -d- -f2"), "pushed\n");
+    // The working store does not trust what the server signs.
+    assert!(!server.said().contains(&owner.key()));
+    drop(server);
+
+    // `--root` serves the store that it names, and the same token is still needed.
+    let (_server, url) = owner.serve_with_only(&["--root", owner.root.to_str().unwrap()]);
+    push(&url).fails(3, &["401"]);
+    assert_eq!(statuses(&url), [200, 404]);
+}
+
+#[test]
 fn tokens_give_reading_or_writing() {
     let project = Project::empty();
-    project.store(&["serve", "--listen", "0.0.0.0:0"]).fails(2, &["only loopback"]);
     let wrong = project.write("tokens", "read a\nadmin hidden\n").store(&[
         "serve",
         "--token-file",
@@ -119,7 +160,7 @@ fn tokens_give_reading_or_writing() {
             ("Basic YW55OnI=", 403, 200),
         ];
         for (token, writing, reading) in cases {
-            let status = |line| ask(&url, &format!("{line}\nAuthorization: {token}"), b"").0;
+            let status = |line| send(&url, &format!("{line}\nAuthorization: {token}"), b"").0;
             assert_eq!(
                 ["PUT /kv/a", "GET /kv/a", "GET /metrics"].map(status),
                 [writing, reading, reading],
@@ -127,7 +168,7 @@ fn tokens_give_reading_or_writing() {
             );
         }
         assert_eq!(
-            ["GET /nix-cache-info", "DELETE /kv/a", "GET /health"].map(|it| ask(&url, it, b"").0),
+            ["GET /nix-cache-info", "DELETE /kv/a", "GET /health"].map(|it| send(&url, it, b"").0),
             [anonymous, 401, 200]
         );
     }
@@ -177,7 +218,7 @@ fn a_client_that_is_silent_or_reads_nothing_is_dropped() {
     let starts = [
         "",
         "GET /kv",
-        "PUT /kv/a HTTP/1.1\r\nContent-Length: 9\r\n\r\nx",
+        "PUT /kv/a HTTP/1.1\r\nAuthorization: Bearer w\r\nContent-Length: 9\r\n\r\nx",
         "GET /kv/large HTTP/1.1\r\n\r\n",
     ];
     let _sockets = starts.map(|start| {

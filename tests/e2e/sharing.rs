@@ -4,7 +4,6 @@ mod faults;
 mod private;
 mod s3;
 
-use std::fs;
 use std::path::Path;
 
 use crate::machines::spec;
@@ -80,7 +79,7 @@ fn a_host_without_packages_gets_what_another_has_built() {
     let run = third.store(&["fetch", "--substituter", &url, &logical(&first.path("result"))]);
     run.fails(1, &["program is passed over", "--trusted-key", "no cache has"]);
 
-    let secret = fs::read_to_string(first.root.join("secret-key")).unwrap();
+    let secret = first.shell("cat ~/.local/state/store/keys/*");
     let run = build_from(
         third.write(
             "default.nix",

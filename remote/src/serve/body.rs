@@ -59,11 +59,15 @@ impl Content {
         Ok(Self::File(Arc::new(Mapped { file, memory })))
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(super) fn as_bytes(&self) -> &[u8] {
         match self {
-            Self::Bytes(bytes) => bytes.len(),
-            Self::File(mapped) => mapped.memory.len(),
+            Self::Bytes(bytes) => bytes,
+            Self::File(mapped) => &mapped.memory,
         }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.as_bytes().len()
     }
 }
 

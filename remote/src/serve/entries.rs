@@ -7,15 +7,16 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use data_encoding::HEXLOWER_PERMISSIVE;
-use hyper::Request;
 use hyper::body::Incoming;
+use hyper::{Method, Request};
 use store_core::{Context, StorePath, build_text_path, files};
 
 use super::body::{Body, Content, Response, done};
 use super::upload::Upload;
-use super::{Refusal, State, blocking, webdav};
+use super::{Refusal, State, action_result, blocking, webdav};
 
 const LONGEST_NAME: usize = 1024;
+const BINARY: &str = "application/octet-stream";
 
 /// `path` is `ac/HASH` or `cas/HASH`, perhaps after the name of an instance.
 pub(super) async fn bazel(
@@ -26,15 +27,29 @@ pub(super) async fn bazel(
     let mut parts = path.rsplit('/');
     let hash = parts.next().and_then(|hash| HEXLOWER_PERMISSIVE.decode(hash.as_bytes()).ok());
     match (parts.next(), hash.and_then(|hash| <[u8; 32]>::try_from(hash).ok())) {
+        (Some("ac"), Some(_)) if matches!(*request.method(), Method::GET | Method::HEAD) => {
+            let name = format!("bazel/{path}");
+            check_length(&name)?;
+            let result = read(state, &name)?;
+            blocking(state, move |state| {
+                action_result::refresh_blobs(state, result.as_bytes())?;
+                Ok(Body::Whole(Some(result)).respond(BINARY))
+            })
+            .await
+        }
         (Some("ac"), Some(_)) => entry(state, format!("bazel/{path}"), None, request).await,
         (Some("cas"), Some(hash)) => {
-            let name = format!("bazel/cas/{}", HEXLOWER_PERMISSIVE.encode(&hash));
-            entry(state, name, Some(hash), request).await
+            entry(state, blob_name(&HEXLOWER_PERMISSIVE.encode(&hash)), Some(hash), request).await
         }
         _ => {
             Err(Refusal::wrong("Bazel's paths end in ac/HASH or cas/HASH, with SHA-256 or BLAKE3"))
         }
     }
+}
+
+/// The name of the entry that holds Bazel's blob with this hexadecimal hash.
+pub(super) fn blob_name(hash: &str) -> String {
+    format!("bazel/cas/{}", hash.to_ascii_lowercase())
 }
 
 pub(super) async fn kv(
@@ -60,12 +75,10 @@ async fn entry(
     digest: Option<[u8; 32]>,
     request: Request<Incoming>,
 ) -> Result<Response, Refusal> {
-    if name.len() > LONGEST_NAME {
-        return Err(Refusal::wrong(format!("a name has at most {LONGEST_NAME} bytes")));
-    }
+    check_length(&name)?;
     let upload = match request.method().as_str() {
         "GET" | "HEAD" => {
-            return Ok(Body::Whole(Some(read(state, &name)?)).respond("application/octet-stream"));
+            return Ok(Body::Whole(Some(read(state, &name)?)).respond(BINARY));
         }
         "PUT" => Some(Upload::receive(state, request).await?),
         "DELETE" => None,
@@ -82,22 +95,33 @@ async fn entry(
     .await
 }
 
+fn check_length(name: &str) -> Result<(), Refusal> {
+    if name.len() > LONGEST_NAME {
+        return Err(Refusal::wrong(format!("a name has at most {LONGEST_NAME} bytes")));
+    }
+    Ok(())
+}
+
 fn read(state: &State, name: &str) -> Result<Content, Refusal> {
     state.recent.get(name, || {
-        let store = &state.keeper.reader;
-        let object = store.read_realisation(&key(name)).and_then(|mut it| it.remove("out"));
-        let path =
-            store.real_path(&object.filter(|it| store.mark_used(it)).ok_or_else(Refusal::missing)?);
-        // It may have been collected this moment.
-        let file = File::open(&path).map_err(|_| Refusal::missing())?;
-        match file.metadata().at("read", &path)? {
-            it if it.is_file() && it.mtime() == 1 => {
-                Ok(Content::of(file, it.len()).at("read", &path)?)
-            }
-            // Somebody has written to it.
-            _ => Err(Refusal::missing()),
-        }
+        let (file, size) = open(state, name)?;
+        Ok(Content::of(file, size).to("read a value")?)
     })
+}
+
+/// Opens the value of an entry, and makes it the last to be evicted. Also returns its size.
+pub(super) fn open(state: &State, name: &str) -> Result<(File, u64), Refusal> {
+    let store = &state.keeper.reader;
+    let object = store.read_realisation(&key(name)).and_then(|mut it| it.remove("out"));
+    let path =
+        store.real_path(&object.filter(|it| store.mark_used(it)).ok_or_else(Refusal::missing)?);
+    // It may have been collected this moment.
+    let file = File::open(&path).map_err(|_| Refusal::missing())?;
+    match file.metadata().at("read", &path)? {
+        it if it.is_file() && it.mtime() == 1 => Ok((file, it.len())),
+        // Somebody has written to it.
+        _ => Err(Refusal::missing()),
+    }
 }
 
 fn write(

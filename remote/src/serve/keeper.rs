@@ -90,6 +90,13 @@ impl Keeper {
         }
     }
 
+    /// Calls `work` while nothing is evicted. An eviction reads the times of last use when it
+    /// starts, so it would remove an object that is marked as used while it runs.
+    pub(super) fn without_eviction<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _shared = self.writing.read().unwrap_or_else(PoisonError::into_inner);
+        work()
+    }
+
     pub(super) fn tidy(&self) -> Result<()> {
         self.end_lease();
         if self.writing.try_read().is_ok_and(|count| count.time.elapsed() > RECOUNT) {

@@ -42,7 +42,7 @@ fn admit(state: &State, request: &Request<Incoming>, writes: bool) -> Result<(),
     if writes && request.headers().contains_key(ORIGIN) {
         return Err(Refusal::new(StatusCode::FORBIDDEN, "a browser may not write here"));
     }
-    let Some(tokens) = &state.settings.tokens else { return Ok(()) };
+    let tokens = &state.settings.tokens;
     let needed = Some(if writes { Right::Write } else { Right::Read });
     match tokens.right(request.headers().get(AUTHORIZATION)) {
         right if right.max(tokens.right_of_anyone()) >= needed => Ok(()),

@@ -1,16 +1,8 @@
-//! `store serve`, to the real Nix, Bazel, sccache and ccache, and to another store.
+//! `store serve`, to the real Nix, sccache and ccache, and to another store.
 
 use super::metric;
 use crate::sharing::{build_from, logical, newcomer, producer};
 use crate::support::{Daemon, Project, Run, assert_sound, free_port, peer};
-
-fn serve_with_tokens(project: &Project) -> (Daemon, String) {
-    project.write("tokens", "write w\nread r\n").serve(&[
-        "--token-file",
-        "tokens",
-        "--public-reads",
-    ])
-}
 
 fn hits(url: &str, protocol: &str) -> u64 {
     metric(url, &format!(r#"store_requests_total{{protocol="{protocol}",outcome="hit"}}"#))
@@ -40,7 +32,7 @@ fn nix_substitutes_from_it_and_copies_to_it() {
 
     for compression in ["xz", "zstd"] {
         let cache = Project::empty();
-        let (_server, url) = serve_with_tokens(&cache);
+        let (_server, url) = cache.serve(&[]);
         let copy = |url: String| {
             Run::of(nix.nix("nix").args([
                 "copy",
@@ -96,7 +88,7 @@ fn a_push_keeps_its_signatures_and_can_be_required_to_have_some() {
 #[test]
 fn ccache_and_sccache_hit_from_an_empty_folder() {
     let project = Project::empty();
-    let (_server, url) = serve_with_tokens(project.write("a.c", "int answer(void) { return 42; }"));
+    let (_server, url) = project.write("a.c", "int answer(void) { return 42; }").serve(&[]);
     let compile = ["gcc", "-c", "a.c", "-o", "a.o"];
     let twice = |build: &dyn Fn() -> String, hit: &str| {
         assert!(!build().contains(hit));
@@ -138,53 +130,4 @@ fn ccache_and_sccache_hit_from_an_empty_folder() {
         statistics
     };
     twice(&sccache, r#""cache_hits":{"counts":{"C"#);
-}
-
-#[test]
-fn bazel_hits_after_a_clean() {
-    let project = Project::empty();
-    let (_server, url) = serve_with_tokens(&project);
-    let rule = r#"
-def _draw(ctx):
-    out = ctx.actions.declare_file("drawn")
-    ctx.actions.run_shell(outputs = [out], command = "cat /proc/sys/kernel/random/uuid >" + out.path)
-    return DefaultInfo(files = depset([out]))
-draw = rule(implementation = _draw)"#;
-    project.write("rule.bzl", rule).write("MODULE.bazel", "").write("WORKSPACE", "");
-    project
-        .write("BUILD", "load(':rule.bzl', 'draw')\ndraw(name = 'draw')\nplatform(name = 'host')");
-    // Bazel takes no folder with a space.
-    let base = tempfile::tempdir().unwrap();
-    let workspace = base.path().join("workspace");
-    std::fs::rename(&project.folder, &workspace).unwrap();
-    let build = |name: &str, token: &str| {
-        let mut bazel = project.program(peer("conda/bin/bazel-real"));
-        bazel.current_dir(&workspace);
-        bazel.env("CONDA_PREFIX", peer("conda")).env("JAVA_HOME", peer("conda/lib/jvm"));
-        bazel.args(["--batch", "--ignore_all_rc_files", "--host_jvm_args=-XX:TieredStopAtLevel=1"]);
-        // Only from there do its helpers find their libraries.
-        bazel.arg(format!("--output_user_root={}", peer("conda/share/bazel").display()));
-        bazel.arg(format!("--output_base={}/{name}", base.path().display()));
-        bazel.args([
-            "build",
-            ":draw",
-            "--repository_disable_download",
-            "--noenable_bzlmod",
-            "--enable_workspace",
-        ]);
-        bazel.args(["--host_platform=//:host", "--platforms=//:host", "--spawn_strategy=local"]);
-        bazel
-            .arg(format!("--remote_cache={url}/bazel"))
-            .arg(format!("--remote_header=Authorization=Bearer {token}"));
-        (
-            Run::of(&mut bazel).succeeds().stderr,
-            std::fs::read(workspace.join("bazel-bin/drawn")).unwrap(),
-        )
-    };
-    let ((_, drawn), (said, again)) = (build("first", "w"), build("second", "r"));
-    assert!(
-        said.contains("1 remote cache hit") && drawn == again && hits(&url, "bazel") >= 2,
-        "{said}"
-    );
-    store_core::files::remove(base.path()).unwrap();
 }

@@ -94,8 +94,20 @@ impl Drop for Daemon {
 }
 
 impl Project {
-    /// Runs `store serve` on this project's store, and returns its URL.
+    /// Runs `store serve` on this project's store, and returns its URL. Unless `flags` name a token
+    /// file, anybody may read, and the token `w` may write.
     pub(crate) fn serve(&self, flags: &[&str]) -> (Daemon, String) {
+        let tokens = self.home().join("serve-tokens");
+        let mut flags = [&["--root", self.root.to_str().unwrap()], flags].concat();
+        if !flags.contains(&"--token-file") {
+            fs::write(&tokens, "write w\nread r\n").unwrap();
+            flags.extend(["--token-file", tokens.to_str().unwrap(), "--public-reads"]);
+        }
+        self.serve_with_only(&flags)
+    }
+
+    /// Runs `store serve` on a free port with no other flags than these, and returns its URL.
+    pub(crate) fn serve_with_only(&self, flags: &[&str]) -> (Daemon, String) {
         let mut command = self.command(&[&["serve", "--listen", "127.0.0.1:0"], flags].concat());
         let mut daemon = Daemon::start(&mut command, self.home().join("serve.log"));
         let url = |it: &Daemon| {
