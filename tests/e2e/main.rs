@@ -21,6 +21,7 @@ mod limits;
 mod machines;
 mod manual;
 mod packaging;
+mod privacy;
 mod prompt;
 mod python;
 mod rebuilding;
