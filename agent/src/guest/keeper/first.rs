@@ -61,9 +61,14 @@ impl First {
             let _ = writeln!(&terminal, "agent: {why}");
             std::process::exit(1);
         };
+        drop(theirs);
         let mut first = Self { pid, pidfd, _terminal: terminal, cgroup: None };
         let mut equip = || {
             first.map_ids(plan.ids).to("map the container's users")?;
+            opener
+                .write_all(&[0])
+                .and_then(|()| (&ours).read_exact(&mut [0]))
+                .to("create a network namespace")?;
             if let Some(parent) = &plan.cgroup {
                 let cgroup = Cgroup::create(&stage::on_host(parent), plan.ids)?;
                 first.cgroup.insert(cgroup).admit(pid)?;
@@ -146,7 +151,6 @@ fn fork() -> io::Result<Option<(Pid, OwnedFd)>> {
     let namespaces = libc::CLONE_NEWUSER
         | libc::CLONE_NEWNS
         | libc::CLONE_NEWPID
-        | libc::CLONE_NEWNET
         | libc::CLONE_NEWIPC
         | libc::CLONE_NEWUTS;
     let (flags, mut pidfd) = (namespaces | libc::CLONE_PIDFD | libc::SIGCHLD, -1 as RawFd);
@@ -179,6 +183,10 @@ fn become_first(
     console: &Path,
 ) -> Result<Infallible> {
     gate.read_exact(&mut [0]).to("hear the keeper")?;
+    // The kernel gives the files in `/proc/net` to the container's root only if root is mapped when
+    // the namespace is created. Otherwise nobody could list the tables of iptables.
+    unshare(UnshareFlags::NEWNET)?;
+    (&port).write_all(&[0]).and_then(|()| gate.read_exact(&mut [0])).to("hear the keeper")?;
     // With a single ID, the kernel allows no change of groups.
     let _ = rustix::thread::set_thread_groups(&[]);
     rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)
