@@ -9,7 +9,7 @@ use std::ops::Range;
 pub(crate) use self::data::{Data, MAGIC as DATA_MAGIC};
 use crate::Parsed;
 use crate::reader::{NONSENSE, Reader};
-use crate::unit::{LINE_LIMIT, intern};
+use crate::unit::intern;
 
 const FUNCTION: u32 = 0x0100_0000;
 const BLOCKS: u32 = 0x0141_0000;
@@ -178,7 +178,6 @@ impl Function {
                     end if end.is_empty() => return Ok(()),
                     path => places.push((file(&path), Vec::new())),
                 },
-                LINE_LIMIT.. => {}
                 line => places.last_mut().ok_or(NONSENSE)?.1.push(line),
             }
         }

@@ -13,8 +13,10 @@ use crate::unit::{Point, Unit};
 
 /// Stands for a point that is not measured.
 const NOWHERE: u32 = u32::MAX;
-/// Where other packages' headers are.
-const FOREIGN: [&str; 2] = ["/usr/", "/nix/store/"];
+/// A warning names so many files whose sources are missing.
+const MISSING_SHOWN: usize = 3;
+/// A part of a source's name is cut to so many bytes, since it names the files of the report.
+const NAME_LIMIT: usize = 240;
 
 #[derive(Default)]
 pub(crate) struct Model {
@@ -29,6 +31,8 @@ pub(crate) struct Model {
     /// For each unit, the number of each point that it visits.
     numbers: Vec<Vec<u32>>,
     pub warnings: Vec<String>,
+    /// The warnings about code that is missing from the total.
+    pub unmeasured: Vec<String>,
 }
 
 pub(crate) struct Source {
@@ -36,7 +40,8 @@ pub(crate) struct Source {
     pub name: String,
     /// Those that have compiled it; at least one.
     pub packages: Vec<usize>,
-    pub text: Vec<u8>,
+    /// `None` if the file was deleted, or if only a `#line` names it.
+    pub text: Option<Vec<u8>>,
     pub points: Range<usize>,
 }
 
@@ -54,7 +59,7 @@ impl Model {
             match package {
                 Ok(package) => packages.push(package),
                 Err(error) => {
-                    model.warnings.push(format!("{} is left out: {error}", path.display()))
+                    model.unmeasured.push(format!("{} is left out: {error}", path.display()))
                 }
             }
         }
@@ -70,7 +75,7 @@ impl Model {
                 notes.par_iter().map(|(name, _)| Unit::read(name, &notes)).collect();
             for ((name, bytes), unit) in notes.into_iter().zip(units) {
                 let unit = unit.unwrap_or_else(|why| {
-                    model.warnings.push(format!("{}: {name} is left out: {why}", package.name));
+                    model.unmeasured.push(format!("{}: {name} is left out: {why}", package.name));
                     None
                 });
                 let Some(unit) = unit else { continue };
@@ -80,12 +85,6 @@ impl Model {
                 if !ids.insert(unit.id.clone()) {
                     continue;
                 }
-                let lost =
-                    unit.files().iter().find(|it| !FOREIGN.iter().any(|top| it.starts_with(top)));
-                if let Some(path) = lost.filter(|_| own.iter().all(Option::is_none)) {
-                    let why = "it is not among the sources";
-                    model.warnings.push(format!("{}: {path} is left out: {why}", package.name));
-                }
                 places.push(own);
                 model.originals.push(name.ends_with(".gcno").then_some(bytes));
                 model.units.push(unit);
@@ -93,10 +92,23 @@ impl Model {
         }
         model.number(sources, &places);
         for (at, name) in model.packages.iter().enumerate() {
-            if !model.sources.iter().any(|source| source.packages.contains(&at)) {
-                model.warnings.push(format!("{name}: nothing of it is measured"));
+            let own = Vec::from_iter(model.sources.iter().filter(|it| it.packages.contains(&at)));
+            if own.is_empty() {
+                model.unmeasured.push(format!("{name}: nothing of it is measured"));
+            }
+            let missing =
+                Vec::from_iter(own.iter().filter(|it| it.text.is_none()).map(|it| &*it.name));
+            if !missing.is_empty() {
+                let mut list = missing[..missing.len().min(MISSING_SHOWN)].join(", ");
+                if missing.len() > MISSING_SHOWN {
+                    list += &format!(" and {} more", missing.len() - MISSING_SHOWN);
+                }
+                model
+                    .warnings
+                    .push(format!("{name}: counted without a source file to show: {list}"));
             }
         }
+        model.warnings.extend_from_slice(&model.unmeasured);
         model
     }
 
@@ -129,7 +141,8 @@ impl Model {
         let named: BTreeMap<_, _> =
             sources.into_iter().zip(visits).map(|it| (it.0.name.clone(), it)).collect();
         for (source, mut visits) in named.into_values() {
-            let (first, excluded) = (self.points.len(), Exclusions::of(&source.text));
+            let (first, excluded) =
+                (self.points.len(), Exclusions::of(source.text.as_deref().unwrap_or_default()));
             visits.retain(|(point, ..)| !excluded.has(point));
             visits.sort_unstable();
             for same in visits.chunk_by(|a, b| is_same(&a.0, &b.0)) {
@@ -163,19 +176,24 @@ fn place(
     sources: &mut Vec<Source>,
     names: &mut HashMap<String, usize>,
 ) -> Option<usize> {
-    let (key, name) = package.names.get(path)?;
-    let text = package.sources.get(key)?;
+    let (name, text) = match package.names.get(path) {
+        Some((key, name)) => (name.clone(), package.sources.get(key)),
+        None => (package.name_of_missing(path)?, None),
+    };
     let plain = |name: &str| {
-        normal(&name.replace(char::is_control, "?")).trim_start_matches('/').to_owned()
+        let name = normal(&name.replace(char::is_control, "?"));
+        let parts = name.trim_start_matches('/').split('/');
+        Vec::from_iter(parts.map(|it| &it[..it.floor_char_boundary(NAME_LIMIT)])).join("/")
     };
     let others = (1..).map(|count| match count {
         1 => format!("{}/{name}", package.name),
         _ => format!("{}-{count}/{name}", package.name),
     });
     let mut candidates = [name.clone()].into_iter().chain(others).map(|it| plain(&it));
-    let name = candidates.find(|it| names.get(it).is_none_or(|at| sources[*at].text == *text))?;
+    let name =
+        candidates.find(|it| names.get(it).is_none_or(|at| sources[*at].text.as_ref() == text))?;
     let at = *names.entry(name.clone()).or_insert_with(|| {
-        sources.push(Source { name, packages: Vec::new(), text: text.clone(), points: 0..0 });
+        sources.push(Source { name, packages: Vec::new(), text: text.cloned(), points: 0..0 });
         sources.len() - 1
     });
     if sources[at].packages.last() != Some(&owner) {

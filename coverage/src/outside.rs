@@ -57,6 +57,7 @@ impl Outside {
     /// Its archive. A Go program writes its notes when it starts, and `written` has all those.
     pub(crate) fn pack(&self, written: &BTreeSet<Vec<u8>>) -> Result<Vec<u8>> {
         let mut package = Package { name: self.name.clone(), ..Package::default() };
+        let mut unstarted = Vec::new();
         let mut add = |kind: &str, bytes: Vec<u8>| {
             package.units.insert(format!("{}.{kind}", &blake3::hash(&bytes).to_hex()[..40]), bytes);
         };
@@ -64,13 +65,22 @@ impl Outside {
             let holds = |hash: &[u8; 16]| memchr::memmem::find(&bytes, hash).is_some();
             let is_own =
                 |it: &&Vec<u8>| go::Meta::read(it).is_ok_and(|it| it.hashes.iter().all(holds));
-            written.iter().filter(is_own).for_each(|meta| add("covmeta", meta.clone()));
+            let metas = Vec::from_iter(written.iter().filter(is_own));
+            if metas.is_empty()
+                && probe(name, &bytes).is_some_and(|it| it.header == go::MEMORY_MAGIC)
+            {
+                unstarted.push(format!("{}.unstarted", name.replace('/', "-")));
+            }
+            for meta in metas {
+                add("covmeta", meta.clone());
+            }
             if name.ends_with(".gcno") {
                 add("gcno", bytes);
             } else if let Ok(sections) = llvm::Sections::of_program(&bytes) {
                 add("llvm", postcard::to_stdvec(&sections).expect("sections are plain data"));
             }
         })?;
+        package.units.extend(unstarted.into_iter().map(|name| (name, Vec::new())));
         let units = package.units.keys().filter_map(|it| Unit::read(it, &package.units).ok()?);
         let paths: BTreeSet<_> = units.flat_map(|unit| unit.files().to_vec()).collect();
         for (path, inside) in self.locate(&paths)? {

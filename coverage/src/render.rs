@@ -51,7 +51,9 @@ pub(crate) fn whole(merged: &Merged<'_>, summary: &Summary, out: &Path) -> Resul
         model.sources.iter().map(|it| Figures::of(&it.name, model, it.points.clone(), &reached));
     let figures: Vec<_> = figures.collect();
     model.sources.par_iter().zip(&figures).try_for_each(|(source, figures)| {
-        write(out, &format!("sources/{}", source.name), &source.text)?;
+        if let Some(text) = &source.text {
+            write(out, &format!("sources/{}", source.name), text)?;
+        }
         write(out, &source::path(source), source::page(merged, source, figures))
     })?;
     let mut json = serde_json::json!(summary);

@@ -25,6 +25,9 @@ pub struct Summary {
     pub smallest_set: Vec<String>,
     /// What is lost or left out.
     pub warnings: Vec<String>,
+    /// The warnings about code that is missing from the total, which may therefore be too high.
+    #[serde(default)]
+    pub unmeasured: Vec<String>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -70,6 +73,7 @@ impl Summary {
             growth: growth.collect(),
             smallest_set: chosen.into_iter().map(|at| merged.cases[at].name.clone()).collect(),
             warnings,
+            unmeasured: model.unmeasured.clone(),
         }
     }
 

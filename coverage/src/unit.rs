@@ -56,6 +56,7 @@ impl Unit {
                 (sections.id(), Code::Llvm(llvm::Module::read(&sections)?))
             }
             "covmeta" => go::Meta::read(bytes).map(|meta| (meta.id.clone(), Code::Go(meta)))?,
+            "unstarted" => return Err("a Go program lists its code only when it starts"),
             _ => return Ok(None),
         };
         Ok(Some(Self { id, code }))

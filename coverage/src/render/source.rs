@@ -78,6 +78,9 @@ pub(super) fn page(merged: &Merged<'_>, source: &Source, figures: &Figures) -> S
         body,
         "<details><summary>Functions</summary><table>\n{functions}</table></details>"
     );
+    if source.text.is_none() {
+        body += "<p class=\"note\">The compiler named this file, but it was not among the sources.</p>\n";
+    }
     body += &listing(merged, source, &lines);
     document(&source.name, &body)
 }
@@ -86,8 +89,12 @@ fn listing(merged: &Merged<'_>, source: &Source, lines: &BTreeMap<u32, Line>) ->
     let mut text = String::from(
         "<table class=\"source\">\n<tr><th>Line<th>Count<th>Branches<th><th>Machines<th>Cases</tr>\n",
     );
-    let (code, mut lists) = (String::from_utf8_lossy(&source.text), Lists::default());
-    for (number, code) in (1..).zip(code.trim_start_matches('\u{feff}').lines()) {
+    let code = String::from_utf8_lossy(source.text.as_deref().unwrap_or_default());
+    let mut rows = Vec::from_iter((1..).zip(code.trim_start_matches('\u{feff}').lines()));
+    // A `#line` may put code beyond the end of a file, or in a file that is missing.
+    rows.extend(lines.range(rows.len() as u32 + 1..).map(|(number, _)| (*number, "")));
+    let mut lists = Lists::default();
+    for (number, code) in rows {
         let (code, line) = (escape(&code.replace('\x0c', "")), lines.get(&number));
         let Some((point, branches)) = line.and_then(|it| Some((it.point?, &it.branches))) else {
             let _ =

@@ -43,10 +43,42 @@ fn a_source_that_is_gone_or_patched_does_not_pass_for_the_users() {
     let script =
         "mv $S/twice.c gone.c; sed -i '1i //' $S/main.c; cc -o $it gone.c $S/main.c; rm gone.c";
     measure(&project, "", script, &[], &[])
-        .fails(0, &["gone.c is left out: it is not among the sources"]);
+        .fails(0, &["it: counted without a source file to show: it/build/gone.c"]);
     let counts = counts(&project, "result/coverage/lcov.info");
-    assert!(counts.keys().all(|(file, _)| file == "it/main.c"), "{counts:?}");
+    assert!(counts.keys().all(|(file, _)| file.starts_with("it/")), "{counts:?}");
     assert_eq!(counts[&("it/main.c".into(), "DA:3".into())], 1);
+    assert_eq!(counts[&("it/build/gone.c".into(), "DA:3".into())], 2);
+}
+
+/// Builds a program with a function that never runs, under a `#line` that names a missing file.
+fn counts_generated_code(compiler: &str, inputs: &str) -> Project {
+    let project = Project::with_packages();
+    let generated = "#line 5000000 \"grammar.rl\"\nint never(int x) {\n  return x + 1;\n}\n";
+    project.write("src/generated.c", generated);
+    let script = format!("{compiler} -o $it $S/*.c");
+    measure(&project, inputs, &script, &[], &[]).succeeds();
+    let counts = counts(&project, "result/coverage/lcov.info");
+    assert!(counts.iter().any(|((_, key), count)| key == "FN:never" && *count == 0), "{counts:?}");
+    project.store(&["coverage", "result", "--fail-under", "100"]).fails(1, &["lines have run"]);
+    project
+}
+
+#[test]
+fn code_under_a_line_directive_that_names_a_missing_file_is_counted() {
+    let project = counts_generated_code("cc", "");
+    let page = project.read("result/coverage/files/it/build/grammar.rl.html");
+    assert!(page.contains(r#"<tr id="5000001" class="missed">"#), "{page}");
+}
+
+#[test]
+fn a_threshold_is_not_met_while_a_package_is_missing_from_the_total() {
+    let project = project();
+    let (app, other) = (format!("{PACKAGES}.app"), r#"pkgs.runCommandCC "other" { } "mkdir $out""#);
+    let run = ["run", "-p", &app, "-p", other, "--coverage", "app,other", "app", "left"];
+    project.store(&run).fails(0, &["other: nothing of it is measured"]);
+    project
+        .store(&["coverage", "result", "--fail-under", "1"])
+        .fails(1, &["missing from the total"]);
 }
 
 #[test]
@@ -89,4 +121,5 @@ fn clangs_objects_are_counted_whoever_links_them() {
         );
         counts_both_calls("clang", &script, &[]);
     }
+    counts_generated_code("clang", "clang");
 }

@@ -1,12 +1,14 @@
 //! Programs that were instrumented outside the store.
 
-use super::{marked, project};
+use super::{counts, marked, project};
 
 #[test]
 #[ignore = "it takes a minute; run it with --ignored"]
 fn go_and_rust_join_whether_they_end_or_still_run() {
     let project = project();
     project.write("default.nix", include_str!("outside.nix"));
+    let generated = "package main\n\n//line grammar.y:7\nfunc never() {\n\tprintln()\n}\n";
+    project.write("server/parser.go", generated);
     let tools = ["run", "-p", "golang-go", "--input", "server", "--output", "bin"];
     let build = "mkdir bin; cd server; go build -cover -covermode=count -o ../bin/server";
     project.with_mirror(&[&tools[..], &["sh", "-ec", build]].concat());
@@ -25,6 +27,18 @@ fn go_and_rust_join_whether_they_end_or_still_run() {
         [2, 1, 0]
     );
 
+    let counts = counts(&project, "result/coverage/lcov.info");
+    assert!(counts.iter().any(|((_, key), count)| key == "FN:never" && *count == 0), "{counts:?}");
+
+    let unstarted = r#"{
+      nodes.machine = { systemd.enable = false; coverage.objects = [ ./bin ]; };
+      testScript = "machine.succeed('${./bin}/tool a')";
+    }"#;
+    project
+        .write("unstarted.nix", unstarted)
+        .store(&["vm", "unstarted.nix", "--fail-under", "1"])
+        .fails(1, &["missing from the total", "server.unstarted"]);
+
     project.edit("default.nix", "[ ./bin/server ", "[ ./shapes.cc ");
     project.store(&["vm"]).fails(2, &["coverage.objects: nothing in 'shapes.cc' is instrumented"]);
 }
@@ -32,7 +46,8 @@ fn go_and_rust_join_whether_they_end_or_still_run() {
 #[test]
 fn a_program_of_gccs_counts_for_every_user() {
     let project = project();
-    project.write("sum.c", "int main(void) {\n    return 0; /* ran */\n}\n");
+    let generated = "#line 1 \"grammar.rl\"\nvoid never(void) {}\n";
+    project.write("sum.c", format!("int main(void) {{\n    return 0; /* ran */\n}}\n{generated}"));
     let build = "mkdir build; cd build; cc --coverage -o sum /work/sum.c";
     let tools = ["run", "-p", "lcov", "-p", "g++", "--input", "sum.c", "--output", "build"];
     project.with_mirror(&[&tools[..], &["sh", "-ec", build]].concat());
@@ -42,4 +57,5 @@ fn a_program_of_gccs_counts_for_every_user() {
     }"#;
     project.write("default.nix", spec).store(&["vm"]).succeeds();
     assert_eq!(marked(&project, "lcov.info", "sum.c", ["ran"]), [2]);
+    assert!(project.read("result/coverage/lcov.info").contains("FNDA:0,never"));
 }
