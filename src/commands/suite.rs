@@ -38,10 +38,10 @@ pub(crate) struct Arguments {
     /// A property file that names the goal [default: branches]
     #[arg(long, value_name = "FILE")]
     goal: Option<PathBuf>,
-    /// Compile for 32 bits, which is the default; also -32
+    /// Compile for 32 bits, whatever the suite's metadata says; also -32
     #[arg(long = "32", conflicts_with = "is_64")]
     is_32: bool,
-    /// Compile for 64 bits; also -64
+    /// Compile for 64 bits, whatever the suite's metadata says; also -64
     #[arg(long = "64")]
     is_64: bool,
     /// Where to write the results
@@ -69,10 +69,10 @@ pub(crate) struct Arguments {
     /// Count gcov's branches for the goal of branches, with no plot and no individual coverage
     #[arg(long)]
     use_gcov: bool,
-    /// Taken for TestCov's sake; each test is isolated all the same
+    /// As in TestCov, a test that dies by a signal is then a success; each test is still isolated
     #[arg(long)]
     no_isolation: bool,
-    /// Likewise
+    /// The same as --no-isolation
     #[arg(long)]
     no_runexec: bool,
     /// Show how each test ends, and what it has printed last
@@ -176,7 +176,8 @@ impl Arguments {
             program,
             suite: self.test_suite.clone(),
             goal,
-            bits: if self.is_64 { 64 } else { 32 },
+            bits: self.is_64.then_some(64).or(self.is_32.then_some(32)),
+            fails_on_signal: !(self.no_isolation || self.no_runexec || self.use_gcov),
             limits: Limits {
                 seconds: self.timelimit_per_run,
                 memory: Some(self.memlimit.0).filter(|it| *it > 0),

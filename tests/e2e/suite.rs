@@ -220,6 +220,8 @@ fn what_testcov_cannot_compile_or_loses_is_counted() {
     };
     assert!(run(&[]).contains("Coverage: 100.0%\nNumber of goals: 6\n"));
     assert_eq!(project.column("Termination"), ["exit", "exit", "abort", "crash (SIGSEGV)"]);
+    assert_eq!(project.column("Execution success"), [true, true, false, false]);
+    run(&["--no-isolation"]);
     assert_eq!(project.column("Execution success"), [true; 4]);
     project.write("goal.prp", goal("CONDITIONEDGE"));
     assert!(run(&["--goal", "goal.prp"]).contains("Coverage: 83.33%\nNumber of goals: 6\n"));
@@ -272,4 +274,23 @@ fn a_wrong_call_or_program_gets_a_clear_error() {
     project
         .store(&["suite", "--test-suite", "goal.prp", "program.c"])
         .fails(1, &["neither a folder nor a zip"]);
+}
+
+#[test]
+fn the_metadata_gives_the_architecture_and_has_to_be_complete() {
+    let project = project("int main(void) { return sizeof(long); }", &["1"]);
+    let size_of_long = |flags: &[&str]| {
+        project.suite(flags).succeeds();
+        project.column("Returncode")
+    };
+    assert_eq!(size_of_long(&[]), [4]);
+    project.edit("suite/metadata.xml", "32bit", "64bit");
+    assert_eq!(size_of_long(&[]), [8]);
+    assert_eq!(size_of_long(&["-32"]), [4]);
+
+    project.edit("suite/metadata.xml", "<producer>main</producer>", "");
+    let run = project.suite(&[]).fails(1, &["metadata.xml is not valid: it has no <producer>"]);
+    assert!(run.stdout.ends_with("No coverage information available\nResult: ERROR\n"));
+    std::fs::remove_file(project.path("suite/metadata.xml")).unwrap();
+    project.suite(&[]).fails(1, &["it has no metadata.xml"]);
 }

@@ -37,7 +37,10 @@ pub struct Options {
     pub sources: PathBuf,
     pub suite: PathBuf,
     pub goal: Goal,
-    pub bits: u32,
+    /// 32 or 64, if the user has chosen. Otherwise the suite's metadata decides.
+    pub bits: Option<u32>,
+    /// Whether a test that dies by a signal has no success, as when TestCov runs it with `runexec`.
+    pub fails_on_signal: bool,
     pub limits: Limits,
     pub jobs: usize,
     /// At full coverage, or at the first call of the error function.
@@ -92,13 +95,11 @@ pub fn run(
 ) -> Result<()> {
     let mut suite = Suite::open(&options.suite, audience)?;
     results.in_suite = suite.len();
-    if let Some(written) =
-        suite.architecture().filter(|it| it.contains("32") != (options.bits == 32))
-    {
-        audience
-            .warn(&format!("the suite is for '{written:.20}', and is run with -{}", options.bits));
+    let bits = options.bits.unwrap_or(suite.bits());
+    if let Some(written) = suite.architecture().filter(|_| bits != suite.bits()) {
+        audience.warn(&format!("the suite is for '{written:.20}', and is run with -{bits}"));
     }
-    let program = Program::build(store, compiler, release, options)?;
+    let program = Program::build(store, compiler, release, bits, options)?;
     let runner = Runner::new(store, &program, options);
     results.goals = (suite.len() > 0).then_some(program.goals.len());
     let outcome = results.execute(&runner, &mut suite, options, audience);

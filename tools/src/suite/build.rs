@@ -52,6 +52,7 @@ pub(super) struct Program {
 struct Compiler<'a> {
     root: &'a Path,
     work: Scratch,
+    bits: u32,
     options: &'a Options,
 }
 
@@ -60,6 +61,7 @@ impl Program {
         store: &Store,
         compiler: &StorePath,
         release: &str,
+        bits: u32,
         options: &Options,
     ) -> Result<Self> {
         let (file, root) = (&options.program, materialise(store, compiler)?);
@@ -69,15 +71,11 @@ impl Program {
         }
         let (text, gcc) = (
             fs::read(file).map_err(unreadable)?,
-            Compiler { root: &root, work: store.scratch()?, options },
+            Compiler { root: &root, work: store.scratch()?, bits, options },
         );
         let plain = gcc.preprocess(&text)?;
-        let given = format!(
-            "{release} {compiler} {:?} {} {}",
-            options.goal,
-            options.bits,
-            blake3::hash(&plain)
-        );
+        let given =
+            format!("{release} {compiler} {:?} {} {}", options.goal, bits, blake3::hash(&plain));
         let key = store_core::build_text_path("suite-program", given.as_bytes(), [])
             .map_err(Error::work)?;
         let known = store.realisation(&key)?.and_then(|mut it| it.remove("out"));
@@ -203,7 +201,7 @@ impl Compiler<'_> {
         let mut gcc = Sandbox::new(Root::ReadOnly(self.root.into()), "/usr/bin/gcc");
         gcc.mount(WORK, Mount::Writable(self.work.path().into())).current_dir(WORK);
         gcc.env("PATH", "/usr/bin").env("TMPDIR", WORK).env("SOURCE_DATE_EPOCH", "1");
-        gcc.args(FLAGS).args([format!("-m{}", self.options.bits), "-frandom-seed=1".into()]);
+        gcc.args(FLAGS).args([format!("-m{}", self.bits), "-frandom-seed=1".into()]);
         gcc.limit(Limits { processes: Some(64), ..Limits::default() });
         gcc
     }

@@ -13,6 +13,19 @@ use zip::ZipArchive;
 use super::Audience;
 
 pub(super) const METADATA: &str = "metadata.xml";
+/// TestCov rejects a suite whose metadata lacks one of these.
+const REQUIRED_FIELDS: [&str; 8] = [
+    "sourcecodelang",
+    "producer",
+    "specification",
+    "programfile",
+    "programhash",
+    "entryfunction",
+    "architecture",
+    "creationtime",
+];
+/// TestCov skips a test unless its first two lines start with these.
+const HEADER: [&str; 2] = ["<?xml ", "<!DOCTYPE testcase "];
 const FILE_LIMIT: u64 = 64 << 20;
 const TOTAL_LIMIT: u64 = 16 << 30;
 const COUNT_LIMIT: usize = 1_000_000;
@@ -30,7 +43,7 @@ enum Files {
 }
 
 impl Suite {
-    /// Tells of each file that is no test.
+    /// Warns of each file that is not a test, and fails if the metadata is missing or incomplete.
     pub(super) fn open(path: &Path, audience: &dyn Audience) -> Result<Self> {
         let refused = |why: &dyn std::fmt::Display| {
             Error::input(format!("cannot read the suite {}: {why}", path.display()))
@@ -38,26 +51,40 @@ impl Suite {
         let (files, names) = if path.is_dir() { list_folder(path) } else { list_zip(path) }
             .map_err(|why| refused(&why))?;
         let (mut suite, mut total) = (Self { files, cases: Vec::new(), metadata: Vec::new() }, 0);
+        let mut has_metadata = false;
         for (number, name) in names.into_iter().enumerate().filter(|(_, name)| !name.ends_with('/'))
         {
             let base = name.rsplit(['/', '\\']).next().unwrap_or_default();
-            let read = match base.to_lowercase() {
+            let read = match base {
                 _ if name.starts_with('/') || name.split(['/', '\\']).any(|it| it == "..") => {
                     Err("its name leads out of the suite".into())
                 }
                 base if !base.ends_with(".xml") || base.starts_with("._") => {
-                    Err("it is not XML".into())
+                    Err("it is not named like a test, `NAME.xml`".into())
                 }
+                METADATA if has_metadata => Err("the suite has metadata already".into()),
                 _ => suite.read(number, &mut total),
             };
             if total > TOTAL_LIMIT {
                 return Err(refused(&"it expands to more than 16 GiB"));
             }
-            let outcome = read.and_then(|bytes| match base == METADATA {
-                true => children(&bytes, "test-metadata").map(|it| suite.metadata.extend(it)),
-                false => inputs(&bytes).map(|_| suite.cases.push((name.clone(), number))),
-            });
-            outcome.unwrap_or_else(|why| audience.warn(&format!("{name} is left out: {why}")));
+            if base == METADATA && !has_metadata {
+                let fields = read.and_then(|bytes| metadata(&bytes));
+                suite.metadata =
+                    fields.map_err(|why| refused(&format!("{name} is not valid: {why}")))?;
+                has_metadata = true;
+                continue;
+            }
+            match read.and_then(|bytes| inputs(&bytes).and_then(|_| check_header(&bytes))) {
+                Ok(()) => suite.cases.push((name, number)),
+                Err(why) => audience.warn(&format!("{name} is left out: {why}")),
+            }
+        }
+        if !has_metadata {
+            let fields = REQUIRED_FIELDS.join(", ");
+            let hint =
+                format!("TestCov needs it too: a <test-metadata> with the elements {fields}");
+            return Err(refused(&format!("it has no {METADATA}")).hint(hint));
         }
         Ok(suite)
     }
@@ -76,6 +103,11 @@ impl Suite {
 
     pub(super) fn architecture(&self) -> Option<&str> {
         self.field("architecture")
+    }
+
+    /// The word size that the metadata asks for. Without an architecture it is 32, as in TestCov.
+    pub(super) fn bits(&self) -> u32 {
+        if self.architecture().is_some_and(|it| it.contains("64")) { 64 } else { 32 }
     }
 
     pub(super) fn file(&mut self, case: usize) -> Result<Vec<u8>, String> {
@@ -148,6 +180,26 @@ fn list_folder(top: &Path) -> Result<(Files, Vec<String>), String> {
     });
     let names = paths.iter().map(name).collect();
     Ok((Files::Folder(paths), names))
+}
+
+fn metadata(file: &[u8]) -> Result<Vec<(String, String)>, String> {
+    let fields = children(file, "test-metadata")?;
+    match REQUIRED_FIELDS.iter().find(|name| !fields.iter().any(|(tag, _)| tag == *name)) {
+        Some(missing) => Err(format!("it has no <{missing}>")),
+        None => Ok(fields),
+    }
+}
+
+fn check_header(file: &[u8]) -> Result<(), String> {
+    let lines = file.split_inclusive(|byte| *byte == b'\n');
+    for ((number, line), start) in (1..).zip(lines).zip(HEADER) {
+        if !line.starts_with(start.as_bytes()) {
+            return Err(format!(
+                "TestCov skips it, since line {number} does not start with `{start}`"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn inputs(file: &[u8]) -> Result<Vec<u8>, String> {

@@ -87,7 +87,11 @@ fn metadata(suite: &Suite, options: &Options) -> Result<String> {
         ("entryfunction", Some(suite.field("entryfunction").unwrap_or("main").into())),
         (
             "architecture",
-            Some(suite.architecture().map_or(format!("{}bit", options.bits), str::to_owned)),
+            Some(
+                suite
+                    .architecture()
+                    .map_or(format!("{}bit", options.bits.unwrap_or(suite.bits())), str::to_owned),
+            ),
         ),
         ("inputtestsuitefile", name(&options.suite)),
         ("inputtestsuitehash", options.suite.is_file().then(|| hash(&options.suite)).transpose()?),

@@ -30,6 +30,7 @@ pub(super) fn write(
 ) -> Result<()> {
     let columns = |row: &Row| {
         let (execution, is_individual) = (row.execution, options.is_individual);
+        let has_failed = execution.end.is_limit() || options.fails_on_signal && execution.code < 0;
         let all = [
             ("id", Some(json!(row.case + 1))),
             ("Test", is_individual.then(|| json!(suite.name(row.case)))),
@@ -43,7 +44,7 @@ pub(super) fn write(
                 (is_individual && !chosen.is_empty())
                     .then(|| json!(chosen.binary_search(&row.case).is_ok())),
             ),
-            ("Execution success", Some(json!(!execution.end.is_limit()))),
+            ("Execution success", Some(json!(!has_failed))),
             ("Returncode", Some(json!(execution.code))),
             ("CPU-Time (s)", Some(json!(execution.cpu))),
             ("Wall-Time (s)", Some(json!(execution.wall))),
