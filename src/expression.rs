@@ -121,6 +121,7 @@ impl Expression {
         primitives::register(&mut nix, &session);
         variants::register(&mut nix, &host);
         python::register(&mut nix, &host);
+        crate::converge::register(&mut nix);
         Ok(Evaluation { nix, host, values: Vec::new() })
     }
 

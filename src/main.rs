@@ -3,6 +3,7 @@
 mod amounts;
 mod cluster;
 mod commands;
+mod converge;
 mod coverage;
 mod expression;
 mod failure;

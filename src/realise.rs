@@ -1,5 +1,7 @@
 //! Realises derivations, and leads from one that has failed back to where it is written.
 
+use std::sync::atomic::AtomicBool;
+
 use store_builder::{Activity, Options, Report};
 use store_core::{Error, StorePath};
 
@@ -10,10 +12,19 @@ use crate::{script, ui, variants};
 
 impl Evaluation {
     pub(crate) fn realise(&self, targets: &[StorePath]) -> Result<Report> {
+        self.realise_until(targets, &AtomicBool::new(false))
+    }
+
+    /// Once `cancelled` is set, nothing more is started, and running work is asked to end.
+    pub(crate) fn realise_until(
+        &self,
+        targets: &[StorePath],
+        cancelled: &AtomicBool,
+    ) -> Result<Report> {
         let session = &self.host.session;
         variants::check(&[(self, targets.to_vec())])?;
         self.host.flush()?;
-        Ok(session.builder()?.realise(targets, session.options))
+        Ok(session.builder()?.realise_until(targets, session.options, cancelled))
     }
 
     /// Fails if anything in `report` did.

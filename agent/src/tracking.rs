@@ -10,13 +10,31 @@ pub enum Tracking {
     /// Writes a file of this name in [`DESK`].
     Give(String, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Takes a first look, which is mark 0. What matches the noise is never told.
-    Begin(Vec<(Subject, String)>),
+    Begin(Vec<Ignore>),
     /// Gives the encoded [`Sight`] of what has changed since the last look.
     Look,
     /// Makes the last look the mark of this number, in the place of that and all later ones.
     Mark(usize),
     /// Puts all back as it was at that mark. The status is 0 if that could be done.
     Return(usize),
+}
+
+/// A pattern of names whose changes are noise.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ignore {
+    pub subject: Subject,
+    pub pattern: String,
+    pub scope: Scope,
+}
+
+/// Which changes of the matching names are noise.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Scope {
+    Everything,
+    /// Files may come, go and change. Permissions still count, and so do the topmost folders.
+    Contents,
+    /// A file may be written again with the same bytes.
+    Rewrites,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -28,6 +46,8 @@ pub struct Sight {
     pub is_same: bool,
     /// Processes run that are not noise.
     pub has_programs: bool,
+    /// One of those processes is new, and is not the child of another.
+    pub has_new_program: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +73,17 @@ pub enum Subject {
     Address,
     Sysctl,
     Hostname,
+    Firewall,
+    /// A rule of policy routing.
+    Rule,
+    Neighbour,
+    /// A qdisc, a class or a filter of traffic control.
+    Traffic,
+    Module,
+    /// A block device, or a swap area.
+    Device,
+    /// A System V message queue, semaphore set or shared memory segment.
+    Ipc,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +102,23 @@ pub enum How {
     Target,
     /// Extended attributes, such as capabilities and ACLs.
     Attributes,
+}
+
+impl Ignore {
+    /// Whether a change is noise. `is_folder` says that a folder has been added or removed.
+    pub fn covers(&self, change: &Change, is_folder: bool) -> bool {
+        if change.subject != self.subject || !matches(&self.pattern, &change.name) {
+            return false;
+        }
+        match self.scope {
+            Scope::Everything => true,
+            Scope::Rewrites => change.how == How::Rewritten,
+            Scope::Contents if is_folder => {
+                change.name.rsplit_once('/').is_some_and(|(above, _)| matches(&self.pattern, above))
+            }
+            Scope::Contents => !matches!(change.how, How::Mode | How::Owner | How::Attributes),
+        }
+    }
 }
 
 /// Whether a name matches a pattern, in which `*` is any text and `?` any character.

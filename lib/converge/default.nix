@@ -30,9 +30,14 @@ let
 
   script = {
     inherit actions;
-    inherit (config) timeout;
+    inherit (config) timeout reuseMachine;
     tool = tool.description or null;
-    ignore = with config.ignore; { file = files; unit = units; process = processes; port = ports; mount = mounts; route = routes; };
+    ignore = with config.ignore; {
+      file = files; unit = units; process = processes; port = ports; mount = mounts;
+      route = routes; rule = rules; interface = interfaces; address = addresses; neighbour = neighbours;
+      inherit firewall traffic ipc;
+      sysctl = sysctls; module = modules; device = devices;
+    };
     ignoreDefaults = config.ignore.defaults;
   };
 

@@ -17,9 +17,9 @@ in
     actions = set (types.coercedTo (types.either types.str types.path) (run: { inherit run; }) action) "Plain actions. A string stands for its `run`.";
     puppet.manifest = optional types.path "A manifest, or a folder of them.";
     puppet.modules = option (types.coercedTo types.path lib.toList (types.listOf types.path)) [ ] "Folders of modules, and Debian's `puppet-module-*` packages. By default, `modules` beside the manifest or beside its folder `manifests`.";
-    puppet.hiera = optional types.path "A `hiera.yaml`, with its data beside it.";
+    puppet.hiera = optional types.path "A `hiera.yaml`. The data that it names is copied with it.";
     ansible.playbook = optional types.path "A playbook.";
-    ansible.folder = optional types.path "What comes with it, less what Git ignores. By default its own folder, or the one above if that has the `ansible.cfg`, or if its own is called `playbooks`.";
+    ansible.folder = optional types.path "A folder that has the playbook, and that is copied whole, less what Git ignores. By default, only [the files that the playbook uses](converge.md#which-files-are-copied) are copied.";
     ansible.inventory = optional types.path "By default, that of `ansible.cfg`.";
     ansible.host = option types.str "" "The host that the machine is. By default, the first of the inventory that a play is for.";
     ansible.extraVars = option (types.attrsOf types.anything) { } "As for `--extra-vars`.";
@@ -31,9 +31,20 @@ in
       ports = subject "such names as `tcp 0.0.0.0:80`";
       mounts = subject "mount points";
       routes = subject "such names as `10.0.0.0/8 via 192.168.1.9 dev eth1 metric 0`";
+      rules = subject "routing rules, such as `ipv4 priority 100 table 7`";
+      interfaces = subject "network interfaces";
+      addresses = subject "IP addresses";
+      neighbours = subject "permanent neighbours, such as `192.168.1.9 dev eth1`";
+      firewall = subject "parts of the firewall, such as `chain inet filter input` or `ipset blocked`";
+      traffic = subject "parts of traffic control, such as `qdisc netem dev eth1`";
+      sysctls = subject "kernel tunables, such as `vm.swappiness`";
+      modules = subject "kernel modules";
+      devices = subject "block devices and swap areas, such as `vdb` or `swap /swapfile`";
+      ipc = subject "System V IPC objects, such as `shm 0x0000002a`";
       defaults = flag true "Whether the [default noise](converge.md#noise) is ignored too.";
     };
     timeout = option types.ints.positive 300 "Seconds that one action may take.";
+    reuseMachine = flag true "Whether to return to an earlier state by putting the machine's files back. Turn this off if the script keeps state that is [not observed](converge.md#what-is-observed).";
     pairwise = flag false "Whether each pair is checked in the [smallest state](converge.md#the-plan) that has it.";
   };
 }

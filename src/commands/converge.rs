@@ -2,6 +2,8 @@
 
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use serde_json::json;
 use store_core::{Context, Error};
@@ -10,6 +12,7 @@ use store_tools::converge::Report;
 
 use crate::expression::{Evaluation, Expression, Mode};
 use crate::failure::{Failure, Result};
+use crate::interrupt::Grace;
 use crate::link::{self, LinkFlags};
 use crate::machines::MachineFlags;
 use crate::session::Session;
@@ -70,7 +73,9 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         ("pairwise", nix.bool(arguments.pairwise)),
     ]);
     let derivation = evaluation.derivation(nix.call(with_flags, &[flags])?)?;
-    let outcome = evaluation.realise(std::slice::from_ref(&derivation))?;
+    let cancelled: Arc<[AtomicBool]> = Arc::new([AtomicBool::new(false)]);
+    let _grace = Grace::cancelling(Arc::clone(&cancelled));
+    let outcome = evaluation.realise_until(std::slice::from_ref(&derivation), &cancelled[0])?;
     let passed = outcome.realised.get(&derivation);
     let failed =
         outcome.failures.iter().find(|it| it.derivation == derivation && realise::is_test(it));
@@ -84,8 +89,10 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     link.map(|link| store.link(link, result)).transpose()?;
     let (real, remembered) = (store.real_path(result), passed.is_some_and(|it| it.remembered));
     let report = Report::read(&real)?;
-    let failure =
-        (!report.passed).then(|| Failure::from(Error::work(report.error.as_deref().unwrap_or(""))));
+    let failure = failed.map(|failed| {
+        let error = Error::work(report.error.as_deref().unwrap_or(""));
+        Failure::from(error.blaming(failed.error.blame))
+    });
     if arguments.json {
         let mut json = json!(report);
         (json["result"], json["remembered"]) = (real.to_string_lossy().into(), remembered.into());
@@ -104,7 +111,8 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
             file.display()
         )))?;
     }
-    failure.map_or(Ok(()), Err)
+    // After an interrupt, the process ends as soon as `_grace` is dropped.
+    failure.map_or(Ok(()), |failure| Err(failure.said()))
 }
 
 /// A manifest or a playbook stands for the spec that names it.

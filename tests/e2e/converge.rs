@@ -6,9 +6,10 @@ mod tools;
 use std::path::Path;
 use std::process::Command;
 
+use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::{Project, Run};
+use crate::support::{Project, Run, STORE};
 
 /// Each fault of the corpus, with a word of what is seen, and its findings in the three forms.
 const FAULTS: [(&str, &str, [&str; 3]); 7] = [
@@ -255,4 +256,36 @@ fn an_action_that_hangs_ends_the_run_and_keeps_the_findings() {
         &["hang was run after append: it did not end within 3 s", "| waiting", "`timeout`"],
     );
     assert!(run.stdout.starts_with("idempotence: append"), "{}", run.stdout);
+}
+
+#[test]
+fn an_interrupt_leaves_a_report_with_the_findings_so_far() {
+    let project = Project::with_actions(
+        r#"actions = {
+        append = "echo >>/etc/x";
+        hang = { run = "sleep 999"; after = [ "append" ]; };
+      };"#,
+    );
+    for signal in [Signal::INT, Signal::TERM] {
+        let run = project.interrupt(&["converge"], "found: idempotence of append", signal);
+        assert!(run.stdout.contains("stopped with 1 finding"), "{}", run.stdout);
+        let report: Value = serde_json::from_str(&project.read("result/report.json")).unwrap();
+        assert_eq!(findings(&report), "idempotence append");
+        assert!(report["error"].as_str().unwrap().contains("interrupted"), "{report}");
+        assert!(project.read("result/junit.xml").contains(r#"failures="1" errors="1""#));
+    }
+}
+
+#[test]
+fn a_fault_of_the_host_leaves_a_report() {
+    let project = Project::with_actions(r#"actions.a = ":";"#);
+    // Lowers the limit on open files until the machine cannot start.
+    let mut runs = (16..48).rev().step_by(4).map(|limit| {
+        let line = format!("ulimit -n {limit}; exec \"$0\" --offline converge --rerun");
+        Run::of(project.program("sh").args(["-c", &line, STORE]))
+    });
+    let run = runs.find(|run| run.status != Some(0)).unwrap();
+    run.fails(3, &["open files"]);
+    let junit = project.read("result/junit.xml");
+    assert!(junit.contains(r#"errors="1""#) && junit.contains(r#"skipped="1""#), "{junit}");
 }

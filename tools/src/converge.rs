@@ -11,6 +11,7 @@ mod plan;
 mod report;
 mod script;
 mod search;
+pub mod sources;
 #[cfg(test)]
 mod tests;
 mod walker;
@@ -18,7 +19,7 @@ mod walker;
 use std::time::Instant;
 
 use store_builder::{Activity, Builtin, Job, Task, Verdict};
-use store_core::{Derivation, Error, Result};
+use store_core::{Blame, Derivation, Error, Result};
 use store_driver::{Harness, Lab};
 
 use self::goals::Goals;
@@ -26,8 +27,8 @@ use self::order::Order;
 use self::plan::Plan;
 pub use self::report::Report;
 use self::script::Script;
-use self::search::Search;
-use self::walker::Walker;
+use self::search::{Outcome, Search};
+use self::walker::{Counts, Walker};
 
 /// Realises `builtin:converge`, which `lib/converge` writes.
 pub struct Converge {
@@ -47,39 +48,51 @@ impl Builtin for Converge {
     }
 
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        let (began, text) = (Instant::now(), job.text("script")?);
+        let (began, text, name) = (Instant::now(), job.text("script")?, job.text("testName")?);
         let script: Script = serde_json::from_str(text).map_err(Error::input)?;
-        let lab = script.needs_machine().then(|| Lab::new(&self.harness, job, text)).transpose()?;
-        if lab.is_some() && script.actions.is_empty() {
-            job.progress.note(&format!(
-                "{}> starting the machine, to list the actions",
-                job.text("testName")?
-            ));
-        }
-        let mut walker = lab.as_ref().map(|lab| Walker::new(lab, &script));
-        let actions = match &mut walker {
-            Some(walker) => walker.list()?,
-            None => script.actions.clone(),
+        let lab = script.needs_machine().then(|| Lab::new(&self.harness, job, text)).transpose();
+        let mut walker = None;
+        let listed = match &lab {
+            Ok(Some(lab)) => {
+                if script.actions.is_empty() {
+                    job.progress
+                        .note(&format!("{name}> starting the machine, to list the actions"));
+                }
+                walker.insert(Walker::new(job, lab, &script)).list()
+            }
+            Ok(None) => Ok(script.actions.clone()),
+            Err(error) => Err(error.clone()),
+        };
+        let (actions, mut error) = match listed {
+            Ok(actions) => (actions, None),
+            // The script was refused, so no test has started.
+            Err(error) if error.blame == Blame::Input => return Err(error),
+            Err(error) => (script.actions.clone(), Some(error)),
         };
         let order = Order::new(&actions)?;
         let goals = Goals::new(&order, &actions);
         let plan = Plan::new(&order, &goals, script.pairwise);
-        let mut report =
-            Report::new(job.text("testName")?, &actions, &order, &plan, script.plan_only);
-        if let Some(walker) = walker.as_mut().filter(|_| !script.plan_only) {
+        let is_plan = script.plan_only && error.is_none();
+        let mut report = Report::new(name, &actions, &order, &plan, is_plan);
+        if error.is_some() {
+            let outcome = Outcome { error: error.clone(), ..Outcome::default() };
+            report.conclude(outcome, Counts::default());
+        } else if let Some(walker) = walker.as_mut().filter(|_| !is_plan) {
             let say = |line: &str, stays: bool| match stays {
-                true => job.progress.note(&format!("{}> {line}", report.name)),
+                true => job.progress.note(&format!("{name}> {line}")),
                 false => job.tell(line),
             };
             let outcome = Search::new(walker, &actions, order, goals, &say).run(script.pairwise);
-            job.check_wanted()?;
-            report.conclude(outcome, walker.counts())?;
+            error = outcome.error.clone();
+            report.conclude(outcome, walker.counts());
         }
         report.seconds = began.elapsed().as_secs_f64();
         report.write(&job.output("out")?, &plan)?;
-        Ok(match report.passed {
-            true => Verdict::Passed,
-            false => Verdict::Failed(Error::work(report.verdict())),
+        Ok(match error {
+            // The error keeps its blame, so that a fault of the host is not taken for the script's.
+            Some(error) => Verdict::Failed(error),
+            None if report.passed => Verdict::Passed,
+            None => Verdict::Failed(Error::work(report.verdict())),
         })
     }
 }

@@ -76,6 +76,19 @@ impl Bus {
         Ok(micros.map(Duration::from_micros))
     }
 
+    /// The name and the invocation ID of each active unit whose name has one of these endings.
+    pub(crate) fn invocations(&mut self, endings: &[&str]) -> Answer<Vec<(String, Vec<u8>)>> {
+        let list = message(MANAGER, "org.freedesktop.systemd1.Manager", "ListUnits", &[]);
+        let mut names = match self.exchange(&[list])?.remove(0) {
+            Ok(body) => active_units(&body),
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        names.retain(|name| endings.iter().any(|ending| name.ends_with(ending)));
+        let calls = names.iter().map(|name| get(&unit_path(name), "Unit", "InvocationID"));
+        let ids = self.exchange(&Vec::from_iter(calls))?;
+        Ok(names.into_iter().zip(ids).map(|(name, id)| Ok((name, id?))).collect())
+    }
+
     /// The body of each call's answer.
     fn exchange(&mut self, calls: &[Vec<u8>]) -> io::Result<Vec<Result<Vec<u8>, String>>> {
         self.0.get_mut().write_all(&calls.concat())?;
@@ -89,6 +102,25 @@ impl Bus {
         }
         Ok(answers)
     }
+}
+
+/// Reads the answer to `ListUnits`: an array of structures, each of which is aligned to 8 bytes.
+fn active_units(body: &[u8]) -> Vec<String> {
+    let (mut names, mut at) = (Vec::new(), 8);
+    while at < body.len() {
+        let mut texts = Vec::new();
+        for kind in "ssssssouso".chars() {
+            at = at.next_multiple_of(4);
+            let text = string(body.get(at..).unwrap_or_default());
+            at += if kind == 'u' { 4 } else { 4 + text.len() + 1 };
+            texts.push(text);
+        }
+        if texts[3] == "active" {
+            names.push(texts.swap_remove(0));
+        }
+        at = at.next_multiple_of(8);
+    }
+    names
 }
 
 fn unit_path(name: &str) -> String {

@@ -1,7 +1,11 @@
 //! Tells what has changed in the machine, and takes changes to files back.
 
 mod difference;
+mod dump;
 mod facts;
+mod firewall;
+mod kernel;
+mod network;
 mod restore;
 mod scan;
 mod tree;
@@ -12,7 +16,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use store_agent::CHUNK;
-use store_agent::tracking::{Change, DESK, Sight, Subject, Tracking, matches};
+use store_agent::tracking::{Change, DESK, Ignore, Sight, Subject, Tracking, matches};
 
 use self::facts::Facts;
 use self::scan::Scanner;
@@ -42,7 +46,7 @@ struct View {
     facts: Facts,
 }
 
-struct Noise(Vec<(Subject, String)>);
+struct Noise(Vec<Ignore>);
 
 impl Tracker {
     pub(crate) fn serve(&self, agent: &Agent, id: u32, request: Tracking) -> Result<i32> {
@@ -54,7 +58,7 @@ impl Tracker {
             }
             (Tracking::Begin(noise), _) => {
                 let (noise, mut scanner) = (Noise(noise), Scanner::new()?);
-                let facts = settled(&noise, None);
+                let facts = settled(&noise, None)?;
                 let last = View { files: scanner.scan(None, &facts)?, facts };
                 *state = Some(State { noise, scanner, marks: vec![last.clone()], last });
             }
@@ -77,19 +81,25 @@ impl Tracker {
 
 impl State {
     fn look(&mut self) -> Result<Sight> {
-        let facts = settled(&self.noise, Some(&self.last.facts));
+        let facts = settled(&self.noise, Some(&self.last.facts))?;
         let now = View { files: self.scanner.scan(Some(&self.last.files), &facts)?, facts };
-        let mut sight =
-            Sight { is_same: true, has_programs: now.facts.has_programs(), ..Sight::default() };
-        let mut tell = |change: Change| {
+        let mut sight = Sight {
+            is_same: true,
+            has_programs: now.facts.has_programs(),
+            has_new_program: now.facts.has_new_program(&self.last.facts),
+            ..Sight::default()
+        };
+        let mut tell = |change: Change, is_folder: bool| {
             sight.is_same = false;
-            match self.noise.has(change.subject, &change.name) {
+            match self.noise.0.iter().any(|it| it.covers(&change, is_folder)) {
                 true => {}
                 false if sight.changes.len() < CHANGES_TOLD => sight.changes.push(change),
                 false => sight.omitted += 1,
             }
         };
-        self.last.facts.compare(&now.facts, &mut tell);
+        for change in self.last.facts.changes(&now.facts) {
+            tell(change, false);
+        }
         difference::compare(Path::new("/"), &self.last.files, &now.files, &mut tell);
         self.last = now;
         Ok(sight)
@@ -98,7 +108,7 @@ impl State {
     /// Only files can be put back, and not under a program that may have read them.
     fn go_back(&mut self, number: usize) -> Option<()> {
         let mark = self.marks.get(number)?.clone();
-        if mark.facts.has_programs() || !mark.facts.is_like(&Facts::read(&self.noise)) {
+        if mark.facts.has_programs() || !mark.facts.is_like(&Facts::read(&self.noise).ok()?) {
             return None;
         }
         let now = self.scanner.scan(Some(&self.last.files), &mark.facts).ok()?;
@@ -116,17 +126,17 @@ impl State {
 
 impl Noise {
     fn has(&self, subject: Subject, name: &str) -> bool {
-        self.0.iter().any(|(kind, pattern)| *kind == subject && matches(pattern, name))
+        self.0.iter().any(|it| it.subject == subject && matches(&it.pattern, name))
     }
 }
 
 /// A command may end before what it has started is up.
-fn settled(noise: &Noise, before: Option<&Facts>) -> Facts {
+fn settled(noise: &Noise, before: Option<&Facts>) -> Result<Facts> {
     let has_jobs = || system::has_systemd() && ask(|bus| bus.count("NJobs")).is_ok_and(|it| it > 0);
     let is_busy = has_jobs();
-    let facts = Facts::read(noise);
+    let facts = Facts::read(noise)?;
     let limit = match before.is_some_and(|before| before.is_like(&facts)) {
-        true if !facts.has_programs() && !is_busy => return facts,
+        true if !facts.has_programs() && !is_busy => return Ok(facts),
         true => RUNNING,
         false => STARTING,
     };

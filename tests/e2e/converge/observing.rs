@@ -1,5 +1,7 @@
 //! What counts as a change, and that each assertion starts from a clean copy.
 
+use serde_json::Value;
+
 use super::findings;
 use crate::support::Project;
 
@@ -57,12 +59,143 @@ fn every_kind_of_change_is_seen_and_noise_is_not() {
         // As Windows saves it.
         project.write("action.sh", format!("\u{feff}{action}\r\n"));
         let report = project.store(&["converge", "--rerun", "--json"]).json();
-        let changes = report["findings"][0]["changes"].as_array().into_iter().flatten();
-        let changes = changes
-            .map(|it| ["subject", "name", "how"].map(|key| it[key].as_str().unwrap()).join(" "));
-        assert_eq!(Vec::from_iter(changes).join(", "), expected, "{action}: {report}");
+        assert_eq!(changes(&report).join(", "), expected, "{action}: {report}");
         assert_eq!(report["passed"], expected.is_empty(), "{action}: {report}");
     }
+}
+
+/// The changes of the first finding, such as "file /a added".
+fn changes(report: &Value) -> Vec<String> {
+    let all = report["findings"][0]["changes"].as_array().into_iter().flatten();
+    all.map(|it| ["subject", "name", "how"].map(|key| it[key].as_str().unwrap()).join(" "))
+        .collect()
+}
+
+/// Runs all the lines as one action, in which `$n` is 1 in the first run and 2 in the second. Each
+/// line comes with the changes that its second run makes, and nothing else may be reported.
+fn check_second_run(packages: &str, machine: &str, backend: &str, lines: &[(&str, &[&str])]) {
+    let project = Project::with_packages();
+    let script = Vec::from_iter(lines.iter().map(|(line, _)| *line)).join("\n");
+    project.write(
+        "action.sh",
+        format!("n=1; if [ -e /ran ]; then n=2; else touch /ran; fi\n{script}"),
+    );
+    let spec = format!(
+        "{{ pkgs }}: {{ actions.a = ./action.sh;
+           machine = {{ environment.systemPackages = with pkgs; [ {packages} ]; {machine} }}; }}"
+    );
+    project.write("default.nix", spec).fetch_configuration(&[]);
+    let run = project.store(&["converge", "--rerun", "--json", "--backend", backend]);
+    let report = run.fails(1, &[]).json();
+    let mut expected = Vec::from_iter(lines.iter().flat_map(|(_, changes)| *changes).copied());
+    let mut seen = changes(&report);
+    expected.sort_unstable();
+    seen.sort_unstable();
+    assert_eq!(seen, expected, "{report}");
+}
+
+const NETWORK_TOOLS: &str = "e2fsprogs iproute2 ipset iptables kmod mount nftables procps";
+
+/// Changes that a container can make too, and commands that leave things as they were.
+const NETWORK: &[(&str, &[&str])] = &[
+    ("nft add table t; nft add chain t c; nft add rule t c accept", &["firewall chain ip t c replaced"]),
+    (
+        "nft 'add set t s { type inet_service; }'; nft add element t s { $n }",
+        &["firewall set ip t s replaced"],
+    ),
+    (
+        r#"nft add chain t ports; nft "flush chain t ports; add rule t ports tcp dport { 80, 9$n } accept""#,
+        &["firewall chain ip t ports replaced"],
+    ),
+    (
+        "nft 'add table inet same; flush table inet same
+           add chain inet same out { type filter hook output priority 0; }; add counter inet same total
+           add rule inet same out counter counter name total udp dport { 7, 9, 11 } accept'
+         for i in $(seq $n); do echo >/dev/udp/127.0.0.1/9; done",
+        &[],
+    ),
+    ("iptables-nft -A INPUT -p tcp --dport 1 -j DROP", &["firewall chain ip filter INPUT replaced"]),
+    ("ip6tables-nft -F; ip6tables-nft -A INPUT -m limit --limit 1/s -j ACCEPT", &[]),
+    ("iptables-legacy -A INPUT -p tcp --dport 1 -j DROP", &["firewall iptables-legacy filter replaced"]),
+    ("ip6tables-legacy -L; [ $n = 1 ] || ip6tables-legacy -P FORWARD DROP", &["firewall ip6tables-legacy filter added"]),
+    (
+        "iptables-legacy -t mangle -F; iptables-legacy -t mangle -A OUTPUT -p udp -j ACCEPT
+         for i in $(seq $n); do echo >/dev/udp/127.0.0.1/9; done",
+        &[],
+    ),
+    ("ipset -! create grown hash:ip; ipset add grown 10.0.0.$n", &["firewall ipset grown replaced"]),
+    ("ipset -! create same hash:ip timeout 999; ipset -! add same 10.0.0.1", &[]),
+    ("ip rule add from 10.0.0.1 table 7", &["rule ipv4 priority 32764 table 7 added"]),
+    (
+        "ip route replace 10.$n.0.0/16 dev eth1 table 7; ip route replace 10.9.0.0/16 dev eth1",
+        &["route 10.2.0.0/16 dev eth1 metric 0 table 7 added"],
+    ),
+    ("ip link set eth1 mtu 140$n", &["interface eth1 replaced", "sysctl net.ipv6.conf.eth1.mtu replaced"]),
+    (
+        "ip neighbour replace 192.168.1.9 lladdr 02:00:00:00:00:0$n dev eth1",
+        &["neighbour 192.168.1.9 dev eth1 replaced"],
+    ),
+    ("[ $n = 1 ] || tc qdisc add dev eth1 root pfifo", &["traffic qdisc pfifo dev eth1 added"]),
+    ("sysctl net.ipv4.conf.eth1.arp_ignore=$n", &["sysctl net.ipv4.conf.eth1.arp_ignore replaced"]),
+    ("sysctl kernel.msgmax=900$n net.ipv4.ip_default_ttl=9", &["sysctl kernel.msgmax replaced"]),
+];
+
+#[test]
+fn firewalls_and_the_rest_of_the_network_are_observed() {
+    check_second_run(NETWORK_TOOLS, "systemd.enable = false;", "container", NETWORK);
+}
+
+#[test]
+#[ignore = "it loads many kernel modules under emulation; run it with --ignored"]
+fn a_guests_kernel_is_observed_too() {
+    let own: &[(&str, &[&str])] = &[
+        ("sysctl vm.swappiness=$n", &["sysctl vm.swappiness replaced"]),
+        (
+            "echo 100$n >/sys/kernel/mm/ksm/sleep_millisecs",
+            &["sysctl /sys/kernel/mm/ksm/sleep_millisecs replaced"],
+        ),
+        ("[ $n = 1 ] || modprobe nls_koi8-r", &["module nls_koi8_r added"]),
+        ("mkfs.ext4 -qF /dev/vdb", &["device vdb replaced"]),
+        ("[ $n = 1 ] || chattr +i /ran", &["file /ran attributes"]),
+    ];
+    let machine = "systemd.enable = false; virtualisation.emptyDiskImages = [ 16 ];";
+    check_second_run(NETWORK_TOOLS, machine, "qemu", &[NETWORK, own].concat());
+}
+
+#[test]
+fn the_default_noise_hides_nothing_of_the_scripts_own() {
+    let machine = r#"systemd.services = let unit.serviceConfig = { Type = "oneshot"; RemainAfterExit = true; ExecStart = "/bin/true"; };
+      in { users-api = unit; run-backup = unit; session-store = unit; };
+      systemd.timers.run-backup.timerConfig.OnActiveSec = "1d";"#;
+    let lines: &[(&str, &[&str])] = &[
+        ("systemctl restart users-api", &["unit users-api.service replaced"]),
+        ("systemctl restart run-backup", &["unit run-backup.service replaced"]),
+        ("systemctl restart session-store", &["unit session-store.service replaced"]),
+        ("systemctl restart run-backup.timer", &["unit run-backup.timer replaced"]),
+        (
+            "echo '#' >>/run/systemd/system/a.service",
+            &["file /run/systemd/system/a.service content"],
+        ),
+        ("date >>/var/log/a.log; chmod 60$n /var/log/a.log", &["file /var/log/a.log mode"]),
+        (
+            "mkdir -p /var/cache/$n /var/cache/1/$n; touch /var/log/$n.log",
+            &["file /var/cache/2 added"],
+        ),
+        ("echo >>/run/mounted", &["file /run/mounted content"]),
+        ("echo >>/var/lib/systemd/mine", &["file /var/lib/systemd/mine content"]),
+        ("mkdir -p /root/.ansible/{roles,tmp}/$n", &["file /root/.ansible/roles/2 added"]),
+        ("ln -sfn null$n /dev/mine", &["file /dev/mine target"]),
+    ];
+    check_second_run("", machine, "container", lines);
+}
+
+#[test]
+fn a_background_job_of_an_action_is_not_taken_for_a_daemon() {
+    // The job outlives the look after the action, and ends while the idle machine is watched.
+    let project =
+        Project::with_actions(r#"actions.a = "(sleep 2; echo >>/etc/late) >/dev/null 2>&1 &";"#);
+    let report = project.store(&["converge", "--rerun", "--json"]).fails(1, &[]).json();
+    assert_eq!(findings(&report), "idempotence a", "{report}");
 }
 
 /// `check` fails unless the files are just as on a new machine, or just as `wreck` leaves them.
@@ -110,13 +243,25 @@ fn a_state_with_a_daemon_is_forked_by_a_guest_and_replayed_by_a_container() {
 }
 
 #[test]
-fn state_that_is_not_observed_blames_nobody() {
+fn a_fault_that_is_seen_only_once_fails_the_run() {
+    // The folder is not observed, so it outlasts the files that are put back.
     let actions = r#"actions = {
-      a = "test -e /a || { mkdir /dev/app; touch /a; }";
+      a = "test -e /a || { mkdir /run/store/app; touch /a; }";
       b = "mkdir -p /b";
       c = "mkdir -p /c";
     };"#;
-    let report =
-        Project::with_actions(actions).store(&["converge", "--rerun", "--json"]).succeeds().json();
+    let project = Project::with_actions(actions);
+    let report = project.store(&["converge", "--json"]).fails(1, &[]).json();
+    assert_eq!(findings(&report), "", "{report}");
     assert_eq!(report["unconfirmed"].as_array().unwrap().len(), 1, "{report}");
+    assert!(project.read("result/junit.xml").contains(r#"failures="1""#));
+    let run = project.store(&["converge"]).fails(1, &["testing project"]);
+    assert!(
+        run.stdout.contains("(unconfirmed)") && run.stdout.contains("reuseMachine"),
+        "{}",
+        run.stdout
+    );
+
+    project.edit("default.nix", "actions = {", "reuseMachine = false; actions = {");
+    project.store(&["converge", "--rerun"]).succeeds();
 }

@@ -1,7 +1,7 @@
 //! What Puppet and Ansible have beyond single resources and tasks.
 
 use super::findings;
-use crate::support::Project;
+use crate::support::{Project, Run};
 
 fn project(folder: &str) -> Project {
     let project = Project::with_packages();
@@ -54,4 +54,59 @@ fn a_playbook_has_its_roles_its_variables_and_its_handlers() {
             .store(&["converge"])
             .fails(2, &["Ansible does not take the script", message]);
     }
+}
+
+#[test]
+fn a_module_package_is_installed_and_each_compilation_is_compared() {
+    let project = Project::with_packages();
+    let spec = "{ pkgs }: { puppet = { manifest = ./site.pp; modules = [ pkgs.puppet-module-puppetlabs-stdlib ]; };
+      machine.systemd.enable = false; }";
+    let manifest = "file { '/etc/same': content => stdlib::to_json([1]) }
+      -> file { '/etc/stamp': content => inline_template('<%= Time.now.to_i %>') }";
+    project.write("default.nix", spec).write("site.pp", manifest).fetch_configuration(&[]);
+    let report = project.store(&["converge", "--rerun", "--json"]).fails(1, &[]).json();
+    assert_eq!(findings(&report), "idempotence File[/etc/stamp]", "{report}");
+}
+
+#[test]
+fn only_the_files_that_a_script_uses_enter_the_store() {
+    let project = Project::with_own_base();
+    let files = [
+        ("site.yml", "- { hosts: all, tasks: [ copy: src=beside.conf dest=/a ] }"),
+        ("beside.conf", ""),
+        ("playbooks/site.yml", "- { hosts: all, vars_files: [ ../conf/above.yml ] }"),
+        ("conf/above.yml", ""),
+        ("hiera.yaml", "version: 5"),
+        ("data/common.yaml", ""),
+        ("site.pp", ""),
+        ("modules/app/manifests/init.pp", ""),
+    ];
+    for (name, text) in files {
+        project.write(name, text);
+    }
+    for name in [".ssh/private", "private", "conf/private", "modules/kernel/private"] {
+        project.write(name, "key");
+    }
+    let copied = |spec: &str| {
+        let expression = format!("(pkgs.runConverge {{ {spec} }}).script");
+        let script = project.store(&["eval", "-E", &expression]).succeeds().stdout;
+        let folders = std::fs::read_dir(project.root.join("store")).unwrap().flatten();
+        let mut names = std::collections::BTreeSet::new();
+        for folder in folders.filter(|it| script.contains(it.file_name().to_str().unwrap())) {
+            let mut find = project.program("find");
+            find.arg(folder.path()).args(["-mindepth", "1", "-type", "f", "-printf", "%P\n"]);
+            names.extend(Run::of(&mut find).succeeds().stdout.lines().map(String::from));
+        }
+        Vec::from_iter(names).join(" ")
+    };
+    assert_eq!(copied("ansible.playbook = ./site.yml;"), "beside.conf site.yml");
+    assert_eq!(
+        copied("ansible.playbook = ./playbooks/site.yml;"),
+        "conf/above.yml playbooks/site.yml"
+    );
+    assert_eq!(
+        copied("puppet = { manifest = ./site.pp; hiera = ./hiera.yaml; };"),
+        "app/manifests/init.pp data/common.yaml hiera.yaml"
+    );
+    assert!(!copied("puppet.manifest = ./.;").contains("private"));
 }

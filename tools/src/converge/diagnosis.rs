@@ -37,18 +37,19 @@ impl Search<'_> {
         self.tell(&format!("confirming a finding about {}", self.actions[action].name));
         let shortest = Some(self.order.shortest(action, last)).filter(|it| it.len() < path.len());
         let shortest = shortest.unwrap_or_else(|| path.into());
+        let kind = if action == last { Kind::Idempotence } else { Kind::Preservation };
+        let by = (action != last).then_some(last);
+        let seen = Fault { by, ..Fault::new(kind, action, path, seen) };
         let found =
-            match self.confirm(&shortest, path, |it, path| it.try_asserting(action, path))? {
+            match self.confirm(&shortest, &seen, |it, path| it.try_asserting(action, path))? {
                 Trial::Stumbles(path, run) => {
                     return self.diagnose_failure(&path, run).map(|()| Diagnosis::Postponed);
                 }
                 trial => trial.fault(),
             };
         let Some(fault) = found else {
-            let kind = if action == last { Kind::Idempotence } else { Kind::Preservation };
-            let by = (action != last).then_some(last);
             self.subject.distrust();
-            self.outcome.doubts.push(Fault { by, ..Fault::new(kind, action, path, seen) });
+            self.outcome.doubts.push(seen);
             return Ok(Diagnosis::Settled);
         };
         match fault.by {
@@ -65,11 +66,11 @@ impl Search<'_> {
         let action = path[path.len() - 1];
         self.tell(&format!("confirming the failure of {}", self.actions[action].name));
         let alone = self.order.leading_to([action]);
-        let found = match self.confirm(&alone, path, Self::try_running)? {
+        let seen = Fault::new(Kind::Failure, action, path, run);
+        let found = match self.confirm(&alone, &seen, Self::try_running)? {
             Trial::Stumbles(path, run) => return self.diagnose_failure(&path, run),
             trial => trial.fault(),
         };
-        let seen = Fault::new(Kind::Failure, action, path, run);
         let doubts =
             self.outcome.doubts.iter().filter(|it| (it.kind, it.action) == (Kind::Failure, action));
         let is_confirmed = found.is_some();
@@ -87,7 +88,13 @@ impl Search<'_> {
             .rfind(|it| *it != action && !self.order.is_ancestor(*it, action));
         fault.by.take_if(|_| !is_confirmed);
         if is_confirmed && fault.by.is_none() {
-            fault.needs = self.find_needs(action)?;
+            match self.find_needs(action) {
+                Ok(needs) => fault.needs = needs,
+                Err(error) => {
+                    self.record(fault);
+                    return Err(error);
+                }
+            }
         }
         let mut is_avoided = fault.by.is_some_and(|by| self.order.require(action, by));
         fault.needs.iter().for_each(|need| is_avoided |= self.order.require(*need, action));
@@ -155,9 +162,23 @@ impl Search<'_> {
         })
     }
 
+    /// Tries to see a fault again. If an error ends the run meanwhile, the fault stays unconfirmed.
+    fn confirm(
+        &mut self,
+        shortest: &[usize],
+        seen: &Fault,
+        attempt: impl Fn(&mut Self, &[usize]) -> Result<Trial>,
+    ) -> Result<Trial> {
+        let trial = self.reproduce(shortest, &seen.path, attempt);
+        if trial.is_err() {
+            self.outcome.doubts.push(seen.clone());
+        }
+        trial
+    }
+
     /// Tries the shortest path there is. Failing that, it tries the one that was `seen` to show the fault,
     /// and leaves out each action that it shows without.
-    fn confirm(
+    fn reproduce(
         &mut self,
         shortest: &[usize],
         seen: &[usize],

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use store_agent::tracking::Change;
-use store_core::{Blame, Context, Error, Result, files};
+use store_core::{Context, Error, Result, files};
 
 use super::order::Order;
 use super::plan::Plan;
@@ -42,6 +42,8 @@ pub struct Report {
 
 #[derive(Serialize, Deserialize)]
 struct Finding {
+    /// Whether it was seen again on a new machine.
+    confirmed: bool,
     kind: Kind,
     action: String,
     by: Option<String>,
@@ -107,15 +109,12 @@ impl Report {
         }
     }
 
-    /// Fails if the host has ended the search.
-    pub(super) fn conclude(&mut self, outcome: Outcome, counts: Counts) -> Result<()> {
+    pub(super) fn conclude(&mut self, outcome: Outcome, counts: Counts) {
         let Outcome { mut faults, doubts, untested, error } = outcome;
-        if let Some(error) = error.as_ref().filter(|it| it.blame == Blame::Host) {
-            return Err(error.clone());
-        }
         faults.sort_by_key(|it| (it.action, it.kind, it.by));
         let name = |number: usize| self.actions[number].name.clone();
-        let finding = |Fault { kind, action, by, needs, path, run }| Finding {
+        let finding = |Fault { kind, action, by, needs, path, run }, confirmed| Finding {
+            confirmed,
             kind,
             action: name(action),
             by: by.map(name),
@@ -128,11 +127,15 @@ impl Report {
             place: self.actions[action].place.clone(),
         };
         self.untested = untested.into_iter().map(name).collect();
-        [self.findings, self.unconfirmed] =
-            [faults, doubts].map(|all| all.into_iter().map(finding).collect());
+        [self.findings, self.unconfirmed] = [(faults, true), (doubts, false)]
+            .map(|(all, confirmed)| all.into_iter().map(|it| finding(it, confirmed)).collect());
         (self.error, self.counts) = (error.map(|it| it.to_string()), counts);
-        self.passed = self.findings.is_empty() && self.error.is_none();
-        Ok(())
+        self.passed = self.all_findings().next().is_none() && self.error.is_none();
+    }
+
+    /// The confirmed findings, and then the unconfirmed ones. Both kinds fail the run.
+    fn all_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().chain(&self.unconfirmed)
     }
 
     /// Whether its checks may not all have been made.

@@ -21,6 +21,8 @@ pub(super) struct Script {
     /// In seconds, for each action.
     pub timeout: u64,
     pub pairwise: bool,
+    /// Whether an earlier state may be reached by putting the files back in the same machine.
+    pub reuse_machine: bool,
     pub plan_only: bool,
 }
 

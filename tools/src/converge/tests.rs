@@ -257,7 +257,7 @@ fn any_script_is_searched_to_its_end_and_each_finding_is_true() {
 
 #[test]
 fn the_manual_lists_the_default_noise() {
-    for (_, patterns) in noise::DEFAULTS {
+    for (_, _, patterns) in noise::DEFAULTS {
         let row = format!("| `{}` |", patterns.join("`, `"));
         assert!(include_str!("../../../docs/converge.md").contains(&row), "{row}");
     }

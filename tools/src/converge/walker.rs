@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use store_agent::tracking::{self, Change, Sight, Tracking};
 use store_agent::{Command, Input};
-use store_builder::tail;
+use store_builder::{Job, tail};
 use store_core::{Error, Result};
 use store_driver::{Bench, Lab, Response, Saved};
 
@@ -21,10 +21,13 @@ use super::script::{self, Action, Script};
 const MACHINE: &str = "machine";
 /// For the agent's own work, and for a tool to read its script.
 const PATIENCE: Duration = Duration::from_secs(900);
-/// What still changes so long after an assertion, and for as long again, does so by itself.
+/// How long a daemon gets to finish what an action has asked of it.
 const IDLE: Duration = Duration::from_millis(600);
-/// In a trial, a daemon is watched so long, and a clock has as long to tick.
+/// How long an idle machine is watched, to learn what its daemons change by themselves.
 const WATCH: Duration = Duration::from_secs(4);
+/// How often a wait checks for an interrupt.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// Long enough for a clock that counts seconds to advance.
 const TICK: Duration = Duration::from_millis(1100);
 /// The kernel takes no argument of more than 128 KiB.
 const LINE_LIMIT: usize = 100_000;
@@ -71,6 +74,7 @@ pub(super) struct Counts {
 }
 
 pub(super) struct Walker<'a> {
+    job: &'a Job<'a>,
     lab: &'a Lab<'a>,
     script: &'a Script,
     actions: Vec<Action>,
@@ -99,13 +103,14 @@ struct State {
 
 impl Run {
     pub(super) fn holds(&self) -> bool {
-        self.status == 0 && self.changes.is_empty()
+        self.status == 0 && self.changes.is_empty() && self.omitted == 0
     }
 }
 
 impl<'a> Walker<'a> {
-    pub(super) fn new(lab: &'a Lab<'a>, script: &'a Script) -> Self {
+    pub(super) fn new(job: &'a Job<'a>, lab: &'a Lab<'a>, script: &'a Script) -> Self {
         Self {
+            job,
             lab,
             script,
             actions: script.actions.clone(),
@@ -114,7 +119,7 @@ impl<'a> Walker<'a> {
             states: Vec::new(),
             is_dirty: false,
             is_patient: false,
-            is_distrusted: false,
+            is_distrusted: !script.reuse_machine,
             again: None,
             restless: HashSet::new(),
             visited: HashSet::new(),
@@ -198,7 +203,8 @@ impl<'a> Walker<'a> {
             return Ok(Some(run));
         }
         let sight = self.look()?;
-        if self.is_patient && sight.has_programs && !sight.is_same {
+        // What a new daemon does while it starts must not be blamed on the next assertion.
+        if sight.has_new_program || self.is_patient && sight.has_programs && !sight.is_same {
             self.look_after(2 * IDLE)?;
         }
         self.path.push(action);
@@ -255,13 +261,17 @@ impl<'a> Walker<'a> {
         let (memory, mut sources) = self.again.take().unwrap_or_else(first);
         let (was_dirty, began) = (self.is_dirty, Instant::now());
         let (mut run, after) = self.run(action, "again", &memory)?;
-        let Sight { mut changes, omitted, has_programs, .. } = self.look()?;
+        let Sight { mut changes, omitted, has_programs, has_new_program, .. } = self.look()?;
         let is_news =
             |it: &Change, known: &HashSet<_>| !known.contains(&(it.subject, it.name.clone()));
         if has_programs && changes.iter().any(|it| is_news(it, &self.restless)) {
-            let watch = if self.is_patient { WATCH.max(2 * began.elapsed()) } else { IDLE };
+            let watch = WATCH.max(2 * began.elapsed());
             let idle = self.look_after(IDLE).and_then(|_| self.look_after(watch))?;
-            self.restless.extend(idle.changes.into_iter().map(|it| (it.subject, it.name)));
+            // If the action has left a job running in the background, the later changes are the
+            // action's own, unless the idle machine starts programs too.
+            if !has_new_program || idle.has_new_program {
+                self.restless.extend(idle.changes.into_iter().map(|it| (it.subject, it.name)));
+            }
         }
         changes.retain(|it| is_news(it, &self.restless));
         (run.changes, run.omitted) = (changes, omitted);
@@ -276,7 +286,11 @@ impl<'a> Walker<'a> {
     }
 
     fn look_after(&self, time: Duration) -> Result<Sight> {
-        thread::sleep(time);
+        let end = Instant::now() + time;
+        while Instant::now() < end {
+            self.job.check_wanted()?;
+            thread::sleep(POLL_INTERVAL);
+        }
         self.look()
     }
 
@@ -294,6 +308,7 @@ impl<'a> Walker<'a> {
     }
 
     fn ask(&self, command: Command, limit: Duration) -> Result<Response> {
+        self.job.check_wanted()?;
         self.bench.as_ref().expect("it has been started").ask(MACHINE, command, limit)
     }
 }

@@ -12,12 +12,17 @@ const TEXT_LIMIT: u64 = 1 << 20;
 const LINES_SHOWN: usize = 6;
 const LINE_LIMIT: usize = 200;
 
-/// A folder that has come or gone is one change.
-pub(super) fn compare(path: &Path, old: &Arc<Node>, new: &Arc<Node>, tell: &mut dyn FnMut(Change)) {
+/// A folder that has come or gone is one change, for which `tell` is also given `true`.
+pub(super) fn compare(
+    path: &Path,
+    old: &Arc<Node>,
+    new: &Arc<Node>,
+    tell: &mut dyn FnMut(Change, bool),
+) {
     if Arc::ptr_eq(old, new) {
         return;
     }
-    let mut note = |how, detail| tell(change(path, how, detail));
+    let mut note = |how, detail| tell(change(path, how, detail), false);
     if old.kind() != new.kind() {
         return note(How::Replaced, Some(format!("{} → {}", kind(old), kind(new))));
     }
@@ -37,8 +42,13 @@ pub(super) fn compare(path: &Path, old: &Arc<Node>, new: &Arc<Node>, tell: &mut 
             match (old, new) {
                 (Some(old), Some(new)) if Arc::ptr_eq(old, new) => {}
                 (Some(old), Some(new)) => compare(&path.join(name), old, new, tell),
-                (Some(_), None) => tell(change(&path.join(name), How::Removed, None)),
-                (None, _) => tell(change(&path.join(name), How::Added, None)),
+                (Some(old), None) => {
+                    tell(change(&path.join(name), How::Removed, None), is_folder(old))
+                }
+                (None, Some(new)) => {
+                    tell(change(&path.join(name), How::Added, None), is_folder(new))
+                }
+                (None, None) => {}
             }
         }
         return;
@@ -61,6 +71,10 @@ pub(super) fn compare(path: &Path, old: &Arc<Node>, new: &Arc<Node>, tell: &mut 
 
 fn change(path: &Path, how: How, detail: Option<String>) -> Change {
     Change { subject: Subject::File, name: path.to_string_lossy().into(), how, detail }
+}
+
+fn is_folder(node: &Node) -> bool {
+    node.kind() == libc::S_IFDIR
 }
 
 fn kind(node: &Node) -> &'static str {

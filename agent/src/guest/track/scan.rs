@@ -20,7 +20,7 @@ use rustix::fs::{CWD, Mode, OFlags};
 use rustix::time::ClockId;
 
 use super::facts::Facts;
-use super::tree::{Body, Bytes, Children, Node, Stamp, UNSEEN, attributes, hash, in_layer};
+use super::tree::{Body, Bytes, Children, Node, Stamp, attributes, hash, in_layer, is_unseen};
 use crate::{Context, Result};
 
 /// Copies of files take no more than this, nor than a quarter of the memory.
@@ -161,11 +161,7 @@ impl Scanner {
 fn new_names(folder: &Path, known: &Children) -> io::Result<Vec<OsString>> {
     let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
-    names.retain(|name| {
-        let is_device = folder == Path::new("/dev") && name != "shm";
-        let is_unseen = || UNSEEN.contains(&&*folder.join(name).to_string_lossy());
-        !known.contains_key(name) && !is_device && !is_unseen()
-    });
+    names.retain(|name| !known.contains_key(name) && !is_unseen(folder, name));
     Ok(names)
 }
 

@@ -12,11 +12,15 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use rustix::fs::{AtFlags, CWD};
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use store_agent::LAYERS;
 
 /// What is no file of the machine's, and what the agent and systemd write all the time.
-pub(super) const UNSEEN: [&str; 12] = [
+const UNSEEN: [&str; 14] = [
+    "/dev/block",
+    "/dev/char",
+    "/dev/disk",
+    "/dev/pts",
     "/dev/shm/.store",
     "/nix/store",
     "/proc",
@@ -24,12 +28,17 @@ pub(super) const UNSEEN: [&str; 12] = [
     "/run/dbus",
     "/run/log",
     "/run/store",
-    "/run/systemd",
-    "/run/udev",
     "/run/user",
     "/sys",
     "/var/log/journal",
 ];
+/// systemd and udev keep their own state in these folders, beside configuration that scripts write.
+const STATE_FOLDERS: [&str; 2] = ["/run/systemd", "/run/udev"];
+/// The configuration in [`STATE_FOLDERS`], besides the folders whose names end with `.d`.
+const CONFIGURATION: [&str; 5] = ["network", "system", "system.attached", "system.control", "user"];
+/// The name under which the flags of chattr(1) are listed with a file's extended attributes. The
+/// kernel refuses to set an attribute of this name, so a file whose flags differ is never put back.
+const FLAGS: &str = "flags";
 
 static COPIED: AtomicU64 = AtomicU64::new(0);
 
@@ -88,9 +97,7 @@ impl Node {
         let Body::Folder(children) = &self.body else { return None };
         Some(children.get_or_init(|| {
             let entries = fs::read_dir(in_layer("lower", path)).into_iter().flatten().flatten();
-            let entries = entries.filter(|it| {
-                !UNSEEN.iter().any(|unseen| path.join(it.file_name()) == Path::new(unseen))
-            });
+            let entries = entries.filter(|it| !is_unseen(path, &it.file_name()));
             let lower = |it: fs::DirEntry| {
                 Some((
                     it.file_name(),
@@ -133,7 +140,11 @@ impl Node {
 
 impl Stamp {
     pub(super) fn of(folder: impl AsFd, name: impl rustix::path::Arg) -> io::Result<Self> {
-        let it = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        let mut it = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        // The times of a device only say when it was last used.
+        if matches!(it.st_mode & libc::S_IFMT, libc::S_IFCHR | libc::S_IFBLK) {
+            (it.st_mtime, it.st_mtime_nsec) = (0, 0);
+        }
         Ok(Self {
             mode: it.st_mode,
             owner: (it.st_uid, it.st_gid),
@@ -179,6 +190,14 @@ pub(super) fn side_by_side<'a>(
     known.chain(further.map(|(name, node)| (name, None, Some(node))))
 }
 
+/// Whether the entry `name` of `folder` is left out of the tree.
+pub(super) fn is_unseen(folder: &Path, name: &OsStr) -> bool {
+    if STATE_FOLDERS.iter().any(|it| folder == Path::new(it)) {
+        return !name.as_bytes().ends_with(b".d") && !CONFIGURATION.iter().any(|it| name == *it);
+    }
+    UNSEEN.contains(&&*folder.join(name).to_string_lossy())
+}
+
 pub(super) fn in_layer(layer: &str, path: &Path) -> PathBuf {
     Path::new(LAYERS).join(layer).join(path.strip_prefix("/").unwrap_or(path))
 }
@@ -190,11 +209,19 @@ pub(super) fn attributes(path: &Path) -> BTreeMap<OsString, Vec<u8>> {
     let names = names.split(|byte| *byte == 0).filter(|it| !it.is_empty()).map(OsStr::from_bytes);
     // The host's own policy labels the two layers differently.
     let names = names.filter(|name| *name != "security.selinux");
-    names
+    let mut all: BTreeMap<OsString, Vec<u8>> = names
         .filter_map(|name| {
             Some((name.into(), rustix::fs::lgetxattr(path, name, &mut *value).ok()?.0.to_vec()))
         })
-        .collect()
+        .collect();
+    if let Ok(status) = rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+    {
+        let flags = status.stx_attributes & (StatxAttributes::IMMUTABLE | StatxAttributes::APPEND);
+        if !flags.is_empty() {
+            all.insert(FLAGS.into(), flags.bits().to_ne_bytes().into());
+        }
+    }
+    all
 }
 
 pub(super) fn hash(mut source: impl Read) -> io::Result<u64> {

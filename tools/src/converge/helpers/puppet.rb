@@ -3,6 +3,9 @@
 #
 # Each step is a transaction over the whole catalog that passes over all resources but one. So what a
 # resource knows of the others, as a purged folder or a concatenated file does, is as in a whole run.
+#
+# A second process gathers the facts and compiles the catalog again, and runs the assertions. That finds
+# content which differs in each compilation, such as a timestamp or a random password.
 
 require 'json'
 require 'puppet'
@@ -15,6 +18,17 @@ module Converge
     # `owners` has the declared resource behind each generated one.
     attr_accessor :step, :owners
 
+    # Forks the second process, which waits here until the first has compiled its catalog.
+    def split
+      requests = IO.pipe
+      ready = IO.pipe
+      @is_second = fork.nil?
+      @requests, unused_requests = @is_second ? requests : requests.reverse
+      @ready, unused_ready = @is_second ? ready.reverse : ready
+      [unused_requests, unused_ready].each(&:close)
+      exit!(0) if @is_second && !@requests.gets
+    end
+
     def serve(catalog)
       Puppet::Transaction::AdditionalResourceGenerator.prepend(Generator)
       Puppet::Transaction.prepend(Transaction)
@@ -22,9 +36,7 @@ module Converge
       catalog.host_config = false
       self.owners = {}.compare_by_identity
       resources = catalog.resources.reject { |it| passive?(it) }
-      go = File.open("#{DESK}/go", 'r+')
-      answer { list(catalog, resources) }
-      answer { apply(catalog, resources) } while go.gets
+      @is_second ? serve_assertions(catalog, resources) : serve_first_runs(catalog, resources)
     end
 
     def owner(resource)
@@ -40,6 +52,35 @@ module Converge
     end
 
     private
+
+    def serve_first_runs(catalog, resources)
+      # The two compilations must not see the same second on the clock.
+      sleep(1 - Time.now.subsec)
+      @requests.puts
+      raise Puppet::Error, 'the manifest does not compile a second time' unless @ready.gets
+
+      go = File.open("#{DESK}/go", 'r+')
+      answer { list(catalog, resources) }
+      while go.gets
+        number, turn = File.open("#{DESK}/input", &:gets).split
+        resource = resources[number.to_i]
+        turn == 'again' ? @requests.puts(JSON.generate(resource.ref)) : answer { apply(catalog, resource) }
+      end
+    end
+
+    def serve_assertions(catalog, resources)
+      @ready.puts
+      while (request = @requests.gets)
+        answer do
+          ref = JSON.parse(request)
+          resource = resources.find { |it| it.ref == ref }
+          raise Puppet::Error, "#{ref} is not in the catalog when that is compiled again" unless resource
+
+          apply(catalog, resource)
+        end
+      end
+      exit!(0)
+    end
 
     # A child knows nothing of earlier steps, just as a new run would not.
     def answer
@@ -72,11 +113,10 @@ module Converge
       [actions, true]
     end
 
-    def apply(catalog, resources)
-      head, memory = File.read("#{DESK}/input").split("\n", 2)
-      number, turn = head.split
+    def apply(catalog, resource)
+      _, memory = File.read("#{DESK}/input").split("\n", 2)
       memory = memory.empty? ? { 'done' => [], 'notified' => [] } : JSON.parse(memory)
-      self.step = Step.new(resources[number.to_i], turn == 'again', memory)
+      self.step = Step.new(resource, @is_second, memory)
       transaction = catalog.apply
       memory['done'] |= [step.resource.ref]
       [memory, !transaction.any_failed? && !transaction.report.resources_failed_to_generate]
@@ -150,3 +190,4 @@ module Converge
 end
 
 Puppet::Application::Apply.prepend(Converge::Application)
+Converge.split

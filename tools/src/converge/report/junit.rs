@@ -13,7 +13,7 @@ pub(super) fn write(report: &Report) -> String {
         );
     };
     for action in report.actions.iter().map(|it| &it.name) {
-        let own = Vec::from_iter(report.findings.iter().filter(|it| it.action == *action));
+        let own = Vec::from_iter(report.all_findings().filter(|it| it.action == *action));
         if let Some(first) = own.first() {
             let all = Vec::from_iter(own.iter().map(|it| format!("{}\n{}", it.title(), it.body())));
             failures += 1;

@@ -24,7 +24,7 @@ pub(super) fn write(report: &Report, picture: &str) -> String {
     body.extend(
         report.error.iter().map(|it| format!("<pre class=\"failure\">{}</pre>\n", escape(it))),
     );
-    for finding in &report.findings {
+    for finding in report.all_findings() {
         body += &format!(
             "<h2>{}</h2>\n<pre class=\"failure\">{}</pre>\n",
             escape(&finding.title()),
@@ -37,10 +37,10 @@ pub(super) fn write(report: &Report, picture: &str) -> String {
             );
         }
     }
-    body.extend(report.notes().iter().map(|it| format!("<p>{}</p>\n", escape(it))));
+    body.extend(report.note().iter().map(|it| format!("<p>{}</p>\n", escape(it))));
     body += "<h2>Actions</h2>\n<table>\n<tr><th>Action<th>After<th>Written at\n";
     for action in &report.actions {
-        let class = match report.findings.iter().any(|it| it.action == action.name) {
+        let class = match report.all_findings().any(|it| it.action == action.name) {
             true => "failed",
             false if report.is_skipped(&action.name) => "skipped",
             false => "passed",

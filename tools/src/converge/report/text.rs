@@ -7,8 +7,15 @@ use super::{Finding, Kind, Report, Step};
 
 /// The JSON has all.
 const CHANGES_SHOWN: usize = 12;
-/// What a script says when it looks for the network, and the way out.
-const HINTS: [(&[&str], &str); 2] = [
+const UNCONFIRMED: &str = "this was seen once, and not again on a new machine
+hint: the action may depend on chance or on timing. If a daemon made the change, add it to `ignore`. \
+If the script keeps state that is not observed, set `reuseMachine = false`";
+/// What a script says when it looks for something that the machine lacks, and the way out.
+const HINTS: [(&[&str], &str); 3] = [
+    (
+        &["Could not find or access"],
+        "only the files that a playbook names are copied; set `ansible.folder` to copy a whole folder",
+    ),
     (
         &["Unable to locate package", "No package matching", "has no installation candidate"],
         "the machine has no network; list the package in `machine.apt.available`",
@@ -26,17 +33,16 @@ impl Report {
             return self.case_list();
         }
         let findings = self
-            .findings
-            .iter()
+            .all_findings()
             .map(|it| format!("{}\n{}\n\n", it.title(), indented(&it.body(), 2)));
-        findings.chain(self.notes().into_iter().map(|note| note + "\n")).collect()
+        findings.chain(self.note().map(|note| note + "\n")).collect()
     }
 
     pub fn verdict(&self) -> String {
         let (actions, cases) =
             (count(self.actions.len(), "action"), count(self.cases.len(), "case"));
         let assertions: usize = self.cases.iter().flatten().map(|it| it.assert.len()).sum();
-        match (self.findings.len(), &self.error) {
+        match (self.all_findings().count(), &self.error) {
             _ if self.is_plan => format!("{actions}, {cases}, {}", count(assertions, "assertion")),
             (found, Some(_)) => format!("stopped with {}", count(found, "finding")),
             (0, None) => format!(
@@ -61,22 +67,24 @@ impl Report {
         self.cases.iter().enumerate().map(case).collect()
     }
 
-    pub(super) fn notes(&self) -> Vec<String> {
-        let untested = (!self.untested.is_empty()).then(|| {
-            format!("not tested, since they fail or follow a failure: {}", self.untested.join(", "))
-        });
-        let doubts = self
-            .unconfirmed
-            .iter()
-            .map(|it| format!("seen once, and not on a new machine: {}", it.title()));
-        let mut notes = Vec::from_iter(untested.into_iter().chain(doubts));
-        notes.dedup();
-        notes
+    pub(super) fn note(&self) -> Option<String> {
+        if self.untested.is_empty() {
+            return None;
+        }
+        Some(format!(
+            "not tested, since they fail or follow a failure: {}",
+            self.untested.join(", ")
+        ))
     }
 }
 
 impl Finding {
     pub(super) fn title(&self) -> String {
+        let suffix = if self.confirmed { "" } else { " (unconfirmed)" };
+        self.claim() + suffix
+    }
+
+    fn claim(&self) -> String {
         let Self { action, by, needs, .. } = self;
         match (self.kind, by) {
             (Kind::Preservation, Some(by)) => format!("preservation: {by} undoes {action}"),
@@ -107,6 +115,9 @@ impl Finding {
                 HINTS.iter().filter(|(signs, _)| signs.iter().any(|it| self.output.contains(it)));
             lines.extend(hints.map(|(_, hint)| format!("hint: {hint}")));
         }
+        if !self.confirmed {
+            lines.push(UNCONFIRMED.into());
+        }
         lines.join("\n")
     }
 }
@@ -121,6 +132,7 @@ fn describe(change: &Change) -> String {
         (How::Added, Subject::Port) => "opened",
         (How::Removed, Subject::Port) => "closed",
         (How::Replaced, Subject::Port) => "opened anew",
+        (How::Replaced, Subject::Firewall | Subject::Interface | Subject::Device) => "changed",
         (How::Added, _) => "added",
         (How::Removed, _) => "removed",
         (How::Replaced, _) => "replaced",
@@ -129,7 +141,7 @@ fn describe(change: &Change) -> String {
         (How::Mode, _) => "mode",
         (How::Owner, _) => "owner",
         (How::Target, _) => "target",
-        (How::Attributes, _) => "other extended attributes",
+        (How::Attributes, _) => "other extended attributes or flags",
     };
     let detail = detail.as_ref().map_or(String::new(), |it| match it.starts_with(['+', '-']) {
         true => format!("\n{}", indented(it, 2)),
