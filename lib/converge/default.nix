@@ -43,7 +43,7 @@ let
 
   network = pkgs.runTest {
     # What the script mentions is installed.
-    testScript = lib.substring 0 0 (builtins.toJSON script);
+    testScript = import ../test/store-paths.nix lib (builtins.toJSON script);
     defaults = { config, ... }: {
       virtualisation.backend = lib.mkOverride 1400 (__backend (if config.systemd.enable && !__hostHasContainers null then "qemu" else "container"));
     };

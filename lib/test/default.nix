@@ -73,7 +73,7 @@ let
       inherit lib pkgs debian name substitutes;
       inherit (node) config options;
       where = whereIs name;
-      scriptInputs = lib.substring 0 0 script.whole;
+      scriptInputs = script.inputs;
       screenCalls = if isGuest name then script.screenCalls true name else script.surelyScreenCalls (!hasGuest) name;
       hardwareCalls = script.hardwareCalls (!hasGuest) name;
       kernelCalls = script.kernelCalls name;

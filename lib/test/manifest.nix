@@ -8,7 +8,7 @@
   options,
   # Where the node is written, for messages.
   where,
-  # A string that refers to what the script does: the script may run that on any machine.
+  # The store paths that the script mentions, as a string. The script may run them on any machine.
   scriptInputs,
   # The script's calls on it that take a screen, other hardware, or a kernel.
   screenCalls,

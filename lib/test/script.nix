@@ -33,6 +33,8 @@ rec {
   caseFiles = map toString (lib.filter lib.isPath (lib.concatMap (it: map resolve it.steps) (lib.attrValues config.cases)));
   # With every step of every case.
   whole = lib.concatLines ([ text ] ++ lib.concatMap (it: it.steps) cases);
+  # The rest of the script is left out of the machines' roots, so that an edit keeps those.
+  inputs = import ./store-paths.nix lib whole;
 
   # What its root has to have.
   packages = toString ([ debian.packages.python3 ] ++ ocr ++ lib.optional options.probes debian.packages.gdb ++ extra);

@@ -1,0 +1,10 @@
+# No option of the machine names a package.
+{ pkgs, ... }:
+let
+  probe = pkgs.writeShellScript "probe" "${pkgs.curl}/bin/curl --version";
+in
+{
+  nodes.machine.systemd.enable = false;
+  testScript = ''machine.succeed("${probe}")'';
+  cases.direct = ''machine.succeed("${pkgs.hello}/bin/hello")'';
+}
