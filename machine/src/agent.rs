@@ -1,19 +1,21 @@
 //! The host's end of the line to a guest's agent. No call here waits for the guest without a limit.
 
 use std::collections::HashMap;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
 use store_agent::{CHUNK, Command, Event, Request, Stream};
-use store_core::{Context, Result};
+use store_core::{Context, Error, Result};
 
+use crate::tap::{SNAPSHOT_TIMEOUT, wait_until};
 use crate::{Observer, Tap, held};
 
 /// How many replies may wait for one call before the guest has to.
@@ -34,6 +36,8 @@ struct Shared {
     fault: OnceLock<String>,
     /// The start of a message whose end has not come yet.
     unread: Mutex<Vec<u8>>,
+    /// How many requests are not yet completely in the socket.
+    unsent: AtomicUsize,
     has_greeted: AtomicBool,
     has_hung_up: AtomicBool,
 }
@@ -41,6 +45,8 @@ struct Shared {
 /// Where a conversation stands, for a copy of the machine to go on from.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Line {
+    /// The bytes of requests that the guest has not taken from the socket, as when it is paused.
+    pub undelivered: Vec<u8>,
     unread: Vec<u8>,
     has_greeted: bool,
     next_id: u32,
@@ -71,7 +77,9 @@ impl Agent {
         let (tap, mut writer) = (Tap::new(copy()?), copy()?);
         let (requests, queue) = mpsc::channel::<Request>();
         let (greet, greeting) = mpsc::channel();
-        let Line { unread, has_greeted, next_id, open } = line;
+        let Line { undelivered, unread, has_greeted, next_id, open } = line;
+        // They have fitted into such a socket before, so this does not block.
+        writer.write_all(&undelivered).to("send the requests to an agent")?;
         has_greeted.then(|| greet.send(()));
         let (unread, has_greeted) = (unread.into(), has_greeted.into());
         let shared = Arc::new(Shared { unread, has_greeted, ..Shared::default() });
@@ -83,6 +91,7 @@ impl Agent {
                 if let Err(error) = store_agent::send(&mut writer, &request) {
                     return writing.note("a request could not be sent", &error);
                 }
+                writing.unsent.fetch_sub(1, Ordering::SeqCst);
             }
         });
         let agent = Self { socket, tap, requests, shared, next_id: next_id.into() };
@@ -90,15 +99,27 @@ impl Agent {
         Ok(agent)
     }
 
-    /// For a machine that is frozen.
-    pub(crate) fn line(&self) -> Line {
-        self.tap.drain();
-        Line {
+    /// For a frozen machine: waits until the line is at rest, and returns where it stands.
+    /// `guests_end` is a copy of the other end of the socket.
+    ///
+    /// A copy of the machine gets a new socket. Every byte therefore has to be in the guest, in the
+    /// result or dealt with, or else the copy would lose its place in the stream.
+    pub(crate) fn line(&self, guests_end: &UnixStream) -> Result<Line> {
+        // No request is written before the greeting.
+        let is_written = || !self.has_greeted() || self.shared.unsent.load(Ordering::SeqCst) == 0;
+        if !wait_until(SNAPSHOT_TIMEOUT, is_written) {
+            return Err(Error::work("an agent has not read the requests that were sent to it"));
+        }
+        if !self.tap.drain_within(SNAPSHOT_TIMEOUT) {
+            return Err(Error::work("the messages of an agent are still being read"));
+        }
+        Ok(Line {
+            undelivered: peek(guests_end).to("read the requests to an agent")?,
             unread: held(&self.shared.unread).clone(),
             has_greeted: self.has_greeted(),
             next_id: self.next_id.load(Ordering::Relaxed),
             open: self.shared.calls().keys().copied().collect(),
-        }
+        })
     }
 
     /// Waits until the observer has heard all that a machine which is off or frozen has said.
@@ -134,9 +155,21 @@ impl Agent {
     }
 
     fn send(&self, id: u32, command: Command) {
+        self.shared.unsent.fetch_add(1, Ordering::SeqCst);
         // If the machine is gone, `Machine::ended` says so.
         let _ = self.requests.send(Request { id, command });
     }
+}
+
+/// All that can be read from a socket, which keeps it.
+fn peek(socket: &UnixStream) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; rustix::io::ioctl_fionread(socket)? as usize];
+    if !bytes.is_empty() {
+        let (length, _) =
+            rustix::net::recv(socket, &mut bytes[..], RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
+        bytes.truncate(length);
+    }
+    Ok(bytes)
 }
 
 impl Drop for Agent {
@@ -225,5 +258,57 @@ impl Drop for Call<'_> {
         if self.agent.shared.calls().remove(&self.id).is_some() {
             self.agent.tell(Command::Cancel(self.id));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Deaf;
+    impl Observer for Deaf {}
+
+    /// An agent that has greeted, and the guest's end of its socket.
+    fn connect(line: Line) -> (Agent, UnixStream) {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let line = Line { has_greeted: true, ..line };
+        (Agent::connect(ours, line, Arc::new(Deaf)).unwrap(), theirs)
+    }
+
+    #[test]
+    fn a_copy_gets_the_requests_that_the_guest_has_not_read() {
+        let (agent, mut guest) = connect(Line::default());
+        agent.tell(Command::Ping);
+        agent.tell(Command::PowerOff);
+        let mut start = [0; 3];
+        guest.read_exact(&mut start).unwrap();
+        let (_copy, copys_guest) = connect(agent.line(&guest).unwrap());
+        for rest in [guest, copys_guest] {
+            let mut stream = start.chain(rest);
+            for command in [Command::Ping, Command::PowerOff] {
+                assert_eq!(store_agent::receive::<Request>(&mut stream).unwrap().command, command);
+            }
+        }
+    }
+
+    #[test]
+    fn the_line_is_not_saved_while_a_request_is_half_written() {
+        let (agent, guest) = connect(Line::default());
+        agent.tell(Command::Write { to: 0, bytes: vec![0; 32 << 20] });
+        assert!(agent.line(&guest).err().unwrap().message.contains("has not read the requests"));
+    }
+
+    #[test]
+    fn the_line_is_not_saved_while_a_reply_is_in_flight() {
+        let (agent, mut guest) = connect(Line::default());
+        let call = agent.call(Command::Ping);
+        let Request { id, .. } = store_agent::receive(&mut guest).unwrap();
+        let output = Event::Output { id, stream: Stream::Stdout, bytes: vec![1] };
+        for _ in 0..=BACKLOG {
+            store_agent::send(&mut guest, &output).unwrap();
+        }
+        assert!(agent.line(&guest).err().unwrap().message.contains("still being read"));
+        assert!(call.next(Duration::from_secs(60)).is_some());
+        assert_eq!(agent.line(&guest).unwrap().open, [id]);
     }
 }

@@ -5,6 +5,9 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
+use store_core::{Error, Result};
+
+use crate::tap::SNAPSHOT_TIMEOUT;
 use crate::{Observer, Tap, held};
 
 pub(crate) struct Console {
@@ -26,8 +29,11 @@ impl Console {
     }
 
     /// Waits until the observer has heard all that was written so far.
-    pub(crate) fn drain(&self) {
-        self.tap.drain();
+    pub(crate) fn drain(&self) -> Result<()> {
+        if !self.tap.drain_within(SNAPSHOT_TIMEOUT) {
+            return Err(Error::work("the output of its console is still being read"));
+        }
+        Ok(())
     }
 
     /// For a machine that has ended: waits until the observer has heard the last.

@@ -24,7 +24,7 @@ use store_core::{Context, Error, Result};
 use store_vmimage::{Image, Manifest};
 #[cfg(feature = "fuzzing")]
 pub use switch::fuzz_frames;
-pub use switch::{Fault, Filter, Packet, Station, Switch, Traffic};
+pub use switch::{Fault, Filter, InFlight, Packet, Station, Switch, Traffic};
 pub use tap::Tap;
 
 /// A machine that is going off may lose its agent so long before.
@@ -98,6 +98,8 @@ pub enum End {
     /// It has asked to be started again. A panic does that too.
     Reset,
     Fault(String),
+    /// The host could not keep it running, which says nothing about the software in it.
+    HostFault(String),
 }
 
 impl End {

@@ -69,6 +69,7 @@ impl Qemu {
         sandbox.args(arguments::core(hardware, self.accelerator));
         sandbox.mount(BOOT, Mount::ReadOnly(self.store.real_path(boot_image)));
         sandbox.descriptor(RAM_FD, ram.try_clone().to("create RAM")?);
+        let agent_peer = agent.1.try_clone().to("copy a socket")?;
         sandbox.descriptor(AGENT_FD, agent.1);
         sandbox.descriptor(MONITOR_FD, monitor.1).descriptor(0, keyboard.1);
         sandbox.output(guests_console).map_err(sandbox_error)?;
@@ -76,7 +77,7 @@ impl Qemu {
             sandbox.mount(accelerator::DEVICE, Mount::Device(accelerator::DEVICE.into()));
         }
         let (agent, monitor, keyboard) = (agent.0, monitor.0, keyboard.0);
-        Ok((sandbox, Lines { agent, monitor, keyboard, console, ram }))
+        Ok((sandbox, Lines { agent, agent_peer, monitor, keyboard, console, ram }))
     }
 
     /// Puts a file system on the disk that a machine writes to.

@@ -24,8 +24,8 @@ use self::capture::Capture;
 pub use self::faults::Fault;
 use self::faults::Faults;
 pub use self::packet::{Filter, Packet};
-use self::port::{Frame, Outbox};
-pub use self::traffic::Traffic;
+use self::port::{Flow, Frame, Outbox};
+pub use self::traffic::{InFlight, Traffic};
 use crate::{Tap, held};
 
 /// Past this many, the switch forgets all addresses, or all kinds of packet, and starts again.
@@ -48,6 +48,8 @@ struct Fabric {
     /// Each kind of packet that was delivered, with its sender and its receiver, and when first.
     delivered: HashMap<(Station, Station, Packet), u64>,
     count: u64,
+    /// Each kind of packet that was on its way to a router with both of its ends visible.
+    routed: HashSet<Packet>,
     capture: Option<Capture>,
     /// The stations that get no frame until they speak.
     secluded: HashSet<Station>,
@@ -93,10 +95,10 @@ impl Switch {
         held(&self.0).secluded.insert(station);
     }
 
-    /// Ends that, and says whether it has lasted until now.
+    /// Ends that, and says whether it is certain to have lasted until now.
     pub fn admit(&self, station: Station) -> bool {
-        self.drain(Some(station));
-        held(&self.0).secluded.remove(&station)
+        let is_drained = self.drain(Some(station)).is_ok();
+        held(&self.0).secluded.remove(&station) && is_drained
     }
 
     /// Adds to the faults on the way from one station to another.
@@ -116,6 +118,9 @@ impl Switch {
     pub fn heal(&self) {
         let mut fabric = held(&self.0);
         fabric.faults.clear();
+        for port in fabric.ports.values() {
+            port.outbox.heal();
+        }
         fabric.delivered.clear();
     }
 
@@ -166,6 +171,9 @@ impl Fabric {
         if self.delivered.len() >= MEMORY {
             self.delivered.clear();
         }
+        if self.routed.len() >= MEMORY {
+            self.routed.clear();
+        }
         // A group address is never learned, so frames for one go everywhere.
         if source[0] & 1 == 0 {
             self.learned.insert((vlan, source), from);
@@ -181,14 +189,25 @@ impl Fabric {
             if self.secluded.contains(&receiver) {
                 continue;
             }
-            // The faults between the two ends count on the first hop. Behind NAT only the last hop
-            // shows whom an answer is for, so a cut counts there too.
-            let beyond = target.filter(|target| *target != receiver && origin == sender);
-            let mut delays = [Some(receiver), beyond].into_iter().flatten();
-            let delay = delays
-                .try_fold(Duration::ZERO, |sum, to| Some(sum + self.faults.pass(sender, to)?));
+            // The faults between the two ends of a routed packet count once, on the first hop that
+            // shows both ends. For a packet whose destination NAT has rewritten, that is the last hop.
+            let ends = match (packet, target) {
+                (Some(packet), Some(target)) if origin == sender && target != receiver => {
+                    self.routed.insert(packet);
+                    Some((origin, target))
+                }
+                (Some(packet), Some(target)) if origin != sender && target == receiver => {
+                    Some((origin, target)).filter(|_| !self.routed.contains(&packet))
+                }
+                _ => None,
+            };
+            let ends = ends.filter(|ends| self.faults.ways.contains_key(ends));
+            let mut ways = [Some((sender, receiver)), ends].into_iter().flatten();
+            let delay = ways.try_fold(Duration::ZERO, |sum, (from, to)| {
+                Some(sum + self.faults.pass(from, to)?)
+            });
             if let Some(delay) = delay.filter(|_| !self.faults.is_cut(origin, receiver)) {
-                port.outbox.send(frame.clone(), sender, delay);
+                port.outbox.send(frame.clone(), Flow { sender, ends }, delay);
                 if let Some(packet) = packet.filter(|_| target.is_none_or(|it| it == receiver)) {
                     self.count += 1;
                     self.delivered.entry((origin, receiver, packet)).or_insert(self.count);

@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, poll};
 
 /// A writer that never stops holds nobody up for longer than this.
-const PATIENCE: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a snapshot waits for data in flight. If that has not arrived by then, no snapshot is taken.
+pub(crate) const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 2 } else { 10 });
 
 /// The reading end of a pipe or a socket. Its one reader asks for more only when it is done with
 /// what it has. Clones are for watching that.
@@ -23,14 +25,20 @@ impl Tap {
     }
 
     /// Waits until there is nothing to read, and the reader waits for more or has seen the end.
-    pub fn drain(&self) {
+    /// Returns false if it has given up.
+    pub fn drain(&self) -> bool {
+        self.drain_within(DRAIN_TIMEOUT)
+    }
+
+    #[must_use]
+    pub(crate) fn drain_within(&self, timeout: Duration) -> bool {
         let (source, is_idle) = &*self.0;
         // In this order: the reader says that it is busy before it takes anything.
         let is_dry = || {
             rustix::io::ioctl_fionread(source).is_ok_and(|count| count == 0)
                 && is_idle.load(Ordering::SeqCst)
         };
-        wait_until(PATIENCE, is_dry);
+        wait_until(timeout, is_dry)
     }
 }
 
@@ -46,9 +54,15 @@ impl Read for Tap {
     }
 }
 
-pub(crate) fn wait_until(limit: Duration, mut holds: impl FnMut() -> bool) {
+/// Returns false if the condition has not come true in time.
+#[must_use]
+pub(crate) fn wait_until(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
     let began = Instant::now();
-    while !holds() && began.elapsed() < limit {
+    while !holds() {
+        if began.elapsed() >= limit {
+            return false;
+        }
         thread::sleep(Duration::from_micros(200));
     }
+    true
 }

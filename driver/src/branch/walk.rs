@@ -260,7 +260,11 @@ impl<'a> Walk<'a> {
         network.clear_logs()?;
         network.timeline.go_on_from(History::default());
         let (draft, key) = (Draft::new(rig.job.store)?, crate::forks::key(rig));
-        network.save(&draft)?;
+        if let Err(error) = network.save(&draft) {
+            let why = error.message;
+            network.log.show(&format!("no snapshot is kept, so each fork runs testScript: {why}"));
+            return network.check();
+        }
         let _ =
             rig.prepared.set(rig.keep_snapshot(draft, "step", rig.is_cached().then_some(&key))?);
         Ok(())

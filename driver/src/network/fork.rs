@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use store_agent::Command;
 use store_core::{Context, Error, Result, files};
-use store_machine::{Station, Traffic, reseed};
+use store_machine::{InFlight, Station, Traffic, reseed};
 use store_vmimage::{Draft, Forward, Snapshot};
 
 use super::{Network, for_all};
@@ -163,6 +163,16 @@ impl Network<'_> {
 
     fn write(&self, draft: &Draft<'_>, answering: &[Station]) -> Result<()> {
         let history = self.timeline.history();
+        let traffic = self.switch.save().map_err(|frames| match frames {
+            InFlight::To(station) => Error::work(format!(
+                "{} has not read the frames that were sent to it",
+                self.nodes[station].name()
+            )),
+            InFlight::From(station) => Error::work(format!(
+                "the switch has not read the frames that {} has sent",
+                self.nodes[station].name()
+            )),
+        })?;
         for_all(&self.nodes, |node| {
             let State { machine, disks, image, .. } = node.state().clone();
             let name = image_name(node);
@@ -176,7 +186,7 @@ impl Network<'_> {
         });
         let saved = Saved {
             nodes: nodes.collect(),
-            traffic: self.switch.save(),
+            traffic,
             forwards: self.forwards.list(),
             clock: self.clock.now(),
             history,

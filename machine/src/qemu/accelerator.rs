@@ -116,7 +116,9 @@ fn trial(qemu: &Qemu, boot_image: &StorePath) -> Result<Result<()>> {
     let (ping, start) = (guest.agent().call(Command::Ping), Instant::now());
     while ping.next(Duration::from_millis(20)).is_none() {
         match guest.ended() {
-            Some(End::Fault(fault)) => return Ok(Err(failed(&format!("stopped ({fault})")))),
+            Some(End::Fault(fault) | End::HostFault(fault)) => {
+                return Ok(Err(failed(&format!("stopped ({fault})"))));
+            }
             Some(_) => return Ok(Err(failed("stopped"))),
             None => {}
         }

@@ -123,12 +123,13 @@ pub(super) fn disk(number: usize) -> String {
 }
 
 /// The exporter and the disks. What the guest has flushed is in the host's cache, which is as
-/// durable as a test's disk has to be.
+/// durable as a test's disk has to be. An I/O error of the host pauses the guest, which ends the
+/// test, so that the guest never takes it for an error of its own disk.
 pub(super) fn storage(hardware: &Hardware, boot_from: Option<usize>) -> Vec<String> {
     let disks = (0..=hardware.empty_disks.len()).map(|number| {
         let (name, is_first) = (disk(number), boot_from.is_some_and(|it| it + 1 == number));
         format!(
-            " -drive if=none,id={name},format=raw,cache=unsafe,discard=unmap,file={MACHINE}/{name}
+            " -drive if=none,id={name},format=raw,cache=unsafe,discard=unmap,werror=stop,rerror=stop,file={MACHINE}/{name}
               -device virtio-blk-pci,drive={name},serial={name}{}",
             if is_first { ",bootindex=0" } else { "" }
         )

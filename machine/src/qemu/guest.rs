@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{PipeReader, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -28,6 +29,8 @@ const FILE_LIMIT: u64 = 256 << 20;
 /// Our ends of what QEMU is handed.
 pub(super) struct Lines {
     pub agent: UnixStream,
+    /// A copy of QEMU's end of that socket, in which a snapshot finds what QEMU has not read.
+    pub agent_peer: UnixStream,
     pub monitor: UnixStream,
     /// The serial console's input.
     pub keyboard: UnixStream,
@@ -41,6 +44,7 @@ type Storage = Option<(VirtioFs, Arc<Disks>)>;
 pub(super) struct Guest {
     process: Process,
     agent: Agent,
+    agent_peer: UnixStream,
     monitor: Monitor,
     keyboard: UnixStream,
     console: Console,
@@ -59,7 +63,7 @@ impl Guest {
         storage: Storage,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
-        let Lines { agent, monitor, keyboard, console, ram } = lines;
+        let Lines { agent, agent_peer, monitor, keyboard, console, ram } = lines;
         keyboard.set_write_timeout(Some(Duration::from_secs(10))).to("create a socket")?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let (agent, monitor) =
@@ -68,6 +72,7 @@ impl Guest {
         Ok(Self {
             process,
             agent,
+            agent_peer,
             monitor,
             keyboard,
             console,
@@ -104,9 +109,12 @@ impl Machine for Guest {
             return Some(End::Fault(fault.to_owned()));
         }
         if let Some(fault) = self.storage.as_ref().and_then(|(files, _)| files.fault()) {
-            return Some(End::Fault(format!("the host cannot serve its files: {fault}")));
+            return Some(End::HostFault(format!("the host cannot serve its files: {fault}")));
         }
         let Some(status) = self.process.wait_timeout(Duration::ZERO) else {
+            if let Some(cause) = self.monitor.unrequested_pause() {
+                return Some(End::HostFault(cause));
+            }
             let since = self.needs_agent.then(|| self.monitor.port_closed())??;
             return End::without_agent(since);
         };
@@ -114,7 +122,10 @@ impl Machine for Guest {
         Some(match self.monitor.last_words().as_deref() {
             Some("guest-reset") => End::Reset,
             Some("guest-shutdown" | "host-qmp-quit") => End::PoweredOff,
-            Some("host-signal") => End::Fault("QEMU was ended by a signal".into()),
+            Some("host-signal") => End::HostFault("QEMU was ended by a signal".into()),
+            _ if status.signal() == Some(libc::SIGKILL) => {
+                End::HostFault("QEMU was killed, perhaps because the host is out of memory".into())
+            }
             _ => End::Fault(format!("QEMU ended with {status}")),
         })
     }
@@ -135,10 +146,15 @@ impl Machine for Guest {
 
     fn capture(&self) -> Result<Vec<u8>> {
         // What QEMU still holds for the agent's socket, it writes as soon as there is room.
-        self.agent.drain();
+        let undelivered = self.agent.line(&self.agent_peer)?.undelivered;
         let devices = migration::save(&self.monitor, self.folder()?)?;
-        self.console.drain();
-        Ok(Saved { line: self.agent.line(), devices }.encode())
+        self.console.drain()?;
+        let line = self.agent.line(&self.agent_peer)?;
+        // Bytes that QEMU has taken meanwhile may or may not be in the state of its devices.
+        if !line.undelivered.starts_with(&undelivered) {
+            return Err(Error::work("QEMU has read requests to an agent while it was being saved"));
+        }
+        Ok(Saved { line, devices }.encode())
     }
 
     fn ram(&self) -> Option<&File> {

@@ -1,12 +1,14 @@
 //! The frames on a port's socket: each after its length, in four big-endian bytes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
 
 use super::Station;
 use crate::held;
@@ -21,6 +23,22 @@ const QUEUE_LIMIT: usize = 8 << 20;
 #[derive(Clone)]
 pub(super) struct Frame(Arc<[u8]>);
 
+/// Frames to one port that meet the same faults, and therefore have to keep their order.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Flow {
+    pub sender: Station,
+    /// For frames that cross a router: the two ends whose faults are applied on this hop.
+    pub ends: Option<(Station, Station)>,
+}
+
+/// What a snapshot keeps of an [`Outbox`]. Times count from the moment of the snapshot.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedQueue {
+    frames: Vec<(Duration, Station, Vec<u8>)>,
+    latest: Vec<(Flow, Duration)>,
+    healed: HashSet<Station>,
+}
+
 /// The frames on their way to one port.
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -31,17 +49,21 @@ pub(super) struct Outbox {
 
 #[derive(Default)]
 struct Queue {
-    /// By when each is due, then by a count.
-    frames: BTreeMap<(Instant, u64), Frame>,
+    /// Each frame with its sender, by when it is due, then by a count.
+    frames: BTreeMap<(Instant, u64), (Station, Frame)>,
     count: u64,
     bytes: usize,
-    /// When each sender's last frame is due. Jitter reorders nothing.
-    latest: HashMap<Station, Instant>,
+    /// When each flow's last frame is due. No later frame of the flow is due earlier.
+    latest: HashMap<Flow, Instant>,
+    /// The senders that have sent nothing since the faults were cleared. Their frames may still be delayed.
+    healed: HashSet<Station>,
     closed: bool,
     /// Since when nothing is delivered. No time passes for the frames meanwhile.
     held_since: Option<Instant>,
     /// Frames have been taken out, and are not yet all in the socket.
     is_writing: bool,
+    /// The machine had not read all frames when it was held, so it may have lost some since.
+    is_stalled: bool,
 }
 
 impl Frame {
@@ -66,6 +88,20 @@ impl Queue {
     fn now(&self) -> Instant {
         self.held_since.unwrap_or_else(Instant::now)
     }
+
+    fn push(&mut self, due: Instant, sender: Station, frame: Frame) {
+        self.count += 1;
+        self.bytes += frame.0.len();
+        self.frames.insert((due, self.count), (sender, frame));
+    }
+
+    /// Makes all the delayed frames of a sender due now.
+    fn flush(&mut self, sender: Station) {
+        let now = self.now();
+        let delayed = self.frames.extract_if((now, 0).., |_, (from, _)| *from == sender);
+        let delayed: Vec<_> = delayed.map(|((_, count), frame)| ((now, count), frame)).collect();
+        self.frames.extend(delayed);
+    }
 }
 
 impl Outbox {
@@ -78,18 +114,24 @@ impl Outbox {
         outbox
     }
 
-    pub(super) fn send(&self, frame: Frame, sender: Station, delay: Duration) {
+    pub(super) fn send(&self, frame: Frame, flow: Flow, delay: Duration) {
         let queue = &mut *held(&self.queue);
         if queue.bytes + frame.0.len() <= QUEUE_LIMIT {
-            let mut due = queue.now() + delay;
-            if !delay.is_zero() {
-                due =
-                    *queue.latest.entry(sender).and_modify(|it| *it = due.max(*it)).or_insert(due);
+            if queue.healed.remove(&flow.sender) {
+                queue.flush(flow.sender);
             }
-            (queue.count, queue.bytes) = (queue.count + 1, queue.bytes + frame.0.len());
-            queue.frames.insert((due, queue.count), frame);
+            let due = queue.now() + delay;
+            let due = *queue.latest.entry(flow).and_modify(|it| *it = due.max(*it)).or_insert(due);
+            queue.push(due, flow.sender, frame);
             self.changed.notify_one();
         }
+    }
+
+    /// The faults have been cleared. A sender's next frame must neither overtake its delayed frames
+    /// nor wait for them, so that frame will end their delay.
+    pub(super) fn heal(&self) {
+        let queue = &mut *held(&self.queue);
+        queue.healed.extend(queue.latest.drain().map(|(flow, _)| flow.sender));
     }
 
     pub(super) fn hold(&self) {
@@ -98,6 +140,7 @@ impl Outbox {
 
     pub(super) fn release(&self) {
         let queue = &mut *held(&self.queue);
+        queue.is_stalled = false;
         let Some(pause) = queue.held_since.take().map(|since| since.elapsed()) else { return };
         let frames = std::mem::take(&mut queue.frames).into_iter();
         queue.frames = frames.map(|((due, count), frame)| ((due + pause, count), frame)).collect();
@@ -116,33 +159,35 @@ impl Outbox {
         !is_writing && unread == 0
     }
 
-    /// The frames in the queue, each with how long it has yet to wait.
-    pub(super) fn waiting(&self) -> Vec<(Duration, Vec<u8>)> {
-        let queue = held(&self.queue);
-        let left = |due: &Instant| due.saturating_duration_since(queue.now());
-        queue.frames.iter().map(|((due, _), frame)| (left(due), frame.0.to_vec())).collect()
+    pub(super) fn mark_stalled(&self) {
+        held(&self.queue).is_stalled = true;
     }
 
-    /// Takes over what [`Self::waiting`] gave.
-    pub(super) fn fill(&self, frames: Vec<(Duration, Vec<u8>)>) {
-        let queue = &mut *held(&self.queue);
-        for (left, frame) in frames {
-            (queue.count, queue.bytes) = (queue.count + 1, queue.bytes + frame.len());
-            queue.frames.insert((queue.now() + left, queue.count), Frame(frame.into()));
+    /// `None` if frames have left the queue that the machine may not have got.
+    pub(super) fn save(&self) -> Option<SavedQueue> {
+        let queue = held(&self.queue);
+        if queue.is_stalled {
+            return None;
         }
-    }
-
-    /// When the last delayed frame of each sender is due, from now.
-    pub(super) fn latest(&self) -> Vec<(Station, Duration)> {
-        let queue = held(&self.queue);
         let left = |due: &Instant| due.saturating_duration_since(queue.now());
-        queue.latest.iter().map(|(sender, due)| (*sender, left(due))).collect()
+        let frames = queue.frames.iter();
+        Some(SavedQueue {
+            frames: frames
+                .map(|((due, _), (sender, frame))| (left(due), *sender, frame.0.to_vec()))
+                .collect(),
+            latest: queue.latest.iter().map(|(flow, due)| (*flow, left(due))).collect(),
+            healed: queue.healed.clone(),
+        })
     }
 
-    pub(super) fn set_latest(&self, latest: Vec<(Station, Duration)>) {
+    pub(super) fn restore(&self, saved: SavedQueue) {
         let queue = &mut *held(&self.queue);
         let now = queue.now();
-        queue.latest = latest.into_iter().map(|(sender, left)| (sender, now + left)).collect();
+        for (left, sender, frame) in saved.frames {
+            queue.push(now + left, sender, Frame(frame.into()));
+        }
+        queue.latest = saved.latest.into_iter().map(|(flow, left)| (flow, now + left)).collect();
+        queue.healed = saved.healed;
     }
 
     pub(super) fn close(&self) {
@@ -169,7 +214,7 @@ impl Outbox {
             }
             let now = Instant::now();
             let due = queue.frames.extract_if(..=(now, u64::MAX), |_, _| true);
-            let due: Vec<_> = due.map(|(_, frame)| frame).collect();
+            let due: Vec<_> = due.map(|(_, (_, frame))| frame).collect();
             if !due.is_empty() {
                 queue.bytes -= due.iter().map(|frame| frame.0.len()).sum::<usize>();
                 queue.is_writing = true;

@@ -1,4 +1,4 @@
-use std::io::Write;
+use std::io::{Read, Write};
 use std::time::Instant;
 
 use super::*;
@@ -87,6 +87,86 @@ fn delays_add_up_and_reorder_nothing() {
     assert!(start.elapsed() >= 2 * time);
 }
 
+const HOUR: Fault = Fault::Delay { time: Duration::from_secs(3600), jitter: Duration::ZERO };
+
+/// Gives 10.0.0.1 to station 0, and 10.0.0.9 to station 2, which lies beyond the router.
+fn with_router() -> (Switch, [UnixStream; 2]) {
+    let (switch, ports) = stations([1, 1]);
+    switch.assign([10, 0, 0, 1].into(), 0);
+    switch.assign([10, 0, 0, 9].into(), 2);
+    (switch, ports)
+}
+
+#[test]
+fn after_healing_a_frame_neither_overtakes_delayed_frames_nor_waits_for_them() {
+    let (switch, [a, b]) = stations([1, 1]);
+    switch.add_fault(0, 1, HOUR);
+    send(&a, ALL, 2, 1);
+    send(&a, ALL, 2, 2);
+    switch.drain(None).unwrap();
+    switch.heal();
+    switch.hold(&[0, 1]);
+    let (copy, [copy_a, copy_b]) = stations([1, 1]);
+    copy.restore(switch.save().unwrap());
+    for (switch, a, b) in [(switch, a, b), (copy, copy_a, copy_b)] {
+        switch.release(&[0, 1]);
+        send(&a, ALL, 2, 3);
+        assert_eq!([(); 3].map(|()| receive(&b)), [1, 2, 3]);
+    }
+}
+
+#[test]
+fn jitter_that_cancels_the_delay_reorders_nothing() {
+    let (switch, [a, b]) = stations([1, 1]);
+    switch.add_fault(
+        0,
+        1,
+        Fault::Delay { time: Duration::ZERO, jitter: Duration::from_millis(50) },
+    );
+    for payload in 0..50 {
+        send(&a, ALL, 2, payload);
+    }
+    assert!((0..50).all(|payload| receive(&b) == payload));
+}
+
+#[test]
+fn a_delay_across_a_router_holds_up_no_other_traffic() {
+    let (switch, [a, router]) = with_router();
+    switch.add_fault(0, 2, HOUR);
+    write(&a, &datagram(1, 9, 1));
+    write(&a, &datagram(1, 8, 2));
+    assert_eq!(receive(&router), 2);
+}
+
+#[test]
+fn faults_count_on_the_last_hop_only_behind_nat() {
+    let (switch, [a, router]) = with_router();
+    let far = switch.plug(2, 0, 2).unwrap();
+    let routers_far_side = switch.plug(1, 1, 2).unwrap();
+    // The first hop of this packet shows both ends, so its last hop adds no fault.
+    write(&far, &datagram(9, 1, 1));
+    assert_eq!(receive(&routers_far_side), 1);
+    switch.add_fault(2, 0, Fault::Loss(1.0));
+    let mut translated = datagram(9, 1, 2);
+    translated[41] = 54;
+    write(&router, &translated);
+    write(&router, &datagram(9, 1, 1));
+    assert_eq!(receive(&a), 1);
+}
+
+#[test]
+fn the_switch_is_not_saved_while_a_station_has_not_read_its_frames() {
+    let (switch, [a, mut b]) = stations([1, 1]);
+    send(&a, ALL, 2, 1);
+    b.read_exact(&mut [0]).unwrap();
+    switch.hold(&[0, 1]);
+    assert_eq!(switch.save().err(), Some(InFlight::To(1)));
+    switch.release(&[0, 1]);
+    b.read_exact(&mut [0; 16]).unwrap();
+    switch.hold(&[0, 1]);
+    assert!(switch.save().is_ok());
+}
+
 #[test]
 fn losses_add_up() {
     let mut faults = Faults::default();
@@ -118,7 +198,7 @@ fn a_copy_has_the_frames_in_flight_and_the_faults() {
     switch.hold(&[0, 1, 2]);
     (1..=3).for_each(|payload| send(&a, ALL, 2, payload));
     let (copy, [copy_a, copy_b, copy_c]) = stations([1, 1, 1]);
-    copy.restore(switch.save());
+    copy.restore(switch.save().unwrap());
     [switch, copy].iter().for_each(|it| it.release(&[0, 1, 2]));
     send(&copy_a, ALL, 2, 4);
     assert_eq!([(); 4].map(|()| receive(&copy_b)), [1, 2, 3, 4]);
@@ -136,7 +216,7 @@ fn a_secluded_station_hears_nothing_until_it_speaks() {
     igmp[27] = 2;
     write(&c, &igmp);
     send(&b, ALL, 4, 1);
-    switch.drain(None);
+    switch.drain(None).unwrap();
     send(&a, ALL, 2, 2);
     assert_eq!(receive(&b), 2);
     assert_eq!([switch.admit(0), switch.admit(2)], [false, true]);

@@ -61,6 +61,8 @@ in
     page = fetch()
     a.succeed("mkfifo /run/say; exec 3> /dev/tcp/b/7 4<> /run/say; cat <&4 >&3 &")
     paused.pause()
+    # This request stays in the agent's socket.
+    assert paused.execute("true", timeout=0.2)[0] == 124
   '';
   cases =
     let
