@@ -2,7 +2,7 @@
 //!
 //! The client speaks the script's protocol, so other test tools can have machines.
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -13,6 +13,7 @@ use store_builder::Verdict;
 use store_core::{Context, Result, files};
 use store_vmimage::{Key, Snapshot};
 
+use crate::accept::next_connection;
 use crate::explore;
 use crate::logs::Log;
 use crate::network::{Network, TICK};
@@ -57,10 +58,7 @@ pub(crate) fn run(rig: &Rig<'_>, forks: &Forks) -> Result<Verdict> {
     (forks.on_ready)(rig.manifests.iter().map(|it| &*it.name).collect());
     thread::scope(|scope| {
         for number in 1_u64.. {
-            let socket = match forks.listener.accept() {
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
-                accepted => accepted.to("accept a client")?.0,
-            };
+            let (socket, _) = next_connection(|| forks.listener.accept()).to("accept a client")?;
             let (snapshot, folder) = (snapshot.as_ref(), forks.folder.join(number.to_string()));
             scope.spawn(move || {
                 let failure = attend(rig, snapshot, &socket, &folder, number)

@@ -2,7 +2,7 @@
 //!
 //! They go through the agent, which connects from within. So no network leads from a guest to the host.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, Weak};
@@ -13,6 +13,7 @@ use store_core::{Context, Result};
 use store_machine::{Call, Machine, Reply, Station};
 use store_vmimage::Forward;
 
+use crate::accept::next_connection;
 use crate::held;
 use crate::logs::Log;
 use crate::network::TICK;
@@ -54,7 +55,7 @@ impl Forwards {
         ));
         let (node, forward) = (Arc::downgrade(node), forward.clone());
         thread::spawn(move || {
-            for client in listener.incoming().map_while(io::Result::ok) {
+            while let Ok((client, _)) = next_connection(|| listener.accept()) {
                 let (node, forward) = (node.clone(), forward.clone());
                 let _ = thread::Builder::new().spawn(move || serve(&client, &node, &forward));
             }

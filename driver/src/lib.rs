@@ -3,6 +3,7 @@
 //! A test is a derivation: [`add_builtins`] teaches a builder to realise it. This crate knows
 //! nothing of QEMU's flags.
 
+mod accept;
 mod backends;
 mod binaries;
 mod branch;

@@ -8,6 +8,8 @@ from queue import SimpleQueue
 
 from .connection import OURS, Connection, Fatal, MachineError
 
+RETRY_INTERVAL = 0.02
+
 
 def forward(
     connection: Connection, machine: str, host: int, guest: int, address: str | None
@@ -18,8 +20,14 @@ def forward(
         params = {"machine": machine, "port": guest, "address": address, "quiet": True}
 
         def accept() -> None:
+            # A call of time.sleep would be recorded as a part of the script.
+            pause = threading.Event()
             while True:
-                in_background(serve, connection, listener.accept()[0], params)
+                try:
+                    in_background(serve, connection, listener.accept()[0], params)
+                except (OSError, RuntimeError):
+                    # The client has given up, or descriptors or threads have run out for now.
+                    pause.wait(RETRY_INTERVAL)
 
         in_background(accept)
 
