@@ -167,15 +167,21 @@ pub enum Condition {
         datagram: bool,
     },
     File(String),
-    /// It is active, or has run to a good end.
+    /// The unit is active, or is a oneshot service that has ended successfully.
     Unit {
         name: String,
         user: Option<String>,
         /// The script has changed nothing yet, so the journal cannot be behind on what it did.
         is_untouched: bool,
+        /// Any service counts once it has ended successfully, not only a oneshot service.
+        may_have_ended: bool,
     },
-    /// Likewise.
-    Job(String),
+    /// The job runs.
+    Job {
+        name: String,
+        /// The job also counts once it has ended successfully.
+        may_have_ended: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

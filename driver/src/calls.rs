@@ -4,6 +4,7 @@ mod awaiting;
 mod commands;
 mod devices;
 mod faults;
+mod not_run;
 mod power;
 mod probes;
 mod reflection;

@@ -83,7 +83,11 @@ fn its_root_has_no_power_over_the_store_or_the_host() {
 
 const POWERLESS: &str = r#"
 note = "${builtins.toFile "note" "mine"}"
-machine.fail(f"mount -o remount,bind,rw {note}", "mount -o remount,bind,rw /nix/store", f"umount {note}", f"chmod u+w {note}")
+# The machine has no mount(8), so these call mount(2) with MS_REMOUNT | MS_BIND, and umount2(2).
+refused = lambda call, path: machine.succeed(f"perl -e 'syscall({call}) == -1 && ($!{{EPERM}} || $!{{EINVAL}}) or die $!' {path}")
+for path in [note, "/nix/store"]: refused("165, 0, $ARGV[0], 0, 4128, 0", path)
+refused("166, $ARGV[0], 0", note)
+machine.fail(f"chmod u+w {note}")
 machine.fail("test -w /proc/sysrq-trigger", "test -w /proc/sys/kernel/core_pattern", "test -e /host")
 machine.succeed("test $(ls /sys/class/net | xargs | tr ' ' ,) = eth1,lo", "test $(cut -d. -f1 /proc/uptime) -lt 300")"#;
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
+use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 
 use crate::support::{Project, Run, eventually};
 
@@ -99,7 +100,7 @@ fn output_is_shown_while_a_command_runs_and_may_be_huge() {
 }
 
 #[test]
-fn a_forwarded_port_listens_on_loopback_even_if_it_is_taken() {
+fn a_forwarded_port_listens_on_loopback_even_if_it_is_taken_and_outlasts_an_error() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port();
     let project = Project::with_packages();
@@ -117,10 +118,57 @@ fn a_forwarded_port_listens_on_loopback_even_if_it_is_taken() {
     let address: SocketAddr = line.split(' ').nth(2).unwrap().parse().unwrap();
     assert!(address.ip().is_loopback() && address.port() != port, "{line}");
     assert!(lines.any(|line| line.contains("wait_for_closed_port")));
+
+    // The accept that is waiting has reserved its descriptor, and the next accept fails with EMFILE.
+    let (pid, limits) = (Some(Pid::from_child(&store)), getrlimit(Resource::Nofile));
+    let limits = prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), ..limits }).unwrap();
+    let mut silent = TcpStream::connect(address).unwrap();
+    silent.shutdown(Shutdown::Write).and_then(|()| silent.read_to_end(&mut Vec::new())).unwrap();
+    prlimit(pid, Resource::Nofile, limits).unwrap();
+
     let (mut client, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    client.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
     client.write_all(b"hello\n").and_then(|()| client.read_to_string(&mut answer)).unwrap();
     assert_eq!(answer, "HELLO\n");
     assert!(store.wait().unwrap().success());
+}
+
+#[test]
+fn a_disk_image_that_the_host_cannot_write_is_a_fault_of_the_host() {
+    let project = Project::with_packages();
+    let script = "machine.succeed('true')\n\
+                  while True: machine.execute('dd if=/dev/urandom of=/file count=8 conv=fsync')";
+    spec(&project, "globalTimeout = 600;", script);
+    let mut store = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(store.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.contains("execute dd")));
+    // QEMU's writes then fail, as they do on a full disk.
+    let is_qemu = |pid: &u32| proc_file(*pid, "comm").starts_with("qemu");
+    let qemu = descendants(store.id()).into_iter().find(is_qemu).unwrap();
+    let limit = Rlimit { current: Some(1), maximum: Some(1) };
+    prlimit(Pid::from_raw(qemu as i32), Resource::Fsize, limit).unwrap();
+
+    let stderr = lines.collect::<Vec<_>>().join("\n");
+    assert_eq!(store.wait().unwrap().code(), Some(3), "{stderr}");
+    assert!(stderr.contains("machine stopped: the host cannot write its disk image"), "{stderr}");
+    assert!(stderr.contains("File too large"), "{stderr}");
+}
+
+#[test]
+fn a_program_that_fills_the_ram_is_killed_and_a_busy_one_is_not() {
+    let project = Project::with_spec(include_str!("specs/memory.nix"));
+    let parts = [
+        "# the last` failed with status 137",
+        "machine ran out of memory, and its kernel killed process ",
+        " (perl); its virtualisation.memorySize is 128 MiB",
+    ];
+    project.store(&["vm"]).fails(1, &parts);
+}
+
+#[test]
+fn what_only_the_script_names_has_its_debian_packages() {
+    let project = Project::with_spec(include_str!("specs/script-inputs.nix"));
+    project.store(&["vm", "--rerun", "--backend", "container"]).succeeds();
 }
 
 #[test]

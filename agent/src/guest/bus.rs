@@ -56,6 +56,12 @@ impl Bus {
         }))
     }
 
+    /// The `Type` of a service, such as "oneshot".
+    pub(crate) fn service_type(&mut self, name: &str) -> Answer<String> {
+        let value = self.exchange(&[get(&unit_path(name), "Service", "Type")])?.remove(0);
+        Ok(value.map(|value| string(value.get(4..).unwrap_or_default())))
+    }
+
     /// Calls a method of the manager's that takes strings.
     pub(crate) fn call(&mut self, method: &str, arguments: &[&str]) -> Answer<()> {
         let call = message(MANAGER, "org.freedesktop.systemd1.Manager", method, arguments);

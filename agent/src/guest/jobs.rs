@@ -91,10 +91,14 @@ impl Jobs {
         Ok(())
     }
 
-    /// Whether it runs, or has run to a good end. Fails if it never will.
-    pub(crate) fn is_up(&self, name: &str) -> Result<bool> {
+    /// Whether the job runs or, with `may_have_ended`, has ended successfully. Fails if it never will.
+    pub(crate) fn is_up(&self, name: &str, may_have_ended: bool) -> Result<bool> {
         match self.all.lock().unwrap().get(name).map(|it| it.state) {
-            Some(State::Running(_) | State::Ended(0)) => Ok(true),
+            Some(State::Running(_)) => Ok(true),
+            Some(State::Ended(0)) if may_have_ended => Ok(true),
+            Some(State::Ended(0)) => {
+                Err(format!("the job {name} has exited; if it is meant to, use wait_for_job"))
+            }
             Some(State::Restarting) => Ok(false),
             Some(State::Ended(status)) => Err(format!("the job {name} ended with status {status}")),
             Some(State::Stopped) => Err(format!("the job {name} was stopped")),

@@ -18,6 +18,8 @@ use crate::{Agent, Context, Result};
 const PROCESS_EXITED: &str = "98e322203f7a4ed290d09fe03c09fe15";
 const UNIT_SUCCEEDED: &str = "7ad2d189f7e94e70a38c781354912448";
 
+const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
 struct Fields(HashMap<String, String>);
 
 pub(crate) fn listen(agent: &'static Agent) -> Result<()> {
@@ -26,7 +28,12 @@ pub(crate) fn listen(agent: &'static Agent) -> Result<()> {
     let folder = fs::create_dir_all(socket.parent().unwrap_or(socket));
     let listener = folder.and_then(|()| UnixListener::bind(socket)).to("listen for the journal")?;
     let serve = move || {
-        for connection in listener.incoming().flatten() {
+        for connection in listener.incoming() {
+            let Ok(connection) = connection else {
+                // A lack of descriptors or of memory passes, but not while this thread spins.
+                thread::sleep(ACCEPT_RETRY_INTERVAL);
+                continue;
+            };
             let mut connection = BufReader::new(connection);
             while let Ok(Some(fields)) = read(&mut connection) {
                 // The host has the entry by the time that a wait fails over it.
@@ -109,6 +116,8 @@ impl Fields {
         Some(match (self.get("JOB_TYPE"), self.get("JOB_RESULT")) {
             (Some("stop" | "restart"), _) => Fate::Stopping,
             (Some("start"), None) => Fate::Starting,
+            // systemd uses this word for oneshot services only, and "Started" for other services.
+            (Some("start"), Some("done")) if text.starts_with("Finished ") => Fate::OneshotDone,
             (Some("start"), Some("done")) if !text.contains(" skipped") => Fate::Started,
             (Some("start"), Some("done" | "dependency" | "assert" | "timeout" | "skipped")) => {
                 Fate::Abandoned(text.to_owned())

@@ -19,6 +19,7 @@ mod jobs;
 mod journal;
 mod keeper;
 mod link;
+mod memory;
 mod monitor;
 mod netlink;
 mod network;
@@ -114,6 +115,9 @@ fn run() -> Result<Infallible> {
     thread::spawn(|| agent.children.reap());
     if !is_first {
         journal::listen(agent)?;
+    }
+    if !container::is_inside() {
+        memory::start_watchdog();
     }
     agent.link.send(&greeting);
     agent.listen(&port)

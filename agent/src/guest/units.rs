@@ -35,6 +35,8 @@ pub(crate) struct Units {
 pub(crate) enum Fate {
     Starting,
     Started,
+    /// The commands of a oneshot service have all succeeded.
+    OneshotDone,
     Stopping,
     /// It has ended well, by itself.
     Finished,
@@ -42,20 +44,24 @@ pub(crate) enum Fate {
     Abandoned(String),
 }
 
+impl Fate {
+    fn has_started(&self) -> bool {
+        matches!(self, Self::Started | Self::OneshotDone)
+    }
+}
+
 impl Units {
     /// A manager has said something of a unit.
     pub(crate) fn note(&self, user: Option<u32>, unit: &str, fate: Option<Fate>) {
-        match (user, &fate) {
-            (None, Some(Fate::Started)) => self.fresh.lock().unwrap().insert(unit.to_owned()),
-            _ => self.fresh.lock().unwrap().remove(unit),
-        };
+        self.fresh.lock().unwrap().remove(unit);
         let Some(fate) = fate else { return };
         let mut fates = self.fates.lock().unwrap();
         // A unit that is restarted again and again gets the boot no further.
         let is_news = fates.get(&(user, unit.to_owned())).is_none_or(|it| *it == Fate::Starting);
         self.progress.fetch_add(is_news.into(), Ordering::Relaxed);
         let known = fates.entry((user, unit.to_owned())).or_insert(Fate::Starting);
-        // systemd says the same of a unit that was stopped, and says "Finished" after the end.
+        // systemd says the same of a unit that was stopped, and says "Started" after the end of a
+        // forking service that has left no process behind.
         if !matches!(
             (&*known, &fate),
             (Fate::Stopping, Fate::Finished)
@@ -64,13 +70,17 @@ impl Units {
         ) {
             *known = fate;
         }
+        if user.is_none() && known.has_started() {
+            self.fresh.lock().unwrap().insert(unit.to_owned());
+        }
         self.changed.notify_all();
     }
 
     /// Waits a while for the system's unit of this name to have started, unless it has.
     pub(crate) fn pause_for(&self, name: &str, time: Duration) {
         let (key, fates) = ((None, name.to_owned()), self.fates.lock().unwrap());
-        let is_pending = |fates: &mut HashMap<_, _>| fates.get(&key) != Some(&Fate::Started);
+        let is_pending =
+            |fates: &mut HashMap<_, _>| !fates.get(&key).is_some_and(Fate::has_started);
         drop(self.changed.wait_timeout_while(fates, time, is_pending));
     }
 
@@ -82,8 +92,7 @@ impl Units {
     /// The system's units of this kind that have started.
     pub(crate) fn started(&self, suffix: &str) -> Vec<String> {
         let fates = self.fates.lock().unwrap();
-        let all =
-            fates.iter().filter(|((user, _), fate)| user.is_none() && **fate == Fate::Started);
+        let all = fates.iter().filter(|((user, _), fate)| user.is_none() && fate.has_started());
         all.map(|((_, name), _)| name).filter(|name| name.ends_with(suffix)).cloned().collect()
     }
 
@@ -92,6 +101,7 @@ impl Units {
         name: &str,
         user: Option<&str>,
         is_untouched: bool,
+        may_have_ended: bool,
         open: &Open,
     ) -> Result<()> {
         let has_kind =
@@ -115,7 +125,7 @@ impl Units {
                     key.1 = unit.id;
                     continue;
                 }
-                if is_up(&unit, fate.as_ref())? {
+                if is_up(&unit, fate.as_ref(), may_have_ended, &socket)? {
                     return Ok(());
                 }
                 if unit.has_job {
@@ -135,7 +145,7 @@ impl Units {
 }
 
 /// Fails if it is not going to be.
-fn is_up(unit: &Unit, fate: Option<&Fate>) -> Result<bool> {
+fn is_up(unit: &Unit, fate: Option<&Fate>, may_have_ended: bool, socket: &str) -> Result<bool> {
     let Unit { id, load_state, active_state, has_job } = unit;
     match (active_state.as_str(), load_state.as_str(), fate) {
         ("active", ..) => Ok(true),
@@ -143,7 +153,19 @@ fn is_up(unit: &Unit, fate: Option<&Fate>) -> Result<bool> {
         ("failed", ..) => Err(format!("the unit {id} has failed")),
         ("inactive", "masked", _) => Err(format!("the unit {id} is masked")),
         ("inactive", "bad-setting" | "error", _) => Err(format!("the unit {id} is not valid")),
-        ("inactive", _, Some(Fate::Finished)) => Ok(true),
+        ("inactive", _, Some(Fate::OneshotDone)) => Ok(true),
+        ("inactive", _, Some(Fate::Finished)) if may_have_ended => Ok(true),
+        ("inactive", "loaded", Some(Fate::Finished)) if id.ends_with(".service") => {
+            // The journal may not have said yet that this is a oneshot service.
+            match Bus::connect(socket).and_then(|mut bus| bus.service_type(id)) {
+                Ok(Ok(kind)) if kind == "oneshot" => Ok(true),
+                Ok(Ok(kind)) => Err(format!(
+                    "the unit {id} has exited; it has Type={kind}, and only a unit with \
+                     Type=oneshot may have ended"
+                )),
+                _ => Ok(false),
+            }
+        }
         ("inactive", _, Some(Fate::Abandoned(why))) => Err(format!("{id} did not start: {why}")),
         _ => Ok(false),
     }

@@ -20,9 +20,15 @@ pub(crate) fn wait(agent: &Agent, condition: &Condition, open: &Open) -> Result<
             Condition::Port { host, port, open } => dial(host, *port)?.is_some() == *open,
             Condition::UnixSocket { path, datagram } => is_bound(path, *datagram)?,
             Condition::File(path) => Path::new(path).exists(),
-            Condition::Job(name) => agent.jobs.is_up(name)?,
-            Condition::Unit { name, user, is_untouched } => {
-                return agent.units.wait(name, user.as_deref(), *is_untouched, open);
+            Condition::Job { name, may_have_ended } => agent.jobs.is_up(name, *may_have_ended)?,
+            Condition::Unit { name, user, is_untouched, may_have_ended } => {
+                return agent.units.wait(
+                    name,
+                    user.as_deref(),
+                    *is_untouched,
+                    *may_have_ended,
+                    open,
+                );
             }
         };
         if holds || !open.pause(RETRY) {

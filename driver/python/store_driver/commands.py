@@ -41,7 +41,10 @@ class Commands:
         return output if binary else text(output)
 
     def fail(self, *commands: str, timeout: Timeout = None) -> str:
-        """Runs each command, checks that its status is not zero, and returns all their output."""
+        """Runs each command, checks that its status is not zero, and returns all their output.
+
+        It raises if a program of the command is missing or cannot be executed.
+        """
         return "".join(text(self._run("fail", command, timeout)[1]) for command in commands)
 
     def wait_until_succeeds(self, command: str, timeout: Timeout = 900) -> str:
@@ -49,7 +52,10 @@ class Commands:
         return text(self._run("wait_until_succeeds", command, timeout)[1])
 
     def wait_until_fails(self, command: str, timeout: Timeout = 900) -> str:
-        """Repeats a command until its status is not zero, and returns its last output."""
+        """Repeats a command until its status is not zero, and returns its last output.
+
+        It raises if a program of the command is missing or cannot be executed.
+        """
         return text(self._run("wait_until_fails", command, timeout)[1])
 
     def sleep(self, secs: Timeout) -> None:

@@ -29,7 +29,10 @@ class Files(Commands):
         self._call("wait_for_file", timeout, path=filename)
 
     def import_junit(self, path: AnyPath) -> int:
-        """Has the tests in the machine's JUnit file join the report, and returns their number."""
+        """Has the tests in the machine's JUnit file join the report, and returns their number.
+
+        It raises if the file has no tests.
+        """
         return int(self._call("import_junit", path=path))
 
     def copy_from_host(self, source: AnyPath, target: AnyPath) -> None:

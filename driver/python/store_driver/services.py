@@ -8,11 +8,14 @@ from .waiting import Timeout
 
 class Services(Commands):
     def wait_for_unit(self, unit: str, user: str | None = None, timeout: Timeout = 900) -> None:
-        """Waits until a unit is active, or has run to a good end. Raises once it has failed."""
+        """Waits until a unit is active, or is a oneshot service that has ended successfully.
+
+        It raises once the unit has failed, or is any other service and has exited.
+        """
         self._call("wait_for_unit", timeout, unit=unit, user=user)
 
     def wait_for_job(self, jobname: str, timeout: Timeout = 900) -> None:
-        """The same for one of `jobs`, under either init."""
+        """Waits until one of `jobs` runs or has ended successfully, under either init."""
         self._call("wait_for_job", timeout, job=jobname)
 
     def start_job(self, jobname: str, user: str | None = None) -> tuple[int, str]:

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use store_agent::{Command, Input, Stream};
 use store_core::Error;
 
+use super::not_run::{self, NotRun};
 use super::{Answer, MachineCall};
 use crate::echo::Echo;
 use crate::logs::{keep_end, quote};
@@ -40,6 +41,8 @@ pub(super) struct Run {
 pub(super) struct Way {
     is_sent_ahead: bool,
     is_shown: bool,
+    /// The command is meant to fail, so it is an error if a part of it cannot be run at all.
+    expects_failure: bool,
 }
 
 impl MachineCall<'_> {
@@ -79,13 +82,16 @@ impl MachineCall<'_> {
         let cases = Case::import(&format!("{}: {path}", self.node.name()), &run.stdout);
         let cases =
             cases.map_err(|why| self.cannot(&format!("{path} is not JUnit's XML: {why}")))?;
+        if cases.is_empty() {
+            return Err(self.untrue(&format!("{path} has no tests")));
+        }
         let count = cases.len();
         self.network.timeline.add_cases(cases);
         Ok(count.into())
     }
 
     pub(super) fn check(&self, command: &str, success: bool, way: Way) -> Answer<Run> {
-        let run = self.run(command, way)?;
+        let run = self.run(command, Way { expects_failure: !success, ..way })?;
         Err(match run.status {
             Some(status) if (status == 0) == success => return Ok(run),
             Some(0) => self.untrue(&format!("`{command}` succeeded, and should have failed")),
@@ -102,7 +108,8 @@ impl MachineCall<'_> {
         let (mut last, mut is_shown) = (String::new(), self.way().is_shown);
         loop {
             let began = Instant::now();
-            let run = self.run(command, Way { is_sent_ahead: false, is_shown })?;
+            let way = Way { is_sent_ahead: false, is_shown, expects_failure: !success };
+            let run = self.run(command, way)?;
             match run.status {
                 Some(status) if (status == 0) == success => return Ok(run),
                 Some(status) => {
@@ -126,7 +133,11 @@ impl MachineCall<'_> {
     }
 
     fn way(&self) -> Way {
-        Way { is_sent_ahead: self.call.flag("stream"), is_shown: !self.call.flag("quiet") }
+        Way {
+            is_sent_ahead: self.call.flag("stream"),
+            is_shown: !self.call.flag("quiet"),
+            expects_failure: false,
+        }
     }
 
     /// What is left to give of the standard output.
@@ -139,7 +150,9 @@ impl MachineCall<'_> {
     }
 
     fn run(&self, command: &str, way: Way) -> Answer<Run> {
-        if command.len() > COMMAND_LIMIT || command.contains('\0') {
+        let line =
+            if way.expects_failure { not_run::with_detection(command) } else { command.into() };
+        if line.len() > COMMAND_LIMIT || line.contains('\0') {
             return Err(self.cannot("a command has to be shorter than 128 KiB, and have no NUL"));
         }
         let (log, name, mut run) = (&self.node.log, self.node.name(), Run::default());
@@ -147,35 +160,34 @@ impl MachineCall<'_> {
         let mut echoes = [(); 2].map(|()| way.is_shown.then(|| Echo::new(self.network.log, name)));
         let input = if self.call.flag("input") { Input::Pipe } else { Input::Nothing };
         log.command(format!("$ {command}\n").as_bytes());
-        let outcome =
-            self.attempt(Command::Execute { line: command.into(), input }, |progress| {
-                let Progress::Output(stream, bytes) = progress else {
-                    self.take_input(&progress);
-                    echoes.iter_mut().flatten().for_each(|echo| echo.add(b""));
-                    return Ok(());
-                };
-                if stream == Stream::Stderr {
-                    keep_end(&mut run.end_of_stderr, bytes);
-                } else if is_file && way.is_sent_ahead {
-                    (self.call.emit)(bytes);
-                    return Ok(());
-                } else {
-                    size += bytes.len();
-                    if size > OUTPUT_LIMIT {
-                        return Err(Error::work(format!("`{command}` printed more than 1 GiB")));
-                    }
-                    keep_end(&mut run.end_of_stdout, bytes);
-                    match way.is_sent_ahead {
-                        true => (self.call.emit)(bytes),
-                        false => run.stdout.extend_from_slice(bytes),
-                    }
+        let outcome = self.attempt(Command::Execute { line, input }, |progress| {
+            let Progress::Output(stream, bytes) = progress else {
+                self.take_input(&progress);
+                echoes.iter_mut().flatten().for_each(|echo| echo.add(b""));
+                return Ok(());
+            };
+            if stream == Stream::Stderr {
+                keep_end(&mut run.end_of_stderr, bytes);
+            } else if is_file && way.is_sent_ahead {
+                (self.call.emit)(bytes);
+                return Ok(());
+            } else {
+                size += bytes.len();
+                if size > OUTPUT_LIMIT {
+                    return Err(Error::work(format!("`{command}` printed more than 1 GiB")));
                 }
-                echoes[stream as usize].iter_mut().for_each(|echo| echo.add(bytes));
-                if stream == Stream::Stderr || size <= LOGGED_LIMIT {
-                    log.command(bytes);
+                keep_end(&mut run.end_of_stdout, bytes);
+                match way.is_sent_ahead {
+                    true => (self.call.emit)(bytes),
+                    false => run.stdout.extend_from_slice(bytes),
                 }
-                Ok(())
-            })?;
+            }
+            echoes[stream as usize].iter_mut().for_each(|echo| echo.add(bytes));
+            if stream == Stream::Stderr || size <= LOGGED_LIMIT {
+                log.command(bytes);
+            }
+            Ok(())
+        })?;
         let end = match outcome {
             Outcome::Done(status) => format!("status {}", run.status.insert(status)),
             Outcome::Refused(why) => return Err(self.cannot(&why)),
@@ -189,11 +201,30 @@ impl MachineCall<'_> {
             log.command(format!("\n[it printed {size} bytes in all]\n").as_bytes());
         }
         log.command(format!("[{end}]\n").as_bytes());
+        if way.expects_failure
+            && let Some(cause) = run.why_not_run(command)
+        {
+            return Err(self.cannot(&format!(
+                "`{command}` should have failed, but could not be run: {cause}{}",
+                run.last_words()
+            )));
+        }
         Ok(run)
     }
 }
 
 impl Run {
+    /// `None` if the command has succeeded, has not ended, or has really failed.
+    fn why_not_run(&self, command: &str) -> Option<NotRun> {
+        let status = self.status.filter(|status| *status != 0)?;
+        let mut messages = String::from_utf8_lossy(&self.end_of_stderr).into_owned();
+        if command.contains("2>&1") {
+            messages.push('\n');
+            messages.push_str(&String::from_utf8_lossy(&self.end_of_stdout));
+        }
+        NotRun::detect(status, &messages)
+    }
+
     fn last_words(&self) -> String {
         match self.end_of_stderr.is_empty() {
             true => quote("its output", &self.end_of_stdout),

@@ -50,11 +50,13 @@ impl MachineCall<'_> {
     pub(super) fn wait_for_service(&self) -> Answer {
         let (name, user) = (self.name()?, self.call.param("user")?);
         let problem = format!("{name} did not start");
+        let may_have_ended =
+            self.call.method == "wait_for_job" && self.declared_job(&name).is_some();
         match self.own_job(&name)? {
-            Some(job) => self.wait(Condition::Job(job), &problem),
+            Some(name) => self.wait(Condition::Job { name, may_have_ended }, &problem),
             None => {
                 let is_untouched = !self.network.is_touched.load(Ordering::Relaxed);
-                self.wait(Condition::Unit { name, user, is_untouched }, &problem)
+                self.wait(Condition::Unit { name, user, is_untouched, may_have_ended }, &problem)
             }
         }
     }
@@ -97,12 +99,16 @@ impl MachineCall<'_> {
         self.call.param(if self.call.method == "wait_for_unit" { "unit" } else { "job" })
     }
 
+    /// The entry of the machine's `jobs` that has this name, or whose unit has.
+    fn declared_job(&self, name: &str) -> Option<&String> {
+        let mut jobs = self.node.manifest.jobs.iter();
+        jobs.find(|job| *job == name || Some(job.as_str()) == name.strip_suffix(".service"))
+    }
+
     /// The job of this name, if the agent is the init.
     fn own_job(&self, name: &str) -> Answer<Option<String>> {
         let jobs = &self.node.manifest.jobs;
-        let job =
-            jobs.iter().find(|job| *job == name || Some(&***job) == name.strip_suffix(".service"));
-        match job {
+        match self.declared_job(name) {
             _ if self.node.has_systemd() => Ok(None),
             Some(job) => Ok(Some(job.clone())),
             None if self.call.method == "wait_for_unit" => self.check_systemd().map(|()| None),
@@ -150,7 +156,7 @@ impl MachineCall<'_> {
     }
 
     fn wait(&self, condition: Condition, problem: &str) -> Answer {
-        let is_service = matches!(condition, Condition::Job(_) | Condition::Unit { .. });
+        let is_service = matches!(condition, Condition::Job { .. } | Condition::Unit { .. });
         loop {
             match self.attempt(Command::Wait(condition.clone()), |_| Ok(()))? {
                 Outcome::Done(_) => return Ok(Value::Null),

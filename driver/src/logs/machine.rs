@@ -14,7 +14,7 @@ use store_vmimage::Manifest;
 
 use super::harvests::Harvests;
 use super::memory::{Heard, Recording};
-use super::{Log, LogFile, quote};
+use super::{Log, LogFile, brief, quote};
 use crate::held;
 use crate::network::Clock;
 use crate::watches::Watches;
@@ -27,6 +27,8 @@ const ENTRIES_SHOWN: usize = 12;
 const DEAD_SHOWN: usize = 3;
 const TRANSCRIPT_LIMIT: usize = 16 << 20;
 const PANIC: &str = "Kernel panic - not syncing: ";
+/// The kernel's message if the whole machine is out of memory. That of a control group differs in case.
+const OOM_KILL: &str = "Out of memory: Killed process ";
 
 pub(crate) struct MachineLog {
     pub(super) log: Log,
@@ -170,6 +172,23 @@ impl MachineLog {
         }));
         all.truncate(DEAD_SHOWN);
         all
+    }
+
+    /// The last few processes that the OOM killer has ended during this boot, such as "120 (perl)".
+    pub(crate) fn oom_victims(&self) -> Vec<String> {
+        let transcript = held(&self.transcript);
+        let mut victims = Vec::new();
+        for line in String::from_utf8_lossy(&transcript.text).lines().rev() {
+            let victim =
+                line.split_once(OOM_KILL).and_then(|(_, rest)| rest.split_once(" total-vm:"));
+            let Some((victim, _)) = victim else { continue };
+            // The console and the journal both have the message.
+            let victim = brief(victim);
+            if victims.len() < DEAD_SHOWN && !victims.contains(&victim) {
+                victims.insert(0, victim);
+            }
+        }
+        victims
     }
 
     fn console_end(&self) -> String {

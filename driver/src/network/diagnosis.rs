@@ -33,7 +33,29 @@ impl Network<'_> {
         let is_told = journal.lines().last().is_some_and(|line| deaths.contains(line));
         let holds =
             self.nodes.iter().flat_map(|it| it.log.watches.ledger().describe_holds(it.name()));
-        holds.collect::<String>() + &self.faults() + if is_told { "" } else { &journal } + &deaths
+        holds.collect::<String>()
+            + &self.faults()
+            + if is_told { "" } else { &journal }
+            + &deaths
+            + &self.oom_kills()
+    }
+
+    /// A paragraph for each machine that has run out of memory.
+    fn oom_kills(&self) -> String {
+        let mut text = String::new();
+        for node in &self.nodes {
+            let victims = node.log.oom_victims();
+            if !victims.is_empty() {
+                text += &format!(
+                    "\n{} ran out of memory, and its kernel killed process {}; its \
+                     virtualisation.memorySize is {} MiB",
+                    node.name(),
+                    victims.join(", "),
+                    node.manifest.hardware.memory_size
+                );
+            }
+        }
+        text
     }
 
     /// A paragraph on those that the script has not healed.

@@ -17,7 +17,7 @@ in
     jobs.polite.exec = "trap 'echo bye > /root/farewell; exit' TERM; sleep infinity & wait";
   };
   testScript = { nodes, ... }: ''
-    import hashlib, json, random, socket, threading, time
+    import hashlib, json, random, resource, socket, threading, time
     from datetime import datetime
 
     def refused(call, *args, **options):
@@ -49,6 +49,19 @@ in
         threading.Thread(target=lambda: (client.sendall(data), client.shutdown(socket.SHUT_WR))).start()
         assert client.makefile("rb").read() == data
 
+        # The accept that is waiting has reserved its descriptor, and the next accept fails.
+        limits, early, late = resource.getrlimit(resource.RLIMIT_NOFILE), socket.socket(), socket.socket()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        early.connect(("127.0.0.1", 8123))
+        machine.succeed("sleep 0.2")
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        late.settimeout(120)
+        late.connect(("127.0.0.1", 8123))
+        late.sendall(b"!")
+        assert late.recv(1) == b"!"
+        early.close()
+        late.close()
+
     with subtest("files"):
         machine.copy_from_host("${folder}", "/tmp/new/it's here")
         machine.copy_from_host("${folder}/sub/a", "/tmp/new")
@@ -69,6 +82,8 @@ in
         os.symlink("/etc/passwd", driver.out_dir / "report.json")
         machine.wait_for_file("/tmp/new/*/run")
         t.assertEqual(machine.import_junit("${xml}"), 2)
+        machine.succeed("echo '<testsuites><testsuite/></testsuites>' > /tmp/empty.xml")
+        t.assertIn("has no tests", refused(machine.import_junit, "/tmp/empty.xml"))
         t.assertIn("not JUnit", refused(machine.import_junit, "/etc/passwd"))
 
     with subtest("calls from several threads run side by side"):
@@ -125,6 +140,8 @@ in
         machine.pause()
         machine.wait_for_qmp_event(lambda event: event["event"] == "STOP")
         machine.resume()
+        machine.send_monitor_command("stop")
+        machine.send_monitor_command("cont")
         machine.set_clock(datetime(2031, 2, 3))
         t.assertEqual(machine.succeed("date +%F"), "2031-02-03\n")
         machine.succeed("echo synced | dd of=/dev/vdc conv=fsync")

@@ -51,6 +51,8 @@ in
     systemd.tmpfiles.rules = [ "d /run/made 0750 ada -" ];
     systemd.services = {
       once = { wantedBy = [ "multi-user.target" ]; serviceConfig.Type = "oneshot"; script = "echo $WHO > /tmp/once"; environment.WHO = "a \"b\" %"; };
+      quitter = { wantedBy = [ "multi-user.target" ]; script = "exit 0"; };
+      childless = { wantedBy = [ "multi-user.target" ]; serviceConfig.Type = "forking"; script = "exit 0"; };
       later.script = "sleep infinity";
       broken = { serviceConfig.Type = "oneshot"; script = "echo it went wrong; exit 7"; };
       needy = { requires = [ "broken.service" ]; after = [ "broken.service" ]; script = "true"; };
@@ -74,12 +76,19 @@ in
 
     machine.wait_for_unit("multi-user.target")
     machine.wait_for_unit("network-online.target")
+    # Until the first command, the agent answers from the journal alone.
+    t.assertIn("has exited; it has Type=forking", refused(machine.wait_for_unit, "childless"))
 
     with subtest("units"):
         check("cat /proc/1/comm", "systemd")
         check("systemctl --failed --plain --no-legend | cut -d' ' -f1", "doomed.service")
         machine.wait_for_unit("once")
         check("cat /tmp/once", 'a "b" %')
+        machine.succeed("systemd-run --unit=transient --service-type=oneshot true")
+        machine.wait_for_unit("transient")
+        machine.wait_until_fails("systemctl is-active quitter")
+        for call in [machine.wait_for_unit, machine.wait_for_job]:
+            t.assertIn("has exited; it has Type=simple", refused(call, "quitter"))
         machine.wait_for_file("/tmp/timed")
         check("stat -c '%U %a' /run/made", "ada 750")
 
@@ -102,7 +111,9 @@ in
 
     with subtest("jobs"):
         machine.wait_for_job("ticker")
+        machine.wait_until_fails("systemctl is-active words")
         machine.wait_for_job("words")
+        t.assertIn("has exited", refused(machine.wait_for_unit, "words"))
         machine.succeed("test -e '/tmp/a $b %c'")
         t.assertIn("has failed", refused(machine.wait_for_job, "doomed"))
         before = machine.get_unit_property("ticker", "MainPID")
