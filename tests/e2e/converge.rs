@@ -139,7 +139,7 @@ impl Project {
     }
 
     /// Gets the packages of its spec from the host's mirror.
-    fn fetch_configuration(&self, flags: &[&str]) {
+    pub(crate) fn fetch_configuration(&self, flags: &[&str]) {
         let inputs = r#"{ file ? null }: let
               function = import ./default.nix;
               spec = function (builtins.intersectAttrs (lib.functionArgs function) { inherit file lib pkgs; });

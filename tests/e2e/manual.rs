@@ -1,192 +1,147 @@
-//! The manual's examples work, its references are those of the product, and its links lead somewhere.
+//! Runs every example in the manual, and checks the manual's links and its generated pages.
+//!
+//! The table below says which test runs which fenced block. The tests read the blocks from the
+//! pages, so they run what a reader would copy. `manual/projects/` has the files that the examples
+//! mention, and `manual/stand-ins/` replaces programs that would change this host or leave it.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+mod blocks;
+mod checkout;
+mod ci;
+mod commands;
+mod converge;
+mod language;
+mod machines;
+mod output;
+mod packages;
+mod protocol;
+mod references;
+mod sharing;
+mod shell;
+mod tutorial;
+mod variants;
 
-use crate::support::{Project, Run, STORE};
+use std::collections::BTreeSet;
+
+use self::blocks::Block;
 
 const TOP: &str = env!("CARGO_MANIFEST_DIR");
 
-#[test]
-fn the_tutorial_goes_as_it_says() {
-    let project = Project::with_packages();
-    // The shared store must not remember an earlier run.
-    let fresh = format!(
-        "  name = \"visits\"; defaults.environment.variables.RUN = \"{}\";",
-        crate::support::nonce()
-    );
-    for (words, text) in blocks(&page("docs/tutorial.md")) {
-        match words.split_once(' ') {
-            Some(("diff", file)) => {
-                let side = |other| {
-                    let lines = text.lines().filter(|line| !line.starts_with(other));
-                    lines.map(|line| format!("{}\n", &line[1..])).collect::<String>()
-                };
-                project.edit(file, &side('+'), &side('-'));
+/// Makes a test of each row, which calls the row's function with the blocks that the row names.
+/// [`Block::id`] explains the names.
+macro_rules! examples {
+    ($($(#[$attribute:meta])* $module:ident::$test:ident($($id:literal),+);)*) => {
+        const TESTED_BLOCKS: &[&str] = &[$($($id),+),*];
+        $(
+            #[test]
+            $(#[$attribute])*
+            fn $test() {
+                $module::$test($(&Block::find($id)),+);
             }
-            Some((_, file)) => {
-                project.write(file, text.replace("  name = \"visits\";", &fresh));
-            }
-            None => format!("\n{text}")
-                .split("\n$ ")
-                .skip(1)
-                .for_each(|exchange| follow(&project, exchange)),
-        }
-    }
-}
-
-#[test]
-fn every_whole_spec_in_it_is_valid_and_every_other_expression_parses() {
-    let project = Project::with_packages();
-    let mut specs = 0;
-    for (path, text) in pages() {
-        for (_, code) in blocks(&text).filter(|(words, _)| *words == "nix") {
-            let is_whole = code.contains("testScript") && !code.contains("./");
-            let is_set = !code.lines().any(|line| line.starts_with(['{', 'l', 'p', 'f']));
-            let code = if is_set { format!("{{\n{code}}}") } else { code.to_owned() };
-            let expression = match is_whole {
-                true => format!("(pkgs.runTest ({code})).drvPath != null"),
-                false => format!("builtins.isFunction (_: with {{ }}; {code})"),
-            };
-            let run = project.store(&["eval", "--read-only", "-E", &expression]);
-            assert_eq!(run.stdout, "true\n", "{}:\n{code}\n{}", path.display(), run.stderr);
-            specs += usize::from(is_whole);
-        }
-    }
-    assert!(specs >= 4, "{specs}");
-}
-
-#[test]
-#[ignore = "it boots several machines with systemd; run it with --ignored"]
-fn every_whole_spec_in_it_passes() {
-    for (_, text) in pages() {
-        let all = blocks(&text).filter(|(words, _)| *words == "nix").map(|(_, code)| code);
-        for spec in all.filter(|code| code.contains("testScript") && !code.contains("./")) {
-            Project::with_spec(spec).store(&["vm", "--rerun"]).succeeds();
-        }
-    }
-}
-
-#[test]
-fn a_store_that_tar_has_carried_still_remembers() {
-    let mut project = Project::with_own_base();
-    let build = ["build", r#"pkgs.runCommand "carried" { } "echo made >$out""#];
-    assert_eq!(project.store(&build).succeeds().work(), ["building carried"]);
-    project.shell("mkdir ../new; tar --posix -cC ../root . | tar -xC ../new");
-    project.root = project.folder.with_file_name("new");
-    assert_eq!(project.store(&build).succeeds().work(), [""; 0]);
-    project.store(&["verify", "result"]).succeeds();
-}
-
-#[test]
-fn the_references_are_those_of_the_product() {
-    let project = Project::with_packages();
-    let evaluate =
-        |file| project.store(&["eval", "--raw", "-E", &format!("import <store/{file}>")]);
-    let api = Run::of(
-        project.program("python3").arg("-B").arg(Path::new(TOP).join("scripts/api_reference.py")),
-    );
-    let references = [
-        ("docs/options.md", evaluate("test/reference.nix").succeeds().stdout),
-        ("docs/library.md", evaluate("reference.nix").succeeds().stdout),
-        ("docs/api.md", api.succeeds().stdout),
-        ("docs/flags.md", flags(&project)),
-    ];
-    for (path, text) in references {
-        if std::env::var_os("RENEW_DOCS").is_some() {
-            fs::write(Path::new(TOP).join(path), &text).unwrap();
-        }
-        assert!(page(path) == text, "{path} is out of date; run this test with RENEW_DOCS=1");
-    }
-}
-
-#[test]
-fn its_links_lead_somewhere_and_the_readme_has_every_page() {
-    let anchor = |heading: &str| {
-        let kept = heading.chars().filter(|it| it.is_alphanumeric() || " -_".contains(*it));
-        kept.collect::<String>().trim().replace(' ', "-").to_lowercase()
+        )*
     };
-    for (path, text) in pages() {
-        for link in text.split("](").skip(1).filter_map(|rest| rest.split(')').next()) {
-            let (file, part) = link.split_once('#').unwrap_or((link, ""));
-            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
-            let text = fs::read_to_string(&target).unwrap_or_default();
-            let has_part = text.lines().any(|line| line.starts_with('#') && anchor(line) == part);
-            let is_sound =
-                link.starts_with("https:") || target.exists() && (part.is_empty() || has_part);
-            assert!(is_sound, "{}: {link}", path.display());
-        }
-        let name = path.strip_prefix(TOP).unwrap().to_str().unwrap();
-        assert!(name == "README.md" || page("README.md").contains(name), "{name}");
-    }
 }
+
+examples! {
+    checkout::the_readme_runs_the_example_and_the_tests("README.md#store");
+    checkout::the_fuzz_command_names_a_target_and_its_seeds("architecture.md#tests");
+    #[ignore = "it boots four machines with systemd; run it with --ignored"]
+    checkout::the_examples_run_together_or_alone("examples.md#examples");
+
+    #[ignore = "it fills an empty store and archives it three times; run it with --ignored"]
+    ci::the_workflow_keeps_the_store_and_the_report("ci.md#continuous-integration");
+
+    commands::an_edited_comment_reruns_no_test("building.md#what-is-done-again");
+    commands::the_settings_file_names_the_root_and_the_mirrors("commands.md#settings");
+    commands::run_compiles_a_file_and_gives_a_shell("run.md#running-a-command");
+    commands::run_remembers_pytest_and_its_report("run.md#remembering");
+    commands::gc_lists_and_removes_only_garbage("store.md#collecting-garbage");
+    commands::suite_prints_the_summary("suite.md#test-comp-suites");
+
+    converge::converge_reports_the_action_that_undoes_another(
+        "converge.md#configuration-scripts",
+        "converge.md#configuration-scripts 2",
+        "converge.md#configuration-scripts 3",
+        "converge.md#findings"
+    );
+    #[ignore = "it installs and runs Puppet and Ansible; run it with --ignored"]
+    converge::converge_takes_a_manifest_or_a_playbook("converge.md#configuration-scripts");
+    #[ignore = "it runs Puppet, which installs a package; run it with --ignored"]
+    converge::puppet_finds_modules_in_a_folder_and_in_a_package("converge.md#puppet");
+
+    language::the_fetchers_get_an_archive_a_commit_and_a_work_tree("language.md#fetching");
+    language::an_error_shows_its_place_and_a_suggestion("language.md#errors");
+
+    #[ignore = "it boots two machines with systemd; run it with --ignored"]
+    machines::the_web_specs_reach_nginx("README.md#store 2", "tests.md#tests");
+    #[ignore = "it boots two machines with systemd; run it with --ignored"]
+    machines::cases_share_their_first_step("cases.md#cases");
+    #[ignore = "it boots a machine with systemd; run it with --ignored"]
+    machines::a_debian_service_is_configured_through_etc("nixos.md#nodes");
+    #[ignore = "it installs the kernel's headers; run it with --ignored"]
+    machines::a_kernel_module_is_built_and_loaded("machines.md#kernels-and-modules");
+    machines::a_nodes_backend_beats_the_flag("containers.md#containers", "containers.md#containers 2");
+    machines::watches_count_hold_and_are_denied(
+        "watches.md#watches-and-probes",
+        "watches.md#what-may-be-watched"
+    );
+
+    packages::a_machine_has_packages_of_every_origin(
+        "packages.md#your-own-deb",
+        "packages.md#further-repositories",
+        "packages.md#pythons",
+        "packages.md#your-own-sources"
+    );
+
+    protocol::a_fork_answers_as_the_transcripts_show(
+        "protocol.md#the-scripts-protocol",
+        "pytest.md#other-languages"
+    );
+    #[ignore = "it needs the peers' pytest; run it with --ignored"]
+    protocol::the_pytest_plugin_installs_and_runs_the_tests(
+        "pytest.md#pytest-and-other-test-tools",
+        "pytest.md#pytest-and-other-test-tools 2"
+    );
+
+    sharing::a_closure_moves_in_a_file_or_through_ssh("store.md#moving-closures");
+    sharing::the_server_tells_readers_from_writers("serve.md#the-cache-server");
+    #[ignore = "it pushes whole roots to the peers' S3 server; run it with --ignored"]
+    sharing::a_laptop_gets_the_pass_from_a_bucket("caches.md#caches");
+    #[ignore = "it uploads whole roots to the peers' cluster; run it with --ignored"]
+    sharing::a_test_runs_on_a_cluster_with_tls_and_a_token("remote.md#a-cluster");
+
+    variants::sanitizers_and_a_replacement_change_the_packages("variants.md#variants-and-replacements");
+    variants::programs_built_elsewhere_are_measured("coverage.md#programs-built-elsewhere");
+    #[ignore = "it compiles Debian's nginx; run it with --ignored"]
+    variants::nginx_is_rebuilt_with_a_patch_a_variant_and_coverage(
+        "packages.md#rebuilding-debians-packages",
+        "variants.md#your-own-variants",
+        "variants.md#variants-and-replacements",
+        "coverage.md#coverage"
+    );
+}
+
+/// Pages that one test covers whole: `tutorial` follows the first, and `references` generates the rest.
+const TESTED_PAGES: [&str; 5] = ["tutorial.md", "api.md", "flags.md", "library.md", "options.md"];
+
+/// Blocks that hold a drawing, and so have nothing to run.
+const DIAGRAMS: [&str; 1] = ["architecture.md#architecture"];
 
 #[test]
-fn the_release_archive_installs_with_its_man_pages_and_completions() {
-    let project = Project::empty();
-    let made = Run::of(
-        project.program(Path::new(TOP).join("scripts/release")).arg(STORE).arg(&project.folder),
+fn every_block_is_run_by_a_test() {
+    let found: BTreeSet<String> = Block::all()
+        .into_iter()
+        .filter(|block| !TESTED_PAGES.contains(&block.page.as_str()))
+        .map(|block| block.id())
+        .collect();
+    let listed: BTreeSet<String> =
+        TESTED_BLOCKS.iter().chain(&DIAGRAMS).map(|id| id.to_string()).collect();
+    let untested: Vec<_> = found.difference(&listed).collect();
+    let missing: Vec<_> = listed.difference(&found).collect();
+    assert!(
+        untested.is_empty() && missing.is_empty(),
+        "the table in {} does not match the manual\n\
+         blocks that no test runs: {untested:?}\n\
+         blocks that the manual no longer has: {missing:?}",
+        file!()
     );
-    made.succeeds();
-    let text = page("docs/install.md");
-    let install = text.split('`').find(|it| it.contains("tar -xf")).unwrap();
-    let complete = "source ~/.local/share/bash-completion/completions/store; \
-                    COMP_WORDS=(store vm --cov); COMP_CWORD=2; _store store --cov vm; echo $COMPREPLY";
-    let script = format!(
-        "sha256sum --quiet -c *.sha256; {install}; ~/.local/bin/store eval 1+1; bash -c '{complete}'"
-    );
-    assert_eq!(project.shell(&script), "2\n--coverage\n");
-    assert!(project.read("../.local/share/man/man1/store-vm.1").contains(r"\-\-rerun"));
-    assert!(project.path("../.local/share/doc/store/examples/greet/default.nix").exists());
-}
-
-/// Runs the first line. Each other has to be among what that prints, with `…` for any text.
-fn follow(project: &Project, exchange: &str) {
-    let (command, expected) = exchange.split_once('\n').unwrap_or((exchange, ""));
-    let words: Vec<_> = command.split(' ').collect();
-    let run = match &words[..] {
-        ["store", words @ ..] => {
-            project.fetch_with(words.get(1..3).unwrap_or_default());
-            project.store(words)
-        }
-        _ => Run::of(project.program("sh").args(["-c", command])),
-    };
-    let all = format!("{}{}", run.stderr, run.stdout);
-    assert_eq!(run.status, Some(expected.contains("error:").into()), "{command}:\n{all}");
-    for line in expected.lines() {
-        let pattern = line.replace('…', "*");
-        assert!(all.lines().any(|it| store_driver::matches(&pattern, it)), "{line}:\n{all}");
-    }
-}
-
-/// The text of docs/flags.md.
-fn flags(project: &Project) -> String {
-    let help = |words: &[&str]| project.store(&[words, &["--help"]].concat()).succeeds().stdout;
-    let top = help(&[]);
-    let commands = top.split("\n\n").find_map(|part| part.strip_prefix("Commands:\n")).unwrap();
-    let settings = &top[top.find("\nSettings:").unwrap()..];
-    let names = commands.lines().filter_map(|line| line.split_whitespace().next());
-    let sections = names.filter(|name| *name != "help").map(|name| {
-        format!("\n## `store {name}`\n\n```text\n{}```\n", help(&[name]).replace(settings, ""))
-    });
-    format!(
-        "# Flags\n\n[Commands](commands.md) explains these. This page is generated from `--help`. Every command \
-         takes the settings.\n\n```text{settings}```\n{}",
-        sections.collect::<String>()
-    )
-}
-
-fn page(path: &str) -> String {
-    fs::read_to_string(Path::new(TOP).join(path)).unwrap_or_default()
-}
-
-fn pages() -> impl Iterator<Item = (PathBuf, String)> {
-    let docs = fs::read_dir(Path::new(TOP).join("docs")).unwrap().map(|it| it.unwrap().path());
-    let all = docs.chain([Path::new(TOP).join("README.md")]);
-    all.map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
-}
-
-/// Each block of code, after the words that follow its fence.
-fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
-    page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'))
 }

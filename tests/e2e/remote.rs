@@ -9,14 +9,14 @@ use crate::machines::spec;
 use crate::support::{Daemon, Project, Run, assert_sound, free_port, nonce, peer};
 
 /// A cluster of one worker, with its storage in a project's home.
-struct Casd {
+pub(crate) struct Casd {
     daemon: Daemon,
-    port: u16,
+    pub port: u16,
     url: String,
 }
 
 impl Casd {
-    fn start(project: &Project, port: u16) -> Self {
+    pub(crate) fn start(project: &Project, port: u16) -> Self {
         let program = |name: &str| {
             let lib = fs::read_dir(peer("python/lib")).unwrap().next().unwrap().unwrap().path();
             lib.join("site-packages/buildstream/subprojects/buildbox").join(name)
@@ -25,7 +25,8 @@ impl Casd {
         fs::create_dir_all(project.home().join("kept")).unwrap();
         casd.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/remote"));
         casd.env("BWRAP", peer("conda/bin/bwrap")).env("VOLUME", project.home().join("kept"));
-        casd.arg(format!("--bind=127.0.0.1:{port}")).arg("--jobs=2");
+        casd.arg(format!("--bind=127.0.0.1:{port}"))
+            .args(["--jobs=2", "--local-server-instance=main"]);
         casd.arg(format!("--buildbox-run={}", program("buildbox-run").display()))
             .arg(Self::storage(project));
         let daemon = Daemon::start(&mut casd, project.home().join("casd.log")).listening(port);

@@ -2,7 +2,7 @@
 
 mod faults;
 mod private;
-mod s3;
+pub(crate) mod s3;
 
 use std::path::Path;
 

@@ -1,6 +1,7 @@
 //! A folder to run `store` in, and what it printed.
 
 mod fixture;
+mod gateway;
 mod nix;
 mod peers;
 mod server;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant, SystemTime};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub(crate) use self::fixture::fixture;
+pub(crate) use self::gateway::GrpcGateway;
 pub(crate) use self::peers::{Daemon, free_port, peer};
 pub(crate) use self::server::{Server, tls_settings};
 pub(crate) use self::terminal::Terminal;

@@ -11,7 +11,7 @@ const IDENTITIES: &str = r#"{"identities": [
 ]}"#;
 
 /// Returns its endpoint. It has the bucket `cache`.
-fn seaweed(project: &Project) -> (Daemon, String) {
+pub(crate) fn seaweed(project: &Project) -> (Daemon, String) {
     project.write("s3.json", IDENTITIES).shell("mkdir data");
     let mut weed = project.program(peer("conda/bin/weed"));
     weed.args(

@@ -1,0 +1,122 @@
+//! Commands that are typed in a checkout of this repository, or on its release archive.
+
+use std::fs;
+use std::path::Path;
+
+use super::TOP;
+use super::blocks::{Block, page};
+use super::output::assert_shows;
+use crate::support::{Project, Run, STORE};
+
+/// A Git repository, so that specs in its folders use the lock at its top.
+pub(super) fn checkout() -> Project {
+    let project = Project::with_packages();
+    project.shell("git init --quiet");
+    project.stand_in("cargo", "cargo");
+    project
+}
+
+/// Copies an example without what a run in this repository may have left in it.
+fn copy_example(project: &Project, name: &str) {
+    project.copy_from_checkout(&format!("examples/{name}"), &format!("examples/{name}"));
+    project.shell(&format!("cd examples/{name}; rm -f result store.lock"));
+}
+
+pub(super) fn the_readme_runs_the_example_and_the_tests(commands: &Block) {
+    let [run_example, run_tests] = commands.lines();
+    let project = checkout();
+    copy_example(&project, "greet");
+    assert_shows("greet: passed…", &project.run_bash(run_example).succeeds().stdout);
+    assert!(project.read("result/index.html").contains("curl -sf http://server:8080/"));
+
+    // The script is the real one. It finds nothing installed, and the stand-ins install nothing.
+    project.copy_from_checkout("scripts/test", "scripts/test");
+    project.copy_from_checkout("tests/e2e/manual/stand-ins/record", "scripts/peers");
+    project.stand_in("dpkg-query", "record");
+    project.stand_in("apt-get", "record");
+    project.run_bash(run_tests).succeeds();
+    let recorded = project.recorded_commands();
+    assert_shows("…apt-get install …\ncargo test --workspace …", &recorded);
+    assert_shows("peers target/tmp/peers", &recorded);
+}
+
+/// cargo-fuzz would compile the workspace anew and then run for ever. So a stand-in records the
+/// command, and each thing that the command names is looked up.
+pub(super) fn the_fuzz_command_names_a_target_and_its_seeds(commands: &Block) {
+    let project = checkout();
+    project.copy_from_checkout("fuzz/seeds", "fuzz/seeds");
+    project.run_bash(&commands.text).succeeds();
+    let recorded = project.recorded_commands();
+    let words: Vec<_> = recorded.split_whitespace().collect();
+    let [
+        target,
+        "cargo",
+        "fuzz",
+        "run",
+        "-s",
+        "none",
+        "--features",
+        feature,
+        binary,
+        corpus,
+        seeds,
+    ] = words[..]
+    else {
+        panic!("{recorded}")
+    };
+    let target = target.strip_prefix("FUZZ_TARGET=").unwrap();
+    assert!(page("fuzz/src/lib.rs").contains(&format!("(\"{target}\", ")), "{target}");
+    let manifest: toml::Table = page("fuzz/Cargo.toml").parse().unwrap();
+    assert_eq!(manifest["bin"][0]["name"].as_str(), Some(binary));
+    assert_eq!(manifest["bin"][0]["required-features"], toml::Value::from(vec![feature]));
+    assert!(project.path(corpus).is_dir(), "{corpus}");
+    assert!(seeds.ends_with(target) && fs::read_dir(project.path(seeds)).unwrap().count() > 0);
+}
+
+/// All twelve examples take a quarter of an hour, and the tests in `examples.rs` run each of them.
+/// Here two are real, and the other folders hold a spec without machines.
+pub(super) fn the_examples_run_together_or_alone(commands: &Block) {
+    let [run_all, run_one] = commands.lines();
+    let project = checkout();
+    project.copy_from_checkout("examples/default.nix", "examples/default.nix");
+    let names = project.store(&["eval", "--json", "builtins.attrNames (import ./examples)"]);
+    let names: Vec<String> = serde_json::from_str(&names.succeeds().stdout).unwrap();
+    assert_eq!(names.len(), 12);
+    for name in &names {
+        if ["empty", "nfs"].contains(&name.as_str()) {
+            copy_example(&project, name);
+            project.write("default.nix", format!("import ./examples/{name}")).fetch();
+        } else {
+            let spec = format!(r#"{{ name = "{name}"; testScript = "pass"; }}"#);
+            project.write(format!("examples/{name}/default.nix"), spec);
+        }
+    }
+
+    let all = project.run_bash(run_all).succeeds();
+    for name in &names {
+        assert_shows(&format!("{name}: passed…"), &all.stdout);
+        assert!(project.read("result/index.html").contains(name), "{name}");
+    }
+    let one = project.run_bash(run_one).succeeds();
+    assert_eq!(one.stdout, "nfs: passed (remembered); see result/index.html\n");
+    assert!(project.read("result/junit.xml").contains("it survives a crash of the server"));
+}
+
+#[test]
+fn the_release_archive_installs_with_its_man_pages_and_completions() {
+    let project = Project::empty();
+    let made = Run::of(
+        project.program(Path::new(TOP).join("scripts/release")).arg(STORE).arg(&project.folder),
+    );
+    made.succeeds();
+    let text = page("docs/install.md");
+    let install = text.split('`').find(|it| it.contains("tar -xf")).unwrap();
+    let complete = "source ~/.local/share/bash-completion/completions/store; \
+                    COMP_WORDS=(store vm --cov); COMP_CWORD=2; _store store --cov vm; echo $COMPREPLY";
+    let script = format!(
+        "sha256sum --quiet -c *.sha256; {install}; ~/.local/bin/store eval 1+1; bash -c '{complete}'"
+    );
+    assert_eq!(project.shell(&script), "2\n--coverage\n");
+    assert!(project.read("../.local/share/man/man1/store-vm.1").contains(r"\-\-rerun"));
+    assert!(project.path("../.local/share/doc/store/examples/greet/default.nix").exists());
+}

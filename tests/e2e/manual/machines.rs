@@ -1,0 +1,62 @@
+//! The examples of specs, of nodes' options and of scripts.
+
+use std::fs;
+
+use serde_json::Value;
+
+use super::blocks::Block;
+use crate::machines::passes;
+use crate::support::{Project, nonce};
+
+pub(super) fn the_web_specs_reach_nginx(in_readme: &Block, in_manual: &Block) {
+    for spec in [in_readme, in_manual] {
+        let (project, _) = passes(&spec.text);
+        let log = project.read("result/machines/client/commands.log");
+        assert!(log.contains("Welcome to nginx"), "{}: {log}", spec.id());
+    }
+}
+
+pub(super) fn cases_share_their_first_step(spec: &Block) {
+    let (project, run) = passes(&spec.text);
+    let report: Value = serde_json::from_str(&project.read("result/report.json")).unwrap();
+    let cases = report["cases"].as_array().unwrap();
+    assert_eq!(cases.len(), 3);
+    assert!(cases.iter().all(|case| case["outcome"] == "passed"), "{report}");
+    assert_eq!(run.stderr.matches("succeed echo 1 > /srv/count").count(), 1, "{}", run.stderr);
+}
+
+/// The script waits for the port that the file in `/etc` names.
+pub(super) fn a_debian_service_is_configured_through_etc(spec: &Block) {
+    let (project, _) = passes(&spec.text);
+    assert!(project.read("result/machines/machine/journal.log").contains("port=6400"));
+}
+
+pub(super) fn a_kernel_module_is_built_and_loaded(node: &Block) {
+    let project = Project::with_packages();
+    project.copy_project("kernel-module");
+    project.copy_from_checkout("tests/e2e/specs/module/answer.c", "module/mine.c");
+    project.write("node.nix", &node.text).fetch();
+    project.store(&["vm", "--rerun"]).succeeds();
+}
+
+pub(super) fn a_nodes_backend_beats_the_flag(command: &Block, options: &Block) {
+    let project = Project::with_packages();
+    project.copy_project("backends");
+    project.edit("default.nix", "NONCE", &nonce().to_string());
+    project.write("backends.nix", options.as_module()).fetch();
+    let host = fs::read_to_string("/proc/cmdline").unwrap();
+    let on_the_hosts_kernel = || {
+        ["client", "server", "other"].map(|node| project.read(&format!("result/{node}")) == host)
+    };
+    project.run_bash(&command.text).succeeds();
+    assert_eq!(on_the_hosts_kernel(), [true, false, true]);
+    project.store(&["vm"]).succeeds();
+    assert_eq!(on_the_hosts_kernel(), [true, false, false]);
+}
+
+pub(super) fn watches_count_hold_and_are_denied(script: &Block, deny: &Block) {
+    let project = Project::with_packages();
+    project.copy_project("watches");
+    project.write("example.py", &script.text).write("deny.nix", deny.as_module()).fetch();
+    project.store(&["vm", "--rerun"]).succeeds();
+}

@@ -1,0 +1,10 @@
+fn main() {
+    std::fs::write("/run/started", "").unwrap();
+    wait();
+}
+
+fn wait() {
+    loop {
+        std::thread::park();
+    }
+}

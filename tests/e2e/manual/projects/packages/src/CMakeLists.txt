@@ -1,0 +1,11 @@
+cmake_minimum_required(VERSION 3.20)
+project(greetd C)
+option(WITH_ZLIB "Link with zlib" OFF)
+
+add_executable(greetd main.c)
+if(WITH_ZLIB)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(ZLIB REQUIRED IMPORTED_TARGET zlib)
+  target_link_libraries(greetd PkgConfig::ZLIB)
+endif()
+install(TARGETS greetd)

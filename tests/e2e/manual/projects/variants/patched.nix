@@ -1,0 +1,1 @@
+{ old }: old.overrideAttrs { postPatch = "substituteInPlace foo.c --replace-fail plain patched"; }

@@ -1,0 +1,104 @@
+//! The examples that involve another host: exports, caches and clusters.
+
+use std::fs;
+
+use super::blocks::{Block, substitute};
+use super::checkout::checkout;
+use super::output::assert_shows;
+use crate::remote::Casd;
+use crate::sharing::s3::seaweed;
+use crate::support::{Daemon, GrpcGateway, Project, Run, free_port, nonce};
+
+pub(super) fn a_closure_moves_in_a_file_or_through_ssh(commands: &Block) {
+    let [export, import, through_ssh] = commands.lines();
+    let project = Project::with_own_base();
+    let app = r#"pkgs.writeText "app" "${pkgs.writeText "library" "code"}""#;
+    project.store(&["build", app]).succeeds();
+    let library = project.read("result");
+    let has_library = |host: &Project| host.store(&["verify", &library]).succeeds();
+
+    project.run_bash(export).succeeds();
+    let host = Project::empty();
+    fs::copy(project.path("app.tar.zst"), host.path("app.tar.zst")).unwrap();
+    host.run_bash(import).succeeds();
+    assert_eq!(host.read("result"), library);
+    has_library(&host);
+
+    let host = Project::empty();
+    Run::of(project.bash(through_ssh).env("SSH_HOST_ROOT", &host.root)).succeeds();
+    has_library(&host);
+}
+
+pub(super) fn the_server_tells_readers_from_writers(commands: &Block) {
+    let (project, port) = (Project::empty(), free_port());
+    let address = format!("127.0.0.1:{port}");
+    let script =
+        substitute(&commands.text, &[("/srv/cache", "~/cache"), ("0.0.0.0:8420", &address)]);
+    let _server = Daemon::start(&mut project.bash(&script), project.path("log")).listening(port);
+
+    let tokens = project.read("tokens");
+    let token = |right: &str| tokens.lines().find_map(|line| line.strip_prefix(right)).unwrap();
+    let request = |token: &str, flags: &str| {
+        let curl =
+            format!("curl -s -o body -w '%{{http_code}}' -H 'Authorization: Bearer {token}'");
+        project.shell(&format!("{curl} {flags} http://{address}/kv/name"))
+    };
+    assert_eq!(request(token("read "), "-X PUT -d value"), "403");
+    assert_shows("20…", &request(token("write "), "-X PUT -d value"));
+    assert_eq!(request("wrong", ""), "401");
+    assert_eq!(request(token("read "), ""), "200");
+    assert_eq!(project.read("body"), "value");
+    assert!(project.home().join("cache/store").is_dir() && !project.root.exists());
+}
+
+/// A spec of one machine, which no store has seen.
+fn new_spec(backend: &str) -> String {
+    format!(
+        r#"{{
+          nodes.machine = {{ systemd.enable = false; virtualisation.backend = "{backend}"; }};
+          testScript = "machine.succeed('echo {}')";
+        }}"#,
+        nonce()
+    )
+}
+
+pub(super) fn a_laptop_gets_the_pass_from_a_bucket(commands: &Block) {
+    let [in_ci, on_laptop] = commands.lines();
+    // With a container, QEMU and the kernel need not be pushed.
+    let (ci, laptop) = (Project::with_spec(&new_spec("container")).online(), Project::empty());
+    for file in ["default.nix", "store.lock"] {
+        laptop.write(file, ci.read(file));
+    }
+    let (_server, endpoint) = seaweed(&ci);
+    let run = |project: &Project, command: &str, [id, secret]: [&str; 2]| {
+        let mut bash = project.bash(&substitute(command, &[("s3://team-cache", "s3://cache")]));
+        bash.env("AWS_ENDPOINT_URL", format!("http://{endpoint}"));
+        Run::of(bash.env("AWS_ACCESS_KEY_ID", id).env("AWS_SECRET_ACCESS_KEY", secret)).succeeds()
+    };
+
+    let key = ci.store(&["key", "--secret-key", "ci.key"]).succeeds().stdout;
+    assert_shows("test: passed in …\npushed …", &run(&ci, in_ci, ["writer", "w/secret"]).stdout);
+    let on_laptop = substitute(on_laptop, &[("store-1a2b3c4d:…", key.trim())]);
+    let shown = on_laptop.split_once("# ").unwrap().1;
+    assert_shows(
+        &format!("test: {shown}…"),
+        &run(&laptop, &on_laptop, ["reader", "r/secret"]).stdout,
+    );
+}
+
+pub(super) fn a_test_runs_on_a_cluster_with_tls_and_a_token(commands: &Block) {
+    let project = checkout().online();
+    project.write("examples/default.nix", format!("{{ small = {}; }}", new_spec("qemu")));
+    project.make_certificates();
+    let cluster = Casd::start(&project, free_port());
+    let gateway = GrpcGateway::start(&project.path("server.pem"), "secret", cluster.port);
+    let script = substitute(&commands.text, &[("cluster.example", &gateway.address)]);
+    let run = |token: &str| {
+        let mut bash = project.bash(&script);
+        Run::of(bash.env("TOKEN", token).env("SSL_CERT_FILE", project.path("authority.pem")))
+    };
+
+    run("wrong").fails(3, &["Unauthenticated"]);
+    assert_shows("…: passed in …", &run("secret").succeeds().stdout);
+    assert!(gateway.methods().iter().any(|method| method.ends_with("/Execute")));
+}

@@ -1,0 +1,79 @@
+//! Runs the manual's commands in a shell, as a reader would type them.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::Command;
+
+use super::TOP;
+use super::output::assert_shows;
+use crate::support::{Project, Run, STORE};
+
+impl Project {
+    /// Copies in the files of a folder of `manual/projects/`.
+    pub(super) fn copy_project(&self, name: &str) {
+        self.copy_from_checkout(&format!("tests/e2e/manual/projects/{name}"), ".");
+    }
+
+    /// Copies a file or folder of this repository to `target` in the project.
+    pub(super) fn copy_from_checkout(&self, source: &str, target: &str) {
+        fs::create_dir_all(self.path(target).parent().unwrap()).unwrap();
+        Run::of(self.program("cp").arg("-RT").arg(Path::new(TOP).join(source)).arg(target))
+            .succeeds();
+    }
+
+    /// Puts a script of `manual/stand-ins/` on the shell's `PATH`, as the program `name`.
+    pub(super) fn stand_in(&self, name: &str, script: &str) {
+        let link = self.home().join("bin").join(name);
+        fs::create_dir_all(link.parent().unwrap()).unwrap();
+        if !link.exists() {
+            symlink(Path::new(TOP).join("tests/e2e/manual/stand-ins").join(script), link).unwrap();
+        }
+    }
+
+    /// The command lines that stand-ins have recorded.
+    pub(super) fn recorded_commands(&self) -> String {
+        self.read("../commands.log")
+    }
+
+    /// Bash, which stops at the first failure. Its `store` is the one that [`Self::store`] runs.
+    pub(super) fn bash(&self, script: &str) -> Command {
+        self.stand_in("store", "store");
+        self.stand_in("sudo", "sudo");
+        self.stand_in("ssh", "ssh");
+        let store = self.command(&[]);
+        let flags: Vec<_> = store.get_args().map(|flag| flag.to_str().unwrap()).collect();
+        let mut bash = self.program("bash");
+        bash.env("PATH", format!("{}/bin:/usr/bin:/bin", self.home().display()));
+        bash.env("TESTED_PROGRAM", STORE).env("TESTED_FLAGS", flags.join(" "));
+        bash.args(["-euo", "pipefail", "-c", script]);
+        bash
+    }
+
+    pub(super) fn run_bash(&self, script: &str) -> Run {
+        Run::of(&mut self.bash(script))
+    }
+
+    /// Runs one command of a `console` block, and compares what it prints with the page.
+    #[track_caller]
+    pub(super) fn follow(&self, Exchange { command, output }: &Exchange) {
+        let run = self.run_bash(&format!("exec 2>&1; {command}"));
+        let status = i32::from(output.contains("error:"));
+        assert_eq!(run.status, Some(status), "{command}:\n{}", run.stdout);
+        assert_shows(output, &run.stdout);
+    }
+}
+
+/// A command of a `console` block, and the output that is shown for it.
+pub(super) struct Exchange<'a> {
+    pub command: &'a str,
+    pub output: &'a str,
+}
+
+pub(super) fn exchanges(console: &str) -> impl Iterator<Item = Exchange<'_>> {
+    let console = console.strip_prefix("$ ").expect("a console block starts with a prompt");
+    console.split("\n$ ").map(|exchange| {
+        let (command, output) = exchange.split_once('\n').unwrap_or((exchange, ""));
+        Exchange { command, output }
+    })
+}
