@@ -33,6 +33,7 @@ in
         client1.succeed("echo before > /data/file")
         server.crash()
         server.start()
+        server.wait_for_unit("nfs-server")
         t.assertEqual(client2.succeed("cat /data/file"), "before\n")
         assert is_locked(client2)
 
