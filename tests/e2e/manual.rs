@@ -103,7 +103,11 @@ examples! {
     );
 
     sharing::a_closure_moves_in_a_file_or_through_ssh("store.md#moving-closures");
-    sharing::the_server_tells_readers_from_writers("serve.md#the-cache-server");
+    sharing::the_server_takes_a_push_with_its_generated_token(
+        "serve.md#the-cache-server",
+        "serve.md#the-cache-server 2"
+    );
+    sharing::the_server_tells_readers_from_writers("serve.md#the-cache-server 3");
     #[ignore = "it pushes whole roots to the peers' S3 server; run it with --ignored"]
     sharing::a_laptop_gets_the_pass_from_a_bucket("caches.md#caches");
     #[ignore = "it uploads whole roots to the peers' cluster; run it with --ignored"]

@@ -29,6 +29,25 @@ pub(super) fn a_closure_moves_in_a_file_or_through_ssh(commands: &Block) {
     has_library(&host);
 }
 
+pub(super) fn the_server_takes_a_push_with_its_generated_token(serve: &Block, push: &Block) {
+    let (project, port) = (Project::with_own_base().online(), free_port());
+    let built = project.store(&["build", r#"pkgs.writeText "pushed" "text""#]).succeeds().path();
+    // The page's port is the default, and may be in use on this host.
+    let (default_address, address) = ("127.0.0.1:8420", format!("127.0.0.1:{port}"));
+    assert!(project.store(&["serve", "--help"]).succeeds().stdout.contains(default_address));
+    let [serve] = serve.lines();
+    let mut serve = project.bash(&format!("{serve} --listen {address}"));
+    let mut server = Daemon::start(&mut serve, project.path("log"));
+    server.until("it prints its URL", |server| server.said().contains(&address));
+
+    let served = project.home().join(".local/share/store-server/store");
+    let served = served.join(built.file_name().unwrap());
+    project.store(&["push", &format!("http://{address}"), "result"]).fails(3, &["401"]);
+    assert!(!served.exists());
+    project.run_bash(&substitute(&push.text, &[(default_address, &address)])).succeeds();
+    assert_eq!(fs::read_to_string(served).unwrap(), "text");
+}
+
 pub(super) fn the_server_tells_readers_from_writers(commands: &Block) {
     let (project, port) = (Project::empty(), free_port());
     let address = format!("127.0.0.1:{port}");
