@@ -80,6 +80,7 @@ examples! {
     #[ignore = "it installs the kernel's headers; run it with --ignored"]
     machines::a_kernel_module_is_built_and_loaded("machines.md#kernels-and-modules");
     machines::a_nodes_backend_beats_the_flag("containers.md#containers", "containers.md#containers 2");
+    machines::fail_names_the_missing_package("scripts.md#commands");
     machines::watches_count_hold_and_are_denied(
         "watches.md#watches-and-probes",
         "watches.md#what-may-be-watched"

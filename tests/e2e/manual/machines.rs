@@ -54,6 +54,14 @@ pub(super) fn a_nodes_backend_beats_the_flag(command: &Block, options: &Block) {
     assert_eq!(on_the_hosts_kernel(), [true, false, false]);
 }
 
+pub(super) fn fail_names_the_missing_package(message: &Block) {
+    let command = message.text.split('`').nth(1).unwrap();
+    let project = Project::with_spec(&format!(
+        r#"{{ nodes.client.systemd.enable = false; testScript = "client.fail('{command}')"; }}"#
+    ));
+    project.store(&["vm"]).fails(1, &[message.text.trim_end()]);
+}
+
 pub(super) fn watches_count_hold_and_are_denied(script: &Block, deny: &Block) {
     let project = Project::with_packages();
     project.copy_project("watches");
