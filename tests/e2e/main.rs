@@ -23,6 +23,7 @@ mod manual;
 mod packaging;
 mod privacy;
 mod prompt;
+mod pytest;
 mod python;
 mod rebuilding;
 mod remote;

@@ -10,9 +10,10 @@ import pytest
 
 from store_driver import Machine
 
+from .arguments import join_values, needs_restart
 from .network import Network, Spec, SpecError
 
-FAILURE = pytest.StashKey[str]()
+FAILURE = pytest.StashKey[str | None]()
 Prepare = Callable[[tuple[str, ...]], Spec]
 
 
@@ -26,6 +27,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, value, text in settings:
         group.addoption(f"--store-{name}", metavar=value, help=text)
         parser.addini(f"store_{name}", text)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None]:
+    """Keeps a run that is about to be restarted from loading anything out of the wrong root."""
+    if needs_restart(early_config):
+        args.clear()
+        early_config.known_args_namespace.noconftest = True
+        early_config.known_args_namespace.capture = "no"
+    yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    """Starts pytest again with `--store-spec=PATH` in the place of `--store-spec PATH`."""
+    if not needs_restart(config):
+        return None
+    invocation = config.invocation_params
+    with pytest.MonkeyPatch.context() as patch:
+        if words := os.environ.get("PYTEST_ADDOPTS"):
+            patch.setenv("PYTEST_ADDOPTS", shlex.join(join_values(shlex.split(words))))
+        return pytest.main(join_values(invocation.args), invocation.plugins)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -45,6 +68,9 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    if call.when == "setup":
+        # A plugin that reruns a test uses the same item for each attempt.
+        item.stash[FAILURE] = None
     if call.excinfo and (report.failed or hasattr(report, "wasxfail")):
         item.stash[FAILURE] = call.excinfo.exconly()[: 1 << 16]
     return report

@@ -1,0 +1,51 @@
+//! The pytest plugin beside other plugins and settings.
+
+use crate::machines::spec;
+use crate::support::{Project, Run, STORE, peer};
+
+/// Runs pytest in the folder `app`, whose settings have `store_args`. The spec is outside that folder.
+fn pytest(test: &str, addopts: &str, args: &[&str]) -> Run {
+    let project = Project::with_packages();
+    spec(&project, "", "start_all()");
+    project.write(
+        "app/pytest.ini",
+        "[pytest]\nstore_args = --offline --backend qemu\npythonpath = lib",
+    );
+    project.write("app/lib/helper.py", "").write("app/conftest.py", "import helper");
+    project.write("app/test_it.py", test);
+    let mut command = project.program(peer("python/bin/pytest"));
+    command.current_dir(project.path("app")).env("STORE", STORE).env("PYTEST_ADDOPTS", addopts);
+    command.env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/driver/python"));
+    command.env("PYTHONDONTWRITEBYTECODE", "1");
+    Run::of(command.args(["-p", "store_pytest.plugin", "--basetemp=temporary"]).args(args))
+}
+
+#[test]
+fn a_path_after_an_option_does_not_change_the_root() {
+    let test = "def test_it(pytestconfig):\n  \
+                assert pytestconfig.rootpath.name == 'app'\n  \
+                assert pytestconfig.getini('store_args') == '--offline --backend qemu'\n  \
+                assert '../default.nix' in map(pytestconfig.getoption, ['store_spec', 'store_args', 'store_command'])";
+    for option in ["--store-spec", "--store-args", "--store-command"] {
+        let stdout = pytest(test, "", &[option, "../default.nix"]).succeeds().stdout;
+        assert_eq!(stdout.matches("1 passed").count(), 1, "{stdout}");
+    }
+    pytest(test, "--store-spec ../default.nix", &[]).succeeds();
+    pytest("def test_it(): assert False", "", &["--store-spec", "../default.nix"]).fails(1, &[]);
+}
+
+#[test]
+fn a_panic_in_a_rerun_fails_the_test() {
+    let test = r#"
+import contextlib
+
+def test_it(machine, request):
+    assert request.node.execution_count > 1
+    with contextlib.suppress(BaseException):
+        machine.succeed("echo c >/proc/sysrq-trigger")
+"#;
+    let run = pytest(test, "", &["--store-spec", "../default.nix", "--reruns=1"]).fails(1, &[]);
+    for part in ["1 rerun", "1 error", "its kernel panicked"] {
+        assert!(run.stdout.contains(part), "no `{part}` in:\n{}", run.stdout);
+    }
+}
