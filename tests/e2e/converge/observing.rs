@@ -158,7 +158,8 @@ fn a_guests_kernel_is_observed_too() {
         ("mkfs.ext4 -qF /dev/vdb", &["device vdb replaced"]),
         ("[ $n = 1 ] || chattr +i /ran", &["file /ran attributes"]),
     ];
-    let machine = "systemd.enable = false; virtualisation.emptyDiskImages = [ 16 ];";
+    let machine = r#"systemd.enable = false;
+      virtualisation = { backend = "qemu"; emptyDiskImages = [ 16 ]; };"#;
     check_second_run(NETWORK_TOOLS, machine, "qemu", &[NETWORK, own].concat());
 }
 
