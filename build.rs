@@ -1,50 +1,51 @@
-//! Builds the guests' agent, for the binary to carry, and hashes the code that runs tests.
+//! Builds the guests' agent, for the binary to carry, and hashes the sources of the binary.
+//!
+//! The hash is part of every test's cache key, so a `store` that could reach another verdict never uses
+//! this one's passes. Sources are hashed, and not the binary, so that hosts with different compilers can
+//! share results.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 const GUEST: &str = "x86_64-unknown-linux-gnu";
-/// A change to any of these may change a test's verdict.
-const HARNESS: [&str; 10] = [
-    "agent/src",
-    "coverage/src",
-    "driver/python/store_driver",
-    "driver/src",
-    "fuse/src",
-    "machine/src",
-    "markup/src",
-    "reflect/src",
-    "sandbox/src",
-    "vmimage/src",
-];
+/// The sources of the top package. Those of the other crates are found through `Cargo.toml`.
+const OWN_SOURCES: [&str; 5] = ["Cargo.lock", "Cargo.toml", "build.rs", "lib", "src"];
 
 fn main() {
     let mut hasher = blake3::Hasher::new();
-    HARNESS.iter().for_each(|folder| hash(Path::new(folder), &mut hasher));
-    println!("cargo::rustc-env=STORE_HARNESS={}", hasher.finalize());
-    hash(Path::new("tools/src"), &mut hasher);
-    println!("cargo::rustc-env=STORE_TOOLS={}", hasher.finalize());
-    println!("cargo::rustc-env=STORE_AGENT={}", build_agent().display());
-    let manifests = ["Cargo.lock", "Cargo.toml", "agent/Cargo.toml", "sandbox/Cargo.toml"];
-    for input in HARNESS.iter().chain(&manifests).chain(&["lib", "tools/src"]) {
-        println!("cargo::rerun-if-changed={input}");
+    for source in OWN_SOURCES.map(PathBuf::from).into_iter().chain(crate_folders()) {
+        println!("cargo::rerun-if-changed={}", source.display());
+        hash(&source, &mut hasher);
     }
+    println!("cargo::rustc-env=STORE_HARNESS={}", hasher.finalize());
+    println!("cargo::rustc-env=STORE_AGENT={}", build_agent().display());
 }
 
-/// Sources are hashed rather than programs, so that hosts with other compilers share results.
+/// Returns the folder of each of the workspace's crates that other crates depend on.
+fn crate_folders() -> Vec<PathBuf> {
+    let manifest = fs::read_to_string("Cargo.toml").expect("Cargo.toml can be read");
+    let manifest: toml::Table = manifest.parse().expect("Cargo has parsed it");
+    let dependencies = manifest["workspace"]["dependencies"].as_table().expect("it is a table");
+    dependencies.values().filter_map(|it| Some(it.get("path")?.as_str()?.into())).collect()
+}
+
 fn hash(path: &Path, hasher: &mut blake3::Hasher) {
-    if path.is_dir() {
-        let entries = fs::read_dir(path).expect("the sources can be listed");
-        let mut entries: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-        entries.sort();
-        entries.iter().for_each(|entry| hash(entry, hasher));
-    } else if path
-        .extension()
-        .is_some_and(|extension| ["c", "py", "rb", "rs"].iter().any(|it| extension == *it))
-    {
+    if !path.is_dir() {
         let text = fs::read(path).expect("the sources can be read");
         hasher.update(path.as_os_str().as_encoded_bytes()).update(blake3::hash(&text).as_bytes());
+        return;
+    }
+    let entries = fs::read_dir(path).expect("the sources can be listed");
+    let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+    names.sort();
+    for name in names {
+        // Editors, Python and Cargo leave such files beside the sources.
+        let text = name.to_string_lossy();
+        let is_litter = text.starts_with('.') || text == "__pycache__" || text == "target";
+        if !is_litter {
+            hash(&path.join(name), hasher);
+        }
     }
 }
 

@@ -46,6 +46,16 @@ pub(crate) struct ClusterFlags {
 }
 
 impl ClusterFlags {
+    /// Returns a hash of the flags that choose the workers, or the empty string without a cluster. It
+    /// stands for the workers' kernel in cache keys. The URL is hashed because it may hold a password.
+    pub(crate) fn fingerprint(&self) -> String {
+        let Some(url) = self.remote.as_ref().filter(|url| !url.is_empty()) else {
+            return String::new();
+        };
+        let choice = format!("{:?}", (url, &self.remote_instance, &self.remote_property));
+        format!("; cluster {}", blake3::hash(choice.as_bytes()))
+    }
+
     pub(crate) fn settings(&self, is_offline: bool) -> Result<Option<ClusterSettings>> {
         let Some(url) = self.remote.clone().filter(|url| !url.is_empty()) else { return Ok(None) };
         if is_offline && !url.starts_with("unix:") {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -47,17 +47,21 @@ fn is_diverted(signal: i32) -> bool {
     diversion.take_if(|_| signal == SIGINT).inspect(Interrupter::interrupt).is_some()
 }
 
-/// While it lasts, the first interrupt of a running test only cancels the work, so that the command can
-/// report what there is. The process then ends when this is dropped, at a second interrupt, or after [`GRACE`].
+/// While this lasts and once a test has started, an interrupt only cancels the work, so that the command
+/// can write its report. The process then ends when this is dropped, at a second Ctrl-C, or after [`GRACE`].
 pub(crate) struct Grace;
 
 const GRACE: Duration = Duration::from_secs(10);
 
+/// A Ctrl-C that follows an interrupt within this time is taken for the same interrupt. GNU timeout and
+/// other wrappers signal their child and then its process group, so one interrupt arrives twice.
+const DUPLICATE_WINDOW: Duration = Duration::from_millis(500);
+
 /// The flags that cancel the work.
 static WORK: Mutex<Option<Arc<[AtomicBool]>>> = Mutex::new(None);
 
-/// The signal that has done so.
-static DEFERRED: OnceLock<i32> = OnceLock::new();
+/// The signal that has cancelled the work, and when it came.
+static DEFERRED: OnceLock<(i32, Instant)> = OnceLock::new();
 
 impl Grace {
     pub(crate) fn cancelling(work: Arc<[AtomicBool]>) -> Self {
@@ -69,7 +73,9 @@ impl Grace {
 impl Drop for Grace {
     fn drop(&mut self) {
         *WORK.lock().unwrap_or_else(PoisonError::into_inner) = None;
-        DEFERRED.get().iter().for_each(|&&signal| die(signal));
+        if let Some(&(signal, _)) = DEFERRED.get() {
+            die(signal);
+        }
     }
 }
 
@@ -77,10 +83,17 @@ pub(crate) fn is_deferred() -> bool {
     DEFERRED.get().is_some()
 }
 
+/// Returns whether the process is to go on for now.
 fn defer(signal: i32) -> bool {
+    if let Some((_, first)) = DEFERRED.get() {
+        // Only a person who presses Ctrl-C again is asking to end at once.
+        return signal != SIGINT || first.elapsed() < DUPLICATE_WINDOW;
+    }
     let mut work = WORK.lock().unwrap_or_else(PoisonError::into_inner);
-    let Some(flags) = work.take().filter(|_| store_driver::is_testing()) else { return false };
-    DEFERRED.get_or_init(|| signal);
+    let Some(flags) = work.take().filter(|_| crate::unfinished::has_started_test()) else {
+        return false;
+    };
+    DEFERRED.get_or_init(|| (signal, Instant::now()));
     flags.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
     thread::spawn(move || {
         thread::sleep(GRACE);

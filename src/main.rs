@@ -26,6 +26,7 @@ mod sharing;
 mod subject;
 mod targets;
 mod ui;
+mod unfinished;
 mod variants;
 
 use std::process::ExitCode;

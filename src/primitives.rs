@@ -94,7 +94,13 @@ pub(crate) fn register(nix: &mut Evaluator, session: &Rc<Session>) {
         Ok(nix.string(if shown.is_empty() { b"." } else { shown }))
     });
 
-    nix.register("__tools", 1, |nix, _| Ok(nix.string(env!("STORE_TOOLS"))));
+    let accelerator = session.tests.accelerator.map_or(String::new(), |it| format!("{it:?}"));
+    nix.register("__accelerator", 1, move |nix, _| Ok(nix.string(accelerator.to_lowercase())));
+
+    let cluster = session.cluster.fingerprint();
+    nix.register("__containerHost", 1, move |nix, _| {
+        Ok(nix.string(store_driver::container_host() + &cluster))
+    });
 
     nix.register("__harness", 1, |nix, _| Ok(nix.string(env!("STORE_HARNESS"))));
 

@@ -48,7 +48,13 @@ impl Evaluation {
             }
             false => self.written_at(&failure.derivation),
         };
-        place.into_iter().fold(explain(failure), Error::during)
+        let mut error = place.into_iter().fold(explain(failure), Error::during);
+        let result = failure.outputs.as_ref().and_then(|outputs| outputs.get("out"));
+        if let (Some(result), Ok(store)) = (result, self.host.session.store()) {
+            let page = store.real_path(result).join("index.html");
+            error.hint.get_or_insert_with(|| format!("its report is {}", page.display()));
+        }
+        error
     }
 
     /// The first line of the user's own that gave the derivation an attribute.

@@ -95,6 +95,9 @@ impl Progress for Ui {
     }
 
     fn started(&self, task: &Task) {
+        if task.activity == Activity::Test {
+            crate::unfinished::test_has_started();
+        }
         let mut state = state();
         if task.activity == Activity::Quiet || state.closed {
             return;

@@ -17,7 +17,9 @@ use self::compressed::{input_addressed_paths, search_outputs};
 use crate::command::Workshop;
 use crate::job::interrupted;
 use crate::memory::floats;
-use crate::{Activity, Builder, Job, Limits, Options, Remains, Task, Verdict, compare, held};
+use crate::{
+    Activity, Builder, Job, Limits, Options, Recorder, Remains, Task, Verdict, compare, held,
+};
 
 /// How often to ask whether another command has finished what this one wants too.
 const LOCK_RETRY: Duration = Duration::from_millis(10);
@@ -45,6 +47,10 @@ pub(crate) struct Ready {
     pub origin: Option<StorePath>,
     /// For a check, the outputs that it has to give again.
     pub earlier: Option<Outputs>,
+    /// It is a target of `--check`.
+    pub is_check: bool,
+    /// For a test, the key of the derivation as it is written, under the lock.
+    pub shortcut: Option<StorePath>,
 }
 
 /// What a run gave.
@@ -75,8 +81,7 @@ impl Builder {
         let may_recall = self.may_recall(&ready.path, &ready.resolved);
         let _lock = may_recall.then(|| self.wait_for_lock(ready, line.cancelled)).transpose()?;
         if ready.earlier.is_none()
-            && let Some(outputs) =
-                self.recall(&ready.path, &ready.resolved, &ready.key, ready.origin.as_ref())?
+            && let Some(outputs) = self.recall(ready)?
         {
             return Ok(Finished { outputs, verdict: Verdict::Passed, remembered: true });
         }
@@ -202,10 +207,7 @@ impl Builder {
         }
         let outputs = self.store.add_outputs(&built)?;
         let extras = held(&job.extras).clone();
-        // What was cut short contradicts no earlier pass.
-        if job.is_wanted() || matches!(verdict, Verdict::Passed) {
-            self.remember(ready, &outputs, &verdict, extras)?;
-        }
+        self.remember(ready, &outputs, &verdict, extras)?;
         Ok(Finished { outputs, verdict, remembered: false })
     }
 
@@ -272,6 +274,9 @@ impl Builder {
             task,
             limits,
             cancelled,
+            host_fault: Default::default(),
+            recorder: self.history_keys_of(ready)?.map(|keys| Recorder::new(store, keys)),
+            is_check: ready.is_check,
         })
     }
 }

@@ -7,11 +7,14 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
-use store_core::{Context, Derivation, Error, Output, Outputs, Result, StorePath, files};
+use store_core::{
+    Context, Derivation, Error, FailureHistory, Output, Outputs, Result, StorePath, files,
+    shortcut_key,
+};
 
 use crate::attempt::{Finished, Line, Ready};
 use crate::log::WHOLE_LOG;
-use crate::{Builder, Limits, Options, Verdict, held};
+use crate::{Activity, Builder, Limits, Options, Verdict, held};
 
 pub trait Executor: Send + Sync {
     /// Has [`Builder::fulfil`] called elsewhere, and adds its outputs to the store. An error says
@@ -28,8 +31,9 @@ pub struct Order {
     resolved: Vec<u8>,
     root: Option<String>,
     limits: Limits,
-    /// It has failed, whatever a worker remembers.
-    is_revoked: bool,
+    /// For a test, its spec history and its input history. They keep the worker from using a cached
+    /// pass that has been contradicted, and they change the action, so that the cluster does not either.
+    histories: Vec<FailureHistory>,
     /// What [`crate::Builtin::for_worker`] has given.
     pub settings: Option<String>,
 }
@@ -38,9 +42,8 @@ pub struct Commission<'a> {
     pub order: Order,
     /// All that the run can see.
     pub inputs: BTreeSet<StorePath>,
-    /// Whether an earlier run of the same order may stand for it, and whether it may for a later.
-    pub may_recall: bool,
-    pub may_remember: bool,
+    /// Whether the cluster may answer from its action cache, and may add to that cache.
+    pub may_cache: bool,
     pub cancelled: &'a AtomicBool,
     /// Each gets whole lines: of the build's log, and of the worker's notes.
     pub printed: &'a (dyn Fn(&[u8]) + Sync),
@@ -52,12 +55,22 @@ pub struct Fulfilment {
     pub outputs: Outputs,
     pub failure: Option<Error>,
     pub is_remembered: bool,
+    /// The histories of the order, as they are after the run.
+    pub histories: Vec<FailureHistory>,
+    /// It is a pass of a flaky test, which the cluster must not cache.
+    pub is_flaky: bool,
 }
 
 impl Fulfilment {
     /// Of a run that has left no outputs.
     pub fn failed(error: Error) -> Self {
-        Self { outputs: Outputs::new(), failure: Some(error), is_remembered: false }
+        Self {
+            outputs: Outputs::new(),
+            failure: Some(error),
+            is_remembered: false,
+            histories: Vec::new(),
+            is_flaky: false,
+        }
     }
 }
 
@@ -105,14 +118,14 @@ impl Builder {
             resolved: resolved.to_aterm(),
             root: root.as_ref().map(StorePath::to_string),
             limits: line.options.limits,
-            is_revoked: self.store.is_revoked(key),
+            histories: self.read_histories(ready)?,
             settings: self.builtin(resolved)?.and_then(|it| it.for_worker(path, resolved)),
         };
-        let (may_remember, cancelled) = (self.may_recall(path, resolved), line.cancelled);
-        let may_recall = may_remember && !order.is_revoked;
-        let commission =
-            Commission { order, inputs, may_recall, may_remember, cancelled, printed, noted };
-        let Fulfilment { outputs, mut failure, is_remembered } = executor.execute(&commission)?;
+        let (may_cache, cancelled) = (self.may_recall(path, resolved), line.cancelled);
+        let commission = Commission { order, inputs, may_cache, cancelled, printed, noted };
+        let Fulfilment { outputs, mut failure, is_remembered, histories, .. } =
+            executor.execute(&commission)?;
+        self.merge_histories(ready, &histories)?;
         if !cancelled.load(Ordering::Relaxed) {
             self.note_run(ready, failure.is_none());
         }
@@ -134,30 +147,57 @@ impl Builder {
         Ok(Finished { outputs, verdict, remembered: is_remembered })
     }
 
-    /// Runs what another host has ordered. Its inputs are in the store.
-    pub fn fulfil(&self, order: &Order) -> Fulfilment {
-        let run = || {
-            let (path, key) = (order.path()?, order.key.parse().map_err(Error::input)?);
-            let resolved = Derivation::from_aterm(&key, &order.resolved)?;
-            let root = order.root.as_deref().map(str::parse).transpose().map_err(Error::input)?;
-            order.is_revoked.then(|| self.store.revoke(&key)).transpose()?;
-            let task = self.task(&resolved)?;
-            let ready = Ready { path, resolved, key, root, task, origin: None, earlier: None };
-            let options = Options { limits: order.limits, ..Options::default() };
-            self.run(
-                &ready,
-                &Line { options, cancelled: &AtomicBool::new(false), free_slot: &|| () },
-                &mut None,
-            )
+    /// Runs what another host has ordered. Its inputs are in the store. Setting `cancelled` ends a
+    /// test early, with a report.
+    pub fn fulfil(&self, order: &Order, cancelled: &AtomicBool) -> Result<Fulfilment> {
+        let (path, key) = (order.path()?, order.key.parse().map_err(Error::input)?);
+        let resolved = Derivation::from_aterm(&key, &order.resolved)?;
+        let root = order.root.as_deref().map(str::parse).transpose().map_err(Error::input)?;
+        let task = self.task(&resolved)?;
+        // A worker has no lock, so it keeps the spec history under a key of its own.
+        let is_test = task.activity == Activity::Test;
+        let shortcut = is_test.then(|| shortcut_key(&path, &order.key));
+        let ready = Ready {
+            path,
+            resolved,
+            key,
+            root,
+            task,
+            origin: None,
+            earlier: None,
+            is_check: false,
+            shortcut,
         };
-        match run() {
-            Ok(Finished { outputs, verdict: Verdict::Passed, remembered }) => {
-                Fulfilment { outputs, failure: None, is_remembered: remembered }
-            }
+        self.merge_histories(&ready, &order.histories)?;
+
+        let options = Options { limits: order.limits, ..Options::default() };
+        let line = Line { options, cancelled, free_slot: &|| () };
+        let fulfilment = match self.run(&ready, &line, &mut None) {
+            Ok(Finished { outputs, verdict: Verdict::Passed, remembered }) => Fulfilment {
+                is_flaky: !self.may_cache(&ready, &outputs)?,
+                outputs,
+                failure: None,
+                is_remembered: remembered,
+                histories: Vec::new(),
+            },
             Ok(Finished { outputs, verdict: Verdict::Failed(error), .. }) => {
-                Fulfilment { outputs, failure: Some(error), is_remembered: false }
+                Fulfilment { outputs, ..Fulfilment::failed(error) }
             }
             Err(error) => Fulfilment::failed(error),
+        };
+        Ok(Fulfilment { histories: self.read_histories(&ready)?, ..fulfilment })
+    }
+
+    fn read_histories(&self, ready: &Ready) -> Result<Vec<FailureHistory>> {
+        let keys = self.history_keys_of(ready)?.into_iter().flatten();
+        keys.map(|key| self.store.failure_history(&key)).collect()
+    }
+
+    /// Takes in what [`Self::read_histories`] has returned on another host.
+    fn merge_histories(&self, ready: &Ready, histories: &[FailureHistory]) -> Result<()> {
+        for (key, other) in self.history_keys_of(ready)?.into_iter().flatten().zip(histories) {
+            self.store.update_failure_history(&key, |history| history.merge(other))?;
         }
+        Ok(())
     }
 }

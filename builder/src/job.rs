@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bstr::ByteSlice;
-use store_core::{Derivation, Error, Outputs, Result, Scratch, Store, StorePath};
+use store_core::{Derivation, Error, HistoryKey, Outputs, Result, Scratch, Store, StorePath};
 
-use crate::{Activity, Builder, Limits, Progress, Task, held};
+use crate::{Activity, Builder, Limits, PassedParts, Progress, Recorder, Task, held};
 
 /// A way to realise a derivation other than running its builder in a sandbox.
 pub trait Builtin: Send + Sync {
@@ -30,6 +30,17 @@ pub trait Builtin: Send + Sync {
     /// no other stands for it.
     fn is_partial(&self, _path: &StorePath) -> bool {
         false
+    }
+
+    /// For a test that has parts, returns the key of the history in which their failures are recorded.
+    /// Derivations that can share a part must have the same key.
+    fn input_history(&self, _resolved: &Derivation) -> Option<HistoryKey> {
+        None
+    }
+
+    /// For a test that has parts, reads from the outputs of a pass which parts it is made of.
+    fn passed_parts(&self, _pass: &Outputs) -> Result<Option<PassedParts>> {
+        Ok(None)
     }
 
     /// Whether to ask caches for its result.
@@ -74,6 +85,11 @@ pub struct Job<'a> {
     pub(crate) task: &'a Task,
     pub(crate) limits: Limits,
     pub(crate) cancelled: &'a AtomicBool,
+    /// The host fault that has ended this run, if there was one.
+    pub(crate) host_fault: OnceLock<Error>,
+    pub(crate) recorder: Option<Recorder<'a>>,
+    /// This run is for `--check`, so it may reuse nothing from earlier runs.
+    pub is_check: bool,
 }
 
 impl Job<'_> {
@@ -133,11 +149,25 @@ impl Job<'_> {
 
     /// Fails once the result is no longer wanted. A long run asks now and then.
     pub fn check_wanted(&self) -> Result<()> {
+        if let Some(fault) = self.host_fault.get() {
+            return Err(fault.clone());
+        }
         if self.is_wanted() { Ok(()) } else { Err(interrupted()) }
     }
 
     pub fn is_wanted(&self) -> bool {
-        !self.cancelled.load(Ordering::Relaxed)
+        !self.cancelled.load(Ordering::Relaxed) && self.host_fault.get().is_none()
+    }
+
+    /// Ends the run on all of its threads, as an interrupt does. From now on, [`Self::check_wanted`]
+    /// fails with the first `fault` that was given.
+    pub fn abort(&self, fault: Error) {
+        self.host_fault.get_or_init(|| fault);
+    }
+
+    /// Returns what a test records its passes and failures with. Panics for any other job.
+    pub fn recorder(&self) -> &Recorder<'_> {
+        self.recorder.as_ref().expect("the planner gives every test a shortcut")
     }
 
     /// The inputs that `__runtimeInputs` lists. They follow the outputs wherever those run, even
@@ -156,6 +186,11 @@ impl Job<'_> {
     fn lacks(&self, what: &str, name: &str) -> Error {
         Error::input(format!("'{}' has no {what} '{name}'", self.derivation.name))
     }
+}
+
+/// The error for a panic. It says nothing about the build or test that was running.
+pub fn internal_error() -> Error {
+    Error::host("store itself failed; please report this")
 }
 
 pub(crate) fn interrupted() -> Error {

@@ -11,6 +11,7 @@ pub mod compression;
 mod debian;
 mod delegation;
 mod explain;
+mod failures;
 mod fetch;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
@@ -36,8 +37,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bstr::ByteSlice;
 pub use debian::{Debian, DebianSettings, LOCK_FILE, SourcePackage};
 pub use delegation::{Commission, Executor, Fulfilment, Order};
+pub use failures::{PassedParts, Recorder, TestPart};
 pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository, shown};
-pub use job::{Builtin, Job, Verdict};
+pub use job::{Builtin, Job, Verdict, internal_error};
 pub use log::tail;
 pub use materialise::{lost_attributes, materialise, materialise_for, users};
 pub use options::{Limits, Options};

@@ -9,21 +9,25 @@ use crate::{Builder, Verdict};
 
 impl Builder {
     /// The outputs that a resolved derivation gave before, if they may stand for a run now.
-    pub(crate) fn recall(
-        &self,
-        path: &StorePath,
-        resolved: &Derivation,
-        key: &StorePath,
-        origin: Option<&StorePath>,
-    ) -> Result<Option<Outputs>> {
+    pub(crate) fn recall(&self, ready: &Ready) -> Result<Option<Outputs>> {
+        let Ready { path, resolved, key, origin, .. } = ready;
         match (self.known_outputs(resolved)?, origin) {
             _ if !self.may_recall(path, resolved) => Ok(None),
             (Some(outputs), Some(origin)) => {
                 Ok(self.came_from(origin, &outputs["out"])?.then_some(outputs))
             }
             (Some(outputs), None) => Ok(Some(outputs)),
-            (None, _) => self.store.realisation(key),
+            (None, _) => match self.store.realisation(key)? {
+                Some(outputs) if self.may_cache(ready, &outputs)? => Ok(Some(outputs)),
+                _ => Ok(None),
+            },
         }
+    }
+
+    /// Whether a successful run may stand for later runs. The pass of a flaky test may not.
+    pub(crate) fn may_cache(&self, ready: &Ready, pass: &Outputs) -> Result<bool> {
+        let Some(shortcut) = &ready.shortcut else { return Ok(true) };
+        self.is_trusted(shortcut, &self.passed_parts(&ready.resolved, &ready.key, pass)?)
     }
 
     /// `derivation` is the one at `path`, or its resolved form.
@@ -57,11 +61,16 @@ impl Builder {
         }
         let is_whole = self.builtin(&ready.resolved)?.is_none_or(|it| !it.is_partial(&ready.path));
         let is_keyed = floats(&ready.resolved) && is_whole;
+        if let Some(shortcut) = &ready.shortcut
+            && self.spec_has_failed(shortcut)?
+        {
+            return self.drop_passes(shortcut, &ready.key);
+        }
         match (verdict, ready.origin.as_ref().or(is_keyed.then_some(&ready.key))) {
-            (Verdict::Passed, Some(key)) => self.store.add_realisation(key, outputs),
-            (Verdict::Passed, None) => Ok(()),
-            // A pass that a rerun has contradicted is not to be believed again.
-            (Verdict::Failed(_), _) => self.store.revoke(&ready.key),
+            (Verdict::Passed, Some(key)) if self.may_cache(ready, outputs)? => {
+                self.store.add_realisation(key, outputs)
+            }
+            _ => Ok(()),
         }
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use store_core::{Derivation, Error, Outputs, Result, StorePath};
+use store_core::{Derivation, Error, HistoryKey, Outcome, Outputs, Result, StorePath};
 
 use crate::attempt::Ready;
 use crate::debian::{Recipe, Wanted, WantedIndex};
@@ -74,10 +74,12 @@ impl<'a> Planner<'a> {
             Some((derivation, _)) => derivation,
             None => self.builder.store.read_derivation(path)?,
         };
-        if self.builder.task(&derivation).is_ok_and(|task| task.activity == Activity::Test) {
+        let is_test = self.builder.task(&derivation).is_ok_and(|it| it.activity == Activity::Test);
+        if is_test {
             self.revocable.insert(path.clone());
         }
         let next = match goal {
+            Goal::Realise if is_test => self.cached_pass(path, &derivation)?,
             Goal::Realise => match self.without_inputs(path, &derivation)? {
                 None => self.elsewhere(path, &derivation)?,
                 next => next,
@@ -113,7 +115,7 @@ impl<'a> Planner<'a> {
             let may_follow =
                 builder.may_recall(path, derivation) && !derivation.input_derivations.is_empty();
             return Ok(if may_follow {
-                self.shortcuts.follow(path)?.map(Next::Done)
+                self.shortcuts.follow(path)?.map(|outcome| Next::Done(outcome.outputs))
             } else {
                 None
             });
@@ -126,6 +128,35 @@ impl<'a> Planner<'a> {
             [only] if only == path => None,
             _ => Some(Next::Wait(changed)),
         })
+    }
+
+    /// Finds a pass of a test as it is written, here or in a cache, that no failure contradicts.
+    /// The caches are asked for failures even if the pass is here already.
+    fn cached_pass(&mut self, path: &StorePath, test: &Derivation) -> Result<Option<Next>> {
+        let builder = self.builder;
+        if !builder.may_recall(path, test) {
+            return Ok(None);
+        }
+        let shortcut = self.shortcuts.key(path)?;
+        if let Some(next) = self.fetch_failures(path, HistoryKey::of(&shortcut)) {
+            return Ok(Some(next));
+        }
+        if builder.spec_has_failed(&shortcut)? {
+            return Ok(None);
+        }
+        let Some(Outcome { outputs, via: Some(key) }) = self.shortcuts.follow(path)? else {
+            return self.elsewhere(path, test);
+        };
+        let parts = builder.passed_parts(test, &key, &outputs)?;
+        if let Some(next) = self.fetch_failures(path, parts.input_history.clone()) {
+            return Ok(Some(next));
+        }
+        Ok(builder.is_trusted(&shortcut, &parts)?.then_some(Next::Done(outputs)))
+    }
+
+    /// Returns the inquiry for a failure history, unless the caches have been asked for it already.
+    fn fetch_failures(&mut self, path: &StorePath, key: HistoryKey) -> Option<Next> {
+        self.once(self.builder.failures_inquiry(path, key))
     }
 
     /// Has the caches asked for it as it is written, before any of its inputs is made.
@@ -184,14 +215,33 @@ impl<'a> Planner<'a> {
         resolved
             .assign_paths(|_| unreachable!("a resolved derivation has no input derivations"))?;
         let (key, origin) = (resolved.path(&resolved.to_aterm())?, builder.origin(derivation)?);
-        let earlier = builder.recall(path, &resolved, &key, origin.as_ref())?;
-        if earlier.is_none() && goal == Goal::Realise {
-            let inquiry = builder.inquiry(
-                path,
-                &resolved,
-                || Ok(origin.clone()),
-                || Ok(Some(key.clone())),
-            )?;
+        let task = builder.task(&resolved)?;
+        let shortcut = match task.activity {
+            Activity::Test => Some(self.shortcuts.current_key(path)?),
+            _ => None,
+        };
+        let mut ready = Ready {
+            path: path.clone(),
+            resolved,
+            key,
+            root: root.as_ref().map(|root| root.output.clone()),
+            task,
+            origin,
+            earlier: None,
+            is_check: goal == Goal::Check,
+            shortcut,
+        };
+        for history in builder.history_keys_of(&ready)?.into_iter().flatten() {
+            if let Some(next) = self.fetch_failures(path, history) {
+                return Ok(next);
+            }
+        }
+        ready.earlier = builder.recall(&ready)?;
+        let Ready { resolved, key, origin, earlier, shortcut, .. } = &ready;
+        let has_failed = shortcut.as_ref().map_or(Ok(false), |it| builder.spec_has_failed(it))?;
+        if earlier.is_none() && goal == Goal::Realise && !has_failed {
+            let inquiry =
+                builder.inquiry(path, resolved, || Ok(origin.clone()), || Ok(Some(key.clone())))?;
             if let Some(next) = self.once(inquiry) {
                 return Ok(next);
             }
@@ -202,15 +252,11 @@ impl<'a> Planner<'a> {
             return Ok(wait);
         }
         if self.note_inputs(path, derivation) && origin.is_none() {
-            self.add_shortcut(path, derivation, &resolved, &key)?;
+            self.add_shortcut(path, derivation, resolved, key)?;
         }
-        Ok(match earlier {
+        Ok(match ready.earlier {
             Some(outputs) if !runs => Next::Done(outputs),
-            earlier => {
-                let (path, task, root) =
-                    (path.clone(), builder.task(&resolved)?, root.map(|it| it.output));
-                Next::Run(Box::new(Ready { path, resolved, key, root, task, origin, earlier }))
-            }
+            _ => Next::Run(Box::new(ready)),
         })
     }
 

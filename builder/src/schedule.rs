@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::thread;
 
-use store_core::{Error, Outputs, Result, StorePath};
+use store_core::{Outputs, Result, StorePath};
 
 use crate::attempt::{Finished, Line, Ready};
 use crate::explain::has_history;
+use crate::job::internal_error;
 use crate::planner::{Goal, Next, Planner};
 use crate::substitution::Inquiry;
 use crate::{
@@ -269,9 +270,10 @@ impl Schedule<'_> {
             Ok(Finished { outputs, verdict: Verdict::Passed, remembered }) => {
                 self.ran.extend((!remembered).then(|| ready.path.clone()));
                 // There was nothing to compare it with, until now.
-                let is_first = ready.earlier.is_none()
-                    && self.builder.may_recall(&ready.path, &ready.resolved);
-                if is_first && self.unchecked.contains(&ready.path) {
+                if ready.earlier.is_none()
+                    && self.unchecked.contains(&ready.path)
+                    && matches!(self.builder.recall(&ready), Ok(Some(_)))
+                {
                     return self.to_plan.push_back(ready.path);
                 }
                 return self.succeed(ready.path, outputs);
@@ -330,8 +332,7 @@ fn attend(
     };
     let line = Line { options, cancelled, free_slot };
     let result = panic::catch_unwind(AssertUnwindSafe(|| builder.run(&ready, &line, &mut remains)));
-    let result =
-        result.unwrap_or_else(|_| Err(Error::work("store itself failed; please report this")));
+    let result = result.unwrap_or_else(|_| Err(internal_error()));
     builder.progress.finished(&ready.task);
     let holds_slot = !is_freed.get();
     tell(Event::Ended { ready, result, remains: remains.map(Box::new), holds_slot });

@@ -30,8 +30,13 @@ impl<'a> Shortcuts<'a> {
         Ok(shortcut_key(derivation, fingerprint))
     }
 
-    pub(crate) fn follow(&mut self, derivation: &StorePath) -> Result<Option<Outputs>> {
-        Ok(self.builder.store.outcome(&self.key(derivation)?)?.map(|outcome| outcome.outputs))
+    /// Like [`Self::key`], but under the lock as it has grown since the first lookup.
+    pub(crate) fn current_key(&self, derivation: &StorePath) -> Result<StorePath> {
+        Ok(shortcut_key(derivation, &self.builder.debian.fingerprint()?))
+    }
+
+    pub(crate) fn follow(&mut self, derivation: &StorePath) -> Result<Option<Outcome>> {
+        self.builder.store.outcome(&self.key(derivation)?)
     }
 
     pub(crate) fn add(&mut self, derivation: &StorePath, via: Option<&StorePath>) {

@@ -3,7 +3,7 @@
 use std::sync::Once;
 use std::sync::atomic::AtomicBool;
 
-use store_core::{Derivation, Outputs, Result, StorePath};
+use store_core::{Derivation, HistoryKey, Outputs, Result, StorePath};
 
 use crate::memory::paths_of;
 use crate::{Activity, Builder, Task, held};
@@ -11,6 +11,9 @@ use crate::{Activity, Builder, Task, held};
 pub trait Substituter: Send + Sync {
     /// Says whether the store has it afterwards, or in a dry run, whether it would.
     fn fetch(&self, wish: &Wish, errand: &Errand<'_>) -> bool;
+
+    /// Merges the failures that other hosts have recorded under `key` into the store's own history.
+    fn fetch_failures(&self, key: &HistoryKey);
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -33,6 +36,8 @@ pub struct Errand<'a> {
 pub(crate) struct Inquiry {
     pub path: StorePath,
     name: String,
+    /// A failure history to bring up to date.
+    history: Option<HistoryKey>,
     wishes: Vec<Wish>,
     /// How it fetches, if it has a fixed output.
     origin: Option<StorePath>,
@@ -61,7 +66,7 @@ impl Builder {
         let is_known_to_miss = held(&self.missed).contains(key);
         if is_known_to_miss
             || !self.inquire(
-                &Inquiry { path: key.clone(), name, wishes, origin: None },
+                &Inquiry { path: key.clone(), name, history: None, wishes, origin: None },
                 false,
                 cancelled,
             )
@@ -69,6 +74,24 @@ impl Builder {
             held(&self.missed).insert(key.clone());
         }
         local()
+    }
+
+    /// Brings a failure history up to date from the caches, if there are any.
+    pub fn fetch_failures(&self, key: &HistoryKey) {
+        if let Some(substituter) = &self.substituter {
+            substituter.fetch_failures(key);
+        }
+    }
+
+    /// Returns the inquiry that does [`Self::fetch_failures`] for the test at `path`.
+    pub(crate) fn failures_inquiry(&self, path: &StorePath, key: HistoryKey) -> Option<Inquiry> {
+        self.substituter.as_ref().map(|_| Inquiry {
+            path: path.clone(),
+            name: String::new(),
+            history: Some(key),
+            wishes: Vec::new(),
+            origin: None,
+        })
     }
 
     /// For `derivation`, which is the one at `path` or its resolved form. `key` is what its result
@@ -104,11 +127,15 @@ impl Builder {
         }
         wishes.extend(origin.clone().map(Wish::Outcome));
         let (path, name) = (path.clone(), self.task(derivation)?.name);
-        Ok((!wishes.is_empty()).then_some(Inquiry { path, name, wishes, origin }))
+        let inquiry = Inquiry { path, name, history: None, wishes, origin };
+        Ok((!inquiry.wishes.is_empty()).then_some(inquiry))
     }
 
     /// Says whether a wish has been met.
     pub(crate) fn inquire(&self, inquiry: &Inquiry, dry_run: bool, cancelled: &AtomicBool) -> bool {
+        if let Some(key) = &inquiry.history {
+            self.fetch_failures(key);
+        }
         let (task, began) = (inquiry.task(), Once::new());
         let begin = &|| {
             began.call_once(|| {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use store_core::{Blame, Error, Result};
 use store_vmimage::Snapshot;
 
-use self::walk::Walk;
+use self::walk::{Stop, Walk};
 use crate::explore::{Explorer, Fork, Goal, Task};
 use crate::logs::{Log, brief};
 use crate::network::Network;
@@ -61,7 +61,7 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
     let ending = walk.restore().and_then(|()| {
         script.serve(&network, check, from.as_ref().map(|it| it.step), &mut |why| walk.next(why))
     });
-    let (task, step, is_running, trace) = walk.end();
+    let Stop { task, step, is_running, is_step_to_blame, trace } = walk.end();
     let saved = script.saved();
     let _saved = script.stop();
 
@@ -75,22 +75,34 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
             return retry_damaged(explorer, task, &fork, &error);
         }
         (Err(error), _) => return Err(error),
-        (Ok(Ending::Failed(error, _)), _) if error.blame == Blame::Host => return Err(error),
         (Ok(Ending::Failed(error, line) | Ending::Refused(error, line, _)), _) => {
+            if error.blame == Blame::Host {
+                rig.job.abort(error.clone());
+            }
+            if task.prompt_at.is_none() {
+                explorer.results.record_failure(&task.goals, is_step_to_blame.then_some(step))?;
+            }
             // The whole message waits for all other cases.
             rig.plan.has_cases().then(|| log.show(&format!("failed: {}", brief(&error.message))));
-            rig.job.is_wanted().then(|| network.gather(step)).transpose()?;
+            // Neither a counter nor a watch that cannot be read may cost the report of this failure.
+            if rig.job.is_wanted()
+                && let Err(problem) = network.gather(step)
+            {
+                log.show(&format!("warning: {}", problem.message));
+            }
             let message = network.diagnose(&error.message);
             Some(Failed::new(&rig.plan, step, Error { message, ..error }, line))
         }
         (Ok(_), _) => None,
     };
-    network.stop()?;
+    let stopped = network.stop();
     if task.prompt_at.is_none() {
-        let trace = Trace { report: network.report(), ..trace }.with_saved(rig, &saved)?;
-        explorer.results.conclude(&task.goals, &trace, failure.map(|it| it.after(task.from)))?;
+        let failure = failure.map(|failed| failed.after(task.from));
+        (Trace { report: network.report(), ..trace }.with_saved(rig, &saved))
+            .and_then(|trace| explorer.results.conclude(&task.goals, &trace, failure))
+            .map_err(|error| error.blaming(Blame::Host))?;
     }
-    Ok(())
+    stopped
 }
 
 fn mode(rig: &Rig<'_>, task: &Task) -> Mode {

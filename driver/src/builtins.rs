@@ -3,16 +3,22 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use store_builder::{Activity, Builtin, Job, Task, Verdict};
-use store_core::{Derivation, Error, Result, Store, StorePath};
+use store_builder::{Activity, Builtin, Job, PassedParts, Task, Verdict};
+use store_core::{Derivation, Error, HistoryKey, Outputs, Result, Store, StorePath};
 use store_fuse::Exporter;
 use store_vmimage::{BootImage, Key, Manifest};
 
 use crate::backends::Backends;
 use crate::measures::Measures;
-use crate::plan::{Keys, Plan, Written};
+use crate::plan::{Keys, Plan, Written, tidy};
+use crate::report::Report;
 use crate::rig::Rig;
 use crate::{Settings, explore, forks, held};
+
+/// The attributes of a test's derivation that [`shared_attributes`] leaves out. The script and the cases
+/// enter the keys step by step, and the others cannot change a verdict.
+const NOT_SHARED: [&str; 7] =
+    ["testScript", "cases", "name", "testName", "out", "cache", "interactive"];
 
 pub(crate) struct MakeBootImage {
     pub agent: &'static [u8],
@@ -97,6 +103,15 @@ impl Builtin for Harness {
         self.settings.forks.is_some() || held(&self.settings.parts).contains_key(path)
     }
 
+    fn input_history(&self, resolved: &Derivation) -> Option<HistoryKey> {
+        Some(input_history(resolved))
+    }
+
+    fn passed_parts(&self, pass: &Outputs) -> Result<Option<PassedParts>> {
+        let result = pass.get("out").ok_or_else(|| Error::input("a test has no output 'out'"))?;
+        Report::read_passed_parts(&self.store.real_path(result))
+    }
+
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
         let all = [job.text("testScript")?, job.text("cases")?].concat();
         let rig =
@@ -110,15 +125,28 @@ fn plan(job: &Job<'_>, host: Key, is_for_forks: bool) -> Result<Plan> {
     let written: Vec<Written> = if is_for_forks { Vec::new() } else { Rig::parse(job, "cases")? };
     let script = Some(job.text("testScript")?).filter(|it| !is_for_forks || !it.trim().is_empty());
     let after = |keys: &Keys, text: &str| {
-        // Without cases, nothing is kept under these.
+        let verdict = keys.verdict.with(text);
+        // A test without cases keeps no snapshot of a step.
         if written.is_empty() && !is_for_forks {
-            return Ok(*keys);
+            return Ok(Keys { verdict, ..*keys });
         }
         let state = keys.state.with_contents(job.store, &job.derivation.input_sources, text)?;
-        Ok(Keys { verdict: keys.verdict.with(text), state })
+        Ok(Keys { verdict, state })
     };
-    let given = ["harness", "machines", "python", "qemu", "scriptOptions"].map(|it| job.text(it));
-    let given = given.into_iter().collect::<Result<Vec<_>>>()?.join("\n");
-    let start = after(&Keys { verdict: Key::default(), state: host }, &given)?;
+    let shared = shared_attributes(&job.derivation);
+    let start = after(&Keys { verdict: Key::default(), state: host }, &shared)?;
     Plan::new(script.unwrap_or("start_all()"), &written, start, after)
+}
+
+/// Returns, as one text, the attributes that every step of a test depends on. A new attribute is
+/// included unless it is added to [`NOT_SHARED`].
+fn shared_attributes(test: &Derivation) -> String {
+    let shared = test.env.iter().filter(|(name, _)| NOT_SHARED.iter().all(|other| name != &other));
+    shared.map(|(name, value)| format!("{name}={value:?}\n")).collect()
+}
+
+/// Tests that have the same machines and the same `testScript` can share cases, and so share a history.
+pub(crate) fn input_history(test: &Derivation) -> HistoryKey {
+    let script = String::from_utf8_lossy(test.variable("testScript").unwrap_or_default());
+    HistoryKey::of(&Key::default().with(&(shared_attributes(test), tidy(&script))).path())
 }

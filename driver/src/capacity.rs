@@ -26,11 +26,6 @@ pub(crate) fn test(memory: u64, jobs: usize, check: impl Fn() -> Result<()>) -> 
     Ok([take(&TESTS, 1, jobs as u64, &check)?, take(&MEMORY, memory, *AVAILABLE, &check)?])
 }
 
-/// Whether any test of this process has its machines and its script.
-pub fn is_testing() -> bool {
-    *held(&TESTS) > 0
-}
-
 /// Waits for a machine's turn to boot. With all at once, each would take too long for its timeouts.
 pub(crate) fn boot(check: impl Fn() -> Result<()>) -> Result<Share> {
     take(&BOOTS, 1, 2 * thread::available_parallelism().map_or(1, usize::from) as u64, &check)

@@ -3,18 +3,21 @@
 //! A branch is one network and one script. It follows one way down the tree, and wherever its cases
 //! part, it leaves a [`Task`] for each other way.
 
+mod queue;
+
 use std::collections::{BTreeMap, HashSet};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use store_builder::Verdict;
-use store_core::{Error, Result};
+use store_core::Result;
 use store_vmimage::Snapshot;
 
+use self::queue::Queue;
 use crate::plan::ROOT;
 use crate::results::Results;
 use crate::rig::Rig;
-use crate::{branch, held};
+use crate::{branch, flakiness, held};
 
 /// One run of one case.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,25 +50,19 @@ pub(crate) struct Task {
 pub(crate) struct Explorer<'a> {
     pub rig: &'a Rig<'a>,
     pub results: Results<'a>,
-    queue: Mutex<Queue>,
-    changed: Condvar,
+    queue: Queue<Task>,
     /// The steps that a replay does not get through.
     unreplayable: Mutex<HashSet<usize>>,
 }
 
-#[derive(Default)]
-struct Queue {
-    /// The last is taken first.
-    tasks: Vec<Task>,
-    running: usize,
-    /// One of the host's, after which nothing more is started.
-    error: Option<Error>,
-}
-
 /// Creates the test's output.
 pub(crate) fn run(rig: &Rig<'_>) -> Result<Verdict> {
-    let (queue, changed, unreplayable) = Default::default();
-    let explorer = Explorer { rig, results: Results::new(rig), queue, changed, unreplayable };
+    let explorer = Explorer {
+        rig,
+        results: Results::new(rig),
+        queue: Queue::default(),
+        unreplayable: Mutex::default(),
+    };
     let goals = explorer.goals()?;
     if !goals.is_empty() && (!rig.plan.has_cases() || branch::check(&explorer, &goals)?) {
         let workers = if rig.settings.debug { 1 } else { rig.settings.jobs.clamp(1, goals.len()) };
@@ -76,25 +73,25 @@ pub(crate) fn run(rig: &Rig<'_>) -> Result<Verdict> {
         }
         explorer.start(&goals)?;
         thread::scope(|scope| {
-            (0..workers).for_each(|_| drop(scope.spawn(|| explorer.work())));
+            for _ in 0..workers {
+                scope.spawn(|| explorer.work());
+            }
             // Python is starting meanwhile.
             rig.manifests.iter().for_each(|manifest| rig.backends.of(manifest).warm_up(manifest));
         });
-        match rig.job.check_wanted() {
-            Ok(()) => explorer.take_error()?,
-            Err(why) => explorer.results.cut_short(&goals, why)?,
-        }
     }
-    if rig.settings.debug {
+    if rig.settings.debug && rig.job.is_wanted() {
         explorer.debug()?;
+    }
+    if let Err(why) = rig.job.check_wanted() {
+        explorer.results.cut_short(&goals, why);
     }
     explorer.results.assemble(&rig.job.output("out")?)
 }
 
 impl Explorer<'_> {
     pub(crate) fn add(&self, task: Task) {
-        held(&self.queue).tasks.push(task);
-        self.changed.notify_one();
+        self.queue.add(task);
     }
 
     /// Says whether that is news.
@@ -119,11 +116,17 @@ impl Explorer<'_> {
             }
             let repeat = settings.repeat.filter(|_| !is_setup);
             let may_recall = plan.has_cases() && self.rig.may_resume() && repeat.is_none();
-            if !(may_recall && (self.results.recall(case)? || self.recall_failure(case)?)) {
+            if !(may_recall && (self.recall_pass(case)? || self.recall_failure(case)?)) {
                 goals.extend((0..repeat.unwrap_or(1)).map(|attempt| Goal { case, attempt }));
             }
         }
         Ok(goals)
+    }
+
+    /// Takes an earlier pass for the case's result, unless the case has failed since.
+    fn recall_pass(&self, case: usize) -> Result<bool> {
+        Ok(flakiness::passes_since_failure(self.rig, case)?.is_none()
+            && self.results.recall(case)?)
     }
 
     /// `--debug` need not wait for a step to fail again.
@@ -138,7 +141,8 @@ impl Explorer<'_> {
             let path = self.rig.plan.path_of(goal.case);
             // Each run of a case has all its steps to itself.
             let shared = if self.rig.settings.repeat.is_some() { 1 } else { usize::MAX };
-            let from = self.find_fork(&path[..shared.min(path.len() - 1)])?;
+            let resumable = flakiness::resumable_steps(self.rig, goal.case)?;
+            let from = self.find_fork(&path[..shared.min(resumable).min(path.len() - 1)])?;
             let own = if self.rig.plan.has_cases() { 0 } else { goal.attempt };
             let task = tasks.entry((from.as_ref().map(|it| it.step), own));
             task.or_insert(Task { from, ..Task::default() }).goals.push(goal);
@@ -159,21 +163,9 @@ impl Explorer<'_> {
         Ok(before)
     }
 
+    /// Runs tasks until none is left. An error in one branch is no verdict on the test, and ends them all.
     fn work(&self) {
-        let mut queue = held(&self.queue);
-        while queue.error.is_none() && queue.running + queue.tasks.len() > 0 {
-            let Some(task) = queue.tasks.pop() else {
-                queue = self.changed.wait(queue).unwrap_or_else(PoisonError::into_inner);
-                continue;
-            };
-            queue.running += 1;
-            drop(queue);
-            let result = branch::run(self, task);
-            queue = held(&self.queue);
-            queue.running -= 1;
-            queue.error = queue.error.take().or(result.err());
-            self.changed.notify_all();
-        }
+        self.queue.work(|task| branch::run(self, task), |error| self.rig.job.abort(error));
     }
 
     /// Gives a prompt before the first step of a case that has failed.
@@ -184,10 +176,6 @@ impl Explorer<'_> {
             fork.map_or_else(|| self.find_fork(&path[..path.len() - 1]), |it| Ok(Some(it)))?;
         self.add(Task { from, goals: vec![Goal { case, attempt: 0 }], prompt_at: Some(step) });
         self.work();
-        self.take_error()
-    }
-
-    fn take_error(&self) -> Result<()> {
-        held(&self.queue).error.take().map_or(Ok(()), Err)
+        Ok(())
     }
 }

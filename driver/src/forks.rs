@@ -14,7 +14,6 @@ use store_core::{Context, Result, files};
 use store_vmimage::{Key, Snapshot};
 
 use crate::accept::next_connection;
-use crate::explore;
 use crate::logs::Log;
 use crate::network::{Network, TICK};
 use crate::plan::ROOT;
@@ -22,6 +21,7 @@ use crate::protocol::{Ending, Server};
 use crate::report::Failure;
 use crate::rig::Rig;
 use crate::script::{Mode, Script};
+use crate::{explore, flakiness};
 
 /// A client that reads nothing for this long gets no more.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -46,14 +46,16 @@ pub(crate) fn run(rig: &Rig<'_>, forks: &Forks) -> Result<Verdict> {
     // Several workers of one test run would else each prepare it.
     let lock =
         rig.may_resume().then(|| rig.job.store.lock(&key(rig).path().to_basename())).transpose()?;
-    let snapshot =
-        match rig.may_resume().then(|| rig.find_snapshot(&key(rig))).transpose()?.flatten() {
-            Some(snapshot) => Some(snapshot),
-            None => match explore::run(rig)? {
-                Verdict::Passed => rig.prepared.get().cloned(),
-                failed => return Ok(failed),
-            },
-        };
+    let mut snapshot = None;
+    if rig.may_resume() && flakiness::resumable_steps(rig, ROOT)? > 0 {
+        snapshot = rig.find_snapshot(&key(rig))?;
+    }
+    if snapshot.is_none() {
+        if let failed @ Verdict::Failed(_) = explore::run(rig)? {
+            return Ok(failed);
+        }
+        snapshot = rig.prepared.get().cloned();
+    }
     drop(lock);
     (forks.on_ready)(rig.manifests.iter().map(|it| &*it.name).collect());
     thread::scope(|scope| {

@@ -9,7 +9,6 @@ use store_core::{Error, Result, Scratch};
 use store_vmimage::{Draft, Snapshot};
 
 use crate::Harness;
-use crate::capacity::{self, Share};
 use crate::logs::{Log, keep_end};
 use crate::network::{Network, Outcome, Patience, Progress, for_all};
 use crate::plan::{Keys, Plan};
@@ -23,8 +22,6 @@ pub struct Lab<'a> {
     rig: Rig<'a>,
     log: Log,
     _folder: Scratch,
-    /// Counts as a running test, so that an interrupt waits for its report.
-    _running: [Share; 2],
 }
 
 /// Those machines, running. Dropping it pulls their plugs.
@@ -49,8 +46,7 @@ impl<'a> Lab<'a> {
         let plan = |_| Plan::new("", &[], Keys::default(), |keys, _| Ok(*keys));
         let (rig, folder) = (harness.rig(job, mentions, true, plan)?, job.store.scratch()?);
         let log = Log::new(Arc::new(Nobody), &rig.label, folder.path(), false);
-        let running = capacity::test(0, usize::MAX, || job.check_wanted())?;
-        Ok(Self { rig, log, _folder: folder, _running: running })
+        Ok(Self { rig, log, _folder: folder })
     }
 
     pub fn can_save(&self) -> bool {

@@ -13,6 +13,7 @@ mod capacity;
 mod client;
 mod echo;
 mod explore;
+mod flakiness;
 mod forks;
 mod forward;
 mod lab;
@@ -34,15 +35,14 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use builtins::Harness;
-pub use capacity::is_testing;
 pub use client::client_files;
 pub use forks::Forks;
 pub use lab::{Bench, Lab, Response, Saved};
-pub use report::{CaseResult, Failure, Outcome, Report, Runs, Summary};
+pub use report::{CaseResult, Failure, Flakiness, Outcome, Report, Runs, Summary};
 pub use store_agent::tracking::matches;
 use store_builder::Builder;
 use store_core::{Store, StorePath};
-pub use store_machine::{Accelerator, describe_containers, describe_kvm};
+pub use store_machine::{Accelerator, container_host, describe_containers, describe_kvm};
 
 #[derive(Clone, Default)]
 pub struct Settings {

@@ -118,12 +118,12 @@ impl Plan {
     /// The key under which a case's pass is remembered.
     pub(crate) fn key_of(&self, case: usize) -> Key {
         let Case { name, last, timeout } = &self.cases[case];
-        self.steps[*last].keys.verdict.with(&(case == ROOT, name, timeout))
+        self.steps[*last].keys.verdict.with(&(case == ROOT, self.has_cases(), name, timeout))
     }
 }
 
 /// Python counts lines as this leaves them.
-fn tidy(text: &str) -> String {
+pub(crate) fn tidy(text: &str) -> String {
     text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n").replace('\r', "\n")
 }
 

@@ -2,6 +2,7 @@
 
 mod cases;
 mod drawing;
+mod flaky;
 mod import;
 mod junit;
 mod page;
@@ -11,14 +12,17 @@ mod summary;
 mod tests;
 mod watches;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use store_core::{Context, Kind, Result, Source, files};
+use store_builder::PassedParts;
+use store_core::{Context, HistoryKey, Kind, Result, Source, Store, StorePath, files};
 use store_vmimage::Manifest;
 
 pub use self::cases::{CaseResult, Runs};
+pub use self::flaky::Flakiness;
 pub(crate) use self::saved::{adopt_files, set_aside};
 pub use self::summary::Summary;
 pub(crate) use self::watches::{Mark, Watched};
@@ -37,6 +41,11 @@ pub(crate) const CASES: &str = "cases";
 pub struct Report {
     pub name: String,
     pub passed: bool,
+    #[serde(flatten)]
+    pub flakiness: Flakiness,
+    /// The test left no result of its own, so this report holds only the reason.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unfinished: bool,
     /// It was a prompt, and so neither passed nor failed anything.
     pub interactive: bool,
     pub seconds: f64,
@@ -64,6 +73,19 @@ pub struct Report {
     pub(crate) events: Vec<Mark>,
     /// The paths of the other files of the result.
     pub(crate) files: Vec<String>,
+    /// Only a pass has this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) history: Option<History>,
+}
+
+/// Says which failures would contradict a pass. It travels with the pass, so that the pass can be
+/// checked on a host that has none of the test's inputs.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct History {
+    /// The key of the failure history.
+    pub key: String,
+    /// The hashes of the steps and cases that have passed.
+    pub parts: BTreeSet<String>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -135,6 +157,40 @@ impl Report {
     pub fn read(folder: &Path) -> Result<Self> {
         let file = folder.join(JSON);
         serde_json::from_slice(&fs::read(&file).at("read", &file)?).at("read", &file)
+    }
+
+    /// Reads only the field `history` of the report in a test's result.
+    pub(crate) fn read_passed_parts(folder: &Path) -> Result<Option<PassedParts>> {
+        #[derive(Deserialize)]
+        struct Fields {
+            history: Option<History>,
+        }
+        let file = folder.join(JSON);
+        let text = fs::read(&file).at("read", &file)?;
+        let Fields { history } = serde_json::from_slice(&text).at("read", &file)?;
+        let Some(History { key, parts }) = history else { return Ok(None) };
+        let key = StorePath::from_basename(key.as_bytes()).ok().and_then(HistoryKey::from_path);
+        let input_history = key.ok_or("its history has an invalid key").at("read", &file)?;
+        Ok(Some(PassedParts { input_history, hashes: parts.into_iter().collect() }))
+    }
+
+    /// Returns the report of a test that has left no result of its own.
+    pub fn unfinished(name: &str, reason: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            unfinished: true,
+            failure: Some(Failure { message: reason.to_owned(), ..Failure::default() }),
+            ..Self::default()
+        }
+    }
+
+    /// Adds to the store a result that holds only this report.
+    pub fn add_to(&mut self, store: &Store) -> Result<StorePath> {
+        let scratch = store.scratch()?;
+        let folder = scratch.join("result");
+        files::create_folder(&folder)?;
+        self.write(&folder)?;
+        store.add_source("vm-test-unfinished", Source::read(&folder, None)?)
     }
 
     /// Removes what [`Self::write`] has written.

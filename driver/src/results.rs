@@ -7,15 +7,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::sync::{Arc, Mutex};
 
-use store_core::{Context, Error, Result, Scratch, Source, Store};
-use store_vmimage::Key;
+use store_core::{Blame, Context, Error, Result, Scratch, Source, Store};
+use store_vmimage::Snapshot;
 
 pub(crate) use self::trace::{Inherited, Trace};
 use crate::explore::{Fork, Goal};
-use crate::held;
 use crate::plan::{Plan, ROOT};
-use crate::report::{Failure, Report, Runs};
+use crate::report::{Failure, Flakiness, Report, Runs};
 use crate::rig::Rig;
+use crate::{flakiness, held};
 
 /// Notes how a step has failed, if it did so when it last ran.
 const FAILURES: &str = "failed-step";
@@ -124,16 +124,34 @@ impl<'a> Results<'a> {
         Ok(())
     }
 
-    /// The test has been interrupted before some of these goals had a result.
-    pub(crate) fn cut_short(&self, goals: &[Goal], why: Error) -> Result<()> {
+    /// Completes the results of a test that an interrupt or a host fault has ended early.
+    pub(crate) fn cut_short(&self, goals: &[Goal], why: Error) {
         let mut cases = held(&self.cases);
-        let has_failure = cases.values().any(|ended| ended.failed.is_some());
-        let top = cases.get_mut(&ROOT).ok_or_else(|| why.clone())?;
-        if !has_failure {
-            top.failed = Some(Failed::new(&self.rig.plan, ROOT, why, None));
+        let mut failures = cases.values().filter_map(|ended| ended.failed.as_ref());
+        // A host fault has to be reported even if a case has failed before it.
+        let is_reported =
+            failures.any(|failed| why.blame != Blame::Host || failed.error.blame == Blame::Host);
+        let top = cases.entry(ROOT).or_default();
+        if !is_reported {
+            top.failed.get_or_insert_with(|| Failed::new(&self.rig.plan, ROOT, why, None));
         }
         for goal in goals {
             cases.entry(goal.case).or_insert(Ended { is_skipped: true, ..Ended::default() });
+        }
+    }
+
+    /// Records that `step` has failed, or without a step, that the cases of `goals` have. An interrupt,
+    /// a host fault and a prompt say nothing about the test, so after those nothing is recorded.
+    pub(crate) fn record_failure(&self, goals: &[Goal], step: Option<usize>) -> Result<()> {
+        let Rig { job, plan, .. } = self.rig;
+        if !job.is_wanted() || self.rig.is_prompt() {
+            return Ok(());
+        }
+        if let Some(step) = step {
+            return job.recorder().record_failure(&plan.step_part(step));
+        }
+        for goal in goals {
+            job.recorder().record_failure(&plan.case_part(goal.case))?;
         }
         Ok(())
     }
@@ -164,6 +182,10 @@ impl<'a> Results<'a> {
                 (format!("{}/{name}", self.rig.name), trace.resumed.clone());
             (report.passed, report.failure) =
                 (failed.is_none(), failed.as_ref().map(|it| it.failure.clone()));
+            if failed.is_none() {
+                flakiness::record_pass(self.rig, &plan.case_part(case))?;
+                report.flakiness = Flakiness::new(flakiness::passes_since_failure(self.rig, case)?);
+            }
 
             let mut all = held(&self.cases);
             let known = all.remove(&case);
@@ -180,7 +202,7 @@ impl<'a> Results<'a> {
                     if plan.has_cases() {
                         report.write(&folder.join(FOLDER))?;
                     }
-                    if failed.is_none() {
+                    if failed.is_none() && !report.flakiness.is_flaky() {
                         self.remember(case, &folder)?;
                     }
                     Ended { report, folder: Some(folder), failed, is_skipped, ..Ended::default() }
@@ -226,19 +248,21 @@ impl<'a> Results<'a> {
         self.rig.job.remember(&plan.key_of(case).path(), &path)
     }
 
-    /// What a failure has contradicted is not to be believed again.
+    /// Drops the passes and the snapshots that a failure contradicts, so that they are not pushed.
     fn forget(&self, cases: &BTreeSet<usize>, failed: &Failed) -> Result<()> {
         let (plan, Failed { step, failure, is_alone, .. }) = (&self.rig.plan, failed);
         if !plan.has_cases() {
             return Ok(());
         }
         let is_below = |other: usize| !is_alone && plan.steps[other].path.contains(step);
-        let passes =
-            (0..plan.cases.len()).filter(|it| cases.contains(it) || is_below(plan.cases[*it].last));
-        let states =
-            (0..plan.steps.len()).filter(|it| is_below(*it)).map(|it| plan.steps[it].keys.state);
-        let keys: Vec<Key> = passes.map(|case| plan.key_of(case)).chain(states).collect();
-        keys.iter().try_for_each(|key| self.store.revoke(&key.path()))?;
+        for case in 0..plan.cases.len() {
+            if cases.contains(&case) || is_below(plan.cases[case].last) {
+                self.store.remove_realisation(&plan.key_of(case).path())?;
+            }
+        }
+        for step in (0..plan.steps.len()).filter(|step| is_below(*step)) {
+            Snapshot::forget(self.store, &plan.steps[step].keys.state)?;
+        }
         if !is_alone {
             self.store
                 .notes(FAILURES)

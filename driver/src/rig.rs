@@ -41,7 +41,8 @@ pub(crate) struct Rig<'a> {
 impl Rig<'_> {
     /// Whether what earlier runs have left may stand for a step or a case.
     pub(crate) fn may_resume(&self) -> bool {
-        !self.settings.rerun && !self.settings.capture && self.is_cached()
+        let Settings { rerun, capture, .. } = self.settings;
+        !rerun && !capture && !self.job.is_check && self.is_cached()
     }
 
     /// Whether later runs may use what this one leaves.

@@ -70,9 +70,9 @@ let
         inherit testName;
         name = lib.sanitizeDerivationName "converge-${testName}";
         script = if needsMachine then text else builtins.unsafeDiscardStringContext text;
-        tools = __tools null;
+        harness = __harness null;
       }
-      // lib.optionalAttrs needsMachine { inherit (network) machines qemu bootImage harness globalTimeout; }
+      // lib.optionalAttrs needsMachine { inherit (network) machines qemu bootImage globalTimeout accelerator containerHost; }
     );
 in
 if lib.length forms != 1 then

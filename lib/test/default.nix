@@ -93,6 +93,9 @@ let
       inherit harness interactive;
       inherit (config) globalTimeout;
       cache = config.cache && !interactive;
+      # These two only put into the cache key what the test takes from outside the store.
+      accelerator = lib.optionalString hasGuest (__accelerator null);
+      containerHost = lib.optionalString (!lib.all isGuest (lib.attrNames nodes)) (__containerHost null);
       # For the trial of KVM.
       bootImage = lib.optionalString hasGuest usual.bootImage;
       machines = builtins.toJSON (map (machine: machine.manifest) machines);

@@ -18,7 +18,7 @@ use store_core::{Context, Error, Result, Store, StorePath};
 use store_vmimage::{Image, Manifest};
 
 use self::host::Users;
-pub use self::host::describe_containers;
+pub use self::host::{container_host, describe_containers};
 pub(crate) use self::keeper::Keeper;
 use self::running::Container;
 use crate::{Backend, Disks, Launch, Machine};

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use agent::{Agent, Call, Reply};
-pub use container::{Containers, Layout, describe_containers};
+pub use container::{Containers, Layout, container_host, describe_containers};
 pub use disks::Disks;
 pub use qemu::{Accelerator, Choice, Qemu, describe_kvm};
 use serde::{Deserialize, Serialize};

@@ -8,10 +8,11 @@ mod s3;
 use std::io::Read;
 use std::time::Duration;
 
-use store_core::{Error, Result, STORE_DIR, StorePath};
+use store_core::{Blame, Error, HistoryKey, Result, STORE_DIR, StorePath};
 use url::Url;
 
 use self::pace::Paced;
+use crate::failures::SignedHistories;
 use crate::narinfo::{DOCUMENT_LIMIT, NarInfo};
 use crate::results::SignedOutcome;
 
@@ -109,6 +110,11 @@ impl Cache {
         self.parsed(&SignedOutcome::name_of(key), SignedOutcome::parse, |it| it.key == *key)
     }
 
+    /// An error blames the work if the cache has answered with a damaged file.
+    pub(crate) fn failure_histories(&self, key: &HistoryKey) -> Result<Option<SignedHistories>> {
+        self.parsed(&SignedHistories::file_name(key), SignedHistories::parse, |_| true)
+    }
+
     fn parsed<T>(
         &self,
         name: &str,
@@ -122,6 +128,11 @@ impl Cache {
             Err(problem) => Err(Error::work(format!("{name} is damaged: {problem}"))),
         }
     }
+}
+
+/// Treats a damaged file as a missing one, so that a push writes it again.
+pub(crate) fn unless_damaged<T>(found: Result<Option<T>>) -> Result<Option<T>> {
+    found.or_else(|error| if error.blame == Blame::Work { Ok(None) } else { Err(error) })
 }
 
 pub(crate) fn description() -> String {

@@ -20,7 +20,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bazel_remote_apis::build::bazel::remote::execution::v2 as api;
-use store_builder::{Commission, Executor, Fulfilment, Progress, tail};
+use store_builder::{Commission, Executor, Fulfilment, Progress};
 use store_core::{Context, Error, Result, Store};
 use tonic::{Code, Status};
 
@@ -130,14 +130,12 @@ impl Cluster {
         let response =
             self.connection.operate(&action.digest, attempts, logs, commission.cancelled)?;
         if let Some(status) = response.status.filter(|it| it.code != 0) {
-            return Err(match Code::from(status.code) {
+            return match Code::from(status.code) {
                 Code::DeadlineExceeded => {
-                    Error::work("it has run into the cluster's limit on time")
-                        .hint("set --remote-timeout")
-                        .into()
+                    Ok(self.collect_partial(response.result, logs, commission))
                 }
-                code => Status::new(code, status.message).into(),
-            });
+                code => Err(Status::new(code, status.message).into()),
+            };
         }
         let result = response.result.ok_or_else(|| Status::internal("its answer has no result"))?;
         // What the cluster remembers may be gone from its storage.
@@ -163,6 +161,23 @@ impl Cluster {
         })
     }
 
+    /// Takes what a cluster has kept of an action that it stopped at its timeout. A worker that got
+    /// SIGTERM has written a report, and one that was killed may have left the end of its log.
+    fn collect_partial(
+        &self,
+        result: Option<api::ActionResult>,
+        logs: &Logs<'_>,
+        commission: &Commission<'_>,
+    ) -> Fulfilment {
+        match result.map(|result| self.collect(&result, false, logs, commission)) {
+            Some(Ok((fulfilment, _))) => Fulfilment { failure: Some(timed_out()), ..fulfilment },
+            _ => {
+                let error = timed_out();
+                Fulfilment::failed(Error { message: error.message + &logs.last_notes(), ..error })
+            }
+        }
+    }
+
     /// Also says whether the worker has failed for being root.
     fn collect(
         &self,
@@ -184,7 +199,9 @@ impl Cluster {
         let stderr = save("stderr", result.stderr_digest.as_ref(), &result.stderr_raw)?;
         let outputs = BTreeMap::from_iter(result.output_files.iter().map(|it| (&*it.path, it)));
         let (Some(receipt), Some(objects)) = (outputs.get(RECEIPT), outputs.get(OBJECTS)) else {
-            let said = tail(&fs::read(&stderr).at("read", &stderr)?);
+            logs.finish(0, &stdout)?;
+            logs.keep_last_notes(&fs::read(&stderr).at("read", &stderr)?);
+            let said = logs.last_notes();
             let problem = format!(
                 "the worker has ended with status {}, and without a result{said}",
                 result.exit_code
@@ -214,7 +231,7 @@ impl Executor for Cluster {
     fn execute(&self, commission: &Commission<'_>) -> Result<Fulfilment> {
         let logs = Logs::new([commission.printed, commission.noted]);
         let mut attempts = Attempts {
-            may_recall: commission.may_recall,
+            may_recall: commission.may_cache,
             has_user: false,
             runs: 0,
             operation: None,
@@ -269,6 +286,10 @@ impl Executor for Cluster {
             }
         }
     }
+}
+
+fn timed_out() -> Error {
+    Error::work("it has run into the cluster's limit on time").hint("set --remote-timeout")
 }
 
 impl From<Status> for Setback {

@@ -6,6 +6,7 @@
 mod archive;
 mod cache;
 mod execution;
+mod failures;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod keys;

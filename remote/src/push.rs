@@ -8,14 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use store_builder::{Activity, Progress, Task};
 use store_core::{
-    Blame, Claim, HashAlgorithm, Outcome, Result, Store, StorePath, hash_bytes, in_layers,
-    nixbase32,
+    Claim, HashAlgorithm, Outcome, Result, Store, StorePath, hash_bytes, in_layers, nixbase32,
 };
 
 pub use self::selection::Selection;
 use self::selection::{Chosen, choose};
 use crate::archive::compress;
-use crate::cache::{DESCRIPTION, description};
+use crate::cache::{DESCRIPTION, description, unless_damaged};
 use crate::narinfo::NarInfo;
 use crate::results::SignedOutcome;
 use crate::{Cache, SecretKey, in_parallel};
@@ -30,6 +29,8 @@ pub struct Pushed {
     pub new_results: usize,
     /// The objects that stay local because of files that Git ignores, each with the reason.
     pub left_out: BTreeMap<StorePath, String>,
+    /// How many failure histories had something that the cache lacked.
+    pub new_failures: usize,
 }
 
 struct Push<'a> {
@@ -50,9 +51,11 @@ impl Cache {
         progress: &dyn Progress,
     ) -> Result<Pushed> {
         let (Chosen { objects, left_out }, outcomes) = select(store, paths, selection)?;
-        if !self.check()? {
+        let is_new = !self.check()?;
+        if is_new {
             self.put(DESCRIPTION, description().as_bytes())?;
         }
+        let new_failures = self.push_failures(store, key, is_new || selection.force)?;
         let push = Push { cache: self, store, key, force: selection.force, progress };
         let known = in_parallel(&Vec::from_iter(&objects), |path| push.look(path))?;
         let missing: Vec<_> = known.into_iter().flatten().collect();
@@ -63,6 +66,7 @@ impl Cache {
             ..Pushed::default()
         };
         pushed.new_objects = missing.len();
+        pushed.new_failures = new_failures;
         for layer in in_layers(missing, |claim| claim)? {
             pushed.bytes += in_parallel(&layer, |claim| push.object(claim))?.iter().sum::<u64>();
         }
@@ -146,9 +150,4 @@ impl Push<'_> {
         }
         Ok(is_new)
     }
-}
-
-/// What is damaged is written again.
-fn unless_damaged<T>(found: Result<Option<T>>) -> Result<Option<T>> {
-    found.or_else(|error| if error.blame == Blame::Work { Ok(None) } else { Err(error) })
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 
 use store_builder::{Errand, Progress, Substituter, Wish, compression};
-use store_core::{Arrival, Claim, Error, Outputs, Result, Store, StorePath};
+use store_core::{Arrival, Claim, Error, HistoryKey, Outputs, Result, Store, StorePath};
 
 use crate::narinfo::NarInfo;
 use crate::{Cache, PublicKey, held, in_parallel};
@@ -66,8 +66,7 @@ impl Substituters {
             return false;
         }
         let outcome = &signed.outcome;
-        !outcome.via.iter().any(|via| self.store.is_revoked(via))
-            && self.objects(&outcome.outputs, None, errand)
+        self.objects(&outcome.outputs, None, errand)
             && (errand.dry_run || self.attempt(self.store.add_outcome(key, outcome)).is_some())
     }
 
@@ -227,6 +226,20 @@ impl Substituter for Substituters {
                 !self.store.is_revoked(key)
                     && self.sources.iter().any(|it| self.outcome(it, key, errand))
             }
+        }
+    }
+
+    fn fetch_failures(&self, key: &HistoryKey) {
+        for source in &self.sources {
+            let Some(file) = self.ask(source, |cache| cache.failure_histories(key)) else {
+                continue;
+            };
+            let trusted = file.merge_trusted(key, &self.keys);
+            if trusted.is_empty() {
+                self.distrust(source, "a failure", &file.signatures().cloned().collect());
+                continue;
+            }
+            self.attempt(self.store.update_failure_history(key, |history| history.merge(&trusted)));
         }
     }
 }

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use serde_json::json;
 use store_builder::Report;
@@ -11,6 +13,7 @@ use store_core::{Error, Store};
 use super::Building;
 use crate::expression::{Expression, Mode};
 use crate::failure::{Failure, Result};
+use crate::interrupt::Grace;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::{link, outlook, ui};
@@ -54,7 +57,10 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         targets.extend(found);
     }
 
-    let report = evaluation.realise(&targets)?;
+    // A target may be a test, or may depend on one.
+    let cancelled: Arc<[AtomicBool]> = Arc::new([AtomicBool::new(false)]);
+    let _grace = Grace::cancelling(Arc::clone(&cancelled));
+    let report = evaluation.realise_until(&targets, &cancelled[0])?;
     if building.dry_run {
         outlook::print(evaluation.host.session.store()?, &report, building.json)?;
         return evaluation.check(&report);
@@ -90,7 +96,8 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let outcome = evaluation.check(&report);
     match outcome {
         Err(failure) if *keep_failed || *debug => Err(examine(store, arguments, report, failure)?),
-        outcome => outcome,
+        // After an interrupt, the process ends as soon as `_grace` is dropped.
+        outcome => outcome.map_err(Failure::said),
     }
 }
 

@@ -17,6 +17,7 @@ use crate::link::{self, LinkFlags};
 use crate::machines::MachineFlags;
 use crate::session::Session;
 use crate::settings::Settings;
+use crate::unfinished::Placeholder;
 use crate::{realise, ui};
 
 #[derive(clap::Args)]
@@ -67,6 +68,10 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     };
     let here = || Expression::of(".").name().filter(|_| !expression.is_given());
     let name = expression.name().or_else(here).unwrap_or("converge".into());
+    if let Some(link) = link {
+        let (store, test_names) = (evaluation.host.session.store()?.clone(), vec![name.clone()]);
+        Placeholder { store, link: link.to_owned(), test_names }.register();
+    }
     let flags = nix.set(&[
         ("name", nix.string(name)),
         ("planOnly", nix.bool(arguments.plan)),
@@ -81,7 +86,11 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         outcome.failures.iter().find(|it| it.derivation == derivation && realise::is_test(it));
     let result = match (passed, failed) {
         (Some(passed), _) => &passed.outputs["out"],
-        (_, Some(failed)) => &failed.outputs.as_ref().ok_or_else(|| failed.error.clone())?["out"],
+        (_, Some(store_builder::Failure { outputs: Some(outputs), .. })) => &outputs["out"],
+        (_, Some(failed)) => {
+            crate::unfinished::link_placeholder(&failed.error.message);
+            return Err(Failure::from(failed.error.clone()).said());
+        }
         _ => return evaluation.check(&outcome),
     };
 
@@ -107,7 +116,8 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
             link.unwrap_or(&real).join(if arguments.plan { "graph.svg" } else { "index.html" });
         let (details, name, verdict) = (report.details(), &report.name, report.verdict());
         ui::print(ui::harmless(&format!(
-            "{details}{name}: {verdict}{how}; see {}",
+            "{details}{name}: {verdict}{how}{}; see {}",
+            report.flakiness.suffix(),
             file.display()
         )))?;
     }

@@ -65,7 +65,7 @@ pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
     let (paths, key) = (subject::objects(store, paths)?, settings.signing_key(store, false)?);
     let selection = Selection { trail: !closure_only, snapshots, all, downloads, ignored, force };
     let pushed = cache.push(store, &paths, selection, &key, &Ui);
-    let Pushed { objects, new_objects, bytes, results, new_results, left_out } =
+    let Pushed { objects, new_objects, bytes, results, new_results, new_failures, left_out } =
         pushed.map_err(|error| error.during(format!("cannot push to {}", cache.name())))?;
     for (path, reason) in &left_out {
         ui::say(&format!("warning: {} is not pushed: {reason}", path.name()));
@@ -78,6 +78,10 @@ pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
     let left_out =
         left_out.iter().map(|(path, reason)| json!({ "path": path.to_string(), "reason": reason }));
     let key = key.public().to_string();
+    let failures = match new_failures {
+        0 => String::new(),
+        count => format!("\npushed {}", ui::count(count, "failure record")),
+    };
     Ok(ui::print(match json {
         true => json!({
             "objects": objects,
@@ -86,11 +90,12 @@ pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
             "results": results,
             "newResults": new_results,
             "leftOut": Vec::from_iter(left_out),
+            "newFailures": new_failures,
             "publicKey": key,
         })
         .to_string(),
         false => format!(
-            "pushed {new_objects} of {} ({}) and {new_results} of {} to {}\nsigned with {key}",
+            "pushed {new_objects} of {} ({}) and {new_results} of {} to {}{failures}\nsigned with {key}",
             ui::count(objects, "object"),
             size(bytes),
             ui::count(results, "result"),

@@ -132,7 +132,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         (evaluation.host.session.store()?, &report.realised[&targets[0]].outputs["out"]);
 
     let outcome =
-        suite::run(store, (compiler, env!("STORE_TOOLS")), &options, &listeners, &mut results);
+        suite::run(store, (compiler, env!("STORE_HARNESS")), &options, &listeners, &mut results);
     listeners.bar.finish_and_clear();
     // TestCov has the status 1 for a program or a suite that it cannot use.
     let failure = outcome.err().map(|error| {

@@ -23,6 +23,7 @@ use crate::interrupt::Grace;
 use crate::machines::MachineFlags;
 use crate::session::Session;
 use crate::settings::Settings;
+use crate::unfinished::Placeholder;
 use crate::{link, outlook, ui, variants};
 
 #[derive(clap::Args)]
@@ -88,6 +89,11 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let is_attended = has_prompt || *debug;
     is_attended.then(ui::keep_plain);
     let _grace = (!is_attended).then(|| Grace::cancelling(Arc::clone(&cancelled)));
+    if let Some(link) = building.link().filter(|_| !has_prompt) {
+        let store = groups[0].session.store()?.clone();
+        let test_names = tests().map(|test| test.name.clone()).collect();
+        Placeholder { store, link, test_names }.register();
+    }
 
     let reports = realise(&groups, !is_one, &cancelled)?;
     if building.dry_run {

@@ -2,11 +2,13 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use store_builder::{Builder, Debian, DebianSettings, Progress, Task, sandbox_error};
 use store_core::Error;
 
 use crate::failure::Result;
+use crate::interrupt::Grace;
 use crate::session::AGENT;
 use crate::{interrupt, ui};
 
@@ -15,7 +17,10 @@ struct Streams;
 
 pub(crate) fn run() -> Result {
     let host = store_sandbox::check_in_container().map_err(sandbox_error);
-    let has_passed = store_remote::work(host, |store, order| {
+    // Some clusters send SIGTERM at an action's timeout, and keep the files that it then writes.
+    let cancelled: Arc<[AtomicBool]> = Arc::new([AtomicBool::new(false)]);
+    let _grace = Grace::cancelling(Arc::clone(&cancelled));
+    let may_cache = store_remote::work(host, &cancelled, |store, order| {
         interrupt::guard(store.clone())?;
         // An order has been resolved, so it needs neither a lock nor a mirror.
         let (mirrors, keyring, lock_file) = Default::default();
@@ -30,6 +35,7 @@ pub(crate) fn run() -> Result {
         let debian = Arc::new(Debian::new(store.clone(), debian, Arc::new(Streams)));
         let mut builder = Builder::new(store.clone(), debian, Arc::new(Streams));
         if let Some(sent) = &order.settings {
+            crate::unfinished::test_has_started();
             let jobs = std::thread::available_parallelism().map_or(1, usize::from);
             let settings = store_driver::Settings { agent: AGENT, jobs, ..Default::default() };
             store_driver::add_builtins(
@@ -38,10 +44,10 @@ pub(crate) fn run() -> Result {
                 settings.on_worker(&order.path()?, sent)?,
             );
         }
-        Ok(builder.fulfil(order))
+        builder.fulfil(order, &cancelled[0])
     })?;
     // The result says why. The status keeps the cluster from remembering it.
-    if has_passed { Ok(()) } else { Err(Error::work("").into()) }
+    if may_cache { Ok(()) } else { Err(Error::work("").into()) }
 }
 
 impl Progress for Streams {

@@ -9,6 +9,7 @@ mod derivation;
 mod difference;
 mod draft;
 mod error;
+mod failures;
 pub mod files;
 mod flusher;
 #[cfg(feature = "fuzzing")]
@@ -43,6 +44,7 @@ mod verify;
 pub use derivation::{Derivation, Modulo, Output, Outputs, own_placeholder, upstream_placeholder};
 pub use difference::{Change, Difference};
 pub use error::{Blame, Context, Error, Result};
+pub use failures::{FailureHistory, HistoryKey, REQUIRED_PASSES};
 pub use gc::{Collected, Collection, Holder};
 pub use hasher::Hasher;
 pub use ignored::IgnoredFiles;

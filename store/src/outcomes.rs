@@ -72,7 +72,8 @@ impl Store {
         outputs.values().for_each(|output| self.note_shortcut(output, key));
     }
 
-    /// Forgets what a key gave, and takes no other store's word for it until it has passed here.
+    /// Forgets what a key gave, and accepts no other store's copy until it has been made here again.
+    /// This is for snapshots. The failures of tests and commands go into a [`crate::FailureHistory`].
     pub fn revoke(&self, key: &StorePath) -> Result<()> {
         self.notes(REVOKED).write(key.to_basename(), &());
         self.remove_realisation(key)

@@ -24,6 +24,8 @@ pub(crate) const OBJECTS: &str = "store";
 pub(crate) const BLOBS: &str = "blobs";
 pub(crate) const RECORDS: &str = "records";
 pub(crate) const REALISATIONS: &str = "realisations";
+/// It is created when something first fails.
+pub(crate) const FAILURES: &str = "failures";
 pub(crate) const CACHE: &str = "cache";
 pub(crate) const DERIVED: &str = "cache/roots";
 pub(crate) const SHIFTED: &str = "cache/shifted-roots";

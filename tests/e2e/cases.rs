@@ -8,7 +8,7 @@ use crate::machines::spec;
 use crate::support::{Project, Run, Terminal, nonce};
 
 /// A spec without machines, whose cases start on line 3.
-fn script_only(script: &str, cases: &str) -> Project {
+pub(crate) fn script_only(script: &str, cases: &str) -> Project {
     let (project, nonce) = (Project::with_packages(), nonce());
     let text = format!("{{ name = \"t\";\n  testScript = ''{script} # {nonce}'';\n{cases}\n}}");
     project.write("default.nix", text);
@@ -16,7 +16,7 @@ fn script_only(script: &str, cases: &str) -> Project {
 }
 
 /// What the steps have printed with `print("!…")`, in order.
-fn printed(run: &Run) -> String {
+pub(crate) fn printed(run: &Run) -> String {
     let mut words: Vec<_> =
         run.stderr.lines().filter_map(|it| Some(it.split_once("> !")?.1)).collect();
     words.sort();

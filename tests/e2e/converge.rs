@@ -65,20 +65,20 @@ fn faults_in_a_manifest_are_found_and_no_twin_is_flagged() {
 }
 
 #[test]
-#[ignore = "it takes a minute; run it with --ignored"]
+#[ignore = "it takes a minute; run it with scripts/test --all"]
 fn faults_in_a_playbook_are_found_and_no_twin_is_flagged() {
     corpus(2, [1, 6]);
 }
 
 #[test]
-#[ignore = "it takes four minutes; run it with --ignored"]
+#[ignore = "it takes four minutes; run it with scripts/test --all"]
 fn so_are_the_other_faults_in_both() {
     corpus(1, [0, 1, 2, 4, 6]);
     corpus(2, [0, 2, 3, 4, 5]);
 }
 
 #[test]
-#[ignore = "it takes ten minutes; run it with --ignored"]
+#[ignore = "it takes ten minutes; run it with scripts/test --all"]
 fn what_is_found_in_debians_modules_is_what_puppet_apply_meets() {
     let project = Project::with_packages();
     project.copy_from("modules");

@@ -129,7 +129,7 @@ fn what_is_lost_or_damaged_is_named_and_specs_are_merged() {
 }
 
 #[test]
-#[ignore = "it takes a minute; run it with --ignored"]
+#[ignore = "it takes a minute; run it with scripts/test --all"]
 fn a_sandboxed_unit_is_counted_until_its_machine_has_switched_itself_off() {
     let project = project();
     let spec = include_str!("coverage/systemd.nix");
@@ -156,7 +156,7 @@ fn rust_is_counted_until_it_is_killed() {
 }
 
 #[test]
-#[ignore = "it builds nginx, memcached and a kernel; run it with --ignored"]
+#[ignore = "it builds nginx, memcached and a kernel; run it with scripts/test --all"]
 fn the_examples_count_debians_servers_and_the_kernel() {
     let ran = |example: &str, tracefile: &str, file: &str, function: &str| {
         let project = Project::with_packages();

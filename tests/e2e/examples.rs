@@ -14,7 +14,7 @@ fn the_quick_ones_pass_both_cold_and_restored() {
 }
 
 #[test]
-#[ignore = "it takes an hour under emulation; run it with --ignored"]
+#[ignore = "it takes an hour under emulation; run it with scripts/test --all"]
 fn the_others_pass_both_cold_and_restored() {
     all().iter().map(String::as_str).filter(|name| !QUICK.contains(name)).for_each(passes);
 }

@@ -31,7 +31,7 @@ const OUTER: &str = r#"{
 }"#;
 
 #[test]
-#[ignore = "it takes minutes under emulation; run it with --ignored"]
+#[ignore = "it takes minutes under emulation; run it with scripts/test --all"]
 fn a_test_boots_forks_and_is_restored_under_kvm() {
     let project = Project::with_packages();
     project.write("inner/default.nix", INNER).shell("cp store.lock inner");

@@ -38,4 +38,5 @@ mod soak;
 mod specs;
 mod suite;
 mod support;
+mod trust;
 mod watches;

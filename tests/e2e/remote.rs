@@ -4,9 +4,12 @@ mod scripted;
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
+use crate::cases::{printed, script_only};
 use crate::machines::spec;
 use crate::support::{Daemon, Project, Run, assert_sound, free_port, nonce, peer};
+use crate::trust::{NEEDS_LUCK, unlucky};
 
 /// A cluster of one worker, with its storage in a project's home.
 pub(crate) struct Casd {
@@ -17,11 +20,15 @@ pub(crate) struct Casd {
 
 impl Casd {
     pub(crate) fn start(project: &Project, port: u16) -> Self {
+        Self::start_with(project, port, |program| project.program(program))
+    }
+
+    fn start_with(project: &Project, port: u16, command: impl Fn(PathBuf) -> Command) -> Self {
         let program = |name: &str| {
             let lib = fs::read_dir(peer("python/lib")).unwrap().next().unwrap().unwrap().path();
             lib.join("site-packages/buildstream/subprojects/buildbox").join(name)
         };
-        let mut casd = project.program(program("buildbox-casd"));
+        let mut casd = command(program("buildbox-casd"));
         fs::create_dir_all(project.home().join("kept")).unwrap();
         casd.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/remote"));
         casd.env("BWRAP", peer("conda/bin/bwrap")).env("VOLUME", project.home().join("kept"));
@@ -38,7 +45,7 @@ impl Casd {
     }
 }
 
-fn build(project: &Project, casd: &Casd, script: &str) -> std::process::Command {
+fn build(project: &Project, casd: &Casd, script: &str) -> Command {
     let expression =
         format!(r#"pkgs.runCommand "drawn" {{ outputs = [ "out" "doc" ]; }} "{script}""#);
     project.command(&[
@@ -114,4 +121,41 @@ fn a_test_runs_there_and_its_report_comes_back() {
     assert_eq!(project.read("result/cases/good/hostname"), "machine\n");
     // The worker's store was empty, so nothing could be restored.
     assert!(project.read("result/report.json").contains(r#""subject": "cold""#));
+}
+
+#[test]
+fn a_failure_there_invalidates_every_pass_and_a_timeout_leaves_a_report() {
+    let cases = format!(r#"cases = {{ a = "print('!a')"; b = "print('!b'); {NEEDS_LUCK}"; }};"#);
+    let project = script_only("pass", &cases).online();
+    let vm = |casd: &Casd, flags: &[&str]| {
+        project.store(&[&["vm", "--remote", &casd.url, "--remote-root=/kept/root"], flags].concat())
+    };
+    let port = free_port();
+
+    // The pass is cached here, in the worker's store and in the cluster's action cache.
+    assert_eq!(printed(&project.store(&["vm"]).succeeds()), "a b");
+    let store = store_core::Store::open(&project.root).unwrap();
+    let result = store.object_at(&project.path("result")).unwrap();
+    let (key, _) = store
+        .realisations()
+        .unwrap()
+        .into_iter()
+        .find(|(_, it)| it.get("out") == Some(&result))
+        .unwrap();
+    store.remove_realisation(&key).unwrap();
+    assert_eq!(printed(&vm(&Casd::start(&project, port), &[]).succeeds()), "a b");
+
+    let casd = Casd::start_with(&project, port, |program| unlucky(&project, program));
+    vm(&casd, &["--rerun"]).fails(1, &["t/b failed", "bad luck"]);
+    drop(casd);
+    let casd = Casd::start(&project, port);
+    for (pass, run) in (1..).zip([project.store(&["vm"]), vm(&casd, &[]), vm(&casd, &[])]) {
+        assert_eq!(printed(&run), "b", "{}", run.stderr);
+        let flaky = format!("this is pass {pass} of");
+        assert!(run.succeeds().stdout.contains(&flaky), "{flaky}");
+    }
+
+    project.edit("default.nix", NEEDS_LUCK, "__import__('time').sleep(1000)");
+    vm(&casd, &["--remote-timeout", "20"]).fails(1, &["the cluster's limit on time"]);
+    assert_eq!(project.read("result/cases/b/script.log"), "!b\n");
 }

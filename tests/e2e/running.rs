@@ -18,7 +18,7 @@ pub(crate) const IS_LUCKY: &str = "test $(ulimit -x) != 7";
 
 /// Runs `store` under a limit on file locks, which the command inherits and Linux ignores.
 pub(crate) fn run_unluckily(project: &Project, args: &[&str]) -> Run {
-    Run::of(project.program("prlimit").args(["--locks=7", STORE, "--offline"]).args(args))
+    Run::of(crate::trust::unlucky(project, STORE).arg("--offline").args(args))
 }
 
 #[test]

@@ -53,19 +53,19 @@ fn packages_come_from_repositories_and_are_installed_by_the_script() {
 }
 
 #[test]
-#[ignore = "it takes minutes under emulation; run it with --ignored"]
+#[ignore = "it takes minutes under emulation; run it with scripts/test --all"]
 fn databases_and_nfs_are_set_up() {
     passes(include_str!("specs/databases.nix"));
 }
 
 #[test]
-#[ignore = "it takes minutes under emulation; run it with --ignored"]
+#[ignore = "it takes minutes under emulation; run it with scripts/test --all"]
 fn a_desktop_is_typed_into_and_read() {
     passes(include_str!("specs/desktop.nix"));
 }
 
 #[test]
-#[ignore = "it takes minutes under emulation; run it with --ignored"]
+#[ignore = "it takes minutes under emulation; run it with scripts/test --all"]
 fn a_machine_boots_from_a_disk_that_it_has_installed() {
     passes(include_str!("specs/installation.nix"));
 }

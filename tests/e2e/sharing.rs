@@ -46,7 +46,7 @@ pub(crate) fn logical(real: &Path) -> String {
     format!("/nix/store/{}", real.canonicalize().unwrap().file_name().unwrap().display())
 }
 
-fn folder_url(project: &Project, name: &str) -> String {
+pub(crate) fn folder_url(project: &Project, name: &str) -> String {
     format!("file://{}", project.home().join(name).display())
 }
 

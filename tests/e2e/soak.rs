@@ -42,7 +42,7 @@ const COMMANDS: [(usize, &str); 9] = [
 ];
 
 #[test]
-#[ignore = "it takes an hour; run it with --ignored"]
+#[ignore = "it takes an hour; run it with scripts/test --all"]
 fn a_store_that_has_been_through_everything_verifies_and_nothing_is_left() {
     let minutes = std::env::var("SOAK_MINUTES").map_or(60, |it| it.parse().unwrap());
     let end = Instant::now() + Duration::from_secs(60 * minutes);

@@ -18,9 +18,9 @@ mod walker;
 
 use std::time::Instant;
 
-use store_builder::{Activity, Builtin, Job, Task, Verdict};
+use store_builder::{Activity, Builtin, Job, Task, TestPart, Verdict};
 use store_core::{Blame, Derivation, Error, Result};
-use store_driver::{Harness, Lab};
+use store_driver::{Flakiness, Harness, Lab};
 
 use self::goals::Goals;
 use self::order::Order;
@@ -85,6 +85,16 @@ impl Builtin for Converge {
             let outcome = Search::new(walker, &actions, order, goals, &say).run(script.pairwise);
             error = outcome.error.clone();
             report.conclude(outcome, walker.counts());
+        }
+        let (recorder, whole) = (job.recorder(), TestPart::default());
+        // An interrupt and a host fault say nothing about the script, but what was found before them does.
+        let has_timed_out =
+            job.is_wanted() && error.as_ref().is_some_and(|it| it.blame == Blame::Work);
+        if report.has_findings() || has_timed_out {
+            recorder.record_failure(&whole)?;
+        } else if report.passed {
+            recorder.record_pass(&whole)?;
+            report.flakiness = Flakiness::new(recorder.passes_since_failure(&[whole])?);
         }
         report.seconds = began.elapsed().as_secs_f64();
         report.write(&job.output("out")?, &plan)?;

@@ -31,6 +31,11 @@ impl Key {
         Ok(self.with(&text).with(&digests.collect::<Result<Vec<_>>>()?))
     }
 
+    /// Returns the first 96 bits in hexadecimal, which tell the keys within one test apart.
+    pub fn short(&self) -> String {
+        blake3::Hash::from(self.0).to_hex()[..24].to_owned()
+    }
+
     /// What stands for it among the store's realisations. No object has this path.
     pub fn path(&self) -> StorePath {
         build_text_path("key", &self.0, []).expect("the name is valid")

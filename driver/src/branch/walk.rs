@@ -9,6 +9,7 @@ use store_core::Result;
 use store_vmimage::Draft;
 
 use crate::explore::{Explorer, Fork, Goal, Task};
+use crate::flakiness;
 use crate::network::{Frozen, Network, timed_out};
 use crate::plan::{Plan, ROOT};
 use crate::results::{Failed, Inherited, Trace};
@@ -31,10 +32,25 @@ pub(super) struct Walk<'a> {
     frozen: Option<Frozen>,
     /// It is past its restore.
     is_running: bool,
+    /// `step` has run to its end without a failure.
+    has_step_passed: bool,
     /// From when on its work would have to be done again.
     unsaved: Instant,
     inherited: Inherited,
     resumed: Option<String>,
+}
+
+/// Where a branch has stopped.
+pub(super) struct Stop {
+    /// The goals that were still this branch's own, and the latest snapshot.
+    pub task: Task,
+    pub step: usize,
+    /// The branch got past its restore.
+    pub is_running: bool,
+    /// If the branch has failed, then `step` has. Otherwise only its cases have: their own timeout was
+    /// too short, or a machine was off at their end.
+    pub is_step_to_blame: bool,
+    pub trace: Trace,
 }
 
 impl<'a> Walk<'a> {
@@ -54,6 +70,7 @@ impl<'a> Walk<'a> {
             script,
             step: task.from.as_ref().map_or(ROOT, |fork| fork.step),
             is_running: task.from.is_none(),
+            has_step_passed: false,
             task,
             frozen: None,
             unsaved: Instant::now(),
@@ -102,17 +119,26 @@ impl<'a> Walk<'a> {
             let prompt = format!("This is the state before {}.", self.plan.describe(self.step));
             return Ok(json!({ "text": text, "prompt": prompt }));
         }
-        let timeouts = self.task.goals.iter().map(|goal| self.plan.cases[goal.case].timeout);
-        let timeouts: Option<Vec<_>> = timeouts.collect();
-        self.network.set_timeout(timeouts.and_then(|all| all.into_iter().max()));
+        self.network.set_timeout(self.timeout());
         Ok(json!({ "text": text }))
     }
 
-    /// What is left of the task, the step that it has come to, whether that has begun to run, and
-    /// what its result needs.
-    pub(super) fn end(self) -> (Task, usize, bool, Trace) {
-        let trace = self.trace();
-        (self.task, self.step, self.is_running, trace)
+    pub(super) fn end(self) -> Stop {
+        let elapsed = self.network.timeline.elapsed();
+        let is_late = self.step != ROOT && self.timeout().is_some_and(|limit| elapsed > limit);
+        Stop {
+            trace: self.trace(),
+            step: self.step,
+            is_running: self.is_running,
+            is_step_to_blame: !self.has_step_passed && !is_late,
+            task: self.task,
+        }
+    }
+
+    /// Returns the longest timeout of this branch's cases, or `None` if one of them has no timeout.
+    fn timeout(&self) -> Option<Duration> {
+        let timeouts = self.task.goals.iter().map(|goal| self.plan.cases[goal.case].timeout);
+        timeouts.collect::<Option<Vec<_>>>()?.into_iter().max()
     }
 
     /// Says whether any goal has a further step. If none has, they are concluded once the machines
@@ -120,6 +146,10 @@ impl<'a> Walk<'a> {
     fn end_step(&mut self, obstacle: Option<String>) -> Result<bool> {
         let (network, is_prompt) = (self.network, self.task.prompt_at.is_some());
         network.end_step(self.step)?;
+        self.has_step_passed = true;
+        if !is_prompt {
+            flakiness::record_pass(self.explorer.rig, &self.plan.step_part(self.step))?;
+        }
         if !self.plan.has_cases() {
             self.explorer.rig.settings.forks.iter().try_for_each(|_| self.save_for_clients())?;
             return Ok(false);
@@ -194,6 +224,9 @@ impl<'a> Walk<'a> {
     fn conclude_with(&self, goals: &[Goal], failed: Option<Failed>) -> Result<()> {
         if goals.is_empty() {
             return Ok(());
+        }
+        if failed.is_some() {
+            self.explorer.results.record_failure(goals, None)?;
         }
         self.network.switch.flush_capture();
         let (trace, _) = self.trace().copy(self.explorer.rig, &self.script.saved())?;
@@ -281,6 +314,7 @@ impl<'a> Walk<'a> {
             self.network.switch.shuffle(attempt.into());
         }
         (self.step, self.task.goals) = (next, own);
+        self.has_step_passed = false;
         self.set_label();
     }
 

@@ -3,12 +3,14 @@
 use serde::{Deserialize, Serialize};
 use store_markup::{escape, href};
 
-use super::{Case, Failure, Outcome, PAGE, Report};
+use super::{Case, Failure, Flakiness, Outcome, PAGE, Report};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CaseResult {
     pub name: String,
     pub outcome: Outcome,
+    #[serde(flatten)]
+    pub flakiness: Flakiness,
     /// It has not run this time.
     pub remembered: bool,
     /// The step after which it has taken up an earlier run's snapshot.
@@ -42,7 +44,7 @@ impl CaseResult {
     pub fn verdict(&self) -> String {
         let step = self.step.as_deref().unwrap_or_default();
         let resumed = self.resumed.iter().map(|step| format!(", resumed after {step}"));
-        match (self.outcome, self.runs) {
+        let verdict = match (self.outcome, self.runs) {
             (Outcome::Skipped, _) if self.step.is_none() => {
                 "skipped, since the test was interrupted".into()
             }
@@ -57,7 +59,8 @@ impl CaseResult {
                 format!("failed at {step} when it last ran")
             }
             (Outcome::Failed, None) => format!("failed at {step}{}", resumed.collect::<String>()),
-        }
+        };
+        verdict + &self.flakiness.suffix()
     }
 }
 
@@ -74,11 +77,11 @@ impl Report {
     }
 
     /// For JUnit: each case, and each shared step that has failed where no case ends.
-    pub(super) fn cases_as_tests(&self) -> Vec<Case> {
+    pub(super) fn cases_as_tests(&self) -> Vec<(Case, Flakiness)> {
         let test = |case: &CaseResult, name, outcome, message| {
             let (suite, class, seconds) =
                 (None, None, if case.remembered { 0.0 } else { case.seconds });
-            Case { suite, case: None, class, name, seconds, outcome, message }
+            (Case { suite, case: None, class, name, seconds, outcome, message }, case.flakiness)
         };
         let explain =
             |case: &CaseResult| case.failure.iter().map(Failure::explain).collect::<String>();
@@ -102,6 +105,7 @@ pub(super) fn table(report: &Report) -> String {
     let failed = report.failed_steps();
     let rows = report.cases.iter().map(|case| {
         let (name, outcome) = (escape(&case.name), format!("{:?}", case.outcome).to_lowercase());
+        let outcome = if case.flakiness.is_flaky() { "flaky" } else { &outcome };
         let link = |folder| format!("<a href=\"{}\">{name}</a>", href(&format!("{folder}/{PAGE}")));
         let is_told = failed.iter().any(|it| it.name == case.name);
         let failure = case.failure.iter().filter(|_| is_told).map(|it| escape(&it.explain()));

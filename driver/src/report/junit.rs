@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use store_markup::escape;
 
-use super::{Case, Outcome, Report};
+use super::{Case, Flakiness, Outcome, Report};
 use crate::logs::brief;
 use crate::timeline::SUBTEST;
 
@@ -28,15 +28,23 @@ pub(super) fn write(reports: &[&Report]) -> String {
         };
         let own = report.cases_as_tests();
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for case in [&script].into_iter().chain(&own).chain(&report.tests) {
-            groups.entry(&case.suite).or_default().push(case);
+        // If any case is flaky, the mark goes on that case and not on `testScript`.
+        let has_flaky_case = own.iter().any(|(_, flakiness)| flakiness.is_flaky());
+        let script_flakiness = if has_flaky_case { Flakiness::default() } else { report.flakiness };
+        groups.entry(&script.suite).or_default().push((&script, script_flakiness));
+        for (case, flakiness) in &own {
+            groups.entry(&case.suite).or_default().push((case, *flakiness));
+        }
+        for case in &report.tests {
+            groups.entry(&case.suite).or_default().push((case, Flakiness::default()));
         }
         for (suite, cases) in groups {
-            let count = |outcome| cases.iter().filter(|case| case.outcome == outcome).count();
+            let count = |outcome| cases.iter().filter(|(case, _)| case.outcome == outcome).count();
             let (name, seconds) = match suite {
-                Some(suite) => {
-                    (format!("{}: {suite}", report.name), cases.iter().map(|it| it.seconds).sum())
-                }
+                Some(suite) => (
+                    format!("{}: {suite}", report.name),
+                    cases.iter().map(|(it, _)| it.seconds).sum(),
+                ),
                 None => (report.name.clone(), report.seconds),
             };
             suites += &format!(
@@ -46,7 +54,10 @@ pub(super) fn write(reports: &[&Report]) -> String {
                 cases.len(),
                 count(Outcome::Failed),
                 count(Outcome::Skipped),
-                cases.iter().map(|case| case.element(&report.name)).collect::<String>(),
+                cases
+                    .iter()
+                    .map(|(case, flakiness)| case.element(&report.name, *flakiness))
+                    .collect::<String>(),
             );
             (tests, failures) = (tests + cases.len(), failures + count(Outcome::Failed));
         }
@@ -68,10 +79,10 @@ fn time_in_subtests(report: &Report) -> f64 {
 }
 
 impl Case {
-    fn element(&self, default_class: &str) -> String {
+    fn element(&self, default_class: &str, flakiness: Flakiness) -> String {
         let (summary, message) = (escape(&brief(&self.message)), escape(&self.message));
         let inside = match self.outcome {
-            Outcome::Passed => String::new(),
+            Outcome::Passed => flakiness.junit_element(),
             Outcome::Failed => format!("<failure message=\"{summary}\">{message}</failure>"),
             Outcome::Skipped => format!("<skipped message=\"{summary}\"/>"),
         };

@@ -30,12 +30,16 @@ pub(super) fn write(report: &Report, folder: &Path) -> String {
         _ => "emulated",
     };
     let plural = if report.machines.len() == 1 { "" } else { "s" };
-    let mut body = format!(
-        "<h1>{name}: <span class=\"{verdict}\">{verdict}</span></h1>\n\
-         <p class=\"note\">{:.1} s on {} machine{plural}, {hardware}</p>\n",
-        report.seconds,
-        report.machines.len(),
-    );
+    let mut body = format!("<h1>{name}: <span class=\"{verdict}\">{verdict}</span></h1>\n");
+    // The accelerator is unknown if the test ended before it had a network.
+    if !report.accelerator.is_empty() {
+        body += &format!(
+            "<p class=\"note\">{:.1} s on {} machine{plural}, {hardware}</p>\n",
+            report.seconds,
+            report.machines.len(),
+        );
+    }
+    body += &report.flakiness.html_paragraph();
     body.extend(
         report
             .own_failure()

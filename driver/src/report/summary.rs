@@ -111,10 +111,12 @@ impl Summary {
 
     fn page(&self) -> String {
         let rows = self.tests.iter().map(|Member { folder, remembered, report, result }| {
-            let (name, verdict) = (escape(folder), verdict(report.passed));
+            let name = escape(folder);
+            let verdict = if report.flakiness.is_flaky() { "flaky" } else { verdict(report.passed) };
             let link = href(&format!("{folder}/{PAGE}"));
             let name = if result.is_some() { format!("<a href=\"{link}\">{name}</a>") } else { name };
-            let why = report.failure.as_ref().map_or(String::new(), |it| escape(&brief(&it.message)));
+            let why = report.failure.as_ref().map(|it| brief(&it.message).to_string());
+            let why = escape(&why.or(report.flakiness.message()).unwrap_or_default());
             let time = if *remembered { "remembered".into() } else { format!("{:.1} s", report.seconds) };
             format!("<tr><td class=\"{verdict}\">{verdict}<td>{name}<td><code>{why}</code><td class=\"number\">{time}</tr>\n")
         });

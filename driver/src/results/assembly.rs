@@ -6,10 +6,11 @@ use std::path::Path;
 use store_builder::Verdict;
 use store_core::{Context, Error, Result, files};
 
-use super::{Ended, FOLDER, Results};
-use crate::held;
+use super::{Ended, FOLDER, Failed, Results};
+use crate::builtins::input_history;
 use crate::plan::ROOT;
-use crate::report::{CASES, Case, CaseResult, Outcome, Report, Watched};
+use crate::report::{CASES, Case, CaseResult, Flakiness, History, Outcome, Report, Watched};
+use crate::{flakiness, held};
 
 impl Results<'_> {
     /// Creates the folder `out`.
@@ -28,6 +29,8 @@ impl Results<'_> {
             report.seconds = rig.elapsed().as_secs_f64();
         }
 
+        let all_cases = [ROOT].into_iter().chain(cases.keys().copied());
+        let parts: Vec<_> = all_cases.flat_map(|case| rig.plan.parts_of_case(case)).collect();
         let (mut first, mut placed) = (failed, Vec::new());
         for (case, ended) in cases {
             let Ended { report: own, folder, failed, is_skipped, is_remembered, runs } = ended;
@@ -42,7 +45,12 @@ impl Results<'_> {
             report.watches.extend(
                 own.watches.into_iter().map(|it| Watched { case: Some(name.clone()), ..it }),
             );
+            let mut flakiness = Flakiness::default();
+            if failed.is_none() && !is_skipped && !is_remembered {
+                flakiness = Flakiness::new(flakiness::passes_since_failure(rig, case)?);
+            }
             report.cases.push(CaseResult {
+                flakiness,
                 outcome: match &failed {
                     _ if is_skipped => Outcome::Skipped,
                     None => Outcome::Passed,
@@ -59,11 +67,24 @@ impl Results<'_> {
             });
             first = first.or(failed);
         }
+        if let Some(measures) = rig.measures.as_ref().filter(|_| rig.job.is_wanted()) {
+            match measures.report(rig, out, &placed) {
+                Ok(coverage) => report.coverage = coverage,
+                // The rest of the report is still worth having.
+                Err(error) if first.is_some() => rig.note(&format!("no coverage: {error}")),
+                Err(error) => first = Some(Failed::new(&rig.plan, ROOT, error, None)),
+            }
+        }
         (report.passed, report.failure) =
             (first.is_none(), first.as_ref().map(|it| it.failure.clone()));
-        let measures = rig.measures.as_ref().filter(|_| rig.job.is_wanted());
-        let coverage = measures.map(|it| it.report(rig, out, &placed));
-        report.coverage = coverage.transpose()?.flatten();
+        report.flakiness = Flakiness::default();
+        if report.passed && !rig.is_prompt() {
+            report.flakiness = Flakiness::new(rig.job.recorder().passes_since_failure(&parts)?);
+            report.history = Some(History {
+                key: input_history(&rig.job.derivation).path().to_basename(),
+                parts: parts.into_iter().map(|part| part.hash).collect(),
+            });
+        }
         report.write(out)?;
         Ok(first.map_or(Verdict::Passed, |failed| Verdict::Failed(failed.error)))
     }

@@ -37,6 +37,19 @@ pub fn describe_containers() -> Result<String> {
     Ok("containers can have several users, and systemd".into())
 }
 
+/// Describes what containers take from this host: its kernel, and how their users are mapped. A test
+/// can pass on one host and fail on another for either reason, so this is part of its cache key.
+pub fn container_host() -> String {
+    let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    let users = match Users::find() {
+        Ok(Users::One(_)) => "only root",
+        Ok(Users::Further(..)) => "subordinate IDs",
+        Ok(Users::Shifted) => "IDs shifted by root",
+        Err(_) => "no containers",
+    };
+    format!("Linux {} {}; {users}", read("osrelease").trim(), read("version").trim())
+}
+
 /// Fails if a machine needs what it cannot have here.
 pub(super) fn check(manifest: &Manifest, users: &Users) -> Result<()> {
     let Manifest { name, setup, systemd, .. } = manifest;

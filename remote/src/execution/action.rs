@@ -65,8 +65,12 @@ impl Action {
         commission: &Commission<'_>,
     ) -> Result<Self> {
         let (archives, objects) = parcel::archives(store, &commission.inputs)?;
-        let manifest =
-            Manifest { order: &commission.order, objects, root: settings.worker_root.clone() };
+        let manifest = Manifest {
+            order: &commission.order,
+            objects,
+            root: settings.worker_root.clone(),
+            timeout: settings.timeout,
+        };
         let manifest = Blob::of(serde_json::to_vec(&manifest).expect("a manifest is plain data"));
         let mut blobs = Vec::new();
         let mut add = |blob: Blob| {
@@ -111,7 +115,7 @@ impl Action {
             timeout: settings
                 .timeout
                 .map(|it| protobuf::Duration { seconds: it.as_secs().max(1) as i64, nanos: 0 }),
-            do_not_cache: !commission.may_remember,
+            do_not_cache: !commission.may_cache,
             platform,
             ..api::Action::default()
         };

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use bazel_remote_apis::google::bytestream::ReadRequest;
+use store_builder::tail;
 use store_core::{Context, Result};
 
 use super::connection::Connection;
@@ -23,11 +24,24 @@ struct Stream<'a> {
     show: Sink<'a>,
     /// How many bytes have come, and the unfinished line among them.
     taken: Mutex<(u64, Vec<u8>)>,
+    /// The last [`LONGEST_LINE`] bytes that have come.
+    end: Mutex<Vec<u8>>,
 }
 
 impl<'a> Logs<'a> {
     pub(super) fn new(sinks: [Sink<'a>; 2]) -> Self {
-        Self(sinks.map(|show| Stream { show, taken: Mutex::default() }))
+        Self(sinks.map(|show| Stream { show, taken: Mutex::default(), end: Mutex::default() }))
+    }
+
+    /// Returns the last lines of the action's standard error, to be appended to an error message.
+    pub(super) fn last_notes(&self) -> String {
+        tail(&held(&self.0[1].end))
+    }
+
+    /// Sets the standard error of an action that has ended without a result, but does not show it.
+    pub(super) fn keep_last_notes(&self, stderr: &[u8]) {
+        held(&self.0[1].end).clear();
+        self.0[1].keep_end(stderr);
     }
 
     /// For an action that starts again.
@@ -72,7 +86,15 @@ impl<'a> Logs<'a> {
 }
 
 impl Stream<'_> {
+    fn keep_end(&self, bytes: &[u8]) {
+        let mut end = held(&self.end);
+        end.extend_from_slice(bytes);
+        let excess = end.len().saturating_sub(LONGEST_LINE);
+        end.drain(..excess);
+    }
+
     fn take(&self, bytes: &[u8]) {
+        self.keep_end(bytes);
         let (count, pending) = &mut *held(&self.taken);
         *count += bytes.len() as u64;
         pending.extend_from_slice(bytes);

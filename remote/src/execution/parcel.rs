@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use store_builder::Fulfilment;
-use store_core::{Arrival, Blame, Claim, Context, Error, Result, Store, StorePath};
+use store_core::{Arrival, Blame, Claim, Context, Error, FailureHistory, Result, Store, StorePath};
 
 use super::api::Digest;
 use super::blobs::{Blob, Source};
@@ -30,6 +31,8 @@ pub(super) struct Manifest<O> {
     /// Each as a `.narinfo`.
     pub objects: Vec<String>,
     pub root: Option<String>,
+    /// The action's timeout, if the client has set one.
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,6 +42,8 @@ pub(super) struct Receipt {
     /// Whether the host is to blame or else the input, the message, and the hint.
     failure: Option<(Option<bool>, String, Option<String>)>,
     is_remembered: bool,
+    histories: Vec<FailureHistory>,
+    is_flaky: bool,
     /// It has failed as root, and might not as another user.
     pub wants_user: bool,
 }
@@ -101,7 +106,7 @@ impl Receipt {
         fulfilment: Fulfilment,
         objects: &Path,
     ) -> Result<Self> {
-        let Fulfilment { outputs, failure, is_remembered } = fulfilment;
+        let Fulfilment { outputs, failure, is_remembered, histories, is_flaky } = fulfilment;
         let (mut file, mut described) = (File::create(objects).at("create", objects)?, Vec::new());
         for (store, (name, path)) in store.into_iter().cycle().zip(outputs) {
             let claim = Claim::of(store.info(&path)?)?;
@@ -112,7 +117,14 @@ impl Receipt {
         let failure = failure.map(|Error { blame, message, hint }| {
             ((blame != Blame::Work).then_some(blame == Blame::Host), message, hint)
         });
-        Ok(Self { outputs: described, failure, is_remembered, wants_user: false })
+        Ok(Self {
+            outputs: described,
+            failure,
+            is_remembered,
+            histories,
+            is_flaky,
+            wants_user: false,
+        })
     }
 
     /// Adds the outputs to the store.
@@ -132,6 +144,7 @@ impl Receipt {
             Some(false) => Error { hint, ..Error::input(message) },
             Some(true) => Error { hint, ..Error::host(message).during("on the worker") },
         });
-        Ok(Fulfilment { outputs, failure, is_remembered: self.is_remembered })
+        let Self { is_remembered, histories, is_flaky, .. } = self;
+        Ok(Fulfilment { outputs, failure, is_remembered, histories, is_flaky })
     }
 }

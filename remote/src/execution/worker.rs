@@ -3,24 +3,33 @@
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use store_builder::{Fulfilment, Order};
-use store_core::{Context, Result, Store, files};
+use store_core::{Context, Error, Result, Store, files};
 
 use super::parcel::{self, INPUTS, MANIFEST, Manifest, OBJECTS, RECEIPT, Receipt};
+use super::timed_out;
 use crate::in_parallel;
 
 /// The store of an action that has been given none.
 const OWN_ROOT: &str = "root";
+/// The most time that a test gives up so that it can write its report before the action's timeout.
+const REPORT_TIME: Duration = Duration::from_secs(10);
 
-/// Has `fulfil` run the order in the current folder, and says whether that has passed. `host` is
-/// why no sandbox can be made here, if that is so.
+/// Has `fulfil` run the order in the current folder, and says whether the cluster may cache the result.
+/// `host` is why no sandbox can be made here, if that is so. `fulfil` has to end once `cancelled[0]` is set.
 pub fn work(
     host: Result<()>,
+    cancelled: &Arc<[AtomicBool]>,
     fulfil: impl FnOnce(&Arc<Store>, &Order) -> Result<Fulfilment>,
 ) -> Result<bool> {
     let text = fs::read(MANIFEST).at("read", MANIFEST.as_ref())?;
     let manifest: Manifest<Order> = serde_json::from_slice(&text).at("read", MANIFEST.as_ref())?;
+    let is_test = manifest.order.settings.is_some();
+    let deadline = manifest.timeout.filter(|_| is_test).map(|it| cancel_before(it, cancelled));
     // Since Linux 5.12, root needs a capability to appear in a user namespace, and other users none.
     let wants_user = host.is_err() && rustix::process::geteuid().is_root();
     let root = manifest.root.as_deref().unwrap_or(OWN_ROOT);
@@ -29,8 +38,14 @@ pub fn work(
         unpack(&store, &manifest.objects)?;
         fulfil(&store, &manifest.order)
     });
-    let fulfilment = fulfilment.unwrap_or_else(Fulfilment::failed);
-    let has_passed = fulfilment.failure.is_none();
+    let mut fulfilment = fulfilment.unwrap_or_else(Fulfilment::failed);
+    if fulfilment.failure.is_some() && cancelled[0].load(Ordering::Relaxed) {
+        fulfilment.failure = Some(match deadline {
+            Some(deadline) if Instant::now() >= deadline => timed_out(),
+            _ => Error::host("the cluster has stopped the test"),
+        });
+    }
+    let may_cache = fulfilment.failure.is_none() && !fulfilment.is_flaky;
     let mut receipt = Receipt::seal(store.as_deref().ok(), fulfilment, OBJECTS.as_ref())?;
     receipt.wants_user = wants_user;
     fs::write(RECEIPT, serde_json::to_vec(&receipt).expect("a receipt is plain data"))
@@ -39,7 +54,18 @@ pub fn work(
         // Not every cluster can remove folders that are read-only.
         files::remove(OWN_ROOT.as_ref())?;
     }
-    Ok(has_passed)
+    Ok(may_cache)
+}
+
+/// Cancels the work shortly before the cluster would kill it, and returns when that will be.
+fn cancel_before(timeout: Duration, cancelled: &Arc<[AtomicBool]>) -> Instant {
+    let time = timeout - REPORT_TIME.min(timeout / 4);
+    let (deadline, cancelled) = (Instant::now() + time, Arc::clone(cancelled));
+    thread::spawn(move || {
+        thread::sleep(time);
+        cancelled[0].store(true, Ordering::Relaxed);
+    });
+    deadline
 }
 
 fn unpack(store: &Store, objects: &[String]) -> Result<()> {

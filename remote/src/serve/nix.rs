@@ -3,13 +3,14 @@
 //! Every document is made from the store, and signed, when it is asked for.
 
 mod archives;
+mod failures;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
-use store_core::{Claim, StorePath};
+use store_core::{Claim, HistoryKey, StorePath};
 
 pub(super) use self::archives::Archives;
 use super::body::{Body, Content, Response, TEXT, done};
@@ -72,6 +73,9 @@ fn read(state: &State, name: &str) -> Result<Option<String>, Refusal> {
             NarInfo { signatures: signatures_of(state, &info.fingerprint()), ..info }.text(),
         ));
     }
+    if let Some(key) = key_of(name).and_then(HistoryKey::from_path) {
+        return failures::read(state, &key);
+    }
     if let Some(key) = key_of(name) {
         let Some(outcome) = store.outcome(&key)? else { return Ok(None) };
         let plain = SignedOutcome { key, outcome, signatures: BTreeSet::new() };
@@ -84,9 +88,10 @@ fn read(state: &State, name: &str) -> Result<Option<String>, Refusal> {
 }
 
 fn write(state: &State, name: &str, text: &[u8]) -> Result<(), Refusal> {
+    if let Some(key) = key_of(name).and_then(HistoryKey::from_path) {
+        return failures::write(state, &key, text);
+    }
     let required = state.settings.required.as_deref();
-    let unsigned =
-        || Refusal::new(StatusCode::FORBIDDEN, "it has no valid signature by a trusted key");
     let misplaced = || Refusal::wrong("it describes something other than its name says");
     let (fingerprint, signatures) = if name.ends_with(".narinfo") {
         let info = NarInfo::parse(text).map_err(Refusal::wrong)?;
@@ -122,6 +127,10 @@ fn write(state: &State, name: &str, text: &[u8]) -> Result<(), Refusal> {
         notes.write(&fingerprint, &all);
     }
     Ok(())
+}
+
+fn unsigned() -> Refusal {
+    Refusal::new(StatusCode::FORBIDDEN, "it has no valid signature by a trusted key")
 }
 
 /// The object whose path has this hash.

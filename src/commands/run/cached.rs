@@ -2,17 +2,20 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM};
 use store_core::StorePath;
 
+use super::call::Place;
 use super::environment::Environment;
 use super::inputs::Input;
 use super::memory::{self, Memory};
 use super::outputs::Origin;
-use super::{Arguments, Call, DROP, Run, streams};
+use super::{Arguments, Call, DROP, Run, WORK, streams};
 use crate::failure::Result;
 use crate::session::Session;
 use crate::ui;
@@ -39,8 +42,10 @@ pub(super) fn execute<'a>(
     let run = Run::new(arguments, call, &environment)?;
     let (stream, typed) = streams::input(call.has_input, &run.scratch.join("input"))?.unzip();
     let (digests, time) = first_look.or_else(|_| look())?;
+    let memory = Memory::new(&environment, store, call, &digests, typed);
+    memory.fetch_failures()?;
     if !arguments.rerun
-        && let Some(object) = Memory::new(&environment, store, call, &digests, typed).recall()?
+        && let Some(object) = memory.recall()?
         && (time.elapsed() < FRESH || look()?.0 == digests)
     {
         return run.replay(&object);
@@ -70,14 +75,30 @@ impl Run<'_> {
             are_as_keyed.and(recorded).and_then(|()| memory.gather(&self.folder, &copies))
         });
         let ending = self.conclude(status, &self.folder, Origin::Command(&copies));
-        match gathered.filter(|_| ending.is_ok()).map(|source| memory.remember(source?)) {
-            None => memory.forget()?,
-            Some(Err(error)) => {
-                ui::say(&format!("warning: this run is not remembered: {}", error.message))
+        if self.has_failed(status) {
+            memory.record_failure()?;
+        } else if let Some(source) = gathered.filter(|_| ending.is_ok()) {
+            if let Some(message) = memory.record_pass()?.message() {
+                ui::say(&format!("warning: the command has passed, but is flaky: {message}"));
+            } else if let Err(error) = source.and_then(|source| memory.remember(source)) {
+                ui::say(&format!("warning: this run is not remembered: {}", error.message));
             }
-            Some(Ok(())) => {}
         }
         ending
+    }
+
+    /// Whether the command itself has failed. It has not if it was interrupted, if its reader went away,
+    /// or if its outputs could not be copied to the host.
+    fn has_failed(&self, status: ExitStatus) -> bool {
+        if status.success() {
+            let work = self.folder.join(WORK);
+            let is_missing = |output: &Place| work.join(&output.inside).symlink_metadata().is_err();
+            return self.call.outputs.iter().any(is_missing)
+                || self.measures.as_ref().is_some_and(|it| it.check_findings().is_err());
+        }
+        // A shell reports a child's signal as 128 plus its number.
+        let signal = status.signal().or(status.code().map(|code| code - 128));
+        !matches!(signal, Some(SIGHUP | SIGINT | SIGPIPE | SIGTERM))
     }
 
     fn replay(&self, object: &StorePath) -> Result<ExitStatus> {

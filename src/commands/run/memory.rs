@@ -9,8 +9,10 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use store_core::{
-    Context, Digest, FileType, Listing, Result, Source, Store, StorePath, build_text_path,
+    Context, Digest, FileType, HistoryKey, Listing, Result, Source, Store, StorePath,
+    build_text_path,
 };
+use store_driver::Flakiness;
 
 use super::environment::Environment;
 use super::inputs::{Copies, Input};
@@ -72,15 +74,41 @@ impl<'a> Memory<'a> {
     pub(super) fn recall(&self) -> Result<Option<StorePath>> {
         let (builder, is_cancelled) =
             (self.environment.session().builder()?, AtomicBool::new(false));
+        if self.passes_since_failure()?.is_some() {
+            return Ok(None);
+        }
         let keys = self.keys[..=usize::from(streams::are_joined())].iter().rev();
         keys.map(|key| builder.remembered(key, "the command's result", &is_cancelled))
             .find_map(Result::transpose)
             .transpose()
     }
 
-    /// The command has failed, so no earlier pass is to be believed.
-    pub(super) fn forget(&self) -> Result<()> {
-        self.keys.iter().try_for_each(|key| self.store.revoke(key))
+    /// Learns from the caches whether the command has failed on another host.
+    pub(super) fn fetch_failures(&self) -> Result<()> {
+        self.environment.session().builder()?.fetch_failures(&self.history_key());
+        Ok(())
+    }
+
+    /// Invalidates every earlier pass of the command.
+    pub(super) fn record_failure(&self) -> Result<()> {
+        self.store
+            .update_failure_history(&self.history_key(), |history| history.add_failure(""))?;
+        self.keys.iter().try_for_each(|key| self.store.remove_realisation(key))
+    }
+
+    /// Counts a pass, and returns whether it is flaky. A flaky pass must not be remembered.
+    pub(super) fn record_pass(&self) -> Result<Flakiness> {
+        self.store.update_failure_history(&self.history_key(), |history| history.add_pass(""))?;
+        Ok(Flakiness::new(self.passes_since_failure()?))
+    }
+
+    fn passes_since_failure(&self) -> Result<Option<u32>> {
+        Ok(self.store.failure_history(&self.history_key())?.passes_since_failure(|_| true))
+    }
+
+    /// Both of the command's keys share one history.
+    fn history_key(&self) -> HistoryKey {
+        HistoryKey::of(&self.keys[0])
     }
 
     /// What is to be kept of `folder`, in which the command has run on `copies`.

@@ -15,7 +15,7 @@ use crate::commands::Building;
 use crate::coverage::{self, Threshold};
 use crate::expression::current_folder;
 use crate::failure::{Failure, Result};
-use crate::{interrupt, realise, script, ui};
+use crate::{interrupt, realise, script, ui, unfinished};
 
 /// `outcomes` has one for each group. If all shards together have several tests, the result of each
 /// has a folder for each of its own.
@@ -39,7 +39,7 @@ pub(super) fn conclude(
             let result = outputs.and_then(|outputs| outputs.get("out")).cloned();
             let mut report = match &result {
                 Some(result) => Report::read(&store.real_path(result))?,
-                None => not_run(test, failed.and_then(|at| own[at].first())),
+                None => without_result(test, failed.and_then(|at| own[at].first())),
             };
             let cases = report.cases.iter_mut().map(|case| &mut case.failure);
             for failure in cases.chain([&mut report.failure]).flatten() {
@@ -51,14 +51,13 @@ pub(super) fn conclude(
         errors.extend(own.into_iter().flatten());
     }
 
-    let result = match &summary.tests[..] {
-        [only] if is_one => only.result.clone(),
-        _ => Some(summary.store(store)?),
-    };
     let link = building.link();
-    if let Some((link, result)) = link.as_ref().zip(result.as_ref()) {
-        store.link(link, result)?;
-    }
+    // If the disk is full, the errors of the tests matter more than the failure to write a report.
+    let result =
+        link_result(store, &mut summary, link.as_deref(), is_one).unwrap_or_else(|error| {
+            errors.push(error);
+            None
+        });
     coverage_of(&summary).into_iter().for_each(coverage::warn);
     // The verdicts come last, where a person looks.
     let failure = (!errors.is_empty()).then(|| Failure(errors).said());
@@ -68,6 +67,27 @@ pub(super) fn conclude(
     let is_idle = summary.tests.is_empty();
     failure
         .map_or_else(|| if is_idle { Ok(()) } else { threshold.check(coverage_of(&summary)) }, Err)
+}
+
+/// Returns the result of the whole run. A single test has none if it never started.
+fn link_result(
+    store: &Store,
+    summary: &mut Summary,
+    link: Option<&Path>,
+    is_one: bool,
+) -> store_core::Result<Option<StorePath>> {
+    let result = match &mut summary.tests[..] {
+        [only] if is_one => match &only.result {
+            Some(result) => result.clone(),
+            None if unfinished::has_started_test() => only.report.add_to(store)?,
+            None => return Ok(None),
+        },
+        _ => summary.store(store)?,
+    };
+    if let Some(link) = link {
+        store.link(link, &result)?;
+    }
+    Ok(Some(result))
 }
 
 fn coverage_of(summary: &Summary) -> Option<&store_coverage::Summary> {
@@ -109,20 +129,18 @@ pub(super) fn errors_of_test(
         ))
     });
     let own = report.failure.clone().unwrap_or_default();
-    let script = own.case.is_none().then(|| locate(realise::explain(failure), &own));
+    // A cluster's timeout is in no case's report, which says only that the case was interrupted.
+    let is_told_by_case = own.case.is_some() && failure.error.message.contains(&own.message);
+    let script = (!is_told_by_case).then(|| locate(realise::explain(failure), &own));
     script.into_iter().chain(cases).collect()
 }
 
-fn not_run(test: &Test, error: Option<&Error>) -> Report {
+fn without_result(test: &Test, error: Option<&Error>) -> Report {
     let why = match interrupt::is_deferred() {
         true => "the command was interrupted before it ran",
         false => "what it needs could not be built",
     };
-    let message = error.map_or(why.into(), |it| it.message.clone());
-    let mut report = Report::default();
-    (report.name, report.failure) =
-        (test.name.clone(), Some(TestFailure { message, ..TestFailure::default() }));
-    report
+    Report::unfinished(&test.name, error.map_or(why, |error| &error.message))
 }
 
 fn print(
@@ -154,20 +172,27 @@ fn print(
         let passes = cases.iter().filter(|it| it.outcome == CaseOutcome::Passed).count();
         let count =
             (passes < cases.len()).then(|| format!(" ({passes} of {} cases passed)", cases.len()));
-        lines.push(match (test.remembered, &test.result, runs) {
+        let line = match (test.remembered, &test.result, runs) {
             _ if test.report.interactive => format!("{name}: the prompt was left"),
+            (_, None, _) if is_one => format!("{name}: did not finish"),
             (_, None, _) => format!("{name}: could not be run"),
             (true, ..) => format!("{name}: {verdict} (remembered)"),
             (.., Some(Runs { total, failed: 0 })) => format!("{name}: passed in all {total} runs"),
             (.., Some(runs)) => format!("{name}: {runs}"),
             _ => format!("{name}: {verdict} in {seconds:.1} s{}", count.unwrap_or_default()),
-        });
+        };
+        lines.push(line + &test.report.flakiness.suffix());
     }
     if summary.tests.is_empty() {
         lines.push("this shard has no test".into());
     } else if !is_one {
         let passes = summary.tests.iter().filter(|test| test.report.passed).count();
-        lines.push(format!("{passes} of {} tests passed", summary.tests.len()));
+        let mut line = format!("{passes} of {} tests passed", summary.tests.len());
+        let flaky = summary.tests.iter().filter(|test| test.report.flakiness.is_flaky()).count();
+        if flaky > 0 {
+            line += &format!(" ({flaky} flaky)");
+        }
+        lines.push(line);
     }
     Ok(ui::print(format!("{}; see {}", lines.join("\n"), page.display()))?)
 }

@@ -12,8 +12,8 @@ use rayon::prelude::*;
 use super::inventory::{BLOCK, Inventory, on_disk, walk};
 use crate::notes::NOTES;
 use crate::store::{
-    AREAS, BLOBS, CACHE, DERIVED, FOLDERS, IGNORED, LOCKS, LOGS, OBJECTS, REALISATIONS, SHIFTED,
-    lock_root, object_named,
+    AREAS, BLOBS, CACHE, DERIVED, FAILURES, FOLDERS, IGNORED, LOCKS, LOGS, OBJECTS, REALISATIONS,
+    SHIFTED, lock_root, object_named,
 };
 use crate::{Result, Store, StorePath, files, index, locks};
 
@@ -94,14 +94,17 @@ impl Store {
         Ok(bytes)
     }
 
-    /// The root's own folders, and the index without the file that only a connection has.
+    /// The root's own folders, the failure histories, and the index without the file that only a
+    /// connection has.
     pub(super) fn bytes_of_bookkeeping(&self) -> u64 {
         let names = FOLDERS
             .iter()
             .chain(&index::FILES[..2])
             .chain(&["", "format", DERIVED, SHIFTED, NOTES]);
         let files = names.flat_map(|name| self.root().join(name).metadata());
-        files.map(|file| on_disk(&file)).sum()
+        let mut bytes = files.map(|file| on_disk(&file)).sum();
+        walk(&self.root().join(FAILURES), |file| bytes += on_disk(file));
+        bytes
     }
 
     /// Each is counted with the first of its outputs.

@@ -146,7 +146,7 @@ fn firewalls_and_the_rest_of_the_network_are_observed() {
 }
 
 #[test]
-#[ignore = "it loads many kernel modules under emulation; run it with --ignored"]
+#[ignore = "it loads many kernel modules under emulation; run it with scripts/test --all"]
 fn a_guests_kernel_is_observed_too() {
     let own: &[(&str, &[&str])] = &[
         ("sysctl vm.swappiness=$n", &["sysctl vm.swappiness replaced"]),

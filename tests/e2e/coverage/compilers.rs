@@ -113,7 +113,7 @@ fn a_generic_function_that_only_another_crate_uses_has_run() {
 }
 
 #[test]
-#[ignore = "it installs clang; run it with --ignored"]
+#[ignore = "it installs clang; run it with scripts/test --all"]
 fn clangs_objects_are_counted_whoever_links_them() {
     for linker in ["clang", "gcc"] {
         let script = format!(

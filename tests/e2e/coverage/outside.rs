@@ -3,7 +3,7 @@
 use super::{counts, marked, project};
 
 #[test]
-#[ignore = "it takes a minute; run it with --ignored"]
+#[ignore = "it takes a minute; run it with scripts/test --all"]
 fn go_and_rust_join_whether_they_end_or_still_run() {
     let project = project();
     project.write("default.nix", include_str!("outside.nix"));

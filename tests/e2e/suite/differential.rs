@@ -37,7 +37,7 @@ fn each_program_has_testcovs_figures_for_one_goal() {
 }
 
 #[test]
-#[ignore = "it takes three minutes; run it with --ignored"]
+#[ignore = "it takes three minutes; run it with scripts/test --all"]
 fn each_program_has_testcovs_figures_for_every_goal() {
     compare_all(|_, _| true);
 }

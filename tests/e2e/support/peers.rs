@@ -50,6 +50,10 @@ impl Daemon {
         Self { child: command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")), log }
     }
 
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub(crate) fn said(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into_owned()
     }

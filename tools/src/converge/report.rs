@@ -11,6 +11,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use store_agent::tracking::Change;
 use store_core::{Context, Error, Result, files};
+use store_driver::Flakiness;
 
 use super::order::Order;
 use super::plan::Plan;
@@ -25,6 +26,8 @@ const FILE: &str = "report.json";
 pub struct Report {
     pub name: String,
     pub passed: bool,
+    #[serde(flatten)]
+    pub flakiness: Flakiness,
     pub seconds: f64,
     /// Nothing has been run.
     is_plan: bool,
@@ -97,6 +100,7 @@ impl Report {
         Self {
             name: name.to_owned(),
             passed: true,
+            flakiness: Flakiness::default(),
             seconds: 0.0,
             is_plan,
             findings: Vec::new(),
@@ -130,7 +134,11 @@ impl Report {
         [self.findings, self.unconfirmed] = [(faults, true), (doubts, false)]
             .map(|(all, confirmed)| all.into_iter().map(|it| finding(it, confirmed)).collect());
         (self.error, self.counts) = (error.map(|it| it.to_string()), counts);
-        self.passed = self.all_findings().next().is_none() && self.error.is_none();
+        self.passed = !self.has_findings() && self.error.is_none();
+    }
+
+    pub(super) fn has_findings(&self) -> bool {
+        self.all_findings().next().is_some()
     }
 
     /// The confirmed findings, and then the unconfirmed ones. Both kinds fail the run.

@@ -29,7 +29,7 @@ pub(super) fn write(report: &Report) -> String {
             skipped += 1;
             add(action, "<skipped message=\"not tested to the end\"/>".into());
         } else {
-            add(action, String::new());
+            add(action, report.flakiness.junit_element());
         }
     }
     if let Some(error) = &report.error {

@@ -21,6 +21,7 @@ pub(super) fn write(report: &Report, picture: &str) -> String {
             report.seconds
         );
     }
+    body += &report.flakiness.html_paragraph();
     body.extend(
         report.error.iter().map(|it| format!("<pre class=\"failure\">{}</pre>\n", escape(it))),
     );

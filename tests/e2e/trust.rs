@@ -1,0 +1,254 @@
+//! A cached pass can be trusted: a failure invalidates it everywhere, and a flaky pass is not cached.
+
+mod cache_keys;
+mod unfinished;
+
+use std::process::Command;
+
+use crate::cases::{printed, script_only};
+use crate::running::{IS_LUCKY, run_unluckily};
+use crate::sharing::{folder_url, newcomer};
+use crate::support::{Project, Run, STORE, nonce};
+
+/// A line of Python that fails only in a process that [`unlucky`] has started. Scripts inherit the
+/// limit on file locks, which Linux ignores and no cache key has, so that limit stands in for chance.
+pub(crate) const NEEDS_LUCK: &str =
+    "assert __import__('resource').getrlimit(10)[0] != 7, 'bad luck'";
+
+/// Returns a command that runs `program` in such a way that [`NEEDS_LUCK`] fails.
+pub(crate) fn unlucky(project: &Project, program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = project.program("/usr/bin/prlimit");
+    command.arg("--locks=7").arg(program);
+    command
+}
+
+#[track_caller]
+fn fail_by_chance(project: &Project, args: &[&str]) -> Run {
+    run_unluckily(project, args).fails(1, &["bad luck"])
+}
+
+/// Runs `store vm`, which has to pass, and returns "remembered", "flaky" or "passed".
+#[track_caller]
+fn verdict(project: &Project, flags: &[&str]) -> &'static str {
+    let report = project.store(&[&["vm", "--json"], flags].concat()).succeeds().json();
+    match (report["remembered"].as_bool(), report["flaky"].as_bool()) {
+        (Some(true), Some(false)) => "remembered",
+        (Some(false), Some(true)) => "flaky",
+        (Some(false), Some(false)) => "passed",
+        _ => panic!("{report}"),
+    }
+}
+
+#[test]
+fn a_pass_after_a_failure_is_flaky_until_it_is_the_tenth_in_a_row() {
+    let project = script_only(NEEDS_LUCK, "");
+    fail_by_chance(&project, &["vm"]);
+    let first = project.store(&["vm"]).succeeds();
+    assert!(first.stdout.contains("but is flaky: the same inputs"), "{}", first.stdout);
+    assert!(first.stdout.contains("pass 1 of the 10"), "{}", first.stdout);
+    assert!(project.read("result/index.html").contains("<p class=\"flaky\">Flaky: "));
+    let junit = project.read("result/junit.xml");
+    assert!(junit.contains("failures=\"0\"") && junit.contains("<flakyFailure "), "{junit}");
+
+    // A further failure starts the count again.
+    assert_eq!(verdict(&project, &["--repeat", "3"]), "flaky");
+    fail_by_chance(&project, &["vm"]);
+    assert_eq!(verdict(&project, &["--repeat", "8"]), "flaky");
+    assert!(project.store(&["vm"]).succeeds().stdout.contains("pass 9 of the 10"));
+    assert_eq!(verdict(&project, &[]), "passed");
+    assert!(!project.read("result/junit.xml").contains("flaky"));
+    assert_eq!(verdict(&project, &[]), "remembered");
+}
+
+#[test]
+fn a_flaky_step_really_runs_again_in_every_spec_and_case_that_has_it() {
+    let cases = format!(
+        r#"cases = let risky = "print('!risky'); {NEEDS_LUCK}"; in {{
+          a = [ risky "print('!a')" ];
+          b = [ risky "print('!b')" ];
+          sure = "print('!sure')";
+          # new
+        }};"#
+    );
+    let project = script_only("pass", &cases);
+    assert_eq!(verdict(&project, &[]), "passed");
+
+    // The step fails in another spec, and in a run that has only one of the cases that share it.
+    project.edit("default.nix", "# new", "c = \"1\";");
+    fail_by_chance(&project, &["vm", "--rerun", "--case", "a"]);
+    project.edit("default.nix", "c = \"1\";", "# new");
+    for pass in 1..=2 {
+        let run = project.store(&["vm"]).succeeds();
+        assert_eq!(printed(&run), "a b risky");
+        assert_eq!(run.stdout.matches(&format!("this is pass {pass} of")).count(), 3);
+        assert!(run.stdout.contains("t/sure: passed (remembered)\n"), "{}", run.stdout);
+    }
+    assert_eq!(project.read("result/junit.xml").matches("<flakyFailure ").count(), 2);
+    assert_eq!(project.read("result/index.html").matches("<span class=\"flaky\">").count(), 2);
+
+    // Passes of one case are enough, and an edit to the step is a new input.
+    assert_eq!(verdict(&project, &["--case", "b", "--repeat", "8"]), "passed");
+    assert_eq!(verdict(&project, &[]), "remembered");
+    fail_by_chance(&project, &["vm", "--rerun"]);
+    project.edit("default.nix", NEEDS_LUCK, "pass");
+    assert_eq!(verdict(&project, &[]), "passed");
+    assert_eq!(verdict(&project, &[]), "remembered");
+}
+
+#[test]
+fn a_timeout_that_was_too_short_makes_no_other_case_flaky() {
+    let cases = r#"cases = let wait = "time.sleep(1.5)"; in { patient = wait; # new
+    };"#;
+    let project = script_only("import time", cases);
+    project.edit("default.nix", "# new", "hasty = { steps = wait; timeout = 1; };");
+    project.store(&["vm", "--case", "hasty"]).fails(1, &["its timeout of 1s"]);
+    project.edit("default.nix", "timeout = 1;", "timeout = 100;");
+    assert_eq!(verdict(&project, &[]), "passed");
+}
+
+#[test]
+fn a_failure_on_rebuilt_inputs_invalidates_the_pass_on_the_old_ones() {
+    let (project, name) = (Project::with_packages(), format!("drawn-{}", nonce()));
+    let spec = format!(
+        r#"{{ pkgs, ... }}:
+        let drawn = pkgs.runCommand "{name}" {{ }} "cat /proc/sys/kernel/random/uuid >$out"; in
+        {{ testScript = "open('${{drawn}}')"; cases.a = "{NEEDS_LUCK}"; }}"#
+    );
+    assert_eq!(verdict(project.write("default.nix", spec), &[]), "passed");
+
+    // This is what `store gc` does to the input, which other tests' shared store cannot take.
+    let store = store_core::Store::open(&project.root).unwrap();
+    let mut all = store.realisations().unwrap().into_iter();
+    let (key, old) = all.find(|(key, _)| key.name() == format!("{name}.drv")).unwrap();
+    store.remove_realisation(&key).unwrap();
+    let rerun = fail_by_chance(&project, &["vm", "--rerun"]);
+    assert!(rerun.work().contains(&&*format!("building {name}")), "{}", rerun.stderr);
+    assert_eq!(verdict(&project, &[]), "flaky");
+
+    // A cache could bring the old input back, and with it the old pass of the case.
+    store.add_realisation(&key, &old).unwrap();
+    assert_eq!(verdict(&project, &[]), "flaky");
+}
+
+#[test]
+fn check_runs_every_case_again() {
+    let cases = format!(r#"cases.a = "print('!a'); {NEEDS_LUCK}";"#);
+    let project = script_only("print('!setup')", &cases);
+    project.store(&["vm"]).succeeds();
+    let check = ["build", "--check", "-E", "pkgs.runTest ./default.nix"];
+    assert_eq!(printed(&project.store(&check).succeeds()), "a setup");
+    let failed = fail_by_chance(&project, &check);
+    let page = failed.stderr.split("hint: its report is ").nth(1).expect(&failed.stderr);
+    assert!(project.read(page.trim_end()).contains("bad luck"));
+    assert_eq!(printed(&project.store(&check).succeeds()), "a setup");
+    assert_eq!(verdict(&project, &[]), "flaky");
+}
+
+/// Checks that a failure in `first` reaches other hosts through the cache at `url`. Pushes are signed
+/// with the file `key` in `first`, and `trusted` is the public key that the other hosts trust.
+fn check_that_failures_travel(first: &Project, url: &str, trusted: &str) {
+    let push = || {
+        let args = ["push", url, "result", "--closure-only", "--secret-key", "key", "--json"];
+        // This is not `Project::store`, which would add `--offline`.
+        Run::of(first.program(STORE).args(args)).succeeds().json()
+    };
+    let is_cached_for = |host: &Project| {
+        let run = host.store(&["vm", "--substituter", url, "--trusted-key", trusted]);
+        // The host has neither packages nor a mirror, so it fails if it has to run the test.
+        assert!(
+            run.stdout.contains("(remembered)") || run.stderr.contains("download"),
+            "{}",
+            run.stderr
+        );
+        run.status == Some(0)
+    };
+    first.store(&["vm"]).succeeds();
+    push();
+    let second = newcomer(first);
+    assert!(is_cached_for(&second));
+
+    fail_by_chance(first, &["vm", "--rerun"]);
+    assert!(push()["newFailures"].as_u64() >= Some(2));
+    assert!(!is_cached_for(&second), "a host that has already fetched the pass still trusts it");
+    assert!(!is_cached_for(&newcomer(first)));
+
+    // The second host still has the old pass, and pushing that must not hide the failure.
+    let key = first.path("key");
+    second.store(&["push", url, "--all", "--secret-key", key.to_str().unwrap()]).succeeds();
+    first.store(&["vm", "--repeat", "9"]).succeeds();
+    push();
+    assert!(!is_cached_for(&newcomer(first)));
+
+    first.store(&["vm"]).succeeds();
+    push();
+    assert!(is_cached_for(&second) && is_cached_for(&newcomer(first)));
+}
+
+#[test]
+fn a_pushed_failure_invalidates_a_shared_pass_until_ten_passes_supersede_it() {
+    let first = script_only(NEEDS_LUCK, "");
+    let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
+    let url = folder_url(&first, "cache");
+    check_that_failures_travel(&first, &url, key.trim());
+
+    // A failure counts only if a trusted key has signed it.
+    fail_by_chance(&first, &["vm", "--rerun"]);
+    first.store(&["key", "--secret-key", "stranger"]).succeeds();
+    first.store(&["push", &url, "result", "--closure-only", "--secret-key", "stranger"]).succeeds();
+    let other = newcomer(&first);
+    assert_eq!(
+        verdict(&other, &["--substituter", &url, "--trusted-key", key.trim()]),
+        "remembered"
+    );
+}
+
+#[test]
+fn failures_travel_through_the_cache_server_to_those_who_trust_only_the_pusher() {
+    let first = script_only(NEEDS_LUCK, "");
+    let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
+    let server = Project::empty();
+    let (_daemon, url) = server.serve(&["--require-sigs", "--trusted-key", key.trim()]);
+    check_that_failures_travel(&first, &url.replace("://", "://:w@"), key.trim());
+}
+
+#[test]
+fn a_converge_run_that_passes_after_a_finding_is_flaky() {
+    let project = Project::with_packages();
+    let action = format!("{IS_LUCKY} || echo bad luck >>/opt/log # {}", nonce());
+    project.write(
+        "default.nix",
+        format!("{{ machine.systemd.enable = false; actions.a = ''{action}''; }}"),
+    );
+    let converge = ["converge", "--backend", "container"];
+    project.store(&converge).succeeds();
+    run_unluckily(&project, &[&converge[..], &["--rerun"]].concat()).fails(1, &[]);
+    for pass in 1..=2 {
+        let run = project.store(&converge).succeeds();
+        assert!(run.stdout.contains(&format!("this is pass {pass} of")), "{}", run.stdout);
+    }
+    assert!(project.read("result/junit.xml").contains("<flakyFailure "));
+    assert!(project.read("result/index.html").contains("Flaky: "));
+}
+
+#[test]
+fn a_flaky_command_is_not_replayed_here_or_on_another_host() {
+    let [first, second] = [0; 2].map(|_| Project::with_own_base());
+    let (url, key) = (folder_url(&first, "cache"), first.key());
+    let script = &format!("cat /proc/sys/kernel/random/uuid; {IS_LUCKY} || ! echo bad luck >&2");
+    let args =
+        |flags: &[&'static str]| [&["run", "--cache"], flags, &["bash", "-c", script]].concat();
+    let with_cache = [&["--substituter", &url, "--trusted-key", &key], &args(&[])[..]].concat();
+    let push = || first.store(&["push", &url, "--all", "--closure-only"]).succeeds();
+    let printed = first.store(&args(&[])).succeeds().stdout;
+    push();
+    assert_eq!(second.store(&with_cache).succeeds().stdout, printed);
+
+    fail_by_chance(&first, &args(&["--rerun"]));
+    push();
+    for pass in 1..10 {
+        second.store(&with_cache).fails(0, &["flaky", &format!("pass {pass} of the 10")]);
+    }
+    let tenth = second.store(&with_cache).succeeds();
+    assert_eq!((&*tenth.stderr, tenth.stdout == printed), ("", false));
+    assert_eq!(second.store(&with_cache).succeeds().stdout, tenth.stdout);
+}

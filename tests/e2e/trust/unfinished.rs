@@ -1,0 +1,67 @@
+//! Every run that has started a test leaves a report, however it ends.
+
+use rustix::process::Signal;
+
+use crate::cases::script_only;
+use crate::support::{Daemon, Project};
+
+fn start_endless_test(project: &Project, args: &[&str]) -> Daemon {
+    let mut store = Daemon::start(&mut project.command(args), project.path("log"));
+    store.until("the script runs", |store| store.said().contains("> !started"));
+    store
+}
+
+fn endless_spec() -> Project {
+    script_only("print('!started'); __import__('time').sleep(1000)", "")
+}
+
+#[test]
+fn a_signal_that_arrives_twice_leaves_the_whole_report() {
+    let project = endless_spec();
+    for signal in [Signal::TERM, Signal::INT] {
+        let mut store = start_endless_test(&project, &["vm"]);
+        store.signal(signal);
+        // Signals that are pending together count as one.
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        store.signal(signal);
+        assert_eq!(store.status(), None);
+        assert_eq!(project.read("result/script.log"), "!started\n");
+        assert!(project.read("result/junit.xml").contains("it was interrupted"));
+    }
+}
+
+#[test]
+fn sigkill_leaves_a_report_that_says_so() {
+    let project = endless_spec();
+    let mut store = start_endless_test(&project, &["vm"]);
+    store.signal(Signal::KILL);
+    assert_eq!(store.status(), None);
+    let report: serde_json::Value =
+        serde_json::from_str(&project.read("result/report.json")).unwrap();
+    assert_eq!((&report["passed"], &report["unfinished"]), (&false.into(), &true.into()));
+    let junit = project.read("result/junit.xml");
+    assert!(junit.contains("failures=\"1\"") && junit.contains("or was killed"), "{junit}");
+}
+
+#[test]
+fn a_host_fault_in_one_case_leaves_a_report_and_invalidates_nothing() {
+    let cases = r#"cases = {
+      a = "print('!a')";
+      b = "print('!started'); __import__('time').sleep(2)";
+      c = "print('!c')";
+    };"#;
+    let project = script_only("pass", cases);
+    project.store(&["vm"]).succeeds();
+
+    // The folder for the logs of the running case vanishes, which is no fault of the test.
+    let mut store = start_endless_test(&project, &["vm", "--rerun", "-j", "1"]);
+    project.shell(&format!(
+        "for folder in $(readlink /proc/{}/fd/* | grep 'script.log$'); do rm -r \"${{folder%/*}}\"; done",
+        store.id()
+    ));
+    assert_eq!(store.status(), Some(3), "{}", store.said());
+    assert!(store.said().contains("t/a: passed"), "{}", store.said());
+    assert_eq!(project.read("result/cases/a/script.log"), "!a\n");
+    assert!(project.read("result/junit.xml").contains(r#"failures="1" errors="0" skipped="2""#));
+    assert!(project.store(&["vm"]).succeeds().stdout.contains("t: passed (remembered)"));
+}
