@@ -244,15 +244,15 @@ impl Inputs<'_> {
             return Ok(result);
         }
         // A spec's own settings join the `pkgs` that it is called with.
-        let mut settings = Vec::new();
-        for name in ["replacements", "repositories", "variants"] {
-            settings.extend(nix.attr(result, name)?.map(|value| (name, value)));
+        let mut may_have_settings = false;
+        for name in ["replacements", "repositories", "variants", "imports", "config"] {
+            may_have_settings |= nix.attr(result, name)?.is_some();
         }
-        if settings.is_empty() {
+        if !may_have_settings {
             return Ok(result);
         }
-        let scope = [("settings", nix.set(&settings))];
-        let pkgs = nix.delay_text(b"import ./. settings", Path::new(library::FOLDER), &scope);
+        let text = b"import ./. (import ./test/package-settings.nix spec)";
+        let pkgs = nix.delay_text(text, Path::new(library::FOLDER), &[("spec", result)]);
         let arguments =
             arguments.into_iter().map(|(name, it)| (name, if name == "pkgs" { pkgs } else { it }));
         Ok(nix.auto_call(value, &arguments.collect::<Vec<_>>())?)

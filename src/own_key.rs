@@ -82,7 +82,8 @@ fn move_key(root: &Path, old: &Path) -> Result<()> {
     if current.as_ref().is_some_and(|current| current.public() == key.public()) {
         return fs::remove_file(old).at("remove", old);
     }
-    // The key may have come in a CI cache. Under a new ID, it applies to no other copy of the store.
+    // The old key may have been restored from a CI cache. Save it under a new random ID, so that other
+    // copies of this store, which keep the old `key-id`, do not start using it.
     let id = random_token()?;
     let file = folder.join(&id);
     files::create_private_file(&file, &text)?;

@@ -49,7 +49,7 @@ pub(crate) struct Ready {
     pub earlier: Option<Outputs>,
     /// It is a target of `--check`.
     pub is_check: bool,
-    /// For a test, the key of the derivation as it is written, under the lock.
+    /// For a test, the cache key of the unresolved derivation and the lock file.
     pub shortcut: Option<StorePath>,
 }
 

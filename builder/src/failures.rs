@@ -2,9 +2,9 @@
 //!
 //! Each test has two histories, because there are two ways to find its cached pass:
 //!
-//! - The *spec history* belongs to the derivation as it is written, under a lock. It still applies
-//!   when an input that is not reproducible has been rebuilt to other bytes.
-//! - The *input history* belongs to the built inputs. It still applies after an edit that leaves
+//! - The *spec history* is keyed by the test's *shortcut*, which is the cache key of the unresolved
+//!   derivation and the lock file. It still applies when an input that is not reproducible has been rebuilt to other bytes.
+//! - The *input history* is keyed by the built inputs. It still applies after an edit that leaves
 //!   those inputs as they were, such as a new case or a comment in a source file.
 
 use std::collections::HashSet;
@@ -103,7 +103,7 @@ impl Builder {
             .transpose()
     }
 
-    /// Whether the test that has this shortcut has failed, and has not passed often enough since.
+    /// Whether a test's spec history has an open failure.
     pub(crate) fn spec_has_failed(&self, shortcut: &StorePath) -> Result<bool> {
         Ok(self.store.failure_history(&HistoryKey::of(shortcut))?.has_open_failure())
     }
@@ -129,8 +129,9 @@ impl Builder {
         Ok(passes.is_none() && !self.spec_has_failed(shortcut)?)
     }
 
-    /// Drops the passes that the shortcut of a failed test leads to, so that they are not pushed or
-    /// exported either. One of them may be for inputs that have since been collected and rebuilt.
+    /// Removes a failed test's cached passes, so that they are not pushed or exported. Besides the pass
+    /// under `key`, `shortcut` may point to a pass under an older key, if an input was garbage-collected
+    /// and rebuilt to different bytes.
     pub(crate) fn drop_passes(&self, shortcut: &StorePath, key: &StorePath) -> Result<()> {
         if let Some(earlier_key) = self.store.outcome(shortcut)?.and_then(|outcome| outcome.via) {
             self.store.remove_realisation(&earlier_key)?;

@@ -141,7 +141,7 @@ fn plan(job: &Job<'_>, host: Key, is_for_forks: bool) -> Result<Plan> {
 /// Returns, as one text, the attributes that every step of a test depends on. A new attribute is
 /// included unless it is added to [`NOT_SHARED`].
 fn shared_attributes(test: &Derivation) -> String {
-    let shared = test.env.iter().filter(|(name, _)| NOT_SHARED.iter().all(|other| name != &other));
+    let shared = test.env.iter().filter(|(name, _)| NOT_SHARED.iter().all(|other| *name != other));
     shared.map(|(name, value)| format!("{name}={value:?}\n")).collect()
 }
 

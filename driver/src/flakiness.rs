@@ -47,7 +47,8 @@ pub(crate) fn resumable_steps(rig: &Rig<'_>, case: usize) -> Result<usize> {
     if passes_since_failure(rig, case)?.is_none() {
         return Ok(path.len());
     }
-    // A failure of the case itself is about all of its steps after `testScript`.
+    // If the case has failed as a whole, restore at most the first step, `testScript`, and run the rest.
+    // The `ROOT` case consists only of `testScript`, so it restores nothing.
     let mut count =
         if has_failed(rig.plan.case_part(case))? { usize::from(case != ROOT) } else { path.len() };
     for (depth, &step) in path.iter().enumerate() {

@@ -12,7 +12,7 @@ use crate::narinfo::{DOCUMENT_LIMIT, MOST_SIGNATURES};
 use crate::results::SignedOutcome;
 use crate::{Cache, PublicKey, SecretKey, in_parallel};
 
-/// The kind of the notes that say which version of a history was last pushed to which cache.
+/// The namespace in [`Store::notes`] for each history as it was last pushed to each cache.
 const PUSHED_NOTES: &str = "pushed-failures";
 
 /// The contents of a cache's file for one [`HistoryKey`].

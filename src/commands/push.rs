@@ -63,7 +63,8 @@ pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
     let session = Session::here(settings.clone())?;
     let store = session.store()?;
     let (paths, key) = (subject::objects(store, paths)?, settings.signing_key(store, false)?);
-    let selection = Selection { trail: !closure_only, snapshots, all, downloads, ignored, force };
+    let selection =
+        Selection { build_inputs: !closure_only, snapshots, all, downloads, ignored, force };
     let pushed = cache.push(store, &paths, selection, &key, &Ui);
     let Pushed { objects, new_objects, bytes, results, new_results, new_failures, left_out } =
         pushed.map_err(|error| error.during(format!("cannot push to {}", cache.name())))?;

@@ -1,7 +1,8 @@
 //! Objects that a dry run can plan with, but does not write to the store.
 //!
-//! A deferred source stays where the user has it. A text that refers to a deferred object, such as
-//! a `.drv` file, is deferred too and stays in memory. To this process, [`Store::contains`],
+//! Such objects are called *deferred*. A deferred source is hashed in place and not copied. A text
+//! object, such as a `.drv` file, is also deferred if it refers to a deferred object, and is kept in
+//! memory. To this process, [`Store::contains`],
 //! [`Store::info`], [`Store::tree`] and [`Store::read_derivation`] answer as if both were stored.
 
 use std::collections::HashMap;

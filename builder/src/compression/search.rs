@@ -89,8 +89,11 @@ fn search_within(
     Ok(Searched { is_complete, has_zip: search.has_zip.get() })
 }
 
+/// Receives the decompressed bytes, piece by piece.
+type Sink<'a> = &'a mut dyn FnMut(&[u8]);
+
 struct Search<'a> {
-    sink: RefCell<&'a mut dyn FnMut(&[u8])>,
+    sink: RefCell<Sink<'a>>,
     /// How many more bytes may be decompressed.
     budget: Cell<u64>,
     is_complete: Cell<bool>,

@@ -74,8 +74,8 @@ pub(super) enum NotRun {
 
 /// Returns `command` with a first line that makes bash reveal what [`NotRun::detect`] looks for.
 pub(super) fn with_detection(command: &str) -> String {
-    // Without a trap, bash replaces itself with the last command. `pgrep -f NAME` relies on that,
-    // since it would otherwise find the bash that has NAME in its arguments.
+    // Add the trap only for pipelines, because a trap stops bash from replacing itself with the last
+    // command. If bash stays alive, `pgrep -f NAME` matches bash's own command line.
     if has_pipeline(command) {
         format!("{REPORT_MISSING}; {CHECK_PIPELINES}\n{command}")
     } else {

@@ -53,6 +53,7 @@ fn text_stays_text() {
     let (mut report, text) = (report(), || Some(TEXT.to_owned()));
     report.resumed = text();
     report.cases = vec![CaseResult {
+        flakiness: Default::default(),
         name: TEXT.into(),
         outcome: Outcome::Skipped,
         remembered: false,

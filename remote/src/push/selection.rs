@@ -17,13 +17,13 @@ const DEB_COPIERS: [&str; 2] = ["builtin:debian-gather", "builtin:debian-local"]
 /// What goes with the objects that are named, besides all that they refer to.
 #[derive(Clone, Copy, Default)]
 pub struct Selection {
-    /// The packages and roots that they were made with, and a test's cases.
-    pub trail: bool,
+    /// The packages and root file systems used to build the objects, and a test's passed cases.
+    pub build_inputs: bool,
     /// A test's machines, which hold their guests' RAM.
     pub snapshots: bool,
     /// Every result that the store remembers.
     pub all: bool,
-    /// The downloads that they were made with, and the packages that refer to other sources.
+    /// The downloads used to build the objects, and the build inputs that refer to other sources.
     pub downloads: bool,
     /// Sources that hold files which Git ignores, and the objects that depend on those.
     pub ignored: bool,
@@ -52,7 +52,7 @@ pub(super) fn choose(
 
     let mut asked = paths.to_vec();
     for path in remembered.iter().filter(|_| selection.all) {
-        if store.contains(path)? && rules.is_shared(&store.info(path)?) {
+        if store.contains(path)? && rules.is_pushable_alone(&store.info(path)?) {
             asked.push((*path).clone());
         }
     }
@@ -64,11 +64,12 @@ pub(super) fn choose(
     }
     chosen.objects = store.closure(sent)?;
 
-    // The trail is followed through objects that stay local too, for the roots behind them.
+    // Also visit the build inputs of objects that are not uploaded, because those inputs, such as root
+    // file systems, may still be uploaded.
     let mut pending =
-        Vec::from_iter(store.closure(&asked)?.into_iter().filter(|_| selection.trail));
+        Vec::from_iter(store.closure(&asked)?.into_iter().filter(|_| selection.build_inputs));
     let mut seen: HashSet<_> = pending.iter().cloned().collect();
-    let mut unshared = ClosureSearch::default();
+    let mut unrequested = ClosureSearch::default();
     while let Some(path) = pending.pop() {
         if !store.contains(&path)? {
             continue;
@@ -76,7 +77,7 @@ pub(super) fn choose(
         let info = store.info(&path)?;
         let next = store.trail(&path).inputs.into_iter().chain(info.references.iter().cloned());
         pending.extend(next.filter(|it| seen.insert(it.clone())));
-        if chosen.objects.contains(&path) || !rules.is_shared(&info) {
+        if chosen.objects.contains(&path) || !rules.is_pushable_alone(&info) {
             continue;
         }
         if let Some(source) = privacy.built_from(&rules, &info)? {
@@ -84,8 +85,9 @@ pub(super) fn choose(
             let reason = format!("it was built from {}", rules.describe(&source));
             chosen.left_out.entry(path).or_insert(reason);
         } else if !privacy.leaves_out(&rules, &path, &mut chosen)? {
-            let stays = |it: &ObjectInfo| Ok(!chosen.objects.contains(&it.path) && rules.stays(it));
-            if unshared.find(store, &path, stays)?.is_none() {
+            let needs_request =
+                |it: &ObjectInfo| Ok(!chosen.objects.contains(&it.path) && rules.needs_request(it));
+            if unrequested.find(store, &path, needs_request)?.is_none() {
                 chosen.objects.extend(store.closure([&path])?);
             }
         }
@@ -101,8 +103,8 @@ struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    /// Whether an object is worth sending although nothing refers to it.
-    fn is_shared(&self, info: &ObjectInfo) -> bool {
+    /// Whether an object may be uploaded even if it is not in the closure of a requested object.
+    fn is_pushable_alone(&self, info: &ObjectInfo) -> bool {
         let path = &info.path;
         if self.is_download(info) {
             // Debian's packages are on every mirror.
@@ -116,11 +118,12 @@ impl Rules<'_> {
         }
     }
 
-    /// Whether an object is a source or a download that only the objects asked for may take along.
-    fn stays(&self, info: &ObjectInfo) -> bool {
+    /// Whether an object, such as a source or a download, is uploaded only if it is in the closure of a
+    /// requested object. A build input that refers to such an object is skipped.
+    fn needs_request(&self, info: &ObjectInfo) -> bool {
         let is_text = matches!(address(info), Some(CAHash::Text(_)));
         let is_snapshot = info.path.name().starts_with("snapshot-") && self.selection.snapshots;
-        !(self.selection.downloads || is_text || is_snapshot || self.is_shared(info))
+        !(self.selection.downloads || is_text || is_snapshot || self.is_pushable_alone(info))
     }
 
     fn is_download(&self, info: &ObjectInfo) -> bool {
@@ -132,7 +135,8 @@ impl Rules<'_> {
                 derivation.outputs.values().any(|output| matches!(output, Output::Fixed(_)))
                     || DEB_COPIERS.iter().any(|builder| derivation.builder == *builder)
             }
-            // The object came from another store. Nothing tells it from a download but references.
+            // The derivation cannot be read, usually because the object came from another store. Assume
+            // that a content-addressed object with no references is a download.
             Err(_) => info.content_address.is_some() && info.references.is_empty(),
         }
     }
@@ -148,7 +152,8 @@ impl Rules<'_> {
         }
     }
 
-    /// The contents that a source has only in ignored files.
+    /// Returns the digests of a source's ignored files, except empty files and contents that the source
+    /// also has in a file that is not ignored.
     fn ignored_contents(&self, source: &StorePath) -> Result<HashSet<Digest>> {
         let tree = self.store.tree(source)?;
         let paths: HashSet<_> = self.ignored[source].paths.iter().map(Path::new).collect();

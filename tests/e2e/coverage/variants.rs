@@ -34,6 +34,17 @@ fn dependants_follow_and_the_rest_keeps_its_path() {
 }
 
 #[test]
+fn a_variant_in_an_imported_module_applies_to_the_specs_own_packages() {
+    let project = project();
+    project.edit("lib/word.c", "return 0;", &format!("return 0 * {}U;", nonce() as u32));
+    let import = r#"imports = [ { variants.debug = [ "libword" ]; } ]; nodes.client"#;
+    project.edit("default.nix", "  nodes.client", import);
+    let outlook = project.store(&["vm", "--dry-run"]).succeeds().stdout;
+    assert!(outlook.contains("would build libword-1 (debug)\n"), "{outlook}");
+    assert!(!outlook.contains("would build libword-1\n"), "{outlook}");
+}
+
+#[test]
 fn what_matches_nothing_is_refused() {
     let project = project();
     let listed =
