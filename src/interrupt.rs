@@ -144,6 +144,9 @@ pub(crate) fn remove_at_end(file: &Path) {
 pub(crate) fn finish() {
     let store = STORE.lock().unwrap_or_else(PoisonError::into_inner);
     crate::ui::close();
+    if let Some(store) = &*store {
+        store.stop_recording_failures();
+    }
     store_sandbox::kill_all();
     store_remote::cancel_all();
     store.iter().for_each(|store| store.close());

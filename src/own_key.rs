@@ -5,6 +5,7 @@
 //! its key when it is moved, and no store signs with or trusts the key of another.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use store_core::{Context, Error, Result, Store, files};
@@ -59,7 +60,9 @@ pub(crate) fn read_or_create(root: &Path) -> Result<SecretKey> {
 /// `named_key` is the setting `secret-key`. A file that the user names there stays where it is.
 pub(crate) fn move_out_of_root(root: &Path, named_key: Option<&Path>) {
     let old = root.join(OLD_KEY);
-    if !old.is_file()
+    // Another user's key would go to the wrong home folder, as under `sudo store gc`.
+    let user = rustix::process::geteuid().as_raw();
+    if !old.metadata().is_ok_and(|file| file.is_file() && file.uid() == user)
         || named_key.is_some_and(|named| named.canonicalize().ok() == old.canonicalize().ok())
         // A folder that is not a store of this format must stay untouched.
         || Store::open_to_look(root).is_err()

@@ -46,6 +46,11 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
         task.from.clone_from(&fork.before);
     }
     let (_room, folder) = (rig.make_room()?, rig.job.store.scratch()?);
+    if task.prompt_at.is_none() && !rig.is_prompt() && rig.elapsed() > rig.limit {
+        // These cases have had no chance to run, so they have not failed.
+        explorer.note_late_task();
+        return Ok(());
+    }
     let log = Log::new(rig.job.progress.clone(), &rig.label, folder.path(), rig.settings.verbose);
     let mode = mode(rig, &task);
     // Python starts while the machines are restored.
@@ -65,13 +70,14 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
     let saved = script.saved();
     let _saved = script.stop();
 
+    let is_late = rig.elapsed() >= rig.limit;
+    let ending =
+        ending.or_else(|error| if is_late { Ok(Ending::Failed(error, None)) } else { Err(error) });
     let failure = match (ending, from) {
         (Ok(Ending::Diverged(depth, why)), Some(fork)) => {
             return retry_unreplayed(explorer, task, &fork, depth, &why);
         }
-        (Err(error) | Ok(Ending::Failed(error, _)), Some(fork))
-            if !is_running && rig.elapsed() < rig.limit =>
-        {
+        (Err(error) | Ok(Ending::Failed(error, _)), Some(fork)) if !is_running && !is_late => {
             return retry_damaged(explorer, task, &fork, &error);
         }
         (Err(error), _) => return Err(error),
@@ -91,7 +97,8 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
                 log.show(&format!("warning: {}", problem.message));
             }
             let message = network.diagnose(&error.message);
-            Some(Failed::new(&rig.plan, step, Error { message, ..error }, line))
+            let failed = Failed::new(&rig.plan, step, Error { message, ..error }, line);
+            Some(if is_step_to_blame { failed } else { failed.alone() })
         }
         (Ok(_), _) => None,
     };

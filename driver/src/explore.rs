@@ -6,6 +6,7 @@
 mod queue;
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -14,6 +15,7 @@ use store_core::Result;
 use store_vmimage::Snapshot;
 
 use self::queue::Queue;
+use crate::network::timed_out;
 use crate::plan::ROOT;
 use crate::results::Results;
 use crate::rig::Rig;
@@ -53,6 +55,8 @@ pub(crate) struct Explorer<'a> {
     queue: Queue<Task>,
     /// The steps that a replay does not get through.
     unreplayable: Mutex<HashSet<usize>>,
+    /// Some task was dropped, because `globalTimeout` had passed before it could start.
+    has_late_task: AtomicBool,
 }
 
 /// Creates the test's output.
@@ -62,6 +66,7 @@ pub(crate) fn run(rig: &Rig<'_>) -> Result<Verdict> {
         results: Results::new(rig),
         queue: Queue::default(),
         unreplayable: Mutex::default(),
+        has_late_task: AtomicBool::new(false),
     };
     let goals = explorer.goals()?;
     if !goals.is_empty() && (!rig.plan.has_cases() || branch::check(&explorer, &goals)?) {
@@ -85,6 +90,8 @@ pub(crate) fn run(rig: &Rig<'_>) -> Result<Verdict> {
     }
     if let Err(why) = rig.job.check_wanted() {
         explorer.results.cut_short(&goals, why);
+    } else if explorer.has_late_task.load(Ordering::Relaxed) {
+        explorer.results.cut_short(&goals, timed_out("globalTimeout", rig.limit));
     }
     explorer.results.assemble(&rig.job.output("out")?)
 }
@@ -92,6 +99,10 @@ pub(crate) fn run(rig: &Rig<'_>) -> Result<Verdict> {
 impl Explorer<'_> {
     pub(crate) fn add(&self, task: Task) {
         self.queue.add(task);
+    }
+
+    pub(crate) fn note_late_task(&self) {
+        self.has_late_task.store(true, Ordering::Relaxed);
     }
 
     /// Says whether that is news.

@@ -45,7 +45,7 @@ pub(crate) struct Failed {
     pub error: Error,
     pub failure: Failure,
     step: usize,
-    /// The step has passed, and only the case has not.
+    /// Only the case has failed. The step may be fine for other cases.
     is_alone: bool,
     /// The latest snapshot before the step.
     fork: Option<Arc<Fork>>,

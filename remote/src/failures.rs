@@ -4,6 +4,8 @@
 //! reader merges the copies that a trusted key has signed. A writer replaces only its own copy, so it
 //! neither erases nor vouches for what a key that it does not trust has said.
 
+use std::time::{Duration, SystemTime};
+
 use serde::{Deserialize, Serialize};
 use store_core::{FailureHistory, HistoryKey, Result, Store};
 
@@ -14,6 +16,11 @@ use crate::{Cache, PublicKey, SecretKey, in_parallel};
 
 /// The namespace in [`Store::notes`] for each history as it was last pushed to each cache.
 const PUSHED_NOTES: &str = "pushed-failures";
+/// Caches cannot lock a file, so a push by another host at the same moment may overwrite ours. For this
+/// long after a history has changed, each push checks that the cache still has the change.
+const RECHECK_TIME: Duration = Duration::from_secs(7 * 24 * 3600);
+/// How many times one push writes a history that it then does not find in the cache.
+const MAX_WRITES: usize = 3;
 
 /// The contents of a cache's file for one [`HistoryKey`].
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -115,7 +122,7 @@ impl Cache {
     /// before pushing any pass, so that a push that is cut off leaves no false pass.
     ///
     /// All histories are sent, since any of them may contradict a pass that the cache holds. Unless
-    /// `resend` is set, those that have not changed since the last push to this cache are skipped.
+    /// `resend` is set, those that this cache was sent more than [`RECHECK_TIME`] ago are skipped.
     pub(crate) fn push_failures(
         &self,
         store: &Store,
@@ -126,11 +133,22 @@ impl Cache {
         let were_new = in_parallel(&store.failure_history_keys()?, |key| {
             let subject = format!("{} {} {}", self.name(), signer.public(), key.path());
             let local = store.failure_history(key)?;
-            if !resend && notes.read::<FailureHistory>(&subject).as_ref() == Some(&local) {
+            let pushed = notes.read::<(FailureHistory, SystemTime)>(&subject);
+            let pushed_at = pushed.filter(|(history, _)| *history == local).map(|(_, time)| time);
+            let age = pushed_at.and_then(|time| time.elapsed().ok());
+            if !resend && age.is_some_and(|age| age > RECHECK_TIME) {
                 return Ok(false);
             }
-            let is_new = self.push_history(key, &local, signer)?;
-            notes.write(&subject, &local);
+            let mut is_new = false;
+            for _ in 0..MAX_WRITES {
+                if !self.push_history(key, &local, signer)? {
+                    break;
+                }
+                is_new = true;
+            }
+            if pushed_at.is_none() {
+                notes.write(&subject, &(&local, SystemTime::now()));
+            }
             Ok::<_, store_core::Error>(is_new)
         })?;
         Ok(were_new.into_iter().filter(|is_new| *is_new).count())

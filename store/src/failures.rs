@@ -5,6 +5,7 @@
 //! Histories from several hosts can be merged in any order, and no host's clock has to be right.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -118,6 +119,9 @@ impl Store {
         key: &HistoryKey,
         change: impl FnOnce(&mut FailureHistory),
     ) -> Result<()> {
+        if self.is_exiting.load(Ordering::SeqCst) {
+            return Ok(());
+        }
         let _lock = self.lock(&key.0.to_basename())?;
         let before = self.failure_history(key)?;
         let mut after = before.clone();
@@ -128,6 +132,12 @@ impl Store {
         let text = serde_json::to_vec(&after).expect("a history is plain data");
         files::create_folder(&self.root().join(FAILURES))?;
         files::write_atomically(&self.file(FAILURES, &key.0), &text)
+    }
+
+    /// Leaves all histories as they are from now on. An interrupted process calls this before it kills
+    /// its sandboxes, because the threads that wait for those would take their deaths for failures.
+    pub fn stop_recording_failures(&self) {
+        self.is_exiting.store(true, Ordering::SeqCst);
     }
 
     /// Returns the keys of all the histories in this store.

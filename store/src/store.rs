@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 
 use crate::deferred::DeferredObjects;
 use crate::flusher::Flusher;
@@ -45,6 +46,8 @@ pub struct Store {
     pub(crate) index: Index,
     pub(crate) queue: Queue,
     pub(crate) flusher: Flusher,
+    /// See [`Self::stop_recording_failures`].
+    pub(crate) is_exiting: AtomicBool,
     pub(crate) deferred: DeferredObjects,
     /// A store that only looks has none.
     area: Option<Area>,
@@ -84,6 +87,7 @@ impl Store {
             index: Index::new(&root),
             queue: Queue::default(),
             flusher: Flusher::default(),
+            is_exiting: AtomicBool::new(false),
             deferred: DeferredObjects::default(),
             area: area.transpose()?,
             root,

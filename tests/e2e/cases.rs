@@ -250,7 +250,7 @@ fn an_interrupt_leaves_a_report_and_contradicts_no_pass() {
     assert!(run.stderr.contains("t/b failed: it was interrupted"), "{}", run.stderr);
     assert_eq!(
         verdicts(&run),
-        ["t/a: passed", "t/b: failed at step 1", "t/c: skipped, since the test was interrupted"]
+        ["t/a: passed", "t/b: failed at step 1", "t/c: skipped, since the test ended early"]
     );
     assert_eq!(project.read("result/cases/b/script.log"), "!b\n");
     assert!(project.read("result/junit.xml").contains(r#"failures="1" errors="0" skipped="1""#));

@@ -7,7 +7,7 @@ use std::path::Path;
 use crate::support::{DEAD_MIRROR, Project, Run, STORE, Server, nonce};
 
 mod compressed;
-mod local;
+pub(crate) mod local;
 
 /// Holds a copy of `packaging/projects`.
 fn projects() -> Project {

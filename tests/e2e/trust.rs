@@ -5,6 +5,8 @@ mod unfinished;
 
 use std::process::Command;
 
+use rustix::process::Signal;
+
 use crate::cases::{printed, script_only};
 use crate::running::{IS_LUCKY, run_unluckily};
 use crate::sharing::{folder_url, newcomer};
@@ -104,6 +106,31 @@ fn a_timeout_that_was_too_short_makes_no_other_case_flaky() {
     project.store(&["vm", "--case", "hasty"]).fails(1, &["its timeout of 1s"]);
     project.edit("default.nix", "timeout = 1;", "timeout = 100;");
     assert_eq!(verdict(&project, &[]), "passed");
+}
+
+#[test]
+fn a_case_that_hangs_until_the_global_timeout_makes_no_waiting_case_flaky() {
+    let cases = r#"globalTimeout = 8; cases = { a = "time.sleep(1000)"; b = "pass"; };"#;
+    let project = script_only("import time", cases);
+    let run =
+        project.store(&["vm", "-j", "1"]).fails(1, &["t/a failed: it ran into its globalTimeout"]);
+    assert!(run.stdout.contains("t/b: skipped"), "{}", run.stdout);
+    project.edit("default.nix", "1000", "0");
+    assert_eq!(verdict(&project, &[]), "passed");
+}
+
+#[test]
+fn an_interrupt_or_a_closed_pipe_is_no_failure_of_a_command_but_any_status_is() {
+    let project = Project::with_packages();
+    let script =
+        format!("echo started >&2; sleep 1; seq 99999; {IS_LUCKY} || exit 141 # {}", nonce());
+    let args = ["run", "--cache", "--rerun", "bash", "-ec", &script];
+    project.interrupt(&args, "started", Signal::INT);
+    let mut piped = project.program("sh");
+    Run::of(piped.args(["-c", "\"$0\" --offline \"$@\" | head -1", STORE]).args(args)).succeeds();
+    assert_eq!(project.store(&args).succeeds().stderr, "started\n");
+    run_unluckily(&project, &args).fails(141, &[]);
+    project.store(&args).fails(0, &["is flaky"]);
 }
 
 #[test]

@@ -78,9 +78,12 @@ impl Builtin for Converge {
             let outcome = Outcome { error: error.clone(), ..Outcome::default() };
             report.conclude(outcome, Counts::default());
         } else if let Some(walker) = walker.as_mut().filter(|_| !is_plan) {
-            let say = |line: &str, stays: bool| match stays {
-                true => job.progress.note(&format!("{name}> {line}")),
-                false => job.tell(line),
+            let say = |line: &str, stays: bool| {
+                if stays {
+                    job.progress.note(&format!("{name}> {line}"));
+                } else {
+                    job.tell(line);
+                }
             };
             let outcome = Search::new(walker, &actions, order, goals, &say).run(script.pairwise);
             error = outcome.error.clone();

@@ -47,8 +47,8 @@ pub(super) struct Stop {
     pub step: usize,
     /// The branch got past its restore.
     pub is_running: bool,
-    /// If the branch has failed, then `step` has. Otherwise only its cases have: their own timeout was
-    /// too short, or a machine was off at their end.
+    /// If the branch has failed, then `step` has. Otherwise only its cases have: they ran out of time
+    /// before the step began or within their own timeout, or a machine was off at their end.
     pub is_step_to_blame: bool,
     pub trace: Trace,
 }
@@ -130,7 +130,7 @@ impl<'a> Walk<'a> {
             trace: self.trace(),
             step: self.step,
             is_running: self.is_running,
-            is_step_to_blame: !self.has_step_passed && !is_late,
+            is_step_to_blame: self.is_running && !self.has_step_passed && !is_late,
             task: self.task,
         }
     }

@@ -177,9 +177,10 @@ impl MachineCall<'_> {
                     return Err(Error::work(format!("`{command}` printed more than 1 GiB")));
                 }
                 keep_end(&mut run.end_of_stdout, bytes);
-                match way.is_sent_ahead {
-                    true => (self.call.emit)(bytes),
-                    false => run.stdout.extend_from_slice(bytes),
+                if way.is_sent_ahead {
+                    (self.call.emit)(bytes);
+                } else {
+                    run.stdout.extend_from_slice(bytes);
                 }
             }
             echoes[stream as usize].iter_mut().for_each(|echo| echo.add(bytes));

@@ -46,7 +46,7 @@ impl CaseResult {
         let resumed = self.resumed.iter().map(|step| format!(", resumed after {step}"));
         let verdict = match (self.outcome, self.runs) {
             (Outcome::Skipped, _) if self.step.is_none() => {
-                "skipped, since the test was interrupted".into()
+                "skipped, since the test ended early".into()
             }
             (Outcome::Skipped, _) => format!("skipped, since {step} has failed"),
             (Outcome::Passed, Some(runs)) => format!("passed in all {} runs", runs.total),

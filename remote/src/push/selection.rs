@@ -47,7 +47,12 @@ pub(super) fn choose(
 ) -> Result<Chosen> {
     let ignored = if selection.ignored { BTreeMap::new() } else { store.all_ignored_files()? };
     let rules = Rules { store, remembered, selection, ignored };
-    let mut privacy = Privacy::default();
+    let mut privacy = Privacy {
+        sources: ClosureSearch { follows_derivers: true, ..ClosureSearch::default() },
+        holders: ClosureSearch::default(),
+        reasons: HashMap::new(),
+        contents: HashMap::new(),
+    };
     let mut chosen = Chosen::default();
 
     let mut asked = paths.to_vec();
@@ -176,9 +181,10 @@ fn address(info: &ObjectInfo) -> Option<CAHash> {
 }
 
 /// Follows files that Git ignores from sources to the objects that depend on them.
-#[derive(Default)]
 struct Privacy {
-    /// For derivations, a source with ignored files that they are built from.
+    /// For derivations, a source with ignored files that they are built from. This search follows
+    /// derivers too, because the recipe of a root file system has built objects as its sources, such as
+    /// the copy of a `localDeb`.
     sources: ClosureSearch,
     /// For objects, one in their closure that holds ignored files.
     holders: ClosureSearch,
@@ -247,7 +253,12 @@ impl Privacy {
 
 /// Searches closures for an object with some property, and visits each object once in all.
 #[derive(Default)]
-struct ClosureSearch(HashMap<StorePath, Option<StorePath>>);
+struct ClosureSearch {
+    /// Also go from each built object to the derivation that built it.
+    follows_derivers: bool,
+    /// For each object that has been visited, the match in its closure.
+    found: HashMap<StorePath, Option<StorePath>>,
+}
 
 impl ClosureSearch {
     fn find(
@@ -256,23 +267,30 @@ impl ClosureSearch {
         top: &StorePath,
         mut matches: impl FnMut(&ObjectInfo) -> Result<bool>,
     ) -> Result<Option<StorePath>> {
-        let mut pending = vec![top.clone()];
+        let (mut pending, mut expanded) = (vec![top.clone()], HashSet::new());
         while let Some(path) = pending.pop() {
-            if self.0.contains_key(&path) {
+            if self.found.contains_key(&path) {
                 continue;
             }
             let info = store.info(&path)?;
-            let others = || info.references.iter().filter(|it| **it != path);
-            if others().any(|it| !self.0.contains_key(it)) {
+            let mut deriver = info.deriver.as_ref().filter(|_| self.follows_derivers);
+            if let Some(derivation) = deriver
+                && !store.contains(derivation)?
+            {
+                deriver = None;
+            }
+            let others = || info.references.iter().chain(deriver).filter(|it| **it != path);
+            // An object is expanded only once, so that derivers which form a cycle end the search too.
+            if expanded.insert(path.clone()) {
                 pending.push(path.clone());
-                pending.extend(others().cloned());
+                pending.extend(others().filter(|it| !expanded.contains(*it)).cloned());
             } else if matches(&info)? {
-                self.0.insert(path.clone(), Some(path));
+                self.found.insert(path.clone(), Some(path));
             } else {
-                let found = others().find_map(|it| self.0[it].clone());
-                self.0.insert(path, found);
+                let found = others().find_map(|it| self.found.get(it)?.clone());
+                self.found.insert(path, found);
             }
         }
-        Ok(self.0[top].clone())
+        Ok(self.found[top].clone())
     }
 }

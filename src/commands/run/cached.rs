@@ -2,12 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM};
 use store_core::StorePath;
 
 use super::call::Place;
@@ -69,13 +67,14 @@ impl Run<'_> {
         let are_as_keyed = inputs.iter().try_for_each(|input| input.listing.check_unchanged());
         stream.map(|stream| sandbox.descriptor(0, stream));
         let limit = self.environment.session().options.limits.log;
-        let (status, recorded) = streams::record(sandbox, &self.folder, limit)?;
+        let streams::Recorded { status, lost_reader, is_whole } =
+            streams::record(sandbox, &self.folder, limit)?;
         // The report is written among the counters, so they are gathered first.
         let gathered = status.success().then(|| {
-            are_as_keyed.and(recorded).and_then(|()| memory.gather(&self.folder, &copies))
+            are_as_keyed.and(is_whole).and_then(|()| memory.gather(&self.folder, &copies))
         });
         let ending = self.conclude(status, &self.folder, Origin::Command(&copies));
-        if self.has_failed(status) {
+        if self.has_failed(status) && !lost_reader {
             memory.record_failure()?;
         } else if let Some(source) = gathered.filter(|_| ending.is_ok()) {
             if let Some(message) = memory.record_pass()?.message() {
@@ -87,18 +86,14 @@ impl Run<'_> {
         ending
     }
 
-    /// Whether the command itself has failed. It has not if it was interrupted, if its reader went away,
-    /// or if its outputs could not be copied to the host.
+    /// Whether the command itself has failed. An output that cannot be copied to the host does not
+    /// count, and neither does `--fail-under`.
     fn has_failed(&self, status: ExitStatus) -> bool {
-        if status.success() {
-            let work = self.folder.join(WORK);
-            let is_missing = |output: &Place| work.join(&output.inside).symlink_metadata().is_err();
-            return self.call.outputs.iter().any(is_missing)
-                || self.measures.as_ref().is_some_and(|it| it.check_findings().is_err());
-        }
-        // A shell reports a child's signal as 128 plus its number.
-        let signal = status.signal().or(status.code().map(|code| code - 128));
-        !matches!(signal, Some(SIGHUP | SIGINT | SIGPIPE | SIGTERM))
+        let work = self.folder.join(WORK);
+        let is_missing = |output: &Place| work.join(&output.inside).symlink_metadata().is_err();
+        !status.success()
+            || self.call.outputs.iter().any(is_missing)
+            || self.measures.as_ref().is_some_and(|it| it.check_findings().is_err())
     }
 
     fn replay(&self, object: &StorePath) -> Result<ExitStatus> {

@@ -46,12 +46,17 @@ pub(super) fn are_joined() -> bool {
     place(rustix::fs::fstat(io::stdout())) == place(rustix::fs::fstat(io::stderr()))
 }
 
-/// Runs the command. The inner error says why the record in `folder` is not whole.
-pub(super) fn record(
-    mut sandbox: Sandbox,
-    folder: &Path,
-    limit: Option<u64>,
-) -> Result<(ExitStatus, Result<()>)> {
+/// How a recorded command has ended.
+pub(super) struct Recorded {
+    pub status: ExitStatus,
+    /// Whoever read our output went away, as `head` does. The command may have failed of that alone.
+    pub lost_reader: bool,
+    /// An error says why the record is not whole.
+    pub is_whole: Result<()>,
+}
+
+/// Runs the command, and records its output in `folder`.
+pub(super) fn record(mut sandbox: Sandbox, folder: &Path, limit: Option<u64>) -> Result<Recorded> {
     let create = |name| File::create_new(folder.join(name)).at("write in", folder);
     let (streams, order) = ([create(STREAMS[0])?, create(STREAMS[1])?], create(ORDER)?);
     let recording =
@@ -83,7 +88,7 @@ pub(super) fn record(
                     if let Err(cause) = print(stream, &buffer[..length]) {
                         *recording =
                             Err(Error::host(format!("its output was not all read: {cause}")));
-                        let _ = (cause.kind() != ErrorKind::BrokenPipe).then(|| lost.set(cause));
+                        let _ = lost.set(cause);
                         return;
                     }
                 }
@@ -91,8 +96,11 @@ pub(super) fn record(
         }
         process.wait()
     });
-    lost.get().map_or(Ok(()), |cause| Err(unwritten(cause)))?;
-    Ok((status, recording.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)))
+    if let Some(cause) = lost.get().filter(|cause| cause.kind() != ErrorKind::BrokenPipe) {
+        return Err(unwritten(cause));
+    }
+    let is_whole = recording.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop);
+    Ok(Recorded { status, lost_reader: lost.get().is_some(), is_whole })
 }
 
 pub(super) fn replay(folder: &Path) -> Result<()> {

@@ -3,7 +3,7 @@
 use crate::support::{Project, nonce};
 
 /// Writes NAME.deb, with a program of that name which prints `text`, and a maintainer script.
-fn package(project: &Project, name: &str, version: &str, fields: &str, text: &str) {
+pub(crate) fn package(project: &Project, name: &str, version: &str, fields: &str, text: &str) {
     let control = format!(
         "Package: {name}\nVersion: {version}\nArchitecture: all\nMaintainer: Ada\nDescription: a\n{fields}"
     );

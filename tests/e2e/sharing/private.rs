@@ -147,3 +147,25 @@ fn a_test_that_uses_ignored_files_is_still_a_hit_elsewhere() {
     let vm = ["vm", "--json", "--offline", "--substituter", &url, "--trusted-key", key.trim()];
     assert_eq!(second.store(&vm).succeeds().json()["remembered"], true);
 }
+
+#[test]
+fn a_root_that_has_an_ignored_deb_installed_stays_local() {
+    let (project, secret) = (Project::with_packages(), nonce().to_string());
+    crate::packaging::local::package(&project, "private", "1", "", &secret);
+    project.shell("git init -q; echo '*.deb' >.gitignore");
+    let spec = r#"{ pkgs }: pkgs.runCommand "use" { nativeBuildInputs = [ (pkgs.localDeb ./private.deb) ]; } "private | wc -c >$out""#;
+    project.write("default.nix", spec).store(&["build"]).succeeds();
+    let (names, run) = push(&project, &["result", "--secret-key", make_key(&project)]);
+    assert!(names.contains(&"use".to_owned()), "{names:?}");
+    assert!(run.stderr.contains("private.deb, which Git ignores"), "{}", run.stderr);
+    for archive in fs::read_dir(project.home().join("cache/nar")).unwrap() {
+        let bytes = zstd::decode_all(fs::File::open(archive.unwrap().path()).unwrap()).unwrap();
+        assert!(!bstr::ByteSlice::contains_str(&bytes[..], &secret));
+    }
+}
+
+/// Makes a signing key in the project, so that the shared store needs none, and returns its file.
+fn make_key(project: &Project) -> &'static str {
+    project.store(&["key", "--secret-key", "key"]).succeeds();
+    "key"
+}

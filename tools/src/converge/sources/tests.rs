@@ -97,11 +97,11 @@ fn names_of_files_in_the_machine_bring_nothing() {
 #[test]
 fn the_folder_above_gives_only_what_is_named_or_linked() {
     check_playbook(&[
-        ("playbooks/site.yml", "- hosts: all\n  vars_files: [ ../common.yml, ../shared/a.yml ]"),
+        ("playbooks/site.yml", "- hosts: all\n  vars_files: [ ../common.yml, ../group/a.yml ]"),
         ("playbooks/templates", "-> ../all-templates"),
         ("all-templates/a.j2", ""),
         ("common.yml", ""),
-        ("shared", "-> real"),
+        ("group", "-> real"),
         ("real/a.yml", ""),
         (
             "ansible.cfg",
