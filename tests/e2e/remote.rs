@@ -37,7 +37,7 @@ impl Casd {
         casd.arg(format!("--buildbox-run={}", program("buildbox-run").display()))
             .arg(Self::storage(project));
         let daemon = Daemon::start(&mut casd, project.home().join("casd.log")).listening(port);
-        Self { daemon, port, url: format!("grpc://127.0.0.1:{port}") }
+        Self { daemon, port, url: format!("grpc://127.0.0.1:{port}/main") }
     }
 
     fn storage(project: &Project) -> PathBuf {

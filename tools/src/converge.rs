@@ -89,6 +89,8 @@ impl Builtin for Converge {
             error = outcome.error.clone();
             report.conclude(outcome, walker.counts());
         }
+        // Stop the machine first, so that a host that is short of resources has enough for the report.
+        drop(walker);
         let (recorder, whole) = (job.recorder(), TestPart::default());
         // An interrupt and a host fault say nothing about the script, but what was found before them does.
         let has_timed_out =
