@@ -69,6 +69,11 @@ impl Project {
         project.root = project.folder.with_file_name("root");
         let mut copy = Command::new("cp");
         Run::of(copy.arg("-al").arg(fixture::base_store()).arg(&project.root)).succeeds();
+        // A record's time says when its object was last used, so other tests must not share the file.
+        let records = fixture::base_store().join("records");
+        let mut copy = Command::new("cp");
+        Run::of(copy.args(["-a", "--remove-destination"]).arg(records).arg(&project.root))
+            .succeeds();
         project
     }
 
