@@ -1,4 +1,4 @@
-# The system tests of docs/examples.md. `store vm examples` runs them all, and `-A NAME` one.
+# The system tests of docs/getting-started/examples.md. `store vm examples` runs them all, and `-A NAME` one.
 {
   empty = ./empty;
   openssh = ./openssh;

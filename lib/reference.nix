@@ -1,4 +1,4 @@
-# The text of docs/library.md. A definition's description is the comment above it.
+# The text of docs/reference/library.md. A definition's description is the comment above it.
 let
   pkgs = import ./. { };
   inherit (pkgs) lib;

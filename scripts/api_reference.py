@@ -1,4 +1,4 @@
-"""Prints docs/api.md, from the signatures and the docstrings of the script's client."""
+"""Prints docs/reference/api.md, from the signatures and the docstrings of the script's client."""
 
 import inspect
 import sys

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use store_converge::sources;
 use store_eval::{Evaluator, Kind, Value};
-use store_tools::converge::sources;
 
 use crate::primitives::string_list;
 

@@ -26,11 +26,11 @@ impl Threshold {
         let error = match (self.fail_under, summary.map(|it| it.total.lines)) {
             (Some(_), None) => Error::input("--fail-under needs coverage, and nothing is measured")
                 .hint("name packages with --coverage, or programs in coverage.objects"),
-            (Some(least), Some(lines)) if lines.percent() < least => Error::work(format!(
+            (Some(least), Some(lines)) if lines.percent() < least => Error::failure(format!(
                 "{} of {} lines have run, which is under {least}%",
                 lines.hit, lines.found
             )),
-            (Some(least), _) if least > 0.0 && !unmeasured.is_empty() => Error::work(format!(
+            (Some(least), _) if least > 0.0 && !unmeasured.is_empty() => Error::failure(format!(
                 "--fail-under cannot be checked, since code is missing from the total: {}",
                 unmeasured.join("; ")
             )),

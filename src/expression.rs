@@ -273,5 +273,5 @@ fn pairs(words: &[OsString]) -> impl Iterator<Item = Result<(&str, &[u8])>> {
 }
 
 pub(crate) fn current_folder() -> Result<PathBuf> {
-    Ok(env::current_dir().to("find the current folder")?)
+    Ok(env::current_dir().context("find the current folder")?)
 }

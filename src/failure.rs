@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use store_core::{Blame, Error};
+use store_core::{Error, ErrorCategory};
 
 use crate::ui;
 
@@ -23,15 +23,22 @@ impl Failure {
                 ui::say("hint: if the store's disk is full, `store gc` makes room");
             }
         }
-        Self(self.0.into_iter().map(|error| Error::work("").blaming(error.blame)).collect())
+        Self(
+            self.0
+                .into_iter()
+                .map(|error| Error::failure("").with_category(error.category))
+                .collect(),
+        )
     }
 
     pub(crate) fn report(self) -> ExitCode {
-        ExitCode::from(match self.said().0.first().map_or(Blame::Work, |error| error.blame) {
-            Blame::Work => 1,
-            Blame::Input => 2,
-            Blame::Host => 3,
-        })
+        ExitCode::from(
+            match self.said().0.first().map_or(ErrorCategory::Failure, |error| error.category) {
+                ErrorCategory::Failure => 1,
+                ErrorCategory::Input => 2,
+                ErrorCategory::Host => 3,
+            },
+        )
     }
 }
 
@@ -54,8 +61,9 @@ impl From<store_eval::Error> for Failure {
         let text = text.strip_prefix("error: ").unwrap_or(&text).trim_end();
         match cause {
             // Where the expression happened to need the host says nothing about what that lacks.
-            Some(cause) if cause.blame == Blame::Host => cause.clone(),
-            _ => Error::input(text).blaming(cause.map_or(Blame::Input, |cause| cause.blame)),
+            Some(cause) if cause.category == ErrorCategory::Host => cause.clone(),
+            _ => Error::input(text)
+                .with_category(cause.map_or(ErrorCategory::Input, |cause| cause.category)),
         }
         .into()
     }

@@ -15,8 +15,8 @@ use std::sync::Arc;
 use include_dir::DirEntry;
 use store_builder::{Checkout, Download, FetchSettings, Fetcher, Repository};
 use store_core::{
-    Blame, CAHash, Context, Derivation, Error, FileType, HashAlgorithm, Listing, Result, STORE_DIR,
-    StorePath, Text, Tree, build_ca_path, hash_file,
+    CAHash, Context, Derivation, Error, ErrorCategory, FileType, HashAlgorithm, Listing, Result,
+    STORE_DIR, StorePath, Text, Tree, build_ca_path, hash_file,
 };
 use store_eval::{GitRequest, GitTree, HostResult, PathFilter, SourceRequest, UrlRequest};
 
@@ -264,7 +264,8 @@ impl store_eval::Host for Host {
             }
             return Ok(object);
         }
-        let hash = hash_file(&real, HashAlgorithm::Sha256).map_err(|e| e.blaming(Blame::Input))?;
+        let hash = hash_file(&real, HashAlgorithm::Sha256)
+            .map_err(|e| e.with_category(ErrorCategory::Input))?;
         if self.read_only {
             return Ok(build_ca_path(name, &address(hash), [], false)?);
         }
@@ -362,5 +363,5 @@ fn library_type(entry: &DirEntry) -> FileType {
 
 /// A file that an expression names and that cannot be read is the expression's fault.
 fn read<T>(result: io::Result<T>, path: &Path) -> Result<T> {
-    result.at("read", path).map_err(|error| error.blaming(Blame::Input))
+    result.path_context("read", path).map_err(|error| error.with_category(ErrorCategory::Input))
 }

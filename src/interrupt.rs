@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use store_core::{Context, Result, Store};
+use store_core::{CancellationToken, Context, Result, Store};
 use store_eval::Interrupter;
 
 /// The process's store. Whoever holds the lock decides how the process ends.
@@ -57,14 +57,14 @@ const GRACE: Duration = Duration::from_secs(10);
 /// other wrappers signal their child and then its process group, so one interrupt arrives twice.
 const DUPLICATE_WINDOW: Duration = Duration::from_millis(500);
 
-/// The flags that cancel the work.
-static WORK: Mutex<Option<Arc<[AtomicBool]>>> = Mutex::new(None);
+/// The token that cancels the work.
+static WORK: Mutex<Option<CancellationToken>> = Mutex::new(None);
 
 /// The signal that has cancelled the work, and when it came.
 static DEFERRED: OnceLock<(i32, Instant)> = OnceLock::new();
 
 impl Grace {
-    pub(crate) fn cancelling(work: Arc<[AtomicBool]>) -> Self {
+    pub(crate) fn cancelling(work: CancellationToken) -> Self {
         *WORK.lock().unwrap_or_else(PoisonError::into_inner) = Some(work);
         Self
     }
@@ -90,11 +90,11 @@ fn defer(signal: i32) -> bool {
         return signal != SIGINT || first.elapsed() < DUPLICATE_WINDOW;
     }
     let mut work = WORK.lock().unwrap_or_else(PoisonError::into_inner);
-    let Some(flags) = work.take().filter(|_| crate::unfinished::has_started_test()) else {
+    let Some(token) = work.take().filter(|_| crate::unfinished::has_started_test()) else {
         return false;
     };
     DEFERRED.get_or_init(|| (signal, Instant::now()));
-    flags.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+    token.cancel();
     thread::spawn(move || {
         thread::sleep(GRACE);
         die(signal)
@@ -108,7 +108,7 @@ pub(crate) fn signals() -> Result<Signals> {
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
     let hangup = (ignored & (1 << (SIGHUP - 1)) == 0).then_some(SIGHUP);
-    Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup)).to("handle signals")
+    Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup)).context("handle signals")
 }
 
 /// From now on, an interrupt stops every sandbox and closes `store` before the process dies.

@@ -83,7 +83,7 @@ fn move_key(root: &Path, old: &Path) -> Result<()> {
     let key = SecretKey::read(old)?;
     let current = existing_file(root).map(|file| SecretKey::read(&file)).transpose()?;
     if current.as_ref().is_some_and(|current| current.public() == key.public()) {
-        return fs::remove_file(old).at("remove", old);
+        return fs::remove_file(old).path_context("remove", old);
     }
     // The old key may have been restored from a CI cache. Save it under a new random ID, so that other
     // copies of this store, which keep the old `key-id`, do not start using it.
@@ -93,7 +93,7 @@ fn move_key(root: &Path, old: &Path) -> Result<()> {
     if current.is_none() {
         files::write_atomically(&root.join(KEY_ID), format!("{id}\n").as_bytes())?;
     }
-    fs::remove_file(old).at("remove", old)?;
+    fs::remove_file(old).path_context("remove", old)?;
     ui::say(&format!("moved the signing key {} to {}", old.display(), file.display()));
     if current.is_some() {
         ui::say("the store has another key already, and does not use or trust the moved key");

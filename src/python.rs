@@ -3,9 +3,9 @@
 
 use std::rc::Rc;
 
-use store_builder::{Requirements, object_name};
 use store_core::{Error, StorePath};
 use store_eval::{Evaluator, Kind, Value};
+use store_packages::{Requirements, object_name};
 
 use crate::host::Host;
 use crate::primitives::{host_error, strings};

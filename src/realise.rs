@@ -1,9 +1,7 @@
 //! Realises derivations, and leads from one that has failed back to where it is written.
 
-use std::sync::atomic::AtomicBool;
-
 use store_builder::{Activity, Options, Report};
-use store_core::{Error, StorePath};
+use store_core::{CancellationToken, Error, StorePath};
 
 use crate::expression::Evaluation;
 use crate::failure::{Failure, Result};
@@ -12,14 +10,14 @@ use crate::{script, ui, variants};
 
 impl Evaluation {
     pub(crate) fn realise(&self, targets: &[StorePath]) -> Result<Report> {
-        self.realise_until(targets, &AtomicBool::new(false))
+        self.realise_until(targets, &CancellationToken::new())
     }
 
     /// Once `cancelled` is set, nothing more is started, and running work is asked to end.
     pub(crate) fn realise_until(
         &self,
         targets: &[StorePath],
-        cancelled: &AtomicBool,
+        cancelled: &CancellationToken,
     ) -> Result<Report> {
         let session = &self.host.session;
         variants::check(&[(self, targets.to_vec())])?;

@@ -4,10 +4,11 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use store_builder::{Builder, Debian, DebianSettings, FetchUrl, LOCK_FILE, Options};
+use store_builder::{Builder, FetchUrl, Options};
+use store_converge::Converge;
 use store_core::{Result, Store};
+use store_packages::{Debian, DebianSettings, LOCK_FILE};
 use store_remote::Cluster;
-use store_tools::converge::Converge;
 
 use crate::cluster::ClusterFlags;
 use crate::expression::current_folder;
@@ -87,7 +88,8 @@ impl Session {
     pub(crate) fn builder(&self) -> Result<&Builder> {
         once(&self.builder, || {
             let store = self.store()?;
-            let mut builder = Builder::new(store.clone(), self.debian()?.clone(), Arc::new(Ui));
+            let mut builder =
+                store_packages::new_builder(store.clone(), self.debian()?.clone(), Arc::new(Ui));
             builder.add_builtin("fetchurl", FetchUrl { offline: self.is_offline() });
             let settings = store_driver::Settings { jobs: self.options.jobs, ..self.tests.clone() };
             let harness = store_driver::Harness::new(store.clone(), settings.clone());

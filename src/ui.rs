@@ -39,7 +39,7 @@ pub(crate) fn print_exactly(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => result.to("write the result"),
+        result => result.context("write the result"),
     }
 }
 

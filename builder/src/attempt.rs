@@ -4,13 +4,12 @@ mod compressed;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rayon::prelude::*;
 use store_core::{
-    Built, CompressedReferences, Derivation, Error, Outputs, Result, StorePath, build_text_path,
-    files, output_path_name, own_placeholder,
+    Built, CancellationToken, CompressedReferences, Derivation, Error, Outputs, Result, StorePath,
+    build_text_path, files, output_path_name, own_placeholder,
 };
 
 use self::compressed::{input_addressed_paths, search_outputs};
@@ -29,7 +28,7 @@ const KEEPS_PATHS: &str = "keeps-paths";
 /// How a run and the scheduler reach each other.
 pub(crate) struct Line<'a> {
     pub options: Options,
-    pub cancelled: &'a AtomicBool,
+    pub cancelled: &'a CancellationToken,
     /// Says that only registering is left, which is mostly waiting for the disk.
     pub free_slot: &'a dyn Fn(),
 }
@@ -108,7 +107,7 @@ impl Builder {
             (None, Some(root)) => self.build(ready, line, job, root, &closure, remains),
             (None, None) => unreachable!("the planner gives every command a root"),
         };
-        if ready.earlier.is_none() && !line.cancelled.load(Ordering::Relaxed) {
+        if ready.earlier.is_none() && !line.cancelled.is_cancelled() {
             self.note_run(ready, matches!(result, Ok(Finished { verdict: Verdict::Passed, .. })));
         }
         result.map_err(|error| match is_refetch && error.message.starts_with("hash mismatch") {
@@ -211,7 +210,7 @@ impl Builder {
         Ok(Finished { outputs, verdict, remembered: false })
     }
 
-    fn wait_for_lock(&self, ready: &Ready, cancelled: &AtomicBool) -> Result<File> {
+    fn wait_for_lock(&self, ready: &Ready, cancelled: &CancellationToken) -> Result<File> {
         // Derivations that differ only in a fetch may have the same outputs.
         let first = ready.resolved.outputs.keys().next();
         let known = first.map(|name| ready.resolved.output_path(name)).transpose()?.flatten();
@@ -220,7 +219,7 @@ impl Builder {
             if let Some(lock) = self.store.try_lock(&name)? {
                 return Ok(lock);
             }
-            if cancelled.load(Ordering::Relaxed) {
+            if cancelled.is_cancelled() {
                 break;
             }
             if attempt == 50 {

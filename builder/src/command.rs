@@ -103,7 +103,7 @@ fn environment(job: &Job<'_>, work: &Path) -> Result<BTreeMap<BString, BString>>
                 ("NIX_ATTRS_JSON_FILE", ".attrs.json", files.json),
                 ("NIX_ATTRS_SH_FILE", ".attrs.sh", files.shell),
             ] {
-                fs::write(work.join(file), text).at("write", &work.join(file))?;
+                fs::write(work.join(file), text).path_context("write", &work.join(file))?;
                 environment.insert(variable.into(), format!("{BUILD_FOLDER}/{file}").into());
             }
         }
@@ -128,7 +128,7 @@ fn plain_attributes(job: &Job<'_>, work: &Path) -> Result<BTreeMap<BString, BStr
         if as_files.contains(&name.as_slice()) {
             let hash = hash_bytes(HashAlgorithm::Sha256, name);
             let file = format!(".attr-{}", nixbase32::encode(hash.digest_as_bytes()));
-            fs::write(work.join(&file), value).at("write", &work.join(&file))?;
+            fs::write(work.join(&file), value).path_context("write", &work.join(&file))?;
             let variable = [name.as_slice(), b"Path"].concat();
             environment.insert(variable.into(), format!("{BUILD_FOLDER}/{file}").into());
         } else {

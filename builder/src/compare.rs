@@ -34,7 +34,7 @@ pub(crate) fn mismatch(store: &Store, earlier: &Outputs, later: &Outputs) -> Res
         let [first, second] = [first, second].map(|path| store.real_path(path));
         pairs.push(format!("{} with {}", first.display(), second.display()));
     }
-    Ok(Error::work(text).hint(format!("compare {}", pairs.join(", and "))))
+    Ok(Error::failure(text).hint(format!("compare {}", pairs.join(", and "))))
 }
 
 fn describe(store: &Store, change: &Change) -> String {

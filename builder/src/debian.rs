@@ -27,7 +27,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use store_core::{Blame, Error, Result, Store, files};
+use store_core::{Error, ErrorCategory, Result, Store, files};
 
 use self::control::Controls;
 use self::index::Index;
@@ -38,7 +38,8 @@ use self::repository::Repositories;
 pub use self::source::SourcePackage;
 pub(crate) use self::wanted::{Wanted, WantedIndex};
 use crate::python::Provenance;
-use crate::{Builder, Progress, held, http};
+use crate::{Builder, Progress, held};
+use store_http as http;
 
 pub const LOCK_FILE: &str = "store.lock";
 const RELEASE: &str = "trixie";
@@ -162,7 +163,9 @@ impl Debian {
         for request in old.requests().filter(|request| request.repositories.is_empty()) {
             match new.pin(&request, Packages::new(), &apt) {
                 // They are described as they once were. Their next use pins them as they are.
-                Err(error) if !request.local.is_empty() && error.blame == Blame::Input => {
+                Err(error)
+                    if !request.local.is_empty() && error.category == ErrorCategory::Input =>
+                {
                     let list = old.describe(&request);
                     self.progress
                         .note(&format!("{list} cannot be installed now, so is not pinned"));

@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
 use store_core::{
-    Context, Derivation, Error, FailureHistory, Output, Outputs, Result, StorePath, files,
-    shortcut_key,
+    CancellationToken, Context, Derivation, Error, FailureHistory, Output, Outputs, Result,
+    StorePath, files, shortcut_key,
 };
 
 use crate::attempt::{Finished, Line, Ready};
@@ -44,7 +43,7 @@ pub struct Commission<'a> {
     pub inputs: BTreeSet<StorePath>,
     /// Whether the cluster may answer from its action cache, and may add to that cache.
     pub may_cache: bool,
-    pub cancelled: &'a AtomicBool,
+    pub cancelled: &'a CancellationToken,
     /// Each gets whole lines: of the build's log, and of the worker's notes.
     pub printed: &'a (dyn Fn(&[u8]) + Sync),
     pub noted: &'a (dyn Fn(&[u8]) + Sync),
@@ -106,7 +105,7 @@ impl Builder {
         self.inspect(&inputs)?;
         let log_path = self.store.log_path(path);
         files::remove(&log_path)?;
-        let log = Mutex::new(File::create(&log_path).at("create", &log_path)?);
+        let log = Mutex::new(File::create(&log_path).path_context("create", &log_path)?);
         let printed = &|lines: &[u8]| {
             let _ = held(&log).write_all(lines);
             self.progress.printed(task, &String::from_utf8_lossy(lines));
@@ -126,7 +125,7 @@ impl Builder {
         let Fulfilment { outputs, mut failure, is_remembered, histories, .. } =
             executor.execute(&commission)?;
         self.merge_histories(ready, &histories)?;
-        if !cancelled.load(Ordering::Relaxed) {
+        if !cancelled.is_cancelled() {
             self.note_run(ready, failure.is_none());
         }
         if let Some(Error { hint: Some(hint), .. }) = &mut failure
@@ -149,7 +148,7 @@ impl Builder {
 
     /// Runs what another host has ordered. Its inputs are in the store. Setting `cancelled` ends a
     /// test early, with a report.
-    pub fn fulfil(&self, order: &Order, cancelled: &AtomicBool) -> Result<Fulfilment> {
+    pub fn fulfil(&self, order: &Order, cancelled: &CancellationToken) -> Result<Fulfilment> {
         let (path, key) = (order.path()?, order.key.parse().map_err(Error::input)?);
         let resolved = Derivation::from_aterm(&key, &order.resolved)?;
         let root = order.root.as_deref().map(str::parse).transpose().map_err(Error::input)?;

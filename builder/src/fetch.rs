@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use store_core::{
-    Blame, CAHash, Context, Error, HashAlgorithm, NixHash, Result, Scratch, Source, Store,
+    CAHash, Context, Error, ErrorCategory, HashAlgorithm, NixHash, Result, Scratch, Source, Store,
     StorePath, build_ca_path, hash_file,
 };
 
@@ -104,7 +104,7 @@ impl Fetcher {
             Some(known) if self.settings.offline || note.is_fresh() => Ok(known),
             _ => match (ask(), known) {
                 (Ok(answer), _) => note.write(&answer.to_string()).map(|()| answer),
-                (Err(error), Some(known)) if error.blame == Blame::Host => {
+                (Err(error), Some(known)) if error.category == ErrorCategory::Host => {
                     let problem = error.message;
                     self.progress.note(&format!("warning: {problem}; using an earlier copy"));
                     Ok(known)
@@ -144,7 +144,7 @@ impl Fetcher {
         if unpack {
             let top = archive::unpack(&file, &scratch.join("unpacked"))
                 .map_err(|error| error.during(format!("cannot unpack {}", url::shown(url))))?;
-            fs::rename(&top, scratch.join(OBJECT)).at("move", &top)?;
+            fs::rename(&top, scratch.join(OBJECT)).path_context("move", &top)?;
             let source = Source::read(&scratch.join(OBJECT), None)?;
             download.check(&source.nar_hash)?;
             return self.keep(name, source, scratch, is_local);
@@ -197,7 +197,7 @@ impl Download<'_> {
         let Some(wanted) = self.expected.filter(|wanted| *wanted != got) else { return Ok(()) };
         let (url, wanted, got) =
             (url::shown(self.url), wanted.to_sri_string(), got.to_sri_string());
-        Err(Error::work(format!("hash mismatch in {url}\n  wanted {wanted}\n  got    {got}")))
+        Err(Error::failure(format!("hash mismatch in {url}\n  wanted {wanted}\n  got    {got}")))
     }
 }
 

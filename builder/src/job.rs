@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use bstr::ByteSlice;
-use store_core::{Derivation, Error, HistoryKey, Outputs, Result, Scratch, Store, StorePath};
+use store_core::{
+    CancellationToken, Derivation, Error, HistoryKey, Outputs, Result, Scratch, Store, StorePath,
+};
 
 use crate::{Activity, Builder, Limits, PassedParts, Progress, Recorder, Task, held};
 
@@ -84,7 +85,7 @@ pub struct Job<'a> {
     pub(crate) folder: Scratch,
     pub(crate) task: &'a Task,
     pub(crate) limits: Limits,
-    pub(crate) cancelled: &'a AtomicBool,
+    pub(crate) cancelled: &'a CancellationToken,
     /// The host fault that has ended this run, if there was one.
     pub(crate) host_fault: OnceLock<Error>,
     pub(crate) recorder: Option<Recorder<'a>>,
@@ -156,7 +157,7 @@ impl Job<'_> {
     }
 
     pub fn is_wanted(&self) -> bool {
-        !self.cancelled.load(Ordering::Relaxed) && self.host_fault.get().is_none()
+        !self.cancelled.is_cancelled() && self.host_fault.get().is_none()
     }
 
     /// Ends the run on all of its threads, as an interrupt does. From now on, [`Self::check_wanted`]
@@ -194,5 +195,5 @@ pub fn internal_error() -> Error {
 }
 
 pub(crate) fn interrupted() -> Error {
-    Error::work("it was interrupted")
+    Error::failure("it was interrupted")
 }

@@ -15,7 +15,6 @@ mod failures;
 mod fetch;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-pub mod http;
 mod job;
 mod log;
 mod materialise;
@@ -108,7 +107,7 @@ impl Builder {
 /// Says why a sandbox did not start, in the store's terms.
 pub fn sandbox_error(error: store_sandbox::Error) -> Error {
     match error {
-        store_sandbox::Error::Execute { .. } => Error::work(error),
+        store_sandbox::Error::Execute { .. } => Error::failure(error),
         _ => Error { hint: error.hint(), ..Error::host(error) },
     }
 }

@@ -40,8 +40,8 @@ pub(crate) fn run_logged(job: &Job<'_>, mut sandbox: Sandbox) -> Result<()> {
     let path = job.store.log_path(job.path);
     // Another command may be reading the last log.
     files::remove(&path)?;
-    let file = File::create(&path).at("create", &path)?;
-    let (output, writer) = io::pipe().to("create a pipe")?;
+    let file = File::create(&path).path_context("create", &path)?;
+    let (output, writer) = io::pipe().context("create a pipe")?;
     let Limits { memory, processes, .. } = job.limits;
     sandbox.limit(store_sandbox::Limits { memory, processes, files: None });
     sandbox.output(writer).map_err(sandbox_error)?;
@@ -60,8 +60,8 @@ pub(crate) fn run_logged(job: &Job<'_>, mut sandbox: Sandbox) -> Result<()> {
         Err(excess) => excess,
     };
     Err(match tail(&log.end) {
-        tail if tail.is_empty() => Error::work(format!("{what}, and nothing was printed")),
-        tail => Error::work(format!("{what}; its log ends:{tail}"))
+        tail if tail.is_empty() => Error::failure(format!("{what}, and nothing was printed")),
+        tail => Error::failure(format!("{what}; its log ends:{tail}"))
             .hint(format!("{WHOLE_LOG} {}", log.path.display())),
     })
 }
@@ -87,7 +87,7 @@ impl Log<'_> {
             self.job.check_wanted()?;
             if let Some(pipe) = &mut output {
                 if poll(&mut [PollFd::new(pipe, PollFlags::IN)], timeout.as_ref()) == Ok(1) {
-                    match pipe.read(&mut buffer).to("read a build's output")? {
+                    match pipe.read(&mut buffer).context("read a build's output")? {
                         0 => output = None,
                         length => self.add(&buffer[..length])?,
                     }
@@ -105,7 +105,7 @@ impl Log<'_> {
         let room = self.job.limits.log.map_or(u64::MAX, |limit| limit.saturating_sub(self.size));
         self.size += bytes.len() as u64;
         let bytes = &bytes[..room.min(bytes.len() as u64) as usize];
-        self.file.write_all(bytes).at("write", &self.path)?;
+        self.file.write_all(bytes).path_context("write", &self.path)?;
         self.heard = Instant::now();
         self.end.extend_from_slice(bytes);
         self.unshown += bytes.len();

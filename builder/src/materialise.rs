@@ -37,11 +37,11 @@ pub fn materialise_for(store: &Store, path: &StorePath, owner: Option<u32>) -> R
         lay_out(store, &root, &top, below)?;
         for position in (0..root.tree.count()).filter(|_| owner.is_some()) {
             let file = root.tree.path_under(&top, position);
-            lchown(&file, owner, owner).at("change the owner of", &file)?;
+            lchown(&file, owner, owner).path_context("change the owner of", &file)?;
         }
         files::sync_file_system(&top)?;
         files::create_folder(folder.parent().unwrap_or(&folder))?;
-        fs::rename(&top, &folder).at("create", &folder)?;
+        fs::rename(&top, &folder).path_context("create", &folder)?;
     }
     Ok(folder)
 }
@@ -64,12 +64,12 @@ pub fn lost_attributes(store: &Store, path: &StorePath) -> Result<Vec<(OsString,
 
 /// The text of `/etc/passwd` in a root that is laid out at `folder`.
 pub fn users(folder: &Path) -> Result<Vec<u8>> {
-    let file = folder.canonicalize().at("read", folder)?.join("etc/passwd");
+    let file = folder.canonicalize().path_context("read", folder)?.join("etc/passwd");
     // A package can put a link on the way, and that would lead to the host's files.
     if !file.canonicalize().is_ok_and(|real| real == file) {
-        return Err(Error::work("a package has removed /etc/passwd, or made a link of it"));
+        return Err(Error::failure("a package has removed /etc/passwd, or made a link of it"));
     }
-    fs::read(&file).at("read", &file)
+    fs::read(&file).path_context("read", &file)
 }
 
 /// Copies `root` to `top`. Files that are the same in `below`, which is laid out already, are
@@ -99,12 +99,12 @@ pub(crate) fn lay_out(
             Kind::File { size: 0, .. } => fs::write(path, ""),
             _ => fs::copy(store.blob_path(digest, executable), path).map(drop),
         }
-        .at("create", path)
+        .path_context("create", path)
     })?;
     for position in 0..tree.count() {
         if let Some(first) = &attributes[position as usize].hard_link {
             let path = tree.path_under(top, position);
-            fs::hard_link(top.join(OsStr::from_bytes(first)), &path).at("link", &path)?;
+            fs::hard_link(top.join(OsStr::from_bytes(first)), &path).path_context("link", &path)?;
         }
     }
     for position in 0..tree.count() {

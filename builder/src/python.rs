@@ -113,15 +113,15 @@ impl Debian {
 
     /// The package's metadata in a report of `pip install`.
     fn read_metadata(&self, report: &StorePath) -> Result<Value> {
-        let invalid = || Error::work("its build has left no valid metadata");
+        let invalid = || Error::failure("its build has left no valid metadata");
         // The package's own code could have left a link here, which would lead to the host's files.
         let tree = self.store.tree(report)?;
         if !matches!(tree.entry(Tree::TOP).kind, Kind::File { size: ..REPORT_LIMIT, .. }) {
             return Err(invalid());
         }
         let file = self.store.real_path(report);
-        let report: Value =
-            serde_json::from_slice(&fs::read(&file).at("read", &file)?).map_err(|_| invalid())?;
+        let report: Value = serde_json::from_slice(&fs::read(&file).path_context("read", &file)?)
+            .map_err(|_| invalid())?;
         let metadata = &report["install"][0]["metadata"];
         if metadata["name"].is_string() && metadata["version"].is_string() {
             Ok(metadata.clone())
@@ -154,7 +154,7 @@ impl Builtin for Download {
         let found = pip.download(&requirements, &line, file).map_err(|error| {
             error.hint("if the index has dropped or changed that file, run `store lock --update`")
         })?;
-        fs::copy(found, &target).at("create", &target)?;
+        fs::copy(found, &target).path_context("create", &target)?;
         store_core::files::set_mode(&target, 0o644).map(|()| Verdict::Passed)
     }
 }

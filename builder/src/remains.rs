@@ -56,7 +56,7 @@ impl Remains {
         for (from, name) in [(self.workshop.work.path(), "build"), (self.outputs.path(), "outputs")]
         {
             files::set_mode(from, 0o700)?;
-            fs::rename(from, folder.join(name)).at("move", from)?;
+            fs::rename(from, folder.join(name)).path_context("move", from)?;
         }
         Ok(folder)
     }

@@ -3,11 +3,10 @@
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::thread;
 
-use store_core::{Outputs, Result, StorePath};
+use store_core::{CancellationToken, Outputs, Result, StorePath};
 
 use crate::attempt::{Finished, Line, Ready};
 use crate::explain::has_history;
@@ -67,7 +66,7 @@ struct Schedule<'a> {
 impl Builder {
     /// Realises derivations that are in the store, and all that they need.
     pub fn realise(&self, targets: &[StorePath], options: Options) -> Report {
-        self.realise_until(targets, options, &AtomicBool::new(false))
+        self.realise_until(targets, options, &CancellationToken::new())
     }
 
     /// Once `cancelled` is set, nothing more is started, and what runs is asked to end.
@@ -75,7 +74,7 @@ impl Builder {
         &self,
         targets: &[StorePath],
         options: Options,
-        cancelled: &AtomicBool,
+        cancelled: &CancellationToken,
     ) -> Report {
         let mut schedule = Schedule {
             builder: self,
@@ -110,13 +109,13 @@ impl Builder {
 }
 
 impl Schedule<'_> {
-    fn run(&mut self, cancelled: &AtomicBool) {
+    fn run(&mut self, cancelled: &CancellationToken) {
         let (builder, options) = (self.builder, self.options);
         let (sender, events) = mpsc::channel();
         thread::scope(|scope| {
             let (mut running, mut registering) = (0, 0);
             while self.failures.is_empty() || options.keep_going {
-                if cancelled.load(Ordering::Relaxed) {
+                if cancelled.is_cancelled() {
                     self.drop_queued();
                 }
                 if registering < REGISTERING_AT_ONCE
@@ -182,7 +181,7 @@ impl Schedule<'_> {
                     }
                 }
             }
-            cancelled.store(true, Ordering::Relaxed);
+            cancelled.cancel();
         });
     }
 
@@ -320,7 +319,7 @@ fn attend(
     builder: &Builder,
     ready: Box<Ready>,
     options: Options,
-    cancelled: &AtomicBool,
+    cancelled: &CancellationToken,
     events: &mpsc::Sender<Event>,
 ) {
     let tell = |event| events.send(event).expect("the receiver outlives the scope");

@@ -1,9 +1,8 @@
 //! Asks other stores for what would else be made here. How they are reached is left to the caller.
 
 use std::sync::Once;
-use std::sync::atomic::AtomicBool;
 
-use store_core::{Derivation, HistoryKey, Outputs, Result, StorePath};
+use store_core::{CancellationToken, Derivation, HistoryKey, Outputs, Result, StorePath};
 
 use crate::memory::paths_of;
 use crate::{Activity, Builder, Task, held};
@@ -26,7 +25,7 @@ pub enum Wish {
 
 pub struct Errand<'a> {
     pub dry_run: bool,
-    pub cancelled: &'a AtomicBool,
+    pub cancelled: &'a CancellationToken,
     /// Says that it has been found, and that its download begins.
     pub begin: &'a (dyn Fn() + Sync),
 }
@@ -55,7 +54,7 @@ impl Builder {
         &self,
         key: &StorePath,
         name: &str,
-        cancelled: &AtomicBool,
+        cancelled: &CancellationToken,
     ) -> Result<Option<StorePath>> {
         let local = || Ok(self.store.realisation(key)?.and_then(|mut it| it.remove("out")));
         let found = local()?;
@@ -132,7 +131,12 @@ impl Builder {
     }
 
     /// Says whether a wish has been met.
-    pub(crate) fn inquire(&self, inquiry: &Inquiry, dry_run: bool, cancelled: &AtomicBool) -> bool {
+    pub(crate) fn inquire(
+        &self,
+        inquiry: &Inquiry,
+        dry_run: bool,
+        cancelled: &CancellationToken,
+    ) -> bool {
         if let Some(key) = &inquiry.history {
             self.fetch_failures(key);
         }

@@ -63,7 +63,7 @@ impl Bundle {
         let name = format!("{}.tar.gz", &blake3::hash(bytes).to_hex()[..32]);
         let path = self.notes(&name);
         if self.index.notes.insert(name) {
-            fs::write(&path, bytes).at("write", &path)
+            fs::write(&path, bytes).path_context("write", &path)
         } else {
             Ok(())
         }
@@ -111,8 +111,8 @@ impl Bundle {
                 && entry.metadata().is_ok_and(|it| it.is_file() && it.len() > 0)
                 && !copy.exists()
             {
-                fs::write(&copy, fs::read(entry.path()).at("read", &entry.path())?)
-                    .at("write", &copy)?;
+                fs::write(&copy, fs::read(entry.path()).path_context("read", &entry.path())?)
+                    .path_context("write", &copy)?;
             }
         }
         Ok(())
@@ -121,7 +121,7 @@ impl Bundle {
     /// Adds all that another report was made from. Its one test may get another name.
     pub fn add_report(&mut self, folder: &Path, name: Option<&str>) -> Result<()> {
         let (data, path) = (folder.join(DATA), folder.join(DATA).join(INDEX));
-        let index = serde_json::from_slice::<Index>(&fs::read(&path).at("read", &path)?);
+        let index = serde_json::from_slice::<Index>(&fs::read(&path).path_context("read", &path)?);
         let index = index.map_err(|error| Error::input(error).during(path.display()))?;
         if index.version != VERSION {
             let problem = format!("{} has version {}", path.display(), index.version);
@@ -129,7 +129,7 @@ impl Bundle {
         }
         for notes in index.notes.iter().filter(|it| !it.contains('/')) {
             let path = data.join("notes").join(notes);
-            self.add_archive(&fs::read(&path).at("read", &path)?)?;
+            self.add_archive(&fs::read(&path).path_context("read", &path)?)?;
         }
         for (at, test) in index.tests.into_iter().enumerate() {
             let name = name.map_or(test.name, String::from);
@@ -142,7 +142,7 @@ impl Bundle {
     pub fn report(self) -> Result<Summary> {
         let path = self.folder.join(DATA).join(INDEX);
         fs::write(&path, serde_json::to_vec(&self.index).expect("it is plain data"))
-            .at("write", &path)?;
+            .path_context("write", &path)?;
         let notes = self.index.notes.iter().map(|it| self.notes(it));
         let tests = self.index.tests.iter().enumerate().map(|(at, it)| (it, self.counts(at)));
         merge::report(&Vec::from_iter(notes), &Vec::from_iter(tests), &self.folder)

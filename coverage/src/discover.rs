@@ -52,7 +52,7 @@ pub fn archives(
     let read = |tree: &Tree, at: u32| match &tree.entry(at).kind {
         Kind::File { digest, executable, .. } => {
             let blob = store.blob_path(digest, *executable);
-            Some(fs::read(&blob).at("read", &blob))
+            Some(fs::read(&blob).path_context("read", &blob))
         }
         _ => None,
     };

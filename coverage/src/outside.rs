@@ -85,16 +85,16 @@ impl Outside {
         let paths: BTreeSet<_> = units.flat_map(|unit| unit.files().to_vec()).collect();
         for (path, inside) in self.locate(&paths)? {
             let (file, key) = (self.sources.join(&inside), format!("/{inside}"));
-            package.sources.insert(key.clone(), fs::read(&file).at("read", &file)?);
+            package.sources.insert(key.clone(), fs::read(&file).path_context("read", &file)?);
             package.names.insert(path, (key, format!("{}/{inside}", self.prefix)));
         }
-        package.write().to("pack notes")
+        package.write().context("pack notes")
     }
 
     fn each_file(&self, mut take: impl FnMut(&str, Vec<u8>)) -> Result<()> {
         for top in &self.paths {
             if !top.is_dir() {
-                take(&self.name, fs::read(top).at("read", top)?);
+                take(&self.name, fs::read(top).path_context("read", top)?);
                 continue;
             }
             // A program's name has no dot, as a rule.
@@ -102,7 +102,7 @@ impl Outside {
                 walk(top, |it| it.ends_with(".gcno") || it.ends_with(".test") || !it.contains('.'))?
             {
                 let path = top.join(&name);
-                take(&name, fs::read(&path).at("read", &path)?);
+                take(&name, fs::read(&path).path_context("read", &path)?);
             }
         }
         Ok(())

@@ -23,7 +23,7 @@ pub(crate) fn walk(top: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<S
     let (mut folders, mut found) = (vec![String::new()], Vec::new());
     while let Some(folder) = folders.pop() {
         let real = top.join(&folder);
-        for entry in real.read_dir().at("read", &real)?.flatten() {
+        for entry in real.read_dir().path_context("read", &real)?.flatten() {
             let (Ok(kind), Ok(name)) = (entry.file_type(), entry.file_name().into_string()) else {
                 continue;
             };

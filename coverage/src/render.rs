@@ -68,5 +68,5 @@ pub(crate) fn whole(merged: &Merged<'_>, summary: &Summary, out: &Path) -> Resul
 fn write(out: &Path, name: &str, contents: impl AsRef<[u8]>) -> Result<()> {
     let path = out.join(name);
     files::create_folder(path.parent().unwrap_or(out))?;
-    fs::write(&path, contents).at("write", &path)
+    fs::write(&path, contents).path_context("write", &path)
 }

@@ -36,7 +36,11 @@ impl Share {
     pub fn of_folder(top: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
         let files = walk(top, is_wanted)?.into_iter().map(|name| {
             let path = top.join(&name);
-            Ok(CounterFile { name, bytes: fs::read(&path).at("read", &path)?, earlier: Vec::new() })
+            Ok(CounterFile {
+                name,
+                bytes: fs::read(&path).path_context("read", &path)?,
+                earlier: Vec::new(),
+            })
         });
         Ok(Self { files: files.collect::<Result<_>>()?, losses: Vec::new() })
     }
@@ -56,10 +60,10 @@ impl Share {
             None => {}
         }
         let plain = postcard::to_stdvec(&self).expect("a share is plain data");
-        let mut encoder = zstd::bulk::Compressor::new(1).to("compress")?;
-        encoder.include_checksum(true).to("compress")?;
+        let mut encoder = zstd::bulk::Compressor::new(1).context("compress")?;
+        encoder.include_checksum(true).context("compress")?;
         files::create_folder(folder)?;
-        fs::write(&path, encoder.compress(&plain).to("compress")?).at("write", &path)
+        fs::write(&path, encoder.compress(&plain).context("compress")?).path_context("write", &path)
     }
 
     pub(crate) fn read(path: &Path) -> Parsed<Self> {

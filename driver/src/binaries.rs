@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use store_core::{Kind, Result, Root, Scratch, Store, StorePath, Tree};
-use store_reflect::Binary;
 use store_vmimage::Manifest;
+use store_watch::Binary;
 
 use crate::held;
 

@@ -4,7 +4,7 @@ mod walk;
 
 use std::sync::Arc;
 
-use store_core::{Blame, Error, Result};
+use store_core::{Error, ErrorCategory, Result};
 use store_vmimage::Snapshot;
 
 use self::walk::{Stop, Walk};
@@ -82,7 +82,7 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
         }
         (Err(error), _) => return Err(error),
         (Ok(Ending::Failed(error, line) | Ending::Refused(error, line, _)), _) => {
-            if error.blame == Blame::Host {
+            if error.category == ErrorCategory::Host {
                 rig.job.abort(error.clone());
             }
             if task.prompt_at.is_none() {
@@ -107,7 +107,7 @@ pub(crate) fn run(explorer: &Explorer<'_>, mut task: Task) -> Result<()> {
         let failure = failure.map(|failed| failed.after(task.from));
         (Trace { report: network.report(), ..trace }.with_saved(rig, &saved))
             .and_then(|trace| explorer.results.conclude(&task.goals, &trace, failure))
-            .map_err(|error| error.blaming(Blame::Host))?;
+            .map_err(|error| error.with_category(ErrorCategory::Host))?;
     }
     stopped
 }

@@ -1,4 +1,4 @@
-//! What each call of a script means. docs/scripts.md describes them.
+//! What each call of a script means. docs/guides/scripts.md describes them.
 
 mod awaiting;
 mod commands;
@@ -12,14 +12,13 @@ mod services;
 mod streams;
 mod watching;
 
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use store_agent::Command;
-use store_core::{Blame, Error};
+use store_core::{CancellationToken, Error, ErrorCategory};
 
 pub(crate) use self::streams::feed;
 use crate::network::{Network, Outcome, Patience, Progress};
@@ -48,7 +47,7 @@ pub(crate) type Answer<T = Value> = Result<T, Raised>;
 pub(crate) struct Open {
     /// In the script.
     pub line: Option<usize>,
-    pub cancelled: AtomicBool,
+    pub cancelled: CancellationToken,
     /// The machine and the request of its agent's that takes its input; `None` if there is to be none.
     pub channel: OnceLock<Option<(Arc<Node>, u32)>>,
 }
@@ -249,7 +248,7 @@ impl MachineCall<'_> {
     fn refusal(&self, error: Error) -> Raised {
         match self.network.check() {
             Err(end) => end.into(),
-            Ok(()) if error.blame == Blame::Host => error.into(),
+            Ok(()) if error.category == ErrorCategory::Host => error.into(),
             Ok(()) => self.cannot(&error.message),
         }
     }

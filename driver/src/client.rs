@@ -32,7 +32,7 @@ pub(crate) fn compile(job: &Job<'_>) -> Result<StorePath> {
     let (top, package) = (scratch.join("top"), scratch.join("top/store_driver"));
     files::create_folder(&package)?;
     for (name, text) in client_files() {
-        fs::write(package.join(name), text).at("write", &package)?;
+        fs::write(package.join(name), text).path_context("write", &package)?;
     }
     let mut sandbox = python(job)?;
     sandbox.args(["-m", "compileall", "-q", "--invalidation-mode", "unchecked-hash", FOLDER]);
@@ -56,7 +56,7 @@ pub(crate) fn read_picture(
     if Rig::parse::<serde_json::Value>(rig.job, "scriptOptions")?["ocr"] != true {
         return Err(Error::input("reading the screen needs `enableOCR = true` in the spec"));
     }
-    let (mut output, writer) = io::pipe().to("create a pipe")?;
+    let (mut output, writer) = io::pipe().context("create a pipe")?;
     let mut sandbox = python(rig.job)?;
     sandbox.mount(FOLDER, rig.client()).mount("/picture", Mount::Text(png));
     sandbox
@@ -73,9 +73,9 @@ pub(crate) fn read_picture(
         &serde_json::json!(timeout).to_string(),
     ]);
     let (process, mut text) = (sandbox.spawn().map_err(sandbox_error)?, Vec::new());
-    output.read_to_end(&mut text).to("read a picture")?;
+    output.read_to_end(&mut text).context("read a picture")?;
     let answer = serde_json::from_slice(&text).ok().filter(|_| process.wait().success());
-    answer.ok_or_else(|| Error::work(format!("the picture cannot be read:{}", tail(&text))))
+    answer.ok_or_else(|| Error::failure(format!("the picture cannot be read:{}", tail(&text))))
 }
 
 pub(crate) fn python(job: &Job<'_>) -> Result<Sandbox> {

@@ -60,7 +60,8 @@ pub(crate) fn run(rig: &Rig<'_>, forks: &Forks) -> Result<Verdict> {
     (forks.on_ready)(rig.manifests.iter().map(|it| &*it.name).collect());
     thread::scope(|scope| {
         for number in 1_u64.. {
-            let (socket, _) = next_connection(|| forks.listener.accept()).to("accept a client")?;
+            let (socket, _) =
+                next_connection(|| forks.listener.accept()).context("accept a client")?;
             let (snapshot, folder) = (snapshot.as_ref(), forks.folder.join(number.to_string()));
             scope.spawn(move || {
                 let failure = attend(rig, snapshot, &socket, &folder, number)
@@ -85,7 +86,7 @@ fn attend(
     socket
         .set_read_timeout(Some(TICK))
         .and(socket.set_write_timeout(Some(PATIENCE)))
-        .to("set a socket up")?;
+        .context("set a socket up")?;
     let _room = rig.make_room()?;
     files::create_folder(folder)?;
     let label = format!("{}#{number}", rig.label);

@@ -45,11 +45,11 @@ impl Forwards {
             }
             result => result,
         };
-        let listener = listener.to("listen on loopback")?;
-        let address = listener.local_addr().to("listen on loopback")?;
+        let listener = listener.context("listen on loopback")?;
+        let address = listener.local_addr().context("listen on loopback")?;
         log.show(&format!("{}: {address} leads to its port {}", node.name(), forward.guest));
         held(&self.0).push((
-            listener.try_clone().to("copy a socket")?,
+            listener.try_clone().context("copy a socket")?,
             node.station,
             forward.clone(),
         ));

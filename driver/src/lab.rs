@@ -79,7 +79,7 @@ impl Bench<'_> {
                 Progress::Output(_, bytes)
                     if response.stdout.len() + bytes.len() > OUTPUT_LIMIT =>
                 {
-                    return Err(Error::work(format!("{machine} has sent more than 64 MiB")));
+                    return Err(Error::failure(format!("{machine} has sent more than 64 MiB")));
                 }
                 Progress::Output(_, bytes) => response.stdout.extend_from_slice(bytes),
                 _ => {}
@@ -89,8 +89,8 @@ impl Bench<'_> {
         match outcome {
             Outcome::Done(status) => Ok(Response { status: Some(status), ..response }),
             Outcome::TimedOut => Ok(response),
-            Outcome::Refused(why) => Err(Error::work(format!("{machine}: {why}"))),
-            Outcome::Stopped => Err(Error::work(format!("{machine} has gone off"))),
+            Outcome::Refused(why) => Err(Error::failure(format!("{machine}: {why}"))),
+            Outcome::Stopped => Err(Error::failure(format!("{machine} has gone off"))),
         }
     }
 

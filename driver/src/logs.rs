@@ -67,7 +67,7 @@ impl Log {
         let (mut folders, mut found) = (vec![PathBuf::new()], Vec::new());
         while let Some(folder) = folders.pop() {
             let real = self.folder.join(&folder);
-            for entry in real.read_dir().at("read", &real)?.flatten() {
+            for entry in real.read_dir().path_context("read", &real)?.flatten() {
                 let list = if entry.path().is_dir() { &mut folders } else { &mut found };
                 list.push(folder.join(entry.file_name()));
             }
@@ -78,14 +78,15 @@ impl Log {
     /// Empties its files, which stay open.
     pub(crate) fn clear(&self) -> Result<()> {
         let mut files = self.files()?.into_iter().map(|file| self.folder.join(file));
-        files.try_for_each(|path| File::create(&path).map(drop).at("write", &path))
+        files.try_for_each(|path| File::create(&path).map(drop).path_context("write", &path))
     }
 
     pub(crate) fn file(&self, name: impl AsRef<Path>) -> Result<LogFile> {
         let path = self.folder.join(name);
         files::create_folder(path.parent().unwrap_or(&self.folder))?;
         // A fork goes on with a copy of its parent's.
-        let file = File::options().create(true).append(true).open(&path).at("create", &path)?;
+        let file =
+            File::options().create(true).append(true).open(&path).path_context("create", &path)?;
         Ok(LogFile { file, end: Vec::new() })
     }
 }

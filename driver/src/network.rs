@@ -17,7 +17,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use store_agent::{Command, Stream};
-use store_core::{Error, Result};
+use store_core::{CancellationToken, Error, Result};
 use store_machine::{Call, Machine, Reply, Switch};
 
 pub(crate) use self::clock::Clock;
@@ -69,7 +69,7 @@ struct Fate {
 pub(crate) struct Patience<'a> {
     pub deadline: Option<Instant>,
     /// Ends it as its deadline would.
-    pub cancelled: Option<&'a AtomicBool>,
+    pub cancelled: Option<&'a CancellationToken>,
 }
 
 /// How a request ended, if the test goes on.
@@ -177,7 +177,7 @@ impl<'a> Network<'a> {
                 return Ok(Some(result));
             }
             self.check()?;
-            if left.is_zero() || patience.cancelled.is_some_and(|it| it.load(Ordering::Relaxed)) {
+            if left.is_zero() || patience.cancelled.is_some_and(CancellationToken::is_cancelled) {
                 return Ok(None);
             }
         }
@@ -276,7 +276,7 @@ impl<'a> Network<'a> {
 
     /// Ends every wait.
     pub(crate) fn abort(&self) {
-        held(&self.fate).end.get_or_insert_with(|| Error::work("the test has ended"));
+        held(&self.fate).end.get_or_insert_with(|| Error::failure("the test has ended"));
     }
 
     /// Lets a person go on after what would have ended the test, for as long as they like.
@@ -324,7 +324,7 @@ impl<'a> Network<'a> {
 }
 
 pub(crate) fn timed_out(option: &str, limit: Duration) -> Error {
-    Error::work(format!("it ran into its {option} of {limit:?}"))
+    Error::failure(format!("it ran into its {option} of {limit:?}"))
 }
 
 /// Does `work` for all items side by side. The error is that of the first that has failed.

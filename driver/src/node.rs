@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
-use store_core::{Blame, Error, Result};
+use store_core::{Error, ErrorCategory, Result};
 use store_machine::{Disks, End, Machine, Station};
 use store_vmimage::{Image, Manifest};
 
@@ -102,7 +102,9 @@ impl Node {
         self.log.watches.ledger().end(None, watches::End::Off);
         state.machine.take().inspect(|machine| machine.kill());
         match (end, self.log.panic()) {
-            (End::HostFault(fault), _) => return Err(self.stopped(&fault).blaming(Blame::Host)),
+            (End::HostFault(fault), _) => {
+                return Err(self.stopped(&fault).with_category(ErrorCategory::Host));
+            }
             (End::Reset, Some(why)) => {
                 return Err(self.stopped(&format!("its kernel panicked ({why})")));
             }
@@ -132,7 +134,7 @@ impl Node {
     }
 
     fn stopped(&self, cause: &str) -> Error {
-        Error::work(format!("{} stopped: {cause}{}", self.name(), self.log.console_tail()))
+        Error::failure(format!("{} stopped: {cause}{}", self.name(), self.log.console_tail()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Answers a script's requests, each on a thread of its own. docs/protocol.md has the format.
+//! Answers a script's requests, each on a thread of its own. docs/reference/protocol.md has the format.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
@@ -10,7 +10,7 @@ use std::thread::{self, Scope};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use store_core::{Blame, Error, Result};
+use store_core::{Error, ErrorCategory, Result};
 
 use crate::calls::{self, Answer, Call, Open, Raised};
 use crate::network::Network;
@@ -142,7 +142,7 @@ impl<'a> Server<'a> {
         scope: &'s Scope<'s, '_>,
     ) -> Result<Option<(Request, Vec<u8>)>> {
         let nonsense = |cause: &dyn std::fmt::Display| {
-            Error::work(format!("the script sent nonsense: {cause}"))
+            Error::failure(format!("the script sent nonsense: {cause}"))
         };
         let (mut line, mut bytes, mut request) = (Vec::new(), Vec::new(), None::<Request>);
         loop {
@@ -176,7 +176,7 @@ impl<'a> Server<'a> {
             scope.spawn(|| self.network.start(node, None).map_err(|error| self.fail(error, None)));
         }
         match self.failure.get() {
-            Some((error, _)) if self.mode == Mode::Run || error.blame == Blame::Host => {
+            Some((error, _)) if self.mode == Mode::Run || error.category == ErrorCategory::Host => {
                 Err(error.clone())
             }
             // A person hears of it from their next call.
@@ -192,7 +192,9 @@ impl<'a> Server<'a> {
             Ok(result) => return self.send(id, json!({ "result": result }), &[]),
             Err(Raised::Assertion(message)) => ("assertion", message),
             Err(Raised::Machine(message)) => ("machine", message),
-            Err(Raised::Fatal(error)) if self.mode == Mode::Run || error.blame == Blame::Host => {
+            Err(Raised::Fatal(error))
+                if self.mode == Mode::Run || error.category == ErrorCategory::Host =>
+            {
                 return self.fail(error, *line);
             }
             Err(Raised::Fatal(error)) => {
@@ -218,9 +220,7 @@ impl<'a> Server<'a> {
             "input" | "resize" => {
                 return other().map_or(Ok(false.into()), |open| calls::feed(call, &open, bytes));
             }
-            "cancel" => {
-                other().iter().for_each(|open| open.cancelled.store(true, Ordering::Relaxed))
-            }
+            "cancel" => other().iter().for_each(|open| open.cancelled.cancel()),
             "begin" => {
                 let [machine, name, subject] =
                     ["on", "call", "subject"].map(|it| call.param::<String>(it));
@@ -261,7 +261,7 @@ impl<'a> Server<'a> {
     fn finish(&self, params: &Value) -> Result<Ending> {
         let exception = Option::deserialize(&params["failure"]);
         match exception
-            .map_err(|cause| Error::work(format!("the script sent nonsense: {cause}")))?
+            .map_err(|cause| Error::failure(format!("the script sent nonsense: {cause}")))?
         {
             Some(Exception { message, diverged: Some(depth), .. }) => {
                 return Ok(Ending::Diverged(depth, message));
@@ -269,7 +269,7 @@ impl<'a> Server<'a> {
             Some(Exception { message, line, syntax: true, case, .. }) => {
                 return Ok(Ending::Refused(Error::input(message), line, case));
             }
-            Some(Exception { message, line, .. }) => self.fail(Error::work(message), line),
+            Some(Exception { message, line, .. }) => self.fail(Error::failure(message), line),
             None if self.mode == Mode::Prompt => {}
             None => {
                 self.network.check_step()?;

@@ -156,7 +156,8 @@ impl Report {
     /// Reads the report in a test's result.
     pub fn read(folder: &Path) -> Result<Self> {
         let file = folder.join(JSON);
-        serde_json::from_slice(&fs::read(&file).at("read", &file)?).at("read", &file)
+        serde_json::from_slice(&fs::read(&file).path_context("read", &file)?)
+            .path_context("read", &file)
     }
 
     /// Reads only the field `history` of the report in a test's result.
@@ -166,11 +167,12 @@ impl Report {
             history: Option<History>,
         }
         let file = folder.join(JSON);
-        let text = fs::read(&file).at("read", &file)?;
-        let Fields { history } = serde_json::from_slice(&text).at("read", &file)?;
+        let text = fs::read(&file).path_context("read", &file)?;
+        let Fields { history } = serde_json::from_slice(&text).path_context("read", &file)?;
         let Some(History { key, parts }) = history else { return Ok(None) };
         let key = StorePath::from_basename(key.as_bytes()).ok().and_then(HistoryKey::from_path);
-        let input_history = key.ok_or("its history has an invalid key").at("read", &file)?;
+        let input_history =
+            key.ok_or("its history has an invalid key").path_context("read", &file)?;
         Ok(Some(PassedParts { input_history, hashes: parts.into_iter().collect() }))
     }
 
@@ -222,9 +224,9 @@ impl Report {
         let json = serde_json::to_string_pretty(self).expect("a report is plain data") + "\n";
         let pages =
             [(JSON, json), (JUNIT, junit::write(&[self])), (PAGE, page::write(self, folder))];
-        pages
-            .iter()
-            .try_for_each(|(name, text)| fs::write(folder.join(name), text).at("write", folder))
+        pages.iter().try_for_each(|(name, text)| {
+            fs::write(folder.join(name), text).path_context("write", folder)
+        })
     }
 }
 

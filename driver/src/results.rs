@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::sync::{Arc, Mutex};
 
-use store_core::{Blame, Context, Error, Result, Scratch, Source, Store};
+use store_core::{Context, Error, ErrorCategory, Result, Scratch, Source, Store};
 use store_vmimage::Snapshot;
 
 pub(crate) use self::trace::{Inherited, Trace};
@@ -95,7 +95,7 @@ impl<'a> Results<'a> {
         let noted = self.rig.plan.path_of(case)[1..].iter().find_map(|&step| {
             let (message, line) =
                 self.store.notes(FAILURES).read::<Option<(String, _)>>(self.subject(step))??;
-            Some(Failed::new(&self.rig.plan, step, Error::work(message), line))
+            Some(Failed::new(&self.rig.plan, step, Error::failure(message), line))
         });
         let Some(mut failed) = noted else { return Ok(false) };
         failed.failure.case = Some(self.rig.plan.cases[case].name.clone());
@@ -129,8 +129,9 @@ impl<'a> Results<'a> {
         let mut cases = held(&self.cases);
         let mut failures = cases.values().filter_map(|ended| ended.failed.as_ref());
         // A host fault has to be reported even if a case has failed before it.
-        let is_reported =
-            failures.any(|failed| why.blame != Blame::Host || failed.error.blame == Blame::Host);
+        let is_reported = failures.any(|failed| {
+            why.category != ErrorCategory::Host || failed.error.category == ErrorCategory::Host
+        });
         let top = cases.entry(ROOT).or_default();
         if !is_reported {
             top.failed.get_or_insert_with(|| Failed::new(&self.rig.plan, ROOT, why, None));
@@ -233,7 +234,7 @@ impl<'a> Results<'a> {
         let scratch = self.store.scratch()?;
         let (tree, top) = (Source::read(&trace.folder, None)?.tree, scratch.join(FOLDER));
         tree.create(&top, |at, path, _, _| {
-            fs::hard_link(trace.folder.join(tree.path(at)), path).at("create", path)
+            fs::hard_link(trace.folder.join(tree.path(at)), path).path_context("create", path)
         })?;
         Ok(scratch)
     }

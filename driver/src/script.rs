@@ -59,9 +59,9 @@ impl Script {
     /// The script can read the store objects that it mentions.
     pub(crate) fn start(rig: &Rig<'_>, mode: Mode, log: &Log) -> Result<Self> {
         let job = rig.job;
-        let (connection, theirs) = UnixStream::pair().to("create a socket")?;
-        connection.set_read_timeout(Some(TICK)).to("create a socket")?;
-        let (printed, writer) = io::pipe().to("create a pipe")?;
+        let (connection, theirs) = UnixStream::pair().context("create a socket")?;
+        connection.set_read_timeout(Some(TICK)).context("create a socket")?;
+        let (printed, writer) = io::pipe().context("create a pipe")?;
         let folder = job.store.scratch()?;
 
         let mut sandbox = client::python(job)?;
@@ -115,7 +115,7 @@ impl Script {
                 let status = self.process.wait_timeout(20 * TICK);
                 let status = status.map_or("it runs on".into(), |status| status.to_string());
                 let message = format!("Python left before the script's end ({status})");
-                Ending::Failed(Error::work(message), None)
+                Ending::Failed(Error::failure(message), None)
             }
             ending => ending,
         })
@@ -144,7 +144,7 @@ impl Script {
             // A link would lead to the host's files.
             let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
             let path = self.record(depth);
-            let file = rustix::fs::open(&path, flags, 0.into()).at("read", &path)?;
+            let file = rustix::fs::open(&path, flags, 0.into()).path_context("read", &path)?;
             draft.add_file(&format!("journal-{depth}"), File::from(file))
         })
     }
@@ -152,7 +152,8 @@ impl Script {
     /// The script reads them only once it is served.
     pub(crate) fn restore_journal(&self, snapshot: &Snapshot, count: usize) -> Result<()> {
         (0..count).try_for_each(|depth| {
-            let file = File::create_new(self.record(depth)).at("create", &self.record(depth))?;
+            let file =
+                File::create_new(self.record(depth)).path_context("create", &self.record(depth))?;
             snapshot.extract(&format!("journal-{depth}"), file)
         })
     }

@@ -127,7 +127,7 @@ impl<'a> Timeline<'a> {
         let (count, lines) = (failed.len(), lines.collect::<String>());
         match count {
             0 => Ok(()),
-            _ => Err(Error::work(format!("{count} of the imported tests failed:{lines}"))),
+            _ => Err(Error::failure(format!("{count} of the imported tests failed:{lines}"))),
         }
     }
 }

@@ -9,7 +9,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use store_agent::monitoring::{Bulletin, Hit, News, Value};
-use store_reflect::Stops;
+use store_watch::Stops;
 
 use crate::held;
 use crate::network::Clock;

@@ -49,7 +49,7 @@ impl Blobs {
             }
             Ok(())
         });
-        result.or_else(|cause| Err(cause).at("read", &path()))
+        result.or_else(|cause| Err(cause).path_context("read", &path()))
     }
 
     fn take(&self, blob: Blob) -> Option<File> {

@@ -1,7 +1,7 @@
 //! One read-only file system over store objects, with two transports.
 //!
 //! An [`Exporter`] makes [`View`]s. [`Mount`] serves a view to the host's kernel, and [`VirtioFs`]
-//! serves one to a guest. This crate starts no QEMU, and knows nothing of tests. See docs/exporter.md.
+//! serves one to a guest. This crate starts no QEMU, and knows nothing of tests. See docs/concepts/exporter.md.
 
 mod blobs;
 mod exporter;

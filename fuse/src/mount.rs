@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use fuser::{Config, MountOption, Session, SessionUnmounter};
-use store_core::{Blame, Context, Error, Result};
+use store_core::{Context, Error, ErrorCategory, Result};
 
 use self::adapter::Adapter;
 pub use self::host::check_fuse;
@@ -51,9 +51,9 @@ impl Mount {
             .map_err(|cause| host::refusal(&folder, &cause))?;
         let mut unmounter = session.unmount_callable();
         let thread = thread::Builder::new().name("fuse".into());
-        thread.spawn(move || session.run()).to("start the exporter")?;
+        thread.spawn(move || session.run()).context("start the exporter")?;
         let top = fs::metadata(&folder).inspect_err(|_| _ = unmounter.unmount());
-        let device = top.at("read", &folder)?.dev();
+        let device = top.path_context("read", &folder)?.dev();
         Ok(Self { folder, device, unmounter, _watcher: watcher })
     }
 
@@ -84,7 +84,9 @@ fn mount_point(folder: &Path, store: &Path) -> Result<PathBuf> {
         Err(cause) if cause.kind() == ErrorKind::NotConnected => {
             Err(refuse("a dead mount is in the way").hint("remove it with `fusermount3 -uz`"))
         }
-        Err(cause) => Err(cause).at("mount on", folder).map_err(|e| e.blaming(Blame::Input)),
+        Err(cause) => Err(cause)
+            .path_context("mount on", folder)
+            .map_err(|e| e.with_category(ErrorCategory::Input)),
         Ok((metadata, _)) if !metadata.is_dir() => Err(refuse("it is not a folder")),
         // To answer a request, the exporter would have to make one.
         Ok((_, real)) if store.starts_with(&real) || real.starts_with(store) => {

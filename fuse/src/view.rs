@@ -139,11 +139,11 @@ impl View {
     /// Takes over the IDs that the view which saved `state` had given out.
     pub(crate) fn restore(&self, state: &[u8]) -> Result<()> {
         let numbers = Numbers::decode(state)
-            .ok_or_else(|| Error::work("the exporter's state in the snapshot is damaged"))?;
+            .ok_or_else(|| Error::failure("the exporter's state in the snapshot is damaged"))?;
         if let Some(seen) = &numbers.root
             && self.root.as_ref().is_none_or(|(root, _)| root != seen)
         {
-            return Err(Error::work(format!("the snapshot's guest uses another root, {seen}")));
+            return Err(Error::failure(format!("the snapshot's guest uses another root, {seen}")));
         }
         *lock(&self.numbers) = numbers;
         Ok(())

@@ -55,7 +55,7 @@ impl VirtioFs {
             let session = session.clone();
             move || session.run(daemon)
         });
-        Ok(Self { session, thread: Some(thread.to("start the exporter")?) })
+        Ok(Self { session, thread: Some(thread.context("start the exporter")?) })
     }
 
     /// The first thing that went wrong on this side, such as a missing blob or a snapshot that does
@@ -90,14 +90,14 @@ impl Session {
     }
 
     fn converse(&self, mut daemon: Daemon) -> Result<()> {
-        let front = Arc::new(self.socket.accept().to("accept QEMU's connection")?);
+        let front = Arc::new(self.socket.accept().context("accept QEMU's connection")?);
         match &mut *lock(&self.state) {
             State::Dropped => return Ok(()),
             state => *state = State::Connected(front.clone()),
         }
         let back = daemon.connect(&self.socket)?;
         self.socket.close();
-        let relayed = relay::run(&front, &back).to("start the exporter");
+        let relayed = relay::run(&front, &back).context("start the exporter");
         drop(back);
         daemon.wait().and(relayed)
     }

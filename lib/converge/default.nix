@@ -6,7 +6,7 @@ let
     modules = [ ./options.nix ];
     definitions = [ { where = "the spec"; value = spec; } ];
     specialArgs = { inherit pkgs; };
-    hint = _: "\nhint: a machine's options belong in `machine`; docs/converge.md lists the others";
+    hint = _: "\nhint: a machine's options belong in `machine`; docs/guides/converge.md lists the others";
   };
   inherit (top) config;
   problem = option: text: throw "${(lib.attrByPath option null top.options).where}: ${text}";

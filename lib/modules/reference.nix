@@ -1,4 +1,4 @@
-# Options as the rows of a Markdown table, for docs/options.md.
+# Options as the rows of a Markdown table, for docs/reference/options.md.
 lib:
 let
   cell = lib.replaceStrings [ "|" "\n" ] [ "\\|" " " ];

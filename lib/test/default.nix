@@ -37,7 +37,7 @@ let
             if lib.elem (lib.elemAt path 2) [ "services" "programs" ] then
               "\nhint: for any other, name Debian's package in environment.systemPackages; its service then starts, and environment.etc configures it"
             else
-              "\nhint: docs/options.md lists them all";
+              "\nhint: docs/reference/options.md lists them all";
         }
       );
   evaluated = lib.listToAttrs (lib.imap1 evaluate (lib.attrNames config.nodes));

@@ -1,4 +1,4 @@
-# The text of docs/options.md.
+# The text of docs/reference/options.md.
 let
   lib = import ../base;
   table = import ../modules/reference.nix lib;

@@ -73,13 +73,13 @@ impl Agent {
         line: Line,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
-        let copy = || socket.try_clone().to("copy a socket");
+        let copy = || socket.try_clone().context("copy a socket");
         let (tap, mut writer) = (Tap::new(copy()?), copy()?);
         let (requests, queue) = mpsc::channel::<Request>();
         let (greet, greeting) = mpsc::channel();
         let Line { undelivered, unread, has_greeted, next_id, open } = line;
         // They have fitted into such a socket before, so this does not block.
-        writer.write_all(&undelivered).to("send the requests to an agent")?;
+        writer.write_all(&undelivered).context("send the requests to an agent")?;
         has_greeted.then(|| greet.send(()));
         let (unread, has_greeted) = (unread.into(), has_greeted.into());
         let shared = Arc::new(Shared { unread, has_greeted, ..Shared::default() });
@@ -108,13 +108,13 @@ impl Agent {
         // No request is written before the greeting.
         let is_written = || !self.has_greeted() || self.shared.unsent.load(Ordering::SeqCst) == 0;
         if !wait_until(SNAPSHOT_TIMEOUT, is_written) {
-            return Err(Error::work("an agent has not read the requests that were sent to it"));
+            return Err(Error::failure("an agent has not read the requests that were sent to it"));
         }
         if !self.tap.drain_within(SNAPSHOT_TIMEOUT) {
-            return Err(Error::work("the messages of an agent are still being read"));
+            return Err(Error::failure("the messages of an agent are still being read"));
         }
         Ok(Line {
-            undelivered: peek(guests_end).to("read the requests to an agent")?,
+            undelivered: peek(guests_end).context("read the requests to an agent")?,
             unread: held(&self.shared.unread).clone(),
             has_greeted: self.has_greeted(),
             next_id: self.next_id.load(Ordering::Relaxed),

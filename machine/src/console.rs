@@ -31,7 +31,7 @@ impl Console {
     /// Waits until the observer has heard all that was written so far.
     pub(crate) fn drain(&self) -> Result<()> {
         if !self.tap.drain_within(SNAPSHOT_TIMEOUT) {
-            return Err(Error::work("the output of its console is still being read"));
+            return Err(Error::failure("the output of its console is still being read"));
         }
         Ok(())
     }

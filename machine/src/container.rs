@@ -57,7 +57,7 @@ impl Containers {
         // Each container takes about a dozen descriptors, and a test may have hundreds.
         let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-        Ok(Self { store, program: sealed(agent).to("load the agent")?, users, layouts })
+        Ok(Self { store, program: sealed(agent).context("load the agent")?, users, layouts })
     }
 }
 
@@ -80,7 +80,7 @@ impl Backend for Containers {
 
     fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
         let Launch { manifest, disks, switch, station, observer, .. } = launch;
-        let keeper = disks.keeper.clone().ok_or_else(|| Error::work("it is no container"))?;
+        let keeper = disks.keeper.clone().ok_or_else(|| Error::failure("it is no container"))?;
         let (lines, cards) = keeper.boot(manifest.hardware.vlans.len())?;
         let mut container = Container::start(keeper, lines, observer)?;
         for (number, (card, vlan)) in cards.into_iter().zip(&manifest.hardware.vlans).enumerate() {

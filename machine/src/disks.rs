@@ -42,7 +42,7 @@ impl Disks {
 
     fn volumes(&self, machine: Option<&dyn Machine>) -> Result<Vec<File>> {
         let files = self.files.iter().chain(machine.and_then(Machine::ram));
-        files.map(|file| file.try_clone().to("save a machine")).collect()
+        files.map(|file| file.try_clone().context("save a machine")).collect()
     }
 }
 

@@ -125,7 +125,7 @@ pub trait Observer: Send + Sync {
 pub fn reseed() -> Result<Command> {
     let mut entropy = [0; 32];
     let flags = rustix::rand::GetRandomFlags::empty();
-    rustix::rand::getrandom(&mut entropy, flags).to("get random bytes")?;
+    rustix::rand::getrandom(&mut entropy, flags).context("get random bytes")?;
     Ok(Command::Reseed(entropy))
 }
 

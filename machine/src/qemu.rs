@@ -58,18 +58,19 @@ impl Qemu {
     /// A sandbox that has what every guest has, and our ends of that.
     fn sandbox(&self, hardware: &Hardware, boot_image: &StorePath) -> Result<(Sandbox, Lines)> {
         // Without a name, it is gone with its last user, however that ends.
-        let ram = rustix::fs::memfd_create("guest-ram", MemfdFlags::CLOEXEC).to("create RAM")?;
+        let ram =
+            rustix::fs::memfd_create("guest-ram", MemfdFlags::CLOEXEC).context("create RAM")?;
         let ram = File::from(ram);
-        ram.set_len(hardware.memory_size << 20).to("create RAM")?;
-        let pair = || UnixStream::pair().to("create a socket");
+        ram.set_len(hardware.memory_size << 20).context("create RAM")?;
+        let pair = || UnixStream::pair().context("create a socket");
         let (agent, monitor, keyboard) = (pair()?, pair()?, pair()?);
-        let (console, guests_console) = io::pipe().to("create a pipe")?;
+        let (console, guests_console) = io::pipe().context("create a pipe")?;
 
         let mut sandbox = self.tool("/usr/bin/qemu-system-x86_64");
         sandbox.args(arguments::core(hardware, self.accelerator));
         sandbox.mount(BOOT, Mount::ReadOnly(self.store.real_path(boot_image)));
-        sandbox.descriptor(RAM_FD, ram.try_clone().to("create RAM")?);
-        let agent_peer = agent.1.try_clone().to("copy a socket")?;
+        sandbox.descriptor(RAM_FD, ram.try_clone().context("create RAM")?);
+        let agent_peer = agent.1.try_clone().context("copy a socket")?;
         sandbox.descriptor(AGENT_FD, agent.1);
         sandbox.descriptor(MONITOR_FD, monitor.1).descriptor(0, keyboard.1);
         sandbox.output(guests_console).map_err(sandbox_error)?;
@@ -82,15 +83,20 @@ impl Qemu {
 
     /// Puts a file system on the disk that a machine writes to.
     fn format_disk(&self, folder: &Scratch, disk: &str) -> Result<()> {
-        let (mut output, writer) = io::pipe().to("create a pipe")?;
+        let (mut output, writer) = io::pipe().context("create a pipe")?;
         let mut sandbox = self.tool("/usr/sbin/mke2fs");
         sandbox.mount(MACHINE, Mount::Writable(folder.path().into())).current_dir(MACHINE);
         sandbox.args(["-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1,nodiscard", disk]);
         sandbox.output(writer).map_err(sandbox_error)?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let mut text = String::new();
-        output.read_to_string(&mut text).to("run mke2fs")?;
-        process.wait().success().then_some(()).ok_or(text.trim()).at("format", &folder.join(disk))
+        output.read_to_string(&mut text).context("run mke2fs")?;
+        process
+            .wait()
+            .success()
+            .then_some(())
+            .ok_or(text.trim())
+            .path_context("format", &folder.join(disk))
     }
 
     fn tool(&self, program: &str) -> Sandbox {
@@ -108,8 +114,8 @@ impl Backend for Qemu {
         let sizes = [&hardware.disk_size].into_iter().chain(&hardware.empty_disks);
         let files = sizes.enumerate().map(|(number, size)| {
             let disk = folder.join(arguments::disk(number));
-            let file = File::create_new(&disk).at("create", &disk)?;
-            file.set_len(size << 20).at("create", &disk).map(|()| file)
+            let file = File::create_new(&disk).path_context("create", &disk)?;
+            file.set_len(size << 20).path_context("create", &disk).map(|()| file)
         });
         let files: Vec<_> = files.collect::<Result<_>>()?;
         match from {
@@ -138,7 +144,7 @@ impl Backend for Qemu {
         for (name, text) in arguments::credentials(boot_image).iter().filter(|_| disk.is_some()) {
             // QEMU can write here, so what it has left is not followed.
             files::remove(&folder.join(name))?;
-            fs::write(folder.join(name), text).at("write", folder.path())?;
+            fs::write(folder.join(name), text).path_context("write", folder.path())?;
             sandbox.args(arguments::credential(name));
         }
         sandbox.args(arguments::storage(hardware, disk));

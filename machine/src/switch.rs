@@ -68,8 +68,8 @@ impl Switch {
     /// Adds a port, which lasts until the socket is closed. It carries frames as QEMU's `stream`
     /// back end does.
     pub(crate) fn plug(&self, station: Station, card: usize, vlan: u16) -> Result<UnixStream> {
-        let (reader, theirs) = UnixStream::pair().to("create a socket")?;
-        let outbox = Outbox::start(reader.try_clone().to("copy a socket")?);
+        let (reader, theirs) = UnixStream::pair().context("create a socket")?;
+        let outbox = Outbox::start(reader.try_clone().context("copy a socket")?);
         let (fabric, reader) = (self.0.clone(), Tap::new(reader));
         let tap = Some(reader.clone());
         let port = held(&fabric).add(Port { station, card, vlan, outbox, tap });
@@ -217,7 +217,7 @@ impl Fabric {
     }
 }
 
-/// For `fuzz/`: sends what a port might carry through a switch. Says whether it held a frame.
+/// For `tests/fuzz/`: sends what a port might carry through a switch. Says whether it held a frame.
 #[cfg(feature = "fuzzing")]
 pub fn fuzz_frames(mut bytes: &[u8]) -> bool {
     let mut fabric = Fabric::default();

@@ -13,15 +13,15 @@ const LARGE: u64 = 64 << 20;
 pub(crate) fn compress(store: &Store, object: &StorePath, nar_size: u64) -> Result<Mmap> {
     let scratch = store.scratch()?;
     let path = scratch.join("archive");
-    let file = File::create_new(&path).at("create", &path)?;
-    let mut encoder = zstd::Encoder::new(&file, LEVEL).at("write", &path)?;
+    let file = File::create_new(&path).path_context("create", &path)?;
+    let mut encoder = zstd::Encoder::new(&file, LEVEL).path_context("write", &path)?;
     if nar_size > LARGE {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        encoder.multithread(cores.min(8) as u32).at("write", &path)?;
+        encoder.multithread(cores.min(8) as u32).path_context("write", &path)?;
     }
-    encoder.set_pledged_src_size(Some(nar_size)).at("write", &path)?;
+    encoder.set_pledged_src_size(Some(nar_size)).path_context("write", &path)?;
     store.write_nar(object, &mut encoder)?;
-    encoder.finish().at("write", &path)?;
+    encoder.finish().path_context("write", &path)?;
     // SAFETY: the file is ours alone, and loses its name when this returns.
-    unsafe { Mmap::map(&file) }.at("read", &path)
+    unsafe { Mmap::map(&file) }.path_context("read", &path)
 }

@@ -8,7 +8,7 @@ mod s3;
 use std::io::Read;
 use std::time::Duration;
 
-use store_core::{Blame, Error, HistoryKey, Result, STORE_DIR, StorePath};
+use store_core::{Error, ErrorCategory, HistoryKey, Result, STORE_DIR, StorePath};
 use url::Url;
 
 use self::pace::Paced;
@@ -124,15 +124,17 @@ impl Cache {
         let Some(body) = self.get(name)? else { return Ok(None) };
         match parse(&document(name, body)?) {
             Ok(found) if is_wanted(&found) => Ok(Some(found)),
-            Ok(_) => Err(Error::work(format!("{name} describes something else"))),
-            Err(problem) => Err(Error::work(format!("{name} is damaged: {problem}"))),
+            Ok(_) => Err(Error::failure(format!("{name} describes something else"))),
+            Err(problem) => Err(Error::failure(format!("{name} is damaged: {problem}"))),
         }
     }
 }
 
 /// Treats a damaged file as a missing one, so that a push writes it again.
 pub(crate) fn unless_damaged<T>(found: Result<Option<T>>) -> Result<Option<T>> {
-    found.or_else(|error| if error.blame == Blame::Work { Ok(None) } else { Err(error) })
+    found.or_else(
+        |error| if error.category == ErrorCategory::Failure { Ok(None) } else { Err(error) },
+    )
 }
 
 pub(crate) fn description() -> String {
@@ -153,7 +155,7 @@ fn document(name: &str, body: Box<dyn Read>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match body.take(DOCUMENT_LIMIT + 1).read_to_end(&mut bytes) {
         Ok(length) if length as u64 <= DOCUMENT_LIMIT => Ok(bytes),
-        Ok(_) => Err(Error::work(format!("{name} is larger than {} MiB", DOCUMENT_LIMIT >> 20))),
+        Ok(_) => Err(Error::failure(format!("{name} is larger than {} MiB", DOCUMENT_LIMIT >> 20))),
         Err(cause) => Err(Error::host(format!("cannot read {name}: {cause}"))),
     }
 }

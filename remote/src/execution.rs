@@ -15,7 +15,6 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::BufReader;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -191,7 +190,7 @@ impl Cluster {
             let path = scratch.join(name);
             match digest.filter(|it| inline.is_empty() && it.size_bytes > 0) {
                 Some(digest) => self.connection.download(digest, &path, commission.cancelled)?,
-                None => fs::write(&path, inline).at("write", &path)?,
+                None => fs::write(&path, inline).path_context("write", &path)?,
             }
             Ok::<_, Setback>(path)
         };
@@ -200,14 +199,14 @@ impl Cluster {
         let outputs = BTreeMap::from_iter(result.output_files.iter().map(|it| (&*it.path, it)));
         let (Some(receipt), Some(objects)) = (outputs.get(RECEIPT), outputs.get(OBJECTS)) else {
             logs.finish(0, &stdout)?;
-            logs.keep_last_notes(&fs::read(&stderr).at("read", &stderr)?);
+            logs.keep_last_notes(&fs::read(&stderr).path_context("read", &stderr)?);
             let said = logs.last_notes();
             let problem = format!(
                 "the worker has ended with status {}, and without a result{said}",
                 result.exit_code
             );
             return Err(Error::host(problem)
-                .hint("docs/remote.md says what a worker needs")
+                .hint("docs/guides/remote.md says what a worker needs")
                 .into());
         };
         let receipt = save(RECEIPT, receipt.digest.as_ref(), &receipt.contents)?;
@@ -216,9 +215,10 @@ impl Cluster {
         if !is_old {
             logs.finish(1, &stderr)?;
         }
-        let receipt =
-            serde_json::from_reader(BufReader::new(File::open(&receipt).at("read", &receipt)?));
-        let receipt: Receipt = receipt.to("read the worker's result")?;
+        let receipt = serde_json::from_reader(BufReader::new(
+            File::open(&receipt).path_context("read", &receipt)?,
+        ));
+        let receipt: Receipt = receipt.context("read the worker's result")?;
         let wants_user = receipt.wants_user;
         Ok((
             receipt.open(&self.store, &objects).map_err(|it| it.during("the worker's result"))?,
@@ -279,8 +279,8 @@ impl Executor for Cluster {
             pause = LONGEST_PAUSE.min(2 * pause);
             let began = Instant::now();
             while began.elapsed() < pause {
-                if commission.cancelled.load(Ordering::Relaxed) {
-                    return Err(Error::work("cancelled"));
+                if commission.cancelled.is_cancelled() {
+                    return Err(Error::failure("cancelled"));
                 }
                 std::thread::sleep(TICK);
             }
@@ -289,7 +289,7 @@ impl Executor for Cluster {
 }
 
 fn timed_out() -> Error {
-    Error::work("it has run into the cluster's limit on time").hint("set --remote-timeout")
+    Error::failure("it has run into the cluster's limit on time").hint("set --remote-timeout")
 }
 
 impl From<Status> for Setback {

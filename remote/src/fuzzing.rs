@@ -1,4 +1,4 @@
-//! This crate's parsers, for `fuzz/`. Each checks what must hold, and says whether it took the input.
+//! This crate's parsers, for `tests/fuzz/`. Each checks what must hold, and says whether it took the input.
 
 use crate::narinfo::NarInfo;
 use crate::results::SignedOutcome;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use data_encoding::{BASE64, HEXLOWER};
 use ring::rand::{self, SystemRandom};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
-use store_core::{Blame, Context, Error, Result, files};
+use store_core::{Context, Error, ErrorCategory, Result, files};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PublicKey {
@@ -55,9 +55,12 @@ impl fmt::Display for PublicKey {
 
 impl SecretKey {
     pub fn read(file: &Path) -> Result<Self> {
-        let text = std::fs::read(file).at("read the secret key", file).map_err(|error| {
-            error.blaming(Blame::Input).hint("`store key --secret-key FILE` makes one")
-        })?;
+        let text =
+            std::fs::read(file).path_context("read the secret key", file).map_err(|error| {
+                error
+                    .with_category(ErrorCategory::Input)
+                    .hint("`store key --secret-key FILE` makes one")
+            })?;
         Self::parse(&String::from_utf8_lossy(&text)).ok_or_else(|| {
             Error::input(format!("{} does not hold a secret key", file.display()))
                 .hint("it takes one line: a name, a colon and 88 characters of base 64")
@@ -67,8 +70,9 @@ impl SecretKey {
     /// Makes a key at `file`, for its owner alone, unless there is one.
     pub fn read_or_create(file: &Path) -> Result<Self> {
         if file.symlink_metadata().is_err() {
-            let seed: [u8; 32] = rand::generate(&SystemRandom::new()).to("make a key")?.expose();
-            let pair = Ed25519KeyPair::from_seed_unchecked(&seed).to("make a key")?;
+            let seed: [u8; 32] =
+                rand::generate(&SystemRandom::new()).context("make a key")?.expose();
+            let pair = Ed25519KeyPair::from_seed_unchecked(&seed).context("make a key")?;
             let public = pair.public_key().as_ref();
             let name = format!("store-{}", HEXLOWER.encode(&public[..4]));
             let text = format!("{name}:{}\n", BASE64.encode(&[&seed, public].concat()));
@@ -95,7 +99,8 @@ impl SecretKey {
 
 /// Returns 40 hexadecimal digits that nobody can guess.
 pub fn random_token() -> Result<String> {
-    let bytes: [u8; 20] = rand::generate(&SystemRandom::new()).to("get random bytes")?.expose();
+    let bytes: [u8; 20] =
+        rand::generate(&SystemRandom::new()).context("get random bytes")?.expose();
     Ok(HEXLOWER.encode(&bytes))
 }
 

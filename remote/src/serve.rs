@@ -1,6 +1,6 @@
 //! The cache server: Nix's protocol, Bazel's, and a store of keys and values, all over one store.
 //!
-//! This file has the connections. docs/serve.md has the routes and the limits.
+//! This file has the connections. docs/guides/serve.md has the routes and the limits.
 
 mod action_result;
 mod body;
@@ -80,19 +80,23 @@ struct State {
 impl Server {
     /// The first of `addresses` that can be had.
     pub fn start(addresses: &[SocketAddr], settings: ServeSettings) -> Result<Self> {
-        let listener = TcpListener::bind(addresses).to(&format!("listen on {}", addresses[0]))?;
-        let address = listener.local_addr().to("listen")?;
-        listener.set_nonblocking(true).to("listen")?;
+        let listener =
+            TcpListener::bind(addresses).context(&format!("listen on {}", addresses[0]))?;
+        let address = listener.local_addr().context("listen")?;
+        listener.set_nonblocking(true).context("listen")?;
         // The standard library's queue of 128 would make a crowd that comes at once wait a second.
-        rustix::net::listen(&listener, MOST_CONNECTIONS as i32).to("listen")?;
+        rustix::net::listen(&listener, MOST_CONNECTIONS as i32).context("listen")?;
         let keeper = Keeper::open(&settings.root, settings.max_size)?;
         let (recent, archives, metrics) = Default::default();
         let state = Arc::new(State { settings, keeper, recent, archives, metrics });
         let mut builder = runtime::Builder::new_multi_thread();
-        let runtime =
-            builder.max_blocking_threads(MOST_WORKERS).enable_all().build().to("start threads")?;
+        let runtime = builder
+            .max_blocking_threads(MOST_WORKERS)
+            .enable_all()
+            .build()
+            .context("start threads")?;
         let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) });
-        runtime.spawn(accept(listener.to("listen")?, state.clone()));
+        runtime.spawn(accept(listener.context("listen")?, state.clone()));
         runtime.spawn(tidy(state));
         Ok(Self { address, runtime: Some(runtime) })
     }

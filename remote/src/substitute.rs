@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 
 use store_builder::{Errand, Progress, Substituter, Wish, compression};
-use store_core::{Arrival, Claim, Error, HistoryKey, Outputs, Result, Store, StorePath};
+use store_core::{
+    Arrival, CancellationToken, Claim, Error, HistoryKey, Outputs, Result, Store, StorePath,
+};
 
 use crate::narinfo::NarInfo;
 use crate::{Cache, PublicKey, held, in_parallel};
@@ -122,7 +124,7 @@ impl Substituters {
                 let (name, compression) = (path.name(), &info.compression);
                 self.warn(
                     source,
-                    Error::work(format!(
+                    Error::failure(format!(
                         "{name} is passed over: '{compression:.20}' is not supported"
                     )),
                 );
@@ -152,18 +154,18 @@ impl Substituters {
         (source, info): &Offer<'a>,
         errand: &Errand<'_>,
     ) -> Result<Arrival, Miss<'a>> {
-        let (name, is_cancelled) =
-            (info.claim.path.name(), || errand.cancelled.load(Ordering::Relaxed));
+        let (name, is_cancelled) = (info.claim.path.name(), || errand.cancelled.is_cancelled());
         let arrival = self.ask(source, |cache| {
             let Some(body) = cache.get(&info.url)? else {
                 // It may have been evicted a moment ago, which says nothing of the rest.
-                self.warn(source, Error::work(format!("the archive of {name} is missing")));
+                self.warn(source, Error::failure(format!("the archive of {name} is missing")));
                 return Ok(None);
             };
             let mut body = BufReader::with_capacity(128 << 10, Until(body, errand.cancelled));
             let start = body.fill_buf().map(compression::suffix_of);
             let archive = start.and_then(|suffix| compression::decompress(suffix, &mut body));
-            match archive.map_err(Error::work).and_then(|it| self.store.unpack(&info.claim, it)) {
+            match archive.map_err(Error::failure).and_then(|it| self.store.unpack(&info.claim, it))
+            {
                 _ if is_cancelled() => Ok(None),
                 arrival => arrival.map(Some).map_err(|error| error.during(name)),
             }
@@ -186,7 +188,7 @@ impl Substituters {
         };
         source.checked.get_or_init(|| match source.cache.check() {
             Ok(true) => {}
-            Ok(false) => drop(Error::work("nothing has been pushed to it")),
+            Ok(false) => drop(Error::failure("nothing has been pushed to it")),
             Err(error) => drop(error),
         });
         let is_live = !source.is_dropped.load(Ordering::Relaxed);
@@ -199,7 +201,7 @@ impl Substituters {
             format!("if you trust '{name:.100}', give its public key as --trusted-key")
         });
         let problem = format!("{what} is passed over: it has no valid signature by a trusted key");
-        self.warn(source, Error::work(problem).hint(hint));
+        self.warn(source, Error::failure(problem).hint(hint));
     }
 
     fn warn(&self, source: &Source, error: Error) {
@@ -253,11 +255,11 @@ impl Drop for Reservation<'_> {
 }
 
 /// A body that fails once it is wanted no more.
-struct Until<'a>(Box<dyn Read>, &'a AtomicBool);
+struct Until<'a>(Box<dyn Read>, &'a CancellationToken);
 
 impl Read for Until<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.1.load(Ordering::Relaxed) {
+        match self.1.is_cancelled() {
             true => Err(io::Error::other("cancelled")),
             false => self.0.read(buffer),
         }

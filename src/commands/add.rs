@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use store_core::{Blame, Context, Listing};
+use store_core::{Context, ErrorCategory, Listing};
 
 use crate::failure::Result;
 use crate::session::Session;
@@ -29,10 +29,12 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     for path in &arguments.paths {
         let listing = Listing::new(path, None)?;
         let named = if path.file_name().is_some() { Ok(path.clone()) } else { path.canonicalize() };
-        let named = named.at("read", path).map_err(|error| error.blaming(Blame::Input))?;
+        let named = named
+            .path_context("read", path)
+            .map_err(|error| error.with_category(ErrorCategory::Input))?;
         let tree = listing.tree().clone();
         let object = store.add_listed(&name(&named), listing)?;
-        let origin = without_links_above(&named).at("read", path)?;
+        let origin = without_links_above(&named).path_context("read", path)?;
         ignored::record(store, &[ignored::Copied { object: object.clone(), origin, tree }])?;
         if !arguments.json {
             subject::print(store, std::slice::from_ref(&object), false)?;

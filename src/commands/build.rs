@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use serde_json::json;
 use store_builder::Report;
-use store_core::{Error, Store};
+use store_core::{CancellationToken, Error, Store};
 
 use super::Building;
 use crate::expression::{Expression, Mode};
@@ -58,9 +56,9 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     }
 
     // A target may be a test, or may depend on one.
-    let cancelled: Arc<[AtomicBool]> = Arc::new([AtomicBool::new(false)]);
-    let _grace = Grace::cancelling(Arc::clone(&cancelled));
-    let report = evaluation.realise_until(&targets, &cancelled[0])?;
+    let cancelled = CancellationToken::new();
+    let _grace = Grace::cancelling(cancelled.clone());
+    let report = evaluation.realise_until(&targets, &cancelled)?;
     if building.dry_run {
         outlook::print(evaluation.host.session.store()?, &report, building.json)?;
         return evaluation.check(&report);

@@ -2,13 +2,11 @@
 
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use serde_json::json;
-use store_core::{Context, Error};
+use store_converge::Report;
+use store_core::{CancellationToken, Context, Error};
 use store_eval::Value;
-use store_tools::converge::Report;
 
 use crate::expression::{Evaluation, Expression, Mode};
 use crate::failure::{Failure, Result};
@@ -78,9 +76,9 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         ("pairwise", nix.bool(arguments.pairwise)),
     ]);
     let derivation = evaluation.derivation(nix.call(with_flags, &[flags])?)?;
-    let cancelled: Arc<[AtomicBool]> = Arc::new([AtomicBool::new(false)]);
-    let _grace = Grace::cancelling(Arc::clone(&cancelled));
-    let outcome = evaluation.realise_until(std::slice::from_ref(&derivation), &cancelled[0])?;
+    let cancelled = CancellationToken::new();
+    let _grace = Grace::cancelling(cancelled.clone());
+    let outcome = evaluation.realise_until(std::slice::from_ref(&derivation), &cancelled)?;
     let passed = outcome.realised.get(&derivation);
     let failed =
         outcome.failures.iter().find(|it| it.derivation == derivation && realise::is_test(it));
@@ -99,8 +97,8 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let (real, remembered) = (store.real_path(result), passed.is_some_and(|it| it.remembered));
     let report = Report::read(&real)?;
     let failure = failed.map(|failed| {
-        let error = Error::work(report.error.as_deref().unwrap_or(""));
-        Failure::from(error.blaming(failed.error.blame))
+        let error = Error::failure(report.error.as_deref().unwrap_or(""));
+        Failure::from(error.with_category(failed.error.category))
     });
     if arguments.json {
         let mut json = json!(report);
@@ -141,7 +139,8 @@ fn evaluate(expression: &Expression, session: Rc<Session>) -> Result<(Evaluation
         };
         return Ok((evaluation, spec));
     };
-    let file = file.canonicalize().at("read", file).map_err(|it| Error::input(it.message))?;
+    let file =
+        file.canonicalize().path_context("read", file).map_err(|it| Error::input(it.message))?;
     let evaluation = expression.start(session, Mode::default())?;
     let nix = &evaluation.nix;
     let spec = nix.set(&[(tool, nix.set(&[(option, nix.path(&file))]))]);

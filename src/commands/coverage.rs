@@ -66,7 +66,7 @@ fn add_folders(bundle: &mut Bundle, store: &Store, folders: &[&Path], sources: &
     for folder in folders {
         let shown = folder.display();
         let mut share = Share::of_folder(folder, |name| name.ends_with(".gcda"))
-            .map_err(|error| error.blaming(store_core::Blame::Input))?;
+            .map_err(|error| error.with_category(store_core::ErrorCategory::Input))?;
         if share.files.is_empty() {
             let error = Error::input(format!("{shown} has neither coverage nor .gcda files"));
             return Err(error.hint("run the test with --coverage").into());

@@ -66,7 +66,7 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
 }
 
 fn room(store: &Store) -> store_core::Result<String> {
-    let disk = rustix::fs::statvfs(store.root()).at("measure", store.root())?;
+    let disk = rustix::fs::statvfs(store.root()).path_context("measure", store.root())?;
     let free = disk.f_bavail * disk.f_frsize;
     let detail = format!("{}, with {} free", store.root().display(), HumanBytes(free));
     let fix = format!("a first test needs {}: make room, or set STORE_ROOT", HumanBytes(ROOM));

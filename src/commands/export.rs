@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use store_builder::size;
-use store_core::{Blame, Context, Error, Store, StorePath};
+use store_core::{Context, Error, ErrorCategory, Store, StorePath};
 
 use crate::failure::Result;
 use crate::session::Session;
@@ -40,7 +40,7 @@ pub(crate) fn run(Arguments { paths, output, json }: &Arguments, settings: Setti
     }
     subject::check_output(store, output)?;
     let count = write(store, &objects, output)?;
-    let bytes = output.metadata().at("read", output)?.len();
+    let bytes = output.metadata().path_context("read", output)?.len();
     Ok(ui::print(match json {
         true => json!({ "file": output.to_string_lossy(), "objects": count, "bytes": bytes })
             .to_string(),
@@ -55,16 +55,19 @@ pub(crate) fn run(Arguments { paths, output, json }: &Arguments, settings: Setti
 
 /// A file that was there stays until the new one is whole. Like the store, the new file is private.
 fn write(store: &Store, objects: &[StorePath], output: &Path) -> store_core::Result<usize> {
-    let wrong_call = |error: Error| error.blaming(Blame::Input);
+    let wrong_call = |error: Error| error.with_category(ErrorCategory::Input);
     if output.exists() && !output.is_file() {
         let stream = std::fs::File::options().write(true).open(output);
-        return store.export(objects, stream.at("write", output).map_err(wrong_call)?);
+        return store.export(objects, stream.path_context("write", output).map_err(wrong_call)?);
     }
     let target = output.canonicalize().unwrap_or_else(|_| output.to_owned());
     let file = tempfile::NamedTempFile::new_in(target.with_file_name("."));
-    let file = file.map_err(|error| error.kind()).at("write", output).map_err(wrong_call)?;
+    let file = file
+        .map_err(|error| std::io::Error::from(error.kind()))
+        .path_context("write", output)
+        .map_err(wrong_call)?;
     interrupt::remove_at_end(file.path());
     let count = store.export(objects, file.as_file())?;
-    file.as_file().sync_all().at("write", output)?;
-    file.persist(target).at("write", output).map(|_| count)
+    file.as_file().sync_all().path_context("write", output)?;
+    file.persist(target).path_context("write", output).map(|_| count)
 }

@@ -1,10 +1,9 @@
 //! `store fetch`
 
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
 
 use store_builder::{Errand, Substituter, Wish};
-use store_core::{Error, Store};
+use store_core::{CancellationToken, Error, Store};
 
 use crate::failure::Result;
 use crate::session::Session;
@@ -36,7 +35,7 @@ pub(crate) fn run(Arguments { paths, out_link, json }: &Arguments, settings: &Se
     };
     let objects = paths.iter().map(object).collect::<Result<Vec<_>>>()?;
     let outputs = objects.iter().map(|path| (path.to_basename(), path.clone())).collect();
-    let errand = Errand { dry_run: false, cancelled: &AtomicBool::new(false), begin: &|| () };
+    let errand = Errand { dry_run: false, cancelled: &CancellationToken::new(), begin: &|| () };
     let caches = settings.substituters(store)?;
     caches.as_ref().map(|caches| caches.fetch(&Wish::Objects { outputs, deriver: None }, &errand));
     for object in &objects {
@@ -46,9 +45,9 @@ pub(crate) fn run(Arguments { paths, out_link, json }: &Arguments, settings: &Se
         if !store.contains(object)? && !caches.as_ref().is_some_and(|it| it.fetch(&alone, &errand))
         {
             return Err(match caches {
-                Some(_) => {
-                    Error::work(format!("no cache has given {object}, with all that it refers to"))
-                }
+                Some(_) => Error::failure(format!(
+                    "no cache has given {object}, with all that it refers to"
+                )),
                 None => Error::input(format!("there is no cache to ask for {object}"))
                     .hint("give --substituter URL; --offline leaves only those in folders"),
             }

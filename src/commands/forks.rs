@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use serde_json::json;
-use store_core::{Blame, Context, Error};
+use store_core::{Context, Error, ErrorCategory};
 use store_driver::Forks;
 
 use super::vm;
@@ -52,15 +52,15 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
         .prefix("store-")
         .permissions(Permissions::from_mode(0o700))
         .tempdir();
-    let private = private.to("create a temporary folder")?;
+    let private = private.context("create a temporary folder")?;
     let address = socket.clone().unwrap_or_else(|| private.path().join("socket"));
-    let listener =
-        UnixListener::bind(private.path().join("socket")).at("listen in", private.path())?;
+    let listener = UnixListener::bind(private.path().join("socket"))
+        .path_context("listen in", private.path())?;
     interrupt::remove_at_end(private.path());
     if let Some(link) = socket {
         std::os::unix::fs::symlink(private.path().join("socket"), link)
-            .at("create", link)
-            .map_err(|it| it.blaming(Blame::Input))?;
+            .path_context("create", link)
+            .map_err(|it| it.with_category(ErrorCategory::Input))?;
         interrupt::remove_at_end(link);
     }
     let on_ready = Box::new(move |machines: Vec<&str>| {

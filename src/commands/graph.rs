@@ -7,7 +7,7 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use serde_json::json;
-use store_core::{Blame, Store, StorePath, files};
+use store_core::{ErrorCategory, Store, StorePath, files};
 
 use crate::expression::{Expression, Mode};
 use crate::failure::Result;
@@ -83,9 +83,10 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     };
     Ok(match output.as_ref().filter(|file| *file != "-") {
         Some(file) if file.is_file() || !file.exists() => {
-            files::write_atomically(file, text.as_bytes()).map_err(|it| it.blaming(Blame::Input))
+            files::write_atomically(file, text.as_bytes())
+                .map_err(|it| it.with_category(ErrorCategory::Input))
         }
-        Some(file) => store_core::Context::at(std::fs::write(file, text), "write", file),
+        Some(file) => store_core::Context::path_context(std::fs::write(file, text), "write", file),
         None => ui::print_exactly(text.as_bytes()),
     }?)
 }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use store_core::{Blame, Context, Imported, Store};
+use store_core::{Context, ErrorCategory, Imported, Store};
 
 use crate::failure::Result;
 use crate::session::Session;
@@ -32,9 +32,11 @@ pub(crate) fn run(Arguments { file, out_link, json }: &Arguments, settings: Sett
     let store = session.store()?;
     let imported = match file == Path::new("-") {
         true => store.import(io::stdin().lock()),
-        false => {
-            store.import(File::open(file).at("read", file).map_err(|it| it.blaming(Blame::Input))?)
-        }
+        false => store.import(
+            File::open(file)
+                .path_context("read", file)
+                .map_err(|it| it.with_category(ErrorCategory::Input))?,
+        ),
     };
     let Imported { tops, objects, added } =
         imported.map_err(|error| error.during(format!("cannot import {}", file.display())))?;

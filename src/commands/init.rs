@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
-use store_core::{Blame, Context, Error, files};
+use store_core::{Context, Error, ErrorCategory, files};
 
 use crate::failure::Result;
 use crate::{library, ui};
@@ -24,9 +24,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result {
             Err(Error::input(format!("there is a {} already", file.display()))
                 .hint("name another folder: `store init DIR`"))
         }
-        new => new.and_then(|mut new| new.write_all(library::template())).at("write", &file),
+        new => {
+            new.and_then(|mut new| new.write_all(library::template())).path_context("write", &file)
+        }
     });
-    written.map_err(|error| error.blaming(Blame::Input))?;
+    written.map_err(|error| error.with_category(ErrorCategory::Input))?;
     let place = arguments.folder.as_ref().map_or(String::new(), |it| format!(" {}", it.display()));
     Ok(ui::print(format!("wrote {}; run it with `store vm{place}`", file.display()))?)
 }

@@ -67,11 +67,11 @@ fn print(store: &Store, derivation: &StorePath) -> Result {
 /// A terminal gets it as text, and anything else byte for byte.
 fn copy_out(path: &Path) -> store_core::Result<()> {
     let (mut log, is_terminal) =
-        (BufReader::new(File::open(path).at("read", path)?), io::stdout().is_terminal());
+        (BufReader::new(File::open(path).path_context("read", path)?), io::stdout().is_terminal());
     loop {
         let mut piece = Vec::new();
-        log.by_ref().take(64 << 10).read_to_end(&mut piece).at("read", path)?;
-        log.by_ref().take(64 << 10).read_until(b'\n', &mut piece).at("read", path)?;
+        log.by_ref().take(64 << 10).read_to_end(&mut piece).path_context("read", path)?;
+        log.by_ref().take(64 << 10).read_until(b'\n', &mut piece).path_context("read", path)?;
         match is_terminal {
             _ if piece.is_empty() => return Ok(()),
             true => ui::print_exactly(ui::harmless(&String::from_utf8_lossy(&piece)).as_bytes())?,

@@ -18,6 +18,6 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(Arguments { folder }: &Arguments) -> Result {
     files::create_folder(folder)?;
-    clap_mangen::generate_to(crate::Arguments::command(), folder).at("write", folder)?;
+    clap_mangen::generate_to(crate::Arguments::command(), folder).path_context("write", folder)?;
     Ok(ui::print(folder.join("store.1").as_os_str().as_bytes())?)
 }

@@ -67,7 +67,7 @@ pub(crate) fn run(Arguments { expression }: &Arguments, settings: Settings) -> R
 fn run_script(scope: &RefCell<Scope>) -> Result {
     let (mut text, mut outcome) = (Vec::new(), Ok(()));
     loop {
-        let ended = io::stdin().lock().read_until(b'\n', &mut text).to("read the input")? == 0;
+        let ended = io::stdin().lock().read_until(b'\n', &mut text).context("read the input")? == 0;
         if !ended && scope.borrow().needs_more(&text) {
             continue;
         }

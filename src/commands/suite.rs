@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::ProgressBar;
 use store_core::{Context, Error};
-use store_tools::suite::{self, Audience, Format, Goal, Limits, Options, Reduction, Results};
+use store_suite::{self as suite, Audience, Format, Goal, Limits, Options, Reduction, Results};
 
 use crate::amounts::Size;
 use crate::expression::{Expression, Mode};
@@ -115,7 +115,8 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     let options = arguments.options(&settings)?;
     suite::clear(&options)?;
     let log = options.output.join("testcov.log");
-    let (log, bar) = (Mutex::new(File::create(&log).at("create", &log)?), ui::bar("testing", 0));
+    let (log, bar) =
+        (Mutex::new(File::create(&log).path_context("create", &log)?), ui::bar("testing", 0));
     let (listeners, mut results) =
         (Listeners { bar, log, is_verbose: arguments.verbose }, Results::default());
 
@@ -137,12 +138,12 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
     // TestCov has the status 1 for a program or a suite that it cannot use.
     let failure = outcome.err().map(|error| {
         listeners.write(&format!("error: {error}"));
-        let blame = if error.blame == store_core::Blame::Input {
-            store_core::Blame::Work
+        let blame = if error.category == store_core::ErrorCategory::Input {
+            store_core::ErrorCategory::Failure
         } else {
-            error.blame
+            error.category
         };
-        Failure::from(error.blaming(blame)).said()
+        Failure::from(error.with_category(blame)).said()
     });
     if failure.is_none() {
         listeners.say(&results.account());
@@ -161,7 +162,7 @@ fn reduction(name: String) -> Reduction {
 impl Arguments {
     fn options(&self, settings: &Settings) -> Result<Options> {
         let find = |path: &Path| {
-            path.canonicalize().at("read", path).map_err(|it| Error::input(it.message))
+            path.canonicalize().path_context("read", path).map_err(|it| Error::input(it.message))
         };
         let (program, _) = (find(&self.file)?, find(&self.test_suite)?);
         let goal = match self.goal.as_deref().map_or(Ok(Goal::Branches), Goal::read)? {

@@ -64,7 +64,7 @@ pub(crate) fn run(Arguments { paths, repair, json }: &Arguments, settings: Setti
     match damage.is_empty() || *repair {
         true => Ok(()),
         false => {
-            Err(Error::work("the store is damaged").hint("run `store verify --repair`").into())
+            Err(Error::failure("the store is damaged").hint("run `store verify --repair`").into())
         }
     }
 }
@@ -92,7 +92,7 @@ fn mend(objects: &[StorePath], settings: Settings) -> Result<(Vec<Damage>, Vec<S
     let (damage, removed) = (repair.damage.clone(), repair.finish()?);
     let mended: Vec<_> = damage.iter().map(|it| it.path.clone()).collect();
     if let Some(Damage { path, problem }) = store.verify(&mended, || ())?.pop() {
-        let problem = Error::work(format!("{path} cannot be repaired: {problem}"));
+        let problem = Error::failure(format!("{path} cannot be repaired: {problem}"));
         return Err(problem.hint("remove the links to it, and run `store gc`").into());
     }
     Ok(([damage, layouts].concat(), removed))

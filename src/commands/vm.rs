@@ -6,12 +6,10 @@ mod specs;
 
 use std::ffi::OsString;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::thread;
 
 use store_builder::Report;
-use store_core::{Error, Store};
+use store_core::{CancellationToken, Error, Store};
 
 use self::selection::Shard;
 use self::specs::Test;
@@ -85,10 +83,10 @@ pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
             .map_or(String::new(), |test| format!("{} has no testScript, and ", test.name));
         return Err(Error::input(format!("{why}a prompt is for one test at a time")).into());
     }
-    let cancelled = Arc::from_iter(groups.iter().map(|_| AtomicBool::new(false)));
+    let cancelled = CancellationToken::new();
     let is_attended = has_prompt || *debug;
     is_attended.then(ui::keep_plain);
-    let _grace = (!is_attended).then(|| Grace::cancelling(Arc::clone(&cancelled)));
+    let _grace = (!is_attended).then(|| Grace::cancelling(cancelled.clone()));
     if let Some(link) = building.link().filter(|_| !has_prompt) {
         let store = groups[0].session.store()?.clone();
         let test_names = tests().map(|test| test.name.clone()).collect();
@@ -138,7 +136,11 @@ fn evaluate(arguments: &Arguments, settings: &Settings) -> Result<Vec<Group>> {
 }
 
 /// One report for each group. They run side by side; the driver keeps their tests within bounds.
-fn realise(groups: &[Group], are_several: bool, cancelled: &[AtomicBool]) -> Result<Vec<Report>> {
+fn realise(
+    groups: &[Group],
+    are_several: bool,
+    cancelled: &CancellationToken,
+) -> Result<Vec<Report>> {
     let work = groups.iter().map(|Group { session, specs }| {
         let targets: Vec<_> =
             specs.iter().flat_map(|(_, it)| it).map(|it| it.derivation.clone()).collect();
@@ -152,8 +154,9 @@ fn realise(groups: &[Group], are_several: bool, cancelled: &[AtomicBool]) -> Res
     });
     let work = work.collect::<Result<Vec<_>>>()?;
     Ok(thread::scope(|scope| {
-        let runs = work.iter().zip(cancelled).map(|((builder, targets, options), cancelled)| {
-            scope.spawn(|| builder.realise_until(targets, *options, cancelled))
+        let runs = work.iter().map(|(builder, targets, options)| {
+            // A failure cancels the rest of its own group only.
+            scope.spawn(|| builder.realise_until(targets, *options, &cancelled.child()))
         });
         let runs: Vec<_> = runs.collect();
         runs.into_iter().map(|run| run.join().expect("scheduling does not panic")).collect()

@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use store_builder::{Builder, Debian, DebianSettings, Progress, Task, sandbox_error};
-use store_core::Error;
+use store_builder::{Progress, Task, sandbox_error};
+use store_core::{CancellationToken, Error};
+use store_packages::{Debian, DebianSettings};
 
 use crate::failure::Result;
 use crate::interrupt::Grace;
@@ -18,8 +18,8 @@ struct Streams;
 pub(crate) fn run() -> Result {
     let host = store_sandbox::check_in_container().map_err(sandbox_error);
     // Some clusters send SIGTERM at an action's timeout, and keep the files that it then writes.
-    let cancelled: Arc<[AtomicBool]> = Arc::new([AtomicBool::new(false)]);
-    let _grace = Grace::cancelling(Arc::clone(&cancelled));
+    let cancelled = CancellationToken::new();
+    let _grace = Grace::cancelling(cancelled.clone());
     let may_cache = store_remote::work(host, &cancelled, |store, order| {
         interrupt::guard(store.clone())?;
         // An order has been resolved, so it needs neither a lock nor a mirror.
@@ -33,7 +33,7 @@ pub(crate) fn run() -> Result {
             keep_lock: true,
         };
         let debian = Arc::new(Debian::new(store.clone(), debian, Arc::new(Streams)));
-        let mut builder = Builder::new(store.clone(), debian, Arc::new(Streams));
+        let mut builder = store_packages::new_builder(store.clone(), debian, Arc::new(Streams));
         if let Some(sent) = &order.settings {
             crate::unfinished::test_has_started();
             let jobs = std::thread::available_parallelism().map_or(1, usize::from);
@@ -44,10 +44,10 @@ pub(crate) fn run() -> Result {
                 settings.on_worker(&order.path()?, sent)?,
             );
         }
-        builder.fulfil(order, &cancelled[0])
+        builder.fulfil(order, &cancelled)
     })?;
     // The result says why. The status keeps the cluster from remembering it.
-    if may_cache { Ok(()) } else { Err(Error::work("").into()) }
+    if may_cache { Ok(()) } else { Err(Error::failure("").into()) }
 }
 
 impl Progress for Streams {

@@ -94,7 +94,7 @@ impl Store {
                     .or_else(|_| fs::copy(find(&blob), path).map(drop)),
                 None => fs::write(path, ""),
             }
-            .at("create", path)
+            .path_context("create", path)
         })
     }
 
@@ -132,16 +132,16 @@ impl Store {
             // If another process was quicker, the object keeps its own copy.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             Err(error) if error.kind() == ErrorKind::TooManyLinks => self.copy_blob(&file, &blob),
-            result => result.at("create", &blob),
+            result => result.path_context("create", &blob),
         }
     }
 
     pub(crate) fn copy_blob(&self, file: &Path, blob: &Path) -> Result<()> {
         let copy = self.area().new_name();
-        fs::copy(file, &copy).at("copy", file)?;
+        fs::copy(file, &copy).path_context("copy", file)?;
         files::set_store_time(&copy)?;
         files::sync(&copy)?;
-        fs::rename(&copy, blob).at("create", blob)
+        fs::rename(&copy, blob).path_context("create", blob)
     }
 
     /// Makes the files at `positions` links to as few inodes as the file system allows.
@@ -166,7 +166,7 @@ impl Store {
                     Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::TooManyLinks) => {
                     }
                     linked => {
-                        linked.at("link", &path)?;
+                        linked.path_context("link", &path)?;
                         continue;
                     }
                 },

@@ -53,7 +53,7 @@ impl Store {
     /// Like [`Self::add_file`], but copies nothing. The caller keeps the file in place.
     pub fn defer_file(&self, name: &str, file: &Path) -> Result<StorePath> {
         let hash = hash_file(file, HashAlgorithm::Sha256)?;
-        let size = file.metadata().at("read", file)?.len();
+        let size = file.metadata().path_context("read", file)?.len();
         let plain = Kind::File { size, executable: false, digest: Default::default() };
         let source = Source::hash(file, Tree::build(plain, |_| Ok(Vec::new()))?)?;
         let info = ObjectInfo::new(flat_path(name, &hash)?, &source, Some(&CAHash::Flat(hash)));
@@ -113,7 +113,7 @@ impl Store {
         let scratch = self.scratch()?;
         let copy = scratch.join(COPY);
         match &object.text {
-            Some(text) => fs::write(&copy, text).at("write", &copy)?,
+            Some(text) => fs::write(&copy, text).path_context("write", &copy)?,
             None => _ = Draft::new(self, copy).complete(&object.source)?,
         }
         Ok(scratch)

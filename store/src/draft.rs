@@ -72,7 +72,7 @@ impl<'a> Draft<'a> {
                 _ if self.written.contains(&position) => Ok(()),
                 Some(blob) if self.store.link_blob(&blob, path) => Ok(()),
                 Some(_) => copy_verified(&tree.locate(&source.location, position)?, path, digest),
-                None => File::create_new(path).map(drop).at("create", path),
+                None => File::create_new(path).map(drop).path_context("create", path),
             }
         })?;
         Ok(self.top)

@@ -28,7 +28,7 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
         file.persist(path)?;
         Ok(())
     };
-    write().at("write", path)?;
+    write().path_context("write", path)?;
     sync(folder)
 }
 
@@ -39,19 +39,23 @@ pub(crate) fn replace_link(link: &Path, target: &Path) -> Result<bool> {
     }
     let make = |path: &Path| std::os::unix::fs::symlink(target, path);
     let temporary = tempfile::Builder::new().make_in(link.parent().unwrap_or(link), make);
-    temporary.at("create", link)?.persist(link).map(|()| true).at("create", link)
+    temporary
+        .path_context("create", link)?
+        .persist(link)
+        .map(|()| true)
+        .path_context("create", link)
 }
 
 /// Reads a file that need not exist.
 pub fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).at("read", path),
+        result => result.map(Some).path_context("read", path),
     }
 }
 
 pub fn create_folder(path: &Path) -> Result<()> {
-    fs::create_dir_all(path).at("create", path)
+    fs::create_dir_all(path).path_context("create", path)
 }
 
 /// Creates a folder that only its owner may enter. A folder that exists keeps its mode.
@@ -59,13 +63,13 @@ pub fn create_private_folder(path: &Path) -> Result<()> {
     path.parent().map_or(Ok(()), create_folder)?;
     match fs::DirBuilder::new().mode(0o700).create(path) {
         Err(_) if path.is_dir() => Ok(()),
-        created => created.at("create", path),
+        created => created.path_context("create", path),
     }
 }
 
 /// Durably creates a file that only its owner may read. If the file exists, it is left as it is.
 pub fn create_private_file(path: &Path, bytes: &[u8]) -> Result<()> {
-    let folder = std::path::absolute(path).at("create", path)?.with_file_name(".");
+    let folder = std::path::absolute(path).path_context("create", path)?.with_file_name(".");
     let write = || {
         let mut pending = tempfile::NamedTempFile::new_in(&folder)?;
         pending.write_all(bytes)?;
@@ -75,21 +79,24 @@ pub fn create_private_file(path: &Path, bytes: &[u8]) -> Result<()> {
     match write() {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
         // The whole error would name the temporary file.
-        written => written.map_err(|error| error.kind()).at("create", path)?,
+        written => written
+            .map_err(|error| std::io::Error::from(error.kind()))
+            .path_context("create", path)?,
     }
     // The folders above the file may be new too.
     sync_file_system(&folder)
 }
 
 pub fn set_mode(path: &Path, mode: u32) -> Result<()> {
-    fs::set_permissions(path, Permissions::from_mode(mode)).at("change the mode of", path)
+    fs::set_permissions(path, Permissions::from_mode(mode)).path_context("change the mode of", path)
 }
 
 /// Gives a file, folder or link the time of everything in the store: one second past the epoch.
 pub fn set_store_time(path: &Path) -> Result<()> {
     let time = Timespec { tv_sec: 1, tv_nsec: 0 };
     let times = Timestamps { last_access: time, last_modification: time };
-    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).at("set the time of", path)
+    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)
+        .path_context("set the time of", path)
 }
 
 /// Gives a file the present time, and says whether that could be done.
@@ -103,7 +110,7 @@ pub(crate) fn touch(path: &Path) -> bool {
 pub(crate) fn exists(path: &Path) -> Result<bool> {
     match rustix::fs::lstat(path) {
         Err(rustix::io::Errno::NOENT) => Ok(false),
-        status => status.map(|_| true).at("read", path),
+        status => status.map(|_| true).path_context("read", path),
     }
 }
 
@@ -114,30 +121,30 @@ pub(crate) fn inode(path: &Path) -> Option<u64> {
 
 /// Waits for an exclusive lock, which lasts until the file is dropped or the process dies.
 pub fn lock(path: &Path) -> Result<File> {
-    let file = File::options().create(true).append(true).open(path).at("open", path)?;
-    file.lock().at("lock", path)?;
+    let file = File::options().create(true).append(true).open(path).path_context("open", path)?;
+    file.lock().path_context("lock", path)?;
     Ok(file)
 }
 
 pub(crate) fn sync(path: &Path) -> Result<()> {
-    File::open(path).and_then(|file| file.sync_all()).at("sync", path)
+    File::open(path).and_then(|file| file.sync_all()).path_context("sync", path)
 }
 
 /// Like [`sync`] for each, but the disk gets all their bytes before any is waited for.
 pub(crate) fn sync_all(paths: &[Short]) -> Result<()> {
     let started = paths.iter().map(|path| {
-        let file = File::open(&**path).at("sync", path)?;
+        let file = File::open(&**path).path_context("sync", path)?;
         start_writing(&file);
         Ok(file)
     });
     let files: Vec<_> = started.collect::<Result<_>>()?;
-    files.iter().zip(paths).try_for_each(|(file, path)| file.sync_all().at("sync", path))
+    files.iter().zip(paths).try_for_each(|(file, path)| file.sync_all().path_context("sync", path))
 }
 
 /// Creates a file that a later sync is to find on the disk already, if it is large.
 pub(crate) fn write_ahead(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mut file = File::create_new(path).at("create", path)?;
-    file.write_all(bytes).at("write", path)?;
+    let mut file = File::create_new(path).path_context("create", path)?;
+    file.write_all(bytes).path_context("write", path)?;
     if bytes.len() >= 64 << 10 {
         start_writing(&file);
     }
@@ -152,7 +159,7 @@ fn start_writing(file: &File) {
 
 /// Makes everything on the file system of `path` durable.
 pub fn sync_file_system(path: &Path) -> Result<()> {
-    rustix::fs::syncfs(File::open(path).at("open", path)?).at("sync", path)
+    rustix::fs::syncfs(File::open(path).path_context("open", path)?).path_context("sync", path)
 }
 
 /// The BLAKE3 hash of a file's bytes.
@@ -165,15 +172,15 @@ pub fn digest(path: &Path) -> Result<crate::Digest> {
 pub(crate) fn read_chunks(path: &Path, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     // What was a file a moment ago may be a pipe by now, which would keep us waiting.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    let mut file = file.at("read", path)?;
-    let size = file.metadata().at("read", path)?.len();
+    let mut file = file.path_context("read", path)?;
+    let size = file.metadata().path_context("read", path)?.len();
     let mut buffer = vec![0; size.clamp(512, 256 << 10) as usize];
     loop {
         match file.read(&mut buffer) {
             Ok(0) => return Ok(()),
             Ok(length) => each(&buffer[..length])?,
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            Err(error) => return Err(error).at("read", path),
+            Err(error) => return Err(error).path_context("read", path),
         }
     }
 }

@@ -69,7 +69,7 @@ impl Store {
         let bytes = postcard::to_stdvec(ignored).expect("the list is plain data");
         files::write_atomically(&pending, &bytes)?;
         files::create_folder(&self.root().join(IGNORED))?;
-        fs::rename(&pending, &target).at("write", &target)?;
+        fs::rename(&pending, &target).path_context("write", &target)?;
         files::sync(&self.root().join(IGNORED))
     }
 

@@ -137,7 +137,7 @@ impl Store {
         }
         let scratch = self.scratch()?;
         let copy = scratch.join("object");
-        fs::copy(file, &copy).at("copy", file)?;
+        fs::copy(file, &copy).path_context("copy", file)?;
         files::set_mode(&copy, 0o444)?;
         if hash_file(&copy, HashAlgorithm::Sha256)? != hash {
             return Err(changed(file));
@@ -188,7 +188,7 @@ impl Store {
         let scratch = self.scratch()?;
         let staged = new.into_par_iter().with_min_len(16).map(|text| {
             let location = scratch.join(text.path.to_basename());
-            fs::write(&location, &text.contents).at("write", &location)?;
+            fs::write(&location, &text.contents).path_context("write", &location)?;
             Ok(text.staged(location))
         });
         self.register(staged.collect::<Result<Vec<_>>>()?)

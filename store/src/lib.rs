@@ -4,6 +4,7 @@
 //! it. This crate knows nothing of the language or of building.
 
 mod blobs;
+mod cancellation;
 mod deferred;
 mod derivation;
 mod difference;
@@ -41,9 +42,10 @@ mod transfer;
 mod tree;
 mod verify;
 
+pub use cancellation::{CancelCallback, CancellationToken};
 pub use derivation::{Derivation, Modulo, Output, Outputs, own_placeholder, upstream_placeholder};
 pub use difference::{Change, Difference};
-pub use error::{Blame, Context, Error, Result};
+pub use error::{Context, Error, ErrorCategory, ErrorKind, Result};
 pub use failures::{FailureHistory, HistoryKey, REQUIRED_PASSES};
 pub use gc::{Collected, Collection, Holder};
 pub use hasher::Hasher;

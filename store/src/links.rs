@@ -14,8 +14,8 @@ impl Store {
     /// replaced.
     pub fn link(&self, link: &Path, path: &StorePath) -> Result<()> {
         Self::check_link(link)?;
-        let link = std::path::absolute(link).at("create", link)?;
-        let folder = link.with_file_name(".").canonicalize().at("create", &link)?;
+        let link = std::path::absolute(link).path_context("create", link)?;
+        let folder = link.with_file_name(".").canonicalize().path_context("create", &link)?;
         let link = folder.join(link.file_name().unwrap_or_default());
         let notes = self.root().join(LINKS);
         let note = notes.join(blake3::hash(link.as_os_str().as_bytes()).to_string());

@@ -25,7 +25,7 @@ impl Store {
     pub fn try_lock(&self, name: &str) -> Result<Option<File>> {
         match request(self.root(), name, libc::F_OFD_SETLK) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            result => result.map(Some).at("lock", &self.root().join(LOCKS)),
+            result => result.map(Some).path_context("lock", &self.root().join(LOCKS)),
         }
     }
 
@@ -46,7 +46,7 @@ impl Store {
 }
 
 pub(crate) fn take(root: &Path, name: &str) -> Result<File> {
-    request(root, name, libc::F_OFD_SETLKW).at("lock", &root.join(LOCKS))
+    request(root, name, libc::F_OFD_SETLKW).path_context("lock", &root.join(LOCKS))
 }
 
 fn request(root: &Path, name: &str, command: libc::c_int) -> io::Result<File> {

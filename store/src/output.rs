@@ -10,8 +10,8 @@ use crate::references::{HASH_LENGTH, Scanner, hash_part};
 use crate::register::Staged;
 use crate::rewrite::{Rewriter, rewrite_tree};
 use crate::{
-    Blame, CAHash, ContentAddressMethod, Context, Derivation, Error, HashAlgorithm, Hasher, Kind,
-    Listing, NixHash, ObjectInfo, Output, Outputs, Result, Source, Store, StorePath, Tree,
+    CAHash, ContentAddressMethod, Context, Derivation, Error, ErrorCategory, HashAlgorithm, Hasher,
+    Kind, Listing, NixHash, ObjectInfo, Output, Outputs, Result, Source, Store, StorePath, Tree,
     build_ca_path,
 };
 use crate::{files, nar};
@@ -98,7 +98,7 @@ impl Built<'_> {
                 scanned.references.iter().all(|to| to == **path || !pending.contains_key(to))
             });
             let Some((&path, _)) = ready else {
-                return Err(Error::work("its outputs refer to each other in a cycle"));
+                return Err(Error::failure("its outputs refer to each other in a cycle"));
             };
             let (name, scanned) = pending.remove(path).expect("it was just found");
             let output = match &self.derivation.outputs[name] {
@@ -117,12 +117,13 @@ impl Built<'_> {
     fn scan(&self, name: &str, path: &StorePath) -> Result<Scanned> {
         let mut location: PathBuf = self.folder.join(path.to_basename());
         if location.symlink_metadata().is_err() {
-            return Err(Error::work(format!("it did not create ${name}")));
+            return Err(Error::failure(format!("it did not create ${name}")));
         }
-        let builds_fault = |error: Error| error.blaming(Blame::Work);
+        let builds_fault = |error: Error| error.with_category(ErrorCategory::Failure);
         let mut listing = Listing::unlocking(&location).map_err(builds_fault)?;
         if self.exposed {
-            let copy = tempfile::tempdir_in(self.folder).at("write in", self.folder)?.keep();
+            let copy =
+                tempfile::tempdir_in(self.folder).path_context("write in", self.folder)?.keep();
             location = copy.join("output");
             listing = listing.copy_to(&location).and_then(|()| Listing::new(&location, None))?;
         }
@@ -171,13 +172,13 @@ fn finish(
             let got = content_hash(&contents, wanted.method(), wanted.hash().algorithm(), None)?;
             if got != wanted.hash() {
                 let (wanted, got) = (wanted.hash().to_sri_string(), got.to_sri_string());
-                return Err(Error::work(format!(
+                return Err(Error::failure(format!(
                     "hash mismatch\n  wanted {wanted}\n  got    {got}"
                 )));
             }
             if let Some(reference) = found.first() {
                 let message = format!("a fixed output may not refer to a store path: {reference}");
-                return Err(Error::work(message));
+                return Err(Error::failure(message));
             }
             (built_at.clone(), Some(wanted.clone()))
         }
@@ -185,9 +186,9 @@ fn finish(
             let own = refers_to_itself.then_some(built_at);
             let hash = content_hash(&contents, *method, *algorithm, own)?;
             let address = CAHash::from_parts(*method, *algorithm, hash.digest_as_bytes())
-                .map_err(Error::work)?;
+                .map_err(Error::failure)?;
             let path = build_ca_path(built_at.name(), &address, &references, refers_to_itself);
-            (path.map_err(Error::work)?, Some(address))
+            (path.map_err(Error::failure)?, Some(address))
         }
     };
     if refers_to_itself {
@@ -244,7 +245,9 @@ pub(crate) fn content_hash(
         }
         ContentAddressMethod::Git => Err(Error::input("outputHashMode \"git\" is not supported")),
         _ if is_plain => crate::hash_file(&contents.location, algorithm),
-        _ => Err(Error::work("with a flat hash, the output must be a file that is not executable")
-            .hint("set outputHashMode = \"recursive\"")),
+        _ => Err(Error::failure(
+            "with a flat hash, the output must be a file that is not executable",
+        )
+        .hint("set outputHashMode = \"recursive\"")),
     }
 }

@@ -25,7 +25,7 @@ impl Store {
             file.sync_all()?;
             fs::rename(&pending, &target)
         };
-        write().at("write", &target)?;
+        write().path_context("write", &target)?;
         self.reinstate(derivation);
         files::sync(&self.root().join(REALISATIONS))
     }

@@ -75,7 +75,7 @@ impl Store {
             let result = self.commit(requests.iter().flat_map(|(objects, _)| objects));
             requests.iter().for_each(|(_, sender)| _ = sender.send(result.clone()));
         }
-        outcome.recv().to("register an object")?
+        outcome.recv().context("register an object")?
     }
 
     fn check_references(&self, objects: &[Staged]) -> Result<()> {
@@ -98,7 +98,7 @@ impl Store {
         let sealed = objects.into_par_iter().with_min_len(16).map(|object| {
             let (originals, record) = (self.seal(&object.contents)?, self.area().new_name());
             let bytes = record::encode(&object.info, &object.contents.tree);
-            fs::write(&record, bytes).at("write", &record)?;
+            fs::write(&record, bytes).path_context("write", &record)?;
             Ok(Sealed { object, originals, record })
         });
         let sealed: Vec<_> = sealed.collect::<Result<_>>()?;
@@ -134,7 +134,7 @@ impl Store {
         files::sync(&self.root().join(OBJECTS))?;
         for Sealed { object, record, .. } in &new {
             let target = self.record_path(&object.info.path);
-            fs::rename(record, &target).at("write", &target)?;
+            fs::rename(record, &target).path_context("write", &target)?;
         }
         files::sync(&self.root().join(RECORDS))?;
         self.index.add(new.iter().map(|sealed| &sealed.object.info));
@@ -152,7 +152,7 @@ impl Store {
     pub(crate) fn put_in_place(&self, contents: &Source, path: &StorePath) -> Result<()> {
         let target = self.real_path(path);
         files::remove(&target)?;
-        fs::rename(&contents.location, &target).at("create", &target)?;
+        fs::rename(&contents.location, &target).path_context("create", &target)?;
         if contents.tree.entry(Tree::TOP).kind.is_directory() {
             files::set_mode(&target, 0o555)?;
             files::set_store_time(&target)?;

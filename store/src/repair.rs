@@ -111,7 +111,7 @@ impl Store {
         files::sync_file_system(self.root())?;
         let (pending, target) = (self.area().new_name(), self.record_path(&info.path));
         files::write_atomically(&pending, &record::encode(&info, &contents.tree))?;
-        std::fs::rename(&pending, &target).at("write", &target)?;
+        std::fs::rename(&pending, &target).path_context("write", &target)?;
         self.index.remove(std::slice::from_ref(&info.path));
         files::sync(&target.with_file_name("."))
     }

@@ -57,24 +57,24 @@ pub(crate) fn rewrite_tree(top: &Path, tree: &Tree, from: &HashPart, to: &HashPa
                 let target = target.replace(from, to);
                 fs::remove_file(&*path)
                     .and_then(|()| std::os::unix::fs::symlink(OsStr::from_bytes(&target), &*path))
-                    .at("rewrite", &path)?;
+                    .path_context("rewrite", &path)?;
             }
             _ => {}
         }
         if entry.name.contains_str(from) {
             let renamed = path.with_file_name(OsStr::from_bytes(&entry.name.replace(from, to)));
-            fs::rename(&*path, renamed).at("rename", &path)?;
+            fs::rename(&*path, renamed).path_context("rename", &path)?;
         }
     }
     Ok(())
 }
 
 fn rewrite_file(path: &Path, mut rewriter: Rewriter) -> Result<()> {
-    let file = File::options().write(true).open(path).at("rewrite", path)?;
+    let file = File::options().write(true).open(path).path_context("rewrite", path)?;
     let (mut offset, mut settled) = (0, Vec::new());
     read_chunks(path, |chunk| {
         if rewriter.feed(chunk, |bytes| bytes.clone_into(&mut settled)) {
-            file.write_all_at(&settled, offset).at("rewrite", path)?;
+            file.write_all_at(&settled, offset).path_context("rewrite", path)?;
         }
         offset += settled.len() as u64;
         Ok(())

@@ -136,14 +136,14 @@ impl Layer {
             if kind.is_directory() {
                 files::create_folder(&place)?;
             } else {
-                fs::rename(location.join(path), &place).at("create", &place)?;
+                fs::rename(location.join(path), &place).path_context("create", &place)?;
             }
             if *attributes != Attributes::usual(kind) {
                 layer.attributes.insert(key, attributes.clone());
             }
         }
         let table = postcard::to_extend(&layer, MAGIC.to_vec()).expect("a table is plain data");
-        fs::write(target.join("table"), table).at("write", target)
+        fs::write(target.join("table"), table).path_context("write", target)
     }
 
     /// The layer that the one at `path` lies on.

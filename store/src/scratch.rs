@@ -60,10 +60,11 @@ impl Area {
     /// lock, so that no folder is seen between its creation and its locking.
     pub(crate) fn abandoned(root: &Path) -> Result<Vec<(Scratch, File)>> {
         let parent = root.join(AREAS);
-        let areas = fs::read_dir(&parent).at("read", &parent)?.flatten().filter_map(|entry| {
-            let lock = File::open(entry.path()).ok()?;
-            lock.try_lock().ok().map(|()| (Scratch(entry.path()), lock))
-        });
+        let areas =
+            fs::read_dir(&parent).path_context("read", &parent)?.flatten().filter_map(|entry| {
+                let lock = File::open(entry.path()).ok()?;
+                lock.try_lock().ok().map(|()| (Scratch(entry.path()), lock))
+            });
         Ok(areas.collect())
     }
 
@@ -71,20 +72,21 @@ impl Area {
     pub(crate) fn claim(root: &Path) -> Result<Self> {
         let parent = root.join(AREAS);
         let folder = tempfile::Builder::new().prefix("").tempdir_in(&parent);
-        let folder = Scratch(folder.at("create a folder in", &parent)?.keep());
+        let folder = Scratch(folder.path_context("create a folder in", &parent)?.keep());
         files::set_mode(folder.path(), 0o700)?;
-        let lock = File::open(folder.path()).at("open", folder.path())?;
-        lock.lock().at("lock", folder.path())?;
-        let file = File::create(folder.join(PINS)).at("write in", folder.path())?;
+        let lock = File::open(folder.path()).path_context("open", folder.path())?;
+        lock.lock().path_context("lock", folder.path())?;
+        let file = File::create(folder.join(PINS)).path_context("write in", folder.path())?;
         let gate = root.join(LOCKS).join(GATE);
-        let gate = File::options().create(true).append(true).open(&gate).at("open", &gate)?;
+        let gate =
+            File::options().create(true).append(true).open(&gate).path_context("open", &gate)?;
         let pins = Mutex::new(Pins { pinned: HashSet::new(), file, gate });
         Ok(Self { folder, count: AtomicU64::new(0), pins, _lock: lock })
     }
 
     pub(crate) fn scratch(&self) -> Result<Scratch> {
         let path = self.new_name();
-        fs::create_dir(&path).at("create", &path)?;
+        fs::create_dir(&path).path_context("create", &path)?;
         Ok(Scratch(path))
     }
 
@@ -109,7 +111,7 @@ impl Area {
         if written.is_err() {
             new.iter().for_each(|pin| _ = pinned.remove(pin));
         }
-        written.map(|()| true).at("write in", self.folder.path())
+        written.map(|()| true).path_context("write in", self.folder.path())
     }
 
     pub(crate) fn remove(&self) {

@@ -9,7 +9,7 @@ pub use self::listing::{FileType, Filter, Listing};
 pub(crate) use self::relay::sha256;
 use crate::files::read_chunks;
 use crate::{
-    Blame, CAHash, Error, HashAlgorithm, Hasher, Kind, NixHash, Result, StorePath, Tree,
+    CAHash, Error, ErrorCategory, HashAlgorithm, Hasher, Kind, NixHash, Result, StorePath, Tree,
     build_ca_path, nar,
 };
 
@@ -82,7 +82,11 @@ impl Source {
                 if blake3.count() > size { Err(changed(&path)) } else { Ok(()) }
             })
             .map_err(|error| {
-                if path.exists() { error.blaming(Blame::Input) } else { changed(&path) }
+                if path.exists() {
+                    error.with_category(ErrorCategory::Input)
+                } else {
+                    changed(&path)
+                }
             })?;
             let digest = blake3.finalize().into();
             let kind = Kind::File { size, executable, digest };

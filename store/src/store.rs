@@ -1,4 +1,4 @@
-//! A store root on disk: opening it, and asking what it holds. See docs/formats.md for its layout.
+//! A store root on disk: opening it, and asking what it holds. See docs/reference/formats.md for its layout.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -68,7 +68,7 @@ impl Store {
     fn new(root: &Path, with_area: bool) -> Result<Self> {
         files::create_folder(root)
             .map_err(|e| e.hint("set STORE_ROOT to a folder you can write"))?;
-        let root = root.canonicalize().at("open", root)?;
+        let root = root.canonicalize().path_context("open", root)?;
         let guard = lock_root(&root)?;
         check_format(&root)?;
         FOLDERS.iter().try_for_each(|folder| files::create_folder(&root.join(folder)))?;
@@ -241,7 +241,7 @@ impl Store {
         }
         self.require(path)?;
         let real = self.real_path(path);
-        let text = fs::read(&real).at("read", &real)?;
+        let text = fs::read(&real).path_context("read", &real)?;
         let derivation = Derivation::from_aterm(path, &text);
         if !derivation.as_ref().is_ok_and(|it| it.path(&text).is_ok_and(|named| named == *path)) {
             self.check_contents(path)?;
@@ -280,7 +280,7 @@ impl Store {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
             entries => entries
                 .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect())
-                .at("read", &folder),
+                .path_context("read", &folder),
         }
     }
 
@@ -318,8 +318,8 @@ pub(crate) fn damaged(path: &StorePath, problem: impl std::fmt::Display) -> Erro
 
 /// While this is held, no process opens the root.
 pub(crate) fn lock_root(root: &Path) -> Result<File> {
-    let guard = File::open(root).at("open", root)?;
-    guard.lock().at("lock", root)?;
+    let guard = File::open(root).path_context("open", root)?;
+    guard.lock().path_context("lock", root)?;
     Ok(guard)
 }
 
@@ -345,7 +345,7 @@ fn make_private(root: &Path) -> Result<()> {
 /// Returns false, and changes nothing, if `folder` is another user's. Even root must leave such a
 /// folder open: a sandbox's user namespace has no privileges over the files of unmapped users.
 fn restrict_to_owner(folder: &Path) -> Result<bool> {
-    let metadata = folder.metadata().at("read", folder)?;
+    let metadata = folder.metadata().path_context("read", folder)?;
     if metadata.uid() != rustix::process::geteuid().as_raw() {
         return Ok(false);
     }
@@ -372,7 +372,7 @@ fn check_format(root: &Path) -> Result<()> {
         // `tmp` is swept, so a folder that is in use for something else must not become a root.
         let is_leftover =
             |name: &OsStr| name == "lost+found" || name.as_bytes().starts_with(b".tmp");
-        let mut entries = fs::read_dir(root).at("read", root)?.flatten();
+        let mut entries = fs::read_dir(root).path_context("read", root)?.flatten();
         if entries.any(|entry| !is_leftover(&entry.file_name())) {
             return Err(Error::input(format!("{} is not a store, nor empty", root.display()))
                 .hint("set STORE_ROOT to a new or empty folder"));

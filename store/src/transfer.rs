@@ -1,5 +1,5 @@
 //! Objects on their way to and from other stores: each as Nix's archive, or closures as one tar
-//! archive, compressed with zstd. docs/formats.md has the layout of that.
+//! archive, compressed with zstd. docs/reference/formats.md has the layout of that.
 
 mod archive;
 mod claim;
@@ -18,7 +18,7 @@ const VERSION: &str = "1\n";
 
 /// How many more bytes the store's disk takes.
 fn room(store: &Store) -> Result<u64> {
-    let disk = rustix::fs::statvfs(store.root()).at("read", store.root())?;
+    let disk = rustix::fs::statvfs(store.root()).path_context("read", store.root())?;
     Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 

@@ -44,7 +44,8 @@ impl Store {
             };
             if discard {
                 let scratch = self.scratch()?;
-                std::fs::rename(&folder, scratch.join("damaged")).at("remove", &folder)?;
+                std::fs::rename(&folder, scratch.join("damaged"))
+                    .path_context("remove", &folder)?;
             }
             found.push(Damage {
                 path: path.clone(),

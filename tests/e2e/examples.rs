@@ -25,8 +25,8 @@ fn the_manual_has_a_row_for_each_of_the_set() {
     let names = Project::with_packages().store(&["eval", "--json", set]).succeeds().json();
     for name in names.as_array().unwrap().iter().map(|it| it.as_str().unwrap()) {
         assert!(all().iter().any(|it| it == name), "{name}");
-        let row = format!("| [{name}](../examples/{name}/default.nix) |");
-        assert!(include_str!("../../docs/examples.md").contains(&row), "{name}");
+        let row = format!("| [{name}](../../examples/{name}/default.nix) |");
+        assert!(include_str!("../../docs/getting-started/examples.md").contains(&row), "{name}");
     }
 }
 

@@ -29,12 +29,12 @@ impl BootImage {
     pub fn create(&self, package: &Path, agent: &[u8]) -> Result<()> {
         let kernel = Kernel::find(package)?;
         files::create_folder(&self.0)?;
-        fs::write(self.0.join(Self::KERNEL), kernel.bootable()?).at("write", &self.0)?;
-        fs::write(self.0.join(Self::AGENT), agent).at("write", &self.0)?;
+        fs::write(self.0.join(Self::KERNEL), kernel.bootable()?).path_context("write", &self.0)?;
+        fs::write(self.0.join(Self::AGENT), agent).path_context("write", &self.0)?;
         files::set_mode(&self.0.join(Self::AGENT), 0o755)?;
         initramfs(agent, &kernel.modules(NEEDED.split(' '))?)
             .and_then(|archive| fs::write(self.0.join(Self::INITRAMFS), archive))
-            .at("write", &self.0)
+            .path_context("write", &self.0)
     }
 }
 

@@ -84,10 +84,10 @@ impl Image {
 
     fn home_of(&self, store: &Store, pack: &Pack) -> Result<Snapshot> {
         let Some(name) = &pack.snapshot else { return Ok(self.snapshot.clone()) };
-        let path = StorePath::from_basename(name.as_bytes()).map_err(Error::work)?;
+        let path = StorePath::from_basename(name.as_bytes()).map_err(Error::failure)?;
         match store.contains(&path)? {
             true => Ok(Snapshot::at(store, path)),
-            false => Err(Error::work(format!("{path}, which has some of its pages, is gone"))),
+            false => Err(Error::failure(format!("{path}, which has some of its pages, is gone"))),
         }
     }
 }

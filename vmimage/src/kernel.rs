@@ -21,7 +21,7 @@ impl Kernel {
     /// It is laid out as by Debian, by `make install`, or by nixpkgs.
     pub(crate) fn find(package: &Path) -> Result<Self> {
         // A link would lead to the host's files.
-        let package = package.canonicalize().at("read", package)?;
+        let package = package.canonicalize().path_context("read", package)?;
         let list = |folder| fs::read_dir(package.join(folder)).into_iter().flatten().flatten();
         let first = |folders: [&'static str; 2], is_it: fn(&str) -> bool| {
             let entries = folders.into_iter().flat_map(list);
@@ -39,7 +39,7 @@ impl Kernel {
 
     /// Unpacked, unless it can then not be booted.
     pub(crate) fn bootable(&self) -> Result<Vec<u8>> {
-        let image = fs::read(&self.image).at("read", &self.image)?;
+        let image = fs::read(&self.image).path_context("read", &self.image)?;
         let packed = payload(&image);
         match decompress(packed.unwrap_or(&image)) {
             Ok(elf) if elf.contains_str(PVH_NOTE) => Ok(elf),
@@ -74,7 +74,7 @@ fn add_module(
     let Some(file) = unloaded.remove(&module_name(name)) else { return Ok(()) };
     let files = ["", ".xz", ".zst", ".gz"].map(|end| folder.join(format!("{file}{end}")));
     let file = files.iter().find(|file| file.exists()).unwrap_or(&files[0]);
-    let module = decompress(&read_inside(folder, file)?).at("read", file)?;
+    let module = decompress(&read_inside(folder, file)?).path_context("read", file)?;
     // The section `.modinfo` is a run of `key=value` strings.
     let depends = module.split_str("\0").find_map(|text| text.strip_prefix(b"depends="));
     for dependency in depends.unwrap_or_default().split_str(",") {
@@ -85,8 +85,8 @@ fn add_module(
 }
 
 fn read_inside(folder: &Path, file: &Path) -> Result<Vec<u8>> {
-    match file.canonicalize().at("read", file)? {
-        real if real.starts_with(folder) => fs::read(real).at("read", file),
+    match file.canonicalize().path_context("read", file)? {
+        real if real.starts_with(folder) => fs::read(real).path_context("read", file),
         _ => Err(Error::input(format!("{} leads out of the kernel's package", file.display()))),
     }
 }
@@ -104,7 +104,7 @@ fn payload(image: &[u8]) -> Option<&[u8]> {
     image.get(protected_mode + number(0x248)?..)?.get(..number(0x24c)?)
 }
 
-/// For `fuzz/`: says whether this is a kernel that can be unpacked.
+/// For `tests/fuzz/`: says whether this is a kernel that can be unpacked.
 #[cfg(feature = "fuzzing")]
 pub fn fuzz_kernel(image: &[u8]) -> bool {
     payload(image).is_some_and(|payload| decompress(payload).is_ok())

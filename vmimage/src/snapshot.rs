@@ -1,5 +1,5 @@
 //! A snapshot: a store object whose files are all compressed, and so have a checksum. It is found by
-//! a [`Key`]. docs/formats.md has the layout.
+//! a [`Key`]. docs/reference/formats.md has the layout.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -43,21 +43,21 @@ impl Snapshot {
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         let mut bytes = Vec::new();
         self.extract(name, &mut bytes)?;
-        postcard::from_bytes(&bytes).at("read", &self.folder.join(name))
+        postcard::from_bytes(&bytes).path_context("read", &self.folder.join(name))
     }
 
     /// Gives back what [`Draft::add_file`] was given.
     pub fn extract(&self, name: &str, to: impl Write) -> Result<()> {
         let path = self.folder.join(name);
-        let file = File::open(&path).at("read", &path)?;
+        let file = File::open(&path).path_context("read", &path)?;
         // The decoder takes an empty file for an empty text.
-        let is_empty = file.metadata().at("read", &path)?.len() == 0;
+        let is_empty = file.metadata().path_context("read", &path)?.len() == 0;
         let copied = if is_empty {
             Err(io::ErrorKind::UnexpectedEof.into())
         } else {
             zstd::stream::copy_decode(file, to)
         };
-        copied.at("read", &path)
+        copied.path_context("read", &path)
     }
 }
 
@@ -78,7 +78,7 @@ impl<'a> Draft<'a> {
             io::copy(&mut contents, &mut encoder).and_then(|_| encoder.finish())
         };
         let path = self.top().join(name);
-        write(&path).map(drop).at("write", &path)
+        write(&path).map(drop).path_context("write", &path)
     }
 
     /// Puts it in the store as `snapshot-KIND`. Without a key, only this command knows of it.
@@ -95,7 +95,7 @@ impl<'a> Draft<'a> {
 
     pub(crate) fn create(&self, name: &str) -> Result<File> {
         let path = self.top().join(name);
-        fs::File::create_new(&path).at("create", &path)
+        fs::File::create_new(&path).path_context("create", &path)
     }
 
     pub(crate) fn refer_to(&self, snapshot: &Snapshot) {

@@ -11,8 +11,8 @@ use std::path::Path;
 
 use rayon::prelude::*;
 use store_core::{
-    Blame, CompressedReferences, Context, Derivation, Kind, Listing, Output, Outputs, Result,
-    Scanner, StorePath,
+    CompressedReferences, Context, Derivation, ErrorCategory, Kind, Listing, Output, Outputs,
+    Result, Scanner, StorePath,
 };
 
 use crate::Job;
@@ -40,7 +40,8 @@ pub(super) fn search_outputs(job: &Job<'_>, candidates: &BTreeSet<StorePath>) ->
         if top.symlink_metadata().is_err() {
             continue;
         }
-        let listing = Listing::unlocking(&top).map_err(|error| error.blaming(Blame::Work))?;
+        let listing = Listing::unlocking(&top)
+            .map_err(|error| error.with_category(ErrorCategory::Failure))?;
         let tree = listing.tree();
         let files = (0..tree.count()).into_par_iter().filter_map(|position| {
             let Kind::File { size, .. } = tree.entry(position).kind else { return None };
@@ -74,12 +75,12 @@ fn search_file(
     let mut feed = |bytes: &[u8]| {
         scanner.get_or_insert_with(|| Scanner::new(candidates.iter().copied())).feed(bytes);
     };
-    let mut file = File::open(path).at("read", path)?;
-    let searched = search(&mut file, size, &mut feed).at("read", path)?;
+    let mut file = File::open(path).path_context("read", path)?;
+    let searched = search(&mut file, size, &mut feed).path_context("read", path)?;
     if searched.has_zip {
-        file.rewind().at("read", path)?;
+        file.rewind().path_context("read", path)?;
         let mut buffer = vec![0; 64 << 10];
-        while let count @ 1.. = file.read(&mut buffer).at("read", path)? {
+        while let count @ 1.. = file.read(&mut buffer).path_context("read", path)? {
             feed(&buffer[..count]);
         }
     }

@@ -221,7 +221,7 @@ impl Apt {
 
     fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<PathBuf> {
         let path = self.scratch.join(name);
-        fs::write(&path, contents).at("write", &path).map(|()| path)
+        fs::write(&path, contents).path_context("write", &path).map(|()| path)
     }
 }
 
@@ -253,7 +253,7 @@ pub(crate) fn version() -> Result<String> {
 }
 
 pub(crate) fn read_keyring(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).at("read Debian's keyring", path).map_err(|error| {
+    fs::read(path).path_context("read Debian's keyring", path).map_err(|error| {
         error.hint("install debian-archive-keyring, or set STORE_KEYRING to a copy of that keyring")
     })
 }
@@ -280,7 +280,7 @@ fn run(command: &mut Command) -> Result<String> {
             return Err(Error::host("this host has no apt, which choosing packages needs")
                 .hint("run `store lock` on a host that has apt, and copy store.lock here"));
         }
-        output => output.to("run apt")?,
+        output => output.context("run apt")?,
     };
     let stdout = String::from_utf8_lossy(&output.stdout);
     if output.status.success() {

@@ -40,7 +40,7 @@ impl Builtin for Unpack {
 /// Extracts the files of all `debs` into `folder`, and nowhere else.
 pub(crate) fn extract_all(debs: &[PathBuf], folder: &Path) -> Result<()> {
     files::create_folder(folder)?;
-    let extract = |deb: &PathBuf| extract(deb, folder).at("unpack", deb);
+    let extract = |deb: &PathBuf| extract(deb, folder).path_context("unpack", deb);
     // It has the links from /bin and /lib into /usr, which others' files may have to follow.
     let (first, rest): (Vec<_>, Vec<_>) = debs.iter().partition(|deb| {
         deb.file_name().is_some_and(|name| name.to_string_lossy().contains("base-files_"))
@@ -104,12 +104,12 @@ pub(crate) fn repack(deb: &Path, target: &Path) -> Result<()> {
         })?;
         output.into_inner()?.flush()
     };
-    repack().at("unpack", deb)
+    repack().path_context("unpack", deb)
 }
 
 /// Reads all of a user's package, and says what is wrong with it.
 pub(crate) fn check(deb: &Path) -> Result<()> {
-    let budget = Budget::of(deb).at("read", deb)?;
+    let budget = Budget::of(deb).path_context("read", deb)?;
     check_within(deb, &budget).map_err(refusal)
 }
 
@@ -126,7 +126,7 @@ fn check_within(deb: &Path, budget: &Budget) -> io::Result<()> {
 /// The text of a package's control file.
 pub(crate) fn control(deb: &Path) -> Result<String> {
     let mut text = None;
-    let budget = Budget::of(deb).at("read", deb)?;
+    let budget = Budget::of(deb).path_context("read", deb)?;
     let read = each_member(deb, &budget, |name, contents| {
         if name != CONTROL {
             return Ok(());

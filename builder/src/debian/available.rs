@@ -19,7 +19,7 @@ impl Builtin for Gather {
         files::create_folder(&out)?;
         for (name, deb) in local::all_files(job)? {
             let (control, copy) = (archive::control(&deb)?, out.join(&name));
-            let size = fs::copy(&deb, &copy).at("copy", &deb)?;
+            let size = fs::copy(&deb, &copy).path_context("copy", &deb)?;
             files::set_mode(&copy, 0o644)?;
             let hash = hash_file(&copy, HashAlgorithm::Sha256)?.to_nix_base16_string();
             let hash = hash.trim_start_matches("sha256:");
@@ -28,6 +28,6 @@ impl Builtin for Gather {
                 Control::for_index(&control)
             );
         }
-        fs::write(out.join("Packages"), list).at("write", &out).map(|()| Verdict::Passed)
+        fs::write(out.join("Packages"), list).path_context("write", &out).map(|()| Verdict::Passed)
     }
 }

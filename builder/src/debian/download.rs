@@ -9,7 +9,8 @@ use store_core::{Context, Derivation, Error, Output, Result, files, hash_file};
 
 use super::mirrors::{HINT, Mirror};
 use super::{Debian, RELEASE, apt, repository};
-use crate::{Activity, Builtin, Job, Task, Verdict, http};
+use crate::{Activity, Builtin, Job, Task, Verdict};
+use store_http as http;
 
 pub(crate) const BUILTIN: &str = "debian-download";
 
@@ -60,7 +61,7 @@ impl Builtin for Download {
         let error = format!("no mirror has it:{problems}");
         let lock = self.0.settings.lock_file.display();
         Err(if mismatch {
-            Error::work(error).hint(format!("either the mirror or {lock} has been changed"))
+            Error::failure(error).hint(format!("either the mirror or {lock} has been changed"))
         } else if own.is_some() {
             Error::host(error)
                 .hint("if the repository has dropped that version, run `store lock --update`")
@@ -103,18 +104,18 @@ fn fetch(mirror: &Mirror, file: &str, target: &Path, limit: u64) -> Result<()> {
     // Some servers take a plus for a space.
     let url = format!("{}/{}", mirror.url, file.replace('%', "%25").replace('+', "%2b"));
     let save = |source: &mut dyn Read| {
-        let mut copy = File::create(target).at("create", target)?;
+        let mut copy = File::create(target).path_context("create", target)?;
         io::copy(&mut source.take(limit.saturating_add(1)), &mut copy)
-            .to(&format!("get {url}"))
+            .context(&format!("get {url}"))
             .map(drop)
     };
     let result = match mirror.url.strip_prefix("file:") {
         Some(folder) => {
             let path = Path::new(&folder.replace("%20", " ")).join(file);
-            File::open(&path).at("read", &path).and_then(|mut file| save(&mut file))
+            File::open(&path).path_context("read", &path).and_then(|mut file| save(&mut file))
         }
         None => apt::download(&url, target)
-            .unwrap_or_else(|| save(&mut http::get(&url).to(&format!("get {url}"))?)),
+            .unwrap_or_else(|| save(&mut http::get(&url).context(&format!("get {url}"))?)),
     };
     result.map_err(|error| Error::host(mirror.redact(&error.message)))
 }

@@ -77,7 +77,7 @@ impl Builtin for Install {
             }
             None => archive::extract_all(&repacked, &top).map(|()| String::new()),
         };
-        fs::write(work.join("fakeroot"), beliefs?).at("write", &work)?;
+        fs::write(work.join("fakeroot"), beliefs?).path_context("write", &work)?;
 
         log::run_logged(job, sandbox(job, &top, &debs, &work)?)?;
         let root = read_back(&top, &work, below.as_ref())?;
@@ -119,7 +119,7 @@ fn beliefs(root: &Root, top: &Path) -> Result<String> {
         let real = real_mode(&root.tree.entry(position).kind, attributes);
         if (u32::from(mode), uid, gid) != (real, 0, 0) {
             let path = root.tree.path_under(top, position);
-            let real = path.symlink_metadata().at("read", &path)?;
+            let real = path.symlink_metadata().path_context("read", &path)?;
             let mode = real.mode() & !0o7777 | u32::from(mode);
             let (dev, ino, nlink) = (real.dev(), real.ino(), real.nlink());
             writeln!(
@@ -137,22 +137,22 @@ fn read_back(top: &Path, work: &Path, below: Option<&Root>) -> Result<Root> {
     for path in ["owners", "capabilities"].map(|name| work.join(name)) {
         // A package's script can write here, and a link would lead to the host's files.
         if !path.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
-            return Err(Error::work("a package's script has tampered with the installation"));
+            return Err(Error::failure("a package's script has tampered with the installation"));
         }
     }
     // Sockets and pipes are for programs that run, and those make them again.
     let mut keep = |path: &Path, kind| Ok(kind != FileType::Other && path != Path::new(TOOLS));
     let tree = Source::read(top, Some(&mut keep))?.tree;
-    let owners = fs::read(work.join("owners")).at("read", work)?;
+    let owners = fs::read(work.join("owners")).path_context("read", work)?;
     let owners: HashMap<_, _> = owners.split_str("\0").filter_map(owner).collect();
-    let mut capabilities = capabilities(&work.join("capabilities")).at("read", work)?;
+    let mut capabilities = capabilities(&work.join("capabilities")).path_context("read", work)?;
     let mut first_names: HashMap<u64, BString> = HashMap::new();
     let mut all = Vec::new();
     for (position, entry) in (0..).zip(tree.entries()) {
         let path = tree.path(position);
         let name = path.as_os_str().as_bytes();
         let unlisted =
-            || Error::work(format!("/{} changed after the installation", path.display()));
+            || Error::failure(format!("/{} changed after the installation", path.display()));
         let (mut attributes, inode) = owners.get(name).cloned().ok_or_else(unlisted)?;
         if matches!(entry.kind, Kind::File { .. }) {
             let first = first_names.entry(inode).or_insert_with(|| name.into());

@@ -45,7 +45,7 @@ pub(super) fn copy_in(job: &Job<'_>, folder: &Path) -> Result<()> {
             if copy.exists() {
                 return Err(twice(&name));
             }
-            fs::copy(&deb, &copy).at("copy", &deb)?;
+            fs::copy(&deb, &copy).path_context("copy", &deb)?;
             files::set_mode(&copy, 0o644)?;
         }
     }

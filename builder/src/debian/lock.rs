@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use store_core::{Blame, Error, Result, files};
+use store_core::{Error, ErrorCategory, Result, files};
 
 use super::RELEASE;
 use super::apt::Apt;
@@ -83,7 +83,9 @@ impl Default for Lock {
 impl Lock {
     /// A missing file is an empty lock.
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        match files::read_optional(path).map_err(|error| error.blaming(Blame::Input))? {
+        match files::read_optional(path)
+            .map_err(|error| error.with_category(ErrorCategory::Input))?
+        {
             Some(bytes) => Self::parse(&bytes).map_err(|error| error.during(path.display())),
             None => Ok(Self::default()),
         }
@@ -383,7 +385,7 @@ mod tests {
         for (from, to, expected) in cases {
             let error = Lock::parse(sample().replace(from, to).as_bytes()).unwrap_err();
             assert!(error.message.contains(expected), "{error}");
-            assert_eq!(error.blame, Blame::Input);
+            assert_eq!(error.category, ErrorCategory::Input);
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use store_core::{
-    Blame, CAHash, Derivation, Error, Modulo, NixHash, Output, Result, StorePath, Text,
+    CAHash, Derivation, Error, ErrorCategory, Modulo, NixHash, Output, Result, StorePath, Text,
 };
 
 use super::control::Controls;
@@ -184,7 +184,9 @@ impl Debian {
             Ok(lock.installs(&request(&names, &all, &wanted.repositories)).is_some())
         })?;
         let packages = match if has_all { with(&all) } else { with(&own) } {
-            Err(error) if error.blame == Blame::Input && all != own => with(&all).or(Err(error)),
+            Err(error) if error.category == ErrorCategory::Input && all != own => {
+                with(&all).or(Err(error))
+            }
             result => result,
         };
         let mut base = self.resolve(&Names::new())?;

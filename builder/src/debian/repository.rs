@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use store_core::{Blame, Context, Error, Result, Store, StorePath, files};
+use store_core::{Context, Error, ErrorCategory, Result, Store, StorePath, files};
 
 use super::Debian;
 use super::apt::{self, Apt};
@@ -145,7 +145,7 @@ impl Debian {
             is_fixed || time >= self.began || time.elapsed().is_ok_and(|age| age < lifetime)
         };
         if modified.is_some_and(is_fresh) {
-            return std::fs::read_to_string(&file).at("read", &file);
+            return std::fs::read_to_string(&file).path_context("read", &file);
         }
         if url.starts_with("http") {
             self.check_online("its list of packages")?;
@@ -154,8 +154,8 @@ impl Debian {
         let key = key.as_ref().map(|key| {
             let path = real_path(&self.store, &key.parse().map_err(Error::input)?)?;
             std::fs::read(&path)
-                .at("read", Path::new(key))
-                .map_err(|error| error.blaming(Blame::Input))
+                .path_context("read", Path::new(key))
+                .map_err(|error| error.with_category(ErrorCategory::Input))
         });
         let (key, state) = (key.transpose()?, self.store.scratch()?);
         let apt = Apt::new(&self.store, state.path())?;
@@ -168,7 +168,7 @@ impl Debian {
         apt.update(&key.unwrap_or_default()).map_err(|error| {
             match apt::lacks_key(&error.message) || error.message.contains("signature") {
                 true => error
-                    .blaming(Blame::Input)
+                    .with_category(ErrorCategory::Input)
                     .hint("its `key` has to be the one that it is signed with"),
                 false => error.hint("check its url, its suite and its components"),
             }

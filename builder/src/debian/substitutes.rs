@@ -30,10 +30,10 @@ impl Builtin for Offer {
         let out = job.output("out")?;
         local::copy_in(job, &out.join(FOLDER))?;
         if job.derivation.variable("isFallback") == Some(b"1") {
-            fs::write(out.join(FALLBACK), "").at("write", &out)?;
+            fs::write(out.join(FALLBACK), "").path_context("write", &out)?;
         }
         let inputs: String = runtime_inputs(job)?.iter().map(|it| format!("{it}\n")).collect();
-        fs::write(out.join("nix-support/runtime-inputs"), inputs).at("write", &out)?;
+        fs::write(out.join("nix-support/runtime-inputs"), inputs).path_context("write", &out)?;
         Ok(Verdict::Passed)
     }
 }

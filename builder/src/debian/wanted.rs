@@ -141,7 +141,7 @@ fn text_of(store: &Store, path: &StorePath, name: &str) -> Result<Option<String>
     if !matches!(kind, Some(Kind::File { size: ..LIST_LIMIT, .. })) {
         return Ok(None);
     }
-    Ok(Some(String::from_utf8_lossy(&fs::read(&file).at("read", &file)?).into_owned()))
+    Ok(Some(String::from_utf8_lossy(&fs::read(&file).path_context("read", &file)?).into_owned()))
 }
 
 pub(crate) fn parse_names(list: &str) -> Result<Names> {
@@ -175,12 +175,12 @@ pub(super) fn describe(names: &Names, job: &Job<'_>) -> Result<()> {
     let out = &job.output("out")?;
     files::create_folder(&out.join("nix-support"))?;
     let list: String = names.iter().map(|name| format!("{name}\n")).collect();
-    fs::write(out.join(LIST), list).at("write", out)?;
+    fs::write(out.join(LIST), list).path_context("write", out)?;
     if let Some(repositories) = job.derivation.variable("repositories") {
-        fs::write(out.join(REPOSITORIES), repositories).at("write", out)?;
+        fs::write(out.join(REPOSITORIES), repositories).path_context("write", out)?;
     }
     for folder in ["bin", "sbin", "lib", "share"] {
-        symlink(format!("/usr/{folder}"), out.join(folder)).at("write", out)?;
+        symlink(format!("/usr/{folder}"), out.join(folder)).path_context("write", out)?;
     }
     Ok(())
 }

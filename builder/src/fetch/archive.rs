@@ -14,12 +14,12 @@ use crate::compression::{decompress, suffix_of};
 
 /// Unpacks into the new folder `target`. Returns that, or the one folder which is all that it holds.
 pub(crate) fn unpack(archive: &Path, target: &Path) -> Result<PathBuf> {
-    let limit = expansion_limit(archive.metadata().at("read", archive)?.len());
+    let limit = expansion_limit(archive.metadata().path_context("read", archive)?.len());
     let mut layout = Layout::new(target, limit);
     layout.folder(Path::new(""))?;
-    let mut file = BufReader::new(File::open(archive).at("read", archive)?);
-    match file.fill_buf().at("read", archive)? {
-        [] => return Err(Error::work("it is empty")),
+    let mut file = BufReader::new(File::open(archive).path_context("read", archive)?);
+    match file.fill_buf().path_context("read", archive)? {
+        [] => return Err(Error::failure("it is empty")),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => unzip(file, &mut layout)?,
         start => {
             let stream = decompress(suffix_of(start), &mut file).map_err(damaged)?;
@@ -30,7 +30,7 @@ pub(crate) fn unpack(archive: &Path, target: &Path) -> Result<PathBuf> {
         }
     }
     let entries = fs::read_dir(target).and_then(|entries| entries.take(2).collect());
-    let entries: Vec<fs::DirEntry> = entries.at("read", target)?;
+    let entries: Vec<fs::DirEntry> = entries.path_context("read", target)?;
     Ok(match &entries[..] {
         [only] if only.file_type().is_ok_and(|kind| kind.is_dir()) => only.path(),
         _ => target.to_owned(),
@@ -41,7 +41,7 @@ fn untar(stream: impl Read, layout: &mut Layout) -> Result<()> {
     let mut archive = tar::Archive::new(stream);
     for (number, entry) in archive.entries().map_err(damaged)?.enumerate() {
         let entry = entry.map_err(|cause| match number {
-            0 => Error::work("it is not a zip or tar archive")
+            0 => Error::failure("it is not a zip or tar archive")
                 .hint("a tar archive may be compressed with gzip, xz, zstd or bzip2"),
             _ => damaged(cause),
         })?;
@@ -60,7 +60,7 @@ fn untar(stream: impl Read, layout: &mut Layout) -> Result<()> {
             EntryType::Link => layout.copy(&name, &path(&target))?,
             _ => {
                 let name = name.display();
-                return Err(Error::work(format!("'{name}' is not a file, a folder or a link")));
+                return Err(Error::failure(format!("'{name}' is not a file, a folder or a link")));
             }
         }
     }
@@ -75,7 +75,7 @@ fn untar(stream: impl Read, layout: &mut Layout) -> Result<()> {
 fn unzip(file: BufReader<File>, layout: &mut Layout) -> Result<()> {
     let mut archive = zip::ZipArchive::new(file).map_err(damaged)?;
     for index in 0..archive.len() {
-        let mut entry = archive.by_index(index).map_err(Error::work)?;
+        let mut entry = archive.by_index(index).map_err(Error::failure)?;
         let name = path(entry.name_raw());
         if entry.is_dir() {
             layout.folder(&name)?;

@@ -68,8 +68,8 @@ fn is_set(job: &Job<'_>, name: &str) -> bool {
 }
 
 fn unpack(archive: &Path, suffix: &str, target: &Path) -> Result<()> {
-    let mut file = File::open(archive).at("read", archive)?;
-    let limit = expansion_limit(file.metadata().at("read", archive)?.len());
+    let mut file = File::open(archive).path_context("read", archive)?;
+    let limit = expansion_limit(file.metadata().path_context("read", archive)?.len());
     let stream = BufReader::new(decompress(suffix, &mut file).map_err(damaged)?);
     nar::unpack(stream, &mut Layout::new(target, limit))
 }

@@ -114,7 +114,7 @@ impl Origin {
             None if url.contains("://") || before_path.contains(':') => {
                 return Ok(Self::Remote(url.to_owned()));
             }
-            None => std::path::absolute(url).to("find the repository")?,
+            None => std::path::absolute(url).context("find the repository")?,
         };
         Ok(if path.join(".git").exists() { Self::WorkTree(path) } else { Self::Bare(path) })
     }

@@ -45,9 +45,11 @@ impl Layout {
             match fs::create_dir(self.real(folder)) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                     let folder = folder.display();
-                    return Err(Error::work(format!("'{folder}' is a link or file, not a folder")));
+                    return Err(Error::failure(format!(
+                        "'{folder}' is a link or file, not a folder"
+                    )));
                 }
-                result => result.at("create", folder)?,
+                result => result.path_context("create", folder)?,
             }
             self.folders.insert(folder.to_owned());
         }
@@ -65,11 +67,11 @@ impl Layout {
         self.spend(size)?;
         let (path, mode) = (self.vacate(name)?, if executable { 0o700 } else { 0o600 });
         let file = File::options().write(true).create_new(true).mode(mode).open(path);
-        let mut file = file.at("create", name)?;
+        let mut file = file.path_context("create", name)?;
         match io::copy(&mut contents.take(size), &mut file) {
             Ok(written) if written == size => Ok(()),
-            Ok(_) => Err(Error::work(format!("'{}' is cut short", name.display()))),
-            Err(error) if error.raw_os_error().is_some() => Err(error).at("write", name),
+            Ok(_) => Err(Error::failure(format!("'{}' is cut short", name.display()))),
+            Err(error) if error.raw_os_error().is_some() => Err(error).path_context("write", name),
             Err(error) => Err(damaged(error)),
         }
     }
@@ -78,7 +80,7 @@ impl Layout {
         let mut bytes = Vec::new();
         target.take(LONGEST_LINK).read_to_end(&mut bytes).map_err(damaged)?;
         symlink(OsStr::from_bytes(&bytes), self.vacate(name)?)
-            .map_err(|cause| Error::work(format!("cannot link '{}': {cause}", name.display())))
+            .map_err(|cause| Error::failure(format!("cannot link '{}': {cause}", name.display())))
     }
 
     /// Repeats an earlier entry, as a hard link does.
@@ -89,12 +91,18 @@ impl Layout {
         match is_ours.then(|| path.symlink_metadata()) {
             Some(Ok(metadata)) if metadata.is_file() => {
                 let executable = metadata.permissions().mode() & 0o100 != 0;
-                self.file(name, executable, metadata.len(), File::open(&path).at("read", original)?)
+                self.file(
+                    name,
+                    executable,
+                    metadata.len(),
+                    File::open(&path).path_context("read", original)?,
+                )
             }
-            Some(Ok(metadata)) if metadata.is_symlink() => {
-                self.link(name, fs::read_link(&path).at("read", original)?.as_os_str().as_bytes())
-            }
-            _ => Err(Error::work(format!(
+            Some(Ok(metadata)) if metadata.is_symlink() => self.link(
+                name,
+                fs::read_link(&path).path_context("read", original)?.as_os_str().as_bytes(),
+            ),
+            _ => Err(Error::failure(format!(
                 "'{}' is a hard link to '{}', which is not an earlier file",
                 name.display(),
                 original.display()
@@ -107,12 +115,17 @@ impl Layout {
         self.spend(ENTRY_COST)?;
         let relative = inside(name)?;
         if self.folders.contains(&relative) {
-            return Err(Error::work(format!("'{}' is both a folder and a file", name.display())));
+            return Err(Error::failure(format!(
+                "'{}' is both a folder and a file",
+                name.display()
+            )));
         }
         relative.parent().map_or(Ok(()), |folder| self.folder(folder))?;
         let path = self.real(&relative);
         match fs::remove_file(&path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error).at("create", name),
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(error).path_context("create", name)
+            }
             _ => Ok(path),
         }
     }
@@ -128,11 +141,11 @@ impl Layout {
 }
 
 pub(super) fn too_large(limit: u64) -> Error {
-    Error::work(format!("it expands past its limit of {} MiB", limit >> 20))
+    Error::failure(format!("it expands past its limit of {} MiB", limit >> 20))
 }
 
 pub(super) fn damaged(cause: impl std::fmt::Display) -> Error {
-    Error::work(format!("it is damaged: {cause}"))
+    Error::failure(format!("it is damaged: {cause}"))
 }
 
 /// A name as a plain path from the top. As in Nix, a slash at its start means nothing.
@@ -142,7 +155,7 @@ fn inside(name: &Path) -> Result<PathBuf> {
         match component {
             Component::Normal(part) => path.push(part),
             Component::ParentDir if !path.pop() => {
-                return Err(Error::work(format!("'{}' leads out of it", name.display())));
+                return Err(Error::failure(format!("'{}' leads out of it", name.display())));
             }
             _ => {}
         }

@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
-use store_core::{Blame, Context, Error, Result};
+use store_core::{Context, Error, ErrorCategory, Result};
 
-use crate::http;
+use store_http as http;
 
 pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
     if let Some(path) = local_path(url) {
@@ -17,7 +17,10 @@ pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
             Ok(metadata) if !metadata.is_file() => Err(io::Error::other("it is not a file")),
             _ => File::open(&path),
         };
-        return Ok(Box::new(file.at("read", &path).map_err(|error| error.blaming(Blame::Input))?));
+        return Ok(Box::new(
+            file.path_context("read", &path)
+                .map_err(|error| error.with_category(ErrorCategory::Input))?,
+        ));
     }
     let failure = |cause: &dyn std::fmt::Display| format!("cannot get {}: {cause}", shown(url));
     let scheme = url.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
@@ -31,8 +34,8 @@ pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
     };
     let error = match &cause {
         ureq::Error::StatusCode(status) => {
-            let blame = if *status < 500 { Blame::Work } else { Blame::Host };
-            Error::work(failure(&format!("the server answers {status}"))).blaming(blame)
+            let blame = if *status < 500 { ErrorCategory::Failure } else { ErrorCategory::Host };
+            Error::failure(failure(&format!("the server answers {status}"))).with_category(blame)
         }
         ureq::Error::Http(_) | ureq::Error::BadUri(_) => {
             return Err(Error::input(failure(&"it is not a valid URL")));
@@ -44,8 +47,8 @@ pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
 
 /// Writes the `body` of `url` to a new file.
 pub(super) fn save(url: &str, body: &mut dyn Read, target: &Path) -> Result<()> {
-    let mut file = File::create_new(target).at("create", target)?;
-    io::copy(body, &mut file).to(&format!("get {}", shown(url))).map(drop)
+    let mut file = File::create_new(target).path_context("create", target)?;
+    io::copy(body, &mut file).context(&format!("get {}", shown(url))).map(drop)
 }
 
 /// The path of a `file` URL of this host.

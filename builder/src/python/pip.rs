@@ -40,7 +40,7 @@ impl Pip {
     pub(super) fn new(store: &Store, tools: &Path) -> Result<Self> {
         let scratch = store.scratch()?;
         let launcher = scratch.join("python3");
-        fs::write(&launcher, LAUNCHER).at("write", &launcher)?;
+        fs::write(&launcher, LAUNCHER).path_context("write", &launcher)?;
         files::set_mode(&launcher, 0o755)?;
         Ok(Self { home: tools.join("usr"), bytecode: store.cache_path("pip-bytecode"), scratch })
     }
@@ -63,9 +63,10 @@ impl Pip {
         file: &str,
     ) -> Result<PathBuf> {
         let text = format!("{}\n{line}\n", requirements.sources());
-        let no_metadata = &mut |_: &str, _: &Path| Err(Error::work("a download needs no metadata"));
+        let no_metadata =
+            &mut |_: &str, _: &Path| Err(Error::failure("a download needs no metadata"));
         let mut found = self.run(requirements, Some(text), Some(file), no_metadata)?;
-        found.pop().ok_or_else(|| Error::work("pip has downloaded nothing"))
+        found.pop().ok_or_else(|| Error::failure("pip has downloaded nothing"))
     }
 
     /// Without `text`, pip reads the requirements' own file. Credentials go through a pipe, since
@@ -86,20 +87,20 @@ impl Pip {
             pip.arg("--requirement").arg(own);
         }
         pip.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = pip.current_dir(requirements.folder()).spawn().to("run pip")?;
+        let mut child = pip.current_dir(requirements.folder()).spawn().context("run pip")?;
         let (mut stderr, mut said) = (child.stderr.take().expect("it is piped"), Vec::new());
         let answered = std::thread::scope(|scope| {
             scope.spawn(|| stderr.read_to_end(&mut said));
             answer(&mut child, json!({ "requirements": text, "file": file }), metadata)
         });
-        let status = child.wait().to("run pip")?;
+        let status = child.wait().context("run pip")?;
         answered?;
         if !status.success() {
             return Err(Error::input(format!("pip has failed:{}", tail(&said))));
         }
         fs::read_dir(&target)
             .and_then(|all| all.map(|entry| Ok(entry?.path())).collect())
-            .at("read", &target)
+            .path_context("read", &target)
     }
 
     fn command(&self) -> Command {
@@ -129,7 +130,7 @@ fn answer(script: &mut Child, request: Value, metadata: Metadata<'_>) -> Result<
     let _ = writeln!(input, "{request}");
     for question in questions.lines() {
         let (name, archive): (String, PathBuf) =
-            serde_json::from_str(&question.to("hear from pip")?).to("understand pip")?;
+            serde_json::from_str(&question.context("hear from pip")?).context("understand pip")?;
         let _ = writeln!(input, "{}", metadata(&name, &archive)?);
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
-use store_core::{Blame, Context, Error, Result, files};
+use store_core::{Context, Error, ErrorCategory, Result, files};
 
 /// The options that say where packages are, each in its long form.
 const SOURCES: [&str; 5] =
@@ -87,7 +87,9 @@ impl Requirements {
                 file.display()
             )));
         }
-        let bytes = std::fs::read(file).at("read", file).map_err(|it| it.blaming(Blame::Input))?;
+        let bytes = std::fs::read(file)
+            .path_context("read", file)
+            .map_err(|it| it.with_category(ErrorCategory::Input))?;
         self.add_text(&decode(&bytes), file.parent().unwrap_or(file), constrains).map_err(|error| {
             match error.message.starts_with(|first: char| first.is_ascii_digit()) {
                 true => Error { message: format!("{}:{}", file.display(), error.message), ..error },

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use store_markup::escape;
-use store_reflect::demangle;
+use store_watch::demangle;
 
 use crate::merge::Merged;
 use crate::model::Source;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 
 use store_markup::{document, escape};
-use store_reflect::demangle;
+use store_watch::demangle;
 
 use super::index::table;
 use crate::merge::{Merged, Scope};

@@ -1,4 +1,4 @@
-"""The Python side of store's test driver: a thin client of the protocol in docs/protocol.md."""
+"""The Python side of store's test driver: a thin client of the protocol in docs/reference/protocol.md."""
 
 from .connection import MachineError, RequestedAssertionFailed
 from .driver import Driver, PollingConditionError

@@ -1,4 +1,4 @@
-"""Looks inside a machine's running programs. docs/watches.md describes it."""
+"""Looks inside a machine's running programs. docs/guides/watches.md describes it."""
 
 import base64
 from collections.abc import Iterable

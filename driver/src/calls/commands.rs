@@ -174,7 +174,7 @@ impl MachineCall<'_> {
             } else {
                 size += bytes.len();
                 if size > OUTPUT_LIMIT {
-                    return Err(Error::work(format!("`{command}` printed more than 1 GiB")));
+                    return Err(Error::failure(format!("`{command}` printed more than 1 GiB")));
                 }
                 keep_end(&mut run.end_of_stdout, bytes);
                 if way.is_sent_ahead {

@@ -79,21 +79,22 @@ impl MachineCall<'_> {
         sandbox.mount("/line", Mount::Writable(folder.path().into()));
         sandbox.args(["--nx", "--batch", "--command=/probe.py"]).env("LC_ALL", "C.UTF-8");
         let log = folder.join("log");
-        sandbox.output(File::create(&log).at("create", &log)?).map_err(sandbox_error)?;
+        sandbox.output(File::create(&log).path_context("create", &log)?).map_err(sandbox_error)?;
 
         // A socket's path has to be short.
-        let top = File::open(folder.path()).at("open", folder.path())?;
+        let top = File::open(folder.path()).path_context("open", folder.path())?;
         let listener =
             UnixListener::bind(PathBuf::from(format!("/proc/self/fd/{}/socket", top.as_raw_fd())));
-        let listener =
-            listener.and_then(|it| it.set_nonblocking(true).map(|()| it)).to("listen for gdb")?;
+        let listener = listener
+            .and_then(|it| it.set_nonblocking(true).map(|()| it))
+            .context("listen for gdb")?;
         let gdb = sandbox.spawn().map_err(sandbox_error)?;
         let late = || self.late(&format!("{} did not end", self.call.method), "");
         let accepted = self.network.poll(self.patience, || match listener.accept() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 Ok(gdb.wait_timeout(Duration::ZERO).map(|_| None))
             }
-            accepted => accepted.map(|it| Some(Some(it.0))).to("hear gdb"),
+            accepted => accepted.map(|it| Some(Some(it.0))).context("hear gdb"),
         })?;
         accepted.ok_or_else(late)?.map(|socket| stub::serve(self, hold, socket)).transpose()?;
         self.network.wait(self.patience, |time| Ok(gdb.wait_timeout(time)))?.ok_or_else(late)?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::json;
 use store_agent::Command;
 use store_core::{Context, Error};
-use store_reflect::{Binary, Header};
+use store_watch::{Binary, Header};
 
 use super::{Answer, MachineCall, Raised};
 use crate::held;
@@ -51,7 +51,7 @@ impl MachineCall<'_> {
         if let Some(known) = held(&rig.binaries.parsed).get(&key) {
             return Ok((known.clone(), path));
         }
-        let read = |file: PathBuf| fs::read(&file).at("read", &file);
+        let read = |file: PathBuf| fs::read(&file).path_context("read", &file);
         let (bytes, debug) = (read(on_host)?, debug.map(read).transpose()?);
         let package = rig.binaries.package(rig.job.store, &self.node.manifest, &path);
         let binary = Binary::new(&path, bytes, debug.as_deref(), package.as_deref());
@@ -63,7 +63,7 @@ impl MachineCall<'_> {
     /// `name` is a path, or the name of a program or of a library.
     pub(super) fn find(&self, name: &str) -> Answer<Found> {
         let (path, on_host) = self.locate(name)?;
-        let header = Header::read(File::open(&on_host).at("read", &on_host)?);
+        let header = Header::read(File::open(&on_host).path_context("read", &on_host)?);
         let debug = match header.as_ref().and_then(|it| it.debug_file.as_ref()) {
             None => None,
             Some(file) => match self.locate(&format!("/usr/lib/debug/{file}")) {
@@ -91,7 +91,8 @@ impl MachineCall<'_> {
         let key = [self.node.name(), path, stamp].map(str::to_owned);
         if !held(&rig.binaries.copies).contains_key(&key) {
             let folder = rig.job.store.scratch()?;
-            let mut copy = File::create(folder.join("copy")).at("write", folder.path())?;
+            let mut copy =
+                File::create(folder.join("copy")).path_context("write", folder.path())?;
             self.receive(Command::Fetch(path.into()), COPY_LIMIT, &mut copy)?;
             held(&rig.binaries.copies).entry(key.clone()).or_insert(folder);
         }
@@ -104,12 +105,12 @@ impl MachineCall<'_> {
             let Progress::Output(_, bytes) = progress else { return Ok(()) };
             size += bytes.len();
             match size > limit {
-                true => Err(Error::work(format!(
+                true => Err(Error::failure(format!(
                     "{} sent more than {} MiB",
                     self.node.name(),
                     limit >> 20
                 ))),
-                false => to.write_all(bytes).to("copy a machine's file"),
+                false => to.write_all(bytes).context("copy a machine's file"),
             }
         })?;
         status.ok_or_else(|| self.late(&format!("{} did not end", self.call.method), ""))

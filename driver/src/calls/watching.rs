@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use store_agent::Command;
 use store_agent::monitoring::{self, Order, Suspend, Touch};
-use store_reflect::{Planned, Wish};
+use store_watch::{Planned, Wish};
 
 use super::{Answer, MachineCall};
 use crate::watches::{End, Watch};

@@ -59,7 +59,7 @@ mod tests {
     use std::thread;
     use std::time::Duration;
 
-    use store_core::Blame;
+    use store_core::ErrorCategory;
 
     use super::*;
 
@@ -71,13 +71,13 @@ mod tests {
         for _ in 0..3 {
             let (queue, errors, ended) = (queue.clone(), errors.clone(), ended.clone());
             thread::spawn(move || {
-                queue.work(|()| panic!("on purpose"), |error| held(&errors).push(error.blame));
+                queue.work(|()| panic!("on purpose"), |error| held(&errors).push(error.category));
                 ended.send(()).unwrap();
             });
         }
         for _ in 0..3 {
             ends.recv_timeout(Duration::from_secs(60)).expect("a worker is still waiting");
         }
-        assert_eq!(*held(&errors), [Blame::Host]);
+        assert_eq!(*held(&errors), [ErrorCategory::Host]);
     }
 }

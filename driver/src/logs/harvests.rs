@@ -62,7 +62,7 @@ impl MachineLog {
 
     /// Fails once for a finding.
     pub(crate) fn check_findings(&self) -> Result<()> {
-        held(&self.harvests).finding.take().map_or(Ok(()), |it| Err(Error::work(it)))
+        held(&self.harvests).finding.take().map_or(Ok(()), |it| Err(Error::failure(it)))
     }
 
     pub(crate) fn expect_harvest(&self) {

@@ -269,7 +269,7 @@ impl Boot<'_> {
         let call = machine.agent().call(Command::SkipTime { from, to: self.network.clock.now() });
         machine.set_frozen(false)?;
         let is_done = self.network.is_done(machine, &call, PATIENCE)?;
-        is_done.then_some(()).ok_or_else(|| Error::work("the machine does not answer"))
+        is_done.then_some(()).ok_or_else(|| Error::failure("the machine does not answer"))
     }
 
     fn launch(&self, from: Option<&Image>) -> Result<(Arc<dyn Machine>, Arc<Disks>)> {
@@ -304,11 +304,11 @@ impl Boot<'_> {
         let time = self.network.clock.now();
         let write = || {
             if layer == Layer::Ready && !self.network.switch.admit(self.node.station) {
-                return Err(Error::work("it has used the network while it booted"));
+                return Err(Error::failure("it has used the network while it booted"));
             }
             disks.save(Some(&*machine), &draft, IMAGE, state.image.as_ref())?;
             let heard = self.node.log.heard();
-            draft.add(HEARD, &heard.ok_or_else(|| Error::work("it has logged too much"))?)
+            draft.add(HEARD, &heard.ok_or_else(|| Error::failure("it has logged too much"))?)
         };
         write().and(self.thaw(&*machine, time))?;
         draft.add(TIME, &time)?;
@@ -335,7 +335,7 @@ impl Boot<'_> {
 
     fn failure(&self, problem: &str) -> Error {
         let (name, console) = (self.node.name(), self.node.log.console_tail());
-        Error::work(format!("{name} did not start: {problem}{console}"))
+        Error::failure(format!("{name} did not start: {problem}{console}"))
     }
 }
 

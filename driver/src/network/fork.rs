@@ -98,7 +98,11 @@ impl Network<'_> {
         for (number, path) in logs.iter().enumerate() {
             let path = self.log.folder.join(path);
             files::create_folder(path.parent().unwrap_or(&self.log.folder))?;
-            let file = File::options().create(true).append(true).open(&path).at("create", &path)?;
+            let file = File::options()
+                .create(true)
+                .append(true)
+                .open(&path)
+                .path_context("create", &path)?;
             snapshot.extract(&format!("log-{number}"), file)?;
         }
         let answering = (0..).zip(&nodes).filter(|(_, it)| it.answers).map(|(at, _)| at).collect();
@@ -147,7 +151,7 @@ impl Network<'_> {
         self.thaw()?;
         for (node, machine, call) in calls {
             if !self.is_done(&**machine, &call, REVIVAL_LIMIT)? {
-                return Err(Error::work(format!("{} does not answer", node.name())));
+                return Err(Error::failure(format!("{} does not answer", node.name())));
             }
         }
         self.timeline.set_elapsed(frozen.elapsed);
@@ -164,11 +168,11 @@ impl Network<'_> {
     fn write(&self, draft: &Draft<'_>, answering: &[Station]) -> Result<()> {
         let history = self.timeline.history();
         let traffic = self.switch.save().map_err(|frames| match frames {
-            InFlight::To(station) => Error::work(format!(
+            InFlight::To(station) => Error::failure(format!(
                 "{} has not read the frames that were sent to it",
                 self.nodes[station].name()
             )),
-            InFlight::From(station) => Error::work(format!(
+            InFlight::From(station) => Error::failure(format!(
                 "the switch has not read the frames that {} has sent",
                 self.nodes[station].name()
             )),
@@ -196,7 +200,10 @@ impl Network<'_> {
         };
         for (number, path) in saved.logs.iter().enumerate() {
             let path = self.log.folder.join(path);
-            draft.add_file(&format!("log-{number}"), File::open(&path).at("read", &path)?)?;
+            draft.add_file(
+                &format!("log-{number}"),
+                File::open(&path).path_context("read", &path)?,
+            )?;
         }
         draft.add(NETWORK, &saved)
     }

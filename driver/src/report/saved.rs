@@ -35,12 +35,13 @@ pub(crate) fn adopt_files(
     Source::read(saved, Some(&mut sift))?;
     unwanted.iter().try_for_each(|path| files::remove(path)).and_then(|()| thin_out())?;
     let ours = [JSON, JUNIT, PAGE, CAPTURES, SAVED, SHARES, "machines", "script.log"];
-    for entry in fs::read_dir(saved).at("read", saved)?.flatten() {
+    for entry in fs::read_dir(saved).path_context("read", saved)?.flatten() {
         let is_taken = ours.iter().any(|name| entry.file_name() == *name)
             || has_cases && entry.file_name() == CASES;
         let folder = if is_taken { result.join(SAVED) } else { result.to_owned() };
         files::create_folder(&folder)?;
-        fs::rename(entry.path(), folder.join(entry.file_name())).at("move", &entry.path())?;
+        fs::rename(entry.path(), folder.join(entry.file_name()))
+            .path_context("move", &entry.path())?;
     }
     Ok(())
 }
@@ -50,7 +51,7 @@ pub(crate) fn set_aside(result: &Path, name: &str) -> Result<()> {
     let (old, saved) = (result.join(name), result.join(SAVED));
     if old.exists() {
         files::create_folder(&saved)?;
-        fs::rename(&old, saved.join(name)).at("move", &old)?;
+        fs::rename(&old, saved.join(name)).path_context("move", &old)?;
     }
     Ok(())
 }

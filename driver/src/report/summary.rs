@@ -82,14 +82,14 @@ impl Summary {
         let reports: Vec<_> = self.tests.iter().map(|test| &test.report).collect();
         let json = serde_json::to_string_pretty(self).expect("a summary is plain data") + "\n";
         for (name, text) in [(JSON, json), (JUNIT, junit::write(&reports)), (PAGE, self.page())] {
-            fs::write(top.join(name), text).at("write", &top)?;
+            fs::write(top.join(name), text).path_context("write", &top)?;
         }
         let results =
             self.tests.iter().filter_map(|test| Some((&test.folder, test.result.as_ref()?)));
         for (folder, result) in results.clone() {
             // This leads there in the store on the host, and in `/nix/store` too.
             symlink(Path::new("..").join(result.to_basename()), top.join(folder))
-                .at("write", &top)?;
+                .path_context("write", &top)?;
         }
         let references = results.map(|(_, result)| result.clone()).collect();
         store.move_source_with("vm-tests", Source::read(&top, None)?, references)

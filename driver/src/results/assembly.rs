@@ -16,9 +16,10 @@ impl Results<'_> {
     /// Creates the folder `out`.
     pub(crate) fn assemble(&self, out: &Path) -> Result<Verdict> {
         let (rig, mut cases) = (self.rig, std::mem::take(&mut *held(&self.cases)));
-        let top = cases.remove(&ROOT).ok_or_else(|| Error::work("testScript has no result"))?;
+        let top = cases.remove(&ROOT).ok_or_else(|| Error::failure("testScript has no result"))?;
         let Ended { mut report, folder, failed, runs, .. } = top;
-        let place = |from: &Path, to: &Path| fs::rename(from.join(FOLDER), to).at("create", to);
+        let place =
+            |from: &Path, to: &Path| fs::rename(from.join(FOLDER), to).path_context("create", to);
         folder.map_or_else(|| files::create_folder(out), |folder| place(folder.path(), out))?;
         Report::remove(out)?;
         let is_repeated = rig.settings.repeat.is_some();

@@ -59,8 +59,8 @@ impl Trace {
 /// Copies the folders and the plain files in `from`. No link is followed, even if a script that
 /// still runs puts one in the way.
 pub(crate) fn copy_folder(from: &Path, to: &Path) -> Result<()> {
-    let top = File::open(from).at("read", from)?;
-    copy_into(&top.into(), to).at("copy", from)
+    let top = File::open(from).path_context("read", from)?;
+    copy_into(&top.into(), to).path_context("copy", from)
 }
 
 fn copy_into(from: &OwnedFd, to: &Path) -> io::Result<()> {

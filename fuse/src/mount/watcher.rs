@@ -33,9 +33,10 @@ impl Watcher {
         command.args(["-c", SCRIPT, "unmount"]).arg(folder).env("PATH", path).current_dir("/");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         // In a group of its own, it outlives a SIGKILL to ours.
-        let mut watcher = Self(command.process_group(0).spawn().at("run", Path::new("/bin/sh"))?);
+        let mut watcher =
+            Self(command.process_group(0).spawn().path_context("run", Path::new("/bin/sh"))?);
         let mut ready = watcher.0.stdout.take().expect("it was piped");
-        std::io::copy(&mut ready, &mut std::io::sink()).to("start the mount's watcher")?;
+        std::io::copy(&mut ready, &mut std::io::sink()).context("start the mount's watcher")?;
         Ok(watcher)
     }
 }

@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use rustix::process::{Pid, Signal, kill_process_group};
-use store_core::{Blame, Source, Store};
+use store_core::{ErrorCategory, Source, Store};
 
 use super::fixture::{CAPABILITY, Fixture, large, wait_until};
 use crate::{Exporter, Mount, View};
@@ -108,7 +108,7 @@ fn a_bad_mount_point_is_the_callers_mistake() {
     let check = |folder: &str, expected: &str| {
         let mounted = Mount::new(fixture.exporter().whole_store(), &fixture.path(folder));
         let error = mounted.err().unwrap();
-        assert_eq!(error.blame, Blame::Input);
+        assert_eq!(error.category, ErrorCategory::Input);
         assert!(error.message.contains(expected), "{error}");
     };
     check("absent", "no such folder");

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::fs::FileType::{Directory, RegularFile, Symlink};
 use rustix::io::Errno;
-use store_core::{Blame, StorePath, Text};
+use store_core::{ErrorCategory, StorePath, Text};
 
 use super::fixture::{CAPABILITY, Fixture, large, many};
 use crate::View;
@@ -229,7 +229,7 @@ fn a_guest_can_change_roots_only_before_it_has_seen_one() {
 fn an_object_is_not_a_root() {
     let fixture = Fixture::new();
     let error = fixture.exporter().machine(&fixture.object, BTreeSet::new()).err().unwrap();
-    assert_eq!(error.blame, Blame::Input);
+    assert_eq!(error.category, ErrorCategory::Input);
 }
 
 #[test]

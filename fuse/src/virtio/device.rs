@@ -57,19 +57,20 @@ type Transfer = JoinHandle<io::Result<Option<Vec<u8>>>>;
 
 impl Daemon {
     pub(super) fn new(view: Arc<View>) -> Result<Self> {
-        let event = || EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).to("start the exporter");
+        let event = || EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).context("start the exporter");
         let (stop, go_on, memory) = (event()?, event()?, Memory::new(Ram::new()));
         let events = [(stop.as_raw_fd(), STOP), (go_on.as_raw_fd(), GO_ON)];
         let device = Device { view, memory: memory.clone(), go_on, transfer: Mutex::default() };
         let inner = VhostUserDaemon::new("virtio-fs".into(), Arc::new(device), memory)
-            .to("start the exporter")?;
+            .map_err(|cause| cause.to_string())
+            .context("start the exporter")?;
         // The library's own exit event leaks a descriptor for each device.
         let worker = inner.get_epoll_handlers().remove(0);
         for (event, number) in events {
             if let Err(cause) = worker.register_listener(event, EventSet::IN, number.into()) {
                 // Dropping it would wait for a worker that nothing can stop.
                 std::mem::forget(inner);
-                return Err(cause).to("start the exporter");
+                return Err(cause).context("start the exporter");
             }
         }
         Ok(Self { inner, stop })
@@ -77,8 +78,11 @@ impl Daemon {
 
     /// Starts to serve a new connection, and gives its front end.
     pub(super) fn connect(&mut self, socket: &Socket) -> Result<UnixStream> {
-        let (stream, listener) = socket.dial().to("start the exporter")?;
-        self.inner.start(&mut listener.into()).to("start the exporter")?;
+        let (stream, listener) = socket.dial().context("start the exporter")?;
+        self.inner
+            .start(&mut listener.into())
+            .map_err(|cause| cause.to_string())
+            .context("start the exporter")?;
         Ok(stream)
     }
 
@@ -87,7 +91,7 @@ impl Daemon {
         use vhost_user::Error::{Disconnected, PartialMessage};
         match self.inner.wait() {
             Err(vhost_user_backend::Error::HandleRequest(Disconnected | PartialMessage)) => Ok(()),
-            result => result.to("serve virtio-fs"),
+            result => result.map_err(|cause| cause.to_string()).context("serve virtio-fs"),
         }
     }
 }
@@ -131,7 +135,7 @@ impl Device {
     fn finish_transfer(&self) -> Result<()> {
         let Some(thread) = lock(&self.transfer).take() else { return Ok(()) };
         let result = thread.join().unwrap_or_else(|_| Err(io::Error::other("its thread panicked")));
-        let loaded = result.to("transfer the exporter's state")?;
+        let loaded = result.context("transfer the exporter's state")?;
         loaded.map_or(Ok(()), |state| self.view.restore(&state))
     }
 }

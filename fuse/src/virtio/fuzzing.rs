@@ -1,4 +1,4 @@
-//! For `fuzz/`: one request as it lies in a guest's RAM.
+//! For `tests/fuzz/`: one request as it lies in a guest's RAM.
 
 use std::fs;
 use std::sync::{Arc, LazyLock};

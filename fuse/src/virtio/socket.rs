@@ -22,18 +22,18 @@ pub(super) struct Socket {
 impl Socket {
     /// Replaces a socket that is already there, but no other kind of file.
     pub(super) fn listen(path: &Path) -> Result<Self> {
-        let absolute = std::path::absolute(path).at("listen on", path)?;
+        let absolute = std::path::absolute(path).path_context("listen on", path)?;
         let (Some(folder), Some(name)) = (absolute.parent(), absolute.file_name()) else {
             return Err(Error::input(format!("{} cannot name a socket", path.display())));
         };
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder = rustix::fs::open(folder, flags, Mode::empty()).at("open", folder)?;
+        let folder = rustix::fs::open(folder, flags, Mode::empty()).path_context("open", folder)?;
         let address = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
         if fs::symlink_metadata(&address).is_ok_and(|old| old.file_type().is_socket()) {
-            fs::remove_file(&address).at("remove", path)?;
+            fs::remove_file(&address).path_context("remove", path)?;
         }
-        let listener = UnixListener::bind(&address).at("listen on", path)?;
-        let inode = fs::symlink_metadata(&address).at("listen on", path)?.ino();
+        let listener = UnixListener::bind(&address).path_context("listen on", path)?;
+        let inode = fs::symlink_metadata(&address).path_context("listen on", path)?.ino();
         Ok(Self { listener, address, _folder: folder, inode })
     }
 

@@ -150,7 +150,7 @@ impl Users {
             Self::Shifted => (Some([1, SHIFT, IDS]), Some([1, SHIFT, IDS])),
         };
         if users.is_none() {
-            fs::write(folder.join("setgroups"), "deny").to("map a container's groups")?;
+            fs::write(folder.join("setgroups"), "deny").context("map a container's groups")?;
         }
         for (kind, own, further) in
             [("uid", geteuid().as_raw(), users), ("gid", getegid().as_raw(), groups)]
@@ -159,14 +159,16 @@ impl Users {
             let lines = lines.map(|line| line.map(|number| number.to_string()));
             if further.is_none() || geteuid().is_root() {
                 let map: String = lines.map(|line| line.join(" ") + "\n").collect();
-                fs::write(folder.join(format!("{kind}_map")), map).to("map a container's users")?;
+                fs::write(folder.join(format!("{kind}_map")), map)
+                    .context("map a container's users")?;
                 continue;
             }
             let (program, what) = (format!("new{kind}map"), format!("run new{kind}map"));
             let mut helper = Command::new(program);
-            let output = helper.arg(keeper.to_string()).args(lines.flatten()).output().to(&what)?;
+            let output =
+                helper.arg(keeper.to_string()).args(lines.flatten()).output().context(&what)?;
             let said = String::from_utf8_lossy(&output.stderr);
-            output.status.success().then_some(()).ok_or(said.trim()).to(&what)?;
+            output.status.success().then_some(()).ok_or(said.trim()).context(&what)?;
         }
         Ok(())
     }

@@ -35,10 +35,10 @@ pub(super) struct Lines {
 
 impl Keeper {
     pub(super) fn start(program: &File, users: &Users) -> Result<Self> {
-        let (socket, theirs) = UnixStream::pair().to("create a socket")?;
+        let (socket, theirs) = UnixStream::pair().context("create a socket")?;
         let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
         command.arg0("store-agent").arg(KEEPER).env_clear().stdin(OwnedFd::from(theirs));
-        let child = command.stdout(Stdio::null()).spawn().to("start a container")?;
+        let child = command.stdout(Stdio::null()).spawn().context("start a container")?;
         drop(command);
         let mut process = Process { child, socket };
         // A sandbox that fails for the same reason knows the fix.
@@ -61,7 +61,7 @@ impl Keeper {
         rustix::io::retry_on_intr(|| {
             rustix::net::recvmsg(&process.socket, data, &mut control, flags)
         })
-        .to("reach a container")?;
+        .context("reach a container")?;
         let mut all = match control.drain().next() {
             Some(RecvAncillaryMessage::ScmRights(descriptors)) => descriptors.collect(),
             _ => Vec::new(),
@@ -78,12 +78,12 @@ impl Keeper {
 impl Process {
     fn ask(&mut self, order: &Order) -> Result<i32> {
         store_agent::send(&mut self.socket, order)
-            .to("reach a container")
+            .context("reach a container")
             .and_then(|()| self.hear())
     }
 
     fn hear(&mut self) -> Result<i32> {
-        let Answer(answer) = store_agent::receive(&mut self.socket).to("reach a container")?;
+        let Answer(answer) = store_agent::receive(&mut self.socket).context("reach a container")?;
         answer.map_err(|why| Error::host(why).during("a container does not work on this host"))
     }
 }

@@ -35,8 +35,8 @@ pub(super) struct Container {
 impl Container {
     pub(super) fn start(keeper: Keeper, lines: Lines, observer: Arc<dyn Observer>) -> Result<Self> {
         let Lines { pidfd, agent, console } = lines;
-        rustix::io::ioctl_fionbio(&console, true).to("open a console")?;
-        let keyboard = console.try_clone().to("open a console")?.into();
+        rustix::io::ioctl_fionbio(&console, true).context("open a console")?;
+        let keyboard = console.try_clone().context("open a console")?.into();
         let agent = Agent::connect(agent.into(), Line::default(), observer.clone())?;
         let console = Console::listen(console, observer);
         let (hung_up, status, wires) = Default::default();
@@ -54,7 +54,7 @@ impl Container {
 
     fn order(&self, order: &Order) -> Result<()> {
         // The keeper may have started the next boot.
-        self.status.get().is_none().then_some(()).ok_or_else(|| Error::work("it is off"))?;
+        self.status.get().is_none().then_some(()).ok_or_else(|| Error::failure("it is off"))?;
         self.keeper.ask(order).map(drop)
     }
 }
@@ -105,13 +105,13 @@ impl Machine for Container {
 
     fn set_link(&self, up: bool) -> Result<()> {
         if self.wires.is_empty() {
-            return Err(Error::work("it has no network card"));
+            return Err(Error::failure("it has no network card"));
         }
         self.order(&Order::Link(up))
     }
 
     fn type_on_console(&self, bytes: &[u8]) -> Result<()> {
-        (&self.keyboard).write_all(bytes).map_err(|_| Error::work("its console takes no input"))
+        (&self.keyboard).write_all(bytes).map_err(|_| Error::failure("its console takes no input"))
     }
 
     fn press(&self, _keys: &str) -> Result<()> {
@@ -138,5 +138,5 @@ impl Drop for Container {
 }
 
 fn lacks<T>(what: &str) -> Result<T> {
-    Err(Error::work(format!("a container has no {what}; {AS_GUEST}")))
+    Err(Error::failure(format!("a container has no {what}; {AS_GUEST}")))
 }

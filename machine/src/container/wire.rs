@@ -33,7 +33,9 @@ impl Wire {
         let ends = Arc::new((card, port));
         for carry in [to_switch, to_card] {
             let ends = ends.clone();
-            thread::Builder::new().spawn(move || carry(&ends.0, &ends.1)).to("start a thread")?;
+            thread::Builder::new()
+                .spawn(move || carry(&ends.0, &ends.1))
+                .context("start a thread")?;
         }
         Ok(Self(ends))
     }

@@ -64,7 +64,7 @@ impl Guest {
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
         let Lines { agent, agent_peer, monitor, keyboard, console, ram } = lines;
-        keyboard.set_write_timeout(Some(Duration::from_secs(10))).to("create a socket")?;
+        keyboard.set_write_timeout(Some(Duration::from_secs(10))).context("create a socket")?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let (agent, monitor) =
             (Agent::connect(agent, line, observer.clone())?, Monitor::connect(monitor)?);
@@ -88,14 +88,17 @@ impl Guest {
         migration::load(&self.monitor, self.folder()?, devices).map_err(|error| {
             // It ends if the state does not fit.
             match self.process.wait_timeout(Duration::from_millis(100)) {
-                Some(status) => Error::work(format!("QEMU refuses it, and ends with {status}")),
+                Some(status) => Error::failure(format!("QEMU refuses it, and ends with {status}")),
                 None => error,
             }
         })
     }
 
     fn folder(&self) -> Result<&Scratch> {
-        self.storage.as_ref().map(|it| &it.1.folder).ok_or_else(|| Error::work("it has no disks"))
+        self.storage
+            .as_ref()
+            .map(|it| &it.1.folder)
+            .ok_or_else(|| Error::failure("it has no disks"))
     }
 }
 
@@ -152,7 +155,9 @@ impl Machine for Guest {
         let line = self.agent.line(&self.agent_peer)?;
         // Bytes that QEMU has taken meanwhile may or may not be in the state of its devices.
         if !line.undelivered.starts_with(&undelivered) {
-            return Err(Error::work("QEMU has read requests to an agent while it was being saved"));
+            return Err(Error::failure(
+                "QEMU has read requests to an agent while it was being saved",
+            ));
         }
         Ok(Saved { line, devices }.encode())
     }
@@ -167,7 +172,7 @@ impl Machine for Guest {
     }
 
     fn type_on_console(&self, bytes: &[u8]) -> Result<()> {
-        (&self.keyboard).write_all(bytes).map_err(|_| Error::work("its console takes no input"))
+        (&self.keyboard).write_all(bytes).map_err(|_| Error::failure("its console takes no input"))
     }
 
     fn press(&self, keys: &str) -> Result<()> {
@@ -203,7 +208,7 @@ impl Drop for Guest {
 /// Reads a file that QEMU has written. A link would lead to the host's files.
 pub(super) fn read_left_file(path: &Path) -> Result<Vec<u8>> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).at("read", path)?);
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).path_context("read", path)?);
     let mut bytes = Vec::new();
-    file.take(FILE_LIMIT).read_to_end(&mut bytes).at("read", path).map(|_| bytes)
+    file.take(FILE_LIMIT).read_to_end(&mut bytes).path_context("read", path).map(|_| bytes)
 }

@@ -56,7 +56,7 @@ fn of_character(character: char) -> Result<Vec<String>> {
         _ if character.is_ascii_alphanumeric() => {
             (character.to_ascii_lowercase().to_string(), character.is_ascii_uppercase())
         }
-        _ => return Err(Error::work(format!("a US keyboard has no key for {character:?}"))),
+        _ => return Err(Error::failure(format!("a US keyboard has no key for {character:?}"))),
     };
     Ok(shift.then(|| "shift".into()).into_iter().chain([name]).collect())
 }

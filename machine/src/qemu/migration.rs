@@ -37,7 +37,7 @@ impl Saved {
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
-        postcard::from_bytes(bytes).to("read the state of its devices")
+        postcard::from_bytes(bytes).context("read the state of its devices")
     }
 }
 
@@ -52,7 +52,7 @@ pub(super) fn load(monitor: &Monitor, folder: &Scratch, devices: Devices) -> Res
     let file = folder.join(FILE);
     // QEMU can write here, so what it has left is not followed.
     files::remove(&file)?;
-    fs::write(&file, devices.stream).at("write", &file)?;
+    fs::write(&file, devices.stream).path_context("write", &file)?;
     migrate(monitor, "migrate-incoming")?;
     monitor.set_events(devices.events.iter().flat_map(|it| serde_json::from_str(it)).collect());
     files::remove(&file)
@@ -69,13 +69,15 @@ fn migrate(monitor: &Monitor, command: &str) -> Result<()> {
     while began.elapsed() < PATIENCE {
         let answer = monitor.execute("query-migrate", json!({}))?;
         match answer["status"].as_str() {
-            Some("failed") => return Err(Error::work(answer["error-desc"].as_str().unwrap_or(""))),
+            Some("failed") => {
+                return Err(Error::failure(answer["error-desc"].as_str().unwrap_or("")));
+            }
             // QEMU says so a moment before it takes further commands.
             Some("completed") if !is_finishing(monitor)? => return Ok(()),
             _ => thread::sleep(Duration::from_millis(1)),
         }
     }
-    Err(Error::work("QEMU does not finish"))
+    Err(Error::failure("QEMU does not finish"))
 }
 
 fn is_finishing(monitor: &Monitor) -> Result<bool> {

@@ -45,9 +45,9 @@ impl Monitor {
     pub(super) fn connect(mut socket: UnixStream) -> Result<Self> {
         // No event is sent before this. If QEMU has ended already, its status says why.
         let _ = socket.write_all(b"{\"execute\": \"qmp_capabilities\"}\n");
-        socket.set_write_timeout(Some(PATIENCE)).to("create a socket")?;
+        socket.set_write_timeout(Some(PATIENCE)).context("create a socket")?;
         let (reader, heard) =
-            (socket.try_clone().to("copy a socket")?, Arc::<Mutex<Heard>>::default());
+            (socket.try_clone().context("copy a socket")?, Arc::<Mutex<Heard>>::default());
         let ((sender, answers), shared) = (mpsc::channel(), heard.clone());
         let listener = Mutex::new(Some(thread::spawn(move || listen(reader, &sender, &shared))));
         Ok(Self { socket, answers: Mutex::new((answers, 0)), heard, listener })
@@ -65,9 +65,9 @@ impl Monitor {
             answers.recv_timeout(end.saturating_duration_since(Instant::now())).ok()
         });
         let answer = all.find(|answer| answer["id"] == *id);
-        let mut answer = answer.ok_or_else(|| Error::work("QEMU does not answer"))?;
+        let mut answer = answer.ok_or_else(|| Error::failure("QEMU does not answer"))?;
         match answer["error"]["desc"].as_str() {
-            Some(problem) => Err(Error::work(problem)),
+            Some(problem) => Err(Error::failure(problem)),
             None => Ok(answer["return"].take()),
         }
     }

@@ -39,7 +39,7 @@ impl Capture {
 
     pub(super) fn finish(mut self) -> Result<()> {
         self.flush();
-        self.outcome.at("write", &self.folder)
+        self.outcome.path_context("write", &self.folder)
     }
 
     fn write(&mut self, vlan: u16, frame: &[u8]) -> io::Result<()> {

@@ -16,8 +16,8 @@ impl Transport for Folder {
         match path.metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Answer::Missing),
             // A pipe would keep us waiting.
-            Ok(it) if !it.is_file() => Err(Error::work(format!("{name} is not a file"))),
-            _ => Ok(Answer::Found(Box::new(File::open(&path).at("read", &path)?))),
+            Ok(it) if !it.is_file() => Err(Error::failure(format!("{name} is not a file"))),
+            _ => Ok(Answer::Found(Box::new(File::open(&path).path_context("read", &path)?))),
         }
     }
 

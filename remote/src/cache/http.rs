@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use store_builder::http;
 use store_core::{Error, Result};
+use store_http as http;
 use url::{Position, Url};
 
 use super::{Answer, PATIENCE, Transport, content_type};

@@ -134,7 +134,7 @@ impl Bucket {
         let runtime = runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
         Ok(Client {
             s3: s3.map_err(Error::input)?,
-            runtime: runtime.to("start threads")?,
+            runtime: runtime.context("start threads")?,
             is_anonymous: profile.credentials.is_none() && !self.asks_instance,
         })
     }

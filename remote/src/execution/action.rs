@@ -36,8 +36,8 @@ impl Program {
             .env_remove("LD_PRELOAD")
             .env("LD_TRACE_LOADED_OBJECTS", "1")
             .output();
-        let list =
-            String::from_utf8_lossy(&list.to("list this program's libraries")?.stdout).into_owned();
+        let list = String::from_utf8_lossy(&list.context("list this program's libraries")?.stdout)
+            .into_owned();
         // A line is `NAME => PATH (ADDRESS)`, or `PATH (ADDRESS)` for the loader.
         let libraries = list.lines().filter_map(|line| {
             let line = line.trim().rsplit_once(" (")?.0;
@@ -45,7 +45,7 @@ impl Program {
             path.starts_with('/').then_some((name.rsplit('/').next()?, path))
         });
         let files = libraries.chain([("store", &*own)]).map(|(name, path)| {
-            Ok((name.to_owned(), Blob::of(fs::read(path).at("read", path.as_ref())?)))
+            Ok((name.to_owned(), Blob::of(fs::read(path).path_context("read", path.as_ref())?)))
         });
         files.collect::<Result<_>>().map(Self)
     }

@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bazel_remote_apis::google::bytestream::byte_stream_client::ByteStreamClient;
@@ -12,7 +11,9 @@ use bazel_remote_apis::google::bytestream::{ReadRequest, WriteRequest};
 use bytes::Bytes;
 use data_encoding::HEXLOWER;
 use ring::rand::{self, SystemRandom};
-use store_core::{Context, HashAlgorithm, Hasher, Result, Store, StorePath, hash_bytes};
+use store_core::{
+    CancellationToken, Context, HashAlgorithm, Hasher, Result, Store, StorePath, hash_bytes,
+};
 use tonic::{Code, Status};
 
 use super::api::content_addressable_storage_client::ContentAddressableStorageClient;
@@ -70,7 +71,7 @@ impl Connection {
         &self,
         store: &Store,
         blobs: &[Blob],
-        cancelled: &AtomicBool,
+        cancelled: &CancellationToken,
     ) -> Result<(), Setback> {
         let missing = self.missing(blobs, cancelled)?;
         let (large, small): (Vec<_>, Vec<_>) =
@@ -99,11 +100,11 @@ impl Connection {
         &self,
         digest: &Digest,
         path: &Path,
-        cancelled: &AtomicBool,
+        cancelled: &CancellationToken,
     ) -> Result<(), Setback> {
         let resource_name = self.resource(&format!("blobs/{}/{}", digest.hash, digest.size_bytes));
         let (mut file, mut hasher) =
-            (File::create(path).at("create", path)?, Hasher::new(HashAlgorithm::Sha256));
+            (File::create(path).path_context("create", path)?, Hasher::new(HashAlgorithm::Sha256));
         wait(cancelled, async {
             let (mut client, mut left) = (self.streams(), digest.size_bytes);
             let request = ReadRequest { resource_name, ..ReadRequest::default() };
@@ -113,7 +114,7 @@ impl Connection {
             {
                 left -= piece.data.len() as i64;
                 hasher.update(&piece.data);
-                file.write_all(&piece.data).at("write", path)?;
+                file.write_all(&piece.data).path_context("write", path)?;
             }
             Ok(())
         })?;
@@ -133,7 +134,7 @@ impl Connection {
     fn missing<'a>(
         &self,
         blobs: &'a [Blob],
-        cancelled: &AtomicBool,
+        cancelled: &CancellationToken,
     ) -> Result<Vec<&'a Blob>, Setback> {
         let all: HashMap<_, _> = blobs.iter().map(|blob| (&blob.digest.hash, blob)).collect();
         let (all, mut missing) = (Vec::from_iter(all.into_values()), HashSet::new());
@@ -157,7 +158,7 @@ impl Connection {
         &self,
         store: &Store,
         blobs: &[&Blob],
-        cancelled: &AtomicBool,
+        cancelled: &CancellationToken,
     ) -> Result<(), Setback> {
         let requests = blobs.iter().map(|blob| {
             let (digest, data) = (Some(blob.digest.clone()), blob.bytes(store)?.into());
@@ -200,7 +201,8 @@ impl Connection {
 
 /// Of version 4.
 fn uuid() -> Result<String> {
-    let hex = HEXLOWER
-        .encode(&rand::generate::<[u8; 16]>(&SystemRandom::new()).to("draw a number")?.expose());
+    let hex = HEXLOWER.encode(
+        &rand::generate::<[u8; 16]>(&SystemRandom::new()).context("draw a number")?.expose(),
+    );
     Ok(format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..]))
 }

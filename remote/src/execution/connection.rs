@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use store_core::{Blame, Context, Error, Result};
+use store_core::{CancellationToken, Context, Error, ErrorCategory, Result};
 use tokio::runtime::{self, Runtime};
 use tonic::metadata::{AsciiMetadataKey, AsciiMetadataValue};
 use tonic::service::Interceptor;
@@ -109,18 +109,18 @@ impl Connection {
 
 /// Waits for `work`, unless it is wanted no more.
 pub(super) fn wait<T>(
-    cancelled: &AtomicBool,
+    cancelled: &CancellationToken,
     work: impl Future<Output = Result<T, Setback>>,
 ) -> Result<T, Setback> {
     let watch = async {
-        while !cancelled.load(Ordering::Relaxed) {
+        while !cancelled.is_cancelled() {
             tokio::time::sleep(TICK).await;
         }
     };
     RUNTIME.block_on(async {
         tokio::select! {
             result = work => result,
-            () = watch => Err(Error::work("cancelled").into()),
+            () = watch => Err(Error::failure("cancelled").into()),
         }
     })
 }
@@ -143,8 +143,11 @@ pub(super) fn describe(status: &Status) -> Error {
 }
 
 fn tls(settings: &ClusterSettings) -> Result<ClientTlsConfig> {
-    let read =
-        |file: &Path| std::fs::read(file).at("read", file).map_err(|it| it.blaming(Blame::Input));
+    let read = |file: &Path| {
+        std::fs::read(file)
+            .path_context("read", file)
+            .map_err(|it| it.with_category(ErrorCategory::Input))
+    };
     let tls = match &settings.authority {
         Some(file) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(file)?)),
         None => ClientTlsConfig::new().with_native_roots(),

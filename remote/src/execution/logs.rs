@@ -71,10 +71,10 @@ impl<'a> Logs<'a> {
 
     /// Passes on what is left of the whole log in `file`.
     pub(super) fn finish(&self, index: usize, file: &Path) -> Result<()> {
-        let (stream, mut whole) = (&self.0[index], File::open(file).at("read", file)?);
-        whole.seek(SeekFrom::Start(held(&stream.taken).0)).at("read", file)?;
+        let (stream, mut whole) = (&self.0[index], File::open(file).path_context("read", file)?);
+        whole.seek(SeekFrom::Start(held(&stream.taken).0)).path_context("read", file)?;
         let mut buffer = vec![0; LONGEST_LINE];
-        while let length @ 1.. = whole.read(&mut buffer).at("read", file)? {
+        while let length @ 1.. = whole.read(&mut buffer).path_context("read", file)? {
             stream.take(&buffer[..length]);
         }
         let rest = std::mem::take(&mut held(&stream.taken).1);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use bazel_remote_apis::google::longrunning::operations_client::OperationsClient;
@@ -10,6 +10,8 @@ use bazel_remote_apis::google::longrunning::{CancelOperationRequest, Operation, 
 use prost::Message;
 use tokio::sync::SetOnce;
 use tonic::{Code, Status, Streaming};
+
+use store_core::CancellationToken;
 
 use super::api::execution_client::ExecutionClient;
 use super::api::{
@@ -45,7 +47,7 @@ impl Connection {
         action: &Digest,
         attempts: &mut Attempts,
         logs: &Logs<'_>,
-        cancelled: &AtomicBool,
+        cancelled: &CancellationToken,
     ) -> Result<ExecuteResponse, Setback> {
         let streams = [SetOnce::<String>::new(), SetOnce::new()];
         let follow = async |index: usize| {

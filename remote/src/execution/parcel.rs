@@ -9,7 +9,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use store_builder::Fulfilment;
-use store_core::{Arrival, Blame, Claim, Context, Error, FailureHistory, Result, Store, StorePath};
+use store_core::{
+    Arrival, Claim, Context, Error, ErrorCategory, FailureHistory, Result, Store, StorePath,
+};
 
 use super::api::Digest;
 use super::blobs::{Blob, Source};
@@ -83,10 +85,10 @@ pub(super) fn pack(store: &Store, path: &StorePath) -> Result<Blob> {
 
 pub(super) fn unpack(store: &Store, claim: &Claim, archive: impl Read) -> Result<Arrival> {
     let archive = zstd::Decoder::with_buffer(BufReader::with_capacity(128 << 10, archive))
-        .to("decompress")?;
+        .context("decompress")?;
     store
         .unpack(claim, archive)
-        .map_err(|error| error.blaming(Blame::Host).during(claim.path.name()))
+        .map_err(|error| error.with_category(ErrorCategory::Host).during(claim.path.name()))
 }
 
 pub(super) fn parse(narinfo: &str) -> Result<NarInfo> {
@@ -107,15 +109,20 @@ impl Receipt {
         objects: &Path,
     ) -> Result<Self> {
         let Fulfilment { outputs, failure, is_remembered, histories, is_flaky } = fulfilment;
-        let (mut file, mut described) = (File::create(objects).at("create", objects)?, Vec::new());
+        let (mut file, mut described) =
+            (File::create(objects).path_context("create", objects)?, Vec::new());
         for (store, (name, path)) in store.into_iter().cycle().zip(outputs) {
             let claim = Claim::of(store.info(&path)?)?;
             let archive = compress(store, &path, claim.nar_size)?;
-            file.write_all(&archive).at("write", objects)?;
+            file.write_all(&archive).path_context("write", objects)?;
             described.push((name, describe(claim, archive.len() as u64).text()));
         }
-        let failure = failure.map(|Error { blame, message, hint }| {
-            ((blame != Blame::Work).then_some(blame == Blame::Host), message, hint)
+        let failure = failure.map(|Error { category: blame, message, hint, .. }| {
+            (
+                (blame != ErrorCategory::Failure).then_some(blame == ErrorCategory::Host),
+                message,
+                hint,
+            )
         });
         Ok(Self {
             outputs: described,
@@ -129,18 +136,18 @@ impl Receipt {
 
     /// Adds the outputs to the store.
     pub(super) fn open(self, store: &Store, objects: &Path) -> Result<Fulfilment> {
-        let mut file = File::open(objects).at("read", objects)?;
+        let mut file = File::open(objects).path_context("read", objects)?;
         let (mut outputs, mut arrivals, mut start) = (BTreeMap::new(), Vec::new(), 0_u64);
         for (name, text) in self.outputs {
             let NarInfo { claim, file_size, .. } = parse(&text)?;
-            file.seek(SeekFrom::Start(start)).at("read", objects)?;
+            file.seek(SeekFrom::Start(start)).path_context("read", objects)?;
             arrivals.push(unpack(store, &claim, (&file).take(file_size.unwrap_or(0)))?);
             start = start.saturating_add(file_size.unwrap_or(0));
             outputs.insert(name, claim.path);
         }
         store.admit(arrivals)?;
         let failure = self.failure.map(|(is_host, message, hint)| match is_host {
-            None => Error { hint, ..Error::work(message) },
+            None => Error { hint, ..Error::failure(message) },
             Some(false) => Error { hint, ..Error::input(message) },
             Some(true) => Error { hint, ..Error::host(message).during("on the worker") },
         });

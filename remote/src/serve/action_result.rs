@@ -63,7 +63,7 @@ fn refresh_files(state: &State, directory: &Directory) -> Result<(), Refusal> {
 /// A blob that cannot be decoded counts as missing, so that Bazel runs the action again.
 fn read_message<M: Message + Default>(state: &State, digest: &Digest) -> Result<M, Refusal> {
     let Some((file, size)) = open_blob(state, digest)? else { return Ok(M::default()) };
-    let content = Content::of(file, size).to("read a blob")?;
+    let content = Content::of(file, size).context("read a blob")?;
     M::decode(content.as_bytes()).map_err(|_| Refusal::missing())
 }
 

@@ -105,7 +105,7 @@ fn check_length(name: &str) -> Result<(), Refusal> {
 fn read(state: &State, name: &str) -> Result<Content, Refusal> {
     state.recent.get(name, || {
         let (file, size) = open(state, name)?;
-        Ok(Content::of(file, size).to("read a value")?)
+        Ok(Content::of(file, size).context("read a value")?)
     })
 }
 
@@ -117,7 +117,7 @@ pub(super) fn open(state: &State, name: &str) -> Result<(File, u64), Refusal> {
         store.real_path(&object.filter(|it| store.mark_used(it)).ok_or_else(Refusal::missing)?);
     // It may have been collected this moment.
     let file = File::open(&path).map_err(|_| Refusal::missing())?;
-    match file.metadata().at("read", &path)? {
+    match file.metadata().path_context("read", &path)? {
         it if it.is_file() && it.mtime() == 1 => Ok((file, it.len())),
         // Somebody has written to it.
         _ => Err(Refusal::missing()),

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use hyper::StatusCode;
-use store_core::{Blame, Error};
+use store_core::{Error, ErrorCategory};
 
 pub(super) struct Refusal {
     pub status: StatusCode,
@@ -30,8 +30,8 @@ impl Refusal {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        let status = match error.blame {
-            Blame::Host => StatusCode::INTERNAL_SERVER_ERROR,
+        let status = match error.category {
+            ErrorCategory::Host => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::BAD_REQUEST,
         };
         Self::new(status, error.message)

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use data_encoding::BASE64;
 use hyper::header::HeaderValue;
-use store_core::{Blame, Context, Error, Result};
+use store_core::{Context, Error, ErrorCategory, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Right {
@@ -23,7 +23,9 @@ pub struct Tokens {
 impl Tokens {
     /// A line is `read TOKEN`, `write TOKEN`, or just a token that may write.
     pub fn read(file: &Path, anyone_may_read: bool) -> Result<Self> {
-        let text = std::fs::read(file).at("read", file).map_err(|it| it.blaming(Blame::Input))?;
+        let text = std::fs::read(file)
+            .path_context("read", file)
+            .map_err(|it| it.with_category(ErrorCategory::Input))?;
         let rights = parse(&String::from_utf8_lossy(&text)).map_err(|place| {
             Error::input(format!("{}{place}", file.display()))
                 .hint("write a line 'write TOKEN' or 'read TOKEN' for each token")

@@ -40,7 +40,7 @@ impl Upload {
     ) -> Result<Self, Refusal> {
         let (scratch, mut share) = (state.keeper.spool.scratch()?, Share(0));
         let path = scratch.join("upload");
-        let mut file = File::create_new(&path).at("create", &path)?;
+        let mut file = File::create_new(&path).path_context("create", &path)?;
         let mut hasher = Hasher::new(HashAlgorithm::Sha256);
         let limit = state.settings.max_upload.min(state.settings.max_size);
         let take = |bytes: &[u8]| {
@@ -57,7 +57,7 @@ impl Upload {
                 ));
             }
             hasher.update(bytes);
-            Ok(file.write_all(bytes).at("write", &path)?)
+            Ok(file.write_all(bytes).path_context("write", &path)?)
         };
         receive(state, request, limit, take).await?;
         Ok(Self { scratch, size: share.0, sha256: hasher.finalize(), _share: share })

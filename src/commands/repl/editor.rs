@@ -33,7 +33,7 @@ impl<'a, 'b> Editor<'a, 'b> {
         let config = Config::builder().completion_type(CompletionType::List);
         let lines = (config.max_history_size(HISTORY_LENGTH))
             .and_then(|config| rustyline::Editor::with_config(config.build()));
-        let mut lines = lines.to("set up the terminal")?;
+        let mut lines = lines.context("set up the terminal")?;
         lines.set_helper(Some(Completion(scope)));
         // There is none the first time.
         let _ = lines.load_history(&history);
@@ -44,7 +44,7 @@ impl<'a, 'b> Editor<'a, 'b> {
         match self.lines.readline(prompt) {
             Err(ReadlineError::Interrupted) => Ok(Typed::Interrupt),
             Err(ReadlineError::Eof) => Ok(Typed::End),
-            line => line.map(Typed::Line).to("read from the terminal"),
+            line => line.map(Typed::Line).context("read from the terminal"),
         }
     }
 

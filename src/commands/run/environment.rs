@@ -68,7 +68,7 @@ impl Environment {
             sandbox.mount(object.to_string(), Mount::ReadOnly(store.real_path(&object)));
         }
         let file = store.real_path(&self.variables);
-        let paths = fs::read_to_string(&file).at("read", &file)?;
+        let paths = fs::read_to_string(&file).path_context("read", &file)?;
         let paths = paths.lines().filter(|l| !l.starts_with('#')).filter_map(|l| l.split_once('='));
         let ours =
             DEFAULTS.into_iter().chain(paths).map(|(name, value)| (name.into(), value.into()));

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
-use store_core::{Blame, Context, Error, FileType, Kind, Listing, Result, files};
+use store_core::{Context, Error, ErrorCategory, FileType, Kind, Listing, Result, files};
 
 use super::call::Place;
 use crate::ignored;
@@ -126,14 +126,14 @@ fn with_real_parent(path: &Path) -> PathBuf {
 /// Copies a file, with its time and without setuid, or a link. Nothing may be at `to`.
 pub(super) fn copy_leaf(from: &Path, metadata: &Metadata, to: &Path) -> Result<()> {
     if metadata.is_symlink() {
-        return symlink(unreadable(fs::read_link(from), from)?, to).at("create", to);
+        return symlink(unreadable(fs::read_link(from), from)?, to).path_context("create", to);
     }
     let mut original = unreadable(File::open(from), from)?;
     let mut options = File::options();
     options.write(true).create_new(true).mode(metadata.mode() & 0o777 | 0o600);
-    let mut copy = options.open(to).at("create", to)?;
-    std::io::copy(&mut original, &mut copy).at("copy", from)?;
-    metadata.modified().and_then(|time| copy.set_modified(time)).at("set the time of", to)
+    let mut copy = options.open(to).path_context("create", to)?;
+    std::io::copy(&mut original, &mut copy).path_context("copy", from)?;
+    metadata.modified().and_then(|time| copy.set_modified(time)).path_context("set the time of", to)
 }
 
 /// Makes the folders above `inside`. An earlier input may have brought a link there, which would
@@ -159,13 +159,16 @@ fn make_plain(path: &Path, kind: &Kind) -> Result<()> {
     let is_binary = matches!(kind, Kind::File { .. }) && is_binary(path)?;
     let time = if is_binary { BINARY_TIME } else { PLAIN_TIME };
     let times = Timestamps { last_access: time, last_modification: time };
-    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).at("set the time of", path)
+    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)
+        .path_context("set the time of", path)
 }
 
 /// Whether the file has a zero byte near its start, which is how Git tells binary files from text.
 fn is_binary(path: &Path) -> Result<bool> {
     let mut start = Vec::new();
-    File::open(path).and_then(|file| file.take(8000).read_to_end(&mut start)).at("read", path)?;
+    File::open(path)
+        .and_then(|file| file.take(8000).read_to_end(&mut start))
+        .path_context("read", path)?;
     Ok(start.contains(&0))
 }
 
@@ -174,7 +177,7 @@ fn is_source(path: &Path, kind: FileType) -> bool {
     let name = path.file_name().unwrap_or_default();
     let is_result = name == "result" || name.as_encoded_bytes().starts_with(b"result-");
     let is_plain = kind != FileType::Other && !(kind == FileType::Symlink && is_result);
-    is_plain && name != ".git" && name != store_builder::LOCK_FILE
+    is_plain && name != ".git" && name != store_packages::LOCK_FILE
 }
 
 fn stamp(m: &Metadata) -> Stamp {
@@ -182,5 +185,5 @@ fn stamp(m: &Metadata) -> Stamp {
 }
 
 fn unreadable<T>(result: std::io::Result<T>, path: &Path) -> Result<T> {
-    result.at("read", path).map_err(|error| error.blaming(Blame::Input))
+    result.path_context("read", path).map_err(|error| error.with_category(ErrorCategory::Input))
 }

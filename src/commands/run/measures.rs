@@ -46,7 +46,7 @@ impl<'a> Measures<'a> {
     pub(super) fn restore(&self, kept: &Path) -> Result {
         let tree = Source::read(kept, None)?.tree;
         Ok(tree.create(&self.folder, |at, path, _, _| {
-            fs::copy(tree.path_under(kept, at), path).map(drop).at("create", path)
+            fs::copy(tree.path_under(kept, at), path).map(drop).path_context("create", path)
         })?)
     }
 
@@ -85,7 +85,7 @@ impl<'a> Measures<'a> {
         let logs = logs.iter().map(|it| String::from_utf8_lossy(&it.bytes));
         match String::from_iter(logs.filter(|it| is_finding(it))).trim() {
             "" => Ok(()),
-            text => Err(Error::work(format!("a sanitizer has found a fault:\n{text}")).into()),
+            text => Err(Error::failure(format!("a sanitizer has found a fault:\n{text}")).into()),
         }
     }
 }

@@ -6,11 +6,10 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
 
 use store_core::{
-    Context, Digest, FileType, HistoryKey, Listing, Result, Source, Store, StorePath,
-    build_text_path,
+    CancellationToken, Context, Digest, FileType, HistoryKey, Listing, Result, Source, Store,
+    StorePath, build_text_path,
 };
 use store_driver::Flakiness;
 
@@ -73,7 +72,7 @@ impl<'a> Memory<'a> {
     /// Streams that were kept apart can be joined, but not the other way round.
     pub(super) fn recall(&self) -> Result<Option<StorePath>> {
         let (builder, is_cancelled) =
-            (self.environment.session().builder()?, AtomicBool::new(false));
+            (self.environment.session().builder()?, CancellationToken::new());
         if self.passes_since_failure()?.is_some() {
             return Ok(None);
         }
@@ -144,7 +143,7 @@ impl<'a> Memory<'a> {
             Ok(is_kept)
         };
         Listing::new(folder, Some(&mut note))?;
-        fs::write(folder.join(MODES), unusual).at("write in", folder)?;
+        fs::write(folder.join(MODES), unusual).path_context("write in", folder)?;
         Source::read(folder, Some(&mut |path, _| Ok(keeps(path))))
     }
 
@@ -163,7 +162,7 @@ impl<'a> Memory<'a> {
 
 /// The modes of the files of an object that has them otherwise than 644 or 755.
 pub(super) fn modes(kept: &Path) -> Result<HashMap<PathBuf, u32>> {
-    let list = fs::read(kept.join(MODES)).at("read", kept)?;
+    let list = fs::read(kept.join(MODES)).path_context("read", kept)?;
     let modes = list.split(|byte| *byte == 0).filter_map(|entry| {
         let (mode, path) = entry.split_at_checked(3)?;
         Some((

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use store_core::{Blame, Context, Error, Result, files};
+use store_core::{Context, Error, ErrorCategory, Result, files};
 use tempfile::TempPath;
 
 use super::call::Place;
@@ -87,7 +87,7 @@ impl Change {
         let Self { target, staged } = self;
         target.parent().map_or(Ok(()), files::create_folder)?;
         if let Some(staged) = staged {
-            return staged.persist(&target).at("replace", &target);
+            return staged.persist(&target).path_context("replace", &target);
         }
         if target.is_symlink() {
             files::remove(&target)?;
@@ -132,7 +132,7 @@ impl<'a> Staging<'a> {
 
     /// Stages one file, link or folder. For a folder, returns what it contains.
     fn add(&mut self, Entry { source, target, near, may_exist }: Entry) -> Result<Vec<Entry>> {
-        let new = source.symlink_metadata().at("read", &source)?;
+        let new = source.symlink_metadata().path_context("read", &source)?;
         let old = target.symlink_metadata().ok().filter(|_| may_exist);
         check(&target, old.as_ref(), &new)?;
         if !new.is_dir() && self.origin.is_there(&source, &new, &target, old.as_ref()) {
@@ -141,14 +141,14 @@ impl<'a> Staging<'a> {
         let replaces = old.as_ref().is_some_and(|old| !old.is_dir());
         if replaces && self.protected.is_some_and(|copies| copies.is_input(&target)) {
             let target = target.display();
-            return Err(Error::work(format!("{target} was an input, and the command failed")));
+            return Err(Error::failure(format!("{target} was an input, and the command failed")));
         }
         let mut children = Vec::new();
         if new.is_dir() {
             let exists = old.is_some_and(|old| old.is_dir());
             let near = if exists { &target } else { &near };
-            for entry in fs::read_dir(&source).at("read", &source)? {
-                let name = entry.at("read", &source)?.file_name();
+            for entry in fs::read_dir(&source).path_context("read", &source)? {
+                let name = entry.path_context("read", &source)?.file_name();
                 children.push(Entry {
                     source: source.join(&name),
                     target: target.join(name),
@@ -172,11 +172,11 @@ impl Entry {
         let source = locate(work, inside)?;
         let near = host.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(host);
         if !near.is_dir() {
-            return Err(Error::work(format!("{} is not a folder", near.display())));
+            return Err(Error::failure(format!("{} is not a folder", near.display())));
         }
         // A link to a folder that the user names is the user's own, and is followed.
         let target = if source.is_dir() && host.is_dir() {
-            host.canonicalize().at("read", host)?
+            host.canonicalize().path_context("read", host)?
         } else {
             host.clone()
         };
@@ -195,7 +195,7 @@ fn locate(work: &Path, inside: &Path) -> Result<PathBuf> {
             Ok(_) => continue,
             Err(_) => format!("the command did not create {shown}"),
         };
-        return Err(Error::work(problem));
+        return Err(Error::failure(problem));
     }
     Ok(path)
 }
@@ -245,7 +245,7 @@ fn check(target: &Path, old: Option<&Metadata>, new: &Metadata) -> Result<()> {
         }
         _ => return Ok(()),
     };
-    Err(Error::work(format!("{} {problem}", target.display())))
+    Err(Error::failure(format!("{} {problem}", target.display())))
 }
 
 /// It is durable, so a crash after the rename leaves the old bytes or the new.
@@ -256,19 +256,19 @@ fn temporary_copy(
     mode: Option<u32>,
 ) -> Result<TempPath> {
     let name = tempfile::Builder::new().prefix(".store-").make_in(folder, |_| Ok(()));
-    let path = name.at("write to", folder)?.into_temp_path();
+    let path = name.path_context("write to", folder)?.into_temp_path();
     interrupt::remove_at_end(&path);
-    copy_leaf(source, metadata, &path).map_err(|error| match error.blame {
-        Blame::Input => error.blaming(Blame::Work),
+    copy_leaf(source, metadata, &path).map_err(|error| match error.category {
+        ErrorCategory::Input => error.with_category(ErrorCategory::Failure),
         _ => error,
     })?;
     if metadata.is_file() {
-        let file = File::open(&path).at("read", &path)?;
+        let file = File::open(&path).path_context("read", &path)?;
         if let Some(mode) = mode {
             files::set_mode(&path, mode)?;
-            file.set_modified(SystemTime::now()).at("set the time of", &path)?;
+            file.set_modified(SystemTime::now()).path_context("set the time of", &path)?;
         }
-        file.sync_all().at("sync", &path)?;
+        file.sync_all().path_context("sync", &path)?;
     }
     Ok(path)
 }

@@ -34,10 +34,10 @@ pub(super) fn input(is_given: bool, path: &Path) -> Result<Option<(File, Digest)
         }
         return Ok(None);
     }
-    let mut copy = File::create_new(path).at("create", path)?;
-    io::copy(&mut io::stdin().lock(), &mut copy).to("read standard input")?;
+    let mut copy = File::create_new(path).path_context("create", path)?;
+    io::copy(&mut io::stdin().lock(), &mut copy).context("read standard input")?;
     let digest = files::digest(path)?;
-    Ok(Some((File::open(path).at("read", path)?, digest)))
+    Ok(Some((File::open(path).path_context("read", path)?, digest)))
 }
 
 /// Whether our two streams lead to one place. Only one pipe keeps the order of what is written there.
@@ -57,16 +57,16 @@ pub(super) struct Recorded {
 
 /// Runs the command, and records its output in `folder`.
 pub(super) fn record(mut sandbox: Sandbox, folder: &Path, limit: Option<u64>) -> Result<Recorded> {
-    let create = |name| File::create_new(folder.join(name)).at("write in", folder);
+    let create = |name| File::create_new(folder.join(name)).path_context("write in", folder);
     let (streams, order) = ([create(STREAMS[0])?, create(STREAMS[1])?], create(ORDER)?);
     let recording =
         Mutex::new(Ok(Recording { streams, order, bytes: 0, limit: limit.unwrap_or(u64::MAX) }));
-    let (ours, theirs) = io::pipe().to("create a pipe")?;
+    let (ours, theirs) = io::pipe().context("create a pipe")?;
     let mut pipes = vec![ours];
     if are_joined() {
         sandbox.output(theirs).map_err(sandbox_error)?;
     } else {
-        let (second, errors) = io::pipe().to("create a pipe")?;
+        let (second, errors) = io::pipe().context("create a pipe")?;
         sandbox.descriptor(1, theirs).descriptor(2, errors);
         pipes.push(second);
     }
@@ -104,13 +104,18 @@ pub(super) fn record(mut sandbox: Sandbox, folder: &Path, limit: Option<u64>) ->
 }
 
 pub(super) fn replay(folder: &Path) -> Result<()> {
-    let open = |name| File::open(folder.join(name)).map(BufReader::new).at("read", folder);
+    let open =
+        |name| File::open(folder.join(name)).map(BufReader::new).path_context("read", folder);
     let (mut streams, mut order) = ([open(STREAMS[0])?, open(STREAMS[1])?], open(ORDER)?);
     let (mut entry, mut piece) = ([0; 4], Vec::new());
     while order.read_exact(&mut entry).is_ok() {
         let (length, stream) = (u32::from_le_bytes(entry) / 2, usize::from(entry[0] % 2));
         piece.clear();
-        streams[stream].by_ref().take(length.into()).read_to_end(&mut piece).at("read", folder)?;
+        streams[stream]
+            .by_ref()
+            .take(length.into())
+            .read_to_end(&mut piece)
+            .path_context("read", folder)?;
         match print(stream, &piece) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
             printed => printed.map_err(|cause| unwritten(&cause))?,
@@ -123,11 +128,13 @@ impl Recording {
     fn add(&mut self, stream: usize, bytes: &[u8]) -> Result<()> {
         self.bytes += bytes.len() as u64;
         if self.bytes > self.limit {
-            return Err(Error::work(format!("it has printed more than {}", size(self.limit))));
+            return Err(Error::failure(format!("it has printed more than {}", size(self.limit))));
         }
         let entry = (bytes.len() * 2 + stream) as u32;
         let written = self.streams[stream].write_all(bytes);
-        written.and_then(|()| self.order.write_all(&entry.to_le_bytes())).to("record its output")
+        written
+            .and_then(|()| self.order.write_all(&entry.to_le_bytes()))
+            .context("record its output")
     }
 }
 
@@ -139,5 +146,5 @@ fn print(stream: usize, bytes: &[u8]) -> io::Result<()> {
 }
 
 fn unwritten(cause: &io::Error) -> Error {
-    Error::work(format!("cannot write the command's output: {}", cause.kind()))
+    Error::failure(format!("cannot write the command's output: {}", cause.kind()))
 }

@@ -122,7 +122,7 @@ pub(super) fn errors_of_test(
     let locate = |error, own: &TestFailure| test.place(own).into_iter().fold(error, Error::during);
     let cases = report.failed_steps().into_iter().filter_map(|case| {
         let own = case.failure.as_ref()?;
-        let error = Error::work(&own.message).blaming(failure.error.blame);
+        let error = Error::failure(&own.message).with_category(failure.error.category);
         Some(locate(
             error.during(format!("testing {}/{} failed", report.name, own.case.as_ref()?)),
             own,

@@ -30,7 +30,7 @@ pub fn remove(path: &Path) -> Result<()> {
         ErrorKind::NotFound if path.symlink_metadata().is_err() => Ok(()),
         _ => Err(error),
     })
-    .at("remove", path)
+    .path_context("remove", path)
 }
 
 fn empty(top: &Path) -> io::Result<()> {

@@ -29,7 +29,7 @@ impl Short {
                 let start = folder.as_ref().map_or(CWD, AsFd::as_fd);
                 let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
                 let next = rustix::fs::openat(start, &rest, flags, Mode::empty());
-                folder = Some(next.at("open", &rest)?);
+                folder = Some(next.path_context("open", &rest)?);
                 rest.clear();
             }
             rest.push(name);

@@ -22,7 +22,7 @@ pub(crate) struct SparseWriter<'a> {
 
 impl<'a> SparseWriter<'a> {
     pub(crate) fn create(path: &'a Path) -> Result<Self> {
-        let file = File::create(path).at("create", path)?;
+        let file = File::create(path).path_context("create", path)?;
         Ok(Self { path, file, hasher: blake3::Hasher::new(), written: 0, started: 0 })
     }
 
@@ -33,7 +33,7 @@ impl<'a> SparseWriter<'a> {
         if bytes.len() >= HOLE && bytes.chunks(HOLE).all(|chunk| ZEROS.starts_with(chunk)) {
             return Ok(());
         }
-        self.file.write_all_at(bytes, offset).at("write", self.path)?;
+        self.file.write_all_at(bytes, offset).path_context("write", self.path)?;
         self.written = self.hasher.count();
         if self.written - self.started >= WRITE_AHEAD {
             super::start_writing(&self.file);
@@ -45,7 +45,7 @@ impl<'a> SparseWriter<'a> {
     /// The hash of all that it was given.
     pub(crate) fn finish(self) -> Result<Digest> {
         if self.written < self.hasher.count() {
-            self.file.set_len(self.hasher.count()).at("write", self.path)?;
+            self.file.set_len(self.hasher.count()).path_context("write", self.path)?;
         }
         Ok(self.hasher.finalize().into())
     }

@@ -76,7 +76,7 @@ impl Store {
                 ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::InvalidInput => {
                     Ok(None)
                 }
-                _ => Err(error).at("tell what is kept by", &link).map_err(|error| {
+                _ => Err(error).path_context("tell what is kept by", &link).map_err(|error| {
                     error.hint(format!("make it readable, or delete {}", note.display()))
                 }),
             },

@@ -31,7 +31,7 @@ pub fn read(
 ) -> Result<()> {
     let mut reader = Reader(stream);
     if !reader.word().is_ok_and(|word| word == b"nix-archive-1") {
-        return Err(Error::work("it is not a Nix archive (NAR)"));
+        return Err(Error::failure("it is not a Nix archive (NAR)"));
     }
     // For each open folder, the last name in it.
     let (mut path, mut open) = (PathBuf::new(), Vec::new());
@@ -146,5 +146,5 @@ impl<R: Read> Reader<R> {
 }
 
 pub(crate) fn damaged(cause: impl Display) -> Error {
-    Error::work(format!("it is damaged: {cause}"))
+    Error::failure(format!("it is damaged: {cause}"))
 }

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::{Source, Taker, changed};
 use crate::files::Short;
-use crate::{Blame, Context, Digest, Error, Kind, Result, Tree, files};
+use crate::{Context, Digest, Error, ErrorCategory, Kind, Result, Tree, files};
 
 /// A tree that is smaller than this in both ways is read as quickly as it is looked up.
 const FEW_ENTRIES: usize = 32;
@@ -95,7 +95,7 @@ impl Listing {
                 return Ok(None);
             };
             let digest = files::digest(&self.tree.locate(&self.location, position)?);
-            let digest = digest.map_err(|error| error.blaming(Blame::Input))?;
+            let digest = digest.map_err(|error| error.with_category(ErrorCategory::Input))?;
             Ok(Some((position, Kind::File { size, executable, digest })))
         });
         let mut tree = self.tree.clone();
@@ -126,7 +126,7 @@ impl Listing {
         self.tree.create(target, |position, copy, _, _| {
             fs::copy(&*self.tree.locate(&self.location, position)?, copy)
                 .map(drop)
-                .at("create", copy)
+                .path_context("create", copy)
         })
     }
 
@@ -239,7 +239,7 @@ fn kind(path: &Path, metadata: &Metadata) -> Result<Kind> {
 }
 
 fn readable<T>(result: std::io::Result<T>, path: &Path) -> Result<T> {
-    result.at("read", path).map_err(|error| error.blaming(Blame::Input))
+    result.path_context("read", path).map_err(|error| error.with_category(ErrorCategory::Input))
 }
 
 impl From<fs::FileType> for FileType {

@@ -6,6 +6,7 @@ use std::fs;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bstr::BString;
 
@@ -15,8 +16,8 @@ use crate::nar::{self, Member, damaged};
 use crate::register::Staged;
 use crate::source::sha256;
 use crate::{
-    Blame, Context, Digest, Error, Kind, ObjectInfo, Result, Scratch, Source, Store, StorePath,
-    Tree, files,
+    Context, Digest, Error, ErrorCategory, Kind, ObjectInfo, Result, Scratch, Source, Store,
+    StorePath, Tree, files,
 };
 
 const CHUNK: usize = 256 << 10;
@@ -73,7 +74,7 @@ impl Store {
             let read = nar::read(&mut stream, |path, member| unpacker.add(path, member));
             let has_more = read.is_ok() && stream.read(&mut [0]).is_ok_and(|length| length > 0);
             match stream.into_inner() {
-                Observed { failure: Some(failure), .. } => Err(Error::work(failure)),
+                Observed { failure: Some(failure), .. } => Err(Error::failure(failure)),
                 it if has_more || it.source.limit() == 0 => {
                     Err(damaged("it is longer than it was said to be"))
                 }
@@ -81,7 +82,7 @@ impl Store {
             }
         })?;
         if (&nar_hash, nar_size) != (&claim.nar_hash, claim.nar_size) {
-            return Err(Error::work("its archive does not have the hash that it was said to"));
+            return Err(Error::failure("its archive does not have the hash that it was said to"));
         }
         let contents = Source { tree: unpacker.finish()?, location, nar_hash, nar_size };
         let address = claim.content_address.as_ref().filter(|_| claim.has_own_address());
@@ -92,7 +93,7 @@ impl Store {
             ..ObjectInfo::new(claim.path.clone(), &contents, address)
         };
         if address.is_some() && !info.describes(&contents) {
-            return Err(Error::work("its contents do not have its content address"));
+            return Err(Error::failure("its contents do not have its content address"));
         }
         Ok(Arrival { claim: claim.clone(), object: Staged { info, contents }, scratch })
     }
@@ -106,12 +107,18 @@ impl Store {
 
     /// If a file has changed, this fails before the archive is whole.
     pub fn write_nar(&self, path: &StorePath, mut output: impl Write) -> Result<()> {
-        let (tree, real, failure) =
-            (self.tree(path)?, self.real_path(path), std::cell::OnceCell::new());
-        let check = || failure.get().map_or(Ok(()), Err).to("write the archive");
+        let (tree, real, failure) = (
+            self.tree(path)?,
+            self.real_path(path),
+            std::cell::OnceCell::<Arc<std::io::Error>>::new(),
+        );
+        let check = || match failure.get() {
+            Some(error) => Err(Arc::clone(error)).context("write the archive"),
+            None => Ok(()),
+        };
         let mut sink = |bytes: &[u8]| {
             if failure.get().is_none() {
-                output.write_all(bytes).unwrap_or_else(|cause| _ = failure.set(cause));
+                output.write_all(bytes).unwrap_or_else(|cause| _ = failure.set(Arc::new(cause)));
             }
         };
         nar::write(&tree, &mut sink, |position, sink| {
@@ -142,11 +149,11 @@ impl Unpacker<'_> {
             Short::new(if self.entries == 1 { self.top.to_owned() } else { self.top.join(name) })?;
         let kind = match member {
             Member::Folder => {
-                fs::create_dir(&*path).map(|()| Kind::DIRECTORY).at("create", name)?
+                fs::create_dir(&*path).map(|()| Kind::DIRECTORY).path_context("create", name)?
             }
             Member::Link(target) => {
                 std::os::unix::fs::symlink(OsStr::from_bytes(&target), &*path)
-                    .at("create", name)?;
+                    .path_context("create", name)?;
                 Kind::Symlink(target.into())
             }
             Member::File { executable, size, contents } => {
@@ -169,7 +176,7 @@ impl Unpacker<'_> {
         Tree::build(top, |folder| {
             Ok(self.children.remove(&Some(folder.to_owned())).unwrap_or_default())
         })
-        .map_err(|error| error.blaming(Blame::Work))
+        .map_err(|error| error.with_category(ErrorCategory::Failure))
     }
 }
 

@@ -72,7 +72,7 @@ pub fn in_layers<T>(items: Vec<T>, claim: impl Fn(&T) -> &Claim) -> Result<Vec<V
     }
     match items.iter().flatten().next() {
         Some(left) => {
-            Err(Error::work(format!("the references of {} form a cycle", claim(left).path)))
+            Err(Error::failure(format!("the references of {} form a cycle", claim(left).path)))
         }
         None => Ok(layers),
     }

@@ -20,7 +20,7 @@ impl Store {
     /// how many objects that is. The same closure always gives the same archive.
     pub fn export(&self, paths: &[StorePath], output: impl Write) -> Result<usize> {
         let closure = self.closure(paths)?;
-        let mut archive = tar::Builder::new(compressed(output).to("write the archive")?);
+        let mut archive = tar::Builder::new(compressed(output).context("write the archive")?);
         append(&mut archive, MARK, VERSION.len() as u64, VERSION.as_bytes())?;
         let (mut seen, mut blobs) = (HashSet::new(), Vec::new());
         for path in self.references_first(&closure)? {
@@ -50,7 +50,7 @@ impl Store {
             }
         }
         let end = archive.into_inner().and_then(zstd::Encoder::finish);
-        end.and_then(|mut output| output.flush()).to("write the archive")?;
+        end.and_then(|mut output| output.flush()).context("write the archive")?;
         Ok(closure.len())
     }
 
@@ -91,7 +91,7 @@ fn append(
     header.set_uid(0);
     header.set_gid(0);
     let bytes = io::BufReader::with_capacity(size.clamp(1, 256 << 10) as usize, bytes);
-    archive.append_data(&mut header, name, bytes).to("write the archive")
+    archive.append_data(&mut header, name, bytes).context("write the archive")
 }
 
 impl Read for Hashing {

@@ -180,8 +180,8 @@ impl Import<'_> {
         for (digest, [plain, executable]) in modes {
             let (from, to) = (file(&digest, false), file(&digest, true));
             match (plain, executable) {
-                (true, true) => std::fs::copy(&from, &to).map(drop).at("create", &to)?,
-                (false, true) => std::fs::rename(&from, &to).at("create", &to)?,
+                (true, true) => std::fs::copy(&from, &to).map(drop).path_context("create", &to)?,
+                (false, true) => std::fs::rename(&from, &to).path_context("create", &to)?,
                 _ => {}
             }
         }

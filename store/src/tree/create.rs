@@ -24,7 +24,7 @@ impl Tree {
         (0..self.count()).filter(|&at| self.entry(at).kind.is_directory()).try_for_each(
             |position| {
                 let path = self.locate(top, position)?;
-                fs::create_dir(&*path).at("create", &path)
+                fs::create_dir(&*path).path_context("create", &path)
             },
         )
     }
@@ -42,7 +42,7 @@ impl Tree {
                 Kind::File { digest, executable, .. } => file(position, &path, digest, *executable),
                 Kind::Symlink(target) => {
                     std::os::unix::fs::symlink(OsStr::from_bytes(target), &*path)
-                        .at("create", &path)
+                        .path_context("create", &path)
                 }
             }
         })

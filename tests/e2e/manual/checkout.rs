@@ -44,7 +44,7 @@ pub(super) fn the_readme_runs_the_example_and_the_tests(commands: &Block) {
 /// command, and each thing that the command names is looked up.
 pub(super) fn the_fuzz_command_names_a_target_and_its_seeds(commands: &Block) {
     let project = checkout();
-    project.copy_from_checkout("fuzz/seeds", "fuzz/seeds");
+    project.copy_from_checkout("tests/fuzz/seeds", "tests/fuzz/seeds");
     project.run_bash(&commands.text).succeeds();
     let recorded = project.recorded_commands();
     let words: Vec<_> = recorded.split_whitespace().collect();
@@ -53,6 +53,8 @@ pub(super) fn the_fuzz_command_names_a_target_and_its_seeds(commands: &Block) {
         "cargo",
         "fuzz",
         "run",
+        "--fuzz-dir",
+        "tests/fuzz",
         "-s",
         "none",
         "--features",
@@ -65,8 +67,8 @@ pub(super) fn the_fuzz_command_names_a_target_and_its_seeds(commands: &Block) {
         panic!("{recorded}")
     };
     let target = target.strip_prefix("FUZZ_TARGET=").unwrap();
-    assert!(page("fuzz/src/lib.rs").contains(&format!("(\"{target}\", ")), "{target}");
-    let manifest: toml::Table = page("fuzz/Cargo.toml").parse().unwrap();
+    assert!(page("tests/fuzz/src/lib.rs").contains(&format!("(\"{target}\", ")), "{target}");
+    let manifest: toml::Table = page("tests/fuzz/Cargo.toml").parse().unwrap();
     assert_eq!(manifest["bin"][0]["name"].as_str(), Some(binary));
     assert_eq!(manifest["bin"][0]["required-features"], toml::Value::from(vec![feature]));
     assert!(project.path(corpus).is_dir(), "{corpus}");
@@ -109,7 +111,7 @@ fn the_release_archive_installs_with_its_man_pages_and_completions() {
         project.program(Path::new(TOP).join("scripts/release")).arg(STORE).arg(&project.folder),
     );
     made.succeeds();
-    let text = page("docs/install.md");
+    let text = page("docs/getting-started/install.md");
     let install = text.split('`').find(|it| it.contains("tar -xf")).unwrap();
     let complete = "source ~/.local/share/bash-completion/completions/store; \
                     COMP_WORDS=(store vm --cov); COMP_CWORD=2; _store store --cov vm; echo $COMPREPLY";

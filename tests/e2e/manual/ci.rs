@@ -1,4 +1,4 @@
-//! Runs the workflow of docs/ci.md. Its `run:` steps are real, and this file plays the actions that
+//! Runs the workflow of docs/guides/ci.md. Its `run:` steps are real, and this file plays the actions that
 //! it `uses:`.
 
 use std::fs;

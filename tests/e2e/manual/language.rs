@@ -1,4 +1,4 @@
-//! The examples of docs/language.md.
+//! The examples of docs/reference/language.md.
 
 use std::fs;
 

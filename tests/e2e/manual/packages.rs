@@ -1,4 +1,4 @@
-//! The examples of docs/packages.md, on one machine.
+//! The examples of docs/guides/packages.md, on one machine.
 
 use super::blocks::{Block, substitute};
 use crate::support::{Project, Server};

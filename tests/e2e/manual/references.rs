@@ -16,10 +16,10 @@ fn the_references_are_those_of_the_product() {
         project.program("python3").arg("-B").arg(Path::new(TOP).join("scripts/api_reference.py")),
     );
     let references = [
-        ("docs/options.md", evaluate("test/reference.nix").succeeds().stdout),
-        ("docs/library.md", evaluate("reference.nix").succeeds().stdout),
-        ("docs/api.md", api.succeeds().stdout),
-        ("docs/flags.md", flags(&project)),
+        ("docs/reference/options.md", evaluate("test/reference.nix").succeeds().stdout),
+        ("docs/reference/library.md", evaluate("reference.nix").succeeds().stdout),
+        ("docs/reference/api.md", api.succeeds().stdout),
+        ("docs/reference/flags.md", flags(&project)),
     ];
     for (path, text) in references {
         if std::env::var_os("RENEW_DOCS").is_some() {
@@ -47,7 +47,7 @@ fn its_links_lead_somewhere_and_the_readme_has_every_page() {
     }
 }
 
-/// The text of docs/flags.md.
+/// The text of docs/reference/flags.md.
 fn flags(project: &Project) -> String {
     let help = |words: &[&str]| project.store(&[words, &["--help"]].concat()).succeeds().stdout;
     let top = help(&[]);

@@ -21,7 +21,7 @@ const COLUMNS: [&str; 7] = [
     "Returncode",
 ];
 
-/// Where TestCov is wrong. docs/suite.md has the reasons.
+/// Where TestCov is wrong. docs/guides/suite.md has the reasons.
 const KNOWN: [(&str, &str); 6] = [
     ("abort.c", GOALS[2]),
     ("cases.c", GOALS[1]),

@@ -159,7 +159,7 @@ fn every_flag_and_setting_is_in_the_key_or_cannot_change_a_verdict() {
 
 /// Returns the names of the options in one table of the reference, which is generated from the modules.
 fn options_under(heading: &str) -> BTreeSet<&'static str> {
-    let reference = include_str!("../../../docs/options.md");
+    let reference = include_str!("../../../docs/reference/options.md");
     let section = reference.split("\n## ").find_map(|part| part.strip_prefix(heading)).unwrap();
     section.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect()
 }

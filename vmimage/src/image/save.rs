@@ -43,7 +43,7 @@ impl Draft<'_> {
     /// Nothing may write to the volumes meanwhile. `base` is the image that they were last
     /// restored from or saved to.
     pub fn add_image(&self, name: &str, volumes: &[File], base: Option<&Image>) -> Result<()> {
-        let pages = scan(volumes).to("save a machine")?;
+        let pages = scan(volumes).context("save a machine")?;
         // Without its base, the image is only larger.
         let inherited = base.and_then(|base| self.inherit(base).ok()).unwrap_or_default();
         let mut places: HashMap<Hash, Option<Place>> =
@@ -58,7 +58,7 @@ impl Draft<'_> {
 
         let (own, mut new) = (index.packs.len() as u32, Vec::new());
         for volume in volumes {
-            let size = volume.metadata().to("save a machine")?.len();
+            let size = volume.metadata().context("save a machine")?.len();
             index.volumes.push(Volume { size, runs: Vec::new() });
         }
         for page in &pages {
@@ -69,7 +69,7 @@ impl Draft<'_> {
             index.volumes[page.volume].add(page.number, place);
         }
         let file = self.create(&pack_file(name))?;
-        let ends = write_pack(file, volumes, &new).to("save a machine")?;
+        let ends = write_pack(file, volumes, &new).context("save a machine")?;
         index.packs.push(Pack { snapshot: None, name: name.to_owned(), ends });
         self.add(&hashes_file(name), &new.iter().map(|page| page.hash).collect::<Vec<_>>())?;
         self.add(&index_file(name), &index)

@@ -48,18 +48,18 @@ impl Image {
     pub fn unpack(&self, store: &Store, first: usize, files: &[&File]) -> Result<()> {
         let Index { packs, volumes } = self.snapshot.read(&index_file(&self.name))?;
         let volumes = volumes.get(first..first + files.len());
-        let volumes = volumes.ok_or_else(|| Error::work("it has other disks"))?;
+        let volumes = volumes.ok_or_else(|| Error::failure("it has other disks"))?;
         let mut runs: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (volume, file) in volumes.iter().zip(files) {
             let file = file.set_len(volume.size).and_then(|()| file.try_clone());
-            let file = Arc::new(file.to("restore a machine")?);
+            let file = Arc::new(file.context("restore a machine")?);
             for run in &volume.runs {
                 runs.entry(run.place.frame()).or_default().push((file.clone(), *run));
             }
         }
         let sources = packs.iter().map(|pack| {
             let path = self.home_of(store, pack)?.folder.join(pack_file(&pack.name));
-            Ok((File::open(&path).at("read", &path)?, Arc::from(path)))
+            Ok((File::open(&path).path_context("read", &path)?, Arc::from(path)))
         });
         let sources: Vec<(File, Arc<Path>)> = sources.collect::<Result<_>>()?;
 
@@ -87,7 +87,7 @@ fn unpack_those_left(frames: &[(&File, Frame)]) {
     let work = || {
         let mut unpacker = Unpacker::default();
         while let Some(((source, frame), orders)) = next() {
-            let pages = unpacker.unpack(source, frame).at("read", &frame.pack);
+            let pages = unpacker.unpack(source, frame).path_context("read", &frame.pack);
             for order in orders {
                 let _ = order.outcome.send(pages.clone().and_then(|it| order.fill(frame, it)));
             }
@@ -115,8 +115,8 @@ impl Order {
             let start = run.place.slot as usize % FRAME * PAGE;
             let bytes = pages.get(start..start + run.length as usize * PAGE);
             let bytes = bytes.ok_or(io::Error::from(ErrorKind::UnexpectedEof));
-            file.write_all_at(bytes.at("read", &frame.pack)?, run.page * PAGE as u64)
-                .to("restore a machine")
+            file.write_all_at(bytes.path_context("read", &frame.pack)?, run.page * PAGE as u64)
+                .context("restore a machine")
         })
     }
 }

@@ -97,7 +97,7 @@ fn write_files(git: &Git, files: &[&Entry<'_>], place: &Path, layout: &mut Layou
         let mut answers = BufReader::new(answers);
         files.iter().try_for_each(|file| {
             let mut header = String::new();
-            answers.read_line(&mut header).to("read from git")?;
+            answers.read_line(&mut header).context("read from git")?;
             let size = header.split_whitespace().nth(2).and_then(|size| size.parse().ok());
             let size = size.ok_or_else(|| damaged(format!("it lacks {}", file.path.display())))?;
             let path = place.join(file.path);
@@ -105,10 +105,10 @@ fn write_files(git: &Git, files: &[&Entry<'_>], place: &Path, layout: &mut Layou
                 LINK => layout.link(&path, answers.by_ref().take(size))?,
                 mode => layout.file(&path, mode == EXECUTABLE, size, &mut answers)?,
             }
-            answers.read_exact(&mut [0]).to("read from git")
+            answers.read_exact(&mut [0]).context("read from git")
         })
     });
-    child.wait().to("run git")?;
+    child.wait().context("run git")?;
     written
 }
 

@@ -116,7 +116,7 @@ impl Git {
 
     fn number(&self, args: &[&str]) -> Result<u64> {
         let line = self.line(args)?;
-        line.split(' ').next().unwrap_or_default().parse().to("understand git's answer")
+        line.split(' ').next().unwrap_or_default().parse().context("understand git's answer")
     }
 }
 
@@ -150,7 +150,7 @@ pub(super) fn spawn(command: &mut Command) -> Result<Child> {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             Err(Error::host("git is not installed").hint("install git, or use 'fetchTarball'"))
         }
-        result => result.to("run git"),
+        result => result.context("run git"),
     }
 }
 
@@ -173,7 +173,7 @@ fn output(command: &mut Command, input: &[u8]) -> Result<Output> {
     std::thread::scope(|scope| {
         // If Git stops reading, its status says why.
         scope.spawn(move || stdin.write_all(input));
-        child.wait_with_output().to("run git")
+        child.wait_with_output().context("run git")
     })
 }
 

@@ -3,13 +3,13 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 
-use store_core::{Blame, Context, Error, Result, files};
+use store_core::{Context, Error, ErrorCategory, Result, files};
 
 use super::program::{self, Git};
 use super::{Origin, Repository};
 use crate::fetch::notes::Note;
 use crate::fetch::{Fetcher, url};
-use crate::http;
+use store_http as http;
 
 /// What Git says when it was reached, but the user asked for what is not there.
 const NOT_THERE: [&str; 6] = [
@@ -62,7 +62,9 @@ impl Fetcher {
                 true => self.pull(&git, origin, "+refs/*:refs/all/*", shallow),
                 false => self.pull_one(&git, origin, &full_name(reference), shallow).map(drop),
             };
-            fetched.map_err(|error| if error.blame == Blame::Host { error } else { refusal })?;
+            fetched.map_err(
+                |error| if error.category == ErrorCategory::Host { error } else { refusal },
+            )?;
         }
         if !git.has_commit(rev)? {
             return Err(missing().hint("name its branch as 'ref', or pass 'allRefs = true'"));
@@ -79,7 +81,7 @@ impl Fetcher {
             let new = scratch.join("repository");
             files::create_folder(&new)?;
             Git::bare(&new).bytes(&["init", "--quiet", "--bare", "--template="])?;
-            fs::rename(&new, &folder).at("create", &folder)?;
+            fs::rename(&new, &folder).path_context("create", &folder)?;
         }
         Ok((Git::bare(&folder), lock))
     }
@@ -106,7 +108,7 @@ impl Fetcher {
             if says("couldn't find remote ref refs/heads/") {
                 error.hint("a tag is written 'refs/tags/NAME'")
             } else if matches!(origin, Origin::Remote(_)) && !NOT_THERE.into_iter().any(says) {
-                error.blaming(Blame::Host)
+                error.with_category(ErrorCategory::Host)
             } else {
                 error
             }

@@ -13,7 +13,7 @@ use crate::fetch::{Fetcher, OBJECT};
 
 impl Fetcher {
     pub(super) fn work_tree(&self, top: &Path, repository: Repository<'_>) -> Result<Checkout> {
-        let top = top.canonicalize().at("read", top)?;
+        let top = top.canonicalize().path_context("read", top)?;
         let (tracked, dirty) = tracked(&top, repository)?;
         if dirty {
             let top = top.display();
@@ -26,7 +26,9 @@ impl Fetcher {
             path if self.settings.read_only => {
                 let (scratch, tree) = (self.store.scratch()?, &source.tree);
                 tree.create(&scratch.join(OBJECT), |position, copy, _, _| {
-                    fs::copy(tree.path_under(&top, position), copy).at("create", copy).map(drop)
+                    fs::copy(tree.path_under(&top, position), copy)
+                        .path_context("create", copy)
+                        .map(drop)
                 })?;
                 self.hold(path, scratch)
             }

@@ -49,8 +49,8 @@ enum Amd64 {}
 struct Packet(Vec<u8>);
 
 pub(super) fn serve(call: &MachineCall<'_>, hold: u32, socket: UnixStream) -> Answer<()> {
-    let mut input = BufReader::new(socket.try_clone().to("copy a socket")?);
-    socket.set_read_timeout(Some(TICK)).to("hear gdb")?;
+    let mut input = BufReader::new(socket.try_clone().context("copy a socket")?);
+    socket.set_read_timeout(Some(TICK)).context("hear gdb")?;
     let (registers, pages, breakpoints) = Default::default();
     let stub = &mut Stub { call, hold, registers, pages, breakpoints };
     stub.fetch_registers()?;

@@ -85,7 +85,7 @@ pub(super) async fn answer(
                 feed.fail();
             }
         });
-        maker.to("start a thread")?;
+        maker.context("start a thread")?;
     }
     Ok(body.respond(content_type(name)))
 }
@@ -149,9 +149,9 @@ impl Archives {
                 return Err(Refusal::wrong("it expands to more than the whole cache"));
             }
             let file = upload.path();
-            let mut input = BufReader::new(File::open(&file).at("read", &file)?);
-            let suffix = compression::suffix_of(input.fill_buf().at("read", &file)?);
-            let archive = compression::decompress(suffix, &mut input).map_err(Error::work)?;
+            let mut input = BufReader::new(File::open(&file).path_context("read", &file)?);
+            let suffix = compression::suffix_of(input.fill_buf().path_context("read", &file)?);
+            let archive = compression::decompress(suffix, &mut input).map_err(Error::failure)?;
             let arrival = state.keeper.spool.unpack(claim, archive)?;
             // Making room is to take what it refers to last.
             claim.references.iter().for_each(|path| _ = state.keeper.reader.mark_used(path));

@@ -1,4 +1,4 @@
-# Makes the packages, repositories and keys that docs/packages.md names. The test serves `sites/`.
+# Makes the packages, repositories and keys that docs/guides/packages.md names. The test serves `sites/`.
 top=$PWD
 export GNUPGHOME="$(mktemp -d)"
 trap 'gpgconf --kill all; rm -rf "$GNUPGHOME"' EXIT

@@ -1,4 +1,4 @@
-/* An HTTP server with the functions and variables that docs/watches.md names. Each answer is the
+/* An HTTP server with the functions and variables that docs/guides/watches.md names. Each answer is the
  * number of names that have been committed. */
 #include <netinet/in.h>
 #include <stdio.h>

@@ -1,0 +1,1 @@
+//! Runs one command in a sandbox, and caches its result.
