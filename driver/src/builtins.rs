@@ -1,5 +1,6 @@
 //! The two derivations of the library's that need this crate: a boot image, and a test.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use crate::measures::Measures;
 use crate::plan::{Keys, Plan, Written, tidy};
 use crate::report::Report;
 use crate::rig::Rig;
-use crate::{Settings, explore, forks, held};
+use crate::{Settings, TestSelection, explore, forks, held};
 
 /// The attributes of a test's derivation that [`shared_attributes`] leaves out. The script and the cases
 /// enter the keys step by step, and the others cannot change a verdict.
@@ -41,12 +42,29 @@ pub struct Harness {
     store: Arc<Store>,
     exporter: Arc<Exporter>,
     settings: Settings,
+    selection: TestSelection,
 }
 
 impl Harness {
     pub fn new(store: Arc<Store>, settings: Settings) -> Self {
         let exporter = Arc::new(Exporter::new(store.clone()));
-        Self { store, exporter, settings }
+        Self { store, exporter, settings, selection: TestSelection::default() }
+    }
+
+    pub(crate) fn with_selection(self, selection: TestSelection) -> Self {
+        Self { selection, ..self }
+    }
+
+    #[allow(deprecated)]
+    fn selected_cases(&self, test: &StorePath) -> Option<BTreeSet<String>> {
+        let old = || Some(held(&self.settings.parts).get(test)?.iter().cloned().collect());
+        self.selection.cases.get(test).cloned().or_else(old)
+    }
+
+    #[allow(deprecated)]
+    fn label(&self, test: &StorePath) -> Option<String> {
+        let old = || held(&self.settings.labels).get(test).cloned();
+        self.selection.labels.get(test).cloned().or_else(old)
     }
 
     /// Its machines see the objects that `mentions` has. `plan` is told what snapshots have to fit.
@@ -57,16 +75,17 @@ impl Harness {
         tracked: bool,
         plan: impl FnOnce(Key) -> Result<Plan>,
     ) -> Result<Rig<'a>> {
-        let (Self { store, exporter, settings }, name) = (self, job.text("testName")?);
+        let (Self { store, exporter, settings, .. }, name) = (self, job.text("testName")?);
         let inputs = &job.derivation.input_sources;
         let mut manifests = Manifest::parse_all(store, job.text("machines")?, mentions, inputs)?;
         manifests.iter_mut().for_each(|it| it.tracked = tracked);
         let backends = Backends::new(job, (store, exporter), settings, &manifests)?;
         let host = Key::default().with(&(job.text("harness")?, backends.fingerprint()));
-        let label = held(&settings.labels).get(job.path).cloned();
+        let label = self.label(job.path);
         Ok(Rig {
             job,
             settings,
+            selected_cases: self.selected_cases(job.path),
             backends,
             name,
             label: label.unwrap_or_else(|| name.to_owned()),
@@ -96,11 +115,13 @@ impl Builtin for Harness {
     }
 
     fn for_worker(&self, path: &StorePath, derivation: &Derivation) -> Option<String> {
-        self.settings.for_worker(path).filter(|_| derivation.flag("interactive") != Some(true))
+        self.settings
+            .for_worker(self.selected_cases(path), self.label(path))
+            .filter(|_| derivation.flag("interactive") != Some(true))
     }
 
     fn is_partial(&self, path: &StorePath) -> bool {
-        self.settings.forks.is_some() || held(&self.settings.parts).contains_key(path)
+        self.settings.forks.is_some() || self.selected_cases(path).is_some()
     }
 
     fn input_history(&self, resolved: &Derivation) -> Option<HistoryKey> {

@@ -27,6 +27,7 @@ mod report;
 mod results;
 mod rig;
 mod script;
+mod selection;
 mod timeline;
 mod watches;
 mod worker;
@@ -39,6 +40,7 @@ pub use client::client_files;
 pub use forks::Forks;
 pub use lab::{Bench, Lab, Response, Saved};
 pub use report::{CaseResult, Failure, Flakiness, Outcome, Report, Runs, Summary};
+pub use selection::TestSelection;
 pub use store_agent::tracking::matches;
 use store_builder::Builder;
 use store_core::{Store, StorePath};
@@ -55,6 +57,7 @@ pub struct Settings {
     /// Ignore boot snapshots too, and make them again.
     pub cold: bool,
     /// The tests of which only some cases are to be run, by their derivations.
+    #[deprecated(note = "pass `TestSelection::cases` to `register_builtins`")]
     pub parts: Arc<Mutex<HashMap<StorePath, HashSet<String>>>>,
     /// Run each case so many times.
     pub repeat: Option<u32>,
@@ -69,12 +72,24 @@ pub struct Settings {
     /// How many tests and forks of tests may run at once in this process.
     pub jobs: usize,
     /// What to call tests in their lines, by their derivations, where their own names would not do.
+    #[deprecated(note = "pass `TestSelection::labels` to `register_builtins`")]
     pub labels: Arc<Mutex<HashMap<StorePath, String>>>,
 }
 
+#[deprecated(note = "call `register_builtins` with a `TestSelection`")]
 pub fn add_builtins(builder: &mut Builder, store: Arc<Store>, settings: Settings) {
+    register_builtins(builder, store, settings, TestSelection::default());
+}
+
+/// Lets `builder` realise tests and their boot images.
+pub fn register_builtins(
+    builder: &mut Builder,
+    store: Arc<Store>,
+    settings: Settings,
+    selection: TestSelection,
+) {
     builder.add_builtin("boot-image", builtins::MakeBootImage { agent: settings.agent });
-    builder.add_builtin("vm-test", Harness::new(store, settings));
+    builder.add_builtin("vm-test", Harness::new(store, settings).with_selection(selection));
 }
 
 fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -13,11 +13,12 @@ use crate::backends::Backends;
 use crate::binaries::Binaries;
 use crate::measures::Measures;
 use crate::plan::Plan;
-use crate::{Settings, capacity, held};
+use crate::{Settings, capacity};
 
 pub(crate) struct Rig<'a> {
     pub job: &'a Job<'a>,
     pub settings: &'a Settings,
+    pub selected_cases: Option<std::collections::BTreeSet<String>>,
     pub backends: Backends,
     pub name: &'a str,
     /// What its lines start with.
@@ -75,7 +76,7 @@ impl Rig<'_> {
 
     /// Whether a case is to be run.
     pub(crate) fn is_chosen(&self, case: &str) -> bool {
-        held(&self.settings.parts).get(self.job.path).is_none_or(|cases| cases.contains(case))
+        self.selected_cases.as_ref().is_none_or(|cases| cases.contains(case))
     }
 
     /// Waits until the host has room for one more branch.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use store_core::{Error, Result, StorePath};
 use store_machine::Accelerator;
 
-use crate::{Settings, held};
+use crate::{Settings, TestSelection, held};
 
 #[derive(Serialize, Deserialize)]
 struct Travelling {
@@ -22,21 +22,40 @@ struct Travelling {
 
 impl Settings {
     /// For the test at `path`. `None` if somebody here is to have its machines.
-    pub(crate) fn for_worker(&self, path: &StorePath) -> Option<String> {
+    pub(crate) fn for_worker(
+        &self,
+        cases: Option<BTreeSet<String>>,
+        label: Option<String>,
+    ) -> Option<String> {
         let Self { accelerator, rerun, cold, repeat, capture, verbose, .. } = *self;
-        let cases = held(&self.parts).get(path).map(|it| it.iter().cloned().collect());
-        let label = held(&self.labels).get(path).cloned();
         let travelling =
             Travelling { accelerator, rerun, cold, cases, repeat, capture, verbose, label };
         serde_json::to_string(&travelling).ok().filter(|_| !self.debug && self.forks.is_none())
     }
 
-    /// With what another host has sent for the test at `path`.
-    pub fn on_worker(self, path: &StorePath, sent: &str) -> Result<Self> {
+    /// On a worker, applies the settings that the client has sent for the test at `path`.
+    pub fn with_remote_settings(
+        self,
+        path: &StorePath,
+        sent: &str,
+    ) -> Result<(Self, TestSelection)> {
         let Travelling { accelerator, rerun, cold, cases, repeat, capture, verbose, label } =
             serde_json::from_str(sent).map_err(Error::input)?;
-        held(&self.parts).extend(cases.map(|it| (path.clone(), HashSet::from_iter(it))));
-        held(&self.labels).extend(label.map(|it| (path.clone(), it)));
-        Ok(Self { accelerator, rerun, cold, repeat, capture, verbose, ..self })
+        let mut selection = TestSelection::default();
+        selection.cases.extend(cases.map(|cases| (path.clone(), cases)));
+        selection.labels.extend(label.map(|label| (path.clone(), label)));
+        Ok((Self { accelerator, rerun, cold, repeat, capture, verbose, ..self }, selection))
+    }
+
+    #[deprecated(
+        note = "call `with_remote_settings`, and pass both results to `register_builtins`"
+    )]
+    #[allow(deprecated)]
+    pub fn on_worker(self, path: &StorePath, sent: &str) -> Result<Self> {
+        let (settings, TestSelection { cases, labels }) = self.with_remote_settings(path, sent)?;
+        let cases = cases.into_iter().map(|(test, cases)| (test, HashSet::from_iter(cases)));
+        held(&settings.parts).extend(cases);
+        held(&settings.labels).extend(labels);
+        Ok(settings)
     }
 }
