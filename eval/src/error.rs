@@ -30,6 +30,8 @@ pub(crate) struct Details {
     /// Whether `tryEval` catches it.
     pub(crate) catchable: bool,
     pub(crate) incomplete: bool,
+    /// See [`Error::starts_with_position`].
+    pub(crate) starts_with_position: bool,
     pub(crate) host: Option<HostError>,
     pub(crate) location: Option<Location>,
     pub(crate) rendered: Option<String>,
@@ -74,6 +76,7 @@ impl Error {
             attribute_path: Vec::new(),
             catchable: false,
             incomplete: false,
+            starts_with_position: false,
             host: None,
             location: None,
             rendered: None,
@@ -83,7 +86,7 @@ impl Error {
     /// Wraps a failure of the host, which [`Self::host_error`] gives back.
     #[cold]
     pub fn from_host(cause: HostError) -> Self {
-        let mut error = Self::new(cause.to_string());
+        let mut error = Self::from_outside_text(&cause.to_string());
         error.0.host = Some(cause);
         error
     }
@@ -106,6 +109,25 @@ impl Error {
     /// Whether this is a syntax error at the end of an expression text, which more input may mend.
     pub fn is_incomplete_input(&self) -> bool {
         self.0.incomplete
+    }
+
+    /// Whether the author of the message began it with `FILE:LINE: `, as the library does when it
+    /// rejects a spec. Such a message is complete without the position and the frames of the `throw`.
+    pub fn starts_with_position(&self) -> bool {
+        self.0.starts_with_position
+    }
+
+    /// Creates an error whose message was written outside the evaluator, by a `throw` or by the host.
+    ///
+    /// This is the only place that inspects such a message. A leading `error: ` is dropped, because
+    /// whoever prints the error adds that prefix.
+    #[cold]
+    pub(crate) fn from_outside_text(text: &str) -> Self {
+        let first_clause = text.split_once(": ").map_or(text, |(clause, _)| clause);
+        let mut error = Self::new(text.strip_prefix("error: ").unwrap_or(text));
+        error.0.starts_with_position =
+            first_clause.rsplit_once(':').is_some_and(|(_, line)| line.parse::<u32>().is_ok());
+        error
     }
 
     /// A refusal by the store's crate, such as that of a name.

@@ -22,6 +22,7 @@ impl Machine {
     pub(crate) fn render(&self, mut error: Error) -> Error {
         if self.stack.interrupter.is_raised() {
             (error.0.message, error.0.hint, error.0.host) = ("interrupted".into(), None, None);
+            error.0.starts_with_position = false;
         }
         let details = &*error.0;
         let mut positions = details.frames.iter().map(|frame| frame.pos);

@@ -19,7 +19,9 @@ pub(super) static BUILTINS: &[Builtin] = &[
     Builtin::new("isNull", "!", |_, args| Ok((args[0] == Val::NULL).into())),
     Builtin::new("isPath", "!", |_, args| Ok((type_of(args[0]) == Sym::PATH).into())),
     Builtin::new("isString", "!", |_, args| Ok(args[0].as_str().is_some().into())),
-    Builtin::new("throw", "!", |m, args| Err(Error::new(message(m, args[0])?).catchable())),
+    Builtin::new("throw", "!", |m, args| {
+        Err(Error::from_outside_text(&message(m, args[0])?).catchable())
+    }),
     Builtin::new("abort", "!", |m, args| {
         Err(Error::new(format!("evaluation aborted: {}", message(m, args[0])?)))
     }),
