@@ -1,8 +1,9 @@
 //! Runs every example in the manual, and checks the manual's links and its generated pages.
 //!
-//! The table below says which test runs which fenced block. The tests read the blocks from the
-//! pages, so they run what a reader would copy. `manual/projects/` has the files that the examples
-//! mention, and `manual/stand-ins/` replaces programs that would change this host or leave it.
+//! The `examples!` table below says which test runs which fenced code block. The tests read the
+//! blocks from the pages, so they run what a reader would copy. `manual/projects/` has the files that
+//! the examples mention. `manual/stand-ins/` has fake versions of programs such as `sudo` and `ssh`,
+//! which would otherwise change this host or contact another one.
 
 mod blocks;
 mod checkout;
@@ -24,10 +25,11 @@ use std::collections::BTreeSet;
 
 use self::blocks::Block;
 
-const TOP: &str = env!("CARGO_MANIFEST_DIR");
+/// The top directory of this repository.
+const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 
-/// Makes a test of each row, which calls the row's function with the blocks that the row names.
-/// [`Block::id`] explains the names.
+/// Defines one test for each row. The test calls the row's function, and passes it the code blocks
+/// whose [IDs](Block::id) the row lists. `TESTED_BLOCKS` collects the IDs of all rows.
 macro_rules! examples {
     ($($(#[$attribute:meta])* $module:ident::$test:ident($($id:literal),+);)*) => {
         const TESTED_BLOCKS: &[&str] = &[$($($id),+),*];
@@ -51,9 +53,9 @@ examples! {
     ci::the_workflow_keeps_the_store_and_the_report("ci.md#continuous-integration");
 
     commands::an_edited_comment_reruns_no_test("building.md#what-is-done-again");
-    commands::the_settings_file_names_the_root_and_the_mirrors("commands.md#settings");
+    commands::the_settings_file_sets_the_root_and_the_mirrors("commands.md#settings");
     commands::run_compiles_a_file_and_gives_a_shell("run.md#running-a-command");
-    commands::run_remembers_pytest_and_its_report("run.md#remembering");
+    commands::run_caches_pytest_and_its_report("run.md#remembering");
     commands::gc_lists_and_removes_only_garbage("store.md#collecting-garbage");
     commands::suite_prints_the_summary("suite.md#test-comp-suites");
 
@@ -64,12 +66,12 @@ examples! {
         "converge.md#findings"
     );
     #[ignore = "it installs and runs Puppet and Ansible; run it with scripts/test --all"]
-    converge::converge_takes_a_manifest_or_a_playbook("converge.md#configuration-scripts");
+    converge::converge_accepts_a_manifest_or_a_playbook("converge.md#configuration-scripts");
     #[ignore = "it runs Puppet, which installs a package; run it with scripts/test --all"]
-    converge::puppet_finds_modules_in_a_folder_and_in_a_package("converge.md#puppet");
+    converge::puppet_finds_modules_in_a_directory_and_in_a_package("converge.md#puppet");
 
     language::the_fetchers_get_an_archive_a_commit_and_a_work_tree("language.md#fetching");
-    language::an_error_shows_its_place_and_a_suggestion("language.md#errors");
+    language::an_error_shows_its_position_and_a_suggestion("language.md#errors");
 
     #[ignore = "it boots two machines with systemd; run it with scripts/test --all"]
     machines::the_web_specs_reach_nginx("README.md#store 2", "tests.md#tests");
@@ -79,9 +81,9 @@ examples! {
     machines::a_debian_service_is_configured_through_etc("nixos.md#nodes");
     #[ignore = "it installs the kernel's headers; run it with scripts/test --all"]
     machines::a_kernel_module_is_built_and_loaded("machines.md#kernels-and-modules");
-    machines::a_nodes_backend_beats_the_flag("containers.md#containers", "containers.md#containers 2");
+    machines::a_nodes_backend_overrides_the_flag("containers.md#containers", "containers.md#containers 2");
     machines::fail_names_the_missing_package("scripts.md#commands");
-    machines::watches_count_hold_and_are_denied(
+    machines::watches_count_suspend_and_can_be_denied(
         "watches.md#watches-and-probes",
         "watches.md#what-may-be-watched"
     );
@@ -97,21 +99,21 @@ examples! {
         "protocol.md#the-scripts-protocol",
         "pytest.md#other-languages"
     );
-    #[ignore = "it needs the peers' pytest; run it with scripts/test --all"]
+    #[ignore = "it needs pytest from scripts/peers; run it with scripts/test --all"]
     protocol::the_pytest_plugin_installs_and_runs_the_tests(
         "pytest.md#pytest-and-other-test-tools",
         "pytest.md#pytest-and-other-test-tools 2"
     );
 
     sharing::a_closure_moves_in_a_file_or_through_ssh("store.md#moving-closures");
-    sharing::the_server_takes_a_push_with_its_generated_token(
+    sharing::the_server_accepts_a_push_with_its_generated_token(
         "serve.md#the-cache-server",
         "serve.md#the-cache-server 2"
     );
-    sharing::the_server_tells_readers_from_writers("serve.md#the-cache-server 3");
-    #[ignore = "it pushes whole roots to the peers' S3 server; run it with scripts/test --all"]
+    sharing::the_server_lets_only_write_tokens_write("serve.md#the-cache-server 3");
+    #[ignore = "it uploads whole root file systems to an S3 server from scripts/peers; run it with scripts/test --all"]
     sharing::a_laptop_gets_the_pass_from_a_bucket("caches.md#caches");
-    #[ignore = "it uploads whole roots to the peers' cluster; run it with scripts/test --all"]
+    #[ignore = "it uploads whole root file systems to a cluster from scripts/peers; run it with scripts/test --all"]
     sharing::a_test_runs_on_a_cluster_with_tls_and_a_token("remote.md#a-cluster");
 
     variants::sanitizers_and_a_replacement_change_the_packages("variants.md#variants-and-replacements");
@@ -125,10 +127,11 @@ examples! {
     );
 }
 
-/// Pages that one test covers whole: `tutorial` follows the first, and `references` generates the rest.
+/// Pages whose blocks need no row in the table. The module `tutorial` runs all of `tutorial.md`, and
+/// the module `references` generates the other pages.
 const TESTED_PAGES: [&str; 5] = ["tutorial.md", "api.md", "flags.md", "library.md", "options.md"];
 
-/// Blocks that hold a drawing, and so have nothing to run.
+/// Blocks that hold a diagram, and so have nothing to run.
 const DIAGRAMS: [&str; 1] = ["architecture.md#architecture"];
 
 #[test]

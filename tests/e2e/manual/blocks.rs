@@ -1,28 +1,37 @@
-//! Reads the manual's pages, and finds their fenced blocks.
+//! Reads the Markdown pages of the manual and finds their fenced code blocks, so that a test can
+//! run exactly the text that a reader would copy.
 
 use std::fs;
 use std::path::Path;
 
-use super::TOP;
+use super::REPOSITORY;
 
+/// A fenced code block of the manual.
 pub(super) struct Block {
-    /// The file name of the page, without its folder.
+    /// The file name of the page, without its directory.
     pub page: String,
     /// The anchor of the nearest heading above the block.
     anchor: String,
-    /// The position among the blocks under that heading, from 1.
+    /// The position among the blocks under that heading, counted from 1.
     position: usize,
     /// The words after the opening fence, such as `sh` or `diff default.nix`.
     pub info: String,
+    /// The lines between the fences.
     pub text: String,
 }
 
 impl Block {
+    /// Every block of the manual. The blocks of one page are in the page's order.
     pub(super) fn all() -> Vec<Self> {
-        let name = |path: &str| path.trim_start_matches("docs/").to_owned();
-        pages().iter().flat_map(|path| parse(&name(path), &page(path))).collect()
+        let mut blocks = Vec::new();
+        for path in page_paths() {
+            let file_name = path.rsplit('/').next().unwrap();
+            blocks.extend(parse_blocks(file_name, &read_repository_file(&path)));
+        }
+        blocks
     }
 
+    /// The block with this [ID](Self::id). Panics if the manual has no such block.
     pub(super) fn find(id: &str) -> Self {
         let found = Self::all().into_iter().find(|block| block.id() == id);
         found.unwrap_or_else(|| panic!("the manual has no block {id}"))
@@ -36,8 +45,8 @@ impl Block {
         }
     }
 
-    /// The lines that are neither blank nor comments. A test names each of them, so that a line
-    /// cannot be added to the block without a check.
+    /// The lines that are neither blank nor comments. Panics unless there are exactly `N`, so that
+    /// nobody can add a line to the block without also testing it.
     #[track_caller]
     pub(super) fn lines<const N: usize>(&self) -> [&str; N] {
         let lines: Vec<_> =
@@ -47,14 +56,14 @@ impl Block {
         })
     }
 
-    /// Wraps a block of bare Nix attributes into a module.
+    /// Wraps a block of bare Nix attributes into a module that a spec can import.
     pub(super) fn as_module(&self) -> String {
         format!("{{ pkgs, ... }}: {{\n{}}}\n", self.text)
     }
 }
 
-/// Replaces placeholders, such as the names of outside services. Each one has to be in the text, so
-/// that an edited example fails here instead of contacting the service that it names.
+/// Replaces placeholders in an example, such as the names of outside services. Panics if a
+/// placeholder is absent, so that an edited example fails here instead of contacting a real service.
 #[track_caller]
 pub(super) fn substitute(text: &str, replacements: &[(&str, &str)]) -> String {
     let mut text = text.to_owned();
@@ -65,24 +74,37 @@ pub(super) fn substitute(text: &str, replacements: &[(&str, &str)]) -> String {
     text
 }
 
-/// The paths of all pages, from the top of the repository.
-pub(super) fn pages() -> Vec<String> {
-    let docs = fs::read_dir(Path::new(TOP).join("docs")).unwrap();
-    let docs = docs.map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
-    docs.chain(["README.md".to_owned()]).collect()
+/// The paths of the README and of every page under `docs/`, relative to the top of the repository.
+pub(super) fn page_paths() -> Vec<String> {
+    let mut pages = vec!["README.md".to_owned()];
+    let mut unvisited_directories = vec!["docs".to_owned()];
+    while let Some(directory) = unvisited_directories.pop() {
+        for entry in fs::read_dir(Path::new(REPOSITORY).join(&directory)).unwrap() {
+            let entry = entry.unwrap();
+            let path = format!("{directory}/{}", entry.file_name().display());
+            if entry.file_type().unwrap().is_dir() {
+                unvisited_directories.push(path);
+            } else if path.ends_with(".md") {
+                pages.push(path);
+            }
+        }
+    }
+    pages
 }
 
-pub(super) fn page(path: &str) -> String {
-    fs::read_to_string(Path::new(TOP).join(path)).expect(path)
+/// Reads a text file whose path is relative to the top of the repository.
+pub(super) fn read_repository_file(path: &str) -> String {
+    fs::read_to_string(Path::new(REPOSITORY).join(path)).expect(path)
 }
 
-/// The fragment by which a link names a heading.
+/// Converts a Markdown heading to the URL fragment that links to it, as GitHub does.
 pub(super) fn to_anchor(heading: &str) -> String {
-    let kept = heading.chars().filter(|it| it.is_alphanumeric() || " -_".contains(*it));
-    kept.collect::<String>().trim().replace(' ', "-").to_lowercase()
+    let is_kept = |character: &char| character.is_alphanumeric() || " -_".contains(*character);
+    let kept: String = heading.chars().filter(is_kept).collect();
+    kept.trim().replace(' ', "-").to_lowercase()
 }
 
-fn parse(page: &str, markdown: &str) -> Vec<Block> {
+fn parse_blocks(page: &str, markdown: &str) -> Vec<Block> {
     let mut blocks: Vec<Block> = Vec::new();
     let mut anchor = String::new();
     let mut lines = markdown.lines();
@@ -104,8 +126,13 @@ fn parse(page: &str, markdown: &str) -> Vec<Block> {
             .map(|line| format!("{}\n", line.strip_prefix(indent).unwrap_or(line)))
             .collect();
         let position = blocks.iter().filter(|block| block.anchor == anchor).count() + 1;
-        let (page, anchor, info) = (page.to_owned(), anchor.clone(), info.to_owned());
-        blocks.push(Block { page, anchor, position, info, text });
+        blocks.push(Block {
+            page: page.to_owned(),
+            anchor: anchor.clone(),
+            position,
+            info: info.to_owned(),
+            text,
+        });
     }
     blocks
 }
@@ -114,9 +141,9 @@ fn parse(page: &str, markdown: &str) -> Vec<Block> {
 fn a_block_is_named_by_its_page_its_heading_and_its_position() {
     let markdown = "# Top\n```sh\n# a comment\n```\n- A list\n  ~~~\n  a\n   b\n  ~~~\n\
                     ## Your own `.deb`\n````diff a.md\n```\n````\n";
-    let blocks = parse("a.md", markdown);
+    let blocks = parse_blocks("a.md", markdown);
     let found: Vec<_> =
-        blocks.iter().map(|it| [it.id(), it.info.clone(), it.text.clone()]).collect();
+        blocks.iter().map(|block| [block.id(), block.info.clone(), block.text.clone()]).collect();
     let expected = [
         ["a.md#top", "sh", "# a comment\n"],
         ["a.md#top 2", "", "a\n b\n"],

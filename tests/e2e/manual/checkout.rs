@@ -1,14 +1,16 @@
-//! Commands that are typed in a checkout of this repository, or on its release archive.
+//! Tests the manual's commands that a reader types in a checkout of this repository, and the
+//! command that installs the release archive.
 
 use std::fs;
 use std::path::Path;
 
-use super::TOP;
-use super::blocks::{Block, page};
+use super::REPOSITORY;
+use super::blocks::{Block, read_repository_file};
 use super::output::assert_shows;
 use crate::support::{Project, Run, STORE};
 
-/// A Git repository, so that specs in its folders use the lock at its top.
+/// A project that imitates a checkout. It is a Git repository, so that specs in its subdirectories
+/// use the lock file at its top. Its `cargo` is a stand-in that compiles nothing.
 pub(super) fn checkout() -> Project {
     let project = Project::with_packages();
     project.shell("git init --quiet");
@@ -16,7 +18,8 @@ pub(super) fn checkout() -> Project {
     project
 }
 
-/// Copies an example without what a run in this repository may have left in it.
+/// Copies `examples/NAME` into the project, without the result link and the lock file that running
+/// the example in this repository may have left there.
 fn copy_example(project: &Project, name: &str) {
     project.copy_from_checkout(&format!("examples/{name}"), &format!("examples/{name}"));
     project.shell(&format!("cd examples/{name}; rm -f result store.lock"));
@@ -29,7 +32,8 @@ pub(super) fn the_readme_runs_the_example_and_the_tests(commands: &Block) {
     assert_shows("greet: passed…", &project.run_bash(run_example).succeeds().stdout);
     assert!(project.read("result/index.html").contains("curl -sf http://server:8080/"));
 
-    // The script is the real one. It finds nothing installed, and the stand-ins install nothing.
+    // The real `scripts/test` runs. The stand-in for `dpkg-query` makes it believe that nothing is
+    // installed, and the other stand-ins only record what it then tries to install.
     project.copy_from_checkout("scripts/test", "scripts/test");
     project.copy_from_checkout("tests/e2e/manual/stand-ins/record", "scripts/peers");
     project.stand_in("dpkg-query", "record");
@@ -40,8 +44,8 @@ pub(super) fn the_readme_runs_the_example_and_the_tests(commands: &Block) {
     assert_shows("peers target/tmp/peers", &recorded);
 }
 
-/// cargo-fuzz would compile the workspace anew and then run for ever. So a stand-in records the
-/// command, and each thing that the command names is looked up.
+/// cargo-fuzz would compile the workspace again and then run for ever. So a stand-in records the
+/// command, and the test checks that the target, feature, binary and directories in it exist.
 pub(super) fn the_fuzz_command_names_a_target_and_its_seeds(commands: &Block) {
     let project = checkout();
     project.copy_from_checkout("tests/fuzz/seeds", "tests/fuzz/seeds");
@@ -67,8 +71,11 @@ pub(super) fn the_fuzz_command_names_a_target_and_its_seeds(commands: &Block) {
         panic!("{recorded}")
     };
     let target = target.strip_prefix("FUZZ_TARGET=").unwrap();
-    assert!(page("tests/fuzz/src/lib.rs").contains(&format!("(\"{target}\", ")), "{target}");
-    let manifest: toml::Table = page("tests/fuzz/Cargo.toml").parse().unwrap();
+    assert!(
+        read_repository_file("tests/fuzz/src/lib.rs").contains(&format!("(\"{target}\", ")),
+        "{target}"
+    );
+    let manifest: toml::Table = read_repository_file("tests/fuzz/Cargo.toml").parse().unwrap();
     assert_eq!(manifest["bin"][0]["name"].as_str(), Some(binary));
     assert_eq!(manifest["bin"][0]["required-features"], toml::Value::from(vec![feature]));
     assert!(project.path(corpus).is_dir(), "{corpus}");
@@ -76,7 +83,7 @@ pub(super) fn the_fuzz_command_names_a_target_and_its_seeds(commands: &Block) {
 }
 
 /// All twelve examples take a quarter of an hour, and the tests in `examples.rs` run each of them.
-/// Here two are real, and the other folders hold a spec without machines.
+/// So only two examples are real here, and the others are replaced by a spec without machines.
 pub(super) fn the_examples_run_together_or_alone(commands: &Block) {
     let [run_all, run_one] = commands.lines();
     let project = checkout();
@@ -108,11 +115,14 @@ pub(super) fn the_examples_run_together_or_alone(commands: &Block) {
 fn the_release_archive_installs_with_its_man_pages_and_completions() {
     let project = Project::empty();
     let made = Run::of(
-        project.program(Path::new(TOP).join("scripts/release")).arg(STORE).arg(&project.folder),
+        project
+            .program(Path::new(REPOSITORY).join("scripts/release"))
+            .arg(STORE)
+            .arg(&project.folder),
     );
     made.succeeds();
-    let text = page("docs/getting-started/install.md");
-    let install = text.split('`').find(|it| it.contains("tar -xf")).unwrap();
+    let text = read_repository_file("docs/getting-started/install.md");
+    let install = text.split('`').find(|code| code.contains("tar -xf")).unwrap();
     let complete = "source ~/.local/share/bash-completion/completions/store; \
                     COMP_WORDS=(store vm --cov); COMP_CWORD=2; _store store --cov vm; echo $COMPREPLY";
     let script = format!(

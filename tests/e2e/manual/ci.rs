@@ -1,12 +1,12 @@
-//! Runs the workflow of docs/guides/ci.md. Its `run:` steps are real, and this file plays the actions that
-//! it `uses:`.
+//! Tests the GitHub Actions workflow in `docs/guides/ci.md`. The workflow's `run:` steps are really
+//! executed, and this file simulates the actions that its `uses:` steps name.
 
 use std::fs;
 use std::path::Path;
 
 use serde_json::Value;
 
-use super::TOP;
+use super::REPOSITORY;
 use super::blocks::Block;
 use super::output::assert_shows;
 use crate::support::{Project, Run, STORE, Server, fixture};
@@ -42,24 +42,30 @@ pub(super) fn the_workflow_keeps_the_store_and_the_report(workflow: &Block) {
     assert_eq!(service.cache_keys.len(), 3, "the store is saved after a failure too");
 }
 
-/// What outlasts a job: the workflow, its variables and the cache.
+/// A simulated CI service. It holds what lasts from one job to the next.
 struct CiService {
+    /// The definition of the workflow's only job.
     job: Value,
+    /// The repository's variables, such as `vars.DEBIAN_MIRROR`, with their values.
     variables: [(&'static str, String); 2],
     /// Holds the release archive, and a tar file for each key of the cache.
     storage: Project,
-    /// The oldest key comes first.
+    /// The keys that the cache has, oldest first.
     cache_keys: Vec<String>,
+    /// The value of `github.run_id` for the latest job.
     run_id: u32,
 }
 
+/// The result of one run of the job.
 struct FinishedJob {
+    /// The simulated runner, with the files that the job has left on it.
     runner: Project,
     passed: bool,
     log: String,
 }
 
 impl CiService {
+    /// Parses the workflow's YAML, and serves the release archive and the Debian mirror it needs.
     fn new(workflow: &str) -> Self {
         let storage = Project::with_packages();
         storage.write("workflow.yml", workflow);
@@ -70,7 +76,7 @@ impl CiService {
         let jobs: Vec<_> = workflow["jobs"].as_object().unwrap().values().collect();
         let [job] = jobs[..] else { panic!("only one job is run: {workflow}") };
 
-        let mut release = storage.program(Path::new(TOP).join("scripts/release"));
+        let mut release = storage.program(Path::new(REPOSITORY).join("scripts/release"));
         let archive = Run::of(release.arg(STORE).arg(&storage.folder)).succeeds().path();
         let downloads = Server::of_folder(&storage.folder).url;
         let variables = [
@@ -107,8 +113,9 @@ impl CiService {
         job
     }
 
+    /// Runs a `run:` step.
     fn run_script(&self, runner: &Project, script: &Value) -> Run {
-        // The only `store` is the one that the workflow installs, and it has its default root.
+        // The step must use the `store` that the workflow installs, with the default store directory.
         let script = format!(
             "exec 2>&1; rm ~/bin/store; PATH=$PATH:~/usr/local/bin\n{}",
             self.expand(script)
@@ -121,6 +128,7 @@ impl CiService {
         Run::of(&mut bash)
     }
 
+    /// Simulates a `uses:` step. `inputs` is its `with:` table.
     fn run_action(&mut self, runner: &Project, action: &str, inputs: &Value, spec: &str) {
         let input = |name: &str| self.expand(&inputs[name]);
         let tar = |operation: &str, key: &str| {
@@ -169,7 +177,7 @@ impl CiService {
 }
 
 #[test]
-fn a_store_that_tar_has_carried_still_remembers() {
+fn a_store_copied_with_tar_keeps_its_cached_results() {
     let mut project = Project::with_own_base();
     let build = ["build", r#"pkgs.runCommand "carried" { } "echo made >$out""#];
     assert_eq!(project.store(&build).succeeds().work(), ["building carried"]);

@@ -1,4 +1,5 @@
-//! The examples of single commands, and of the settings file.
+//! Tests the manual's examples of `store vm --explain`, `store run`, `store gc`, `store suite` and the
+//! settings file. `manual.rs` says which code blocks each function receives.
 
 use std::fs;
 use std::sync::{Arc, Mutex};
@@ -14,11 +15,11 @@ pub(super) fn an_edited_comment_reruns_no_test(console: &Block) {
     project.store(&["vm"]).succeeds();
     project.edit("src/main.c", "A small HTTP server", &format!("HTTP server {}", nonce()));
     for exchange in exchanges(&console.text) {
-        project.follow(&exchange);
+        project.run_and_compare(&exchange);
     }
 }
 
-pub(super) fn the_settings_file_names_the_root_and_the_mirrors(settings: &Block) {
+pub(super) fn the_settings_file_sets_the_root_and_the_mirrors(settings: &Block) {
     let requests = Arc::new(Mutex::new(Vec::new()));
     let recorded = requests.clone();
     let mirror = Server::new(move |path| {
@@ -29,7 +30,8 @@ pub(super) fn the_settings_file_names_the_root_and_the_mirrors(settings: &Block)
     let settings = substitute(&settings.text, &[("http://mirror.example", &mirror.url)]);
     project.write("../.config/store/config.toml", settings);
 
-    // One download shows both settings. Installing a package would take a whole root.
+    // A single download exercises both settings. Installing the package would be much slower,
+    // because the new store would need a whole root file system.
     let hello = &fixture().packages()["hello"];
     let download = format!(
         r#"derivation {{
@@ -64,10 +66,10 @@ pub(super) fn run_compiles_a_file_and_gives_a_shell(commands: &Block) {
     assert_shows("Hello, Ada! …", &shell.stdout);
 }
 
-pub(super) fn run_remembers_pytest_and_its_report(command: &Block) {
+pub(super) fn run_caches_pytest_and_its_report(command: &Block) {
     let project = Project::with_packages();
     project.with_mirror(&["run", "-p", "python3-pytest", "true"]);
-    // The test's name is new in each real run.
+    // The test's name contains a random ID, so two equal reports prove that pytest ran only once.
     let test = "import pytest, uuid\n\
                 @pytest.mark.parametrize('id', [str(uuid.uuid4())])\n\
                 def test_it(id): pass";
@@ -92,7 +94,7 @@ pub(super) fn gc_lists_and_removes_only_garbage(commands: &Block) {
     let listed = project.run_bash(dry_run).succeeds().stdout;
     assert!(listed.contains("-garbage") && !listed.contains("-kept\n"), "{listed}");
     project.run_bash(to_size).succeeds();
-    assert!(garbage.exists(), "the store is below that size already");
+    assert!(garbage.exists(), "the store is already below the maximum size");
     project.run_bash(collect).succeeds();
     assert!(kept.exists() && !garbage.exists());
 }
@@ -103,7 +105,7 @@ pub(super) fn suite_prints_the_summary(console: &Block) {
     project.edit("program.c", "NONCE", &(nonce() % (1 << 60)).to_string());
     project.shell("cd suite; python3 -m zipfile --create ../suite.zip *.xml");
     for exchange in exchanges(&console.text) {
-        project.follow(&exchange);
+        project.run_and_compare(&exchange);
     }
     assert!(project.path("output/reduced-suite.zip").exists());
 }

@@ -1,4 +1,5 @@
-//! The examples of `store converge`.
+//! Tests the examples in `docs/guides/converge.md`. `manual.rs` says which code blocks each function
+//! receives.
 
 use super::blocks::Block;
 use super::output::{assert_shows, assert_shows_json};
@@ -20,7 +21,7 @@ pub(super) fn converge_reports_the_action_that_undoes_another(
     assert_shows_json(&report.text, &written);
 }
 
-pub(super) fn converge_takes_a_manifest_or_a_playbook(commands: &Block) {
+pub(super) fn converge_accepts_a_manifest_or_a_playbook(commands: &Block) {
     let [with_puppet, with_ansible, _] = commands.lines();
     let project = Project::with_packages();
     project.copy_project("converge");
@@ -33,7 +34,7 @@ pub(super) fn converge_takes_a_manifest_or_a_playbook(commands: &Block) {
     }
 }
 
-pub(super) fn puppet_finds_modules_in_a_folder_and_in_a_package(spec: &Block) {
+pub(super) fn puppet_finds_modules_in_a_directory_and_in_a_package(spec: &Block) {
     let project = Project::with_packages();
     project.write("default.nix", &spec.text);
     project.write("site.pp", format!("include memcached\ninclude motd\n# {}\n", nonce()));

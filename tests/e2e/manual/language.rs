@@ -1,4 +1,5 @@
-//! The examples of docs/reference/language.md.
+//! Tests the examples in `docs/reference/language.md`. `manual.rs` says which code blocks each
+//! function receives.
 
 use std::fs;
 
@@ -26,9 +27,9 @@ pub(super) fn the_fetchers_get_an_archive_a_commit_and_a_work_tree(expressions: 
     let added = site.store(&["add", "lib-1.0"]).succeeds().path();
     let info = site.store(&["path-info", "--json", added.to_str().unwrap()]).succeeds().stdout;
     let hash = info.split('"').find(|word| word.starts_with("sha256-")).unwrap();
-    let folder = site.folder.clone();
+    let document_root = site.folder.clone();
     let server = Server::custom(Some(&site.path("server.pem")), move |request| {
-        match fs::read(folder.join(request.path.split('?').next().unwrap())) {
+        match fs::read(document_root.join(request.path.split('?').next().unwrap())) {
             Ok(file) => ("200 OK".into(), file),
             Err(_) => ("404 Not Found".into(), Vec::new()),
         }
@@ -60,7 +61,7 @@ pub(super) fn the_fetchers_get_an_archive_a_commit_and_a_work_tree(expressions: 
     assert_eq!(evaluate(&contents), "{ tracked = \"new\\n\"; }\n");
 }
 
-pub(super) fn an_error_shows_its_place_and_a_suggestion(message: &Block) {
+pub(super) fn an_error_shows_its_position_and_a_suggestion(message: &Block) {
     let project = Project::with_packages();
     let quoted_line = message.text.lines().find_map(|line| line.split_once("2 | ")).unwrap().1;
     project.write("a.nix", format!("{{ pkgs }}:\n{quoted_line}\n"));

@@ -1,4 +1,5 @@
-//! The examples of specs, of nodes' options and of scripts.
+//! Tests the manual's examples of specs, machine options and test scripts, on real machines.
+//! `manual.rs` says which code blocks each function receives.
 
 use std::fs;
 
@@ -25,7 +26,7 @@ pub(super) fn cases_share_their_first_step(spec: &Block) {
     assert_eq!(run.stderr.matches("succeed echo 1 > /srv/count").count(), 1, "{}", run.stderr);
 }
 
-/// The script waits for the port that the file in `/etc` names.
+/// The example's test script waits for the port that the example sets in `/etc/redis/redis.conf`.
 pub(super) fn a_debian_service_is_configured_through_etc(spec: &Block) {
     let (project, _) = passes(&spec.text);
     assert!(project.read("result/machines/machine/journal.log").contains("port=6400"));
@@ -39,11 +40,12 @@ pub(super) fn a_kernel_module_is_built_and_loaded(node: &Block) {
     project.store(&["vm", "--rerun"]).succeeds();
 }
 
-pub(super) fn a_nodes_backend_beats_the_flag(command: &Block, options: &Block) {
+pub(super) fn a_nodes_backend_overrides_the_flag(command: &Block, options: &Block) {
     let project = Project::with_packages();
     project.copy_project("backends");
     project.edit("default.nix", "NONCE", &nonce().to_string());
     project.write("backends.nix", options.as_module()).fetch();
+    // Each node saves its kernel command line. Only a container has the same one as the host.
     let host = fs::read_to_string("/proc/cmdline").unwrap();
     let on_the_hosts_kernel = || {
         ["client", "server", "other"].map(|node| project.read(&format!("result/{node}")) == host)
@@ -62,7 +64,7 @@ pub(super) fn fail_names_the_missing_package(message: &Block) {
     project.store(&["vm"]).fails(1, &[message.text.trim_end()]);
 }
 
-pub(super) fn watches_count_hold_and_are_denied(script: &Block, deny: &Block) {
+pub(super) fn watches_count_suspend_and_can_be_denied(script: &Block, deny: &Block) {
     let project = Project::with_packages();
     project.copy_project("watches");
     project.write("example.py", &script.text).write("deny.nix", deny.as_module()).fetch();

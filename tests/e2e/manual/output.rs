@@ -1,17 +1,23 @@
-//! Compares the output that a page shows with real output. In a page, `…` stands for any text.
+//! Compares the output that a page of the manual shows with what a command really printed. In a
+//! page, `…` stands for any text.
 
 use serde_json::Value;
 
-/// Checks that `actual` has the lines of `shown`, in their order. A page may leave lines out.
+/// Checks that `actual` has the lines of `shown`, in the same order. `actual` may have more lines,
+/// because a page may leave lines out.
 #[track_caller]
 pub(super) fn assert_shows(shown: &str, actual: &str) {
-    let mut rest = actual.lines();
-    for line in shown.lines() {
-        assert!(rest.any(|it| is_shown_as(line, it)), "no `{line}` at its place in:\n{actual}");
+    let mut remaining_lines = actual.lines();
+    for shown_line in shown.lines() {
+        assert!(
+            remaining_lines.any(|actual_line| text_matches(shown_line, actual_line)),
+            "`{shown_line}` is missing or out of order in:\n{actual}"
+        );
     }
 }
 
-/// Checks that `actual` has all that the JSON text `shown` has. A page may leave keys out.
+/// Checks that `actual` has everything that the JSON text `shown` has. `actual` may have more keys,
+/// because a page may leave keys out.
 #[track_caller]
 pub(super) fn assert_shows_json(shown: &str, actual: &Value) {
     let expected = serde_json::from_str(shown).expect(shown);
@@ -20,17 +26,19 @@ pub(super) fn assert_shows_json(shown: &str, actual: &Value) {
 
 fn json_matches(shown: &Value, actual: &Value) -> bool {
     match (shown, actual) {
-        (Value::Object(shown), Value::Object(actual)) => shown
-            .iter()
-            .all(|(key, value)| actual.get(key).is_some_and(|it| json_matches(value, it))),
+        (Value::Object(shown), Value::Object(actual)) => shown.iter().all(|(key, shown_value)| {
+            actual.get(key).is_some_and(|actual_value| json_matches(shown_value, actual_value))
+        }),
         (Value::Array(shown), Value::Array(actual)) => {
-            shown.len() == actual.len() && shown.iter().zip(actual).all(|(a, b)| json_matches(a, b))
+            shown.len() == actual.len()
+                && shown.iter().zip(actual).all(|(shown, actual)| json_matches(shown, actual))
         }
-        (Value::String(shown), Value::String(actual)) => is_shown_as(shown, actual),
+        (Value::String(shown), Value::String(actual)) => text_matches(shown, actual),
         _ => shown == actual,
     }
 }
 
-fn is_shown_as(shown: &str, actual: &str) -> bool {
+/// Matches `actual` against `shown` as a glob pattern, in which `…` is the wildcard.
+fn text_matches(shown: &str, actual: &str) -> bool {
     store_driver::matches(&shown.replace('…', "*"), actual)
 }

@@ -1,4 +1,5 @@
-//! The examples of docs/guides/packages.md, on one machine.
+//! Tests the examples in `docs/guides/packages.md`. To save time, a single machine installs the
+//! packages of all of them. `manual.rs` says which code blocks the test receives.
 
 use super::blocks::{Block, substitute};
 use crate::support::{Project, Server};
@@ -13,7 +14,8 @@ pub(super) fn a_machine_has_packages_of_every_origin(
     project.copy_project("packages");
     project.shell("sh -e publish.sh");
     let url = Server::of_folder(&project.path("sites")).url;
-    let (vendor, other) = (format!("{url}/vendor"), format!("{url}/other"));
+    let vendor = format!("{url}/vendor");
+    let other = format!("{url}/other");
     let hosts = [("https://vendor.example", &*vendor), ("https://other.example", &*other)];
     project
         .write("local-debs.nix", local_debs.as_module())

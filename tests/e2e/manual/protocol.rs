@@ -1,4 +1,6 @@
-//! The examples that drive the forks of `examples/greet` from outside: in JSON, and with pytest.
+//! Tests the manual's examples of `store forks`, which gives each client its own copy of a running
+//! network. One test speaks the JSON protocol directly, and the other uses the pytest plugin. Both
+//! run on `examples/greet`.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -12,12 +14,13 @@ use crate::support::{Daemon, Project, Run, peer};
 pub(super) fn a_fork_answers_as_the_transcripts_show(messages: &Block, transcript: &Block) {
     let project = Project::with_packages();
     project.copy_example("greet");
-    // Preparing the network can take longer than a daemon is waited for.
+    // Run the test once first, because a cold start could exceed the timeout of `Daemon::until`.
     project.store(&["vm"]).succeeds();
     let mut forks = Daemon::start(&mut project.command(&["forks"]), project.path("forks.log"));
     let socket = |forks: &Daemon| {
         let log = forks.said();
-        let line = log.split_inclusive('\n').find(|it| it.starts_with('/') && it.ends_with('\n'));
+        let line =
+            log.split_inclusive('\n').find(|line| line.starts_with('/') && line.ends_with('\n'));
         line.map(|line| line.trim_end().to_owned())
     };
     forks.until("it prints its socket", |forks| socket(forks).is_some());
@@ -46,7 +49,8 @@ pub(super) fn the_pytest_plugin_installs_and_runs_the_tests(install: &Block, tes
     project.copy_from_checkout("driver/python", "driver/python");
     project.write("test_greet.py", &tests.text);
 
-    // pip installs into a new environment, which borrows pip, hatchling and pytest from the peers.
+    // pip installs into a new virtual environment. To work offline, that environment imports pip,
+    // hatchling and pytest from the Python that `scripts/peers` has installed.
     let create = r#"python3 -m venv --without-pip ~/venv
         packages=(~/venv/lib/*/site-packages)
         echo "$PEERS"/lib/*/site-packages >"$packages/peers.pth""#;

@@ -1,54 +1,82 @@
-//! The generated pages are those of the product, and links lead somewhere.
+//! Checks that the manual's four generated reference pages are up to date, that every link in the
+//! manual has a target, and that the index lists every page.
+//!
+//! To regenerate the reference pages, run these tests with `RENEW_DOCS=1`.
 
 use std::fs;
 use std::path::Path;
 
-use super::TOP;
-use super::blocks::{page, pages, to_anchor};
+use super::REPOSITORY;
+use super::blocks::{page_paths, read_repository_file, to_anchor};
 use crate::support::{Project, Run};
 
 #[test]
-fn the_references_are_those_of_the_product() {
+fn the_generated_pages_are_up_to_date() {
     let project = Project::with_packages();
     let evaluate =
         |file| project.store(&["eval", "--raw", "-E", &format!("import <store/{file}>")]);
-    let api = Run::of(
-        project.program("python3").arg("-B").arg(Path::new(TOP).join("scripts/api_reference.py")),
-    );
-    let references = [
+    let api_generator = Path::new(REPOSITORY).join("scripts/api_reference.py");
+    let api = Run::of(project.program("python3").arg("-B").arg(api_generator));
+    let generated_pages = [
         ("docs/reference/options.md", evaluate("test/reference.nix").succeeds().stdout),
         ("docs/reference/library.md", evaluate("reference.nix").succeeds().stdout),
         ("docs/reference/api.md", api.succeeds().stdout),
-        ("docs/reference/flags.md", flags(&project)),
+        ("docs/reference/flags.md", generate_flags_page(&project)),
     ];
-    for (path, text) in references {
+    for (path, text) in generated_pages {
         if std::env::var_os("RENEW_DOCS").is_some() {
-            fs::write(Path::new(TOP).join(path), &text).unwrap();
+            fs::write(Path::new(REPOSITORY).join(path), &text).unwrap();
         }
-        assert!(page(path) == text, "{path} is out of date; run this test with RENEW_DOCS=1");
+        assert!(
+            read_repository_file(path) == text,
+            "{path} is out of date; run this test with RENEW_DOCS=1"
+        );
     }
 }
 
 #[test]
-fn its_links_lead_somewhere_and_the_readme_has_every_page() {
-    for name in pages() {
-        let path = Path::new(TOP).join(&name);
-        for link in page(&name).split("](").skip(1).filter_map(|rest| rest.split(')').next()) {
-            let (file, part) = link.split_once('#').unwrap_or((link, ""));
-            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
-            let text = fs::read_to_string(&target).unwrap_or_default();
-            let has_part =
-                text.lines().any(|line| line.starts_with('#') && to_anchor(line) == part);
-            let is_sound =
-                link.starts_with("https:") || target.exists() && (part.is_empty() || has_part);
-            assert!(is_sound, "{name}: {link}");
+fn every_link_has_a_target() {
+    let mut pages = page_paths();
+    pages.extend(["CHANGELOG.md".to_owned(), "CONTRIBUTING.md".to_owned()]);
+    for page in pages {
+        let markdown = read_repository_file(&page);
+        // A link is `[text](target)`.
+        for after_text in markdown.split("](").skip(1) {
+            let target = after_text.split(')').next().unwrap();
+            assert!(link_has_target(&page, target), "{page} has a broken link to {target}");
         }
-        assert!(name == "README.md" || page("README.md").contains(&name), "{name}");
     }
 }
 
-/// The text of docs/reference/flags.md.
-fn flags(project: &Project) -> String {
+#[test]
+fn the_index_lists_every_page() {
+    let index = read_repository_file("docs/README.md");
+    for path in page_paths() {
+        if path.ends_with("README.md") {
+            continue;
+        }
+        let link = format!("]({})", path.strip_prefix("docs/").unwrap());
+        assert!(index.contains(&link), "docs/README.md has no link to {path}");
+    }
+}
+
+/// Whether the file and the heading that `link` names exist. Links to websites are not checked.
+fn link_has_target(page: &str, link: &str) -> bool {
+    if link.starts_with("https:") {
+        return true;
+    }
+    let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+    let page = Path::new(REPOSITORY).join(page);
+    let target = if file.is_empty() { page } else { page.with_file_name(file) };
+    if anchor.is_empty() {
+        return target.exists();
+    }
+    let markdown = fs::read_to_string(&target).unwrap_or_default();
+    markdown.lines().any(|line| line.starts_with('#') && to_anchor(line) == anchor)
+}
+
+/// Generates the text of `docs/reference/flags.md` from the `--help` of every command.
+fn generate_flags_page(project: &Project) -> String {
     let help = |words: &[&str]| project.store(&[words, &["--help"]].concat()).succeeds().stdout;
     let top = help(&[]);
     let commands = top.split("\n\n").find_map(|part| part.strip_prefix("Commands:\n")).unwrap();
@@ -58,8 +86,9 @@ fn flags(project: &Project) -> String {
         format!("\n## `store {name}`\n\n```text\n{}```\n", help(&[name]).replace(settings, ""))
     });
     format!(
-        "# Flags\n\n[Commands](commands.md) explains these. This page is generated from `--help`. Every command \
-         takes the settings.\n\n```text{settings}```\n{}",
+        "# Flags\n\nThis page lists every flag of every command, and is generated from `--help`. \
+         [Commands](commands.md) says what each command is for.\n\n\
+         Every command accepts these settings:\n\n```text{settings}```\n{}",
         sections.collect::<String>()
     )
 }

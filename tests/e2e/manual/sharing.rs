@@ -1,4 +1,5 @@
-//! The examples that involve another host: exports, caches and clusters.
+//! Tests the manual's examples that involve another host: exports, binary caches and remote
+//! execution. Every server runs on loopback. `manual.rs` says which code blocks each function receives.
 
 use std::fs;
 
@@ -29,11 +30,13 @@ pub(super) fn a_closure_moves_in_a_file_or_through_ssh(commands: &Block) {
     has_library(&host);
 }
 
-pub(super) fn the_server_takes_a_push_with_its_generated_token(serve: &Block, push: &Block) {
-    let (project, port) = (Project::with_own_base().online(), free_port());
+pub(super) fn the_server_accepts_a_push_with_its_generated_token(serve: &Block, push: &Block) {
+    let project = Project::with_own_base().online();
+    let port = free_port();
     let built = project.store(&["build", r#"pkgs.writeText "pushed" "text""#]).succeeds().path();
-    // The page's port is the default, and may be in use on this host.
-    let (default_address, address) = ("127.0.0.1:8420", format!("127.0.0.1:{port}"));
+    // The page uses the default port. That port may be taken on this host, so a free one replaces it.
+    let default_address = "127.0.0.1:8420";
+    let address = format!("127.0.0.1:{port}");
     assert!(project.store(&["serve", "--help"]).succeeds().stdout.contains(default_address));
     let [serve] = serve.lines();
     let mut serve = project.bash(&format!("{serve} --listen {address}"));
@@ -48,8 +51,9 @@ pub(super) fn the_server_takes_a_push_with_its_generated_token(serve: &Block, pu
     assert_eq!(fs::read_to_string(served).unwrap(), "text");
 }
 
-pub(super) fn the_server_tells_readers_from_writers(commands: &Block) {
-    let (project, port) = (Project::empty(), free_port());
+pub(super) fn the_server_lets_only_write_tokens_write(commands: &Block) {
+    let project = Project::empty();
+    let port = free_port();
     let address = format!("127.0.0.1:{port}");
     let script =
         substitute(&commands.text, &[("/srv/cache", "~/cache"), ("0.0.0.0:8420", &address)]);
@@ -70,8 +74,8 @@ pub(super) fn the_server_tells_readers_from_writers(commands: &Block) {
     assert!(project.home().join("cache/store").is_dir() && !project.root.exists());
 }
 
-/// A spec of one machine, which no store has seen.
-fn new_spec(backend: &str) -> String {
+/// A spec of one machine. Its script is unique, so no store or cache has a result for it.
+fn unique_spec(backend: &str) -> String {
     format!(
         r#"{{
           nodes.machine = {{ systemd.enable = false; virtualisation.backend = "{backend}"; }};
@@ -84,7 +88,8 @@ fn new_spec(backend: &str) -> String {
 pub(super) fn a_laptop_gets_the_pass_from_a_bucket(commands: &Block) {
     let [in_ci, on_laptop] = commands.lines();
     // With a container, QEMU and the kernel need not be pushed.
-    let (ci, laptop) = (Project::with_spec(&new_spec("container")).online(), Project::empty());
+    let ci = Project::with_spec(&unique_spec("container")).online();
+    let laptop = Project::empty();
     for file in ["default.nix", "store.lock"] {
         laptop.write(file, ci.read(file));
     }
@@ -98,6 +103,7 @@ pub(super) fn a_laptop_gets_the_pass_from_a_bucket(commands: &Block) {
     let key = ci.store(&["key", "--secret-key", "ci.key"]).succeeds().stdout;
     assert_shows("test: passed in …\npushed …", &run(&ci, in_ci, ["writer", "w/secret"]).stdout);
     let on_laptop = substitute(on_laptop, &[("store-1a2b3c4d:…", key.trim())]);
+    // The comment on the page's command shows what that command prints.
     let shown = on_laptop.split_once("# ").unwrap().1;
     assert_shows(
         &format!("test: {shown}…"),
@@ -107,7 +113,7 @@ pub(super) fn a_laptop_gets_the_pass_from_a_bucket(commands: &Block) {
 
 pub(super) fn a_test_runs_on_a_cluster_with_tls_and_a_token(commands: &Block) {
     let project = checkout().online();
-    project.write("examples/default.nix", format!("{{ small = {}; }}", new_spec("qemu")));
+    project.write("examples/default.nix", format!("{{ small = {}; }}", unique_spec("qemu")));
     project.make_certificates();
     let cluster = Casd::start(&project, free_port());
     let gateway = GrpcGateway::start(&project.path("server.pem"), "secret", cluster.port);

@@ -1,24 +1,27 @@
 //! Runs the manual's commands in a shell, as a reader would type them.
+//!
+//! A *stand-in* is a script in `manual/stand-ins/` that takes the place of a real program, such as
+//! `sudo` or `ssh`, so that an example can neither change this host nor contact another one.
 
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
-use super::TOP;
+use super::REPOSITORY;
 use super::output::assert_shows;
 use crate::support::{Project, Run, STORE};
 
 impl Project {
-    /// Copies in the files of a folder of `manual/projects/`.
+    /// Copies the files of `manual/projects/NAME` into the project.
     pub(super) fn copy_project(&self, name: &str) {
         self.copy_from_checkout(&format!("tests/e2e/manual/projects/{name}"), ".");
     }
 
-    /// Copies a file or folder of this repository to `target` in the project.
+    /// Copies a file or directory of this repository to `target` in the project.
     pub(super) fn copy_from_checkout(&self, source: &str, target: &str) {
         fs::create_dir_all(self.path(target).parent().unwrap()).unwrap();
-        Run::of(self.program("cp").arg("-RT").arg(Path::new(TOP).join(source)).arg(target))
+        Run::of(self.program("cp").arg("-RT").arg(Path::new(REPOSITORY).join(source)).arg(target))
             .succeeds();
     }
 
@@ -27,7 +30,8 @@ impl Project {
         let link = self.home().join("bin").join(name);
         fs::create_dir_all(link.parent().unwrap()).unwrap();
         if !link.exists() {
-            symlink(Path::new(TOP).join("tests/e2e/manual/stand-ins").join(script), link).unwrap();
+            symlink(Path::new(REPOSITORY).join("tests/e2e/manual/stand-ins").join(script), link)
+                .unwrap();
         }
     }
 
@@ -36,7 +40,8 @@ impl Project {
         self.read("../commands.log")
     }
 
-    /// Bash, which stops at the first failure. Its `store` is the one that [`Self::store`] runs.
+    /// A command that runs `script` in bash and stops at the first failure. In the script, `store`
+    /// is the program under test, with the same flags that [`Self::store`] gives it.
     pub(super) fn bash(&self, script: &str) -> Command {
         self.stand_in("store", "store");
         self.stand_in("sudo", "sudo");
@@ -50,15 +55,17 @@ impl Project {
         bash
     }
 
+    /// Runs [`Self::bash`] to its end.
     pub(super) fn run_bash(&self, script: &str) -> Run {
         Run::of(&mut self.bash(script))
     }
 
-    /// Runs one command of a `console` block, and compares what it prints with the page.
+    /// Runs one command of a `console` block, and compares what it prints with the page. The exit
+    /// status has to be 1 if the page shows an error, and 0 otherwise.
     #[track_caller]
-    pub(super) fn follow(&self, Exchange { command, output }: &Exchange) {
+    pub(super) fn run_and_compare(&self, Exchange { command, output }: &Exchange) {
         let run = self.run_bash(&format!("exec 2>&1; {command}"));
-        let status = i32::from(output.contains("error:"));
+        let status = if output.contains("error:") { 1 } else { 0 };
         assert_eq!(run.status, Some(status), "{command}:\n{}", run.stdout);
         assert_shows(output, &run.stdout);
     }
@@ -70,6 +77,7 @@ pub(super) struct Exchange<'a> {
     pub output: &'a str,
 }
 
+/// Splits the text of a `console` block at its `$ ` prompts.
 pub(super) fn exchanges(console: &str) -> impl Iterator<Item = Exchange<'_>> {
     let console = console.strip_prefix("$ ").expect("a console block starts with a prompt");
     console.split("\n$ ").map(|exchange| {

@@ -1,13 +1,16 @@
-//! Follows the tutorial from its first block to its last.
+//! Follows `docs/getting-started/tutorial.md` from its first code block to its last.
+//!
+//! The words after a block's opening fence say what to do with it: `diff FILE` is applied to that
+//! file, `LANGUAGE FILE` is written to that file, and the commands of a `console` block are run.
 
 use super::blocks::Block;
 use super::shell::exchanges;
 use crate::support::{Project, nonce};
 
 #[test]
-fn the_tutorial_goes_as_it_says() {
+fn the_tutorial_works_as_written() {
     let project = Project::with_packages();
-    // The shared store must not remember an earlier run.
+    // All tests share one store. A unique variable keeps an earlier run from being a cache hit.
     let name = "  name = \"visits\";";
     let fresh_name = format!("{name} defaults.environment.variables.RUN = \"{}\";", nonce());
     for block in Block::all().iter().filter(|block| block.page == "tutorial.md") {
@@ -28,7 +31,7 @@ fn the_tutorial_goes_as_it_says() {
                         // Of the tutorial's flags, only `--coverage NAME` changes the packages.
                         project.fetch_with(&Vec::from_iter(flags.split_whitespace().take(2)));
                     }
-                    project.follow(&exchange);
+                    project.run_and_compare(&exchange);
                 }
             }
         }

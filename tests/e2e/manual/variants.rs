@@ -1,4 +1,5 @@
-//! The examples of variants, of rebuilt Debian packages and of coverage.
+//! Tests the manual's examples of variants, of rebuilt Debian packages and of coverage. `manual.rs`
+//! says which code blocks each function receives.
 
 use std::process::Command;
 
@@ -67,12 +68,15 @@ pub(super) fn nginx_is_rebuilt_with_a_patch_a_variant_and_coverage(
         serde_json::from_str(&project.read("result/coverage/coverage.json")).unwrap();
     let packages = report["packages"].as_array().unwrap();
     assert_eq!(packages.len(), 2, "{packages:?}");
-    assert!(packages.iter().all(|it| it["lines"]["hit"].as_u64() > Some(0)), "{packages:?}");
+    assert!(
+        packages.iter().all(|package| package["lines"]["hit"].as_u64() > Some(0)),
+        "{packages:?}"
+    );
 
     let long_form = with_coverage.split_once("# the same as ").unwrap().1;
     let same = project.run_bash(&format!("store vm {long_form}")).succeeds();
     assert_shows("…passed (remembered)…", &same.stdout);
 
-    // `nginx -v` runs far less than that share of nginx.
+    // The test only runs `nginx -v`, which covers far less than the example's threshold of 80%.
     project.run_bash(&with_threshold.text).fails(1, &["80"]);
 }
