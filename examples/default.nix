@@ -1,4 +1,5 @@
-# The system tests of docs/getting-started/examples.md. `store vm examples` runs them all, and `-A NAME` one.
+# The twelve system tests that docs/getting-started/examples.md describes.
+# `store vm examples` runs them all, and `store vm examples -A NAME` runs one.
 {
   empty = ./empty;
   openssh = ./openssh;

@@ -1,5 +1,6 @@
-# Debian's nginx and memcached, rebuilt from source, with one report of what ran on all machines.
-# `front` runs nginx as a proxy and a client of memcached, and `back` runs it as a web server.
+# Measures the coverage of Debian's nginx and memcached, which are rebuilt from source for that.
+# On `front`, nginx is a proxy and a client of memcached. On `back`, nginx is a web server next to
+# memcached. One report covers the code that ran on either machine.
 # Run it with `store vm examples/coverage`, and open result/coverage/index.html.
 { pkgs, ... }:
 let
@@ -7,7 +8,7 @@ let
 in
 {
   name = "cached-web";
-  # The same as `--coverage nginx,memcached`.
+  # This has the same effect as the flag `--coverage nginx,memcached`.
   variants.coverage = [ "nginx" "memcached" ];
 
   nodes.client = {
@@ -24,7 +25,7 @@ in
   nodes.back = {
     services.nginx.enable = true;
     services.nginx.virtualHosts.back.root = "/usr/share/common-licenses";
-    # Debian's unit runs it as another user, with a private /tmp.
+    # Debian's unit runs memcached as another user, with a private /tmp. Its coverage is still counted.
     environment.systemPackages = [ pkgs.memcached ];
     environment.etc."memcached.conf".text = "-u memcache\n-m 16";
   };

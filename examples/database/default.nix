@@ -1,5 +1,6 @@
-# Four cases on MariaDB that share a large table, two of which share a deletion too. Each shared step
-# runs once. Run it with `store vm examples/database`.
+# Shows how cases share their set-up. `testScript` fills a large MariaDB table once, and four cases
+# start from that state. The cases `insert` and `alter` also share the step `delete`, which therefore
+# runs only once too. Run it with `store vm examples/database`.
 let
   delete = ''
     sql("DELETE FROM sales WHERE id % 4 = 0")

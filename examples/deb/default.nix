@@ -1,7 +1,9 @@
-# A Debian package of your own is installed, and then upgraded, removed or purged.
+# Tests the life cycle of your own Debian package. `testScript` installs the package, and the cases
+# then upgrade it, reinstall it and purge it.
 { pkgs, ... }:
 let
-  # Packages that are built already need none of this: write ./ticker_1.0_all.deb below.
+  # Builds one version of the package. If you already have .deb files, you do not need this function:
+  # list files such as ./ticker_1.0_all.deb in `apt.available` instead.
   release = version: pkgs.mkDerivation {
     name = "ticker-${version}";
     src = ./ticker;
@@ -31,7 +33,7 @@ in
 
   cases.upgrade = ''
     machine.succeed("apt-get upgrade -y")
-    # The service has been restarted, with the setting that was changed.
+    # The upgrade has to restart the service, and to keep the edited /etc/default/ticker.
     machine.wait_for_console_text("tock from 1.1", timeout=300)
   '';
   cases.reinstall = [

@@ -1,4 +1,5 @@
-# A user's X session: the test types into an editor, reads the screen, and saves the text.
+# Tests a graphical program in a user's X session. The script types into an editor, reads the screen
+# with OCR, and saves the text.
 { pkgs, ... }:
 {
   name = "desktop";

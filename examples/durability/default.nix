@@ -1,5 +1,5 @@
-# Redis, as Debian ships it, is held between writing to its log and syncing that, and the machine
-# loses power there. Nothing that a client was promised may be gone afterwards.
+# Tests that Debian's Redis loses no acknowledged write in a power cut. A watch suspends Redis just
+# before or just after it syncs its append-only log, and the script cuts the power at that point.
 { pkgs, ... }:
 {
   name = "durability";
@@ -7,8 +7,8 @@
   nodes.server = {
     systemd.enable = false;
     environment.systemPackages = [ pkgs.redis-server ];
-    # ext4 may keep the log's new length and lose the new bytes. Redis refuses to start on those
-    # zeros, so they are cut off first.
+    # After a crash, ext4 may have kept the log's new length but lost the new bytes, which then read
+    # as zeros. Redis refuses to start with such a log, so redis-check-aof truncates it first.
     jobs.redis.exec = ''
       cd /var/lib/redis
       [ ! -d appendonlydir ] || echo y | redis-check-aof --fix appendonlydir/*.manifest
@@ -26,7 +26,7 @@
         server.succeed("redis-cli set pending 2 >/tmp/reply &")
         stop = sync.wait(timeout=60)
         t.assertIn("flushAppendOnlyFile", [frame["function"] for frame in stop.backtrace()])
-        # The command is in the log, and the client has heard nothing.
+        # Redis has written the command to its log, but has not yet replied to the client.
         server.succeed("grep pending /var/lib/redis/appendonlydir/*.aof", "test ! -s /tmp/reply")
 
     t.assertEqual(stored(), [])
@@ -35,7 +35,7 @@
 
   cases.before-the-sync = ''
     hold_a_write(at="entry")
-    server.succeed("touch /other; sync /other")  # This commits the new length.
+    server.succeed("touch /other; sync /other")  # Makes ext4 commit the log's new length.
     server.crash()
     t.assertIn("promised", stored())
   '';

@@ -1,4 +1,4 @@
-# A machine boots, and shuts down in order.
+# The smallest useful test: one machine boots with systemd, and shuts down cleanly.
 {
   name = "empty";
 

@@ -1,4 +1,4 @@
-# A C server on one machine, and Debian's curl on another. Run it with `store vm examples/greet`.
+# Builds a C server, and calls it with curl from a second machine. Run it with `store vm examples/greet`.
 { pkgs, ... }:
 let
   greetd = pkgs.callPackage ./greetd.nix { };

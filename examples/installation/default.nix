@@ -1,11 +1,12 @@
-# One machine installs the other's system onto an empty disk, and then boots from that disk.
+# Tests installing an operating system. `target` copies the root file system of `server` onto an
+# empty disk, installs GRUB there, and then boots from that disk.
 { pkgs, ... }:
 {
   name = "installation";
 
   defaults.environment.systemPackages = [ pkgs.socat ];
 
-  # It sends its own files to whoever connects.
+  # The server sends a tar archive of its root file system to any client that connects.
   nodes.server = {
     environment.systemPackages = with pkgs; [ grub-pc-bin grub2-common linux-image-cloud-amd64 ];
     jobs.system.exec = "socat -U -b 262144 TCP-LISTEN:9000,fork EXEC:'tar -c -C / --one-file-system .'";

@@ -1,5 +1,6 @@
-# Lines of the kernel beside those of a program. It builds Debian's kernel source with gcov, which
-# takes about ten minutes on two cores. Run it with `store vm examples/kernel-coverage`.
+# Measures the coverage of the Linux kernel and of a program in one report. The example builds
+# Debian's kernel source with gcov, which takes about ten minutes on two cores.
+# Run it with `store vm examples/kernel-coverage`.
 { pkgs, ... }:
 let
   linux = pkgs.callPackage ./linux.nix { };

@@ -1,4 +1,4 @@
-# Debian's kernel source, with little more than a guest needs.
+# Builds Debian's kernel source with gcov, in a configuration that has little more than a guest needs.
 { pkgs }:
 pkgs.mkDerivation {
   name = "linux";
@@ -17,7 +17,7 @@ pkgs.mkDerivation {
     make tinyconfig
     scripts/config $(printf -- '--enable %s ' $enabled)
     make olddefconfig
-    # What is counted. GCOV_PROFILE_ALL takes the whole kernel.
+    # Choose the code to measure. The option GCOV_PROFILE_ALL would measure the whole kernel.
     echo 'GCOV_PROFILE := y' >>fs/Makefile
   '';
   buildFlags = [ "bzImage" "modules" ];

@@ -1,4 +1,4 @@
-/* Uses a pipe in one of two ways, for each of which the kernel has code of its own. */
+/* Uses a pipe in the way that the argument names. Each way runs different code in the kernel. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <string.h>

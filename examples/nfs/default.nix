@@ -1,4 +1,4 @@
-# A lock on an NFS file keeps another client out, also after the server has crashed.
+# Tests that one client's lock on an NFS file keeps a second client out, even after the server crashes.
 let
   client.virtualisation.fileSystems."/data" = { device = "server:/"; fsType = "nfs4"; };
 in
@@ -10,7 +10,8 @@ in
   nodes.server.services.nfs = {
     server.enable = true;
     server.exports = "/srv/data *(rw,no_root_squash,no_subtree_check,fsid=0)";
-    # How soon clients notice a restart, and how long they then have to reclaim their locks.
+    # The lease time decides how soon clients notice that the server has restarted. The grace time
+    # is how long they then have to reclaim their locks.
     settings.nfsd = { lease-time = 10; grace-time = 30; };
   };
 

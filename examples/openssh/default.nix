@@ -1,4 +1,4 @@
-# OpenSSH lets a user in with her key, and with no other.
+# Tests that OpenSSH lets a user log in with her own key, and refuses other keys and other accounts.
 {
   name = "openssh";
 

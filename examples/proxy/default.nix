@@ -1,4 +1,5 @@
-# Apache balances two back ends. One is cut off, and comes back.
+# Tests Apache as a load balancer for two back ends. The script cuts one back end off from the
+# network, checks that no request fails, and then reconnects it.
 { pkgs, ... }:
 let
   backend = { name, ... }: {
@@ -28,7 +29,7 @@ in
 
   testScript = ''
     def who_answers():
-        """Each of the requests has to succeed."""
+        """Makes four requests, which all have to succeed, and returns who answered them."""
         return {client.succeed("curl -sSf http://proxy/") for _ in range(4)}
 
     start_all()

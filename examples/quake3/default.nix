@@ -1,10 +1,10 @@
-# OpenArena, which is built on Quake 3: two graphical clients enter a server's game.
+# Tests a multiplayer game. Two graphical clients join a server of OpenArena, which is based on Quake 3.
 { pkgs, ... }:
 let
   client = {
     environment.systemPackages = [ pkgs.openarena ];
     services.xserver.enable = true;
-    # Mesa draws in software, and spends less time on compiling its shaders with these.
+    # Mesa renders in software here. These settings shorten the time that it spends compiling shaders.
     environment.variables = { GALLIVM_PERF = "nopt"; LP_NATIVE_VECTOR_WIDTH = "128"; };
   };
 in
@@ -22,7 +22,7 @@ in
   };
 
   testScript = ''
-    # It is small, plain and patient.
+    # A small window, low detail, no sound and a long timeout let the game run on an emulated machine.
     game = """/usr/games/openarena +set cl_renderer opengl1 +set r_fullscreen 0 +set r_mode 0 \
         +set r_picmip 4 +set r_vertexLight 1 +set s_initsound 0 +set cl_timeout 900"""
 

@@ -1,5 +1,6 @@
-# Two cash machines take 80 from a balance of 100. The window between a read and its write is a
-# fraction of a millisecond; watches hold it open, so that the bad order comes every time.
+# Reproduces a race condition on every run. Two cash machines each withdraw 80 from a balance of 100.
+# The bug shows only if both read the balance before either writes it, and that window lasts a
+# fraction of a millisecond. Watches force this order by suspending each program before its write.
 { pkgs, ... }:
 let
   withdraw = pkgs.mkDerivation {
@@ -19,10 +20,10 @@ in
 
   testScript = ''
     def race(flags):
-        writes = [it.watch("withdraw", "write_balance", capture=["balance"], suspend=True, once=True) for it in machines]
+        writes = [node.watch("withdraw", "write_balance", capture=["balance"], suspend=True, once=True) for node in machines]
         for node in machines:
             node.succeed(f"withdraw east 80 {flags} >/tmp/answer &")
-        # Each has read 100 before either writes.
+        # Once both programs are suspended, both have read 100 and neither has written.
         stops = wait_for_all(writes, timeout=60)
         t.assertEqual([stop["balance"] for stop in stops], [20, 20])
         answers = []

@@ -1,4 +1,4 @@
-/* Takes an amount from the balance in Redis. Without --safe, it has a race. */
+/* Withdraws an amount from a balance that is kept in Redis. Without --safe, two runs can race. */
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,7 +23,7 @@ static long read_balance(void) {
     return atol(read_line());
 }
 
-/* Fails if the balance is watched, and another client has changed it. */
+/* Fails if this client has sent Redis's WATCH, and another client has since changed the balance. */
 static int write_balance(long balance) {
     ask("MULTI");
     dprintf(bank, "SET balance %ld\r\n", balance);

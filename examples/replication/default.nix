@@ -1,4 +1,5 @@
-# PostgreSQL's streaming replication, set up once. Each case gets a fork of both running machines:
+# Tests PostgreSQL's streaming replication. `testScript` sets it up once, and each case then gets its
+# own copy of both running machines. The cases share their steps as this tree shows:
 #
 #   set-up ─┬─ partition ─┬─ catch-up
 #           │             └─ split-brain

@@ -1,4 +1,4 @@
-# A Subversion repository behind Apache, which anyone may read and one user may write.
+# Tests a Subversion repository behind Apache. Anyone may read it, and only one user may commit.
 { pkgs, ... }:
 {
   name = "subversion";

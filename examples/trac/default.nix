@@ -1,4 +1,5 @@
-# Trac on three tiers: Apache serves it, PostgreSQL holds its data, and its files lie on NFS.
+# Tests the issue tracker Trac, spread over three servers: Apache runs the application, PostgreSQL
+# holds its data, and an NFS server holds its files.
 { pkgs, ... }:
 {
   name = "trac";

@@ -1,5 +1,5 @@
-# BitTorrent through NAT. The seeder opens a port in its router by UPnP, and a peer outside
-# downloads from it:
+# Tests BitTorrent through NAT. The seeder opens a port in its router with UPnP, and a leecher on
+# the other side of the router downloads a file from the seeder:
 #
 #   seeder ── VLAN 2 ── router ── VLAN 1 ── tracker, leecher
 { pkgs, lib, ... }:
@@ -8,7 +8,8 @@ let
     environment.systemPackages = [ pkgs.transmission-cli pkgs.transmission-daemon ];
     jobs.transmission-daemon.exec = "transmission-daemon -f --no-dht --no-lpd --no-utp -w /srv ${flags}";
   };
-  # UPnP gateways refuse to serve a private address, and the default ones are.
+  # Gives a machine a public address. The default addresses are private, and a UPnP gateway refuses
+  # to work if its external address is private.
   public = number: {
     networking.interfaces.eth1.ipv4.addresses = lib.mkForce [ { address = "80.0.0.${toString number}"; prefixLength = 24; } ];
   };
@@ -25,7 +26,8 @@ in
     virtualisation.vlans = [ 1 2 ];
     networking.nat = { enable = true; externalInterface = "eth1"; internalInterfaces = [ "eth2" ]; };
     environment.systemPackages = [ pkgs.miniupnpd ];
-    # Debian's rules forward only what UPnP has opened. These let the inside reach out.
+    # Debian's firewall rules forward only the ports that UPnP has opened. These extra rules let
+    # the seeder make outgoing connections.
     systemd.services.miniupnpd.postStart = ''
       nft add rule inet filter forward iifname eth2 accept
       nft add rule inet filter forward ct state established accept
@@ -38,7 +40,8 @@ in
   };
   nodes.leecher = {
     imports = [ (public 3) (transmission "--no-portmap") ];
-    # So the seeder cannot be the one that connects.
+    # The firewall stops the seeder from connecting to the leecher, so the download has to use the
+    # port that UPnP has opened.
     networking.firewall.enable = true;
   };
   nodes.seeder = { nodes, ... }: {

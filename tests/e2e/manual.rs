@@ -52,10 +52,10 @@ examples! {
     #[ignore = "it fills an empty store and archives it three times; run it with scripts/test --all"]
     ci::the_workflow_keeps_the_store_and_the_report("ci.md#continuous-integration");
 
-    commands::an_edited_comment_reruns_no_test("building.md#what-is-done-again");
+    commands::an_edited_comment_reruns_no_test("building.md#what-is-rebuilt");
     commands::the_settings_file_sets_the_root_and_the_mirrors("commands.md#settings");
     commands::run_compiles_a_file_and_gives_a_shell("run.md#running-a-command");
-    commands::run_caches_pytest_and_its_report("run.md#remembering");
+    commands::run_caches_pytest_and_its_report("run.md#caching-a-run");
     commands::gc_lists_and_removes_only_garbage("store.md#collecting-garbage");
     commands::suite_prints_the_summary("suite.md#test-comp-suites");
 
@@ -91,12 +91,12 @@ examples! {
     packages::a_machine_has_packages_of_every_origin(
         "packages.md#your-own-deb",
         "packages.md#further-repositories",
-        "packages.md#pythons",
+        "packages.md#python-packages",
         "packages.md#your-own-sources"
     );
 
     protocol::a_fork_answers_as_the_transcripts_show(
-        "protocol.md#the-scripts-protocol",
+        "protocol.md#the-script-protocol",
         "pytest.md#other-languages"
     );
     #[ignore = "it needs pytest from scripts/peers; run it with scripts/test --all"]
@@ -114,7 +114,7 @@ examples! {
     #[ignore = "it uploads whole root file systems to an S3 server from scripts/peers; run it with scripts/test --all"]
     sharing::a_laptop_gets_the_pass_from_a_bucket("caches.md#caches");
     #[ignore = "it uploads whole root file systems to a cluster from scripts/peers; run it with scripts/test --all"]
-    sharing::a_test_runs_on_a_cluster_with_tls_and_a_token("remote.md#a-cluster");
+    sharing::a_test_runs_on_a_cluster_with_tls_and_a_token("remote.md#running-on-a-cluster");
 
     variants::sanitizers_and_a_replacement_change_the_packages("variants.md#variants-and-replacements");
     variants::programs_built_elsewhere_are_measured("coverage.md#programs-built-elsewhere");

@@ -79,9 +79,13 @@ fn link_has_target(page: &str, link: &str) -> bool {
 fn generate_flags_page(project: &Project) -> String {
     let help = |words: &[&str]| project.store(&[words, &["--help"]].concat()).succeeds().stdout;
     let top = help(&[]);
-    let commands = top.split("\n\n").find_map(|part| part.strip_prefix("Commands:\n")).unwrap();
+    // The commands are listed in several sections, whose headings end in "commands:".
+    let command_lines = top
+        .split("\n\n")
+        .filter_map(|section| Some(section.split_once(" commands:\n")?.1))
+        .flat_map(str::lines);
     let settings = &top[top.find("\nSettings:").unwrap()..];
-    let names = commands.lines().filter_map(|line| line.split_whitespace().next());
+    let names = command_lines.filter_map(|line| line.split_whitespace().next());
     let sections = names.filter(|name| *name != "help").map(|name| {
         format!("\n## `store {name}`\n\n```text\n{}```\n", help(&[name]).replace(settings, ""))
     });

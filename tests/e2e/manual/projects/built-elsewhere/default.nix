@@ -1,4 +1,5 @@
-# The test compiles both programs with the host's rustc, and writes objects.nix from the manual.
+# Runs two programs that were instrumented outside `store`. The test in manual/variants.rs compiles
+# them with the host's rustc, and writes objects.nix from an example in the manual.
 {
   imports = [ ./objects.nix ];
   defaults.systemd.enable = false;

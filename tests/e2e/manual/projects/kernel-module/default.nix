@@ -1,4 +1,5 @@
-# The test writes node.nix from the manual, and copies in module/mine.c.
+# Checks that a kernel module is built and loaded. The test in manual/machines.rs writes node.nix
+# from an example in the manual, and copies in module/mine.c.
 {
   nodes.machine = {
     imports = [ ./node.nix ];

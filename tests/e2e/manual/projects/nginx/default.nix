@@ -1,4 +1,5 @@
-# The test copies this folder over ../variants, and writes chatty.nix and from-source.nix from the manual.
+# Runs a rebuilt nginx. The test in manual/variants.rs copies this directory over a copy of
+# ../variants, and writes chatty.nix and from-source.nix from examples in the manual.
 {
   imports = [ ./chatty.nix ];
   nodes.machine = { pkgs, ... }: {

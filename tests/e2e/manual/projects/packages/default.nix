@@ -1,4 +1,5 @@
-# The test writes the other Nix files from the manual, and publish.sh makes the packages.
+# Installs packages of every origin on one machine. The test in manual/packages.rs writes the other
+# Nix files from examples in the manual, and runs publish.sh to create the packages.
 { pkgs, ... }:
 {
   imports = [ ./repositories.nix ];

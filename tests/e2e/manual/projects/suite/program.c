@@ -1,7 +1,7 @@
-/* It has 11 branches. The suite reaches all but the last case. */
+/* This program has 11 branches. The suite reaches all of them except the last `case`. */
 extern int __VERIFIER_nondet_int(void);
 
-/* The test puts a new number here, so that no result is remembered. */
+/* The test puts a new number here, so that no cached result is used. */
 long long nonce = NONCE;
 
 int main(void) {

@@ -1,4 +1,5 @@
-# The test writes example.py and deny.nix from the manual.
+# Runs the manual's examples of watches. The test in manual/machines.rs writes example.py and
+# deny.nix from docs/guides/watches.md.
 { pkgs, ... }:
 let
   greetd = pkgs.runCommandCC "greetd" { } "mkdir -p $out/bin; cc -g -o $out/bin/greetd ${./greetd.c}";

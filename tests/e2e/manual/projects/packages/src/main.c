@@ -1,4 +1,4 @@
-/* It links only if CMake is given -DWITH_ZLIB=ON. */
+/* This program links only if CMake is given -DWITH_ZLIB=ON. */
 #include <stdio.h>
 #include <zlib.h>
 

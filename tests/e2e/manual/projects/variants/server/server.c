@@ -1,4 +1,4 @@
-/* Prints the library's name, after it has made the fault that its argument names. */
+/* Triggers the bug that the argument names, and then prints the library's name. */
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
