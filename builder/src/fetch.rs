@@ -23,7 +23,6 @@ use store_core::{
 pub use self::builtin::FetchUrl;
 pub use self::git::{Checkout, Repository};
 use self::notes::Note;
-pub use self::url::shown;
 use crate::Progress;
 
 /// What a fetched object is called in its scratch folder.
@@ -136,14 +135,15 @@ impl Fetcher {
         let mut body = url::open(url, self.settings.offline)?;
         let is_local = url::local_path(url).is_some();
         if !is_local {
-            self.progress.note(&format!("downloading {}", url::shown(url)));
+            self.progress.note(&format!("downloading {}", store_http::redact_credentials(url)));
         }
         let scratch = self.store.scratch()?;
         let file = scratch.join(if unpack { "archive" } else { OBJECT });
         url::save(url, &mut body, &file)?;
         if unpack {
-            let top = archive::unpack(&file, &scratch.join("unpacked"))
-                .map_err(|error| error.during(format!("cannot unpack {}", url::shown(url))))?;
+            let top = archive::unpack(&file, &scratch.join("unpacked")).map_err(|error| {
+                error.during(format!("cannot unpack {}", store_http::redact_credentials(url)))
+            })?;
             fs::rename(&top, scratch.join(OBJECT)).path_context("move", &top)?;
             let source = Source::read(&scratch.join(OBJECT), None)?;
             download.check(&source.nar_hash)?;
@@ -196,7 +196,7 @@ impl Download<'_> {
     fn check(&self, got: &NixHash) -> Result<()> {
         let Some(wanted) = self.expected.filter(|wanted| *wanted != got) else { return Ok(()) };
         let (url, wanted, got) =
-            (url::shown(self.url), wanted.to_sri_string(), got.to_sri_string());
+            (store_http::redact_credentials(self.url), wanted.to_sri_string(), got.to_sri_string());
         Err(Error::failure(format!("hash mismatch in {url}\n  wanted {wanted}\n  got    {got}")))
     }
 }

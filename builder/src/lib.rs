@@ -37,7 +37,7 @@ use bstr::ByteSlice;
 pub use debian::{Debian, DebianSettings, LOCK_FILE, SourcePackage};
 pub use delegation::{Commission, Executor, Fulfilment, Order};
 pub use failures::{PassedParts, Recorder, TestPart};
-pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository, shown};
+pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository};
 pub use job::{Builtin, Job, Verdict, internal_error};
 pub use log::tail;
 pub use materialise::{lost_attributes, materialise, materialise_for, users};
@@ -125,4 +125,9 @@ pub fn size(bytes: u64) -> String {
 
 fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[deprecated(note = "use store_http::redact_credentials")]
+pub fn shown(url: &str) -> String {
+    store_http::redact_credentials(url)
 }

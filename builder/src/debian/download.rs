@@ -114,8 +114,9 @@ fn fetch(mirror: &Mirror, file: &str, target: &Path, limit: u64) -> Result<()> {
             let path = Path::new(&folder.replace("%20", " ")).join(file);
             File::open(&path).path_context("read", &path).and_then(|mut file| save(&mut file))
         }
-        None => apt::download(&url, target)
-            .unwrap_or_else(|| save(&mut http::get(&url).context(&format!("get {url}"))?)),
+        None => apt::download(&url, target).unwrap_or_else(|| {
+            save(&mut http::HttpClient::default().get(&url).context(&format!("get {url}"))?)
+        }),
     };
     result.map_err(|error| Error::host(mirror.redact(&error.message)))
 }
@@ -127,7 +128,7 @@ mod tests {
     #[test]
     fn a_status_is_told_from_a_port_and_a_version() {
         assert!(is_missing("E: Failed to fetch http://127.0.0.1/a_1.deb  404  Not Found"));
-        assert!(is_missing(&format!("cannot get a_1.deb: {}", ureq::Error::StatusCode(404))));
+        assert!(is_missing("cannot get a_1.deb: the server answers 404"));
         assert!(!is_missing("cannot get http://127.0.0.1:40404/a_404.deb: Connection refused"));
     }
 }

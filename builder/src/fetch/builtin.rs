@@ -58,8 +58,9 @@ impl FetchUrl {
         let scratch = job.store.scratch()?;
         let archive = scratch.join("archive");
         url::save(url, &mut body, &archive)?;
-        unpack(&archive, if url.ends_with(".xz") { ".xz" } else { "" }, target)
-            .map_err(|error| error.during(format!("cannot unpack {}", url::shown(url))))
+        unpack(&archive, if url.ends_with(".xz") { ".xz" } else { "" }, target).map_err(|error| {
+            error.during(format!("cannot unpack {}", store_http::redact_credentials(url)))
+        })
     }
 }
 

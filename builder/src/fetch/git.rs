@@ -74,7 +74,9 @@ impl Fetcher {
             };
             self.commit(&origin, &rev, repository)
         };
-        fetch().map_err(|error| error.during(format!("cannot fetch {}", url::shown(url))))
+        fetch().map_err(|error| {
+            error.during(format!("cannot fetch {}", store_http::redact_credentials(url)))
+        })
     }
 
     fn commit(&self, origin: &Origin, rev: &str, repository: Repository<'_>) -> Result<Checkout> {

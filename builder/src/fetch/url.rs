@@ -1,4 +1,4 @@
-//! Reads what an `http`, `https` or `file` URL names.
+//! Opens `http`, `https` and `file` URLs for reading, and saves their contents to files.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -8,50 +8,41 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
 use store_core::{Context, Error, ErrorCategory, Result};
+use store_http::{HttpClient, HttpErrorKind, check_online, redact_credentials};
 
-use store_http as http;
-
+/// Returns a reader for the contents of `url`. With `offline`, only `file` URLs can be opened.
 pub(super) fn open(url: &str, offline: bool) -> Result<Box<dyn Read>> {
     if let Some(path) = local_path(url) {
-        let file = match path.metadata() {
-            Ok(metadata) if !metadata.is_file() => Err(io::Error::other("it is not a file")),
-            _ => File::open(&path),
-        };
-        return Ok(Box::new(
-            file.path_context("read", &path)
-                .map_err(|error| error.with_category(ErrorCategory::Input))?,
-        ));
+        return Ok(Box::new(open_regular_file(&path)?));
     }
-    let failure = |cause: &dyn std::fmt::Display| format!("cannot get {}: {cause}", shown(url));
+    let redacted_url = redact_credentials(url);
+    let operation = format!("cannot get {redacted_url}");
     let scheme = url.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
     if !matches!(scheme.as_deref(), Some("http" | "https")) {
-        return Err(Error::input(failure(&"a URL must start with http://, https:// or file:///")));
+        let error = Error::input("a URL must start with http://, https:// or file:///");
+        return Err(error.during(operation));
     }
-    http::check_online(&shown(url), offline)?;
-    let cause = match http::get(url) {
+    check_online(&redacted_url, offline)?;
+    let cause = match HttpClient::default().get(url) {
         Ok(body) => return Ok(Box::new(body)),
         Err(cause) => cause,
     };
-    let error = match &cause {
-        ureq::Error::StatusCode(status) => {
-            let blame = if *status < 500 { ErrorCategory::Failure } else { ErrorCategory::Host };
-            Error::failure(failure(&format!("the server answers {status}"))).with_category(blame)
-        }
-        ureq::Error::Http(_) | ureq::Error::BadUri(_) => {
-            return Err(Error::input(failure(&"it is not a valid URL")));
-        }
-        _ => Error::host(failure(&cause)),
+    let error = match cause.kind() {
+        HttpErrorKind::InvalidUrl => Error::input(&cause).with_source(cause),
+        HttpErrorKind::Status(..500) => Error::from(cause).with_category(ErrorCategory::Failure),
+        _ => Error::from(cause),
     };
-    Err(http::advice(&cause).into_iter().fold(error, Error::hint))
+    Err(error.during(operation))
 }
 
-/// Writes the `body` of `url` to a new file.
+/// Writes `body`, which [`open`] returned for `url`, to the new file `target`.
 pub(super) fn save(url: &str, body: &mut dyn Read, target: &Path) -> Result<()> {
     let mut file = File::create_new(target).path_context("create", target)?;
-    io::copy(body, &mut file).context(&format!("get {}", shown(url))).map(drop)
+    io::copy(body, &mut file).context(&format!("get {}", redact_credentials(url)))?;
+    Ok(())
 }
 
-/// The path of a `file` URL of this host.
+/// Returns the path that `url` names, if it is a `file` URL of this host.
 pub(super) fn local_path(url: &str) -> Option<PathBuf> {
     let rest = url.strip_prefix("file:")?;
     let rest = rest.strip_prefix("//localhost").or(rest.strip_prefix("//")).unwrap_or(rest);
@@ -59,9 +50,23 @@ pub(super) fn local_path(url: &str) -> Option<PathBuf> {
     Some(OsString::from_vec(percent_decode_str(path).collect()).into())
 }
 
-/// A URL for messages: without the user's name and password, either of which may be a token.
-pub fn shown(url: &str) -> String {
-    let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
-    let authority = rest.split('/').next().unwrap_or(rest);
-    format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
+fn open_regular_file(path: &Path) -> Result<File> {
+    let file = match path.metadata() {
+        Ok(metadata) if !metadata.is_file() => Err(io::Error::other("it is not a file")),
+        _ => File::open(path),
+    };
+    file.path_context("read", path).map_err(|error| error.with_category(ErrorCategory::Input))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_file_urls_of_this_host_have_a_local_path() {
+        assert_eq!(local_path("file:///a%20b?query"), Some("/a b".into()));
+        assert_eq!(local_path("file://localhost/a"), Some("/a".into()));
+        assert_eq!(local_path("file://other/a"), None);
+        assert_eq!(local_path("https://host/a"), None);
+    }
 }

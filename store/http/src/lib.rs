@@ -1,164 +1,217 @@
-//! Requests over HTTP and HTTPS, with the host's certificates and the usual proxy variables.
+//! The workspace's HTTP and HTTPS client, for downloads and binary caches.
+//!
+//! [`HttpClient`] makes blocking requests through one connection pool that the whole process shares. It
+//! honours the usual proxy variables, trusts the host's certificate authorities, and takes passwords
+//! from the URL or from `.netrc`. Its failures are [`HttpError`]s, so callers need not know that the
+//! library underneath is `ureq`.
 
+mod body;
+mod error;
 mod netrc;
+mod tls;
 
-use std::io::{self, BufRead, Cursor, Read};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::Duration;
-use std::{env, fs};
 
 use ureq::config::RedirectAuthHeaders;
-use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
+/// The `http` crate, whose request and response types [`HttpClient::send`] uses.
+pub use ureq::http;
 
-/// As in Nix, it goes before `SSL_CERT_FILE`, which the platform's verifier reads itself.
-const NIX_AUTHORITIES: &str = "NIX_SSL_CERT_FILE";
-const PATIENCE: Duration = Duration::from_secs(30);
-/// In bytes a second.
-const SLOWEST_UPLOAD: u64 = 16 << 10;
-/// For a server to put an upload away.
-const STORING: Duration = Duration::from_secs(300);
+pub use crate::body::ResponseBody;
+pub use crate::error::{HttpError, HttpErrorKind};
 
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+/// An upload times out if it is slower than this many bytes a second.
+const MIN_UPLOAD_RATE: u64 = 16 << 10;
+/// How long a server may take to store an upload after it has received the last byte.
+const UPLOAD_RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
+/// A larger upload waits for `100 Continue`, so that a server can refuse it before it is sent.
+const EXPECT_CONTINUE_THRESHOLD: usize = 1 << 20;
+/// How much of the response to an upload is read, so that the connection can be reused.
+const MAX_UPLOAD_RESPONSE_SIZE: u64 = 64 << 10;
+
+/// The connection pool and the settings that all requests share.
 static AGENT: LazyLock<ureq::Agent> = LazyLock::new(|| {
-    #[expect(deprecated, reason = "its successor, aws-lc, takes minutes to compile")]
-    let cryptography = rustls::crypto::ring::default_provider();
-    let tls = TlsConfig::builder()
-        .root_certs(authorities())
-        .unversioned_rustls_crypto_provider(Arc::new(cryptography));
-    let config = ureq::Agent::config_builder().tls_config(tls.build());
-    let config = config.redirect_auth_headers(RedirectAuthHeaders::SameHost);
-    config.max_idle_connections(64).max_idle_connections_per_host(32).build().into()
+    ureq::Agent::config_builder()
+        .tls_config(tls::config())
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .max_idle_connections(64)
+        .max_idle_connections_per_host(32)
+        .build()
+        .into()
 });
 
-/// A body that fails once the server has been silent for too long. ureq can limit only the time
-/// for the whole, which no size of download would fit, so a thread does the waiting.
-struct Body {
-    chunks: Receiver<io::Result<Vec<u8>>>,
-    current: Cursor<Vec<u8>>,
-    patience: Duration,
+/// Makes HTTP requests. A client holds only its timeout, so it is free to create and to copy.
+#[derive(Clone, Copy, Debug)]
+pub struct HttpClient {
+    timeout: Duration,
 }
 
-/// The body of the answer to a GET.
-pub fn get(url: &str) -> Result<impl Read + use<>, ureq::Error> {
-    get_within(url, PATIENCE)
-}
-
-/// The same, from a server that is never silent for longer than `patience`.
-pub fn get_within(url: &str, patience: Duration) -> Result<impl Read + use<>, ureq::Error> {
-    Ok(Body::new(prepare(AGENT.get(url), patience).call()?.into_body().into_reader(), patience))
-}
-
-pub fn put(url: &str, content_type: &str, bytes: &[u8]) -> Result<(), ureq::Error> {
-    let mut request = prepare(AGENT.put(url), PATIENCE).content_type(content_type);
-    if bytes.len() > 1 << 20 {
-        // So that a refusal comes before the bytes go.
-        request = request.header("Expect", "100-continue");
-    }
-    let sending = PATIENCE + Duration::from_secs(bytes.len() as u64 / SLOWEST_UPLOAD);
-    let config = request
-        .config()
-        .timeout_send_body(Some(sending))
-        .timeout_recv_response(Some(sending + STORING));
-    // A redirection would turn it into a GET.
-    let mut response = config.max_redirects(0).build().send(bytes)?;
-    let _ = response.body_mut().with_config().limit(64 << 10).read_to_vec();
-    match response.status() {
-        status if status.is_success() => Ok(()),
-        status => Err(ureq::Error::StatusCode(status.as_u16())),
+impl Default for HttpClient {
+    fn default() -> Self {
+        Self::with_timeout(DEFAULT_TIMEOUT)
     }
 }
 
-fn prepare<B>(mut request: ureq::RequestBuilder<B>, patience: Duration) -> ureq::RequestBuilder<B> {
-    if let Some(credentials) = request.uri_ref().and_then(netrc::authorization) {
-        request = request.header("Authorization", credentials);
+impl HttpClient {
+    /// Creates a client whose requests fail when the server has been silent for `timeout`. The total
+    /// duration of a download is not limited.
+    pub const fn with_timeout(timeout: Duration) -> Self {
+        Self { timeout }
     }
-    request.config().timeout_connect(Some(patience)).timeout_recv_response(Some(patience)).build()
+
+    /// Sends a GET request, follows redirects, and returns the body. A 4xx or 5xx status is an error.
+    pub fn get(&self, url: &str) -> Result<ResponseBody, HttpError> {
+        let response = self.prepare(AGENT.get(url)).call().map_err(HttpError::new)?;
+        Ok(ResponseBody::new(response.into_body().into_reader(), self.timeout))
+    }
+
+    /// Uploads `body` with a PUT request. Any status other than 2xx is an error.
+    pub fn put(&self, url: &str, content_type: &str, body: &[u8]) -> Result<(), HttpError> {
+        let mut request = self.prepare(AGENT.put(url)).content_type(content_type);
+        if body.len() > EXPECT_CONTINUE_THRESHOLD {
+            request = request.header("Expect", "100-continue");
+        }
+        let send_timeout = self.send_timeout(body);
+        let request = request
+            .config()
+            .timeout_send_body(Some(send_timeout))
+            .timeout_recv_response(Some(send_timeout + UPLOAD_RESPONSE_TIMEOUT))
+            // Following a redirect would turn the PUT into a GET.
+            .max_redirects(0)
+            .build();
+        let mut response = request.send(body).map_err(HttpError::new)?;
+        let _ = response.body_mut().with_config().limit(MAX_UPLOAD_RESPONSE_SIZE).read_to_vec();
+        if !response.status().is_success() {
+            return Err(HttpError::new(ureq::Error::StatusCode(response.status().as_u16())));
+        }
+        Ok(())
+    }
+
+    /// Sends `request` exactly as it is, and returns the response whatever its status.
+    ///
+    /// This is for protocols that sign their own requests and read error bodies, such as S3. It adds no
+    /// password and follows no redirect.
+    pub fn send(
+        &self,
+        request: http::Request<&[u8]>,
+    ) -> Result<http::Response<ResponseBody>, HttpError> {
+        let (head, body) = request.into_parts();
+        let response = if head.method == http::Method::GET || head.method == http::Method::HEAD {
+            self.run(http::Request::from_parts(head, ()), self.timeout, self.timeout)
+        } else {
+            let send_timeout = self.send_timeout(body);
+            let response_timeout = send_timeout + UPLOAD_RESPONSE_TIMEOUT;
+            self.run(http::Request::from_parts(head, body), send_timeout, response_timeout)
+        }?;
+        Ok(response.map(|body| ResponseBody::new(body.into_reader(), self.timeout)))
+    }
+
+    fn run(
+        &self,
+        request: http::Request<impl ureq::AsSendBody>,
+        send_timeout: Duration,
+        response_timeout: Duration,
+    ) -> Result<http::Response<ureq::Body>, HttpError> {
+        let request = AGENT
+            .configure_request(request)
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_connect(Some(self.timeout))
+            .timeout_send_body(Some(send_timeout))
+            .timeout_recv_response(Some(response_timeout))
+            .build();
+        AGENT.run(request).map_err(HttpError::new)
+    }
+
+    /// Adds the server's password and this client's timeout to a request.
+    fn prepare<B>(&self, mut request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
+        if let Some(credentials) = request.uri_ref().and_then(netrc::authorization_header) {
+            request = request.header("Authorization", credentials);
+        }
+        let timeout = Some(self.timeout);
+        request.config().timeout_connect(timeout).timeout_recv_response(timeout).build()
+    }
+
+    fn send_timeout(&self, body: &[u8]) -> Duration {
+        self.timeout + Duration::from_secs(body.len() as u64 / MIN_UPLOAD_RATE)
+    }
 }
 
-/// Fails under `--offline`. `need` is what would be downloaded.
-pub fn check_online(need: &str, offline: bool) -> store_core::Result<()> {
+/// Fails if `offline` is set. `download` names what would be downloaded, for the error message.
+pub fn check_online(download: &str, offline: bool) -> store_core::Result<()> {
     if offline {
-        let message = format!("{need} has to be downloaded, and --offline forbids it");
+        let message = format!("{download} has to be downloaded, and --offline forbids it");
         return Err(store_core::Error::host(message).hint("run once without --offline"));
     }
     Ok(())
 }
 
-/// What the user can do about a failure.
+/// Returns `url` without its user name and password, either of which may be a secret token.
+pub fn redact_credentials(url: &str) -> String {
+    let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
+    let authority = rest.split('/').next().unwrap_or(rest);
+    let host_start = authority.rfind('@').map_or(0, |at_sign| at_sign + 1);
+    format!("{scheme}://{}", &rest[host_start..])
+}
+
+#[deprecated(note = "use HttpClient::with_timeout(timeout).get(url)")]
+pub fn get_within(url: &str, timeout: Duration) -> Result<ResponseBody, ureq::Error> {
+    HttpClient::with_timeout(timeout).get(url).map_err(|error| error.cause)
+}
+
+#[deprecated(note = "use HttpClient::default().put(..)")]
+pub fn put(url: &str, content_type: &str, body: &[u8]) -> Result<(), ureq::Error> {
+    HttpClient::default().put(url, content_type, body).map_err(|error| error.cause)
+}
+
+#[deprecated(note = "use HttpError::hint")]
 pub fn advice(error: &ureq::Error) -> Option<String> {
-    match error {
-        ureq::Error::StatusCode(401 | 403) => Some(netrc::advice()),
-        ureq::Error::StatusCode(_) => None,
-        _ if error.to_string().contains("certificate") => Some(certificate_advice()),
-        _ => Some("check the URL, the network, and https_proxy if you need a proxy".into()),
-    }
-}
-
-fn certificate_advice() -> String {
-    let named = [NIX_AUTHORITIES, "SSL_CERT_FILE"].into_iter().find_map(|name| {
-        let file = env::var_os(name).filter(|file| !file.is_empty())?;
-        Some(match fs::read(&file) {
-            Ok(_) => format!("check the certificates in {}, which {name} names", file.display()),
-            Err(cause) => format!("cannot read {}, which {name} names: {cause}", file.display()),
-        })
-    });
-    named.unwrap_or("to trust an authority of your own, name its file in SSL_CERT_FILE".into())
-}
-
-/// A file that cannot be read vouches for no server, and plain HTTP goes on working.
-fn authorities() -> RootCerts {
-    let Some(file) = env::var_os(NIX_AUTHORITIES).filter(|file| !file.is_empty()) else {
-        return RootCerts::PlatformVerifier;
-    };
-    let text = fs::read(file).unwrap_or_default();
-    let certificates = parse_pem(&text).map_while(Result::ok).filter_map(|item| match item {
-        PemItem::Certificate(certificate) => Some(certificate),
-        _ => None,
-    });
-    RootCerts::new_with_certs(&certificates.collect::<Vec<_>>())
-}
-
-impl Body {
-    fn new(mut source: impl Read + Send + 'static, patience: Duration) -> Self {
-        let (sender, chunks) = mpsc::sync_channel(4);
-        std::thread::spawn(move || {
-            let mut buffer = vec![0; 64 << 10];
-            loop {
-                let chunk = source.read(&mut buffer).map(|length| buffer[..length].to_vec());
-                let has_more = chunk.as_ref().is_ok_and(|chunk| !chunk.is_empty());
-                if sender.send(chunk).is_err() || !has_more {
-                    return;
-                }
-            }
-        });
-        Self { chunks, current: Cursor::default(), patience }
-    }
-}
-
-impl Read for Body {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.current.fill_buf()?.is_empty() {
-            self.current = Cursor::new(match self.chunks.recv_timeout(self.patience) {
-                Ok(chunk) => chunk?,
-                Err(RecvTimeoutError::Disconnected) => Vec::new(),
-                Err(RecvTimeoutError::Timeout) => {
-                    let message = format!("the server sent nothing for {:?}", self.patience);
-                    return Err(io::Error::new(io::ErrorKind::TimedOut, message));
-                }
-            });
-        }
-        self.current.read(buffer)
-    }
+    error::classify(error).hint()
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::{BufRead, BufReader, Read, Write};
+    use std::net::TcpListener;
+    use std::thread;
+
     use super::*;
 
+    /// Starts a server on loopback that answers one request with `status`, and returns its URL.
+    fn serve_once(status: u16) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/", listener.local_addr().unwrap());
+        thread::spawn(move || {
+            let (mut stream, _) = listener.accept().unwrap();
+            let mut lines = BufReader::new(&stream).lines();
+            while !lines.next().unwrap().unwrap().is_empty() {}
+            let headers = "Content-Length: 4\r\nConnection: close";
+            write!(stream, "HTTP/1.1 {status} Status\r\n{headers}\r\n\r\nbody").unwrap();
+        });
+        url
+    }
+
     #[test]
-    fn a_body_that_stalls_is_an_error() {
-        let (silent, _open) = io::pipe().unwrap();
-        let mut body = Body::new(b"abc".chain(silent), Duration::from_millis(50));
-        assert_eq!(body.read_to_end(&mut Vec::new()).unwrap_err().kind(), io::ErrorKind::TimedOut);
+    fn get_fails_with_the_status_of_an_error_response() {
+        let error = HttpClient::default().get(&serve_once(503)).err().unwrap();
+        assert_eq!(error.kind(), HttpErrorKind::Status(503));
+        assert_eq!(error.to_string(), "the server answers 503");
+        assert!(error.is_transient());
+    }
+
+    #[test]
+    fn send_returns_the_body_of_an_error_response() {
+        let request = http::Request::get(serve_once(403)).body(&[][..]).unwrap();
+        let mut response = HttpClient::default().send(request).unwrap();
+        let mut body = String::new();
+        response.body_mut().read_to_string(&mut body).unwrap();
+        assert_eq!((response.status().as_u16(), body.as_str()), (403, "body"));
+    }
+
+    #[test]
+    fn only_the_credentials_of_a_url_are_redacted() {
+        assert_eq!(redact_credentials("https://me:a@b@host/c@d"), "https://host/c@d");
+        assert_eq!(redact_credentials("git@host:path"), "git@host:path");
     }
 }

@@ -1,4 +1,4 @@
-//! Passwords for servers, from the file that `NETRC` names or else from `~/.netrc`.
+//! Finds the password for an HTTP server: in the URL, in the file that `NETRC` names, or in `~/.netrc`.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -6,40 +6,52 @@ use std::{env, fs};
 
 use data_encoding::BASE64;
 use netrc::Netrc;
+use percent_encoding::percent_decode_str;
 use ureq::http::Uri;
 
-/// The value of the header. Credentials in the URL itself come first.
-pub(super) fn authorization(url: &Uri) -> Option<String> {
-    let basic = |pair: &[u8]| format!("Basic {}", BASE64.encode(pair));
-    if let Some((own, _)) = url.authority()?.as_str().rsplit_once('@') {
-        let pair = if own.contains(':') { own.to_owned() } else { format!("{own}:") };
-        return Some(basic(&Vec::from_iter(percent_encoding::percent_decode_str(&pair))));
+/// Returns the `Authorization` header for a request to `url`. Credentials in the URL take precedence.
+pub(crate) fn authorization_header(url: &Uri) -> Option<String> {
+    if let Some((user_info, _)) = url.authority()?.as_str().rsplit_once('@') {
+        let mut credentials: Vec<u8> = percent_decode_str(user_info).collect();
+        if !user_info.contains(':') {
+            credentials.push(b':');
+        }
+        return Some(basic_authorization(&credentials));
     }
     let host = url.host()?.trim_matches(['[', ']']);
-    // Any expression can name any server, so the entry for all of them is never used.
-    let mut entries = read(&file()).ok()?.hosts.into_iter().filter(|(name, _)| name != "default");
-    let (_, entry) = entries.find(|(name, _)| name.eq_ignore_ascii_case(host))?;
-    Some(basic(format!("{}:{}", entry.login, entry.password).as_bytes()))
+    // Any Nix expression can name any server, so the catch-all `default` entry is never used.
+    let mut entries = read(&netrc_path()).ok()?.hosts.into_iter();
+    let (_, entry) =
+        entries.find(|(name, _)| name != "default" && name.eq_ignore_ascii_case(host))?;
+    Some(basic_authorization(format!("{}:{}", entry.login, entry.password).as_bytes()))
 }
 
-/// For when a server refuses. Only then does it matter that the file is damaged.
-pub(super) fn advice() -> String {
-    let file = file();
-    match read(&file) {
+/// Returns what the user can do when a server denies access. A damaged `.netrc` is reported only here,
+/// because it does not matter until a server asks for a password.
+pub(crate) fn hint() -> String {
+    let path = netrc_path();
+    match read(&path) {
         Err(cause) if cause.kind() != ErrorKind::NotFound => {
-            format!("cannot take a password from {}: {cause}", file.display())
+            format!("cannot take a password from {}: {cause}", path.display())
         }
-        _ => format!("it may need 'machine HOST login NAME password WORD' in {}", file.display()),
+        _ => format!("it may need 'machine HOST login NAME password WORD' in {}", path.display()),
     }
 }
 
-fn file() -> PathBuf {
-    let named = env::var_os("NETRC").filter(|file| !file.is_empty());
-    named.map_or_else(|| env::home_dir().unwrap_or("/".into()).join(".netrc"), PathBuf::from)
+/// `credentials` is "USER:PASSWORD".
+fn basic_authorization(credentials: &[u8]) -> String {
+    format!("Basic {}", BASE64.encode(credentials))
 }
 
-fn read(file: &Path) -> io::Result<Netrc> {
+fn netrc_path() -> PathBuf {
+    match env::var_os("NETRC") {
+        Some(path) if !path.is_empty() => path.into(),
+        _ => env::home_dir().unwrap_or("/".into()).join(".netrc"),
+    }
+}
+
+fn read(path: &Path) -> io::Result<Netrc> {
+    let parsed = String::from_utf8_lossy(&fs::read(path)?).parse();
     // The parser's own message quotes a word of the file, which may be a password.
-    let parsed = String::from_utf8_lossy(&fs::read(file)?).parse();
     parsed.map_err(|_| io::Error::other("it is not in the format of .netrc"))
 }

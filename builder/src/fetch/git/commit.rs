@@ -8,8 +8,8 @@ use store_core::{Context, Error, Result};
 
 use super::program::{self, Git};
 use super::{Origin, Repository};
+use crate::fetch::Fetcher;
 use crate::fetch::layout::{Layout, damaged};
-use crate::fetch::{Fetcher, url};
 
 const FOLDER: &str = "040000";
 const EXECUTABLE: &str = "100755";
@@ -135,7 +135,7 @@ fn submodule_origin(parent: &Origin, git: &Git, url: &str) -> Result<Origin> {
         (_, Origin::Remote(url)) if !url.starts_with("file:") => Ok(Origin::Remote(url)),
         (Origin::Remote(_), _) => Err(Error::input(format!(
             "a remote repository may not name the local one at {}",
-            url::shown(&resolved)
+            store_http::redact_credentials(&resolved)
         ))),
         (_, origin) => Ok(origin),
     }

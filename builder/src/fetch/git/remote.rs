@@ -7,8 +7,8 @@ use store_core::{Context, Error, ErrorCategory, Result, files};
 
 use super::program::{self, Git};
 use super::{Origin, Repository};
+use crate::fetch::Fetcher;
 use crate::fetch::notes::Note;
-use crate::fetch::{Fetcher, url};
 use store_http as http;
 
 /// What Git says when it was reached, but the user asked for what is not there.
@@ -96,8 +96,8 @@ impl Fetcher {
         let location: &OsStr = match origin {
             Origin::Bare(path) | Origin::WorkTree(path) => path.as_ref(),
             Origin::Remote(url) => {
-                http::check_online(&url::shown(url), self.settings.offline)?;
-                self.progress.note(&format!("downloading {}", url::shown(url)));
+                http::check_online(&store_http::redact_credentials(url), self.settings.offline)?;
+                self.progress.note(&format!("downloading {}", store_http::redact_credentials(url)));
                 url.as_ref()
             }
         };
