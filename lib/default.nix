@@ -1,10 +1,11 @@
-# `import <store> { }` gives `pkgs`.
+# The entry point of the Nix library: `import <store> { }` returns the package set, `pkgs`.
 let
-  plain = import ./pkgs { };
+  # Every import without settings shares this set, so that it is evaluated only once.
+  defaultPkgs = import ./pkgs { };
 in
 {
   repositories ? [ ],
   variants ? { },
   replacements ? { },
 }@settings:
-if repositories == [ ] && variants == { } && replacements == { } then plain else import ./pkgs settings
+if repositories == [ ] && variants == { } && replacements == { } then defaultPkgs else import ./pkgs settings

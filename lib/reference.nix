@@ -1,56 +1,69 @@
-# The text of docs/reference/library.md. A definition's description is the comment above it.
+# Generates docs/reference/library.md, the reference of `pkgs` and `lib`.
+# The description of each function is the comment directly above its definition.
 let
   pkgs = import ./. { };
   inherit (pkgs) lib;
 
-  linesOf = file: lib.splitString "\n" (builtins.readFile file);
+  # Returns the comment above the definition of `set.${name}` as one line, or "" if there is none.
   commentOn =
     set: name:
     let
-      place = builtins.unsafeGetAttrPos name set;
-      above =
-        number:
+      position = builtins.unsafeGetAttrPos name set;
+      file = ./. + lib.removePrefix "/<store>" position.file;
+      lines = lib.splitString "\n" (builtins.readFile file);
+      commentLinesAbove =
+        lineNumber:
         let
-          found = builtins.match " *# (.*)" (lib.elemAt (linesOf (fileOf place)) (number - 2));
+          comment = builtins.match " *# (.*)" (lib.elemAt lines (lineNumber - 2));
         in
-        if number < 2 || found == null then [ ] else above (number - 1) ++ found;
+        if lineNumber < 2 || comment == null then [ ] else commentLinesAbove (lineNumber - 1) ++ comment;
     in
-    if place == null then "" else toString (above place.line);
-  fileOf = place: ./. + lib.removePrefix "/<store>" place.file;
+    if position == null then "" else toString (commentLinesAbove position.line);
 
-  table =
+  # Returns a table of the functions that have a description or named arguments, and then a list of the rest.
+  describeFunctions =
     prefix: set: names:
     let
-      arguments = name: lib.optionals (builtins.isFunction set.${name}) (lib.attrNames (lib.functionArgs set.${name}));
-      shown = name: prefix + name + lib.optionalString (arguments name != [ ]) " { ${lib.concatStringsSep ", " (arguments name)} }";
-      isDescribed = name: commentOn set name != "" || arguments name != [ ];
-      rows = map (name: "| `${shown name}` | ${commentOn set name} |\n") (lib.filter isDescribed names);
-      others = map (name: "`${name}`") (lib.filter (name: !isDescribed name) names);
+      argumentsOf =
+        name: lib.optionals (builtins.isFunction set.${name}) (lib.attrNames (lib.functionArgs set.${name}));
+      signature =
+        name:
+        prefix
+        + name
+        + lib.optionalString (argumentsOf name != [ ]) " { ${lib.concatStringsSep ", " (argumentsOf name)} }";
+      hasRow = name: commentOn set name != "" || argumentsOf name != [ ];
+      rows = map (name: "| `${signature name}` | ${commentOn set name} |\n") (lib.filter hasRow names);
+      others = map (name: "`${name}`") (lib.filter (name: !hasRow name) names);
     in
-    lib.optionalString (rows != [ ]) "\n| Name | |\n|---|---|\n${lib.concatStrings rows}"
-    + lib.optionalString (others != [ ]) "\n${lib.optionalString (rows != [ ]) "Also "}${lib.concatStringsSep ", " others}.\n";
+    lib.optionalString (rows != [ ]) "\n| Name | Description |\n|---|---|\n${lib.concatStrings rows}"
+    + lib.optionalString (others != [ ]) "\nThese work as in nixpkgs: ${lib.concatStringsSep ", " others}.\n";
 
-  part = title: file: let set = import file lib; in "\n### ${title}\n" + table "lib." set (lib.attrNames set);
-  helpers = lib.filter (name: !lib.hasPrefix "__" name && name != "pkgs") pkgs.__helpers;
+  section =
+    title: file:
+    let
+      functions = import file lib;
+    in
+    "\n### ${title}\n" + describeFunctions "lib." functions (lib.attrNames functions);
+  helperNames = lib.filter (name: !lib.hasPrefix "__" name && name != "pkgs") pkgs.__helpers;
 in
 ''
   # The Nix library
 
-  This page is generated from `lib/`. [Packages](packages.md) explains `mkDerivation` and Debian's packages.
+  This page is generated from `lib/`. The guide to [packages](../guides/packages.md) explains `mkDerivation` and Debian's packages.
 
   ## `pkgs`
 
-  Beside these, `pkgs.NAME` is Debian's package of that name.
+  `pkgs.NAME` is the Debian package called `NAME`, unless `NAME` is one of the following helpers.
 ''
-+ table "pkgs." pkgs helpers
-+ "\n## `lib`\n\nNames and arguments are those of nixpkgs.\n"
-+ part "Functions" ./base/functions.nix
-+ part "Lists" ./base/lists.nix
-+ part "Sets" ./base/sets.nix
-+ part "Strings" ./base/strings.nix
-+ part "Packages" ./base/packages.nix
-+ part "Sources" ./base/sources.nix
-+ part "Writing modules" ./modules/properties.nix
-+ part "Evaluating modules" ./modules/evaluate.nix
++ describeFunctions "pkgs." pkgs helperNames
++ "\n## `lib`\n\nThese functions have the same names and arguments as those in the `lib` of nixpkgs.\n"
++ section "Functions" ./base/functions.nix
++ section "Lists" ./base/lists.nix
++ section "Sets" ./base/sets.nix
++ section "Strings" ./base/strings.nix
++ section "Packages" ./base/packages.nix
++ section "Sources" ./base/sources.nix
++ section "Writing modules" ./modules/properties.nix
++ section "Evaluating modules" ./modules/evaluate.nix
 + "\n### `lib.types`\n"
-+ table "" lib.types (lib.attrNames lib.types)
++ describeFunctions "" lib.types (lib.attrNames lib.types)

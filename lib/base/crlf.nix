@@ -1,16 +1,20 @@
-# Gives an indented string from a file with CRLF line ends the value that it has with LF. Nix leaves
-# such a string as it is, indentation and all, which neither bash nor Python can run. It is known by
-# its start, where Nix would have dropped the line end. Any other value is returned as it is.
+# Repairs an indented string (''…'') that comes from a Nix file with CRLF line endings.
+#
+# Nix strips neither the first line break nor the indentation from such a string, so bash and Python
+# cannot run it. This function returns the value that the string would have in a file with LF line
+# endings. It recognises the string by its leading "\r\n", and returns any other value unchanged.
 value:
 let
   lines = builtins.filter builtins.isString (builtins.split "\r\n" value);
-  indents = builtins.filter (found: found != null) (map (builtins.match "( *)[^ ].*") lines);
-  indent = builtins.head (builtins.head (builtins.sort builtins.lessThan indents ++ [ [ "" ] ]));
-  last = builtins.elemAt lines (builtins.length lines - 1);
-  closing = if builtins.match " *" last == null then 0 else builtins.stringLength last;
-  body = builtins.substring 0 (builtins.stringLength value - closing) value;
+  # Each match is a list that holds the leading spaces of one non-blank line.
+  indentMatches = builtins.filter (match: match != null) (map (builtins.match "( *)[^ ].*") lines);
+  smallestIndent = builtins.head (builtins.head (builtins.sort builtins.lessThan indentMatches ++ [ [ "" ] ]));
+  lastLine = builtins.elemAt lines (builtins.length lines - 1);
+  spacesBeforeClosingQuotes =
+    if builtins.match " *" lastLine == null then 0 else builtins.stringLength lastLine;
+  body = builtins.substring 0 (builtins.stringLength value - spacesBeforeClosingQuotes) value;
 in
 if builtins.isString value && builtins.substring 0 2 value == "\r\n" then
-  builtins.substring 1 (-1) (builtins.replaceStrings [ "\r\n${indent}" "\r\n" ] [ "\n" "\n" ] body)
+  builtins.substring 1 (-1) (builtins.replaceStrings [ "\r\n${smallestIndent}" "\r\n" ] [ "\n" "\n" ] body)
 else
   value

@@ -1,4 +1,5 @@
-# `lib`: the functions of nixpkgs' library that specs commonly use, under the same names.
+# `lib`, the function library of specs and packages. It has the commonly used functions of the `lib` of
+# nixpkgs, under the same names. The comment above a function is its entry in docs/reference/library.md.
 let
   lib =
     import ./functions.nix lib

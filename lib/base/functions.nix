@@ -1,4 +1,4 @@
-# Functions on functions.
+# The part of `lib` that tests types, and that calls, combines and overrides functions.
 lib: rec {
   inherit (builtins)
     isAttrs
@@ -31,31 +31,35 @@ lib: rec {
       builtins.functionArgs function;
   toFunction = value: if isFunction value then value else _: value;
 
-  # The result of `function arguments`, with an `override` that calls it again with others.
+  # Returns the result of `function arguments`, with an added function `override` that repeats the call with changed arguments.
   makeOverridable =
     function: arguments:
     let
       result = function arguments;
       override = changes: makeOverridable function (arguments // toFunction changes arguments);
-      overrideAttrs = change: makeOverridable (given: (function given).overrideAttrs change) arguments;
+      overrideAttrs =
+        change: makeOverridable (newArguments: (function newArguments).overrideAttrs change) arguments;
     in
     if isAttrs result then
       result // { inherit override; } // lib.optionalAttrs (result ? overrideAttrs) { inherit overrideAttrs; }
     else
       result;
 
-  # Calls a function, or the one in a file, with `given` and with what else it asks of `scope`.
+  # Takes a set of packages, a function or a file that holds one, and a set of arguments. Calls the function with those
+  # arguments, and takes the other arguments that it declares from the set of packages.
   callPackageWith =
-    scope: source: given:
+    scope: source: overrides:
     let
       function = if isFunction source then source else import source;
-      asked = functionArgs function;
-      arguments = builtins.intersectAttrs asked scope // given;
-      missing = builtins.filter (name: !asked.${name} && !arguments ? ${name}) (builtins.attrNames asked);
+      formals = functionArgs function;
+      arguments = builtins.intersectAttrs formals scope // overrides;
+      missing = builtins.filter (name: !formals.${name} && !arguments ? ${name}) (builtins.attrNames formals);
       name = builtins.head missing;
     in
     if missing == [ ] then
       makeOverridable function arguments
     else
-      throw "${lib.locate name asked "callPackage"}: there is no package '${name}'${__didYouMean name (builtins.attrNames scope)}";
+      throw "${
+        lib.locate name formals "callPackage"
+      }: there is no package '${name}'${__didYouMean name (builtins.attrNames scope)}";
 }

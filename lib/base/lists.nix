@@ -1,4 +1,4 @@
-# Functions on lists.
+# The part of `lib` that works on lists.
 lib: rec {
   inherit (builtins)
     all
@@ -29,10 +29,14 @@ lib: rec {
   init = items: take (length items - 1) items;
   take = count: items: genList (elemAt items) (min count (length items));
   drop = count: items: genList (n: elemAt items (n + count)) (max 0 (length items - count));
-  sublist = start: count: items: take count (drop start items);
+  sublist =
+    start: count: items:
+    take count (drop start items);
   remove = unwanted: filter (item: item != unwanted);
-  count = test: items: length (filter test items);
-  findFirst = test: otherwise: items: head (filter test items ++ [ otherwise ]);
+  count = predicate: items: length (filter predicate items);
+  findFirst =
+    predicate: fallback: items:
+    head (filter predicate items ++ [ fallback ]);
   forEach = items: function: map function items;
   reverseList = items: genList (n: elemAt items (length items - n - 1)) (length items);
   min = a: b: if a < b then a else b;

@@ -1,10 +1,12 @@
-# Functions for writing packages.
+# The part of `lib` that selects a package's outputs and formats flags for build systems.
 lib:
 let
-  word = yes: no: truth: if truth then yes else no;
+  choose =
+    ifEnabled: ifDisabled: enabled:
+    if enabled then ifEnabled else ifDisabled;
 in
 rec {
-  # That output of a package if it has it, unless one was chosen already.
+  # Returns the output of a package that has the given name, or else `out`. A package whose output was already selected is returned unchanged.
   getOutput =
     name: package:
     if package.outputSpecified or false then package else package.${name} or package.out or package;
@@ -18,15 +20,15 @@ rec {
     getExe' package (package.meta.mainProgram or package.pname or (builtins.parseDrvName package.name).name);
   makeLibraryPath = lib.concatMapStringsSep ":" (package: "${getLib package}/lib");
 
-  # Hashes that nothing has. A download that is given one fails, and shows the right one.
+  # A hash that matches no file. A download with this hash fails, and the error shows the correct hash.
   fakeHash = "sha256-AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
   fakeSha256 = lib.concatStrings (lib.genList (_: "0") 64);
 
-  enableFeature = truth: name: "--${word "enable" "disable" truth}-${name}";
-  withFeature = truth: name: "--${word "with" "without" truth}-${name}";
-  cmakeBool = name: truth: "-D${name}:BOOL=${word "TRUE" "FALSE" truth}";
+  enableFeature = enabled: name: "--${choose "enable" "disable" enabled}-${name}";
+  withFeature = enabled: name: "--${choose "with" "without" enabled}-${name}";
+  cmakeBool = name: enabled: "-D${name}:BOOL=${choose "TRUE" "FALSE" enabled}";
   cmakeFeature = name: value: "-D${name}:STRING=${value}";
   mesonOption = name: value: "-D${name}=${value}";
-  mesonBool = name: truth: mesonOption name (word "true" "false" truth);
-  mesonEnable = name: truth: mesonOption name (word "enabled" "disabled" truth);
+  mesonBool = name: enabled: mesonOption name (choose "true" "false" enabled);
+  mesonEnable = name: enabled: mesonOption name (choose "enabled" "disabled" enabled);
 }

@@ -1,4 +1,4 @@
-# Functions on attribute sets.
+# The part of `lib` that works on attribute sets.
 lib: rec {
   inherit (builtins)
     attrNames
@@ -13,34 +13,30 @@ lib: rec {
   genAttrs = names: function: listToAttrs (map (name: nameValuePair name (function name)) names);
   mapAttrsToList = function: set: attrValues (mapAttrs function set);
   mapAttrs' = function: set: listToAttrs (mapAttrsToList function set);
-  filterAttrs =
-    keep: set: removeAttrs set (builtins.filter (name: !keep name set.${name}) (attrNames set));
+  filterAttrs = keep: set: removeAttrs set (builtins.filter (name: !keep name set.${name}) (attrNames set));
   recursiveUpdate =
     old: new:
     old
     // mapAttrs (
       name: value:
-      if lib.isAttrs value && lib.isAttrs (old.${name} or null) then
-        recursiveUpdate old.${name} value
-      else
-        value
+      if lib.isAttrs value && lib.isAttrs (old.${name} or null) then recursiveUpdate old.${name} value else value
     ) new;
   concatMapAttrs = function: set: builtins.foldl' (all: more: all // more) { } (mapAttrsToList function set);
   attrByPath =
-    path: otherwise: set:
+    path: fallback: set:
     if path == [ ] then
       set
     else if set ? ${lib.head path} then
-      attrByPath (lib.tail path) otherwise set.${lib.head path}
+      attrByPath (lib.tail path) fallback set.${lib.head path}
     else
-      otherwise;
+      fallback;
   isDerivation = value: value.type or null == "derivation";
 
-  # "FILE:LINE" of an attribute's definition, or `otherwise` if no file has it.
+  # Takes a name, a set and a fallback. Returns the "FILE:LINE" at which that attribute is defined, or the fallback if it has no position.
   locate =
-    name: set: otherwise:
+    name: set: fallback:
     let
       position = builtins.unsafeGetAttrPos name set;
     in
-    if position == null then otherwise else "${position.file}:${toString position.line}";
+    if position == null then fallback else "${position.file}:${toString position.line}";
 }

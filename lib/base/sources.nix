@@ -1,10 +1,11 @@
-# Folders as sources.
+# Functions that copy a directory into the store as the source of a build.
 lib: rec {
-  # A folder without `.git`, `result` links, `store.lock` and what Git ignores. Its name is fixed, so
-  # that every checkout gives the same path.
+  # Copies a directory without `.git`, `result` links, `store.lock` and the files that Git ignores.
+  # The copy is always called `source`, so that every checkout gives the same store path.
   cleanSource = src: cleanSourceWith { inherit src; };
 
-  # The same under another name, and without what `filter` refuses.
+  # Works like `cleanSource`, but names the copy `name`, and also leaves out each file for which
+  # `filter path type` is false.
   cleanSourceWith =
     {
       src,
@@ -12,23 +13,20 @@ lib: rec {
       filter ? _: _: true,
     }:
     let
-      git = __newGitFilter null;
-      keep =
+      gitFilter = __newGitFilter null;
+      isExcluded =
         path: type:
         let
-          name = baseNameOf path;
+          fileName = baseNameOf path;
         in
-        !(
-          name == ".git"
-          || name == "store.lock"
-          || type == "symlink" && builtins.match "result(-.*)?" name != null
-          || __gitIgnores git path
-        )
-        && filter path type;
+        fileName == ".git"
+        || fileName == "store.lock"
+        || type == "symlink" && builtins.match "result(-.*)?" fileName != null
+        || __gitIgnores gitFilter path;
     in
     builtins.path {
       name = lib.sanitizeDerivationName name;
       path = src;
-      filter = keep;
+      filter = path: type: !isExcluded path type && filter path type;
     };
 }

@@ -1,4 +1,4 @@
-# Functions on strings.
+# The part of `lib` that works on strings.
 lib: rec {
   inherit (builtins)
     concatStringsSep
@@ -23,11 +23,26 @@ lib: rec {
     start >= 0 && substring start (-1) text == suffix;
   hasInfix = part: text: part == "" || replaceStrings [ part ] [ "" ] text != text;
   escape = characters: replaceStrings characters (map (character: "\\${character}") characters);
-  escapeRegex = escape [ "\\" "[" "{" "(" ")" "^" "$" "?" "*" "+" "|" "." ];
+  escapeRegex = escape [
+    "\\"
+    "["
+    "{"
+    "("
+    ")"
+    "^"
+    "$"
+    "?"
+    "*"
+    "+"
+    "|"
+    "."
+  ];
   splitString =
     separator: text:
-    map (piece: substring 0 0 text + piece) (builtins.filter builtins.isString (builtins.split (escapeRegex separator) text));
-  boolToString = truth: if truth then "true" else "false";
+    map (piece: substring 0 0 text + piece) (
+      builtins.filter builtins.isString (builtins.split (escapeRegex separator) text)
+    );
+  boolToString = value: if value then "true" else "false";
   removePrefix =
     prefix: text: if hasPrefix prefix text then substring (stringLength prefix) (-1) text else text;
   removeSuffix =
@@ -37,7 +52,7 @@ lib: rec {
   escapeShellArgs = concatMapStringsSep " " escapeShellArg;
   makeBinPath = concatMapStringsSep ":" (package: "${lib.getBin package}/bin");
 
-  # A text as the name of a store object.
+  # Turns a string into a valid name for a store object, by replacing the characters that such a name cannot have.
   sanitizeDerivationName =
     text:
     let

@@ -1,81 +1,165 @@
-# `pkgs.runConverge`: from a spec to the derivation whose output is the report of `store converge`.
-{ lib, pkgs, debian }:
+# `pkgs.runConverge`, which turns a spec for `store converge` into a derivation. Building the derivation
+# checks that a configuration script is idempotent and converges, and its output is the report.
+{
+  lib,
+  pkgs,
+  debian,
+}:
 spec:
 let
-  top = lib.evalModules {
+  evaluatedSpec = lib.evalModules {
     modules = [ ./options.nix ];
-    definitions = [ { where = "the spec"; value = spec; } ];
+    definitions = [
+      {
+        where = "the spec";
+        value = spec;
+      }
+    ];
     specialArgs = { inherit pkgs; };
     hint = _: "\nhint: a machine's options belong in `machine`; docs/guides/converge.md lists the others";
   };
-  inherit (top) config;
-  problem = option: text: throw "${(lib.attrByPath option null top.options).where}: ${text}";
+  inherit (evaluatedSpec) config;
 
-  # A set has no order, so the actions take that of their lines.
-  written = lib.foldl' (all: module: all // module.actions or { }) { } top.written;
-  position = name: builtins.unsafeGetAttrPos name written;
-  line = name: (position name).line or 0;
-  column = name: (position name).column or 0;
-  actions = map (name: {
-    inherit name;
-    inherit (config.actions.${name}) after;
-    place = if position name == null then null else "${__shown (position name).file}:${toString (line name)}";
-    run = let inherit (config.actions.${name}) run; in import ../base/crlf.nix (if lib.isPath run then builtins.readFile run else "${run}");
-  }) (lib.sort (a: b: [ (line a) (column a) ] < [ (line b) (column b) ]) (lib.attrNames config.actions));
+  # A Nix set has no order, so the actions are sorted by their position in the spec's file.
+  writtenActions = lib.foldl' (all: module: all // module.actions or { }) { } evaluatedSpec.written;
+  positionOf = name: builtins.unsafeGetAttrPos name writtenActions;
+  lineAndColumn = name: [
+    ((positionOf name).line or 0)
+    ((positionOf name).column or 0)
+  ];
+  describeAction =
+    name:
+    let
+      inherit (config.actions.${name}) after run;
+      position = positionOf name;
+    in
+    {
+      inherit name after;
+      place = if position == null then null else "${__shown position.file}:${toString position.line}";
+      run = import ../base/crlf.nix (if lib.isPath run then builtins.readFile run else "${run}");
+    };
+  actions = map describeAction (
+    lib.sort (a: b: lineAndColumn a < lineAndColumn b) (lib.attrNames config.actions)
+  );
 
-  tool = import ./tools.nix { inherit lib pkgs config; };
-  downloads = import ./downloads.nix { inherit lib pkgs problem; inherit (config) downloads; };
+  # The packages to install for Puppet or Ansible, and the `description` that tools/converge reads.
+  tool =
+    if config.puppet.manifest != null then
+      import ./puppet.nix {
+        inherit lib pkgs;
+        inherit (config) puppet;
+      }
+    else if config.ansible.playbook != null then
+      import ./ansible.nix {
+        inherit lib pkgs;
+        inherit (config) ansible;
+      }
+    else
+      null;
+  downloads = import ./downloads.nix {
+    inherit lib pkgs;
+    inherit (config) downloads;
+    inherit (evaluatedSpec.options.downloads) where;
+  };
   hasDownloads = config.downloads != { };
-  forms = lib.filter lib.id [ (actions != [ ]) (config.puppet.manifest != null) (config.ansible.playbook != null) ];
+  scriptCount = lib.count lib.id [
+    (actions != [ ])
+    (config.puppet.manifest != null)
+    (config.ansible.playbook != null)
+  ];
 
   script = {
     inherit actions;
     inherit (config) timeout reuseMachine;
     tool = tool.description or null;
     ignore = with config.ignore; {
-      file = files; unit = units; process = processes; port = ports; mount = mounts;
-      route = routes; rule = rules; interface = interfaces; address = addresses; neighbour = neighbours;
+      file = files;
+      unit = units;
+      process = processes;
+      port = ports;
+      mount = mounts;
+      route = routes;
+      rule = rules;
+      interface = interfaces;
+      address = addresses;
+      neighbour = neighbours;
       inherit firewall traffic ipc;
-      sysctl = sysctls; module = modules; device = devices;
+      sysctl = sysctls;
+      module = modules;
+      device = devices;
     };
     ignoreDefaults = config.ignore.defaults;
   };
 
+  # This test never runs. It only describes the machines, which the converge derivation takes over.
   network = pkgs.runTest {
-    # What the script mentions is installed.
+    # Machines get every package that a test script mentions, so this installs what the actions mention.
     testScript = import ../test/store-paths.nix lib (builtins.toJSON script);
+    # A container is faster, but one with systemd needs subordinate user IDs on the host.
     defaults = { config, ... }: {
-      virtualisation.backend = lib.mkOverride 1400 (__backend (if config.systemd.enable && !__hostHasContainers null then "qemu" else "container"));
+      virtualisation.backend = lib.mkOverride 1400 (
+        __backend (if config.systemd.enable && !__hostHasContainers null then "qemu" else "container")
+      );
     };
     nodes = lib.optionalAttrs hasDownloads { downloads = downloads.server; } // {
-      machine.imports = map (it: it.value) config.machine ++ lib.optional hasDownloads downloads.client ++ [
-        {
-          environment.systemPackages = tool.packages or [ ];
-          environment.variables.DEBIAN_FRONTEND = lib.mkDefault "noninteractive";
-        }
-      ];
+      machine.imports =
+        map (definition: definition.value) config.machine
+        ++ lib.optional hasDownloads downloads.client
+        ++ [
+          {
+            environment.systemPackages = tool.packages or [ ];
+            environment.variables.DEBIAN_FRONTEND = lib.mkDefault "noninteractive";
+          }
+        ];
     };
   };
 
-  # These are what the command line may say.
+  # Returns the derivation. The `store converge` command calls this with the values of its flags.
   withFlags =
     flags:
     let
       testName = if config.name == null then flags.name else config.name;
+      # Plain actions can be planned without a machine. Puppet and Ansible have to run to list theirs.
       needsMachine = tool != null || !flags.planOnly;
-      text = builtins.toJSON (script // { inherit (flags) planOnly; pairwise = config.pairwise || flags.pairwise; });
+      json = builtins.toJSON (
+        script
+        // {
+          inherit (flags) planOnly;
+          pairwise = config.pairwise || flags.pairwise;
+        }
+      );
     in
     debian.builtin "converge" (
       {
         inherit testName;
         name = lib.sanitizeDerivationName "converge-${testName}";
-        script = if needsMachine then text else builtins.unsafeDiscardStringContext text;
+        script = if needsMachine then json else builtins.unsafeDiscardStringContext json;
         harness = __harness null;
       }
-      // lib.optionalAttrs needsMachine { inherit (network) machines qemu bootImage globalTimeout accelerator containerHost; }
+      // lib.optionalAttrs needsMachine {
+        inherit (network)
+          machines
+          qemu
+          bootImage
+          globalTimeout
+          accelerator
+          containerHost
+          ;
+      }
     );
+
+  lastModule = lib.last evaluatedSpec.written;
+  specLocation = lib.locate (lib.head (lib.attrNames lastModule ++ [ "" ])) lastModule "the spec";
 in
-if lib.length forms != 1 then
-  throw "${lib.locate (lib.head (lib.attrNames (lib.last top.written) ++ [ "" ])) (lib.last top.written) "the spec"}: the spec needs one of `actions`, `puppet.manifest` and `ansible.playbook`, and has ${toString (lib.length forms)}"
+if scriptCount != 1 then
+  throw "${specLocation}: the spec needs one of `actions`, `puppet.manifest` and `ansible.playbook`, and has ${toString scriptCount}"
 else
-  withFlags { name = "converge"; planOnly = false; pairwise = false; } // { inherit withFlags; inherit (network) nodes; }
+  withFlags {
+    name = "converge";
+    planOnly = false;
+    pairwise = false;
+  }
+  // {
+    inherit withFlags;
+    inherit (network) nodes;
+  }

@@ -1,4 +1,9 @@
-"""Serves the files of downloads.nix, in the background."""
+"""Serves the files of a converge spec's `downloads` option over HTTP and HTTPS.
+
+downloads.nix runs this program on a machine of its own. The first argument is a JSON list of the
+downloads, and the second is the directory with the TLS key and certificate. The program exits once
+all ports are open, and leaves a child process that answers the requests.
+"""
 
 import json
 import os
@@ -9,17 +14,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from urllib.parse import unquote
 
-downloads, keys = json.loads(sys.argv[1]), sys.argv[2]
-files = {(it["host"].lower(), unquote(it["path"])): it["file"] for it in downloads}
+downloads = json.loads(sys.argv[1])
+key_directory = sys.argv[2]
+file_by_host_and_path = {
+    (download["host"].lower(), unquote(download["path"])): download["file"]
+    for download in downloads
+}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
-        file = files.get((self.headers.get("Host", "").split(":")[0].lower(), unquote(self.path)))
+        host = self.headers.get("Host", "").split(":")[0].lower()
+        file = file_by_host_and_path.get((host, unquote(self.path)))
         if file is None:
             self.send_error(404, "Not among the spec's downloads")
             return
-        # The file never changes, so any time that a client has is late enough.
+        # The file never changes, so a client's copy is always current.
         self.send_response(304 if "If-Modified-Since" in self.headers else 200)
         self.send_header("Last-Modified", self.date_time_string(1))
         if "If-Modified-Since" in self.headers:
@@ -34,14 +44,20 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-servers = []
-for port, tls in {it["port"]: it["tls"] for it in downloads}.items():
-    servers.append(server := ThreadingHTTPServer(("", port), Handler))
-    if tls:
+def listen(port: int, uses_tls: bool) -> ThreadingHTTPServer:
+    server = ThreadingHTTPServer(("", port), Handler)
+    if uses_tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(f"{keys}/server.crt", f"{keys}/server.key")
-        server.socket = context.wrap_socket(server.socket, True, do_handshake_on_connect=False)
-if not os.fork():
+        context.load_cert_chain(f"{key_directory}/server.crt", f"{key_directory}/server.key")
+        server.socket = context.wrap_socket(
+            server.socket, server_side=True, do_handshake_on_connect=False
+        )
+    return server
+
+
+tls_by_port = {download["port"]: download["tls"] for download in downloads}
+servers = [listen(port, uses_tls) for port, uses_tls in tls_by_port.items()]
+if os.fork() == 0:
     threads = [Thread(target=server.serve_forever) for server in servers]
     for thread in threads:
         thread.start()

@@ -1,50 +1,69 @@
-# What the spec of `store converge` may say.
+# Declares the options of a spec for `store converge`, which tests a configuration script.
 { lib, ... }:
 let
   inherit (lib) types;
-  inherit (import ../machine/common.nix) flag list option optional record required set;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    listOption
+    nullableOption
+    option
+    requiredOption
+    submoduleOf
+    ;
 
-  action = record {
-    run = required (types.either types.lines types.path) "Bash, which runs as root with `-euo pipefail`, or a file of that, or a script with a `#!` line.";
-    after = list types.str "The actions that have to run before it.";
+  action = submoduleOf {
+    run = requiredOption (types.either types.lines types.path) "What the action runs as root, as a string or a file. Bash runs it with `-euo pipefail`, unless it starts with a `#!` line.";
+    after = listOption types.str "The names of the actions that have to run before this action.";
   };
-  subject = what: list types.str "Patterns of ${what}.";
+  ignoreOption =
+    subjects: detail: listOption types.str "Patterns for the ${subjects} whose changes are ignored${detail}.";
 in
 {
   options = {
-    name = optional types.str "The name of the test, in reports. By default, that of its file.";
-    machine = option types.moduleDefinitions { } "The machine before the script has run, as a node.";
-    actions = set (types.coercedTo (types.either types.str types.path) (run: { inherit run; }) action) "Plain actions. A string stands for its `run`.";
-    puppet.manifest = optional types.path "A manifest, or a folder of them.";
-    puppet.modules = option (types.coercedTo types.path lib.toList (types.listOf types.path)) [ ] "Folders of modules, and Debian's `puppet-module-*` packages. By default, `modules` beside the manifest or beside its folder `manifests`.";
-    puppet.hiera = optional types.path "A `hiera.yaml`. The data that it names is copied with it.";
-    ansible.playbook = optional types.path "A playbook.";
-    ansible.folder = optional types.path "A folder that has the playbook, and that is copied whole, less what Git ignores. By default, only [the files that the playbook uses](converge.md#which-files-are-copied) are copied.";
-    ansible.inventory = optional types.path "By default, that of `ansible.cfg`.";
-    ansible.host = option types.str "" "The host that the machine is. By default, the first of the inventory that a play is for.";
-    ansible.extraVars = option (types.attrsOf types.anything) { } "As for `--extra-vars`.";
-    downloads = set (types.either types.path (types.attrsOf types.str)) "What each `http` or `https` URL gives: a file, or `{ hash = …; }` to fetch it beforehand.";
+    name = nullableOption types.str "The name of the test in reports. The default is the name of the spec's file.";
+    machine =
+      option types.moduleDefinitions { }
+        "The machine on which the configuration script runs. It takes the same options as a test's `nodes.NAME`.";
+    actions = attrsOption (types.coercedTo (types.either types.str types.path) (run: { inherit run; })
+      action
+    ) "The configuration script as shell actions, by name. A string or a path is short for `{ run = …; }`.";
+    puppet.manifest = nullableOption types.path "The Puppet manifest to test, or a directory of manifests.";
+    puppet.modules =
+      option (types.coercedTo types.path lib.toList (types.listOf types.path)) [ ]
+        "Directories of Puppet modules, and Debian's `puppet-module-*` packages. The default is the directory `modules` next to the manifest, or next to the directory `manifests` that holds it.";
+    puppet.hiera = nullableOption types.path "The `hiera.yaml` file for Puppet. The data files that it names are copied with it.";
+    ansible.playbook = nullableOption types.path "The Ansible playbook to test.";
+    ansible.folder = nullableOption types.path "A directory that contains the playbook, and that is copied to the machine except for the files that Git ignores. By default, only [the files that the playbook uses](../guides/converge.md#which-files-are-copied) are copied.";
+    ansible.inventory = nullableOption types.path "The Ansible inventory. The default is the inventory that `ansible.cfg` names.";
+    ansible.host =
+      option types.str ""
+        "The host of the Ansible inventory that the machine stands for. The default is the first host that a play applies to.";
+    ansible.extraVars =
+      option (types.attrsOf types.anything) { }
+        "Variables to pass to Ansible, as with its flag `--extra-vars`.";
+    downloads = attrsOption (types.either types.path (types.attrsOf types.str)) "The files that the script can download, by `http` or `https` URL. Each value is a file, or `{ hash = …; }` to fetch the URL before the test.";
     ignore = {
-      files = subject "paths. A folder stands for all in it";
-      units = subject "systemd's units";
-      processes = subject "command lines";
-      ports = subject "such names as `tcp 0.0.0.0:80`";
-      mounts = subject "mount points";
-      routes = subject "such names as `10.0.0.0/8 via 192.168.1.9 dev eth1 metric 0`";
-      rules = subject "routing rules, such as `ipv4 priority 100 table 7`";
-      interfaces = subject "network interfaces";
-      addresses = subject "IP addresses";
-      neighbours = subject "permanent neighbours, such as `192.168.1.9 dev eth1`";
-      firewall = subject "parts of the firewall, such as `chain inet filter input` or `ipset blocked`";
-      traffic = subject "parts of traffic control, such as `qdisc netem dev eth1`";
-      sysctls = subject "kernel tunables, such as `vm.swappiness`";
-      modules = subject "kernel modules";
-      devices = subject "block devices and swap areas, such as `vdb` or `swap /swapfile`";
-      ipc = subject "System V IPC objects, such as `shm 0x0000002a`";
-      defaults = flag true "Whether the [default noise](converge.md#noise) is ignored too.";
+      files = ignoreOption "paths" ". A pattern that matches a directory also matches everything in it";
+      units = ignoreOption "systemd units" "";
+      processes = ignoreOption "processes" ", matched against their command lines";
+      ports = ignoreOption "listening ports" ", such as `tcp 0.0.0.0:80`";
+      mounts = ignoreOption "mount points" "";
+      routes = ignoreOption "routes" ", such as `10.0.0.0/8 via 192.168.1.9 dev eth1 metric 0`";
+      rules = ignoreOption "routing rules" ", such as `ipv4 priority 100 table 7`";
+      interfaces = ignoreOption "network interfaces" "";
+      addresses = ignoreOption "IP addresses" "";
+      neighbours = ignoreOption "permanent entries of the neighbour table" ", such as `192.168.1.9 dev eth1`";
+      firewall = ignoreOption "firewall objects" ", such as `chain inet filter input` or `ipset blocked`";
+      traffic = ignoreOption "traffic control objects" ", such as `qdisc netem dev eth1`";
+      sysctls = ignoreOption "sysctls" ", such as `vm.swappiness`";
+      modules = ignoreOption "kernel modules" "";
+      devices = ignoreOption "block devices and swap areas" ", such as `vdb` or `swap /swapfile`";
+      ipc = ignoreOption "System V IPC objects" ", such as `shm 0x0000002a`";
+      defaults = boolOption true "Whether to also ignore the [default list](../guides/converge.md#noise) of things that change on every system, such as logs.";
     };
-    timeout = option types.ints.positive 300 "Seconds that one action may take.";
-    reuseMachine = flag true "Whether to return to an earlier state by putting the machine's files back. Turn this off if the script keeps state that is [not observed](converge.md#what-is-observed).";
-    pairwise = flag false "Whether each pair is checked in the [smallest state](converge.md#the-plan) that has it.";
+    timeout = option types.ints.positive 300 "The number of seconds that one action may take.";
+    reuseMachine = boolOption true "Whether `store converge` may return to an earlier state by restoring the machine's files, instead of starting a new machine. Turn this off if the script keeps state that is [not observed](../guides/converge.md#what-is-observed).";
+    pairwise = boolOption false "Whether to check each pair of actions in the [smallest state](../guides/converge.md#the-plan) that contains both.";
   };
 }

@@ -1,17 +1,21 @@
-# What Debian's packages are asked, and which further ones the guest can install.
+# Options for the Debian packages that a machine can install while it runs, and for debconf's answers.
 { config, lib, ... }:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) list option;
+  inherit (import ../modules/option-helpers.nix) listOption option;
 
-  answers = types.coercedTo (types.listOf types.str) lib.concatLines types.lines;
+  linesOrList = types.coercedTo (types.listOf types.str) lib.concatLines types.lines;
 in
 {
   options = {
-    apt.available = list types.package "Packages that `apt-get install` finds in the guest, with their dependencies: Debian's, a repository's, or your own in any number of versions.";
-    debconf.selections = option answers "" "Answers for packages, as lines for debconf-set-selections(1): `PACKAGE QUESTION TYPE VALUE`.";
+    apt.available = listOption types.package "Packages that `apt-get install` can install on the running machine, together with their dependencies. They can come from Debian or another repository, or be your own packages, in any number of versions.";
+    debconf.selections =
+      option linesOrList ""
+        "Answers to the questions that packages ask during installation, as lines for debconf-set-selections(1): `PACKAGE QUESTION TYPE VALUE`.";
   };
 
-  # No command has anyone to ask.
-  config.environment.variables.DEBIAN_FRONTEND = lib.mkIf (config.apt.available != [ ]) (lib.mkDefault "noninteractive");
+  # Nobody is there to answer a package's questions during a test.
+  config.environment.variables.DEBIAN_FRONTEND = lib.mkIf (config.apt.available != [ ]) (
+    lib.mkDefault "noninteractive"
+  );
 }

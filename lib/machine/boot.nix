@@ -1,40 +1,75 @@
-# The kernel, and what is done before the init starts anything.
-{ config, lib, pkgs, ... }:
+# Options for a machine's kernel, and for the scripts that run before any service starts.
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) derived flag list option record required set setting text;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    formatSetting
+    linesOption
+    listOption
+    option
+    requiredOption
+    setting
+    submoduleOf
+    withDefaultText
+    ;
 
-  isKernelSet = types.raw // { description = "a set such as pkgs.linuxPackages"; check = it: it ? modulesWith; };
-  kernel = types.coercedTo types.package pkgs.linuxPackagesFor isKernelSet;
-  default = if config.virtualisation.graphics == true then pkgs.linuxPackages_generic else pkgs.linuxPackages;
-  sysctl = lib.filterAttrs (_: value: value != null) config.boot.kernel.sysctl;
+  kernelSet = types.raw // {
+    description = "a set such as pkgs.linuxPackages";
+    check = value: value ? modulesWith;
+  };
+  kernelSetOrPackage = types.coercedTo types.package pkgs.linuxPackagesFor kernelSet;
+  defaultKernel =
+    if config.virtualisation.graphics == true then pkgs.linuxPackages_generic else pkgs.linuxPackages;
+  bootScript = submoduleOf {
+    text = requiredOption types.lines "The bash commands to run.";
+    once = boolOption false "Whether the script runs only at the machine's first boot.";
+  };
+  sysctls = lib.filterAttrs (_: value: value != null) config.boot.kernel.sysctl;
 in
 {
   options.boot = {
-    kernelPackages = derived "`pkgs.linuxPackages`; with graphics, `pkgs.linuxPackages_generic`" (
-      option kernel default "The [kernel](machines.md#kernels-and-modules)."
-    );
-    kernelParams = list types.str "Further words for the kernel's command line.";
-    kernelModules = list types.str "Modules to load at the start. Others are loaded on demand.";
-    extraModulePackages = list types.package "Packages with modules of your own.";
-    extraModprobeConfig = option types.lines "" "Lines for modprobe.d(5).";
-    kernel.sysctl = set (types.nullOr setting) "Settings of the kernel, such as `\"net.ipv4.ip_forward\" = 1`.";
-    postBootCommands = option types.lines "" "Bash that runs at every boot, before any job or unit.";
-    scripts = set (record {
-      text = required types.lines "Bash.";
-      once = flag false "Whether it runs at the first boot alone.";
-    }) "What an option has done before any job or unit starts, by the option's name." // { internal = true; };
+    kernelPackages =
+      withDefaultText "`pkgs.linuxPackages`, or `pkgs.linuxPackages_generic` on a machine with a screen"
+        (
+          option kernelSetOrPackage defaultKernel
+            "The [kernel](../guides/machines.md#kernels-and-modules) that the machine boots."
+        );
+    kernelParams = listOption types.str "Additional parameters for the kernel's command line.";
+    kernelModules = listOption types.str "Kernel modules to load at boot. Other modules are loaded on demand.";
+    extraModulePackages = listOption types.package "Packages that contain additional kernel modules, such as your own.";
+    extraModprobeConfig = linesOption "Lines of configuration for kernel modules, in the format of modprobe.d(5).";
+    kernel.sysctl = attrsOption (types.nullOr setting) "Kernel parameters to set with sysctl at boot, such as `\"net.ipv4.ip_forward\" = 1`.";
+    postBootCommands = linesOption "Bash commands that run at every boot, before any job or systemd unit starts.";
+    scripts =
+      attrsOption bootScript "Scripts that other modules run before any job or unit starts. Each is named after the option that needs it, and they run in the order of their names."
+      // {
+        internal = true;
+      };
   };
 
   config = {
-    boot.scripts."~boot.postBootCommands" = lib.mkIf (config.boot.postBootCommands != "") { text = config.boot.postBootCommands; };
-    # Without a journal, the console is where the kernel's messages are seen.
-    boot.kernel.sysctl."kernel.printk" = lib.mkIf (!config.systemd.enable && config.virtualisation.backend == "qemu") (lib.mkDefault 7);
+    # The "~" sorts the user's commands after all other boot scripts.
+    boot.scripts."~boot.postBootCommands" = lib.mkIf (config.boot.postBootCommands != "") {
+      text = config.boot.postBootCommands;
+    };
+    # Without systemd there is no journal, so the kernel has to print all its messages on the console.
+    boot.kernel.sysctl."kernel.printk" = lib.mkIf (
+      !config.systemd.enable && config.virtualisation.backend == "qemu"
+    ) (lib.mkDefault 7);
     environment.etc = {
-      "modprobe.d/store.conf" = lib.mkIf (config.boot.extraModprobeConfig != "") { text = "${config.boot.extraModprobeConfig}\n"; };
-      # So that systemd does not put a package's setting over ours.
-      "sysctl.d/zz-store.conf" = lib.mkIf (sysctl != { }) {
-        text = lib.concatLines (lib.mapAttrsToList (name: value: "${name} = ${text "1" "0" value}") sysctl);
+      "modprobe.d/store.conf" = lib.mkIf (config.boot.extraModprobeConfig != "") {
+        text = "${config.boot.extraModprobeConfig}\n";
+      };
+      # The agent has already set these values. The file keeps systemd from overwriting them with a package's.
+      "sysctl.d/zz-store.conf" = lib.mkIf (sysctls != { }) {
+        text = lib.concatLines (lib.mapAttrsToList (name: value: "${name} = ${formatSetting "1" "0" value}") sysctls);
       };
     };
   };

@@ -1,21 +1,52 @@
-# What a container cannot have, since its kernel is the host's.
-{ config, lib, options, ... }:
+# Rejects the options that cannot work on a container, because a container shares the host's kernel
+# and has no virtual hardware.
+{
+  config,
+  lib,
+  options,
+  ...
+}:
 let
-  inherit (import ./common.nix) needsGuest;
+  inherit (import ../modules/option-helpers.nix) needsGuest;
   inherit (config) boot services virtualisation;
 
-  refuse = name: lack: needsGuest (lib.attrByPath (lib.splitString "." name) null options).where name lack;
+  # `limitation` completes the sentence "a container has …".
+  refuse =
+    optionName: limitation:
+    needsGuest (lib.attrByPath (lib.splitString "." optionName) null options).where optionName limitation;
 
-  # The settings of which each namespace has its own.
-  isOwn =
+  # A container can set only the sysctls of which Linux keeps a separate copy for each namespace.
+  isNamespaced =
     key:
-    builtins.match "net\\.core\\.(somaxconn|txrehash|xfrm_.*)|net\\.(bridge|ipv4|ipv6|mptcp|unix)\\..*|kernel\\.(domainname|hostname|msg.*|sem|shm.*)|fs\\.mqueue\\..*" (
-      lib.replaceStrings [ "/" ] [ "." ] key
-    ) != null;
-  shared = lib.filter (key: boot.kernel.sysctl.${key} != null && !isOwn key) (lib.attrNames boot.kernel.sysctl);
+    builtins.match
+      "net\\.core\\.(somaxconn|txrehash|xfrm_.*)|net\\.(bridge|ipv4|ipv6|mptcp|unix)\\..*|kernel\\.(domainname|hostname|msg.*|sem|shm.*)|fs\\.mqueue\\..*"
+      (lib.replaceStrings [ "/" ] [ "." ] key) != null;
+  hostWideSysctls = lib.filter (key: boot.kernel.sysctl.${key} != null && !isNamespaced key) (
+    lib.attrNames boot.kernel.sysctl
+  );
 
-  needsDevice = it: !lib.elem it.fsType [ "tmpfs" "ramfs" ] && !lib.any (word: lib.elem word it.options) [ "bind" "rbind" ];
-  mounts = name: all: lib.mapAttrsToList (at: _: refuse name "no disks and no NFS, only tmpfs and bind mounts") (lib.filterAttrs (_: needsDevice) all);
+  usedKernelOptions = lib.filter (name: boot.${name} != [ ] && boot.${name} != "") [
+    "kernelParams"
+    "kernelModules"
+    "extraModulePackages"
+    "extraModprobeConfig"
+  ];
+
+  needsDevice =
+    mount:
+    !lib.elem mount.fsType [
+      "tmpfs"
+      "ramfs"
+    ]
+    && !lib.any (flag: lib.elem flag mount.options) [
+      "bind"
+      "rbind"
+    ];
+  refuseDeviceMounts =
+    optionName: mounts:
+    lib.optional (lib.any needsDevice (lib.attrValues mounts)) (
+      refuse optionName "no disks and no NFS, only tmpfs and bind mounts"
+    );
 in
 {
   config = lib.mkIf (virtualisation.backend == "container") {
@@ -24,12 +55,12 @@ in
       ++ lib.optional services.xserver.enable (refuse "services.xserver.enable" "no screen")
       ++ lib.optional (virtualisation.graphics == true) (refuse "virtualisation.graphics" "no screen")
       ++ lib.optional (virtualisation.emptyDiskImages != [ ]) (refuse "virtualisation.emptyDiskImages" "no disks")
-      ++ mounts "virtualisation.fileSystems" virtualisation.fileSystems
-      ++ mounts "fileSystems" config.fileSystems
-      ++ lib.optional (options.boot.kernelPackages.where != null) (refuse "boot.kernelPackages" "no kernel of its own")
-      ++ map (name: refuse "boot.${name}" "no kernel of its own") (
-        lib.filter (name: boot.${name} != [ ] && boot.${name} != "") [ "kernelParams" "kernelModules" "extraModulePackages" "extraModprobeConfig" ]
+      ++ refuseDeviceMounts "virtualisation.fileSystems" virtualisation.fileSystems
+      ++ refuseDeviceMounts "fileSystems" config.fileSystems
+      ++ lib.optional (options.boot.kernelPackages.where != null) (
+        refuse "boot.kernelPackages" "no kernel of its own"
       )
-      ++ map (key: needsGuest null "boot.kernel.sysctl.\"${key}\"" "no such setting of its own") shared;
+      ++ map (name: refuse "boot.${name}" "no kernel of its own") usedKernelOptions
+      ++ map (key: needsGuest null "boot.kernel.sysctl.\"${key}\"" "no such setting of its own") hostWideSysctls;
   };
 }

@@ -1,27 +1,42 @@
-# Programs that were instrumented outside the store.
+# The option `coverage.objects`, which collects coverage from programs that were instrumented outside
+# the store.
 { config, lib, ... }:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) list optional record required;
+  inherit (import ../modules/option-helpers.nix)
+    listOption
+    nullableOption
+    requiredOption
+    submoduleOf
+    ;
 
-  object = record {
-    path = required types.path "The program. For gcc, the folder that has its `.gcno` files.";
-    src = optional types.path "The folder of its sources. By default, the spec's repository.";
+  object = submoduleOf {
+    path = requiredOption types.path "The instrumented program. For a program that gcc compiled, this is the directory that holds its `.gcno` files.";
+    src = nullableOption types.path "The directory that holds the program's source files. The default is the repository that contains the spec.";
   };
 
-  folder = "/dev/shm/.store/exits";
+  # These variables make programs from gcc, Go and LLVM write their counters where the agent collects them.
+  counterDirectory = "/dev/shm/.store/exits";
   variables = {
-    GCOV_PREFIX = folder;
-    GOCOVERDIR = folder;
-    LLVM_PROFILE_FILE = "${folder}/%p.profraw";
+    GCOV_PREFIX = counterDirectory;
+    GOCOVERDIR = counterDirectory;
+    LLVM_PROFILE_FILE = "${counterDirectory}/%p.profraw";
   };
-  settings = lib.concatLines (lib.mapAttrsToList (name: value: "DefaultEnvironment=${name}=${lib.replaceStrings [ "%" ] [ "%%" ] value}") variables);
+  systemdDefaults = lib.concatLines (
+    lib.mapAttrsToList (
+      name: value: "DefaultEnvironment=${name}=${lib.replaceStrings [ "%" ] [ "%%" ] value}"
+    ) variables
+  );
 in
 {
-  options.coverage.objects = list (types.coercedTo types.path (path: { inherit path; }) object) "Programs that were [instrumented elsewhere](coverage.md#programs-built-elsewhere).";
+  options.coverage.objects =
+    listOption (types.coercedTo types.path (path: { inherit path; }) object)
+      "Programs that were [instrumented for coverage outside the store](../guides/coverage.md#programs-built-elsewhere), and whose coverage the test collects.";
 
   config.environment = lib.mkIf (config.coverage.objects != [ ]) {
     variables = lib.mapAttrs (_: lib.mkDefault) variables;
-    etc."systemd/system.conf.d/coverage.conf" = lib.mkIf config.systemd.enable { text = "[Manager]\n${settings}"; };
+    etc."systemd/system.conf.d/coverage.conf" = lib.mkIf config.systemd.enable {
+      text = "[Manager]\n${systemdDefaults}";
+    };
   };
 }

@@ -1,15 +1,15 @@
-# The modules that every machine has.
+# Imports the modules that declare all options of a machine.
 {
   imports = [
     ./apt.nix
     ./boot.nix
-    ./checks.nix
     ./container.nix
     ./coverage.nix
     ./environment.nix
     ./file-systems.nix
     ./firewall.nix
     ./jobs.nix
+    ./module-options.nix
     ./monitoring.nix
     ./nat.nix
     ./networking.nix

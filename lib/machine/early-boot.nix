@@ -1,58 +1,138 @@
-# What systemd does before the system snapshot, which is before the machine has its users, addresses,
-# units and most of its files. Only units of systemd's own run then, and only those whose settings the
-# machine leaves alone; the others wait, and run in their usual place. So an edit costs no boot unless
-# it is to one of the files in `reads`.
+# Chooses the systemd units that can start before a machine's system snapshot is taken.
 #
-# It gives null if the boot cannot be split.
-{ lib, config, graphics, files }:
+# A guest with systemd boots in two halves, with a snapshot between them that later runs restore. The
+# first half runs before the machine has its users, addresses, units and most of its files. So it can
+# start only systemd's own units, and only those that the machine's configuration does not affect. All
+# other units start in the second half, in their usual order. Editing a spec therefore repeats the
+# first half only if the edit changes one of the files in `reads`.
+#
+# The result is null if the boot cannot be split.
+{
+  lib,
+  config,
+  # Whether the machine has a screen.
+  graphics,
+  # The files that the machine's options declare; see ../test/files.nix.
+  files,
+}:
 let
   paths = map (file: file.path) files;
-  declares = starts: lib.any (start: lib.any (lib.hasPrefix "/etc/${start}") paths) starts;
-  hasScripts = config.boot.scripts != { };
-  mounts = hasScripts || declares [ "fstab" "crypttab" ] || lib.any (name: lib.hasSuffix ".mount" name && config.systemd.units.${name}.enable) (lib.attrNames config.systemd.units);
+  declaresEtc = prefixes: lib.any (prefix: lib.any (lib.hasPrefix "/etc/${prefix}") paths) prefixes;
+  hasMountUnit = lib.any (name: lib.hasSuffix ".mount" name && config.systemd.units.${name}.enable) (
+    lib.attrNames config.systemd.units
+  );
+  # Any boot script could mount something.
+  mayMount =
+    config.boot.scripts != { }
+    || declaresEtc [
+      "fstab"
+      "crypttab"
+    ]
+    || hasMountUnit;
 
-  modules = !declares [ "modules" ];
-  sysctl = modules && !declares [ "sysctl" ];
-  tmpfiles = !mounts && !declares [ "tmpfiles.d/" "sysusers.d/" ];
-  udev = !declares [ "udev/" "systemd/network/" ];
-  dbus = tmpfiles && !declares [ "dbus-1/" ];
-  # With a screen, it would start a login.
-  logind = dbus && udev && !graphics && !declares [ "systemd/logind.conf" ];
+  isEarly = rec {
+    modules = !declaresEtc [ "modules" ];
+    sysctl = modules && !declaresEtc [ "sysctl" ];
+    tmpfiles =
+      !mayMount
+      && !declaresEtc [
+        "tmpfiles.d/"
+        "sysusers.d/"
+      ];
+    udev =
+      !declaresEtc [
+        "udev/"
+        "systemd/network/"
+      ];
+    dbus = tmpfiles && !declaresEtc [ "dbus-1/" ];
+    # On a machine with a screen, logind would start a login prompt.
+    logind = dbus && udev && !graphics && !declaresEtc [ "systemd/logind.conf" ];
+  };
 
-  chosen = table: map lib.head (lib.filter lib.last table);
   units = [
-    [ "systemd-journald.service" true ]
-    [ "systemd-journald-dev-log.socket" true ]
-    [ "kmod-static-nodes.service" true ]
-    [ "sys-kernel-config.mount" true ]
-    [ "user.slice" true ]
-    [ "systemd-modules-load.service" modules ]
-    [ "systemd-sysctl.service" sysctl ]
-    [ "systemd-tmpfiles-setup-dev-early.service" tmpfiles ]
-    [ "systemd-tmpfiles-setup-dev.service" tmpfiles ]
-    [ "systemd-journal-flush.service" tmpfiles ]
-    [ "systemd-tmpfiles-setup.service" tmpfiles ]
-    [ "systemd-udevd.service" udev ]
-    [ "systemd-udev-trigger.service" udev ]
+    "systemd-journald.service"
+    "systemd-journald-dev-log.socket"
+    "kmod-static-nodes.service"
+    "sys-kernel-config.mount"
+    "user.slice"
+  ]
+  ++ lib.optional isEarly.modules "systemd-modules-load.service"
+  ++ lib.optional isEarly.sysctl "systemd-sysctl.service"
+  ++ lib.optionals isEarly.tmpfiles [
+    "systemd-tmpfiles-setup-dev-early.service"
+    "systemd-tmpfiles-setup-dev.service"
+    "systemd-journal-flush.service"
+    "systemd-tmpfiles-setup.service"
+  ]
+  ++ lib.optionals isEarly.udev [
+    "systemd-udevd.service"
+    "systemd-udev-trigger.service"
   ];
-  services = [ [ "dbus.socket" dbus ] [ "dbus.service" dbus ] [ "systemd-logind.service" logind ] ];
+  services =
+    lib.optionals isEarly.dbus [
+      "dbus.socket"
+      "dbus.service"
+    ]
+    ++ lib.optional isEarly.logind "systemd-logind.service";
 
-  # systemd loads these with the early units, and would have to read all units again for them.
-  loaded = (import ./masked.nix) ++ [ "getty@" "getty-static" "network.target" "network-online.target" "systemd-sysusers.service" ];
-  ofUnits = chosen (units ++ services) ++ loaded ++ [ "systemd-journald" "systemd-udevd" "modprobe@" "service.d/" "socket.d/" "systemd-.service.d/" ];
+  # systemd loads these units together with the early ones, although it does not start them. If their
+  # files changed after the snapshot, systemd would have to reload all units.
+  loadedUnits = (import ./masked-units.nix) ++ [
+    "getty@"
+    "getty-static"
+    "network.target"
+    "network-online.target"
+    "systemd-sysusers.service"
+  ];
+  unitFilePrefixes =
+    units
+    ++ services
+    ++ loadedUnits
+    ++ [
+      "systemd-journald"
+      "systemd-udevd"
+      "modprobe@"
+      "service.d/"
+      "socket.d/"
+      "systemd-.service.d/"
+    ];
+
+  changesBootTarget =
+    parameter:
+    builtins.match "(rd\\.)?systemd\\.(unit|wants|run)=.*|rescue|emergency|single|[1-5sS]" parameter != null;
 in
-if !config.systemd.enable || lib.any (word: builtins.match "(rd\\.)?systemd\\.(unit|wants|run)=.*|rescue|emergency|single|[1-5sS]" word != null) config.boot.kernelParams then
+if !config.systemd.enable || lib.any changesBootTarget config.boot.kernelParams then
   null
 else
   {
-    units = chosen units;
-    services = chosen services;
-    needsReload = mounts || declares [ "init.d/" "rc" "systemd/system/default.target" ];
-    reads =
-      [ "/usr/lib/modules/" ]
-      ++ map (start: "/etc/${start}") [ "default/locale" "hostname" "ld.so" "locale.conf" "localtime" "machine-id" "modprobe.d/" ]
-      ++ map (start: "/etc/systemd/${start}") [ "journald.conf" "system.conf" "system-generators/" "system-environment-generators/" ]
-      ++ map (start: "/etc/systemd/system/${start}") ofUnits
-      # A unit's scripts are in a folder of its name.
-      ++ map (unit: "/etc/systemd/scripts/system/${lib.removeSuffix ".service" unit}/") (chosen (units ++ services));
+    inherit units services;
+    # Whether systemd has to reload its configuration before the second half, to run its generators again.
+    needsReload =
+      mayMount
+      || declaresEtc [
+        "init.d/"
+        "rc"
+        "systemd/system/default.target"
+      ];
+    # The prefixes of the paths of the files that the first half reads.
+    reads = [
+      "/usr/lib/modules/"
+    ]
+    ++ map (prefix: "/etc/${prefix}") [
+      "default/locale"
+      "hostname"
+      "ld.so"
+      "locale.conf"
+      "localtime"
+      "machine-id"
+      "modprobe.d/"
+    ]
+    ++ map (prefix: "/etc/systemd/${prefix}") [
+      "journald.conf"
+      "system.conf"
+      "system-generators/"
+      "system-environment-generators/"
+    ]
+    ++ map (prefix: "/etc/systemd/system/${prefix}") unitFilePrefixes
+    ++ map (unit: "/etc/systemd/scripts/system/${lib.removeSuffix ".service" unit}/") (units ++ services);
   }

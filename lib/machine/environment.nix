@@ -1,31 +1,52 @@
-# Programs, files and variables.
-{ config, lib, pkgs, ... }:
+# Options for a machine's packages, its files in /etc, its environment variables and its time zone.
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) flag list matching option optional record set stringOrPath;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    listOption
+    nullableOption
+    option
+    stringMatching
+    stringOrPath
+    submoduleOf
+    ;
 
-  owner = types.coercedTo types.ints.u32 toString types.str;
-  file = record {
-    enable = flag true "Whether to create it.";
-    text = optional types.lines "Its contents.";
-    source = optional types.path "A file or folder to use instead of `text`.";
-    mode = option (matching "an octal mode in quotes, or \"symlink\"" "symlink|[0-7]{3,4}") "symlink" "An octal mode makes a copy of a `source`. A `text` has 0644 by default.";
-    user = option owner "root" "The owner of a text or a copy.";
-    group = option owner "root" "Its group.";
+  nameOrId = types.coercedTo types.ints.u32 toString types.str;
+  etcFile = submoduleOf {
+    enable = boolOption true "Whether to create the file.";
+    text = nullableOption types.lines "The contents of the file.";
+    source = nullableOption types.path "A file or directory to put at this path, as an alternative to `text`.";
+    mode =
+      option (stringMatching "an octal mode in quotes, or \"symlink\"" "symlink|[0-7]{3,4}") "symlink"
+        "The permissions of the file. With an octal mode, a `source` is copied instead of linked. A file with `text` has the mode 0644 by default.";
+    user = option nameOrId "root" "The user who owns the file, as a name or an ID.";
+    group = option nameOrId "root" "The group that owns the file, as a name or an ID.";
   };
-  variable = types.coercedTo (types.listOf stringOrPath) (lib.concatMapStringsSep ":" (it: "${it}")) (
+  variable = types.coercedTo (types.listOf stringOrPath) (lib.concatMapStringsSep ":" (item: "${item}")) (
     types.coercedTo types.int toString stringOrPath
   );
-  own = removeAttrs config.environment.variables [ "PATH" "HOME" "USER" ];
+  # A login sets these three variables for its own user.
+  loginShellVariables = removeAttrs config.environment.variables [
+    "PATH"
+    "HOME"
+    "USER"
+  ];
 in
 {
   options = {
     environment = {
-      systemPackages = list types.package "Packages to install. The programs and units of your own are linked into `/usr/local`.";
-      etc = set file "Files in `/etc`, by their path from there.";
-      variables = set variable "The environment of jobs, of the script's commands, and of login shells.";
+      systemPackages = listOption types.package "Packages to install on the machine. The programs and systemd units of packages that you build yourself are linked into `/usr/local`.";
+      etc = attrsOption etcFile "Files to create in `/etc`, by their path relative to `/etc`.";
+      variables = attrsOption variable "Environment variables for jobs, for the script's commands, and for login shells. The items of a list are joined with colons.";
     };
-    time.timeZone = optional (matching "a zone such as \"Europe/Paris\"" "[[:alnum:]_+/-]+") "Without one, it is UTC.";
+    time.timeZone = nullableOption (stringMatching "a zone such as \"Europe/Paris\"" "[[:alnum:]_+/-]+") "The machine's time zone. The default is UTC.";
   };
 
   config.environment = {
@@ -36,8 +57,10 @@ in
       LANG = "C.UTF-8";
     };
     etc."profile.d/store.sh".text = lib.concatLines (
-      lib.mapAttrsToList (name: value: "export ${lib.escapeShellArg "${name}=${value}"}") own
+      lib.mapAttrsToList (name: value: "export ${lib.escapeShellArg "${name}=${value}"}") loginShellVariables
     );
-    etc.localtime = lib.mkIf (config.time.timeZone != null) { source = "${pkgs.tzdata}/share/zoneinfo/${config.time.timeZone}"; };
+    etc.localtime = lib.mkIf (config.time.timeZone != null) {
+      source = "${pkgs.tzdata}/share/zoneinfo/${config.time.timeZone}";
+    };
   };
 }

@@ -1,42 +1,87 @@
-# What a machine mounts.
-{ config, lib, pkgs, ... }:
+# Options for the file systems that a machine formats and mounts at boot.
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) flag list option optional record set;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    listOption
+    nullableOption
+    option
+    submoduleOf
+    ;
 
-  fileSystem = record {
-    device = optional types.str "Such as `/dev/vdb` or `server:/export`.";
-    label = optional types.str "Names the device by its label instead.";
-    fsType = option types.str "auto" "The programs for ext4, XFS, Btrfs, FAT and NFS come with it.";
-    options = list types.str "As for mount(8).";
-    autoFormat = flag false "Whether to make the file system, if the device has none.";
+  fileSystem = submoduleOf {
+    device = nullableOption types.str "The device or remote share to mount, such as `/dev/vdb` or `server:/export`.";
+    label = nullableOption types.str "The label of the file system to mount, as an alternative to `device`.";
+    fsType =
+      option types.str "auto"
+        "The type of the file system. For ext4, XFS, Btrfs, FAT and NFS, the matching tools are installed.";
+    options = listOption types.str "Mount options, as for mount(8).";
+    autoFormat = boolOption false "Whether to create the file system at the first boot, if the device has none.";
   };
-  tools = { ext2 = "e2fsprogs"; ext3 = "e2fsprogs"; ext4 = "e2fsprogs"; xfs = "xfsprogs"; btrfs = "btrfs-progs"; vfat = "dosfstools"; nfs = "nfs-common"; nfs4 = "nfs-common"; };
+  toolsByType = {
+    ext2 = "e2fsprogs";
+    ext3 = "e2fsprogs";
+    ext4 = "e2fsprogs";
+    xfs = "xfsprogs";
+    btrfs = "btrfs-progs";
+    vfat = "dosfstools";
+    nfs = "nfs-common";
+    nfs4 = "nfs-common";
+  };
 
-  # In name order, a folder comes before those within it.
+  # The mounts are sorted by path, so a directory is mounted before the directories inside it.
   mounts = lib.mapAttrsToList (
-    at: it:
-    it
+    mountPoint: mount:
+    mount
     // rec {
-      inherit at;
-      fsType = if it.autoFormat && it.fsType == "auto" then "ext4" else it.fsType;
-      device = if it.device != null then it.device else if it.label != null then "LABEL=${it.label}" else fsType;
+      inherit mountPoint;
+      fsType = if mount.autoFormat && mount.fsType == "auto" then "ext4" else mount.fsType;
+      device =
+        if mount.device != null then
+          mount.device
+        else if mount.label != null then
+          "LABEL=${mount.label}"
+        else
+          fsType;
     }
   ) (config.fileSystems // config.virtualisation.fileSystems);
 
-  field = lib.replaceStrings [ " " "\t" "\\" ] [ "\\040" "\\011" "\\134" ];
-  line = it: "${toString (map field [ it.device it.at it.fsType (lib.concatStringsSep "," ([ "defaults" ] ++ it.options)) ])} 0 0";
-  format =
-    it:
+  escapeFstabField = lib.replaceStrings [ " " "\t" "\\" ] [ "\\040" "\\011" "\\134" ];
+  fstabLine =
+    mount:
     let
-      label = lib.optionals (it.label != null) [ (if it.fsType == "vfat" then "-n" else "-L") it.label ];
+      fields = [
+        mount.device
+        mount.mountPoint
+        mount.fsType
+        (lib.concatStringsSep "," ([ "defaults" ] ++ mount.options))
+      ];
     in
-    "blkid -p ${lib.escapeShellArg it.device} || ${lib.escapeShellArgs ([ "mkfs.${it.fsType}" ] ++ label ++ [ it.device ])}";
-  formats = map format (lib.filter (it: it.autoFormat) mounts);
+    "${toString (map escapeFstabField fields)} 0 0";
+  formatCommand =
+    mount:
+    let
+      labelFlags = lib.optionals (mount.label != null) [
+        (if mount.fsType == "vfat" then "-n" else "-L")
+        mount.label
+      ];
+    in
+    "blkid -p ${lib.escapeShellArg mount.device} || ${
+      lib.escapeShellArgs ([ "mkfs.${mount.fsType}" ] ++ labelFlags ++ [ mount.device ])
+    }";
+  formatCommands = map formatCommand (lib.filter (mount: mount.autoFormat) mounts);
 
-  # The agent has mounted a folder of the machine's disk at /run/store/plain.
-  plain = folder: ''
-    at=${lib.escapeShellArg folder} own=/run/store/plain/${builtins.hashString "md5" folder}
+  # The agent mounts a directory of the machine's ext4 disk at /run/store/plain. These commands copy a
+  # directory there at the first boot, and bind-mount the copy over the original.
+  moveToDisk = directory: ''
+    at=${lib.escapeShellArg directory} own=/run/store/plain/${builtins.hashString "md5" directory}
     mkdir -p "$at"
     [ -d "$own" ] || cp -aT "$at" "$own"
     mount --bind "$own" "$at"
@@ -45,22 +90,31 @@ let
 in
 {
   options = {
-    virtualisation.fileSystems = set fileSystem "What to mount, by where.";
-    virtualisation.plainFolders = list types.str "Folders that lie on ext4 and not on the root's overlay, as an NFS export or another overlay needs.";
-    fileSystems = set fileSystem "The same as `virtualisation.fileSystems`." // { visible = "shallow"; };
+    virtualisation.fileSystems = attrsOption fileSystem "File systems to mount, by mount point.";
+    virtualisation.plainFolders = listOption types.str "Directories to keep on a plain ext4 file system, instead of on the overlay that is the machine's root. An NFS export or another overlay needs such a directory.";
+    fileSystems = attrsOption fileSystem "Another name for `virtualisation.fileSystems`." // {
+      visible = "shallow";
+    };
   };
 
   config = {
     environment.systemPackages =
       lib.optional (mounts != [ ] || plainFolders != [ ]) pkgs.mount
-      ++ lib.concatMap (it: lib.optional (tools ? ${it.fsType}) pkgs.${tools.${it.fsType}}) mounts;
-    environment.etc.fstab = lib.mkIf (mounts != [ ]) { text = lib.concatLines (map line mounts); };
+      ++ lib.concatMap (
+        mount: lib.optional (toolsByType ? ${mount.fsType}) pkgs.${toolsByType.${mount.fsType}}
+      ) mounts;
+    environment.etc.fstab = lib.mkIf (mounts != [ ]) { text = lib.concatLines (map fstabLine mounts); };
     boot.scripts = {
-      "virtualisation.fileSystems (autoFormat)" = lib.mkIf (formats != [ ]) { text = lib.concatLines formats; once = true; };
-      "virtualisation.fileSystems (mount)" = lib.mkIf (mounts != [ ] && !config.systemd.enable) {
-        text = "mkdir -p ${lib.escapeShellArgs (map (it: it.at) mounts)}; mount --all";
+      "virtualisation.fileSystems (autoFormat)" = lib.mkIf (formatCommands != [ ]) {
+        text = lib.concatLines formatCommands;
+        once = true;
       };
-      "virtualisation.plainFolders" = lib.mkIf (plainFolders != [ ]) { text = lib.concatMapStrings plain plainFolders; };
+      "virtualisation.fileSystems (mount)" = lib.mkIf (mounts != [ ] && !config.systemd.enable) {
+        text = "mkdir -p ${lib.escapeShellArgs (map (mount: mount.mountPoint) mounts)}; mount --all";
+      };
+      "virtualisation.plainFolders" = lib.mkIf (plainFolders != [ ]) {
+        text = lib.concatMapStrings moveToDisk plainFolders;
+      };
     };
   };
 }

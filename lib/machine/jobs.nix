@@ -1,56 +1,93 @@
-# Services under either init. With systemd each is a unit; without, the agent supervises it.
-{ config, lib, options, ... }:
+# The option `jobs`, which declares services that work with or without systemd.
+# With systemd, each job becomes a service unit. Without systemd, the machine's agent supervises it.
+{
+  config,
+  lib,
+  options,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) list option record required set stringOrPath;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    listOption
+    option
+    requiredOption
+    stringOrPath
+    submoduleOf
+    ;
   inherit (import ./unit-text.nix) commandLine;
 
-  job = record {
-    exec = required (types.either types.str (types.listOf stringOrPath)) "A line of bash, or a program and its arguments." // {
-      apply = exec: if lib.isString exec then exec else map (word: "${word}") exec;
-    };
-    after = list types.str "Jobs to start before this one. With systemd, units too, by their full names.";
-    user = option types.str "root" "Whom it runs as.";
-    environment = set stringOrPath "Variables beyond the machine's.";
-    restart = option (types.enum [ "no" "on-failure" "always" ]) "no" "When to start it again after it has ended.";
+  jobType = submoduleOf {
+    exec =
+      requiredOption (types.either types.str (types.listOf stringOrPath)) "The command that the job runs: a string for bash, or a list of a program and its arguments."
+      // {
+        apply = exec: if lib.isString exec then exec else map (argument: "${argument}") exec;
+      };
+    after = listOption types.str "The names of the jobs to start before this job. On a machine with systemd, the list may also hold the full names of units.";
+    user = option types.str "root" "The user as whom the job runs.";
+    environment = attrsOption stringOrPath "Environment variables for the job, in addition to `environment.variables`.";
+    restart = option (types.enum [
+      "no"
+      "on-failure"
+      "always"
+    ]) "no" "When to restart the job after it exits.";
   };
 
-  service = name: it: {
+  toService = name: job: {
     description = lib.mkDefault "The job ${name}";
     wantedBy = [ "multi-user.target" ];
-    after = map (other: if config.jobs ? ${other} then "${other}.service" else other) it.after;
-    environment = removeAttrs config.environment.variables [ "HOME" "USER" ] // it.environment;
+    after = map (other: if config.jobs ? ${other} then "${other}.service" else other) job.after;
+    environment =
+      removeAttrs config.environment.variables [
+        "HOME"
+        "USER"
+      ]
+      // job.environment;
     unitConfig.StartLimitIntervalSec = lib.mkDefault 0;
     replacesPackaged = true;
     serviceConfig = lib.mapAttrs (_: lib.mkDefault) {
-      ExecStart = commandLine (if lib.isString it.exec then [ "/bin/bash" "-c" "--" it.exec ] else it.exec);
+      ExecStart = commandLine (
+        if lib.isString job.exec then
+          [
+            "/bin/bash"
+            "-c"
+            "--"
+            job.exec
+          ]
+        else
+          job.exec
+      );
       Type = "exec";
-      # A daemon that forks goes on, as it does under the agent.
+      # A daemon that forks into the background keeps running, as it does under the agent.
       ExitType = "cgroup";
-      User = it.user;
-      Restart = it.restart;
+      User = job.user;
+      Restart = job.restart;
       TimeoutStopSec = 10;
       IgnoreSIGPIPE = false;
     };
   };
 
-  checks = name: it: [
-    {
+  assertionsFor =
+    name: job:
+    [
+      {
+        inherit (options.jobs) where;
+        assertion = job.exec != [ ];
+        message = "jobs.${name}.exec is empty";
+      }
+    ]
+    ++ map (other: {
       inherit (options.jobs) where;
-      assertion = it.exec != [ ];
-      message = "jobs.${name}.exec is empty";
-    }
-  ] ++ map (other: {
-    inherit (options.jobs) where;
-    assertion = config.jobs ? ${other} || config.systemd.enable && lib.hasInfix "." other;
-    message = "a job is to start after '${other}', and there is no such job${__didYouMean other (lib.attrNames config.jobs)}";
-  }) it.after;
+      assertion = config.jobs ? ${other} || config.systemd.enable && lib.hasInfix "." other;
+      message = "a job is to start after '${other}', and there is no such job${__didYouMean other (lib.attrNames config.jobs)}";
+    }) job.after;
 in
 {
-  options.jobs = set job "Services that start with the machine. A job's end is logged, and fails only a wait for it.";
+  options.jobs = attrsOption jobType "Services that start with the machine, by name. When a job exits, the test logs that and continues. A job that fails makes the test fail only if the script waits for it.";
 
   config = {
-    systemd.services = lib.mkIf config.systemd.enable (lib.mapAttrs service config.jobs);
-    assertions = lib.concatLists (lib.mapAttrsToList checks config.jobs);
+    systemd.services = lib.mkIf config.systemd.enable (lib.mapAttrs toService config.jobs);
+    assertions = lib.concatLists (lib.mapAttrsToList assertionsFor config.jobs);
   };
 }

@@ -1,9 +1,9 @@
-# Programs that a script may not watch.
+# The option `monitoring.deny`, which keeps a test script from watching the functions of certain programs.
 { lib, ... }:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) list;
+  inherit (import ../modules/option-helpers.nix) listOption;
 in
 {
-  options.monitoring.deny = list (types.either types.package types.str) "Programs and libraries that [may not be watched](watches.md#what-may-be-watched): packages, names, paths or folders. A text may have `*` and `?`.";
+  options.monitoring.deny = listOption (types.either types.package types.str) "Programs and libraries that the script [may not watch](../guides/watches.md#what-may-be-watched). Each entry is a package, a file name, a path or a directory. A string may contain the wildcards `*` and `?`.";
 }

@@ -1,49 +1,84 @@
-# A router that hides its inner networks behind its own address.
-{ config, lib, pkgs, ... }:
+# `networking.nat`, which makes a machine a router with network address translation (NAT).
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) flag interfaceName ipv4 list matching option optional record required;
+  inherit (import ../modules/option-helpers.nix)
+    boolOption
+    interfaceName
+    ipv4
+    ipv6
+    listOption
+    nullableOption
+    option
+    requiredOption
+    stringMatching
+    submoduleOf
+    ;
   inherit (config.networking) nat;
 
-  forward = record {
-    sourcePort = required types.port "A port of the external interface.";
-    destination = required (matching "ADDRESS:PORT" "([0-9.]+|\\[[[:xdigit:]:]+]):[0-9]+") "Where it leads.";
-    proto = option (types.enum [ "tcp" "udp" ]) "tcp" "The protocol.";
+  portForward = submoduleOf {
+    sourcePort = requiredOption types.port "The port of the external interface to forward.";
+    destination = requiredOption (stringMatching "ADDRESS:PORT" "([0-9.]+|\\[[[:xdigit:]:]+]):[0-9]+") "The internal address and port to which packets are forwarded.";
+    proto = option (types.enum [
+      "tcp"
+      "udp"
+    ]) "tcp" "The protocol to forward.";
   };
 
-  external = direction: lib.optionalString (nat.externalInterface != null) "${direction} \"${nat.externalInterface}\" ";
-  hide = if nat.externalIP == null then "masquerade" else "snat ip to ${nat.externalIP}";
-  inner = map (name: "iifname \"${name}\"") nat.internalInterfaces;
-  outgoing =
-    map (it: "meta nfproto ipv4 ${it} ${external "oifname"}${hide}") (inner ++ map (it: "ip saddr ${it}") nat.internalIPs)
-    ++ lib.optionals nat.enableIPv6 (
-      map (it: "meta nfproto ipv6 ${it} ${external "oifname"}masquerade") (inner ++ map (it: "ip6 saddr ${it}") nat.internalIPv6s)
-    );
-  incoming = map (
-    it:
-    "${external "iifname"}fib daddr type local ${it.proto} dport ${toString it.sourcePort} dnat ${if lib.hasPrefix "[" it.destination then "ip6" else "ip"} to ${it.destination}"
-  ) nat.forwardPorts;
-  chain = hook: priority: rules: "chain ${hook} {\ntype nat hook ${hook} priority ${priority};\n${lib.concatLines rules}}\n";
+  # `selector` is "iifname" for the incoming interface, or "oifname" for the outgoing interface.
+  matchExternal =
+    selector: lib.optionalString (nat.externalInterface != null) "${selector} \"${nat.externalInterface}\" ";
+  matchInternalInterfaces = map (name: "iifname \"${name}\"") nat.internalInterfaces;
+  translateSource = if nat.externalIP == null then "masquerade" else "snat ip to ${nat.externalIP}";
+  ipv4Rules = map (match: "meta nfproto ipv4 ${match} ${matchExternal "oifname"}${translateSource}") (
+    matchInternalInterfaces ++ map (network: "ip saddr ${network}") nat.internalIPs
+  );
+  ipv6Rules = map (match: "meta nfproto ipv6 ${match} ${matchExternal "oifname"}masquerade") (
+    matchInternalInterfaces ++ map (network: "ip6 saddr ${network}") nat.internalIPv6s
+  );
+  forwardRule =
+    {
+      proto,
+      sourcePort,
+      destination,
+    }:
+    let
+      family = if lib.hasPrefix "[" destination then "ip6" else "ip";
+    in
+    "${matchExternal "iifname"}fib daddr type local ${proto} dport ${toString sourcePort} dnat ${family} to ${destination}";
+  chain =
+    hook: priority: rules:
+    "chain ${hook} {\ntype nat hook ${hook} priority ${priority};\n${lib.concatLines rules}}\n";
+  chains =
+    chain "prerouting" "dstnat" (map forwardRule nat.forwardPorts)
+    + chain "postrouting" "srcnat" (ipv4Rules ++ lib.optionals nat.enableIPv6 ipv6Rules);
 in
 {
   options.networking.nat = {
-    enable = flag false "Whether to route, and to translate addresses.";
-    enableIPv6 = flag false "Whether to do so for IPv6 too.";
-    externalInterface = optional interfaceName "The interface that leads out. By default, any.";
-    externalIP = optional ipv4 "The address to hide behind. By default, that of the interface.";
-    internalInterfaces = list interfaceName "What comes in on these is translated.";
-    internalIPs = list types.str "So is what comes from these networks, such as `192.168.1.0/24`.";
-    internalIPv6s = list types.str "Likewise for IPv6.";
-    forwardPorts = list forward "Ports that lead in.";
+    enable = boolOption false "Whether the machine routes IPv4 packets, with network address translation (NAT).";
+    enableIPv6 = boolOption false "Whether the machine also routes and translates IPv6 packets.";
+    externalInterface = nullableOption interfaceName "The interface through which translated packets leave. By default, packets are translated on every interface.";
+    externalIP = nullableOption ipv4 "The source address of translated packets. The default is the address of the outgoing interface.";
+    internalInterfaces = listOption interfaceName "Interfaces whose incoming packets are translated.";
+    internalIPs = listOption types.str "IPv4 networks whose packets are translated, such as `192.168.1.0/24`.";
+    internalIPv6s = listOption types.str "IPv6 networks whose packets are translated, such as `2001:db8:1::/64`.";
+    forwardPorts = listOption portForward "Ports of the external interface to forward to internal machines.";
   };
 
-  config = lib.mkIf nat.enable (lib.mkMerge [
-    (import ./nftables.nix { inherit config lib pkgs; } "nat" (chain "prerouting" "dstnat" incoming + chain "postrouting" "srcnat" outgoing))
-    {
-      boot.kernel.sysctl = {
-        "net.ipv4.ip_forward" = lib.mkDefault true;
-        "net.ipv6.conf.all.forwarding" = lib.mkIf nat.enableIPv6 (lib.mkDefault true);
-      };
-    }
-  ]);
+  config = lib.mkIf nat.enable (
+    lib.mkMerge [
+      (import ./nftables.nix { inherit config lib pkgs; } "nat" chains)
+      {
+        boot.kernel.sysctl = {
+          "net.ipv4.ip_forward" = lib.mkDefault true;
+          "net.ipv6.conf.all.forwarding" = lib.mkIf nat.enableIPv6 (lib.mkDefault true);
+        };
+      }
+    ]
+  );
 }

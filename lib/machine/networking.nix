@@ -1,4 +1,4 @@
-# Names, addresses and routes, as NixOS tests have them.
+# Options for a machine's host name, addresses and routes. The defaults are those of NixOS tests.
 {
   config,
   lib,
@@ -9,94 +9,158 @@
 }:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) derived interfaceName ipv4 ipv6 lines list matching option optional record required set;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    interfaceName
+    ipv4
+    ipv6
+    linesOption
+    listOption
+    nullableOption
+    option
+    requiredOption
+    stringMatching
+    submoduleOf
+    withDefaultText
+    ;
   inherit (config) networking;
 
-  number = toString config.virtualisation.nodeNumber;
-  cards = lib.listToAttrs (lib.imap1 (n: vlan: lib.nameValuePair "eth${toString n}" (toString vlan)) config.virtualisation.vlans);
+  nodeNumber = toString config.virtualisation.nodeNumber;
+  # Maps eth1, eth2 and so on to the number of the virtual network that each is connected to.
+  vlanByInterface = lib.listToAttrs (
+    lib.imap1 (index: vlan: lib.nameValuePair "eth${toString index}" (toString vlan)) config.virtualisation.vlans
+  );
 
-  family = address: bits: {
-    addresses = list (record {
-      address = required address "The address.";
-      prefixLength = required (types.ints.between 0 bits) "The length of its network's prefix.";
-    }) "They are added to the one that a card has by default; `lib.mkForce` replaces that.";
-    routes = list (record {
-      address = required address "The network.";
-      prefixLength = required (types.ints.between 0 bits) "The length of its prefix.";
-      via = optional address "The router.";
-    }) "Routes through this interface.";
+  familyOptions = family: address: bits: {
+    addresses =
+      listOption
+        (submoduleOf {
+          address = requiredOption address "An ${family} address of the interface.";
+          prefixLength = requiredOption (types.ints.between 0 bits) "The length of the network prefix of the address, in bits.";
+        })
+        "${family} addresses of the interface. They are added to the interface's default address, unless you set them with `lib.mkForce`.";
+    routes = listOption (submoduleOf {
+      address = requiredOption address "The address of the network that the route leads to.";
+      prefixLength = requiredOption (types.ints.between 0 bits) "The prefix length of the network that the route leads to, in bits.";
+      via = nullableOption address "The address of the route's next router.";
+    }) "${family} routes through the interface.";
   };
-  interface = record {
-    ipv4 = family ipv4 32;
-    ipv6 = family ipv6 128;
-    macAddress = optional (matching "a MAC address" "([[:xdigit:]]{2}:){5}[[:xdigit:]]{2}") "By default, a card has 52:54:00:12:VLAN:NODE.";
-    mtu = optional (types.ints.between 68 65535) "The size of its largest packet.";
-    useDHCP = option (types.enum [ false null ]) false "To get an address so, run a client as a job.";
+  dhcpDescription = "DHCP cannot be enabled with this option. To get an address by DHCP, run a DHCP client as a job.";
+  interface = submoduleOf {
+    ipv4 = familyOptions "IPv4" ipv4 32;
+    ipv6 = familyOptions "IPv6" ipv6 128;
+    macAddress = nullableOption (stringMatching "a MAC address" "([[:xdigit:]]{2}:){5}[[:xdigit:]]{2}") "The MAC address of the interface. For `eth1`, `eth2` and so on, the default is 52:54:00:12:VLAN:NODE.";
+    mtu = nullableOption (types.ints.between 68 65535) "The size of the largest packet that the interface sends, in bytes.";
+    useDHCP = option (types.enum [
+      false
+      null
+    ]) false dhcpDescription;
   };
-  gateway = address: types.coercedTo address (address: { inherit address; }) (record {
-    address = required address "The router.";
-    interface = optional interfaceName "The interface that leads to it.";
-    metric = optional types.ints.u32 "Of several routes, the lowest counts.";
-  });
+  gateway =
+    address:
+    types.coercedTo address (address: { inherit address; }) (submoduleOf {
+      address = requiredOption address "The address of the default gateway.";
+      interface = nullableOption interfaceName "The interface through which the default gateway is reached.";
+      metric = nullableOption types.ints.u32 "The metric of the default route. Of several routes, the one with the lowest metric is used.";
+    });
 
-  primary = kind: toString (lib.take 1 (map (it: it.address) (networking.interfaces.eth1.${kind}.addresses or [ ])));
+  # Returns the first address of eth1 in the family "ipv4" or "ipv6", or "" if there is none.
+  primaryAddress =
+    family:
+    toString (lib.take 1 (map (entry: entry.address) (networking.interfaces.eth1.${family}.addresses or [ ])));
 
+  # Returns the lines of /etc/hosts for one node of the test.
   hostLines =
     nodeName: node:
     let
       inherit (node.networking) domain hostName;
-      names = toString (lib.unique (lib.optional (domain != null) "${hostName}.${domain}" ++ [ hostName nodeName ]));
+      names = toString (
+        lib.unique (
+          lib.optional (domain != null) "${hostName}.${domain}"
+          ++ [
+            hostName
+            nodeName
+          ]
+        )
+      );
       addresses = lib.filter (address: address != "") [
         node.networking.primaryIPAddress
         node.networking.primaryIPv6Address
       ];
     in
-    map (address: "${address} ${names}") (if addresses == [ ] && nodeName == name then [ "127.0.1.1" ] else addresses);
+    map (address: "${address} ${names}") (
+      if addresses == [ ] && nodeName == name then [ "127.0.1.1" ] else addresses
+    );
 
-  present = [ "lo" ] ++ lib.attrNames cards ++ lib.attrNames networking.vlans;
-  exists = option: what: it: {
-    inherit (option) where;
-    assertion = lib.elem it present;
-    message = "${what} names '${it}', and the machine has only ${toString present}\nhint: virtualisation.vlans gives it eth1, eth2 and so on";
+  existingInterfaces = [ "lo" ] ++ lib.attrNames vlanByInterface ++ lib.attrNames networking.vlans;
+  assertInterfaceExists = evaluatedOption: optionName: interface: {
+    inherit (evaluatedOption) where;
+    assertion = lib.elem interface existingInterfaces;
+    message = "${optionName} names '${interface}', and the machine has only ${toString existingInterfaces}\nhint: virtualisation.vlans gives it eth1, eth2 and so on";
   };
 in
 {
   options.networking = {
-    hostName = derived "The node's name" (
-      option (matching "a host name" "[[:alnum:]_][[:alnum:]_.-]{0,62}") name "The machine's name for itself."
+    hostName = withDefaultText "The node's name" (
+      option (stringMatching "a host name" "[[:alnum:]_][[:alnum:]_.-]{0,62}") name "The host name of the machine."
     );
-    domain = optional types.str "With it, the machines also know this one by its full name.";
-    primaryIPAddress = derived "The first of `eth1`" (option types.str (primary "ipv4") "What the machine's name stands for.");
-    primaryIPv6Address = derived "The first of `eth1`" (option types.str (primary "ipv6") "Likewise for IPv6.");
-    hosts = set (types.listOf types.str) "Further names, by their address.";
-    extraHosts = lines "Further lines for `/etc/hosts`.";
-    nameservers = list types.str "For `/etc/resolv.conf`.";
-    search = list types.str "Likewise.";
-    interfaces = set interface "Settings for `eth1`, `eth2` and so on, for `lo`, and for those of `networking.vlans`.";
-    vlans = set (record {
-      id = required (types.ints.between 1 4094) "The tag.";
-      interface = required interfaceName "The one that carries it.";
-    }) "Interfaces for 802.1Q frames, by their names.";
-    defaultGateway = optional (gateway ipv4) "The router for all other IPv4 networks.";
-    defaultGateway6 = optional (gateway ipv6) "Likewise for IPv6.";
-    useDHCP = option (types.enum [ false ]) false "To get an address so, run a client as a job.";
+    domain = nullableOption types.str "The DNS domain of the machine. If it is set, all machines can also resolve `HOSTNAME.DOMAIN`.";
+    primaryIPAddress = withDefaultText "The first IPv4 address of `eth1`" (
+      option types.str (primaryAddress "ipv4")
+        "The IPv4 address to which the machine's name resolves on all machines."
+    );
+    primaryIPv6Address = withDefaultText "The first IPv6 address of `eth1`" (
+      option types.str (primaryAddress "ipv6")
+        "The IPv6 address to which the machine's name resolves on all machines."
+    );
+    hosts = attrsOption (types.listOf types.str) "Additional entries for `/etc/hosts`, as a list of host names for each address.";
+    extraHosts = linesOption "Additional lines for `/etc/hosts`.";
+    nameservers = listOption types.str "The addresses of the DNS servers to put in `/etc/resolv.conf`.";
+    search = listOption types.str "The search domains to put in `/etc/resolv.conf`.";
+    interfaces = attrsOption interface "Settings for each network interface: `eth1`, `eth2` and so on, `lo`, and the interfaces in `networking.vlans`.";
+    vlans = attrsOption (submoduleOf {
+      id = requiredOption (types.ints.between 1 4094) "The 802.1Q tag of the VLAN.";
+      interface = requiredOption interfaceName "The parent interface, which carries the tagged frames.";
+    }) "802.1Q VLAN interfaces to create, by name.";
+    defaultGateway = nullableOption (gateway ipv4) "The default gateway for IPv4.";
+    defaultGateway6 = nullableOption (gateway ipv6) "The default gateway for IPv6.";
+    useDHCP = option (types.enum [ false ]) false dhcpDescription;
   };
 
   config = {
-    networking.interfaces = lib.mapAttrs (_: vlan: {
-      ipv4.addresses = [ { address = "192.168.${vlan}.${number}"; prefixLength = 24; } ];
-      ipv6.addresses = [ { address = "2001:db8:${vlan}::${number}"; prefixLength = 64; } ];
-    }) cards // lib.mapAttrs (_: _: { }) networking.vlans;
+    networking.interfaces =
+      lib.mapAttrs (_: vlan: {
+        ipv4.addresses = [
+          {
+            address = "192.168.${vlan}.${nodeNumber}";
+            prefixLength = 24;
+          }
+        ];
+        ipv6.addresses = [
+          {
+            address = "2001:db8:${vlan}::${nodeNumber}";
+            prefixLength = 64;
+          }
+        ];
+      }) vlanByInterface
+      // lib.mapAttrs (_: _: { }) networking.vlans;
 
     assertions =
-      map (exists options.networking.interfaces "networking.interfaces") (lib.attrNames networking.interfaces)
-      ++ lib.mapAttrsToList (name: it: exists options.networking.vlans "networking.vlans.${name}" it.interface) networking.vlans;
+      map (assertInterfaceExists options.networking.interfaces "networking.interfaces") (
+        lib.attrNames networking.interfaces
+      )
+      ++ lib.mapAttrsToList (
+        name: vlan: assertInterfaceExists options.networking.vlans "networking.vlans.${name}" vlan.interface
+      ) networking.vlans;
 
     environment.etc = {
       hostname.text = lib.mkDefault "${networking.hostName}\n";
       hosts.text = lib.mkDefault (
         lib.concatLines (
-          [ "127.0.0.1 localhost" "::1 localhost" ]
+          [
+            "127.0.0.1 localhost"
+            "::1 localhost"
+          ]
           ++ lib.concatLists (lib.mapAttrsToList hostLines nodes)
           ++ lib.mapAttrsToList (address: names: "${address} ${toString names}") networking.hosts
           ++ [ networking.extraHosts ]

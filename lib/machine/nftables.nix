@@ -1,5 +1,10 @@
-# The configuration that loads one table of nftables at each boot: as the unit `name`, with systemd.
-{ config, lib, pkgs }:
+# Returns the machine configuration that loads `rules` into the nftables table `name` at each boot.
+# With systemd, a service called `name` loads the table. Without systemd, a boot script does.
+{
+  config,
+  lib,
+  pkgs,
+}:
 name: rules:
 let
   file = "nftables.d/${name}.nft";

@@ -1,13 +1,28 @@
-# systemd as the init, and its units.
-{ config, lib, options, ... }:
+# The options `systemd.*`, which make systemd a machine's init and declare its units.
+# unit-types.nix has the options of each type of unit, and turns them into unit files.
+{
+  config,
+  lib,
+  options,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) flag list needsSystemd optional record set;
-  kinds = import ./unit-types.nix;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    listOption
+    needsSystemd
+    nullableOption
+    submoduleOf
+    ;
+  inherit (config) systemd;
+  inherit (config.services.getty) autologinUser;
+  unitTypes = import ./unit-types.nix;
   debian = import ../pkgs/debian.nix;
 
-  # What every Debian with systemd has, and scripts count on.
-  system = debian.group "systemd" [
+  # Every Debian system with systemd has these packages, so test scripts rely on them.
+  systemdPackages = debian.group "systemd" [
     "dbus"
     "dbus-user-session"
     "iproute2"
@@ -21,64 +36,106 @@ let
     "udev"
   ];
 
-  plurals = { services = "service"; sockets = "socket"; timers = "timer"; paths = "path"; targets = "target"; };
-  declare = manager: more:
-    lib.mapAttrs (_: kind: set (record kinds.${kind}.options) "The ${kind} units of ${manager}, each by its name without `.${kind}`." // more) plurals
-    // { units = set (record kinds.unit.options) "Units of any kind, by their full names." // more; };
+  unitTypeByOption = {
+    services = "service";
+    sockets = "socket";
+    timers = "timer";
+    paths = "path";
+    targets = "target";
+  };
+  unitOptionNames = lib.attrNames unitTypeByOption ++ [ "units" ];
 
-  prefix = scope: name: "systemd/scripts/${scope}/${name}";
+  # Declares `services`, `sockets` and so on for one service manager. `extra` is added to each declaration.
+  unitOptions =
+    manager: extra:
+    lib.mapAttrs (
+      _: type:
+      attrsOption (submoduleOf
+        unitTypes.${type}.options
+      ) "The ${type} units of ${manager}, by name without the suffix `.${type}`."
+      // extra
+    ) unitTypeByOption
+    // {
+      units =
+        attrsOption (submoduleOf unitTypes.unit.options) "Units of any type for ${manager}, by full name." // extra;
+    };
+
+  # In the following functions, `scope` is "system" or "user", and `manager` is the value of `systemd`
+  # or of `systemd.user`.
+  scriptPrefix = scope: name: "systemd/scripts/${scope}/${name}";
   unitsOf =
-    scope: it:
+    scope: manager:
     lib.concatMapAttrs (
-      plural: kind:
+      optionName: type:
       lib.mapAttrs' (name: unit: {
-        name = "${name}.${kind}";
-        value = { inherit (unit) enable wantedBy requiredBy aliases replacesPackaged; text = kinds.${kind}.text (prefix scope name) unit; };
-      }) it.${plural}
-    ) plurals;
-  timersOf = it: lib.mapAttrs (_: service: { wantedBy = [ "timers.target" ]; timerConfig.OnCalendar = service.startAt; }) (
-    lib.filterAttrs (_: service: service.enable && service.startAt != [ ]) it.services
-  );
-  scriptsOf = scope: it: lib.concatMapAttrs (name: kinds.scriptFiles (prefix scope name)) it.services;
-
-  inherit (config) systemd;
-  inherit (config.services.getty) autologinUser;
+        name = "${name}.${type}";
+        value = {
+          inherit (unit)
+            enable
+            wantedBy
+            requiredBy
+            aliases
+            replacesPackaged
+            ;
+          text = unitTypes.${type}.text (scriptPrefix scope name) unit;
+        };
+      }) manager.${optionName}
+    ) unitTypeByOption;
+  scriptsOf =
+    scope: manager: lib.concatMapAttrs (name: unitTypes.scriptFiles (scriptPrefix scope name)) manager.services;
+  timersForStartAt =
+    manager:
+    lib.mapAttrs (_: service: {
+      wantedBy = [ "timers.target" ];
+      timerConfig.OnCalendar = service.startAt;
+    }) (lib.filterAttrs (_: service: service.enable && service.startAt != [ ]) manager.services);
 in
 {
   options = {
-    systemd = declare "the system" { } // {
-      enable = flag true "Whether systemd is the init. If not, the agent is, and the machine boots several times as fast.";
-      tmpfiles.rules = list types.str "Lines for tmpfiles.d(5).";
-      user = declare "every user, with the same options" { visible = "shallow"; };
+    systemd = unitOptions "the system's service manager" { } // {
+      enable = boolOption true "Whether systemd is the machine's init. If it is not, the agent of `store` is the init, and the machine boots several times as fast.";
+      tmpfiles.rules = listOption types.str "Rules that create files and directories at boot, as lines for tmpfiles.d(5).";
+      user = unitOptions "each user's service manager" { visible = "shallow"; };
     };
-    services.getty.autologinUser = optional types.str "Who is logged in on the virtual terminals.";
+    services.getty.autologinUser = nullableOption types.str "The user who is logged in automatically on the virtual terminals.";
   };
 
   config = lib.mkMerge [
     {
       assertions =
-        map (name: needsSystemd config "systemd.${name}" options.systemd.${name} (systemd.${name} != { })) (lib.attrNames plurals ++ [ "units" ])
-        ++ map (name: needsSystemd config "systemd.user.${name}" options.systemd.user.${name} (systemd.user.${name} != { })) (lib.attrNames plurals ++ [ "units" ])
+        map (
+          name: needsSystemd config "systemd.${name}" options.systemd.${name} (systemd.${name} != { })
+        ) unitOptionNames
+        ++ map (
+          name: needsSystemd config "systemd.user.${name}" options.systemd.user.${name} (systemd.user.${name} != { })
+        ) unitOptionNames
         ++ [
           (needsSystemd config "systemd.tmpfiles.rules" options.systemd.tmpfiles.rules (systemd.tmpfiles.rules != [ ]))
           (needsSystemd config "services.getty" options.services.getty.autologinUser (autologinUser != null))
         ];
     }
     (lib.mkIf systemd.enable {
-      environment.systemPackages = [ system ];
-      environment.etc = scriptsOf "system" systemd // scriptsOf "user" systemd.user // {
-        # With an ID of its own, systemd does not take this for a new system's first boot.
-        machine-id.text = lib.mkDefault "${builtins.hashString "md5" config.networking.hostName}\n";
-        "tmpfiles.d/00-store.conf" = lib.mkIf (systemd.tmpfiles.rules != [ ]) { text = lib.concatLines systemd.tmpfiles.rules; };
-      };
+      environment.systemPackages = [ systemdPackages ];
+      environment.etc =
+        scriptsOf "system" systemd
+        // scriptsOf "user" systemd.user
+        // {
+          # Without a machine ID, systemd would run its first-boot set-up.
+          machine-id.text = lib.mkDefault "${builtins.hashString "md5" config.networking.hostName}\n";
+          "tmpfiles.d/00-store.conf" = lib.mkIf (systemd.tmpfiles.rules != [ ]) {
+            text = lib.concatLines systemd.tmpfiles.rules;
+          };
+        };
       systemd = {
         units = unitsOf "system" systemd;
-        timers = timersOf systemd;
+        timers = timersForStartAt systemd;
         user.units = unitsOf "user" systemd.user;
-        user.timers = timersOf systemd.user;
-        # The agent has set the network up, so no service is there to pull these in.
-        targets = lib.genAttrs [ "network" "network-online" ] (_: { wantedBy = [ "multi-user.target" ]; });
-        # Unlike Debian's, it names its terminal, by which NixOS scripts look for it.
+        user.timers = timersForStartAt systemd.user;
+        # The agent sets up the network, so there is no network service that would pull in these targets.
+        targets = lib.genAttrs [ "network" "network-online" ] (_: {
+          wantedBy = [ "multi-user.target" ];
+        });
+        # Unlike Debian's unit, this command line names its terminal. NixOS test scripts find the process by that name.
         services."getty@".serviceConfig.ExecStart = lib.mkDefault "-/sbin/agetty ${
           lib.optionalString (autologinUser != null) "--autologin ${autologinUser} "
         }--noreset --noclear %I \${TERM}";

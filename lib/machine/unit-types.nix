@@ -1,92 +1,153 @@
-# The options of each kind of unit, and the text and scripts that they give.
+# Describes each type of systemd unit as `{ options, text }`. `options` declares the unit's options.
+# `text scriptPrefix unit` returns the unit file for their values, where `scriptPrefix` is the start of
+# the paths of the unit's scripts, relative to /etc.
 let
   lib = import ../base;
   inherit (lib) types;
-  inherit (import ./common.nix) flag lines list option set setting stringOrPath;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    linesOption
+    listOption
+    option
+    setting
+    stringOrPath
+    ;
   inherit (import ./unit-text.nix) quote section;
 
-  # Lists are joined, and a single value among them counts as one.
+  # The settings of one section. If any module defines a setting as a list, all its definitions are concatenated.
   settings = types.attrsOf (
     types.either (types.nullOr setting) (types.coercedTo setting lib.toList (types.listOf setting))
   );
-  relations = { after = "After"; before = "Before"; wants = "Wants"; requires = "Requires"; bindsTo = "BindsTo"; partOf = "PartOf"; conflicts = "Conflicts"; onFailure = "OnFailure"; };
-  scripts = { script = "ExecStart"; preStart = "ExecStartPre"; postStart = "ExecStartPost"; reload = "ExecReload"; preStop = "ExecStop"; postStop = "ExecStopPost"; };
-
-  installation = {
-    enable = flag true "False masks the unit, a package's too.";
-    wantedBy = list types.str "Units that start it, such as `multi-user.target`.";
-    requiredBy = list types.str "Units that need it.";
-    aliases = list types.str "Its other names.";
-    replacesPackaged = flag false "Whether it takes the place of a package's unit of this name. If not, it is added to that.";
+  # These two sets map the name of an option to the name of systemd's setting.
+  dependencySettings = {
+    after = "After";
+    before = "Before";
+    wants = "Wants";
+    requires = "Requires";
+    bindsTo = "BindsTo";
+    partOf = "PartOf";
+    conflicts = "Conflicts";
+    onFailure = "OnFailure";
   };
-  common =
-    installation
-    // lib.mapAttrs (_: key: list types.str "`${key}=`") relations
+  scriptSettings = {
+    script = "ExecStart";
+    preStart = "ExecStartPre";
+    postStart = "ExecStartPost";
+    reload = "ExecReload";
+    preStop = "ExecStop";
+    postStop = "ExecStopPost";
+  };
+
+  installOptions = {
+    enable = boolOption true "Whether the unit can start. Setting this to false masks the unit, even if it comes from a package.";
+    wantedBy = listOption types.str "Units that start this unit, such as `multi-user.target`.";
+    requiredBy = listOption types.str "Units that start this unit, and that fail if it fails.";
+    aliases = listOption types.str "Other names for the unit.";
+    replacesPackaged = boolOption false "Whether the unit replaces a package's unit of the same name. By default, its settings are added to the package's unit.";
+  };
+  commonOptions =
+    installOptions
+    // lib.mapAttrs (
+      _: key: listOption types.str "The units to list in systemd's `${key}=` setting."
+    ) dependencySettings
     // {
-      description = option types.str "" "`Description=`";
-      unitConfig = option settings { } "Further settings for `[Unit]`.";
+      description = option types.str "" "The description of the unit, for systemd's `Description=` setting.";
+      unitConfig = option settings { } "Additional settings for the `[Unit]` section of the unit file.";
     };
 
   unitSection =
-    it:
+    unit:
     section "Unit" (
-      lib.mapAttrs' (name: key: lib.nameValuePair key it.${name}) relations
-      // lib.optionalAttrs (it.description != "") { Description = it.description; }
-      // it.unitConfig
+      lib.mapAttrs' (name: key: lib.nameValuePair key unit.${name}) dependencySettings
+      // lib.optionalAttrs (unit.description != "") { Description = unit.description; }
+      // unit.unitConfig
     );
 
-  # A kind that has a section with this title.
-  simple = title: key: {
-    options = common // { ${key} = option settings { } "The settings for `[${title}]`."; };
-    text = _: it: unitSection it + section title it.${key};
+  # Returns a type of unit whose own section, called `title`, comes from the option `optionName`.
+  typeWithSection = title: optionName: {
+    options = commonOptions // {
+      ${optionName} = option settings { } "Settings for the `[${title}]` section of the unit file.";
+    };
+    text = _: unit: unitSection unit + section title unit.${optionName};
   };
 in
-rec {
-  unit.options = installation // { text = lines "The unit's file."; };
+{
+  # The user writes the text of the units in `systemd.units`.
+  unit.options = installOptions // {
+    text = linesOption "The contents of the unit file.";
+  };
 
-  # The files of a service's scripts, by their paths in /etc.
+  # Returns a service's scripts as entries for `environment.etc`.
   scriptFiles =
-    prefix: it:
+    scriptPrefix: service:
     lib.concatMapAttrs (
       name: _:
-      lib.optionalAttrs (it.${name} != "") { "${prefix}-${name}" = { text = "#!/bin/bash -e\n${it.${name}}\n"; mode = "0755"; }; }
-    ) scripts;
+      lib.optionalAttrs (service.${name} != "") {
+        "${scriptPrefix}-${name}" = {
+          text = "#!/bin/bash -e\n${service.${name}}\n";
+          mode = "0755";
+        };
+      }
+    ) scriptSettings;
 
   service.options =
-    common
-    // lib.mapAttrs (_: key: lines "Bash for `${key}=`, which ends at its first failure.") scripts
+    commonOptions
+    // lib.mapAttrs (
+      _: key:
+      linesOption "A bash script that the service runs as its `${key}=` command. The script stops at the first command that fails."
+    ) scriptSettings
     // {
-      scriptArgs = option types.str "" "Arguments for `script`, such as `%i`.";
-      path = list stringOrPath "Packages whose programs come first on its `PATH`.";
-      environment = set (types.nullOr stringOrPath) "Its variables.";
-      startAt = option (types.coercedTo types.str lib.toList (types.listOf types.str)) [ ] "Times at which a timer starts it, as for `OnCalendar=`.";
-      serviceConfig = option settings { } "The settings for `[Service]`.";
+      scriptArgs = option types.str "" "Arguments to pass to the service's `script`, such as `%i`.";
+      path = listOption stringOrPath "Packages whose programs come first on the service's `PATH`.";
+      environment = attrsOption (types.nullOr stringOrPath) "Environment variables for the service.";
+      startAt = option (types.coercedTo types.str lib.toList (
+        types.listOf types.str
+      )) [ ] "Times at which a timer starts the service, in the format of systemd's `OnCalendar=` setting.";
+      serviceConfig = option settings { } "Settings for the `[Service]` section of the unit file.";
     };
 
-  # `prefix` is as for `scriptFiles`.
   service.text =
-    prefix: it:
+    scriptPrefix: service:
     let
-      folders = lib.concatMap (package: [ "${package}/bin" "${package}/sbin" ]) it.path;
-      path = lib.concatStringsSep ":" (folders ++ [ "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin" ]);
-      variables = lib.optionalAttrs (it.path != [ ]) { PATH = path; } // lib.filterAttrs (_: value: value != null) it.environment;
-      command = name: quote "/etc/${prefix}-${name}" + lib.optionalString (name == "script") " ${it.scriptArgs}";
-      ours =
-        lib.concatMapAttrs (name: key: lib.optionalAttrs (it.${name} != "") { ${key} = command name; }) scripts
-        // { Environment = lib.mapAttrsToList (name: value: quote "${name}=${value}") variables; };
-      all = builtins.zipAttrsWith (_: lib.flatten) [ ours it.serviceConfig ];
+      directories = lib.concatMap (package: [
+        "${package}/bin"
+        "${package}/sbin"
+      ]) service.path;
+      path = lib.concatStringsSep ":" (directories ++ [ "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin" ]);
+      variables =
+        lib.optionalAttrs (service.path != [ ]) { PATH = path; }
+        // lib.filterAttrs (_: value: value != null) service.environment;
+      command =
+        name: quote "/etc/${scriptPrefix}-${name}" + lib.optionalString (name == "script") " ${service.scriptArgs}";
+      generated =
+        lib.concatMapAttrs (
+          name: key: lib.optionalAttrs (service.${name} != "") { ${key} = command name; }
+        ) scriptSettings
+        // {
+          Environment = lib.mapAttrsToList (name: value: quote "${name}=${value}") variables;
+        };
+      merged = builtins.zipAttrsWith (_: lib.flatten) [
+        generated
+        service.serviceConfig
+      ];
+      # An empty `ExecStart=` clears the command that a package's unit has set.
+      replaceCommand = lib.optionalAttrs (merged ? ExecStart) { ExecStart = [ "" ] ++ merged.ExecStart; };
     in
-    # An empty one first drops the command that a package has given.
-    unitSection it + section "Service" (all // lib.optionalAttrs (all ? ExecStart) { ExecStart = [ "" ] ++ all.ExecStart; });
+    unitSection service + section "Service" (merged // replaceCommand);
 
-  timer = simple "Timer" "timerConfig";
-  path = simple "Path" "pathConfig";
+  timer = typeWithSection "Timer" "timerConfig";
+  path = typeWithSection "Path" "pathConfig";
   socket = {
-    options = (simple "Socket" "socketConfig").options // { listenStreams = list types.str "`ListenStream=`"; };
-    text = _: it: unitSection it + section "Socket" ({ ListenStream = it.listenStreams; } // it.socketConfig);
+    options = (typeWithSection "Socket" "socketConfig").options // {
+      listenStreams = listOption types.str "The addresses on which the socket listens, for systemd's `ListenStream=` setting.";
+    };
+    text =
+      _: socket:
+      unitSection socket + section "Socket" ({ ListenStream = socket.listenStreams; } // socket.socketConfig);
   };
   target = {
-    options = common;
+    options = commonOptions;
     text = _: unitSection;
   };
 }

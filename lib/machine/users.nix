@@ -1,53 +1,71 @@
-# Users and groups, beside those that packages make.
-{ config, lib, options, ... }:
+# Options for a machine's users and groups, in addition to those that its packages create.
+{
+  config,
+  lib,
+  options,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) derived flag list matching optional record set;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    listOption
+    nullableOption
+    stringMatching
+    submoduleOf
+    withDefaultText
+    ;
 
-  field = matching "a line without a colon" "[^:\n]*";
-  user = { config, ... }: {
+  passwdField = stringMatching "a line without a colon" "[^:\n]*";
+  userModule = { config, ... }: {
     options = {
-      isNormalUser = flag false "Gives it an ID from 1000, a home in `/home`, and bash.";
-      isSystemUser = flag false "Gives it an ID below 1000, and no login. That is also the default.";
-      uid = optional types.ints.u32 "By default, a free one.";
-      group = optional types.str "It is created if need be. By default, one with the user's name.";
-      extraGroups = list types.str "Its other groups. `wheel` is Debian's `sudo`.";
-      description = optional field "Its full name.";
-      home = optional field "Its home folder.";
-      createHome = derived "`isNormalUser`" (flag config.isNormalUser "Whether to create that.");
-      shell = optional (types.either field types.package) "A path, or a package such as `pkgs.zsh`.";
-      password = optional types.str "In plain text, which whoever can read the store can read.";
-      initialPassword = optional types.str "The same.";
-      hashedPassword = optional field "As crypt(3) gives it.";
-      initialHashedPassword = optional field "The same.";
-      linger = flag false "Whether its own systemd runs from the boot on.";
-      openssh.authorizedKeys.keys = list types.str "Public keys with which it may log in.";
-      openssh.authorizedKeys.keyFiles = list types.path "Files of such keys.";
+      isNormalUser = boolOption false "Whether the account is for a person. Such a user gets an ID of 1000 or more, a home directory in `/home`, and bash as the shell.";
+      isSystemUser = boolOption false "Whether the account is for a service. Such a user gets an ID below 1000 and cannot log in. Every user without `isNormalUser` is a system user.";
+      uid = nullableOption types.ints.u32 "The ID of the user. By default, a free ID is chosen.";
+      group = nullableOption types.str "The user's primary group, which is created if it does not exist. The default is a group with the user's name.";
+      extraGroups = listOption types.str "The user's supplementary groups. `wheel` stands for Debian's group `sudo`.";
+      description = nullableOption passwdField "The user's full name.";
+      home = nullableOption passwdField "The user's home directory.";
+      createHome = withDefaultText "`isNormalUser`" (
+        boolOption config.isNormalUser "Whether to create the user's home directory."
+      );
+      shell = nullableOption (types.either passwdField types.package) "The user's login shell, as a path or as a package such as `pkgs.zsh`.";
+      password = nullableOption types.str "The user's password in plain text. Anyone who can read the store can read this password.";
+      initialPassword = nullableOption types.str "The user's password in plain text, if `password` is not set.";
+      hashedPassword = nullableOption passwdField "The hash of the user's password, in the format of crypt(3).";
+      initialHashedPassword = nullableOption passwdField "The hash of the user's password, if `hashedPassword` is not set.";
+      linger = boolOption false "Whether the user's systemd service manager starts at boot, without a login.";
+      openssh.authorizedKeys.keys = listOption types.str "Public SSH keys with which the user may log in.";
+      openssh.authorizedKeys.keyFiles = listOption types.path "Files of public SSH keys with which the user may log in.";
     };
   };
-  group = record {
-    gid = optional types.ints.u32 "By default, a free one.";
-    members = list types.str "Users who have it as a further group.";
+  group = submoduleOf {
+    gid = nullableOption types.ints.u32 "The ID of the group. By default, a free ID is chosen.";
+    members = listOption types.str "The users who have this group as a supplementary group.";
   };
 
-  isName = name: builtins.match "[[:alpha:]_][[:alnum:]_.-]{0,31}\\$?" name != null;
-  named = what: name: {
-    inherit (options.users.${what}) where;
-    assertion = isName name;
-    message = "users.${what} has '${name}'; a name is up to 32 letters, digits, '_', '.' and '-', and starts with a letter or '_'";
+  # `kind` is "users" or "groups".
+  assertValidName = kind: name: {
+    inherit (options.users.${kind}) where;
+    assertion = builtins.match "[[:alpha:]_][[:alnum:]_.-]{0,31}\\$?" name != null;
+    message = "users.${kind} has '${name}'; a name is up to 32 letters, digits, '_', '.' and '-', and starts with a letter or '_'";
   };
-  lingering = lib.attrNames (lib.filterAttrs (_: it: it.linger) config.users.users);
+  lingeringUsers = lib.attrNames (lib.filterAttrs (_: user: user.linger) config.users.users);
 in
 {
   options = {
-    users.users = set (types.submodule user) "Users. One that a package has made keeps what is not set here.";
-    users.groups = set group "Groups.";
-    security.sudo.wheelNeedsPassword = flag true "Whether `sudo` asks the members of its group for their password.";
+    users.users = attrsOption (types.submodule userModule) "The machine's users, by name. If a package has already created a user, only the properties that you set are changed.";
+    users.groups = attrsOption group "The machine's groups, by name.";
+    security.sudo.wheelNeedsPassword = boolOption true "Whether `sudo` asks the members of the group `wheel` for their password.";
   };
 
   config = {
-    assertions = lib.concatMap (what: map (named what) (lib.attrNames config.users.${what})) [ "users" "groups" ];
-    systemd.tmpfiles.rules = map (name: "f /var/lib/systemd/linger/${name}") lingering;
+    assertions = lib.concatMap (kind: map (assertValidName kind) (lib.attrNames config.users.${kind})) [
+      "users"
+      "groups"
+    ];
+    systemd.tmpfiles.rules = map (name: "f /var/lib/systemd/linger/${name}") lingeringUsers;
     environment.etc."sudoers.d/store" = lib.mkIf (!config.security.sudo.wheelNeedsPassword) {
       text = "%sudo ALL=(ALL:ALL) NOPASSWD: ALL\n";
       mode = "0440";

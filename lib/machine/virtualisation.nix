@@ -1,34 +1,73 @@
-# The virtual hardware.
-{ config, lib, options, ... }:
+# Options for a machine's virtual hardware, and for whether it is a VM or a container.
+{
+  config,
+  lib,
+  options,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ./common.nix) derived list option optional record required;
+  inherit (import ../modules/option-helpers.nix)
+    listOption
+    nullableOption
+    option
+    requiredOption
+    submoduleOf
+    withDefaultText
+    ;
 
   inherit (config.virtualisation) emptyDiskImages vlans;
 
-  size = types.ints.between 1 4194304;
-  forward = record {
-    from = option (types.enum [ "host" ]) "host" "A guest cannot reach the host.";
-    proto = option (types.enum [ "tcp" ]) "tcp" "The protocol.";
-    host.address = option (types.enum [ "" "127.0.0.1" "localhost" ]) "" "Only loopback listens.";
-    host.port = required types.port "If it is 0 or taken, a free one is used, and shown.";
-    guest.address = option types.str "" "Without one, loopback is tried, and then each of the machine's own.";
-    guest.port = required types.port "Where it leads.";
+  # NixOS accepts both `512` and `{ size = 512; }` for a disk.
+  setWithSize = types.addCheck types.attrs (disk: disk ? size) // {
+    description = "a set with a size";
+  };
+  emptyDisk = types.coercedTo setWithSize (disk: disk.size) (types.ints.between 1 4194304);
+
+  portForward = submoduleOf {
+    from =
+      option (types.enum [ "host" ]) "host"
+        "The side on which connections start. Only the host can connect, because a machine cannot reach the host.";
+    proto = option (types.enum [ "tcp" ]) "tcp" "The protocol to forward. Only TCP is supported.";
+    host.address = option (types.enum [
+      ""
+      "127.0.0.1"
+      "localhost"
+    ]) "" "The address on which the host listens. It is always the loopback address.";
+    host.port = requiredOption types.port "The port on which the host listens. If the port is 0 or already in use, `store` chooses a free port and prints it.";
+    guest.address =
+      option types.str ""
+        "The address on the machine to connect to. By default, the loopback address is tried first, and then each of the machine's other addresses.";
+    guest.port = requiredOption types.port "The port on the machine to connect to.";
   };
 in
 {
   options.virtualisation = {
-    backend = derived "That of `--backend`, or else `\"qemu\"`" (
-      option (types.enum [ "qemu" "container" ]) (__backend "qemu") "Whether it is a guest with a kernel of its own, or a [container](containers.md)."
+    backend = withDefaultText "The value of `--backend`, or else `\"qemu\"`" (
+      option
+        (types.enum [
+          "qemu"
+          "container"
+        ])
+        (__backend "qemu")
+        "Whether the machine is a QEMU guest with its own kernel, or a [container](../guides/containers.md)."
     );
-    memorySize = option (types.ints.between 128 1048576) 1024 "RAM in MiB. Only what the guest touches costs memory on the host.";
-    diskSize = option (types.ints.between 16 4194304) 4096 "Room for what the machine writes, in MiB. The disk is sparse.";
-    emptyDiskImages = list (types.coercedTo (types.addCheck types.attrs (it: it ? size) // { description = "a set with a size"; }) (it: it.size) size) "Further disks, each by its MiB: `/dev/vdb`, `/dev/vdc` and so on.";
-    cores = option (types.ints.between 1 128) 1 "The number of processors.";
-    graphics = optional types.bool "Whether it has a screen, a keyboard and a pointer. By default it has if the script uses them.";
-    vlans = option (types.listOf (types.ints.between 1 255)) [ 1 ] "The networks that `eth1`, `eth2` and so on are plugged into.";
-    nodeNumber = derived "From 1, in name order" (required (types.ints.between 1 254) "The last part of the machine's addresses.");
-    forwardPorts = list forward "Ports of the host's loopback interface that lead into the machine.";
+    memorySize =
+      option (types.ints.between 128 1048576) 1024
+        "The guest's RAM, in MiB. The host allocates only the memory that the guest uses.";
+    diskSize =
+      option (types.ints.between 16 4194304) 4096
+        "The space for the files that the machine writes, in MiB. The host allocates only the space that is used.";
+    emptyDiskImages = listOption emptyDisk "The sizes of additional empty disks, in MiB. The disks appear as `/dev/vdb`, `/dev/vdc` and so on.";
+    cores = option (types.ints.between 1 128) 1 "The number of virtual processors.";
+    graphics = nullableOption types.bool "Whether the guest has a screen, a keyboard and a pointer. By default, it has them if the script uses them.";
+    vlans = option (types.listOf (types.ints.between 1 255)) [
+      1
+    ] "The numbers of the virtual networks to which `eth1`, `eth2` and so on are connected.";
+    nodeNumber = withDefaultText "The node's position in alphabetical order, from 1" (
+      requiredOption (types.ints.between 1 254) "The number of the machine, which is the last part of its default IP and MAC addresses."
+    );
+    forwardPorts = listOption portForward "Ports on the host's loopback interface to forward to the machine.";
   };
 
   config.assertions = [

@@ -1,136 +1,167 @@
-# The module system: from a list of modules to one configuration.
+# The module system, which merges a list of modules into one configuration, as in NixOS.
+#
+# A declaration is an `mkOption` under a module's `options`. A definition is a value that a module
+# assigns to an option. Both are passed around as `{ where, value }`, in which `where` is "FILE:LINE"
+# for error messages. A `path` is the name of an option as a list, such as [ "users" "groups" ].
 lib:
 let
   inherit (import ./merge.nix lib)
-    byName
+    definitionsByName
+    effectiveDefinitions
     mergeTyped
     showPath
     showValue
-    winners
     ;
+
+  loadModules = import ./load.nix lib;
 
   isOption = value: value._type or null == "option";
 
-  collect = import ./load.nix lib;
-
-  # Moves properties from around a set to around its attributes, so that the names can be read
-  # without a condition, which may depend on the configuration.
-  pushDown =
+  # Unwraps `mkIf`, `mkMerge` and `mkOverride` from a definition that is a set. Returns a list of
+  # `{ where, value, wrappers }`, in which `value` is a plain set, and `wrappers` are the functions
+  # that have to wrap each of its attributes instead. The attributes' names can then be read without
+  # evaluating a condition, which may itself depend on the configuration.
+  unwrapProperties =
     path:
     { where, value, ... }:
     let
-      inside = value: pushDown path { inherit where value; };
-      wrap =
-        property:
-        map (
-          definition:
-          definition // { wrappers = definition.wrappers ++ [ property ]; }
-        ) (inside value.content);
+      unwrap = value: unwrapProperties path { inherit where value; };
+      unwrapWith = wrapper: map (set: set // { wrappers = set.wrappers ++ [ wrapper ]; }) (unwrap value.content);
+      property = value._type or null;
     in
-    {
-      merge = lib.concatMap inside value.contents;
-      "if" = wrap (lib.mkIf value.condition);
-      override = wrap (lib.mkOverride value.priority);
-    }
-    .${value._type or ""} or (
-      if lib.isAttrs value then
-        [ { inherit where value; wrappers = [ ]; } ]
-      else
-        throw "${where}: '${showPath path}' takes a set of options, not ${showValue value}"
-    );
+    if property == "merge" then
+      lib.concatMap unwrap value.contents
+    else if property == "if" then
+      unwrapWith (lib.mkIf value.condition)
+    else if property == "override" then
+      unwrapWith (lib.mkOverride value.priority)
+    else if lib.isAttrs value then
+      [
+        {
+          inherit where value;
+          wrappers = [ ];
+        }
+      ]
+    else
+      throw "${where}: '${showPath path}' takes a set of options, not ${showValue value}";
 
-  children =
+  # Given the definitions of a group of options, returns the definitions of each attribute in the group.
+  childDefinitions =
     path: definitions:
+    let
+      rewrap = set: child: child // { value = lib.pipe child.value set.wrappers; };
+      childrenOf = set: lib.mapAttrs (_: map (rewrap set)) (definitionsByName [ set ]);
+    in
     builtins.zipAttrsWith (_: lib.concatLists) (
-      map (
-        set:
-        lib.mapAttrs (_: map (child: child // { value = lib.pipe child.value set.wrappers; })) (byName [ set ])
-      ) (lib.concatMap (pushDown path) definitions)
+      map childrenOf (lib.concatMap (unwrapProperties path) definitions)
     );
 
-  # An option as modules see it in `options`: its declaration, with `value`, `isDefined`, and `where`
-  # it is given a value other than its default.
+  # Returns an option as modules see it in their argument `options`: its declaration, plus its `value`,
+  # `isDefined`, and `where` it was set. `where` is null if the option only has its default.
   evalOption =
-    path: near: declarations: definitions:
+    path: errorPrefix: declarations: definitions:
     let
-      inherit (lib.head declarations) where value;
-      default = lib.optional (value ? default) { inherit where; value = lib.mkOptionDefault value.default; };
-      won = winners (default ++ definitions);
-      given = winners definitions;
+      declaredAt = (lib.head declarations).where;
+      declaration = (lib.head declarations).value;
+      default = lib.optional (declaration ? default) {
+        where = declaredAt;
+        value = lib.mkOptionDefault declaration.default;
+      };
+      effective = effectiveDefinitions (default ++ definitions);
+      explicit = effectiveDefinitions definitions;
     in
-    value
+    declaration
     // {
-      isDefined = won != [ ];
-      where = if given == [ ] then null else (lib.last given).where;
+      isDefined = effective != [ ];
+      where = if explicit == [ ] then null else (lib.last explicit).where;
       value =
         if lib.length declarations > 1 then
-          throw "${(lib.last declarations).where}: the option '${showPath path}' is declared twice; also at ${where}"
-        else if won == [ ] then
-          throw "${near}the option '${showPath path}' needs a value"
-        else if value.readOnly or false && value ? default && given != [ ] then
-          throw "${(lib.last given).where}: the option '${showPath path}' can only be read"
+          throw "${(lib.last declarations).where}: the option '${showPath path}' is declared twice; also at ${declaredAt}"
+        else if effective == [ ] then
+          throw "${errorPrefix}the option '${showPath path}' needs a value"
+        else if declaration.readOnly or false && declaration ? default && explicit != [ ] then
+          throw "${(lib.last explicit).where}: the option '${showPath path}' can only be read"
         else
-          (value.apply or lib.id) (mergeTyped path value.type won);
+          (declaration.apply or lib.id) (mergeTyped path declaration.type effective);
     };
 
-  # The configuration and the options below `path`, and each definition that has no option.
-  level =
-    freeform: path: declarations: definitions:
+  # Evaluates the group of options at `path`. Returns their `config` and `options`, and in `unknown`
+  # the definitions that match no declaration. If `freeformTypes` is not empty, such definitions are
+  # merged with its first type instead.
+  evalGroup =
+    freeformTypes: path: declarations: definitions:
     let
-      declared = byName declarations;
-      defined = children path definitions;
-      near = lib.optionalString (definitions != [ ]) "${(lib.last definitions).where}: ";
-      results = lib.mapAttrs (
-        name: here:
-        if lib.any (declaration: isOption declaration.value) here then
+      declared = definitionsByName declarations;
+      defined = childDefinitions path definitions;
+      errorPrefix = lib.optionalString (definitions != [ ]) "${(lib.last definitions).where}: ";
+      children = lib.mapAttrs (
+        name: childDeclarations:
+        if lib.any (declaration: isOption declaration.value) childDeclarations then
           rec {
-            options = evalOption (path ++ [ name ]) near here (defined.${name} or [ ]);
+            options = evalOption (path ++ [ name ]) errorPrefix childDeclarations (defined.${name} or [ ]);
             config = options.value;
-            # Nothing else need ever read it.
+            # Setting a read-only option has to fail even if no module reads the option, so it is forced here.
             unknown = if options.readOnly or false && defined ? ${name} then builtins.seq config [ ] else [ ];
           }
         else
-          level [ ] (path ++ [ name ]) here (defined.${name} or [ ])
+          evalGroup [ ] (path ++ [ name ]) childDeclarations (defined.${name} or [ ])
       ) declared;
-      others = removeAttrs defined (lib.attrNames declared);
-      asSets = name: map (it: it // { value.${name} = it.value; });
-      free = mergeTyped path (lib.head freeform) (lib.concatLists (lib.mapAttrsToList asSets others));
-      complain = name: here: { inherit path name; inherit (lib.head here) where; siblings = lib.attrNames declared; };
+
+      undeclared = removeAttrs defined (lib.attrNames declared);
+      nestUnderName = name: map (definition: definition // { value.${name} = definition.value; });
+      freeformConfig = mergeTyped path (lib.head freeformTypes) (
+        lib.concatLists (lib.mapAttrsToList nestUnderName undeclared)
+      );
+      describeUnknown = name: unknownDefinitions: {
+        inherit path name;
+        inherit (lib.head unknownDefinitions) where;
+        siblings = lib.attrNames declared;
+      };
     in
     {
-      config = lib.optionalAttrs (freeform != [ ]) free // lib.mapAttrs (_: result: result.config) results;
-      options = lib.mapAttrs (_: result: result.options) results;
+      config =
+        lib.optionalAttrs (freeformTypes != [ ]) freeformConfig // lib.mapAttrs (_: child: child.config) children;
+      options = lib.mapAttrs (_: child: child.options) children;
       unknown =
-        lib.optionals (freeform == [ ]) (lib.mapAttrsToList complain others)
-        ++ lib.concatMap (result: result.unknown) (lib.attrValues results);
+        lib.optionals (freeformTypes == [ ]) (lib.mapAttrsToList describeUnknown undeclared)
+        ++ lib.concatMap (child: child.unknown) (lib.attrValues children);
     };
 
-  # The paths of the options and of their groups.
-  paths =
+  # Lists the paths of all options and groups of options, from `path` down.
+  allPaths =
     path: options:
-    [ path ] ++ lib.optionals (!isOption options) (lib.concatLists (lib.mapAttrsToList (name: paths (path ++ [ name ])) options));
+    [ path ]
+    ++ lib.optionals (!isOption options) (
+      lib.concatLists (lib.mapAttrsToList (name: allPaths (path ++ [ name ])) options)
+    );
 
-  explain =
+  # The message suggests a sibling with a similar name, or else an option of the same name in another group.
+  unknownOptionMessage =
     hint: options:
-    { path, name, where, siblings }:
+    {
+      path,
+      name,
+      where,
+      siblings,
+    }:
     let
-      near = __didYouMean name siblings;
-      elsewhere = lib.filter (other: other != [ ] && lib.last other == name) (paths [ ] options);
-      fix =
-        if lib.hasPrefix "\nhint: did" near then
-          near
-        else if elsewhere != [ ] && lib.length elsewhere <= 3 then
-          "\nhint: did you mean ${lib.concatMapStringsSep " or " (other: "'${showPath other}'") elsewhere}?"
+      siblingHint = __didYouMean name siblings;
+      sameNameElsewhere = lib.filter (other: other != [ ] && lib.last other == name) (allPaths [ ] options);
+      suggestion =
+        if lib.hasPrefix "\nhint: did" siblingHint then
+          siblingHint
+        else if sameNameElsewhere != [ ] && lib.length sameNameElsewhere <= 3 then
+          "\nhint: did you mean ${lib.concatMapStringsSep " or " (other: "'${showPath other}'") sameNameElsewhere}?"
         else
-          near + hint (path ++ [ name ]);
+          siblingHint + hint (path ++ [ name ]);
     in
-    "${where}: there is no option '${showPath (path ++ [ name ])}'${fix}";
+    "${where}: there is no option '${showPath (path ++ [ name ])}'${suggestion}";
 in
 {
-  # `definitions` are further modules as `{ where, value }`, and `prefix` is the path for messages.
-  # `hint` gives a line for the path of an unknown option.
-  # `unchecked` is `config` without the search for unknown options, which modules must not wait for.
-  # `written` has each module's definitions.
+  # Merges modules into `{ config, options, unchecked, written }`. `definitions` lists more modules, each
+  # as `{ where, value }`. Error messages put `prefix` before the path of an option, and append
+  # `hint path` for an unknown option. `unchecked` is `config` without the check for unknown options,
+  # for modules that refer to each other's results. `written` lists each module's own definitions.
   evalModules =
     {
       modules ? [ ],
@@ -140,15 +171,35 @@ in
       hint ? _: "",
     }:
     let
-      arguments = { inherit lib; inherit (result) config options; } // specialArgs;
-      all = collect arguments (map (value: { where = "a module"; inherit value; }) modules ++ definitions);
-      part = name: map (module: { inherit (module) where; value = module.${name}; }) all;
-      result = level (lib.concatMap (module: module.freeform) all) prefix (part "options") (part "config");
+      arguments = {
+        inherit lib;
+        inherit (result) config options;
+      }
+      // specialArgs;
+      loaded = loadModules arguments (
+        map (value: {
+          where = "a module";
+          inherit value;
+        }) modules
+        ++ definitions
+      );
+      fromEachModule =
+        name:
+        map (module: {
+          inherit (module) where;
+          value = module.${name};
+        }) loaded;
+      freeformTypes = lib.concatMap (module: module.freeformTypes) loaded;
+      result = evalGroup freeformTypes prefix (fromEachModule "options") (fromEachModule "config");
     in
     {
       inherit (result) options;
-      written = map (module: module.config) all;
-      config = if result.unknown == [ ] then result.config else throw (explain hint result.options (lib.head result.unknown));
+      written = map (module: module.config) loaded;
+      config =
+        if result.unknown == [ ] then
+          result.config
+        else
+          throw (unknownOptionMessage hint result.options (lib.head result.unknown));
       unchecked = result.config;
     };
 }

@@ -1,57 +1,75 @@
-# From modules as they are written to `{ key, where, imports, options, config, freeform }`, in which
-# `key` tells them apart.
+# Loads modules and everything that they import, for the module system.
+#
+# Users write a module as a set, a function or a path. This file turns each into
+# `{ key, where, imports, options, config, freeformTypes }`. `key` identifies the module, so that a file
+# that is imported twice is loaded once. `where` is "FILE:LINE", for error messages.
 lib:
 let
   inherit (import ./merge.nix lib) showValue;
 
-  call =
+  # Calls a module that is a function. An argument that is not in `arguments` comes from `_module.args`.
+  callModule =
     arguments: where: module:
     let
-      asked = lib.functionArgs module;
-      further =
+      formals = lib.functionArgs module;
+      fromModuleArgs =
         name: _:
-        arguments.config._module.args.${name} or (throw "${lib.locate name asked where}: a module has no argument '${name}', only ${
-          lib.concatStringsSep ", " (lib.attrNames arguments)
-        }");
-      missing = lib.filterAttrs (name: optional: !optional && !arguments ? ${name}) asked;
-      all = lib.mapAttrs further missing // arguments;
+        arguments.config._module.args.${name}
+          or (throw "${lib.locate name formals where}: a module has no argument '${name}', only ${lib.concatStringsSep ", " (lib.attrNames arguments)}");
+      missing = lib.filterAttrs (name: hasDefault: !hasDefault && !arguments ? ${name}) formals;
+      available = lib.mapAttrs fromModuleArgs missing // arguments;
     in
-    module (if __takesOtherArguments module then all else builtins.intersectAttrs asked all);
+    module (if __takesOtherArguments module then available else builtins.intersectAttrs formals available);
 
-  load =
+  loadModule =
     arguments: key: where: module:
     let
-      isSplit = module ? config || module ? options;
-      rest = removeAttrs module [ "imports" "options" "config" "freeformType" "_file" "_class" ];
-      stray = lib.attrNames (removeAttrs rest [ "meta" ]);
+      # Without `config` or `options`, all of a module's other attributes are definitions.
+      hasSections = module ? config || module ? options;
+      otherAttributes = removeAttrs module [
+        "imports"
+        "options"
+        "config"
+        "freeformType"
+        "_file"
+        "_class"
+      ];
+      misplaced = lib.attrNames (removeAttrs otherAttributes [ "meta" ]);
     in
     if lib.isPath module && !builtins.pathExists module then
       throw "${where}: the module ${toString module} does not exist"
     else if lib.isPath module then
-      load arguments (toString module) (toString module) (import module)
+      loadModule arguments (toString module) (toString module) (import module)
     else if lib.isFunction module then
-      load arguments key where (call arguments where module)
+      loadModule arguments key where (callModule arguments where module)
     else if !lib.isAttrs module then
       throw "${where}: a module is a set, a function or a path, not ${showValue module}"
-    else if isSplit && stray != [ ] then
-      throw "${lib.locate (lib.head stray) module where}: beside 'options' or 'config', '${lib.head stray}' belongs inside 'config'"
+    else if hasSections && misplaced != [ ] then
+      throw "${
+        lib.locate (lib.head misplaced) module where
+      }: beside 'options' or 'config', '${lib.head misplaced}' belongs inside 'config'"
     else if !lib.isList (module.imports or [ ]) then
       throw "${lib.locate "imports" module where}: 'imports' takes a list, not ${showValue module.imports}"
     else
       {
         inherit key where;
-        imports = map (value: { where = lib.locate "imports" module where; inherit value; }) (module.imports or [ ]);
+        imports = map (value: {
+          where = lib.locate "imports" module where;
+          inherit value;
+        }) (module.imports or [ ]);
         options = module.options or { };
-        config = if isSplit then module.config or { } else rest;
-        freeform = lib.optional (module ? freeformType) module.freeformType;
+        config = if hasSections then module.config or { } else otherAttributes;
+        freeformTypes = lib.optional (module ? freeformType) module.freeformType;
       };
 in
-# The modules with all that they import. A file counts once.
-arguments: definitions:
+# `arguments` are passed to the modules that are functions. Each of `modules` is `{ where, value }`.
+arguments: modules:
 let
-  loadAll = parent: lib.imap0 (n: { where, value, ... }: load arguments "${parent}:${toString n}" where value);
+  loadAll =
+    parentKey:
+    lib.imap0 (index: { where, value, ... }: loadModule arguments "${parentKey}:${toString index}" where value);
 in
 builtins.genericClosure {
-  startSet = loadAll "" definitions;
+  startSet = loadAll "" modules;
   operator = { key, imports, ... }: loadAll key imports;
 }

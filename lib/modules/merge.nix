@@ -1,107 +1,150 @@
-# From the definitions of one option to its value.
+# Merges the definitions of one option into its value, for the module system.
 #
-# A definition is `{ where, value }`, and `where` is "FILE:LINE". `path` names the option, as a list.
+# A definition is a value that a module assigns to an option. It is passed around as `{ where, value }`,
+# in which `where` is "FILE:LINE". A `path` is the name of an option as a list.
 lib: rec {
   showPath = lib.concatStringsSep ".";
 
+  # Describes a value briefly, for an error message.
   showValue =
     value:
     if lib.isDerivation value then
       "a package"
-    else if lib.isList value || lib.isAttrs value || builtins.isFunction value then
-      { list = "a list"; set = "a set"; lambda = "a function"; }.${builtins.typeOf value}
+    else if lib.isList value then
+      "a list"
+    else if lib.isAttrs value then
+      "a set"
+    else if builtins.isFunction value then
+      "a function"
     else if lib.isPath value then
       toString value
     else
       builtins.toJSON value;
 
-  # The definition of one attribute of a definition that is a set.
-  member = definition: name: {
-    where = lib.locate name definition.value definition.where;
-    value = definition.value.${name};
-  };
-
-  # For each name, the definitions of that attribute.
-  byName =
-    definitions:
-    builtins.zipAttrsWith (_: lib.id) (
-      map (definition: lib.mapAttrs (name: _: member definition name) definition.value) definitions
-    );
-
-  # The definitions that count: `mkIf` and `mkMerge` are undone, and the best priority wins.
-  winners =
+  # Given definitions whose values are sets, returns for each attribute name the list of its definitions.
+  definitionsByName =
     definitions:
     let
-      open =
-        priority: where: value:
-        {
-          merge = lib.concatMap (open priority where) value.contents;
-          "if" =
-            if lib.isBool value.condition then
-              lib.optionals value.condition (open priority where value.content)
-            else
-              throw "${where}: mkIf needs true or false, not ${showValue value.condition}";
-          override = [
+      attributeOf = definition: name: value: {
+        where = lib.locate name definition.value definition.where;
+        inherit value;
+      };
+    in
+    builtins.zipAttrsWith (_: lib.id) (
+      map (definition: lib.mapAttrs (attributeOf definition) definition.value) definitions
+    );
+
+  # Returns the definitions that take effect. It flattens `mkMerge`, drops each `mkIf` whose condition is
+  # false, keeps only the lowest `mkOverride` priority, and sorts by `mkOrder`.
+  effectiveDefinitions =
+    definitions:
+    let
+      defaultPriority = 100;
+      flatten =
+        where: value:
+        let
+          property = value._type or null;
+        in
+        if property == null then
+          [
+            {
+              inherit where value;
+              priority = defaultPriority;
+            }
+          ]
+        else if property == "merge" then
+          lib.concatMap (flatten where) value.contents
+        else if property == "if" && !lib.isBool value.condition then
+          throw "${where}: mkIf needs true or false, not ${showValue value.condition}"
+        else if property == "if" then
+          lib.optionals value.condition (flatten where value.content)
+        else if property == "override" then
+          [
             {
               inherit where;
               inherit (value) priority;
               value = value.content;
             }
+          ]
+        else
+          [
+            {
+              inherit where value;
+              priority = defaultPriority;
+            }
           ];
-        }
-        .${value._type or ""} or [ { inherit priority where value; } ];
-      all = lib.concatMap (definition: open 100 definition.where definition.value) definitions;
-      best = lib.foldl' (best: definition: lib.min best definition.priority) 9999 all;
-    in
-    # What an override holds is looked at only if it wins.
-    inOrder (
-      lib.concatMap (
+      flattened = lib.concatMap (definition: flatten definition.where definition.value) definitions;
+      lowestPriority = lib.foldl' (lowest: definition: lib.min lowest definition.priority) 9999 flattened;
+      winners = lib.filter (definition: definition.priority == lowestPriority) flattened;
+      # The contents of an `mkOverride` may hold further properties. They are evaluated only if it wins.
+      resolveNested =
         definition:
-        if lib.elem (definition.value._type or "") [ "merge" "if" "override" ] then winners [ definition ] else [ definition ]
-      ) (lib.filter (definition: definition.priority == best) all)
-    );
+        if
+          lib.elem (definition.value._type or "") [
+            "merge"
+            "if"
+            "override"
+          ]
+        then
+          effectiveDefinitions [ definition ]
+        else
+          [ definition ];
+    in
+    sortByOrder (lib.concatMap resolveNested winners);
 
-  inOrder =
+  # Sorts definitions by their `mkOrder` priority, and removes that wrapper.
+  sortByOrder =
     definitions:
     let
-      isOrdered = definition: definition.value._type or "" == "order";
-      rank = definition: if isOrdered definition then definition.value.priority else 1000;
-      open = definition: if isOrdered definition then winners [ (definition // { value = definition.value.content; }) ] else [ definition ];
+      hasOrder = definition: definition.value._type or "" == "order";
+      orderOf = definition: if hasOrder definition then definition.value.priority else 1000;
+      unwrap =
+        definition:
+        if hasOrder definition then
+          effectiveDefinitions [ (definition // { value = definition.value.content; }) ]
+        else
+          [ definition ];
     in
-    if lib.any isOrdered definitions then lib.concatMap open (lib.sort (a: b: rank a < rank b) definitions) else definitions;
+    if lib.any hasOrder definitions then
+      lib.concatMap unwrap (lib.sort (a: b: orderOf a < orderOf b) definitions)
+    else
+      definitions;
 
-  # The value of definitions that have won.
+  # Checks effective definitions against the option's type, and merges them as that type prescribes.
   mergeTyped =
     path: type: definitions:
     let
-      wrong = lib.filter (definition: !type.check definition.value) definitions;
-      inherit (lib.head wrong) where value;
+      invalid = lib.filter (definition: !type.check definition.value) definitions;
+      inherit (lib.head invalid) where value;
     in
-    if wrong == [ ] then
+    if invalid == [ ] then
       type.merge path definitions
     else
-      throw "${where}: the option '${showPath path}' takes ${type.description}, not ${showValue value}${likelyFix type value}";
+      throw "${where}: the option '${showPath path}' takes ${type.description}, not ${showValue value}${typeErrorHint type value}";
 
-  # A line for the end of a message, or nothing.
-  likelyFix =
+  # Returns a "\nhint: …" line that says how to make the value fit the type, or "" if no fix is obvious.
+  typeErrorHint =
     type: value:
     let
-      fits = type: value: type.check value && (!(lib.isList value && type ? item) || lib.all type.item.check value);
-      isLiteral = lib.isString value && builtins.match "-?[1-9][0-9]{0,17}|0|true|false" value != null;
-      # Of the members of an `either`, too.
-      specific = lib.concatMap (it: lib.optional (it ? hint) (it.hint value)) ([ type ] ++ type.members or [ ]);
+      fits =
+        value: type.check value && (!(lib.isList value && type ? itemType) || lib.all type.itemType.check value);
+      isQuotedLiteral = lib.isString value && builtins.match "-?[1-9][0-9]{0,17}|0|true|false" value != null;
+      hintsOfTypes = lib.concatMap (type: lib.optional (type ? hint) (type.hint value)) (
+        [ type ] ++ type.alternatives or [ ]
+      );
     in
-    if isLiteral && fits type (builtins.fromJSON value) then
+    if isQuotedLiteral && fits (builtins.fromJSON value) then
       "\nhint: write ${value}, without the quotes"
-    else if (lib.isInt value || lib.isFloat value) && fits type (toString value) then
+    else if (lib.isInt value || lib.isFloat value) && fits (toString value) then
       "\nhint: write \"${toString value}\", with quotes"
-    else if !lib.isList value && fits type [ value ] then
+    else if !lib.isList value && fits [ value ] then
       "\nhint: put it in a list: [ … ]"
-    else if lib.isList value && lib.length value == 1 && fits type (lib.head value) then
+    else if lib.isList value && lib.length value == 1 && fits (lib.head value) then
       "\nhint: leave out the [ ]"
     else
-      lib.findFirst (hint: hint != "") "" specific;
+      lib.findFirst (hint: hint != "") "" hintsOfTypes;
 
+  # Merges definitions that all have to have the same value.
   mergeEqual =
     path: definitions:
     let

@@ -1,10 +1,12 @@
-# What modules are written with.
+# The part of `lib` with which modules declare options, and make definitions conditional or prioritised.
+# merge.nix interprets the `_type` of the sets that these functions return.
 lib: rec {
+  # Declares an option.
   mkOption =
     {
       type ? lib.types.anything,
       default ? null,
-      # What the reference shows for a default that depends on something.
+      # The text that the option reference shows in place of a default that is computed.
       defaultText ? null,
       description ? null,
       example ? null,
@@ -13,7 +15,11 @@ lib: rec {
       internal ? false,
       visible ? true,
     }@option:
-    option // { _type = "option"; inherit type; };
+    option
+    // {
+      _type = "option";
+      inherit type;
+    };
 
   literalExpression = text: text;
   literalMD = text: text;
@@ -36,7 +42,7 @@ lib: rec {
     inherit contents;
   };
 
-  # Of an option's definitions, only those with the lowest number count. A plain one has 100.
+  # Gives a definition a priority. Only an option's definitions with the lowest priority take effect. The default priority is 100.
   mkOverride = priority: content: {
     _type = "override";
     inherit priority content;
@@ -45,7 +51,7 @@ lib: rec {
   mkDefault = mkOverride 1000;
   mkForce = mkOverride 50;
 
-  # The definitions of a list or a text are joined from the lowest number on. A plain one has 1000.
+  # Gives a definition a sort key. The definitions of a list or of lines are joined in ascending order. The default key is 1000.
   mkOrder = priority: content: {
     _type = "order";
     inherit priority content;

@@ -1,51 +1,69 @@
-# Options as the rows of a Markdown table, for docs/reference/options.md.
+# Formats a group of options as a Markdown table, for docs/reference/options.md.
 lib:
 let
-  cell = lib.replaceStrings [ "|" "\n" ] [ "\\|" " " ];
+  escapeCell = lib.replaceStrings [ "|" "\n" ] [ "\\|" " " ];
 
-  show =
+  toNixSyntax =
     value:
     if lib.isList value then
-      "[ ${lib.concatMapStrings (item: "${show item} ") value}]"
+      "[ ${lib.concatMapStrings (item: "${toNixSyntax item} ") value}]"
     else if lib.isAttrs value then
-      "{ ${lib.concatStrings (lib.mapAttrsToList (name: item: "${name} = ${show item}; ") value)}}"
+      "{ ${lib.concatStrings (lib.mapAttrsToList (name: item: "${name} = ${toNixSyntax item}; ") value)}}"
     else
       builtins.toJSON value;
 
-  describe =
+  describeType =
     type:
-    if type ? members then
-      lib.concatMapStringsSep " or " describe type.members
-    else if type ? item then
-      "a list (each ${describe type.item})"
-    else if type ? value then
-      "a set (each ${describe type.value})"
+    if type ? alternatives then
+      lib.concatMapStringsSep " or " describeType type.alternatives
+    else if type ? itemType then
+      "a list (each ${describeType type.itemType})"
+    else if type ? valueType then
+      "a set (each ${describeType type.valueType})"
     else
       lib.replaceStrings [ "true or false" ", such as pkgs.curl" ] [ "a Boolean" "" ] type.description;
 
-  # The options within a value of this type.
-  within =
+  # Returns the rows of the options that are nested in a value of this type.
+  nestedRows =
     path: type:
     if type ? modules then
-      rows path (lib.evalModules { inherit (type) modules; specialArgs.name = "NAME"; }).options
-    else if type ? item then
-      within (path ++ [ "*" ]) type.item
-    else if type ? value then
-      within (path ++ [ "NAME" ]) type.value
+      rows path
+        (lib.evalModules {
+          inherit (type) modules;
+          specialArgs.name = "NAME";
+        }).options
+    else if type ? itemType then
+      nestedRows (path ++ [ "*" ]) type.itemType
+    else if type ? valueType then
+      nestedRows (path ++ [ "NAME" ]) type.valueType
     else
-      lib.concatMap (within path) (type.members or [ ]);
+      lib.concatMap (nestedRows path) (type.alternatives or [ ]);
 
+  # Returns the rows of one option, or of a group of options.
   rows =
-    path: it:
+    path: option:
     let
-      default = it.defaultText or (lib.optionalString (it ? default) "`${show it.default}`");
-      cells = [ "`${lib.concatStringsSep "." path}`" (describe it.type) default it.description ];
+      default = option.defaultText or (lib.optionalString (option ? default) "`${toNixSyntax option.default}`");
+      cells = [
+        "`${lib.concatStringsSep "." path}`"
+        (describeType option.type)
+        default
+        option.description
+      ];
     in
-    if it._type or null != "option" then
-      lib.concatLists (lib.mapAttrsToList (name: rows (path ++ [ name ])) it)
+    if option._type or null != "option" then
+      lib.concatLists (lib.mapAttrsToList (name: rows (path ++ [ name ])) option)
+    else if option.internal or false then
+      [ ]
     else
-      lib.optionals (!it.internal or false) (
-        [ "| ${lib.concatMapStringsSep " | " cell cells} |" ] ++ lib.optionals (it.visible or true == true) (within path it.type)
-      );
+      [ "| ${lib.concatMapStringsSep " | " escapeCell cells} |" ]
+      ++ lib.optionals (option.visible or true == true) (nestedRows path option.type);
 in
-path: options: lib.concatLines ([ "| Option | Takes | Default | |" "|---|---|---|---|" ] ++ rows path options)
+path: options:
+lib.concatLines (
+  [
+    "| Option | Type | Default | Description |"
+    "|---|---|---|---|"
+  ]
+  ++ rows path options
+)

@@ -1,27 +1,31 @@
-# The types of options. `check` looks at one value; `merge` makes one value of all definitions; `hint`
-# may give a line for a value that does not fit.
+# `lib.types`, the types of options. A type is a set with these attributes:
+#
+# - `description` completes the sentence "the option takes …".
+# - `check value` says whether one value has the type.
+# - `merge path definitions` combines all definitions of an option into its value; see merge.nix.
+# - `hint value`, which is optional, returns a line of advice for a value that fails the check.
 lib:
 let
   inherit (import ./merge.nix lib)
-    byName
+    definitionsByName
     mergeEqual
     mergeTyped
     showPath
-    winners
+    effectiveDefinitions
     ;
 
-  mendCrlf = import ../base/crlf.nix;
-  plain = description: check: {
+  repairCrlf = import ../base/crlf.nix;
+  simpleType = description: check: {
     inherit description check;
     merge = mergeEqual;
   };
   isModule = value: lib.isAttrs value || lib.isFunction value || lib.isPath value;
   between =
     low: high:
-    plain "an integer from ${toString low} to ${toString high}" (n: lib.isInt n && low <= n && n <= high);
+    simpleType "an integer from ${toString low} to ${toString high}" (n: lib.isInt n && low <= n && n <= high);
 
-  # One that may be a path of the user's, which then has to exist.
-  existing =
+  # Extends a type so that a value that is a Nix path has to exist.
+  mustExist =
     type:
     type
     // {
@@ -37,7 +41,7 @@ let
     };
 in
 rec {
-  raw = plain "any value" (_: true);
+  raw = simpleType "any value" (_: true);
   unspecified = anything;
   anything = raw // {
     merge =
@@ -47,75 +51,112 @@ rec {
       in
       (if lib.all isSet definitions then (attrsOf anything).merge else mergeEqual) path definitions;
   };
-  attrs = plain "a set" lib.isAttrs // {
+  attrs = simpleType "a set" lib.isAttrs // {
     merge = _: lib.foldl' (all: definition: all // definition.value) { };
   };
-  bool = plain "true or false" lib.isBool;
-  int = plain "an integer" lib.isInt;
+  bool = simpleType "true or false" lib.isBool;
+  int = simpleType "an integer" lib.isInt;
   ints = {
     inherit between;
-    positive = plain "a positive integer" (n: lib.isInt n && n > 0);
-    unsigned = plain "an integer that is not negative" (n: lib.isInt n && n >= 0);
+    positive = simpleType "a positive integer" (n: lib.isInt n && n > 0);
+    unsigned = simpleType "an integer that is not negative" (n: lib.isInt n && n >= 0);
     u8 = between 0 255;
     u16 = between 0 65535;
     u32 = between 0 4294967295;
   };
   port = ints.u16;
-  float = plain "a number with a point" lib.isFloat;
-  number = plain "a number" (n: lib.isInt n || lib.isFloat n);
-  str = plain "a string" lib.isString // {
-    merge = path: definitions: mendCrlf (mergeEqual path definitions);
+  float = simpleType "a number with a point" lib.isFloat;
+  number = simpleType "a number" (n: lib.isInt n || lib.isFloat n);
+  str = simpleType "a string" lib.isString // {
+    merge = path: definitions: repairCrlf (mergeEqual path definitions);
   };
-  nonEmptyStr = addCheck str (text: text != "") // { description = "a string that is not empty"; };
+  nonEmptyStr = addCheck str (text: text != "") // {
+    description = "a string that is not empty";
+  };
   strMatching =
     pattern:
-    plain "a string that matches ${pattern}" (text: lib.isString text && builtins.match pattern text != null);
-  separatedString = separator: str // {
-    merge = _: lib.concatMapStringsSep separator (definition: mendCrlf definition.value);
-  };
+    simpleType "a string that matches ${pattern}" (
+      text: lib.isString text && builtins.match pattern text != null
+    );
+  separatedString =
+    separator:
+    str
+    // {
+      merge = _: lib.concatMapStringsSep separator (definition: repairCrlf definition.value);
+    };
   lines = separatedString "\n";
   commas = separatedString ",";
-  enum = values: plain "one of ${lib.concatMapStringsSep ", " builtins.toJSON values}" (lib.flip lib.elem values) // {
-    hint = value: lib.optionalString (lib.isString value) (__didYouMean value (lib.filter lib.isString values));
-  };
-  path = existing (
-    plain "a path" (value: lib.isPath value || value ? outPath || lib.isString value && lib.hasPrefix "/" value)
+  enum =
+    values:
+    simpleType "one of ${lib.concatMapStringsSep ", " builtins.toJSON values}" (lib.flip lib.elem values)
     // {
-      hint = value: lib.optionalString (lib.isString value) "\nhint: a file beside the spec is written ./${lib.removePrefix "./" value}, without quotes";
+      hint = value: lib.optionalString (lib.isString value) (__didYouMean value (lib.filter lib.isString values));
+    };
+  path = mustExist (
+    simpleType "a path" (
+      value: lib.isPath value || value ? outPath || lib.isString value && lib.hasPrefix "/" value
+    )
+    // {
+      hint =
+        value:
+        lib.optionalString (lib.isString value) "\nhint: a file beside the spec is written ./${lib.removePrefix "./" value}, without quotes";
     }
   );
-  package = existing (
-    plain "a package, such as pkgs.curl" (value: lib.isPath value || value ? outPath)
+  package = mustExist (
+    simpleType "a package, such as pkgs.curl" (value: lib.isPath value || value ? outPath)
     // {
       hint = value: lib.optionalString (lib.isString value) "\nhint: write pkgs.${value}";
     }
   );
 
   addCheck = type: check: type // { check = value: type.check value && check value; };
-  uniq = type: type // { merge = path: definitions: type.merge path [ ((lib.head definitions) // { value = mergeEqual path definitions; }) ]; };
-  nullOr = either (plain "null" (value: value == null));
+  uniq =
+    type:
+    type
+    // {
+      merge =
+        path: definitions: type.merge path [ ((lib.head definitions) // { value = mergeEqual path definitions; }) ];
+    };
+  nullOr = either (simpleType "null" (value: value == null));
   oneOf = types: lib.foldl' either (lib.head types) (lib.tail types);
 
   either = a: b: {
     description = "${a.description} or ${b.description}";
-    members = [ a b ];
+    alternatives = [
+      a
+      b
+    ];
     check = value: a.check value || b.check value;
     merge =
       path: definitions:
       let
         fits = type: lib.all (definition: type.check definition.value) definitions;
       in
-      (if fits a then a.merge else if fits b then b.merge else mergeEqual) path definitions;
+      (
+        if fits a then
+          a.merge
+        else if fits b then
+          b.merge
+        else
+          mergeEqual
+      )
+        path
+        definitions;
   };
 
-  # A value of the type `from` is made one of the type `to` first.
+  # `coercedTo from convert to` accepts both types, and converts a value of the type `from` to the type `to`.
   coercedTo =
     from: convert: to:
     either from to
     // {
       merge =
         path: definitions:
-        mergeTyped path to (map (it: if from.check it.value then it // { value = convert it.value; } else it) definitions);
+        mergeTyped path to (
+          map (
+            definition:
+            if from.check definition.value then definition // { value = convert definition.value; } else definition
+          ) definitions
+        );
     };
 
   functionTo = type: {
@@ -123,12 +164,14 @@ rec {
     check = lib.isFunction;
     merge =
       path: definitions: argument:
-      mergeTyped path type (winners (map (it: it // { value = it.value argument; }) definitions));
+      mergeTyped path type (
+        effectiveDefinitions (map (definition: definition // { value = definition.value argument; }) definitions)
+      );
   };
 
   listOf = type: {
     description = "a list";
-    item = type;
+    itemType = type;
     check = lib.isList;
     merge =
       path:
@@ -137,30 +180,44 @@ rec {
         lib.concatMap (
           item:
           let
-            won = winners [ { inherit where; value = item; } ];
+            effective = effectiveDefinitions [
+              {
+                inherit where;
+                value = item;
+              }
+            ];
           in
-          lib.optional (won != [ ]) (mergeTyped (path ++ [ "*" ]) type won)
+          lib.optional (effective != [ ]) (mergeTyped (path ++ [ "*" ]) type effective)
         ) value
       );
   };
 
   attrsOf = type: {
     description = "a set";
-    value = type;
+    valueType = type;
     check = lib.isAttrs;
     merge =
       path: definitions:
       lib.mapAttrs (name: mergeTyped (path ++ [ name ]) type) (
-        lib.filterAttrs (_: won: won != [ ]) (lib.mapAttrs (_: winners) (byName definitions))
+        lib.filterAttrs (_: effective: effective != [ ]) (
+          lib.mapAttrs (_: effectiveDefinitions) (definitionsByName definitions)
+        )
       );
   };
 
-  # Its names are known without looking at any value, so none can be left out with `mkIf`.
-  lazyAttrsOf = type: attrsOf type // {
-    merge = path: definitions: lib.mapAttrs (name: all: mergeTyped (path ++ [ name ]) type (winners all)) (byName definitions);
-  };
+  # Works like `attrsOf`, but does not evaluate the values to find the names. So `mkIf` cannot remove an attribute.
+  lazyAttrsOf =
+    type:
+    attrsOf type
+    // {
+      merge =
+        path: definitions:
+        lib.mapAttrs (name: candidates: mergeTyped (path ++ [ name ]) type (effectiveDefinitions candidates)) (
+          definitionsByName definitions
+        );
+    };
 
-  # Options of its own. Its modules also get the `name` under which it stands.
+  # A set with options of its own. Its modules get the attribute name of the set as the argument `name`.
   submodule = modules: {
     description = "a set of options";
     modules = lib.toList modules;
@@ -169,16 +226,20 @@ rec {
       prefix: definitions:
       (lib.evalModules {
         inherit prefix;
-        # A set gives values, so an option may be called `options`.
+        # A definition that is a set only assigns values, so a submodule may have an option called `options`.
         definitions = map (
-          it: if it.value ? options && !(it.value ? config) then it // { value.config = it.value; } else it
+          definition:
+          if definition.value ? options && !(definition.value ? config) then
+            definition // { value.config = definition.value; }
+          else
+            definition
         ) definitions;
         modules = lib.toList modules;
         specialArgs.name = lib.last prefix;
       }).config;
   };
 
-  # Modules to be evaluated elsewhere. The value is what `evalModules` takes as `definitions`.
+  # Modules that are evaluated later. The option's value can be passed to `evalModules` as `definitions`.
   moduleDefinitions = {
     description = "a module";
     check = isModule;

@@ -1,7 +1,8 @@
-# Debian's packages as derivations. The builder resolves them through the lock.
+# Functions that represent Debian packages, and file systems made from them, as derivations.
+# These derivations hold only package names. The builder looks up the versions in `store.lock`.
 rec {
-  # A content-addressed derivation, so that the same bytes have the same path.
-  floating =
+  # Creates a content-addressed derivation: identical outputs get the same store path.
+  contentAddressed =
     attributes:
     derivation (
       {
@@ -12,10 +13,10 @@ rec {
       // attributes
     );
 
-  # One that `store` itself realises.
+  # Creates a derivation that `store` realises with its own code, instead of by running a program.
   builtin =
     builder: attributes:
-    floating (
+    contentAddressed (
       attributes
       // {
         system = "builtin";
@@ -23,8 +24,9 @@ rec {
       }
     );
 
-  # Whatever refers to this gets the packages installed. Several named at once get a layer of their
-  # own, which roots share.
+  # Creates a small object that names Debian packages. Any build or machine that refers to the object
+  # gets those packages installed. A group of several packages is installed as a layer of its own,
+  # which root file systems share.
   group =
     name: packages:
     builtin "debian-package" {
@@ -32,8 +34,9 @@ rec {
       inherit packages;
     };
 
-  # A set with `f name` for each package of the mirror or the lock.
-  forEachPackage = f: __debianOffered f // __debianWithdrawn f;
+  # Returns a set with the value `function name` for the name of each Debian package. That includes
+  # the packages that the lock file pins and that the mirror no longer offers.
+  forEachPackage = function: __debianOffered function // __debianWithdrawn function;
 
   packages = forEachPackage (
     name:
@@ -44,15 +47,21 @@ rec {
     }
   );
 
-  # The root that has the packages which the closure of `contents`, a string, refers to.
+  # Creates a root file system. `contents` is a string of store paths, and every Debian package in the
+  # closure of those paths is installed.
   root = name: contents: builtin "debian-root" { inherit name contents; };
 
-  # An apt repository of what `contents` refers to, with its dependencies. Those that are the user's
-  # own may be among what `beside` refers to.
-  available = contents: beside: builtin "debian-available" { name = "apt-repository"; inherit contents beside; };
+  # Creates an apt repository with the packages that the string `contents` refers to, and their
+  # dependencies. A dependency may also be one of the user's own packages that the string `beside` refers to.
+  aptRepository =
+    contents: beside:
+    builtin "debian-available" {
+      name = "apt-repository";
+      inherit contents beside;
+    };
 
-  # The bare files of packages and of their dependencies, as far as their names start with a word of
-  # `only`.
+  # Unpacks the files of packages and of their dependencies, without running any installation script.
+  # `only` is a space-separated list of prefixes. If it is set, only packages with such a name are unpacked.
   tree =
     {
       name,

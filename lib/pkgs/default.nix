@@ -1,69 +1,109 @@
-# `pkgs`: every Debian package by its name, and the helpers. A helper hides a package of its name.
+# `pkgs`, the package set. It has every Debian package under its name, and helpers for building packages
+# and tests. The comment above a helper is its entry in docs/reference/library.md.
 {
   repositories ? [ ],
   variants ? { },
   replacements ? { },
-  # See ../variants.
-  origin ? "variants",
-  without ? [ ],
+  # ../variants/default.nix explains these two internal arguments.
+  variantsLocation ? "variants",
+  skippedReplacements ? [ ],
 }@settings:
 let
   lib = import ../base;
   debian = import ./debian.nix;
-  stdenvWith = vary: import ./stdenv.nix { inherit lib debian vary; };
-  plain = stdenvWith lib.const;
-  stdenv = if varied.isActive then stdenvWith varied.own else plain;
-  fromSource = import ./from-source.nix { inherit lib debian; inherit (plain.stdenv) mkDerivation; };
 
-  varied = import ../variants {
-    inherit lib variants replacements origin without;
-    kinds = import ../variants/kinds.nix { inherit lib debian; inherit (import ./writers.nix plain) runCommandCC; };
-    scopeWithout = without: import ./. (settings // { inherit without; });
+  variantRules = import ../variants {
+    inherit
+      lib
+      variants
+      replacements
+      variantsLocation
+      skippedReplacements
+      ;
+    builtInVariants = import ../variants/kinds.nix {
+      inherit lib debian;
+      inherit (import ./writers.nix plainStdenvs) runCommandCC;
+    };
+    pkgsWithout = skippedReplacements: import ./. (settings // { inherit skippedReplacements; });
   };
 
-  debians =
-    if varied.isActive then
-      debian.forEachPackage (name: varied.debian (fromSource lib.const) name debian.packages.${name})
+  # Passing `lib.const` as `applyVariants` leaves every package unchanged.
+  makeStdenvs = applyVariants: import ./stdenv.nix { inherit lib debian applyVariants; };
+  plainStdenvs = makeStdenvs lib.const;
+  stdenvs = if variantRules.isActive then makeStdenvs variantRules.applyToOwn else plainStdenvs;
+  makeFromSource = import ./from-source.nix {
+    inherit lib debian;
+    inherit (plainStdenvs.stdenv) mkDerivation;
+  };
+  plainFromSource = makeFromSource lib.const;
+
+  debianPackages =
+    if variantRules.isActive then
+      debian.forEachPackage (name: variantRules.applyToDebian plainFromSource name debian.packages.${name})
     else
       debian.packages;
-  further = import ./repositories.nix { inherit lib debian; } repositories;
-  packages = if repositories == [ ] then debians else debians // further.packages;
+  extraRepositories = import ./repositories.nix { inherit lib debian; } repositories;
+  packages = if repositories == [ ] then debianPackages else debianPackages // extraRepositories.packages;
 
-  helpers = import ./writers.nix stdenv // import ./linux.nix { inherit lib pkgs debian; } // {
-    inherit pkgs;
-    # The functions below.
-    inherit lib;
-    # It has `mkDerivation`.
-    inherit (stdenv) stdenv;
-    # The same as `stdenv`, without the compiler.
-    inherit (stdenv) stdenvNoCC;
-    # Builds [your own sources](packages.md#your-own-sources).
-    inherit (stdenv.stdenv) mkDerivation;
-    # Debian's packages, even those whose names a helper has.
-    debian = packages;
-    # Takes a file and a set, and calls the function in that file with the set and with the packages that it names.
-    callPackage = lib.callPackageWith pkgs;
-    # A download. `urls` are tried in turn. Without a hash it fails, and shows the right one.
-    fetchurl = import ./fetchurl.nix lib;
-    # Takes a name, and [rebuilds](packages.md#rebuilding-debians-packages) that Debian package.
-    fromSource = fromSource (if varied.isActive then varied.rebuilt else lib.const);
-    # Takes [your own `.deb`](packages.md#your-own-deb), or a list of them.
-    localDeb = import ./local-deb.nix { inherit lib debian; inherit (further) attributes; };
-    # Python with [pip's requirements](packages.md#pythons).
-    pythonEnv = import ./python.nix { inherit lib debian; inherit (helpers) runCommand runCommandCC; };
-    # Debian's `ninja-build`.
-    ninja = debian.packages.ninja-build;
-    # As an input, it has `configure` written anew.
-    autoreconfHook = debian.group "autoreconf" [ "autoconf" "automake" "autopoint" "gettext" "libtool" ] // {
-      regeneratesConfigure = true;
+  helpers =
+    import ./writers.nix stdenvs
+    // import ./linux.nix { inherit lib pkgs debian; }
+    // {
+      inherit pkgs;
+      # The function library, which the next section describes.
+      inherit lib;
+      # The standard build environment, with a C and C++ compiler. Its function `mkDerivation` builds a package.
+      inherit (stdenvs) stdenv;
+      # The standard build environment without a compiler. Its function `mkDerivation` builds a package.
+      inherit (stdenvs) stdenvNoCC;
+      # Builds a package from [your own sources](../guides/packages.md#your-own-sources).
+      inherit (stdenvs.stdenv) mkDerivation;
+      # All Debian packages by name, including those that a helper of the same name hides in `pkgs`.
+      debian = packages;
+      # Takes a file and a set of arguments. Calls the function in the file with those arguments, and takes its other arguments from `pkgs`.
+      callPackage = lib.callPackageWith pkgs;
+      # Downloads a file and checks its hash. The `urls` are tried in order. Without a hash, the download fails and the error shows the correct hash.
+      fetchurl = import ./fetchurl.nix lib;
+      # Takes the name of a Debian package, and [rebuilds](../guides/packages.md#rebuilding-debians-packages) the package from its source.
+      fromSource = makeFromSource (if variantRules.isActive then variantRules.applyToRebuilt else lib.const);
+      # Makes a package of [your own `.deb` file](../guides/packages.md#your-own-deb), or of a list of such files.
+      localDeb = import ./local-deb.nix {
+        inherit lib debian;
+        repositoryAttributes = extraRepositories.attributes;
+      };
+      # Creates a Python environment with the packages of a [pip requirements file](../guides/packages.md#pythons).
+      pythonEnv = import ./python.nix {
+        inherit lib debian;
+        inherit (helpers) runCommand runCommandCC;
+      };
+      # Debian's package `ninja-build`, under the name that it has in nixpkgs.
+      ninja = debian.packages.ninja-build;
+      # Add this package to `nativeBuildInputs` to regenerate the `configure` script with autoreconf before the build.
+      autoreconfHook =
+        debian.group "autoreconf" [
+          "autoconf"
+          "automake"
+          "autopoint"
+          "gettext"
+          "libtool"
+        ]
+        // {
+          regeneratesConfigure = true;
+        };
+      # Takes a test's [spec](../guides/tests.md), and returns a derivation that runs the test.
+      runTest = import ../test {
+        inherit
+          lib
+          pkgs
+          debian
+          settings
+          ;
+      };
+      # Takes a spec for [`store converge`](../guides/converge.md), and returns a derivation that runs its checks.
+      runConverge = import ../converge { inherit lib pkgs debian; };
+      __helpers = lib.attrNames helpers;
+      __substitutesFor = variantRules.substitutesFor plainFromSource;
     };
-    # Takes a [spec](tests.md), and gives the test as a derivation.
-    runTest = import ../test { inherit lib pkgs debian settings; };
-    # The same as `runTest`, for a spec of [`store converge`](converge.md).
-    runConverge = import ../converge { inherit lib pkgs debian; };
-    __helpers = lib.attrNames helpers;
-    __substitutesFor = varied.substitutes (fromSource lib.const);
-  };
 
   pkgs = packages // helpers;
 in

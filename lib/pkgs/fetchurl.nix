@@ -1,4 +1,4 @@
-# `pkgs.fetchurl`: one file, from the first URL that answers, with a fixed hash.
+# `pkgs.fetchurl`, which downloads one file from the first URL that works, and checks its hash.
 lib:
 {
   url ? null,
@@ -13,34 +13,59 @@ lib:
   executable ? false,
   meta ? { },
   passthru ? { },
-}@given:
+}@arguments:
 let
-  problem = text: throw "${lib.locate (lib.head (lib.attrNames given ++ [ "" ])) given "fetchurl"}: ${text}";
+  fail =
+    message:
+    throw "${lib.locate (lib.head (lib.attrNames arguments ++ [ "" ])) arguments "fetchurl"}: ${message}";
 
-  all = map (lib.replaceStrings [ " " ] [ "%20" ]) (lib.optional (url != null) url ++ urls);
-  first = if all == [ ] then problem "fetchurl needs a 'url' or 'urls'" else lib.head all;
-  file = baseNameOf (lib.head (builtins.match "([^?#]*).*" first));
+  allUrls = map (lib.replaceStrings [ " " ] [ "%20" ]) (lib.optional (url != null) url ++ urls);
+  firstUrl = if allUrls == [ ] then fail "fetchurl needs a 'url' or 'urls'" else lib.head allUrls;
+  fileName = baseNameOf (lib.head (builtins.match "([^?#]*).*" firstUrl));
 
-  hashes = lib.filterAttrs (_: value: value != "") { inherit hash sha256 sha512 sha1; };
-  kinds = lib.attrNames hashes;
-  kind = if lib.length kinds > 1 then problem "fetchurl takes one hash, and has ${lib.concatStringsSep " and " kinds}" else lib.head kinds;
+  hashes = lib.filterAttrs (_: value: value != "") {
+    inherit
+      hash
+      sha256
+      sha512
+      sha1
+      ;
+  };
+  hashAttributes = lib.attrNames hashes;
+  hashAttribute =
+    if lib.length hashAttributes > 1 then
+      fail "fetchurl takes one hash, and has ${lib.concatStringsSep " and " hashAttributes}"
+    else
+      lib.head hashAttributes;
 in
 derivation (
-  # These keep their positions, which say where the download is written.
-  builtins.intersectAttrs { url = null; urls = null; hash = null; sha256 = null; } given
+  # These attributes are passed on unchanged, because error messages use their positions in the user's file.
+  builtins.intersectAttrs {
+    url = null;
+    urls = null;
+    hash = null;
+    sha256 = null;
+  } arguments
   // {
     name = lib.sanitizeDerivationName (
-      if name != null then name else if pname != null && version != null then "${pname}-${version}" else file
+      if name != null then
+        name
+      else if pname != null && version != null then
+        "${pname}-${version}"
+      else
+        fileName
     );
     system = "builtin";
     builder = "builtin:fetchurl";
     inherit executable;
-    outputHash = if kinds == [ ] then lib.fakeHash else hashes.${kind};
-    outputHashAlgo = if kinds == [ ] || kind == "hash" then "" else kind;
+    outputHash = if hashAttributes == [ ] then lib.fakeHash else hashes.${hashAttribute};
+    outputHashAlgo = if hashAttributes == [ ] || hashAttribute == "hash" then "" else hashAttribute;
     outputHashMode = if executable then "recursive" else "flat";
   }
-  // lib.optionalAttrs (url != first) { url = first; }
-  // lib.optionalAttrs (urls != all) { urls = all; }
+  // lib.optionalAttrs (url != firstUrl) { url = firstUrl; }
+  // lib.optionalAttrs (urls != allUrls) { urls = allUrls; }
 )
 // passthru
-// { inherit meta passthru; }
+// {
+  inherit meta passthru;
+}

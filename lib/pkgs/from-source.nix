@@ -1,5 +1,9 @@
-# `pkgs.fromSource`: a Debian package, built again from its source package.
-{ lib, debian, mkDerivation }:
+# `pkgs.fromSource`, which rebuilds a Debian package from its source package, with dpkg-buildpackage.
+{
+  lib,
+  debian,
+  mkDerivation,
+}:
 let
   download =
     file:
@@ -12,18 +16,20 @@ let
       outputHashAlgo = "sha256";
     };
 
-  buildOf =
-    source: given:
+  # Returns a derivation whose output is a directory with the `.deb` files of a source package.
+  buildDebs =
+    source: arguments:
     let
-      all = given.buildAll or source.isIndependent;
-      place = file: "cp ${download file} ${lib.escapeShellArg (baseNameOf file.file)}";
+      # Packages for `Architecture: all` are skipped by default, unless the source has no others.
+      buildAll = arguments.buildAll or source.isIndependent;
+      copyCommand = file: "cp ${download file} ${lib.escapeShellArg (baseNameOf file.file)}";
     in
     mkDerivation (
       {
         pname = source.name;
         inherit (source) version;
         unpackPhase = ''
-          ${lib.concatLines (map place source.files)}
+          ${lib.concatLines (map copyCommand source.files)}
           dpkg-source --no-check --no-copy --extract ./*.dsc source
           cd source
           runHook postUnpack
@@ -37,31 +43,40 @@ let
           # Debian's rules know nothing of our variables, and want no path into the store.
           env -u CC -u CXX -u name -u out -u pname -u system -u version -u patches -u SOURCE_DATE_EPOCH \
             PATH="''${PATH/"$_wrappers:"/}" HOME="$NIX_BUILD_TOP" \
-            dpkg-buildpackage --build=${if all then "binary" else "any"} --no-sign --no-check-builddeps --jobs="$NIX_BUILD_CORES"
+            dpkg-buildpackage --build=${
+              if buildAll then "binary" else "any"
+            } --no-sign --no-check-builddeps --jobs="$NIX_BUILD_CORES"
           runHook postBuild
         '';
         installPhase = ''install -Dm644 -t "$out" ../*.deb'';
       }
-      // removeAttrs given [ "name" "buildAll" ]
+      // removeAttrs arguments [
+        "name"
+        "buildAll"
+      ]
       // {
-        nativeBuildInputs = given.nativeBuildInputs or [ ] ++ [
-          (debian.group "${source.name}-build-depends" (source.buildDepends ++ lib.optionals all source.buildDependsIndep))
+        nativeBuildInputs = arguments.nativeBuildInputs or [ ] ++ [
+          (debian.group "${source.name}-build-depends" (
+            source.buildDepends ++ lib.optionals buildAll source.buildDependsIndep
+          ))
         ];
       }
     );
 
-  # Whatever refers to it gets `packages` installed, and those of `build` wherever Debian's would be.
-  # Of two for one package, a fallback gives way.
-  wrap =
-    vary: describe:
+  # Turns the `.deb` files in `description.build` into a package. Any build or machine that refers to the
+  # package gets `description.packages` installed. It also gets the other `.deb` files, wherever Debian's
+  # packages of those names would be installed. If two such packages provide the same `.deb`, the one with
+  # `isFallback` is not used.
+  toPackage =
+    applyVariants: description:
     let
-      inherit (describe) build packages;
-      again = vary: changes: wrap vary (describe // changes);
+      inherit (description) build packages;
+      withChanges = applyVariants: changes: toPackage applyVariants (description // changes);
       package =
         debian.builtin "debian-rebuilt" {
           name = "rebuilt-${build.pname}";
           debs = build;
-          inherit (describe) packages isFallback;
+          inherit (description) packages isFallback;
           runtimeInputs = build.__runtimeInputs;
         }
         // {
@@ -69,23 +84,29 @@ let
           inherit (build) version;
           pname = lib.head (packages ++ [ build.pname ]);
           __variants = build.__variants or "";
-          overrideAttrs = change: again vary { build = build.overrideAttrs change; };
-          withPackages = packages: again lib.const { inherit packages; };
-          asFallback = again lib.const { isFallback = true; };
+          overrideAttrs = change: withChanges applyVariants { build = build.overrideAttrs change; };
+          withPackages = packages: withChanges lib.const { inherit packages; };
+          asFallback = withChanges lib.const { isFallback = true; };
         };
     in
-    vary package (again lib.const { });
+    applyVariants package (withChanges lib.const { });
 in
-# `vary` is as for `mkDerivation`.
-vary: written:
+# stdenv.nix explains `applyVariants`. `request` is the user's argument: a name, a package or a set.
+applyVariants: request:
 let
-  given = if lib.isString written then { name = written; } else if lib.isDerivation written then { name = written.pname; } else written;
+  arguments =
+    if lib.isString request then
+      { name = request; }
+    else if lib.isDerivation request then
+      { name = request.pname; }
+    else
+      request;
 in
-if !lib.isString (given.name or null) then
+if !lib.isString (arguments.name or null) then
   throw "fromSource takes the name of a Debian package, or a set such as { name = \"nginx\"; patches = [ ./fix.patch ]; }"
 else
-  wrap vary {
-    build = buildOf (__debianSource given.name) given;
-    packages = lib.optional (debian.packages ? ${given.name}) given.name;
+  toPackage applyVariants {
+    build = buildDebs (__debianSource arguments.name) arguments;
+    packages = lib.optional (debian.packages ? ${arguments.name}) arguments.name;
     isFallback = false;
   }

@@ -1,28 +1,45 @@
-# Kernels for `boot.kernelPackages`, and modules for them.
-{ lib, pkgs, debian }:
+# The kernels that the option `boot.kernelPackages` accepts, and functions that build modules for them.
+{
+  lib,
+  pkgs,
+  debian,
+}:
 let
-  CLOUD = "linux-image-cloud-amd64";
+  cloudKernel = "linux-image-cloud-amd64";
 
-  # The files of a kernel's package, without installing it.
+  # Unpacks the files of a kernel's package, without installing the package.
   filesOf =
     kernel:
     if kernel.builder or "" == "builtin:debian-package" && !kernel ? repositories then
-      debian.tree { name = "linux"; inherit (kernel) packages; only = "linux-"; }
+      debian.tree {
+        name = "linux";
+        inherit (kernel) packages;
+        only = "linux-";
+      }
     else if lib.hasPrefix "builtin:debian-" (kernel.builder or "") then
-      debian.builtin "debian-tree" { name = "linux"; packages = ""; only = "linux-"; contents = kernel; }
+      debian.builtin "debian-tree" {
+        name = "linux";
+        packages = "";
+        only = "linux-";
+        contents = kernel;
+      }
     else
       kernel;
 
-  # Every lock that has a kernel has this, so no machine needs a further package for its modules.
-  kmod = debian.tree { name = "kmod"; packages = [ CLOUD ]; only = "kmod libkmod"; };
+  # kmod is taken from the dependencies of the default kernel, so that it adds nothing to a lock file.
+  kmod = debian.tree {
+    name = "kmod";
+    packages = [ cloudKernel ];
+    only = "kmod libkmod";
+  };
 in
 rec {
-  # Debian's kernel for clouds, which machines have by default.
-  linuxPackages = linuxPackagesFor debian.packages.${CLOUD};
-  # Debian's usual kernel, which machines with a screen have.
+  # Debian's cloud kernel, which machines boot by default.
+  linuxPackages = linuxPackagesFor debian.packages.${cloudKernel};
+  # Debian's generic kernel, which has more drivers. Machines with a screen boot it by default.
   linuxPackages_generic = linuxPackagesFor debian.packages.linux-image-amd64;
 
-  # Takes a kernel's package, and gives what [`boot.kernelPackages`](machines.md#kernels-and-modules) takes.
+  # Takes the package of a kernel, and returns a value for the option [`boot.kernelPackages`](../guides/machines.md#kernels-and-modules).
   linuxPackagesFor = kernel: rec {
     inherit kernel;
     files = filesOf kernel;
@@ -31,7 +48,7 @@ rec {
       pkgs.debian.${lib.replaceStrings [ "linux-image-" ] [ "linux-headers-" ] (kernel.pname or "")}
         or (throw "buildModule: this kernel is not Debian's; give `headers`, a package with its build folder at lib/modules/*/build");
 
-    # A derivation that runs Kbuild in `src`, and keeps the modules.
+    # Works like `mkDerivation`, but builds the kernel modules in `src` with Kbuild.
     buildModule =
       attributes:
       pkgs.mkDerivation (
@@ -51,7 +68,8 @@ rec {
         // attributes
       );
 
-    # The kernel's modules and those in `packages`, with their index, and kmod's programs.
+    # Combines the kernel's own modules with those in `packages`, indexes them with depmod, and adds
+    # kmod's programs, such as modprobe.
     modulesWith =
       packages:
       pkgs.runCommand "kernel-modules" { inherit files kmod packages; } ''

@@ -1,13 +1,22 @@
-# `pkgs.localDeb`: a `.deb` file, a folder or derivation that holds some, or a list of those.
-{ lib, debian, attributes }:
-given:
+# `pkgs.localDeb`, which makes a package of the user's own `.deb` files. It takes a `.deb` file, a
+# directory or derivation that holds such files, or a list of those.
+{
+  lib,
+  debian,
+  # These let the builder find dependencies in additional apt repositories; see repositories.nix.
+  repositoryAttributes,
+}:
+argument:
 let
-  # Debian's versions have characters that a store path cannot.
+  # The file's name has Debian's version in it, which may have characters that a store path cannot have.
   nameOf = source: lib.sanitizeDerivationName (source.name or (baseNameOf source));
-  stored =
+  addToStore =
     source:
     if lib.isPath source then
-      builtins.path { path = source; name = nameOf source; }
+      builtins.path {
+        path = source;
+        name = nameOf source;
+      }
     else if lib.isDerivation source || lib.isString source && builtins.hasContext source then
       source
     else
@@ -15,17 +24,18 @@ let
         if lib.isString source then "the string \"${source}\"" else "a value of the type ${builtins.typeOf source}"
       }";
 
-  sources = lib.flatten given;
-  debs = map stored sources;
+  sources = lib.flatten argument;
+  debs = map addToStore sources;
   name = "local-${lib.removeSuffix ".deb" (nameOf (lib.head sources))}";
 in
 if sources == [ ] then
   throw "localDeb needs at least one package"
 else
   builtins.seq (lib.head debs) (
-    debian.builtin "debian-local" (attributes // { inherit name debs; })
+    debian.builtin "debian-local" (repositoryAttributes // { inherit name debs; })
     // {
-      # As a replacement, it also takes the place of a package that is only depended on.
+      # ../variants calls this if the package is a replacement, so that it also replaces a Debian package
+      # that is installed only as a dependency.
       withPackages = packages: debian.builtin "debian-rebuilt" { inherit name debs packages; };
     }
   )

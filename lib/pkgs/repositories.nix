@@ -1,61 +1,79 @@
-# Further apt repositories, and their packages.
+# Reads the setting `repositories`, which lists apt repositories beyond Debian's, and returns their packages.
 { lib, debian }:
-given:
+declared:
 let
-  keys = [ "url" "suite" "components" "key" "trusted" ];
+  knownAttributes = [
+    "url"
+    "suite"
+    "components"
+    "key"
+    "trusted"
+  ];
 
-  # A line as sources.list has it.
-  parse =
+  # Turns a line in the format of sources.list(5) into a set with the attributes above.
+  parseLine =
     line:
     let
-      found = builtins.match " *deb +(\\[([^]]*)] +)?([^ ]+) +([^ ]+)(.*)" (lib.removeSuffix "\n" line);
-      part = n: lib.substring 0 0 line + toString (lib.elemAt found n);
-      words = n: lib.filter (word: word != "") (lib.splitString " " (part n));
-      key = lib.findFirst (lib.hasPrefix "signed-by=") null (words 1);
+      groups = builtins.match " *deb +(\\[([^]]*)] +)?([^ ]+) +([^ ]+)(.*)" (lib.removeSuffix "\n" line);
+      # `match` drops the string context of a store path in the line. The empty substring restores it.
+      group = index: lib.substring 0 0 line + toString (lib.elemAt groups index);
+      words = text: lib.remove "" (lib.splitString " " text);
+      options = words (group 1);
+      keyOption = lib.findFirst (lib.hasPrefix "signed-by=") null options;
     in
-    if found == null then
+    if groups == null then
       throw "repositories: a line is \"deb [OPTIONS] URL SUITE COMPONENTS\", not \"${line}\""
     else
       {
-        url = part 2;
-        suite = part 3;
-        components = words 4;
-        trusted = lib.elem "trusted=yes" (words 1);
+        url = group 2;
+        suite = group 3;
+        components = words (group 4);
+        trusted = lib.elem "trusted=yes" options;
       }
-      // lib.optionalAttrs (key != null) { key = lib.removePrefix "signed-by=" key; };
+      // lib.optionalAttrs (keyOption != null) { key = lib.removePrefix "signed-by=" keyOption; };
 
-  check =
-    it:
+  # Checks a repository, fills in its defaults, and copies its local files into the store.
+  normalise =
+    repository:
     let
-      where = name: lib.locate name it "repositories";
-      unknown = lib.attrNames (removeAttrs it keys);
-      stored = name: path: "${builtins.path { inherit name path; }}";
-      isFolder = !lib.isString it.url || lib.hasPrefix "/" it.url;
-      suite = it.suite or (if isFolder then "./" else "trixie");
+      locationOf = name: lib.locate name repository "repositories";
+      unknown = lib.attrNames (removeAttrs repository knownAttributes);
+      addToStore = name: path: "${builtins.path { inherit name path; }}";
+      isLocal = !lib.isString repository.url || lib.hasPrefix "/" repository.url;
+      suite = repository.suite or (if isLocal then "./" else "trixie");
     in
-    if !lib.isAttrs it || !it ? url then
+    if !lib.isAttrs repository || !repository ? url then
       throw "repositories: each is a line of sources.list, or a set with a url"
     else if unknown != [ ] then
-      throw "${where (lib.head unknown)}: a repository has no '${lib.head unknown}'${__didYouMean (lib.head unknown) keys}"
-    else if !it ? key && !it.trusted or isFolder then
-      throw "${where "url"}: a repository needs its `key`\nhint: give the file of its signing key, or else `trusted = true`"
+      throw "${locationOf (lib.head unknown)}: a repository has no '${lib.head unknown}'${__didYouMean (lib.head unknown) knownAttributes}"
+    else if !repository ? key && !repository.trusted or isLocal then
+      throw "${locationOf "url"}: a repository needs its `key`\nhint: give the file of its signing key, or else `trusted = true`"
     else
       {
         inherit suite;
-        url = if isFolder then stored "apt-repository" it.url else it.url;
-        components = if lib.hasSuffix "/" suite then [ ] else it.components or [ "main" ];
-        key = if it ? key then stored "apt-key" it.key else null;
+        url = if isLocal then addToStore "apt-repository" repository.url else repository.url;
+        components = if lib.hasSuffix "/" suite then [ ] else repository.components or [ "main" ];
+        key = if repository ? key then addToStore "apt-key" repository.key else null;
       };
 
-  repositories = builtins.toJSON (map (it: check (if lib.isString it then parse it else it)) (lib.toList given));
+  repositories = builtins.toJSON (
+    map (entry: normalise (if lib.isString entry then parseLine entry else entry)) (lib.toList declared)
+  );
 in
 rec {
-  # What has a package's dependencies be looked for in them too.
-  attributes = lib.optionalAttrs (given != [ ]) { inherit repositories; };
+  # Adding these attributes to a package's derivation makes the builder look for the package's
+  # dependencies in the repositories too.
+  attributes = lib.optionalAttrs (declared != [ ]) { inherit repositories; };
 
   packages = lib.mapAttrs (
     name: version:
-    debian.builtin "debian-package" (attributes // { name = "debian-${name}"; packages = [ name ]; })
+    debian.builtin "debian-package" (
+      attributes
+      // {
+        name = "debian-${name}";
+        packages = [ name ];
+      }
+    )
     // {
       pname = name;
       inherit version;

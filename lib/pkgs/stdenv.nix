@@ -1,12 +1,21 @@
-# `mkDerivation`: a build in a Debian root, by the phases in setup/.
-# `vary` is given each package, and a twin that stays as it is when overridden. It returns what is
-# to stand for them.
-{ lib, debian, vary }:
+# `stdenv.mkDerivation`, which builds a package in a Debian root file system, with the phases of nixpkgs.
+# The bash scripts in setup/ implement the phases.
+{
+  lib,
+  debian,
+  # `applyVariants package plainPackage` returns the variant or replacement to use in place of a package.
+  # The two arguments are the same derivation, but overriding `plainPackage` does not apply variants again.
+  applyVariants,
+}:
 let
   inputs = import ./inputs.nix lib;
+  repairCrlf = import ../base/crlf.nix;
 
-  parts = lib.attrNames (removeAttrs (builtins.readDir ./setup) [ "main.sh" ]) ++ [ "main.sh" ];
-  setup = builtins.toFile "setup.sh" (lib.concatMapStrings (part: builtins.readFile (./setup + "/${part}")) parts);
+  # main.sh comes last, because it runs the functions that the other files define.
+  setupFiles = lib.attrNames (removeAttrs (builtins.readDir ./setup) [ "main.sh" ]) ++ [ "main.sh" ];
+  setup = builtins.toFile "setup.sh" (
+    lib.concatMapStrings (file: builtins.readFile (./setup + "/${file}")) setupFiles
+  );
   toolchain = debian.group "toolchain" [
     "bzip2"
     "g++"
@@ -17,38 +26,58 @@ let
     "xz-utils"
   ];
 
-  mendCrlf = import ../base/crlf.nix;
   isScript = name: builtins.match ".*Phase|(pre|post)[A-Z].*|buildCommand|text" name != null;
-  isFolder = path: lib.isPath path && builtins.pathExists (toString path + "/");
+  isDirectory = path: lib.isPath path && builtins.pathExists (toString path + "/");
 
-  # `describe` is the attributes, or a function from the final attributes to them.
+  # `recipe` is what the user passes to `mkDerivation`: a set, or a function from the final set to a set.
   mkDerivation =
-    vary: tools: describe:
+    applyVariants: tools: recipe:
     let
-      given = lib.fix (final: lib.toFunction describe (final // { finalPackage = package; }));
+      arguments = lib.fix (final: lib.toFunction recipe (final // { finalPackage = package; }));
       name =
-        given.name or (
-          if given ? pname && given ? version then
-            "${given.pname}-${given.version}"
+        arguments.name or (
+          if arguments ? pname && arguments ? version then
+            "${arguments.pname}-${arguments.version}"
           else
             throw "mkDerivation needs a 'name', or a 'pname' and a 'version'"
         );
       storeName = lib.sanitizeDerivationName name;
-      isSet = attribute: !lib.elem (given.${attribute} or false) [ false null "" ];
-      outputs = given.outputs or [ "out" ];
+      isEnabled =
+        attribute:
+        !lib.elem (arguments.${attribute} or false) [
+          false
+          null
+          ""
+        ];
+      outputs = arguments.outputs or [ "out" ];
 
-      listed = inputs.listed name given;
-      propagated = listed [ "propagatedBuildInputs" ];
-      runtime = listed [ "buildInputs" ] ++ propagated;
-      native = listed (
+      listedIn = inputs.listedIn name arguments;
+      propagatedInputs = listedIn [ "propagatedBuildInputs" ];
+      runtimeInputs = listedIn [ "buildInputs" ] ++ propagatedInputs;
+      nativeInputs = listedIn (
         [ "nativeBuildInputs" ]
-        ++ lib.optionals (isSet "doCheck") [ "checkInputs" "nativeCheckInputs" ]
-        ++ lib.optionals (isSet "doInstallCheck") [ "installCheckInputs" "nativeInstallCheckInputs" ]
+        ++ lib.optionals (isEnabled "doCheck") [
+          "checkInputs"
+          "nativeCheckInputs"
+        ]
+        ++ lib.optionals (isEnabled "doInstallCheck") [
+          "installCheckInputs"
+          "nativeInstallCheckInputs"
+        ]
       );
-      unpackers = map (name: debian.packages.${name}) (inputs.unpackers given);
-      cleaned = source: if isFolder source then lib.cleanSourceWith { src = source; name = baseNameOf source; } else source;
+      unpackers = map (name: debian.packages.${name}) (inputs.unpackerNames arguments);
+      cleanIfDirectory =
+        source:
+        if isDirectory source then
+          lib.cleanSourceWith {
+            src = source;
+            name = baseNameOf source;
+          }
+        else
+          source;
 
-      attributes = removeAttrs given [
+      # The derivation gets all other arguments, and the build sees them as shell variables.
+      passedOn = removeAttrs arguments [
         "env"
         "meta"
         "passthru"
@@ -57,53 +86,71 @@ let
         "installCheckInputs"
         "nativeInstallCheckInputs"
       ];
-      build = debian.floating (
-        attributes
-        // lib.mapAttrs (_: mendCrlf) (lib.filterAttrs (name: _: isScript name) attributes)
-        // (
-          if isSet "__structuredAttrs" then
-            { env = lib.mapAttrs (_: value: if lib.isPath value then "${value}" else toString value) (given.env or { }); __outputNames = outputs; }
-          else
-            given.env or { }
-        )
-        // lib.optionalAttrs (isFolder (given.src or null)) { src = lib.cleanSource given.src; }
-        // lib.optionalAttrs (lib.isList (given.srcs or null)) { srcs = map cleaned given.srcs; }
-        // lib.optionalAttrs (lib.any (input: input.regeneratesConfigure or false) native) { __autoreconf = true; }
-        # A name that can stay does, since its position says where the package is written.
-        // lib.optionalAttrs (given.name or null != storeName) { name = storeName; }
+      environment =
+        if isEnabled "__structuredAttrs" then
+          {
+            env = lib.mapAttrs (_: value: if lib.isPath value then "${value}" else toString value) (arguments.env or { });
+            __outputNames = outputs;
+          }
+        else
+          arguments.env or { };
+      build = debian.contentAddressed (
+        passedOn
+        // lib.mapAttrs (_: repairCrlf) (lib.filterAttrs (name: _: isScript name) passedOn)
+        // environment
+        // lib.optionalAttrs (isDirectory (arguments.src or null)) { src = lib.cleanSource arguments.src; }
+        // lib.optionalAttrs (lib.isList (arguments.srcs or null)) { srcs = map cleanIfDirectory arguments.srcs; }
+        // lib.optionalAttrs (lib.any (input: input.regeneratesConfigure or false) nativeInputs) {
+          __autoreconf = true;
+        }
+        # A valid `name` is left in place, because error messages use that attribute's position in the user's file.
+        // lib.optionalAttrs (arguments.name or null != storeName) { name = storeName; }
         // {
           system = "x86_64-linux";
           builder = "${debian.packages.bash}/bin/bash";
           args = [ setup ];
-          buildInputs = inputs.toBuild (listed [ "buildInputs" ]);
-          propagatedBuildInputs = inputs.toBuild propagated;
-          propagatedNativeBuildInputs = inputs.toBuild (listed [ "propagatedNativeBuildInputs" ]);
-          nativeBuildInputs = inputs.toBuild native ++ unpackers ++ tools;
-          __runtimeInputs = lib.optionals (!given ? outputHash) (inputs.toRun runtime);
-          __developmentInputs = inputs.toDevelop runtime;
+          buildInputs = inputs.buildOutputs (listedIn [ "buildInputs" ]);
+          propagatedBuildInputs = inputs.buildOutputs propagatedInputs;
+          propagatedNativeBuildInputs = inputs.buildOutputs (listedIn [ "propagatedNativeBuildInputs" ]);
+          nativeBuildInputs = inputs.buildOutputs nativeInputs ++ unpackers ++ tools;
+          # An output with a fixed hash may not refer to other store objects.
+          __runtimeInputs = lib.optionals (!arguments ? outputHash) (inputs.runtimeOutputs runtimeInputs);
+          __developmentInputs = inputs.developmentOutputs runtimeInputs;
         }
       );
 
+      # As in nixpkgs, `override` is a set, a function `old: changes`, or a function `final: old: changes`.
       overrideAttrs =
-        change:
-        mkDerivation vary tools (
+        override:
+        mkDerivation applyVariants tools (
           final:
           let
-            old = lib.toFunction describe final;
-            changes = lib.toFunction change old;
+            old = lib.toFunction recipe final;
+            changes = lib.toFunction override old;
           in
-          old // (if lib.isFunction changes then change final old else changes)
+          old // (if lib.isFunction changes then override final old else changes)
         );
-      passthru = given.passthru or { };
-      shared = lib.genAttrs outputs output // passthru // { inherit overrideAttrs passthru; meta = given.meta or { }; };
-      output =
+      passthru = arguments.passthru or { };
+      commonToOutputs =
+        lib.genAttrs outputs selectOutput
+        // passthru
+        // {
+          inherit overrideAttrs passthru;
+          meta = arguments.meta or { };
+        };
+      selectOutput =
         name:
-        build.${name} // shared // { outputSpecified = true; overrideAttrs = change: (overrideAttrs change).${name}; };
-      package = build // shared;
+        build.${name}
+        // commonToOutputs
+        // {
+          outputSpecified = true;
+          overrideAttrs = override: (overrideAttrs override).${name};
+        };
+      package = build // commonToOutputs;
     in
-    vary package (mkDerivation lib.const tools describe);
+    applyVariants package (mkDerivation lib.const tools recipe);
 in
 {
-  stdenv.mkDerivation = mkDerivation vary [ toolchain ];
-  stdenvNoCC.mkDerivation = mkDerivation vary [ ];
+  stdenv.mkDerivation = mkDerivation applyVariants [ toolchain ];
+  stdenvNoCC.mkDerivation = mkDerivation applyVariants [ ];
 }

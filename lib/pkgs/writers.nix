@@ -1,10 +1,10 @@
-# Derivations that are one script or one text.
+# Helpers of `pkgs` that create a derivation from one script or one text, as in nixpkgs.
 { stdenv, stdenvNoCC }:
 let
-  mendCrlf = import ../base/crlf.nix;
-  bash = text: "#!/bin/bash\n${text}\n";
+  repairCrlf = import ../base/crlf.nix;
+  withBashShebang = text: "#!/bin/bash\n${text}\n";
 
-  run =
+  runCommandIn =
     environment: name: attributes: buildCommand:
     environment.mkDerivation (
       attributes
@@ -15,12 +15,12 @@ let
     );
 in
 rec {
-  # Takes a name, attributes and a script, and gives what that writes to `$out`.
-  runCommand = run stdenvNoCC;
-  # The same as `runCommand`, with the compiler.
-  runCommandCC = run stdenv;
+  # Takes a name, a set of derivation attributes and a bash script. Returns a derivation whose output is what the script writes to `$out`.
+  runCommand = runCommandIn stdenvNoCC;
+  # Works like `runCommand`, with a C and C++ compiler available.
+  runCommandCC = runCommandIn stdenv;
 
-  # One file, or a folder that has it at `destination`.
+  # Writes `text` to a file in the store. With `destination`, the result is a directory that has the file at that path.
   writeTextFile =
     {
       name,
@@ -28,21 +28,46 @@ rec {
       executable ? false,
       destination ? "",
     }:
-    runCommand name { inherit text executable destination; passAsFile = [ "text" ]; preferLocalBuild = true; } ''
-      install -D -m "$([ -n "$executable" ] && echo 755 || echo 644)" "$textPath" "$out$destination"
-    '';
+    runCommand name
+      {
+        inherit text executable destination;
+        passAsFile = [ "text" ];
+        preferLocalBuild = true;
+      }
+      ''
+        install -D -m "$([ -n "$executable" ] && echo 755 || echo 644)" "$textPath" "$out$destination"
+      '';
 
-  # Takes a name and a text, and gives one file.
+  # Takes a name and a text, and writes the text to a file in the store.
   writeText = name: text: writeTextFile { inherit name text; };
-  # Takes a path and a text, and gives a folder with that file.
-  writeTextDir = path: text: writeTextFile { inherit text; name = baseNameOf path; destination = "/${path}"; };
+  # Takes a relative path and a text, and creates a directory that has the text in a file at that path.
+  writeTextDir =
+    path: text:
+    writeTextFile {
+      inherit text;
+      name = baseNameOf path;
+      destination = "/${path}";
+    };
 
-  # The same as `writeText`, and executable.
-  writeScript = name: text: writeTextFile { inherit name; text = mendCrlf text; executable = true; };
-  # The same as `writeScript`, as `bin/NAME` of a folder.
-  writeScriptBin = name: text: writeTextFile { inherit name; text = mendCrlf text; executable = true; destination = "/bin/${name}"; };
-  # The same as `writeScript`, for bash.
-  writeShellScript = name: text: writeScript name (bash text);
-  # The same as `writeScriptBin`, for bash.
-  writeShellScriptBin = name: text: writeScriptBin name (bash text);
+  # Takes a name and a text, and writes the text to an executable file in the store.
+  writeScript =
+    name: text:
+    writeTextFile {
+      inherit name;
+      text = repairCrlf text;
+      executable = true;
+    };
+  # Takes a name and a text, and creates a package that has the text as the executable `bin/NAME`.
+  writeScriptBin =
+    name: text:
+    writeTextFile {
+      inherit name;
+      text = repairCrlf text;
+      executable = true;
+      destination = "/bin/${name}";
+    };
+  # Takes a name and bash commands, and writes them to an executable script in the store.
+  writeShellScript = name: text: writeScript name (withBashShebang text);
+  # Takes a name and bash commands, and creates a package that has them as the script `bin/NAME`.
+  writeShellScriptBin = name: text: writeScriptBin name (withBashShebang text);
 }

@@ -1,10 +1,10 @@
-# A test of two machines. `store vm` runs it, and `store vm -i` gives a prompt on its machines.
+# A test of two machines. Run it with `store vm`, or open a Python prompt on its machines with `store vm -i`.
 { pkgs, ... }:
 {
   name = "web";
 
   nodes.server = {
-    # Any Debian package can be named so. Its services start, as on Debian.
+    # Every Debian package is available as pkgs.NAME. Its services start at boot, as they do on Debian.
     environment.systemPackages = [ pkgs.nginx ];
   };
 

@@ -1,24 +1,28 @@
-# `coverage.objects` for the manifest: each program, and the sources that a report may show for it.
+# Converts the option `coverage.objects` to the form that a machine's manifest has: each instrumented
+# program, with a copy of the source files that a coverage report may show for it.
 { lib, config }:
 let
-  isSource = name: builtins.match "go\\.mod|.*\\.(go|rs|[ch](pp|xx)?|cc|hh|inc|inl|ipp|tcc)" name != null;
-  sourcesIn =
+  isSourceFile = name: builtins.match "go\\.mod|.*\\.(go|rs|[ch](pp|xx)?|cc|hh|inc|inl|ipp|tcc)" name != null;
+  # Cargo and other tools mark their build directories with CACHEDIR.TAG.
+  isBuildDirectory = path: builtins.pathExists "${path}/CACHEDIR.TAG";
+  copySources =
     src:
     lib.cleanSourceWith {
       inherit src;
       name = "sources";
-      filter = path: type: if type == "directory" then !builtins.pathExists "${path}/CACHEDIR.TAG" else isSource (baseNameOf path);
+      filter = path: type: if type == "directory" then !isBuildDirectory path else isSourceFile (baseNameOf path);
     };
 
-  describe =
+  describeObject =
     { path, src }:
     let
-      folder = if src == null then __repository null else src;
+      directory = if src == null then __repository null else src;
     in
     {
       path = "${path}";
-      sources = if lib.isPath folder then sourcesIn folder else "${folder}";
-      prefix = if lib.isPath folder then __inRepository folder else ".";
+      sources = if lib.isPath directory then copySources directory else "${directory}";
+      # Reports show file names relative to the repository, so they need the directory's path in it.
+      prefix = if lib.isPath directory then __inRepository directory else ".";
     };
 in
-map describe config.coverage.objects
+map describeObject config.coverage.objects

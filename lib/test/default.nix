@@ -1,89 +1,150 @@
-# `pkgs.runTest`: from a spec to the derivation whose output is the test's report.
+# `pkgs.runTest`, which turns a test's spec into a derivation. Building the derivation runs the test,
+# and its output is the test's report.
 {
   lib,
   pkgs,
   debian,
-  # What that `pkgs` was made with.
+  # The `repositories`, `variants` and `replacements` with which `pkgs` was imported.
   settings,
 }@scope:
 spec:
 let
-  own = lib.filterAttrs (_: it: it != [ ] && it != { }) { inherit (config) repositories variants replacements; };
-  pkgs = if own == { } then scope.pkgs else import ../pkgs (settings // own // lib.optionalAttrs (own ? variants) { origin = top.options.variants.where; });
-
-  top = lib.evalModules {
+  evaluatedSpec = lib.evalModules {
     modules = [ ./options.nix ];
-    definitions = [ { where = "the spec"; value = spec; } ];
+    definitions = [
+      {
+        where = "the spec";
+        value = spec;
+      }
+    ];
     specialArgs = { inherit pkgs; };
     hint = _: "\nhint: a machine's options belong in nodes.NAME, or in defaults";
   };
-  config = top.unchecked;
+  config = evaluatedSpec.unchecked;
 
-  whereIs = name: (lib.head config.nodes.${name}).where;
+  # A spec that has settings of its own for `pkgs` gets a new package set.
+  specSettings = lib.filterAttrs (_: value: value != [ ] && value != { }) {
+    inherit (config) repositories variants replacements;
+  };
+  pkgs =
+    if specSettings == { } then
+      scope.pkgs
+    else
+      import ../pkgs (
+        settings
+        // specSettings
+        // lib.optionalAttrs (specSettings ? variants) { variantsLocation = evaluatedSpec.options.variants.where; }
+      );
 
-  evaluate =
+  nodeLocation = name: (lib.head config.nodes.${name}).where;
+
+  unknownOptionHint =
+    path:
+    if
+      lib.elem (lib.elemAt path 2) [
+        "services"
+        "programs"
+      ]
+    then
+      "\nhint: for any other, name Debian's package in environment.systemPackages; its service then starts, and environment.etc configures it"
+    else
+      "\nhint: docs/reference/options.md lists them all";
+
+  evaluateNode =
     number: name:
     if builtins.match "[[:alnum:]_][[:alnum:]_-]{0,62}" name == null then
-      throw "${whereIs name}: the name of a node is up to 63 letters, digits, '_' and '-', not '${name}'"
+      throw "${nodeLocation name}: the name of a node is up to 63 letters, digits, '_' and '-', not '${name}'"
     else
       lib.nameValuePair name (
         lib.evalModules {
-          prefix = [ "nodes" name ];
-          modules = [ ../machine { virtualisation.nodeNumber = lib.mkDefault number; } ];
+          prefix = [
+            "nodes"
+            name
+          ];
+          modules = [
+            ../machine
+            { virtualisation.nodeNumber = lib.mkDefault number; }
+          ];
           definitions = config.defaults ++ config.nodes.${name};
           specialArgs = { inherit name nodes pkgs; };
-          hint =
-            path:
-            if lib.elem (lib.elemAt path 2) [ "services" "programs" ] then
-              "\nhint: for any other, name Debian's package in environment.systemPackages; its service then starts, and environment.etc configures it"
-            else
-              "\nhint: docs/reference/options.md lists them all";
+          hint = unknownOptionHint;
         }
       );
-  evaluated = lib.listToAttrs (lib.imap1 evaluate (lib.attrNames config.nodes));
-  # Older NixOS tests write `nodes.NAME.config`.
-  nodes = lib.mapAttrs (_: node: node.unchecked // { config = node.unchecked; }) evaluated;
+  evaluatedNodes = lib.listToAttrs (lib.imap1 evaluateNode (lib.attrNames config.nodes));
+  # Older NixOS tests write `nodes.NAME.config.OPTION` for `nodes.NAME.OPTION`, so both forms work.
+  nodes = lib.mapAttrs (_: node: node.unchecked // { config = node.unchecked; }) evaluatedNodes;
 
-  script = import ./script.nix { inherit lib pkgs debian config nodes; inherit (top.options.cases) where; };
+  script = import ./script.nix {
+    inherit
+      lib
+      pkgs
+      debian
+      config
+      nodes
+      ;
+    casesLocation = evaluatedSpec.options.cases.where;
+  };
 
-  # `key` gives what no two nodes may share.
-  distinct =
-    what: key:
+  # Throws if `keyOf` returns the same string for two nodes' names, and otherwise returns true.
+  checkUnique =
+    description: keyOf:
     let
-      groups = lib.attrValues (builtins.groupBy key (lib.attrNames nodes));
-      clash = lib.concatLists (lib.filter (group: lib.length group > 1) groups);
+      groups = lib.attrValues (builtins.groupBy keyOf (lib.attrNames nodes));
+      clashing = lib.concatLists (lib.filter (group: lib.length group > 1) groups);
     in
-    clash == [ ] || throw "${whereIs (lib.elemAt clash 1)}: the nodes ${lib.head clash} and ${lib.elemAt clash 1} have the same ${what}";
+    clashing == [ ]
+    || throw "${nodeLocation (lib.elemAt clashing 1)}: the nodes ${lib.head clashing} and ${lib.elemAt clashing 1} have the same ${description}";
 
-  # `harness` changes with the code that runs tests, so a new release reruns them.
+  # The hash of the sources of `store` itself. As an input, it makes a new release run all tests again.
   harness = __harness null;
-  bootImage = kernel: debian.builtin "boot-image" { name = "boot-image"; inherit harness; kernel = kernel.files; };
 
-  # Most machines have the usual kernel, and share this.
-  kernelParts = kernel: extra: { inherit (kernel) files; bootImage = bootImage kernel; modules = kernel.modulesWith extra; };
-  usual = kernelParts pkgs.linuxPackages [ ];
+  makeKernelParts = kernel: extraModulePackages: {
+    inherit (kernel) files;
+    bootImage = debian.builtin "boot-image" {
+      name = "boot-image";
+      inherit harness;
+      kernel = kernel.files;
+    };
+    modules = kernel.modulesWith extraModulePackages;
+  };
+  # Most machines have the default kernel, so its derivations are evaluated only once.
+  defaultKernelParts = makeKernelParts pkgs.linuxPackages [ ];
+  kernelParts =
+    kernel: extraModulePackages:
+    if extraModulePackages == [ ] && kernel.kernel == pkgs.linuxPackages.kernel then
+      defaultKernelParts
+    else
+      makeKernelParts kernel extraModulePackages;
 
-  isGuest = name: evaluated.${name}.config.virtualisation.backend == "qemu";
+  isGuest = name: evaluatedNodes.${name}.config.virtualisation.backend == "qemu";
   hasGuest = lib.any isGuest (lib.attrNames nodes);
+  hasContainer = !lib.all isGuest (lib.attrNames nodes);
 
-  substitutes = pkgs.__substitutesFor (toString (map (machine: machine.mentions) machines));
+  substitutes = pkgs.__substitutesFor (toString (map (machine: machine.references) machines));
   machines = lib.mapAttrsToList (
     name: node:
     import ./manifest.nix {
-      inherit lib pkgs debian name substitutes;
+      inherit
+        lib
+        pkgs
+        debian
+        name
+        substitutes
+        kernelParts
+        ;
       inherit (node) config options;
-      where = whereIs name;
-      scriptInputs = script.inputs;
-      screenCalls = if isGuest name then script.screenCalls true name else script.surelyScreenCalls (!hasGuest) name;
+      where = nodeLocation name;
+      scriptInputs = script.storePaths;
+      screenCalls =
+        if isGuest name then script.possibleScreenCalls name else script.definiteScreenCalls (!hasGuest) name;
       hardwareCalls = script.hardwareCalls (!hasGuest) name;
       kernelCalls = script.kernelCalls name;
       isLinted = script.options.lint;
-      kernelParts = kernel: extra: if extra == [ ] && kernel.kernel == pkgs.linuxPackages.kernel then usual else kernelParts kernel extra;
     }
-  ) evaluated;
+  ) evaluatedNodes;
 
-  test =
-    interactive:
+  testDerivation =
+    { interactive }:
     debian.builtin "vm-test" {
       name = lib.sanitizeDerivationName "vm-test-${config.name}";
       testName = config.name;
@@ -93,29 +154,41 @@ let
       inherit harness interactive;
       inherit (config) globalTimeout;
       cache = config.cache && !interactive;
-      # These two only put into the cache key what the test takes from outside the store.
+      # These two attributes only put facts about the host into the test's cache key.
       accelerator = lib.optionalString hasGuest (__accelerator null);
-      containerHost = lib.optionalString (!lib.all isGuest (lib.attrNames nodes)) (__containerHost null);
-      # For the trial of KVM.
-      bootImage = lib.optionalString hasGuest usual.bootImage;
+      containerHost = lib.optionalString hasContainer (__containerHost null);
+      # The driver boots this image briefly to find out whether KVM works on the host.
+      bootImage = lib.optionalString hasGuest defaultKernelParts.bootImage;
       machines = builtins.toJSON (map (machine: machine.manifest) machines);
       python = debian.root "python-root" script.packages;
-      qemu = lib.optionalString hasGuest (debian.tree { name = "qemu"; packages = [ "e2fsprogs" "qemu-system-x86" ]; });
+      qemu = lib.optionalString hasGuest (
+        debian.tree {
+          name = "qemu";
+          packages = [
+            "e2fsprogs"
+            "qemu-system-x86"
+          ];
+        }
+      );
     };
 in
-assert builtins.seq top.config true;
-assert distinct "nodeNumber" (name: toString evaluated.${name}.config.virtualisation.nodeNumber);
-assert distinct "name in Python" (lib.replaceStrings [ "-" ] [ "_" ]);
-test false
+# Forcing `config` reports any unknown option.
+assert builtins.seq evaluatedSpec.config true;
+assert checkUnique "nodeNumber" (name: toString evaluatedNodes.${name}.config.virtualisation.nodeNumber);
+assert checkUnique "name in Python" (lib.replaceStrings [ "-" ] [ "_" ]);
+testDerivation { interactive = false; }
 // {
   inherit nodes;
   inherit (config) meta;
-  driverInteractive = test true;
+  driverInteractive = testDerivation { interactive = true; };
+
+  # The `store vm` command reads the following attributes.
   hasScript = script.options.exists;
   caseNames = lib.attrNames config.cases;
   inherit (script) caseFiles;
-  casesAt = lib.findFirst (module: module ? cases) { } top.written;
   scriptFile = script.file;
-  # The set in which `testScript` is written.
-  scriptAt = lib.findFirst (module: module ? testScript) { } top.written;
+  # These are the modules that define `cases` and `testScript`. The positions of those attributes let
+  # the command turn a line of Python into a line of the spec.
+  casesAt = lib.findFirst (module: module ? cases) { } evaluatedSpec.written;
+  scriptAt = lib.findFirst (module: module ? testScript) { } evaluatedSpec.written;
 }

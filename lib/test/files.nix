@@ -1,79 +1,138 @@
-# The files of a machine's manifest.
-{ lib, config, options, graphics, problemAt }:
+# Lists the files that the agent creates on a machine before it starts: `environment.etc`, systemd's
+# units, and apt's sources. The list is part of the machine's manifest; see manifest.nix.
+{
+  lib,
+  config,
+  options,
+  # Whether the machine has a screen.
+  graphics,
+  # Takes "FILE:LINE" or null, and a message, and throws an error about this machine.
+  throwAt,
+}:
 let
-  octal =
+  parseOctal =
     text:
-    lib.foldl' (number: n: number * 8 + builtins.fromJSON (lib.substring n 1 text)) 0 (
+    lib.foldl' (number: index: number * 8 + builtins.fromJSON (lib.substring index 1 text)) 0 (
       lib.range 0 (lib.stringLength text - 1)
     );
-  link = path: target: { inherit path; content.link = "${target}"; };
-  plain = path: text: { inherit path; content.text = { inherit text; mode = octal "644"; }; };
+  symlink = path: target: {
+    inherit path;
+    content.link = "${target}";
+  };
+  textFile = path: text: {
+    inherit path;
+    content.text = {
+      inherit text;
+      mode = parseOctal "644";
+    };
+  };
 
   etcFile =
     path:
-    { text, source, mode, user, group, ... }:
+    {
+      text,
+      source,
+      mode,
+      user,
+      group,
+      ...
+    }:
     let
-      problem = text: problemAt options.environment.etc.where "environment.etc.\"${path}\" ${text}";
-      owner = if [ user group ] == [ "root" "root" ] then null else [ user group ];
-      bits = octal (if mode == "symlink" then "644" else mode);
+      fail = problem: throwAt options.environment.etc.where "environment.etc.\"${path}\" ${problem}";
+      owner =
+        if user == "root" && group == "root" then
+          null
+        else
+          [
+            user
+            group
+          ];
+      permissions = parseOctal (if mode == "symlink" then "644" else mode);
     in
     {
       inherit owner;
       path = "/etc/${path}";
       content =
         if builtins.match "/*|(.*/)?\\.\\.?(/.*)?" path != null then
-          problem "is not a path inside /etc"
+          fail "is not a path inside /etc"
         else if source != null && mode == "symlink" && owner == null then
           { link = "${source}"; }
         else if source != null then
-          { copy = { source = "${source}"; mode = bits; }; }
+          {
+            copy = {
+              source = "${source}";
+              mode = permissions;
+            };
+          }
         else if text != null then
-          { text = { inherit text; mode = bits; }; }
+          {
+            text = {
+              inherit text;
+              mode = permissions;
+            };
+          }
         else
-          problem "needs a text or a source";
+          fail "needs a text or a source";
     };
 
-  # Aliases come first, since a unit that is declared under one is added to what that leads to.
+  # `scope` is "system" or "user".
   unitFiles =
-    scope: all:
+    scope: units:
     let
-      folder = "/etc/systemd/${scope}";
-      each = function: lib.concatLists (lib.mapAttrsToList function all);
-      wanted = name: kind: map (by: link "${folder}/${by}.${kind}/${name}" "../${name}");
-      file =
-        name: it:
+      directory = "/etc/systemd/${scope}";
+      concatMapUnits = function: lib.concatLists (lib.mapAttrsToList function units);
+      aliasLinks = name: unit: map (alias: symlink "${directory}/${alias}" name) unit.aliases;
+      # These are the links that `systemctl enable` would create.
+      enableLinks =
+        name: unit:
+        let
+          linksIn = suffix: map (dependent: symlink "${directory}/${dependent}.${suffix}/${name}" "../${name}");
+        in
+        lib.optionals unit.enable (linksIn "wants" unit.wantedBy ++ linksIn "requires" unit.requiredBy);
+      unitFile =
+        name: unit:
         if builtins.match "[[:alnum:]:_.@\\-]{1,240}\\.[a-z]+" name == null then
-          problemAt null "systemd takes no unit or job called '${name}': a name is letters, digits and ':_.@-'"
-        else if !it.enable then
-          link "${folder}/${name}" "/dev/null"
-        else if it.replacesPackaged then
-          plain "${folder}/${name}" it.text
+          throwAt null "systemd takes no unit or job called '${name}': a name is letters, digits and ':_.@-'"
+        else if !unit.enable then
+          symlink "${directory}/${name}" "/dev/null"
+        else if unit.replacesPackaged then
+          textFile "${directory}/${name}" unit.text
         else
-          { path = "${folder}/${name}"; content.unit = it.text; };
+          # The agent writes this as a drop-in if a package has a unit of the same name.
+          {
+            path = "${directory}/${name}";
+            content.unit = unit.text;
+          };
     in
-    each (name: it: map (alias: link "${folder}/${alias}" name) it.aliases)
-    ++ lib.mapAttrsToList file all
-    ++ each (name: it: lib.optionals it.enable (wanted name "wants" it.wantedBy ++ wanted name "requires" it.requiredBy));
+    # Aliases come first, because settings that are declared under an alias extend the unit that it names.
+    concatMapUnits aliasLinks ++ lib.mapAttrsToList unitFile units ++ concatMapUnits enableLinks;
 
-  withoutScreen = lib.genAttrs [ "getty@tty1.service" "getty-static.service" ] (_: { enable = false; aliases = [ ]; });
+  maskedWithoutScreen = lib.genAttrs [ "getty@tty1.service" "getty-static.service" ] (_: {
+    enable = false;
+    aliases = [ ];
+  });
 in
 {
+  # The files that the machine's options declare.
   declared =
-    unitFiles "system" (lib.optionalAttrs (config.systemd.enable && !graphics) withoutScreen // config.systemd.units)
+    unitFiles "system" (
+      lib.optionalAttrs (config.systemd.enable && !graphics) maskedWithoutScreen // config.systemd.units
+    )
     ++ unitFiles "user" config.systemd.user.units
-    ++ lib.mapAttrsToList etcFile (lib.filterAttrs (_: it: it.enable) config.environment.etc);
+    ++ lib.mapAttrsToList etcFile (lib.filterAttrs (_: file: file.enable) config.environment.etc);
 
-  # apt's own lists are put in place too, so that no `apt-get update` is needed.
+  # Returns the files that make these apt repositories available. They include apt's package lists, so
+  # that the machine needs no `apt-get update`.
   forRepositories =
     repositories:
     let
-      folder = n: "/var/lib/store/apt/${toString n}";
-      links = n: repository: [
-        (link (folder n) repository)
-        (link "/var/lib/apt/lists/${lib.replaceStrings [ "/" ] [ "_" ] (folder n)}_._Packages" "${folder n}/Packages")
+      directory = number: "/var/lib/store/apt/${toString number}";
+      links = number: repository: [
+        (symlink (directory number) repository)
+        (symlink "/var/lib/apt/lists/${lib.replaceStrings [ "/" ] [ "_" ] (directory number)}_._Packages" "${directory number}/Packages")
       ];
-      sources = lib.imap1 (n: _: "deb [trusted=yes target=Packages] file:${folder n} ./") repositories;
+      sources = lib.imap1 (number: _: "deb [trusted=yes target=Packages] file:${directory number} ./") repositories;
     in
-    lib.optional (repositories != [ ]) (plain "/etc/apt/sources.list.d/store.list" (lib.concatLines sources))
+    lib.optional (repositories != [ ]) (textFile "/etc/apt/sources.list.d/store.list" (lib.concatLines sources))
     ++ lib.concatLists (lib.imap1 links repositories);
 }

@@ -1,37 +1,76 @@
-# The interfaces and routes of a machine's manifest.
+# Converts a machine's networking options to the interfaces and routes that its agent sets up.
+# They are part of the machine's manifest; see manifest.nix.
 { lib, config }:
 let
   inherit (config) networking virtualisation;
 
-  network = it: [ it.address it.prefixLength ];
-  octets = mac: map (digits: (builtins.fromTOML "n = 0x${digits}").n) (lib.splitString ":" mac);
+  addressAndPrefix = { address, prefixLength, ... }: [
+    address
+    prefixLength
+  ];
+  # Nix has no hexadecimal literals, but TOML has.
+  parseMac = mac: map (digits: (builtins.fromTOML "n = 0x${digits}").n) (lib.splitString ":" mac);
 
   interface =
-    name: device: mac:
+    name: device: defaultMac:
     let
-      it = networking.interfaces.${name};
+      settings = networking.interfaces.${name};
     in
     {
       inherit name device;
-      inherit (it) mtu;
-      mac = if it.macAddress == null then mac else octets it.macAddress;
-      addresses = map network (it.ipv4.addresses ++ it.ipv6.addresses);
+      inherit (settings) mtu;
+      mac = if settings.macAddress == null then defaultMac else parseMac settings.macAddress;
+      addresses = map addressAndPrefix (settings.ipv4.addresses ++ settings.ipv6.addresses);
     };
-  card = n: vlan: interface "eth${toString (n + 1)}" { card = n; } [ 82 84 0 18 vlan virtualisation.nodeNumber ];
-  tagged = name: it: interface name { tagged = { parent = it.interface; inherit (it) id; }; } null;
-  # One that lies on another of these comes after those that lie on a card.
-  onCards = lib.filterAttrs (_: it: !networking.vlans ? ${it.interface}) networking.vlans;
+  # The default MAC address is 52:54:00:12:VLAN:NODE, as in NixOS tests.
+  ethernetInterface =
+    index: vlan:
+    interface "eth${toString (index + 1)}" { card = index; } [
+      82
+      84
+      0
+      18
+      vlan
+      virtualisation.nodeNumber
+    ];
+  taggedInterface =
+    name: vlan:
+    interface name {
+      tagged = {
+        parent = vlan.interface;
+        inherit (vlan) id;
+      };
+    } null;
+  # A tagged interface can only be created after its parent, which may itself be a tagged interface.
+  outerVlans = lib.filterAttrs (_: vlan: !networking.vlans ? ${vlan.interface}) networking.vlans;
+  nestedVlans = removeAttrs networking.vlans (lib.attrNames outerVlans);
 
-  routesOf = interface: it: map (route: { to = network route; inherit (route) via; inherit interface; }) (it.ipv4.routes ++ it.ipv6.routes);
-  default = all: it: lib.optional (it != null) { to = [ all 0 ]; via = it.address; inherit (it) interface metric; };
+  routesOf =
+    interface: settings:
+    map (route: {
+      to = addressAndPrefix route;
+      inherit (route) via;
+      inherit interface;
+    }) (settings.ipv4.routes ++ settings.ipv6.routes);
+  defaultRoute =
+    anyAddress: gateway:
+    lib.optional (gateway != null) {
+      to = [
+        anyAddress
+        0
+      ];
+      via = gateway.address;
+      inherit (gateway) interface metric;
+    };
 in
 {
   interfaces =
-    lib.imap0 card virtualisation.vlans
-    ++ lib.concatMap (lib.mapAttrsToList tagged) [ onCards (removeAttrs networking.vlans (lib.attrNames onCards)) ]
+    lib.imap0 ethernetInterface virtualisation.vlans
+    ++ lib.mapAttrsToList taggedInterface outerVlans
+    ++ lib.mapAttrsToList taggedInterface nestedVlans
     ++ lib.optional (networking.interfaces ? lo) (interface "lo" "present" null);
   routes =
     lib.concatLists (lib.mapAttrsToList routesOf networking.interfaces)
-    ++ default "0.0.0.0" networking.defaultGateway
-    ++ default "::" networking.defaultGateway6;
+    ++ defaultRoute "0.0.0.0" networking.defaultGateway
+    ++ defaultRoute "::" networking.defaultGateway6;
 }

@@ -1,4 +1,5 @@
-# A machine's configuration as the driver reads it; see vmimage/src/manifest.rs.
+# Converts one machine's evaluated options to its manifest, which is the JSON description of the machine
+# that the driver reads. vmimage/src/manifest.rs defines the format.
 {
   lib,
   pkgs,
@@ -6,121 +7,220 @@
   name,
   config,
   options,
-  # Where the node is written, for messages.
+  # The "FILE:LINE" at which the node is defined, for error messages.
   where,
-  # The store paths that the script mentions, as a string. The script may run them on any machine.
+  # The store paths that the test script mentions, as one string. The script may run them on any machine.
   scriptInputs,
-  # The script's calls on it that take a screen, other hardware, or a kernel.
+  # The names of the methods that the script calls on this machine and that need a screen, other
+  # virtual hardware, or a kernel of the machine's own.
   screenCalls,
   hardwareCalls,
   kernelCalls,
+  # Whether the script is checked before it runs; see the option `skipLint`.
   isLinted,
-  # Rebuilt packages, for wherever Debian's would be installed.
+  # Rebuilt packages, which are installed wherever Debian's packages of the same names would be.
   substitutes,
-  # From a kernel and further packages of modules to `{ files, bootImage, modules }`.
+  # Takes a kernel set and a list of packages with extra modules, and returns `{ files, bootImage, modules }`.
   kernelParts,
 }:
 let
   inherit (config) boot environment virtualisation;
-  problemAt = place: text: throw "${if place == null || lib.hasPrefix "<store>" place || lib.hasPrefix "/<store>" place then where else place}: ${name}: ${text}";
-  strings = lib.mapAttrs (_: value: "${value}");
+  inherit (import ../modules/option-helpers.nix) formatSetting needsGuest;
 
-  # The script may read any option, so none can depend on what the script does.
-  graphics = isGuest && (if virtualisation.graphics == null then screenCalls != [ ] else virtualisation.graphics);
+  # A location inside this library would not help the user, so the node's location replaces it.
+  throwAt =
+    location: message:
+    let
+      isUseless = location == null || lib.hasPrefix "<store>" location || lib.hasPrefix "/<store>" location;
+    in
+    throw "${if isUseless then where else location}: ${name}: ${message}";
+  valuesToStrings = lib.mapAttrs (_: value: "${value}");
+
   isGuest = virtualisation.backend == "qemu";
+  # This cannot be the default of `virtualisation.graphics`. The script may read any option, so an
+  # option that depended on the script's text would be an infinite recursion.
+  graphics =
+    isGuest && (if virtualisation.graphics == null then screenCalls != [ ] else virtualisation.graphics);
   hasOwnKernel = options.boot.kernelPackages.where != null || boot.extraModulePackages != [ ];
   kernel =
     if isGuest then
-      kernelParts (if graphics && !hasOwnKernel then pkgs.linuxPackages_generic else boot.kernelPackages) boot.extraModulePackages
+      kernelParts (
+        if graphics && !hasOwnKernel then pkgs.linuxPackages_generic else boot.kernelPackages
+      ) boot.extraModulePackages
     else
-      { files = null; bootImage = null; modules = null; };
+      {
+        files = null;
+        bootImage = null;
+        modules = null;
+      };
 
-  # The jobs that `started` lacks, each after those that it names.
-  startOrder =
-    started:
+  # Appends the names of the remaining jobs to `sorted`, so that each follows the jobs in its `after`.
+  sortJobs =
+    sorted:
     let
-      waiting = removeAttrs config.jobs started;
-      ready = lib.attrNames (lib.filterAttrs (_: job: lib.all (other: !waiting ? ${other}) job.after) waiting);
+      remaining = removeAttrs config.jobs sorted;
+      ready = lib.attrNames (lib.filterAttrs (_: job: lib.all (other: !remaining ? ${other}) job.after) remaining);
     in
-    if waiting == { } then
-      started
+    if remaining == { } then
+      sorted
     else if ready == [ ] then
-      problemAt options.jobs.where "these jobs wait for each other: ${toString (lib.attrNames waiting)}"
+      throwAt options.jobs.where "these jobs wait for each other: ${toString (lib.attrNames remaining)}"
     else
-      startOrder (started ++ ready);
+      sortJobs (sorted ++ ready);
+  jobNames = sortJobs [ ];
 
-  job =
+  describeJob =
     name:
     let
-      inherit (config.jobs.${name}) exec user environment restart;
+      inherit (config.jobs.${name})
+        exec
+        user
+        environment
+        restart
+        ;
     in
     {
       inherit name user restart;
-      command = if lib.isString exec then [ "/bin/bash" "-c" "--" exec ] else exec;
-      environment = strings environment;
+      command =
+        if lib.isString exec then
+          [
+            "/bin/bash"
+            "-c"
+            "--"
+            exec
+          ]
+        else
+          exec;
+      environment = valuesToStrings environment;
     };
 
-  files = import ./files.nix { inherit lib config options graphics problemAt; };
+  # Returns a sysctl's path below /proc/sys. As in sysctl(8), a key whose first separator is a slash
+  # is a path already. In any other key, dots and slashes swap their meanings.
+  sysctlPath =
+    key: if builtins.match "[^.]*/.*" key != null then key else lib.replaceStrings [ "." "/" ] [ "/" "." ] key;
 
-  contents = {
-    packages = map (package: "${package}") (environment.systemPackages ++ lib.optionals (graphics && config.systemd.enable) [ pkgs.kbd pkgs.login ]);
-    environment = strings environment.variables;
-    setup = import ./accounts.nix { inherit lib config; } // import ./interfaces.nix { inherit lib config; } // {
-      inherit (config.networking) hostName;
-      files = files.declared;
-      modules = lib.optionals graphics [ "bochs" "evdev" "virtio_input" ] ++ boot.kernelModules;
-      # As for sysctl(8), dots and slashes swap their meanings.
-      sysctl = lib.mapAttrs' (key: value: {
-        name = if builtins.match "[^.]*/.*" key != null then key else lib.replaceStrings [ "." "/" ] [ "/" "." ] key;
-        value = (import ../machine/common.nix).text "1" "0" value;
-      }) (lib.filterAttrs (_: value: value != null) boot.kernel.sysctl);
-      scripts = lib.mapAttrsToList (name: script: script // { name = lib.removePrefix "~" name; }) boot.scripts;
-      jobs = lib.optionals (!config.systemd.enable) (map job (startOrder [ ]));
-    };
+  files = import ./files.nix {
+    inherit
+      lib
+      config
+      options
+      graphics
+      throwAt
+      ;
   };
-  installed = builtins.toJSON contents + scriptInputs;
 
-  available = map (it: "${if lib.isPath it then pkgs.localDeb it else it}") config.apt.available;
-  repositories = map (it: debian.available (it + toString substitutes) (toString (available ++ contents.packages))) available;
+  # The part of the manifest that decides what is installed: the machine's root file system gets every
+  # Debian package that the store paths in here refer to.
+  software = {
+    packages = map (package: "${package}") (
+      environment.systemPackages
+      ++ lib.optionals (graphics && config.systemd.enable) [
+        pkgs.kbd
+        pkgs.login
+      ]
+    );
+    environment = valuesToStrings environment.variables;
+    setup =
+      import ./accounts.nix { inherit lib config; }
+      // import ./interfaces.nix { inherit lib config; }
+      // {
+        inherit (config.networking) hostName;
+        files = files.declared;
+        modules =
+          lib.optionals graphics [
+            "bochs"
+            "evdev"
+            "virtio_input"
+          ]
+          ++ boot.kernelModules;
+        sysctl = lib.mapAttrs' (key: value: lib.nameValuePair (sysctlPath key) (formatSetting "1" "0" value)) (
+          lib.filterAttrs (_: value: value != null) boot.kernel.sysctl
+        );
+        # Boot scripts run in the order of their names. A leading "~" only serves to sort a script last.
+        scripts = lib.mapAttrsToList (name: script: script // { name = lib.removePrefix "~" name; }) boot.scripts;
+        jobs = lib.optionals (!config.systemd.enable) (map describeJob jobNames);
+      };
+  };
+  installed = builtins.toJSON software + scriptInputs;
 
-  refused = lack: map (call: (import ../machine/common.nix).needsGuest null "the script's ${call}()" lack);
-  impossible = lib.optionals (!isGuest && isLinted) (refused "no screen" screenCalls ++ refused "no clock and no monitor of its own" hardwareCalls ++ refused "no kernel of its own" kernelCalls);
-  failed = lib.findFirst (it: !it.assertion) null (config.assertions ++ impossible);
-  warn = value: lib.foldl' (value: text: builtins.warn "${name}: ${text}" value) value config.warnings;
-  check = value: if failed == null then warn value else problemAt (failed.where or (lib.locate "assertion" failed null)) failed.message;
+  # Each package of `apt.available` becomes an apt repository that also holds its dependencies.
+  available = map (
+    package: "${if lib.isPath package then pkgs.localDeb package else package}"
+  ) config.apt.available;
+  repositories = map (
+    package: debian.aptRepository (package + toString substitutes) (toString (available ++ software.packages))
+  ) available;
+
+  refuseCalls = limitation: map (call: needsGuest null "the script's ${call}()" limitation);
+  containerAssertions = lib.optionals (!isGuest && isLinted) (
+    refuseCalls "no screen" screenCalls
+    ++ refuseCalls "no clock and no monitor of its own" hardwareCalls
+    ++ refuseCalls "no kernel of its own" kernelCalls
+  );
+  failedAssertion = lib.findFirst (check: !check.assertion) null (config.assertions ++ containerAssertions);
+  showWarnings =
+    value: lib.foldl' (value: warning: builtins.warn "${name}: ${warning}" value) value config.warnings;
+  checkAssertions =
+    value:
+    if failedAssertion == null then
+      showWarnings value
+    else
+      throwAt (failedAssertion.where or (lib.locate "assertion" failedAssertion null)) failedAssertion.message;
+
+  # A Debian package is denied by its name, because only dpkg on the machine knows its files.
+  denyPattern =
+    entry:
+    if entry.builder or null == "builtin:debian-package" then "deb:${entry.pname or entry.name}" else "${entry}";
 in
-check {
-  # A string that refers to all that runs on it.
-  mentions = installed + toString available + toString kernel.modules;
-  manifest = contents // {
+checkAssertions {
+  # A string whose context holds every package that can run on the machine.
+  references = installed + toString available + toString kernel.modules;
+  manifest = software // {
     inherit name substitutes;
     coverage = import ./coverage.nix { inherit lib config; };
-    # dpkg knows the files of a Debian package.
-    deny = map (it: if it.builder or null == "builtin:debian-package" then "deb:${it.pname or it.name}" else "${it}") config.monitoring.deny;
+    deny = map denyPattern config.monitoring.deny;
     inherit (kernel) bootImage modules;
-    # It may have notes for coverage.
+    # If the kernel was built for coverage, its files include the compiler's notes.
     kernel = kernel.files;
     systemd = config.systemd.enable;
-    earlyBoot = if isGuest then import ../machine/early-boot.nix { inherit lib config graphics; files = files.declared; } else null;
-    jobs = startOrder [ ];
-    setup = contents.setup // {
+    earlyBoot =
+      if isGuest then
+        import ../machine/early-boot.nix {
+          inherit lib config graphics;
+          files = files.declared;
+        }
+      else
+        null;
+    jobs = jobNames;
+    setup = software.setup // {
       modprobe = lib.optionalString isGuest "${kernel.modules}/sbin/modprobe";
-      files = contents.setup.files ++ files.forRepositories repositories;
+      files = software.setup.files ++ files.forRepositories repositories;
     };
     hardware = {
       inherit graphics;
-      inherit (virtualisation) memorySize diskSize cores vlans;
-      # Debian's list without `bpf`, for which systemd spends seconds on the kernel's types.
-      kernelParams = lib.optional config.systemd.enable "lsm=landlock,lockdown,yama,integrity,apparmor,selinux" ++ boot.kernelParams;
+      inherit (virtualisation)
+        memorySize
+        diskSize
+        cores
+        vlans
+        ;
+      # These are Debian's security modules without `bpf`. With `bpf`, systemd spends seconds of each
+      # boot on reading the kernel's type information.
+      kernelParams =
+        lib.optional config.systemd.enable "lsm=landlock,lockdown,yama,integrity,apparmor,selinux"
+        ++ boot.kernelParams;
       emptyDisks = virtualisation.emptyDiskImages;
     };
-    forwards = map (it: {
-      host = it.host.port;
-      guest = it.guest.port;
-      address = if it.guest.address == "" then null else it.guest.address;
+    forwards = map (forward: {
+      host = forward.host.port;
+      guest = forward.guest.port;
+      address = if forward.guest.address == "" then null else forward.guest.address;
     }) virtualisation.forwardPorts;
     root = debian.builtin "debian-root" (
-      { name = "${name}-root"; contents = installed + toString substitutes; }
+      {
+        name = "${name}-root";
+        contents = installed + toString substitutes;
+      }
       // lib.optionalAttrs (config.debconf.selections != "") { inherit (config.debconf) selections; }
     );
   };

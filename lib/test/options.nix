@@ -1,36 +1,65 @@
-# What a spec may say.
+# Declares the options at the top level of a test's spec. The options of each machine are in ../machine.
 { lib, ... }:
 let
   inherit (lib) types;
-  inherit (import ../machine/common.nix) derived flag list option optional record required set;
+  inherit (import ../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    listOption
+    nullableOption
+    option
+    requiredOption
+    submoduleOf
+    withDefaultText
+    ;
 
-  function = types.raw // { description = "a function"; check = lib.isFunction; };
+  function = types.raw // {
+    description = "a function";
+    check = lib.isFunction;
+  };
   packages = types.listOf types.package;
-  step = types.oneOf [ types.str types.path function ];
-  case = record {
-    steps = required (types.coercedTo step lib.toList (types.listOf step)) "Each is written as `testScript` is.";
-    timeout = optional types.ints.positive "Seconds that its steps may take together.";
+  step = types.oneOf [
+    types.str
+    types.path
+    function
+  ];
+  case = submoduleOf {
+    steps = requiredOption (types.coercedTo step lib.toList (
+      types.listOf step
+    )) "The steps of the case, in order. Each step is Python in any form that `testScript` takes.";
+    timeout = nullableOption types.ints.positive "The number of seconds that all steps of the case may take together.";
   };
 in
 {
   options = {
-    name = option types.str "test" "The name of the test, in reports.";
-    nodes = set types.moduleDefinitions "The machines, each as a module.";
-    defaults = option types.moduleDefinitions { } "A module for every node.";
-    testScript = optional step "The [script](scripts.md): Python, a file of it, or a function from `{ nodes, ... }` to either. Without one, `store vm` gives a prompt.";
-    cases = set (types.coercedTo (types.either step (types.listOf step)) (steps: { inherit steps; }) case) "[Cases](cases.md) that each start where `testScript` has ended: a step, a list of steps, or a set.";
-    globalTimeout = option types.ints.positive 3600 "Seconds after which the test fails.";
-    cache = flag true "Whether a pass is remembered.";
-    enableOCR = flag false "Whether the script can read screens.";
-    enableProbes = derived "Whether the script shows that it does" (optional types.bool "Whether the script can [probe](watches.md#probes) a process, which takes gdb.");
-    extraPythonPackages = derived "`[ ]`" (
-      option (types.coercedTo packages lib.const (types.functionTo packages)) [ ] "Packages for the script, or a function such as `p: [ p.requests ]`, in which `p.NAME` is `pkgs.python3-NAME`."
+    name = option types.str "test" "The name of the test in reports.";
+    nodes = attrsOption types.moduleDefinitions "The machines of the test, by name. Each machine is described by a module.";
+    defaults = option types.moduleDefinitions { } "A module that is added to every machine in `nodes`.";
+    testScript = nullableOption step "The [test script](../guides/scripts.md): a string of Python, a Python file, or a function from `{ nodes, ... }` to either. If the spec has no script and no cases, `store vm` opens a prompt.";
+    cases =
+      attrsOption (types.coercedTo (types.either step (types.listOf step)) (steps: { inherit steps; }) case)
+        "The test's [cases](../guides/cases.md), by name. Each case starts from the state in which `testScript` left the machines. A case is one step, a list of steps, or a set with `steps` and `timeout`.";
+    globalTimeout = option types.ints.positive 3600 "The number of seconds after which the whole test fails.";
+    cache = boolOption true "Whether a pass is cached, so that the test does not run again until its inputs change.";
+    enableOCR = boolOption false "Whether the script can read text from a machine's screen, with optical character recognition.";
+    enableProbes = withDefaultText "True if the script's text uses probes" (
+      nullableOption types.bool "Whether the script can [probe](../guides/watches.md#probes) a suspended process. Probes add gdb to the script's environment."
     );
-    skipLint = flag false "Whether to run a script in which unknown names are found.";
-    skipTypeCheck = flag false "The same.";
-    repositories = list types.raw "Further [apt repositories](packages.md#further-repositories), whose packages join `pkgs`.";
-    variants = option (types.lazyAttrsOf types.raw) { } "The names of the packages that get each [variant](variants.md), such as `coverage = [ \"libfoo\" ]`.";
-    replacements = option (types.lazyAttrsOf types.raw) { } "What [takes the place](variants.md#replacing-a-package) of each named package.";
-    meta = option (types.lazyAttrsOf types.raw) { } "Anything about the test. It changes no result.";
+    extraPythonPackages = withDefaultText "`[ ]`" (
+      option (types.coercedTo packages lib.const (types.functionTo packages)) [ ]
+        "Python packages that the script can import. The value is a list, or a function such as `p: [ p.requests ]`, in which `p.NAME` is `pkgs.python3-NAME`."
+    );
+    skipLint = boolOption false "Whether to skip the check for unknown names that runs on the script before any machine boots.";
+    skipTypeCheck = boolOption false "Another name for `skipLint`, which NixOS tests use.";
+    repositories = listOption types.raw "Additional [apt repositories](../guides/packages.md#further-repositories). Their packages are added to `pkgs`.";
+    variants =
+      option (types.lazyAttrsOf types.raw) { }
+        "For each build [variant](../guides/variants.md), the names of the packages to build that way, such as `coverage = [ \"libfoo\" ]`.";
+    replacements =
+      option (types.lazyAttrsOf types.raw) { }
+        "For each package name, the package that [replaces](../guides/variants.md#replacing-a-package) it everywhere in the test.";
+    meta =
+      option (types.lazyAttrsOf types.raw) { }
+        "Any information about the test, such as its maintainers. It has no effect on the result.";
   };
 }

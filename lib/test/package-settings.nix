@@ -1,11 +1,19 @@
-# The settings with which a spec wants its `pkgs` to be made, merged from the spec and all that it imports.
+# Reads `repositories`, `variants` and `replacements` from a test's spec and the modules that it imports.
+# The command line needs them first, to create the `pkgs` with which it then calls the spec.
 spec:
 let
   lib = import ../base;
-  top = lib.evalModules {
+  evaluatedSpec = lib.evalModules {
     modules = [ ./options.nix ];
-    definitions = [ { where = "the spec"; value = spec; } ];
+    definitions = [
+      {
+        where = "the spec";
+        value = spec;
+      }
+    ];
     specialArgs.pkgs = import ../. { };
   };
 in
-{ inherit (top.unchecked) repositories variants replacements; }
+{
+  inherit (evaluatedSpec.unchecked) repositories variants replacements;
+}

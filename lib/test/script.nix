@@ -1,66 +1,122 @@
-# A spec's script and cases, and what they need.
-# `where` is the place of its cases.
-{ lib, pkgs, debian, config, nodes, where }:
+# Reads the Python of a test's script and cases, and works out what that code needs: which packages,
+# and which machines must have a screen.
+{
+  lib,
+  pkgs,
+  debian,
+  # The evaluated options of the spec, and of each of its machines.
+  config,
+  nodes,
+  # The "FILE:LINE" at which `cases` is defined, for error messages.
+  casesLocation,
+}:
 let
-  resolve = step: if lib.isFunction step then call step else step;
-  written = resolve config.testScript;
-  textOf = step: if step == null then "" else if lib.isString step then import ../base/crlf.nix step else builtins.readFile step;
-  call =
+  # A step is a string, a path, or a function that returns one of those.
+  resolveStep = step: if lib.isFunction step then callStep step else step;
+  callStep =
     function:
     let
-      all = { inherit lib nodes pkgs; };
+      arguments = { inherit lib nodes pkgs; };
     in
-    function (if __takesOtherArguments function then all else builtins.intersectAttrs (lib.functionArgs function) all);
+    function (
+      if __takesOtherArguments function then
+        arguments
+      else
+        builtins.intersectAttrs (lib.functionArgs function) arguments
+    );
+  textOf =
+    step:
+    if step == null then
+      ""
+    else if lib.isString step then
+      import ../base/crlf.nix step
+    else
+      builtins.readFile step;
 
-  python = lib.genAttrs (map (lib.removePrefix "python3-") (lib.filter (lib.hasPrefix "python3-") (lib.attrNames pkgs.debian))) (
-    name: pkgs.debian."python3-${name}"
-  );
-  extra = map (package: "${package}") (config.extraPythonPackages (python // { pyyaml = python.yaml; pillow = python.pil; }));
-  ocr = lib.optionals config.enableOCR (with debian.packages; [ python3-pil tesseract-ocr ]);
-in
-rec {
-  file = if lib.isPath written then toString written else null;
-  text = textOf written;
-  cases = lib.mapAttrsToList (name: it: {
-    inherit (it) timeout;
+  testScript = resolveStep config.testScript;
+  text = textOf testScript;
+  cases = lib.mapAttrsToList (name: case: {
+    inherit (case) timeout;
     name =
       if builtins.match "[^./[:cntrl:]][^/[:cntrl:]]{0,199}" name != null then
         name
       else
-        throw "${where}: a case is called '${name}', and its name is that of a folder: up to 200 bytes, with no '/', and no '.' at the start";
-    steps = if it.steps != [ ] then map (step: textOf (resolve step)) it.steps else throw "${where}: the case '${name}' has no steps";
+        throw "${casesLocation}: a case is called '${name}', and its name is that of a folder: up to 200 bytes, with no '/', and no '.' at the start";
+    steps =
+      if case.steps != [ ] then
+        map (step: textOf (resolveStep step)) case.steps
+      else
+        throw "${casesLocation}: the case '${name}' has no steps";
   }) config.cases;
-  caseFiles = map toString (lib.filter lib.isPath (lib.concatMap (it: map resolve it.steps) (lib.attrValues config.cases)));
-  # With every step of every case.
-  whole = lib.concatLines ([ text ] ++ lib.concatMap (it: it.steps) cases);
-  # The rest of the script is left out of the machines' roots, so that an edit keeps those.
-  inputs = import ./store-paths.nix lib whole;
+  allPython = lib.concatLines ([ text ] ++ lib.concatMap (case: case.steps) cases);
+  mentions = pattern: lib.length (builtins.split pattern allPython) > 1;
 
-  # What its root has to have.
-  packages = toString ([ debian.packages.python3 ] ++ ocr ++ lib.optional options.probes debian.packages.gdb ++ extra);
+  # The argument of `extraPythonPackages`: Debian's python3-NAME packages, by NAME.
+  pythonPackages = lib.genAttrs (map (lib.removePrefix "python3-") (
+    lib.filter (lib.hasPrefix "python3-") (lib.attrNames pkgs.debian)
+  )) (name: pkgs.debian."python3-${name}");
+  nixpkgsAliases = {
+    pyyaml = pythonPackages.yaml;
+    pillow = pythonPackages.pil;
+  };
+  extraPackages = map (package: "${package}") (config.extraPythonPackages (pythonPackages // nixpkgsAliases));
+  ocrPackages = lib.optionals config.enableOCR [
+    debian.packages.python3-pil
+    debian.packages.tesseract-ocr
+  ];
+  usesProbes =
+    if config.enableProbes != null then
+      config.enableProbes
+    else
+      mentions "suspend" && mentions "\\.(probe|backtrace|force_return)\\(";
+
+  # Searches `code` for calls of the form `OBJECT.METHOD(`, where METHOD matches the pattern `methods`.
+  # Returns the names of the methods that are called on the node `nodeName`. If `includeOtherObjects`
+  # is true, a call on an object that is not named like any node counts too, since that may be any node.
+  findCalls =
+    code: methods:
+    let
+      calls = lib.filter lib.isList (builtins.split "([[:alnum:]_]*)\\.(${methods})\\(" code);
+      pythonName = lib.replaceStrings [ "-" ] [ "_" ];
+      nodeVariables = map pythonName (lib.attrNames nodes);
+    in
+    includeOtherObjects: nodeName:
+    let
+      isNode = object: object == pythonName nodeName || includeOtherObjects && !lib.elem object nodeVariables;
+    in
+    map lib.last (lib.filter (call: isNode (lib.head call)) calls);
+  screenMethods = "screenshot|send_key|send_chars|get_screen_text|get_screen_text_variants|wait_for_text|get_tty_text|wait_until_tty_matches|dump_tty_contents";
+  withoutStringsAndComments = lib.concatStrings (
+    lib.filter lib.isString (builtins.split "\"[^\"\n]*\"|'[^'\n]*'|#[^\n]*" allPython)
+  );
+in
+{
+  inherit text cases;
+  file = if lib.isPath testScript then toString testScript else null;
+  caseFiles = map toString (
+    lib.filter lib.isPath (lib.concatMap (case: map resolveStep case.steps) (lib.attrValues config.cases))
+  );
+  # Machines depend only on the store paths in the script, so other edits do not rebuild them.
+  storePaths = import ./store-paths.nix lib allPython;
+
+  # The packages of the root file system in which the script runs.
+  packages = toString (
+    [ debian.packages.python3 ] ++ ocrPackages ++ lib.optional usesProbes debian.packages.gdb ++ extraPackages
+  );
   options = {
     lint = !config.skipLint && !config.skipTypeCheck;
-    exists = written != null || config.cases != { };
+    exists = testScript != null || config.cases != { };
     ocr = config.enableOCR;
-    probes = if config.enableProbes != null then config.enableProbes else lib.all (it: lib.length (builtins.split it whole) > 1) [ "suspend" "\\.(probe|backtrace|force_return)\\(" ];
-    packages = extra;
+    probes = usesProbes;
+    packages = extraPackages;
   };
 
-  # Those of `calls`, a pattern, that it makes on a node. With `mayBeAny`, a variable counts as the node too.
-  callsOn =
-    text: calls:
-    let
-      found = lib.filter lib.isList (builtins.split "([[:alnum:]_]*)\\.(${calls})\\(" text);
-      variable = lib.replaceStrings [ "-" ] [ "_" ];
-      variables = map variable (lib.attrNames nodes);
-    in
-    mayBeAny: name: map lib.last (lib.filter (it: lib.head it == variable name || mayBeAny && !lib.elem (lib.head it) variables) found);
-  screen = "screenshot|send_key|send_chars|get_screen_text|get_screen_text_variants|wait_for_text|get_tty_text|wait_until_tty_matches|dump_tty_contents";
-  screenCalls = callsOn whole screen;
-  # A mention in a comment or a string must not have a container refused.
-  code = lib.concatStrings (lib.filter lib.isString (builtins.split "\"[^\"\n]*\"|'[^'\n]*'|#[^\n]*" whole));
-  surelyScreenCalls = callsOn code screen;
-  hardwareCalls = callsOn code "set_clock|send_monitor_command|wait_for_qmp_event";
-  # Other objects have a method of this name too.
-  kernelCalls = callsOn code "watch" false;
+  # A guest gets a screen if the script might use it.
+  possibleScreenCalls = findCalls allPython screenMethods true;
+  # The following calls make a test on a container fail before it starts, so a mention in a comment or
+  # a string must not count.
+  definiteScreenCalls = findCalls withoutStringsAndComments screenMethods;
+  hardwareCalls = findCalls withoutStringsAndComments "set_clock|send_monitor_command|wait_for_qmp_event";
+  # Objects other than machines have a method `watch` too, so only a node's own name counts.
+  kernelCalls = findCalls withoutStringsAndComments "watch" false;
 }

@@ -1,12 +1,13 @@
-/* Moves the counters of a program or a library into a file that all its processes share, so that
+/* Moves the coverage counters of a program or a library into a file that all its processes share, so that
  * neither a fork, a signal nor a change of user loses any. coverage/src/counters.rs has the format.
  *
- * It uses no C library, since it may be part of one. If there is no folder for the file, as in a
- * build, the counters stay where they are. */
+ * This code is linked into every program that is built for coverage. It makes system calls directly,
+ * because the instrumented program may be the C library itself. If the directory for the file does
+ * not exist, as during a build, the counters stay in private memory. */
 
 typedef unsigned long word;
 
-#define FOLDER "/dev/shm/.store/counters/"
+#define DIRECTORY "/dev/shm/.store/counters/"
 #define HIDDEN __attribute__((visibility("hidden")))
 #define INLINE static inline __attribute__((always_inline))
 
@@ -18,7 +19,7 @@ struct header {
     word text[7], count;
 };
 
-INLINE long call(long number, long a, long b, long c, long d, long e) {
+INLINE long system_call(long number, long a, long b, long c, long d, long e) {
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = 0;
     __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
                      : "rcx", "r11", "memory");
@@ -34,25 +35,26 @@ INLINE word mix(word hash, const struct header *header) {
     return hash;
 }
 
-/* Maps the file called `hash`. Null if that cannot be done. */
+/* Maps the shared file whose name is `hash` in hexadecimal. Returns null if that fails. */
 INLINE char *share(word hash, long size) {
-    char path[sizeof FOLDER + 16] = FOLDER;
+    char path[sizeof DIRECTORY + 16] = DIRECTORY;
     long file = DENIED, place = -1;
-    for (int at = 0; at < 16; at++) path[sizeof FOLDER - 1 + at] = digit(hash >> 4 * at);
-    /* Another user may have just made it, and not yet opened it to all. */
+    for (int at = 0; at < 16; at++) path[sizeof DIRECTORY - 1 + at] = digit(hash >> 4 * at);
+    /* Another user may have just created the file, and not yet made it writable for everyone. */
     for (int tries = 0; file == DENIED && tries < 100; tries++) {
-        if (tries) call(SCHED_YIELD, 0, 0, 0, 0, 0);
-        file = call(OPEN, (long)path, READ_WRITE | CREATE | NO_FOLLOW | CLOSE_ON_EXEC, 0666, 0, 0);
+        if (tries) system_call(SCHED_YIELD, 0, 0, 0, 0, 0);
+        file = system_call(OPEN, (long)path, READ_WRITE | CREATE | NO_FOLLOW | CLOSE_ON_EXEC, 0666, 0, 0);
     }
     if (file < 0) return 0;
-    call(FCHMOD, file, 0666, 0, 0, 0);
-    /* On a full file system, the first count in a hole would kill the program. */
-    if (call(FALLOCATE, file, 0, 0, size, 0) == 0) place = call(MMAP, 0, size, 3, 1, file);
-    call(CLOSE, file, 0, 0, 0, 0);
+    system_call(FCHMOD, file, 0666, 0, 0, 0);
+    /* Space is reserved now, because a write to a hole on a full file system would raise SIGBUS. */
+    if (system_call(FALLOCATE, file, 0, 0, size, 0) == 0) place = system_call(MMAP, 0, size, 3, 1, file);
+    system_call(CLOSE, file, 0, 0, 0, 0);
     return place < 0 ? 0 : (char *)place;
 }
 
-/* The agent stops at a header whose first word is zero. */
+/* Copies a header into the shared file. The agent ignores a header whose first word is still zero,
+ * so that word is written last. */
 INLINE void publish(volatile struct header *to, const struct header *from) {
     to->count = from->count;
     for (int at = 7; at--;) to->text[at] = from->text[at];
@@ -60,7 +62,8 @@ INLINE void publish(volatile struct header *to, const struct header *from) {
 
 #ifndef LLVM
 
-/* Each unit is a header and its counters, in whole pages. See instrument-gcc.sh. */
+/* Each compilation unit has a header and its counters, padded to whole pages. instrument-gcc.sh
+ * creates this section. */
 extern char __start_store_counters[] HIDDEN, __stop_store_counters[] HIDDEN;
 
 #define EACH_UNIT(unit)                                                                      \
@@ -74,7 +77,7 @@ __attribute__((constructor(101))) static void store_share_counters(void) {
     EACH_UNIT(unit) hash = mix(hash, unit);
     if (!(shared = share(hash, size))) return;
     EACH_UNIT(unit) publish((void *)(shared + ((char *)unit - first)), unit);
-    call(MREMAP, (long)shared, size, size, 3, (long)first);
+    system_call(MREMAP, (long)shared, size, size, 3, (long)first);
 }
 
 #else

@@ -1,131 +1,201 @@
-# Variants and replacements: what becomes of a package that is named, wherever it occurs.
+# Applies variants and replacements to the package set.
+#
+# A variant, such as `coverage` or `asan`, is a function that changes how a package is built. A
+# replacement is another package that takes a package's place. Users select packages for both by name,
+# in the spec or on the command line, and the change applies wherever the package is used.
 {
   lib,
-  # The variants that are always there.
-  kinds,
-  # As the user has written them.
+  # The variants that `store` provides, by name; see kinds.nix.
+  builtInVariants,
+  # The settings `variants` and `replacements`, as the user wrote them.
   variants,
   replacements,
-  # Where that is, for messages.
-  origin,
-  # The names whose replacements are left out, because this is the scope of one of those.
-  without,
-  # From such names to `pkgs`.
-  scopeWithout,
+  # The "FILE:LINE" of `variants`, for error messages.
+  variantsLocation,
+  # A replacement is evaluated with a package set in which it does not apply, so that it can refer to
+  # the original package. In such a set, this lists the names of the replacements to skip.
+  skippedReplacements,
+  # Takes such a list, and returns that package set.
+  pkgsWithout,
 }:
 let
   commandLine = __commandLine null;
 
-  read =
-    kind: given:
+  # Turns each form in which a user can write a variant into a set with `packages`, `apply` or both.
+  normalise =
+    variantName: value:
     let
-      where = lib.locate kind variants origin;
-      it = if lib.isList given then { packages = given; } else if lib.isFunction given then { apply = given; } else given;
+      where = lib.locate variantName variants variantsLocation;
+      variant =
+        if lib.isList value then
+          { packages = value; }
+        else if lib.isFunction value then
+          { apply = value; }
+        else
+          value;
     in
-    if !lib.isAttrs it || removeAttrs it [ "apply" "packages" ] != { } then
+    if
+      !lib.isAttrs variant
+      ||
+        removeAttrs variant [
+          "apply"
+          "packages"
+        ] != { }
+    then
       throw "${where}: a variant is a list of names, a function on a package, or a set with both as `packages` and `apply`"
-    else if !lib.isList (it.packages or [ ]) || !lib.all lib.isString (it.packages or [ ]) then
+    else if !lib.isList (variant.packages or [ ]) || !lib.all lib.isString (variant.packages or [ ]) then
       throw "${where}: a variant takes the names of packages, such as [ \"libfoo\" ]"
     else
-      it;
-  written = lib.mapAttrs read variants;
-  known = kinds // lib.mapAttrs (_: it: it.apply) (lib.filterAttrs (_: it: it ? apply) written);
+      variant;
+  declared = lib.mapAttrs normalise variants;
+  variantFunctions =
+    builtInVariants
+    // lib.mapAttrs (_: variant: variant.apply) (lib.filterAttrs (_: variant: variant ? apply) declared);
 
-  named = lib.optionalAttrs commandLine.isOn (
-    lib.mapAttrs (kind: _: written.${kind}.packages or [ ] ++ commandLine.variants.${kind} or [ ]) (written // commandLine.variants)
+  # `commandLine.isOn` is false while a command evaluates the plain packages for comparison.
+  packageNamesByVariant = lib.optionalAttrs commandLine.isOn (
+    lib.mapAttrs (
+      variantName: _: declared.${variantName}.packages or [ ] ++ commandLine.variants.${variantName} or [ ]
+    ) (declared // commandLine.variants)
   );
-  replaced = lib.optionalAttrs commandLine.isOn (removeAttrs (replacements // commandLine.replacements) without);
-  names = lib.unique (lib.concatLists (lib.attrValues named) ++ lib.attrNames replaced);
+  activeReplacements = lib.optionalAttrs commandLine.isOn (
+    removeAttrs (replacements // commandLine.replacements) skippedReplacements
+  );
+  selectedNames = lib.unique (
+    lib.concatLists (lib.attrValues packageNamesByVariant) ++ lib.attrNames activeReplacements
+  );
 
-  # The kinds that name a package, of which `matches` says whether it has a name.
-  kindsFor = matches: lib.filter (kind: __noteMatched (lib.filter matches named.${kind})) (lib.attrNames named);
-  applyOne =
-    package: kind:
+  # In the following functions, `matches name` says whether a name that the user gave selects the package
+  # in question. `__noteAsked` and `__noteMatched` record names, so that the command can report a name
+  # that matched no package. Both return whether their list has any name.
+  variantsSelecting =
+    matches:
+    lib.filter (variantName: __noteMatched (lib.filter matches packageNamesByVariant.${variantName})) (
+      lib.attrNames packageNamesByVariant
+    );
+  applyVariant =
+    package: variantName:
     let
-      apply = known.${kind} or (throw "there is no variant '${kind}'${__didYouMean kind (lib.attrNames known)}");
-      marked = package.overrideAttrs (old: { __variants = toString (lib.toList (old.__variants or [ ]) ++ [ kind ]); });
+      apply =
+        variantFunctions.${variantName}
+          or (throw "there is no variant '${variantName}'${__didYouMean variantName (lib.attrNames variantFunctions)}");
+      # `__variants` lists the variants that a package already has.
+      marked = package.overrideAttrs (old: {
+        __variants = toString (lib.toList (old.__variants or [ ]) ++ [ variantName ]);
+      });
+      result = apply marked;
     in
-    if lib.elem kind (lib.splitString " " (package.__variants or "")) then
+    if lib.elem variantName (lib.splitString " " (package.__variants or "")) then
       package
     else if !package ? overrideAttrs then
-      throw "${package.name} is not built from source, so it can have no variant '${kind}'"
+      throw "${package.name} is not built from source, so it can have no variant '${variantName}'"
+    else if !lib.isDerivation result then
+      throw "${
+        lib.locate variantName variants variantsLocation
+      }: the variant '${variantName}' has to return a package"
     else
-      let result = apply marked; in
-      if lib.isDerivation result then result else throw "${lib.locate kind variants origin}: the variant '${kind}' has to return a package";
-  applyAll = matches: package: lib.foldl' applyOne package (kindsFor matches);
+      result;
+  applySelectedVariants = matches: package: lib.foldl' applyVariant package (variantsSelecting matches);
 
-  replacement =
+  # Evaluates the replacement for the package `name`. `old` is the package that it replaces.
+  replacementFor =
     name: old:
     let
-      pkgs = scopeWithout (without ++ [ name ]);
+      pkgs = pkgsWithout (skippedReplacements ++ [ name ]);
       resolve =
-        it:
-        if lib.isPath it then
-          if lib.hasSuffix ".deb" (toString it) then pkgs.localDeb it else resolve (import it)
-        else if lib.isFunction it then
-          resolve (if lib.functionArgs it == { } then it old else lib.callPackageWith (pkgs // { inherit old; }) it { })
-        else if lib.isDerivation it then
-          it
+        value:
+        if lib.isPath value && lib.hasSuffix ".deb" (toString value) then
+          pkgs.localDeb value
+        else if lib.isPath value then
+          resolve (import value)
+        else if lib.isFunction value then
+          resolve (
+            if lib.functionArgs value == { } then value old else lib.callPackageWith (pkgs // { inherit old; }) value { }
+          )
+        else if lib.isDerivation value then
+          value
         else
-          throw "the replacement of '${name}' is of the type ${builtins.typeOf it}, and not a package";
+          throw "the replacement of '${name}' is of the type ${builtins.typeOf value}, and not a package";
     in
     assert __noteMatched [ name ];
-    builtins.addErrorContext "while evaluating the replacement of '${name}', which has to use the `pkgs` that it is given" (
-      resolve replaced.${name}
-    );
+    builtins.addErrorContext
+      "while evaluating the replacement of '${name}', which has to use the `pkgs` that it is given"
+      (resolve activeReplacements.${name});
 
+  # Returns the name of the Debian source package that a package is built from, or null.
   sourceOf = __debianSourceOf;
-  isFrom = source: name: source != null && sourceOf name == source;
+  isBuiltFrom = source: name: source != null && sourceOf name == source;
+
+  # `package` and `plainPackage` are the same derivation. Overriding `package` calls this function
+  # again, and overriding `plainPackage` does not.
+  applyToPackage =
+    matches: package: plainPackage:
+    let
+      replacedName = lib.findFirst matches null (lib.attrNames activeReplacements);
+    in
+    if replacedName != null then
+      applySelectedVariants matches (replacementFor replacedName plainPackage)
+    else if variantsSelecting matches == [ ] then
+      package
+    else
+      applySelectedVariants matches plainPackage // { inherit (package) overrideAttrs; };
 in
 rec {
-  isActive = __noteAsked names;
+  # Whether any variant or replacement is selected. If not, the package set skips the functions below.
+  isActive = __noteAsked selectedNames;
 
-  # `package` comes here again when it is overridden, and `plain` is the same but does not.
-  vary =
-    matches: package: plain:
-    let
-      name = lib.findFirst matches null (lib.attrNames replaced);
-    in
-    if name != null then
-      applyAll matches (replacement name plain)
-    else if kindsFor matches == [ ] then
-      package
-    else
-      applyAll matches plain // { inherit (package) overrideAttrs; };
+  # Applies the rules to a package from `mkDerivation`.
+  applyToOwn =
+    package:
+    applyToPackage (
+      name:
+      lib.elem name [
+        (package.pname or null)
+        package.name
+        (builtins.parseDrvName package.name).name
+      ]
+    ) package;
+  # Applies the rules to a package from `fromSource`.
+  applyToRebuilt =
+    package: applyToPackage (name: name == package.build.pname || isBuiltFrom package.build.pname name) package;
 
-  own = package: vary (name: lib.elem name [ (package.pname or null) package.name (builtins.parseDrvName package.name).name ]) package;
-  rebuilt = package: vary (name: name == package.build.pname || isFrom package.build.pname name) package;
-
-  # A Debian package follows the others of its source package. `rebuild` is a plain `fromSource`.
-  debian =
+  # Applies the rules to the Debian package `name`. All packages of one Debian source package change
+  # together, because they depend on each other's exact versions. `rebuild` is `fromSource` without variants.
+  applyToDebian =
     rebuild: name: package:
     let
-      matches = isFrom (sourceOf name);
-      others = map (other: replacement other (rebuild other)) (lib.filter matches (lib.attrNames replaced));
-      sibling = lib.findFirst (it: it ? withPackages) null others;
+      matches = isBuiltFrom (sourceOf name);
+      replacedSiblings = map (sibling: replacementFor sibling (rebuild sibling)) (
+        lib.filter matches (lib.attrNames activeReplacements)
+      );
+      siblingWithDebs = lib.findFirst (sibling: sibling ? withPackages) null replacedSiblings;
     in
-    if replaced ? ${name} then
-      applyAll matches (replacement name (rebuild name))
-    else if sibling != null then
-      (applyAll matches sibling).withPackages [ name ]
-    else if kindsFor matches == [ ] then
+    if activeReplacements ? ${name} then
+      applySelectedVariants matches (replacementFor name (rebuild name))
+    else if siblingWithDebs != null then
+      (applySelectedVariants matches siblingWithDebs).withPackages [ name ]
+    else if variantsSelecting matches == [ ] then
       package
     else
-      (applyAll matches (rebuild name)).asFallback;
+      (applySelectedVariants matches (rebuild name)).asFallback;
 
-  # What takes the place of the packages that `contents`, a string, brings along without naming them.
-  substitutes =
+  # A selected Debian package may be installed only as another package's dependency, so that no Nix
+  # expression names it. Given a string of store paths, this returns the rebuilt packages to install in
+  # place of such dependencies.
+  substitutesFor =
     rebuild: contents:
     let
-      graph = __namesIn contents;
-      open = lib.filter (name: !lib.elem name graph.own && sourceOf name != null) names;
-      brought = __debianBrought (map sourceOf open) graph.debian;
+      usedNames = __namesIn contents;
+      selectedDebianNames = lib.filter (name: !lib.elem name usedNames.own && sourceOf name != null) selectedNames;
+      installedSources = __debianBrought (map sourceOf selectedDebianNames) usedNames.debian;
       substitute =
         name:
         let
-          package = debian rebuild name null;
+          package = applyToDebian rebuild name null;
         in
         lib.optional (package ? withPackages) (package.withPackages [ ]);
     in
-    lib.optionals (isActive && open != [ ]) (lib.concatMap substitute (lib.filter (name: lib.elem (sourceOf name) brought) open));
+    lib.optionals (isActive && selectedDebianNames != [ ]) (
+      lib.concatMap substitute (lib.filter (name: lib.elem (sourceOf name) installedSources) selectedDebianNames)
+    );
 }

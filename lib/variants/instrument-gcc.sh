@@ -1,4 +1,9 @@
-# Runs in the place of one of gcc's own programs, $1: a compiler proper, or the linker.
+# Wraps one of gcc's internal programs, to add the flags of a package's variants. $1 is the program: cc1 or
+# cc1plus, which compile C and C++, or collect2, which links.
+#
+# setup.sh creates the wrappers, and defines `tools` (a work directory), `kinds` (the variants), `flags`,
+# `links`, `last` and `_compileWithFlags`. For coverage, this script also rewrites the assembly so that
+# all counters lie in one section, which counters.c maps onto a shared file.
 
 part=$1
 shift
@@ -11,7 +16,7 @@ for word; do
         collect2:-lc) has_libc=1 ;;
         collect2:"$tools/counters.o") has_runtime=1 ;;
         cc1*:-fprofile-generate* | cc1*:-fprofile-use* | cc1*:-fprofile-prefix-map=*) continue ;;
-        # The notes need the real paths.
+        # Coverage notes have to contain the real paths of the sources.
         cc1*:-ffile-prefix-map=*) words+=(-f{macro,debug}-prefix-map="${word#*=}") && continue ;;
         cc1*:-) if [ "$previous" != -o ]; then is_piped=1; fi ;;
         cc1*:__KERNEL__) is_kernel=1 ;;
@@ -23,7 +28,7 @@ done
 
 if [ "$part" = collect2 ]; then
     if [ -z "$has_libc" ]; then exec "$real" "${words[@]}"; fi
-    # Some of the objects may be clang's.
+    # Some of the object files may come from clang, and those need the coverage runtime for LLVM.
     if [[ -z $has_runtime && -e $tools/counters.o ]] && compgen -G "$tools/bin/clang*" >/dev/null; then
         words+=("$tools/counters.o" --build-id=sha1)
     fi
@@ -38,10 +43,10 @@ fi
 
 work=$tools/notes/work.$$
 trap 'rm -f "$work".*' EXIT
-# Without a seed, the notes have the time in them.
+# Without a random seed, gcc writes the time into the notes, and the build would not be reproducible.
 noting=(-ftest-coverage -fprofile-abs-path "-fprofile-note=$work.gcno" "-frandom-seed=$PWD")
 if [ -n "$is_kernel" ]; then
-    # The kernel's configuration says what is counted, and the kernel shows that in debugfs.
+    # The kernel's own configuration selects the files to instrument, and it exposes their counters in debugfs.
     "$real" "$@" "${noting[@]}" || exit
     id=$(sha1sum <"$work.gcno") && mv "$work.gcno" "$tools/kernel/${id%% *}.gcno"
     exit
@@ -61,7 +66,8 @@ if [ "${#counting[@]}" = 0 ]; then cat "$work.s"; exit; fi
 id=$(cat "$work".{s,gcno} 2>/dev/null | sha1sum)
 id=${id%% *}
 
-# Gathers the counters behind one header, and lists whose they are.
+# Moves the counters into the section store_counters, after a header that identifies this compilation
+# unit. The map file lists each function with the number of its counters.
 LC_ALL=C awk -v id="$id" -v map="$work.map" -v runtime="$tools/counters.s" '
     function gather(symbol, size) {
         symbols = symbols symbol ":\n.zero " size "\n"
@@ -74,7 +80,7 @@ LC_ALL=C awk -v id="$id" -v map="$work.map" -v runtime="$tools/counters.s" '
         gather(field[1], field[2])
         next
     }
-    # AddressSanitizer has put guards around these. It keeps them, under another name and unused.
+    # With AddressSanitizer, the counters have guard zones around them. Those copies stay, renamed and unused.
     $1 == ".size" && $2 ~ /^__gcov0\./ {
         symbol = substr($2, 1, length($2) - 1)
         guarded[symbol] = guarded[symbol ":"] = 1

@@ -1,4 +1,7 @@
-# Runs in the place of the program $1: rustc, clang, strip or dpkg-deb.
+# Wraps rustc, clang, strip or dpkg-deb, to apply a package's variants. $1 is the real program.
+#
+# setup.sh creates the wrappers, and defines `tools` (a work directory), `kinds` (the variants) and
+# `_compileWithFlags`. The wrapper of strip does nothing, so that debugging information is kept.
 
 real=$1
 shift
@@ -7,11 +10,12 @@ runtime=("$tools/counters.o" -Wl,--build-id=sha1)
 
 rustc() {
     local word previous= words=() added=(-Cdebuginfo=2 -Cstrip=none -Cforce-frame-pointers=yes)
-    # Cargo caps the lints of other people's crates, and sets NUM_JOBS for build scripts.
+    # Dependencies and build scripts are not instrumented. Cargo passes --cap-lints for a dependency, and
+    # sets NUM_JOBS while a build script runs.
     if [[ " $* " != *".rs "* || -n ${NUM_JOBS-} ]]; then exec "$real" "$@"; fi
     for word; do
         case $word in --cap-lints* | --print* | build_script_* | proc-macro) exec "$real" "$@" ;; esac
-        # The notes need the real paths.
+        # Coverage notes have to contain the real paths of the sources.
         if [[ $word != --remap-path-prefix* && $previous != --remap-path-prefix ]]; then words+=("$word"); fi
         previous=$word
     done
@@ -34,10 +38,10 @@ clang() {
             *) words+=("$word") ;;
         esac
     done
-    # gcc's libraries serve clang's checks too, but for these two.
+    # gcc's sanitizer libraries work for clang too, except for the checks `function` and `vptr`.
     if has asan || has ubsan; then added+=(-fno-sanitize-link-runtime -fno-sanitize=function,vptr); fi
     if has coverage; then
-        # Given in this way, they do not have clang link its own runtime.
+        # Passing these flags through -Xclang keeps clang from linking its own profiling runtime.
         added+=(-Xclang -fprofile-instrument=clang -Xclang -fcoverage-mapping -Xclang -fprofile-update=atomic)
         added+=(-mllvm -runtime-counter-relocation)
         if [[ " $* " != *" "@(-c|-S|-E|-M|-MM|-r|-v|--version)" "* ]]; then added+=(-x none "${runtime[@]}"); fi
@@ -45,7 +49,7 @@ clang() {
     _compileWithFlags "${added[@]}"
 }
 
-# A Debian package carries the notes of what is in it.
+# Adds the coverage notes for a Debian package's programs to that package, before it is packed.
 dpkg_deb() {
     local folder=${*: -2:1}
     if has coverage && [[ " $* " == *" "@(-b|--build)" "* && -d $folder/DEBIAN ]]; then

@@ -1,23 +1,32 @@
-# The variants that are always there, each a function from a package to a package.
-{ lib, debian, runCommandCC }:
+# The built-in variants: `coverage`, `debug`, `asan` and `ubsan`. Each is a function from a package to a
+# package. They all add setup.sh to the build, which sets the compiler's flags for the package's variants.
+{
+  lib,
+  debian,
+  runCommandCC,
+}:
 let
-  file = path: builtins.toFile (baseNameOf path) (builtins.readFile path);
+  toStore = path: builtins.toFile (baseNameOf path) (builtins.readFile path);
   setup = builtins.toFile "variants.sh" ''
-    _countersSource=${file ./counters.c}
-    _gccScript=${file ./instrument-gcc.sh}
-    _othersScript=${file ./instrument-others.sh}
-    _packScript=${file ./pack-notes.sh}
+    _countersSource=${toStore ./counters.c}
+    _gccScript=${toStore ./instrument-gcc.sh}
+    _othersScript=${toStore ./instrument-others.sh}
+    _packScript=${toStore ./pack-notes.sh}
     ${builtins.readFile ./setup.sh}
   '';
-  instrument = change: package: package.overrideAttrs (old: { __variantSetup = setup; } // change package old);
+  # `extraAttributes package old` returns the attributes that this variant adds to the derivation.
+  instrument =
+    extraAttributes: package:
+    package.overrideAttrs (old: { __variantSetup = setup; } // extraAttributes package old);
 
-  # What a sanitized package needs wherever it runs, and what its dependants have to be linked with.
+  # A sanitizer's variant adds the input `runtime`. That input installs the sanitizer's library wherever the
+  # package runs, and its setup hook links the package's dependants with that library.
   sanitizer =
     name: version:
     let
       runtime = runCommandCC "${name}-runtime" { buildInputs = [ debian.packages."lib${name}${version}" ]; } ''
         mkdir -p "$out/nix-support"
-        cc -DKIND='"${name}"' -DLIBRARY='"lib${name}.so.${version}"' -O1 -fPIC -c -o "$out/options.o" -x c ${file ./sanitizer.c}
+        cc -DKIND='"${name}"' -DLIBRARY='"lib${name}.so.${version}"' -O1 -fPIC -c -o "$out/options.o" -x c ${toStore ./sanitizer.c}
         flags="-Wl,$out/options.o,--push-state,--no-as-needed,-l${name},--pop-state"
         echo "_sanitizerFlags+=' $flags'; export NIX_CFLAGS_LINK+=' $flags'" >"$out/nix-support/setup-hook"
         touch "$out/nix-support/sanitizer"

@@ -1,6 +1,9 @@
-# Writes to the archive $1 what a report needs for the instrumented code in the file or folder $2: the
-# compilers' notes, the sources, and their names. If there is no such code, it writes nothing.
-# coverage/src/archive.rs has the format.
+# Packs what a coverage report needs for the instrumented code in the file or directory $2 into the
+# archive $1: the compilers' notes, the source files, and the names to show for them. If $2 has no
+# instrumented code, nothing is written. coverage/src/archive.rs describes the format.
+#
+# setup.sh defines `tools` (a work directory), `package` (its name), `source` (its `src`) and `origins`.
+# Each line of `origins` has the store path of a source and that source's path in the user's repository.
 
 set -eo pipefail
 shopt -s nullglob
@@ -9,8 +12,9 @@ archive=$1 installed=${2-} stage=$(mktemp -d -p "$tools")
 trap 'rm -rf "$stage"' EXIT
 mkdir "$stage"/{units,sources}
 
-# What was compiled only to configure or to test is not installed, and so is left out.
-gather() {
+# Collects the notes of the installed code. Code that was compiled only to configure or test the package
+# is left out.
+collect_notes() {
     local id file number=0 notes=("$tools"/kernel/*.gcno)
     for id in $(grep -rhoaE 'store-counters:[0-9a-f]{40}' "$installed" | sort -u); do
         id=$tools/notes/${id#*:}
@@ -23,44 +27,46 @@ gather() {
     done < <(grep -rlZF __llvm_covfun "$installed" | sort -z)
 }
 
-# The paths in gcc's notes. LLVM compresses its own, so every file is taken that may be among them.
-recorded() {
+# Prints the paths of the source files that the notes mention. LLVM compresses its list of paths, so for
+# LLVM this prints every source file that could be on the list.
+list_source_paths() {
     local origin folders=(/build) programs=("$stage"/units/*.elf)
     find "$stage/units" -name '*.gcno' -exec grep -hazE '^/(build|nix/store|tmp)/' {} + || true
     if [ "${#programs[@]}" = 0 ]; then return; fi
-    for origin in "${!places[@]}"; do
+    for origin in "${!repository_paths[@]}"; do
         if [ "$origin" != "$source" ] || [ ! -d /build/source ]; then folders+=("$origin"); fi
     done
     find "${folders[@]}" -type d -exec test -e {}/.cargo-checksum.json \; -prune -o \
         -type f -regextype egrep -regex '.*\.(rs|[ch](pp|xx|\+\+)?|cc|hh|inc|inl|ipp|tcc)' -print0
 }
 
-# Sets `name` to what the user calls the file $1, or to nothing if it is another package's.
+# Sets `name` to the path that reports show for the source file $1, or to the empty string if the file
+# belongs to another package.
 find_name() {
-    local origin twin rest=${1#/build/}
-    for origin in "${!places[@]}"; do
-        if [[ $1/ == "$origin"/* ]]; then name=${places[$origin]}${1#"$origin"} && return; fi
+    local origin candidate rest=${1#/build/}
+    for origin in "${!repository_paths[@]}"; do
+        if [[ $1/ == "$origin"/* ]]; then name=${repository_paths[$origin]}${1#"$origin"} && return; fi
     done
     rest=${rest#source/}
-    # A patch that moves lines makes it another file than the user's.
-    if [[ -n $source && -n ${places[$source]+set} && -f $source/$rest ]] &&
+    # A patched file still counts as the user's file, unless the patch has changed the number of lines.
+    if [[ -n $source && -n ${repository_paths[$source]+set} && -f $source/$rest ]] &&
         { cmp -s "$1" "$source/$rest" || [ "$(wc -l <"$1")" = "$(wc -l <"$source/$rest")" ]; }; then
-        name=${places[$source]}/$rest
+        name=${repository_paths[$source]}/$rest
         return
     fi
-    # The build may have copied it from anywhere.
-    while IFS= read -r twin; do
-        if [ -n "$twin" ] && cmp -s "$1" "$twin"; then find_name "$twin" && return; fi
-    done <<<"${twins[${1##*/}]-}"
+    # The build may have copied the file, so look for an identical source file of the same name.
+    while IFS= read -r candidate; do
+        if [ -n "$candidate" ] && cmp -s "$1" "$candidate"; then find_name "$candidate" && return; fi
+    done <<<"${sources_by_name[${1##*/}]-}"
     case $1 in
         /nix/store/*/include/*) name= ;;
         /nix/store/*) name=$package/${1#/nix/store/*-} ;;
         /tmp/*) name=$package$1 ;;
         /build/*)
-            # Or it builds in a copy of its own tree.
-            twin=$rest
-            while [[ $twin == */* ]] && twin=${twin#*/}; do
-                if [ -f "/build/source/$twin" ] && cmp -s "$1" "/build/source/$twin"; then rest=$twin; fi
+            # The package may be built in a copy of its source tree. If so, the original's path is used.
+            candidate=$rest
+            while [[ $candidate == */* ]] && candidate=${candidate#*/}; do
+                if [ -f "/build/source/$candidate" ] && cmp -s "$1" "/build/source/$candidate"; then rest=$candidate; fi
             done
             name=$package/${rest#"$top"}
             ;;
@@ -68,32 +74,34 @@ find_name() {
     esac
 }
 
-declare -A places twins
+# `repository_paths` maps each source's store path to its path in the repository. `sources_by_name` maps a file name to all
+# source files that have this name, one on each line.
+declare -A repository_paths sources_by_name
 while IFS=$'\t' read -r origin name; do
     if [ -z "$origin" ]; then continue; fi
-    places[$origin]=$name
-    while IFS= read -r twin; do
-        if [ "$twin" = "$origin" ]; then key=$name; else key=$twin; fi
-        twins[${key##*/}]+=$twin$'\n'
+    repository_paths[$origin]=$name
+    while IFS= read -r candidate; do
+        if [ "$candidate" = "$origin" ]; then key=$name; else key=$candidate; fi
+        sources_by_name[${key##*/}]+=$candidate$'\n'
     done < <(find "$origin" -type f | sort)
 done <<<"$origins"
-# The one folder of a release's archive is no part of a name.
+# If the source is an archive with a single top directory, names leave that directory out.
 top=(/build/source/*)
 if [[ ${#top[@]} = 1 && -d $top && -f $source ]]; then top=${top##*/}/; else top=; fi
 
 if [ -n "$installed" ]; then
-    gather
+    collect_notes
     if [ -z "$(ls "$stage/units")" ]; then exit; fi
 fi
-mapfile -d '' paths < <(recorded | grep -zv '[[:cntrl:]]' | sort -zu)
-mapfile -d '' reals < <(printf '%s\0' "${paths[@]}" | grep -z . | xargs -0r realpath -zm)
+mapfile -d '' paths < <(list_source_paths | grep -zv '[[:cntrl:]]' | sort -zu)
+mapfile -d '' real_paths < <(printf '%s\0' "${paths[@]}" | grep -z . | xargs -0r realpath -zm)
 kept=()
-for at in "${!paths[@]}"; do
-    if [ ! -f "${reals[at]}" ]; then continue; fi
-    find_name "${reals[at]}"
+for index in "${!paths[@]}"; do
+    if [ ! -f "${real_paths[index]}" ]; then continue; fi
+    find_name "${real_paths[index]}"
     if [ -z "$name" ]; then continue; fi
-    printf '%s\t%s\t%s\n' "${paths[at]}" "${reals[at]}" "${name#./}"
-    kept+=("${reals[at]}")
+    printf '%s\t%s\t%s\n' "${paths[index]}" "${real_paths[index]}" "${name#./}"
+    kept+=("${real_paths[index]}")
 done >"$stage/names"
 printf '%s\0' "${kept[@]}" | grep -z . | sort -zu | xargs -0r cp --parents --no-preserve=mode -t "$stage/sources" || true
 echo "$package" >"$stage/package"

@@ -1,31 +1,35 @@
-# Sourced by a build that has a variant. It stands between the build and its compilers, so that no
-# build system has a say.
+# Sets up the build of a package that has variants, such as `coverage` or `asan`. The standard build script
+# sources this file. It wraps the compilers in the scripts instrument-gcc.sh and instrument-others.sh,
+# which add the variants' flags whatever the package's build system does.
 
 _tools=/tmp/.variants
 mkdir -p "$_tools"/{bin,gcc,notes,kernel}
 
-# Makes the program $1 of the script $2, which gets the further arguments before its own.
+# Creates the program $_tools/$1. The program loads the file `settings`, and then runs the script $2 with
+# the remaining arguments followed by its own.
 _addTool() {
     local _first=("${@:3}")
     printf '#!/bin/bash\nsource %q\nset -- %s "$@"\nsource %q\n' "$_tools/settings" "${_first[*]@Q}" "$2" >"$_tools/$1"
     chmod +x "$_tools/$1"
 }
 
-# Runs the compiler `real` on `words`, with our flags and then the arguments. It fails only where the
-# build's own flags would, since a configure script may count on that.
+# Runs the compiler `real` with the build's arguments `words`, the variants' `flags`, this function's
+# arguments, and the user's `variantFlags`, which are in `last`. It fails only if the build's arguments
+# alone would fail, because a configure script may rely on the exit status.
 _compileWithFlags() {
-    local said
-    if { said=$("$real" "${words[@]}" "${flags[@]}" "$@" "${last[@]}" 2>&1 >&3); } 3>&1; then
-        if [ -n "$said" ]; then echo "$said" >&2; fi
+    local diagnostics
+    if { diagnostics=$("$real" "${words[@]}" "${flags[@]}" "$@" "${last[@]}" 2>&1 >&3); } 3>&1; then
+        if [ -n "$diagnostics" ]; then echo "$diagnostics" >&2; fi
         return
     fi
     "$real" "${words[@]}" || return
-    # Other flags bring other warnings, and some code needs the optimiser.
+    # Only our flags made it fail. They may have caused a warning under -Werror, or the code may need the optimiser.
     "$real" "${words[@]}" "${flags[@]}" -w "$@" "${last[@]}" 2>/dev/null ||
         "$real" "${words[@]}" "${flags[@]/#-O0/-w}" "$@" "${last[@]}"
 }
 
-# The runtime as assembly that can follow any other, and of which the linker keeps one copy.
+# Compiles counters.c, the coverage runtime. For LLVM it becomes an object file. For gcc it becomes
+# assembly that is appended to every compiled file, in a COMDAT group so that the linker keeps one copy.
 _prepareCounters() {
     local _flags=(-O1 -fPIC -ffreestanding -fno-stack-protector -fno-asynchronous-unwind-tables -x c "$_countersSource")
     local _group=,store_share_counters,comdat
@@ -39,6 +43,7 @@ _prepareCounters() {
     } >"$_tools/counters.s"
 }
 
+# Adds the compiler's coverage notes and the sources to each output that has instrumented code.
 _keepNotes() {
     local _output _found=
     for _output in "${_outputs[@]}"; do
@@ -55,7 +60,7 @@ _keepNotes() {
         rm "$_tools/notes.tar.gz"
     done
     if [ ! -e "$_tools/has-packed" ] && [ -d "${!_mainOutput}" ]; then
-        # The report says that there is nothing of it.
+        # An empty archive lets the coverage report say that the package has no instrumented code.
         "$_tools/pack" "$_tools/notes.tar.gz"
         install -Dm644 "$_tools/notes.tar.gz" "${!_mainOutput}/nix-support/coverage.tar.gz"
     fi
@@ -78,7 +83,7 @@ _setUpVariants() {
         _addTool pack "$_packScript"
         _afterBuildHooks+=(_keepNotes)
     fi
-    # gcc looks here for its own parts, under whatever name or path it is called.
+    # gcc looks for its compilers and linker in COMPILER_PATH, by whatever name or path it is called.
     for _name in cc1 cc1plus collect2; do _addTool "gcc/$_name" "$_gccScript" "$_name"; done
     export COMPILER_PATH=$_tools/gcc
     for _name in "$_wrappers"/*; do sed -i "1a export COMPILER_PATH=$_tools/gcc" "$_name"; done

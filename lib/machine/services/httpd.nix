@@ -1,72 +1,131 @@
-# Debian's Apache.
-{ config, lib, options, pkgs, ... }:
+# `services.httpd`, which configures Debian's Apache HTTP server with the options that NixOS has for it.
+{
+  config,
+  lib,
+  options,
+  pkgs,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ../common.nix) derived flag lines list needsSystemd option optional record required set;
+  inherit (import ../../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    linesOption
+    listOption
+    needsSystemd
+    nullableOption
+    option
+    requiredOption
+    submoduleOf
+    withDefaultText
+    ;
   cfg = config.services.httpd;
 
-  location = record {
-    proxyPass = optional types.str "The URL that it is a proxy for.";
-    alias = optional types.path "The folder that it serves.";
-    index = optional types.str "`DirectoryIndex`";
-    priority = option types.int 1000 "Locations are written from the lowest on.";
-    extraConfig = lines "Further lines.";
+  locationType = submoduleOf {
+    proxyPass = nullableOption types.str "The URL to which Apache proxies the requests for this location.";
+    alias = nullableOption types.path "The directory that Apache serves at this location.";
+    index = nullableOption types.str "The files to serve for a directory, for Apache's `DirectoryIndex` directive.";
+    priority =
+      option types.int 1000
+        "The position of this location in the configuration. Locations with lower numbers come first.";
+    extraConfig = linesOption "Additional lines for this `Location` block.";
   };
-  host = { name, ... }: {
+  listenerType = submoduleOf {
+    ip = option types.str "*" "The IP address on which the virtual host listens.";
+    port = requiredOption types.port "The port on which the virtual host listens.";
+    ssl = boolOption false "Whether the virtual host uses TLS on this port.";
+  };
+  hostModule = { name, ... }: {
     options = {
-      hostName = derived "NAME" (option types.str name "`ServerName`");
-      serverAliases = list types.str "`ServerAlias`";
-      adminAddr = optional types.str "`ServerAdmin`";
-      listen = option (types.listOf (record {
-        ip = option types.str "*" "The address.";
-        port = required types.port "The port.";
-        ssl = flag false "Whether with TLS.";
-      })) [ { port = 80; } ] "Where it listens.";
-      sslServerCert = optional types.path "`SSLCertificateFile`";
-      sslServerKey = optional types.path "`SSLCertificateKeyFile`";
-      documentRoot = optional types.path "The folder that it serves.";
-      locations = set location "By their path.";
-      extraConfig = lines "Further lines.";
+      hostName = withDefaultText "NAME" (
+        option types.str name "The name of the virtual host, for Apache's `ServerName` directive."
+      );
+      serverAliases = listOption types.str "Other names of the virtual host, for Apache's `ServerAlias` directive.";
+      adminAddr = nullableOption types.str "The email address of the virtual host's administrator, for Apache's `ServerAdmin` directive.";
+      listen = option (types.listOf listenerType) [
+        { port = 80; }
+      ] "The addresses and ports on which the virtual host listens.";
+      sslServerCert = nullableOption types.path "The virtual host's TLS certificate, for Apache's `SSLCertificateFile` directive.";
+      sslServerKey = nullableOption types.path "The virtual host's private TLS key, for Apache's `SSLCertificateKeyFile` directive.";
+      documentRoot = nullableOption types.path "The directory that the virtual host serves.";
+      locations = attrsOption locationType "The `Location` blocks of the virtual host, by URL path.";
+      extraConfig = linesOption "Additional lines for this `VirtualHost` block.";
     };
   };
 
-  block = tag: subject: lines: "<${tag} ${subject}>\n${lib.concatLines (lib.flatten lines)}</${tag}>";
-  directives = all: lib.mapAttrsToList (name: value: lib.optional (value != null) "${name} \"${value}\"") all;
-  grant = folder: lib.optional (folder != null) (block "Directory" "\"${folder}\"" [ "Options Indexes FollowSymLinks" "Require all granted" ]);
-  address = at: "${at.ip}:${toString at.port}";
+  # The following functions return lines of Apache's configuration, as strings or nested lists of strings.
+  block =
+    tag: argument: lines:
+    "<${tag} ${argument}>\n${lib.concatLines (lib.flatten lines)}</${tag}>";
+  directives = lib.mapAttrsToList (name: value: lib.optional (value != null) "${name} \"${value}\"");
+  grantAccess =
+    directory:
+    lib.optional (directory != null) (
+      block "Directory" "\"${directory}\"" [
+        "Options Indexes FollowSymLinks"
+        "Require all granted"
+      ]
+    );
+  addressOf = listener: "${listener.ip}:${toString listener.port}";
 
-  locationText = it: [
-    (lib.optional (it.alias != null) "Alias \"${it.path}\" \"${it.alias}\"")
-    (grant it.alias)
-    (block "Location" "\"${it.path}\"" [
-      (directives { ProxyPass = it.proxyPass; ProxyPassReverse = it.proxyPass; })
-      (lib.optional (it.index != null) "DirectoryIndex ${it.index}")
-      it.extraConfig
+  locationLines = location: [
+    (lib.optional (location.alias != null) "Alias \"${location.path}\" \"${location.alias}\"")
+    (grantAccess location.alias)
+    (block "Location" "\"${location.path}\"" [
+      (directives {
+        ProxyPass = location.proxyPass;
+        ProxyPassReverse = location.proxyPass;
+      })
+      (lib.optional (location.index != null) "DirectoryIndex ${location.index}")
+      location.extraConfig
     ])
   ];
-  hostText = it: at: block "VirtualHost" (address at) [
-    (directives { ServerName = it.hostName; ServerAdmin = it.adminAddr; DocumentRoot = it.documentRoot; })
-    (map (alias: "ServerAlias ${alias}") it.serverAliases)
-    (lib.optionals at.ssl [ "SSLEngine on" (directives { SSLCertificateFile = it.sslServerCert; SSLCertificateKeyFile = it.sslServerKey; }) ])
-    (grant it.documentRoot)
-    (map locationText (lib.sort (a: b: a.priority < b.priority) (lib.mapAttrsToList (path: it: it // { inherit path; }) it.locations)))
-    it.extraConfig
-  ];
+  sortedLocations =
+    host:
+    lib.sort (a: b: a.priority < b.priority) (
+      lib.mapAttrsToList (path: location: location // { inherit path; }) host.locations
+    );
+  hostBlock =
+    host: listener:
+    block "VirtualHost" (addressOf listener) [
+      (directives {
+        ServerName = host.hostName;
+        ServerAdmin = host.adminAddr;
+        DocumentRoot = host.documentRoot;
+      })
+      (map (alias: "ServerAlias ${alias}") host.serverAliases)
+      (lib.optionals listener.ssl [
+        "SSLEngine on"
+        (directives {
+          SSLCertificateFile = host.sslServerCert;
+          SSLCertificateKeyFile = host.sslServerKey;
+        })
+      ])
+      (grantAccess host.documentRoot)
+      (map locationLines (sortedLocations host))
+      host.extraConfig
+    ];
 
   hosts = lib.attrValues cfg.virtualHosts;
-  listens = lib.concatMap (it: it.listen) hosts;
-  isProxy = lib.any (it: it.proxyPass != null) (lib.concatMap (it: lib.attrValues it.locations) hosts);
-  modules = cfg.extraModules ++ lib.optional isProxy "proxy_http" ++ lib.optional (lib.any (at: at.ssl) listens) "ssl";
-  named = lib.filter lib.isString modules;
+  listeners = lib.concatMap (host: host.listen) hosts;
+  usesProxy = lib.any (location: location.proxyPass != null) (
+    lib.concatMap (host: lib.attrValues host.locations) hosts
+  );
+  modules =
+    cfg.extraModules
+    ++ lib.optional usesProxy "proxy_http"
+    ++ lib.optional (lib.any (listener: listener.ssl) listeners) "ssl";
+  moduleNames = lib.filter lib.isString modules;
 in
 {
   options.services.httpd = {
-    enable = flag false "Whether to run it, as the unit `httpd`. Without a virtual host, it serves Debian's default site.";
-    adminAddr = optional types.str "`ServerAdmin`";
-    extraModules = list (types.either types.str types.attrs) "Names for a2enmod(8), or each `{ name, path }`. Debian's `libapache2-mod-*` packages enable their own.";
-    enablePHP = flag false "Whether it runs PHP.";
-    virtualHosts = set (types.submodule host) "The `VirtualHost` blocks.";
-    extraConfig = lines "Further lines.";
+    enable = boolOption false "Whether to run the Apache HTTP server, as the unit `httpd`. If there is no virtual host, Apache serves Debian's default site.";
+    adminAddr = nullableOption types.str "The email address of the server's administrator, for Apache's `ServerAdmin` directive.";
+    extraModules = listOption (types.either types.str types.attrs) "Apache modules to enable. Each is a name for a2enmod(8), or a set `{ name, path }`. Debian's `libapache2-mod-*` packages enable their modules themselves.";
+    enablePHP = boolOption false "Whether Apache runs PHP scripts.";
+    virtualHosts = attrsOption (types.submodule hostModule) "Apache's virtual hosts, by name.";
+    extraConfig = linesOption "Additional lines for Apache's global configuration.";
   };
 
   config = lib.mkMerge [
@@ -74,16 +133,26 @@ in
     (lib.mkIf cfg.enable {
       environment.systemPackages = [ pkgs.apache2 ] ++ lib.optional cfg.enablePHP pkgs.libapache2-mod-php;
       systemd.services.apache2.aliases = [ "httpd.service" ];
-      boot.scripts."services.httpd.extraModules" = lib.mkIf (named != [ ]) { text = "a2enmod -q ${lib.escapeShellArgs named}"; once = true; };
+      boot.scripts."services.httpd.extraModules" = lib.mkIf (moduleNames != [ ]) {
+        text = "a2enmod -q ${lib.escapeShellArgs moduleNames}";
+        once = true;
+      };
       environment.etc = {
-        "apache2/conf-enabled/zz-store.conf".text = lib.concatLines (lib.flatten [
-          (directives { ServerName = config.networking.hostName; ServerAdmin = cfg.adminAddr; })
-          (map (it: "LoadModule ${it.name}_module \"${it.path}\"") (lib.filter lib.isAttrs modules))
-          cfg.extraConfig
-        ]);
-        "apache2/ports.conf" = lib.mkIf (hosts != [ ]) { text = lib.concatLines (lib.unique (map (at: "Listen ${address at}") listens)); };
+        "apache2/conf-enabled/zz-store.conf".text = lib.concatLines (
+          lib.flatten [
+            (directives {
+              ServerName = config.networking.hostName;
+              ServerAdmin = cfg.adminAddr;
+            })
+            (map (module: "LoadModule ${module.name}_module \"${module.path}\"") (lib.filter lib.isAttrs modules))
+            cfg.extraConfig
+          ]
+        );
+        "apache2/ports.conf" = lib.mkIf (hosts != [ ]) {
+          text = lib.concatLines (lib.unique (map (listener: "Listen ${addressOf listener}") listeners));
+        };
         "apache2/sites-enabled/000-default.conf" = lib.mkIf (hosts != [ ]) {
-          text = lib.concatLines (lib.concatMap (it: map (hostText it) it.listen) hosts);
+          text = lib.concatLines (lib.concatMap (host: map (hostBlock host) host.listen) hosts);
         };
       };
     })

@@ -1,44 +1,90 @@
-# Debian's MariaDB.
-{ config, lib, options, pkgs, ... }:
+# `services.mysql`, which configures Debian's MariaDB server with the options that NixOS has for it.
+{
+  config,
+  lib,
+  options,
+  pkgs,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ../common.nix) derived flag list needsSystemd option optional record required set setting text;
+  inherit (import ../../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    formatSetting
+    listOption
+    needsSystemd
+    nullableOption
+    option
+    requiredOption
+    setting
+    submoduleOf
+    withDefaultText
+    ;
   cfg = config.services.mysql;
 
-  database = record {
-    name = required types.str "The database.";
-    schema = optional types.path "SQL that runs in it.";
+  databaseType = submoduleOf {
+    name = requiredOption types.str "The name of the database to create.";
+    schema = nullableOption types.path "An SQL file to run in the new database.";
   };
-  user = record {
-    name = required types.str "It logs in on the socket, as the machine's user of this name.";
-    ensurePermissions = set types.str "Such as `\"shop.*\" = \"ALL PRIVILEGES\"`.";
+  userType = submoduleOf {
+    name = requiredOption types.str "The name of the database user. The machine's user of the same name can log in as this user through the Unix socket.";
+    ensurePermissions = attrsOption types.str "The privileges to grant to the user, by database and table, such as `\"shop.*\" = \"ALL PRIVILEGES\"`.";
   };
 
-  line = key: value: if lib.isBool value then "${key} = ${text "1" "0" value}" else "${key} = \"${lib.escape [ "\\" "\"" ] (text "" "" value)}\"";
-  section = title: all: lib.concatLines ([ "[${title}]" ] ++ lib.flatten (lib.mapAttrsToList (key: value: map (line key) (lib.toList value)) all));
-  name = value: "`${lib.replaceStrings [ "`" ] [ "``" ] value}`";
-  create = it: "CREATE DATABASE IF NOT EXISTS ${name it};";
+  settingLine =
+    key: value:
+    if lib.isBool value then
+      "${key} = ${formatSetting "1" "0" value}"
+    else
+      "${key} = \"${lib.escape [ "\\" "\"" ] (formatSetting "" "" value)}\"";
+  section =
+    title: settings:
+    lib.concatLines (
+      [ "[${title}]" ]
+      ++ lib.flatten (lib.mapAttrsToList (key: value: map (settingLine key) (lib.toList value)) settings)
+    );
 
-  setUp = lib.flatten [
-    (map (it: [ (create it.name) (lib.optional (it.schema != null) [ "USE ${name it.name};" "SOURCE ${it.schema}" ]) ]) cfg.initialDatabases)
+  quoteIdentifier = name: "`${lib.replaceStrings [ "`" ] [ "``" ] name}`";
+  createDatabase = name: "CREATE DATABASE IF NOT EXISTS ${quoteIdentifier name};";
+  initialiseDatabase = { name, schema }: [
+    (createDatabase name)
+    (lib.optional (schema != null) [
+      "USE ${quoteIdentifier name};"
+      "SOURCE ${schema}"
+    ])
+  ];
+  createUser = { name, ensurePermissions }: [
+    "CREATE USER IF NOT EXISTS ${quoteIdentifier name}@localhost IDENTIFIED WITH unix_socket;"
+    (lib.mapAttrsToList (
+      tables: privileges: "GRANT ${privileges} ON ${tables} TO ${quoteIdentifier name}@localhost;"
+    ) ensurePermissions)
+  ];
+
+  setUpStatements = lib.flatten [
+    (map initialiseDatabase cfg.initialDatabases)
     (lib.optional (cfg.initialScript != null) "SOURCE ${cfg.initialScript}")
-    (map create cfg.ensureDatabases)
-    (map (it: [
-      "CREATE USER IF NOT EXISTS ${name it.name}@localhost IDENTIFIED WITH unix_socket;"
-      (lib.mapAttrsToList (on: rights: "GRANT ${rights} ON ${on} TO ${name it.name}@localhost;") it.ensurePermissions)
-    ]) cfg.ensureUsers)
+    (map createDatabase cfg.ensureDatabases)
+    (map createUser cfg.ensureUsers)
   ];
 in
 {
   options.services.mysql = {
-    enable = flag false "Whether to run it. The unit `mysql` is active once all below is done.";
-    package = derived "`pkgs.mariadb-server`" (option types.package pkgs.mariadb-server "The server.");
-    settings = set (types.attrsOf (types.either setting (types.listOf setting))) "For `my.cnf`, by section. It listens on every address unless `mysqld.bind-address` says otherwise.";
-    initialDatabases = list database "Databases to create at the first start.";
-    initialScript = optional types.path "SQL that runs then.";
-    ensureDatabases = list types.str "Empty databases to create then.";
-    ensureUsers = list user "Users to create then.";
-    dataDir = option types.str "/var/lib/mysql" "Where Debian has the databases." // { readOnly = true; };
+    enable = boolOption false "Whether to run the MariaDB server. The unit `mysql` becomes active once the configured databases and users exist.";
+    package = withDefaultText "`pkgs.mariadb-server`" (
+      option types.package pkgs.mariadb-server "The package of the database server."
+    );
+    settings = attrsOption (types.attrsOf (types.either setting (types.listOf setting))) "Settings for MariaDB's `my.cnf`, by section. The server listens on every address unless you set `mysqld.bind-address`.";
+    initialDatabases = listOption databaseType "Databases to create when the server first starts, each with an optional schema.";
+    initialScript = nullableOption types.path "An SQL file to run when the server first starts.";
+    ensureDatabases = listOption types.str "Empty databases to create when the server first starts.";
+    ensureUsers = listOption userType "Database users to create when the server first starts.";
+    dataDir =
+      option types.str "/var/lib/mysql"
+        "The directory in which MariaDB keeps its databases. This option is read-only."
+      // {
+        readOnly = true;
+      };
   };
 
   config = lib.mkMerge [
@@ -48,7 +94,7 @@ in
       services.mysql.settings.mysqld.bind-address = lib.mkDefault "*";
       environment.etc = {
         "mysql/mariadb.conf.d/99-store.cnf".text = lib.concatStrings (lib.mapAttrsToList section cfg.settings);
-        "mysql/set-up.sql".text = lib.concatLines setUp;
+        "mysql/set-up.sql".text = lib.concatLines setUpStatements;
         "mysql/set-up".mode = "0755";
         "mysql/set-up".text = lib.concatLines [
           "#!/bin/bash -e"
@@ -57,8 +103,10 @@ in
           "touch ${cfg.dataDir}/.is-set-up && sync ${cfg.dataDir}"
         ];
       };
-      # The plus runs it as root.
-      systemd.services.mariadb.serviceConfig.ExecStartPost = lib.mkIf (setUp != [ ]) [ "+/etc/mysql/set-up" ];
+      # The prefix "+" makes systemd run the command as root.
+      systemd.services.mariadb.serviceConfig.ExecStartPost = lib.mkIf (setUpStatements != [ ]) [
+        "+/etc/mysql/set-up"
+      ];
     })
   ];
 }

@@ -1,110 +1,194 @@
-# Debian's nginx.
-{ config, lib, options, pkgs, ... }:
+# `services.nginx`, which configures Debian's nginx with the options that NixOS has for it.
+{
+  config,
+  lib,
+  options,
+  pkgs,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ../common.nix) derived flag lines list needsSystemd option optional record required set setting text;
+  inherit (import ../../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    formatSetting
+    linesOption
+    listOption
+    needsSystemd
+    nullableOption
+    option
+    requiredOption
+    setting
+    submoduleOf
+    withDefaultText
+    ;
   cfg = config.services.nginx;
 
-  location = record {
-    root = optional types.path "`root`";
-    alias = optional types.path "`alias`";
-    index = optional types.str "`index`";
-    tryFiles = optional types.str "`try_files`";
-    return = optional (types.either types.str types.int) "`return`";
-    proxyPass = optional types.str "`proxy_pass`";
-    proxyWebsockets = flag false "Whether the proxy passes WebSockets on.";
-    priority = option types.int 1000 "Locations are written from the lowest on.";
-    extraConfig = lines "Further lines.";
+  locationType = submoduleOf {
+    root = nullableOption types.path "The directory to which the whole request path is appended, for nginx's `root` directive.";
+    alias = nullableOption types.path "The directory that replaces the location in the request path, for nginx's `alias` directive.";
+    index = nullableOption types.str "The files to serve for a directory, for nginx's `index` directive.";
+    tryFiles = nullableOption types.str "The files to try in turn, for nginx's `try_files` directive.";
+    return = nullableOption (types.either types.str types.int) "A fixed response, for nginx's `return` directive.";
+    proxyPass = nullableOption types.str "The URL to which requests are proxied, for nginx's `proxy_pass` directive.";
+    proxyWebsockets = boolOption false "Whether the proxy for this location supports WebSocket connections.";
+    priority =
+      option types.int 1000
+        "The position of this location in the configuration. Locations with lower numbers come first.";
+    extraConfig = linesOption "Additional lines for this `location` block.";
   };
-  host = { name, ... }: {
+  listenerType = submoduleOf {
+    addr = requiredOption types.str "The address on which the virtual host listens.";
+    port = nullableOption types.port "The port on which the virtual host listens. The default is 80, or 443 with `ssl`.";
+    ssl = boolOption false "Whether the virtual host uses TLS on this port.";
+  };
+  hostModule = { name, ... }: {
     options = {
-      serverName = derived "NAME" (option types.str name "`server_name`");
-      serverAliases = list types.str "Its other names.";
-      default = flag false "Whether it answers for unknown names.";
-      listen = list (record {
-        addr = required types.str "The address.";
-        port = optional types.port "By default, 80 or 443.";
-        ssl = flag false "Whether with TLS.";
-      }) "By default, every address.";
-      addSSL = flag false "Whether it serves HTTPS too.";
-      onlySSL = flag false "Whether it serves HTTPS alone.";
-      forceSSL = flag false "Whether HTTP is redirected to HTTPS.";
-      sslCertificate = optional types.path "`ssl_certificate`";
-      sslCertificateKey = optional types.path "`ssl_certificate_key`";
-      root = optional types.path "`root`";
-      locations = set location "By what they match.";
-      extraConfig = lines "Further lines.";
+      serverName = withDefaultText "NAME" (
+        option types.str name "The name of the virtual host, for nginx's `server_name` directive."
+      );
+      serverAliases = listOption types.str "Other names of the virtual host.";
+      default = boolOption false "Whether this virtual host answers the requests that match no virtual host's name.";
+      listen = listOption listenerType "The addresses and ports on which the virtual host listens. By default, it listens on every address.";
+      addSSL = boolOption false "Whether the virtual host serves HTTPS as well as HTTP.";
+      onlySSL = boolOption false "Whether the virtual host serves only HTTPS.";
+      forceSSL = boolOption false "Whether the virtual host serves HTTPS, and redirects HTTP requests to HTTPS.";
+      sslCertificate = nullableOption types.path "The virtual host's TLS certificate, for nginx's `ssl_certificate` directive.";
+      sslCertificateKey = nullableOption types.path "The virtual host's private TLS key, for nginx's `ssl_certificate_key` directive.";
+      root = nullableOption types.path "The directory that the virtual host serves, for nginx's `root` directive.";
+      locations = attrsOption locationType "The `location` blocks of the virtual host, by the URL pattern that they match.";
+      extraConfig = linesOption "Additional lines for this `server` block.";
     };
   };
-  upstream = record {
-    servers = set (types.attrsOf setting) "By their address, each with its parameters, such as `backup = true`.";
-    extraConfig = lines "Further lines.";
+  upstreamType = submoduleOf {
+    servers = attrsOption (types.attrsOf setting) "The servers of the upstream group, by address. Each has a set of parameters, such as `backup = true`.";
+    extraConfig = linesOption "Additional lines for this `upstream` block.";
   };
 
-  block = head: lines: "${head} {\n${lib.concatLines (lib.flatten lines)}}";
-  directives = all: lib.mapAttrsToList (name: value: lib.optional (value != null) "${name} ${text "on" "off" value};") all;
+  # The following functions return lines of nginx's configuration, as strings or nested lists of strings.
+  block = header: lines: "${header} {\n${lib.concatLines (lib.flatten lines)}}";
+  directives = lib.mapAttrsToList (
+    name: value: lib.optional (value != null) "${name} ${formatSetting "on" "off" value};"
+  );
 
-  locationText = it: block "location ${it.match}" [
-    (directives { inherit (it) root alias index return; try_files = it.tryFiles; proxy_pass = it.proxyPass; })
-    (lib.optional (it.proxyPass != null && cfg.recommendedProxySettings) "include proxy_params;")
-    (lib.optional it.proxyWebsockets "proxy_http_version 1.1; proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $http_connection;")
-    it.extraConfig
-  ];
-
-  hostText =
-    _: it:
-    let
-      everywhere = ssl: map (addr: { inherit addr ssl; port = null; }) [ "0.0.0.0" "[::]" ];
-      usual = lib.optionals (!it.onlySSL) (everywhere false) ++ lib.optionals (it.addSSL || it.onlySSL || it.forceSSL) (everywhere true);
-      port = at: if at.port != null then at.port else if at.ssl then 443 else 80;
-      listen = at: "listen ${at.addr}${lib.optionalString (!lib.hasPrefix "unix:" at.addr) ":${toString (port at)}"}${lib.optionalString at.ssl " ssl"}${lib.optionalString it.default " default_server"};";
-      locations = lib.mapAttrsToList (match: location: location // { inherit match; }) it.locations;
-    in
-    block "server" [
-      (map listen (if it.listen == [ ] then usual else it.listen))
+  locationBlock =
+    location:
+    block "location ${location.pattern}" [
       (directives {
-        inherit (it) root;
-        server_name = toString ([ it.serverName ] ++ it.serverAliases);
-        ssl_certificate = it.sslCertificate;
-        ssl_certificate_key = it.sslCertificateKey;
+        inherit (location)
+          root
+          alias
+          index
+          return
+          ;
+        try_files = location.tryFiles;
+        proxy_pass = location.proxyPass;
       })
-      (lib.optional it.forceSSL "if ($scheme = http) { return 301 https://$host$request_uri; }")
-      it.extraConfig
-      (map locationText (lib.sort (a: b: a.priority < b.priority) locations))
+      (lib.optional (location.proxyPass != null && cfg.recommendedProxySettings) "include proxy_params;")
+      (lib.optional location.proxyWebsockets "proxy_http_version 1.1; proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $http_connection;")
+      location.extraConfig
     ];
 
-  parameter = name: value: if lib.isBool value then lib.optionalString value name else "${name}=${toString value}";
-  upstreamText = name: it: block "upstream ${name}" [
-    (lib.mapAttrsToList (address: all: "server ${address} ${toString (lib.mapAttrsToList parameter all)};") it.servers)
-    it.extraConfig
-  ];
+  listenDirective =
+    host:
+    {
+      addr,
+      port,
+      ssl,
+    }:
+    let
+      defaultPort = if ssl then 443 else 80;
+      address =
+        if lib.hasPrefix "unix:" addr then
+          addr
+        else
+          "${addr}:${toString (if port != null then port else defaultPort)}";
+    in
+    "listen ${address}${lib.optionalString ssl " ssl"}${lib.optionalString host.default " default_server"};";
+
+  serverBlock =
+    host:
+    let
+      everyAddress =
+        { ssl }:
+        map
+          (addr: {
+            inherit addr ssl;
+            port = null;
+          })
+          [
+            "0.0.0.0"
+            "[::]"
+          ];
+      defaultListeners =
+        lib.optionals (!host.onlySSL) (everyAddress {
+          ssl = false;
+        })
+        ++ lib.optionals (host.addSSL || host.onlySSL || host.forceSSL) (everyAddress {
+          ssl = true;
+        });
+      locations = lib.mapAttrsToList (pattern: location: location // { inherit pattern; }) host.locations;
+    in
+    block "server" [
+      (map (listenDirective host) (if host.listen == [ ] then defaultListeners else host.listen))
+      (directives {
+        inherit (host) root;
+        server_name = toString ([ host.serverName ] ++ host.serverAliases);
+        ssl_certificate = host.sslCertificate;
+        ssl_certificate_key = host.sslCertificateKey;
+      })
+      (lib.optional host.forceSSL "if ($scheme = http) { return 301 https://$host$request_uri; }")
+      host.extraConfig
+      (map locationBlock (lib.sort (a: b: a.priority < b.priority) locations))
+    ];
+
+  serverParameter =
+    name: value: if lib.isBool value then lib.optionalString value name else "${name}=${toString value}";
+  upstreamBlock =
+    name: upstream:
+    block "upstream ${name}" [
+      (lib.mapAttrsToList (
+        address: parameters: "server ${address} ${toString (lib.mapAttrsToList serverParameter parameters)};"
+      ) upstream.servers)
+      upstream.extraConfig
+    ];
 in
 {
   options.services.nginx = {
-    enable = flag false "Whether to run it. Without a virtual host, it serves Debian's default site.";
-    virtualHosts = set (types.submodule host) "The `server` blocks.";
-    upstreams = set upstream "The `upstream` blocks.";
-    recommendedProxySettings = flag false "Whether a proxy passes on the host, the client and the scheme.";
-    statusPage = flag false "Whether `http://localhost/nginx_status` shows its counters, to this machine alone.";
-    clientMaxBodySize = option types.str "10m" "`client_max_body_size`";
-    commonHttpConfig = lines "Lines for the `http` block, before the virtual hosts.";
-    appendHttpConfig = lines "Lines after them.";
-    httpConfig = lines "The same.";
-    appendConfig = lines "Lines outside the `http` block.";
+    enable = boolOption false "Whether to run nginx. If there is no virtual host, nginx serves Debian's default site.";
+    virtualHosts = attrsOption (types.submodule hostModule) "The virtual hosts of nginx, by name. Each becomes a `server` block.";
+    upstreams = attrsOption upstreamType "Groups of servers to which nginx can proxy requests, by name. Each becomes an `upstream` block.";
+    recommendedProxySettings = boolOption false "Whether proxied requests get headers with the original host name, client address and scheme.";
+    statusPage = boolOption false "Whether nginx shows its statistics at `http://localhost/nginx_status`. Only the machine itself can read that page.";
+    clientMaxBodySize =
+      option types.str "10m"
+        "The size of the largest request body, for nginx's `client_max_body_size` directive.";
+    commonHttpConfig = linesOption "Lines for nginx's `http` block that go before the virtual hosts.";
+    appendHttpConfig = linesOption "Lines for nginx's `http` block that go after the virtual hosts.";
+    httpConfig = linesOption "Lines for nginx's `http` block that go after the virtual hosts. Setting this option also turns off Debian's default site.";
+    appendConfig = linesOption "Lines for nginx's configuration that go outside the `http` block.";
   };
 
   config = lib.mkMerge [
     { assertions = [ (needsSystemd config "services.nginx" options.services.nginx.enable cfg.enable) ]; }
     (lib.mkIf cfg.enable {
       environment.systemPackages = [ pkgs.nginx ];
-      services.nginx.virtualHosts.localhost = lib.mkIf cfg.statusPage { locations."/nginx_status".extraConfig = "stub_status; allow 127.0.0.1; allow ::1; deny all;"; };
+      services.nginx.virtualHosts.localhost = lib.mkIf cfg.statusPage {
+        locations."/nginx_status".extraConfig = "stub_status; allow 127.0.0.1; allow ::1; deny all;";
+      };
       environment.etc = {
         "nginx/modules-enabled/zz-store.conf".text = "${cfg.appendConfig}\n";
         "nginx/conf.d/store.conf".text = lib.concatLines (
-          [ "client_max_body_size ${cfg.clientMaxBodySize};" cfg.commonHttpConfig ]
-          ++ lib.mapAttrsToList upstreamText cfg.upstreams
-          ++ lib.mapAttrsToList hostText cfg.virtualHosts
-          ++ [ cfg.httpConfig cfg.appendHttpConfig ]
+          [
+            "client_max_body_size ${cfg.clientMaxBodySize};"
+            cfg.commonHttpConfig
+          ]
+          ++ lib.mapAttrsToList upstreamBlock cfg.upstreams
+          ++ map serverBlock (lib.attrValues cfg.virtualHosts)
+          ++ [
+            cfg.httpConfig
+            cfg.appendHttpConfig
+          ]
         );
         "nginx/sites-enabled/default" = lib.mkIf (cfg.virtualHosts != { } || cfg.httpConfig != "") { text = ""; };
       };

@@ -1,21 +1,54 @@
-# Debian's OpenSSH server.
-{ config, lib, options, pkgs, ... }:
+# `services.openssh`, which configures Debian's OpenSSH server with the options that NixOS has for it.
+{
+  config,
+  lib,
+  options,
+  pkgs,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ../common.nix) flag lines needsSystemd option set setting text;
+  inherit (import ../../modules/option-helpers.nix)
+    attrsOption
+    boolOption
+    formatSetting
+    linesOption
+    needsSystemd
+    option
+    setting
+    ;
   cfg = config.services.openssh;
 
-  line = name: value: "${name} ${lib.concatMapStringsSep (if lib.elem name [ "Ciphers" "KexAlgorithms" "Macs" ] then "," else " ") (text "yes" "no") (lib.toList value)}";
-  keysOf = user: with user.openssh.authorizedKeys; keys ++ map builtins.readFile keyFiles;
-  keyFile = name: user: lib.optionalAttrs (keysOf user != [ ]) { "ssh/authorized_keys.d/${name}".text = lib.concatLines (keysOf user); };
+  settingLine =
+    name: value:
+    let
+      separator =
+        if
+          lib.elem name [
+            "Ciphers"
+            "KexAlgorithms"
+            "Macs"
+          ]
+        then
+          ","
+        else
+          " ";
+    in
+    "${name} ${lib.concatMapStringsSep separator (formatSetting "yes" "no") (lib.toList value)}";
+  keysOf = user: user.openssh.authorizedKeys.keys ++ map builtins.readFile user.openssh.authorizedKeys.keyFiles;
+  authorizedKeysFile =
+    name: user:
+    lib.optionalAttrs (keysOf user != [ ]) {
+      "ssh/authorized_keys.d/${name}".text = lib.concatLines (keysOf user);
+    };
 in
 {
   options.services.openssh = {
-    enable = flag false "Whether to run it, as the unit `sshd`.";
-    ports = option (types.listOf types.port) [ 22 ] "Where it listens.";
-    openFirewall = flag true "Whether to open those in `networking.firewall`.";
-    settings = set (types.nullOr (types.either setting (types.listOf setting))) "For sshd_config(5), such as `PermitRootLogin = \"yes\"`.";
-    extraConfig = lines "Further lines for that.";
+    enable = boolOption false "Whether to run the OpenSSH server, as the unit `sshd`.";
+    ports = option (types.listOf types.port) [ 22 ] "The ports on which the SSH server listens.";
+    openFirewall = boolOption true "Whether to open the SSH server's ports in `networking.firewall`.";
+    settings = attrsOption (types.nullOr (types.either setting (types.listOf setting))) "Settings for sshd_config(5), such as `PermitRootLogin = \"yes\"`.";
+    extraConfig = linesOption "Additional lines for sshd_config(5).";
   };
 
   config = lib.mkMerge [
@@ -24,10 +57,10 @@ in
       environment.systemPackages = [ pkgs.openssh-server ];
       services.openssh.settings.AuthorizedKeysFile = lib.mkDefault ".ssh/authorized_keys /etc/ssh/authorized_keys.d/%u";
       networking.firewall.allowedTCPPorts = lib.mkIf cfg.openFirewall cfg.ports;
-      environment.etc = lib.concatMapAttrs keyFile config.users.users // {
+      environment.etc = lib.concatMapAttrs authorizedKeysFile config.users.users // {
         "ssh/sshd_config.d/00-store.conf".text = lib.concatLines (
-          map (line "Port") cfg.ports
-          ++ lib.mapAttrsToList line (lib.filterAttrs (_: value: value != null) cfg.settings)
+          map (settingLine "Port") cfg.ports
+          ++ lib.mapAttrsToList settingLine (lib.filterAttrs (_: value: value != null) cfg.settings)
           ++ [ cfg.extraConfig ]
         );
       };

@@ -1,27 +1,44 @@
-# An X session on the machine's screen.
-{ config, lib, options, pkgs, ... }:
+# `services.xserver`, which runs an X session with a window manager on the machine's screen.
+{
+  config,
+  lib,
+  options,
+  pkgs,
+  ...
+}:
 let
   inherit (lib) types;
-  inherit (import ../common.nix) flag lines needsSystemd option optional;
+  inherit (import ../../modules/option-helpers.nix)
+    boolOption
+    linesOption
+    needsSystemd
+    nullableOption
+    option
+    ;
   cfg = config.services.xserver;
 
   inherit (config.services.displayManager.autoLogin) user;
-  managers = lib.filter (name: cfg.windowManager.${name}.enable) [ "openbox" "icewm" ];
-  manager = lib.head (managers ++ [ "icewm" ]);
+  enabledManagers = lib.filter (name: cfg.windowManager.${name}.enable) [
+    "openbox"
+    "icewm"
+  ];
+  windowManager = lib.head (enabledManagers ++ [ "icewm" ]);
 in
 {
   options.services = {
     xserver = {
-      enable = flag false "Whether to run X on `:0`, with a session, as the unit `display-manager`. Every user may connect.";
-      windowManager.icewm.enable = flag false "Whether IceWM is the window manager, which it is unless another is.";
-      windowManager.openbox.enable = flag false "Whether Openbox is.";
-      displayManager.sessionCommands = lines "Bash that the session runs once it has its window manager. Put a `&` after a program.";
-      xkb.layout = option types.str "us" "The layout of the keyboard. `send_chars` assumes this default.";
-      extraConfig = lines "For xorg.conf(5).";
+      enable = boolOption false "Whether to run an X session on the display `:0`, as the unit `display-manager`. Every user may connect to the display.";
+      windowManager.icewm.enable = boolOption false "Whether to use IceWM as the window manager. IceWM is also used if no window manager is enabled.";
+      windowManager.openbox.enable = boolOption false "Whether to use Openbox as the window manager.";
+      displayManager.sessionCommands = linesOption "Bash commands that the X session runs once its window manager has started. End a command with `&` if its program keeps running.";
+      xkb.layout =
+        option types.str "us"
+          "The keyboard layout of the X session. The script's `send_chars` assumes the layout `us`.";
+      extraConfig = linesOption "Additional lines for xorg.conf(5).";
     };
     displayManager.autoLogin = {
-      enable = flag true "There is no login screen, so this changes nothing.";
-      user = optional types.str "Whose session it is. By default, root's.";
+      enable = boolOption true "This option has no effect, because the X session always starts without a login screen.";
+      user = nullableOption types.str "The user who runs the X session. The default is root.";
     };
   };
 
@@ -30,7 +47,10 @@ in
     (lib.mkIf cfg.enable {
       virtualisation.graphics = lib.mkDefault true;
       environment.variables.DISPLAY = lib.mkDefault ":0";
-      environment.systemPackages = [ pkgs.${manager} ] ++ (with pkgs; [
+      environment.systemPackages = [
+        pkgs.${windowManager}
+      ]
+      ++ (with pkgs; [
         fonts-dejavu-core
         x11-utils
         xinit
@@ -48,7 +68,7 @@ in
         "X11/store-session".text = lib.concatLines [
           "#!/bin/bash -l"
           "export DISPLAY=:0"
-          "${manager} &"
+          "${windowManager} &"
           "until xprop -root _NET_SUPPORTING_WM_CHECK | grep -q 0x; do sleep 0.1; done"
           cfg.displayManager.sessionCommands
           "touch /run/display-manager/ready"
@@ -59,13 +79,23 @@ in
         description = "The X session";
         replacesPackaged = true;
         wantedBy = [ "multi-user.target" ];
-        after = [ "systemd-user-sessions.service" "systemd-udev-trigger.service" ];
-        # X takes only the input devices that udev has dealt with.
+        after = [
+          "systemd-user-sessions.service"
+          "systemd-udev-trigger.service"
+        ];
+        # X finds only the input devices that udev has already processed.
         preStart = "udevadm settle";
-        # It blanks no screen, and repeats no key that a slow guest takes for held.
-        script = "exec xinit /usr/sbin/runuser --login ${lib.escapeShellArg (if user == null then "root" else user)} --command /etc/X11/store-session -- /usr/lib/xorg/Xorg :0 vt7 -ac -noreset -s 0 -dpms -r";
+        # The flags turn off screen blanking and key repeat. A slow guest would otherwise repeat typed keys.
+        script = "exec xinit /usr/sbin/runuser --login ${
+          lib.escapeShellArg (if user == null then "root" else user)
+        } --command /etc/X11/store-session -- /usr/lib/xorg/Xorg :0 vt7 -ac -noreset -s 0 -dpms -r";
         postStart = "until [ -e /run/display-manager/ready ]; do kill -0 $MAINPID; sleep 0.1; done";
-        serviceConfig = { RuntimeDirectory = "display-manager"; RuntimeDirectoryMode = "1777"; TimeoutStartSec = 600; TimeoutStopSec = 5; };
+        serviceConfig = {
+          RuntimeDirectory = "display-manager";
+          RuntimeDirectoryMode = "1777";
+          TimeoutStartSec = 600;
+          TimeoutStopSec = 5;
+        };
       };
     })
   ];

@@ -1,5 +1,7 @@
-# Cargo, with crates that `cargo vendor` has put beside the sources.
+# The part of the standard build script that builds Rust projects with Cargo. A build has no network, so
+# the crates have to come from `cargo vendor`. phases.sh calls these functions.
 
+# Succeeds if the project has a Makefile that installs it. make is then expected to run Cargo itself.
 _makeWrapsCargo() {
     _hasMakefile && { [ -n "${installPhase-}" ] || grep -qs '^install *:' "${makefile-}" {GNUm,M,m}akefile; }
 }
@@ -15,11 +17,11 @@ _cargoConfigure() {
         printf '[source.crates-io]\nreplace-with = "vendored"\n[source.vendored]\ndirectory = "%s"\n' \
             "$(realpath "$_vendor")" >>"$CARGO_HOME/config.toml"
     else
-        _earlier+=("a build has no network, and there is no folder '$_vendor': run \`cargo vendor\`, and see that Git does not ignore it")
+        _lastingAdvice+=("a build has no network, and there is no folder '$_vendor': run \`cargo vendor\`, and see that Git does not ignore it")
     fi
 }
 
-# Runs the subcommand $1 with the flags that building and testing share.
+# Runs the Cargo subcommand $1, with the flags that building and testing share.
 _cargo() {
     local _features=() _feature
     local _common=(--offline -j "$(_jobs enableParallelBuilding)" --profile "${cargoBuildType:-release}")
@@ -34,7 +36,7 @@ _cargoBuild() {
     local _flags=() _file
     concatTo _flags cargoBuildFlags
     _cargo build "${_flags[@]}"
-    # Testing may build them again with other features, so they are set aside now.
+    # The tests may rebuild the programs and libraries with other features, so they are copied away now.
     _cargoProducts=$(mktemp -d)
     for _file in "${CARGO_TARGET_DIR:-target}"/{,*/}"${cargoBuildType:-release}"/*; do
         case $_file in

@@ -1,4 +1,5 @@
-# CMake. The later phases run in its build folder.
+# The part of the standard build script that configures a CMake project. It changes into CMake's build
+# directory, so the later phases run there.
 
 _cmakeConfigure() {
     local _flags=(
@@ -7,8 +8,8 @@ _cmakeConfigure() {
         -DCMAKE_EXPORT_NO_PACKAGE_REGISTRY=ON
         --no-warn-unused-cli
     )
-    # Many projects mishandle an absolute folder here, so one is given only where a program may have
-    # to know it. The rest is moved afterwards.
+    # Many projects mishandle absolute installation directories. So those are passed only for the paths
+    # that a program may have compiled in. outputs.sh moves all other files after the installation.
     if [ "${!outputLib}" = "$_prefix" ]; then
         _flags+=(-DCMAKE_INSTALL_LIBDIR=lib)
     else

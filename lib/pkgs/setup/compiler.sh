@@ -1,8 +1,9 @@
-# Stands between a build system and Debian's compilers, so that flags reach them whatever the build
-# system does with CFLAGS and LDFLAGS.
+# The part of the standard build script that wraps Debian's compilers. The wrappers add the build's flags
+# and run-time library paths (rpaths), whatever the build system does with CFLAGS and LDFLAGS.
 
 _wrappers=/tmp/.compilers
 
+# Writes a wrapper for each installed compiler, and puts the wrappers on the PATH before /usr.
 _wrapCompilers() {
     local _compiler _found=()
     for _compiler in /usr/bin/{,x86_64-linux-gnu-}{cc,c++,gcc,g++,clang,clang++}; do
@@ -24,38 +25,40 @@ _wrapCompilers() {
     PATH=${PATH/\/usr\/sbin:/$_wrappers:/usr/sbin:}
 }
 
-# The whole of a wrapper. $1 is where the package's own libraries will be, and $2 the compiler.
+# This function is the body of every wrapper. $1 is the directory in which the package's own libraries
+# will be installed, $2 is the real compiler, and the rest are the compiler's arguments. If the command
+# links against one of the package's own shared libraries, $1 is added to the rpath.
 _compile() {
-    local own=$1 compiler=$2 links=1 dynamic=1 operand= padded=
-    local word previous= folder folders=() flags=() paths=()
+    local own_libraries=$1 compiler=$2 is_linking=1 is_dynamic=1 has_input= is_padded=
+    local argument previous= directory directories=() flags=() paths=()
     shift 2
-    IFS=: read -ra folders <<<"${LD_RUN_PATH-}"
-    for word; do
-        if [ "$previous" = -L ]; then word=-L$word; fi
-        case $word in
-            -c | -S | -E | -M | -MM | -fsyntax-only | *-header) links= ;;
-            -Wl,-rpath,*:) padded=1 ;;
-            -r | -static | -static-pie) dynamic= ;;
-            -L"$own"* | "$own"/*) folders+=("$own") ;;
+    IFS=: read -ra directories <<<"${LD_RUN_PATH-}"
+    for argument; do
+        if [ "$previous" = -L ]; then argument=-L$argument; fi
+        case $argument in
+            -c | -S | -E | -M | -MM | -fsyntax-only | *-header) is_linking= ;;
+            -Wl,-rpath,*:) is_padded=1 ;;
+            -r | -static | -static-pie) is_dynamic= ;;
+            -L"$own_libraries"* | "$own_libraries"/*) directories+=("$own_libraries") ;;
             -L/usr/* | -L/lib* | -L/nix/store/* | /usr/*.so* | /lib*.so* | /nix/store/*.so*) ;;
-            -L?*) if compgen -G "${word#-L}/*.so" >/dev/null; then folders+=("$own"); fi ;;
+            -L?*) if compgen -G "${argument#-L}/*.so" >/dev/null; then directories+=("$own_libraries"); fi ;;
             -?*) ;;
-            *.so | *.so.*) if [ "$previous" != -o ]; then folders+=("$own"); fi ;;
+            *.so | *.so.*) if [ "$previous" != -o ]; then directories+=("$own_libraries"); fi ;;
         esac
-        case $word in -?* | *.h | *.hpp) ;; *) [ "$previous" = -o ] || operand=1 ;; esac
-        previous=$word
+        case $argument in -?* | *.h | *.hpp) ;; *) [ "$previous" = -o ] || has_input=1 ;; esac
+        previous=$argument
     done
     set -f
-    # With a flag for the linker, `cc -v` would try to link.
-    if [ -n "$links" ] && [ -n "$operand" ]; then
+    # Linker flags are added only if there is an input file. Otherwise `cc -v` would try to link.
+    if [ -n "$is_linking" ] && [ -n "$has_input" ]; then
         flags=(${NIX_CFLAGS_LINK-})
-        for word in ${NIX_LDFLAGS-}; do flags+=(-Xlinker "$word"); done
-        # When they install, CMake and Meson remove the folders that they added themselves. The
-        # slash tells these apart from theirs.
-        for folder in ${dynamic:+"${folders[@]}"}; do paths+=("-Wl,-rpath,$folder/"); done
+        for argument in ${NIX_LDFLAGS-}; do flags+=(-Xlinker "$argument"); done
+        # During installation, CMake and Meson remove the rpath entries that they added themselves. The
+        # trailing slash keeps our entries from matching theirs.
+        for directory in ${is_dynamic:+"${directories[@]}"}; do paths+=("-Wl,-rpath,$directory/"); done
     fi
-    # CMake pads its path with colons. Unless that is the end of the path, installing leaves an empty
-    # entry, which stands for the current folder.
-    if [ -n "$padded" ]; then set -- "${paths[@]}" "$@"; else set -- "$@" "${paths[@]}"; fi
+    # CMake pads its rpath with colons. If entries of ours followed the padding, the installed program would
+    # have an empty entry, which means the current directory.
+    if [ -n "$is_padded" ]; then set -- "${paths[@]}" "$@"; else set -- "$@" "${paths[@]}"; fi
     exec "$compiler" "$@" ${NIX_CFLAGS_COMPILE-} "${flags[@]}"
 }

@@ -1,19 +1,22 @@
-# What a failed build leaves: advice at the end of its log, and its state for a shell to take up.
+# The part of the standard build script that handles a failure. It prints hints at the end of the log,
+# and saves the shell's state so that the user can continue the build by hand.
 
 _advice=()
 
-# Keeps a hint, to be shown only if the build fails.
+# Records a hint that is printed only if the build fails later.
 _advise() {
     _advice+=("$1")
 }
 
+# Fails the build with the message $1. The other arguments replace the recorded hints.
 _fail() {
     echo "error: $1" >&2
     _advice=("${@:2}")
     exit 1
 }
 
-# Writes $NIX_BUILD_TOP/env-vars, which gives a shell this one's variables, functions and folder.
+# Writes $NIX_BUILD_TOP/env-vars. A shell that sources the file gets the build's variables, functions
+# and working directory.
 dumpVars() {
     local - _name _names
     set +ux

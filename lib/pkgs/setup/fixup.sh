@@ -1,7 +1,8 @@
-# Puts what was installed into the shape that other packages expect.
+# The fixup phase of the standard build script. It rearranges the installed files into the layout that
+# other packages expect.
 
 fixupPhase() {
-    # An earlier script may have changed these.
+    # The package's own scripts may have changed the shell's options, so they are reset.
     local - _output IFS=$' \t\n'
     set +fu
     shopt -s nullglob
@@ -11,7 +12,7 @@ fixupPhase() {
     runHook preFixup
     for _output in "${_outputs[@]}"; do
         if [[ -d ${!_output} && ! -L ${!_output} ]]; then _gatherLibraries "${!_output}"; fi
-        # It has to be set, and false.
+        # Files are stripped only if the package explicitly sets `dontStrip = false`.
         if [[ -e ${!_output} && -z ${dontStrip-1} ]]; then _strip "${!_output}"; fi
     done
     if [ "${#_outputs[@]}" != 1 ]; then _splitOutputs; fi
@@ -22,7 +23,8 @@ fixupPhase() {
     if [ "${#_outputs[@]}" != 1 ]; then _checkCycles; fi
 }
 
-# A link stays behind, for whatever has the old place written in it.
+# Moves lib64 and lib/x86_64-linux-gnu of the output $1 into lib. A symbolic link takes the place of each,
+# because installed files may refer to the old path.
 _gatherLibraries() {
     local _pair _folder
     for _pair in lib64:lib lib/x86_64-linux-gnu:.; do
@@ -34,7 +36,8 @@ _gatherLibraries() {
     done
 }
 
-# The build ID goes too: it is a hash of the debugging information as well.
+# Strips the debugging information from the ELF files and archives below $1. The build ID is removed too,
+# because it is a hash that covers the debugging information.
 _strip() {
     local _file
     while IFS= read -rd '' _file; do

@@ -1,9 +1,11 @@
-# Attributes as hooks and as lists, whether they are structured or not.
+# The basic helpers of the standard build script, which `mkDerivation` runs.
 #
-# The files of this folder are joined into one script. Every attribute is a variable in it, so the
-# names that are the script's own start with an underscore.
+# stdenv.nix joins the files of this directory into that one script. Every attribute of the derivation is
+# a shell variable in it. To avoid clashes, the script's private names start with an underscore. The
+# names without one are those of nixpkgs, and packages may call them.
 
-# Runs the attribute of this name, or else the function, and then the array NAMEHooks.
+# Runs the hook called $1: the code in the variable of that name, or else the function of that name.
+# Then runs each element of the array NAMEHooks.
 runHook() {
     if [ -n "${!1-}" ]; then
         eval "${!1}"
@@ -14,7 +16,8 @@ runHook() {
     for _hook in "${!_hooks}"; do eval "$_hook"; done
 }
 
-# Appends to the array $1 the items of the other variables: an array's elements, or a text's words.
+# Appends the values of the variables named by $2 and later to the array named $1. A variable that is
+# an array, as with structured attributes, adds its elements. A string adds its words.
 concatTo() {
     local -n _list=$1
     local - _name _all _words
@@ -30,17 +33,18 @@ concatTo() {
     done
 }
 
-# Says what it runs.
+# Prints a command, and runs it.
 _run() {
     echo "+ ${*@Q}"
     "$@"
 }
 
+# Succeeds if the program $1 is on the PATH.
 _has() {
     type -P "$1" >/dev/null
 }
 
-# How many jobs to run, unless the attribute $1 is false.
+# Prints the number of parallel jobs to run. That is 1 if the attribute named $1 is false.
 _jobs() {
     if [ -n "${!1-1}" ]; then echo "$NIX_BUILD_CORES"; else echo 1; fi
 }

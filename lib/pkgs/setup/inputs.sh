@@ -1,16 +1,18 @@
-# Makes inputs visible to the build, and records in the outputs what their users need in turn.
+# The part of the standard build script that handles dependencies. It puts the build's inputs on the
+# search paths, and records in the outputs which inputs their own users need.
 
 _searchPaths=(PATH CPATH LIBRARY_PATH LD_RUN_PATH PKG_CONFIG_PATH CMAKE_PREFIX_PATH ACLOCAL_PATH)
 declare -A _used
 
-# Puts a folder first on a search path, if it exists.
+# Prepends the directory $2 to the search path named $1, if the directory exists.
 _search() {
     if [ -d "$2" ]; then
         export "$1=$2${!1:+:${!1}}"
     fi
 }
 
-# Debian's packages are in /usr, where everything looks. Other inputs have to be pointed out.
+# Adds the input $1, and the inputs that it propagates, to the search paths. Debian's packages are
+# skipped, because they are installed in /usr, which every tool searches anyway.
 _use() {
     if [ -n "${_used[$1]-}" ]; then return; fi
     _used[$1]=1
@@ -25,7 +27,7 @@ _use() {
     _search PATH "$1/bin"
     _search CPATH "$1/include"
     _search LIBRARY_PATH "$1/lib"
-    # A program refers to all that is on this path, which is no place for a `dev` output.
+    # Every entry of LD_RUN_PATH becomes a run-time dependency, so only shared libraries belong there.
     if [ "${#_shared[@]}" != 0 ]; then _search LD_RUN_PATH "$1/lib"; fi
     _search PKG_CONFIG_PATH "$1/lib/pkgconfig"
     _search PKG_CONFIG_PATH "$1/share/pkgconfig"
@@ -40,14 +42,14 @@ _useInputs() {
     for _input in "${_inputs[@]}"; do _use "$_input"; done
 }
 
-# Adds the items of the variables from $3 on to the list $2 of the output at $1.
+# Appends the values of the variables named by $3 and later to the file nix-support/$2 of the output $1.
 _record() {
     local _items=()
     concatTo _items "${@:3}"
     if [ "${#_items[@]}" != 0 ] && [ -d "$1" ] && [ ! -L "$1" ]; then
         chmod u+w "$1"
         mkdir -p "$1/nix-support"
-        # It may have been copied from an input, or lead into one.
+        # The file may be a read-only copy from an input, or a link into an input, so it is replaced.
         local _file=$1/nix-support/$2
         if [ -f "$_file" ]; then _items=($(<"$_file") "${_items[@]}"); fi
         chmod u+w "$1/nix-support"
@@ -65,7 +67,7 @@ _recordInputs() {
             *) _record "${!_output}" runtime-inputs __runtimeInputs ;;
         esac
     done
-    # Its headers and pkg-config files may name those of any input.
+    # The package's headers and pkg-config files may refer to those of any input, so its users get those too.
     for _output in "$_dev"/{include,{lib,share}/{pkgconfig,cmake}}; do
         if [ -d "$_output" ]; then concatTo _passedOn __developmentInputs && break; fi
     done

@@ -1,4 +1,5 @@
-# Runs the build. It comes last, once the other files have defined their functions.
+# The entry point of the standard build script, which `mkDerivation` runs. stdenv.nix puts this file
+# after the others in this directory, which define the functions that it calls.
 set -eo pipefail
 shopt -s inherit_errexit nullglob
 

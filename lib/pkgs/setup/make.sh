@@ -1,4 +1,5 @@
-# make and Ninja, for a project's own files and for those that were generated.
+# The part of the standard build script that builds, tests and installs with make or Ninja. It serves
+# handwritten Makefiles and generated ones alike. phases.sh calls these functions.
 
 _hasMakefile() {
     [ -n "${makefile-}" ] || [ -e Makefile ] || [ -e makefile ] || [ -e GNUmakefile ]
@@ -6,7 +7,7 @@ _hasMakefile() {
 
 _make() {
     local _common=(${makefile:+-f "$makefile"} PREFIX="$_prefix")
-    # Some projects write it into what they compile. One that was configured knows it already.
+    # Some projects compile `prefix` into their programs. A project that was configured already knows it.
     if [ -z "${_system-}${configurePhase-}" ]; then _common+=(prefix="$_prefix"); fi
     concatTo _common makeFlags makeFlagsArray
     _need make make "the Makefile"

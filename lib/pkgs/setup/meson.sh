@@ -1,4 +1,5 @@
-# Meson. The later phases run in its build folder.
+# The part of the standard build script that configures, tests and installs a Meson project. Configuring
+# changes into Meson's build directory, so the later phases run there.
 
 _mesonConfigure() {
     local _flags=(

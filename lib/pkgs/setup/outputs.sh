@@ -1,6 +1,8 @@
-# Which output each kind of file belongs in, and moving it there.
+# The part of the standard build script that splits a package into several outputs, such as `lib` and `dev`.
+# It decides which output each kind of file belongs in, and moves the files there.
 
-# Sets the variable $1, unless an attribute has, to the first of the other names that is an output.
+# Sets the variable named $1 to the first of the other arguments that is one of the package's outputs,
+# or else to the main output. A variable that the package has set is left unchanged.
 _assignOutput() {
     local _name
     for _name in "${@:2}" out "${_outputs[0]}"; do
@@ -21,7 +23,7 @@ _assignOutputs() {
     _prefix=${!_mainOutput}
 }
 
-# Moves $1 to $2, or into it if both are folders.
+# Moves $1 to $2. If both are directories, their contents are merged.
 _merge() {
     if [[ -d $1 && ! -L $1 && -d $2 ]]; then
         local _entry
@@ -33,7 +35,7 @@ _merge() {
     fi
 }
 
-# Moves what matches the pattern $1 in any output to the same place in the output at $2.
+# Moves the files that match the pattern $1, in any output, to the same relative path in the output $2.
 moveToOutput() {
     local _output _from _path IFS=
     for _output in "${_outputs[@]}"; do
@@ -48,8 +50,8 @@ moveToOutput() {
     done
 }
 
-# Moves the folder $1 to the output named $2: out of the main output only, so that whatever the
-# package has put into another stays there.
+# Moves the directory $1 from the main output to the output named $2. Files that the package has put
+# into another output stay there.
 _moveFromMain() {
     local _outputs=("$_mainOutput")
     moveToOutput "$1" "${!2}"
@@ -79,16 +81,17 @@ _splitOutputs() {
         done
     done
     for _folder in "${_development[@]}"; do moveToOutput "$_folder" "${!outputDev}"; done
-    _mendPaths
-    _mendLinks
+    _repairPaths
+    _repairLinks
 }
 
-# Makes the files that tell other builds where things are follow what was moved.
-_mendPaths() {
+# Rewrites the paths in pkg-config, CMake and libtool files, so that they name the outputs to which the
+# files have moved.
+_repairPaths() {
     local _roots='\$\{(prefix|exec_prefix|_IMPORT_PREFIX|PACKAGE_PREFIX_DIR)\}' _pair _owner _folder
-    # A package's name may hold a plus.
+    # A package's name may contain characters that are special in a regular expression.
     for _owner in "$_prefix" "${!outputLib}"; do _roots+="|${_owner//[+?]/.}"; done
-    # A project that puts the prefix before a folder which is absolute already.
+    # Some projects put the prefix in front of a directory that is already absolute.
     local _edits=(-e "s#($_roots)/+$NIX_STORE/#$NIX_STORE/#g")
     for _pair in include:outputInclude lib:outputLib libexec:outputLib bin:outputBin sbin:outputBin \
         share:_mainOutput {lib,share}/{pkgconfig,cmake}:outputDev share/aclocal:outputDev; do
@@ -106,8 +109,8 @@ _mendPaths() {
     done
 }
 
-# A relative link whose target went to another output leads there.
-_mendLinks() {
+# Repairs the relative symbolic links whose targets have moved to another output.
+_repairLinks() {
     local _output _other _link _target
     for _output in "${_outputs[@]}"; do
         if [ ! -d "${!_output}" ]; then continue; fi
@@ -121,15 +124,15 @@ _mendLinks() {
     done
 }
 
-# The store cannot hold outputs that refer to each other, and cannot say which files do.
-# A mention inside a compressed file does not count, since the store drops it if it closes a cycle.
+# Fails if two outputs refer to each other. The store would reject them too, but could not name the files.
+# A reference inside a compressed file does not count, because the store drops it if it closes a cycle.
 _checkCycles() {
-    local _a _b _there _back
+    local _a _b _fileInA _fileInB
     for _a in "${_outputs[@]}"; do
         for _b in "${_outputs[@]}"; do
-            if [[ $_a < $_b ]] && _there=$(grep -rlsF "${!_b}" "${!_a}") && _back=$(grep -rlsF "${!_a}" "${!_b}"); then
-                _there=${_there%%$'\n'*} _back=${_back%%$'\n'*}
-                _fail "the outputs '$_a' and '$_b' refer to each other: \$$_a${_there#"${!_a}"} and \$$_b${_back#"${!_b}"}" \
+            if [[ $_a < $_b ]] && _fileInA=$(grep -rlsF "${!_b}" "${!_a}") && _fileInB=$(grep -rlsF "${!_a}" "${!_b}"); then
+                _fileInA=${_fileInA%%$'\n'*} _fileInB=${_fileInB%%$'\n'*}
+                _fail "the outputs '$_a' and '$_b' refer to each other: \$$_a${_fileInA#"${!_a}"} and \$$_b${_fileInB#"${!_b}"}" \
                     "move one of these with moveToOutput in postFixup, or use fewer outputs"
             fi
         done

@@ -1,16 +1,18 @@
-# The phases that depend on the build system, and the choice of that system.
+# The configure, build, check and install phases of the standard build script, and the loop that runs all
+# phases. `genericBuild`, at the end, is the entry point.
 #
-# A system SYSTEM has the function _SYSTEMConfigure. What that leaves in the current folder decides
-# the tool, TOOL, whose _TOOLBuild, _TOOLCheck and _TOOLInstall do the rest.
+# The configure phase detects the project's build system, such as `cmake`, and calls its function, such as
+# _cmakeConfigure. The later phases look at the files that this leaves in the current directory. For a
+# Makefile they call _makeBuild, _makeCheck and _makeInstall, and likewise for Ninja and Cargo.
 
-# Fails unless the build has the program $1, of the package $2, which $3 needs.
+# Fails if the program $1 is missing. $2 is the package that has the program, and $3 is what needs it.
 _need() {
     _has "$1" || _fail "$3 needs $1, which this build lacks" "add pkgs.$2 to nativeBuildInputs"
 }
 
-# Whether to run the program $1 for the package. One that builds by a script of its own, or runs the
-# program in one, is left to that unless it sets the flags $2.
-_drives() {
+# Succeeds if the standard phases should run the build tool $1. They should not if the package has its
+# own buildPhase, or runs the tool in one of its own scripts, unless it sets the tool's flags, named $2.
+_shouldRunTool() {
     local _runs="(^|[[:space:];&|(])$1[[:space:]]" _scripts
     _scripts="${preConfigure-} ${postConfigure-} ${preBuild-} ${installPhase-}"
     _has "$1" || return
@@ -19,25 +21,26 @@ _drives() {
     return 1
 }
 
+# Sets `_system` to the project's build system, or to the empty string if there is nothing to configure.
 _chooseSystem() {
     if [ -n "${configureScript-}" ]; then
         _system=script
-    elif [[ -e meson.build && -z ${dontUseMesonConfigure-} ]] && _drives meson mesonFlags; then
+    elif [[ -e meson.build && -z ${dontUseMesonConfigure-} ]] && _shouldRunTool meson mesonFlags; then
         _system=meson
     elif [[ (-e CMakeLists.txt || -n ${cmakeDir-}) && -z ${dontUseCmakeConfigure-} ]] &&
-        _drives cmake cmakeFlags; then
+        _shouldRunTool cmake cmakeFlags; then
         _system=cmake
     elif [ -x configure ]; then
         _system=script
-    elif [ -e "${cargoRoot:-.}/Cargo.toml" ] && ! _makeWrapsCargo && _drives cargo cargoBuildFlags; then
+    elif [ -e "${cargoRoot:-.}/Cargo.toml" ] && ! _makeWrapsCargo && _shouldRunTool cargo cargoBuildFlags; then
         _system=cargo
     elif _hasMakefile; then
         _system=
     elif [[ -f configure && -z ${buildPhase-}${installPhase-} ]]; then
-        # A zip archive may have lost the mode.
+        # A zip archive may not have kept the executable bit.
         chmod +x configure
         _system=script
-    elif [[ -e configure.ac || -e configure.in ]] && _drives autoreconf autoreconfFlags; then
+    elif [[ -e configure.ac || -e configure.in ]] && _shouldRunTool autoreconf autoreconfFlags; then
         _system=autoreconf
     else
         _system=
@@ -45,7 +48,8 @@ _chooseSystem() {
     fi
 }
 
-# A package that installs by a script of its own may not want the project built at all.
+# Reports a project whose build tool is not installed. If the package has scripts of its own, it may not
+# need that tool, so the report is then only a hint in case the build fails.
 _noteMissingTools() {
     local _files=() _tools=() _pair
     for _pair in meson.build:meson CMakeLists.txt:cmake Cargo.toml:cargo configure.{ac,in}:autoconf; do
@@ -68,18 +72,19 @@ configurePhase() {
     runHook preConfigure
     _chooseSystem
     if [ -n "$_system" ]; then
-        local _earlier=("${_advice[@]}")
+        # Hints about configuring expire once that succeeds. A function adds a lasting hint to `_lastingAdvice`.
+        local _lastingAdvice=("${_advice[@]}")
         if ! _has pkg-config &&
             grep -qsE 'PKG_CONFIG|PKG_CHECK|PkgConfig|dependency *\(' configure{,.ac} CMakeLists.txt meson.build; then
             _advise "the project may look for libraries with pkg-config: add pkgs.pkgconf to nativeBuildInputs"
         fi
         "_${_system}Configure"
-        _advice=("${_earlier[@]}")
+        _advice=("${_lastingAdvice[@]}")
     fi
     runHook postConfigure
 }
 
-# Runs the step $1 of the tool that the current folder is for, if there is one.
+# Runs the step $1, which is Build, Check or Install, with the tool that the current directory is set up for.
 _step() {
     if [ "${_system-}" = cargo ]; then
         "_cargo$1"
@@ -131,7 +136,8 @@ runPhase() {
         installCheckPhase) if [ -z "${doInstallCheck-}" ]; then return; fi ;;
         *) [ -n "${!1-}" ] || declare -F "$1" >/dev/null || _fail "there is no phase '$1'" ;;
     esac
-    # A build that is killed cannot do it later. At the top, the file would be taken for a source.
+    # The state is saved before each phase, because a build that is killed cannot save it afterwards. In the
+    # top directory it is not saved, because the file would be mistaken for a source file.
     if [ "$PWD" != "$NIX_BUILD_TOP" ]; then dumpVars; fi
     echo "Running phase: $1"
     runHook "$1"

@@ -1,4 +1,5 @@
-# Replacing text in files, for a package's own scripts.
+# The functions `substitute` and `substituteInPlace`, with which a package's own scripts replace text in
+# files. They work as in nixpkgs, and are part of the standard build script.
 
 # substitute FROM TO [--replace-fail OLD NEW | --replace-warn OLD NEW | --replace-quiet OLD NEW
 #                     | --subst-var NAME | --subst-var-by NAME VALUE]...

@@ -1,12 +1,13 @@
-# From `src` or `srcs` to a patched, writable folder.
+# The unpack and patch phases of the standard build script. They turn the attribute `src` or `srcs` into a
+# writable directory, change into it, and apply the `patches`.
 
-# The name of a file without the hash that the store put before it.
+# Prints the name of the file $1, without the hash that starts the name of a store object.
 stripHash() {
     local _name=${1%/}
     if [ "${_name%/*}" = "$NIX_STORE" ]; then echo "${_name#"$NIX_STORE"/*-}"; else echo "${_name##*/}"; fi
 }
 
-# Extracts an archive into the current folder, or copies anything else there.
+# Extracts the archive $1 into the current directory. Any other file or directory is copied there.
 unpackFile() {
     if [ -d "$1" ]; then
         cp -RT "$1/" "$(stripHash "$1")"
@@ -30,9 +31,10 @@ unpackFile() {
     esac
 }
 
-# Gives all files one time, so that make regenerates nothing that a release ships, such as
-# `configure`. Compiled files are older, since nothing says which sources they came from.
-_levelTimes() {
+# Gives all files the same modification time, so that make does not regenerate the files that a release
+# ships, such as `configure`. Compiled files get an older time, so that make does rebuild them: they may
+# have come from other sources.
+_resetTimes() {
     find "$@" -exec touch -hd "@$SOURCE_DATE_EPOCH" {} +
     find "$@" -type f \( -name '*.[oa]' -o -name '*.l[oa]' \) -exec touch -d @86400 {} +
     { LC_ALL=C find "$@" -type f -perm -u+x -exec grep -lZsaP -m1 '\A\x7fELF' {} + || true; } |
@@ -65,14 +67,14 @@ unpackPhase() {
     fi
     if [ -n "$_top" ]; then
         chmod -R u+w "${_made[@]}"
-        _levelTimes "${_made[@]}"
+        _resetTimes "${_made[@]}"
         if [ -n "${setSourceRoot-}" ]; then runHook setSourceRoot; fi
         _enter "${sourceRoot:=$_top}"
     fi
     runHook postUnpack
 }
 
-# The folder may be named from the top of an archive.
+# Changes into the source root $1. Its name may be relative to the build directory or to the unpacked archive.
 _enter() {
     if [ -d "$1" ]; then
         cd "$1"

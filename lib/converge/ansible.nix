@@ -1,0 +1,67 @@
+# Prepares an Ansible playbook for `store converge`. Returns the `packages` to install on the machine,
+# and the `description` from which tools/converge starts Ansible.
+{
+  lib,
+  pkgs,
+  ansible,
+}:
+let
+  inherit (import ./copies.nix lib) copyOnly findInCopy;
+
+  playbookDirectory = dirOf ansible.playbook;
+  hasConfig = directory: builtins.pathExists (directory + "/ansible.cfg");
+  isInSubdirectory =
+    baseNameOf playbookDirectory == "playbooks"
+    || hasConfig (dirOf playbookDirectory) && !hasConfig playbookDirectory;
+  project =
+    if ansible.folder != null then
+      ansible.folder
+    else if isInSubdirectory then
+      dirOf playbookDirectory
+    else
+      playbookDirectory;
+
+  # The project may be the user's home directory, so by default only the files that the playbook uses are copied.
+  usedFiles = __playbookFiles project ansible.playbook ansible.inventory (
+    builtins.unsafeDiscardStringContext (builtins.toJSON ansible.extraVars)
+  );
+  copy =
+    if ansible.folder == null && lib.isPath ansible.playbook then
+      copyOnly project usedFiles
+    else
+      lib.cleanSource project;
+  playbook = findInCopy project copy ansible.playbook;
+
+  # tools/converge sets `$helper` to its script that keeps Ansible loaded, and `$desk` to a scratch directory.
+  variables = [
+    "host=${lib.escapeShellArg ansible.host}"
+    "ANSIBLE_HOME=$desk/home"
+    "ANSIBLE_LOCAL_TEMP=$desk/local"
+    "ANSIBLE_REMOTE_TEMP=$desk/remote"
+    "ANSIBLE_LOCALHOST_WARNING=0"
+    "ANSIBLE_INVENTORY_UNPARSED_WARNING=0"
+    "ANSIBLE_HOST_PATTERN_MISMATCH=ignore"
+    "ANSIBLE_PIPELINING=1"
+    "ANSIBLE_NOCOLOR=1"
+    "ANSIBLE_PYTHON_INTERPRETER=/usr/bin/python3"
+    "ANSIBLE_CACHE_PLUGIN=memory"
+    "ANSIBLE_GATHERING=implicit"
+  ];
+  arguments =
+    lib.optional (ansible.inventory != null) "--inventory=${(findInCopy project copy ansible.inventory).path}"
+    ++ [
+      "--extra-vars=${builtins.toJSON (ansible.extraVars // { ansible_connection = "local"; })}"
+      playbook.path
+    ];
+in
+{
+  packages = [
+    pkgs.ansible-core
+    pkgs.python3-apt
+  ];
+  description = {
+    name = "Ansible";
+    inherit (playbook) names;
+    command = "cd ${lib.escapeShellArg playbook.directory} && ${toString variables} exec /usr/bin/python3 $helper --connection=local ${lib.escapeShellArgs arguments}";
+  };
+}
