@@ -1,4 +1,6 @@
-"""Prints docs/reference/api.md, from the signatures and the docstrings of the script's client."""
+"""Prints docs/reference/api.md, from the signatures and docstrings of the package
+`store_driver`.
+"""
 
 import inspect
 import sys
@@ -9,34 +11,48 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "driver/python"))
 
 import store_driver as api
 
-HEAD = """# The script API
+INTRODUCTION = """# The script API
 
-[Scripts](scripts.md) and [watches](watches.md) explain these. This page is generated from
-`driver/python`; `store stubs` gives an editor the same, with its types."""
+This page lists everything that a test script can call. It is generated from `driver/python`.
+The guides to [scripts](../guides/scripts.md) and [watches](../guides/watches.md) show how to use
+these calls, and `store stubs` writes type hints for your editor.
+
+A `timeout` is a number of seconds or a `timedelta`.
+With `None`, only the test's `globalTimeout` applies."""
+# Each section has a title, the variable that its calls are shown on, and a class.
 SECTIONS: list[tuple[str, str, type]] = [
     ("A machine", "m.", api.Machine),
     ("The network", "net.", api.Net),
     ("A watch", "w.", api.Watch),
-    ("A process that is held", "stop.", api.Event),
+    ("A suspended process", "event.", api.Event),
     ("The driver", "driver.", api.Driver),
 ]
 
 
 def row(prefix: str, name: str, function: Callable[..., object]) -> str:
-    parameters = inspect.signature(function).parameters.values()
-    plain = [it.replace(annotation=it.empty) for it in parameters if it.name != "self"]
-    text = " ".join((function.__doc__ or "").split())
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    description = " ".join((function.__doc__ or "").split())
     if name != function.__name__:
-        text = f"The same as `{function.__name__}`."
-    return f"| `{prefix}{name}{inspect.Signature(plain)}` | {text} |"
+        description = f"Another name for `{function.__name__}`."
+    if not description:
+        sys.exit(f"{prefix}{name} has no docstring")
+    return f"| `{prefix}{name}{inspect.Signature(parameters)}` | {description} |"
 
 
-def table(title: str, rows: list[str]) -> str:
-    return "\n".join([f"\n## {title}\n", "| Call | |", "|---|---|", *rows])
+def section(title: str, prefix: str, owner: object) -> str:
+    rows = [
+        row(prefix, name, function)
+        for name, function in inspect.getmembers(owner, inspect.isfunction)
+        if not name.startswith("_")
+    ]
+    return "\n".join([f"\n## {title}\n", "| Call | Description |", "|---|---|", *rows])
 
 
-print(HEAD)
-for title, prefix, kind in SECTIONS:
-    methods = inspect.getmembers(kind, inspect.isfunction)
-    print(table(title, [row(prefix, *it) for it in methods if not it[0].startswith("_")]))
-print(table("Functions", [row("", *it) for it in inspect.getmembers(api, inspect.isfunction)]))
+print(INTRODUCTION)
+for title, prefix, owner in SECTIONS:
+    print(section(title, prefix, owner))
+print(section("Functions", "", api))

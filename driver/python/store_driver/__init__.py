@@ -1,4 +1,9 @@
-"""The Python side of store's test driver: a thin client of the protocol in docs/reference/protocol.md."""
+"""The Python API that test scripts use to control their machines.
+
+The package is a thin client of the driver, which is written in Rust. docs/reference/protocol.md
+describes the protocol between them. The docstrings of the public functions become
+docs/reference/api.md.
+"""
 
 from .connection import MachineError, RequestedAssertionFailed
 from .driver import Driver, PollingConditionError

@@ -1,4 +1,7 @@
-"""Runs a test's script, or a prompt in its place, and tells the driver how that ended."""
+"""The program that runs a test's script, or an interactive prompt, in the driver's sandbox.
+
+It asks the driver for the script, checks it, runs its steps, and reports the result to the driver.
+"""
 
 import os
 import re
@@ -14,89 +17,102 @@ from .connection import Connection
 from .steps import Failure, Steps, script_frames
 from .watches import all_events, wait_for_all, wait_for_any
 
-DESCRIPTOR = 3
-SITE = ["lib/python3/dist-packages", "lib/python3.13/site-packages"]
-"""Where a package of the user's own has its modules."""
+# The driver passes its socket as this file descriptor.
+DRIVER_SOCKET = 3
+# The directories in which a package from `extraPythonPackages` may have its modules.
+SITE_DIRECTORIES = ["lib/python3/dist-packages", "lib/python3.13/site-packages"]
+# The methods of `Driver` that a script can also call as plain functions.
+DRIVER_FUNCTIONS = [
+    "join_all",
+    "polling_condition",
+    "serial_stdout_off",
+    "serial_stdout_on",
+    "start_all",
+    "subtest",
+]
 
 
 def main() -> None:
-    connection = Connection(DESCRIPTOR, Path(os.environ["out"]))  # noqa: SIM112
-    connection.call("finish", failure=run(connection, connection.call("describe")))
+    connection = Connection(DRIVER_SOCKET, Path(os.environ["out"]))  # noqa: SIM112
+    test = connection.call("describe")
+    connection.call("finish", failure=run_test(connection, test))
 
 
-def run(connection: Connection, test: dict[str, Any]) -> Failure | None:
-    source, mode, options = test["script"], test["mode"], test["options"]
-    # A module of its own, so that `pickle` and its like find what the script defines.
-    script = sys.modules["__main__"] = ModuleType("__main__")
-    variables, steps = vars(script), Steps(vars(script))
+def run_test(connection: Connection, test: dict[str, Any]) -> Failure | None:
+    """Does what the driver's description of the test asks for, and returns the failure, if any."""
+    source = test["script"]
+    options = test["options"]
+    # The script gets a module of its own, so that `pickle` can find the classes that it defines.
+    script_module = sys.modules["__main__"] = ModuleType("__main__")
+    variables = vars(script_module)
     variables.update(script_globals(connection, test))
-    variables["test_script"] = variables["run_tests"] = lambda: Steps(variables).add(source)()
-    for number, texts in enumerate(test["check"]):
-        if problem := first_problem(texts, variables, options):
-            return {"line": problem[0], "message": problem[1], "syntax": True, "case": number}
-    if mode == "check":
+    variables["test_script"] = variables["run_tests"] = lambda: Steps(variables).compile(source)()
+
+    for case_index, step_texts in enumerate(test["check"]):
+        if problem := check_case(step_texts, variables, options):
+            line, message = problem
+            return {"line": line, "message": message, "syntax": True, "case": case_index}
+    if test["mode"] == "check":
         return None
+
     for package in options["packages"]:
-        for folder in SITE:
-            site.addsitedir(f"{package}/{folder}")
+        for directory in SITE_DIRECTORIES:
+            site.addsitedir(f"{package}/{directory}")
     for forward in test["forwards"]:
         tunnel.forward(connection, *forward)
 
-    if mode == "prompt":
-        if not source.strip():
-            variables["start_all"]()
-        note = "test_script() runs the script. " if source.strip() else ""
-        if cases := test["cases"]:
-            variables["run_case"] = lambda name: Steps(variables).add("\n".join(cases[name]))()
-            note += f"run_case({next(iter(cases))!r}) runs a case's steps. "
-        prompt(variables, test["machines"], note)
+    if test["mode"] == "prompt":
+        prompt_instead_of_script(test, variables)
         return None
     if not options["exists"] and not source:
         return {"line": None, "message": "the spec has no testScript", "syntax": True}
-    return run_steps(connection, test, variables, steps)
+    return run_steps(connection, test, variables)
 
 
 def run_steps(
-    connection: Connection, test: dict[str, Any], variables: dict[str, Any], steps: Steps
+    connection: Connection, test: dict[str, Any], variables: dict[str, Any]
 ) -> Failure | None:
-    """Runs `testScript`, or replays the steps so far, and then runs those that the driver gives."""
+    """Runs the steps that the driver hands out, until one fails or there are no more.
+
+    The first step is `testScript`. In a fork, the steps that ran before the fork are replayed
+    first, to give the script its variables back.
+    """
+    steps = Steps(variables)
     forks = None
     if test["cases"]:
-        from .forks import Forks
+        from .forks import ForkSupport
 
-        forks = Forks(connection, variables)
+        forks = ForkSupport(connection, variables)
         for depth, text in enumerate(test["replay"]):
-            forks.replay(depth, partial(steps.run, text))
+            forks.replay_step(depth, partial(steps.run, text))
+
     depth = len(test["replay"])
     step = connection.open("next").result() if depth else {"text": test["script"]}
     while step is not None:
         if "prompt" in step:
-            variables["run_step"] = steps.add(step["text"])
+            variables["run_step"] = steps.compile(step["text"])
             prompt(variables, test["machines"], f"{step['prompt']} run_step() runs it. ")
             return None
         if forks:
-            forks.begin(depth)
-        if raised := steps.run(step["text"]):
-            failure, frames = steps.failure(raised), script_frames(raised)
+            forks.begin_step(depth)
+        if error := steps.run(step["text"]):
+            failure = steps.describe_failure(error)
             if test["mode"] == "debug" and depth == 0:
-                place = f"line {frames[-1][1]} of the script failed: " if frames else ""
-                connection.open("explain", message=place + failure["message"]).result()
-                variables.update(frames[-1][0].f_locals if frames else {})
-                prompt(variables, test["machines"], "This is where the script failed. ")
+                prompt_at_failure(connection, test, variables, error, failure)
             return failure
-        step = connection.open("next", obstacle=forks.end() if forks else None).result()
+        step = connection.open("next", obstacle=forks.end_step() if forks else None).result()
         depth += 1
     return None
 
 
-def first_problem(
-    texts: list[str], variables: dict[str, Any], options: dict[str, Any]
+def check_case(
+    step_texts: list[str], variables: dict[str, Any], options: dict[str, Any]
 ) -> lint.Problem | None:
-    """In the steps of one case."""
+    """Returns the first syntax error or unknown name in the steps of one case."""
     steps = Steps(variables)
     try:
-        for text in texts:
-            steps.add(text)
+        for text in step_texts:
+            steps.compile(text)
         if options["lint"]:
             return lint.first_problem("".join(steps.lines), variables, options["ocr"])
     except SyntaxError as error:
@@ -105,10 +121,10 @@ def first_problem(
 
 
 def script_globals(connection: Connection, test: dict[str, Any]) -> dict[str, Any]:
+    """Returns the names that a script can use without importing anything."""
     driver = Driver(connection, test["machines"], test["vlans"])
     machines = driver.machines
-    methods = "join_all polling_condition serial_stdout_off serial_stdout_on start_all subtest"
-    given = {
+    names = {
         "driver": driver,
         "log": driver.logger,
         "net": Net(connection),
@@ -122,34 +138,63 @@ def script_globals(connection: Connection, test: dict[str, Any]) -> dict[str, An
         "MachineError": MachineError,
         "RequestedAssertionFailed": RequestedAssertionFailed,
         **{f"vlan{vlan.nr}": vlan for vlan in driver.vlans},
-        **{name: getattr(driver, name) for name in methods.split()},
+        **{name: getattr(driver, name) for name in DRIVER_FUNCTIONS},
     }
-    # It takes as long to import as all the rest.
+    # Importing unittest doubles the start-up time, so `t` exists only if the script may use it.
     texts = [test["script"], *(text for steps in test["cases"].values() for text in steps)]
     if test["mode"] in {"debug", "prompt"} or re.search(r"\bt\b", "\n".join(texts)):
         from unittest import TestCase
 
-        given["t"] = TestCase()
-    return {
-        **given,
-        **({"machine": machines[0]} if len(machines) == 1 else {}),
-        **{variable(machine.name): machine for machine in machines},
-        "machines": machines,
-        "start_all": driver.start_all,
-        "Machine": Machine,
-    }
+        names["t"] = TestCase()
+    if len(machines) == 1:
+        names["machine"] = machines[0]
+    # A machine's name may hide one of the names above, but not one of the names below.
+    names.update({variable_name(machine.name): machine for machine in machines})
+    names.update(machines=machines, start_all=driver.start_all, Machine=Machine)
+    return names
 
 
-def variable(machine: str) -> str:
-    return re.sub(r"^\d|\W", "_", machine)
+def variable_name(machine_name: str) -> str:
+    return re.sub(r"^\d|\W", "_", machine_name)
 
 
-def prompt(variables: dict[str, Any], machines: list[str], note: str) -> None:
+def prompt_instead_of_script(test: dict[str, Any], variables: dict[str, Any]) -> None:
+    """Opens the prompt of `store vm -i`, at which the user can run the script and the cases."""
+    help_text = ""
+    if test["script"].strip():
+        help_text += "test_script() runs the script. "
+    else:
+        variables["start_all"]()
+    if cases := test["cases"]:
+        variables["run_case"] = lambda name: Steps(variables).compile("\n".join(cases[name]))()
+        help_text += f"run_case({next(iter(cases))!r}) runs a case's steps. "
+    prompt(variables, test["machines"], help_text)
+
+
+def prompt_at_failure(
+    connection: Connection,
+    test: dict[str, Any],
+    variables: dict[str, Any],
+    error: BaseException,
+    failure: Failure,
+) -> None:
+    """Opens the prompt of `store vm --debug`, with the local variables of the failed line."""
+    message = failure["message"]
+    if frames := script_frames(error):
+        frame, line = frames[-1]
+        message = f"line {line} of the script failed: {message}"
+        variables.update(frame.f_locals)
+    connection.open("explain", message=message).result()
+    prompt(variables, test["machines"], "This is where the script failed. ")
+
+
+def prompt(variables: dict[str, Any], machines: list[str], help_text: str) -> None:
     from .prompt import interact
 
-    names = ", ".join(map(variable, machines)) or "none"
-    shell = f"{variable(machines[0])}.shell_interact() opens a terminal. " if machines else ""
-    interact(variables, f"Machines: {names}. {note}{shell}Tab completes, and Ctrl-D leaves.")
+    names = ", ".join(map(variable_name, machines)) or "none"
+    if machines:
+        help_text += f"{variable_name(machines[0])}.shell_interact() opens a terminal. "
+    interact(variables, f"Machines: {names}. {help_text}Tab completes, and Ctrl-D leaves.")
 
 
 main()

@@ -1,4 +1,4 @@
-"""A machine's serial console, its monitor, and terminals on it."""
+"""The methods of `Machine` for its serial console, QEMU's monitor, and interactive terminals."""
 
 import codecs
 import os
@@ -8,50 +8,60 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .commands import Commands, text
+from .commands import Commands, decode_output
 from .waiting import Deadline, Timeout
 
-LOOK_BACK = 1 << 16
-"""How much of the console a match may reach over, in characters."""
+# A match in the console's output may be at most this many characters long.
+MAX_MATCH_LENGTH = 1 << 16
 
 
 class Console(Commands):
+    # The console's output since the last match, and the offset up to which it has been read.
     _unread = ""
-    """What has come since the last match."""
     _position = 0
 
     def send_console(self, chars: str) -> None:
+        """Types characters on the machine's serial console."""
         self._call("send_console", text=chars)
 
     def get_console_log(self) -> str:
-        """All that the console and the journal have said since the boot."""
-        return text(self._read_console(0, 0)[0])
+        """Returns everything that the machine's console and journal have printed since
+        it booted.
+        """
+        return decode_output(self._read_console(0, 0)[0])
 
     def wait_for_console_text(self, regex: str, timeout: Timeout = None) -> None:
-        """Waits until the console or the journal says this, after the last match."""
+        """Waits until the machine's console or journal prints text that matches a regular
+        expression. The search starts after the previous match.
+        """
         self._boot()
-        pattern, deadline = re.compile(regex, re.MULTILINE), Deadline(timeout)
+        pattern = re.compile(regex, re.MULTILINE)
+        deadline = Deadline(timeout)
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        with self._step("wait_for_console_text", regex):
-            is_last = False
+        with self._report_step("wait_for_console_text", regex):
+            has_timed_out = False
             while not (match := pattern.search(self._unread)):
-                if is_last:
-                    raise self._untrue(
+                if has_timed_out:
+                    raise self._assertion_error(
                         f"/{regex}/ did not appear within {deadline.length}s", self._unread
                     )
-                is_last = deadline.left() == 0
+                has_timed_out = deadline.left() == 0
                 data, self._position = self._read_console(self._position, deadline.left())
-                self._unread = self._unread[-LOOK_BACK:] + decoder.decode(data)
+                self._unread = self._unread[-MAX_MATCH_LENGTH:] + decoder.decode(data)
             self._unread = self._unread[match.end() :]
 
     def send_monitor_command(self, command: str) -> str:
-        """Gives a command to QEMU's monitor, which has no network and none of your files."""
+        """Sends a command to QEMU's monitor, and returns the answer. QEMU runs in a sandbox, so the
+        command can reach neither the network nor your files.
+        """
         return str(self._call("send_monitor_command", command=command))
 
     def wait_for_qmp_event(
         self, event_filter: Callable[[dict[str, Any]], bool], timeout: Timeout = 600
     ) -> dict[str, Any]:
-        """Returns QEMU's next event that the filter takes. Those before it are dropped."""
+        """Waits for the next QEMU event for which `event_filter` returns true, and returns it.
+        Earlier events are discarded.
+        """
         deadline = Deadline(timeout)
         while event := self._call("next_event", deadline.left(), quiet=True):
             if event_filter(event):
@@ -61,7 +71,9 @@ class Console(Commands):
         raise TimeoutError(f"{self.name}: no such event came within {deadline.length}s")
 
     def shell_interact(self, address: str | None = None) -> None:
-        """Opens root's shell on your terminal, until you leave that shell."""
+        """Opens a root shell on the machine in your terminal, and returns when you
+        leave the shell.
+        """
         from .terminal import Terminal
 
         self._boot()
@@ -84,13 +96,14 @@ class Console(Commands):
             call.result()
 
     def console_interact(self) -> None:
-        """Joins your terminal to the serial console, until you press Ctrl-D."""
+        """Connects your terminal to the machine's serial console until you send_keys Ctrl-D."""
         from .terminal import Terminal
 
-        position, done = self._read_console(0, 0)[1], threading.Event()
+        _, position = self._read_console(0, 0)
+        done = threading.Event()
 
-        def press(keys: bytes) -> None:
-            self._call("send_console", text=text(keys.partition(b"\x04")[0]), quiet=True)
+        def send_keys(keys: bytes) -> None:
+            self._call("send_console", text=decode_output(keys.partition(b"\x04")[0]), quiet=True)
             if not keys or b"\x04" in keys:
                 done.set()
 
@@ -102,9 +115,10 @@ class Console(Commands):
                 terminal.show(data.replace(b"\n", b"\r\n"))
                 return done.is_set()
 
-            terminal.relay(press, is_done, lambda size: None)
+            terminal.relay(send_keys, is_done, lambda size: None)
 
     def _read_console(self, position: int, timeout: Timeout) -> tuple[bytes, int]:
+        """Returns the console's output from the offset `position` on, and the offset of its end."""
         pieces: list[bytes] = []
         params = {"from": position, "quiet": True}
         position = self._call("read_console", timeout, pieces.append, **params)

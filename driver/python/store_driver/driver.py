@@ -1,4 +1,6 @@
-"""What a script has beside its machines."""
+"""The parts of the script API that are not about one machine: `driver`, `log` and polling
+conditions.
+"""
 
 import math
 import threading
@@ -15,7 +17,7 @@ Check = Callable[[], object]
 
 
 class PollingConditionError(RequestedAssertionFailed):
-    """What had to hold all along has stopped holding."""
+    """A polling condition has become false."""
 
 
 class VLan(NamedTuple):
@@ -23,6 +25,8 @@ class VLan(NamedTuple):
 
 
 class Log:
+    """The script's variable `log`, which has the methods of the NixOS test driver's logger."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -38,18 +42,25 @@ class Log:
         print(f"error: {message}")
 
     def nested(self, message: str, attributes: object = None) -> AbstractContextManager[None]:
-        return self._connection.step("nested", message)
+        return self._connection.report_step("nested", message)
 
 
 class PollingCondition:
-    """Within its `with`, it is checked at every call and during every wait, at its interval."""
+    """A condition that has to stay true during the body of a `with` statement.
+
+    It is checked before calls to the driver and while they wait, at most once per interval.
+    """
 
     def __init__(
         self, driver: "Driver", check: Check, interval: float, description: str | None
     ) -> None:
-        self._driver, self._check, self._interval = driver, check, interval
+        self._driver = driver
+        self._check = check
+        self._interval = interval
         self.description = description or check.__doc__ or getattr(check, "__name__", "it")
-        self._last, self._checking, self._why = -math.inf, threading.Lock(), ""
+        self._last_check_time = -math.inf
+        self._checking = threading.Lock()
+        self._error_suffix = ""
 
     def __enter__(self) -> None:
         self._driver.polling_conditions.append(self)
@@ -58,65 +69,70 @@ class PollingCondition:
         self._driver.polling_conditions.remove(self)
 
     def wait(self, timeout: Timeout = 900) -> None:
+        """Waits until the condition is true."""
         deadline = Deadline(timeout)
         with self._checking:
             if not deadline.repeat(self._holds):
                 raise PollingConditionError(
-                    f"{self.description} did not hold within {deadline.length}s{self._why}"
+                    f"{self.description} did not hold within {deadline.length}s{self._error_suffix}"
                 )
 
     def check_if_due(self) -> None:
-        # The check makes calls of its own, which must not start it again.
-        if time.monotonic() >= self._last + self._interval and self._checking.acquire(
-            blocking=False
-        ):
+        is_due = time.monotonic() >= self._last_check_time + self._interval
+        # The check makes calls to the driver. The lock keeps those from starting the check again.
+        if is_due and self._checking.acquire(blocking=False):
             try:
                 if not self._holds():
                     raise PollingConditionError(
-                        f"the polling condition failed: {self.description}{self._why}"
+                        f"the polling condition failed: {self.description}{self._error_suffix}"
                     )
             finally:
                 self._checking.release()
 
     def _holds(self) -> bool:
-        """It does unless it raises, or returns something false other than None."""
+        """Runs the check. It passes if it returns None or a true value, and does not raise."""
         try:
-            result, self._why = self._check(), ""
+            result = self._check()
+            self._error_suffix = ""
         except Exception as error:
-            result, self._why = False, f": {error}"
-        self._last = time.monotonic()
+            result = False
+            self._error_suffix = f": {error}"
+        self._last_check_time = time.monotonic()
         return result is None or bool(result)
 
 
 class Driver:
+    """The script's variable `driver`. Most of its methods are also available as plain functions."""
+
     def __init__(self, connection: Connection, names: list[str], vlans: list[int]) -> None:
         self._connection = connection
+        # Files that the script saves in this directory become part of the test's result.
         self.out_dir = connection.out
-        """What the script saves here joins the result."""
         self.machines = [Machine(connection, name) for name in names]
         self.vlans = [VLan(number) for number in sorted(set(vlans))]
         self.logger = Log(connection)
         self.polling_conditions: list[PollingCondition] = []
-        connection.check_conditions = self.check_polling_conditions
+        connection.check_polling_conditions = self.check_polling_conditions
 
     def start_all(self) -> None:
-        """Boots the machines side by side."""
+        """Boots all machines in parallel."""
         self._connection.call("start", machines=[machine.name for machine in self.machines])
 
     def join_all(self) -> None:
-        """Waits until every machine has switched itself off."""
+        """Waits until every machine has powered itself off."""
         for machine in self.machines:
             machine.wait_for_shutdown()
 
     def subtest(self, name: str) -> AbstractContextManager[None]:
-        """Makes what is done within a test of its own in the reports."""
-        return self._connection.step("subtest", str(name))
+        """Returns a context manager whose body appears in the reports as a separate, named test."""
+        return self._connection.report_step("subtest", str(name))
 
     def serial_stdout_on(self) -> None:
-        """Shows the consoles and the journals as they are written."""
+        """Prints the output of all machines' consoles and journals from now on."""
         self._connection.call("show_consoles", shown=True)
 
     def serial_stdout_off(self) -> None:
+        """Stops printing the output of the machines' consoles and journals."""
         self._connection.call("show_consoles", shown=False)
 
     @overload
@@ -134,7 +150,10 @@ class Driver:
         seconds_interval: Timeout = 2.0,
         description: str | None = None,
     ) -> PollingCondition | Callable[[Check], PollingCondition]:
-        """Makes a condition of a function, also as a decorator."""
+        """Turns a function into a condition that has to stay true during a `with` statement. It can
+        be used as a decorator. The function is called every `seconds_interval` seconds, and fails
+        the test if it raises or returns false.
+        """
 
         def make(check: Check) -> PollingCondition:
             return PollingCondition(self, check, seconds(seconds_interval) or 0, description)
@@ -142,7 +161,10 @@ class Driver:
         return make if fun_ is None else make(fun_)
 
     def check_polling_conditions(self) -> None:
+        """Checks each active polling condition whose interval has passed. Every other call does
+        this by itself.
+        """
         if self.polling_conditions and not self._connection.observer.is_replaying:
-            with self._connection.aside():
+            with self._connection.unrecorded():
                 for condition in list(self.polling_conditions):
                     condition.check_if_due()

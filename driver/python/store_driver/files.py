@@ -1,4 +1,4 @@
-"""Files on their way into and out of a machine. Folders travel as tar streams."""
+"""The methods of `Machine` that copy files to and from it. Directories are sent as tar streams."""
 
 import os
 import shlex
@@ -8,43 +8,48 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from .commands import Commands
-from .connection import IS_SCRIPT, Call, MachineError, RequestedAssertionFailed
+from .connection import IN_SANDBOX, Call, MachineError, RequestedAssertionFailed
 from .waiting import Timeout
 
 if TYPE_CHECKING:
     from tarfile import TarFile, TarInfo
 
 AnyPath = str | os.PathLike[str]
-PIECE = 1 << 20
+CHUNK_SIZE = 1 << 20
 
 
 class Files(Commands):
     @property
     def out_dir(self) -> Path:
-        """What the script saves here joins the result."""
+        """The directory whose files become part of the test's result."""
         return self._connection.out
 
     def wait_for_file(self, filename: AnyPath, timeout: Timeout = 900) -> None:
-        """Waits until something has this path, which may be a pattern of the shell's."""
+        """Waits until a path exists on the machine. The path may contain shell wildcards."""
         self._call("wait_for_file", timeout, path=filename)
 
     def import_junit(self, path: AnyPath) -> int:
-        """Has the tests in the machine's JUnit file join the report, and returns their number.
+        """Adds the tests in a JUnit XML file on the machine to the report, and returns their
+        number.
 
         It raises if the file has no tests.
         """
         return int(self._call("import_junit", path=path))
 
     def copy_from_host(self, source: AnyPath, target: AnyPath) -> None:
-        """Copies a file or a folder as `cp -r` does, and creates the folders above the target."""
+        """Copies a file or directory to the machine as `cp -r` does, and creates the target's
+        parent directories.
+        """
         import tarfile
 
         with self._copying("copy_from_host", f"{source} to {target}"):
             if not os.path.exists(source):
                 why = ": a script sees only /tmp, $out, and the store paths that it mentions, "
                 why += "such as ${./file}"
-                raise MachineError(f"there is no {source}{why if IS_SCRIPT else ''}")
+                raise MachineError(f"there is no {source}{why if IN_SANDBOX else ''}")
             name = shlex.quote(os.path.basename(os.path.abspath(source)))
+            # The archive holds one entry, called "it". The command unpacks that next to the target,
+            # and then moves it into place.
             command = f"""to={shlex.quote(os.fspath(target))}
                 if [[ -d $to || $to == */ ]]; then to=$to/{name}; fi
                 mkdir -p -- "$(dirname -- "$to")"; near=$(mktemp -d -p "$(dirname -- "$to")")
@@ -54,8 +59,8 @@ class Files(Commands):
                 "succeed", machine=self.name, command=command, input=True, quiet=True
             )
             try:
-                with tarfile.open(None, "w|", Writer(call), PIECE) as archive:  # type: ignore[call-overload]
-                    archive.add(os.path.realpath(source), "it", filter=writable)
+                with tarfile.open(None, "w|", CallInput(call), CHUNK_SIZE) as archive:  # type: ignore[call-overload]
+                    archive.add(os.path.realpath(source), "it", filter=make_writable)
             finally:
                 call.write(b"")
             call.result()
@@ -63,27 +68,33 @@ class Files(Commands):
     copy_from_host_via_shell = copy_from_host
 
     def copy_from_machine(self, source: AnyPath, target_dir: AnyPath = "") -> None:
-        """Copies a file or a folder into the result, or into that folder of it."""
+        """Copies a file or directory from the machine into the test's result, or into the result's
+        subdirectory `target_dir`.
+        """
         import shutil
         import tarfile
         import tempfile
 
-        path, target = PurePosixPath(source), self.out_dir / target_dir
+        path = PurePosixPath(source)
+        target = self.out_dir / target_dir
         quoted = shlex.quote(str(path))
         with self._copying("copy_from_machine", str(path)):
-            is_folder = self._peek(f"[[ ! -d {quoted} ]] || echo yes", None)
-            # tar gives 1 for a file that has changed meanwhile, as logs do. It would take the size
-            # of a file in /proc at its word.
-            folder = f"cd -- {quoted}; tar -cS --hard-dereference . || [[ $? == 1 ]]"
-            plain = f"[[ -f {quoted} || ! -e {quoted} ]] || {{ echo it is no file >&2; exit 1; }}"
-            command = folder if is_folder else f"{plain}; cat -- {quoted}"
+            is_directory = self._run_quietly(f"[[ ! -d {quoted} ]] || echo yes", None)
+            # tar exits with 1 if a file changes while it is read, which is normal for logs. A
+            # single file is read with cat, because tar would trust the size 0 that files in /proc
+            # report.
+            send_directory = f"cd -- {quoted}; tar -cS --hard-dereference . || [[ $? == 1 ]]"
+            check_is_file = (
+                f"[[ -f {quoted} || ! -e {quoted} ]] || {{ echo it is no file >&2; exit 1; }}"
+            )
+            command = send_directory if is_directory else f"{check_is_file}; cat -- {quoted}"
             with tempfile.TemporaryFile(dir=self.out_dir) as file:
                 self._call(
                     "succeed", None, file.write, command=command, stream=True, file=True, quiet=True
                 )
                 file.seek(0)
                 target.mkdir(parents=True, exist_ok=True)
-                if not is_folder:
+                if not is_directory:
                     with open(target / path.name, "wb") as copy:
                         shutil.copyfileobj(file, copy)
                     return
@@ -94,8 +105,10 @@ class Files(Commands):
 
     @contextmanager
     def _copying(self, call: str, subject: str) -> Iterator[None]:
-        """A failure says what went wrong, without the command that was to do it."""
-        with self._step(call, subject):
+        """Shows a copy as one entry in the report, and rewords its failure to leave out the shell
+        command.
+        """
+        with self._report_step(call, subject):
             try:
                 yield
             except RequestedAssertionFailed as error:
@@ -103,18 +116,27 @@ class Files(Commands):
                 raise MachineError(f"{self.name}: cannot copy {subject}:{why}") from None
 
 
-class Writer:
-    """The input of a call, as a file. If the command has ended, its result says why."""
+class CallInput:
+    """A file object that sends what is written to it as the input of a call.
+
+    If the command exits early, further data is dropped, and the call's result reports the error.
+    """
 
     def __init__(self, call: Call) -> None:
-        self._call, self._is_open = call, True
+        self._call = call
+        self._is_open = True
 
     def write(self, data: bytes) -> None:
-        self._is_open = self._is_open and (not data or self._call.write(data))
+        if self._is_open and data:
+            self._is_open = self._call.write(data)
 
 
 def unpack(archive: "TarFile", target: Path) -> None:
-    """A guest has written it. A link could lead a reader to their own files, so none is made."""
+    """Extracts the directories and regular files of an archive that a machine has sent.
+
+    A machine is not trusted. Links are skipped, because they could point at the files of whoever
+    reads the result.
+    """
     archive.extraction_filter = lambda member, _: member
     for member in archive:
         name = PurePosixPath(member.name)
@@ -127,7 +149,12 @@ def unpack(archive: "TarFile", target: Path) -> None:
             (target / name).chmod(0o755 if member.mode & 0o100 else 0o644)
 
 
-def writable(member: "TarInfo") -> "TarInfo":
-    """Nothing in the store is. The time is not kept, and would differ in a fork's replay."""
-    member.mode, member.mtime = member.mode | 0o200, 0
+def make_writable(member: "TarInfo") -> "TarInfo":
+    """Makes a file writable, because files in the store are read-only.
+
+    The modification time is cleared too. It would otherwise change the bytes that a fork's replay
+    sends.
+    """
+    member.mode |= 0o200
+    member.mtime = 0
     return member

@@ -1,4 +1,8 @@
-"""One machine of a test, with the names and arguments of the NixOS test driver."""
+"""`Machine`, through which a script controls one machine.
+
+Its methods have the names and arguments of the NixOS test driver. This file has those for power,
+time and ports, and the base classes have the rest.
+"""
 
 from datetime import UTC, datetime
 
@@ -12,7 +16,7 @@ from .watches import Watching
 
 
 class Machine(Console, Files, Screen, Services, Watching):
-    """It starts on first use."""
+    """One machine of a test. It boots when it is first used."""
 
     def __repr__(self) -> str:
         return f"<Machine '{self.name}'>"
@@ -23,69 +27,77 @@ class Machine(Console, Files, Screen, Services, Watching):
 
     @booted.setter
     def booted(self, _: bool) -> None:
-        """NixOS scripts tell their driver of a reboot so. Ours sees it for itself."""
+        """Does nothing. NixOS scripts set this after a reboot, which our driver detects itself."""
 
     connected = booted
 
     def start(self, allow_reboot: bool = False, boot_from: str | None = None) -> None:
-        """Boots the machine, and returns once its services are starting.
+        """Boots the machine, and returns once its services have begun to start.
 
-        With `allow_reboot` it may restart itself. `boot_from` is a further disk, such as
-        "/dev/vdb", or "store"; it holds for later starts too.
+        With `allow_reboot=True`, the machine may reboot itself. `boot_from` names an additional
+        disk to boot from, such as "/dev/vdb", or "store" for the normal boot. That choice also
+        applies to later boots.
         """
         self._connection.call(
             "start", machines=[self.name], allow_reboot=allow_reboot, boot_from=boot_from
         )
 
     def connect(self) -> None:
-        """Starts the machine, and waits until it takes commands."""
+        """Boots the machine if it is off, and waits until it accepts commands."""
         self._call("wait_for_file", path="/", quiet=True)
 
     def shutdown(self, timeout: Timeout = None) -> None:
-        """Shuts the machine down in order. It starts again on next use."""
+        """Shuts the machine down cleanly. The machine boots again when it is next used."""
         self._call("shutdown", timeout)
 
     def reboot(self) -> None:
-        """Shuts the machine down in order, and starts it again."""
+        """Shuts the machine down cleanly, and boots it again."""
         self._call("reboot")
 
     def crash(self) -> None:
-        """Cuts the power. What it has not synced may be lost; it starts again on next use."""
+        """Cuts the machine's power. Data that it has not synced may be lost. The machine boots
+        again when it is next used.
+        """
         self._call("crash")
 
     release = crash
 
     def wait_for_shutdown(self, timeout: Timeout = None) -> None:
-        """Waits until the machine has switched itself off."""
+        """Waits until the machine has powered itself off."""
         self._call("wait_for_shutdown", timeout)
 
     def pause(self) -> None:
-        """Freezes the machine, its clock too."""
+        """Freezes the machine, including its clock."""
         self._call("pause")
 
     def resume(self) -> None:
+        """Lets a paused machine continue."""
         self._call("resume")
 
     def set_clock(self, when: datetime | str | float) -> None:
-        """Takes a time, its ISO 8601 text, or seconds since 1970. One without a zone is in UTC."""
+        """Sets the machine's clock to a `datetime`, an ISO 8601 string, or a number of seconds
+        since 1970. A time without a time zone is taken as UTC.
+        """
         time = datetime.fromisoformat(when) if isinstance(when, str) else when
         if isinstance(time, datetime):
             time = time.replace(tzinfo=time.tzinfo or UTC).timestamp()
         self._call("set_clock", time=time, text=str(when))
 
     def block(self) -> None:
-        """Unplugs eth1."""
+        """Disconnects the machine's interface `eth1`, as if its cable were unplugged."""
         self._call("block")
 
     def unblock(self) -> None:
+        """Reconnects the machine's interface `eth1` after `block`."""
         self._call("unblock")
 
     def forward_port(self, host_port: int = 8080, guest_port: int = 80) -> int:
-        """Has a TCP port of loopback lead into the machine, for the host and for the script.
+        """Forwards a TCP port on the loopback interface to a port of the machine. Both the host and
+        the script can connect to it.
 
-        Returns the host's port, which is a free one if `host_port` is 0 or taken.
+        Returns the port on the host. If `host_port` is 0 or already in use, a free port is chosen.
         """
         port = int(self._call("forward_port", host_port=host_port, port=guest_port))
-        for own in {host_port or port, port}:
-            tunnel.forward(self._connection, self.name, own, guest_port, None)
+        for script_port in {host_port or port, port}:
+            tunnel.forward(self._connection, self.name, script_port, guest_port, None)
         return port

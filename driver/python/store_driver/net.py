@@ -1,4 +1,4 @@
-"""The network between the machines."""
+"""The script's variable `net`, which injects faults into the network between the machines."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,29 +11,35 @@ Side = Machine | Iterable[Machine]
 
 
 class Net:
-    """Faults add up, leave other machines alone, and act both ways, except `cut`."""
+    """Faults are cumulative, and affect only the machines that they name. All except `cut` apply in
+    both directions.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def partition(self, first: Side, second: Side, *further: Side) -> None:
-        """Lets nothing pass between machines of different groups."""
+        """Blocks all traffic between machines in different groups. Each argument is a machine or a
+        list of machines.
+        """
         self._connection.call("partition", groups=names(first, second, *further))
 
     def cut(self, source: Side, to: Side) -> None:
-        """Lets nothing pass in this one direction."""
+        """Blocks the traffic from `source` to `to`, but not the traffic in the other direction."""
         self._connection.call("cut", groups=names(source, to))
 
     def delay(self, a: Side, b: Side, ms: float, jitter_ms: float = 0) -> None:
-        """Holds each frame this long, give or take the jitter. Their order stays."""
+        """Delays each frame between `a` and `b` by `ms` milliseconds, plus or minus up to
+        `jitter_ms`. Frames stay in order.
+        """
         self._connection.call("delay", groups=names(a, b), ms=ms, jitter_ms=jitter_ms)
 
     def loss(self, a: Side, b: Side, share: float) -> None:
-        """Drops this share of the frames, from 0 to 1."""
+        """Drops a fraction of the frames between `a` and `b`. `share` is between 0 and 1."""
         self._connection.call("loss", groups=names(a, b), share=share)
 
     def heal(self) -> None:
-        """Clears all faults."""
+        """Removes all partitions, cuts, delays and losses."""
         self._connection.call("heal")
 
     def wait_for_packet(
@@ -44,17 +50,20 @@ class Net:
         protocol: str | None = None,
         timeout: Timeout = 900,
     ) -> dict[str, Any]:
-        """Waits for an IP packet to have been delivered, and describes it.
+        """Waits until a matching IP packet has been delivered, and returns a description of it.
 
-        One counts if it came since the faults last changed, and no earlier wait has matched it.
-        `port` is that of either end. `protocol` is "tcp", "udp", "icmp" or "sctp".
+        A packet counts if it arrived after the network's faults last changed, and no earlier wait
+        has matched it. `port` matches the source or the destination port. `protocol` is "tcp",
+        "udp", "icmp" or "sctp".
         """
         ends = {"source": source and name(source), "to": to and name(to)}
         params = {**ends, "port": port, "protocol": protocol, "timeout": seconds(timeout)}
         return dict(self._connection.call("wait_for_packet", None, **params))
 
     def capture(self) -> None:
-        """From now on, records each VLAN in `network/vlanN.pcap` of the result."""
+        """Records the traffic of each virtual network from now on, in the file `network/vlanN.pcap`
+        of the result.
+        """
         self._connection.call("capture")
 
 

@@ -1,4 +1,8 @@
-"""Reads a screenshot with Tesseract, which is made for large dark print on a light page."""
+"""Reads the text in a screenshot with Tesseract.
+
+Tesseract is made for large dark print on a light page, so the picture is enlarged and inverted
+first. The driver also runs this module as a program, for clients outside its sandbox.
+"""
 
 import io
 import json
@@ -13,18 +17,22 @@ from .connection import MachineError
 from .waiting import Deadline
 
 SCALE = 3
-BLOCK, SCATTERED = "6", "11"
-"""Tesseract's modes for the layout of a page."""
+# Two of Tesseract's page segmentation modes: one uniform block of text, and sparse text.
+BLOCK = "6"
+SPARSE = "11"
 
 
 def readings(png: bytes, deadline: Deadline, first: int = 0) -> Iterator[str]:
-    """The likeliest comes first. They end early at the deadline."""
+    """Yields the text as read in several ways, the most promising first, until the deadline.
+
+    `first` is the number of ways to skip.
+    """
     grey = ImageOps.autocontrast(Image.open(io.BytesIO(png)).convert("L"))
     large = grey.resize((grey.width * SCALE, grey.height * SCALE), Image.Resampling.BICUBIC)
     pages = [large, ImageOps.invert(large)]
     if ImageStat.Stat(grey).median[0] < 128:
         pages.reverse()
-    ways = [(pages[0], BLOCK), (pages[0], SCATTERED), (pages[1], SCATTERED)]
+    ways = [(pages[0], BLOCK), (pages[0], SPARSE), (pages[1], SPARSE)]
     for page, layout in ways[first:]:
         page.save(file := io.BytesIO(), "PPM")
         try:
@@ -32,7 +40,7 @@ def readings(png: bytes, deadline: Deadline, first: int = 0) -> Iterator[str]:
                 ["tesseract", "-", "-", "--psm", layout, "--dpi", "300"],
                 input=file.getvalue(),
                 capture_output=True,
-                # Its threads wait for each other busily, which starves the guests.
+                # Tesseract's threads spin while they wait, which would starve the machines.
                 env={"OMP_THREAD_LIMIT": "1", "PATH": "/usr/bin"},
                 timeout=deadline.left(),
             )

@@ -1,4 +1,4 @@
-"""A Python prompt on the script's variables."""
+"""The interactive Python prompt of `store vm -i` and `store vm --debug`."""
 
 import code
 import os
@@ -11,7 +11,9 @@ from .terminal import DISPLAY, ERRORS, KEYBOARD
 
 class Prompt(code.InteractiveConsole):
     def showtraceback(self) -> None:
-        """What the driver says needs no frames of its client."""
+        """Shows an error from the driver without a traceback, which would only list
+        this package.
+        """
         if isinstance(error := sys.exception(), MachineError | RequestedAssertionFailed | Fatal):
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
         else:

@@ -1,76 +1,88 @@
-"""A machine's units, jobs, ports and sockets."""
+"""The methods of `Machine` for its systemd units, jobs, ports and sockets."""
 
 import shlex
 
-from .commands import Commands, text
+from .commands import Commands, decode_output
 from .waiting import Timeout
 
 
 class Services(Commands):
     def wait_for_unit(self, unit: str, user: str | None = None, timeout: Timeout = 900) -> None:
-        """Waits until a unit is active, or is a oneshot service that has ended successfully.
+        """Waits until a systemd unit is active. A oneshot service may also have exited
+        successfully.
 
-        It raises once the unit has failed, or is any other service and has exited.
+        It raises as soon as the unit fails, or a service of any other type exits. With `user`, the
+        unit belongs to that user's service manager.
         """
         self._call("wait_for_unit", timeout, unit=unit, user=user)
 
     def wait_for_job(self, jobname: str, timeout: Timeout = 900) -> None:
-        """Waits until one of `jobs` runs or has ended successfully, under either init."""
+        """Waits until a job from the option `jobs` is running or has exited successfully. It works
+        with and without systemd.
+        """
         self._call("wait_for_job", timeout, job=jobname)
 
     def start_job(self, jobname: str, user: str | None = None) -> tuple[int, str]:
-        """Starts a job or a unit, and returns a status and an output."""
+        """Starts a job or a systemd unit, and returns an exit status and an output."""
         result = self._call("start_job", job=jobname, user=user)
         return result["status"], result["output"]
 
     def stop_job(self, jobname: str, user: str | None = None) -> tuple[int, str]:
-        """Stops a job or a unit, and returns a status and an output."""
+        """Stops a job or a systemd unit, and returns an exit status and an output."""
         result = self._call("stop_job", job=jobname, user=user)
         return result["status"], result["output"]
 
     def kill_job(self, jobname: str, signal: str | int = "TERM") -> None:
-        """Signals the processes of a job that runs. It is restarted if its `restart` says so."""
+        """Sends a signal to the processes of a running job. The job's option `restart` decides
+        whether it starts again.
+        """
         self._call("kill_job", job=jobname, signal=signal)
 
     def systemctl(self, q: str, user: str | None = None) -> tuple[int, str]:
-        """Runs `systemctl` with these words, or `systemctl --user` as that user."""
+        """Runs `systemctl` with the arguments in the string `q`, and returns its exit status and
+        output. With `user`, it runs `systemctl --user` as that user.
+        """
         return self._systemctl(q, user, quiet=False)
 
     def get_unit_info(self, unit: str, user: str | None = None) -> dict[str, str]:
+        """Returns the properties of a systemd unit, as `systemctl show` lists them."""
         return self._show(unit, user, "")
 
     def get_unit_property(self, unit: str, property: str, user: str | None = None) -> str:
+        """Returns one property of a systemd unit, such as "ActiveState"."""
         found = self._show(unit, user, f"--all --property={shlex.quote(property)}")
         if property not in found:
-            raise self._untrue(f"the unit {unit} has no property {property}")
+            raise self._assertion_error(f"the unit {unit} has no property {property}")
         return found[property]
 
     def require_unit_state(self, unit: str, require_state: str = "active") -> None:
-        with self._step("require_unit_state", f"{unit} {require_state}"):
+        """Raises unless a systemd unit is in the given state now."""
+        with self._report_step("require_unit_state", f"{unit} {require_state}"):
             if (state := self.get_unit_property(unit, "ActiveState")) != require_state:
-                raise self._untrue(f"the unit {unit} is {state}, not {require_state}")
+                raise self._assertion_error(f"the unit {unit} is {state}, not {require_state}")
 
     def wait_for_open_port(
         self, port: int, addr: str = "localhost", timeout: Timeout = 900
     ) -> None:
-        """Waits until the machine can open a TCP connection to this port."""
+        """Waits until the machine can open a TCP connection to `port` at `addr`."""
         self._call("wait_for_open_port", timeout, port=port, address=addr)
 
     def wait_for_closed_port(
         self, port: int, addr: str = "localhost", timeout: Timeout = 900
     ) -> None:
-        """Waits until it cannot."""
+        """Waits until the machine can no longer open a TCP connection to `port` at `addr`."""
         self._call("wait_for_closed_port", timeout, port=port, address=addr)
 
     def wait_for_open_unix_socket(
         self, addr: str, is_datagram: bool = False, timeout: Timeout = 900
     ) -> None:
+        """Waits until the Unix socket at the path `addr` on the machine accepts connections."""
         self._call("wait_for_open_unix_socket", timeout, path=addr, datagram=is_datagram)
 
     def _show(self, unit: str, user: str | None, flags: str) -> dict[str, str]:
         status, output = self._systemctl(f"show {flags} -- {shlex.quote(unit)}", user, quiet=True)
         if status != 0:
-            raise self._untrue(f"`systemctl show {unit}` failed with status {status}")
+            raise self._assertion_error(f"`systemctl show {unit}` failed with status {status}")
         return dict(line.split("=", 1) for line in output.split("\n") if "=" in line)
 
     def _systemctl(self, words: str, user: str | None, quiet: bool) -> tuple[int, str]:
@@ -79,4 +91,4 @@ class Services(Commands):
             inner = shlex.quote(f"XDG_RUNTIME_DIR=/run/user/$UID systemctl --user {words}")
             command = f"runuser --login --shell /bin/bash --command {inner} -- {shlex.quote(user)}"
         result, output = self._run("execute", command, 900, systemd=True, quiet=quiet)
-        return result["status"], text(output)
+        return result["status"], decode_output(output)

@@ -1,6 +1,7 @@
-"""Runs the steps of one case: `testScript`, and those after it.
+"""Compiles and runs the steps of one case, of which the first is `testScript`.
 
-Together they are one text, whose lines are counted through.
+All steps share their variables. Their lines are numbered as if they were one file, and the driver
+maps those numbers back to the spec.
 """
 
 import linecache
@@ -10,11 +11,12 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from .connection import SCRIPT, describe, is_clean_exit
+from .connection import SCRIPT_FILE_NAME, describe_error, is_clean_exit
 
-CALLERS = 5
-"""How many of the lines that led to a failure are shown."""
+# A failure's message shows at most this many of the calls that led to the failing line.
+MAX_CALLERS = 5
 
+# The `failure` parameter of the protocol's call `finish`.
 Failure = dict[str, Any]
 
 
@@ -24,41 +26,52 @@ class Steps:
         self.lines: list[str] = []
         self._errors: list[BaseException | None] = []
 
-    def add(self, text: str) -> Callable[[], None]:
-        """Returns what runs it."""
-        # Nix takes only spaces for the indentation of a string.
+    def compile(self, text: str) -> Callable[[], None]:
+        """Compiles the next step, and returns a function that runs it."""
+        # Nix strips the indentation of a string only if it consists of spaces.
         if re.match(r"\s*\t", text):
             from textwrap import dedent
 
             text = dedent(text)
-        code: CodeType = compile("\n" * len(self.lines) + text, SCRIPT, "exec", dont_inherit=True)
+        code: CodeType = compile(
+            "\n" * len(self.lines) + text, SCRIPT_FILE_NAME, "exec", dont_inherit=True
+        )
         self.lines += [f"{line}\n" for line in text.split("\n")]
-        linecache.cache[SCRIPT] = (0, None, self.lines, SCRIPT)
+        linecache.cache[SCRIPT_FILE_NAME] = (0, None, self.lines, SCRIPT_FILE_NAME)
         return lambda: exec(code, self._variables)
 
     def run(self, text: str) -> BaseException | None:
-        """The first exception that has ended the step, or a thread of the script."""
+        """Runs the next step. Returns the first exception of the step or of a thread of
+        the script.
+        """
         threading.excepthook = lambda uncaught: self._errors.append(uncaught.exc_value)
         try:
-            self.add(text)()
+            self.compile(text)()
         except BaseException as error:
             self._errors.append(error)
         return next((error for error in self._errors if error and not is_clean_exit(error)), None)
 
-    def failure(self, error: BaseException) -> Failure:
-        """At the script's innermost line."""
-        lines, message = [line for _, line in script_frames(error)], describe(error)[: 1 << 16]
+    def describe_failure(self, error: BaseException) -> Failure:
+        """Describes an exception for the driver, with the innermost line of the script that raised
+        it.
+        """
+        lines = [line for _, line in script_frames(error)]
+        message = describe_error(error)[: 1 << 16]
         if isinstance(error, AssertionError) and not error.args and lines:
             message += f": {self.lines[lines[-1] - 1].strip()}"
-        for caller in lines[-2::-1][:CALLERS]:
+        for caller in lines[-2::-1][:MAX_CALLERS]:
             message += f"\n  called from: {self.lines[caller - 1].strip()}"
         return {"message": message, "line": lines[-1] if lines else None}
 
 
 def script_frames(error: BaseException) -> list[tuple[FrameType, int]]:
-    frames, trace = [], error.__traceback__
+    """Returns the script's own frames in a traceback, outermost first, each with its
+    line number.
+    """
+    frames = []
+    trace = error.__traceback__
     while trace is not None:
-        if trace.tb_frame.f_code.co_filename == SCRIPT:
+        if trace.tb_frame.f_code.co_filename == SCRIPT_FILE_NAME:
             frames.append((trace.tb_frame, trace.tb_lineno))
         trace = trace.tb_next
     return frames

@@ -1,4 +1,4 @@
-"""The terminal of the person who has asked for a prompt."""
+"""Connects the user's terminal to a machine, for `shell_interact` and `console_interact`."""
 
 import os
 import select
@@ -7,21 +7,24 @@ import tty
 from collections.abc import Callable
 from typing import Self
 
-from .connection import IS_SCRIPT, MachineError
+from .connection import IN_SANDBOX, MachineError
 
-KEYBOARD, DISPLAY, ERRORS = (0, 4, 5) if IS_SCRIPT else (0, 1, 2)
-"""The descriptors that the driver gives for it."""
-TICK = 0.02
+# The file descriptors of the user's terminal. In the sandbox, 1 and 2 lead to the test's log, so
+# the driver passes the terminal's output and error streams as 4 and 5.
+KEYBOARD, DISPLAY, ERRORS = (0, 4, 5) if IN_SANDBOX else (0, 1, 2)
+POLL_INTERVAL = 0.02
 
 
 class Terminal:
-    """While it is entered, every key is passed on as it is, Ctrl-C too."""
+    """A context manager that puts the terminal in raw mode, so that even Ctrl-C reaches the
+    machine.
+    """
 
     def __init__(self, address: str | None) -> None:
         if address is not None:
             raise MachineError("a shell opens on your own terminal, not at an address")
         if "TERM" not in os.environ or not os.isatty(KEYBOARD):
-            how = "`store vm -i` or `store vm --debug`" if IS_SCRIPT else "`pytest -s`"
+            how = "`store vm -i` or `store vm --debug`" if IN_SANDBOX else "`pytest -s`"
             raise MachineError(f"this needs a terminal, and {how}")
         self._settings = termios.tcgetattr(KEYBOARD)
 
@@ -42,13 +45,16 @@ class Terminal:
 
     def relay(
         self,
-        press: Callable[[bytes], object],
+        send_keys: Callable[[bytes], object],
         is_done: Callable[[], bool],
         resize: Callable[[dict[str, int]], object],
     ) -> None:
+        """Passes keys to `send_keys`, and new window sizes to `resize`, until `is_done` returns
+        true.
+        """
         size = self.size()
         while not is_done():
             if size != (size := self.size()):
                 resize(size)
-            if select.select([KEYBOARD], [], [], TICK)[0]:
-                press(os.read(KEYBOARD, 4096))
+            if select.select([KEYBOARD], [], [], POLL_INTERVAL)[0]:
+                send_keys(os.read(KEYBOARD, 4096))

@@ -1,4 +1,9 @@
-"""Gives the script, whose sandbox has a loopback interface of its own, the forwarded ports too."""
+"""Makes forwarded ports reachable from the script.
+
+The script's sandbox has its own loopback interface, so it cannot reach the ports on which the
+driver listens. This module listens on the same ports in the sandbox, and relays each connection
+through a call to the driver.
+"""
 
 import socket
 import threading
@@ -6,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from .connection import OURS, Connection, Fatal, MachineError
+from .connection import CLIENT_THREAD_NAME, Connection, Fatal, MachineError
 
 RETRY_INTERVAL = 0.02
 
@@ -14,26 +19,30 @@ RETRY_INTERVAL = 0.02
 def forward(
     connection: Connection, machine: str, host: int, guest: int, address: str | None
 ) -> None:
-    # The script has no right to a port below 1024.
+    """Listens on the port `host`, and relays its connections to the port `guest` of a machine."""
+    # The script cannot listen on a port below 1024. Such a port is forwarded only on the host.
     with suppress(OSError):
         listener = socket.create_server(("127.0.0.1", host))
         params = {"machine": machine, "port": guest, "address": address, "quiet": True}
 
         def accept() -> None:
-            # A call of time.sleep would be recorded as a part of the script.
+            # This sleeps on an event, because time.sleep would be recorded as a part of the
+            # script's step.
             pause = threading.Event()
             while True:
                 try:
                     in_background(serve, connection, listener.accept()[0], params)
                 except (OSError, RuntimeError):
-                    # The client has given up, or descriptors or threads have run out for now.
+                    # The client has given up, or the process is out of descriptors or threads for
+                    # now.
                     pause.wait(RETRY_INTERVAL)
 
         in_background(accept)
 
 
 def serve(connection: Connection, client: socket.socket, params: dict[str, object]) -> None:
-    # What the script does not read yet must not hold up the answers to its calls.
+    """Relays one connection in both directions."""
+    # The machine's data is queued, so that a slow reader does not block the replies to other calls.
     answers: SimpleQueue[bytes] = SimpleQueue()
     call = connection.open("connect", answers.put, b"", **params)
 
@@ -62,4 +71,4 @@ def in_background(work: Callable[..., None], *arguments: object) -> None:
         with suppress(OSError, Fatal):
             work(*arguments)
 
-    threading.Thread(target=run, name=OURS, daemon=True).start()
+    threading.Thread(target=run, name=CLIENT_THREAD_NAME, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Timeouts, and the waits that Python itself has to do."""
+"""Timeouts, and the waits that are implemented by polling in Python and not by the driver."""
 
 import math
 import time
@@ -7,10 +7,10 @@ from datetime import timedelta
 
 from .connection import RequestedAssertionFailed
 
+# A number of seconds or a duration. With None, only the test's `globalTimeout` applies.
 Timeout = float | timedelta | None
-"""Seconds or a duration. With None, only the test's own limit applies."""
 
-PAUSE = 0.02
+SHORTEST_PAUSE = 0.02
 LONGEST_PAUSE = 0.25
 
 
@@ -28,17 +28,22 @@ class Deadline:
         self._start = time.monotonic()
 
     def left(self) -> float | None:
+        """Returns the remaining seconds, or None if there is no timeout."""
         if self.length is None:
             return None
         return max(0.0, self.length - (time.monotonic() - self._start))
 
     def repeat(self, attempt: Callable[[], object]) -> bool:
-        """Says whether an attempt came true in time. A costly one is made less often."""
+        """Calls `attempt` until it returns true, and returns whether that happened before the
+        deadline.
+
+        A slow attempt is followed by a longer pause.
+        """
         while True:
             start = time.monotonic()
             if attempt():
                 return True
-            pause = min(max(PAUSE, time.monotonic() - start), LONGEST_PAUSE)
+            pause = min(max(SHORTEST_PAUSE, time.monotonic() - start), LONGEST_PAUSE)
             left = self.left()
             time.sleep(pause if left is None else min(pause, left))
             if self.left() == 0:
@@ -48,7 +53,9 @@ class Deadline:
 def retry(
     fn: Callable[[bool], object], timeout: Timeout = 900, timeout_seconds: Timeout = None
 ) -> None:
-    """Calls `fn(False)` until that is true. At the timeout, `fn(True)` is the last try."""
+    """Calls `fn(False)` until it returns true. At the timeout, it calls `fn(True)` one last time,
+    and raises if that returns false too.
+    """
     deadline = Deadline(timeout if timeout_seconds is None else timeout_seconds)
     if not deadline.repeat(lambda: fn(False)) and not fn(True):
         name = getattr(fn, "__name__", fn)

@@ -1,4 +1,8 @@
-"""Looks inside a machine's running programs. docs/guides/watches.md describes it."""
+"""The script API for looking inside the programs that run on a machine.
+
+A watch reports each time that a process reaches a function or a line. docs/guides/watches.md
+explains how to use watches.
+"""
 
 import base64
 from collections.abc import Iterable
@@ -8,28 +12,31 @@ from typing import Any, Literal, Self
 from .commands import Commands
 from .waiting import Timeout, seconds
 
+# A path on the machine, the name of a program on its PATH, or the name of a library.
 Binary = str | PathLike[str]
-"""A path in the machine, or the name of a program on its PATH, or of a library."""
 Listing = dict[str, dict[str, Any]]
 
 
 class Event(dict[str, Any]):
-    """One hit: what was captured, by those names, and "pid".
+    """One hit of a watch. As a dictionary, it holds the captured values by name, and "pid".
 
-    If its watch suspends, the process is held there. A `with` resumes that at its end.
+    If the watch has `suspend`, the process stays suspended at the hit. Using the event in a `with`
+    statement resumes the process at the end.
     """
 
-    def __init__(self, watch: "Watch", told: dict[str, Any]) -> None:
-        super().__init__(pid=told["pid"])
-        self.update(zip(watch.capture, map(decode, told["values"]), strict=False))
-        self.watch, self.machine, self._number = watch, watch.machine, told["number"]
-        self.pid: int = told["pid"]
-        self.tid: int = told["tid"]
-        self.time: float = told["time"]
-        """Seconds since 1970, by a clock that all machines share."""
+    def __init__(self, watch: "Watch", hit: dict[str, Any]) -> None:
+        super().__init__(pid=hit["pid"])
+        self.update(zip(watch.capture, map(decode, hit["values"]), strict=False))
+        self.watch = watch
+        self.machine = watch.machine
+        self._number = hit["number"]
+        self.pid: int = hit["pid"]
+        self.tid: int = hit["tid"]
+        # The time of the hit in seconds since 1970, by a clock that all machines share.
+        self.time: float = hit["time"]
 
     def __missing__(self, name: str) -> Any:
-        """A capture's format may be left out."""
+        """Finds a capture with a format, such as "path:str", by its name alone."""
         for key, value in self.items():
             if key.startswith(f"{name}:") and not key.startswith(f"{name}::"):
                 return value
@@ -42,23 +49,29 @@ class Event(dict[str, Any]):
         self.resume()
 
     def probe(self, expression: str, frame: int = 0, timeout: Timeout = 60) -> Any:
-        """Evaluates an expression in the program's language. It may assign, and call functions."""
+        """Evaluates an expression in the suspended process, in the program's language, and returns
+        its value. The expression may assign to variables and call functions. `frame` counts
+        outwards from the innermost stack frame.
+        """
         return decode(self._call("probe", timeout, expression=expression, frame=frame))
 
     def backtrace(self) -> list[dict[str, Any]]:
-        """The "function", "file", "line" and "binary" of each frame, from the innermost."""
+        """Returns the stack frames of the suspended process, innermost first. Each has the keys
+        "function", "file", "line" and "binary".
+        """
         return list(self._call("backtrace", 60))
 
     def force_return(self, value: float | str | None = None) -> None:
-        """Has the function return a number, or an expression's value, without doing the rest.
+        """Makes the current function of the suspended process return immediately, with a number or
+        the value of an expression.
 
-        The process stays held, in the caller.
+        The process stays suspended, in the caller.
         """
         text = None if value is None else str(int(value) if isinstance(value, bool) else value)
         self._call("force_return", 60, expression=text)
 
     def resume(self) -> None:
-        """Lets the process go on. The watch holds it again at its next hit."""
+        """Lets the suspended process continue. The watch suspends it again at its next hit."""
         self._call("resume_process", 900, place=self.watch.place)
 
     def _call(self, method: str, timeout: Timeout, **params: object) -> Any:
@@ -66,10 +79,15 @@ class Event(dict[str, Any]):
 
 
 class Watch:
-    """A `with` removes it at its end."""
+    """A watch that has been set on a machine. Using it in a `with` statement removes it
+    at the end.
+    """
 
     def __init__(self, machine: Commands, number: int, place: str, capture: list[str]) -> None:
-        self.machine, self._number, self.place, self.capture = machine, number, place, capture
+        self.machine = machine
+        self._number = number
+        self.place = place
+        self.capture = capture
 
     def __repr__(self) -> str:
         return f"<Watch of {self.place} on {self.machine.name}>"
@@ -81,23 +99,27 @@ class Watch:
         self.remove()
 
     def count(self) -> int:
-        """The hits so far for which its condition has held."""
+        """Returns the number of hits so far for which the watch's condition was true."""
         return int(self._call("watch_count", quiet=True)["count"])
 
     def lost(self) -> int:
-        """How many hits have no event, since they came too fast or were too many."""
+        """Returns the number of hits that have no event, because they came too fast or there were
+        too many.
+        """
         return int(self._call("watch_count", quiet=True)["lost"])
 
     def events(self) -> list[Event]:
-        """All so far, in order."""
-        return [Event(self, told) for told in self._call("watch_events", quiet=True)]
+        """Returns all of the watch's events so far, oldest first."""
+        return [Event(self, hit) for hit in self._call("watch_events", quiet=True)]
 
     def wait(self, timeout: Timeout = 900) -> Event:
-        """The first event that no wait has given yet."""
+        """Waits for the watch's oldest event that no earlier wait has returned, and returns it."""
         return wait_for_any(self, timeout=timeout)
 
     def remove(self) -> None:
-        """Ends it, and resumes what it holds. Its count and its events can still be read."""
+        """Removes the watch, and resumes the processes that it has suspended. Its count and its
+        events can still be read.
+        """
         self._call("unwatch", place=self.place)
 
     def _call(self, method: str, timeout: Timeout = 900, **params: Any) -> Any:
@@ -106,19 +128,23 @@ class Watch:
 
 class Watching(Commands):
     def functions(self, binary: Binary, pattern: str = "*") -> Listing:
-        """A binary's functions, by their names. `pattern` may have `*` and `?`."""
+        """Lists the functions of a program or library on the machine, by name. `pattern` filters
+        the names, and may contain `*` and `?`.
+        """
         return dict(self._call("functions", binary=binary, pattern=pattern))
 
     def variables(self, binary: Binary, pattern: str = "*") -> Listing:
-        """Its global and static variables."""
+        """Lists the global and static variables of a program or library on the machine, by name."""
         return dict(self._call("variables", binary=binary, pattern=pattern))
 
     def types(self, binary: Binary, pattern: str = "*") -> Listing:
-        """Its named types, with their members."""
+        """Lists the named types of a program or library on the machine, with their members."""
         return dict(self._call("types", binary=binary, pattern=pattern))
 
     def lines(self, binary: Binary, pattern: str = "*") -> dict[str, list[int]]:
-        """For each of its source files, the lines that have code."""
+        """Lists the line numbers that have code, for each source file of a program or library on
+        the machine.
+        """
         return dict(self._call("lines", binary=binary, pattern=pattern))
 
     def watch(
@@ -131,10 +157,13 @@ class Watching(Commands):
         at: Literal["entry", "return"] = "entry",
         once: bool = False,
     ) -> Watch:
-        """Watches a function, or a line such as "main.c:42", in all processes from now on.
+        """Watches a function, or a line such as "main.c:42", in all processes of a program or
+        library from now on.
 
-        `suspend` holds the process at each hit, or only that thread. Capturing "return" implies
-        `at="return"`. With `once`, the watch ends at its first hit.
+        `capture` lists the values to record at each hit, and only hits for which `condition` is
+        true count. `suspend=True` suspends the process at each hit, and `suspend="thread"` only the
+        thread. Capturing "return" implies `at="return"`. With `once=True`, the watch ends at its
+        first hit.
         """
         if at not in {"entry", "return"}:
             raise ValueError(f'a watch is at "entry" or at "return", not at {at!r}')
@@ -155,47 +184,60 @@ class Watching(Commands):
 
 
 def wait_for_any(*watches: Watch | Iterable[Watch], timeout: Timeout = 900) -> Event:
-    """The earliest event of these watches, on any machines, that no wait has given yet."""
-    return wait(watches, "any", timeout)[0]
+    """Waits for the oldest event of any of these watches that no earlier wait has returned, and
+    returns it. The watches may be on different machines.
+    """
+    return wait_for_events(watches, "any", timeout)[0]
 
 
 def wait_for_all(
     *watches: Watch | Iterable[Watch], ordered: bool = False, timeout: Timeout = 900
 ) -> list[Event]:
-    """The next event of each watch. With `ordered`, it fails unless they come in that order."""
-    return wait(watches, "ordered" if ordered else "all", timeout)
+    """Waits for the next event of each watch, and returns those events. With `ordered=True`, it
+    raises unless they occur in the order of the arguments.
+    """
+    return wait_for_events(watches, "ordered" if ordered else "all", timeout)
 
 
 def all_events(*watches: Watch | Iterable[Watch]) -> list[Event]:
-    """The events of these watches so far, as one list in the order of their times."""
-    return sorted((it for watch in flat(watches) for it in watch.events()), key=lambda it: it.time)
+    """Returns all events of these watches so far, as one list that is sorted by time."""
+    return sorted(
+        (event for watch in flatten_watches(watches) for event in watch.events()),
+        key=lambda event: event.time,
+    )
 
 
-def wait(given: Iterable[Watch | Iterable[Watch]], mode: str, timeout: Timeout) -> list[Event]:
-    watches = flat(given)
+def wait_for_events(
+    arguments: Iterable[Watch | Iterable[Watch]], mode: str, timeout: Timeout
+) -> list[Event]:
+    watches = flatten_watches(arguments)
     names = [[watch.machine.name, watch._number] for watch in watches]
-    told = watches[0].machine._connection.call(
+    hits = watches[0].machine._connection.call(
         "wait_for_events", watches=names, mode=mode, timeout=seconds(timeout)
     )
-    return [Event(watches[it["position"]], it) for it in told]
+    return [Event(watches[hit["position"]], hit) for hit in hits]
 
 
-def flat(given: Iterable[Watch | Iterable[Watch]]) -> list[Watch]:
-    watches = [it for some in given for it in (some if isinstance(some, Iterable) else [some])]
-    if not watches or not all(isinstance(it, Watch) for it in watches):
+def flatten_watches(arguments: Iterable[Watch | Iterable[Watch]]) -> list[Watch]:
+    watches = [
+        watch for item in arguments for watch in (item if isinstance(item, Iterable) else [item])
+    ]
+    if not watches or not all(isinstance(watch, Watch) for watch in watches):
         raise TypeError(f"this takes one or more watches, not {watches!r}")
     return watches
 
 
 def decode(value: Any) -> Any:
-    """What JSON cannot carry comes in a wrapper."""
+    """Converts a value from the driver. Bytes, and floats such as NaN, come wrapped in a JSON
+    object.
+    """
     match value:
         case {"$bytes": text}:
             return base64.b64decode(text)
         case {"$float": text}:
             return float(text)
         case dict():
-            return {name: decode(it) for name, it in value.items()}
+            return {name: decode(item) for name, item in value.items()}
         case list():
-            return [decode(it) for it in value]
+            return [decode(item) for item in value]
     return value

@@ -1,4 +1,7 @@
-"""Forks of a spec's prepared network, for pytest and for any other Python program."""
+"""A pytest plugin that gives each test its own fork of a spec's machines.
+
+Other Python programs can use the classes `Spec` and `Network` directly.
+"""
 
 from .network import Network, Spec, SpecError
 

@@ -1,4 +1,6 @@
-"""A client of `store forks`."""
+"""A client of the command `store forks`, which prepares a spec's machines once and then serves
+forks of them.
+"""
 
 import json
 import shutil
@@ -12,11 +14,13 @@ from store_driver.connection import Connection
 
 
 class SpecError(Exception):
-    """A spec's network cannot be prepared."""
+    """The machines of a spec could not be prepared."""
 
 
 class Network(Driver):
-    """One fork. Its machines are its attributes and its items."""
+    """One fork of a spec's machines. Each machine is available as `network.NAME` and as
+    `network[NAME]`.
+    """
 
     def __init__(self, address: str, out: Path) -> None:
         with socket.socket(socket.AF_UNIX) as client:
@@ -25,8 +29,8 @@ class Network(Driver):
         description = connection.call("describe")
         super().__init__(connection, description["machines"], description["vlans"])
         self.net = Net(connection)
+        # After `close`, this is the HTML report with the machines' logs, if there is one.
         self.report: Path | None = None
-        """The page with its logs, once it is closed."""
 
     def __getitem__(self, name: str) -> Machine:
         for machine in self.machines:
@@ -44,7 +48,10 @@ class Network(Driver):
             raise AttributeError(*error.args) from None
 
     def close(self, failure: str | None = None) -> str | None:
-        """Stops the machines, and says what has failed: `failure`, or something among them."""
+        """Stops the machines. `failure` is the message of the caller's own failure, if it had one.
+
+        Returns the fork's failure, which may also be a machine's, such as a kernel panic.
+        """
         connection = self._connection
         connection.open("finish", failure=None if failure is None else {"message": failure})
         connection.wait_until_closed()
@@ -57,12 +64,13 @@ class Network(Driver):
 
 
 class Spec:
-    """It prepares the network, and lasts until it is closed or this process ends."""
+    """Runs `store forks` for one spec, until `close` is called or this process exits."""
 
     def __init__(self, arguments: Sequence[str], command: str = "store") -> None:
         words = [command, "forks", "--json", "--until-eof", *arguments]
         try:
-            # Ctrl-C is the caller's, whose tests may still want their machines to clean up.
+            # A new session keeps Ctrl-C away from `store forks`, so that the tests can still use
+            # their machines to clean up.
             self._process = subprocess.Popen(
                 words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
@@ -83,7 +91,9 @@ class Spec:
         self._address = json.loads(line)["socket"]
 
     def fork(self, out: Path) -> Network:
-        """`out` is a folder for the files that are saved from its machines."""
+        """Starts a new fork. Files that are copied from its machines are saved in the directory
+        `out`.
+        """
         try:
             return Network(self._address, out)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""The fixtures `network` and `machine`."""
+"""The pytest plugin, with its options and the fixtures `network` and `machine`."""
 
 import os
 import shlex
@@ -13,6 +13,7 @@ from store_driver import Machine
 from .arguments import join_values, needs_restart
 from .network import Network, Spec, SpecError
 
+# The message of the test's own failure, which the fixture `network` passes on to the report.
 FAILURE = pytest.StashKey[str | None]()
 Prepare = Callable[[tuple[str, ...]], Spec]
 
@@ -52,7 +53,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    # A failure is to end at the test's own line.
+    # Hide the frames of store_driver, so that a failure's traceback ends at the test's own line.
     for name, module in list(sys.modules.items()):
         if name.startswith("store_driver."):
             vars(module)["__tracebackhide__"] = True
@@ -78,7 +79,10 @@ def pytest_runtest_makereport(
 
 @pytest.fixture(scope="session")
 def store_prepare(pytestconfig: pytest.Config) -> Iterator[Prepare]:
-    """Prepares a spec's network, once. One that fails is not tried again for each test."""
+    """Gives a function that prepares a spec's machines, at most once per session.
+
+    If that fails, every test that needs the spec fails with the same message.
+    """
     command = setting(pytestconfig, "command") or os.environ.get("STORE") or "store"
     further = shlex.split(setting(pytestconfig, "args"))
     specs: dict[tuple[str, ...], Spec | str] = {}
@@ -103,21 +107,23 @@ def store_prepare(pytestconfig: pytest.Config) -> Iterator[Prepare]:
 def network(
     request: pytest.FixtureRequest, store_prepare: Prepare, tmp_path: Path
 ) -> Iterator[Network]:
-    """This test's own fork of the machines, as the spec's testScript has left them."""
+    """This test's own fork of the machines, in the state in which the spec's testScript
+    left them.
+    """
     fork = store_prepare(spec_of(request)).fork(tmp_path)
     yield fork
-    own = request.node.stash.get(FAILURE, None)
-    failure = fork.close(own)
+    test_failure = request.node.stash.get(FAILURE, None)
+    failure = fork.close(test_failure)
     where = f"\nits machines' logs are in {fork.report}" if fork.report else ""
-    if own is not None:
-        print(((failure or "").removeprefix(own) + where).strip())
+    if test_failure is not None:
+        print(((failure or "").removeprefix(test_failure) + where).strip())
     elif failure is not None:
         pytest.fail(failure + where, pytrace=False)
 
 
 @pytest.fixture
 def machine(network: Network) -> Machine:
-    """The one machine of `network`."""
+    """The only machine of the fixture `network`."""
     if len(network.machines) != 1:
         problem = f"the spec has {len(network.machines)} machines; take the fixture `network`"
         pytest.fail(problem, pytrace=False)
@@ -125,6 +131,7 @@ def machine(network: Network) -> Machine:
 
 
 def spec_of(request: pytest.FixtureRequest) -> tuple[str, ...]:
+    """Returns the spec's path and the further arguments of `store forks` for one test."""
     config = request.config
     if mark := request.node.get_closest_marker("store_spec"):
         if not mark.args or mark.kwargs:
