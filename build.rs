@@ -1,20 +1,19 @@
-//! Builds the guests' agent, for the binary to carry, and hashes the sources of the binary.
+//! Builds the agent that runs in guests, which the `store` binary embeds, and hashes the binary's sources.
 //!
-//! The hash is part of every test's cache key, so a `store` that could reach another verdict never uses
-//! this one's passes. Sources are hashed, and not the binary, so that hosts with different compilers can
-//! share results.
+//! The hash is part of every test's cache key, so any change to `store` invalidates cached passes. The
+//! sources are hashed, and not the binary, so that hosts with different compilers can share results.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const GUEST: &str = "x86_64-unknown-linux-gnu";
+const GUEST_TARGET: &str = "x86_64-unknown-linux-gnu";
 /// The sources of the top package. Those of the other crates are found through `Cargo.toml`.
 const OWN_SOURCES: [&str; 5] = ["Cargo.lock", "Cargo.toml", "build.rs", "lib", "src"];
 
 fn main() {
     let mut hasher = blake3::Hasher::new();
-    for source in OWN_SOURCES.map(PathBuf::from).into_iter().chain(crate_folders()) {
+    for source in OWN_SOURCES.map(PathBuf::from).into_iter().chain(crate_directories()) {
         println!("cargo::rerun-if-changed={}", source.display());
         hash(&source, &mut hasher);
     }
@@ -22,12 +21,15 @@ fn main() {
     println!("cargo::rustc-env=STORE_AGENT={}", build_agent().display());
 }
 
-/// Returns the folder of each of the workspace's crates that other crates depend on.
-fn crate_folders() -> Vec<PathBuf> {
+/// Returns the directory of each of the workspace's crates that other crates depend on.
+fn crate_directories() -> Vec<PathBuf> {
     let manifest = fs::read_to_string("Cargo.toml").expect("Cargo.toml can be read");
     let manifest: toml::Table = manifest.parse().expect("Cargo has parsed it");
     let dependencies = manifest["workspace"]["dependencies"].as_table().expect("it is a table");
-    dependencies.values().filter_map(|it| Some(it.get("path")?.as_str()?.into())).collect()
+    dependencies
+        .values()
+        .filter_map(|dependency| Some(dependency.get("path")?.as_str()?.into()))
+        .collect()
 }
 
 fn hash(path: &Path, hasher: &mut blake3::Hasher) {
@@ -42,26 +44,28 @@ fn hash(path: &Path, hasher: &mut blake3::Hasher) {
     for name in names {
         // Editors, Python and Cargo leave such files beside the sources.
         let text = name.to_string_lossy();
-        let is_litter = text.starts_with('.') || text == "__pycache__" || text == "target";
-        if !is_litter {
+        let is_generated = text.starts_with('.') || text == "__pycache__" || text == "target";
+        if !is_generated {
             hash(&path.join(name), hasher);
         }
     }
 }
 
-/// The agent is static, so it runs whatever C library the guest has, and before it has any. That
-/// takes flags of its own, and so a cargo of its own.
+/// Builds the agent, and returns the path of the program.
+///
+/// The agent is linked statically, because it starts before the guest's root file system is mounted.
+/// That needs other compiler flags than the rest of the workspace, and so a separate run of Cargo.
 fn build_agent() -> PathBuf {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("agent");
-    // Clippy runs nothing, and checks the agent as a member of the workspace.
+    // Clippy does not need the program, and checks the agent's code as a member of the workspace.
     if env::var_os("RUSTC_WORKSPACE_WRAPPER")
-        .is_some_and(|it| Path::new(&it).ends_with("clippy-driver"))
+        .is_some_and(|wrapper| Path::new(&wrapper).ends_with("clippy-driver"))
     {
         return "/dev/null".into();
     }
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
         .args(["build", "--package", "store-agent", "--bin", "store-agent"])
-        .args(["--profile", "guest", "--target", GUEST, "--target-dir"])
+        .args(["--profile", "guest", "--target", GUEST_TARGET, "--target-dir"])
         .arg(&out)
         .env("CARGO_BUILD_BUILD_DIR", &out)
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
@@ -71,5 +75,5 @@ fn build_agent() -> PathBuf {
         status.is_ok_and(|status| status.success()),
         "cannot build the guest agent; it needs the static C library (libc6-dev or glibc-static)"
     );
-    out.join(GUEST).join("guest/store-agent")
+    out.join(GUEST_TARGET).join("guest/store-agent")
 }

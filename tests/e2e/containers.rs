@@ -93,7 +93,7 @@ machine.succeed("test $(ls /sys/class/net | xargs | tr ' ' ,) = eth1,lo", "test 
 
 #[test]
 fn an_ordinary_user_has_root_alone_and_with_subordinate_ids_all_users_and_systemd() {
-    assert!(rustix::process::geteuid().is_root(), "only root can give a user subordinate IDs");
+    crate::support::require_root();
     let project = Project::with_packages();
     let several = r#"{ nodes.machine.users.users.ada.isNormalUser = true; testScript = ''
         machine.succeed("systemctl is-system-running --wait", "su ada -c 'touch ~/mine; ping -c1 machine'")

@@ -4,13 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{fs, path::Path};
 
-use crate::support::{Project, Run, STORE, Server, fixture, nonce};
-
-const NOBODY: u32 = 65534;
-
-fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
-}
+use crate::support::{NOBODY, Project, Run, STORE, Server, fixture, nonce, require_root};
 
 #[test]
 fn only_what_an_edit_reaches_is_redone() {
@@ -49,6 +43,7 @@ fn only_what_an_edit_reaches_is_redone() {
 
 #[test]
 fn it_runs_from_nothing_for_a_user_without_subordinate_ids() {
+    require_root();
     let (project, mirror) = (Project::empty(), Server::of_folder(&fixture().mirror));
     project.copy_example("greet");
     // The binary is all that there is of the project.
@@ -56,13 +51,11 @@ fn it_runs_from_nothing_for_a_user_without_subordinate_ids() {
     fs::copy(STORE, &binary).unwrap();
     let mut command = project.program(&binary);
     command.arg("vm").env_remove("STORE_ROOT").env("STORE_MIRRORS", fixture().mirrors(&mirror.url));
-    if is_root() {
-        let ranges = fs::read_to_string("/etc/subuid").unwrap_or_default();
-        assert!(!ranges.contains("nobody:"), "the user nobody has subordinate IDs");
-        let mut chown = Command::new("chown");
-        Run::of(chown.args(["-R", &format!("{NOBODY}:{NOBODY}")]).arg(project.home())).succeeds();
-        command.uid(NOBODY).gid(NOBODY);
-    }
+    let ranges = fs::read_to_string("/etc/subuid").unwrap_or_default();
+    assert!(!ranges.contains("nobody:"), "the user nobody has subordinate IDs");
+    let mut chown = Command::new("chown");
+    Run::of(chown.args(["-R", &format!("{NOBODY}:{NOBODY}")]).arg(project.home())).succeeds();
+    command.uid(NOBODY).gid(NOBODY);
 
     let run = Run::of(&mut command).succeeds();
     assert!(run.work().contains(&"installing debian-base"), "{}", run.stderr);
@@ -78,14 +71,12 @@ fn it_runs_from_nothing_for_a_user_without_subordinate_ids() {
     assert_eq!(fs::read_dir(scratch).unwrap().count(), 0);
 }
 
-/// An ordinary user's run of the tests makes do with the root of a user namespace.
 #[test]
 fn it_runs_for_root() {
+    require_root();
     let project = Project::with_packages();
     project.copy_example("greet");
-    let mut command = project.program(if is_root() { "env" } else { "unshare" });
-    command.args((!is_root()).then_some("--map-root-user"));
-    let run = Run::of(command.args([STORE, "--offline", "vm", "--rerun"])).succeeds();
+    let run = project.store(&["vm", "--rerun"]).succeeds();
     assert!(run.work().contains(&"testing greet"), "{}", run.stderr);
 }
 

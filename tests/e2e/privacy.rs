@@ -3,13 +3,7 @@
 use std::os::unix::process::CommandExt;
 
 use crate::sharing::{logical, producer};
-use crate::support::{Project, Run};
-
-const NOBODY: u32 = 65534;
-
-fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
-}
+use crate::support::{NOBODY, Project, Run, require_root};
 
 /// Runs `store` on the root of this name in the home folder.
 fn store_at(project: &Project, root: &str, args: &[&str]) -> Run {
@@ -35,14 +29,13 @@ fn kept_keys(project: &Project) -> Vec<String> {
 
 #[test]
 fn a_store_is_private_whether_it_is_new_or_was_open() {
+    require_root();
     let project = Project::empty();
     let object = project.write("private", "text").store(&["add", "private"]).succeeds().path();
     let check = || {
         assert_eq!(project.shell("stat -c %a ../root"), "700\n");
-        if is_root() {
-            Run::of(project.program("cat").arg(&object).uid(NOBODY).gid(NOBODY))
-                .fails(1, &["Permission denied"]);
-        }
+        Run::of(project.program("cat").arg(&object).uid(NOBODY).gid(NOBODY))
+            .fails(1, &["Permission denied"]);
     };
     check();
     for command in [&["add", "private"][..], &["gc", "--dry-run"]] {
@@ -58,7 +51,7 @@ fn a_store_is_private_whether_it_is_new_or_was_open() {
 
 #[test]
 fn a_store_in_another_users_folder_is_private_too() {
-    assert!(is_root(), "this test needs root, to give files to another user");
+    require_root();
     let project = Project::empty();
     project.write("private", "text").shell("mkdir -m 777 ../root; chown nobody ../root");
     project.store(&["add", "private"]).succeeds();
@@ -169,8 +162,8 @@ fn a_release_is_made_from_tracked_files_only() {
     }
     // In place of a release build, this makes a program that embeds `lib/`, as the real one does.
     let cargo = r#"#!/bin/sh
-        mkdir -p "${CARGO_TARGET_DIR:=target}/release"
-        echo "echo store 1 # $(cat lib/*)" | install /dev/stdin "$CARGO_TARGET_DIR/release/store""#;
+        mkdir -p "${CARGO_TARGET_DIR:=target}/dist"
+        echo "echo store 1 # $(cat lib/*)" | install /dev/stdin "$CARGO_TARGET_DIR/dist/store""#;
     project.write("../bin/cargo", cargo).write("../bin/strip", "#!/bin/sh");
     project.shell(r#"chmod +x ~/bin/*; tar -xf "$(PATH=~/bin:$PATH scripts/release)" -C ~"#);
     assert_eq!(project.shell("grep -rl tracked ~/store-1-* | wc -l"), "6\n");

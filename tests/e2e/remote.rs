@@ -31,7 +31,7 @@ impl Casd {
         let mut casd = command(program("buildbox-casd"));
         fs::create_dir_all(project.home().join("kept")).unwrap();
         casd.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/remote"));
-        casd.env("BWRAP", peer("conda/bin/bwrap")).env("VOLUME", project.home().join("kept"));
+        casd.env("BWRAP", "/usr/bin/bwrap").env("VOLUME", project.home().join("kept"));
         casd.arg(format!("--bind=127.0.0.1:{port}"))
             .args(["--jobs=2", "--local-server-instance=main"]);
         casd.arg(format!("--buildbox-run={}", program("buildbox-run").display()))

@@ -27,6 +27,8 @@ pub(crate) use self::terminal::Terminal;
 pub(crate) use self::tracer::run_until;
 
 pub(crate) const STORE: &str = env!("CARGO_BIN_EXE_store");
+/// The user ID and group ID of the user `nobody`.
+pub(crate) const NOBODY: u32 = 65534;
 /// A mirror on which nothing listens.
 pub(crate) const DEAD_MIRROR: &str = "http://127.0.0.1:1/debian";
 
@@ -243,6 +245,13 @@ impl Run {
         serde_json::from_str(&self.stdout)
             .unwrap_or_else(|error| panic!("{error}: {}", self.stdout))
     }
+}
+
+/// Fails a test that acts as other users, unless it runs as root.
+#[track_caller]
+pub(crate) fn require_root() {
+    let is_root = rustix::process::geteuid().is_root();
+    assert!(is_root, "this test acts as other users, which needs root; run it with scripts/test");
 }
 
 /// A number that no earlier run has used, for work that the shared store must not remember.

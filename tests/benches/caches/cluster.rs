@@ -22,7 +22,7 @@ pub(crate) fn traffic(work: &Path) {
         (python.join("site-packages/buildstream/subprojects/buildbox"), work.join("socket"));
     let mut casd = Command::new(programs.join("buildbox-casd"));
     casd.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/remote"));
-    casd.env("BWRAP", peers.join("conda/bin/bwrap")).env("VOLUME", work);
+    casd.env("BWRAP", "/usr/bin/bwrap").env("VOLUME", work);
     casd.arg(format!("--bind=unix:{}", socket.display()))
         .arg(format!("--buildbox-run={}/buildbox-run", programs.display()));
     casd.arg(work.join("casd")).stdout(Stdio::null()).stderr(Stdio::null());

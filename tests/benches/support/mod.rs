@@ -94,7 +94,11 @@ impl Peer {
 /// The folder of the peers that Debian does not package, which this installs.
 pub(crate) fn peers() -> PathBuf {
     let peers = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
-    time(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/peers")).arg(&peers));
+    time(
+        Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/peers"))
+            .arg(&peers)
+            .arg("python"),
+    );
     peers
 }
 

@@ -105,6 +105,7 @@ fn a_hit_keeps_the_blobs_of_a_result_from_eviction() {
 }
 
 #[test]
+#[ignore = "it needs Bazel from conda-forge; run it with scripts/test --all"]
 fn bazel_hits_after_a_clean_and_reruns_an_action_whose_output_is_gone() {
     let project = Project::empty();
     let (_server, url) = project.serve(&[]);

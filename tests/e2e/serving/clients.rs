@@ -85,27 +85,49 @@ fn a_push_keeps_its_signatures_and_can_be_required_to_have_some() {
     }
 }
 
+const COMPILE: [&str; 5] = ["gcc", "-c", "a.c", "-o", "a.o"];
+
+/// Compiles a file twice through a compiler cache, and checks that only the second time is a hit on the
+/// server at `url`. `compile` returns the cache's statistics, which contain `hit_text` after a hit.
+fn assert_second_compile_hits(
+    project: &Project,
+    url: &str,
+    compile: impl Fn() -> String,
+    hit_text: &str,
+) {
+    project.write("a.c", "int answer(void) { return 42; }");
+    assert!(!compile().contains(hit_text));
+    let checksum = project.shell("cksum a.o; rm a.o");
+    let hits_before = hits(url, "kv");
+    let statistics = compile();
+    assert!(statistics.contains(hit_text) && hits(url, "kv") > hits_before, "{statistics}");
+    assert_eq!(project.shell("cksum a.o"), checksum);
+}
+
 #[test]
-fn ccache_and_sccache_hit_from_an_empty_folder() {
+fn ccache_gets_a_hit_from_the_server() {
     let project = Project::empty();
-    let (_server, url) = project.write("a.c", "int answer(void) { return 42; }").serve(&[]);
-    let compile = ["gcc", "-c", "a.c", "-o", "a.o"];
-    let twice = |build: &dyn Fn() -> String, hit: &str| {
-        assert!(!build().contains(hit));
-        let (object, before) = (project.shell("cksum a.o; rm a.o"), hits(&url, "kv"));
-        let statistics = build();
-        assert!(statistics.contains(hit) && hits(&url, "kv") > before, "{statistics}");
-        assert_eq!(project.shell("cksum a.o"), object);
-    };
+    let (_server, url) = project.serve(&[]);
     let ccache = |args: &[&str]| {
-        let mut command = project.program(peer("conda/bin/ccache"));
+        let mut command = project.program("ccache");
         command
             .env("CCACHE_REMOTE_STORAGE", format!("{}/kv/ccache", url.replace("//", "//any:w@")))
             .env("CCACHE_REMOTE_ONLY", "1");
         Run::of(command.args(args)).succeeds().stdout
     };
-    twice(&|| ccache(&compile) + &ccache(&["--print-stats"]), "remote_storage_hit\t1");
+    assert_second_compile_hits(
+        &project,
+        &url,
+        || ccache(&COMPILE) + &ccache(&["--print-stats"]),
+        "remote_storage_hit\t1",
+    );
+}
 
+#[test]
+#[ignore = "it needs sccache from conda-forge; run it with scripts/test --all"]
+fn sccache_gets_a_hit_from_the_server() {
+    let project = Project::empty();
+    let (_server, url) = project.serve(&[]);
     let sccache = || {
         let port = free_port();
         let command = || {
@@ -119,7 +141,7 @@ fn ccache_and_sccache_hit_from_an_empty_folder() {
         let _daemon =
             Daemon::start(command().env("SCCACHE_START_SERVER", "1"), project.path("log"))
                 .listening(port);
-        Run::of(command().args(compile)).succeeds();
+        Run::of(command().args(COMPILE)).succeeds();
         let mut statistics = String::new();
         crate::support::eventually("the object has been written or found", || {
             statistics =
@@ -129,5 +151,5 @@ fn ccache_and_sccache_hit_from_an_empty_folder() {
         });
         statistics
     };
-    twice(&sccache, r#""cache_hits":{"counts":{"C"#);
+    assert_second_compile_hits(&project, &url, sccache, r#""cache_hits":{"counts":{"C"#);
 }

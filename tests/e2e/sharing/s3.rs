@@ -44,6 +44,7 @@ pub(crate) fn seaweed(project: &Project) -> (Daemon, String) {
 }
 
 #[test]
+#[ignore = "it needs SeaweedFS from conda-forge; run it with scripts/test --all"]
 fn a_bucket_takes_credentials_from_the_environment_or_a_profile() {
     let first = producer();
     let (server, endpoint) = seaweed(&first);

@@ -92,9 +92,7 @@ fn none_harms_the_host_or_the_next_test_as_root_or_not() {
         assert!(counts.iter().any(|it| run.stderr.contains(it)), "{}", run.stderr);
         run
     });
-    if !rustix::process::geteuid().is_root() {
-        return;
-    }
+    crate::support::require_root();
     // The other user's store gets the compiler from this one.
     let cache = format!("file://{}/cache", project.home().display());
     project.store(&["build", "-E", "import <store/suite.nix>"]).succeeds();

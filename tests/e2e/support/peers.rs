@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::sync::{LazyLock, Mutex};
+use std::sync::Mutex;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
@@ -18,19 +18,15 @@ pub(crate) struct Daemon {
     log: PathBuf,
 }
 
-/// Something of what `scripts/peers` installs, by its path in there.
-pub(crate) fn peer(name: &str) -> PathBuf {
-    static FOLDER: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
-        let run = Run::of(
-            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/peers")).arg(&folder),
-        );
-        if run.status == Some(0) { Ok(folder) } else { Err(run.stderr) }
-    });
-    FOLDER
-        .as_ref()
-        .unwrap_or_else(|problem| panic!("cannot install the peers:\n{problem}"))
-        .join(name)
+/// Returns the path of a third-party program, and installs the program first if necessary.
+///
+/// `path` starts with `python` or `conda`, which are the two sources that `scripts/peers` has.
+pub(crate) fn peer(path: &str) -> PathBuf {
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
+    let source = path.split('/').next().unwrap();
+    let mut install = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/peers"));
+    Run::of(install.arg(&directory).arg(source)).succeeds();
+    directory.join(path)
 }
 
 /// For a server that cannot choose one itself.
