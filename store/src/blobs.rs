@@ -1,17 +1,32 @@
-//! Each content once: the files of objects are hard links to blobs.
+//! Deduplicates file contents.
+//!
+//! A *blob* is a file in `blobs/` that is named by the BLAKE3 hash of its bytes. The files of store
+//! objects are hard links to blobs, so equal files take space only once. A mode belongs to an inode,
+//! so the executable and the non-executable form of a content are separate blobs. Empty files have
+//! no blob.
 
 use std::collections::HashMap;
 use std::fs::{self, Metadata};
-use std::io::ErrorKind;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use crate::store::BLOBS;
-use crate::{Context, Digest, Kind, Result, Source, Store, Tree, files};
+use crate::files::{self, Short};
+use crate::layout::BLOBS;
+use crate::process_directory::ProcessDirectory;
+use crate::{Context, Digest, Kind, Result, Source, Tree};
 
-/// A content that is not empty.
+/// The `blobs/` directory of a store.
+///
+/// Methods that replace a file atomically take the caller's [`ProcessDirectory`], in which they
+/// create the temporary file.
+pub(crate) struct BlobStore {
+    directory: PathBuf,
+}
+
+/// Identifies a blob.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Blob {
     pub digest: Digest,
@@ -19,15 +34,190 @@ pub(crate) struct Blob {
     pub size: u64,
 }
 
-/// A file of a staged object that can stand for a blob.
-pub(crate) struct Original {
+/// A file of a staged object from which a blob can be created.
+pub(crate) struct BlobSource {
     blob: Blob,
+    /// The position of the file in the object's tree.
     position: u32,
-    /// The store has a blob of this name that somebody has changed.
-    replaces: bool,
+    /// Whether the store has a modified blob of this name, which must be replaced.
+    replaces_damaged_blob: bool,
+}
+
+/// The file that the other files with the same content become hard links to.
+struct LinkTarget {
+    path: Short,
+    inode: Option<u64>,
+}
+
+impl BlobStore {
+    pub(crate) fn new(store_directory: &Path) -> Self {
+        Self { directory: store_directory.join(BLOBS) }
+    }
+
+    pub(crate) fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub(crate) fn path(&self, blob: &Blob) -> PathBuf {
+        self.directory.join(file_name(&blob.digest, blob.executable))
+    }
+
+    /// Tries to create `path` as a hard link to a blob. Returns false if the blob is missing or
+    /// damaged, or has too many links. The blob is hashed first, so that a corrupted blob never
+    /// takes the place of a good file.
+    pub(crate) fn try_link(&self, blob: &Blob, path: &Path) -> bool {
+        let blob_path = self.path(blob);
+        blob_path.symlink_metadata().is_ok_and(|metadata| blob.matches_metadata(&metadata))
+            && blob.matches_file(&blob_path)
+            && fs::hard_link(blob_path, path).is_ok()
+    }
+
+    /// Creates `tree` at `top`. Each file is a link to its blob if possible. Otherwise it is a link
+    /// to, or a copy of, the file that `fallback` returns.
+    pub(crate) fn create_tree(
+        &self,
+        tree: &Tree,
+        top: &Path,
+        fallback: impl Fn(&Blob) -> PathBuf + Sync,
+    ) -> Result<()> {
+        tree.create(top, |position, path, _, _| {
+            let Some(blob) = Blob::of(&tree.entry(position).kind) else {
+                return fs::write(path, "").path_context("create", path);
+            };
+            if !self.try_link(&blob, path) && fs::hard_link(fallback(&blob), path).is_err() {
+                fs::copy(fallback(&blob), path).path_context("create", path)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Gives a staged tree the form of a store object: it becomes read-only, gets the store's fixed
+    /// timestamp, and shares its files with existing blobs and with each other. The top directory
+    /// stays writable, because renaming a directory requires that.
+    ///
+    /// Returns one file for each distinct content, to be passed to [`Self::add`].
+    pub(crate) fn seal(
+        &self,
+        contents: &Source,
+        process_directory: &ProcessDirectory,
+    ) -> Result<Vec<BlobSource>> {
+        let Source { location, tree, .. } = contents;
+        let blob_sources = Vec::from_iter(Blob::positions_in(tree))
+            .into_par_iter()
+            .with_min_len(64)
+            .map(|(blob, positions)| {
+                self.deduplicate(contents, blob, &positions, process_directory)
+            })
+            .collect::<Result<_>>()?;
+        (0..tree.count()).into_par_iter().with_min_len(256).try_for_each(|position| {
+            let mode = match tree.entry(position).kind {
+                // `deduplicate` has sealed the files that are not empty.
+                Kind::File { size: 1.., .. } => return Ok(()),
+                Kind::File { executable, .. } => Some(file_mode(executable)),
+                Kind::Directory(_) if position == Tree::TOP => Some(0o755),
+                Kind::Directory(_) => Some(0o555),
+                Kind::Symlink(_) => None,
+            };
+            let path = tree.locate(location, position)?;
+            if let Some(mode) = mode {
+                files::set_mode(&path, mode)?;
+            }
+            files::set_store_time(&path)
+        })?;
+        Ok(blob_sources)
+    }
+
+    /// Creates a blob from a sealed file, unless the blob exists. Call this even for a blob that
+    /// existed when the file was sealed, because the garbage collector may have run since.
+    pub(crate) fn add(
+        &self,
+        contents: &Source,
+        source: &BlobSource,
+        process_directory: &ProcessDirectory,
+    ) -> Result<()> {
+        let file = contents.tree.locate(&contents.location, source.position)?;
+        let blob_path = self.path(&source.blob);
+        let result = if source.replaces_damaged_blob {
+            replace_with_link(&blob_path, &file, process_directory)
+        } else {
+            fs::hard_link(&*file, &blob_path)
+        };
+        match result {
+            // If another process created the blob after sealing, the object keeps its own copy.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::TooManyLinks => {
+                self.add_copy(&source.blob, &file, process_directory)
+            }
+            result => result.path_context("create", &blob_path),
+        }
+    }
+
+    /// Creates or replaces a blob with a durable copy of `file`.
+    pub(crate) fn add_copy(
+        &self,
+        blob: &Blob,
+        file: &Path,
+        process_directory: &ProcessDirectory,
+    ) -> Result<()> {
+        let copy = process_directory.temporary_path();
+        fs::copy(file, &copy).path_context("copy", file)?;
+        files::set_store_time(&copy)?;
+        files::sync(&copy)?;
+        let blob_path = self.path(blob);
+        fs::rename(&copy, &blob_path).path_context("create", &blob_path)
+    }
+
+    /// Seals the files at `positions`, which all contain `blob`. They become links to the stored
+    /// blob if that is intact, and otherwise to as few inodes as the file system allows.
+    fn deduplicate(
+        &self,
+        contents: &Source,
+        blob: Blob,
+        positions: &[u32],
+        process_directory: &ProcessDirectory,
+    ) -> Result<BlobSource> {
+        let first_file = contents.tree.locate(&contents.location, positions[0])?;
+        let blob_path = self.path(&blob);
+        let mut target = None;
+        let mut replaces_damaged_blob = false;
+        if let Ok(metadata) = blob_path.symlink_metadata() {
+            // A blob that is the staged file's own inode has been hashed already.
+            let is_intact = blob.matches_metadata(&metadata)
+                && (files::inode(&first_file) == Some(metadata.ino())
+                    || blob.matches_file(&blob_path));
+            if is_intact {
+                target = Some(LinkTarget { path: blob_path.into(), inode: Some(metadata.ino()) });
+            } else {
+                replaces_damaged_blob = true;
+            }
+        }
+        for &position in positions {
+            let path = contents.tree.locate(&contents.location, position)?;
+            // Most contents are new and occur once. Their inode is never compared, so skip the stat.
+            let is_unique = target.is_none() && positions.len() == 1;
+            let inode = if is_unique { None } else { files::inode(&path) };
+            if let Some(target) = &target {
+                if inode.is_some() && target.inode == inode {
+                    continue;
+                }
+                match replace_with_link(&path, &target.path, process_directory) {
+                    Ok(()) => continue,
+                    // The target was garbage collected or is full, so this file takes over its role.
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    Err(error) if error.kind() == io::ErrorKind::TooManyLinks => {}
+                    Err(error) => return Err(error).path_context("link", &path),
+                }
+            }
+            files::set_mode(&path, file_mode(blob.executable))?;
+            files::set_store_time(&path)?;
+            target = Some(LinkTarget { path, inode });
+        }
+        Ok(BlobSource { blob, position: positions[positions.len() - 1], replaces_damaged_blob })
+    }
 }
 
 impl Blob {
+    /// Returns the blob of a tree entry, or `None` unless the entry is a file that is not empty.
     pub(crate) fn of(kind: &Kind) -> Option<Self> {
         match *kind {
             Kind::File { size: size @ 1.., executable, digest } => {
@@ -37,159 +227,49 @@ impl Blob {
         }
     }
 
-    /// Each content of a tree, with the positions of the files that have it.
-    pub(crate) fn all_of(tree: &Tree) -> HashMap<Self, Vec<u32>> {
-        let mut all: HashMap<_, Vec<_>> = HashMap::new();
+    /// Returns each blob of `tree`, with the positions of the files that contain it.
+    pub(crate) fn positions_in(tree: &Tree) -> HashMap<Self, Vec<u32>> {
+        let mut positions: HashMap<_, Vec<_>> = HashMap::new();
         for (position, entry) in (0..).zip(tree.entries()) {
-            Self::of(&entry.kind)
-                .into_iter()
-                .for_each(|b| all.entry(b).or_default().push(position));
+            if let Some(blob) = Self::of(&entry.kind) {
+                positions.entry(blob).or_default().push(position);
+            }
         }
-        all
+        positions
     }
 
-    /// Whether a file is as the store left it, as far as that shows without reading it.
-    fn looks_like(&self, file: &Metadata) -> bool {
-        (file.len(), file.mode()) == (self.size, libc::S_IFREG | mode(self.executable))
-            && (file.mtime(), file.mtime_nsec()) == (1, 0)
-    }
-
-    /// Whether the file at `path` has these bytes.
-    pub(crate) fn is_in(&self, path: &Path) -> bool {
+    /// Reads the file at `path`, and returns whether it has this blob's bytes.
+    pub(crate) fn matches_file(&self, path: &Path) -> bool {
         path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() == self.size)
             && files::digest(path).is_ok_and(|digest| digest == self.digest)
     }
-}
 
-impl Store {
-    /// The file that holds these contents. Every file of an object has one, unless it is empty.
-    pub fn blob_path(&self, digest: &Digest, executable: bool) -> PathBuf {
-        self.root().join(BLOBS).join(file_name(digest, executable))
-    }
-
-    pub(crate) fn path_of(&self, blob: &Blob) -> PathBuf {
-        self.blob_path(&blob.digest, blob.executable)
-    }
-
-    /// Makes `path` a link to the blob, if the store has that and it can take another. Its bytes are
-    /// read, so that one which has decayed does not take the place of a good copy.
-    pub(crate) fn link_blob(&self, blob: &Blob, path: &Path) -> bool {
-        let file = self.path_of(blob);
-        file.symlink_metadata().is_ok_and(|it| blob.looks_like(&it))
-            && blob.is_in(&file)
-            && fs::hard_link(file, path).is_ok()
-    }
-
-    /// Lays a tree out at `top`, from the store's blobs, or else from the files that `find` names.
-    pub(crate) fn lay_out(
-        &self,
-        tree: &Tree,
-        top: &Path,
-        find: impl Fn(&Blob) -> PathBuf + Sync,
-    ) -> Result<()> {
-        tree.create(top, |position, path, _, _| {
-            match Blob::of(&tree.entry(position).kind) {
-                Some(blob) if self.link_blob(&blob, path) => Ok(()),
-                Some(blob) => fs::hard_link(find(&blob), path)
-                    .or_else(|_| fs::copy(find(&blob), path).map(drop)),
-                None => fs::write(path, ""),
-            }
-            .path_context("create", path)
-        })
-    }
-
-    /// Makes a staged tree read-only and timeless, with each content in it once, shared with the
-    /// store where that has it. Only its top stays writable, since moving a folder needs that.
-    pub(crate) fn seal(&self, contents: &Source) -> Result<Vec<Original>> {
-        let Source { location, tree, .. } = contents;
-        let share = |(blob, positions): (Blob, Vec<u32>)| self.share(contents, blob, &positions);
-        let blobs = Vec::from_iter(Blob::all_of(tree));
-        let originals = blobs.into_par_iter().with_min_len(64).map(share).collect::<Result<_>>()?;
-        (0..tree.count()).into_par_iter().with_min_len(256).try_for_each(|position| {
-            let mode = match tree.entry(position).kind {
-                Kind::File { size: 1.., .. } => return Ok(()),
-                Kind::File { executable, .. } => Some(mode(executable)),
-                Kind::Directory(_) => Some(if position == Tree::TOP { 0o755 } else { 0o555 }),
-                Kind::Symlink(_) => None,
-            };
-            let path = tree.locate(location, position)?;
-            mode.map_or(Ok(()), |mode| files::set_mode(&path, mode))?;
-            files::set_store_time(&path)
-        })?;
-        Ok(originals)
-    }
-
-    /// Makes a sealed file the blob of its contents, unless there is one. It is tried even for a
-    /// blob that existed a moment ago, since a collector may have run.
-    pub(crate) fn add_blob(&self, contents: &Source, original: &Original) -> Result<()> {
-        let file = contents.tree.locate(&contents.location, original.position)?;
-        let blob = self.path_of(&original.blob);
-        let linked = match original.replaces {
-            true => self.replace_by_link(&blob, &file),
-            false => fs::hard_link(&*file, &blob),
-        };
-        match linked {
-            // If another process was quicker, the object keeps its own copy.
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            Err(error) if error.kind() == ErrorKind::TooManyLinks => self.copy_blob(&file, &blob),
-            result => result.path_context("create", &blob),
-        }
-    }
-
-    pub(crate) fn copy_blob(&self, file: &Path, blob: &Path) -> Result<()> {
-        let copy = self.area().new_name();
-        fs::copy(file, &copy).path_context("copy", file)?;
-        files::set_store_time(&copy)?;
-        files::sync(&copy)?;
-        fs::rename(&copy, blob).path_context("create", blob)
-    }
-
-    /// Makes the files at `positions` links to as few inodes as the file system allows.
-    fn share(&self, contents: &Source, blob: Blob, positions: &[u32]) -> Result<Original> {
-        let stored = self.path_of(&blob);
-        let found = stored.symlink_metadata().ok();
-        let first = contents.tree.locate(&contents.location, positions[0])?;
-        let is_sound = |it: &Metadata| {
-            blob.looks_like(it) && (files::inode(&first) == Some(it.ino()) || blob.is_in(&stored))
-        };
-        let replaces = found.as_ref().is_some_and(|found| !is_sound(found));
-        let mut model =
-            found.filter(|_| !replaces).map(|it| (files::Short::from(stored), Some(it.ino())));
-        for &position in positions {
-            let path = contents.tree.locate(&contents.location, position)?;
-            // Most contents are new and occur once, and then nothing is compared.
-            let inode =
-                if model.is_none() && positions.len() == 1 { None } else { files::inode(&path) };
-            match &model {
-                Some((_, shared)) if inode.is_some() && *shared == inode => continue,
-                Some((model, _)) => match self.replace_by_link(&path, model) {
-                    Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::TooManyLinks) => {
-                    }
-                    linked => {
-                        linked.path_context("link", &path)?;
-                        continue;
-                    }
-                },
-                None => {}
-            }
-            files::set_mode(&path, mode(blob.executable))?;
-            files::set_store_time(&path)?;
-            model = Some((path, inode));
-        }
-        Ok(Original { blob, position: positions[positions.len() - 1], replaces })
-    }
-
-    fn replace_by_link(&self, path: &Path, original: &Path) -> std::io::Result<()> {
-        let link = self.area().new_name();
-        fs::hard_link(original, &link).and_then(|()| fs::rename(&link, path))
+    /// Returns whether a file has the size, mode and timestamp that the store gives this blob.
+    fn matches_metadata(&self, file: &Metadata) -> bool {
+        file.len() == self.size
+            && file.mode() == libc::S_IFREG | file_mode(self.executable)
+            && file.mtime() == 1
+            && file.mtime_nsec() == 0
     }
 }
 
-/// The name of a blob in its folder.
+/// Atomically replaces `path` with a hard link to `original`.
+fn replace_with_link(
+    path: &Path,
+    original: &Path,
+    process_directory: &ProcessDirectory,
+) -> io::Result<()> {
+    let link = process_directory.temporary_path();
+    fs::hard_link(original, &link)?;
+    fs::rename(&link, path)
+}
+
+/// Returns the name of a blob's file.
 pub(crate) fn file_name(digest: &Digest, executable: bool) -> String {
     format!("{digest}{}", if executable { "x" } else { "" })
 }
 
-pub(crate) fn mode(executable: bool) -> u32 {
+/// Returns the mode of a regular file in the store.
+pub(crate) fn file_mode(executable: bool) -> u32 {
     if executable { 0o555 } else { 0o444 }
 }

@@ -1,8 +1,9 @@
-//! The copy of a source, on its way into the store.
+//! Copies a source into a scratch directory, from which it is then moved into the store.
 //!
-//! A source's path is known only once all of it has been hashed. But a content that the store lacks
-//! shows that the source is new, so it is written at once: it need not be read again, and the disk
-//! works while the rest is hashed.
+//! A source's store path is known only once all of its files have been hashed, and if the store has
+//! that path, nothing needs to be copied. But one file whose content the store lacks proves that the
+//! source is new. Such files are therefore written as soon as they have been hashed. They are read
+//! only once, and the disk works while the remaining files are hashed.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -11,86 +12,111 @@ use std::sync::mpsc;
 use std::thread;
 
 use crate::blobs::Blob;
-use crate::source::changed;
+use crate::source::modified_while_reading_error;
 use crate::{Context, Digest, Kind, Listing, Result, Source, Store, Tree, files};
 
-/// Files go to the thread that writes them in batches of this many bytes, and so many may wait.
-const BATCH: usize = 512 << 10;
-const BACKLOG: usize = 16;
-/// With fewer entries, that thread gains nothing.
-const MANY: u32 = 64;
+/// A smaller tree is hashed without a writer thread, which would cost more time than it saves.
+const MIN_ENTRIES_FOR_WRITER_THREAD: u32 = 64;
+/// Files are sent to the writer thread in batches of about this size.
+const BATCH_BYTES: usize = 512 << 10;
+/// Each file counts as this much larger, which limits the number of tiny files in a batch.
+const BYTES_PER_FILE: usize = 1024;
+const MAX_QUEUED_BATCHES: usize = 16;
 
+/// An incomplete copy of a source.
 pub(crate) struct Draft<'a> {
     store: &'a Store,
-    top: PathBuf,
-    /// The positions of the files that are there. With the first come all folders.
-    written: HashSet<u32>,
+    location: PathBuf,
+    /// The tree positions of the files that have been written. All directories are created just
+    /// before the first file.
+    written_files: HashSet<u32>,
+}
+
+/// A file whose content the store lacks.
+struct NewFile {
+    position: u32,
+    bytes: Vec<u8>,
 }
 
 impl<'a> Draft<'a> {
-    pub(crate) fn new(store: &'a Store, top: PathBuf) -> Self {
-        Self { store, top, written: HashSet::new() }
+    /// Starts a copy at `location`, which must not exist.
+    pub(crate) fn new(store: &'a Store, location: PathBuf) -> Self {
+        Self { store, location, written_files: HashSet::new() }
     }
 
-    pub(crate) fn read(&mut self, listing: Listing) -> Result<Source> {
-        if listing.tree().count() < MANY {
+    /// Hashes the listed files. Meanwhile, a second thread writes those that have no blob yet.
+    pub(crate) fn hash_and_copy_new_files(&mut self, listing: Listing) -> Result<Source> {
+        if listing.tree().count() < MIN_ENTRIES_FOR_WRITER_THREAD {
             return listing.read();
         }
-        let (store, tree) = (self.store, listing.tree().clone());
-        let (sender, batches) = mpsc::sync_channel::<Vec<(u32, Vec<u8>)>>(BACKLOG);
+        let blobs = &self.store.blobs;
+        let tree = listing.tree().clone();
+        let (sender, receiver) = mpsc::sync_channel::<Vec<NewFile>>(MAX_QUEUED_BATCHES);
         thread::scope(|scope| {
-            let new = batches.into_iter().flatten();
-            let writer =
-                scope.spawn(|| { new }.try_for_each(|(at, bytes)| self.write(&tree, at, &bytes)));
-            let (mut batch, mut size) = (Vec::new(), 0);
-            let mut take = |position, kind: &Kind, bytes: Vec<u8>| {
-                if Blob::of(kind).is_some_and(|blob| !store.path_of(&blob).exists()) {
-                    size += bytes.len() + 1024;
-                    batch.push((position, bytes));
+            let writer = scope.spawn(move || -> Result<()> {
+                for file in receiver.into_iter().flatten() {
+                    self.write_file(&tree, &file)?;
                 }
-                if size >= BATCH {
-                    size = 0;
-                    // If the writer has failed, it says why.
+                Ok(())
+            });
+            let mut batch = Vec::new();
+            let mut batch_bytes = 0;
+            let mut on_file = |position, kind: &Kind, bytes: Vec<u8>| {
+                if Blob::of(kind).is_some_and(|blob| !blobs.path(&blob).exists()) {
+                    batch_bytes += bytes.len() + BYTES_PER_FILE;
+                    batch.push(NewFile { position, bytes });
+                }
+                if batch_bytes >= BATCH_BYTES {
+                    batch_bytes = 0;
+                    // Sending fails only if the writer has failed, and `join` returns that error.
                     let _ = sender.send(std::mem::take(&mut batch));
                 }
             };
-            let source = listing.read_with(&mut |_| (), Some(&mut take));
+            let source = listing.read_with(&mut |_| (), Some(&mut on_file));
             let _ = sender.send(batch);
             drop(sender);
-            writer.join().expect("writing does not panic").and(source)
+            writer.join().expect("writing does not panic")?;
+            source
         })
     }
 
-    /// Adds what is still missing, and returns where the copy is.
+    /// Creates the entries of `source` that are still missing, and returns the copy's location.
     pub(crate) fn complete(self, source: &Source) -> Result<PathBuf> {
         let tree = &source.tree;
-        if self.written.is_empty() {
-            tree.create_folders(&self.top)?;
+        if self.written_files.is_empty() {
+            tree.create_folders(&self.location)?;
         }
-        tree.fill(&self.top, |position, path, digest, _| {
+        tree.fill(&self.location, |position, path, digest, _| {
+            if self.written_files.contains(&position) {
+                return Ok(());
+            }
             match Blob::of(&tree.entry(position).kind) {
-                _ if self.written.contains(&position) => Ok(()),
-                Some(blob) if self.store.link_blob(&blob, path) => Ok(()),
+                Some(blob) if self.store.blobs.try_link(&blob, path) => Ok(()),
                 Some(_) => copy_verified(&tree.locate(&source.location, position)?, path, digest),
                 None => File::create_new(path).map(drop).path_context("create", path),
             }
         })?;
-        Ok(self.top)
+        Ok(self.location)
     }
 
-    fn write(&mut self, tree: &Tree, position: u32, bytes: &[u8]) -> Result<()> {
-        if self.written.is_empty() {
-            tree.create_folders(&self.top)?;
+    fn write_file(&mut self, tree: &Tree, file: &NewFile) -> Result<()> {
+        if self.written_files.is_empty() {
+            tree.create_folders(&self.location)?;
         }
-        self.written.insert(position);
-        files::write_ahead(&tree.locate(&self.top, position)?, bytes)?;
+        self.written_files.insert(file.position);
+        files::write_ahead(&tree.locate(&self.location, file.position)?, &file.bytes)?;
         self.store.flusher.count_file(self.store.root())
     }
 }
 
+/// Copies a file, and fails if the copied bytes do not have `digest`.
 fn copy_verified(from: &Path, to: &Path, digest: &Digest) -> Result<()> {
     let mut copy = files::SparseWriter::create(to)?;
-    let copied = files::read_chunks(from, |chunk| copy.write(chunk));
-    copied.map_err(|error| if from.exists() { error } else { changed(from) })?;
-    if copy.finish()? == *digest { Ok(()) } else { Err(changed(from)) }
+    if let Err(error) = files::read_chunks(from, |chunk| copy.write(chunk)) {
+        return Err(if from.exists() { error } else { modified_while_reading_error(from) });
+    }
+    if copy.finish()? != *digest {
+        return Err(modified_while_reading_error(from));
+    }
+    Ok(())
 }

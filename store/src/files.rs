@@ -54,6 +54,15 @@ pub fn read_optional(path: &Path) -> Result<Option<Vec<u8>>> {
     }
 }
 
+/// Returns the names in a directory, in no particular order. A missing directory counts as empty.
+pub(crate) fn list_directory(path: &Path) -> Result<Vec<std::ffi::OsString>> {
+    let entries = match fs::read_dir(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.path_context("read", path)?,
+    };
+    entries.map(|entry| Ok(entry.path_context("read", path)?.file_name())).collect()
+}
+
 pub fn create_folder(path: &Path) -> Result<()> {
     fs::create_dir_all(path).path_context("create", path)
 }

@@ -1,46 +1,55 @@
-//! Has the disk take the small files of large objects while the rest are still being written.
+//! Starts writing a large object's files to the disk while the rest are still being created, so
+//! that the final sync has less to wait for.
 //!
-//! To start each file on its way costs as much as it saves, so they go by the thousand.
+//! Starting the writeback of each small file costs as much time as it saves. So the whole file
+//! system is synced on a background thread, once for every [`FILES_PER_SYNC`] files.
 
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 
-use crate::{Result, files, held};
+use parking_lot::Mutex;
 
-const BATCH: usize = 1000;
+use crate::{Result, files};
 
+const FILES_PER_SYNC: usize = 1000;
+
+/// Counts the files that are written to the store's file system, and syncs it in the background.
 #[derive(Default)]
 pub(crate) struct Flusher {
-    /// Of the files that no sync has begun with.
-    count: AtomicUsize,
-    latest: Mutex<Option<JoinHandle<Result<()>>>>,
+    files_since_last_sync: AtomicUsize,
+    background_sync: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
 impl Flusher {
-    /// One more file has been written under `root`.
-    pub(crate) fn count_file(&self, root: &Path) -> Result<()> {
-        if self.count.fetch_add(1, Ordering::Relaxed) < BATCH {
+    /// Counts one written file, and starts a background sync if one is due. Fails if the previous
+    /// background sync failed.
+    pub(crate) fn count_file(&self, store_directory: &Path) -> Result<()> {
+        if self.files_since_last_sync.fetch_add(1, Ordering::Relaxed) < FILES_PER_SYNC {
             return Ok(());
         }
-        let Ok(mut latest) = self.latest.try_lock() else { return Ok(()) };
-        if latest.as_ref().is_some_and(|it| !it.is_finished()) {
+        let Some(mut background_sync) = self.background_sync.try_lock() else { return Ok(()) };
+        if background_sync.as_ref().is_some_and(|thread| !thread.is_finished()) {
             return Ok(());
         }
-        self.count.store(0, Ordering::Relaxed);
-        let root = root.to_owned();
-        outcome(latest.replace(thread::spawn(move || files::sync_file_system(&root))))
+        self.files_since_last_sync.store(0, Ordering::Relaxed);
+        let directory = store_directory.to_owned();
+        let thread = thread::spawn(move || files::sync_file_system(&directory));
+        join(background_sync.replace(thread))
     }
 
-    /// Makes everything durable. The kernel tells of a failed write only once, maybe to an early sync.
-    pub(crate) fn sync(&self, root: &Path) -> Result<()> {
-        self.count.store(0, Ordering::Relaxed);
-        files::sync_file_system(root)?;
-        outcome(held(&self.latest).take())
+    /// Makes everything on the file system durable. This also fails if the last background sync
+    /// failed, because the kernel reports a write error to only one sync.
+    pub(crate) fn sync(&self, store_directory: &Path) -> Result<()> {
+        self.files_since_last_sync.store(0, Ordering::Relaxed);
+        files::sync_file_system(store_directory)?;
+        join(self.background_sync.lock().take())
     }
 }
 
-fn outcome(sync: Option<JoinHandle<Result<()>>>) -> Result<()> {
-    sync.map_or(Ok(()), |it| it.join().expect("syncing does not panic"))
+fn join(background_sync: Option<JoinHandle<Result<()>>>) -> Result<()> {
+    match background_sync {
+        Some(thread) => thread.join().expect("syncing does not panic"),
+        None => Ok(()),
+    }
 }

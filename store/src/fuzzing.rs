@@ -1,6 +1,6 @@
 //! This crate's parsers, for `tests/fuzz/`. Each checks what must hold, and says whether it took the input.
 
-use crate::{Derivation, Layer, Store, StorePath, files, realisations, record};
+use crate::{Derivation, Layer, Store, StorePath, files, record};
 
 pub fn derivation(bytes: &[u8]) -> bool {
     let path = StorePath::from_parts([0; 20], "a.drv").expect("the name is valid");
@@ -16,7 +16,7 @@ pub fn record(bytes: &[u8]) -> bool {
         assert_eq!(tree.differences(&tree), []);
         (0..tree.count()).for_each(|at| assert_eq!(tree.find(&tree.path(at)), Some(at)));
     }
-    realisations::decode(bytes);
+    crate::cache::decode_realisation(bytes);
     let Some((info, tree)) = record::decode(bytes) else { return false };
     assert_eq!(record::decode(&record::encode(&info, &tree)), Some((info, tree)));
     true
@@ -35,10 +35,11 @@ pub fn export(bytes: &[u8]) -> bool {
     let folder = tempfile::tempdir().expect("there is a folder for temporary files");
     let store = Store::open(&folder.path().join("root")).expect("the folder is empty");
     let added =
-        store.import(&zstd::encode_all(bytes, 1).expect("it is in memory")[..]).map(|it| it.added);
+        crate::transfer::import(&store, &zstd::encode_all(bytes, 1).expect("it is in memory")[..])
+            .map(|it| it.added);
     let paths = store.paths().expect("the store is new");
     assert_eq!(paths.len(), *added.as_ref().unwrap_or(&0));
-    assert_eq!(store.verify(&paths, || ()).ok(), Some(Vec::new()));
+    assert_eq!(crate::Verifier::new(&store).verify(&paths, || ()).ok(), Some(Vec::new()));
     files::remove(store.root()).expect("it is ours");
     std::fs::remove_dir(folder.path()).expect("nothing was written beside the root");
     added.is_ok()

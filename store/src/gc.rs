@@ -1,98 +1,151 @@
-//! Collects garbage, beside any number of commands that use the store.
+//! Deletes the objects that no GC root keeps alive, while other commands keep using the store.
 //!
-//! A command pins each object before it relies on it. The collector keeps all from pinning and
-//! registering only while it decides, and removes records and blobs; it reads before that, and
-//! removes the objects' files after it. It needs no room on the disk.
+//! A command pins each object before it relies on it, and a pin is a GC root. The collector works in
+//! three phases, and blocks other commands only during the second:
+//!
+//! 1. It reads all records and measures the store.
+//! 2. It locks out pinning and registration, chooses the garbage, and removes its records and blobs.
+//! 3. It deletes the files of the garbage, and old caches.
+//!
+//! The collector needs no free space on the disk.
 
+mod caches;
+mod disk_usage;
 mod inventory;
 mod roots;
 mod sweep;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
+use self::caches::CacheItem;
 use self::inventory::Inventory;
-pub use self::roots::Holder;
-use crate::store::damaged;
+pub use self::roots::{GcRoots, Holder};
+use crate::registration::unregister;
+use crate::store::damaged_object_error;
 use crate::{Result, Store, StorePath};
 
+pub struct GarbageCollector<'a> {
+    store: &'a Store,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Collection {
-    /// Stop once the root takes no more bytes than this. Without it, all garbage goes.
+pub struct GcOptions {
+    /// Stop once the store takes at most this many bytes. With `None`, all garbage is removed.
     pub max_size: Option<u64>,
-    /// Only say what would go.
+    /// Only report what would be removed.
     pub dry_run: bool,
 }
 
-/// Sizes are those on the disk, with each content counted once.
+/// The result of a garbage collection. Sizes are disk usage, with shared files counted once.
 #[derive(Debug)]
-pub struct Collected {
-    /// The least recently used comes first.
+pub struct GcSummary {
+    /// The removed objects, least recently used first.
     pub removed: Vec<StorePath>,
+    /// The number of bytes that were freed.
     pub freed: u64,
     pub objects_left: usize,
     pub bytes_left: u64,
 }
 
-impl Store {
-    pub fn collect_garbage(
-        &self,
-        Collection { max_size, dry_run }: Collection,
-    ) -> Result<Collected> {
-        let _removal = self.lock_removal()?;
-        let mut inventory = Inventory::default();
-        inventory.update(self)?;
-        let mut caches = self.caches()?;
-        let mut realised = self.bytes_of_realisations()?;
+impl GcOptions {
+    fn exceeds_limit(&self, bytes: u64) -> bool {
+        self.max_size.is_some_and(|limit| bytes > limit)
+    }
+}
 
-        let locks = (self.lock_registration()?, self.lock_pins()?);
-        inventory.update(self)?;
-        let garbage = inventory.garbage(self.find_roots(!dry_run)?.keys());
-        if let Some(path) = inventory.damaged().find(|path| !garbage.contains(path)) {
-            return Err(damaged(path, "its record cannot be read, so what it needs is not known"));
-        }
-        let bookkeeping = self.bytes_of_bookkeeping();
-        let mut rest =
-            bookkeeping + realised.values().chain(caches.iter().map(|it| &it.bytes)).sum::<u64>();
-        let before = inventory.bytes() + rest + self.bytes_of_leftovers(&inventory)?;
-        let is_over = |bytes: u64| max_size.is_some_and(|limit| bytes > limit);
+impl<'a> GarbageCollector<'a> {
+    pub fn new(store: &'a Store) -> Self {
+        Self { store }
+    }
+
+    pub fn collect(&self, options: GcOptions) -> Result<GcSummary> {
+        let store = self.store;
+        let _removal_lock = store.locks.lock_removal()?;
+        let mut inventory = Inventory::default();
+        inventory.add_new_objects(store)?;
+        let cache_items = CacheItem::list(store)?;
+        let mut realisation_bytes = self.realisation_bytes()?;
+
+        let registration_lock = store.locks.lock_registration()?;
+        let pinning_lock = store.locks.lock_pinning()?;
+        inventory.add_new_objects(store)?;
+        let garbage = self.find_garbage(&inventory, options)?;
+        let overhead_bytes = disk_usage::overhead(store);
+        // The size of everything that is not an object.
+        let mut other_bytes = overhead_bytes
+            + realisation_bytes.values().sum::<u64>()
+            + cache_items.iter().map(|item| item.bytes).sum::<u64>();
+        let bytes_before =
+            inventory.bytes() + other_bytes + sweep::leftover_bytes(store, &inventory)?;
         let mut removed = Vec::new();
         for path in garbage {
-            if max_size.is_some() && !is_over(inventory.bytes() + rest) {
+            if options.max_size.is_some_and(|limit| inventory.bytes() + other_bytes <= limit) {
                 break;
             }
             inventory.remove(&path);
-            rest = rest.saturating_sub(realised.remove(&path).unwrap_or(0));
+            other_bytes = other_bytes.saturating_sub(realisation_bytes.remove(&path).unwrap_or(0));
             removed.push(path);
         }
-        if !dry_run {
-            self.unregister(&removed)?;
-            self.sweep_blobs(&inventory)?;
+        if !options.dry_run {
+            unregister(store, &removed)?;
+            sweep::remove_unused_blobs(store, &inventory)?;
         }
-        drop(locks);
+        drop(registration_lock);
+        drop(pinning_lock);
 
-        if !dry_run {
-            self.sweep_leftovers()?;
-            rest = (rest + self.bytes_of_bookkeeping()).saturating_sub(bookkeeping);
+        if !options.dry_run {
+            sweep::remove_leftovers(store)?;
+            other_bytes =
+                (other_bytes + disk_usage::overhead(store)).saturating_sub(overhead_bytes);
         }
-        caches.sort_by_key(|cache| cache.modified);
-        // Notes keep results hits, and so go only if that meets the limit.
-        let all_caches: u64 = caches.iter().map(|cache| cache.bytes).sum();
-        let is_hopeless = is_over((inventory.bytes() + rest).saturating_sub(all_caches));
-        for cache in caches {
-            let is_in_the_way =
-                is_over(inventory.bytes() + rest) && !(is_hopeless && cache.is_note());
-            let is_due = cache.is_stale() || is_in_the_way;
-            if is_due && self.remove_cache(&cache, dry_run)? {
-                rest = rest.saturating_sub(cache.bytes);
-            }
-        }
-        let bytes_left = inventory.bytes() + rest;
-        let (freed, objects_left) = (before.saturating_sub(bytes_left), inventory.len());
-        Ok(Collected { removed, freed, objects_left, bytes_left })
+        let bytes_left = self.trim_caches(cache_items, inventory.bytes() + other_bytes, options)?;
+        let freed = bytes_before.saturating_sub(bytes_left);
+        Ok(GcSummary { removed, freed, objects_left: inventory.len(), bytes_left })
     }
 
-    /// The objects that are kept for their own sake, each with what keeps it.
-    pub fn roots(&self) -> Result<BTreeMap<StorePath, Vec<Holder>>> {
-        self.find_roots(false)
+    /// Returns the objects that no GC root keeps alive, in the order in which to remove them.
+    fn find_garbage(&self, inventory: &Inventory, options: GcOptions) -> Result<Vec<StorePath>> {
+        let gc_roots = GcRoots::new(self.store);
+        let roots = if options.dry_run { gc_roots.list()? } else { gc_roots.list_and_prune()? };
+        let garbage = inventory.garbage(roots.keys());
+        if let Some(path) = inventory.damaged_objects().find(|path| !garbage.contains(path)) {
+            let problem = "its record cannot be read, so its references are not known";
+            return Err(damaged_object_error(path, problem));
+        }
+        Ok(garbage)
+    }
+
+    /// Returns the disk usage of the realisations, each attributed to its first output.
+    fn realisation_bytes(&self) -> Result<HashMap<StorePath, u64>> {
+        let mut bytes = HashMap::new();
+        for outputs in self.store.cache().realisations()?.into_values() {
+            if let Some(first_output) = outputs.into_values().next() {
+                *bytes.entry(first_output).or_default() += disk_usage::BLOCK_SIZE;
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// Removes the expired items of `cache/`, and then the oldest items while the store is too
+    /// large. Takes the store's size in bytes, and returns the new size.
+    fn trim_caches(
+        &self,
+        mut items: Vec<CacheItem>,
+        mut store_bytes: u64,
+        options: GcOptions,
+    ) -> Result<u64> {
+        items.sort_by_key(|item| item.modified);
+        // Losing a cache entry turns a cache hit into a miss. So entries are removed to make room
+        // only if the limit can be reached that way.
+        let cache_bytes: u64 = items.iter().map(|item| item.bytes).sum();
+        let can_reach_limit = !options.exceeds_limit(store_bytes.saturating_sub(cache_bytes));
+        for item in items {
+            let needs_room =
+                options.exceeds_limit(store_bytes) && (can_reach_limit || item.is_directory);
+            if (item.is_expired() || needs_room) && item.try_remove(self.store, options.dry_run)? {
+                store_bytes = store_bytes.saturating_sub(item.bytes);
+            }
+        }
+        Ok(store_bytes)
     }
 }

@@ -1,6 +1,7 @@
-//! Records which sources hold files that Git ignores, so that `store push` can leave them out.
+//! Records which sources contain files that Git ignores, so that `store push` can leave them out.
 //!
-//! Unlike a note, such a record lasts as long as its object: losing it would publish the files.
+//! Ignored files often contain secrets, and losing this information would publish them. So it is not
+//! a cache entry: it is written durably, and lasts as long as its source.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -8,72 +9,90 @@ use std::fs;
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::{IGNORED, object_named};
+use crate::layout::{IGNORED, parse_basename};
 use crate::{Context, Result, Store, StorePath, files};
+
+/// Maps each source in a store to its [`IgnoredFiles`], if it has any.
+pub struct IgnoredFilesTable<'a> {
+    store: &'a Store,
+}
 
 /// The files in a source that Git ignores.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IgnoredFiles {
-    /// The file or folder that the source was copied from.
+    /// The file or directory that the source was copied from.
     pub origin: OsString,
-    /// Paths from the top of the source. The empty path is the whole source.
+    /// The ignored paths, relative to the source. The empty path stands for the whole source.
     pub paths: Vec<OsString>,
-    /// Why it is not known what Git ignores. The whole source then counts as ignored.
+    /// The reason why it is not known what Git ignores. The whole source then counts as ignored.
     pub error: Option<String>,
 }
 
-impl IgnoredFiles {
-    pub fn unknown(origin: OsString, error: String) -> Self {
-        Self { origin, paths: vec![OsString::new()], error: Some(error) }
+impl<'a> IgnoredFilesTable<'a> {
+    pub fn new(store: &'a Store) -> Self {
+        Self { store }
     }
 
-    /// Lists the first few paths, for a message.
-    pub fn summary(&self) -> String {
-        const SHOWN: usize = 3;
-        let mut names =
-            Vec::from_iter(self.paths.iter().take(SHOWN).map(|it| it.to_string_lossy()));
-        if self.paths.len() > SHOWN {
-            names.push(format!("and {} more", self.paths.len() - SHOWN).into());
-        }
-        names.join(", ")
+    /// Returns the ignored files of `source`. If the stored list is damaged, the whole source counts
+    /// as ignored.
+    pub fn get(&self, source: &StorePath) -> Result<Option<IgnoredFiles>> {
+        let Some(bytes) = files::read_optional(&self.store.path_in(IGNORED, source))? else {
+            return Ok(None);
+        };
+        Ok(Some(postcard::from_bytes(&bytes).unwrap_or_else(|_| {
+            let error = "the store's list of ignored files is damaged";
+            IgnoredFiles::unknown(source.name().into(), error.into())
+        })))
     }
 
-    pub fn is_whole_source(&self) -> bool {
-        self.paths.iter().any(|path| path.is_empty())
-    }
-}
-
-impl Store {
-    pub fn ignored_files(&self, source: &StorePath) -> Result<Option<IgnoredFiles>> {
-        let bytes = files::read_optional(&self.file(IGNORED, source))?;
-        Ok(bytes.map(|bytes| {
-            postcard::from_bytes(&bytes).unwrap_or_else(|_| {
-                IgnoredFiles::unknown(source.name().into(), "the store's list is damaged".into())
-            })
-        }))
-    }
-
-    /// Every source that holds files which Git ignores.
-    pub fn all_ignored_files(&self) -> Result<BTreeMap<StorePath, IgnoredFiles>> {
+    /// Returns every source that contains ignored files.
+    pub fn all(&self) -> Result<BTreeMap<StorePath, IgnoredFiles>> {
         let mut all = BTreeMap::new();
-        for source in self.names_in(IGNORED)?.iter().filter_map(|name| object_named(name)) {
-            if let Some(ignored) = self.ignored_files(&source)? {
+        for name in self.store.list(IGNORED)? {
+            if let Some(source) = parse_basename(&name)
+                && let Some(ignored) = self.get(&source)?
+            {
                 all.insert(source, ignored);
             }
         }
         Ok(all)
     }
 
-    pub fn set_ignored_files(&self, source: &StorePath, ignored: &IgnoredFiles) -> Result<()> {
-        let (pending, target) = (self.area().new_name(), self.file(IGNORED, source));
+    pub fn set(&self, source: &StorePath, ignored: &IgnoredFiles) -> Result<()> {
+        let temporary = self.store.process_directory().temporary_path();
         let bytes = postcard::to_stdvec(ignored).expect("the list is plain data");
-        files::write_atomically(&pending, &bytes)?;
-        files::create_folder(&self.root().join(IGNORED))?;
-        fs::rename(&pending, &target).path_context("write", &target)?;
-        files::sync(&self.root().join(IGNORED))
+        files::write_atomically(&temporary, &bytes)?;
+        let directory = self.store.root().join(IGNORED);
+        files::create_folder(&directory)?;
+        let target = self.store.path_in(IGNORED, source);
+        fs::rename(&temporary, &target).path_context("write", &target)?;
+        files::sync(&directory)
     }
 
-    pub fn clear_ignored_files(&self, source: &StorePath) -> Result<()> {
-        files::remove(&self.file(IGNORED, source))
+    /// Records that `source` contains no ignored files.
+    pub fn clear(&self, source: &StorePath) -> Result<()> {
+        files::remove(&self.store.path_in(IGNORED, source))
+    }
+}
+
+impl IgnoredFiles {
+    /// Marks the whole source as ignored, because `error` prevented finding out what Git ignores.
+    pub fn unknown(origin: OsString, error: String) -> Self {
+        Self { origin, paths: vec![OsString::new()], error: Some(error) }
+    }
+
+    /// Lists the first few paths, for a message.
+    pub fn summary(&self) -> String {
+        const MAX_SHOWN: usize = 3;
+        let mut names: Vec<_> =
+            self.paths.iter().take(MAX_SHOWN).map(|path| path.to_string_lossy()).collect();
+        if self.paths.len() > MAX_SHOWN {
+            names.push(format!("and {} more", self.paths.len() - MAX_SHOWN).into());
+        }
+        names.join(", ")
+    }
+
+    pub fn is_whole_source(&self) -> bool {
+        self.paths.iter().any(|path| path.is_empty())
     }
 }

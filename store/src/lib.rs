@@ -1,16 +1,35 @@
-//! The store: Nix's names and formats over BLAKE3 contents.
+//! The store: a directory of immutable objects that have Nix's store paths.
 //!
-//! [`Store`] is the entry point. The formats ([`Derivation`], [`Tree`], [`Root`]) stand apart from
-//! it. This crate knows nothing of the language or of building.
+//! Paths, derivations and NAR hashes are exactly Nix's. Underneath, each distinct file content is
+//! stored once, under its BLAKE3 hash. This crate knows nothing about the Nix language or about
+//! running builds.
+//!
+//! [`Store`] is the entry point. It looks objects up and adds them. Each other job has a type that
+//! borrows a `Store`:
+//!
+//! | Type | Job |
+//! |---|---|
+//! | [`ResultCache`] | Caches the results of builds, tests and downloads |
+//! | [`GarbageCollector`], [`GcRoots`] | Delete unused objects, and keep used ones alive |
+//! | [`Verifier`], [`Repair`] | Find and repair damaged objects |
+//! | [`transfer`] | Moves objects between stores |
+//! | [`DeferredObjects`] | Lets a dry run use objects without storing them |
+//! | [`IgnoredFilesTable`] | Records which sources contain files that Git ignores |
+//!
+//! The data formats ([`Derivation`], [`Tree`], [`nar`]) can be used without a `Store`.
 
+mod add;
 mod blobs;
+mod cache;
 mod cancellation;
+mod commit_queue;
+mod content_address;
 mod deferred;
+mod deprecated;
 mod derivation;
 mod difference;
 mod draft;
 mod error;
-mod failures;
 pub mod files;
 mod flusher;
 #[cfg(feature = "fuzzing")]
@@ -18,58 +37,52 @@ pub mod fuzzing;
 mod gc;
 mod hasher;
 mod ignored;
-mod index;
-mod ingest;
-mod links;
+mod layout;
 mod locks;
 pub mod nar;
-mod notes;
-mod outcomes;
 mod output;
-mod realisations;
+mod path_index;
+mod process_directory;
 mod record;
 mod references;
-mod register;
+mod registration;
 mod repair;
 mod rewrite;
-mod root;
-mod scratch;
+mod rootfs;
 mod source;
 mod store;
 mod structured;
-mod trail;
-mod transfer;
+mod text;
+pub mod transfer;
 mod tree;
 mod verify;
 
+pub use cache::{
+    CacheEntry, CachedResult, EntryKey, FailureHistory, HistoryKey, Provenance, REQUIRED_PASSES,
+    ResultCache, alias_key,
+};
 pub use cancellation::{CancelCallback, CancellationToken};
+pub use deferred::DeferredObjects;
+pub use deprecated::*;
 pub use derivation::{Derivation, Modulo, Output, Outputs, own_placeholder, upstream_placeholder};
 pub use difference::{Change, Difference};
 pub use error::{Context, Error, ErrorCategory, ErrorKind, Result};
-pub use failures::{FailureHistory, HistoryKey, REQUIRED_PASSES};
-pub use gc::{Collected, Collection, Holder};
+pub use gc::{GarbageCollector, GcOptions, GcRoots, GcSummary, Holder};
 pub use hasher::Hasher;
-pub use ignored::IgnoredFiles;
-pub use ingest::Text;
+pub use ignored::{IgnoredFiles, IgnoredFilesTable};
 pub use nix_derivation::store_path::{STORE_DIR, build_ca_path, build_text_path, output_path_name};
 pub use nix_derivation::{
     CAHash, ContentAddressMethod, HashAlgorithm, NixHash, StorePath, hash_bytes, nixbase32,
 };
-pub use notes::Notes;
-pub use outcomes::{Outcome, shortcut_key};
 pub use output::{Built, CompressedReferences};
+pub use process_directory::Scratch;
 pub use record::ObjectInfo;
-pub use references::Scanner;
+pub use references::{Scanner, find_mentions};
 pub use repair::{Lost, Repair};
-pub use root::{Attributes, Layer, Root};
-pub use scratch::Scratch;
+pub use rootfs::{Attributes, Layer, Root};
 pub use source::{FileType, Filter, Listing, Source, hash_file};
 pub use store::Store;
-pub use trail::Trail;
+pub use text::Text;
 pub use transfer::{Arrival, Claim, Imported, in_layers};
 pub use tree::{Digest, Entry, Kind, Tree};
-pub use verify::Damage;
-
-fn held<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+pub use verify::{Damage, Verifier};

@@ -1,72 +1,105 @@
-//! Named locks among the threads and processes that share a root.
+//! File locks between the threads and processes that share a store.
 //!
-//! Each is one byte of one empty file, so none leaves anything behind or needs room on the disk.
-//! It lasts until the returned file is dropped, or its process dies.
+//! A lock is released when its `File` is dropped or its process dies. A *named* lock is a lock on
+//! one byte of a shared empty file, at an offset that is the hash of the name. So named locks leave
+//! no files behind, and work on a full disk.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use crate::store::LOCKS;
-use crate::{Context, Result, Store, files};
+use crate::layout::LOCKS;
+use crate::{Context, Result, files};
 
-pub(crate) const NAMED: &str = "named";
-pub(crate) const REGISTER: &str = "register";
-pub(crate) const GATE: &str = "gate";
+const NAMED_LOCKS_FILE: &str = "named";
+const REGISTRATION_LOCK_FILE: &str = "register";
+const PINNING_LOCK_FILE: &str = "gate";
 
-impl Store {
-    /// Waits until no other thread or process holds the lock of this name.
-    pub fn lock(&self, name: &str) -> Result<File> {
-        take(self.root(), name)
+/// The locks of one store.
+pub(crate) struct StoreLocks {
+    directory: PathBuf,
+}
+
+impl StoreLocks {
+    pub(crate) fn new(store_directory: &Path) -> Self {
+        Self { directory: store_directory.join(LOCKS) }
     }
 
-    /// `None` if another holds it.
-    pub fn try_lock(&self, name: &str) -> Result<Option<File>> {
-        match request(self.root(), name, libc::F_OFD_SETLK) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            result => result.map(Some).path_context("lock", &self.root().join(LOCKS)),
+    /// Waits for the named lock.
+    pub(crate) fn lock_named(&self, name: &str) -> Result<File> {
+        self.lock_byte(name, libc::F_OFD_SETLKW).path_context("lock", &self.directory)
+    }
+
+    /// Takes the named lock, or returns `None` if it is already held.
+    pub(crate) fn try_lock_named(&self, name: &str) -> Result<Option<File>> {
+        match self.lock_byte(name, libc::F_OFD_SETLK) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            result => result.map(Some).path_context("lock", &self.directory),
         }
     }
 
-    /// While this is held, nobody else adds to `store/`, `blobs/` or `records/`.
+    /// Stops everyone else from adding to `store/`, `blobs/` and `records/`.
     pub(crate) fn lock_registration(&self) -> Result<File> {
-        files::lock(&self.root().join(LOCKS).join(REGISTER))
+        files::lock(&self.directory.join(REGISTRATION_LOCK_FILE))
     }
 
-    /// While this is held, nobody pins an object. Take it after [`Self::lock_registration`].
-    pub(crate) fn lock_pins(&self) -> Result<File> {
-        files::lock(&self.root().join(LOCKS).join(GATE))
+    /// Stops everyone from pinning objects. Take this lock after [`Self::lock_registration`].
+    pub(crate) fn lock_pinning(&self) -> Result<File> {
+        files::lock(&self.directory.join(PINNING_LOCK_FILE))
     }
 
-    /// While this is held, nobody else removes an object.
+    /// Opens the file of [`Self::lock_pinning`] without locking it. A process holds a shared lock
+    /// on this file while it pins an object.
+    pub(crate) fn open_pinning_lock(&self) -> Result<File> {
+        let path = self.directory.join(PINNING_LOCK_FILE);
+        File::options().create(true).append(true).open(&path).path_context("open", &path)
+    }
+
+    /// Stops everyone else from removing objects.
     pub(crate) fn lock_removal(&self) -> Result<File> {
-        self.lock("removal")
+        self.lock_named("removal")
     }
-}
 
-pub(crate) fn take(root: &Path, name: &str) -> Result<File> {
-    request(root, name, libc::F_OFD_SETLKW).path_context("lock", &root.join(LOCKS))
-}
-
-fn request(root: &Path, name: &str, command: libc::c_int) -> io::Result<File> {
-    let file = File::options().create(true).append(true).open(root.join(LOCKS).join(NAMED))?;
-    let hash = blake3::hash(name.as_bytes());
-    let number = u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("it has 32 bytes"));
-    let range = libc::flock {
-        l_type: libc::F_WRLCK as _,
-        l_whence: libc::SEEK_SET as _,
-        l_start: (number >> 2) as _,
-        l_len: 1,
-        l_pid: 0,
-    };
-    // SAFETY: the call only reads `range`. Unlike a plain record lock, this kind belongs to the
-    // open file and not to the process, so it keeps threads apart too.
-    while unsafe { libc::fcntl(file.as_raw_fd(), command, &range) } == -1 {
-        match io::Error::last_os_error() {
-            error if error.kind() == ErrorKind::Interrupted => {}
-            error => return Err(error),
+    /// Locks the byte that stands for `name`, with the given `fcntl` command.
+    fn lock_byte(&self, name: &str, command: libc::c_int) -> io::Result<File> {
+        let path = self.directory.join(NAMED_LOCKS_FILE);
+        let file = File::options().create(true).append(true).open(path)?;
+        let hash = blake3::hash(name.as_bytes());
+        let prefix = *hash.as_bytes().first_chunk().expect("a hash has 32 bytes");
+        let range = libc::flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: libc::SEEK_SET as _,
+            // The shift keeps the range within a signed 64-bit offset.
+            l_start: (u64::from_le_bytes(prefix) >> 2) as _,
+            l_len: 1,
+            l_pid: 0,
+        };
+        // Unlike a POSIX record lock, an OFD lock belongs to the open file and not to the process,
+        // so it also excludes other threads.
+        // SAFETY: the call only reads `range`.
+        while unsafe { libc::fcntl(file.as_raw_fd(), command, &range) } == -1 {
+            let error = io::Error::last_os_error();
+            if error.kind() != io::ErrorKind::Interrupted {
+                return Err(error);
+            }
         }
+        Ok(file)
     }
-    Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_named_lock_excludes_only_its_own_name_until_it_is_dropped() {
+        let directory = tempfile::tempdir().unwrap();
+        let locks = StoreLocks { directory: directory.path().to_owned() };
+        let lock = locks.lock_named("a").unwrap();
+        assert!(locks.try_lock_named("a").unwrap().is_none());
+        assert!(locks.try_lock_named("b").unwrap().is_some());
+        drop(lock);
+        assert!(locks.try_lock_named("a").unwrap().is_some());
+    }
 }

@@ -2,7 +2,7 @@
 
 mod read;
 
-pub(crate) use self::read::damaged;
+pub(crate) use self::read::damaged_nar_error;
 pub use self::read::{Member, read};
 use crate::{Kind, Result, Tree};
 

@@ -1,253 +1,251 @@
-//! Turns what a build left behind into store objects: finds their references, checks fixed hashes,
-//! and gives content-addressed outputs their final paths.
+//! Turns the files that a build created into store objects.
+//!
+//! This finds the references of each output, checks the hashes of fixed outputs, and computes the
+//! final paths of floating content-addressed outputs. A floating output is built under a provisional
+//! path, so every mention of that path is rewritten to the final one.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use bstr::ByteSlice;
-
-use crate::references::{HASH_LENGTH, Scanner, hash_part};
-use crate::register::Staged;
-use crate::rewrite::{Rewriter, rewrite_tree};
+use crate::content_address::content_hash;
+use crate::record::StagedObject;
+use crate::references::{Scanner, hash_part};
+use crate::registration::register;
+use crate::rewrite::rewrite_tree;
 use crate::{
-    CAHash, ContentAddressMethod, Context, Derivation, Error, ErrorCategory, HashAlgorithm, Hasher,
-    Kind, Listing, NixHash, ObjectInfo, Output, Outputs, Result, Source, Store, StorePath, Tree,
-    build_ca_path,
+    CAHash, Context, Derivation, Error, ErrorCategory, ErrorKind, Listing, ObjectInfo, Output,
+    Outputs, Result, Source, Store, StorePath, build_ca_path,
 };
-use crate::{files, nar};
 
-/// A finished build.
+/// A build that has succeeded, and whose outputs are not in the store yet.
 pub struct Built<'a> {
     pub derivation: &'a Derivation,
+    /// The path that is recorded as the deriver of the outputs.
     pub derivation_path: &'a StorePath,
-    /// The path under which each output was built. That of a floating output is provisional,
+    /// The path under which each output was built. The path of a floating output is provisional,
     /// unless `keeps_paths` is set.
     pub outputs: &'a Outputs,
-    /// A scratch folder that holds the outputs under those names. They are moved out of it.
+    /// The scratch directory that contains each output as `HASH-NAME`. They are moved out of it.
     pub folder: &'a Path,
     /// The objects that the outputs may refer to, besides each other.
     pub candidates: &'a BTreeSet<StorePath>,
-    /// Objects that the outputs refer to whether or not they mention them.
+    /// The objects that become references of every output, whether or not the output mentions them.
     pub required: &'a BTreeSet<StorePath>,
-    /// The build could pass an open file to another process, which may write to it later.
+    /// Whether the build could have passed an open file to a process outside its sandbox. That
+    /// process could still write to the file, so the outputs are copied before they are hashed.
     pub exposed: bool,
-    /// What compressed files mention, which a search of the outputs' own bytes cannot find.
+    /// The references inside compressed files, which scanning the outputs' bytes cannot find.
     pub compressed: &'a CompressedReferences,
-    /// Floating outputs keep the paths under which they were built, and get no content address.
+    /// Whether floating outputs keep the paths under which they were built. They then get no
+    /// content address.
     pub keeps_paths: bool,
 }
 
 /// For each output's name, the store paths that its compressed files mention.
 pub type CompressedReferences = BTreeMap<String, BTreeSet<StorePath>>;
 
-struct Scanned {
+/// An output that has been hashed and scanned for references, under the path that it was built at.
+struct ScannedOutput<'a> {
+    name: &'a str,
     contents: Source,
     references: BTreeSet<StorePath>,
 }
 
-impl Store {
-    /// Registers the outputs of a build, and returns their final paths.
-    pub fn add_outputs(&self, built: &Built<'_>) -> Result<Outputs> {
-        let (outputs, staged) = built.stage()?;
-        self.register(staged).map(|()| outputs)
+/// Scanned outputs, by the paths that they were built at.
+type ScannedOutputs<'a> = BTreeMap<&'a StorePath, ScannedOutput<'a>>;
+
+impl Built<'_> {
+    /// Moves the outputs into the store, and returns their final paths.
+    pub fn register(&self, store: &Store) -> Result<Outputs> {
+        let (outputs, objects) = self.stage()?;
+        register(store, objects)?;
+        Ok(outputs)
     }
 
-    /// Compares the outputs of a build with those of an `earlier` one. Each that differs is added
-    /// as an object of its own, named `NAME.check`, and returned.
-    pub fn compare_outputs(&self, built: &Built<'_>, earlier: &Outputs) -> Result<Outputs> {
-        let (outputs, staged) = built.stage()?;
+    /// Compares the outputs with those of an `earlier` build of the same derivation. Each output
+    /// that differs is added to the store under the name `NAME.check`, and is returned.
+    pub fn compare_with(&self, store: &Store, earlier: &Outputs) -> Result<Outputs> {
+        let (outputs, objects) = self.stage()?;
         let mut differing = Outputs::new();
-        for Staged { info, mut contents } in staged {
-            let (name, _) = outputs.iter().find(|(_, path)| **path == info.path).expect("named");
-            // A difference changes the paths of outputs, and their mentions are no news.
-            for (name, path) in outputs.iter().filter(|(_, path)| info.references.contains(path)) {
-                contents = moved(contents, path, &earlier[name])?;
+        for StagedObject { info, mut contents } in objects {
+            let (name, _) = outputs
+                .iter()
+                .find(|(_, path)| **path == info.path)
+                .expect("every staged object is an output");
+            // A difference in an output changes its path, and so every mention of that path. Those
+            // mentions are rewritten to the earlier path, which leaves only the real differences.
+            for (other_name, other_path) in &outputs {
+                if info.references.contains(other_path) {
+                    contents = rewrite_mentions(contents, other_path, &earlier[other_name])?;
+                }
             }
-            if contents.tree != self.tree(&earlier[name])? {
-                let label: String = info.path.name().chars().take(200).collect();
-                let kept = self.move_source(&format!("{label}.check"), contents)?;
-                differing.insert(name.clone(), kept);
+            if contents.tree != store.tree(&earlier[name])? {
+                // The name is shortened to leave room for the suffix within Nix's limit.
+                let short_name: String = info.path.name().chars().take(200).collect();
+                let copy = store.move_source(&format!("{short_name}.check"), contents)?;
+                differing.insert(name.clone(), copy);
             }
         }
         Ok(differing)
     }
-}
 
-impl Built<'_> {
-    /// The final path of each output, and the objects, each after those that it refers to.
-    fn stage(&self) -> Result<(Outputs, Vec<Staged>)> {
-        let mut pending = BTreeMap::new();
+    /// Returns the final path of each output, and the objects, each after those that it refers to.
+    fn stage(&self) -> Result<(Outputs, Vec<StagedObject>)> {
+        let mut pending = self.scan_all()?;
+        let mut final_paths: BTreeMap<StorePath, StorePath> = BTreeMap::new();
+        let mut objects = Vec::new();
+        while !pending.is_empty() {
+            // An output's final path depends on the final paths of the outputs that it refers to.
+            let ready = pending.iter().find(|(path, scanned)| {
+                scanned
+                    .references
+                    .iter()
+                    .all(|other| other == **path || !pending.contains_key(other))
+            });
+            let Some((&build_path, _)) = ready else {
+                return Err(Error::failure("its outputs refer to each other in a cycle"));
+            };
+            let scanned = pending.remove(build_path).expect("the output was just found");
+            let output = match &self.derivation.outputs[scanned.name] {
+                Output::Floating(..) if self.keeps_paths => {
+                    &Output::InputAddressed(build_path.clone())
+                }
+                output => output,
+            };
+            let mut object = finalise(output, build_path, scanned, &final_paths)?;
+            object.info.deriver = Some(self.derivation_path.clone());
+            final_paths.insert(build_path.clone(), object.info.path.clone());
+            objects.push(object);
+        }
+        let outputs =
+            self.outputs.iter().map(|(name, path)| (name.clone(), final_paths[path].clone()));
+        Ok((outputs.collect(), objects))
+    }
+
+    fn scan_all(&self) -> Result<ScannedOutputs<'_>> {
+        let mut outputs = ScannedOutputs::new();
         for (name, path) in self.outputs {
-            pending.insert(path, (name, self.scan(name, path)?));
+            outputs.insert(path, self.scan(name, path)?);
         }
         for (name, path) in self.outputs {
-            for mentioned in self.compressed.get(name).into_iter().flatten() {
-                // A mention in a compressed file is no reference if it would close a cycle, as when
-                // a program names its manual and the manual names the program.
-                if mentioned == path || !leads_to(&pending, mentioned, path) {
-                    let (_, scanned) = pending.get_mut(path).expect("every output was scanned");
+            let Some(mentioned_paths) = self.compressed.get(name) else { continue };
+            for mentioned in mentioned_paths {
+                // A mention in a compressed file is dropped if it would close a cycle, as when a
+                // program names its manual page and the compressed page names the program.
+                if mentioned == path || !is_reachable(&outputs, mentioned, path) {
+                    let scanned = outputs.get_mut(path).expect("every output was scanned");
                     scanned.references.insert(mentioned.clone());
                 }
             }
         }
-        let mut finals: BTreeMap<StorePath, StorePath> = BTreeMap::new();
-        let mut staged = Vec::new();
-        while !pending.is_empty() {
-            // An output's path may depend on those of the outputs that it refers to.
-            let ready = pending.iter().find(|(path, (_, scanned))| {
-                scanned.references.iter().all(|to| to == **path || !pending.contains_key(to))
-            });
-            let Some((&path, _)) = ready else {
-                return Err(Error::failure("its outputs refer to each other in a cycle"));
-            };
-            let (name, scanned) = pending.remove(path).expect("it was just found");
-            let output = match &self.derivation.outputs[name] {
-                Output::Floating(..) if self.keeps_paths => &Output::InputAddressed(path.clone()),
-                output => output,
-            };
-            let mut object = finish(output, path, scanned, &finals)?;
-            object.info.deriver = Some(self.derivation_path.clone());
-            finals.insert(path.clone(), object.info.path.clone());
-            staged.push(object);
-        }
-        let outputs = self.outputs.iter().map(|(name, path)| (name.clone(), finals[path].clone()));
-        Ok((outputs.collect(), staged))
+        Ok(outputs)
     }
 
-    fn scan(&self, name: &str, path: &StorePath) -> Result<Scanned> {
-        let mut location: PathBuf = self.folder.join(path.to_basename());
+    fn scan<'a>(&self, name: &'a str, path: &StorePath) -> Result<ScannedOutput<'a>> {
+        let location = self.folder.join(path.to_basename());
         if location.symlink_metadata().is_err() {
             return Err(Error::failure(format!("it did not create ${name}")));
         }
-        let builds_fault = |error: Error| error.with_category(ErrorCategory::Failure);
-        let mut listing = Listing::unlocking(&location).map_err(builds_fault)?;
+        let as_build_failure = |error: Error| error.with_category(ErrorCategory::Failure);
+        let mut listing = Listing::unlocking(&location).map_err(as_build_failure)?;
         if self.exposed {
-            let copy =
-                tempfile::tempdir_in(self.folder).path_context("write in", self.folder)?.keep();
-            location = copy.join("output");
-            listing = listing.copy_to(&location).and_then(|()| Listing::new(&location, None))?;
+            let directory =
+                tempfile::tempdir_in(self.folder).path_context("write in", self.folder)?;
+            let copy = directory.keep().join("output");
+            listing.copy_to(&copy)?;
+            listing = Listing::new(&copy, None)?;
         }
         let mut scanner = Scanner::new(self.candidates.iter().chain(self.outputs.values()));
-        let contents = listing.read_observed(&mut |bytes| scanner.feed(bytes));
-        Ok(Scanned {
-            contents: contents.map_err(builds_fault)?,
-            references: &scanner.finish() | self.required,
-        })
+        let contents =
+            listing.read_observed(&mut |bytes| scanner.feed(bytes)).map_err(as_build_failure)?;
+        let mut references = scanner.finish();
+        references.extend(self.required.iter().cloned());
+        Ok(ScannedOutput { name, contents, references })
     }
 }
 
-/// Whether references between the outputs lead from one path to another.
-fn leads_to(
-    outputs: &BTreeMap<&StorePath, (&String, Scanned)>,
-    from: &StorePath,
-    to: &StorePath,
-) -> bool {
-    let (mut seen, mut pending) = (BTreeSet::from([from]), vec![from]);
+/// Returns whether a chain of references between `outputs` leads from `from` to `to`.
+fn is_reachable(outputs: &ScannedOutputs<'_>, from: &StorePath, to: &StorePath) -> bool {
+    let mut seen = BTreeSet::from([from]);
+    let mut pending = vec![from];
     while let Some(path) = pending.pop() {
-        if let Some((_, scanned)) = outputs.get(path) {
-            pending.extend(scanned.references.iter().filter(|next| seen.insert(next)));
+        let Some(scanned) = outputs.get(path) else { continue };
+        for reference in &scanned.references {
+            if seen.insert(reference) {
+                pending.push(reference);
+            }
         }
     }
     seen.contains(to)
 }
 
-/// Names one output that was built at `built_at`. `finals` has the paths of its finished siblings.
-fn finish(
+/// Gives an output its final path, and rewrites its contents to match. `final_paths` maps the build
+/// path of each output that has been finalised to its final path.
+fn finalise(
     output: &Output,
-    built_at: &StorePath,
-    scanned: Scanned,
-    finals: &BTreeMap<StorePath, StorePath>,
-) -> Result<Staged> {
-    let Scanned { mut contents, references: found } = scanned;
-    let refers_to_itself = found.contains(built_at);
+    build_path: &StorePath,
+    scanned: ScannedOutput<'_>,
+    final_paths: &BTreeMap<StorePath, StorePath>,
+) -> Result<StagedObject> {
+    let mut contents = scanned.contents;
+    let refers_to_itself = scanned.references.contains(build_path);
     let mut references = BTreeSet::new();
-    for reference in found.iter().filter(|reference| *reference != built_at) {
-        let target = finals.get(reference).unwrap_or(reference);
-        contents = moved(contents, reference, target)?;
-        references.insert(target.clone());
+    for reference in scanned.references.iter().filter(|reference| *reference != build_path) {
+        let final_reference = final_paths.get(reference).unwrap_or(reference);
+        contents = rewrite_mentions(contents, reference, final_reference)?;
+        references.insert(final_reference.clone());
     }
     let (path, address) = match output {
-        Output::InputAddressed(_) | Output::Deferred => (built_at.clone(), None),
-        Output::Fixed(wanted) => {
-            let got = content_hash(&contents, wanted.method(), wanted.hash().algorithm(), None)?;
-            if got != wanted.hash() {
-                let (wanted, got) = (wanted.hash().to_sri_string(), got.to_sri_string());
-                return Err(Error::failure(format!(
-                    "hash mismatch\n  wanted {wanted}\n  got    {got}"
-                )));
-            }
-            if let Some(reference) = found.first() {
-                let message = format!("a fixed output may not refer to a store path: {reference}");
-                return Err(Error::failure(message));
-            }
-            (built_at.clone(), Some(wanted.clone()))
+        Output::InputAddressed(_) | Output::Deferred => (build_path.clone(), None),
+        Output::Fixed(expected) => {
+            check_fixed_output(&contents, &scanned.references, expected)?;
+            (build_path.clone(), Some(expected.clone()))
         }
         Output::Floating(method, algorithm) => {
-            let own = refers_to_itself.then_some(built_at);
-            let hash = content_hash(&contents, *method, *algorithm, own)?;
+            let self_reference = refers_to_itself.then_some(build_path);
+            let hash = content_hash(&contents, *method, *algorithm, self_reference)?;
             let address = CAHash::from_parts(*method, *algorithm, hash.digest_as_bytes())
                 .map_err(Error::failure)?;
-            let path = build_ca_path(built_at.name(), &address, &references, refers_to_itself);
-            (path.map_err(Error::failure)?, Some(address))
+            let path = build_ca_path(build_path.name(), &address, &references, refers_to_itself)
+                .map_err(Error::failure)?;
+            (path, Some(address))
         }
     };
     if refers_to_itself {
-        contents = moved(contents, built_at, &path)?;
+        contents = rewrite_mentions(contents, build_path, &path)?;
         references.insert(path.clone());
     }
     let info = ObjectInfo { references, ..ObjectInfo::new(path, &contents, address.as_ref()) };
-    Ok(Staged { info, contents })
+    Ok(StagedObject { info, contents })
 }
 
-/// Makes the contents mention `to` wherever they mention `from`.
-fn moved(contents: Source, from: &StorePath, to: &StorePath) -> Result<Source> {
+/// Fails unless a fixed output has the expected hash and no references.
+fn check_fixed_output(
+    contents: &Source,
+    references: &BTreeSet<StorePath>,
+    expected: &CAHash,
+) -> Result<()> {
+    let actual = content_hash(contents, expected.method(), expected.hash().algorithm(), None)?;
+    if actual != expected.hash() {
+        let message = format!(
+            "hash mismatch\n  wanted {}\n  got    {}",
+            expected.hash().to_sri_string(),
+            actual.to_sri_string()
+        );
+        return Err(Error::failure(message).with_kind(ErrorKind::HashMismatch));
+    }
+    if let Some(reference) = references.first() {
+        let message = format!("a fixed output may not refer to a store path: {reference}");
+        return Err(Error::failure(message));
+    }
+    Ok(())
+}
+
+/// Replaces every mention of `from` in the files with `to`, and hashes the files again.
+fn rewrite_mentions(contents: Source, from: &StorePath, to: &StorePath) -> Result<Source> {
     if from == to {
         return Ok(contents);
     }
     rewrite_tree(&contents.location, &contents.tree, &hash_part(from), &hash_part(to))?;
     Source::read(&contents.location, None)
-}
-
-/// Hashes contents as Nix does, with zeros for the hash of their `own` path.
-pub(crate) fn content_hash(
-    contents: &Source,
-    method: ContentAddressMethod,
-    algorithm: HashAlgorithm,
-    own: Option<&StorePath>,
-) -> Result<NixHash> {
-    let is_plain =
-        matches!(contents.tree.entry(Tree::TOP).kind, Kind::File { executable: false, .. });
-    match method {
-        ContentAddressMethod::Nar if algorithm == HashAlgorithm::Sha256 && own.is_none() => {
-            Ok(contents.nar_hash.clone())
-        }
-        ContentAddressMethod::Nar => {
-            let mut hasher = Hasher::new(algorithm);
-            let zeros = [0; HASH_LENGTH];
-            let (Source { tree, location, .. }, own) = (contents, own.map_or(zeros, hash_part));
-            let mut rewriter = Rewriter::new(&own, &zeros);
-            // A name may hold that hash too, and must not sort by it.
-            let children = |folder| {
-                let mut children: Vec<_> = tree.children(folder).collect();
-                children.sort_by_cached_key(|at| tree.entry(*at).name.replace(own, zeros));
-                children.into_iter()
-            };
-            let mut sink =
-                |bytes: &[u8]| _ = rewriter.feed(bytes, |settled| hasher.update(settled));
-            nar::write_in_order(tree, children, &mut sink, |position, sink| {
-                files::read_chunks(&tree.locate(location, position)?, |chunk| {
-                    sink(chunk);
-                    Ok(())
-                })
-            })?;
-            hasher.update(&rewriter.finish());
-            Ok(hasher.finalize())
-        }
-        ContentAddressMethod::Git => Err(Error::input("outputHashMode \"git\" is not supported")),
-        _ if is_plain => crate::hash_file(&contents.location, algorithm),
-        _ => Err(Error::failure(
-            "with a flat hash, the output must be a file that is not executable",
-        )
-        .hint("set outputHashMode = \"recursive\"")),
-    }
 }

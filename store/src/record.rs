@@ -1,6 +1,12 @@
-//! The durable record of a store object. The SQLite file is only an index of these.
+//! The record of a store object: the file in `records/` that contains its metadata.
+//!
+//! A record is one line of JSON, an [`ObjectInfo`], followed by the object's [`Tree`] in postcard.
+//! An object counts as being in the store only once its record exists.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
 use std::time::SystemTime;
 
 use bstr::ByteSlice;
@@ -8,27 +14,35 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{CAHash, Source, StorePath, Tree};
 
+/// The metadata of a store object, as `store path-info` shows it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ObjectInfo {
-    #[serde(deserialize_with = "one_path")]
+    #[serde(deserialize_with = "deserialize_path")]
     pub path: StorePath,
-    /// The hash of its Merkle tree, in hexadecimal.
+    /// The Merkle hash of the object's [`Tree`], in hexadecimal.
     pub digest: String,
-    /// As `sha256:` and Nix's base 32.
+    /// The hash of the object's NAR, as `sha256:` followed by Nix's base 32.
     pub nar_hash: String,
     pub nar_size: u64,
-    #[serde(deserialize_with = "path_set")]
+    #[serde(deserialize_with = "deserialize_path_set")]
     pub references: BTreeSet<StorePath>,
-    /// Nix's content address, if the path follows from the contents.
+    /// Nix's content address, if the object's path is computed from its contents.
     pub content_address: Option<String>,
-    /// The derivation that first gave it.
-    #[serde(deserialize_with = "optional_path")]
+    /// The derivation that first produced the object.
+    #[serde(deserialize_with = "deserialize_optional_path")]
     pub deriver: Option<StorePath>,
-    /// Seconds since the epoch.
+    /// When the object was added to this store, in seconds since the epoch.
     pub registered: u64,
 }
 
+/// A complete object in a scratch directory, which is waiting to be registered.
+pub(crate) struct StagedObject {
+    pub info: ObjectInfo,
+    pub contents: Source,
+}
+
 impl ObjectInfo {
+    /// Describes a new object that has no references and no deriver.
     pub(crate) fn new(path: StorePath, contents: &Source, address: Option<&CAHash>) -> Self {
         Self {
             path,
@@ -38,16 +52,15 @@ impl ObjectInfo {
             references: BTreeSet::new(),
             content_address: address.map(CAHash::to_nix_string),
             deriver: None,
-            registered: now(),
+            registered: seconds_since_epoch(),
         }
     }
 }
 
-pub(crate) fn now() -> u64 {
+pub(crate) fn seconds_since_epoch() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
 
-/// One line of JSON, then the tree.
 pub(crate) fn encode(info: &ObjectInfo, tree: &Tree) -> Vec<u8> {
     let mut bytes = serde_json::to_vec(info).expect("a record holds only plain data");
     bytes.push(b'\n');
@@ -55,19 +68,30 @@ pub(crate) fn encode(info: &ObjectInfo, tree: &Tree) -> Vec<u8> {
     bytes
 }
 
-/// `None` if the record is damaged.
+/// Returns `None` if the record is damaged.
 pub(crate) fn decode(bytes: &[u8]) -> Option<(ObjectInfo, Tree)> {
-    let (info, tree) = bytes.split_once_str("\n")?;
-    let (info, tree): (ObjectInfo, _) = (serde_json::from_slice(info).ok()?, Tree::decode(tree)?);
+    let (first_line, tree) = bytes.split_once_str("\n")?;
+    let info: ObjectInfo = serde_json::from_slice(first_line).ok()?;
+    let tree = Tree::decode(tree)?;
     (tree.digest().to_string() == info.digest).then_some((info, tree))
 }
 
-/// Reads back what [`StorePath`] serializes to, which its own crate does not do.
+/// Reads only the first line of a record, so the time does not depend on the size of the tree.
+/// Returns `None` if that line cannot be read or is damaged.
+pub(crate) fn read_info(record_file: &Path) -> Option<ObjectInfo> {
+    let mut reader = BufReader::with_capacity(4096, File::open(record_file).ok()?);
+    let mut first_line = Vec::new();
+    reader.read_until(b'\n', &mut first_line).ok()?;
+    serde_json::from_slice(&first_line).ok()
+}
+
+/// Deserializes a [`StorePath`] from `HASH-NAME`. `nix-derivation` serializes paths in that form,
+/// but cannot deserialize them.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct BaseName(pub StorePath);
+pub(crate) struct Basename(pub StorePath);
 
-impl TryFrom<String> for BaseName {
+impl TryFrom<String> for Basename {
     type Error = nix_derivation::store_path::Error;
 
     fn try_from(name: String) -> Result<Self, Self::Error> {
@@ -75,16 +99,18 @@ impl TryFrom<String> for BaseName {
     }
 }
 
-fn one_path<'de, D: Deserializer<'de>>(from: D) -> Result<StorePath, D::Error> {
-    Ok(BaseName::deserialize(from)?.0)
+fn deserialize_path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<StorePath, D::Error> {
+    Ok(Basename::deserialize(deserializer)?.0)
 }
 
-fn path_set<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeSet<StorePath>, D::Error> {
-    Ok(Vec::<BaseName>::deserialize(from)?.into_iter().map(|name| name.0).collect())
+fn deserialize_path_set<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<BTreeSet<StorePath>, D::Error> {
+    Ok(Vec::<Basename>::deserialize(deserializer)?.into_iter().map(|name| name.0).collect())
 }
 
-pub(crate) fn optional_path<'de, D: Deserializer<'de>>(
-    from: D,
+pub(crate) fn deserialize_optional_path<'de, D: Deserializer<'de>>(
+    deserializer: D,
 ) -> Result<Option<StorePath>, D::Error> {
-    Ok(Option::<BaseName>::deserialize(from)?.map(|name| name.0))
+    Ok(Option::<Basename>::deserialize(deserializer)?.map(|name| name.0))
 }

@@ -1,136 +1,94 @@
-//! Mends damaged objects from what the store still has, and takes out those that it cannot.
+//! Repairs damaged objects from what the store still has, and removes those that cannot be repaired.
+//!
+//! A damaged file is restored from its blob, and a damaged blob from a file. A damaged record is
+//! reconstructed from the object's files where its content address proves the result right.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
+use std::fs::{self, File};
+use std::path::Path;
 
-use crate::blobs::{Blob, mode};
-use crate::register::Staged;
-use crate::{Context, Damage, ObjectInfo, Result, Source, Store, StorePath, Tree, files, record};
+use crate::blobs::{Blob, file_mode};
+use crate::content_address::{address_matches_path, content_hash, info_matches_contents};
+use crate::record::{self, StagedObject};
+use crate::registration::{discard_rootfs_copies, move_into_store, unregister};
+use crate::{
+    CAHash, ContentAddressMethod, Context, Damage, HashAlgorithm, Listing, ObjectInfo, Result,
+    Scanner, Source, Store, StorePath, Tree, Verifier, files, output_path_name,
+};
 
-/// A repair that has begun. Until it is finished, objects may refer to lost ones, so that those can
-/// be built again in the meantime.
+/// A repair in progress. Between [`Self::start`] and [`Self::finish`], objects may refer to lost
+/// objects, which gives the caller the chance to build the lost objects again.
 pub struct Repair<'a> {
     store: &'a Store,
+    /// The damage that was found.
     pub damage: Vec<Damage>,
     pub lost: Vec<Lost>,
-    _lock: File,
+    _removal_lock: File,
 }
 
-/// An object that is no longer in the store.
+/// An object that could not be repaired, and has been removed from the store.
 pub struct Lost {
     pub path: StorePath,
+    /// The derivation that can probably build the object again.
     pub deriver: Option<StorePath>,
 }
 
-impl Store {
-    /// Verifies `paths` as [`Self::verify`] does, and mends or removes what is damaged.
-    pub fn repair(&self, paths: &[StorePath], done: impl Fn() + Sync) -> Result<Repair<'_>> {
-        let lock = self.lock_removal()?;
-        let damage = self.damage(paths, done)?;
-        let mut suspects: BTreeSet<_> = damage.iter().map(|it| it.path.clone()).collect();
-        for Damage { path, .. } in &damage {
-            let references = self.recorded_references(path)?.into_iter();
-            suspects.extend(references.filter(|reference| !self.record_path(reference).exists()));
-        }
-        let described = suspects.into_iter().map(|path| Ok((self.descriptions(&path)?, path)));
-        let described: Vec<_> = described.collect::<Result<_>>()?;
-        // One object may hold the only good copy of a file that another needs.
-        for (descriptions, path) in &described {
-            descriptions.iter().try_for_each(|(_, tree)| self.rescue_blobs(path, tree))?;
-        }
-        let mut lost = Vec::new();
-        for (descriptions, path) in described {
-            let deriver = descriptions.first().and_then(|(info, _)| info.deriver.clone());
-            let scratch = self.scratch()?;
-            let candidates = (0..).zip(descriptions).map(|(number, (info, tree))| {
-                self.reassemble(info, tree, &scratch.join(format!("{number}")))
-            });
-            let mended = candidates.filter_map(Result::transpose).next().transpose()?;
-            match mended {
-                Some(object) => self.replace(object)?,
-                None => {
-                    self.take_out(std::slice::from_ref(&path))?;
-                    lost.push(Lost { path, deriver });
-                }
-            }
-        }
-        Ok(Repair { store: self, damage, lost, _lock: lock })
-    }
-
-    /// What an object may be meant to be: by its record, or by its row in the index.
-    fn descriptions(&self, path: &StorePath) -> Result<Vec<(ObjectInfo, Tree)>> {
-        let recorded = self.read_record(path)?;
-        let tree = match &recorded {
-            Some((_, tree)) => Some(tree.clone()),
-            None => Source::read(&self.real_path(path), None).ok().map(|found| found.tree),
-        };
-        let indexed = self.index.get(path).filter(|it| recorded.iter().all(|(info, _)| info != it));
-        Ok(recorded.into_iter().chain(indexed.zip(tree)).collect())
-    }
-
-    /// Leaves no bad blob of this tree, and makes good ones from the object's own files.
-    fn rescue_blobs(&self, path: &StorePath, tree: &Tree) -> Result<()> {
-        for (blob, positions) in Blob::all_of(tree) {
-            let stored = self.path_of(&blob);
-            if !blob.is_in(&stored) {
-                files::remove(&stored)?;
-                let own = positions.iter().flat_map(|at| tree.locate(&self.real_path(path), *at));
-                match own.into_iter().find(|file| blob.is_in(file)) {
-                    Some(file) => self.copy_blob(&file, &stored)?,
-                    None => continue,
-                }
-            }
-            files::set_mode(&stored, mode(blob.executable))?;
-            files::set_store_time(&stored)?;
-        }
-        Ok(())
-    }
-
-    /// Lays an object out from the blobs. `None` if one is missing, or `info` is wrong.
-    fn reassemble(
-        &self,
-        info: ObjectInfo,
-        tree: Tree,
-        location: &std::path::Path,
-    ) -> Result<Option<Staged>> {
-        if Blob::all_of(&tree).keys().any(|blob| !self.path_of(blob).exists()) {
-            return Ok(None);
-        }
-        self.lay_out(&tree, location, |blob| self.path_of(blob))?;
-        let contents = Source::hash(location, tree)?;
-        Ok(info.describes(&contents).then_some(Staged { info, contents }))
-    }
-
-    /// Puts a sound copy in the place of a damaged object, which stays registered throughout.
-    fn replace(&self, Staged { info, contents }: Staged) -> Result<()> {
-        self.seal(&contents)?;
-        files::sync_file_system(self.root())?;
-        let _lock = self.lock_registration()?;
-        self.discard_derived(&info.path)?;
-        self.put_in_place(&contents, &info.path)?;
-        files::sync_file_system(self.root())?;
-        let (pending, target) = (self.area().new_name(), self.record_path(&info.path));
-        files::write_atomically(&pending, &record::encode(&info, &contents.tree))?;
-        std::fs::rename(&pending, &target).path_context("write", &target)?;
-        self.index.remove(std::slice::from_ref(&info.path));
-        files::sync(&target.with_file_name("."))
-    }
-
-    fn take_out(&self, paths: &[StorePath]) -> Result<()> {
-        let _lock = self.lock_registration()?;
-        self.unregister(paths)?;
-        paths.iter().try_for_each(|path| files::remove(&self.real_path(path)))
-    }
+/// An object that needs repair, with what is still known about it.
+struct BrokenObject {
+    path: StorePath,
+    /// The object's record, if that is intact or could be reconstructed.
+    record: Option<(ObjectInfo, Tree)>,
+    deriver: Option<StorePath>,
 }
 
-impl Repair<'_> {
-    /// Removes whatever still refers to a lost object, and returns all that is gone.
+impl<'a> Repair<'a> {
+    /// Verifies `paths` like [`Verifier::verify`], and repairs or removes each damaged object.
+    pub fn start(
+        store: &'a Store,
+        paths: &[StorePath],
+        on_progress: impl Fn() + Sync,
+    ) -> Result<Self> {
+        let removal_lock = store.locks.lock_removal()?;
+        let damage = Verifier::new(store).verify_locked(paths, on_progress)?;
+        let mut broken_paths = BTreeSet::new();
+        for Damage { path, .. } in &damage {
+            broken_paths.insert(path.clone());
+            let references = store.recorded_references(path)?.into_iter();
+            broken_paths.extend(references.filter(|reference| !store.has_record(reference)));
+        }
+        let broken_objects =
+            broken_paths.into_iter().map(|path| BrokenObject::inspect(store, path));
+        let broken_objects: Vec<_> = broken_objects.collect::<Result<_>>()?;
+        // All blobs are restored first, because one object may have the only good copy of a file
+        // that another object needs.
+        for object in &broken_objects {
+            if let Some((_, tree)) = &object.record {
+                restore_blobs(store, &object.path, tree)?;
+            }
+        }
+        let mut lost = Vec::new();
+        for BrokenObject { path, record, deriver } in broken_objects {
+            let scratch = store.scratch()?;
+            if let Some((info, tree)) = record
+                && let Some(copy) = reassemble(store, info, tree, &scratch.join("object"))?
+            {
+                replace_object(store, copy)?;
+            } else {
+                remove_objects(store, std::slice::from_ref(&path))?;
+                lost.push(Lost { path, deriver });
+            }
+        }
+        Ok(Self { store, damage, lost, _removal_lock: removal_lock })
+    }
+
+    /// Removes every object whose closure contains an object that is still lost. Returns the lost
+    /// and the removed objects.
     pub fn finish(self) -> Result<Vec<StorePath>> {
         let store = self.store;
-        let lost = self.lost.into_iter().map(|lost| lost.path);
-        let mut gone: Vec<_> = lost.filter(|path| !store.record_path(path).exists()).collect();
-        if gone.is_empty() {
-            return Ok(gone);
+        let lost_paths = self.lost.into_iter().map(|lost| lost.path);
+        let mut removed: Vec<_> = lost_paths.filter(|path| !store.has_record(path)).collect();
+        if removed.is_empty() {
+            return Ok(removed);
         }
         let mut referrers: HashMap<_, Vec<_>> = HashMap::new();
         for path in store.paths()? {
@@ -138,12 +96,146 @@ impl Repair<'_> {
                 referrers.entry(reference).or_default().push(path.clone());
             }
         }
-        let (mut seen, mut next): (BTreeSet<_>, _) = (gone.iter().cloned().collect(), 0);
-        while let Some(path) = gone.get(next) {
-            let above = referrers.remove(path).unwrap_or_default();
-            gone.extend(above.into_iter().filter(|path| seen.insert(path.clone())));
+        // This is a breadth-first search that uses `removed` as its queue.
+        let mut seen: BTreeSet<_> = removed.iter().cloned().collect();
+        let mut next = 0;
+        while let Some(path) = removed.get(next) {
+            for referrer in referrers.remove(path).unwrap_or_default() {
+                if seen.insert(referrer.clone()) {
+                    removed.push(referrer);
+                }
+            }
             next += 1;
         }
-        store.take_out(&Vec::from_iter(gone.iter().rev().cloned())).map(|()| gone)
+        let referrers_first: Vec<_> = removed.iter().rev().cloned().collect();
+        remove_objects(store, &referrers_first)?;
+        Ok(removed)
     }
+}
+
+impl BrokenObject {
+    fn inspect(store: &Store, path: StorePath) -> Result<Self> {
+        if let Some((info, tree)) = store.try_record(&path)? {
+            return Ok(Self { path, deriver: info.deriver.clone(), record: Some((info, tree)) });
+        }
+        // If the record's first line is intact, the object's own files can supply the tree.
+        if let Some(info) = store.read_info(&path) {
+            let deriver = info.deriver.clone();
+            let contents = Source::read(&store.real_path(&path), None).ok();
+            let record = contents.map(|contents| (info, contents.tree));
+            return Ok(Self { path, record, deriver });
+        }
+        let all_paths = store.paths()?;
+        let deriver = guess_deriver(store, &path, &all_paths);
+        let mut record = reconstruct_record(store, &path, &all_paths);
+        if let Some((info, _)) = &mut record {
+            info.deriver = deriver.clone();
+        }
+        Ok(Self { path, record, deriver })
+    }
+}
+
+/// Reconstructs the record of a content-addressed object from its files, by scanning them for
+/// references to `all_paths`. Returns `None` unless the result hashes to the object's store path.
+fn reconstruct_record(
+    store: &Store,
+    path: &StorePath,
+    all_paths: &[StorePath],
+) -> Option<(ObjectInfo, Tree)> {
+    let mut scanner = Scanner::new(all_paths.iter().chain([path]));
+    let listing = Listing::new(&store.real_path(path), None).ok()?;
+    let contents = listing.read_observed(&mut |bytes| scanner.feed(bytes)).ok()?;
+    let mentioned = scanner.finish();
+    let algorithm = HashAlgorithm::Sha256;
+    // A source has no references, even if its files mention store paths.
+    for references in [mentioned, BTreeSet::new()] {
+        use ContentAddressMethod::{Flat, Nar, Text};
+        for method in [Nar, Text, Flat] {
+            if let Ok(hash) = content_hash(&contents, method, algorithm, references.get(path))
+                && let Ok(address) = CAHash::from_parts(method, algorithm, hash.digest_as_bytes())
+                && address_matches_path(&address, &references, path)
+            {
+                let info = ObjectInfo::new(path.clone(), &contents, Some(&address));
+                return Some((ObjectInfo { references, ..info }, contents.tree));
+            }
+        }
+    }
+    None
+}
+
+/// Returns the most recently added derivation among `all_paths` that may have produced `path`. An
+/// output whose path is unknown before the build can only be matched by its name.
+fn guess_deriver(store: &Store, path: &StorePath, all_paths: &[StorePath]) -> Option<StorePath> {
+    let may_have_produced = |candidate: &&StorePath| {
+        let Some(name) = candidate.name().strip_suffix(".drv") else { return false };
+        if !path.name().starts_with(name) {
+            return false;
+        }
+        let Ok(derivation) = store.read_derivation(candidate) else { return false };
+        derivation.outputs.keys().any(|output| match derivation.output_path(output) {
+            Ok(Some(output_path)) => output_path == *path,
+            _ => output_path_name(name, output).is_ok_and(|name| name == path.name()),
+        })
+    };
+    let candidates = all_paths.iter().filter(may_have_produced);
+    candidates.max_by_key(|drv| store.read_info(drv).map(|info| info.registered)).cloned()
+}
+
+/// Removes each damaged blob of `tree`, and restores it if the object has an intact copy.
+fn restore_blobs(store: &Store, path: &StorePath, tree: &Tree) -> Result<()> {
+    let location = store.real_path(path);
+    for (blob, positions) in Blob::positions_in(tree) {
+        let blob_path = store.blobs.path(&blob);
+        if !blob.matches_file(&blob_path) {
+            files::remove(&blob_path)?;
+            let mut copies =
+                positions.iter().filter_map(|position| tree.locate(&location, *position).ok());
+            let Some(intact) = copies.find(|file| blob.matches_file(file)) else { continue };
+            store.blobs.add_copy(&blob, &intact, store.process_directory())?;
+        }
+        files::set_mode(&blob_path, file_mode(blob.executable))?;
+        files::set_store_time(&blob_path)?;
+    }
+    Ok(())
+}
+
+/// Creates a new copy of an object at `location` from its blobs. Returns `None` if a blob is
+/// missing, or if the copy does not match `info`.
+fn reassemble(
+    store: &Store,
+    info: ObjectInfo,
+    tree: Tree,
+    location: &Path,
+) -> Result<Option<StagedObject>> {
+    if Blob::positions_in(&tree).keys().any(|blob| !store.blobs.path(blob).exists()) {
+        return Ok(None);
+    }
+    store.blobs.create_tree(&tree, location, |blob| store.blobs.path(blob))?;
+    let contents = Source::hash(location, tree)?;
+    Ok(info_matches_contents(&info, &contents).then_some(StagedObject { info, contents }))
+}
+
+/// Replaces a damaged object and its record with an intact copy. The old record is never removed, so
+/// the object stays registered throughout.
+fn replace_object(store: &Store, StagedObject { info, contents }: StagedObject) -> Result<()> {
+    store.blobs.seal(&contents, store.process_directory())?;
+    files::sync_file_system(store.root())?;
+    let _lock = store.locks.lock_registration()?;
+    discard_rootfs_copies(store, &info.path)?;
+    move_into_store(store, &contents, &info.path)?;
+    files::sync_file_system(store.root())?;
+    let temporary = store.process_directory().temporary_path();
+    files::write_atomically(&temporary, &record::encode(&info, &contents.tree))?;
+    let record_path = store.record_path(&info.path);
+    fs::rename(&temporary, &record_path).path_context("write", &record_path)?;
+    files::sync(&record_path.with_file_name("."))
+}
+
+fn remove_objects(store: &Store, paths: &[StorePath]) -> Result<()> {
+    let _lock = store.locks.lock_registration()?;
+    unregister(store, paths)?;
+    for path in paths {
+        files::remove(&store.real_path(path))?;
+    }
+    Ok(())
 }

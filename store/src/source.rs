@@ -6,7 +6,7 @@ mod relay;
 use std::path::{Path, PathBuf};
 
 pub use self::listing::{FileType, Filter, Listing};
-pub(crate) use self::relay::sha256;
+pub(crate) use self::relay::hash_stream;
 use crate::files::read_chunks;
 use crate::{
     CAHash, Error, ErrorCategory, HashAlgorithm, Hasher, Kind, NixHash, Result, StorePath, Tree,
@@ -50,7 +50,7 @@ impl Source {
                 Ok(())
             })
         };
-        let (nar_hash, nar_size) = sha256(size, write).expect("nothing is read");
+        let (nar_hash, nar_size) = hash_stream(size, write).expect("nothing is read");
         Self { location, tree, nar_hash, nar_size }
     }
 
@@ -79,13 +79,17 @@ impl Source {
                 blake3.update(chunk);
                 whole.extend_from_slice(if is_taken { chunk } else { &[] });
                 sink(chunk);
-                if blake3.count() > size { Err(changed(&path)) } else { Ok(()) }
+                if blake3.count() > size {
+                    Err(modified_while_reading_error(&path))
+                } else {
+                    Ok(())
+                }
             })
             .map_err(|error| {
                 if path.exists() {
                     error.with_category(ErrorCategory::Input)
                 } else {
-                    changed(&path)
+                    modified_while_reading_error(&path)
                 }
             })?;
             let digest = blake3.finalize().into();
@@ -94,9 +98,9 @@ impl Source {
                 taker(position, &kind, whole);
             }
             files.push((position, kind));
-            if blake3.count() == size { Ok(()) } else { Err(changed(&path)) }
+            if blake3.count() == size { Ok(()) } else { Err(modified_while_reading_error(&path)) }
         };
-        let (nar_hash, nar_size) = sha256(tree.file_bytes(), |hash| {
+        let (nar_hash, nar_size) = hash_stream(tree.file_bytes(), |hash| {
             let mut sink = |bytes: &[u8]| {
                 hash(bytes);
                 observer(bytes);
@@ -118,7 +122,11 @@ pub fn hash_file(path: &Path, algorithm: HashAlgorithm) -> Result<NixHash> {
     Ok(hasher.finalize())
 }
 
-pub(crate) fn changed(path: &Path) -> Error {
+pub(crate) fn modified_while_reading_error(path: &Path) -> Error {
     Error::input(format!("{} changed while it was being read", path.display()))
         .hint("run the command again once nothing writes to it")
+}
+
+pub(crate) fn flat_file_path(name: &str, hash: &NixHash) -> Result<StorePath> {
+    build_ca_path(name, &CAHash::Flat(hash.clone()), [], false).map_err(Error::input)
 }

@@ -1,217 +1,224 @@
-//! A store root on disk: opening it, and asking what it holds. See docs/reference/formats.md for its layout.
+//! Opens a store directory, and looks up the objects in it.
+//!
+//! The methods that add objects are in `add.rs`. docs/reference/formats.md describes the layout of
+//! the directory.
 
-use std::collections::BTreeSet;
-use std::ffi::OsStr;
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsString;
+use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use crate::deferred::DeferredObjects;
+use parking_lot::Mutex;
+
+use crate::blobs::{self, BlobStore};
+use crate::commit_queue::CommitQueue;
 use crate::flusher::Flusher;
-use crate::index::Index;
-use crate::register::Queue;
-use crate::scratch::Area;
+use crate::layout::{self, CACHE, LOGS, OBJECTS, RECORDS, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES};
+use crate::locks::StoreLocks;
+use crate::path_index::PathIndex;
+use crate::process_directory::ProcessDirectory;
 use crate::{
-    Context, Derivation, Error, ObjectInfo, Result, STORE_DIR, Scratch, StorePath, Tree, files,
-    record,
+    Context, Derivation, Difference, Digest, Error, ErrorKind, ObjectInfo, Result, STORE_DIR,
+    Scratch, Source, StorePath, Tree, files, record,
 };
 
-const FORMAT: u32 = 1;
+/// The number of symlinks that the kernel follows in one path lookup.
+const MAX_SYMLINKS: usize = 40;
 
-pub(crate) const OBJECTS: &str = "store";
-pub(crate) const BLOBS: &str = "blobs";
-pub(crate) const RECORDS: &str = "records";
-pub(crate) const REALISATIONS: &str = "realisations";
-/// It is created when something first fails.
-pub(crate) const FAILURES: &str = "failures";
-pub(crate) const CACHE: &str = "cache";
-pub(crate) const DERIVED: &str = "cache/roots";
-pub(crate) const SHIFTED: &str = "cache/shifted-roots";
-pub(crate) const IGNORED: &str = "ignored";
-pub(crate) const LINKS: &str = "links";
-pub(crate) const LOCKS: &str = "locks";
-pub(crate) const LOGS: &str = "logs";
-pub(crate) const AREAS: &str = "tmp";
-pub(crate) const FOLDERS: [&str; 9] =
-    [OBJECTS, BLOBS, RECORDS, REALISATIONS, CACHE, LINKS, LOCKS, LOGS, AREAS];
-
-/// Any number of threads and processes may use one root at once.
+/// An open store. Any number of threads and processes may use one store directory at once.
 ///
-/// An object that this has found or added stays, whoever collects garbage, for as long as it lives.
+/// Every object that a `Store` finds or adds is *pinned*: no garbage collector, in any process,
+/// removes the object until the `Store` is dropped.
 pub struct Store {
-    root: PathBuf,
-    pub(crate) index: Index,
-    pub(crate) queue: Queue,
+    directory: PathBuf,
+    pub(crate) blobs: BlobStore,
+    pub(crate) locks: StoreLocks,
+    pub(crate) commit_queue: CommitQueue,
     pub(crate) flusher: Flusher,
-    /// See [`Self::stop_recording_failures`].
-    pub(crate) is_exiting: AtomicBool,
-    pub(crate) deferred: DeferredObjects,
-    /// A store that only looks has none.
-    area: Option<Area>,
+    path_index: Mutex<PathIndex>,
+    /// Set by [`ResultCache::stop_recording_failures`](crate::ResultCache::stop_recording_failures).
+    pub(crate) failure_histories_are_frozen: AtomicBool,
+    pub(crate) deferred_objects: Mutex<HashMap<StorePath, Arc<DeferredObject>>>,
+    /// Temporary copies of the deferred objects whose files had to be read.
+    pub(crate) deferred_copies: Mutex<HashMap<StorePath, Scratch>>,
+    /// This is `None` if the store was opened with [`Self::open_unpinned`].
+    process_directory: Option<ProcessDirectory>,
+}
+
+/// An object that this process treats as stored, although it has not been written to the store.
+/// See [`DeferredObjects`](crate::DeferredObjects).
+pub(crate) struct DeferredObject {
+    pub info: ObjectInfo,
+    pub contents: Source,
+    /// The bytes of a text object, which has no file on disk.
+    pub text: Option<Vec<u8>>,
 }
 
 impl Store {
-    /// Opens the root, creating it if need be, and closes it to other users.
-    pub fn open(root: &Path) -> Result<Self> {
-        Self::new(root, true)
+    /// Opens the store in `directory`, and makes it inaccessible to other users. A missing or empty
+    /// directory becomes a new store.
+    pub fn open(directory: &Path) -> Result<Self> {
+        let mut store = Self::open_directory(directory, layout::make_private)?;
+        let _lock = layout::lock_store_directory(&store.directory)?;
+        store.process_directory = Some(ProcessDirectory::create(&store.directory, &store.locks)?);
+        Ok(store)
     }
 
-    /// Opens the root to look at it or to collect garbage, which works on a full disk. Nothing can
-    /// be added, and what is looked at is neither kept nor counted as used.
-    pub fn open_to_look(root: &Path) -> Result<Self> {
-        Self::new(root, false)
-    }
-
-    fn new(root: &Path, with_area: bool) -> Result<Self> {
-        files::create_folder(root)
-            .map_err(|e| e.hint("set STORE_ROOT to a folder you can write"))?;
-        let root = root.canonicalize().path_context("open", root)?;
-        let guard = lock_root(&root)?;
-        check_format(&root)?;
-        FOLDERS.iter().try_for_each(|folder| files::create_folder(&root.join(folder)))?;
-        // A store that is read-only, or another user's, can still be looked at.
-        if let Err(error) = make_private(&root)
-            && with_area
-        {
-            return Err(error);
-        }
-        let abandoned = Area::abandoned(&root)?;
-        drop(guard);
-        // On a full disk, this may be what makes room.
-        drop(abandoned);
-        let area = with_area.then(|| lock_root(&root).and_then(|_guard| Area::claim(&root)));
-        Ok(Self {
-            index: Index::new(&root),
-            queue: Queue::default(),
-            flusher: Flusher::default(),
-            is_exiting: AtomicBool::new(false),
-            deferred: DeferredObjects::default(),
-            area: area.transpose()?,
-            root,
+    /// Opens the store for reading or for garbage collection. This works on a full disk.
+    ///
+    /// The returned `Store` cannot add objects. Its lookups do not pin objects or mark them as used.
+    pub fn open_to_look(directory: &Path) -> Result<Self> {
+        Self::open_directory(directory, |directory| {
+            // A store that is read-only, or belongs to another user, can still be read.
+            let _ = layout::make_private(directory);
+            Ok(())
         })
     }
 
-    pub fn root(&self) -> &Path {
-        &self.root
+    fn open_directory(directory: &Path, make_private: fn(&Path) -> Result<()>) -> Result<Self> {
+        files::create_folder(directory)
+            .map_err(|error| error.hint("set STORE_ROOT to a directory that you can write to"))?;
+        let directory = directory.canonicalize().path_context("open", directory)?;
+        let lock = layout::lock_store_directory(&directory)?;
+        layout::check_format(&directory)?;
+        layout::create_subdirectories(&directory)?;
+        make_private(&directory)?;
+        let abandoned = ProcessDirectory::find_abandoned(&directory)?;
+        drop(lock);
+        // This deletes the files of dead processes. On a full disk, that may free the space that
+        // this process needs for its own directory.
+        drop(abandoned);
+        Ok(Self {
+            blobs: BlobStore::new(&directory),
+            locks: StoreLocks::new(&directory),
+            commit_queue: CommitQueue::default(),
+            flusher: Flusher::default(),
+            path_index: Mutex::new(PathIndex::new(directory.join(RECORDS))),
+            failure_histories_are_frozen: AtomicBool::new(false),
+            deferred_objects: Mutex::default(),
+            deferred_copies: Mutex::default(),
+            process_directory: None,
+            directory,
+        })
     }
 
-    /// Where an object lies on the host.
-    pub fn real_path(&self, path: &StorePath) -> PathBuf {
-        self.file(OBJECTS, path)
-    }
-
-    /// Splits a logical or real path into its object and the rest. Links are not followed.
-    pub fn split_path<'a>(&self, path: &'a Path) -> Option<(StorePath, &'a Path)> {
-        let inside = path.strip_prefix(STORE_DIR).or(path.strip_prefix(self.root.join(OBJECTS)));
-        let mut parts = inside.ok()?.iter();
-        let object = object_named(parts.next()?)?;
-        Some((object, parts.as_path()))
-    }
-
-    /// A place for something that can be made again, and may be deleted while nothing runs.
-    pub fn cache_path(&self, name: &str) -> PathBuf {
-        self.root.join(CACHE).join(name)
-    }
-
-    /// A place for a folder that is made from an object, and goes when that does.
-    pub fn derived_path(&self, path: &StorePath) -> PathBuf {
-        self.file(DERIVED, path)
-    }
-
-    /// The same, for a folder whose files belong to another user.
-    pub fn shifted_path(&self, path: &StorePath) -> PathBuf {
-        self.file(SHIFTED, path)
-    }
-
-    pub(crate) fn derived_paths(&self, path: &StorePath) -> [PathBuf; 2] {
-        [self.derived_path(path), self.shifted_path(path)]
-    }
-
-    pub fn log_path(&self, derivation: &StorePath) -> PathBuf {
-        self.file(LOGS, derivation)
-    }
-
-    pub fn scratch(&self) -> Result<Scratch> {
-        self.area().scratch()
-    }
-
-    /// For a process that is about to end while its threads still work: lets nothing more be
-    /// registered, and removes its scratch folders.
+    /// Prepares for the process to exit while other threads are still working. Any later attempt to
+    /// register an object blocks forever, and the scratch directories are removed.
     pub fn close(&self) {
-        self.queue.close();
-        self.index.close();
-        self.area.iter().for_each(Area::remove);
+        self.commit_queue.close();
+        if let Some(process_directory) = &self.process_directory {
+            process_directory.remove();
+        }
     }
 
-    /// Keeps these from the collector while this is open, and says of each whether it is surely here.
-    pub fn keep_each(&self, paths: &[StorePath]) -> Vec<bool> {
-        let is_pinned = self.pin(paths).is_ok();
-        paths.iter().map(|path| is_pinned && self.is_here(path).unwrap_or(false)).collect()
+    /// Creates a temporary directory on the store's file system.
+    pub fn scratch(&self) -> Result<Scratch> {
+        self.process_directory().create_scratch()
     }
 
-    /// An object that was deleted by hand is not here, and so is made again when it is wanted.
+    /// Waits until no other thread or process holds the lock called `name`, and takes it. The lock
+    /// is released when the file is dropped.
+    pub fn lock(&self, name: &str) -> Result<File> {
+        self.locks.lock_named(name)
+    }
+
+    /// Like [`Self::lock`], but returns `None` instead of waiting.
+    pub fn try_lock(&self, name: &str) -> Result<Option<File>> {
+        self.locks.try_lock_named(name)
+    }
+
+    pub(crate) fn process_directory(&self) -> &ProcessDirectory {
+        self.process_directory.as_ref().expect("a store that was opened unpinned cannot be written")
+    }
+}
+
+/// Looking up objects.
+impl Store {
+    /// Returns whether the store has an object. If it does, the object is pinned and marked as used.
+    ///
+    /// An object whose files were deleted by hand counts as missing, so that it is built again.
     pub fn contains(&self, path: &StorePath) -> Result<bool> {
-        // A collector may act between the first look and the pin, but not after that.
-        if !self.is_here(path)? {
+        if !self.is_on_disk(path)? {
             return Ok(self.is_deferred(path));
         }
-        if !self.pin([path])? {
+        let is_newly_pinned = self.pin([path])?;
+        if !is_newly_pinned {
             return Ok(true);
         }
         self.mark_used(path);
-        self.is_here(path)
+        // The garbage collector may have removed the object just before it was pinned.
+        self.is_on_disk(path)
     }
 
-    /// Makes it the last that a collector takes. Says whether it has a record.
+    /// Calls [`Self::contains`] for each path, and stops at the first one that is missing.
+    pub fn contains_all<'a>(&self, paths: impl IntoIterator<Item = &'a StorePath>) -> Result<bool> {
+        for path in paths {
+            if !self.contains(path)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Pins all of `paths` with one write, and returns for each whether it is in the store. An error
+    /// gives `false`.
+    pub fn keep_each(&self, paths: &[StorePath]) -> Vec<bool> {
+        let are_pinned = self.pin(paths).is_ok();
+        paths.iter().map(|path| are_pinned && self.is_on_disk(path).unwrap_or(false)).collect()
+    }
+
+    /// Sets the time of an object's last use to now. The garbage collector removes the least
+    /// recently used objects first. Returns false if the object has no record.
     pub fn mark_used(&self, path: &StorePath) -> bool {
         files::touch(&self.record_path(path))
     }
 
-    /// The object whose name starts with this hash. It is found only if the index has it.
-    pub fn info_by_hash(&self, hash: &str) -> Option<ObjectInfo> {
-        self.index.by_hash(hash).filter(|info| self.is_here(&info.path).unwrap_or(false))
+    /// Returns whether an object was added through [`DeferredObjects`](crate::DeferredObjects), and
+    /// has not been written to the store.
+    pub fn is_deferred(&self, path: &StorePath) -> bool {
+        self.deferred_objects.lock().contains_key(path)
     }
 
-    /// Gives the index the objects that it has lost.
-    pub fn complete_index(&self) -> Result<()> {
-        let lost = self.paths()?.into_iter().filter(|path| self.index.get(path).is_none());
-        let infos = lost.filter_map(|path| Some(self.read_record(&path).ok()??.0));
-        self.index.add(&Vec::from_iter(infos));
-        Ok(())
-    }
-
+    /// Returns an object's metadata. Fails if the store does not have the object.
     pub fn info(&self, path: &StorePath) -> Result<ObjectInfo> {
-        if let Some(object) = self.deferred(path) {
+        if let Some(object) = self.deferred_object(path) {
             return Ok(object.info.clone());
         }
         self.require(path)?;
-        if let Some(info) = self.index.get(path) {
-            return Ok(info);
+        match self.read_info(path) {
+            Some(info) => Ok(info),
+            // Reading the whole record tells an I/O error apart from a damaged record.
+            None => Ok(self.record(path)?.0),
         }
-        let (info, _) = self.record(path)?;
-        self.index.add([&info]);
-        Ok(info)
     }
 
+    /// Returns the metadata of the object whose path has the given hash part, without pinning it.
+    /// The first call lists the whole store, so this is meant for servers.
+    pub fn info_by_hash(&self, hash_part: &str) -> Option<ObjectInfo> {
+        let path = self.path_index.lock().find(hash_part)?;
+        self.read_info(&path).filter(|_| self.is_on_disk(&path).unwrap_or(false))
+    }
+
+    /// Returns the listing of an object's files. Fails if the store does not have the object.
     pub fn tree(&self, path: &StorePath) -> Result<Tree> {
-        if let Some(object) = self.deferred(path) {
-            return Ok(object.source.tree.clone());
+        if let Some(object) = self.deferred_object(path) {
+            return Ok(object.contents.tree.clone());
         }
         self.require(path)?;
         Ok(self.record(path)?.1)
     }
 
-    /// Every object, in the order of their names.
+    /// Returns the path of every object that has a record, sorted by `HASH-NAME`.
     pub fn paths(&self) -> Result<Vec<StorePath>> {
-        let mut names = self.names_in(RECORDS)?;
+        let mut names = self.list(RECORDS)?;
         names.sort_unstable();
-        Ok(names.iter().filter_map(|name| object_named(name)).collect())
+        Ok(names.iter().filter_map(|name| layout::parse_basename(name)).collect())
     }
 
-    /// These objects and all that they refer to, however indirectly.
+    /// Returns `paths` and every object that they refer to, directly or indirectly.
     pub fn closure<'a>(
         &self,
         paths: impl IntoIterator<Item = &'a StorePath>,
@@ -224,7 +231,8 @@ impl Store {
                     continue;
                 }
                 if !self.contains(&reference)? {
-                    return Err(damaged(&path, format!("{reference}, which it needs, is missing")));
+                    let problem = format!("{reference}, which it needs, is missing");
+                    return Err(damaged_object_error(&path, problem));
                 }
                 pending.push(self.info(&reference)?);
                 closure.insert(reference);
@@ -233,161 +241,201 @@ impl Store {
         Ok(closure)
     }
 
+    /// Reads and parses a `.drv` file.
     pub fn read_derivation(&self, path: &StorePath) -> Result<Derivation> {
-        if let Some(object) = self.deferred(path)
+        if let Some(object) = self.deferred_object(path)
             && let Some(text) = &object.text
         {
             return Derivation::from_aterm(path, text);
         }
         self.require(path)?;
-        let real = self.real_path(path);
-        let text = fs::read(&real).path_context("read", &real)?;
-        let derivation = Derivation::from_aterm(path, &text);
-        if !derivation.as_ref().is_ok_and(|it| it.path(&text).is_ok_and(|named| named == *path)) {
+        let file = self.real_path(path);
+        let text = fs::read(&file).path_context("read", &file)?;
+        let parsed = Derivation::from_aterm(path, &text);
+        let hashes_to_its_path = parsed
+            .as_ref()
+            .is_ok_and(|derivation| derivation.path(&text).is_ok_and(|hashed| hashed == *path));
+        if !hashes_to_its_path {
+            // If the file was modified in the store, report that instead of a parse error.
             self.check_contents(path)?;
         }
-        derivation
+        parsed
     }
 
-    pub(crate) fn area(&self) -> &Area {
-        self.area.as_ref().expect("the store was opened only to look at it")
-    }
-
-    /// Keeps objects from collectors, whether or not they exist yet. Says whether any was new.
+    /// Pins `paths`, whether or not they exist yet. Returns whether any was not pinned before.
     pub(crate) fn pin<'a>(&self, paths: impl IntoIterator<Item = &'a StorePath>) -> Result<bool> {
-        self.area.as_ref().map_or(Ok(false), |area| area.pin(paths))
+        match &self.process_directory {
+            Some(process_directory) => process_directory.pin(paths),
+            None => Ok(false),
+        }
     }
 
-    /// Whether an object and its record exist at this moment.
-    pub(crate) fn is_here(&self, path: &StorePath) -> Result<bool> {
+    /// Returns whether an object and its record exist at this moment. This pins nothing.
+    pub(crate) fn is_on_disk(&self, path: &StorePath) -> Result<bool> {
         Ok(files::exists(&self.record_path(path))? && files::exists(&self.real_path(path))?)
     }
 
-    pub(crate) fn record_path(&self, path: &StorePath) -> PathBuf {
-        self.file(RECORDS, path)
+    pub(crate) fn has_record(&self, path: &StorePath) -> bool {
+        self.record_path(path).exists()
     }
 
-    pub(crate) fn file(&self, folder: &str, path: &StorePath) -> PathBuf {
-        let mut file = self.root.join(folder);
+    pub(crate) fn deferred_object(&self, path: &StorePath) -> Option<Arc<DeferredObject>> {
+        self.deferred_objects.lock().get(path).cloned()
+    }
+
+    /// Reads the first line of an object's record. Returns `None` if that is missing or damaged.
+    pub(crate) fn read_info(&self, path: &StorePath) -> Option<ObjectInfo> {
+        record::read_info(&self.record_path(path)).filter(|info| info.path == *path)
+    }
+
+    /// Reads an object's whole record. Returns `None` if the record is missing or damaged.
+    pub(crate) fn try_record(&self, path: &StorePath) -> Result<Option<(ObjectInfo, Tree)>> {
+        let Some(bytes) = files::read_optional(&self.record_path(path))? else { return Ok(None) };
+        Ok(record::decode(&bytes).filter(|(info, _)| info.path == *path))
+    }
+
+    /// Like [`Self::try_record`], but a missing or damaged record is an error.
+    pub(crate) fn record(&self, path: &StorePath) -> Result<(ObjectInfo, Tree)> {
+        let record = self.try_record(path)?;
+        record.ok_or_else(|| damaged_object_error(path, "its record cannot be read"))
+    }
+
+    /// Returns the references in an object's record, or none if the record is missing or damaged.
+    pub(crate) fn recorded_references(&self, path: &StorePath) -> Result<BTreeSet<StorePath>> {
+        Ok(self.try_record(path)?.map(|(info, _)| info.references).unwrap_or_default())
+    }
+
+    /// Hashes an object's files, and fails if they differ from its record.
+    pub(crate) fn check_contents(&self, path: &StorePath) -> Result<()> {
+        let (_, tree) = self.record(path)?;
+        self.hash_contents(path, &tree).map_err(|problem| damaged_object_error(path, problem))?;
+        Ok(())
+    }
+
+    /// Hashes an object's files. If they differ from `expected`, the error describes how.
+    pub(crate) fn hash_contents(
+        &self,
+        path: &StorePath,
+        expected: &Tree,
+    ) -> Result<Source, String> {
+        let location = self.real_path(path);
+        if location.symlink_metadata().is_err() {
+            return Err("it was deleted".into());
+        }
+        let contents = Source::read(&location, None).map_err(|error| error.message)?;
+        if contents.tree != *expected {
+            return Err(Difference::summary(&expected.differences(&contents.tree)));
+        }
+        Ok(contents)
+    }
+
+    /// Pins an object, and fails if the store does not have it.
+    fn require(&self, path: &StorePath) -> Result<()> {
+        if self.contains(path)? {
+            Ok(())
+        } else if self.has_record(path) {
+            Err(damaged_object_error(path, "it was deleted"))
+        } else {
+            Err(Error::input(format!("{path} is not in the store")).with_kind(ErrorKind::NotFound))
+        }
+    }
+}
+
+/// Translating between store paths and paths on the host.
+impl Store {
+    /// Returns the canonical path of the store directory.
+    pub fn root(&self) -> &Path {
+        &self.directory
+    }
+
+    /// Returns the location of an object on the host. Only sandboxes and guests see the object
+    /// under `/nix/store`.
+    pub fn real_path(&self, path: &StorePath) -> PathBuf {
+        self.path_in(OBJECTS, path)
+    }
+
+    /// Splits a path under `/nix/store`, or under its location on the host, into the object and the
+    /// path inside the object. Symlinks are not followed.
+    pub fn split_path<'a>(&self, path: &'a Path) -> Option<(StorePath, &'a Path)> {
+        let objects_directory = self.directory.join(OBJECTS);
+        let relative =
+            path.strip_prefix(STORE_DIR).or(path.strip_prefix(objects_directory)).ok()?;
+        let mut components = relative.iter();
+        let object = layout::parse_basename(components.next()?)?;
+        Some((object, components.as_path()))
+    }
+
+    /// Like [`Self::split_path`], but follows symlinks such as `result` until they reach the store,
+    /// and returns only the object. The object need not exist.
+    pub fn object_at(&self, path: &Path) -> Option<StorePath> {
+        let containing_object = |path: &Path| self.split_path(path).map(|(object, _)| object);
+        // Collecting the components removes a trailing slash, with which `read_link` would fail.
+        let mut current: PathBuf = path.components().collect();
+        for _ in 0..MAX_SYMLINKS {
+            if let Some(object) = containing_object(&current) {
+                return Some(object);
+            }
+            if let Ok(parent) = current.with_file_name(".").canonicalize()
+                && let Some(name) = current.file_name()
+                && let Some(object) = containing_object(&parent.join(name))
+            {
+                return Some(object);
+            }
+            let (Some(parent), Ok(target)) = (current.parent(), current.read_link()) else { break };
+            current = parent.join(target);
+        }
+        containing_object(&path.canonicalize().ok()?)
+    }
+
+    /// Returns the location of the blob with the given contents. Every file of an object has a
+    /// blob, unless the file is empty.
+    pub fn blob_path(&self, digest: &Digest, executable: bool) -> PathBuf {
+        self.blobs.directory().join(blobs::file_name(digest, executable))
+    }
+
+    /// Returns a location for data that can be recomputed. The data may be deleted whenever no
+    /// command is running.
+    pub fn cache_path(&self, name: &str) -> PathBuf {
+        self.directory.join(CACHE).join(name)
+    }
+
+    /// Returns the location for a copy of a root file system with its layers merged, as sandboxes
+    /// need it. The copy is removed together with the object `rootfs`.
+    pub fn derived_path(&self, rootfs: &StorePath) -> PathBuf {
+        self.path_in(ROOTFS_COPIES, rootfs)
+    }
+
+    /// Like [`Self::rootfs_copy_path`], for a copy whose files belong to another user.
+    pub fn shifted_path(&self, rootfs: &StorePath) -> PathBuf {
+        self.path_in(SHIFTED_ROOTFS_COPIES, rootfs)
+    }
+
+    /// Returns the location of the log of a derivation's last build.
+    pub fn log_path(&self, derivation: &StorePath) -> PathBuf {
+        self.path_in(LOGS, derivation)
+    }
+
+    pub(crate) fn rootfs_copy_paths(&self, rootfs: &StorePath) -> [PathBuf; 2] {
+        [self.derived_path(rootfs), self.shifted_path(rootfs)]
+    }
+
+    pub(crate) fn record_path(&self, path: &StorePath) -> PathBuf {
+        self.path_in(RECORDS, path)
+    }
+
+    /// Returns `SUBDIRECTORY/HASH-NAME` in the store directory.
+    pub(crate) fn path_in(&self, subdirectory: &str, path: &StorePath) -> PathBuf {
+        let mut file = self.directory.join(subdirectory);
         file.push(path.to_basename());
         file
     }
 
-    /// What one of the root's folders holds. It need not exist.
-    pub(crate) fn names_in(&self, folder: &str) -> Result<Vec<std::ffi::OsString>> {
-        let folder = self.root.join(folder);
-        match fs::read_dir(&folder) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            entries => entries
-                .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect())
-                .path_context("read", &folder),
-        }
-    }
-
-    pub(crate) fn record(&self, path: &StorePath) -> Result<(ObjectInfo, Tree)> {
-        self.read_record(path)?.ok_or_else(|| damaged(path, "its record cannot be read"))
-    }
-
-    /// `None` if it is missing or damaged.
-    pub(crate) fn read_record(&self, path: &StorePath) -> Result<Option<(ObjectInfo, Tree)>> {
-        let bytes = files::read_optional(&self.record_path(path))?;
-        Ok(bytes.and_then(|bytes| record::decode(&bytes)).filter(|(info, _)| info.path == *path))
-    }
-
-    /// What an object's record says that it refers to: nothing, if that is missing or damaged.
-    pub(crate) fn recorded_references(&self, path: &StorePath) -> Result<BTreeSet<StorePath>> {
-        Ok(self.read_record(path)?.map(|(info, _)| info.references).unwrap_or_default())
-    }
-
-    fn require(&self, path: &StorePath) -> Result<()> {
-        match self.contains(path)? {
-            true => Ok(()),
-            false if self.record_path(path).exists() => Err(damaged(path, "it was deleted")),
-            false => Err(Error::input(format!("{path} is not in the store"))),
-        }
+    /// Returns the names in a subdirectory of the store directory, which need not exist.
+    pub(crate) fn list(&self, subdirectory: &str) -> Result<Vec<OsString>> {
+        files::list_directory(&self.directory.join(subdirectory))
     }
 }
 
-pub(crate) fn object_named(name: &OsStr) -> Option<StorePath> {
-    StorePath::from_basename(name.as_bytes()).ok()
-}
-
-pub(crate) fn damaged(path: &StorePath, problem: impl std::fmt::Display) -> Error {
+pub(crate) fn damaged_object_error(path: &StorePath, problem: impl Display) -> Error {
     Error::host(format!("{path} is damaged: {problem}")).hint("run `store verify --repair`")
-}
-
-/// While this is held, no process opens the root.
-pub(crate) fn lock_root(root: &Path) -> Result<File> {
-    let guard = File::open(root).path_context("open", root)?;
-    guard.lock().path_context("lock", root)?;
-    Ok(guard)
-}
-
-/// Keeps other users out of the store. Objects have Nix's modes, which let everybody read them,
-/// although they include copies of private files and guests' RAM.
-///
-/// This runs on every opening, since an older release or an unpacked archive leaves the root open.
-fn make_private(root: &Path) -> Result<()> {
-    if restrict_to_owner(root)? {
-        return Ok(());
-    }
-    // The root is another user's folder that we may write to, such as a container's volume.
-    for folder in FOLDERS {
-        if !restrict_to_owner(&root.join(folder))? {
-            let problem = format!("the store at {} belongs to another user", root.display());
-            return Err(Error::host(problem)
-                .hint("run as that user, take it over with `chown -R`, or set STORE_ROOT"));
-        }
-    }
-    Ok(())
-}
-
-/// Returns false, and changes nothing, if `folder` is another user's. Even root must leave such a
-/// folder open: a sandbox's user namespace has no privileges over the files of unmapped users.
-fn restrict_to_owner(folder: &Path) -> Result<bool> {
-    let metadata = folder.metadata().path_context("read", folder)?;
-    if metadata.uid() != rustix::process::geteuid().as_raw() {
-        return Ok(false);
-    }
-    if metadata.mode() & 0o077 != 0 {
-        files::set_mode(folder, metadata.mode() & 0o7700)?;
-    }
-    Ok(true)
-}
-
-fn check_format(root: &Path) -> Result<()> {
-    let file = root.join("format");
-    let lost = || {
-        Error::host(format!("the store at {} has lost its format's version", root.display())).hint(
-            format!(
-                "unless a newer release has used it, run `echo {FORMAT} > '{}'`",
-                file.display()
-            ),
-        )
-    };
-    let Some(text) = files::read_optional(&file)? else {
-        if [BLOBS, OBJECTS, RECORDS].iter().all(|folder| root.join(folder).is_dir()) {
-            return Err(lost());
-        }
-        // `tmp` is swept, so a folder that is in use for something else must not become a root.
-        let is_leftover =
-            |name: &OsStr| name == "lost+found" || name.as_bytes().starts_with(b".tmp");
-        let mut entries = fs::read_dir(root).path_context("read", root)?.flatten();
-        if entries.any(|entry| !is_leftover(&entry.file_name())) {
-            return Err(Error::input(format!("{} is not a store, nor empty", root.display()))
-                .hint("set STORE_ROOT to a new or empty folder"));
-        }
-        files::write_atomically(&file, format!("{FORMAT}\n").as_bytes())?;
-        FOLDERS.iter().try_for_each(|folder| files::create_folder(&root.join(folder)))?;
-        return files::sync(root);
-    };
-    match String::from_utf8_lossy(&text).trim() {
-        found if found == FORMAT.to_string() => Ok(()),
-        found if !found.starts_with(|first: char| first.is_ascii_digit()) => Err(lost()),
-        found => Err(Error::host(format!(
-            "the store at {} has format '{found}', and this release reads format {FORMAT}",
-            root.display()
-        ))
-        .hint("upgrade store, or set STORE_ROOT to another folder")),
-    }
 }

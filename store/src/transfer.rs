@@ -1,27 +1,33 @@
-//! Objects on their way to and from other stores: each as Nix's archive, or closures as one tar
-//! archive, compressed with zstd. docs/reference/formats.md has the layout of that.
+//! Moves objects between stores, in two formats.
+//!
+//! - A NAR contains one object. Binary caches and remote execution use NARs: see [`write_nar`],
+//!   [`unpack_nar`] and [`register_unpacked`].
+//! - An *export* contains whole closures with their realisations, as a tar archive compressed with
+//!   zstd: see [`export`] and [`import`]. docs/reference/formats.md describes its layout.
 
-mod archive;
 mod claim;
 mod export;
 mod import;
+mod nar_stream;
 
-pub use self::archive::Arrival;
-pub(crate) use self::claim::leads_to;
 pub use self::claim::{Claim, in_layers};
-pub use self::import::Imported;
-use crate::{Context, Error, Result, Store};
+pub use self::export::export;
+pub use self::import::{Imported, import};
+pub use self::nar_stream::{Arrival, register_unpacked, unpack_nar, write_nar};
+use crate::{Context, Error, ErrorKind, Result, Store};
 
-/// The first member, and what it holds.
-const MARK: &str = "store-export";
-const VERSION: &str = "1\n";
+/// The name of the first member of an export. That member contains [`EXPORT_VERSION`].
+const VERSION_MEMBER: &str = "store-export";
+const EXPORT_VERSION: &str = "1\n";
 
-/// How many more bytes the store's disk takes.
-fn room(store: &Store) -> Result<u64> {
-    let disk = rustix::fs::statvfs(store.root()).path_context("read", store.root())?;
-    Ok(disk.f_bavail.saturating_mul(disk.f_frsize))
+/// Returns the free space on the store's file system, in bytes.
+fn free_space(store: &Store) -> Result<u64> {
+    let statistics = rustix::fs::statvfs(store.root()).path_context("read", store.root())?;
+    Ok(statistics.f_bavail.saturating_mul(statistics.f_frsize))
 }
 
-fn no_room() -> Error {
-    Error::host("it expands to more than the disk has room for").hint("run `store gc`")
+fn no_space_error() -> Error {
+    Error::host("it expands to more than the disk has room for")
+        .with_kind(ErrorKind::DiskFull)
+        .hint("run `store gc`")
 }

@@ -1,71 +1,83 @@
-//! What the store holds, what each object takes on the disk, and in which order to remove garbage.
-//! Only the records are believed, never the index.
+//! The garbage collector's model of the store: the objects, their references and their disk usage.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::time::SystemTime;
 
 use rayon::prelude::*;
 
+use super::disk_usage;
 use crate::blobs::Blob;
-use crate::{Digest, Kind, Result, Store, StorePath, Tree};
+use crate::{Digest, Result, Store, StorePath};
 
-pub(super) const BLOCK: u64 = 4096;
-
+/// A set of objects, and their total disk usage with each shared file counted once.
 #[derive(Default)]
 pub(super) struct Inventory {
-    objects: HashMap<StorePath, Object>,
-    /// How many objects have each.
-    shared: HashMap<Share, u32>,
+    objects: HashMap<StorePath, InventoryObject>,
+    /// The number of objects that use each shared file.
+    use_counts: HashMap<SharedFile, u32>,
     bytes: u64,
 }
 
-struct Object {
-    used: SystemTime,
-    /// `None` if its record is damaged.
+struct InventoryObject {
+    last_used: SystemTime,
+    /// This is `None` if the object's record is damaged.
     references: Option<Vec<StorePath>>,
     deriver: Option<StorePath>,
-    /// Its folders, record and log.
+    /// The disk usage of the object's directories, symlinks, record and log.
     own_bytes: u64,
-    shares: Vec<(Share, u64)>,
+    /// The shared files that the object uses, each with its disk usage.
+    shared_files: Vec<(SharedFile, u64)>,
 }
 
-/// Bytes that are freed with the last object that has them.
+/// A file whose space is freed only with the last object that uses it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Share {
-    /// Half of the digest, which is enough to tell blobs apart.
-    Blob([u8; 16], bool),
-    /// A file of a derived folder.
-    Inode(u64),
+enum SharedFile {
+    /// Half of the digest is enough to tell blobs apart, and saves memory.
+    Blob { digest_prefix: [u8; 16], executable: bool },
+    /// The inode of a file in the copy of a root file system for sandboxes.
+    RootfsCopy(u64),
+}
+
+/// A step of the depth-first search in [`Inventory::visit`].
+enum SearchStep<'a> {
+    Enter(&'a StorePath),
+    /// All references of the object have been visited.
+    Leave(&'a StorePath),
 }
 
 impl Inventory {
-    /// Adds the objects that have been registered since the last call.
-    pub(super) fn update(&mut self, store: &Store) -> Result<()> {
-        let new = store.paths()?.into_par_iter().filter(|path| !self.objects.contains_key(path));
-        let new = new.map(|path| Ok((Object::read(store, &path)?, path)));
-        for (object, path) in new.collect::<Result<Vec<_>>>()? {
+    /// Adds the store's objects that are not in the inventory yet.
+    pub(super) fn add_new_objects(&mut self, store: &Store) -> Result<()> {
+        let new_objects = store
+            .paths()?
+            .into_par_iter()
+            .filter(|path| !self.objects.contains_key(path))
+            .map(|path| Ok((InventoryObject::read(store, &path)?, path)))
+            .collect::<Result<Vec<_>>>()?;
+        for (object, path) in new_objects {
             self.bytes += object.own_bytes;
-            for (share, bytes) in &object.shares {
-                let count = self.shared.entry(*share).or_default();
-                self.bytes += if *count == 0 { *bytes } else { 0 };
-                *count += 1;
+            for (file, bytes) in &object.shared_files {
+                let use_count = self.use_counts.entry(*file).or_default();
+                if *use_count == 0 {
+                    self.bytes += bytes;
+                }
+                *use_count += 1;
             }
             self.objects.insert(path, object);
         }
         Ok(())
     }
 
+    /// Removes an object from the inventory, but not from the store.
     pub(super) fn remove(&mut self, path: &StorePath) {
         let Some(object) = self.objects.remove(path) else { return };
         self.bytes -= object.own_bytes;
-        for (share, bytes) in object.shares {
-            let count = self.shared.get_mut(&share).expect("it was counted");
-            *count -= 1;
-            if *count == 0 {
-                self.shared.remove(&share);
+        for (file, bytes) in object.shared_files {
+            let use_count = self.use_counts.get_mut(&file).expect("the file was counted");
+            *use_count -= 1;
+            if *use_count == 0 {
+                self.use_counts.remove(&file);
                 self.bytes = self.bytes.saturating_sub(bytes);
             }
         }
@@ -79,134 +91,121 @@ impl Inventory {
         self.bytes
     }
 
-    pub(super) fn has(&self, path: &StorePath) -> bool {
+    pub(super) fn contains(&self, path: &StorePath) -> bool {
         self.objects.contains_key(path)
     }
 
-    pub(super) fn needs_blob(&self, digest: &Digest, executable: bool) -> bool {
-        self.shared.contains_key(&Share::blob(digest, executable))
+    pub(super) fn uses_blob(&self, digest: &Digest, executable: bool) -> bool {
+        self.use_counts.contains_key(&SharedFile::blob(digest, executable))
     }
 
-    pub(super) fn damaged(&self) -> impl Iterator<Item = &StorePath> {
-        self.objects.iter().filter(|(_, it)| it.references.is_none()).map(|(path, _)| path)
+    /// Returns the objects whose records could not be read.
+    pub(super) fn damaged_objects(&self) -> impl Iterator<Item = &StorePath> {
+        self.objects.iter().filter(|(_, object)| object.references.is_none()).map(|(path, _)| path)
     }
 
-    /// What `roots` do not keep, least recently used first, and each before what it refers to. An
-    /// object counts as used whenever one that needs it was.
+    /// Returns the objects that cannot be reached from `roots` through references or derivers.
+    ///
+    /// The least recently used object comes first, and an object counts as used whenever an object
+    /// that reaches it was used. Each object comes before the objects that it refers to.
     pub(super) fn garbage<'a>(
         &'a self,
         roots: impl Iterator<Item = &'a StorePath>,
     ) -> Vec<StorePath> {
-        let (mut seen, mut order) = (HashSet::new(), Vec::new());
-        roots.for_each(|root| self.visit(root, &mut seen, &mut order));
+        let mut visited = HashSet::new();
+        let mut order = Vec::new();
+        for root in roots {
+            self.visit(root, &mut visited, &mut order);
+        }
+        // The live objects are now marked as visited, so the second pass finds only garbage.
         order.clear();
-        let mut recent: Vec<_> = self.objects.iter().map(|(path, it)| (it.used, path)).collect();
-        recent.sort_unstable();
-        recent.iter().rev().for_each(|(_, path)| self.visit(path, &mut seen, &mut order));
+        let mut by_last_use: Vec<_> =
+            self.objects.iter().map(|(path, object)| (object.last_used, path)).collect();
+        by_last_use.sort_unstable();
+        for (_, path) in by_last_use.into_iter().rev() {
+            self.visit(path, &mut visited, &mut order);
+        }
         order.into_iter().rev().cloned().collect()
     }
 
-    /// Appends the closure of `start`, each object after those that it refers to, and then the
-    /// closures of their derivers.
+    /// Appends the unvisited part of the closure of `start` to `order`, each object after its
+    /// references. Then does the same for the derivers of the appended objects.
     fn visit<'a>(
         &'a self,
         start: &'a StorePath,
-        seen: &mut HashSet<&'a StorePath>,
+        visited: &mut HashSet<&'a StorePath>,
         order: &mut Vec<&'a StorePath>,
     ) {
         let mut starts = VecDeque::from([start]);
-        let mut pending = Vec::new();
-        while let Some((path, is_done)) =
-            pending.pop().or_else(|| Some((starts.pop_front()?, false)))
-        {
-            let Some(object) = self.objects.get(path) else { continue };
-            if is_done {
-                order.push(path);
-                starts.extend(&object.deriver);
-            } else if seen.insert(path) {
-                pending.push((path, true));
-                pending.extend(object.references.iter().flatten().map(|to| (to, false)));
+        let mut stack = Vec::new();
+        while let Some(start) = starts.pop_front() {
+            stack.push(SearchStep::Enter(start));
+            while let Some(step) = stack.pop() {
+                match step {
+                    SearchStep::Enter(path) => {
+                        if let Some(object) = self.objects.get(path)
+                            && visited.insert(path)
+                        {
+                            stack.push(SearchStep::Leave(path));
+                            stack.extend(object.references.iter().flatten().map(SearchStep::Enter));
+                        }
+                    }
+                    SearchStep::Leave(path) => {
+                        order.push(path);
+                        if let Some(deriver) = &self.objects[path].deriver {
+                            starts.push_back(deriver);
+                        }
+                    }
+                }
             }
         }
     }
 }
 
-impl Object {
+impl InventoryObject {
     fn read(store: &Store, path: &StorePath) -> Result<Self> {
-        let record = store.record_path(path).metadata().ok();
-        let log = path.is_derivation().then(|| store.log_path(path).metadata().ok()).flatten();
-        let mut object = Self {
-            used: record
-                .as_ref()
-                .and_then(|it| it.modified().ok())
-                .unwrap_or(SystemTime::UNIX_EPOCH),
-            references: None,
-            deriver: None,
-            own_bytes: record.iter().chain(&log).map(on_disk).sum(),
-            shares: Vec::new(),
-        };
-        let Some((info, tree)) = store.read_record(path)? else {
-            return Ok(Self { used: SystemTime::UNIX_EPOCH, ..object });
-        };
-        let blobs = Blob::all_of(&tree).into_keys();
-        object.shares = blobs
-            .map(|it| (Share::blob(&it.digest, it.executable), bytes_of_blob(store, &it)))
-            .collect();
-        object.own_bytes += bytes_of_folders(&tree);
-        for folder in store.derived_paths(path) {
-            walk(&folder, |file| object.shares.push((Share::Inode(file.ino()), on_disk(file))));
+        let mut last_used = SystemTime::UNIX_EPOCH;
+        let mut own_bytes = 0;
+        if let Ok(record) = store.record_path(path).metadata() {
+            last_used = record.modified().unwrap_or(last_used);
+            own_bytes += disk_usage::of_file(&record);
         }
-        Ok(Self {
-            references: Some(Vec::from_iter(info.references)),
-            deriver: info.deriver,
-            ..object
-        })
+        if path.is_derivation()
+            && let Ok(log) = store.log_path(path).metadata()
+        {
+            own_bytes += disk_usage::of_file(&log);
+        }
+        let Some((info, tree)) = store.try_record(path)? else {
+            // A damaged object counts as the least recently used, so that it is removed first.
+            return Ok(Self {
+                last_used: SystemTime::UNIX_EPOCH,
+                references: None,
+                deriver: None,
+                own_bytes,
+                shared_files: Vec::new(),
+            });
+        };
+        own_bytes += disk_usage::of_directories_and_symlinks(&tree);
+        let blobs = Blob::positions_in(&tree);
+        let mut shared_files = Vec::with_capacity(blobs.len());
+        for blob in blobs.keys() {
+            let file = SharedFile::blob(&blob.digest, blob.executable);
+            shared_files.push((file, disk_usage::of_blob(store, blob)));
+        }
+        for copy in store.rootfs_copy_paths(path) {
+            disk_usage::walk(&copy, |metadata| {
+                let file = SharedFile::RootfsCopy(metadata.ino());
+                shared_files.push((file, disk_usage::of_file(metadata)));
+            });
+        }
+        let references = Some(Vec::from_iter(info.references));
+        Ok(Self { last_used, references, deriver: info.deriver, own_bytes, shared_files })
     }
 }
 
-impl Share {
+impl SharedFile {
     fn blob(digest: &Digest, executable: bool) -> Self {
-        Self::Blob(*digest.0.first_chunk().expect("a digest has 32 bytes"), executable)
-    }
-}
-
-/// Only a large one is worth a look, for the holes that it may have.
-fn bytes_of_blob(store: &Store, blob: &Blob) -> u64 {
-    let file = (blob.size >= 1 << 20).then(|| store.path_of(blob).metadata().ok()).flatten();
-    file.as_ref().map_or(blob.size.next_multiple_of(BLOCK), on_disk)
-}
-
-/// As on ext4, where a name takes 8 bytes more than its length, blocks of names are not quite
-/// full, and a link of up to 59 bytes lies in its inode.
-fn bytes_of_folders(tree: &Tree) -> u64 {
-    let bytes = tree.entries().iter().map(|entry| match &entry.kind {
-        Kind::Directory(children) => {
-            let names: usize = children.clone().map(|at| 12 + tree.entry(at).name.len()).sum();
-            (names as u64 * 4 / 3 + 1).next_multiple_of(BLOCK)
-        }
-        Kind::Symlink(target) if target.len() >= 60 => BLOCK,
-        _ => 0,
-    });
-    bytes.sum()
-}
-
-pub(super) fn on_disk(file: &Metadata) -> u64 {
-    file.blocks() * 512
-}
-
-/// Gives `each` whatever is at `top` or under it, as far as that can be read.
-pub(super) fn walk(top: &Path, mut each: impl FnMut(&Metadata)) {
-    let mut folders = Vec::new();
-    if let Ok(metadata) = top.symlink_metadata() {
-        each(&metadata);
-        folders.extend(metadata.is_dir().then(|| top.to_owned()));
-    }
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-            if let Ok(metadata) = entry.metadata() {
-                each(&metadata);
-                folders.extend(metadata.is_dir().then(|| entry.path()));
-            }
-        }
+        let digest_prefix = *digest.0.first_chunk().expect("a digest has 32 bytes");
+        Self::Blob { digest_prefix, executable }
     }
 }

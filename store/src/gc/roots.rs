@@ -1,102 +1,211 @@
-//! What keeps objects: links such as `result`, running commands, and programs that use the store's
-//! files directly.
+//! GC roots: the reasons for which an object, and its closure, must not be garbage collected.
+//!
+//! An object is kept alive by a symlink such as `result`, by a running `store` command that has
+//! pinned it, or by any process that uses its files.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
-use std::io::ErrorKind;
+use std::io::ErrorKind::{InvalidInput, NotADirectory, NotFound};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use memchr::memmem;
 
-use crate::scratch::{PINS, Pin};
-use crate::store::{AREAS, LINKS, OBJECTS, object_named};
-use crate::{Context, Result, Store, StorePath, files};
+use crate::layout::{LINKS, OBJECTS, PROCESSES, parse_basename};
+use crate::process_directory::{PINS_FILE, Pin};
+use crate::{Context, Error, Result, Store, StorePath, files};
 
+/// Creates and lists the GC roots of a store.
+pub struct GcRoots<'a> {
+    store: &'a Store,
+}
+
+/// One thing that keeps an object alive.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Holder {
+    /// A symlink that was created with [`GcRoots::add_link`].
     Link(PathBuf),
-    /// A running `store` command.
+    /// A running `store` command that has pinned the object.
     Command,
-    /// Any program that runs from the object, has it open, or names it.
+    /// The ID of a process that runs from the object, has it open, or names it in its arguments or
+    /// environment.
     Process(u32),
 }
 
-type Roots = BTreeMap<StorePath, Vec<Holder>>;
+type RootsByObject = BTreeMap<StorePath, Vec<Holder>>;
 
-impl Store {
-    /// With `tidy`, forgets the links that no longer lead into the store.
-    pub(super) fn find_roots(&self, tidy: bool) -> Result<Roots> {
-        let mut roots = Roots::new();
-        let mut add = |path: StorePath, holder: Holder| {
-            let holders = roots.entry(path).or_default();
-            holders.extend((!holders.contains(&holder)).then_some(holder));
+impl<'a> GcRoots<'a> {
+    pub fn new(store: &'a Store) -> Self {
+        Self { store }
+    }
+
+    /// Creates a symlink at `link` to the object `path`. The object is kept alive for as long as the
+    /// symlink points to it. An existing symlink is replaced, but any other file is an error.
+    pub fn add_link(&self, link: &Path, path: &StorePath) -> Result<()> {
+        Self::check_link(link)?;
+        let link = std::path::absolute(link).path_context("create", link)?;
+        let parent = link.with_file_name(".").canonicalize().path_context("create", &link)?;
+        let link = parent.join(link.file_name().unwrap_or_default());
+        // The collector finds the link through a second symlink, in the store's `links/`.
+        let links_directory = self.store.root().join(LINKS);
+        let link_hash = blake3::hash(link.as_os_str().as_bytes());
+        let indirect_link = links_directory.join(link_hash.to_string());
+        // Without the lock, a collector that ran between the two steps would delete the indirect
+        // link, because its target does not exist yet.
+        let _lock = self.store.locks.lock_registration()?;
+        if files::replace_link(&indirect_link, &link)? {
+            files::sync(&links_directory)?;
+        }
+        if files::replace_link(&link, &self.store.real_path(path))? {
+            // Some file systems cannot sync a directory. The link has been created regardless.
+            let _ = files::sync(&parent);
+        }
+        Ok(())
+    }
+
+    /// Fails if [`Self::add_link`] would refuse to create `link`.
+    pub fn check_link(link: &Path) -> Result<()> {
+        // With a trailing slash, `symlink_metadata` would follow the link.
+        let without_trailing_slash: PathBuf = link.components().collect();
+        let problem = match without_trailing_slash.symlink_metadata() {
+            Ok(metadata) if !metadata.is_symlink() => "exists, and is not a link",
+            Err(_) if !link.with_file_name(".").is_dir() => "is in a directory that does not exist",
+            _ => return Ok(()),
         };
-        // Commands come first: one that ends meanwhile has made its links by then.
-        let mut pins: HashSet<Pin> = HashSet::new();
-        for area in self.names_in(AREAS)? {
-            let list = files::read_optional(&self.root().join(AREAS).join(area).join(PINS))?;
-            pins.extend(list.unwrap_or_default().as_chunks().0);
+        Err(Error::input(format!("{} {problem}", link.display()))
+            .hint("choose another name with -o"))
+    }
+
+    /// Returns the objects that are directly kept alive, each with its GC roots.
+    pub fn list(&self) -> Result<BTreeMap<StorePath, Vec<Holder>>> {
+        self.find(|_| Ok(()))
+    }
+
+    /// Like [`Self::list`], but also deletes the indirect links that no longer lead to an object.
+    pub(super) fn list_and_prune(&self) -> Result<RootsByObject> {
+        self.find(files::remove)
+    }
+
+    fn find(&self, on_stale_link: fn(&Path) -> Result<()>) -> Result<RootsByObject> {
+        let mut roots = RootsByObject::new();
+        let mut add = |path: StorePath, root: Holder| {
+            let known = roots.entry(path).or_default();
+            if !known.contains(&root) {
+                known.push(root);
+            }
+        };
+        // Pins must be read before links. A command creates its links before it exits and drops its
+        // pins, so in this order at least one of the two is seen.
+        for path in self.pinned_objects()? {
+            add(path, Holder::Command);
         }
-        if !pins.is_empty() {
-            let pinned = self.paths()?.into_iter().filter(|path| pins.contains(path.digest()));
-            pinned.for_each(|path| add(path, Holder::Command));
-        }
-        for name in self.names_in(LINKS)? {
-            let note = self.root().join(LINKS).join(name);
-            match self.follow_note(&note)? {
+        for name in self.store.list(LINKS)? {
+            let indirect_link = self.store.root().join(LINKS).join(name);
+            match self.follow_indirect_link(&indirect_link)? {
                 Some((link, path)) => add(path, Holder::Link(link)),
-                None if tidy => files::remove(&note)?,
-                None => {}
+                None => on_stale_link(&indirect_link)?,
             }
         }
-        let prefix = self.root().join(OBJECTS).join("").into_os_string();
-        let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-        for id in processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-            if id != std::process::id() {
-                mentions(id, prefix.as_bytes()).for_each(|path| add(path, Holder::Process(id)));
+        // Joining the empty name adds a trailing slash.
+        let prefix = self.store.root().join(OBJECTS).join("").into_os_string();
+        for pid in other_process_ids() {
+            for text in process_strings(pid) {
+                for path in objects_mentioned_in(&text, prefix.as_bytes()) {
+                    add(path, Holder::Process(pid));
+                }
             }
         }
-        roots.retain(|path, _| self.record_path(path).exists());
+        roots.retain(|path, _| self.store.has_record(path));
         Ok(roots)
     }
 
-    /// The link that a note names, and its object.
-    fn follow_note(&self, note: &Path) -> Result<Option<(PathBuf, StorePath)>> {
-        let Ok(link) = note.read_link() else { return Ok(None) };
-        match link.read_link() {
-            // The root may have been moved, with a link left in its old place or none.
-            Ok(target) => {
-                let named = || object_named(target.file_name()?);
-                let is_lost = !target.with_file_name(".").exists();
-                let object = self.object_at(&link).or_else(|| named().filter(|_| is_lost));
-                Ok(object.map(|object| (link, object)))
+    fn pinned_objects(&self) -> Result<Vec<StorePath>> {
+        let mut pins: HashSet<Pin> = HashSet::new();
+        for name in self.store.list(PROCESSES)? {
+            let pins_file = self.store.root().join(PROCESSES).join(name).join(PINS_FILE);
+            if let Some(bytes) = files::read_optional(&pins_file)? {
+                pins.extend(bytes.as_chunks().0);
             }
-            Err(error) => match error.kind() {
-                ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::InvalidInput => {
-                    Ok(None)
-                }
-                _ => Err(error).path_context("tell what is kept by", &link).map_err(|error| {
-                    error.hint(format!("make it readable, or delete {}", note.display()))
-                }),
-            },
         }
+        if pins.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut paths = self.store.paths()?;
+        paths.retain(|path| pins.contains(path.digest()));
+        Ok(paths)
+    }
+
+    /// Returns the user's link that an entry of `links/` points to, and the object that this link
+    /// points to. Returns `None` if the user's link is gone, or now points elsewhere.
+    fn follow_indirect_link(&self, indirect_link: &Path) -> Result<Option<(PathBuf, StorePath)>> {
+        let Ok(link) = indirect_link.read_link() else { return Ok(None) };
+        let target = match link.read_link() {
+            Ok(target) => target,
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory | InvalidInput) => {
+                return Ok(None);
+            }
+            Err(error) => {
+                let hint = format!("make it readable, or delete {}", indirect_link.display());
+                let result = Err(error).path_context("read the GC root", &link);
+                return result.map_err(|error| error.hint(hint));
+            }
+        };
+        let mut object = self.store.object_at(&link);
+        // If the store directory was moved, the link dangles but still names its object.
+        if object.is_none() && !target.with_file_name(".").exists() {
+            object = target.file_name().and_then(parse_basename);
+        }
+        Ok(object.map(|object| (link, object)))
     }
 }
 
-/// The objects in whatever a process shows of itself, where `prefix` leads to them.
-fn mentions(id: u32, prefix: &[u8]) -> impl Iterator<Item = StorePath> {
-    let folder = PathBuf::from(format!("/proc/{id}"));
-    let open = fs::read_dir(folder.join("fd")).into_iter().flatten().flatten().map(|it| it.path());
-    let links = open.chain(["exe", "cwd"].map(|name| folder.join(name)));
-    let targets = links.flat_map(fs::read_link).map(|target| target.into_os_string().into_vec());
-    let texts = ["maps", "cmdline", "environ"].map(|name| fs::read(folder.join(name)));
-    targets.chain(texts.into_iter().flatten()).flat_map(move |text| {
-        let names = memmem::find_iter(&text, prefix).filter_map(|start| {
-            let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-._?=".contains(byte);
-            let name = text[start + prefix.len()..].split(|byte| !is_allowed(byte)).next()?;
-            StorePath::from_basename(name).ok()
-        });
-        names.collect::<Vec<_>>()
-    })
+fn other_process_ids() -> Vec<u32> {
+    let Ok(entries) = fs::read_dir("/proc") else { return Vec::new() };
+    let pids = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|pid| *pid != std::process::id()).collect()
+}
+
+/// Returns everything readable in `/proc/PID` that can contain the path of an object.
+fn process_strings(pid: u32) -> Vec<Vec<u8>> {
+    let directory = PathBuf::from(format!("/proc/{pid}"));
+    let mut links = vec![directory.join("exe"), directory.join("cwd")];
+    if let Ok(descriptors) = fs::read_dir(directory.join("fd")) {
+        links.extend(descriptors.flatten().map(|entry| entry.path()));
+    }
+    let mut strings = Vec::new();
+    for link in links {
+        if let Ok(target) = fs::read_link(link) {
+            strings.push(target.into_os_string().into_vec());
+        }
+    }
+    for name in ["maps", "cmdline", "environ"] {
+        if let Ok(text) = fs::read(directory.join(name)) {
+            strings.push(text);
+        }
+    }
+    strings
+}
+
+/// Returns the objects whose `HASH-NAME` follows an occurrence of `prefix` in `text`.
+fn objects_mentioned_in(text: &[u8], prefix: &[u8]) -> Vec<StorePath> {
+    let is_name_byte = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-._?=".contains(byte);
+    let objects = memmem::find_iter(text, prefix).filter_map(|start| {
+        let name = text[start + prefix.len()..].split(|byte| !is_name_byte(byte)).next()?;
+        StorePath::from_basename(name).ok()
+    });
+    objects.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_objects_under_the_prefix_are_found() {
+        let [ours, foreign] =
+            [1, 2].map(|byte| StorePath::from_parts([byte; 20], "a-1.0").unwrap());
+        let text =
+            format!("PATH=/s/{}/bin:/t/{}\0/s/junk", ours.to_basename(), foreign.to_basename());
+        assert_eq!(objects_mentioned_in(text.as_bytes(), b"/s/"), [ours]);
+    }
 }

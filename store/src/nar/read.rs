@@ -39,7 +39,10 @@ pub fn read(
         let mut is_closed = !reader.node(&path, &mut each)?;
         open.extend((!is_closed).then(Vec::new));
         if open.len() > Tree::DEPTH_LIMIT + 1 {
-            return Err(damaged(format!("folders nest more than {} deep", Tree::DEPTH_LIMIT)));
+            return Err(damaged_nar_error(format!(
+                "folders nest more than {} deep",
+                Tree::DEPTH_LIMIT
+            )));
         }
         let last = loop {
             let Some(last) = open.pop() else { return Ok(()) };
@@ -55,10 +58,10 @@ pub fn read(
         reader.expect(&["(", "name"])?;
         let name = reader.word()?;
         if !is_name(&name) {
-            return Err(damaged("an entry has an impossible name"));
+            return Err(damaged_nar_error("an entry has an impossible name"));
         }
         if name <= last {
-            return Err(damaged("a folder's names are out of order"));
+            return Err(damaged_nar_error("a folder's names are out of order"));
         }
         reader.expect(&["node"])?;
         path.push(OsStr::from_bytes(&name));
@@ -84,7 +87,7 @@ impl<R: Read> Reader<R> {
                 let mut contents = (&mut self.0).take(size);
                 each(path, Member::File { executable, size, contents: &mut contents })?;
                 if contents.limit() > 0 {
-                    return Err(damaged("it is cut off"));
+                    return Err(damaged_nar_error("it is cut off"));
                 }
                 self.skip_padding(size)?;
             }
@@ -92,13 +95,13 @@ impl<R: Read> Reader<R> {
                 self.expect(&["target"])?;
                 match self.word()? {
                     target if target.is_empty() || target.contains(&0) => {
-                        return Err(damaged("a link has an impossible target"));
+                        return Err(damaged_nar_error("a link has an impossible target"));
                     }
                     target => each(path, Member::Link(target))?,
                 }
             }
             b"directory" => return each(path, Member::Folder).map(|()| true),
-            _ => return Err(damaged("an entry has an unknown type")),
+            _ => return Err(damaged_nar_error("an entry has an unknown type")),
         }
         self.expect(&[")"]).map(|()| false)
     }
@@ -108,7 +111,7 @@ impl<R: Read> Reader<R> {
         match self.word()? {
             word if word == first.as_bytes() => Ok(true),
             word if word == second.as_bytes() => Ok(false),
-            _ => Err(damaged(format!("'{second}' is missing"))),
+            _ => Err(damaged_nar_error(format!("'{second}' is missing"))),
         }
     }
 
@@ -119,7 +122,7 @@ impl<R: Read> Reader<R> {
     fn word(&mut self) -> Result<Vec<u8>> {
         let length = self.number()?;
         if length > LONGEST_WORD {
-            return Err(damaged("a name is too long"));
+            return Err(damaged_nar_error("a name is too long"));
         }
         let mut word = vec![0; length as usize];
         self.fill(&mut word)?;
@@ -134,17 +137,17 @@ impl<R: Read> Reader<R> {
     fn skip_padding(&mut self, length: u64) -> Result<()> {
         let mut padding = [0; 8];
         self.fill(&mut padding[..(length.wrapping_neg() % 8) as usize])?;
-        if padding == [0; 8] { Ok(()) } else { Err(damaged("its padding is not zero")) }
+        if padding == [0; 8] { Ok(()) } else { Err(damaged_nar_error("its padding is not zero")) }
     }
 
     fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
         self.0.read_exact(bytes).map_err(|cause| match cause.kind() {
-            ErrorKind::UnexpectedEof => damaged("it is cut off"),
-            _ => damaged(cause),
+            ErrorKind::UnexpectedEof => damaged_nar_error("it is cut off"),
+            _ => damaged_nar_error(cause),
         })
     }
 }
 
-pub(crate) fn damaged(cause: impl Display) -> Error {
+pub(crate) fn damaged_nar_error(cause: impl Display) -> Error {
     Error::failure(format!("it is damaged: {cause}"))
 }

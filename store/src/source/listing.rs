@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use rayon::prelude::*;
 
-use super::{Source, Taker, changed};
+use super::{Source, Taker, modified_while_reading_error};
 use crate::files::Short;
 use crate::{Context, Digest, Error, ErrorCategory, Kind, Result, Tree, files};
 
@@ -215,7 +215,11 @@ fn check_stamps(location: &Path, tree: &Tree, stamps: &[Stamp]) -> Result<()> {
         let Kind::File { size, .. } = tree.entry(position as u32).kind else { return Ok(()) };
         let path = tree.locate(location, position as u32)?;
         let now = path.symlink_metadata().map(|now| (now.len(), Stamp::of(&now).version()));
-        if now.ok() == Some((size, before.version())) { Ok(()) } else { Err(changed(&path)) }
+        if now.ok() == Some((size, before.version())) {
+            Ok(())
+        } else {
+            Err(modified_while_reading_error(&path))
+        }
     })
 }
 

@@ -12,7 +12,7 @@ const CHUNKS_AHEAD: usize = 16;
 const LONG: u64 = 4 << 20;
 
 /// The hash and the length of what `produce` writes, which is about `expected` bytes.
-pub(crate) fn sha256(
+pub(crate) fn hash_stream(
     expected: u64,
     produce: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<()>,
 ) -> Result<(NixHash, u64)> {

@@ -1,9 +1,13 @@
-//! What another store says of an object.
+//! The metadata that another store claims for an object, before the object has been received.
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::{CAHash, Error, NixHash, ObjectInfo, Result, StorePath, build_ca_path};
+use crate::content_address::address_matches_path;
+use crate::store::damaged_object_error;
+use crate::{CAHash, Error, NixHash, ObjectInfo, Result, StorePath};
 
+/// An object's metadata as a narinfo states it. [`unpack_nar`](super::unpack_nar) checks the NAR
+/// against it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Claim {
     pub path: StorePath,
@@ -15,65 +19,100 @@ pub struct Claim {
 }
 
 impl Claim {
+    /// Parses the hashes in an object's metadata.
     pub fn of(info: ObjectInfo) -> Result<Self> {
         let ObjectInfo { path, nar_hash, nar_size, references, content_address, deriver, .. } =
             info;
-        let wrong = |_| crate::store::damaged(&path, "its record has a wrong hash");
-        let nar_hash = NixHash::parse(&nar_hash).map_err(wrong)?;
+        let invalid_hash = |_| damaged_object_error(&path, "its record has an invalid hash");
+        let nar_hash = NixHash::parse(&nar_hash).map_err(invalid_hash)?;
         let content_address =
-            content_address.map(|it| CAHash::parse(&it)).transpose().map_err(wrong)?;
+            content_address.as_deref().map(CAHash::parse).transpose().map_err(invalid_hash)?;
         Ok(Self { path, nar_hash, nar_size, references, content_address, deriver })
     }
 
-    /// Whether contents that fit its content address need nobody's word. Not so if it refers to
-    /// itself: Nix's address cannot tell its own hash from zeros.
+    /// Returns whether the object can be checked against its store path, and so needs no signature.
+    ///
+    /// This is false for an object that refers to itself. Nix hashes self-references as zeros, so
+    /// its content address cannot tell a self-reference from real zeros.
     pub fn is_self_evident(&self) -> bool {
-        self.has_own_address() && !self.references.contains(&self.path)
+        self.valid_content_address().is_some() && !self.references.contains(&self.path)
     }
 
-    /// Whether its path follows from its content address and references.
-    pub(crate) fn has_own_address(&self) -> bool {
-        self.content_address.as_ref().is_some_and(|it| leads_to(it, &self.references, &self.path))
+    /// Returns the content address, if the store path really is derived from it.
+    pub(crate) fn valid_content_address(&self) -> Option<&CAHash> {
+        let address = self.content_address.as_ref()?;
+        address_matches_path(address, &self.references, &self.path).then_some(address)
     }
 }
 
-pub(crate) fn leads_to(
-    address: &CAHash,
-    references: &BTreeSet<StorePath>,
-    path: &StorePath,
-) -> bool {
-    let others = references.iter().filter(|other| *other != path);
-    build_ca_path(path.name(), address, others, references.contains(path))
-        .is_ok_and(|it| it == *path)
-}
-
-/// Groups `items` so that each refers only to those of earlier groups.
-pub fn in_layers<T>(items: Vec<T>, claim: impl Fn(&T) -> &Claim) -> Result<Vec<Vec<T>>> {
-    let places: HashMap<_, _> =
-        items.iter().enumerate().map(|(at, it)| (&claim(it).path, at)).collect();
-    let (mut waits, mut waiters) = (vec![0_usize; items.len()], vec![Vec::new(); items.len()]);
-    for (at, item) in items.iter().enumerate() {
-        for &other in
-            claim(item).references.iter().filter_map(|it| places.get(it)).filter(|it| **it != at)
-        {
-            waits[at] += 1;
-            waiters[other].push(at);
+/// Sorts `items` topologically, into groups. An item refers only to itself, to items in earlier
+/// groups, and to objects that are not among `items`. Fails if the references form a cycle.
+pub fn in_layers<T>(items: Vec<T>, claim_of: impl Fn(&T) -> &Claim) -> Result<Vec<Vec<T>>> {
+    let index_of_path: HashMap<_, _> =
+        items.iter().enumerate().map(|(index, item)| (&claim_of(item).path, index)).collect();
+    // For each item, the number of its references that are not in a group yet.
+    let mut waiting_for = vec![0_usize; items.len()];
+    let mut referrers = vec![Vec::new(); items.len()];
+    for (index, item) in items.iter().enumerate() {
+        for reference in &claim_of(item).references {
+            if let Some(&referenced) = index_of_path.get(reference)
+                && referenced != index
+            {
+                waiting_for[index] += 1;
+                referrers[referenced].push(index);
+            }
         }
     }
-    let mut ready = Vec::from_iter((0..items.len()).filter(|at| waits[*at] == 0));
-    let (mut items, mut layers) = (Vec::from_iter(items.into_iter().map(Some)), Vec::new());
+    let mut ready: Vec<_> = (0..items.len()).filter(|index| waiting_for[*index] == 0).collect();
+    let mut ungrouped: Vec<_> = items.into_iter().map(Some).collect();
+    let mut groups = Vec::new();
     while !ready.is_empty() {
-        layers.push(ready.iter().filter_map(|at| items[*at].take()).collect());
-        ready = ready.iter().flat_map(|at| &waiters[*at]).copied().collect();
-        ready.retain(|at| {
-            waits[*at] -= 1;
-            waits[*at] == 0
-        });
-    }
-    match items.iter().flatten().next() {
-        Some(left) => {
-            Err(Error::failure(format!("the references of {} form a cycle", claim(left).path)))
+        groups.push(ready.iter().filter_map(|index| ungrouped[*index].take()).collect());
+        for index in std::mem::take(&mut ready) {
+            for &referrer in &referrers[index] {
+                waiting_for[referrer] -= 1;
+                if waiting_for[referrer] == 0 {
+                    ready.push(referrer);
+                }
+            }
         }
-        None => Ok(layers),
+    }
+    if let Some(item) = ungrouped.iter().flatten().next() {
+        let message = format!("the references of {} form a cycle", claim_of(item).path);
+        return Err(Error::failure(message));
+    }
+    Ok(groups)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Groups objects that are given as numbers, each with the numbers of its references.
+    fn group(objects: &[(u8, &[u8])]) -> Result<Vec<Vec<u8>>> {
+        let path = |number: &u8| StorePath::from_parts([*number; 20], "a").unwrap();
+        let claims = objects.iter().map(|(number, references)| Claim {
+            path: path(number),
+            nar_hash: NixHash::Sha256([0; 32]),
+            nar_size: 0,
+            references: references.iter().map(path).collect(),
+            content_address: None,
+            deriver: None,
+        });
+        let groups = in_layers(claims.collect(), |claim| claim)?;
+        let numbers =
+            |group: &Vec<Claim>| group.iter().map(|claim| claim.path.digest()[0]).collect();
+        Ok(groups.iter().map(numbers).collect())
+    }
+
+    #[test]
+    fn each_object_comes_after_its_references() {
+        let groups = group(&[(1, &[2, 3]), (2, &[3, 9]), (3, &[3]), (4, &[])]).unwrap();
+        assert_eq!(groups, [vec![3, 4], vec![2], vec![1]]);
+    }
+
+    #[test]
+    fn a_cycle_is_an_error() {
+        assert!(group(&[(1, &[2]), (2, &[1])]).is_err());
     }
 }

@@ -1,88 +1,120 @@
-//! Writes a closure, with each content once.
+//! Writes the archive of `store export`: a version, then records, then blobs, then realisations.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
 
-use super::{MARK, VERSION};
+use super::{EXPORT_VERSION, VERSION_MEMBER};
 use crate::blobs::Blob;
-use crate::store::{BLOBS, REALISATIONS, RECORDS, damaged};
-use crate::{Context, Digest, Result, Store, StorePath, realisations, record};
+use crate::cache::encode_realisation;
+use crate::layout::{BLOBS, REALISATIONS, RECORDS};
+use crate::store::damaged_object_error;
+use crate::{Context, Digest, Result, Store, StorePath, record};
 
-const LEVEL: i32 = 3;
-/// Each takes about 20 MiB.
-const MOST_THREADS: usize = 32;
+const COMPRESSION_LEVEL: i32 = 3;
+/// Each compression thread needs about 20 MiB of memory.
+const MAX_COMPRESSION_THREADS: usize = 32;
 
-struct Hashing(File, blake3::Hasher);
+/// Writes the closure of `paths` to `output`, together with the realisations whose outputs are all
+/// in that closure. Returns the number of objects. The archive is reproducible.
+pub fn export(store: &Store, paths: &[StorePath], output: impl Write) -> Result<usize> {
+    let closure = store.closure(paths)?;
+    let mut archive = tar::Builder::new(compressor(output).context("write the archive")?);
+    append_bytes(&mut archive, VERSION_MEMBER, EXPORT_VERSION.as_bytes())?;
 
-impl Store {
-    /// Writes these objects, all that they refer to, and the realisations that gave them. Returns
-    /// how many objects that is. The same closure always gives the same archive.
-    pub fn export(&self, paths: &[StorePath], output: impl Write) -> Result<usize> {
-        let closure = self.closure(paths)?;
-        let mut archive = tar::Builder::new(compressed(output).context("write the archive")?);
-        append(&mut archive, MARK, VERSION.len() as u64, VERSION.as_bytes())?;
-        let (mut seen, mut blobs) = (HashSet::new(), Vec::new());
-        for path in self.references_first(&closure)? {
-            let (info, tree) = self.record(path)?;
-            let bytes = record::encode(&info, &tree);
-            let name = format!("{RECORDS}/{}", path.to_basename());
-            append(&mut archive, &name, bytes.len() as u64, &bytes[..])?;
-            let own = tree.entries().iter().filter_map(|entry| Blob::of(&entry.kind));
-            blobs.extend(own.filter(|blob| seen.insert(blob.digest)).map(|blob| (blob, path)));
-        }
-        for (blob, path) in blobs {
-            let file = File::open(self.path_of(&blob));
-            let file =
-                file.map_err(|cause| damaged(path, format!("a blob cannot be read: {cause}")))?;
-            let mut file = Hashing(file, blake3::Hasher::new());
-            let name = format!("{BLOBS}/{}", blob.digest);
-            append(&mut archive, &name, blob.size, (&mut file).take(blob.size))?;
-            if Digest::from(file.1.finalize()) != blob.digest {
-                return Err(damaged(path, "one of its files has changed"));
+    let mut seen_digests = HashSet::new();
+    let mut blobs = Vec::new();
+    for path in sort_references_first(store, &closure)? {
+        let (info, tree) = store.record(path)?;
+        let name = format!("{RECORDS}/{}", path.to_basename());
+        append_bytes(&mut archive, &name, &record::encode(&info, &tree))?;
+        for entry in tree.entries() {
+            if let Some(blob) = Blob::of(&entry.kind)
+                && seen_digests.insert(blob.digest)
+            {
+                blobs.push((blob, path));
             }
         }
-        for (derivation, outputs) in self.realisations()? {
-            if outputs.values().all(|path| closure.contains(path)) {
-                let bytes = realisations::encode(&outputs);
-                let name = format!("{REALISATIONS}/{}", derivation.to_basename());
-                append(&mut archive, &name, bytes.len() as u64, &bytes[..])?;
-            }
+    }
+    for (blob, object) in blobs {
+        append_blob(&mut archive, store, &blob, object)?;
+    }
+    for (key, outputs) in store.cache().realisations()? {
+        if outputs.values().all(|path| closure.contains(path)) {
+            let name = format!("{REALISATIONS}/{}", key.to_basename());
+            append_bytes(&mut archive, &name, &encode_realisation(&outputs))?;
         }
-        let end = archive.into_inner().and_then(zstd::Encoder::finish);
-        end.and_then(|mut output| output.flush()).context("write the archive")?;
-        Ok(closure.len())
     }
 
-    fn references_first<'a>(&self, closure: &'a BTreeSet<StorePath>) -> Result<Vec<&'a StorePath>> {
-        let (mut seen, mut order) = (HashSet::new(), Vec::new());
-        let mut pending: Vec<_> = closure.iter().rev().map(|path| (path, false)).collect();
-        while let Some((path, is_done)) = pending.pop() {
-            if is_done {
-                order.push(path);
-            } else if seen.insert(path) {
-                pending.push((path, true));
-                let references = self.info(path)?.references;
-                pending.extend(references.iter().filter_map(|to| Some((closure.get(to)?, false))));
-            }
-        }
-        Ok(order)
-    }
+    let compressor = archive.into_inner().context("write the archive")?;
+    let mut output = compressor.finish().context("write the archive")?;
+    output.flush().context("write the archive")?;
+    Ok(closure.len())
 }
 
-fn compressed<W: Write>(output: W) -> io::Result<zstd::Encoder<'static, W>> {
-    let mut encoder = zstd::Encoder::new(output, LEVEL)?;
+/// Sorts a closure so that each object comes after the objects that it refers to.
+fn sort_references_first<'a>(
+    store: &Store,
+    closure: &'a BTreeSet<StorePath>,
+) -> Result<Vec<&'a StorePath>> {
+    enum SearchStep<'a> {
+        Enter(&'a StorePath),
+        Leave(&'a StorePath),
+    }
+    let mut visited = HashSet::new();
+    let mut order = Vec::new();
+    let mut stack: Vec<_> = closure.iter().rev().map(SearchStep::Enter).collect();
+    while let Some(step) = stack.pop() {
+        match step {
+            SearchStep::Enter(path) if visited.insert(path) => {
+                stack.push(SearchStep::Leave(path));
+                let references = store.info(path)?.references;
+                let references = references.iter().filter_map(|reference| closure.get(reference));
+                stack.extend(references.map(SearchStep::Enter));
+            }
+            SearchStep::Enter(_) => {}
+            SearchStep::Leave(path) => order.push(path),
+        }
+    }
+    Ok(order)
+}
+
+fn compressor<W: Write>(output: W) -> io::Result<zstd::Encoder<'static, W>> {
+    let mut encoder = zstd::Encoder::new(output, COMPRESSION_LEVEL)?;
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    encoder.multithread(cores.min(MOST_THREADS) as u32)?;
+    encoder.multithread(cores.min(MAX_COMPRESSION_THREADS) as u32)?;
     encoder.include_checksum(true)?;
     Ok(encoder)
+}
+
+/// Appends a blob, and checks its hash on the way. If the blob is damaged, the error names `object`.
+fn append_blob(
+    archive: &mut tar::Builder<impl Write>,
+    store: &Store,
+    blob: &Blob,
+    object: &StorePath,
+) -> Result<()> {
+    let file = File::open(store.blobs.path(blob)).map_err(|cause| {
+        damaged_object_error(object, format!("a blob cannot be read: {cause}")).with_source(cause)
+    })?;
+    let mut reader = HashingReader { file, hasher: blake3::Hasher::new() };
+    let name = format!("{BLOBS}/{}", blob.digest);
+    append(archive, &name, blob.size, (&mut reader).take(blob.size))?;
+    if Digest::from(reader.hasher.finalize()) != blob.digest {
+        return Err(damaged_object_error(object, "one of its files has changed"));
+    }
+    Ok(())
+}
+
+fn append_bytes(archive: &mut tar::Builder<impl Write>, name: &str, bytes: &[u8]) -> Result<()> {
+    append(archive, name, bytes.len() as u64, bytes)
 }
 
 fn append(
     archive: &mut tar::Builder<impl Write>,
     name: &str,
     size: u64,
-    bytes: impl Read,
+    contents: impl Read,
 ) -> Result<()> {
     let mut header = tar::Header::new_gnu();
     header.set_size(size);
@@ -90,12 +122,20 @@ fn append(
     header.set_mtime(1);
     header.set_uid(0);
     header.set_gid(0);
-    let bytes = io::BufReader::with_capacity(size.clamp(1, 256 << 10) as usize, bytes);
-    archive.append_data(&mut header, name, bytes).context("write the archive")
+    let contents = io::BufReader::with_capacity(size.clamp(1, 256 << 10) as usize, contents);
+    archive.append_data(&mut header, name, contents).context("write the archive")
 }
 
-impl Read for Hashing {
+/// Hashes a file while it is read.
+struct HashingReader {
+    file: File,
+    hasher: blake3::Hasher,
+}
+
+impl Read for HashingReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|length| _ = self.1.update(&buffer[..*length]))
+        let length = self.file.read(buffer)?;
+        self.hasher.update(&buffer[..length]);
+        Ok(length)
     }
 }

@@ -1,221 +1,307 @@
-//! Reads an exported closure. Nothing is registered until all of it has been read and checked.
+//! Reads an archive that `store export` wrote. The archive is not trusted.
 //!
-//! No name in the archive becomes a path: files are named by their digests and by checked trees.
-//! The records come first and say how large everything is, so a bomb is refused before it expands.
+//! - Nothing is registered until the whole archive has been read and checked.
+//! - No member's name is used as a path. Files are named by their digests and by validated trees.
+//! - The records come first and state the size of everything, so a decompression bomb is refused
+//!   before it is expanded.
+//!
+//! The error messages say "it" for the archive, because the caller prefixes "cannot import FILE".
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::Display;
+use std::fs;
 use std::io::{self, BufRead, BufReader, Read};
+use std::path::PathBuf;
 
 use rayon::prelude::*;
 
-use super::{MARK, VERSION, no_room, room};
+use super::{EXPORT_VERSION, VERSION_MEMBER, free_space, no_space_error};
 use crate::blobs::{self, Blob};
+use crate::cache::decode_realisation;
+use crate::content_address::info_matches_contents;
 use crate::files::SparseWriter;
-use crate::register::Staged;
-use crate::store::{BLOBS, REALISATIONS, RECORDS};
+use crate::layout::{BLOBS, REALISATIONS, RECORDS};
+use crate::record::{self, StagedObject};
+use crate::registration::register;
 use crate::{
     Context, Digest, Error, ObjectInfo, Outputs, Result, Scratch, Source, Store, StorePath, Tree,
-    realisations, record,
 };
 
-/// For all records and realisations together.
-const METADATA_LIMIT: u64 = 1 << 30;
-/// For all files together, with each copy of a content counted, since each is hashed.
-const SIZE_LIMIT: u64 = 1 << 40;
-/// What a folder takes on the disk.
-const FOLDER_COST: u64 = 4096;
+/// The limit on the total size of the records and realisations, which are held in memory.
+const MAX_METADATA_BYTES: u64 = 1 << 30;
+/// The limit on the total size of the files. Duplicates count too, because each copy is hashed.
+const MAX_FILE_BYTES: u64 = 1 << 40;
+/// The assumed disk usage of a directory.
+const DIRECTORY_BYTES: u64 = 4096;
+const TAR_HEADER_BYTES: u64 = 512;
+/// A longer member name is truncated, which keeps it short in error messages.
+const MAX_NAME_LENGTH: usize = 512;
 
+/// The result of [`import`].
 #[derive(Debug)]
 pub struct Imported {
-    /// The objects that no other in the archive refers to.
+    /// The objects that no other object in the archive refers to.
     pub tops: Vec<StorePath>,
+    /// The number of objects in the archive.
     pub objects: usize,
-    /// How many of them the store lacked.
+    /// The number of objects that were new to the store.
     pub added: usize,
 }
 
-struct Import<'a> {
-    store: &'a Store,
-    scratch: Scratch,
-    /// Whether another refers to it.
-    objects: BTreeMap<StorePath, bool>,
-    new: Vec<(ObjectInfo, Tree)>,
-    /// The blobs that are still to come: the size of each, and whether it has to be kept.
-    awaited: HashMap<Digest, (u64, bool)>,
-    realisations: Vec<(StorePath, Outputs)>,
-    /// What is left of each limit.
-    metadata: u64,
-    entries: u64,
-    size: u64,
-    room: u64,
-}
-
-impl Store {
-    pub fn import(&self, input: impl Read) -> Result<Imported> {
-        let room = room(self)?;
-        let mut import = Import {
-            store: self,
-            scratch: self.scratch()?,
-            objects: BTreeMap::new(),
-            new: Vec::new(),
-            awaited: HashMap::new(),
-            realisations: Vec::new(),
-            metadata: METADATA_LIMIT,
-            entries: Tree::ENTRY_LIMIT as u64,
-            size: SIZE_LIMIT,
-            room,
-        };
-        let mut input = BufReader::new(input);
-        // The decoder would take an empty file for one that is cut off.
-        if input.fill_buf().map_err(broken)?.is_empty() {
-            return Err(foreign());
-        }
-        import.read(zstd::Decoder::with_buffer(input).map_err(broken)?)?;
-        import.finish()
+/// Adds the objects and realisations in an export to the store.
+pub fn import(store: &Store, input: impl Read) -> Result<Imported> {
+    let mut importer = Importer::new(store)?;
+    let mut input = BufReader::new(input);
+    // The decoder would report an empty file as truncated.
+    if input.fill_buf().map_err(damaged_export_error)?.is_empty() {
+        return Err(not_an_export_error());
     }
+    importer.read_archive(zstd::Decoder::with_buffer(input).map_err(damaged_export_error)?)?;
+    importer.finish()
 }
 
-impl Import<'_> {
-    fn read(&mut self, input: impl Read) -> Result<()> {
+struct Importer<'a> {
+    store: &'a Store,
+    /// Contains the received blobs, and later the assembled objects.
+    scratch: Scratch,
+    /// All objects whose records have been read.
+    objects: BTreeSet<StorePath>,
+    /// The objects that another object in the archive refers to.
+    referenced: HashSet<StorePath>,
+    /// The records of the objects that the store lacks.
+    new_records: Vec<(ObjectInfo, Tree)>,
+    /// The blobs that the records mention, and that have not been read yet.
+    expected_blobs: HashMap<Digest, ExpectedBlob>,
+    realisations: Vec<(StorePath, Outputs)>,
+    metadata_bytes_left: u64,
+    entries_left: u64,
+    file_bytes_left: u64,
+    disk_space_left: u64,
+}
+
+struct ExpectedBlob {
+    size: u64,
+    /// Whether a new object contains the blob. Otherwise the blob is skipped.
+    is_needed: bool,
+}
+
+impl<'a> Importer<'a> {
+    fn new(store: &'a Store) -> Result<Self> {
+        Ok(Self {
+            store,
+            disk_space_left: free_space(store)?,
+            scratch: store.scratch()?,
+            objects: BTreeSet::new(),
+            referenced: HashSet::new(),
+            new_records: Vec::new(),
+            expected_blobs: HashMap::new(),
+            realisations: Vec::new(),
+            metadata_bytes_left: MAX_METADATA_BYTES,
+            entries_left: Tree::ENTRY_LIMIT as u64,
+            file_bytes_left: MAX_FILE_BYTES,
+        })
+    }
+
+    fn read_archive(&mut self, input: impl Read) -> Result<()> {
         let mut archive = tar::Archive::new(input);
-        // Left to itself, the library would read a long name of any size into memory.
-        let mut members = archive.entries().map_err(broken)?.raw(true);
-        let mark = match members.next() {
-            Some(Err(cause)) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {
-                return Err(broken("it is cut off"));
+        // Unless it is in raw mode, the library reads a GNU long name of any size into memory.
+        let mut members = archive.entries().map_err(damaged_export_error)?.raw(true);
+        let version_member = match members.next() {
+            Some(Ok(member)) if *member.path_bytes() == *VERSION_MEMBER.as_bytes() => member,
+            Some(Err(cause)) if cause.kind() == io::ErrorKind::UnexpectedEof => {
+                return Err(damaged_export_error("it is cut off"));
             }
-            first => first.and_then(Result::ok).filter(|it| *it.path_bytes() == *MARK.as_bytes()),
+            _ => return Err(not_an_export_error()),
         };
-        let mark = mark.ok_or_else(foreign)?;
-        if self.small(mark)? != VERSION.as_bytes() {
+        if self.read_metadata(version_member)? != EXPORT_VERSION.as_bytes() {
             return Err(Error::input("it has a newer format").hint("upgrade store"));
         }
         let mut long_name = None;
         for member in members {
-            let member = member.map_err(broken)?;
+            let member = member.map_err(damaged_export_error)?;
+            if member.header().entry_type().is_gnu_longname() {
+                long_name = Some(self.read_metadata(member)?);
+                continue;
+            }
             let name = long_name.take().unwrap_or_else(|| member.path_bytes().into_owned());
-            let name = String::from_utf8_lossy(&name[..name.len().min(512)]).into_owned();
+            let name = String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_LENGTH)]);
             match name.trim_end_matches('\0').split_once('/') {
-                _ if member.header().entry_type().is_gnu_longname() => {
-                    long_name = Some(self.small(member)?);
-                }
-                Some((RECORDS, _)) => self.small(member).and_then(|it| self.add_record(&it))?,
-                Some((BLOBS, digest)) => self.add_blob(digest, member)?,
-                Some((REALISATIONS, name)) => {
-                    let derivation = StorePath::from_basename(name.as_bytes()).ok();
-                    let both = derivation.zip(realisations::decode(&self.small(member)?));
-                    let both =
-                        both.filter(|(_, it)| it.values().all(|it| self.objects.contains_key(it)));
-                    self.realisations.push(both.ok_or_else(|| broken("a realisation is wrong"))?);
-                }
-                _ => return Err(broken(format!("it holds '{name}'"))),
+                Some((RECORDS, _)) => self.read_record(member)?,
+                Some((BLOBS, digest)) => self.read_blob(digest, member)?,
+                Some((REALISATIONS, key)) => self.read_realisation(key, member)?,
+                _ => return Err(damaged_export_error(format!("unexpected member '{name}'"))),
             }
         }
-        // zstd's checksum comes last.
-        io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink()).map_err(broken)?;
-        if self.awaited.is_empty() { Ok(()) } else { Err(broken("some of its files are missing")) }
-    }
-
-    fn add_record(&mut self, bytes: &[u8]) -> Result<()> {
-        let (mut info, tree) = record::decode(bytes).ok_or_else(|| broken("a record is wrong"))?;
-        spend(&mut self.entries, tree.count().into(), "entries")?;
-        spend(&mut self.size, tree.file_bytes(), "bytes")?;
-        for reference in info.references.iter().filter(|path| **path != info.path) {
-            let lacking = || broken(format!("it lacks {reference}"));
-            *self.objects.get_mut(reference).ok_or_else(lacking)? = true;
-        }
-        if self.objects.insert(info.path.clone(), false).is_some() {
-            return Err(broken(format!("it has {} twice", info.path)));
-        }
-        let is_new = !self.store.contains(&info.path)?;
-        let mut cost = 0;
-        for entry in tree.entries() {
-            if let Some(blob) = Blob::of(&entry.kind) {
-                let (size, keep) = self.awaited.entry(blob.digest).or_insert((blob.size, false));
-                cost += if is_new && !*keep { *size } else { 0 };
-                *keep |= is_new;
-            }
-            cost += if is_new && entry.kind.is_directory() { FOLDER_COST } else { 0 };
-        }
-        self.room = self.room.checked_sub(cost).ok_or_else(no_room)?;
-        if is_new {
-            info.registered = record::now();
-            self.new.push((info, tree));
+        // The decoder verifies zstd's checksum only when it reaches the end of the stream.
+        let mut rest = archive.into_inner().take(1 << 20);
+        io::copy(&mut rest, &mut io::sink()).map_err(damaged_export_error)?;
+        if !self.expected_blobs.is_empty() {
+            return Err(damaged_export_error("some of its files are missing"));
         }
         Ok(())
     }
 
-    fn add_blob(&mut self, name: &str, mut member: tar::Entry<'_, impl Read>) -> Result<()> {
-        let digest = blake3::Hash::from_hex(name).map(Digest::from).map_err(broken)?;
-        let awaited = self.awaited.remove(&digest).filter(|(size, _)| *size == member.size());
-        let (_, keep) = awaited.ok_or_else(|| broken("it holds a file that no record has"))?;
-        if !keep {
-            return Ok(());
+    fn read_record(&mut self, member: tar::Entry<'_, impl Read>) -> Result<()> {
+        let Some((mut info, tree)) = record::decode(&self.read_metadata(member)?) else {
+            return Err(damaged_export_error("a record is invalid"));
+        };
+        charge(&mut self.entries_left, tree.count().into(), "entries")?;
+        charge(&mut self.file_bytes_left, tree.file_bytes(), "bytes")?;
+        for reference in info.references.iter().filter(|path| **path != info.path) {
+            if !self.objects.contains(reference) {
+                return Err(damaged_export_error(format!("it lacks {reference}")));
+            }
+            self.referenced.insert(reference.clone());
         }
-        let path = self.scratch.join(blobs::file_name(&digest, false));
-        let (mut file, mut chunk) = (SparseWriter::create(&path)?, Vec::new());
-        while member.by_ref().take(256 << 10).read_to_end(&mut chunk).map_err(broken)? > 0 {
-            file.write(&chunk)?;
-            chunk.clear();
+        if !self.objects.insert(info.path.clone()) {
+            return Err(damaged_export_error(format!("it has {} twice", info.path)));
         }
-        if file.finish()? == digest { Ok(()) } else { Err(broken("a file has other bytes")) }
+        let is_new = !self.store.contains(&info.path)?;
+        let mut disk_usage = 0;
+        for entry in tree.entries() {
+            if let Some(Blob { digest, size, .. }) = Blob::of(&entry.kind) {
+                let unneeded = ExpectedBlob { size, is_needed: false };
+                let blob = self.expected_blobs.entry(digest).or_insert(unneeded);
+                if is_new && !blob.is_needed {
+                    blob.is_needed = true;
+                    disk_usage += blob.size;
+                }
+            } else if is_new && entry.kind.is_directory() {
+                disk_usage += DIRECTORY_BYTES;
+            }
+        }
+        self.disk_space_left =
+            self.disk_space_left.checked_sub(disk_usage).ok_or_else(no_space_error)?;
+        if is_new {
+            info.registered = record::seconds_since_epoch();
+            self.new_records.push((info, tree));
+        }
+        Ok(())
     }
 
-    fn small(&mut self, mut member: tar::Entry<'_, impl Read>) -> Result<Vec<u8>> {
-        spend(&mut self.metadata, member.size().saturating_add(512), "bytes of records")?;
+    fn read_blob(&mut self, hex_digest: &str, mut member: tar::Entry<'_, impl Read>) -> Result<()> {
+        let digest =
+            Digest::from(blake3::Hash::from_hex(hex_digest).map_err(damaged_export_error)?);
+        let expected = self.expected_blobs.remove(&digest);
+        let Some(expected) = expected.filter(|expected| expected.size == member.size()) else {
+            return Err(damaged_export_error("it contains a file that no record lists"));
+        };
+        if !expected.is_needed {
+            return Ok(());
+        }
+        let path = self.received_blob_path(&digest, false);
+        let mut file = SparseWriter::create(&path)?;
+        let mut chunk = Vec::new();
+        loop {
+            chunk.clear();
+            member
+                .by_ref()
+                .take(256 << 10)
+                .read_to_end(&mut chunk)
+                .map_err(damaged_export_error)?;
+            if chunk.is_empty() {
+                break;
+            }
+            file.write(&chunk)?;
+        }
+        if file.finish()? != digest {
+            return Err(damaged_export_error("a file does not match its hash"));
+        }
+        Ok(())
+    }
+
+    fn read_realisation(&mut self, key: &str, member: tar::Entry<'_, impl Read>) -> Result<()> {
+        if let Some(outputs) = decode_realisation(&self.read_metadata(member)?)
+            && let Ok(key) = StorePath::from_basename(key.as_bytes())
+            && outputs.values().all(|path| self.objects.contains(path))
+        {
+            self.realisations.push((key, outputs));
+            return Ok(());
+        }
+        Err(damaged_export_error("a realisation is invalid"))
+    }
+
+    /// Reads a member into memory, and counts it against [`MAX_METADATA_BYTES`].
+    fn read_metadata(&mut self, mut member: tar::Entry<'_, impl Read>) -> Result<Vec<u8>> {
+        let size = member.size().saturating_add(TAR_HEADER_BYTES);
+        charge(&mut self.metadata_bytes_left, size, "bytes of records")?;
         let mut bytes = Vec::new();
-        member.read_to_end(&mut bytes).map_err(broken)?;
+        member.read_to_end(&mut bytes).map_err(damaged_export_error)?;
         Ok(bytes)
     }
 
-    fn finish(self) -> Result<Imported> {
-        let Self { store, scratch, objects, new, realisations, .. } = self;
-        // A mode belongs to an inode, so a content that is wanted with both needs two.
-        let mut modes: HashMap<Digest, [bool; 2]> = HashMap::new();
-        for blob in new.iter().flat_map(|(_, tree)| Blob::all_of(tree).into_keys()) {
-            modes.entry(blob.digest).or_default()[usize::from(blob.executable)] = true;
-        }
-        let file = |digest: &Digest, executable| scratch.join(blobs::file_name(digest, executable));
-        for (digest, [plain, executable]) in modes {
-            let (from, to) = (file(&digest, false), file(&digest, true));
-            match (plain, executable) {
-                (true, true) => std::fs::copy(&from, &to).map(drop).path_context("create", &to)?,
-                (false, true) => std::fs::rename(&from, &to).path_context("create", &to)?,
-                _ => {}
-            }
-        }
-        let staged = new.into_par_iter().map(|(info, tree)| {
-            let location = scratch.join(info.path.to_basename());
-            store.lay_out(&tree, &location, |blob| file(&blob.digest, blob.executable))?;
-            let contents = Source::hash(&location, tree).ok();
-            let contents = contents.filter(|contents| info.describes(contents));
-            let wrong = || broken(format!("{} is not what its record says", info.path));
-            Ok(Staged { contents: contents.ok_or_else(wrong)?, info })
-        });
+    fn received_blob_path(&self, digest: &Digest, executable: bool) -> PathBuf {
+        self.scratch.join(blobs::file_name(digest, executable))
+    }
+
+    /// Assembles and checks the new objects, and registers them and the realisations.
+    fn finish(mut self) -> Result<Imported> {
+        self.create_executable_blobs()?;
+        let new_records = std::mem::take(&mut self.new_records);
+        let staged = new_records.into_par_iter().map(|(info, tree)| self.assemble(info, tree));
         let staged: Vec<_> = staged.collect::<Result<_>>()?;
         let added = staged.len();
-        store.register(staged)?;
-        for (derivation, outputs) in realisations {
-            if store.realisation(&derivation)?.is_none() && !store.is_revoked(&derivation) {
-                store.add_realisation(&derivation, &outputs)?;
+        register(self.store, staged)?;
+        let cache = self.store.cache();
+        for (key, outputs) in &self.realisations {
+            if cache.realisation(key)?.is_none() && !cache.is_revoked(key) {
+                cache.add_realisation(key, outputs)?;
             }
         }
-        let tops = objects.iter().filter(|(_, is_needed)| !**is_needed).map(|(it, _)| it.clone());
-        Ok(Imported { tops: tops.collect(), objects: objects.len(), added })
+        let tops = self.objects.iter().filter(|path| !self.referenced.contains(path));
+        Ok(Imported { tops: tops.cloned().collect(), objects: self.objects.len(), added })
+    }
+
+    /// The archive has each content once, and it was received under its non-executable name. A mode
+    /// belongs to an inode, so a content that is needed with both modes has to be copied.
+    fn create_executable_blobs(&self) -> Result<()> {
+        let mut executable = HashSet::new();
+        let mut non_executable = HashSet::new();
+        for entry in self.new_records.iter().flat_map(|(_, tree)| tree.entries()) {
+            if let Some(blob) = Blob::of(&entry.kind) {
+                let digests = if blob.executable { &mut executable } else { &mut non_executable };
+                digests.insert(blob.digest);
+            }
+        }
+        for digest in &executable {
+            let received = self.received_blob_path(digest, false);
+            let target = self.received_blob_path(digest, true);
+            if non_executable.contains(digest) {
+                fs::copy(&received, &target).path_context("create", &target)?;
+            } else {
+                fs::rename(&received, &target).path_context("create", &target)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Creates an object from its blobs, and checks it against its record.
+    fn assemble(&self, info: ObjectInfo, tree: Tree) -> Result<StagedObject> {
+        let location = self.scratch.join(info.path.to_basename());
+        let received = |blob: &Blob| self.received_blob_path(&blob.digest, blob.executable);
+        self.store.blobs.create_tree(&tree, &location, received)?;
+        match Source::hash(&location, tree) {
+            Ok(contents) if info_matches_contents(&info, &contents) => {
+                Ok(StagedObject { info, contents })
+            }
+            _ => Err(damaged_export_error(format!("{} does not match its record", info.path))),
+        }
     }
 }
 
-fn spend(left: &mut u64, amount: u64, what: &str) -> Result<()> {
-    let past = || Error::input(format!("it expands past the limit on {what}"));
-    *left = left.checked_sub(amount).ok_or_else(past)?;
+/// Subtracts `amount` from what is left of a limit, and fails if the limit is exceeded.
+fn charge(left: &mut u64, amount: u64, unit: &str) -> Result<()> {
+    let Some(rest) = left.checked_sub(amount) else {
+        return Err(Error::input(format!("it expands past the limit on {unit}")));
+    };
+    *left = rest;
     Ok(())
 }
 
-fn foreign() -> Error {
+fn not_an_export_error() -> Error {
     Error::input("it was not written by `store export`")
 }
 
-fn broken(cause: impl Display) -> Error {
+fn damaged_export_error(cause: impl Display) -> Error {
     Error::input(format!("it is damaged: {cause}"))
 }

@@ -56,13 +56,13 @@ fn each_kind_of_lie_is_named() {
     type Lie = fn(&mut Members);
     let lies: [(Lie, &str); 10] = [
         (|all| all[0].1 = b"2\n".into(), "a newer format"),
-        (|all| replace(&mut all[1].1, b"AAAA", b"../x"), "a record is wrong"),
+        (|all| replace(&mut all[1].1, b"AAAA", b"../x"), "a record is invalid"),
         (|all| replace(&mut all[1].1, b"-tree\"", b"-else\""), "it lacks"),
-        (|all| replace(&mut all[2].1, b"-uuuu", b"-vvvv"), "is not what its record says"),
-        (|all| all[3].1[0] ^= 1, "a file has other bytes"),
-        (|all| all[3].1.resize(1 << 20, 0), "a file that no record has"),
+        (|all| replace(&mut all[2].1, b"-uuuu", b"-vvvv"), "does not match its record"),
+        (|all| all[3].1[0] ^= 1, "a file does not match its hash"),
+        (|all| all[3].1.resize(1 << 20, 0), "a file that no record lists"),
         (|all| drop(all.pop()), "files are missing"),
-        (|all| all.push(("../outside".into(), b"x".into())), "it holds '../outside'"),
+        (|all| all.push(("../outside".into(), b"x".into())), "unexpected member '../outside'"),
         (|all| all[3].0 = "blobs/../../outside".into(), "it is damaged"),
         // The size of the file, which follows its name, its parent and its kind, becomes 2^42.
         (

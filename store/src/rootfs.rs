@@ -42,7 +42,7 @@ pub struct Root {
 /// The table of one layer. Paths are relative to the top.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Layer {
-    #[serde(deserialize_with = "crate::record::optional_path")]
+    #[serde(deserialize_with = "crate::record::deserialize_optional_path")]
     parent: Option<StorePath>,
     /// Every path of the layers below that is gone, not only the topmost.
     deleted: Vec<BString>,

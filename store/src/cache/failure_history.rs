@@ -1,31 +1,30 @@
-//! Records which inputs have failed, so that no earlier or lucky pass on them is trusted.
+//! Records which tests and commands have failed, so that a cached pass cannot hide a flaky test.
 //!
-//! A failure stays open until the same inputs have passed [`REQUIRED_PASSES`] times in a row. Callers
-//! check the history whenever they are about to use a cached pass, wherever that pass came from.
+//! A failure stays *open* until the same inputs have passed [`REQUIRED_PASSES`] times in a row.
+//! Callers check the history before they use a cached pass, even one from a binary cache.
 //! Histories from several hosts can be merged in any order, and no host's clock has to be right.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::{FAILURES, object_named};
-use crate::{Error, Result, Store, StorePath, build_text_path, files};
+use crate::{StorePath, build_text_path};
 
 /// How many passes in a row it takes before inputs that have failed are cached again.
 pub const REQUIRED_PASSES: u32 = 10;
 /// A history keeps this many failures, and drops the oldest beyond that.
 const MAX_FAILURES: usize = 10_000;
+/// The name part of every [`HistoryKey`].
 const KEY_NAME: &str = "failures";
 
-/// The name of a [`FailureHistory`], in a store and in binary caches.
+/// Identifies a [`FailureHistory`], in a store and in binary caches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct HistoryKey(StorePath);
 
 impl HistoryKey {
-    /// Returns the key for the failures of whatever `cache_key` stands for. The key is a bare hash,
-    /// so pushing a history does not reveal the name of a test.
+    /// Returns the key of the history of the test or command that has `cache_key`. The key is only
+    /// a hash, so uploading a history does not reveal the name of a test.
     pub fn of(cache_key: &StorePath) -> Self {
         let path = build_text_path(KEY_NAME, cache_key.to_basename().as_bytes(), []);
         Self(path.expect("the name is valid"))
@@ -44,13 +43,13 @@ impl HistoryKey {
 /// The failures of one test or command, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct FailureHistory(Vec<Failure>);
+pub struct FailureHistory(Vec<RecordedFailure>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Failure {
+struct RecordedFailure {
     /// Microseconds since the epoch. Together with `part`, it identifies the failure on all hosts.
     time: u64,
-    /// Which step or case of the test failed. It is empty for something that has no parts.
+    /// Which step or case of the test failed. It is empty for a command, which has no parts.
     part: String,
     /// How many times that part has passed since, up to [`REQUIRED_PASSES`].
     passes: u32,
@@ -77,7 +76,7 @@ impl FailureHistory {
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
         // The new failure must sort last even if this host's clock is behind.
         let time = self.0.last().map_or(now, |last| now.max(last.time.saturating_add(1)));
-        self.merge(&Self(vec![Failure { time, part: part.to_owned(), passes: 0 }]));
+        self.merge(&Self(vec![RecordedFailure { time, part: part.to_owned(), passes: 0 }]));
     }
 
     pub fn add_pass(&mut self, part: &str) {
@@ -88,62 +87,18 @@ impl FailureHistory {
         }
     }
 
-    /// Adds what another host knows. A pass counts only against the failures that its host knew of,
-    /// so an old pass that arrives late never hides a failure.
+    /// Merges another host's history into this one. A pass counts only against the failures that
+    /// its own host knew of, so an old pass that arrives late never hides a failure.
     pub fn merge(&mut self, other: &Self) {
         let mut merged = BTreeMap::new();
-        for Failure { time, part, passes } in self.0.iter().chain(&other.0) {
+        for RecordedFailure { time, part, passes } in self.0.iter().chain(&other.0) {
             let known = merged.entry((*time, part.clone())).or_insert(0);
             *known = (*passes).max(*known);
         }
         let excess = merged.len().saturating_sub(MAX_FAILURES);
         let kept = merged.into_iter().skip(excess);
-        self.0 = kept.map(|((time, part), passes)| Failure { time, part, passes }).collect();
-    }
-}
-
-impl Store {
-    /// Returns an empty history if nothing has failed under `key`.
-    pub fn failure_history(&self, key: &HistoryKey) -> Result<FailureHistory> {
-        let file = self.file(FAILURES, &key.0);
-        let Some(text) = files::read_optional(&file)? else { return Ok(FailureHistory::default()) };
-        serde_json::from_slice(&text).map_err(|cause| {
-            Error::host(format!("the failure history {} is damaged: {cause}", file.display()))
-                .hint("delete that file, and run the test with --rerun")
-        })
-    }
-
-    /// Applies `change` to a history, and writes the history back if it has changed.
-    pub fn update_failure_history(
-        &self,
-        key: &HistoryKey,
-        change: impl FnOnce(&mut FailureHistory),
-    ) -> Result<()> {
-        if self.is_exiting.load(Ordering::SeqCst) {
-            return Ok(());
-        }
-        let _lock = self.lock(&key.0.to_basename())?;
-        let before = self.failure_history(key)?;
-        let mut after = before.clone();
-        change(&mut after);
-        if after == before {
-            return Ok(());
-        }
-        let text = serde_json::to_vec(&after).expect("a history is plain data");
-        files::create_folder(&self.root().join(FAILURES))?;
-        files::write_atomically(&self.file(FAILURES, &key.0), &text)
-    }
-
-    /// Leaves all histories as they are from now on. An interrupted process calls this before it kills
-    /// its sandboxes, because the threads that wait for those would take their deaths for failures.
-    pub fn stop_recording_failures(&self) {
-        self.is_exiting.store(true, Ordering::SeqCst);
-    }
-
-    /// Returns the keys of all the histories in this store.
-    pub fn failure_history_keys(&self) -> Result<Vec<HistoryKey>> {
-        let names = self.names_in(FAILURES)?;
-        Ok(names.iter().filter_map(|name| HistoryKey::from_path(object_named(name)?)).collect())
+        self.0 =
+            kept.map(|((time, part), passes)| RecordedFailure { time, part, passes }).collect();
     }
 }
 
@@ -183,8 +138,9 @@ mod tests {
         assert!(!closed.has_open_failure());
 
         let from_slow_clock =
-            FailureHistory(vec![Failure { time: 1, part: "a".into(), passes: 0 }]);
-        let (mut one_way, mut other_way) = (closed.clone(), from_slow_clock.clone());
+            FailureHistory(vec![RecordedFailure { time: 1, part: "a".into(), passes: 0 }]);
+        let mut one_way = closed.clone();
+        let mut other_way = from_slow_clock.clone();
         one_way.merge(&from_slow_clock);
         other_way.merge(&closed);
         assert_eq!(one_way, other_way);
@@ -193,8 +149,11 @@ mod tests {
 
     #[test]
     fn a_full_history_drops_its_oldest_failure_for_a_new_one() {
-        let future =
-            |number| Failure { time: u64::MAX / 2 + number, part: "old".into(), passes: 10 };
+        let future = |number| RecordedFailure {
+            time: u64::MAX / 2 + number,
+            part: "old".into(),
+            passes: 10,
+        };
         let mut history = FailureHistory((0..MAX_FAILURES as u64).map(future).collect());
         history.add_failure("new");
         assert_eq!(history.0.len(), MAX_FAILURES);

@@ -1,0 +1,62 @@
+//! Group commit for new objects: threads that register objects at the same time share one set of
+//! directory syncs.
+
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Sender};
+
+use parking_lot::Mutex;
+
+use crate::blobs::BlobSource;
+use crate::record::StagedObject;
+use crate::{Context, Result};
+
+/// A staged object that is read-only and durable, and only has to be renamed into the store.
+pub(crate) struct SealedObject {
+    pub object: StagedObject,
+    /// The files of the object from which missing blobs are created.
+    pub blob_sources: Vec<BlobSource>,
+    /// The temporary file that contains the object's record.
+    pub record_file: PathBuf,
+}
+
+#[derive(Default)]
+pub(crate) struct CommitQueue {
+    waiting: Mutex<Vec<CommitRequest>>,
+    /// The thread that holds this lock commits the requests of all waiting threads.
+    committer: Mutex<()>,
+}
+
+struct CommitRequest {
+    objects: Vec<SealedObject>,
+    result_sender: Sender<Result<()>>,
+}
+
+impl CommitQueue {
+    /// Queues `objects`, and returns once they have been committed.
+    ///
+    /// `commit` is called with the objects of all waiting threads. It is not called if another
+    /// thread has committed every waiting request by the time that this thread gets its turn.
+    pub(crate) fn submit(
+        &self,
+        objects: Vec<SealedObject>,
+        commit: impl FnOnce(&[&SealedObject]) -> Result<()>,
+    ) -> Result<()> {
+        let (result_sender, result_receiver) = mpsc::channel();
+        self.waiting.lock().push(CommitRequest { objects, result_sender });
+        let _committer = self.committer.lock();
+        let requests = std::mem::take(&mut *self.waiting.lock());
+        if !requests.is_empty() {
+            let batch: Vec<_> = requests.iter().flat_map(|request| &request.objects).collect();
+            let result = commit(&batch);
+            for request in &requests {
+                let _ = request.result_sender.send(result.clone());
+            }
+        }
+        result_receiver.recv().context("register an object")?
+    }
+
+    /// Waits for the current commit to finish, and blocks all later commits forever.
+    pub(crate) fn close(&self) {
+        std::mem::forget(self.committer.lock());
+    }
+}

@@ -1,0 +1,84 @@
+//! Lists and removes the contents of the store's `cache/` directory, for the garbage collector.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use super::disk_usage;
+use crate::layout::{
+    CACHE, CACHE_ENTRIES, PROCESSES, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES, lock_store_directory,
+};
+use crate::{Result, Store, files};
+
+/// How long an item is kept after it was last modified. Reading a cache entry counts as modifying
+/// it, unless the entry has a time to live.
+const MAX_AGE: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// Something in `cache/` that is removed as a whole: either the file of one
+/// [`CacheEntry`](crate::CacheEntry), or a subdirectory such as that of apt's lists.
+pub(super) struct CacheItem {
+    path: PathBuf,
+    pub bytes: u64,
+    /// The latest modification time of any file in the item.
+    pub modified: SystemTime,
+    /// A command may rely on a subdirectory for as long as it runs, whereas a cache entry may be
+    /// removed at any time.
+    pub is_directory: bool,
+}
+
+impl CacheItem {
+    /// Lists the removable items. The few plain files directly in `cache/` are never removed, and
+    /// the copies of root file systems are removed together with their objects.
+    pub(super) fn list(store: &Store) -> Result<Vec<Self>> {
+        let handled_separately = [CACHE_ENTRIES, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES];
+        let mut items = Vec::new();
+        for name in store.list(CACHE)? {
+            let path = store.root().join(CACHE).join(name);
+            if path.is_dir() && !handled_separately.iter().any(|suffix| path.ends_with(suffix)) {
+                items.push(Self { is_directory: true, ..Self::measure(path) });
+            }
+        }
+        for name in store.list(CACHE_ENTRIES)? {
+            items.push(Self::measure(store.root().join(CACHE_ENTRIES).join(name)));
+        }
+        Ok(items)
+    }
+
+    fn measure(path: PathBuf) -> Self {
+        let mut bytes = 0;
+        let mut modified = SystemTime::UNIX_EPOCH;
+        disk_usage::walk(&path, |metadata| {
+            bytes += disk_usage::of_file(metadata);
+            modified = modified.max(metadata.modified().unwrap_or(modified));
+        });
+        Self { path, bytes, modified, is_directory: false }
+    }
+
+    pub(super) fn is_expired(&self) -> bool {
+        self.modified.elapsed().is_ok_and(|age| age > MAX_AGE)
+    }
+
+    /// Removes the item, unless this is a dry run. Returns false, and removes nothing, if the item
+    /// is a directory and a command is running.
+    pub(super) fn try_remove(&self, store: &Store, dry_run: bool) -> Result<bool> {
+        if !self.is_directory {
+            if !dry_run {
+                files::remove(&self.path)?;
+            }
+            return Ok(true);
+        }
+        // This lock keeps new commands from starting.
+        let _lock = lock_store_directory(store.root())?;
+        if !store.list(PROCESSES)?.is_empty() {
+            return Ok(false);
+        }
+        if !dry_run {
+            // No command may ever find a half-deleted directory, so it is first moved to `tmp/`. If
+            // the collector is killed, the next command finishes deleting it there.
+            let moved = store.root().join(PROCESSES).join("cache");
+            let was_moved = fs::rename(&self.path, &moved).is_ok();
+            files::remove(if was_moved { &moved } else { &self.path })?;
+        }
+        Ok(true)
+    }
+}
