@@ -1,71 +1,41 @@
-//! What all the views of a process share: the store, loaded listings and open blobs.
+//! Creates views: the read-only file systems of store objects that are served to the host's kernel
+//! or to a guest.
 
-use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use store_core::{Result, Root, Store, StorePath};
+use store_core::{Result, Store, StorePath};
 
-use crate::blobs::Blobs;
-use crate::object::Object;
-use crate::view::Scope;
-use crate::{View, lock};
+use crate::View;
+use crate::object_cache::ObjectCache;
+use crate::view::{GuestRootfs, VisibleObjects};
 
-/// Makes views. Keep one for the process, so that its guests share their listings.
+/// Creates views of a store. Use one exporter for the whole process, so that all guests share the
+/// listings that it has loaded.
 pub struct Exporter {
-    shared: Arc<Shared>,
+    cache: Arc<ObjectCache>,
 }
-
-pub(crate) struct Shared {
-    pub(crate) store: Arc<Store>,
-    pub(crate) blobs: Blobs,
-    objects: Loaded,
-    roots: Loaded,
-}
-
-#[derive(Default)]
-struct Loaded(Mutex<HashMap<StorePath, Arc<Object>>>);
 
 impl Exporter {
     pub fn new(store: Arc<Store>) -> Self {
-        let blobs = Blobs::new(store.clone());
-        let shared = Shared { store, blobs, objects: Loaded::default(), roots: Loaded::default() };
-        Self { shared: Arc::new(shared) }
+        Self { cache: Arc::new(ObjectCache::new(store)) }
     }
 
-    /// Every object of the store, including those added later. The top folder is the store.
+    /// Returns a view whose top directory contains every object, including those that are added
+    /// later.
     pub fn whole_store(&self) -> View {
-        View::new(self.shared.clone(), Scope::Everything, None)
+        View::new(self.cache.clone(), VisibleObjects::All, None)
     }
 
-    /// Exactly these objects, without what they refer to. The top folder is the store.
+    /// Returns a view whose top directory contains exactly `objects`, without their references.
     pub fn objects(&self, objects: BTreeSet<StorePath>) -> View {
-        View::new(self.shared.clone(), Scope::Only(objects), None)
+        View::new(self.cache.clone(), VisibleObjects::Only(objects), None)
     }
 
-    /// For a guest. The top folder holds `root`, with that root's table applied, and `store`, with
-    /// exactly these objects.
-    pub fn machine(&self, root: &StorePath, objects: BTreeSet<StorePath>) -> Result<View> {
-        let Shared { store, roots, .. } = &*self.shared;
-        let loaded = roots.get(root, || Root::load(store, root).map(Object::root))?;
-        Ok(View::new(self.shared.clone(), Scope::Only(objects), Some((root.clone(), loaded))))
-    }
-}
-
-impl Shared {
-    pub(crate) fn object(&self, path: &StorePath) -> Result<Arc<Object>> {
-        self.objects.get(path, || self.store.tree(path).map(Object::plain))
-    }
-}
-
-impl Loaded {
-    /// Loads under the lock, so that guests which boot together do the work once.
-    fn get(&self, path: &StorePath, load: impl FnOnce() -> Result<Object>) -> Result<Arc<Object>> {
-        let mut loaded = lock(&self.0);
-        if let Some(object) = loaded.get(path) {
-            return Ok(object.clone());
-        }
-        let object = Arc::new(load()?);
-        loaded.insert(path.clone(), object.clone());
-        Ok(object)
+    /// Returns the view for a guest. It has two directories: `root` is the root file system
+    /// `rootfs`, with its owners and modes, and `store` contains exactly `objects`.
+    pub fn machine(&self, rootfs: &StorePath, objects: BTreeSet<StorePath>) -> Result<View> {
+        let rootfs = GuestRootfs { path: rootfs.clone(), object: self.cache.rootfs(rootfs)? };
+        Ok(View::new(self.cache.clone(), VisibleObjects::Only(objects), Some(rootfs)))
     }
 }

@@ -1,20 +1,21 @@
-//! One read-only file system over store objects, with two transports.
+//! The *exporter*: a read-only file system that serves store objects to the host and to guests.
 //!
-//! An [`Exporter`] makes [`View`]s. [`Mount`] serves a view to the host's kernel, and [`VirtioFs`]
-//! serves one to a guest. This crate starts no QEMU, and knows nothing of tests. See docs/concepts/exporter.md.
+//! An [`Exporter`] creates [`FileSystemView`]s, each of which shows a set of objects. [`Mount`]
+//! serves a view to the host's kernel through `/dev/fuse`, and [`VirtioFs`] serves one to a guest
+//! through virtio-fs. This crate does not start QEMU, and knows nothing about tests.
+//! docs/concepts/exporter.md describes the behaviour.
 
-mod blobs;
+mod blob_reader;
 mod exporter;
 mod mount;
 mod node;
-mod numbers;
 mod object;
+mod object_cache;
+mod object_numbers;
 #[cfg(test)]
 mod tests;
 mod view;
 mod virtio;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use exporter::Exporter;
 pub use mount::{Mount, check_fuse};
@@ -22,9 +23,3 @@ pub use view::View;
 pub use virtio::VirtioFs;
 #[cfg(feature = "fuzzing")]
 pub use virtio::fuzzing::fuzz_request;
-
-/// Every mutex here guards a value that is sound between any two statements, so one thread's panic
-/// need not spread to the other guests.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -1,44 +1,48 @@
-//! The FUSE transport: a mount on the host, through `/dev/fuse`.
+//! Mounts a view on the host through `/dev/fuse`, for `store mount`.
 //!
-//! This file mounts and unmounts. `adapter` answers requests, `host` says why a host cannot mount,
-//! and `watcher` unmounts if this process is killed.
+//! This file mounts and unmounts. `adapter` answers the kernel's requests, `requirements` explains
+//! why a host cannot mount, and `cleanup` unmounts if this process is killed.
 
 mod adapter;
-mod host;
-mod watcher;
+mod cleanup;
+mod requirements;
 
+use std::fmt::Display;
 use std::fs;
-use std::io::ErrorKind;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 
 use fuser::{Config, MountOption, Session, SessionUnmounter};
-use store_core::{Context, Error, ErrorCategory, Result};
+use store_core::{Context, Error, Result};
 
-use self::adapter::Adapter;
-pub use self::host::check_fuse;
-use self::watcher::Watcher;
+use self::adapter::FuseAdapter;
+use self::cleanup::CleanupProcess;
+pub use self::requirements::check_fuse;
 use crate::View;
 
-/// Enough that a read from a cold disk does not hold up every other request.
+/// Several threads answer requests, so that one slow read from the disk does not block the others.
 const THREADS: usize = 4;
 
-/// A read-only mount on the host, which only its owner can enter.
+/// A read-only mount on the host, which only the user who mounted it can access.
 ///
-/// Dropping it unmounts at once. Files that are still open stay readable while this process lives.
+/// Dropping this value unmounts it. Files that are still open stay readable while this process
+/// lives.
 pub struct Mount {
-    folder: PathBuf,
+    directory: PathBuf,
+    /// The mount's device number, which tells it apart from a later mount on the same directory.
     device: u64,
     unmounter: SessionUnmounter,
-    _watcher: Watcher,
+    _cleanup_process: CleanupProcess,
 }
 
 impl Mount {
-    pub fn new(view: View, folder: &Path) -> Result<Self> {
-        let folder = mount_point(folder, view.store_root())?;
+    /// Mounts `view` on `directory`, and serves it on background threads.
+    pub fn new(view: View, directory: &Path) -> Result<Self> {
+        let directory = check_mount_point(directory, view.store_directory())?;
         check_fuse()?;
-        let watcher = Watcher::start(&folder)?;
+        let cleanup_process = CleanupProcess::start(&directory)?;
         let mut config = Config::default();
         config.n_threads = Some(THREADS);
         config.mount_options = vec![
@@ -47,52 +51,57 @@ impl Mount {
             // Otherwise the kernel leaves permission checks to the file system.
             MountOption::DefaultPermissions,
         ];
-        let mut session = Session::new(Adapter(view), &folder, &config)
-            .map_err(|cause| host::refusal(&folder, &cause))?;
+        let mut session = Session::new(FuseAdapter(view), &directory, &config)
+            .map_err(|cause| requirements::mount_error(&directory, &cause))?;
         let mut unmounter = session.unmount_callable();
         let thread = thread::Builder::new().name("fuse".into());
         thread.spawn(move || session.run()).context("start the exporter")?;
-        let top = fs::metadata(&folder).inspect_err(|_| _ = unmounter.unmount());
-        let device = top.path_context("read", &folder)?.dev();
-        Ok(Self { folder, device, unmounter, _watcher: watcher })
+        let metadata = fs::metadata(&directory);
+        if metadata.is_err() {
+            let _ = unmounter.unmount();
+        }
+        let device = metadata.path_context("read", &directory)?.dev();
+        Ok(Self { directory, device, unmounter, _cleanup_process: cleanup_process })
     }
 
-    /// Turns false if somebody else unmounts it.
+    /// Returns false once another program has unmounted the file system.
     pub fn is_mounted(&self) -> bool {
-        // Attributes are cached for ever; only `statfs` notices a connection that was aborted.
-        fs::metadata(&self.folder).is_ok_and(|top| top.dev() == self.device)
-            && rustix::fs::statfs(&self.folder).is_ok()
+        // The kernel caches attributes forever, so only `statfs` detects an aborted connection.
+        fs::metadata(&self.directory).is_ok_and(|metadata| metadata.dev() == self.device)
+            && rustix::fs::statfs(&self.directory).is_ok()
     }
 }
 
 impl Drop for Mount {
     fn drop(&mut self) {
-        // Unmounting goes by path, and so would hit whatever else is there by now.
+        // Unmounting works by path, so without this check it could remove somebody else's mount.
         if self.is_mounted() {
-            _ = self.unmounter.unmount();
+            let _ = self.unmounter.unmount();
         }
     }
 }
 
-fn mount_point(folder: &Path, store: &Path) -> Result<PathBuf> {
-    let refuse = |why: &str| Error::input(format!("cannot mount on {}: {why}", folder.display()));
-    let found = folder.canonicalize().and_then(|real| Ok((fs::metadata(&real)?, real)));
-    match found {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => {
-            Err(refuse("there is no such folder").hint("create it first"))
+/// Checks that `directory` can be mounted on, and returns its canonical path.
+fn check_mount_point(directory: &Path, store_directory: &Path) -> Result<PathBuf> {
+    let error = |reason: &dyn Display| {
+        Error::input(format!("cannot mount on {}: {reason}", directory.display()))
+    };
+    let explain = |cause: io::Error| match cause.kind() {
+        io::ErrorKind::NotFound => error(&"there is no such directory").hint("create it first"),
+        io::ErrorKind::NotConnected => {
+            error(&"a dead mount is in the way").hint("remove it with `fusermount3 -uz`")
         }
-        Err(cause) if cause.kind() == ErrorKind::NotConnected => {
-            Err(refuse("a dead mount is in the way").hint("remove it with `fusermount3 -uz`"))
-        }
-        Err(cause) => Err(cause)
-            .path_context("mount on", folder)
-            .map_err(|e| e.with_category(ErrorCategory::Input)),
-        Ok((metadata, _)) if !metadata.is_dir() => Err(refuse("it is not a folder")),
-        // To answer a request, the exporter would have to make one.
-        Ok((_, real)) if store.starts_with(&real) || real.starts_with(store) => {
-            Err(refuse("it would hide the store's own files")
-                .hint(format!("choose a folder apart from {}", store.display())))
-        }
-        Ok((_, real)) => Ok(real),
+        _ => error(&cause).with_source(cause),
+    };
+    let canonical = directory.canonicalize().map_err(explain)?;
+    if !fs::metadata(&canonical).map_err(explain)?.is_dir() {
+        return Err(error(&"it is not a directory"));
     }
+    // The exporter would have to read through its own mount to answer a request.
+    if store_directory.starts_with(&canonical) || canonical.starts_with(store_directory) {
+        let store = store_directory.display();
+        return Err(error(&"it would hide the store's own files")
+            .hint(format!("choose a directory that is neither inside nor above {store}")));
+    }
+    Ok(canonical)
 }

@@ -1,4 +1,5 @@
-//! A loaded store object or root: its listing, and the status of each entry.
+//! A store object or root file system whose listing is in memory, and which can answer `stat` for
+//! each entry. An entry is identified by its *position*, which is its index in the [`Tree`].
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -8,69 +9,91 @@ use std::path::Path;
 use rustix::fs::FileType;
 use store_core::{Attributes, Kind, Root, Tree};
 
-use crate::node::{NodeId, Status};
+use crate::node::{NodeAttributes, NodeId};
 
-pub(crate) struct Object {
+pub(crate) struct LoadedObject {
     pub(crate) tree: Tree,
-    /// A root's table, by position. Empty for a store object.
-    attributes: Vec<Attributes>,
-    /// The link count, by position.
-    links: Vec<u32>,
-    /// From the position of each further name of a file to that of its first name.
-    first_names: HashMap<u32, u32>,
+    /// The owners and modes of a root file system, by position. This is empty for a store object.
+    rootfs_attributes: Vec<Attributes>,
+    /// The link count of each entry, by position.
+    link_counts: Vec<u32>,
+    /// Maps the position of each hard link to the position of its file's first name.
+    hard_link_targets: HashMap<u32, u32>,
+    /// Whether any file has the extended attribute `security.capability`.
     pub(crate) has_capabilities: bool,
 }
 
-impl Object {
-    pub(crate) fn plain(tree: Tree) -> Self {
-        Self::root(Root { tree, attributes: Vec::new() })
+impl LoadedObject {
+    pub(crate) fn from_tree(tree: Tree) -> Self {
+        Self::from_rootfs(Root { tree, attributes: Vec::new() })
     }
 
-    pub(crate) fn root(Root { tree, attributes }: Root) -> Self {
-        let first_names: HashMap<u32, u32> = (0..attributes.len() as u32)
-            .filter_map(|position| Some((position, first_name(&tree, &attributes, position)?)))
-            .collect();
-        let mut links = vec![1; tree.entries().len()];
+    pub(crate) fn from_rootfs(Root { tree, attributes }: Root) -> Self {
+        let mut link_counts = vec![1; tree.entries().len()];
         for (position, entry) in tree.entries().iter().enumerate() {
             if entry.kind.is_directory() {
-                links[position] += 1;
-                links[entry.parent as usize] += u32::from(position != Tree::TOP as usize);
+                // A directory's `.` links to the directory itself, and its `..` to its parent.
+                link_counts[position] += 1;
+                if position != Tree::TOP as usize {
+                    link_counts[entry.parent as usize] += 1;
+                }
             }
         }
-        first_names.values().for_each(|&first| links[first as usize] += 1);
+        let mut hard_link_targets = HashMap::new();
+        for position in 0..attributes.len() as u32 {
+            if let Some(target) = hard_link_target(&tree, &attributes, position) {
+                hard_link_targets.insert(position, target);
+                link_counts[target as usize] += 1;
+            }
+        }
         let has_capabilities = attributes.iter().any(|entry| entry.capability.is_some());
-        Self { tree, attributes, links, first_names, has_capabilities }
+        Self {
+            tree,
+            rootfs_attributes: attributes,
+            link_counts,
+            hard_link_targets,
+            has_capabilities,
+        }
     }
 
-    /// `base` is the ID of the object's top. All the names of a file give the same status.
-    pub(crate) fn status(&self, base: NodeId, position: u32) -> Status {
-        let position = self.first_names.get(&position).copied().unwrap_or(position);
+    /// Returns the attributes of an entry. `base_id` is the node ID of the object's top entry. All
+    /// hard links to a file give the same attributes, including the same ID.
+    pub(crate) fn attributes(&self, base_id: NodeId, position: u32) -> NodeAttributes {
+        let position = self.hard_link_targets.get(&position).copied().unwrap_or(position);
         let (kind, mode, size) = match &self.tree.entry(position).kind {
             Kind::Directory(_) => (FileType::Directory, 0o555, 0),
             Kind::File { size, executable: true, .. } => (FileType::RegularFile, 0o555, *size),
             Kind::File { size, .. } => (FileType::RegularFile, 0o444, *size),
-            // The kernel cuts a cached target off at the link's size.
+            // The size must be exact, because the kernel truncates a cached target to it.
             Kind::Symlink(target) => (FileType::Symlink, 0o777, target.len() as u64),
         };
-        let table = self.attributes.get(position as usize);
-        let (mode, uid, gid) = table.map_or((mode, 0, 0), |it| (it.mode & 0o7777, it.uid, it.gid));
-        let links = self.links[position as usize];
-        Status { id: base + u64::from(position), kind, mode, uid, gid, size, links }
+        let id = base_id + u64::from(position);
+        let link_count = self.link_counts[position as usize];
+        let mut attributes = NodeAttributes { id, kind, mode, uid: 0, gid: 0, size, link_count };
+        if let Some(recorded) = self.rootfs_attributes.get(position as usize) {
+            attributes.mode = recorded.mode & 0o7777;
+            attributes.uid = recorded.uid;
+            attributes.gid = recorded.gid;
+        }
+        attributes
     }
 
+    /// Returns the value of an entry's `security.capability` attribute.
     pub(crate) fn capability(&self, position: u32) -> Option<&[u8]> {
-        Some(self.attributes.get(position as usize)?.capability.as_ref()?)
+        Some(self.rootfs_attributes.get(position as usize)?.capability.as_ref()?)
     }
 }
 
-/// A link that leads to anything but the first name of an equal file is ignored: the entry then
-/// stands alone, with its own contents.
-fn first_name(tree: &Tree, attributes: &[Attributes], position: u32) -> Option<u32> {
+/// Returns the position of the file that the entry at `position` is a hard link to.
+///
+/// A hard link is ignored unless its target has the same contents, and is neither a directory nor a
+/// hard link itself. The entry is then served as a separate file.
+fn hard_link_target(tree: &Tree, attributes: &[Attributes], position: u32) -> Option<u32> {
     let path = attributes[position as usize].hard_link.as_ref()?;
-    let first = tree.find(Path::new(OsStr::from_bytes(path)))?;
-    let kind = &tree.entry(first).kind;
-    let sound = !kind.is_directory()
-        && *kind == tree.entry(position).kind
-        && attributes[first as usize].hard_link.is_none();
-    sound.then_some(first)
+    let target = tree.find(Path::new(OsStr::from_bytes(path)))?;
+    let target_kind = &tree.entry(target).kind;
+    let is_valid = !target_kind.is_directory()
+        && *target_kind == tree.entry(position).kind
+        && attributes[target as usize].hard_link.is_none();
+    is_valid.then_some(target)
 }

@@ -1,4 +1,4 @@
-//! The crate's tests, against real stores in temporary folders.
+//! The crate's tests, which use real stores in temporary directories.
 
 mod fixture;
 mod guest;

@@ -1,247 +1,300 @@
-//! The file system as one kernel sees it. The transports only translate to and from these calls.
+//! A view: the file system that one kernel sees. The FUSE and virtio-fs transports only translate
+//! requests into calls of its methods.
 //!
-//! Every ID, name and offset may come from a hostile guest. Names are only ever compared with
-//! loaded listings or parsed as store paths; the host is asked for files by digest alone.
+//! Every node ID, name and offset may come from a hostile guest. A name is only ever compared with
+//! a listing in memory, or parsed as a store path. Files on the host are opened by their digest.
+//!
+//! The upper 32 bits of a node ID are the [number](crate::object_numbers) of a store object, and
+//! the lower 32 bits are an entry's position in the object's tree. The IDs whose upper half is zero
+//! are [`TOP_ID`], [`GUEST_STORE_ID`] and those of the root file system.
 
-mod list;
+mod readdir;
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use store_core::{Error, Kind, Result, StorePath};
 
-use crate::blobs::Blob;
-use crate::exporter::Shared;
-use crate::lock;
-use crate::node::{Answer, FOR_EVER, Lookup, NodeId, Status, TOP};
-use crate::numbers::{Number, Numbers};
-use crate::object::Object;
+use crate::blob_reader::BlobId;
+use crate::node::{FOREVER, FuseResult, LookupResult, NodeAttributes, NodeId, TOP_ID};
+use crate::object::LoadedObject;
+use crate::object_cache::ObjectCache;
+use crate::object_numbers::{ObjectNumber, ObjectNumbers};
 
-/// A machine's folder `store`.
-const STORE: NodeId = 2;
-/// A machine's folder `root`; the root's entries follow it. Their inode numbers are small, as
-/// overlayfs needs with `xino`: it keeps the layer's index in the upper bits.
-const ROOT: NodeId = 3;
+/// The ID of the directory `store` in a guest's view.
+const GUEST_STORE_ID: NodeId = 2;
+/// The ID of the directory `root` in a guest's view. The root file system's other entries follow
+/// it. Their inode numbers must be small, because overlayfs with `xino` puts a layer's index in the
+/// upper bits.
+const ROOTFS_ID: NodeId = 3;
 
-const CAPABILITY: &[u8] = b"security.capability\0";
+/// The only extended attribute that is served.
+const CAPABILITY_XATTR: &[u8] = b"security.capability";
 
-/// A set of store objects, and perhaps a root, ready to be served to one kernel.
+/// A set of store objects, and optionally a root file system, that can be served to one kernel.
 pub struct View {
-    shared: Arc<Shared>,
-    scope: Scope,
-    root: Option<(StorePath, Arc<Object>)>,
-    numbers: Mutex<Numbers>,
-    fault: OnceLock<Error>,
+    cache: Arc<ObjectCache>,
+    visible_objects: VisibleObjects,
+    /// Only a guest's view has a root file system.
+    rootfs: Option<GuestRootfs>,
+    numbers: Mutex<ObjectNumbers>,
+    first_error: OnceLock<Error>,
 }
 
-pub(crate) enum Scope {
-    Everything,
+pub(crate) enum VisibleObjects {
+    All,
     Only(BTreeSet<StorePath>),
 }
 
-enum Node {
-    /// The folder that holds `root` and `store`.
-    Machine,
-    /// The folder that holds the objects.
-    Store,
-    /// `base` is the ID of the object's top.
-    Entry { object: Arc<Object>, base: NodeId, position: u32 },
+pub(crate) struct GuestRootfs {
+    pub(crate) path: StorePath,
+    pub(crate) object: Arc<LoadedObject>,
+}
+
+/// What a node ID refers to.
+enum ViewNode {
+    /// The top directory of a guest's view, which contains `root` and `store`.
+    GuestTop,
+    /// The directory that contains the store objects.
+    StoreDirectory,
+    /// An entry of an object or of the root file system. `base_id` is the ID of the object's top.
+    Entry { object: Arc<LoadedObject>, base_id: NodeId, position: u32 },
 }
 
 impl View {
     pub(crate) fn new(
-        shared: Arc<Shared>,
-        scope: Scope,
-        root: Option<(StorePath, Arc<Object>)>,
+        cache: Arc<ObjectCache>,
+        visible_objects: VisibleObjects,
+        rootfs: Option<GuestRootfs>,
     ) -> Self {
-        Self { shared, scope, root, numbers: Mutex::default(), fault: OnceLock::new() }
+        Self {
+            cache,
+            visible_objects,
+            rootfs,
+            numbers: Mutex::default(),
+            first_error: OnceLock::new(),
+        }
     }
 
-    pub(crate) fn status(&self, id: NodeId) -> Answer<Status> {
+    pub(crate) fn attributes(&self, id: NodeId) -> FuseResult<NodeAttributes> {
         Ok(match self.node(id)? {
-            Node::Machine | Node::Store => Status::folder(id),
-            Node::Entry { object, base, position } => object.status(base, position),
+            ViewNode::GuestTop | ViewNode::StoreDirectory => {
+                NodeAttributes::synthetic_directory(id)
+            }
+            ViewNode::Entry { object, base_id, position } => object.attributes(base_id, position),
         })
     }
 
-    pub(crate) fn lookup(&self, folder: NodeId, name: &[u8]) -> Answer<Lookup> {
-        let found = match self.folder(folder)? {
-            Node::Machine => match name {
-                b"root" => Some(self.status(ROOT)?),
-                b"store" => Some(self.status(STORE)?),
+    pub(crate) fn lookup(&self, directory: NodeId, name: &[u8]) -> FuseResult<LookupResult> {
+        let found = match self.directory(directory)? {
+            ViewNode::GuestTop => match name {
+                b"root" => Some(self.attributes(ROOTFS_ID)?),
+                b"store" => Some(self.attributes(GUEST_STORE_ID)?),
                 _ => None,
             },
-            Node::Store => return self.lookup_object(name),
-            Node::Entry { object, base, position } => {
-                object.tree.child(position, name).map(|child| object.status(base, child))
+            ViewNode::StoreDirectory => return self.lookup_object(name),
+            ViewNode::Entry { object, base_id, position } => {
+                object.tree.child(position, name).map(|child| object.attributes(base_id, child))
             }
         };
-        Ok(Lookup { found, valid: FOR_EVER })
+        Ok(LookupResult { found, valid_for: FOREVER })
     }
 
-    pub(crate) fn link_target(&self, id: NodeId) -> Answer<Vec<u8>> {
-        let Node::Entry { object, position, .. } = self.node(id)? else { return Err(Errno::INVAL) };
+    pub(crate) fn link_target(&self, id: NodeId) -> FuseResult<Vec<u8>> {
+        let ViewNode::Entry { object, position, .. } = self.node(id)? else {
+            return Err(Errno::INVAL);
+        };
         match &object.tree.entry(position).kind {
             Kind::Symlink(target) => Ok(target.to_vec()),
             _ => Err(Errno::INVAL),
         }
     }
 
-    /// Reads up to `size` bytes. Unless there are none, `copy` gets the file that holds them and
-    /// their count, and must take exactly that many from `offset`.
+    /// Reads up to `size` bytes of a file from `offset`.
+    ///
+    /// `copy` is called with the blob and a byte count, and must copy exactly that many bytes from
+    /// `offset`. It is not called at the end of the file.
     pub(crate) fn read(
         &self,
         id: NodeId,
         offset: u64,
         size: u32,
         copy: impl FnOnce(&mut File, usize) -> io::Result<()>,
-    ) -> Answer<()> {
-        let Node::Entry { object, position, .. } = self.node(id)? else { return Err(Errno::ISDIR) };
-        let (left, blob) = match object.tree.entry(position).kind {
-            Kind::File { size, executable, digest } => {
-                (size.saturating_sub(offset), Blob { digest, executable })
-            }
+    ) -> FuseResult<()> {
+        let ViewNode::Entry { object, position, .. } = self.node(id)? else {
+            return Err(Errno::ISDIR);
+        };
+        let (file_size, blob) = match object.tree.entry(position).kind {
+            Kind::File { size, executable, digest } => (size, BlobId { digest, executable }),
             Kind::Directory(_) => return Err(Errno::ISDIR),
             Kind::Symlink(_) => return Err(Errno::INVAL),
         };
-        let count = left.min(size.into());
+        let remaining = file_size.saturating_sub(offset);
+        let count = remaining.min(size.into());
         if count == 0 {
             return Ok(());
         }
-        let read = self.shared.blobs.read(blob, count < left, |file| copy(file, count as usize));
-        read.map_err(|error| self.fail(error))
+        let keep_open = count < remaining;
+        let result = self.cache.blobs.read(blob, keep_open, |file| copy(file, count as usize));
+        result.map_err(|error| self.record_error(error))
     }
 
-    pub(crate) fn xattr(&self, id: NodeId, name: &[u8]) -> Answer<Vec<u8>> {
-        let capability = self.capability(id)?;
-        capability.filter(|_| CAPABILITY.strip_suffix(b"\0") == Some(name)).ok_or(Errno::NODATA)
-    }
-
-    /// The names of a node's extended attributes, each ended by a zero byte.
-    pub(crate) fn xattr_names(&self, id: NodeId) -> Answer<Vec<u8>> {
-        Ok(self.capability(id)?.map(|_| CAPABILITY.to_vec()).unwrap_or_default())
-    }
-
-    /// Starts afresh, once the kernel holds no IDs.
-    pub(crate) fn forget_all(&self) {
-        *lock(&self.numbers) = Numbers::default();
-    }
-
-    pub(crate) fn save(&self) -> Vec<u8> {
-        lock(&self.numbers).encode()
-    }
-
-    /// Takes over the IDs that the view which saved `state` had given out.
-    pub(crate) fn restore(&self, state: &[u8]) -> Result<()> {
-        let numbers = Numbers::decode(state)
-            .ok_or_else(|| Error::failure("the exporter's state in the snapshot is damaged"))?;
-        if let Some(seen) = &numbers.root
-            && self.root.as_ref().is_none_or(|(root, _)| root != seen)
-        {
-            return Err(Error::failure(format!("the snapshot's guest uses another root, {seen}")));
+    /// Returns the value of an extended attribute.
+    pub(crate) fn xattr(&self, id: NodeId, name: &[u8]) -> FuseResult<Vec<u8>> {
+        match self.capability(id)? {
+            Some(value) if name == CAPABILITY_XATTR => Ok(value),
+            _ => Err(Errno::NODATA),
         }
-        *lock(&self.numbers) = numbers;
+    }
+
+    /// Returns the names of a node's extended attributes, each followed by a zero byte.
+    pub(crate) fn xattr_names(&self, id: NodeId) -> FuseResult<Vec<u8>> {
+        if self.capability(id)?.is_none() {
+            return Ok(Vec::new());
+        }
+        Ok([CAPABILITY_XATTR, b"\0"].concat())
+    }
+
+    /// Discards all object numbers. Call this only while the kernel has no node IDs cached, as on
+    /// mounting and unmounting.
+    pub(crate) fn reset(&self) {
+        *self.numbers.lock() = ObjectNumbers::default();
+    }
+
+    /// Returns the state that a snapshot of the guest must contain.
+    pub(crate) fn save(&self) -> Vec<u8> {
+        self.numbers.lock().encode()
+    }
+
+    /// Takes over the node IDs of the view whose [`Self::save`] returned `state`.
+    pub(crate) fn restore(&self, state: &[u8]) -> Result<()> {
+        let numbers = ObjectNumbers::decode(state)
+            .ok_or_else(|| Error::failure("the exporter's state in the snapshot is damaged"))?;
+        if let Some(seen) = &numbers.seen_rootfs
+            && self.rootfs.as_ref().is_none_or(|rootfs| rootfs.path != *seen)
+        {
+            let message = format!("the snapshot's guest uses another root file system, {seen}");
+            return Err(Error::failure(message));
+        }
+        *self.numbers.lock() = numbers;
         Ok(())
     }
 
-    /// Notes a failure on the host's side, of which the kernel can be told only a number.
-    pub(crate) fn fail(&self, error: Error) -> Errno {
-        self.fault.get_or_init(|| error);
+    /// Records an error on the host for [`Self::first_error`], and returns the error number to send
+    /// to the kernel.
+    pub(crate) fn record_error(&self, error: Error) -> Errno {
+        self.first_error.get_or_init(|| error);
         Errno::IO
     }
 
-    pub(crate) fn fault(&self) -> Option<Error> {
-        self.fault.get().cloned()
+    pub(crate) fn first_error(&self) -> Option<Error> {
+        self.first_error.get().cloned()
     }
 
-    pub(crate) fn store_root(&self) -> &Path {
-        self.shared.store.root()
+    /// Returns the location of the store on the host.
+    pub(crate) fn store_directory(&self) -> &Path {
+        self.cache.store.root()
     }
 
-    fn store_id(&self) -> NodeId {
-        if self.root.is_some() { STORE } else { TOP }
+    /// Returns the ID of the directory that contains the store objects.
+    fn store_directory_id(&self) -> NodeId {
+        if self.rootfs.is_some() { GUEST_STORE_ID } else { TOP_ID }
     }
 
-    fn node(&self, id: NodeId) -> Answer<Node> {
-        let (object, base) = match Number::new((id >> 32) as u32) {
-            Some(number) => {
-                let path = lock(&self.numbers).path(number).cloned();
-                let path = path.filter(|path| self.scope.admits(path)).ok_or(Errno::STALE)?;
-                (self.shared.object(&path).map_err(|error| self.fail(error))?, base(number))
-            }
-            None if id == self.store_id() => return Ok(Node::Store),
-            None if id == TOP => return Ok(Node::Machine),
-            None => (self.reveal_root().ok_or(Errno::STALE)?.clone(), ROOT),
+    /// Resolves a node ID. An ID that refers to nothing in this view gives `ESTALE`.
+    fn node(&self, id: NodeId) -> FuseResult<ViewNode> {
+        let (object, base_id) = match ObjectNumber::new((id >> 32) as u32) {
+            Some(number) => (self.numbered_object(number)?, base_id_of(number)),
+            None if id == self.store_directory_id() => return Ok(ViewNode::StoreDirectory),
+            None if id == TOP_ID => return Ok(ViewNode::GuestTop),
+            None => (self.reveal_rootfs().ok_or(Errno::STALE)?.clone(), ROOTFS_ID),
         };
-        let position = id.checked_sub(base).ok_or(Errno::STALE)? as u32;
-        let exists = position < object.tree.count();
-        exists.then_some(Node::Entry { object, base, position }).ok_or(Errno::STALE)
-    }
-
-    fn folder(&self, id: NodeId) -> Answer<Node> {
-        match self.node(id)? {
-            Node::Entry { object, position, .. }
-                if !object.tree.entry(position).kind.is_directory() =>
-            {
-                Err(Errno::NOTDIR)
-            }
-            folder => Ok(folder),
+        let position = id.checked_sub(base_id).ok_or(Errno::STALE)? as u32;
+        if position >= object.tree.count() {
+            return Err(Errno::STALE);
         }
+        Ok(ViewNode::Entry { object, base_id, position })
     }
 
-    /// The root, for an answer that depends on it. From then on the kernel fits no other root.
-    fn reveal_root(&self) -> Option<&Arc<Object>> {
-        let (path, object) = self.root.as_ref()?;
-        lock(&self.numbers).root.get_or_insert_with(|| path.clone());
-        Some(object)
+    /// Like [`Self::node`], but fails unless the node is a directory.
+    fn directory(&self, id: NodeId) -> FuseResult<ViewNode> {
+        let node = self.node(id)?;
+        if let ViewNode::Entry { object, position, .. } = &node
+            && !object.tree.entry(*position).kind.is_directory()
+        {
+            return Err(Errno::NOTDIR);
+        }
+        Ok(node)
     }
 
-    fn lookup_object(&self, name: &[u8]) -> Answer<Lookup> {
-        let missing = Lookup { found: None, valid: Duration::ZERO };
-        let Ok(path) = StorePath::from_basename(name) else { return Ok(missing) };
-        let (present, valid) = match &self.scope {
-            Scope::Only(objects) => (objects.contains(&path), FOR_EVER),
-            // The garbage collector may take it away.
-            Scope::Everything => {
-                let present = self.shared.store.contains(&path);
-                (present.map_err(|error| self.fail(error))?, Duration::from_secs(1))
+    fn numbered_object(&self, number: ObjectNumber) -> FuseResult<Arc<LoadedObject>> {
+        let path = self.numbers.lock().path(number).cloned().ok_or(Errno::STALE)?;
+        // A restored state may have numbers for objects that this view does not show.
+        if !self.visible_objects.contains(&path) {
+            return Err(Errno::STALE);
+        }
+        self.cache.object(&path).map_err(|error| self.record_error(error))
+    }
+
+    /// Returns the root file system, for a reply that depends on it. The kernel may cache that
+    /// reply, so from now on the guest can be restored only into a view with the same root file
+    /// system.
+    fn reveal_rootfs(&self) -> Option<&Arc<LoadedObject>> {
+        let rootfs = self.rootfs.as_ref()?;
+        self.numbers.lock().seen_rootfs.get_or_insert_with(|| rootfs.path.clone());
+        Some(&rootfs.object)
+    }
+
+    /// Looks up a name in the directory that contains the store objects.
+    fn lookup_object(&self, name: &[u8]) -> FuseResult<LookupResult> {
+        // A miss is never cached, because the object may be added later.
+        let miss = LookupResult { found: None, valid_for: Duration::ZERO };
+        let Ok(path) = StorePath::from_basename(name) else { return Ok(miss) };
+        let (is_present, valid_for) = match &self.visible_objects {
+            VisibleObjects::Only(objects) => (objects.contains(&path), FOREVER),
+            VisibleObjects::All => {
+                let is_present = self.cache.store.contains(&path);
+                // A hit is cached only briefly, because the object may be garbage collected.
+                (is_present.map_err(|error| self.record_error(error))?, Duration::from_secs(1))
             }
         };
-        if !present {
-            return Ok(missing);
+        if !is_present {
+            return Ok(miss);
         }
-        let number = lock(&self.numbers).assign(&path);
-        Ok(Lookup { found: Some(self.status(base(number))?), valid })
+        let number = self.numbers.lock().assign(&path);
+        Ok(LookupResult { found: Some(self.attributes(base_id_of(number))?), valid_for })
     }
 
-    fn capability(&self, id: NodeId) -> Answer<Option<Vec<u8>>> {
-        // Kernels cache no extended attributes, and ask for some at every `exec` and in overlayfs
-        // lookups. After one ENOSYS they stop asking, for the whole mount.
-        if !self.reveal_root().is_some_and(|root| root.has_capabilities) {
+    /// Returns the value of a node's `security.capability` attribute.
+    fn capability(&self, id: NodeId) -> FuseResult<Option<Vec<u8>>> {
+        // Kernels do not cache extended attributes, and request some for every `exec` and overlayfs
+        // lookup. After one ENOSYS they stop asking for the whole mount.
+        if !self.reveal_rootfs().is_some_and(|rootfs| rootfs.has_capabilities) {
             return Err(Errno::NOSYS);
         }
         Ok(match self.node(id)? {
-            Node::Entry { object, position, .. } => object.capability(position).map(Vec::from),
-            Node::Machine | Node::Store => None,
+            ViewNode::Entry { object, position, .. } => object.capability(position).map(Vec::from),
+            ViewNode::GuestTop | ViewNode::StoreDirectory => None,
         })
     }
 }
 
-impl Scope {
-    fn admits(&self, path: &StorePath) -> bool {
+impl VisibleObjects {
+    fn contains(&self, path: &StorePath) -> bool {
         match self {
-            Self::Everything => true,
+            Self::All => true,
             Self::Only(objects) => objects.contains(path),
         }
     }
 }
 
-/// The ID of an object's top. An entry's ID is that plus its position.
-fn base(number: Number) -> NodeId {
+/// Returns the node ID of an object's top entry. Any entry's ID is this plus its position.
+fn base_id_of(number: ObjectNumber) -> NodeId {
     NodeId::from(number.get()) << 32
 }

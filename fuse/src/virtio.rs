@@ -1,13 +1,14 @@
-//! The virtio-fs transport: a vhost-user back end on threads of this process.
+//! Serves a view to a guest over virtio-fs, as a vhost-user back end on threads of this process.
 //!
-//! This file runs the threads. `socket` and `relay` carry QEMU's control messages, `device` and
-//! `ring` work the virtqueues, and `request` and `listing` answer the FUSE requests in them.
+//! This file manages the connection to QEMU. `socket` and `relay` carry QEMU's control messages,
+//! `device` and `ring` process the virtqueues, and `request` and `reply` handle the FUSE requests
+//! in them.
 
 mod device;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
-mod listing;
 mod relay;
+mod reply;
 mod request;
 mod ring;
 mod socket;
@@ -15,90 +16,101 @@ mod socket;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use parking_lot::Mutex;
 use store_core::{Context, Error, Result};
 
-use self::device::Daemon;
-use self::socket::Socket;
-use crate::{View, lock};
+use self::device::DeviceDaemon;
+use self::socket::ListeningSocket;
+use crate::View;
 
-/// Serves one vhost-user connection on a Unix socket.
+/// A virtio-fs server for one guest. It accepts one vhost-user connection from QEMU on a Unix
+/// socket.
 ///
-/// Dropping it stops its threads, unmaps the guest's memory and removes the socket, whether or not
-/// QEMU has connected or is still running.
+/// Dropping the server stops its threads, unmaps the guest's memory and removes the socket, whether
+/// or not QEMU has connected or is still running.
 pub struct VirtioFs {
-    session: Arc<Session>,
+    shared: Arc<ServerState>,
     thread: Option<JoinHandle<()>>,
 }
 
-struct Session {
+/// The state that a [`VirtioFs`] shares with its thread.
+struct ServerState {
     view: Arc<View>,
-    socket: Socket,
-    state: Mutex<State>,
+    socket: ListeningSocket,
+    connection: Mutex<ConnectionState>,
 }
 
-enum State {
+enum ConnectionState {
     Listening,
     Connected(Arc<UnixStream>),
+    /// The [`VirtioFs`] has been dropped.
     Dropped,
 }
 
 impl VirtioFs {
-    /// The socket is listening when this returns.
+    /// Starts serving `view` at the path `socket`. QEMU can connect as soon as this returns.
     pub fn serve(view: View, socket: &Path) -> Result<Self> {
-        let (view, socket) = (Arc::new(view), Socket::listen(socket)?);
-        let daemon = Daemon::new(view.clone())?;
-        let session = Arc::new(Session { view, socket, state: Mutex::new(State::Listening) });
-        let thread = thread::Builder::new().name("virtio-fs".into()).spawn({
-            let session = session.clone();
-            move || session.run(daemon)
+        let view = Arc::new(view);
+        let socket = ListeningSocket::listen(socket)?;
+        let daemon = DeviceDaemon::new(view.clone())?;
+        let shared = Arc::new(ServerState {
+            view,
+            socket,
+            connection: Mutex::new(ConnectionState::Listening),
         });
-        Ok(Self { session, thread: Some(thread.context("start the exporter")?) })
+        let thread = thread::Builder::new().name("virtio-fs".into()).spawn({
+            let shared = shared.clone();
+            move || shared.run(daemon)
+        });
+        Ok(Self { shared, thread: Some(thread.context("start the exporter")?) })
     }
 
-    /// The first thing that went wrong on this side, such as a missing blob or a snapshot that does
-    /// not fit. The guest and QEMU learn only that something failed.
+    /// Returns the first error on the host's side, such as a missing blob or a snapshot that does
+    /// not match the view. The guest and QEMU learn only that something failed.
     pub fn fault(&self) -> Option<Error> {
-        self.session.view.fault()
+        self.shared.view.first_error()
     }
 }
 
 impl Drop for VirtioFs {
     fn drop(&mut self) {
-        let state = std::mem::replace(&mut *lock(&self.session.state), State::Dropped);
-        self.session.socket.close();
-        if let State::Connected(front) = state {
-            _ = front.shutdown(Shutdown::Both);
+        let connection =
+            std::mem::replace(&mut *self.shared.connection.lock(), ConnectionState::Dropped);
+        self.shared.socket.shut_down();
+        if let ConnectionState::Connected(qemu) = connection {
+            let _ = qemu.shutdown(Shutdown::Both);
         }
         if let Some(thread) = self.thread.take() {
-            _ = thread.join();
+            let _ = thread.join();
         }
     }
 }
 
-impl Session {
-    fn run(&self, daemon: Daemon) {
-        if let Err(error) = self.converse(daemon) {
-            self.view.fail(error);
+impl ServerState {
+    fn run(&self, daemon: DeviceDaemon) {
+        if let Err(error) = self.serve_connection(daemon) {
+            self.view.record_error(error);
         }
-        self.socket.close();
-        if let State::Connected(front) = &*lock(&self.state) {
-            _ = front.shutdown(Shutdown::Both);
+        self.socket.shut_down();
+        if let ConnectionState::Connected(qemu) = &*self.connection.lock() {
+            let _ = qemu.shutdown(Shutdown::Both);
         }
     }
 
-    fn converse(&self, mut daemon: Daemon) -> Result<()> {
-        let front = Arc::new(self.socket.accept().context("accept QEMU's connection")?);
-        match &mut *lock(&self.state) {
-            State::Dropped => return Ok(()),
-            state => *state = State::Connected(front.clone()),
+    /// Accepts QEMU's connection, and relays it to `daemon` until either side disconnects.
+    fn serve_connection(&self, mut daemon: DeviceDaemon) -> Result<()> {
+        let qemu = Arc::new(self.socket.accept().context("accept QEMU's connection")?);
+        match &mut *self.connection.lock() {
+            ConnectionState::Dropped => return Ok(()),
+            connection => *connection = ConnectionState::Connected(qemu.clone()),
         }
-        let back = daemon.connect(&self.socket)?;
-        self.socket.close();
-        let relayed = relay::run(&front, &back).context("start the exporter");
-        drop(back);
-        daemon.wait().and(relayed)
+        let backend = daemon.connect(&self.socket)?;
+        self.socket.shut_down();
+        let relay_result = relay::run(&qemu, &backend).context("start the exporter");
+        drop(backend);
+        daemon.wait().and(relay_result)
     }
 }

@@ -1,9 +1,9 @@
 //! Deduplicates file contents.
 //!
 //! A *blob* is a file in `blobs/` that is named by the BLAKE3 hash of its bytes. The files of store
-//! objects are hard links to blobs, so equal files take space only once. A mode belongs to an inode,
-//! so the executable and the non-executable form of a content are separate blobs. Empty files have
-//! no blob.
+//! objects are hard links to blobs, so equal files take space only once. A mode belongs to an
+//! inode, so the executable and the non-executable form of a content are separate blobs. Empty
+//! files have no blob.
 
 use std::collections::HashMap;
 use std::fs::{self, Metadata};
@@ -193,7 +193,8 @@ impl BlobStore {
         }
         for &position in positions {
             let path = contents.tree.locate(&contents.location, position)?;
-            // Most contents are new and occur once. Their inode is never compared, so skip the stat.
+            // Most contents are new and occur once. Their inode is never compared, so skip the
+            // stat.
             let is_unique = target.is_none() && positions.len() == 1;
             let inode = if is_unique { None } else { files::inode(&path) };
             if let Some(target) = &target {
@@ -202,7 +203,8 @@ impl BlobStore {
                 }
                 match replace_with_link(&path, &target.path, process_directory) {
                     Ok(()) => continue,
-                    // The target was garbage collected or is full, so this file takes over its role.
+                    // The target was garbage collected or is full, so this file takes over its
+                    // role.
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     Err(error) if error.kind() == io::ErrorKind::TooManyLinks => {}
                     Err(error) => return Err(error).path_context("link", &path),

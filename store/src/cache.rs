@@ -7,12 +7,13 @@
 //!   and last as long as those objects.
 //! - *Aliases*, which map the key of an unresolved derivation to its result, so that the result is
 //!   found without resolving the derivation's inputs. See [`alias_key`].
-//! - *Failure histories*, which stop a cached pass of a flaky test from being used. They are durable,
-//!   and are never garbage collected.
+//! - *Failure histories*, which stop a cached pass of a flaky test from being used. They are
+//!   durable, and are never garbage collected.
 //! - *Entries*: small typed values that may be lost at any time. Each crate declares its own kinds
 //!   with [`CacheEntry`].
 //!
-//! Only [`ResultCache::invalidate`], [`ResultCache::revoke`] and garbage collection remove a result.
+//! Only [`ResultCache::invalidate`], [`ResultCache::revoke`] and garbage collection remove a
+//! result.
 
 mod entry;
 mod failure_history;
@@ -246,8 +247,8 @@ impl ResultCache<'_> {
 
 /// Invalidation.
 impl ResultCache<'_> {
-    /// Removes the realisation of `key`, or for an alias key the realisation that it leads to. Every
-    /// alias of that realisation then misses too. The output objects stay in the store.
+    /// Removes the realisation of `key`, or for an alias key the realisation that it leads to.
+    /// Every alias of that realisation then misses too. The output objects stay in the store.
     pub fn invalidate(&self, key: &StorePath) -> Result<()> {
         let alias_target =
             if is_alias_key(key) { self.result(key)?.and_then(|result| result.via) } else { None };

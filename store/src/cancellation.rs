@@ -12,8 +12,8 @@ use crate::{Error, ErrorKind, Result};
 /// Tells running work to stop. Clones share one state, and a cancelled token stays cancelled.
 ///
 /// Work that computes calls [`check`](Self::check) between its steps. Work that only sleeps calls
-/// [`sleep`](Self::sleep). Work that blocks on anything else, such as a channel or a process, registers
-/// a callback with [`on_cancel`](Self::on_cancel) that ends its wait.
+/// [`sleep`](Self::sleep). Work that blocks on anything else, such as a channel or a process,
+/// registers a callback with [`on_cancel`](Self::on_cancel) that ends its wait.
 #[derive(Clone, Default)]
 pub struct CancellationToken(Arc<Shared>);
 
@@ -84,7 +84,8 @@ impl CancellationToken {
         Ok(())
     }
 
-    /// Sleeps for `duration`, but fails like [`check`](Self::check) as soon as the token is cancelled.
+    /// Sleeps for `duration`, but fails like [`check`](Self::check) as soon as the token is
+    /// cancelled.
     pub fn sleep(&self, duration: Duration) -> Result<()> {
         let mut callbacks = self.0.callbacks.lock();
         self.0.sleepers.wait_while_for(&mut callbacks, |_| !self.is_cancelled(), duration);

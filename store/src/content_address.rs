@@ -1,5 +1,5 @@
-//! Computes and checks Nix's content addresses: the hashes from which the store paths of sources and
-//! of content-addressed outputs are derived.
+//! Computes and checks Nix's content addresses: the hashes from which the store paths of sources
+//! and of content-addressed outputs are derived.
 
 use std::collections::BTreeSet;
 
@@ -48,7 +48,8 @@ fn nar_hash(
     let own_hash = self_reference.map_or(zeros, hash_part);
     let mut rewriter = Rewriter::new(&own_hash, &zeros);
     let mut hasher = Hasher::new(algorithm);
-    // A file name may contain the object's own hash too, which must not affect the order of entries.
+    // A file name may contain the object's own hash too, which must not affect the order of
+    // entries.
     let sorted_children = |directory| {
         let mut children: Vec<_> = tree.children(directory).collect();
         children.sort_by_cached_key(|child| tree.entry(*child).name.replace(own_hash, zeros));
@@ -79,8 +80,8 @@ pub(crate) fn address_matches_path(
         .is_ok_and(|computed| computed == *path)
 }
 
-/// Returns whether `info` has the hashes and the size of `contents`. If `info` has a content address,
-/// that must match both the contents and the store path.
+/// Returns whether `info` has the hashes and the size of `contents`. If `info` has a content
+/// address, that must match both the contents and the store path.
 pub(crate) fn info_matches_contents(info: &ObjectInfo, contents: &Source) -> bool {
     if info.digest != contents.tree.digest().to_string()
         || info.nar_hash != contents.nar_hash.to_nix_nixbase32_string()

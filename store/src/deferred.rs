@@ -1,8 +1,8 @@
 //! Lets a dry run use objects without writing them to the store.
 //!
 //! Such objects are called *deferred*. A deferred source is hashed in place and not copied. A text
-//! object, such as a `.drv` file, is also deferred if it refers to a deferred object, and is kept in
-//! memory. Within this process, [`Store::contains`], [`Store::info`], [`Store::tree`] and
+//! object, such as a `.drv` file, is also deferred if it refers to a deferred object, and is kept
+//! in memory. Within this process, [`Store::contains`], [`Store::info`], [`Store::tree`] and
 //! [`Store::read_derivation`] answer as if deferred objects were stored.
 
 use std::fs;

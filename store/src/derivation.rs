@@ -1,9 +1,10 @@
-//! Nix's derivations, and the hashes that name their outputs.
+//! Nix's derivations, and the hashes from which the paths of their outputs are computed.
 //!
-//! Everything that Nix leaves unchecked is bytes here, which is why this is not the type of
-//! `nix-derivation`.
+//! The crate `nix-derivation` has a derivation type too. It is not used, because this type must
+//! accept arbitrary bytes wherever Nix does.
 
 mod aterm;
+mod structured_attrs;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,15 +16,16 @@ use crate::{
     build_text_path, hash_bytes, nixbase32, output_path_name,
 };
 
-/// The store path of each output of a derivation that was realised.
+/// The store path of each output of a realised derivation, by output name.
 pub type Outputs = BTreeMap<String, StorePath>;
 
+/// The contents of a `.drv` file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Derivation {
-    /// Without `.drv`. It is not part of the text.
+    /// The name, without `.drv`. It is part of the file's store path, and not of its contents.
     pub name: String,
     pub outputs: BTreeMap<String, Output>,
-    /// The outputs wanted of each other derivation.
+    /// The derivations that this one depends on, each with the names of the outputs that it needs.
     pub input_derivations: BTreeMap<StorePath, BTreeSet<String>>,
     pub input_sources: BTreeSet<StorePath>,
     pub system: BString,
@@ -35,41 +37,44 @@ pub struct Derivation {
 /// How an output gets its store path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Output {
-    /// From the derivation.
+    /// The path is computed from the derivation.
     InputAddressed(StorePath),
-    /// From the derivation, once its content-addressed inputs have paths.
+    /// The path is computed from the derivation, but only once its content-addressed inputs have
+    /// been built.
     Deferred,
-    /// From its contents, which are known beforehand.
+    /// The path is computed from the output's hash, which the derivation declares.
     Fixed(CAHash),
-    /// From whatever contents the build gives it.
+    /// The path is computed from the output's contents after the build.
     Floating(ContentAddressMethod, HashAlgorithm),
 }
 
-/// What stands for a derivation in the hashes of those that depend on it.
+/// The result of Nix's `hashDerivationModulo`. It replaces a derivation's path when the derivations
+/// that depend on it are hashed, so that changing how a fixed output is fetched rebuilds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Modulo {
     pub hash: [u8; 32],
-    /// Output paths downstream are unknown until this derivation is realised.
+    /// Whether the output paths of dependent derivations are unknown until this one is realised.
     pub deferred: bool,
 }
 
 impl Derivation {
-    /// The path of the `.drv` file, given this derivation's [`Self::to_aterm`].
+    /// Returns the store path of the `.drv` file. `aterm` must be the result of [`Self::to_aterm`].
     pub fn path(&self, aterm: &[u8]) -> Result<StorePath> {
         build_text_path(&format!("{}.drv", self.name), aterm, self.references())
             .map_err(Error::input)
     }
 
-    /// What the `.drv` file refers to.
+    /// Returns the references of the `.drv` file: its input sources and input derivations.
     pub fn references(&self) -> impl Iterator<Item = &StorePath> {
         self.input_sources.iter().chain(self.input_derivations.keys())
     }
 
+    /// Returns the value of one of the builder's environment variables.
     pub fn variable(&self, name: &str) -> Option<&[u8]> {
         self.env.get(name.as_bytes().as_bstr()).map(|value| value.as_slice())
     }
 
-    /// The path of an output, if it is known before the build.
+    /// Returns the path of an output, if it is known before the build.
     pub fn output_path(&self, output: &str) -> Result<Option<StorePath>> {
         match self.outputs.get(output) {
             Some(Output::InputAddressed(path)) => Ok(Some(path.clone())),
@@ -82,22 +87,27 @@ impl Derivation {
         }
     }
 
-    /// The hash that stands for this derivation downstream. `input` gives those of its inputs.
-    pub fn modulo(&self, input: impl FnMut(&StorePath) -> Result<Modulo>) -> Result<Modulo> {
-        if let (Some(Output::Fixed(content)), Some(path)) =
-            (self.outputs.get("out"), self.output_path("out").ok().flatten())
+    /// Computes Nix's `hashDerivationModulo`. `hash_input` returns the same for an input
+    /// derivation.
+    pub fn modulo(&self, hash_input: impl FnMut(&StorePath) -> Result<Modulo>) -> Result<Modulo> {
+        if let Some(Output::Fixed(address)) = self.outputs.get("out")
+            && let Ok(Some(path)) = self.output_path("out")
         {
-            let hash = content.hash();
-            let kind = aterm::method_and_algorithm(content.method(), hash.algorithm());
+            let hash = address.hash();
+            let kind = aterm::method_and_algorithm(address.method(), hash.algorithm());
             let text = format!("fixed:out:{kind}:{}:{path}", aterm::hex(hash.digest_as_bytes()));
             return Ok(Modulo { hash: sha256(text.as_bytes()), deferred: false });
         }
-        self.hash_with_inputs(input)
+        self.hash_with_inputs(hash_input)
     }
 
-    /// Gives paths to the [`Output::Deferred`] outputs, in `outputs` and in `env`, unless an input
-    /// is deferred too. As in Nix, their variables are first set to be empty.
-    pub fn assign_paths(&mut self, input: impl FnMut(&StorePath) -> Result<Modulo>) -> Result<()> {
+    /// Computes the paths of the deferred outputs, and stores them in `outputs` and in `env`. If an
+    /// input's paths are unknown, the outputs stay deferred, and as in Nix their variables are
+    /// empty.
+    pub fn assign_paths(
+        &mut self,
+        hash_input: impl FnMut(&StorePath) -> Result<Modulo>,
+    ) -> Result<()> {
         let deferred = self.outputs.iter().filter(|(_, output)| **output == Output::Deferred);
         let names: Vec<String> = deferred.map(|(name, _)| name.clone()).collect();
         if names.is_empty() {
@@ -106,7 +116,7 @@ impl Derivation {
         for name in &names {
             self.env.insert(name.as_str().into(), BString::default());
         }
-        let modulo = self.hash_with_inputs(input)?;
+        let modulo = self.hash_with_inputs(hash_input)?;
         if !modulo.deferred {
             for name in names {
                 let path = build_output_path(modulo.hash.into(), &name, &self.name)
@@ -118,17 +128,17 @@ impl Derivation {
         Ok(())
     }
 
-    /// Replaces each input derivation by the outputs it was realised to, and their placeholders by
-    /// their paths.
+    /// Returns the resolved derivation, in which each input derivation is replaced by the paths of
+    /// its outputs. `realised_path` returns the path of one output of an input derivation.
     pub fn resolve(
         &self,
-        mut realised: impl FnMut(&StorePath, &str) -> Result<StorePath>,
+        mut realised_path: impl FnMut(&StorePath, &str) -> Result<StorePath>,
     ) -> Result<Self> {
         let mut resolved = self.clone();
         let mut paths = BTreeMap::new();
         for (input, outputs) in std::mem::take(&mut resolved.input_derivations) {
             for output in outputs {
-                let path = realised(&input, &output)?;
+                let path = realised_path(&input, &output)?;
                 paths.insert(upstream_placeholder(&input, &output), path.to_absolute_path());
                 resolved.input_sources.insert(path);
             }
@@ -137,47 +147,56 @@ impl Derivation {
         Ok(resolved)
     }
 
-    /// Replaces placeholders wherever the builder would see them.
+    /// Replaces placeholders in the builder, its arguments and its environment. `values` maps each
+    /// placeholder to its replacement.
     pub fn fill_placeholders(&mut self, values: &BTreeMap<String, String>) {
         if values.is_empty() {
             return;
         }
-        fill(&mut self.builder, values);
-        self.args.iter_mut().for_each(|arg| fill(arg, values));
+        replace_placeholders(&mut self.builder, values);
+        for arg in &mut self.args {
+            replace_placeholders(arg, values);
+        }
         for (mut name, mut value) in std::mem::take(&mut self.env) {
-            fill(&mut name, values);
-            fill(&mut value, values);
+            replace_placeholders(&mut name, values);
+            replace_placeholders(&mut value, values);
             self.env.insert(name, value);
         }
     }
 
+    /// Hashes the ATerm text, with the path of each input derivation replaced by its hash modulo.
     fn hash_with_inputs(
         &self,
-        mut input: impl FnMut(&StorePath) -> Result<Modulo>,
+        mut hash_input: impl FnMut(&StorePath) -> Result<Modulo>,
     ) -> Result<Modulo> {
-        let mut deferred = self.outputs.values().any(|o| matches!(o, Output::Floating(..)));
-        let mut wanted = Vec::with_capacity(self.input_derivations.len());
+        let mut deferred =
+            self.outputs.values().any(|output| matches!(output, Output::Floating(..)));
+        let mut inputs = Vec::with_capacity(self.input_derivations.len());
         for (path, outputs) in &self.input_derivations {
-            let modulo = input(path)?;
+            let modulo = hash_input(path)?;
             deferred |= modulo.deferred;
-            wanted.extend(outputs.iter().map(|output| (modulo.hash, output)));
+            inputs.extend(outputs.iter().map(|output| (modulo.hash, output)));
         }
-        // Inputs with one hash count as one input.
-        wanted.sort_unstable();
-        wanted.dedup();
-        let text = self.write(wanted.chunk_by(|a, b| a.0 == b.0).map(|input| {
-            (aterm::Input::Modulo(&input[0].0), input.iter().map(|&(_, output)| output))
-        }));
+        // Input derivations that have the same hash are merged into one input.
+        inputs.sort_unstable();
+        inputs.dedup();
+        let merged = inputs.chunk_by(|(left, _), (right, _)| left == right).map(|group| {
+            let (hash, _) = &group[0];
+            (aterm::InputName::HashModulo(hash), group.iter().map(|&(_, output)| output))
+        });
+        let text = self.to_aterm_with_inputs(merged);
         Ok(Modulo { hash: sha256(&text), deferred })
     }
 }
 
-/// What `builtins.placeholder` gives: it stands for one of a derivation's own outputs.
+/// Returns the result of `builtins.placeholder`, which stands for one of a derivation's own
+/// outputs.
 pub fn own_placeholder(output: &str) -> String {
     hash_placeholder(output)
 }
 
-/// Stands for an output of another derivation until that is realised.
+/// Returns the placeholder that stands for an output of an input derivation until its path is
+/// known.
 pub fn upstream_placeholder(derivation: &StorePath, output: &str) -> String {
     let name = derivation.name().strip_suffix(".drv").unwrap_or(derivation.name());
     let suffix = if output == "out" { String::new() } else { format!("-{output}") };
@@ -186,21 +205,22 @@ pub fn upstream_placeholder(derivation: &StorePath, output: &str) -> String {
     format!("/{}", nixbase32::encode(&sha256(text.as_bytes())))
 }
 
-/// Every placeholder is a slash and 52 digits, so one pass finds them all.
-fn fill(text: &mut BString, values: &BTreeMap<String, String>) {
-    const LENGTH: usize = 53;
+/// Replaces all placeholders in one pass. Every placeholder is a slash and 52 base-32 digits.
+fn replace_placeholders(text: &mut BString, values: &BTreeMap<String, String>) {
+    const PLACEHOLDER_LENGTH: usize = 53;
     let mut filled = Vec::new();
-    let mut done = 0;
+    let mut copied_up_to = 0;
     for start in memchr::memchr_iter(b'/', text) {
-        let candidate = text.get(start..start + LENGTH).and_then(|bytes| bytes.to_str().ok());
+        let candidate =
+            text.get(start..start + PLACEHOLDER_LENGTH).and_then(|bytes| bytes.to_str().ok());
         if let Some(value) = candidate.and_then(|candidate| values.get(candidate)) {
-            filled.extend_from_slice(&text[done..start]);
+            filled.extend_from_slice(&text[copied_up_to..start]);
             filled.extend_from_slice(value.as_bytes());
-            done = start + LENGTH;
+            copied_up_to = start + PLACEHOLDER_LENGTH;
         }
     }
-    if done > 0 {
-        filled.extend_from_slice(&text[done..]);
+    if copied_up_to > 0 {
+        filled.extend_from_slice(&text[copied_up_to..]);
         *text = filled.into();
     }
 }

@@ -1,13 +1,14 @@
-//! Where two trees differ.
+//! Compares two [`Tree`]s, to tell the user how a damaged or rebuilt object differs.
 
 use std::path::PathBuf;
 
 use crate::{Kind, Tree};
 
-/// One entry. A folder that only one tree has stands for all that it holds.
+/// An entry in which two trees differ. A directory that only one tree has is one difference,
+/// whatever it contains.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Difference {
-    /// From the top; empty for the top itself.
+    /// The entry's path inside the object. The empty path is the object itself.
     pub path: PathBuf,
     pub change: Change,
 }
@@ -20,50 +21,77 @@ pub enum Change {
 }
 
 impl Tree {
-    /// What would turn this tree into `new`, in the order of the paths.
+    /// Returns the changes that turn this tree into `new`, sorted by path.
     pub fn differences(&self, new: &Self) -> Vec<Difference> {
-        let mut found = Vec::new();
-        let mut pairs = vec![(Self::TOP, Self::TOP)];
-        while let Some((before, after)) = pairs.pop() {
-            let kinds = (&self.entry(before).kind, &new.entry(after).kind);
-            if !(kinds.0.is_directory() && kinds.1.is_directory()) {
-                if kinds.0 != kinds.1 {
-                    let change = Change::Changed { old: kinds.0.clone(), new: kinds.1.clone() };
-                    found.push(Difference { path: self.path(before), change });
+        let mut differences = Vec::new();
+        // Each pair has the positions of one path in the old and in the new tree.
+        let mut pending = vec![(Self::TOP, Self::TOP)];
+        while let Some((old_position, new_position)) = pending.pop() {
+            let old_kind = &self.entry(old_position).kind;
+            let new_kind = &new.entry(new_position).kind;
+            if !old_kind.is_directory() || !new_kind.is_directory() {
+                if old_kind != new_kind {
+                    let change = Change::Changed { old: old_kind.clone(), new: new_kind.clone() };
+                    differences.push(Difference { path: self.path(old_position), change });
                 }
                 continue;
             }
-            for child in self.children(before) {
-                match new.child(after, &self.entry(child).name) {
-                    Some(twin) => pairs.push((child, twin)),
-                    None => {
-                        found.push(Difference { path: self.path(child), change: Change::Removed })
-                    }
+            for child in self.children(old_position) {
+                if let Some(new_child) = new.child(new_position, &self.entry(child).name) {
+                    pending.push((child, new_child));
+                } else {
+                    differences
+                        .push(Difference { path: self.path(child), change: Change::Removed });
                 }
             }
-            let is_new = |child: &u32| self.child(before, &new.entry(*child).name).is_none();
-            let added = new.children(after).filter(is_new);
-            found.extend(added.map(|at| Difference { path: new.path(at), change: Change::Added }));
+            for child in new.children(new_position) {
+                if self.child(old_position, &new.entry(child).name).is_none() {
+                    differences.push(Difference { path: new.path(child), change: Change::Added });
+                }
+            }
         }
-        found.sort_by(|a, b| a.path.cmp(&b.path));
-        found
+        differences.sort_by(|left, right| left.path.cmp(&right.path));
+        differences
     }
 }
 
 impl Difference {
-    /// The first few of a list, such as "src/a.c changed, src/b.c was added, and 3 more".
-    pub fn summary(all: &[Self]) -> String {
-        const SHOWN: usize = 3;
-        let shown = all.iter().take(SHOWN).map(|Self { path, change }| {
+    /// Describes the first few differences, as in "src/a.c changed, src/b.c was added, and 3 more".
+    pub fn summary(differences: &[Self]) -> String {
+        const MAX_SHOWN: usize = 3;
+        let mut clauses = Vec::new();
+        for Self { path, change } in differences.iter().take(MAX_SHOWN) {
             let verb = match change {
                 Change::Added => "was added",
                 Change::Removed => "was removed",
                 Change::Changed { .. } => "changed",
             };
             let name = path.to_string_lossy();
-            format!("{} {verb}", if name.is_empty() { "its contents" } else { &name })
-        });
-        let more = (all.len() > SHOWN).then(|| format!("and {} more", all.len() - SHOWN));
-        shown.chain(more).collect::<Vec<_>>().join(", ")
+            let subject = if name.is_empty() { "its contents" } else { &name };
+            clauses.push(format!("{subject} {verb}"));
+        }
+        if differences.len() > MAX_SHOWN {
+            clauses.push(format!("and {} more", differences.len() - MAX_SHOWN));
+        }
+        clauses.join(", ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Builds a directory of symlinks from their names and targets.
+    fn symlinks(links: &[(&str, &str)]) -> Tree {
+        let entry = |&(name, target): &(&str, &str)| (name.into(), Kind::Symlink(target.into()));
+        Tree::build(Kind::DIRECTORY, |_| Ok(links.iter().map(entry).collect())).unwrap()
+    }
+
+    #[test]
+    fn the_summary_names_the_first_three_differences() {
+        let old = symlinks(&[("a", "1"), ("b", "1"), ("same", "1")]);
+        let new = symlinks(&[("a", "2"), ("c", "1"), ("d", "1"), ("same", "1")]);
+        let summary = Difference::summary(&old.differences(&new));
+        assert_eq!(summary, "a changed, b was removed, c was added, and 1 more");
     }
 }

@@ -1,9 +1,9 @@
 //! Copies a source into a scratch directory, from which it is then moved into the store.
 //!
 //! A source's store path is known only once all of its files have been hashed, and if the store has
-//! that path, nothing needs to be copied. But one file whose content the store lacks proves that the
-//! source is new. Such files are therefore written as soon as they have been hashed. They are read
-//! only once, and the disk works while the remaining files are hashed.
+//! that path, nothing needs to be copied. But one file whose content the store lacks proves that
+//! the source is new. Such files are therefore written as soon as they have been hashed. They are
+//! read only once, and the disk works while the remaining files are hashed.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -84,9 +84,9 @@ impl<'a> Draft<'a> {
     pub(crate) fn complete(self, source: &Source) -> Result<PathBuf> {
         let tree = &source.tree;
         if self.written_files.is_empty() {
-            tree.create_folders(&self.location)?;
+            tree.create_directories(&self.location)?;
         }
-        tree.fill(&self.location, |position, path, digest, _| {
+        tree.create_files(&self.location, |position, path, digest, _| {
             if self.written_files.contains(&position) {
                 return Ok(());
             }
@@ -101,10 +101,13 @@ impl<'a> Draft<'a> {
 
     fn write_file(&mut self, tree: &Tree, file: &NewFile) -> Result<()> {
         if self.written_files.is_empty() {
-            tree.create_folders(&self.location)?;
+            tree.create_directories(&self.location)?;
         }
         self.written_files.insert(file.position);
-        files::write_ahead(&tree.locate(&self.location, file.position)?, &file.bytes)?;
+        files::write_and_start_writeback(
+            &tree.locate(&self.location, file.position)?,
+            &file.bytes,
+        )?;
         self.store.flusher.count_file(self.store.root())
     }
 }

@@ -21,7 +21,8 @@ pub enum ErrorCategory {
     Host,
 }
 
-/// Identifies the errors that some caller handles specially, so that no code has to parse a message.
+/// Identifies the errors that some caller handles specially, so that no code has to parse a
+/// message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The work was stopped through its [`CancellationToken`](crate::CancellationToken).

@@ -1,7 +1,11 @@
-//! This crate's parsers, for `tests/fuzz/`. Each checks what must hold, and says whether it took the input.
+//! Entry points through which `tests/fuzz/` feeds arbitrary bytes to this crate's parsers.
+//!
+//! Each function panics if an invariant is broken, and returns whether the input was accepted.
 
-use crate::{Derivation, Layer, Store, StorePath, files, record};
+use crate::cache::decode_realisation;
+use crate::{Derivation, Layer, Store, StorePath, Tree, Verifier, files, record, transfer};
 
+/// Parses a `.drv` file, and checks that it survives being written and parsed again.
 pub fn derivation(bytes: &[u8]) -> bool {
     let path = StorePath::from_parts([0; 20], "a.drv").expect("the name is valid");
     let Ok(derivation) = Derivation::from_aterm(&path, bytes) else { return false };
@@ -9,38 +13,41 @@ pub fn derivation(bytes: &[u8]) -> bool {
     true
 }
 
-/// A changed tree would fail its record's digest at once, so the tree is also read alone.
+/// Parses an object's record. The bytes are also tried as a realisation.
 pub fn record(bytes: &[u8]) -> bool {
-    let line = bytes.iter().position(|byte| *byte == b'\n');
-    if let Some(tree) = line.and_then(|end| crate::Tree::decode(&bytes[end + 1..])) {
+    // A mutated tree almost never matches its record's digest, so the tree is also tested alone.
+    if let Some(end_of_line) = bytes.iter().position(|byte| *byte == b'\n')
+        && let Some(tree) = Tree::decode(&bytes[end_of_line + 1..])
+    {
         assert_eq!(tree.differences(&tree), []);
-        (0..tree.count()).for_each(|at| assert_eq!(tree.find(&tree.path(at)), Some(at)));
+        for position in 0..tree.count() {
+            assert_eq!(tree.find(&tree.path(position)), Some(position));
+        }
     }
-    crate::cache::decode_realisation(bytes);
+    decode_realisation(bytes);
     let Some((info, tree)) = record::decode(bytes) else { return false };
     assert_eq!(record::decode(&record::encode(&info, &tree)), Some((info, tree)));
     true
 }
 
+/// Parses and applies the table of a root file system's layer.
 pub fn root_table(bytes: &[u8]) -> bool {
-    let Some(root) = Layer::decode(bytes).and_then(|layer| layer.alone().ok()) else {
-        return false;
-    };
-    assert_eq!(root.attributes.len(), root.tree.entries().len());
+    let Some(layer) = Layer::decode(bytes) else { return false };
+    let Ok(rootfs) = layer.apply_to_sample() else { return false };
+    assert_eq!(rootfs.attributes.len(), rootfs.tree.entries().len());
     true
 }
 
-/// It takes the archive without its compression.
+/// Imports an export into a new store. The input is the tar archive, without its compression.
 pub fn export(bytes: &[u8]) -> bool {
-    let folder = tempfile::tempdir().expect("there is a folder for temporary files");
-    let store = Store::open(&folder.path().join("root")).expect("the folder is empty");
-    let added =
-        crate::transfer::import(&store, &zstd::encode_all(bytes, 1).expect("it is in memory")[..])
-            .map(|it| it.added);
-    let paths = store.paths().expect("the store is new");
-    assert_eq!(paths.len(), *added.as_ref().unwrap_or(&0));
-    assert_eq!(crate::Verifier::new(&store).verify(&paths, || ()).ok(), Some(Vec::new()));
-    files::remove(store.root()).expect("it is ours");
-    std::fs::remove_dir(folder.path()).expect("nothing was written beside the root");
-    added.is_ok()
+    let directory = tempfile::tempdir().expect("a temporary directory can be created");
+    let store = Store::open(&directory.path().join("store")).expect("the directory is empty");
+    let compressed = zstd::encode_all(bytes, 1).expect("compressing in memory cannot fail");
+    let result = transfer::import(&store, &compressed[..]);
+    let paths = store.paths().expect("the store is readable");
+    assert_eq!(paths.len(), result.as_ref().map_or(0, |summary| summary.added));
+    assert_eq!(Verifier::new(&store).verify(&paths, || ()).ok(), Some(Vec::new()));
+    files::remove(store.root()).expect("the store can be removed");
+    std::fs::remove_dir(directory.path()).expect("nothing was written outside the store");
+    result.is_ok()
 }

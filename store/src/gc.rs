@@ -1,10 +1,11 @@
 //! Deletes the objects that no GC root keeps alive, while other commands keep using the store.
 //!
-//! A command pins each object before it relies on it, and a pin is a GC root. The collector works in
-//! three phases, and blocks other commands only during the second:
+//! A command pins each object before it relies on it, and a pin is a GC root. The collector works
+//! in three phases, and blocks other commands only during the second:
 //!
 //! 1. It reads all records and measures the store.
-//! 2. It locks out pinning and registration, chooses the garbage, and removes its records and blobs.
+//! 2. It locks out pinning and registration, chooses the garbage, and removes its records and
+//! blobs.
 //! 3. It deletes the files of the garbage, and old caches.
 //!
 //! The collector needs no free space on the disk.
@@ -24,6 +25,7 @@ use crate::registration::unregister;
 use crate::store::damaged_object_error;
 use crate::{Result, Store, StorePath};
 
+/// The garbage collector of a store. It works on a store that was opened unpinned.
 pub struct GarbageCollector<'a> {
     store: &'a Store,
 }

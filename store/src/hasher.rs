@@ -1,13 +1,14 @@
-//! Hashes a stream with any of Nix's algorithms.
+//! Hashes a stream with any of the algorithms that Nix supports.
 
 use ring::digest::{Context, SHA256};
 
 use crate::{HashAlgorithm, NixHash};
 
-pub struct Hasher(State);
+/// An incremental hasher that produces a [`NixHash`].
+pub struct Hasher(Implementation);
 
-enum State {
-    /// On a processor without instructions for SHA, `ring` still has vector code.
+enum Implementation {
+    /// SHA-256 uses `ring`, which has vectorised code for processors without SHA instructions.
     Sha256(Context),
     Other(nix_derivation::NixHasher),
 }
@@ -15,24 +16,24 @@ enum State {
 impl Hasher {
     pub fn new(algorithm: HashAlgorithm) -> Self {
         Self(match algorithm {
-            HashAlgorithm::Sha256 => State::Sha256(Context::new(&SHA256)),
-            other => State::Other(nix_derivation::NixHasher::new(other)),
+            HashAlgorithm::Sha256 => Implementation::Sha256(Context::new(&SHA256)),
+            other => Implementation::Other(nix_derivation::NixHasher::new(other)),
         })
     }
 
     pub fn update(&mut self, bytes: &[u8]) {
         match &mut self.0 {
-            State::Sha256(state) => state.update(bytes),
-            State::Other(state) => state.update(bytes),
+            Implementation::Sha256(hasher) => hasher.update(bytes),
+            Implementation::Other(hasher) => hasher.update(bytes),
         }
     }
 
     pub fn finalize(self) -> NixHash {
         match self.0 {
-            State::Sha256(state) => {
-                NixHash::Sha256(state.finish().as_ref().try_into().expect("it has 32 bytes"))
+            Implementation::Sha256(hasher) => {
+                NixHash::Sha256(hasher.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
             }
-            State::Other(state) => state.finalize(),
+            Implementation::Other(hasher) => hasher.finalize(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Records which sources contain files that Git ignores, so that `store push` can leave them out.
 //!
-//! Ignored files often contain secrets, and losing this information would publish them. So it is not
-//! a cache entry: it is written durably, and lasts as long as its source.
+//! Ignored files often contain secrets, and losing this information would publish them. So it is
+//! not a cache entry: it is written durably, and lasts as long as its source.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -33,8 +33,8 @@ impl<'a> IgnoredFilesTable<'a> {
         Self { store }
     }
 
-    /// Returns the ignored files of `source`. If the stored list is damaged, the whole source counts
-    /// as ignored.
+    /// Returns the ignored files of `source`. If the stored list is damaged, the whole source
+    /// counts as ignored.
     pub fn get(&self, source: &StorePath) -> Result<Option<IgnoredFiles>> {
         let Some(bytes) = files::read_optional(&self.store.path_in(IGNORED, source))? else {
             return Ok(None);

@@ -51,7 +51,6 @@ mod rewrite;
 mod rootfs;
 mod source;
 mod store;
-mod structured;
 mod text;
 pub mod transfer;
 mod tree;

@@ -1,4 +1,8 @@
-//! Nix's archive format, whose hash names sources and content-addressed outputs.
+//! Writes and reads NARs (Nix archives), the canonical serialisation of a file tree. The store
+//! paths of sources and of content-addressed outputs are derived from the hashes of their NARs.
+//!
+//! A NAR is a sequence of strings. Each string is its length as a 64-bit little-endian number, then
+//! its bytes, then zeros up to a multiple of 8 bytes.
 
 mod read;
 
@@ -6,68 +10,83 @@ pub(crate) use self::read::damaged_nar_error;
 pub use self::read::{Member, read};
 use crate::{Kind, Result, Tree};
 
-/// Feeds the archive of `tree` to `sink`. `contents` feeds it the bytes of the file at a position,
-/// exactly as many as the tree says.
+/// Passes the NAR of `tree` to `sink`. `write_file` must pass the bytes of the file at the given
+/// position to the sink that it is given, and there must be exactly as many as the tree states.
 pub(crate) fn write(
     tree: &Tree,
     sink: &mut dyn FnMut(&[u8]),
-    contents: impl FnMut(u32, &mut dyn FnMut(&[u8])) -> Result<()>,
+    write_file: impl FnMut(u32, &mut dyn FnMut(&[u8])) -> Result<()>,
 ) -> Result<()> {
-    write_in_order(tree, |folder| tree.children(folder), sink, contents)
+    write_in_order(tree, |directory| tree.children(directory), sink, write_file)
 }
 
-/// The same, with the children of each folder in the order that `children` gives.
+/// Like [`write`], but the children of each entry are written in the order that `children` returns.
 pub(crate) fn write_in_order<I: Iterator<Item = u32>>(
     tree: &Tree,
     children: impl Fn(u32) -> I,
     sink: &mut dyn FnMut(&[u8]),
-    mut contents: impl FnMut(u32, &mut dyn FnMut(&[u8])) -> Result<()>,
+    mut write_file: impl FnMut(u32, &mut dyn FnMut(&[u8])) -> Result<()>,
 ) -> Result<()> {
-    strings(sink, &[b"nix-archive-1"]);
-    // For each open folder, the children that are still to come.
-    let mut open = Vec::new();
-    let mut next = Some(Tree::TOP);
-    loop {
-        if let Some(position) = next {
-            let entry = tree.entry(position);
-            if position != Tree::TOP {
-                strings(sink, &[b"entry", b"(", b"name", &entry.name, b"node"]);
-            }
-            strings(sink, &[b"(", b"type"]);
-            match &entry.kind {
-                Kind::Directory(_) => strings(sink, &[b"directory"]),
-                Kind::Symlink(target) => strings(sink, &[b"symlink", b"target", target]),
-                Kind::File { size, executable, .. } => {
-                    strings(sink, &[b"regular"]);
-                    if *executable {
-                        strings(sink, &[b"executable", b""]);
-                    }
-                    strings(sink, &[b"contents"]);
-                    sink(&size.to_le_bytes());
-                    contents(position, sink)?;
-                    pad(sink, *size);
-                }
-            }
-            open.push(children(position));
-        } else {
-            open.pop();
-            strings(sink, if open.is_empty() { &[b")"] } else { &[b")", b")"] });
+    write_strings(sink, &[b"nix-archive-1"]);
+    start_node(tree, Tree::TOP, sink, &mut write_file)?;
+    // For each node that has been started but not closed, its children that are still to be
+    // written.
+    let mut open_nodes = vec![children(Tree::TOP)];
+    while let Some(remaining_children) = open_nodes.last_mut() {
+        if let Some(child) = remaining_children.next() {
+            write_strings(sink, &[b"entry", b"(", b"name", &tree.entry(child).name, b"node"]);
+            start_node(tree, child, sink, &mut write_file)?;
+            open_nodes.push(children(child));
+            continue;
         }
-        match open.last_mut() {
-            Some(children) => next = children.next(),
-            None => return Ok(()),
+        open_nodes.pop();
+        write_strings(sink, &[b")"]);
+        if !open_nodes.is_empty() {
+            // This closes the directory entry around the node.
+            write_strings(sink, &[b")"]);
         }
     }
+    Ok(())
 }
 
-fn strings(sink: &mut dyn FnMut(&[u8]), strings: &[&[u8]]) {
+/// Writes a node, except for its children and its closing parenthesis.
+fn start_node(
+    tree: &Tree,
+    position: u32,
+    sink: &mut dyn FnMut(&[u8]),
+    write_file: &mut impl FnMut(u32, &mut dyn FnMut(&[u8])) -> Result<()>,
+) -> Result<()> {
+    write_strings(sink, &[b"(", b"type"]);
+    match &tree.entry(position).kind {
+        Kind::Directory(_) => write_strings(sink, &[b"directory"]),
+        Kind::Symlink(target) => write_strings(sink, &[b"symlink", b"target", target]),
+        Kind::File { size, executable, .. } => {
+            write_strings(sink, &[b"regular"]);
+            if *executable {
+                write_strings(sink, &[b"executable", b""]);
+            }
+            write_strings(sink, &[b"contents"]);
+            sink(&size.to_le_bytes());
+            write_file(position, sink)?;
+            write_padding(sink, *size);
+        }
+    }
+    Ok(())
+}
+
+fn write_strings(sink: &mut dyn FnMut(&[u8]), strings: &[&[u8]]) {
     for string in strings {
         sink(&(string.len() as u64).to_le_bytes());
         sink(string);
-        pad(sink, string.len() as u64);
+        write_padding(sink, string.len() as u64);
     }
 }
 
-fn pad(sink: &mut dyn FnMut(&[u8]), length: u64) {
-    sink(&[0; 8][..(length.wrapping_neg() % 8) as usize]);
+fn write_padding(sink: &mut dyn FnMut(&[u8]), length: u64) {
+    sink(&[0; 8][..padding_length(length)]);
+}
+
+/// Returns the number of zeros that follow a string of `length` bytes.
+fn padding_length(length: u64) -> usize {
+    (length.wrapping_neg() % 8) as usize
 }

@@ -1,8 +1,8 @@
 //! Turns the files that a build created into store objects.
 //!
 //! This finds the references of each output, checks the hashes of fixed outputs, and computes the
-//! final paths of floating content-addressed outputs. A floating output is built under a provisional
-//! path, so every mention of that path is rewritten to the final one.
+//! final paths of floating content-addressed outputs. A floating output is built under a
+//! provisional path, so every mention of that path is rewritten to the final one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;

@@ -23,7 +23,8 @@ pub(crate) const PINS_FILE: &str = "pins";
 /// The hash part of a pinned store path, in binary.
 pub(crate) type Pin = [u8; 20];
 
-/// One process's directory. Only its owner may enter it, because builds can leave setuid files there.
+/// One process's directory. Only its owner may enter it, because builds can leave setuid files
+/// there.
 pub(crate) struct ProcessDirectory {
     directory: Scratch,
     /// The number from which the next temporary path gets its name.

@@ -1,4 +1,5 @@
-//! Repairs damaged objects from what the store still has, and removes those that cannot be repaired.
+//! Repairs damaged objects from what the store still has, and removes those that cannot be
+//! repaired.
 //!
 //! A damaged file is restored from its blob, and a damaged blob from a file. A damaged record is
 //! reconstructed from the object's files where its content address proves the result right.
@@ -215,8 +216,8 @@ fn reassemble(
     Ok(info_matches_contents(&info, &contents).then_some(StagedObject { info, contents }))
 }
 
-/// Replaces a damaged object and its record with an intact copy. The old record is never removed, so
-/// the object stays registered throughout.
+/// Replaces a damaged object and its record with an intact copy. The old record is never removed,
+/// so the object stays registered throughout.
 fn replace_object(store: &Store, StagedObject { info, contents }: StagedObject) -> Result<()> {
     store.blobs.seal(&contents, store.process_directory())?;
     files::sync_file_system(store.root())?;

@@ -1,5 +1,7 @@
-//! Replaces the hash of one store path by another. A content-addressed output is built under a
-//! provisional path, and mentions of that have to follow it to its final one.
+//! Replaces the hash part of one store path with that of another, in streams and in files.
+//!
+//! A floating content-addressed output is built under a provisional path. Once its final path is
+//! known, every mention of the provisional path has to be rewritten.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -14,10 +16,11 @@ use crate::files::read_chunks;
 use crate::references::{HASH_LENGTH, HashPart};
 use crate::{Context, Kind, Result, Tree};
 
-/// Rewrites a stream as it passes.
+/// Replaces a hash in a stream that arrives in chunks.
 pub(crate) struct Rewriter {
     from: memmem::Finder<'static>,
     to: HashPart,
+    /// The bytes that have not been passed on, because they may be the start of a hash.
     pending: Vec<u8>,
 }
 
@@ -26,37 +29,40 @@ impl Rewriter {
         Self { from: memmem::Finder::new(from).into_owned(), to: *to, pending: Vec::new() }
     }
 
-    /// Passes on all but the last few bytes, and says whether it replaced any.
+    /// Rewrites the next chunk, and passes the result to `sink`, except for the last few bytes.
+    /// Returns whether a hash was replaced.
     pub(crate) fn feed(&mut self, bytes: &[u8], sink: impl FnOnce(&[u8])) -> bool {
         self.pending.extend_from_slice(bytes);
-        let mut done = 0;
-        while let Some(offset) = self.from.find(&self.pending[done..]) {
-            self.pending[done + offset..][..HASH_LENGTH].copy_from_slice(&self.to);
-            done += offset + HASH_LENGTH;
+        let mut end_of_last_match = 0;
+        while let Some(offset) = self.from.find(&self.pending[end_of_last_match..]) {
+            self.pending[end_of_last_match + offset..][..HASH_LENGTH].copy_from_slice(&self.to);
+            end_of_last_match += offset + HASH_LENGTH;
         }
-        let settled = self.pending.len().saturating_sub(HASH_LENGTH - 1).max(done);
-        sink(&self.pending[..settled]);
-        self.pending.drain(..settled);
-        done > 0
+        let ready = self.pending.len().saturating_sub(HASH_LENGTH - 1).max(end_of_last_match);
+        sink(&self.pending[..ready]);
+        self.pending.drain(..ready);
+        end_of_last_match > 0
     }
 
-    /// The bytes that were held back.
+    /// Returns the end of the stream, which [`Self::feed`] has held back.
     pub(crate) fn finish(self) -> Vec<u8> {
         self.pending
     }
 }
 
-/// Rewrites the contents, link targets and names of the writable `tree` at `top`.
+/// Rewrites the file contents, symlink targets and names of `tree` in place. The tree is located at
+/// `top`, and must be writable.
 pub(crate) fn rewrite_tree(top: &Path, tree: &Tree, from: &HashPart, to: &HashPart) -> Result<()> {
-    // Children come first, so that a rename does not move what is still to be done.
+    // Children are rewritten before their parents, so a rename never moves an unprocessed entry.
     for position in (0..tree.count()).rev() {
-        let (entry, path) = (tree.entry(position), tree.locate(top, position)?);
+        let entry = tree.entry(position);
+        let path = tree.locate(top, position)?;
         match &entry.kind {
             Kind::File { .. } => rewrite_file(&path, Rewriter::new(from, to))?,
             Kind::Symlink(target) if target.contains_str(from) => {
                 let target = target.replace(from, to);
-                fs::remove_file(&*path)
-                    .and_then(|()| std::os::unix::fs::symlink(OsStr::from_bytes(&target), &*path))
+                fs::remove_file(&*path).path_context("rewrite", &path)?;
+                std::os::unix::fs::symlink(OsStr::from_bytes(&target), &*path)
                     .path_context("rewrite", &path)?;
             }
             _ => {}
@@ -71,12 +77,14 @@ pub(crate) fn rewrite_tree(top: &Path, tree: &Tree, from: &HashPart, to: &HashPa
 
 fn rewrite_file(path: &Path, mut rewriter: Rewriter) -> Result<()> {
     let file = File::options().write(true).open(path).path_context("rewrite", path)?;
-    let (mut offset, mut settled) = (0, Vec::new());
+    let mut offset = 0;
+    let mut rewritten = Vec::new();
     read_chunks(path, |chunk| {
-        if rewriter.feed(chunk, |bytes| bytes.clone_into(&mut settled)) {
-            file.write_all_at(&settled, offset).path_context("rewrite", path)?;
+        let has_changed = rewriter.feed(chunk, |bytes| bytes.clone_into(&mut rewritten));
+        if has_changed {
+            file.write_all_at(&rewritten, offset).path_context("rewrite", path)?;
         }
-        offset += settled.len() as u64;
+        offset += rewritten.len() as u64;
         Ok(())
     })
 }
@@ -86,11 +94,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_hash_is_replaced_wherever_the_stream_is_cut() {
-        let (from, to) = (b"0123456789abcdfghijklmnpqrsvwxyz", &[b'z'; 32]);
+    fn a_hash_is_replaced_across_any_chunk_boundary() {
+        let from = b"0123456789abcdfghijklmnpqrsvwxyz";
+        let to = &[b'z'; 32];
         let text = [b"a".as_slice(), from, from, b"/bin", &from[..31], b"-", from].concat();
         for size in 1..140 {
-            let (mut rewriter, mut result) = (Rewriter::new(from, to), Vec::new());
+            let mut rewriter = Rewriter::new(from, to);
+            let mut result = Vec::new();
             for chunk in text.chunks(size) {
                 rewriter.feed(chunk, |bytes| result.extend_from_slice(bytes));
             }

@@ -1,8 +1,8 @@
-//! The format of a root file system: a chain of layers, each a tree plus a table.
+//! The format in which a root file system is stored: a chain of layers.
 //!
-//! A layer is a store object. Its folder `tree` holds what it adds or changes. Its file `table`
-//! names the layer below, and holds what a store object cannot: owners, modes, capabilities, hard
-//! links and deletions.
+//! A layer is a store object with two entries. The directory `tree` contains the files that the
+//! layer adds or changes. The file `table` names the parent layer, and records what a store object
+//! cannot represent: owners, modes, capabilities, hard links and deletions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -15,46 +15,96 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Context, Error, Kind, Result, Store, StorePath, Tree, files};
 
-const MAGIC: &[u8] = b"store root table 1\n";
+/// The first line of a table. The rest is a [`RootfsLayer`] in postcard.
+const TABLE_HEADER: &[u8] = b"store root table 1\n";
 
-/// What a root knows of an entry beyond its [`Kind`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attributes {
-    /// Permission, setuid, setgid and sticky bits.
-    pub mode: u16,
-    pub uid: u32,
-    pub gid: u32,
-    /// The value of `security.capability`.
-    pub capability: Option<BString>,
-    /// For a further name of a file, the path of its first name, relative to the top.
-    pub hard_link: Option<BString>,
-}
-
-/// A whole root file system.
+/// A root file system with all of its layers merged.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Root {
-    /// Each file's bytes are in the store's blob of that digest.
+    /// The merged listing. The bytes of each file are in the store's blob with the file's digest.
     pub tree: Tree,
-    /// One for each position in `tree`.
+    /// The attributes of each entry, indexed by its position in `tree`.
     pub attributes: Vec<Attributes>,
 }
 
-/// The table of one layer. Paths are relative to the top.
+/// The metadata of an entry of a root file system that a [`Tree`] does not have.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attributes {
+    /// The permission, setuid, setgid and sticky bits.
+    pub mode: u16,
+    pub uid: u32,
+    pub gid: u32,
+    /// The value of the extended attribute `security.capability`.
+    pub capability: Option<BString>,
+    /// For a hard link, the relative path of the file's first name. That name has `None` here.
+    pub hard_link: Option<BString>,
+}
+
+/// The table of one layer. Its paths have no leading slash.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Layer {
     #[serde(deserialize_with = "crate::record::deserialize_optional_path")]
     parent: Option<StorePath>,
-    /// Every path of the layers below that is gone, not only the topmost.
+    /// Every path of the lower layers that this layer deletes, including those inside a deleted
+    /// directory.
     deleted: Vec<BString>,
-    /// For entries of this layer's tree, where they differ from [`Attributes::usual`].
+    /// The attributes of this layer's entries, where they differ from
+    /// [`FileAttributes::default_for`].
     attributes: BTreeMap<BString, Attributes>,
 }
 
-/// A root by path. Sorted so, every folder comes before its children.
-type Listing = BTreeMap<BString, (Kind, Attributes)>;
+/// The entries of a root file system by relative path. Each directory sorts before its children.
+type EntriesByPath = BTreeMap<BString, (Kind, Attributes)>;
+
+impl Root {
+    /// Reads the layer at `path`, and merges it with all layers below it.
+    pub fn load(store: &Store, path: &StorePath) -> Result<Self> {
+        let mut layers = Vec::new();
+        let mut next = Some(path.clone());
+        while let Some(path) = next {
+            let layer = Layer::read(store, &path)?;
+            next = layer.parent.clone();
+            layers.push((layer, store.tree(&path)?));
+        }
+        let mut entries = EntriesByPath::new();
+        for (layer, object_tree) in layers.iter().rev() {
+            layer.apply(object_tree, &mut entries);
+        }
+        Self::from_entries(&entries)
+    }
+
+    fn from_entries(entries: &EntriesByPath) -> Result<Self> {
+        let mut children: BTreeMap<&[u8], Vec<(BString, Kind)>> = BTreeMap::new();
+        for (path, (kind, _)) in entries.iter().filter(|(path, _)| !path.is_empty()) {
+            let (directory, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
+            children.entry(directory).or_default().push((name.into(), kind.clone()));
+        }
+        let tree = Tree::build(Kind::DIRECTORY, |directory| {
+            Ok(children.remove(directory.as_os_str().as_bytes()).unwrap_or_default())
+        })?;
+        let attributes =
+            (0..tree.count()).map(|position| match entries.get(&path_bytes(tree.path(position))) {
+                Some((_, attributes)) => attributes.clone(),
+                None => Attributes::usual(&Kind::DIRECTORY),
+            });
+        Ok(Self { attributes: attributes.collect(), tree })
+    }
+
+    fn entries_by_path(&self) -> EntriesByPath {
+        let entries = (0..self.tree.count()).zip(&self.attributes).map(|(position, attributes)| {
+            // The positions of a directory's children must not count when two trees are compared.
+            let kind = match &self.tree.entry(position).kind {
+                Kind::Directory(_) => Kind::DIRECTORY,
+                kind => kind.clone(),
+            };
+            (path_bytes(self.tree.path(position)), (kind, attributes.clone()))
+        });
+        entries.collect()
+    }
+}
 
 impl Attributes {
-    /// Those of most entries of this kind on Debian.
+    /// Returns the attributes that most entries of this kind have on Debian.
     pub fn usual(kind: &Kind) -> Self {
         let mode = match kind {
             Kind::File { executable: false, .. } => 0o644,
@@ -65,88 +115,49 @@ impl Attributes {
     }
 }
 
-impl Root {
-    /// Merges the layer at `path` with those below it.
-    pub fn load(store: &Store, path: &StorePath) -> Result<Self> {
-        let mut layers = Vec::new();
-        let mut next = Some(path.clone());
-        while let Some(path) = next {
-            let layer = Layer::read(store, &path)?;
-            next = layer.parent.clone();
-            layers.push((layer, store.tree(&path)?));
-        }
-        let mut listing = Listing::new();
-        for (layer, object) in layers.iter().rev() {
-            layer.apply(object, &mut listing);
-        }
-        Self::from_listing(listing)
-    }
-
-    fn from_listing(listing: Listing) -> Result<Self> {
-        let mut folders: BTreeMap<&[u8], Vec<(BString, Kind)>> = BTreeMap::new();
-        for (path, (kind, _)) in listing.iter().filter(|(path, _)| !path.is_empty()) {
-            let (folder, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
-            folders.entry(folder).or_default().push((name.into(), kind.clone()));
-        }
-        let tree = Tree::build(Kind::DIRECTORY, |folder| {
-            Ok(folders.remove(folder.as_os_str().as_bytes()).unwrap_or_default())
-        })?;
-        let attributes = (0..tree.count()).map(|position| {
-            let listed = listing.get(&bytes(tree.path(position)));
-            listed.map_or_else(|| Attributes::usual(&Kind::DIRECTORY), |entry| entry.1.clone())
-        });
-        Ok(Self { attributes: attributes.collect(), tree })
-    }
-
-    fn listing(&self) -> Listing {
-        let entries = (0..).zip(self.tree.entries()).zip(&self.attributes);
-        let entries = entries.map(|((position, entry), attributes)| {
-            let kind = if entry.kind.is_directory() { Kind::DIRECTORY } else { entry.kind.clone() };
-            (bytes(self.tree.path(position)), (kind, attributes.clone()))
-        });
-        entries.collect()
-    }
-}
-
 impl Layer {
-    /// Writes at `target` the layer that turns `parent` into `root`, moving the files that it needs
-    /// out of `location`, where `root` lies.
+    /// Creates at `target` the layer that turns `parent` into `rootfs`. The files of `rootfs` are
+    /// in the directory `location`, and those that the layer needs are moved out of it.
     pub fn write(
         target: &Path,
         parent: Option<(&StorePath, &Root)>,
-        root: &Root,
+        rootfs: &Root,
         location: &Path,
     ) -> Result<()> {
-        let before = parent.map(|(_, root)| root.listing()).unwrap_or_default();
-        let after = root.listing();
-        let changed = after.iter().filter(|(path, entry)| before.get(*path) != Some(entry));
-        let needed: BTreeSet<&Path> = changed
-            .flat_map(|(path, _)| Path::new(OsStr::from_bytes(path)).ancestors())
-            .chain([Path::new("")])
-            .collect();
+        let before = parent.map(|(_, parent)| parent.entries_by_path()).unwrap_or_default();
+        let after = rootfs.entries_by_path();
+        // The layer contains each changed entry with all the directories above it.
+        let mut needed = BTreeSet::from([Path::new("")]);
+        for (path, entry) in &after {
+            if before.get(path) != Some(entry) {
+                needed.extend(Path::new(OsStr::from_bytes(path)).ancestors());
+            }
+        }
         let mut layer = Self {
             parent: parent.map(|(path, _)| path.clone()),
             deleted: before.into_keys().filter(|path| !after.contains_key(path)).collect(),
             attributes: BTreeMap::new(),
         };
         for path in needed {
-            let key = bytes(path.to_owned());
+            let key = path_bytes(path.to_owned());
             let (kind, attributes) = &after[&key];
-            let place = target.join("tree").join(path);
+            let destination = target.join("tree").join(path);
             if kind.is_directory() {
-                files::create_folder(&place)?;
+                files::create_folder(&destination)?;
             } else {
-                fs::rename(location.join(path), &place).path_context("create", &place)?;
+                fs::rename(location.join(path), &destination)
+                    .path_context("create", &destination)?;
             }
             if *attributes != Attributes::usual(kind) {
                 layer.attributes.insert(key, attributes.clone());
             }
         }
-        let table = postcard::to_extend(&layer, MAGIC.to_vec()).expect("a table is plain data");
+        let table =
+            postcard::to_extend(&layer, TABLE_HEADER.to_vec()).expect("a table is plain data");
         fs::write(target.join("table"), table).path_context("write", target)
     }
 
-    /// The layer that the one at `path` lies on.
+    /// Returns the layer directly below the layer at `path`.
     pub fn parent(store: &Store, path: &StorePath) -> Result<Option<StorePath>> {
         Ok(Self::read(store, path)?.parent)
     }
@@ -159,40 +170,41 @@ impl Layer {
     }
 
     pub(crate) fn decode(table: &[u8]) -> Option<Self> {
-        postcard::from_bytes(table.strip_prefix(MAGIC)?).ok()
+        postcard::from_bytes(table.strip_prefix(TABLE_HEADER)?).ok()
     }
 
-    /// The root that this table would give over a tree with a file `a` and a folder `b`.
+    /// Applies this table to a fixed layer that has a file `a` and a directory `b`.
     #[cfg(feature = "fuzzing")]
-    pub(crate) fn alone(&self) -> Result<Root> {
+    pub(crate) fn apply_to_sample(&self) -> Result<Root> {
         let file = Kind::File { size: 0, executable: false, digest: crate::Digest::default() };
-        let object = Tree::build(Kind::DIRECTORY, |folder| {
-            Ok(match folder.to_str() {
+        let object_tree = Tree::build(Kind::DIRECTORY, |directory| {
+            Ok(match directory.to_str() {
                 Some("") => vec![("tree".into(), Kind::DIRECTORY)],
                 Some("tree") => vec![("a".into(), file.clone()), ("b".into(), Kind::DIRECTORY)],
                 _ => Vec::new(),
             })
         })?;
-        let mut listing = Listing::new();
-        self.apply(&object, &mut listing);
-        Root::from_listing(listing)
+        let mut entries = EntriesByPath::new();
+        self.apply(&object_tree, &mut entries);
+        Root::from_entries(&entries)
     }
 
-    fn apply(&self, object: &Tree, listing: &mut Listing) {
+    /// Applies this layer to `entries`. `object_tree` is the listing of the layer's store object.
+    fn apply(&self, object_tree: &Tree, entries: &mut EntriesByPath) {
         for path in &self.deleted {
-            listing.remove(path);
+            entries.remove(path);
         }
-        for (position, entry) in (0..).zip(object.entries()) {
-            if let Ok(path) = object.path(position).strip_prefix("tree") {
-                let path = bytes(path.to_owned());
+        for (position, entry) in (0..).zip(object_tree.entries()) {
+            if let Ok(path) = object_tree.path(position).strip_prefix("tree") {
+                let path = path_bytes(path.to_owned());
                 let attributes = self.attributes.get(&path).cloned();
                 let attributes = attributes.unwrap_or_else(|| Attributes::usual(&entry.kind));
-                listing.insert(path, (entry.kind.clone(), attributes));
+                entries.insert(path, (entry.kind.clone(), attributes));
             }
         }
     }
 }
 
-fn bytes(path: PathBuf) -> BString {
+fn path_bytes(path: PathBuf) -> BString {
     path.into_os_string().into_vec().into()
 }

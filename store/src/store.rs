@@ -39,7 +39,8 @@ pub struct Store {
     pub(crate) commit_queue: CommitQueue,
     pub(crate) flusher: Flusher,
     path_index: Mutex<PathIndex>,
-    /// Set by [`ResultCache::stop_recording_failures`](crate::ResultCache::stop_recording_failures).
+    /// Set by
+    /// [`ResultCache::stop_recording_failures`](crate::ResultCache::stop_recording_failures).
     pub(crate) failure_histories_are_frozen: AtomicBool,
     pub(crate) deferred_objects: Mutex<HashMap<StorePath, Arc<DeferredObject>>>,
     /// Temporary copies of the deferred objects whose files had to be read.
@@ -69,7 +70,8 @@ impl Store {
 
     /// Opens the store for reading or for garbage collection. This works on a full disk.
     ///
-    /// The returned `Store` cannot add objects. Its lookups do not pin objects or mark them as used.
+    /// The returned `Store` cannot add objects. Its lookups do not pin objects or mark them as
+    /// used.
     pub fn open_to_look(directory: &Path) -> Result<Self> {
         Self::open_directory(directory, |directory| {
             // A store that is read-only, or belongs to another user, can still be read.
@@ -137,7 +139,8 @@ impl Store {
 
 /// Looking up objects.
 impl Store {
-    /// Returns whether the store has an object. If it does, the object is pinned and marked as used.
+    /// Returns whether the store has an object. If it does, the object is pinned and marked as
+    /// used.
     ///
     /// An object whose files were deleted by hand counts as missing, so that it is built again.
     pub fn contains(&self, path: &StorePath) -> Result<bool> {
@@ -163,8 +166,8 @@ impl Store {
         Ok(true)
     }
 
-    /// Pins all of `paths` with one write, and returns for each whether it is in the store. An error
-    /// gives `false`.
+    /// Pins all of `paths` with one write, and returns for each whether it is in the store. An
+    /// error gives `false`.
     pub fn keep_each(&self, paths: &[StorePath]) -> Vec<bool> {
         let are_pinned = self.pin(paths).is_ok();
         paths.iter().map(|path| are_pinned && self.is_on_disk(path).unwrap_or(false)).collect()

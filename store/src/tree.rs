@@ -1,61 +1,66 @@
-//! The BLAKE3 Merkle tree of a store object: its whole listing, without its bytes.
+//! The complete listing of a store object: the names, kinds and BLAKE3 hashes of its entries.
 //!
-//! Entries lie in one vector, breadth first, so a folder's children are a sorted slice. A name is
-//! found by binary search, an entry's position is a stable number for it, and nothing recurses.
-
-mod create;
+//! The entries are stored breadth first in one vector, and an entry's index is called its
+//! *position*. The children of a directory are adjacent and sorted by name, so a name is found by
+//! binary search, and no operation needs recursion. The *top* is the entry for the object itself,
+//! which may be a directory, a file or a symlink.
 
 use std::ffi::OsStr;
-use std::fmt;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use bstr::BString;
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::files::Short;
-use crate::{Error, Result};
+use crate::{Context, Error, Result};
 
-/// A BLAKE3 hash.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Digest(pub [u8; 32]);
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
-    /// The positions of its children.
-    Directory(Range<u32>),
-    File {
-        size: u64,
-        executable: bool,
-        digest: Digest,
-    },
-    Symlink(BString),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
-    /// Empty for the top.
-    pub name: BString,
-    /// The top is its own parent.
-    pub parent: u32,
-    pub kind: Kind,
-}
-
+/// A directory tree without the contents of its files.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tree {
     entries: Vec<Entry>,
 }
 
+/// A directory, file or symlink in a [`Tree`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// The top has the empty name.
+    pub name: BString,
+    /// The position of the parent directory. The top is its own parent.
+    pub parent: u32,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    /// A directory, with the positions of its children.
+    Directory(Range<u32>),
+    File {
+        size: u64,
+        executable: bool,
+        /// The hash of the file's bytes.
+        digest: Digest,
+    },
+    /// A symlink, with its target.
+    Symlink(BString),
+}
+
+/// A BLAKE3 hash. It is displayed in hexadecimal.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Digest(pub [u8; 32]);
+
 impl Tree {
     /// The position of the top entry.
     pub const TOP: u32 = 0;
-    /// How many folders may lie inside one another.
+    /// The maximum nesting depth of directories.
     pub const DEPTH_LIMIT: usize = 4096;
     pub(crate) const ENTRY_LIMIT: usize = 1 << 24;
 
-    /// Grows a tree from its top. `list` gives the children of the folder at a relative path, in
-    /// any order; the ranges that it puts in folders are ignored.
+    /// Builds a tree breadth first. `list` is called with the relative path of each directory, and
+    /// returns its children in any order. Use [`EntryKind::DIRECTORY`] for a child directory.
     pub fn build(
         top: Kind,
         mut list: impl FnMut(&Path) -> Result<Vec<(BString, Kind)>>,
@@ -65,31 +70,32 @@ impl Tree {
         let mut parent = Self::TOP;
         while parent < tree.count() {
             if tree.entry(parent).kind.is_directory() {
-                if tree.line(parent).count() > Self::DEPTH_LIMIT {
+                if tree.depth(parent) > Self::DEPTH_LIMIT {
                     let limit = Self::DEPTH_LIMIT;
-                    return Err(Error::input(format!("folders nest more than {limit} deep")));
+                    return Err(Error::input(format!("directories nest more than {limit} deep")));
                 }
                 let mut children = list(&tree.path(parent))?;
                 if tree.entries.len() + children.len() > Self::ENTRY_LIMIT {
                     let limit = Self::ENTRY_LIMIT;
                     return Err(Error::input(format!("a tree has more than {limit} entries")));
                 }
-                children.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-                let first = tree.count();
+                children.sort_unstable_by(|(left, _), (right, _)| left.cmp(right));
+                let first_child = tree.count();
                 let entries = children.into_iter().map(|(name, kind)| Entry { name, parent, kind });
                 tree.entries.extend(entries);
-                tree.entries[parent as usize].kind = Kind::Directory(first..tree.count());
+                tree.entries[parent as usize].kind = Kind::Directory(first_child..tree.count());
             }
             parent += 1;
         }
         Ok(tree)
     }
 
-    /// Every entry, each after its parent.
+    /// Returns all entries, indexed by position. Each entry comes after its parent.
     pub fn entries(&self) -> &[Entry] {
         &self.entries
     }
 
+    /// Returns the number of entries, including the top.
     pub fn count(&self) -> u32 {
         self.entries.len() as u32
     }
@@ -98,7 +104,7 @@ impl Tree {
         &self.entries[position as usize]
     }
 
-    /// The sizes of all its files together.
+    /// Returns the total size of all files.
     pub(crate) fn file_bytes(&self) -> u64 {
         self.entries.iter().fold(0, |sum, entry| match entry.kind {
             Kind::File { size, .. } => sum.saturating_add(size),
@@ -106,7 +112,7 @@ impl Tree {
         })
     }
 
-    /// Empty for anything but a folder.
+    /// Returns the positions of a directory's children. The range is empty for a file or symlink.
     pub fn children(&self, position: u32) -> Range<u32> {
         match &self.entry(position).kind {
             Kind::Directory(children) => children.clone(),
@@ -114,6 +120,7 @@ impl Tree {
         }
     }
 
+    /// Returns the position of the child called `name` of the directory at `position`.
     pub fn child(&self, position: u32, name: &[u8]) -> Option<u32> {
         let Range { start, end } = self.children(position);
         let children = &self.entries[start as usize..end as usize];
@@ -121,36 +128,43 @@ impl Tree {
         Some(start + index as u32)
     }
 
-    /// Finds a relative path. Links are not followed.
+    /// Returns the position of a path that is relative to the top. Symlinks are not followed.
     pub fn find(&self, path: &Path) -> Option<u32> {
         path.iter().try_fold(Self::TOP, |position, name| self.child(position, name.as_bytes()))
     }
 
-    /// The path of an entry from the top; empty for the top.
+    /// Returns an entry's path relative to the top. The top itself has the empty path.
     pub fn path(&self, position: u32) -> PathBuf {
-        let names: Vec<_> = self.line(position).collect();
-        names.iter().rev().map(|&at| OsStr::from_bytes(&self.entry(at).name)).collect()
+        let ancestors: Vec<_> = self.ancestors(position).collect();
+        let names = ancestors.iter().rev().map(|&ancestor| &self.entry(ancestor).name);
+        names.map(|name| OsStr::from_bytes(name)).collect()
     }
 
-    /// Where an entry lies when the top lies at `top`, which need not be a folder.
+    /// Returns an entry's path when the tree is located at `top`, which need not be a directory.
     pub fn path_under(&self, top: &Path, position: u32) -> PathBuf {
         if position == Self::TOP { top.to_owned() } else { top.join(self.path(position)) }
     }
 
-    /// Like [`Self::path_under`], for the kernel, at any depth.
+    /// Like [`Self::path_under`], but the result can be passed to the kernel even if the full path
+    /// is longer than `PATH_MAX`.
     pub fn locate(&self, top: &Path, position: u32) -> Result<Short> {
         Short::new(self.path_under(top, position))
     }
 
-    /// An entry and the folders above it, without the top.
-    fn line(&self, position: u32) -> impl Iterator<Item = u32> {
-        let line = std::iter::successors(Some(position), |&at| Some(self.entry(at).parent));
-        line.take_while(|&at| at != Self::TOP)
+    /// Returns the positions of an entry and of the directories above it, without the top.
+    fn ancestors(&self, position: u32) -> impl Iterator<Item = u32> {
+        std::iter::successors(Some(position), |&child| Some(self.entry(child).parent))
+            .take_while(|&ancestor| ancestor != Self::TOP)
     }
 
-    /// The Merkle hash of the whole tree.
+    fn depth(&self, position: u32) -> usize {
+        self.ancestors(position).count()
+    }
+
+    /// Returns the Merkle hash of the whole tree, which docs/reference/formats.md defines.
     pub fn digest(&self) -> Digest {
         let mut digests = vec![Digest::default(); self.entries.len()];
+        // In reverse order, the children of a directory are hashed before it.
         for (position, entry) in self.entries.iter().enumerate().rev() {
             let mut hasher = blake3::Hasher::new();
             match &entry.kind {
@@ -173,41 +187,102 @@ impl Tree {
         digests[0]
     }
 
+    /// Replaces the kind of a file's entry, in order to fill in its digest.
     pub(crate) fn set_file(&mut self, position: u32, kind: Kind) {
         self.entries[position as usize].kind = kind;
+    }
+
+    /// Creates the tree on disk at `top`. `create_file` must create each regular file. It is called
+    /// in parallel, with the file's position, its path, its digest and whether it is executable.
+    pub fn create(
+        &self,
+        top: &Path,
+        create_file: impl Fn(u32, &Path, &Digest, bool) -> Result<()> + Sync,
+    ) -> Result<()> {
+        self.create_directories(top)?;
+        self.create_files(top, create_file)
+    }
+
+    /// The first half of [`Self::create`].
+    pub(crate) fn create_directories(&self, top: &Path) -> Result<()> {
+        for position in 0..self.count() {
+            if self.entry(position).kind.is_directory() {
+                let path = self.locate(top, position)?;
+                fs::create_dir(&*path).path_context("create", &path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The second half of [`Self::create`], which creates the files and symlinks.
+    pub(crate) fn create_files(
+        &self,
+        top: &Path,
+        create_file: impl Fn(u32, &Path, &Digest, bool) -> Result<()> + Sync,
+    ) -> Result<()> {
+        (0..self.count()).into_par_iter().with_min_len(8).try_for_each(|position| {
+            let path = self.locate(top, position)?;
+            match &self.entry(position).kind {
+                Kind::Directory(_) => Ok(()),
+                Kind::File { digest, executable, .. } => {
+                    create_file(position, &path, digest, *executable)
+                }
+                Kind::Symlink(target) => {
+                    std::os::unix::fs::symlink(OsStr::from_bytes(target), &*path)
+                        .path_context("create", &path)
+                }
+            }
+        })
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         postcard::to_stdvec(&self.entries).expect("entries hold only plain data")
     }
 
-    /// `None` unless the bytes hold a tree as [`Self::build`] makes them.
+    /// Decodes untrusted bytes. Returns `None` unless they are a tree that [`Self::build`] could
+    /// have built, with valid file names.
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
         let (count, _) = postcard::take_from_bytes::<usize>(bytes).ok()?;
-        let bytes = (count <= Self::ENTRY_LIMIT).then_some(bytes)?;
-        let entries: Vec<Entry> = postcard::from_bytes(bytes).ok()?;
-        let mut next = 1;
-        for (position, entry) in (0..).zip(&entries) {
-            if position >= next {
-                return None;
+        if count > Self::ENTRY_LIMIT {
+            return None;
+        }
+        let tree = Self { entries: postcard::from_bytes(bytes).ok()? };
+        tree.is_valid().then_some(tree)
+    }
+
+    fn is_valid(&self) -> bool {
+        if !self.entries.first().is_some_and(|top| top.parent == Self::TOP && top.name.is_empty()) {
+            return false;
+        }
+        // The first position that no directory so far lists as its child.
+        let mut next_unclaimed = 1;
+        let mut last_directory = Self::TOP;
+        for (position, entry) in (0..).zip(&self.entries) {
+            if position >= next_unclaimed {
+                return false;
             }
             let Kind::Directory(range) = &entry.kind else { continue };
-            let children = entries.get(range.start as usize..range.end as usize)?;
-            let sound = range.start == next
-                && children.is_sorted_by(|a, b| a.name < b.name)
-                && children.iter().all(|child| child.parent == position && is_name(&child.name));
-            next = sound.then_some(range.end)?;
+            let Some(children) = self.entries.get(range.start as usize..range.end as usize) else {
+                return false;
+            };
+            let are_valid = range.start == next_unclaimed
+                && children.is_sorted_by(|left, right| left.name < right.name)
+                && children
+                    .iter()
+                    .all(|child| child.parent == position && is_valid_name(&child.name));
+            if !are_valid {
+                return false;
+            }
+            next_unclaimed = range.end;
+            last_directory = position;
         }
-        let top = entries.first().filter(|top| top.parent == Self::TOP && top.name.is_empty());
-        // Breadth first, no folder lies deeper than the last.
-        let deepest = top.map(|_| entries.iter().rposition(|entry| entry.kind.is_directory()))?;
-        let tree = Self { entries };
-        (tree.line(deepest.unwrap_or(0) as u32).count() <= Self::DEPTH_LIMIT).then_some(tree)
+        // In breadth-first order, the last directory is one of the deepest.
+        self.depth(last_directory) <= Self::DEPTH_LIMIT
     }
 }
 
 impl Kind {
-    /// A folder whose children [`Tree::build`] is yet to place.
+    /// A directory whose children [`Tree::build`] has yet to fill in.
     pub const DIRECTORY: Self = Self::Directory(0..0);
 
     pub fn is_directory(&self) -> bool {
@@ -215,8 +290,8 @@ impl Kind {
     }
 }
 
-/// Whether a folder can hold an entry of this name.
-pub(crate) fn is_name(name: &[u8]) -> bool {
+/// Returns whether a directory can have an entry with this name.
+pub(crate) fn is_valid_name(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
 }
 
@@ -235,5 +310,33 @@ impl fmt::Display for Digest {
 impl fmt::Debug for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn decoding_rejects_trees_that_could_not_have_been_built() {
+        let tree = Tree::build(Kind::DIRECTORY, |directory| {
+            let names: &[&str] = if directory == Path::new("") { &["b", "a"] } else { &[] };
+            Ok(names.iter().map(|name| ((*name).into(), Kind::DIRECTORY)).collect())
+        });
+        let tree = tree.unwrap();
+        assert_eq!(Tree::decode(&tree.encode()), Some(tree.clone()));
+        let corruptions: [fn(&mut Vec<Entry>); 6] = [
+            |entries| entries.clear(),
+            |entries| entries[1].name = "..".into(),
+            |entries| entries[1].name = "b".into(),
+            |entries| entries[2].parent = 2,
+            |entries| entries[1].kind = Kind::Directory(0..1),
+            |entries| entries.push(entries[2].clone()),
+        ];
+        for corrupt in corruptions {
+            let mut corrupted = tree.clone();
+            corrupt(&mut corrupted.entries);
+            assert_eq!(Tree::decode(&corrupted.encode()), None, "{corrupted:?}");
+        }
     }
 }

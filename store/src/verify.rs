@@ -159,7 +159,8 @@ impl<'a> Verifier<'a> {
     }
 }
 
-/// Returns whether `listing` has the entries of `recorded`, and every file has the store's timestamp.
+/// Returns whether `listing` has the entries of `recorded`, and every file has the store's
+/// timestamp.
 fn metadata_matches(recorded: &Tree, listing: &Listing) -> bool {
     if recorded.count() != listing.tree().count() {
         return false;

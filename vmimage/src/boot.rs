@@ -1,4 +1,7 @@
-//! The kernel and initramfs that every machine boots. Nothing of a machine's own is in them.
+//! Creates the kernel and the initramfs from which VMs boot.
+//!
+//! The initramfs contains only the guest agent, as `/init`, and a few kernel modules. Nothing in it
+//! is specific to one machine, so all machines with the same kernel share a boot image.
 
 use std::fs;
 use std::io::{self, Write};
@@ -8,46 +11,62 @@ use cpio::NewcBuilder;
 use store_agent::MODULES;
 use store_core::{Context, Result, files};
 
-use crate::kernel::Kernel;
+use crate::kernel::{KernelModule, KernelPackage};
 
-/// What the agent needs to reach its root and the network. Some are built into some kernels.
-const NEEDED: &str =
-    "virtio_pci virtio_console virtiofs virtio_blk virtio_net crc32c_generic ext4 overlay";
+/// The modules that the agent needs to mount the root file system and to reach the host and the
+/// network. A kernel may have any of them built in.
+const REQUIRED_MODULES: [&str; 8] = [
+    "virtio_pci",
+    "virtio_console",
+    "virtiofs",
+    "virtio_blk",
+    "virtio_net",
+    "crc32c_generic",
+    "ext4",
+    "overlay",
+];
 
-/// A folder that holds the files named below.
+/// The path of a directory that contains [`Self::KERNEL`], [`Self::INITRAMFS`] and [`Self::AGENT`].
 pub struct BootImage(pub PathBuf);
 
 impl BootImage {
-    /// Not compressed, if it can be booted so: the host undoes that once, and much faster than an
-    /// emulated guest would.
+    /// The kernel. It is stored decompressed if QEMU can boot it that way, because the host
+    /// decompresses it once, and much faster than an emulated guest would.
     pub const KERNEL: &str = "vmlinux";
     pub const INITRAMFS: &str = "initramfs";
-    /// For a system that boots from a disk, and so without the initramfs.
+    /// The agent's executable, for a guest that boots from a disk and so does not use the
+    /// initramfs.
     pub const AGENT: &str = "agent";
 
-    /// Creates the image from the files of a kernel's package, and the agent's program.
+    /// Creates the directory from the files of a kernel package and the agent's executable.
     pub fn create(&self, package: &Path, agent: &[u8]) -> Result<()> {
-        let kernel = Kernel::find(package)?;
-        files::create_folder(&self.0)?;
-        fs::write(self.0.join(Self::KERNEL), kernel.bootable()?).path_context("write", &self.0)?;
-        fs::write(self.0.join(Self::AGENT), agent).path_context("write", &self.0)?;
-        files::set_mode(&self.0.join(Self::AGENT), 0o755)?;
-        initramfs(agent, &kernel.modules(NEEDED.split(' '))?)
-            .and_then(|archive| fs::write(self.0.join(Self::INITRAMFS), archive))
-            .path_context("write", &self.0)
+        let directory = &self.0;
+        let write = |name, bytes: &[u8]| {
+            fs::write(directory.join(name), bytes).path_context("write", directory)
+        };
+        let kernel = KernelPackage::open(package)?;
+        files::create_folder(directory)?;
+        write(Self::KERNEL, &kernel.bootable_image()?)?;
+        write(Self::AGENT, agent)?;
+        files::set_mode(&directory.join(Self::AGENT), 0o755)?;
+        let modules = kernel.modules_in_load_order(&REQUIRED_MODULES)?;
+        write(Self::INITRAMFS, &initramfs(agent, &modules).path_context("write", directory)?)
     }
 }
 
-fn initramfs(agent: &[u8], modules: &[(String, Vec<u8>)]) -> io::Result<Vec<u8>> {
+/// Returns a cpio archive. The modules are numbered, so that their names sort in load order.
+fn initramfs(agent: &[u8], modules: &[KernelModule]) -> io::Result<Vec<u8>> {
     let mut archive = Vec::new();
-    let mut add = |name: &str, mode: u32, bytes: &[u8]| {
+    let mut add = |name: &str, mode: u32, bytes: &[u8]| -> io::Result<()> {
         let mut entry = NewcBuilder::new(name).mode(mode).write(&mut archive, bytes.len() as u32);
-        entry.write_all(bytes).and_then(|()| entry.finish().map(drop))
+        entry.write_all(bytes)?;
+        entry.finish()?;
+        Ok(())
     };
     add("init", 0o100_755, agent)?;
     add(MODULES, 0o40_755, &[])?;
-    for (index, (name, bytes)) in modules.iter().enumerate() {
-        add(&format!("{MODULES}/{index:02}-{name}.ko"), 0o100_644, bytes)?;
+    for (index, module) in modules.iter().enumerate() {
+        add(&format!("{MODULES}/{index:02}-{}.ko", module.name), 0o100_644, &module.elf)?;
     }
     cpio::newc::trailer(archive)
 }

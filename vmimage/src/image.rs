@@ -1,8 +1,15 @@
-//! The RAM and the disks of one machine, in a snapshot.
+//! The format in which a snapshot stores the RAM and the disks of one machine.
 //!
-//! Each is a volume: a sparse file, seen as pages. An image stores only the pages that are not zero
-//! and that the image before it lacks, each once, in a pack of compressed frames. Its index says where
-//! every page is, there or in the pack of an earlier snapshot.
+//! | Term | Meaning |
+//! |---|---|
+//! | volume | The RAM or one disk: a sparse file that is treated as a sequence of 4 KiB pages |
+//! | image | The saved volumes of one machine. A snapshot has an image for each of its machines |
+//! | pack | A file that contains an image's new pages, each distinct page once |
+//! | frame | A group of pages in a pack that are compressed together |
+//! | index | A file that gives the location of every page of an image that is not zero |
+//!
+//! Images are incremental. A page that the previous image already has is not stored again: the
+//! index points into the pack of an earlier snapshot instead.
 
 mod save;
 #[cfg(test)]
@@ -12,102 +19,123 @@ mod unpack;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use store_core::{Error, Result, Store, StorePath};
 
 use crate::Snapshot;
 
-const PAGE: usize = 4096;
-/// The pages in a frame. Larger ones compress little better, and are less often still in use whole.
-const FRAME: usize = 256;
+const PAGE_SIZE: usize = 4096;
+/// Larger frames would compress only a little better, and could less often be reused by later
+/// images.
+const PAGES_PER_FRAME: usize = 256;
 
-/// An image that is in the store.
+/// One machine's image in a snapshot that is in the store.
 #[derive(Clone, Debug)]
 pub struct Image {
     snapshot: Snapshot,
+    /// The prefix of the image's files in the snapshot.
     name: String,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Index {
+struct ImageIndex {
+    /// The packs that contain the image's pages. The image's own pack comes last.
     packs: Vec<Pack>,
-    volumes: Vec<Volume>,
+    volumes: Vec<VolumeIndex>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Pack {
-    /// The base name of the snapshot that has it, unless that is this one.
+    /// The `HASH-NAME` of the snapshot that contains the pack, or `None` for the index's own
+    /// snapshot.
     snapshot: Option<String>,
-    /// Of its image.
-    name: String,
-    /// Where each frame ends in its file.
-    ends: Vec<u64>,
+    /// The name of the image that wrote the pack.
+    image_name: String,
+    /// The offset in the pack's file at which each frame ends.
+    frame_ends: Vec<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Volume {
+struct VolumeIndex {
+    /// The size of the volume in bytes.
     size: u64,
-    runs: Vec<Run>,
+    extents: Vec<Extent>,
 }
 
-/// Pages that follow each other both in a volume and in one frame.
+/// Pages that are consecutive both in a volume and within one frame.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Run {
-    page: u64,
-    place: Place,
-    length: u32,
+struct Extent {
+    /// The number of the first page in the volume.
+    first_page: u64,
+    /// Where the first page is stored.
+    location: PageLocation,
+    page_count: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Place {
+struct PageLocation {
+    /// An index into [`ImageIndex::packs`].
     pack: u32,
-    /// Counted through all its frames.
+    /// The number of the page in the pack, counted across all frames.
     slot: u32,
 }
 
-/// How many bytes of these volumes are not holes.
+/// Identifies a frame among the packs of one index.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct FrameId {
+    pack: usize,
+    frame: usize,
+}
+
+/// Returns the number of bytes in `volumes` that are not holes.
 pub fn footprint(volumes: &[File]) -> u64 {
-    volumes.iter().flat_map(File::metadata).map(|it| it.blocks() * 512).sum()
+    volumes.iter().flat_map(File::metadata).map(|metadata| metadata.blocks() * 512).sum()
 }
 
 impl Snapshot {
+    /// Returns the image called `name`. Nothing is read or checked.
     pub fn image(&self, name: &str) -> Image {
         Image { snapshot: self.clone(), name: name.to_owned() }
     }
 }
 
 impl Image {
-    /// Something else that was saved with it, under this suffix.
-    pub fn read<T: serde::de::DeserializeOwned>(&self, suffix: &str) -> Result<T> {
+    /// Reads the snapshot's file `IMAGE.SUFFIX`, such as the state of the machine's devices.
+    pub fn read<T: DeserializeOwned>(&self, suffix: &str) -> Result<T> {
         self.snapshot.read(&format!("{}.{suffix}", self.name))
     }
 
-    fn home_of(&self, store: &Store, pack: &Pack) -> Result<Snapshot> {
+    fn read_index(&self) -> Result<ImageIndex> {
+        self.snapshot.read(&index_file(&self.name))
+    }
+
+    /// Returns the snapshot that contains one of the packs in this image's index.
+    fn snapshot_containing(&self, store: &Store, pack: &Pack) -> Result<Snapshot> {
         let Some(name) = &pack.snapshot else { return Ok(self.snapshot.clone()) };
         let path = StorePath::from_basename(name.as_bytes()).map_err(Error::failure)?;
-        match store.contains(&path)? {
-            true => Ok(Snapshot::at(store, path)),
-            false => Err(Error::failure(format!("{path}, which has some of its pages, is gone"))),
+        if !store.contains(&path)? {
+            return Err(Error::failure(format!("{path}, which has some of its pages, is gone")));
         }
+        Ok(Snapshot::at(store, path))
     }
 }
 
-impl Place {
-    /// The number of its pack, and that of its frame there.
-    fn frame(self) -> (usize, usize) {
-        (self.pack as usize, self.slot as usize / FRAME)
+impl PageLocation {
+    fn frame(self) -> FrameId {
+        FrameId { pack: self.pack as usize, frame: self.slot as usize / PAGES_PER_FRAME }
     }
 }
 
-fn index_file(image: &str) -> String {
-    format!("{image}.index")
+fn index_file(image_name: &str) -> String {
+    format!("{image_name}.index")
 }
 
-fn pack_file(image: &str) -> String {
-    format!("{image}.pages")
+fn pack_file(image_name: &str) -> String {
+    format!("{image_name}.pages")
 }
 
-/// It has the hash of each page in the pack.
-fn hashes_file(image: &str) -> String {
-    format!("{image}.hashes")
+/// Returns the name of the file that lists the hash of each page in an image's pack.
+fn hashes_file(image_name: &str) -> String {
+    format!("{image_name}.hashes")
 }

@@ -1,4 +1,5 @@
-//! Names a snapshot, or a remembered result, by all that it depends on.
+//! Cache keys for snapshots and test results. A key is a hash of everything that the cached value
+//! depends on, and is built by adding one input at a time.
 
 use std::collections::BTreeSet;
 
@@ -7,41 +8,44 @@ use store_core::{Result, Store, StorePath, build_text_path};
 
 use crate::mentioned;
 
+/// A BLAKE3 hash of a sequence of inputs. The default key has no inputs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Key([u8; 32]);
 
 impl Key {
-    /// The key of what depends on this, and on `part` as well.
-    pub fn with(&self, part: &(impl Serialize + ?Sized)) -> Self {
-        Self(blake3::keyed_hash(&self.0, json(part).as_bytes()).into())
+    /// Returns a key that depends on this key and on the JSON form of `input`.
+    pub fn with(&self, input: &(impl Serialize + ?Sized)) -> Self {
+        Self(blake3::keyed_hash(&self.0, json(input).as_bytes()).into())
     }
 
-    /// Also on the contents of those `objects` that `part` mentions, and of all that they refer to.
-    /// A path alone would not do: what is built again at the same path may differ, and a guest's
-    /// page cache holds the old bytes.
+    /// Like [`Self::with`], but the key also depends on the contents of those `objects` whose paths
+    /// occur in `input`, and of their closure.
+    ///
+    /// The paths alone are not enough. An object that is rebuilt at the same path may have
+    /// different contents, while a restored guest's page cache would still have the old bytes.
     pub fn with_contents(
         &self,
         store: &Store,
         objects: &BTreeSet<StorePath>,
-        part: &(impl Serialize + ?Sized),
+        input: &(impl Serialize + ?Sized),
     ) -> Result<Self> {
-        let text = json(part);
+        let text = json(input);
         let closure = store.closure(mentioned(&text, objects))?;
         let digests = closure.iter().map(|object| Ok(store.info(object)?.digest));
         Ok(self.with(&text).with(&digests.collect::<Result<Vec<_>>>()?))
     }
 
-    /// Returns the first 96 bits in hexadecimal, which tell the keys within one test apart.
+    /// Returns the first 96 bits in hexadecimal, which is enough to tell one test's keys apart.
     pub fn short(&self) -> String {
         blake3::Hash::from(self.0).to_hex()[..24].to_owned()
     }
 
-    /// What stands for it among the store's realisations. No object has this path.
+    /// Returns the key in the form that the store's result cache uses. No object has this path.
     pub fn path(&self) -> StorePath {
         build_text_path("key", &self.0, []).expect("the name is valid")
     }
 }
 
-fn json(part: &(impl Serialize + ?Sized)) -> String {
-    serde_json::to_string(part).expect("the parts of a key are plain data")
+fn json(input: &(impl Serialize + ?Sized)) -> String {
+    serde_json::to_string(input).expect("the inputs of a key are plain data")
 }

@@ -1,25 +1,23 @@
-//! What a machine starts from: its [`Manifest`], a [`BootImage`], or a [`Snapshot`]. This crate runs
-//! nothing.
+//! The data from which a VM or container is started. This crate runs nothing.
+//!
+//! - A [`Manifest`] describes one machine, as the Nix library wrote it.
+//! - A [`BootImage`] has the kernel and the initramfs for a cold boot.
+//! - A [`Snapshot`] has the saved state of machines, including their RAM and disks.
+//! - A [`CacheKey`] identifies a snapshot by everything that it depends on.
 
 mod boot;
 mod image;
 mod kernel;
 mod key;
 mod manifest;
+mod setup_stages;
 mod snapshot;
-mod stages;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use boot::BootImage;
 pub use image::{Image, footprint};
 #[cfg(feature = "fuzzing")]
 pub use kernel::fuzz_kernel;
 pub use key::Key;
-pub use manifest::{Forward, Hardware, Manifest, Measured, mentioned};
+pub use manifest::{EarlyBoot, Forward, Hardware, Manifest, Measured, mentioned};
+pub use setup_stages::Stages;
 pub use snapshot::{Draft, Snapshot};
-pub use stages::{EarlyBoot, Stages};
-
-fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

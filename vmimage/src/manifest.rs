@@ -1,4 +1,8 @@
-//! The description of one machine, as the Nix library writes it.
+//! The manifest: the description of one VM or container, which `lib/test/manifest.nix` writes as
+//! JSON.
+//!
+//! Parsing a manifest also resolves its store paths, and adds the symlinks that make its packages
+//! available in the machine.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -7,80 +11,112 @@ use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use store_agent::{Content, File, Setup};
-use store_core::{Error, Kind, Result, Store, StorePath, Tree};
+use store_core::{Error, Result, Store, StorePath, Tree};
 
-use crate::EarlyBoot;
+/// The directories of a package whose entries are symlinked into `/usr/local`, where the shell and
+/// systemd find them.
+const LINKED_DIRECTORIES: [&str; 4] = ["bin", "sbin", "lib/systemd/system", "lib/systemd/user"];
 
-/// A package's folders whose entries are linked into `/usr/local`, where they are found.
-const LINKED: [&str; 4] = ["bin", "sbin", "lib/systemd/system", "lib/systemd/user"];
-
+/// The description of one machine. `Object` is `String` only while the JSON is being parsed.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Manifest<Object = StorePath> {
     pub name: String,
     pub hardware: Hardware,
-    /// `None` for a container, which has no kernel of its own.
+    /// The object that contains the machine's [`BootImage`](crate::BootImage). This is `None` for a
+    /// container, which has no kernel of its own.
     pub boot_image: Option<Object>,
-    /// Its Debian root.
+    /// The machine's Debian root file system.
+    #[serde(rename = "root")]
     pub root: Object,
-    /// All that it sees in `/nix/store`.
+    /// The objects that the machine sees in `/nix/store`.
     #[serde(skip)]
     pub objects: BTreeSet<StorePath>,
+    /// Whether systemd is the machine's init. Otherwise the agent is.
     pub systemd: bool,
-    /// `None` if systemd has to boot in one piece, or is not the init.
+    /// How to split the boot at the system snapshot. This is `None` if the machine does not use
+    /// systemd, or has to boot in one piece.
     pub early_boot: Option<EarlyBoot>,
-    /// The names of its jobs, under either init.
+    /// The names of the machine's jobs, whether systemd or the agent runs them.
     pub jobs: Vec<String>,
-    /// For every command and job.
+    /// The environment variables of every command and job.
     pub environment: BTreeMap<String, String>,
     pub forwards: Vec<Forward>,
+    /// The programs that were instrumented for coverage outside the store.
     #[serde(default)]
     pub coverage: Vec<Measured>,
-    /// The programs that may not be watched.
-    #[serde(default)]
+    /// The programs on which the test script may not set watches.
+    #[serde(default, rename = "deny")]
     pub deny: Vec<String>,
-    /// Whether its agent is to see the layers of its root, to tell what changes.
-    #[serde(default)]
+    /// Whether the agent gets access to the overlay layers of the root file system, so that it can
+    /// report which files have changed.
+    #[serde(default, rename = "tracked")]
     pub tracked: bool,
-    /// Objects whose programs go on the `PATH`.
+    /// The packages whose programs are put on the `PATH`.
     packages: Vec<String>,
-    /// The object that has the kernel's modules, and kmod's programs.
-    modules: Option<String>,
+    /// The package that contains the kernel's modules and kmod's programs.
+    #[serde(rename = "modules")]
+    modules_package: Option<String>,
+    /// The files, users, jobs and other state that the agent creates while the machine boots.
     pub setup: Setup,
 }
 
+/// The virtual hardware of a machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hardware {
-    /// In MiB.
+    /// The size of the RAM in MiB.
     pub memory_size: u64,
-    /// In MiB.
+    /// The size of the main disk in MiB.
     pub disk_size: u64,
-    /// The further disks, each in MiB.
+    /// The size of each additional disk in MiB.
     pub empty_disks: Vec<u64>,
     pub cores: u32,
-    /// A screen, a keyboard and a pointer.
+    /// Whether the machine has a screen, a keyboard and a pointer.
     pub graphics: bool,
-    /// One for each network card.
+    /// The VLAN of each network interface.
     pub vlans: Vec<u16>,
     pub kernel_params: Vec<String>,
 }
 
-/// A TCP port on the host's loopback interface that leads into the guest.
+/// The part of systemd's boot that runs before the system snapshot is taken.
+/// `lib/machine/early-boot.nix` computes it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EarlyBoot {
+    /// The units that are started first. They depend on no target.
+    pub units: Vec<String>,
+    /// The units that are started after `units`, without the targets that they normally require.
+    pub services: Vec<String>,
+    /// The path prefixes of the files that early boot reads.
+    pub reads: Vec<String>,
+    /// Whether the rest of the set-up may change the input of systemd's generators, so that systemd
+    /// has to be reloaded. It is not serialised, so that it does not affect the snapshot's cache
+    /// key.
+    #[serde(skip_serializing)]
+    pub needs_reload: bool,
+}
+
+/// A TCP port on the host's loopback interface that is forwarded into a machine.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Forward {
+    /// The port on the host.
     pub host: u16,
+    /// The port in the machine.
     pub guest: u16,
-    /// In the guest. By default, loopback or else its own.
+    /// The address to connect to from inside the machine. By default this is the loopback address,
+    /// or else the machine's own address.
     pub address: Option<String>,
 }
 
-/// A program that was instrumented outside the store. Its paths are logical.
+/// A program that was instrumented for coverage outside the store, and then added to it.
 #[derive(Serialize, Deserialize)]
 pub struct Measured {
+    /// The program's path under `/nix/store`.
     pub path: String,
+    /// The path of the program's source directory under `/nix/store`.
     pub sources: String,
-    /// What a report calls that folder.
+    /// The name under which a coverage report shows the source directory.
     pub prefix: String,
 }
 
@@ -89,65 +125,78 @@ impl Manifest {
         self.boot_image.is_none()
     }
 
-    /// Reads a JSON list of machines. Each sees the closure of those `inputs` that it or `script`
-    /// mentions.
+    /// Parses a JSON list of machines.
+    ///
+    /// `inputs` are the inputs of the test's derivation. A machine sees the closure of those inputs
+    /// that its own JSON or the test `script` mentions.
     pub fn parse_all(
         store: &Store,
         json: &str,
         script: &str,
         inputs: &BTreeSet<StorePath>,
     ) -> Result<Vec<Self>> {
-        let invalid =
-            |error| Error::input(format!("the machines are not described right: {error}"));
-        let machines: Vec<Value> = serde_json::from_str(json).map_err(invalid)?;
-        let manifests = machines.into_iter().map(|machine| {
-            let text = machine.to_string() + script;
-            let written: Manifest<String> = serde_json::from_value(machine).map_err(invalid)?;
-            written.resolve(store, &text, inputs)
-        });
-        manifests.collect()
+        let invalid = |cause: serde_json::Error| {
+            Error::input(format!("the description of the machines is invalid: {cause}"))
+                .with_source(cause)
+        };
+        let mut manifests = Vec::new();
+        for machine in serde_json::from_str::<Vec<Value>>(json).map_err(invalid)? {
+            let searched_text = machine.to_string() + script;
+            let unresolved: Manifest<String> = serde_json::from_value(machine).map_err(invalid)?;
+            manifests.push(unresolved.resolve(store, &searched_text, inputs)?);
+        }
+        Ok(manifests)
     }
 }
 
 impl Manifest<String> {
+    /// Resolves the store paths, and computes `objects` from the inputs that `text` mentions.
     fn resolve(self, store: &Store, text: &str, inputs: &BTreeSet<StorePath>) -> Result<Manifest> {
-        let Self { name, hardware, systemd, early_boot, jobs, environment, forwards, .. } = self;
-        let Self { coverage, deny, tracked, packages, modules, mut setup, .. } = self;
+        let name = &self.name;
         if name.starts_with('.') || name.contains('/') {
             return Err(Error::input(format!("'{name}' cannot be the name of a machine")));
         }
-        let input = |path: String| {
+        let find_input = |path: &str| {
             let input = inputs.iter().find(|input| input.to_string() == path).cloned();
             input.ok_or_else(|| Error::input(format!("{name} needs {path}, which is not an input")))
         };
-        let (root, boot_image) = (input(self.root)?, self.boot_image.map(input).transpose()?);
-        let objects = store.closure(mentioned(text, inputs).filter(|object| **object != root))?;
-        // Of two programs with one name the first package's counts, and a declared file over both.
-        let links = packages.iter().chain(&modules).rev().map(|it| links(store, it, &objects));
-        let links = links.chain(modules.iter().map(|it| kernel_modules(store, it, &objects)));
-        setup.files.splice(..0, links.collect::<Result<Vec<_>>>()?.concat());
+        let rootfs = find_input(&self.root)?;
+        let boot_image = self.boot_image.as_deref().map(find_input).transpose()?;
+        let objects = store.closure(mentioned(text, inputs).filter(|object| **object != rootfs))?;
+
+        // A later file replaces an earlier one. So if two packages have a program of the same name,
+        // the first package wins, and a file that the machine declares wins over both.
+        let mut links = Vec::new();
+        for package in self.packages.iter().chain(&self.modules_package).rev() {
+            links.extend(package_links(store, package, &objects)?);
+        }
+        if let Some(package) = &self.modules_package {
+            links.extend(kernel_module_links(store, package, &objects)?);
+        }
+        let mut setup = self.setup;
+        setup.files.splice(..0, links);
         Ok(Manifest {
-            name,
-            hardware,
+            name: self.name,
+            hardware: self.hardware,
             boot_image,
-            root,
+            root: rootfs,
             objects,
-            systemd,
-            early_boot,
-            jobs,
-            environment,
-            forwards,
-            coverage,
-            deny,
-            tracked,
-            packages,
-            modules,
+            systemd: self.systemd,
+            early_boot: self.early_boot,
+            jobs: self.jobs,
+            environment: self.environment,
+            forwards: self.forwards,
+            coverage: self.coverage,
+            deny: self.deny,
+            tracked: self.tracked,
+            packages: self.packages,
+            modules_package: self.modules_package,
             setup,
         })
     }
 }
 
-/// Those of `inputs` whose path is in `text`.
+/// Returns those of `inputs` whose `HASH-NAME` occurs in `text`.
 pub fn mentioned<'a>(
     text: &str,
     inputs: &'a BTreeSet<StorePath>,
@@ -155,51 +204,66 @@ pub fn mentioned<'a>(
     inputs.iter().filter(move |input| text.contains(&input.to_basename()))
 }
 
-/// The listing of the object that `package` is, or is in, and the path from there.
-fn open<'a>(
-    store: &Store,
-    package: &'a str,
-    objects: &BTreeSet<StorePath>,
-) -> Result<(Tree, &'a Path)> {
-    let found = store.split_path(Path::new(package)).filter(|(path, _)| objects.contains(path));
-    let (object, inside) =
-        found.ok_or_else(|| Error::input(format!("the package {package} is not in the store")))?;
-    Ok((store.tree(&object)?, inside))
+/// Returns the symlinks from `/usr/local` to a package's programs and systemd units.
+///
+/// A Debian package gets none, because it is installed in the root file system. In its store
+/// object, `bin` and `lib` are themselves symlinks, which are not followed here.
+fn package_links(store: &Store, package: &str, objects: &BTreeSet<StorePath>) -> Result<Vec<File>> {
+    let (tree, relative) = package_tree(store, package, objects)?;
+    let mut links = Vec::new();
+    for directory in LINKED_DIRECTORIES {
+        let Some(position) = tree.find(&relative.join(directory)) else { continue };
+        for child in tree.children(position) {
+            let entry = tree.entry(child);
+            if entry.kind.is_directory() {
+                continue;
+            }
+            let name = entry.name.to_str_lossy();
+            let content = Content::Link(format!("{package}/{directory}/{name}"));
+            links.push(File {
+                path: format!("/usr/local/{directory}/{name}"),
+                content,
+                owner: None,
+            });
+        }
+    }
+    Ok(links)
 }
 
-/// A root that has this very kernel installed keeps its own folder, unless ours has more.
-fn kernel_modules(
+/// Returns a symlink from `/usr/lib/modules/VERSION` to each such directory of `package`.
+///
+/// If the root file system has the same kernel installed, its own directory is kept, unless the
+/// package has additional modules in `updates/`.
+fn kernel_module_links(
     store: &Store,
     package: &str,
     objects: &BTreeSet<StorePath>,
 ) -> Result<Vec<File>> {
-    let (tree, _) = open(store, package, objects)?;
-    let versions = tree.find(Path::new("lib/modules")).into_iter().flat_map(|at| tree.children(at));
-    let links = versions.map(|at| tree.path(at)).map(|folder| {
-        let has_more = tree.find(&folder.join("updates")).is_some();
-        let link = if has_more { Content::Link } else { Content::LinkIfAbsent };
-        let folder = folder.display();
-        File {
-            path: format!("/usr/{folder}"),
-            content: link(format!("{package}/{folder}")),
-            owner: None,
-        }
-    });
-    Ok(links.collect())
-}
-
-/// Debian's packages need none, and get none: their `bin` and `lib` are links.
-fn links(store: &Store, package: &str, objects: &BTreeSet<StorePath>) -> Result<Vec<File>> {
-    let (tree, inside) = open(store, package, objects)?;
+    let (tree, _) = package_tree(store, package, objects)?;
+    let Some(modules) = tree.find(Path::new("lib/modules")) else { return Ok(Vec::new()) };
     let mut links = Vec::new();
-    for folder in LINKED {
-        let entries = tree.find(&inside.join(folder)).into_iter().flat_map(|at| tree.children(at));
-        let entries = entries.map(|at| tree.entry(at));
-        for entry in entries.filter(|entry| !matches!(entry.kind, Kind::Directory(_))) {
-            let name = entry.name.to_str_lossy();
-            let content = Content::Link(format!("{package}/{folder}/{name}"));
-            links.push(File { path: format!("/usr/local/{folder}/{name}"), content, owner: None });
-        }
+    for version in tree.children(modules) {
+        let directory = tree.path(version);
+        let target = format!("{package}/{}", directory.display());
+        let has_updates = tree.child(version, b"updates").is_some();
+        let content =
+            if has_updates { Content::Link(target) } else { Content::LinkIfAbsent(target) };
+        links.push(File { path: format!("/usr/{}", directory.display()), content, owner: None });
     }
     Ok(links)
+}
+
+/// Returns the listing of the object that contains the path `package`, and the package's path
+/// inside that object. The object must be among `objects`.
+fn package_tree<'a>(
+    store: &Store,
+    package: &'a str,
+    objects: &BTreeSet<StorePath>,
+) -> Result<(Tree, &'a Path)> {
+    match store.split_path(Path::new(package)) {
+        Some((object, relative)) if objects.contains(&object) => {
+            Ok((store.tree(&object)?, relative))
+        }
+        _ => Err(Error::input(format!("the package {package} is not in the store"))),
+    }
 }

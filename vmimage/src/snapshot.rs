@@ -1,108 +1,121 @@
-//! A snapshot: a store object whose files are all compressed, and so have a checksum. It is found by
-//! a [`Key`]. docs/reference/formats.md has the layout.
+//! Writes and reads snapshots: store objects that contain the saved state of one or more machines.
+//!
+//! A snapshot is a flat directory. Every file in it is compressed with zstd and has a checksum, so
+//! damage is detected when the file is read. The result cache maps a [`CacheKey`] to its snapshot.
+//! docs/reference/formats.md lists the files.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::path::PathBuf;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use store_core::{Context, Result, Scratch, Source, Store, StorePath, files};
 
-use crate::{Key, held};
+use crate::Key;
 
-/// Level 3 makes a guest's pages 4 to 8% smaller, and takes twice as long.
-pub(crate) const LEVEL: i32 = 1;
+/// The zstd level. Level 3 would make a guest's pages 4 to 8% smaller, and take twice as long.
+pub(crate) const COMPRESSION_LEVEL: i32 = 1;
 
+/// A snapshot that is in the store.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     pub path: StorePath,
-    pub(crate) folder: PathBuf,
+    /// The location of the object on the host.
+    pub(crate) directory: PathBuf,
 }
 
-/// A snapshot that is being written, by any number of threads.
+/// A snapshot that is being written. Several threads may add files to it at once.
 pub struct Draft<'a> {
     pub(crate) store: &'a Store,
     scratch: Scratch,
-    /// The earlier snapshots whose pages it uses.
+    /// The earlier snapshots whose pages this snapshot reuses.
     references: Mutex<BTreeSet<StorePath>>,
 }
 
 impl Snapshot {
-    /// It is found no more, nor taken from a cache, and is left to the collector.
-    pub fn forget(store: &Store, key: &Key) -> Result<()> {
-        store.revoke(&key.path())
-    }
-
+    /// Returns the snapshot in the store object `path`. Nothing is read or checked.
     pub fn at(store: &Store, path: StorePath) -> Self {
-        Self { folder: store.real_path(&path), path }
+        Self { directory: store.real_path(&path), path }
     }
 
+    /// Stops the snapshot that is cached under `key` from being found, in this store and in binary
+    /// caches. The object itself is left to the garbage collector.
+    pub fn forget(store: &Store, key: &Key) -> Result<()> {
+        store.cache().revoke(&key.path())
+    }
+
+    /// Reads a value that was written with [`SnapshotWriter::add`].
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         let mut bytes = Vec::new();
         self.extract(name, &mut bytes)?;
-        postcard::from_bytes(&bytes).path_context("read", &self.folder.join(name))
+        postcard::from_bytes(&bytes).path_context("read", &self.directory.join(name))
     }
 
-    /// Gives back what [`Draft::add_file`] was given.
-    pub fn extract(&self, name: &str, to: impl Write) -> Result<()> {
-        let path = self.folder.join(name);
+    /// Decompresses a file that was written with [`SnapshotWriter::add_file`] into `output`.
+    pub fn extract(&self, name: &str, output: impl Write) -> Result<()> {
+        let path = self.directory.join(name);
         let file = File::open(&path).path_context("read", &path)?;
-        // The decoder takes an empty file for an empty text.
-        let is_empty = file.metadata().path_context("read", &path)?.len() == 0;
-        let copied = if is_empty {
-            Err(io::ErrorKind::UnexpectedEof.into())
-        } else {
-            zstd::stream::copy_decode(file, to)
-        };
-        copied.path_context("read", &path)
+        // The decoder would accept a file that has been truncated to nothing.
+        if file.metadata().path_context("read", &path)?.len() == 0 {
+            return Err(io::Error::from(io::ErrorKind::UnexpectedEof)).path_context("read", &path);
+        }
+        zstd::stream::copy_decode(file, output).path_context("read", &path)
     }
 }
 
 impl<'a> Draft<'a> {
     pub fn new(store: &'a Store) -> Result<Self> {
-        let draft = Self { store, scratch: store.scratch()?, references: Mutex::default() };
-        files::create_folder(&draft.top()).map(|()| draft)
+        let writer = Self { store, scratch: store.scratch()?, references: Mutex::default() };
+        files::create_folder(&writer.directory())?;
+        Ok(writer)
     }
 
+    /// Adds a file that contains `value` in postcard.
     pub fn add(&self, name: &str, value: &impl Serialize) -> Result<()> {
         self.add_file(name, &postcard::to_stdvec(value).expect("a snapshot holds plain data")[..])
     }
 
+    /// Adds a file, and compresses `contents` into it.
     pub fn add_file(&self, name: &str, mut contents: impl Read) -> Result<()> {
-        let mut write = |path: &Path| {
-            let mut encoder = zstd::Encoder::new(File::create_new(path)?, LEVEL)?;
+        let path = self.directory().join(name);
+        let mut write = || -> io::Result<()> {
+            let mut encoder = zstd::Encoder::new(File::create_new(&path)?, COMPRESSION_LEVEL)?;
             encoder.include_checksum(true)?;
-            io::copy(&mut contents, &mut encoder).and_then(|_| encoder.finish())
+            io::copy(&mut contents, &mut encoder)?;
+            encoder.finish()?;
+            Ok(())
         };
-        let path = self.top().join(name);
-        write(&path).map(drop).path_context("write", &path)
+        write().path_context("write", &path)
     }
 
-    /// Puts it in the store as `snapshot-KIND`. Without a key, only this command knows of it.
+    /// Adds the snapshot to the store under the name `snapshot-KIND`, and caches it under `key`.
+    /// Without a key, no later command can find the snapshot.
     pub fn finish(self, kind: &str, key: Option<&Key>) -> Result<Snapshot> {
-        let contents = Source::read(&self.top(), None)?;
-        let references = self.references.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let contents = Source::read(&self.directory(), None)?;
         let name = format!("snapshot-{kind}");
-        let path = self.store.move_source_with(&name, contents, references)?;
+        let path = self.store.move_source_with(&name, contents, self.references.into_inner())?;
         if let Some(key) = key {
-            self.store.add_realisation(&key.path(), &[("out".into(), path.clone())].into())?;
+            self.store.cache().add_object(&key.path(), &path)?;
         }
         Ok(Snapshot::at(self.store, path))
     }
 
-    pub(crate) fn create(&self, name: &str) -> Result<File> {
-        let path = self.top().join(name);
-        fs::File::create_new(&path).path_context("create", &path)
+    /// Adds an empty file, for a caller that does its own compression.
+    pub(crate) fn create_file(&self, name: &str) -> Result<File> {
+        let path = self.directory().join(name);
+        File::create_new(&path).path_context("create", &path)
     }
 
-    pub(crate) fn refer_to(&self, snapshot: &Snapshot) {
-        held(&self.references).insert(snapshot.path.clone());
+    /// Makes an earlier snapshot a reference of this one, so that it is not garbage collected
+    /// first.
+    pub(crate) fn add_reference(&self, snapshot: &Snapshot) {
+        self.references.lock().insert(snapshot.path.clone());
     }
 
-    fn top(&self) -> PathBuf {
+    fn directory(&self) -> PathBuf {
         self.scratch.join("snapshot")
     }
 }

@@ -1,7 +1,7 @@
-//! Answers the host kernel's FUSE requests from a view.
+//! Answers the host kernel's FUSE requests from a view, through the `fuser` crate.
 //!
-//! What is left out here answers ENOSYS, after which the kernel stops asking. The mount is
-//! read-only, so requests to change anything never get this far.
+//! A request that is not implemented here gets ENOSYS, after which the kernel stops sending it. The
+//! mount is read-only, so the kernel never sends a request that would change anything.
 
 use std::ffi::OsStr;
 use std::io;
@@ -16,33 +16,36 @@ use fuser::{
 };
 
 use crate::View;
-use crate::node::{Answer, BLOCK_SIZE, FOR_EVER, Lookup, MAX_NAME, Status, TIME};
+use crate::node::{
+    BLOCK_SIZE, FOREVER, FuseResult, LookupResult, MAX_NAME_LENGTH, NodeAttributes, TIMESTAMP,
+};
 
-pub(super) struct Adapter(pub(super) View);
+/// Implements `fuser`'s file system trait for a view.
+pub(super) struct FuseAdapter(pub(super) View);
 
-impl Filesystem for Adapter {
+impl Filesystem for FuseAdapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Without these, lookups in one folder wait for each other, and every walk through a link
-        // costs a READLINK.
+        // Without these flags, lookups in one directory are serialised, and every path resolution
+        // through a symlink costs a READLINK.
         let wanted = InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_CACHE_SYMLINKS;
-        _ = config.add_capabilities(wanted & config.capabilities());
+        let _ = config.add_capabilities(wanted & config.capabilities());
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, folder: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        match self.0.lookup(folder.0, name.as_bytes()) {
-            Ok(Lookup { found, valid }) => {
-                // An entry with the ID 0 is a miss that the kernel may remember.
-                let status = found.unwrap_or(Status::folder(0));
-                reply.entry_with_ttls(&FOR_EVER, &valid, &attributes(&status), Generation(0));
+    fn lookup(&self, _: &Request, directory: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        match self.0.lookup(directory.0, name.as_bytes()) {
+            Ok(LookupResult { found, valid_for }) => {
+                // A miss is sent as an entry with the node ID 0, which the kernel may cache.
+                let attributes = found.unwrap_or(NodeAttributes::synthetic_directory(0));
+                reply.entry_with_ttls(&FOREVER, &valid_for, &file_attr(&attributes), Generation(0));
             }
             Err(error) => reply.error(errno(error)),
         }
     }
 
     fn getattr(&self, _: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        match self.0.status(node.0) {
-            Ok(status) => reply.attr(&FOR_EVER, &attributes(&status)),
+        match self.0.attributes(node.0) {
+            Ok(attributes) => reply.attr(&FOREVER, &file_attr(&attributes)),
             Err(error) => reply.error(errno(error)),
         }
     }
@@ -51,7 +54,8 @@ impl Filesystem for Adapter {
         reply_data(reply, self.0.link_target(node.0));
     }
 
-    /// After one ENOSYS the kernel opens files by itself, and keeps their page cache.
+    /// After one ENOSYS, the kernel stops sending OPEN, and keeps each file's page cache between
+    /// opens.
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         reply.error(Errno::ENOSYS);
     }
@@ -68,63 +72,73 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         let mut bytes = Vec::new();
-        let read = self.0.read(node.0, offset, size, |file, count| {
+        let result = self.0.read(node.0, offset, size, |file, count| {
             bytes = vec![0; count];
             file.read_exact_at(&mut bytes, offset)
         });
-        reply_data(reply, read.map(|()| bytes));
+        reply_data(reply, result.map(|()| bytes));
     }
 
-    /// ENOSYS here would make the kernel cache every listing, also the store's.
-    fn opendir(&self, _: &Request, folder: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+    /// ENOSYS would make the kernel cache every listing, including the changing list of objects.
+    fn opendir(&self, _: &Request, directory: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let cached = FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE;
-        let flags = if self.0.grows(folder.0) { FopenFlags::empty() } else { cached };
+        let flags =
+            if self.0.is_listing_mutable(directory.0) { FopenFlags::empty() } else { cached };
         reply.opened(FileHandle(0), flags);
     }
 
     fn readdir(
         &self,
         _: &Request,
-        folder: INodeNo,
+        directory: INodeNo,
         _: FileHandle,
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
-        let listed = self.0.list(folder.0, offset, |entry| {
+        let result = self.0.list(directory.0, offset, |entry| {
             let name = OsStr::from_bytes(entry.name);
-            !reply.add(INodeNo(entry.id), entry.next, file_type(entry.kind), name)
+            let is_full =
+                reply.add(INodeNo(entry.id), entry.next_offset, file_type(entry.kind), name);
+            !is_full
         });
-        match listed {
+        match result {
             Ok(()) => reply.ok(),
             Err(error) => reply.error(errno(error)),
         }
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        reply.statfs(0, 0, 0, 0, 0, BLOCK_SIZE, MAX_NAME, BLOCK_SIZE);
+        reply.statfs(0, 0, 0, 0, 0, BLOCK_SIZE, MAX_NAME_LENGTH, BLOCK_SIZE);
     }
 
-    fn getxattr(&self, _: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        reply_xattr(reply, room, self.0.xattr(node.0, name.as_bytes()));
+    fn getxattr(
+        &self,
+        _: &Request,
+        node: INodeNo,
+        name: &OsStr,
+        buffer_size: u32,
+        reply: ReplyXattr,
+    ) {
+        reply_xattr(reply, buffer_size, self.0.xattr(node.0, name.as_bytes()));
     }
 
-    fn listxattr(&self, _: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
-        reply_xattr(reply, room, self.0.xattr_names(node.0));
+    fn listxattr(&self, _: &Request, node: INodeNo, buffer_size: u32, reply: ReplyXattr) {
+        reply_xattr(reply, buffer_size, self.0.xattr_names(node.0));
     }
 }
 
-fn reply_data(reply: ReplyData, answer: Answer<Vec<u8>>) {
-    match answer {
+fn reply_data(reply: ReplyData, result: FuseResult<Vec<u8>>) {
+    match result {
         Ok(bytes) => reply.data(&bytes),
         Err(error) => reply.error(errno(error)),
     }
 }
 
-/// With no room, the caller asks how much it needs.
-fn reply_xattr(reply: ReplyXattr, room: u32, answer: Answer<Vec<u8>>) {
-    match answer {
-        Ok(value) if room == 0 => reply.size(value.len() as u32),
-        Ok(value) if value.len() > room as usize => reply.error(Errno::ERANGE),
+/// Replies to GETXATTR or LISTXATTR. A `buffer_size` of 0 asks only for the size of the value.
+fn reply_xattr(reply: ReplyXattr, buffer_size: u32, result: FuseResult<Vec<u8>>) {
+    match result {
+        Ok(value) if buffer_size == 0 => reply.size(value.len() as u32),
+        Ok(value) if value.len() > buffer_size as usize => reply.error(Errno::ERANGE),
         Ok(value) => reply.data(&value),
         Err(error) => reply.error(errno(error)),
     }
@@ -142,21 +156,21 @@ fn file_type(kind: rustix::fs::FileType) -> FileType {
     }
 }
 
-fn attributes(status: &Status) -> FileAttr {
-    let time = UNIX_EPOCH + Duration::from_secs(TIME);
+fn file_attr(attributes: &NodeAttributes) -> FileAttr {
+    let time = UNIX_EPOCH + Duration::from_secs(TIMESTAMP);
     FileAttr {
-        ino: INodeNo(status.id),
-        size: status.size,
-        blocks: status.blocks(),
+        ino: INodeNo(attributes.id),
+        size: attributes.size,
+        blocks: attributes.blocks(),
         atime: time,
         mtime: time,
         ctime: time,
         crtime: time,
-        kind: file_type(status.kind),
-        perm: status.mode,
-        nlink: status.links,
-        uid: status.uid,
-        gid: status.gid,
+        kind: file_type(attributes.kind),
+        perm: attributes.mode,
+        nlink: attributes.link_count,
+        uid: attributes.uid,
+        gid: attributes.gid,
         rdev: 0,
         blksize: BLOCK_SIZE,
         flags: 0,

@@ -1,4 +1,5 @@
-//! A store with one object and one root, which between them have every kind of entry.
+//! The fixture for this crate's tests: a store with one object and one root file system, which
+//! together have every kind of entry.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -11,51 +12,55 @@ use tempfile::TempDir;
 
 use crate::{Exporter, View};
 
-/// `cap_net_raw=ep`
+/// The value of `security.capability` for `cap_net_raw=ep`.
 pub(super) const CAPABILITY: [u8; 20] =
     [1, 0, 0, 2, 0, 32, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
-/// Files in the object's folder `many`: more than fit in one reply.
-pub(super) const MANY: usize = 300;
+/// The number of files in the object's directory `many`, which is more than fit in one reply.
+pub(super) const MANY_FILES: usize = 300;
 
-pub(super) struct Fixture {
+pub(super) struct StoreFixture {
     pub(super) store: Arc<Store>,
-    /// Holds `bin/run`, `empty`, `large`, `link` and `many`.
+    /// An object that contains `bin/run`, `empty`, `large`, `link` and `many`.
     pub(super) object: StorePath,
-    /// Holds `etc/shadow`, and in `usr`: `ping`, `su`, and one file named `a`, `b` and `c`.
-    pub(super) root: StorePath,
-    folder: TempDir,
+    /// A root file system that contains `etc/shadow`, `usr/ping` and `usr/su`, and one file with
+    /// the three names `usr/a`, `usr/b` and `usr/c`.
+    pub(super) rootfs: StorePath,
+    directory: TempDir,
 }
 
-impl Fixture {
+impl StoreFixture {
     pub(super) fn new() -> Self {
-        let folder = TempDir::with_prefix("a store ").unwrap();
-        let store = Arc::new(Store::open(&folder.path().join("store")).unwrap());
-        let source = folder.path().join("object");
+        let directory = TempDir::with_prefix("a store ").unwrap();
+        let store = Arc::new(Store::open(&directory.path().join("store")).unwrap());
+        let source = directory.path().join("object");
         write(&source.join("bin/run"), b"#!/bin/sh\necho ran\n");
         fs::set_permissions(source.join("bin/run"), Permissions::from_mode(0o755)).unwrap();
         write(&source.join("empty"), b"");
-        write(&source.join("large"), &large());
+        write(&source.join("large"), &large_contents());
         symlink("bin/run", source.join("link")).unwrap();
-        many().iter().for_each(|name| write(&source.join("many").join(name), b"same"));
+        for name in many_names() {
+            write(&source.join("many").join(name), b"same");
+        }
         let object = add(&store, "object", &source);
-        let root = add_root(&store, Some(&CAPABILITY));
-        Self { store, object, root, folder }
+        let rootfs = add_rootfs(&store, Some(&CAPABILITY));
+        Self { store, object, rootfs, directory }
     }
 
-    /// A place outside the store.
+    /// Returns a temporary path outside the store.
     pub(super) fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.directory.path().join(name)
     }
 
     pub(super) fn exporter(&self) -> Exporter {
         Exporter::new(self.store.clone())
     }
 
-    /// A machine's view, from a new exporter, with the fixture's object and these.
-    pub(super) fn machine(&self, more: &[&StorePath]) -> View {
-        let objects = more.iter().copied().chain([&self.object]).cloned().collect();
-        self.exporter().machine(&self.root, objects).unwrap()
+    /// Returns a guest's view from a new exporter. It shows the fixture's object and
+    /// `extra_objects`.
+    pub(super) fn guest_view(&self, extra_objects: &[&StorePath]) -> View {
+        let objects = extra_objects.iter().copied().chain([&self.object]).cloned().collect();
+        self.exporter().machine(&self.rootfs, objects).unwrap()
     }
 
     /// Adds an object that is one file.
@@ -64,34 +69,36 @@ impl Fixture {
         add(&self.store, name, &self.path(name))
     }
 
-    pub(super) fn add_root_without_capabilities(&self) -> StorePath {
-        add_root(&self.store, None)
+    pub(super) fn add_rootfs_without_capabilities(&self) -> StorePath {
+        add_rootfs(&self.store, None)
     }
 
-    /// The blob behind the object's file `large`.
+    /// Returns the path of the blob of the object's file `large`.
     pub(super) fn large_blob(&self) -> PathBuf {
-        self.store.blob_path(&blake3::hash(&large()).into(), false)
+        self.store.blob_path(&blake3::hash(&large_contents()).into(), false)
     }
 }
 
-impl Drop for Fixture {
+impl Drop for StoreFixture {
     fn drop(&mut self) {
-        // Objects are read-only, which stops `TempDir` unless we are root.
-        _ = files::remove(&self.folder.path().join("store/store"));
+        // Objects are read-only, so `TempDir` can remove them only when it runs as the root user.
+        let _ = files::remove(&self.directory.path().join("store/store"));
     }
 }
 
-/// Longer than the largest read, and not a whole number of pages.
-pub(super) fn large() -> Vec<u8> {
+/// Returns the contents of the file `large`. They exceed the largest read, and end within a page.
+pub(super) fn large_contents() -> Vec<u8> {
     let mut bytes = vec![0; 2_500_001];
     blake3::Hasher::new().finalize_xof().fill(&mut bytes);
     bytes
 }
 
-pub(super) fn many() -> Vec<String> {
-    (0..MANY).map(|index| format!("file-{index:03}{}", "x".repeat(index % 9))).collect()
+/// Returns the names in the directory `many`, in sorted order.
+pub(super) fn many_names() -> Vec<String> {
+    (0..MANY_FILES).map(|index| format!("file-{index:03}{}", "x".repeat(index % 9))).collect()
 }
 
+/// Polls `done`, for conditions in shared memory or in `/proc`, which offer no event to wait for.
 #[track_caller]
 pub(super) fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     let start = Instant::now();
@@ -110,25 +117,26 @@ fn add(store: &Store, name: &str, location: &Path) -> StorePath {
     store.add_source(name, Source::read(location, None).unwrap()).unwrap()
 }
 
-fn add_root(store: &Store, capability: Option<&[u8]>) -> StorePath {
+fn add_rootfs(store: &Store, capability: Option<&[u8]>) -> StorePath {
     let scratch = store.scratch().unwrap();
-    let (location, layer) = (scratch.join("root"), scratch.join("layer"));
+    let location = scratch.join("root");
+    let layer = scratch.join("layer");
     write(&location.join("etc/shadow"), b"root:*\n");
     for name in ["a", "b", "c", "ping", "su"] {
         write(&location.join("usr").join(name), b"equal");
     }
     let tree = Source::read(&location, None).unwrap().tree;
     let attributes = (0..tree.count()).map(|position| {
-        let usual = Attributes::usual(&tree.entry(position).kind);
+        let defaults = Attributes::usual(&tree.entry(position).kind);
         match tree.path(position).to_str().unwrap() {
-            "etc/shadow" => Attributes { mode: 0o640, uid: 7, gid: 42, ..usual },
-            "usr/b" | "usr/c" => Attributes { hard_link: Some("usr/a".into()), ..usual },
-            "usr/ping" => Attributes { capability: capability.map(Into::into), ..usual },
-            "usr/su" => Attributes { mode: 0o4755, hard_link: Some("etc".into()), ..usual },
-            _ => usual,
+            "etc/shadow" => Attributes { mode: 0o640, uid: 7, gid: 42, ..defaults },
+            "usr/b" | "usr/c" => Attributes { hard_link: Some("usr/a".into()), ..defaults },
+            "usr/ping" => Attributes { capability: capability.map(Into::into), ..defaults },
+            "usr/su" => Attributes { mode: 0o4755, hard_link: Some("etc".into()), ..defaults },
+            _ => defaults,
         }
     });
-    let root = Root { attributes: attributes.collect(), tree };
-    Layer::write(&layer, None, &root, &location).unwrap();
+    let rootfs = Root { attributes: attributes.collect(), tree };
+    Layer::write(&layer, None, &rootfs, &location).unwrap();
     add(store, "root", &layer)
 }

@@ -1,4 +1,5 @@
-//! A guest that sends nonsense can neither stop the exporter nor read outside its view.
+//! Property tests that a guest which sends invalid requests can neither stop the exporter nor read
+//! outside its view.
 //!
 //! The seed is fixed. Set `PROPTEST_CASES` for a longer search.
 
@@ -14,39 +15,44 @@ use store_core::StorePath;
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::ByteValued;
 
-use super::fixture::{Fixture, wait_until};
+use super::fixture::{StoreFixture, wait_until};
 use super::guest::{
-    AVAILABLE, DESCRIPTORS, Guest, NEXT, QUEUE_SIZE, RAM, REPLY, REQUEST, USED, WRITE, message,
-    range,
+    AVAILABLE_RING, DESCRIPTOR_TABLE, FakeGuest, NEXT, QUEUE_SIZE, RAM_SIZE, REPLY_BUFFER,
+    REQUEST_BUFFER, USED_RING, WRITE, message, range,
 };
 use crate::VirtioFs;
-use crate::node::{NodeId, TOP};
+use crate::node::{NodeId, TOP_ID};
 
 const SECRET: &[u8] = b"outside the guest's closure";
 
-/// An opcode, a node and a body.
-type Request = (u32, NodeId, Vec<u8>);
+/// The opcode, the node ID and the body of a request.
+type RawRequest = (u32, NodeId, Vec<u8>);
 
-/// Runs `attack` on each of `cases`, and checks after each that the same server still answers.
+/// Runs `attack` with each generated case, and then checks that the same server still answers
+/// correctly. `cases` builds the strategy for the cases from a strategy for single requests.
 fn check<S: Strategy>(
-    cases: impl FnOnce(BoxedStrategy<Request>) -> S,
-    attack: impl Fn(&mut Guest, S::Value),
+    cases: impl FnOnce(BoxedStrategy<RawRequest>) -> S,
+    attack: impl Fn(&mut FakeGuest, S::Value),
 ) {
-    let fixture = Fixture::new();
+    let fixture = StoreFixture::new();
     let secret = fixture.add_file("secret", SECRET);
-    // The exporter has loaded the secret for another view.
+    // Another view makes the exporter load the secret, and reveals the secret's node ID.
     let exporter = fixture.exporter();
-    let lookup = exporter.whole_store().lookup(TOP, secret.to_basename().as_bytes());
+    let lookup = exporter.whole_store().lookup(TOP_ID, secret.to_basename().as_bytes());
     let secret_id = lookup.unwrap().found.unwrap().id;
-    let view = exporter.machine(&fixture.root, [fixture.object.clone()].into()).unwrap();
+    let view = exporter.machine(&fixture.rootfs, [fixture.object.clone()].into()).unwrap();
     let server = VirtioFs::serve(view, &fixture.path("socket")).unwrap();
-    let mut guest = Guest::boot(&fixture.path("socket"), "ram");
+    let mut guest = FakeGuest::boot(&fixture.path("socket"), "ram");
 
     let object = format!("store/{}", fixture.object.to_basename());
     let requests = requests(guest.find(&object).nodeid, secret_id, &secret);
     let guest = RefCell::new(guest);
-    let mut config = Config { rng_seed: RngSeed::Fixed(1), ..Config::default() };
-    (config.failure_persistence, config.max_shrink_iters) = (None, 0);
+    let config = Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 0,
+        ..Config::default()
+    };
     let result = TestRunner::new(config).run(&cases(requests), |case| {
         let guest = &mut *guest.borrow_mut();
         attack(guest, case);
@@ -60,8 +66,8 @@ fn check<S: Strategy>(
     assert!(server.fault().is_none(), "{:?}", server.fault());
 }
 
-/// Mostly near to valid, so that they get past the first checks.
-fn requests(object: NodeId, secret_id: NodeId, secret: &StorePath) -> BoxedStrategy<Request> {
+/// Generates requests that are mostly almost valid, so that they get past the first checks.
+fn requests(object: NodeId, secret_id: NodeId, secret: &StorePath) -> BoxedStrategy<RawRequest> {
     use Opcode::*;
     let served = [Lookup, Getattr, Readlink, Read, Readdir, Readdirplus, Getxattr, Listxattr];
     let opcode = prop_oneof![
@@ -93,9 +99,19 @@ fn size() -> impl Strategy<Value = u32> {
     prop_oneof![0..64_u32, 0..8192_u32, Just(1 << 20), Just(u32::MAX), any::<u32>()]
 }
 
-/// Loops, indirect tables, and buffers that lie outside RAM or over the rings.
+/// Generates descriptors that form loops, are indirect, or point outside the RAM or at the rings.
 fn descriptor() -> impl Strategy<Value = Descriptor> {
-    let places = vec![0, DESCRIPTORS, AVAILABLE, USED, REQUEST, REPLY, RAM - 1, RAM, u64::MAX];
+    let places = vec![
+        0,
+        DESCRIPTOR_TABLE,
+        AVAILABLE_RING,
+        USED_RING,
+        REQUEST_BUFFER,
+        REPLY_BUFFER,
+        RAM_SIZE - 1,
+        RAM_SIZE,
+        u64::MAX,
+    ];
     let address = prop_oneof![6 => select(places), 2 => 0..RAM, 1 => any::<u64>()];
     let length = prop_oneof![size(), (0..0x1_0002_u32).prop_map(|count| count * 16)];
     (address, length, 0..8_u16, 0..6_u16)
@@ -104,14 +120,14 @@ fn descriptor() -> impl Strategy<Value = Descriptor> {
 
 #[test]
 fn every_request_gets_a_reply_that_fits_and_holds_no_secret() {
-    let room = prop_oneof![0..200_u32, Just(4096), Just(1 << 20)];
+    let reply_size = prop_oneof![0..200_u32, Just(4096), Just(1 << 20)];
     check(
-        |requests| vec((requests, room), 16),
+        |requests| vec((requests, reply_size), 16),
         |guest, requests| {
-            for ((opcode, node, body), room) in requests {
-                guest.send(opcode, node, &body, room);
+            for ((opcode, node, body), reply_size) in requests {
+                guest.send(opcode, node, &body, reply_size);
                 let reply = guest.receive().unwrap_or_default();
-                assert!(reply.len() <= room as usize);
+                assert!(reply.len() <= reply_size as usize);
                 assert!(!reply.windows(SECRET.len()).any(|part| part == SECRET));
             }
         },
@@ -126,13 +142,17 @@ fn corrupt_chains_and_rings_leave_the_device_usable() {
         |requests| vec((requests, vec(descriptor(), 1..6), head, index), 4),
         |guest, chains| {
             for ((opcode, node, body), mut table, head, index) in chains {
-                // The chain at 0 starts soundly, so that its reply goes to the wild buffers.
+                // Descriptor 0 holds a real request, so that a reply is written to the random
+                // buffers.
                 let message = message(opcode, node, &body);
-                table.insert(0, Descriptor::new(REQUEST, message.len() as u32, NEXT, 1));
-                guest.poke(REQUEST, &message);
+                table.insert(0, Descriptor::new(REQUEST_BUFFER, message.len() as u32, NEXT, 1));
+                guest.write_ram(REQUEST_BUFFER, &message);
                 guest.offer(&table, head);
-                index.inspect(|&index| guest.publish(index));
-                // A corrupt ring gets no reply to wait for.
+                if let Some(index) = index {
+                    guest.publish(index);
+                }
+                // A corrupt ring gives no reply to wait for. The pause only makes it likely that
+                // the server sees this chain, and the test passes either way.
                 std::thread::sleep(std::time::Duration::from_micros(300));
             }
         },
@@ -141,29 +161,30 @@ fn corrupt_chains_and_rings_leave_the_device_usable() {
 
 #[test]
 fn a_queue_that_refills_itself_can_be_stopped() {
-    // The request's offset is the used ring's index times 256. At that offset the file holds that
-    // index plus two, and the reply lands on the available ring's index: one chain always waits.
-    let fixture = Fixture::new();
+    // The descriptors make the used ring's index part of a READ request, whose offset is then that
+    // index times 256. At that offset, the file contains the index plus two. The reply is written
+    // over the available ring's index, so after every request one more is waiting.
+    let fixture = StoreFixture::new();
     let mut counts = vec![0; 256 << 16];
     for (used, record) in (0..=u16::MAX).zip(counts.chunks_mut(256)) {
         record[..2].copy_from_slice(&used.wrapping_add(2).to_le_bytes());
     }
     let counts = fixture.add_file("counts", &counts);
-    let server = VirtioFs::serve(fixture.machine(&[&counts]), &fixture.path("socket")).unwrap();
-    let mut guest = Guest::boot(&fixture.path("socket"), "ram");
+    let server = VirtioFs::serve(fixture.guest_view(&[&counts]), &fixture.path("socket")).unwrap();
+    let mut guest = FakeGuest::boot(&fixture.path("socket"), "ram");
     let node = guest.find(&format!("store/{}", counts.to_basename())).nodeid;
     guest.reset();
 
     let message = message(Opcode::Read as u32, node, range(0, 2).as_slice());
     let before = (size_of::<InHeader>() + offset_of!(ReadIn, offset) + 1) as u32;
     let after = before + 2;
-    guest.poke(REQUEST, &message);
+    guest.write_ram(REQUEST_BUFFER, &message);
     let table = [
-        Descriptor::new(REQUEST, before, NEXT, 1),
-        Descriptor::new(USED + 2, 2, NEXT, 2),
-        Descriptor::new(REQUEST + u64::from(after), message.len() as u32 - after, NEXT, 3),
-        Descriptor::new(REPLY, size_of::<OutHeader>() as u32, NEXT | WRITE, 4),
-        Descriptor::new(AVAILABLE + 2, 2, WRITE, 0),
+        Descriptor::new(REQUEST_BUFFER, before, NEXT, 1),
+        Descriptor::new(USED_RING + 2, 2, NEXT, 2),
+        Descriptor::new(REQUEST_BUFFER + u64::from(after), message.len() as u32 - after, NEXT, 3),
+        Descriptor::new(REPLY_BUFFER, size_of::<OutHeader>() as u32, NEXT | WRITE, 4),
+        Descriptor::new(AVAILABLE_RING + 2, 2, WRITE, 0),
     ];
     guest.offer(&table, 0);
     wait_until("the queue has fed itself", || guest.used() > 1000);

@@ -1,4 +1,4 @@
-//! The virtio-fs transport, driven as QEMU and a guest's kernel drive it.
+//! Tests of the virtio-fs transport, with a fake guest in the place of QEMU and a kernel.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -10,46 +10,51 @@ use rustix::io::Errno;
 use store_core::StorePath;
 use vm_memory::ByteValued;
 
-use super::fixture::{CAPABILITY, Fixture, large, many, wait_until};
-use super::guest::{Guest, REPLY, USED, parse, range};
+use super::fixture::{CAPABILITY, StoreFixture, large_contents, many_names, wait_until};
+use super::guest::{FakeGuest, REPLY_BUFFER, USED_RING, parse, range};
 use crate::VirtioFs;
-use crate::node::{FOR_EVER, NodeId, TOP};
+use crate::node::{FOREVER, NodeId, TOP_ID};
 
-fn serve(fixture: &Fixture, more: &[&StorePath]) -> VirtioFs {
-    VirtioFs::serve(fixture.machine(more), &fixture.path("socket")).unwrap()
+fn serve(fixture: &StoreFixture, extra_objects: &[&StorePath]) -> VirtioFs {
+    VirtioFs::serve(fixture.guest_view(extra_objects), &fixture.path("socket")).unwrap()
 }
 
-fn boot(fixture: &Fixture) -> (VirtioFs, Guest) {
-    (serve(fixture, &[]), Guest::boot(&fixture.path("socket"), "ram"))
+fn boot(fixture: &StoreFixture) -> (VirtioFs, FakeGuest) {
+    (serve(fixture, &[]), FakeGuest::boot(&fixture.path("socket"), "ram"))
 }
 
-fn in_object(fixture: &Fixture, guest: &mut Guest, path: &str) -> NodeId {
+/// Looks up `path` inside the fixture's object.
+fn in_object(fixture: &StoreFixture, guest: &mut FakeGuest, path: &str) -> NodeId {
     guest.find(&format!("store/{}/{path}", fixture.object.to_basename())).nodeid
 }
 
-/// Reads a folder a page at a time. Also gives what the last reply held.
-fn list_plus(guest: &mut Guest, folder: NodeId) -> (Vec<(String, EntryOut)>, Vec<u8>) {
-    let (mut entries, mut offset) = (Vec::new(), 0);
-    let fixed = size_of::<EntryOut>() + size_of::<Dirent>();
+/// Lists a directory with READDIRPLUS, one page at a time. Returns the entries, and the body of the
+/// final reply.
+fn list_plus(guest: &mut FakeGuest, directory: NodeId) -> (Vec<(String, EntryOut)>, Vec<u8>) {
+    let mut entries = Vec::new();
+    let mut offset = 0;
+    let header_size = size_of::<EntryOut>() + size_of::<Dirent>();
     loop {
-        let page = guest.call(Opcode::Readdirplus, folder, range(offset, 4096).as_slice()).unwrap();
+        let page =
+            guest.call(Opcode::Readdirplus, directory, range(offset, 4096).as_slice()).unwrap();
         assert!(page.len() <= 4096);
-        if page.len() < fixed {
+        if page.len() < header_size {
             return (entries, page);
         }
         let mut rest = &page[..];
         while !rest.is_empty() {
             let dirent: Dirent = parse(&rest[size_of::<EntryOut>()..]);
-            let end = fixed + dirent.namelen as usize;
-            entries.push((String::from_utf8(rest[fixed..end].into()).unwrap(), parse(rest)));
-            (rest, offset) = (&rest[end.next_multiple_of(8)..], dirent.off);
+            let end = header_size + dirent.namelen as usize;
+            entries.push((String::from_utf8(rest[header_size..end].into()).unwrap(), parse(rest)));
+            rest = &rest[end.next_multiple_of(8)..];
+            offset = dirent.off;
         }
     }
 }
 
 #[test]
 fn the_guest_is_told_to_cache_and_to_skip_requests() {
-    let fixture = Fixture::new();
+    let fixture = StoreFixture::new();
     let (_server, mut guest) = boot(&fixture);
     let offer = InitIn { major: 7, minor: 41, max_readahead: 1 << 17, flags: u32::MAX };
     let init: InitOut = parse(&guest.call(Opcode::Init, 0, offer.as_slice()).unwrap());
@@ -58,8 +63,9 @@ fn the_guest_is_told_to_cache_and_to_skip_requests() {
     assert!(!options.intersects(FsOptions::AUTO_INVAL_DATA | FsOptions::POSIX_ACL));
     assert_eq!(init.max_pages, 256);
 
-    let (hit, miss) = (guest.find("root/etc/shadow"), guest.find("root/absent"));
-    assert_eq!([hit.entry_valid, hit.attr_valid, miss.entry_valid], [FOR_EVER.as_secs(); 3]);
+    let hit = guest.find("root/etc/shadow");
+    let miss = guest.find("root/absent");
+    assert_eq!([hit.entry_valid, hit.attr_valid, miss.entry_valid], [FOREVER.as_secs(); 3]);
     assert_eq!((hit.attr.mode, hit.attr.gid, hit.attr.mtime, miss.nodeid), (0o100640, 42, 1, 0));
     assert_eq!(guest.find("store/absent").entry_valid, 0);
     for opcode in [Opcode::Open, Opcode::Opendir, Opcode::Flush] {
@@ -67,16 +73,16 @@ fn the_guest_is_told_to_cache_and_to_skip_requests() {
     }
     let for_writing = OpenIn { flags: 2, fuse_flags: 0 };
     assert_eq!(guest.call(Opcode::Open, hit.nodeid, for_writing.as_slice()), Err(Errno::ROFS));
-    assert_eq!(guest.call(Opcode::Mkdir, TOP, &[0; 24]), Err(Errno::ROFS));
+    assert_eq!(guest.call(Opcode::Mkdir, TOP_ID, &[0; 24]), Err(Errno::ROFS));
 }
 
 #[test]
 fn files_links_and_capabilities_arrive_whole() {
-    let fixture = Fixture::new();
+    let fixture = StoreFixture::new();
     let (_server, mut guest) = boot(&fixture);
     let [file, link] = ["large", "link"].map(|name| in_object(&fixture, &mut guest, name));
     let parts = (0..4).flat_map(|part| guest.read(file, part << 20, 1 << 20).unwrap());
-    assert!(parts.eq(large()));
+    assert!(parts.eq(large_contents()));
     assert_eq!(guest.call(Opcode::Readlink, link, b"").unwrap(), b"bin/run");
 
     let ping = guest.find("root/usr/ping").nodeid;
@@ -90,14 +96,14 @@ fn files_links_and_capabilities_arrive_whole() {
 }
 
 #[test]
-fn only_the_store_folder_ends_its_listing_without_an_empty_reply() {
-    let fixture = Fixture::new();
+fn only_the_store_directory_ends_its_listing_without_an_empty_reply() {
+    let fixture = StoreFixture::new();
     let (_server, mut guest) = boot(&fixture);
-    let folder = in_object(&fixture, &mut guest, "many");
-    let (entries, end) = list_plus(&mut guest, folder);
-    assert!(entries[2..].iter().map(|(name, _)| name).eq(&many()));
+    let directory = in_object(&fixture, &mut guest, "many");
+    let (entries, end) = list_plus(&mut guest, directory);
+    assert!(entries[2..].iter().map(|(name, _)| name).eq(&many_names()));
     for (name, entry) in &entries[2..] {
-        let found = guest.call(Opcode::Lookup, folder, format!("{name}\0").as_bytes());
+        let found = guest.call(Opcode::Lookup, directory, format!("{name}\0").as_bytes());
         assert_eq!(entry.as_slice(), found.unwrap());
     }
     assert_eq!(end, b"");
@@ -110,7 +116,7 @@ fn only_the_store_folder_ends_its_listing_without_an_empty_reply() {
 
 #[test]
 fn a_truncated_blob_is_an_error_and_not_a_short_file() {
-    let fixture = Fixture::new();
+    let fixture = StoreFixture::new();
     let (server, mut guest) = boot(&fixture);
     fs::remove_file(fixture.large_blob()).unwrap();
     fs::write(fixture.large_blob(), b"short").unwrap();
@@ -122,7 +128,7 @@ fn a_truncated_blob_is_an_error_and_not_a_short_file() {
 
 #[test]
 fn a_restored_guest_keeps_its_ids_and_its_waiting_request() {
-    let fixture = Fixture::new();
+    let fixture = StoreFixture::new();
     let (server, mut guest) = boot(&fixture);
     let file = in_object(&fixture, &mut guest, "large");
     let base = guest.stop();
@@ -130,14 +136,14 @@ fn a_restored_guest_keeps_its_ids_and_its_waiting_request() {
     let state = guest.save();
     assert!(state.len() < 200);
 
-    // The successor takes the socket's name while the first is still there.
+    // The second server takes over the socket's path while the first is still running.
     let late = fixture.add_file("late", b"late");
     let successor = serve(&fixture, &[&late]);
     drop(server);
     guest.move_to(&fixture.path("socket"));
     guest.load(&state).unwrap();
     guest.start(base);
-    assert_eq!(guest.receive().unwrap(), large()[7..107]);
+    assert_eq!(guest.receive().unwrap(), large_contents()[7..107]);
     assert_eq!(guest.attach_interrupt().read().unwrap(), 1);
     let late = guest.find(&format!("store/{}", late.to_basename())).nodeid;
     assert_eq!(guest.read(late, 0, 100).unwrap(), b"late");
@@ -146,7 +152,7 @@ fn a_restored_guest_keeps_its_ids_and_its_waiting_request() {
 
 #[test]
 fn a_damaged_state_is_refused() {
-    let fixture = Fixture::new();
+    let fixture = StoreFixture::new();
     let (server, mut guest) = boot(&fixture);
     in_object(&fixture, &mut guest, "large");
     let state = guest.save();
@@ -156,7 +162,7 @@ fn a_damaged_state_is_refused() {
 
 #[test]
 fn written_pages_are_logged_for_migration() {
-    let fixture = Fixture::new();
+    let fixture = StoreFixture::new();
     let (_server, mut guest) = boot(&fixture);
     let file = in_object(&fixture, &mut guest, "large");
     let log = guest.log_writes();
@@ -164,23 +170,23 @@ fn written_pages_are_logged_for_migration() {
     guest.stop();
     let mut bits = [0; 8];
     log.read_exact_at(&mut bits, 0).unwrap();
-    assert_eq!(u64::from_le_bytes(bits), 1 << (USED >> 12) | 0b111 << (REPLY >> 12));
+    assert_eq!(u64::from_le_bytes(bits), 1 << (USED_RING >> 12) | 0b111 << (REPLY_BUFFER >> 12));
 }
 
 #[test]
 fn dropping_frees_the_socket_and_the_ram_in_any_state() {
-    let fixture = Fixture::new();
-    let folder = fixture.path(&"a long name ".repeat(15));
-    fs::create_dir(&folder).unwrap();
-    let socket = folder.join("the socket");
-    let serve = || VirtioFs::serve(fixture.machine(&[]), &socket).unwrap();
+    let fixture = StoreFixture::new();
+    let directory = fixture.path(&"a long name ".repeat(15));
+    fs::create_dir(&directory).unwrap();
+    let socket = directory.join("the socket");
+    let serve = || VirtioFs::serve(fixture.guest_view(&[]), &socket).unwrap();
     let maps = || fs::read_to_string("/proc/self/maps").unwrap().matches("dropped-ram").count();
 
     drop(serve());
     assert!(!socket.exists());
 
     let server = serve();
-    let mut guest = Guest::boot(&socket, "dropped-ram");
+    let mut guest = FakeGuest::boot(&socket, "dropped-ram");
     assert_ne!(guest.find("root").nodeid, 0);
     assert_eq!(maps(), 2);
     drop(server);
@@ -188,15 +194,15 @@ fn dropping_frees_the_socket_and_the_ram_in_any_state() {
     drop(guest);
 
     let server = serve();
-    drop(Guest::boot(&socket, "dropped-ram"));
+    drop(FakeGuest::boot(&socket, "dropped-ram"));
     wait_until("the RAM of a guest that has gone is unmapped", || maps() == 0);
     assert!(server.fault().is_none());
 }
 
 #[test]
 fn a_file_is_not_replaced_by_the_socket() {
-    let fixture = Fixture::new();
+    let fixture = StoreFixture::new();
     fs::write(fixture.path("socket"), "kept").unwrap();
-    assert!(VirtioFs::serve(fixture.machine(&[]), &fixture.path("socket")).is_err());
+    assert!(VirtioFs::serve(fixture.guest_view(&[]), &fixture.path("socket")).is_err());
     assert_eq!(fs::read(fixture.path("socket")).unwrap(), b"kept");
 }

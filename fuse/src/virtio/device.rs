@@ -1,12 +1,14 @@
-//! The vhost-user device: its features, the work on its queues, and its state in a snapshot.
+//! The virtio-fs device, as a back end for the `vhost-user-backend` library: the features that it
+//! offers, the processing of its virtqueues, and the saving and loading of its state in a snapshot.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use parking_lot::Mutex;
 use store_core::{Context, Result};
 use vhost::vhost_user::message::{VhostTransferStateDirection, VhostTransferStatePhase};
 use vhost::vhost_user::{self, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
@@ -20,65 +22,75 @@ use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::request;
-use super::ring::{Memory, Ram, Ring};
-use super::socket::Socket;
-use crate::{View, lock};
+use super::ring::{GuestRam, SharedGuestRam, Virtqueue};
+use super::socket::ListeningSocket;
+use crate::View;
 
-/// The high-priority queue, which carries only FORGET and INTERRUPT, and one request queue.
-const QUEUES: usize = 2;
+/// The device has the high-priority queue, which carries only FORGET and INTERRUPT, and one request
+/// queue.
+const QUEUE_COUNT: usize = 2;
 const MAX_QUEUE_SIZE: usize = 1024;
 
-/// Our events for the worker. The library takes the numbers up to and including `QUEUES`.
-const STOP: u16 = QUEUES as u16 + 1;
-const GO_ON: u16 = STOP + 1;
+/// The epoll event that ends the library's worker thread. The library reserves the event numbers up
+/// to and including `QUEUE_COUNT`.
+const STOP_EVENT: u16 = QUEUE_COUNT as u16 + 1;
+/// The epoll event with which the worker reminds itself that a queue may have more requests.
+const CONTINUE_EVENT: u16 = STOP_EVENT + 1;
 
-/// Requests that one queue may have answered before the worker looks at its other events. A guest
-/// can keep a queue full for ever, even when paused: it can aim our replies at the ring itself.
-const TURN: usize = 64;
+/// After this many requests from one queue, the worker handles its other events. A guest can keep a
+/// queue full forever, even while it is paused, by having the replies written into the queue
+/// itself.
+const MAX_REQUESTS_PER_BATCH: usize = 64;
 
-/// Room for the numbers of about a million objects.
-const MAX_STATE: u64 = 64 << 20;
+/// The limit on the size of a loaded state, which is enough for about a million objects.
+const MAX_STATE_SIZE: u64 = 64 << 20;
 
-/// The library's threads for one device. Dropping it ends the worker.
-pub(super) struct Daemon {
-    inner: VhostUserDaemon<Arc<Device>>,
-    stop: EventFd,
+/// The library's threads for one device. Dropping this value ends the worker thread.
+pub(super) struct DeviceDaemon {
+    inner: VhostUserDaemon<Arc<FsDevice>>,
+    stop_event: EventFd,
 }
 
-struct Device {
+struct FsDevice {
     view: Arc<View>,
-    memory: Memory,
-    go_on: EventFd,
-    transfer: Mutex<Option<Transfer>>,
+    memory: SharedGuestRam,
+    continue_event: EventFd,
+    /// The save or load that QEMU has started, and has not yet asked about.
+    transfer: Mutex<Option<StateTransfer>>,
 }
 
-/// A thread that saves or loads the state. One that loads gives what it has read.
-type Transfer = JoinHandle<io::Result<Option<Vec<u8>>>>;
+/// A thread that saves or loads the device's state through a pipe. A loading thread returns the
+/// state.
+type StateTransfer = JoinHandle<io::Result<Option<Vec<u8>>>>;
 
-impl Daemon {
+impl DeviceDaemon {
     pub(super) fn new(view: Arc<View>) -> Result<Self> {
         let event = || EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).context("start the exporter");
-        let (stop, go_on, memory) = (event()?, event()?, Memory::new(Ram::new()));
-        let events = [(stop.as_raw_fd(), STOP), (go_on.as_raw_fd(), GO_ON)];
-        let device = Device { view, memory: memory.clone(), go_on, transfer: Mutex::default() };
+        let stop_event = event()?;
+        let continue_event = event()?;
+        let memory = SharedGuestRam::new(GuestRam::new());
+        let events =
+            [(stop_event.as_raw_fd(), STOP_EVENT), (continue_event.as_raw_fd(), CONTINUE_EVENT)];
+        let device =
+            FsDevice { view, memory: memory.clone(), continue_event, transfer: Mutex::default() };
         let inner = VhostUserDaemon::new("virtio-fs".into(), Arc::new(device), memory)
             .map_err(|cause| cause.to_string())
             .context("start the exporter")?;
-        // The library's own exit event leaks a descriptor for each device.
+        // The library's own exit event is not used, because it leaks a descriptor for each device.
         let worker = inner.get_epoll_handlers().remove(0);
         for (event, number) in events {
             if let Err(cause) = worker.register_listener(event, EventSet::IN, number.into()) {
-                // Dropping it would wait for a worker that nothing can stop.
+                // Dropping the daemon would wait forever for a worker that nothing can stop.
                 std::mem::forget(inner);
                 return Err(cause).context("start the exporter");
             }
         }
-        Ok(Self { inner, stop })
+        Ok(Self { inner, stop_event })
     }
 
-    /// Starts to serve a new connection, and gives its front end.
-    pub(super) fn connect(&mut self, socket: &Socket) -> Result<UnixStream> {
-        let (stream, listener) = socket.dial().context("start the exporter")?;
+    /// Makes the library serve a new connection to `socket`, and returns the client's end of it.
+    pub(super) fn connect(&mut self, socket: &ListeningSocket) -> Result<UnixStream> {
+        let (stream, listener) = socket.connect_to_self().context("start the exporter")?;
         self.inner
             .start(&mut listener.into())
             .map_err(|cause| cause.to_string())
@@ -96,64 +108,75 @@ impl Daemon {
     }
 }
 
-impl Drop for Daemon {
+impl Drop for DeviceDaemon {
     fn drop(&mut self) {
-        _ = self.stop.write(1);
+        let _ = self.stop_event.write(1);
     }
 }
 
-impl Device {
-    fn take_turn(&self, ring: &Ring) -> io::Result<()> {
-        if (0..TURN).all(|_| self.answer_one(ring).is_some()) {
-            self.go_on.write(1)
-        } else {
-            Ok(())
+impl FsDevice {
+    /// Answers the requests in a queue, up to [`MAX_REQUESTS_PER_BATCH`].
+    fn process_batch(&self, ring: &Virtqueue) -> io::Result<()> {
+        for _ in 0..MAX_REQUESTS_PER_BATCH {
+            if !self.answer_next_request(ring) {
+                return Ok(());
+            }
         }
+        self.continue_event.write(1)
     }
 
-    /// `None` if the ring is empty, stopped or corrupt.
+    /// Answers one request. Returns false if the queue is empty, stopped or corrupt.
     ///
-    /// The ring is locked from taking a request to announcing its reply. QEMU's message to stop the
-    /// ring needs that lock, so no snapshot holds a request that was taken but not answered.
-    fn answer_one(&self, ring: &Ring) -> Option<()> {
+    /// The queue stays locked until the reply has been announced. QEMU's message to stop the queue
+    /// needs the same lock, so a snapshot never contains a request that was taken but not answered.
+    fn answer_next_request(&self, ring: &Virtqueue) -> bool {
         let mut ring = ring.get_mut();
-        // Asking for a kick before looking leaves no gap in which a request could arrive unseen.
-        if !(ring.is_enabled() && ring.get_queue().ready() && ring.enable_notification().ok()?) {
-            return None;
+        if !ring.is_enabled() || !ring.get_queue().ready() {
+            return false;
+        }
+        // This enables notifications and then checks for requests, so no request can arrive unseen.
+        let has_request = ring.enable_notification().unwrap_or(false);
+        if !has_request {
+            return false;
         }
         let ram = self.memory.memory();
-        let chain = ring.get_queue_mut().pop_descriptor_chain(&*ram)?;
+        let Some(chain) = ring.get_queue_mut().pop_descriptor_chain(&*ram) else { return false };
         let head = chain.head_index();
         let written = request::answer(&self.view, &ram, chain);
-        // This fails for a head that lies outside the ring, which leaves nothing to hand back.
+        // `add_used` fails if the head is outside the queue, and then there is nothing to announce.
         if ring.add_used(head, written).is_ok() && ring.needs_notification().unwrap_or(true) {
-            _ = ring.signal_used_queue();
+            let _ = ring.signal_used_queue();
         }
-        Some(())
+        true
     }
 
+    /// Waits for the save or load in progress, and applies a loaded state to the view.
     fn finish_transfer(&self) -> Result<()> {
-        let Some(thread) = lock(&self.transfer).take() else { return Ok(()) };
+        let Some(thread) = self.transfer.lock().take() else { return Ok(()) };
         let result = thread.join().unwrap_or_else(|_| Err(io::Error::other("its thread panicked")));
         let loaded = result.context("transfer the exporter's state")?;
-        loaded.map_or(Ok(()), |state| self.view.restore(&state))
+        if let Some(state) = loaded {
+            self.view.restore(&state)?;
+        }
+        Ok(())
     }
 }
 
-impl VhostUserBackend for Device {
+impl VhostUserBackend for FsDevice {
     type Bitmap = BitmapMmapRegion;
-    type Vring = Ring;
+    type Vring = Virtqueue;
 
     fn num_queues(&self) -> usize {
-        QUEUES
+        QUEUE_COUNT
     }
 
     fn max_queue_size(&self) -> usize {
         MAX_QUEUE_SIZE
     }
 
-    /// With indirect descriptors a read of many pages takes one slot. Event indices spare the guest
-    /// kicks and interrupts. QEMU blocks migration unless the back end offers LOG_ALL.
+    /// With indirect descriptors, a read of many pages takes only one slot of the queue. Event
+    /// indices reduce the number of kicks and interrupts. QEMU refuses to migrate a guest without
+    /// LOG_ALL.
     fn features(&self) -> u64 {
         let vhost = VhostUserVirtioFeatures::PROTOCOL_FEATURES | VhostUserVirtioFeatures::LOG_ALL;
         1 << VIRTIO_F_VERSION_1
@@ -170,27 +193,41 @@ impl VhostUserBackend for Device {
             | VhostUserProtocolFeatures::DEVICE_STATE
     }
 
-    /// Each ring knows this by itself.
+    /// The library also tells each queue, which is where the setting is needed.
     fn set_event_idx(&self, _enabled: bool) {}
 
-    /// `self.memory` is a handle on the same map, which the library has already replaced.
-    fn update_memory(&self, _memory: Memory) -> io::Result<()> {
+    /// Nothing needs to be done, because `self.memory` shares the mapping that the library has
+    /// replaced.
+    fn update_memory(&self, _memory: SharedGuestRam) -> io::Result<()> {
         Ok(())
     }
 
-    /// An error ends the worker, so nothing that the guest does may cause one.
-    fn handle_event(&self, event: u16, _: EventSet, rings: &[Ring], _: usize) -> io::Result<()> {
+    /// An error ends the worker thread, so nothing that the guest does may cause one.
+    fn handle_event(
+        &self,
+        event: u16,
+        _: EventSet,
+        rings: &[Virtqueue],
+        _: usize,
+    ) -> io::Result<()> {
         match event {
-            STOP => Err(io::ErrorKind::Interrupted.into()),
-            GO_ON => {
-                self.go_on.read()?;
-                rings.iter().try_for_each(|ring| self.take_turn(ring))
+            STOP_EVENT => Err(io::ErrorKind::Interrupted.into()),
+            CONTINUE_EVENT => {
+                self.continue_event.read()?;
+                for ring in rings {
+                    self.process_batch(ring)?;
+                }
+                Ok(())
             }
-            queue => rings.get(usize::from(queue)).map_or(Ok(()), |ring| self.take_turn(ring)),
+            queue_index => match rings.get(usize::from(queue_index)) {
+                Some(ring) => self.process_batch(ring),
+                None => Ok(()),
+            },
         }
     }
 
-    /// QEMU turns to its end of the pipe only after our reply, so the transfer needs a thread.
+    /// QEMU uses its end of the pipe only after this call has returned, so the transfer needs a
+    /// thread.
     fn set_device_state_fd(
         &self,
         direction: VhostTransferStateDirection,
@@ -205,14 +242,14 @@ impl VhostUserBackend for Device {
             }
             VhostTransferStateDirection::LOAD => thread.spawn(move || {
                 let mut state = Vec::new();
-                pipe.take(MAX_STATE).read_to_end(&mut state).map(|_| Some(state))
+                pipe.take(MAX_STATE_SIZE).read_to_end(&mut state).map(|_| Some(state))
             }),
         };
-        *lock(&self.transfer) = Some(transfer?);
+        *self.transfer.lock() = Some(transfer?);
         Ok(None)
     }
 
     fn check_device_state(&self) -> io::Result<()> {
-        self.finish_transfer().map_err(|error| self.view.fail(error).into())
+        self.finish_transfer().map_err(|error| self.view.record_error(error).into())
     }
 }

@@ -1,8 +1,9 @@
-//! Passes vhost-user control messages between QEMU and `vhost-user-backend`.
+//! Passes vhost-user control messages between QEMU and the `vhost-user-backend` library.
 //!
-//! That library keeps its connection to itself and serves until the peer hangs up, so a stuck QEMU
-//! would pin its threads and the guest's memory. With this relay as its peer, we can hang up. The
-//! guest's requests travel through shared memory, not through here.
+//! The library does not expose its connection, and serves until its peer disconnects. A stuck QEMU
+//! would therefore keep the library's threads and the guest's memory alive. With this relay in
+//! between, the exporter can disconnect both sides. The guest's requests use shared memory, and
+//! bypass the relay.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
@@ -18,28 +19,35 @@ use rustix::net::{
 };
 use vhost::vhost_user::message::{MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE};
 
-/// Request, flags and the size of the body: 32 bits each.
-const HEADER: usize = 12;
+/// A message's header has three 32-bit fields: the request, the flags and the size of the body.
+const HEADER_SIZE: usize = 12;
+/// The size of the ancillary data for the most file descriptors that a message can carry.
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_ATTACHED_FD_ENTRIES));
 
-/// Returns when either side has hung up, having hung up on the other.
-pub(super) fn run(front: &UnixStream, back: &UnixStream) -> io::Result<()> {
-    let pump = |from: &UnixStream, to: &UnixStream| {
-        while receive(from).and_then(|(message, files)| send(to, &message, &files)).is_ok() {}
-        _ = from.shutdown(Shutdown::Both);
-        _ = to.shutdown(Shutdown::Both);
+/// Relays messages in both directions. When either side disconnects, this disconnects the other
+/// side and returns.
+pub(super) fn run(qemu: &UnixStream, backend: &UnixStream) -> io::Result<()> {
+    let forward = |from: &UnixStream, to: &UnixStream| {
+        while let Ok((message, files)) = receive(from) {
+            if send(to, &message, &files).is_err() {
+                break;
+            }
+        }
+        let _ = from.shutdown(Shutdown::Both);
+        let _ = to.shutdown(Shutdown::Both);
     };
     thread::scope(|scope| {
-        let replies = thread::Builder::new().name("virtio-fs".into());
-        replies.spawn_scoped(scope, || pump(back, front))?;
-        pump(front, back);
+        let reply_thread = thread::Builder::new().name("virtio-fs".into());
+        reply_thread.spawn_scoped(scope, || forward(backend, qemu))?;
+        forward(qemu, backend);
         Ok(())
     })
 }
 
-/// Takes exactly one message: a longer read could pick up the descriptors of the next.
+/// Receives one message and its file descriptors. It reads exactly the message's bytes, because a
+/// longer read could consume the descriptors of the next message.
 fn receive(mut from: &UnixStream) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-    let mut header = [0; HEADER];
+    let mut header = [0; HEADER_SIZE];
     let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {
@@ -52,14 +60,13 @@ fn receive(mut from: &UnixStream) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
         }
     }
     from.read_exact(&mut header[received.bytes..])?;
-    let [.., a, b, c, d] = header;
-    let size = u32::from_ne_bytes([a, b, c, d]) as usize;
+    let size = u32::from_ne_bytes(*header.last_chunk().expect("the header has 12 bytes")) as usize;
     if size > MAX_MSG_SIZE {
         return Err(io::ErrorKind::InvalidData.into());
     }
     let mut message = header.to_vec();
-    message.resize(HEADER + size, 0);
-    from.read_exact(&mut message[HEADER..])?;
+    message.resize(HEADER_SIZE + size, 0);
+    from.read_exact(&mut message[HEADER_SIZE..])?;
     Ok((message, files))
 }
 
@@ -74,6 +81,7 @@ fn send(to: &UnixStream, mut message: &[u8], files: &[OwnedFd]) -> io::Result<()
         let parts = [IoSlice::new(message)];
         let sent = retry_on_intr(|| sendmsg(to, &parts, &mut control, SendFlags::NOSIGNAL))?;
         message = &message[sent..];
+        // The descriptors are sent only with the first part.
         control.clear();
     }
     Ok(())

@@ -1,4 +1,12 @@
-//! The text of a `.drv` file.
+//! Writes and parses ATerm, the text format of `.drv` files:
+//!
+//! ```text
+//! Derive([OUTPUTS],[INPUT DERIVATIONS],[INPUT SOURCES],SYSTEM,BUILDER,[ARGS],[ENV])
+//! ```
+//!
+//! The text is hashed, so it must be byte for byte what Nix writes.
+
+use std::collections::BTreeSet;
 
 use bstr::{BString, ByteSlice};
 
@@ -8,21 +16,23 @@ use crate::{
     nixbase32,
 };
 
-/// How the text names an input derivation.
-pub(super) enum Input<'a> {
+/// How an input derivation is identified in the text: by its path in a `.drv` file, and by its hash
+/// modulo in the text from which output paths are computed.
+pub(super) enum InputName<'a> {
     Path(&'a StorePath),
-    Modulo(&'a [u8; 32]),
+    HashModulo(&'a [u8; 32]),
 }
 
 impl Derivation {
+    /// Returns the contents of the derivation's `.drv` file.
     pub fn to_aterm(&self) -> Vec<u8> {
         let inputs = self.input_derivations.iter();
-        self.write(inputs.map(|(path, outputs)| (Input::Path(path), outputs)))
+        self.to_aterm_with_inputs(inputs.map(|(path, outputs)| (InputName::Path(path), outputs)))
     }
 
-    /// Reads the text of the derivation at `path`.
+    /// Parses the contents of a `.drv` file. The derivation's name is taken from `path`.
     pub fn from_aterm(path: &StorePath, text: &[u8]) -> Result<Self> {
-        let mut parser = Parser { rest: text };
+        let mut parser = AtermParser { rest: text };
         let name = path.name().strip_suffix(".drv");
         name.and_then(|name| parser.derivation(name)).ok_or_else(|| {
             let offset = text.len() - parser.rest.len();
@@ -30,21 +40,21 @@ impl Derivation {
         })
     }
 
-    /// Writes the text with `inputs` in the place of the input derivations.
-    pub(super) fn write<'a>(
+    /// Like [`Self::to_aterm`], but writes `inputs` instead of the derivation's input derivations.
+    pub(super) fn to_aterm_with_inputs<'a>(
         &self,
-        inputs: impl Iterator<Item = (Input<'a>, impl IntoIterator<Item = &'a String>)>,
+        inputs: impl Iterator<Item = (InputName<'a>, impl IntoIterator<Item = &'a String>)>,
     ) -> Vec<u8> {
         let size: usize = self.env.iter().map(|(name, value)| name.len() + value.len() + 8).sum();
-        let mut out = Writer(Vec::with_capacity(size + 1024));
+        let mut out = AtermWriter(Vec::with_capacity(size + 1024));
         out.raw("Derive(").list(&self.outputs, |out, (name, output)| {
-            out.raw("(").verbatim(name).raw(",");
+            out.raw("(").quoted(name).raw(",");
             match self.output_path(name) {
                 Ok(Some(path)) => out.path(&path).raw(","),
-                _ => out.verbatim("").raw(","),
+                _ => out.quoted("").raw(","),
             };
             let (kind, digest) = match output {
-                Output::InputAddressed(_) | Output::Deferred => Default::default(),
+                Output::InputAddressed(_) | Output::Deferred => (String::new(), String::new()),
                 Output::Fixed(content) => {
                     let hash = content.hash();
                     let kind = method_and_algorithm(content.method(), hash.algorithm());
@@ -54,17 +64,19 @@ impl Derivation {
                     (method_and_algorithm(*method, *algorithm), String::new())
                 }
             };
-            out.verbatim(kind).raw(",").verbatim(digest).raw(")")
+            out.quoted(kind).raw(",").quoted(digest).raw(")")
         });
         out.raw(",").list(inputs, |out, (input, outputs)| {
             match input {
-                Input::Path(path) => out.raw("(").path(path),
-                Input::Modulo(hash) => out.raw("(").verbatim(hash.map(hex_pair).as_flattened()),
+                InputName::Path(path) => out.raw("(").path(path),
+                InputName::HashModulo(hash) => {
+                    out.raw("(").quoted(hash.map(hex_pair).as_flattened())
+                }
             };
-            out.raw(",").list(outputs, Writer::verbatim).raw(")")
+            out.raw(",").list(outputs, AtermWriter::quoted).raw(")")
         });
-        out.raw(",").list(&self.input_sources, Writer::path);
-        out.raw(",").verbatim(&self.system).raw(",").escaped(&self.builder);
+        out.raw(",").list(&self.input_sources, AtermWriter::path);
+        out.raw(",").quoted(&self.system).raw(",").escaped(&self.builder);
         out.raw(",").list(&self.args, |out, arg| out.escaped(arg));
         out.raw(",").list(&self.env, |out, (name, value)| {
             out.raw("(").escaped(name).raw(",").escaped(value).raw(")")
@@ -74,15 +86,19 @@ impl Derivation {
     }
 }
 
-const METHODS: [(&str, ContentAddressMethod); 4] = [
+/// The prefix with which each content address method is written before a hash algorithm. The empty
+/// prefix matches everything, so it must come last.
+const METHOD_PREFIXES: [(&str, ContentAddressMethod); 4] = [
     ("r:", ContentAddressMethod::Nar),
     ("text:", ContentAddressMethod::Text),
     ("git:", ContentAddressMethod::Git),
     ("", ContentAddressMethod::Flat),
 ];
 
+/// Returns a string such as `r:sha256`.
 pub(super) fn method_and_algorithm(method: ContentAddressMethod, hash: HashAlgorithm) -> String {
-    let prefix = METHODS.iter().find(|(_, known)| *known == method).map_or("", |found| found.0);
+    let prefix =
+        METHOD_PREFIXES.iter().find(|(_, known)| *known == method).map_or("", |(prefix, _)| prefix);
     format!("{prefix}{hash}")
 }
 
@@ -94,16 +110,17 @@ fn hex_pair(byte: u8) -> [u8; 2] {
     [byte >> 4, byte & 15].map(|nibble| b"0123456789abcdef"[usize::from(nibble)])
 }
 
-struct Writer(Vec<u8>);
+struct AtermWriter(Vec<u8>);
 
-impl Writer {
+impl AtermWriter {
     fn raw(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
         self.0.extend_from_slice(text.as_ref());
         self
     }
 
-    /// Nix does not escape names, paths or the system.
-    fn verbatim(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
+    /// Writes a string in quotes without escaping it. Nix does that for names, paths and the
+    /// system.
+    fn quoted(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
         self.raw("\"").raw(text).raw("\"")
     }
 
@@ -112,12 +129,13 @@ impl Writer {
         self.raw("-").raw(path.name()).raw("\"")
     }
 
+    /// Writes a string in quotes, with backslash escapes.
     fn escaped(&mut self, text: &[u8]) -> &mut Self {
         self.raw("\"");
         for chunk in text.chunks(32) {
-            // Without an early exit, this test compiles to a few vector instructions.
-            let special = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b'\\');
-            if !chunk.iter().fold(false, |any, &byte| any | special(byte)) {
+            // Because nothing here short-circuits, the test compiles to a few vector instructions.
+            let may_need_escape = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b'\\');
+            if !chunk.iter().fold(false, |any, &byte| any | may_need_escape(byte)) {
                 self.raw(chunk);
                 continue;
             }
@@ -141,46 +159,66 @@ impl Writer {
     ) -> &mut Self {
         self.raw("[");
         for (index, item) in items.into_iter().enumerate() {
-            write(self.raw(if index > 0 { "," } else { "" }), item);
+            if index > 0 {
+                self.raw(",");
+            }
+            write(self, item);
         }
         self.raw("]")
     }
 }
 
-struct Parser<'a> {
+/// A recursive-descent parser. Each method returns `None` on a syntax error.
+struct AtermParser<'a> {
+    /// The text that has not been parsed yet.
     rest: &'a [u8],
 }
 
-impl Parser<'_> {
+impl AtermParser<'_> {
     fn derivation(&mut self, name: &str) -> Option<Derivation> {
         let derivation = Derivation {
             name: name.to_owned(),
-            outputs: self.skip("Derive(")?.list(Self::output)?,
-            input_derivations: self.skip(",")?.list(|p| {
-                let input = (p.skip("(")?.path()?, p.skip(",")?.list(Self::text)?);
-                p.skip(")").map(|_| input)
-            })?,
-            input_sources: self.skip(",")?.list(Self::path)?,
-            system: self.skip(",")?.bytes()?,
-            builder: self.skip(",")?.bytes()?,
-            args: self.skip(",")?.list(Self::bytes)?,
-            env: self.skip(",")?.list(|p| {
-                let variable = (p.skip("(")?.bytes()?, p.skip(",")?.bytes()?);
-                p.skip(")").map(|_| variable)
-            })?,
+            outputs: self.expect("Derive(")?.list(Self::output)?,
+            input_derivations: self.expect(",")?.list(Self::input_derivation)?,
+            input_sources: self.expect(",")?.list(Self::path)?,
+            system: self.expect(",")?.bytes()?,
+            builder: self.expect(",")?.bytes()?,
+            args: self.expect(",")?.list(Self::bytes)?,
+            env: self.expect(",")?.list(Self::variable)?,
         };
-        self.skip(")")?.rest.is_empty().then_some(derivation)
+        self.expect(")")?;
+        self.rest.is_empty().then_some(derivation)
     }
 
+    fn input_derivation(&mut self) -> Option<(StorePath, BTreeSet<String>)> {
+        let path = self.expect("(")?.path()?;
+        let outputs = self.expect(",")?.list(Self::text)?;
+        self.expect(")")?;
+        Some((path, outputs))
+    }
+
+    fn variable(&mut self) -> Option<(BString, BString)> {
+        let name = self.expect("(")?.bytes()?;
+        let value = self.expect(",")?.bytes()?;
+        self.expect(")")?;
+        Some((name, value))
+    }
+
+    /// Parses `(NAME,PATH,METHOD AND ALGORITHM,HASH)`. The fields that are empty decide the kind of
+    /// output.
     fn output(&mut self) -> Option<(String, Output)> {
-        let (name, path) = (self.skip("(")?.text()?, self.skip(",")?.text()?);
-        let (kind, digest) = (self.skip(",")?.text()?, self.skip(",")?.text()?);
-        self.skip(")")?;
+        let name = self.expect("(")?.text()?;
+        let path = self.expect(",")?.text()?;
+        let kind = self.expect(",")?.text()?;
+        let digest = self.expect(",")?.text()?;
+        self.expect(")")?;
         if kind.is_empty() {
-            let known = || path.parse().ok().map(Output::InputAddressed);
-            return Some((name, if path.is_empty() { Output::Deferred } else { known()? }));
+            if path.is_empty() {
+                return Some((name, Output::Deferred));
+            }
+            return Some((name, Output::InputAddressed(path.parse().ok()?)));
         }
-        let (algorithm, method) = METHODS
+        let (algorithm, method) = METHOD_PREFIXES
             .iter()
             .find_map(|(prefix, method)| Some((kind.strip_prefix(prefix)?, *method)))?;
         let algorithm = algorithm.parse().ok()?;
@@ -192,25 +230,30 @@ impl Parser<'_> {
         Some((name, Output::Fixed(content)))
     }
 
-    fn skip(&mut self, expected: &str) -> Option<&mut Self> {
+    /// Consumes `expected`. If the text continues with anything else, nothing is consumed.
+    fn expect(&mut self, expected: &str) -> Option<&mut Self> {
         self.rest = self.rest.strip_prefix(expected.as_bytes())?;
         Some(self)
     }
 
     fn list<T, C: FromIterator<T>>(
         &mut self,
-        mut item: impl FnMut(&mut Self) -> Option<T>,
+        mut parse_item: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<C> {
-        self.skip("[")?;
+        self.expect("[")?;
         let mut items = Vec::new();
-        while self.skip("]").is_none() {
-            items.push(item(self.skip(if items.is_empty() { "" } else { "," })?)?);
+        while self.expect("]").is_none() {
+            if !items.is_empty() {
+                self.expect(",")?;
+            }
+            items.push(parse_item(self)?);
         }
         Some(items.into_iter().collect())
     }
 
+    /// Parses a quoted string, and undoes its escapes.
     fn bytes(&mut self) -> Option<BString> {
-        self.skip("\"")?;
+        self.expect("\"")?;
         let mut bytes = Vec::new();
         loop {
             let (plain, rest) = self.rest.split_at(self.rest.find_byteset(b"\"\\")?);

@@ -1,4 +1,4 @@
-//! Reaches files whose paths are longer than the kernel takes.
+//! Gives access to files whose paths are longer than `PATH_MAX`, which the kernel refuses.
 
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -8,40 +8,49 @@ use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::{Context, Result};
 
-/// `PATH_MAX`, less room for the prefix and for one more name.
-const LONGEST: usize = 4096 - 2 * 256;
+/// `PATH_MAX`, minus room for the `/proc` prefix and for one more file name that a caller may join.
+const MAX_LENGTH: usize = 4096 - 2 * 256;
 
-/// A path that the kernel takes. It may start at an open folder, and lasts as long as this does.
+/// A path that is short enough for the kernel. A longer path is replaced by `/proc/self/fd/N/REST`,
+/// where `N` is an open directory above the file. So the path is valid only while this value lives.
 pub struct Short {
     path: PathBuf,
-    _folder: Option<OwnedFd>,
+    _ancestor: Option<OwnedFd>,
 }
 
 impl Short {
-    /// The folders above `path` have to exist.
+    /// Shortens `path` if necessary. The directories above `path` must exist.
     pub fn new(path: PathBuf) -> Result<Self> {
-        if path.as_os_str().len() <= LONGEST {
+        if path.as_os_str().len() <= MAX_LENGTH {
             return Ok(path.into());
         }
-        let (mut folder, mut rest) = (None::<OwnedFd>, PathBuf::new());
+        let mut ancestor: Option<OwnedFd> = None;
+        // The part of the path below `ancestor`.
+        let mut rest = PathBuf::new();
         for name in &path {
-            if rest.as_os_str().len() + name.len() >= LONGEST {
-                let start = folder.as_ref().map_or(CWD, AsFd::as_fd);
+            if rest.as_os_str().len() + name.len() >= MAX_LENGTH {
+                let base = ancestor.as_ref().map_or(CWD, AsFd::as_fd);
                 let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-                let next = rustix::fs::openat(start, &rest, flags, Mode::empty());
-                folder = Some(next.path_context("open", &rest)?);
+                let opened = rustix::fs::openat(base, &rest, flags, Mode::empty());
+                ancestor = Some(opened.path_context("open", &rest)?);
                 rest.clear();
             }
             rest.push(name);
         }
-        let start = folder.as_ref().map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd()));
-        Ok(Self { path: Path::new(&start.unwrap_or_default()).join(rest), _folder: folder })
+        let path = match &ancestor {
+            Some(ancestor) => {
+                Path::new(&format!("/proc/self/fd/{}", ancestor.as_raw_fd())).join(rest)
+            }
+            None => rest,
+        };
+        Ok(Self { path, _ancestor: ancestor })
     }
 }
 
+/// Wraps a path that is known to be short enough.
 impl From<PathBuf> for Short {
     fn from(path: PathBuf) -> Self {
-        Self { path, _folder: None }
+        Self { path, _ancestor: None }
     }
 }
 

@@ -39,8 +39,8 @@ impl<'a> GcRoots<'a> {
         Self { store }
     }
 
-    /// Creates a symlink at `link` to the object `path`. The object is kept alive for as long as the
-    /// symlink points to it. An existing symlink is replaced, but any other file is an error.
+    /// Creates a symlink at `link` to the object `path`. The object is kept alive for as long as
+    /// the symlink points to it. An existing symlink is replaced, but any other file is an error.
     pub fn add_link(&self, link: &Path, path: &StorePath) -> Result<()> {
         Self::check_link(link)?;
         let link = std::path::absolute(link).path_context("create", link)?;

@@ -1,7 +1,7 @@
 //! Deletes the files that no record accounts for.
 //!
-//! The garbage collector removes an object by removing its record. The object's files, blobs, log and
-//! realisations are then *leftovers*, just like the files that a crash leaves without a record.
+//! The garbage collector removes an object by removing its record. The object's files, blobs, log
+//! and realisations are then *leftovers*, just like the files that a crash leaves without a record.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -24,7 +24,8 @@ const DELETIONS_PER_LOCK: usize = 256;
 const PER_OBJECT_DIRECTORIES: [&str; 5] =
     [OBJECTS, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES, LOGS, IGNORED];
 
-/// Deletes the blobs that no object in `inventory` uses. The caller must hold the registration lock.
+/// Deletes the blobs that no object in `inventory` uses. The caller must hold the registration
+/// lock.
 pub(super) fn remove_unused_blobs(store: &Store, inventory: &Inventory) -> Result<()> {
     unused_blobs(store, inventory)?.par_iter().try_for_each(|blob| files::remove(blob))
 }

@@ -87,7 +87,8 @@ fn compressor<W: Write>(output: W) -> io::Result<zstd::Encoder<'static, W>> {
     Ok(encoder)
 }
 
-/// Appends a blob, and checks its hash on the way. If the blob is damaged, the error names `object`.
+/// Appends a blob, and checks its hash on the way. If the blob is damaged, the error names
+/// `object`.
 fn append_blob(
     archive: &mut tar::Builder<impl Write>,
     store: &Store,

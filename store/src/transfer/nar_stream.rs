@@ -122,7 +122,7 @@ pub fn unpack_nar(store: &Store, claim: &Claim, input: impl Read) -> Result<Arri
     info.references = claim.references.clone();
     info.deriver = claim.deriver.clone();
     if address.is_some() && !info_matches_contents(&info, &contents) {
-        return Err(Error::failure("its contents do not match its content address")
+        return Err(Error::failure("its contents do not have its content address")
             .with_kind(ErrorKind::HashMismatch));
     }
     Ok(Arrival { claim: claim.clone(), object: StagedObject { info, contents }, scratch })

@@ -1,3 +1,5 @@
+//! Tests of writing, parsing and resolving derivations.
+
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
@@ -10,6 +12,7 @@ fn path(byte: u8, name: &str) -> StorePath {
     StorePath::from_parts([byte; 20], name).unwrap()
 }
 
+/// Returns a derivation that has every kind of output, and `text` in each free-form field.
 fn derivation(text: Vec<u8>) -> Derivation {
     let outputs = [
         ("a", Output::InputAddressed(path(1, "x"))),
@@ -30,19 +33,20 @@ fn derivation(text: Vec<u8>) -> Derivation {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(256))]
+    #![proptest_config(crate::fixed_seed(256))]
 
     #[test]
-    fn any_bytes_survive_the_text_and_no_cut_text_is_taken(text: Vec<u8>, cut: prop::sample::Index) {
-        let (derivation, at) = (derivation(text), path(0, "x.drv"));
+    fn aterm_round_trips_and_is_refused_if_truncated(text: Vec<u8>, cut: prop::sample::Index) {
+        let derivation = derivation(text);
+        let drv_path = path(0, "x.drv");
         let aterm = derivation.to_aterm();
-        prop_assert_eq!(Derivation::from_aterm(&at, &aterm).unwrap(), derivation);
-        prop_assert!(Derivation::from_aterm(&at, &aterm[..cut.index(aterm.len())]).is_err());
+        prop_assert_eq!(Derivation::from_aterm(&drv_path, &aterm).unwrap(), derivation);
+        prop_assert!(Derivation::from_aterm(&drv_path, &aterm[..cut.index(aterm.len())]).is_err());
     }
 }
 
 #[test]
-fn resolving_puts_paths_in_the_place_of_placeholders() {
+fn resolving_replaces_placeholders_with_paths() {
     let [dev, out] = ["dev", "out"].map(|output| upstream_placeholder(&path(2, "y.drv"), output));
     let resolved = derivation(format!("/{dev}/include:{out}{out}").into());
     let resolved = resolved.resolve(|_, output| Ok(path(9, output))).unwrap();

@@ -1,28 +1,30 @@
-//! The store on real folders.
+//! Tests of the store's public API, with real stores in temporary directories.
 
+mod cache;
 mod derivations;
-mod model;
+mod extreme_trees;
+mod gc_model;
 mod objects;
-mod odd_trees;
-mod released;
-mod roots;
+mod old_releases;
+mod repair;
+mod rootfs;
 mod transfer;
 
 use std::ops::Deref;
 
 use proptest::test_runner::{Config, RngSeed};
-use store_core::{Store, files};
+use store_core::{Store, Verifier, files};
 
-/// A store in a temporary folder.
-struct Temporary(Store);
+/// A store in a temporary directory, which is removed when this value is dropped.
+struct TemporaryStore(Store);
 
-impl Temporary {
+impl TemporaryStore {
     fn new() -> Self {
         Self(Store::open(&tempfile::tempdir().unwrap().keep()).unwrap())
     }
 }
 
-impl Deref for Temporary {
+impl Deref for TemporaryStore {
     type Target = Store;
 
     fn deref(&self) -> &Store {
@@ -30,12 +32,18 @@ impl Deref for Temporary {
     }
 }
 
-impl Drop for Temporary {
+impl Drop for TemporaryStore {
     fn drop(&mut self) {
         files::remove(self.0.root()).unwrap();
     }
 }
 
-fn seeded(cases: u32) -> Config {
+#[track_caller]
+fn assert_undamaged(store: &Store) {
+    assert_eq!(Verifier::new(store).verify(&store.paths().unwrap(), || ()).unwrap(), []);
+}
+
+/// Returns a configuration with which a property test runs the same `cases` cases every time.
+fn fixed_seed(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

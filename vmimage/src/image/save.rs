@@ -1,7 +1,8 @@
-//! Writes an image: finds which pages are new, and packs those.
+//! Saves a machine's RAM and disks as an image: hashes their pages, finds the pages that earlier
+//! snapshots already contain, and compresses the rest into a new pack. `image.rs` defines the
+//! terms.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
@@ -9,166 +10,216 @@ use std::os::unix::fs::FileExt;
 use rayon::prelude::*;
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
-use store_core::{Context, Result};
+use store_core::{Context, Result, Store};
 use twox_hash::XxHash3_128;
 
-use super::{FRAME, Image, Index, PAGE, Pack, Place, Run, Volume};
-use super::{hashes_file, index_file, pack_file};
-use crate::snapshot::LEVEL;
+use super::{
+    Extent, Image, ImageIndex, PAGE_SIZE, PAGES_PER_FRAME, Pack, PageLocation, VolumeIndex,
+    hashes_file, index_file, pack_file,
+};
+use crate::snapshot::COMPRESSION_LEVEL;
 use crate::{Draft, Snapshot};
 
-/// So many frames are compressed side by side, and held in memory.
-const BATCH: usize = 64;
-/// So many pages are read at once, and are still in the processor's cache when they are hashed.
-const PIECE: usize = 32;
+/// This many frames are compressed in parallel, and held in memory until they are written.
+const FRAMES_PER_BATCH: usize = 64;
+/// This many pages are read at once. They are then still in the CPU's cache when they are hashed.
+const PAGES_PER_READ: usize = 32;
 
-/// It need not withstand a guest that looks for collisions: that could spoil only its own pages.
-type Hash = [u8; 16];
+/// The XXH3-128 of a page. The hash need not be cryptographic, because a guest that crafts a
+/// collision can corrupt only its own pages.
+type PageHash = [u8; 16];
 
-/// A page that is not zero.
+/// The location of each distinct page of the image, or `None` while it has not been given one.
+type PageLocations = HashMap<PageHash, Option<PageLocation>>;
+
+/// A page of a volume that is not all zeros.
 struct Page {
     volume: usize,
     number: u64,
-    hash: Hash,
+    hash: PageHash,
 }
 
-/// A pack of an earlier image.
-struct Inherited {
-    home: Snapshot,
+/// Consecutive pages of a volume that are read together.
+struct PageRange {
+    volume: usize,
+    first_page: u64,
+    page_count: usize,
+}
+
+/// A pack that the base image uses.
+struct BasePack {
+    snapshot: Snapshot,
     pack: Pack,
-    hashes: Vec<Hash>,
+    /// The hash of each page in the pack.
+    hashes: Vec<PageHash>,
 }
 
 impl Draft<'_> {
-    /// Nothing may write to the volumes meanwhile. `base` is the image that they were last
-    /// restored from or saved to.
+    /// Saves `volumes` as the image `name`. Nothing may write to the volumes during the call.
+    ///
+    /// `base` is the image that the volumes were last restored from or saved to. Its pages are
+    /// reused.
     pub fn add_image(&self, name: &str, volumes: &[File], base: Option<&Image>) -> Result<()> {
-        let pages = scan(volumes).context("save a machine")?;
-        // Without its base, the image is only larger.
-        let inherited = base.and_then(|base| self.inherit(base).ok()).unwrap_or_default();
-        let mut places: HashMap<Hash, Option<Place>> =
-            pages.iter().map(|page| (page.hash, None)).collect();
-        let mut index = Index::default();
-        for Inherited { home, pack, hashes } in inherited {
-            if reuse(index.packs.len() as u32, &hashes, &mut places) {
-                self.refer_to(&home);
-                index.packs.push(Pack { snapshot: Some(home.path.to_basename()), ..pack });
+        let pages = hash_pages(volumes).context("save a machine")?;
+        // If the base cannot be read, the new image is larger but still correct.
+        let base_packs =
+            base.and_then(|base| read_packs(self.store, base).ok()).unwrap_or_default();
+        let mut locations: PageLocations = pages.iter().map(|page| (page.hash, None)).collect();
+        let mut index = ImageIndex::default();
+        for BasePack { snapshot, pack, hashes } in base_packs {
+            if reuse_pages(index.packs.len() as u32, &hashes, &mut locations) {
+                self.add_reference(&snapshot);
+                index.packs.push(Pack { snapshot: Some(snapshot.path.to_basename()), ..pack });
             }
         }
 
-        let (own, mut new) = (index.packs.len() as u32, Vec::new());
         for volume in volumes {
             let size = volume.metadata().context("save a machine")?.len();
-            index.volumes.push(Volume { size, runs: Vec::new() });
+            index.volumes.push(VolumeIndex { size, extents: Vec::new() });
         }
+        let own_pack = index.packs.len() as u32;
+        let mut new_pages = Vec::new();
         for page in &pages {
-            let place = *places.entry(page.hash).or_default().get_or_insert_with(|| {
-                new.push(page);
-                Place { pack: own, slot: new.len() as u32 - 1 }
+            let location = *locations.entry(page.hash).or_default().get_or_insert_with(|| {
+                new_pages.push(page);
+                PageLocation { pack: own_pack, slot: new_pages.len() as u32 - 1 }
             });
-            index.volumes[page.volume].add(page.number, place);
+            index.volumes[page.volume].add_page(page.number, location);
         }
-        let file = self.create(&pack_file(name))?;
-        let ends = write_pack(file, volumes, &new).context("save a machine")?;
-        index.packs.push(Pack { snapshot: None, name: name.to_owned(), ends });
-        self.add(&hashes_file(name), &new.iter().map(|page| page.hash).collect::<Vec<_>>())?;
+
+        let file = self.create_file(&pack_file(name))?;
+        let frame_ends = write_pack(file, volumes, &new_pages).context("save a machine")?;
+        index.packs.push(Pack { snapshot: None, image_name: name.to_owned(), frame_ends });
+        let new_hashes: Vec<_> = new_pages.iter().map(|page| page.hash).collect();
+        self.add(&hashes_file(name), &new_hashes)?;
         self.add(&index_file(name), &index)
     }
-
-    fn inherit(&self, base: &Image) -> Result<Vec<Inherited>> {
-        let index: Index = base.snapshot.read(&index_file(&base.name))?;
-        let packs = index.packs.into_iter().map(|pack| {
-            let home = base.home_of(self.store, &pack)?;
-            Ok(Inherited { hashes: home.read(&hashes_file(&pack.name))?, home, pack })
-        });
-        packs.collect()
-    }
 }
 
-impl Volume {
-    fn add(&mut self, page: u64, place: Place) {
-        match self.runs.last_mut() {
-            Some(run)
-                if run.page + u64::from(run.length) == page
-                    && run.place.frame() == place.frame()
-                    && run.place.slot + run.length == place.slot =>
-            {
-                run.length += 1;
-            }
-            _ => self.runs.push(Run { page, place, length: 1 }),
+impl VolumeIndex {
+    /// Records the location of a page, by extending the last extent if possible.
+    fn add_page(&mut self, number: u64, location: PageLocation) {
+        if let Some(last) = self.extents.last_mut()
+            && last.first_page + u64::from(last.page_count) == number
+            && last.location.frame() == location.frame()
+            && last.location.slot + last.page_count == location.slot
+        {
+            last.page_count += 1;
+        } else {
+            self.extents.push(Extent { first_page: number, location, page_count: 1 });
         }
     }
 }
 
-/// Gives pages their places in an earlier pack, and says whether any got one. A frame is passed
-/// over if little of it is still wanted, since a restore has to unpack all of it.
-fn reuse(pack: u32, hashes: &[Hash], places: &mut HashMap<Hash, Option<Place>>) -> bool {
-    let mut is_used = false;
-    for (first, frame) in (0..).step_by(FRAME).zip(hashes.chunks(FRAME)) {
-        let wanted = frame.iter().filter(|hash| places.get(*hash) == Some(&None)).count();
-        if 3 * wanted >= frame.len() {
-            is_used = true;
-            for (slot, hash) in (first..).zip(frame) {
-                if let Entry::Occupied(place) = places.entry(*hash) {
-                    place.into_mut().get_or_insert(Place { pack, slot });
+fn read_packs(store: &Store, base: &Image) -> Result<Vec<BasePack>> {
+    let mut packs = Vec::new();
+    for pack in base.read_index()?.packs {
+        let snapshot = base.snapshot_containing(store, &pack)?;
+        let hashes = snapshot.read(&hashes_file(&pack.image_name))?;
+        packs.push(BasePack { snapshot, pack, hashes });
+    }
+    Ok(packs)
+}
+
+/// Assigns locations in an earlier pack to the pages that have none yet. `hashes` lists the pages
+/// of that pack. Returns whether any page was assigned a location.
+///
+/// A frame is used only if at least a third of its pages are needed, because a restore has to
+/// decompress the whole frame.
+fn reuse_pages(pack: u32, hashes: &[PageHash], locations: &mut PageLocations) -> bool {
+    let mut is_pack_used = false;
+    for (first_slot, frame) in (0..).step_by(PAGES_PER_FRAME).zip(hashes.chunks(PAGES_PER_FRAME)) {
+        let needed = frame.iter().filter(|hash| locations.get(*hash) == Some(&None)).count();
+        if 3 * needed < frame.len() {
+            continue;
+        }
+        is_pack_used = true;
+        for (slot, hash) in (first_slot..).zip(frame) {
+            if let Some(location) = locations.get_mut(hash) {
+                location.get_or_insert(PageLocation { pack, slot });
+            }
+        }
+    }
+    is_pack_used
+}
+
+/// Hashes the pages that are not all zeros, and returns them in order.
+fn hash_pages(volumes: &[File]) -> io::Result<Vec<Page>> {
+    static ZERO_PAGE: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
+    let pages_by_range = data_ranges(volumes)?.into_par_iter().map_init(
+        || vec![0; PAGES_PER_READ * PAGE_SIZE],
+        |buffer, PageRange { volume, first_page, page_count }| {
+            let buffer = &mut buffer[..page_count * PAGE_SIZE];
+            volumes[volume].read_exact_at(buffer, first_page * PAGE_SIZE as u64)?;
+            let mut pages = Vec::new();
+            for (number, bytes) in (first_page..).zip(buffer.chunks(PAGE_SIZE)) {
+                if bytes != ZERO_PAGE {
+                    let hash = XxHash3_128::oneshot(bytes).to_le_bytes();
+                    pages.push(Page { volume, number, hash });
                 }
             }
-        }
-    }
-    is_used
+            Ok(pages)
+        },
+    );
+    let pages_by_range: Vec<_> = pages_by_range.collect::<io::Result<_>>()?;
+    Ok(pages_by_range.into_iter().flatten().collect())
 }
 
-fn scan(volumes: &[File]) -> io::Result<Vec<Page>> {
-    static ZEROS: [u8; PAGE] = [0; PAGE];
-    let mut pieces = Vec::new();
+/// Returns the parts of `volumes` that are not holes, in ranges of up to [`PAGES_PER_READ`] pages.
+fn data_ranges(volumes: &[File]) -> io::Result<Vec<PageRange>> {
+    let mut ranges = Vec::new();
     for (volume, file) in volumes.iter().enumerate() {
-        let mut end = 0;
+        let mut end_page = 0;
         loop {
-            let start = match rustix::fs::seek(file, SeekFrom::Data(end * PAGE as u64)) {
+            let start = match rustix::fs::seek(file, SeekFrom::Data(end_page * PAGE_SIZE as u64)) {
+                // The rest of the file is a hole.
                 Err(Errno::NXIO) => break,
                 start => start?,
             };
-            end = rustix::fs::seek(file, SeekFrom::Hole(start))?.div_ceil(PAGE as u64);
-            let firsts = (start / PAGE as u64..end).step_by(PIECE);
-            pieces.extend(firsts.map(|first| (volume, first, PIECE.min((end - first) as usize))));
+            end_page = rustix::fs::seek(file, SeekFrom::Hole(start))?.div_ceil(PAGE_SIZE as u64);
+            for first_page in (start / PAGE_SIZE as u64..end_page).step_by(PAGES_PER_READ) {
+                let page_count = PAGES_PER_READ.min((end_page - first_page) as usize);
+                ranges.push(PageRange { volume, first_page, page_count });
+            }
         }
     }
-    let found = pieces.into_par_iter().map_init(
-        || vec![0; PIECE * PAGE],
-        |bytes, (volume, first, count)| {
-            let bytes = &mut bytes[..count * PAGE];
-            volumes[volume].read_exact_at(bytes, first * PAGE as u64)?;
-            let pages = (first..).zip(bytes.chunks(PAGE)).filter(|(_, page)| *page != ZEROS);
-            let hash = |page| XxHash3_128::oneshot(page).to_le_bytes();
-            Ok(pages.map(|(number, page)| Page { volume, number, hash: hash(page) }).collect())
-        },
-    );
-    Ok(found.collect::<io::Result<Vec<Vec<_>>>>()?.into_iter().flatten().collect())
+    Ok(ranges)
 }
 
-/// Returns where each frame ends.
+/// Compresses `pages` into `file`, and returns the offset at which each frame ends.
 fn write_pack(mut file: File, volumes: &[File], pages: &[&Page]) -> io::Result<Vec<u64>> {
-    let (mut ends, mut end) = (Vec::new(), 0);
-    for batch in pages.chunks(BATCH * FRAME) {
-        let frames = batch.par_chunks(FRAME).map_init(
+    let mut frame_ends = Vec::new();
+    let mut offset = 0;
+    for batch in pages.chunks(FRAMES_PER_BATCH * PAGES_PER_FRAME) {
+        let frames = batch.par_chunks(PAGES_PER_FRAME).map_init(
             || (zstd::bulk::Compressor::default(), Vec::new()),
-            |(encoder, bytes), frame| {
-                bytes.clear();
-                for run in frame.chunk_by(|a, b| (a.volume, a.number + 1) == (b.volume, b.number)) {
-                    let (start, Page { volume, number, .. }) = (bytes.len(), run[0]);
-                    bytes.resize(start + run.len() * PAGE, 0);
-                    volumes[*volume].read_exact_at(&mut bytes[start..], number * PAGE as u64)?;
-                }
-                encoder.set_compression_level(LEVEL)?;
-                encoder.include_checksum(true)?;
-                encoder.compress(bytes)
+            |(compressor, buffer), frame_pages| {
+                read_pages(volumes, frame_pages, buffer)?;
+                compressor.set_compression_level(COMPRESSION_LEVEL)?;
+                compressor.include_checksum(true)?;
+                compressor.compress(buffer)
             },
         );
         for frame in frames.collect::<io::Result<Vec<_>>>()? {
             file.write_all(&frame)?;
-            end += frame.len() as u64;
-            ends.push(end);
+            offset += frame.len() as u64;
+            frame_ends.push(offset);
         }
     }
-    Ok(ends)
+    Ok(frame_ends)
+}
+
+/// Replaces the contents of `buffer` with `pages`, using one read for each run of adjacent pages.
+fn read_pages(volumes: &[File], pages: &[&Page], buffer: &mut Vec<u8>) -> io::Result<()> {
+    buffer.clear();
+    for run in
+        pages.chunk_by(|page, next| page.volume == next.volume && page.number + 1 == next.number)
+    {
+        let start = buffer.len();
+        buffer.resize(start + run.len() * PAGE_SIZE, 0);
+        let first = run[0];
+        volumes[first.volume]
+            .read_exact_at(&mut buffer[start..], first.number * PAGE_SIZE as u64)?;
+    }
+    Ok(())
 }

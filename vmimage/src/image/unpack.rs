@@ -1,122 +1,150 @@
-//! Reads an image back into volumes.
+//! Restores a machine's RAM and disks from an image. `image.rs` defines the terms.
 //!
-//! Machines that are restored at one time mostly stem from the same snapshots. So whoever unpacks a
-//! frame writes its pages for all who wait for it.
+//! Machines that are restored at the same time mostly need the same frames, because they come from
+//! the same snapshots. So each restore registers its requests in one table for the whole process,
+//! and the thread that decompresses a frame writes its pages for every restore that waits for it.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
 use std::thread;
 
+use parking_lot::Mutex;
 use store_core::{Context, Error, Result, Store};
 
-use super::{FRAME, Image, Index, PAGE, Run, index_file, pack_file};
-use crate::held;
+use super::{Extent, FrameId, Image, ImageIndex, PAGE_SIZE, PAGES_PER_FRAME, pack_file};
 
-/// For one image. Each spends a third of its time in writing.
-const WRITERS: usize = 3;
+/// The number of threads that one restore starts. Writes to one file are serialised by the kernel,
+/// and each thread spends a third of its time writing, so more threads would only wait.
+const MAX_THREADS_PER_RESTORE: usize = 3;
 
-/// The frames that nobody has begun to unpack.
-static WANTED: Mutex<BTreeMap<Frame, Vec<Order>>> = Mutex::new(BTreeMap::new());
+/// The requests for each frame that no thread has started to decompress.
+static PENDING_REQUESTS: Mutex<BTreeMap<FrameRange, Vec<FrameRequest>>> =
+    Mutex::new(BTreeMap::new());
 
+/// The bytes of a pack file that contain one compressed frame.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Frame {
-    pack: Arc<Path>,
+struct FrameRange {
+    pack_path: Arc<Path>,
     start: u64,
     end: u64,
 }
 
-/// What one image wants of a frame.
-struct Order {
-    runs: Vec<(Arc<File>, Run)>,
-    outcome: Sender<Result<()>>,
+/// The pages that one restore needs from one frame.
+struct FrameRequest {
+    /// Each extent, with the volume to write it to.
+    extents: Vec<(Arc<File>, Extent)>,
+    result_sender: Sender<Result<()>>,
 }
 
+/// Decompresses frames, and reuses its buffers between them.
 #[derive(Default)]
-struct Unpacker {
-    decoder: zstd::bulk::Decompressor<'static>,
+struct FrameReader {
+    decompressor: zstd::bulk::Decompressor<'static>,
     compressed: Vec<u8>,
     pages: Vec<u8>,
 }
 
 impl Image {
-    /// Fills empty files with the volumes from number `first` on.
-    pub fn unpack(&self, store: &Store, first: usize, files: &[&File]) -> Result<()> {
-        let Index { packs, volumes } = self.snapshot.read(&index_file(&self.name))?;
-        let volumes = volumes.get(first..first + files.len());
-        let volumes = volumes.ok_or_else(|| Error::failure("it has other disks"))?;
-        let mut runs: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    /// Restores consecutive volumes, starting with number `first_volume`, into the empty `files`.
+    pub fn unpack(&self, store: &Store, first_volume: usize, files: &[&File]) -> Result<()> {
+        let ImageIndex { packs, volumes } = self.read_index()?;
+        let Some(volumes) = volumes.get(first_volume..first_volume + files.len()) else {
+            return Err(Error::failure("it has fewer disks than the machine"));
+        };
+        let mut extents_by_frame: BTreeMap<FrameId, Vec<_>> = BTreeMap::new();
         for (volume, file) in volumes.iter().zip(files) {
-            let file = file.set_len(volume.size).and_then(|()| file.try_clone());
-            let file = Arc::new(file.context("restore a machine")?);
-            for run in &volume.runs {
-                runs.entry(run.place.frame()).or_default().push((file.clone(), *run));
+            file.set_len(volume.size).context("restore a machine")?;
+            let file = Arc::new(file.try_clone().context("restore a machine")?);
+            for extent in &volume.extents {
+                let frame = extent.location.frame();
+                extents_by_frame.entry(frame).or_default().push((file.clone(), *extent));
             }
         }
-        let sources = packs.iter().map(|pack| {
-            let path = self.home_of(store, pack)?.folder.join(pack_file(&pack.name));
-            Ok((File::open(&path).path_context("read", &path)?, Arc::from(path)))
-        });
-        let sources: Vec<(File, Arc<Path>)> = sources.collect::<Result<_>>()?;
+        let mut pack_files: Vec<(File, Arc<Path>)> = Vec::new();
+        for pack in &packs {
+            let snapshot = self.snapshot_containing(store, pack)?;
+            let path = snapshot.directory.join(pack_file(&pack.image_name));
+            pack_files.push((File::open(&path).path_context("read", &path)?, path.into()));
+        }
 
-        let (sender, outcomes) = mpsc::channel();
-        let frames = runs.into_iter().map(|((pack, number), runs)| {
-            let ((source, path), ends) = (&sources[pack], &packs[pack].ends);
-            let start = number.checked_sub(1).map_or(0, |before| ends[before]);
-            let frame = Frame { pack: path.clone(), start, end: ends[number] };
-            let order = Order { runs, outcome: sender.clone() };
-            held(&WANTED).entry(frame.clone()).or_default().push(order);
-            (source, frame)
-        });
-        let frames: Vec<_> = frames.collect();
-        drop(sender);
-        unpack_those_left(&frames);
-        let outcomes = Vec::from_iter(outcomes);
-        assert_eq!(outcomes.len(), frames.len(), "unpacking does not panic");
-        outcomes.into_iter().collect()
+        let (result_sender, result_receiver) = mpsc::channel();
+        let mut frames = Vec::new();
+        for (FrameId { pack, frame }, extents) in extents_by_frame {
+            let (file, pack_path) = &pack_files[pack];
+            let frame_ends = &packs[pack].frame_ends;
+            let start = if frame == 0 { 0 } else { frame_ends[frame - 1] };
+            let range = FrameRange { pack_path: pack_path.clone(), start, end: frame_ends[frame] };
+            let request = FrameRequest { extents, result_sender: result_sender.clone() };
+            PENDING_REQUESTS.lock().entry(range.clone()).or_default().push(request);
+            frames.push((file, range));
+        }
+        drop(result_sender);
+        serve_pending_requests(&frames);
+        // This also waits for the frames that the threads of other restores have taken.
+        let results = Vec::from_iter(result_receiver);
+        assert_eq!(results.len(), frames.len(), "unpacking does not panic");
+        results.into_iter().collect()
     }
 }
 
-fn unpack_those_left(frames: &[(&File, Frame)]) {
-    let frames = Mutex::new(frames.iter());
-    let next = || held(&frames).find_map(|it| Some((it, held(&WANTED).remove(&it.1)?)));
+/// Decompresses those of `frames` that are still pending, and serves all requests for them. Each
+/// frame comes with its open pack file.
+fn serve_pending_requests(frames: &[(&File, FrameRange)]) {
+    let remaining = Mutex::new(frames.iter());
+    let take_next = || {
+        remaining.lock().find_map(|(file, range)| {
+            let requests = PENDING_REQUESTS.lock().remove(range)?;
+            Some((*file, range, requests))
+        })
+    };
     let work = || {
-        let mut unpacker = Unpacker::default();
-        while let Some(((source, frame), orders)) = next() {
-            let pages = unpacker.unpack(source, frame).path_context("read", &frame.pack);
-            for order in orders {
-                let _ = order.outcome.send(pages.clone().and_then(|it| order.fill(frame, it)));
+        let mut reader = FrameReader::default();
+        while let Some((file, range, requests)) = take_next() {
+            let pages = reader.read(file, range).path_context("read", &range.pack_path);
+            for request in requests {
+                let result = pages.clone().and_then(|pages| request.write_pages(range, pages));
+                let _ = request.result_sender.send(result);
             }
         }
     };
-    // Writers of one file wait for each other, so each machine brings threads of its own, and few.
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    thread::scope(|scope| (0..cores.min(WRITERS)).for_each(|_| drop(scope.spawn(work))));
+    thread::scope(|scope| {
+        for _ in 0..cores.min(MAX_THREADS_PER_RESTORE) {
+            scope.spawn(work);
+        }
+    });
 }
 
-impl Unpacker {
-    fn unpack(&mut self, source: &File, frame: &Frame) -> io::Result<&[u8]> {
-        self.compressed.resize((frame.end - frame.start) as usize, 0);
-        source.read_exact_at(&mut self.compressed, frame.start)?;
+impl FrameReader {
+    /// Returns the decompressed pages of a frame.
+    fn read(&mut self, pack: &File, range: &FrameRange) -> io::Result<&[u8]> {
+        self.compressed.resize((range.end - range.start) as usize, 0);
+        pack.read_exact_at(&mut self.compressed, range.start)?;
         self.pages.clear();
-        self.pages.reserve_exact(FRAME * PAGE);
-        self.decoder.decompress_to_buffer(&self.compressed, &mut self.pages)?;
+        self.pages.reserve_exact(PAGES_PER_FRAME * PAGE_SIZE);
+        self.decompressor.decompress_to_buffer(&self.compressed, &mut self.pages)?;
         Ok(&self.pages)
     }
 }
 
-impl Order {
-    fn fill(&self, frame: &Frame, pages: &[u8]) -> Result<()> {
-        self.runs.iter().try_for_each(|(file, run)| {
-            let start = run.place.slot as usize % FRAME * PAGE;
-            let bytes = pages.get(start..start + run.length as usize * PAGE);
-            let bytes = bytes.ok_or(io::Error::from(ErrorKind::UnexpectedEof));
-            file.write_all_at(bytes.path_context("read", &frame.pack)?, run.page * PAGE as u64)
-                .context("restore a machine")
-        })
+impl FrameRequest {
+    /// Writes the requested extents to their volumes. `pages` is the decompressed frame at `range`.
+    fn write_pages(&self, range: &FrameRange, pages: &[u8]) -> Result<()> {
+        for (volume, extent) in &self.extents {
+            let start = extent.location.slot as usize % PAGES_PER_FRAME * PAGE_SIZE;
+            let Some(bytes) = pages.get(start..start + extent.page_count as usize * PAGE_SIZE)
+            else {
+                let cause = io::Error::from(io::ErrorKind::UnexpectedEof);
+                return Err(cause).path_context("read", &range.pack_path);
+            };
+            let offset = extent.first_page * PAGE_SIZE as u64;
+            volume.write_all_at(bytes, offset).context("restore a machine")?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! Whether this host lets this user mount FUSE file systems, and what to do if not.
+//! Checks whether the current user can mount FUSE file systems on this host, and suggests a fix if
+//! not.
 
 use std::env;
 use std::fs::File;
@@ -14,45 +15,50 @@ const DEVICE: &str = "/dev/fuse";
 /// The setuid programs that mount for ordinary users, in the order in which `fuser` tries them.
 const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];
 
-/// Fails, naming the fix, if the host lacks something that a [`Mount`](super::Mount) needs.
+/// Fails if the host lacks something that a [`Mount`](super::Mount) needs. The error's hint has the
+/// fix.
 pub fn check_fuse() -> Result<()> {
-    // Even `fusermount3` opens the device with its caller's rights.
+    // Even `fusermount3` opens the device with its caller's permissions.
     if let Err(cause) = File::options().read(true).write(true).open(DEVICE) {
         let hint = match cause.raw_os_error().map(rustix::io::Errno::from_raw_os_error) {
             Some(rustix::io::Errno::ACCESS) => "as root, run `chmod 666 /dev/fuse`",
             _ => "as root, run `modprobe fuse`; give a container `--device /dev/fuse`",
         };
-        return Err(Error::host(format!("cannot open {DEVICE}: {cause}")).hint(hint));
+        return Err(Error::host(format!("cannot open {DEVICE}: {cause}"))
+            .with_source(cause)
+            .hint(hint));
     }
-    if may_mount() || HELPERS.iter().any(|helper| is_installed(helper)) {
+    if has_cap_sys_admin() || HELPERS.iter().any(|helper| is_installed(helper)) {
         return Ok(());
     }
     Err(Error::host("mounting without privileges needs fusermount3, which is not installed")
         .hint("as root, run `apt-get install fuse3`"))
 }
 
-/// Explains a mount that failed although [`check_fuse`] had passed.
-pub(super) fn refusal(folder: &Path, cause: &io::Error) -> Error {
-    let message = format!("cannot mount on {}: {}", folder.display(), cause.to_string().trim());
-    if !may_mount() && rustix::fs::access(folder, Access::WRITE_OK).is_err() {
-        Error::input(message).hint("choose a folder that you can write")
+/// Creates the error for a mount that failed although [`check_fuse`] had succeeded.
+pub(super) fn mount_error(directory: &Path, cause: &io::Error) -> Error {
+    let message = format!("cannot mount on {}: {}", directory.display(), cause.to_string().trim());
+    if !has_cap_sys_admin() && rustix::fs::access(directory, Access::WRITE_OK).is_err() {
+        Error::input(message).hint("choose a directory that you can write to")
     } else if cause.kind() == ErrorKind::NotFound {
         Error::host(message).hint("as root, run `apt-get install fuse3`")
     } else {
         Error::host(message).hint(
-            "fusermount3 must be setuid root, and AppArmor may confine it to home folders and \
+            "fusermount3 must be setuid root, and AppArmor may confine it to home directories and \
              /tmp; give a container `--cap-add SYS_ADMIN`",
         )
     }
 }
 
-fn may_mount() -> bool {
+/// Returns whether this process may call `mount` itself, without a setuid helper.
+fn has_cap_sys_admin() -> bool {
     let capabilities = rustix::thread::capabilities(None);
     capabilities.is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
 }
 
 fn is_installed(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
-    let mut folders = env::split_paths(&path).chain(["/sbin", "/bin"].map(PathBuf::from));
-    folders.any(|folder| rustix::fs::access(folder.join(program), Access::EXEC_OK).is_ok())
+    let mut directories = env::split_paths(&path).chain(["/sbin", "/bin"].map(PathBuf::from));
+    directories
+        .any(|directory| rustix::fs::access(directory.join(program), Access::EXEC_OK).is_ok())
 }

@@ -1,0 +1,57 @@
+//! The state that all views of an exporter share: the store, the listings that have been loaded
+//! from it, and the open blobs. A listing stays in memory for as long as the exporter exists.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use store_core::{Result, Root, Store, StorePath};
+
+use crate::blob_reader::BlobReader;
+use crate::object::LoadedObject;
+
+type LoadedObjects = Mutex<HashMap<StorePath, Arc<LoadedObject>>>;
+
+pub(crate) struct ObjectCache {
+    pub(crate) store: Arc<Store>,
+    pub(crate) blobs: BlobReader,
+    objects: LoadedObjects,
+    root_file_systems: LoadedObjects,
+}
+
+impl ObjectCache {
+    pub(crate) fn new(store: Arc<Store>) -> Self {
+        Self {
+            blobs: BlobReader::new(store.clone()),
+            store,
+            objects: LoadedObjects::default(),
+            root_file_systems: LoadedObjects::default(),
+        }
+    }
+
+    /// Returns the listing of a store object.
+    pub(crate) fn object(&self, path: &StorePath) -> Result<Arc<LoadedObject>> {
+        get_or_load(&self.objects, path, || self.store.tree(path).map(LoadedObject::from_tree))
+    }
+
+    /// Returns the merged listing of the root file system whose top layer is `path`.
+    pub(crate) fn rootfs(&self, path: &StorePath) -> Result<Arc<LoadedObject>> {
+        let load = || Root::load(&self.store, path).map(LoadedObject::from_rootfs);
+        get_or_load(&self.root_file_systems, path, load)
+    }
+}
+
+/// The lock is held while `load` runs, so that guests which boot together do the work only once.
+fn get_or_load(
+    cache: &LoadedObjects,
+    path: &StorePath,
+    load: impl FnOnce() -> Result<LoadedObject>,
+) -> Result<Arc<LoadedObject>> {
+    let mut cache = cache.lock();
+    if let Some(object) = cache.get(path) {
+        return Ok(object.clone());
+    }
+    let object = Arc::new(load()?);
+    cache.insert(path.clone(), object.clone());
+    Ok(object)
+}
