@@ -1,8 +1,9 @@
-//! What the host and the keeper of a container say to each other.
+//! The protocol between the host and the supervisor of a container.
 //!
-//! The keeper is the agent's program, run on the host with a socket as its standard input. It stands
-//! for a machine's hardware: it holds the disk through all boots, and makes the console and the cards.
-//! It answers once it has its namespaces, and then once for each [`Order`].
+//! The supervisor is the agent's program, run on the host with a socket as its standard input. It
+//! does for a container what QEMU does for a guest: it keeps the disk across boots, and creates the
+//! console and the network interfaces. It sends one [`SupervisorReply`] when it has created its
+//! namespaces, and then one for each [`SupervisorRequest`].
 
 use std::ffi::OsString;
 
@@ -10,69 +11,81 @@ use serde::{Deserialize, Serialize};
 
 use crate::Message;
 
-/// The argument with which the agent is a keeper.
-pub const KEEPER: &str = "keeper";
-/// How many users and groups a container has, if it has more than root.
-pub const IDS: u32 = 65536;
-/// The descriptors that follow the answer to [`Order::Boot`] are a pidfd of the first process, the line
-/// to its agent, its console, and then a packet socket for each card.
-pub const MOST_DESCRIPTORS: usize = 32;
+/// The command-line argument that makes the agent's program run as a supervisor.
+pub const SUPERVISOR_MODE: &str = "supervisor";
+/// The number of user IDs, and of group IDs, in a container that has more users than root.
+pub const ID_COUNT: u32 = 65536;
+/// The maximum number of file descriptors that follow the reply to [`SupervisorRequest::Boot`]. They are a
+/// pidfd of the init process, the socket to the agent, the console, and then a packet socket for
+/// each network interface.
+pub const MAX_DESCRIPTORS: usize = 32;
 
+/// A request from the host to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
-    /// The first, once the keeper's IDs are mapped.
-    Assemble(Plan),
-    Boot {
-        cards: usize,
-    },
-    Pause(bool),
-    /// Plugs the first card in, or out.
-    Link(bool),
-    /// Kills what still runs, and gives the first process's wait status.
-    End,
+pub enum SupervisorRequest {
+    /// Mounts the container's file systems. This is the first request, and the host sends it after
+    /// it has written the supervisor's ID maps.
+    Mount(ContainerSpec),
+    /// Starts the container's init process with this number of network interfaces.
+    Boot { interfaces: usize },
+    /// Stops all processes of the container if true, and continues them if false.
+    SetPaused(bool),
+    /// Connects the first network interface if true, and disconnects it if false.
+    SetLink(bool),
+    /// Kills the remaining processes. The reply is the wait status of the init process.
+    Kill,
 }
 
+/// Describes the file systems and the users of a container.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Plan {
-    /// The folder of its root, whose files belong to its root user.
+pub struct ContainerSpec {
+    /// The host directory that holds the root file system. Its files all belong to the container's
+    /// root user.
     pub root: OsString,
-    pub fixes: Vec<Fix>,
-    /// What it sees in `/nix/store`.
+    /// The files of `root` that need another owner, mode or capability inside the container.
+    pub file_metadata: Vec<Fix>,
+    /// The host paths of the store objects that the container sees in `/nix/store`.
     pub objects: Vec<OsString>,
-    /// In MiB.
+    /// The size of the writable disk, in MiB.
     pub disk_size: u64,
-    pub ids: Ids,
-    /// The control group under which it gets one of its own.
+    pub ids: IdMapping,
+    /// The host's control group under which the container gets its own. Only systemd needs one.
     pub cgroup: Option<OsString>,
 }
 
-/// How a container's IDs lie among the keeper's. The keeper's 0 is whoever runs it.
+/// How the container's user and group IDs map to those of the supervisor's user namespace. In that
+/// namespace, ID 0 is the user who runs `store`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ids {
-    /// It has only the keeper's 0.
+pub enum IdMapping {
+    /// The container has only ID 0, which is the supervisor's ID 0.
     One,
+    /// Each ID of the container is the same ID of the supervisor.
     Same,
-    /// They start at the keeper's 1, since its 0 is the host's root.
+    /// The container's ID 0 is the supervisor's ID 1, and so on. This is used when the supervisor's
+    /// ID 0 is the host's root user, which a container must not be.
     Shifted,
 }
 
-/// What an entry of the root has to be given.
+/// The metadata that one file of the root file system must have inside the container.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fix {
+    /// The path, relative to the root file system.
     pub path: OsString,
     pub uid: u32,
     pub gid: u32,
     pub mode: u32,
+    /// The value of the extended attribute `security.capability`.
     pub capability: Option<Vec<u8>>,
 }
 
+/// The result of a request: an error message, or a status that is zero except for [`SupervisorRequest::Kill`].
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Answer(pub Result<i32, String>);
+pub struct SupervisorReply(pub Result<i32, String>);
 
-impl Message for Order {
+impl Message for SupervisorRequest {
     const LIMIT: usize = 256 << 20;
 }
 
-impl Message for Answer {
+impl Message for SupervisorReply {
     const LIMIT: usize = 1 << 20;
 }

@@ -1,10 +1,12 @@
-//! What the host and a guest's agent say to each other. The agent itself is in `guest/`.
+//! The wire protocol between the host and the agent, which is the init process and command server
+//! of every machine. The agent's own code is in `guest/`.
 //!
-//! A message is its length in four little-endian bytes, then its `postcard` encoding. Both ends
-//! come from one build, so the protocol has no version.
+//! The host sends a [`Request`], and the agent sends [`Event`]s. A message is its length in four
+//! little-endian bytes, followed by its `postcard` encoding. Both ends come from the same build, so
+//! the protocol has no version.
 
 pub mod container;
-mod harvest;
+mod instrumentation;
 pub mod monitoring;
 mod setup;
 pub mod tracking;
@@ -16,28 +18,31 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use crate::harvest::*;
+pub use crate::instrumentation::*;
 pub use crate::setup::*;
 
-/// The tag of the virtio-fs device, whose top folder holds `root` and `store`.
+/// The tag of the virtio-fs device. Its top directory holds `root`, the machine's root file system,
+/// and `store`, its store objects.
 pub const FILE_SYSTEM_TAG: &str = "store";
-/// The folder of the initramfs whose kernel modules are loaded, in the order of their names.
+/// The directory of the initramfs whose kernel modules the agent loads, in the order of their
+/// names.
 pub const MODULES: &str = "modules";
-/// The most output that one [`Event`] carries.
+/// The maximum number of output bytes in one [`Event`].
 pub const CHUNK: usize = 64 << 10;
-/// Where the agent takes the journal's entries.
+/// The socket on which the agent receives journal entries from journald.
 pub const JOURNAL_SOCKET: &str = "/run/store/journal";
-/// The folder in which `lower` and `upper` can be seen.
-pub const LAYERS: &str = "/run/store/layers";
-/// The argument with which the agent runs beside systemd.
-pub const BESIDE: &str = "beside";
+/// The directory in which the agent can mount the `lower` and `upper` layers of the root overlay.
+pub const LAYERS_DIR: &str = "/run/store/layers";
+/// The command-line argument that makes the agent run beside systemd, instead of as process 1.
+pub const BESIDE_SYSTEMD_MODE: &str = "beside";
 
+/// A type that [`send`] and [`receive`] can transfer.
 pub trait Message: Serialize + DeserializeOwned {
-    /// The most bytes that one may take.
+    /// The maximum size of an encoded message, in bytes.
     const LIMIT: usize;
 }
 
-/// A machine's declared files travel in one request.
+/// The limit is high because one request carries the files that a machine's configuration declares.
 impl Message for Request {
     const LIMIT: usize = 64 << 20;
 }
@@ -46,102 +51,101 @@ impl Message for Event {
     const LIMIT: usize = 4 * CHUNK;
 }
 
-/// From the host. Requests are served side by side; each ends with one [`Event::Done`].
+/// A request from the host. The agent serves requests concurrently, and ends each with one
+/// [`Event::Done`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
+    /// Chosen by the host. Events and other requests refer to the request by this ID.
     pub id: u32,
     pub command: Command,
 }
 
+/// What a [`Request`] asks the agent to do.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
+    /// Does nothing. The reply shows that the agent is responsive.
     Ping,
-    /// Reseeds the kernel's random numbers, so that copies of one machine differ from here on.
+    /// Reseeds the kernel's random number generator, so that machines restored from one snapshot
+    /// produce different numbers.
     Reseed([u8; 32]),
-    /// Moves the clock by the time from one moment to another, as if the machine had booted that
-    /// much later: no timer makes up for it.
-    SkipTime {
-        from: Duration,
-        to: Duration,
-    },
-    /// As time since the epoch.
+    /// Moves the clock by `to - from`, as if the machine had booted that much later. No calendar
+    /// timer fires for the skipped time.
+    SkipTime { from: Duration, to: Duration },
+    /// Sets the wall clock to this time since the Unix epoch.
     SetClock(Duration),
-    /// Moves from the initramfs to the Debian root. Until then, all machines are alike.
+    /// Switches from the initramfs to the Debian root file system. Before this request, all
+    /// machines with the same kernel are identical.
     EnterRoot {
-        /// Mount the overlay's two layers in [`LAYERS`].
+        /// Whether to mount the overlay's two layers in [`LAYERS_DIR`], which change tracking needs.
         shows_layers: bool,
     },
-    /// Enters these in the neighbour table, exempt from the limit that all containers of a host share.
+    /// Adds entries to the kernel's neighbour table. They do not count towards the table's size
+    /// limit, which all containers of a host share.
     Introduce(Vec<Neighbour>),
-    /// For every later command and job.
+    /// Sets the environment variables of all later commands and jobs.
     SetEnvironment(BTreeMap<String, String>),
-    /// What lasts on the disk is done only the `first` time. It may come in several parts, and
-    /// starts no job.
-    Configure {
-        setup: Box<Setup>,
-        first: bool,
-    },
-    /// Makes systemd the first process. A new agent answers, which knows nothing of the old one's.
-    /// With `only`, systemd starts just those units.
-    StartSystemd {
-        only: Option<Vec<String>>,
-    },
-    /// Starts these further units, without what they require, and waits for systemd to come to rest.
-    /// It fails if something has set off the rest of the boot.
+    /// Applies a machine's configuration, except for its jobs. The host may split the configuration
+    /// over several requests. Changes that persist on the disk are made only if `first` says that
+    /// this is the first boot.
+    Configure { setup: Box<Setup>, first: bool },
+    /// Replaces the agent with systemd as process 1. A new agent process replies, and has none of
+    /// the old one's state. If `only` is set, systemd starts only those units.
+    StartSystemd { only: Option<Vec<String>> },
+    /// Starts these additional units without their dependencies, and waits until systemd is idle.
+    /// Fails if something has triggered the rest of the boot.
     FinishEarlyBoot(Vec<String>),
-    /// Has systemd go on to its default target. It reads all units again if it is to `reload`, or
-    /// has loaded one that has `changed`.
-    StartServices {
-        changed: Vec<String>,
-        reload: bool,
-    },
-    /// Is done when systemd has reached its default target, or waits for something on the way. The
-    /// status is the number of units that have failed.
+    /// Makes systemd continue to its default target. systemd first reloads its unit files if
+    /// `reload` is set, or if it has already loaded one of the `changed` units.
+    StartServices { changed: Vec<String>, reload: bool },
+    /// Waits until systemd has reached its default target, or has stopped making progress. The
+    /// status is the number of failed units.
     FinishBoot,
-    /// Has the agent supervise these, and starts them in order.
+    /// Starts these jobs in order, supervised by the agent.
     StartJobs(Vec<Job>),
-    /// Runs a line of bash. It is done when bash exits, whatever that leaves in the background.
-    Execute {
-        line: String,
-        input: Input,
-    },
-    /// Opens a TCP connection to the first of these hosts that accepts it. It sends an empty output
-    /// once that is done, and stays open until it is cancelled.
-    Connect {
-        hosts: Vec<String>,
-        port: u16,
-    },
-    /// Gives the next output of that connection, and none at its end.
+    /// Runs a bash command line. The request ends when bash exits, even if background processes
+    /// remain.
+    Execute { line: String, input: Input },
+    /// Opens a TCP connection to the first of these hosts that accepts it. An empty
+    /// [`Event::Output`] signals that the connection is established. It stays open until the
+    /// request is cancelled.
+    Connect { hosts: Vec<String>, port: u16 },
+    /// Outputs the next bytes from the `Connect` request with this ID. Empty output means end of
+    /// file.
     Read(u32),
-    /// Input for that command or connection. No bytes are its end.
+    /// Writes to the input of the `Execute` or `Connect` request whose ID is `to`. Empty `bytes`
+    /// close that input.
     Write {
         to: u32,
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
+    /// Resizes the terminal of the `Execute` request with this ID.
     Resize(u32, Window),
-    /// Is done when this holds, and fails once it never will.
+    /// Waits until the condition holds. Fails as soon as the condition can no longer come true.
     Wait(Condition),
-    /// For a job that the agent itself supervises.
+    /// Starts, stops or signals the named job, which the agent supervises.
     Job(String, JobAction),
-    /// From here on, sanitizers' findings are told, and a [`Harvest`] comes before the machine goes off.
+    /// Starts to send sanitizer findings as they appear, and arranges for a last [`CoverageDump`]
+    /// before the machine powers off.
     Observe(Vec<Probe>),
-    /// Is done once a [`Harvest`] and all findings so far are told.
+    /// Sends all pending sanitizer findings and a [`CoverageDump`].
     Harvest,
-    /// For a machine that shows its layers.
+    /// Tracks changes to the machine. This needs `shows_layers` in [`Command::EnterRoot`].
     Track(tracking::Tracking),
-    /// Finds a file by its path, or a program or a library by its name. Gives the time of its last
-    /// change, a space, and its path without links.
+    /// Finds a file by its path, or a program or library by its name. The output is the file's
+    /// ctime, a space, and its canonical path.
     Locate(String),
-    /// Gives a file's contents.
+    /// Outputs the contents of the file at this path.
     Fetch(String),
+    /// A request for the monitor, the process that implements watches.
     Monitor(monitoring::Order),
-    /// Shuts down in order.
+    /// Shuts the machine down cleanly.
     PowerOff,
-    /// Ends the request of this ID early.
+    /// Cancels the request with this ID.
     Cancel(u32),
 }
 
+/// What a command gets as its standard input.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Input {
     Nothing,
@@ -149,41 +153,42 @@ pub enum Input {
     Terminal(Window),
 }
 
+/// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Window {
     pub rows: u16,
     pub columns: u16,
 }
 
+/// A condition that [`Command::Wait`] can wait for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Condition {
-    Port {
-        host: String,
-        port: u16,
-        open: bool,
-    },
-    UnixSocket {
-        path: String,
-        datagram: bool,
-    },
+    /// The TCP port accepts connections or, if `open` is false, does not accept them.
+    Port { host: String, port: u16, open: bool },
+    /// The Unix socket accepts connections. A path that starts with `@` is an abstract address.
+    UnixSocket { path: String, datagram: bool },
+    /// The path exists.
     File(String),
-    /// The unit is active, or is a oneshot service that has ended successfully.
+    /// The systemd unit is active, or is a oneshot service that has ended successfully.
     Unit {
         name: String,
+        /// The user whose systemd instance has the unit, or `None` for the system's instance.
         user: Option<String>,
-        /// The script has changed nothing yet, so the journal cannot be behind on what it did.
+        /// Whether the test script has not changed the machine yet. The agent can then rely on the
+        /// journal, which might otherwise lag behind the script's changes.
         is_untouched: bool,
-        /// Any service counts once it has ended successfully, not only a oneshot service.
+        /// Whether to accept any service that has ended successfully, not only a oneshot service.
         may_have_ended: bool,
     },
-    /// The job runs.
+    /// The job is running.
     Job {
         name: String,
-        /// The job also counts once it has ended successfully.
+        /// Whether to also accept a job that has ended successfully.
         may_have_ended: bool,
     },
 }
 
+/// What [`Command::Job`] does to a job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum JobAction {
     Start,
@@ -191,19 +196,21 @@ pub enum JobAction {
     Signal(i32),
 }
 
-/// From the guest, which is not trusted.
+/// A message from the agent. The host must not trust it, because the machine runs arbitrary code.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
     /// The agent has started.
     Hello,
+    /// Output of the request with this ID.
     Output {
         id: u32,
         stream: Stream,
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
-    /// A command's status as a shell gives it, or why it could not be done. For other requests it is
-    /// zero, unless their [`Command`] says otherwise.
+    /// The request has ended, with a status or an error message. For `Execute`, the status is the
+    /// exit status as a shell reports it. For other requests it is zero, unless their [`Command`]
+    /// documents another meaning.
     Done {
         id: u32,
         result: Result<i32, String>,
@@ -213,17 +220,20 @@ pub enum Event {
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
+    /// A job's process has ended, with this exit status as a shell reports it.
     JobEnded {
         job: String,
         status: i32,
     },
     Journal(Entry),
-    /// A piece of an encoded [`Harvest`]. No bytes are its end.
+    /// A piece of an encoded [`CoverageDump`]. An empty piece ends the dump.
     Harvest(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// A sanitizer's report: the name of its log file, a newline, and the text.
     Finding(String),
     Bulletin(monitoring::Bulletin),
 }
 
+/// The output stream that bytes were written to.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Stream {
     Stdout,
@@ -233,18 +243,21 @@ pub enum Stream {
 /// One entry of systemd's journal.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
-    /// Since the boot.
+    /// The time since the machine booted.
     pub time: Duration,
-    /// Such as "nginx[120]".
+    /// The program and its process ID, such as "nginx[120]".
     pub source: String,
-    /// The unit that wrote it, or that systemd speaks of.
+    /// The unit that wrote the entry or, if `by_systemd` is set, the unit that the entry is about.
     pub unit: String,
+    /// Whether this is a message from systemd about a unit.
     pub by_systemd: bool,
     pub text: String,
-    /// If it says that the unit's main process has ended, its status as a shell gives it.
+    /// If the entry reports the end of the unit's main process, the exit status as a shell reports
+    /// it.
     pub ended: Option<i32>,
 }
 
+/// Writes one message.
 pub fn send<T: Message>(to: &mut impl Write, message: &T) -> io::Result<()> {
     let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
     let length = checked_length::<T>(frame.len() - 4)? as u32;
@@ -252,6 +265,8 @@ pub fn send<T: Message>(to: &mut impl Write, message: &T) -> io::Result<()> {
     to.write_all(&frame)
 }
 
+/// Reads one message. The length is checked against [`Message::LIMIT`] before any memory is
+/// allocated.
 pub fn receive<T: Message>(from: &mut impl Read) -> io::Result<T> {
     let mut length = [0; 4];
     from.read_exact(&mut length)?;
@@ -296,5 +311,29 @@ mod tests {
     fn a_huge_length_is_refused_before_anything_is_read() {
         let error = receive::<Event>(&mut &[0xff; 4][..]).unwrap_err();
         assert!(error.to_string().contains("over the limit"), "{error}");
+    }
+
+    #[test]
+    fn consecutive_requests_keep_their_boundaries() {
+        let requests = [
+            Request { id: 1, command: Command::Write { to: 0, bytes: vec![0; 300] } },
+            Request { id: 2, command: Command::Ping },
+        ];
+        let mut wire = Vec::new();
+        for request in &requests {
+            send(&mut wire, request).unwrap();
+        }
+        let mut unread = &wire[..];
+        for request in requests {
+            assert_eq!(receive::<Request>(&mut unread).unwrap(), request);
+        }
+        assert!(unread.is_empty());
+    }
+
+    #[test]
+    fn an_oversized_event_is_not_written() {
+        let mut wire = Vec::new();
+        assert!(send(&mut wire, &Event::Finding("x".repeat(Event::LIMIT))).is_err());
+        assert!(wire.is_empty());
     }
 }

@@ -1,11 +1,13 @@
-//! What makes a machine itself. The Nix library writes it as JSON, in `lib/test/manifest.nix`.
+//! The configuration that the agent applies to a machine while it boots: host name, users, files,
+//! network and jobs. The Nix library writes it as JSON in `lib/test/manifest.nix`, so the names of
+//! fields and variants must match that file.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-/// In the order in which it is applied.
+/// A machine's configuration. The agent applies the fields in this order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Setup {
@@ -15,31 +17,36 @@ pub struct Setup {
     pub files: Vec<File>,
     /// The program that loads kernel modules.
     pub modprobe: String,
+    /// The kernel modules to load.
     pub modules: Vec<String>,
-    /// The network cards in their order, then what lies on them.
+    /// The Ethernet devices in their order, followed by the interfaces that are built on them.
     pub interfaces: Vec<Interface>,
     pub routes: Vec<Route>,
-    /// Paths under `/proc/sys`, with their values.
+    /// Paths relative to `/proc/sys`, with the values to write.
     pub sysctl: BTreeMap<String, String>,
     pub scripts: Vec<Script>,
-    /// Those that the agent supervises, in the order in which they start.
+    /// The jobs that the agent supervises, in the order in which they start.
     pub jobs: Vec<Job>,
 }
 
+/// A group to create or extend.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub name: String,
     pub gid: Option<u32>,
+    /// Whether an automatically chosen ID comes from the system range, below 1000.
     pub system: bool,
     pub members: Vec<String>,
 }
 
-/// What is left open stays as a package has made it, or else gets Debian's default.
+/// A user to create or modify. A field that is `None` keeps the value that a package gave the user,
+/// or else gets Debian's default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct User {
     pub name: String,
     pub uid: Option<u32>,
+    /// Whether this is a system user, which by default has an ID below 1000, no home and no shell.
     pub system: bool,
     pub group: Option<String>,
     pub extra_groups: Vec<String>,
@@ -51,14 +58,16 @@ pub struct User {
     pub hashed_password: Option<String>,
 }
 
+/// A file that the machine's configuration declares.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct File {
     pub path: String,
     pub content: Content,
-    /// A user and a group, each by name or number. Without them it is root's.
+    /// The user and the group, each as a name or a number. The default is root.
     pub owner: Option<(String, String)>,
 }
 
+/// What to create at the path of a declared file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Content {
@@ -66,37 +75,45 @@ pub enum Content {
         text: String,
         mode: u32,
     },
+    /// A copy of the file at `source` in the machine.
     Copy {
         source: String,
         mode: u32,
     },
+    /// A symbolic link to this target.
     Link(String),
+    /// A symbolic link to this target, unless something already exists at the path.
     LinkIfAbsent(String),
-    /// A unit of systemd's. If a package has one of this name, it is added to that.
+    /// The text of a systemd unit. If a package has a unit of the same name, the text becomes a
+    /// drop-in for it.
     Unit(String),
 }
 
+/// The configuration of a network interface.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Interface {
     pub name: String,
     pub device: Device,
     pub mac: Option<[u8; 6]>,
     pub mtu: Option<u32>,
-    /// Each with the length of its prefix.
+    /// The IP addresses, each with its prefix length.
     pub addresses: Vec<(String, u8)>,
 }
 
+/// The device behind a network interface.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Device {
-    /// From 0.
-    Card(u32),
-    /// 802.1Q frames on another interface.
+    /// The machine's Ethernet device with this index, counted from 0.
+    #[serde(rename = "card")]
+    Ethernet(u32),
+    /// An 802.1Q VLAN with this ID on the interface `parent`.
     Tagged { parent: String, id: u16 },
-    /// One that the kernel has made, such as `lo`.
+    /// An interface that the kernel has already created, such as `lo`.
     Present,
 }
 
+/// An entry of the kernel's neighbour table, which maps IP addresses to MAC addresses.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Neighbour {
     pub interface: String,
@@ -104,24 +121,28 @@ pub struct Neighbour {
     pub mac: [u8; 6],
 }
 
+/// A static route.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Route {
+    /// The destination network and its prefix length.
     pub to: (String, u8),
+    /// The address of the gateway.
     pub via: Option<String>,
     pub interface: Option<String>,
     pub metric: Option<u32>,
 }
 
-/// A line of bash that has to succeed before anything starts.
+/// A bash script that must succeed before any job or service starts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Script {
-    /// The option that it stands for.
+    /// The option that the script comes from, for error messages.
     pub name: String,
     pub text: String,
-    /// It runs at the first boot alone.
+    /// Whether the script runs only at the first boot.
     pub once: bool,
 }
 
+/// A background program that the agent supervises in a machine without systemd.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub name: String,
@@ -131,6 +152,7 @@ pub struct Job {
     pub restart: Restart,
 }
 
+/// When the agent restarts a job whose process has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Restart {
@@ -140,6 +162,7 @@ pub enum Restart {
 }
 
 impl Interface {
+    /// Returns the interface's addresses, skipping any that do not parse.
     pub fn ip_addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.addresses.iter().filter_map(|(address, _)| address.parse().ok())
     }

@@ -1,65 +1,75 @@
-//! Telling what changes in a machine, and taking it back.
+//! The protocol for tracking changes to a machine, and for rolling them back. `store converge` uses
+//! it to see what each run of a configuration script changes.
 
 use serde::{Deserialize, Serialize};
 
-/// A folder for the host's own use. Nothing in it is tracked.
+/// A directory in the machine for the host's helper files. Changes in it are not tracked.
 pub const DESK: &str = "/run/store/desk";
 
+/// A request from the host to the agent's change tracker.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Tracking {
-    /// Writes a file of this name in [`DESK`].
+    /// Writes a file with this name and these contents in [`SCRATCH_DIR`].
     Give(String, #[serde(with = "serde_bytes")] Vec<u8>),
-    /// Takes a first look, which is mark 0. What matches the noise is never told.
+    /// Starts tracking with a first scan, which becomes checkpoint 0. Changes that match one of the
+    /// rules are never reported.
     Begin(Vec<Ignore>),
-    /// Gives the encoded [`Sight`] of what has changed since the last look.
+    /// Scans the machine, and outputs the encoded [`ChangeSet`] since the previous scan.
     Look,
-    /// Makes the last look the mark of this number, in the place of that and all later ones.
+    /// Makes the latest scan the checkpoint with this number, and discards all later checkpoints.
     Mark(usize),
-    /// Puts all back as it was at that mark. The status is 0 if that could be done.
+    /// Rolls the machine back to the checkpoint with this number. The status is 0 on success, and 1
+    /// if that is not possible.
     Return(usize),
 }
 
-/// A pattern of names whose changes are noise.
+/// A rule that excludes irrelevant changes, such as those to log files, from the report.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ignore {
     pub subject: Subject,
+    /// The names to which the rule applies, as a pattern for [`glob_matches`].
     pub pattern: String,
     pub scope: Scope,
 }
 
-/// Which changes of the matching names are noise.
+/// Which changes to the matching names a rule ignores.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scope {
     Everything,
-    /// Files may come, go and change. Permissions still count, and so do the topmost folders.
+    /// Ignores files that are added, removed or modified. Changes of permissions are still
+    /// reported, and so are added or removed directories whose parent does not match the pattern.
     Contents,
-    /// A file may be written again with the same bytes.
+    /// Ignores only files that are written again with the same bytes.
     Rewrites,
 }
 
+/// The differences between two consecutive scans of a machine.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Sight {
     pub changes: Vec<Change>,
-    /// How many more there are.
+    /// The number of changes that did not fit into `changes`.
     pub omitted: usize,
-    /// Not even noise has changed.
+    /// Whether nothing changed at all, not even an ignored file.
     pub is_same: bool,
-    /// Processes run that are not noise.
+    /// Whether any process is running that no rule ignores.
     pub has_programs: bool,
-    /// One of those processes is new, and is not the child of another.
+    /// Whether such a process has started since the previous scan. A daemon's new child does not
+    /// count.
     pub has_new_program: bool,
 }
 
+/// One change to a machine. Reports contain it as JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Change {
     pub subject: Subject,
-    /// A path, a command line, or the like.
+    /// Identifies what changed, such as a file's path or a process's command line.
     pub name: String,
     pub how: How,
-    /// Such as "0644 → 0600", or the lines that differ.
+    /// Details for the user, such as "0644 → 0600" or the lines that differ.
     pub detail: Option<String>,
 }
 
+/// The kind of thing that changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Subject {
@@ -86,58 +96,98 @@ pub enum Subject {
     Ipc,
 }
 
+/// The way in which a thing changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum How {
     Added,
     Removed,
-    /// Another has taken its place, under the same name.
+    /// A different thing now has the same name.
     Replaced,
     Content,
-    /// With the same bytes.
+    /// A file was written again with the same bytes.
     Rewritten,
     Mode,
     Owner,
-    /// What a link leads to.
+    /// A symbolic link points somewhere else.
     Target,
-    /// Extended attributes, such as capabilities and ACLs.
+    /// Extended attributes changed, such as capabilities or ACLs.
     Attributes,
 }
 
 impl Ignore {
-    /// Whether a change is noise. `is_folder` says that a folder has been added or removed.
-    pub fn covers(&self, change: &Change, is_folder: bool) -> bool {
+    /// Returns whether the rule ignores a change. `is_directory` says that the change is the
+    /// addition or removal of a directory.
+    pub fn covers(&self, change: &Change, is_directory: bool) -> bool {
         if change.subject != self.subject || !matches(&self.pattern, &change.name) {
             return false;
         }
         match self.scope {
             Scope::Everything => true,
             Scope::Rewrites => change.how == How::Rewritten,
-            Scope::Contents if is_folder => {
-                change.name.rsplit_once('/').is_some_and(|(above, _)| matches(&self.pattern, above))
-            }
+            Scope::Contents if is_directory => change
+                .name
+                .rsplit_once('/')
+                .is_some_and(|(parent, _)| matches(&self.pattern, parent)),
             Scope::Contents => !matches!(change.how, How::Mode | How::Owner | How::Attributes),
         }
     }
 }
 
-/// Whether a name matches a pattern, in which `*` is any text and `?` any character.
+/// Returns whether a name matches a pattern. `*` matches any text, including `/`, and `?` matches
+/// any one character.
 pub fn matches(pattern: &str, name: &str) -> bool {
-    let (mut pattern, mut name, mut last_star) = (pattern.chars(), name.chars(), None);
+    let mut pattern = pattern.chars();
+    let mut name = name.chars();
+    // The rest of the pattern after the latest `*`, and the rest of the name after what it matched.
+    let mut last_star = None;
     loop {
-        let (wanted, mut after) = (pattern.next(), name.clone());
-        match (wanted, after.next()) {
+        let mut name_rest = name.clone();
+        match (pattern.next(), name_rest.next()) {
             (Some('*'), _) => last_star = Some((pattern.clone(), name.clone())),
             (None, None) => return true,
-            (Some(wanted), Some(found)) if wanted == '?' || wanted == found => name = after,
-            // That star takes one more character.
+            (Some(wanted), Some(found)) if wanted == '?' || wanted == found => name = name_rest,
+            // On a mismatch, backtrack and let the latest `*` match one more character.
             _ => match &mut last_star {
-                Some((rest, from)) if !from.as_str().is_empty() => {
-                    from.next();
-                    (pattern, name) = (rest.clone(), from.clone());
+                Some((star_pattern, star_name)) if !star_name.as_str().is_empty() => {
+                    star_name.next();
+                    pattern = star_pattern.clone();
+                    name = star_name.clone();
                 }
                 _ => return false,
             },
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_matches_any_text_and_a_question_mark_one_character() {
+        for (pattern, name) in [("*", ""), ("/var/*.log", "/var/a/b.log.log"), ("caf?", "café")] {
+            assert!(matches(pattern, name), "{pattern}");
+        }
+        for (pattern, name) in [("", "a"), ("*.log", "a.logs"), ("a?", "a")] {
+            assert!(!matches(pattern, name), "{pattern}");
+        }
+    }
+
+    #[test]
+    fn ignoring_contents_still_reports_permissions_and_top_directories() {
+        let rule =
+            Ignore { subject: Subject::File, pattern: "/var/log/*".into(), scope: Scope::Contents };
+        let change = |name: &str, how| Change {
+            subject: Subject::File,
+            name: name.into(),
+            how,
+            detail: None,
+        };
+        assert!(rule.covers(&change("/var/log/a", How::Content), false));
+        assert!(!rule.covers(&change("/var/log/a", How::Mode), false));
+        assert!(!rule.covers(&change("/var/log/app", How::Added), true));
+        assert!(rule.covers(&change("/var/log/app/old", How::Added), true));
+        assert!(!rule.covers(&change("/etc/a", How::Content), false));
     }
 }

@@ -1,4 +1,5 @@
-//! Finds programs and libraries for the host, which reads their symbols.
+//! Finds programs and libraries in the machine, and sends them to the host, which reads their
+//! symbols to plan watches.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -7,44 +8,55 @@ use std::path::{Path, PathBuf};
 
 use store_agent::CHUNK;
 
-use crate::open::Open;
+use crate::request::ActiveRequest;
 use crate::{Agent, Context, Result};
 
-const LIBRARIES: [&str; 3] = ["/usr/local/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib"];
+const LIBRARY_DIRS: [&str; 3] = ["/usr/local/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib"];
 
+/// Serves [`store_agent::Command::Locate`]. A name without a slash is searched for in `PATH`, and
+/// then in the library directories.
 pub(crate) fn locate(agent: &Agent, id: u32, name: &str) -> Result<()> {
     let path = agent.environment.lock().unwrap().get("PATH").cloned().unwrap_or_default();
-    let found = match name.contains('/') {
-        true => PathBuf::from(name),
-        false => (path.split(':').chain(LIBRARIES).map(|folder| Path::new(folder).join(name)))
-            .find(|file| file.is_file())
-            .ok_or_else(|| missing(name))?,
+    let found = if name.contains('/') {
+        PathBuf::from(name)
+    } else {
+        let directories = path.split(':').chain(LIBRARY_DIRS);
+        let mut candidates = directories.map(|directory| Path::new(directory).join(name));
+        candidates.find(|file| file.is_file()).ok_or_else(|| not_found_message(name))?
     };
-    let found = fs::canonicalize(found).to(format_args!("find {name}"))?;
-    let file = found.metadata().ok().filter(|it| it.is_file());
+    let found = fs::canonicalize(found).context(format_args!("find {name}"))?;
+    let file = found.metadata().ok().filter(|metadata| metadata.is_file());
     let file = file.ok_or_else(|| format!("{name} is not a file"))?;
     let bytes = format!("{}.{} {}", file.ctime(), file.ctime_nsec(), found.display()).into();
-    agent.link.output(id, bytes);
+    agent.host.output(id, bytes);
     Ok(())
 }
 
-/// Only a library's development package has its name without the version.
-fn missing(name: &str) -> String {
-    let entries = LIBRARIES.iter().flat_map(fs::read_dir).flatten().flatten();
+/// Builds the error for a name that was not found, and suggests a versioned library name. The name
+/// without a version, such as `libz.so`, exists only if the development package is installed.
+fn not_found_message(name: &str) -> String {
+    let entries = LIBRARY_DIRS.iter().flat_map(fs::read_dir).flatten().flatten();
     let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-    let longer = names.filter(|it| it.starts_with(&format!("{name}.")) && it.contains(".so"));
-    let hint = longer.min().map(|it| format!("; did you mean '{it}'?")).unwrap_or_default();
+    let versioned = names.filter(|candidate| {
+        candidate.starts_with(&format!("{name}.")) && candidate.contains(".so")
+    });
+    let hint = versioned
+        .min()
+        .map(|candidate| format!("; did you mean '{candidate}'?"))
+        .unwrap_or_default();
     format!("there is no '{name}' on its PATH, nor among its libraries{hint}")
 }
 
-pub(crate) fn fetch(agent: &Agent, id: u32, path: &str, open: &Open) -> Result<()> {
-    let file = File::open(path).to(format_args!("open {path}"))?;
-    while !open.is_cancelled() {
+/// Sends the contents of a file as the output of the request `id`.
+pub(crate) fn fetch(agent: &Agent, id: u32, path: &str, request: &ActiveRequest) -> Result<()> {
+    let file = File::open(path).context(format_args!("open {path}"))?;
+    while !request.is_cancelled() {
         let mut bytes = Vec::with_capacity(CHUNK);
-        match (&file).take(CHUNK as u64).read_to_end(&mut bytes).to(format_args!("read {path}"))? {
-            0 => break,
-            _ => agent.link.output(id, bytes),
+        let mut chunk = (&file).take(CHUNK as u64);
+        if chunk.read_to_end(&mut bytes).context(format_args!("read {path}"))? == 0 {
+            break;
         }
+        agent.host.output(id, bytes);
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
-//! Starts processes and learns of their ends. The first process inherits every orphan, so one
-//! thread waits for all children, and tells whoever started each.
+//! Starts child processes and collects their exit statuses.
+//!
+//! Process 1 inherits every orphan and must reap it. So a single thread waits for all children, and
+//! passes each status through a pipe to the thread that started the child.
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
@@ -9,62 +11,71 @@ use std::sync::{Condvar, Mutex};
 
 use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions};
 
+/// The processes that the agent has started and not yet reaped.
 #[derive(Default)]
 pub(crate) struct Children {
-    started: Mutex<HashMap<Pid, PipeWriter>>,
-    has_more: Condvar,
+    /// For each child, the pipe to which its exit status will be written.
+    status_pipes: Mutex<HashMap<Pid, PipeWriter>>,
+    /// Wakes the reaping thread, which sleeps while the agent has no children.
+    child_spawned: Condvar,
 }
 
+/// A process that [`Children::spawn`] has started.
 pub(crate) struct Child {
     pub pid: Pid,
     /// Becomes readable when the process has ended.
-    pub end: PipeReader,
+    pub exit_pipe: PipeReader,
 }
 
-/// The agent's own program, in the role that `word` names.
-pub(crate) fn own_program(word: &str) -> Command {
+/// Prepares to run the agent's own program in another mode.
+pub(crate) fn agent_command(mode: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     // At shutdown, systemd spares a process whose name starts with an `@`.
-    command.arg0("@store-agent").arg(word);
+    command.arg0("@store-agent").arg(mode);
     command
 }
 
 impl Children {
-    /// Takes `command`, so that the ends of pipes which it holds are closed.
+    /// Starts a process. `command` is consumed, which closes the agent's copies of the child's
+    /// pipes.
     pub(crate) fn spawn(&self, mut command: Command) -> io::Result<Child> {
-        let (end, writer) = io::pipe()?;
-        // Held throughout, so that nothing is reaped before it is listed.
-        let mut started = self.started.lock().unwrap();
+        let (exit_pipe, writer) = io::pipe()?;
+        // The lock is held across the spawn, so that the child is not reaped before it is
+        // registered.
+        let mut status_pipes = self.status_pipes.lock().unwrap();
         let pid = Pid::from_child(&command.spawn()?);
-        started.insert(pid, writer);
-        self.has_more.notify_one();
-        Ok(Child { pid, end })
+        status_pipes.insert(pid, writer);
+        self.child_spawned.notify_one();
+        Ok(Child { pid, exit_pipe })
     }
 
+    /// Reaps children for ever. This runs on a thread of its own.
     pub(crate) fn reap(&self) -> ! {
         loop {
+            // `NOWAIT` blocks until a child has exited, but leaves it to be reaped under the lock.
             let peek = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
             let childless = rustix::process::waitid(WaitId::All, peek).is_err();
-            let mut started = self.started.lock().unwrap();
+            let mut status_pipes = self.status_pipes.lock().unwrap();
             while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
                 let signal = status.terminating_signal().map(|signal| 128 + signal);
-                if let Some(mut writer) = started.remove(&pid) {
-                    // It fails only if nobody cares any more.
+                if let Some(mut writer) = status_pipes.remove(&pid) {
+                    // The write fails only if the `Child` has been dropped.
                     let _ = writer.write(&[status.exit_status().or(signal).unwrap_or(0) as u8]);
                 }
             }
-            if childless && started.is_empty() {
-                drop(self.has_more.wait(started));
+            if childless && status_pipes.is_empty() {
+                drop(self.child_spawned.wait(status_pipes));
             }
         }
     }
 }
 
 impl Child {
-    /// The status as a shell gives it.
+    /// Waits for the process to end. Returns its exit code, or 128 plus the number of the signal
+    /// that killed it.
     pub(crate) fn wait(mut self) -> i32 {
         let mut status = [u8::MAX];
-        let _ = self.end.read_exact(&mut status);
+        let _ = self.exit_pipe.read_exact(&mut status);
         status[0].into()
     }
 }

@@ -1,36 +1,43 @@
-//! Makes a machine itself.
+//! Applies a machine's configuration during its boot: host name, users, files, kernel modules,
+//! network, sysctl values and setup scripts.
 
 use std::fs;
 
 use store_agent::Setup;
 
-use crate::{Agent, Context, Result, container, execute, files, network, system, users};
+use crate::{Agent, Context, Result, execute, files, network, system, users};
 
-/// Users and files are made only at the `first` boot: what a test does to them later survives.
-pub(crate) fn apply(agent: &Agent, setup: Setup, first: bool) -> Result<()> {
-    rustix::system::sethostname(setup.host_name.as_bytes()).to("set the host name")?;
-    if first {
+/// Applies `setup`, except for its jobs. Users and files are created only at the first boot, so
+/// that a test's later changes to them survive a reboot.
+pub(crate) fn apply(agent: &Agent, setup: Setup, is_first_boot: bool) -> Result<()> {
+    rustix::system::sethostname(setup.host_name.as_bytes()).context("set the host name")?;
+    if is_first_boot {
         users::apply(agent, &setup.groups, &setup.users)?;
-        setup.files.iter().try_for_each(files::create)?;
+        for file in &setup.files {
+            files::create(file)?;
+        }
     }
-    if !container::is_inside() {
-        fs::write("/proc/sys/kernel/modprobe", &setup.modprobe).to("name modprobe")?;
+    if !system::is_container() {
+        // The kernel runs this program to load modules on demand. A container may not change the
+        // setting.
+        fs::write("/proc/sys/kernel/modprobe", &setup.modprobe)
+            .context("set the path of modprobe")?;
     }
     if !setup.modules.is_empty() {
         let mut modprobe = agent.command(&setup.modprobe);
         modprobe.args(["--all", "--"]).args(&setup.modules);
-        execute::output(agent, modprobe).to("load boot.kernelModules")?;
+        execute::output(agent, modprobe).context("load boot.kernelModules")?;
     }
     network::configure(&setup.interfaces, &setup.routes)?;
     for (path, value) in &setup.sysctl {
         fs::write(format!("/proc/sys/{path}"), format!("{value}\n"))
-            .to(format_args!("set boot.kernel.sysctl {path} to '{value}'"))?;
+            .context(format_args!("set boot.kernel.sysctl {path} to '{value}'"))?;
     }
-    for script in setup.scripts.iter().filter(|script| first || !script.once) {
+    for script in setup.scripts.iter().filter(|script| is_first_boot || !script.once) {
         execute::output(agent, execute::bash(agent, &script.text))
-            .to(format_args!("apply {}", script.name))?;
+            .context(format_args!("apply {}", script.name))?;
     }
-    if first {
+    if is_first_boot {
         system::sync();
     }
     Ok(())

@@ -1,5 +1,5 @@
-//! What the agent does differently as the first process of a container. `keeper/stage.rs` has the
-//! mounts that it starts from.
+//! The steps of the boot that differ when the agent is process 1 of a container. It starts from the
+//! mounts that `supervisor/rootfs.rs` has prepared.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -9,65 +9,75 @@ use std::path::Path;
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::net::{AddressFamily, SocketType};
 
-use crate::boot::{self, create_folder, mount};
+use crate::mounts::{self, create_directory, mount};
 use crate::{Context, Result};
 
-/// The variable by which systemd too knows that it is in a container.
-pub(crate) const MARK: &str = "container";
-
-/// The host's, with the host's modes. Those that it lacks are left out.
+/// The devices that are bind-mounted from the host, because a user namespace may not create device
+/// nodes. They keep the host's modes, and any that the host lacks are skipped.
 const DEVICES: [&str; 8] = ["null", "zero", "full", "random", "urandom", "tty", "fuse", "net/tun"];
-/// A new network starts with the host's values of these, and a kernel with zeros.
-const INHERITED: [&str; 3] = ["ip_forward", "conf/all/rp_filter", "conf/default/rp_filter"];
+/// The IPv4 settings that a new network namespace copies from the host. They are reset to zero, as
+/// in a freshly booted kernel.
+const INHERITED_SYSCTLS: [&str; 3] = ["ip_forward", "conf/all/rp_filter", "conf/default/rp_filter"];
 
-pub(crate) fn is_inside() -> bool {
-    std::env::var_os(MARK).is_some()
-}
-
+/// Switches to the container's root file system, and fills its `/dev`.
 pub(crate) fn enter_root(shows_layers: bool) -> Result<()> {
-    // A mount that the keeper has made is locked, and cannot become the root.
-    rustix::mount::mount_bind("/merged", "/new").to("mount the root")?;
-    boot::furnish("/merged", shows_layers)?;
-    let plain = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    // The kernel locks mounts that were inherited from the supervisor's user namespace, and
+    // `pivot_root` refuses a locked mount. A new bind mount is not locked.
+    rustix::mount::mount_bind("/merged", "/new").context("mount the root")?;
+    mounts::mount_before_switch("/merged", shows_layers)?;
+    let restricted = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     // Since `/sys` is read-only, udev does not start.
-    for (kind, at, flags) in
-        [("proc", "/new/proc", plain), ("sysfs", "/new/sys", plain | MountFlags::RDONLY)]
+    for (kind, mount_point, flags) in
+        [("proc", "/new/proc", restricted), ("sysfs", "/new/sys", restricted | MountFlags::RDONLY)]
     {
-        rustix::mount::mount(kind, at, kind, flags, None).to(format_args!(
-            "mount {kind}, which a host refuses if it hides parts of its own, as Docker does"
+        rustix::mount::mount(kind, mount_point, kind, flags, None).context(format_args!(
+            "mount {kind}, which the kernel refuses if parts of the host's {kind} are hidden, as in Docker"
         ))?;
     }
     mount("tmpfs", "tmpfs", "/new/dev", c"mode=755")?;
-    create_folder("/new/dev/net")?;
+    create_directory("/new/dev/net")?;
+    // The supervisor passes the path of the console's terminal as the first argument.
     let console = std::env::args().nth(1).unwrap_or_default();
     let devices = DEVICES.map(|name| (format!("/host/dev/{name}"), name));
     let consoles = ["console", "ttyS0"].map(|name| (console.clone(), name));
-    for (from, name) in devices.iter().chain(&consoles).filter(|it| Path::new(&it.0).exists()) {
-        let to = format!("/new/dev/{name}");
-        let bind = |_| Ok(rustix::mount::mount_bind(from, &to)?);
-        File::create_new(&to).and_then(bind).to(format_args!("create /dev/{name}"))?;
+    for (source, name) in devices.iter().chain(&consoles) {
+        if Path::new(source).exists() {
+            let target = format!("/new/dev/{name}");
+            let operation = format_args!("create /dev/{name}");
+            let _mount_point = File::create_new(&target).context(operation)?;
+            rustix::mount::mount_bind(source, &target).context(operation)?;
+        }
     }
-    // This stacks the old root on the new one, from where it is unmounted.
+    // `pivot_root(".", ".")` stacks the old root on top of the new one, where it can be unmounted.
     rustix::process::chdir("/new")
         .and_then(|()| rustix::process::pivot_root(".", "."))
         .and_then(|()| rustix::mount::unmount(".", UnmountFlags::DETACH))
-        .to("change the root")?;
-    boot::settle()?;
-    std::os::unix::fs::symlink("pts/ptmx", "/dev/ptmx").to("fill /dev")?;
-    new_boot_id().to("make a boot ID")?;
-    INHERITED.iter().for_each(|it| _ = fs::write(format!("/proc/sys/net/ipv4/{it}"), "0"));
-    let cards = (0..).map(|number| format!("eth{number}"));
-    cards.take_while(|name| Path::new("/sys/class/net").join(name).exists()).try_for_each(|name| {
-        complete_frames(&name).to(format_args!("turn the offloads of {name} off"))
-    })
+        .context("change the root")?;
+    mounts::mount_after_switch()?;
+    std::os::unix::fs::symlink("pts/ptmx", "/dev/ptmx").context("fill /dev")?;
+    new_boot_id().context("make a boot ID")?;
+    for setting in INHERITED_SYSCTLS {
+        let _ = fs::write(format!("/proc/sys/net/ipv4/{setting}"), "0");
+    }
+    for number in 0.. {
+        let name = format!("eth{number}");
+        if !Path::new("/sys/class/net").join(&name).exists() {
+            break;
+        }
+        disable_offloads(&name).context(format_args!("turn the offloads of {name} off"))?;
+    }
+    Ok(())
 }
 
+/// Sets up what systemd needs in a container, and cannot set up itself.
 pub(crate) fn prepare_for_systemd() -> Result<()> {
-    // Debian's own range has groups that a container lacks, and so is refused.
+    // The kernel refuses Debian's default range, which includes groups that the container does not
+    // have.
     let _ = fs::write("/proc/sys/net/ipv4/ping_group_range", "0 65535");
     mount("cgroup2", "cgroup2", "/sys/fs/cgroup", c"")
 }
 
+/// Covers the host's boot ID with a random one, so that each boot of the container has its own.
 fn new_boot_id() -> io::Result<()> {
     let mut id = String::new();
     File::open("/proc/sys/kernel/random/uuid")?.read_to_string(&mut id)?;
@@ -75,16 +85,19 @@ fn new_boot_id() -> io::Result<()> {
     Ok(rustix::mount::mount_bind("/run/store/boot-id", "/proc/sys/kernel/random/boot_id")?)
 }
 
-/// A veth card leaves checksums and the cutting of large packets to the kernel at its other end.
-/// Without the first, it does neither.
-fn complete_frames(card: &str) -> io::Result<()> {
+/// Makes a veth interface send complete Ethernet frames. By default, it leaves checksums and the
+/// segmentation of large packets to the receiving kernel. Turning checksum offload off also turns
+/// segmentation offload off.
+fn disable_offloads(interface: &str) -> io::Result<()> {
     const ETHTOOL_STXCSUM: u32 = 0x17;
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     let mut setting = [ETHTOOL_STXCSUM, 0];
     // SAFETY: all zeros are a valid request, and its data is an `ethtool_value` that outlives the call.
     let result = unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name.iter_mut().zip(card.bytes()).for_each(|(to, byte)| *to = byte as _);
+        for (slot, byte) in request.ifr_name.iter_mut().zip(interface.bytes()) {
+            *slot = byte as _;
+        }
         request.ifr_ifru.ifru_data = setting.as_mut_ptr().cast();
         libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &request)
     };

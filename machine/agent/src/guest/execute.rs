@@ -1,4 +1,5 @@
-//! Runs a command of the test script, and streams its output to the host.
+//! Runs shell commands for the test script and streams their output to the host. Also runs the
+//! helper programs that the agent itself needs.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read};
@@ -11,97 +12,121 @@ use rustix::event::{PollFd, PollFlags, poll};
 use store_agent::{CHUNK, Event, Input, Stream, Window};
 
 use crate::children::Child;
-use crate::open::Open;
+use crate::request::ActiveRequest;
 use crate::{Agent, Context, Result, streams};
 
+/// Serves [`store_agent::Command::Execute`], and returns the command's exit status.
 pub(crate) fn execute(
     agent: &Agent,
     id: u32,
-    line: &str,
+    command_line: &str,
     input: Input,
-    open: &Open,
+    request: &ActiveRequest,
 ) -> Result<i32> {
-    let mut command = bash(agent, line);
+    let mut command = bash(agent, command_line);
     let pipes = match input {
-        Input::Terminal(window) => on_terminal(&mut command, window, open)?,
-        _ => on_pipes(&mut command, input == Input::Pipe, open)?,
+        Input::Terminal(window) => attach_terminal(&mut command, window, request)?,
+        _ => attach_pipes(&mut command, input == Input::Pipe, request)?,
     };
-    let child = agent.children.spawn(command).to("start bash")?;
-    open.set_group(child.pid);
-    let (status, still_open) = relay(child, pipes, |stream, bytes| {
-        agent.link.send(&Event::Output { id, stream, bytes });
+    let child = agent.children.spawn(command).context("start bash")?;
+    request.set_group(child.pid);
+    let (status, still_open) = forward_output(child, pipes, |stream, bytes| {
+        agent.host.send(&Event::Output { id, stream, bytes });
     });
-    still_open.into_iter().for_each(|(pipe, _)| drain(pipe));
+    for (pipe, _) in still_open {
+        discard_in_background(pipe);
+    }
     Ok(status)
 }
 
-pub(crate) fn bash(agent: &Agent, line: &str) -> Command {
+/// Prepares to run a command line in bash, which stops at the first error.
+pub(crate) fn bash(agent: &Agent, command_line: &str) -> Command {
     let mut command = agent.command("/bin/bash");
-    command.args(["-euo", "pipefail", "-c", "--", line]);
+    command.args(["-euo", "pipefail", "-c", "--", command_line]);
     command
 }
 
-/// Runs a program that has to succeed, and returns all that it printed.
+/// Runs a program, and returns the last 4 KiB of its output. Fails unless the program succeeds.
 pub(crate) fn output(agent: &Agent, mut command: Command) -> Result<String> {
-    let (reader, writer) = io::pipe().to("make a pipe")?;
-    command.stdout(writer.try_clone().to("make a pipe")?).stderr(writer);
+    let (reader, writer) = io::pipe().context("make a pipe")?;
+    command.stdout(writer.try_clone().context("make a pipe")?).stderr(writer);
     let program = command.get_program().display().to_string();
-    let child = agent.children.spawn(command).to(format_args!("start {program}"))?;
+    let child = agent.children.spawn(command).context(format_args!("start {program}"))?;
     let mut printed = Vec::new();
-    let (status, still_open) = relay(child, vec![(reader, ())], |(), bytes| printed.extend(bytes));
-    still_open.into_iter().for_each(|(pipe, ())| drain(pipe));
+    let (status, still_open) =
+        forward_output(child, vec![(reader, ())], |(), bytes| printed.extend(bytes));
+    for (pipe, ()) in still_open {
+        discard_in_background(pipe);
+    }
     let end = &printed[printed.len().saturating_sub(4096)..];
     let text = String::from_utf8_lossy(end).trim_end().to_owned();
     if status == 0 { Ok(text) } else { Err(format!("status {status}: {text}")) }
 }
 
-type Outputs = Vec<(PipeReader, Stream)>;
+/// The reading ends of a command's output, each with the stream that it represents.
+type OutputPipes = Vec<(PipeReader, Stream)>;
 
-fn on_pipes(command: &mut Command, has_input: bool, open: &Open) -> Result<Outputs> {
-    let pipe = || io::pipe().to("make a pipe");
-    let (stdout, stderr) = (pipe()?, pipe()?);
-    for (_, writer) in [&stdout, &stderr] {
-        // Whoever the command becomes may open /dev/stdout again.
-        rustix::fs::fchmod(writer, 0o666.into()).to("make a pipe")?;
+/// Connects the command's standard streams to pipes, and gives it its own process group.
+fn attach_pipes(
+    command: &mut Command,
+    has_input: bool,
+    request: &ActiveRequest,
+) -> Result<OutputPipes> {
+    let pipe = || io::pipe().context("make a pipe");
+    let (stdout, stdout_writer) = pipe()?;
+    let (stderr, stderr_writer) = pipe()?;
+    for writer in [&stdout_writer, &stderr_writer] {
+        // The command may switch to another user and then open `/dev/stdout`, for which the kernel
+        // checks the pipe's permissions.
+        rustix::fs::fchmod(writer, 0o666.into()).context("make a pipe")?;
     }
     if has_input {
         let (theirs, ours) = pipe()?;
         command.stdin(theirs);
-        open.set_stream(File::from(OwnedFd::from(ours)));
+        request.set_stream(File::from(OwnedFd::from(ours)));
     }
-    command.process_group(0).stdout(stdout.1).stderr(stderr.1);
-    Ok(vec![(stdout.0, Stream::Stdout), (stderr.0, Stream::Stderr)])
+    command.process_group(0).stdout(stdout_writer).stderr(stderr_writer);
+    Ok(vec![(stdout, Stream::Stdout), (stderr, Stream::Stderr)])
 }
 
-fn on_terminal(command: &mut Command, window: Window, open: &Open) -> Result<Outputs> {
+/// Connects the command's standard streams to a new pseudo-terminal.
+fn attach_terminal(
+    command: &mut Command,
+    window: Window,
+    request: &ActiveRequest,
+) -> Result<OutputPipes> {
     let (ours, theirs) = streams::terminal(window)?;
-    let copy = || theirs.try_clone().to("open a terminal");
+    let copy = || theirs.try_clone().context("open a terminal");
     command.stdin(copy()?).stdout(copy()?).stderr(copy()?);
-    // SAFETY: between fork and exec this makes two system calls.
+    // Only the leader of a new session can make a terminal its controlling terminal.
+    //
+    // SAFETY: the closure only makes two system calls, which is safe between fork and exec.
     unsafe {
         command.pre_exec(|| {
             rustix::process::setsid()?;
             Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)
         })
     };
-    open.set_stream(ours.try_clone().to("open a terminal")?);
+    request.set_stream(ours.try_clone().context("open a terminal")?);
     Ok(vec![(OwnedFd::from(ours).into(), Stream::Stdout)])
 }
 
-/// What runs on in the background would die of SIGPIPE if nobody read.
-fn drain(mut pipe: PipeReader) {
+/// Keeps reading a pipe that background processes still write to. They would die of SIGPIPE if it
+/// were closed.
+fn discard_in_background(mut pipe: PipeReader) {
     let _ = thread::Builder::new().spawn(move || io::copy(&mut pipe, &mut io::sink()));
 }
 
-/// Passes on all that `child` writes to `pipes`. Returns its status, and the pipes that something
-/// it left behind still holds.
-pub(crate) fn relay<T: Copy>(
+/// Calls `on_output` with everything that `child` writes to `pipes`, and with the pipe's tag, until
+/// the child exits. Returns the exit status, and the pipes that background processes still hold
+/// open.
+pub(crate) fn forward_output<T: Copy>(
     child: Child,
     mut pipes: Vec<(PipeReader, T)>,
-    mut pass: impl FnMut(T, Vec<u8>),
+    mut on_output: impl FnMut(T, Vec<u8>),
 ) -> (i32, Vec<(PipeReader, T)>) {
     loop {
-        let readers = pipes.iter().map(|(pipe, _)| pipe).chain([&child.end]);
+        let readers = pipes.iter().map(|(pipe, _)| pipe).chain([&child.exit_pipe]);
         let mut watched: Vec<_> = readers.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
         let _ = poll(&mut watched, None);
         let mut events: Vec<_> = watched.iter().map(PollFd::revents).collect();
@@ -109,12 +134,15 @@ pub(crate) fn relay<T: Copy>(
         let mut events = events.into_iter();
         pipes.retain_mut(|(pipe, tag)| {
             let is_closed = events.next().is_some_and(|events| events.contains(PollFlags::HUP));
-            // After the child's end, what is there now is the last of its output. A terminal tells
-            // of 4,095 bytes at most, and ends with an error.
-            let there = rustix::io::ioctl_fionread(&pipe).unwrap_or(0);
-            let mut bytes = Vec::with_capacity(there as usize);
-            let _ = pipe.take(if is_closed { u64::MAX } else { there }).read_to_end(&mut bytes);
-            bytes.chunks(CHUNK).for_each(|chunk| pass(*tag, chunk.to_vec()));
+            // Only the bytes that are already there are read, so a background process cannot delay
+            // the end. A closed pipe is read to its end, because FIONREAD reports at most 4,095
+            // bytes for a terminal. A terminal signals its end with an error.
+            let available = rustix::io::ioctl_fionread(&pipe).unwrap_or(0);
+            let mut bytes = Vec::with_capacity(available as usize);
+            let _ = pipe.take(if is_closed { u64::MAX } else { available }).read_to_end(&mut bytes);
+            for chunk in bytes.chunks(CHUNK) {
+                on_output(*tag, chunk.to_vec());
+            }
             !is_closed
         });
         if has_ended {

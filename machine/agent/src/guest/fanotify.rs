@@ -1,4 +1,4 @@
-//! fanotify(7), which tells who opens a file.
+//! Safe wrappers for fanotify(7), the kernel interface that reports which process opens a file.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -7,10 +7,11 @@ use std::os::fd::{AsRawFd, FromRawFd};
 
 use libc::{c_uint, fanotify_event_metadata};
 
-/// Makes a group. No program that is started from here gets it, or the files of its events.
+/// Creates a notification group. The group's descriptor and those in its events are close-on-exec.
 pub(crate) fn init(flags: c_uint) -> io::Result<File> {
-    let (flags, access) = (flags | libc::FAN_CLOEXEC, libc::O_RDONLY | libc::O_CLOEXEC);
-    // SAFETY: it takes no pointer, and a descriptor that comes back is ours alone.
+    let flags = flags | libc::FAN_CLOEXEC;
+    let access = libc::O_RDONLY | libc::O_CLOEXEC;
+    // SAFETY: the call takes no pointer, and nothing else owns the descriptor that it returns.
     unsafe {
         match libc::fanotify_init(flags, access as c_uint) {
             ..0 => Err(io::Error::last_os_error()),
@@ -19,6 +20,7 @@ pub(crate) fn init(flags: c_uint) -> io::Result<File> {
     }
 }
 
+/// Adds or removes, as `action` says, the group's subscription to `events` on `path`.
 pub(crate) fn mark(group: &File, action: c_uint, events: u64, path: &CStr) -> io::Result<()> {
     let group = group.as_raw_fd();
     // SAFETY: `path` ends with a NUL.
@@ -28,13 +30,15 @@ pub(crate) fn mark(group: &File, action: c_uint, events: u64, path: &CStr) -> io
     }
 }
 
-/// Reads one event: the ID of who has opened a file, and that file unless the queue has overflowed.
+/// Reads one event. Returns the ID of the process or thread that opened a file, and the file. The
+/// file is `None` if the event reports an overflow of the queue.
 pub(crate) fn next(group: &File) -> Option<(i32, Option<File>)> {
     let mut bytes = [0_u8; size_of::<fanotify_event_metadata>()];
     rustix::io::read(group, &mut bytes).ok().filter(|length| *length == bytes.len())?;
-    // SAFETY: any bytes make an event, and the kernel has opened its file for us alone.
+    // SAFETY: any bytes are a valid event, and nothing else owns the descriptor in it.
     unsafe {
         let event = bytes.as_ptr().cast::<fanotify_event_metadata>().read_unaligned();
-        Some((event.pid, (event.fd >= 0).then(|| File::from_raw_fd(event.fd))))
+        let file = if event.fd >= 0 { Some(File::from_raw_fd(event.fd)) } else { None };
+        Some((event.pid, file))
     }
 }

@@ -1,4 +1,5 @@
-//! Puts the machine's declared files in place, over whatever the root has there.
+//! Creates the files that a machine's configuration declares, replacing whatever the root file
+//! system has at their paths.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -10,47 +11,94 @@ use store_agent::{Content, File};
 use crate::{Context, Result, accounts};
 
 pub(crate) fn create(file: &File) -> Result<()> {
-    let what = format_args!("create {}", file.path);
-    let owner = file.owner.as_ref().map(|(user, group)| -> Result<_> {
-        Ok((accounts::id("/etc/passwd", user)?, accounts::id("/etc/group", group)?))
-    });
-    let owner = owner.transpose().to(what)?;
-    let path = &match file.content {
-        Content::Unit(_) if is_packaged(&file.path) => format!("{}.d/store.conf", file.path).into(),
+    let operation = format_args!("create {}", file.path);
+    let mut owner = None;
+    if let Some((user, group)) = &file.owner {
+        let uid = accounts::id("/etc/passwd", user).context(operation)?;
+        let gid = accounts::id("/etc/group", group).context(operation)?;
+        owner = Some((uid, gid));
+    }
+    let path = match file.content {
+        // A drop-in extends the existing unit instead of hiding it.
+        Content::Unit(_) if unit_exists(&file.path) => format!("{}.d/store.conf", file.path).into(),
         _ => PathBuf::from(&file.path),
     };
-    let create = || -> io::Result<()> {
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        match fs::symlink_metadata(path) {
-            Ok(_) if matches!(file.content, Content::LinkIfAbsent(_)) => return Ok(()),
-            Ok(old) if old.is_dir() => fs::remove_dir_all(path)?,
-            Ok(_) => fs::remove_file(path)?,
-            Err(_) => {}
-        }
-        let mode = match &file.content {
-            Content::Link(target) | Content::LinkIfAbsent(target) => return symlink(target, path),
-            Content::Text { text, mode } => fs::write(path, text).map(|()| *mode)?,
-            Content::Unit(text) => fs::write(path, text).map(|()| 0o644)?,
-            Content::Copy { source, mode } => fs::copy(source, path).map(|_| *mode)?,
-        };
-        // A new owner clears the setuid bit, so the mode comes after it.
-        owner.map_or(Ok(()), |(uid, gid)| chown(path, Some(uid), Some(gid)))?;
-        fs::set_permissions(path, Permissions::from_mode(mode))
-    };
-    create().to(what)
+    replace(&path, &file.content, owner).context(operation)
 }
 
-/// Whether a package has the unit that would be at `path`, or its template or init script.
-fn is_packaged(path: &str) -> bool {
-    let inside = path.trim_start_matches("/etc/");
-    let template = inside.split_once('@').zip(inside.rsplit_once('.'));
-    let template = template.map(|((start, _), (_, kind))| format!("{start}@.{kind}"));
-    let units = [inside.to_owned()].into_iter().chain(template.clone());
-    let units =
-        units.flat_map(|unit| ["/usr/lib", "/usr/local/lib"].map(|it| format!("{it}/{unit}")));
-    let script = inside.strip_prefix("systemd/system/").and_then(|it| it.strip_suffix(".service"));
-    let declared = template.filter(|it| it != inside).map(|it| format!("/etc/{it}"));
-    // A link that is there already is an alias.
-    let mut places = units.chain(script.map(|it| format!("/etc/init.d/{it}"))).chain(declared);
-    Path::new(path).is_symlink() || places.any(|place| Path::new(&place).exists())
+fn replace(path: &Path, content: &Content, owner: Option<(u32, u32)>) -> io::Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    match fs::symlink_metadata(path) {
+        Ok(_) if matches!(content, Content::LinkIfAbsent(_)) => return Ok(()),
+        Ok(old) if old.is_dir() => fs::remove_dir_all(path)?,
+        Ok(_) => fs::remove_file(path)?,
+        Err(_) => {}
+    }
+    let mode = match content {
+        Content::Link(target) | Content::LinkIfAbsent(target) => return symlink(target, path),
+        Content::Text { text, mode } => {
+            fs::write(path, text)?;
+            *mode
+        }
+        Content::Unit(text) => {
+            fs::write(path, text)?;
+            0o644
+        }
+        Content::Copy { source, mode } => {
+            fs::copy(source, path)?;
+            *mode
+        }
+    };
+    // The kernel clears the setuid bit when the owner changes, so the mode is set last.
+    if let Some((uid, gid)) = owner {
+        chown(path, Some(uid), Some(gid))?;
+    }
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+/// Returns whether the systemd unit that would be written to `path` already has a definition. A
+/// symbolic link at `path` is an alias of another unit.
+fn unit_exists(path: &str) -> bool {
+    Path::new(path).is_symlink()
+        || other_definitions(path).iter().any(|other| Path::new(other).exists())
+}
+
+/// Lists the other files that could define the unit at `path`, which is under `/etc`: a package's
+/// unit, a template, or a System V init script.
+fn other_definitions(path: &str) -> Vec<String> {
+    let unit = path.trim_start_matches("/etc/");
+    let template = unit
+        .split_once('@')
+        .zip(unit.rsplit_once('.'))
+        .map(|((prefix, _), (_, suffix))| format!("{prefix}@.{suffix}"));
+    let mut paths = Vec::new();
+    for name in [Some(unit), template.as_deref()].into_iter().flatten() {
+        paths.push(format!("/usr/lib/{name}"));
+        paths.push(format!("/usr/local/lib/{name}"));
+    }
+    if let Some(name) = unit.strip_prefix("systemd/system/")
+        && let Some(service) = name.strip_suffix(".service")
+    {
+        paths.push(format!("/etc/init.d/{service}"));
+    }
+    if let Some(template) = template
+        && template != unit
+    {
+        paths.push(format!("/etc/{template}"));
+    }
+    paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_template_defines_its_instances_but_not_itself() {
+        let template = String::from("/etc/systemd/system/getty@.service");
+        let paths = other_definitions("/etc/systemd/system/getty@tty1.service");
+        assert!(paths.contains(&template));
+        assert!(paths.contains(&"/usr/lib/systemd/system/getty@.service".into()));
+        assert!(!other_definitions(&template).contains(&template));
+    }
 }

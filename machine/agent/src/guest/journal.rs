@@ -1,6 +1,8 @@
-//! Passes the journal on to the host as it is written, so that it is there even if the guest dies.
+//! Forwards systemd's journal to the host as it is written, so that the host has it even if the
+//! machine crashes. The entries also tell the agent what happens to each unit.
 //!
-//! journald sends it to a socket, in the format of systemd.io/JOURNAL_EXPORT_FORMATS.
+//! journald sends the entries to a socket, in the format of
+//! <https://systemd.io/JOURNAL_EXPORT_FORMATS>.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader};
@@ -11,45 +13,54 @@ use std::{fs, thread};
 
 use store_agent::{CHUNK, Entry, Event, JOURNAL_SOCKET};
 
-use crate::units::Fate;
+use crate::units::UnitStatus;
 use crate::{Agent, Context, Result};
 
-/// From systemd's catalogue of messages.
+/// The `MESSAGE_ID` with which systemd reports that a process of a unit has exited.
 const PROCESS_EXITED: &str = "98e322203f7a4ed290d09fe03c09fe15";
+/// The `MESSAGE_ID` with which systemd reports that a unit has ended successfully.
 const UNIT_SUCCEEDED: &str = "7ad2d189f7e94e70a38c781354912448";
 
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
+/// The fields of one journal entry, by name.
 struct Fields(HashMap<String, String>);
 
+/// Creates the socket for journald, and starts the thread that reads it.
 pub(crate) fn listen(agent: &'static Agent) -> Result<()> {
     let socket = Path::new(JOURNAL_SOCKET);
     let _ = fs::remove_file(socket);
-    let folder = fs::create_dir_all(socket.parent().unwrap_or(socket));
-    let listener = folder.and_then(|()| UnixListener::bind(socket)).to("listen for the journal")?;
+    let directory = fs::create_dir_all(socket.parent().unwrap_or(socket));
+    let listener =
+        directory.and_then(|()| UnixListener::bind(socket)).context("listen for the journal")?;
     let serve = move || {
         for connection in listener.incoming() {
             let Ok(connection) = connection else {
-                // A lack of descriptors or of memory passes, but not while this thread spins.
+                // `accept` fails while descriptors or memory are short. The kernel offers no event
+                // for the end of a shortage, and spinning would prolong it.
                 thread::sleep(ACCEPT_RETRY_INTERVAL);
                 continue;
             };
             let mut connection = BufReader::new(connection);
-            while let Ok(Some(fields)) = read(&mut connection) {
-                // The host has the entry by the time that a wait fails over it.
-                agent.link.send(&Event::Journal(fields.entry()));
-                let user =
-                    fields.get("USER_UNIT").and(fields.get("_UID").and_then(|it| it.parse().ok()));
-                if let Some(unit) = fields.subject() {
-                    agent.units.note(user, unit, fields.fate());
+            while let Ok(Some(fields)) = read_entry(&mut connection) {
+                // The entry is sent first, so that the host has it before any wait fails because of
+                // it.
+                agent.host.send(&Event::Journal(fields.entry()));
+                let user = fields
+                    .get("USER_UNIT")
+                    .and(fields.get("_UID").and_then(|uid| uid.parse().ok()));
+                if let Some(unit) = fields.subject_unit() {
+                    agent.units.record(user, unit, fields.status());
                 }
             }
         }
     };
-    thread::Builder::new().spawn(serve).map(drop).to("start a thread")
+    thread::Builder::new().spawn(serve).map(drop).context("start a thread")
 }
 
-fn read(from: &mut impl BufRead) -> io::Result<Option<Fields>> {
+/// Reads one entry, which ends with an empty line. Returns `None` at the end of the stream. Long
+/// values are truncated, so that the entry fits into one message to the host.
+fn read_entry(from: &mut impl BufRead) -> io::Result<Option<Fields>> {
     let mut fields = HashMap::new();
     loop {
         let mut line = Vec::new();
@@ -59,8 +70,9 @@ fn read(from: &mut impl BufRead) -> io::Result<Option<Fields>> {
         line.pop();
         let value = match line.iter().position(|byte| *byte == b'=') {
             _ if line.is_empty() => return Ok(Some(Fields(fields))),
-            Some(at) => line.drain(at..).skip(1).collect(),
-            // A value that is not one line of text has its length before it.
+            Some(separator) => line.drain(separator..).skip(1).collect(),
+            // A binary or multi-line value follows its name's line, as a 64-bit length, the data
+            // and a newline.
             None => {
                 let mut length = [0; 8];
                 from.read_exact(&mut length)?;
@@ -80,20 +92,22 @@ impl Fields {
         self.0.get(name).map(String::as_str)
     }
 
+    /// Returns the value of the first of these fields that exists, or an empty string.
     fn first(&self, names: &[&str]) -> &str {
         names.iter().find_map(|name| self.get(name)).unwrap_or_default()
     }
 
-    /// The unit that a manager speaks of.
-    fn subject(&self) -> Option<&str> {
+    /// If systemd wrote the entry, returns the unit that the entry is about.
+    fn subject_unit(&self) -> Option<&str> {
         let is_manager = self.get("SYSLOG_IDENTIFIER") == Some("systemd");
         self.get("UNIT").or(self.get("USER_UNIT")).filter(|_| is_manager)
     }
 
+    /// Converts the fields to the form that the host gets.
     fn entry(&self) -> Entry {
         let micros = self.first(&["_SOURCE_MONOTONIC_TIMESTAMP", "__MONOTONIC_TIMESTAMP"]).parse();
         let pid = self.get("_PID").map_or(String::new(), |pid| format!("[{pid}]"));
-        let own = || self.first(&["UNIT", "_SYSTEMD_USER_UNIT", "_SYSTEMD_UNIT"]);
+        let writing_unit = || self.first(&["UNIT", "_SYSTEMD_USER_UNIT", "_SYSTEMD_UNIT"]);
         let status = self.first(&["EXIT_STATUS"]).parse::<i32>().ok();
         let ended = match (self.first(&["MESSAGE_ID"]), self.first(&["COMMAND"])) {
             (UNIT_SUCCEEDED, _) => Some(0),
@@ -104,27 +118,66 @@ impl Fields {
         Entry {
             time: Duration::from_micros(micros.unwrap_or(0)),
             source: format!("{}{pid}", self.first(&["SYSLOG_IDENTIFIER", "_COMM"])),
-            unit: self.subject().unwrap_or_else(own).to_owned(),
-            by_systemd: self.subject().is_some(),
+            unit: self.subject_unit().unwrap_or_else(writing_unit).to_owned(),
+            by_systemd: self.subject_unit().is_some(),
             text: self.first(&["MESSAGE"]).to_owned(),
             ended,
         }
     }
 
-    fn fate(&self) -> Option<Fate> {
+    /// Returns the change in a unit's status that the entry reports, if any.
+    fn status(&self) -> Option<UnitStatus> {
         let text = self.first(&["MESSAGE"]);
         Some(match (self.get("JOB_TYPE"), self.get("JOB_RESULT")) {
-            (Some("stop" | "restart"), _) => Fate::Stopping,
-            (Some("start"), None) => Fate::Starting,
-            // systemd uses this word for oneshot services only, and "Started" for other services.
-            (Some("start"), Some("done")) if text.starts_with("Finished ") => Fate::OneshotDone,
-            (Some("start"), Some("done")) if !text.contains(" skipped") => Fate::Started,
-            (Some("start"), Some("done" | "dependency" | "assert" | "timeout" | "skipped")) => {
-                Fate::Abandoned(text.to_owned())
+            (Some("stop" | "restart"), _) => UnitStatus::Stopping,
+            (Some("start"), None) => UnitStatus::Starting,
+            // systemd says "Finished" only for oneshot services, and "Started" for the others.
+            (Some("start"), Some("done")) if text.starts_with("Finished ") => {
+                UnitStatus::OneshotDone
             }
-            (Some("start"), Some("failed")) => Fate::Stopping,
-            _ if self.get("MESSAGE_ID") == Some(UNIT_SUCCEEDED) => Fate::Finished,
+            (Some("start"), Some("done")) if !text.contains(" skipped") => UnitStatus::Started,
+            (Some("start"), Some("done" | "dependency" | "assert" | "timeout" | "skipped")) => {
+                UnitStatus::Abandoned(text.to_owned())
+            }
+            (Some("start"), Some("failed")) => UnitStatus::Stopping,
+            _ if self.get("MESSAGE_ID") == Some(UNIT_SUCCEEDED) => UnitStatus::Finished,
             _ => return None,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(mut bytes: &[u8]) -> Fields {
+        read_entry(&mut bytes).unwrap().unwrap()
+    }
+
+    #[test]
+    fn text_and_binary_fields_are_read() {
+        let entry = parse(b"_COMM=a=b\n_PID=7\nMESSAGE\n\x03\0\0\0\0\0\0\0x\ny\n\n").entry();
+        assert_eq!(entry.source, "a=b[7]");
+        assert_eq!(entry.text, "x\ny");
+        assert!(!entry.by_systemd);
+    }
+
+    #[test]
+    fn a_killed_main_process_has_a_shell_style_status() {
+        let text = format!(
+            "MESSAGE_ID={PROCESS_EXITED}\nCOMMAND=ExecStart\nEXIT_CODE=killed\nEXIT_STATUS=9\n\n"
+        );
+        assert_eq!(parse(text.as_bytes()).entry().ended, Some(137));
+    }
+
+    #[test]
+    fn the_message_distinguishes_the_ways_in_which_a_start_ends() {
+        let status = |message| {
+            parse(format!("JOB_TYPE=start\nJOB_RESULT=done\nMESSAGE={message}\n\n").as_bytes())
+                .status()
+        };
+        assert_eq!(status("Started a"), Some(UnitStatus::Started));
+        assert_eq!(status("Finished a"), Some(UnitStatus::OneshotDone));
+        assert_eq!(status("a was skipped"), Some(UnitStatus::Abandoned("a was skipped".into())));
     }
 }

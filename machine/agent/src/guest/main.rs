@@ -1,34 +1,39 @@
-//! The guest's first process: it brings the machine up, and serves the host. It then supervises the
-//! jobs itself, or hands over to systemd and goes on beside that.
+//! The agent: a machine's init process, which boots the machine and serves the host's requests. It
+//! either supervises the machine's jobs itself, or hands process 1 over to systemd and continues
+//! beside it.
 //!
-//! It is linked statically, and does all that it can without starting a program, which is slow
-//! under emulation. It knows nothing of the host but the protocol, except as the `keeper` of a container.
-//! The same program is also the `monitor`, which carries out watches.
+//! The agent is linked statically, so it works with any root file system. It avoids starting other
+//! programs, because that is slow under emulation.
+//!
+//! The same program has two more modes, which its first argument selects. As the [`supervisor`], it
+//! runs on the host and manages one container. As the [`monitor`], it runs in a guest and
+//! implements watches.
 
 mod accounts;
 mod binaries;
 mod boot;
-mod bus;
 mod children;
 mod configure;
+mod connection;
 mod container;
+mod dbus;
 mod execute;
 mod fanotify;
 mod files;
+mod instrumentation;
 mod jobs;
 mod journal;
-mod keeper;
-mod link;
 mod memory;
 mod monitor;
+mod monitor_client;
+mod mounts;
 mod netlink;
 mod network;
-mod observe;
-mod open;
 mod power;
-mod relay;
+mod request;
 mod startup;
 mod streams;
+mod supervisor;
 mod system;
 mod timers;
 mod track;
@@ -43,95 +48,111 @@ use std::io::BufReader;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use store_agent::container::KEEPER;
-use store_agent::{BESIDE, Command, Event, Request};
+use store_agent::container::SUPERVISOR_MODE;
+use store_agent::{BESIDE_SYSTEMD_MODE, Command, Event, Request};
 
 use crate::children::Children;
+use crate::connection::HostConnection;
+use crate::instrumentation::Instrumentation;
 use crate::jobs::Jobs;
-use crate::link::Link;
-use crate::observe::Observer;
-use crate::open::Open;
-use crate::relay::Relay;
+use crate::monitor_client::MonitorClient;
+use crate::request::ActiveRequest;
 use crate::timers::Timers;
 use crate::track::Tracker;
 use crate::units::Units;
 
-/// An error is a sentence for the host to show.
+/// The agent's errors are plain messages, because the host only shows them to the user.
 type Result<T> = std::result::Result<T, String>;
 
+/// Turns an error into a message that names the operation which failed.
 trait Context<T> {
-    /// "cannot WHAT: cause"
-    fn to(self, what: impl std::fmt::Display) -> Result<T>;
+    /// The message is "cannot OPERATION: CAUSE".
+    fn context(self, operation: impl std::fmt::Display) -> Result<T>;
 }
 
 impl<T, E: std::fmt::Display> Context<T> for std::result::Result<T, E> {
-    fn to(self, what: impl std::fmt::Display) -> Result<T> {
-        self.map_err(|cause| format!("cannot {what}: {cause}"))
+    fn context(self, operation: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|cause| format!("cannot {operation}: {cause}"))
     }
 }
 
+/// The state that all of the agent's threads share. It lives as long as the process.
 struct Agent {
-    link: Link,
+    host: HostConnection,
     children: Children,
     jobs: Jobs,
     units: Units,
     timers: Timers,
-    observer: Observer,
+    instrumentation: Instrumentation,
     tracker: Tracker,
-    relay: Relay,
-    /// For every command and job.
+    monitor: MonitorClient,
+    /// The environment variables of every command and job.
     environment: Mutex<BTreeMap<String, String>>,
-    open: Mutex<HashMap<u32, Arc<Open>>>,
+    /// The requests that are being served, by their IDs.
+    requests: Mutex<HashMap<u32, Arc<ActiveRequest>>>,
 }
 
 fn main() {
     let Err(error) = run();
-    // The kernel panics when its first process ends, and the host shows the console.
+    // The kernel panics when process 1 exits. The host then shows the console, with this message.
     eprintln!("agent: {error}");
     std::process::exit(1);
 }
 
+/// Selects the mode from the arguments, and runs until an error occurs.
 fn run() -> Result<Infallible> {
-    let words: Vec<_> = std::env::args().skip(1).collect();
-    let is_first = std::process::id() == 1;
-    let (port, greeting) = match &words[..] {
-        [word] if word == KEEPER => return keeper::run(),
-        [word] if word == monitor::WORD => return monitor::run(),
-        _ if is_first && container::is_inside() => (link::inherited_port()?, Event::Hello),
-        _ if is_first => (boot::prepare().and_then(|()| link::find_port())?, Event::Hello),
-        [word] if word == BESIDE => (link::find_port()?, Event::Hello),
-        [word, id] if word == BESIDE => {
-            let id = id.parse().to("read the request's number")?;
-            (link::inherited_port()?, Event::Done { id, result: Ok(0) })
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let is_init = std::process::id() == 1;
+    let (port, greeting) = match &arguments[..] {
+        [mode] if mode == SUPERVISOR_MODE => return supervisor::run(),
+        [mode] if mode == monitor::MONITOR_MODE => return monitor::run(),
+        _ if is_init && system::is_container() => {
+            (connection::inherited_connection()?, Event::Hello)
+        }
+        _ if is_init => (boot::prepare().and_then(|()| connection::find_port())?, Event::Hello),
+        // A system that was booted from a disk starts the agent as a systemd service.
+        [mode] if mode == BESIDE_SYSTEMD_MODE => (connection::find_port()?, Event::Hello),
+        // The previous agent has become systemd, and left its last request for this one to answer.
+        [mode, id] if mode == BESIDE_SYSTEMD_MODE => {
+            let id = id.parse().context("read the request's number")?;
+            (connection::inherited_connection()?, Event::Done { id, result: Ok(0) })
         }
         _ => return Err("this is the init of store's guests, and is not to be run by hand".into()),
     };
-    let link = Link::new(&port)?;
-    let (children, jobs, units, timers, observer, tracker, relay, environment, open) =
-        Default::default();
-    let agent =
-        Agent { link, children, jobs, units, timers, observer, tracker, relay, environment, open };
-    let agent: &'static Agent = Box::leak(Box::new(agent));
+    let agent: &'static Agent = Box::leak(Box::new(Agent {
+        host: HostConnection::new(&port)?,
+        children: Children::default(),
+        jobs: Jobs::default(),
+        units: Units::default(),
+        timers: Timers::default(),
+        instrumentation: Instrumentation::default(),
+        tracker: Tracker::default(),
+        monitor: MonitorClient::default(),
+        environment: Mutex::default(),
+        requests: Mutex::default(),
+    }));
     thread::spawn(|| agent.children.reap());
-    if !is_first {
+    if !is_init {
         journal::listen(agent)?;
     }
-    if !container::is_inside() {
+    if !system::is_container() {
         memory::start_watchdog();
     }
-    agent.link.send(&greeting);
+    agent.host.send(&greeting);
     agent.listen(&port)
 }
 
 impl Agent {
+    /// Reads requests from the host, and serves most of them on a thread of their own.
     fn listen(&'static self, port: &File) -> Result<Infallible> {
         let mut requests = BufReader::new(port);
         loop {
             let Request { id, command } =
-                store_agent::receive(&mut requests).to("hear the host")?;
-            let open = Arc::new(Open::default());
-            self.open.lock().unwrap().insert(id, open.clone());
-            // The next request may count on these, and after the last it is not ours to read.
+                store_agent::receive(&mut requests).context("read a request from the host")?;
+            let request = Arc::new(ActiveRequest::default());
+            self.requests.lock().unwrap().insert(id, request.clone());
+            // These are served before the next request is read, because that request may depend on
+            // them. After `StartSystemd`, the next request belongs to the new agent.
             if matches!(
                 command,
                 Command::Ping
@@ -141,67 +162,81 @@ impl Agent {
                     | Command::SkipTime { .. }
                     | Command::StartSystemd { .. }
             ) {
-                self.finish(id, self.serve(id, command, &open));
+                self.finish_request(id, self.serve(id, command, &request));
                 continue;
             }
-            let serve = move || self.finish(id, self.serve(id, command, &open));
-            if let Err(error) = thread::Builder::new().spawn(serve).to("start a thread") {
-                self.finish(id, Err(error));
+            let serve = move || self.finish_request(id, self.serve(id, command, &request));
+            if let Err(error) = thread::Builder::new().spawn(serve).context("start a thread") {
+                self.finish_request(id, Err(error));
             }
         }
     }
 
-    fn serve(&'static self, id: u32, command: Command, open: &Open) -> Result<i32> {
+    /// Carries out one request, and returns the status for its [`Event::Done`].
+    fn serve(&'static self, id: u32, command: Command, request: &ActiveRequest) -> Result<i32> {
         match command {
             Command::Execute { line, input } => {
-                return execute::execute(self, id, &line, input, open);
+                return execute::execute(self, id, &line, input, request);
             }
-            Command::FinishBoot => return startup::finish(self, open),
-            Command::Track(request) => return self.tracker.serve(self, id, request),
-            Command::Monitor(order) => return self.relay.ask(self, id, order),
+            Command::FinishBoot => return startup::finish(self, request),
+            Command::Track(tracking) => return self.tracker.serve(self, id, tracking),
+            Command::Monitor(command) => return self.monitor.forward(self, id, command),
             Command::Ping => {}
             Command::Reseed(entropy) => system::reseed(entropy)?,
             Command::SkipTime { from, to } => self.timers.skip(from, to)?,
             Command::SetClock(now) => system::set_clock(now)?,
-            Command::EnterRoot { shows_layers } => match container::is_inside() {
-                true => container::enter_root(shows_layers)?,
-                false => boot::enter_root(shows_layers)?,
-            },
-            Command::Introduce(neighbours) => network::introduce(&neighbours)?,
+            Command::EnterRoot { shows_layers } => {
+                if system::is_container() {
+                    container::enter_root(shows_layers)?;
+                } else {
+                    boot::enter_root(shows_layers)?;
+                }
+            }
+            Command::Introduce(neighbours) => network::add_neighbours(&neighbours)?,
             Command::SetEnvironment(variables) => *self.environment.lock().unwrap() = variables,
             Command::Configure { setup, first } => configure::apply(self, *setup, first)?,
-            Command::StartSystemd { only } => match boot::start_systemd(self, id, only)? {},
-            Command::FinishEarlyBoot(services) => startup::finish_early(self, &services, open)?,
-            Command::StartServices { changed, reload } => startup::go_on(&changed, reload)?,
-            Command::StartJobs(jobs) => {
-                jobs.into_iter().try_for_each(|job| self.jobs.add(self, job))?
+            Command::StartSystemd { only } => match startup::start_systemd(self, id, only)? {},
+            Command::FinishEarlyBoot(services) => startup::finish_early(self, &services, request)?,
+            Command::StartServices { changed, reload } => {
+                startup::start_services(&changed, reload)?;
             }
-            Command::Connect { hosts, port } => streams::connect(self, id, &hosts, port, open)?,
-            Command::Read(from) => streams::read(self, id, &*self.find(from)?)?,
-            Command::Write { to, bytes } => self.find(to)?.write(&bytes)?,
-            Command::Resize(other, window) => streams::resize(&*self.find(other)?, window)?,
-            Command::Wait(condition) => waits::wait(self, &condition, open)?,
-            Command::Job(name, action) => self.jobs.act(self, &name, action)?,
-            Command::Observe(probes) => self.observer.start(self, probes)?,
-            Command::Harvest => self.observer.harvest(self, false),
+            Command::StartJobs(jobs) => {
+                for job in jobs {
+                    self.jobs.add(self, job)?;
+                }
+            }
+            Command::Connect { hosts, port } => streams::connect(self, id, &hosts, port, request)?,
+            Command::Read(from) => streams::read(self, id, &*self.find_request(from)?)?,
+            Command::Write { to, bytes } => self.find_request(to)?.write(&bytes)?,
+            Command::Resize(other, window) => streams::resize(&*self.find_request(other)?, window)?,
+            Command::Wait(condition) => waits::wait(self, &condition, request)?,
+            Command::Job(name, action) => self.jobs.control_job(self, &name, action)?,
+            Command::Observe(programs) => self.instrumentation.start(self, programs)?,
+            Command::Harvest => self.instrumentation.dump_coverage(self, false),
             Command::Locate(name) => binaries::locate(self, id, &name)?,
-            Command::Fetch(path) => binaries::fetch(self, id, &path, open)?,
-            Command::PowerOff => power::off(self)?,
-            Command::Cancel(other) => self.find(other).iter().for_each(|other| other.cancel()),
+            Command::Fetch(path) => binaries::fetch(self, id, &path, request)?,
+            Command::PowerOff => power::power_off(self)?,
+            Command::Cancel(other) => {
+                if let Ok(other) = self.find_request(other) {
+                    other.cancel();
+                }
+            }
         }
         Ok(0)
     }
 
-    fn find(&self, id: u32) -> Result<Arc<Open>> {
-        self.open.lock().unwrap().get(&id).cloned().ok_or_else(|| open::ENDED.into())
+    fn find_request(&self, id: u32) -> Result<Arc<ActiveRequest>> {
+        self.requests.lock().unwrap().get(&id).cloned().ok_or_else(|| request::ENDED.into())
     }
 
-    fn finish(&self, id: u32, result: Result<i32>) {
-        self.open.lock().unwrap().remove(&id).inspect(|open| open.close());
-        self.link.send(&Event::Done { id, result });
+    fn finish_request(&self, id: u32, result: Result<i32>) {
+        if let Some(request) = self.requests.lock().unwrap().remove(&id) {
+            request.close();
+        }
+        self.host.send(&Event::Done { id, result });
     }
 
-    /// A program with the machine's environment, and no input.
+    /// Prepares to run a program with the machine's environment variables and no input.
     fn command(&self, program: &str) -> std::process::Command {
         let mut command = std::process::Command::new(program);
         command.env_clear().envs(&*self.environment.lock().unwrap());

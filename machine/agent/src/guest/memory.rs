@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a guest has to thrash before a process is killed.
-const GRACE_PERIOD: Duration = Duration::from_secs(3);
+const THRASHING_TIMEOUT: Duration = Duration::from_secs(3);
 /// How many times over a guest has to read its page cache again before a process is killed. This
 /// spares a program that is only being loaded once more, however long that takes on a busy host.
 const CACHE_TURNOVERS: u64 = 3;
@@ -22,12 +22,12 @@ const EXHAUSTED_PERCENT: u64 = 2;
 const TINY_KIB: u64 = 4 << 10;
 /// The share of its time that a thrashing guest spends waiting for memory.
 const STALLED_PERCENT: u32 = 50;
-/// The same with a tiny page cache. Under emulation, most of the time then goes into translating the
-/// code that was read again, which the kernel does not count as waiting.
+/// Replaces [`STALLED_PERCENT`] when the page cache is tiny. Under emulation, most of the time then
+/// goes into translating the code that was read again, which the kernel does not count as waiting.
 const STALLED_PERCENT_WITH_TINY_CACHE: u32 = 20;
 const PAGE_KIB: u64 = 4;
 
-/// The files stay open, since opening a file needs memory.
+/// The kernel files that the watchdog uses. They stay open, because opening a file needs memory.
 struct Watchdog {
     meminfo: File,
     vmstat: File,
@@ -35,6 +35,7 @@ struct Watchdog {
     sysrq: File,
 }
 
+/// The guest's memory statistics at one moment.
 #[derive(Clone, Copy)]
 struct Sample {
     time: Instant,
@@ -68,12 +69,14 @@ impl Watchdog {
         // The last sample before the guest began to stall.
         let mut start = self.sample();
         loop {
+            // The decision depends on counters, which have to be sampled.
             thread::sleep(SAMPLE_INTERVAL);
             let Some(now) = self.sample() else { continue };
             match start {
                 Some(since) if now.is_stalled_since(&since) => {
                     if now.has_thrashed_since(&since) {
-                        // The kernel chooses the victim, and names it on the console.
+                        // The SysRq key `f` runs the OOM killer. The kernel chooses the victim, and
+                        // names it on the console.
                         let _ = self.sysrq.write_all(b"f");
                         start = None;
                     }
@@ -100,6 +103,8 @@ impl Watchdog {
 }
 
 impl Sample {
+    /// Returns whether memory is exhausted, and tasks have waited for it for much of the time since
+    /// `start`.
     fn is_stalled_since(&self, start: &Self) -> bool {
         let percent = if self.cache_kib < TINY_KIB {
             STALLED_PERCENT_WITH_TINY_CACHE
@@ -110,13 +115,17 @@ impl Sample {
         self.is_exhausted && stalled * 100 >= (self.time - start.time) * percent
     }
 
+    /// Returns whether a stall has lasted long enough, and reread enough, to justify killing a
+    /// process.
     fn has_thrashed_since(&self, start: &Self) -> bool {
         let refaulted_kib = self.refaulted_kib.saturating_sub(start.refaulted_kib);
-        self.time - start.time >= GRACE_PERIOD && refaulted_kib >= CACHE_TURNOVERS * self.cache_kib
+        self.time - start.time >= THRASHING_TIMEOUT
+            && refaulted_kib >= CACHE_TURNOVERS * self.cache_kib
     }
 }
 
-/// The number after the first occurrence of each label in a file of `/proc`. It allocates nothing.
+/// Returns the number after the first occurrence of each label in a file of `/proc`. It allocates
+/// no memory.
 fn read_numbers<const N: usize>(file: &File, labels: [&str; N]) -> Option<[u64; N]> {
     let mut buffer = [0; 4096];
     let length = file.read_at(&mut buffer, 0).ok()?;
@@ -126,4 +135,30 @@ fn read_numbers<const N: usize>(file: &File, labels: [&str; N]) -> Option<[u64; 
         *number = text.split_once(label)?.1.split_whitespace().next()?.parse().ok()?;
     }
     Some(numbers)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thrashing_needs_a_long_stall_and_repeated_rereading() {
+        let start = Sample {
+            time: Instant::now(),
+            is_exhausted: true,
+            cache_kib: 10_000,
+            stalled: Duration::ZERO,
+            refaulted_kib: 0,
+        };
+        let now = Sample {
+            time: start.time + Duration::from_secs(4),
+            stalled: Duration::from_secs(2),
+            refaulted_kib: 30_000,
+            ..start
+        };
+        assert!(now.is_stalled_since(&start) && now.has_thrashed_since(&start));
+        assert!(!Sample { is_exhausted: false, ..now }.is_stalled_since(&start));
+        assert!(!Sample { stalled: Duration::from_secs(1), ..now }.is_stalled_since(&start));
+        assert!(!Sample { refaulted_kib: 29_999, ..now }.has_thrashed_since(&start));
+    }
 }

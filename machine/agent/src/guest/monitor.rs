@@ -1,16 +1,20 @@
-//! The process that carries out watches. It is apart from the agent, whose waiting for all children
-//! would take the stops of the threads that are traced.
+//! The monitor: the process in a guest that implements watches. A watch observes a place in a
+//! program's code, and reports a hit whenever a thread passes it. The agent relays the host's
+//! requests to the monitor, and the monitor's events to the host.
 //!
-//! A watch that only looks is a set of [uprobes]. One that suspends takes the [tracer]. Both hand
-//! their hits to the [tally].
+//! The monitor is a separate process because the agent waits for all of its children, and would
+//! consume the ptrace stops of traced threads.
+//!
+//! A watch that only reads values uses [`uprobes`]. A watch that suspends threads uses the
+//! [`tracer`]. Both pass their hits to the collector in [`hits`].
 
+mod calls;
 mod deny;
-mod doorbell;
+mod hits;
 mod holds;
-mod passing;
+mod open_gate;
 mod programs;
 mod ring;
-mod tally;
 mod tracee;
 mod tracepoint;
 mod tracer;
@@ -25,131 +29,159 @@ use rustix::time::ClockId;
 use store_agent::monitoring::{Bulletin, News, Order, Watch};
 use store_agent::{CHUNK, Command, Event, Request, Stream};
 
-use self::holds::Answer;
-use self::tally::Tally;
+use self::hits::HitCollector;
+use self::holds::Response;
 use self::tracer::Tracer;
 use self::uprobes::Uprobes;
-use crate::{Context, Result, link};
+use crate::{Context, Result, connection};
 
-/// The argument with which the agent's program is the monitor.
-pub(crate) const WORD: &str = "monitor";
-/// How often the uprobes' hits are read.
-const ROUND: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-/// The host sets its clock by bulletins, so one comes at least this often, in nanoseconds.
-const HEARTBEAT: u64 = 100_000_000;
+/// The command-line argument that makes the agent's program run as the monitor.
+pub(crate) const MONITOR_MODE: &str = "monitor";
+/// How often the uprobes' ring buffers are read. The kernel signals a buffer only once it is an
+/// eighth full.
+const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+/// While any watch exists, an update is sent at least this often, because the host learns the
+/// guest's clock from the updates.
+const HEARTBEAT_NANOS: u64 = 100_000_000;
 
 struct Monitor {
+    /// The connection to the agent.
     socket: File,
-    tally: Tally,
+    hits: HitCollector,
     uprobes: Uprobes,
     tracer: Tracer,
-    last_told: u64,
+    last_update_time: u64,
 }
 
+/// Serves the agent until the connection to it fails.
 pub(crate) fn run() -> Result<Infallible> {
-    // It has to keep up with the programs that it watches.
-    rustix::process::setpriority_process(None, -20).to("raise the monitor's priority")?;
-    let (socket, tracer) = (link::inherited_port()?, Tracer::new()?);
-    let (tally, uprobes) = Default::default();
-    let mut monitor = Monitor { socket, tally, uprobes, tracer, last_told: 0 };
+    // The monitor has to keep up with the programs that it watches.
+    rustix::process::setpriority_process(None, -20).context("raise the monitor's priority")?;
+    let mut monitor = Monitor {
+        socket: connection::inherited_connection()?,
+        tracer: Tracer::new()?,
+        hits: HitCollector::default(),
+        uprobes: Uprobes::default(),
+        last_update_time: 0,
+    };
     loop {
-        monitor.turn()?;
+        monitor.run_once()?;
     }
 }
 
 impl Monitor {
-    fn turn(&mut self) -> Result<()> {
+    /// Waits for something to happen, processes all pending hits, and serves at most one request.
+    fn run_once(&mut self) -> Result<()> {
         let mut sources = vec![PollFd::new(&self.socket, PollFlags::IN)];
         let others = self.tracer.sources().chain(self.uprobes.sources());
-        sources.extend(others.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
-        let _ = rustix::event::poll(&mut sources, (!self.tally.is_empty()).then_some(&ROUND));
+        sources.extend(others.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)));
+        let _ =
+            rustix::event::poll(&mut sources, (!self.hits.is_empty()).then_some(&POLL_INTERVAL));
         let has_request = !sources[0].revents().is_empty();
 
-        self.catch_up(false)?;
+        self.process_events(false)?;
         if has_request {
             let Request { id, command } =
-                store_agent::receive(&mut self.socket).to("hear the agent")?;
-            let Command::Monitor(order) = command else { return Ok(()) };
-            match self.serve(id, order) {
-                Ok(Answer::Later) => {}
-                Ok(Answer::Done) => self.finish(id, Ok(0))?,
-                Ok(Answer::Bytes(bytes)) => {
+                store_agent::receive(&mut self.socket).context("read a request from the agent")?;
+            let Command::Monitor(request) = command else { return Ok(()) };
+            match self.serve(id, request) {
+                Ok(Response::Later) => {}
+                Ok(Response::Done) => self.finish(id, Ok(0))?,
+                Ok(Response::Bytes(bytes)) => {
                     for bytes in bytes.chunks(CHUNK).map(Vec::from) {
                         self.send(&Event::Output { id, stream: Stream::Stdout, bytes })?;
                     }
-                    self.finish(id, Ok(0))?
+                    self.finish(id, Ok(0))?;
                 }
-                Err(why) => self.finish(id, Err(why))?,
+                Err(error) => self.finish(id, Err(error))?,
             }
-            // Going on from a hold may have let a waiting hit through.
-            self.catch_up(false)?;
+            // Resuming a held thread may have let another thread complete a hit.
+            self.process_events(false)?;
         }
         Ok(())
     }
 
-    fn serve(&mut self, id: u32, order: Order) -> Result<Answer> {
-        match order {
+    fn serve(&mut self, id: u32, request: Order) -> Result<Response> {
+        match request {
             Order::Add(watch) => self.add(Rc::from(watch))?,
-            Order::Remove(watch) => self.catch_up(true).map(|()| self.remove(watch))?,
-            Order::RemoveAll => {
-                self.catch_up(true)?;
-                self.tally.ids().into_iter().for_each(|watch| self.remove(watch));
+            Order::Remove(watch) => {
+                self.process_events(true)?;
+                self.remove(watch);
             }
-            Order::Flush => self.catch_up(true)?,
-            Order::Held(hold, touch) => return self.tracer.touch(id, hold, touch, &mut self.tally),
+            Order::RemoveAll => {
+                self.process_events(true)?;
+                for watch in self.hits.ids() {
+                    self.remove(watch);
+                }
+            }
+            Order::Flush => self.process_events(true)?,
+            Order::Held(hold, hold_request) => {
+                return self.tracer.serve_hold_request(id, hold, hold_request, &mut self.hits);
+            }
         }
-        Ok(Answer::Done)
+        Ok(Response::Done)
     }
 
     fn add(&mut self, watch: Rc<Watch>) -> Result<()> {
-        self.tally.add(watch.clone())?;
-        let added = match watch.plan.is_traced {
-            true => self.tracer.add(watch.clone(), &self.tally),
-            false => self.uprobes.add(watch.clone()),
+        self.hits.add(watch.clone())?;
+        let added = if watch.plan.is_traced {
+            self.tracer.add(watch.clone(), &self.hits)
+        } else {
+            self.uprobes.add(watch.clone())
         };
-        added.inspect_err(|_| self.remove(watch.id))
+        if added.is_err() {
+            self.remove(watch.id);
+        }
+        added
     }
 
     fn remove(&mut self, watch: u32) {
-        self.tally.remove(watch);
+        self.hits.remove(watch);
         self.uprobes.remove(watch);
         self.tracer.remove(watch);
-        self.tracer.release(|hold| hold.watch == watch, &mut self.tally);
+        self.tracer.release(|hold| hold.watch == watch, &mut self.hits);
     }
 
-    /// With `is_whole`, the losses are told too, however recent they are.
-    fn catch_up(&mut self, is_whole: bool) -> Result<()> {
-        self.tracer.attend(&mut self.tally);
-        self.uprobes.drain(&mut self.tally);
-        let is_due = !self.tally.is_empty() && now() >= self.last_told + HEARTBEAT;
-        if is_whole || is_due {
-            self.uprobes.count_losses(&mut self.tally);
+    /// Collects new hits and sends them, removes the watches that have expired, and answers the
+    /// requests that have completed. Lost hits are counted at each heartbeat, and also whenever
+    /// `is_flush` is set.
+    fn process_events(&mut self, is_flush: bool) -> Result<()> {
+        self.tracer.handle_events(&mut self.hits);
+        self.uprobes.drain(&mut self.hits);
+        let is_due = !self.hits.is_empty() && now() >= self.last_update_time + HEARTBEAT_NANOS;
+        if is_flush || is_due {
+            self.uprobes.count_losses(&mut self.hits);
         }
-        let (mut batch, mut size) = (Vec::new(), 0);
-        for news in self.tally.take_news() {
-            size += match &news.1 {
+        let mut batch = Vec::new();
+        let mut size = 0;
+        for (watch, event) in self.hits.take_events() {
+            size += match &event {
                 News::Hit(hit) => hit.size(),
                 News::Program(path) => path.len(),
                 News::Lost(_) => size_of::<News>(),
             };
-            batch.push(news);
+            batch.push((watch, event));
             if size >= CHUNK {
-                self.tell(std::mem::take(&mut batch)).map(|()| size = 0)?;
+                self.send_update(std::mem::take(&mut batch))?;
+                size = 0;
             }
         }
         if is_due || !batch.is_empty() {
-            self.tell(batch)?;
+            self.send_update(batch)?;
         }
-        for watch in self.tally.take_spent() {
+        for watch in self.hits.take_expired() {
             self.uprobes.remove(watch);
             self.tracer.remove(watch);
         }
-        self.tracer.take_answers().into_iter().try_for_each(|(id, result)| self.finish(id, result))
+        for (id, result) in self.tracer.take_completed_requests() {
+            self.finish(id, result)?;
+        }
+        Ok(())
     }
 
-    fn tell(&mut self, news: Vec<(u32, News)>) -> Result<()> {
-        self.last_told = now();
-        self.send(&Event::Bulletin(Bulletin { now: self.last_told, news }))
+    fn send_update(&mut self, news: Vec<(u32, News)>) -> Result<()> {
+        self.last_update_time = now();
+        self.send(&Event::Bulletin(Bulletin { now: self.last_update_time, news }))
     }
 
     fn finish(&mut self, id: u32, result: Result<i32>) -> Result<()> {
@@ -157,11 +189,11 @@ impl Monitor {
     }
 
     fn send(&mut self, event: &Event) -> Result<()> {
-        store_agent::send(&mut self.socket, event).to("reach the agent")
+        store_agent::send(&mut self.socket, event).context("reach the agent")
     }
 }
 
-/// In nanoseconds.
+/// Returns the monotonic clock in nanoseconds.
 fn now() -> u64 {
     let Timespec { tv_sec, tv_nsec } = rustix::time::clock_gettime(ClockId::Monotonic);
     (tv_sec * 1_000_000_000 + tv_nsec).cast_unsigned()

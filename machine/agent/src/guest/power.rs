@@ -1,4 +1,5 @@
-//! Shuts the machine down in order.
+//! Shuts the machine down cleanly. If systemd is running, it does the work. Otherwise the agent
+//! ends all processes, sends the last coverage dump, and flushes the disks.
 
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -8,31 +9,34 @@ use rustix::system::RebootCommand;
 
 use crate::{Agent, Context, Result, system};
 
-/// How long programs have to end, before they are killed.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long processes may take to end after each signal.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) fn off(agent: &Agent) -> Result<()> {
+pub(crate) fn power_off(agent: &Agent) -> Result<()> {
     if system::has_systemd() {
-        // systemd(1) has this signal start poweroff.target.
-        return signal(1, libc::SIGRTMIN() + 4).to("signal systemd");
+        // This signal makes systemd start `poweroff.target`. See systemd(1).
+        return signal(1, libc::SIGRTMIN() + 4).context("signal systemd");
     }
-    agent.jobs.retire();
+    agent.jobs.disable_restarts();
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     for number in [libc::SIGTERM, libc::SIGKILL] {
-        // It fails if there is nobody to signal.
+        // A stopped process handles SIGTERM only after SIGCONT. `kill(-1)` fails if there is no
+        // other process.
         let _ = signal(-1, number).and_then(|()| signal(-1, libc::SIGCONT));
         let start = Instant::now();
-        while rustix::process::waitid(WaitId::All, peek).is_ok() && start.elapsed() < PATIENCE {
+        // `waitid` fails once no child is left. It has no timeout, and another thread does the
+        // reaping, so this polls.
+        while rustix::process::waitid(WaitId::All, peek).is_ok() && start.elapsed() < STOP_TIMEOUT {
             thread::sleep(Duration::from_millis(5));
         }
     }
-    agent.observer.harvest(agent, true);
+    agent.instrumentation.dump_coverage(agent, true);
     system::sync();
-    rustix::system::reboot(RebootCommand::PowerOff).to("switch off")
+    rustix::system::reboot(RebootCommand::PowerOff).context("switch off")
 }
 
 fn signal(process: i32, number: i32) -> io::Result<()> {
-    // SAFETY: it takes no pointer.
+    // SAFETY: the call takes no pointer.
     if unsafe { libc::kill(process, number) } == 0 {
         Ok(())
     } else {

@@ -1,91 +1,172 @@
-//! Leads systemd through its boot in two halves, between which the machine gets its files.
+//! Starts systemd, and leads it through a boot in two phases.
 //!
-//! The first half reaches no target of Debian's. So the second runs all that is left in the usual
-//! order, early units of the user's own included.
+//! The early phase runs units that do not depend on the machine's configuration, so that machines
+//! can share a snapshot of the result. The machine's files are installed after it. The early phase
+//! reaches none of Debian's targets. So the second phase runs all remaining units in their usual
+//! order, including the user's own early units.
 
+use std::convert::Infallible;
+use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::bus::{Bus, ask};
-use crate::open::Open;
-use crate::system::busy_time;
-use crate::{Agent, Result};
+use store_agent::{BESIDE_SYSTEMD_MODE, JOURNAL_SOCKET};
 
-/// The target of the first half.
-pub(crate) const EARLY: &str = "store-early.target";
+use crate::dbus::{SystemdBus, with_systemd};
+use crate::mounts::{create_directory, mount};
+use crate::request::ActiveRequest;
+use crate::system::{self, busy_time};
+use crate::{Agent, Context, Result, children, container};
 
-/// Asking slows systemd down, and the journal tells of most changes at once.
-const LOOK_AGAIN: Duration = Duration::from_secs(1);
-const GLANCE: Duration = Duration::from_millis(30);
-/// A boot waits for something if no unit has started for so long while the machine was mostly idle,
-/// or for the longer time whatever it did.
-const IDLE_LIMIT: Duration = Duration::from_secs(3);
-const BUSY_LIMIT: Duration = Duration::from_secs(60);
+const SYSTEMD: &str = "/usr/lib/systemd/systemd";
+/// The target that the early phase of the boot starts.
+const EARLY_TARGET: &str = "store-early.target";
+/// The type and the mount point of file systems that the agent mounts for systemd, which would
+/// otherwise start a program for each.
+const API_FILE_SYSTEMS: [(&str, &str); 5] = [
+    ("debugfs", "/sys/kernel/debug"),
+    ("fusectl", "/sys/fs/fuse/connections"),
+    ("hugetlbfs", "/dev/hugepages"),
+    ("mqueue", "/dev/mqueue"),
+    ("tracefs", "/sys/kernel/tracing"),
+];
 
-pub(crate) fn finish_early(agent: &Agent, services: &[String], open: &Open) -> Result<()> {
-    reach(agent, EARLY, open);
-    for service in services {
-        // One that is missing or masked is left out.
-        let _ = ask(|bus| bus.call("StartUnit", &[service, "ignore-requirements"]));
+/// How often systemd is asked about a unit while the journal is silent about it. Each query slows
+/// systemd down, and the journal reports most changes immediately.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The interval for states that have no event: systemd's socket appearing, and udev's queue
+/// emptying.
+const POLL_INTERVAL: Duration = Duration::from_millis(30);
+/// The boot counts as stalled if no unit has started for this long while the machine was mostly
+/// idle.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
+/// The boot counts as stalled if no unit has started for this long, however busy the machine was.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Executes systemd in this process, because systemd must be process 1. Before that, this starts a
+/// new agent, which takes over the connection to the host and answers the request `id`. With
+/// `only`, systemd starts only those units.
+pub(crate) fn start_systemd(
+    agent: &Agent,
+    id: u32,
+    only: Option<Vec<String>>,
+) -> Result<Infallible> {
+    fs::metadata(SYSTEMD).context("find systemd")?;
+    let settings = format!("[Journal]\nForwardToSocket={JOURNAL_SOCKET}\nRateLimitBurst=0\n");
+    create_directory("/run/systemd/journald.conf.d")?;
+    fs::write("/run/systemd/journald.conf.d/store.conf", settings)
+        .context("configure the journal")?;
+    for (kind, mount_point) in API_FILE_SYSTEMS {
+        // If the kernel lacks one of these file systems, systemd skips it too.
+        let _ = mount(kind, kind, mount_point, c"");
     }
-    services.last().into_iter().for_each(|last| reach(agent, last, open));
-    let began = Instant::now();
-    while Path::new("/run/udev/queue").exists()
-        && began.elapsed() < BUSY_LIMIT
-        && open.pause(GLANCE)
-    {}
-    let rest = ask(|bus| bus.unit("sysinit.target"))?;
-    match rest.has_job || rest.active_state != "inactive" {
-        true => Err("something has started sysinit.target".into()),
-        false => Ok(()),
+    if system::is_container() {
+        container::prepare_for_systemd()?;
     }
+    let mut systemd = Command::new(SYSTEMD);
+    if let Some(units) = only {
+        let units = units.join(" ");
+        let target = format!(
+            "[Unit]\nDescription=Early boot\nDefaultDependencies=no\nWants={units}\nAfter={units}\n"
+        );
+        create_directory("/run/systemd/system")?;
+        fs::write(format!("/run/systemd/system/{EARLY_TARGET}"), target).context("write a unit")?;
+        systemd.arg(format!("--unit={EARLY_TARGET}"));
+    }
+    // `exec` kills all other threads. The lock is held until then, so that none dies in the middle
+    // of a message.
+    let port = agent.host.0.lock().unwrap();
+    let mut successor = children::agent_command(BESIDE_SYSTEMD_MODE);
+    successor.arg(id.to_string()).process_group(0);
+    successor.stdin(port.try_clone().context("pass the port on")?).stdout(Stdio::null());
+    agent.children.spawn(successor).context("start a new agent")?;
+    Err(systemd.arg0("/sbin/init").exec()).context("start systemd")
 }
 
-pub(crate) fn go_on(changed: &[String], reload: bool) -> Result<()> {
-    // What systemd has not loaded yet, it reads when that is first needed.
-    let has_loaded = |bus: &mut Bus| {
+/// Waits for the early target, starts `services` without their dependencies, and waits for udev to
+/// be idle. Fails if a unit has triggered the second phase.
+pub(crate) fn finish_early(
+    agent: &Agent,
+    services: &[String],
+    request: &ActiveRequest,
+) -> Result<()> {
+    wait_for_job(agent, EARLY_TARGET, request);
+    for service in services {
+        // A service that is missing or masked is skipped.
+        let _ = with_systemd(|bus| bus.call("StartUnit", &[service, "ignore-requirements"]));
+    }
+    if let Some(last) = services.last() {
+        wait_for_job(agent, last, request);
+    }
+    let start_time = Instant::now();
+    while Path::new("/run/udev/queue").exists()
+        && start_time.elapsed() < BUSY_TIMEOUT
+        && request.sleep(POLL_INTERVAL)
+    {}
+    let sysinit = with_systemd(|bus| bus.unit("sysinit.target"))?;
+    if sysinit.has_job || sysinit.active_state != "inactive" {
+        return Err("something has started sysinit.target".into());
+    }
+    Ok(())
+}
+
+/// Starts the second phase. systemd first reloads its unit files if `reload` is set, or if it has
+/// already loaded one of the `changed` units.
+pub(crate) fn start_services(changed: &[String], reload: bool) -> Result<()> {
+    // A unit that systemd has not loaded needs no reload, because systemd reads it when it is first
+    // needed.
+    let has_loaded = |bus: &mut SystemdBus| {
         for unit in changed {
-            // A template, or a folder such as `service.d`, stands for units that are not known.
-            let is_many = unit.contains("@.") || unit.contains("-.") || !unit.contains('.');
-            if is_many || bus.call("GetUnit", &[unit])?.is_ok() {
+            // A template, or a drop-in directory such as `service.d`, affects an unknown set of
+            // units.
+            let is_group = unit.contains("@.") || unit.contains("-.") || !unit.contains('.');
+            if is_group || bus.call("GetUnit", &[unit])?.is_ok() {
                 return Ok(Ok(true));
             }
         }
         Ok(Ok(false))
     };
-    if reload || ask(has_loaded)? {
-        ask(|bus| bus.call("Reload", &[]))?;
+    if reload || with_systemd(has_loaded)? {
+        with_systemd(|bus| bus.call("Reload", &[]))?;
     }
-    ask(|bus| bus.call("StartUnit", &["default.target", "replace"]))
+    with_systemd(|bus| bus.call("StartUnit", &["default.target", "replace"]))
 }
 
-/// Returns how many units have failed.
-pub(crate) fn finish(agent: &Agent, open: &Open) -> Result<i32> {
-    reach(agent, "default.target", open);
-    agent.timers.note(&agent.units.started(".timer"))?;
-    ask(|bus| bus.count("NFailedUnits")).map(|count| count as i32)
+/// Waits for the end of the boot, and returns the number of failed units.
+pub(crate) fn finish(agent: &Agent, request: &ActiveRequest) -> Result<i32> {
+    wait_for_job(agent, "default.target", request);
+    agent.timers.record(&agent.units.started(".timer"))?;
+    with_systemd(|bus| bus.count("NFailedUnits")).map(|count| count as i32)
 }
 
-/// Returns once systemd has no more job for this unit, or gets no further by itself.
-fn reach(agent: &Agent, unit: &str, open: &Open) {
-    let (mut progress, mut quiet) = (agent.units.progress(), Instant::now());
-    let mut window = (Instant::now(), busy_time());
-    while !open.is_cancelled() && quiet.elapsed() < BUSY_LIMIT {
-        let began = Instant::now();
-        match ask(|bus| bus.unit(unit)) {
+/// Waits until systemd has no more job for the unit, or until the boot has stalled.
+fn wait_for_job(agent: &Agent, unit: &str, request: &ActiveRequest) {
+    let mut progress = agent.units.progress();
+    let mut last_progress = Instant::now();
+    // The start of the period over which the machine's load is measured.
+    let mut window_start = Instant::now();
+    let mut busy_before_window = busy_time();
+    while !request.is_cancelled() && last_progress.elapsed() < BUSY_TIMEOUT {
+        let start_time = Instant::now();
+        match with_systemd(|bus| bus.unit(unit)) {
             Ok(unit) if !unit.has_job => return,
-            Ok(unit) => agent.units.pause_for(&unit.id, LOOK_AGAIN),
-            // The manager is not up yet, and only that knows what an alias stands for.
+            Ok(unit) => agent.units.wait_for_start(&unit.id, RECHECK_INTERVAL),
+            // systemd is not listening yet. The journal cannot help, because `unit` may be an
+            // alias.
             Err(_) => {}
         }
-        open.pause(GLANCE.saturating_sub(began.elapsed()));
+        request.sleep(POLL_INTERVAL.saturating_sub(start_time.elapsed()));
         if agent.units.progress() != progress {
-            (progress, quiet) = (agent.units.progress(), Instant::now());
-        } else if window.0.elapsed() < IDLE_LIMIT {
+            progress = agent.units.progress();
+            last_progress = Instant::now();
+        } else if window_start.elapsed() < IDLE_TIMEOUT {
             continue;
-        } else if busy_time().saturating_sub(window.1) < window.0.elapsed() / 3 {
+        } else if busy_time().saturating_sub(busy_before_window) < window_start.elapsed() / 3 {
             return;
         }
-        window = (Instant::now(), busy_time());
+        window_start = Instant::now();
+        busy_before_window = busy_time();
     }
 }

@@ -1,4 +1,5 @@
-//! Connections and terminals that the host reads and writes.
+//! The TCP connections and pseudo-terminals inside the machine that the host reads and writes
+//! through the agent.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,50 +10,54 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
 use store_agent::{CHUNK, Window};
 
-use crate::open::Open;
+use crate::request::ActiveRequest;
 use crate::{Agent, Context, Result, waits};
 
+/// Serves [`store_agent::Command::Connect`]. Opens the connection, and keeps it open until the
+/// request is cancelled.
 pub(crate) fn connect(
     agent: &Agent,
     id: u32,
     hosts: &[String],
     port: u16,
-    open: &Open,
+    request: &ActiveRequest,
 ) -> Result<()> {
-    let connection = hosts.iter().find_map(|host| waits::dial(host, port).ok().flatten());
+    let connection = hosts.iter().find_map(|host| waits::try_connect(host, port).ok().flatten());
     let connection = connection.ok_or(format!("nothing listens on port {port}"))?;
     let _ = connection.set_nodelay(true);
-    open.set_stream(OwnedFd::from(connection.try_clone().to("copy a socket")?).into());
-    agent.link.output(id, Vec::new());
-    while open.pause(Duration::from_secs(3600)) {}
-    // That also ends a read which waits.
+    request.set_stream(OwnedFd::from(connection.try_clone().context("copy a socket")?).into());
+    agent.host.output(id, Vec::new());
+    while request.sleep(Duration::from_secs(3600)) {}
+    // `shutdown`, unlike `close`, also wakes another thread that is blocked in a read.
     let _ = connection.shutdown(std::net::Shutdown::Both);
     Ok(())
 }
 
-pub(crate) fn read(agent: &Agent, id: u32, from: &Open) -> Result<()> {
+/// Sends the next bytes from the connection of the request `from` as the output of the request
+/// `id`.
+pub(crate) fn read(agent: &Agent, id: u32, from: &ActiveRequest) -> Result<()> {
     let mut bytes = vec![0; CHUNK];
-    let length = (&*from.stream()?).read(&mut bytes).to("read")?;
+    let length = (&*from.stream()?).read(&mut bytes).context("read")?;
     bytes.truncate(length);
-    agent.link.output(id, bytes);
+    agent.host.output(id, bytes);
     Ok(())
 }
 
-/// Our end, and the program's.
+/// Creates a pseudo-terminal. Returns the agent's end and the program's end.
 pub(crate) fn terminal(window: Window) -> Result<(File, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ends = pty::openpt(flags).and_then(|ours| {
         pty::unlockpt(&ours)?;
-        tcsetwinsize(&ours, size(window))?;
+        tcsetwinsize(&ours, to_winsize(window))?;
         pty::ioctl_tiocgptpeer(&ours, flags).map(|theirs| (ours.into(), theirs))
     });
-    ends.to("open a terminal")
+    ends.context("open a terminal")
 }
 
-pub(crate) fn resize(terminal: &Open, window: Window) -> Result<()> {
-    tcsetwinsize(terminal.stream()?, size(window)).to("resize the terminal")
+pub(crate) fn resize(terminal: &ActiveRequest, window: Window) -> Result<()> {
+    tcsetwinsize(terminal.stream()?, to_winsize(window)).context("resize the terminal")
 }
 
-fn size(window: Window) -> Winsize {
+fn to_winsize(window: Window) -> Winsize {
     Winsize { ws_row: window.rows, ws_col: window.columns, ws_xpixel: 0, ws_ypixel: 0 }
 }

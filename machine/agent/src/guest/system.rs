@@ -1,4 +1,5 @@
-//! What the agent asks of the kernel: its clock, random numbers, file systems and processes.
+//! Small queries and operations on the system that the agent runs in: its kind, clock, random
+//! number generator, file systems and processes.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,11 +9,18 @@ use std::time::Duration;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::time::{ClockId, Timespec};
 
-use crate::{Context, Result, container};
+use crate::{Context, Result};
 
+/// The environment variable that marks a container's init process. systemd checks the same
+/// variable.
+pub(crate) const CONTAINER_VARIABLE: &str = "container";
+
+/// The ioctl of random(4) that adds bytes to the entropy pool.
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+/// The ioctl of random(4) that reseeds the generator from the pool.
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
+/// The kernel's `struct rand_pool_info`, with 32 bytes of entropy.
 #[repr(C)]
 struct PoolInfo {
     bits: libc::c_int,
@@ -20,56 +28,69 @@ struct PoolInfo {
     bytes: [u8; 32],
 }
 
-/// The agent is the first process, unless systemd is.
+/// Returns whether the machine is a container, and not a guest.
+pub(crate) fn is_container() -> bool {
+    std::env::var_os(CONTAINER_VARIABLE).is_some()
+}
+
+/// Returns whether systemd is running. The agent is process 1 unless it has handed that over to
+/// systemd.
 pub(crate) fn has_systemd() -> bool {
     std::process::id() != 1
 }
 
+/// Sets the wall clock to this time since the epoch.
 pub(crate) fn set_clock(now: Duration) -> Result<()> {
-    let now = Timespec::try_from(now).to("read the time")?;
-    rustix::time::clock_settime(ClockId::Realtime, now).to("set the clock")
+    let now = Timespec::try_from(now).context("read the time")?;
+    rustix::time::clock_settime(ClockId::Realtime, now).context("set the clock")
 }
 
+/// Makes the kernel's random numbers depend on `entropy` from now on.
 pub(crate) fn reseed(entropy: [u8; 32]) -> Result<()> {
-    let random = File::open("/dev/urandom").to("open /dev/urandom")?;
+    let random = File::open("/dev/urandom").context("open /dev/urandom")?;
     let info = PoolInfo { bits: 256, size: 32, bytes: entropy };
-    // New entropy alone changes no output until the generator is next reseeded.
-    // SAFETY: `info` is a `rand_pool_info` with as many bytes as it says; the other takes nothing.
+    // Added entropy changes no output until the generator is reseeded, so that is forced.
+    //
+    // SAFETY: `info` has as many bytes as its `size` says, and the second ioctl takes no argument.
     let failed = unsafe {
         libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &info) != 0
             || libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) != 0
     };
-    if failed { Err(io::Error::last_os_error()).to("reseed the kernel") } else { Ok(()) }
+    if failed { Err(io::Error::last_os_error()).context("reseed the kernel") } else { Ok(()) }
 }
 
-/// The top of one of the kernel's own file systems, in a mount that nobody else sees.
-pub(crate) fn mount_apart(kind: &str) -> io::Result<OwnedFd> {
+/// Mounts one of the kernel's virtual file systems, and returns its top directory. The mount is
+/// attached to no path, so no other process can see it.
+pub(crate) fn mount_detached(kind: &str) -> io::Result<OwnedFd> {
     let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     rustix::mount::fsconfig_create(&context)?;
     Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
-/// A container's disk is in memory, and its sync would be one of the whole host.
+/// Flushes all file systems of a guest. A container skips this: its disk is in memory, and sync(2)
+/// would flush all of the host's file systems.
 pub(crate) fn sync() {
-    if !container::is_inside() {
+    if !is_container() {
         rustix::fs::sync();
     }
 }
 
-/// How long the processors have worked for a machine with systemd, all together.
+/// Returns the total processor time that the machine has used. In a container, this works only with
+/// systemd, which has a control group.
 pub(crate) fn busy_time() -> Duration {
-    let numbers = |file, count| {
+    let sum_of_first = |count, file| {
         let text = fs::read_to_string(file).unwrap_or_default();
         text.split_whitespace().skip(1).take(count).flat_map(str::parse::<u64>).sum::<u64>()
     };
-    match container::is_inside() {
-        true => Duration::from_micros(numbers("/sys/fs/cgroup/cpu.stat", 1)),
-        // proc_stat(5) gives it in ticks of 10 ms.
-        false => Duration::from_millis(10 * numbers("/proc/stat", 3)),
+    if is_container() {
+        Duration::from_micros(sum_of_first(1, "/sys/fs/cgroup/cpu.stat"))
+    } else {
+        // proc_stat(5) starts with the user, nice and system times, in units of 10 ms.
+        Duration::from_millis(10 * sum_of_first(3, "/proc/stat"))
     }
 }
 
-/// The ID of each process, with what proc_pid_stat(5) has after its name.
+/// Lists all processes. Each has its ID, and the fields of proc_pid_stat(5) that follow its name.
 pub(crate) fn processes() -> impl Iterator<Item = (u32, String)> {
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
         let id = entry.file_name().to_str()?.parse().ok()?;
@@ -78,16 +99,19 @@ pub(crate) fn processes() -> impl Iterator<Item = (u32, String)> {
     })
 }
 
-/// Whether nothing but the caller has work to do.
-pub(crate) fn is_at_rest() -> bool {
-    if !container::is_inside() {
-        // proc_loadavg(5): the fourth field starts with the number of threads that can run.
-        return fs::read_to_string("/proc/loadavg").is_ok_and(|it| it.contains(" 1/"));
+/// Returns whether no thread other than the caller has work to do.
+pub(crate) fn is_idle() -> bool {
+    if !is_container() {
+        // The fourth field of proc_loadavg(5) starts with the number of runnable threads.
+        return fs::read_to_string("/proc/loadavg").is_ok_and(|loadavg| loadavg.contains(" 1/"));
     }
+    // A container's `/proc/loadavg` describes the host, so the state of each thread is checked
+    // instead.
     let others = processes().filter(|(id, _)| *id != std::process::id());
     let mut threads = others.flat_map(|(id, _)| fs::read_dir(format!("/proc/{id}/task"))).flatten();
     !threads.any(|thread| {
-        let status = thread.and_then(|it| fs::read(it.path().join("stat"))).unwrap_or_default();
+        let status =
+            thread.and_then(|entry| fs::read(entry.path().join("stat"))).unwrap_or_default();
         let after_name = status.rsplit(|byte| *byte == b')').next().unwrap_or_default();
         matches!(after_name, [_, b'R' | b'D', ..])
     })

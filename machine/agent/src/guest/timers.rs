@@ -1,55 +1,92 @@
-//! Moves the clock of a machine that booted long ago, without setting off its calendar timers.
+//! Moves the clock of a machine that was restored from an old snapshot, without firing its systemd
+//! calendar timers.
 //!
-//! systemd counts a timer's next time from its start. So those that would be overdue are stopped,
-//! and started again at the new time.
+//! systemd computes a timer's next run when the timer starts. So each timer that the jump would
+//! make overdue is stopped before the jump, and started again after it.
 
 use std::fs::File;
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use crate::bus::ask;
+use crate::dbus::with_systemd;
 use crate::{Result, system};
 
-/// A timer may be so late, as it is when it falls due while the snapshot is taken.
-const MOMENT: Duration = Duration::from_secs(2);
+/// A jump up to this size needs no care. A timer can be that late anyway, if it falls due while a
+/// snapshot is taken.
+const MAX_HARMLESS_JUMP: Duration = Duration::from_secs(2);
 
-/// The calendar timers, each with its next time.
+/// The name of each calendar timer, and the time of its next run.
 #[derive(Default)]
 pub(crate) struct Timers(Mutex<Vec<(String, Duration)>>);
 
 impl Timers {
-    /// Asks systemd now, so that most restores need not.
-    pub(crate) fn note(&self, timers: &[String]) -> Result<()> {
+    /// Records when these timers are due. This happens before the snapshot is taken, so that most
+    /// restores need not query systemd.
+    pub(crate) fn record(&self, timers: &[String]) -> Result<()> {
         let mut known = self.0.lock().unwrap();
-        ask(|bus| {
-            // A transient timer would be gone once it is stopped.
+        with_systemd(|bus| {
+            // Transient timers are skipped, because systemd deletes one when it is stopped.
             let transient = Path::new("/run/systemd/transient");
             for timer in timers.iter().filter(|timer| !transient.join(timer).exists()) {
-                known.extend(bus.next_elapse(timer)?.map(|time| (timer.clone(), time)));
+                if let Some(due) = bus.next_elapse(timer)? {
+                    known.push((timer.clone(), due));
+                }
             }
             Ok(Ok(()))
         })
     }
 
+    /// Moves the clock by `to - from`.
     pub(crate) fn skip(&self, from: Duration, to: Duration) -> Result<()> {
         let now =
             || (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + to).saturating_sub(from);
         let mut overdue = std::mem::take(&mut *self.0.lock().unwrap());
-        overdue.retain(|(_, due)| (*due <= now() || to < from) && to.abs_diff(from) > MOMENT);
+        overdue.retain(|(_, due)| needs_restart(*due, now(), from, to));
         for (timer, _) in &overdue {
-            // A timer may refuse to be stopped by hand.
-            let _ = ask(|bus| bus.call("StopUnit", &[timer, "ignore-dependencies"]));
-            while ask(|bus| bus.unit(timer))?.has_job {}
+            // This fails for a timer with `RefuseManualStop=`, which then keeps running.
+            let _ = with_systemd(|bus| bus.call("StopUnit", &[timer, "ignore-dependencies"]));
+            wait_for_job(timer)?;
         }
         system::set_clock(now())?;
         for (timer, _) in &overdue {
-            // With `Persistent=`, this file's time is that of the last run.
+            // For a timer with `Persistent=`, systemd takes this file's modification time as the
+            // last run.
             let stamp = File::open(format!("/var/lib/systemd/timers/stamp-{timer}"));
             let _ = stamp.and_then(|stamp| stamp.set_modified(SystemTime::now()));
-            let _ = ask(|bus| bus.call("StartUnit", &[timer, "ignore-requirements"]));
-            while ask(|bus| bus.unit(timer))?.has_job {}
+            let _ = with_systemd(|bus| bus.call("StartUnit", &[timer, "ignore-requirements"]));
+            wait_for_job(timer)?;
         }
         Ok(())
+    }
+}
+
+/// Returns whether a timer must be restarted when the clock jumps by `to - from`, which makes the
+/// time `now`. After a jump backwards, every timer's next run is too far away.
+fn needs_restart(due: Duration, now: Duration, from: Duration, to: Duration) -> bool {
+    (due <= now || to < from) && to.abs_diff(from) > MAX_HARMLESS_JUMP
+}
+
+/// Polls systemd until it has finished starting or stopping the timer, which runs no program and so
+/// is quick.
+fn wait_for_job(timer: &str) -> Result<()> {
+    while with_systemd(|bus| bus.unit(timer))?.has_job {}
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timer_is_restarted_if_the_clock_jumps_over_it_or_backwards() {
+        let check = |due, from, to| {
+            let [due, from, to] = [due, from, to].map(Duration::from_secs);
+            needs_restart(due, to, from, to)
+        };
+        assert!(check(150, 100, 200));
+        assert!(check(250, 200, 100));
+        assert!(!check(250, 100, 200));
+        assert!(!check(101, 100, 102));
     }
 }

@@ -1,7 +1,13 @@
-//! Tells what has changed in the machine, and takes changes to files back.
+//! Tracks what changes in a machine, and rolls changes to files back. `store converge` uses this to
+//! check each run of a configuration script.
+//!
+//! A scan captures the machine's state: a tree of its files, and a set of facts about everything
+//! else, such as units, processes and routes. Comparing two scans gives the changes. A checkpoint
+//! is a scan that is kept for a later rollback.
 
 mod difference;
 mod dump;
+mod fact;
 mod facts;
 mod firewall;
 mod kernel;
@@ -20,130 +26,160 @@ use store_agent::tracking::{Change, DESK, Ignore, Sight, Subject, Tracking, matc
 
 use self::facts::Facts;
 use self::scan::Scanner;
-use self::tree::Node;
-use crate::bus::ask;
+use self::tree::FileNode;
+use crate::dbus::with_systemd;
 use crate::{Agent, Context, Result, system};
 
-const CHANGES_TOLD: usize = 200;
-/// How long a look waits for programs to come to rest, if one has come or gone, and otherwise.
-const STARTING: Duration = Duration::from_secs(3);
-const RUNNING: Duration = Duration::from_millis(100);
-const GLANCE: Duration = Duration::from_millis(3);
+const MAX_REPORTED_CHANGES: usize = 200;
+/// How long a scan waits for the machine to become idle if a fact has changed, for example because
+/// a process has started.
+const IDLE_TIMEOUT_AFTER_CHANGE: Duration = Duration::from_secs(3);
+/// How long a scan waits for the machine to become idle if no fact has changed.
+const IDLE_TIMEOUT: Duration = Duration::from_millis(100);
+/// The kernel offers no event for an idle machine, so that state is polled.
+const POLL_INTERVAL: Duration = Duration::from_millis(3);
 
+/// The agent's change tracker. It is inactive until the host begins tracking.
 #[derive(Default)]
-pub(crate) struct Tracker(Mutex<Option<State>>);
+pub(crate) struct Tracker(Mutex<Option<TrackerState>>);
 
-struct State {
-    noise: Noise,
+struct TrackerState {
+    ignored: IgnoreRules,
     scanner: Scanner,
-    last: View,
-    marks: Vec<View>,
+    /// The most recent scan.
+    last: Scan,
+    checkpoints: Vec<Scan>,
 }
 
+/// The state of the machine at one moment.
 #[derive(Clone)]
-struct View {
-    files: Arc<Node>,
+struct Scan {
+    files: Arc<FileNode>,
     facts: Facts,
 }
 
-struct Noise(Vec<Ignore>);
+/// The rules for changes that are not reported.
+struct IgnoreRules(Vec<Ignore>);
 
 impl Tracker {
+    /// Serves the request `id`, and returns its status.
     pub(crate) fn serve(&self, agent: &Agent, id: u32, request: Tracking) -> Result<i32> {
         let state = &mut *self.0.lock().unwrap();
         match (request, state.as_mut()) {
             (Tracking::Give(name, bytes), _) => {
                 let write = |()| fs::write(Path::new(DESK).join(&name), bytes);
-                fs::create_dir_all(DESK).and_then(write).to(format_args!("write {name}"))?;
+                fs::create_dir_all(DESK).and_then(write).context(format_args!("write {name}"))?;
             }
-            (Tracking::Begin(noise), _) => {
-                let (noise, mut scanner) = (Noise(noise), Scanner::new()?);
-                let facts = settled(&noise, None)?;
-                let last = View { files: scanner.scan(None, &facts)?, facts };
-                *state = Some(State { noise, scanner, marks: vec![last.clone()], last });
+            (Tracking::Begin(ignored), _) => {
+                let ignored = IgnoreRules(ignored);
+                let mut scanner = Scanner::new()?;
+                let facts = read_facts_when_idle(&ignored, None)?;
+                let last = Scan { files: scanner.scan(None, &facts)?, facts };
+                *state =
+                    Some(TrackerState { ignored, scanner, checkpoints: vec![last.clone()], last });
             }
             (_, None) => return Err("nothing is being tracked".into()),
             (Tracking::Look, Some(state)) => {
-                let bytes = postcard::to_stdvec(&state.look()?).to("tell the changes")?;
-                bytes.chunks(CHUNK).for_each(|piece| agent.link.output(id, piece.into()));
+                let bytes = postcard::to_stdvec(&state.scan_for_changes()?)
+                    .context("encode the changes")?;
+                for chunk in bytes.chunks(CHUNK) {
+                    agent.host.output(id, chunk.into());
+                }
             }
             (Tracking::Mark(number), Some(state)) => {
-                state.marks.truncate(number);
-                state.marks.push(state.last.clone());
+                state.checkpoints.truncate(number);
+                state.checkpoints.push(state.last.clone());
             }
             (Tracking::Return(number), Some(state)) => {
-                return Ok(state.go_back(number).is_none().into());
+                return Ok(if state.roll_back(number).is_some() { 0 } else { 1 });
             }
         }
         Ok(0)
     }
 }
 
-impl State {
-    fn look(&mut self) -> Result<Sight> {
-        let facts = settled(&self.noise, Some(&self.last.facts))?;
-        let now = View { files: self.scanner.scan(Some(&self.last.files), &facts)?, facts };
-        let mut sight = Sight {
+impl TrackerState {
+    /// Scans the machine, and returns what has changed since the previous scan.
+    fn scan_for_changes(&mut self) -> Result<Sight> {
+        let facts = read_facts_when_idle(&self.ignored, Some(&self.last.facts))?;
+        let now = Scan { files: self.scanner.scan(Some(&self.last.files), &facts)?, facts };
+        let mut change_set = Sight {
             is_same: true,
             has_programs: now.facts.has_programs(),
             has_new_program: now.facts.has_new_program(&self.last.facts),
             ..Sight::default()
         };
-        let mut tell = |change: Change, is_folder: bool| {
-            sight.is_same = false;
-            match self.noise.0.iter().any(|it| it.covers(&change, is_folder)) {
-                true => {}
-                false if sight.changes.len() < CHANGES_TOLD => sight.changes.push(change),
-                false => sight.omitted += 1,
+        let mut report = |change: Change, is_directory: bool| {
+            change_set.is_same = false;
+            if self.ignored.0.iter().any(|rule| rule.covers(&change, is_directory)) {
+                return;
+            }
+            if change_set.changes.len() < MAX_REPORTED_CHANGES {
+                change_set.changes.push(change);
+            } else {
+                change_set.omitted += 1;
             }
         };
         for change in self.last.facts.changes(&now.facts) {
-            tell(change, false);
+            report(change, false);
         }
-        difference::compare(Path::new("/"), &self.last.files, &now.files, &mut tell);
+        difference::compare(Path::new("/"), &self.last.files, &now.files, &mut report);
         self.last = now;
-        Ok(sight)
+        Ok(change_set)
     }
 
-    /// Only files can be put back, and not under a program that may have read them.
-    fn go_back(&mut self, number: usize) -> Option<()> {
-        let mark = self.marks.get(number)?.clone();
-        if mark.facts.has_programs() || !mark.facts.is_like(&Facts::read(&self.noise).ok()?) {
+    /// Restores the files of a checkpoint, or returns `None` if that cannot reproduce its state.
+    /// Only files can be restored, so all facts must be unchanged. No program may be running,
+    /// because it could have read the changed files.
+    fn roll_back(&mut self, number: usize) -> Option<()> {
+        let checkpoint = self.checkpoints.get(number)?.clone();
+        if checkpoint.facts.has_programs()
+            || !checkpoint.facts.has_same_identities(&Facts::read(&self.ignored).ok()?)
+        {
             return None;
         }
-        let now = self.scanner.scan(Some(&self.last.files), &mark.facts).ok()?;
-        let has_changed_units = restore::all(&now, &mark.files).ok()?;
+        let now = self.scanner.scan(Some(&self.last.files), &checkpoint.facts).ok()?;
+        let has_changed_units = restore::restore_tree(&now, &checkpoint.files).ok()?;
         if system::has_systemd() {
-            ask(|bus| bus.call("ResetFailed", &[])).ok()?;
-            has_changed_units.then(|| ask(|bus| bus.call("Reload", &[]))).transpose().ok()?;
+            with_systemd(|bus| bus.call("ResetFailed", &[])).ok()?;
+            if has_changed_units {
+                with_systemd(|bus| bus.call("Reload", &[])).ok()?;
+            }
         }
-        self.last = View { files: self.scanner.scan(Some(&now), &mark.facts).ok()?, ..mark };
-        self.marks.truncate(number);
-        self.marks.push(self.last.clone());
+        self.last =
+            Scan { files: self.scanner.scan(Some(&now), &checkpoint.facts).ok()?, ..checkpoint };
+        self.checkpoints.truncate(number);
+        self.checkpoints.push(self.last.clone());
         Some(())
     }
 }
 
-impl Noise {
-    fn has(&self, subject: Subject, name: &str) -> bool {
-        self.0.iter().any(|it| it.subject == subject && matches(&it.pattern, name))
+impl IgnoreRules {
+    /// Returns whether any rule has this subject and a pattern that matches `name`.
+    fn matches_name(&self, subject: Subject, name: &str) -> bool {
+        self.0.iter().any(|rule| rule.subject == subject && matches(&rule.pattern, name))
     }
 }
 
-/// A command may end before what it has started is up.
-fn settled(noise: &Noise, before: Option<&Facts>) -> Result<Facts> {
-    let has_jobs = || system::has_systemd() && ask(|bus| bus.count("NJobs")).is_ok_and(|it| it > 0);
-    let is_busy = has_jobs();
-    let facts = Facts::read(noise)?;
-    let limit = match before.is_some_and(|before| before.is_like(&facts)) {
-        true if !facts.has_programs() && !is_busy => return Ok(facts),
-        true => RUNNING,
-        false => STARTING,
+/// Reads the facts once the machine is idle. A command may exit before the service that it has
+/// started is up.
+fn read_facts_when_idle(ignored: &IgnoreRules, before: Option<&Facts>) -> Result<Facts> {
+    let has_jobs = || {
+        system::has_systemd() && with_systemd(|bus| bus.count("NJobs")).is_ok_and(|count| count > 0)
     };
-    let (began, mut calm) = (Instant::now(), 0);
-    while calm < 2 && began.elapsed() < limit {
-        thread::sleep(GLANCE);
-        calm = if system::is_at_rest() && !(is_busy && has_jobs()) { calm + 1 } else { 0 };
+    let is_busy = has_jobs();
+    let facts = Facts::read(ignored)?;
+    let is_unchanged = before.is_some_and(|before| before.has_same_identities(&facts));
+    if is_unchanged && !facts.has_programs() && !is_busy {
+        return Ok(facts);
     }
-    Facts::read(noise)
+    let timeout = if is_unchanged { IDLE_TIMEOUT } else { IDLE_TIMEOUT_AFTER_CHANGE };
+    let start_time = Instant::now();
+    let mut idle_samples = 0;
+    while idle_samples < 2 && start_time.elapsed() < timeout {
+        thread::sleep(POLL_INTERVAL);
+        idle_samples =
+            if system::is_idle() && !(is_busy && has_jobs()) { idle_samples + 1 } else { 0 };
+    }
+    Facts::read(ignored)
 }

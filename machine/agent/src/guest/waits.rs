@@ -1,4 +1,6 @@
-//! Waits for something to hold, without starting a program to find out.
+//! Waits for the conditions that test scripts ask for: a port, a socket, a file, a job or a unit.
+//! The agent checks them itself, because starting a program for each check would be slow under
+//! emulation.
 
 use std::net::{SocketAddr, TcpStream};
 use std::os::linux::net::SocketAddrExt;
@@ -8,16 +10,21 @@ use std::time::Duration;
 
 use store_agent::Condition;
 
-use crate::open::Open;
+use crate::request::ActiveRequest;
 use crate::{Agent, Context, Result, accounts};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-const RETRY: Duration = Duration::from_millis(15);
+/// The conditions are polled, because the kernel has no event for a port or a socket that starts to
+/// listen.
+const POLL_INTERVAL: Duration = Duration::from_millis(15);
 
-pub(crate) fn wait(agent: &Agent, condition: &Condition, open: &Open) -> Result<()> {
+/// Waits until the condition holds, or until the request is cancelled.
+pub(crate) fn wait(agent: &Agent, condition: &Condition, request: &ActiveRequest) -> Result<()> {
     loop {
         let holds = match condition {
-            Condition::Port { host, port, open } => dial(host, *port)?.is_some() == *open,
+            Condition::Port { host, port, open: should_be_open } => {
+                try_connect(host, *port)?.is_some() == *should_be_open
+            }
             Condition::UnixSocket { path, datagram } => is_bound(path, *datagram)?,
             Condition::File(path) => Path::new(path).exists(),
             Condition::Job { name, may_have_ended } => agent.jobs.is_up(name, *may_have_ended)?,
@@ -27,34 +34,38 @@ pub(crate) fn wait(agent: &Agent, condition: &Condition, open: &Open) -> Result<
                     user.as_deref(),
                     *is_untouched,
                     *may_have_ended,
-                    open,
+                    request,
                 );
             }
         };
-        if holds || !open.pause(RETRY) {
+        if holds || !request.sleep(POLL_INTERVAL) {
             return Ok(());
         }
     }
 }
 
-/// A connection to the first of the host's addresses that accepts one.
-pub(crate) fn dial(host: &str, port: u16) -> Result<Option<TcpStream>> {
+/// Connects to the first of the host's addresses that accepts a connection. Returns `None` if none
+/// does.
+pub(crate) fn try_connect(host: &str, port: u16) -> Result<Option<TcpStream>> {
     let connect =
         |address| TcpStream::connect_timeout(&SocketAddr::new(address, port), CONNECT_TIMEOUT);
-    // With nothing listening, a socket that is given this very port connects to itself.
-    let is_real = |it: &TcpStream| it.local_addr().ok() != it.peer_addr().ok();
-    Ok(accounts::addresses(host)?.into_iter().flat_map(connect).find(is_real))
+    // If nothing listens and the kernel picks the same port for the local end, a TCP socket
+    // connects to itself.
+    let is_not_self = |stream: &TcpStream| stream.local_addr().ok() != stream.peer_addr().ok();
+    Ok(accounts::addresses(host)?.into_iter().flat_map(connect).find(is_not_self))
 }
 
-/// A name that starts with `@` is an abstract one.
+/// Returns whether a Unix socket accepts connections. A path that starts with `@` is an abstract
+/// address.
 fn is_bound(path: &str, datagram: bool) -> Result<bool> {
     let address = match path.strip_prefix('@') {
         Some(name) => net::SocketAddr::from_abstract_name(name),
         None => net::SocketAddr::from_pathname(path),
     };
-    let address = address.to(format_args!("use {path} as a socket"))?;
-    Ok(match datagram {
-        true => UnixDatagram::unbound().and_then(|socket| socket.connect_addr(&address)).is_ok(),
-        false => UnixStream::connect_addr(&address).is_ok(),
-    })
+    let address = address.context(format_args!("use {path} as a socket"))?;
+    if datagram {
+        Ok(UnixDatagram::unbound().and_then(|socket| socket.connect_addr(&address)).is_ok())
+    } else {
+        Ok(UnixStream::connect_addr(&address).is_ok())
+    }
 }

@@ -1,4 +1,8 @@
-//! A watch's condition. Integers do not wrap, and what has no value equals only `None`.
+//! Evaluates the condition of a watch, which decides from the values read at a hit whether the hit
+//! is reported.
+//!
+//! Integers do not wrap. An operation that has no result, such as an overflow or a division by
+//! zero, yields `None`. That value is false, and equals only another `None`.
 
 use std::cmp::Ordering;
 
@@ -6,14 +10,17 @@ use serde::{Deserialize, Serialize};
 
 use super::Value;
 
+/// An expression over the values that were read at a hit.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Formula {
+    /// The value with this index.
     Slot(usize),
     Constant(Value),
     Not(Box<Formula>),
     Binary(Operator, Box<[Formula; 2]>),
 }
 
+/// An operator with two operands.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Operator {
     Or,
@@ -24,7 +31,7 @@ pub enum Operator {
     AtMost,
     Greater,
     AtLeast,
-    /// The one text is a part of the other.
+    /// The left text is a substring of the right text.
     In,
     BitOr,
     BitXor,
@@ -39,6 +46,7 @@ pub enum Operator {
 }
 
 impl Formula {
+    /// Returns whether the formula yields a non-zero number or a non-empty text.
     pub fn holds(&self, slots: &[Value]) -> bool {
         match self.value(slots) {
             Value::Text(bytes) | Value::Bytes(bytes) => !bytes.is_empty(),
@@ -51,22 +59,27 @@ impl Formula {
             Self::Slot(slot) => slots.get(*slot).cloned().unwrap_or(Value::None),
             Self::Constant(value) => value.clone(),
             Self::Not(inner) => Value::Bool(!inner.holds(slots)),
-            Self::Binary(Operator::Or, both) => Value::Bool(both.iter().any(|it| it.holds(slots))),
-            Self::Binary(Operator::And, both) => Value::Bool(both.iter().all(|it| it.holds(slots))),
-            Self::Binary(operator, both) => {
-                operator.apply(&both[0].value(slots), &both[1].value(slots)).unwrap_or(Value::None)
+            Self::Binary(Operator::Or, operands) => {
+                Value::Bool(operands.iter().any(|operand| operand.holds(slots)))
             }
+            Self::Binary(Operator::And, operands) => {
+                Value::Bool(operands.iter().all(|operand| operand.holds(slots)))
+            }
+            Self::Binary(operator, operands) => operator
+                .apply(&operands[0].value(slots), &operands[1].value(slots))
+                .unwrap_or(Value::None),
         }
     }
 }
 
 impl Operator {
-    fn apply(self, a: &Value, b: &Value) -> Option<Value> {
-        let order = || match (a, b) {
+    /// Applies any operator except `Or` and `And`, which [`Formula::value`] short-circuits.
+    fn apply(self, left: &Value, right: &Value) -> Option<Value> {
+        let order = || match (left, right) {
             (Value::None, Value::None) => Some(Ordering::Equal),
-            _ if let Some((a, b)) = a.bytes().zip(b.bytes()) => Some(a.cmp(b)),
-            _ if let Some((a, b)) = a.int().zip(b.int()) => Some(a.cmp(&b)),
-            _ => a.float()?.partial_cmp(&b.float()?),
+            _ if let Some((left, right)) = left.bytes().zip(right.bytes()) => Some(left.cmp(right)),
+            _ if let Some((left, right)) = left.int().zip(right.int()) => Some(left.cmp(&right)),
+            _ => left.float()?.partial_cmp(&right.float()?),
         };
         Some(Value::Bool(match self {
             Self::Equal => order() == Some(Ordering::Equal),
@@ -76,39 +89,42 @@ impl Operator {
             Self::Greater => order()?.is_gt(),
             Self::AtLeast => order()?.is_ge(),
             Self::In => {
-                let (part, whole) = (a.bytes()?, b.bytes()?);
-                part.is_empty() || whole.windows(part.len()).any(|it| it == part)
+                let part = left.bytes()?;
+                let whole = right.bytes()?;
+                part.is_empty() || whole.windows(part.len()).any(|window| window == part)
             }
-            _ if let Some((a, b)) = a.int().zip(b.int()) => {
-                return self.on_ints(a, b).map(Value::Int);
+            _ if let Some((left, right)) = left.int().zip(right.int()) => {
+                return self.on_ints(left, right).map(Value::Int);
             }
-            _ => return self.on_floats(a.float()?, b.float()?).map(Value::Float),
+            _ => return self.on_floats(left.float()?, right.float()?).map(Value::Float),
         }))
     }
 
-    fn on_ints(self, a: i128, b: i128) -> Option<i128> {
+    fn on_ints(self, left: i128, right: i128) -> Option<i128> {
         match self {
-            Self::BitOr => Some(a | b),
-            Self::BitXor => Some(a ^ b),
-            Self::BitAnd => Some(a & b),
-            // `checked_shl` checks only the distance, and not the bits that fall off.
-            Self::ShiftLeft => a.checked_shl(b.try_into().ok()?).filter(|it| it >> b == a),
-            Self::ShiftRight => a.checked_shr(b.try_into().ok()?),
-            Self::Add => a.checked_add(b),
-            Self::Subtract => a.checked_sub(b),
-            Self::Multiply => a.checked_mul(b),
-            Self::Divide => a.checked_div(b),
-            Self::Remainder => a.checked_rem(b),
+            Self::BitOr => Some(left | right),
+            Self::BitXor => Some(left ^ right),
+            Self::BitAnd => Some(left & right),
+            // `checked_shl` checks only the shift distance, so shifting back detects lost bits.
+            Self::ShiftLeft => {
+                left.checked_shl(right.try_into().ok()?).filter(|shifted| shifted >> right == left)
+            }
+            Self::ShiftRight => left.checked_shr(right.try_into().ok()?),
+            Self::Add => left.checked_add(right),
+            Self::Subtract => left.checked_sub(right),
+            Self::Multiply => left.checked_mul(right),
+            Self::Divide => left.checked_div(right),
+            Self::Remainder => left.checked_rem(right),
             _ => None,
         }
     }
 
-    fn on_floats(self, a: f64, b: f64) -> Option<f64> {
+    fn on_floats(self, left: f64, right: f64) -> Option<f64> {
         match self {
-            Self::Add => Some(a + b),
-            Self::Subtract => Some(a - b),
-            Self::Multiply => Some(a * b),
-            Self::Divide => Some(a / b),
+            Self::Add => Some(left + right),
+            Self::Subtract => Some(left - right),
+            Self::Multiply => Some(left * right),
+            Self::Divide => Some(left / right),
             _ => None,
         }
     }
@@ -134,6 +150,52 @@ impl Value {
         match *self {
             Self::Float(value) => Some(value),
             _ => self.int().map(|value| value as f64),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[track_caller]
+    fn check(left: Value, operator: Operator, right: Value, expected: Value) {
+        let formula =
+            Formula::Binary(operator, Box::new([Formula::Slot(0), Formula::Constant(right)]));
+        assert_eq!(formula.value(&[left]), expected);
+    }
+
+    #[test]
+    fn arithmetic_without_a_result_yields_none() {
+        check(Value::Int(i128::MAX), Operator::Add, Value::Int(1), Value::None);
+        check(Value::Int(1), Operator::Divide, Value::Int(0), Value::None);
+        check(Value::Int(3), Operator::ShiftLeft, Value::Int(127), Value::None);
+        check(Value::Float(1.0), Operator::BitOr, Value::Int(1), Value::None);
+    }
+
+    #[test]
+    fn none_equals_only_none() {
+        check(Value::None, Operator::Equal, Value::None, Value::Bool(true));
+        check(Value::None, Operator::Unequal, Value::Int(0), Value::Bool(true));
+        check(Value::None, Operator::Less, Value::Int(1), Value::None);
+        assert!(!Formula::Slot(7).holds(&[]));
+    }
+
+    #[test]
+    fn booleans_integers_and_floats_mix() {
+        check(Value::Bool(true), Operator::Add, Value::Int(2), Value::Int(3));
+        check(Value::Int(1), Operator::Divide, Value::Float(2.0), Value::Float(0.5));
+    }
+
+    #[test]
+    fn in_searches_for_a_substring() {
+        for (part, is_found) in [("ell", true), ("", true), ("hello!", false)] {
+            check(
+                Value::Text(part.into()),
+                Operator::In,
+                Value::Bytes("hello".into()),
+                Value::Bool(is_found),
+            );
         }
     }
 }

@@ -1,16 +1,19 @@
-//! How a value is read from a thread's registers and memory. There is no more to it than the
-//! kernel's uprobes can do by themselves: a chain of loads.
+//! Describes how a watch reads a value from a thread's registers and memory, and performs the read.
+//!
+//! A description is only a chain of memory loads, because that is all that the kernel's uprobes can
+//! do by themselves.
 
 use serde::{Deserialize, Serialize};
 
-/// The most bytes of one text. A uprobe reads arrays of up to 64 words.
+/// The maximum length of a captured string or byte array. A uprobe reads arrays of up to 64 words.
 pub const BLOCK: usize = 512;
-/// An address below this comes from a null pointer.
-const NULL_PAGE: u64 = 4096;
+/// An address below this is taken to come from a null pointer.
+const NULL_PAGE_END: u64 = 4096;
 
+/// A value that a watch has captured, or that its condition computes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Value {
-    /// It lies behind a null pointer, or does not exist there.
+    /// The value lies behind a null pointer, or does not exist at this point of the code.
     None,
     Bool(bool),
     Int(i128),
@@ -19,16 +22,20 @@ pub enum Value {
     Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
+/// The starting value of an [`Operand`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Base {
-    /// By its number in DWARF: 0 to 15 are the general ones, and 17 to 32 the low halves of `xmm`.
+    /// A register, by its DWARF number. 0 to 15 are the general-purpose registers, and 17 to 32 are
+    /// the low halves of the `xmm` registers.
     Register(u16),
-    /// The address of the site's first instruction.
+    /// The address of the watched site's first instruction. Global variables are found relative to
+    /// it.
     File,
     Zero,
 }
 
-/// 64 bits: from `base`, what lies at each offset in turn, plus `addend`.
+/// A recipe for a 64-bit value. Start with `base`. For each offset in `loads`, add the offset and
+/// load the word at that address. Finally add `addend`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Operand {
     pub base: Base,
@@ -36,16 +43,18 @@ pub struct Operand {
     pub addend: i64,
 }
 
-/// Some bits of an operand.
+/// A number that occupies some bits of an operand.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Word {
     pub operand: Operand,
+    /// The position of the number's lowest bit.
     pub shift: u8,
-    /// From 1 to 64.
+    /// The width of the number, from 1 to 64.
     pub bits: u8,
     pub number: Number,
 }
 
+/// How the bits of a [`Word`] are interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Number {
     Signed,
@@ -54,25 +63,28 @@ pub enum Number {
     Float,
 }
 
+/// Where one captured value comes from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Read {
     Word(Word),
+    /// A string or an array in memory.
     Block {
         address: Operand,
+        /// The number of elements, if it is known.
         length: Option<Word>,
-        /// The bytes for each of that length.
+        /// The size of one element, in bytes.
         unit: u64,
-        /// It ends before the first NUL.
+        /// Whether the data ends before its first NUL byte.
         is_terminated: bool,
         is_text: bool,
     },
 }
 
-/// A thread at a hit.
-pub trait Sight {
-    /// An operand without its addend.
+/// Access to the registers and the memory of a thread at the moment of a hit.
+pub trait ThreadState {
+    /// Evaluates the operand that has this base and these loads, and no addend.
     fn word(&self, base: Base, loads: &[i64]) -> Option<u64>;
-    /// Up to [`BLOCK`] bytes.
+    /// Reads up to [`MAX_BLOCK_SIZE`] bytes at the address.
     fn block(&self, address: &Operand) -> Option<Vec<u8>>;
 }
 
@@ -81,35 +93,39 @@ impl Operand {
         Self { base, loads: Vec::new(), addend }
     }
 
+    /// Returns the operand whose value is larger by `offset`.
     pub fn plus(self, offset: i64) -> Self {
         Self { addend: self.addend.wrapping_add(offset), ..self }
     }
 
-    /// What lies at this address.
+    /// Returns the operand for the word in memory that this operand points to.
     pub fn load(mut self) -> Self {
         self.loads.push(std::mem::take(&mut self.addend));
         self
     }
 
-    pub fn take(&self, sight: &impl Sight) -> Option<u64> {
-        // A uprobe does not tell that a load has failed, so each pointer on the way is looked at.
+    /// Computes the operand's value. Returns `None` if a load fails or goes through a null pointer.
+    pub fn evaluate(&self, thread: &impl ThreadState) -> Option<u64> {
+        // A uprobe does not report a failed load, so each intermediate pointer is checked for null.
         for (count, offset) in self.loads.iter().enumerate() {
             if self.base != Base::File || count > 0 {
-                let address = sight.word(self.base, &self.loads[..count])?;
-                (address.wrapping_add_signed(*offset) >= NULL_PAGE).then_some(())?;
+                let address = thread.word(self.base, &self.loads[..count])?;
+                if address.wrapping_add_signed(*offset) < NULL_PAGE_END {
+                    return None;
+                }
             }
         }
-        Some(sight.word(self.base, &self.loads)?.wrapping_add_signed(self.addend))
+        Some(thread.word(self.base, &self.loads)?.wrapping_add_signed(self.addend))
     }
 }
 
 impl Word {
-    fn take(&self, sight: &impl Sight) -> Option<Value> {
-        let spare = 64 - u32::from(self.bits);
-        let high = self.operand.take(sight)? >> self.shift << spare;
-        let low = high >> spare;
+    fn evaluate(&self, thread: &impl ThreadState) -> Option<Value> {
+        let unused_bits = 64 - u32::from(self.bits);
+        let high = self.operand.evaluate(thread)? >> self.shift << unused_bits;
+        let low = high >> unused_bits;
         Some(match self.number {
-            Number::Signed => Value::Int((high.cast_signed() >> spare).into()),
+            Number::Signed => Value::Int((high.cast_signed() >> unused_bits).into()),
             Number::Unsigned => Value::Int(low.into()),
             Number::Bool => Value::Bool(low != 0),
             Number::Float if self.bits == 32 => Value::Float(f32::from_bits(low as u32).into()),
@@ -119,17 +135,19 @@ impl Word {
 }
 
 impl Read {
-    pub fn take(&self, sight: &impl Sight) -> Value {
+    /// Reads the value from a thread.
+    pub fn evaluate(&self, thread: &impl ThreadState) -> Value {
         let value = match self {
-            Self::Word(word) => word.take(sight),
+            Self::Word(word) => word.evaluate(thread),
             Self::Block { address, length, unit, is_terminated, is_text } => {
-                let bytes = block(address, length.as_ref(), *unit, *is_terminated, sight);
+                let bytes = read_block(address, length.as_ref(), *unit, *is_terminated, thread);
                 bytes.map(if *is_text { Value::Text } else { Value::Bytes })
             }
         };
         value.unwrap_or(Value::None)
     }
 
+    /// Returns all operands that reading the value evaluates.
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {
         let (first, second) = match self {
             Self::Word(word) => (&word.operand, None),
@@ -139,16 +157,17 @@ impl Read {
     }
 }
 
-fn block(
+/// Reads the bytes that a [`ValueSource::Block`] describes.
+fn read_block(
     address: &Operand,
     length: Option<&Word>,
     unit: u64,
     is_terminated: bool,
-    sight: &impl Sight,
+    thread: &impl ThreadState,
 ) -> Option<Vec<u8>> {
-    let length = match length.map(|length| length.take(sight)) {
+    let length = match length.map(|length| length.evaluate(thread)) {
         None => BLOCK,
-        // Rust's empty strings point nowhere.
+        // The pointer of an empty Rust string is dangling, so it must not be followed.
         Some(Some(Value::Int(0))) => return Some(Vec::new()),
         Some(Some(Value::Int(length))) => {
             usize::try_from(length).ok()?.saturating_mul(unit as usize)
@@ -156,10 +175,60 @@ fn block(
         Some(_) => return None,
     };
     if address.base != Base::File || !address.loads.is_empty() {
-        address.take(sight).filter(|address| *address >= NULL_PAGE)?;
+        address.evaluate(thread).filter(|address| *address >= NULL_PAGE_END)?;
     }
-    let mut bytes = sight.block(address)?;
+    let mut bytes = thread.block(address)?;
     let end = bytes.iter().position(|byte| *byte == 0).filter(|_| is_terminated);
     bytes.truncate(end.unwrap_or(BLOCK).min(length));
     Some(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A thread whose registers all hold one value, and whose memory repeats "ab\0".
+    struct FakeThread(u64);
+
+    impl ThreadState for FakeThread {
+        fn word(&self, _base: Base, _loads: &[i64]) -> Option<u64> {
+            Some(self.0)
+        }
+
+        fn block(&self, _address: &Operand) -> Option<Vec<u8>> {
+            Some(b"ab\0ab\0".into())
+        }
+    }
+
+    fn register() -> Operand {
+        Operand::new(Base::Register(0), 0)
+    }
+
+    #[test]
+    fn a_bit_field_is_sign_extended_only_if_it_is_signed() {
+        for (number, expected) in [(Number::Signed, -2), (Number::Unsigned, 14)] {
+            let field = Read::Word(Word { operand: register(), shift: 4, bits: 4, number });
+            assert_eq!(field.evaluate(&FakeThread(0x1e1)), Value::Int(expected));
+        }
+    }
+
+    #[test]
+    fn a_load_through_a_null_pointer_has_no_value() {
+        let member = register().plus(16).load();
+        assert_eq!(member.evaluate(&FakeThread(0)), None);
+        assert_eq!(member.evaluate(&FakeThread(0x5000)), Some(0x5000));
+    }
+
+    #[test]
+    fn a_c_string_ends_at_its_nul() {
+        let string = Read::Block {
+            address: register(),
+            length: None,
+            unit: 1,
+            is_terminated: true,
+            is_text: true,
+        };
+        assert_eq!(string.evaluate(&FakeThread(0x5000)), Value::Text("ab".into()));
+        assert_eq!(string.evaluate(&FakeThread(0)), Value::None);
+    }
 }

@@ -1,224 +1,136 @@
-//! Threads that a watch holds, and what a probe may do to them.
+//! The state of a hold, which is a thread that a watch has suspended, and of a probe, which is the
+//! host's debugger session on such a thread. The tracer decides when holds begin and end.
 
 use std::io;
 use std::mem::offset_of;
 
 use libc::user_regs_struct;
-use store_agent::CHUNK;
-use store_agent::monitoring::{Suspend, Touch, Watch};
+use store_agent::monitoring::{Suspend, Watch};
 
-use super::tally::Tally;
 use super::tracee::{EXTENDED, FLOATING, GENERAL, Tracee};
-use super::tracer::{Stop, Tracer, interrupt};
-use crate::{Context, Result};
 
-const ENDED: &str = "the process has ended";
-const FAULTS: [i32; 6] =
-    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGABRT];
-/// In the flags, it has the processor ignore a breakpoint on the next instruction.
+/// The bit in EFLAGS that makes the processor ignore a breakpoint on the next instruction.
 const RESUME_FLAG: u64 = 1 << 16;
 
+/// A thread that is suspended at a hit.
 pub(super) struct Hold {
+    /// The ID of the watch that caused the hold.
     pub watch: u32,
     pub tracee: Tracee,
     pub pid: u32,
-    /// It is one of all threads of the process.
-    is_whole: bool,
-    /// Where the thread has stopped.
+    /// Whether all other threads of the process are suspended too.
+    pub holds_process: bool,
+    /// The address of the instruction at which the thread stopped.
     address: u64,
-    probe: Option<Probe>,
-    /// It is over once the call that a probe has made is stopped.
-    is_released: bool,
+    pub probe: Option<DebugSession>,
+    /// Whether the hold should end. It lasts until any function call of its probe has been stopped.
+    pub is_released: bool,
 }
 
-struct Probe {
+/// A probe in progress, with the registers that the thread had when the probe began.
+pub(super) struct DebugSession {
     general: Vec<u8>,
+    /// The XSAVE area, which not every processor has.
     extended: io::Result<Vec<u8>>,
     floating: Vec<u8>,
-    /// The requests that wait while the thread runs a call.
-    waiting: Vec<u32>,
-    is_abandoned: bool,
+    /// The requests to answer when the thread stops. If there are any, it is running a function
+    /// call.
+    pub waiting_requests: Vec<u32>,
+    /// Whether the function call is being aborted, after which the probe ends.
+    pub is_aborted: bool,
 }
 
-pub(super) enum Answer {
+/// The monitor's response to a request.
+pub(super) enum Response {
     Done,
+    /// The request is done, with this output.
     Bytes(Vec<u8>),
-    /// It comes from [`Tracer::take_answers`].
+    /// The tracer delivers the result when the thread stops.
     Later,
 }
 
-impl Tracer {
-    pub(super) fn hold(&mut self, number: u32, watch: &Watch, tracee: Tracee, pid: u32) {
-        let is_whole = watch.suspend == Some(Suspend::Process);
-        let address = tracee.registers().map_or(0, |registers| registers.rip);
-        let (probe, is_released) = Default::default();
-        let hold = Hold { watch: watch.id, tracee, pid, is_whole, address, probe, is_released };
-        self.holds.insert(number, hold);
-        is_whole.then(|| interrupt(&self.threads, pid));
-    }
-
-    pub(super) fn is_held(&self, tracee: Tracee) -> bool {
-        let pid = self.threads[&tracee].pid;
-        self.holds.values().any(|hold| hold.tracee == tracee || hold.is_whole && hold.pid == pid)
-    }
-
-    pub(super) fn touch(
-        &mut self,
-        id: u32,
-        number: u32,
-        touch: Touch,
-        tally: &mut Tally,
-    ) -> Result<Answer> {
-        if touch == Touch::Resume {
-            self.holds.entry(number).and_modify(|hold| hold.is_released = true);
-            self.release(|hold| hold.is_released, tally);
-            return Ok(Answer::Done);
-        }
-        let hold = self.holds.get_mut(&number).ok_or(ENDED)?;
-        let (tracee, thread) = (hold.tracee, self.threads.get_mut(&hold.tracee).ok_or(ENDED)?);
-        let done = |result: io::Result<()>| result.map(|()| Answer::Done).map_err(|_| ENDED.into());
-        match (touch, &mut hold.probe) {
-            (Touch::Begin, None) if thread.stop.is_some() => {
-                hold.probe = Some(Probe::begin(tracee).map_err(|_| ENDED)?);
-                Ok(Answer::Bytes(tracee.maps().into()))
-            }
-            (Touch::End { .. }, Some(probe)) if !probe.waiting.is_empty() => {
-                probe.waiting.push(id);
-                hold.abandon();
-                Ok(Answer::Later)
-            }
-            (Touch::End { undo }, _) => done(hold.end_probe(undo)),
-            (_, None) | (Touch::Begin | Touch::Resume, _) => {
-                Err("another probe of it is under way".into())
-            }
-            (Touch::Registers, _) => {
-                let sets =
-                    [GENERAL, FLOATING].map(|set| tracee.register_set(set).unwrap_or_default());
-                Ok(Answer::Bytes(sets.concat()))
-            }
-            (Touch::SetRegisters(bytes), _) => {
-                let (general, floating) = bytes.split_at(GENERAL.1.min(bytes.len()));
-                done(set_registers(tracee, general, floating))
-            }
-            (Touch::Peek { address, length }, _) => Ok(Answer::Bytes(
-                tracee.peek(address, CHUNK.min(length as usize)).unwrap_or_default(),
-            )),
-            (Touch::Poke { address, bytes }, _) => {
-                tracee.poke(address, &bytes).to("write there").map(|()| Answer::Done)
-            }
-            (Touch::Run, Some(probe)) => {
-                probe.waiting.push(id);
-                (thread.stop, thread.breakpoints) = (None, Vec::new());
-                tracee.set_breakpoints(&[]);
-                tracee.go(libc::PTRACE_CONT, 0);
-                Ok(Answer::Later)
-            }
-        }
-    }
-
-    /// Ends some holds.
-    pub(super) fn release(&mut self, is_meant: impl Fn(&Hold) -> bool, tally: &mut Tally) {
-        for hold in self.holds.values_mut().filter(|hold| is_meant(hold)) {
-            hold.is_released = true;
-            hold.abandon();
-        }
-        let is_over = |_: &u32, hold: &mut Hold| hold.is_released && !hold.is_calling();
-        for (_, mut hold) in self.holds.extract_if(.., is_over).collect::<Vec<_>>() {
-            let _ = hold.end_probe(true);
-            if let Some(now) = hold.tracee.registers().ok().filter(|it| it.rip != hold.address) {
-                hold.tracee
-                    .set_register(offset_of!(user_regs_struct, eflags), now.eflags & !RESUME_FLAG);
-            }
-            self.settle_all(hold.pid, tally);
-        }
-    }
-
-    /// Those that wait at a breakpoint come last, since each may hold the others again.
-    pub(super) fn settle_all(&mut self, pid: u32, tally: &mut Tally) {
-        let stopped = self.threads.iter().filter(|(_, it)| it.pid == pid && it.stop.is_some());
-        let mut stopped: Vec<_> =
-            stopped.map(|(tracee, it)| (it.stop == Some(Stop::Breakpoint), tracee.0)).collect();
-        stopped.sort();
-        stopped.into_iter().for_each(|(_, tid)| self.settle(Tracee(tid), tally));
-    }
-
-    /// For threads that are gone. Says whether there were any.
-    pub(super) fn drop_holds(&mut self, is_meant: impl Fn(&Hold) -> bool) -> bool {
-        let dropped: Vec<_> = self.holds.extract_if(.., |_, hold| is_meant(hold)).collect();
-        let waiting = dropped.iter().flat_map(|(_, hold)| &hold.probe).flat_map(|it| &it.waiting);
-        self.answers.extend(waiting.map(|id| (*id, Err(ENDED.into()))));
-        !dropped.is_empty()
-    }
-
-    /// Sees to a stop of a thread that runs a probe's call, and says whether it is such a one.
-    pub(super) fn follow_call(&mut self, tracee: Tracee, stop: Stop, tally: &mut Tally) -> bool {
-        let Some(hold) = self.holds.values_mut().find(|it| it.tracee == tracee && it.is_calling())
-        else {
-            return false;
-        };
-        let (probe, thread) =
-            (hold.probe.as_mut().expect("it is calling"), self.threads.entry(tracee));
-        let signal = if let Stop::Signal(signal) = stop { signal } else { 0 };
-        if !FAULTS.contains(&signal) && (signal != 0 || !probe.is_abandoned) {
-            thread.and_modify(|thread| thread.stop = None);
-            tracee.go(libc::PTRACE_CONT, signal);
-            // Any stop takes the place of the one that was asked for.
-            probe.is_abandoned.then(|| tracee.interrupt());
-            return true;
-        }
-        thread.and_modify(|thread| thread.stop = Some(Stop::Signal(0)));
-        self.answers.extend(probe.waiting.drain(..).map(|id| (id, Ok(signal))));
-        if probe.is_abandoned {
-            let _ = hold.end_probe(true);
-            self.release(|hold| hold.is_released, tally);
-        }
-        true
-    }
-}
-
 impl Hold {
-    fn is_calling(&self) -> bool {
-        self.probe.as_ref().is_some_and(|probe| !probe.waiting.is_empty())
+    pub(super) fn new(watch: &Watch, tracee: Tracee, pid: u32) -> Self {
+        Self {
+            watch: watch.id,
+            tracee,
+            pid,
+            holds_process: watch.suspend == Some(Suspend::Process),
+            address: tracee.registers().map_or(0, |registers| registers.rip),
+            probe: None,
+            is_released: false,
+        }
     }
 
-    fn abandon(&mut self) {
-        if let Some(probe) = self.probe.as_mut().filter(|probe| !probe.waiting.is_empty()) {
-            probe.is_abandoned = true;
+    /// Returns whether the thread is running a function call for a probe.
+    pub(super) fn is_calling(&self) -> bool {
+        self.probe.as_ref().is_some_and(|probe| !probe.waiting_requests.is_empty())
+    }
+
+    /// Interrupts the probe's function call, if one is running.
+    pub(super) fn abort_call(&mut self) {
+        if let Some(probe) = &mut self.probe
+            && !probe.waiting_requests.is_empty()
+        {
+            probe.is_aborted = true;
             self.tracee.interrupt();
         }
     }
 
-    fn end_probe(&mut self, undo: bool) -> io::Result<()> {
-        let Some(Probe { mut general, extended, mut floating, .. }) = self.probe.take() else {
+    /// Prepares the thread to continue after the hold.
+    pub(super) fn finish(&mut self) {
+        let _ = self.end_probe(true);
+        // The kernel set the resume flag for the breakpoint at which the thread stopped. If a probe
+        // has moved the thread, the flag would hide a breakpoint at the new address.
+        if let Ok(registers) = self.tracee.registers()
+            && registers.rip != self.address
+        {
+            self.tracee.set_register(
+                offset_of!(user_regs_struct, eflags),
+                registers.eflags & !RESUME_FLAG,
+            );
+        }
+    }
+
+    /// Ends the probe, if there is one. The upper halves of the vector registers are always
+    /// restored, and the other registers only if `restore_registers` is set.
+    pub(super) fn end_probe(&mut self, restore_registers: bool) -> io::Result<()> {
+        let Some(DebugSession { mut general, extended, mut floating, .. }) = self.probe.take()
+        else {
             return Ok(());
         };
-        if !undo {
-            (general, floating) =
-                (self.tracee.register_set(GENERAL)?, self.tracee.register_set(FLOATING)?);
+        if !restore_registers {
+            general = self.tracee.register_set(GENERAL)?;
+            floating = self.tracee.register_set(FLOATING)?;
         }
-        // gdb knows nothing of the upper halves of the vectors, which a call may have changed.
-        extended.iter().try_for_each(|bytes| self.tracee.set_register_set(EXTENDED, bytes))?;
+        // gdb does not see the upper halves of the vector registers, so it cannot restore them
+        // after a call.
+        if let Ok(bytes) = &extended {
+            self.tracee.set_register_set(EXTENDED, bytes)?;
+        }
         set_registers(self.tracee, &general, &floating)
     }
 }
 
-impl Probe {
-    fn begin(tracee: Tracee) -> io::Result<Self> {
+impl DebugSession {
+    pub(super) fn begin(tracee: Tracee) -> io::Result<Self> {
         let [general, floating, extended] =
-            [GENERAL, FLOATING, EXTENDED].map(|it| tracee.register_set(it));
+            [GENERAL, FLOATING, EXTENDED].map(|set| tracee.register_set(set));
         Ok(Self {
             general: general?,
             floating: floating?,
             extended,
-            waiting: Vec::new(),
-            is_abandoned: false,
+            waiting_requests: Vec::new(),
+            is_aborted: false,
         })
     }
 }
 
-fn set_registers(tracee: Tracee, general: &[u8], floating: &[u8]) -> io::Result<()> {
+/// Writes the general-purpose and the floating-point registers of a stopped thread.
+pub(super) fn set_registers(tracee: Tracee, general: &[u8], floating: &[u8]) -> io::Result<()> {
     tracee.set_register_set(GENERAL, general)?;
-    // Else the kernel would restart a system call that a probe's call was in.
+    // Setting `orig_rax` to -1 stops the kernel from restarting a system call that the probe's
+    // function call was in.
     tracee.set_register(offset_of!(user_regs_struct, orig_rax), u64::MAX);
     tracee.set_register_set(FLOATING, floating)
 }

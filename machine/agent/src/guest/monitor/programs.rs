@@ -1,5 +1,6 @@
-//! Which program each process runs. A hit is read after it has happened, when `/proc` may know
-//! nothing of that process any more, so this follows the kernel's records.
+//! Tracks which program each process runs. The monitor reads a uprobe's hit some time after it
+//! occurred, when the process may have exited or executed another program. So `/proc` is not
+//! reliable, and this module follows the kernel's perf records instead.
 
 use std::collections::HashMap;
 use std::fs;
@@ -7,15 +8,18 @@ use std::rc::Rc;
 
 use crate::system;
 
-/// `None` stands between an `exec` and its first mapping, which is that of the program.
+/// The path of each process's program, by process ID. The path is `None` between an `exec` and the
+/// first file that the process maps, which is the new program.
 #[derive(Default)]
 pub(super) struct Programs(HashMap<u32, Option<Rc<str>>>);
 
 impl Programs {
+    /// Starts with the processes that are running now.
     pub(super) fn running() -> Self {
         Self(system::processes().map(|(pid, _)| (pid, Some(program(pid)))).collect())
     }
 
+    /// Returns the program of a process, and falls back to `/proc` for one that is not known.
     pub(super) fn of(&mut self, pid: u32) -> Rc<str> {
         self.0.entry(pid).or_default().get_or_insert_with(|| program(pid)).clone()
     }
@@ -29,8 +33,10 @@ impl Programs {
         self.0.insert(pid, None);
     }
 
+    /// Records that a process has mapped `file` as executable code.
     pub(super) fn map(&mut self, pid: u32, file: &[u8]) {
-        // A stack that is executable comes first.
+        // An executable stack is mapped before the program, under a name such as `[stack]` or
+        // `//anon`.
         let is_file = file.starts_with(b"/") && !file.starts_with(b"//");
         if let Some(program @ None) = self.0.get_mut(&pid).filter(|_| is_file) {
             *program = Some(String::from_utf8_lossy(file).into());
@@ -42,19 +48,42 @@ impl Programs {
     }
 }
 
-/// Empty for a process that is gone, and for one of the kernel's.
+/// Reads the path of a process's program from `/proc`. It is empty for a kernel thread, and for a
+/// process that has exited.
 pub(super) fn program(pid: u32) -> Rc<str> {
-    let path = fs::read_link(format!("/proc/{}/exe", living(pid))).unwrap_or_default();
+    let path = fs::read_link(format!("/proc/{}/exe", live_thread(pid))).unwrap_or_default();
     path.to_string_lossy().trim_end_matches(" (deleted)").into()
 }
 
-/// A thread of a process that has its memory still. The first may have ended before the others.
-pub(super) fn living(pid: u32) -> u32 {
+/// Returns the ID of a thread that still has the process's memory. The main thread may exit before
+/// the others, and its `exe` and `maps` in `/proc` are then unusable.
+pub(super) fn live_thread(pid: u32) -> u32 {
     let is_alive = |tid: &u32| fs::read_link(format!("/proc/{tid}/exe")).is_ok();
-    Some(pid).filter(is_alive).or_else(|| threads(pid).find(is_alive)).unwrap_or(pid)
+    if is_alive(&pid) {
+        return pid;
+    }
+    threads(pid).find(is_alive).unwrap_or(pid)
 }
 
+/// Lists the IDs of a process's threads.
 pub(super) fn threads(pid: u32) -> impl Iterator<Item = u32> {
     let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     tasks.filter_map(|task| task.file_name().to_str()?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_program_is_the_first_file_mapped_after_exec_and_is_inherited() {
+        let mut programs = Programs::default();
+        programs.exec(7);
+        for file in ["[stack]", "//anon", "/bin/app", "/lib/ld.so"] {
+            programs.map(7, file.as_bytes());
+        }
+        programs.fork(7, 8);
+        programs.exit(7);
+        assert_eq!(&*programs.of(8), "/bin/app");
+    }
 }

@@ -1,5 +1,8 @@
-//! Watches that only look. The kernel reads their values and lets the thread go on; the samples are
-//! put together here, a little later.
+//! Implements the watches that only read values, with the kernel's uprobes.
+//!
+//! A site is one copy of a watch's code, and has stages such as the function's entry and its
+//! return. Each stage gets a uprobe, which records a sample and lets the thread continue. This
+//! module later reads the samples, and combines those of one function call into a hit.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -9,63 +12,79 @@ use std::{fs, io};
 use rustix::fs::{Mode, OFlags};
 use store_agent::monitoring::{Hit, Value, Watch};
 
+use super::hits::HitCollector;
 use super::programs::Programs;
-use super::ring::{self, Feed, Record, Ring};
-use super::tally::Tally;
-use super::tracepoint::{self, Layout, Sample};
+use super::ring::{self, PerfRecord, Ring, SampleSource};
+use super::tracepoint::{self, Sample, SampleLayout};
 use crate::{Context, Result, system};
 
-/// Calls that never return, as when their thread is killed, are forgotten beyond so many.
-const CALL_LIMIT: usize = 1 << 18;
+/// A call may never return, for example because its thread is killed. All pending calls are
+/// discarded when there are this many.
+const MAX_PENDING_CALLS: usize = 1 << 18;
 
+/// The uprobes of all watches, and the ring buffers that receive their samples.
 #[derive(Default)]
 pub(super) struct Uprobes {
+    /// A private mount of tracefs, which exists while there are uprobes.
     tracefs: Option<OwnedFd>,
+    /// One ring buffer for each processor.
     rings: Vec<Ring>,
-    /// By the IDs of their tracepoints.
-    probes: HashMap<u64, Probe>,
-    /// The calls that have passed some stages: how many, and the values so far.
-    calls: HashMap<Call, (usize, Vec<Value>)>,
+    /// The uprobes, by the IDs of their tracepoints.
+    probes: HashMap<u64, Uprobe>,
+    /// The calls in progress, each with the number of stages that it has passed and its values so
+    /// far.
+    calls: HashMap<CallKey, (usize, Vec<Value>)>,
     programs: Programs,
-    /// Records that are too new to be sure of what came before them.
-    early: Vec<u8>,
-    has_lost: bool,
+    /// Records that were left for the next [`Self::drain`], because earlier ones may not have been
+    /// read yet.
+    deferred: Vec<u8>,
+    /// Whether records were ever dropped. A last stage without its first stage then counts as a
+    /// lost hit.
+    has_lost_records: bool,
 }
 
-struct Probe {
+/// The uprobe for one stage of one site.
+struct Uprobe {
     watch: Rc<Watch>,
+    /// The index of the site in the watch's plan.
     site: usize,
+    /// The index of the stage in the site.
     stage: usize,
-    layout: Layout,
-    feeds: Vec<Feed>,
-    /// How many of their losses have been told.
+    layout: SampleLayout,
+    /// One perf event for each ring buffer.
+    sample_sources: Vec<SampleSource>,
+    /// The number of lost samples that have already been reported.
     lost: u64,
 }
 
+/// Identifies a function call, so that the samples of its stages can be matched.
 #[derive(PartialEq, Eq, Hash)]
-struct Call {
+struct CallKey {
     watch: u32,
     site: usize,
     tid: u32,
     frame: Option<u64>,
-    /// One that an exception has ended leaves its frame to others.
+    /// A call that ends with an exception leaves its frame to later calls, so the frame alone is
+    /// ambiguous.
     return_address: Option<u64>,
 }
 
 impl Uprobes {
+    /// Returns the descriptors that become readable when a ring buffer is filling up.
     pub(super) fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.rings.iter().map(Ring::as_fd)
     }
 
     pub(super) fn add(&mut self, watch: Rc<Watch>) -> Result<()> {
-        let needs = "a watch needs Linux 6.0 or later, with CONFIG_UPROBE_EVENTS";
-        self.prepare().map_err(|cause| format!("{needs}: {cause}"))?;
+        let requirement = "a watch needs Linux 6.0 or later, with CONFIG_UPROBE_EVENTS";
+        self.prepare().map_err(|cause| format!("{requirement}: {cause}"))?;
         let file = rustix::fs::open(&watch.path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        let file = file.to(format_args!("open {}", watch.path))?;
-        for (site, it) in watch.plan.sites.iter().enumerate() {
-            // The first stage comes last, so that no call that has passed it misses another.
-            for stage in (0..it.stages.len()).rev() {
-                self.insert(&watch, &file, site, stage).to("set a uprobe")?;
+        let file = file.context(format_args!("open {}", watch.path))?;
+        for (index, site) in watch.plan.sites.iter().enumerate() {
+            // The first stage is set last, so that a call which passes it cannot miss a later
+            // stage.
+            for stage in (0..site.stages.len()).rev() {
+                self.add_uprobe(&watch, &file, index, stage).context("set a uprobe")?;
             }
         }
         Ok(())
@@ -73,9 +92,11 @@ impl Uprobes {
 
     pub(super) fn remove(&mut self, watch: u32) {
         for (_, probe) in self.probes.extract_if(|_, probe| probe.watch.id == watch) {
-            drop(probe.feeds);
-            let name = name(watch, probe.site, probe.stage);
-            self.tracefs.iter().for_each(|tracefs| tracepoint::undefine(tracefs, &name));
+            drop(probe.sample_sources);
+            let name = tracepoint_name(watch, probe.site, probe.stage);
+            if let Some(tracefs) = &self.tracefs {
+                tracepoint::undefine(tracefs, &name);
+            }
         }
         self.calls.retain(|call, _| call.watch != watch);
         if self.probes.is_empty() {
@@ -83,122 +104,154 @@ impl Uprobes {
         }
     }
 
-    pub(super) fn drain(&mut self, tally: &mut Tally) {
-        // A thread may move from a ring that has been read to one that has not.
-        let (limit, mut bytes) = (super::now(), std::mem::take(&mut self.early));
-        self.rings.iter().for_each(|ring| ring.take(&mut bytes));
+    /// Reads all ring buffers, and processes their records in the order of their timestamps.
+    pub(super) fn drain(&mut self, hits: &mut HitCollector) {
+        // The rings are read one after another, while threads move between processors. A record
+        // that is newer than this moment could follow one in a ring that has already been read, so
+        // it is deferred.
+        let limit = super::now();
+        let mut bytes = std::mem::take(&mut self.deferred);
+        for ring in &self.rings {
+            ring.drain_into(&mut bytes);
+        }
         let mut records: Vec<_> = ring::split(&bytes).collect();
         records.sort_by_key(|(time, _)| *time);
         for (time, record) in records {
-            match Record::new(record) {
-                _ if time > limit => self.early.extend_from_slice(record),
-                Record::Sample { pid, tid, data } => {
+            match PerfRecord::new(record) {
+                _ if time > limit => self.deferred.extend_from_slice(record),
+                PerfRecord::Sample { pid, tid, data } => {
                     let hit = Hit { time, pid, tid, values: Vec::new(), hold: None };
-                    self.take(hit, data, tally);
+                    self.handle_sample(hit, data, hits);
                 }
-                Record::Fork { parent, child } => self.programs.fork(parent, child),
-                Record::Exec(pid) => self.programs.exec(pid),
-                Record::Map { pid, file } => self.programs.map(pid, file),
-                Record::Exit(pid) => self.programs.exit(pid),
-                Record::Lost => {
-                    // Else a call's start could be put together with a later one's end.
+                PerfRecord::Fork { parent, child } => self.programs.fork(parent, child),
+                PerfRecord::Exec(pid) => self.programs.exec(pid),
+                PerfRecord::Map { pid, file } => self.programs.map(pid, file),
+                PerfRecord::Exit(pid) => self.programs.exit(pid),
+                PerfRecord::Lost => {
+                    // Otherwise, the start of one call could be matched with the end of a later
+                    // one.
                     self.calls.clear();
-                    (self.programs, self.has_lost) = (Programs::default(), true);
+                    self.programs = Programs::default();
+                    self.has_lost_records = true;
                 }
-                Record::Other => {}
+                PerfRecord::Other => {}
             }
         }
     }
 
-    pub(super) fn count_losses(&mut self, tally: &mut Tally) {
-        for probe in self.probes.values_mut().filter(|probe| probe.is_last()) {
-            let lost = probe.feeds.iter().map(Feed::lost).sum();
-            tally.lose(probe.watch.id, lost - std::mem::replace(&mut probe.lost, lost));
+    /// Reports the hits that were lost since the last call. Only last stages count, so that each
+    /// hit counts once.
+    pub(super) fn count_losses(&mut self, hits: &mut HitCollector) {
+        for probe in self.probes.values_mut().filter(|probe| probe.is_last_stage()) {
+            let lost = probe.sample_sources.iter().map(SampleSource::lost).sum();
+            hits.record_loss(probe.watch.id, lost - std::mem::replace(&mut probe.lost, lost));
         }
     }
 
+    /// Creates the ring buffers and mounts tracefs, unless that has been done.
     fn prepare(&mut self) -> io::Result<()> {
         if self.tracefs.is_none() {
-            // The first processor has no such file, since it cannot be taken offline.
-            let is_offline = |it: &fs::DirEntry| {
-                fs::read(it.path().join("online")).is_ok_and(|text| text.starts_with(b"0"))
+            // The first processor has no `online` file, because it cannot be taken offline.
+            let is_offline = |entry: &fs::DirEntry| {
+                fs::read(entry.path().join("online")).is_ok_and(|text| text.starts_with(b"0"))
             };
             let entries = fs::read_dir("/sys/devices/system/cpu")?.flatten();
-            let entries = entries.filter(|it| !is_offline(it));
-            let numbers =
-                entries.filter_map(|it| it.file_name().to_str()?.strip_prefix("cpu")?.parse().ok());
+            let entries = entries.filter(|entry| !is_offline(entry));
+            let numbers = entries
+                .filter_map(|entry| entry.file_name().to_str()?.strip_prefix("cpu")?.parse().ok());
             self.rings = numbers.map(Ring::new).collect::<io::Result<_>>()?;
-            (self.tracefs, self.programs) =
-                (Some(system::mount_apart("tracefs")?), Programs::running());
+            self.tracefs = Some(system::mount_detached("tracefs")?);
+            self.programs = Programs::running();
         }
         Ok(())
     }
 
-    fn insert(
+    fn add_uprobe(
         &mut self,
         watch: &Rc<Watch>,
         file: &OwnedFd,
         site: usize,
         stage: usize,
     ) -> io::Result<()> {
-        let (tracefs, it) =
-            (self.tracefs.as_ref().expect("it is prepared"), &watch.plan.sites[site]);
-        let layout = Layout::new(&it.stages[stage], it.stages.len() > 1);
+        let tracefs = self.tracefs.as_ref().expect("tracefs has been mounted");
+        let planned_site = &watch.plan.sites[site];
+        let planned_stage = &planned_site.stages[stage];
+        let layout = SampleLayout::new(planned_stage, planned_site.stages.len() > 1);
         let id = layout.define(
             tracefs,
-            &name(watch.id, site, stage),
+            &tracepoint_name(watch.id, site, stage),
             file,
-            it,
-            &it.stages[stage].point,
+            planned_site,
+            &planned_stage.point,
         )?;
-        let probe = Probe { watch: watch.clone(), site, stage, layout, feeds: Vec::new(), lost: 0 };
+        let probe = Uprobe {
+            watch: watch.clone(),
+            site,
+            stage,
+            layout,
+            sample_sources: Vec::new(),
+            lost: 0,
+        };
         let probe = self.probes.entry(id).or_insert(probe);
-        probe.feeds = self.rings.iter().map(|ring| ring.feed(id)).collect::<io::Result<_>>()?;
+        probe.sample_sources =
+            self.rings.iter().map(|ring| ring.subscribe(id)).collect::<io::Result<_>>()?;
         Ok(())
     }
 
-    fn take(&mut self, hit: Hit, data: &[u8], tally: &mut Tally) {
+    /// Adds a sample's values to its call, and records a hit if the call has passed its last stage.
+    fn handle_sample(&mut self, hit: Hit, data: &[u8], hits: &mut HitCollector) {
+        // A sample starts with the ID of its tracepoint.
         let id = data.first_chunk().copied().map_or(0, u16::from_le_bytes);
         let Some(probe) = self.probes.get(&id.into()) else { return };
-        let (watch, sample) = (&probe.watch, Sample(&probe.layout, data));
+        let watch = &probe.watch;
+        let sample = Sample { layout: &probe.layout, data };
         let stage = &watch.plan.sites[probe.site].stages[probe.stage];
-        let call = || Call {
+        let call = || CallKey {
             watch: watch.id,
             site: probe.site,
             tid: hit.tid,
-            frame: stage.frame.take(&sample),
-            return_address: stage.return_address().take(&sample),
+            frame: stage.frame.evaluate(&sample),
+            return_address: stage.return_address().evaluate(&sample),
         };
         let mut values = match probe.stage {
             0 => vec![Value::None; watch.plan.slots],
             _ => match self.calls.remove(&call()) {
                 Some((passed, values)) if passed == probe.stage => values,
-                // A loop has led back to the start of the body.
-                Some(further) if further.0 > probe.stage => {
-                    return drop(self.calls.insert(call(), further));
+                // A loop has jumped back to the start of the function's body.
+                Some((passed, values)) if passed > probe.stage => {
+                    self.calls.insert(call(), (passed, values));
+                    return;
                 }
-                _ => return tally.lose(watch.id, (self.has_lost && probe.is_last()).into()),
+                // The call began before the watch was added, or its earlier samples were dropped.
+                _ => {
+                    if self.has_lost_records && probe.is_last_stage() {
+                        hits.record_loss(watch.id, 1);
+                    }
+                    return;
+                }
             },
         };
-        stage.reads.iter().for_each(|(slot, read)| values[*slot] = read.take(&sample));
-        if probe.is_last() {
-            tally.enter(watch.id, &self.programs.of(hit.pid), Hit { values, ..hit });
+        for (slot, read) in &stage.reads {
+            values[*slot] = read.evaluate(&sample);
+        }
+        if probe.is_last_stage() {
+            hits.record_hit(watch.id, &self.programs.of(hit.pid), Hit { values, ..hit });
             return;
         }
-        if self.calls.len() == CALL_LIMIT {
+        if self.calls.len() == MAX_PENDING_CALLS {
             self.calls.clear();
-            self.has_lost = true;
+            self.has_lost_records = true;
         }
         self.calls.insert(call(), (probe.stage + 1, values));
     }
 }
 
-impl Probe {
-    fn is_last(&self) -> bool {
+impl Uprobe {
+    fn is_last_stage(&self) -> bool {
         self.stage + 1 == self.watch.plan.sites[self.site].stages.len()
     }
 }
 
-fn name(watch: u32, site: usize, stage: usize) -> String {
+fn tracepoint_name(watch: u32, site: usize, stage: usize) -> String {
     format!("w{watch}_{site}_{stage}")
 }

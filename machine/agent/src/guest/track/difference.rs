@@ -1,70 +1,81 @@
-//! How the files of one moment differ from those of the moment before.
+//! Compares two scans of a machine's file tree, and describes each change for the user.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use store_agent::tracking::{Change, How, Subject};
 
-use super::tree::{Body, Node, side_by_side};
+use super::tree::{Contents, FileNode, side_by_side};
 
-/// Of a text up to this size, so many lines that differ are shown, up to this length.
-const TEXT_LIMIT: u64 = 1 << 20;
-const LINES_SHOWN: usize = 6;
-const LINE_LIMIT: usize = 200;
+/// The largest file for which differing lines are shown.
+const MAX_TEXT_SIZE: u64 = 1 << 20;
+/// How many removed lines, and how many added lines, are shown for one file.
+const MAX_LINES: usize = 6;
+const MAX_LINE_LENGTH: usize = 200;
 
-/// A folder that has come or gone is one change, for which `tell` is also given `true`.
+/// Calls `report` for each change at or under `path`. An added or removed directory is a single
+/// change, for which the second argument of `report` is true.
 pub(super) fn compare(
     path: &Path,
-    old: &Arc<Node>,
-    new: &Arc<Node>,
-    tell: &mut dyn FnMut(Change, bool),
+    old: &Arc<FileNode>,
+    new: &Arc<FileNode>,
+    report: &mut dyn FnMut(Change, bool),
 ) {
     if Arc::ptr_eq(old, new) {
         return;
     }
-    let mut note = |how, detail| tell(change(path, how, detail), false);
+    let mut report_here = |how, detail| report(change(path, how, detail), false);
     if old.kind() != new.kind() {
-        return note(How::Replaced, Some(format!("{} → {}", kind(old), kind(new))));
+        return report_here(
+            How::Replaced,
+            Some(format!("{} → {}", kind_name(old), kind_name(new))),
+        );
     }
-    let (before, now) = (old.stamp, new.stamp);
+    let before = old.metadata;
+    let now = new.metadata;
     if before.mode != now.mode {
-        note(How::Mode, Some(format!("{:04o} → {:04o}", before.mode & 0o7777, now.mode & 0o7777)));
+        report_here(
+            How::Mode,
+            Some(format!("{:04o} → {:04o}", before.mode & 0o7777, now.mode & 0o7777)),
+        );
     }
     if before.owner != now.owner {
-        let [before, now] = [before, now].map(|it| format!("{}:{}", it.owner.0, it.owner.1));
-        note(How::Owner, Some(format!("{before} → {now}")));
+        let [before, now] =
+            [before, now].map(|metadata| format!("{}:{}", metadata.owner.0, metadata.owner.1));
+        report_here(How::Owner, Some(format!("{before} → {now}")));
     }
     if old.attributes != new.attributes {
-        note(How::Attributes, None);
+        report_here(How::Attributes, None);
     }
     if let Some((old, new)) = old.children(path).zip(new.children(path)) {
         for (name, old, new) in side_by_side(old, new) {
             match (old, new) {
                 (Some(old), Some(new)) if Arc::ptr_eq(old, new) => {}
-                (Some(old), Some(new)) => compare(&path.join(name), old, new, tell),
+                (Some(old), Some(new)) => compare(&path.join(name), old, new, report),
                 (Some(old), None) => {
-                    tell(change(&path.join(name), How::Removed, None), is_folder(old))
+                    report(change(&path.join(name), How::Removed, None), is_directory(old));
                 }
                 (None, Some(new)) => {
-                    tell(change(&path.join(name), How::Added, None), is_folder(new))
+                    report(change(&path.join(name), How::Added, None), is_directory(new));
                 }
                 (None, None) => {}
             }
         }
         return;
     }
-    // The overlay gives a file a new inode when it first changes in any way.
+    // A new inode shows that a file was replaced, but only in the upper layer. The overlay gives a
+    // file of the lower layer a new inode when it first changes in any way.
     let is_rewritten = new.was_written
         || before.modified != now.modified
-        || old.is_own && before.inode != now.inode;
-    match (&old.body, &new.body, old.holds_the_same(new, path)) {
-        (Body::Link(old), Body::Link(new), false) => {
-            note(How::Target, Some(format!("{} → {}", old.display(), new.display())));
+        || old.is_writable && before.inode != now.inode;
+    match (&old.contents, &new.contents, old.has_same_contents(new, path)) {
+        (Contents::Link(old), Contents::Link(new), false) => {
+            report_here(How::Target, Some(format!("{} → {}", old.display(), new.display())));
         }
-        (Body::Special, _, false) => note(How::Replaced, None),
-        (Body::Link(_) | Body::Special, _, true) => {}
-        (.., false) => note(How::Content, Some(contents(path, old, new))),
-        (.., true) if is_rewritten => note(How::Rewritten, None),
+        (Contents::Special, _, false) => report_here(How::Replaced, None),
+        (Contents::Link(_) | Contents::Special, _, true) => {}
+        (.., false) => report_here(How::Content, Some(describe_content_change(path, old, new))),
+        (.., true) if is_rewritten => report_here(How::Rewritten, None),
         _ => {}
     }
 }
@@ -73,47 +84,128 @@ fn change(path: &Path, how: How, detail: Option<String>) -> Change {
     Change { subject: Subject::File, name: path.to_string_lossy().into(), how, detail }
 }
 
-fn is_folder(node: &Node) -> bool {
+fn is_directory(node: &FileNode) -> bool {
     node.kind() == libc::S_IFDIR
 }
 
-fn kind(node: &Node) -> &'static str {
-    match node.body {
-        Body::Folder(_) => "folder",
-        Body::Link(_) => "link",
-        Body::Special => "special file",
+fn kind_name(node: &FileNode) -> &'static str {
+    match node.contents {
+        Contents::Directory(_) => "folder",
+        Contents::Link(_) => "link",
+        Contents::Special => "special file",
         _ => "file",
     }
 }
 
-/// The lines between the start and the end that both share, or else the sizes.
-fn contents(path: &Path, old: &Node, new: &Node) -> String {
-    let text = |it: &Node| {
-        let bytes = (it.stamp.size <= TEXT_LIMIT).then(|| it.bytes(path))??;
-        String::from_utf8(bytes.into_owned()).ok().filter(|text| !text.contains('\0'))
+/// Describes how a file's contents differ: the changed lines of a text file, or else the two sizes.
+fn describe_content_change(path: &Path, old: &FileNode, new: &FileNode) -> String {
+    let text = |node: &FileNode| {
+        if node.metadata.size > MAX_TEXT_SIZE {
+            return None;
+        }
+        let text = String::from_utf8(node.bytes(path)?.into_owned()).ok()?;
+        if text.contains('\0') { None } else { Some(text) }
     };
-    let Some((before, now)) = text(old).zip(text(new)) else {
-        return format!("{} → {} bytes", old.stamp.size, new.stamp.size);
-    };
-    let [before, now] = [&before, &now].map(|text| Vec::from_iter(text.split_inclusive('\n')));
-    let start = before.iter().zip(&now).take_while(|(a, b)| a == b).count();
-    let (before, now) = (&before[start..], &now[start..]);
-    let end = before.iter().rev().zip(now.iter().rev()).take_while(|(a, b)| a == b).count();
+    match text(old).zip(text(new)) {
+        Some((before, now)) => changed_lines(&before, &now),
+        None => format!("{} → {} bytes", old.metadata.size, new.metadata.size),
+    }
+}
+
+/// Lists the removed and the added lines, ignoring the start and the end that both texts share.
+fn changed_lines(before: &str, now: &str) -> String {
+    let [before, now] = [before, now].map(|text| Vec::from_iter(text.split_inclusive('\n')));
+    let common_start = before.iter().zip(&now).take_while(|(old, new)| old == new).count();
+    let [before, now] = [&before, &now].map(|lines| &lines[common_start..]);
+    let common_end =
+        before.iter().rev().zip(now.iter().rev()).take_while(|(old, new)| old == new).count();
+    let [before, now] = [before, now].map(|lines| &lines[..lines.len() - common_end]);
+
     let mut shown = Vec::new();
-    for (sign, lines, others) in [('-', before, now), ('+', now, before)] {
-        let (lines, others) = (&lines[..lines.len() - end], &others[..others.len() - end]);
-        let others = std::collections::HashSet::<&&str>::from_iter(others);
-        let own = Vec::from_iter(lines.iter().filter(|line| !others.contains(line)));
-        // Lines that have only moved are shown all the same.
-        let own =
-            if own.is_empty() && lines.len() >= others.len() { Vec::from_iter(lines) } else { own };
-        let first = own.iter().take(LINES_SHOWN);
-        shown.extend(
-            first.map(|line| format!("{sign}{:.LINE_LIMIT$}", line.trim_end_matches('\n'))),
-        );
-        shown.extend(
-            (own.len() > LINES_SHOWN).then(|| format!("{sign}… {} more", own.len() - LINES_SHOWN)),
-        );
+    for (sign, lines, other_side) in [('-', before, now), ('+', now, before)] {
+        let other_side = std::collections::HashSet::<&&str>::from_iter(other_side);
+        let mut changed = Vec::from_iter(lines.iter().filter(|line| !other_side.contains(line)));
+        // If lines were only reordered or repeated, they are all shown.
+        if changed.is_empty() && lines.len() >= other_side.len() {
+            changed = Vec::from_iter(lines);
+        }
+        for line in changed.iter().take(MAX_LINES) {
+            shown.push(format!("{sign}{:.MAX_LINE_LENGTH$}", line.trim_end_matches('\n')));
+        }
+        if changed.len() > MAX_LINES {
+            shown.push(format!("{sign}… {} more", changed.len() - MAX_LINES));
+        }
     }
     shown.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::super::tree::{Children, CopiedBytes, Metadata};
+    use super::*;
+
+    fn node(mode: u32, size: usize, contents: Contents) -> Arc<FileNode> {
+        let metadata = Metadata { mode, size: size as u64, ..Metadata::default() };
+        Arc::new(FileNode {
+            metadata,
+            attributes: BTreeMap::new(),
+            contents,
+            is_writable: true,
+            was_written: false,
+        })
+    }
+
+    fn file(mode: u32, text: &str) -> Arc<FileNode> {
+        node(libc::S_IFREG | mode, text.len(), Contents::Copy(CopiedBytes::new(text.into())))
+    }
+
+    fn directory<const N: usize>(entries: [(&str, Arc<FileNode>); N]) -> Arc<FileNode> {
+        let children = Children::from(entries.map(|(name, node)| (name.into(), node)));
+        node(libc::S_IFDIR, 0, Contents::Directory(children.into()))
+    }
+
+    #[track_caller]
+    fn check(old: Arc<FileNode>, new: Arc<FileNode>, expected: &[&str]) {
+        let mut changes = Vec::new();
+        compare(Path::new("/"), &old, &new, &mut |change, _| {
+            let detail = change.detail.unwrap_or_default();
+            changes.push(format!("{} {:?} {detail}", change.name, change.how).trim().to_owned());
+        });
+        assert_eq!(changes, expected);
+    }
+
+    #[test]
+    fn a_new_directory_is_one_change() {
+        let old = directory([("gone", file(0o644, "")), ("same", file(0o644, "a"))]);
+        let new = directory([
+            ("new", directory([("inner", file(0o644, ""))])),
+            ("same", file(0o644, "a")),
+        ]);
+        check(old, new, &["/gone Removed", "/new Added"]);
+    }
+
+    #[test]
+    fn mode_and_content_are_separate_changes() {
+        check(
+            file(0o644, "a\nb\nc\n"),
+            file(0o600, "a\nB\nc\n"),
+            &["/ Mode 0644 → 0600", "/ Content -b\n+B"],
+        );
+        check(file(0o644, "\0"), file(0o644, "\0\0"), &["/ Content 1 → 2 bytes"]);
+    }
+
+    #[test]
+    fn writing_the_same_bytes_is_a_rewrite() {
+        let mut rewritten = file(0o644, "a");
+        Arc::get_mut(&mut rewritten).unwrap().was_written = true;
+        check(file(0o644, "a"), rewritten, &["/ Rewritten"]);
+    }
+
+    #[test]
+    fn reordered_lines_are_shown_and_long_lists_are_cut() {
+        assert_eq!(changed_lines("a\nb\n", "b\na\n"), "-a\n-b\n+b\n+a");
+        assert!(changed_lines("", &"x\n".repeat(8)).ends_with("+x\n+… 2 more"));
+    }
 }

@@ -1,8 +1,8 @@
-//! The firewall: nftables, which also holds the rules of `iptables-nft`, the tables of
-//! `iptables-legacy`, and IP sets.
+//! Reads the firewall's state for the change tracker: nftables, which also holds the rules of
+//! `iptables-nft`, the tables of `iptables-legacy`, and IP sets.
 //!
-//! Handles and packet counters are left out, so loading the same rules again is no change. The
-//! numbers of messages and attributes are those of the kernel's headers in `linux/netfilter*/`.
+//! Handles and packet counters are left out, so that loading the same rules again is not a change.
+//! The numbers of messages and attributes come from the kernel's headers in `linux/netfilter*/`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -12,8 +12,8 @@ use std::{fs, io};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink};
 use store_agent::tracking::Subject;
 
-use super::dump::{self, Object, Socket, attributes, find, u16_at, u32_at, without};
-use super::facts::{Fact, digest, rows};
+use super::dump::{self, DumpSocket, DumpedObject, attributes, find, u16_at, u32_at, without};
+use super::fact::{Fact, digest, rows};
 use crate::netlink::attribute;
 
 /// The first attribute of every nftables object is the name of its table.
@@ -52,14 +52,16 @@ const IPSET_PROTOCOL_MIN: u8 = 6;
 /// An entry's remaining time, its counters of bytes and packets, and their padding.
 const IPSET_VOLATILE: [u16; 4] = [6, 24, 25, 30];
 
-/// How to read the tables of one of the legacy programs.
-struct Legacy {
+/// Describes the socket options through which one of the legacy programs, such as
+/// `iptables-legacy`, reads its tables.
+struct LegacyTool {
     program: &'static str,
     /// The file in `/proc/net` that lists the tables.
     list: &'static str,
     family: AddressFamily,
     level: i32,
-    /// `IPT_SO_GET_INFO` or its equivalent. The next number gets the entries.
+    /// `IPT_SO_GET_INFO` or its equivalent. The option with the next higher number reads the
+    /// entries.
     get_info: i32,
     /// The size of `struct ipt_getinfo` or its equivalent.
     info_size: usize,
@@ -69,8 +71,8 @@ struct Legacy {
     next_offset: usize,
 }
 
-const LEGACY: [Legacy; 3] = [
-    Legacy {
+const LEGACY_TOOLS: [LegacyTool; 3] = [
+    LegacyTool {
         program: "iptables",
         list: "ip_tables_names",
         family: AddressFamily::INET,
@@ -80,7 +82,7 @@ const LEGACY: [Legacy; 3] = [
         entry_size: 112,
         next_offset: 90,
     },
-    Legacy {
+    LegacyTool {
         program: "ip6tables",
         list: "ip6_tables_names",
         family: AddressFamily::INET6,
@@ -90,7 +92,7 @@ const LEGACY: [Legacy; 3] = [
         entry_size: 168,
         next_offset: 142,
     },
-    Legacy {
+    LegacyTool {
         program: "arptables",
         list: "arp_tables_names",
         family: AddressFamily::INET,
@@ -102,15 +104,16 @@ const LEGACY: [Legacy; 3] = [
     },
 ];
 
+/// Returns a fact for each table, chain, set and stateful object.
 pub(super) fn read() -> io::Result<Vec<Fact>> {
     let mut facts = Vec::new();
-    if may_ask("nf_tables") {
-        facts.extend(nftables(&Socket::open(Some(netlink::NETFILTER))?)?);
+    if can_query("nf_tables") {
+        facts.extend(nftables(&DumpSocket::open(Some(netlink::NETFILTER))?)?);
     }
-    if may_ask("ip_set") {
-        facts.extend(ip_sets(&Socket::open(Some(netlink::NETFILTER))?)?);
+    if can_query("ip_set") {
+        facts.extend(ip_sets(&DumpSocket::open(Some(netlink::NETFILTER))?)?);
     }
-    for legacy in &LEGACY {
+    for legacy in &LEGACY_TOOLS {
         let tables = match fs::read_to_string(format!("/proc/net/{}", legacy.list)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             tables => tables?,
@@ -122,9 +125,10 @@ pub(super) fn read() -> io::Result<Vec<Fact>> {
     Ok(facts)
 }
 
-/// A request would make the kernel load the module that answers it. A module that is not loaded has
-/// no rules, so it is not asked. If nfnetlink is built into the kernel, `module` may be too.
-fn may_ask(module: &str) -> bool {
+/// Returns whether the kernel module `module` can be queried without side effects. A request would
+/// make the kernel load the module, and a module that is not loaded has no rules anyway. If
+/// nfnetlink is built into the kernel, `module` may be built in too.
+fn can_query(module: &str) -> bool {
     let is_loaded = |name| Path::new(&format!("/sys/module/{name}/initstate")).exists();
     let has_nfnetlink = || {
         let protocols = rows("/proc/net/netlink", |row| row.get(1)?.parse::<i32>().ok());
@@ -133,20 +137,21 @@ fn may_ask(module: &str) -> bool {
     is_loaded(module) || !is_loaded("nfnetlink") && has_nfnetlink()
 }
 
-/// A request starts with a `struct nfgenmsg`, in which the family 0 stands for all families.
+/// Dumps the objects of a netfilter subsystem. The request starts with a `struct nfgenmsg`, in
+/// which the family 0 stands for all families.
 fn list(
-    socket: &Socket,
+    socket: &DumpSocket,
     (subsystem, message): (i32, i32),
     family: u8,
     filter: &[u8],
-) -> io::Result<Vec<Object>> {
+) -> io::Result<Vec<DumpedObject>> {
     socket.dump((subsystem << 8 | message) as u16, &[family, 0, 0, 0], filter)
 }
 
-fn nftables(socket: &Socket) -> io::Result<Vec<Fact>> {
-    let all = |message| list(socket, (libc::NFNL_SUBSYS_NFTABLES, message), 0, &[]);
+fn nftables(socket: &DumpSocket) -> io::Result<Vec<Fact>> {
+    let list_all = |message| list(socket, (libc::NFNL_SUBSYS_NFTABLES, message), 0, &[]);
     let mut facts = Vec::new();
-    for table in all(libc::NFT_MSG_GETTABLE)? {
+    for table in list_all(libc::NFT_MSG_GETTABLE)? {
         let name = format!("table {}", table_of(&table));
         facts.push(Fact::new(Subject::Firewall, name, table.get(NFTA_TABLE_FLAGS)));
     }
@@ -156,10 +161,10 @@ fn nftables(socket: &Socket) -> io::Result<Vec<Fact>> {
 
     // A list that is written inside a rule becomes a set with a generated name.
     let mut anonymous_sets = HashMap::new();
-    for set in all(libc::NFT_MSG_GETSET)? {
+    for set in list_all(libc::NFT_MSG_GETSET)? {
         let flags = u32::from_be(u32_at(set.get(NFTA_SET_FLAGS), 0)) as i32;
         let mut elements = Vec::new();
-        // Passing packets fill a dynamic set.
+        // The elements of a dynamic set are skipped, because network traffic adds them.
         if flags & libc::NFT_SET_EVAL == 0 {
             elements = elements_of(socket, &set)?;
         }
@@ -173,11 +178,11 @@ fn nftables(socket: &Socket) -> io::Result<Vec<Fact>> {
     }
 
     let mut rules = HashMap::<_, Vec<u64>>::new();
-    for rule in all(libc::NFT_MSG_GETRULE)? {
+    for rule in list_all(libc::NFT_MSG_GETRULE)? {
         let chain = (table_of(&rule), rule.text(NFTA_RULE_CHAIN));
         rules.entry(chain).or_default().push(rule_digest(&rule, &anonymous_sets));
     }
-    for chain in all(libc::NFT_MSG_GETCHAIN)? {
+    for chain in list_all(libc::NFT_MSG_GETCHAIN)? {
         let key = (table_of(&chain), chain.text(NFTA_CHAIN_NAME));
         let rules = rules.remove(&key).unwrap_or_default();
         let name = format!("chain {} {}", key.0, key.1);
@@ -185,7 +190,7 @@ fn nftables(socket: &Socket) -> io::Result<Vec<Fact>> {
         facts.push(fact.with_summary(count_rules(rules.len())));
     }
 
-    for object in all(libc::NFT_MSG_GETOBJ)? {
+    for object in list_all(libc::NFT_MSG_GETOBJ)? {
         let kind = u32::from_be(u32_at(object.get(NFTA_OBJ_TYPE), 0));
         let settings = match kind {
             NFT_OBJECT_COUNTER => &[],
@@ -195,15 +200,15 @@ fn nftables(socket: &Socket) -> io::Result<Vec<Fact>> {
         let name = format!("object {} {}", table_of(&object), object.text(NFTA_NAME));
         facts.push(Fact::new(Subject::Firewall, name, (kind, settings)));
     }
-    for flowtable in all(NFT_MSG_GETFLOWTABLE)? {
+    for flowtable in list_all(NFT_MSG_GETFLOWTABLE)? {
         let name = format!("flowtable {} {}", table_of(&flowtable), flowtable.text(NFTA_NAME));
         facts.push(Fact::new(Subject::Firewall, name, flowtable.get(NFTA_FLOWTABLE_HOOK)));
     }
     Ok(facts)
 }
 
-/// The family and the name of an object's table, as `nft` writes them.
-fn table_of(object: &Object) -> String {
+/// Returns the family and the name of an object's table, as `nft` prints them.
+fn table_of(object: &DumpedObject) -> String {
     let family = match i32::from(object.header[0]) {
         libc::NFPROTO_INET => "inet",
         libc::NFPROTO_IPV4 => "ip",
@@ -215,8 +220,9 @@ fn table_of(object: &Object) -> String {
     format!("{family} {}", object.text(NFTA_TABLE))
 }
 
-/// The digests of a set's elements. They are sorted, because a hash table has a random order.
-fn elements_of(socket: &Socket, set: &Object) -> io::Result<Vec<u64>> {
+/// Returns the digests of a set's elements. They are sorted, because the kernel lists a hash table
+/// in a random order.
+fn elements_of(socket: &DumpSocket, set: &DumpedObject) -> io::Result<Vec<u64>> {
     let filter = [NFTA_TABLE, NFTA_NAME].map(|kind| attribute(kind, set.get(kind))).concat();
     let request = (libc::NFNL_SUBSYS_NFTABLES, libc::NFT_MSG_GETSETELEM);
     let mut elements = Vec::new();
@@ -229,7 +235,9 @@ fn elements_of(socket: &Socket, set: &Object) -> io::Result<Vec<u64>> {
     Ok(elements)
 }
 
-fn rule_digest(rule: &Object, anonymous_sets: &HashMap<(String, Vec<u8>), u64>) -> u64 {
+/// Hashes a rule without its counters. The generated name of an anonymous set is replaced by the
+/// digest of the set's contents, from `anonymous_sets`.
+fn rule_digest(rule: &DumpedObject, anonymous_sets: &HashMap<(String, Vec<u8>), u64>) -> u64 {
     let mut parts = vec![digest(rule.get(NFTA_RULE_USERDATA))];
     for (_, expression) in attributes(rule.get(NFTA_RULE_EXPRESSIONS)) {
         let name = dump::text(find(expression, NFTA_EXPR_NAME));
@@ -249,7 +257,7 @@ fn rule_digest(rule: &Object, anonymous_sets: &HashMap<(String, Vec<u8>), u64>) 
     digest(parts)
 }
 
-fn ip_sets(socket: &Socket) -> io::Result<Vec<Fact>> {
+fn ip_sets(socket: &DumpSocket) -> io::Result<Vec<Fact>> {
     let version = attribute(IPSET_ATTR_PROTOCOL, &[IPSET_PROTOCOL_MIN]);
     // A large set takes several messages, of which only the first has its type.
     let mut sets = BTreeMap::<String, (String, Vec<u64>)>::new();
@@ -267,8 +275,9 @@ fn ip_sets(socket: &Socket) -> io::Result<Vec<Fact>> {
     Ok(facts.collect())
 }
 
-impl Legacy {
-    /// `None` for a table that has no rules and accepts everything. Listing a table creates it so.
+impl LegacyTool {
+    /// Reads one table. Returns `None` if it has no rules and accepts everything, because merely
+    /// listing a table creates it in that state.
     fn table(&self, name: &str) -> io::Result<Option<Fact>> {
         const NAME_SIZE: usize = 32;
         /// The size of `struct ipt_get_entries`: a name, a size and padding.
@@ -290,7 +299,9 @@ impl Legacy {
         table.resize(ENTRIES_HEADER + size as usize, 0);
         self.get_option(&socket, self.get_info + 1, &mut table)?;
 
-        let (mut rest, mut entries, mut accepting) = (&table[ENTRIES_HEADER..], Vec::new(), 0);
+        let mut rest = &table[ENTRIES_HEADER..];
+        let mut entries = Vec::new();
+        let mut accepting = 0;
         while let Some((entry, after)) =
             rest.split_at_checked(u16_at(rest, self.next_offset).into())
             && entry.len() > self.entry_size
@@ -309,7 +320,8 @@ impl Legacy {
     }
 
     fn get_option(&self, socket: &OwnedFd, option: i32, buffer: &mut [u8]) -> io::Result<()> {
-        let (pointer, mut length) = (buffer.as_mut_ptr().cast(), buffer.len() as libc::socklen_t);
+        let pointer = buffer.as_mut_ptr().cast();
+        let mut length = buffer.len() as libc::socklen_t;
         // SAFETY: the kernel reads and writes at most `length` bytes at `pointer`.
         let status = unsafe {
             libc::getsockopt(socket.as_raw_fd(), self.level, option, pointer, &mut length)

@@ -1,5 +1,6 @@
-//! The network's configuration, as rtnetlink(7) lists it: interfaces, addresses, the routes of all
-//! tables, routing rules, permanent neighbours and traffic control.
+//! Reads the network's configuration for the change tracker, with rtnetlink(7): interfaces,
+//! addresses, the routes of all tables, routing rules, permanent neighbour entries and traffic
+//! control.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,10 +8,10 @@ use std::net::IpAddr;
 
 use store_agent::tracking::Subject;
 
-use super::dump::{Object, Socket, u16_at, u32_at};
-use super::facts::Fact;
+use super::dump::{DumpSocket, DumpedObject, u16_at, u32_at};
+use super::fact::Fact;
 
-/// The sizes of `ifinfomsg`, `ifaddrmsg`, `rtmsg`, `fib_rule_hdr`, `ndmsg` and `tcmsg`.
+// These are the sizes of `ifinfomsg`, `ifaddrmsg`, `rtmsg`, `fib_rule_hdr`, `ndmsg` and `tcmsg`.
 const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
 const ROUTE_HEADER: usize = 12;
@@ -18,22 +19,26 @@ const RULE_HEADER: usize = 12;
 const NEIGHBOUR_HEADER: usize = 12;
 const TRAFFIC_HEADER: usize = 20;
 
-/// From `linux/fib_rules.h`.
+// These attributes of a routing rule come from `linux/fib_rules.h`.
 const FRA_PRIORITY: u16 = 6;
 const FRA_TABLE: u16 = 15;
 /// The parents of the ingress and the egress filters of a `clsact` qdisc, from `linux/pkt_sched.h`.
 const CLSACT_PARENTS: [u32; 2] = [0xffff_fff2, 0xffff_fff3];
 
-struct Network {
-    socket: Socket,
+/// Accumulates the facts. Each method adds one kind, and [`Self::interfaces`] must run first.
+struct NetworkReader {
+    socket: DumpSocket,
     /// The name of each interface, by its index.
     names: BTreeMap<u32, String>,
     facts: Vec<Fact>,
 }
 
 pub(super) fn read() -> io::Result<Vec<Fact>> {
-    let mut network =
-        Network { socket: Socket::open(None)?, names: BTreeMap::new(), facts: Vec::new() };
+    let mut network = NetworkReader {
+        socket: DumpSocket::open(None)?,
+        names: BTreeMap::new(),
+        facts: Vec::new(),
+    };
     network.interfaces()?;
     network.addresses()?;
     network.routes()?;
@@ -43,16 +48,17 @@ pub(super) fn read() -> io::Result<Vec<Fact>> {
     Ok(network.facts)
 }
 
-impl Network {
+impl NetworkReader {
     fn interfaces(&mut self) -> io::Result<()> {
         use libc::{IFF_ALLMULTI, IFF_MULTICAST, IFF_NOARP, IFF_PROMISC, IFF_UP};
         use libc::{IFLA_ADDRESS, IFLA_GROUP, IFLA_IFALIAS, IFLA_MASTER, IFLA_MTU, IFLA_TXQLEN};
-        // The other flags follow the carrier, which comes and goes by itself.
+        // The other flags depend on the carrier, which changes without any script's doing.
         const FLAGS: u32 = (IFF_UP | IFF_PROMISC | IFF_NOARP | IFF_ALLMULTI | IFF_MULTICAST) as u32;
         const SETTINGS: [u16; 6] =
             [IFLA_ADDRESS, IFLA_MTU, IFLA_MASTER, IFLA_TXQLEN, IFLA_IFALIAS, IFLA_GROUP];
         for link in self.socket.dump(libc::RTM_GETLINK, &[0; LINK_HEADER], &[])? {
-            let (index, flags) = (u32_at(&link.header, 4), u32_at(&link.header, 8) & FLAGS);
+            let index = u32_at(&link.header, 4);
+            let flags = u32_at(&link.header, 8) & FLAGS;
             let name = link.text(libc::IFLA_IFNAME);
             let state = if flags & IFF_UP as u32 == 0 { "down" } else { "up" };
             let summary = format!("{state}, mtu {}", u32_at(link.get(IFLA_MTU), 0));
@@ -65,9 +71,11 @@ impl Network {
 
     fn addresses(&mut self) -> io::Result<()> {
         for entry in self.socket.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], &[])? {
-            let address = ip(entry.get(libc::IFA_LOCAL)).or(ip(entry.get(libc::IFA_ADDRESS)));
-            let Some(address) = address.filter(|it| !is_automatic(*it)) else { continue };
-            let (prefix, index) = (entry.header[1], u32_at(&entry.header, 4));
+            let address =
+                parse_ip(entry.get(libc::IFA_LOCAL)).or(parse_ip(entry.get(libc::IFA_ADDRESS)));
+            let Some(address) = address.filter(|address| !is_automatic(*address)) else { continue };
+            let prefix = entry.header[1];
+            let index = u32_at(&entry.header, 4);
             let state = (prefix, index, entry.only(&[libc::IFA_ADDRESS, libc::IFA_LABEL]));
             self.facts.push(Fact::new(Subject::Address, address.to_string(), state));
         }
@@ -76,8 +84,12 @@ impl Network {
 
     fn routes(&mut self) -> io::Result<()> {
         for route in self.socket.dump(libc::RTM_GETROUTE, &[0; ROUTE_HEADER], &[])? {
-            let (family, prefix, origin) = (route.header[0], route.header[1], route.header[5]);
-            let Some(to) = ip(route.get(libc::RTA_DST)).or(any_address(family)) else { continue };
+            let family = route.header[0];
+            let prefix = route.header[1];
+            let origin = route.header[5];
+            let Some(to) = parse_ip(route.get(libc::RTA_DST)).or(any_address(family)) else {
+                continue;
+            };
             let table = u32_at(route.get(libc::RTA_TABLE), 0);
             let is_local = table == u32::from(libc::RT_TABLE_LOCAL);
             let is_cached = u32_at(&route.header, 8) & libc::RTM_F_CLONED != 0;
@@ -85,7 +97,7 @@ impl Network {
                 continue;
             }
             let mut name = format!("{to}/{prefix}");
-            if let Some(gateway) = ip(route.get(libc::RTA_GATEWAY)) {
+            if let Some(gateway) = parse_ip(route.get(libc::RTA_GATEWAY)) {
                 name += &format!(" via {gateway}");
             }
             if let Some(interface) = self.names.get(&u32_at(route.get(libc::RTA_OIF), 0)) {
@@ -95,7 +107,8 @@ impl Network {
             if table != u32::from(libc::RT_TABLE_MAIN) {
                 name += &format!(" table {table}");
             }
-            // The header ends with flags that follow the carrier.
+            // The header's last four bytes are left out, because they are flags that depend on the
+            // carrier.
             let state = (&route.header[..8], route.without(&[libc::RTA_CACHEINFO]));
             self.facts.push(Fact::new(Subject::Route, name, state));
         }
@@ -109,7 +122,7 @@ impl Network {
                 libc::AF_INET6 => "ipv6",
                 _ => continue,
             };
-            let [priority, table] = [FRA_PRIORITY, FRA_TABLE].map(|it| u32_at(rule.get(it), 0));
+            let [priority, table] = [FRA_PRIORITY, FRA_TABLE].map(|kind| u32_at(rule.get(kind), 0));
             let name = format!("{family} priority {priority} table {table}");
             self.facts.push(Fact::new(Subject::Rule, name, (&rule.header, rule.without(&[]))));
         }
@@ -119,7 +132,7 @@ impl Network {
     fn neighbours(&mut self) -> io::Result<()> {
         for entry in self.socket.dump(libc::RTM_GETNEIGH, &[0; NEIGHBOUR_HEADER], &[])? {
             if u16_at(&entry.header, 8) & libc::NUD_PERMANENT != 0
-                && let Some(address) = ip(entry.get(libc::NDA_DST))
+                && let Some(address) = parse_ip(entry.get(libc::NDA_DST))
             {
                 let name = format!("{address} dev {}", self.interface_of(&entry));
                 self.facts.push(Fact::new(Subject::Neighbour, name, entry.get(libc::NDA_LLADDR)));
@@ -135,19 +148,21 @@ impl Network {
             let header = [0, index, 0, parent, 0].map(u32::to_ne_bytes);
             self.socket.dump(kind, header.as_flattened(), &[])
         };
-        let handle = |object: &Object| u32_at(&object.header, 8);
+        let handle = |object: &DumpedObject| u32_at(&object.header, 8);
         let mut objects = Vec::new();
         for qdisc in self.socket.dump(libc::RTM_GETQDISC, &[0; TRAFFIC_HEADER], &[])? {
             // The kernel's default qdiscs have no handle.
             if handle(&qdisc) == 0 {
                 continue;
             }
-            let (index, mut parents) = (u32_at(&qdisc.header, 4), vec![handle(&qdisc)]);
+            let index = u32_at(&qdisc.header, 4);
+            let mut parents = vec![handle(&qdisc)];
             let kind = qdisc.text(libc::TCA_KIND);
             if kind == "clsact" {
                 parents = CLSACT_PARENTS.into();
             }
-            // Other qdiscs list each flow of packets as a class.
+            // Only these qdiscs have configured classes. The others list each flow of packets as a
+            // class.
             if ["htb", "hfsc", "drr", "qfq"].contains(&&*kind) {
                 for class in list(libc::RTM_GETTCLASS, index, handle(&qdisc))? {
                     parents.push(handle(&class));
@@ -160,36 +175,40 @@ impl Network {
             }
             objects.push(("qdisc", qdisc));
         }
-        for (what, object) in objects {
-            let (kind, interface) = (object.text(libc::TCA_KIND), self.interface_of(&object));
-            let name = format!("{what} {kind} dev {interface}");
-            // The kernel picks new handles whenever a script builds the same setup again.
+        for (category, object) in objects {
+            let kind = object.text(libc::TCA_KIND);
+            let interface = self.interface_of(&object);
+            let name = format!("{category} {kind} dev {interface}");
+            // Handles are left out, because the kernel picks new ones whenever a script builds the
+            // same setup again.
             self.facts.push(Fact::new(Subject::Traffic, name, ()));
         }
         Ok(())
     }
 
-    /// For an object whose header has the interface's index at the offset 4.
-    fn interface_of(&self, object: &Object) -> &str {
+    /// Returns the name of an object's interface. The object's header must have the interface's
+    /// index at offset 4.
+    fn interface_of(&self, object: &DumpedObject) -> &str {
         self.names.get(&u32_at(&object.header, 4)).map_or("?", String::as_str)
     }
 }
 
-fn ip(bytes: &[u8]) -> Option<IpAddr> {
-    let four = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-    four.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+fn parse_ip(bytes: &[u8]) -> Option<IpAddr> {
+    let ipv4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+    ipv4.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
 }
 
-/// The destination of a default route.
+/// Returns the destination of a default route in this address family.
 fn any_address(family: u8) -> Option<IpAddr> {
     match i32::from(family) {
-        libc::AF_INET => ip(&[0; 4]),
-        libc::AF_INET6 => ip(&[0; 16]),
+        libc::AF_INET => parse_ip(&[0; 4]),
+        libc::AF_INET6 => parse_ip(&[0; 16]),
         _ => None,
     }
 }
 
-/// The kernel adds such addresses and routes by itself, some time after an interface comes up.
+/// Returns whether the kernel adds this address or route by itself, some time after an interface
+/// comes up.
 fn is_automatic(address: IpAddr) -> bool {
-    matches!(address, IpAddr::V6(it) if it.is_unicast_link_local() || it.is_multicast())
+    matches!(address, IpAddr::V6(ipv6) if ipv6.is_unicast_link_local() || ipv6.is_multicast())
 }

@@ -1,4 +1,4 @@
-//! Puts files back as they were at an earlier moment.
+//! Rolls a machine's files back to an earlier scan of its file tree.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -8,75 +8,96 @@ use std::sync::Arc;
 
 use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, XattrFlags};
 
-use super::tree::{Body, Children, Node, attributes, side_by_side};
+use super::tree::{Children, Contents, FileNode, attributes, side_by_side};
 
-/// Folders that systemd, or one of its generators, reads.
+/// systemd or one of its generators reads the paths that have one of these components.
 const READ_BY_SYSTEMD: [&str; 3] = ["systemd", "init.d", "fstab"];
 
-/// Says whether systemd has to read its units again. After an error, the files are in no known state.
-pub(super) fn all(now: &Arc<Node>, then: &Arc<Node>) -> io::Result<bool> {
+/// Changes the files from the state `current` to the state `wanted`. Returns whether systemd has to
+/// reload its units. After an error, the files are in an unknown state.
+pub(super) fn restore_tree(current: &Arc<FileNode>, wanted: &Arc<FileNode>) -> io::Result<bool> {
     let mut has_changed_units = false;
-    restore(Path::new("/"), Some(now), Some(then), &mut has_changed_units)?;
+    restore(Path::new("/"), Some(current), Some(wanted), &mut has_changed_units)?;
     Ok(has_changed_units)
 }
 
+/// Restores one path and everything under it. `None` means that nothing exists at the path.
 fn restore(
     path: &Path,
-    now: Option<&Arc<Node>>,
-    then: Option<&Arc<Node>>,
+    current: Option<&Arc<FileNode>>,
+    wanted: Option<&Arc<FileNode>>,
     has_changed_units: &mut bool,
 ) -> io::Result<()> {
-    let kept = now.zip(then).filter(|(now, then)| {
-        let links = |it: &Node| if it.is_own { it.stamp.links } else { 1 };
-        let is_same = || links(now) == links(then) && now.holds_the_same(then, path);
-        now.kind() == then.kind() && (now.kind() == libc::S_IFDIR || is_same())
-    });
+    let kept =
+        current.filter(|current| wanted.is_some_and(|wanted| can_keep(path, current, wanted)));
     if kept.is_none() {
-        *has_changed_units |= path.iter().any(|name| READ_BY_SYSTEMD.iter().any(|it| name == *it));
-        match now.map(|it| it.kind()) {
+        *has_changed_units |=
+            path.iter().any(|name| READ_BY_SYSTEMD.iter().any(|known| name == *known));
+        match current.map(|node| node.kind()) {
             Some(libc::S_IFDIR) => fs::remove_dir_all(path)?,
             Some(_) => fs::remove_file(path)?,
             None => {}
         }
-        then.map(|then| create(path, then)).transpose()?;
+        if let Some(wanted) = wanted {
+            create(path, wanted)?;
+        }
     }
-    let (Some(then), now) = (then, kept.map(|it| it.0)) else { return Ok(()) };
-    if let Some(wanted) = then.children(path) {
-        let none = Children::new();
-        for (name, now, then) in
-            side_by_side(now.and_then(|it| it.children(path)).unwrap_or(&none), wanted)
-        {
-            if !now.zip(then).is_some_and(|(now, then)| Arc::ptr_eq(now, then)) {
-                restore(&path.join(name), now, then, has_changed_units)?;
+    let Some(wanted) = wanted else { return Ok(()) };
+    if let Some(wanted_children) = wanted.children(path) {
+        let empty = Children::new();
+        let current_children = kept.and_then(|node| node.children(path)).unwrap_or(&empty);
+        for (name, current, wanted) in side_by_side(current_children, wanted_children) {
+            if !current.zip(wanted).is_some_and(|(current, wanted)| Arc::ptr_eq(current, wanted)) {
+                restore(&path.join(name), current, wanted, has_changed_units)?;
             }
         }
     }
-    let outside =
-        |it: &Node| (it.stamp.mode, it.stamp.owner, it.stamp.modified, it.attributes.clone());
-    match now.is_some_and(|now| outside(now) == outside(then) && now.kind() != libc::S_IFDIR) {
-        true => Ok(()),
-        false => describe(path, then),
+    // A directory's metadata is always restored, because restoring its entries changes its time.
+    if kept.is_some_and(|kept| kept.kind() != libc::S_IFDIR && has_same_metadata(kept, wanted)) {
+        return Ok(());
     }
+    restore_metadata(path, wanted)
 }
 
-fn create(path: &Path, node: &Node) -> io::Result<()> {
-    match &node.body {
-        Body::Folder(_) => fs::create_dir(path),
-        Body::Link(target) => symlink(target, path),
-        Body::Special => {
-            let kind = FileType::from_raw_mode(node.stamp.mode);
-            Ok(rustix::fs::mknodat(CWD, path, kind, 0.into(), node.stamp.device)?)
+/// Returns whether the existing file or directory can stay, so that at most its metadata and
+/// entries need restoring.
+fn can_keep(path: &Path, current: &FileNode, wanted: &FileNode) -> bool {
+    if current.kind() != wanted.kind() {
+        return false;
+    }
+    let links = |node: &FileNode| if node.is_writable { node.metadata.links } else { 1 };
+    current.kind() == libc::S_IFDIR
+        || links(current) == links(wanted) && current.has_same_contents(wanted, path)
+}
+
+fn has_same_metadata(current: &FileNode, wanted: &FileNode) -> bool {
+    current.metadata.mode == wanted.metadata.mode
+        && current.metadata.owner == wanted.metadata.owner
+        && current.metadata.modified == wanted.metadata.modified
+        && current.attributes == wanted.attributes
+}
+
+/// Creates the file that `node` describes, without its metadata or entries.
+fn create(path: &Path, node: &FileNode) -> io::Result<()> {
+    match &node.contents {
+        Contents::Directory(_) => fs::create_dir(path),
+        Contents::Link(target) => symlink(target, path),
+        Contents::Special => {
+            let kind = FileType::from_raw_mode(node.metadata.mode);
+            Ok(rustix::fs::mknodat(CWD, path, kind, 0.into(), node.metadata.device)?)
         }
-        // Its other names would no longer be the same file.
-        _ if node.is_own && node.stamp.links > 1 => Err(ErrorKind::Unsupported.into()),
+        // A file with several hard links cannot be recreated, because its other names would no
+        // longer share it.
+        _ if node.is_writable && node.metadata.links > 1 => Err(ErrorKind::Unsupported.into()),
         _ => fs::write(path, node.bytes(path).ok_or(ErrorKind::Unsupported)?),
     }
 }
 
-/// A new owner clears the setuid bit and the capability, so that comes first.
-fn describe(path: &Path, node: &Node) -> io::Result<()> {
-    let Node { stamp, .. } = node;
-    lchown(path, Some(stamp.owner.0), Some(stamp.owner.1))?;
+/// Sets a file's owner, extended attributes, mode and times. The kernel clears the setuid bit and
+/// the capability when the owner changes, so the owner is set first.
+fn restore_metadata(path: &Path, node: &FileNode) -> io::Result<()> {
+    let FileNode { metadata, .. } = node;
+    lchown(path, Some(metadata.owner.0), Some(metadata.owner.1))?;
     for name in attributes(path).keys().filter(|name| !node.attributes.contains_key(*name)) {
         rustix::fs::lremovexattr(path, name)?;
     }
@@ -84,9 +105,9 @@ fn describe(path: &Path, node: &Node) -> io::Result<()> {
         rustix::fs::lsetxattr(path, name, value, XattrFlags::empty())?;
     }
     if node.kind() != libc::S_IFLNK {
-        fs::set_permissions(path, Permissions::from_mode(stamp.mode))?;
+        fs::set_permissions(path, Permissions::from_mode(metadata.mode))?;
     }
-    let time = Timespec { tv_sec: stamp.modified.0, tv_nsec: stamp.modified.1 };
+    let time = Timespec { tv_sec: metadata.modified.0, tv_nsec: metadata.modified.1 };
     let times = Timestamps { last_access: time, last_modification: time };
     Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }

@@ -1,4 +1,9 @@
-//! A machine's files at one moment. Moments share all that has not changed.
+//! The in-memory tree that holds one scan of a machine's files. Trees are immutable, and
+//! consecutive scans share all nodes that have not changed.
+//!
+//! The root file system is an overlay. Its lower layer never changes, so files that are only there
+//! are read on demand. Other files are copied into memory, which allows them to be compared and
+//! restored later.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -13,10 +18,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
-use store_agent::LAYERS;
+use store_agent::LAYERS_DIR;
 
-/// What is no file of the machine's, and what the agent and systemd write all the time.
-const UNSEEN: [&str; 14] = [
+/// Paths that are left out of the tree. They are not the machine's own files, or the agent and
+/// systemd write to them constantly.
+const UNTRACKED_PATHS: [&str; 14] = [
     "/dev/block",
     "/dev/char",
     "/dev/disk",
@@ -32,182 +38,210 @@ const UNSEEN: [&str; 14] = [
     "/sys",
     "/var/log/journal",
 ];
-/// systemd and udev keep their own state in these folders, beside configuration that scripts write.
-const STATE_FOLDERS: [&str; 2] = ["/run/systemd", "/run/udev"];
-/// The configuration in [`STATE_FOLDERS`], besides the folders whose names end with `.d`.
+/// systemd and udev keep their own state in these directories, beside configuration that scripts
+/// write.
+const STATE_DIRECTORIES: [&str; 2] = ["/run/systemd", "/run/udev"];
+/// The configuration in [`STATE_DIRECTORIES`], besides the directories whose names end with `.d`.
 const CONFIGURATION: [&str; 5] = ["network", "system", "system.attached", "system.control", "user"];
 /// The name under which the flags of chattr(1) are listed with a file's extended attributes. The
-/// kernel refuses to set an attribute of this name, so a file whose flags differ is never put back.
-const FLAGS: &str = "flags";
+/// kernel refuses to set an attribute of this name, so restoring a file whose flags differ fails.
+const FLAGS_ATTRIBUTE: &str = "flags";
 
-static COPIED: AtomicU64 = AtomicU64::new(0);
+/// The total size of all [`CopiedBytes`] that exist.
+static COPIED_BYTES: AtomicU64 = AtomicU64::new(0);
 
-pub(super) type Children = BTreeMap<OsString, Arc<Node>>;
+/// The entries of a directory, by name.
+pub(super) type Children = BTreeMap<OsString, Arc<FileNode>>;
 
-pub(super) struct Node {
-    pub stamp: Stamp,
-    /// The extended ones.
+/// A file, a directory or any other entry of the tree.
+pub(super) struct FileNode {
+    pub metadata: Metadata,
+    /// The extended attributes, by name.
     pub attributes: BTreeMap<OsString, Vec<u8>>,
-    pub body: Body,
-    /// It is not the lower layer's own inode.
-    pub is_own: bool,
-    /// It has been written to since the scan before, whatever its times say.
+    pub contents: Contents,
+    /// Whether the node is in the overlay's upper layer, or on or above another mount. Otherwise it
+    /// is the lower layer's inode.
+    pub is_writable: bool,
+    /// Whether inotify has reported a write since the previous scan, whatever the file's times say.
     pub was_written: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Stamp {
+/// The metadata from stat(2) that shows whether a file has changed.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Metadata {
     pub mode: u32,
+    /// The user ID and the group ID.
     pub owner: (u32, u32),
     pub size: u64,
     pub inode: u64,
     pub links: u64,
+    /// The device that a device node refers to.
     pub device: u64,
+    /// The mtime, in seconds and nanoseconds.
     pub modified: (i64, i64),
-    changed: (i64, i64),
+    /// The ctime, in seconds and nanoseconds.
+    pub changed: (i64, i64),
 }
 
-pub(super) enum Body {
-    /// Empty while it is as in the lower layer, and nobody has asked.
-    Folder(OnceLock<Children>),
+/// The contents of a node.
+pub(super) enum Contents {
+    /// A directory. If it exists only in the lower layer, its entries are read when they are first
+    /// needed.
+    Directory(OnceLock<Children>),
+    /// A symbolic link with this target.
     Link(PathBuf),
-    /// A file as the lower layer has it.
+    /// A regular file whose contents are in the lower layer.
     Lower,
-    Copy(Bytes),
-    /// A file for which there was no room. Of a huge one, only its time counts.
+    /// A regular file whose contents were copied into memory.
+    Copy(CopiedBytes),
+    /// A regular file that did not fit into memory, with the hash of its contents. For a huge file,
+    /// the number is derived from its modification time instead.
     Hash(u64),
+    /// A device node, a FIFO or a socket.
     Special,
 }
 
-pub(super) struct Bytes(Vec<u8>);
+/// A copy of a file's contents, which counts towards [`CopiedBytes::total`] while it exists.
+pub(super) struct CopiedBytes(Vec<u8>);
 
-impl Node {
-    /// `real` is where it can be read.
-    pub(super) fn lower(real: &Path, stamp: Stamp) -> Self {
-        let body = match stamp.kind() {
-            libc::S_IFDIR => Body::Folder(OnceLock::new()),
-            libc::S_IFREG => Body::Lower,
-            _ => real.read_link().map_or(Body::Special, Body::Link),
+impl FileNode {
+    /// Creates the node for a file of the lower layer that can be read at `real_path`.
+    pub(super) fn lower(real_path: &Path, metadata: Metadata) -> Self {
+        let contents = match metadata.kind() {
+            libc::S_IFDIR => Contents::Directory(OnceLock::new()),
+            libc::S_IFREG => Contents::Lower,
+            _ => real_path.read_link().map_or(Contents::Special, Contents::Link),
         };
-        Self { stamp, attributes: attributes(real), body, is_own: false, was_written: false }
+        Self {
+            metadata,
+            attributes: attributes(real_path),
+            contents,
+            is_writable: false,
+            was_written: false,
+        }
     }
 
-    /// If it is a folder.
+    /// Returns the entries if the node is a directory. `path` is the node's path in the machine.
     pub(super) fn children(&self, path: &Path) -> Option<&Children> {
-        let Body::Folder(children) = &self.body else { return None };
+        let Contents::Directory(children) = &self.contents else { return None };
         Some(children.get_or_init(|| {
             let entries = fs::read_dir(in_layer("lower", path)).into_iter().flatten().flatten();
-            let entries = entries.filter(|it| !is_unseen(path, &it.file_name()));
-            let lower = |it: fs::DirEntry| {
-                Some((
-                    it.file_name(),
-                    Self::lower(&it.path(), Stamp::of(CWD, it.path()).ok()?).into(),
-                ))
+            let entries = entries.filter(|entry| !is_untracked(path, &entry.file_name()));
+            let lower = |entry: fs::DirEntry| {
+                let metadata = Metadata::of(CWD, entry.path()).ok()?;
+                Some((entry.file_name(), Self::lower(&entry.path(), metadata).into()))
             };
             entries.filter_map(lower).collect()
         }))
     }
 
-    /// If it is a file, and they are at hand.
+    /// Returns the contents if the node is a regular file, unless only its hash was kept.
     pub(super) fn bytes(&self, path: &Path) -> Option<Cow<'_, [u8]>> {
-        match &self.body {
-            Body::Copy(bytes) => Some(Cow::Borrowed(&bytes.0)),
-            Body::Lower => fs::read(in_layer("lower", path)).ok().map(Cow::Owned),
+        match &self.contents {
+            Contents::Copy(bytes) => Some(Cow::Borrowed(&bytes.0)),
+            Contents::Lower => fs::read(in_layer("lower", path)).ok().map(Cow::Owned),
             _ => None,
         }
     }
 
-    /// For two of one kind, which are not folders.
-    pub(super) fn holds_the_same(&self, other: &Self, path: &Path) -> bool {
-        let hash_of = |it: &Self| match it.body {
-            Body::Hash(hash) => Some(hash),
-            _ => hash(&*it.bytes(path)?).ok(),
+    /// Compares the contents of two nodes at `path`. They must have the same type, and must not be
+    /// directories.
+    pub(super) fn has_same_contents(&self, other: &Self, path: &Path) -> bool {
+        let hash_of = |node: &Self| match node.contents {
+            Contents::Hash(hash) => Some(hash),
+            _ => hash(&*node.bytes(path)?).ok(),
         };
-        match (&self.body, &other.body) {
-            (Body::Link(ours), Body::Link(theirs)) => ours == theirs,
-            (Body::Special, _) => self.stamp.device == other.stamp.device,
-            _ if self.stamp.size != other.stamp.size => false,
-            (Body::Lower, Body::Lower) => true,
-            (Body::Hash(_), _) | (_, Body::Hash(_)) => hash_of(self) == hash_of(other),
+        match (&self.contents, &other.contents) {
+            (Contents::Link(left), Contents::Link(right)) => left == right,
+            (Contents::Special, _) => self.metadata.device == other.metadata.device,
+            _ if self.metadata.size != other.metadata.size => false,
+            (Contents::Lower, Contents::Lower) => true,
+            (Contents::Hash(_), _) | (_, Contents::Hash(_)) => hash_of(self) == hash_of(other),
             _ => self.bytes(path) == other.bytes(path),
         }
     }
 
+    /// Returns the file's type, such as `S_IFDIR`.
     pub(super) fn kind(&self) -> u32 {
-        self.stamp.kind()
+        self.metadata.kind()
     }
 }
 
-impl Stamp {
-    pub(super) fn of(folder: impl AsFd, name: impl rustix::path::Arg) -> io::Result<Self> {
-        let mut it = rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        // The times of a device only say when it was last used.
-        if matches!(it.st_mode & libc::S_IFMT, libc::S_IFCHR | libc::S_IFBLK) {
-            (it.st_mtime, it.st_mtime_nsec) = (0, 0);
-        }
+impl Metadata {
+    /// Reads the metadata of the entry `name` in `directory`, without following a symbolic link.
+    pub(super) fn of(directory: impl AsFd, name: impl rustix::path::Arg) -> io::Result<Self> {
+        let stat = rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        // The modification time of a device node only says when the device was last used.
+        let is_device = matches!(stat.st_mode & libc::S_IFMT, libc::S_IFCHR | libc::S_IFBLK);
         Ok(Self {
-            mode: it.st_mode,
-            owner: (it.st_uid, it.st_gid),
-            size: it.st_size as u64,
-            inode: it.st_ino,
-            links: it.st_nlink,
-            device: it.st_rdev,
-            modified: (it.st_mtime, it.st_mtime_nsec as i64),
-            changed: (it.st_ctime, it.st_ctime_nsec as i64),
+            mode: stat.st_mode,
+            owner: (stat.st_uid, stat.st_gid),
+            size: stat.st_size as u64,
+            inode: stat.st_ino,
+            links: stat.st_nlink,
+            device: stat.st_rdev,
+            modified: if is_device { (0, 0) } else { (stat.st_mtime, stat.st_mtime_nsec as i64) },
+            changed: (stat.st_ctime, stat.st_ctime_nsec as i64),
         })
     }
 
+    /// Returns the file's type, such as `S_IFDIR`.
     pub(super) fn kind(&self) -> u32 {
         self.mode & libc::S_IFMT
     }
 }
 
-impl Bytes {
-    /// How many all copies have together.
+impl CopiedBytes {
+    /// Returns the number of bytes in all copies together.
     pub(super) fn total() -> u64 {
-        COPIED.load(Ordering::Relaxed)
+        COPIED_BYTES.load(Ordering::Relaxed)
     }
 
     pub(super) fn new(bytes: Vec<u8>) -> Self {
-        COPIED.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        COPIED_BYTES.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         Self(bytes)
     }
 }
 
-impl Drop for Bytes {
+impl Drop for CopiedBytes {
     fn drop(&mut self) {
-        COPIED.fetch_sub(self.0.len() as u64, Ordering::Relaxed);
+        COPIED_BYTES.fetch_sub(self.0.len() as u64, Ordering::Relaxed);
     }
 }
 
-/// Every name that either has, with what each has under it.
+/// Lists every name in either directory, with the node that each directory has for that name.
 pub(super) fn side_by_side<'a>(
-    ours: &'a Children,
-    theirs: &'a Children,
-) -> impl Iterator<Item = (&'a OsString, Option<&'a Arc<Node>>, Option<&'a Arc<Node>>)> {
-    let further = theirs.iter().filter(|(name, _)| !ours.contains_key(*name));
-    let known = ours.iter().map(|(name, node)| (name, Some(node), theirs.get(name)));
-    known.chain(further.map(|(name, node)| (name, None, Some(node))))
+    left: &'a Children,
+    right: &'a Children,
+) -> impl Iterator<Item = (&'a OsString, Option<&'a Arc<FileNode>>, Option<&'a Arc<FileNode>>)> {
+    let only_right = right.iter().filter(|(name, _)| !left.contains_key(*name));
+    let in_left = left.iter().map(|(name, node)| (name, Some(node), right.get(name)));
+    in_left.chain(only_right.map(|(name, node)| (name, None, Some(node))))
 }
 
-/// Whether the entry `name` of `folder` is left out of the tree.
-pub(super) fn is_unseen(folder: &Path, name: &OsStr) -> bool {
-    if STATE_FOLDERS.iter().any(|it| folder == Path::new(it)) {
-        return !name.as_bytes().ends_with(b".d") && !CONFIGURATION.iter().any(|it| name == *it);
+/// Returns whether the entry `name` of `directory` is left out of the tree.
+pub(super) fn is_untracked(directory: &Path, name: &OsStr) -> bool {
+    if STATE_DIRECTORIES.iter().any(|known| directory == Path::new(known)) {
+        return !name.as_bytes().ends_with(b".d")
+            && !CONFIGURATION.iter().any(|known| name == *known);
     }
-    UNSEEN.contains(&&*folder.join(name).to_string_lossy())
+    UNTRACKED_PATHS.contains(&&*directory.join(name).to_string_lossy())
 }
 
+/// Returns where `path` is in the overlay's "lower" or "upper" layer.
 pub(super) fn in_layer(layer: &str, path: &Path) -> PathBuf {
-    Path::new(LAYERS).join(layer).join(path.strip_prefix("/").unwrap_or(path))
+    Path::new(LAYERS_DIR).join(layer).join(path.strip_prefix("/").unwrap_or(path))
 }
 
+/// Reads a file's extended attributes, and its immutable and append-only flags.
 pub(super) fn attributes(path: &Path) -> BTreeMap<OsString, Vec<u8>> {
-    // The kernel allows no more for all names, or for one value.
-    let [mut names, mut value] = [(); 2].map(|()| Box::<[u8]>::new_uninit_slice(64 << 10));
-    let names = rustix::fs::llistxattr(path, &mut *names).map_or(&[][..], |it| it.0);
-    let names = names.split(|byte| *byte == 0).filter(|it| !it.is_empty()).map(OsStr::from_bytes);
-    // The host's own policy labels the two layers differently.
+    // The kernel limits both the list of names and each value to 64 KiB.
+    let mut names = Box::<[u8]>::new_uninit_slice(64 << 10);
+    let mut value = Box::<[u8]>::new_uninit_slice(64 << 10);
+    let names = rustix::fs::llistxattr(path, &mut *names).map_or(&[][..], |(filled, _)| filled);
+    let names =
+        names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(OsStr::from_bytes);
+    // SELinux labels are left out, because the host's policy labels the two layers differently.
     let names = names.filter(|name| *name != "security.selinux");
     let mut all: BTreeMap<OsString, Vec<u8>> = names
         .filter_map(|name| {
@@ -218,18 +252,33 @@ pub(super) fn attributes(path: &Path) -> BTreeMap<OsString, Vec<u8>> {
     {
         let flags = status.stx_attributes & (StatxAttributes::IMMUTABLE | StatxAttributes::APPEND);
         if !flags.is_empty() {
-            all.insert(FLAGS.into(), flags.bits().to_ne_bytes().into());
+            all.insert(FLAGS_ATTRIBUTE.into(), flags.bits().to_ne_bytes().into());
         }
     }
     all
 }
 
+/// Hashes everything that `source` yields.
 pub(super) fn hash(mut source: impl Read) -> io::Result<u64> {
-    let (mut hasher, mut buffer) = (DefaultHasher::new(), vec![0; 256 << 10]);
+    let mut hasher = DefaultHasher::new();
+    let mut buffer = vec![0; 256 << 10];
     loop {
         match source.read(&mut buffer)? {
             0 => return Ok(hasher.finish()),
             length => hasher.write(&buffer[..length]),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn systemds_configuration_is_tracked_but_its_state_is_not() {
+        let is_tracked = |directory, name| !is_untracked(Path::new(directory), OsStr::new(name));
+        assert!(is_tracked("/run/systemd", "system") && is_tracked("/run/udev", "rules.d"));
+        assert!(!is_tracked("/run/systemd", "units") && !is_tracked("/", "proc"));
+        assert!(is_tracked("/etc", "proc"));
     }
 }

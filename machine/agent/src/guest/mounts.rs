@@ -1,0 +1,76 @@
+//! The mounts that guests and containers both need around the switch to their root file system.
+//!
+//! Before the switch, the new root is at `/new`, the host's export at `/export`, and the machine's
+//! disk at `/disk`.
+
+use std::ffi::CStr;
+use std::fs;
+use std::os::unix::fs::{MetadataExt, chown, symlink};
+use std::path::Path;
+
+use rustix::mount::MountFlags;
+use store_agent::LAYERS_DIR;
+
+use crate::{Context, Result, instrumentation};
+
+/// Mounts everything in `/new` whose source is unreachable after the switch. The new `/run` gets
+/// the directories that the root file system at `rootfs` has in its `run`.
+pub(crate) fn mount_before_switch(rootfs: &str, shows_layers: bool) -> Result<()> {
+    let bind = |source: &str, target: &str| {
+        let target = format!("/new{target}");
+        create_directory(&target)?;
+        rustix::mount::mount_bind_recursive(source, &target).context(format_args!("mount {source}"))
+    };
+    // The store is not part of the overlay, because it grows, and the lower layer of an overlay
+    // must not change.
+    bind("/export/store", "/nix/store")?;
+    mount("tmpfs", "tmpfs", "/new/run", c"mode=755")?;
+    copy_directories(&Path::new(rootfs).join("run"), Path::new("/new/run")).context("fill /run")?;
+    if shows_layers {
+        bind("/export/root", &format!("{LAYERS_DIR}/lower"))?;
+        bind("/disk/upper", &format!("{LAYERS_DIR}/upper"))?;
+    }
+    // This directory is for uses that an overlay does not support, such as an NFS export.
+    bind("/disk/plain", "/run/store/plain")
+}
+
+/// Sets up the rest of `/run` and `/dev` inside the new root file system.
+pub(crate) fn mount_after_switch() -> Result<()> {
+    mount("tmpfs", "tmpfs", "/run/lock", c"mode=1777")?;
+    mount("tmpfs", "tmpfs", "/dev/shm", c"mode=1777")?;
+    instrumentation::create_directories()?;
+    // The kernel refuses `gid=5`, the group `tty`, in a container that has only root's group.
+    mount("devpts", "devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")
+        .or_else(|_| mount("devpts", "devpts", "/dev/pts", c"mode=620,ptmxmode=666"))?;
+    for (name, suffix) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{suffix}"), format!("/dev/{name}")).context("fill /dev")?;
+    }
+    Ok(())
+}
+
+/// Creates the directory `target`, and mounts a file system of the type `kind` on it.
+pub(crate) fn mount(kind: &str, source: &str, target: &str, options: &CStr) -> Result<()> {
+    create_directory(target)?;
+    rustix::mount::mount(source, target, kind, MountFlags::empty(), options)
+        .context(format_args!("mount {kind} on {target}"))
+}
+
+pub(crate) fn create_directory(path: &str) -> Result<()> {
+    fs::create_dir_all(path).context(format_args!("create {path}"))
+}
+
+/// Copies a tree of directories with their owners and modes, but without any files. Packages create
+/// directories in `/run` when they are installed, and expect them at every boot.
+fn copy_directories(from: &Path, to: &Path) -> std::io::Result<()> {
+    for entry in fs::read_dir(from)?.flatten() {
+        let metadata = entry.metadata()?;
+        if metadata.is_dir() {
+            let copy = to.join(entry.file_name());
+            fs::create_dir(&copy)?;
+            chown(&copy, Some(metadata.uid()), Some(metadata.gid()))?;
+            fs::set_permissions(&copy, metadata.permissions())?;
+            copy_directories(&entry.path(), &copy)?;
+        }
+    }
+    Ok(())
+}
