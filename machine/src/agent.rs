@@ -1,4 +1,9 @@
-//! The host's end of the line to a guest's agent. No call here waits for the guest without a limit.
+//! The host's end of the connection to a machine's agent, which is the machine's init process and
+//! command server.
+//!
+//! One thread writes the requests. Another reads the events, and passes each to the pending request
+//! that it answers or to the machine's [`Observer`]. No function here waits for the machine without
+//! a timeout, because the machine is not trusted.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -6,128 +11,159 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
 use store_agent::{CHUNK, Command, Event, Request, Stream};
 use store_core::{Context, Error, Result};
 
-use crate::tap::{SNAPSHOT_TIMEOUT, wait_until};
-use crate::{Observer, Tap, held};
+use crate::drain::{SNAPSHOT_TIMEOUT, wait_until};
+use crate::{Observer, Tap};
 
-/// How many replies may wait for one call before the guest has to.
-const BACKLOG: usize = 16;
+/// How many replies may be queued for one request before the reading thread blocks, which in turn
+/// blocks the guest.
+const REPLY_BACKLOG: usize = 16;
 
+/// Sends requests to one machine's agent.
 pub struct Agent {
     socket: UnixStream,
-    tap: Tap,
+    reader: Tap,
+    /// The queue of the writing thread.
     requests: Sender<Request>,
     shared: Arc<Shared>,
     next_id: AtomicU32,
 }
 
+/// The state that the client shares with its two threads.
 #[derive(Default)]
 struct Shared {
+    /// The channel for the replies to each pending request, by the request's ID.
     calls: Mutex<HashMap<u32, SyncSender<Reply>>>,
     /// Set if the guest broke the protocol, or a request could not be sent.
     fault: OnceLock<String>,
-    /// The start of a message whose end has not come yet.
+    /// The bytes of a message that has arrived only in part.
     unread: Mutex<Vec<u8>>,
-    /// How many requests are not yet completely in the socket.
+    /// The number of requests that have not been completely written to the socket.
     unsent: AtomicUsize,
+    /// Whether the agent has sent [`Event::Hello`].
     has_greeted: AtomicBool,
+    /// Whether the machine has closed its end of the socket.
     has_hung_up: AtomicBool,
 }
 
-/// Where a conversation stands, for a copy of the machine to go on from.
+/// The state of the connection in a snapshot, from which a restored machine continues.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Line {
-    /// The bytes of requests that the guest has not taken from the socket, as when it is paused.
+pub(crate) struct ConnectionState {
+    /// The bytes of requests that the guest has not read from the socket, for example because it is
+    /// paused.
     pub undelivered: Vec<u8>,
+    /// The bytes of an event that has arrived only in part.
     unread: Vec<u8>,
     has_greeted: bool,
     next_id: u32,
-    /// The requests that are under way. In a copy, nobody waits for them.
+    /// The IDs of the pending requests. They are cancelled after a restore, because nothing waits
+    /// for them there.
     open: Vec<u32>,
 }
 
-/// A request that was made. If it is dropped before it is done, the guest is told to stop.
+/// A request that has been sent to the agent. Dropping it before it is done cancels the request.
 pub struct Call<'a> {
     agent: &'a Agent,
     id: u32,
     replies: Receiver<Reply>,
 }
 
+/// A message from the agent about one request.
 pub enum Reply {
     Output(Stream, Vec<u8>),
-    /// A status, or why the guest could not do it.
+    /// The request has ended, with a status or an error message.
     Done(Result<i32, String>),
 }
 
 impl Agent {
+    /// Starts the threads for a connection. `state` is the default for a machine that is booting.
     pub(crate) fn connect(
         socket: UnixStream,
-        line: Line,
+        state: ConnectionState,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
-        let copy = || socket.try_clone().context("copy a socket");
-        let (tap, mut writer) = (Tap::new(copy()?), copy()?);
+        let clone_socket = || socket.try_clone().context("copy a socket");
+        let reader = Tap::new(clone_socket()?);
+        let mut writer = clone_socket()?;
         let (requests, queue) = mpsc::channel::<Request>();
-        let (greet, greeting) = mpsc::channel();
-        let Line { undelivered, unread, has_greeted, next_id, open } = line;
-        // They have fitted into such a socket before, so this does not block.
+        let (greeting_sender, greeting_receiver) = mpsc::channel();
+        let ConnectionState { undelivered, unread, has_greeted, next_id, open } = state;
+        // These bytes fitted into a socket's buffer when they were saved, so the write does not
+        // block.
         writer.write_all(&undelivered).context("send the requests to an agent")?;
-        has_greeted.then(|| greet.send(()));
-        let (unread, has_greeted) = (unread.into(), has_greeted.into());
-        let shared = Arc::new(Shared { unread, has_greeted, ..Shared::default() });
-        let (reading, writing, reader) = (shared.clone(), shared.clone(), tap.clone());
-        thread::spawn(move || reading.listen(reader, &greet, observer.as_ref()));
-        thread::spawn(move || {
-            // The guest's driver drops what arrives before the agent has opened the port.
-            for request in greeting.recv().into_iter().flat_map(|()| &queue) {
-                if let Err(error) = store_agent::send(&mut writer, &request) {
-                    return writing.note("a request could not be sent", &error);
+        if has_greeted {
+            let _ = greeting_sender.send(());
+        }
+        let shared = Arc::new(Shared {
+            unread: unread.into(),
+            has_greeted: has_greeted.into(),
+            ..Shared::default()
+        });
+        thread::spawn({
+            let shared = shared.clone();
+            let reader = reader.clone();
+            move || shared.listen(reader, &greeting_sender, observer.as_ref())
+        });
+        thread::spawn({
+            let shared = shared.clone();
+            move || {
+                // The guest's kernel drops whatever arrives before the agent has opened the port.
+                if greeting_receiver.recv().is_err() {
+                    return;
                 }
-                writing.unsent.fetch_sub(1, Ordering::SeqCst);
+                for request in &queue {
+                    if let Err(error) = store_agent::send(&mut writer, &request) {
+                        return shared.record_fault("a request could not be sent", &error);
+                    }
+                    shared.unsent.fetch_sub(1, Ordering::SeqCst);
+                }
             }
         });
-        let agent = Self { socket, tap, requests, shared, next_id: next_id.into() };
-        open.into_iter().for_each(|id| agent.tell(Command::Cancel(id)));
+        let agent = Self { socket, reader, requests, shared, next_id: next_id.into() };
+        for id in open {
+            agent.tell(Command::Cancel(id));
+        }
         Ok(agent)
     }
 
-    /// For a frozen machine: waits until the line is at rest, and returns where it stands.
-    /// `guests_end` is a copy of the other end of the socket.
+    /// Waits until no data is moving on the connection to a frozen machine, and returns the
+    /// connection's state. `guest_end` is a duplicate of the other end of the socket.
     ///
-    /// A copy of the machine gets a new socket. Every byte therefore has to be in the guest, in the
-    /// result or dealt with, or else the copy would lose its place in the stream.
-    pub(crate) fn line(&self, guests_end: &UnixStream) -> Result<Line> {
+    /// A restored machine gets a new socket. So every byte must be inside the guest, in the result,
+    /// or already processed. Otherwise the restored machine would lose its position in the stream.
+    pub(crate) fn save_state(&self, guest_end: &UnixStream) -> Result<ConnectionState> {
         // No request is written before the greeting.
         let is_written = || !self.has_greeted() || self.shared.unsent.load(Ordering::SeqCst) == 0;
         if !wait_until(SNAPSHOT_TIMEOUT, is_written) {
             return Err(Error::failure("an agent has not read the requests that were sent to it"));
         }
-        if !self.tap.drain_within(SNAPSHOT_TIMEOUT) {
+        if !self.reader.drain_within(SNAPSHOT_TIMEOUT) {
             return Err(Error::failure("the messages of an agent are still being read"));
         }
-        Ok(Line {
-            undelivered: peek(guests_end).context("read the requests to an agent")?,
-            unread: held(&self.shared.unread).clone(),
+        Ok(ConnectionState {
+            undelivered: peek(guest_end).context("read the requests to an agent")?,
+            unread: self.shared.unread.lock().clone(),
             has_greeted: self.has_greeted(),
             next_id: self.next_id.load(Ordering::Relaxed),
-            open: self.shared.calls().keys().copied().collect(),
+            open: self.shared.calls.lock().keys().copied().collect(),
         })
     }
 
-    /// Waits until the observer has heard all that a machine which is off or frozen has said.
+    /// Waits until the observer has received everything that a stopped or frozen machine has sent.
     pub fn drain(&self) {
-        self.tap.drain();
+        self.reader.drain();
     }
 
-    /// Whether the guest has started its agent.
+    /// Returns whether the machine has started its agent.
     pub fn has_greeted(&self) -> bool {
         self.shared.has_greeted.load(Ordering::Relaxed)
     }
@@ -136,32 +172,33 @@ impl Agent {
         self.shared.has_hung_up.load(Ordering::Relaxed)
     }
 
+    /// Sends a request, whose replies can be read from the result.
     pub fn call(&self, command: Command) -> Call<'_> {
-        let (sender, replies) = mpsc::sync_channel(BACKLOG);
+        let (sender, replies) = mpsc::sync_channel(REPLY_BACKLOG);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        self.shared.calls().insert(id, sender);
+        self.shared.calls.lock().insert(id, sender);
         self.send(id, command);
         Call { agent: self, id, replies }
     }
 
-    /// Makes a request whose answer does not matter.
+    /// Sends a request and discards its replies.
     pub fn tell(&self, command: Command) {
         self.send(self.next_id.fetch_add(1, Ordering::Relaxed), command);
     }
 
-    /// Why the line can no longer be used, if the machine's end is not the cause.
+    /// Returns why the connection is unusable, unless the reason is that the machine has stopped.
     pub(crate) fn fault(&self) -> Option<&str> {
         self.shared.fault.get().map(String::as_str)
     }
 
     fn send(&self, id: u32, command: Command) {
         self.shared.unsent.fetch_add(1, Ordering::SeqCst);
-        // If the machine is gone, `Machine::ended` says so.
+        // The send fails if the machine has stopped, which `Machine::ended` reports.
         let _ = self.requests.send(Request { id, command });
     }
 }
 
-/// All that can be read from a socket, which keeps it.
+/// Returns all bytes that are waiting in a socket, without removing them.
 fn peek(socket: &UnixStream) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; rustix::io::ioctl_fionread(socket)? as usize];
     if !bytes.is_empty() {
@@ -179,21 +216,26 @@ impl Drop for Agent {
 }
 
 impl Shared {
-    fn listen(&self, mut tap: Tap, greet: &Sender<()>, observer: &dyn Observer) {
+    /// Reads and dispatches events until the connection ends.
+    fn listen(&self, mut reader: Tap, greeting_sender: &Sender<()>, observer: &dyn Observer) {
         let mut buffer = vec![0; 2 * CHUNK];
-        while let Ok(length @ 1..) = tap.read(&mut buffer) {
-            let (events, outcome) = self.complete(&buffer[..length]);
-            events.into_iter().for_each(|event| self.pass_on(event, greet, observer));
-            if let Err(error) = outcome {
-                return self.note("its agent sent nonsense", &error);
+        while let Ok(length @ 1..) = reader.read(&mut buffer) {
+            let (events, result) = self.decode(&buffer[..length]);
+            for event in events {
+                self.dispatch(event, greeting_sender, observer);
+            }
+            if let Err(error) = result {
+                return self.record_fault("its agent sent an invalid message", &error);
             }
         }
         self.has_hung_up.store(true, Ordering::Relaxed);
     }
 
-    /// The events that are whole with these further bytes.
-    fn complete(&self, bytes: &[u8]) -> (Vec<Event>, io::Result<()>) {
-        let (unread, mut events) = (&mut *held(&self.unread), Vec::new());
+    /// Appends `bytes` to the unread input, and returns the events that are now complete. An
+    /// invalid message ends the decoding with an error.
+    fn decode(&self, bytes: &[u8]) -> (Vec<Event>, io::Result<()>) {
+        let unread = &mut *self.unread.lock();
+        let mut events = Vec::new();
         unread.extend_from_slice(bytes);
         let mut rest = &unread[..];
         let error = loop {
@@ -208,15 +250,15 @@ impl Shared {
         (events, if error.kind() == ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) })
     }
 
-    fn pass_on(&self, event: Event, greet: &Sender<()>, observer: &dyn Observer) {
-        // Replies to calls that were dropped, or never made, go nowhere.
+    fn dispatch(&self, event: Event, greeting_sender: &Sender<()>, observer: &dyn Observer) {
+        // A reply is discarded if its request was dropped, or never made.
         let (call, reply) = match event {
             Event::Output { id, stream, bytes } => {
-                (self.calls().get(&id).cloned(), Reply::Output(stream, bytes))
+                (self.calls.lock().get(&id).cloned(), Reply::Output(stream, bytes))
             }
-            Event::Done { id, result } => (self.calls().remove(&id), Reply::Done(result)),
+            Event::Done { id, result } => (self.calls.lock().remove(&id), Reply::Done(result)),
             Event::Hello if self.has_greeted.swap(true, Ordering::Relaxed) => return,
-            Event::Hello => return greet.send(()).unwrap_or(()),
+            Event::Hello => return greeting_sender.send(()).unwrap_or(()),
             Event::Journal(entry) => return observer.journal(&entry),
             Event::Harvest(bytes) => return observer.harvest(&bytes),
             Event::Finding(text) => return observer.finding(&text),
@@ -224,30 +266,31 @@ impl Shared {
             Event::JobOutput { job, bytes } => return observer.job_output(&job, &bytes),
             Event::JobEnded { job, status } => return observer.job_ended(&job, status),
         };
-        call.map(|call| call.send(reply));
-    }
-
-    fn note(&self, what: &str, error: &io::Error) {
-        if error.kind() == ErrorKind::InvalidData {
-            self.fault.get_or_init(|| format!("{what}: {error}"));
+        if let Some(call) = call {
+            let _ = call.send(reply);
         }
     }
 
-    fn calls(&self) -> MutexGuard<'_, HashMap<u32, SyncSender<Reply>>> {
-        held(&self.calls)
+    /// Records a protocol violation. Other errors only mean that the machine has stopped.
+    fn record_fault(&self, operation: &str, error: &io::Error) {
+        if error.kind() == ErrorKind::InvalidData {
+            self.fault.get_or_init(|| format!("{operation}: {error}"));
+        }
     }
 }
 
 impl Call<'_> {
-    /// By which other requests name it.
+    /// Returns the ID by which other requests refer to this one.
     pub fn id(&self) -> u32 {
         self.id
     }
 
-    /// The next reply, if one comes in time.
+    /// Returns the next reply, or `None` if none arrives within the timeout.
     pub fn next(&self, timeout: Duration) -> Option<Reply> {
         match self.replies.recv_timeout(timeout) {
-            Err(RecvTimeoutError::Disconnected) => Some(Reply::Done(Err("it has ended".into()))),
+            Err(RecvTimeoutError::Disconnected) => {
+                Some(Reply::Done(Err("the request has ended".into())))
+            }
             reply => reply.ok(),
         }
     }
@@ -255,7 +298,7 @@ impl Call<'_> {
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
-        if self.agent.shared.calls().remove(&self.id).is_some() {
+        if self.agent.shared.calls.lock().remove(&self.id).is_some() {
             self.agent.tell(Command::Cancel(self.id));
         }
     }
@@ -265,25 +308,25 @@ impl Drop for Call<'_> {
 mod tests {
     use super::*;
 
-    struct Deaf;
-    impl Observer for Deaf {}
+    struct NullObserver;
+    impl Observer for NullObserver {}
 
-    /// An agent that has greeted, and the guest's end of its socket.
-    fn connect(line: Line) -> (Agent, UnixStream) {
+    /// Returns a client whose agent has already greeted, and the guest's end of its socket.
+    fn connect(state: ConnectionState) -> (Agent, UnixStream) {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let line = Line { has_greeted: true, ..line };
-        (Agent::connect(ours, line, Arc::new(Deaf)).unwrap(), theirs)
+        let state = ConnectionState { has_greeted: true, ..state };
+        (Agent::connect(ours, state, Arc::new(NullObserver)).unwrap(), theirs)
     }
 
     #[test]
-    fn a_copy_gets_the_requests_that_the_guest_has_not_read() {
-        let (agent, mut guest) = connect(Line::default());
+    fn a_restored_guest_gets_the_requests_that_were_not_read() {
+        let (agent, mut guest) = connect(ConnectionState::default());
         agent.tell(Command::Ping);
         agent.tell(Command::PowerOff);
         let mut start = [0; 3];
         guest.read_exact(&mut start).unwrap();
-        let (_copy, copys_guest) = connect(agent.line(&guest).unwrap());
-        for rest in [guest, copys_guest] {
+        let (_copy, restored_guest) = connect(agent.save_state(&guest).unwrap());
+        for rest in [guest, restored_guest] {
             let mut stream = start.chain(rest);
             for command in [Command::Ping, Command::PowerOff] {
                 assert_eq!(store_agent::receive::<Request>(&mut stream).unwrap().command, command);
@@ -292,23 +335,25 @@ mod tests {
     }
 
     #[test]
-    fn the_line_is_not_saved_while_a_request_is_half_written() {
-        let (agent, guest) = connect(Line::default());
+    fn saving_fails_while_a_request_is_half_written() {
+        let (agent, guest) = connect(ConnectionState::default());
         agent.tell(Command::Write { to: 0, bytes: vec![0; 32 << 20] });
-        assert!(agent.line(&guest).err().unwrap().message.contains("has not read the requests"));
+        assert!(
+            agent.save_state(&guest).err().unwrap().message.contains("has not read the requests")
+        );
     }
 
     #[test]
-    fn the_line_is_not_saved_while_a_reply_is_in_flight() {
-        let (agent, mut guest) = connect(Line::default());
+    fn saving_fails_while_a_reply_is_in_flight() {
+        let (agent, mut guest) = connect(ConnectionState::default());
         let call = agent.call(Command::Ping);
         let Request { id, .. } = store_agent::receive(&mut guest).unwrap();
         let output = Event::Output { id, stream: Stream::Stdout, bytes: vec![1] };
-        for _ in 0..=BACKLOG {
+        for _ in 0..=REPLY_BACKLOG {
             store_agent::send(&mut guest, &output).unwrap();
         }
-        assert!(agent.line(&guest).err().unwrap().message.contains("still being read"));
+        assert!(agent.save_state(&guest).err().unwrap().message.contains("still being read"));
         assert!(call.next(Duration::from_secs(60)).is_some());
-        assert_eq!(agent.line(&guest).unwrap().open, [id]);
+        assert_eq!(agent.save_state(&guest).unwrap().open, [id]);
     }
 }

@@ -1,43 +1,49 @@
-//! Passes what a machine writes to its console on to its observer.
+//! Forwards a machine's console output to its [`Observer`], on a thread of its own.
 
 use std::io::Read;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use parking_lot::Mutex;
 use store_core::{Error, Result};
 
-use crate::tap::SNAPSHOT_TIMEOUT;
-use crate::{Observer, Tap, held};
+use crate::drain::SNAPSHOT_TIMEOUT;
+use crate::{Observer, Tap};
 
+/// A handle on the forwarding thread.
 pub(crate) struct Console {
-    tap: Tap,
+    output_reader: Tap,
     listener: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Console {
+    /// Starts to forward everything that can be read from `output`.
     pub(crate) fn listen(output: impl Into<OwnedFd>, observer: Arc<dyn Observer>) -> Self {
-        let tap = Tap::new(output);
-        let mut reader = tap.clone();
+        let output_reader = Tap::new(output);
+        let mut reader = output_reader.clone();
         let listener = thread::spawn(move || {
             let mut buffer = [0; 4096];
             while let Ok(length @ 1..) = reader.read(&mut buffer) {
                 observer.console(&buffer[..length]);
             }
         });
-        Self { tap, listener: Mutex::new(Some(listener)) }
+        Self { output_reader, listener: Mutex::new(Some(listener)) }
     }
 
-    /// Waits until the observer has heard all that was written so far.
+    /// Waits until the observer has received everything that was written so far.
     pub(crate) fn drain(&self) -> Result<()> {
-        if !self.tap.drain_within(SNAPSHOT_TIMEOUT) {
+        if !self.output_reader.drain_within(SNAPSHOT_TIMEOUT) {
             return Err(Error::failure("the output of its console is still being read"));
         }
         Ok(())
     }
 
-    /// For a machine that has ended: waits until the observer has heard the last.
+    /// Waits until the observer has received the last output of a machine that has stopped.
     pub(crate) fn finish(&self) {
-        held(&self.listener).take().map(JoinHandle::join);
+        // The lock is held during the join, so that concurrent callers wait too.
+        if let Some(listener) = self.listener.lock().take() {
+            let _ = listener.join();
+        }
     }
 }

@@ -1,9 +1,12 @@
-//! Machines as containers: the same roots and the same agent, in namespaces of the host's kernel.
+//! The back end that runs machines as containers. A container has the same root file system and the
+//! same agent as a guest, but runs in namespaces of the host's kernel.
+//!
+//! Each container has a supervisor process, which sets up its mounts and starts each of its boots.
 
+mod bridge;
 mod host;
-mod keeper;
 mod running;
-mod wire;
+mod supervisor;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -13,51 +16,58 @@ use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::process::{Resource, Rlimit};
-use store_agent::container::{Fix, Order, Plan};
+use store_agent::container::{ContainerSpec, Fix, SupervisorRequest};
 use store_core::{Context, Error, Result, Store, StorePath};
 use store_vmimage::{Image, Manifest};
 
-use self::host::Users;
+use self::host::UserMapping;
 pub use self::host::{container_host, describe_containers};
-pub(crate) use self::keeper::Keeper;
 use self::running::Container;
+pub(crate) use self::supervisor::Supervisor;
 use crate::{Backend, Disks, Launch, Machine};
 
+/// The container back end, prepared for the machines of one test.
 pub struct Containers {
     store: Arc<Store>,
-    /// The agent, in a file that nobody can change.
+    /// The agent's executable, in a sealed memory file that no container can modify.
     program: File,
-    users: Users,
-    layouts: HashMap<StorePath, Layout>,
+    users: UserMapping,
+    /// The unpacked form of each root file system that the machines use.
+    unpacked: HashMap<StorePath, Layout>,
 }
 
-/// A root as plain files.
+/// A root file system that has been unpacked into plain files on the host.
 pub struct Layout {
     pub folder: PathBuf,
+    /// The files that need another owner, mode or capability inside a container.
     pub fixes: Vec<Fix>,
 }
 
 impl Containers {
-    /// Fails if this host cannot run one of these machines. `lay_out` gives the files of a root, which
-    /// are the caller's own unless it is told their owner.
+    /// Prepares to run the machines in `manifests`, and fails if this host cannot run one of them.
+    ///
+    /// `agent` is the agent's executable. `unpack` unpacks a root file system. Its second argument
+    /// is the user who must own the files, or `None` for the current user.
     pub fn new(
         store: Arc<Store>,
         agent: &[u8],
         manifests: &[&Manifest],
-        lay_out: impl Fn(&StorePath, Option<u32>) -> Result<Layout>,
+        unpack: impl Fn(&StorePath, Option<u32>) -> Result<Layout>,
     ) -> Result<Self> {
-        let users = Users::find()?;
-        manifests.iter().try_for_each(|manifest| host::check(manifest, &users))?;
-        let mut layouts = HashMap::new();
+        let users = UserMapping::find()?;
+        for manifest in manifests {
+            host::check(manifest, &users)?;
+        }
+        let mut unpacked = HashMap::new();
         for Manifest { root, .. } in manifests {
-            if !layouts.contains_key(root) {
-                layouts.insert(root.clone(), lay_out(root, users.owner())?);
+            if !unpacked.contains_key(root) {
+                unpacked.insert(root.clone(), unpack(root, users.owner())?);
             }
         }
         // Each container takes about a dozen descriptors, and a test may have hundreds.
         let Rlimit { maximum, .. } = rustix::process::getrlimit(Resource::Nofile);
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-        Ok(Self { store, program: sealed(agent).context("load the agent")?, users, layouts })
+        Ok(Self { store, program: sealed_memfd(agent).context("load the agent")?, users, unpacked })
     }
 }
 
@@ -65,32 +75,48 @@ impl Backend for Containers {
     fn warm_up(&self, _manifest: &Manifest) {}
 
     fn prepare(&self, manifest: &Manifest, _from: Option<&Image>) -> Result<Disks> {
-        let Layout { folder, fixes } = &self.layouts[&manifest.root];
-        let keeper = Keeper::start(&self.program, &self.users)?;
-        keeper.ask(&Order::Assemble(Plan {
-            root: folder.into(),
-            fixes: fixes.clone(),
-            objects: manifest.objects.iter().map(|it| self.store.real_path(it).into()).collect(),
+        let Layout { folder: rootfs, fixes } = &self.unpacked[&manifest.root];
+        let supervisor = Supervisor::start(&self.program, &self.users)?;
+        let cgroup = if manifest.systemd { Some(host::cgroup()?.into()) } else { None };
+        supervisor.request(&SupervisorRequest::Mount(ContainerSpec {
+            root: rootfs.into(),
+            file_metadata: fixes.clone(),
+            objects: manifest
+                .objects
+                .iter()
+                .map(|object| self.store.real_path(object).into())
+                .collect(),
             disk_size: manifest.hardware.disk_size,
             ids: self.users.ids(),
-            cgroup: manifest.systemd.then(host::cgroup).transpose()?.map(Into::into),
+            cgroup,
         }))?;
-        Ok(Disks { folder: self.store.scratch()?, files: Vec::new(), keeper: Some(keeper) })
+        Ok(Disks {
+            directory: self.store.scratch()?,
+            files: Vec::new(),
+            supervisor: Some(supervisor),
+        })
     }
 
     fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
         let Launch { manifest, disks, switch, station, observer, .. } = launch;
-        let keeper = disks.keeper.clone().ok_or_else(|| Error::failure("it is no container"))?;
-        let (lines, cards) = keeper.boot(manifest.hardware.vlans.len())?;
-        let mut container = Container::start(keeper, lines, observer)?;
-        for (number, (card, vlan)) in cards.into_iter().zip(&manifest.hardware.vlans).enumerate() {
-            container.wires.push(wire::Wire::join(card, switch.plug(station, number, *vlan)?)?);
+        let supervisor = disks.supervisor.clone().ok_or_else(|| {
+            Error::failure("the machine's disks belong to a guest, not to a container")
+        })?;
+        let (handles, sockets) = supervisor.boot(manifest.hardware.vlans.len())?;
+        let mut container = Container::start(supervisor, handles, observer)?;
+        for (number, (socket, vlan)) in
+            sockets.into_iter().zip(&manifest.hardware.vlans).enumerate()
+        {
+            container
+                .bridges
+                .push(bridge::FrameBridge::join(socket, switch.plug(station, number, *vlan)?)?);
         }
         Ok(Box::new(container))
     }
 }
 
-fn sealed(program: &[u8]) -> std::io::Result<File> {
+/// Copies a program into an executable memory file whose contents can no longer change.
+fn sealed_memfd(program: &[u8]) -> std::io::Result<File> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | MemfdFlags::EXEC;
     let mut file = File::from(rustix::fs::memfd_create("store-agent", flags)?);
     file.write_all(program)?;

@@ -1,4 +1,4 @@
-//! A machine's disks, and saving them together with the machine.
+//! A machine's disks, and the saving of a machine's disks and RAM into a snapshot.
 
 use std::fs::File;
 
@@ -7,21 +7,27 @@ use store_core::{Context, Result, Scratch};
 use store_vmimage::{Draft, Image};
 
 use crate::Machine;
-use crate::container::Keeper;
+use crate::container::Supervisor;
 
-/// Beside an image, what [`Machine::capture`] gave.
-const DEVICES: &str = "devices";
+/// The name under which a snapshot stores the result of [`Machine::capture`], beside the machine's
+/// image.
+const DEVICE_STATE: &str = "devices";
 
+/// The disks of one machine. They outlive the machine's boots.
 pub struct Disks {
-    /// The hypervisor may write here, so the files are opened before it runs.
-    pub(crate) folder: Scratch,
+    /// The temporary directory that holds the disk files, and which QEMU may write to.
+    pub(crate) directory: Scratch,
+    /// The disk files. They are opened before QEMU runs, because QEMU could replace them with
+    /// links.
     pub(crate) files: Vec<File>,
-    /// A container has this in the place of files, and cannot be saved.
-    pub(crate) keeper: Option<Keeper>,
+    /// A container has no disk files. Its supervisor holds its disk, which cannot be saved.
+    pub(crate) supervisor: Option<Supervisor>,
 }
 
 impl Disks {
-    /// Adds the image `name`: the disks, and then the RAM of `machine`, which is frozen.
+    /// Adds the image `name` to a snapshot. It holds the disks and, if the machine is running, its
+    /// RAM and the state of its devices. A running `machine` must be frozen. The image may share
+    /// data with `base`.
     pub fn save(
         &self,
         machine: Option<&dyn Machine>,
@@ -30,22 +36,24 @@ impl Disks {
         base: Option<&Image>,
     ) -> Result<()> {
         if let Some(machine) = machine {
-            draft.add(&format!("{name}.{DEVICES}"), &ByteBuf::from(machine.capture()?))?;
+            draft.add(&format!("{name}.{DEVICE_STATE}"), &ByteBuf::from(machine.capture()?))?;
         }
         draft.add_image(name, &self.volumes(machine)?, base)
     }
 
-    /// How many bytes a save has to look at.
+    /// Returns how many bytes [`Self::save`] would have to read.
     pub fn footprint(&self, machine: Option<&dyn Machine>) -> u64 {
         self.volumes(machine).map_or(0, |volumes| store_vmimage::footprint(&volumes))
     }
 
+    /// Returns the files that make up an image: the disks, and then the RAM.
     fn volumes(&self, machine: Option<&dyn Machine>) -> Result<Vec<File>> {
         let files = self.files.iter().chain(machine.and_then(Machine::ram));
         files.map(|file| file.try_clone().context("save a machine")).collect()
     }
 }
 
-pub(crate) fn captured(image: &Image) -> Result<Vec<u8>> {
-    image.read(DEVICES).map(ByteBuf::into_vec)
+/// Reads the device state that [`Disks::save`] has stored with an image.
+pub(crate) fn read_device_state(image: &Image) -> Result<Vec<u8>> {
+    image.read(DEVICE_STATE).map(ByteBuf::into_vec)
 }

@@ -1,22 +1,25 @@
-//! Runs machines behind one trait, [`Backend`], and joins them with a [`Switch`].
+//! Runs machines, and connects them with a virtual Ethernet [`Switch`].
 //!
-//! This crate knows nothing of the language or of reports.
+//! A [`Backend`] runs each machine either as a QEMU guest ([`Qemu`]) or as a container
+//! ([`Containers`]). Every machine runs the agent, which the host sends requests to. This crate
+//! knows nothing about the Nix language or about test reports.
 
 mod agent;
 mod console;
 mod container;
 mod disks;
+mod drain;
 mod qemu;
 mod switch;
-mod tap;
 
 use std::fs::File;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use agent::{Agent, Call, Reply};
 pub use container::{Containers, Layout, container_host, describe_containers};
 pub use disks::Disks;
+pub use drain::Tap;
 pub use qemu::{Accelerator, Choice, Qemu, describe_kvm};
 use serde::{Deserialize, Serialize};
 use store_agent::{Command, Entry};
@@ -25,103 +28,122 @@ use store_vmimage::{Image, Manifest};
 #[cfg(feature = "fuzzing")]
 pub use switch::fuzz_frames;
 pub use switch::{Fault, Filter, InFlight, Packet, Station, Switch, Traffic};
-pub use tap::Tap;
 
-/// A machine that is going off may lose its agent so long before.
-const LAST_BREATH: Duration = Duration::from_secs(3);
+/// How long a machine may run without its agent before that is a fault. During a normal shutdown,
+/// the agent ends shortly before the machine.
+const AGENT_LOSS_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// A way of running machines.
 pub trait Backend: Send + Sync {
-    /// Does ahead of time what it can of a launch. An error shows again there.
+    /// Does part of the work of [`Self::launch`] in advance. Errors are ignored, because the launch
+    /// meets them again.
     fn warm_up(&self, manifest: &Manifest);
 
-    /// Makes the disks of a machine, which outlast its power: empty, or as an image has them.
+    /// Creates a machine's disks, either empty or from a snapshot's image.
     fn prepare(&self, manifest: &Manifest, from: Option<&Image>) -> Result<Disks>;
 
-    /// Switches a machine on, and does not wait for it.
+    /// Powers a machine on, without waiting for it to boot.
     fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>>;
 }
 
+/// The arguments of [`Backend::launch`].
 pub struct Launch<'a> {
     pub manifest: &'a Manifest,
     pub disks: Arc<Disks>,
-    /// Go on from the RAM and the devices in this image, instead of booting. The machine is frozen.
+    /// Restore the RAM and the devices from this image instead of booting. The machine then starts
+    /// frozen.
     pub from: Option<&'a Image>,
-    /// Boot from this one of the further disks, through firmware.
+    /// Boot through firmware from the additional disk with this index, instead of from the
+    /// manifest's kernel.
     pub disk: Option<usize>,
     pub switch: &'a Switch,
+    /// The number by which the switch knows this machine.
     pub station: Station,
     pub observer: Arc<dyn Observer>,
 }
 
-/// A machine that was switched on. Dropping it pulls the plug.
+/// A machine that has been powered on. Dropping it cuts the power.
 pub trait Machine: Send + Sync {
     fn agent(&self) -> &Agent;
 
-    /// Why it is no longer running, if it is not. By then the observer has all of its console.
+    /// Returns why the machine has stopped, or `None` while it runs. Once the machine has exited,
+    /// the observer has received all of its console output.
     fn ended(&self) -> Option<End>;
 
-    /// Pulls the plug, whoever else holds the machine.
+    /// Cuts the power, even if other references to the machine exist.
     fn kill(&self);
 
+    /// Pauses or resumes the machine.
     fn set_paused(&self, paused: bool) -> Result<()>;
 
-    /// The same, for a snapshot: no event tells of it.
+    /// Pauses or resumes the machine for a snapshot. Unlike [`Self::set_paused`], this adds no
+    /// event to [`Self::next_event`].
     fn set_frozen(&self, frozen: bool) -> Result<()>;
 
-    /// The state of a frozen machine's devices and of the line to its agent. It has to be thawed
-    /// before this is called again.
+    /// Encodes the state of a frozen machine's devices and of the connection to its agent. The
+    /// machine must be unfrozen before this is called again.
     fn capture(&self) -> Result<Vec<u8>>;
 
+    /// Returns the file that holds a guest's RAM. A container has none.
     fn ram(&self) -> Option<&File>;
 
-    /// Plugs the first network card in, or out.
+    /// Connects or disconnects the first network interface.
     fn set_link(&self, up: bool) -> Result<()>;
 
+    /// Writes to the input of the serial console.
     fn type_on_console(&self, bytes: &[u8]) -> Result<()>;
 
-    /// Presses and releases a character's key, or keys such as `ctrl-alt-f2`.
+    /// Presses and releases the key for one character, or a combination such as `ctrl-alt-f2`.
     fn press(&self, keys: &str) -> Result<()>;
 
-    /// As a PNG file.
+    /// Returns the contents of the screen as a PNG file.
     fn screenshot(&self) -> Result<Vec<u8>>;
 
-    /// A command of the hypervisor's own, and its answer.
+    /// Runs a command in QEMU's human monitor, and returns its output.
     fn monitor(&self, command: &str) -> Result<String>;
 
-    /// The oldest event of the hypervisor's that has not been taken.
+    /// Takes the oldest QMP event that has not been taken yet.
     fn next_event(&self) -> Option<serde_json::Value>;
 }
 
+/// Why a machine has stopped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum End {
     PoweredOff,
-    /// It has asked to be started again. A panic does that too.
+    /// The machine asked to be rebooted. A kernel panic does that too.
     Reset,
+    /// The machine has failed in the way that the message describes.
     Fault(String),
-    /// The host could not keep it running, which says nothing about the software in it.
+    /// The host could not keep the machine running, which says nothing about the software in the
+    /// machine.
     HostFault(String),
 }
 
 impl End {
-    /// For a machine that still runs, and has had no agent `since` then.
+    /// Returns a fault if a running machine has been without its agent for too long.
     fn without_agent(since: Instant) -> Option<Self> {
-        let why = "something in it has killed its agent";
-        (since.elapsed() > LAST_BREATH).then(|| Self::Fault(why.into()))
+        let reason = "a program in the machine has killed its agent";
+        if since.elapsed() > AGENT_LOSS_TIMEOUT { Some(Self::Fault(reason.into())) } else { None }
     }
 }
 
-/// Hears what a machine says unasked. All of it comes from the guest, and is not to be trusted.
+/// Receives everything that a machine sends other than replies to requests. All of it comes from
+/// the machine, and must not be trusted.
 pub trait Observer: Send + Sync {
     fn console(&self, _bytes: &[u8]) {}
     fn journal(&self, _entry: &Entry) {}
     fn job_output(&self, _job: &str, _bytes: &[u8]) {}
     fn job_ended(&self, _job: &str, _status: i32) {}
-    fn harvest(&self, _piece: &[u8]) {}
+    /// Receives a piece of an encoded coverage dump. An empty piece ends the dump.
+    fn harvest(&self, _chunk: &[u8]) {}
+    /// Receives a sanitizer's report.
     fn finding(&self, _text: &str) {}
-    fn bulletin(&self, _bulletin: store_agent::monitoring::Bulletin) {}
+    /// Receives the hits of watches.
+    fn bulletin(&self, _update: store_agent::monitoring::Bulletin) {}
 }
 
-/// The request after which a restored machine draws random numbers of its own.
+/// Creates the command that gives a restored machine fresh entropy, so that its random numbers
+/// differ from those of other restores.
 pub fn reseed() -> Result<Command> {
     let mut entropy = [0; 32];
     let flags = rustix::rand::GetRandomFlags::empty();
@@ -129,10 +151,7 @@ pub fn reseed() -> Result<Command> {
     Ok(Command::Reseed(entropy))
 }
 
+/// Converts a sandbox's error into a host error, keeping its hint.
 fn sandbox_error(error: store_sandbox::Error) -> Error {
-    Error { hint: error.hint(), ..Error::host(error) }
-}
-
-fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    Error { hint: error.hint(), ..Error::host(&error) }.with_source(error)
 }

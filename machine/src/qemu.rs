@@ -1,12 +1,18 @@
-//! Machines as QEMU guests. QEMU runs in a sandbox of its own, and reaches only what it is handed.
+//! The back end that runs machines as QEMU guests.
+//!
+//! QEMU runs in a sandbox, and can reach only the descriptors and directories that it is given. A
+//! guest reads its root file system and the store over virtio-fs, from a file system server in this
+//! process.
 
 mod accelerator;
 mod arguments;
 mod guest;
 mod keys;
 mod migration;
-mod monitor;
+mod output_file;
+mod qmp;
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::RawFd;
@@ -15,90 +21,111 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::fs::MemfdFlags;
+use serde::{Deserialize, Serialize};
 use store_core::{Context, Error, Result, Scratch, Store, StorePath, files};
 use store_fuse::{Exporter, VirtioFs};
 use store_sandbox::{Mount, Root, Sandbox};
 use store_vmimage::{Hardware, Image, Manifest};
 
-pub use self::accelerator::{Accelerator, Choice, describe_kvm};
-use self::arguments::{AGENT_FD, BOOT, FIRST_PORT_FD, MACHINE, MONITOR_FD, RAM_FD, SOCKET};
-use self::guest::{Guest, Lines};
-use self::migration::Saved;
+pub use self::accelerator::{Choice, describe_kvm};
+use self::arguments::{
+    AGENT_FD, BOOT_DIR, FIRST_PORT_FD, MACHINE_DIR, MONITOR_FD, RAM_FD, VIRTIOFS_SOCKET,
+};
+use self::guest::{Guest, GuestStorage, QemuHandles};
+use self::migration::SavedMachine;
 use crate::{Backend, Disks, Launch, Machine, disks, sandbox_error};
 
+/// The QEMU back end.
 pub struct Qemu {
     store: Arc<Store>,
+    /// The file system server that gives guests their files.
     exporter: Arc<Exporter>,
-    /// The files of Debian's QEMU and e2fsprogs, and of their dependencies.
+    /// A root file system with Debian's QEMU and e2fsprogs, in which these programs run.
     tools: PathBuf,
     accelerator: Accelerator,
 }
 
+/// How QEMU executes a guest's code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Accelerator {
+    Kvm,
+    /// Emulation with QEMU's Tiny Code Generator.
+    Tcg,
+}
+
 impl Qemu {
-    /// Also returns a line that says which accelerator is used, and why. If none is `wanted`, KVM
-    /// is used where a trial of `boot_image` shows that it works.
+    /// Creates the back end, and returns which accelerator it uses and why. If none is `requested`,
+    /// it uses KVM provided that a trial boot of `boot_image` works.
     pub fn new(
         store: Arc<Store>,
         exporter: Arc<Exporter>,
         tools: PathBuf,
         boot_image: &StorePath,
-        wanted: Option<Accelerator>,
+        requested: Option<Accelerator>,
     ) -> Result<(Self, Choice)> {
         let qemu = Self { store, exporter, tools, accelerator: Accelerator::Kvm };
-        let choice = accelerator::choose(&qemu, boot_image, wanted)?;
+        let choice = accelerator::choose(&qemu, boot_image, requested)?;
         Ok((Self { accelerator: choice.accelerator, ..qemu }, choice))
     }
 
-    /// All that is the host's or QEMU's, and that a snapshot has to fit.
+    /// Identifies the QEMU build and the processor. A snapshot can be restored only with the same
+    /// fingerprint.
     pub fn fingerprint(&self) -> String {
         let tools = self.tools.file_name().unwrap_or_default().display();
         format!("{tools} {}", accelerator::processor(self.accelerator))
     }
 
-    /// A sandbox that has what every guest has, and our ends of that.
-    fn sandbox(&self, hardware: &Hardware, boot_image: &StorePath) -> Result<(Sandbox, Lines)> {
-        // Without a name, it is gone with its last user, however that ends.
+    /// Prepares QEMU's sandbox with the devices that every guest has, and returns the host's ends
+    /// of those devices.
+    fn sandbox(
+        &self,
+        hardware: &Hardware,
+        boot_image: &StorePath,
+    ) -> Result<(Sandbox, QemuHandles)> {
+        // A memory file has no name, so the kernel frees it with its last user, however that
+        // process ends.
         let ram =
             rustix::fs::memfd_create("guest-ram", MemfdFlags::CLOEXEC).context("create RAM")?;
         let ram = File::from(ram);
         ram.set_len(hardware.memory_size << 20).context("create RAM")?;
         let pair = || UnixStream::pair().context("create a socket");
-        let (agent, monitor, keyboard) = (pair()?, pair()?, pair()?);
-        let (console, guests_console) = io::pipe().context("create a pipe")?;
+        let (agent, agent_peer) = pair()?;
+        let (monitor, monitor_peer) = pair()?;
+        let (keyboard, keyboard_peer) = pair()?;
+        let (console, console_writer) = io::pipe().context("create a pipe")?;
 
         let mut sandbox = self.tool("/usr/bin/qemu-system-x86_64");
         sandbox.args(arguments::core(hardware, self.accelerator));
-        sandbox.mount(BOOT, Mount::ReadOnly(self.store.real_path(boot_image)));
+        sandbox.mount(BOOT_DIR, Mount::ReadOnly(self.store.real_path(boot_image)));
         sandbox.descriptor(RAM_FD, ram.try_clone().context("create RAM")?);
-        let agent_peer = agent.1.try_clone().context("copy a socket")?;
-        sandbox.descriptor(AGENT_FD, agent.1);
-        sandbox.descriptor(MONITOR_FD, monitor.1).descriptor(0, keyboard.1);
-        sandbox.output(guests_console).map_err(sandbox_error)?;
+        sandbox.descriptor(AGENT_FD, agent_peer.try_clone().context("copy a socket")?);
+        sandbox.descriptor(MONITOR_FD, monitor_peer).descriptor(0, keyboard_peer);
+        sandbox.output(console_writer).map_err(sandbox_error)?;
         if self.accelerator == Accelerator::Kvm {
             sandbox.mount(accelerator::DEVICE, Mount::Device(accelerator::DEVICE.into()));
         }
-        let (agent, monitor, keyboard) = (agent.0, monitor.0, keyboard.0);
-        Ok((sandbox, Lines { agent, agent_peer, monitor, keyboard, console, ram }))
+        Ok((sandbox, QemuHandles { agent, agent_peer, monitor, keyboard, console, ram }))
     }
 
-    /// Puts a file system on the disk that a machine writes to.
-    fn format_disk(&self, folder: &Scratch, disk: &str) -> Result<()> {
+    /// Creates an ext4 file system in the disk file `disk`.
+    fn format_disk(&self, directory: &Scratch, disk: &str) -> Result<()> {
         let (mut output, writer) = io::pipe().context("create a pipe")?;
         let mut sandbox = self.tool("/usr/sbin/mke2fs");
-        sandbox.mount(MACHINE, Mount::Writable(folder.path().into())).current_dir(MACHINE);
+        sandbox
+            .mount(MACHINE_DIR, Mount::Writable(directory.path().into()))
+            .current_dir(MACHINE_DIR);
         sandbox.args(["-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1,nodiscard", disk]);
         sandbox.output(writer).map_err(sandbox_error)?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
         let mut text = String::new();
         output.read_to_string(&mut text).context("run mke2fs")?;
-        process
-            .wait()
-            .success()
-            .then_some(())
-            .ok_or(text.trim())
-            .path_context("format", &folder.join(disk))
+        if !process.wait().success() {
+            return Err(text.trim()).path_context("format", &directory.join(disk));
+        }
+        Ok(())
     }
 
+    /// Prepares to run one of the programs in `tools`.
     fn tool(&self, program: &str) -> Sandbox {
         Sandbox::new(Root::ReadOnly(self.tools.clone()), program)
     }
@@ -106,60 +133,78 @@ impl Qemu {
 
 impl Backend for Qemu {
     fn warm_up(&self, manifest: &Manifest) {
-        let _ = self.exporter.machine(&manifest.root, Default::default());
+        let _ = self.exporter.machine(&manifest.root, BTreeSet::new());
     }
 
     fn prepare(&self, manifest: &Manifest, from: Option<&Image>) -> Result<Disks> {
-        let (folder, hardware) = (self.store.scratch()?, &manifest.hardware);
+        let directory = self.store.scratch()?;
+        let hardware = &manifest.hardware;
         let sizes = [&hardware.disk_size].into_iter().chain(&hardware.empty_disks);
-        let files = sizes.enumerate().map(|(number, size)| {
-            let disk = folder.join(arguments::disk(number));
+        let mut files = Vec::new();
+        for (number, size_mib) in sizes.enumerate() {
+            let disk = directory.join(arguments::disk(number));
             let file = File::create_new(&disk).path_context("create", &disk)?;
-            file.set_len(size << 20).path_context("create", &disk).map(|()| file)
-        });
-        let files: Vec<_> = files.collect::<Result<_>>()?;
+            file.set_len(size_mib << 20).path_context("create", &disk)?;
+            files.push(file);
+        }
         match from {
             Some(image) => image.unpack(&self.store, 0, &Vec::from_iter(&files))?,
-            None => self.format_disk(&folder, &arguments::disk(0))?,
+            None => self.format_disk(&directory, &arguments::disk(0))?,
         }
-        Ok(Disks { folder, files, keeper: None })
+        Ok(Disks { directory, files, supervisor: None })
     }
 
     fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
         let Launch { manifest, disks, from, disk, switch, station, observer } = launch;
-        let (Manifest { hardware, boot_image, setup, .. }, folder) = (manifest, &disks.folder);
-        let boot_image = boot_image.as_ref().ok_or_else(|| Error::input("it has no kernel"))?;
-        let saved = from.map(|image| Saved::decode(&disks::captured(image)?)).transpose()?;
-        let (mut sandbox, lines) = self.sandbox(hardware, boot_image)?;
-        sandbox.mount(MACHINE, Mount::Writable(folder.path().into()));
-        match disk {
-            None => sandbox.args(arguments::small_machine(hardware)),
-            Some(_) => sandbox.args(arguments::firmware_boot(hardware)),
-        };
-        match (from, disk) {
-            (Some(_), _) => sandbox.args(["-S", "-incoming", "defer"]),
-            (None, None) => sandbox.args(arguments::kernel(hardware, self.accelerator)),
-            (None, Some(_)) => &mut sandbox,
-        };
-        for (name, text) in arguments::credentials(boot_image).iter().filter(|_| disk.is_some()) {
-            // QEMU can write here, so what it has left is not followed.
-            files::remove(&folder.join(name))?;
-            fs::write(folder.join(name), text).path_context("write", folder.path())?;
-            sandbox.args(arguments::credential(name));
+        let Manifest { hardware, boot_image, setup, .. } = manifest;
+        let directory = &disks.directory;
+        let boot_image =
+            boot_image.as_ref().ok_or_else(|| Error::input("the machine has no kernel"))?;
+        let saved = from
+            .map(|image| SavedMachine::decode(&disks::read_device_state(image)?))
+            .transpose()?;
+        let (mut sandbox, handles) = self.sandbox(hardware, boot_image)?;
+        sandbox.mount(MACHINE_DIR, Mount::Writable(directory.path().into()));
+        let boots_from_disk = disk.is_some();
+        if boots_from_disk {
+            sandbox.args(arguments::firmware_boot(hardware));
+        } else {
+            sandbox.args(arguments::microvm(hardware));
+        }
+        if from.is_some() {
+            // QEMU starts paused, and waits for the state of its devices.
+            sandbox.args(["-S", "-incoming", "defer"]);
+        } else if !boots_from_disk {
+            sandbox.args(arguments::kernel(hardware, self.accelerator));
+        }
+        if boots_from_disk {
+            for (name, text) in arguments::credentials(boot_image) {
+                // An earlier QEMU could have left a link here, which the write would follow.
+                files::remove(&directory.join(name))?;
+                fs::write(directory.join(name), text).path_context("write", directory.path())?;
+                sandbox.args(arguments::credential(name));
+            }
         }
         sandbox.args(arguments::storage(hardware, disk));
-        for (number, (vlan, card)) in hardware.vlans.iter().zip(&setup.interfaces).enumerate() {
+        for (number, (vlan, interface)) in hardware.vlans.iter().zip(&setup.interfaces).enumerate()
+        {
             let descriptor = FIRST_PORT_FD + number as RawFd;
-            sandbox.args(arguments::network_card(descriptor, card.mac.filter(|_| disk.is_some())));
+            // In a normal boot, the agent sets the MAC address.
+            let mac = if boots_from_disk { interface.mac } else { None };
+            sandbox.args(arguments::network_interface(descriptor, mac));
             sandbox.descriptor(descriptor, switch.plug(station, number, *vlan)?);
         }
         let view = self.exporter.machine(&manifest.root, manifest.objects.clone())?;
-        let storage = (VirtioFs::serve(view, &folder.join(SOCKET))?, disks.clone());
-        let Saved { line, devices } = saved.unwrap_or_default();
-        let mut guest = Guest::start(sandbox, lines, line, Some(storage), observer)?;
-        guest.needs_agent = disk.is_none();
+        let storage = GuestStorage {
+            file_server: VirtioFs::serve(view, &directory.join(VIRTIOFS_SOCKET))?,
+            disks: disks.clone(),
+        };
+        let SavedMachine { connection, devices } = saved.unwrap_or_default();
+        let mut guest = Guest::start(sandbox, handles, connection, Some(storage), observer)?;
+        guest.needs_agent = !boots_from_disk;
         if let Some(image) = from {
-            // QEMU starts up meanwhile, and leaves the RAM alone.
+            // QEMU starts up while the RAM is filled, and does not touch the RAM until it is
+            // resumed.
             image.unpack(&self.store, disks.files.len(), guest.ram().as_slice())?;
             guest.load(devices)?;
         }

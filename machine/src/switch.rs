@@ -1,23 +1,25 @@
-//! A learning Ethernet switch in this process. It touches no interface of the host, and leads
-//! nowhere but to its ports. Partitions, delay and loss are made here.
+//! A learning Ethernet switch that connects the machines of a test.
+//!
+//! The switch runs in this process. It uses no network interface of the host, and frames can reach
+//! only its own ports. Network faults are injected here: partitions, delay and packet loss.
 
 mod capture;
 mod faults;
 mod packet;
 mod port;
+mod snapshot;
 #[cfg(test)]
 mod tests;
-mod traffic;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::BufReader;
 use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
+use parking_lot::Mutex;
 use store_core::{Context, Result};
 
 use self::capture::Capture;
@@ -25,172 +27,217 @@ pub use self::faults::Fault;
 use self::faults::Faults;
 pub use self::packet::{Filter, Packet};
 use self::port::{Flow, Frame, Outbox};
-pub use self::traffic::{InFlight, Traffic};
-use crate::{Tap, held};
+pub use self::snapshot::{InFlight, Traffic};
+use crate::Tap;
 
-/// Past this many, the switch forgets all addresses, or all kinds of packet, and starts again.
-const MEMORY: usize = 1 << 16;
+/// When one of the switch's tables reaches this size, it is cleared. Guests could otherwise fill
+/// the host's memory.
+const MAX_TABLE_SIZE: usize = 1 << 16;
 
-/// A machine, by its number.
+/// The number that identifies a machine on the switch.
 pub type Station = usize;
 
+/// The switch of one test network.
 #[derive(Default)]
-pub struct Switch(Arc<Mutex<Fabric>>);
+pub struct Switch(Arc<Mutex<SwitchState>>);
 
 #[derive(Default)]
-struct Fabric {
+struct SwitchState {
+    /// The ports, by their IDs.
     ports: BTreeMap<u64, Port>,
     next_port: u64,
-    learned: HashMap<(u16, [u8; 6]), u64>,
-    /// `None` for an address that several stations have.
-    owners: HashMap<IpAddr, Option<Station>>,
+    /// The port behind each MAC address, for each VLAN.
+    mac_table: HashMap<(u16, [u8; 6]), u64>,
+    /// The machine that has each IP address, or `None` if several machines have it.
+    ip_owners: HashMap<IpAddr, Option<Station>>,
     faults: Faults,
-    /// Each kind of packet that was delivered, with its sender and its receiver, and when first.
+    /// Each distinct packet header that was delivered, with its sender and its receiver. The value
+    /// is the sequence number of its first delivery.
     delivered: HashMap<(Station, Station, Packet), u64>,
-    count: u64,
-    /// Each kind of packet that was on its way to a router with both of its ends visible.
+    /// The sequence number of the latest delivery.
+    delivery_count: u64,
+    /// The packet headers that were seen on their way to a router with both end machines
+    /// recognisable. The faults between those machines are not applied again on the last hop.
     routed: HashSet<Packet>,
     capture: Option<Capture>,
-    /// The stations that get no frame until they speak.
-    secluded: HashSet<Station>,
+    /// The machines that receive no frames until they send one. See
+    /// [`Switch::isolate_during_boot`].
+    isolated: HashSet<Station>,
 }
 
+/// The connection to one network interface of a machine.
 struct Port {
-    station: Station,
-    /// Which of the station's network cards it is for.
-    card: usize,
+    machine_id: Station,
+    /// The index of the interface within its machine.
+    interface: usize,
     vlan: u16,
+    /// The frames that are waiting to be delivered to the machine.
     outbox: Arc<Outbox>,
-    tap: Option<Tap>,
+    /// The source of the machine's frames. Only the ports of the fuzz target have none.
+    reader: Option<Tap>,
 }
 
 impl Switch {
-    /// Adds a port, which lasts until the socket is closed. It carries frames as QEMU's `stream`
-    /// back end does.
-    pub(crate) fn plug(&self, station: Station, card: usize, vlan: u16) -> Result<UnixStream> {
+    /// Adds a port, and returns the machine's end of its socket. The port exists until that socket
+    /// is closed. Frames on the socket have the format of QEMU's `stream` network back end.
+    pub(crate) fn plug(
+        &self,
+        machine_id: Station,
+        interface: usize,
+        vlan: u16,
+    ) -> Result<UnixStream> {
         let (reader, theirs) = UnixStream::pair().context("create a socket")?;
         let outbox = Outbox::start(reader.try_clone().context("copy a socket")?);
-        let (fabric, reader) = (self.0.clone(), Tap::new(reader));
-        let tap = Some(reader.clone());
-        let port = held(&fabric).add(Port { station, card, vlan, outbox, tap });
+        let state = self.0.clone();
+        let reader = Tap::new(reader);
+        let port = state.lock().add(Port {
+            machine_id,
+            interface,
+            vlan,
+            outbox,
+            reader: Some(reader.clone()),
+        });
         thread::spawn(move || {
             let mut reader = BufReader::with_capacity(128 << 10, reader);
             while let Ok(frame) = Frame::read(&mut reader) {
-                held(&fabric).forward(port, &frame);
+                state.lock().forward(port, &frame);
             }
-            held(&fabric).ports.remove(&port).inspect(|port| port.outbox.close());
+            if let Some(port) = state.lock().ports.remove(&port) {
+                port.outbox.close();
+            }
         });
         Ok(theirs)
     }
 
-    /// Says whose address this is, so that a fault between two stations holds across a router too.
-    pub fn assign(&self, address: IpAddr, station: Station) {
-        let mut fabric = held(&self.0);
-        fabric.owners.entry(address).or_insert(Some(station)).take_if(|owner| *owner != station);
+    /// Records which machine has an IP address, so that a fault between two machines also applies
+    /// across a router.
+    pub fn assign(&self, address: IpAddr, machine_id: Station) {
+        let mut state = self.0.lock();
+        let owner = state.ip_owners.entry(address).or_insert(Some(machine_id));
+        if *owner != Some(machine_id) {
+            *owner = None;
+        }
     }
 
-    /// Keeps a station from all others, so that its state owes nothing to them, until it tries to
-    /// reach one.
-    pub fn seclude(&self, station: Station) {
-        held(&self.0).secluded.insert(station);
+    /// Delivers no frames to a booting machine, so that its state does not depend on other machines
+    /// and can be cached. The isolation ends when the machine sends a frame, other than those that
+    /// a kernel sends unprompted.
+    pub fn seclude(&self, machine_id: Station) {
+        self.0.lock().isolated.insert(machine_id);
     }
 
-    /// Ends that, and says whether it is certain to have lasted until now.
-    pub fn admit(&self, station: Station) -> bool {
-        let is_drained = self.drain(Some(station)).is_ok();
-        held(&self.0).secluded.remove(&station) && is_drained
+    /// Ends a machine's isolation. Returns whether the isolation has certainly lasted until now.
+    pub fn admit(&self, machine_id: Station) -> bool {
+        let is_drained = self.drain(Some(machine_id)).is_ok();
+        self.0.lock().isolated.remove(&machine_id) && is_drained
     }
 
-    /// Adds to the faults on the way from one station to another.
+    /// Adds a fault to the path from one machine to another. The opposite direction is not
+    /// affected.
     pub fn add_fault(&self, from: Station, to: Station, fault: Fault) {
-        let mut fabric = held(&self.0);
-        fabric.faults.add(from, to, fault);
-        fabric.delivered.clear();
+        let mut state = self.0.lock();
+        state.faults.add(from, to, fault);
+        state.delivered.clear();
     }
 
-    /// The ways from one station to another that have any, in order.
+    /// Returns the sender and the receiver of each path that has a fault, sorted.
     pub fn faulty(&self) -> Vec<(Station, Station)> {
-        let mut ways: Vec<_> = held(&self.0).faults.ways.keys().copied().collect();
-        ways.sort_unstable();
-        ways
+        let mut paths: Vec<_> = self.0.lock().faults.paths.keys().copied().collect();
+        paths.sort_unstable();
+        paths
     }
 
+    /// Removes all faults.
     pub fn heal(&self) {
-        let mut fabric = held(&self.0);
-        fabric.faults.clear();
-        for port in fabric.ports.values() {
+        let mut state = self.0.lock();
+        state.faults.clear();
+        for port in state.ports.values() {
             port.outbox.heal();
         }
-        fabric.delivered.clear();
+        state.delivered.clear();
     }
 
-    /// The first packet that matches, of those that were delivered since the faults last changed.
-    /// All that match are forgotten.
+    /// Returns the first matching packet that was delivered since the faults last changed, with its
+    /// sender and receiver. All matching packets are then forgotten.
     pub fn take_packet(&self, filter: &Filter) -> Option<(Station, Station, Packet)> {
-        let mut fabric = held(&self.0);
-        let found = fabric.delivered.extract_if(|(from, to, it), _| filter.matches(*from, *to, it));
-        found.min_by_key(|(_, count)| *count).map(|(packet, _)| packet)
+        let mut state = self.0.lock();
+        let found =
+            state.delivered.extract_if(|(from, to, packet), _| filter.matches(*from, *to, packet));
+        found.min_by_key(|(_, sequence_number)| *sequence_number).map(|(packet, _)| packet)
     }
 
-    /// From now on, each frame that is sent goes into `vlanN.pcap` in `folder`.
-    pub fn capture(&self, folder: &Path) {
-        held(&self.0).capture.get_or_insert_with(|| Capture::new(folder));
+    /// Starts to record every frame that is sent, in one file `vlanN.pcap` for each VLAN in
+    /// `directory`.
+    pub fn capture(&self, directory: &Path) {
+        self.0.lock().capture.get_or_insert_with(|| Capture::new(directory));
     }
 
-    /// Writes out what has been captured. Says whether anything is being.
+    /// Flushes the capture files. Returns whether a capture is running.
     pub fn flush_capture(&self) -> bool {
-        held(&self.0).capture.as_mut().map(Capture::flush).is_some()
+        let mut state = self.0.lock();
+        let Some(capture) = &mut state.capture else { return false };
+        capture.flush();
+        true
     }
 
-    /// Ends the capture, and fails if that could not be written.
+    /// Ends the capture. Fails if any part of it could not be written.
     pub fn finish_capture(&self) -> Result<()> {
-        held(&self.0).capture.take().map_or(Ok(()), Capture::finish)
+        self.0.lock().capture.take().map_or(Ok(()), Capture::finish)
     }
 }
 
-impl Fabric {
+impl SwitchState {
+    /// Adds a port, and returns its ID.
     fn add(&mut self, port: Port) -> u64 {
         self.next_port += 1;
         self.ports.insert(self.next_port, port);
         self.next_port
     }
 
+    /// Forwards a frame that has arrived at the port `from`.
     fn forward(&mut self, from: u64, frame: &Frame) {
-        let Port { station: sender, vlan, .. } = self.ports[&from];
+        let Port { machine_id: sender, vlan, .. } = self.ports[&from];
         let Some((destination, source)) = packet::addresses(frame.bytes()) else { return };
-        self.capture.iter_mut().for_each(|capture| capture.add(vlan, frame.bytes()));
-        if self.secluded.contains(&sender) {
-            if packet::is_routine(frame.bytes()) {
+        if let Some(capture) = &mut self.capture {
+            capture.add(vlan, frame.bytes());
+        }
+        if self.isolated.contains(&sender) {
+            if packet::is_unsolicited(frame.bytes()) {
                 return;
             }
-            self.secluded.remove(&sender);
+            self.isolated.remove(&sender);
         }
-        if self.learned.len() >= MEMORY {
-            self.learned.clear();
+        if self.mac_table.len() >= MAX_TABLE_SIZE {
+            self.mac_table.clear();
         }
-        if self.delivered.len() >= MEMORY {
+        if self.delivered.len() >= MAX_TABLE_SIZE {
             self.delivered.clear();
         }
-        if self.routed.len() >= MEMORY {
+        if self.routed.len() >= MAX_TABLE_SIZE {
             self.routed.clear();
         }
-        // A group address is never learned, so frames for one go everywhere.
+        // A multicast address is never learned, so frames for it go to all ports.
         if source[0] & 1 == 0 {
-            self.learned.insert((vlan, source), from);
+            self.mac_table.insert((vlan, source), from);
         }
         let packet = Packet::parse(frame.bytes());
-        let owner = |address| self.owners.get(&address).copied().flatten();
+        let owner = |address| self.ip_owners.get(&address).copied().flatten();
+        // `sender` and `receiver` are the machines of this hop. `origin` and `target` own the
+        // packet's IP addresses, and differ from those if the packet is being routed.
         let origin = packet.and_then(|packet| owner(packet.source)).unwrap_or(sender);
         let target = packet.and_then(|packet| owner(packet.destination));
-        let known = self.learned.get(&(vlan, destination)).filter(|to| self.ports.contains_key(to));
+        let known =
+            self.mac_table.get(&(vlan, destination)).filter(|to| self.ports.contains_key(to));
         let range = known.map_or(0..=u64::MAX, |&to| to..=to);
-        for (_, port) in self.ports.range(range).filter(|&(&to, p)| to != from && p.vlan == vlan) {
-            let receiver = port.station;
-            if self.secluded.contains(&receiver) {
+        for (_, port) in
+            self.ports.range(range).filter(|&(&to, port)| to != from && port.vlan == vlan)
+        {
+            let receiver = port.machine_id;
+            if self.isolated.contains(&receiver) {
                 continue;
             }
-            // The faults between the two ends of a routed packet count once, on the first hop that
-            // shows both ends. For a packet whose destination NAT has rewritten, that is the last hop.
+            // The faults between a routed packet's origin and target apply once, on the first hop
+            // that shows both. If NAT rewrites the packet's destination, that is the last hop.
             let ends = match (packet, target) {
                 (Some(packet), Some(target)) if origin == sender && target != receiver => {
                     self.routed.insert(packet);
@@ -201,32 +248,40 @@ impl Fabric {
                 }
                 _ => None,
             };
-            let ends = ends.filter(|ends| self.faults.ways.contains_key(ends));
-            let mut ways = [Some((sender, receiver)), ends].into_iter().flatten();
-            let delay = ways.try_fold(Duration::ZERO, |sum, (from, to)| {
-                Some(sum + self.faults.pass(from, to)?)
-            });
-            if let Some(delay) = delay.filter(|_| !self.faults.is_cut(origin, receiver)) {
-                port.outbox.send(frame.clone(), Flow { sender, ends }, delay);
-                if let Some(packet) = packet.filter(|_| target.is_none_or(|it| it == receiver)) {
-                    self.count += 1;
-                    self.delivered.entry((origin, receiver, packet)).or_insert(self.count);
-                }
+            let ends = ends.filter(|ends| self.faults.paths.contains_key(ends));
+            let Some(mut delay) = self.faults.pass(sender, receiver) else { continue };
+            if let Some((origin, target)) = ends {
+                let Some(routed_delay) = self.faults.pass(origin, target) else { continue };
+                delay += routed_delay;
+            }
+            if self.faults.is_cut(origin, receiver) {
+                continue;
+            }
+            port.outbox.send(frame.clone(), Flow { sender, ends }, delay);
+            if let Some(packet) = packet
+                && target.is_none_or(|target| target == receiver)
+            {
+                self.delivery_count += 1;
+                self.delivered.entry((origin, receiver, packet)).or_insert(self.delivery_count);
             }
         }
     }
 }
 
-/// For `tests/fuzz/`: sends what a port might carry through a switch. Says whether it held a frame.
+/// The fuzz target for the switch. It forwards `bytes` as if a port had received them, and returns
+/// whether they held a frame.
 #[cfg(feature = "fuzzing")]
 pub fn fuzz_frames(mut bytes: &[u8]) -> bool {
-    let mut fabric = Fabric::default();
-    let [first, ..] = [(0, 1), (1, 1), (2, 2)].map(|(station, vlan)| {
-        fabric.add(Port { station, card: 0, vlan, outbox: Arc::default(), tap: None })
+    let mut state = SwitchState::default();
+    let [first, ..] = [(0, 1), (1, 1), (2, 2)].map(|(machine_id, vlan)| {
+        state.add(Port { machine_id, interface: 0, vlan, outbox: Arc::default(), reader: None })
     });
-    fabric.secluded.insert(0);
-    let frames = std::iter::from_fn(|| Frame::read(&mut bytes).ok());
-    let count = frames.map(|frame| fabric.forward(first, &frame)).count();
-    assert!(fabric.delivered.keys().all(|(_, to, _)| *to == 1), "a frame has left its VLAN");
-    count > 0
+    state.isolated.insert(0);
+    let mut has_frames = false;
+    while let Ok(frame) = Frame::read(&mut bytes) {
+        state.forward(first, &frame);
+        has_frames = true;
+    }
+    assert!(state.delivered.keys().all(|(_, to, _)| *to == 1), "a frame has left its VLAN");
+    has_frames
 }

@@ -1,4 +1,6 @@
-//! What this host lets containers have: users, and a control group.
+//! Finds out what this host can give to containers: a range of user IDs, and a control group.
+//! Without further IDs a container has only the root user, and without a control group it cannot
+//! run systemd.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -7,31 +9,40 @@ use std::process::Command;
 
 use rustix::fs::Access;
 use rustix::process::{getegid, geteuid};
-use store_agent::container::{IDS, Ids};
+use store_agent::container::{ID_COUNT, IdMapping};
 use store_core::{Context, Error, Result};
 use store_sandbox::has_ids;
 use store_vmimage::Manifest;
 
-/// The first of the host's IDs that root's containers get. Neither shadow nor systemd hands it out.
-const SHIFT: u32 = 0x7000_0000;
-pub(super) const AS_GUEST: &str = "set `virtualisation.backend = \"qemu\"`";
-const GET_IDS: &str = "install `uidmap`, and have root run \
+/// The first of the host's IDs that containers get when root runs `store`. Neither the shadow tools
+/// nor systemd allocate IDs in this range.
+const SHIFTED_FIRST_ID: u32 = 0x7000_0000;
+/// The hint for anything that a container cannot do.
+pub(super) const USE_GUEST_HINT: &str = "set `virtualisation.backend = \"qemu\"`";
+const SUBORDINATE_IDS_HINT: &str = "install `uidmap`, and have root run \
     `usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`";
-const GET_CGROUP: &str = "start the command with `systemd-run --user --scope -p Delegate=yes`";
+const CGROUP_HINT: &str = "start the command with `systemd-run --user --scope -p Delegate=yes`";
 
-pub(super) enum Users {
-    /// The caller's own ID alone, for this reason.
-    One(&'static str),
-    /// The first further user and group, which `newuidmap` maps unless we are root.
-    Further(u32, u32),
-    /// The kernel lets the host's root restart the host, from within any namespace.
+/// Which of the host's user and group IDs a container gets.
+pub(super) enum UserMapping {
+    /// Only the current user's ID, which becomes the container's root. The text says why there are
+    /// no others.
+    OnlyRoot(&'static str),
+    /// The current user's ID, and subordinate ranges that start at this user ID and this group ID.
+    /// `newuidmap` maps them, unless the current user is root.
+    Subordinate(u32, u32),
+    /// A range that starts at [`SHIFTED_FIRST_ID`], used when the current user is the host's root.
+    /// The container's root must be another user, because the kernel lets the host's root reboot
+    /// the host from any namespace.
     Shifted,
 }
 
-/// For `store doctor`.
+/// Describes this host's support for containers, for `store doctor`. Fails if they cannot have
+/// several users and systemd.
 pub fn describe_containers() -> Result<String> {
-    if let Users::One(why) = Users::find()? {
-        return Err(Error::host(format!("containers have no user but root: {why}")).hint(GET_IDS));
+    if let UserMapping::OnlyRoot(reason) = UserMapping::find()? {
+        return Err(Error::host(format!("containers have no user but root: {reason}"))
+            .hint(SUBORDINATE_IDS_HINT));
     }
     cgroup().map_err(|error| error.during("containers have no systemd"))?;
     Ok("containers can have several users, and systemd".into())
@@ -41,149 +52,198 @@ pub fn describe_containers() -> Result<String> {
 /// can pass on one host and fail on another for either reason, so this is part of its cache key.
 pub fn container_host() -> String {
     let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
-    let users = match Users::find() {
-        Ok(Users::One(_)) => "only root",
-        Ok(Users::Further(..)) => "subordinate IDs",
-        Ok(Users::Shifted) => "IDs shifted by root",
+    let users = match UserMapping::find() {
+        Ok(UserMapping::OnlyRoot(_)) => "only root",
+        Ok(UserMapping::Subordinate(..)) => "subordinate IDs",
+        Ok(UserMapping::Shifted) => "IDs shifted by root",
         Err(_) => "no containers",
     };
     format!("Linux {} {}; {users}", read("osrelease").trim(), read("version").trim())
 }
 
-/// Fails if a machine needs what it cannot have here.
-pub(super) fn check(manifest: &Manifest, users: &Users) -> Result<()> {
+/// Fails if the machine needs something that a container cannot have on this host.
+pub(super) fn check(manifest: &Manifest, users: &UserMapping) -> Result<()> {
     let Manifest { name, setup, systemd, .. } = manifest;
-    let refuse = |option: &str, why: &str, fix: &str, otherwise: &str| {
-        Error::host(format!("{name}: as a container, {option} needs {why}"))
-            .hint(format!("{fix}; or {otherwise}; or {AS_GUEST}"))
+    let unsupported = |option: &str, reason: &str, fix: &str, alternative: &str| {
+        Error::host(format!("{name}: as a container, {option} needs {reason}"))
+            .hint(format!("{fix}; or {alternative}; or {USE_GUEST_HINT}"))
     };
-    let without = "set `systemd.enable = false`";
-    if let Users::One(why) = users {
-        let why = format!("several users, and {why}");
-        let user = setup.users.iter().find(|it| it.name != "root");
-        let job = setup.jobs.iter().find(|it| it.user != "root");
-        let file = setup.files.iter().find(|it| it.owner.is_some());
+    let disable_systemd = "set `systemd.enable = false`";
+    if let UserMapping::OnlyRoot(reason) = users {
+        let reason = format!("several users, and {reason}");
+        let user = setup.users.iter().find(|user| user.name != "root");
+        let job = setup.jobs.iter().find(|job| job.user != "root");
+        let file = setup.files.iter().find(|file| file.owner.is_some());
         let options = [
-            user.map(|it| format!("users.users.{}", it.name)),
-            job.map(|it| format!("jobs.{}.user", it.name)),
-            file.map(|it| {
-                format!("environment.etc.\"{}\".user", it.path.trim_start_matches("/etc/"))
+            user.map(|user| format!("users.users.{}", user.name)),
+            job.map(|job| format!("jobs.{}.user", job.name)),
+            file.map(|file| {
+                format!("environment.etc.\"{}\".user", file.path.trim_start_matches("/etc/"))
             }),
         ];
         if *systemd {
-            return Err(refuse("systemd.enable", &why, GET_IDS, without));
+            return Err(unsupported(
+                "systemd.enable",
+                &reason,
+                SUBORDINATE_IDS_HINT,
+                disable_systemd,
+            ));
         } else if let Some(option) = options.into_iter().flatten().next() {
-            return Err(refuse(&option, &why, GET_IDS, "leave it out"));
+            return Err(unsupported(&option, &reason, SUBORDINATE_IDS_HINT, "leave it out"));
         }
     }
-    match systemd.then(cgroup) {
-        Some(Err(error)) => {
-            let why = format!("a control group, and {}", error.message);
-            Err(refuse("systemd.enable", &why, GET_CGROUP, without))
-        }
-        _ => Ok(()),
+    if *systemd && let Err(error) = cgroup() {
+        let reason = format!("a control group, and {}", error.message);
+        return Err(unsupported("systemd.enable", &reason, CGROUP_HINT, disable_systemd));
     }
+    Ok(())
 }
 
-/// The folder of our own group, if we may make groups in it.
+/// Returns the directory of this process's control group. Fails unless the process may create
+/// groups in it.
 pub(super) fn cgroup() -> Result<PathBuf> {
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = groups.lines().find_map(|line| line.strip_prefix("0::/"));
-    let tops = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new);
-    let top = tops.into_iter().find(|top| top.join("cgroup.controllers").exists());
-    let folder = top.zip(own).map(|(top, own)| top.join(own));
-    let folder = folder.ok_or_else(|| Error::host("this host has no cgroup2"))?;
+    let mount_points = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new);
+    let mount_point = mount_points
+        .into_iter()
+        .find(|mount_point| mount_point.join("cgroup.controllers").exists());
+    let directory = mount_point.zip(own).map(|(mount_point, own)| mount_point.join(own));
+    let directory = directory.ok_or_else(|| Error::host("this host has no cgroup2"))?;
     let may_write = |path: &Path| rustix::fs::access(path, Access::WRITE_OK).is_ok();
-    match may_write(&folder) && may_write(&folder.join("cgroup.procs")) {
-        true => Ok(folder),
-        false => Err(Error::host("you may make none in your own").hint(GET_CGROUP)),
+    if !may_write(&directory) || !may_write(&directory.join("cgroup.procs")) {
+        return Err(
+            Error::host("you may not create one inside your own control group").hint(CGROUP_HINT)
+        );
     }
+    Ok(directory)
 }
 
-impl Users {
+impl UserMapping {
+    /// Chooses the best mapping that this host allows. Fails if it cannot run containers at all.
     pub(super) fn find() -> Result<Self> {
-        // Before that, an overlay on tmpfs cannot mark a folder as replaced.
+        // Before Linux 6.6, tmpfs has no `user.*` attributes, with which an overlay marks a
+        // directory as replaced.
         if !store_sandbox::kernel_is((6, 6)) {
-            return Err(Error::host("containers need Linux 6.6 or later").hint(AS_GUEST));
+            return Err(Error::host("containers need Linux 6.6 or later").hint(USE_GUEST_HINT));
         }
         let uid = geteuid();
-        if uid.is_root() && has_ids(SHIFT, IDS) {
+        if uid.is_root() && has_ids(SHIFTED_FIRST_ID, ID_COUNT) {
             return Ok(Self::Shifted);
         }
-        if Path::new("/proc/sys").metadata().is_ok_and(|it| it.uid() == uid.as_raw()) {
-            let why =
+        // `/proc/sys` belongs to the host's root, under whichever ID that user has in this
+        // namespace.
+        if Path::new("/proc/sys").metadata().is_ok_and(|metadata| metadata.uid() == uid.as_raw()) {
+            let reason =
                 "a container would be the host's root here, since there are no other IDs for it";
-            return Err(Error::host(why).hint(format!("run this as another user, or {AS_GUEST}")));
+            return Err(
+                Error::host(reason).hint(format!("run this as another user, or {USE_GUEST_HINT}"))
+            );
         }
         if uid.is_root() {
-            let few = Self::One("the namespace that this runs in has too few IDs");
-            return Ok(if has_ids(1, IDS - 1) { Self::Further(1, 1) } else { few });
+            let too_few = Self::OnlyRoot("the namespace that this runs in has too few IDs");
+            return Ok(if has_ids(1, ID_COUNT - 1) { Self::Subordinate(1, 1) } else { too_few });
         }
         let path = std::env::var_os("PATH").unwrap_or_default();
-        let has_helper = std::env::split_paths(&path).any(|it| it.join("newuidmap").exists());
-        Ok(match subordinate("/etc/subuid").zip(subordinate("/etc/subgid")) {
-            None => Self::One("you have no 65,536 subordinate IDs"),
-            Some(_) if !has_helper => Self::One("`newuidmap` is not installed"),
-            Some((user, group)) => Self::Further(user, group),
+        let has_helper =
+            std::env::split_paths(&path).any(|directory| directory.join("newuidmap").exists());
+        Ok(match first_subordinate_id("/etc/subuid").zip(first_subordinate_id("/etc/subgid")) {
+            None => Self::OnlyRoot("you have no 65,536 subordinate IDs"),
+            Some(_) if !has_helper => Self::OnlyRoot("`newuidmap` is not installed"),
+            Some((user, group)) => Self::Subordinate(user, group),
         })
     }
 
-    pub(super) fn ids(&self) -> Ids {
+    /// Returns how the container's IDs relate to those of its supervisor.
+    pub(super) fn ids(&self) -> IdMapping {
         match self {
-            Self::One(_) => Ids::One,
-            Self::Further(..) => Ids::Same,
-            Self::Shifted => Ids::Shifted,
+            Self::OnlyRoot(_) => IdMapping::One,
+            Self::Subordinate(..) => IdMapping::Same,
+            Self::Shifted => IdMapping::Shifted,
         }
     }
 
-    /// Who a container's root is on the host, if not the caller.
+    /// Returns the host's ID for a container's root user, or `None` if that is the current user.
     pub(super) fn owner(&self) -> Option<u32> {
-        matches!(self, Self::Shifted).then_some(SHIFT)
+        matches!(self, Self::Shifted).then_some(SHIFTED_FIRST_ID)
     }
 
-    /// Gives a keeper's namespace the caller as its 0, and the further IDs after that.
-    pub(super) fn map(&self, keeper: u32) -> Result<()> {
-        let folder = PathBuf::from(format!("/proc/{keeper}"));
+    /// Writes the ID maps of a supervisor's user namespace. The current user becomes ID 0, and any
+    /// further IDs follow from 1.
+    pub(super) fn map(&self, supervisor_pid: u32) -> Result<()> {
+        let directory = PathBuf::from(format!("/proc/{supervisor_pid}"));
+        // As in user_namespaces(7), a range is the first ID inside, the first ID outside, and the
+        // count.
         let (users, groups) = match *self {
-            Self::One(_) => (None, None),
-            Self::Further(user, group) => (Some([1, user, IDS - 1]), Some([1, group, IDS - 1])),
-            Self::Shifted => (Some([1, SHIFT, IDS]), Some([1, SHIFT, IDS])),
+            Self::OnlyRoot(_) => (None, None),
+            Self::Subordinate(user, group) => {
+                (Some([1, user, ID_COUNT - 1]), Some([1, group, ID_COUNT - 1]))
+            }
+            Self::Shifted => {
+                (Some([1, SHIFTED_FIRST_ID, ID_COUNT]), Some([1, SHIFTED_FIRST_ID, ID_COUNT]))
+            }
         };
         if users.is_none() {
-            fs::write(folder.join("setgroups"), "deny").context("map a container's groups")?;
+            // The kernel lets an unprivileged process write a group map only after `setgroups` has
+            // been denied.
+            fs::write(directory.join("setgroups"), "deny").context("map a container's groups")?;
         }
-        for (kind, own, further) in
+        for (kind, own, extra_range) in
             [("uid", geteuid().as_raw(), users), ("gid", getegid().as_raw(), groups)]
         {
-            let lines = [[0, own, 1]].into_iter().chain(further);
+            let lines = [[0, own, 1]].into_iter().chain(extra_range);
             let lines = lines.map(|line| line.map(|number| number.to_string()));
-            if further.is_none() || geteuid().is_root() {
+            if extra_range.is_none() || geteuid().is_root() {
                 let map: String = lines.map(|line| line.join(" ") + "\n").collect();
-                fs::write(folder.join(format!("{kind}_map")), map)
+                fs::write(directory.join(format!("{kind}_map")), map)
                     .context("map a container's users")?;
                 continue;
             }
-            let (program, what) = (format!("new{kind}map"), format!("run new{kind}map"));
+            let program = format!("new{kind}map");
+            let operation = format!("run {program}");
             let mut helper = Command::new(program);
-            let output =
-                helper.arg(keeper.to_string()).args(lines.flatten()).output().context(&what)?;
-            let said = String::from_utf8_lossy(&output.stderr);
-            output.status.success().then_some(()).ok_or(said.trim()).context(&what)?;
+            let output = helper
+                .arg(supervisor_pid.to_string())
+                .args(lines.flatten())
+                .output()
+                .context(&operation)?;
+            if !output.status.success() {
+                return Err(String::from_utf8_lossy(&output.stderr).trim()).context(&operation);
+            }
         }
         Ok(())
     }
 }
 
-/// The start of the caller's first range in subuid(5) or subgid(5) that is large enough.
-fn subordinate(file: &str) -> Option<u32> {
+/// Returns the start of the current user's first range in subuid(5) or subgid(5) that is large
+/// enough for a container.
+fn first_subordinate_id(file: &str) -> Option<u32> {
     let uid = geteuid().as_raw().to_string();
     let users = fs::read_to_string("/etc/passwd").unwrap_or_default();
     let user = users.lines().find(|line| line.split(':').nth(2) == Some(&uid));
     let name = user.and_then(|line| line.split(':').next()).map(str::to_owned);
     let name = name.or_else(|| std::env::var("USER").ok());
-    fs::read_to_string(file).ok()?.lines().find_map(|line| {
+    find_range(&fs::read_to_string(file).ok()?, &uid, name.as_deref())
+}
+
+fn find_range(ranges: &str, uid: &str, name: Option<&str>) -> Option<u32> {
+    ranges.lines().find_map(|line| {
         let [owner, start, count] = Vec::from_iter(line.trim().split(':'))[..] else { return None };
-        let is_ours = owner == uid || Some(owner) == name.as_deref();
-        start.parse().ok().filter(|_| is_ours && count.parse().is_ok_and(|it: u32| it >= IDS - 1))
+        let is_ours = owner == uid || Some(owner) == name;
+        let is_large_enough = count.parse::<u32>().ok()? >= ID_COUNT - 1;
+        if is_ours && is_large_enough { start.parse().ok() } else { None }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_large_enough_range_of_the_user_is_chosen() {
+        let ranges = "bob:1:65536\nann:100000:10\n1000:200000:65536\nann:300000:65536\n";
+        assert_eq!(find_range(ranges, "1000", Some("ann")), Some(200_000));
+        assert_eq!(find_range(ranges, "1001", Some("ann")), Some(300_000));
+        assert_eq!(find_range(ranges, "1001", None), None);
+    }
 }

@@ -1,4 +1,4 @@
-//! One boot of a container.
+//! Implements [`Machine`] for one boot of a container.
 
 use std::fs::File;
 use std::io::Write;
@@ -10,52 +10,76 @@ use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
-use store_agent::container::Order;
+use store_agent::container::SupervisorRequest;
 use store_core::{Context, Error, Result};
 
-use super::host::AS_GUEST;
-use super::keeper::{Keeper, Lines};
-use super::wire::Wire;
-use crate::agent::Line;
+use super::bridge::FrameBridge;
+use super::host::USE_GUEST_HINT;
+use super::supervisor::{ContainerHandles, Supervisor};
+use crate::agent::ConnectionState;
 use crate::console::Console;
 use crate::{Agent, End, Machine, Observer};
 
+/// A container that has been booted. Dropping it kills the container.
 pub(super) struct Container {
-    keeper: Keeper,
+    supervisor: Supervisor,
+    /// Becomes readable when the container's init process has ended.
     pidfd: OwnedFd,
     agent: Agent,
-    keyboard: File,
+    console_input: File,
     console: Console,
-    /// When its agent was found to be gone.
-    hung_up: OnceLock<Instant>,
+    /// When the connection to the agent was first found closed.
+    agent_lost_at: OnceLock<Instant>,
+    /// The exit status of the init process, once the container has been stopped.
     status: OnceLock<ExitStatus>,
-    pub wires: Vec<Wire>,
+    /// The connection of each network interface to the switch.
+    pub bridges: Vec<FrameBridge>,
 }
 
 impl Container {
-    pub(super) fn start(keeper: Keeper, lines: Lines, observer: Arc<dyn Observer>) -> Result<Self> {
-        let Lines { pidfd, agent, console } = lines;
+    pub(super) fn start(
+        supervisor: Supervisor,
+        handles: ContainerHandles,
+        observer: Arc<dyn Observer>,
+    ) -> Result<Self> {
+        let ContainerHandles { pidfd, agent, console } = handles;
+        // The console is non-blocking, so that typing fails instead of hanging if nothing reads it.
         rustix::io::ioctl_fionbio(&console, true).context("open a console")?;
-        let keyboard = console.try_clone().context("open a console")?.into();
-        let agent = Agent::connect(agent.into(), Line::default(), observer.clone())?;
+        let console_input = console.try_clone().context("open a console")?.into();
+        let agent = Agent::connect(agent.into(), ConnectionState::default(), observer.clone())?;
         let console = Console::listen(console, observer);
-        let (hung_up, status, wires) = Default::default();
-        Ok(Self { keeper, pidfd, agent, keyboard, console, hung_up, status, wires })
+        Ok(Self {
+            supervisor,
+            pidfd,
+            agent,
+            console_input,
+            console,
+            agent_lost_at: OnceLock::new(),
+            status: OnceLock::new(),
+            bridges: Vec::new(),
+        })
     }
 
-    fn end(&self) -> ExitStatus {
+    /// Kills the container unless it has already been stopped, and returns the exit status of its
+    /// init process.
+    fn stop(&self) -> ExitStatus {
         *self.status.get_or_init(|| {
-            let status = self.keeper.ask(&Order::End).unwrap_or(libc::SIGKILL);
+            let status = self.supervisor.request(&SupervisorRequest::Kill).unwrap_or(libc::SIGKILL);
             self.console.finish();
-            self.wires.iter().for_each(Wire::cut);
+            for bridge in &self.bridges {
+                bridge.disconnect();
+            }
             ExitStatus::from_raw(status)
         })
     }
 
-    fn order(&self, order: &Order) -> Result<()> {
-        // The keeper may have started the next boot.
-        self.status.get().is_none().then_some(()).ok_or_else(|| Error::failure("it is off"))?;
-        self.keeper.ask(order).map(drop)
+    /// Sends a request to the supervisor, provided that this boot is still the current one.
+    fn request(&self, request: &SupervisorRequest) -> Result<()> {
+        // After this boot has been stopped, the supervisor may have started the next one.
+        if self.status.get().is_some() {
+            return Err(Error::failure("it is off"));
+        }
+        self.supervisor.request(request).map(drop)
     }
 }
 
@@ -68,35 +92,38 @@ impl Machine for Container {
         if let Some(fault) = self.agent.fault() {
             return Some(End::Fault(fault.to_owned()));
         }
-        if poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default())) != Ok(1)
-        {
-            let since = self.agent.has_hung_up().then(|| self.hung_up.get_or_init(Instant::now))?;
-            return End::without_agent(*since);
+        let mut pidfd = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        let has_exited = poll(&mut pidfd, Some(&Timespec::default())) == Ok(1);
+        if !has_exited {
+            if !self.agent.has_hung_up() {
+                return None;
+            }
+            return End::without_agent(*self.agent_lost_at.get_or_init(Instant::now));
         }
-        // reboot(2) in a PID namespace ends its first process with one of these signals.
-        let status = self.end();
+        // reboot(2) in a PID namespace kills init with SIGHUP for a restart, and SIGINT otherwise.
+        let status = self.stop();
         Some(match status.signal() {
             Some(libc::SIGHUP) => End::Reset,
             Some(libc::SIGINT) => End::PoweredOff,
             _ if status.success() => End::PoweredOff,
-            _ => End::Fault(format!("its first process ended with {status}")),
+            _ => End::Fault(format!("its init process ended with {status}")),
         })
     }
 
     fn kill(&self) {
-        self.end();
+        self.stop();
     }
 
     fn set_paused(&self, paused: bool) -> Result<()> {
-        self.order(&Order::Pause(paused))
+        self.request(&SupervisorRequest::SetPaused(paused))
     }
 
     fn set_frozen(&self, _frozen: bool) -> Result<()> {
-        lacks("snapshots")
+        unsupported("snapshots")
     }
 
     fn capture(&self) -> Result<Vec<u8>> {
-        lacks("snapshots")
+        unsupported("snapshots")
     }
 
     fn ram(&self) -> Option<&File> {
@@ -104,26 +131,28 @@ impl Machine for Container {
     }
 
     fn set_link(&self, up: bool) -> Result<()> {
-        if self.wires.is_empty() {
-            return Err(Error::failure("it has no network card"));
+        if self.bridges.is_empty() {
+            return Err(Error::failure("it has no network interface"));
         }
-        self.order(&Order::Link(up))
+        self.request(&SupervisorRequest::SetLink(up))
     }
 
     fn type_on_console(&self, bytes: &[u8]) -> Result<()> {
-        (&self.keyboard).write_all(bytes).map_err(|_| Error::failure("its console takes no input"))
+        (&self.console_input)
+            .write_all(bytes)
+            .map_err(|_| Error::failure("its console takes no input"))
     }
 
     fn press(&self, _keys: &str) -> Result<()> {
-        lacks("keyboard")
+        unsupported("keyboard")
     }
 
     fn screenshot(&self) -> Result<Vec<u8>> {
-        lacks("screen")
+        unsupported("screen")
     }
 
     fn monitor(&self, _command: &str) -> Result<String> {
-        lacks("monitor")
+        unsupported("monitor")
     }
 
     fn next_event(&self) -> Option<Value> {
@@ -137,6 +166,7 @@ impl Drop for Container {
     }
 }
 
-fn lacks<T>(what: &str) -> Result<T> {
-    Err(Error::failure(format!("a container has no {what}; {AS_GUEST}")))
+/// Returns the error for a feature that only guests have.
+fn unsupported<T>(feature: &str) -> Result<T> {
+    Err(Error::failure(format!("a container has no {feature}; {USE_GUEST_HINT}")))
 }

@@ -1,90 +1,96 @@
 //! Chooses between KVM and emulation.
 //!
-//! `/dev/kvm` may open, and even create a machine, and still not run one: some nested hosts are like
-//! that. So a guest is booted on it once, and the answer is kept until the host restarts.
+//! On some nested hosts, `/dev/kvm` opens and even creates a VM, but cannot run one. So a trial
+//! guest is booted once, and the result is cached until the host reboots.
 
 use std::fs::{self, File};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
 use store_agent::Command;
 use store_core::{Error, Result, Store, StorePath, files};
 use store_vmimage::Hardware;
 
 use super::guest::Guest;
-use super::{Qemu, arguments};
-use crate::agent::Line;
+use super::{Accelerator, Qemu, arguments};
+use crate::agent::ConnectionState;
 use crate::{End, Machine, Observer};
 
 pub(super) const DEVICE: &str = "/dev/kvm";
-const VERDICT: &str = "kvm-trial";
-const WORKS: &str = "a trial guest ran on it";
+/// The name of the cache file that holds the trial's result, and of the lock that guards it.
+const TRIAL_CACHE_NAME: &str = "kvm-trial";
+const TRIAL_SUCCEEDED: &str = "a trial guest ran on it";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Accelerator {
-    Kvm,
-    /// QEMU's emulation.
-    Tcg,
-}
-
+/// The accelerator that was chosen.
 pub struct Choice {
     pub accelerator: Accelerator,
-    /// One line that says which, and why.
+    /// A line for the user that says which accelerator is used, and why.
     pub line: String,
 }
 
+/// Chooses an accelerator. `qemu` must be set to KVM, for the trial. Fails if KVM is `requested`
+/// and does not work.
 pub(super) fn choose(
     qemu: &Qemu,
     boot_image: &StorePath,
-    wanted: Option<Accelerator>,
+    requested: Option<Accelerator>,
 ) -> Result<Choice> {
-    let emulation = |why: &str| {
-        Ok(Choice { accelerator: Accelerator::Tcg, line: format!("using emulation: {why}") })
+    let emulation = |reason: &str| {
+        Ok(Choice { accelerator: Accelerator::Tcg, line: format!("using emulation: {reason}") })
     };
-    if wanted == Some(Accelerator::Tcg) {
+    if requested == Some(Accelerator::Tcg) {
         return emulation("it was asked for");
     }
-    let verdict = match open_device() {
+    let result = match open_device() {
         Ok(()) => {
-            let _lock = qemu.store.lock(VERDICT)?;
-            // To ask for KVM by name is to ask for another trial, if the last one failed.
-            match remembered(&qemu.store).filter(|verdict| verdict.is_ok() || wanted.is_none()) {
-                Some(verdict) => verdict,
-                None => remember(&qemu.store, trial(qemu, boot_image)?)?,
+            let _lock = qemu.store.lock(TRIAL_CACHE_NAME)?;
+            // An explicit request for KVM repeats a trial that has failed.
+            match cached_result(&qemu.store).filter(|result| result.is_ok() || requested.is_none())
+            {
+                Some(result) => result,
+                None => cache_result(&qemu.store, trial(qemu, boot_image)?)?,
             }
         }
-        closed => closed,
+        Err(error) => Err(error),
     };
-    match verdict {
-        Ok(()) => Ok(Choice { accelerator: Accelerator::Kvm, line: format!("using KVM: {WORKS}") }),
-        Err(problem) if wanted.is_none() => emulation(&problem.message),
-        Err(problem) => Err(problem.during("KVM was asked for")),
+    match result {
+        Ok(()) => Ok(Choice {
+            accelerator: Accelerator::Kvm,
+            line: format!("using KVM: {TRIAL_SUCCEEDED}"),
+        }),
+        Err(error) if requested.is_none() => emulation(&error.message),
+        Err(error) => Err(error.during("KVM was asked for")),
     }
 }
 
-/// What is known of KVM on this host, without a trial.
+/// Describes what is known about KVM on this host, without running a trial.
 pub fn describe_kvm(store: Option<&Store>) -> Result<String> {
     open_device()?;
-    match store.and_then(remembered) {
-        Some(verdict) => verdict.map(|()| WORKS.into()),
+    match store.and_then(cached_result) {
+        Some(result) => result.map(|()| TRIAL_SUCCEEDED.into()),
         None => Ok(format!("{DEVICE} opens; the first test will try a guest on it")),
     }
 }
 
-/// The processor that guests see, and the rate of its counter, which they measure only once.
+/// Identifies the processor that guests see, including the rate of its time-stamp counter. A guest
+/// measures that rate only at boot, so a snapshot depends on it.
 pub(super) fn processor(accelerator: Accelerator) -> String {
-    // In MHz. Real rates lie near whole and half numbers, so they are not rounded there.
+    // The rate is in MHz. Real rates lie near whole and half numbers, so the rounding boundary is
+    // placed away from both.
     let rate = (*arguments::TSC_KHZ + 290) / 1000;
     if accelerator == Accelerator::Tcg {
         return format!("tcg {rate}");
     }
     let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let (all, kernel) = (read("/proc/cpuinfo"), read("/proc/sys/kernel/osrelease"));
+    let cpuinfo = read("/proc/cpuinfo");
+    let kernel = read("/proc/sys/kernel/osrelease");
     let is_model = |line: &&str| {
-        ["vendor", "cpu family", "model", "stepping", "flags"].iter().any(|it| line.starts_with(it))
+        ["vendor", "cpu family", "model", "stepping", "flags"]
+            .iter()
+            .any(|key| line.starts_with(key))
     };
-    let model: String = all.lines().take_while(|line| !line.is_empty()).filter(is_model).collect();
+    let model: String =
+        cpuinfo.lines().take_while(|line| !line.is_empty()).filter(is_model).collect();
     format!("kvm {rate} {kernel} {model}")
 }
 
@@ -99,56 +105,63 @@ fn open_device() -> Result<()> {
     })
 }
 
-/// The outer error is one that emulation would meet too.
+/// Boots a guest with KVM, and waits for its agent to answer. The inner result says whether KVM
+/// works. The outer error is one that would also occur under emulation.
 fn trial(qemu: &Qemu, boot_image: &StorePath) -> Result<Result<()>> {
-    struct Deaf;
-    impl Observer for Deaf {}
-    // A working KVM needs a fraction of this. Where the processor claims none, hope is short.
+    struct NullObserver;
+    impl Observer for NullObserver {}
+    // A working KVM needs a fraction of the longer timeout. If the processor has no virtualisation
+    // extensions, KVM is unlikely to work, so the wait is short.
     let flags = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let claimed = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
-    let patience = Duration::from_secs(if claimed { 30 } else { 2 });
+    let has_virtualisation = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
+    let timeout = Duration::from_secs(if has_virtualisation { 30 } else { 2 });
 
     let hardware = Hardware { memory_size: 256, cores: 1, ..Hardware::default() };
-    let (mut sandbox, lines) = qemu.sandbox(&hardware, boot_image)?;
-    sandbox.args(arguments::small_machine(&hardware));
+    let (mut sandbox, handles) = qemu.sandbox(&hardware, boot_image)?;
+    sandbox.args(arguments::microvm(&hardware));
     sandbox.args(arguments::kernel(&hardware, Accelerator::Kvm));
-    let guest = Guest::start(sandbox, lines, Line::default(), None, Arc::new(Deaf))?;
-    let (ping, start) = (guest.agent().call(Command::Ping), Instant::now());
+    let guest =
+        Guest::start(sandbox, handles, ConnectionState::default(), None, Arc::new(NullObserver))?;
+    let ping = guest.agent().call(Command::Ping);
+    let start = Instant::now();
+    // QEMU's exit has no event that can be awaited together with the reply, so it is polled.
     while ping.next(Duration::from_millis(20)).is_none() {
         match guest.ended() {
             Some(End::Fault(fault) | End::HostFault(fault)) => {
-                return Ok(Err(failed(&format!("stopped ({fault})"))));
+                return Ok(Err(trial_failed(&format!("stopped ({fault})"))));
             }
-            Some(_) => return Ok(Err(failed("stopped"))),
+            Some(_) => return Ok(Err(trial_failed("stopped"))),
             None => {}
         }
-        if start.elapsed() > patience {
-            return Ok(Err(failed(&format!("did not answer in {patience:?}"))));
+        if start.elapsed() > timeout {
+            return Ok(Err(trial_failed(&format!("did not answer in {timeout:?}"))));
         }
     }
     Ok(Ok(()))
 }
 
-fn failed(how: &str) -> Error {
-    broken(format!("{DEVICE} opens, but a trial guest on it {how}"))
+fn trial_failed(outcome: &str) -> Error {
+    kvm_unusable(format!("{DEVICE} opens, but a trial guest on it {outcome}"))
 }
 
-fn broken(message: String) -> Error {
+fn kvm_unusable(message: String) -> Error {
     Error::host(message)
         .hint("enable nested virtualisation for this host; `--accel kvm` tries again")
 }
 
-/// The file holds the ID of the host's boot, then what went wrong, if anything did.
-fn remembered(store: &Store) -> Option<Result<()>> {
-    let text = fs::read_to_string(store.cache_path(VERDICT)).ok()?;
-    let problem = text.strip_prefix(&boot_id())?;
-    Some(if problem.is_empty() { Ok(()) } else { Err(broken(problem.into())) })
+/// Returns the result of a trial since the host's last boot. The cache file holds the host's boot
+/// ID, followed by the error message if the trial failed.
+fn cached_result(store: &Store) -> Option<Result<()>> {
+    let text = fs::read_to_string(store.cache_path(TRIAL_CACHE_NAME)).ok()?;
+    let error = text.strip_prefix(&boot_id())?;
+    Some(if error.is_empty() { Ok(()) } else { Err(kvm_unusable(error.into())) })
 }
 
-fn remember(store: &Store, verdict: Result<()>) -> Result<Result<()>> {
-    let problem = verdict.as_ref().err().map_or("", |error| &error.message);
-    files::write_atomically(&store.cache_path(VERDICT), (boot_id() + problem).as_bytes())?;
-    Ok(verdict)
+/// Writes a trial's result to the cache, and passes it through.
+fn cache_result(store: &Store, result: Result<()>) -> Result<Result<()>> {
+    let error = result.as_ref().err().map_or("", |error| &error.message);
+    files::write_atomically(&store.cache_path(TRIAL_CACHE_NAME), (boot_id() + error).as_bytes())?;
+    Ok(result)
 }
 
 fn boot_id() -> String {

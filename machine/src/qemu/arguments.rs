@@ -1,23 +1,27 @@
-//! QEMU's command line.
+//! Builds QEMU's command line, and defines the paths and descriptors that QEMU gets in its sandbox.
 
 use std::os::fd::RawFd;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use store_agent::{BESIDE, FILE_SYSTEM_TAG, JOURNAL_SOCKET};
+use store_agent::{BESIDE_SYSTEMD_MODE, FILE_SYSTEM_TAG, JOURNAL_SOCKET};
 use store_core::StorePath;
 use store_vmimage::{BootImage, Hardware};
 
 use super::Accelerator;
 
-/// Folders in QEMU's sandbox: the boot image, and the one that holds the disks and [`SOCKET`].
-pub(super) const BOOT: &str = "/image";
-pub(super) const MACHINE: &str = "/machine";
-pub(super) const SOCKET: &str = "virtiofs";
+/// The directory in QEMU's sandbox that holds the kernel and the initramfs.
+pub(super) const BOOT_DIR: &str = "/image";
+/// The writable directory in QEMU's sandbox that holds the disks and [`VIRTIOFS_SOCKET`].
+pub(super) const MACHINE_DIR: &str = "/machine";
+/// The name of the socket through which QEMU reaches the virtio-fs server.
+pub(super) const VIRTIOFS_SOCKET: &str = "virtiofs";
 
 pub(super) const RAM_FD: RawFd = 3;
 pub(super) const AGENT_FD: RawFd = 4;
 pub(super) const MONITOR_FD: RawFd = 5;
+/// The descriptor of the first network interface's socket to the switch. Those of the other
+/// interfaces follow.
 pub(super) const FIRST_PORT_FD: RawFd = 6;
 
 const KERNEL_PARAMS: &[&str] = &[
@@ -26,18 +30,19 @@ const KERNEL_PARAMS: &[&str] = &[
     // With `-no-reboot`, a panic ends QEMU at once.
     "panic=-1",
     "reboot=t",
-    // A guest that the host holds up must not take its clock for broken.
+    // A guest that a busy host delays must not conclude that its clock is broken.
     "no_timer_check",
     "tsc=reliable",
-    // The agent names the network cards, and udev is to leave them so.
+    // The agent names the network interfaces, and udev must not rename them.
     "net.ifnames=0",
-    // Work at boot that a test does not need.
+    // These skip work at boot that a test does not need.
     "cryptomgr.notests",
     "mitigations=off",
     "audit=0",
 ];
 
-/// The processor, the memory, the console, the monitor and the agent's port.
+/// Returns the arguments for the processor, the memory, the console, the QMP monitor and the
+/// agent's port.
 pub(super) fn core(hardware: &Hardware, accelerator: Accelerator) -> Vec<String> {
     let Hardware { memory_size, cores, .. } = hardware;
     let (accel, cpu) = match accelerator {
@@ -55,10 +60,10 @@ pub(super) fn core(hardware: &Hardware, accelerator: Accelerator) -> Vec<String>
     ))
 }
 
-/// The smallest machine.
+/// The arguments for `microvm`, QEMU's smallest machine type, which a normal boot uses.
 ///
-/// The firmware is qboot because with SeaBIOS and an initramfs, `microvm` loses its ACPI tables.
-pub(super) fn small_machine(hardware: &Hardware) -> Vec<String> {
+/// The firmware is qboot, because with SeaBIOS and an initramfs, `microvm` loses its ACPI tables.
+pub(super) fn microvm(hardware: &Hardware) -> Vec<String> {
     let graphics = "-device bochs-display,xres=1024,yres=768,romfile=
                     -device virtio-keyboard-pci -device virtio-tablet-pci";
     split(&format!(
@@ -67,25 +72,29 @@ pub(super) fn small_machine(hardware: &Hardware) -> Vec<String> {
     ))
 }
 
-/// Starts that machine straight in the boot image's kernel.
+/// The arguments that boot the kernel and initramfs in [`BOOT_DIR`] directly.
 pub(super) fn kernel(hardware: &Hardware, accelerator: Accelerator) -> Vec<String> {
-    let own = match accelerator {
+    let accelerator_params = match accelerator {
         Accelerator::Kvm => "init_on_alloc=0".into(),
-        // An emulated guest reads the host's counter, and cannot measure its rate reliably.
+        // An emulated guest reads the host's time-stamp counter, and cannot measure its rate
+        // reliably.
         //
-        // The exporter writes to RAM behind QEMU's back, so QEMU would go on running what it has
-        // translated of a page's earlier contents. It drops that when the guest clears the page.
+        // The file system server writes to the guest's RAM without QEMU's knowledge, so QEMU could
+        // keep running code that it translated from a page's earlier contents. With
+        // `init_on_alloc`, the guest clears each page first, which makes QEMU discard that code.
         Accelerator::Tcg => format!("tsc_early_khz={} init_on_alloc=1", *TSC_KHZ),
     };
-    let fixed = KERNEL_PARAMS.iter().map(|param| param.to_string()).chain([own]);
+    let fixed = KERNEL_PARAMS.iter().map(|param| param.to_string()).chain([accelerator_params]);
     let params: Vec<_> = fixed.chain(hardware.kernel_params.iter().cloned()).collect();
-    let (kernel, initramfs) = (BootImage::KERNEL, BootImage::INITRAMFS);
-    let mut words = split(&format!("-kernel {BOOT}/{kernel} -initrd {BOOT}/{initramfs} -append"));
-    words.push(params.join(" "));
-    words
+    let kernel = BootImage::KERNEL;
+    let initramfs = BootImage::INITRAMFS;
+    let mut arguments =
+        split(&format!("-kernel {BOOT_DIR}/{kernel} -initrd {BOOT_DIR}/{initramfs} -append"));
+    arguments.push(params.join(" "));
+    arguments
 }
 
-/// A PC whose BIOS starts what is on a disk. Boot loaders need its screen and its keyboard.
+/// The arguments for a PC whose BIOS boots from a disk. Boot loaders need its screen and keyboard.
 pub(super) fn firmware_boot(hardware: &Hardware) -> Vec<String> {
     let pointer = if hardware.graphics { "-device virtio-tablet-pci" } else { "" };
     split(&format!(
@@ -94,16 +103,18 @@ pub(super) fn firmware_boot(hardware: &Hardware) -> Vec<String> {
     ))
 }
 
-/// Files that make systemd 256 or later, on any system, mount the store and start the agent. See
+/// Returns the names and contents of the credential files that make an installed system mount the
+/// store and start the agent. They work with systemd 256 or later. See
 /// systemd.system-credentials(7).
 pub(super) fn credentials(boot_image: &StorePath) -> [(&'static str, String); 3] {
-    let (export, agent) = ("/run/store/export", BootImage::AGENT);
+    let export = "/run/store/export";
+    let agent = BootImage::AGENT;
     let unit = format!(
         "[Unit]\nDescription=The agent of store's tests\nIgnoreOnIsolate=yes\n[Service]\n\
          ExecStartPre=mkdir -p {export} /nix/store\n\
          ExecStartPre=mount -t virtiofs -o ro {FILE_SYSTEM_TAG} {export}\n\
          ExecStartPre=mount --bind {export}/store /nix/store\n\
-         ExecStart={boot_image}/{agent} {BESIDE}\nStandardError=journal+console\n"
+         ExecStart={boot_image}/{agent} {BESIDE_SYSTEMD_MODE}\nStandardError=journal+console\n"
     );
     [
         ("systemd.extra-unit.store-agent.service", unit),
@@ -113,39 +124,46 @@ pub(super) fn credentials(boot_image: &StorePath) -> [(&'static str, String); 3]
     .map(|(name, text)| (name, format!("io.systemd.credential:{name}={text}")))
 }
 
+/// The arguments that pass one of the [`credentials`] files to the guest, as an SMBIOS string.
 pub(super) fn credential(file: &str) -> Vec<String> {
-    split(&format!("-smbios type=11,path={MACHINE}/{file}"))
+    split(&format!("-smbios type=11,path={MACHINE_DIR}/{file}"))
 }
 
-/// The file of a disk. The first is the one under the root's overlay.
+/// Returns the file name of a disk. Disk 0 holds the writable layer of the root file system.
 pub(super) fn disk(number: usize) -> String {
     format!("disk{number}")
 }
 
-/// The exporter and the disks. What the guest has flushed is in the host's cache, which is as
-/// durable as a test's disk has to be. An I/O error of the host pauses the guest, which ends the
-/// test, so that the guest never takes it for an error of its own disk.
+/// The arguments for virtio-fs and the disks. `boot_from` is the index of an additional disk to
+/// boot from.
+///
+/// A guest's flush only reaches the host's page cache, which is durable enough for a test. An I/O
+/// error on the host pauses the guest and so ends the test. The guest thus never mistakes it for an
+/// error of its own disk.
 pub(super) fn storage(hardware: &Hardware, boot_from: Option<usize>) -> Vec<String> {
     let disks = (0..=hardware.empty_disks.len()).map(|number| {
-        let (name, is_first) = (disk(number), boot_from.is_some_and(|it| it + 1 == number));
+let name = disk(number);
+let is_boot_disk = boot_from.is_some_and(|index| index + 1 == number);
         format!(
-            " -drive if=none,id={name},format=raw,cache=unsafe,discard=unmap,werror=stop,rerror=stop,file={MACHINE}/{name}
+            " -drive if=none,id={name},format=raw,cache=unsafe,discard=unmap,werror=stop,rerror=stop,file={MACHINE_DIR}/{name}
               -device virtio-blk-pci,drive={name},serial={name}{}",
-            if is_first { ",bootindex=0" } else { "" }
+            if is_boot_disk { ",bootindex=0" } else { "" }
         )
     });
     split(&format!(
-        "-chardev socket,id=files,path={MACHINE}/{SOCKET}
+        "-chardev socket,id=files,path={MACHINE_DIR}/{VIRTIOFS_SOCKET}
          -device vhost-user-fs-pci,chardev=files,tag={FILE_SYSTEM_TAG},queue-size=1024 {}",
         disks.collect::<String>()
     ))
 }
 
-/// A card that is plugged into the socket at this descriptor. Without a `mac`, the agent gives it one.
+/// The arguments for a network interface that is connected to the socket at `descriptor`. Without a
+/// `mac`, the agent assigns the address.
 ///
-/// After a restore with no announcements, QEMU 10.0 has freed the timer for the guest's own, and
-/// crashes on it when the guest resets the card.
-pub(super) fn network_card(descriptor: RawFd, mac: Option<[u8; 6]>) -> Vec<String> {
+/// `guest_announce=off` avoids a crash in QEMU 10.0. After a restore without announcements, it has
+/// freed the timer for the guest's announcements, and uses that timer when the guest resets the
+/// device.
+pub(super) fn network_interface(descriptor: RawFd, mac: Option<[u8; 6]>) -> Vec<String> {
     let mac = mac.map(|mac| format!(",mac={}", mac.map(|byte| format!("{byte:02x}")).join(":")));
     split(&format!(
         "-netdev stream,id=net{descriptor},server=off,addr.type=fd,addr.str={descriptor}
@@ -158,14 +176,16 @@ fn split(text: &str) -> Vec<String> {
     text.split_whitespace().map(str::to_owned).collect()
 }
 
-/// The rate of the host's time-stamp counter.
+/// The rate of the host's time-stamp counter in kHz, measured over 10 ms on first use.
 pub(super) static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
-    // Of several readings of both clocks, the one that was interrupted least.
+    // Reads both clocks several times, and picks the pair of readings that lie closest together.
     let sample = || {
         let readings = (0..16).map(|_| {
             // SAFETY: every x86-64 processor has the instruction.
             let read = || unsafe { std::arch::x86_64::_rdtsc() };
-            let (before, time, after) = (read(), Instant::now(), read());
+            let before = read();
+            let time = Instant::now();
+            let after = read();
             (after.wrapping_sub(before), before, time)
         });
         readings.min().expect("there are readings")

@@ -1,36 +1,35 @@
-//! One QEMU that was started.
+//! Implements [`Machine`] for one running QEMU process.
 
 use std::fs::File;
-use std::io::{PipeReader, Read, Write};
+use std::io::{PipeReader, Write};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::fs::{Mode, OFlags};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use store_core::{Context, Error, Result, Scratch};
 use store_fuse::VirtioFs;
 use store_sandbox::{Process, Sandbox};
 
-use super::arguments::{FIRST_PORT_FD, MACHINE};
-use super::keys;
-use super::migration::{self, Devices, Saved};
-use super::monitor::Monitor;
-use crate::agent::Line;
+use super::arguments::{FIRST_PORT_FD, MACHINE_DIR};
+use super::migration::{self, DeviceState, SavedMachine};
+use super::qmp::QmpClient;
+use super::{keys, output_file};
+use crate::agent::ConnectionState;
 use crate::console::Console;
-use crate::{Agent, Disks, End, Machine, Observer, held, sandbox_error};
+use crate::{Agent, Disks, End, Machine, Observer, sandbox_error};
 
 const SCREENSHOT: &str = "screen.png";
-/// For a file that QEMU has written.
-const FILE_LIMIT: u64 = 256 << 20;
 
-/// Our ends of what QEMU is handed.
-pub(super) struct Lines {
+/// The host's ends of the sockets, the pipe and the file that QEMU is given.
+pub(super) struct QemuHandles {
     pub agent: UnixStream,
-    /// A copy of QEMU's end of that socket, in which a snapshot finds what QEMU has not read.
+    /// A duplicate of QEMU's end of the agent's socket. A snapshot uses it to find the bytes that
+    /// QEMU has not read.
     pub agent_peer: UnixStream,
+    /// The QMP socket.
     pub monitor: UnixStream,
     /// The serial console's input.
     pub keyboard: UnixStream,
@@ -38,36 +37,43 @@ pub(super) struct Lines {
     pub ram: File,
 }
 
-/// The root and the disks, which a trial does without.
-type Storage = Option<(VirtioFs, Arc<Disks>)>;
+/// What gives a guest its files. Both parts must outlive the QEMU process.
+pub(super) struct GuestStorage {
+    pub file_server: VirtioFs,
+    pub disks: Arc<Disks>,
+}
 
+/// A QEMU process that has been started. Dropping it kills the process.
 pub(super) struct Guest {
     process: Process,
     agent: Agent,
     agent_peer: UnixStream,
-    monitor: Monitor,
+    monitor: QmpClient,
     keyboard: UnixStream,
     console: Console,
     ram: File,
-    camera: Mutex<()>,
-    storage: Storage,
-    /// A system on a disk stops its agent like any service.
+    /// Serialises screenshots, which all use the same file.
+    screenshot_lock: Mutex<()>,
+    /// `None` for the guest of a KVM trial, which never leaves its initramfs.
+    storage: Option<GuestStorage>,
+    /// Whether losing the agent is a fault. It is not for a system that was booted from a disk,
+    /// which stops its agent like any other service.
     pub needs_agent: bool,
 }
 
 impl Guest {
     pub(super) fn start(
         sandbox: Sandbox,
-        lines: Lines,
-        line: Line,
-        storage: Storage,
+        handles: QemuHandles,
+        connection: ConnectionState,
+        storage: Option<GuestStorage>,
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
-        let Lines { agent, agent_peer, monitor, keyboard, console, ram } = lines;
+        let QemuHandles { agent, agent_peer, monitor, keyboard, console, ram } = handles;
         keyboard.set_write_timeout(Some(Duration::from_secs(10))).context("create a socket")?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
-        let (agent, monitor) =
-            (Agent::connect(agent, line, observer.clone())?, Monitor::connect(monitor)?);
+        let agent = Agent::connect(agent, connection, observer.clone())?;
+        let monitor = QmpClient::connect(monitor)?;
         let console = Console::listen(console, observer);
         Ok(Self {
             process,
@@ -77,28 +83,31 @@ impl Guest {
             keyboard,
             console,
             ram,
-            camera: Mutex::default(),
+            screenshot_lock: Mutex::default(),
             storage,
             needs_agent: true,
         })
     }
 
-    /// For a QEMU that waits for a migration, once its RAM is filled.
-    pub(super) fn load(&self, devices: Devices) -> Result<()> {
-        migration::load(&self.monitor, self.folder()?, devices).map_err(|error| {
-            // It ends if the state does not fit.
+    /// Loads the saved state of the devices into a QEMU that waits for it. The RAM must already be
+    /// filled.
+    pub(super) fn load(&self, devices: DeviceState) -> Result<()> {
+        migration::load(&self.monitor, self.directory()?, devices).map_err(|error| {
+            // QEMU exits if the state does not fit its devices.
             match self.process.wait_timeout(Duration::from_millis(100)) {
-                Some(status) => Error::failure(format!("QEMU refuses it, and ends with {status}")),
+                Some(status) => Error::failure(format!(
+                    "QEMU rejects the saved device state, and exits with {status}"
+                )),
                 None => error,
             }
         })
     }
 
-    fn folder(&self) -> Result<&Scratch> {
+    fn directory(&self) -> Result<&Scratch> {
         self.storage
             .as_ref()
-            .map(|it| &it.1.folder)
-            .ok_or_else(|| Error::failure("it has no disks"))
+            .map(|storage| &storage.disks.directory)
+            .ok_or_else(|| Error::failure("the guest has no disks"))
     }
 }
 
@@ -111,18 +120,20 @@ impl Machine for Guest {
         if let Some(fault) = self.agent.fault() {
             return Some(End::Fault(fault.to_owned()));
         }
-        if let Some(fault) = self.storage.as_ref().and_then(|(files, _)| files.fault()) {
+        if let Some(fault) = self.storage.as_ref().and_then(|storage| storage.file_server.fault()) {
             return Some(End::HostFault(format!("the host cannot serve its files: {fault}")));
         }
         let Some(status) = self.process.wait_timeout(Duration::ZERO) else {
             if let Some(cause) = self.monitor.unrequested_pause() {
                 return Some(End::HostFault(cause));
             }
-            let since = self.needs_agent.then(|| self.monitor.port_closed())??;
-            return End::without_agent(since);
+            if !self.needs_agent {
+                return None;
+            }
+            return End::without_agent(self.monitor.port_closed()?);
         };
         self.console.finish();
-        Some(match self.monitor.last_words().as_deref() {
+        Some(match self.monitor.wait_for_shutdown_reason().as_deref() {
             Some("guest-reset") => End::Reset,
             Some("guest-shutdown" | "host-qmp-quit") => End::PoweredOff,
             Some("host-signal") => End::HostFault("QEMU was ended by a signal".into()),
@@ -148,18 +159,20 @@ impl Machine for Guest {
     }
 
     fn capture(&self) -> Result<Vec<u8>> {
-        // What QEMU still holds for the agent's socket, it writes as soon as there is room.
-        let undelivered = self.agent.line(&self.agent_peer)?.undelivered;
-        let devices = migration::save(&self.monitor, self.folder()?)?;
+        // QEMU may still hold output for the agent's socket, and writes it as soon as there is
+        // room. So the connection is drained both before and after the devices are saved.
+        let undelivered = self.agent.save_state(&self.agent_peer)?.undelivered;
+        let devices = migration::save(&self.monitor, self.directory()?)?;
         self.console.drain()?;
-        let line = self.agent.line(&self.agent_peer)?;
-        // Bytes that QEMU has taken meanwhile may or may not be in the state of its devices.
-        if !line.undelivered.starts_with(&undelivered) {
+        let connection = self.agent.save_state(&self.agent_peer)?;
+        // If QEMU has read request bytes meanwhile, it is unknown whether the saved devices contain
+        // them.
+        if !connection.undelivered.starts_with(&undelivered) {
             return Err(Error::failure(
                 "QEMU has read requests to an agent while it was being saved",
             ));
         }
-        Ok(Saved { line, devices }.encode())
+        Ok(SavedMachine { connection, devices }.encode())
     }
 
     fn ram(&self) -> Option<&File> {
@@ -167,8 +180,8 @@ impl Machine for Guest {
     }
 
     fn set_link(&self, up: bool) -> Result<()> {
-        let card = format!("card{FIRST_PORT_FD}");
-        self.monitor.execute("set_link", json!({ "name": card, "up": up })).map(drop)
+        let interface = format!("card{FIRST_PORT_FD}");
+        self.monitor.execute("set_link", json!({ "name": interface, "up": up })).map(drop)
     }
 
     fn type_on_console(&self, bytes: &[u8]) -> Result<()> {
@@ -180,16 +193,16 @@ impl Machine for Guest {
     }
 
     fn screenshot(&self) -> Result<Vec<u8>> {
-        let _alone = held(&self.camera);
-        let filename = format!("{MACHINE}/{SCREENSHOT}");
+        let _guard = self.screenshot_lock.lock();
+        let filename = format!("{MACHINE_DIR}/{SCREENSHOT}");
         self.monitor.execute("screendump", json!({ "filename": filename, "format": "png" }))?;
-        read_left_file(&self.folder()?.join(SCREENSHOT))
+        output_file::read(&self.directory()?.join(SCREENSHOT))
     }
 
     fn monitor(&self, command: &str) -> Result<String> {
-        let answer =
+        let output =
             self.monitor.execute("human-monitor-command", json!({ "command-line": command }));
-        Ok(answer?.as_str().unwrap_or_default().to_owned())
+        Ok(output?.as_str().unwrap_or_default().to_owned())
     }
 
     fn next_event(&self) -> Option<Value> {
@@ -200,15 +213,7 @@ impl Machine for Guest {
 impl Drop for Guest {
     fn drop(&mut self) {
         self.kill();
-        // Only now may the exporter and the disks go.
+        // The file system server and the disks may be dropped only after QEMU has ended.
         self.storage.take();
     }
-}
-
-/// Reads a file that QEMU has written. A link would lead to the host's files.
-pub(super) fn read_left_file(path: &Path) -> Result<Vec<u8>> {
-    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).path_context("read", path)?);
-    let mut bytes = Vec::new();
-    file.take(FILE_LIMIT).read_to_end(&mut bytes).path_context("read", path).map(|_| bytes)
 }

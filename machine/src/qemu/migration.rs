@@ -1,4 +1,5 @@
-//! Saves and loads the state of QEMU's devices, by a migration through a file that leaves RAM out.
+//! Saves and loads the state of QEMU's devices, by migrating to or from a file. The migration
+//! leaves the RAM out, because the snapshot reads that directly from its memory file.
 
 use std::fs;
 use std::thread;
@@ -8,32 +9,34 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use store_core::{Context, Error, Result, Scratch, files};
 
-use super::arguments::MACHINE;
-use super::guest::read_left_file;
-use super::monitor::Monitor;
-use crate::agent::Line;
+use super::arguments::MACHINE_DIR;
+use super::output_file;
+use super::qmp::QmpClient;
+use crate::agent::ConnectionState;
 
-const FILE: &str = "devices";
-const PATIENCE: Duration = Duration::from_secs(60);
+const STATE_FILE: &str = "devices";
+const MIGRATION_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What [`crate::Machine::capture`] gives.
+/// The state of a guest apart from its RAM and disks, as [`crate::Machine::capture`] encodes it.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Saved {
-    pub line: Line,
-    pub devices: Devices,
+pub(super) struct SavedMachine {
+    pub connection: ConnectionState,
+    pub devices: DeviceState,
 }
 
+/// QEMU's part of a snapshot.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Devices {
+pub(super) struct DeviceState {
+    /// QEMU's migration stream.
     #[serde(with = "serde_bytes")]
     stream: Vec<u8>,
-    /// Those of QEMU's that the script has not taken, as JSON.
+    /// The QMP events that the test script has not taken yet, as JSON.
     events: Vec<String>,
 }
 
-impl Saved {
+impl SavedMachine {
     pub(super) fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("it is plain data")
+        postcard::to_stdvec(self).expect("plain data always encodes")
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
@@ -41,46 +44,55 @@ impl Saved {
     }
 }
 
-pub(super) fn save(monitor: &Monitor, folder: &Scratch) -> Result<Devices> {
+/// Saves the devices of a paused guest. `directory` is the host's path of QEMU's writable
+/// directory.
+pub(super) fn save(monitor: &QmpClient, directory: &Scratch) -> Result<DeviceState> {
     let events = monitor.events().iter().map(Value::to_string).collect();
     migrate(monitor, "migrate")?;
-    let stream = read_left_file(&folder.join(FILE))?;
-    files::remove(&folder.join(FILE)).map(|()| Devices { stream, events })
+    let stream = output_file::read(&directory.join(STATE_FILE))?;
+    files::remove(&directory.join(STATE_FILE))?;
+    Ok(DeviceState { stream, events })
 }
 
-pub(super) fn load(monitor: &Monitor, folder: &Scratch, devices: Devices) -> Result<()> {
-    let file = folder.join(FILE);
-    // QEMU can write here, so what it has left is not followed.
+/// Loads the devices into a QEMU that was started with `-incoming defer`.
+pub(super) fn load(monitor: &QmpClient, directory: &Scratch, devices: DeviceState) -> Result<()> {
+    let file = directory.join(STATE_FILE);
+    // QEMU could have left a link here, which the write would follow.
     files::remove(&file)?;
     fs::write(&file, devices.stream).path_context("write", &file)?;
     migrate(monitor, "migrate-incoming")?;
-    monitor.set_events(devices.events.iter().flat_map(|it| serde_json::from_str(it)).collect());
+    monitor
+        .set_events(devices.events.iter().flat_map(|event| serde_json::from_str(event)).collect());
     files::remove(&file)
 }
 
-fn migrate(monitor: &Monitor, command: &str) -> Result<()> {
+/// Runs the QMP command `migrate` or `migrate-incoming` on [`STATE_FILE`], and waits for it to
+/// finish.
+fn migrate(monitor: &QmpClient, command: &str) -> Result<()> {
     let without_ram = json!([{ "capability": "x-ignore-shared", "state": true }]);
     monitor.execute("migrate-set-capabilities", json!({ "capabilities": without_ram }))?;
-    // A copy is on a switch of its own, which need not be told where it has moved.
+    // A restored guest is on a new switch, so it need not announce its addresses.
     let settings = json!({ "announce-rounds": 0, "max-bandwidth": 1_u64 << 40 });
     monitor.execute("migrate-set-parameters", settings)?;
-    monitor.execute(command, json!({ "uri": format!("file:{MACHINE}/{FILE}") }))?;
-    let began = Instant::now();
-    while began.elapsed() < PATIENCE {
-        let answer = monitor.execute("query-migrate", json!({}))?;
-        match answer["status"].as_str() {
+    monitor.execute(command, json!({ "uri": format!("file:{MACHINE_DIR}/{STATE_FILE}") }))?;
+    let start_time = Instant::now();
+    // The status is polled, because migration events would end up in the queue that the test script
+    // reads.
+    while start_time.elapsed() < MIGRATION_TIMEOUT {
+        let reply = monitor.execute("query-migrate", json!({}))?;
+        match reply["status"].as_str() {
             Some("failed") => {
-                return Err(Error::failure(answer["error-desc"].as_str().unwrap_or("")));
+                return Err(Error::failure(reply["error-desc"].as_str().unwrap_or("")));
             }
-            // QEMU says so a moment before it takes further commands.
+            // QEMU reports completion a moment before it accepts further commands.
             Some("completed") if !is_finishing(monitor)? => return Ok(()),
             _ => thread::sleep(Duration::from_millis(1)),
         }
     }
-    Err(Error::failure("QEMU does not finish"))
+    Err(Error::failure("QEMU does not finish the migration"))
 }
 
-fn is_finishing(monitor: &Monitor) -> Result<bool> {
-    let answer = monitor.execute("query-status", json!({}))?;
-    Ok(matches!(answer["status"].as_str(), Some("finish-migrate" | "inmigrate")))
+fn is_finishing(monitor: &QmpClient) -> Result<bool> {
+    let reply = monitor.execute("query-status", json!({}))?;
+    Ok(matches!(reply["status"].as_str(), Some("finish-migrate" | "inmigrate")))
 }

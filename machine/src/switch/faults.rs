@@ -1,4 +1,4 @@
-//! What is wrong on the way from one station to another.
+//! The network faults that a test injects between machines, and their effect on each frame.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -7,52 +7,61 @@ use serde::{Deserialize, Serialize};
 
 use super::Station;
 
+/// A fault on the path from one machine to another.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Fault {
+    /// All frames are lost.
     Cut,
-    /// Each frame takes this long, give or take up to the jitter.
-    Delay {
-        time: Duration,
-        jitter: Duration,
-    },
-    /// This share of the frames is lost.
+    /// Each frame is delayed by `time`, plus or minus a random amount of up to `jitter`.
+    Delay { time: Duration, jitter: Duration },
+    /// Each frame is lost with this probability, from 0 to 1.
     Loss(f64),
 }
 
+/// All current faults of a switch.
 pub(super) struct Faults {
-    pub ways: HashMap<(Station, Station), Vec<Fault>>,
-    /// Seeded, so that a run owes its luck to nothing but the order of its frames.
-    pub dice: fastrand::Rng,
+    /// The faults of each path, by its sender and its receiver. Several faults on one path add up.
+    pub paths: HashMap<(Station, Station), Vec<Fault>>,
+    /// Has a fixed seed, so that the random effects depend only on the order of the frames.
+    pub rng: fastrand::Rng,
 }
 
 impl Default for Faults {
     fn default() -> Self {
-        Self { ways: HashMap::new(), dice: fastrand::Rng::with_seed(1) }
+        Self { paths: HashMap::new(), rng: fastrand::Rng::with_seed(1) }
     }
 }
 
 impl Faults {
     pub(super) fn add(&mut self, from: Station, to: Station, fault: Fault) {
-        self.ways.entry((from, to)).or_default().push(fault);
+        self.paths.entry((from, to)).or_default().push(fault);
     }
 
     pub(super) fn clear(&mut self) {
-        self.ways.clear();
+        self.paths.clear();
     }
 
     pub(super) fn is_cut(&self, from: Station, to: Station) -> bool {
-        self.ways.get(&(from, to)).into_iter().flatten().any(|fault| matches!(fault, Fault::Cut))
+        self.paths.get(&(from, to)).into_iter().flatten().any(|fault| matches!(fault, Fault::Cut))
     }
 
-    /// How long one frame takes, or `None` if it is lost.
+    /// Applies the faults of a path to one frame. Returns the frame's delay, or `None` if the frame
+    /// is lost.
     pub(super) fn pass(&mut self, from: Station, to: Station) -> Option<Duration> {
-        let mut faults = self.ways.get(&(from, to)).into_iter().flatten();
-        faults.try_fold(Duration::ZERO, |sum, fault| match *fault {
-            Fault::Cut => None,
-            Fault::Loss(share) => (self.dice.f64() >= share).then_some(sum),
-            Fault::Delay { time, jitter } => {
-                Some(sum + (time + jitter.mul_f64(2.0 * self.dice.f64())).saturating_sub(jitter))
+        let mut delay = Duration::ZERO;
+        for fault in self.paths.get(&(from, to)).into_iter().flatten() {
+            match *fault {
+                Fault::Cut => return None,
+                Fault::Loss(probability) => {
+                    if self.rng.f64() < probability {
+                        return None;
+                    }
+                }
+                Fault::Delay { time, jitter } => {
+                    delay += (time + jitter.mul_f64(2.0 * self.rng.f64())).saturating_sub(jitter);
+                }
             }
-        })
+        }
+        Some(delay)
     }
 }

@@ -1,4 +1,5 @@
-//! As much of a frame as the switch looks at. It comes from a guest, and may be anything.
+//! Parses the few Ethernet and IP header fields that the switch needs. Frames come from machines,
+//! so any of them may be malformed.
 
 use std::net::IpAddr;
 
@@ -6,45 +7,51 @@ use serde::{Deserialize, Serialize};
 
 use super::Station;
 
-const TAGS: [u16; 2] = [0x8100, 0x88a8];
+/// The EtherTypes of 802.1Q and 802.1ad tags.
+const VLAN_ETHER_TYPES: [u16; 2] = [0x8100, 0x88a8];
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
+/// The IPv6 extension header that multicast listener reports start with.
 const HOP_BY_HOP: u8 = 0;
 const IGMP: u8 = 2;
 const ICMPV6: u8 = 58;
+/// The ICMPv6 types above this one are for discovering neighbours, routers and multicast groups.
 const ECHO_REPLY: u8 = 129;
 const ROUTER_SOLICITATION: u8 = 133;
 /// TCP, UDP and SCTP.
-const WITH_PORTS: [u8; 3] = [6, 17, 132];
+const PROTOCOLS_WITH_PORTS: [u8; 3] = [6, 17, 132];
 
+/// The header fields of an IP packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Packet {
     pub source: IpAddr,
     pub destination: IpAddr,
+    /// The IP protocol number, such as 6 for TCP.
     pub protocol: u8,
-    /// The source's and the destination's.
+    /// The source port and the destination port, if the packet has them.
     pub ports: Option<(u16, u16)>,
 }
 
-/// What is left open matches anything.
+/// Selects packets. A field that is `None` matches every packet.
 #[derive(Default)]
 pub struct Filter {
     pub from: Option<Station>,
     pub to: Option<Station>,
-    /// At either end.
+    /// Matches either the source port or the destination port.
     pub port: Option<u16>,
     pub protocols: Option<&'static [u8]>,
 }
 
-/// The MAC addresses of the destination and the source.
+/// Returns a frame's destination and source MAC addresses.
 pub(super) fn addresses(frame: &[u8]) -> Option<([u8; 6], [u8; 6])> {
-    Some((array(frame, 0)?, array(frame, 6)?))
+    Some((bytes_at(frame, 0)?, bytes_at(frame, 6)?))
 }
 
-/// Whether a kernel sends this when a card comes up, and needs no answer: it names its multicast
-/// groups, and asks whether there is a router. It asks again if none answers.
-pub(super) fn is_routine(frame: &[u8]) -> bool {
-    match contents(frame) {
+/// Returns whether this is a frame that a kernel sends unprompted when an interface comes up, and
+/// that can be dropped without harm. Such a frame announces multicast groups or solicits a router,
+/// and the kernel repeats an unanswered solicitation.
+pub(super) fn is_unsolicited(frame: &[u8]) -> bool {
+    match ether_type_and_payload(frame) {
         Some((IPV4, ip)) => ip.get(9) == Some(&IGMP),
         Some((IPV6, ip)) => matches!(
             (ip.get(6), ip.get(40)),
@@ -54,27 +61,30 @@ pub(super) fn is_routine(frame: &[u8]) -> bool {
     }
 }
 
-/// The EtherType after any tags, and what follows it.
-fn contents(frame: &[u8]) -> Option<(u16, &[u8])> {
-    let mut at = 12;
-    while TAGS.contains(&number(frame, at)?) {
-        at += 4;
+/// Skips any VLAN tags, and returns the EtherType and the bytes that follow it.
+fn ether_type_and_payload(frame: &[u8]) -> Option<(u16, &[u8])> {
+    let mut offset = 12;
+    while VLAN_ETHER_TYPES.contains(&u16_at(frame, offset)?) {
+        offset += 4;
     }
-    Some((number(frame, at)?, frame.get(at + 2..)?))
+    Some((u16_at(frame, offset)?, frame.get(offset + 2..)?))
 }
 
 impl Packet {
-    /// `None` too for what kernels send by themselves, to find neighbours, routers and groups.
+    /// Parses a frame's IP header. Returns `None` for other protocols, and for the packets with
+    /// which kernels discover neighbours, routers and multicast groups.
     pub(super) fn parse(frame: &[u8]) -> Option<Self> {
-        let (kind, ip) = contents(frame)?;
+        let (kind, ip) = ether_type_and_payload(frame)?;
         let (source, destination, protocol, payload) = match kind {
             IPV4 => {
                 // Only the first fragment has the ports.
-                let is_first = number(ip, 6)? & 0x1fff == 0;
-                let payload = ip.get(usize::from(ip[0] & 15) * 4..).filter(|_| is_first);
-                (array::<4>(ip, 12)?.into(), array::<4>(ip, 16)?.into(), ip[9], payload)
+                let is_first_fragment = u16_at(ip, 6)? & 0x1fff == 0;
+                let payload = ip.get(usize::from(ip[0] & 15) * 4..).filter(|_| is_first_fragment);
+                (bytes_at::<4>(ip, 12)?.into(), bytes_at::<4>(ip, 16)?.into(), ip[9], payload)
             }
-            IPV6 => (array::<16>(ip, 8)?.into(), array::<16>(ip, 24)?.into(), ip[6], ip.get(40..)),
+            IPV6 => {
+                (bytes_at::<16>(ip, 8)?.into(), bytes_at::<16>(ip, 24)?.into(), ip[6], ip.get(40..))
+            }
             _ => return None,
         };
         if protocol == IGMP
@@ -83,8 +93,8 @@ impl Packet {
         {
             return None;
         }
-        let payload = payload.filter(|_| WITH_PORTS.contains(&protocol));
-        let ports = payload.and_then(|payload| number(payload, 0).zip(number(payload, 2)));
+        let payload = payload.filter(|_| PROTOCOLS_WITH_PORTS.contains(&protocol));
+        let ports = payload.and_then(|payload| u16_at(payload, 0).zip(u16_at(payload, 2)));
         Some(Self { source, destination, protocol, ports })
     }
 }
@@ -93,15 +103,19 @@ impl Filter {
     pub(super) fn matches(&self, from: Station, to: Station, packet: &Packet) -> bool {
         self.from.is_none_or(|wanted| wanted == from)
             && self.to.is_none_or(|wanted| wanted == to)
-            && self.port.is_none_or(|it| packet.ports.is_some_and(|(a, b)| it == a || it == b))
+            && self.port.is_none_or(|port| {
+                packet
+                    .ports
+                    .is_some_and(|(source, destination)| port == source || port == destination)
+            })
             && self.protocols.is_none_or(|wanted| wanted.contains(&packet.protocol))
     }
 }
 
-fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
+fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
 }
 
-fn number(bytes: &[u8], at: usize) -> Option<u16> {
-    array(bytes, at).map(u16::from_be_bytes)
+fn u16_at(bytes: &[u8], offset: usize) -> Option<u16> {
+    bytes_at(bytes, offset).map(u16::from_be_bytes)
 }

@@ -1,37 +1,41 @@
-//! The frames on a port's socket: each after its length, in four big-endian bytes.
+//! The output side of a switch port: a queue that holds each frame until its delay has passed, and
+//! a thread that then writes it to the machine's socket.
+//!
+//! On the socket, each frame follows its length in four big-endian bytes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::Station;
-use crate::held;
 
-const PREFIX: usize = 4;
-/// QEMU's own limit.
-const FRAME_LIMIT: usize = 68 << 10;
-/// How many bytes wait for a slow machine, or for their delay, before further frames are dropped.
-const QUEUE_LIMIT: usize = 8 << 20;
+const PREFIX_SIZE: usize = 4;
+/// The largest frame that QEMU handles.
+const MAX_FRAME_SIZE: usize = 68 << 10;
+/// How many bytes may wait for a slow machine or for their delay. Further frames are dropped.
+const MAX_QUEUED_BYTES: usize = 8 << 20;
 
-/// With its length before it.
+/// An Ethernet frame, including its length prefix.
 #[derive(Clone)]
 pub(super) struct Frame(Arc<[u8]>);
 
-/// Frames to one port that meet the same faults, and therefore have to keep their order.
+/// Identifies the frames to one port that are subject to the same faults. The frames of a flow keep
+/// their order.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Flow {
     pub sender: Station,
-    /// For frames that cross a router: the two ends whose faults are applied on this hop.
+    /// For a routed packet, the origin and the target whose faults are applied on this hop.
     pub ends: Option<(Station, Station)>,
 }
 
-/// What a snapshot keeps of an [`Outbox`]. Times count from the moment of the snapshot.
+/// The state of an [`Outbox`] in a snapshot. The durations count from the moment of the snapshot.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedQueue {
     frames: Vec<(Duration, Station, Vec<u8>)>,
@@ -43,173 +47,209 @@ pub(super) struct SavedQueue {
 #[derive(Default)]
 pub(super) struct Outbox {
     queue: Mutex<Queue>,
+    /// Wakes the delivering thread.
     changed: Condvar,
+    /// The machine's socket. Only the ports of the fuzz target have none.
     socket: Option<UnixStream>,
 }
 
 #[derive(Default)]
 struct Queue {
-    /// Each frame with its sender, by when it is due, then by a count.
+    /// Each frame with its sender, ordered by when it is due and then by its sequence number.
     frames: BTreeMap<(Instant, u64), (Station, Frame)>,
-    count: u64,
+    /// The sequence number of the latest frame.
+    sequence_number: u64,
+    /// The total size of `frames`.
     bytes: usize,
-    /// When each flow's last frame is due. No later frame of the flow is due earlier.
+    /// When each flow's latest frame is due. No later frame of that flow is delivered earlier.
     latest: HashMap<Flow, Instant>,
     /// The senders that have sent nothing since the faults were cleared. Their frames may still be delayed.
     healed: HashSet<Station>,
     closed: bool,
-    /// Since when nothing is delivered. No time passes for the frames meanwhile.
+    /// When delivery was suspended for a snapshot. The frames' delays do not elapse meanwhile.
     held_since: Option<Instant>,
-    /// Frames have been taken out, and are not yet all in the socket.
+    /// Whether frames have left the queue and have not all been written to the socket.
     is_writing: bool,
-    /// The machine had not read all frames when it was held, so it may have lost some since.
+    /// Whether the machine had unread frames when delivery was suspended. It may have lost some of
+    /// them since.
     is_stalled: bool,
 }
 
 impl Frame {
+    /// Reads one frame and its length prefix.
     pub(super) fn read(from: &mut impl Read) -> io::Result<Self> {
-        let mut prefix = [0; PREFIX];
+        let mut prefix = [0; PREFIX_SIZE];
         from.read_exact(&mut prefix)?;
         let length = u32::from_be_bytes(prefix) as usize;
-        if length > FRAME_LIMIT {
+        if length > MAX_FRAME_SIZE {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let mut frame = prefix.to_vec();
-        frame.resize(PREFIX + length, 0);
-        from.read_exact(&mut frame[PREFIX..]).map(|()| Self(frame.into()))
+        frame.resize(PREFIX_SIZE + length, 0);
+        from.read_exact(&mut frame[PREFIX_SIZE..]).map(|()| Self(frame.into()))
     }
 
+    /// Returns the frame without its length prefix.
     pub(super) fn bytes(&self) -> &[u8] {
-        &self.0[PREFIX..]
+        &self.0[PREFIX_SIZE..]
     }
 }
 
 impl Queue {
+    /// Returns the queue's current time, which stands still while delivery is suspended.
     fn now(&self) -> Instant {
         self.held_since.unwrap_or_else(Instant::now)
     }
 
     fn push(&mut self, due: Instant, sender: Station, frame: Frame) {
-        self.count += 1;
+        self.sequence_number += 1;
         self.bytes += frame.0.len();
-        self.frames.insert((due, self.count), (sender, frame));
+        self.frames.insert((due, self.sequence_number), (sender, frame));
     }
 
     /// Makes all the delayed frames of a sender due now.
     fn flush(&mut self, sender: Station) {
         let now = self.now();
         let delayed = self.frames.extract_if((now, 0).., |_, (from, _)| *from == sender);
-        let delayed: Vec<_> = delayed.map(|((_, count), frame)| ((now, count), frame)).collect();
+        let delayed: Vec<_> =
+            delayed.map(|((_, sequence_number), frame)| ((now, sequence_number), frame)).collect();
         self.frames.extend(delayed);
     }
 }
 
 impl Outbox {
+    /// Creates the outbox for a socket, and starts its delivering thread.
     pub(super) fn start(socket: UnixStream) -> Arc<Self> {
         let outbox = Arc::new(Self { socket: Some(socket), ..Self::default() });
-        let own = outbox.clone();
+        let shared = outbox.clone();
         thread::spawn(move || {
-            own.socket.as_ref().map(|it| own.deliver(BufWriter::with_capacity(64 << 10, it)))
+            if let Some(socket) = &shared.socket {
+                // A write fails only if the machine has closed its end.
+                let _ = shared.deliver(BufWriter::with_capacity(64 << 10, socket));
+            }
         });
         outbox
     }
 
+    /// Queues a frame for delivery after `delay`, or drops it if the queue is full.
     pub(super) fn send(&self, frame: Frame, flow: Flow, delay: Duration) {
-        let queue = &mut *held(&self.queue);
-        if queue.bytes + frame.0.len() <= QUEUE_LIMIT {
+        let queue = &mut *self.queue.lock();
+        if queue.bytes + frame.0.len() <= MAX_QUEUED_BYTES {
             if queue.healed.remove(&flow.sender) {
                 queue.flush(flow.sender);
             }
             let due = queue.now() + delay;
-            let due = *queue.latest.entry(flow).and_modify(|it| *it = due.max(*it)).or_insert(due);
+            let due = *queue
+                .latest
+                .entry(flow)
+                .and_modify(|latest| *latest = due.max(*latest))
+                .or_insert(due);
             queue.push(due, flow.sender, frame);
             self.changed.notify_one();
         }
     }
 
-    /// The faults have been cleared. A sender's next frame must neither overtake its delayed frames
-    /// nor wait for them, so that frame will end their delay.
+    /// Tells the outbox that all faults were removed. A sender's next frame must neither overtake
+    /// its delayed frames nor wait for them, so that frame will end their delay.
     pub(super) fn heal(&self) {
-        let queue = &mut *held(&self.queue);
+        let queue = &mut *self.queue.lock();
         queue.healed.extend(queue.latest.drain().map(|(flow, _)| flow.sender));
     }
 
+    /// Suspends delivery, for a snapshot.
     pub(super) fn hold(&self) {
-        held(&self.queue).held_since.get_or_insert_with(Instant::now);
+        self.queue.lock().held_since.get_or_insert_with(Instant::now);
     }
 
+    /// Resumes delivery, and postpones every frame by the length of the suspension.
     pub(super) fn release(&self) {
-        let queue = &mut *held(&self.queue);
+        let queue = &mut *self.queue.lock();
         queue.is_stalled = false;
         let Some(pause) = queue.held_since.take().map(|since| since.elapsed()) else { return };
         let frames = std::mem::take(&mut queue.frames).into_iter();
-        queue.frames = frames.map(|((due, count), frame)| ((due + pause, count), frame)).collect();
-        queue.latest.values_mut().for_each(|due| *due += pause);
+        queue.frames = frames
+            .map(|((due, sequence_number), frame)| ((due + pause, sequence_number), frame))
+            .collect();
+        for due in queue.latest.values_mut() {
+            *due += pause;
+        }
         self.changed.notify_one();
     }
 
-    /// Whether the machine has read every frame that has left the queue.
-    pub(super) fn is_taken(&self) -> bool {
+    /// Returns whether the machine has read every frame that has left the queue.
+    pub(super) fn is_delivered(&self) -> bool {
         let mut unread: libc::c_int = 0;
-        let is_writing = held(&self.queue).is_writing;
+        let is_writing = self.queue.lock().is_writing;
         // SAFETY: the descriptor is open, and this writes one `int`.
-        self.socket
-            .as_ref()
-            .map(|it| unsafe { libc::ioctl(it.as_raw_fd(), libc::TIOCOUTQ, &mut unread) });
+        if let Some(socket) = &self.socket {
+            // On a Unix socket, `TIOCOUTQ` gives the amount of written data that the peer has not
+            // read.
+            //
+            // SAFETY: the descriptor is open, and the ioctl writes one `int`.
+            unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut unread) };
+        }
         !is_writing && unread == 0
     }
 
+    /// Records that the machine has not read all frames, which makes [`Self::save`] fail until
+    /// [`Self::release`].
     pub(super) fn mark_stalled(&self) {
-        held(&self.queue).is_stalled = true;
+        self.queue.lock().is_stalled = true;
     }
 
-    /// `None` if frames have left the queue that the machine may not have got.
+    /// Returns the queue's state, or `None` if the machine may have lost frames that have left the
+    /// queue.
     pub(super) fn save(&self) -> Option<SavedQueue> {
-        let queue = held(&self.queue);
+        let queue = self.queue.lock();
         if queue.is_stalled {
             return None;
         }
-        let left = |due: &Instant| due.saturating_duration_since(queue.now());
+        let remaining = |due: &Instant| due.saturating_duration_since(queue.now());
         let frames = queue.frames.iter();
         Some(SavedQueue {
             frames: frames
-                .map(|((due, _), (sender, frame))| (left(due), *sender, frame.0.to_vec()))
+                .map(|((due, _), (sender, frame))| (remaining(due), *sender, frame.0.to_vec()))
                 .collect(),
-            latest: queue.latest.iter().map(|(flow, due)| (*flow, left(due))).collect(),
+            latest: queue.latest.iter().map(|(flow, due)| (*flow, remaining(due))).collect(),
             healed: queue.healed.clone(),
         })
     }
 
     pub(super) fn restore(&self, saved: SavedQueue) {
-        let queue = &mut *held(&self.queue);
+        let queue = &mut *self.queue.lock();
         let now = queue.now();
-        for (left, sender, frame) in saved.frames {
-            queue.push(now + left, sender, Frame(frame.into()));
+        for (remaining, sender, frame) in saved.frames {
+            queue.push(now + remaining, sender, Frame(frame.into()));
         }
-        queue.latest = saved.latest.into_iter().map(|(flow, left)| (flow, now + left)).collect();
+        queue.latest =
+            saved.latest.into_iter().map(|(flow, remaining)| (flow, now + remaining)).collect();
         queue.healed = saved.healed;
     }
 
+    /// Ends the delivering thread.
     pub(super) fn close(&self) {
-        held(&self.queue).closed = true;
+        self.queue.lock().closed = true;
         self.changed.notify_one();
     }
 
     fn deliver(&self, mut socket: impl Write) -> io::Result<()> {
         while let Some(frames) = self.next_due() {
-            frames.iter().try_for_each(|frame| socket.write_all(&frame.0))?;
+            for frame in &frames {
+                socket.write_all(&frame.0)?;
+            }
             socket.flush()?;
         }
         Ok(())
     }
 
-    /// Waits for frames to be due. `None` once the port is closed.
+    /// Waits until frames are due, and takes them out of the queue. Returns `None` once the port is
+    /// closed.
     fn next_due(&self) -> Option<Vec<Frame>> {
-        let mut queue = held(&self.queue);
+        let mut queue = self.queue.lock();
         queue.is_writing = false;
         while !queue.closed {
             if queue.held_since.is_some() {
-                queue = self.changed.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                self.changed.wait(&mut queue);
                 continue;
             }
             let now = Instant::now();
@@ -220,9 +260,12 @@ impl Outbox {
                 queue.is_writing = true;
                 return Some(due);
             }
-            let rest = queue.frames.keys().next().map_or(Duration::MAX, |(due, _)| *due - now);
-            queue =
-                self.changed.wait_timeout(queue, rest).unwrap_or_else(PoisonError::into_inner).0;
+            match queue.frames.keys().next() {
+                Some(&(due, _)) => {
+                    self.changed.wait_until(&mut queue, due);
+                }
+                None => self.changed.wait(&mut queue),
+            }
         }
         None
     }
