@@ -4,8 +4,7 @@
 //! in three phases, and blocks other commands only during the second:
 //!
 //! 1. It reads all records and measures the store.
-//! 2. It locks out pinning and registration, chooses the garbage, and removes its records and
-//! blobs.
+//! 2. It blocks pinning and registration, chooses the garbage, and removes its records and blobs.
 //! 3. It deletes the files of the garbage, and old caches.
 //!
 //! The collector needs no free space on the disk.

@@ -112,7 +112,7 @@ fn descriptor() -> impl Strategy<Value = Descriptor> {
         RAM_SIZE,
         u64::MAX,
     ];
-    let address = prop_oneof![6 => select(places), 2 => 0..RAM, 1 => any::<u64>()];
+    let address = prop_oneof![6 => select(places), 2 => 0..RAM_SIZE, 1 => any::<u64>()];
     let length = prop_oneof![size(), (0..0x1_0002_u32).prop_map(|count| count * 16)];
     (address, length, 0..8_u16, 0..6_u16)
         .prop_map(|(address, length, flags, next)| Descriptor::new(address, length, flags, next))
