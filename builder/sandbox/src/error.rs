@@ -1,31 +1,30 @@
-//! Why a sandbox did not start and, where the host forbids it, how to change that.
+//! The reasons why a sandbox can fail to start, with hints for hosts that forbid user namespaces.
 
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
+/// A sandbox did not start. `step` names the operation that failed, and fits after "cannot".
 #[derive(Debug)]
 pub enum Error {
-    /// The host does not allow what a sandbox needs.
-    Forbidden {
-        step: String,
-        cause: io::Error,
-    },
-    Setup {
-        step: String,
-        cause: io::Error,
-    },
+    /// The host's configuration or kernel does not allow what a sandbox needs.
+    Forbidden { step: String, cause: io::Error },
+    /// Setting up the sandbox failed for another reason, such as a missing mount source.
+    Setup { step: String, cause: io::Error },
     /// The sandbox works, but its command could not be executed.
-    Execute {
-        program: PathBuf,
-        cause: io::Error,
-    },
+    Execute { program: PathBuf, cause: io::Error },
 }
 
-/// Kernel settings that forbid sandboxes: the name, the value that forbids, and the fix.
-const SETTINGS: [(&str, &str, &str); 3] = [
-    ("user.max_user_namespaces", "0", "16384"),
-    ("kernel.unprivileged_userns_clone", "0", "1"),
-    ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
+/// A kernel setting with which a host can forbid unprivileged user namespaces.
+struct Sysctl {
+    name: &'static str,
+    forbidding: &'static str,
+    allowing: &'static str,
+}
+
+const SYSCTLS: [Sysctl; 3] = [
+    Sysctl { name: "user.max_user_namespaces", forbidding: "0", allowing: "16384" },
+    Sysctl { name: "kernel.unprivileged_userns_clone", forbidding: "0", allowing: "1" },
+    Sysctl { name: "kernel.apparmor_restrict_unprivileged_userns", forbidding: "1", allowing: "0" },
 ];
 
 impl Error {
@@ -33,27 +32,24 @@ impl Error {
         Self::Setup { step: step.into(), cause: cause.into() }
     }
 
-    /// What would mend the host.
+    /// Returns how to make the host allow sandboxes, if the error is [`Error::Forbidden`].
     pub fn hint(&self) -> Option<String> {
         let Self::Forbidden { cause, .. } = self else { return None };
         if cause.raw_os_error() == Some(libc::ENOSYS) {
             return Some("sandboxes need Linux 5.12 or later".into());
         }
-        let forbidding = SETTINGS.iter().find(|(name, forbids, _)| {
+        for Sysctl { name, forbidding, allowing } in SYSCTLS {
             let file = Path::new("/proc/sys").join(name.replace('.', "/"));
-            fs::read_to_string(file).is_ok_and(|value| value.trim() == *forbids)
-        });
-        Some(match forbidding {
-            Some((name, forbids, allows)) => {
-                format!(
-                    "{name} is {forbids} on this host; as root, run `sysctl -w {name}={allows}`"
-                )
+            if fs::read_to_string(file).is_ok_and(|value| value.trim() == forbidding) {
+                return Some(format!(
+                    "{name} is {forbidding} on this host; as root, run `sysctl -w {name}={allowing}`"
+                ));
             }
-            None => "allow user namespaces on this host; a Docker container needs `--security-opt \
-                     seccomp=unconfined --security-opt apparmor=unconfined --security-opt \
-                     systempaths=unconfined`, and a chroot cannot have them"
-                .into(),
-        })
+        }
+        let hint = "allow user namespaces on this host; a Docker container needs `--security-opt \
+                    seccomp=unconfined --security-opt apparmor=unconfined --security-opt \
+                    systempaths=unconfined`, and a chroot cannot have them";
+        Some(hint.into())
     }
 }
 
@@ -73,4 +69,11 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        let (Self::Forbidden { cause, .. }
+        | Self::Setup { cause, .. }
+        | Self::Execute { cause, .. }) = self;
+        Some(cause)
+    }
+}

@@ -1,51 +1,74 @@
-//! What the host offers: whether it allows sandboxes, which IDs it has, and its kernel's version.
+//! Finds out what the host offers: whether it allows sandboxes, which user and group IDs exist, and
+//! the version of its kernel.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::{Error, Root, Sandbox};
 
-static BORROWS_PROC: AtomicBool = AtomicBool::new(false);
+/// Set once [`check_in_container`] has found that sandboxes cannot mount their own `/proc`.
+static USES_HOST_PROC: AtomicBool = AtomicBool::new(false);
 
-/// Tries whether this host lets the caller make a sandbox.
+/// Starts an empty sandbox, to test whether this host allows the caller to create sandboxes.
 pub fn check() -> Result<(), Error> {
-    // An empty sandbox has nothing to execute, but that is found only after all else has worked.
+    // The program does not exist, but executing it is the last step, so all other steps get tested.
     match Sandbox::new(Root::Empty, "/nothing").spawn() {
         Ok(_) | Err(Error::Execute { .. }) => Ok(()),
         Err(error) => Err(error),
     }
 }
 
-/// Like [`check`], for a caller that has a container to itself.
+/// Like [`check`], for a caller that runs alone in a container.
 ///
-/// A container that hides parts of its `/proc` forbids mounting another. From then on, sandboxes get
-/// the caller's, read-only. They see its processes there, and their own by other numbers.
+/// If a container masks parts of its `/proc`, the kernel forbids mounting a new one. So if the check
+/// fails, it is repeated with the caller's `/proc` mounted read-only, and all later sandboxes get that
+/// too. They then see the caller's processes there, and their own processes under the caller's PIDs.
 pub fn check_in_container() -> Result<(), Error> {
-    check().or_else(|_| {
-        BORROWS_PROC.store(true, Ordering::Relaxed);
-        check()
-    })
+    if check().is_ok() {
+        return Ok(());
+    }
+    USES_HOST_PROC.store(true, Ordering::Relaxed);
+    check()
 }
 
-/// Whether [`check_in_container`] has found that sandboxes cannot mount a `/proc`.
-pub(crate) fn borrows_proc() -> bool {
-    BORROWS_PROC.load(Ordering::Relaxed)
+/// Whether sandboxes get the caller's `/proc` instead of their own. See [`check_in_container`].
+pub(crate) fn uses_host_proc() -> bool {
+    USES_HOST_PROC.load(Ordering::Relaxed)
 }
 
-/// Whether the caller's own namespace has these users and groups.
+/// Whether the caller's user namespace maps `count` user IDs and group IDs, starting at `first`.
 pub fn has_ids(first: u32, count: u32) -> bool {
-    ["/proc/self/uid_map", "/proc/self/gid_map"].iter().all(|file| {
-        std::fs::read_to_string(file).unwrap_or_default().lines().any(|line| {
-            let numbers = Vec::from_iter(line.split_whitespace().flat_map(str::parse::<u64>));
-            matches!(numbers[..], [start, _, length]
-                if start <= first.into() && u64::from(first + count) <= start + length)
-        })
+    ["/proc/self/uid_map", "/proc/self/gid_map"]
+        .iter()
+        .all(|file| map_covers(&std::fs::read_to_string(file).unwrap_or_default(), first, count))
+}
+
+/// Whether one line of `id_map`, which has the format of `/proc/PID/uid_map`, covers the whole range.
+fn map_covers(id_map: &str, first: u32, count: u32) -> bool {
+    id_map.lines().any(|line| {
+        let numbers: Vec<u64> = line.split_whitespace().flat_map(str::parse).collect();
+        let [start, _outside_start, length] = numbers[..] else { return false };
+        start <= first.into() && u64::from(first + count) <= start + length
     })
 }
 
-/// Whether the running kernel has at least this version.
-pub fn kernel_is(least: (u32, u32)) -> bool {
-    let name = rustix::system::uname();
-    let release = name.release().to_string_lossy();
+/// Whether the running kernel's major and minor version are at least `minimum`.
+pub fn kernel_is(minimum: (u32, u32)) -> bool {
+    let uname = rustix::system::uname();
+    let release = uname.release().to_string_lossy();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-    matches!((numbers.next(), numbers.next()), (Some(Ok(a)), Some(Ok(b))) if (a, b) >= least)
+    let (Some(Ok(major)), Some(Ok(minor))) = (numbers.next(), numbers.next()) else { return false };
+    (major, minor) >= minimum
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_range_must_lie_within_one_line_of_the_map() {
+        let id_map = "0 1000 1\n1 100000 65536\n";
+        assert!(map_covers(id_map, 1, 65536));
+        assert!(!map_covers(id_map, 1, 65537));
+        assert!(!map_covers(id_map, 0, 2));
+    }
 }

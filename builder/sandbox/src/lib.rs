@@ -1,98 +1,115 @@
-//! Runs one process tree in its own user, mount, PID, network, IPC, UTS and cgroup namespaces.
+//! Runs a process tree in its own user, mount, PID, network, IPC, UTS and cgroup namespaces.
 //!
-//! The command sees only what was put into its [`Sandbox`], has no capabilities, and cannot outlive
-//! its [`Process`] or the program that started it. Short of [`Sandbox::leave_root`], only the
-//! caller's own IDs are mapped, so no privilege and no subordinate IDs are needed. This crate knows
-//! nothing of the store.
+//! Describe a sandbox with [`Sandbox`], and start it with [`Sandbox::spawn`]. The command sees only what
+//! was mounted for it and has no capabilities. It cannot outlive its [`SandboxProcess`] handle or the
+//! program that started it.
+//!
+//! Only the caller's own user and group are mapped (except with [`Sandbox::drop_root_user`]), so the
+//! caller needs no privileges and no subordinate IDs. This crate knows nothing of the store.
 
 mod error;
-mod filter;
 mod host;
 mod init;
 mod limits;
-mod plan;
 mod process;
+mod raw_mode;
+mod seccomp;
+mod setup;
 mod terminal;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CStr, OsStr, OsString};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use error::Error;
 pub use host::{check, check_in_container, has_ids, kernel_is};
 pub use limits::{Excess, Limits};
-pub use process::{Process, kill_all};
-pub use terminal::{Attachment, is_raw};
+pub use process::{KillHandle, Process, kill_all};
+pub use raw_mode::is_raw;
+pub use seccomp::hide_keyrings;
+pub use terminal::Attachment;
 
-/// The description of a sandbox. Besides what is added, it has `/proc`, an empty `/tmp`, a `/dev`
-/// of harmless devices, and a loopback interface.
+/// The description of a sandbox that has not started yet.
+///
+/// Besides its root file system and its mounts, every sandbox has `/proc`, an empty `/tmp`, a `/dev`
+/// with only harmless devices, and a loopback interface.
 pub struct Sandbox {
-    root: Root,
+    rootfs: Root,
+    /// Each mount, after its path inside the sandbox.
     mounts: Vec<(PathBuf, Mount)>,
-    user: (u32, u32),
-    folder: PathBuf,
+    /// The command's user and group inside the sandbox.
+    uid: u32,
+    gid: u32,
+    working_directory: PathBuf,
+    /// The program, followed by its arguments.
     command: Vec<OsString>,
+    /// Entries of the form `NAME=VALUE`.
     environment: Vec<OsString>,
+    /// Each descriptor that the command gets, after the number that it has there.
     descriptors: Vec<(RawFd, OwnedFd)>,
     host_network: bool,
-    leaves_root: bool,
+    drops_root_user: bool,
     limits: Limits,
-    /// Its standard input is a terminal for it to control.
+    /// Whether standard input is a terminal that becomes the sandbox's controlling terminal.
     has_terminal: bool,
 }
 
-/// What `/` holds.
+/// The root file system of a sandbox.
 pub enum Root {
     Empty,
-    /// The entries of this folder, read-only.
+    /// The entries of this host directory are mounted read-only.
     ReadOnly(PathBuf),
-    /// This folder itself. Mount points are created in it.
+    /// This host directory itself is mounted writable. Mount points are created in it.
     Writable(PathBuf),
 }
 
-/// What a path inside the sandbox holds.
+/// What to mount at a path inside a sandbox.
 pub enum Mount {
-    /// A file, folder or link of the host.
+    /// A file, directory or symbolic link of the host, which the command cannot change.
     ReadOnly(PathBuf),
+    /// A file or directory of the host, which the command can change.
     Writable(PathBuf),
+    /// A device node of the host.
     Device(PathBuf),
-    /// A read-only file with these bytes.
+    /// A read-only file with these contents.
     Text(Vec<u8>),
 }
 
 impl Sandbox {
-    /// `program` is a path inside the sandbox. It starts in `/`, as root, with no environment.
-    pub fn new(root: Root, program: impl AsRef<OsStr>) -> Self {
+    /// Describes a sandbox that runs `program`, which is a path inside it. By default the program
+    /// starts in `/`, as user 0, with an empty environment.
+    pub fn new(rootfs: Root, program: impl AsRef<OsStr>) -> Self {
         Self {
-            root,
+            rootfs,
             mounts: Vec::new(),
-            user: (0, 0),
-            folder: "/".into(),
+            uid: 0,
+            gid: 0,
+            working_directory: "/".into(),
             command: vec![program.as_ref().to_owned()],
             environment: Vec::new(),
             descriptors: Vec::new(),
             host_network: false,
-            leaves_root: false,
+            drops_root_user: false,
             limits: Limits::default(),
             has_terminal: false,
         }
     }
 
-    /// Mounts are made in the order given.
+    /// Adds a mount at the path `inside`. Mounts are made in the order in which they are added.
     pub fn mount(&mut self, inside: impl AsRef<Path>, mount: Mount) -> &mut Self {
         self.mounts.push((inside.as_ref().to_owned(), mount));
         self
     }
 
-    /// What the caller's user and group are called inside.
+    /// Sets the IDs to which the caller's user and group are mapped inside the sandbox.
     pub fn user(&mut self, uid: u32, gid: u32) -> &mut Self {
-        self.user = (uid, gid);
+        self.uid = uid;
+        self.gid = gid;
         self
     }
 
     pub fn current_dir(&mut self, inside: impl AsRef<Path>) -> &mut Self {
-        self.folder = inside.as_ref().to_owned();
+        self.working_directory = inside.as_ref().to_owned();
         self
     }
 
@@ -106,55 +123,49 @@ impl Sandbox {
         self
     }
 
-    /// Hands over a descriptor under this number. Those of 0, 1 and 2 that are not given are
-    /// `/dev/null`, and no other is inherited.
+    /// Passes `descriptor` to the command as descriptor `number`. The command inherits no others,
+    /// except that 0, 1 and 2 default to `/dev/null`.
     pub fn descriptor(&mut self, number: RawFd, descriptor: impl Into<OwnedFd>) -> &mut Self {
         self.descriptors.push((number, descriptor.into()));
         self
     }
 
-    /// Sends standard output and standard error to one place.
+    /// Sends both standard output and standard error to the descriptor `to`.
     pub fn output(&mut self, to: impl Into<OwnedFd>) -> Result<&mut Self, Error> {
         let to = to.into();
         let copy = to.try_clone().map_err(|cause| Error::setup("copy a descriptor", cause))?;
         Ok(self.descriptor(1, to).descriptor(2, copy))
     }
 
-    /// Leaves the command in the host's network.
+    /// Lets the command use the host's network, instead of a new network namespace.
     pub fn host_network(&mut self) -> &mut Self {
         self.host_network = true;
         self
     }
 
-    /// If the caller is root, the command is `nobody` on the host, since the kernel limits the processes
-    /// of every user but root. It then sees only what anyone may read, and its own user is not to be 0.
+    /// Runs the command as the host's user `nobody` if the caller is the root user, because the kernel
+    /// applies no process limit to the root user.
+    ///
+    /// The command can then read only world-readable files. The ID given to [`Self::user`] must not be 0.
     pub fn leave_root(&mut self) -> &mut Self {
-        self.leaves_root = true;
+        self.drops_root_user = true;
         self
     }
 
-    /// The caller has to enforce them; see [`Process::excess`].
+    /// Sets resource limits. The caller enforces those on memory and processes, by calling
+    /// [`SandboxProcess::exceeded_limit`] periodically.
     pub fn limit(&mut self, limits: Limits) -> &mut Self {
         self.limits = limits;
         self
     }
 
-    /// Returns once the command has been executed.
+    /// Starts the sandbox, and returns once `execve` of the command has succeeded.
     pub fn spawn(self) -> Result<Process, Error> {
-        Process::start(&plan::Plan::new(self)?)
+        Process::start(&setup::SandboxSetup::new(self)?)
     }
 }
 
-/// Keeps this process, and all that it starts, from the kernel's keyrings. It needs `CAP_SYS_ADMIN`.
-pub fn hide_keyrings() -> std::io::Result<()> {
-    if filter::install() == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
-}
-
-/// Makes a mount read-only, and those below it.
-pub fn make_read_only(path: &std::ffi::CStr) -> std::io::Result<()> {
-    Ok(init::restrict(path, libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE)?)
-}
-
-fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Makes the mount at `path` read-only, together with all mounts below it.
+pub fn make_read_only(path: &CStr) -> std::io::Result<()> {
+    Ok(init::restrict_mount(path, libc::MOUNT_ATTR_RDONLY, libc::AT_RECURSIVE)?)
 }

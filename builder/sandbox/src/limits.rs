@@ -1,111 +1,164 @@
-//! Limits on a sandbox's memory and processes, with no need for cgroups.
+//! Limits on a sandbox's memory and number of processes, which work without cgroups.
 //!
-//! The caller measures now and then, through [`Process::excess`]. So that a fork bomb does no harm
-//! between two looks, the kernel also refuses processes, some way above the limit.
+//! The kernel offers no event for these limits, so the caller polls
+//! [`SandboxProcess::exceeded_limit`], which measures the sandbox through `/proc`. To keep a fork bomb
+//! from doing harm between two measurements, the kernel also enforces a somewhat higher process limit.
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::ErrorKind;
 
-use crate::Process;
-
+/// The resource limits of a sandbox. `None` means unlimited.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
-    /// In bytes: what its processes have written to, and its files in `/tmp` and `/dev`.
+    /// Bytes of memory. This counts the pages that processes have written, and files in `/tmp` and `/dev`.
     pub memory: Option<u64>,
-    /// Threads count.
+    /// The number of processes and threads.
     pub processes: Option<u64>,
-    /// In bytes, for each of `/tmp`, `/dev` and `/dev/shm`. A write past it fails.
+    /// The size in bytes of each of `/tmp`, `/dev` and `/dev/shm`. A write beyond that size fails.
     pub files: Option<u64>,
 }
 
-/// A limit that was passed, with its value.
+/// A limit that a sandbox has exceeded, with the value of that limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Excess {
     Memory(u64),
     Processes(u64),
 }
 
-struct Member {
-    id: u32,
+/// What `/proc/PID/stat` says about a process.
+#[derive(Debug, PartialEq)]
+struct ProcessStat {
+    pid: u32,
+    parent_pid: u32,
     threads: u64,
-    /// With what it shares, so the sum over a sandbox may be far too much.
-    resident: u64,
+    /// This includes shared pages, so the sum over a sandbox can be far more than the sandbox uses.
+    resident_bytes: u64,
+}
+
+/// A process's proportional set size, in which each page is divided among the processes that map it.
+struct ProportionalMemory {
+    anonymous_bytes: u64,
+    shared_bytes: u64,
 }
 
 impl Limits {
-    /// How many processes the kernel is to allow.
-    pub(crate) fn backstop(&self) -> Option<u64> {
+    /// Measures the sandbox whose init process is `init_pid`, and returns a limit that it exceeds.
+    pub(crate) fn find_exceeded(&self, init_pid: u32) -> Option<Excess> {
+        if self.memory.is_none() && self.processes.is_none() {
+            return None;
+        }
+        let processes = descendants(init_pid);
+        let threads: u64 = processes.iter().map(|process| process.threads).sum();
+        if let Some(limit) = self.processes
+            && threads > limit
+        {
+            return Some(Excess::Processes(limit));
+        }
+
+        let limit = self.memory?;
+        let tmpfs_bytes = tmpfs_usage(processes.first()?.pid);
+        // The resident sizes are a cheap upper bound. The exact sizes are read only if that is too high.
+        let resident_bytes: u64 = processes.iter().map(|process| process.resident_bytes).sum();
+        if tmpfs_bytes + resident_bytes <= limit {
+            return None;
+        }
+        let mut anonymous_bytes = 0;
+        let mut shared_bytes = 0;
+        for memory in processes.iter().filter_map(proportional_memory) {
+            anonymous_bytes += memory.anonymous_bytes;
+            shared_bytes += memory.shared_bytes;
+        }
+        // The shared memory may be mappings of the tmpfs files, which must not be counted twice.
+        (anonymous_bytes + shared_bytes.max(tmpfs_bytes) > limit).then_some(Excess::Memory(limit))
+    }
+
+    /// Returns the process limit for the kernel to enforce. It is higher than the sandbox's own limit, so
+    /// that a measurement can see that limit exceeded.
+    pub(crate) fn kernel_process_limit(&self) -> Option<u64> {
         self.processes.map(|limit| limit.saturating_add(limit / 4 + 16))
     }
 }
 
-impl Process {
-    /// Looks at every process of the host, which takes about a millisecond for each hundred.
-    pub fn excess(&self) -> Option<Excess> {
-        let Limits { memory, processes, .. } = self.limits;
-        let members = memory.or(processes).map(|_| descendants(self.id))?;
-        let threads: u64 = members.iter().map(|member| member.threads).sum();
-        if let Some(limit) = processes.filter(|limit| threads > *limit) {
-            return Some(Excess::Processes(limit));
+/// Returns `None` if the process has ended.
+fn proportional_memory(process: &ProcessStat) -> Option<ProportionalMemory> {
+    let text = match fs::read_to_string(format!("/proc/{}/smaps_rollup", process.pid)) {
+        Ok(text) => text,
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            return Some(ProportionalMemory {
+                anonymous_bytes: process.resident_bytes,
+                shared_bytes: 0,
+            });
         }
-        let (limit, files) = (memory?, members.first().map(|first| files_in_memory(first.id))?);
-        if files + members.iter().map(|member| member.resident).sum::<u64>() <= limit {
-            return None;
-        }
-        let shares = members.iter().filter_map(Member::share);
-        let (private, shared) = shares.fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
-        // What is shared may be those very files.
-        (private + shared.max(files) > limit).then_some(Excess::Memory(limit))
-    }
+        Err(_) => return None,
+    };
+    let bytes_of = |field| {
+        let value = text.lines().find_map(|line| line.strip_prefix(field))?;
+        Some(value.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
+    };
+    Some(ProportionalMemory {
+        anonymous_bytes: bytes_of("Pss_Anon:")? + bytes_of("SwapPss:").unwrap_or(0),
+        shared_bytes: bytes_of("Pss_Shmem:")?,
+    })
 }
 
-impl Member {
-    /// Its part of the private and of the shared memory that it uses. `None` if it has ended.
-    fn share(&self) -> Option<(u64, u64)> {
-        let text = match fs::read_to_string(format!("/proc/{}/smaps_rollup", self.id)) {
-            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-                return Some((self.resident, 0));
-            }
-            text => text.ok()?,
-        };
-        let field = |name| {
-            let line = text.lines().find_map(|line| line.strip_prefix(name))?;
-            Some(line.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
-        };
-        Some((field("Pss_Anon:")? + field("SwapPss:").unwrap_or(0), field("Pss_Shmem:")?))
+/// Returns all processes of a sandbox except init. Init adopts orphans, so no process is missed.
+fn descendants(init_pid: u32) -> Vec<ProcessStat> {
+    let Ok(entries) = fs::read_dir("/proc") else { return Vec::new() };
+    let mut children_by_parent: HashMap<u32, Vec<ProcessStat>> = HashMap::new();
+    for entry in entries.flatten() {
+        if let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok())
+            && let Ok(stat) = fs::read(format!("/proc/{pid}/stat"))
+            && let Some(process) = parse_stat(pid, &stat)
+        {
+            children_by_parent.entry(process.parent_pid).or_default().push(process);
+        }
     }
-}
-
-/// Orphans go to the sandbox's first process, so none escapes this.
-fn descendants(first: u32) -> Vec<Member> {
-    let mut children: HashMap<u32, Vec<Member>> = HashMap::new();
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    for (parent, member) in entries.filter_map(|it| status(it.file_name().to_str()?.parse().ok()?))
-    {
-        children.entry(parent).or_default().push(member);
-    }
-    let (mut members, mut next) = (children.remove(&first).unwrap_or_default(), 0);
-    while let Some(Member { id, .. }) = members.get(next) {
-        members.extend(children.remove(id).unwrap_or_default());
+    let mut found = children_by_parent.remove(&init_pid).unwrap_or_default();
+    let mut next = 0;
+    while let Some(process) = found.get(next) {
+        found.extend(children_by_parent.remove(&process.pid).unwrap_or_default());
         next += 1;
     }
-    members
+    found
 }
 
-/// With the parent's ID. proc_pid_stat(5) numbers the fields; the second, a name, may hold anything.
-fn status(id: u32) -> Option<(u32, Member)> {
-    let bytes = fs::read(format!("/proc/{id}/stat")).ok()?;
-    let fields: Vec<_> =
-        str::from_utf8(bytes.rsplit(|byte| *byte == b')').next()?).ok()?.split(' ').collect();
+/// Parses the contents of `/proc/PID/stat`. The field numbers are those of proc_pid_stat(5).
+fn parse_stat(pid: u32, stat: &[u8]) -> Option<ProcessStat> {
+    // Field 2 is the command's name in parentheses, and may contain any byte.
+    let after_name = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?;
+    let fields: Vec<_> = after_name.split(' ').collect();
     let field = |number: usize| fields.get(number - 2)?.parse::<u64>().ok();
-    let resident = field(24)? * rustix::param::page_size() as u64;
-    Some((field(4)? as u32, Member { id, threads: field(20)?, resident }))
+    Some(ProcessStat {
+        pid,
+        parent_pid: field(4)? as u32,
+        threads: field(20)?,
+        resident_bytes: field(24)? * rustix::param::page_size() as u64,
+    })
 }
 
-fn files_in_memory(id: u32) -> u64 {
-    let folders = ["tmp", "dev", "dev/shm"].iter();
-    let systems =
-        folders.flat_map(|folder| rustix::fs::statfs(format!("/proc/{id}/root/{folder}")));
-    let in_memory = systems.filter(|system| system.f_type == libc::TMPFS_MAGIC);
-    in_memory.map(|system| (system.f_blocks - system.f_bfree) * system.f_bsize as u64).sum()
+/// Returns the bytes in use on the tmpfs mounts of the sandbox that the process `pid` runs in.
+fn tmpfs_usage(pid: u32) -> u64 {
+    let mut bytes = 0;
+    for directory in ["tmp", "dev", "dev/shm"] {
+        if let Ok(stats) = rustix::fs::statfs(format!("/proc/{pid}/root/{directory}"))
+            && stats.f_type == libc::TMPFS_MAGIC
+        {
+            bytes += (stats.f_blocks - stats.f_bfree) * stats.f_bsize as u64;
+        }
+    }
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stat_line_is_parsed_whatever_the_command_is_called() {
+        let stat = b"7 (a) \xff 1) S 3 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 5 0 0 0 2 0";
+        let resident_bytes = 2 * rustix::param::page_size() as u64;
+        let expected = ProcessStat { pid: 7, parent_pid: 3, threads: 5, resident_bytes };
+        assert_eq!(parse_stat(7, stat), Some(expected));
+    }
 }

@@ -1,4 +1,4 @@
-//! The caller's handle on a running sandbox.
+//! The parent's handle on a running sandbox, with which it waits for the command or kills it.
 
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
@@ -7,97 +7,129 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
-use crate::plan::Plan;
-use crate::{Error, Limits, held, init, terminal};
+use crate::setup::SandboxSetup;
+use crate::{Error, Excess, Limits, init, raw_mode};
 
+/// How long [`kill_all`] waits for each killed sandbox to disappear.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The pidfds of the init processes of all sandboxes that this program has started.
 static RUNNING: Mutex<Vec<Weak<OwnedFd>>> = Mutex::new(Vec::new());
 
-/// Dropping it kills everything in the sandbox, and waits until that is gone.
+/// A running sandbox. Dropping it kills all processes in the sandbox, and waits until they are gone.
 pub struct Process {
-    /// That of its first process, on the host.
-    pub(crate) id: u32,
-    pub(crate) limits: Limits,
+    /// The PID of the sandbox's init process, in the caller's PID namespace.
+    init_pid: u32,
+    limits: Limits,
     pidfd: Arc<OwnedFd>,
+    /// Init reports on this socket, and exits when the socket closes.
     socket: UnixStream,
     status: OnceLock<ExitStatus>,
 }
 
-impl Process {
-    pub(crate) fn start(plan: &Plan) -> Result<Self, Error> {
-        let (socket, theirs) =
-            UnixStream::pair().map_err(|e| Error::setup("create a socket", e))?;
-        let (id, pidfd) = init::fork(plan, theirs.as_fd()).map_err(|cause| {
-            let step = "create a user namespace".to_owned();
-            match cause.raw_os_error() {
-                Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE) => Error::Setup { step, cause },
-                _ => Error::Forbidden { step, cause },
-            }
-        })?;
-        let pidfd = Arc::new(pidfd);
-        drop(theirs);
-        let mut running = held(&RUNNING);
-        running.retain(|pidfd| pidfd.strong_count() > 0);
-        running.push(Arc::downgrade(&pidfd));
-        drop(running);
+/// Kills a sandbox from another thread, which wakes any thread that waits for that sandbox.
+///
+/// The handle borrows nothing, so a cancellation callback can own it.
+#[derive(Clone)]
+pub struct KillHandle(Weak<OwnedFd>);
 
-        let process = Self { id, limits: plan.limits, pidfd, socket, status: OnceLock::new() };
-        if !plan.maps.is_empty() {
-            let write =
-                |(file, map): &(&str, String)| std::fs::write(format!("/proc/{id}/{file}"), map);
-            let mapped = plan
-                .maps
-                .iter()
-                .try_for_each(write)
-                .and_then(|()| (&process.socket).write_all(&[0]));
-            mapped.map_err(|e| Error::setup("map the users", e))?;
+/// A message from init. [`init`] defines the codes and what their values mean.
+struct InitMessage {
+    code: i32,
+    value: i32,
+}
+
+impl Process {
+    /// Forks init, and waits until it has executed the command or has failed.
+    pub(crate) fn start(setup: &SandboxSetup) -> Result<Self, Error> {
+        let (socket, init_socket) =
+            UnixStream::pair().map_err(|cause| Error::setup("create a socket", cause))?;
+        let (init_pid, pidfd) = init::fork(setup, init_socket.as_fd()).map_err(fork_error)?;
+        let pidfd = Arc::new(pidfd);
+        drop(init_socket);
+        {
+            let mut running = RUNNING.lock();
+            running.retain(|pidfd| pidfd.strong_count() > 0);
+            running.push(Arc::downgrade(&pidfd));
         }
-        let (what, number) = process.report().map_err(|e| Error::setup("start a process", e))?;
-        let cause = io::Error::from_raw_os_error(number);
-        match (what, plan.steps.get(what as usize)) {
-            (init::STARTED, _) => Ok(process),
-            (init::NOT_EXECUTED, _) => {
-                let program = OsStr::from_bytes(plan.command[0].as_bytes()).into();
+
+        let process =
+            Self { init_pid, limits: setup.limits, pidfd, socket, status: OnceLock::new() };
+        if !setup.id_maps.is_empty() {
+            process.write_id_maps(setup).map_err(|cause| Error::setup("map the users", cause))?;
+        }
+        let message = process.receive().map_err(|cause| Error::setup("start a process", cause))?;
+        let cause = io::Error::from_raw_os_error(message.value);
+        match message.code {
+            init::STARTED => Ok(process),
+            init::EXEC_FAILED => {
+                let program = OsStr::from_bytes(setup.command[0].as_bytes()).into();
                 Err(Error::Execute { program, cause })
             }
-            (_, Some(step)) => Err(step.failure(cause)),
-            (_, None) => Err(Error::setup("start a process", cause)),
+            index => match setup.steps.get(index as usize) {
+                Some(step) => Err(step.error(cause)),
+                None => Err(Error::setup("start a process", cause)),
+            },
         }
     }
 
-    /// Waits for the command. When this returns, no process is left in the sandbox.
+    /// Waits for the command to end. When this returns, no process is left in the sandbox.
     pub fn wait(&self) -> ExitStatus {
         *self.status.get_or_init(|| {
-            let report = self.report();
-            let child = || WaitId::PidFd(self.pidfd.as_fd());
-            // It fails only if SIGCHLD is ignored, and then after the child is gone.
-            let _ = retry_on_intr(|| rustix::process::waitid(child(), WaitIdOptions::EXITED));
-            match report {
-                Ok((init::EXITED, status)) => ExitStatus::from_raw(status),
+            let message = self.receive();
+            // `waitid` fails only if SIGCHLD is ignored, and even then only after init is gone.
+            let _ = retry_on_intr(|| {
+                rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED)
+            });
+            match message {
+                Ok(InitMessage { code: init::EXITED, value }) => ExitStatus::from_raw(value),
                 _ => ExitStatus::from_raw(libc::SIGKILL),
             }
         })
     }
 
-    /// `None` if the command still runs after this long.
+    /// Like [`Self::wait`], but returns `None` if the command still runs after `timeout`.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<ExitStatus> {
-        has_exited(&self.pidfd, timeout).then(|| self.wait())
+        if exits_within(&self.pidfd, timeout) { Some(self.wait()) } else { None }
     }
 
+    /// Kills all processes in the sandbox, without waiting for them.
     pub fn kill(&self) {
         kill(&self.pidfd);
     }
 
-    fn report(&self) -> io::Result<(i32, i32)> {
-        let mut report = [[0; 4]; 2];
-        (&self.socket).read_exact(report.as_flattened_mut())?;
-        Ok(report.map(i32::from_ne_bytes).into())
+    pub fn kill_handle(&self) -> KillHandle {
+        KillHandle(Arc::downgrade(&self.pidfd))
+    }
+
+    /// Measures the sandbox's memory and processes, and returns a limit that it exceeds, if any.
+    ///
+    /// This reads the status of every process of the host, which takes about 1 ms for each hundred.
+    pub fn excess(&self) -> Option<Excess> {
+        self.limits.find_exceeded(self.init_pid)
+    }
+
+    /// Writes init's user and group ID maps, and then tells init to continue.
+    fn write_id_maps(&self, setup: &SandboxSetup) -> io::Result<()> {
+        for (file, map) in &setup.id_maps {
+            std::fs::write(format!("/proc/{}/{file}", self.init_pid), map)?;
+        }
+        (&self.socket).write_all(&[0])
+    }
+
+    fn receive(&self) -> io::Result<InitMessage> {
+        let mut bytes = [[0; 4]; 2];
+        (&self.socket).read_exact(bytes.as_flattened_mut())?;
+        let [code, value] = bytes.map(i32::from_ne_bytes);
+        Ok(InitMessage { code, value })
     }
 }
 
@@ -108,24 +140,46 @@ impl Drop for Process {
     }
 }
 
-/// For a program about to exit: kills all its sandboxes, and lets no `spawn` return afterwards.
-pub fn kill_all() {
-    let running = held(&RUNNING);
-    let pidfds: Vec<_> = running.iter().filter_map(Weak::upgrade).collect();
-    pidfds.iter().for_each(|pidfd| kill(pidfd));
-    for pidfd in pidfds {
-        has_exited(&pidfd, Duration::from_secs(5));
+impl KillHandle {
+    /// Kills all processes in the sandbox, if it still exists. This does not block.
+    pub fn kill(&self) {
+        if let Some(pidfd) = self.0.upgrade() {
+            kill(&pidfd);
+        }
     }
-    terminal::restore();
+}
+
+/// Kills all sandboxes of this program, and restores the terminal's settings.
+///
+/// Call this only just before the program exits: every later `spawn` blocks forever.
+pub fn kill_all() {
+    let running = RUNNING.lock();
+    let pidfds: Vec<_> = running.iter().filter_map(Weak::upgrade).collect();
+    for pidfd in &pidfds {
+        kill(pidfd);
+    }
+    for pidfd in pidfds {
+        exits_within(&pidfd, KILL_TIMEOUT);
+    }
+    raw_mode::restore();
+    // The mutex stays locked, which is what blocks later calls of `spawn`.
     std::mem::forget(running);
 }
 
+fn fork_error(cause: io::Error) -> Error {
+    let step = "create a user namespace".to_owned();
+    match cause.raw_os_error() {
+        Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE) => Error::Setup { step, cause },
+        _ => Error::Forbidden { step, cause },
+    }
+}
+
 fn kill(pidfd: &OwnedFd) {
-    // It fails only if the process is gone already.
+    // Sending the signal fails only if the process is already gone.
     let _ = rustix::process::pidfd_send_signal(pidfd, Signal::KILL);
 }
 
-fn has_exited(pidfd: &OwnedFd, timeout: Duration) -> bool {
+fn exits_within(pidfd: &OwnedFd, timeout: Duration) -> bool {
     let timeout = Timespec::try_from(timeout).ok();
     retry_on_intr(|| poll(&mut [PollFd::new(pidfd, PollFlags::IN)], timeout.as_ref())) == Ok(1)
 }

@@ -1,7 +1,8 @@
-//! Runs a sandbox on the caller's standard streams.
+//! Runs a sandbox interactively, on the caller's standard input, output and error.
 //!
-//! The caller's terminal is never the sandbox's controlling one, through which it could type into
-//! the caller's shell. It gets a terminal of its own, and what is typed and shown is passed on.
+//! The caller's terminal never becomes the sandbox's controlling terminal, because the command could
+//! then inject keystrokes into the caller's shell. The sandbox gets a pseudo-terminal of its own
+//! instead, and threads relay input and output between the two terminals.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -9,25 +10,32 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitStatus;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::termios::{self, OptionalActions};
 
-use crate::{Error, Mount, Process, Sandbox, held};
+use crate::{Error, Mount, Process, Sandbox, raw_mode};
 
-/// How soon a new size of the window, or the end, is noticed.
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+/// How often the input relay checks the window's size, and whether the sandbox has ended. It polls
+/// because the only event for a resize is SIGWINCH, whose handler belongs to the program.
+const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
-/// How the caller's terminal was set, for as long as it is raw.
-static SETTINGS: Mutex<Option<Termios>> = Mutex::new(None);
+/// Connects the caller's terminal to a sandbox until it is dropped. Drop it after the sandbox has ended.
+pub struct Attachment {
+    /// This is `None` if the caller is not in the foreground of a terminal.
+    relay_thread: Option<JoinHandle<()>>,
+}
 
-/// While it lasts, the caller's terminal is the sandbox's. Drop it after the sandbox has ended.
-pub struct Attachment(Option<JoinHandle<()>>);
+struct PseudoTerminal {
+    /// The end that the relay reads and writes.
+    master: File,
+    /// The end that the sandbox gets.
+    slave: OwnedFd,
+}
 
 impl Sandbox {
     /// Runs the command to its end, with the caller's standard input, output and error.
@@ -36,98 +44,95 @@ impl Sandbox {
         Ok(process.wait())
     }
 
-    /// Hands over the caller's standard input, output and error under these numbers. The first has
-    /// to be 0.
+    /// Starts the command, and passes it the caller's standard input, output and error as the three
+    /// descriptors in `numbers`. The first number has to be 0.
     pub fn spawn_attached(mut self, numbers: [RawFd; 3]) -> Result<(Process, Attachment), Error> {
-        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
-        let in_foreground = termios::tcgetpgrp(&stdin) == Ok(rustix::process::getpgrp());
-        let terminal = (in_foreground && stdout.is_terminal()).then(|| self.open_terminal());
-        let terminal =
-            terminal.transpose().map_err(|cause| Error::setup("open a terminal", cause))?;
-        for (number, ours) in
-            numbers.into_iter().zip([stdin.as_fd(), stdout.as_fd(), stderr.as_fd()])
-        {
-            let theirs = terminal.as_ref().filter(|_| ours.is_terminal()).map(|it| it.1.as_fd());
-            let copy = theirs.unwrap_or(ours).try_clone_to_owned();
+        let stdin = io::stdin();
+        let stdout = io::stdout();
+        let stderr = io::stderr();
+        let is_in_foreground = termios::tcgetpgrp(&stdin) == Ok(rustix::process::getpgrp());
+        let terminal = if is_in_foreground && stdout.is_terminal() {
+            Some(self.open_terminal().map_err(|cause| Error::setup("open a terminal", cause))?)
+        } else {
+            None
+        };
+        let streams = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
+        for (number, stream) in numbers.into_iter().zip(streams) {
+            let source = match &terminal {
+                Some(terminal) if stream.is_terminal() => terminal.slave.as_fd(),
+                _ => stream,
+            };
+            let copy = source.try_clone_to_owned();
             self.descriptor(
                 number,
                 copy.map_err(|cause| Error::setup("copy a descriptor", cause))?,
             );
         }
-        let master = terminal.map(|(master, _)| master);
+        // This closes the caller's copy of the slave, so that the relay ends when the sandbox does.
+        let master = terminal.map(|terminal| terminal.master);
         let process = self.spawn()?;
-        let relay = master.map(|master| make_raw().map(|()| thread::spawn(move || relay(&master))));
-        let relay =
-            relay.transpose().map_err(|cause| Error::setup("set the terminal up", cause))?;
-        Ok((process, Attachment(relay)))
+        let mut relay_thread = None;
+        if let Some(master) = master {
+            raw_mode::enable().map_err(|cause| Error::setup("set the terminal up", cause))?;
+            relay_thread = Some(thread::spawn(move || relay(&master)));
+        }
+        Ok((process, Attachment { relay_thread }))
     }
 
-    /// Our end and the sandbox's, set like the caller's terminal.
-    fn open_terminal(&mut self) -> io::Result<(File, OwnedFd)> {
+    /// Opens a pseudo-terminal for the sandbox, with the settings and size of the caller's terminal.
+    fn open_terminal(&mut self) -> io::Result<PseudoTerminal> {
         let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
         pty::unlockpt(&master)?;
-        let name = pty::ptsname(&master, Vec::new())?;
+        let slave_path = pty::ptsname(&master, Vec::new())?;
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let theirs = rustix::fs::open(&name, flags, Mode::empty())?;
-        termios::tcsetattr(&theirs, OptionalActions::Now, &termios::tcgetattr(io::stdin())?)?;
+        let slave = rustix::fs::open(&slave_path, flags, Mode::empty())?;
+        termios::tcsetattr(&slave, OptionalActions::Now, &termios::tcgetattr(io::stdin())?)?;
         termios::tcsetwinsize(&master, termios::tcgetwinsize(io::stdin())?)?;
-        // So that it has a name inside.
-        self.mount("/dev/console", Mount::Device(OsStr::from_bytes(name.as_bytes()).into()));
+        // This gives the terminal a path inside the sandbox, which `ttyname` needs.
+        self.mount("/dev/console", Mount::Device(OsStr::from_bytes(slave_path.as_bytes()).into()));
         self.has_terminal = true;
-        Ok((master.into(), theirs))
+        Ok(PseudoTerminal { master: master.into(), slave })
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        if self.0.take().map(JoinHandle::join).is_some() {
-            restore();
+        if let Some(relay_thread) = self.relay_thread.take() {
+            let _ = relay_thread.join();
+            raw_mode::restore();
         }
     }
 }
 
-/// Whether the caller's terminal is raw, so that a line end on it takes a carriage return too.
-pub fn is_raw() -> bool {
-    held(&SETTINGS).is_some()
-}
-
-/// Undoes [`make_raw`], if that is in force.
-pub(crate) fn restore() {
-    if let Some(settings) = held(&SETTINGS).take() {
-        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings);
-    }
-}
-
-fn make_raw() -> io::Result<()> {
-    let mut settings = termios::tcgetattr(io::stdin())?;
-    *held(&SETTINGS) = Some(settings.clone());
-    settings.make_raw();
-    Ok(termios::tcsetattr(io::stdin(), OptionalActions::Now, &settings)?)
-}
-
-/// Returns once nothing in the sandbox has its terminal open.
-fn relay(mut master: &File) {
-    let is_ready =
-        |from: &dyn AsFd| poll(&mut [PollFd::new(&from, PollFlags::IN)], Some(&TICK)) == Ok(1);
-    let ended = &AtomicBool::new(false);
+/// Relays input and output until no process in the sandbox has the pseudo-terminal open.
+fn relay(master: &File) {
+    let has_ended = AtomicBool::new(false);
     thread::scope(|scope| {
-        scope.spawn(move || {
-            let mut keys = [0; 1024];
-            while !ended.load(Ordering::Relaxed) {
-                if let Ok(size) = termios::tcgetwinsize(io::stdin()) {
-                    // The kernel signals only a change.
-                    let _ = termios::tcsetwinsize(master, size);
-                }
-                if is_ready(&io::stdin()) {
-                    let Ok(length @ 1..) = rustix::io::read(io::stdin(), &mut keys) else { return };
-                    let _ = master.write_all(&keys[..length]);
-                }
-            }
-        });
-        let (mut shown, mut stdout) = ([0; 16 << 10], io::stdout());
-        while let Ok(length @ 1..) = master.read(&mut shown) {
-            let _ = stdout.write_all(&shown[..length]).and_then(|()| stdout.flush());
-        }
-        ended.store(true, Ordering::Relaxed);
+        scope.spawn(|| relay_input(master, &has_ended));
+        relay_output(master);
+        has_ended.store(true, Ordering::Relaxed);
     });
+}
+
+fn relay_input(mut master: &File, has_ended: &AtomicBool) {
+    let stdin = io::stdin();
+    let mut buffer = [0; 1024];
+    while !has_ended.load(Ordering::Relaxed) {
+        if let Ok(size) = termios::tcgetwinsize(&stdin) {
+            // The kernel sends SIGWINCH to the sandbox only if the size has changed.
+            let _ = termios::tcsetwinsize(master, size);
+        }
+        if poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&POLL_INTERVAL)) == Ok(1) {
+            let Ok(length @ 1..) = rustix::io::read(&stdin, &mut buffer) else { return };
+            let _ = master.write_all(&buffer[..length]);
+        }
+    }
+}
+
+fn relay_output(mut master: &File) {
+    let mut stdout = io::stdout();
+    let mut buffer = [0; 16 << 10];
+    while let Ok(length @ 1..) = master.read(&mut buffer) {
+        let _ = stdout.write_all(&buffer[..length]).and_then(|()| stdout.flush());
+    }
 }

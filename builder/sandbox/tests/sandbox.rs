@@ -1,4 +1,4 @@
-//! Runs the host's shell in real sandboxes.
+//! Tests of the sandbox's isolation, which run the host's bash in real sandboxes.
 
 use std::io::Read;
 use std::net::TcpListener;
@@ -8,18 +8,19 @@ use std::time::Duration;
 
 use store_sandbox::{Error, Limits, Mount, Root, Sandbox};
 
+/// Describes a sandbox that runs `script` with the host's programs.
 fn shell(script: &str) -> Sandbox {
     let mut sandbox = Sandbox::new(Root::Empty, "/bin/bash");
-    for folder in ["/usr", "/bin", "/lib", "/lib64"].map(Path::new) {
-        if folder.exists() {
-            sandbox.mount(folder, Mount::ReadOnly(folder.into()));
+    for directory in ["/usr", "/bin", "/lib", "/lib64"].map(Path::new) {
+        if directory.exists() {
+            sandbox.mount(directory, Mount::ReadOnly(directory.into()));
         }
     }
     sandbox.env("PATH", "/usr/bin:/bin").args(["-c", script]);
     sandbox
 }
 
-/// Reads to the end of the output, which comes only when every process has gone.
+/// Runs `sandbox`, and returns its output. The pipe closes only when all its processes are gone.
 fn output(mut sandbox: Sandbox) -> String {
     let (mut reader, writer) = std::io::pipe().unwrap();
     sandbox.output(writer).unwrap();
@@ -44,7 +45,8 @@ fn the_command_has_only_what_it_was_given() {
 
 #[test]
 fn only_writable_mounts_can_be_written() {
-    let (input, work) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let input = tempfile::tempdir().unwrap();
+    let work = tempfile::tempdir().unwrap();
     let mut sandbox = shell(
         "for place in / /input /work /tmp; do touch $place/x 2>/dev/null && echo $place; done
          test -w /proc/sys/kernel/core_pattern && echo sysctl
@@ -73,7 +75,7 @@ fn no_process_outlives_the_command() {
 }
 
 #[test]
-fn the_status_is_the_commands() {
+fn wait_returns_the_exit_status_of_the_command() {
     assert_eq!(shell("exit 7").spawn().unwrap().wait().code(), Some(7));
     assert_eq!(shell("kill -TERM $$").spawn().unwrap().wait().signal(), Some(15));
     let sleeper = shell("sleep 1000").spawn().unwrap();
@@ -83,7 +85,18 @@ fn the_status_is_the_commands() {
 }
 
 #[test]
-fn a_missing_program_is_named() {
+fn a_kill_handle_ends_a_wait_on_another_thread() {
+    let process = shell("sleep 1000").spawn().unwrap();
+    let handle = process.kill_handle();
+    let waiter = std::thread::spawn(move || process.wait());
+    handle.kill();
+    assert_eq!(waiter.join().unwrap().signal(), Some(9));
+    // The sandbox is gone now, so this does nothing.
+    handle.kill();
+}
+
+#[test]
+fn the_error_for_a_missing_program_names_it() {
     let error = Sandbox::new(Root::Empty, "/bin/none").spawn().err().unwrap();
     assert!(matches!(error, Error::Execute { .. }));
     assert!(error.to_string().starts_with("cannot execute /bin/none: No such file"), "{error}");
@@ -92,12 +105,13 @@ fn a_missing_program_is_named() {
 
 #[test]
 fn the_kernels_keyrings_are_out_of_reach() {
+    // On x86-64, 248 to 250 are the keyring calls. Their two neighbours must not be blocked.
     let calls = "for (247..251) { syscall($_, -1, 0, 0, 0, 0); print $!{ENOSYS} ? 'n' : 'y' }";
     assert_eq!(output(shell(&format!("perl -e \"{}\"", calls.replace('$', "\\$")))), "ynnny");
 }
 
 #[test]
-fn the_kernel_stops_a_fork_bomb_that_nobody_watches() {
+fn the_kernel_stops_a_fork_bomb_without_measurements() {
     let mut sandbox = shell(
         "exec perl -e 'for (1..2000) { $child = fork // last; $child or sleep 99; $n++ } print $n < 999'",
     );
@@ -106,14 +120,15 @@ fn the_kernel_stops_a_fork_bomb_that_nobody_watches() {
 }
 
 #[test]
-fn a_link_in_the_root_makes_no_mount_point_on_the_host() {
-    let (root, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+fn a_symlink_in_the_rootfs_cannot_create_a_mount_point_on_the_host() {
+    let rootfs = tempfile::tempdir().unwrap();
+    let outside = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(
         format!("/host{}", outside.path().display()),
-        root.path().join("etc"),
+        rootfs.path().join("etc"),
     )
     .unwrap();
-    let mut sandbox = Sandbox::new(Root::ReadOnly(root.path().into()), "/nothing");
+    let mut sandbox = Sandbox::new(Root::ReadOnly(rootfs.path().into()), "/nothing");
     sandbox.mount("/etc/passwd", Mount::Text(Vec::new()));
     assert!(matches!(sandbox.spawn().err(), Some(Error::Setup { .. })));
     assert_eq!(std::fs::read_dir(outside.path()).unwrap().count(), 0);
