@@ -1,182 +1,244 @@
-//! Says why a derivation has to be run, by comparing it with the last few of its name that were.
+//! Implements `--explain`: says why a derivation has to run.
+//!
+//! The store keeps the last few resolved derivations that have run under each package name. A
+//! derivation that has to run is compared with those, and the shortest list of differences is reported.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
-use store_core::{Derivation, Difference, Layer, Store, StorePath};
+use store_core::{CacheEntry, Derivation, Difference, Layer, StorePath};
 
-use crate::attempt::Ready;
+use crate::ready::ReadyDerivation;
 use crate::{Activity, Builder, Task};
 
-const HISTORY: &str = "history";
-/// How many runs of one name are remembered.
-const DEPTH: usize = 6;
-/// A longer value is not quoted.
-const SHORT: usize = 40;
-pub(crate) const ROOT_VARIABLE: &str = "__debianRoot";
+/// How many runs are kept for each package name.
+const MAX_PAST_RUNS: usize = 6;
+/// The old and new values of an attribute are quoted only if neither is longer than this.
+const MAX_QUOTED_LENGTH: usize = 40;
+/// How many changed packages are listed before the rest are only counted.
+const MAX_LISTED_PACKAGES: usize = 5;
 
+/// Caches the recent runs of a package name, newest first.
+struct RunHistory;
+
+impl CacheEntry for RunHistory {
+    const KIND: &str = "history";
+    type Key = [u8];
+    type Value = Vec<PastRun>;
+}
+
+/// One run of a derivation. It is stored with postcard, so the order of the fields matters.
 #[derive(Serialize, Deserialize)]
-struct Run {
-    /// The path and the text of the resolved derivation.
-    key: String,
-    text: BString,
+struct PastRun {
+    /// The store path of the resolved derivation.
+    cache_key: String,
+    /// The resolved derivation, in the ATerm format of `.drv` files.
+    aterm: BString,
     passed: bool,
 }
 
 impl Builder {
-    /// Enters a run in the history of its name.
-    pub(crate) fn note_run(&self, ready: &Ready, passed: bool) {
-        if has_history(&ready.task) {
-            let (key, text) = (ready.key.to_string(), ready.resolved.to_aterm().into());
-            let mut runs = self.history(ready);
-            runs.retain(|run| run.key != key);
-            runs.insert(0, Run { key, text, passed });
-            runs.truncate(DEPTH);
-            self.store.notes(HISTORY).write(subject(&ready.resolved), &runs);
-        }
-    }
-
-    /// Each fits after "because".
-    pub(crate) fn reasons(&self, ready: &Ready) -> Vec<String> {
-        let runs = self.history(ready);
-        let same = runs.iter().find(|run| run.key == ready.key.to_string());
-        let reason = match same {
-            _ if ready.earlier.is_some() => "it is being checked",
-            _ if self.is_refetch(ready) => "its hash was last seen with another URL or script",
-            _ if !self.may_recall(&ready.path, &ready.resolved) => "it is not to be remembered",
-            Some(Run { passed: false, .. }) => "it failed last time",
-            Some(_) => "its result is no longer in the store",
-            None => {
-                let earlier = runs.iter().filter_map(|run| {
-                    Derivation::from_aterm(&run.key.parse().ok()?, &run.text).ok()
-                });
-                let changes = earlier.map(|old| changes(&self.store, &old, &ready.resolved));
-                match changes.filter(|changes| !changes.is_empty()).min_by_key(Vec::len) {
-                    Some(fewest) => return fewest,
-                    None if matches!(ready.task.activity, Activity::Download { .. }) => {
-                        "it is not in the store"
-                    }
-                    None => "this store remembers no earlier run of it",
-                }
+    /// Returns the reasons why `ready` has to run. Each reason fits after "because".
+    pub(crate) fn reasons_to_run(&self, ready: &ReadyDerivation) -> Vec<String> {
+        let past_runs = self.past_runs(ready);
+        let cache_key = ready.cache_key.to_string();
+        let reason = if ready.cached_outputs.is_some() {
+            "it is being checked"
+        } else if self.is_refetch(ready) {
+            "its hash was last seen with another URL or script"
+        } else if !self.may_use_cache(&ready.path, &ready.resolved) {
+            "it may not use a cached result"
+        } else if let Some(same_run) = past_runs.iter().find(|run| run.cache_key == cache_key) {
+            if same_run.passed {
+                "its result is no longer in the store"
+            } else {
+                "it failed last time"
             }
+        } else if let Some(changes) = self.fewest_changes(&past_runs, &ready.resolved) {
+            return changes;
+        } else if matches!(ready.task.activity, Activity::Download { .. }) {
+            "it is not in the store"
+        } else {
+            "this store has no record of an earlier run of it"
         };
         vec![reason.into()]
     }
 
-    fn history(&self, ready: &Ready) -> Vec<Run> {
-        self.store.notes(HISTORY).read(subject(&ready.resolved)).unwrap_or_default()
+    /// Adds a run to the history of its package name.
+    pub(crate) fn record_run(&self, ready: &ReadyDerivation, passed: bool) {
+        if !has_run_history(&ready.task) {
+            return;
+        }
+        let cache_key = ready.cache_key.to_string();
+        let mut runs = self.past_runs(ready);
+        runs.retain(|run| run.cache_key != cache_key);
+        runs.insert(0, PastRun { cache_key, aterm: ready.resolved.to_aterm().into(), passed });
+        runs.truncate(MAX_PAST_RUNS);
+        self.store.cache().put::<RunHistory>(package_name(&ready.resolved), &runs);
+    }
+
+    fn past_runs(&self, ready: &ReadyDerivation) -> Vec<PastRun> {
+        self.store.cache().get::<RunHistory>(package_name(&ready.resolved)).unwrap_or_default()
+    }
+
+    /// Returns how `new` differs from the most similar of `past_runs`.
+    fn fewest_changes(&self, past_runs: &[PastRun], new: &Derivation) -> Option<Vec<String>> {
+        past_runs
+            .iter()
+            .filter_map(|run| Derivation::from_aterm(&run.cache_key.parse().ok()?, &run.aterm).ok())
+            .map(|old| describe_changes(self, &old, new))
+            .filter(|changes| !changes.is_empty())
+            .min_by_key(Vec::len)
     }
 }
 
-/// Whether its runs are noted, so that a later one can be compared with them.
-pub(crate) fn has_history(task: &Task) -> bool {
+/// Whether runs of this kind are recorded, so that later runs can be compared with them.
+pub(crate) fn has_run_history(task: &Task) -> bool {
     !matches!(task.activity, Activity::Quiet | Activity::Download { .. })
 }
 
-/// A new version is the same package.
-fn subject(derivation: &Derivation) -> &[u8] {
+/// Returns the derivation's name without its version if possible, so that versions share one history.
+fn package_name(derivation: &Derivation) -> &[u8] {
     derivation.variable("pname").unwrap_or(derivation.name.as_bytes())
 }
 
-fn changes(store: &Store, old: &Derivation, new: &Derivation) -> Vec<String> {
+/// Describes each difference between two resolved derivations.
+fn describe_changes(builder: &Builder, old: &Derivation, new: &Derivation) -> Vec<String> {
+    let mut changes = Vec::new();
+    // A removed input and an added input with the same name are one input that has changed.
     let mut added: Vec<_> = new.input_sources.difference(&old.input_sources).collect();
-    let (mut changes, mut renamed) = (Vec::new(), Vec::new());
+    let mut changed_inputs = Vec::new();
     for before in old.input_sources.difference(&new.input_sources) {
         match added.iter().position(|after| after.name() == before.name()) {
-            Some(index) => renamed.push((before, added.remove(index))),
+            Some(index) => changed_inputs.push((before, added.remove(index))),
             None => changes.push(format!("the input {} was removed", before.name())),
         }
     }
-    changes.extend(added.iter().map(|input| format!("the input {} was added", input.name())));
-    changes.extend(renamed.iter().map(|(before, after)| changed_input(store, before, after)));
+    for input in added {
+        changes.push(format!("the input {} was added", input.name()));
+    }
+    for (before, after) in &changed_inputs {
+        changes.push(describe_changed_input(builder, before, after));
+    }
 
-    // A mention of a changed input is no further news.
-    let is_same = |before: &BString, after: &BString| {
-        let rename = |text: Vec<u8>, (from, to): &(&StorePath, &StorePath)| {
-            text.replace(from.to_basename(), to.to_basename())
-        };
-        before == after || renamed.iter().fold(before.to_vec(), rename) == *after
+    // A value that differs only in the paths of changed inputs is not reported again.
+    let is_equivalent = |before: &BString, after: &BString| {
+        if before == after {
+            return true;
+        }
+        let mut updated = before.to_vec();
+        for (old_path, new_path) in &changed_inputs {
+            updated = updated.replace(old_path.to_basename(), new_path.to_basename());
+        }
+        updated == *after
     };
     let names: BTreeSet<_> = old.env.keys().chain(new.env.keys()).collect();
     for name in names {
+        let before = old.env.get(name);
+        let after = new.env.get(name);
+        if before.zip(after).is_some_and(|(before, after)| is_equivalent(before, after)) {
+            continue;
+        }
         let is_output = new.outputs.keys().any(|output| name == output);
-        changes.push(match (old.env.get(name), new.env.get(name)) {
-            (Some(before), Some(after)) if is_same(before, after) => continue,
-            (before, after) if name == ROOT_VARIABLE => changed_root(store, before, after),
-            _ if is_output || name.starts_with(b"__") && name != "__json" => continue,
-            (None, _) => format!("the attribute {name} was added"),
-            (_, None) => format!("the attribute {name} was removed"),
-            (Some(before), Some(after)) if before.len().max(after.len()) <= SHORT => {
-                format!("the attribute {name} changed from {before:?} to {after:?}")
-            }
-            _ => format!("the attribute {name} changed"),
-        });
+        let is_internal = name.starts_with(b"__") && name != "__json";
+        if name == builder.packages.rootfs_attribute() {
+            changes.push(describe_changed_rootfs(builder, before, after));
+        } else if !is_output && !is_internal {
+            changes.push(describe_changed_attribute(name, before, after));
+        }
     }
-    let words = |it: &Derivation| [std::slice::from_ref(&it.builder), &it.args].concat();
-    let (before, after) = (words(old), words(new));
-    if before.len() != after.len() || !before.iter().zip(&after).all(|(a, b)| is_same(a, b)) {
-        changes.push("its builder or that one's arguments changed".into());
+
+    let is_same_command = is_equivalent(&old.builder, &new.builder)
+        && old.args.len() == new.args.len()
+        && old.args.iter().zip(&new.args).all(|(before, after)| is_equivalent(before, after));
+    if !is_same_command {
+        changes.push("its builder or the builder's arguments changed".into());
     }
     changes
 }
 
-fn changed_input(store: &Store, before: &StorePath, after: &StorePath) -> String {
+fn describe_changed_attribute(
+    name: &BString,
+    before: Option<&BString>,
+    after: Option<&BString>,
+) -> String {
+    let Some(before) = before else { return format!("the attribute {name} was added") };
+    let Some(after) = after else { return format!("the attribute {name} was removed") };
+    if before.len().max(after.len()) <= MAX_QUOTED_LENGTH {
+        format!("the attribute {name} changed from {before:?} to {after:?}")
+    } else {
+        format!("the attribute {name} changed")
+    }
+}
+
+fn describe_changed_input(builder: &Builder, before: &StorePath, after: &StorePath) -> String {
     let name = after.name();
-    if let Some(versions) = changed_versions(store, before, after) {
+    if let Some(versions) = describe_changed_versions(builder, before, after) {
         return format!("the packages of {name} changed: {versions}");
     }
-    match store.tree(before).and_then(|old| Ok(old.differences(&store.tree(after)?))).as_deref() {
-        Ok([]) => format!("what the input {name} refers to changed"),
-        Ok(differences) if differences[0].path != *"" => {
-            format!("the input {name} changed: {}", Difference::summary(differences))
-        }
-        _ => format!("the input {name} changed"),
-    }
-}
-
-fn changed_root(store: &Store, before: Option<&BString>, after: Option<&BString>) -> String {
-    let path = |text: Option<&BString>| text?.to_str().ok()?.parse::<StorePath>().ok();
-    // One that names no package runs in the base, which is the bottom of the other's.
-    let base = |other| {
-        let below = |layer: &StorePath| Layer::parent(store, layer).ok()?;
-        std::iter::successors(path(other), below).last()
-    };
-    let roots = path(before).or_else(|| base(after)).zip(path(after).or_else(|| base(before)));
-    let versions = roots.and_then(|(a, b)| changed_versions(store, &a, &b));
-    format!("its Debian packages changed{}", versions.map_or(String::new(), |it| format!(": {it}")))
-}
-
-/// For two roots, if their derivations are still here.
-fn changed_versions(store: &Store, before: &StorePath, after: &StorePath) -> Option<String> {
-    const SHOWN: usize = 5;
-    let (before, after) = (versions(store, before)?, versions(store, after)?);
-    let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
-    let changes = names.into_iter().filter_map(|name| match (before.get(name), after.get(name)) {
-        (Some(old), Some(new)) => (old != new).then(|| format!("{name} {old} -> {new}")),
-        (None, _) => Some(format!("{name} added")),
-        (_, None) => Some(format!("{name} removed")),
-    });
-    let mut changes: Vec<_> = changes.collect();
-    if let more @ 2.. = changes.len().saturating_sub(SHOWN) {
-        changes.splice(SHOWN.., [format!("and {more} more")]);
-    }
-    (!changes.is_empty()).then(|| changes.join(", "))
-}
-
-/// The packages of a root and of the layers below it, from the names of their files.
-fn versions(store: &Store, root: &StorePath) -> Option<BTreeMap<String, String>> {
-    let (mut all, mut layer) = (BTreeMap::new(), Some(root.clone()));
-    while let Some(path) = layer {
-        let recipe = store.read_derivation(&store.info(&path).ok()?.deriver?).ok()?;
-        let paths = |name| {
-            Some(recipe.variable(name)?.to_str().ok()?.split(' ').flat_map(str::parse::<StorePath>))
+    if let Ok(old_tree) = builder.store.tree(before)
+        && let Ok(new_tree) = builder.store.tree(after)
+    {
+        let differences = old_tree.differences(&new_tree);
+        let Some(first) = differences.first() else {
+            return format!("what the input {name} refers to changed");
         };
-        for deb in paths("debs")? {
-            let (name, version) = deb.name().trim_end_matches(".deb").split_once('_')?;
-            all.entry(name.to_owned()).or_insert_with(|| version.to_owned());
+        // An empty path means that the object as a whole differs, so there are no files to list.
+        if first.path != *"" {
+            return format!("the input {name} changed: {}", Difference::summary(&differences));
         }
-        layer = paths("parent").and_then(|mut parent| parent.next());
     }
-    Some(all)
+    format!("the input {name} changed")
+}
+
+/// Describes a change of the attribute that holds the store path of a build's root file system.
+fn describe_changed_rootfs(
+    builder: &Builder,
+    before: Option<&BString>,
+    after: Option<&BString>,
+) -> String {
+    let parse = |value: Option<&BString>| value?.to_str().ok()?.parse::<StorePath>().ok();
+    // A derivation without the attribute runs in the base system, which is the other's lowest layer.
+    let lowest_layer = |value| {
+        std::iter::successors(parse(value), |layer| Layer::parent(&builder.store, layer).ok()?)
+            .last()
+    };
+    let label = builder.packages.rootfs_packages_label();
+    if let Some(old_rootfs) = parse(before).or_else(|| lowest_layer(after))
+        && let Some(new_rootfs) = parse(after).or_else(|| lowest_layer(before))
+        && let Some(versions) = describe_changed_versions(builder, &old_rootfs, &new_rootfs)
+    {
+        return format!("its {label} changed: {versions}");
+    }
+    format!("its {label} changed")
+}
+
+/// Lists the packages that differ between two root file systems. Returns `None` if none differ, or if
+/// the versions in either object are unknown.
+fn describe_changed_versions(
+    builder: &Builder,
+    before: &StorePath,
+    after: &StorePath,
+) -> Option<String> {
+    let before = builder.packages.installed_versions(before)?;
+    let after = builder.packages.installed_versions(after)?;
+    let mut changes = Vec::new();
+    for name in BTreeSet::from_iter(before.keys().chain(after.keys())) {
+        match (before.get(name), after.get(name)) {
+            (Some(old), Some(new)) if old == new => {}
+            (Some(old), Some(new)) => changes.push(format!("{name} {old} -> {new}")),
+            (None, _) => changes.push(format!("{name} added")),
+            (_, None) => changes.push(format!("{name} removed")),
+        }
+    }
+    if changes.is_empty() {
+        return None;
+    }
+    let unlisted = changes.len().saturating_sub(MAX_LISTED_PACKAGES);
+    if unlisted > 1 {
+        changes.truncate(MAX_LISTED_PACKAGES);
+        changes.push(format!("and {unlisted} more"));
+    }
+    Some(changes.join(", "))
 }

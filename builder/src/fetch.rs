@@ -1,12 +1,13 @@
-//! Brings files, archives and Git trees into the store while an expression is evaluated, under the
-//! paths that Nix gives them.
+//! Downloads files, archives and Git trees while an expression is being evaluated.
+//!
+//! [`Fetcher`] implements `builtins.fetchurl`, `fetchTarball` and `fetchGit`, and gives each result the
+//! store path that Nix would give it. Downloads that happen at build time go through [`FetchUrl`].
 
 pub(crate) mod archive;
 mod builtin;
 mod git;
-pub(crate) mod layout;
 pub(crate) mod nar;
-mod notes;
+pub(crate) mod tree_writer;
 mod url;
 
 use std::cell::RefCell;
@@ -14,154 +15,186 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use store_core::{
-    CAHash, Context, Error, ErrorCategory, HashAlgorithm, NixHash, Result, Scratch, Source, Store,
-    StorePath, build_ca_path, hash_file,
+    CAHash, CacheEntry, Context, DeferredObjects, Error, ErrorCategory, ErrorKind, HashAlgorithm,
+    NixHash, Result, Scratch, Source, Store, StorePath, build_ca_path, hash_file,
 };
+use store_http::redact_credentials;
 
 pub use self::builtin::FetchUrl;
 pub use self::git::{Checkout, Repository};
-use self::notes::Note;
 use crate::Progress;
 
-/// What a fetched object is called in its scratch folder.
-const OBJECT: &str = "object";
-/// The notes of the URLs that each object has come from.
-const ORIGINS: &str = "origins";
+/// The name of a fetched object inside its temporary directory.
+const OBJECT_NAME: &str = "object";
 
-/// Fetches for one evaluation.
+/// Fetches URLs and Git repositories for one evaluation.
 pub struct Fetcher {
     store: Arc<Store>,
     progress: Arc<dyn Progress>,
     settings: FetchSettings,
-    /// What `read_only` or `dry_run` kept out of the store.
-    held: RefCell<HashMap<StorePath, Scratch>>,
+    /// The temporary directory of each object that `read_only` or `dry_run` has kept out of the store.
+    temporary_objects: RefCell<HashMap<StorePath, Scratch>>,
 }
 
+/// Restricts what a [`Fetcher`] may do.
 #[derive(Clone, Copy, Debug)]
 pub struct FetchSettings {
-    /// Use no network.
+    /// Do not use the network.
     pub offline: bool,
-    /// Add nothing to the store. What is fetched lasts as long as the fetcher.
+    /// Add nothing to the store. Fetched objects are then deleted when the fetcher is dropped.
     pub read_only: bool,
-    /// Copy nothing into the store that lies on this host.
+    /// Do not copy files of this host into the store. Downloads are still added.
     pub dry_run: bool,
 }
 
-/// A file or an archive to fetch.
+/// A file or an archive to fetch from a URL.
 #[derive(Clone, Copy, Debug)]
 pub struct Download<'a> {
     pub url: &'a str,
+    /// The name of the resulting store object.
     pub name: &'a str,
-    /// Unpack it, and drop a single top folder.
+    /// Whether to unpack the file. If the archive holds just one directory, that becomes the result.
     pub unpack: bool,
-    /// The SHA-256 of the file, or of the NAR of what is unpacked.
+    /// The expected SHA-256 of the file or, with `unpack`, of the NAR of the result.
     pub expected: Option<&'a NixHash>,
+}
+
+/// Caches which URLs have given a store object, keyed by the hash part of the object's path. Only
+/// hashes of the URLs are stored, because a URL may hold a password.
+struct UrlOrigins;
+
+impl CacheEntry for UrlOrigins {
+    const KIND: &str = "origins";
+    type Key = [u8];
+    type Value = Vec<[u8; 32]>;
+}
+
+/// Caches what an unpinned source last resolved to: the store path for a URL without a hash, or the
+/// commit for a Git branch. The key is the `Debug` text of the values that identify the source.
+struct UnpinnedSource;
+
+impl CacheEntry for UnpinnedSource {
+    const KIND: &str = "unpinned-sources";
+    /// This is the default of Nix's setting `tarball-ttl`.
+    const TIME_TO_LIVE: Option<Duration> = Some(Duration::from_secs(3600));
+    type Key = str;
+    type Value = String;
 }
 
 impl Fetcher {
     pub fn new(store: Arc<Store>, progress: Arc<dyn Progress>, settings: FetchSettings) -> Self {
-        Self { store, progress, settings, held: RefCell::default() }
+        Self { store, progress, settings, temporary_objects: RefCell::default() }
     }
 
-    /// Where an object lies that was fetched but kept out of the store.
-    pub fn held(&self, path: &StorePath) -> Option<PathBuf> {
-        self.held.borrow().get(path).map(|scratch| scratch.join(OBJECT))
-    }
-
-    pub fn url(&self, download: Download<'_>) -> Result<StorePath> {
-        let Download { url, name, unpack, expected } = download;
+    /// Fetches a file or an archive, unless an earlier download can be reused, and returns its store path.
+    pub fn url(&self, request: Download<'_>) -> Result<StorePath> {
+        let Download { url, name, unpack, expected } = request;
         if let Some(hash) = expected {
-            let path = download.path(hash)?;
-            // A file that only other URLs have given may be here under a stale hash.
+            let path = request.store_path(hash)?;
+            // If only other URLs have given this object, the user may have changed the URL and forgotten
+            // the hash. Downloading it again finds that out.
             let origins = self.origins(&path);
-            if self.has(&path)? && (origins.is_empty() || origins.contains(&fingerprint(url))) {
-                return Ok(self.note_origin(path, url));
+            if self.has_object(&path)? && (origins.is_empty() || origins.contains(&hash_url(url))) {
+                self.record_origin(&path, url);
+                return Ok(path);
             }
-            return self.download(download);
+            return self.download(request);
         }
         if url::local_path(url).is_some() {
-            return self.download(download);
+            return self.download(request);
         }
-        let note = Note::about(&self.store, &(url, name, unpack));
-        let known = match note.read().and_then(|path| path.parse().ok()) {
-            Some(path) if self.has(&path)? => Some(path),
-            _ => None,
-        };
-        self.refresh(&note, known, || self.download(download))
+        let key = format!("{:?}", (url, name, unpack));
+        let cached =
+            match self.store.cache().get::<UnpinnedSource>(&key).and_then(|path| path.parse().ok())
+            {
+                Some(path) if self.has_object(&path)? => Some(path),
+                _ => None,
+            };
+        self.resolve_unpinned(&key, cached, || self.download(request))
     }
 
-    /// What an unpinned name stands for. An old answer serves if no new one can be had.
-    fn refresh<T: ToString>(
+    /// Returns the host path of an object that was fetched but kept out of the store.
+    pub fn held(&self, path: &StorePath) -> Option<PathBuf> {
+        self.temporary_objects.borrow().get(path).map(|directory| directory.join(OBJECT_NAME))
+    }
+
+    /// Returns what an unpinned source resolves to. `cached` is the value of its [`UnpinnedSource`] entry
+    /// `key`, and `fetch` asks the server. An expired value is still used if the server cannot be reached.
+    fn resolve_unpinned<T: ToString>(
         &self,
-        note: &Note,
-        known: Option<T>,
-        ask: impl FnOnce() -> Result<T>,
+        key: &str,
+        cached: Option<T>,
+        fetch: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        match known {
-            Some(known) if self.settings.offline || note.is_fresh() => Ok(known),
-            _ => match (ask(), known) {
-                (Ok(answer), _) => note.write(&answer.to_string()).map(|()| answer),
-                (Err(error), Some(known)) if error.category == ErrorCategory::Host => {
-                    let problem = error.message;
-                    self.progress.note(&format!("warning: {problem}; using an earlier copy"));
-                    Ok(known)
-                }
-                (Err(error), _) => Err(error),
-            },
+        let cache = self.store.cache();
+        let expired = match cached {
+            Some(cached) if self.settings.offline || cache.is_fresh::<UnpinnedSource>(key) => {
+                return Ok(cached);
+            }
+            expired => expired,
+        };
+        let error = match fetch() {
+            Ok(fetched) => {
+                cache.put::<UnpinnedSource>(key, &fetched.to_string());
+                return Ok(fetched);
+            }
+            Err(error) => error,
+        };
+        match expired {
+            Some(expired) if error.category == ErrorCategory::Host => {
+                self.progress.note(&format!("warning: {}; using an earlier copy", error.message));
+                Ok(expired)
+            }
+            _ => Err(error),
         }
     }
 
-    fn origins(&self, path: &StorePath) -> Vec<[u8; 32]> {
-        self.store.notes(ORIGINS).read(path.digest()).unwrap_or_default()
-    }
-
-    fn note_origin(&self, path: StorePath, url: &str) -> StorePath {
-        let mut origins = self.origins(&path);
-        if !origins.contains(&fingerprint(url)) {
-            origins.push(fingerprint(url));
-            self.store.notes(ORIGINS).write(path.digest(), &origins);
-        }
-        path
-    }
-
-    fn download(&self, download: Download<'_>) -> Result<StorePath> {
-        self.transfer(download).map(|path| self.note_origin(path, download.url))
-    }
-
-    fn transfer(&self, download: Download<'_>) -> Result<StorePath> {
-        let Download { url, name, unpack, .. } = download;
+    /// Downloads a file or an archive, checks its hash, and records which URL it came from.
+    fn download(&self, request: Download<'_>) -> Result<StorePath> {
+        let Download { url, name, unpack, .. } = request;
         let mut body = url::open(url, self.settings.offline)?;
         let is_local = url::local_path(url).is_some();
         if !is_local {
-            self.progress.note(&format!("downloading {}", store_http::redact_credentials(url)));
+            self.progress.note(&format!("downloading {}", redact_credentials(url)));
         }
         let scratch = self.store.scratch()?;
-        let file = scratch.join(if unpack { "archive" } else { OBJECT });
-        url::save(url, &mut body, &file)?;
-        if unpack {
-            let top = archive::unpack(&file, &scratch.join("unpacked")).map_err(|error| {
-                error.during(format!("cannot unpack {}", store_http::redact_credentials(url)))
-            })?;
-            fs::rename(&top, scratch.join(OBJECT)).path_context("move", &top)?;
-            let source = Source::read(&scratch.join(OBJECT), None)?;
-            download.check(&source.nar_hash)?;
-            return self.keep(name, source, scratch, is_local);
-        }
-        let hash = hash_file(&file, HashAlgorithm::Sha256)?;
-        download.check(&hash)?;
-        if self.settings.read_only {
-            Ok(self.hold(download.path(&hash)?, scratch))
-        } else if self.settings.dry_run && is_local {
-            Ok(self.hold(self.store.defer_file(name, &file)?, scratch))
+        let object = scratch.join(OBJECT_NAME);
+        let path = if unpack {
+            let archive = scratch.join("archive");
+            url::save(url, &mut body, &archive)?;
+            let unpacked =
+                archive::unpack(&archive, &scratch.join("unpacked")).map_err(|error| {
+                    error.during(format!("cannot unpack {}", redact_credentials(url)))
+                })?;
+            fs::rename(&unpacked, &object).path_context("move", &unpacked)?;
+            let source = Source::read(&object, None)?;
+            request.check_hash(&source.nar_hash)?;
+            self.add_tree(name, source, scratch, is_local)?
         } else {
-            self.store.add_file(name, &file)
-        }
+            url::save(url, &mut body, &object)?;
+            let hash = hash_file(&object, HashAlgorithm::Sha256)?;
+            request.check_hash(&hash)?;
+            if self.settings.read_only {
+                self.keep_temporarily(request.store_path(&hash)?, scratch)
+            } else if self.settings.dry_run && is_local {
+                self.keep_temporarily(
+                    DeferredObjects::new(&self.store).add_file(name, &object)?,
+                    scratch,
+                )
+            } else {
+                self.store.add_file(name, &object)?
+            }
+        };
+        self.record_origin(&path, url);
+        Ok(path)
     }
 
-    /// Takes a tree that lies at [`OBJECT`] in `scratch`.
-    fn keep(
+    /// Moves `source`, which is the tree at [`OBJECT_NAME`] in `scratch`, into the store if the settings
+    /// allow that. `is_local` says whether the tree came from this host.
+    fn add_tree(
         &self,
         name: &str,
         source: Source,
@@ -169,39 +202,64 @@ impl Fetcher {
         is_local: bool,
     ) -> Result<StorePath> {
         if self.settings.read_only {
-            Ok(self.hold(source.store_path(name)?, scratch))
+            Ok(self.keep_temporarily(source.store_path(name)?, scratch))
         } else if self.settings.dry_run && is_local {
-            Ok(self.hold(self.store.defer_source(name, source)?, scratch))
+            Ok(self.keep_temporarily(
+                DeferredObjects::new(&self.store).add_source(name, source)?,
+                scratch,
+            ))
         } else {
             self.store.move_source(name, source)
         }
     }
 
-    fn hold(&self, path: StorePath, scratch: Scratch) -> StorePath {
-        self.held.borrow_mut().entry(path.clone()).or_insert(scratch);
+    /// Keeps the object in `scratch` for as long as the fetcher lives, and passes its `path` through.
+    fn keep_temporarily(&self, path: StorePath, scratch: Scratch) -> StorePath {
+        self.temporary_objects.borrow_mut().entry(path.clone()).or_insert(scratch);
         path
     }
 
-    fn has(&self, path: &StorePath) -> Result<bool> {
+    /// Whether the object is in the store or among the temporary objects.
+    fn has_object(&self, path: &StorePath) -> Result<bool> {
         Ok(self.held(path).is_some() || self.store.contains(path)?)
+    }
+
+    fn origins(&self, path: &StorePath) -> Vec<[u8; 32]> {
+        self.store.cache().get::<UrlOrigins>(path.digest()).unwrap_or_default()
+    }
+
+    fn record_origin(&self, path: &StorePath, url: &str) {
+        let mut origins = self.origins(path);
+        let origin = hash_url(url);
+        if !origins.contains(&origin) {
+            origins.push(origin);
+            self.store.cache().put::<UrlOrigins>(path.digest(), &origins);
+        }
     }
 }
 
 impl Download<'_> {
-    fn path(&self, hash: &NixHash) -> Result<StorePath> {
-        let address = if self.unpack { CAHash::Nar } else { CAHash::Flat };
-        build_ca_path(self.name, &address(hash.clone()), [], false).map_err(Error::input)
+    /// Returns the store path that the result has if its hash is `hash`.
+    fn store_path(&self, hash: &NixHash) -> Result<StorePath> {
+        let address =
+            if self.unpack { CAHash::Nar(hash.clone()) } else { CAHash::Flat(hash.clone()) };
+        build_ca_path(self.name, &address, [], false).map_err(Error::input)
     }
 
-    fn check(&self, got: &NixHash) -> Result<()> {
-        let Some(wanted) = self.expected.filter(|wanted| *wanted != got) else { return Ok(()) };
-        let (url, wanted, got) =
-            (store_http::redact_credentials(self.url), wanted.to_sri_string(), got.to_sri_string());
-        Err(Error::failure(format!("hash mismatch in {url}\n  wanted {wanted}\n  got    {got}")))
+    fn check_hash(&self, actual: &NixHash) -> Result<()> {
+        let Some(expected) = self.expected.filter(|expected| *expected != actual) else {
+            return Ok(());
+        };
+        let message = format!(
+            "hash mismatch in {}\n  wanted {}\n  got    {}",
+            redact_credentials(self.url),
+            expected.to_sri_string(),
+            actual.to_sri_string()
+        );
+        Err(Error::failure(message).with_kind(ErrorKind::HashMismatch))
     }
 }
 
-/// A URL may hold a password.
-fn fingerprint(url: &str) -> [u8; 32] {
+fn hash_url(url: &str) -> [u8; 32] {
     blake3::hash(url.as_bytes()).into()
 }

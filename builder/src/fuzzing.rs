@@ -1,72 +1,44 @@
-//! This crate's parsers, for `tests/fuzz/`. Each checks what must hold, and says whether it took the input.
+//! Entry points through which `tests/fuzz` fuzzes this crate's archive readers.
+//!
+//! Each target panics if an invariant is broken, and returns whether the input was accepted.
 
 use std::fs;
 use std::path::Path;
 
 use store_core::{Source, files};
 
-use crate::debian::{archive as deb, control::Control, lock::Lock, mirrors, package::Package};
-use crate::fetch::layout::Layout;
+use crate::fetch::tree_writer::TreeWriter;
 use crate::fetch::{archive, nar};
 
+/// Unpacks a NAR, and checks that the result can be added to a store.
 pub fn nar(bytes: &[u8]) -> bool {
-    contained(bytes, |_, target| {
-        let is_taken = nar::unpack(bytes, &mut Layout::new(target, 1 << 20)).is_ok();
-        assert!(!is_taken || Source::read(target, None).is_ok());
-        is_taken
+    check_confined(bytes, |_, target| {
+        let is_accepted = nar::unpack(bytes, &mut TreeWriter::new(target, 1 << 20)).is_ok();
+        assert!(!is_accepted || Source::read(target, None).is_ok());
+        is_accepted
     })
 }
 
-/// Tar, with any compression, and zip.
+/// Unpacks a zip archive, or a tar archive with any compression.
 pub fn archive(bytes: &[u8]) -> bool {
-    contained(bytes, |file, target| archive::unpack(file, target).is_ok())
+    check_confined(bytes, |file, target| archive::unpack(file, target).is_ok())
 }
 
-pub fn deb(bytes: &[u8]) -> bool {
-    contained(bytes, |file, target| {
-        let is_taken = deb::check(file).is_ok() & deb::control(file).is_ok();
-        is_taken & deb::extract_all(&[file.to_owned()], target).is_ok()
-    })
-}
-
-pub fn control(bytes: &[u8]) -> bool {
-    let Ok((name, control)) = Control::parse(&String::from_utf8_lossy(bytes)) else { return false };
-    assert_eq!(Control::parse(&control.stanza(&name)), Ok((name, control)));
-    true
-}
-
-/// Its index of packages, and its list of sources.
-pub fn apt(bytes: &[u8]) -> bool {
-    let text = String::from_utf8_lossy(bytes);
-    let valid = Package::parse_all(&text).filter(|(_, package)| package.invalid_field().is_none());
-    let valid = valid.inspect(|(_, it)| assert!(!it.stanza("a").trim_end().contains("\n\n")));
-    let mirrors = mirrors::from_sources(&text);
-    mirrors.iter().for_each(|mirror| drop(mirror.redact(&text)));
-    valid.count() + mirrors.len() > 0
-}
-
-pub fn lock(bytes: &[u8]) -> bool {
-    let Ok(lock) = Lock::parse(bytes) else { return false };
-    lock.requests().for_each(|request| drop(lock.installs(&request)));
-    assert_eq!(
-        Lock::parse(lock.text().as_bytes()).map(|again| again.text()).ok(),
-        Some(lock.text())
-    );
-    true
-}
-
-/// Gives `unpack` a file with the bytes and a target, and checks that it wrote nowhere else nearby.
-fn contained(bytes: &[u8], unpack: impl FnOnce(&Path, &Path) -> bool) -> bool {
-    let top = tempfile::tempdir().expect("there is a folder for temporary files");
-    let (file, inner) = (top.path().join("input"), top.path().join("a/b/c"));
-    fs::create_dir_all(&inner).and_then(|()| fs::write(&file, bytes)).expect("the folder is ours");
-    let is_taken = unpack(&file, &inner.join("target"));
-    files::remove(&inner.join("target"))
-        .and_then(|()| files::remove(&file))
-        .expect("they are ours");
-    inner
-        .ancestors()
-        .take(4)
-        .for_each(|it| fs::remove_dir(it).expect("nothing was written outside"));
-    is_taken
+/// Calls `unpack` with a file that holds `bytes` and with a target path, and returns its result. Panics
+/// if `unpack` has created anything in the directories above the target.
+pub fn check_confined(bytes: &[u8], unpack: impl FnOnce(&Path, &Path) -> bool) -> bool {
+    let directory = tempfile::tempdir().expect("a temporary directory can be created");
+    let file = directory.path().join("input");
+    let parent = directory.path().join("a/b/c");
+    let target = parent.join("target");
+    fs::create_dir_all(&parent).expect("the temporary directory is writable");
+    fs::write(&file, bytes).expect("the temporary directory is writable");
+    let is_accepted = unpack(&file, &target);
+    files::remove(&target).expect("the target can be removed");
+    files::remove(&file).expect("the input can be removed");
+    // `remove_dir` fails unless the directory is empty.
+    for ancestor in parent.ancestors().take(4) {
+        fs::remove_dir(ancestor).expect("nothing was written outside the target");
+    }
+    is_accepted
 }

@@ -1,199 +1,159 @@
-//! What a builtin is, and what a run has to work with.
+//! [`BuildJob`]: what a builtin or a sandboxed build can access while it runs one derivation.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use bstr::ByteSlice;
+use parking_lot::Mutex;
 use store_core::{
-    CancellationToken, Derivation, Error, HistoryKey, Outputs, Result, Scratch, Store, StorePath,
+    CancellationToken, Derivation, Error, Outputs, Result, Scratch, Store, StorePath,
 };
 
-use crate::{Activity, Builder, Limits, PassedParts, Progress, Recorder, Task, held};
+use crate::{Builder, Limits, Progress, Recorder, Task, interrupted_error};
 
-/// A way to realise a derivation other than running its builder in a sandbox.
-pub trait Builtin: Send + Sync {
-    fn task(&self, derivation: &Derivation) -> Task {
-        Task { activity: Activity::Quiet, name: derivation.name.clone() }
-    }
+/// The attribute that lists inputs which the outputs depend on even if they do not mention them.
+const RUNTIME_INPUTS_ATTRIBUTE: &str = "__runtimeInputs";
 
-    /// Fails if this host cannot run it. It is asked before any input is made.
-    fn check_host(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Whether an earlier result may stand for this run.
-    fn may_recall(&self, _derivation: &Derivation) -> bool {
-        true
-    }
-
-    /// Whether only a part of the derivation at this path is run. That stands for no other run, and
-    /// no other stands for it.
-    fn is_partial(&self, _path: &StorePath) -> bool {
-        false
-    }
-
-    /// For a test that has parts, returns the key of the history in which their failures are recorded.
-    /// Derivations that can share a part must have the same key.
-    fn input_history(&self, _resolved: &Derivation) -> Option<HistoryKey> {
-        None
-    }
-
-    /// For a test that has parts, reads from the outputs of a pass which parts it is made of.
-    fn passed_parts(&self, _pass: &Outputs) -> Result<Option<PassedParts>> {
-        Ok(None)
-    }
-
-    /// Whether to ask caches for its result.
-    fn is_worth_fetching(&self, derivation: &Derivation) -> bool {
-        self.task(derivation).activity != Activity::Quiet
-    }
-
-    /// What a builtin of its name on another host has to be told, if that can run it too.
-    fn for_worker(&self, _path: &StorePath, _derivation: &Derivation) -> Option<String> {
-        None
-    }
-
-    /// The objects that the outputs are searched for.
-    fn may_refer_to(&self, _job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
-        Ok(BTreeSet::new())
-    }
-
-    /// Creates each output at its [`Job::output`].
-    fn run(&self, job: &Job<'_>) -> Result<Verdict>;
-}
-
-/// What became of a run that created its outputs.
-pub enum Verdict {
-    Passed,
-    /// The outputs are kept, for a person to read, but never stand for a later run.
-    Failed(Error),
-}
-
-/// What a run has to work with.
+/// One run of a derivation: its attributes and inputs, where to create its outputs, and its cancellation.
 pub struct Job<'a> {
     pub store: &'a Store,
     pub progress: &'a Arc<dyn Progress>,
-    /// With every placeholder filled in. Its inputs are all in `input_sources`.
+    /// The resolved derivation, with every placeholder filled in. All its inputs are in `input_sources`.
     pub derivation: Derivation,
-    /// The derivation as it was written.
+    /// The path of the derivation as the evaluator wrote it.
     pub path: &'a StorePath,
+    /// Whether this run is for `--check`, and so may reuse nothing from earlier runs.
+    pub is_check: bool,
     pub(crate) builder: &'a Builder,
-    /// What it has used or left besides its inputs and outputs.
-    pub(crate) extras: Mutex<BTreeSet<StorePath>>,
+    /// The store path under which each output is built.
     pub(crate) outputs: Outputs,
-    pub(crate) folder: Scratch,
+    /// The temporary directory in which the outputs are created.
+    pub(crate) output_directory: Scratch,
+    /// The objects that the run has used or created besides its inputs and outputs, such as snapshots.
+    pub(crate) related_objects: Mutex<BTreeSet<StorePath>>,
     pub(crate) task: &'a Task,
     pub(crate) limits: Limits,
-    pub(crate) cancelled: &'a CancellationToken,
-    /// The host fault that has ended this run, if there was one.
-    pub(crate) host_fault: OnceLock<Error>,
+    /// A child of the scheduler's token, so that [`Self::abort`] can cancel this run alone.
+    pub(crate) cancellation: CancellationToken,
+    /// The first error that was passed to [`Self::abort`].
+    pub(crate) abort_error: OnceLock<Error>,
+    /// This is `Some` if the derivation is a test.
     pub(crate) recorder: Option<Recorder<'a>>,
-    /// This run is for `--check`, so it may reuse nothing from earlier runs.
-    pub is_check: bool,
 }
 
 impl Job<'_> {
-    /// Where to create an output on the host.
+    /// Returns the host path at which to create the output `name`.
     pub fn output(&self, name: &str) -> Result<PathBuf> {
-        let path = self.outputs.get(name).ok_or_else(|| self.lacks("output", name))?;
-        Ok(self.folder.join(path.to_basename()))
+        let path = self.outputs.get(name).ok_or_else(|| self.missing_error("output", name))?;
+        Ok(self.output_directory.join(path.to_basename()))
     }
 
-    pub fn text(&self, variable: &str) -> Result<&str> {
-        let value = self.derivation.variable(variable);
-        let value = value.ok_or_else(|| self.lacks("attribute", variable))?;
-        value.to_str().map_err(|_| Error::input(format!("the attribute '{variable}' is not UTF-8")))
+    /// Returns the value of an attribute of the derivation. Fails if it is missing or is not UTF-8.
+    pub fn text(&self, attribute: &str) -> Result<&str> {
+        let Some(value) = self.derivation.variable(attribute) else {
+            return Err(self.missing_error("attribute", attribute));
+        };
+        value
+            .to_str()
+            .map_err(|_| Error::input(format!("the attribute '{attribute}' is not UTF-8")))
     }
 
-    /// The inputs that a variable lists.
-    pub(crate) fn inputs(&self, variable: &str) -> Result<Vec<StorePath>> {
-        self.text(variable)?.split_whitespace().map(|path| self.declared(path)).collect()
+    /// Returns the one input whose store path is the value of `attribute`.
+    pub fn input(&self, attribute: &str) -> Result<StorePath> {
+        self.declared(self.text(attribute)?)
     }
 
-    /// The one input that a variable names.
-    pub fn input(&self, variable: &str) -> Result<StorePath> {
-        self.declared(self.text(variable)?)
+    /// Returns the inputs whose store paths `attribute` lists, separated by white space.
+    pub fn inputs(&self, attribute: &str) -> Result<Vec<StorePath>> {
+        self.text(attribute)?.split_whitespace().map(|path| self.declared(path)).collect()
     }
 
-    /// The input at this logical path.
+    /// Parses a store path, and fails unless it is an input of the derivation.
     pub fn declared(&self, path: &str) -> Result<StorePath> {
-        let input = path.parse().ok().filter(|path| self.derivation.input_sources.contains(path));
-        input.ok_or_else(|| self.lacks("input", path))
+        match path.parse() {
+            Ok(input) if self.derivation.input_sources.contains(&input) => Ok(input),
+            _ => Err(self.missing_error("input", path)),
+        }
     }
 
-    /// The inputs and all that they refer to.
-    pub(crate) fn closure(&self) -> Result<BTreeSet<StorePath>> {
-        self.store.closure(&self.derivation.input_sources)
+    /// Looks up an intermediate result that a builtin has cached under a key of its own, first in the
+    /// store and then in the binary caches. `description` names the object in the progress display.
+    pub fn recall(&self, key: &StorePath, description: &str) -> Result<Option<StorePath>> {
+        let name = format!("{description} for {}", self.task.name);
+        let object = self.builder.remembered(key, &name, &self.cancellation)?;
+        if let Some(object) = &object {
+            self.mention(object);
+        }
+        Ok(object)
     }
 
-    /// The object that is remembered under a key of the builtin's own, here or else in a cache.
-    pub fn recall(&self, key: &StorePath, what: &str) -> Result<Option<StorePath>> {
-        let name = format!("{what} for {}", self.task.name);
-        Ok(self.builder.remembered(key, &name, self.cancelled)?.inspect(|it| self.mention(it)))
-    }
-
+    /// Caches `object` under `key`, so that [`Self::cached_object`] finds it in later runs.
     pub fn remember(&self, key: &StorePath, object: &StorePath) -> Result<()> {
         self.mention(object);
-        self.store.add_realisation(key, &[("out".into(), object.clone())].into())
+        self.store.cache().add_object(key, object)
     }
 
-    /// Has an object travel with the outputs.
+    /// Records that the run has used or created `object`, so that an upload of the outputs can include it.
     pub fn mention(&self, object: &StorePath) {
-        held(&self.extras).insert(object.clone());
+        self.related_objects.lock().insert(object.clone());
     }
 
-    /// Says what it is doing, as a line of a build's output would.
+    /// Shows `line` in the progress display, like a line of a build's log.
     pub fn tell(&self, line: &str) {
         self.progress.printed(self.task, line);
     }
 
-    /// Fails once the result is no longer wanted. A long run asks now and then.
+    /// Returns the token that is cancelled when the run is interrupted or aborted.
+    pub fn cancellation(&self) -> &CancellationToken {
+        &self.cancellation
+    }
+
+    /// Fails once the run has been interrupted or aborted. A long run calls this between its steps.
     pub fn check_wanted(&self) -> Result<()> {
-        if let Some(fault) = self.host_fault.get() {
-            return Err(fault.clone());
+        if self.is_wanted() {
+            return Ok(());
         }
-        if self.is_wanted() { Ok(()) } else { Err(interrupted()) }
+        Err(self.abort_error.get().cloned().unwrap_or_else(interrupted_error))
     }
 
+    /// Whether the run has been neither interrupted nor aborted.
     pub fn is_wanted(&self) -> bool {
-        !self.cancelled.is_cancelled() && self.host_fault.get().is_none()
+        !self.cancellation.is_cancelled()
     }
 
-    /// Ends the run on all of its threads, as an interrupt does. From now on, [`Self::check_wanted`]
-    /// fails with the first `fault` that was given.
+    /// Cancels this run on all its threads because of a fault of the host. From now on,
+    /// [`Self::check_cancelled`] fails with the first `fault` that was given.
     pub fn abort(&self, fault: Error) {
-        self.host_fault.get_or_init(|| fault);
+        self.abort_error.get_or_init(|| fault);
+        self.cancellation.cancel();
     }
 
-    /// Returns what a test records its passes and failures with. Panics for any other job.
+    /// Returns the recorder of a test's passes and failures. Panics if the derivation is not a test.
     pub fn recorder(&self) -> &Recorder<'_> {
-        self.recorder.as_ref().expect("the planner gives every test a shortcut")
+        self.recorder.as_ref().expect("the planner gives every test an alias key")
     }
 
-    /// The inputs that `__runtimeInputs` lists. They follow the outputs wherever those run, even
-    /// an output that is one file with no room to mention them.
+    /// Returns the inputs that `__runtimeInputs` lists. They become references of the outputs, even of
+    /// an output that is a single file with no place to mention them.
     pub(crate) fn runtime_inputs(&self) -> BTreeSet<StorePath> {
-        const NAME: &str = "__runtimeInputs";
-        let json =
-            self.derivation.variable("__json").map(serde_json::from_slice::<serde_json::Value>);
-        let structured = json.and_then(|json| Some(json.ok()?.get(NAME)?.to_string()));
-        let listed = structured.as_deref().map(str::as_bytes).or(self.derivation.variable(NAME));
-        let listed = listed.unwrap_or_default();
+        let structured_value = self.structured_attribute(RUNTIME_INPUTS_ATTRIBUTE);
+        let list = match &structured_value {
+            Some(json) => json.as_bytes(),
+            None => self.derivation.variable(RUNTIME_INPUTS_ATTRIBUTE).unwrap_or_default(),
+        };
         let inputs = self.derivation.input_sources.iter();
-        inputs.filter(|input| listed.contains_str(input.to_basename())).cloned().collect()
+        inputs.filter(|input| list.contains_str(input.to_basename())).cloned().collect()
     }
 
-    fn lacks(&self, what: &str, name: &str) -> Error {
-        Error::input(format!("'{}' has no {what} '{name}'", self.derivation.name))
+    /// Returns the JSON text of an attribute, if the derivation uses `__structuredAttrs` and has it.
+    fn structured_attribute(&self, name: &str) -> Option<String> {
+        let attributes: serde_json::Value =
+            serde_json::from_slice(self.derivation.variable("__json")?).ok()?;
+        Some(attributes.get(name)?.to_string())
     }
-}
 
-/// The error for a panic. It says nothing about the build or test that was running.
-pub fn internal_error() -> Error {
-    Error::host("store itself failed; please report this")
-}
-
-pub(crate) fn interrupted() -> Error {
-    Error::failure("it was interrupted")
+    fn missing_error(&self, kind: &str, name: &str) -> Error {
+        Error::input(format!("'{}' has no {kind} '{name}'", self.derivation.name))
+    }
 }

@@ -1,93 +1,116 @@
-//! Realises derivations: in sandboxes, or through a [`Builtin`].
+//! Realises derivations: finds their outputs in the store or in a binary cache, or else builds them.
 //!
-//! [`Builder::realise`] is the entry point. [`Debian`] turns package names into root file systems.
-//! [`Fetcher`] gets what an expression downloads.
-//! This crate knows nothing of the language, and machines reach it only as builtins.
+//! [`Builder::realise`] is the entry point. The scheduler (`schedule`) walks the derivation graph and asks
+//! the planner (`planner`) what each derivation needs next. A derivation whose inputs are ready is then
+//! run (`run`): in a sandbox, by a [`Builtin`], or on a remote worker.
+//!
+//! Everything else is plugged in through traits. A [`PackageProvider`] supplies the root file systems
+//! that builds run in, a [`Substituter`] queries binary caches, a [`RemoteExecutor`] reaches workers, and
+//! VM tests are builtins. This crate knows nothing of the Nix language or of any package manager.
+//!
+//! [`Fetcher`] is independent of the rest. It downloads what an expression asks for during evaluation.
 
-mod attempt;
-mod command;
-mod compare;
+mod alias_keys;
+mod build_sandbox;
+mod builtin;
 pub mod compression;
-mod debian;
-mod delegation;
 mod explain;
-mod failures;
+mod failed_build;
+mod failure_history;
 mod fetch;
+mod fetch_origin;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod job;
 mod log;
 mod materialise;
-mod memory;
 mod options;
-mod origin;
+mod output_diff;
+mod package_provider;
 mod planner;
 mod progress;
-mod python;
-mod remains;
+mod ready;
+mod remote_execution;
 mod report;
+mod result_cache;
+mod run;
 mod schedule;
-mod shortcuts;
 mod substitution;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use bstr::ByteSlice;
-pub use debian::{Debian, DebianSettings, LOCK_FILE, SourcePackage};
-pub use delegation::{Commission, Executor, Fulfilment, Order};
-pub use failures::{PassedParts, Recorder, TestPart};
+pub use builtin::Builtin;
+pub use failed_build::Remains;
+pub use failure_history::{PassedParts, Recorder, TestPart};
 pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository};
-pub use job::{Builtin, Job, Verdict, internal_error};
-pub use log::tail;
-pub use materialise::{lost_attributes, materialise, materialise_for, users};
+pub use job::Job;
+pub use log::{run_logged, tail};
+pub use materialise::{
+    host_mode, lost_attributes, materialise, materialise_for, users, write_rootfs,
+};
 pub use options::{Limits, Options};
-pub use progress::{Activity, Progress, Task};
-pub use python::{PythonFiles, Requirements, object_name};
-pub use remains::Remains;
+pub use package_provider::{BuildRootfs, GeneratedDerivation, PackageProvider, PackageResolver};
+use parking_lot::Mutex;
+pub use progress::{Activity, Progress, Task, size};
+pub use ready::Verdict;
+pub use remote_execution::{Commission, Executor, Fulfilment, Order};
 pub use report::{Failure, Foreseen, Realised, Report};
-use store_core::{Derivation, Error, Result, Store, StorePath};
+use store_core::{Derivation, Error, ErrorKind, Result, Store, StorePath};
 pub use substitution::{Errand, Substituter, Wish};
 
+/// Realises derivations in one store. Configure it first, and then call [`Builder::realise`], which
+/// several threads may do at once.
 pub struct Builder {
     store: Arc<Store>,
-    debian: Arc<Debian>,
+    packages: Box<dyn PackageProvider>,
     progress: Arc<dyn Progress>,
+    /// The builtin for each NAME in a builder `builtin:NAME`.
     builtins: HashMap<String, Box<dyn Builtin>>,
-    /// The inputs that have been looked over for signs of tampering.
-    inspected: Mutex<HashSet<StorePath>>,
     substituter: Option<Box<dyn Substituter>>,
-    /// The keys that it has been asked for in vain.
-    missed: Mutex<HashSet<StorePath>>,
     executor: Option<Box<dyn Executor>>,
+    /// The store objects that have already been checked for modifications by hand.
+    unmodified_objects: Mutex<HashSet<StorePath>>,
+    /// The cache keys that the substituter did not have, so that it is not asked for them again.
+    substituter_misses: Mutex<HashSet<StorePath>>,
 }
 
 impl Builder {
-    pub fn new(store: Arc<Store>, debian: Arc<Debian>, progress: Arc<dyn Progress>) -> Self {
-        let (builtins, inspected, substituter, missed, executor) = Default::default();
-        let mut builder =
-            Self { store, debian, progress, builtins, inspected, substituter, missed, executor };
-        debian::add_builtins(&mut builder);
-        builder.add_builtin(python::BUILTIN, python::Download(builder.debian.clone()));
-        builder
+    /// Creates a builder that has no builtins, no substituter and no remote executor.
+    pub fn new(
+        store: Arc<Store>,
+        packages: impl PackageProvider + 'static,
+        progress: Arc<dyn Progress>,
+    ) -> Self {
+        Self {
+            store,
+            packages: Box::new(packages),
+            progress,
+            builtins: HashMap::new(),
+            substituter: None,
+            executor: None,
+            unmodified_objects: Mutex::default(),
+            substituter_misses: Mutex::default(),
+        }
     }
 
-    /// Has `builtin` realise the derivations whose builder is `builtin:NAME`.
+    /// Registers `builtin` to realise the derivations whose builder is `builtin:NAME`.
     pub fn add_builtin(&mut self, name: &str, builtin: impl Builtin + 'static) {
         self.builtins.insert(name.to_owned(), Box::new(builtin));
     }
 
-    /// Has it run all that need not be run here.
+    /// Sets the remote executor, which then runs every derivation that does not have to run locally.
     pub fn set_executor(&mut self, executor: impl Executor + 'static) {
         self.executor = Some(Box::new(executor));
     }
 
-    /// Has it asked before anything is made.
+    /// Sets the binary caches to query before building.
     pub fn set_substituter(&mut self, substituter: impl Substituter + 'static) {
         self.substituter = Some(Box::new(substituter));
     }
 
-    /// `None` if the builder is a program.
+    /// Returns the builtin that realises `derivation`, or `None` if its builder is a program.
     fn builtin(&self, derivation: &Derivation) -> Result<Option<&dyn Builtin>> {
         let Some(name) = derivation.builder.strip_prefix(b"builtin:") else { return Ok(None) };
         match self.builtins.get(name.to_str_lossy().as_ref()) {
@@ -96,35 +119,33 @@ impl Builder {
         }
     }
 
+    /// Returns how running `derivation` is shown in the progress display.
     fn task(&self, derivation: &Derivation) -> Result<Task> {
-        Ok(self.builtin(derivation)?.map_or_else(
-            || Task { activity: Activity::Build, name: derivation.name.clone() },
-            |builtin| builtin.task(derivation),
-        ))
+        Ok(match self.builtin(derivation)? {
+            Some(builtin) => builtin.task(derivation),
+            None => Task { activity: Activity::Build, name: derivation.name.clone() },
+        })
     }
 }
 
-/// Says why a sandbox did not start, in the store's terms.
-pub fn sandbox_error(error: store_sandbox::Error) -> Error {
-    match error {
-        store_sandbox::Error::Execute { .. } => Error::failure(error),
-        _ => Error { hint: error.hint(), ..Error::host(error) },
-    }
+/// Converts the error of a sandbox that did not start. A program that cannot be executed is a failure of
+/// the build, and any other cause is a fault of the host.
+pub fn sandbox_error(cause: store_sandbox::Error) -> Error {
+    let error = match cause {
+        store_sandbox::Error::Execute { .. } => Error::failure(&cause),
+        _ => Error { hint: cause.hint(), ..Error::host(&cause) },
+    };
+    error.with_source(cause)
 }
 
-/// A number of bytes for a person, such as "1.5 MiB".
-pub fn size(bytes: u64) -> String {
-    let power = bytes.max(1).ilog2().min(40) / 10;
-    let number = format!("{:.1}", bytes as f64 / (1_u64 << (10 * power)) as f64);
-    format!(
-        "{} {}",
-        number.trim_end_matches(".0"),
-        ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]
-    )
+/// Returns the error for a panic. It is a host error, so it is not blamed on the running build or test.
+pub fn internal_error() -> Error {
+    Error::host("store itself failed; please report this")
 }
 
-fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Returns the error for a run that was cancelled.
+fn interrupted_error() -> Error {
+    Error::failure("it was interrupted").with_kind(ErrorKind::Cancelled)
 }
 
 #[deprecated(note = "use store_http::redact_credentials")]

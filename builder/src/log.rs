@@ -1,10 +1,12 @@
-//! Runs a job's sandbox within its limits, keeps what it prints, and quotes the end of that if it
-//! fails.
+//! Runs a build's sandbox while logging its output and enforcing the build's limits.
+//!
+//! The output goes to a log file in the store, and to the progress display. If the build fails, the
+//! error quotes the last lines.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
@@ -12,142 +14,216 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use store_core::{Context, Error, Result, files};
 use store_sandbox::{Excess, Process, Sandbox};
 
-use crate::{Job, Limits, sandbox_error};
+use crate::{Job, Limits, sandbox_error, size};
 
-pub(crate) const WHOLE_LOG: &str = "the whole log is in";
+/// How the hint starts that tells the user where a failed build's log file is.
+pub(crate) const LOG_HINT_PREFIX: &str = "the whole log is in";
+/// An error quotes at most this many lines from the end of a log, and at most `TAIL_BYTES` bytes.
 const TAIL_LINES: usize = 20;
 const TAIL_BYTES: usize = 8 << 10;
-/// How soon a cancelled job stops, or one that passes its limit on time or memory.
-const TICK: Duration = Duration::from_millis(50);
-/// How often processes are counted, if memory is not watched.
-const COUNT_EVERY: Duration = Duration::from_millis(500);
+/// How often a build with a memory limit is measured. Without cgroups, the kernel offers no event for
+/// the limits on memory and processes, so they have to be polled.
+const MEMORY_POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How often the processes are counted in a build that has no memory limit.
+const PROCESS_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-struct Log<'a> {
-    job: &'a Job<'a>,
-    path: PathBuf,
-    file: File,
-    size: u64,
-    end: Vec<u8>,
-    /// How many bytes at the end of `end` are an unfinished line.
-    unshown: usize,
-    began: Instant,
-    heard: Instant,
-    measured: Instant,
-}
-
-/// Runs `sandbox` to its end. Its failure is an error.
-pub(crate) fn run_logged(job: &Job<'_>, mut sandbox: Sandbox) -> Result<()> {
-    let path = job.store.log_path(job.path);
-    // Another command may be reading the last log.
-    files::remove(&path)?;
-    let file = File::create(&path).path_context("create", &path)?;
+/// Runs `sandbox` to its end, as the build of `job`. Fails if the command fails, if it exceeds one of
+/// the job's limits, or if the job is cancelled.
+pub fn run_logged(job: &Job<'_>, mut sandbox: Sandbox) -> Result<()> {
+    let log_path = job.store.log_path(job.path);
+    // The previous log is removed and not truncated, because another command may be reading it.
+    files::remove(&log_path)?;
+    let log_file = File::create(&log_path).path_context("create", &log_path)?;
     let (output, writer) = io::pipe().context("create a pipe")?;
     let Limits { memory, processes, .. } = job.limits;
     sandbox.limit(store_sandbox::Limits { memory, processes, files: None });
     sandbox.output(writer).map_err(sandbox_error)?;
     let process = sandbox.spawn().map_err(sandbox_error)?;
+    // Killing the sandbox closes the pipe and ends the process, which wakes either wait in `watch`.
+    let kill_handle = process.kill_handle();
+    let _on_cancel = job.cancellation.on_cancel(move || kill_handle.kill());
 
-    let now = Instant::now();
-    let (began, heard, measured, end) = (now, now, now, Vec::new());
-    let mut log = Log { job, path, file, size: 0, end, unshown: 0, began, heard, measured };
-    let ending = log.follow(&process, output)?;
+    let mut monitor = BuildMonitor::new(job, log_path, log_file);
+    let end = monitor.watch(&process, output)?;
     drop(process);
-    log.show(log.unshown);
-    let what = match ending.map(|status| (status.code(), status.signal())) {
-        Ok((Some(0), _)) => return Ok(()),
-        Ok((Some(code), _)) => format!("exit status {code}"),
-        Ok((None, signal)) => format!("killed by signal {}", signal.unwrap_or_default()),
-        Err(excess) => excess,
+    monitor.display(monitor.undisplayed_bytes);
+    let problem = match end {
+        BuildEnd::Exited(status) => match status.code() {
+            Some(0) => return Ok(()),
+            Some(code) => format!("exit status {code}"),
+            None => format!("killed by signal {}", status.signal().unwrap_or_default()),
+        },
+        BuildEnd::LimitExceeded(description) => description,
     };
-    Err(match tail(&log.end) {
-        tail if tail.is_empty() => Error::failure(format!("{what}, and nothing was printed")),
-        tail => Error::failure(format!("{what}; its log ends:{tail}"))
-            .hint(format!("{WHOLE_LOG} {}", log.path.display())),
-    })
+    let last_lines = tail(&monitor.recent_output);
+    if last_lines.is_empty() {
+        return Err(Error::failure(format!("{problem}, and nothing was printed")));
+    }
+    Err(Error::failure(format!("{problem}; its log ends:{last_lines}"))
+        .hint(log_hint(&monitor.log_path)))
 }
 
-/// The last lines of a log, each after a newline and a bar, for the end of a message.
+/// Formats the last lines of `log` for the end of an error message. Each line follows a newline and "  | ".
 pub fn tail(log: &[u8]) -> String {
     let text = String::from_utf8_lossy(&log[log.len().saturating_sub(TAIL_BYTES)..]);
     let lines: Vec<_> = text.trim_end().lines().collect();
-    let last = &lines[lines.len().saturating_sub(TAIL_LINES)..];
-    last.iter().map(|line| format!("\n  | {}", line.trim_end())).collect()
+    let last_lines = &lines[lines.len().saturating_sub(TAIL_LINES)..];
+    last_lines.iter().map(|line| format!("\n  | {}", line.trim_end())).collect()
 }
 
-impl Log<'_> {
-    /// The command's status, or the limit that it passed.
-    fn follow(
-        &mut self,
-        process: &Process,
-        output: PipeReader,
-    ) -> Result<Result<ExitStatus, String>> {
-        let (mut output, mut buffer) = (Some(output), vec![0; 64 << 10]);
-        let timeout = Timespec::try_from(TICK).ok();
+pub(crate) fn log_hint(log_path: &Path) -> String {
+    format!("{LOG_HINT_PREFIX} {}", log_path.display())
+}
+
+enum BuildEnd {
+    Exited(ExitStatus),
+    /// The build has to be killed. The text says which limit it has exceeded.
+    LimitExceeded(String),
+}
+
+/// Collects the output of a running build, and checks the build against its limits.
+struct BuildMonitor<'a> {
+    job: &'a Job<'a>,
+    log_path: PathBuf,
+    log_file: File,
+    /// How many bytes the build has printed, including any beyond the limit on the log's size.
+    printed_bytes: u64,
+    /// The last `TAIL_BYTES` bytes of the log.
+    recent_output: Vec<u8>,
+    /// How many bytes at the end of `recent_output` are an unfinished line that has not been displayed.
+    undisplayed_bytes: usize,
+    start_time: Instant,
+    last_output_time: Instant,
+    last_measurement_time: Instant,
+}
+
+impl<'a> BuildMonitor<'a> {
+    fn new(job: &'a Job<'a>, log_path: PathBuf, log_file: File) -> Self {
+        let now = Instant::now();
+        Self {
+            job,
+            log_path,
+            log_file,
+            printed_bytes: 0,
+            recent_output: Vec::new(),
+            undisplayed_bytes: 0,
+            start_time: now,
+            last_output_time: now,
+            last_measurement_time: now,
+        }
+    }
+
+    /// Logs `output` until the process ends or exceeds a limit. Fails if the job is cancelled.
+    fn watch(&mut self, process: &Process, mut output: PipeReader) -> Result<BuildEnd> {
+        let mut buffer = vec![0; 64 << 10];
+        let mut is_output_open = true;
         loop {
             self.job.check_wanted()?;
-            if let Some(pipe) = &mut output {
-                if poll(&mut [PollFd::new(pipe, PollFlags::IN)], timeout.as_ref()) == Ok(1) {
-                    match pipe.read(&mut buffer).context("read a build's output")? {
-                        0 => output = None,
-                        length => self.add(&buffer[..length])?,
+            let timeout = self.time_until_next_check();
+            if is_output_open {
+                let timeout = Timespec::try_from(timeout).ok();
+                if poll(&mut [PollFd::new(&output, PollFlags::IN)], timeout.as_ref()) == Ok(1) {
+                    match output.read(&mut buffer).context("read a build's output")? {
+                        0 => is_output_open = false,
+                        length => self.append(&buffer[..length])?,
                     }
                 }
-            } else if let Some(status) = process.wait_timeout(TICK) {
-                return Ok(Ok(status));
+            } else if let Some(status) = process.wait_timeout(timeout) {
+                // A build that the cancellation has killed is reported as interrupted, not as failed.
+                if !status.success() {
+                    self.job.check_wanted()?;
+                }
+                return Ok(BuildEnd::Exited(status));
             }
-            if let Some(excess) = self.excess(process) {
-                return Ok(Err(excess));
+            if let Some(description) = self.exceeded_limit(process) {
+                return Ok(BuildEnd::LimitExceeded(description));
             }
         }
     }
 
-    fn add(&mut self, bytes: &[u8]) -> Result<()> {
-        let room = self.job.limits.log.map_or(u64::MAX, |limit| limit.saturating_sub(self.size));
-        self.size += bytes.len() as u64;
+    /// Writes `bytes` to the log file, and displays the lines that they complete.
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        let room =
+            self.job.limits.log.map_or(u64::MAX, |limit| limit.saturating_sub(self.printed_bytes));
+        self.printed_bytes += bytes.len() as u64;
         let bytes = &bytes[..room.min(bytes.len() as u64) as usize];
-        self.file.write_all(bytes).path_context("write", &self.path)?;
-        self.heard = Instant::now();
-        self.end.extend_from_slice(bytes);
-        self.unshown += bytes.len();
-        let unfinished = self.end.iter().rev().position(|byte| *byte == b'\n');
-        let unfinished = unfinished.unwrap_or(self.unshown).min(self.unshown);
-        self.show(self.unshown - if unfinished < TAIL_BYTES { unfinished } else { 0 });
-        self.end.drain(..self.end.len().saturating_sub(TAIL_BYTES));
+        self.log_file.write_all(bytes).path_context("write", &self.log_path)?;
+        self.last_output_time = Instant::now();
+        self.recent_output.extend_from_slice(bytes);
+        self.undisplayed_bytes += bytes.len();
+
+        let after_last_newline = self.recent_output.iter().rev().position(|byte| *byte == b'\n');
+        let unfinished =
+            after_last_newline.unwrap_or(self.undisplayed_bytes).min(self.undisplayed_bytes);
+        // An unfinished line is held back, unless it is too long to stay in `recent_output`.
+        let held_back = if unfinished < TAIL_BYTES { unfinished } else { 0 };
+        self.display(self.undisplayed_bytes - held_back);
+        self.recent_output.drain(..self.recent_output.len().saturating_sub(TAIL_BYTES));
         Ok(())
     }
 
-    /// Passes on so many of the bytes that have not been shown.
-    fn show(&mut self, count: usize) {
+    /// Sends the first `count` undisplayed bytes to the progress display.
+    fn display(&mut self, count: usize) {
         if count > 0 {
-            let lines = &self.end[self.end.len() - self.unshown..][..count];
+            let start = self.recent_output.len() - self.undisplayed_bytes;
+            let lines = &self.recent_output[start..start + count];
             self.job.progress.printed(self.job.task, &String::from_utf8_lossy(lines));
-            self.unshown -= count;
+            self.undisplayed_bytes -= count;
         }
     }
 
-    fn excess(&mut self, process: &Process) -> Option<String> {
-        let Limits { time, silence, memory, log, .. } = self.job.limits;
-        if let Some(limit) = log.filter(|limit| self.size > *limit) {
-            return Some(format!("it printed more than {} (--max-log-size)", crate::size(limit)));
+    /// Returns how long to wait for the build until a timeout passes or a measurement is due.
+    fn time_until_next_check(&self) -> Duration {
+        let mut wait = self.poll_interval().saturating_sub(self.last_measurement_time.elapsed());
+        if let Some(limit) = self.job.limits.time {
+            wait = wait.min(limit.saturating_sub(self.start_time.elapsed()));
         }
-        if let Some(limit) = time.filter(|limit| self.began.elapsed() > *limit) {
+        if let Some(limit) = self.job.limits.silence {
+            wait = wait.min(limit.saturating_sub(self.last_output_time.elapsed()));
+        }
+        wait
+    }
+
+    fn poll_interval(&self) -> Duration {
+        if self.job.limits.memory.is_some() { MEMORY_POLL_INTERVAL } else { PROCESS_POLL_INTERVAL }
+    }
+
+    /// Describes a limit that the build has exceeded, if there is one.
+    fn exceeded_limit(&mut self, process: &Process) -> Option<String> {
+        let Limits { time, silence, log, .. } = self.job.limits;
+        if let Some(limit) = log.filter(|limit| self.printed_bytes > *limit) {
+            return Some(format!("it printed more than {} (--max-log-size)", size(limit)));
+        }
+        if let Some(limit) = time.filter(|limit| self.start_time.elapsed() > *limit) {
             return Some(format!("it ran for more than {limit:?} (--timeout)"));
         }
-        if let Some(limit) = silence.filter(|limit| self.heard.elapsed() > *limit) {
+        if let Some(limit) = silence.filter(|limit| self.last_output_time.elapsed() > *limit) {
             return Some(format!("it was silent for {limit:?} (--max-silent-time)"));
         }
-        if self.measured.elapsed() < if memory.is_some() { TICK } else { COUNT_EVERY } {
+        if self.last_measurement_time.elapsed() < self.poll_interval() {
             return None;
         }
-        let excess = process.excess();
-        self.measured = Instant::now();
-        excess.map(|excess| match excess {
+        let exceeded = process.excess();
+        self.last_measurement_time = Instant::now();
+        Some(match exceeded? {
             Excess::Memory(limit) => {
-                format!("it used more than {} of memory (--max-memory)", crate::size(limit))
+                format!("it used more than {} of memory (--max-memory)", size(limit))
             }
             Excess::Processes(limit) => {
                 format!("it ran more than {limit} processes and threads (--max-processes)")
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tail_quotes_only_the_last_lines() {
+        assert_eq!(tail(b" \n"), "");
+        assert_eq!(tail(b"a \r\nb\n\n"), "\n  | a\n  | b");
+        assert_eq!(tail(&b"line\n".repeat(100)).matches("line").count(), TAIL_LINES);
     }
 }

@@ -1,5 +1,7 @@
-//! Lays a root out as plain files, for sandboxes. It shares no inode with the store, whose modes
-//! are not Debian's.
+//! Writes a root file system from the store into a plain host directory, for sandboxes and containers.
+//!
+//! In the store, a root file system is a chain of layers, with owners and modes in a separate table. Its
+//! files there have the store's modes. So they are copied, and the copies share no inode with the store.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -7,118 +9,154 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
 
-use store_core::{Attributes, Context, Error, Kind, Layer, Result, Root, Store, StorePath, files};
+use store_core::{
+    Attributes, CacheEntry, Context, Error, Kind, Layer, Result, Root, Store, StorePath, files,
+};
 
-/// The folder that holds the root at `path`. It is cached, and is not to be changed.
+/// Caches the result of [`lost_attributes`] by the NAR hash of the root file system.
+struct LostAttributes;
+
+impl CacheEntry for LostAttributes {
+    const KIND: &str = "lost-attributes";
+    type Key = str;
+    type Value = Vec<(OsString, Attributes)>;
+}
+
+/// Returns a host directory with the files of the root file system at `path`. The directory is cached
+/// and shared, so it must not be changed.
 pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
     materialise_for(store, path, None)
 }
 
-/// The same, with all files given to `owner`, who is the same in every call. Only root can do that.
+/// Like [`materialise`], but if `owner` is given, all files belong to the user and group with that ID.
+///
+/// Only the root user can give files away. One such copy is cached for each root file system, so every
+/// call has to pass the same `owner`.
 pub fn materialise_for(store: &Store, path: &StorePath, owner: Option<u32>) -> Result<PathBuf> {
-    // Asking for it keeps the object, and so the folder, from the collector.
+    // Reading the object's record protects the object, and with it the directory, from garbage collection.
     store.info(path)?;
-    let folder = if owner.is_some() { store.shifted_path(path) } else { store.derived_path(path) };
-    if folder.exists() {
-        return Ok(folder);
+    let directory =
+        if owner.is_some() { store.shifted_path(path) } else { store.derived_path(path) };
+    if directory.exists() {
+        return Ok(directory);
     }
     let _lock = store.lock(&format!("materialise-{}", path.to_basename()))?;
-    if !folder.exists() {
-        let below = match Layer::parent(store, path)? {
-            Some(parent) => {
-                Some((materialise_for(store, &parent, owner)?, Root::load(store, &parent)?))
-            }
-            None => None,
-        };
-        let scratch = store.scratch()?;
-        let top = scratch.join("root");
-        let below = below.as_ref().map(|(folder, root)| (folder.as_path(), root));
-        let root = Root::load(store, path)?;
-        lay_out(store, &root, &top, below)?;
-        for position in (0..root.tree.count()).filter(|_| owner.is_some()) {
-            let file = root.tree.path_under(&top, position);
+    if directory.exists() {
+        return Ok(directory);
+    }
+
+    let parent = match Layer::parent(store, path)? {
+        Some(parent) => {
+            Some((materialise_for(store, &parent, owner)?, Root::load(store, &parent)?))
+        }
+        None => None,
+    };
+    let parent = parent.as_ref().map(|(directory, rootfs)| (directory.as_path(), rootfs));
+    let scratch = store.scratch()?;
+    let staging = scratch.join("root");
+    let rootfs = Root::load(store, path)?;
+    write_rootfs(store, &rootfs, &staging, parent)?;
+    if owner.is_some() {
+        for position in 0..rootfs.tree.count() {
+            let file = rootfs.tree.path_under(&staging, position);
             lchown(&file, owner, owner).path_context("change the owner of", &file)?;
         }
-        files::sync_file_system(&top)?;
-        files::create_folder(folder.parent().unwrap_or(&folder))?;
-        fs::rename(&top, &folder).path_context("create", &folder)?;
     }
-    Ok(folder)
+    files::sync_file_system(&staging)?;
+    files::create_folder(directory.parent().unwrap_or(&directory))?;
+    fs::rename(&staging, &directory).path_context("create", &directory)?;
+    Ok(directory)
 }
 
-/// The entries of a root whose owner, mode or capability its plain files do not have.
+/// Returns the entries of the root file system at `path` whose owner, mode or capability is missing from
+/// the materialised copy. Each comes with its relative path and its true attributes.
 pub fn lost_attributes(store: &Store, path: &StorePath) -> Result<Vec<(OsString, Attributes)>> {
-    let (notes, subject) = (store.notes("lost-attributes"), store.info(path)?.nar_hash);
-    if let Some(known) = notes.read(&subject) {
-        return Ok(known);
+    let nar_hash = store.info(path)?.nar_hash;
+    if let Some(cached) = store.cache().get::<LostAttributes>(&nar_hash) {
+        return Ok(cached);
     }
-    let Root { tree, attributes } = Root::load(store, path)?;
-    let lost = (0..).zip(attributes).filter(|(position, it)| {
-        let has_mode = real_mode(&tree.entry(*position).kind, it) == u32::from(it.mode);
-        (it.uid, it.gid) != (0, 0) || !has_mode || it.capability.is_some()
-    });
-    let lost = Vec::from_iter(lost.map(|(position, it)| (tree.path(position).into(), it)));
-    notes.write(&subject, &lost);
+    let Root { tree, attributes: all_attributes } = Root::load(store, path)?;
+    let mut lost = Vec::new();
+    for (position, attributes) in (0..).zip(all_attributes) {
+        let is_preserved = attributes.uid == 0
+            && attributes.gid == 0
+            && attributes.capability.is_none()
+            && host_mode(&tree.entry(position).kind, &attributes) == u32::from(attributes.mode);
+        if !is_preserved {
+            lost.push((tree.path(position).into(), attributes));
+        }
+    }
+    store.cache().put::<LostAttributes>(&nar_hash, &lost);
     Ok(lost)
 }
 
-/// The text of `/etc/passwd` in a root that is laid out at `folder`.
-pub fn users(folder: &Path) -> Result<Vec<u8>> {
-    let file = folder.canonicalize().path_context("read", folder)?.join("etc/passwd");
-    // A package can put a link on the way, and that would lead to the host's files.
-    if !file.canonicalize().is_ok_and(|real| real == file) {
+/// Returns the contents of `/etc/passwd` in the root file system that is materialised at `directory`.
+pub fn users(directory: &Path) -> Result<Vec<u8>> {
+    let file = directory.canonicalize().path_context("read", directory)?.join("etc/passwd");
+    // A package can make part of that path a symbolic link, which would lead to the host's files.
+    if !file.canonicalize().is_ok_and(|canonical| canonical == file) {
         return Err(Error::failure("a package has removed /etc/passwd, or made a link of it"));
     }
     fs::read(&file).path_context("read", &file)
 }
 
-/// Copies `root` to `top`. Files that are the same in `below`, which is laid out already, are
-/// linked to those instead.
-pub(crate) fn lay_out(
+/// Copies the files of `rootfs` into the new directory `target`.
+///
+/// `parent` is the directory and the description of a lower layer that is already materialised. Files
+/// that are the same in that layer are hard-linked from it instead of copied.
+pub fn write_rootfs(
     store: &Store,
-    root: &Root,
-    top: &Path,
-    below: Option<(&Path, &Root)>,
+    rootfs: &Root,
+    target: &Path,
+    parent: Option<(&Path, &Root)>,
 ) -> Result<()> {
-    let Root { tree, attributes } = root;
-    tree.create(top, |position, path, digest, executable| {
-        let (kind, attributes) = (&tree.entry(position).kind, &attributes[position as usize]);
+    let tree = &rootfs.tree;
+    tree.create(target, |position, path, digest, executable| {
+        let kind = &tree.entry(position).kind;
+        let attributes = &rootfs.attributes[position as usize];
+        // Hard links within the root file system are made below, once their targets exist.
         if attributes.hard_link.is_some() {
             return Ok(());
         }
-        if let Some((folder, below)) = below
-            && let relative = tree.path(position)
-            && let Some(twin) = below.tree.find(&relative)
-            && (&below.tree.entry(twin).kind, &below.attributes[twin as usize])
-                == (kind, attributes)
-            && fs::hard_link(folder.join(relative), path).is_ok()
-        {
-            return Ok(());
+        if let Some((parent_directory, parent)) = parent {
+            let relative_path = tree.path(position);
+            if let Some(parent_position) = parent.tree.find(&relative_path)
+                && parent.tree.entry(parent_position).kind == *kind
+                && parent.attributes[parent_position as usize] == *attributes
+                && fs::hard_link(parent_directory.join(relative_path), path).is_ok()
+            {
+                return Ok(());
+            }
         }
-        match kind {
+        let written = match kind {
+            // The store keeps no blob for an empty file.
             Kind::File { size: 0, .. } => fs::write(path, ""),
             _ => fs::copy(store.blob_path(digest, executable), path).map(drop),
-        }
-        .path_context("create", path)
+        };
+        written.path_context("create", path)
     })?;
     for position in 0..tree.count() {
-        if let Some(first) = &attributes[position as usize].hard_link {
-            let path = tree.path_under(top, position);
-            fs::hard_link(top.join(OsStr::from_bytes(first)), &path).path_context("link", &path)?;
+        if let Some(original) = &rootfs.attributes[position as usize].hard_link {
+            let path = tree.path_under(target, position);
+            fs::hard_link(target.join(OsStr::from_bytes(original)), &path)
+                .path_context("link", &path)?;
         }
     }
     for position in 0..tree.count() {
-        let (path, kind) = (tree.path_under(top, position), &tree.entry(position).kind);
+        let path = tree.path_under(target, position);
+        let kind = &tree.entry(position).kind;
         if !matches!(kind, Kind::Symlink(_)) {
-            files::set_mode(&path, real_mode(kind, &attributes[position as usize]))?;
+            files::set_mode(&path, host_mode(kind, &rootfs.attributes[position as usize]))?;
         }
-        // Python's caches, among others, hold the times of their sources.
+        // Caches such as Python's `.pyc` files are valid only if their sources keep the store's timestamp.
         files::set_store_time(&path)?;
     }
     Ok(())
 }
 
-/// The mode on the host: never setuid, and never closed to the owner.
-pub(crate) fn real_mode(kind: &Kind, attributes: &Attributes) -> u32 {
-    u32::from(attributes.mode) & 0o1777 | if kind.is_directory() { 0o700 } else { 0o600 }
+/// Returns the mode that an entry gets on the host: never setuid or setgid, and always readable and
+/// writable by its owner.
+pub fn host_mode(kind: &Kind, attributes: &Attributes) -> u32 {
+    let owner_permissions = if kind.is_directory() { 0o700 } else { 0o600 };
+    (u32::from(attributes.mode) & 0o1777) | owner_permissions
 }

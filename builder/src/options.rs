@@ -1,41 +1,43 @@
-//! How one call of [`crate::Builder::realise`] goes about it.
+//! The options of one call of [`Builder::realise`](crate::Builder::realise).
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+/// Says how to realise a set of derivations. Most fields correspond to command-line flags.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// How many builds may run at once. Downloads do not count.
+    /// How many builds may run at once on this host. Downloads do not count.
     pub jobs: usize,
-    /// And how many on other hosts.
+    /// How many builds may run at once on remote workers.
     pub remote_jobs: usize,
-    /// After a failure, go on with what does not depend on it.
+    /// After a failure, continue with the derivations that do not depend on the failed one.
     pub keep_going: bool,
-    /// Do only what it takes to pin every Debian package that the targets need.
+    /// Do only the work that is needed to pin the targets' packages in the lock file.
     pub lock_only: bool,
-    /// Say what would be done, and do only what is too small to mention.
+    /// Report what would be built or downloaded. Only [`Quiet`](crate::Activity::Quiet) work is done.
     pub dry_run: bool,
-    /// Run the targets again, and fail if they give other outputs than before.
+    /// Run the targets again, and fail if their outputs differ from the cached ones.
     pub check: bool,
-    /// Say why each piece of work is needed.
+    /// Print why each derivation has to run.
     pub explain: bool,
-    /// Hand back what a failed build has left.
+    /// Return the files of a failed build as a [`FailedBuild`](crate::FailedBuild), instead of deleting them.
     pub keep_remains: bool,
     pub limits: Limits,
 }
 
-/// For each build that runs a program of the user's.
+/// The resource limits of each sandboxed build of a user's derivation. `None` means unlimited.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Limits {
+    /// How long the build may run.
     pub time: Option<Duration>,
-    /// For printing nothing.
+    /// How long the build may go without printing anything.
     pub silence: Option<Duration>,
-    /// In bytes.
+    /// How many bytes of memory the build may use.
     pub memory: Option<u64>,
-    /// Threads count.
+    /// How many processes and threads the build may have at once.
     pub processes: Option<u64>,
-    /// In bytes.
+    /// How many bytes the build may print.
     pub log: Option<u64>,
 }
 

@@ -1,305 +1,366 @@
-//! Decides what a derivation needs next. Running things, and when, is the scheduler's job.
+//! Decides what a derivation needs next: its inputs, a query of the binary caches, a run, or nothing.
 //!
-//! A derivation is resolved against the paths that its inputs were realised to, and its result is
-//! remembered under that resolved form. So an input that is rebuilt to the same bytes changes
-//! nothing downstream.
+//! The planner runs nothing itself. The scheduler calls [`Planner::next_action`], carries out the action,
+//! and asks again, until the derivation is realised.
+//!
+//! Once a derivation's inputs are realised, it is *resolved*: each input derivation is replaced by the
+//! paths of its outputs. The result is cached under the resolved derivation. So an input that is rebuilt
+//! to the same bytes causes no rebuild of its dependants.
 
 use std::collections::{HashMap, HashSet};
 
-use store_core::{Derivation, Error, HistoryKey, Outcome, Outputs, Result, StorePath};
+use store_core::{CachedResult, Derivation, Error, HistoryKey, Outputs, Result, StorePath};
 
-use crate::attempt::Ready;
-use crate::debian::{Recipe, Wanted, WantedIndex};
-use crate::explain::ROOT_VARIABLE;
-use crate::memory::{floats, paths_of};
-use crate::origin::ChangedFetches;
-use crate::shortcuts::Shortcuts;
-use crate::substitution::Inquiry;
-use crate::{Activity, Builder, Task};
+use crate::alias_keys::AliasKeys;
+use crate::fetch_origin::ChangedFetches;
+use crate::ready::ReadyDerivation;
+use crate::result_cache::{has_floating_outputs, static_output_paths};
+use crate::substitution::CacheQuery;
+use crate::{Activity, Builder, GeneratedDerivation, PackageResolver, Task};
 
+/// The only system for which derivations can be built.
 const SYSTEM: &str = "x86_64-linux";
 
-pub(crate) enum Next {
-    /// Ask again once these derivations are realised.
-    Wait(Vec<StorePath>),
-    /// Ask again once the caches have answered.
-    Inquire(Inquiry),
+/// What the scheduler has to do next for a derivation.
+pub(crate) enum NextAction {
+    /// Realise the derivations in `inputs`, and then ask again.
+    Wait {
+        inputs: Vec<StorePath>,
+        /// Whether the derivation will have to run, whatever contents those inputs get. A dry run shows this.
+        will_run: bool,
+    },
+    /// Query the binary caches, and then ask again.
+    QueryCaches(CacheQuery),
+    Run(Box<ReadyDerivation>),
+    /// Nothing is left to do, because these outputs are in the store.
     Done(Outputs),
-    /// Its packages are in the lock, which is all that was asked.
+    /// Nothing is left to do, because the goal was [`PlanGoal::Pin`] and the packages are pinned.
     Pinned,
-    Run(Box<Ready>),
 }
 
 /// How far to take a derivation.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Goal {
+pub(crate) enum PlanGoal {
+    /// Get its outputs into the store.
     Realise,
-    /// No further than to pin its Debian packages.
+    /// Only pin its packages in the lock file.
     Pin,
-    /// To a second run, where it has had a first.
+    /// Run it even if its outputs are cached, in order to compare the two results.
     Check,
 }
 
+/// The planning state of one call of [`Builder::realise`].
 pub(crate) struct Planner<'a> {
     builder: &'a Builder,
-    /// Those that wait, each with whether it is sure to be run.
-    waiting: HashMap<StorePath, (Derivation, bool)>,
-    wanted: WantedIndex,
+    packages: Box<dyn PackageResolver + 'a>,
+    /// The derivations whose last action was [`NextAction::Wait`].
+    waiting: HashMap<StorePath, WaitingDerivation>,
     changed_fetches: ChangedFetches,
-    shortcuts: Shortcuts<'a>,
-    inquired: HashSet<Inquiry>,
-    /// Tests, and all that depends on one. A rerun may take their results back.
+    alias_keys: AliasKeys<'a>,
+    /// The queries that have been handed to the scheduler. None is made twice.
+    past_queries: HashSet<CacheQuery>,
+    /// The tests, and all derivations that depend on one. A later failure can revoke a test's result.
     revocable: HashSet<StorePath>,
-    /// The outputs of every derivation that is finished.
+    /// The outputs of every derivation that has been realised. The scheduler fills this in.
     pub realised: HashMap<StorePath, Outputs>,
+}
+
+struct WaitingDerivation {
+    derivation: Derivation,
+    will_run: bool,
 }
 
 impl<'a> Planner<'a> {
     pub(crate) fn new(builder: &'a Builder) -> Self {
-        let (waiting, wanted, changed_fetches, inquired, revocable, realised) = Default::default();
         Self {
             builder,
-            waiting,
-            wanted,
-            changed_fetches,
-            shortcuts: Shortcuts::new(builder),
-            inquired,
-            revocable,
-            realised,
+            packages: builder.packages.resolver(),
+            waiting: HashMap::new(),
+            changed_fetches: ChangedFetches::default(),
+            alias_keys: AliasKeys::new(builder),
+            past_queries: HashSet::new(),
+            revocable: HashSet::new(),
+            realised: HashMap::new(),
         }
     }
 
-    pub(crate) fn next(&mut self, path: &StorePath, goal: Goal) -> Result<Next> {
+    /// Returns what has to happen next for the derivation at `path`.
+    pub(crate) fn next_action(&mut self, path: &StorePath, goal: PlanGoal) -> Result<NextAction> {
         let derivation = match self.waiting.remove(path) {
-            Some((derivation, _)) => derivation,
+            Some(waiting) => waiting.derivation,
             None => self.builder.store.read_derivation(path)?,
         };
-        let is_test = self.builder.task(&derivation).is_ok_and(|it| it.activity == Activity::Test);
+        let is_test =
+            self.builder.task(&derivation).is_ok_and(|task| task.activity == Activity::Test);
         if is_test {
             self.revocable.insert(path.clone());
         }
-        let next = match goal {
-            Goal::Realise if is_test => self.cached_pass(path, &derivation)?,
-            Goal::Realise => match self.without_inputs(path, &derivation)? {
-                None => self.elsewhere(path, &derivation)?,
-                next => next,
-            },
-            _ => None,
+        // A cached result for the unresolved derivation saves realising any of its inputs.
+        let cache_action = match goal {
+            PlanGoal::Realise if is_test => self.find_cached_pass(path, &derivation)?,
+            PlanGoal::Realise => self.find_cached_build(path, &derivation)?,
+            PlanGoal::Pin | PlanGoal::Check => None,
         };
-        let mut is_sure = false;
-        let next = next.map_or_else(|| self.plan(path, &derivation, goal, &mut is_sure), Ok)?;
-        if matches!(next, Next::Wait(_)) {
-            self.waiting.insert(path.clone(), (derivation, is_sure));
+        let action = match cache_action {
+            Some(action) => action,
+            None => self.plan_from_inputs(path, &derivation, goal)?,
+        };
+        if let NextAction::Wait { will_run, .. } = action {
+            self.waiting.insert(path.clone(), WaitingDerivation { derivation, will_run });
         }
-        Ok(next)
+        Ok(action)
     }
 
-    /// The work of a derivation that still waits, and whether it is needed whatever its inputs give.
-    pub(crate) fn held_up(&self, path: &StorePath) -> Option<(Task, bool)> {
-        let (derivation, is_sure) = self.waiting.get(path)?;
-        Some((self.builder.task(derivation).ok()?, *is_sure))
+    /// For a derivation that waits for inputs, returns its task and whether it is certain to run.
+    pub(crate) fn waiting_task(&self, path: &StorePath) -> Option<(Task, bool)> {
+        let waiting = self.waiting.get(path)?;
+        Some((self.builder.task(&waiting.derivation).ok()?, waiting.will_run))
     }
 
-    pub(crate) fn save_shortcuts(&self) {
-        self.shortcuts.save(&self.realised);
+    /// Caches the results of this call under their alias keys, so that later commands find them at once.
+    pub(crate) fn save_alias_keys(&self) {
+        self.alias_keys.save(&self.realised);
     }
 
-    /// Finds the result of a derivation as it is written, if that can be done.
-    fn without_inputs(
+    /// Looks for the result of an unresolved derivation that is not a test, in the store and then in the
+    /// binary caches. Returns `None` if the derivation has to be resolved.
+    fn find_cached_build(
         &mut self,
         path: &StorePath,
         derivation: &Derivation,
-    ) -> Result<Option<Next>> {
+    ) -> Result<Option<NextAction>> {
         let builder = self.builder;
-        let Some(outputs) = builder.known_outputs(derivation)? else {
-            let may_follow =
-                builder.may_recall(path, derivation) && !derivation.input_derivations.is_empty();
-            return Ok(if may_follow {
-                self.shortcuts.follow(path)?.map(|outcome| Next::Done(outcome.outputs))
-            } else {
-                None
-            });
-        };
-        let changed = self.changed_fetches.of(builder, path)?.iter();
-        let changed: Vec<_> =
-            changed.filter(|it| !self.realised.contains_key(it)).cloned().collect();
-        Ok(match &changed[..] {
-            [] => Some(Next::Done(outputs)),
-            [only] if only == path => None,
-            _ => Some(Next::Wait(changed)),
-        })
+        if let Some(outputs) = builder.existing_outputs(derivation)? {
+            let changed_fetches = self.changed_fetches.find(builder, path)?.iter();
+            let inputs: Vec<_> = changed_fetches
+                .filter(|fetch| !self.realised.contains_key(fetch))
+                .cloned()
+                .collect();
+            match &inputs[..] {
+                [] => return Ok(Some(NextAction::Done(outputs))),
+                // This derivation is itself the changed download, and cannot wait for itself.
+                [fetch] if fetch == path => {}
+                _ => return Ok(Some(NextAction::Wait { inputs, will_run: false })),
+            }
+        } else if builder.may_use_cache(path, derivation)
+            && !derivation.input_derivations.is_empty()
+            && let Some(result) = self.alias_keys.look_up(path)?
+        {
+            return Ok(Some(NextAction::Done(result.outputs)));
+        }
+        self.query_unresolved(path, derivation)
     }
 
-    /// Finds a pass of a test as it is written, here or in a cache, that no failure contradicts.
-    /// The caches are asked for failures even if the pass is here already.
-    fn cached_pass(&mut self, path: &StorePath, test: &Derivation) -> Result<Option<Next>> {
+    /// Looks for a pass of an unresolved test that no failure contradicts, in the store and then in the
+    /// binary caches. The caches are asked for failures even if the pass is already in the store.
+    fn find_cached_pass(
+        &mut self,
+        path: &StorePath,
+        test: &Derivation,
+    ) -> Result<Option<NextAction>> {
         let builder = self.builder;
-        if !builder.may_recall(path, test) {
+        if !builder.may_use_cache(path, test) {
             return Ok(None);
         }
-        let shortcut = self.shortcuts.key(path)?;
-        if let Some(next) = self.fetch_failures(path, HistoryKey::of(&shortcut)) {
-            return Ok(Some(next));
+        let alias_key = self.alias_keys.initial_key(path)?;
+        if let Some(action) = self.query_failure_history(path, HistoryKey::of(&alias_key)) {
+            return Ok(Some(action));
         }
-        if builder.spec_has_failed(&shortcut)? {
+        if builder.spec_has_failed(&alias_key)? {
             return Ok(None);
         }
-        let Some(Outcome { outputs, via: Some(key) }) = self.shortcuts.follow(path)? else {
-            return self.elsewhere(path, test);
+        let Some(CachedResult { outputs, via: Some(cache_key) }) = self.alias_keys.look_up(path)?
+        else {
+            return self.query_unresolved(path, test);
         };
-        let parts = builder.passed_parts(test, &key, &outputs)?;
-        if let Some(next) = self.fetch_failures(path, parts.input_history.clone()) {
-            return Ok(Some(next));
+        let parts = builder.passed_parts(test, &cache_key, &outputs)?;
+        if let Some(action) = self.query_failure_history(path, parts.input_history.clone()) {
+            return Ok(Some(action));
         }
-        Ok(builder.is_trusted(&shortcut, &parts)?.then_some(Next::Done(outputs)))
+        Ok(builder.is_pass_trusted(&alias_key, &parts)?.then_some(NextAction::Done(outputs)))
     }
 
-    /// Returns the inquiry for a failure history, unless the caches have been asked for it already.
-    fn fetch_failures(&mut self, path: &StorePath, key: HistoryKey) -> Option<Next> {
-        self.once(self.builder.failures_inquiry(path, key))
-    }
-
-    /// Has the caches asked for it as it is written, before any of its inputs is made.
-    fn elsewhere(&mut self, path: &StorePath, derivation: &Derivation) -> Result<Option<Next>> {
-        let (builder, has_inputs) = (self.builder, !derivation.input_derivations.is_empty());
-        let key = || has_inputs.then(|| self.shortcuts.key(path)).transpose();
-        let inquiry = builder.inquiry(path, derivation, || builder.origin(derivation), key)?;
-        Ok(self.once(inquiry))
-    }
-
-    fn once(&mut self, inquiry: Option<Inquiry>) -> Option<Next> {
-        inquiry.filter(|it| self.inquired.insert(it.clone())).map(Next::Inquire)
-    }
-
-    fn plan(
+    /// Returns the action that asks the binary caches for an unresolved derivation's result.
+    fn query_unresolved(
         &mut self,
         path: &StorePath,
         derivation: &Derivation,
-        goal: Goal,
-        is_sure: &mut bool,
-    ) -> Result<Next> {
+    ) -> Result<Option<NextAction>> {
+        let builder = self.builder;
+        let alias_key = || {
+            if derivation.input_derivations.is_empty() {
+                return Ok(None);
+            }
+            Ok(Some(self.alias_keys.initial_key(path)?))
+        };
+        let query =
+            builder.result_query(path, derivation, || builder.origin(derivation), alias_key)?;
+        Ok(self.query_once(query))
+    }
+
+    /// Returns the action that downloads a failure history for the test at `path`.
+    fn query_failure_history(&mut self, path: &StorePath, key: HistoryKey) -> Option<NextAction> {
+        self.query_once(self.builder.failure_history_query(path, key))
+    }
+
+    /// Returns the action that makes `query`, unless that query has been made before.
+    fn query_once(&mut self, query: Option<CacheQuery>) -> Option<NextAction> {
+        let query = query?;
+        let is_new = self.past_queries.insert(query.clone());
+        is_new.then_some(NextAction::QueryCaches(query))
+    }
+
+    /// Waits for the derivation's inputs, resolves it, and finds the packages that it needs.
+    fn plan_from_inputs(
+        &mut self,
+        path: &StorePath,
+        derivation: &Derivation,
+        goal: PlanGoal,
+    ) -> Result<NextAction> {
         let builder = self.builder;
         let inputs = derivation.input_derivations.keys();
-        let missing: Vec<_> = inputs.filter(|p| !self.realised.contains_key(p)).cloned().collect();
+        let missing: Vec<_> =
+            inputs.filter(|input| !self.realised.contains_key(input)).cloned().collect();
         if !missing.is_empty() {
             if let Ok(Some(builtin)) = builder.builtin(derivation) {
                 builtin.check_host()?;
             }
-            let has_paths = matches!(paths_of(derivation), Ok(Some(_)));
-            *is_sure = has_paths || goal == Goal::Check || !builder.may_recall(path, derivation);
-            return Ok(Next::Wait(missing));
+            let will_run = matches!(static_output_paths(derivation), Ok(Some(_)))
+                || goal == PlanGoal::Check
+                || !builder.may_use_cache(path, derivation);
+            return Ok(NextAction::Wait { inputs: missing, will_run });
         }
         let mut resolved = derivation.resolve(|input, output| {
             let path = self.realised[input].get(output).cloned();
             path.ok_or_else(|| Error::input(format!("{input} has no output '{output}'")))
         })?;
 
-        let mut wanted = |inputs: &_| self.wanted.of(&builder.store, inputs);
-        if let Some(recipe) = builder.debian.stand_in(&resolved, &mut wanted)? {
-            let outputs = Outputs::from([("out".to_owned(), recipe.output.clone())]);
-            let next = self.wait_for(&recipe).unwrap_or(Next::Done(outputs));
-            self.note_inputs(path, derivation);
-            return Ok(if goal == Goal::Pin { Next::Pinned } else { next });
+        if let Some(replacement) = self.packages.replacement(&resolved)? {
+            self.inherit_revocability(path, derivation);
+            return Ok(if goal == PlanGoal::Pin {
+                NextAction::Pinned
+            } else if self.realised.contains_key(&replacement.path) {
+                NextAction::Done(Outputs::from([("out".to_owned(), replacement.output)]))
+            } else {
+                NextAction::Wait { inputs: vec![replacement.path], will_run: false }
+            });
         }
-        let root = match builder.builtin(&resolved)? {
+        let rootfs = match builder.builtin(&resolved)? {
             Some(_) => None,
-            None => Some(
-                wanted(&resolved.input_sources)
-                    .and_then(|wanted| self.root(&wanted, &mut resolved))?,
-            ),
+            None => Some(self.add_rootfs(&mut resolved)?),
         };
-        if goal == Goal::Pin {
-            return Ok(Next::Pinned);
+        if goal == PlanGoal::Pin {
+            return Ok(NextAction::Pinned);
         }
 
         resolved
             .assign_paths(|_| unreachable!("a resolved derivation has no input derivations"))?;
-        let (key, origin) = (resolved.path(&resolved.to_aterm())?, builder.origin(derivation)?);
+        let cache_key = resolved.path(&resolved.to_aterm())?;
+        let origin = builder.origin(derivation)?;
         let task = builder.task(&resolved)?;
-        let shortcut = match task.activity {
-            Activity::Test => Some(self.shortcuts.current_key(path)?),
+        let test_alias_key = match task.activity {
+            Activity::Test => Some(self.alias_keys.current_key(path)?),
             _ => None,
         };
-        let mut ready = Ready {
+        let ready = ReadyDerivation {
             path: path.clone(),
             resolved,
-            key,
-            root: root.as_ref().map(|root| root.output.clone()),
+            cache_key,
+            rootfs: rootfs.as_ref().map(|rootfs| rootfs.output.clone()),
             task,
             origin,
-            earlier: None,
-            is_check: goal == Goal::Check,
-            shortcut,
+            cached_outputs: None,
+            is_check: goal == PlanGoal::Check,
+            test_alias_key,
         };
-        for history in builder.history_keys_of(&ready)?.into_iter().flatten() {
-            if let Some(next) = self.fetch_failures(path, history) {
-                return Ok(next);
+        self.plan_resolved(derivation, ready, rootfs)
+    }
+
+    /// Looks for the result of a resolved derivation, in the store and then in the binary caches. If the
+    /// derivation has to run, this first waits for its root file system.
+    fn plan_resolved(
+        &mut self,
+        unresolved: &Derivation,
+        mut ready: ReadyDerivation,
+        rootfs: Option<GeneratedDerivation>,
+    ) -> Result<NextAction> {
+        let builder = self.builder;
+        if let Some(keys) = builder.history_keys(&ready)? {
+            for key in keys {
+                if let Some(action) = self.query_failure_history(&ready.path, key) {
+                    return Ok(action);
+                }
             }
         }
-        ready.earlier = builder.recall(&ready)?;
-        let Ready { resolved, key, origin, earlier, shortcut, .. } = &ready;
-        let has_failed = shortcut.as_ref().map_or(Ok(false), |it| builder.spec_has_failed(it))?;
-        if earlier.is_none() && goal == Goal::Realise && !has_failed {
-            let inquiry =
-                builder.inquiry(path, resolved, || Ok(origin.clone()), || Ok(Some(key.clone())))?;
-            if let Some(next) = self.once(inquiry) {
-                return Ok(next);
+        ready.cached_outputs = builder.cached_outputs(&ready)?;
+        let has_failed = match &ready.test_alias_key {
+            Some(alias_key) => builder.spec_has_failed(alias_key)?,
+            None => false,
+        };
+        if ready.cached_outputs.is_none() && !ready.is_check && !has_failed {
+            let origin = || Ok(ready.origin.clone());
+            let cache_key = || Ok(Some(ready.cache_key.clone()));
+            let query = builder.result_query(&ready.path, &ready.resolved, origin, cache_key)?;
+            if let Some(action) = self.query_once(query) {
+                return Ok(action);
             }
         }
-        let runs = earlier.is_none() || goal == Goal::Check;
-        *is_sure = true;
-        if let Some(wait) = root.as_ref().filter(|_| runs).and_then(|root| self.wait_for(root)) {
-            return Ok(wait);
+        let must_run = ready.cached_outputs.is_none() || ready.is_check;
+        if must_run
+            && let Some(rootfs) = rootfs
+            && !self.realised.contains_key(&rootfs.path)
+        {
+            return Ok(NextAction::Wait { inputs: vec![rootfs.path], will_run: true });
         }
-        if self.note_inputs(path, derivation) && origin.is_none() {
-            self.add_shortcut(path, derivation, resolved, key)?;
+        // An alias key bypasses the inputs, so it would not notice that an input's result was revoked.
+        let has_revocable_input = self.inherit_revocability(&ready.path, unresolved);
+        if !has_revocable_input && ready.origin.is_none() {
+            self.add_alias(unresolved, &ready)?;
         }
-        Ok(match ready.earlier {
-            Some(outputs) if !runs => Next::Done(outputs),
-            _ => Next::Run(Box::new(ready)),
+        Ok(match ready.cached_outputs {
+            Some(outputs) if !must_run => NextAction::Done(outputs),
+            _ => NextAction::Run(Box::new(ready)),
         })
     }
 
-    /// Says whether none of its inputs can be taken back.
-    fn note_inputs(&mut self, path: &StorePath, derivation: &Derivation) -> bool {
-        let is_revocable =
-            derivation.input_derivations.keys().any(|it| self.revocable.contains(it));
-        self.revocable.extend(is_revocable.then(|| path.clone()));
-        !is_revocable
+    /// Marks the derivation as revocable if one of its inputs is, and returns whether one is.
+    fn inherit_revocability(&mut self, path: &StorePath, derivation: &Derivation) -> bool {
+        let has_revocable_input =
+            derivation.input_derivations.keys().any(|input| self.revocable.contains(input));
+        if has_revocable_input {
+            self.revocable.insert(path.clone());
+        }
+        has_revocable_input
     }
 
-    fn add_shortcut(
-        &mut self,
-        path: &StorePath,
-        written: &Derivation,
-        resolved: &Derivation,
-        key: &StorePath,
-    ) -> Result<()> {
-        match paths_of(resolved)? {
-            _ if written.input_derivations.is_empty() || paths_of(written)?.is_some() => {}
-            Some(_) => self.shortcuts.add(path, None),
-            None if floats(resolved) => self.shortcuts.add(path, Some(key)),
-            None => {}
+    /// Schedules an alias key for the derivation, if finding its result would otherwise need its inputs.
+    fn add_alias(&mut self, unresolved: &Derivation, ready: &ReadyDerivation) -> Result<()> {
+        if unresolved.input_derivations.is_empty() || static_output_paths(unresolved)?.is_some() {
+            return Ok(());
+        }
+        if static_output_paths(&ready.resolved)?.is_some() {
+            self.alias_keys.add(&ready.path, None);
+        } else if has_floating_outputs(&ready.resolved) {
+            self.alias_keys.add(&ready.path, Some(&ready.cache_key));
         }
         Ok(())
     }
 
-    /// The root that a command runs in. It enters the key only if a package was named, so that a
-    /// plain derivation keeps Nix's paths: for that one, the base is what `/bin/sh` is in Nix.
-    fn root(&self, wanted: &Wanted, resolved: &mut Derivation) -> Result<Recipe> {
+    /// Chooses the root file system of a sandboxed build, and records it in `resolved`, so that it
+    /// becomes part of the cache key.
+    ///
+    /// The default root file system is not recorded, so that a derivation without packages gets the same
+    /// output paths as in Nix. Like `/bin/sh` in Nix's sandbox, the default is not an input.
+    fn add_rootfs(&mut self, resolved: &mut Derivation) -> Result<GeneratedDerivation> {
         if resolved.system != SYSTEM {
             let system = &resolved.system;
             return Err(Error::input(format!("it is for '{system}'; only {SYSTEM} can be built")));
         }
-        let root = self.builder.debian.root(wanted)?;
-        if *wanted != Wanted::default() {
-            resolved.env.insert(ROOT_VARIABLE.into(), root.output.to_string().into());
+        let rootfs = self.packages.build_rootfs(resolved)?;
+        if !rootfs.is_default {
+            let attribute = self.builder.packages.rootfs_attribute();
+            resolved.env.insert(attribute.into(), rootfs.derivation.output.to_string().into());
         }
-        Ok(root)
-    }
-
-    fn wait_for(&self, recipe: &Recipe) -> Option<Next> {
-        let needed = !self.realised.contains_key(&recipe.path);
-        needed.then(|| Next::Wait(vec![recipe.path.clone()]))
+        Ok(rootfs.derivation)
     }
 }

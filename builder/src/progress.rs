@@ -1,37 +1,60 @@
-//! What the builder tells a person while it works. Showing it is left to the caller.
+//! The interface through which the builder reports its progress. The caller decides how to display it.
 
-/// The kinds of work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activity {
-    /// Too small to mention.
-    Quiet,
-    Download {
-        bytes: u64,
-    },
-    /// From a cache.
-    Fetch,
-    /// To a cache.
-    Push,
-    Unpack,
-    Install,
-    Build,
-    Test,
+/// Receives progress events. Its methods are called from many threads.
+pub trait Progress: Send + Sync {
+    /// The task is ready, and will start when a job slot is free.
+    fn queued(&self, task: &Task);
+    fn started(&self, task: &Task);
+    fn finished(&self, task: &Task);
+    /// The task has written `lines` to its log. They are whole lines.
+    fn printed(&self, task: &Task, lines: &str);
+    /// Shows a message that stays on the screen, unlike the status of a task.
+    fn note(&self, line: &str);
 }
 
-/// One piece of work.
+/// One piece of work, as the progress display shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Task {
     pub activity: Activity,
     pub name: String,
 }
 
-pub trait Progress: Send + Sync {
-    /// The task is ready, and starts when there is room.
-    fn queued(&self, task: &Task);
-    fn started(&self, task: &Task);
-    fn finished(&self, task: &Task);
-    /// Whole lines of a task's log.
-    fn printed(&self, task: &Task, lines: &str);
-    /// A line that stays on the screen.
-    fn note(&self, line: &str);
+/// The kind of work that a task does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// Work that is too quick to be worth showing.
+    Quiet,
+    /// A download from a URL or a package mirror. `bytes` is 0 if the size is unknown.
+    Download {
+        bytes: u64,
+    },
+    /// A download from a binary cache.
+    Fetch,
+    /// An upload to a binary cache.
+    Push,
+    /// Extracting the files of packages.
+    Unpack,
+    /// Installing packages into a root file system.
+    Install,
+    Build,
+    Test,
+}
+
+/// Formats a number of bytes for display, such as "1.5 MiB".
+pub fn size(bytes: u64) -> String {
+    const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+    let exponent = bytes.max(1).ilog2().min(40) / 10;
+    let number = format!("{:.1}", bytes as f64 / (1_u64 << (10 * exponent)) as f64);
+    format!("{} {}", number.trim_end_matches(".0"), UNITS[exponent as usize])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_use_the_largest_unit_that_fits() {
+        let sizes = [0, 1023, 1024, 3 << 19, 1 << 50].map(size);
+        assert_eq!(sizes, ["0 B", "1023 B", "1 KiB", "1.5 MiB", "1024 TiB"]);
+    }
 }

@@ -1,4 +1,4 @@
-//! What a caller learns from [`crate::Builder::realise`].
+//! The result of a call of [`Builder::realise`](crate::Builder::realise).
 
 use std::collections::HashMap;
 
@@ -6,38 +6,44 @@ use store_core::{Error, Outputs, StorePath};
 
 use crate::{Remains, Task};
 
+/// Says which targets were realised, which derivations failed, and what a dry run would do.
 #[derive(Default)]
 pub struct Report {
-    /// The targets that were realised.
+    /// The targets that were realised, by the path of their derivation.
     pub realised: HashMap<StorePath, Realised>,
-    /// The derivations that failed by their own fault, in the order in which they did.
+    /// The derivations that failed, in the order in which they did. Their dependants are not listed.
     pub failures: Vec<Failure>,
-    /// What a dry run left undone, each after what it waits for.
+    /// The work that a dry run skipped. Each item comes after the items that it depends on.
     pub foreseen: Vec<Foreseen>,
 }
 
-pub struct Foreseen {
-    pub derivation: StorePath,
-    pub task: Task,
-    /// If not, it is needed only if one of its inputs turns out to be new.
-    pub is_sure: bool,
-    /// With [`crate::Options::explain`].
-    pub reasons: Vec<String>,
-}
-
+/// A target whose outputs are in the store.
 pub struct Realised {
     pub outputs: Outputs,
-    /// It did not have to be run.
+    /// Whether the outputs were a cache hit, so that the derivation did not have to run.
     pub remembered: bool,
 }
 
+/// A derivation that could not be realised.
 pub struct Failure {
     pub derivation: StorePath,
-    /// `None` if it failed before it could be run.
+    /// This is `None` if the derivation failed during planning, before it could run.
     pub task: Option<Task>,
     pub error: Error,
-    /// What a run with a [`crate::Verdict::Failed`] left.
+    /// The outputs of a run that ended with [`Verdict::Failed`](crate::Verdict::Failed), such as the
+    /// report of a failed test.
     pub outputs: Option<Outputs>,
-    /// With [`crate::Options::keep_remains`].
+    /// The files of a failed sandboxed build, if the options asked to keep them.
     pub remains: Option<Remains>,
+}
+
+/// A build, test or download that a dry run skipped.
+pub struct Foreseen {
+    pub derivation: StorePath,
+    pub task: Task,
+    /// Whether the work is certain to be needed. Otherwise it is needed only if one of its inputs is
+    /// built to new contents.
+    pub is_sure: bool,
+    /// Why the work is needed, if the options asked for explanations. Each reason fits after "because".
+    pub reasons: Vec<String>,
 }

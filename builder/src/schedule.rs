@@ -1,350 +1,461 @@
-//! Walks the graph, and runs on threads whatever is ready.
+//! Walks the derivation graph, and runs the derivations that are ready in parallel.
+//!
+//! The calling thread does all the planning and bookkeeping. Each run and each query of the binary
+//! caches gets a thread of its own, which reports back through a channel. When the calling thread has
+//! nothing to plan or start, it sleeps on that channel.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::mpsc;
+use std::sync::mpsc::{self, Sender};
 use std::thread;
 
 use store_core::{CancellationToken, Outputs, Result, StorePath};
 
-use crate::attempt::{Finished, Line, Ready};
-use crate::explain::has_history;
-use crate::job::internal_error;
-use crate::planner::{Goal, Next, Planner};
-use crate::substitution::Inquiry;
+use crate::explain::has_run_history;
+use crate::planner::{NextAction, PlanGoal, Planner};
+use crate::ready::{ReadyDerivation, RunContext, RunResult};
+use crate::substitution::CacheQuery;
 use crate::{
     Activity, Builder, Failure, Foreseen, Options, Realised, Remains, Report, Task, Verdict,
+    internal_error,
 };
 
-const DOWNLOADS_AT_ONCE: usize = 6;
-const INQUIRIES_AT_ONCE: usize = 16;
-/// So many runs may have given up their slots, and be waiting for the disk together.
-const REGISTERING_AT_ONCE: usize = 8;
-
-/// What a thread tells the scheduler.
-enum Event {
-    /// It has no more use for its slot.
-    Freed(Activity),
-    Ended {
-        ready: Box<Ready>,
-        result: Result<Finished>,
-        remains: Option<Box<Remains>>,
-        holds_slot: bool,
-    },
-    /// Whether a cache has had it.
-    Answered(Inquiry, bool),
-}
-
-/// Jobs that share a limit.
-struct Pool<T = Box<Ready>> {
-    queue: VecDeque<T>,
-    free: usize,
-}
-
-struct Schedule<'a> {
-    builder: &'a Builder,
-    options: Options,
-    planner: Planner<'a>,
-    to_plan: VecDeque<StorePath>,
-    /// For each derivation that was asked for, how many others it waits for.
-    waits: HashMap<StorePath, usize>,
-    waiters: HashMap<StorePath, Vec<StorePath>>,
-    /// Those whose outputs another derivation needs.
-    inputs: HashSet<StorePath>,
-    ran: HashSet<StorePath>,
-    /// The targets that are still to be run a second time.
-    unchecked: HashSet<StorePath>,
-    foreseen: Vec<Foreseen>,
-    builds: Pool,
-    downloads: Pool,
-    delegated: Pool,
-    inquiries: Pool<Inquiry>,
-    failures: Vec<Failure>,
-}
+const MAX_PARALLEL_DOWNLOADS: usize = 6;
+const MAX_PARALLEL_QUERIES: usize = 16;
+/// No further run starts while this many have freed their job slots and are registering their outputs.
+const MAX_PARALLEL_REGISTRATIONS: usize = 8;
 
 impl Builder {
-    /// Realises derivations that are in the store, and all that they need.
+    /// Realises the derivations at `targets`, which must be in the store, and all that they depend on.
     pub fn realise(&self, targets: &[StorePath], options: Options) -> Report {
         self.realise_until(targets, options, &CancellationToken::new())
     }
 
-    /// Once `cancelled` is set, nothing more is started, and what runs is asked to end.
+    /// Like [`Self::realise`], but once `cancellation` is cancelled, starts nothing more and stops the
+    /// running derivations.
+    ///
+    /// This method always cancels the token before it returns, which is how a failure stops the other
+    /// runs. To keep using a token, pass a child of it.
     pub fn realise_until(
         &self,
         targets: &[StorePath],
         options: Options,
-        cancelled: &CancellationToken,
+        cancellation: &CancellationToken,
     ) -> Report {
-        let mut schedule = Schedule {
-            builder: self,
-            options,
-            planner: Planner::new(self),
-            to_plan: VecDeque::new(),
-            waits: HashMap::new(),
-            waiters: HashMap::new(),
-            inputs: HashSet::new(),
-            ran: HashSet::new(),
-            unchecked: targets.iter().filter(|_| options.check).cloned().collect(),
-            foreseen: Vec::new(),
-            builds: Pool::new(options.jobs.max(1)),
-            downloads: Pool::new(DOWNLOADS_AT_ONCE),
-            delegated: Pool::new(options.remote_jobs.max(1)),
-            inquiries: Pool::new(INQUIRIES_AT_ONCE),
-            failures: Vec::new(),
-        };
-        targets.iter().for_each(|target| schedule.ask_for(target));
-        schedule.run(cancelled);
-        match options.dry_run {
-            true => schedule.foresee_the_rest(),
-            false => schedule.planner.save_shortcuts(),
+        let mut scheduler = Scheduler::new(self, options);
+        for target in targets {
+            if options.check {
+                scheduler.check_targets.insert(target.clone());
+            }
+            scheduler.request(target);
         }
-        let realised = targets.iter().filter_map(|target| {
-            let outputs = schedule.planner.realised.get(target)?.clone();
-            Some((target.clone(), Realised { outputs, remembered: !schedule.ran.contains(target) }))
-        });
-        let (realised, Schedule { failures, foreseen, .. }) = (realised.collect(), schedule);
-        Report { realised, failures, foreseen }
+        scheduler.run(cancellation);
+        if options.dry_run {
+            scheduler.skip_dependants();
+        } else {
+            scheduler.planner.save_alias_keys();
+        }
+
+        let mut realised = HashMap::new();
+        for target in targets {
+            if let Some(outputs) = scheduler.planner.realised.get(target) {
+                let is_cache_hit = !scheduler.has_run.contains(target);
+                realised.insert(
+                    target.clone(),
+                    Realised { outputs: outputs.clone(), remembered: is_cache_hit },
+                );
+            }
+        }
+        Report { realised, failures: scheduler.failures, foreseen: scheduler.skipped }
     }
 }
 
-impl Schedule<'_> {
-    fn run(&mut self, cancelled: &CancellationToken) {
-        let (builder, options) = (self.builder, self.options);
+/// The state of one call of [`Builder::realise`]. Derivations are identified by their store paths.
+struct Scheduler<'a> {
+    builder: &'a Builder,
+    options: Options,
+    planner: Planner<'a>,
+    /// The derivations that the planner has to look at, for the first time or again.
+    to_plan: VecDeque<StorePath>,
+    /// For each requested derivation, the number of inputs that it is waiting for.
+    missing_input_counts: HashMap<StorePath, usize>,
+    /// For each derivation, the derivations that are waiting for it.
+    dependants: HashMap<StorePath, Vec<StorePath>>,
+    /// The derivations whose outputs another derivation needs.
+    needed_as_input: HashSet<StorePath>,
+    /// The derivations that have run successfully, as opposed to being cache hits.
+    has_run: HashSet<StorePath>,
+    /// The targets of `--check`.
+    check_targets: HashSet<StorePath>,
+    local_runs: SlotQueue<Box<ReadyDerivation>>,
+    downloads: SlotQueue<Box<ReadyDerivation>>,
+    remote_runs: SlotQueue<Box<ReadyDerivation>>,
+    queries: SlotQueue<CacheQuery>,
+    /// The number of threads that have not yet sent their last event.
+    active_threads: usize,
+    /// The number of runs that have freed their job slots but have not ended.
+    registering_runs: usize,
+    /// The work that a dry run has skipped.
+    skipped: Vec<Foreseen>,
+    failures: Vec<Failure>,
+}
+
+/// A queue of work, of which only a limited number of items may be in progress at once.
+struct SlotQueue<T> {
+    queue: VecDeque<T>,
+    free_slots: usize,
+}
+
+/// A message that wakes the scheduler.
+enum SchedulerEvent {
+    /// A run of this kind no longer needs its job slot, but is still registering its outputs.
+    SlotFreed(Activity),
+    RunEnded {
+        ready: Box<ReadyDerivation>,
+        result: Result<RunResult>,
+        failed_build: Option<Box<Remains>>,
+        /// This is false if the run has sent `SlotFreed` before.
+        holds_slot: bool,
+    },
+    QueryEnded {
+        query: CacheQuery,
+        is_hit: bool,
+    },
+    Cancelled,
+}
+
+impl<'a> Scheduler<'a> {
+    fn new(builder: &'a Builder, options: Options) -> Self {
+        Self {
+            builder,
+            options,
+            planner: Planner::new(builder),
+            to_plan: VecDeque::new(),
+            missing_input_counts: HashMap::new(),
+            dependants: HashMap::new(),
+            needed_as_input: HashSet::new(),
+            has_run: HashSet::new(),
+            check_targets: HashSet::new(),
+            local_runs: SlotQueue::new(options.jobs.max(1)),
+            downloads: SlotQueue::new(MAX_PARALLEL_DOWNLOADS),
+            remote_runs: SlotQueue::new(options.remote_jobs.max(1)),
+            queries: SlotQueue::new(MAX_PARALLEL_QUERIES),
+            active_threads: 0,
+            registering_runs: 0,
+            skipped: Vec::new(),
+            failures: Vec::new(),
+        }
+    }
+
+    /// The main loop. It returns when no work is left, or after a failure unless `keep_going` is set.
+    fn run(&mut self, cancellation: &CancellationToken) {
+        let builder = self.builder;
+        let options = self.options;
         let (sender, events) = mpsc::channel();
+        let cancel_sender = sender.clone();
+        let _on_cancel =
+            cancellation.on_cancel(move || drop(cancel_sender.send(SchedulerEvent::Cancelled)));
+        let sender = &sender;
         thread::scope(|scope| {
-            let (mut running, mut registering) = (0, 0);
             while self.failures.is_empty() || options.keep_going {
-                if cancelled.is_cancelled() {
-                    self.drop_queued();
+                if cancellation.is_cancelled() {
+                    self.clear_queues();
                 }
-                if registering < REGISTERING_AT_ONCE
-                    && let Some(ready) =
-                        [&mut self.builds, &mut self.downloads, &mut self.delegated]
-                            .into_iter()
-                            .find_map(Pool::take)
-                {
-                    let sender = sender.clone();
-                    running += 1;
-                    builder.progress.started(&ready.task);
-                    if options.explain && (ready.origin.is_some() || has_history(&ready.task)) {
-                        let reasons = builder.reasons(&ready);
-                        reasons
-                            .iter()
-                            .for_each(|it| builder.progress.note(&format!("  because {it}")));
-                    }
-                    scope.spawn(move || attend(builder, ready, options, cancelled, &sender));
-                    continue;
-                }
-                if let Some(inquiry) = self.inquiries.take() {
-                    let sender = sender.clone();
-                    running += 1;
+                // Starting work comes first, so that no slot is idle while this thread plans.
+                if let Some(ready) = self.take_startable_run() {
+                    self.active_threads += 1;
+                    self.announce(&ready);
                     scope.spawn(move || {
-                        let inquire = || builder.inquire(&inquiry, options.dry_run, cancelled);
-                        let is_met =
-                            panic::catch_unwind(AssertUnwindSafe(inquire)).unwrap_or(false);
-                        sender
-                            .send(Event::Answered(inquiry, is_met))
-                            .expect("the receiver outlives the scope");
+                        run_derivation(builder, ready, options, cancellation, sender);
                     });
-                    continue;
-                }
-                let event = match (events.try_recv(), self.to_plan.is_empty()) {
-                    (Ok(event), _) => event,
-                    (_, false) => {
-                        self.to_plan.pop_front().into_iter().for_each(|path| self.plan(path));
-                        continue;
-                    }
-                    _ if running > 0 => events.recv().expect("a sender is held here"),
-                    _ => break,
-                };
-                match event {
-                    Event::Freed(activity) => {
-                        self.pool(activity).free += 1;
-                        registering += 1;
-                    }
-                    Event::Ended { ready, result, remains, holds_slot } => {
-                        running -= 1;
-                        match holds_slot {
-                            true => self.pool_of(&ready).free += 1,
-                            false => registering -= 1,
-                        }
-                        self.conclude(*ready, result, remains.map(|remains| *remains));
-                    }
-                    Event::Answered(inquiry, is_met) => {
-                        running -= 1;
-                        self.inquiries.free += 1;
-                        match is_met && options.dry_run {
-                            true => self.foresee(inquiry.task(), inquiry.path, Vec::new()),
-                            false => self.to_plan.push_back(inquiry.path),
-                        }
-                    }
+                } else if let Some(query) = self.queries.take() {
+                    self.active_threads += 1;
+                    scope.spawn(move || run_query(builder, query, options, cancellation, sender));
+                } else if let Ok(event) = events.try_recv() {
+                    self.handle(event);
+                } else if let Some(path) = self.to_plan.pop_front() {
+                    self.plan(path);
+                } else if self.active_threads > 0 {
+                    self.handle(events.recv().expect("this function holds a sender"));
+                } else {
+                    break;
                 }
             }
-            cancelled.cancel();
+            // After a failure, this stops the remaining threads, which the scope then waits for.
+            cancellation.cancel();
         });
     }
 
-    fn drop_queued(&mut self) {
-        self.to_plan.clear();
-        self.inquiries.queue.clear();
-        for pool in [&mut self.builds, &mut self.downloads, &mut self.delegated] {
-            pool.queue.clear();
-        }
-    }
-
-    /// Goes on from what a dry run would start with, to all that waits for it.
-    fn foresee_the_rest(&mut self) {
-        let mut pending: VecDeque<_> =
-            self.foreseen.iter().map(|it| it.derivation.clone()).collect();
-        while let Some(path) = pending.pop_front() {
-            self.release_waiters(&path);
-            for derivation in std::mem::take(&mut self.to_plan) {
-                if let Some((task, is_sure)) = self.planner.held_up(&derivation)
-                    && task.activity != Activity::Quiet
-                {
-                    let (derivation, reasons) = (derivation.clone(), Vec::new());
-                    self.foreseen.push(Foreseen { derivation, task, is_sure, reasons });
-                }
-                pending.push_back(derivation);
-            }
-        }
-    }
-
-    fn foresee(&mut self, task: Task, derivation: StorePath, reasons: Vec<String>) {
-        self.foreseen.push(Foreseen { derivation, task, is_sure: true, reasons });
-    }
-
-    fn ask_for(&mut self, path: &StorePath) {
-        if !self.waits.contains_key(path) {
-            self.waits.insert(path.clone(), 0);
+    /// Adds a derivation to those that have to be realised, unless it has been requested before.
+    fn request(&mut self, path: &StorePath) {
+        if !self.missing_input_counts.contains_key(path) {
+            self.missing_input_counts.insert(path.clone(), 0);
             self.to_plan.push_back(path.clone());
         }
     }
 
+    /// Asks the planner what the derivation at `path` needs next, and queues that.
     fn plan(&mut self, path: StorePath) {
-        // Which packages a root needs shows only in the outputs of the inputs, so those are built.
-        let lock_only = self.options.lock_only && !self.inputs.contains(&path);
-        let goal = match self.unchecked.contains(&path) {
-            _ if lock_only => Goal::Pin,
-            true => Goal::Check,
-            false => Goal::Realise,
+        // Even `lock_only` realises inputs, because only their outputs show which packages are needed.
+        let goal = if self.options.lock_only && !self.needed_as_input.contains(&path) {
+            PlanGoal::Pin
+        } else if self.check_targets.contains(&path) {
+            PlanGoal::Check
+        } else {
+            PlanGoal::Realise
         };
-        match self.planner.next(&path, goal) {
-            Ok(Next::Done(outputs)) => self.succeed(path, outputs),
-            Ok(Next::Inquire(inquiry)) => self.inquiries.queue.push_back(inquiry),
-            // It is planned again if it turns out to be another's input.
-            Ok(Next::Pinned) => drop(self.waits.remove(&path)),
-            Ok(Next::Wait(inputs)) => {
-                self.waits.insert(path.clone(), inputs.len());
+        match self.planner.next_action(&path, goal) {
+            Ok(NextAction::Done(outputs)) => self.mark_realised(path, outputs),
+            Ok(NextAction::QueryCaches(query)) => self.queries.queue.push_back(query),
+            Ok(NextAction::Pinned) => {
+                // The request is forgotten, so that it is planned again if another derivation needs it.
+                self.missing_input_counts.remove(&path);
+            }
+            Ok(NextAction::Wait { inputs, .. }) => {
+                self.missing_input_counts.insert(path.clone(), inputs.len());
                 for input in inputs {
-                    self.ask_for(&input);
-                    self.inputs.insert(input.clone());
-                    self.waiters.entry(input).or_default().push(path.clone());
+                    self.request(&input);
+                    self.needed_as_input.insert(input.clone());
+                    self.dependants.entry(input).or_default().push(path.clone());
                 }
             }
-            // A dry run does quick work, unless that needs a source which it has not copied.
-            Ok(Next::Run(ready))
-                if self.options.dry_run
-                    && (ready.task.activity != Activity::Quiet
-                        || self.builder.store.is_deferred(&path)) =>
-            {
-                let explains = self.options.explain;
-                let reasons = if explains { self.builder.reasons(&ready) } else { Vec::new() };
-                self.foresee(ready.task, path, reasons);
+            Ok(NextAction::Run(ready)) if self.is_skipped(&ready) => {
+                let reasons = if self.options.explain {
+                    self.builder.reasons_to_run(&ready)
+                } else {
+                    Vec::new()
+                };
+                self.skip(ready.task, path, reasons);
             }
-            Ok(Next::Run(ready)) => {
+            Ok(NextAction::Run(ready)) => {
                 self.builder.progress.queued(&ready.task);
-                self.pool_of(&ready).queue.push_back(ready);
+                self.queue_for(&ready).queue.push_back(ready);
             }
             Err(error) => {
-                let (task, outputs, remains) = Default::default();
-                self.failures.push(Failure { derivation: path, task, error, outputs, remains });
+                self.failures.push(Failure {
+                    derivation: path,
+                    task: None,
+                    error,
+                    outputs: None,
+                    remains: None,
+                });
             }
         }
     }
 
-    fn conclude(&mut self, ready: Ready, result: Result<Finished>, remains: Option<Remains>) {
-        let (error, outputs) = match result {
-            Ok(Finished { outputs, verdict: Verdict::Passed, remembered }) => {
-                self.ran.extend((!remembered).then(|| ready.path.clone()));
-                // There was nothing to compare it with, until now.
-                if ready.earlier.is_none()
-                    && self.unchecked.contains(&ready.path)
-                    && matches!(self.builder.recall(&ready), Ok(Some(_)))
-                {
-                    return self.to_plan.push_back(ready.path);
-                }
-                return self.succeed(ready.path, outputs);
-            }
-            Ok(Finished { outputs, verdict: Verdict::Failed(error), .. }) => (error, Some(outputs)),
-            Err(error) => (error, None),
-        };
-        let (derivation, task) = (ready.path, Some(ready.task));
-        self.failures.push(Failure { derivation, task, error, outputs, remains });
+    /// Takes a queued run for which a job slot is free.
+    fn take_startable_run(&mut self) -> Option<Box<ReadyDerivation>> {
+        if self.registering_runs >= MAX_PARALLEL_REGISTRATIONS {
+            return None;
+        }
+        self.local_runs.take().or_else(|| self.downloads.take()).or_else(|| self.remote_runs.take())
     }
 
-    fn succeed(&mut self, path: StorePath, outputs: Outputs) {
-        self.release_waiters(&path);
+    /// Tells the user that a run starts and, under `--explain`, why it is needed.
+    fn announce(&self, ready: &ReadyDerivation) {
+        let progress = &self.builder.progress;
+        progress.started(&ready.task);
+        if self.options.explain && (ready.origin.is_some() || has_run_history(&ready.task)) {
+            for reason in self.builder.reasons_to_run(ready) {
+                progress.note(&format!("  because {reason}"));
+            }
+        }
+    }
+
+    fn handle(&mut self, event: SchedulerEvent) {
+        match event {
+            SchedulerEvent::SlotFreed(activity) => {
+                self.local_queue_for(activity).free_slots += 1;
+                self.registering_runs += 1;
+            }
+            SchedulerEvent::RunEnded { ready, result, failed_build, holds_slot } => {
+                self.active_threads -= 1;
+                if holds_slot {
+                    self.queue_for(&ready).free_slots += 1;
+                } else {
+                    self.registering_runs -= 1;
+                }
+                self.finish_run(*ready, result, failed_build.map(|boxed| *boxed));
+            }
+            SchedulerEvent::QueryEnded { query, is_hit } => {
+                self.active_threads -= 1;
+                self.queries.free_slots += 1;
+                if is_hit && self.options.dry_run {
+                    self.skip(query.task(), query.path, Vec::new());
+                } else {
+                    self.to_plan.push_back(query.path);
+                }
+            }
+            SchedulerEvent::Cancelled => self.clear_queues(),
+        }
+    }
+
+    fn finish_run(
+        &mut self,
+        ready: ReadyDerivation,
+        result: Result<RunResult>,
+        failed_build: Option<Remains>,
+    ) {
+        let (error, outputs) = match result {
+            Ok(RunResult { outputs, verdict: Verdict::Passed, is_cache_hit }) => {
+                if !is_cache_hit {
+                    self.has_run.insert(ready.path.clone());
+                }
+                // If `--check` had no cached result to compare with, it has one now, and runs again.
+                let needs_second_run = ready.cached_outputs.is_none()
+                    && self.check_targets.contains(&ready.path)
+                    && matches!(self.builder.cached_outputs(&ready), Ok(Some(_)));
+                if needs_second_run {
+                    self.to_plan.push_back(ready.path);
+                } else {
+                    self.mark_realised(ready.path, outputs);
+                }
+                return;
+            }
+            Ok(RunResult { outputs, verdict: Verdict::Failed(error), .. }) => {
+                (error, Some(outputs))
+            }
+            Err(error) => (error, None),
+        };
+        self.failures.push(Failure {
+            derivation: ready.path,
+            task: Some(ready.task),
+            error,
+            outputs,
+            remains: failed_build,
+        });
+    }
+
+    fn mark_realised(&mut self, path: StorePath, outputs: Outputs) {
+        self.release_dependants(&path);
         self.planner.realised.insert(path, outputs);
     }
 
-    fn release_waiters(&mut self, path: &StorePath) {
-        for waiter in self.waiters.remove(path).unwrap_or_default() {
-            let count = self.waits.get_mut(&waiter).expect("a waiter was asked for");
+    /// Queues for planning each derivation whose last missing input was `path`.
+    fn release_dependants(&mut self, path: &StorePath) {
+        for dependant in self.dependants.remove(path).unwrap_or_default() {
+            let count =
+                self.missing_input_counts.get_mut(&dependant).expect("it has been requested");
             *count -= 1;
             if *count == 0 {
-                self.to_plan.push_back(waiter);
+                self.to_plan.push_back(dependant);
             }
         }
     }
 
-    fn pool_of(&mut self, ready: &Ready) -> &mut Pool {
-        match self.builder.is_delegated(ready, self.options) {
-            true => &mut self.delegated,
-            false => self.pool(ready.task.activity),
+    /// Drops all work that has not started.
+    fn clear_queues(&mut self) {
+        self.to_plan.clear();
+        self.queries.queue.clear();
+        self.local_runs.queue.clear();
+        self.downloads.queue.clear();
+        self.remote_runs.queue.clear();
+    }
+
+    /// Whether a dry run skips this derivation. A dry run does quick work, unless that needs a source
+    /// which the dry run has not copied into the store.
+    fn is_skipped(&self, ready: &ReadyDerivation) -> bool {
+        self.options.dry_run
+            && (ready.task.activity != Activity::Quiet
+                || self.builder.store.is_deferred(&ready.path))
+    }
+
+    /// Records work that a real run would certainly do.
+    fn skip(&mut self, task: Task, derivation: StorePath, reasons: Vec<String>) {
+        self.skipped.push(Foreseen { derivation, task, is_sure: true, reasons });
+    }
+
+    /// At the end of a dry run, records the derivations that are waiting for skipped work as skipped too.
+    fn skip_dependants(&mut self) {
+        let mut pending: VecDeque<_> =
+            self.skipped.iter().map(|work| work.derivation.clone()).collect();
+        while let Some(path) = pending.pop_front() {
+            self.release_dependants(&path);
+            for dependant in std::mem::take(&mut self.to_plan) {
+                if let Some((task, will_run)) = self.planner.waiting_task(&dependant)
+                    && task.activity != Activity::Quiet
+                {
+                    self.skipped.push(Foreseen {
+                        derivation: dependant.clone(),
+                        task,
+                        is_sure: will_run,
+                        reasons: Vec::new(),
+                    });
+                }
+                pending.push_back(dependant);
+            }
         }
     }
 
-    fn pool(&mut self, activity: Activity) -> &mut Pool {
+    fn queue_for(&mut self, ready: &ReadyDerivation) -> &mut SlotQueue<Box<ReadyDerivation>> {
+        if self.builder.runs_remotely(ready, self.options) {
+            &mut self.remote_runs
+        } else {
+            self.local_queue_for(ready.task.activity)
+        }
+    }
+
+    fn local_queue_for(&mut self, activity: Activity) -> &mut SlotQueue<Box<ReadyDerivation>> {
         match activity {
             Activity::Download { .. } => &mut self.downloads,
-            _ => &mut self.builds,
+            _ => &mut self.local_runs,
         }
     }
 }
 
-/// The whole life of a thread.
-fn attend(
+/// The main function of a thread that runs one derivation. A panic becomes a failure of that derivation.
+fn run_derivation(
     builder: &Builder,
-    ready: Box<Ready>,
+    ready: Box<ReadyDerivation>,
     options: Options,
-    cancelled: &CancellationToken,
-    events: &mpsc::Sender<Event>,
+    cancellation: &CancellationToken,
+    events: &Sender<SchedulerEvent>,
 ) {
-    let tell = |event| events.send(event).expect("the receiver outlives the scope");
-    let (is_freed, mut remains, activity) = (Cell::new(false), None, ready.task.activity);
+    let send = |event| events.send(event).expect("the receiver outlives the thread");
+    let holds_slot = Cell::new(true);
     let free_slot = &|| {
-        if !is_freed.replace(true) {
-            tell(Event::Freed(activity));
+        if holds_slot.replace(false) {
+            send(SchedulerEvent::SlotFreed(ready.task.activity));
         }
     };
-    let line = Line { options, cancelled, free_slot };
-    let result = panic::catch_unwind(AssertUnwindSafe(|| builder.run(&ready, &line, &mut remains)));
-    let result = result.unwrap_or_else(|_| Err(internal_error()));
+    let context = RunContext { options, cancellation, free_slot };
+    let mut failed_build = None;
+    let result =
+        panic::catch_unwind(AssertUnwindSafe(|| builder.run(&ready, &context, &mut failed_build)))
+            .unwrap_or_else(|_| Err(internal_error()));
     builder.progress.finished(&ready.task);
-    let holds_slot = !is_freed.get();
-    tell(Event::Ended { ready, result, remains: remains.map(Box::new), holds_slot });
+    let failed_build = failed_build.map(Box::new);
+    send(SchedulerEvent::RunEnded { ready, result, failed_build, holds_slot: holds_slot.get() });
 }
 
-impl<T> Pool<T> {
-    fn new(free: usize) -> Self {
-        Self { queue: VecDeque::new(), free }
+/// The main function of a thread that queries the binary caches. A panic counts as a cache miss.
+fn run_query(
+    builder: &Builder,
+    query: CacheQuery,
+    options: Options,
+    cancellation: &CancellationToken,
+    events: &Sender<SchedulerEvent>,
+) {
+    let query_caches = || builder.query_caches(&query, options.dry_run, cancellation);
+    let is_hit = panic::catch_unwind(AssertUnwindSafe(query_caches)).unwrap_or(false);
+    events
+        .send(SchedulerEvent::QueryEnded { query, is_hit })
+        .expect("the receiver outlives the thread");
+}
+
+impl<T> SlotQueue<T> {
+    fn new(slots: usize) -> Self {
+        Self { queue: VecDeque::new(), free_slots: slots }
     }
 
+    /// Removes the first item and occupies a slot for it, if there is an item and a slot is free.
     fn take(&mut self) -> Option<T> {
-        let ready = self.queue.pop_front_if(|_| self.free > 0)?;
-        self.free -= 1;
-        Some(ready)
+        if self.free_slots == 0 {
+            return None;
+        }
+        let item = self.queue.pop_front()?;
+        self.free_slots -= 1;
+        Some(item)
     }
 }

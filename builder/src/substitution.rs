@@ -1,165 +1,195 @@
-//! Asks other stores for what would else be made here. How they are reached is left to the caller.
+//! Downloads results from binary caches instead of building them.
+//!
+//! This module decides what to ask the caches for. The caller supplies a [`Substituter`], which knows
+//! how to reach them.
 
 use std::sync::Once;
 
 use store_core::{CancellationToken, Derivation, HistoryKey, Outputs, Result, StorePath};
 
-use crate::memory::paths_of;
-use crate::{Activity, Builder, Task, held};
+use crate::result_cache::static_output_paths;
+use crate::{Activity, Builder, Task};
 
+/// A client of one or more binary caches. It reports its own errors, which count as cache misses.
 pub trait Substituter: Send + Sync {
-    /// Says whether the store has it afterwards, or in a dry run, whether it would.
-    fn fetch(&self, wish: &Wish, errand: &Errand<'_>) -> bool;
+    /// Downloads what `request` names into the store, and returns whether the store now has it. A dry
+    /// run downloads nothing, and returns whether a cache has it.
+    fn fetch(&self, request: &Wish, options: &Errand<'_>) -> bool;
 
-    /// Merges the failures that other hosts have recorded under `key` into the store's own history.
+    /// Merges the test failures that other hosts have recorded under `key` into the store's own history.
     fn fetch_failures(&self, key: &HistoryKey);
 }
 
+/// What to download from a binary cache.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Wish {
-    /// With all that they refer to. If `deriver` is given, no other may have made them.
+    /// These store objects and their closure. If `deriver` is given, objects that another derivation has
+    /// produced are not accepted.
     Objects { outputs: Outputs, deriver: Option<StorePath> },
-    /// What a key has come to, and its objects.
+    /// The result that is cached under this key, with the closure of its outputs.
     Outcome(StorePath),
 }
 
+/// How a [`Substituter`] is to carry out a request.
 pub struct Errand<'a> {
+    /// Only find out whether a cache has the result, without downloading it.
     pub dry_run: bool,
     pub cancelled: &'a CancellationToken,
-    /// Says that it has been found, and that its download begins.
+    /// The substituter calls this when it has found the result and starts to download it.
     pub begin: &'a (dyn Fn() + Sync),
 }
 
-/// The ways in which a derivation's result may be had from elsewhere.
+/// What to ask the binary caches on behalf of one derivation.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Inquiry {
+pub(crate) struct CacheQuery {
+    /// The derivation that is waiting for the answer.
     pub path: StorePath,
+    /// The name under which a download is shown in the progress display.
     name: String,
     /// A failure history to bring up to date.
     history: Option<HistoryKey>,
-    wishes: Vec<Wish>,
-    /// How it fetches, if it has a fixed output.
+    /// Alternative ways to get the result. They are tried in order until one succeeds.
+    requests: Vec<Wish>,
+    /// For a fixed-output derivation, the key that stands for its URL or script. See `fetch_origin`.
     origin: Option<StorePath>,
 }
 
-impl Inquiry {
+impl CacheQuery {
     pub(crate) fn task(&self) -> Task {
         Task { activity: Activity::Fetch, name: self.name.clone() }
     }
 }
 
 impl Builder {
-    /// The object that is remembered under a key, here or else in a cache. `name` is for a person.
+    /// Returns the object that is cached under `key`, and downloads it from a binary cache if the store
+    /// lacks it. `name` is what the progress display calls the download.
     pub fn remembered(
         &self,
         key: &StorePath,
         name: &str,
-        cancelled: &CancellationToken,
+        cancellation: &CancellationToken,
     ) -> Result<Option<StorePath>> {
-        let local = || Ok(self.store.realisation(key)?.and_then(|mut it| it.remove("out")));
-        let found = local()?;
-        if found.is_some() || self.substituter.is_none() {
-            return Ok(found);
+        let object = self.store.cache().object(key)?;
+        if object.is_some() || self.substituter.is_none() {
+            return Ok(object);
         }
-        let (wishes, name) = (vec![Wish::Outcome(key.clone())], name.to_owned());
-        let is_known_to_miss = held(&self.missed).contains(key);
-        if is_known_to_miss
-            || !self.inquire(
-                &Inquiry { path: key.clone(), name, history: None, wishes, origin: None },
-                false,
-                cancelled,
-            )
-        {
-            held(&self.missed).insert(key.clone());
+        let is_known_miss = self.substituter_misses.lock().contains(key);
+        if !is_known_miss {
+            let query = CacheQuery {
+                path: key.clone(),
+                name: name.to_owned(),
+                history: None,
+                requests: vec![Wish::Outcome(key.clone())],
+                origin: None,
+            };
+            if !self.query_caches(&query, false, cancellation) {
+                self.substituter_misses.lock().insert(key.clone());
+            }
         }
-        local()
+        self.store.cache().object(key)
     }
 
-    /// Brings a failure history up to date from the caches, if there are any.
+    /// Brings a test's failure history up to date from the binary caches, if there are any.
     pub fn fetch_failures(&self, key: &HistoryKey) {
         if let Some(substituter) = &self.substituter {
             substituter.fetch_failures(key);
         }
     }
 
-    /// Returns the inquiry that does [`Self::fetch_failures`] for the test at `path`.
-    pub(crate) fn failures_inquiry(&self, path: &StorePath, key: HistoryKey) -> Option<Inquiry> {
-        self.substituter.as_ref().map(|_| Inquiry {
+    /// Returns the query that does [`Self::fetch_failures`] for the test at `path`, or `None` if there
+    /// are no binary caches.
+    pub(crate) fn failure_history_query(
+        &self,
+        path: &StorePath,
+        key: HistoryKey,
+    ) -> Option<CacheQuery> {
+        self.substituter.as_ref()?;
+        Some(CacheQuery {
             path: path.clone(),
             name: String::new(),
             history: Some(key),
-            wishes: Vec::new(),
+            requests: Vec::new(),
             origin: None,
         })
     }
 
-    /// For `derivation`, which is the one at `path` or its resolved form. `key` is what its result
-    /// is remembered under, if it does not decide its outputs.
-    pub(crate) fn inquiry(
+    /// Returns the query for a derivation's result, or `None` if the caches are not to be asked for it.
+    ///
+    /// `derivation` is the derivation at `path`, or its resolved form. `origin` gives its origin, and
+    /// `cache_key` gives the key of its result. Both are closures because they are costly and often
+    /// not needed.
+    pub(crate) fn result_query(
         &self,
         path: &StorePath,
         derivation: &Derivation,
         origin: impl FnOnce() -> Result<Option<StorePath>>,
-        key: impl FnOnce() -> Result<Option<StorePath>>,
-    ) -> Result<Option<Inquiry>> {
-        // What stands for a root has no builder.
-        let (Some(_), Ok(builtin)) = (&self.substituter, self.builtin(derivation)) else {
+        cache_key: impl FnOnce() -> Result<Option<StorePath>>,
+    ) -> Result<Option<CacheQuery>> {
+        if self.substituter.is_none() {
             return Ok(None);
-        };
-        if !builtin.is_none_or(|it| it.is_worth_fetching(derivation))
-            || !self.may_recall(path, derivation)
+        }
+        // A derivation that the package provider replaces has no registered builtin, and no result.
+        let Ok(builtin) = self.builtin(derivation) else { return Ok(None) };
+        if builtin.is_some_and(|builtin| !builtin.is_worth_fetching(derivation))
+            || !self.may_use_cache(path, derivation)
             || derivation.flag("allowSubstitutes") == Some(false)
         {
             return Ok(None);
         }
-        let (origin, mut wishes) = (origin()?, Vec::new());
-        match paths_of(derivation)? {
-            Some(_) if self.known_outputs(derivation)?.is_some() => {}
-            Some(outputs) => {
-                // Its path would be the same after a change of its URL.
-                wishes.push(Wish::Objects {
-                    outputs,
-                    deriver: origin.as_ref().map(|_| path.clone()),
-                });
+
+        let origin = origin()?;
+        let mut requests = Vec::new();
+        if let Some(outputs) = static_output_paths(derivation)? {
+            if self.existing_outputs(derivation)?.is_none() {
+                // A fixed output keeps its path when its URL changes, so its deriver has to match too.
+                let deriver = if origin.is_some() { Some(path.clone()) } else { None };
+                requests.push(Wish::Objects { outputs, deriver });
             }
-            None => wishes.extend(key()?.map(Wish::Outcome)),
+        } else if let Some(key) = cache_key()? {
+            requests.push(Wish::Outcome(key));
         }
-        wishes.extend(origin.clone().map(Wish::Outcome));
-        let (path, name) = (path.clone(), self.task(derivation)?.name);
-        let inquiry = Inquiry { path, name, history: None, wishes, origin };
-        Ok((!inquiry.wishes.is_empty()).then_some(inquiry))
+        if let Some(origin) = &origin {
+            requests.push(Wish::Outcome(origin.clone()));
+        }
+        if requests.is_empty() {
+            return Ok(None);
+        }
+        let name = self.task(derivation)?.name;
+        Ok(Some(CacheQuery { path: path.clone(), name, history: None, requests, origin }))
     }
 
-    /// Says whether a wish has been met.
-    pub(crate) fn inquire(
+    /// Carries out `query`, and returns whether a cache had the result.
+    pub(crate) fn query_caches(
         &self,
-        inquiry: &Inquiry,
+        query: &CacheQuery,
         dry_run: bool,
-        cancelled: &CancellationToken,
+        cancellation: &CancellationToken,
     ) -> bool {
-        if let Some(key) = &inquiry.history {
-            self.fetch_failures(key);
+        let Some(substituter) = &self.substituter else { return false };
+        if let Some(key) = &query.history {
+            substituter.fetch_failures(key);
         }
-        let (task, began) = (inquiry.task(), Once::new());
-        let begin = &|| {
-            began.call_once(|| {
+        // The task appears in the progress display only once a download starts.
+        let task = query.task();
+        let download_started = Once::new();
+        let on_download_start = || {
+            download_started.call_once(|| {
                 self.progress.queued(&task);
                 self.progress.started(&task);
             });
         };
-        let errand = Errand { dry_run, cancelled, begin };
-        let is_met =
-            |wish: &&Wish| self.substituter.as_ref().is_some_and(|it| it.fetch(wish, &errand));
-        let met = inquiry.wishes.iter().find(is_met);
-        if began.is_completed() {
+        let options = Errand { dry_run, cancelled: cancellation, begin: &on_download_start };
+        let hit = query.requests.iter().find(|request| substituter.fetch(request, &options));
+        if download_started.is_completed() {
             self.progress.finished(&task);
         }
-        if let (Some(Wish::Objects { outputs, .. }), Some(origin), false) =
-            (met, &inquiry.origin, dry_run)
+        if !dry_run
+            && let Some(Wish::Objects { outputs, .. }) = hit
+            && let Some(origin) = &query.origin
         {
-            // Without it, the file is only downloaded again.
-            let _ = self.store.add_realisation(origin, outputs);
+            // If the origin cannot be recorded, the file is merely downloaded again next time.
+            let _ = self.store.cache().add_realisation(origin, outputs);
         }
-        met.is_some()
+        hit.is_some()
     }
 }

@@ -1,16 +1,154 @@
-//! Package sources: Debian packages, Python packages and the lock file that pins them.
+//! Package sources: Debian packages, Python packages, and the lock file `store.lock` that pins them.
+//!
+//! The crate has two users. The evaluator's primitives ask [`PackageSources`] which packages exist, and
+//! have it pin new ones. The builder, which [`new_builder`] creates, asks through the trait
+//! [`PackageProvider`](store_builder::PackageProvider) for the derivations that download and install them.
+//!
+//! Each source is a module with its own builtins, and its own tables in the lock file. To add a source,
+//! give it a field in [`PackageSources`], and register its builtins in [`new_builder`].
 
+mod context;
+mod debian;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+mod lock;
+mod provider;
+mod python;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-#[cfg(feature = "fuzzing")]
-pub use store_builder::fuzzing;
 use store_builder::{Builder, Progress};
-pub use store_builder::{
-    Debian, DebianSettings, LOCK_FILE, PythonFiles, Requirements, SourcePackage, object_name,
-};
-use store_core::Store;
+use store_core::{Result, Store, StorePath};
 
-/// Creates a builder that can realise Debian and Python packages.
-pub fn new_builder(store: Arc<Store>, debian: Arc<Debian>, progress: Arc<dyn Progress>) -> Builder {
-    Builder::new(store, debian, progress)
+pub use crate::context::DebianSettings;
+use crate::context::SourceContext;
+use crate::debian::DebianSource;
+pub use crate::debian::source_package::SourcePackage;
+use crate::lock::LockFile;
+use crate::provider::LockedPackages;
+use crate::python::PythonSource;
+pub use crate::python::distribution::{PythonFiles, object_name};
+pub use crate::python::requirements::Requirements;
+
+/// The name of the lock file in a project's directory.
+pub const LOCK_FILE: &str = "store.lock";
+
+/// Creates a builder that can realise the packages of all `sources`.
+pub fn new_builder(
+    store: Arc<Store>,
+    sources: Arc<Debian>,
+    progress: Arc<dyn Progress>,
+) -> Builder {
+    let mut builder = Builder::new(store, LockedPackages::new(sources.debian.clone()), progress);
+    debian::register_builtins(&mut builder, &sources.debian);
+    python::register_builtins(&mut builder, &sources.python);
+    builder
+}
+
+/// All package sources of one project, which share that project's lock file.
+pub struct Debian {
+    context: Arc<SourceContext>,
+    debian: Arc<DebianSource>,
+    python: Arc<PythonSource>,
+}
+
+impl Debian {
+    /// Creates the sources. Neither the lock file nor a mirror is read until it is needed.
+    pub fn new(store: Arc<Store>, settings: DebianSettings, progress: Arc<dyn Progress>) -> Self {
+        let context = Arc::new(SourceContext::new(store, settings, progress));
+        Self {
+            debian: Arc::new(DebianSource::new(context.clone())),
+            python: Arc::new(PythonSource::new(context.clone())),
+            context,
+        }
+    }
+
+    /// Pins everything in the lock file again, to the mirror's current versions. Returns one line for
+    /// each Debian package that has changed.
+    ///
+    /// Python packages and packages from third-party repositories are pinned again only when an
+    /// expression next uses them, because the lock file does not say where they come from.
+    pub fn update_lock(&self) -> Result<Vec<String>> {
+        self.context.check_lock_may_change("it cannot be updated")?;
+        let _pinning = self.context.lock_pinning()?;
+        let path = &self.context.settings.lock_file;
+        let old = LockFile::read(path)?;
+        let mut new = LockFile::default();
+        self.debian.pin_again(&old, &mut new)?;
+        self.python.carry_over_as_outdated(&old, &mut new);
+        new.write_if_changed(&old, path)?;
+        let changes = new.describe_changes_since(&old);
+        self.context.replace_lock_file(new);
+        Ok(changes)
+    }
+
+    /// Returns the names of the Debian packages that the mirror has, in sorted order.
+    pub fn offered(&self) -> Result<impl Iterator<Item = &str>> {
+        // The lock file will be needed next, so it is parsed while the caller goes through the names. An
+        // error is ignored here, because the next reader gets the same error.
+        let context = self.context.clone();
+        std::thread::spawn(move || context.with_lock_file(|_| Ok(())));
+        self.debian.mirror_names()
+    }
+
+    /// Returns the names of the Debian packages that are pinned, but that the mirror no longer has.
+    pub fn withdrawn(&self) -> Result<Vec<String>> {
+        self.debian.withdrawn_names()
+    }
+
+    /// Returns the pinned version of a Debian package or, if it is not pinned, the mirror's version.
+    pub fn version(&self, name: &str) -> Result<Option<String>> {
+        self.debian.version(name)
+    }
+
+    /// Returns the name of the source package from which Debian builds the binary package `name`. Returns
+    /// `None` if there is no such package, or if it is not pinned and the mirror cannot be reached.
+    pub fn source_of(&self, name: &str) -> Result<Option<String>> {
+        self.debian.source_name(name)
+    }
+
+    /// Pins a Debian source package, and returns its name and description. `name` is the name of that
+    /// source package or of one of its binary packages.
+    pub fn source(&self, name: &str) -> Result<(String, SourcePackage)> {
+        self.debian.source_package(name)
+    }
+
+    /// Returns those of the source packages `sources` of which a binary package may get installed along
+    /// with the packages `names`. This pins nothing.
+    pub fn brought(
+        &self,
+        sources: &BTreeSet<String>,
+        names: &BTreeSet<String>,
+    ) -> Result<BTreeSet<String>> {
+        self.debian.sources_installed_with(sources, names)
+    }
+
+    /// Returns the version of each package that some third-party apt repositories offer, or that is
+    /// pinned from them. `json` is the list of repositories, as the Nix library writes it.
+    pub fn repository_versions(&self, json: &str) -> Result<BTreeMap<String, String>> {
+        self.debian.repository_versions(json)
+    }
+
+    /// Returns the files that are pinned for pip's `requirements`, and pins them first if necessary.
+    ///
+    /// The two callbacks are called only in order to pin. `build_pip` returns a directory with the
+    /// unpacked files of Debian's pip. `inspect_archive` gets the file name and the SHA-256 of a source
+    /// archive that is in the store. It has pip inspect that archive in a sandbox, and returns the store
+    /// object that holds pip's report.
+    pub fn python_files(
+        &self,
+        requirements: &Requirements,
+        build_pip: impl FnOnce() -> Result<PathBuf>,
+        inspect_archive: impl FnMut(&str, &str) -> Result<StorePath>,
+    ) -> Result<PythonFiles> {
+        self.python.pinned_files(requirements, build_pip, inspect_archive)
+    }
+
+    /// Checks apt, the keyring and the mirrors for `store doctor`. Returns the name of each check, with a
+    /// description of what was found or an error.
+    pub fn check(&self) -> [(&'static str, Result<String>); 3] {
+        self.debian.check_host()
+    }
 }

@@ -1,4 +1,4 @@
-//! Decompresses whatever is compressed in a file, so that it can be searched for store paths.
+//! Decompresses whatever is compressed in a file, so that it can be summary for store paths.
 //!
 //! Streams are recognised by their signatures at any offset, and not by the file's name or format.
 //! So one search covers a man page, a member of a tar, ar, cpio or zip archive, and data that is
@@ -10,21 +10,17 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-/// How much is read at once.
-const CHUNK: usize = 64 << 10;
-/// How far the search can go back after a signature has turned out to be a coincidence.
-const HISTORY: usize = 128 << 10;
-/// Consecutive pieces of a stream share this many bytes, so every hash is whole in one of them.
-const OVERLAP: usize = 31;
-/// How many compressed streams may lie inside one another.
+use super::window::StreamWindow;
+
+/// How many compressed streams may be nested inside one another.
 const DEPTH_LIMIT: usize = 6;
 /// The memory that an xz decoder may use. zstd's own default limit is the same.
 const MEMORY_LIMIT: u64 = 128 << 20;
-/// What starting a decoder counts for, in bytes of output.
+/// Starting a decoder uses this many bytes of the budget, which limits files full of false signatures.
 const DECODER_COST: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Format {
+enum CompressionFormat {
     Zip,
     Gzip,
     Xz,
@@ -33,17 +29,18 @@ enum Format {
 }
 
 const LONGEST_SIGNATURE: usize = 6;
-static SIGNATURES: LazyLock<[(Format, Finder<'static>); 5]> = LazyLock::new(|| {
+/// The bytes with which a stream of each format starts.
+static SIGNATURES: LazyLock<[(CompressionFormat, Finder<'static>); 5]> = LazyLock::new(|| {
     [
-        (Format::Zip, Finder::new(b"PK\x03\x04")),
-        (Format::Gzip, Finder::new(b"\x1f\x8b\x08")),
-        (Format::Xz, Finder::new(b"\xfd7zXZ\0")),
-        (Format::Zstd, Finder::new(b"\x28\xb5\x2f\xfd")),
-        (Format::Bzip2, Finder::new(b"BZh")),
+        (CompressionFormat::Zip, Finder::new(b"PK\x03\x04")),
+        (CompressionFormat::Gzip, Finder::new(b"\x1f\x8b\x08")),
+        (CompressionFormat::Xz, Finder::new(b"\xfd7zXZ\0")),
+        (CompressionFormat::Zstd, Finder::new(b"\x28\xb5\x2f\xfd")),
+        (CompressionFormat::Bzip2, Finder::new(b"BZh")),
     ]
 });
-/// How files start that cannot be decompressed here: lz4 in two versions, lzip, lzma, lzop and 7z.
-const UNSUPPORTED: [&[u8]; 6] = [
+/// The signatures of formats that cannot be decompressed here: two of lz4, then lzip, lzma, lzop and 7z.
+const UNSUPPORTED_SIGNATURES: [&[u8]; 6] = [
     b"\x04\x22\x4d\x18",
     b"\x02\x21\x4c\x18",
     b"LZIP\x01",
@@ -52,89 +49,100 @@ const UNSUPPORTED: [&[u8]; 6] = [
     b"7z\xbc\xaf\x27\x1c",
 ];
 
+/// What a search has learnt about a file, apart from its decompressed contents.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Searched {
-    /// False if some compressed data could not be read, or passed a limit.
+pub(crate) struct SearchSummary {
+    /// This is false if some compressed data could not be read, or exceeded a limit.
     pub is_complete: bool,
-    /// The file is a zip archive or holds one. Checksums then cover its uncompressed entries too.
+    /// Whether the file is a zip archive, or contains one that is not itself compressed.
     pub has_zip: bool,
 }
 
-/// Gives `sink` the decompressed contents of a file of `size` bytes, in overlapping pieces.
+/// Passes all decompressed data in `file`, which has `size` bytes, to `sink` in overlapping chunks.
 pub(crate) fn search(
     file: &mut dyn Read,
     size: u64,
     sink: &mut dyn FnMut(&[u8]),
-) -> io::Result<Searched> {
+) -> io::Result<SearchSummary> {
     search_within(file, size.saturating_mul(100).saturating_add(64 << 20), sink)
 }
 
+/// Like [`search`], but stops after `budget` bytes have been decompressed.
 fn search_within(
     file: &mut dyn Read,
     budget: u64,
     sink: &mut dyn FnMut(&[u8]),
-) -> io::Result<Searched> {
-    let search = Search {
+) -> io::Result<SearchSummary> {
+    let search = StreamSearch {
         sink: RefCell::new(sink),
         budget: Cell::new(budget),
         is_complete: Cell::new(true),
         has_zip: Cell::new(false),
     };
-    let mut window = Window::new(file, None);
+    let mut window = StreamWindow::new(file, None);
     search.find_streams(&mut window, 0);
     if let Some(error) = window.error {
         return Err(error);
     }
     let is_complete = search.is_complete.get() && search.budget.get() > 0;
-    Ok(Searched { is_complete, has_zip: search.has_zip.get() })
+    Ok(SearchSummary { is_complete, has_zip: search.has_zip.get() })
 }
 
-/// Receives the decompressed bytes, piece by piece.
-type Sink<'a> = &'a mut dyn FnMut(&[u8]);
+/// Receives the decompressed bytes, chunk by chunk.
+type ChunkSink<'a> = &'a mut dyn FnMut(&[u8]);
 
-struct Search<'a> {
-    sink: RefCell<Sink<'a>>,
+/// The state of one search. It uses cells because the windows of all nested streams share it.
+struct StreamSearch<'a> {
+    sink: RefCell<ChunkSink<'a>>,
     /// How many more bytes may be decompressed.
     budget: Cell<u64>,
     is_complete: Cell<bool>,
     has_zip: Cell<bool>,
 }
 
-impl Search<'_> {
+impl StreamSearch<'_> {
     /// Reads `window` to its end, and decompresses each stream in it.
-    fn find_streams(&self, window: &mut Window<'_>, depth: usize) {
+    fn find_streams(&self, window: &mut StreamWindow<'_>, depth: usize) {
         let start = window.peek(LONGEST_SIGNATURE);
-        if UNSUPPORTED.iter().any(|signature| start.starts_with(signature)) {
+        if UNSUPPORTED_SIGNATURES.iter().any(|signature| start.starts_with(signature)) {
             self.is_complete.set(false);
         }
-        while let Some(format) = window.skip_to_signature() {
+        while let Some(format) = skip_to_signature(window) {
             if !self.spend(DECODER_COST) {
                 return;
             }
             let start = window.offset();
             if !self.decompress(format, window, depth) || window.offset() == start {
-                window.go_back_towards(start + 1);
+                // The signature was a coincidence, and a real stream may start in the bytes after it.
+                window.rewind_towards(start + 1);
             }
         }
     }
 
-    /// Decompresses the stream at the window's position. Says whether the stream ended properly.
-    fn decompress(&self, format: Format, window: &mut Window<'_>, depth: usize) -> bool {
+    /// Decompresses the stream at the window's position, and searches its contents for nested streams.
+    /// Returns whether the stream ended without an error.
+    fn decompress(
+        &self,
+        format: CompressionFormat,
+        window: &mut StreamWindow<'_>,
+        depth: usize,
+    ) -> bool {
         let is_whole_file = window.offset() == 0;
         let Some(mut decoder) = self.decoder(format, window, depth) else { return false };
         let observer = |bytes: &[u8]| {
             self.sink.borrow_mut()(bytes);
             self.spend(bytes.len() as u64)
         };
-        let mut start = Vec::new();
-        let started = decoder.by_ref().take(512).read_to_end(&mut start);
-        if start.is_empty() {
-            if started.is_err() && is_whole_file {
+        // The first block shows whether this is a real stream, and whether it is a tar archive.
+        let mut first_block = Vec::new();
+        let first_read = decoder.by_ref().take(512).read_to_end(&mut first_block);
+        if first_block.is_empty() {
+            if first_read.is_err() && is_whole_file {
                 self.is_complete.set(false);
             }
-            return started.is_ok();
+            return first_read.is_ok();
         }
-        if is_coverage_notes(&start) {
+        if is_coverage_notes(&first_block) {
             let skipped = io::copy(&mut decoder.take(self.budget.get()), &mut io::sink());
             self.spend(skipped.as_ref().map_or(0, |size| *size));
             return skipped.is_ok();
@@ -143,38 +151,45 @@ impl Search<'_> {
             self.is_complete.set(false);
             return false;
         }
-        let rest = if started.is_ok() { u64::MAX } else { 0 };
-        let mut contents = start.as_slice().chain(decoder.take(rest));
-        let mut inner = Window::new(&mut contents, Some(&observer));
+        // A decoder that has failed is not read again.
+        let remaining = if first_read.is_ok() { u64::MAX } else { 0 };
+        let mut contents = first_block.as_slice().chain(decoder.take(remaining));
+        let mut inner = StreamWindow::new(&mut contents, Some(&observer));
         self.find_streams(&mut inner, depth + 1);
-        started.is_ok() && inner.error.is_none()
+        first_read.is_ok() && inner.error.is_none()
     }
 
+    /// Returns a decoder for the stream at the window's position, or `None` if there is nothing to decode.
     fn decoder<'w>(
         &self,
-        format: Format,
-        window: &'w mut Window<'_>,
+        format: CompressionFormat,
+        window: &'w mut StreamWindow<'_>,
         depth: usize,
     ) -> Option<Box<dyn Read + 'w>> {
         Some(match format {
-            Format::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(window)),
-            Format::Zstd => Box::new(zstd::Decoder::with_buffer(window).ok()?),
-            Format::Xz => {
+            CompressionFormat::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(window)),
+            CompressionFormat::Zstd => Box::new(zstd::Decoder::with_buffer(window).ok()?),
+            CompressionFormat::Xz => {
                 let stream = liblzma::stream::Stream::new_stream_decoder(MEMORY_LIMIT, 0).ok()?;
                 Box::new(liblzma::bufread::XzDecoder::new_stream(window, stream))
             }
-            // Three letters alone are common in text.
-            Format::Bzip2 if window.peek(10).get(4..10) != Some(b"1AY&SY") => return None,
-            Format::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(window)),
-            Format::Zip => {
-                let entry = ZipEntry::parse(window)?;
+            // "BZh" alone is common in text, so the magic number of the first block has to follow it.
+            CompressionFormat::Bzip2 if window.peek(10).get(4..10) != Some(b"1AY&SY") => {
+                return None;
+            }
+            CompressionFormat::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(window)),
+            CompressionFormat::Zip => {
+                let entry = ZipEntryHeader::parse(window)?;
                 if depth == 0 {
                     self.has_zip.set(true);
                 }
                 match entry.method {
-                    ZipEntry::DEFLATED => {}
-                    // Stored data is searched as it is, and bzip2, zstd and xz have signatures.
-                    0 | 12 | 93 | 95 => return None,
+                    ZipEntryHeader::DEFLATED => {}
+                    // Stored data needs no decoder, and the other three are found by their own signatures.
+                    ZipEntryHeader::STORED
+                    | ZipEntryHeader::BZIP2
+                    | ZipEntryHeader::ZSTD
+                    | ZipEntryHeader::XZ => return None,
                     _ => {
                         self.is_complete.set(false);
                         return None;
@@ -186,131 +201,81 @@ impl Search<'_> {
         })
     }
 
-    /// Says whether any budget is left.
+    /// Deducts `bytes` from the budget, and returns whether any budget is left.
     fn spend(&self, bytes: u64) -> bool {
         self.budget.set(self.budget.get().saturating_sub(bytes));
         self.budget.get() > 0
     }
 }
 
-/// Whether this is the start of the archive that `lib/variants/pack-notes.sh` writes. The paths in
-/// that archive only say where the compiler found each source, and nothing opens them.
-fn is_coverage_notes(start: &[u8]) -> bool {
-    start.starts_with(b"package\0") && start.get(257..262) == Some(b"ustar")
+/// Whether `first_block` starts the tar archive of coverage notes that `lib/variants/pack-notes.sh` writes.
+/// That archive is not summary: its paths only record where the compiler found each source file, and
+/// nothing opens them.
+fn is_coverage_notes(first_block: &[u8]) -> bool {
+    first_block.starts_with(b"package\0") && first_block.get(257..262) == Some(b"ustar")
 }
 
-/// The local header of an entry, as section 4.3.7 of the zip specification describes it.
-struct ZipEntry {
+/// The local header of an entry in a zip archive, as section 4.3.7 of the zip specification describes it.
+struct ZipEntryHeader {
+    /// The compression method.
     method: usize,
+    /// The size of the header, including the entry's name and extra field.
     header_size: usize,
 }
 
-impl ZipEntry {
+impl ZipEntryHeader {
+    /// The size of the header before the entry's name.
     const FIXED_SIZE: usize = 30;
-    const DEFLATED: usize = 8;
 
-    /// `None` if the signature is only a constant in some program.
-    fn parse(window: &mut Window<'_>) -> Option<Self> {
+    const STORED: usize = 0;
+    const DEFLATED: usize = 8;
+    const BZIP2: usize = 12;
+    const ZSTD: usize = 93;
+    const XZ: usize = 95;
+
+    /// Parses the header at the window's position. Returns `None` if its fields are implausible, as they
+    /// are when the signature is only a constant in some program.
+    fn parse(window: &mut StreamWindow<'_>) -> Option<Self> {
         let fixed = window.peek(Self::FIXED_SIZE).first_chunk::<{ Self::FIXED_SIZE }>()?;
-        let field = |at: usize| usize::from(u16::from_le_bytes([fixed[at], fixed[at + 1]]));
-        let (version, method, name_size) = (fixed[4], field(8), field(26));
-        let header_size = Self::FIXED_SIZE + name_size + field(28);
+        let field =
+            |offset: usize| usize::from(u16::from_le_bytes([fixed[offset], fixed[offset + 1]]));
+        let version = fixed[4];
+        let method = field(8);
+        let name_size = field(26);
+        let extra_field_size = field(28);
+        let header_size = Self::FIXED_SIZE + name_size + extra_field_size;
         let header = window.peek(header_size).get(..header_size)?;
         let name = &header[Self::FIXED_SIZE..][..name_size];
-        let is_name = !name.is_empty() && !name.contains(&0);
-        (version <= 63 && method <= 99 && is_name).then_some(Self { method, header_size })
+        let is_valid_name = !name.is_empty() && !name.contains(&0);
+        (version <= 63 && method <= 99 && is_valid_name).then_some(Self { method, header_size })
     }
 }
 
-/// Gets each piece of a stream, and says whether to go on.
-type Observer<'a> = &'a dyn Fn(&[u8]) -> bool;
-
-/// A buffered reader that can look ahead and go back a little. An error ends the input.
-struct Window<'a> {
-    input: &'a mut dyn Read,
-    observer: Option<Observer<'a>>,
-    buffer: Vec<u8>,
-    position: usize,
-    /// How many bytes of the input came before the buffer.
-    dropped: u64,
-    has_ended: bool,
-    error: Option<io::Error>,
-}
-
-impl<'a> Window<'a> {
-    fn new(input: &'a mut dyn Read, observer: Option<Observer<'a>>) -> Self {
-        let buffer = Vec::new();
-        Self { input, observer, buffer, position: 0, dropped: 0, has_ended: false, error: None }
-    }
-
-    fn offset(&self) -> u64 {
-        self.dropped + self.position as u64
-    }
-
-    /// The unread bytes: at least `wanted` of them, unless the input ends first.
-    fn peek(&mut self, wanted: usize) -> &[u8] {
-        while self.buffer.len() - self.position < wanted && !self.has_ended {
-            if self.position > 4 * HISTORY {
-                let old = self.position - HISTORY;
-                self.buffer.drain(..old);
-                self.dropped += old as u64;
-                self.position = HISTORY;
-            }
-            let seen = self.buffer.len();
-            self.buffer.reserve(CHUNK);
-            self.error = self.input.take(CHUNK as u64).read_to_end(&mut self.buffer).err();
-            let piece = &self.buffer[seen.saturating_sub(OVERLAP)..];
-            let goes_on = self.observer.is_none_or(|observer| observer(piece));
-            self.has_ended = !goes_on || self.error.is_some() || self.buffer.len() < seen + CHUNK;
-        }
-        &self.buffer[self.position..]
-    }
-
-    fn skip_to_signature(&mut self) -> Option<Format> {
-        loop {
-            let bytes = self.peek(2 * LONGEST_SIGNATURE);
-            let (mut first, length) = (None, bytes.len());
-            for (format, finder) in &*SIGNATURES {
-                let end = first.map_or(length, |(at, _)| length.min(at + LONGEST_SIGNATURE));
-                if let Some(at) = finder.find(&bytes[..end])
-                    && first.is_none_or(|(earliest, _)| at < earliest)
-                {
-                    first = Some((at, *format));
-                }
-            }
-            match first {
-                Some((at, format)) => {
-                    self.position += at;
-                    return Some(format);
-                }
-                None if self.has_ended => return None,
-                // A signature may begin in the last few bytes.
-                None => self.position += length - LONGEST_SIGNATURE,
+/// Advances `window` to the next signature of a compressed stream, and returns that stream's format.
+fn skip_to_signature(window: &mut StreamWindow<'_>) -> Option<CompressionFormat> {
+    loop {
+        let bytes = window.peek(2 * LONGEST_SIGNATURE);
+        let length = bytes.len();
+        let mut first = None;
+        for (format, finder) in &*SIGNATURES {
+            // Only the bytes up to the earliest match so far have to be summary.
+            let end =
+                first.map_or(length, |(earliest, _)| length.min(earliest + LONGEST_SIGNATURE));
+            if let Some(index) = finder.find(&bytes[..end])
+                && first.is_none_or(|(earliest, _)| index < earliest)
+            {
+                first = Some((index, *format));
             }
         }
-    }
-
-    /// Moves to `offset`, or as near to it as the buffer reaches.
-    fn go_back_towards(&mut self, offset: u64) {
-        self.position = offset.saturating_sub(self.dropped) as usize;
-    }
-}
-
-impl Read for Window<'_> {
-    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        let count = self.peek(1).read(target)?;
-        self.consume(count);
-        Ok(count)
-    }
-}
-
-impl BufRead for Window<'_> {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        Ok(self.peek(1))
-    }
-
-    fn consume(&mut self, count: usize) {
-        self.position += count;
+        if let Some((index, format)) = first {
+            window.consume(index);
+            return Some(format);
+        }
+        if window.has_ended {
+            return None;
+        }
+        // The last few bytes are kept, because a signature may begin in them.
+        window.consume(length - LONGEST_SIGNATURE);
     }
 }
 
@@ -322,6 +287,7 @@ mod tests {
     use zip::CompressionMethod;
 
     use super::*;
+    use crate::compression::window::CHUNK_SIZE;
 
     const HASH: &[u8] = b"0123456789abcdfghijklmnpqrsvwxyz";
 
@@ -362,7 +328,8 @@ mod tests {
     }
 
     fn tar(name: &str, bytes: &[u8]) -> Vec<u8> {
-        let (mut tar, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        let mut tar = tar::Builder::new(Vec::new());
+        let mut header = tar::Header::new_gnu();
         header.set_size(bytes.len() as u64);
         tar.append_data(&mut header, name, bytes).unwrap();
         tar.into_inner().unwrap()
@@ -372,12 +339,12 @@ mod tests {
         read_all(blake3::Hasher::new().finalize_xof().take(size as u64))
     }
 
-    /// Whether the hash is found, and whether the search is complete.
+    /// Searches `file`. Returns whether `HASH` was found, and whether the search was complete.
     fn check(mut file: &[u8]) -> (bool, bool) {
         let mut found = false;
-        let searched =
-            search_within(&mut file, 8 << 20, &mut |piece| found |= piece.contains_str(HASH));
-        (found, searched.unwrap().is_complete)
+        let summary =
+            search_within(&mut file, 8 << 20, &mut |chunk| found |= chunk.contains_str(HASH));
+        (found, summary.unwrap().is_complete)
     }
 
     #[test]
@@ -396,8 +363,8 @@ mod tests {
     }
 
     #[test]
-    fn a_hash_or_a_signature_is_found_across_a_boundary() {
-        for offset in [CHUNK, 10 * CHUNK].into_iter().flat_map(|end| end - 33..=end) {
+    fn a_hash_or_a_signature_is_found_across_a_chunk_boundary() {
+        for offset in [CHUNK_SIZE, 10 * CHUNK_SIZE].into_iter().flat_map(|end| end - 33..=end) {
             let padding = vec![b' '; offset];
             assert!(check(&zstd(&[&padding, HASH].concat())).0, "hash at {offset}");
             assert!(check(&[padding, xz(HASH)].concat()).0, "signature at {offset}");
@@ -410,19 +377,22 @@ mod tests {
     #[test]
     fn a_false_signature_hides_nothing() {
         // This gzip header claims that the next 65,535 bytes are an extra field.
-        let false_ones =
+        let false_signatures =
             b"text \x1f\x8b\x08\x04\0\0\0\0\0\0\xff\xff BZh9 PK\x03\x04 \x28\xb5\x2f\xfd \xfd7zXZ\0";
-        let file = [false_ones, &gzip(HASH)[..], &noise(1 << 20)].concat();
+        let file = [false_signatures, &gzip(HASH)[..], &noise(1 << 20)].concat();
         assert_eq!(check(&file), (true, true));
-        assert_eq!(check(&[HASH, false_ones].concat()), (false, true));
+        assert_eq!(check(&[HASH, false_signatures].concat()), (false, true));
     }
 
     #[test]
-    fn what_passes_a_limit_or_cannot_be_read_is_reported() {
+    fn exceeding_a_limit_or_unreadable_data_makes_the_search_incomplete() {
         assert_eq!(check(&zstd(&vec![0; 9 << 20])), (false, false));
         assert_eq!(check(&b" \x1f\x8b\x08\xff".repeat(4096)), (false, false));
         let nested = |depth| (0..depth).fold(noise(100), |bytes, _| bzip2(&bytes));
-        assert_eq!([DEPTH_LIMIT, DEPTH_LIMIT + 1].map(|it| check(&nested(it)).1), [true, false]);
+        assert_eq!(
+            [DEPTH_LIMIT, DEPTH_LIMIT + 1].map(|depth| check(&nested(depth)).1),
+            [true, false]
+        );
         assert_eq!(check(b"\x04\x22\x4d\x18 lz4"), (false, false));
         assert_eq!(check(&gzip(HASH)[..10]), (false, false));
     }
@@ -430,12 +400,12 @@ mod tests {
     #[test]
     fn a_zip_without_compression_is_reported_for_its_checksums() {
         let file = zip_with(CompressionMethod::Stored, HASH);
-        let searched = search(&mut &file[..], 0, &mut |_| ()).unwrap();
-        assert_eq!(searched, Searched { is_complete: true, has_zip: true });
+        let summary = search(&mut &file[..], 0, &mut |_| ()).unwrap();
+        assert_eq!(summary, SearchSummary { is_complete: true, has_zip: true });
     }
 
     #[test]
-    fn coverage_notes_mention_nothing() {
+    fn coverage_notes_are_not_searched() {
         assert_eq!(check(&gzip(&tar("package", HASH))), (false, true));
         assert_eq!(check(&gzip(&tar("package/index.js", HASH))), (true, true));
     }

@@ -1,4 +1,7 @@
-//! Unpacks tar and zip archives, which it tells apart by their first bytes.
+//! Unpacks the tar and zip archives that `fetchTarball` downloads.
+//!
+//! The format and the compression are recognised from the file's first bytes, not from its name. In
+//! error messages, "it" is the archive, which the caller names.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -9,24 +12,29 @@ use std::path::{Path, PathBuf};
 use store_core::{Context, Error, Result};
 use tar::EntryType;
 
-use super::layout::{Layout, damaged, expansion_limit, too_large};
-use crate::compression::{decompress, suffix_of};
+use super::tree_writer::{TreeWriter, damaged_error, too_large_error};
+use crate::compression::{decompress, expansion_limit, suffix_of};
 
-/// Unpacks into the new folder `target`. Returns that, or the one folder which is all that it holds.
+/// Unpacks `archive` into the new directory `target`, and returns the top of the unpacked tree. That is
+/// `target` itself, unless `target` then holds a single directory and nothing else.
 pub(crate) fn unpack(archive: &Path, target: &Path) -> Result<PathBuf> {
     let limit = expansion_limit(archive.metadata().path_context("read", archive)?.len());
-    let mut layout = Layout::new(target, limit);
-    layout.folder(Path::new(""))?;
+    let mut writer = TreeWriter::new(target, limit);
+    writer.add_directory(Path::new(""))?;
     let mut file = BufReader::new(File::open(archive).path_context("read", archive)?);
     match file.fill_buf().path_context("read", archive)? {
         [] => return Err(Error::failure("it is empty")),
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => unzip(file, &mut layout)?,
-        start => {
-            let stream = decompress(suffix_of(start), &mut file).map_err(damaged)?;
-            // Long names and the like are read into memory, where the layout cannot count them.
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => unzip(file, &mut writer)?,
+        first_bytes => {
+            let stream = decompress(suffix_of(first_bytes), &mut file).map_err(damaged_error)?;
+            // The stream is limited too, because the tar reader holds long names and other metadata in
+            // memory, where the writer cannot count them.
             let mut stream = stream.take(limit);
-            let unpacked = untar(&mut stream, &mut layout);
-            if stream.limit() == 0 { Err(too_large(limit)) } else { unpacked }?;
+            let result = untar(&mut stream, &mut writer);
+            if stream.limit() == 0 {
+                return Err(too_large_error(limit));
+            }
+            result?;
         }
     }
     let entries = fs::read_dir(target).and_then(|entries| entries.take(2).collect());
@@ -37,62 +45,65 @@ pub(crate) fn unpack(archive: &Path, target: &Path) -> Result<PathBuf> {
     })
 }
 
-fn untar(stream: impl Read, layout: &mut Layout) -> Result<()> {
+fn untar(stream: impl Read, writer: &mut TreeWriter) -> Result<()> {
     let mut archive = tar::Archive::new(stream);
-    for (number, entry) in archive.entries().map_err(damaged)?.enumerate() {
-        let entry = entry.map_err(|cause| match number {
+    for (index, entry) in archive.entries().map_err(damaged_error)?.enumerate() {
+        let entry = entry.map_err(|cause| match index {
             0 => Error::failure("it is not a zip or tar archive")
                 .hint("a tar archive may be compressed with gzip, xz, zstd or bzip2"),
-            _ => damaged(cause),
+            _ => damaged_error(cause),
         })?;
-        let name = path(&entry.path_bytes());
+        let name = path_from_bytes(&entry.path_bytes());
         let target = entry.link_name_bytes().unwrap_or_default().into_owned();
         match entry.header().entry_type() {
             EntryType::XGlobalHeader => {}
-            EntryType::Directory => layout.folder(&name)?,
-            // Before tar had a type for folders, it marked them so.
-            EntryType::Regular if entry.path_bytes().ends_with(b"/") => layout.folder(&name)?,
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let executable = entry.header().mode().map_err(damaged)? & 0o100 != 0;
-                layout.file(&name, executable, entry.size(), entry)?;
+            EntryType::Directory => writer.add_directory(&name)?,
+            // Before tar had an entry type for directories, it marked them with a trailing slash.
+            EntryType::Regular if entry.path_bytes().ends_with(b"/") => {
+                writer.add_directory(&name)?;
             }
-            EntryType::Symlink => layout.link(&name, &target[..])?,
-            EntryType::Link => layout.copy(&name, &path(&target))?,
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                let executable = entry.header().mode().map_err(damaged_error)? & 0o100 != 0;
+                writer.add_file(&name, executable, entry.size(), entry)?;
+            }
+            EntryType::Symlink => writer.add_symlink(&name, &target[..])?,
+            EntryType::Link => writer.add_hard_link(&name, &path_from_bytes(&target))?,
             _ => {
                 let name = name.display();
                 return Err(Error::failure(format!("'{name}' is not a file, a folder or a link")));
             }
         }
     }
-    // The compression's checksum comes after the last entry. Padding after that is harmless.
+    // The compression's checksum comes after the last entry. Padding after the compressed stream
+    // causes other errors, which are harmless. Some decoders identify a wrong checksum only by message.
     match io::copy(&mut archive.into_inner(), &mut io::sink()) {
-        Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Err(damaged(cause)),
-        Err(cause) if cause.to_string().contains("checksum") => Err(damaged(cause)),
+        Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Err(damaged_error(cause)),
+        Err(cause) if cause.to_string().contains("checksum") => Err(damaged_error(cause)),
         _ => Ok(()),
     }
 }
 
-fn unzip(file: BufReader<File>, layout: &mut Layout) -> Result<()> {
-    let mut archive = zip::ZipArchive::new(file).map_err(damaged)?;
+fn unzip(file: BufReader<File>, writer: &mut TreeWriter) -> Result<()> {
+    let mut archive = zip::ZipArchive::new(file).map_err(damaged_error)?;
     for index in 0..archive.len() {
         let mut entry = archive.by_index(index).map_err(Error::failure)?;
-        let name = path(entry.name_raw());
+        let name = path_from_bytes(entry.name_raw());
         if entry.is_dir() {
-            layout.folder(&name)?;
+            writer.add_directory(&name)?;
         } else if entry.is_symlink() {
-            layout.link(&name, entry)?;
+            writer.add_symlink(&name, entry)?;
         } else {
             let executable = entry.unix_mode().is_some_and(|mode| mode & 0o100 != 0);
-            layout.file(&name, executable, entry.size(), &mut entry)?;
-            // The checksum is compared by the read that finds the end.
-            if entry.read(&mut [0]).map_err(damaged)? > 0 {
-                return Err(damaged(format!("'{}' is longer than it says", name.display())));
+            writer.add_file(&name, executable, entry.size(), &mut entry)?;
+            // The zip reader verifies an entry's checksum only on the read that reaches its end.
+            if entry.read(&mut [0]).map_err(damaged_error)? > 0 {
+                return Err(damaged_error(format!("'{}' is longer than it says", name.display())));
             }
         }
     }
     Ok(())
 }
 
-fn path(bytes: &[u8]) -> PathBuf {
+fn path_from_bytes(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
 }

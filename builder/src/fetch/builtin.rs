@@ -5,16 +5,20 @@ use std::io::BufReader;
 use std::path::Path;
 
 use store_core::{Context, Derivation, Error, Output, Result, files};
+use store_http::redact_credentials;
 
-use super::layout::{Layout, damaged, expansion_limit};
+use super::tree_writer::{TreeWriter, damaged_error};
 use super::{nar, url};
-use crate::compression::decompress;
+use crate::compression::{decompress, expansion_limit};
 use crate::{Activity, Builtin, Job, Task, Verdict};
 
-/// Downloads `url`, or else the first of `urls` that answers. With `unpack` that is a NAR, or one
-/// compressed with xz.
+/// Downloads the output of a fixed-output derivation. It reads these attributes:
+///
+/// - `url` is tried first, and then each of `urls`, until one download succeeds.
+/// - `unpack` says that the download is a NAR, compressed with xz if its URL ends in `.xz`.
+/// - `executable` makes the output executable.
 pub struct FetchUrl {
-    /// Use no network.
+    /// Do not use the network, so that only `file` URLs work.
     pub offline: bool,
 }
 
@@ -27,22 +31,23 @@ impl Builtin for FetchUrl {
         if !matches!(job.derivation.outputs.get("out"), Some(Output::Fixed(_))) {
             return Err(Error::input("a download needs a hash"));
         }
-        let (first, target) = (job.text("url")?, job.output("out")?);
-        // `<nix/fetchurl.nix>` repeats `url` here, and that may hold a space.
-        let others = job.text("urls").ok().filter(|urls| *urls != first).unwrap_or("");
-        let mut result = self.download(job, first, &target);
-        for url in others.split_whitespace().filter(|url| *url != first) {
-            let Err(earlier) = result else { break };
+        let first_url = job.text("url")?;
+        let target = job.output("out")?;
+        // `<nix/fetchurl.nix>` copies `url` to `urls`. That URL may contain a space, so it is not split.
+        let other_urls = job.text("urls").ok().filter(|urls| *urls != first_url).unwrap_or("");
+        let mut result = self.download(job, first_url, &target);
+        for url in other_urls.split_whitespace().filter(|url| *url != first_url) {
+            let Err(earlier_error) = result else { break };
             job.check_wanted()?;
             files::remove(&target)?;
             result = self.download(job, url, &target).map_err(|error| Error {
-                message: format!("{}\n  {}", earlier.message, error.message),
+                message: format!("{}\n  {}", earlier_error.message, error.message),
                 ..error
             });
         }
         result?;
-        // Changing the mode of a link would change that of whatever it leads to.
-        if is_set(job, "executable") && !target.is_symlink() {
+        // Changing the mode of a symbolic link would change the mode of the link's target.
+        if is_flag_set(job, "executable") && !target.is_symlink() {
             files::set_mode(&target, 0o755)?;
         }
         Ok(Verdict::Passed)
@@ -52,25 +57,26 @@ impl Builtin for FetchUrl {
 impl FetchUrl {
     fn download(&self, job: &Job<'_>, url: &str, target: &Path) -> Result<()> {
         let mut body = url::open(url, self.offline)?;
-        if !is_set(job, "unpack") {
+        if !is_flag_set(job, "unpack") {
             return url::save(url, &mut body, target);
         }
         let scratch = job.store.scratch()?;
         let archive = scratch.join("archive");
         url::save(url, &mut body, &archive)?;
-        unpack(&archive, if url.ends_with(".xz") { ".xz" } else { "" }, target).map_err(|error| {
-            error.during(format!("cannot unpack {}", store_http::redact_credentials(url)))
-        })
+        let compression = if url.ends_with(".xz") { ".xz" } else { "" };
+        unpack_nar(&archive, compression, target)
+            .map_err(|error| error.during(format!("cannot unpack {}", redact_credentials(url))))
     }
 }
 
-fn is_set(job: &Job<'_>, name: &str) -> bool {
-    job.derivation.variable(name) == Some(b"1")
+/// Whether an attribute is `true`, which Nix passes to a builder as "1".
+fn is_flag_set(job: &Job<'_>, attribute: &str) -> bool {
+    job.derivation.variable(attribute) == Some(b"1")
 }
 
-fn unpack(archive: &Path, suffix: &str, target: &Path) -> Result<()> {
+fn unpack_nar(archive: &Path, compression: &str, target: &Path) -> Result<()> {
     let mut file = File::open(archive).path_context("read", archive)?;
     let limit = expansion_limit(file.metadata().path_context("read", archive)?.len());
-    let stream = BufReader::new(decompress(suffix, &mut file).map_err(damaged)?);
-    nar::unpack(stream, &mut Layout::new(target, limit))
+    let stream = BufReader::new(decompress(compression, &mut file).map_err(damaged_error)?);
+    nar::unpack(stream, &mut TreeWriter::new(target, limit))
 }

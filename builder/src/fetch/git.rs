@@ -1,119 +1,165 @@
-//! `fetchGit`: decides which commit or work tree is meant, and describes it as Nix does.
+//! Implements `builtins.fetchGit`: decides which commit or work tree is meant, and copies it into the
+//! store with the same contents and metadata as Nix.
+//!
+//! All work on repositories is done by the host's `git`. In error messages, "it" is the repository.
 
+mod command;
 mod commit;
-mod program;
 mod remote;
 mod work_tree;
 
 use std::path::{Path, PathBuf};
 
-use store_core::{Context, Error, NixHash, Result, Source, StorePath};
+use serde::{Deserialize, Serialize};
+use store_core::{CacheEntry, Context, Error, NixHash, Result, Source, StorePath};
+use store_http::redact_credentials;
 
-use self::program::Git;
-use super::layout::Layout;
-use super::notes::Note;
-use super::{Fetcher, OBJECT, url};
+use self::command::Git;
+use super::tree_writer::TreeWriter;
+use super::{Fetcher, OBJECT_NAME, url};
 
-/// The most that a commit may hold, with its submodules.
-const SIZE_LIMIT: u64 = 64 << 30;
+/// The largest total size of the files in a commit and its submodules.
+const MAX_TREE_SIZE: u64 = 64 << 30;
 
-/// What to take from a repository.
+/// The arguments of `fetchGit`.
 #[derive(Clone, Copy, Debug)]
 pub struct Repository<'a> {
-    /// A URL, `user@host:path`, or a path.
+    /// A URL, an SSH address of the form `user@host:path`, or a local path.
     pub url: &'a str,
+    /// The name of the resulting store object.
     pub name: &'a str,
-    /// A full hash in hexadecimal.
+    /// The full hash of the commit, in hexadecimal.
     pub rev: Option<&'a str>,
+    /// The branch or other ref whose tip to take, or in which to look for `rev`.
     pub reference: Option<&'a str>,
+    /// Whether to include submodules.
     pub submodules: bool,
+    /// Whether to fetch the commit without its history.
     pub shallow: bool,
+    /// Whether to look for `rev` in all refs of the repository.
     pub all_refs: bool,
+    /// Whether to leave out the files that have the Git attribute `export-ignore`.
     pub export_ignore: bool,
 }
 
+/// The result of `fetchGit`.
 #[derive(Clone, Debug)]
 pub struct Checkout {
     pub path: StorePath,
     pub nar_hash: NixHash,
-    /// `None` before the first commit. For a work tree it is `HEAD`.
+    /// The hash of the commit. For a work tree it is that of `HEAD`, or `None` before the first commit.
     pub rev: Option<String>,
-    /// Whether tracked files have changes that are not committed.
+    /// Whether tracked files have uncommitted changes.
     pub dirty: bool,
-    /// 0 if the history was not fetched.
+    /// The number of commits up to and including `rev`. It is 0 for a shallow fetch or a dirty work tree.
     pub rev_count: u64,
+    /// The time of the commit, in seconds since 1970.
     pub last_modified: u64,
 }
 
-/// Where a repository is.
+/// Where a repository is. The `Debug` text is part of cache keys, so do not rename the variants.
 #[derive(Debug)]
-enum Origin {
-    /// A folder with `.git`, which is read in place.
+enum GitLocation {
+    /// A local directory that contains `.git`. It is read in place.
     WorkTree(PathBuf),
-    /// A repository of this host that has no work tree. Like a remote one, it is fetched from.
+    /// A local repository without a work tree. It is fetched from, like a remote repository.
     Bare(PathBuf),
     Remote(String),
 }
 
+/// Caches the result of fetching a commit, so that an evaluation that finds it in the store runs no
+/// `git`. The key is the `Debug` text of the location, the commit and the options.
+#[derive(Serialize, Deserialize)]
+struct FetchedCommit {
+    store_path: String,
+    /// The hash in SRI format.
+    nar_hash: String,
+    rev_count: u64,
+    last_modified: u64,
+}
+
+impl CacheEntry for FetchedCommit {
+    const KIND: &str = "git-commits";
+    type Key = str;
+    type Value = Self;
+}
+
 impl Fetcher {
-    pub fn git(&self, repository: Repository<'_>) -> Result<Checkout> {
-        let Repository { url, rev, reference, .. } = repository;
-        let fetch = || {
-            if repository.submodules && repository.export_ignore {
-                return Err(Error::input("'exportIgnore' does not go with 'submodules'"));
-            }
-            let origin = Origin::of(url)?;
-            reference.map_or(Ok(()), program::check_reference)?;
-            let rev = match (rev, reference, &origin) {
-                (Some(rev), ..) => rev.to_owned(),
-                (None, None, Origin::WorkTree(top)) => return self.work_tree(top, repository),
-                (None, Some(name), Origin::WorkTree(top)) => Git::in_work_tree(top)
-                    .resolve(name)?
-                    .ok_or_else(|| Error::input(format!("it has no branch or tag '{name}'")))?,
-                _ => self.remote_tip(&origin, repository)?,
-            };
-            self.commit(&origin, &rev, repository)
-        };
-        fetch().map_err(|error| {
-            error.during(format!("cannot fetch {}", store_http::redact_credentials(url)))
+    /// Fetches a commit of a Git repository. For a local work tree with neither `rev` nor `reference`,
+    /// it takes the tracked files as they are on disk.
+    pub fn git(&self, request: Repository<'_>) -> Result<Checkout> {
+        self.resolve_and_fetch(request).map_err(|error| {
+            error.during(format!("cannot fetch {}", redact_credentials(request.url)))
         })
     }
 
-    fn commit(&self, origin: &Origin, rev: &str, repository: Repository<'_>) -> Result<Checkout> {
-        let Repository { name, submodules, shallow, export_ignore, .. } = repository;
-        let subject = (origin, rev, name, submodules, shallow, export_ignore);
-        let note = Note::about(&self.store, &subject);
-        if let Some(known) = note.read().and_then(|line| Checkout::parse(rev, &line))
-            && self.has(&known.path)?
-        {
-            return Ok(known);
+    fn resolve_and_fetch(&self, request: Repository<'_>) -> Result<Checkout> {
+        if request.submodules && request.export_ignore {
+            return Err(Error::input("'exportIgnore' does not go with 'submodules'"));
         }
-        let git = self.having(origin, rev, repository)?;
-        if !shallow && git.line(&["rev-parse", "--is-shallow-repository"])? == "true" {
+        let location = GitLocation::parse(request.url)?;
+        if let Some(reference) = request.reference {
+            command::check_reference(reference)?;
+        }
+        let rev = if let Some(rev) = request.rev {
+            rev.to_owned()
+        } else if let GitLocation::WorkTree(directory) = &location {
+            let Some(reference) = request.reference else {
+                return self.fetch_work_tree(directory, request);
+            };
+            Git::in_work_tree(directory)
+                .resolve(reference)?
+                .ok_or_else(|| Error::input(format!("it has no branch or tag '{reference}'")))?
+        } else {
+            self.resolve_remote_ref(&location, request)?
+        };
+        self.fetch_commit(&location, &rev, request)
+    }
+
+    fn fetch_commit(
+        &self,
+        location: &GitLocation,
+        rev: &str,
+        request: Repository<'_>,
+    ) -> Result<Checkout> {
+        let Repository { name, submodules, shallow, export_ignore, .. } = request;
+        let key = format!("{:?}", (location, rev, name, submodules, shallow, export_ignore));
+        if let Some(cached) = self.store.cache().get::<FetchedCommit>(&key)
+            && let Some(checkout) = cached.to_checkout(rev)
+            && self.has_object(&checkout.path)?
+        {
+            return Ok(checkout);
+        }
+
+        let git = self.repository_with_commit(location, rev, request)?;
+        if !shallow && git.text(&["rev-parse", "--is-shallow-repository"])? == "true" {
             return Err(Error::input("its history is cut short").hint("pass 'shallow = true'"));
         }
         let scratch = self.store.scratch()?;
-        let mut layout = Layout::new(&scratch.join(OBJECT), SIZE_LIMIT);
-        self.export(origin, &git, rev, repository, Path::new(""), &mut layout)?;
-        let source = Source::read(&scratch.join(OBJECT), None)?;
+        let mut writer = TreeWriter::new(&scratch.join(OBJECT_NAME), MAX_TREE_SIZE);
+        self.export_commit(location, &git, rev, request, Path::new(""), &mut writer)?;
+        let source = Source::read(&scratch.join(OBJECT_NAME), None)?;
+        let is_local = !matches!(location, GitLocation::Remote(_));
         let checkout = Checkout {
             nar_hash: source.nar_hash.clone(),
-            path: self.keep(name, source, scratch, !matches!(origin, Origin::Remote(_)))?,
+            path: self.add_tree(name, source, scratch, is_local)?,
             rev: Some(rev.to_owned()),
             dirty: false,
-            rev_count: if shallow { 0 } else { git.count(rev)? },
-            last_modified: git.time(rev)?,
+            rev_count: if shallow { 0 } else { git.count_commits(rev)? },
+            last_modified: git.commit_time(rev)?,
         };
-        note.write(&checkout.line()).map(|()| checkout)
+        self.store.cache().put::<FetchedCommit>(&key, &FetchedCommit::from_checkout(&checkout));
+        Ok(checkout)
     }
 }
 
-impl Origin {
-    fn of(url: &str) -> Result<Self> {
-        let before_path = url.split('/').next().unwrap_or(url);
+impl GitLocation {
+    fn parse(url: &str) -> Result<Self> {
+        // As in Git, a colon before the first slash marks a URL or an SSH address.
+        let before_first_slash = url.split('/').next().unwrap_or(url);
         let path = match url::local_path(url) {
             Some(path) => path,
-            None if url.contains("://") || before_path.contains(':') => {
+            None if url.contains("://") || before_first_slash.contains(':') => {
                 return Ok(Self::Remote(url.to_owned()));
             }
             None => std::path::absolute(url).context("find the repository")?,
@@ -122,21 +168,25 @@ impl Origin {
     }
 }
 
-impl Checkout {
-    fn line(&self) -> String {
-        let Self { path, nar_hash, rev_count, last_modified, .. } = self;
-        format!("{path} {} {rev_count} {last_modified}", nar_hash.to_sri_string())
+impl FetchedCommit {
+    fn from_checkout(checkout: &Checkout) -> Self {
+        Self {
+            store_path: checkout.path.to_string(),
+            nar_hash: checkout.nar_hash.to_sri_string(),
+            rev_count: checkout.rev_count,
+            last_modified: checkout.last_modified,
+        }
     }
 
-    fn parse(rev: &str, line: &str) -> Option<Self> {
-        let mut words = line.split(' ');
-        Some(Self {
-            path: words.next()?.parse().ok()?,
-            nar_hash: NixHash::parse(words.next()?).ok()?,
+    /// Returns `None` if the cache entry is damaged.
+    fn to_checkout(&self, rev: &str) -> Option<Checkout> {
+        Some(Checkout {
+            path: self.store_path.parse().ok()?,
+            nar_hash: NixHash::parse(&self.nar_hash).ok()?,
             rev: Some(rev.to_owned()),
             dirty: false,
-            rev_count: words.next()?.parse().ok()?,
-            last_modified: words.next()?.parse().ok()?,
+            rev_count: self.rev_count,
+            last_modified: self.last_modified,
         })
     }
 }

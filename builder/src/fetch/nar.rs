@@ -1,18 +1,19 @@
-//! Unpacks Nix's archive format, in which `builtin:fetchurl` gets whole trees.
+//! Unpacks a NAR (Nix's archive format), which `builtin:fetchurl` downloads when `unpack` is set.
 
 use std::io::Read;
 
 use store_core::Result;
 use store_core::nar::{self, Member};
 
-use super::layout::Layout;
+use super::tree_writer::TreeWriter;
 
-pub(crate) fn unpack(stream: impl Read, layout: &mut Layout) -> Result<()> {
+/// Reads a NAR from `stream`, and creates its entries with `writer`.
+pub(crate) fn unpack(stream: impl Read, writer: &mut TreeWriter) -> Result<()> {
     nar::read(stream, |path, member| match member {
-        Member::Folder => layout.folder(path),
+        Member::Folder => writer.add_directory(path),
         Member::File { executable, size, contents } => {
-            layout.file(path, executable, size, contents)
+            writer.add_file(path, executable, size, contents)
         }
-        Member::Link(target) => layout.link(path, &target[..]),
+        Member::Link(target) => writer.add_symlink(path, &target[..]),
     })
 }

@@ -1,142 +1,217 @@
-//! Writes out the files of a commit as they are stored: no filter runs, and no line end changes.
+//! Writes the files of a Git commit, and of its submodules, exactly as the repository stores them.
+//!
+//! Unlike `git checkout` and `git archive`, this runs no filters and converts no line endings.
 
 use std::collections::HashSet;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use store_core::{Context, Error, Result};
+use store_http::redact_credentials;
 
-use super::program::{self, Git};
-use super::{Origin, Repository};
+use super::command::{self, Git, SUBMODULE_MODE};
+use super::{GitLocation, Repository};
 use crate::fetch::Fetcher;
-use crate::fetch::layout::{Layout, damaged};
+use crate::fetch::tree_writer::{TreeWriter, damaged_error};
 
-const FOLDER: &str = "040000";
-const EXECUTABLE: &str = "100755";
-const LINK: &str = "120000";
-pub(super) const SUBMODULE: &str = "160000";
+// The modes that `git ls-tree` lists.
+const DIRECTORY_MODE: &str = "040000";
+const EXECUTABLE_MODE: &str = "100755";
+const SYMLINK_MODE: &str = "120000";
 
-struct Entry<'a> {
+/// A file, directory or submodule of a commit.
+struct CommitEntry<'a> {
     mode: &'a str,
+    /// The hash of the entry's Git object. For a submodule, that is a commit of another repository.
     hash: &'a str,
     path: &'a Path,
 }
 
 impl Fetcher {
-    /// Lays out the commit `rev`, which `git` has, in the folder `place`.
-    pub(super) fn export(
+    /// Writes the files of the commit `rev` to the directory `prefix` of `writer`'s tree. `git` is a
+    /// local repository that has the commit, and `location` is where that commit came from.
+    pub(super) fn export_commit(
         &self,
-        origin: &Origin,
+        location: &GitLocation,
         git: &Git,
         rev: &str,
-        repository: Repository<'_>,
-        place: &Path,
-        layout: &mut Layout,
+        request: Repository<'_>,
+        prefix: &Path,
+        writer: &mut TreeWriter,
     ) -> Result<()> {
         let listing = git.bytes(&["ls-tree", "-r", "-t", "-z", "--end-of-options", rev])?;
-        let entries = program::listed(&listing)
-            .filter_map(|(words, path)| Some(Entry { mode: words[0], hash: words.get(2)?, path }));
-        let mut entries: Vec<_> = entries.collect();
-        // Nix finds no attributes through an annotated tag, unless a work tree has them too.
-        if repository.export_ignore
-            && (matches!(origin, Origin::WorkTree(_))
-                || git.line(&["cat-file", "-t", rev])? != "tag")
+        let mut entries: Vec<_> = command::parse_listing(&listing)
+            .filter_map(|entry| {
+                Some(CommitEntry {
+                    mode: entry.fields[0],
+                    hash: entry.fields.get(2)?,
+                    path: entry.path,
+                })
+            })
+            .collect();
+        // Nix does not find the attributes of an annotated tag's commit, unless there is a work tree.
+        if request.export_ignore
+            && (matches!(location, GitLocation::WorkTree(_))
+                || git.text(&["cat-file", "-t", rev])? != "tag")
         {
-            let ignored = self.ignored(git, rev, &entries)?;
+            let ignored = self.export_ignored_paths(git, rev, &entries)?;
             entries.retain(|entry| !entry.path.ancestors().any(|path| ignored.contains(path)));
         }
-        let (folders, files): (Vec<_>, Vec<_>) = entries.iter().partition(|e| e.is_folder());
-        layout.folder(place)?;
-        folders.iter().try_for_each(|folder| layout.folder(&place.join(folder.path)))?;
-        write_files(git, &files, place, layout)?;
+        let (directories, files): (Vec<_>, Vec<_>) =
+            entries.iter().partition(|entry| entry.is_directory());
+        writer.add_directory(prefix)?;
+        for directory in &directories {
+            writer.add_directory(&prefix.join(directory.path))?;
+        }
+        write_files(git, &files, prefix, writer)?;
 
-        if !repository.submodules || !files.iter().any(|file| file.path == ".gitmodules") {
+        if !request.submodules || !files.iter().any(|file| file.path == ".gitmodules") {
             return Ok(());
         }
-        let urls = git.submodules(["--blob", &format!("{rev}:.gitmodules")])?;
-        for Entry { hash, path, .. } in folders.iter().filter(|entry| entry.mode == SUBMODULE) {
-            let Some(url) = urls.get(*path) else { continue };
-            let whole =
-                Repository { reference: None, shallow: false, all_refs: true, ..repository };
-            let exported = submodule_origin(origin, git, url).and_then(|origin| {
-                let git = self.having(&origin, hash, whole)?;
-                self.export(&origin, &git, hash, whole, &place.join(path), layout)
-            });
-            exported.map_err(|error| error.during(format!("submodule '{}'", path.display())))?;
+        let urls = git.submodule_urls(["--blob", &format!("{rev}:.gitmodules")])?;
+        // A submodule's commit may be on any branch of its repository.
+        let request = Repository { reference: None, shallow: false, all_refs: true, ..request };
+        for submodule in directories.iter().filter(|entry| entry.mode == SUBMODULE_MODE) {
+            let Some(url) = urls.get(submodule.path) else { continue };
+            let mut export_submodule = || {
+                let location = submodule_location(location, git, url)?;
+                let git = self.repository_with_commit(&location, submodule.hash, request)?;
+                self.export_commit(
+                    &location,
+                    &git,
+                    submodule.hash,
+                    request,
+                    &prefix.join(submodule.path),
+                    writer,
+                )
+            };
+            export_submodule().map_err(|error| {
+                error.during(format!("submodule '{}'", submodule.path.display()))
+            })?;
         }
         Ok(())
     }
 
-    fn ignored(&self, git: &Git, rev: &str, entries: &[Entry<'_>]) -> Result<HashSet<PathBuf>> {
+    /// Returns the paths of the entries that the commit's own attribute files mark as `export-ignore`.
+    fn export_ignored_paths(
+        &self,
+        git: &Git,
+        rev: &str,
+        entries: &[CommitEntry<'_>],
+    ) -> Result<HashSet<PathBuf>> {
         if !entries.iter().any(|entry| entry.path.ends_with(".gitattributes")) {
             return Ok(HashSet::new());
         }
+        // `git check-attr` reads attribute files from an index, so the commit goes into a temporary index.
         let scratch = self.store.scratch()?;
         let index = scratch.join("index");
-        let mut read = git.command(&["-c", "core.splitIndex=false", "read-tree"]);
-        read.args(["--no-sparse-checkout", "--end-of-options", rev]).env("GIT_INDEX_FILE", &index);
-        program::run(&mut read, &[])?;
-        git.export_ignored(entries.iter().map(|e| (e.path, e.is_folder())), Some(&index))
+        let mut read_tree = git.command(&["-c", "core.splitIndex=false", "read-tree"]);
+        read_tree
+            .args(["--no-sparse-checkout", "--end-of-options", rev])
+            .env("GIT_INDEX_FILE", &index);
+        command::run(&mut read_tree, &[])?;
+        git.export_ignored(
+            entries.iter().map(|entry| (entry.path, entry.is_directory())),
+            Some(&index),
+        )
     }
 }
 
-impl Entry<'_> {
-    fn is_folder(&self) -> bool {
-        matches!(self.mode, FOLDER | SUBMODULE)
+impl CommitEntry<'_> {
+    fn is_directory(&self) -> bool {
+        matches!(self.mode, DIRECTORY_MODE | SUBMODULE_MODE)
     }
 }
 
-fn write_files(git: &Git, files: &[&Entry<'_>], place: &Path, layout: &mut Layout) -> Result<()> {
-    let mut child = program::spawn(&mut git.command(&["cat-file", "--batch", "--buffer"]))?;
-    let (mut questions, answers) = child.stdin.take().zip(child.stdout.take()).expect("piped");
+/// Writes regular files and symbolic links, whose contents it gets from one `git cat-file --batch`.
+fn write_files(
+    git: &Git,
+    files: &[&CommitEntry<'_>],
+    prefix: &Path,
+    writer: &mut TreeWriter,
+) -> Result<()> {
+    let mut child = command::spawn(&mut git.command(&["cat-file", "--batch", "--buffer"]))?;
+    let mut stdin = child.stdin.take().expect("it is piped");
+    let stdout = child.stdout.take().expect("it is piped");
     drop(child.stderr.take());
     let hashes: String = files.iter().flat_map(|file| [file.hash, "\n"]).collect();
-    let written = std::thread::scope(|scope| {
-        scope.spawn(move || questions.write_all(hashes.as_bytes()));
-        // It is dropped on an error, which ends Git and so the thread.
-        let mut answers = BufReader::new(answers);
-        files.iter().try_for_each(|file| {
+    let result = std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(hashes.as_bytes()));
+        // An error drops this reader, which ends Git, and so also ends the thread that writes to Git.
+        let mut objects = BufReader::new(stdout);
+        for file in files {
+            // Each object is a line "HASH TYPE SIZE", the contents, and a newline.
             let mut header = String::new();
-            answers.read_line(&mut header).context("read from git")?;
-            let size = header.split_whitespace().nth(2).and_then(|size| size.parse().ok());
-            let size = size.ok_or_else(|| damaged(format!("it lacks {}", file.path.display())))?;
-            let path = place.join(file.path);
+            objects.read_line(&mut header).context("read from git")?;
+            let Some(size) = header.split_whitespace().nth(2).and_then(|size| size.parse().ok())
+            else {
+                return Err(damaged_error(format!("it lacks {}", file.path.display())));
+            };
+            let path = prefix.join(file.path);
             match file.mode {
-                LINK => layout.link(&path, answers.by_ref().take(size))?,
-                mode => layout.file(&path, mode == EXECUTABLE, size, &mut answers)?,
+                SYMLINK_MODE => writer.add_symlink(&path, objects.by_ref().take(size))?,
+                mode => writer.add_file(&path, mode == EXECUTABLE_MODE, size, &mut objects)?,
             }
-            answers.read_exact(&mut [0]).context("read from git")
-        })
+            objects.read_exact(&mut [0]).context("read from git")?;
+        }
+        Ok(())
     });
     child.wait().context("run git")?;
-    written
+    result
 }
 
-/// A URL that starts with `./` or `../` is relative to that of the repository which names it.
-fn submodule_origin(parent: &Origin, git: &Git, url: &str) -> Result<Origin> {
-    let mut resolved = url.to_owned();
-    if url.starts_with("./") || url.starts_with("../") {
-        resolved = match parent {
-            Origin::Remote(url) => url.clone(),
-            Origin::Bare(path) => path.display().to_string(),
-            Origin::WorkTree(path) => (git.optional(&["config", "remote.origin.url"])?)
+/// Returns the location of the submodule whose URL in `.gitmodules` is `url`. A remote repository may
+/// not name a local one, which would let it copy the host's files into the store.
+fn submodule_location(parent: &GitLocation, parent_git: &Git, url: &str) -> Result<GitLocation> {
+    let absolute_url = if url.starts_with("./") || url.starts_with("../") {
+        let parent_url = match parent {
+            GitLocation::Remote(url) => url.clone(),
+            GitLocation::Bare(path) => path.display().to_string(),
+            GitLocation::WorkTree(path) => parent_git
+                .optional_text(&["config", "remote.origin.url"])?
                 .unwrap_or_else(|| path.display().to_string()),
         };
-        for part in url.split('/').filter(|part| !matches!(*part, "" | ".")) {
-            let base = resolved.trim_end_matches('/');
-            resolved = match (part, base.rfind(['/', ':'])) {
-                ("..", Some(end)) => base[..=end].to_owned(),
-                _ if base.ends_with(':') => format!("{resolved}{part}"),
-                _ => format!("{base}/{part}"),
-            };
-        }
-    }
-    match (parent, Origin::of(&resolved)?) {
-        (_, Origin::Remote(url)) if !url.starts_with("file:") => Ok(Origin::Remote(url)),
-        (Origin::Remote(_), _) => Err(Error::input(format!(
+        join_relative_url(parent_url, url)
+    } else {
+        url.to_owned()
+    };
+    let location = GitLocation::parse(&absolute_url)?;
+    let is_remote = matches!(&location, GitLocation::Remote(url) if !url.starts_with("file:"));
+    if matches!(parent, GitLocation::Remote(_)) && !is_remote {
+        return Err(Error::input(format!(
             "a remote repository may not name the local one at {}",
-            store_http::redact_credentials(&resolved)
-        ))),
-        (_, origin) => Ok(origin),
+            redact_credentials(&absolute_url)
+        )));
+    }
+    Ok(location)
+}
+
+/// Appends a relative path to `url`, which may be a URL, a path, or an SSH address like `host:path`.
+fn join_relative_url(mut url: String, relative_path: &str) -> String {
+    for part in relative_path.split('/').filter(|part| !matches!(*part, "" | ".")) {
+        let base = url.trim_end_matches('/');
+        url = if part == ".."
+            && let Some(last_separator) = base.rfind(['/', ':'])
+        {
+            base[..=last_separator].to_owned()
+        } else if base.ends_with(':') {
+            format!("{url}{part}")
+        } else {
+            format!("{base}/{part}")
+        };
+    }
+    url
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_submodule_url_is_relative_to_its_parents_url() {
+        let join = |url: &str, relative_path| join_relative_url(url.to_owned(), relative_path);
+        assert_eq!(join("https://host/me/app.git", "../lib.git"), "https://host/me/lib.git");
+        assert_eq!(join("git@host:app.git", "../lib.git"), "git@host:lib.git");
+        assert_eq!(join("/src/app/", "./lib"), "/src/app/lib");
     }
 }

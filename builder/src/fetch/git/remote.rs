@@ -1,18 +1,20 @@
-//! Fetches from other repositories into bare ones in the store's cache.
+//! Fetches commits from other Git repositories into bare mirrors in the store's cache directory.
+//!
+//! Each repository has its own mirror, which is kept so that later fetches are incremental. In error
+//! messages, "it" is the repository that is fetched from.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
 
 use store_core::{Context, Error, ErrorCategory, Result, files};
+use store_http::{check_online, redact_credentials};
 
-use super::program::{self, Git};
-use super::{Origin, Repository};
-use crate::fetch::Fetcher;
-use crate::fetch::notes::Note;
-use store_http as http;
+use super::command::{self, Git};
+use super::{GitLocation, Repository};
+use crate::fetch::{Fetcher, UnpinnedSource};
 
-/// What Git says when it was reached, but the user asked for what is not there.
-const NOT_THERE: [&str; 6] = [
+/// Parts of Git's messages which mean that the request was wrong, as opposed to the network having failed.
+const WRONG_REQUEST_MESSAGES: [&str; 6] = [
     "couldn't find remote ref",
     "not our ref",
     "unadvertised object",
@@ -22,109 +24,138 @@ const NOT_THERE: [&str; 6] = [
 ];
 
 impl Fetcher {
-    /// What the wanted branch, or else `HEAD`, points to.
-    pub(super) fn remote_tip(&self, origin: &Origin, repository: Repository<'_>) -> Result<String> {
-        let name = full_name(repository.reference);
-        let ask = || {
-            let (git, _lock) = self.cached(origin, repository.shallow)?;
-            let ours = self.pull_one(&git, origin, &name, repository.shallow)?;
-            git.resolve(&ours)?.ok_or_else(|| Error::input(format!("it has no '{name}'")))
-        };
-        if !matches!(origin, Origin::Remote(_)) {
-            return ask();
-        }
-        let note = Note::about(&self.store, &(origin, &name));
-        self.refresh(&note, note.read(), ask)
-    }
-
-    /// A repository on this host that has the commit `rev` of `origin`.
-    pub(super) fn having(
+    /// Returns the hash that the requested ref, or else `HEAD`, has in the repository at `location`.
+    pub(super) fn resolve_remote_ref(
         &self,
-        origin: &Origin,
+        location: &GitLocation,
+        request: Repository<'_>,
+    ) -> Result<String> {
+        let name = full_ref_name(request.reference);
+        let fetch = || {
+            let (mirror, _lock) = self.open_mirror(location, request.shallow)?;
+            let local_ref = self.fetch_ref(&mirror, location, &name, request.shallow)?;
+            mirror.resolve(&local_ref)?.ok_or_else(|| Error::input(format!("it has no '{name}'")))
+        };
+        if !matches!(location, GitLocation::Remote(_)) {
+            return fetch();
+        }
+        let key = format!("{:?}", (location, &name));
+        self.resolve_unpinned(&key, self.store.cache().get::<UnpinnedSource>(&key), fetch)
+    }
+
+    /// Returns a local repository that has the commit `rev` of `location`, and fetches it if necessary.
+    pub(super) fn repository_with_commit(
+        &self,
+        location: &GitLocation,
         rev: &str,
-        repository: Repository<'_>,
+        request: Repository<'_>,
     ) -> Result<Git> {
-        let Repository { reference, shallow, all_refs, .. } = repository;
-        let missing = || Error::input(format!("it has no commit {rev}"));
-        if let Origin::WorkTree(top) = origin {
-            let git = Git::in_work_tree(top);
-            return if git.has_commit(rev)? { Ok(git) } else { Err(missing()) };
+        let Repository { reference, shallow, all_refs, .. } = request;
+        let missing_error = || Error::input(format!("it has no commit {rev}"));
+        if let GitLocation::WorkTree(directory) = location {
+            let git = Git::in_work_tree(directory);
+            return if git.has_commit(rev)? { Ok(git) } else { Err(missing_error()) };
         }
-        let (git, _lock) = self.cached(origin, shallow)?;
-        // An interrupted fetch can leave a commit without its files.
-        let is_complete = ["rev-list", "--quiet", "--objects", rev, "--not", "--all", "--"];
-        if git.has_commit(rev)? && git.bytes(&is_complete).is_ok() {
-            return Ok(git);
+        let (mirror, _lock) = self.open_mirror(location, shallow)?;
+        // An interrupted fetch can leave a commit without its files. This command fails in that case.
+        let check_objects = ["rev-list", "--quiet", "--objects", rev, "--not", "--all", "--"];
+        if mirror.has_commit(rev)? && mirror.bytes(&check_objects).is_ok() {
+            return Ok(mirror);
         }
-        // Not every server hands out a commit by its hash.
-        if let Err(refusal) = self.pull_one(&git, origin, rev, shallow) {
-            let fetched = match all_refs {
-                true => self.pull(&git, origin, "+refs/*:refs/all/*", shallow),
-                false => self.pull_one(&git, origin, &full_name(reference), shallow).map(drop),
+        // Some servers do not serve a commit by its hash. The refs that may contain it are fetched then.
+        if let Err(first_error) = self.fetch_ref(&mirror, location, rev, shallow) {
+            let fallback = if all_refs {
+                self.git_fetch(&mirror, location, "+refs/*:refs/all/*", shallow)
+            } else {
+                self.fetch_ref(&mirror, location, &full_ref_name(reference), shallow).map(drop)
             };
-            fetched.map_err(
-                |error| if error.category == ErrorCategory::Host { error } else { refusal },
-            )?;
+            if let Err(error) = fallback {
+                return Err(if error.category == ErrorCategory::Host {
+                    error
+                } else {
+                    first_error
+                });
+            }
         }
-        if !git.has_commit(rev)? {
-            return Err(missing().hint("name its branch as 'ref', or pass 'allRefs = true'"));
+        if !mirror.has_commit(rev)? {
+            return Err(missing_error().hint("name its branch as 'ref', or pass 'allRefs = true'"));
         }
-        Ok(git)
+        Ok(mirror)
     }
 
-    /// The cache's repository for `origin`, and a lock on it.
-    fn cached(&self, origin: &Origin, shallow: bool) -> Result<(Git, File)> {
-        let name = format!("git-{}", blake3::hash(format!("{origin:?} {shallow}").as_bytes()));
-        let (lock, folder) = (self.store.lock(&name)?, self.store.cache_path(&name));
-        if !folder.exists() {
+    /// Returns the mirror of `location`, which is created if necessary, and a lock on that mirror.
+    fn open_mirror(&self, location: &GitLocation, shallow: bool) -> Result<(Git, File)> {
+        let name = format!("git-{}", blake3::hash(format!("{location:?} {shallow}").as_bytes()));
+        let lock = self.store.lock(&name)?;
+        let directory = self.store.cache_path(&name);
+        if !directory.exists() {
             let scratch = self.store.scratch()?;
-            let new = scratch.join("repository");
-            files::create_folder(&new)?;
-            Git::bare(&new).bytes(&["init", "--quiet", "--bare", "--template="])?;
-            fs::rename(&new, &folder).path_context("create", &folder)?;
+            let staging = scratch.join("repository");
+            files::create_folder(&staging)?;
+            Git::bare(&staging).bytes(&["init", "--quiet", "--bare", "--template="])?;
+            fs::rename(&staging, &directory).path_context("create", &directory)?;
         }
-        Ok((Git::bare(&folder), lock))
+        Ok((Git::bare(&directory), lock))
     }
 
-    /// Fetches a ref or a commit, and returns the ref that holds it here.
-    fn pull_one(&self, git: &Git, origin: &Origin, name: &str, shallow: bool) -> Result<String> {
-        let ours = cached_name(name);
-        self.pull(git, origin, &format!("+{name}:{ours}"), shallow).map(|()| ours)
+    /// Fetches the ref or commit `name` into `mirror`, and returns the name of the mirror's ref for it.
+    fn fetch_ref(
+        &self,
+        mirror: &Git,
+        location: &GitLocation,
+        name: &str,
+        shallow: bool,
+    ) -> Result<String> {
+        // The name is hashed, because Git cannot have both a ref `a` and a ref `a/b`.
+        let local_ref = format!("refs/fetched/{}", blake3::hash(name.as_bytes()));
+        self.git_fetch(mirror, location, &format!("+{name}:{local_ref}"), shallow)?;
+        Ok(local_ref)
     }
 
-    fn pull(&self, git: &Git, origin: &Origin, refspec: &str, shallow: bool) -> Result<()> {
-        let location: &OsStr = match origin {
-            Origin::Bare(path) | Origin::WorkTree(path) => path.as_ref(),
-            Origin::Remote(url) => {
-                http::check_online(&store_http::redact_credentials(url), self.settings.offline)?;
-                self.progress.note(&format!("downloading {}", store_http::redact_credentials(url)));
+    fn git_fetch(
+        &self,
+        mirror: &Git,
+        location: &GitLocation,
+        refspec: &str,
+        shallow: bool,
+    ) -> Result<()> {
+        let source: &OsStr = match location {
+            GitLocation::Bare(path) | GitLocation::WorkTree(path) => path.as_ref(),
+            GitLocation::Remote(url) => {
+                let redacted_url = redact_credentials(url);
+                check_online(&redacted_url, self.settings.offline)?;
+                self.progress.note(&format!("downloading {redacted_url}"));
                 url.as_ref()
             }
         };
-        let mut fetch = git.command(&["fetch", "--quiet", "--no-tags", "--update-shallow"]);
-        fetch.args(shallow.then_some("--depth=1")).arg("--").arg(location).arg(refspec);
-        program::run(&mut fetch, &[]).map(drop).map_err(|error| {
-            let says = |text: &str| error.message.contains(text);
-            if says("couldn't find remote ref refs/heads/") {
-                error.hint("a tag is written 'refs/tags/NAME'")
-            } else if matches!(origin, Origin::Remote(_)) && !NOT_THERE.into_iter().any(says) {
-                error.with_category(ErrorCategory::Host)
-            } else {
-                error
-            }
-        })
+        let mut fetch = mirror.command(&["fetch", "--quiet", "--no-tags", "--update-shallow"]);
+        if shallow {
+            fetch.arg("--depth=1");
+        }
+        fetch.arg("--").arg(source).arg(refspec);
+        command::run(&mut fetch, &[]).map_err(|error| classify_fetch_error(error, location))?;
+        Ok(())
     }
 }
 
-/// As in Nix, a short name is that of a branch.
-fn full_name(reference: Option<&str>) -> String {
-    match reference.unwrap_or("HEAD") {
-        name if name == "HEAD" || name.starts_with("refs/") => name.to_owned(),
-        name => format!("refs/heads/{name}"),
+/// Decides from Git's message whether a failed fetch is the user's mistake or a fault of the network.
+fn classify_fetch_error(error: Error, location: &GitLocation) -> Error {
+    if error.message.contains("couldn't find remote ref refs/heads/") {
+        return error.hint("a tag is written 'refs/tags/NAME'");
     }
+    let is_wrong_request = WRONG_REQUEST_MESSAGES.iter().any(|text| error.message.contains(text));
+    if matches!(location, GitLocation::Remote(_)) && !is_wrong_request {
+        return error.with_category(ErrorCategory::Host);
+    }
+    error
 }
 
-/// Names are hashed, so that a branch `a/b` can follow a branch `a`.
-fn cached_name(name: &str) -> String {
-    format!("refs/fetched/{}", blake3::hash(name.as_bytes()))
+/// Expands the `ref` argument of `fetchGit`. As in Nix, a short name is taken to be a branch.
+fn full_ref_name(reference: Option<&str>) -> String {
+    let name = reference.unwrap_or("HEAD");
+    if name == "HEAD" || name.starts_with("refs/") {
+        name.to_owned()
+    } else {
+        format!("refs/heads/{name}")
+    }
 }

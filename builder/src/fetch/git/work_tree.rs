@@ -1,82 +1,112 @@
-//! Takes the tracked files of a work tree as they are on disk, committed or not.
+//! Implements `fetchGit` of a local work tree: copies the tracked files as they are on disk, including
+//! uncommitted changes.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use store_core::{Context, Error, Result, Source};
+use store_core::{Context, DeferredObjects, Error, Result, Source, StorePath};
 
-use super::commit::SUBMODULE;
-use super::program::{self, Git};
+use super::command::{self, Git, ListedEntry, SUBMODULE_MODE};
 use super::{Checkout, Repository};
-use crate::fetch::{Fetcher, OBJECT};
+use crate::fetch::{Fetcher, OBJECT_NAME};
+
+/// The part of a work tree that goes into the store.
+struct TrackedFiles {
+    /// The files and their parent directories, relative to the work tree.
+    paths: HashSet<PathBuf>,
+    /// Whether any tracked file differs from `HEAD`.
+    is_dirty: bool,
+}
 
 impl Fetcher {
-    pub(super) fn work_tree(&self, top: &Path, repository: Repository<'_>) -> Result<Checkout> {
-        let top = top.canonicalize().path_context("read", top)?;
-        let (tracked, dirty) = tracked(&top, repository)?;
-        if dirty {
-            let top = top.display();
-            self.progress.note(&format!("warning: {top} has changes that are not committed"));
+    pub(super) fn fetch_work_tree(
+        &self,
+        directory: &Path,
+        request: Repository<'_>,
+    ) -> Result<Checkout> {
+        let directory = directory.canonicalize().path_context("read", directory)?;
+        let TrackedFiles { paths, is_dirty } = tracked_files(&directory, request)?;
+        if is_dirty {
+            self.progress.note(&format!(
+                "warning: {} has changes that are not committed",
+                directory.display()
+            ));
         }
-        let source = Source::read(&top, Some(&mut |path, _| Ok(tracked.contains(path))))?;
+        let source = Source::read(&directory, Some(&mut |path, _| Ok(paths.contains(path))))?;
         let nar_hash = source.nar_hash.clone();
-        let path = match source.store_path(repository.name)? {
-            path if self.has(&path)? => path,
-            path if self.settings.read_only => {
-                let (scratch, tree) = (self.store.scratch()?, &source.tree);
-                tree.create(&scratch.join(OBJECT), |position, copy, _, _| {
-                    fs::copy(tree.path_under(&top, position), copy)
-                        .path_context("create", copy)
-                        .map(drop)
-                })?;
-                self.hold(path, scratch)
-            }
-            _ if self.settings.dry_run => self.store.defer_source(repository.name, source)?,
-            _ => self.store.add_source(repository.name, source)?,
-        };
-        let git = Git::in_work_tree(&top);
+        let path = self.copy_work_tree(&directory, request.name, source)?;
+
+        let git = Git::in_work_tree(&directory);
         let rev = git.resolve("HEAD")?;
-        let last_modified = rev.as_ref().map_or(Ok(0), |rev| git.time(rev))?;
-        let rev_count = rev.as_ref().filter(|_| !dirty).map_or(Ok(0), |rev| git.count(rev))?;
-        Ok(Checkout { path, nar_hash, rev, dirty, rev_count, last_modified })
+        let last_modified = match &rev {
+            Some(rev) => git.commit_time(rev)?,
+            None => 0,
+        };
+        let rev_count = match &rev {
+            Some(rev) if !is_dirty => git.count_commits(rev)?,
+            _ => 0,
+        };
+        Ok(Checkout { path, nar_hash, rev, dirty: is_dirty, rev_count, last_modified })
+    }
+
+    /// Copies `source`, which was read from `directory`, into the store if the settings allow that.
+    fn copy_work_tree(&self, directory: &Path, name: &str, source: Source) -> Result<StorePath> {
+        let path = source.store_path(name)?;
+        if self.has_object(&path)? {
+            Ok(path)
+        } else if self.settings.read_only {
+            let scratch = self.store.scratch()?;
+            source.tree.create(&scratch.join(OBJECT_NAME), |position, copy, _, _| {
+                fs::copy(source.tree.path_under(directory, position), copy)
+                    .path_context("create", copy)?;
+                Ok(())
+            })?;
+            Ok(self.keep_temporarily(path, scratch))
+        } else if self.settings.dry_run {
+            DeferredObjects::new(&self.store).add_source(name, source)
+        } else {
+            self.store.add_source(name, source)
+        }
     }
 }
 
-/// The files and folders to take, and whether any differs from `HEAD`.
-fn tracked(top: &Path, repository: Repository<'_>) -> Result<(HashSet<PathBuf>, bool)> {
-    let git = Git::in_work_tree(top);
+/// Lists the tracked files of the work tree at `directory`, with those of its submodules if requested.
+fn tracked_files(directory: &Path, request: Repository<'_>) -> Result<TrackedFiles> {
+    let git = Git::in_work_tree(directory);
     let status = ["status", "--porcelain", "--untracked-files=no", "--ignore-submodules=all"];
-    let mut dirty = !git.bytes(&status)?.is_empty();
+    let mut is_dirty = !git.bytes(&status)?.is_empty();
     let listing = git.bytes(&["ls-files", "--stage", "-z"])?;
-    // Whether each is a folder.
-    let mut paths = HashMap::new();
-    for (words, path) in program::listed(&listing) {
-        if words[0] != SUBMODULE && top.join(path).symlink_metadata().is_ok() {
-            paths.extend(path.ancestors().map(|above| (above, above != path)));
+
+    let mut is_directory_by_path = HashMap::new();
+    for ListedEntry { fields, path } in command::parse_listing(&listing) {
+        if fields[0] != SUBMODULE_MODE && directory.join(path).symlink_metadata().is_ok() {
+            is_directory_by_path
+                .extend(path.ancestors().map(|ancestor| (ancestor, ancestor != path)));
         }
     }
-    paths.remove(Path::new(""));
-    let mut taken: HashSet<_> = paths.keys().map(PathBuf::from).collect();
-    if repository.export_ignore {
-        let ignored = git.export_ignored(paths.into_iter(), None)?;
-        taken.retain(|path| !ignored.contains(path));
+    is_directory_by_path.remove(Path::new(""));
+    let mut paths: HashSet<_> = is_directory_by_path.keys().map(PathBuf::from).collect();
+    if request.export_ignore {
+        let ignored = git.export_ignored(is_directory_by_path.into_iter(), None)?;
+        paths.retain(|path| !ignored.contains(path));
     }
-    if repository.submodules && top.join(".gitmodules").exists() {
-        let listed = git.submodules(["--file", ".gitmodules"])?;
-        for (words, path) in program::listed(&listing) {
-            if words[0] != SUBMODULE || !listed.contains_key(path) {
+
+    if request.submodules && directory.join(".gitmodules").exists() {
+        let submodule_urls = git.submodule_urls(["--file", ".gitmodules"])?;
+        for ListedEntry { fields, path } in command::parse_listing(&listing) {
+            if fields[0] != SUBMODULE_MODE || !submodule_urls.contains_key(path) {
                 continue;
             }
-            if !top.join(path).join(".git").exists() {
+            if !directory.join(path).join(".git").exists() {
                 return Err(Error::input(format!("submodule '{}' is empty", path.display()))
                     .hint("run `git submodule update --init --recursive`, or pass a 'rev'"));
             }
-            let (inner, inner_dirty) = tracked(&top.join(path), repository)?;
-            taken.extend(path.ancestors().map(PathBuf::from));
-            taken.extend(inner.iter().map(|inner| path.join(inner)));
-            dirty |= inner_dirty;
+            let submodule = tracked_files(&directory.join(path), request)?;
+            paths.extend(path.ancestors().map(PathBuf::from));
+            paths.extend(submodule.paths.iter().map(|inner_path| path.join(inner_path)));
+            is_dirty |= submodule.is_dirty;
         }
     }
-    Ok((taken, dirty))
+    Ok(TrackedFiles { paths, is_dirty })
 }

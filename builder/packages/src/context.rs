@@ -1,0 +1,118 @@
+//! The state that all package sources share: the store, the settings, and the loaded lock file.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use store_builder::Progress;
+use store_core::{Error, Result, Store};
+
+use crate::lock::LockFile;
+
+/// The user's settings for package sources.
+#[derive(Clone, Debug)]
+pub struct DebianSettings {
+    /// The URLs of Debian mirrors, in the order in which to try them. If the list is empty, the mirrors
+    /// of the host's apt are used.
+    pub mirrors: Vec<String>,
+    /// The file with the keys that sign Debian's archive.
+    pub keyring: PathBuf,
+    /// The path of the lock file, which need not exist yet.
+    pub lock_file: PathBuf,
+    /// Fail instead of pinning anything new.
+    pub locked: bool,
+    /// Do not use the network.
+    pub offline: bool,
+    /// Keep new pins in memory for this process, and never write the lock file.
+    pub keep_lock: bool,
+}
+
+/// What a package source needs in order to read and to add pins.
+pub(crate) struct SourceContext {
+    pub store: Arc<Store>,
+    pub settings: DebianSettings,
+    pub progress: Arc<dyn Progress>,
+    /// When this context was created. A package list that was downloaded later is never outdated.
+    pub start_time: SystemTime,
+    /// This is `None` until the lock file is first needed.
+    lock_file: Mutex<Option<LockFile>>,
+}
+
+impl SourceContext {
+    pub(crate) fn new(
+        store: Arc<Store>,
+        settings: DebianSettings,
+        progress: Arc<dyn Progress>,
+    ) -> Self {
+        Self {
+            store,
+            settings,
+            progress,
+            start_time: SystemTime::now(),
+            lock_file: Mutex::new(None),
+        }
+    }
+
+    /// Calls `access` with the loaded lock file. Other threads have to wait until `access` returns.
+    pub(crate) fn with_lock_file<T>(
+        &self,
+        access: impl FnOnce(&mut LockFile) -> Result<T>,
+    ) -> Result<T> {
+        let mut loaded = self.lock_file.lock();
+        let lock_file = match &mut *loaded {
+            Some(lock_file) => lock_file,
+            unloaded => unloaded.insert(LockFile::read(&self.settings.lock_file)?),
+        };
+        access(lock_file)
+    }
+
+    pub(crate) fn replace_lock_file(&self, lock_file: LockFile) {
+        *self.lock_file.lock() = Some(lock_file);
+    }
+
+    /// Calls `pin` to add pins, and saves them both to disk and to `loaded`, which comes from
+    /// [`Self::with_lock_file`]. `description` names what is being pinned, for messages.
+    pub(crate) fn add_pins(
+        &self,
+        loaded: &mut LockFile,
+        description: &str,
+        pin: impl FnOnce(&mut LockFile) -> Result<()>,
+    ) -> Result<()> {
+        self.check_lock_may_change(&format!("it does not pin {description}"))?;
+        let _pinning = self.lock_pinning()?;
+        let path = &self.settings.lock_file;
+        // The file is read again, because another process may have added pins since it was loaded.
+        let on_disk = if self.settings.keep_lock { None } else { Some(LockFile::read(path)?) };
+        let mut updated = on_disk.as_ref().unwrap_or(loaded).clone();
+        self.progress.note(&format!("pinning {description}"));
+        pin(&mut updated)?;
+        if let Some(on_disk) = &on_disk {
+            updated.write_if_changed(on_disk, path)?;
+        }
+        *loaded = updated;
+        Ok(())
+    }
+
+    /// Takes the store-wide lock that a process holds while it runs apt on the cached package lists, or
+    /// changes a lock file.
+    pub(crate) fn lock_pinning(&self) -> Result<File> {
+        self.store.lock("apt")
+    }
+
+    /// Fails under `--locked`. `problem` says why the lock file would have to change.
+    pub(crate) fn check_lock_may_change(&self, problem: &str) -> Result<()> {
+        if self.settings.locked {
+            let file = self.settings.lock_file.display();
+            return Err(Error::input(format!("--locked forbids changing {file}, and {problem}"))
+                .hint("run once without --locked"));
+        }
+        Ok(())
+    }
+
+    /// Fails under `--offline`. `download` names what would have to be downloaded.
+    pub(crate) fn check_online(&self, download: &str) -> Result<()> {
+        store_http::check_online(download, self.settings.offline)
+    }
+}

@@ -1,0 +1,158 @@
+//! Describes one version of a Debian binary package, as apt's package lists and the lock file have it.
+//!
+//! Debian's formats consist of *stanzas*: blocks of "Field: value" lines, separated by empty lines.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+/// The code name of the only supported Debian release, Debian 13.
+pub(crate) const RELEASE: &str = "trixie";
+
+/// The fields that decide which packages apt installs together. The lock file keeps them, so that apt
+/// can still resolve new packages against a pinned version that the mirror has dropped.
+const RELATION_FIELDS: [&str; 8] = [
+    "Essential",
+    "Multi-Arch",
+    "Pre-Depends",
+    "Depends",
+    "Provides",
+    "Conflicts",
+    "Breaks",
+    "Replaces",
+];
+
+pub(crate) type PackageNames = BTreeSet<String>;
+/// Packages by name.
+pub(crate) type PackageMap = BTreeMap<String, BinaryPackage>;
+
+/// A `.deb` file in a repository. The field names are keys in the lock file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct BinaryPackage {
+    pub version: String,
+    pub architecture: String,
+    /// The path of the file, relative to the repository's URL.
+    pub file: String,
+    pub size: u64,
+    /// The hash of the file, in hexadecimal.
+    pub sha256: String,
+    /// The ID of the third-party repository that has the package, or `None` for Debian's own archive.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
+    /// The values of the [`RELATION_FIELDS`], by the field's name in lower case.
+    #[serde(flatten)]
+    relations: BTreeMap<String, String>,
+}
+
+impl BinaryPackage {
+    /// Parses the stanzas that `apt-cache` prints, and returns each package with its name. A stanza that
+    /// lacks a required field is skipped.
+    pub(crate) fn parse_all(text: &str) -> impl Iterator<Item = (&str, Self)> {
+        text.split("\n\n").filter_map(Self::parse)
+    }
+
+    fn parse(stanza: &str) -> Option<(&str, Self)> {
+        let fields: BTreeMap<_, _> =
+            stanza.lines().filter_map(|line| line.split_once(": ")).collect();
+        let field = |name: &str| fields.get(name).map(|value| value.trim().to_owned());
+        let relations =
+            RELATION_FIELDS.iter().filter_map(|name| Some((name.to_lowercase(), field(name)?)));
+        let package = Self {
+            version: field("Version")?,
+            architecture: field("Architecture")?,
+            file: field("Filename")?,
+            size: field("Size")?.parse().ok()?,
+            sha256: field("SHA256")?,
+            repository: None,
+            relations: relations.collect(),
+        };
+        Some((*fields.get("Package")?, package))
+    }
+
+    /// Returns the package's stanza for a package list that apt reads.
+    pub(crate) fn stanza(&self, name: &str) -> String {
+        let Self { version, architecture, file, size, sha256, .. } = self;
+        let relations = format_fields(&self.relations);
+        format!(
+            "Package: {name}\nVersion: {version}\nArchitecture: {architecture}\n\
+             Filename: {file}\nSize: {size}\nSHA256: {sha256}\n{relations}\n"
+        )
+    }
+
+    /// Returns the name of the source package. Debian's archive names the file's directory after it.
+    pub(crate) fn source_name(&self) -> String {
+        self.file.rsplit('/').nth(1).unwrap_or_default().to_owned()
+    }
+
+    /// Returns each dependency of the package, as the names of its alternatives.
+    pub(crate) fn dependencies(&self) -> impl Iterator<Item = Vec<&str>> {
+        self.clauses("pre-depends").chain(self.clauses("depends"))
+    }
+
+    /// Returns the names of the virtual packages that this package provides.
+    pub(crate) fn provided_names(&self) -> impl Iterator<Item = &str> {
+        self.clauses("provides").flatten()
+    }
+
+    /// Returns the name of the first field whose value is unsafe to put in a URL or in apt's input files.
+    pub(crate) fn invalid_field(&self) -> Option<&str> {
+        let checks = [
+            ("version", is_version(&self.version)),
+            ("architecture", is_word(&self.architecture, "")),
+            ("file", is_archive_path(&self.file)),
+            ("sha256", is_sha256(&self.sha256)),
+        ];
+        let relation_checks = self.relations.iter().map(|(name, value)| {
+            (name.as_str(), is_relation_field(name) && !value.contains(char::is_control))
+        });
+        checks
+            .into_iter()
+            .chain(relation_checks)
+            .find(|(_, is_valid)| !is_valid)
+            .map(|(name, _)| name)
+    }
+
+    /// Splits a relation field like "a (>= 1) | b, c" into the names in each clause: `[a, b]` and `[c]`.
+    fn clauses(&self, field: &str) -> impl Iterator<Item = Vec<&str>> {
+        let clauses = self.relations.get(field).into_iter().flat_map(|value| value.split(','));
+        clauses.map(|clause| clause.split('|').map(related_name).collect())
+    }
+}
+
+/// Returns the package name in one alternative of a relation, such as "libc6:any (>= 2.38)".
+pub(super) fn related_name(alternative: &str) -> &str {
+    alternative.trim().split([' ', '(', ':']).next().unwrap_or("")
+}
+
+/// Formats fields as the lines of a stanza.
+pub(super) fn format_fields(fields: &BTreeMap<String, String>) -> String {
+    fields.iter().map(|(name, value)| format!("{name}: {value}\n")).collect()
+}
+
+pub(super) fn is_relation_field(name: &str) -> bool {
+    RELATION_FIELDS.iter().any(|field| field.eq_ignore_ascii_case(name))
+}
+
+/// Whether `name` has only the characters that Debian's policy allows in a package name, in either case.
+pub(crate) fn is_package_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_word(name, "+-.")
+}
+
+pub(super) fn is_version(text: &str) -> bool {
+    is_word(text, "+-.~:")
+}
+
+/// Whether `text` is not empty, and consists of ASCII letters, digits and characters of `punctuation`.
+pub(super) fn is_word(text: &str, punctuation: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+}
+
+/// Whether `text` is a relative path that stays inside a repository.
+pub(super) fn is_archive_path(text: &str) -> bool {
+    text.split('/').all(|part| part != ".." && is_word(part, "+-._~:%"))
+}
+
+/// Whether `text` is a SHA-256 hash in hexadecimal.
+pub(crate) fn is_sha256(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}

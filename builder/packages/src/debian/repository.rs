@@ -1,0 +1,217 @@
+//! Third-party apt repositories: validates their descriptions, and downloads their package lists.
+//!
+//! The store object for a package from such a repository carries the repository's description. So a
+//! repository is used for exactly the root file systems that ask for one of its packages. In those, each
+//! of its packages replaces Debian's package of the same name.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use store_core::{Context, DeferredObjects, Error, ErrorCategory, Result, Store, StorePath, files};
+
+use super::apt::{self, Apt};
+use super::mirrors::Mirror;
+use super::package::{BinaryPackage, PackageMap};
+use crate::context::SourceContext;
+
+/// The directory in the store's cache that has the package list of each repository, named by its ID.
+const CACHE_DIRECTORY: &str = "apt-repositories";
+/// How long a cached package list is good enough for saying which package names exist.
+pub(super) const MAX_LIST_AGE: Duration = Duration::from_secs(6 * 3600);
+
+/// Repositories, each after its position in the user's list. An earlier one takes precedence.
+pub(super) type Repositories = BTreeSet<(usize, AptRepository)>;
+
+/// The description of a repository, as the Nix library writes it in JSON. That JSON is hashed for the
+/// repository's ID, so the names and the order of the fields must not change.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(super) struct AptRepository {
+    /// A URL, or the store path of a directory.
+    pub url: String,
+    suite: String,
+    components: Vec<String>,
+    /// The store path of the signing key. A repository without a key is trusted without verification.
+    key: Option<String>,
+}
+
+/// Parses and validates a JSON list of repositories.
+pub(super) fn parse_list(json: &str) -> Result<Repositories> {
+    let repositories: Vec<AptRepository> = serde_json::from_str(json).map_err(|cause| {
+        Error::input(format!("the repositories are not described right: {cause}"))
+            .with_source(cause)
+    })?;
+    for repository in &repositories {
+        repository.validate()?;
+    }
+    Ok(repositories.into_iter().enumerate().collect())
+}
+
+pub(super) fn ids(repositories: &Repositories) -> BTreeSet<String> {
+    repositories.iter().map(|(_, repository)| repository.id()).collect()
+}
+
+/// Returns the latest version of each package, from the first of `repositories` that has that package.
+/// A cached package list is used if it is younger than `max_age`.
+pub(super) fn offered_packages(
+    context: &SourceContext,
+    repositories: &Repositories,
+    max_age: Duration,
+) -> Result<PackageMap> {
+    let mut offered = PackageMap::new();
+    // In reverse order, the packages of earlier repositories overwrite those of later ones.
+    for (_, repository) in repositories.iter().rev() {
+        let list = repository
+            .package_list(context, max_age)
+            .map_err(|error| error.during(format!("the repository {}", repository.url)))?;
+        let id = repository.id();
+        for (name, mut package) in BinaryPackage::parse_all(&list) {
+            if package.invalid_field().is_none() {
+                package.repository = Some(id.clone());
+                offered.insert(name.to_owned(), package);
+            }
+        }
+    }
+    Ok(offered)
+}
+
+/// Returns the place to download from for a repository's `url`, which may be a store path.
+pub(super) fn mirror(store: &Store, url: &str) -> Result<Mirror> {
+    let Ok(directory) = url.parse::<StorePath>() else { return Ok(Mirror::new(url)) };
+    let path = host_path(store, &directory)?.to_string_lossy().replace(' ', "%20");
+    Ok(Mirror::new(&format!("file:{path}")))
+}
+
+/// Deletes the cached package lists of all repositories.
+pub(super) fn clear_cache(store: &Store) -> Result<()> {
+    files::remove(&store.cache_path(CACHE_DIRECTORY))
+}
+
+/// Returns where `object` can be read. A symbolic link is refused, as it could lead to the host's files.
+fn host_path(store: &Store, object: &StorePath) -> Result<PathBuf> {
+    store.info(object)?;
+    let path = DeferredObjects::new(store).readable_path(object)?;
+    if path.is_symlink() {
+        return Err(Error::input(format!("{object} is a link; name what it leads to")));
+    }
+    Ok(path)
+}
+
+impl AptRepository {
+    /// Returns the hash that identifies this repository in the lock file, which never contains a URL.
+    pub(super) fn id(&self) -> String {
+        let json = serde_json::to_vec(self).expect("a repository is plain data");
+        blake3::hash(&json).to_hex()[..16].to_owned()
+    }
+
+    /// Fails if the description contains a password, or cannot be written safely as a line of sources.list(5).
+    fn validate(&self) -> Result<()> {
+        let Self { url, suite, components, .. } = self;
+        let authority = url.split_once("://").and_then(|(_, rest)| rest.split('/').next());
+        if authority.is_some_and(|authority| authority.contains('@')) {
+            return Err(Error::input(
+                "a repository's URL has a password, which the store would keep",
+            )
+            .hint("put it into the host's /etc/apt/auth.conf.d"));
+        }
+        for word in [url, suite].into_iter().chain(components) {
+            if word.is_empty() || word.contains(|c: char| c.is_whitespace() || "#[]\"".contains(c))
+            {
+                return Err(Error::input(format!("a repository cannot have '{word}' in its line")));
+            }
+        }
+        if !["http://", "https://", "file:/", "/nix/store/"]
+            .iter()
+            .any(|prefix| url.starts_with(prefix))
+        {
+            return Err(Error::input(format!("the repository '{url}' is not a URL")).hint(
+                "it starts with http://, https:// or file://; a folder is a path, without quotes",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns the stanzas of the repository's packages, from the cache if the cached list is fresh.
+    fn package_list(&self, context: &SourceContext, max_age: Duration) -> Result<String> {
+        let cache_directory = context.store.cache_path(CACHE_DIRECTORY);
+        let cached_list = cache_directory.join(self.id());
+        if let Ok(download_time) = cached_list.metadata().and_then(|metadata| metadata.modified())
+            && self.is_list_fresh(context, download_time, max_age)
+        {
+            return fs::read_to_string(&cached_list).path_context("read", &cached_list);
+        }
+        let list = self.download_package_list(context)?;
+        files::create_folder(&cache_directory)?;
+        files::write_atomically(&cached_list, list.as_bytes())?;
+        Ok(list)
+    }
+
+    fn is_list_fresh(
+        &self,
+        context: &SourceContext,
+        download_time: SystemTime,
+        max_age: Duration,
+    ) -> bool {
+        let is_immutable_store_path = self.url.starts_with('/');
+        let is_unreachable = context.settings.offline && !self.url.starts_with("file:");
+        is_immutable_store_path
+            || is_unreachable
+            || download_time >= context.start_time
+            || download_time.elapsed().is_ok_and(|age| age < max_age)
+    }
+
+    fn download_package_list(&self, context: &SourceContext) -> Result<String> {
+        let Self { url, suite, components, .. } = self;
+        if url.starts_with("http") {
+            context.check_online("its list of packages")?;
+            context.progress.note(&format!("downloading the list of packages of {url}"));
+        }
+        let key = self.read_key(&context.store)?;
+        let state = context.store.scratch()?;
+        let apt = Apt::new(&context.store, state.path())?;
+        let trust_option = if key.is_some() { "" } else { " trusted=yes" };
+        let location = mirror(&context.store, url)?.url;
+        let components = components.join(" ");
+        apt.set_sources(&format!(
+            "deb [target=Packages{trust_option}] {location} {suite} {components}\n"
+        ))?;
+        apt.update(&key.unwrap_or_default()).map_err(|error| {
+            if apt::is_signature_error(&error) {
+                error
+                    .with_category(ErrorCategory::Input)
+                    .hint("its `key` has to be the one that it is signed with")
+            } else {
+                error.hint("check its url, its suite and its components")
+            }
+        })?;
+        apt.available_stanzas()
+    }
+
+    /// Returns the contents of the signing key, if the repository has one.
+    fn read_key(&self, store: &Store) -> Result<Option<Vec<u8>>> {
+        let Some(key) = &self.key else { return Ok(None) };
+        let path = host_path(store, &key.parse().map_err(Error::input)?)?;
+        let contents = fs::read(path).path_context("read", Path::new(key));
+        Ok(Some(contents.map_err(|error| error.with_category(ErrorCategory::Input))?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_description_may_not_hold_a_password_or_apt_options() {
+        let parse = |url: &str, suite: &str| {
+            parse_list(&format!(
+                r#"[{{"url": "{url}", "suite": "{suite}", "components": ["main"]}}]"#
+            ))
+        };
+        assert!(parse("https://host/apt", "stable").is_ok());
+        assert!(parse("https://me:secret@host/apt", "stable").is_err());
+        assert!(parse("https://host/apt", "[trusted=yes]").is_err());
+        assert!(parse("host/apt", "stable").is_err());
+    }
+}

@@ -1,0 +1,184 @@
+//! Sets up the sandbox in which a derivation's builder program runs, with the environment variables and
+//! directories that Nix would give it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use bstr::{BString, ByteSlice};
+use store_core::{
+    Context, HashAlgorithm, Output, Result, STORE_DIR, Scratch, StorePath, hash_bytes, nixbase32,
+};
+use store_sandbox::{Mount, Root, Sandbox};
+
+use crate::{Job, materialise, run_logged, users};
+
+/// The working directory of a build, inside its sandbox.
+const BUILD_DIRECTORY: &str = "/build";
+/// The user and group that a build runs as. They are the same as in Nix's sandbox.
+const BUILD_UID: u32 = 1000;
+const BUILD_GID: u32 = 100;
+
+type EnvironmentVariables = BTreeMap<BString, BString>;
+
+/// The files and environment of one build. They outlive the builder program, so that a debugging shell
+/// can be started in the same sandbox after a failure.
+pub(crate) struct BuildSandbox {
+    /// The host directory that holds the root file system.
+    rootfs: PathBuf,
+    /// The contents of `/etc/passwd`: the root file system's users, and the build user.
+    passwd: Vec<u8>,
+    /// The host directory that is mounted at `/build`.
+    pub build_directory: Scratch,
+    /// The host directory that is mounted at `/nix/store`, and in which the outputs are created.
+    output_directory: PathBuf,
+    /// Each store object that the build can see, with its location on the host.
+    inputs: Vec<(StorePath, PathBuf)>,
+    environment: EnvironmentVariables,
+    /// Only a fixed-output derivation gets the host's network, since its hash pins what it downloads.
+    pub has_network: bool,
+}
+
+impl BuildSandbox {
+    /// Prepares a build that runs in the root file system `rootfs` and can see the objects in `closure`.
+    pub(crate) fn new(
+        job: &Job<'_>,
+        rootfs: &StorePath,
+        closure: &BTreeSet<StorePath>,
+    ) -> Result<Self> {
+        let rootfs = materialise(job.store, rootfs)?;
+        let build_directory = job.store.scratch()?;
+        let has_network =
+            job.derivation.outputs.values().any(|output| matches!(output, Output::Fixed(_)));
+        let mut environment = build_environment(job, build_directory.path())?;
+        if has_network {
+            for name in attribute_words(job, "impureEnvVars") {
+                if let Some(value) = std::env::var_os(OsStr::from_bytes(name)) {
+                    environment.insert(name.into(), value.into_vec().into());
+                }
+            }
+        }
+        let mut passwd = users(&rootfs)?;
+        passwd.extend(
+            format!("nixbld:x:{BUILD_UID}:{BUILD_GID}:Builder:{BUILD_DIRECTORY}:/bin/sh\n").bytes(),
+        );
+        Ok(Self {
+            rootfs,
+            passwd,
+            build_directory,
+            output_directory: job.output_directory.path().into(),
+            inputs: closure
+                .iter()
+                .map(|input| (input.clone(), job.store.real_path(input)))
+                .collect(),
+            environment,
+            has_network,
+        })
+    }
+
+    /// Runs the derivation's builder program to its end, and fails if the program does.
+    pub(crate) fn build(&self, job: &Job<'_>) -> Result<()> {
+        let mut sandbox = self.command(OsStr::from_bytes(&job.derivation.builder));
+        sandbox.args(job.derivation.args.iter().map(|argument| OsStr::from_bytes(argument)));
+        run_logged(job, sandbox)
+    }
+
+    /// Describes a sandbox that runs `program` with this build's files and environment.
+    pub(crate) fn command(&self, program: &OsStr) -> Sandbox {
+        let mut sandbox = Sandbox::new(Root::ReadOnly(self.rootfs.clone()), program);
+        sandbox
+            .user(BUILD_UID, BUILD_GID)
+            .mount("/etc/passwd", Mount::Text(self.passwd.clone()))
+            .mount(BUILD_DIRECTORY, Mount::Writable(self.build_directory.path().into()))
+            .mount(STORE_DIR, Mount::Writable(self.output_directory.clone()))
+            .current_dir(BUILD_DIRECTORY);
+        // An earlier command in this sandbox may have left a symbolic link where a mount point was.
+        self.remove_mount_points();
+        for (input, host_path) in &self.inputs {
+            sandbox.mount(input.to_string(), Mount::ReadOnly(host_path.clone()));
+        }
+        for (name, value) in &self.environment {
+            sandbox.env(OsStr::from_bytes(name), OsStr::from_bytes(value));
+        }
+        if self.has_network {
+            sandbox.host_network();
+            for file in ["/etc/resolv.conf", "/etc/hosts"] {
+                sandbox.mount(file, Mount::Text(fs::read(file).unwrap_or_default()));
+            }
+        }
+        sandbox
+    }
+
+    /// Removes the mount points of the inputs, which an earlier command has left beside the outputs.
+    pub(crate) fn remove_mount_points(&self) {
+        for (input, _) in &self.inputs {
+            let _ = store_core::files::remove(&self.output_directory.join(input.to_basename()));
+        }
+    }
+}
+
+/// Returns the environment variables of a build. Attributes that are passed as files are written to
+/// `build_directory`.
+fn build_environment(job: &Job<'_>, build_directory: &Path) -> Result<EnvironmentVariables> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from).to_string();
+    let defaults = [
+        ("PATH", "/path-not-set"),
+        ("HOME", "/homeless-shelter"),
+        ("NIX_STORE", STORE_DIR),
+        ("NIX_BUILD_CORES", &cores),
+    ];
+    let mut environment = BTreeMap::from(defaults.map(|(name, value)| (name.into(), value.into())));
+    if let Some(files) = job.derivation.structured_files(&job.outputs)? {
+        for (variable, file_name, contents) in [
+            ("NIX_ATTRS_JSON_FILE", ".attrs.json", files.json),
+            ("NIX_ATTRS_SH_FILE", ".attrs.sh", files.shell),
+        ] {
+            environment
+                .insert(variable.into(), write_build_file(build_directory, file_name, contents)?);
+        }
+    } else {
+        environment.extend(attribute_variables(job, build_directory)?);
+    }
+    for name in ["NIX_BUILD_TOP", "TMPDIR", "TEMPDIR", "TMP", "TEMP", "PWD"] {
+        environment.insert(name.into(), BUILD_DIRECTORY.into());
+    }
+    Ok(environment)
+}
+
+/// Returns one variable for each attribute of a derivation that does not use `__structuredAttrs`. An
+/// attribute that `passAsFile` lists is written to a file, whose path is in the variable `NAMEPath`.
+fn attribute_variables(job: &Job<'_>, build_directory: &Path) -> Result<EnvironmentVariables> {
+    let passed_as_file = attribute_words(job, "passAsFile");
+    let mut environment = BTreeMap::new();
+    for (name, value) in &job.derivation.env {
+        if passed_as_file.contains(&name.as_slice()) {
+            let hash = hash_bytes(HashAlgorithm::Sha256, name);
+            let file_name = format!(".attr-{}", nixbase32::encode(hash.digest_as_bytes()));
+            let variable = [name.as_slice(), b"Path"].concat();
+            environment
+                .insert(variable.into(), write_build_file(build_directory, &file_name, value)?);
+        } else {
+            environment.insert(name.clone(), value.clone());
+        }
+    }
+    Ok(environment)
+}
+
+/// Writes a file to the build directory, and returns the file's path inside the sandbox.
+fn write_build_file(
+    build_directory: &Path,
+    name: &str,
+    contents: impl AsRef<[u8]>,
+) -> Result<BString> {
+    let path = build_directory.join(name);
+    fs::write(&path, contents).path_context("write", &path)?;
+    Ok(format!("{BUILD_DIRECTORY}/{name}").into())
+}
+
+/// Splits an attribute at white space. A missing attribute has no words.
+fn attribute_words<'a>(job: &'a Job<'_>, attribute: &str) -> Vec<&'a [u8]> {
+    let value = job.derivation.variable(attribute).unwrap_or_default();
+    value.fields_with(|c| c.is_ascii_whitespace()).collect()
+}

@@ -1,0 +1,65 @@
+//! The trait for builders that are Rust code in this program, instead of a program in a sandbox.
+//!
+//! A derivation selects one with the builder `builtin:NAME`. Downloads, package installations and VM
+//! tests are all builtins.
+
+use std::collections::BTreeSet;
+
+use store_core::{Derivation, HistoryKey, Outputs, Result, StorePath};
+
+use crate::{Activity, Job, PassedParts, Task, Verdict};
+
+/// Realises the derivations of one `builtin:NAME`. Register it with
+/// [`Builder::add_builtin`](crate::Builder::add_builtin).
+pub trait Builtin: Send + Sync {
+    /// Creates each output of the derivation at the path that [`BuildJob::output`] returns.
+    fn run(&self, job: &Job<'_>) -> Result<Verdict>;
+
+    /// Returns how a run of `derivation` is shown in the progress display. By default it is not shown.
+    fn task(&self, derivation: &Derivation) -> Task {
+        Task { activity: Activity::Quiet, name: derivation.name.clone() }
+    }
+
+    /// Fails if this host cannot run the builtin. It is called before the derivation's inputs are built.
+    fn check_host(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns the store objects that the outputs may refer to. The outputs are scanned only for these.
+    fn may_refer_to(&self, _job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
+        Ok(BTreeSet::new())
+    }
+
+    /// Whether a cached result may be used instead of running the derivation.
+    fn may_recall(&self, _derivation: &Derivation) -> bool {
+        true
+    }
+
+    /// Whether only a part of the derivation at `path` will run, such as some of a test's cases. A
+    /// partial run neither uses a cached result nor is cached itself.
+    fn is_partial(&self, _path: &StorePath) -> bool {
+        false
+    }
+
+    /// Whether to query binary caches for the derivation's result before running it.
+    fn is_worth_fetching(&self, derivation: &Derivation) -> bool {
+        self.task(derivation).activity != Activity::Quiet
+    }
+
+    /// Returns the settings that this builtin needs on a remote worker, or `None` if the derivation has
+    /// to run locally. The text is passed to the worker unchanged.
+    fn for_worker(&self, _path: &StorePath, _derivation: &Derivation) -> Option<String> {
+        None
+    }
+
+    /// For a test that has steps or cases, returns the key of the history in which their failures are
+    /// recorded. Derivations that can share a step or a case must have the same key.
+    fn input_history(&self, _resolved: &Derivation) -> Option<HistoryKey> {
+        None
+    }
+
+    /// For a test that has steps or cases, reads from the outputs of a pass which ones it consists of.
+    fn passed_parts(&self, _pass: &Outputs) -> Result<Option<PassedParts>> {
+        Ok(None)
+    }
+}

@@ -1,0 +1,51 @@
+//! The input and the result of one run of a derivation, which the planner, the scheduler and the running
+//! threads pass to each other.
+
+use store_core::{CancellationToken, Derivation, Error, Outputs, StorePath};
+
+use crate::{Options, Task};
+
+/// A derivation that can run, because all its inputs are in the store.
+pub(crate) struct ReadyDerivation {
+    /// The path of the derivation as the evaluator wrote it.
+    pub path: StorePath,
+    /// The derivation with each input derivation replaced by the paths of its outputs.
+    pub resolved: Derivation,
+    /// The key under which the result is cached. It is the store path of `resolved`.
+    pub cache_key: StorePath,
+    /// The root file system of a sandboxed build. A builtin has none.
+    pub rootfs: Option<StorePath>,
+    pub task: Task,
+    /// For a fixed-output derivation, a key that stands for its URL or script. See `fetch_origin`.
+    pub origin: Option<StorePath>,
+    /// The cached outputs, if there are any. Only `--check` runs such a derivation, and compares with them.
+    pub cached_outputs: Option<Outputs>,
+    /// Whether the derivation is a target of `--check`.
+    pub is_check: bool,
+    /// For a test, the cache key of the unresolved derivation and the lock file. See `alias_keys`.
+    pub test_alias_key: Option<StorePath>,
+}
+
+/// What a run gets from the scheduler.
+pub(crate) struct RunContext<'a> {
+    pub options: Options,
+    pub cancellation: &'a CancellationToken,
+    /// Frees the run's job slot early. A run calls this when it only has its outputs left to register,
+    /// which is mostly waiting for the disk.
+    pub free_slot: &'a dyn Fn(),
+}
+
+/// The result of a run that has produced outputs.
+pub(crate) struct RunResult {
+    pub outputs: Outputs,
+    pub verdict: Verdict,
+    /// Whether the outputs turned out to be cached, so that nothing had to run.
+    pub is_cache_hit: bool,
+}
+
+/// Says whether a run that has created its outputs counts as a success.
+pub enum Verdict {
+    Passed,
+    /// The outputs are stored for the user to read, such as a failed test's report, but are not cached.
+    Failed(Error),
+}

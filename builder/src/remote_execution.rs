@@ -1,0 +1,238 @@
+//! Both ends of remote execution: sends a derivation to a worker, and runs it on that worker.
+//!
+//! The client's builder turns a ready derivation into a [`WorkerRequest`]. The caller supplies a
+//! [`RemoteExecutor`], which carries the request and the inputs to a worker. The worker's builder runs
+//! the request with [`Builder::run_request`], and the executor brings the [`RemoteResult`] back.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Write;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use store_core::{
+    CancellationToken, Context, Derivation, Error, FailureHistory, Output, Outputs, Result,
+    StorePath, alias_key, files,
+};
+
+use crate::log::{LOG_HINT_PREFIX, log_hint};
+use crate::ready::{ReadyDerivation, RunContext, RunResult};
+use crate::{Activity, Builder, Limits, Options, Verdict};
+
+/// A client of a cluster of workers.
+pub trait Executor: Send + Sync {
+    /// Runs `job` on a worker, and adds its outputs to the local store. An error means that the remote
+    /// execution itself failed. A failure of the build is reported in the result.
+    fn execute(&self, job: &Commission<'_>) -> Result<Fulfilment>;
+}
+
+/// Everything that a worker is told about a derivation, apart from the contents of its inputs.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    /// The store path of the derivation as the evaluator wrote it.
+    path: String,
+    /// The store path of the resolved derivation.
+    #[serde(rename = "key")]
+    cache_key: String,
+    /// The resolved derivation, in the ATerm format of `.drv` files.
+    resolved: Vec<u8>,
+    /// The store path of the root file system, for a sandboxed build.
+    #[serde(rename = "root")]
+    rootfs: Option<String>,
+    limits: Limits,
+    /// For a test, its two failure histories. They keep the worker from using a cached pass that a
+    /// failure has contradicted. They also change the action's digest, which does the same for the cluster.
+    histories: Vec<FailureHistory>,
+    /// For a builtin, the text that [`Builtin::worker_settings`](crate::Builtin::worker_settings) returned.
+    pub settings: Option<String>,
+}
+
+/// What a [`RemoteExecutor`] needs in order to run one derivation.
+pub struct Commission<'a> {
+    /// The request to send to the worker.
+    pub order: Order,
+    /// The store objects to upload: the closure of the derivation's inputs and root file system.
+    pub inputs: BTreeSet<StorePath>,
+    /// Whether the cluster may answer from its action cache, and may add to that cache.
+    pub may_cache: bool,
+    pub cancelled: &'a CancellationToken,
+    /// Receives whole lines of the build's log.
+    pub printed: &'a (dyn Fn(&[u8]) + Sync),
+    /// Receives whole lines of the worker's own messages.
+    pub noted: &'a (dyn Fn(&[u8]) + Sync),
+}
+
+/// The result of a run on a worker. A failed test has both outputs (its report) and a failure.
+pub struct Fulfilment {
+    pub outputs: Outputs,
+    pub failure: Option<Error>,
+    /// Whether the outputs were cached, so that the derivation did not have to run.
+    pub is_remembered: bool,
+    /// The failure histories of the request, as they are after the run.
+    pub histories: Vec<FailureHistory>,
+    /// Whether this is a pass of a flaky test, which the cluster must not cache.
+    pub is_flaky: bool,
+}
+
+impl Fulfilment {
+    /// Creates the result of a run that has failed without producing outputs.
+    pub fn failed(error: Error) -> Self {
+        Self {
+            outputs: Outputs::new(),
+            failure: Some(error),
+            is_remembered: false,
+            histories: Vec::new(),
+            is_flaky: false,
+        }
+    }
+}
+
+impl Order {
+    /// Returns the store path of the derivation as the evaluator wrote it.
+    pub fn path(&self) -> Result<StorePath> {
+        self.path.parse().map_err(Error::input)
+    }
+}
+
+impl Builder {
+    /// Whether `ready` is sent to a worker. Downloads run locally, because their credentials are here.
+    /// So do a comparison for `--check`, and a build whose files the user wants to inspect if it fails.
+    pub(crate) fn runs_remotely(&self, ready: &ReadyDerivation, options: Options) -> bool {
+        let derivation = &ready.resolved;
+        if self.executor.is_none()
+            || ready.cached_outputs.is_some()
+            || options.keep_remains
+            || derivation.flag("preferLocalBuild") == Some(true)
+        {
+            return false;
+        }
+        match self.builtin(derivation) {
+            Ok(Some(builtin)) => builtin.for_worker(&ready.path, derivation).is_some(),
+            _ => !derivation.outputs.values().any(|output| matches!(output, Output::Fixed(_))),
+        }
+    }
+
+    /// Runs `ready` on a worker, and logs and caches it as if it had run locally.
+    pub(crate) fn run_remotely(
+        &self,
+        executor: &dyn Executor,
+        ready: &ReadyDerivation,
+        context: &RunContext<'_>,
+    ) -> Result<RunResult> {
+        let ReadyDerivation { path, resolved, cache_key, rootfs, task, .. } = ready;
+        let inputs = self.store.closure(resolved.input_sources.iter().chain(rootfs))?;
+        self.inspect(&inputs)?;
+        let log_path = self.store.log_path(path);
+        files::remove(&log_path)?;
+        let log = Mutex::new(File::create(&log_path).path_context("create", &log_path)?);
+        let on_log = |lines: &[u8]| {
+            let _ = log.lock().write_all(lines);
+            self.progress.printed(task, &String::from_utf8_lossy(lines));
+        };
+        let on_message =
+            |lines: &[u8]| self.progress.note(String::from_utf8_lossy(lines).trim_end());
+        let request = Order {
+            path: path.to_string(),
+            cache_key: cache_key.to_string(),
+            resolved: resolved.to_aterm(),
+            rootfs: rootfs.as_ref().map(StorePath::to_string),
+            limits: context.options.limits,
+            histories: self.read_histories(ready)?,
+            settings: self
+                .builtin(resolved)?
+                .and_then(|builtin| builtin.for_worker(path, resolved)),
+        };
+        let job = Commission {
+            order: request,
+            inputs,
+            may_cache: self.may_use_cache(path, resolved),
+            cancelled: context.cancellation,
+            printed: &on_log,
+            noted: &on_message,
+        };
+        let result = executor.execute(&job)?;
+
+        self.merge_histories(ready, &result.histories)?;
+        if !context.cancellation.is_cancelled() {
+            self.record_run(ready, result.failure.is_none());
+        }
+        let verdict = match result.failure {
+            None => Verdict::Passed,
+            Some(mut error) => {
+                // The worker's hint names the log file on the worker, which the user cannot read. The
+                // hint arrives as plain text, so its prefix is the only way to recognise it.
+                if error.hint.as_ref().is_some_and(|hint| hint.starts_with(LOG_HINT_PREFIX)) {
+                    error.hint = Some(log_hint(&log_path));
+                }
+                if result.outputs.is_empty() {
+                    return Err(error);
+                }
+                Verdict::Failed(error)
+            }
+        };
+        if !result.outputs.keys().eq(resolved.outputs.keys()) {
+            return Err(Error::host("the worker has sent other outputs than the derivation has"));
+        }
+        self.cache_result(ready, &result.outputs, &verdict, BTreeSet::new())?;
+        Ok(RunResult { outputs: result.outputs, verdict, is_cache_hit: result.is_remembered })
+    }
+
+    /// Runs a client's request on this worker. The request's inputs must already be in the store.
+    /// Cancelling `cancellation` ends a test early, but still produces its report.
+    pub fn fulfil(&self, request: &Order, cancellation: &CancellationToken) -> Result<Fulfilment> {
+        let path = request.path()?;
+        let cache_key = request.cache_key.parse().map_err(Error::input)?;
+        let resolved = Derivation::from_aterm(&cache_key, &request.resolved)?;
+        let rootfs = request.rootfs.as_deref().map(str::parse).transpose().map_err(Error::input)?;
+        let task = self.task(&resolved)?;
+        // A worker has no lock file, so the cache key takes the place of the lock file's fingerprint.
+        let test_alias_key = match task.activity {
+            Activity::Test => Some(alias_key(&path, &request.cache_key)),
+            _ => None,
+        };
+        let ready = ReadyDerivation {
+            path,
+            resolved,
+            cache_key,
+            rootfs,
+            task,
+            origin: None,
+            cached_outputs: None,
+            is_check: false,
+            test_alias_key,
+        };
+        self.merge_histories(&ready, &request.histories)?;
+
+        let options = Options { limits: request.limits, ..Options::default() };
+        let context = RunContext { options, cancellation, free_slot: &|| () };
+        let result = match self.run(&ready, &context, &mut None) {
+            Ok(RunResult { outputs, verdict: Verdict::Passed, is_cache_hit }) => Fulfilment {
+                is_flaky: !self.is_cacheable(&ready, &outputs)?,
+                outputs,
+                failure: None,
+                is_remembered: is_cache_hit,
+                histories: Vec::new(),
+            },
+            Ok(RunResult { outputs, verdict: Verdict::Failed(error), .. }) => {
+                Fulfilment { outputs, ..Fulfilment::failed(error) }
+            }
+            Err(error) => Fulfilment::failed(error),
+        };
+        Ok(Fulfilment { histories: self.read_histories(&ready)?, ..result })
+    }
+
+    /// Returns the two failure histories of a test, and none for any other derivation.
+    fn read_histories(&self, ready: &ReadyDerivation) -> Result<Vec<FailureHistory>> {
+        let Some(keys) = self.history_keys(ready)? else { return Ok(Vec::new()) };
+        keys.iter().map(|key| self.store.cache().failure_history(key)).collect()
+    }
+
+    /// Merges into the store's own histories what [`Self::read_histories`] has returned on another host.
+    fn merge_histories(&self, ready: &ReadyDerivation, histories: &[FailureHistory]) -> Result<()> {
+        let Some(keys) = self.history_keys(ready)? else { return Ok(()) };
+        for (key, other) in keys.iter().zip(histories) {
+            self.store.cache().update_failure_history(key, |history| history.merge(other))?;
+        }
+        Ok(())
+    }
+}
