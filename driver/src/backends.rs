@@ -1,4 +1,6 @@
-//! What runs the machines of one test. Each back end is set up only if some machine needs it.
+//! The back ends that run the machines of one test: QEMU for guests, and namespaces for containers.
+//!
+//! A back end is set up only if one of the test's machines needs it.
 
 use std::sync::{Arc, Once};
 
@@ -9,69 +11,93 @@ use store_fuse::Exporter;
 use store_machine::{Accelerator, Backend, Containers, Layout, Qemu};
 use store_vmimage::Manifest;
 
-use crate::Settings;
+use crate::settings::Settings;
 
-/// What a report has as its accelerator if no machine is a guest.
+/// What a report gives as the accelerator if all machines are containers.
 pub(crate) const NO_ACCELERATOR: &str = "none";
 
-static ANNOUNCEMENT: Once = Once::new();
+/// Makes sure that a process tells the user only once which accelerator it has chosen.
+static ANNOUNCE_ACCELERATOR: Once = Once::new();
 
+/// The back ends that one test needs.
 pub(crate) struct Backends {
+    /// `None` if no machine is a guest.
     qemu: Option<(Qemu, Accelerator)>,
+    /// `None` if no machine is a container.
     containers: Option<Containers>,
 }
 
 impl Backends {
+    /// Sets up the back ends for the machines that `manifests` describe. `exporter` is the file
+    /// system server through which guests read the store.
     pub(crate) fn new(
         job: &Job<'_>,
-        (store, exporter): (&Arc<Store>, &Arc<Exporter>),
+        store: &Arc<Store>,
+        exporter: &Arc<Exporter>,
         settings: &Settings,
         manifests: &[Manifest],
     ) -> Result<Self> {
-        let (contained, guests): (Vec<_>, Vec<_>) =
-            manifests.iter().partition(|it| it.is_container());
-        let containers = (!contained.is_empty()).then(|| {
-            Containers::new(store.clone(), settings.agent, &contained, |root, owner| {
-                lay_out(store, root, owner)
-            })
-        });
-        let containers = containers.transpose()?;
-        if guests.is_empty() {
-            return Ok(Self { qemu: None, containers });
+        let (container_manifests, guest_manifests): (Vec<_>, Vec<_>) =
+            manifests.iter().partition(|manifest| manifest.is_container());
+        let mut backends = Self { qemu: None, containers: None };
+        if !container_manifests.is_empty() {
+            backends.containers = Some(Containers::new(
+                store.clone(),
+                settings.agent,
+                &container_manifests,
+                |rootfs, owner| unpack_rootfs(store, rootfs, owner),
+            )?);
         }
-        let (tools, boot) = (store.real_path(&job.input("qemu")?), job.input("bootImage")?);
-        let (qemu, choice) =
-            Qemu::new(store.clone(), exporter.clone(), tools, &boot, settings.accelerator)?;
-        ANNOUNCEMENT.call_once(|| job.progress.note(&choice.line));
-        Ok(Self { qemu: Some((qemu, choice.accelerator)), containers })
+        if !guest_manifests.is_empty() {
+            let qemu_directory = store.real_path(&job.input("qemu")?);
+            let boot_image = job.input("bootImage")?;
+            let (qemu, choice) = Qemu::new(
+                store.clone(),
+                exporter.clone(),
+                qemu_directory,
+                &boot_image,
+                settings.accelerator,
+            )?;
+            ANNOUNCE_ACCELERATOR.call_once(|| job.progress.note(&choice.line));
+            backends.qemu = Some((qemu, choice.accelerator));
+        }
+        Ok(backends)
     }
 
-    pub(crate) fn of(&self, manifest: &Manifest) -> &dyn Backend {
-        match (&self.containers, &self.qemu) {
-            (Some(containers), _) if manifest.is_container() => containers,
-            (_, qemu) => &qemu.as_ref().expect("there is one for each machine").0,
+    /// Returns the back end that runs the machine which `manifest` describes.
+    pub(crate) fn for_machine(&self, manifest: &Manifest) -> &dyn Backend {
+        if manifest.is_container() {
+            self.containers.as_ref().expect("the back end of every machine is set up")
+        } else {
+            &self.qemu.as_ref().expect("the back end of every machine is set up").0
         }
     }
 
-    /// Whether the network can be saved, and so forked.
-    pub(crate) fn can_save(&self) -> bool {
+    /// Whether the network can be saved in a snapshot, and so forked. Containers cannot be saved.
+    pub(crate) fn supports_snapshots(&self) -> bool {
         self.containers.is_none()
     }
 
-    /// All that a snapshot has to fit.
+    /// Identifies the QEMU, accelerator and processor on which a snapshot can be restored.
     pub(crate) fn fingerprint(&self) -> String {
         self.qemu.as_ref().map_or(String::new(), |(qemu, _)| qemu.fingerprint())
     }
 
-    pub(crate) fn accelerator(&self) -> String {
-        self.qemu.as_ref().map_or(NO_ACCELERATOR.into(), |(_, it)| format!("{it:?}").to_lowercase())
+    /// Returns the accelerator's name for the report, such as "kvm".
+    pub(crate) fn accelerator_name(&self) -> String {
+        match &self.qemu {
+            Some((_, accelerator)) => format!("{accelerator:?}").to_lowercase(),
+            None => NO_ACCELERATOR.into(),
+        }
     }
 }
 
-fn lay_out(store: &Store, root: &StorePath, owner: Option<u32>) -> Result<Layout> {
-    let fixes = lost_attributes(store, root)?.into_iter().map(|(path, attributes)| {
+/// Unpacks a container's root file system into a directory whose files belong to the user `owner`.
+/// The result also lists the owners, modes and capabilities that the unpacked files lack.
+fn unpack_rootfs(store: &Store, rootfs: &StorePath, owner: Option<u32>) -> Result<Layout> {
+    let fixes = lost_attributes(store, rootfs)?.into_iter().map(|(path, attributes)| {
         let Attributes { mode, uid, gid, capability, .. } = attributes;
         Fix { path, uid, gid, mode: mode.into(), capability: capability.map(Into::into) }
     });
-    Ok(Layout { fixes: fixes.collect(), folder: materialise_for(store, root, owner)? })
+    Ok(Layout { fixes: fixes.collect(), folder: materialise_for(store, rootfs, owner)? })
 }

@@ -1,78 +1,105 @@
-//! The host's copies of machines' programs and libraries. Most are in the store, and need no copying.
+//! Keeps track of where the host has the programs and libraries of a test's machines.
+//!
+//! Watches and probes read a machine's binaries on the host. Most binaries are in the store
+//! already, and only those that a machine has written itself have to be copied out of the machine.
 
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use store_core::{Kind, Result, Root, Scratch, Store, StorePath, Tree};
 use store_vmimage::Manifest;
 use store_watch::Binary;
 
-use crate::held;
+/// The change time that the agent reports for a file which is still as the store has it.
+const STORE_CHANGE_TIME: &str = "1.0";
 
-/// What the agent says of a file that is as the store has it.
-const UNCHANGED: &str = "1.0";
-
+/// The binaries that one test has looked at so far. All branches of the test share it.
 #[derive(Default)]
-pub(crate) struct Binaries {
-    roots: Mutex<HashMap<StorePath, Arc<Root>>>,
-    /// What machines have written themselves, by the machine, the path and its time of change.
-    pub copies: Mutex<HashMap<[String; 3], Scratch>>,
-    /// By the path in the machine, and those on the host of it and of its debug information.
-    pub parsed: Mutex<HashMap<Files, Arc<Binary>>>,
+pub(crate) struct BinaryCache {
+    /// The file tables of the machines' root file systems.
+    rootfs_tables: Mutex<HashMap<StorePath, Arc<Root>>>,
+    /// The scratch directories that hold the files which were copied out of machines.
+    pub copies: Mutex<HashMap<CopiedFileKey, Scratch>>,
+    pub parsed: Mutex<HashMap<ParsedBinaryKey, Arc<Binary>>>,
 }
 
-pub(crate) type Files = (String, PathBuf, Option<PathBuf>);
+/// Identifies one version of a file that a machine has written.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct CopiedFileKey {
+    pub machine: String,
+    pub path: String,
+    pub change_time: String,
+}
 
-impl Binaries {
-    /// Where the store has a machine's file, which has last been changed at `stamp`.
-    pub(crate) fn find(
+/// Identifies the files from which a binary was parsed.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct ParsedBinaryKey {
+    pub machine_path: String,
+    pub host_path: PathBuf,
+    /// The host's path of the file with the separate debug information.
+    pub debug_path: Option<PathBuf>,
+}
+
+impl BinaryCache {
+    /// Returns the host's path of the machine's file at `path`, if the store has that file.
+    /// `change_time` is the time of the file's last change, as the agent has reported it.
+    pub(crate) fn find_in_store(
         &self,
         store: &Store,
         machine: &Manifest,
         path: &str,
-        stamp: &str,
+        change_time: &str,
     ) -> Result<Option<PathBuf>> {
-        Ok(match store.split_path(Path::new(path)) {
-            Some((object, inside)) if machine.objects.contains(&object) => {
-                blob(store, &store.tree(&object)?, inside)
-            }
-            _ if stamp == UNCHANGED => blob(
-                store,
-                &self.root(store, machine)?.tree,
-                Path::new(path.trim_start_matches('/')),
-            ),
-            _ => None,
+        if let Some((object, relative_path)) = store.split_path(Path::new(path))
+            && machine.objects.contains(&object)
+        {
+            return Ok(blob_path(store, &store.tree(&object)?, relative_path));
+        }
+        if change_time != STORE_CHANGE_TIME {
+            return Ok(None);
+        }
+        let rootfs = self.rootfs_table(store, machine)?;
+        Ok(blob_path(store, &rootfs.tree, Path::new(path.trim_start_matches('/'))))
+    }
+
+    /// Returns the name by which `--variant` selects the package that has the machine's file at
+    /// `path`.
+    pub(crate) fn package_of(
+        &self,
+        store: &Store,
+        machine: &Manifest,
+        path: &str,
+    ) -> Option<String> {
+        if let Some((object, relative_path)) = store.split_path(Path::new(path)) {
+            let is_installed = ["bin", "sbin", "lib", "libexec"]
+                .iter()
+                .any(|directory| relative_path.starts_with(directory));
+            return if is_installed { Some(object.name().to_owned()) } else { None };
+        }
+        // dpkg lists the files of each package in `PACKAGE.list` or `PACKAGE:ARCHITECTURE.list`.
+        let tree = &self.rootfs_table(store, machine).ok()?.tree;
+        tree.children(tree.find(Path::new("var/lib/dpkg/info"))?).find_map(|index| {
+            let file_name = tree.entry(index).name.to_string();
+            let package = file_name.strip_suffix(".list")?.split(':').next()?;
+            let list = fs::read_to_string(blob_path(store, tree, &tree.path(index))?).ok()?;
+            if list.lines().any(|line| line == path) { Some(package.to_owned()) } else { None }
         })
     }
 
-    /// What `--variant` calls the package that has a file.
-    pub(crate) fn package(&self, store: &Store, machine: &Manifest, path: &str) -> Option<String> {
-        if let Some((object, inside)) = store.split_path(Path::new(path)) {
-            let is_installed =
-                ["bin", "sbin", "lib", "libexec"].iter().any(|it| inside.starts_with(it));
-            return is_installed.then(|| object.name().to_owned());
+    fn rootfs_table(&self, store: &Store, machine: &Manifest) -> Result<Arc<Root>> {
+        let mut tables = self.rootfs_tables.lock();
+        if !tables.contains_key(&machine.root) {
+            tables.insert(machine.root.clone(), Root::load(store, &machine.root)?.into());
         }
-        let tree = &self.root(store, machine).ok()?.tree;
-        tree.children(tree.find(Path::new("var/lib/dpkg/info"))?).find_map(|at| {
-            let name = tree.entry(at).name.to_string();
-            let package = name.strip_suffix(".list")?.split(':').next()?;
-            let list = fs::read_to_string(blob(store, tree, &tree.path(at))?).ok()?;
-            list.lines().any(|line| line == path).then(|| package.to_owned())
-        })
-    }
-
-    fn root(&self, store: &Store, machine: &Manifest) -> Result<Arc<Root>> {
-        let roots = &mut *held(&self.roots);
-        if !roots.contains_key(&machine.root) {
-            roots.insert(machine.root.clone(), Root::load(store, &machine.root)?.into());
-        }
-        Ok(roots[&machine.root].clone())
+        Ok(tables[&machine.root].clone())
     }
 }
 
-fn blob(store: &Store, tree: &Tree, path: &Path) -> Option<PathBuf> {
+/// Returns where the store keeps the contents of the file at `path` in `tree`, unless it is empty.
+fn blob_path(store: &Store, tree: &Tree, path: &Path) -> Option<PathBuf> {
     match &tree.entry(tree.find(path)?).kind {
         Kind::File { size: 1.., executable, digest } => Some(store.blob_path(digest, *executable)),
         _ => None,

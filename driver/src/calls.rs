@@ -1,261 +1,180 @@
-//! What each call of a script means. docs/guides/scripts.md describes them.
+//! Carries out the calls that a test script makes on its machines and its network.
+//!
+//! This module passes each call to the submodule for its topic, and enters it in the log and the
+//! report. `docs/guides/scripts.md` describes the calls for users.
 
-mod awaiting;
+mod binaries;
 mod commands;
 mod devices;
+mod event_waits;
 mod faults;
+mod machine_call;
 mod not_run;
 mod power;
 mod probes;
-mod reflection;
 mod services;
 mod streams;
-mod watching;
+mod watches;
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use serde::de::DeserializeOwned;
 use serde_json::Value;
-use store_agent::Command;
-use store_core::{CancellationToken, Error, ErrorCategory};
+use store_agent::JobAction;
+use store_core::{CancellationToken, Error};
 
-pub(crate) use self::streams::feed;
-use crate::network::{Network, Outcome, Patience, Progress};
-use crate::node::Node;
+use self::commands::ExpectedStatus;
+use self::machine_call::MachineCall;
+use self::services::PortState;
+pub(crate) use self::streams::{CallInput, send_input};
+use crate::deadline::Deadline;
+use crate::network::{self, TestNetwork};
+use crate::node::NetworkNode;
+use crate::protocol::AnswerWriter;
+use crate::protocol::call::{MachineAction, MachineTarget, NetworkCall};
 
-/// What the script's calls have as their timeout, unless they are given another.
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
+/// Carries out a call on the network as a whole.
+pub(crate) fn answer_network_call(context: &CallContext<'_>, call: NetworkCall) -> CallResult {
+    match call {
+        NetworkCall::Start { machines, boot_from, allow_reboot } => {
+            power::start(context, &machines, boot_from.as_deref(), allow_reboot)
+        }
+        NetworkCall::Partition { groups } => faults::partition(context, &groups),
+        NetworkCall::Cut { groups } => faults::cut(context, &groups),
+        NetworkCall::Delay { ms, jitter_ms, groups } => {
+            faults::delay(context, &groups, ms, jitter_ms)
+        }
+        NetworkCall::Loss { share, groups } => faults::loss(context, &groups, share),
+        NetworkCall::Heal => context.record("", "", || {
+            context.network.switch.heal();
+            Ok(Value::Null)
+        }),
+        NetworkCall::Capture => context.record("", "", || {
+            context.network.start_capture();
+            Ok(Value::Null)
+        }),
+        NetworkCall::WaitForPacket(query) => faults::wait_for_packet(context, &query),
+        NetworkCall::WaitForEvents { watches, mode, timeout } => {
+            event_waits::wait_for_events(context, &watches, mode, timeout)
+        }
+    }
+}
 
-/// The parameters that a log and a report show of a call.
-const SUBJECTS: &str = "command unit job signal path port address key text binary place expression";
+/// Carries out a call on one machine, which is booted first if the call needs it. `subject` is what
+/// the log and the report show of the call's parameters.
+pub(crate) fn answer_machine_call(
+    context: &CallContext<'_>,
+    target: &MachineTarget,
+    action: MachineAction,
+    subject: &str,
+) -> CallResult {
+    let node = context.node(&target.machine)?;
+    if action.starts_machine() {
+        context.network.watchdog.check()?;
+        node.check_expected_stop()?;
+        network::power::start(context.network, node, context.open_call.line)?;
+    }
+    // The call's timeout does not include the boot.
+    let call = MachineCall::new(context, node, target.timeout);
+    context.record(node.name(), subject, || run_action(&call, action))
+}
+
+fn run_action(call: &MachineCall<'_>, action: MachineAction) -> CallResult {
+    use MachineAction as Action;
+    match action {
+        Action::Execute(command) => commands::execute(call, &command),
+        Action::Spawn(command) => commands::spawn(call, &command),
+        Action::Succeed(command) => commands::expect(call, &command, ExpectedStatus::Success),
+        Action::Fail(command) => commands::expect(call, &command, ExpectedStatus::Failure),
+        Action::WaitUntilSucceeds(command) => {
+            commands::wait_until(call, &command, ExpectedStatus::Success)
+        }
+        Action::WaitUntilFails(command) => {
+            commands::wait_until(call, &command, ExpectedStatus::Failure)
+        }
+        Action::Terminal { command, rows, columns } => {
+            streams::terminal(call, command, rows, columns)
+        }
+        Action::ImportJunit { path } => commands::import_junit(call, &path),
+
+        Action::WaitForOpenPort { address, port } => {
+            services::wait_for_port(call, address, port, PortState::Open)
+        }
+        Action::WaitForClosedPort { address, port } => {
+            services::wait_for_port(call, address, port, PortState::Closed)
+        }
+        Action::WaitForOpenUnixSocket { path, datagram } => {
+            services::wait_for_unix_socket(call, path, datagram)
+        }
+        Action::WaitForFile { path } => services::wait_for_file(call, path),
+        Action::WaitForUnit { unit, user } => services::wait_for_unit(call, unit, user),
+        Action::WaitForJob { job, user } => services::wait_for_job(call, job, user),
+        Action::StartJob { job, user } => services::control_job(call, &job, user, JobAction::Start),
+        Action::StopJob { job, user } => services::control_job(call, &job, user, JobAction::Stop),
+        Action::KillJob { job, signal, user } => services::kill_job(call, &job, user, signal),
+
+        // The machine has been started already.
+        Action::PowerOn => Ok(Value::Null),
+        Action::IsUp => Ok(call.node.is_on().into()),
+        Action::Shutdown => power::shut_down(call),
+        Action::Reboot => power::reboot(call),
+        Action::Crash => power::crash(call),
+        Action::WaitForShutdown => power::wait_for_shutdown(call),
+        Action::Pause => power::pause(call),
+        Action::Resume => power::resume(call),
+        Action::SetClock { time } => power::set_clock(call, time),
+
+        Action::Block => call.use_device(|machine| machine.set_link(false)).map(Value::from),
+        Action::Unblock => call.use_device(|machine| machine.set_link(true)).map(Value::from),
+        Action::SendKey { key, delay } => devices::press_keys(call, [key], delay),
+        Action::SendChars { text, delay } => {
+            devices::press_keys(call, text.chars().map(String::from), delay)
+        }
+        Action::Screenshot => devices::screenshot(call),
+        Action::SendConsole { text } => {
+            call.use_device(|machine| machine.type_on_console(text.as_bytes())).map(Value::from)
+        }
+        Action::ReadConsole { from } => devices::read_console(call, from),
+        Action::SendMonitorCommand { command } => {
+            call.use_device(|machine| machine.monitor(&command)).map(Value::from)
+        }
+        Action::NextEvent => devices::next_qmp_event(call),
+
+        Action::ForwardPort { host_port, port, address } => {
+            streams::forward_port(call, host_port, port, address)
+        }
+        Action::Connect { port, address } => streams::connect(call, port, address.as_deref()),
+
+        Action::Functions(listing) => binaries::list_functions(call, &listing),
+        Action::Variables(listing) => binaries::list_variables(call, &listing),
+        Action::Types(listing) => binaries::list_types(call, &listing),
+        Action::Lines(listing) => binaries::list_lines(call, &listing),
+        Action::Watch(watch) => watches::add(call, watch),
+        Action::WatchCount { watch } => watches::count_hits(call, watch),
+        Action::WatchEvents { watch } => watches::list_events(call, watch),
+        Action::Unwatch { watch } => watches::remove(call, watch),
+        Action::Probe(probe) | Action::Backtrace(probe) | Action::ForceReturn(probe) => {
+            probes::run(call, &probe)
+        }
+        Action::ResumeProcess { watch, event } => watches::resume_process(call, watch, event),
+    }
+}
+
+/// The result of a call, which by default is the JSON that the script gets.
+pub(crate) type CallResult<T = Value> = Result<T, CallError>;
 
 /// Why a call has no result.
-pub(crate) enum Raised {
-    /// What the script asked to have checked is not so.
+pub(crate) enum CallError {
+    /// What the script asked to have checked is not true. Python raises `RequestedAssertionFailed`.
     Assertion(String),
-    /// It could not be done.
+    /// The call could not be carried out. Python raises `MachineError`.
     Machine(String),
-    /// The test is over, whatever the script would make of it.
+    /// The test is over, and the script cannot catch this error.
     Fatal(Error),
 }
 
-pub(crate) type Answer<T = Value> = Result<T, Raised>;
-
-/// A call that is being answered, as other calls see it.
-#[derive(Default)]
-pub(crate) struct Open {
-    /// In the script.
-    pub line: Option<usize>,
-    pub cancelled: CancellationToken,
-    /// The machine and the request of its agent's that takes its input; `None` if there is to be none.
-    pub channel: OnceLock<Option<(Arc<Node>, u32)>>,
-}
-
-pub(crate) struct Call<'a> {
-    pub network: &'a Network<'a>,
-    pub method: &'a str,
-    pub params: &'a Value,
-    pub open: &'a Open,
-    /// Sends bytes ahead of the result.
-    pub emit: &'a dyn Fn(&[u8]),
-}
-
-/// A call on one machine.
-struct MachineCall<'a> {
-    call: &'a Call<'a>,
-    network: &'a Network<'a>,
-    node: &'a Arc<Node>,
-    timeout: Option<Duration>,
-    patience: Patience<'a>,
-}
-
-impl<'a> Call<'a> {
-    pub(crate) fn answer(&'a self) -> Answer {
-        match self.method {
-            "start" => return power::start(self),
-            "wait_for_events" => return awaiting::answer(self),
-            _ if self.params.get("machine").is_none() => return faults::answer(self),
-            _ => {}
-        }
-        let node = self.node(&self.param::<String>("machine")?)?;
-        let needs_power = power::WITHOUT_POWER.split(' ').all(|it| it != self.method);
-        if needs_power {
-            self.network.check().and_then(|()| node.check_expected())?;
-            self.network.start(node, self.open.line)?;
-        }
-        let (timeout, patience) = self.patience()?;
-        let call = MachineCall { call: self, network: self.network, node, timeout, patience };
-        let subject = SUBJECTS
-            .split(' ')
-            .filter_map(|name| self.params.get(name).filter(|it| !it.is_null()))
-            .filter(|value| **value != "localhost" || self.params.get("address").is_none())
-            .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned));
-        self.step(node.name(), &subject.collect::<Vec<_>>().join(" "), || call.answer())
-    }
-
-    /// One that is left out is `null`.
-    pub(crate) fn param<T: DeserializeOwned>(&self, name: &str) -> Answer<T> {
-        T::deserialize(&self.params[name]).map_err(|cause| {
-            Raised::Machine(format!("{} has a wrong {name}: {cause}", self.method))
-        })
-    }
-
-    fn flag(&self, name: &str) -> bool {
-        self.params[name] == true
-    }
-
-    fn node(&self, name: &str) -> Answer<&'a Arc<Node>> {
-        self.network
-            .node(name)
-            .ok_or_else(|| Raised::Machine(format!("there is no machine '{name}'")))
-    }
-
-    /// The timeout, and that from now on. One too long to hold is no limit.
-    fn patience(&self) -> Answer<(Option<Duration>, Patience<'a>)> {
-        let seconds = self.param::<Option<f64>>("timeout")?;
-        let timeout =
-            seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Ok((timeout, Patience { deadline, cancelled: Some(&self.open.cancelled) }))
-    }
-
-    /// Does `work`, and enters it in the report and the log, unless it is a part of something else.
-    fn step(&self, machine: &str, subject: &str, work: impl FnOnce() -> Answer) -> Answer {
-        if self.flag("quiet") {
-            return work();
-        }
-        let step = self.network.timeline.begin(machine, self.method, subject, self.open.line);
-        let result = work();
-        self.network.timeline.end(step, result.as_ref().err().map(Raised::message));
-        result
-    }
-
-    fn unknown(&self) -> Answer {
-        Err(Raised::Machine(format!("there is no call '{}' with these parameters", self.method)))
-    }
-}
-
-impl MachineCall<'_> {
-    fn answer(&self) -> Answer {
-        match self.call.method {
-            "execute" => self.execute(),
-            "spawn" => self.spawn(),
-            "succeed" => self.expect(true),
-            "fail" => self.expect(false),
-            "wait_until_succeeds" => self.wait_until(true),
-            "wait_until_fails" => self.wait_until(false),
-            "import_junit" => self.import_junit(),
-
-            "wait_for_open_port" => self.wait_for_port(true),
-            "wait_for_closed_port" => self.wait_for_port(false),
-            "wait_for_open_unix_socket" => self.wait_for_socket(),
-            "wait_for_file" => self.wait_for_file(),
-            "wait_for_unit" | "wait_for_job" => self.wait_for_service(),
-            "start_job" | "stop_job" | "kill_job" => self.steer_job(),
-
-            "crash" | "shutdown" | "reboot" | "wait_for_shutdown" => self.switch_off(),
-            "power_on" => Ok(Value::Null),
-            "is_up" => Ok(self.node.machine().is_some().into()),
-            "pause" => self.set_paused(true),
-            "resume" => self.set_paused(false),
-            "set_clock" => self.set_clock(),
-
-            "block" => self.device(|machine| machine.set_link(false)),
-            "unblock" => self.device(|machine| machine.set_link(true)),
-            "send_key" | "send_chars" => self.type_keys(),
-            "screenshot" => self.screenshot(),
-            "send_console" => self.send_console(),
-            "read_console" => self.read_console(),
-            "send_monitor_command" => self.monitor(),
-            "next_event" => self.next_event(),
-
-            "forward_port" => self.forward_port(),
-            "connect" => self.connect(),
-            "terminal" => self.terminal(),
-
-            "functions" | "variables" | "types" | "lines" => self.reflect(),
-            "watch" => self.watch(),
-            "watch_count" | "watch_events" => self.read_watch(),
-            "unwatch" => self.unwatch(),
-            "probe" | "backtrace" | "force_return" => self.probe(),
-            "resume_process" => self.resume_process(),
-            _ => self.call.unknown(),
-        }
-    }
-
-    /// `None` if it timed out.
-    fn request(
-        &self,
-        command: Command,
-        tell: impl FnMut(Progress<'_>) -> store_core::Result<()>,
-    ) -> Answer<Option<i32>> {
-        match self.attempt(command, tell)? {
-            Outcome::Done(status) => Ok(Some(status)),
-            Outcome::TimedOut => Ok(None),
-            Outcome::Refused(why) => Err(self.cannot(&why)),
-            Outcome::Stopped => Err(self.went_off()),
-        }
-    }
-
-    fn attempt(
-        &self,
-        command: Command,
-        tell: impl FnMut(Progress<'_>) -> store_core::Result<()>,
-    ) -> Answer<Outcome> {
-        if self.node.state().is_paused && self.timeout.is_none_or(|it| it >= DEFAULT_TIMEOUT) {
-            return Err(self.cannot("it is paused, and so would never answer; resume() it first"));
-        }
-        Ok(self.network.request(self.node, command, self.patience, tell)?)
-    }
-
-    /// A request that gives nothing.
-    fn order(&self, command: Command) -> Answer {
-        let status = self.request(command, |_| Ok(()))?;
-        status.map(|_| Value::Null).ok_or_else(|| self.late("it was not done", ""))
-    }
-
-    fn went_off(&self) -> Raised {
-        self.node
-            .check_expected()
-            .map_or_else(Raised::Fatal, |()| self.cannot("it went off meanwhile"))
-    }
-
-    fn cannot(&self, why: &str) -> Raised {
-        Raised::Machine(format!("{}: {why}", self.node.name()))
-    }
-
-    fn untrue(&self, problem: &str) -> Raised {
-        Raised::Assertion(format!("{}: {problem}", self.node.name()))
-    }
-
-    fn late(&self, problem: &str, detail: &str) -> Raised {
-        let problem = format!("{problem} within {:?}", self.timeout.unwrap_or_default());
-        if self.node.state().is_paused {
-            return self.untrue(&format!("{problem}: the machine is paused"));
-        }
-        match self.network.answers(self.node) {
-            Ok(true) => self.untrue(&(problem + detail)),
-            Ok(false) => {
-                let console = self.node.log.console_tail();
-                self.untrue(&format!("{problem}, and the machine does not answer{console}"))
-            }
-            Err(error) => error.into(),
-        }
-    }
-
-    /// What a machine's device refuses is the script's to handle; what the host does is not.
-    fn refusal(&self, error: Error) -> Raised {
-        match self.network.check() {
-            Err(end) => end.into(),
-            Ok(()) if error.category == ErrorCategory::Host => error.into(),
-            Ok(()) => self.cannot(&error.message),
-        }
-    }
-}
-
-impl Raised {
-    pub(crate) fn message(&self) -> &str {
+impl CallError {
+    fn message(&self) -> &str {
         match self {
             Self::Assertion(message) | Self::Machine(message) => message,
             Self::Fatal(error) => &error.message,
@@ -263,8 +182,92 @@ impl Raised {
     }
 }
 
-impl From<Error> for Raised {
+impl From<Error> for CallError {
     fn from(error: Error) -> Self {
         Self::Fatal(error)
+    }
+}
+
+/// A call that has not been answered yet. Other calls use this to cancel it or to give it input.
+pub(crate) struct OpenCall {
+    /// The ID that the client has given to the call's request.
+    pub id: Value,
+    /// The line of the script that makes the call.
+    pub line: Option<usize>,
+    pub cancellation: CancellationToken,
+    /// Is set once it is known where the call's input goes, and to `None` if the call has ended
+    /// before.
+    input_target: OnceLock<Option<InputTarget>>,
+}
+
+/// The request to a machine's agent that takes a call's input.
+struct InputTarget {
+    node: Arc<NetworkNode>,
+    request_id: u32,
+}
+
+impl OpenCall {
+    pub(crate) fn new(id: Value, line: Option<usize>) -> Self {
+        Self { id, line, cancellation: CancellationToken::new(), input_target: OnceLock::new() }
+    }
+}
+
+/// What every call has to work with, whatever its parameters are.
+pub(crate) struct CallContext<'a> {
+    pub network: &'a TestNetwork<'a>,
+    /// The method's name in the protocol, for messages and for the report.
+    pub method: &'a str,
+    /// Whether the call is left out of the log and the report, because it is a part of a larger
+    /// one.
+    pub is_quiet: bool,
+    pub open_call: &'a OpenCall,
+    pub answers: &'a AnswerWriter<'a>,
+}
+
+impl<'a> CallContext<'a> {
+    /// Tells the calls that wait to give input to this call that it will take none.
+    pub(crate) fn close_input(&self) {
+        self.set_input_target(None);
+    }
+
+    /// Only the first target that is set counts.
+    fn set_input_target(&self, target: Option<InputTarget>) {
+        if self.open_call.input_target.set(target).is_ok() {
+            self.network.watchdog.changes.notify();
+        }
+    }
+
+    /// Sends bytes to the script, ahead of the call's result.
+    fn send_output(&self, bytes: &[u8]) {
+        self.answers.send_output(&self.open_call.id, bytes);
+    }
+
+    fn node(&self, name: &str) -> CallResult<&'a Arc<NetworkNode>> {
+        self.network
+            .node(name)
+            .ok_or_else(|| CallError::Machine(format!("there is no machine '{name}'")))
+    }
+
+    /// Returns the deadline that is `timeout` from now, and that cancelling the call brings
+    /// forward.
+    fn deadline(&self, timeout: Option<Duration>) -> Deadline<'a> {
+        timeout.map_or(Deadline::NEVER, Deadline::after).cancelled_by(&self.open_call.cancellation)
+    }
+
+    /// Does `work`, and enters it in the log and the report unless the call is quiet. `machine` is
+    /// empty if the call belongs to no single machine.
+    fn record(
+        &self,
+        machine: &str,
+        subject: &str,
+        work: impl FnOnce() -> CallResult,
+    ) -> CallResult {
+        if self.is_quiet {
+            return work();
+        }
+        let entry = self.network.timeline.begin(machine, self.method, subject, self.open_call.line);
+        let result = work();
+        self.network.timeline.end(entry, result.as_ref().err().map(CallError::message));
+        result
     }
 }

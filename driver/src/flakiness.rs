@@ -1,60 +1,99 @@
-//! Divides a test into the parts whose passes and failures are recorded, and asks about those parts.
+//! Records the passes and failures of a test's steps and cases in the store's failure history, and
+//! decides from that history what has to run again.
 //!
-//! Each step is a part, so a step that has failed is known to be flaky in every case that shares it,
-//! even after an edit to later steps. Each case is a part too. That part takes the failures for which
-//! no step is to blame, such as the case's own timeout.
+//! Whatever has failed counts as flaky until it has passed ten times in a row. The history tracks
+//! *parts* of a test. Each step is a part, so a step that has failed is known to be flaky in every
+//! case that shares it, even after an edit to later steps. Each case is a part too. That part takes
+//! the failures for which no step is to blame, such as the case's own timeout.
 
 use store_builder::TestPart;
 use store_core::Result;
 
-use crate::plan::{Plan, ROOT};
-use crate::rig::Rig;
-
-impl Plan {
-    pub(crate) fn step_part(&self, step: usize) -> TestPart {
-        TestPart { position: format!("step {step}"), hash: self.steps[step].keys.verdict.short() }
-    }
-
-    pub(crate) fn case_part(&self, case: usize) -> TestPart {
-        TestPart { position: format!("case {case}"), hash: self.key_of(case).short() }
-    }
-
-    /// Returns every part that has to pass for the case to pass.
-    pub(crate) fn parts_of_case(&self, case: usize) -> Vec<TestPart> {
-        let steps = self.path_of(case).iter().map(|&step| self.step_part(step));
-        steps.chain([self.case_part(case)]).collect()
-    }
-}
+use crate::case_tree::{CaseTree, SETUP_CASE};
+use crate::context::TestContext;
+use crate::tasks::CaseRun;
 
 /// Records a pass, unless a person at a prompt was driving the machines.
-pub(crate) fn record_pass(rig: &Rig<'_>, part: &TestPart) -> Result<()> {
-    if rig.is_prompt() { Ok(()) } else { rig.job.recorder().record_pass(part) }
-}
-
-/// Returns how many times in a row a case has passed since it failed, or `None` if its pass can be
-/// trusted.
-pub(crate) fn passes_since_failure(rig: &Rig<'_>, case: usize) -> Result<Option<u32>> {
-    rig.job.recorder().passes_since_failure(&rig.plan.parts_of_case(case))
-}
-
-/// Returns how many steps at the start of a case may be restored from a snapshot instead of being run.
-/// Whatever has failed must really run again, or ten passes in a row would prove nothing.
-pub(crate) fn resumable_steps(rig: &Rig<'_>, case: usize) -> Result<usize> {
-    let has_failed = |part: TestPart| -> Result<bool> {
-        Ok(rig.job.recorder().passes_since_failure(&[part])?.is_some())
-    };
-    let path = rig.plan.path_of(case);
-    if passes_since_failure(rig, case)?.is_none() {
-        return Ok(path.len());
+pub(crate) fn record_pass(context: &TestContext<'_>, part: &TestPart) -> Result<()> {
+    if context.is_interactive() {
+        return Ok(());
     }
-    // If the case has failed as a whole, restore at most the first step, `testScript`, and run the rest.
-    // The `ROOT` case consists only of `testScript`, so it restores nothing.
-    let mut count =
-        if has_failed(rig.plan.case_part(case))? { usize::from(case != ROOT) } else { path.len() };
-    for (depth, &step) in path.iter().enumerate() {
-        if has_failed(rig.plan.step_part(step))? {
+    context.job.recorder().record_pass(part)
+}
+
+/// Records that `failed_step` has failed, or without such a step, that the cases of `runs` have.
+///
+/// An interrupt, a host fault and a prompt say nothing about the test, so those are not recorded.
+pub(crate) fn record_failure(
+    context: &TestContext<'_>,
+    runs: &[CaseRun],
+    failed_step: Option<usize>,
+) -> Result<()> {
+    let TestContext { job, tree, .. } = context;
+    if !job.is_wanted() || context.is_interactive() {
+        return Ok(());
+    }
+    if let Some(step) = failed_step {
+        return job.recorder().record_failure(&tree.step_part(step));
+    }
+    for run in runs {
+        job.recorder().record_failure(&tree.case_part(run.case))?;
+    }
+    Ok(())
+}
+
+/// Returns how many times in a row a case has passed since it failed, or `None` if it is not flaky.
+pub(crate) fn passes_since_failure(context: &TestContext<'_>, case: usize) -> Result<Option<u32>> {
+    context.job.recorder().passes_since_failure(&context.tree.parts_of_case(case))
+}
+
+/// Returns how many steps at the start of a case may be restored from a snapshot instead of being
+/// run. Whatever has failed must really run again, or ten passes in a row would prove nothing.
+pub(crate) fn restorable_steps(context: &TestContext<'_>, case: usize) -> Result<usize> {
+    if passes_since_failure(context, case)?.is_none() {
+        return Ok(context.tree.steps_of(case).len());
+    }
+    steps_before_flaky_part(&context.tree, case, |part| {
+        Ok(context.job.recorder().passes_since_failure(&[part])?.is_some())
+    })
+}
+
+fn steps_before_flaky_part(
+    tree: &CaseTree,
+    case: usize,
+    is_flaky: impl Fn(TestPart) -> Result<bool>,
+) -> Result<usize> {
+    let steps = tree.steps_of(case);
+    let mut count = steps.len();
+    if is_flaky(tree.case_part(case))? {
+        // The case has failed as a whole, so at most `testScript` is restored. The setup case
+        // consists only of `testScript`, so it restores nothing.
+        count = if case == SETUP_CASE { 0 } else { 1 };
+    }
+    for (depth, &step) in steps.iter().enumerate() {
+        if is_flaky(tree.step_part(step))? {
             count = count.min(depth);
         }
     }
     Ok(count)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::test_support::tree_of;
+
+    #[test]
+    fn everything_from_the_first_flaky_part_on_runs_again() {
+        let tree = tree_of("", &["a b c"]);
+        let restorable = |case, flaky: &[&str]| {
+            steps_before_flaky_part(&tree, case, |part| Ok(flaky.contains(&&*part.position)))
+                .unwrap()
+        };
+        assert_eq!(restorable(1, &[]), 4);
+        assert_eq!(restorable(1, &["step 3", "step 2"]), 2);
+        assert_eq!(restorable(1, &["case 1"]), 1);
+        assert_eq!(restorable(1, &["case 1", "step 0"]), 0);
+        assert_eq!(restorable(SETUP_CASE, &["case 0"]), 0);
+    }
 }

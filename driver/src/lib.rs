@@ -1,97 +1,67 @@
-//! Runs a test's script against its machines, and writes its report.
+//! The test driver: it runs a test's Python script against the test's machines, and writes the
+//! report.
 //!
-//! A test is a derivation: [`add_builtins`] teaches a builder to realise it. This crate knows
-//! nothing of QEMU's flags.
+//! A test is a derivation whose builder is `builtin:vm-test`, and [`register_builtins`] lets a
+//! builder realise such derivations. Starting the machines is left to the crate `store-machine`, so
+//! this crate knows nothing of QEMU's flags.
+//!
+//! A test has a setup script, `testScript`, and may have *cases*, each of which is a list of
+//! further *steps*. Cases that begin with the same steps share them, so the steps form a tree. A
+//! *branch* is one network of machines and one Python process that follow one path down that tree.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `builtins`, `context` | Turn a derivation into the state that all branches of a test share |
+//! | `case_tree`, `cache_keys` | The tree of steps, and the cache keys of its steps and cases |
+//! | `case_runner` | Runs the branches, and forks them from snapshots |
+//! | `script`, `protocol`, `server` | Run Python, and answer the calls that it makes |
+//! | `calls` | What each call does |
+//! | `network`, `node` | The machines of one branch |
+//! | `logs`, `timeline`, `watches` | What the machines and the script have printed and done |
+//! | `results`, `coverage`, `report` | The test's output |
+//! | `fork_server`, `machine_pool` | Machines for tools other than a test script |
 
 mod accept;
 mod backends;
 mod binaries;
-mod branch;
 mod builtins;
+mod cache_keys;
 mod calls;
 mod capacity;
-mod client;
-mod echo;
-mod explore;
+mod case_runner;
+mod case_tree;
+mod change_signal;
+mod clock;
+mod context;
+mod coverage;
+mod deadline;
 mod flakiness;
-mod forks;
-mod forward;
-mod lab;
+mod fork_server;
 mod logs;
-mod measures;
+mod machine_pool;
+mod measures {
+    pub(crate) use crate::coverage::SHARES;
+}
 mod network;
 mod node;
-mod plan;
+mod port_forwarding;
 mod protocol;
+mod python;
 mod report;
 mod results;
-mod rig;
 mod script;
-mod selection;
+mod server;
+mod settings;
+mod tasks;
+#[cfg(test)]
+mod test_support;
 mod timeline;
 mod watches;
-mod worker;
 
-use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-pub use builtins::Harness;
-pub use client::client_files;
-pub use forks::Forks;
-pub use lab::{Bench, Lab, Response, Saved};
+pub use builtins::{Harness, register_builtins};
+pub use machine_pool::{Bench, Lab, Response, Saved};
+pub use python::client_files;
 pub use report::{CaseResult, Failure, Flakiness, Outcome, Report, Runs, Summary};
-pub use selection::TestSelection;
+pub use settings::{Forks, Settings, TestSelection};
 pub use store_agent::tracking::matches;
-use store_builder::Builder;
-use store_core::{Store, StorePath};
 pub use store_machine::{Accelerator, container_host, describe_containers, describe_kvm};
-
-#[derive(Clone, Default)]
-pub struct Settings {
-    /// The program that guests run as their init.
-    pub agent: &'static [u8],
-    /// `None` leaves the choice to a trial.
-    pub accelerator: Option<Accelerator>,
-    /// Ignore remembered results, and the step snapshots of earlier runs.
-    pub rerun: bool,
-    /// Ignore boot snapshots too, and make them again.
-    pub cold: bool,
-    /// The tests of which only some cases are to be run, by their derivations.
-    #[deprecated(note = "pass `TestSelection::cases` to `register_builtins`")]
-    pub parts: Arc<Mutex<HashMap<StorePath, HashSet<String>>>>,
-    /// Run each case so many times.
-    pub repeat: Option<u32>,
-    /// Run only `testScript`, and then serve forks of its network.
-    pub forks: Option<Arc<Forks>>,
-    /// Give a prompt where a test fails.
-    pub debug: bool,
-    /// Record the traffic of every VLAN.
-    pub capture: bool,
-    /// Show all that commands print, however fast it comes.
-    pub verbose: bool,
-    /// How many tests and forks of tests may run at once in this process.
-    pub jobs: usize,
-    /// What to call tests in their lines, by their derivations, where their own names would not do.
-    #[deprecated(note = "pass `TestSelection::labels` to `register_builtins`")]
-    pub labels: Arc<Mutex<HashMap<StorePath, String>>>,
-}
-
-#[deprecated(note = "call `register_builtins` with a `TestSelection`")]
-pub fn add_builtins(builder: &mut Builder, store: Arc<Store>, settings: Settings) {
-    register_builtins(builder, store, settings, TestSelection::default());
-}
-
-/// Lets `builder` realise tests and their boot images.
-pub fn register_builtins(
-    builder: &mut Builder,
-    store: Arc<Store>,
-    settings: Settings,
-    selection: TestSelection,
-) {
-    builder.add_builtin("boot-image", builtins::MakeBootImage { agent: settings.agent });
-    builder.add_builtin("vm-test", Harness::new(store, settings).with_selection(selection));
-}
-
-fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

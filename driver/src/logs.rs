@@ -1,125 +1,200 @@
-//! What a test says while it runs: to the person who watches, and to the files of its result.
+//! Where the output of a running test goes: to the user's terminal, and to the log files of its
+//! result.
+//!
+//! Each branch of a test, which is one network of machines, has a [`BranchLog`]. Each of its
+//! machines has a [`MachineLog`]. Machines are not trusted, so everything that is kept of their
+//! output is bounded.
 
-mod harvests;
+mod boot_recording;
+mod counters;
+mod echo;
+mod journal;
 mod machine;
-mod memory;
+mod transcript;
 
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 
+use parking_lot::Mutex;
 use store_builder::{Progress, tail};
 use store_core::{Context, Result, files};
 
-pub(crate) use self::harvests::FOUND;
-pub(crate) use self::machine::MachineLog;
-pub(crate) use self::memory::{Heard, Memory};
-use crate::held;
+pub(crate) use self::boot_recording::BootMessage;
+pub(crate) use self::echo::OutputEcho;
+pub(crate) use self::machine::{MachineLog, SavedMachineLog};
 
-/// How much of the end of a log is at hand for a message.
-const KEPT: usize = 16 << 10;
-/// The most that one log file takes of the host's disk.
-const FILE_LIMIT: usize = 64 << 20;
-const CUT_OFF: &[u8] = b"\n[the rest is left out: a log holds 64 MiB]\n";
+/// How much of the end of an output is kept in memory, to be quoted in error messages.
+const TAIL_BYTES: usize = 16 << 10;
+/// The size at which a log file is cut off.
+const MAX_FILE_BYTES: usize = 64 << 20;
+const CUT_OFF_NOTICE: &[u8] = b"\n[the rest is left out: a log holds 64 MiB]\n";
 
+/// Shows the lines of one branch to the user, and owns the directory with the branch's log files.
 #[derive(Clone)]
-pub(crate) struct Log {
+pub(crate) struct BranchLog {
     progress: Arc<dyn Progress>,
-    /// What each line starts with.
+    /// The prefix of each line that is shown.
     label: Arc<Mutex<String>>,
-    /// It becomes a result.
-    pub folder: PathBuf,
+    /// The files in this directory become a part of the test's result.
+    pub directory: PathBuf,
+    /// Whether all output of commands is shown, without a rate limit.
     pub verbose: bool,
-    /// Whether consoles and journals are shown as they are written.
+    /// Whether the machines' consoles and journals are shown as they are written.
     pub shows_consoles: Arc<AtomicBool>,
 }
 
-pub(crate) struct LogFile {
-    file: File,
-    end: Vec<u8>,
-}
-
-impl Log {
+impl BranchLog {
     pub(crate) fn new(
         progress: Arc<dyn Progress>,
         label: &str,
-        folder: &Path,
+        directory: &Path,
         verbose: bool,
     ) -> Self {
-        let shows_consoles = Arc::new(verbose.into());
-        let label = Arc::new(Mutex::new(label.to_owned()));
-        Self { progress, label, folder: folder.to_owned(), verbose, shows_consoles }
+        Self {
+            progress,
+            label: Arc::new(Mutex::new(label.to_owned())),
+            directory: directory.to_owned(),
+            verbose,
+            shows_consoles: Arc::new(AtomicBool::new(verbose)),
+        }
     }
 
+    /// Shows the user a line, with the branch's label before it.
     pub(crate) fn show(&self, line: &str) {
-        let label = held(&self.label).clone();
+        let label = self.label.lock().clone();
         self.progress.note(&format!("{label}> {line}"));
     }
 
     pub(crate) fn set_label(&self, label: String) {
-        *held(&self.label) = label;
+        *self.label.lock() = label;
     }
 
-    /// The paths of its files, from its folder.
-    pub(crate) fn files(&self) -> Result<Vec<PathBuf>> {
-        let (mut folders, mut found) = (vec![PathBuf::new()], Vec::new());
-        while let Some(folder) = folders.pop() {
-            let real = self.folder.join(&folder);
-            for entry in real.read_dir().path_context("read", &real)?.flatten() {
-                let list = if entry.path().is_dir() { &mut folders } else { &mut found };
-                list.push(folder.join(entry.file_name()));
+    /// Opens a log file for appending. It exists already if the branch was restored from a
+    /// snapshot.
+    pub(crate) fn open_file(&self, relative_path: impl AsRef<Path>) -> Result<LogFile> {
+        Ok(LogFile { file: self.open_unbounded(relative_path.as_ref())?, tail: Vec::new() })
+    }
+
+    /// Like [`Self::open_file`], but returns the plain file, which has no size limit.
+    pub(crate) fn open_unbounded(&self, relative_path: &Path) -> Result<File> {
+        let path = self.directory.join(relative_path);
+        files::create_folder(path.parent().unwrap_or(&self.directory))?;
+        File::options().create(true).append(true).open(&path).path_context("create", &path)
+    }
+
+    /// Returns the paths of all log files, relative to the log directory.
+    pub(crate) fn list_files(&self) -> Result<Vec<PathBuf>> {
+        let mut pending_directories = vec![PathBuf::new()];
+        let mut files = Vec::new();
+        while let Some(relative_directory) = pending_directories.pop() {
+            let directory = self.directory.join(&relative_directory);
+            for entry in directory.read_dir().path_context("read", &directory)?.flatten() {
+                let relative_path = relative_directory.join(entry.file_name());
+                if entry.path().is_dir() {
+                    pending_directories.push(relative_path);
+                } else {
+                    files.push(relative_path);
+                }
             }
         }
-        Ok(found)
+        Ok(files)
     }
 
-    /// Empties its files, which stay open.
+    /// Truncates all log files. Those that are open can still be appended to.
     pub(crate) fn clear(&self) -> Result<()> {
-        let mut files = self.files()?.into_iter().map(|file| self.folder.join(file));
-        files.try_for_each(|path| File::create(&path).map(drop).path_context("write", &path))
+        for relative_path in self.list_files()? {
+            let path = self.directory.join(relative_path);
+            File::create(&path).path_context("write", &path)?;
+        }
+        Ok(())
     }
+}
 
-    pub(crate) fn file(&self, name: impl AsRef<Path>) -> Result<LogFile> {
-        let path = self.folder.join(name);
-        files::create_folder(path.parent().unwrap_or(&self.folder))?;
-        // A fork goes on with a copy of its parent's.
-        let file =
-            File::options().create(true).append(true).open(&path).path_context("create", &path)?;
-        Ok(LogFile { file, end: Vec::new() })
-    }
+/// A log file that is cut off at 64 MiB.
+pub(crate) struct LogFile {
+    file: File,
+    /// The last bytes that were appended.
+    tail: Vec<u8>,
 }
 
 impl LogFile {
     pub(crate) fn append(&mut self, bytes: &[u8]) {
-        let size = self.file.metadata().map_or(0, |it| it.len() as usize);
-        // A full disk shows when the result is stored.
-        let _ = match FILE_LIMIT.checked_sub(size) {
+        let size = self.file.metadata().map_or(0, |metadata| metadata.len() as usize);
+        // If the disk is full, storing the test's result fails too, and reports that.
+        let _ = match MAX_FILE_BYTES.checked_sub(size) {
             Some(room) if room >= bytes.len() => self.file.write_all(bytes),
-            Some(room) => self.file.write_all(&[&bytes[..room], CUT_OFF].concat()),
+            Some(room) => self.file.write_all(&[&bytes[..room], CUT_OFF_NOTICE].concat()),
             None => Ok(()),
         };
-        keep_end(&mut self.end, bytes);
+        append_to_tail(&mut self.tail, bytes);
     }
 }
 
-/// The end of a sentence that quotes the last lines of `what`, if there are any.
-pub(crate) fn quote(what: &str, text: &[u8]) -> String {
-    match tail(text) {
-        tail if tail.is_empty() => tail,
-        tail => format!("; {what} ends:{tail}"),
-    }
+/// Appends `bytes` to `tail`, and drops all but its last 16 KiB.
+pub(crate) fn append_to_tail(tail: &mut Vec<u8>, bytes: &[u8]) {
+    tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+    tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
 }
 
-/// Appends `bytes` to `end`, and drops all but the last of it.
-pub(crate) fn keep_end(end: &mut Vec<u8>, bytes: &[u8]) {
-    end.extend_from_slice(&bytes[bytes.len().saturating_sub(KEPT)..]);
-    end.drain(..end.len().saturating_sub(KEPT));
+/// Returns "; SOURCE ends:" and the last lines of `output`, to be appended to an error message.
+/// Returns an empty text if there is no output.
+pub(crate) fn quote_tail(source: &str, output: &[u8]) -> String {
+    let last_lines = tail(output);
+    if last_lines.is_empty() { last_lines } else { format!("; {source} ends:{last_lines}") }
 }
 
-/// The first line of a text, shortened for a list.
+/// Returns the first line of a text, cut to 160 characters, with " …" after it if anything is left
+/// out.
 pub(crate) fn brief(text: &str) -> String {
-    let start: String = text.trim().lines().next().unwrap_or("").chars().take(160).collect();
-    if start.len() < text.trim().len() { start + " …" } else { start }
+    let text = text.trim();
+    let start: String = text.lines().next().unwrap_or("").chars().take(160).collect();
+    if start.len() < text.len() { start + " …" } else { start }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::test_support::CapturedLog;
+
+    #[test]
+    fn an_open_file_starts_again_after_it_is_cleared() {
+        let captured = CapturedLog::new();
+        let mut file = captured.log.open_file("inner/a.log").unwrap();
+        file.append(b"before");
+        captured.log.clear().unwrap();
+        file.append(b"after");
+        assert_eq!(captured.read("inner/a.log"), "after");
+        assert_eq!(captured.log.list_files().unwrap(), [Path::new("inner/a.log")]);
+    }
+
+    #[test]
+    fn a_full_file_is_cut_off_once_but_its_tail_goes_on() {
+        let captured = CapturedLog::new();
+        let mut file = captured.log.open_file("a.log").unwrap();
+        file.file.set_len(MAX_FILE_BYTES as u64 - 2).unwrap();
+        file.append(b"abcd");
+        file.append(b"efgh");
+        assert_eq!(
+            file.file.metadata().unwrap().len() as usize,
+            MAX_FILE_BYTES + CUT_OFF_NOTICE.len()
+        );
+        assert_eq!(file.tail, b"abcdefgh");
+    }
+
+    #[test]
+    fn a_tail_keeps_only_the_last_bytes() {
+        let mut tail = vec![b'a'; TAIL_BYTES];
+        append_to_tail(&mut tail, b"end");
+        assert!(tail.len() == TAIL_BYTES && tail.ends_with(b"aend"));
+    }
+
+    #[test]
+    fn an_abbreviation_marks_what_it_leaves_out() {
+        assert_eq!(brief("\n  one line \n"), "one line");
+        assert_eq!(brief("one\ntwo"), "one …");
+        assert_eq!(brief(&"é".repeat(161)), "é".repeat(160) + " …");
+    }
 }

@@ -1,143 +1,189 @@
-//! One machine of a test, through all its boots.
+//! One machine of a test's network, through all its boots.
+//!
+//! A [`NetworkNode`] exists for as long as its network does, whether the machine is on or off. Each
+//! boot gives it a new [`Machine`], which is the running guest or container.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use store_core::{Error, ErrorCategory, Result};
 use store_machine::{Disks, End, Machine, Station};
 use store_vmimage::{Image, Manifest};
 
-use crate::held;
-use crate::logs::{Log, MachineLog};
-use crate::network::Clock;
-use crate::watches;
+use crate::logs::{BranchLog, MachineLog};
+use crate::watches::WatchEnd;
 
-pub(crate) struct Node {
+/// A machine's place in a network, with its description, its logs and its power state.
+pub(crate) struct NetworkNode {
+    /// The node's index in its network, by which the switch knows it too.
     pub station: Station,
     pub manifest: Arc<Manifest>,
     pub log: Arc<MachineLog>,
-    /// Held while it is started or shut down.
-    pub switching: Mutex<()>,
-    state: Mutex<State>,
+    /// Is held while the machine is started, shut down or saved.
+    pub power_lock: Mutex<()>,
+    state: Mutex<NodeState>,
 }
 
-/// A step snapshot has what is not skipped, beside the machine's image.
+/// The changing state of a node. A step snapshot holds the fields that serde does not skip.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct State {
-    /// `None` while it is off.
+pub(crate) struct NodeState {
+    /// `None` while the machine is off.
     #[serde(skip)]
     pub machine: Option<Arc<dyn Machine>>,
-    /// How it has stopped by itself, until the script shows that it expected that.
-    pub halt: Option<End>,
+    /// How the machine has stopped by itself. It is cleared when the script shows that it expected
+    /// that.
+    pub unexpected_end: Option<End>,
     pub is_paused: bool,
-    /// Its stop was asked for.
-    pub is_stopping: bool,
-    /// It is started again if it restarts itself.
-    pub may_restart: bool,
-    pub wants_start: bool,
-    /// Its disks, from its first start on.
+    /// Whether the script has asked the machine to shut down.
+    pub is_shutting_down: bool,
+    /// Whether the machine is started again when it reboots itself (`allow_reboot`).
+    pub may_reboot: bool,
+    /// Whether the machine has rebooted itself, and is yet to be started again.
+    pub needs_restart: bool,
+    /// `None` until the machine is first started. The disks outlast its boots.
     #[serde(skip)]
     pub disks: Option<Arc<Disks>>,
-    /// What it was last restored from or saved to. The next image stores only what differs.
+    /// The image that the machine was last restored from or saved to. The next image stores only
+    /// the differences from it.
     #[serde(skip)]
-    pub image: Option<Image>,
-    pub is_configured: bool,
-    /// Which of its further disks it boots from.
-    pub disk: Option<usize>,
+    pub base_image: Option<Image>,
+    /// Whether a boot has completed, and has so set up the users and the files on the machine's
+    /// disk.
+    pub has_booted_before: bool,
+    /// The index of the extra disk from which the machine boots, or `None` if it boots from the
+    /// store.
+    pub boot_disk: Option<usize>,
 }
 
-impl Node {
-    pub(crate) fn new(
-        station: Station,
-        manifest: Arc<Manifest>,
-        log: &Log,
-        clock: Arc<Clock>,
-    ) -> Result<Self> {
-        let (log, (switching, state)) =
-            (Arc::new(MachineLog::new(log, &manifest, clock)?), Default::default());
-        Ok(Self { station, manifest, log, switching, state })
+impl NetworkNode {
+    pub(crate) fn new(station: Station, manifest: Arc<Manifest>, log: MachineLog) -> Self {
+        Self {
+            station,
+            manifest,
+            log: Arc::new(log),
+            power_lock: Mutex::default(),
+            state: Mutex::default(),
+        }
     }
 
     pub(crate) fn name(&self) -> &str {
         &self.manifest.name
     }
 
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        held(&self.state)
+    pub(crate) fn state(&self) -> MutexGuard<'_, NodeState> {
+        self.state.lock()
     }
 
+    /// Returns the running machine, or `None` if it is off.
     pub(crate) fn machine(&self) -> Option<Arc<dyn Machine>> {
         self.state().machine.clone()
     }
 
+    pub(crate) fn is_on(&self) -> bool {
+        self.state().machine.is_some()
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.state().is_paused
+    }
+
+    /// A system that boots from its own disk is assumed to run systemd.
     pub(crate) fn has_systemd(&self) -> bool {
-        self.manifest.systemd || self.state().disk.is_some()
+        self.manifest.systemd || self.state().boot_disk.is_some()
     }
 
+    /// A system that boots from its own disk always has a screen, for its firmware and boot loader.
     pub(crate) fn has_screen(&self) -> bool {
-        self.manifest.hardware.graphics || self.state().disk.is_some()
+        self.manifest.hardware.graphics || self.state().boot_disk.is_some()
     }
 
-    /// Pulls the plug. The disks stay as they are.
-    pub(crate) fn crash(&self) {
+    /// Cuts the machine's power. Its disks stay as they are.
+    pub(crate) fn kill(&self) {
         let mut state = self.state();
-        state.machine.take().inspect(|machine| machine.kill());
-        (state.halt, state.wants_start) = (None, false);
-        self.log.end_harvests();
-        self.log.watches.ledger().end(None, watches::End::Off);
+        if let Some(machine) = state.machine.take() {
+            machine.kill();
+        }
+        state.unexpected_end = None;
+        state.needs_restart = false;
+        self.end_measurements();
     }
 
-    /// Notices whether it has stopped, and fails if that was not in order.
-    pub(crate) fn look(&self, log: &Log) -> Result<()> {
-        self.log.check_findings()?;
+    /// Updates the state if the machine has stopped. Fails if it has crashed, or if a sanitizer has
+    /// reported a bug. A machine that has switched itself off fails only
+    /// [`Self::check_expected_stop`].
+    pub(crate) fn check_health(&self, log: &BranchLog) -> Result<()> {
+        self.log.check_sanitizers()?;
         let mut state = self.state();
         let Some(machine) = &state.machine else { return Ok(()) };
-        let hung = || self.log.has_hung_in_panic().then_some(End::Reset);
-        let Some(end) = machine.ended().or_else(hung) else { return Ok(()) };
-        self.log.is_harvest_due().then(|| machine.agent().drain());
-        if self.log.is_harvest_due() {
-            self.log.note_loss("it has gone off without shutting down");
-        }
-        self.log.end_harvests();
-        self.log.watches.ledger().end(None, watches::End::Off);
-        state.machine.take().inspect(|machine| machine.kill());
-        match (end, self.log.panic()) {
-            (End::HostFault(fault), _) => {
-                return Err(self.stopped(&fault).with_category(ErrorCategory::Host));
-            }
-            (End::Reset, Some(why)) => {
-                return Err(self.stopped(&format!("its kernel panicked ({why})")));
-            }
-            (End::Fault(fault), _) => return Err(self.stopped(&fault)),
-            _ if state.is_stopping => {}
-            (End::Reset, _) if state.may_restart => state.wants_start = true,
-            (end, _) => {
-                log.show(&format!("{}: {}", self.name(), describe(&end)));
-                state.halt = Some(end);
+        let end = match machine.ended() {
+            Some(end) => end,
+            None if self.log.has_hung_in_panic() => End::Reset,
+            None => return Ok(()),
+        };
+        if self.log.counters.lock().expects_harvest {
+            // The machine's final coverage counters may still be on their way.
+            machine.agent().drain();
+            let mut counters = self.log.counters.lock();
+            if counters.expects_harvest {
+                counters.record_loss("it has gone off without shutting down");
             }
         }
-        self.log.check_findings()
+        self.end_measurements();
+        if let Some(machine) = state.machine.take() {
+            machine.kill();
+        }
+
+        // A kernel restarts the machine when it panics.
+        if end == End::Reset
+            && let Some(reason) = self.log.panic_reason()
+        {
+            return Err(self.stop_error(&format!("its kernel panicked ({reason})")));
+        }
+        match end {
+            End::HostFault(fault) => {
+                return Err(self.stop_error(&fault).with_category(ErrorCategory::Host));
+            }
+            End::Fault(fault) => return Err(self.stop_error(&fault)),
+            _ if state.is_shutting_down => {}
+            End::Reset if state.may_reboot => state.needs_restart = true,
+            end => {
+                log.show(&format!("{}: {}", self.name(), describe_end(&end)));
+                state.unexpected_end = Some(end);
+            }
+        }
+        self.log.check_sanitizers()
     }
 
-    /// Fails if it has stopped by itself, and the script did not expect that.
-    pub(crate) fn check_expected(&self) -> Result<()> {
-        self.check_running().inspect_err(|_| self.state().halt = None)
+    /// Fails, once, if the machine has stopped by itself and the script has not waited for that.
+    pub(crate) fn check_expected_stop(&self) -> Result<()> {
+        let Some(error) = self.unexpected_stop() else { return Ok(()) };
+        self.state().unexpected_end = None;
+        Err(error)
     }
 
-    /// The same, but the script can still show that it did.
-    pub(crate) fn check_running(&self) -> Result<()> {
-        let Some(end) = self.state().halt.clone() else { return Ok(()) };
-        Err(self.stopped(describe(&end)).hint(match end {
+    /// Returns the error of [`Self::check_expected_stop`], but lets the script still wait for the
+    /// stop.
+    pub(crate) fn unexpected_stop(&self) -> Option<Error> {
+        let end = self.state().unexpected_end.clone()?;
+        let hint = match end {
             End::Reset => "if it is meant to, start it with allow_reboot=True, or call reboot()",
             _ => "if it is meant to, call wait_for_shutdown()",
-        }))
+        };
+        Some(self.stop_error(describe_end(&end)).hint(hint))
     }
 
-    fn stopped(&self, cause: &str) -> Error {
-        Error::failure(format!("{} stopped: {cause}{}", self.name(), self.log.console_tail()))
+    /// Stops waiting for coverage counters and for events of watches, because the machine is off.
+    fn end_measurements(&self) {
+        self.log.counters.lock().stop_expecting();
+        self.log.watches.end_all(WatchEnd::MachineOff);
+    }
+
+    fn stop_error(&self, cause: &str) -> Error {
+        Error::failure(format!("{} stopped: {cause}{}", self.name(), self.log.quote_console()))
     }
 }
 
-fn describe(end: &End) -> &'static str {
+fn describe_end(end: &End) -> &'static str {
     if *end == End::Reset { "it has restarted itself" } else { "it has switched itself off" }
 }

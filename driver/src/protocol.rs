@@ -1,295 +1,203 @@
-//! Answers a script's requests, each on a thread of its own. docs/reference/protocol.md has the format.
+//! The messages that a test script and the driver exchange. `docs/reference/protocol.md` specifies
+//! them.
+//!
+//! Each message is one line of JSON, which may be followed by a binary payload. This module reads
+//! and writes messages, and [`call`] gives each request its type. Neither needs a machine.
 
-use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::Shutdown;
+pub(crate) mod call;
+mod parameters;
+
+use std::fmt::Display;
+use std::io::{BufRead, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, Scope};
 
-use serde::Deserialize;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use store_core::{Error, ErrorCategory, Result};
+use store_core::{Error, Result};
 
-use crate::calls::{self, Answer, Call, Open, Raised};
-use crate::network::Network;
-use crate::report::Step;
-use crate::script::Mode;
-use crate::watches::End;
-use crate::{client, held};
+/// The size limit for a request's line, and also for its payload.
+const MAX_REQUEST_BYTES: usize = 32 << 20;
 
-/// For a request's line, and for its bytes.
-const REQUEST_LIMIT: usize = 32 << 20;
-
-pub(crate) struct Server<'a> {
-    network: &'a Network<'a>,
-    mode: Mode,
-    /// The answer to `describe`.
-    description: Value,
-    socket: &'a UnixStream,
-    writing: Mutex<()>,
-    /// By a count, each with the ID that the client gave it.
-    open: Mutex<BTreeMap<u64, (Value, Arc<Open>)>>,
-    /// The steps that the client has begun, and not ended.
-    spans: Mutex<BTreeMap<u64, Step>>,
-    /// The first thing that has failed the test, and the script's line to blame.
-    failure: OnceLock<(Error, Option<usize>)>,
+/// What the client is to do with the test. The driver tells it in the answer to `describe`.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum ScriptMode {
+    /// Only look for mistakes in the script.
+    Check,
+    Run,
+    /// Run the script, and open a prompt if it fails.
+    Debug,
+    /// Open a prompt instead of running the script.
+    Prompt,
+    /// The client is another tool that uses `store forks`. What would end a script is sent to it as
+    /// an error.
+    Fork,
 }
 
-/// Answers `next`, which ends a step. It is told why no fork could start from there, if that is so.
-pub(crate) type Next<'a> = &'a mut dyn FnMut(Option<String>) -> Result<Value>;
-
-/// How serving has ended.
-pub(crate) enum Ending {
-    Passed,
-    Failed(Error, Option<usize>),
-    /// The text of this number in `check` has a mistake.
-    Refused(Error, Option<usize>, usize),
-    /// The step at this depth has not gone as it did before, for this reason.
-    Diverged(usize, String),
-    /// The client has closed the connection.
-    Left,
-}
-
+/// A request as it arrives. [`call::ScriptCall::parse`] interprets its method and its parameters.
 #[derive(Deserialize)]
-struct Request {
+pub(crate) struct ScriptRequest {
+    /// Any JSON value that the client has chosen. Every answer to the request repeats it.
     #[serde(default)]
-    id: Value,
-    method: String,
+    pub id: Value,
+    pub method: String,
     #[serde(default)]
-    params: Value,
+    pub params: Value,
     /// The line of the script that makes the call.
-    line: Option<usize>,
-    /// So many follow the request.
-    #[serde(default)]
-    bytes: usize,
+    pub line: Option<usize>,
+    /// The length of the binary payload after the JSON line.
+    #[serde(default, rename = "bytes")]
+    payload_length: usize,
+    #[serde(skip)]
+    pub payload: Vec<u8>,
 }
 
-/// How the client says that the script failed.
-#[derive(Deserialize)]
-struct Exception {
-    message: String,
-    line: Option<usize>,
-    #[serde(default)]
-    syntax: bool,
-    #[serde(default)]
-    case: usize,
-    diverged: Option<usize>,
+impl ScriptRequest {
+    /// Whether the client wants the call to be left out of the log and the report.
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.params["quiet"] == true
+    }
 }
 
-impl<'a> Server<'a> {
-    /// `socket` has a timeout for reading.
-    pub(crate) fn serve(
-        network: &'a Network<'a>,
-        socket: &'a UnixStream,
-        mode: Mode,
-        description: Value,
-        next: Next<'_>,
-    ) -> Ending {
-        let (writing, open, spans, failure) = Default::default();
-        let server = Self { network, mode, description, socket, writing, open, spans, failure };
-        let ending = thread::scope(|scope| {
-            let ending = server.listen(scope, next).unwrap_or_else(|error| {
-                let line = held(&server.open).values().next_back().and_then(|(_, open)| open.line);
-                server.fail(error, line);
-                Ending::Passed
-            });
-            network.abort();
-            // The client of a fork is still to hear how that has ended.
-            let _ =
-                socket.shutdown(if mode == Mode::Fork { Shutdown::Read } else { Shutdown::Both });
-            ending
-        });
-        let failure = server.failure.into_inner();
-        let message =
-            failure.as_ref().map_or("it was left unfinished", |(error, _)| &error.message);
-        for step in std::mem::take(&mut *held(&server.spans)).into_values().rev() {
-            network.timeline.end(step, Some(message));
+/// Reads the next request. Returns `None` when the client has closed the connection.
+///
+/// `reader` should have a read timeout. `check` is called before each read and after the last one,
+/// and an error from it ends the wait.
+pub(crate) fn read_request(
+    reader: &mut impl BufRead,
+    mut check: impl FnMut() -> Result<()>,
+) -> Result<Option<ScriptRequest>> {
+    let mut line = Vec::new();
+    while !line.ends_with(b"\n") {
+        check()?;
+        if line.len() >= MAX_REQUEST_BYTES {
+            return Err(protocol_error("more than 32 MiB"));
         }
-        failure.map_or(ending, |(error, line)| Ending::Failed(error, line))
-    }
-
-    /// What it returns counts unless something has failed.
-    fn listen<'s>(&'s self, scope: &'s Scope<'s, '_>, next: Next<'_>) -> Result<Ending> {
-        let mut reader = BufReader::new(self.socket);
-        for count in 0.. {
-            let Some((request, bytes)) = self.receive(&mut reader, scope)? else { break };
-            if request.method == "finish" {
-                return self.finish(&request.params);
-            }
-            if request.method == "next" {
-                // At a prompt, a failure has not ended the script.
-                self.failure.get().map_or(Ok(()), |(error, _)| Err(error.clone()))?;
-                let step = next(request.params["obstacle"].as_str().map(str::to_owned))?;
-                self.send(&request.id, json!({ "result": step }), &[]);
-                continue;
-            }
-            let open = Arc::new(Open { line: request.line, ..Open::default() });
-            held(&self.open).insert(count, (request.id.clone(), open.clone()));
-            scope.spawn(move || {
-                self.answer(count, &request, &open, bytes);
-                let _ = open.channel.set(None);
-                held(&self.open).remove(&count);
-            });
-        }
-        Ok(Ending::Left)
-    }
-
-    fn receive<'s>(
-        &'s self,
-        reader: &mut impl BufRead,
-        scope: &'s Scope<'s, '_>,
-    ) -> Result<Option<(Request, Vec<u8>)>> {
-        let nonsense = |cause: &dyn std::fmt::Display| {
-            Error::failure(format!("the script sent nonsense: {cause}"))
-        };
-        let (mut line, mut bytes, mut request) = (Vec::new(), Vec::new(), None::<Request>);
-        loop {
-            self.watch(scope)?;
-            let read = match &request {
-                Some(it) if it.bytes > REQUEST_LIMIT => return Err(nonsense(&"more than 32 MiB")),
-                Some(it) if it.bytes == bytes.len() => return Ok(request.map(|it| (it, bytes))),
-                Some(it) => reader.take((it.bytes - bytes.len()) as u64).read_to_end(&mut bytes),
-                None if line.len() >= REQUEST_LIMIT => return Err(nonsense(&"more than 32 MiB")),
-                None => {
-                    reader.take((REQUEST_LIMIT - line.len()) as u64).read_until(b'\n', &mut line)
-                }
-            };
-            match read {
-                Ok(1..) if request.is_none() && line.ends_with(b"\n") => {
-                    request = serde_json::from_slice(&line).map_err(|cause| nonsense(&cause))?;
-                }
-                Ok(1..) => {}
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                _ => return Ok(None),
-            }
+        let room = (MAX_REQUEST_BYTES - line.len()) as u64;
+        if is_end_of_stream(reader.take(room).read_until(b'\n', &mut line)) {
+            return Ok(None);
         }
     }
-
-    /// Fails once the test is over. Starts the machines that have restarted themselves.
-    fn watch<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<()> {
-        let checked = self.network.check();
-        for node in
-            self.network.nodes.iter().filter(|node| std::mem::take(&mut node.state().wants_start))
-        {
-            scope.spawn(|| self.network.start(node, None).map_err(|error| self.fail(error, None)));
+    let mut request: ScriptRequest = serde_json::from_slice(&line).map_err(protocol_error)?;
+    loop {
+        check()?;
+        if request.payload_length > MAX_REQUEST_BYTES {
+            return Err(protocol_error("more than 32 MiB"));
         }
-        match self.failure.get() {
-            Some((error, _)) if self.mode == Mode::Run || error.category == ErrorCategory::Host => {
-                Err(error.clone())
-            }
-            // A person hears of it from their next call.
-            _ => checked.or_else(|error| if self.mode == Mode::Run { Err(error) } else { Ok(()) }),
+        let missing = (request.payload_length - request.payload.len()) as u64;
+        if missing == 0 {
+            return Ok(Some(request));
+        }
+        if is_end_of_stream(reader.take(missing).read_to_end(&mut request.payload)) {
+            return Ok(None);
         }
     }
+}
 
-    fn answer(&self, count: u64, request: &Request, open: &Open, bytes: Vec<u8>) {
-        let Request { id, method, params, line, .. } = request;
-        let emit = &|bytes: &[u8]| self.send(id, json!({ "bytes": bytes.len() }), bytes);
-        let call = Call { network: self.network, method, params, open, emit };
-        let (kind, message) = match self.dispatch(count, &call, bytes) {
-            Ok(result) => return self.send(id, json!({ "result": result }), &[]),
-            Err(Raised::Assertion(message)) => ("assertion", message),
-            Err(Raised::Machine(message)) => ("machine", message),
-            Err(Raised::Fatal(error))
-                if self.mode == Mode::Run || error.category == ErrorCategory::Host =>
-            {
-                return self.fail(error, *line);
-            }
-            Err(Raised::Fatal(error)) => {
-                self.network.forgive();
-                if self.mode != Mode::Prompt {
-                    self.fail(error.clone(), *line);
-                }
-                ("fatal", error.to_string())
-            }
-        };
+/// Whether a read shows that the client has gone. A read that has timed out does not.
+fn is_end_of_stream(read: std::io::Result<usize>) -> bool {
+    match read {
+        Ok(length) => length == 0,
+        Err(error) => error.kind() != ErrorKind::WouldBlock,
+    }
+}
+
+/// Returns the error with which a test fails if its client breaks the protocol.
+pub(crate) fn protocol_error(cause: impl Display) -> Error {
+    Error::failure(format!("the script sent nonsense: {cause}"))
+}
+
+/// Sends answers to a client. Any number of threads may use it at once. Each method takes the ID of
+/// the request that it answers.
+pub(crate) struct AnswerWriter<'a> {
+    socket: &'a UnixStream,
+    /// Is held while a message is written, so that messages are not interleaved.
+    write_lock: Mutex<()>,
+}
+
+impl<'a> AnswerWriter<'a> {
+    pub(crate) fn new(socket: &'a UnixStream) -> Self {
+        Self { socket, write_lock: Mutex::new(()) }
+    }
+
+    /// Sends a piece of a call's output, ahead of the call's result.
+    pub(crate) fn send_output(&self, id: &Value, bytes: &[u8]) {
+        self.send(id, json!({ "bytes": bytes.len() }), bytes);
+    }
+
+    pub(crate) fn send_result(&self, id: &Value, result: Value) {
+        self.send(id, json!({ "result": result }), &[]);
+    }
+
+    /// Sends an error. `kind` tells the Python client which exception to raise.
+    pub(crate) fn send_error(&self, id: &Value, kind: &str, message: &str) {
         self.send(id, json!({ "error": { "kind": kind, "message": message } }), &[]);
     }
 
-    /// The calls about the connection and the report are answered here.
-    fn dispatch(&self, count: u64, call: &Call<'_>, bytes: Vec<u8>) -> Answer {
-        let (network, timeline) = (self.network, &self.network.timeline);
-        let other = || {
-            let open = held(&self.open);
-            open.values().find(|(id, _)| *id == call.params["call"]).map(|(_, open)| open.clone())
-        };
-        match call.method {
-            "describe" => return Ok(self.description.clone()),
-            "input" | "resize" => {
-                return other().map_or(Ok(false.into()), |open| calls::feed(call, &open, bytes));
-            }
-            "cancel" => other().iter().for_each(|open| open.cancelled.cancel()),
-            "begin" => {
-                let [machine, name, subject] =
-                    ["on", "call", "subject"].map(|it| call.param::<String>(it));
-                held(&self.spans)
-                    .insert(count, timeline.begin(&machine?, &name?, &subject?, call.open.line));
-                return Ok(count.into());
-            }
-            "end" => {
-                let (step, failure) =
-                    (call.param("step")?, call.param::<Option<String>>("failure")?);
-                held(&self.spans)
-                    .remove(&step)
-                    .into_iter()
-                    .for_each(|it| timeline.end(it, failure.as_deref()));
-            }
-            "read_picture" if self.mode == Mode::Fork => {
-                let read = client::read_picture(
-                    network.rig,
-                    bytes,
-                    call.param("reading")?,
-                    call.param("timeout")?,
-                );
-                return read.map(Value::from).map_err(|error| Raised::Machine(error.message));
-            }
-            "show_consoles" => {
-                network.log.shows_consoles.store(call.param("shown")?, Ordering::Relaxed)
-            }
-            "explain" => {
-                network.forgive();
-                network.log.show(&(call.param::<String>("message")? + &network.circumstances()));
-                network.nodes.iter().try_for_each(|it| network.remove_watches(it, End::Removed))?;
-            }
-            _ => return call.answer(),
-        }
-        Ok(Value::Null)
-    }
-
-    fn finish(&self, params: &Value) -> Result<Ending> {
-        let exception = Option::deserialize(&params["failure"]);
-        match exception
-            .map_err(|cause| Error::failure(format!("the script sent nonsense: {cause}")))?
-        {
-            Some(Exception { message, diverged: Some(depth), .. }) => {
-                return Ok(Ending::Diverged(depth, message));
-            }
-            Some(Exception { message, line, syntax: true, case, .. }) => {
-                return Ok(Ending::Refused(Error::input(message), line, case));
-            }
-            Some(Exception { message, line, .. }) => self.fail(Error::failure(message), line),
-            None if self.mode == Mode::Prompt => {}
-            None => {
-                self.network.check_step()?;
-                self.network.nodes.iter().try_for_each(|node| node.check_expected())?;
-            }
-        }
-        Ok(Ending::Passed)
-    }
-
-    fn fail(&self, error: Error, line: Option<usize>) {
-        let _ = self.failure.set((error, line));
-    }
-
-    fn send(&self, id: &Value, mut message: Value, bytes: &[u8]) {
+    fn send(&self, id: &Value, mut message: Value, payload: &[u8]) {
         if !id.is_null() {
             message["id"] = id.clone();
         }
-        let (whole, _alone) =
-            ([format!("{message}\n").as_bytes(), bytes].concat(), held(&self.writing));
-        // If the client has gone, the next read says so.
-        let _ = { self.socket }.write_all(&whole);
+        let bytes = [format!("{message}\n").as_bytes(), payload].concat();
+        let _write_lock = self.write_lock.lock();
+        let mut socket = self.socket;
+        // If the client has gone, the next read shows that.
+        let _ = socket.write_all(&bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::BufReader;
+
+    use super::*;
+
+    fn read(mut bytes: &[u8]) -> Result<Option<ScriptRequest>> {
+        read_request(&mut bytes, || Ok(()))
+    }
+
+    #[test]
+    fn a_request_that_arrives_in_pieces_is_read_whole() {
+        let (mut client, server) = UnixStream::pair().unwrap();
+        server.set_nonblocking(true).unwrap();
+        let mut pieces =
+            ["", r#"{"id": 7, "method": "in"#, "put\", \"bytes\": 3}\na", "", "\nc"].into_iter();
+        let send_next_piece = || {
+            client.write_all(pieces.next().unwrap_or_default().as_bytes()).unwrap();
+            Ok(())
+        };
+        let request = read_request(&mut BufReader::new(server), send_next_piece).unwrap().unwrap();
+        assert_eq!(
+            (request.id, &*request.method, &*request.payload),
+            (json!(7), "input", &b"a\nc"[..])
+        );
+    }
+
+    #[test]
+    fn an_incomplete_request_is_the_end_of_the_connection() {
+        for bytes in ["", r#"{"method": "finish"}"#, "{\"method\": \"input\", \"bytes\": 2}\na"] {
+            assert!(read(bytes.as_bytes()).unwrap().is_none(), "{bytes}");
+        }
+    }
+
+    #[test]
+    fn an_invalid_or_oversized_request_fails_the_test() {
+        for bytes in ["text\n", "{}\n", "{\"method\": \"input\", \"bytes\": 33554433}\n"] {
+            let error = read(bytes.as_bytes()).err().unwrap();
+            assert!(error.message.starts_with("the script sent nonsense: "), "{error}");
+        }
+    }
+
+    #[test]
+    fn an_answer_has_an_id_only_if_the_request_had_one() {
+        let (mut client, server) = UnixStream::pair().unwrap();
+        let writer = AnswerWriter::new(&server);
+        writer.send_output(&json!(1), b"ab");
+        writer.send_result(&Value::Null, json!(true));
+        drop(server);
+        let mut text = String::new();
+        client.read_to_string(&mut text).unwrap();
+        assert_eq!(text, "{\"bytes\":2,\"id\":1}\nab{\"result\":true}\n");
     }
 }

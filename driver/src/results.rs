@@ -1,278 +1,290 @@
-//! Collects what became of each case, remembers the passes, and puts the test's result together.
+//! Collects the result of each case while a test's branches run, and caches the passes.
+//!
+//! A branch is one network of machines and one Python process. It hands over its [`BranchOutput`]
+//! whenever cases end. When all branches are done, the results are assembled into the test's
+//! output.
 
 mod assembly;
-mod trace;
+mod cache;
+mod output;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::sync::{Arc, Mutex};
+use std::path::Path;
+use std::sync::Arc;
 
-use store_core::{Context, Error, ErrorCategory, Result, Scratch, Source, Store};
-use store_vmimage::Snapshot;
+use parking_lot::Mutex;
+use store_builder::Verdict;
+use store_core::{Error, ErrorCategory, Result, Scratch};
 
-pub(crate) use self::trace::{Inherited, Trace};
-use crate::explore::{Fork, Goal};
-use crate::plan::{Plan, ROOT};
+use self::cache::CaseCache;
+pub(crate) use self::output::{BranchOutput, SavedFileSet};
+use crate::case_tree::{CaseTree, SETUP_CASE, SETUP_STEP};
+use crate::context::TestContext;
+use crate::flakiness;
 use crate::report::{Failure, Flakiness, Report, Runs};
-use crate::rig::Rig;
-use crate::{flakiness, held};
+use crate::tasks::{CaseRun, ForkPoint};
 
-/// Notes how a step has failed, if it did so when it last ran.
-const FAILURES: &str = "failed-step";
-/// In the scratch folder of a case.
-const FOLDER: &str = "result";
+/// The subdirectory of [`CaseRecord::scratch`] that holds the files of the case's result.
+const RESULT_DIRECTORY: &str = "result";
 
-pub(crate) struct Results<'a> {
-    rig: &'a Rig<'a>,
-    store: &'a Store,
-    cases: Mutex<BTreeMap<usize, Ended>>,
+/// The results of one test's cases so far.
+pub(crate) struct ResultCollector<'a> {
+    context: &'a TestContext<'a>,
+    pub cache: CaseCache<'a>,
+    /// Keyed by the index of the case.
+    records: Mutex<BTreeMap<usize, CaseRecord>>,
 }
 
-/// Of a case's runs, the first that has failed, or else the first.
+/// The result of one case. If the case is repeated, this is its first failed run, or else its first
+/// run.
 #[derive(Default)]
-struct Ended {
+struct CaseRecord {
     report: Report,
-    folder: Option<Scratch>,
-    failed: Option<Failed>,
-    /// The step that has failed is not its own, or an interrupt has come before it ran.
+    /// `None` if the case has left no files.
+    scratch: Option<Scratch>,
+    failure: Option<StepFailure>,
+    /// The case could not run to its end: a step that it shares has failed, or the test ended
+    /// early.
     is_skipped: bool,
-    is_remembered: bool,
-    runs: Runs,
+    /// The result is that of an earlier run of the test.
+    is_cached: bool,
+    run_counts: Runs,
 }
 
+/// A failure during or after one step.
 #[derive(Clone)]
-pub(crate) struct Failed {
+pub(crate) struct StepFailure {
     pub error: Error,
-    pub failure: Failure,
-    step: usize,
-    /// Only the case has failed. The step may be fine for other cases.
-    is_alone: bool,
+    /// The failure as a report shows it.
+    pub details: Failure,
+    pub step: usize,
+    /// Is `false` if only the case has failed, and the step may be fine for other cases.
+    is_step_to_blame: bool,
     /// The latest snapshot before the step.
-    fork: Option<Arc<Fork>>,
+    pub fork_point: Option<Arc<ForkPoint>>,
 }
 
-impl Failed {
-    /// `line` is counted through all the steps up to this one.
-    pub(crate) fn new(plan: &Plan, step: usize, error: Error, line: Option<usize>) -> Self {
-        let texts = plan.texts(step);
-        let mut lines = texts.iter().flat_map(|text| (1..).zip(text.split('\n')));
-        let (line_in_step, text) = line.and_then(|line| lines.nth(line.checked_sub(1)?)).unzip();
-        let (message, text) = (error.message.clone(), text.map(|it| it.trim().to_owned()));
-        let failure = Failure { message, line, line_in_step, text, ..Failure::default() };
-        Self { error, failure, step, is_alone: false, fork: None }
+impl StepFailure {
+    /// `line` is the failing line of the script. It is counted from 1, through all steps up to
+    /// `step`.
+    pub(crate) fn new(tree: &CaseTree, step: usize, error: Error, line: Option<usize>) -> Self {
+        let mut details = Failure { message: error.message.clone(), line, ..Failure::default() };
+        let texts = tree.texts_up_to(step);
+        let mut numbered_lines = texts.iter().flat_map(|text| (1..).zip(text.split('\n')));
+        if let Some(line @ 1..) = line
+            && let Some((line_in_step, text)) = numbered_lines.nth(line - 1)
+        {
+            details.line_in_step = Some(line_in_step);
+            details.text = Some(text.trim().to_owned());
+        }
+        Self { error, details, step, is_step_to_blame: true, fork_point: None }
     }
 
-    pub(crate) fn alone(self) -> Self {
-        Self { is_alone: true, ..self }
+    pub(crate) fn blaming_only_the_case(self) -> Self {
+        Self { is_step_to_blame: false, ..self }
     }
 
-    pub(crate) fn after(self, fork: Option<Arc<Fork>>) -> Self {
-        Self { fork: fork.filter(|fork| fork.step != self.step), ..self }
+    /// Adds the branch's latest snapshot, unless that was taken after the failed step.
+    pub(crate) fn with_fork_point(self, fork_point: Option<Arc<ForkPoint>>) -> Self {
+        Self { fork_point: fork_point.filter(|point| point.step != self.step), ..self }
     }
 }
 
-impl<'a> Results<'a> {
-    pub(crate) fn new(rig: &'a Rig<'a>) -> Self {
-        Self { rig, store: rig.job.store, cases: Mutex::default() }
+impl<'a> ResultCollector<'a> {
+    pub(crate) fn new(context: &'a TestContext<'a>) -> Self {
+        Self { context, cache: CaseCache::new(context), records: Mutex::default() }
     }
 
-    /// Takes an earlier pass for the case's result, and says whether there was one.
-    pub(crate) fn recall(&self, case: usize) -> Result<bool> {
-        let Rig { job, plan, .. } = self.rig;
-        let found =
-            job.recall(&plan.key_of(case).path(), &format!("the case {}", plan.cases[case].name))?;
-        let Some(path) = found else { return Ok(false) };
-        let (real, folder) = (self.store.real_path(&path), self.store.scratch()?);
-        let Ok(report) = Report::read(&real) else { return Ok(false) };
-        trace::copy_folder(&real, &folder.join(FOLDER))?;
-        let ended = Ended { report, folder: Some(folder), is_remembered: true, ..Ended::default() };
-        held(&self.cases).insert(case, ended);
-        Ok(true)
-    }
-
-    /// Likewise for the failure that one of its steps had when it last ran.
-    pub(crate) fn recall_failure(&self, case: usize) -> Result<bool> {
-        let noted = self.rig.plan.path_of(case)[1..].iter().find_map(|&step| {
-            let (message, line) =
-                self.store.notes(FAILURES).read::<Option<(String, _)>>(self.subject(step))??;
-            Some(Failed::new(&self.rig.plan, step, Error::failure(message), line))
-        });
-        let Some(mut failed) = noted else { return Ok(false) };
-        failed.failure.case = Some(self.rig.plan.cases[case].name.clone());
-        let ended = Ended { failed: Some(failed), is_remembered: true, ..Ended::default() };
-        held(&self.cases).insert(case, ended);
-        Ok(true)
-    }
-
-    pub(crate) fn note_pass(&self, step: usize) {
-        let (notes, subject) = (self.store.notes(FAILURES), self.subject(step));
-        if notes.read::<Option<(String, Option<usize>)>>(&subject).flatten().is_some() {
-            notes.write(&subject, &None::<()>);
-        }
-    }
-
-    /// A mistake in the script has been found before anything ran.
-    pub(crate) fn refuse(&self, goals: &[Goal], trace: Trace, failed: Failed) -> Result<()> {
-        let mut cases = held(&self.cases);
-        for goal in goals {
-            let failed = Some(Failed { step: ROOT, ..failed.clone() });
-            cases.insert(goal.case, Ended { failed, is_skipped: true, ..Ended::default() });
-        }
-        let failed = Some(Failed { step: ROOT, ..failed });
-        let folder = Some(self.keep(&trace)?);
-        cases.insert(ROOT, Ended { report: trace.report, folder, failed, ..Ended::default() });
-        Ok(())
-    }
-
-    /// Completes the results of a test that an interrupt or a host fault has ended early.
-    pub(crate) fn cut_short(&self, goals: &[Goal], why: Error) {
-        let mut cases = held(&self.cases);
-        let mut failures = cases.values().filter_map(|ended| ended.failed.as_ref());
-        // A host fault has to be reported even if a case has failed before it.
-        let is_reported = failures.any(|failed| {
-            why.category != ErrorCategory::Host || failed.error.category == ErrorCategory::Host
-        });
-        let top = cases.entry(ROOT).or_default();
-        if !is_reported {
-            top.failed.get_or_insert_with(|| Failed::new(&self.rig.plan, ROOT, why, None));
-        }
-        for goal in goals {
-            cases.entry(goal.case).or_insert(Ended { is_skipped: true, ..Ended::default() });
-        }
-    }
-
-    /// Records that `step` has failed, or without a step, that the cases of `goals` have. An interrupt,
-    /// a host fault and a prompt say nothing about the test, so after those nothing is recorded.
-    pub(crate) fn record_failure(&self, goals: &[Goal], step: Option<usize>) -> Result<()> {
-        let Rig { job, plan, .. } = self.rig;
-        if !job.is_wanted() || self.rig.is_prompt() {
-            return Ok(());
-        }
-        if let Some(step) = step {
-            return job.recorder().record_failure(&plan.step_part(step));
-        }
-        for goal in goals {
-            job.recorder().record_failure(&plan.case_part(goal.case))?;
-        }
-        Ok(())
-    }
-
-    /// These goals have come to their end together, or to a step that has failed.
-    pub(crate) fn conclude(
+    /// Adds the result of `runs`, which have ended together in one branch, or have met a failure
+    /// there.
+    pub(crate) fn add(
         &self,
-        goals: &[Goal],
-        trace: &Trace,
-        failed: Option<Failed>,
+        runs: &[CaseRun],
+        output: &BranchOutput,
+        failure: Option<StepFailure>,
     ) -> Result<()> {
-        let plan = &self.rig.plan;
-        let cases: BTreeSet<_> = goals.iter().map(|goal| goal.case).collect();
-        // A step that was interrupted has contradicted nothing.
-        if let Some(failed) = failed.as_ref().filter(|_| self.rig.job.is_wanted()) {
-            self.forget(&cases, failed)?;
+        let cases: BTreeSet<_> = runs.iter().map(|run| run.case).collect();
+        // A step that was interrupted has not shown any cached result to be wrong.
+        if let Some(failure) = &failure
+            && self.context.job.is_wanted()
+        {
+            self.cache.invalidate(&cases, failure)?;
         }
-        for &Goal { case, .. } in goals {
-            let (name, last) = (&plan.cases[case].name, plan.cases[case].last);
-            let is_shared = |step| step != last && (step == ROOT || cases.len() > 1);
-            let is_skipped = failed.as_ref().is_some_and(|it| is_shared(it.step));
-            let mut failed = failed.clone();
-            if let Some(Failed { failure, step: 1.., .. }) = &mut failed {
-                failure.case = Some(name.clone());
-            }
-            let mut report = trace.report.clone();
-            (report.name, report.resumed) =
-                (format!("{}/{name}", self.rig.name), trace.resumed.clone());
-            (report.passed, report.failure) =
-                (failed.is_none(), failed.as_ref().map(|it| it.failure.clone()));
-            if failed.is_none() {
-                flakiness::record_pass(self.rig, &plan.case_part(case))?;
-                report.flakiness = Flakiness::new(flakiness::passes_since_failure(self.rig, case)?);
-            }
-
-            let mut all = held(&self.cases);
-            let known = all.remove(&case);
-            let mut runs = known.as_ref().map_or_else(Runs::default, |it| it.runs);
-            runs.total += u32::from(!is_skipped);
-            runs.failed += u32::from(!is_skipped && failed.is_some());
-            let ended = match known.filter(|it| it.failed.is_some() || failed.is_none()) {
-                Some(known) => known,
-                None if failed.as_ref().is_some_and(|it| it.step == ROOT && case != ROOT) => {
-                    Ended { failed, is_skipped, ..Ended::default() }
+        for run in runs {
+            let case = &self.context.tree.cases[run.case];
+            let mut failure = failure.clone();
+            let mut is_skipped = false;
+            if let Some(StepFailure { step, details, .. }) = &mut failure {
+                let is_shared_step = *step == SETUP_STEP || cases.len() > 1;
+                is_skipped = is_shared_step && *step != case.last_step;
+                if *step != SETUP_STEP {
+                    details.case = Some(case.name.clone());
                 }
-                None => {
-                    let folder = self.keep(trace)?;
-                    if plan.has_cases() {
-                        report.write(&folder.join(FOLDER))?;
-                    }
-                    if failed.is_none() && !report.flakiness.is_flaky() {
-                        self.remember(case, &folder)?;
-                    }
-                    Ended { report, folder: Some(folder), failed, is_skipped, ..Ended::default() }
-                }
-            };
-            all.insert(case, Ended { runs, ..ended });
+            }
+            self.add_run(run.case, output, failure, is_skipped)?;
         }
         Ok(())
     }
 
-    /// The case, its step, and the latest snapshot before that.
-    pub(crate) fn first_failed_step(&self) -> Option<(usize, usize, Option<Arc<Fork>>)> {
-        held(&self.cases).iter().find_map(|(case, ended)| {
-            let failed = ended.failed.as_ref().filter(|it| it.step != ROOT)?;
-            Some((*case, failed.step, failed.fork.clone()))
+    fn add_run(
+        &self,
+        case: usize,
+        output: &BranchOutput,
+        failure: Option<StepFailure>,
+        is_skipped: bool,
+    ) -> Result<()> {
+        let context = self.context;
+        let has_passed = failure.is_none();
+        let mut report = output.report.clone();
+        report.name = format!("{}/{}", context.name, context.tree.cases[case].name);
+        report.resumed.clone_from(&output.resumed_after);
+        report.passed = has_passed;
+        report.failure = failure.as_ref().map(|failure| failure.details.clone());
+        if has_passed {
+            flakiness::record_pass(context, &context.tree.case_part(case))?;
+            report.flakiness = Flakiness::new(flakiness::passes_since_failure(context, case)?);
+        }
+
+        let mut records = self.records.lock();
+        let earlier = records.remove(&case);
+        let mut run_counts =
+            earlier.as_ref().map_or_else(Runs::default, |record| record.run_counts);
+        if !is_skipped {
+            run_counts.total += 1;
+            run_counts.failed += u32::from(!has_passed);
+        }
+        let has_setup_failed = failure.as_ref().is_some_and(|failure| failure.step == SETUP_STEP);
+        let record = match earlier {
+            Some(earlier) if earlier.failure.is_some() || has_passed => earlier,
+            // The logs of a failed `testScript` are kept only once, as those of the setup case.
+            _ if has_setup_failed && case != SETUP_CASE => {
+                CaseRecord { failure, is_skipped, ..CaseRecord::default() }
+            }
+            _ => {
+                let scratch = output.link_into_scratch(context.job.store)?;
+                let directory = scratch.join(RESULT_DIRECTORY);
+                if context.tree.has_cases() {
+                    report.write(&directory)?;
+                }
+                if has_passed && !report.flakiness.is_flaky() {
+                    self.cache.store_pass(case, &directory)?;
+                }
+                CaseRecord {
+                    report,
+                    scratch: Some(scratch),
+                    failure,
+                    is_skipped,
+                    ..CaseRecord::default()
+                }
+            }
+        };
+        records.insert(case, CaseRecord { run_counts, ..record });
+        Ok(())
+    }
+
+    /// Takes a cached pass as the result of a case, and returns whether there was one.
+    pub(crate) fn load_cached_pass(&self, case: usize) -> Result<bool> {
+        let Some((report, scratch)) = self.cache.load_pass(case)? else { return Ok(false) };
+        let record =
+            CaseRecord { report, scratch: Some(scratch), is_cached: true, ..CaseRecord::default() };
+        self.records.lock().insert(case, record);
+        Ok(true)
+    }
+
+    /// If one of a case's steps failed when it last ran, takes that failure as the case's result.
+    /// Returns whether there was such a failure.
+    pub(crate) fn load_cached_failure(&self, case: usize) -> bool {
+        let Some(mut failure) = self.cache.load_failure(case) else { return false };
+        failure.details.case = Some(self.context.tree.cases[case].name.clone());
+        let record =
+            CaseRecord { failure: Some(failure), is_cached: true, ..CaseRecord::default() };
+        self.records.lock().insert(case, record);
+        true
+    }
+
+    /// Fails the test and skips all `runs`, because a mistake was found in the script before it
+    /// ran.
+    pub(crate) fn add_lint_failure(
+        &self,
+        runs: &[CaseRun],
+        output: BranchOutput,
+        failure: StepFailure,
+    ) -> Result<()> {
+        let failure = Some(StepFailure { step: SETUP_STEP, ..failure });
+        let mut records = self.records.lock();
+        for run in runs {
+            let record =
+                CaseRecord { failure: failure.clone(), is_skipped: true, ..CaseRecord::default() };
+            records.insert(run.case, record);
+        }
+        let scratch = Some(output.link_into_scratch(self.context.job.store)?);
+        let record =
+            CaseRecord { report: output.report, scratch, failure, ..CaseRecord::default() };
+        records.insert(SETUP_CASE, record);
+        Ok(())
+    }
+
+    /// Skips those of `runs` that have no result, because the test has ended early. `reason` is an
+    /// interrupt, a host fault or the global timeout, and fails the test unless a case has failed
+    /// already.
+    pub(crate) fn skip_unfinished(&self, runs: &[CaseRun], reason: Error) {
+        let mut records = self.records.lock();
+        let mut failures = records.values().filter_map(|record| record.failure.as_ref());
+        // A host fault has to be reported even if a case has failed before it.
+        let is_reported = failures.any(|failure| {
+            reason.category != ErrorCategory::Host || failure.error.category == ErrorCategory::Host
+        });
+        let setup = records.entry(SETUP_CASE).or_default();
+        if !is_reported && setup.failure.is_none() {
+            setup.failure = Some(StepFailure::new(&self.context.tree, SETUP_STEP, reason, None));
+        }
+        for run in runs {
+            records
+                .entry(run.case)
+                .or_insert(CaseRecord { is_skipped: true, ..CaseRecord::default() });
+        }
+    }
+
+    /// Returns the first case that has failed in a step after `testScript`, with its failure.
+    pub(crate) fn first_failed_case(&self) -> Option<(usize, StepFailure)> {
+        self.records.lock().iter().find_map(|(case, record)| {
+            let failure = record.failure.as_ref().filter(|failure| failure.step != SETUP_STEP)?;
+            Some((*case, failure.clone()))
         })
     }
 
-    /// How a case has failed.
-    pub(crate) fn explain(&self, case: usize) -> String {
-        let cases = held(&self.cases);
-        let failed = cases.get(&case).and_then(|ended| ended.failed.as_ref());
-        failed.map_or(String::new(), |it| it.failure.explain())
+    /// Returns the message and the line with which a case has failed, or an empty text if it has
+    /// not.
+    pub(crate) fn explain_failure(&self, case: usize) -> String {
+        let records = self.records.lock();
+        let failure = records.get(&case).and_then(|record| record.failure.as_ref());
+        failure.map_or(String::new(), |failure| failure.details.explain())
     }
 
-    /// Nothing writes to a trace any more, so its files can be shared.
-    fn keep(&self, trace: &Trace) -> Result<Scratch> {
-        let scratch = self.store.scratch()?;
-        let (tree, top) = (Source::read(&trace.folder, None)?.tree, scratch.join(FOLDER));
-        tree.create(&top, |at, path, _, _| {
-            fs::hard_link(trace.folder.join(tree.path(at)), path).path_context("create", path)
-        })?;
-        Ok(scratch)
+    /// Moves all results into the new directory `out`, which is the test's output.
+    pub(crate) fn assemble(&self, out: &Path) -> Result<Verdict> {
+        let records = std::mem::take(&mut *self.records.lock());
+        assembly::assemble(self.context, records, out)
     }
+}
 
-    fn remember(&self, case: usize, folder: &Scratch) -> Result<()> {
-        let Rig { plan, settings, .. } = self.rig;
-        // One pass of many says little.
-        if !plan.has_cases() || !self.rig.is_cached() || settings.repeat.is_some() && case != ROOT {
-            return Ok(());
-        }
-        let path = self.store.add_source("vm-case", Source::read(&folder.join(FOLDER), None)?)?;
-        self.rig.job.remember(&plan.key_of(case).path(), &path)
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::test_support::tree_of;
 
-    /// Drops the passes and the snapshots that a failure contradicts, so that they are not pushed.
-    fn forget(&self, cases: &BTreeSet<usize>, failed: &Failed) -> Result<()> {
-        let (plan, Failed { step, failure, is_alone, .. }) = (&self.rig.plan, failed);
-        if !plan.has_cases() {
-            return Ok(());
+    #[test]
+    fn a_line_number_is_counted_through_all_steps() {
+        let tree = tree_of("one\ntwo", &["three\n\tfour"]);
+        let locate = |line| {
+            let details = StepFailure::new(&tree, 1, Error::failure(""), line).details;
+            details.line_in_step.zip(details.text)
+        };
+        assert_eq!(locate(Some(2)), Some((2, "two".into())));
+        assert_eq!(locate(Some(3)), Some((1, "three".into())));
+        assert_eq!(locate(Some(4)), Some((2, "four".into())));
+        for line in [None, Some(0), Some(5)] {
+            assert_eq!(locate(line), None);
         }
-        let is_below = |other: usize| !is_alone && plan.steps[other].path.contains(step);
-        for case in 0..plan.cases.len() {
-            if cases.contains(&case) || is_below(plan.cases[case].last) {
-                self.store.remove_realisation(&plan.key_of(case).path())?;
-            }
-        }
-        for step in (0..plan.steps.len()).filter(|step| is_below(*step)) {
-            Snapshot::forget(self.store, &plan.steps[step].keys.state)?;
-        }
-        if !is_alone {
-            self.store
-                .notes(FAILURES)
-                .write(self.subject(*step), &Some((&failure.message, failure.line)));
-        }
-        Ok(())
-    }
-
-    fn subject(&self, step: usize) -> String {
-        self.rig.plan.steps[step].keys.verdict.path().to_string()
     }
 }

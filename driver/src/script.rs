@@ -1,13 +1,17 @@
-//! Runs a test's script with the store's own Python, in a sandbox.
+//! Runs a test's script in a sandbox, with a Python from the store.
+//!
+//! The script makes its calls on a socket, where [`crate::server`] answers them. For each step, the
+//! script also writes a *replay record* of its calls and their answers. A snapshot holds those
+//! records, so that the Python of a fork can rebuild its variables without touching the machines.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rustix::fs::OFlags;
-use serde::Serialize;
 use serde_json::{Map, Value, json};
 use store_builder::sandbox_error;
 use store_core::{Context, Error, Result, Scratch, files};
@@ -15,178 +19,206 @@ use store_machine::Tap;
 use store_sandbox::{Attachment, Mount, Process};
 use store_vmimage::{Draft, Snapshot};
 
-use crate::client;
-use crate::logs::{Log, LogFile};
-use crate::network::{Network, TICK};
-use crate::plan::ROOT;
-use crate::protocol::{Ending, Next, Server};
-use crate::rig::Rig;
+use crate::case_tree::SETUP_STEP;
+use crate::context::{TestContext, parse_attribute};
+use crate::deadline::HEALTH_CHECK_INTERVAL;
+use crate::logs::{BranchLog, LogFile};
+use crate::network::TestNetwork;
+use crate::protocol::ScriptMode;
+use crate::python;
+use crate::server::{self, NextStepHandler, ScriptEnd};
 
-/// Folders in the sandbox: the one whose files join the result, and the one that has the record of
-/// each step so far.
-const OUT: &str = "/out";
-const JOURNAL: &str = "/journal";
+/// The directory at the top of the sandbox in which the script saves files for the test's result.
+const SAVED_FILES_DIRECTORY: &str = "out";
+/// The directory at the top of the sandbox that holds the replay records, each named by its step's
+/// depth.
+const REPLAY_DIRECTORY: &str = "journal";
+/// The descriptor on which the script finds its socket to the driver.
 const CONNECTION_FD: i32 = 3;
-/// Where the script finds the person's standard input, output and error, for its prompt.
-const PERSON_FDS: [i32; 3] = [0, 4, 5];
-const LINE_LIMIT: u64 = 1 << 20;
+/// The descriptors on which a script with a prompt finds the user's standard input, output and
+/// error.
+const TERMINAL_FDS: [i32; 3] = [0, 4, 5];
+/// A longer line of the script's output is split.
+const MAX_LINE_BYTES: u64 = 1 << 20;
+/// How long to wait for the exit status of a Python that has closed its socket too early.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Mode {
-    /// Only look for mistakes.
-    Check,
-    Run,
-    /// Give a prompt if the script fails.
-    Debug,
-    /// Give a prompt instead.
-    Prompt,
-    /// The client is another tool, and hears of what would end a script.
-    Fork,
-}
-
-pub(crate) struct Script {
-    mode: Mode,
+/// A Python process that runs a test's script.
+pub(crate) struct ScriptProcess {
+    mode: ScriptMode,
     process: Process,
-    attachment: Option<Attachment>,
+    /// Connects the process to the user's terminal, if the script may open a prompt.
+    terminal: Option<Attachment>,
     connection: UnixStream,
-    printer: JoinHandle<()>,
-    printed: Tap,
-    folder: Scratch,
+    /// Copies the script's output to the log.
+    output_thread: JoinHandle<()>,
+    output: Tap,
+    /// Holds the directories that the script can write to.
+    scratch: Scratch,
 }
 
-impl Script {
-    /// The script can read the store objects that it mentions.
-    pub(crate) fn start(rig: &Rig<'_>, mode: Mode, log: &Log) -> Result<Self> {
-        let job = rig.job;
-        let (connection, theirs) = UnixStream::pair().context("create a socket")?;
-        connection.set_read_timeout(Some(TICK)).context("create a socket")?;
-        let (printed, writer) = io::pipe().context("create a pipe")?;
-        let folder = job.store.scratch()?;
+impl ScriptProcess {
+    /// Starts Python, which then waits for [`Self::serve`]. It can read the store objects that the
+    /// script mentions.
+    pub(crate) fn start(
+        context: &TestContext<'_>,
+        mode: ScriptMode,
+        log: &BranchLog,
+    ) -> Result<Self> {
+        let job = context.job;
+        let (connection, script_connection) = UnixStream::pair().context("create a socket")?;
+        connection.set_read_timeout(Some(HEALTH_CHECK_INTERVAL)).context("create a socket")?;
+        let (output_reader, output_writer) = io::pipe().context("create a pipe")?;
+        let scratch = job.store.scratch()?;
 
-        let mut sandbox = client::python(job)?;
-        sandbox.mount(client::FOLDER, rig.client());
+        let mut sandbox = python::client_sandbox(context)?;
         sandbox.args(["-B", "-u", "-m", "store_driver"]).current_dir("/tmp");
-        sandbox.env("PYTHONPATH", client::FOLDER).env("LC_ALL", "C.UTF-8");
-        sandbox.env("PATH", "/usr/bin").env("HOME", "/tmp").env("out", OUT);
-        sandbox.descriptor(CONNECTION_FD, theirs).output(writer).map_err(sandbox_error)?;
-        // A replay has to go through sets in the same order.
-        sandbox.env("PYTHONHASHSEED", "0").env("STORE_SCRIPT", "1");
-        for inside in [OUT, JOURNAL] {
-            files::create_folder(&folder.join(&inside[1..]))?;
-            sandbox.mount(inside, Mount::Writable(folder.join(&inside[1..])));
+        sandbox.env("PATH", "/usr/bin").env("HOME", "/tmp");
+        sandbox.env("out", format!("/{SAVED_FILES_DIRECTORY}"));
+        sandbox.descriptor(CONNECTION_FD, script_connection);
+        sandbox.output(output_writer).map_err(sandbox_error)?;
+        // A replay has to iterate over sets in the same order as the original run.
+        sandbox.env("PYTHONHASHSEED", "0");
+        sandbox.env("STORE_SCRIPT", "1");
+        for name in [SAVED_FILES_DIRECTORY, REPLAY_DIRECTORY] {
+            files::create_folder(&scratch.join(name))?;
+            sandbox.mount(format!("/{name}"), Mount::Writable(scratch.join(name)));
         }
-        let all =
+        let script_text =
             [job.text("testScript")?, job.text("cases")?, job.text("scriptOptions")?].concat();
-        for object in
-            job.store.closure(store_vmimage::mentioned(&all, &job.derivation.input_sources))?
-        {
+        let mentioned = store_vmimage::mentioned(&script_text, &job.derivation.input_sources);
+        for object in job.store.closure(mentioned)? {
             sandbox.mount(object.to_string(), Mount::ReadOnly(job.store.real_path(&object)));
         }
-        let (process, attachment) = match mode {
-            Mode::Run | Mode::Check => sandbox.spawn().map(|process| (process, None)),
-            _ => {
-                sandbox.env("TERM", std::env::var_os("TERM").unwrap_or("dumb".into()));
-                sandbox
-                    .spawn_attached(PERSON_FDS)
-                    .map(|(process, attached)| (process, Some(attached)))
-            }
-        }
-        .map_err(sandbox_error)?;
-        let (file, log) = (log.file("script.log")?, log.clone());
-        let printed = Tap::new(printed);
-        let source = printed.clone();
-        let printer = thread::spawn(move || print(source, file, &log));
-        Ok(Self { mode, process, attachment, connection, printer, printed, folder })
+
+        let (process, terminal) = if matches!(mode, ScriptMode::Run | ScriptMode::Check) {
+            (sandbox.spawn().map_err(sandbox_error)?, None)
+        } else {
+            sandbox.env("TERM", std::env::var_os("TERM").unwrap_or("dumb".into()));
+            let (process, terminal) =
+                sandbox.spawn_attached(TERMINAL_FDS).map_err(sandbox_error)?;
+            (process, Some(terminal))
+        };
+        let log_file = log.open_file("script.log")?;
+        let output = Tap::new(output_reader);
+        let output_thread = thread::spawn({
+            let output = output.clone();
+            let log = log.clone();
+            move || log_output(output, log_file, &log)
+        });
+        Ok(Self { mode, process, terminal, connection, output_thread, output, scratch })
     }
 
-    /// Answers calls until the script ends. It first looks for mistakes in the steps that lead to
-    /// each of `check`, and replays those that lead to `replay`.
+    /// Answers the script's calls until the script ends.
+    ///
+    /// The script first lints the path to each of `lint_steps`. It then replays all steps up to and
+    /// including `replay_up_to`, or without such a step, runs `testScript`.
     pub(crate) fn serve(
         &self,
-        network: &Network<'_>,
-        check: &[usize],
-        replay: Option<usize>,
-        next: Next<'_>,
-    ) -> Result<Ending> {
-        let description = self.describe(network.rig, check, replay)?;
-        Ok(match Server::serve(network, &self.connection, self.mode, description, next) {
-            Ending::Left => {
-                let status = self.process.wait_timeout(20 * TICK);
-                let status = status.map_or("it runs on".into(), |status| status.to_string());
-                let message = format!("Python left before the script's end ({status})");
-                Ending::Failed(Error::failure(message), None)
-            }
-            ending => ending,
-        })
+        network: &TestNetwork<'_>,
+        lint_steps: &[usize],
+        replay_up_to: Option<usize>,
+        next_step: NextStepHandler<'_>,
+    ) -> Result<ScriptEnd> {
+        let description = self.describe_test(network.context, lint_steps, replay_up_to)?;
+        let end = server::serve(network, &self.connection, self.mode, description, next_step);
+        if !matches!(end, ScriptEnd::Disconnected) {
+            return Ok(end);
+        }
+        let status = self.process.wait_timeout(EXIT_TIMEOUT);
+        let status = status.map_or("it runs on".into(), |status| status.to_string());
+        let error = Error::failure(format!("Python left before the script's end ({status})"));
+        Ok(ScriptEnd::Failed { error, line: None })
     }
 
-    /// Waits until all that it has printed is in the log.
-    pub(crate) fn flush(&self) {
-        self.printed.drain();
+    /// Waits until all that the script has printed so far is in the log.
+    pub(crate) fn flush_output(&self) {
+        self.output.drain();
     }
 
-    /// Where it saves files.
-    pub(crate) fn saved(&self) -> PathBuf {
-        self.folder.join(&OUT[1..])
+    /// Returns the host's path of the directory in which the script saves files.
+    pub(crate) fn saved_files_directory(&self) -> PathBuf {
+        self.scratch.join(SAVED_FILES_DIRECTORY)
     }
 
-    /// Returns what keeps [`Self::saved`] in being.
+    /// Kills Python. The saved files exist until the result is dropped.
     pub(crate) fn stop(self) -> Scratch {
-        drop((self.process, self.attachment));
-        self.printer.join().expect("printing does not panic");
-        self.folder
+        drop(self.process);
+        drop(self.terminal);
+        self.output_thread.join().expect("logging does not panic");
+        self.scratch
     }
 
-    /// Adds the records of the first so many steps.
-    pub(crate) fn save_journal(&self, draft: &Draft<'_>, count: usize) -> Result<()> {
-        (0..count).try_for_each(|depth| {
-            // A link would lead to the host's files.
+    /// Adds the replay records of the first `step_count` steps to a snapshot.
+    pub(crate) fn save_replay_records(&self, draft: &Draft<'_>, step_count: usize) -> Result<()> {
+        for depth in 0..step_count {
+            // The script could have made a symbolic link that leads to the host's own files.
             let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let path = self.record(depth);
+            let path = self.replay_record_path(depth);
             let file = rustix::fs::open(&path, flags, 0.into()).path_context("read", &path)?;
-            draft.add_file(&format!("journal-{depth}"), File::from(file))
-        })
+            draft.add_file(&format!("journal-{depth}"), File::from(file))?;
+        }
+        Ok(())
     }
 
-    /// The script reads them only once it is served.
-    pub(crate) fn restore_journal(&self, snapshot: &Snapshot, count: usize) -> Result<()> {
-        (0..count).try_for_each(|depth| {
-            let file =
-                File::create_new(self.record(depth)).path_context("create", &self.record(depth))?;
-            snapshot.extract(&format!("journal-{depth}"), file)
-        })
+    /// Extracts the replay records of the first `step_count` steps from a snapshot. The script does
+    /// not read them before [`Self::serve`] is called.
+    pub(crate) fn restore_replay_records(
+        &self,
+        snapshot: &Snapshot,
+        step_count: usize,
+    ) -> Result<()> {
+        for depth in 0..step_count {
+            let path = self.replay_record_path(depth);
+            let file = File::create_new(&path).path_context("create", &path)?;
+            snapshot.extract(&format!("journal-{depth}"), file)?;
+        }
+        Ok(())
     }
 
-    fn record(&self, depth: usize) -> PathBuf {
-        self.folder.join(&JOURNAL[1..]).join(depth.to_string())
+    fn replay_record_path(&self, depth: usize) -> PathBuf {
+        self.scratch.join(REPLAY_DIRECTORY).join(depth.to_string())
     }
 
-    fn describe(&self, rig: &Rig<'_>, check: &[usize], replay: Option<usize>) -> Result<Value> {
-        let (nodes, plan) = (rig.manifests.iter(), &rig.plan);
-        let forwards = nodes.clone().flat_map(|node| {
-            node.forwards.iter().map(|it| json!([node.name, it.host, it.guest, it.address]))
-        });
-        let cases = plan.cases[1..].iter();
-        let cases = cases.map(|case| (case.name.clone(), json!(plan.texts(case.last)[1..])));
+    /// Returns the answer to `describe`, which is the script's first call.
+    fn describe_test(
+        &self,
+        context: &TestContext<'_>,
+        lint_steps: &[usize],
+        replay_up_to: Option<usize>,
+    ) -> Result<Value> {
+        let TestContext { manifests, tree, .. } = context;
+        let mut forwards = Vec::new();
+        for manifest in manifests {
+            for forward in &manifest.forwards {
+                forwards.push(json!([manifest.name, forward.host, forward.guest, forward.address]));
+            }
+        }
+        let cases: Map<_, _> = tree.cases[1..]
+            .iter()
+            .map(|case| (case.name.clone(), json!(tree.texts_up_to(case.last_step)[1..])))
+            .collect();
         Ok(json!({
-            "script": plan.steps[ROOT].text,
-            "cases": cases.collect::<Map<_, _>>(),
-            "check": check.iter().map(|&step| plan.texts(step)).collect::<Vec<_>>(),
-            "replay": replay.map_or(Vec::new(), |step| plan.texts(step)),
-            "machines": nodes.clone().map(|node| &node.name).collect::<Vec<_>>(),
-            "vlans": nodes.clone().flat_map(|node| &node.hardware.vlans).collect::<Vec<_>>(),
-            "forwards": forwards.collect::<Vec<_>>(),
+            "script": tree.steps[SETUP_STEP].text,
+            "cases": cases,
+            "check": lint_steps.iter().map(|&step| tree.texts_up_to(step)).collect::<Vec<_>>(),
+            "replay": replay_up_to.map_or(Vec::new(), |step| tree.texts_up_to(step)),
+            "machines": manifests.iter().map(|manifest| &manifest.name).collect::<Vec<_>>(),
+            "vlans": manifests.iter().flat_map(|manifest| &manifest.hardware.vlans).collect::<Vec<_>>(),
+            "forwards": forwards,
             "mode": self.mode,
-            "options": Rig::parse::<Value>(rig.job, "scriptOptions")?,
+            "options": parse_attribute::<Value>(context.job, "scriptOptions")?,
         }))
     }
 }
 
-fn print(printed: Tap, mut file: LogFile, log: &Log) {
-    let (mut printed, mut line) = (BufReader::new(printed), Vec::new());
-    while let Ok(1..) = printed.by_ref().take(LINE_LIMIT).read_until(b'\n', &mut line) {
+/// Shows each line of the script's output, and appends it to `file`, until the output ends.
+fn log_output(output: Tap, mut file: LogFile, log: &BranchLog) {
+    let mut output = BufReader::new(output);
+    let mut line = Vec::new();
+    while let Ok(1..) = output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
         log.show(String::from_utf8_lossy(&line).trim_end_matches('\n'));
-        file.append(&std::mem::take(&mut line));
+        file.append(&line);
+        line.clear();
     }
 }

@@ -1,66 +1,56 @@
-//! Records what a test does, and when.
+//! Records what one branch of a test does and when, for the report.
+//!
+//! The timeline has an entry for each call of the script, the results of subtests, and a mark for
+//! events of watches. It also keeps the time that counts towards a case's timeout.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_core::{Error, Result};
 
-use crate::held;
-use crate::logs::{Log, brief};
+use crate::logs::{BranchLog, brief};
 use crate::report::{Case, Mark, Outcome, Step};
 
-/// A report has no more steps than this, apart from those that fail.
-const STEP_LIMIT: usize = 100_000;
-const MARK_LIMIT: usize = 5000;
-const SUBJECT_LIMIT: usize = 4096;
-/// The call of a step that is a subtest.
+/// After this many entries, only failed calls are recorded, up to twice this number.
+const MAX_ENTRIES: usize = 100_000;
+const MAX_MARKS: usize = 5000;
+/// A longer subject of a call, such as a command, is cut off.
+const MAX_SUBJECT_CHARACTERS: usize = 4096;
+/// The name of the call with which a script marks a subtest.
 pub(crate) const SUBTEST: &str = "subtest";
 
+/// The timeline of one branch. Its methods may be called from any thread.
 pub(crate) struct Timeline<'a> {
-    log: &'a Log,
-    /// The history, whose time is as it was at that instant.
-    now: Mutex<(History, Instant)>,
+    log: &'a BranchLog,
+    state: Mutex<TimelineState>,
 }
 
+struct TimelineState {
+    record: TimelineRecord,
+    /// The instant at which `record.elapsed` was correct.
+    elapsed_as_of: Instant,
+}
+
+/// The contents of a timeline at one moment. A step snapshot holds them.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct History {
+pub(crate) struct TimelineRecord {
     pub elapsed: Duration,
-    pub steps: Vec<Step>,
-    pub cases: Vec<Case>,
-    pub marks: Vec<Mark>,
+    pub calls: Vec<Step>,
+    /// The subtests, and the tests that the script has imported from JUnit files.
+    pub subtests: Vec<Case>,
+    pub watch_events: Vec<Mark>,
 }
 
 impl<'a> Timeline<'a> {
-    pub(crate) fn new(log: &'a Log) -> Self {
-        Self { log, now: Mutex::new((History::default(), Instant::now())) }
+    pub(crate) fn new(log: &'a BranchLog) -> Self {
+        let state =
+            TimelineState { record: TimelineRecord::default(), elapsed_as_of: Instant::now() };
+        Self { log, state: Mutex::new(state) }
     }
 
-    pub(crate) fn elapsed(&self) -> Duration {
-        let (history, since) = &*held(&self.now);
-        history.elapsed + since.elapsed()
-    }
-
-    /// Time that a snapshot takes is no part of a case.
-    pub(crate) fn set_elapsed(&self, elapsed: Duration) {
-        let (history, since) = &mut *held(&self.now);
-        (history.elapsed, *since) = (elapsed, Instant::now());
-    }
-
-    /// The steps and the marks are in the order of their times.
-    pub(crate) fn history(&self) -> History {
-        let elapsed = self.elapsed();
-        let mut history = History { elapsed, ..held(&self.now).0.clone() };
-        history.steps.sort_by(|a, b| a.start.total_cmp(&b.start));
-        history.marks.sort_by(|a, b| a.time.total_cmp(&b.time));
-        history
-    }
-
-    pub(crate) fn go_on_from(&self, history: History) {
-        *held(&self.now) = (history, Instant::now());
-    }
-
-    /// Announces a step. `machine` is empty for one that belongs to none.
+    /// Shows the user that a call has begun, and returns its entry, which is to be passed to
+    /// [`Self::end`]. `machine` is empty for a call that belongs to no single machine.
     pub(crate) fn begin(
         &self,
         machine: &str,
@@ -68,12 +58,12 @@ impl<'a> Timeline<'a> {
         subject: &str,
         line: Option<usize>,
     ) -> Step {
-        let colon = if machine.is_empty() { "" } else { ": " };
-        self.log.show(format!("{machine}{colon}{call} {}", brief(subject)).trim_end());
+        let separator = if machine.is_empty() { "" } else { ": " };
+        self.log.show(format!("{machine}{separator}{call} {}", brief(subject)).trim_end());
         Step {
             machine: machine.to_owned(),
             call: call.to_owned(),
-            subject: subject.chars().take(SUBJECT_LIMIT).collect(),
+            subject: subject.chars().take(MAX_SUBJECT_CHARACTERS).collect(),
             line,
             start: self.elapsed().as_secs_f64(),
             seconds: 0.0,
@@ -81,53 +71,112 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    pub(crate) fn end(&self, mut step: Step, failure: Option<&str>) {
-        step.seconds = self.elapsed().as_secs_f64() - step.start;
-        step.passed = failure.is_none();
-        if step.call == SUBTEST {
-            self.add_cases([Case {
+    /// Records a call that has ended. `failure` is its error message, if it has failed.
+    pub(crate) fn end(&self, mut entry: Step, failure: Option<&str>) {
+        entry.seconds = self.elapsed().as_secs_f64() - entry.start;
+        entry.passed = failure.is_none();
+        if entry.call == SUBTEST {
+            self.add_subtests([Case {
                 suite: None,
                 case: None,
                 class: None,
-                name: step.subject.clone(),
-                seconds: step.seconds,
-                outcome: if step.passed { Outcome::Passed } else { Outcome::Failed },
+                name: entry.subject.clone(),
+                seconds: entry.seconds,
+                outcome: if entry.passed { Outcome::Passed } else { Outcome::Failed },
                 message: failure.unwrap_or_default().to_owned(),
             }]);
         }
-        let steps = &mut held(&self.now).0.steps;
-        if steps.len() < STEP_LIMIT || (!step.passed && steps.len() < 2 * STEP_LIMIT) {
-            steps.push(step);
+        let limit = if entry.passed { MAX_ENTRIES } else { 2 * MAX_ENTRIES };
+        let calls = &mut self.state.lock().record.calls;
+        if calls.len() < limit {
+            calls.push(entry);
         }
     }
 
-    pub(crate) fn add_cases(&self, cases: impl IntoIterator<Item = Case>) {
-        held(&self.now).0.cases.extend(cases);
+    pub(crate) fn add_subtests(&self, subtests: impl IntoIterator<Item = Case>) {
+        self.state.lock().record.subtests.extend(subtests);
     }
 
-    pub(crate) fn add_marks(&self, new: impl Iterator<Item = Mark>) {
-        let marks = &mut held(&self.now).0.marks;
-        marks.extend(new.take(MARK_LIMIT - marks.len()));
+    pub(crate) fn add_watch_events(&self, events: impl Iterator<Item = Mark>) {
+        let marks = &mut self.state.lock().record.watch_events;
+        marks.extend(events.take(MAX_MARKS - marks.len()));
     }
 
-    /// The machine and the subject of the step on a machine that has ended last.
-    pub(crate) fn last(&self) -> Option<(String, String)> {
-        let steps = &held(&self.now).0.steps;
-        let step = steps.iter().rfind(|step| !step.machine.is_empty())?;
-        Some((step.machine.clone(), step.subject.clone()))
+    /// Returns the time since the timeline began.
+    pub(crate) fn elapsed(&self) -> Duration {
+        let state = self.state.lock();
+        state.record.elapsed + state.elapsed_as_of.elapsed()
     }
 
-    /// A test does not pass while one that it has imported has failed.
-    pub(crate) fn check_imported(&self) -> Result<()> {
-        let cases = &held(&self.now).0.cases;
-        let is_it = |case: &&Case| case.suite.is_some() && case.outcome == Outcome::Failed;
-        let failed: Vec<_> = cases.iter().filter(is_it).collect();
-        let lines =
-            failed.iter().take(10).map(|it| format!("\n  {}: {}", it.name, brief(&it.message)));
-        let (count, lines) = (failed.len(), lines.collect::<String>());
-        match count {
-            0 => Ok(()),
-            _ => Err(Error::failure(format!("{count} of the imported tests failed:{lines}"))),
+    /// Sets the timeline's time, such as to leave out the time that a snapshot has taken.
+    pub(crate) fn set_elapsed(&self, elapsed: Duration) {
+        let mut state = self.state.lock();
+        state.record.elapsed = elapsed;
+        state.elapsed_as_of = Instant::now();
+    }
+
+    /// Returns a copy of the contents, with the calls and the events sorted by their times.
+    pub(crate) fn record(&self) -> TimelineRecord {
+        let elapsed = self.elapsed();
+        let mut record = TimelineRecord { elapsed, ..self.state.lock().record.clone() };
+        record.calls.sort_by(|left, right| left.start.total_cmp(&right.start));
+        record.watch_events.sort_by(|left, right| left.time.total_cmp(&right.time));
+        record
+    }
+
+    /// Replaces the contents, and goes on from their time.
+    pub(crate) fn restore(&self, record: TimelineRecord) {
+        *self.state.lock() = TimelineState { record, elapsed_as_of: Instant::now() };
+    }
+
+    /// Removes the contents, and starts again at time zero.
+    pub(crate) fn clear(&self) {
+        self.restore(TimelineRecord::default());
+    }
+
+    /// Returns the call on a machine that has ended last.
+    pub(crate) fn last_machine_call(&self) -> Option<Step> {
+        self.state.lock().record.calls.iter().rfind(|call| !call.machine.is_empty()).cloned()
+    }
+
+    /// Fails if any test that the script has imported from a JUnit file has failed.
+    pub(crate) fn check_imported_tests(&self) -> Result<()> {
+        let subtests = &self.state.lock().record.subtests;
+        let failed: Vec<_> = subtests
+            .iter()
+            .filter(|test| test.suite.is_some() && test.outcome == Outcome::Failed)
+            .collect();
+        if failed.is_empty() {
+            return Ok(());
         }
+        let mut message = format!("{} of the imported tests failed:", failed.len());
+        for test in failed.iter().take(10) {
+            message += &format!("\n  {}: {}", test.name, brief(&test.message));
+        }
+        Err(Error::failure(message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::test_support::CapturedLog;
+
+    #[test]
+    fn a_failed_subtest_is_recorded_but_only_an_imported_one_fails_the_step() {
+        let captured = CapturedLog::new();
+        let timeline = Timeline::new(&captured.log);
+        let subtest = timeline.begin("", SUBTEST, "login", None);
+        timeline.end(timeline.begin("client", "succeed", "false", Some(3)), Some("status 1"));
+        timeline.end(subtest, Some("caught by the script"));
+        assert_eq!(captured.shown(), ["subtest login", "client: succeed false"]);
+        assert_eq!(timeline.last_machine_call().unwrap().subject, "false");
+        assert!(timeline.check_imported_tests().is_ok());
+
+        let mut imported = timeline.record().subtests.remove(0);
+        imported.suite = Some("client: results.xml".into());
+        timeline.add_subtests([imported]);
+        let message = timeline.check_imported_tests().unwrap_err().message;
+        assert_eq!(message, "1 of the imported tests failed:\n  login: caught by the script");
     }
 }

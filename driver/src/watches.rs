@@ -1,177 +1,248 @@
-//! What one machine's watches have seen. It is kept on the host, so it outlasts a crash, and a step
-//! snapshot carries it to each fork.
+//! The host's record of one machine's watches and their events.
+//!
+//! A *watch* observes a function or a source line in all of a machine's processes. Each time a
+//! process gets there is a *hit*, and a hit that is stored is an *event*. A watch may also *hold*
+//! the process, which stays stopped until the script resumes it. The record is kept on the host, so
+//! it outlasts a crash of the machine, and a step snapshot carries it to each fork.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use store_agent::monitoring::{Bulletin, Hit, News, Value};
 use store_watch::Stops;
 
-use crate::held;
-use crate::network::Clock;
+use crate::change_signal::ChangeSignal;
+use crate::clock::NetworkClock;
 
-/// The bytes that the events of one watch may take. Later ones are only counted.
-const SIZE_LIMIT: usize = 128 << 20;
-const HOLD_LIMIT: usize = 4096;
-const PROGRAM_LIMIT: usize = 256;
-/// The guest's clock is set against ours by the fastest of so many bulletins.
-const SAMPLES: usize = 32;
+/// Once the events of one watch take this much memory, further hits are only counted.
+const MAX_EVENT_BYTES: usize = 128 << 20;
+/// The most held processes that are tracked for one machine.
+const MAX_HOLDS: usize = 4096;
+/// The most programs that are listed for one watch.
+const MAX_PROGRAMS: usize = 256;
+/// The offset of the guest's clock is estimated from this many of the latest bulletins.
+const CLOCK_SAMPLES: usize = 32;
 
-pub(crate) struct Watches {
-    clock: Arc<Clock>,
-    ledger: Mutex<Ledger>,
+/// The watches of one machine, shared between the script's calls and the thread that hears the
+/// agent.
+pub(crate) struct MachineWatches {
+    clock: Arc<NetworkClock>,
+    /// Is notified when an event arrives or a watch ends.
+    changes: ChangeSignal,
+    table: Mutex<WatchTable>,
 }
 
+/// All watches that the script has set on one machine, including those that have ended.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Ledger {
-    /// By their IDs.
-    pub watches: Vec<Watch>,
-    /// By the watch and the number of the event, what the guest calls each hold that still lasts.
-    pub holds: BTreeMap<(u32, usize), u32>,
-    /// The time of the last event.
-    latest: u64,
-    /// How far our clock was ahead as each bulletin came.
+pub(crate) struct WatchTable {
+    /// Indexed by the watch's ID.
+    pub watches: Vec<TrackedWatch>,
+    /// For each event whose process is still held, the number by which the agent knows that hold.
+    pub holds: BTreeMap<WatchEventId, u32>,
+    /// The time of the latest event. Every further event gets a later time.
+    latest_time: u64,
+    /// For each recent bulletin, how many nanoseconds the network's clock was ahead of the guest's
+    /// clock when the bulletin arrived.
     #[serde(skip)]
-    leads: VecDeque<i128>,
+    clock_offsets: VecDeque<i128>,
 }
 
+/// Identifies one event on a machine.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct WatchEventId {
+    pub watch: u32,
+    /// The index in [`TrackedWatch::events`].
+    pub number: usize,
+}
+
+/// One watch, and what it has seen.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Watch {
+pub(crate) struct TrackedWatch {
+    /// The path of the program or library in the machine.
     pub binary: String,
+    /// The function or source line, as the script has written it.
     pub place: String,
+    /// The expressions whose values each event has.
     pub captures: Vec<String>,
+    /// What a probe needs to know about the addresses at which the watch holds a process.
     pub stops: Stops,
     pub has_condition: bool,
+    /// Whether the watch ends at its first hit.
     pub once: bool,
-    /// Why no further event can come.
-    pub end: Option<End>,
-    pub count: u64,
-    pub lost: u64,
-    /// Their times are the network's.
+    /// `None` while further events can come.
+    pub end: Option<WatchEnd>,
+    /// Counts all hits, including lost ones unless a condition might have excluded those.
+    pub hit_count: u64,
+    /// Counts the hits that have no event, because they came too fast or were too many.
+    pub lost_count: u64,
+    /// Their times are nanoseconds on the network's clock.
     pub events: Vec<Hit>,
-    pub size: usize,
-    /// How many of them a wait has given, and how many the timeline has been offered.
-    pub awaited: usize,
-    pub marked: usize,
+    /// The memory that `events` takes.
+    pub event_bytes: usize,
+    /// How many of the events the script's waits have returned. Each event is returned once.
+    pub awaited_count: usize,
+    /// How many of the events have been offered to the report's timeline.
+    pub reported_count: usize,
+    /// The paths of the programs in which the place was reached.
     pub programs: BTreeSet<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum End {
+/// Why a watch can have no further event.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum WatchEnd {
+    /// The agent did not set the watch.
     Refused,
     Removed,
-    Spent,
-    Off,
+    /// The watch was for one hit, and has had it.
+    HitOnce,
+    MachineOff,
 }
 
-impl Watches {
-    pub(crate) fn new(clock: Arc<Clock>) -> Self {
-        Self { clock, ledger: Mutex::default() }
+impl MachineWatches {
+    pub(crate) fn new(clock: Arc<NetworkClock>, changes: ChangeSignal) -> Self {
+        Self { clock, changes, table: Mutex::default() }
     }
 
-    pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        held(&self.ledger)
+    pub(crate) fn table(&self) -> MutexGuard<'_, WatchTable> {
+        self.table.lock()
     }
 
-    pub(crate) fn hear(&self, bulletin: Bulletin) {
-        let lead = self.clock.now().as_nanos().cast_signed() - i128::from(bulletin.now);
-        let ledger = &mut *self.ledger();
-        ledger.leads.truncate(SAMPLES - 1);
-        ledger.leads.push_front(lead);
-        let lead = ledger.leads.iter().copied().min().unwrap_or(lead);
-        bulletin.news.into_iter().for_each(|(id, news)| ledger.enter(id, news, lead));
+    /// Records a bulletin, which is a batch of hits that the agent has sent.
+    pub(crate) fn receive(&self, bulletin: Bulletin) {
+        let offset = self.clock.now().as_nanos().cast_signed() - i128::from(bulletin.now);
+        let mut table = self.table();
+        table.clock_offsets.truncate(CLOCK_SAMPLES - 1);
+        table.clock_offsets.push_front(offset);
+        // The bulletin that was delayed least gives the best estimate.
+        let offset = table.clock_offsets.iter().copied().min().unwrap_or(offset);
+        for (id, news) in bulletin.news {
+            table.record(id, news, offset);
+        }
+        drop(table);
+        self.changes.notify();
+    }
+
+    /// Ends one watch, unless it has ended already, and forgets the processes that it holds.
+    pub(crate) fn end(&self, id: u32, end: WatchEnd) {
+        let mut table = self.table();
+        table.watches[id as usize].end.get_or_insert(end);
+        table.holds.retain(|event, _| event.watch != id);
+        drop(table);
+        self.changes.notify();
+    }
+
+    /// Does what [`Self::end`] does for all watches.
+    pub(crate) fn end_all(&self, end: WatchEnd) {
+        let mut table = self.table();
+        for watch in &mut table.watches {
+            watch.end.get_or_insert(end);
+        }
+        table.holds.clear();
+        if end == WatchEnd::MachineOff {
+            table.reset_clock_offset();
+        }
+        drop(table);
+        self.changes.notify();
     }
 }
 
-impl Ledger {
-    /// Whether the guest may have something to tell.
-    pub(crate) fn is_active(&self) -> bool {
+impl WatchTable {
+    /// Whether any watch can still have events.
+    pub(crate) fn has_active_watch(&self) -> bool {
         self.watches.iter().any(|watch| watch.end.is_none())
     }
 
-    /// After the guest's clock has stood still.
-    pub(crate) fn forget_clock(&mut self) {
-        self.leads.clear();
+    /// Discards the estimate of the guest's clock. Call this when that clock has stood still.
+    pub(crate) fn reset_clock_offset(&mut self) {
+        self.clock_offsets.clear();
     }
 
-    /// Ends one watch, or all of them.
-    pub(crate) fn end(&mut self, id: Option<u32>, end: End) {
-        let is_meant = |other| id.is_none_or(|id| id == other);
-        for (_, watch) in (0..).zip(&mut self.watches).filter(|(id, _)| is_meant(*id)) {
-            watch.end.get_or_insert(end);
-        }
-        self.holds.retain(|(id, _), _| !is_meant(*id));
-        (end == End::Off).then(|| self.forget_clock());
-    }
-
-    /// A paragraph for each process that is held, since that may be why something has timed out.
-    pub(crate) fn describe_holds(&self, machine: &str) -> Vec<String> {
-        let describe = |&(id, number): &(u32, usize)| {
-            let Watch { binary, place, events, .. } = &self.watches[id as usize];
-            format!(
-                "\non {machine}, a watch holds process {} at {place} of {binary}",
-                events[number].pid
-            )
+    /// Returns a paragraph for each of the first few held processes, which may explain a timeout.
+    pub(crate) fn describe_holds(&self, machine: &str) -> String {
+        let describe = |event: &WatchEventId| {
+            let TrackedWatch { binary, place, events, .. } = &self.watches[event.watch as usize];
+            let pid = events[event.number].pid;
+            format!("\non {machine}, a watch holds process {pid} at {place} of {binary}")
         };
         self.holds.keys().take(3).map(describe).collect()
     }
 
-    fn enter(&mut self, id: u32, news: News, lead: i128) {
-        let Some(watch) = self.watches.get_mut(id as usize).filter(|it| it.end.is_none()) else {
+    /// Records one item of a bulletin. Items for unknown or ended watches are ignored.
+    fn record(&mut self, id: u32, news: News, clock_offset: i128) {
+        let Some(watch) = self.watches.get_mut(id as usize).filter(|watch| watch.end.is_none())
+        else {
             return;
         };
         match news {
-            News::Program(path) if watch.programs.len() < PROGRAM_LIMIT && !path.is_empty() => {
-                watch.programs.insert(path);
+            News::Program(path) => {
+                if watch.programs.len() < MAX_PROGRAMS && !path.is_empty() {
+                    watch.programs.insert(path);
+                }
             }
-            News::Program(_) => {}
             News::Lost(count) => {
-                watch.lost = watch.lost.saturating_add(count);
-                watch.count =
-                    watch.count.saturating_add(if watch.has_condition { 0 } else { count });
+                watch.lost_count = watch.lost_count.saturating_add(count);
+                if !watch.has_condition {
+                    watch.hit_count = watch.hit_count.saturating_add(count);
+                }
             }
             News::Hit(mut hit) => {
-                watch.count = watch.count.saturating_add(1);
-                watch.end = watch.once.then_some(End::Spent);
-                hit.hold.take_if(|_| self.holds.len() >= HOLD_LIMIT);
-                if watch.size > SIZE_LIMIT && hit.hold.is_none() {
-                    watch.lost = watch.lost.saturating_add(1);
+                watch.hit_count = watch.hit_count.saturating_add(1);
+                if watch.once {
+                    watch.end = Some(WatchEnd::HitOnce);
+                }
+                if self.holds.len() >= MAX_HOLDS {
+                    hit.hold = None;
+                }
+                // A hit that holds a process is always stored, or the script could not resume it.
+                if watch.event_bytes > MAX_EVENT_BYTES && hit.hold.is_none() {
+                    watch.lost_count = watch.lost_count.saturating_add(1);
                     return;
                 }
-                let time = u64::try_from(i128::from(hit.time) + lead).unwrap_or_default();
-                self.latest = time.max(self.latest.saturating_add(1));
-                self.holds.extend(hit.hold.map(|hold| ((id, watch.events.len()), hold)));
-                watch.size += hit.size();
-                watch.events.push(Hit { time: self.latest, ..hit });
+                let time = u64::try_from(i128::from(hit.time) + clock_offset).unwrap_or_default();
+                self.latest_time = time.max(self.latest_time.saturating_add(1));
+                if let Some(hold) = hit.hold {
+                    self.holds.insert(WatchEventId { watch: id, number: watch.events.len() }, hold);
+                }
+                watch.event_bytes += hit.size();
+                watch.events.push(Hit { time: self.latest_time, ..hit });
             }
         }
     }
 }
 
-impl Watch {
-    /// For a script.
-    pub(crate) fn event(&self, number: usize) -> serde_json::Value {
+impl TrackedWatch {
+    /// Returns an event in the JSON of the script's protocol.
+    pub(crate) fn event_json(&self, number: usize) -> serde_json::Value {
         let Hit { time, pid, tid, values, hold } = &self.events[number];
-        let (time, values) = (*time as f64 / 1e9, values.iter().map(to_json).collect::<Vec<_>>());
-        json!({ "number": number, "time": time, "pid": pid, "tid": tid, "values": values, "held": hold.is_some() })
+        json!({
+            "number": number,
+            "time": *time as f64 / 1e9,
+            "pid": pid,
+            "tid": tid,
+            "values": values.iter().map(value_json).collect::<Vec<_>>(),
+            "held": hold.is_some(),
+        })
     }
 
-    /// Such as `arg0=1, arg1:string="a"`.
+    /// Formats the captured values of a hit for the report, such as `arg0=1, arg1:string="a"`.
     pub(crate) fn describe_values(&self, hit: &Hit) -> String {
         let pairs = self.captures.iter().zip(&hit.values).map(|(name, value)| match value {
             Value::Bytes(bytes) => format!("{name}=b\"{}\"", bytes.escape_ascii()),
             Value::Float(number) => format!("{name}={number}"),
-            value => format!("{name}={}", to_json(value)),
+            value => format!("{name}={}", value_json(value)),
         });
         pairs.collect::<Vec<_>>().join(", ")
     }
 }
 
-fn to_json(value: &Value) -> serde_json::Value {
+/// Converts a captured value. JSON has no bytes and no infinite numbers, so those become tagged
+/// objects.
+fn value_json(value: &Value) -> serde_json::Value {
     match value {
         Value::None => json!(null),
         Value::Bool(value) => json!(value),
@@ -180,5 +251,48 @@ fn to_json(value: &Value) -> serde_json::Value {
         Value::Float(value) => json!({ "$float": value.to_string() }),
         Value::Text(bytes) => String::from_utf8_lossy(bytes).into(),
         Value::Bytes(bytes) => json!({ "$bytes": BASE64_STANDARD.encode(bytes) }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Creates the watches of a machine, with the network's clock stopped at 1000 ns.
+    fn machine_with(watch: TrackedWatch) -> MachineWatches {
+        let clock = NetworkClock::from_host();
+        clock.stop_at(Duration::from_nanos(1000));
+        let watches = MachineWatches::new(Arc::new(clock), ChangeSignal::default());
+        watches.table().watches.push(watch);
+        watches
+    }
+
+    fn hit(time: u64, hold: Option<u32>) -> (u32, News) {
+        (0, News::Hit(Hit { time, pid: 7, tid: 7, values: Vec::new(), hold }))
+    }
+
+    #[test]
+    fn events_get_increasing_times_on_the_clock_of_the_network() {
+        let watches = machine_with(TrackedWatch::default());
+        watches.receive(Bulletin { now: 100, news: vec![hit(90, None), hit(80, None)] });
+        let times: Vec<_> =
+            watches.table().watches[0].events.iter().map(|event| event.time).collect();
+        assert_eq!(times, [990, 991]);
+        assert_eq!(watches.changes.count(), 1);
+    }
+
+    #[test]
+    fn a_watch_for_one_hit_keeps_its_hold_until_it_is_removed() {
+        let watches = machine_with(TrackedWatch { once: true, ..TrackedWatch::default() });
+        let unknown_watch = (9, News::Lost(1));
+        watches
+            .receive(Bulletin { now: 0, news: vec![hit(0, Some(5)), hit(0, None), unknown_watch] });
+        assert_eq!(watches.table().watches[0].hit_count, 1);
+        assert!(watches.table().describe_holds("m").contains("holds process 7"));
+        watches.end(0, WatchEnd::Removed);
+        let table = watches.table();
+        assert!(table.holds.is_empty() && table.watches[0].end == Some(WatchEnd::HitOnce));
     }
 }

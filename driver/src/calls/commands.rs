@@ -1,240 +1,376 @@
-//! The calls that run a line of bash.
+//! The script's calls that run a line of bash on a machine, such as `succeed` and
+//! `wait_until_fails`.
+//!
+//! A command's output can go to three places: to the script, to the user's terminal, and to the
+//! machine's `commands.log`.
 
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use store_agent::{Command, Input, Stream};
-use store_core::Error;
+use store_core::{Error, Result};
 
-use super::not_run::{self, NotRun};
-use super::{Answer, MachineCall};
-use crate::echo::Echo;
-use crate::logs::{keep_end, quote};
-use crate::network::{Outcome, Patience, Progress};
+use super::CallResult;
+use super::machine_call::MachineCall;
+use super::not_run::{self, NotRunReason};
+use crate::logs::{OutputEcho, append_to_tail, quote_tail};
+use crate::network::agent::{RequestEnd, RequestEvent};
+use crate::protocol::call::CommandParameters;
 use crate::report::Case;
 
-/// The most standard output that one command may give, unless it goes to a file.
-const OUTPUT_LIMIT: usize = 1 << 30;
-/// The most of that which the log takes, so that it has room for later commands.
-const LOGGED_LIMIT: usize = 4 << 20;
-/// The kernel's limit for one argument.
-const COMMAND_LIMIT: usize = (128 << 10) - 1;
-/// The pause between two tries of a command, which leaves the guest time for what is waited for.
-const RETRY: Duration = Duration::from_millis(20);
-/// What `timeout(1)` gives, and so NixOS.
-const TIMED_OUT: i32 = 124;
+/// The most standard output that one command may produce, unless that is a file's contents.
+const MAX_OUTPUT_BYTES: usize = 1 << 30;
+/// The log takes only this much of a command's standard output, to leave room for later commands.
+const MAX_LOGGED_BYTES: usize = 4 << 20;
+/// The kernel's limit for one argument of a program. bash gets the whole command as one argument.
+const MAX_COMMAND_BYTES: usize = (128 << 10) - 1;
+/// Output that has been collected is sent to the script in messages of this size.
+const OUTPUT_MESSAGE_BYTES: usize = 1 << 20;
+/// The bounds of the pause between two tries of a command. The pause leaves the guest time to do
+/// what the script is waiting for.
+const MIN_RETRY_PAUSE: Duration = Duration::from_millis(20);
+const MAX_RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// The status of a command that has timed out, as with timeout(1) and in NixOS tests.
+const TIMEOUT_STATUS: i32 = 124;
 
-/// One run of a command.
-#[derive(Default)]
-pub(super) struct Run {
-    /// `None` if it timed out, or if the machine went off.
-    pub status: Option<i32>,
-    went_off: bool,
-    /// Empty if it was sent ahead.
-    stdout: Vec<u8>,
-    end_of_stdout: Vec<u8>,
-    end_of_stderr: Vec<u8>,
+/// Says whether a command is meant to succeed or to fail.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum ExpectedStatus {
+    Success,
+    Failure,
 }
 
-/// Where a run's output goes.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Way {
-    is_sent_ahead: bool,
-    is_shown: bool,
-    /// The command is meant to fail, so it is an error if a part of it cannot be run at all.
-    expects_failure: bool,
+impl ExpectedStatus {
+    fn matches(self, status: i32) -> bool {
+        (status == 0) == (self == Self::Success)
+    }
 }
 
-impl MachineCall<'_> {
-    pub(super) fn execute(&self) -> Answer {
-        if self.call.flag("systemd") {
-            self.check_systemd()?;
+/// Answers `execute`, which returns a command's status and output, whatever that status is.
+pub(super) fn execute(call: &MachineCall<'_>, parameters: &CommandParameters) -> CallResult {
+    if parameters.systemd {
+        call.require_systemd()?;
+    }
+    let run = CommandRunner::for_script(call, parameters).run(&parameters.command, None)?;
+    if run.machine_went_off && !parameters.may_stop {
+        return Err(call.went_off_error());
+    }
+    let output = deliver_output(call, parameters, &run);
+    Ok(json!({ "status": run.status.unwrap_or(TIMEOUT_STATUS), "output": output }))
+}
+
+/// Answers `spawn`, which starts a command in the background.
+pub(super) fn spawn(call: &MachineCall<'_>, parameters: &CommandParameters) -> CallResult {
+    let runner =
+        CommandRunner { takes_input: parameters.input, ..CommandRunner::new(call).hidden() };
+    runner.run(&format!("(\n{}\n) &", parameters.command), None)?;
+    Ok(Value::Null)
+}
+
+/// Answers `succeed` and `fail`.
+pub(super) fn expect(
+    call: &MachineCall<'_>,
+    parameters: &CommandParameters,
+    expected: ExpectedStatus,
+) -> CallResult {
+    let run =
+        CommandRunner::for_script(call, parameters).run_expecting(&parameters.command, expected)?;
+    Ok(deliver_output(call, parameters, &run))
+}
+
+/// Answers `wait_until_succeeds` and `wait_until_fails`.
+pub(super) fn wait_until(
+    call: &MachineCall<'_>,
+    parameters: &CommandParameters,
+    expected: ExpectedStatus,
+) -> CallResult {
+    // The script gets only the output of the last try, so no output can be sent while a try runs.
+    let runner = CommandRunner { takes_input: parameters.input, ..CommandRunner::new(call) };
+    let run = runner.repeat_until(&parameters.command, expected)?;
+    Ok(deliver_output(call, parameters, &run))
+}
+
+/// Answers `import_junit`, which adds the tests in a JUnit file on the machine to the report.
+pub(super) fn import_junit(call: &MachineCall<'_>, path: &str) -> CallResult {
+    let command = format!("cat -- {}", shell_quote(path));
+    let run = CommandRunner::new(call).hidden().run_expecting(&command, ExpectedStatus::Success)?;
+    let tests = Case::import(&format!("{}: {path}", call.node.name()), &run.stdout)
+        .map_err(|reason| call.machine_error(&format!("{path} is not JUnit's XML: {reason}")))?;
+    if tests.is_empty() {
+        return Err(call.assertion_error(&format!("{path} has no tests")));
+    }
+    let count = tests.len();
+    call.network.timeline.add_subtests(tests);
+    Ok(count.into())
+}
+
+/// Quotes a text as one word of bash.
+pub(super) fn shell_quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+/// Gives the script the standard output that it does not have yet. The result is that output, or an
+/// empty string if the script has asked for binary messages.
+fn deliver_output(call: &MachineCall<'_>, parameters: &CommandParameters, run: &ShellRun) -> Value {
+    if !parameters.stream {
+        return String::from_utf8_lossy(&run.stdout).into();
+    }
+    for chunk in run.stdout.chunks(OUTPUT_MESSAGE_BYTES) {
+        call.context.send_output(chunk);
+    }
+    "".into()
+}
+
+/// Runs commands on the machine of one call, within that call's deadline.
+#[derive(Clone, Copy)]
+pub(super) struct CommandRunner<'a> {
+    call: &'a MachineCall<'a>,
+    stdout_mode: StdoutMode,
+    /// Whether the output is shown on the user's terminal.
+    shows_output: bool,
+    /// Whether the command reads the input that the script gives to the call.
+    takes_input: bool,
+}
+
+/// Says how a command's standard output reaches the script.
+#[derive(Clone, Copy, PartialEq)]
+enum StdoutMode {
+    /// It is collected in [`ShellRun::stdout`].
+    Collect,
+    /// It is sent as it arrives.
+    Stream,
+    /// It is sent as it arrives, and is neither shown, logged nor limited, because it is a file's
+    /// contents.
+    StreamFile,
+}
+
+impl<'a> CommandRunner<'a> {
+    /// Creates a runner that collects the output, and shows it unless the call is quiet.
+    pub(super) fn new(call: &'a MachineCall<'a>) -> Self {
+        Self {
+            call,
+            stdout_mode: StdoutMode::Collect,
+            shows_output: !call.context.is_quiet,
+            takes_input: false,
         }
-        self.execute_line(&self.call.param::<String>("command")?)
     }
 
-    pub(super) fn execute_line(&self, command: &str) -> Answer {
-        let run = self.run(command, self.way())?;
-        if run.went_off && !self.call.flag("may_stop") {
-            return Err(self.went_off());
+    /// Creates a runner for a command that the script has given.
+    fn for_script(call: &'a MachineCall<'a>, parameters: &CommandParameters) -> Self {
+        let mut runner = Self { takes_input: parameters.input, ..Self::new(call) };
+        if parameters.stream {
+            runner.stdout_mode =
+                if parameters.file { StdoutMode::StreamFile } else { StdoutMode::Stream };
         }
-        Ok(json!({ "status": run.status.unwrap_or(TIMED_OUT), "output": self.output(&run) }))
+        runner
     }
 
-    pub(super) fn spawn(&self) -> Answer {
-        let command: String = self.call.param("command")?;
-        self.run(&format!("(\n{command}\n) &"), Way::default()).map(|_| Value::Null)
+    /// Keeps the output off the user's terminal.
+    pub(super) fn hidden(self) -> Self {
+        Self { shows_output: false, ..self }
     }
 
-    pub(super) fn expect(&self, success: bool) -> Answer {
-        let command: String = self.call.param("command")?;
-        self.check(&command, success, self.way()).map(|run| self.output(&run))
-    }
-
-    pub(super) fn wait_until(&self, success: bool) -> Answer {
-        let run = self.repeat(&self.call.param::<String>("command")?, success)?;
-        Ok(self.output(&run))
-    }
-
-    pub(super) fn import_junit(&self) -> Answer {
-        let path: String = self.call.param("path")?;
-        let run = self.check(&format!("cat -- {}", word(&path)), true, Way::default())?;
-        let cases = Case::import(&format!("{}: {path}", self.node.name()), &run.stdout);
-        let cases =
-            cases.map_err(|why| self.cannot(&format!("{path} is not JUnit's XML: {why}")))?;
-        if cases.is_empty() {
-            return Err(self.untrue(&format!("{path} has no tests")));
-        }
-        let count = cases.len();
-        self.network.timeline.add_cases(cases);
-        Ok(count.into())
-    }
-
-    pub(super) fn check(&self, command: &str, success: bool, way: Way) -> Answer<Run> {
-        let run = self.run(command, Way { expects_failure: !success, ..way })?;
-        Err(match run.status {
-            Some(status) if (status == 0) == success => return Ok(run),
-            Some(0) => self.untrue(&format!("`{command}` succeeded, and should have failed")),
+    /// Runs a command once, and fails unless it ends in time with the expected status.
+    pub(super) fn run_expecting(
+        self,
+        command: &str,
+        expected: ExpectedStatus,
+    ) -> CallResult<ShellRun> {
+        let call = self.call;
+        let run = self.run(command, Some(expected))?;
+        match run.status {
+            Some(status) if expected.matches(status) => Ok(run),
+            Some(0) => {
+                Err(call.assertion_error(&format!("`{command}` succeeded, and should have failed")))
+            }
             Some(status) => {
-                self.untrue(&format!("`{command}` failed with status {status}{}", run.last_words()))
+                let output = run.quote_output();
+                Err(call
+                    .assertion_error(&format!("`{command}` failed with status {status}{output}")))
             }
-            None if run.went_off => self.went_off(),
-            None => self.late(&format!("`{command}` did not end"), &run.last_words()),
-        })
+            None if run.machine_went_off => Err(call.went_off_error()),
+            None => {
+                Err(call.timeout_error(&format!("`{command}` did not end"), &run.quote_output()))
+            }
+        }
     }
 
-    pub(super) fn repeat(&self, command: &str, success: bool) -> Answer<Run> {
-        // Only the first try is shown; the log has them all.
-        let (mut last, mut is_shown) = (String::new(), self.way().is_shown);
+    /// Runs a command again and again until it has the expected status, and returns that last run.
+    pub(super) fn repeat_until(
+        mut self,
+        command: &str,
+        expected: ExpectedStatus,
+    ) -> CallResult<ShellRun> {
+        let call = self.call;
+        let mut last_result = String::new();
         loop {
-            let began = Instant::now();
-            let way = Way { is_sent_ahead: false, is_shown, expects_failure: !success };
-            let run = self.run(command, way)?;
+            let started_at = Instant::now();
+            let run = self.run(command, Some(expected))?;
             match run.status {
-                Some(status) if (status == 0) == success => return Ok(run),
+                Some(status) if expected.matches(status) => return Ok(run),
                 Some(status) => {
-                    last = format!("; its last status was {status}{}", run.last_words())
+                    last_result = format!("; its last status was {status}{}", run.quote_output());
                 }
-                None if run.went_off => {
-                    self.node.check_expected()?;
-                    self.network.start(self.node, self.call.open.line)?;
-                }
+                None if run.machine_went_off => call.restart_machine()?,
                 None => {
-                    let verb = if success { "succeed" } else { "fail" };
-                    return Err(self.late(&format!("`{command}` did not {verb}"), &last));
+                    let verb = if expected == ExpectedStatus::Success { "succeed" } else { "fail" };
+                    return Err(
+                        call.timeout_error(&format!("`{command}` did not {verb}"), &last_result)
+                    );
                 }
             }
-            is_shown = false;
-            // A costly try leaves the guest as much time again, up to a point.
-            let pause = Patience::of((began.elapsed() / 2).clamp(RETRY, 5 * RETRY)).deadline;
-            let deadline = pause.into_iter().chain(self.patience.deadline).min();
-            self.network.poll(Patience { deadline, ..self.patience }, || Ok(None::<()>))?;
+            // Only the first try is shown. The log has them all.
+            self.shows_output = false;
+            // A slow command is a load on the guest, so it gets a longer pause.
+            let pause = (started_at.elapsed() / 2).clamp(MIN_RETRY_PAUSE, MAX_RETRY_PAUSE);
+            call.network.watchdog.sleep(call.deadline.at_most(pause))?;
         }
     }
 
-    fn way(&self) -> Way {
-        Way {
-            is_sent_ahead: self.call.flag("stream"),
-            is_shown: !self.call.flag("quiet"),
-            expects_failure: false,
+    /// Runs a command once. Its status is no error, with one exception: if the command is expected
+    /// to fail, it must not fail merely because a part of it could not be run.
+    pub(super) fn run(
+        self,
+        command: &str,
+        expected: Option<ExpectedStatus>,
+    ) -> CallResult<ShellRun> {
+        let call = self.call;
+        let expects_failure = expected == Some(ExpectedStatus::Failure);
+        let line = if expects_failure { not_run::with_detection(command) } else { command.into() };
+        if line.len() > MAX_COMMAND_BYTES || line.contains('\0') {
+            return Err(
+                call.machine_error("a command has to be shorter than 128 KiB, and have no NUL")
+            );
         }
-    }
+        let log = &call.node.log;
+        log.log_command(format!("$ {command}\n").as_bytes());
+        let mut receiver = OutputReceiver::new(self, command);
+        let input = if self.takes_input { Input::Pipe } else { Input::Nothing };
+        let end = call.request(Command::Execute { line, input }, |event| receiver.handle(event))?;
 
-    /// What is left to give of the standard output.
-    fn output(&self, run: &Run) -> Value {
-        if !self.call.flag("stream") {
-            return String::from_utf8_lossy(&run.stdout).into();
-        }
-        run.stdout.chunks(1 << 20).for_each(self.call.emit);
-        "".into()
-    }
-
-    fn run(&self, command: &str, way: Way) -> Answer<Run> {
-        let line =
-            if way.expects_failure { not_run::with_detection(command) } else { command.into() };
-        if line.len() > COMMAND_LIMIT || line.contains('\0') {
-            return Err(self.cannot("a command has to be shorter than 128 KiB, and have no NUL"));
-        }
-        let (log, name, mut run) = (&self.node.log, self.node.name(), Run::default());
-        let (is_file, mut size) = (self.call.flag("file"), 0);
-        let mut echoes = [(); 2].map(|()| way.is_shown.then(|| Echo::new(self.network.log, name)));
-        let input = if self.call.flag("input") { Input::Pipe } else { Input::Nothing };
-        log.command(format!("$ {command}\n").as_bytes());
-        let outcome = self.attempt(Command::Execute { line, input }, |progress| {
-            let Progress::Output(stream, bytes) = progress else {
-                self.take_input(&progress);
-                echoes.iter_mut().flatten().for_each(|echo| echo.add(b""));
-                return Ok(());
-            };
-            if stream == Stream::Stderr {
-                keep_end(&mut run.end_of_stderr, bytes);
-            } else if is_file && way.is_sent_ahead {
-                (self.call.emit)(bytes);
-                return Ok(());
-            } else {
-                size += bytes.len();
-                if size > OUTPUT_LIMIT {
-                    return Err(Error::failure(format!("`{command}` printed more than 1 GiB")));
-                }
-                keep_end(&mut run.end_of_stdout, bytes);
-                if way.is_sent_ahead {
-                    (self.call.emit)(bytes);
-                } else {
-                    run.stdout.extend_from_slice(bytes);
-                }
+        let mut run = receiver.run;
+        let ending = match end {
+            RequestEnd::Done(status) => {
+                run.status = Some(status);
+                format!("status {status}")
             }
-            echoes[stream as usize].iter_mut().for_each(|echo| echo.add(bytes));
-            if stream == Stream::Stderr || size <= LOGGED_LIMIT {
-                log.command(bytes);
-            }
-            Ok(())
-        })?;
-        let end = match outcome {
-            Outcome::Done(status) => format!("status {}", run.status.insert(status)),
-            Outcome::Refused(why) => return Err(self.cannot(&why)),
-            Outcome::TimedOut => "timed out".into(),
-            Outcome::Stopped => {
-                run.went_off = true;
+            RequestEnd::Refused(reason) => return Err(call.machine_error(&reason)),
+            RequestEnd::TimedOut => "timed out".into(),
+            RequestEnd::MachineOff => {
+                run.machine_went_off = true;
                 "the machine went off".into()
             }
         };
-        if size > LOGGED_LIMIT {
-            log.command(format!("\n[it printed {size} bytes in all]\n").as_bytes());
+        if receiver.stdout_bytes > MAX_LOGGED_BYTES {
+            log.log_command(
+                format!("\n[it printed {} bytes in all]\n", receiver.stdout_bytes).as_bytes(),
+            );
         }
-        log.command(format!("[{end}]\n").as_bytes());
-        if way.expects_failure
-            && let Some(cause) = run.why_not_run(command)
-        {
-            return Err(self.cannot(&format!(
+        log.log_command(format!("[{ending}]\n").as_bytes());
+        if expects_failure && let Some(cause) = run.why_not_run(command) {
+            return Err(call.machine_error(&format!(
                 "`{command}` should have failed, but could not be run: {cause}{}",
-                run.last_words()
+                run.quote_output()
             )));
         }
         Ok(run)
     }
 }
 
-impl Run {
-    /// `None` if the command has succeeded, has not ended, or has really failed.
-    fn why_not_run(&self, command: &str) -> Option<NotRun> {
-        let status = self.status.filter(|status| *status != 0)?;
-        let mut messages = String::from_utf8_lossy(&self.end_of_stderr).into_owned();
-        if command.contains("2>&1") {
-            messages.push('\n');
-            messages.push_str(&String::from_utf8_lossy(&self.end_of_stdout));
-        }
-        NotRun::detect(status, &messages)
+/// Passes the output of a running command on to the script, the terminal and the log.
+struct OutputReceiver<'a> {
+    runner: CommandRunner<'a>,
+    command: &'a str,
+    run: ShellRun,
+    stdout_bytes: usize,
+    /// For the standard output and the standard error, in that order. `None` if nothing is shown.
+    echoes: Option<[OutputEcho<'a>; 2]>,
+}
+
+impl<'a> OutputReceiver<'a> {
+    fn new(runner: CommandRunner<'a>, command: &'a str) -> Self {
+        let new_echo = || OutputEcho::new(runner.call.network.log, runner.call.node.name());
+        let echoes = if runner.shows_output { Some([new_echo(), new_echo()]) } else { None };
+        Self { runner, command, run: ShellRun::default(), stdout_bytes: 0, echoes }
     }
 
-    fn last_words(&self) -> String {
-        match self.end_of_stderr.is_empty() {
-            true => quote("its output", &self.end_of_stdout),
-            false => quote("its standard error", &self.end_of_stderr),
+    fn handle(&mut self, event: RequestEvent<'_>) -> Result<()> {
+        match event {
+            RequestEvent::Sent(request_id) => self.runner.call.direct_input_to(request_id),
+            RequestEvent::Idle => {
+                for echo in self.echoes.iter_mut().flatten() {
+                    echo.flush_if_idle();
+                }
+            }
+            RequestEvent::Output(Stream::Stdout, bytes) => self.handle_stdout(bytes)?,
+            RequestEvent::Output(Stream::Stderr, bytes) => {
+                append_to_tail(&mut self.run.stderr_tail, bytes);
+                if let Some([_, echo]) = &mut self.echoes {
+                    echo.write(bytes);
+                }
+                self.runner.call.node.log.log_command(bytes);
+            }
         }
+        Ok(())
+    }
+
+    fn handle_stdout(&mut self, bytes: &[u8]) -> Result<()> {
+        let CommandRunner { call, stdout_mode, .. } = self.runner;
+        if stdout_mode == StdoutMode::StreamFile {
+            call.context.send_output(bytes);
+            return Ok(());
+        }
+        self.stdout_bytes += bytes.len();
+        if self.stdout_bytes > MAX_OUTPUT_BYTES {
+            return Err(Error::failure(format!("`{}` printed more than 1 GiB", self.command)));
+        }
+        append_to_tail(&mut self.run.stdout_tail, bytes);
+        if stdout_mode == StdoutMode::Stream {
+            call.context.send_output(bytes);
+        } else {
+            self.run.stdout.extend_from_slice(bytes);
+        }
+        if let Some([echo, _]) = &mut self.echoes {
+            echo.write(bytes);
+        }
+        if self.stdout_bytes <= MAX_LOGGED_BYTES {
+            call.node.log.log_command(bytes);
+        }
+        Ok(())
     }
 }
 
-/// A text as one word of bash.
-pub(super) fn word(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
+/// The result of running a command once.
+#[derive(Default)]
+pub(super) struct ShellRun {
+    /// `None` if the command has timed out, or if the machine has gone off.
+    status: Option<i32>,
+    machine_went_off: bool,
+    /// Empty if the standard output was sent to the script as it arrived.
+    stdout: Vec<u8>,
+    /// The ends of the two outputs, for error messages.
+    stdout_tail: Vec<u8>,
+    stderr_tail: Vec<u8>,
+}
+
+impl ShellRun {
+    /// Returns `None` if the command has succeeded, has not ended, or has really run and failed.
+    fn why_not_run(&self, command: &str) -> Option<NotRunReason> {
+        let status = self.status.filter(|status| *status != 0)?;
+        let mut messages = String::from_utf8_lossy(&self.stderr_tail).into_owned();
+        if command.contains("2>&1") {
+            messages.push('\n');
+            messages.push_str(&String::from_utf8_lossy(&self.stdout_tail));
+        }
+        NotRunReason::detect(status, &messages)
+    }
+
+    /// Quotes the end of the standard error, or else of the standard output, for an error message.
+    fn quote_output(&self) -> String {
+        if self.stderr_tail.is_empty() {
+            quote_tail("its output", &self.stdout_tail)
+        } else {
+            quote_tail("its standard error", &self.stderr_tail)
+        }
+    }
 }

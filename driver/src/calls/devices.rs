@@ -1,90 +1,73 @@
-//! The calls that use a machine's keyboard, screen, console and monitor.
+//! The script's calls that use a machine's keyboard, screen and serial console, and QEMU's events.
 
 use std::time::Duration;
 
 use serde_json::Value;
 use store_agent::Command;
-use store_core::Result;
-use store_machine::Machine;
 
-use super::{Answer, MachineCall};
-use crate::network::Patience;
+use super::CallResult;
+use super::machine_call::MachineCall;
+use crate::deadline::Deadline;
 
-/// How long a key waits for the guest to have taken the one before.
-const KEY_LIMIT: Duration = Duration::from_secs(2);
+/// How long to wait after a key for the guest to show that it has caught up.
+const KEY_TIMEOUT: Duration = Duration::from_secs(2);
 
-impl MachineCall<'_> {
-    pub(super) fn device<T: Into<Value>>(
-        &self,
-        work: impl FnOnce(&dyn Machine) -> Result<T>,
-    ) -> Answer {
-        self.on_machine(work).map(Into::into)
-    }
-
-    pub(super) fn type_keys(&self) -> Answer {
-        self.check_screen()?;
-        let keys = match self.call.method {
-            "send_key" => vec![self.call.param("key")?],
-            _ => self.call.param::<String>("text")?.chars().map(String::from).collect(),
-        };
-        let delay =
-            Duration::try_from_secs_f64(self.call.param::<Option<f64>>("delay")?.unwrap_or(0.0));
-        let has_agent = self.node.state().disk.is_none();
-        for key in keys {
-            self.on_machine(|machine| machine.press(&key))?;
-            // The keyboard drops what a guest is too slow for. An answer shows that it has caught up.
-            if has_agent {
-                self.network
-                    .request(self.node, Command::Ping, Patience::of(KEY_LIMIT), |_| Ok(()))?;
-            }
-            self.network
-                .poll(Patience::of(delay.clone().unwrap_or_default()), || Ok(None::<()>))?;
+/// Answers `send_key` and `send_chars`. Each key is a character, or a name such as `ctrl-alt-f2`.
+pub(super) fn press_keys(
+    call: &MachineCall<'_>,
+    keys: impl IntoIterator<Item = String>,
+    delay_seconds: Option<f64>,
+) -> CallResult {
+    require_screen(call)?;
+    let delay = Duration::try_from_secs_f64(delay_seconds.unwrap_or(0.0)).unwrap_or_default();
+    // A system that has booted from its own disk may have no agent.
+    let has_agent = call.node.state().boot_disk.is_none();
+    for key in keys {
+        call.use_device(|machine| machine.press(&key))?;
+        // The keyboard drops keys if the guest is too slow. An answer to a ping shows that it keeps
+        // up.
+        if has_agent {
+            call.network.agent(call.node).send(Command::Ping, Deadline::after(KEY_TIMEOUT))?;
         }
-        Ok(Value::Null)
+        call.network.watchdog.sleep(Deadline::after(delay))?;
     }
+    Ok(Value::Null)
+}
 
-    pub(super) fn screenshot(&self) -> Answer {
-        self.check_screen()?;
-        (self.call.emit)(&self.on_machine(|machine| machine.screenshot())?);
-        Ok(Value::Null)
-    }
+/// Answers `screenshot`, whose output is a PNG file.
+pub(super) fn screenshot(call: &MachineCall<'_>) -> CallResult {
+    require_screen(call)?;
+    let png = call.use_device(|machine| machine.screenshot())?;
+    call.context.send_output(&png);
+    Ok(Value::Null)
+}
 
-    pub(super) fn send_console(&self) -> Answer {
-        let text: String = self.call.param("text")?;
-        self.device(|machine| machine.type_on_console(text.as_bytes()))
-    }
+/// Answers `read_console`. It waits until the console or the journal has text after `position`,
+/// sends that text as the call's output, and returns the position after it.
+pub(super) fn read_console(call: &MachineCall<'_>, position: usize) -> CallResult {
+    let new_text = call.network.watchdog.wait_for_change(call.deadline, || {
+        let (text, end) = call.node.log.read_transcript(position);
+        Ok(if text.is_empty() { None } else { Some((text, end)) })
+    })?;
+    let (text, end) = new_text.unwrap_or((Vec::new(), position));
+    call.context.send_output(&text);
+    Ok(end.into())
+}
 
-    /// Sends what has come since a position, once there is any, and gives the position after it.
-    pub(super) fn read_console(&self) -> Answer {
-        let from = self.call.param("from")?;
-        let look = || Ok(Some(self.node.log.transcript(from)).filter(|(text, _)| !text.is_empty()));
-        let (text, end) = self.network.poll(self.patience, look)?.unwrap_or((Vec::new(), from));
-        (self.call.emit)(&text);
-        Ok(end.into())
-    }
+/// Answers `next_event` with QEMU's next QMP event, or with `null` at the deadline.
+pub(super) fn next_qmp_event(call: &MachineCall<'_>) -> CallResult {
+    let machine = call.node.machine().ok_or_else(|| call.machine_error("it is off"))?;
+    // The back end queues the events but does not announce them, so the queue is polled.
+    Ok(call.network.watchdog.poll(call.deadline, || Ok(machine.next_event()))?.into())
+}
 
-    pub(super) fn monitor(&self) -> Answer {
-        let command: String = self.call.param("command")?;
-        self.device(|machine| machine.monitor(&command))
+fn require_screen(call: &MachineCall<'_>) -> CallResult<()> {
+    if call.node.has_screen() {
+        return Ok(());
     }
-
-    pub(super) fn next_event(&self) -> Answer {
-        let machine = self.node.machine().ok_or_else(|| self.cannot("it is off"))?;
-        Ok(self.network.poll(self.patience, || Ok(machine.next_event()))?.into())
-    }
-
-    fn on_machine<T>(&self, work: impl FnOnce(&dyn Machine) -> Result<T>) -> Answer<T> {
-        let machine = self.node.machine().ok_or_else(|| self.went_off())?;
-        work(machine.as_ref()).map_err(|error| self.refusal(error))
-    }
-
-    fn check_screen(&self) -> Answer<()> {
-        let why = match self.node.manifest.is_container() {
-            true => {
-                "a container has no screen and no keyboard; set `virtualisation.backend = \"qemu\"`"
-            }
-            false => "it has no screen and no keyboard; set `virtualisation.graphics = true`",
-        };
-        if self.node.has_screen() { Ok(()) } else { Err(self.cannot(why)) }
-    }
+    Err(call.machine_error(if call.node.manifest.is_container() {
+        "a container has no screen and no keyboard; set `virtualisation.backend = \"qemu\"`"
+    } else {
+        "it has no screen and no keyboard; set `virtualisation.graphics = true`"
+    }))
 }

@@ -1,121 +1,171 @@
-//! The calls of `net`.
+//! The calls of the script's object `net`, which add faults to the virtual switch and wait for
+//! packets.
+//!
+//! A fault applies to the frames between machines of different *groups*. Each group is a list of
+//! names.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use store_machine::{Fault, Filter, Station};
 
-use super::{Answer, Call, Raised};
+use super::{CallContext, CallError, CallResult};
+use crate::protocol::call::PacketQuery;
 
+/// The IP protocols that a script can name, each with its numbers. "icmp" includes ICMPv6.
 const PROTOCOLS: [(&str, &[u8]); 4] =
     [("tcp", &[6]), ("udp", &[17]), ("icmp", &[1, 58]), ("sctp", &[132])];
-const DELAY_LIMIT_MS: f64 = 3_600_000.0;
+const MAX_DELAY_MS: f64 = 3_600_000.0;
 
-pub(super) fn answer(call: &Call<'_>) -> Answer {
-    match call.method {
-        "partition" => add(call, Fault::Cut, true, ""),
-        "cut" => add(call, Fault::Cut, false, ""),
-        "delay" => {
-            let [ms, jitter_ms] =
-                ["ms", "jitter_ms"].map(|name| number(call, name, DELAY_LIMIT_MS));
-            let (ms, jitter_ms) = (ms?, jitter_ms?);
-            let [time, jitter] = [ms, jitter_ms].map(|ms| Duration::from_secs_f64(ms / 1000.0));
-            add(call, Fault::Delay { time, jitter }, true, &format!(": {ms} ± {jitter_ms} ms"))
-        }
-        "loss" => {
-            let share = number(call, "share", 1.0)?;
-            add(call, Fault::Loss(share), true, &format!(": {share}"))
-        }
-        "heal" | "capture" => call.step("", "", || {
-            if call.method == "heal" {
-                call.network.switch.heal()
-            } else {
-                call.network.capture()
-            }
-            Ok(Value::Null)
-        }),
-        "wait_for_packet" => wait_for_packet(call),
-        _ => call.unknown(),
-    }
+/// Says in which directions a fault applies.
+#[derive(Clone, Copy, PartialEq)]
+enum FaultDirection {
+    /// From each group to the groups that are listed after it.
+    Forward,
+    Both,
 }
 
-/// Puts a fault on the way from each group of machines to each later one.
-fn add(call: &Call<'_>, fault: Fault, both_ways: bool, detail: &str) -> Answer {
-    let groups: Vec<Vec<String>> = call.param("groups")?;
-    let mut members: Vec<(usize, Station)> = Vec::new();
-    for (group, name) in
-        groups.iter().enumerate().flat_map(|(n, it)| it.iter().map(move |it| (n, it)))
-    {
-        let station = call.node(name)?.station;
-        match members.iter().find(|(_, known)| *known == station) {
-            Some((other, _)) if *other == group => {}
-            Some(_) => {
-                return Err(Raised::Machine(format!(
-                    "{name} is on both sides of a {}",
-                    call.method
-                )));
+/// Drops all frames between the groups.
+pub(super) fn partition(context: &CallContext<'_>, groups: &[Vec<String>]) -> CallResult {
+    add_fault(context, groups, Fault::Cut, FaultDirection::Both, "")
+}
+
+/// Drops all frames from each group to the groups after it.
+pub(super) fn cut(context: &CallContext<'_>, groups: &[Vec<String>]) -> CallResult {
+    add_fault(context, groups, Fault::Cut, FaultDirection::Forward, "")
+}
+
+/// Delays each frame between the groups by `ms`, plus or minus up to `jitter_ms`.
+pub(super) fn delay(
+    context: &CallContext<'_>,
+    groups: &[Vec<String>],
+    ms: f64,
+    jitter_ms: f64,
+) -> CallResult {
+    check_range(context, "ms", ms, MAX_DELAY_MS)?;
+    check_range(context, "jitter_ms", jitter_ms, MAX_DELAY_MS)?;
+    let fault = Fault::Delay {
+        time: Duration::from_secs_f64(ms / 1000.0),
+        jitter: Duration::from_secs_f64(jitter_ms / 1000.0),
+    };
+    add_fault(context, groups, fault, FaultDirection::Both, &format!(": {ms} ± {jitter_ms} ms"))
+}
+
+/// Drops a share of the frames between the groups, from 0 to 1.
+pub(super) fn loss(context: &CallContext<'_>, groups: &[Vec<String>], share: f64) -> CallResult {
+    check_range(context, "share", share, 1.0)?;
+    add_fault(context, groups, Fault::Loss(share), FaultDirection::Both, &format!(": {share}"))
+}
+
+/// Waits until the switch has delivered a packet that matches `query`, and describes that packet.
+pub(super) fn wait_for_packet(context: &CallContext<'_>, query: &PacketQuery) -> CallResult {
+    let network = context.network;
+    let station_of = |name: &Option<String>| -> CallResult<Option<Station>> {
+        let Some(name) = name else { return Ok(None) };
+        Ok(Some(context.node(name)?.station))
+    };
+    let filter = Filter {
+        from: station_of(&query.source)?,
+        to: station_of(&query.to)?,
+        port: query.port,
+        protocols: query.protocol.as_deref().map(protocol_numbers).transpose()?,
+    };
+    let subject = describe_query(query);
+    let deadline = context.deadline(query.timeout);
+    context.record("", &subject, || {
+        // The switch keeps the delivered packets but does not announce them, so it is polled.
+        let found = network.watchdog.poll(deadline, || Ok(network.switch.take_packet(&filter)))?;
+        let Some((from, to, packet)) = found else {
+            let timeout = query.timeout.unwrap_or_default();
+            return Err(CallError::Assertion(format!(
+                "no packet came within {timeout:?} ({subject})"
+            )));
+        };
+        Ok(json!({
+            "source": network.nodes[from].name(),
+            "to": network.nodes[to].name(),
+            "protocol": protocol_name(packet.protocol),
+            "source_address": packet.source,
+            "address": packet.destination,
+            "source_port": packet.ports.map(|(source_port, _)| source_port),
+            "port": packet.ports.map(|(_, destination_port)| destination_port),
+        }))
+    })
+}
+
+/// Adds a fault between the groups. `detail` is appended to the groups' names in the log and the
+/// report.
+fn add_fault(
+    context: &CallContext<'_>,
+    groups: &[Vec<String>],
+    fault: Fault,
+    direction: FaultDirection,
+    detail: &str,
+) -> CallResult {
+    // Each machine once, with the index of its group.
+    let mut members: Vec<(Station, usize)> = Vec::new();
+    for (group, names) in groups.iter().enumerate() {
+        for name in names {
+            let station = context.node(name)?.station;
+            match members.iter().find(|(member, _)| *member == station) {
+                None => members.push((station, group)),
+                Some(&(_, earlier_group)) if earlier_group == group => {}
+                Some(_) => {
+                    let method = context.method;
+                    return Err(CallError::Machine(format!(
+                        "{name} is on both sides of a {method}"
+                    )));
+                }
             }
-            None => members.push((group, station)),
         }
     }
-    let sides: Vec<_> = groups.iter().map(|group| group.join(", ")).collect();
-    call.step("", &(sides.join(if both_ways { " | " } else { " → " }) + detail), || {
-        for (from, to) in members.iter().flat_map(|a| members.iter().map(move |b| (a, b))) {
-            if from.0 < to.0 || (both_ways && from.0 > to.0) {
-                call.network.switch.add_fault(from.1, to.1, fault);
+    let separator = if direction == FaultDirection::Both { " | " } else { " → " };
+    let sides: Vec<_> = groups.iter().map(|names| names.join(", ")).collect();
+    context.record("", &(sides.join(separator) + detail), || {
+        for &(from, from_group) in &members {
+            for &(to, to_group) in &members {
+                if from_group < to_group
+                    || (direction == FaultDirection::Both && from_group > to_group)
+                {
+                    context.network.switch.add_fault(from, to, fault);
+                }
             }
         }
         Ok(Value::Null)
     })
 }
 
-fn number(call: &Call<'_>, name: &str, most: f64) -> Answer<f64> {
-    let number = call.param(name)?;
-    let wrong = || {
-        Raised::Machine(format!(
-            "the {name} of a {} is from 0 to {most}, not {number}",
-            call.method
-        ))
-    };
-    if (0.0..=most).contains(&number) { Ok(number) } else { Err(wrong()) }
+/// Fails unless the parameter `name` is from 0 to `max`.
+fn check_range(context: &CallContext<'_>, name: &str, value: f64, max: f64) -> CallResult<()> {
+    if (0.0..=max).contains(&value) {
+        return Ok(());
+    }
+    let method = context.method;
+    Err(CallError::Machine(format!("the {name} of a {method} is from 0 to {max}, not {value}")))
 }
 
-fn wait_for_packet(call: &Call<'_>) -> Answer {
-    let station = |name| {
-        call.param::<Option<String>>(name)?.map(|it| Ok(call.node(&it)?.station)).transpose()
-    };
-    let protocols = call.param::<Option<String>>("protocol")?.map(|name| {
-        let known = PROTOCOLS.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name));
-        known
-            .map(|it| it.1)
-            .ok_or(Raised::Machine(format!("'{name}' is not tcp, udp, icmp or sctp")))
-    });
-    let (from, to): (Answer<_>, _) = (station("source"), station("to"));
-    let filter = Filter {
-        from: from?,
-        to: to?,
-        port: call.param("port")?,
-        protocols: protocols.transpose()?,
-    };
-    let given =
-        ["protocol", "source", "to", "port"].into_iter().filter(|it| !call.params[it].is_null());
-    let subject =
-        given.map(|it| format!("{it}={}", call.params[it])).collect::<Vec<_>>().join(", ");
-    let (timeout, patience) = call.patience()?;
-    call.step("", &subject, || {
-        let found = call.network.poll(patience, || Ok(call.network.switch.take_packet(&filter)))?;
-        let late =
-            || format!("no packet came within {:?} ({subject})", timeout.unwrap_or_default());
-        let (from, to, packet) = found.ok_or_else(|| Raised::Assertion(late()))?;
-        let protocol = PROTOCOLS.iter().find(|(_, numbers)| numbers.contains(&packet.protocol));
-        Ok(json!({
-            "source": call.network.nodes[from].name(),
-            "to": call.network.nodes[to].name(),
-            "protocol": protocol.map_or_else(|| packet.protocol.to_string(), |it| it.0.into()),
-            "source_address": packet.source,
-            "address": packet.destination,
-            "source_port": packet.ports.map(|ports| ports.0),
-            "port": packet.ports.map(|ports| ports.1),
-        }))
-    })
+/// Lists the conditions of a query, such as `protocol="tcp", port=80`.
+fn describe_query(query: &PacketQuery) -> String {
+    let conditions = [
+        ("protocol", json!(query.protocol)),
+        ("source", json!(query.source)),
+        ("to", json!(query.to)),
+        ("port", json!(query.port)),
+    ];
+    let given = conditions.iter().filter(|(_, value)| !value.is_null());
+    given.map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(", ")
+}
+
+fn protocol_numbers(name: &str) -> CallResult<&'static [u8]> {
+    match PROTOCOLS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
+        Some((_, numbers)) => Ok(numbers),
+        None => Err(CallError::Machine(format!("'{name}' is not tcp, udp, icmp or sctp"))),
+    }
+}
+
+fn protocol_name(number: u8) -> String {
+    match PROTOCOLS.iter().find(|(_, numbers)| numbers.contains(&number)) {
+        Some((name, _)) => (*name).to_owned(),
+        None => number.to_string(),
+    }
 }

@@ -1,7 +1,9 @@
-//! Tells a command that has failed from a command that could not be run at all.
+//! Distinguishes a command that has really failed from a command that could not be run at all.
 //!
-//! A script that expects `curl` to fail has checked nothing if the machine has no curl. The status
-//! alone does not show that: with `pipefail`, `curl x | grep y` ends with grep's status.
+//! A test script that expects `curl` to fail has checked nothing if the machine has no curl. The
+//! exit status alone does not show that: with `pipefail`, `curl x | grep y` ends with grep's
+//! status. So the command gets a prelude that makes bash report such problems, and its error
+//! messages are examined.
 
 use std::fmt::{self, Display};
 
@@ -24,8 +26,8 @@ const MISSING_PROGRAM_MESSAGES: [(&str, &str); 6] = [
     ("xargs: ", ": No such file or directory"),
 ];
 
-/// Debian's packages with the programs that tests often use. A package is listed without programs if
-/// it has only a program of its own name.
+/// Debian's packages with the programs that tests often use. A package is listed without programs
+/// if it has only a program of its own name.
 const PACKAGES: &[(&str, &[&str])] = &[
     ("apache2-utils", &["ab", "htpasswd"]),
     ("bind9-dnsutils", &["dig", "nslookup"]),
@@ -62,7 +64,8 @@ const PACKAGES: &[(&str, &[&str])] = &[
 
 /// Why a command, or a part of it, did not run.
 #[derive(Debug, PartialEq)]
-pub(super) enum NotRun {
+pub(super) enum NotRunReason {
+    /// An error message names this program as missing.
     MissingProgram(String),
     /// Status 127, with no message that names the program.
     NotFound,
@@ -72,10 +75,11 @@ pub(super) enum NotRun {
     RejectedByBash,
 }
 
-/// Returns `command` with a first line that makes bash reveal what [`NotRun::detect`] looks for.
+/// Returns `command` with a first line that makes bash reveal what [`NotRunReason::detect`] looks
+/// for.
 pub(super) fn with_detection(command: &str) -> String {
-    // Add the trap only for pipelines, because a trap stops bash from replacing itself with the last
-    // command. If bash stays alive, `pgrep -f NAME` matches bash's own command line.
+    // Add the trap only for pipelines, because a trap stops bash from replacing itself with the
+    // last command. If bash stays alive, `pgrep -f NAME` matches bash's own command line.
     if has_pipeline(command) {
         format!("{REPORT_MISSING}; {CHECK_PIPELINES}\n{command}")
     } else {
@@ -85,21 +89,26 @@ pub(super) fn with_detection(command: &str) -> String {
 
 /// Whether `command` has a `|` that is neither quoted nor a part of `||`.
 fn has_pipeline(command: &str) -> bool {
-    let (mut characters, mut quote) = (command.chars().peekable(), None);
+    let mut characters = command.chars().peekable();
+    let mut open_quote = None;
     while let Some(character) = characters.next() {
-        match (character, quote) {
-            ('\\', None | Some('"')) => drop(characters.next()),
-            ('\'' | '"', None) => quote = Some(character),
+        match (character, open_quote) {
+            ('\\', None | Some('"')) => {
+                // A backslash escapes the next character.
+                characters.next();
+            }
+            ('\'' | '"', None) => open_quote = Some(character),
             ('|', None) if characters.next_if_eq(&'|').is_none() => return true,
-            _ if quote == Some(character) => quote = None,
+            _ if open_quote == Some(character) => open_quote = None,
             _ => {}
         }
     }
     false
 }
 
-impl NotRun {
-    /// Examines a failed command's status and its error messages.
+impl NotRunReason {
+    /// Examines a failed command's status and its error messages. Returns `None` if it has really
+    /// run.
     pub(super) fn detect(status: i32, messages: &str) -> Option<Self> {
         if let Some(program) = messages.lines().find_map(missing_program) {
             return Some(Self::MissingProgram(program.to_owned()));
@@ -115,7 +124,7 @@ impl NotRun {
     }
 }
 
-/// The program that one line of error messages reports as missing.
+/// Returns the program that one line of error messages reports as missing.
 fn missing_program(line: &str) -> Option<&str> {
     let between = |(before, after): &(&str, &str)| {
         line.strip_suffix(after)?.rsplit_once(before).map(|(_, program)| program)
@@ -128,11 +137,13 @@ fn missing_program(line: &str) -> Option<&str> {
     program.map(|program| program.trim_matches(['\'', '"', '‘', '’']))
 }
 
+/// Whether a line is bash's message about a syntax error, or about a variable that is not set.
 fn is_rejection_by_bash(line: &str) -> bool {
     let Some(message) = line.strip_prefix("/bin/bash: ") else { return false };
     message.starts_with("-c: line ") || message.ends_with(": unbound variable")
 }
 
+/// Returns the Debian package that has a program, if it is one of the well-known [`PACKAGES`].
 fn package_of(program: &str) -> Option<&'static str> {
     let name = program.rsplit('/').next()?;
     let has_program = |(package, programs): &&(&str, &[&str])| {
@@ -141,7 +152,7 @@ fn package_of(program: &str) -> Option<&'static str> {
     PACKAGES.iter().find(has_program).map(|(package, _)| *package)
 }
 
-impl Display for NotRun {
+impl Display for NotRunReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const OPTION: &str = "environment.systemPackages";
         match self {
@@ -171,16 +182,18 @@ mod tests {
 
     use super::*;
 
-    /// Runs a command that has to fail with the host's bash, as the agent would.
+    /// Runs a failing command with the host's bash, as the agent would, and checks what is
+    /// detected.
     #[track_caller]
-    fn check(command: &str, expected: Option<NotRun>) {
+    fn check(command: &str, expected: Option<NotRunReason>) {
         let mut bash = Command::new("/bin/bash");
         bash.env_clear().env("PATH", "/usr/bin:/bin");
         let line = with_detection(command);
         let output = bash.args(["-euo", "pipefail", "-c", "--", &line]).output().unwrap();
-        let (status, messages) = (output.status.code().unwrap(), String::from_utf8(output.stderr));
+        let status = output.status.code().unwrap();
+        let messages = String::from_utf8(output.stderr).unwrap();
         assert_ne!(status, 0, "{command}");
-        assert_eq!(NotRun::detect(status, &messages.unwrap()), expected, "{command}");
+        assert_eq!(NotRunReason::detect(status, &messages), expected, "{command}");
     }
 
     #[test]
@@ -197,20 +210,20 @@ mod tests {
             "timeout 60 nosuch || false",
             "env nosuch || false",
         ] {
-            check(command, Some(NotRun::MissingProgram("nosuch".into())));
+            check(command, Some(NotRunReason::MissingProgram("nosuch".into())));
         }
     }
 
     #[test]
     fn other_commands_that_do_not_run_are_detected() {
-        check("/no/such", Some(NotRun::NotFound));
-        check("/no/such | grep -q z && true", Some(NotRun::NotFound));
-        check("(timeout 60 nosuch 2>/dev/null | grep -q z)", Some(NotRun::NotFound));
-        check("/etc/passwd", Some(NotRun::NotExecutable));
-        check("/etc/passwd | grep -q z", Some(NotRun::NotExecutable));
-        check("if then", Some(NotRun::RejectedByBash));
-        check("echo 'open", Some(NotRun::RejectedByBash));
-        check("test -e $UNSET", Some(NotRun::RejectedByBash));
+        check("/no/such", Some(NotRunReason::NotFound));
+        check("/no/such | grep -q z && true", Some(NotRunReason::NotFound));
+        check("(timeout 60 nosuch 2>/dev/null | grep -q z)", Some(NotRunReason::NotFound));
+        check("/etc/passwd", Some(NotRunReason::NotExecutable));
+        check("/etc/passwd | grep -q z", Some(NotRunReason::NotExecutable));
+        check("if then", Some(NotRunReason::RejectedByBash));
+        check("echo 'open", Some(NotRunReason::RejectedByBash));
+        check("test -e $UNSET", Some(NotRunReason::RejectedByBash));
     }
 
     #[test]
@@ -232,7 +245,7 @@ mod tests {
 
     #[test]
     fn the_package_is_named() {
-        let message = |program: &str| NotRun::MissingProgram(program.into()).to_string();
+        let message = |program: &str| NotRunReason::MissingProgram(program.into()).to_string();
         assert!(message("curl").contains("add pkgs.curl to"));
         assert!(message("/usr/bin/ping").contains("add pkgs.iputils-ping to"));
         assert!(message("procps").contains("apt-file search bin/procps"));

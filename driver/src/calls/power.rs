@@ -1,97 +1,126 @@
-//! The calls that switch machines on and off, and that hold their time.
+//! The script's calls that switch machines on and off, pause them, and set their clocks.
 
 use std::time::Duration;
 
 use serde_json::Value;
 use store_agent::Command;
 
-use super::{Answer, Call, MachineCall, Raised};
-use crate::network::for_all;
-use crate::node::Node;
+use super::machine_call::MachineCall;
+use super::{CallContext, CallError, CallResult};
+use crate::network::{measurements, power, run_in_parallel};
+use crate::node::NetworkNode;
 
-/// The calls that do not start a machine which is off.
-pub(super) const WITHOUT_POWER: &str = "crash shutdown reboot wait_for_shutdown is_up next_event connect \
-    watch_count watch_events unwatch probe backtrace force_return resume_process";
-
-/// Boots machines side by side.
-pub(super) fn start(call: &Call<'_>) -> Answer {
-    let names: Vec<String> = call.param("machines")?;
-    let nodes = names.iter().map(|name| call.node(name)).collect::<Answer<Vec<_>>>()?;
-    let (network, line) = (call.network, call.open.line);
-    network.check()?;
+/// Answers `start`, which boots the named machines in parallel.
+pub(super) fn start(
+    context: &CallContext<'_>,
+    names: &[String],
+    boot_from: Option<&str>,
+    allow_reboot: bool,
+) -> CallResult {
+    let network = context.network;
+    let nodes = names.iter().map(|name| context.node(name)).collect::<CallResult<Vec<_>>>()?;
+    network.watchdog.check()?;
     for node in &nodes {
-        let disk =
-            call.param::<Option<String>>("boot_from")?.map(|it| disk(node, &it)).transpose()?;
-        let mut state = node.state();
-        if state.machine.is_some() && disk.is_some_and(|disk| disk != state.disk) {
-            return Err(Raised::Machine(format!("{}: it is on; shutdown() it first", node.name())));
+        if let Some(boot_from) = boot_from {
+            let boot_disk = find_boot_disk(node, boot_from)?;
+            let mut state = node.state();
+            if state.machine.is_some() && boot_disk != state.boot_disk {
+                return Err(CallError::Machine(format!(
+                    "{}: it is on; shutdown() it first",
+                    node.name()
+                )));
+            }
+            state.boot_disk = boot_disk;
         }
-        state.disk = disk.unwrap_or(state.disk);
-        state.may_restart |= call.flag("allow_reboot");
+        node.state().may_reboot |= allow_reboot;
     }
-    for_all(nodes, |node| network.start(node, line))?;
+    let line = context.open_call.line;
+    run_in_parallel(nodes, |node| power::start(network, node, line))?;
     Ok(Value::Null)
 }
 
-/// Which of the further disks has this name in the guest, or `None` for the store.
-fn disk(node: &Node, name: &str) -> Answer<Option<usize>> {
+/// Returns the index of the extra disk that has this name in the guest, or `None` for the name
+/// "store".
+fn find_boot_disk(node: &NetworkNode, name: &str) -> CallResult<Option<usize>> {
+    if name == "store" {
+        return Ok(None);
+    }
     let count = node.manifest.hardware.empty_disks.len();
-    let names: Vec<_> = ('b'..='z').take(count).map(|letter| format!("/dev/vd{letter}")).collect();
-    match names.iter().position(|it| it == name) {
-        None if name != "store" => Err(Raised::Machine(format!(
+    let disk_names: Vec<_> =
+        ('b'..='z').take(count).map(|letter| format!("/dev/vd{letter}")).collect();
+    match disk_names.iter().position(|disk_name| disk_name == name) {
+        Some(index) => Ok(Some(index)),
+        None => Err(CallError::Machine(format!(
             "{}: it cannot boot from '{name}', only from 'store' and from its \
-             virtualisation.emptyDiskImages: {names:?}",
+             virtualisation.emptyDiskImages: {disk_names:?}",
             node.name()
         ))),
-        found => Ok(found),
     }
 }
 
-impl MachineCall<'_> {
-    pub(super) fn switch_off(&self) -> Answer {
-        let is_off = match self.call.method {
-            "crash" => {
-                self.network.flush_watches(self.node)?;
-                // A panic that has come first still counts.
-                self.network.harvest(self.node).and_then(|()| self.network.check())?;
-                self.node.crash();
-                true
-            }
-            "wait_for_shutdown" => self.network.wait_until_off(self.node, self.patience)?,
-            _ => self.network.shut_down(self.node, self.patience)?,
-        };
-        if !is_off {
-            return Err(
-                self.untrue(&format!("it did not go off in time{}", self.node.log.console_tail()))
-            );
-        }
-        if self.call.method == "reboot" {
-            self.network.start(self.node, self.call.open.line)?;
-        }
-        Ok(Value::Null)
+pub(super) fn shut_down(call: &MachineCall<'_>) -> CallResult {
+    if !power::shut_down(call.network, call.node, call.deadline)? {
+        return Err(still_on_error(call));
     }
+    Ok(Value::Null)
+}
 
-    pub(super) fn set_paused(&self, paused: bool) -> Answer {
-        if paused {
-            self.network.flush_watches(self.node).and_then(|()| self.network.harvest(self.node))?;
-        }
-        self.node.log.watches.ledger().forget_clock();
-        // Frames wait in the switch, where a snapshot finds them.
-        let (switch, station) = (&self.network.switch, [self.node.station]);
-        paused.then(|| switch.hold(&station));
-        self.device(|machine| machine.set_paused(paused))?;
-        self.node.state().is_paused = paused;
-        (!paused).then(|| switch.release(&station));
-        Ok(Value::Null)
-    }
+pub(super) fn reboot(call: &MachineCall<'_>) -> CallResult {
+    shut_down(call)?;
+    power::start(call.network, call.node, call.context.open_call.line)?;
+    Ok(Value::Null)
+}
 
-    pub(super) fn set_clock(&self) -> Answer {
-        if self.node.manifest.is_container() {
-            return Err(self.cannot(
-                "a container has the host's clock; set `virtualisation.backend = \"qemu\"`",
-            ));
-        }
-        let time = Duration::try_from_secs_f64(self.call.param("time")?);
-        self.order(Command::SetClock(time.map_err(|_| self.cannot("its clock starts in 1970"))?))
+pub(super) fn wait_for_shutdown(call: &MachineCall<'_>) -> CallResult {
+    if !power::wait_until_off(call.network, call.node, call.deadline)? {
+        return Err(still_on_error(call));
     }
+    Ok(Value::Null)
+}
+
+/// Cuts the machine's power, after fetching the measurements that are still in its RAM.
+pub(super) fn crash(call: &MachineCall<'_>) -> CallResult {
+    measurements::flush_watches(call.network, call.node)?;
+    measurements::fetch_counters(call.network, call.node)?;
+    // A kernel panic that has come before the power cut still fails the test.
+    call.network.watchdog.check()?;
+    call.node.kill();
+    Ok(Value::Null)
+}
+
+pub(super) fn pause(call: &MachineCall<'_>) -> CallResult {
+    // A paused machine could not send its measurements at the end of the step.
+    measurements::flush_watches(call.network, call.node)?;
+    measurements::fetch_counters(call.network, call.node)?;
+    call.node.log.watches.table().reset_clock_offset();
+    // Frames for a paused machine wait in the switch, where a snapshot can save them.
+    call.network.switch.hold(&[call.node.station]);
+    call.use_device(|machine| machine.set_paused(true))?;
+    call.node.state().is_paused = true;
+    Ok(Value::Null)
+}
+
+pub(super) fn resume(call: &MachineCall<'_>) -> CallResult {
+    call.node.log.watches.table().reset_clock_offset();
+    call.use_device(|machine| machine.set_paused(false))?;
+    call.node.state().is_paused = false;
+    call.network.switch.release(&[call.node.station]);
+    Ok(Value::Null)
+}
+
+pub(super) fn set_clock(call: &MachineCall<'_>, seconds_since_1970: f64) -> CallResult {
+    if call.node.manifest.is_container() {
+        return Err(call.machine_error(
+            "a container has the host's clock; set `virtualisation.backend = \"qemu\"`",
+        ));
+    }
+    let Ok(time) = Duration::try_from_secs_f64(seconds_since_1970) else {
+        return Err(call.machine_error("its clock starts in 1970"));
+    };
+    call.perform(Command::SetClock(time))?;
+    Ok(Value::Null)
+}
+
+fn still_on_error(call: &MachineCall<'_>) -> CallError {
+    call.assertion_error(&format!("it did not go off in time{}", call.node.log.quote_console()))
 }

@@ -1,145 +1,212 @@
-//! Looks into a process that a watch holds. gdb runs on the host, where it is fast, in the script's
-//! root; it reaches that one thread through a [stub].
+//! The script's calls `probe`, `backtrace` and `force_return`, which examine or change a process
+//! that a watch holds in a machine.
+//!
+//! Each call runs gdb once. gdb runs on the host, where it is fast, in a sandbox with the script's
+//! root file system. It executes `probes/probe.py`, and reaches the held thread through a
+//! [`gdb_stub`].
 
-mod stub;
+mod gdb_stub;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use store_agent::Command;
-use store_agent::monitoring::{Order, Touch};
+use store_agent::monitoring::{Mapping, Order, Touch};
 use store_builder::{sandbox_error, tail};
-use store_core::Context;
-use store_sandbox::Mount;
+use store_core::{Context, Result};
+use store_sandbox::{Mount, Process, Sandbox};
 
-use super::reflection::Found;
-use super::{Answer, MachineCall, Raised};
-use crate::client;
-use crate::network::Patience;
-use crate::rig::Rig;
+use super::binaries::{self, MachineFile};
+use super::machine_call::MachineCall;
+use super::{CallError, CallResult, watches};
+use crate::deadline::Deadline;
+use crate::protocol::call::ProbeParameters;
+use crate::python;
+use crate::watches::WatchEventId;
 
-/// For putting the thread back as it was.
-const END_LIMIT: Duration = Duration::from_secs(10);
-const FILE_LIMIT: usize = 1024;
+/// How long the agent may take to end a probe, and to put the thread back as it was.
+const END_TIMEOUT: Duration = Duration::from_secs(10);
+/// gdb is given at most this many of the files that the process has mapped.
+const MAX_MAPPED_FILES: usize = 1024;
+/// The size limit for gdb's answer and for its log.
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
-impl MachineCall<'_> {
-    pub(super) fn probe(&self) -> Answer {
-        if Rig::parse::<Value>(self.network.rig.job, "scriptOptions")?["probes"] != true {
-            return Err(self.cannot("a probe needs `enableProbes = true` in the spec"));
-        }
-        let ((id, _), hold) = self.hold()?;
-        let mut request = json!({
-            "method": self.call.method,
-            "expression": self.call.param::<Option<String>>("expression")?,
-            "frame": self.call.param::<Option<u32>>("frame")?,
-        });
-        let watch = self
-            .node
-            .log
-            .watches
-            .ledger()
-            .watches
-            .get(id as usize)
-            .map(|it| json!([it.binary, it.stops]));
-        request["watch"] = watch.into();
-        let hold = hold.ok_or_else(|| self.cannot("that process is no longer held"))?;
-        let (_, maps) = self.touch(hold, Touch::Begin)?;
-        let answer = self.debug(hold, &String::from_utf8_lossy(&maps), request);
-        let end = Command::Monitor(Order::Held(hold, Touch::End { undo: answer.is_err() }));
-        self.network.request(self.node, end, Patience::of(END_LIMIT), |_| Ok(()))?;
-        answer
+/// Answers any of the three calls. `probe.py` tells them apart by the method's name.
+pub(super) fn run(call: &MachineCall<'_>, parameters: &ProbeParameters) -> CallResult {
+    if !call.network.context.has_script_option("probes")? {
+        return Err(call.machine_error("a probe needs `enableProbes = true` in the spec"));
     }
+    let event = WatchEventId { watch: parameters.watch, number: parameters.event };
+    let Some(hold) = watches::find_hold(call, event)? else {
+        return Err(call.machine_error("that process is no longer held"));
+    };
+    let request = {
+        let watch = &call.node.log.watches.table().watches[event.watch as usize];
+        json!({
+            "method": call.context.method,
+            "expression": parameters.expression,
+            "frame": parameters.frame,
+            "binary": watch.binary,
+            "stops": watch.stops,
+        })
+    };
+    let thread = HeldThread { call, hold };
+    let (_, memory_map) = thread.request(Touch::Begin)?;
+    let answer = run_gdb(thread, &String::from_utf8_lossy(&memory_map), request);
+    // This has a deadline of its own, because the call's deadline may have passed.
+    let end = Command::Monitor(Order::Held(hold, Touch::End { undo: answer.is_err() }));
+    call.network.agent(call.node).send(end, Deadline::after(END_TIMEOUT))?;
+    answer
+}
 
-    fn touch(&self, hold: u32, touch: Touch) -> Answer<(i32, Vec<u8>)> {
-        self.output_of(Command::Monitor(Order::Held(hold, touch)))
-    }
+/// A thread in a machine that a watch has stopped.
+#[derive(Clone, Copy)]
+struct HeldThread<'a> {
+    call: &'a MachineCall<'a>,
+    /// The number by which the machine's agent knows the thread.
+    hold: u32,
+}
 
-    fn debug(&self, hold: u32, maps: &str, mut request: Value) -> Answer {
-        let (job, mut files) = (self.network.rig.job, Vec::new());
-        let (folder, mut sandbox) = (job.store.scratch()?, client::sandbox(job, "/usr/bin/gdb")?);
-        for (number, (start, Found { path, on_host, header, debug })) in
-            self.mapped(maps)?.into_iter().enumerate()
-        {
-            let Some(header) = header else { continue };
-            let inside = format!("/files/{number}");
-            sandbox.mount(&inside, Mount::ReadOnly(on_host));
-            if let Some((name, debug)) = header.debug_file.zip(debug) {
-                sandbox.mount(format!("/debug/{name}"), Mount::ReadOnly(debug));
-            }
-            files.push(json!({ "file": inside, "path": path, "start": start, "shift": start.wrapping_sub(header.first_address) }));
-        }
-        request["files"] = files.into();
-        sandbox.mount("/request", Mount::Text(request.to_string().into()));
-        sandbox.mount("/probe.py", Mount::Text(include_bytes!("probes/probe.py").into()));
-        sandbox.mount("/line", Mount::Writable(folder.path().into()));
-        sandbox.args(["--nx", "--batch", "--command=/probe.py"]).env("LC_ALL", "C.UTF-8");
-        let log = folder.join("log");
-        sandbox.output(File::create(&log).path_context("create", &log)?).map_err(sandbox_error)?;
-
-        // A socket's path has to be short.
-        let top = File::open(folder.path()).path_context("open", folder.path())?;
-        let listener =
-            UnixListener::bind(PathBuf::from(format!("/proc/self/fd/{}/socket", top.as_raw_fd())));
-        let listener = listener
-            .and_then(|it| it.set_nonblocking(true).map(|()| it))
-            .context("listen for gdb")?;
-        let gdb = sandbox.spawn().map_err(sandbox_error)?;
-        let late = || self.late(&format!("{} did not end", self.call.method), "");
-        let accepted = self.network.poll(self.patience, || match listener.accept() {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                Ok(gdb.wait_timeout(Duration::ZERO).map(|_| None))
-            }
-            accepted => accepted.map(|it| Some(Some(it.0))).context("hear gdb"),
-        })?;
-        accepted.ok_or_else(late)?.map(|socket| stub::serve(self, hold, socket)).transpose()?;
-        self.network.wait(self.patience, |time| Ok(gdb.wait_timeout(time)))?.ok_or_else(late)?;
-
-        let answer = read_own(folder.join("answer"))
-            .ok()
-            .and_then(|it| serde_json::from_slice::<Value>(&it).ok());
-        match answer {
-            Some(mut answer) => match answer["error"].as_str() {
-                Some(error) => Err(self.cannot(error)),
-                None => Ok(answer["result"].take()),
-            },
-            None => Err(self
-                .cannot(&format!("gdb has failed:{}", tail(&read_own(log).unwrap_or_default())))),
-        }
-    }
-
-    /// Each file with code in a proc_pid_maps(5), and where its first mapping starts.
-    fn mapped(&self, maps: &str) -> Answer<Vec<(u64, Found)>> {
-        let mappings: Vec<_> =
-            maps.lines().filter_map(store_agent::monitoring::Mapping::parse).collect();
-        let (mut first, mut found) = (None, Vec::new());
-        for mapping in mappings.iter().filter(|it| it.path.starts_with('/')) {
-            if mapping.offset == 0 {
-                first = Some(mapping);
-            }
-            if let Some(first) = first.take_if(|it| {
-                mapping.is_code && it.path == mapping.path && found.len() < FILE_LIMIT
-            }) {
-                match self.find(first.path) {
-                    // It has been deleted, or was never a file.
-                    Err(Raised::Machine(_)) => {}
-                    file => found.push((first.addresses.start, file?)),
-                }
-            }
-        }
-        Ok(found)
+impl HeldThread<'_> {
+    /// Has the agent do something to the thread, and returns the status and the output.
+    fn request(self, operation: Touch) -> CallResult<(i32, Vec<u8>)> {
+        binaries::request_output(self.call, Command::Monitor(Order::Held(self.hold, operation)))
     }
 }
 
-/// A link that gdb has made would lead to the host's files.
-fn read_own(path: PathBuf) -> io::Result<Vec<u8>> {
+/// Runs `probe.py` in gdb, and returns its result. `memory_map` is the process's `/proc/PID/maps`.
+fn run_gdb(thread: HeldThread<'_>, memory_map: &str, mut request: Value) -> CallResult {
+    let call = thread.call;
+    let job = call.network.context.job;
+    // This directory holds gdb's socket, its log and its answer.
+    let exchange = job.store.scratch()?;
+    let mut sandbox = python::script_sandbox(job, "/usr/bin/gdb")?;
+    request["files"] = mount_binaries(&mut sandbox, find_mapped_files(call, memory_map)?);
+    sandbox.mount("/request", Mount::Text(request.to_string().into()));
+    sandbox.mount("/probe.py", Mount::Text(include_bytes!("probes/probe.py").into()));
+    sandbox.mount("/exchange", Mount::Writable(exchange.path().into()));
+    sandbox.args(["--nx", "--batch", "--command=/probe.py"]).env("LC_ALL", "C.UTF-8");
+    let log_path = exchange.join("log");
+    sandbox
+        .output(File::create(&log_path).path_context("create", &log_path)?)
+        .map_err(sandbox_error)?;
+
+    let listener = listen_in(exchange.path())?;
+    let gdb = sandbox.spawn().map_err(sandbox_error)?;
+    if let Some(socket) = accept_gdb(call, &listener, &gdb)? {
+        gdb_stub::serve(thread, socket)?;
+    }
+    let status =
+        call.network.watchdog.wait(call.deadline, |timeout| Ok(gdb.wait_timeout(timeout)))?;
+    if status.is_none() {
+        return Err(call.unfinished_error());
+    }
+
+    let answer = read_regular_file(&exchange.join("answer")).unwrap_or_default();
+    let Ok(mut answer) = serde_json::from_slice::<Value>(&answer) else {
+        let log = read_regular_file(&log_path).unwrap_or_default();
+        return Err(call.machine_error(&format!("gdb has failed:{}", tail(&log))));
+    };
+    match answer["error"].as_str() {
+        Some(error) => Err(call.machine_error(error)),
+        None => Ok(answer["result"].take()),
+    }
+}
+
+/// Returns each file of which a process has mapped code, with the address of the file's first
+/// mapping.
+fn find_mapped_files(
+    call: &MachineCall<'_>,
+    memory_map: &str,
+) -> CallResult<Vec<(u64, MachineFile)>> {
+    let mut files = Vec::new();
+    // The first mapping of the current file, until a mapping with that file's code is found.
+    let mut first_mapping = None;
+    for mapping in memory_map.lines().filter_map(Mapping::parse) {
+        if !mapping.path.starts_with('/') {
+            continue;
+        }
+        if mapping.offset == 0 {
+            first_mapping = Some((mapping.path, mapping.addresses.start));
+        }
+        if mapping.is_code
+            && files.len() < MAX_MAPPED_FILES
+            && let Some((path, start)) = first_mapping.take_if(|(path, _)| *path == mapping.path)
+        {
+            match binaries::find_file(call, path) {
+                Ok(file) => files.push((start, file)),
+                // The file has been deleted, or the path never named a file.
+                Err(CallError::Machine(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    Ok(files)
+}
+
+/// Mounts the binaries among `files` and their debug information in gdb's sandbox. Returns the list
+/// that tells `probe.py` where each binary is, and at which address it is loaded.
+fn mount_binaries(sandbox: &mut Sandbox, files: Vec<(u64, MachineFile)>) -> Value {
+    let mut list = Vec::new();
+    for (number, (start, file)) in files.into_iter().enumerate() {
+        let Some(header) = file.header else { continue };
+        let sandbox_path = format!("/files/{number}");
+        sandbox.mount(&sandbox_path, Mount::ReadOnly(file.host_path));
+        if let Some((debug_name, debug_path)) = header.debug_file.zip(file.debug_path) {
+            sandbox.mount(format!("/debug/{debug_name}"), Mount::ReadOnly(debug_path));
+        }
+        list.push(json!({
+            "sandbox_path": sandbox_path,
+            "machine_path": file.machine_path,
+            "start": start,
+            "load_offset": start.wrapping_sub(header.first_address),
+        }));
+    }
+    list.into()
+}
+
+/// Creates a non-blocking listener at `directory/socket`.
+fn listen_in(directory: &Path) -> Result<UnixListener> {
+    // The directory's own path may be too long for a socket's address.
+    let handle = File::open(directory).path_context("open", directory)?;
+    let address = format!("/proc/self/fd/{}/socket", handle.as_raw_fd());
+    let listener = UnixListener::bind(address).context("listen for gdb")?;
+    listener.set_nonblocking(true).context("listen for gdb")?;
+    Ok(listener)
+}
+
+/// Waits for gdb to connect. Returns `None` if gdb exits first.
+fn accept_gdb(
+    call: &MachineCall<'_>,
+    listener: &UnixListener,
+    gdb: &Process,
+) -> CallResult<Option<UnixStream>> {
+    let mut socket = None;
+    // No one blocking call waits for both a connection and an exit, so the two are polled.
+    let is_settled = call.network.watchdog.poll(call.deadline, || match listener.accept() {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            Ok(gdb.wait_timeout(Duration::ZERO).map(drop))
+        }
+        accepted => {
+            socket = Some(accepted.context("accept gdb's connection")?.0);
+            Ok(Some(()))
+        }
+    })?;
+    is_settled.ok_or_else(|| call.unfinished_error())?;
+    Ok(socket)
+}
+
+/// Reads a file that gdb has written. Anything but a regular file counts as empty, because a
+/// symbolic link could lead to the host's own files.
+fn read_regular_file(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    if fs::symlink_metadata(&path)?.is_file() {
-        File::open(path)?.take(64 << 20).read_to_end(&mut bytes)?;
+    if fs::symlink_metadata(path)?.is_file() {
+        File::open(path)?.take(MAX_ANSWER_BYTES).read_to_end(&mut bytes)?;
     }
     Ok(bytes)
 }

@@ -1,4 +1,8 @@
-//! The calls that wait for a service, or steer one, under either init.
+//! The script's calls that wait for ports, files and services on a machine, and that control
+//! services.
+//!
+//! A *job* is a program from the machine's option `jobs`. If the machine has systemd, each job is
+//! one of its services. Otherwise the agent is the machine's init, and runs the jobs itself.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -6,168 +10,215 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use store_agent::{Command, Condition, Input, JobAction, Stream};
 
-use super::commands::{Way, word};
-use super::{Answer, MachineCall};
-use crate::logs::keep_end;
-use crate::network::{Outcome, Patience, Progress};
+use super::CallResult;
+use super::commands::{self, CommandRunner, ExpectedStatus, shell_quote};
+use super::machine_call::MachineCall;
+use crate::logs::append_to_tail;
+use crate::network::agent::{RequestEnd, RequestEvent};
+use crate::protocol::call::{CommandParameters, PortParameter, SignalParameter};
 
-/// How long a wait that has timed out goes on, to find out why.
-const STATE_LIMIT: Duration = Duration::from_secs(5);
-/// Linux's signals from 1 on.
-const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
-                       CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+/// How long systemd may take to report the state of a unit for which a wait has timed out.
+const UNIT_STATE_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl MachineCall<'_> {
-    pub(super) fn wait_for_port(&self, open: bool) -> Answer {
-        let host = self.call.param::<Option<String>>("address")?.unwrap_or("localhost".into());
-        let port = match &self.call.params["port"] {
-            Value::String(text) => {
-                text.parse().map_err(|_| self.cannot(&format!("'{text}' is no port")))?
-            }
-            _ => self.call.param("port")?,
-        };
-        let problem =
-            format!("port {port} of {host} did not {}", if open { "open" } else { "close" });
-        self.wait(Condition::Port { host, port, open }, &problem)
-    }
+/// Says whether a TCP port accepts connections.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum PortState {
+    Open,
+    Closed,
+}
 
-    pub(super) fn wait_for_socket(&self) -> Answer {
-        let (path, datagram) = (self.call.param::<String>("path")?, self.call.flag("datagram"));
-        let problem = format!("nothing listened on {path}");
-        self.wait(Condition::UnixSocket { path, datagram }, &problem)
-    }
-
-    pub(super) fn wait_for_file(&self) -> Answer {
-        let path: String = self.call.param("path")?;
-        if path.contains(['*', '?', '[']) {
-            let test = format!("test -e {0} || compgen -G {0}", word(&path));
-            return self.repeat(&test, true).map(|_| Value::Null);
+/// Waits until a port, as the machine sees it, has the given state. `address` defaults to
+/// `localhost`.
+pub(super) fn wait_for_port(
+    call: &MachineCall<'_>,
+    address: Option<String>,
+    port: PortParameter,
+    state: PortState,
+) -> CallResult {
+    let host = address.unwrap_or("localhost".into());
+    let port = match port {
+        PortParameter::Number(number) => number,
+        PortParameter::Text(text) => {
+            text.parse().map_err(|_| call.machine_error(&format!("'{text}' is no port")))?
         }
-        let problem = format!("{path} did not appear");
-        self.wait(Condition::File(path), &problem)
-    }
+    };
+    let open = state == PortState::Open;
+    let problem = format!("port {port} of {host} did not {}", if open { "open" } else { "close" });
+    wait_for(call, &Condition::Port { host, port, open }, &problem)
+}
 
-    pub(super) fn wait_for_service(&self) -> Answer {
-        let (name, user) = (self.name()?, self.call.param("user")?);
-        let problem = format!("{name} did not start");
-        let may_have_ended =
-            self.call.method == "wait_for_job" && self.declared_job(&name).is_some();
-        match self.own_job(&name)? {
-            Some(name) => self.wait(Condition::Job { name, may_have_ended }, &problem),
-            None => {
-                let is_untouched = !self.network.is_touched.load(Ordering::Relaxed);
-                self.wait(Condition::Unit { name, user, is_untouched, may_have_ended }, &problem)
-            }
-        }
-    }
+pub(super) fn wait_for_unix_socket(
+    call: &MachineCall<'_>,
+    path: String,
+    datagram: bool,
+) -> CallResult {
+    let problem = format!("nothing listened on {path}");
+    wait_for(call, &Condition::UnixSocket { path, datagram }, &problem)
+}
 
-    pub(super) fn steer_job(&self) -> Answer {
-        let name = self.name()?;
-        let (action, verb) = match self.call.method {
-            "start_job" => (JobAction::Start, "start".to_owned()),
-            "stop_job" => (JobAction::Stop, "stop".to_owned()),
-            _ => self.signal().map(|it| (JobAction::Signal(it), format!("kill --signal={it}")))?,
-        };
-        if let Some(job) = self.own_job(&name)? {
-            self.order(Command::Job(job.clone(), action))?;
-            if action == JobAction::Stop {
-                self.node.log.forget_death(&job);
-            }
-            return Ok(json!({ "status": 0, "output": "" }));
-        }
-        let user = self.call.param::<Option<String>>("user")?;
-        let manager =
-            user.map_or(String::new(), |it| format!(" --user --machine={}@.host", word(&it)));
-        // NixOS scripts pass further words in the name.
-        let names = name.split_whitespace().map(word).collect::<Vec<_>>().join(" ");
-        let command = format!("systemctl{manager} {verb} {names}");
-        match action {
-            JobAction::Signal(_) => {
-                let runs = format!("systemctl{manager} is-active {names} && {command}");
-                self.check(&runs, true, Way::default()).map(|_| Value::Null)
-            }
-            _ => self.execute_line(&command),
-        }
+/// Waits until a file exists. `path` may be a glob pattern.
+pub(super) fn wait_for_file(call: &MachineCall<'_>, path: String) -> CallResult {
+    if path.contains(['*', '?', '[']) {
+        // The agent does not expand patterns, so bash has to.
+        let command = format!("test -e {0} || compgen -G {0}", shell_quote(&path));
+        CommandRunner::new(call).repeat_until(&command, ExpectedStatus::Success)?;
+        return Ok(Value::Null);
     }
+    let problem = format!("{path} did not appear");
+    wait_for(call, &Condition::File(path), &problem)
+}
 
-    pub(super) fn check_systemd(&self) -> Answer<()> {
-        let why = "this needs systemd, and the machine has `systemd.enable = false`";
-        if self.node.has_systemd() { Ok(()) } else { Err(self.cannot(why)) }
+/// Waits until a systemd unit is active. Without systemd, the unit has to be one of the jobs.
+pub(super) fn wait_for_unit(
+    call: &MachineCall<'_>,
+    name: String,
+    user: Option<String>,
+) -> CallResult {
+    if find_declared_job(call, &name).is_none() {
+        call.require_systemd()?;
     }
+    wait_for_service(call, name, user, false)
+}
 
-    fn name(&self) -> Answer<String> {
-        self.call.param(if self.call.method == "wait_for_unit" { "unit" } else { "job" })
-    }
+/// Like [`wait_for_unit`], but a job that has already ended successfully counts too.
+pub(super) fn wait_for_job(
+    call: &MachineCall<'_>,
+    name: String,
+    user: Option<String>,
+) -> CallResult {
+    let may_have_ended = find_declared_job(call, &name).is_some();
+    wait_for_service(call, name, user, may_have_ended)
+}
 
-    /// The entry of the machine's `jobs` that has this name, or whose unit has.
-    fn declared_job(&self, name: &str) -> Option<&String> {
-        let mut jobs = self.node.manifest.jobs.iter();
-        jobs.find(|job| *job == name || Some(job.as_str()) == name.strip_suffix(".service"))
-    }
-
-    /// The job of this name, if the agent is the init.
-    fn own_job(&self, name: &str) -> Answer<Option<String>> {
-        let jobs = &self.node.manifest.jobs;
-        match self.declared_job(name) {
-            _ if self.node.has_systemd() => Ok(None),
-            Some(job) => Ok(Some(job.clone())),
-            None if self.call.method == "wait_for_unit" => self.check_systemd().map(|()| None),
-            None if jobs.is_empty() => {
-                Err(self.cannot(&format!("there is no job '{name}', nor any")))
-            }
-            None => {
-                Err(self.cannot(&format!("there is no job '{name}', only {}", jobs.join(", "))))
-            }
+pub(super) fn kill_job(
+    call: &MachineCall<'_>,
+    name: &str,
+    user: Option<String>,
+    signal: SignalParameter,
+) -> CallResult {
+    match signal {
+        SignalParameter::Number(number) => control_job(call, name, user, JobAction::Signal(number)),
+        SignalParameter::Unknown(given) => {
+            Err(call.machine_error(&format!("there is no signal {given}")))
         }
     }
+}
 
-    fn signal(&self) -> Answer<i32> {
-        let given = &self.call.params["signal"];
-        let name = given.as_str().map_or_else(|| given.to_string(), str::to_uppercase);
-        let mut named = (1..).zip(SIGNALS.split_whitespace());
-        let named = named.find(|(_, it)| *it == name.trim_start_matches("SIG")).map(|it| it.0);
-        let number = named.or(name.parse().ok().filter(|number| (1..=64).contains(number)));
-        number.ok_or_else(|| self.cannot(&format!("there is no signal {given}")))
-    }
-
-    /// The end of a sentence that says what systemd makes of a unit that has not started.
-    fn state_of(&self, condition: &Condition) -> Answer<String> {
-        let Condition::Unit { name, user: None, .. } = condition else { return Ok(String::new()) };
-        if self.node.state().is_paused {
-            return Ok(String::new());
+/// Starts, stops or signals a job or a systemd unit.
+pub(super) fn control_job(
+    call: &MachineCall<'_>,
+    name: &str,
+    user: Option<String>,
+    action: JobAction,
+) -> CallResult {
+    if let Some(job) = find_agent_job(call, name)? {
+        call.perform(Command::Job(job.to_owned(), action))?;
+        if action == JobAction::Stop {
+            call.node.log.clear_job_failure(job);
         }
-        let line = format!("systemctl show -p LoadState,ActiveState,SubState -- {}", word(name));
-        let (command, mut shown) = (Command::Execute { line, input: Input::Nothing }, Vec::new());
-        let patience = Patience { cancelled: self.patience.cancelled, ..Patience::of(STATE_LIMIT) };
-        self.network.request(self.node, command, patience, |progress| {
-            if let Progress::Output(Stream::Stdout, bytes) = progress {
-                keep_end(&mut shown, bytes);
-            }
-            Ok(())
-        })?;
-        let shown = String::from_utf8_lossy(&shown);
-        let states = ["LoadState=", "ActiveState=", "SubState="]
-            .map(|key| shown.lines().find_map(|line| line.strip_prefix(key)));
-        Ok(match states {
-            [Some("not-found"), ..] => ": systemd has no such unit".into(),
-            [_, Some(active), Some(sub)] => format!(": it is {active} ({sub})"),
-            _ => String::new(),
-        })
+        return Ok(json!({ "status": 0, "output": "" }));
     }
+    let systemctl = match user {
+        Some(user) => format!("systemctl --user --machine={}@.host", shell_quote(&user)),
+        None => "systemctl".into(),
+    };
+    // Scripts that were written for NixOS pass further arguments of systemctl in the name.
+    let arguments = name.split_whitespace().map(shell_quote).collect::<Vec<_>>().join(" ");
+    let verb = match action {
+        JobAction::Start => "start",
+        JobAction::Stop => "stop",
+        JobAction::Signal(signal) => {
+            let command = format!(
+                "{systemctl} is-active {arguments} && {systemctl} kill --signal={signal} {arguments}"
+            );
+            CommandRunner::new(call).hidden().run_expecting(&command, ExpectedStatus::Success)?;
+            return Ok(Value::Null);
+        }
+    };
+    let command = format!("{systemctl} {verb} {arguments}");
+    commands::execute(call, &CommandParameters { command, ..CommandParameters::default() })
+}
 
-    fn wait(&self, condition: Condition, problem: &str) -> Answer {
-        let is_service = matches!(condition, Condition::Job { .. } | Condition::Unit { .. });
-        loop {
-            match self.attempt(Command::Wait(condition.clone()), |_| Ok(()))? {
-                Outcome::Done(_) => return Ok(Value::Null),
-                Outcome::TimedOut => return Err(self.late(problem, &self.state_of(&condition)?)),
-                Outcome::Refused(why) if is_service => return Err(self.untrue(&why)),
-                Outcome::Refused(why) => return Err(self.cannot(&why)),
-                Outcome::Stopped => {
-                    self.node.check_expected()?;
-                    self.network.start(self.node, self.call.open.line)?;
-                }
+fn wait_for_service(
+    call: &MachineCall<'_>,
+    name: String,
+    user: Option<String>,
+    may_have_ended: bool,
+) -> CallResult {
+    let problem = format!("{name} did not start");
+    let condition = match find_agent_job(call, &name)? {
+        Some(job) => Condition::Job { name: job.to_owned(), may_have_ended },
+        None => {
+            // Until the script runs a command, the agent can trust the journal and need not ask
+            // systemd.
+            let is_untouched = !call.network.has_run_commands.load(Ordering::Relaxed);
+            Condition::Unit { name, user, is_untouched, may_have_ended }
+        }
+    };
+    wait_for(call, &condition, &problem)
+}
+
+/// Returns the machine's job that has this name, or whose systemd service has this name.
+fn find_declared_job<'a>(call: &MachineCall<'a>, name: &str) -> Option<&'a str> {
+    let mut jobs = call.node.manifest.jobs.iter().map(String::as_str);
+    jobs.find(|job| *job == name || Some(*job) == name.strip_suffix(".service"))
+}
+
+/// Returns `None` if the machine has systemd. Otherwise returns the agent's job with this name, and
+/// fails if there is no such job.
+fn find_agent_job<'a>(call: &MachineCall<'a>, name: &str) -> CallResult<Option<&'a str>> {
+    if call.node.has_systemd() {
+        return Ok(None);
+    }
+    if let Some(job) = find_declared_job(call, name) {
+        return Ok(Some(job));
+    }
+    let jobs = &call.node.manifest.jobs;
+    let others =
+        if jobs.is_empty() { "nor any".into() } else { format!("only {}", jobs.join(", ")) };
+    Err(call.machine_error(&format!("there is no job '{name}', {others}")))
+}
+
+/// Has the agent wait for a condition, also across reboots. `problem` starts the message at a
+/// timeout.
+fn wait_for(call: &MachineCall<'_>, condition: &Condition, problem: &str) -> CallResult {
+    let is_service = matches!(condition, Condition::Job { .. } | Condition::Unit { .. });
+    loop {
+        match call.request(Command::Wait(condition.clone()), |_| Ok(()))? {
+            RequestEnd::Done(_) => return Ok(Value::Null),
+            RequestEnd::TimedOut => {
+                return Err(call.timeout_error(problem, &describe_unit_state(call, condition)?));
             }
+            // The agent gives up on a service that has failed.
+            RequestEnd::Refused(reason) if is_service => return Err(call.assertion_error(&reason)),
+            RequestEnd::Refused(reason) => return Err(call.machine_error(&reason)),
+            RequestEnd::MachineOff => call.restart_machine()?,
         }
     }
+}
+
+/// If `condition` is about a system unit, returns that unit's state for the end of an error
+/// message, such as ": it is activating (start)". Otherwise returns an empty text.
+fn describe_unit_state(call: &MachineCall<'_>, condition: &Condition) -> CallResult<String> {
+    let Condition::Unit { name, user: None, .. } = condition else { return Ok(String::new()) };
+    if call.node.is_paused() {
+        return Ok(String::new());
+    }
+    let line = format!("systemctl show -p LoadState,ActiveState,SubState -- {}", shell_quote(name));
+    let command = Command::Execute { line, input: Input::Nothing };
+    let deadline = call.context.deadline(Some(UNIT_STATE_TIMEOUT));
+    let mut output = Vec::new();
+    call.network.agent(call.node).request(command, deadline, |event| {
+        if let RequestEvent::Output(Stream::Stdout, bytes) = event {
+            append_to_tail(&mut output, bytes);
+        }
+        Ok(())
+    })?;
+    let output = String::from_utf8_lossy(&output);
+    let property = |prefix| output.lines().find_map(|line| line.strip_prefix(prefix));
+    if property("LoadState=") == Some("not-found") {
+        return Ok(": systemd has no such unit".into());
+    }
+    let state = property("ActiveState=").zip(property("SubState="));
+    Ok(state.map_or(String::new(), |(active, sub)| format!(": it is {active} ({sub})")))
 }

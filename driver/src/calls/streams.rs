@@ -1,78 +1,97 @@
-//! The calls that stay open while bytes go both ways.
+//! The script's calls that exchange bytes with a machine while they stay open: terminals and TCP
+//! connections. The script writes to such a call with the separate call `input`.
+
+use std::time::Duration;
 
 use serde_json::Value;
 use store_agent::{Command, Input, Window};
 use store_vmimage::Forward;
 
-use super::{Answer, Call, MachineCall, Open, Raised};
-use crate::forward::{self, Tunnel};
-use crate::network::{Outcome, Progress};
+use super::machine_call::MachineCall;
+use super::{CallContext, CallResult, OpenCall};
+use crate::network::agent::{RequestEnd, RequestEvent};
+use crate::port_forwarding::{Tunnel, connect_command};
 
-/// Gives input, or a new size, to the call `open`. Says whether that still takes any.
-pub(crate) fn feed(call: &Call<'_>, open: &Open, bytes: Vec<u8>) -> Answer {
-    let (_, patience) = call.patience()?;
-    let Some(Some((node, to))) = call.network.poll(patience, || Ok(open.channel.get()))? else {
-        return Ok(false.into());
-    };
-    let command = match call.method {
-        "resize" => Command::Resize(*to, window(call)?),
-        _ => Command::Write { to: *to, bytes },
-    };
-    Ok(matches!(call.network.request(node, command, patience, |_| Ok(()))?, Outcome::Done(_))
-        .into())
+/// What a script can give to a call that is open.
+pub(crate) enum CallInput {
+    /// No bytes mean the end of the input.
+    Bytes(Vec<u8>),
+    /// The new size of the call's terminal.
+    Resize(Window),
 }
 
-fn window(call: &Call<'_>) -> Result<Window, Raised> {
-    Ok(Window { rows: call.param("rows")?, columns: call.param("columns")? })
+/// Answers `input` and `resize`. The result says whether `receiver` has taken the input. It is
+/// `false` if that call has ended, in which case `receiver` may be `None`.
+pub(crate) fn send_input(
+    context: &CallContext<'_>,
+    receiver: Option<&OpenCall>,
+    input: CallInput,
+    timeout: Option<Duration>,
+) -> CallResult {
+    let Some(receiver) = receiver else { return Ok(false.into()) };
+    let deadline = context.deadline(timeout);
+    // The receiving call may not have sent its request yet, such as while its machine boots.
+    let target =
+        context.network.watchdog.wait_for_change(deadline, || Ok(receiver.input_target.get()))?;
+    let Some(Some(target)) = target else { return Ok(false.into()) };
+    let command = match input {
+        CallInput::Bytes(bytes) => Command::Write { to: target.request_id, bytes },
+        CallInput::Resize(window) => Command::Resize(target.request_id, window),
+    };
+    let end = context.network.agent(&target.node).send(command, deadline)?;
+    Ok(matches!(end, RequestEnd::Done(_)).into())
 }
 
-impl MachineCall<'_> {
-    /// Has this call's input go to the request that was just made.
-    pub(super) fn take_input(&self, progress: &Progress<'_>) {
-        if let Progress::Made(id) = progress {
-            let _ = self.call.open.channel.set(Some((self.node.clone(), *id)));
+/// Answers `terminal`, which runs a command on a pseudo-terminal and returns its status.
+pub(super) fn terminal(
+    call: &MachineCall<'_>,
+    command: String,
+    rows: u16,
+    columns: u16,
+) -> CallResult {
+    let input = Input::Terminal(Window { rows, columns });
+    let status = call.request_status(Command::Execute { line: command, input }, |event| {
+        match event {
+            RequestEvent::Sent(request_id) => call.direct_input_to(request_id),
+            RequestEvent::Output(_, bytes) => call.context.send_output(bytes),
+            RequestEvent::Idle => {}
         }
-    }
+        Ok(())
+    })?;
+    Ok(status.into())
+}
 
-    pub(super) fn terminal(&self) -> Answer {
-        let (line, input) = (self.call.param("command")?, Input::Terminal(window(self.call)?));
-        let status = self.request(Command::Execute { line, input }, |progress| {
-            self.take_input(&progress);
-            if let Progress::Output(_, bytes) = progress {
-                (self.call.emit)(bytes);
+/// Answers `forward_port`, and returns the port on the host that leads to the machine's `port`.
+pub(super) fn forward_port(
+    call: &MachineCall<'_>,
+    host_port: u16,
+    port: u16,
+    address: Option<String>,
+) -> CallResult {
+    let forward = Forward { host: host_port, guest: port, address };
+    Ok(call.network.port_forwards.add(call.node, &forward, call.network.log)?.into())
+}
+
+/// Answers `connect`, which opens a TCP connection inside the machine. The call lasts until the
+/// other end closes the connection, or until the call is cancelled.
+pub(super) fn connect(call: &MachineCall<'_>, port: u16, address: Option<&str>) -> CallResult {
+    let machine = call.node.machine().ok_or_else(|| call.machine_error("it is off"))?;
+    let tunnel = Tunnel::open(machine.as_ref(), connect_command(call.node, address, port))
+        .ok_or_else(|| call.machine_error("nothing listens on that port"))?;
+    call.direct_input_to(tunnel.id());
+    loop {
+        let mut has_read = false;
+        call.request(Command::Read(tunnel.id()), |event| {
+            if let RequestEvent::Output(_, bytes) = event
+                && !bytes.is_empty()
+            {
+                has_read = true;
+                call.context.send_output(bytes);
             }
             Ok(())
-        });
-        Ok(status?.into())
-    }
-
-    pub(super) fn forward_port(&self) -> Answer {
-        let forward = self.forward(self.call.param("host_port")?)?;
-        Ok(self.network.forwards.add(self.node, &forward, self.network.log)?.into())
-    }
-
-    /// Lasts until the guest closes the connection, or the call is cancelled.
-    pub(super) fn connect(&self) -> Answer {
-        let machine = self.node.machine().ok_or_else(|| self.cannot("it is off"))?;
-        let tunnel = Tunnel::open(machine.as_ref(), forward::connect(self.node, &self.forward(0)?));
-        let tunnel = tunnel.ok_or_else(|| self.cannot("nothing listens on that port"))?;
-        self.take_input(&Progress::Made(tunnel.id()));
-        loop {
-            let mut length = 0;
-            self.attempt(Command::Read(tunnel.id()), |progress| {
-                if let Progress::Output(_, bytes @ [_, ..]) = progress {
-                    length += bytes.len();
-                    (self.call.emit)(bytes);
-                }
-                Ok(())
-            })?;
-            if length == 0 {
-                return Ok(Value::Null);
-            }
+        })?;
+        if !has_read {
+            return Ok(Value::Null);
         }
-    }
-
-    fn forward(&self, host: u16) -> Answer<Forward> {
-        Ok(Forward { host, guest: self.call.param("port")?, address: self.call.param("address")? })
     }
 }

@@ -1,295 +1,509 @@
-//! The files in `machines/NAME/`, and what is kept of them for the script and for messages.
+//! Receives all that one machine sends without being asked: its console, its journal, the output of
+//! its jobs, the reports of sanitizers, coverage counters and the events of watches.
+//!
+//! The texts are written to files in `machines/NAME/`. Their ends are also kept in memory, for the
+//! script's calls and for error messages. A *job* is a program from the machine's option `jobs`,
+//! which either systemd or the agent runs.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_agent::Entry;
 use store_agent::monitoring::Bulletin;
-use store_builder::tail;
-use store_core::Result;
+use store_core::{Error, ErrorKind, Result};
 use store_machine::Observer;
-use store_vmimage::Manifest;
 
-use super::harvests::Harvests;
-use super::memory::{Heard, Recording};
-use super::{Log, LogFile, brief, quote};
-use crate::held;
-use crate::network::Clock;
-use crate::watches::Watches;
+use super::boot_recording::{BootMessage, BootRecording};
+use super::counters::CounterBuffer;
+use super::journal::RecentJournal;
+use super::transcript::Transcript;
+use super::{BranchLog, LogFile, brief, quote_tail};
+use crate::change_signal::ChangeSignal;
+use crate::clock::NetworkClock;
+use crate::watches::{MachineWatches, WatchTable};
 
-/// A job that is restarted again and again is shown this often; its log has the rest.
-const DEATHS_SHOWN: u32 = 3;
-const ENTRIES_KEPT: usize = 4096;
-const ENTRIES_SHOWN: usize = 12;
-/// Of what has died on one machine, a failure tells of so many.
-const DEAD_SHOWN: usize = 3;
-const TRANSCRIPT_LIMIT: usize = 16 << 20;
-const PANIC: &str = "Kernel panic - not syncing: ";
-/// The kernel's message if the whole machine is out of memory. That of a control group differs in case.
-const OOM_KILL: &str = "Out of memory: Killed process ";
+/// The user is told of this many exits of a job that is restarted again and again. Its log has the
+/// rest.
+const MAX_EXITS_SHOWN: u32 = 3;
+/// An error message names at most this many failed services, or killed processes, of one machine.
+const MAX_FAILURES_NAMED: usize = 3;
+/// An error message quotes at most this many lines of a sanitizer's report.
+const MAX_SANITIZER_LINES: usize = 100;
+const PANIC_PREFIX: &str = "Kernel panic - not syncing: ";
+/// The kernel's message if the whole machine is out of memory. That of a control group differs in
+/// case.
+const OOM_KILL_PREFIX: &str = "Out of memory: Killed process ";
 
+/// The logs of one machine, through all its boots.
 pub(crate) struct MachineLog {
-    pub(super) log: Log,
-    pub(super) name: String,
-    /// The names of its jobs. The guest's word on others is not taken.
-    pub(super) jobs: HashMap<String, Mutex<JobLog>>,
-    pub(super) console: Mutex<LogFile>,
+    branch_log: BranchLog,
+    name: String,
+    /// Keyed by the names of the declared jobs. Whatever the machine reports about others is
+    /// ignored.
+    jobs: HashMap<String, Mutex<JobLog>>,
+    console: Mutex<LogFile>,
     commands: Mutex<LogFile>,
-    pub(super) journal: Mutex<Journal>,
-    pub(super) transcript: Mutex<Transcript>,
-    pub(super) recording: Mutex<Recording>,
-    pub(super) harvests: Mutex<Harvests>,
-    pub watches: Watches,
+    /// Is created with the first entry, so that a machine without systemd has no such file.
+    journal_file: Mutex<Option<LogFile>>,
+    recent_journal: Mutex<RecentJournal>,
+    transcript: Mutex<Transcript>,
+    boot_recording: Mutex<BootRecording>,
+    /// The first report of a sanitizer that has not failed the test yet.
+    sanitizer_finding: Mutex<Option<String>>,
+    /// Is notified of each new line of the transcript.
+    changes: ChangeSignal,
+    pub counters: Mutex<CounterBuffer>,
+    pub watches: MachineWatches,
 }
 
-pub(super) struct JobLog {
-    pub(super) file: LogFile,
-    pub(super) deaths: u32,
-    /// If it has last ended badly, the end of a sentence that says how.
-    pub(super) last_death: Option<String>,
+struct JobLog {
+    file: LogFile,
+    exit_count: u32,
+    /// If the job last ended with an error, a text such as "ended with status 1", with its last
+    /// output.
+    last_failure: Option<String>,
 }
 
-#[derive(Default)]
-pub(super) struct Journal {
-    /// From its first entry on.
-    file: Option<LogFile>,
-    /// Each line with its unit.
-    pub(super) recent: VecDeque<(String, String)>,
-    /// The units whose main process has last ended badly, with its status.
-    pub(super) dead: BTreeMap<String, i32>,
+/// The part of a [`MachineLog`] that is not in its files. A step snapshot holds it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedMachineLog {
+    console_tail: Vec<u8>,
+    jobs: BTreeMap<String, SavedJobLog>,
+    recent_journal: RecentJournal,
+    transcript: Transcript,
+    expects_harvest: bool,
+    watches: WatchTable,
 }
 
-/// The console and the journal as one text, which is what a NixOS machine shows on its console.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Transcript {
-    text: Vec<u8>,
-    /// How much has been dropped from its start.
-    start: usize,
-    /// Up to where it has been shown, counted like `start`.
-    shown: usize,
+#[derive(Serialize, Deserialize)]
+struct SavedJobLog {
+    output_tail: Vec<u8>,
+    exit_count: u32,
+    last_failure: Option<String>,
 }
 
 impl MachineLog {
-    pub(crate) fn new(log: &Log, manifest: &Manifest, clock: Arc<Clock>) -> Result<Self> {
-        let name = manifest.name.clone();
-        let file = |file: &str| log.file(format!("machines/{name}/{file}.log"));
-        let jobs = manifest.jobs.iter().map(|job| {
-            let file = file(&format!("jobs/{}", job.replace('/', "_")))?;
-            Ok((job.clone(), Mutex::new(JobLog { file, deaths: 0, last_death: None })))
-        });
-        let jobs = jobs.collect::<Result<_>>()?;
-        let (console, commands) = (file("console")?.into(), file("commands")?.into());
-        let ((journal, transcript, recording, harvests), log) = (Default::default(), log.clone());
-        let watches = Watches::new(clock);
+    /// Creates the log files of the machine `name`. `changes` is notified of each new line on its
+    /// console or in its journal, and of each change to its watches.
+    pub(crate) fn new(
+        branch_log: &BranchLog,
+        name: &str,
+        job_names: &[String],
+        clock: Arc<NetworkClock>,
+        changes: &ChangeSignal,
+    ) -> Result<Self> {
+        let open = |stem: &str| branch_log.open_file(format!("machines/{name}/{stem}.log"));
+        let mut jobs = HashMap::new();
+        for job in job_names {
+            let file = open(&format!("jobs/{}", job.replace('/', "_")))?;
+            jobs.insert(
+                job.clone(),
+                Mutex::new(JobLog { file, exit_count: 0, last_failure: None }),
+            );
+        }
         Ok(Self {
-            log,
-            name,
+            branch_log: branch_log.clone(),
+            name: name.to_owned(),
             jobs,
-            console,
-            commands,
-            journal,
-            transcript,
-            recording,
-            harvests,
-            watches,
+            console: Mutex::new(open("console")?),
+            commands: Mutex::new(open("commands")?),
+            journal_file: Mutex::default(),
+            recent_journal: Mutex::default(),
+            transcript: Mutex::default(),
+            boot_recording: Mutex::default(),
+            sanitizer_finding: Mutex::default(),
+            changes: changes.clone(),
+            counters: Mutex::default(),
+            watches: MachineWatches::new(clock, changes.clone()),
         })
     }
 
-    /// What an earlier boot has said no longer explains anything.
+    /// Starts recording a boot. The output of earlier boots is no longer quoted in error messages.
     pub(crate) fn begin_boot(&self) {
-        held(&self.recording).start();
-        held(&self.console).end.clear();
-        held(&self.journal).dead.clear();
-        self.jobs.keys().for_each(|job| self.forget_death(job));
-        let transcript = &mut *held(&self.transcript);
-        transcript.start += std::mem::take(&mut transcript.text).len();
+        self.boot_recording.lock().start();
+        self.console.lock().tail.clear();
+        self.recent_journal.lock().failed_units.clear();
+        for job in self.jobs.values() {
+            job.lock().last_failure = None;
+        }
+        self.transcript.lock().clear();
     }
 
-    /// It was asked for, and so explains no failure.
-    pub(crate) fn forget_death(&self, job: &str) {
-        self.jobs.get(job).inspect(|job| held(job).last_death = None);
+    pub(crate) fn end_boot(&self) {
+        self.boot_recording.lock().stop();
     }
 
-    pub(crate) fn command(&self, bytes: &[u8]) {
-        held(&self.commands).append(bytes);
+    /// Returns the output of the current boot so far, or `None` if there was too much of it.
+    pub(crate) fn boot_messages(&self) -> Option<Vec<BootMessage>> {
+        self.boot_recording.lock().messages()
     }
 
-    /// What this boot's console and journal have said from a position on, and the position after it.
-    pub(crate) fn transcript(&self, from: usize) -> (Vec<u8>, usize) {
-        let Transcript { text, start, .. } = &*held(&self.transcript);
-        (text.get(from.saturating_sub(*start)..).unwrap_or_default().into(), start + text.len())
-    }
-
-    /// The kernel's reason for a panic, if it gave one.
-    pub(crate) fn panic(&self) -> Option<String> {
-        let console = self.console_end();
-        let reason = console.rsplit_once(PANIC)?.1.lines().next()?;
-        Some(reason.trim_end().trim_end_matches(" ]---").to_owned())
-    }
-
-    /// Whether the kernel has panicked, and was told not to restart.
-    pub(crate) fn has_hung_in_panic(&self) -> bool {
-        let end = &held(&self.console).end;
-        end.ends_with(b" ]---\r\n")
-            && String::from_utf8_lossy(end).contains(&format!("] ---[ end {PANIC}"))
-    }
-
-    /// The end of a sentence that quotes the console, up to any panic.
-    pub(crate) fn console_tail(&self) -> String {
-        let console = self.console_end();
-        let lines = console.lines().take_while(|line| !line.contains(PANIC));
-        // Every guest says this, since its PCI bus is found a little later.
-        let lines = lines.filter(|line| !line.contains("PCI: Fatal: No config space access"));
-        quote("its console", lines.collect::<Vec<_>>().join("\n").as_bytes())
-    }
-
-    /// A paragraph with the last that the units named in `subject` have said, or else that any has.
-    pub(crate) fn journal_tail(&self, subject: &str) -> String {
-        let is_part = |c: char| c.is_alphanumeric() || "-_@".contains(c);
-        let words: Vec<_> = subject.split(|c| !is_part(c)).filter(|it| !it.is_empty()).collect();
-        let is_named = |unit: &str| unit.rsplit_once('.').is_some_and(|it| words.contains(&it.0));
-        let journal = held(&self.journal);
-        let lines = Some(journal.tail(is_named)).filter(|lines| !lines.is_empty());
-        match lines.unwrap_or_else(|| journal.tail(|_| true)) {
-            lines if lines.is_empty() => lines,
-            lines => format!("\nthe journal of {} ends:{lines}", self.name),
+    /// Logs the output that a boot snapshot has recorded, as if the machine had just printed it.
+    pub(crate) fn replay_boot(&self, messages: &[BootMessage]) {
+        for message in messages {
+            match message {
+                BootMessage::Console(bytes) => self.console(bytes),
+                BootMessage::Journal(entry) => self.journal(entry),
+            }
         }
     }
 
-    /// A paragraph for each job and unit that has died.
-    pub(crate) fn deaths(&self) -> Vec<String> {
-        let jobs = self.jobs.iter().filter_map(|(job, log)| {
-            Some(format!("\non {}, the job {job} {}", self.name, held(log).last_death.as_ref()?))
-        });
-        let mut all: Vec<_> = jobs.collect();
-        all.sort();
-        let journal = held(&self.journal);
-        all.extend(journal.dead.iter().map(|(unit, status)| {
-            let lines = journal.tail(|it| it == unit);
-            format!("\non {}, {unit} ended with status {status}:{lines}", self.name)
-        }));
-        all.truncate(DEAD_SHOWN);
-        all
+    /// Appends to `commands.log`, which has the script's commands and their output.
+    pub(crate) fn log_command(&self, bytes: &[u8]) {
+        self.commands.lock().append(bytes);
     }
 
-    /// The last few processes that the OOM killer has ended during this boot, such as "120 (perl)".
+    /// Keeps the last exit of a job out of error messages, because the script has stopped the job.
+    pub(crate) fn clear_job_failure(&self, name: &str) {
+        if let Some(job) = self.jobs.get(name) {
+            job.lock().last_failure = None;
+        }
+    }
+
+    /// Returns what the console and the journal of this boot have printed from `position` on, and
+    /// the position after that text.
+    pub(crate) fn read_transcript(&self, position: usize) -> (Vec<u8>, usize) {
+        let transcript = self.transcript.lock();
+        (transcript.text_from(position).to_vec(), transcript.end())
+    }
+
+    /// Fails if a sanitizer has reported a bug since the last call.
+    pub(crate) fn check_sanitizers(&self) -> Result<()> {
+        match self.sanitizer_finding.lock().take() {
+            Some(finding) => Err(Error::failure(finding).with_kind(ErrorKind::SanitizerFinding)),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the reason that the kernel gave for a panic, if the console ends with one.
+    pub(crate) fn panic_reason(&self) -> Option<String> {
+        let console = self.console_tail();
+        let reason = console.rsplit_once(PANIC_PREFIX)?.1.lines().next()?;
+        Some(reason.trim_end().trim_end_matches(" ]---").to_owned())
+    }
+
+    /// Whether the kernel has panicked and now hangs, because it was told not to restart.
+    pub(crate) fn has_hung_in_panic(&self) -> bool {
+        let tail = &self.console.lock().tail;
+        tail.ends_with(b" ]---\r\n")
+            && String::from_utf8_lossy(tail).contains(&format!("] ---[ end {PANIC_PREFIX}"))
+    }
+
+    /// Quotes the end of the console, up to any panic, in a form that is appended to an error
+    /// message.
+    pub(crate) fn quote_console(&self) -> String {
+        let console = self.console_tail();
+        let lines = console.lines().take_while(|line| !line.contains(PANIC_PREFIX));
+        // Every guest prints this harmless message, because its PCI bus is found a little later.
+        let lines = lines.filter(|line| !line.contains("PCI: Fatal: No config space access"));
+        quote_tail("its console", lines.collect::<Vec<_>>().join("\n").as_bytes())
+    }
+
+    /// Returns a paragraph with the end of the journal, or an empty text if there is no journal. If
+    /// `subject` names any units, only their entries are quoted.
+    pub(crate) fn quote_journal(&self, subject: &str) -> String {
+        let lines = self.recent_journal.lock().quote_related(subject);
+        if lines.is_empty() {
+            lines
+        } else {
+            format!("\nthe journal of {} ends:{lines}", self.name)
+        }
+    }
+
+    /// Returns a paragraph for each of the first few jobs and units that last ended with an error.
+    pub(crate) fn describe_failed_services(&self) -> Vec<String> {
+        let mut paragraphs = Vec::new();
+        for (name, job) in &self.jobs {
+            if let Some(failure) = &job.lock().last_failure {
+                paragraphs.push(format!("\non {}, the job {name} {failure}", self.name));
+            }
+        }
+        paragraphs.sort();
+        let journal = self.recent_journal.lock();
+        for (unit, status) in &journal.failed_units {
+            let lines = journal.quote(|other| other == unit);
+            paragraphs
+                .push(format!("\non {}, {unit} ended with status {status}:{lines}", self.name));
+        }
+        paragraphs.truncate(MAX_FAILURES_NAMED);
+        paragraphs
+    }
+
+    /// Returns the last few processes that the OOM killer has ended in this boot, such as "120
+    /// (perl)".
     pub(crate) fn oom_victims(&self) -> Vec<String> {
-        let transcript = held(&self.transcript);
+        let transcript = self.transcript.lock();
         let mut victims = Vec::new();
-        for line in String::from_utf8_lossy(&transcript.text).lines().rev() {
-            let victim =
-                line.split_once(OOM_KILL).and_then(|(_, rest)| rest.split_once(" total-vm:"));
-            let Some((victim, _)) = victim else { continue };
-            // The console and the journal both have the message.
+        for line in String::from_utf8_lossy(transcript.text_from(0)).lines().rev() {
+            let Some((_, rest)) = line.split_once(OOM_KILL_PREFIX) else { continue };
+            let Some((victim, _)) = rest.split_once(" total-vm:") else { continue };
             let victim = brief(victim);
-            if victims.len() < DEAD_SHOWN && !victims.contains(&victim) {
+            // The console and the journal both have the message.
+            if victims.len() < MAX_FAILURES_NAMED && !victims.contains(&victim) {
                 victims.insert(0, victim);
             }
         }
         victims
     }
 
-    fn console_end(&self) -> String {
-        String::from_utf8_lossy(&held(&self.console).end).into_owned()
+    /// Returns the state that a step snapshot needs besides the log files.
+    pub(crate) fn save(&self) -> SavedMachineLog {
+        let jobs = self.jobs.iter().map(|(name, job)| {
+            let job = job.lock();
+            let saved = SavedJobLog {
+                output_tail: job.file.tail.clone(),
+                exit_count: job.exit_count,
+                last_failure: job.last_failure.clone(),
+            };
+            (name.clone(), saved)
+        });
+        // Each lock is taken in a statement of its own, so that no two are held at once.
+        let jobs = jobs.collect();
+        let console_tail = self.console.lock().tail.clone();
+        let transcript = self.transcript.lock().clone();
+        let recent_journal = self.recent_journal.lock().clone();
+        let expects_harvest = self.counters.lock().expects_harvest;
+        let watches = self.watches.table().clone();
+        SavedMachineLog { console_tail, jobs, recent_journal, transcript, expects_harvest, watches }
     }
 
-    fn transcribe(&self, bytes: &[u8]) {
-        let Transcript { text, start, shown } = &mut *held(&self.transcript);
-        text.extend(bytes.iter().filter(|byte| **byte != b'\r'));
-        if bytes.contains(&b'\n') {
-            let new = &text[shown.saturating_sub(*start)..];
-            let lines = &new[..new.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1)];
-            if self.log.shows_consoles.load(Ordering::Relaxed) {
-                let show = |line| self.log.show(&format!("{} # {line}", self.name));
-                String::from_utf8_lossy(lines).lines().for_each(show);
+    /// Takes over the state from a step snapshot. The machine must not have been started.
+    pub(crate) fn restore(&self, saved: SavedMachineLog) {
+        *self.watches.table() = saved.watches;
+        self.counters.lock().expects_harvest = saved.expects_harvest;
+        for (name, saved_job) in saved.jobs {
+            if let Some(job) = self.jobs.get(&name) {
+                let mut job = job.lock();
+                job.file.tail = saved_job.output_tail;
+                job.exit_count = saved_job.exit_count;
+                job.last_failure = saved_job.last_failure;
             }
-            *shown = (*shown).max(*start) + lines.len();
         }
-        if text.len() > TRANSCRIPT_LIMIT {
-            *start += text.drain(..TRANSCRIPT_LIMIT / 2).len();
-        }
+        self.console.lock().tail = saved.console_tail;
+        *self.transcript.lock() = saved.transcript;
+        *self.recent_journal.lock() = saved.recent_journal;
     }
-}
 
-impl Journal {
-    fn tail(&self, is_wanted: impl Fn(&str) -> bool) -> String {
-        let lines = self.recent.iter().rev().filter(|(unit, _)| is_wanted(unit));
-        let lines: Vec<_> = lines.take(ENTRIES_SHOWN).map(|(_, line)| line.as_str()).collect();
-        tail(lines.into_iter().rev().collect::<String>().as_bytes())
+    fn console_tail(&self) -> String {
+        String::from_utf8_lossy(&self.console.lock().tail).into_owned()
+    }
+
+    fn append_to_transcript(&self, bytes: &[u8]) {
+        self.transcript.lock().append(bytes, |lines| {
+            if self.branch_log.shows_consoles.load(Ordering::Relaxed) {
+                for line in String::from_utf8_lossy(lines).lines() {
+                    self.branch_log.show(&format!("{} # {line}", self.name));
+                }
+            }
+        });
+        // A console delivers one byte at a time, so waiters are woken only for whole lines. They
+        // see an unfinished line, such as a prompt, at their next health check.
+        if bytes.contains(&b'\n') {
+            self.changes.notify();
+        }
     }
 }
 
 impl Observer for MachineLog {
-    fn harvest(&self, piece: &[u8]) {
-        self.add_harvest(piece);
-    }
-
-    fn finding(&self, text: &str) {
-        self.add_finding(text);
-    }
-
-    fn bulletin(&self, bulletin: Bulletin) {
-        self.watches.hear(bulletin);
-    }
-
     fn console(&self, bytes: &[u8]) {
-        held(&self.recording).add(bytes.len(), || Heard::Console(bytes.into()));
-        held(&self.console).append(bytes);
-        self.transcribe(bytes);
+        self.boot_recording.lock().add(bytes.len(), || BootMessage::Console(bytes.into()));
+        self.console.lock().append(bytes);
+        self.append_to_transcript(bytes);
     }
 
     fn journal(&self, entry: &Entry) {
         let Entry { time, source, unit, by_systemd, text, ended } = entry;
-        held(&self.recording)
-            .add(size_of::<Entry>() + source.len() + unit.len() + text.len(), || {
-                Heard::Journal(entry.clone())
-            });
-        let line = format!("[{:12.6}] {source}: {text}\n", time.as_secs_f64());
-        let job = unit.strip_suffix(".service").filter(|job| self.jobs.contains_key(*job));
-        match (job, ended) {
-            (Some(job), Some(status)) => self.job_ended(job, *status),
-            (Some(job), None) if !by_systemd => {
-                self.job_output(job, format!("{text}\n").as_bytes())
-            }
-            _ => {}
-        }
-        self.transcribe(line.as_bytes());
+        let size = size_of::<Entry>() + source.len() + unit.len() + text.len();
+        self.boot_recording.lock().add(size, || BootMessage::Journal(entry.clone()));
 
-        let journal = &mut *held(&self.journal);
-        if journal.file.is_none() {
-            journal.file = self.log.file(format!("machines/{}/journal.log", self.name)).ok();
-        }
-        journal.file.iter_mut().for_each(|file| file.append(line.as_bytes()));
-        let [unit, line] = [unit, &line].map(|it| it.chars().take(1000).collect::<String>());
-        match ended {
-            Some(0) => drop(journal.dead.remove(&unit)),
-            Some(status) if job.is_none() && journal.dead.len() < ENTRIES_KEPT => {
-                journal.dead.insert(unit.clone(), *status);
+        // Under systemd, each job is a service, and its output and its exit arrive through the
+        // journal.
+        let job = unit.strip_suffix(".service").filter(|job| self.jobs.contains_key(*job));
+        if let Some(job) = job {
+            if let Some(status) = ended {
+                self.job_ended(job, *status);
+            } else if !by_systemd {
+                self.job_output(job, format!("{text}\n").as_bytes());
             }
-            _ => {}
         }
-        if journal.recent.len() == ENTRIES_KEPT {
-            journal.recent.pop_front();
+        let line = format!("[{:12.6}] {source}: {text}\n", time.as_secs_f64());
+        self.append_to_transcript(line.as_bytes());
+
+        let mut file = self.journal_file.lock();
+        if file.is_none() {
+            *file = self.branch_log.open_file(format!("machines/{}/journal.log", self.name)).ok();
         }
-        journal.recent.push_back((unit, line.trim_end().to_owned() + "\n"));
+        if let Some(file) = &mut *file {
+            file.append(line.as_bytes());
+        }
+        let mut recent_journal = self.recent_journal.lock();
+        if let Some(status) = ended
+            && job.is_none()
+        {
+            recent_journal.record_exit(unit, *status);
+        }
+        recent_journal.add(unit, &line);
     }
 
-    fn job_output(&self, job: &str, bytes: &[u8]) {
-        self.jobs.get(job).inspect(|job| held(job).file.append(bytes));
+    fn job_output(&self, name: &str, bytes: &[u8]) {
+        if let Some(job) = self.jobs.get(name) {
+            job.lock().file.append(bytes);
+        }
     }
 
     fn job_ended(&self, name: &str, status: i32) {
-        let Some(mut job) = self.jobs.get(name).map(held) else { return };
-        let output = if status == 0 { String::new() } else { quote("its output", &job.file.end) };
-        let death = format!("ended with status {status}{output}");
-        job.deaths = job.deaths.saturating_add(1);
-        if job.deaths <= DEATHS_SHOWN {
-            self.log.show(&format!("{}: the job {name} {death}", self.name));
+        let Some(job) = self.jobs.get(name) else { return };
+        let mut job = job.lock();
+        let output =
+            if status == 0 { String::new() } else { quote_tail("its output", &job.file.tail) };
+        let description = format!("ended with status {status}{output}");
+        job.exit_count = job.exit_count.saturating_add(1);
+        if job.exit_count <= MAX_EXITS_SHOWN {
+            self.branch_log.show(&format!("{}: the job {name} {description}", self.name));
         }
-        job.last_death = (status != 0).then_some(death);
+        job.last_failure = (status != 0).then_some(description);
         job.file.append(format!("[ended with status {status}]\n").as_bytes());
-        job.file.end.clear();
+        job.file.tail.clear();
+    }
+
+    fn harvest(&self, piece: &[u8]) {
+        self.counters.lock().receive(piece);
+    }
+
+    /// `text` is the name of a sanitizer's report file on one line, followed by that file's
+    /// contents.
+    fn finding(&self, text: &str) {
+        let (file_name, report) = text.split_once('\n').unwrap_or(("", text));
+        if let Ok(mut file) =
+            self.branch_log.open_file(format!("machines/{}/sanitizers.log", self.name))
+        {
+            file.append(format!("{file_name}:\n{report}\n").as_bytes());
+        }
+        let finding = format!("{}: {}", self.name, summarise_sanitizer_report(file_name, report));
+        self.sanitizer_finding.lock().get_or_insert(finding);
+    }
+
+    fn bulletin(&self, bulletin: Bulletin) {
+        self.watches.receive(bulletin);
+    }
+}
+
+/// Shortens a sanitizer's report for an error message. The report's file is named
+/// SANITIZER.PROGRAM.PID.
+fn summarise_sanitizer_report(file_name: &str, report: &str) -> String {
+    let program = file_name
+        .split_once('.')
+        .and_then(|(_, rest)| rest.rsplit_once('.'))
+        .map_or(file_name, |(program, _)| program);
+    let lines: String = report
+        .lines()
+        .take_while(|line| !line.starts_with("Shadow bytes around"))
+        .filter(|line| !line.trim_matches('=').is_empty())
+        .take(MAX_SANITIZER_LINES)
+        .flat_map(|line| ["\n  ", line])
+        .collect();
+    format!("a sanitizer has found a fault in {program}:{lines}")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::test_support::CapturedLog;
+
+    /// Creates the log of a machine "m" that has one job, "web".
+    fn machine_log(captured: &CapturedLog) -> MachineLog {
+        let clock = Arc::new(NetworkClock::from_host());
+        MachineLog::new(&captured.log, "m", &["web".into()], clock, &ChangeSignal::default())
+            .unwrap()
+    }
+
+    fn entry(unit: &str, text: &str, ended: Option<i32>) -> Entry {
+        Entry {
+            time: Duration::ZERO,
+            source: "source".into(),
+            unit: unit.into(),
+            by_systemd: ended.is_some(),
+            text: text.into(),
+            ended,
+        }
+    }
+
+    #[test]
+    fn the_journal_feeds_the_log_of_a_job_and_tells_of_failures_until_a_reboot() {
+        let captured = CapturedLog::new();
+        let log = machine_log(&captured);
+        log.journal(&entry("web.service", "no config", None));
+        log.journal(&entry("web.service", "exited", Some(2)));
+        log.journal(&entry("other.service", "exited", Some(3)));
+        log.journal(&entry("fixed.service", "exited", Some(4)));
+        log.journal(&entry("fixed.service", "exited", Some(0)));
+        assert_eq!(captured.read("machines/m/jobs/web.log"), "no config\n[ended with status 2]\n");
+
+        let failures = log.describe_failed_services();
+        assert_eq!(failures.len(), 2);
+        assert_eq!(
+            failures[0],
+            "\non m, the job web ended with status 2; its output ends:\n  | no config"
+        );
+        assert!(failures[1].starts_with("\non m, other.service ended with status 3:"));
+        log.begin_boot();
+        assert!(log.describe_failed_services().is_empty());
+    }
+
+    #[test]
+    fn a_panic_is_read_from_the_console() {
+        let captured = CapturedLog::new();
+        let log = machine_log(&captured);
+        log.console(b"last words\r\n[1.0] Kernel panic - not syncing: no init\r\n");
+        assert!(!log.has_hung_in_panic());
+        assert_eq!(log.quote_console(), "; its console ends:\n  | last words");
+        log.console(b"[1.1] ---[ end Kernel panic - not syncing: no init ]---\r\n");
+        assert!(log.has_hung_in_panic());
+        assert_eq!(log.panic_reason().unwrap(), "no init");
+    }
+
+    #[test]
+    fn a_victim_of_the_oom_killer_is_named_once() {
+        let captured = CapturedLog::new();
+        let log = machine_log(&captured);
+        let message = "Out of memory: Killed process 120 (perl) total-vm:1kB";
+        log.console(format!("{message}\n").as_bytes());
+        log.journal(&entry("", message, None));
+        assert_eq!(log.oom_victims(), ["120 (perl)"]);
+    }
+
+    #[test]
+    fn a_sanitizer_report_fails_the_test_once() {
+        let captured = CapturedLog::new();
+        let log = machine_log(&captured);
+        log.finding("asan.my.server.12\n=====\noverflow\nShadow bytes around it\n00 00\n");
+        let error = log.check_sanitizers().unwrap_err();
+        assert_eq!(error.kind, ErrorKind::SanitizerFinding);
+        assert_eq!(error.message, "m: a sanitizer has found a fault in my.server:\n  overflow");
+        assert!(log.check_sanitizers().is_ok());
+    }
+
+    #[test]
+    fn a_restored_log_has_the_same_transcript_and_failures() {
+        let captured = CapturedLog::new();
+        let original = machine_log(&captured);
+        original.begin_boot();
+        original.console(b"booting\n");
+        original.journal(&entry("web.service", "exited", Some(1)));
+
+        let from_boot_snapshot = machine_log(&captured);
+        from_boot_snapshot.replay_boot(&original.boot_messages().unwrap());
+        let from_step_snapshot = machine_log(&captured);
+        let saved = postcard::to_stdvec(&original.save()).unwrap();
+        from_step_snapshot.restore(postcard::from_bytes(&saved).unwrap());
+        for restored in [from_boot_snapshot, from_step_snapshot] {
+            assert_eq!(restored.read_transcript(0), original.read_transcript(0));
+            assert_eq!(restored.describe_failed_services(), original.describe_failed_services());
+        }
     }
 }

@@ -1,89 +1,116 @@
-//! What the machines have to add to the message of a failure.
+//! Adds to the message of a failed test whatever in its network may explain the failure.
+//!
+//! The script only sees a symptom, such as a timeout. The cause is often elsewhere: a service has
+//! died, a machine has run out of memory, or the script has left a network fault or a held process
+//! behind. Each paragraph that is added starts with a newline.
 
-use std::thread;
+use std::time::Duration;
+use std::{fs, thread};
 
-use super::{Network, TICK};
-use crate::held;
-use crate::logs::FOUND;
+use store_core::ErrorKind;
 
-impl Network<'_> {
-    /// The whole message. It also keeps what each screen shows.
-    pub(crate) fn diagnose(&self, message: &str) -> String {
-        [message, &self.findings(message), &self.examine()].concat()
+use super::TestNetwork;
+
+/// How long to wait for journal entries that are still on their way from a machine. Nothing
+/// announces that no more will come.
+const JOURNAL_DELAY: Duration = Duration::from_millis(300);
+const MAX_FAILED_SERVICES: usize = 5;
+const MAX_FAULTY_LINKS: usize = 6;
+
+/// Returns `message` with all explanations added. It also saves a screenshot of each machine that
+/// has a screen, so the machines should still be running.
+pub(crate) fn diagnose(network: &TestNetwork<'_>, message: &str) -> String {
+    let findings = describe_sanitizer_findings(network, message);
+    save_screenshots(network);
+    if network.nodes.iter().any(|node| node.has_systemd() && node.is_on()) {
+        thread::sleep(JOURNAL_DELAY);
     }
+    format!("{message}{findings}{}", describe_circumstances(network))
+}
 
-    /// The report of a sanitizer, if `message` of a failure lacks that.
-    fn findings(&self, message: &str) -> String {
-        let end = held(&self.fate).end.clone().filter(|it| it.message.contains(FOUND));
-        let all =
-            end.into_iter().chain(self.nodes.iter().flat_map(|it| it.log.check_findings().err()));
-        all.filter(|it| !message.contains(&it.message))
-            .map(|it| format!("\n{}", it.message))
-            .collect()
+/// Describes the held processes, the network faults, the journal of the machine that was used last,
+/// the failed services, and the processes that were killed for lack of memory.
+pub(crate) fn describe_circumstances(network: &TestNetwork<'_>) -> String {
+    let mut text = String::new();
+    for node in &network.nodes {
+        text += &node.log.watches.table().describe_holds(node.name());
     }
+    text += &describe_network_faults(network);
 
-    /// For the end of a failure's message: the journal of the machine that was used last, and what
-    /// has died anywhere.
-    pub(crate) fn circumstances(&self) -> String {
-        let last =
-            self.timeline.last().and_then(|(name, subject)| Some((self.node(&name)?, subject)));
-        let deaths: String = self.nodes.iter().flat_map(|node| node.log.deaths()).take(5).collect();
-        let journal =
-            last.map(|(node, subject)| node.log.journal_tail(&subject)).unwrap_or_default();
-        let is_told = journal.lines().last().is_some_and(|line| deaths.contains(line));
-        let holds =
-            self.nodes.iter().flat_map(|it| it.log.watches.ledger().describe_holds(it.name()));
-        holds.collect::<String>()
-            + &self.faults()
-            + if is_told { "" } else { &journal }
-            + &deaths
-            + &self.oom_kills()
-    }
-
-    /// A paragraph for each machine that has run out of memory.
-    fn oom_kills(&self) -> String {
-        let mut text = String::new();
-        for node in &self.nodes {
-            let victims = node.log.oom_victims();
-            if !victims.is_empty() {
-                text += &format!(
-                    "\n{} ran out of memory, and its kernel killed process {}; its \
-                     virtualisation.memorySize is {} MiB",
-                    node.name(),
-                    victims.join(", "),
-                    node.manifest.hardware.memory_size
-                );
-            }
-        }
-        text
-    }
-
-    /// A paragraph on those that the script has not healed.
-    fn faults(&self) -> String {
-        const SHOWN: usize = 6;
-        let (ways, name) = (self.switch.faulty(), |at: usize| self.nodes[at].name());
-        let shown =
-            ways.iter().take(SHOWN).map(|&(from, to)| format!("{} → {}", name(from), name(to)));
-        let shown: Vec<_> = shown.chain((ways.len() > SHOWN).then(|| "…".into())).collect();
-        match shown.is_empty() {
-            true => String::new(),
-            false => format!("\nthe script's faults still hold for {}", shown.join(", ")),
+    let failed_services: String = network
+        .nodes
+        .iter()
+        .flat_map(|node| node.log.describe_failed_services())
+        .take(MAX_FAILED_SERVICES)
+        .collect();
+    if let Some(call) = network.timeline.last_machine_call()
+        && let Some(node) = network.node(&call.machine)
+    {
+        let journal = node.log.quote_journal(&call.subject);
+        let is_quoted_below =
+            journal.lines().last().is_some_and(|line| failed_services.contains(line));
+        if !is_quoted_below {
+            text += &journal;
         }
     }
+    text + &failed_services + &describe_oom_kills(network)
+}
 
-    /// Keeps what each screen shows, and returns [`Self::circumstances`].
-    fn examine(&self) -> String {
-        for node in self.nodes.iter().filter(|node| node.has_screen()) {
-            if let Some(Ok(picture)) = node.machine().map(|machine| machine.screenshot()) {
-                // The failure itself matters more than why this could not be written.
-                let file = self.log.folder.join(format!("machines/{}/failure.png", node.name()));
-                let _ = std::fs::write(file, picture);
-            }
+/// Returns the sanitizers' reports that `message` does not quote already.
+fn describe_sanitizer_findings(network: &TestNetwork<'_>, message: &str) -> String {
+    let mut findings = Vec::new();
+    findings.extend(
+        network.watchdog.failure().filter(|error| error.kind == ErrorKind::SanitizerFinding),
+    );
+    findings.extend(network.nodes.iter().filter_map(|node| node.log.check_sanitizers().err()));
+    findings.retain(|finding| !message.contains(&finding.message));
+    findings.iter().map(|finding| format!("\n{}", finding.message)).collect()
+}
+
+fn describe_oom_kills(network: &TestNetwork<'_>) -> String {
+    let mut text = String::new();
+    for node in &network.nodes {
+        let victims = node.log.oom_victims();
+        if !victims.is_empty() {
+            text += &format!(
+                "\n{} ran out of memory, and its kernel killed process {}; its \
+                 virtualisation.memorySize is {} MiB",
+                node.name(),
+                victims.join(", "),
+                node.manifest.hardware.memory_size
+            );
         }
-        // What a service has just said may still be on its way.
-        if self.nodes.iter().any(|node| node.has_systemd() && node.machine().is_some()) {
-            thread::sleep(6 * TICK);
+    }
+    text
+}
+
+/// Lists the links on which the script has added a fault, such as a partition, and has not healed
+/// it.
+fn describe_network_faults(network: &TestNetwork<'_>) -> String {
+    let links = network.switch.faulty();
+    if links.is_empty() {
+        return String::new();
+    }
+    let mut descriptions: Vec<_> = links
+        .iter()
+        .take(MAX_FAULTY_LINKS)
+        .map(|&(from, to)| format!("{} → {}", network.nodes[from].name(), network.nodes[to].name()))
+        .collect();
+    if links.len() > MAX_FAULTY_LINKS {
+        descriptions.push("…".into());
+    }
+    format!("\nthe script's faults still hold for {}", descriptions.join(", "))
+}
+
+fn save_screenshots(network: &TestNetwork<'_>) {
+    for node in &network.nodes {
+        if node.has_screen()
+            && let Some(machine) = node.machine()
+            && let Ok(png) = machine.screenshot()
+        {
+            let path = network.log.directory.join(format!("machines/{}/failure.png", node.name()));
+            // The failure itself matters more than a screenshot that cannot be written.
+            let _ = fs::write(path, png);
         }
-        self.circumstances()
     }
 }

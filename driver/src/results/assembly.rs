@@ -1,92 +1,135 @@
-//! Puts the results of a test's cases together, around that of its `testScript`.
+//! Assembles the output of a test from the results of its cases.
+//!
+//! The logs of `testScript` go to the top of the output, and the result of each case to
+//! `cases/NAME`. The top also gets the report of the whole test, and the coverage report.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use store_builder::Verdict;
-use store_core::{Context, Error, Result, files};
+use store_core::{Context, Error, Result, Scratch, files};
 
-use super::{Ended, FOLDER, Failed, Results};
-use crate::builtins::input_history;
-use crate::plan::ROOT;
-use crate::report::{CASES, Case, CaseResult, Flakiness, History, Outcome, Report, Watched};
-use crate::{flakiness, held};
+use super::{CaseRecord, RESULT_DIRECTORY, StepFailure};
+use crate::case_tree::{SETUP_CASE, SETUP_STEP};
+use crate::context::TestContext;
+use crate::coverage::CoveredTest;
+use crate::report::{CASES, CaseResult, Flakiness, History, Outcome, Report};
+use crate::{cache_keys, flakiness};
 
-impl Results<'_> {
-    /// Creates the folder `out`.
-    pub(crate) fn assemble(&self, out: &Path) -> Result<Verdict> {
-        let (rig, mut cases) = (self.rig, std::mem::take(&mut *held(&self.cases)));
-        let top = cases.remove(&ROOT).ok_or_else(|| Error::failure("testScript has no result"))?;
-        let Ended { mut report, folder, failed, runs, .. } = top;
-        let place =
-            |from: &Path, to: &Path| fs::rename(from.join(FOLDER), to).path_context("create", to);
-        folder.map_or_else(|| files::create_folder(out), |folder| place(folder.path(), out))?;
-        Report::remove(out)?;
-        let is_repeated = rig.settings.repeat.is_some();
-        (report.name, report.interactive) = (rig.name.to_owned(), rig.is_prompt());
-        report.script_seconds = report.seconds;
-        report.runs = Some(runs).filter(|_| is_repeated && !rig.plan.has_cases());
-        if rig.plan.has_cases() || is_repeated {
-            report.seconds = rig.elapsed().as_secs_f64();
-        }
-
-        let all_cases = [ROOT].into_iter().chain(cases.keys().copied());
-        let parts: Vec<_> = all_cases.flat_map(|case| rig.plan.parts_of_case(case)).collect();
-        let (mut first, mut placed) = (failed, Vec::new());
-        for (case, ended) in cases {
-            let Ended { report: own, folder, failed, is_skipped, is_remembered, runs } = ended;
-            let name = rig.plan.cases[case].name.clone();
-            if let Some(folder) = &folder {
-                files::create_folder(&out.join(CASES))?;
-                place(folder.path(), &out.join(CASES).join(&name))?;
-                placed.push((case, out.join(CASES).join(&name)));
-            }
-            let within = |test: Case| Case { case: Some(name.clone()), ..test };
-            report.tests.extend(own.tests.into_iter().map(within));
-            report.watches.extend(
-                own.watches.into_iter().map(|it| Watched { case: Some(name.clone()), ..it }),
-            );
-            let mut flakiness = Flakiness::default();
-            if failed.is_none() && !is_skipped && !is_remembered {
-                flakiness = Flakiness::new(flakiness::passes_since_failure(rig, case)?);
-            }
-            report.cases.push(CaseResult {
-                flakiness,
-                outcome: match &failed {
-                    _ if is_skipped => Outcome::Skipped,
-                    None => Outcome::Passed,
-                    Some(_) => Outcome::Failed,
-                },
-                remembered: is_remembered,
-                resumed: own.resumed.filter(|_| !is_remembered),
-                seconds: own.seconds,
-                step: failed.as_ref().map(|it| rig.plan.describe(it.step)),
-                failure: failed.as_ref().map(|it| it.failure.clone()),
-                runs: Some(runs).filter(|_| is_repeated),
-                folder: folder.map(|_| format!("{CASES}/{name}")),
-                name,
-            });
-            first = first.or(failed);
-        }
-        if let Some(measures) = rig.measures.as_ref().filter(|_| rig.job.is_wanted()) {
-            match measures.report(rig, out, &placed) {
-                Ok(coverage) => report.coverage = coverage,
-                // The rest of the report is still worth having.
-                Err(error) if first.is_some() => rig.note(&format!("no coverage: {error}")),
-                Err(error) => first = Some(Failed::new(&rig.plan, ROOT, error, None)),
-            }
-        }
-        (report.passed, report.failure) =
-            (first.is_none(), first.as_ref().map(|it| it.failure.clone()));
-        report.flakiness = Flakiness::default();
-        if report.passed && !rig.is_prompt() {
-            report.flakiness = Flakiness::new(rig.job.recorder().passes_since_failure(&parts)?);
-            report.history = Some(History {
-                key: input_history(&rig.job.derivation).path().to_basename(),
-                parts: parts.into_iter().map(|part| part.hash).collect(),
-            });
-        }
-        report.write(out)?;
-        Ok(first.map_or(Verdict::Passed, |failed| Verdict::Failed(failed.error)))
+/// Creates the directory `out` from `records`, which are keyed by the index of their case.
+pub(super) fn assemble(
+    context: &TestContext<'_>,
+    mut records: BTreeMap<usize, CaseRecord>,
+    out: &Path,
+) -> Result<Verdict> {
+    let TestContext { job, tree, .. } = context;
+    let setup =
+        records.remove(&SETUP_CASE).ok_or_else(|| Error::failure("testScript has no result"))?;
+    match setup.scratch {
+        Some(scratch) => move_result(&scratch, out)?,
+        None => files::create_folder(out)?,
     }
+    // The report of the setup case is extended into that of the whole test, and is written again.
+    Report::remove(out)?;
+    let is_repeated = context.settings.repeat.is_some();
+    let mut report = setup.report;
+    report.name = context.name.to_owned();
+    report.interactive = context.is_interactive();
+    report.script_seconds = report.seconds;
+    report.runs = (is_repeated && !tree.has_cases()).then_some(setup.run_counts);
+    if tree.has_cases() || is_repeated {
+        report.seconds = context.elapsed().as_secs_f64();
+    }
+
+    let mut parts = tree.parts_of_case(SETUP_CASE);
+    let mut first_failure = setup.failure;
+    let mut case_directories = Vec::new();
+    for (case, record) in records {
+        parts.extend(tree.parts_of_case(case));
+        if let Some(scratch) = &record.scratch {
+            let directory = out.join(CASES).join(&tree.cases[case].name);
+            files::create_folder(&out.join(CASES))?;
+            move_result(scratch, &directory)?;
+            case_directories.push((case, directory));
+        }
+        if first_failure.is_none() {
+            first_failure.clone_from(&record.failure);
+        }
+        add_case_to_report(context, &mut report, case, record)?;
+    }
+
+    if let Some(instrumentation) = &context.instrumentation
+        && job.is_wanted()
+    {
+        let test = CoveredTest { job, name: context.name, manifests: &context.manifests, tree };
+        match instrumentation.write_report(&test, out, &case_directories) {
+            Ok(summary) => report.coverage = summary,
+            // The earlier failure matters more, and the rest of the report is still worth having.
+            Err(error) if first_failure.is_some() => context.show(&format!("no coverage: {error}")),
+            Err(error) => first_failure = Some(StepFailure::new(tree, SETUP_STEP, error, None)),
+        }
+    }
+
+    report.passed = first_failure.is_none();
+    report.failure = first_failure.as_ref().map(|failure| failure.details.clone());
+    report.flakiness = Flakiness::default();
+    if report.passed && !context.is_interactive() {
+        report.flakiness = Flakiness::new(job.recorder().passes_since_failure(&parts)?);
+        report.history = Some(History {
+            key: cache_keys::input_history(&job.derivation).path().to_basename(),
+            parts: parts.into_iter().map(|part| part.hash).collect(),
+        });
+    }
+    report.write(out)?;
+    Ok(first_failure.map_or(Verdict::Passed, |failure| Verdict::Failed(failure.error)))
+}
+
+/// Adds the verdict, the subtests and the watches of one case to the report of the whole test.
+fn add_case_to_report(
+    context: &TestContext<'_>,
+    report: &mut Report,
+    case: usize,
+    record: CaseRecord,
+) -> Result<()> {
+    let CaseRecord { report: case_report, scratch, failure, is_skipped, is_cached, run_counts } =
+        record;
+    let name = context.tree.cases[case].name.clone();
+    for mut subtest in case_report.tests {
+        subtest.case = Some(name.clone());
+        report.tests.push(subtest);
+    }
+    for mut watch in case_report.watches {
+        watch.case = Some(name.clone());
+        report.watches.push(watch);
+    }
+    let outcome = if is_skipped {
+        Outcome::Skipped
+    } else if failure.is_some() {
+        Outcome::Failed
+    } else {
+        Outcome::Passed
+    };
+    let mut flakiness = Flakiness::default();
+    if outcome == Outcome::Passed && !is_cached {
+        flakiness = Flakiness::new(flakiness::passes_since_failure(context, case)?);
+    }
+    report.cases.push(CaseResult {
+        flakiness,
+        outcome,
+        remembered: is_cached,
+        resumed: if is_cached { None } else { case_report.resumed },
+        seconds: case_report.seconds,
+        step: failure.as_ref().map(|failure| context.tree.describe_step(failure.step)),
+        failure: failure.map(|failure| failure.details),
+        runs: context.settings.repeat.map(|_| run_counts),
+        folder: scratch.map(|_| format!("{CASES}/{name}")),
+        name,
+    });
+    Ok(())
+}
+
+/// Moves the files of a case's result out of their scratch directory.
+fn move_result(scratch: &Scratch, destination: &Path) -> Result<()> {
+    fs::rename(scratch.join(RESULT_DIRECTORY), destination).path_context("create", destination)
 }

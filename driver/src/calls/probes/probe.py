@@ -1,4 +1,17 @@
-"""Runs within gdb: does one request on the thread behind the socket, and writes the answer."""
+"""Runs inside gdb, and carries out one of a test script's calls on a thread that a watch holds.
+
+The calls are `probe`, `backtrace` and `force_return`. The driver (`../probes.rs`) writes the call
+to /request as JSON, and serves gdb's remote protocol on /exchange/socket. This program writes
+{"result": ...} or {"error": ...} to /exchange/answer.
+
+The request has these keys:
+
+- "method", "expression" and "frame": the script's call.
+- "files": the binaries that the process has mapped, in the order of their addresses.
+- "binary": the machine's path of the watched binary.
+- "stops": "depths" pairs each address at which the watch can hold a thread with the number of
+  inlined calls that enclose the watched code there. "result" says what the function returns.
+"""
 
 import itertools
 import json
@@ -9,7 +22,9 @@ from typing import Any
 
 import gdb
 
-SETTINGS = [
+Request = dict[str, Any]
+
+GDB_SETTINGS = [
     "auto-load python-scripts off",
     "architecture i386:x86-64",
     "osabi GNU/Linux",
@@ -20,82 +35,99 @@ SETTINGS = [
     "trust-readonly-sections on",
     "unwind-on-signal on",
 ]
-UNOPTIMISED = "`--variant debug=NAME` builds a package without optimisation"
-SAVED = ["rip", "rsp", "rbp", "rbx", "r12", "r13", "r14", "r15"]
-"""The registers that a caller gets back."""
-FRAME_LIMIT = 1000
-DEPTH_LIMIT = 16
-ELEMENT_LIMIT = 100_000
-RECORDS = {gdb.TYPE_CODE_STRUCT, gdb.TYPE_CODE_UNION}
-LENGTHS = {"length", "len", "_M_string_length", "_M_len"}
-TEXTS = (
+OPTIMISATION_HINT = "`--variant debug=NAME` builds a package without optimisation"
+CALLER_REGISTERS = ["rip", "rsp", "rbp", "rbx", "r12", "r13", "r14", "r15"]
+"""The registers that have their caller's values again when a function returns."""
+MAX_BACKTRACE_FRAMES = 1000
+MAX_CALLER_SEARCH_FRAMES = 16
+MAX_ARRAY_ELEMENTS = 100_000
+MAX_STRING_BYTES = 1 << 24
+RECORD_TYPE_CODES = {gdb.TYPE_CODE_STRUCT, gdb.TYPE_CODE_UNION}
+STRING_TYPE_PREFIXES = (
     "&str",
     "alloc::string::String",
     "std::__cxx11::basic_string<char,",
     "std::basic_string_view<char,",
 )
+"""The Rust and C++ types that hold a string as a pointer and a length."""
+STRING_LENGTH_FIELDS = {"length", "len", "_M_string_length", "_M_len"}
+"""The names that the length has in those types."""
 
 
 def main() -> None:
     request = json.loads(Path("/request").read_text())
-    for setting in SETTINGS:
+    for setting in GDB_SETTINGS:
         gdb.execute(f"set {setting}")
     for number, file in enumerate(request["files"]):
         command = "add-symbol-file" if number else "symbol-file"
-        gdb.execute(f"{command} {file['file']} -o {file['shift']}")
-    gdb.execute("target remote /line/socket")
+        gdb.execute(f"{command} {file['sandbox_path']} -o {file['load_offset']}")
+    gdb.execute("target remote /exchange/socket")
+    methods = {"probe": probe, "backtrace": backtrace, "force_return": force_return}
     try:
-        answer = {"result": METHODS[request["method"]](request)}
+        answer = {"result": methods[request["method"]](request)}
     except gdb.error as error:
-        answer = {"error": explain(str(error), request)}
-    Path("/line/answer").write_text(json.dumps(answer))
+        answer = {"error": explain_error(str(error), request)}
+    Path("/exchange/answer").write_text(json.dumps(answer))
     gdb.execute("disconnect")
 
 
-def probe(request: dict[str, Any]) -> Any:
-    frame = next(itertools.islice(frames(request), request["frame"] or 0, None), None)
+def probe(request: Request) -> Any:
+    """Evaluates an expression in one of the thread's frames."""
+    frame = next(itertools.islice(visible_frames(request), request["frame"] or 0, None), None)
     if frame is None:
         raise gdb.error(f"there is no frame {request['frame']}")
     frame.select()
     value = gdb.parse_and_eval(request["expression"] or "")
-    if value.is_optimized_out and value.type.strip_typedefs().code not in RECORDS:
+    # A struct of which only some members are optimised out is still worth returning.
+    if value.is_optimized_out and type_code(value) not in RECORD_TYPE_CODES:
         raise gdb.error("value has been optimized out")
-    return plain(value)
+    return to_json(value)
 
 
-def backtrace(request: dict[str, Any]) -> Any:
+def backtrace(request: Request) -> Any:
+    """Describes the thread's frames, from the watched function outwards."""
+
     def describe(frame: gdb.Frame) -> dict[str, Any]:
-        place = frame.find_sal()
-        below = [file["path"] for file in request["files"] if file["start"] <= frame.pc()]
+        location = frame.find_sal()
+        files_below = [file for file in request["files"] if file["start"] <= frame.pc()]
         return {
             "function": frame.name(),
-            "file": place.symtab.filename if place.symtab else None,
-            "line": place.line or None,
-            "binary": below[-1] if below else None,
+            "file": location.symtab.filename if location.symtab else None,
+            "line": location.line or None,
+            "binary": files_below[-1]["machine_path"] if files_below else None,
         }
 
-    return [describe(frame) for frame in itertools.islice(frames(request), FRAME_LIMIT)]
+    frames = itertools.islice(visible_frames(request), MAX_BACKTRACE_FRAMES)
+    return [describe(frame) for frame in frames]
 
 
-def force_return(request: dict[str, Any]) -> Any:
-    """gdb's own `return` refuses a function that starts with an inlined call."""
-    text, kind = request["expression"], request["watch"][1]["result"]
-    own, *older = itertools.islice(frames(request), DEPTH_LIMIT)
-    if kind == "impossible":
+def force_return(request: Request) -> Any:
+    """Makes the watched function return at once, with the expression's value as its result.
+
+    This sets the registers itself, because gdb's own `return` command refuses a function that
+    starts with an inlined call.
+    """
+    expression = request["expression"]
+    result_kind = request["stops"]["result"]
+    watched, *outer = itertools.islice(visible_frames(request), MAX_CALLER_SEARCH_FRAMES)
+    if result_kind == "impossible":
         raise gdb.error("only a number or a pointer that the compiler has kept can be forced")
-    if kind != "any" and (text is None) != (kind == "nothing"):
-        raise gdb.error(f"the function returns {'nothing' if text else 'a value'}")
-    own.select()
-    registers = result(text, kind) if text else {}
-    # At a return, and after a first `force_return`, the caller has the thread already.
-    if depth(request) is not None:
-        caller = next((it for it in older if it.type() != gdb.TAILCALL_FRAME), None)
-        if own.type() == gdb.INLINE_FRAME or caller is None:
+    if result_kind != "any" and (expression is None) != (result_kind == "nothing"):
+        raise gdb.error(f"the function returns {'nothing' if expression else 'a value'}")
+    watched.select()
+    registers = result_register(expression, result_kind) if expression else {}
+    # If the watch is at the function's return, or after an earlier `force_return`, the thread is
+    # in the caller already, and only the result has to be set.
+    if inline_depth(request) is not None:
+        caller = next((frame for frame in outer if frame.type() != gdb.TAILCALL_FRAME), None)
+        if watched.type() == gdb.INLINE_FRAME or caller is None:
             raise gdb.error(
-                f"this copy of the function is inlined, or has no caller; {UNOPTIMISED}"
+                f"this copy of the function is inlined, or has no caller; {OPTIMISATION_HINT}"
             )
-        saved = {name: caller.read_register(name) for name in SAVED}
-        registers |= {name: int(it) for name, it in saved.items() if not it.is_optimized_out}
+        for name in CALLER_REGISTERS:
+            saved = caller.read_register(name)
+            if not saved.is_optimized_out:
+                registers[name] = int(saved)
     gdb.execute("set language c")
     for name, value in registers.items():
         gdb.newest_frame().select()
@@ -103,60 +135,73 @@ def force_return(request: dict[str, Any]) -> Any:
         gdb.parse_and_eval(f"${name} = $forced")
 
 
-def result(text: str, kind: str) -> dict[str, float]:
-    """The register that a result goes into, with its value."""
-    value = gdb.Value(float(text)) if text in {"inf", "-inf", "nan"} else gdb.parse_and_eval(text)
-    is_float = value.type.strip_typedefs().code == gdb.TYPE_CODE_FLT
+def result_register(expression: str, result_kind: str) -> dict[str, float]:
+    """Returns the register in which the function returns its result, with the value to force."""
+    if expression in {"inf", "-inf", "nan"}:
+        value = gdb.Value(float(expression))
+    else:
+        value = gdb.parse_and_eval(expression)
+    is_float = type_code(value) == gdb.TYPE_CODE_FLT
     number = float(value) if is_float else int(value)
-    if kind == "float":
+    if result_kind == "float":
         return {"xmm0.v4_float[0]": float(number)}
-    if kind == "double" or (kind == "any" and is_float):
+    if result_kind == "double" or (result_kind == "any" and is_float):
         return {"xmm0.v2_double[0]": float(number)}
     if is_float:
         raise gdb.error("the function returns an integer")
     return {"rax": int(number) % (1 << 64)}
 
 
-def depth(request: dict[str, Any]) -> int | None:
-    """How deeply the watched code is inlined, if the thread is still there."""
-    binary, stops = request["watch"]
-    shifts = [file["shift"] for file in request["files"] if file["path"] == binary]
-    depths = {address + shift: it for address, it in stops["depths"] for shift in shifts}
+def inline_depth(request: Request) -> int | None:
+    """Returns how deeply the watched code is inlined, or None if the thread is not at that code."""
+    depths = {}
+    for file in request["files"]:
+        if file["machine_path"] == request["binary"]:
+            for address, depth in request["stops"]["depths"]:
+                depths[address + file["load_offset"]] = depth
     return depths.get(gdb.newest_frame().pc())
 
 
-def frames(request: dict[str, Any]) -> Iterator[gdb.Frame]:
-    """From that of the watched code, without the inlined calls that are about to begin."""
-
-    def walk() -> Iterator[gdb.Frame]:
-        frame: gdb.Frame | None = gdb.newest_frame()
-        while frame is not None:
-            yield frame
-            frame = frame.older()
-
-    inlined = len(list(itertools.takewhile(lambda it: it.type() == gdb.INLINE_FRAME, walk())))
-    watched = depth(request)
-    return itertools.islice(walk(), 0 if watched is None else max(inlined - watched, 0), None)
+def all_frames() -> Iterator[gdb.Frame]:
+    frame: gdb.Frame | None = gdb.newest_frame()
+    while frame is not None:
+        yield frame
+        frame = frame.older()
 
 
-def plain(value: gdb.Value) -> Any:
-    """As JSON has it."""
-    kind = value.type.strip_typedefs().unqualified()
-    match kind.code:
+def visible_frames(request: Request) -> Iterator[gdb.Frame]:
+    """Returns the frames from that of the watched code outwards.
+
+    gdb also has a frame for each inlined call that begins at the thread's address. Those calls
+    have not started from the script's point of view, so their frames are skipped.
+    """
+    inlined = itertools.takewhile(lambda frame: frame.type() == gdb.INLINE_FRAME, all_frames())
+    inlined_count = len(list(inlined))
+    watched_depth = inline_depth(request)
+    skipped = 0 if watched_depth is None else max(inlined_count - watched_depth, 0)
+    return itertools.islice(all_frames(), skipped, None)
+
+
+def to_json(value: gdb.Value) -> Any:
+    """Converts a value of the debugged program to what the script gets."""
+    value_type = value.type.strip_typedefs().unqualified()
+    match value_type.code:
         case gdb.TYPE_CODE_VOID:
             return None
         case gdb.TYPE_CODE_REF | gdb.TYPE_CODE_RVALUE_REF:
-            return plain(value.referenced_value())
-        case code if code in RECORDS:
-            return counted_text(value) if str(kind).startswith(TEXTS) else members(value)
-        case gdb.TYPE_CODE_ARRAY if is_char(kind.target()):
+            return to_json(value.referenced_value())
+        case code if code in RECORD_TYPE_CODES:
+            is_string = str(value_type).startswith(STRING_TYPE_PREFIXES)
+            return read_string_object(value) if is_string else record_to_json(value)
+        case gdb.TYPE_CODE_ARRAY if is_char(value_type.target()):
             return value.bytes.partition(b"\0")[0].decode(errors="replace")
         case gdb.TYPE_CODE_ARRAY:
-            first, last = kind.range()
-            return [plain(value[at]) for at in range(first, min(last + 1, first + ELEMENT_LIMIT))]
+            first, last = value_type.range()
+            end = min(last + 1, first + MAX_ARRAY_ELEMENTS)
+            return [to_json(value[index]) for index in range(first, end)]
         case _ if value.is_optimized_out:
             return None
-        case gdb.TYPE_CODE_PTR if is_char(kind.target()):
+        case gdb.TYPE_CODE_PTR if is_char(value_type.target()):
             return value.string("utf-8", "replace") if int(value) else None
         case gdb.TYPE_CODE_BOOL:
             return bool(value)
@@ -168,60 +213,72 @@ def plain(value: gdb.Value) -> Any:
             return str(value)
 
 
-def members(record: gdb.Value) -> dict[str, Any]:
-    """With those of its bases, and of its members that have no name."""
-    found = {}
-    for field, value in fields(record):
+def record_to_json(record: gdb.Value) -> dict[str, Any]:
+    """Converts a struct or a union. Base classes and anonymous members are flattened into it."""
+    members = {}
+    for field, value in data_fields(record):
         try:
-            content = plain(value)
+            content = to_json(value)
         except gdb.MemoryError:
             content = None
         if field.name and not field.is_base_class:
-            found[field.name] = content
+            members[field.name] = content
         elif isinstance(content, dict):
-            found.update(content)
-    return found
+            members.update(content)
+    return members
 
 
-def fields(record: gdb.Value) -> Iterator[tuple[gdb.Field, gdb.Value]]:
+def data_fields(record: gdb.Value) -> Iterator[tuple[gdb.Field, gdb.Value]]:
+    """Yields a record's fields, except static ones and those that the compiler has added."""
     for field in record.type.strip_typedefs().fields():
         if hasattr(field, "bitpos") and not field.artificial:
             yield field, record[field]
 
 
-def counted_text(record: gdb.Value) -> str:
-    def leaves(value: gdb.Value) -> Iterator[tuple[str | None, gdb.Value]]:
-        for field, part in fields(value):
-            is_record = part.type.strip_typedefs().code in RECORDS
-            yield from leaves(part) if is_record else [(field.name, part)]
+def read_string_object(record: gdb.Value) -> str:
+    """Reads a Rust or C++ string, whose pointer and length may be nested in further structs."""
 
-    parts = list(leaves(record))
-    start = next(it for _, it in parts if it.type.strip_typedefs().code == gdb.TYPE_CODE_PTR)
-    length = next(int(it) for name, it in parts if name in LENGTHS)
-    if not 0 <= length <= 1 << 24:
+    def scalar_fields(parent: gdb.Value) -> Iterator[tuple[str | None, gdb.Value]]:
+        for field, value in data_fields(parent):
+            if type_code(value) in RECORD_TYPE_CODES:
+                yield from scalar_fields(value)
+            else:
+                yield field.name, value
+
+    fields = list(scalar_fields(record))
+    pointer = next(value for _, value in fields if type_code(value) == gdb.TYPE_CODE_PTR)
+    length = next(int(value) for name, value in fields if name in STRING_LENGTH_FIELDS)
+    if not 0 <= length <= MAX_STRING_BYTES:
         raise gdb.MemoryError(f"a string claims to have {length} bytes")
-    text = gdb.selected_inferior().read_memory(int(start), length) if length else b""
+    text = gdb.selected_inferior().read_memory(int(pointer), length) if length else b""
     return bytes(text).decode(errors="replace")
 
 
-def is_char(kind: gdb.Type) -> bool:
-    return kind.strip_typedefs().unqualified().name == "char" and kind.sizeof == 1
+def type_code(value: gdb.Value) -> int:
+    return value.type.strip_typedefs().code
 
 
-def explain(problem: str, request: dict[str, Any]) -> str:
-    expression, first = request["expression"], problem.splitlines()[0].rstrip(".")
-    if "optimized out" in problem:
-        first += f"; {UNOPTIMISED}"
-    elif "thread-local" in problem:
-        first = (
+def is_char(value_type: gdb.Type) -> bool:
+    return value_type.strip_typedefs().unqualified().name == "char" and value_type.sizeof == 1
+
+
+def explain_error(gdb_message: str, request: Request) -> str:
+    """Turns one of gdb's errors into a message for the script, with a hint where one helps."""
+    message = gdb_message.splitlines()[0].rstrip(".")
+    if "optimized out" in gdb_message:
+        message += f"; {OPTIMISATION_HINT}"
+    elif "thread-local" in gdb_message:
+        message = (
             "a thread's own variable cannot be read; for errno, try `*(int *) __errno_location()`"
         )
-    elif "No symbol" in problem and gdb.selected_frame().function() is None:
-        first += "; this frame has no debug information, which `--variant debug=NAME` gives"
-    elif "while in a function called from GDB" in problem:
-        first = f"the call has crashed, and is undone: {first.partition(' while in')[0]}"
-    return f"{request['method']}{f' `{expression}`' if expression else ''}: {first}"
+    elif "No symbol" in gdb_message and gdb.selected_frame().function() is None:
+        message += "; this frame has no debug information, which `--variant debug=NAME` gives"
+    elif "while in a function called from GDB" in gdb_message:
+        message = f"the call has crashed, and is undone: {message.partition(' while in')[0]}"
+    call = request["method"]
+    if request["expression"]:
+        call += f" `{request['expression']}`"
+    return f"{call}: {message}"
 
 
-METHODS = {"probe": probe, "backtrace": backtrace, "force_return": force_return}
 main()

@@ -1,0 +1,98 @@
+//! Derives the cache keys of a test's steps from the test's derivation.
+//!
+//! Each step's keys are computed from the keys of the step before it and from its own text. An edit
+//! to one case therefore leaves the cached results and snapshots of the other cases valid.
+
+use store_builder::Job;
+use store_core::{Derivation, HistoryKey, Result};
+use store_vmimage::Key;
+
+use crate::case_tree::{CaseSpec, CaseTree, StepKeys, normalise_script};
+use crate::context::parse_attribute;
+
+/// The attributes of a test's derivation that [`shared_attributes`] leaves out. The script and the
+/// cases enter the keys step by step, and the others cannot change a verdict.
+const UNSHARED_ATTRIBUTES: [&str; 7] =
+    ["testScript", "cases", "name", "testName", "out", "cache", "interactive"];
+
+/// Builds the tree of steps, with their cache keys, for the test that `job` realises.
+///
+/// `host_key` identifies the hosts on which a snapshot can be restored. With `serves_forks`, which
+/// is for `store forks`, the cases are left out, and an empty `testScript` starts all machines.
+pub(crate) fn build_case_tree(
+    job: &Job<'_>,
+    host_key: Key,
+    serves_forks: bool,
+) -> Result<CaseTree> {
+    let cases: Vec<CaseSpec> =
+        if serves_forks { Vec::new() } else { parse_attribute(job, "cases")? };
+    let mut script = job.text("testScript")?;
+    if serves_forks && script.trim().is_empty() {
+        script = "start_all()";
+    }
+    let takes_snapshots = !cases.is_empty() || serves_forks;
+    let next_keys = |previous: &StepKeys, text: &str| {
+        let verdict = previous.verdict.with(text);
+        if !takes_snapshots {
+            return Ok(StepKeys { verdict, ..*previous });
+        }
+        let inputs = &job.derivation.input_sources;
+        Ok(StepKeys {
+            verdict,
+            snapshot: previous.snapshot.with_contents(job.store, inputs, text)?,
+        })
+    };
+    let host_keys = StepKeys { verdict: Key::default(), snapshot: host_key };
+    let initial_keys = next_keys(&host_keys, &shared_attributes(&job.derivation))?;
+    CaseTree::new(script, &cases, initial_keys, next_keys)
+}
+
+/// Returns the key of the history in which the failures of a test's steps and cases are recorded.
+///
+/// Tests that have the same machines and the same `testScript` can share cases, so they share a
+/// history.
+pub(crate) fn input_history(test: &Derivation) -> HistoryKey {
+    let script = String::from_utf8_lossy(test.variable("testScript").unwrap_or_default());
+    let key = Key::default().with(&(shared_attributes(test), normalise_script(&script)));
+    HistoryKey::of(&key.path())
+}
+
+/// Returns, as one text, the attributes that every step of a test depends on. A new attribute is
+/// included unless it is added to [`UNSHARED_ATTRIBUTES`].
+fn shared_attributes(test: &Derivation) -> String {
+    let shared = test
+        .env
+        .iter()
+        .filter(|(name, _)| UNSHARED_ATTRIBUTES.iter().all(|unshared| *name != unshared));
+    shared.map(|(name, value)| format!("{name}={value:?}\n")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the history key of a small test, after one attribute has been set.
+    fn history_with(name: &str, value: &str) -> store_core::StorePath {
+        let mut test = Derivation::default();
+        for (name, value) in [("testScript", "a\nb"), ("machines", "[]"), (name, value)] {
+            test.env.insert(name.into(), value.into());
+        }
+        input_history(&test).path().clone()
+    }
+
+    #[test]
+    fn names_cases_and_line_endings_do_not_change_the_history() {
+        let original = history_with("machines", "[]");
+        assert_eq!(history_with("testName", "other"), original);
+        assert_eq!(history_with("cases", "[1]"), original);
+        assert_eq!(history_with("testScript", "a\r\nb\n"), original);
+    }
+
+    #[test]
+    fn the_script_the_machines_and_any_new_attribute_change_the_history() {
+        let original = history_with("machines", "[]");
+        assert_ne!(history_with("testScript", "c"), original);
+        assert_ne!(history_with("machines", "[1]"), original);
+        assert_ne!(history_with("futureOption", "1"), original);
+    }
+}

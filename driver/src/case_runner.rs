@@ -1,0 +1,208 @@
+//! Runs the tree of a test's cases, and creates the test's output.
+//!
+//! The tree is run as *branches*, several at a time. A branch is one network of machines and one
+//! Python process, and follows one path down the tree. Where its cases go on with different steps,
+//! the branch takes a snapshot, continues with one of those steps, and queues a [`BranchTask`] for
+//! each other step.
+//!
+//! A snapshot holds the machines but not the Python process. A branch that starts from a snapshot
+//! therefore *replays* the earlier steps: Python runs them again, and gets recorded answers to its
+//! calls.
+
+mod branch;
+mod cursor;
+mod queue;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use parking_lot::Mutex;
+use store_builder::Verdict;
+use store_core::Result;
+
+use self::queue::TaskQueue;
+use crate::case_tree::SETUP_CASE;
+use crate::context::TestContext;
+use crate::deadline::timeout_error;
+use crate::flakiness;
+use crate::results::ResultCollector;
+use crate::tasks::{BranchTask, CaseRun, ForkPoint};
+
+/// Runs the selected cases that have no cached result, and creates the test's output.
+pub(crate) fn run(context: &TestContext<'_>) -> Result<Verdict> {
+    let runner = CaseRunner {
+        context,
+        results: ResultCollector::new(context),
+        queue: TaskQueue::default(),
+        unreplayable_steps: Mutex::default(),
+        has_skipped_task: AtomicBool::new(false),
+    };
+    let runs = runner.pending_runs()?;
+    // The script of a test without cases is linted by its only branch, which saves starting Python
+    // twice.
+    if !runs.is_empty() && (!context.tree.has_cases() || branch::lint(&runner, &runs)?) {
+        runner.run_branches(&runs)?;
+    }
+    if context.settings.debug && context.job.is_wanted() {
+        runner.debug_first_failure()?;
+    }
+    if let Err(reason) = context.job.check_wanted() {
+        runner.results.skip_unfinished(&runs, reason);
+    } else if runner.has_skipped_task.load(Ordering::Relaxed) {
+        runner
+            .results
+            .skip_unfinished(&runs, timeout_error("globalTimeout", context.global_timeout));
+    }
+    runner.results.assemble(&context.job.output("out")?)
+}
+
+/// Schedules the branches of one test.
+struct CaseRunner<'a> {
+    context: &'a TestContext<'a>,
+    results: ResultCollector<'a>,
+    queue: TaskQueue<BranchTask>,
+    /// The steps that cannot be replayed. No branch can start from a snapshot at or after such a
+    /// step.
+    unreplayable_steps: Mutex<HashSet<usize>>,
+    /// Whether a task was dropped because `globalTimeout` had passed before it could start.
+    has_skipped_task: AtomicBool,
+}
+
+impl CaseRunner<'_> {
+    /// Loads the cached results of the selected cases, and returns the runs of the other selected
+    /// cases.
+    fn pending_runs(&self) -> Result<Vec<CaseRun>> {
+        let context = self.context;
+        let tree = &context.tree;
+        let mut runs = Vec::new();
+        for case in 0..tree.cases.len() {
+            let is_selected = case == SETUP_CASE
+                || (!context.is_interactive() && context.is_case_selected(&tree.cases[case].name));
+            if !is_selected {
+                continue;
+            }
+            // `--repeat` repeats the cases, but not the setup that they share.
+            let is_shared_setup = case == SETUP_CASE && tree.has_cases();
+            let repeat = if is_shared_setup { None } else { context.settings.repeat };
+            let may_use_cache = tree.has_cases() && context.may_use_cache() && repeat.is_none();
+            if may_use_cache && self.load_cached_result(case)? {
+                continue;
+            }
+            runs.extend((0..repeat.unwrap_or(1)).map(|attempt| CaseRun { case, attempt }));
+        }
+        Ok(runs)
+    }
+
+    /// Takes an earlier result as the result of a case, and returns whether there was a usable one.
+    fn load_cached_result(&self, case: usize) -> Result<bool> {
+        let is_flaky = flakiness::passes_since_failure(self.context, case)?.is_some();
+        if !is_flaky && self.results.load_cached_pass(case)? {
+            return Ok(true);
+        }
+        // `--debug` opens its prompt without waiting for the step to fail again.
+        Ok(self.context.settings.debug && self.results.load_cached_failure(case))
+    }
+
+    /// Runs branches until all of `runs` have ended.
+    fn run_branches(&self, runs: &[CaseRun]) -> Result<()> {
+        let context = self.context;
+        let settings = context.settings;
+        let worker_count = if settings.debug { 1 } else { settings.jobs.clamp(1, runs.len()) };
+        let case_count = runs.iter().filter(|run| run.case != SETUP_CASE).count();
+        if !context.backends.supports_snapshots() && case_count > 1 {
+            context.show(
+                "a container cannot fork, so each case runs the steps that it shares for itself",
+            );
+        }
+        self.queue_first_tasks(runs)?;
+        thread::scope(|scope| {
+            for _ in 0..worker_count {
+                scope.spawn(|| self.work());
+            }
+            // The back ends prepare their machines while the workers start Python.
+            for manifest in &context.manifests {
+                context.backends.for_machine(manifest).warm_up(manifest);
+            }
+        });
+        Ok(())
+    }
+
+    /// Finds the latest usable snapshot for each run, and queues one task for each such snapshot.
+    fn queue_first_tasks(&self, runs: &[CaseRun]) -> Result<()> {
+        let context = self.context;
+        let mut tasks: BTreeMap<_, BranchTask> = BTreeMap::new();
+        for &run in runs {
+            let steps = context.tree.steps_of(run.case);
+            // The last step of a case always runs.
+            let mut restorable =
+                flakiness::restorable_steps(context, run.case)?.min(steps.len() - 1);
+            if context.settings.repeat.is_some() {
+                // The repeated runs of a case share only `testScript`.
+                restorable = restorable.min(1);
+            }
+            let fork_point = self.find_cached_fork_point(&steps[..restorable])?;
+            // The repeated runs of a test without cases share nothing, so each needs its own task.
+            let separate_attempt = if context.tree.has_cases() { 0 } else { run.attempt };
+            let fork_step = fork_point.as_ref().map(|fork_point| fork_point.step);
+            let task = tasks
+                .entry((fork_step, separate_attempt))
+                .or_insert(BranchTask { fork_point, ..BranchTask::default() });
+            task.runs.push(run);
+        }
+        // The queue hands out the task that was added last.
+        for task in tasks.into_values().rev() {
+            self.queue.add(task);
+        }
+        Ok(())
+    }
+
+    /// Returns the latest snapshot that an earlier run has taken after any of `steps`.
+    fn find_cached_fork_point(&self, steps: &[usize]) -> Result<Option<Arc<ForkPoint>>> {
+        if !self.context.may_use_cache() {
+            return Ok(None);
+        }
+        let mut latest = None;
+        for &step in steps {
+            let key = self.context.tree.steps[step].keys.snapshot;
+            if let Some(snapshot) = self.context.find_snapshot(&key)? {
+                latest =
+                    Some(Arc::new(ForkPoint { step, snapshot, is_cached: true, previous: latest }));
+            }
+        }
+        Ok(latest)
+    }
+
+    /// Runs tasks until none is left. An error in a branch is a fault of the host, and ends all
+    /// branches.
+    fn work(&self) {
+        self.queue.work(|task| branch::run(self, task), |error| self.context.job.abort(error));
+    }
+
+    /// If a step of a case has failed, opens a prompt in the state before that step.
+    fn debug_first_failure(&self) -> Result<()> {
+        let Some((case, failure)) = self.results.first_failed_case() else { return Ok(()) };
+        let mut fork_point = failure.fork_point;
+        if fork_point.is_none() {
+            let steps = &self.context.tree.steps[failure.step].path;
+            fork_point = self.find_cached_fork_point(&steps[..steps.len() - 1])?;
+        }
+        let runs = vec![CaseRun { case, attempt: 0 }];
+        self.queue.add(BranchTask { fork_point, runs, prompt_at: Some(failure.step) });
+        self.work();
+        Ok(())
+    }
+
+    /// Records that a step cannot be replayed. Returns `false` if that was already known.
+    fn mark_unreplayable(&self, step: usize) -> bool {
+        self.unreplayable_steps.lock().insert(step)
+    }
+
+    /// Whether a branch could start from a snapshot that is taken after `step`.
+    fn can_fork_after(&self, step: usize) -> bool {
+        let unreplayable = self.unreplayable_steps.lock();
+        self.context.backends.supports_snapshots()
+            && self.context.tree.steps[step].path.iter().all(|step| !unreplayable.contains(step))
+    }
+}

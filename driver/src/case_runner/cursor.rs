@@ -1,0 +1,419 @@
+//! Moves a branch from one step of a test to the next.
+//!
+//! A branch is one network of machines and one Python process. Whenever Python has finished a step,
+//! it asks for the next. The [`BranchCursor`] then reports the cases that end here, takes a
+//! snapshot if that is worthwhile, and leaves the cases that go on with other steps to new
+//! branches.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use store_core::Result;
+use store_vmimage::Draft;
+
+use super::CaseRunner;
+use crate::case_tree::{CaseTree, SETUP_CASE, SETUP_STEP};
+use crate::context::TestContext;
+use crate::deadline::timeout_error;
+use crate::flakiness;
+use crate::network::snapshot::{self, FrozenNetwork};
+use crate::network::{TestNetwork, reporting};
+use crate::results::{BranchOutput, SavedFileSet, StepFailure};
+use crate::script::ScriptProcess;
+use crate::tasks::{BranchTask, CaseRun, ForkPoint, continuations};
+
+/// The entry of a step snapshot that lists the files which `testScript` has saved.
+const SETUP_FILES_ENTRY: &str = "inherited";
+/// The prefix of a branch's lines names at most this many cases.
+const MAX_CASES_IN_LABEL: usize = 3;
+
+/// The position of a branch in the tree of steps.
+pub(super) struct BranchCursor<'a> {
+    runner: &'a CaseRunner<'a>,
+    context: &'a TestContext<'a>,
+    tree: &'a CaseTree,
+    network: &'a TestNetwork<'a>,
+    script: &'a ScriptProcess,
+    /// Holds the branch's latest snapshot, and the runs that the branch is still responsible for.
+    task: BranchTask,
+    /// The step that is running, or after which the network has been restored.
+    step: usize,
+    /// The restored network, which stays frozen until Python has replayed the earlier steps.
+    frozen_network: Option<FrozenNetwork>,
+    /// Is `false` until a branch that starts from a snapshot has resumed its machines.
+    is_running: bool,
+    /// Whether `step` has run to its end without a failure.
+    has_step_passed: bool,
+    /// The start of the work that no snapshot holds, and that a later run would have to repeat.
+    unsaved_since: Instant,
+    /// The files that `testScript` has saved. They are left out of the results of the cases.
+    setup_files: SavedFileSet,
+    /// If the branch builds on a snapshot of an earlier run, the description of that snapshot's
+    /// step.
+    resumed_after: Option<String>,
+}
+
+/// The state of a branch when its script has ended.
+pub(super) struct BranchEnd {
+    /// Holds the branch's latest snapshot, and the runs that the branch was still responsible for.
+    pub task: BranchTask,
+    pub step: usize,
+    /// Is `false` if the branch ended while it was being restored from its snapshot.
+    pub was_running: bool,
+    /// Whether a failure of the branch is a failure of `step`. Otherwise only the branch's cases
+    /// have failed: they ran out of time before the step began or exceeded their own timeout, or a
+    /// machine was off at their end.
+    pub is_step_to_blame: bool,
+    pub output: BranchOutput,
+}
+
+impl<'a> BranchCursor<'a> {
+    pub(super) fn new(
+        runner: &'a CaseRunner<'a>,
+        network: &'a TestNetwork<'a>,
+        script: &'a ScriptProcess,
+        task: BranchTask,
+    ) -> Self {
+        let tree = &runner.context.tree;
+        let latest_cached_point =
+            std::iter::successors(task.fork_point.as_ref(), |point| point.previous.as_ref())
+                .find(|point| point.is_cached);
+        let cursor = Self {
+            runner,
+            context: runner.context,
+            tree,
+            network,
+            script,
+            step: task.fork_point.as_ref().map_or(SETUP_STEP, |point| point.step),
+            frozen_network: None,
+            is_running: task.fork_point.is_none(),
+            has_step_passed: false,
+            unsaved_since: Instant::now(),
+            setup_files: SavedFileSet::new(),
+            resumed_after: latest_cached_point.map(|point| tree.describe_step(point.step)),
+            task,
+        };
+        // `testScript` belongs to all cases, so its lines keep the plain label of the test.
+        if !cursor.is_running || !tree.has_cases() {
+            cursor.update_label();
+        }
+        let attempt = cursor.task.runs[0].attempt;
+        if !tree.has_cases() && attempt > 0 {
+            // Each repeated run gets different random delays and losses of frames.
+            network.switch.shuffle(attempt.into());
+        }
+        cursor
+    }
+
+    /// Loads the snapshot that the branch starts from, if there is one. The machines stay frozen.
+    pub(super) fn restore(&mut self) -> Result<()> {
+        let Some(fork_point) = &self.task.fork_point else { return Ok(()) };
+        self.network.watchdog.check()?;
+        let verb = if fork_point.is_cached { "resuming from the snapshot" } else { "forked" };
+        self.network
+            .log
+            .show(&format!("{verb} after {}", self.tree.describe_step(fork_point.step)));
+        self.script.restore_replay_records(&fork_point.snapshot, self.step_count())?;
+        self.setup_files = fork_point.snapshot.read(SETUP_FILES_ENTRY)?;
+        self.frozen_network = Some(snapshot::restore(self.network, &fork_point.snapshot)?);
+        Ok(())
+    }
+
+    /// Answers the script's call `next`, which it makes after it has run a step or finished its
+    /// replay. Returns the next step in the protocol's JSON, or `null` if the branch is at its end.
+    ///
+    /// `fork_obstacle` is the script's reason why the finished step could not be replayed, if it
+    /// has one.
+    pub(super) fn advance(&mut self, fork_obstacle: Option<String>) -> Result<Value> {
+        if let Some(frozen_network) = self.frozen_network.take() {
+            frozen_network.resume(self.network)?;
+            self.is_running = true;
+            self.unsaved_since = Instant::now();
+        } else if !self.finish_step(fork_obstacle)? {
+            return Ok(Value::Null);
+        }
+        self.enter_next_step();
+        let text = &self.tree.steps[self.step].text;
+        if self.task.prompt_at == Some(self.step) {
+            self.network.watchdog.clear_failure_and_timeouts();
+            self.network.log.show(&self.runner.results.explain_failure(self.task.runs[0].case));
+            let prompt =
+                format!("This is the state before {}.", self.tree.describe_step(self.step));
+            return Ok(json!({ "text": text, "prompt": prompt }));
+        }
+        self.network.watchdog.set_case_timeout(self.longest_case_timeout());
+        Ok(json!({ "text": text }))
+    }
+
+    /// Returns where the branch stands, once its script has ended.
+    pub(super) fn finish(self) -> BranchEnd {
+        let elapsed = self.network.timeline.elapsed();
+        let has_timed_out = self.step != SETUP_STEP
+            && self.longest_case_timeout().is_some_and(|timeout| elapsed > timeout);
+        BranchEnd {
+            output: self.output(),
+            step: self.step,
+            was_running: self.is_running,
+            is_step_to_blame: self.is_running && !self.has_step_passed && !has_timed_out,
+            task: self.task,
+        }
+    }
+
+    /// Returns the longest timeout of this branch's cases, or `None` if one of them has no timeout.
+    fn longest_case_timeout(&self) -> Option<Duration> {
+        let timeouts = self.task.runs.iter().map(|run| self.tree.cases[run.case].timeout);
+        timeouts.collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+
+    /// Does all that is due when a step has passed, and returns whether any run has a further step.
+    /// If none has, the caller of the script reports the runs after it has stopped the machines.
+    fn finish_step(&mut self, fork_obstacle: Option<String>) -> Result<bool> {
+        let network = self.network;
+        let leads_to_prompt = self.task.prompt_at.is_some();
+        reporting::collect_measurements(network, self.step)?;
+        reporting::check_step_passed(network)?;
+        self.has_step_passed = true;
+        if !leads_to_prompt {
+            flakiness::record_pass(self.context, &self.tree.step_part(self.step))?;
+        }
+        if !self.tree.has_cases() {
+            if self.context.settings.forks.is_some() {
+                self.save_prepared_network()?;
+            }
+            return Ok(false);
+        }
+
+        // The time between two steps does not count towards a case's timeout or its reported
+        // duration.
+        let mut elapsed = network.timeline.elapsed();
+        network.watchdog.set_case_timeout(None);
+        self.script.flush_output();
+        self.runner.results.cache.clear_failure(self.step);
+        if !leads_to_prompt && self.step != SETUP_STEP {
+            self.fail_timed_out_runs(elapsed)?;
+        }
+        let ends_here = |run: &CaseRun| self.tree.cases[run.case].last_step == self.step;
+        let has_next_step = !self.task.runs.iter().all(ends_here);
+        if has_next_step {
+            let ended_runs: Vec<_> = self.task.runs.extract_if(.., |run| ends_here(run)).collect();
+            self.report_ended_runs(&ended_runs)?;
+        }
+        if has_next_step && self.step == SETUP_STEP {
+            // The result of a case holds only what the case itself has done.
+            let saved_files = self.script.saved_files_directory();
+            (_, self.setup_files) = self.output().into_copy(self.context, &saved_files)?;
+            network.clear_logs()?;
+            network.timeline.clear();
+            elapsed = Duration::ZERO;
+        }
+
+        if let Some(obstacle) = fork_obstacle {
+            let would_fork =
+                has_next_step && self.do_runs_part() && self.context.backends.supports_snapshots();
+            if would_fork && self.runner.mark_unreplayable(self.step) {
+                let step_name = self.tree.describe_step(self.step);
+                network.log.show(&format!(
+                    "each case runs {step_name} for itself: at its end, {obstacle}"
+                ));
+            }
+        } else if (has_next_step || self.step != SETUP_STEP) && self.wants_snapshot(has_next_step) {
+            network.timeline.set_elapsed(elapsed);
+            if let Err(error) = self.save_fork_point() {
+                let step_name = self.tree.describe_step(self.step);
+                network
+                    .log
+                    .show(&format!("no snapshot is kept after {step_name}: {}", error.message));
+            }
+        }
+        network.timeline.set_elapsed(elapsed);
+        Ok(has_next_step)
+    }
+
+    /// Fails the runs whose case has a timeout shorter than `elapsed`. A shared step is allowed the
+    /// longest timeout of its cases, so the shorter timeouts can only be enforced after the step.
+    fn fail_timed_out_runs(&mut self, elapsed: Duration) -> Result<()> {
+        for run in self.task.runs.clone() {
+            if let Some(timeout) = self.tree.cases[run.case].timeout
+                && timeout < elapsed
+            {
+                self.task.runs.retain(|other| *other != run);
+                let error = timeout_error("timeout", timeout);
+                let failure = StepFailure::new(self.tree, self.step, error, None);
+                self.report_runs(&[run], Some(failure.blaming_only_the_case()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reports the runs that end with this step while other runs go on. A case fails if a machine
+    /// has switched itself off and the script has not waited for that.
+    fn report_ended_runs(&self, runs: &[CaseRun]) -> Result<()> {
+        let mut failure = None;
+        if self.step != SETUP_STEP
+            && let Some(error) = self.network.nodes.iter().find_map(|node| node.unexpected_stop())
+        {
+            failure =
+                Some(StepFailure::new(self.tree, self.step, error, None).blaming_only_the_case());
+        }
+        self.report_runs(runs, failure)
+    }
+
+    /// Hands a copy of the branch's output so far to the collector, as the result of `runs`.
+    fn report_runs(&self, runs: &[CaseRun], failure: Option<StepFailure>) -> Result<()> {
+        if runs.is_empty() {
+            return Ok(());
+        }
+        if failure.is_some() {
+            flakiness::record_failure(self.context, runs, None)?;
+        }
+        self.network.switch.flush_capture();
+        let (output, _) =
+            self.output().into_copy(self.context, &self.script.saved_files_directory())?;
+        self.runner.results.add(runs, &output, failure)
+    }
+
+    fn output(&self) -> BranchOutput {
+        let mut output =
+            BranchOutput::new(&self.network.log.directory, reporting::report(self.network));
+        output.setup_files.clone_from(&self.setup_files);
+        output.resumed_after.clone_from(&self.resumed_after);
+        output
+    }
+
+    /// Whether the branch's runs go on in more than one way after this step.
+    fn do_runs_part(&self) -> bool {
+        continuations(self.tree, &self.task.runs, self.step).len() > 1
+    }
+
+    /// Whether a snapshot after this step is needed by this run, or is likely to speed up a later
+    /// run.
+    fn wants_snapshot(&self, has_next_step: bool) -> bool {
+        if !self.runner.can_fork_after(self.step) {
+            return false;
+        }
+        if self.do_runs_part() || (has_next_step && self.context.settings.debug) {
+            return true;
+        }
+        // Cases that are cached or not selected in this run may part here too.
+        self.is_snapshot_cacheable()
+            && (self.tree.steps[self.step].child_count > 1
+                || self.unsaved_since.elapsed() > snapshot::estimate_cost(self.network))
+    }
+
+    /// Whether later runs may use a snapshot that is taken after this step.
+    fn is_snapshot_cacheable(&self) -> bool {
+        self.context.is_cacheable()
+            && (self.context.settings.repeat.is_none() || self.step == SETUP_STEP)
+    }
+
+    /// Takes a snapshot, which becomes the branch's latest fork point.
+    fn save_fork_point(&mut self) -> Result<()> {
+        let draft = Draft::new(self.context.job.store)?;
+        self.script.save_replay_records(&draft, self.step_count())?;
+        draft.add(SETUP_FILES_ENTRY, &self.setup_files)?;
+        snapshot::save(self.network, &draft)?;
+        let key = self.is_snapshot_cacheable().then_some(&self.tree.steps[self.step].keys.snapshot);
+        let snapshot = self.context.add_snapshot(draft, "step", key)?;
+        snapshot::use_as_base(self.network, &snapshot);
+        let previous = self.task.fork_point.take();
+        self.task.fork_point =
+            Some(Arc::new(ForkPoint { step: self.step, snapshot, is_cached: false, previous }));
+        self.unsaved_since = Instant::now();
+        Ok(())
+    }
+
+    /// For `store forks`, takes the snapshot from which the network of each client is restored.
+    fn save_prepared_network(&self) -> Result<()> {
+        let Self { context, network, .. } = *self;
+        if !context.backends.supports_snapshots() {
+            return Ok(());
+        }
+        self.script.flush_output();
+        network.clear_logs()?;
+        network.timeline.clear();
+        let draft = Draft::new(context.job.store)?;
+        if let Err(error) = snapshot::save(network, &draft) {
+            let reason = error.message;
+            network
+                .log
+                .show(&format!("no snapshot is kept, so each fork runs testScript: {reason}"));
+            return network.watchdog.check();
+        }
+        let key = context.prepared_network_key();
+        let snapshot =
+            context.add_snapshot(draft, "step", context.is_cacheable().then_some(&key))?;
+        // With `--repeat`, the first snapshot is kept.
+        let _ = context.prepared_network.set(snapshot);
+        Ok(())
+    }
+
+    /// Moves on to the first of the possible next steps, and queues a task for each of the others.
+    fn enter_next_step(&mut self) {
+        let mut others = continuations(self.tree, &self.task.runs, self.step).into_iter();
+        let own = others.next().expect("some run has a further step");
+        // The queue hands out the task that was added last.
+        for other in others.rev() {
+            let fork_point = self.task.fork_point.clone();
+            self.runner.queue.add(BranchTask { fork_point, runs: other.runs, prompt_at: None });
+        }
+        if self.step == SETUP_STEP && own.attempt > 0 {
+            // Each repeated run gets different random delays and losses of frames.
+            self.network.switch.shuffle(own.attempt.into());
+        }
+        self.step = own.next_step;
+        self.task.runs = own.runs;
+        self.has_step_passed = false;
+        self.update_label();
+    }
+
+    fn update_label(&self) {
+        let is_repeated = self.context.settings.repeat.is_some();
+        let label = branch_label(&self.context.label, self.tree, &self.task.runs, is_repeated);
+        self.network.log.set_label(label);
+    }
+
+    /// Returns the number of steps up to and including the current one.
+    fn step_count(&self) -> usize {
+        self.tree.steps[self.step].path.len()
+    }
+}
+
+/// Returns the prefix for the lines of a branch, such as "test/first,second#2".
+fn branch_label(test_label: &str, tree: &CaseTree, runs: &[CaseRun], is_repeated: bool) -> String {
+    let mut cases: Vec<_> =
+        runs.iter().map(|run| run.case).filter(|case| *case != SETUP_CASE).collect();
+    cases.dedup();
+    let mut label = test_label.to_owned();
+    if !cases.is_empty() {
+        let names = cases.iter().take(MAX_CASES_IN_LABEL).map(|&case| &*tree.cases[case].name);
+        label += &format!("/{}", names.collect::<Vec<_>>().join(","));
+    }
+    if cases.len() > MAX_CASES_IN_LABEL {
+        label += &format!(",+{}", cases.len() - MAX_CASES_IN_LABEL);
+    }
+    if is_repeated && runs.iter().all(|run| run.attempt == runs[0].attempt) {
+        label += &format!("#{}", runs[0].attempt + 1);
+    }
+    label
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::test_support::tree_of;
+
+    #[test]
+    fn a_label_names_a_few_cases_and_the_attempt() {
+        let tree = tree_of("", &["a", "b", "c", "d", "e"]);
+        let label = |runs: &[(usize, u32)], is_repeated| {
+            let runs: Vec<_> =
+                runs.iter().map(|&(case, attempt)| CaseRun { case, attempt }).collect();
+            branch_label("test", &tree, &runs, is_repeated)
+        };
+        assert_eq!(label(&[(0, 0)], false), "test");
+        assert_eq!(label(&[(1, 0), (2, 0), (3, 0), (4, 0), (5, 0)], false), "test/a,b,c,+2");
+        assert_eq!(label(&[(2, 1)], true), "test/b#2");
+        assert_eq!(label(&[(2, 0), (2, 1)], true), "test/b");
+    }
+}

@@ -1,0 +1,143 @@
+//! The state that all branches of one running test share.
+//!
+//! A branch is one network of machines and one Python process. A test with several cases runs
+//! several branches, possibly at the same time.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use store_builder::Job;
+use store_core::{Error, Result};
+use store_sandbox::Mount;
+use store_vmimage::{Draft, Key, Manifest, Snapshot};
+
+use crate::backends::Backends;
+use crate::binaries::BinaryCache;
+use crate::capacity::{self, BranchPermit};
+use crate::case_tree::{CaseTree, SETUP_STEP};
+use crate::coverage::TestInstrumentation;
+use crate::settings::Settings;
+
+/// One test that is being run.
+pub(crate) struct TestContext<'a> {
+    /// The builder's job that realises the test's derivation.
+    pub job: &'a Job<'a>,
+    pub settings: &'a Settings,
+    /// The names of the cases to run, or `None` to run all of them.
+    pub selected_cases: Option<&'a BTreeSet<String>>,
+    pub backends: Backends,
+    pub name: &'a str,
+    /// The prefix of the lines that the test prints.
+    pub label: String,
+    /// The description of each machine.
+    pub manifests: Vec<Arc<Manifest>>,
+    pub tree: CaseTree,
+    /// `None` if no program of the test is instrumented for coverage or with a sanitizer.
+    pub instrumentation: Option<TestInstrumentation>,
+    pub binaries: BinaryCache,
+    /// The directory that holds the compiled Python package `store_driver`. `None` if the machines
+    /// are driven by a tool that runs no script.
+    pub python_client: Option<PathBuf>,
+    /// Covers what every snapshot depends on: this release, QEMU, the accelerator and the
+    /// processor.
+    pub host_key: Key,
+    /// The spec's `globalTimeout`.
+    pub global_timeout: Duration,
+    /// For `store forks`, the snapshot of the network after `testScript`.
+    pub prepared_network: OnceLock<Snapshot>,
+    /// When the first branch was allowed to start. The global timeout counts from then.
+    pub started_at: OnceLock<Instant>,
+}
+
+impl TestContext<'_> {
+    /// Whether this run may use the cached cases and the step snapshots of earlier runs.
+    pub(crate) fn may_use_cache(&self) -> bool {
+        !self.settings.rerun && !self.settings.capture && !self.job.is_check && self.is_cacheable()
+    }
+
+    /// Whether later runs may use the results and the step snapshots of this run.
+    pub(crate) fn is_cacheable(&self) -> bool {
+        self.job.derivation.variable("cache") == Some(b"1")
+    }
+
+    /// Whether a person at a prompt drives the machines, instead of the script.
+    pub(crate) fn is_interactive(&self) -> bool {
+        self.job.derivation.variable("interactive") == Some(b"1")
+    }
+
+    pub(crate) fn is_case_selected(&self, name: &str) -> bool {
+        self.selected_cases.is_none_or(|cases| cases.contains(name))
+    }
+
+    /// Looks for a snapshot in the store, and then in the binary caches.
+    pub(crate) fn find_snapshot(&self, key: &Key) -> Result<Option<Snapshot>> {
+        let path = self.job.recall(&key.path(), "a snapshot")?;
+        Ok(path.map(|path| Snapshot::at(self.job.store, path)))
+    }
+
+    /// Adds a finished snapshot to the store. `kind` becomes a part of the object's name.
+    ///
+    /// With a `key`, later runs can find the snapshot, and it is uploaded with the test's result.
+    pub(crate) fn add_snapshot(
+        &self,
+        draft: Draft<'_>,
+        kind: &str,
+        key: Option<&Key>,
+    ) -> Result<Snapshot> {
+        let snapshot = draft.finish(kind, key)?;
+        if key.is_some() {
+            self.job.mention(&snapshot.path);
+        }
+        Ok(snapshot)
+    }
+
+    /// Returns the cache key of [`Self::prepared_network`].
+    ///
+    /// It differs from the key of the setup step's own snapshot, which also has to hold the records
+    /// from which a script replays `testScript`.
+    pub(crate) fn prepared_network_key(&self) -> Key {
+        self.tree.steps[SETUP_STEP].keys.snapshot.with("forks")
+    }
+
+    /// Returns the mount that gives a sandbox the Python package `store_driver`.
+    pub(crate) fn python_client_mount(&self) -> Mount {
+        Mount::ReadOnly(self.python_client.clone().expect("a test with a script has the client"))
+    }
+
+    /// Waits until the job limit and the host's memory allow one more branch to run.
+    pub(crate) fn wait_for_capacity(&self) -> Result<BranchPermit> {
+        let memory_mib =
+            self.manifests.iter().map(|manifest| capacity::memory_needed(manifest)).sum();
+        // A client of `store forks` may want several forks at once. With a job limit, it would
+        // deadlock.
+        let jobs = if self.settings.forks.is_some() { usize::MAX } else { self.settings.jobs };
+        let permit = capacity::acquire_branch(memory_mib, jobs, self.job.cancellation())
+            // The job knows whether an interrupt or a host fault has ended the wait.
+            .map_err(|cancelled| self.job.check_wanted().err().unwrap_or(cancelled))?;
+        self.started_at.get_or_init(Instant::now);
+        Ok(permit)
+    }
+
+    /// Returns the time since the first branch started.
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.started_at.get().map_or(Duration::ZERO, Instant::elapsed)
+    }
+
+    /// Shows the user a line that concerns the whole test.
+    pub(crate) fn show(&self, line: &str) {
+        self.job.progress.note(&format!("{}> {line}", self.label));
+    }
+
+    /// Whether a flag in the derivation's attribute `scriptOptions` is set, such as "ocr".
+    pub(crate) fn has_script_option(&self, name: &str) -> Result<bool> {
+        Ok(parse_attribute::<serde_json::Value>(self.job, "scriptOptions")?[name] == true)
+    }
+}
+
+/// Parses the JSON in an attribute of the derivation that `job` realises.
+pub(crate) fn parse_attribute<T: DeserializeOwned>(job: &Job<'_>, name: &str) -> Result<T> {
+    serde_json::from_str(job.text(name)?).map_err(|cause| Error::input(&cause).with_source(cause))
+}

@@ -1,0 +1,161 @@
+//! Finds the instrumented programs of a test, and writes the test's coverage report.
+//!
+//! While the test runs, the counters of each step are kept among the logs, in the directory
+//! [`SHARES`]. They are only read here, when the test's output is assembled.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use store_agent::Probe;
+use store_builder::Job;
+use store_core::{Error, Kind, Result, files};
+use store_coverage::{Bundle, Case, FOLDER, Instrumented, Outside, Summary, Test, archives};
+use store_vmimage::{Manifest, Measured};
+
+use crate::case_tree::{CaseTree, SETUP_STEP};
+use crate::report::set_aside;
+
+/// The subdirectory of a branch's logs that holds the coverage counters of each step and machine.
+pub(crate) const SHARES: &str = ".shares";
+
+/// What has to be measured in a test that has instrumented programs.
+pub(crate) struct TestInstrumentation {
+    /// For each machine, the programs whose counters the agent reads from the memory of their
+    /// processes.
+    pub probes: Vec<Vec<Probe>>,
+    /// The programs of the option `coverage.objects`, which were instrumented outside the store.
+    external_programs: Vec<Outside>,
+}
+
+/// The test that a coverage report is about.
+pub(crate) struct CoveredTest<'a> {
+    pub job: &'a Job<'a>,
+    pub name: &'a str,
+    pub manifests: &'a [Arc<Manifest>],
+    pub tree: &'a CaseTree,
+}
+
+impl TestInstrumentation {
+    /// Returns `None` if no program on any of the machines is instrumented.
+    pub(crate) fn find(job: &Job<'_>, manifests: &[Manifest]) -> Result<Option<Self>> {
+        let mut probes = Vec::new();
+        let mut external_programs: Vec<Outside> = Vec::new();
+        for manifest in manifests {
+            let mut machine_probes = Vec::new();
+            for entry in &manifest.coverage {
+                let program = locate_external_program(job, entry)?;
+                machine_probes.extend(program.probes()?.into_iter().map(probe_for_agent));
+                if !external_programs.iter().any(|known| known.paths == program.paths) {
+                    external_programs.push(program);
+                }
+            }
+            probes.push(machine_probes);
+        }
+        let has_instrumented_package =
+            |manifest: &Manifest| Instrumented::of(job.store, &manifest.objects).is_any();
+        if external_programs.is_empty() && !manifests.iter().any(has_instrumented_package) {
+            return Ok(None);
+        }
+        Ok(Some(Self { probes, external_programs }))
+    }
+
+    /// Turns the counters in the test's output `out` into a coverage report, and removes them.
+    ///
+    /// `case_directories` has the index and the result directory of each case. Returns `None` if no
+    /// program has coverage counters, as is the case with only sanitizers.
+    pub(crate) fn write_report(
+        &self,
+        test: &CoveredTest<'_>,
+        out: &Path,
+        case_directories: &[(usize, PathBuf)],
+    ) -> Result<Option<Summary>> {
+        let mut counter_directories = vec![out.join(SHARES)];
+        counter_directories
+            .extend(case_directories.iter().map(|(_, directory)| directory.join(SHARES)));
+        let mut summary = Ok(None);
+        if let Some(mut bundle) = self.create_bundle(test, out)? {
+            summary = bundle
+                .add_test(&describe_test(test, case_directories), &counter_directories)
+                .and_then(|()| bundle.add_outside(&self.external_programs))
+                .and_then(|()| bundle.report())
+                .map(Some);
+        }
+        // The raw counters are removed even if no report could be made of them.
+        for directory in &counter_directories {
+            files::remove(directory)?;
+        }
+        summary
+    }
+
+    /// Creates the coverage directory in `out`, with the compilers' notes and the sources of all
+    /// instrumented packages. Returns `None` if there is nothing to report on.
+    fn create_bundle(&self, test: &CoveredTest<'_>, out: &Path) -> Result<Option<Bundle>> {
+        let mut bundle = None;
+        for manifest in test.manifests {
+            let archives = archives(test.job.store, &manifest.objects, &manifest.root)?;
+            if bundle.is_none() && (!archives.is_empty() || !self.external_programs.is_empty()) {
+                set_aside(out, FOLDER)?;
+                bundle = Some(Bundle::create(&out.join(FOLDER))?);
+            }
+            if let Some(bundle) = &mut bundle {
+                for archive in &archives {
+                    bundle.add_archive(archive)?;
+                }
+            }
+        }
+        Ok(bundle)
+    }
+}
+
+/// Returns the name under which the counters of a step are kept. It is the same in every run that
+/// has the step, so that cached cases and snapshots can bring their counters along.
+pub(crate) fn step_id(job: &Job<'_>, tree: &CaseTree, step: usize) -> String {
+    let key = tree.steps[step].keys.verdict;
+    let key = if tree.has_cases() { key } else { key.with(job.path) };
+    key.path().to_basename().chars().take(16).collect()
+}
+
+/// Lists the machines of a test, and the steps that each of its cases consists of.
+fn describe_test(test: &CoveredTest<'_>, case_directories: &[(usize, PathBuf)]) -> Test {
+    let CoveredTest { job, tree, .. } = test;
+    let cases = case_directories.iter().map(|&(case, _)| Case {
+        name: tree.cases[case].name.clone(),
+        steps: tree.steps_of(case)[1..].iter().map(|&step| step_id(job, tree, step)).collect(),
+    });
+    Test {
+        name: test.name.into(),
+        machines: test.manifests.iter().map(|manifest| manifest.name.clone()).collect(),
+        cases: cases.collect(),
+        steps: vec![step_id(job, tree, SETUP_STEP)],
+    }
+}
+
+/// Finds the host's paths for one entry of the option `coverage.objects`.
+fn locate_external_program(job: &Job<'_>, entry: &Measured) -> Result<Outside> {
+    let (name, path) = locate_input(job, &entry.path)?;
+    let (_, sources) = locate_input(job, &entry.sources)?;
+    Ok(Outside { name, paths: vec![path], sources, prefix: entry.prefix.clone() })
+}
+
+/// Returns the file name and the host's path of a file or directory within one of the job's inputs.
+/// Symbolic links are refused, because they could lead to the host's own files.
+fn locate_input(job: &Job<'_>, path: &str) -> Result<(String, PathBuf)> {
+    let missing =
+        || Error::input(format!("coverage.objects: {path} is no file or folder in the store"));
+    let (object, relative_path) = job.store.split_path(Path::new(path)).ok_or_else(missing)?;
+    let tree = job.store.tree(&job.declared(&object.to_string())?)?;
+    let index = tree
+        .find(relative_path)
+        .filter(|index| !matches!(tree.entry(*index).kind, Kind::Symlink(..)))
+        .ok_or_else(missing)?;
+    let name = match relative_path.file_name() {
+        Some(name) => name.to_string_lossy().into_owned(),
+        None => object.name().into(),
+    };
+    Ok((name, tree.path_under(&job.store.real_path(&object), index)))
+}
+
+fn probe_for_agent(probe: store_coverage::Probe) -> Probe {
+    let store_coverage::Probe { name, size, start, header, ranges } = probe;
+    Probe { name, size, start, header, ranges }
+}

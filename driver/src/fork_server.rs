@@ -1,0 +1,151 @@
+//! The server behind `store forks`, which lets other test tools, such as pytest, use a test's
+//! machines.
+//!
+//! `testScript` prepares a network once. Each client that connects to the server's socket then gets
+//! its own fork of that network, and controls it with the same protocol as a test script does.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use store_builder::Verdict;
+use store_core::{Context, Result, files};
+use store_vmimage::Snapshot;
+
+use crate::accept::next_connection;
+use crate::case_tree::SETUP_CASE;
+use crate::context::TestContext;
+use crate::deadline::HEALTH_CHECK_INTERVAL;
+use crate::logs::BranchLog;
+use crate::network::{TestNetwork, diagnosis, reporting, snapshot};
+use crate::protocol::ScriptMode;
+use crate::report::Failure;
+use crate::script::ScriptProcess;
+use crate::settings::Forks;
+use crate::{case_runner, flakiness, server};
+
+/// A write to a client is given up if the client reads nothing for this long.
+const CLIENT_WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Prepares the network, and then serves clients until the process ends. Returns only after a
+/// failure.
+pub(crate) fn run(context: &TestContext<'_>, settings: &Forks) -> Result<Verdict> {
+    let key = context.prepared_network_key();
+    let mut lock = None;
+    let mut prepared = None;
+    if context.may_use_cache() {
+        // A test tool may start a server in each of its workers. Only one of them should run
+        // `testScript`.
+        lock = Some(context.job.store.lock(&key.path().to_basename())?);
+        if flakiness::restorable_steps(context, SETUP_CASE)? > 0 {
+            prepared = context.find_snapshot(&key)?;
+        }
+    }
+    if prepared.is_none() {
+        if let failed @ Verdict::Failed(_) = case_runner::run(context)? {
+            return Ok(failed);
+        }
+        prepared = context.prepared_network.get().cloned();
+    }
+    drop(lock);
+
+    (settings.on_ready)(context.manifests.iter().map(|manifest| &*manifest.name).collect());
+    let prepared = prepared.as_ref();
+    thread::scope(|scope| {
+        let mut fork_number = 0_u64;
+        loop {
+            let (socket, _) =
+                next_connection(|| settings.listener.accept()).context("accept a client")?;
+            fork_number += 1;
+            let directory = settings.folder.join(fork_number.to_string());
+            scope.spawn(move || {
+                let failure = serve_client(context, prepared, &socket, &directory, fork_number)
+                    .unwrap_or_else(|error| Some(error.to_string()));
+                send_last_message(&socket, failure.as_deref(), &directory);
+            });
+        }
+    })
+}
+
+/// Runs one fork until its client is done, and writes the fork's logs and report into `directory`.
+/// Returns the message with which the fork has failed, if it has.
+fn serve_client(
+    context: &TestContext<'_>,
+    prepared: Option<&Snapshot>,
+    socket: &UnixStream,
+    directory: &Path,
+    fork_number: u64,
+) -> Result<Option<String>> {
+    socket.set_read_timeout(Some(HEALTH_CHECK_INTERVAL)).context("set a socket up")?;
+    socket.set_write_timeout(Some(CLIENT_WRITE_TIMEOUT)).context("set a socket up")?;
+    let _permit = context.wait_for_capacity()?;
+    files::create_folder(directory)?;
+    let label = format!("{}#{fork_number}", context.label);
+    let log =
+        BranchLog::new(context.job.progress.clone(), &label, directory, context.settings.verbose);
+    let network = TestNetwork::new(context, &log)?;
+    // A test tool has its own timeouts, and a person may be debugging.
+    network.watchdog.clear_failure_and_timeouts();
+    let preparation = match prepared {
+        Some(prepared) => restore_network(&network, prepared),
+        None => run_test_script(&network),
+    };
+    if let Err(error) = preparation {
+        network.stop()?;
+        return Err(error);
+    }
+
+    let manifests = &context.manifests;
+    let description = json!({
+        "machines": manifests.iter().map(|manifest| &manifest.name).collect::<Vec<_>>(),
+        "vlans": manifests.iter().flat_map(|manifest| &manifest.hardware.vlans).collect::<Vec<_>>(),
+        "mode": ScriptMode::Fork,
+    });
+    let end =
+        server::serve(&network, socket, ScriptMode::Fork, description, &mut |_| Ok(Value::Null));
+    let failure = end.into_error().map(|error| diagnosis::diagnose(&network, &error.message));
+    network.stop()?;
+
+    let mut report = reporting::report(&network);
+    report.name = label;
+    report.passed = failure.is_none();
+    report.failure = failure.clone().map(|message| Failure { message, ..Failure::default() });
+    report.write(directory)?;
+    Ok(failure)
+}
+
+/// Tells a client how its fork has ended, and where the fork's logs are.
+fn send_last_message(mut socket: &UnixStream, failure: Option<&str>, directory: &Path) {
+    let directory = directory.exists().then_some(directory.to_string_lossy());
+    let message = json!({ "end": { "failure": failure, "folder": directory } });
+    // The client may have gone already.
+    let _ = socket.write_all(format!("{message}\n").as_bytes());
+}
+
+/// Restores the prepared network. If that fails, the snapshot is removed from the cache.
+fn restore_network(network: &TestNetwork<'_>, prepared: &Snapshot) -> Result<()> {
+    let Err(error) = snapshot::restore(network, prepared).and_then(|frozen| frozen.resume(network))
+    else {
+        return Ok(());
+    };
+    Snapshot::forget(network.context.job.store, &network.context.prepared_network_key())?;
+    Err(error
+        .during("the prepared network cannot be restored")
+        .hint("the next run prepares it anew"))
+}
+
+/// Prepares the network of one fork by running `testScript` again, because there is no snapshot.
+fn run_test_script(network: &TestNetwork<'_>) -> Result<()> {
+    let script = ScriptProcess::start(network.context, ScriptMode::Run, network.log)?;
+    let end = script.serve(network, &[], None, &mut |_| Ok(Value::Null));
+    script.stop();
+    // The end of a script aborts its network, but the client is still to use this one.
+    network.watchdog.clear_failure_and_timeouts();
+    match end?.into_error() {
+        Some(error) => Err(error.during("testScript failed")),
+        None => Ok(()),
+    }
+}

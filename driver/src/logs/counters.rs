@@ -1,0 +1,97 @@
+//! Receives the coverage counters that a machine's agent sends, and holds them until a step ends.
+//!
+//! The agent sends a *harvest*, which is all counters since the last one, when it is asked to and
+//! before the machine shuts down. A harvest arrives in pieces, and an empty piece ends it.
+
+use store_agent::{Counted, Harvest};
+use store_coverage::{CounterFile, Share};
+
+/// The most that one machine may send during one step.
+const MAX_BYTES_PER_STEP: usize = 512 << 20;
+/// Bounds the list of lost counters, which a machine could otherwise grow by sending invalid
+/// harvests.
+const MAX_LOSSES: usize = 100;
+
+/// The counters of one machine during the current step.
+#[derive(Default)]
+pub(crate) struct CounterBuffer {
+    /// The counters so far, and a sentence for each reason why some are missing.
+    share: Share,
+    /// The pieces of the harvest that is arriving.
+    partial_harvest: Vec<u8>,
+    bytes_received: usize,
+    /// Whether the machine runs instrumented programs, and has not sent its final harvest yet.
+    pub expects_harvest: bool,
+}
+
+impl CounterBuffer {
+    /// Takes the next piece of a harvest.
+    pub(super) fn receive(&mut self, piece: &[u8]) {
+        self.bytes_received = self.bytes_received.saturating_add(piece.len());
+        if piece.is_empty() {
+            self.complete_harvest();
+        } else if self.bytes_received <= MAX_BYTES_PER_STEP {
+            self.partial_harvest.extend_from_slice(piece);
+        }
+    }
+
+    fn complete_harvest(&mut self) {
+        let bytes = std::mem::take(&mut self.partial_harvest);
+        let Ok(Harvest { files, losses, is_final }) = postcard::from_bytes(&bytes) else {
+            self.share.losses.truncate(MAX_LOSSES);
+            self.share
+                .losses
+                .push("counters are left out: they are damaged, or over 512 MiB".into());
+            return;
+        };
+        for Counted { name, bytes, earlier } in files {
+            self.share.files.push(CounterFile { name, bytes, earlier });
+        }
+        self.share.losses.extend(losses);
+        if is_final {
+            self.expects_harvest = false;
+        }
+    }
+
+    /// Records for the coverage report that counters were lost. `reason` is the start of a
+    /// sentence.
+    pub(crate) fn record_loss(&mut self, reason: &str) {
+        let loss = format!("{reason}, so what it has run since the start of that step is missing");
+        self.share.losses.push(loss);
+    }
+
+    /// Stops waiting for harvests, because the machine is off.
+    pub(crate) fn stop_expecting(&mut self) {
+        self.expects_harvest = false;
+        self.partial_harvest = Vec::new();
+    }
+
+    /// Returns the counters of the step that has ended, and starts afresh for the next step.
+    pub(crate) fn take_share(&mut self) -> Share {
+        self.bytes_received = 0;
+        std::mem::take(&mut self.share)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_harvest_is_joined_from_its_pieces_and_a_damaged_one_is_a_loss() {
+        let file = Counted { name: "unit".into(), bytes: vec![1, 2], earlier: Vec::new() };
+        let harvest = Harvest { files: vec![file], losses: Vec::new(), is_final: true };
+        let bytes = postcard::to_stdvec(&harvest).unwrap();
+        let mut buffer = CounterBuffer { expects_harvest: true, ..CounterBuffer::default() };
+        for piece in [&bytes[..3], &[]] {
+            buffer.receive(piece);
+        }
+        assert!(buffer.expects_harvest);
+        for piece in [&bytes[..3], &bytes[3..], &[]] {
+            buffer.receive(piece);
+        }
+        assert!(!buffer.expects_harvest);
+        let share = buffer.take_share();
+        assert_eq!((share.files.len(), share.losses.len()), (1, 1));
+    }
+}

@@ -1,0 +1,122 @@
+//! Sends requests to the agent of a machine, and waits for their replies.
+//!
+//! The agent is our program inside each machine. It runs commands and reports on the machine's
+//! state.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use store_agent::{Command, Stream};
+use store_core::Result;
+use store_machine::{Call, Machine, Reply};
+
+use super::TestNetwork;
+use crate::context::TestContext;
+use crate::deadline::{Deadline, HEALTH_CHECK_INTERVAL};
+use crate::node::NetworkNode;
+
+/// How long a machine has to show that it is alive.
+const PING_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// Makes requests to the agent of one machine. They fail as soon as the test cannot go on.
+#[derive(Clone, Copy)]
+pub(crate) struct NodeAgent<'a> {
+    network: &'a TestNetwork<'a>,
+    node: &'a NetworkNode,
+}
+
+/// What happens while a request is in progress.
+pub(crate) enum RequestEvent<'a> {
+    /// The request was sent. Other requests can name it by this ID, such as to give it input.
+    Sent(u32),
+    Output(Stream, &'a [u8]),
+    /// No reply has come for a short while.
+    Idle,
+}
+
+/// How a request has ended.
+pub(crate) enum RequestEnd {
+    /// The agent has carried out the request, which ended with this status.
+    Done(i32),
+    /// The agent could not carry out the request, for this reason.
+    Refused(String),
+    TimedOut,
+    /// The machine was off, or went off during the request.
+    MachineOff,
+}
+
+impl<'a> NodeAgent<'a> {
+    pub(super) fn new(network: &'a TestNetwork<'a>, node: &'a NetworkNode) -> Self {
+        Self { network, node }
+    }
+
+    /// Sends a request and waits for its end. An error of `on_event` cancels the request.
+    pub(crate) fn request(
+        self,
+        command: Command,
+        deadline: Deadline<'_>,
+        mut on_event: impl FnMut(RequestEvent<'_>) -> Result<()>,
+    ) -> Result<RequestEnd> {
+        let Some(machine) = self.node.machine() else { return Ok(RequestEnd::MachineOff) };
+        if matches!(command, Command::Execute { .. } | Command::Job(..)) {
+            self.network.has_run_commands.store(true, Ordering::Relaxed);
+        }
+        let request = machine.agent().call(command);
+        on_event(RequestEvent::Sent(request.id()))?;
+        // The node may have been started again since, and then has another machine.
+        let has_gone_off =
+            || self.node.machine().is_none_or(|current| !Arc::ptr_eq(&current, &machine));
+        let watchdog = &self.network.watchdog;
+        let end = watchdog.wait(deadline, |timeout| {
+            match request.next(timeout) {
+                Some(Reply::Done(Ok(status))) => return Ok(Some(RequestEnd::Done(status))),
+                Some(Reply::Done(Err(reason))) => return Ok(Some(RequestEnd::Refused(reason))),
+                Some(Reply::Output(stream, bytes)) => {
+                    on_event(RequestEvent::Output(stream, &bytes))?;
+                }
+                None if has_gone_off() => {
+                    // If the machine has crashed, that is the error to report.
+                    watchdog.check()?;
+                    return Ok(Some(RequestEnd::MachineOff));
+                }
+                None => on_event(RequestEvent::Idle)?,
+            }
+            Ok(None)
+        })?;
+        Ok(end.unwrap_or(RequestEnd::TimedOut))
+    }
+
+    /// Like [`Self::request`], for a request whose output does not matter.
+    pub(crate) fn send(self, command: Command, deadline: Deadline<'_>) -> Result<RequestEnd> {
+        self.request(command, deadline, |_| Ok(()))
+    }
+
+    /// Whether the agent still answers.
+    pub(crate) fn is_responsive(self) -> Result<bool> {
+        let end = self.send(Command::Ping, Deadline::after(PING_TIMEOUT))?;
+        Ok(matches!(end, RequestEnd::Done(_)))
+    }
+}
+
+/// Waits up to `timeout` for a request to `machine`, and returns whether the agent has carried it
+/// out.
+///
+/// Unlike [`NodeAgent::request`], this fails only at an interrupt or a host fault. So it can be
+/// used after the test has failed, and for a machine that is still being restored.
+pub(super) fn wait_for_success(
+    context: &TestContext<'_>,
+    machine: &dyn Machine,
+    request: &Call<'_>,
+    timeout: Duration,
+) -> Result<bool> {
+    let deadline = Deadline::after(timeout);
+    // A machine's end has no event, so it is polled.
+    while !deadline.remaining().is_zero() && machine.ended().is_none() {
+        context.job.check_wanted()?;
+        if let Some(Reply::Done(result)) = request.next(HEALTH_CHECK_INTERVAL) {
+            return Ok(result.is_ok());
+        }
+    }
+    Ok(false)
+}

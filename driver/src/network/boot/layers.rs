@@ -1,0 +1,254 @@
+//! Finds, restores and takes the snapshots that let a guest skip parts of its boot.
+//!
+//! A guest boots in layers, and each layer's cache key covers only what the boot has depended on so
+//! far. Different machines therefore share their early layers. If several need a layer that has no
+//! snapshot yet, a file lock makes one of them boot it while the others wait.
+
+use std::fs::File;
+use std::time::Duration;
+
+use store_agent::Command;
+use store_core::{CacheEntry, Error, Result, Store};
+use store_machine::{Machine, reseed};
+use store_vmimage::{Draft, EarlyBoot, Hardware, Key, Snapshot, Stages};
+
+use super::LaunchedMachine;
+use crate::deadline::Deadline;
+use crate::logs::BootMessage;
+use crate::network::TestNetwork;
+use crate::network::agent::wait_for_success;
+use crate::node::NetworkNode;
+
+/// The entry of a boot snapshot that holds the machine's RAM, devices and disks.
+const IMAGE_ENTRY: &str = "machine";
+/// The entry that holds what the machine has printed during its boot so far.
+const MESSAGES_ENTRY: &str = "heard";
+/// The entry that holds the time on the network's clock at which the snapshot was taken.
+const TIME_ENTRY: &str = "time";
+/// How long a guest may take to answer after it has been frozen.
+const THAW_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a boot waits for another machine to take a snapshot that both need.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The cache entry which says that systemd's boot cannot be split at a [`BootLayer::System`].
+struct UnsplittableBoot;
+
+impl CacheEntry for UnsplittableBoot {
+    const KIND: &str = "unsplit-boot";
+    /// The store path of the layer's cache key.
+    type Key = str;
+    type Value = bool;
+}
+
+/// A point in a guest's boot at which a snapshot is taken.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum BootLayer {
+    /// The agent runs, and has mounted nothing.
+    Kernel,
+    /// systemd has started the early units, which do not depend on the machine's own configuration.
+    System,
+    /// The machine is configured, and systemd has booted. The agent's own jobs have not been
+    /// started.
+    Ready,
+}
+
+impl BootLayer {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Kernel => "kernel",
+            Self::System => "system",
+            Self::Ready => "ready",
+        }
+    }
+}
+
+/// The snapshots of one boot of one guest.
+pub(super) struct BootSnapshots<'a> {
+    network: &'a TestNetwork<'a>,
+    store: &'a Store,
+    node: &'a NetworkNode,
+    /// Whether this is the guest's first boot in the test. A later boot has only the kernel layer.
+    has_empty_disks: bool,
+    /// The layers of this boot in their order, each with its cache key.
+    keys: Vec<(BootLayer, Key)>,
+    /// The locks of the layers that this boot is to save, and for which other boots may be waiting.
+    locks: Vec<(BootLayer, File)>,
+}
+
+impl<'a> BootSnapshots<'a> {
+    /// Computes the cache keys. The boot has the layer [`BootLayer::System`] only with
+    /// `early_boot`.
+    pub(super) fn new(
+        network: &'a TestNetwork<'a>,
+        node: &'a NetworkNode,
+        has_empty_disks: bool,
+        early_boot: Option<&EarlyBoot>,
+        stages: &Stages,
+    ) -> Result<Self> {
+        let store = network.context.job.store;
+        let manifest = &*node.manifest;
+        // A network interface looks the same to the guest, whichever VLAN it is connected to.
+        let vlans = vec![0; manifest.hardware.vlans.len()];
+        let hardware = Hardware { vlans, ..manifest.hardware.clone() };
+        let mut key = network.context.host_key.with(&(hardware, &manifest.boot_image));
+        let mut keys = vec![(BootLayer::Kernel, key)];
+        if has_empty_disks {
+            let rootfs = (&manifest.root, manifest.tracked);
+            key = key.with_contents(store, &[manifest.root.clone()].into(), &rootfs)?;
+            if let Some(EarlyBoot { units, services, .. }) = early_boot {
+                key =
+                    key.with_contents(store, &manifest.objects, &(units, services, &stages.early))?;
+                keys.push((BootLayer::System, key));
+            }
+            let configuration = (manifest.systemd, &manifest.environment, &stages.late);
+            keys.push((
+                BootLayer::Ready,
+                key.with_contents(store, &manifest.objects, &configuration)?,
+            ));
+        }
+        Ok(Self { network, store, node, has_empty_disks, keys, locks: Vec::new() })
+    }
+
+    /// Starts the guest from the latest layer that has a usable snapshot, and returns that layer.
+    /// Returns `None`, with the guest still off, if there is no such layer.
+    pub(super) fn restore_latest(&mut self) -> Result<Option<BootLayer>> {
+        let log = self.network.log;
+        let name = self.node.name();
+        for (layer, key) in self.keys.clone().into_iter().rev() {
+            let Some(snapshot) = self.find_or_lock(layer, &key)? else { continue };
+            let layer_name = layer.name();
+            let Err(error) = self.restore(&snapshot) else {
+                if self.has_empty_disks {
+                    log.show(&format!("{name}: restored from the {layer_name} snapshot"));
+                } else {
+                    log.show(&format!("{name}: boots again, with its disks as they were"));
+                }
+                return Ok(Some(layer));
+            };
+            // If the test itself has ended, the snapshot is not to blame.
+            self.network.watchdog.check()?;
+            log.show(&format!("{name}: the {layer_name} snapshot is dropped: {}", error.message));
+            Snapshot::forget(self.store, &key)?;
+            if let Some(lock) = self.lock(&key, Duration::ZERO)? {
+                self.locks.push((layer, lock));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes the snapshot of a layer that the guest has just reached, unless another boot holds
+    /// that layer's lock. If the snapshot cannot be taken, the user is told, and the boot goes on.
+    pub(super) fn save(&mut self, layer: BootLayer) {
+        let lock = self.locks.extract_if(.., |(locked, _)| *locked == layer).next();
+        // The last layer has no lock.
+        if lock.is_none() && layer != BootLayer::Ready {
+            return;
+        }
+        if let Some(key) = self.key(layer)
+            && let Err(error) = self.try_save(layer, &key)
+        {
+            let name = self.node.name();
+            let line = format!("{name}: no {} snapshot is kept: {}", layer.name(), error.message);
+            self.network.log.show(&line);
+        }
+    }
+
+    /// Whether an earlier boot has found that systemd does not keep to this boot's early units.
+    pub(super) fn is_known_as_unsplittable(&self) -> bool {
+        let Some(key) = self.key(BootLayer::System) else { return false };
+        self.store.cache().get::<UnsplittableBoot>(&key.path().to_string()) == Some(true)
+    }
+
+    /// Makes [`Self::is_known_as_unsplittable`] true for later boots.
+    pub(super) fn mark_as_unsplittable(&self) {
+        if let Some(key) = self.key(BootLayer::System) {
+            self.store.cache().put::<UnsplittableBoot>(&key.path().to_string(), &true);
+        }
+    }
+
+    fn key(&self, layer: BootLayer) -> Option<Key> {
+        self.keys.iter().find(|(known, _)| *known == layer).map(|(_, key)| *key)
+    }
+
+    /// Looks for the snapshot of a layer. If a shared layer has none, this waits for any other boot
+    /// that is about to take it, and otherwise keeps the layer's lock so that this boot takes it.
+    fn find_or_lock(&mut self, layer: BootLayer, key: &Key) -> Result<Option<Snapshot>> {
+        let context = self.network.context;
+        let is_cold = context.settings.cold;
+        let find = || if is_cold { Ok(None) } else { context.find_snapshot(key) };
+        let snapshot = find()?;
+        if snapshot.is_some() || layer == BootLayer::Ready || !self.has_empty_disks {
+            return Ok(snapshot);
+        }
+        let lock = self.lock(key, if is_cold { Duration::ZERO } else { LOCK_TIMEOUT })?;
+        let snapshot = find()?;
+        if snapshot.is_none()
+            && let Some(lock) = lock
+        {
+            self.locks.push((layer, lock));
+        }
+        Ok(snapshot)
+    }
+
+    /// Waits up to `timeout` for the lock of a layer. A file lock has no wait with a timeout, so
+    /// this polls.
+    fn lock(&self, key: &Key, timeout: Duration) -> Result<Option<File>> {
+        let name = key.path().to_basename();
+        self.network.watchdog.poll(Deadline::after(timeout), || self.store.try_lock(&name))
+    }
+
+    fn restore(&self, snapshot: &Snapshot) -> Result<()> {
+        let messages: Vec<BootMessage> = snapshot.read(MESSAGES_ENTRY)?;
+        let image = snapshot.image(IMAGE_ENTRY);
+        self.node.log.begin_boot();
+        let launched = LaunchedMachine::launch(self.network, self.node, Some(&image))?;
+        self.node.log.replay_boot(&messages);
+        // Otherwise all guests from this snapshot would draw the same random numbers.
+        launched.machine.agent().tell(reseed()?);
+        self.thaw(&*launched.machine, snapshot.read(TIME_ENTRY)?)?;
+        launched.attach_to(self.node);
+        if self.has_empty_disks {
+            self.node.state().base_image = Some(image);
+        }
+        Ok(())
+    }
+
+    fn try_save(&self, layer: BootLayer, key: &Key) -> Result<()> {
+        let state = self.node.state().clone();
+        let (Some(machine), Some(disks)) = (state.machine, state.disks) else { return Ok(()) };
+        let draft = Draft::new(self.store)?;
+        machine.set_frozen(true)?;
+        let frozen_at = self.network.clock.now();
+        let write_entries = || {
+            if layer == BootLayer::Ready && !self.network.switch.admit(self.node.station) {
+                return Err(Error::failure("it has used the network while it booted"));
+            }
+            disks.save(Some(&*machine), &draft, IMAGE_ENTRY, state.base_image.as_ref())?;
+            let messages = self.node.log.boot_messages();
+            draft.add(
+                MESSAGES_ENTRY,
+                &messages.ok_or_else(|| Error::failure("it has logged too much"))?,
+            )
+        };
+        // The guest has to run on even if it could not be saved.
+        let written = write_entries();
+        let thawed = self.thaw(&*machine, frozen_at);
+        written.and(thawed)?;
+        draft.add(TIME_ENTRY, &frozen_at)?;
+        let snapshot = self.network.context.add_snapshot(draft, layer.name(), Some(key))?;
+        self.node.state().base_image = Some(snapshot.image(IMAGE_ENTRY));
+        Ok(())
+    }
+
+    /// Lets a guest run again, and moves its clock forward by the time since `frozen_at`.
+    fn thaw(&self, machine: &dyn Machine, frozen_at: Duration) -> Result<()> {
+        let request = machine
+            .agent()
+            .call(Command::SkipTime { from: frozen_at, to: self.network.clock.now() });
+        machine.set_frozen(false)?;
+        if !wait_for_success(self.network.context, machine, &request, THAW_TIMEOUT)? {
+            return Err(Error::failure("the machine does not answer"));
+        }
+        Ok(())
+    }
+}

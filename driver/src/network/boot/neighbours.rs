@@ -1,0 +1,42 @@
+//! Computes permanent ARP and NDP entries for a container in a large network.
+//!
+//! The host's kernel holds at most 1,024 learned neighbour entries for all its containers together,
+//! and 33 containers that talk to each other would fill that table. Permanent entries do not count.
+
+use std::sync::Arc;
+
+use store_agent::{Interface, Neighbour};
+use store_vmimage::Manifest;
+
+/// With up to this many other machines, a container discovers its neighbours as a guest does.
+const MAX_DISCOVERED_MACHINES: usize = 8;
+
+/// Returns an entry for each address that another of `machines` has on one of the VLANs of
+/// `container`. Returns no entries for a small network.
+pub(super) fn static_neighbours(
+    machines: &[Arc<Manifest>],
+    container: &Manifest,
+) -> Vec<Neighbour> {
+    let mut neighbours = Vec::new();
+    if machines.len() <= MAX_DISCOVERED_MACHINES + 1 {
+        return neighbours;
+    }
+    let others = machines.iter().filter(|other| other.name != container.name);
+    for (vlan, interface) in others.flat_map(|other| interfaces_by_vlan(other)) {
+        let Some(mac) = interface.mac else { continue };
+        for (own_vlan, own_interface) in interfaces_by_vlan(container) {
+            if own_vlan != vlan {
+                continue;
+            }
+            for address in interface.ip_addresses() {
+                neighbours.push(Neighbour { interface: own_interface.name.clone(), address, mac });
+            }
+        }
+    }
+    neighbours
+}
+
+/// Returns each network interface of a machine, with the number of its VLAN.
+fn interfaces_by_vlan(manifest: &Manifest) -> impl Iterator<Item = (&u16, &Interface)> {
+    manifest.hardware.vlans.iter().zip(&manifest.setup.interfaces)
+}

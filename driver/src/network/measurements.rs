@@ -1,0 +1,74 @@
+//! Fetches what a machine has measured and still holds in its RAM: coverage counters, and the hits
+//! of watches.
+//!
+//! This is done at the end of each step, and before a machine is paused or killed. A machine that
+//! does not answer is skipped, because the test may have made it hang on purpose.
+
+use std::time::Duration;
+
+use store_agent::Command;
+use store_agent::monitoring::Order;
+use store_core::Result;
+
+use super::TestNetwork;
+use super::agent::wait_for_success;
+use crate::node::NetworkNode;
+use crate::watches::WatchEnd;
+
+/// How long an agent may take to answer a small request.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long an agent may take to send all of its machine's counters.
+const COUNTERS_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Has a machine send its coverage counters to its log, if it runs instrumented programs.
+pub(crate) fn fetch_counters(network: &TestNetwork<'_>, node: &NetworkNode) -> Result<()> {
+    let Some(machine) = node.machine() else { return Ok(()) };
+    let expects_harvest = node.log.counters.lock().expects_harvest;
+    if !expects_harvest || node.is_paused() {
+        return Ok(());
+    }
+    let succeeds = |command, timeout| {
+        wait_for_success(network.context, &*machine, &machine.agent().call(command), timeout)
+    };
+    // The ping saves waiting for the long timeout if the machine hangs.
+    let has_sent =
+        succeeds(Command::Ping, ANSWER_TIMEOUT)? && succeeds(Command::Harvest, COUNTERS_TIMEOUT)?;
+    if !has_sent && machine.ended().is_none() {
+        node.log.counters.lock().record_loss("it does not answer");
+    }
+    Ok(())
+}
+
+/// Waits until all hits of a machine's watches so far have reached the host.
+pub(crate) fn flush_watches(network: &TestNetwork<'_>, node: &NetworkNode) -> Result<()> {
+    let has_active_watch = node.log.watches.table().has_active_watch();
+    if has_active_watch {
+        send_to_monitor(network, node, Order::Flush)?;
+    }
+    Ok(())
+}
+
+/// Removes all watches of a machine, which also resumes the processes that they hold.
+pub(crate) fn remove_watches(
+    network: &TestNetwork<'_>,
+    node: &NetworkNode,
+    end: WatchEnd,
+) -> Result<()> {
+    let has_watches = !node.log.watches.table().watches.is_empty();
+    if has_watches {
+        send_to_monitor(network, node, Order::RemoveAll)?;
+        node.log.watches.end_all(end);
+    }
+    Ok(())
+}
+
+/// Sends a request to the monitor, which is the part of the agent that carries out watches.
+fn send_to_monitor(network: &TestNetwork<'_>, node: &NetworkNode, order: Order) -> Result<()> {
+    if let Some(machine) = node.machine()
+        && !node.is_paused()
+    {
+        let request = machine.agent().call(Command::Monitor(order));
+        wait_for_success(network.context, &*machine, &request, ANSWER_TIMEOUT)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! Starts the machines of a network, and shuts them down in an orderly way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use store_agent::Command;
+use store_core::Result;
+
+use super::{TestNetwork, boot, measurements};
+use crate::capacity;
+use crate::deadline::Deadline;
+use crate::node::NetworkNode;
+use crate::watches::WatchEnd;
+
+/// How long a shutdown may take if the script gives no timeout.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Boots a machine, unless it is on. `line` is the line of the script that needs the machine.
+pub(crate) fn start(
+    network: &TestNetwork<'_>,
+    node: &Arc<NetworkNode>,
+    line: Option<usize>,
+) -> Result<()> {
+    let _power_lock = node.power_lock.lock();
+    if node.is_on() {
+        return Ok(());
+    }
+    let _boot_permit = network
+        .watchdog
+        .wait(Deadline::NEVER, |timeout| Ok(capacity::try_acquire_boot(timeout)))?;
+    let mut entry = network.timeline.begin(node.name(), "start", "", line);
+    match boot::boot(network, node) {
+        Ok(description) => {
+            entry.subject = description;
+            network.timeline.end(entry, None);
+            Ok(())
+        }
+        Err(error) => {
+            node.kill();
+            network.timeline.end(entry, Some(&error.message));
+            Err(error)
+        }
+    }
+}
+
+/// Asks a machine to shut down, and returns whether it has gone off by the deadline.
+pub(crate) fn shut_down(
+    network: &TestNetwork<'_>,
+    node: &NetworkNode,
+    deadline: Deadline<'_>,
+) -> Result<bool> {
+    let _power_lock = node.power_lock.lock();
+    if let Some(machine) = node.machine() {
+        node.state().is_shutting_down = true;
+        let was_paused = std::mem::take(&mut node.state().is_paused);
+        if was_paused {
+            machine.set_paused(false)?;
+            network.switch.release(&[node.station]);
+        }
+        // A process that a watch holds could not exit.
+        measurements::remove_watches(network, node, WatchEnd::MachineOff)?;
+        machine.agent().tell(Command::PowerOff);
+    }
+    wait_until_off(network, node, deadline.or_after(SHUTDOWN_TIMEOUT))
+}
+
+/// Returns whether a machine is off by the deadline. If it is, its stop counts as expected.
+pub(crate) fn wait_until_off(
+    network: &TestNetwork<'_>,
+    node: &NetworkNode,
+    deadline: Deadline<'_>,
+) -> Result<bool> {
+    // A machine's end has no event. The watchdog notices it between two looks.
+    let is_off = network.watchdog.poll(deadline, || Ok((!node.is_on()).then_some(())))?.is_some();
+    if is_off {
+        node.state().unexpected_end = None;
+    }
+    Ok(is_off)
+}

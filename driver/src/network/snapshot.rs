@@ -1,0 +1,291 @@
+//! Saves a whole network in a snapshot, and restores it.
+//!
+//! Such a snapshot is taken between two steps of a test, so that several cases can go on from the
+//! same state. It holds every machine at one moment, the frames in the switch, the forwarded ports,
+//! the clock and the logs. Freezing a machine for a snapshot is separate from the script's
+//! `pause()`, and a machine that the script has paused is still paused afterwards.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use store_agent::Command;
+use store_core::{Context, Error, Result};
+use store_machine::{InFlight, Station, Traffic, reseed};
+use store_vmimage::{Draft, Forward, Snapshot};
+
+use super::agent::wait_for_success;
+use super::{TestNetwork, run_in_parallel};
+use crate::logs::SavedMachineLog;
+use crate::node::{NetworkNode, NodeState};
+use crate::timeline::TimelineRecord;
+
+/// The entry of the snapshot that holds a [`SavedNetwork`].
+const NETWORK_ENTRY: &str = "network";
+/// How long an agent may take to answer before a snapshot. A machine that hangs is saved as it is.
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long an agent may take to answer after a restore.
+const RESUME_TIMEOUT: Duration = Duration::from_secs(60);
+/// Saving and restoring a network together take about this long, plus the time for its bytes.
+const FIXED_COST: Duration = Duration::from_millis(400);
+/// The speed at which the RAM and the disk space in use are saved and restored.
+const BYTES_PER_SECOND: f64 = 400e6;
+
+/// All of a network except the machines' images and the log files.
+#[derive(Serialize, Deserialize)]
+struct SavedNetwork {
+    nodes: Vec<SavedNode>,
+    traffic: Traffic,
+    port_forwards: Vec<(Station, Forward)>,
+    clock: Duration,
+    timeline: TimelineRecord,
+    is_capturing: bool,
+    /// Whether the script has asked to see the consoles.
+    shows_consoles: bool,
+    /// The relative paths of the log files. The snapshot's entry `log-N` holds the Nth.
+    log_files: Vec<PathBuf>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedNode {
+    state: NodeState,
+    /// Whether the machine has ever been started, and so has an image in the snapshot.
+    has_disks: bool,
+    is_on: bool,
+    /// Whether the agent answered just before the snapshot.
+    was_responsive: bool,
+    log: SavedMachineLog,
+}
+
+/// Writes the network into a snapshot. No call of the script may be in progress. The machines run
+/// on afterwards, even if this fails.
+pub(crate) fn save(network: &TestNetwork<'_>, draft: &Draft<'_>) -> Result<()> {
+    let _power_locks: Vec<_> = network.nodes.iter().map(|node| node.power_lock.lock()).collect();
+    let responsive = ping_agents(network)?;
+    network.switch.hold(&unpaused_stations(network));
+    network.clock.stop_at(network.clock.now());
+    let written = run_in_parallel(running_nodes(network), |node| set_frozen(node, true))
+        .and_then(|()| write_frozen(network, draft, &responsive));
+    let thawed = thaw(network);
+    written.and(thawed)
+}
+
+/// Loads a snapshot into a network that has not started any machine. The machines stay frozen.
+pub(crate) fn restore(network: &TestNetwork<'_>, snapshot: &Snapshot) -> Result<FrozenNetwork> {
+    let saved: SavedNetwork = snapshot.read(NETWORK_ENTRY)?;
+    network.log.shows_consoles.fetch_or(saved.shows_consoles, Ordering::Relaxed);
+    if saved.is_capturing {
+        network.start_capture();
+    }
+    for (number, path) in saved.log_files.iter().enumerate() {
+        snapshot.extract(&format!("log-{number}"), network.log.open_unbounded(path)?)?;
+    }
+    let responsive =
+        (0..saved.nodes.len()).filter(|&station| saved.nodes[station].was_responsive).collect();
+    run_in_parallel(network.nodes.iter().zip(saved.nodes), |(node, saved_node)| {
+        restore_node(network, node, saved_node, snapshot)
+    })?;
+    use_as_base(network, snapshot);
+    network.has_run_commands.store(true, Ordering::Relaxed);
+    network.switch.restore(saved.traffic);
+    for (station, forward) in saved.port_forwards {
+        network.port_forwards.add(&network.nodes[station], &forward, network.log)?;
+    }
+    network.clock.stop_at(saved.clock);
+    let elapsed = saved.timeline.elapsed;
+    network.timeline.restore(TimelineRecord { elapsed: Duration::ZERO, ..saved.timeline });
+    Ok(FrozenNetwork { responsive, elapsed })
+}
+
+/// Makes later snapshots of the network store only their differences from `snapshot`.
+pub(crate) fn use_as_base(network: &TestNetwork<'_>, snapshot: &Snapshot) {
+    for node in &network.nodes {
+        let mut state = node.state();
+        state.base_image = state.disks.as_ref().map(|_| snapshot.image(&image_entry(node)));
+    }
+}
+
+/// Estimates how long it would take to save the network and to restore it.
+pub(crate) fn estimate_cost(network: &TestNetwork<'_>) -> Duration {
+    let mut bytes = 0;
+    for node in &network.nodes {
+        let NodeState { machine, disks, .. } = node.state().clone();
+        if let Some(disks) = disks {
+            bytes += disks.footprint(machine.as_deref());
+        }
+    }
+    FIXED_COST + Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND)
+}
+
+/// What is needed to resume a network that has been restored and is still frozen.
+pub(crate) struct FrozenNetwork {
+    /// The machines whose agents answered just before the snapshot, and so have to answer again.
+    responsive: Vec<Station>,
+    /// The time on the timeline at which the snapshot was taken.
+    elapsed: Duration,
+}
+
+impl FrozenNetwork {
+    /// Lets the machines run. Each gets a new random seed, so that forks do not draw the same
+    /// numbers.
+    pub(crate) fn resume(self, network: &TestNetwork<'_>) -> Result<()> {
+        let machines: Vec<_> =
+            network.nodes.iter().filter_map(|node| Some((node, node.machine()?))).collect();
+        // The requests are sent first, so that they are waiting by the time that the guests run.
+        let mut pending = Vec::new();
+        for (node, machine) in &machines {
+            let agent = machine.agent();
+            if !agent.has_greeted() {
+                agent.tell(Command::SetEnvironment(node.manifest.environment.clone()));
+            }
+            if self.responsive.contains(&node.station) {
+                pending.push((node, machine, agent.call(reseed()?)));
+            } else {
+                agent.tell(reseed()?);
+            }
+        }
+        thaw(network)?;
+        for (node, machine, request) in pending {
+            if !wait_for_success(network.context, &**machine, &request, RESUME_TIMEOUT)? {
+                return Err(Error::failure(format!("{} does not answer", node.name())));
+            }
+        }
+        network.timeline.set_elapsed(self.elapsed);
+        Ok(())
+    }
+}
+
+/// Returns the machines whose agents answer. An answer shows that the agent has read all earlier
+/// requests.
+fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<Station>> {
+    let machines: Vec<_> = running_nodes(network)
+        .filter(|node| !node.is_paused())
+        .filter_map(|node| Some((node.station, node.machine()?)))
+        .collect();
+    let mut pings = Vec::new();
+    for (station, machine) in &machines {
+        if machine.agent().has_greeted() {
+            pings.push((*station, machine, machine.agent().call(Command::Ping)));
+        }
+    }
+    let mut responsive = Vec::new();
+    for (station, machine, ping) in pings {
+        if wait_for_success(network.context, &**machine, &ping, PING_TIMEOUT)? {
+            responsive.push(station);
+        }
+    }
+    Ok(responsive)
+}
+
+/// Writes the snapshot's entries while all machines are frozen.
+fn write_frozen(
+    network: &TestNetwork<'_>,
+    draft: &Draft<'_>,
+    responsive: &[Station],
+) -> Result<()> {
+    let TestNetwork { log, nodes, switch, .. } = network;
+    let timeline = network.timeline.record();
+    let traffic = switch.save().map_err(|frames| match frames {
+        InFlight::To(station) => {
+            let name = nodes[station].name();
+            Error::failure(format!("{name} has not read the frames that were sent to it"))
+        }
+        InFlight::From(station) => {
+            let name = nodes[station].name();
+            Error::failure(format!("the switch has not read the frames that {name} has sent"))
+        }
+    })?;
+    run_in_parallel(nodes, |node| {
+        let NodeState { machine, disks, base_image, .. } = node.state().clone();
+        let Some(disks) = disks else { return Ok(()) };
+        disks.save(machine.as_deref(), draft, &image_entry(node), base_image.as_ref())
+    })?;
+    let saved_nodes = nodes.iter().map(|node| {
+        let state = node.state().clone();
+        SavedNode {
+            has_disks: state.disks.is_some(),
+            is_on: state.machine.is_some(),
+            was_responsive: responsive.contains(&node.station),
+            log: node.log.save(),
+            state,
+        }
+    });
+    let has_contents =
+        |path: &PathBuf| log.directory.join(path).metadata().is_ok_and(|file| file.len() > 0);
+    let saved = SavedNetwork {
+        nodes: saved_nodes.collect(),
+        traffic,
+        port_forwards: network.port_forwards.list(),
+        clock: network.clock.now(),
+        timeline,
+        is_capturing: switch.flush_capture(),
+        // `-L` shows the consoles too, but must not carry over to a later run.
+        shows_consoles: log.shows_consoles.load(Ordering::Relaxed) && !log.verbose,
+        log_files: log.list_files()?.into_iter().filter(has_contents).collect(),
+    };
+    for (number, path) in saved.log_files.iter().enumerate() {
+        let path = log.directory.join(path);
+        draft.add_file(&format!("log-{number}"), File::open(&path).path_context("read", &path)?)?;
+    }
+    draft.add(NETWORK_ENTRY, &saved)
+}
+
+fn restore_node(
+    network: &TestNetwork<'_>,
+    node: &NetworkNode,
+    saved: SavedNode,
+    snapshot: &Snapshot,
+) -> Result<()> {
+    node.log.restore(saved.log);
+    *node.state() = saved.state;
+    if !saved.has_disks {
+        return Ok(());
+    }
+    let image = snapshot.image(&image_entry(node));
+    let backend = network.context.backends.for_machine(&node.manifest);
+    let disks = Arc::new(backend.prepare(&node.manifest, Some(&image))?);
+    let machine =
+        if saved.is_on { Some(network.launch(node, disks.clone(), Some(&image))?) } else { None };
+    let mut state = node.state();
+    state.machine = machine;
+    state.disks = Some(disks);
+    Ok(())
+}
+
+/// Lets the machines, the clock and the switch run again.
+fn thaw(network: &TestNetwork<'_>) -> Result<()> {
+    let thawed = run_in_parallel(running_nodes(network), |node| {
+        node.log.watches.table().reset_clock_offset();
+        // Even a paused guest runs for a moment, because QEMU saves a guest again only after it has
+        // run.
+        set_frozen(node, false)?;
+        if node.is_paused() {
+            set_frozen(node, true)?;
+        }
+        Ok(())
+    });
+    network.clock.start();
+    network.switch.release(&unpaused_stations(network));
+    thawed
+}
+
+fn set_frozen(node: &NetworkNode, frozen: bool) -> Result<()> {
+    node.machine().map_or(Ok(()), |machine| machine.set_frozen(frozen))
+}
+
+fn running_nodes<'a>(network: &'a TestNetwork<'_>) -> impl Iterator<Item = &'a Arc<NetworkNode>> {
+    network.nodes.iter().filter(|node| node.is_on())
+}
+
+/// Returns the machines that are on, and that the script has not paused.
+fn unpaused_stations(network: &TestNetwork<'_>) -> Vec<Station> {
+    running_nodes(network).filter(|node| !node.is_paused()).map(|node| node.station).collect()
+}
+
+/// Returns the name of the snapshot's entry that holds a machine's RAM, devices and disks.
+fn image_entry(node: &NetworkNode) -> String {
+    format!("machine-{}", node.name())
+}

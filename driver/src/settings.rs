@@ -1,0 +1,140 @@
+//! The options with which a command runs tests, and the form in which they are sent to a remote
+//! worker.
+
+use std::collections::{BTreeSet, HashMap};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use store_core::{Error, Result, StorePath};
+use store_machine::Accelerator;
+
+/// The options that apply to all tests of one command.
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// The executable of the agent, which machines run as their init.
+    pub agent: &'static [u8],
+    /// How QEMU runs guests. With `None`, KVM is used if a trial shows that it works.
+    pub accelerator: Option<Accelerator>,
+    /// Ignore cached results, and the snapshots that earlier runs took after steps.
+    pub rerun: bool,
+    /// Ignore the snapshots of booted machines too, and take them again.
+    pub cold: bool,
+    /// Run each case this many times.
+    pub repeat: Option<u32>,
+    /// Run only `testScript`, and then serve forks of the resulting network (`store forks`).
+    pub forks: Option<Arc<Forks>>,
+    /// Open a Python prompt where a test fails.
+    pub debug: bool,
+    /// Record the traffic of every VLAN in a pcap file.
+    pub capture: bool,
+    /// Show the machines' consoles, and all output of commands without a rate limit.
+    pub verbose: bool,
+    /// How many tests, or forks of tests, may run at once in this process.
+    pub jobs: usize,
+}
+
+/// The choices that a command makes for individual tests. Both maps are keyed by the path of the
+/// test's derivation. The default runs every case of every test.
+#[derive(Clone, Debug, Default)]
+pub struct TestSelection {
+    /// The names of the cases to run, for the tests of which only some cases are to run. The result
+    /// of such a test is not cached as a whole, so leave out a test if all of its cases are
+    /// selected.
+    pub cases: HashMap<StorePath, BTreeSet<String>>,
+    /// The prefix of a test's lines of output, if it is to differ from the test's own name.
+    pub labels: HashMap<StorePath, String>,
+}
+
+/// The options of `store forks`, which gives each client of a socket its own copy of a network.
+pub struct Forks {
+    pub listener: UnixListener,
+    /// The directory in which each fork gets a subdirectory for its logs and its report.
+    pub folder: PathBuf,
+    pub on_ready: ReadyCallback,
+}
+
+/// Is called with the machines' names once `testScript` has prepared the network.
+type ReadyCallback = Box<dyn Fn(Vec<&str>) + Send + Sync>;
+
+/// The options of one test, as they are sent in JSON to the remote worker that runs the test.
+#[derive(Serialize, Deserialize)]
+struct RemoteTestSettings {
+    accelerator: Option<Accelerator>,
+    rerun: bool,
+    cold: bool,
+    cases: Option<BTreeSet<String>>,
+    repeat: Option<u32>,
+    capture: bool,
+    verbose: bool,
+    label: Option<String>,
+}
+
+impl Settings {
+    /// Returns the JSON that a remote worker needs to run `test`. Returns `None` if the test has to
+    /// run on this host, because a person or another tool is to use its machines.
+    pub(crate) fn for_worker(&self, test: &StorePath, selection: &TestSelection) -> Option<String> {
+        if self.debug || self.forks.is_some() {
+            return None;
+        }
+        let remote = RemoteTestSettings {
+            accelerator: self.accelerator,
+            rerun: self.rerun,
+            cold: self.cold,
+            cases: selection.cases.get(test).cloned(),
+            repeat: self.repeat,
+            capture: self.capture,
+            verbose: self.verbose,
+            label: selection.labels.get(test).cloned(),
+        };
+        serde_json::to_string(&remote).ok()
+    }
+
+    /// On a remote worker, applies the JSON that the client has sent for `test`.
+    pub fn with_remote_settings(
+        self,
+        test: &StorePath,
+        json: &str,
+    ) -> Result<(Self, TestSelection)> {
+        let RemoteTestSettings { accelerator, rerun, cold, cases, repeat, capture, verbose, label } =
+            serde_json::from_str(json).map_err(|cause| Error::input(&cause).with_source(cause))?;
+        let mut selection = TestSelection::default();
+        if let Some(cases) = cases {
+            selection.cases.insert(test.clone(), cases);
+        }
+        if let Some(label) = label {
+            selection.labels.insert(test.clone(), label);
+        }
+        Ok((Self { accelerator, rerun, cold, repeat, capture, verbose, ..self }, selection))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use store_vmimage::Key;
+
+    use super::*;
+
+    #[test]
+    fn a_worker_gets_the_selection_of_its_own_test_and_keeps_its_job_limit() {
+        let [test, other_test] = ["a", "b"].map(|name| Key::default().with(name).path());
+        let mut selection = TestSelection::default();
+        selection.cases.insert(test.clone(), ["one".to_owned()].into());
+        selection.labels.insert(other_test, "other".into());
+        let client = Settings { repeat: Some(3), jobs: 1, ..Settings::default() };
+        let json = client.for_worker(&test, &selection).unwrap();
+
+        let worker = Settings { jobs: 8, ..Settings::default() };
+        let (worker, received) = worker.with_remote_settings(&test, &json).unwrap();
+        assert_eq!((worker.repeat, worker.jobs), (Some(3), 8));
+        assert_eq!(received.cases, selection.cases);
+        assert!(received.labels.is_empty());
+    }
+
+    #[test]
+    fn a_test_that_is_debugged_stays_on_this_host() {
+        let settings = Settings { debug: true, ..Settings::default() };
+        assert_eq!(settings.for_worker(&Key::default().path(), &TestSelection::default()), None);
+    }
+}
