@@ -1,41 +1,51 @@
-//! What happened in a test, and the files that say so.
+//! The report of one system test: the data about its run, and the files that present that data.
+//!
+//! A test's result is a directory. [`TestReport::write`] puts three files into it: `report.json`, which is
+//! the serialised [`TestReport`], `junit.xml` for CI systems, and `index.html` for people.
+//!
+//! A test runs its `testScript` first. It may then have cases, each of which continues from that state
+//! with further steps of script. A case has a report of its own, and an entry in the test's report.
 
 mod cases;
-mod drawing;
-mod flaky;
-mod import;
-mod junit;
+mod combined;
+mod flakiness;
+mod junit_export;
+mod junit_import;
+mod network_diagram;
 mod page;
-mod saved;
-mod summary;
+mod saved_files;
 #[cfg(test)]
 mod tests;
-mod watches;
+mod timeline_chart;
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use store_builder::PassedParts;
 use store_core::{Context, HistoryKey, Kind, Result, Source, Store, StorePath, files};
 use store_vmimage::Manifest;
 
 pub use self::cases::{CaseResult, Runs};
-pub use self::flaky::Flakiness;
-pub(crate) use self::saved::{adopt_files, set_aside};
-pub use self::summary::Summary;
-pub(crate) use self::watches::{Mark, Watched};
-use crate::measures::SHARES;
+pub use self::combined::Summary;
+pub use self::flakiness::Flakiness;
+pub(crate) use self::saved_files::{adopt_files, set_aside};
 
-const JSON: &str = "report.json";
-const JUNIT: &str = "junit.xml";
-const PAGE: &str = "index.html";
-/// The folder of the files that `net.capture()` writes.
+const JSON_FILE: &str = "report.json";
+const JUNIT_FILE: &str = "junit.xml";
+const PAGE_FILE: &str = "index.html";
+/// The directory of a result that holds the packet captures from `net.capture()`.
 pub(crate) const CAPTURES: &str = "network";
-/// The folder that has the result of each case.
+/// The directory of a result that holds the result of each case.
 pub(crate) const CASES: &str = "cases";
+/// The directory of a result that holds raw coverage counters until the coverage report is made.
+pub(crate) const COVERAGE_SAMPLES_DIRECTORY: &str = ".shares";
+/// The value of [`CallRecord::call`] for a `with subtest(…)` block.
+pub(crate) const SUBTEST_CALL: &str = "subtest";
 
+/// Everything that is recorded about one run of a test, or of one of its cases.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Report {
@@ -43,107 +53,127 @@ pub struct Report {
     pub passed: bool,
     #[serde(flatten)]
     pub flakiness: Flakiness,
-    /// The test left no result of its own, so this report holds only the reason.
+    /// Whether the test ended without a result of its own. The report then holds only the reason.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unfinished: bool,
-    /// It was a prompt, and so neither passed nor failed anything.
+    /// Whether the run was an interactive prompt, which neither passes nor fails.
     pub interactive: bool,
+    /// The duration of the whole test.
     pub seconds: f64,
-    /// Of those, how long `testScript` took.
+    /// The part of `seconds` that `testScript` took, or zero if that was not recorded separately.
     #[serde(alias = "script_seconds")]
     pub(crate) script_seconds: f64,
+    /// QEMU's accelerator, such as "kvm". It is empty if the test ended before it had machines.
     pub(crate) accelerator: String,
-    /// That of `testScript`, or else that of the first case that has one.
+    /// The failure of `testScript`, or else the failure of the first case that failed.
     pub failure: Option<Failure>,
     pub cases: Vec<CaseResult>,
-    /// With `--repeat`, for a test without cases.
+    /// The counts for `--repeat`. A test with cases has them in each case instead.
     pub runs: Option<Runs>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coverage: Option<store_coverage::Summary>,
-    /// For a case, the step after which it has taken up an earlier run's snapshot.
+    /// For a case that started from an earlier run's snapshot, the last step that the snapshot includes.
+    #[serde(rename = "resumed")]
     pub(crate) resumed: Option<String>,
+    /// The names of the machines.
     pub(crate) machines: Vec<String>,
+    /// The network interfaces of all machines.
     pub(crate) network: Vec<Card>,
+    /// The calls that the script made.
+    #[serde(rename = "steps")]
     pub(crate) steps: Vec<Step>,
-    /// The subtests, and the tests that were imported.
+    /// The script's subtests, and the tests that it imported from JUnit files.
+    #[serde(rename = "tests")]
     pub(crate) tests: Vec<Case>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) watches: Vec<Watched>,
+    /// The hits of those watches.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) events: Vec<Mark>,
-    /// The paths of the other files of the result.
+    /// The relative paths of the result's other files, such as logs and screenshots.
     pub(crate) files: Vec<String>,
-    /// Only a pass has this.
+    /// This is set only if the test passed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) history: Option<History>,
 }
 
-/// Says which failures would contradict a pass. It travels with the pass, so that the pass can be
-/// checked on a host that has none of the test's inputs.
+/// Identifies the recorded failures that would make a cached pass untrustworthy.
+///
+/// It is stored with the pass, so that a host without the test's inputs can still check the pass.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct History {
-    /// The key of the failure history.
+    /// The key under which the store records failures of the test's inputs.
     pub key: String,
-    /// The hashes of the steps and cases that have passed.
+    /// The hashes of the steps and cases that passed.
     pub parts: BTreeSet<String>,
 }
 
+/// Why a test script failed, and at which line.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Failure {
     pub message: String,
-    /// `None` for `testScript`.
+    /// The name of the case that failed, or `None` if `testScript` failed.
     pub case: Option<String>,
-    /// In the script, from 1. The lines of a case's steps are counted on from there.
+    /// The line number, from 1. The lines of a case's steps continue the numbering of `testScript`.
     pub line: Option<usize>,
-    /// The same, counted from the start of the step that has it.
+    /// The number of the same line, counted from the start of its step.
     #[serde(alias = "line_in_step")]
     pub line_in_step: Option<usize>,
-    /// That line.
+    /// The source code on that line.
+    #[serde(rename = "text")]
     pub text: Option<String>,
-    /// Where the user has written it. Only the command knows that, so a test's own result lacks it.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// The position of that line in the user's files. Only the `store` command knows it, so the
+    /// report in a test's result lacks it.
+    #[serde(rename = "place", skip_serializing_if = "Option::is_none")]
     pub place: Option<String>,
 }
 
-/// A network card.
+/// One network interface of a machine.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub machine: String,
+    /// The interface's name, such as "eth1".
     pub interface: String,
     pub vlan: u16,
+    /// The addresses in CIDR notation.
     pub addresses: Vec<String>,
 }
 
-/// One call of the script's.
+/// One call that the test script made, such as `machine.succeed(…)`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Step {
-    /// Empty for a subtest, and for a call of `net`.
+    /// The machine that was called. It is empty for a subtest, and for a method of `net`.
     pub machine: String,
+    /// The name of the method.
     pub call: String,
-    /// Such as the command, or the port.
+    /// The main argument, such as the command or the port.
     pub subject: String,
-    /// In the script.
+    /// The line of the script that made the call.
     pub line: Option<usize>,
-    /// Seconds into the test.
+    /// When the call started, in seconds since the start of the test.
     pub start: f64,
     pub seconds: f64,
     pub passed: bool,
 }
 
+/// The result of a `with subtest(…)` block, or of a test that was imported from a JUnit file.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Case {
-    /// The machine and the file that it was imported from; `None` for a subtest.
+    /// For an imported test, the machine and the path of the file. It is `None` for a subtest.
     pub suite: Option<String>,
-    /// The case in whose steps it ran.
+    /// The case whose steps ran this test, or `None` if `testScript` ran it.
     pub case: Option<String>,
+    /// The `classname` attribute of an imported test.
     pub class: Option<String>,
     pub name: String,
     pub seconds: f64,
     pub outcome: Outcome,
+    /// Why the test failed or was skipped.
     pub message: String,
 }
 
+/// How a case, a subtest or an imported test ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
@@ -152,23 +182,70 @@ pub enum Outcome {
     Skipped,
 }
 
+/// The totals of one watch. A watch records each time that a program reaches a place in its code.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Watched {
+    /// The case that set the watch. It is `None` for `testScript`, and in a case's own report.
+    pub case: Option<String>,
+    pub machine: String,
+    /// The executable or library that contains the watched code.
+    pub binary: String,
+    /// The watched function or source line.
+    pub place: String,
+    /// The number of hits.
+    pub count: u64,
+    /// The number of hits whose events were dropped.
+    pub lost: u64,
+    /// The programs whose processes hit the watch.
+    pub programs: Vec<String>,
+}
+
+/// One hit of a watch.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    pub machine: String,
+    /// The watched function or source line.
+    pub place: String,
+    /// When the hit occurred, in seconds since the start of the test.
+    pub time: f64,
+    pub pid: u32,
+    /// The values that the watch captured, as text.
+    pub values: String,
+    /// Whether the watch paused the thread at this hit.
+    pub held: bool,
+}
+
 impl Report {
-    /// Reads the report in a test's result.
-    pub fn read(folder: &Path) -> Result<Self> {
-        let file = folder.join(JSON);
-        serde_json::from_slice(&fs::read(&file).path_context("read", &file)?)
-            .path_context("read", &file)
+    /// Writes `report.json`, `junit.xml` and `index.html` into the result directory.
+    ///
+    /// The other files of the result must already be there, because the report lists them.
+    pub(crate) fn write(&mut self, directory: &Path) -> Result<()> {
+        self.files = self.list_files(directory)?;
+        let page = page::render(self, directory);
+        write_report_files(directory, self, &junit_export::render(&[self]), &page)
     }
 
-    /// Reads only the field `history` of the report in a test's result.
-    pub(crate) fn read_passed_parts(folder: &Path) -> Result<Option<PassedParts>> {
+    /// Removes the files that [`Self::write`] creates.
+    pub(crate) fn remove(directory: &Path) -> Result<()> {
+        for name in [JSON_FILE, JUNIT_FILE, PAGE_FILE] {
+            files::remove(&directory.join(name))?;
+        }
+        Ok(())
+    }
+
+    /// Reads the report in a test's result directory.
+    pub fn read(directory: &Path) -> Result<Self> {
+        read_json(&directory.join(JSON_FILE))
+    }
+
+    /// Reads only the field `history` of the report in a test's result directory.
+    pub(crate) fn read_passed_parts(directory: &Path) -> Result<Option<PassedParts>> {
         #[derive(Deserialize)]
-        struct Fields {
+        struct HistoryField {
             history: Option<History>,
         }
-        let file = folder.join(JSON);
-        let text = fs::read(&file).path_context("read", &file)?;
-        let Fields { history } = serde_json::from_slice(&text).path_context("read", &file)?;
+        let file = directory.join(JSON_FILE);
+        let HistoryField { history } = read_json(&file)?;
         let Some(History { key, parts }) = history else { return Ok(None) };
         let key = StorePath::from_basename(key.as_bytes()).ok().and_then(HistoryKey::from_path);
         let input_history =
@@ -176,7 +253,7 @@ impl Report {
         Ok(Some(PassedParts { input_history, hashes: parts.into_iter().collect() }))
     }
 
-    /// Returns the report of a test that has left no result of its own.
+    /// Creates the report for a test that ended without a result of its own.
     pub fn unfinished(name: &str, reason: &str) -> Self {
         Self {
             name: name.to_owned(),
@@ -186,61 +263,76 @@ impl Report {
         }
     }
 
-    /// Adds to the store a result that holds only this report.
+    /// Adds a result that holds only this report to the store.
     pub fn add_to(&mut self, store: &Store) -> Result<StorePath> {
         let scratch = store.scratch()?;
-        let folder = scratch.join("result");
-        files::create_folder(&folder)?;
-        self.write(&folder)?;
-        store.add_source("vm-test-unfinished", Source::read(&folder, None)?)
+        let directory = scratch.join("result");
+        files::create_folder(&directory)?;
+        self.write(&directory)?;
+        store.add_source("vm-test-unfinished", Source::read(&directory, None)?)
     }
 
-    /// Removes what [`Self::write`] has written.
-    pub(crate) fn remove(folder: &Path) -> Result<()> {
-        [JSON, JUNIT, PAGE].iter().try_for_each(|name| files::remove(&folder.join(name)))
+    /// Returns the sorted paths of the files in `directory`, except those that hold coverage.
+    fn list_files(&self, directory: &Path) -> Result<Vec<String>> {
+        let tree = Source::read(directory, None)?.tree;
+        let coverage_prefix = format!("{}/", store_coverage::FOLDER);
+        let mut paths = Vec::new();
+        for index in 0..tree.count() {
+            if !matches!(tree.entry(index).kind, Kind::File { .. }) {
+                continue;
+            }
+            let path = tree.path(index).display().to_string();
+            let is_coverage = path.starts_with(COVERAGE_SAMPLES_DIRECTORY)
+                || self.coverage.is_some() && path.starts_with(&coverage_prefix);
+            if !is_coverage {
+                paths.push(path);
+            }
+        }
+        paths.sort();
+        Ok(paths)
     }
 
-    fn time_of_script(&self) -> f64 {
+    /// Returns how many seconds `testScript` took.
+    fn script_duration(&self) -> f64 {
         if self.script_seconds > 0.0 { self.script_seconds } else { self.seconds }
     }
 
-    /// That of `testScript` itself.
-    fn own_failure(&self) -> Option<&Failure> {
-        self.failure.as_ref().filter(|it| it.case.is_none() || self.cases.is_empty())
-    }
-
-    /// Writes the report beside the other files in `folder`.
-    pub(crate) fn write(&mut self, folder: &Path) -> Result<()> {
-        let tree = Source::read(folder, None)?.tree;
-        let files =
-            (0..tree.count()).filter(|&at| matches!(tree.entry(at).kind, Kind::File { .. }));
-        self.files = files.map(|at| tree.path(at).display().to_string()).collect();
-        let coverage = format!("{}/", store_coverage::FOLDER);
-        let is_counts = |it: &str| {
-            it.starts_with(SHARES) || self.coverage.is_some() && it.starts_with(&coverage)
-        };
-        self.files.retain(|it| !is_counts(it));
-        self.files.sort();
-        let json = serde_json::to_string_pretty(self).expect("a report is plain data") + "\n";
-        let pages =
-            [(JSON, json), (JUNIT, junit::write(&[self])), (PAGE, page::write(self, folder))];
-        pages.iter().try_for_each(|(name, text)| {
-            fs::write(folder.join(name), text).path_context("write", folder)
-        })
+    /// Returns the failure, unless it belongs to one of the cases that this report lists.
+    fn failure_outside_cases(&self) -> Option<&Failure> {
+        self.failure.as_ref().filter(|failure| failure.case.is_none() || self.cases.is_empty())
     }
 }
 
+fn read_json<T: DeserializeOwned>(file: &Path) -> Result<T> {
+    let bytes = fs::read(file).path_context("read", file)?;
+    serde_json::from_slice(&bytes).path_context("read", file)
+}
+
+/// Writes `data` as `report.json`, together with the rendered `junit.xml` and `index.html`.
+fn write_report_files(
+    directory: &Path,
+    data: &impl Serialize,
+    junit: &str,
+    page: &str,
+) -> Result<()> {
+    let json = serde_json::to_string_pretty(data).expect("a report is plain data") + "\n";
+    for (name, text) in [(JSON_FILE, json.as_str()), (JUNIT_FILE, junit), (PAGE_FILE, page)] {
+        fs::write(directory.join(name), text).path_context("write", directory)?;
+    }
+    Ok(())
+}
+
 impl Card {
+    /// Returns the interfaces of the machine that `manifest` describes.
     pub(crate) fn all(manifest: &Manifest) -> impl Iterator<Item = Self> {
         manifest.hardware.vlans.iter().zip(&manifest.setup.interfaces).map(|(vlan, interface)| {
+            let addresses = interface.addresses.iter();
             Self {
                 machine: manifest.name.clone(),
                 interface: interface.name.clone(),
                 vlan: *vlan,
-                addresses: interface
-                    .addresses
-                    .iter()
-                    .map(|(it, prefix)| format!("{it}/{prefix}"))
+                addresses: addresses
+                    .map(|(address, prefix)| format!("{address}/{prefix}"))
                     .collect(),
             }
         })
@@ -248,12 +340,23 @@ impl Card {
 }
 
 impl Failure {
+    /// Returns the message, followed by the line of the script that failed if that line is known.
     pub(crate) fn explain(&self) -> String {
-        match (self.line, &self.text) {
-            (Some(line), Some(text)) => {
-                format!("{}\nat line {line} of the script: {text}", self.message)
-            }
-            _ => self.message.clone(),
+        if let (Some(line), Some(source_line)) = (self.line, &self.text) {
+            format!("{}\nat line {line} of the script: {source_line}", self.message)
+        } else {
+            self.message.clone()
+        }
+    }
+}
+
+impl Outcome {
+    /// Returns the word for this outcome, which is also its class in the style sheet.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Passed => "passed",
+            Self::Failed => "failed",
+            Self::Skipped => "skipped",
         }
     }
 }

@@ -1,211 +1,191 @@
-//! A report as one page that needs no other file.
+//! Collects the data for a test's `index.html`, whose markup is in `templates/test_page.html`.
+//!
+//! The page embeds the screenshots and the ends of the logs, so it can be read without the result's
+//! other files. Limits keep it small enough for a browser.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
+use askama::Template;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use store_markup::{document, escape, href, verdict};
 
-use super::{Case, Report, Step, cases, drawing, watches};
-use crate::logs::brief;
-use crate::timeline::SUBTEST;
+use super::network_diagram::NetworkDiagram;
+use super::timeline_chart::TimelineChart;
+use super::{Case, Failure, PAGE_FILE, Report, SUBTEST_CALL, Step, Watched};
+use crate::backends::NO_ACCELERATOR;
 
-/// The page has the first and the last of the steps, so many of each.
-const STEPS_SHOWN: usize = 1000;
-/// Of the end of one log, and of all logs together.
-const LOG_LIMIT: u64 = 256 << 10;
-const LOGS_LIMIT: u64 = 8 << 20;
-const PICTURES_LIMIT: u64 = 32 << 20;
-const FILES_SHOWN: usize = 1000;
+/// The page shows this many calls from the start of the script, and as many from its end.
+const CALLS_SHOWN_AT_EACH_END: usize = 1000;
+const MAX_FILES_LISTED: usize = 1000;
+const MAX_BYTES_PER_LOG: u64 = 256 << 10;
+const MAX_TOTAL_LOG_BYTES: u64 = 8 << 20;
+const MAX_TOTAL_SCREENSHOT_BYTES: u64 = 32 << 20;
 
-/// `folder` holds the report's files.
-pub(super) fn write(report: &Report, folder: &Path) -> String {
-    let verdict = if report.interactive { "interactive" } else { verdict(report.passed) };
-    let name = escape(&report.name);
-    let hardware = match &*report.accelerator {
-        "kvm" => "with KVM",
-        crate::backends::NO_ACCELERATOR => "with no guest",
-        _ => "emulated",
+/// Renders the page. `directory` is the test's result, which holds the files that the report lists.
+pub(super) fn render(report: &Report, directory: &Path) -> String {
+    let verdict =
+        if report.interactive { "interactive" } else { store_markup::verdict(report.passed) };
+    let call_count = report.steps.len();
+    let is_shown = |index: usize| {
+        index < CALLS_SHOWN_AT_EACH_END || index + CALLS_SHOWN_AT_EACH_END >= call_count
     };
-    let plural = if report.machines.len() == 1 { "" } else { "s" };
-    let mut body = format!("<h1>{name}: <span class=\"{verdict}\">{verdict}</span></h1>\n");
-    // The accelerator is unknown if the test ended before it had a network.
-    if !report.accelerator.is_empty() {
-        body += &format!(
-            "<p class=\"note\">{:.1} s on {} machine{plural}, {hardware}</p>\n",
-            report.seconds,
-            report.machines.len(),
-        );
-    }
-    body += &report.flakiness.html_paragraph();
-    body.extend(
-        report
-            .own_failure()
-            .map(|it| format!("<pre class=\"failure\">{}</pre>\n", escape(&it.explain()))),
-    );
-    let resumed = report.resumed.iter().map(|step| format!("resumed after {step}"));
-    let notes = resumed.chain(report.runs.map(|runs| runs.to_string()));
-    body.extend(notes.map(|note| format!("<p class=\"note\">{}</p>\n", escape(&note))));
-    let count = report.steps.len();
-    let is_shown = |(at, _): &(usize, _)| *at < STEPS_SHOWN || at + STEPS_SHOWN >= count;
-    let steps: Vec<_> = report.steps.iter().enumerate().filter(is_shown).collect();
-    let sections = [
-        ("Cases", cases::table(report)),
-        ("Coverage", report.coverage.iter().map(coverage).collect()),
-        ("Network", drawing::network(report)),
-        ("Timeline", timeline(report, &steps)),
-        ("Watches", watches::table(report)),
-        ("Tests", tests(&report.tests)),
-        ("Screenshots", pictures(report, folder)),
-        ("Steps", table(&steps, count)),
-        ("Logs", logs(report, folder)),
-        ("Files", files(report)),
-    ];
-    for (title, section) in sections.iter().filter(|(_, section)| !section.is_empty()) {
-        body += &format!("<h2>{title}</h2>\n{section}");
-    }
-    document(&format!("{}: {verdict}", report.name), &body)
-}
+    let calls: Vec<_> =
+        report.steps.iter().enumerate().filter(|(index, _)| is_shown(*index)).collect();
+    let (files, omitted_files) = report.files.split_at(report.files.len().min(MAX_FILES_LISTED));
 
-fn timeline(report: &Report, steps: &[(usize, &Step)]) -> String {
-    let total = report.time_of_script().max(0.001);
-    let lane = |title: &str, is_in: &dyn Fn(&Step) -> bool| {
-        let bars = steps.iter().filter(|(_, step)| is_in(step)).map(|(at, step)| {
-            let kind = match step.call.as_str() {
-                _ if !step.passed => "failed",
-                "start" => "start",
-                call if call.starts_with("wait_") => "wait",
-                _ => "",
-            };
-            let call = if step.call == SUBTEST { "" } else { &step.call };
-            let text = escape(format!("{call} {}", brief(&step.subject)).trim());
-            let [left, width] = [step.start, step.seconds].map(|seconds| 100.0 * seconds / total);
-            let label = if width < 4.0 { "" } else { &text };
-            format!(
-                "<a href=\"#step-{at}\" class=\"{kind}\" title=\"{text} ({:.2} s)\" \
-                 style=\"left:{left:.2}%;width:{width:.2}%\">{label}</a>",
-                step.seconds
-            )
-        });
-        (escape(title), bars.collect::<String>())
+    let page = TestPage {
+        report,
+        verdict,
+        hardware: describe_hardware(&report.accelerator),
+        failure: report.failure_outside_cases().map(Failure::explain),
+        notes: notes(report),
+        cases: case_rows(report),
+        network_diagram: NetworkDiagram::new(report),
+        timeline: TimelineChart::new(report, &calls),
+        subtests: &report.tests,
+        screenshots: read_screenshots(report, directory),
+        omitted_calls: call_count - calls.len(),
+        calls,
+        logs: read_logs(report, directory),
+        files,
+        omitted_files: omitted_files.len(),
     };
-    let own = [
-        lane("Subtests", &|step| step.call == SUBTEST),
-        lane("Script", &|step| step.machine.is_empty() && step.call != SUBTEST),
-    ];
-    let machines = report.machines.iter().flat_map(|name| {
-        [lane(name, &|step| step.machine == *name)]
-            .into_iter()
-            .chain(watches::lanes(report, name, total))
-    });
-    let lanes = own.into_iter().filter(|(_, bars)| !bars.is_empty()).chain(machines);
-    let lanes: String = lanes
-        .map(|(title, bars)| format!("<div>{title}</div><div class=\"lane\">{bars}</div>\n"))
-        .collect();
-    let marks: String =
-        (0..=4).map(|it| format!("<span>{:.1} s</span>", total * f64::from(it) / 4.0)).collect();
-    match steps.is_empty() {
-        true => String::new(),
-        false => format!(
-            "<div class=\"timeline\">\n{lanes}<div></div><div class=\"axis note\">{marks}</div></div>\n"
-        ),
+    store_markup::render_page(&format!("{}: {verdict}", report.name), &page)
+}
+
+#[derive(Template)]
+#[template(path = "test_page.html")]
+struct TestPage<'a> {
+    report: &'a Report,
+    /// "passed", "failed" or "interactive".
+    verdict: &'static str,
+    hardware: Option<&'static str>,
+    failure: Option<String>,
+    notes: Vec<String>,
+    cases: Vec<CaseRow<'a>>,
+    network_diagram: Option<NetworkDiagram<'a>>,
+    timeline: Option<TimelineChart<'a>>,
+    subtests: &'a [Case],
+    screenshots: Vec<Screenshot<'a>>,
+    /// The calls to show, each with its index in the report.
+    calls: Vec<(usize, &'a Step)>,
+    omitted_calls: usize,
+    logs: Vec<LogExcerpt<'a>>,
+    files: &'a [String],
+    omitted_files: usize,
+}
+
+struct CaseRow<'a> {
+    name: &'a str,
+    /// The relative path of the case's own page.
+    page: Option<String>,
+    /// The CSS class of the verdict.
+    class: &'static str,
+    verdict: String,
+    /// This is `None` if the case did not fail, or if another row already shows the same failure.
+    failure: Option<String>,
+}
+
+struct Screenshot<'a> {
+    path: &'a str,
+    base64: String,
+}
+
+struct LogExcerpt<'a> {
+    path: &'a str,
+    text: String,
+    is_truncated: bool,
+}
+
+/// Says how the machines ran. Returns `None` if the test ended before it had any.
+fn describe_hardware(accelerator: &str) -> Option<&'static str> {
+    match accelerator {
+        "" => None,
+        "kvm" => Some("with KVM"),
+        NO_ACCELERATOR => Some("with no guest"),
+        _ => Some("emulated"),
     }
 }
 
-fn tests(cases: &[Case]) -> String {
-    let rows = cases.iter().map(|Case { suite, case, class, name, seconds, outcome, message }| {
-        let outcome = format!("{outcome:?}").to_lowercase();
-        let name = escape(&case.iter().chain(class).chain([name]).cloned().collect::<Vec<_>>().join("."));
-        let message = if message.is_empty() { String::new() } else { format!("<pre>{}</pre>", escape(message)) };
-        let suite = escape(suite.as_deref().unwrap_or_default());
-        format!("<tr><td class=\"{outcome}\">{outcome}<td>{name}{message}<td>{suite}<td class=\"number\">{seconds:.2} s</tr>\n")
-    });
-    wrap("<table>\n", rows.collect(), "</table>\n")
+fn notes(report: &Report) -> Vec<String> {
+    let mut notes = Vec::new();
+    if let Some(step) = &report.resumed {
+        notes.push(format!("resumed after {step}"));
+    }
+    if let Some(runs) = report.runs {
+        notes.push(runs.to_string());
+    }
+    notes
 }
 
-fn table(steps: &[(usize, &Step)], count: usize) -> String {
-    let rows = steps.iter().map(|(at, step)| {
-        let Step { start, seconds, line, .. } = step;
-        let [machine, call, subject] =
-            [&step.machine, &step.call, &step.subject].map(|it| escape(it));
-        let (line, verdict) =
-            (line.map_or(String::new(), |it| it.to_string()), verdict(step.passed));
-        let class = if step.call == SUBTEST { SUBTEST } else { "" };
-        format!(
-            "<tr id=\"step-{at}\" class=\"{class}\"><td class=\"number\">{start:.2} s\
-             <td class=\"number\">{seconds:.2} s<td class=\"number\">{line}<td>{machine}\
-             <td class=\"{verdict}\">{call}<td><code>{subject}</code></tr>\n"
-        )
+fn case_rows(report: &Report) -> Vec<CaseRow<'_>> {
+    let shown_failures = report.failed_steps();
+    let rows = report.cases.iter().map(|case| {
+        let shows_failure = shown_failures.iter().any(|shown| shown.name == case.name);
+        CaseRow {
+            name: &case.name,
+            page: case.folder.as_ref().map(|directory| format!("{directory}/{PAGE_FILE}")),
+            class: if case.flakiness.is_flaky() { "flaky" } else { case.outcome.name() },
+            verdict: case.verdict(),
+            failure: case.failure.as_ref().filter(|_| shows_failure).map(Failure::explain),
+        }
     });
-    let head = "<table>\n<tr><th class=\"number\">At<th class=\"number\">Took<th class=\"number\">Line\
-                <th>Machine<th>Call<th></tr>\n";
-    wrap(head, rows.collect(), "</table>\n") + &more(count - steps.len(), "steps")
+    rows.collect()
 }
 
-fn pictures(report: &Report, folder: &Path) -> String {
-    let mut room = PICTURES_LIMIT;
-    let figures = report.files.iter().filter(|file| file.ends_with(".png")).filter_map(|file| {
-        let (bytes, _) = end_of(&folder.join(file), room).filter(|(_, is_whole)| *is_whole)?;
-        room -= bytes.len() as u64;
-        let (name, data) = (escape(file), BASE64_STANDARD.encode(bytes));
-        Some(format!(
-            "<figure><img alt=\"{name}\" src=\"data:image/png;base64,{data}\"><figcaption>{name}</figcaption></figure>\n"
-        ))
-    });
-    wrap("<div class=\"pictures\">\n", figures.collect(), "</div>\n")
+/// Reads the PNG files of the result, leaving out those that would exceed the size limit.
+fn read_screenshots<'a>(report: &'a Report, directory: &Path) -> Vec<Screenshot<'a>> {
+    let mut remaining_bytes = MAX_TOTAL_SCREENSHOT_BYTES;
+    let mut screenshots = Vec::new();
+    for path in report.files.iter().filter(|path| path.ends_with(".png")) {
+        if let Ok(tail) = read_tail(&directory.join(path), remaining_bytes)
+            && !tail.is_truncated
+        {
+            remaining_bytes -= tail.bytes.len() as u64;
+            screenshots.push(Screenshot { path, base64: BASE64_STANDARD.encode(tail.bytes) });
+        }
+    }
+    screenshots
 }
 
-fn logs(report: &Report, folder: &Path) -> String {
-    let is_log = |file: &&String| {
-        *file == "script.log" || file.starts_with("machines/") && file.ends_with(".log")
+/// Reads the end of the script's log and of each machine's logs. Empty logs are left out.
+fn read_logs<'a>(report: &'a Report, directory: &Path) -> Vec<LogExcerpt<'a>> {
+    let is_log = |path: &&String| {
+        *path == "script.log" || path.starts_with("machines/") && path.ends_with(".log")
     };
-    let logs: Vec<_> = report.files.iter().filter(is_log).collect();
-    let limit = LOG_LIMIT.min(LOGS_LIMIT / logs.len().max(1) as u64);
-    let sections = logs.into_iter().filter_map(|file| {
-        let (bytes, is_whole) = end_of(&folder.join(file), limit).filter(|it| !it.0.is_empty())?;
-        let note = if is_whole { "" } else { " <span class=\"note\">(its end)</span>" };
-        let (name, text) = (escape(file), escape(&String::from_utf8_lossy(&bytes)));
-        Some(format!("<details><summary>{name}{note}</summary><pre>{text}</pre></details>\n"))
-    });
-    sections.collect()
-}
-
-fn files(report: &Report) -> String {
-    let link =
-        |file: &String| format!("<li><a href=\"{}\">{}</a></li>\n", href(file), escape(file));
-    let links = report.files.iter().take(FILES_SHOWN).map(link);
-    wrap("<ul>\n", links.collect(), "</ul>\n")
-        + &more(report.files.len().saturating_sub(FILES_SHOWN), "files")
-}
-
-pub(super) fn wrap(before: &str, inside: String, after: &str) -> String {
-    if inside.is_empty() { inside } else { [before, &inside, after].concat() }
-}
-
-fn more(count: usize, what: &str) -> String {
-    if count == 0 {
-        String::new()
-    } else {
-        format!("<p class=\"note\">report.json has {count} more {what}.</p>\n")
+    let paths: Vec<_> = report.files.iter().filter(is_log).collect();
+    let max_bytes = MAX_BYTES_PER_LOG.min(MAX_TOTAL_LOG_BYTES / paths.len().max(1) as u64);
+    let mut logs = Vec::new();
+    for path in paths {
+        if let Ok(FileTail { bytes, is_truncated }) = read_tail(&directory.join(path), max_bytes)
+            && !bytes.is_empty()
+        {
+            let text = String::from_utf8_lossy(&bytes).into_owned();
+            logs.push(LogExcerpt { path, text, is_truncated });
+        }
     }
+    logs
 }
 
-/// At most so many bytes, and whether those are the whole file.
-fn end_of(path: &Path, limit: u64) -> Option<(Vec<u8>, bool)> {
-    let (mut file, mut bytes) = (File::open(path).ok()?, Vec::new());
-    let start = file.metadata().ok()?.len().saturating_sub(limit);
-    file.seek(SeekFrom::Start(start)).and_then(|_| file.read_to_end(&mut bytes)).ok()?;
-    Some((bytes, start == 0))
+/// The last bytes of a file.
+struct FileTail {
+    bytes: Vec<u8>,
+    /// Whether the file has more bytes before these.
+    is_truncated: bool,
 }
 
-/// A paragraph that leads to the report.
-pub(super) fn coverage(summary: &store_coverage::Summary) -> String {
-    let store_coverage::Figures { lines, functions, branches, .. } = summary.total;
-    format!(
-        "<p><a href=\"{}/{}\">Lines {lines}, functions {functions}, branches {branches}</a></p>\n",
-        store_coverage::FOLDER,
-        super::PAGE
-    )
+fn read_tail(path: &Path, max_bytes: u64) -> io::Result<FileTail> {
+    let mut file = File::open(path)?;
+    let start = file.metadata()?.len().saturating_sub(max_bytes);
+    file.seek(SeekFrom::Start(start))?;
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes)?;
+    Ok(FileTail { bytes, is_truncated: start > 0 })
+}
+
+/// Returns the programs that hit a watch, other than the watched binary itself. The template calls this.
+fn other_programs(watch: &Watched) -> Vec<&str> {
+    watch.programs.iter().map(String::as_str).filter(|program| *program != watch.binary).collect()
 }

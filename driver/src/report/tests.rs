@@ -1,21 +1,33 @@
+//! Tests that render whole reports as HTML and as JUnit XML.
+
 use super::*;
 
-const TEXT: &str = "<i a=\"b\">&\x1b";
+/// Text from a user or a guest. It would break a page or an XML file unless it were escaped.
+const HOSTILE: &str = "<i a=\"b\">&\x1b";
 
-fn report() -> Report {
-    let text = || TEXT.to_owned();
+/// Returns a report that has [`HOSTILE`] in each of its strings, except that it has no cases.
+fn hostile_report() -> Report {
+    let text = || HOSTILE.to_owned();
+    let call = |method: &str, start, seconds| Step {
+        machine: text(),
+        call: method.into(),
+        subject: text(),
+        line: None,
+        start,
+        seconds,
+        passed: false,
+    };
     Report {
         name: text(),
         seconds: 3.0,
         accelerator: text(),
         failure: Some(Failure {
             message: text(),
-            case: None,
             line: Some(1),
-            line_in_step: Some(1),
             text: Some(text()),
-            place: None,
+            ..Failure::default()
         }),
+        resumed: Some(text()),
         machines: vec![text()],
         network: vec![Card {
             machine: text(),
@@ -23,17 +35,11 @@ fn report() -> Report {
             vlan: 1,
             addresses: vec![text()],
         }],
-        steps: [(TEXT, 0.0, 1.0), ("subtest", 0.0, 2.0), ("subtest", 0.5, 1.0)]
-            .map(|(call, start, seconds)| Step {
-                machine: text(),
-                call: call.into(),
-                subject: text(),
-                line: None,
-                start,
-                seconds,
-                passed: false,
-            })
-            .into(),
+        steps: vec![
+            call(HOSTILE, 0.0, 1.0),
+            call(SUBTEST_CALL, 0.0, 2.0),
+            call(SUBTEST_CALL, 0.5, 1.0),
+        ],
         tests: vec![Case {
             suite: Some(text()),
             case: Some(text()),
@@ -43,65 +49,133 @@ fn report() -> Report {
             outcome: Outcome::Failed,
             message: text(),
         }],
+        watches: vec![Watched {
+            case: Some(text()),
+            machine: text(),
+            binary: text(),
+            place: text(),
+            count: 1,
+            lost: 1,
+            programs: vec![text() + "2"],
+        }],
+        events: vec![Mark {
+            machine: text(),
+            place: text(),
+            time: 1.0,
+            pid: 1,
+            values: text(),
+            held: true,
+        }],
         files: vec![text()],
         ..Report::default()
     }
 }
 
-#[test]
-fn text_stays_text() {
-    let (mut report, text) = (report(), || Some(TEXT.to_owned()));
-    report.resumed = text();
-    report.cases = vec![CaseResult {
-        flakiness: Default::default(),
-        name: TEXT.into(),
-        outcome: Outcome::Skipped,
+/// Returns the result of a case. If `failed_step` is given, that step has a failure.
+fn case(name: &str, outcome: Outcome, failed_step: Option<&str>) -> CaseResult {
+    CaseResult {
+        name: name.into(),
+        outcome,
+        flakiness: Flakiness::default(),
         remembered: false,
-        resumed: text(),
+        resumed: None,
         seconds: 1.0,
-        step: text(),
-        failure: report.failure.clone().map(|it| Failure { case: text(), ..it }),
+        step: failed_step.map(String::from),
+        failure: failed_step.map(|step| Failure {
+            message: format!("{step} broke"),
+            case: Some(name.into()),
+            ..Failure::default()
+        }),
         runs: None,
-        folder: text(),
-    }];
-    for page in [junit::write(&[&report]), page::write(&report, Path::new("/nonexistent"))] {
-        assert!(page.contains("&#60;i a=&#34;b&#34;&#62;&#38;\u{fffd}"), "{page}");
-        assert!(!page.contains("<i ") && !page.contains('\x1b'), "{page}");
+        folder: Some(format!("cases/{name}")),
+    }
+}
+
+fn render_page(report: &Report) -> String {
+    page::render(report, Path::new("/nonexistent"))
+}
+
+/// Writes the report as JUnit XML, and parses that again.
+fn junit_entries(report: &Report) -> Vec<Case> {
+    Case::import("", junit_export::render(&[report]).as_bytes()).unwrap()
+}
+
+#[test]
+fn text_from_users_never_becomes_markup() {
+    let mut report = hostile_report();
+    report.cases = vec![case(HOSTILE, Outcome::Skipped, Some(HOSTILE))];
+    let mut combined = Summary::default();
+    combined.add(HOSTILE, report.clone(), None, false);
+
+    let html_escaped = "&#60;i a=&#34;b&#34;&#62;&#38;\u{fffd}";
+    let xml_escaped = "&lt;i a=&quot;b&quot;&gt;&amp;\u{fffd}";
+    for (document, escaped) in [
+        (render_page(&report), html_escaped),
+        (combined.render_page(), html_escaped),
+        (junit_export::render(&[&report]), xml_escaped),
+    ] {
+        assert!(document.contains(escaped), "{document}");
+        assert!(!document.contains("<i ") && !document.contains('\x1b'), "{document}");
+        assert!(!document.contains("&#38;#"), "text was escaped twice: {document}");
     }
 }
 
 #[test]
-fn our_xml_can_be_imported_and_counts_no_time_twice() {
-    let cases = Case::import("", junit::write(&[&report()]).as_bytes()).unwrap();
-    let seen: Vec<_> = cases.iter().map(|it| (&*it.name, it.seconds, it.outcome)).collect();
-    let name = TEXT.replace('\x1b', "\u{fffd}");
-    assert_eq!(seen, [("testScript", 1.0, Outcome::Failed), (&name, 1.0, Outcome::Failed)]);
+fn junit_does_not_count_the_time_of_subtests_twice() {
+    let entries = junit_entries(&hostile_report());
+    let actual: Vec<_> =
+        entries.iter().map(|entry| (&*entry.name, entry.seconds, entry.outcome)).collect();
+    let name = HOSTILE.replace('\x1b', "\u{fffd}");
+    assert_eq!(actual, [("testScript", 1.0, Outcome::Failed), (&name, 1.0, Outcome::Failed)]);
 }
 
 #[test]
-fn xml_is_imported_as_tools_write_it() {
-    let xml = "<?xml version='1.0'?>\r\n<testsuite><testcase name='é' time='1,000.5'/>\
-               <testcase time='NaN'><skipped/></testcase><testcase><error>\x1b</error></testcase></testsuite>";
-    let encodings = [
-        xml.into(),
-        format!("\u{feff}{xml}").into_bytes(),
-        xml.chars().map(|it| it as u8).collect(),
-        format!("\u{feff}{xml}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+fn a_failed_shared_step_is_reported_once() {
+    let cases = vec![
+        case("a", Outcome::Skipped, Some("shared")),
+        case("b", Outcome::Skipped, Some("shared")),
+        case("c", Outcome::Skipped, Some("last of d")),
+        case("d", Outcome::Failed, Some("last of d")),
     ];
-    for bytes in encodings {
-        let cases = Case::import("", &bytes).unwrap();
-        let seen: Vec<_> = cases.iter().map(|it| (&*it.name, it.seconds, it.outcome)).collect();
-        let expected = [
-            ("é", 1000.5, Outcome::Passed),
-            ("", 0.0, Outcome::Skipped),
-            ("", 0.0, Outcome::Failed),
-        ];
-        assert_eq!(seen, expected);
+    let report = Report { cases, ..Report::default() };
+    let entries = junit_entries(&report);
+    let failed = entries.iter().filter(|entry| entry.outcome == Outcome::Failed);
+    assert_eq!(failed.map(|entry| &*entry.name).collect::<Vec<_>>(), ["d", "shared"]);
+
+    let page = render_page(&report);
+    assert_eq!(page.matches("shared broke").count(), 1, "{page}");
+    assert!(page.contains(r#"href="./cases/d/index.html""#), "{page}");
+}
+
+#[test]
+fn a_flaky_case_takes_the_junit_mark_from_the_script() {
+    let flakiness = Flakiness::new(Some(1));
+    let mut report = Report { passed: true, flakiness, ..Report::default() };
+    let marks = |report: &Report| junit_export::render(&[report]).matches("<flakyFailure ").count();
+    assert_eq!(marks(&report), 1);
+    assert!(render_page(&report).contains("<p class=\"flaky\">Flaky: "));
+
+    report.cases = vec![CaseResult { flakiness, ..case("a", Outcome::Passed, None) }];
+    assert_eq!(marks(&report), 1);
+    assert!(render_page(&report).contains("<span class=\"flaky\">"));
+}
+
+#[test]
+fn a_long_script_shows_only_its_first_and_last_calls() {
+    let mut report = hostile_report();
+    report.steps = vec![report.steps[0].clone(); 2003];
+    let page = render_page(&report);
+    let has_row = |index: usize| page.contains(&format!("<tr id=\"step-{index}\""));
+    assert_eq!([999, 1000, 1002, 1003].map(has_row), [true, false, false, true]);
+    assert!(page.contains("report.json has 3 more steps."));
+}
+
+#[test]
+fn combined_tests_get_safe_and_unique_directories() {
+    let mut combined = Summary::default();
+    for name in ["../a b", "good", "good", "index.html", ".."] {
+        combined.add(name, Report::default(), None, false);
     }
-    for (bad, why) in
-        [("<html/>", "<html>"), ("<!DOCTYPE a [<!ENTITY b 'c'>]><testsuite/>", "DTD"), ("", "root")]
-    {
-        let error = Case::import("", bad.as_bytes()).err().unwrap();
-        assert!(error.contains(why), "{error}");
-    }
+    let directories: Vec<_> = combined.tests.iter().map(|test| &*test.folder).collect();
+    assert_eq!(directories, ["-a-b", "good", "good-2", "index.html-2", "-2"]);
 }

@@ -3,10 +3,12 @@
 use serde::{Deserialize, Serialize};
 use store_core::REQUIRED_PASSES;
 
+/// Says whether a pass is flaky. Its two fields are flattened into the JSON of a test or a case.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Flakiness {
     flaky: bool,
+    /// For a flaky pass, the number of consecutive passes since the last failure, including this pass.
     #[serde(skip_serializing_if = "Option::is_none")]
     passes_since_failure: Option<u32>,
 }
@@ -31,21 +33,9 @@ impl Flakiness {
         })
     }
 
-    /// Returns what to append to a verdict such as "passed in 1.5 s". It is empty unless the pass is flaky.
+    /// Returns the text to append to a verdict such as "passed in 1.5 s". It is empty unless the pass
+    /// is flaky.
     pub fn suffix(self) -> String {
         self.message().map_or(String::new(), |message| format!(", but is flaky: {message}"))
-    }
-
-    /// Returns the element that goes into a JUnit `<testcase>`. Maven Surefire introduced it, and CI
-    /// systems show a test that has it as flaky, and not as failed.
-    pub fn junit_element(self) -> String {
-        self.message().map_or(String::new(), |message| {
-            format!("<flakyFailure type=\"flaky\" message=\"flaky: {message}\"/>")
-        })
-    }
-
-    /// Returns a paragraph for an HTML report. It is empty unless the pass is flaky.
-    pub fn html_paragraph(self) -> String {
-        self.message().map_or(String::new(), |it| format!("<p class=\"flaky\">Flaky: {it}.</p>\n"))
     }
 }

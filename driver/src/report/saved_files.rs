@@ -1,0 +1,80 @@
+//! Moves the files that a test script has saved, such as screenshots, into the test's result.
+//!
+//! They go to the top level of the result. An entry whose name the driver needs for itself, such as
+//! `index.html`, goes into the directory `saved` instead.
+
+use std::fs;
+use std::path::Path;
+
+use store_core::{Context, FileType, Result, Source, files};
+
+use super::{CAPTURES, CASES, COVERAGE_SAMPLES_DIRECTORY, JSON_FILE, JUNIT_FILE, PAGE_FILE};
+
+/// The directory of a result for the script's files whose names are reserved.
+const SAVED_DIRECTORY: &str = "saved";
+/// The names that the driver uses in every result. A test with cases also reserves [`CASES_DIRECTORY`].
+const RESERVED_NAMES: [&str; 8] = [
+    JSON_FILE,
+    JUNIT_FILE,
+    PAGE_FILE,
+    CAPTURES,
+    SAVED_DIRECTORY,
+    COVERAGE_SAMPLES_DIRECTORY,
+    "machines",
+    "script.log",
+];
+
+/// Moves the contents of `saved`, the directory that the script wrote to, into `result`.
+///
+/// `before_moving` may delete further files from `saved`. It runs when all of them have become readable.
+pub(crate) fn adopt_files(
+    saved: &Path,
+    result: &Path,
+    has_cases: bool,
+    before_moving: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    sanitise(saved)?;
+    before_moving()?;
+    for entry in fs::read_dir(saved).path_context("read", saved)?.flatten() {
+        let name = entry.file_name();
+        let is_reserved =
+            RESERVED_NAMES.iter().any(|reserved| name == *reserved) || has_cases && name == CASES;
+        let directory = if is_reserved { result.join(SAVED_DIRECTORY) } else { result.to_owned() };
+        files::create_folder(&directory)?;
+        fs::rename(entry.path(), directory.join(name)).path_context("move", &entry.path())?;
+    }
+    Ok(())
+}
+
+/// Frees `name` in a result for the driver's use, by moving the script's entry of that name to `saved`.
+pub(crate) fn set_aside(result: &Path, name: &str) -> Result<()> {
+    let entry = result.join(name);
+    if entry.exists() {
+        let saved = result.join(SAVED_DIRECTORY);
+        files::create_folder(&saved)?;
+        fs::rename(&entry, saved.join(name)).path_context("move", &entry)?;
+    }
+    Ok(())
+}
+
+/// Makes the regular files and directories under `top` readable, and deletes all other entries.
+///
+/// A symbolic link must not reach the result, because it could lead a reader to the host's own files.
+fn sanitise(top: &Path) -> Result<()> {
+    let mut unwanted = Vec::new();
+    let mut visit = |relative: &Path, file_type| {
+        let path = top.join(relative);
+        match file_type {
+            FileType::Regular => files::set_mode(&path, 0o644)?,
+            FileType::Directory => files::set_mode(&path, 0o755)?,
+            _ => unwanted.push(path),
+        }
+        // Only directories pass this filter, so the walk reads the contents of no file.
+        Ok(file_type == FileType::Directory)
+    };
+    Source::read(top, Some(&mut visit))?;
+    for path in unwanted {
+        files::remove(&path)?;
+    }
+    Ok(())
+}
