@@ -1,0 +1,98 @@
+//! The rules for changes to a machine that do not count as changes made by an action.
+//!
+//! Package managers, systemd and the tools under test touch locks, caches and logs on every run.
+
+use store_agent::tracking::{DESK, Ignore, Scope, Subject};
+
+use crate::script::ConfigScript;
+
+/// What is ignored unless a spec sets `ignore.defaults = false`. Each entry has the kind of thing, the kind
+/// of change, and the patterns of names. A test checks that the manual lists the same patterns.
+pub(super) const DEFAULT_PATTERNS: [(Subject, Scope, &[&str]); 7] = [
+    (
+        Subject::File,
+        Scope::Everything,
+        &[
+            "/var/lib/apt/lists/*",
+            "/var/lib/dpkg/lock*",
+            "/var/lib/dpkg/triggers/Lock",
+            "/var/lib/systemd/catalog/*",
+            "/var/lib/systemd/random-seed",
+            "/var/lib/systemd/timers/*",
+            "/var/lib/systemd/timesync/*",
+            "/etc/.pwd.lock",
+            "/run/mount",
+            "/run/mount/*",
+            "/run/sudo",
+            "/run/sudo/*",
+            "/run/utmp",
+            "/run/xtables.lock",
+            "/tmp/systemd-private-*",
+            "/var/tmp/systemd-private-*",
+            "*/__pycache__",
+            "*/__pycache__/*",
+            "*/.ansible",
+            "*/.ansible/galaxy_*",
+            "*/.ansible/tmp",
+            "*/.ansible/tmp/*",
+            "*/.wget-hsts",
+        ],
+    ),
+    (Subject::File, Scope::Contents, &["/var/log/*", "/var/cache/*", "/run/lock/*"]),
+    (Subject::File, Scope::Rewrites, &["/var/lib/apt/extended_states", "/var/lib/systemd/*"]),
+    (
+        Subject::Unit,
+        Scope::Everything,
+        &[
+            "user@*.service",
+            "user-runtime-dir@*.service",
+            "session-*.scope",
+            "run-user-*.mount",
+            "run-credentials-*.mount",
+            "systemd-hostnamed.service",
+            "systemd-timedated.service",
+            "systemd-localed.service",
+        ],
+    ),
+    (
+        Subject::Process,
+        Scope::Everything,
+        &[
+            "/usr/lib/systemd/systemd*",
+            "(sd-*",
+            "(udev-worker)",
+            "/usr/bin/dbus-daemon * --systemd-activation*",
+        ],
+    ),
+    (Subject::Mount, Scope::Everything, &["/run/user/*", "/run/credentials/*"]),
+    // The agent itself loads these kernel modules when it lists sockets.
+    (Subject::Module, Scope::Everything, &["*_diag"]),
+];
+
+/// Returns the rules that the machine's agent applies while it tracks changes for `script`.
+pub(super) fn rules_for(script: &ConfigScript) -> Vec<Ignore> {
+    let mut rules = Vec::new();
+    let mut add = |subject, scope, pattern: String| rules.push(Ignore { subject, scope, pattern });
+    if script.ignore_defaults {
+        for (subject, scope, patterns) in DEFAULT_PATTERNS {
+            for pattern in patterns {
+                add(subject, scope, pattern.to_string());
+            }
+        }
+    }
+    for (&subject, patterns) in &script.ignore {
+        for pattern in patterns {
+            if subject == Subject::File {
+                // The pattern may name a directory, which includes everything in it.
+                let path = pattern.trim_end_matches('/');
+                add(subject, Scope::Everything, path.to_owned());
+                add(subject, Scope::Everything, format!("{path}/*"));
+            } else {
+                add(subject, Scope::Everything, pattern.clone());
+            }
+        }
+    }
+    // The processes of our Puppet and Ansible helpers have the scratch directory in their command lines.
+    add(Subject::Process, Scope::Everything, format!("*{DESK}*"));
+    rules
+}

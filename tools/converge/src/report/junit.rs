@@ -1,0 +1,44 @@
+//! Turns the report of `store converge` into a `junit.xml`.
+//!
+//! Each action is a test case, which fails if there is a finding about it. An error that ended the run early
+//! is a further test case.
+
+use store_markup::junit::{self, JunitCase, JunitStatus, JunitSuite};
+
+use super::Report;
+
+pub(super) fn render(report: &Report) -> String {
+    let test_case = |name: &str, status| JunitCase {
+        class_name: report.name.clone(),
+        name: name.to_owned(),
+        seconds: None,
+        status,
+    };
+    let mut cases = Vec::new();
+    for action in &report.actions {
+        cases.push(test_case(&action.name, action_status(report, &action.name)));
+    }
+    if let Some(error) = &report.error {
+        let status =
+            JunitStatus::Error { message: "it has ended early".into(), details: error.clone() };
+        cases.push(test_case("the run", status));
+    }
+    let suite = JunitSuite { name: report.name.clone(), seconds: report.seconds, cases };
+    junit::render(vec![suite], report.seconds)
+}
+
+fn action_status(report: &Report, action: &String) -> JunitStatus {
+    let findings: Vec<_> =
+        report.all_findings().filter(|finding| finding.action == *action).collect();
+    if let Some(first) = findings.first() {
+        let texts: Vec<_> = findings
+            .iter()
+            .map(|finding| format!("{}\n{}", finding.title(), finding.body()))
+            .collect();
+        JunitStatus::Failed { message: first.title(), details: texts.join("\n\n") }
+    } else if report.is_incompletely_tested(action) {
+        JunitStatus::Skipped { message: "not tested to the end".into() }
+    } else {
+        JunitStatus::pass(report.flakiness.message())
+    }
+}
