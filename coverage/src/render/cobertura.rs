@@ -75,7 +75,7 @@ impl<'a> CoberturaClass<'a> {
             match &merged.model.points[number] {
                 Point::Line(line) => lines.entry(*line).or_default().hits = hits,
                 Point::Branch { line, .. } => {
-                    lines.entry(*line).or_default().branches.add(hits > 0)
+                    lines.entry(*line).or_default().branches.add(hits > 0);
                 }
                 Point::Function { line, name, .. } => {
                     methods.push(CoberturaMethod { name: demangle(name), line: *line, hits });

@@ -80,19 +80,6 @@ pub fn escape(text: &str) -> String {
     replace_forbidden_characters(escaped.to_string())
 }
 
-pub use decode_xml as decode;
-
-/// Puts a body that is already HTML into a complete page.
-pub fn document(title: &str, body: &str) -> String {
-    render(&PageFrame { title, body: &body })
-}
-
-/// Encodes a relative path as a URL.
-pub fn href(path: &str) -> String {
-    let Ok(encoded) = askama::filters::urlencode(path);
-    format!("./{encoded}")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

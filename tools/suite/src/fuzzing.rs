@@ -1,18 +1,22 @@
-//! The entry point for the fuzz target. It says whether the input was taken.
+//! The entry point through which `tests/fuzz` fuzzes the insertion of coverage marks into C code.
 
-use super::source::Source;
-use super::{labels, tokens};
+use crate::c_source::CSource;
+use crate::{c_tokens, instrument};
 
-/// The input is preprocessed C, which gets the marks of each goal.
+/// Instruments preprocessed C for a call and for branches. Returns whether the text was accepted as C.
 pub fn marks(text: &[u8]) -> bool {
-    let Some(source) = Source::new(text) else { return false };
-    check(text, &labels::with_call(&source, "reach_error"));
-    labels::with_branches(&source).inspect(|marked| check(text, marked)).is_some()
+    let Some(source) = CSource::parse(text) else { return false };
+    check_only_tokens_were_added(text, &instrument::mark_call(&source, "reach_error"));
+    let Some(marked) = instrument::mark_branches(&source) else { return false };
+    check_only_tokens_were_added(text, &marked);
+    true
 }
 
-/// Marking only adds tokens, and closes each bracket that it opens.
-fn check(text: &[u8], marked: &[u8]) {
-    let [before, after] = [text, marked].map(|it| tokens::split(it).expect("brackets match"));
-    let mut rest = after.iter();
-    assert!(before.iter().all(|own| rest.any(|it| it.text == own.text)), "a token is lost");
+/// Panics unless `marked` has balanced brackets, and has all tokens of `original` in their order.
+fn check_only_tokens_were_added(original: &[u8], marked: &[u8]) {
+    let marked_tokens = c_tokens::tokenise(marked).expect("brackets match");
+    let mut remaining = marked_tokens.iter();
+    for token in c_tokens::tokenise(original).expect("brackets match") {
+        assert!(remaining.any(|candidate| candidate.text == token.text), "a token is lost");
+    }
 }

@@ -1,49 +1,60 @@
-//! What a suite is to cover, as Test-Comp's property files say it.
+//! What a test suite is meant to cover, as the property files of Test-Comp state it.
+//!
+//! Such a file has one line in the query language FQL, for example
+//! `COVER( init(main()), FQL(COVER EDGES(@DECISIONEDGE)) )`.
 
 use std::fs;
 use std::path::Path;
 
 use store_core::{Error, Result};
 
-const AROUND: [&str; 2] = ["COVER(init(main()),FQL(COVEREDGES(", ")))"];
+/// The text of a property file before and after its kind of edges, without white space.
+const PROPERTY_PREFIX: &str = "COVER(init(main()),FQL(COVEREDGES(";
+const PROPERTY_SUFFIX: &str = ")))";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Goal {
+    /// The branches of the source code, as TestCov defines them.
     Branches,
+    /// The branches that gcov counts.
     Conditions,
+    /// The lines that gcov counts.
     Statements,
-    /// Of this function.
+    /// One call of the function with this name.
     Call(String),
 }
 
 impl Goal {
+    /// Reads a property file.
     pub fn read(file: &Path) -> Result<Self> {
-        let failed = |cause: &dyn std::fmt::Display| {
-            Error::input(format!("cannot read the goal in {}: {cause}", file.display()))
-        };
-        let text = store_markup::decode(&fs::read(file).map_err(|it| failed(&it))?);
-        let words: String = text.split_whitespace().collect();
-        let edges = words.strip_prefix(AROUND[0]).and_then(|it| it.strip_suffix(AROUND[1]));
-        let called = edges.and_then(|it| it.strip_prefix("@CALL(")?.strip_suffix(')'));
-        Ok(match (edges, called) {
-            (Some("@DECISIONEDGE"), _) => Self::Branches,
-            (Some("@CONDITIONEDGE"), _) => Self::Conditions,
-            (Some("@BASICBLOCKENTRY"), _) => Self::Statements,
-            (_, Some(name))
-                if !name.is_empty()
-                    && name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_') =>
-            {
-                Self::Call(name.into())
-            }
-            _ => {
-                let others = "@CONDITIONEDGE, @BASICBLOCKENTRY or @CALL(reach_error)";
-                let hint =
-                    format!("write `{}`, or that with {others}", Self::Branches.specification());
-                return Err(failed(&format_args!("it is '{:.100}'", text.trim())).hint(hint));
-            }
+        let operation = format!("cannot read the goal in {}", file.display());
+        let bytes = fs::read(file)
+            .map_err(|cause| Error::input(&cause).with_source(cause).during(&operation))?;
+        let text = store_markup::decode_xml(&bytes);
+        Self::parse(&text).ok_or_else(|| {
+            let example = Self::Branches.specification();
+            let alternatives = "@CONDITIONEDGE, @BASICBLOCKENTRY or @CALL(reach_error)";
+            Error::input(format!("{operation}: it is '{:.100}'", text.trim()))
+                .hint(format!("write `{example}`, or that with {alternatives}"))
         })
     }
 
+    fn parse(text: &str) -> Option<Self> {
+        let compact: String = text.split_whitespace().collect();
+        match compact.strip_prefix(PROPERTY_PREFIX)?.strip_suffix(PROPERTY_SUFFIX)? {
+            "@DECISIONEDGE" => Some(Self::Branches),
+            "@CONDITIONEDGE" => Some(Self::Conditions),
+            "@BASICBLOCKENTRY" => Some(Self::Statements),
+            edges => {
+                let name = edges.strip_prefix("@CALL(")?.strip_suffix(')')?;
+                let is_identifier = !name.is_empty()
+                    && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+                is_identifier.then_some(Self::Call(name.into()))
+            }
+        }
+    }
+
+    /// Returns the line that a property file has for this goal.
     pub(super) fn specification(&self) -> String {
         let edges = match self {
             Self::Branches => "@DECISIONEDGE".into(),
@@ -52,5 +63,30 @@ impl Goal {
             Self::Call(name) => format!("@CALL({name})"),
         };
         format!("COVER( init(main()), FQL(COVER EDGES({edges})) )")
+    }
+
+    pub(super) fn is_call(&self) -> bool {
+        matches!(self, Self::Call(_))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_goal_is_parsed_from_its_own_specification() {
+        for goal in
+            [Goal::Branches, Goal::Conditions, Goal::Statements, Goal::Call("reach_error".into())]
+        {
+            assert_eq!(Goal::parse(&format!("{}\n", goal.specification())), Some(goal));
+        }
+    }
+
+    #[test]
+    fn the_function_of_a_call_must_be_an_identifier() {
+        for name in ["", "f(){}"] {
+            assert_eq!(Goal::parse(&Goal::Call(name.into()).specification()), None);
+        }
     }
 }

@@ -1,61 +1,117 @@
-//! The files of a run, under TestCov's names.
+//! Writes the output files of `store suite`. They have the names that TestCov, the tool it replaces, uses.
 
-mod plot;
-mod reduced;
+mod reduced_suite;
 mod table;
 
 use std::fs;
 
-use store_core::{Context, Error, Result, files};
+use store_core::{Context, ErrorCategory, Result, files};
+use store_coverage::plot::{CoveragePlot, PlotColumn, PlotCurve, PlotValue};
 
-pub use self::table::Format;
-use super::build::Program;
-use super::cases::Suite;
-use super::{Goal, Options, Results, harness};
+use crate::program::InstrumentedProgram;
+use crate::test_suite::TestSuite;
+use crate::{Format, Goal, Options, Results, harness};
 
-const PLOT: &str = "coverage.svg";
-const COVERING: [&str; 2] = ["covering-test.c", "covering-test.xml"];
+const PLOT_FILE: &str = "coverage.svg";
+/// A C program that replays the first test that calls the error function, and that test itself.
+const COVERING_PROGRAM_FILE: &str = "covering-test.c";
+const COVERING_TEST_FILE: &str = "covering-test.xml";
+/// With more tests, each column of the plot stands for several tests.
+const MAX_PLOT_COLUMNS: usize = 700;
 
-/// What an earlier run has left must not pass for this one's.
+/// Creates the output directory, and removes the files of an earlier run, so that they are not mistaken for
+/// those of this run. It leaves an empty table of results.
 pub fn clear(options: &Options) -> Result<()> {
-    files::create_folder(&options.output).map_err(|it| Error::input(it.message))?;
-    reduced::clear(&options.output.join(&options.reduced), options)?;
-    let names = [PLOT].into_iter().chain(COVERING).map(|it| options.output.join(it));
-    let is_input =
-        |path: &std::path::Path| path.canonicalize().is_ok_and(|it| it == options.program);
-    names.filter(|it| !is_input(it)).try_for_each(|it| files::remove(&it))?;
-    let empty = if options.format == Format::Json { "[]\n" } else { "" };
-    fs::write(options.output.join(options.format.file()), empty)
-        .path_context("write in", &options.output)
+    let directory = &options.output;
+    files::create_folder(directory).map_err(|error| error.with_category(ErrorCategory::Input))?;
+    reduced_suite::remove_previous(options)?;
+    for name in [PLOT_FILE, COVERING_PROGRAM_FILE, COVERING_TEST_FILE] {
+        let path = directory.join(name);
+        // The program under test may itself be an earlier run's `covering-test.c`.
+        if !path.canonicalize().is_ok_and(|real_path| real_path == options.program) {
+            files::remove(&path)?;
+        }
+    }
+    let empty_table = if options.format == Format::Json { "[]\n" } else { "" };
+    write_file(options, options.format.file_name(), empty_table.as_bytes())
 }
 
+/// Writes the table of results, the plot, the covering test and the reduced suite.
 pub(super) fn write(
     results: &Results,
-    suite: &mut Suite,
-    program: &Program,
+    suite: &mut TestSuite,
+    program: &InstrumentedProgram,
     options: &Options,
 ) -> Result<()> {
-    let (rows, is_call) = (&results.rows, matches!(options.goal, Goal::Call(_)));
-    let reached = Vec::from_iter(rows.iter().map(|it| &*it.reached));
-    let mut chosen = match options.is_individual {
-        true => options.reduction.apply(&reached, &program.goals),
-        false => Vec::from_iter((0..rows.len()).filter(|it| !is_call || reached[*it].count() > 0)),
-    };
-    chosen.sort_unstable();
-    table::write(results, suite, &chosen, options)?;
-    let save = |name: &str, bytes: &[u8]| {
-        fs::write(options.output.join(name), bytes).path_context("write in", &options.output)
-    };
-    if options.has_plot && !rows.is_empty() {
-        save(PLOT, plot::draw(results, options).as_bytes())?;
+    let kept_tests = choose_kept_tests(results, program, options);
+    table::write(results, suite, &kept_tests, options)?;
+    if options.has_plot && !results.tests.is_empty() {
+        write_file(options, PLOT_FILE, plot(results, options).to_svg().as_bytes())?;
     }
-    if let Some(row) = rows.iter().find(|it| is_call && it.reached.count() > 0) {
-        let harness = harness::for_covering_test(
-            &suite.inputs(row.case).map_err(Error::input)?,
-            &program.lacking,
-        );
-        save(COVERING[0], &[&program.text, harness.as_bytes()].concat())?;
-        save(COVERING[1], &suite.file(row.case).map_err(Error::input)?)?;
+    if options.goal.is_call()
+        && let Some(test) = results.tests.iter().position(|test| test.reached.count() > 0)
+    {
+        let harness =
+            harness::standalone_harness(&suite.read_inputs(test)?, &program.missing_definitions);
+        write_file(
+            options,
+            COVERING_PROGRAM_FILE,
+            &[&program.source, harness.as_bytes()].concat(),
+        )?;
+        write_file(options, COVERING_TEST_FILE, &suite.read_file(test)?)?;
     }
-    reduced::write(&options.output.join(&options.reduced), suite, &chosen, options)
+    reduced_suite::write(suite, &kept_tests, options)
+}
+
+/// Returns the sorted indices of the tests that make up the reduced suite.
+fn choose_kept_tests(
+    results: &Results,
+    program: &InstrumentedProgram,
+    options: &Options,
+) -> Vec<usize> {
+    let reached: Vec<_> = results.tests.iter().map(|test| &*test.reached).collect();
+    let mut kept: Vec<usize> = if options.is_individual {
+        options.reduction.apply(&reached, &program.goal_positions)
+    } else if options.goal.is_call() {
+        (0..reached.len()).filter(|test| reached[*test].count() > 0).collect()
+    } else {
+        (0..reached.len()).collect()
+    };
+    kept.sort_unstable();
+    kept
+}
+
+/// Plots a bar for each test's own coverage, and a line for the accumulated coverage.
+fn plot(results: &Results, options: &Options) -> CoveragePlot<'static> {
+    let mut columns = Vec::new();
+    let mut accumulated = Vec::new();
+    let mut tests_so_far = 0;
+    for group in results.tests.chunks(results.tests.len().div_ceil(MAX_PLOT_COLUMNS)) {
+        tests_so_far += group.len();
+        let best = group.iter().map(|test| test.reached.count()).max().unwrap_or(0);
+        columns.push(PlotColumn {
+            label: tests_so_far.to_string(),
+            is_highlighted: false,
+            bar_percent: options.is_individual.then_some(results.percent(best)),
+        });
+        let percent = results.percent(group[group.len() - 1].accumulated);
+        accumulated.push(PlotValue { percent, tooltip: None });
+    }
+    let kind = match options.goal {
+        Goal::Branches => "Branch",
+        Goal::Conditions => "Condition",
+        Goal::Statements => "Line",
+        Goal::Call(_) => "Error",
+    };
+    let total = results.percent(results.reached.count());
+    let mut title = format!("{kind} coverage: {total}% after {tests_so_far} tests.");
+    if options.is_individual {
+        title += " The bars show each test's own coverage.";
+    }
+    let curve = PlotCurve { name: "accumulated", colour: "#c80", values: accumulated };
+    CoveragePlot { title, max_percent: 100.0, columns, curves: vec![curve] }
+}
+
+fn write_file(options: &Options, name: &str, bytes: &[u8]) -> Result<()> {
+    fs::write(options.output.join(name), bytes).path_context("write in", &options.output)
 }

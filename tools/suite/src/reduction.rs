@@ -1,63 +1,93 @@
-//! Chooses tests that together reach all that a suite does.
+//! Reduces a test suite: chooses tests that together reach all goals that the whole suite reaches.
 
 use std::collections::HashSet;
 
-use store_coverage::{Reached, prune, smallest};
+use store_coverage::{PointSet, remove_redundant_sets, small_cover};
 
+/// How the tests are chosen. All but `Smallest` are named after strategies of TestCov.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reduction {
+    /// Chooses no test, so no reduced suite is written.
     None,
-    /// Each test that adds to those before it.
+    /// Chooses each test that reaches a goal that no earlier test reaches.
     ByOrder,
-    /// The one that reaches most; then, line by line, the one that adds most of those that add there.
+    /// Chooses the test that reaches the most goals. Then it goes through the source lines. While a line
+    /// has a goal that some test would add, it chooses the test that adds the most goals among those tests.
     Diff,
-    /// The best of several, those two included, without what it can spare.
+    /// Tries the other strategies and a greedy search, removes redundant tests, and takes the smallest result.
     Smallest,
 }
 
 impl Reduction {
-    /// `lines` has the line of each goal. The positions of the chosen are in the order of the choice.
-    pub(super) fn apply(self, all: &[&Reached], lines: &[u32]) -> Vec<usize> {
-        // Of tests that reach the same, each way takes the first.
+    /// Returns the indices of the chosen tests, in the order in which they were chosen.
+    ///
+    /// `tests` has the goals that each test reached, and `goal_lines` has the source line of each goal.
+    pub(super) fn apply(self, tests: &[&PointSet], goal_lines: &[u32]) -> Vec<usize> {
+        // Of tests with equal goals, every strategy would take the first, so the others are dropped at once.
         let mut seen = HashSet::new();
-        let firsts = Vec::from_iter((0..all.len()).filter(|it| seen.insert(all[*it])));
-        let sets = Vec::from_iter(firsts.iter().map(|it| all[*it]));
+        let distinct: Vec<_> =
+            (0..tests.len()).filter(|index| seen.insert(tests[*index])).collect();
+        let sets: Vec<_> = distinct.iter().map(|index| tests[*index]).collect();
         let chosen = match self {
             Self::None => Vec::new(),
-            _ if lines.is_empty() => Vec::from_iter(0..sets.len().min(1)),
-            Self::ByOrder => by_order(&sets),
-            Self::Diff => diff(&sets, lines),
+            // If there are no goals, the first test covers them all.
+            _ if goal_lines.is_empty() => (0..sets.len().min(1)).collect(),
+            Self::ByOrder => choose_by_order(&sets),
+            Self::Diff => choose_by_difference(&sets, goal_lines),
             Self::Smallest => {
-                let theirs = [by_order(&sets), diff(&sets, lines)].map(|it| prune(&sets, it));
-                [smallest(&sets)].into_iter().chain(theirs).min_by_key(Vec::len).unwrap_or_default()
+                let candidates = [
+                    small_cover(&sets),
+                    remove_redundant_sets(&sets, choose_by_order(&sets)),
+                    remove_redundant_sets(&sets, choose_by_difference(&sets, goal_lines)),
+                ];
+                candidates.into_iter().min_by_key(Vec::len).unwrap_or_default()
             }
         };
-        chosen.into_iter().map(|it| firsts[it]).collect()
+        chosen.into_iter().map(|position| distinct[position]).collect()
     }
 }
 
-fn by_order(sets: &[&Reached]) -> Vec<usize> {
-    let mut reached = Reached::default();
-    let adds =
-        |at: &usize| (sets[*at].beyond(&reached) > 0).then(|| reached.add(sets[*at])).is_some();
-    (0..sets.len()).filter(adds).collect()
-}
-
-fn diff(sets: &[&Reached], lines: &[u32]) -> Vec<usize> {
-    let (mut reached, mut chosen) = (Reached::default(), Vec::new());
-    let mut take_best = |is_candidate: &dyn Fn(&Reached, &Reached) -> bool| {
-        let candidates = (0..sets.len()).rev().filter(|it| is_candidate(sets[*it], &reached));
-        let best = candidates.max_by_key(|it| sets[*it].beyond(&reached));
-        best.inspect(|best| reached.add(sets[*best])).map(|best| chosen.push(best)).is_some()
-    };
-    take_best(&|_, _| true);
-    let goals = Vec::from_iter(0..lines.len());
-    for line in goals.chunk_by(|a, b| lines[*a] == lines[*b]) {
-        while take_best(&|set, reached| {
-            line.iter().any(|goal| set.has(*goal) && !reached.has(*goal))
-        }) {}
+fn choose_by_order(sets: &[&PointSet]) -> Vec<usize> {
+    let mut reached = PointSet::default();
+    let mut chosen = Vec::new();
+    for (index, set) in sets.iter().enumerate() {
+        if set.count_not_in(&reached) > 0 {
+            reached.union_with(set);
+            chosen.push(index);
+        }
     }
     chosen
+}
+
+fn choose_by_difference(sets: &[&PointSet], goal_lines: &[u32]) -> Vec<usize> {
+    let mut reached = PointSet::default();
+    let Some(first) = best_addition(sets, &reached, |_| true) else { return Vec::new() };
+    reached.union_with(sets[first]);
+    let mut chosen = vec![first];
+
+    let goals: Vec<_> = (0..goal_lines.len()).collect();
+    for goals_of_line in goals.chunk_by(|a, b| goal_lines[*a] == goal_lines[*b]) {
+        loop {
+            let adds_to_line = |set: &PointSet| {
+                goals_of_line.iter().any(|goal| set.contains(*goal) && !reached.contains(*goal))
+            };
+            let Some(best) = best_addition(sets, &reached, adds_to_line) else { break };
+            reached.union_with(sets[best]);
+            chosen.push(best);
+        }
+    }
+    chosen
+}
+
+/// Returns the index of the first candidate set among those that add the most to `reached`.
+fn best_addition(
+    sets: &[&PointSet],
+    reached: &PointSet,
+    is_candidate: impl Fn(&PointSet) -> bool,
+) -> Option<usize> {
+    // `max_by_key` returns the last of equal items, so the reversal prefers the earliest set.
+    let candidates = (0..sets.len()).rev().filter(|index| is_candidate(sets[*index]));
+    candidates.max_by_key(|index| sets[*index].count_not_in(reached))
 }
 
 #[cfg(test)]
@@ -65,33 +95,39 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_keeps_the_coverage_and_the_smallest_is_never_larger() {
-        let mut wins = 0;
+    fn every_strategy_keeps_the_coverage_and_smallest_is_never_larger() {
+        let mut smallest_wins = 0;
         for seed in 0..500 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (goals, tests, density) =
-                (random.u32(1..90), random.usize(..30), random.f32() / 2.0);
-            let mut set = |_| {
-                Reached::of(&Vec::from_iter((0..goals).map(|_| u64::from(random.f32() < density))))
+            let goal_count = random.u32(1..90);
+            let test_count = random.usize(..30);
+            let density = random.f32() / 2.0;
+            let mut sets = Vec::new();
+            for _ in 0..test_count {
+                let hits: Vec<_> =
+                    (0..goal_count).map(|_| u64::from(random.f32() < density)).collect();
+                sets.push(PointSet::from_hits(&hits));
+            }
+            let goal_lines: Vec<_> = (0..goal_count).map(|goal| goal / 3).collect();
+            let coverage_of = |tests: &[usize]| {
+                let mut reached = PointSet::default();
+                for test in tests {
+                    reached.union_with(&sets[*test]);
+                }
+                reached.count()
             };
-            let (sets, lines) = (
-                Vec::from_iter((0..tests).map(&mut set)),
-                Vec::from_iter((0..goals).map(|it| it / 3)),
-            );
-            let count = |chosen: &[usize]| {
-                let mut all = Reached::default();
-                chosen.iter().for_each(|it| all.add(&sets[*it]));
-                all.count()
+            let full_coverage = coverage_of(&(0..test_count).collect::<Vec<_>>());
+            let reduced_size = |strategy: Reduction| {
+                let chosen = strategy.apply(&sets.iter().collect::<Vec<_>>(), &goal_lines);
+                assert_eq!(coverage_of(&chosen), full_coverage, "{seed}");
+                chosen.len()
             };
-            let [by_order, diff, smallest] =
-                [Reduction::ByOrder, Reduction::Diff, Reduction::Smallest].map(|reduction| {
-                    let chosen = reduction.apply(&Vec::from_iter(&sets), &lines);
-                    assert_eq!(count(&chosen), count(&Vec::from_iter(0..tests)), "{seed}");
-                    chosen.len()
-                });
-            assert!(smallest <= by_order.min(diff), "{seed}");
-            wins += usize::from(smallest < by_order.min(diff));
+            let best_of_testcov =
+                reduced_size(Reduction::ByOrder).min(reduced_size(Reduction::Diff));
+            let smallest = reduced_size(Reduction::Smallest);
+            assert!(smallest <= best_of_testcov, "{seed}");
+            smallest_wins += usize::from(smallest < best_of_testcov);
         }
-        assert!(wins > 50, "{wins}");
+        assert!(smallest_wins > 50, "{smallest_wins}");
     }
 }

@@ -205,7 +205,7 @@ impl PlaybookScanner {
     ) {
         match node {
             YamlNode::Scalar(text) => {
-                self.add_references(directory, paths_in_scalar(key, text), loop_items)
+                self.add_references(directory, paths_in_scalar(key, text), loop_items);
             }
             YamlNode::List(items) => {
                 for item in items {

@@ -1,4 +1,6 @@
-//! `results.json` and `results.csv`: TestCov's columns, and one more that says how each test has ended.
+//! Writes `results.json` or `results.csv`, the table with one row for each test of a suite.
+//!
+//! The columns and their order are those of TestCov, followed by our own column `Termination`.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -6,94 +8,88 @@ use std::io::{self, BufWriter, Write};
 use serde_json::{Value, json};
 use store_core::{Context, Result};
 
-use crate::cases::Suite;
-use crate::{Options, Results, Row};
+use crate::test_suite::TestSuite;
+use crate::{Format, Options, Results};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Format {
-    Json,
-    Csv,
-}
+/// The name and the value of each column.
+type TableRow = Vec<(&'static str, Value)>;
 
-impl Format {
-    pub(super) fn file(self) -> &'static str {
-        ["results.json", "results.csv"][self as usize]
-    }
-}
-
-/// `chosen` is sorted.
+/// Writes the table. `kept_tests` has the sorted indices of the tests in the reduced suite.
 pub(super) fn write(
     results: &Results,
-    suite: &Suite,
-    chosen: &[usize],
+    suite: &TestSuite,
+    kept_tests: &[usize],
     options: &Options,
 ) -> Result<()> {
-    let columns = |row: &Row| {
-        let (execution, is_individual) = (row.execution, options.is_individual);
-        let has_failed = execution.end.is_limit() || options.fails_on_signal && execution.code < 0;
-        let all = [
-            ("id", Some(json!(row.case + 1))),
-            ("Test", is_individual.then(|| json!(suite.name(row.case)))),
-            (
-                "Coverage (individual)",
-                is_individual.then(|| json!(results.percent(row.reached.count()))),
-            ),
-            ("Coverage (accumulated)", Some(json!(results.percent(row.accumulated)))),
-            (
-                "Part of reduced suite",
-                (is_individual && !chosen.is_empty())
-                    .then(|| json!(chosen.binary_search(&row.case).is_ok())),
-            ),
-            ("Execution success", Some(json!(!has_failed))),
-            ("Returncode", Some(json!(execution.code))),
-            ("CPU-Time (s)", Some(json!(execution.cpu))),
-            ("Wall-Time (s)", Some(json!(execution.wall))),
-            ("Memory used (byte)", Some(json!(execution.memory))),
-            ("Termination", Some(json!(execution.end.describe()))),
-        ];
-        Vec::from_iter(all.into_iter().filter_map(|(name, value)| Some((name, value?))))
-    };
-    let (path, rows) =
-        (options.output.join(options.format.file()), results.rows.iter().map(columns));
+    let rows = results.tests.iter().enumerate().map(|(index, test)| {
+        let execution = test.execution;
+        let has_failed = execution.termination.is_limit()
+            || options.fails_on_signal && execution.return_code < 0;
+        let mut row = vec![("id", json!(index + 1))];
+        if options.is_individual {
+            row.push(("Test", json!(suite.name(index))));
+            row.push(("Coverage (individual)", json!(results.percent(test.reached.count()))));
+        }
+        row.push(("Coverage (accumulated)", json!(results.percent(test.accumulated))));
+        if options.is_individual && !kept_tests.is_empty() {
+            row.push(("Part of reduced suite", json!(kept_tests.binary_search(&index).is_ok())));
+        }
+        row.extend([
+            ("Execution success", json!(!has_failed)),
+            ("Returncode", json!(execution.return_code)),
+            ("CPU-Time (s)", json!(execution.cpu_seconds)),
+            ("Wall-Time (s)", json!(execution.wall_seconds)),
+            ("Memory used (byte)", json!(execution.peak_memory)),
+            ("Termination", json!(execution.termination.describe())),
+        ]);
+        row
+    });
+
+    let path = options.output.join(options.format.file_name());
     let mut file = BufWriter::new(File::create(&path).path_context("create", &path)?);
     let written = match options.format {
-        Format::Json => json(&mut file, rows),
-        Format::Csv => csv(&mut file, rows),
+        Format::Json => write_json(&mut file, rows),
+        Format::Csv => write_csv(&mut file, rows),
     };
-    written.and_then(|()| file.flush()).path_context("write", &path)
+    written.path_context("write", &path)?;
+    file.flush().path_context("write", &path)
 }
 
-fn json(
-    file: &mut impl Write,
-    rows: impl Iterator<Item = Vec<(&'static str, Value)>>,
-) -> io::Result<()> {
+/// Writes an array of objects, one row at a time, and keeps the order of the columns.
+fn write_json(file: &mut impl Write, rows: impl Iterator<Item = TableRow>) -> io::Result<()> {
     write!(file, "[")?;
-    for (number, row) in rows.enumerate() {
-        let fields =
-            Vec::from_iter(row.iter().map(|(name, value)| format!("    \"{name}\": {value}")));
-        write!(file, "{}\n  {{\n{}\n  }}", if number > 0 { "," } else { "" }, fields.join(",\n"))?;
+    for (index, row) in rows.enumerate() {
+        if index > 0 {
+            write!(file, ",")?;
+        }
+        let fields: Vec<_> =
+            row.iter().map(|(name, value)| format!("    \"{name}\": {value}")).collect();
+        write!(file, "\n  {{\n{}\n  }}", fields.join(",\n"))?;
     }
     writeln!(file, "\n]")
 }
 
-/// As Python's `csv` writes it, with semicolons.
-fn csv(
-    file: &mut impl Write,
-    rows: impl Iterator<Item = Vec<(&'static str, Value)>>,
-) -> io::Result<()> {
-    let field = |value: &Value| match value {
-        Value::Bool(is) => if *is { "True" } else { "False" }.into(),
+/// Writes the table as TestCov does with Python's module `csv`, with semicolons between the fields.
+fn write_csv(file: &mut impl Write, rows: impl Iterator<Item = TableRow>) -> io::Result<()> {
+    for (index, row) in rows.enumerate() {
+        if index == 0 {
+            let names: Vec<_> = row.iter().map(|(name, _)| *name).collect();
+            write!(file, "{}\r\n", names.join(";"))?;
+        }
+        let fields: Vec<_> = row.iter().map(|(_, value)| csv_field(value)).collect();
+        write!(file, "{}\r\n", fields.join(";"))?;
+    }
+    Ok(())
+}
+
+fn csv_field(value: &Value) -> String {
+    match value {
+        Value::Bool(true) => "True".into(),
+        Value::Bool(false) => "False".into(),
         Value::String(text) if text.contains([';', '"', '\r', '\n']) => {
             format!("\"{}\"", text.replace('"', "\"\""))
         }
         Value::String(text) => text.clone(),
         number => number.to_string(),
-    };
-    for (number, row) in rows.enumerate() {
-        if number == 0 {
-            write!(file, "{}\r\n", Vec::from_iter(row.iter().map(|it| it.0)).join(";"))?;
-        }
-        write!(file, "{}\r\n", Vec::from_iter(row.iter().map(|it| field(&it.1))).join(";"))?;
     }
-    Ok(())
 }
