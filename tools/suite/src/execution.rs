@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde::{Deserialize, Serialize};
 use store_builder::{sandbox_error, tail};
-use store_core::{Context, Notes, Result, Store};
+use store_core::{CacheEntry, Context, Result, ResultCache, Store};
 use store_coverage::PointSet;
 use store_sandbox::{Excess, Mount, Process, Root, Sandbox};
 
@@ -45,6 +45,16 @@ pub(super) struct TestRun {
     /// The goals that the test reached.
     pub reached: PointSet,
     pub is_cached: bool,
+}
+
+/// Caches how a test ended and which goals it reached. The key consists of the program, the limits and
+/// the test's inputs, so a test keeps its result when it is renamed.
+struct CachedTestResult;
+
+impl CacheEntry for CachedTestResult {
+    const KIND: &str = "suite-test";
+    type Key = [u8];
+    type Value = (Execution, PointSet);
 }
 
 /// How a test ended, and what it used. This is cached with postcard, so the order of the fields is fixed.
@@ -93,14 +103,14 @@ pub(super) struct TestRunner<'a> {
     /// The directory that contains the program and the launcher.
     program_directory: PathBuf,
     options: &'a Options,
-    notes: Notes,
+    cache: ResultCache<'a>,
     /// Everything that a result depends on, except for the test's inputs.
     cache_key_prefix: String,
 }
 
 impl<'a> TestRunner<'a> {
     pub(super) fn new(
-        store: &Store,
+        store: &'a Store,
         program: &'a InstrumentedProgram,
         options: &'a Options,
     ) -> Self {
@@ -108,7 +118,7 @@ impl<'a> TestRunner<'a> {
             program,
             program_directory: store.real_path(&program.object),
             options,
-            notes: store.notes("suite-test"),
+            cache: store.cache(),
             cache_key_prefix: format!("{} {:?}\n", program.cache_key, options.limits),
         }
     }
@@ -123,7 +133,7 @@ impl<'a> TestRunner<'a> {
     ) -> Result<TestRun> {
         let cache_key = [self.cache_key_prefix.as_bytes(), inputs].concat();
         if !self.options.rerun
-            && let Some((execution, reached)) = self.notes.read(&cache_key)
+            && let Some((execution, reached)) = self.cache.get::<CachedTestResult>(&cache_key)
         {
             return Ok(TestRun { execution, reached, is_cached: true });
         }
@@ -162,10 +172,12 @@ impl<'a> TestRunner<'a> {
         };
         let ended_in_call = return_code >= 0 || return_code == -libc::SIGABRT;
         let reached = self.program.reached_goals(&counter_bytes[HEADER_SIZE..], ended_in_call);
+        let result = (execution, reached);
         // A test that ran out of wall time may only have been waiting for a core, so it is not cached.
         if enforced_limit != Some(Termination::TimeLimit) {
-            self.notes.write(&cache_key, &(execution, &reached));
+            self.cache.put::<CachedTestResult>(&cache_key, &result);
         }
+        let (execution, reached) = result;
 
         let tail_size = output_size.min(OUTPUT_TAIL_SIZE);
         let mut output_tail = vec![0; tail_size as usize];

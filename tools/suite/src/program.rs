@@ -81,13 +81,12 @@ impl InstrumentedProgram {
         );
         let cache_key = store_core::build_text_path("suite-program", inputs.as_bytes(), [])
             .map_err(Error::failure)?;
-        let cached = store.realisation(&cache_key)?.and_then(|mut outputs| outputs.remove("out"));
-        let object = match cached {
+        let object = match store.cache().object(&cache_key)? {
             Some(object) => object,
             None => {
                 let directory = gcc.compile(&preprocessed)?;
                 let object = store.add_source("suite-program", Source::read(&directory, None)?)?;
-                store.add_realisation(&cache_key, &[("out".into(), object.clone())].into())?;
+                store.cache().add_object(&cache_key, &object)?;
                 object
             }
         };
