@@ -1,159 +1,216 @@
-//! All that a report needs of one package, as a `.tar.gz`. `lib/variants/pack-notes.sh` writes it too.
+//! Reads and writes the coverage archive of a package: a `.tar.gz` of its compiler notes and sources.
+//!
+//! For a package that is built in the store, `lib/variants/pack-notes.sh` writes the archive.
 //!
 //! | Entry | Holds |
 //! |---|---|
-//! | `package` | Its name |
-//! | `names` | For each source: its path in the notes, its path in `sources`, and its name, between tabs |
-//! | `sources/…` | The sources |
-//! | `units/…` | The compilers' notes, and an empty `NAME.unstarted` for a Go program that wrote none |
+//! | `package` | The package's name |
+//! | `names` | A line for each source file, with three fields between tabs: its path in the notes, its path under `sources`, and its name in reports |
+//! | `sources/…` | The source files |
+//! | `units/…` | The compilers' notes, and an empty `NAME.unstarted` for each Go program that wrote no notes |
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read};
 
-use crate::paths::normal;
+use crate::paths::normalise;
 
-const LIMIT: u64 = 4 << 30;
-/// Where a build in the store has its own files.
-const BUILD_FOLDERS: [&str; 3] = ["/build/source/", "/build/", "/tmp/"];
-/// A path with one of these in it is a toolchain's or a dependency's, wherever it lies.
-const FOREIGN: [&str; 7] =
+/// An archive is decompressed up to this size.
+const MAX_ARCHIVE_SIZE: u64 = 4 << 30;
+/// The directories in which a build in the store has its own files.
+const BUILD_DIRECTORIES: [&str; 3] = ["/build/source/", "/build/", "/tmp/"];
+/// A path that contains one of these strings belongs to a toolchain or to a dependency.
+const DEPENDENCY_MARKERS: [&str; 7] =
     ["/.cargo/", "/.rustup/", "/rustc/", "/vendor/", "/pkg/mod/", "<built-in>", "<command-line>"];
-/// Where Debian's packages have code that gets compiled into other programs, besides `include` folders.
-const SYSTEM_FOLDERS: [&str; 5] =
+/// The directories, other than `include`, where Debian has code that is compiled into other programs.
+const SYSTEM_DIRECTORIES: [&str; 5] =
     ["/lib/", "/usr/lib/", "/usr/share/", "/usr/src/linux-headers-", "/usr/src/rustc-"];
 
+/// The contents of an archive.
 #[derive(Default)]
-pub(crate) struct Package {
+pub(crate) struct PackageArchive {
     pub name: String,
-    /// By a path in the notes, the key of its source and its name.
-    pub names: BTreeMap<String, (String, String)>,
+    /// Maps a path, as the compiler saw it, to the source file in this archive.
+    pub source_names: BTreeMap<String, SourceName>,
+    /// The contents of the source files, by [`SourceName::archive_path`].
     pub sources: HashMap<String, Vec<u8>>,
-    pub units: BTreeMap<String, Vec<u8>>,
+    /// The contents of the files in `units/`, by their names.
+    pub note_files: BTreeMap<String, Vec<u8>>,
 }
 
-impl Package {
-    pub(crate) fn read(archive: impl Read) -> io::Result<Self> {
-        let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(archive).take(LIMIT));
+/// Says where a source file is in the archive, and what a report calls it.
+pub(crate) struct SourceName {
+    /// The path under `sources`, with a leading slash.
+    pub archive_path: String,
+    pub report_name: String,
+}
+
+impl PackageArchive {
+    pub(crate) fn read(compressed: impl Read) -> io::Result<Self> {
+        let decoder = flate2::read::GzDecoder::new(compressed).take(MAX_ARCHIVE_SIZE);
+        let mut tar = tar::Archive::new(decoder);
         let mut package = Self::default();
-        for entry in archive.entries()? {
-            let (mut entry, mut bytes) = (entry?, Vec::new());
+        for entry in tar.entries()? {
+            let mut entry = entry?;
             let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+            let mut bytes = Vec::new();
             entry.read_to_end(&mut bytes)?;
-            if let Some(name) = path.strip_prefix("units/").filter(|it| !it.contains('/')) {
-                package.units.insert(name.into(), bytes);
-            } else if let Some(key) = path.strip_prefix("sources") {
-                package.sources.insert(key.into(), bytes);
+            if let Some(name) = path.strip_prefix("units/").filter(|name| !name.contains('/')) {
+                package.note_files.insert(name.into(), bytes);
+            } else if let Some(archive_path) = path.strip_prefix("sources") {
+                package.sources.insert(archive_path.into(), bytes);
             } else if path == "package" {
                 package.name = String::from_utf8_lossy(&bytes).trim().into();
             } else if path == "names" {
-                for line in String::from_utf8_lossy(&bytes).lines() {
-                    if let [path, key, name] = Vec::from_iter(line.split('\t'))[..] {
-                        package.names.insert(path.into(), (key.into(), name.into()));
-                    }
-                }
+                package.parse_names(&String::from_utf8_lossy(&bytes));
             }
         }
-        // The checksum comes last.
-        io::copy(&mut archive.into_inner(), &mut io::sink())?;
+        // The decoder verifies gzip's checksum only when it reaches the end of the file.
+        io::copy(&mut tar.into_inner(), &mut io::sink())?;
         Ok(package)
     }
 
-    /// Names a path in the notes that has no source in the archive: a file that was deleted, or that
-    /// only a `#line` mentions. `None` if the path is another package's code, which is not measured.
-    pub(crate) fn name_of_missing(&self, path: &str) -> Option<String> {
-        let path = normal(path);
-        if FOREIGN.iter().any(|part| path.contains(part)) {
-            return None;
+    fn parse_names(&mut self, text: &str) {
+        for line in text.lines() {
+            if let [path, archive_path, report_name] = line.split('\t').collect::<Vec<_>>()[..] {
+                let name = SourceName {
+                    archive_path: archive_path.into(),
+                    report_name: report_name.into(),
+                };
+                self.source_names.insert(path.into(), name);
+            }
         }
-        let own_folders = BUILD_FOLDERS.into_iter().map(String::from).chain(self.outside_folders());
-        let mut inside = own_folders.filter_map(|folder| path.strip_prefix(&folder));
-        let inside = match inside.next() {
-            Some(inside) => inside,
-            None if path.contains("/include/") => return None,
-            None if SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder)) => return None,
-            // Go names a file by its import path, so this file is in another module.
-            None if !path.starts_with('/') && !self.names.is_empty() => return None,
-            None => path
-                .strip_prefix("/nix/store/")
-                .and_then(|it| Some(it.split_once('-')?.1))
-                .unwrap_or(&path),
-        };
-        Some(format!("{}/{}", self.name, inside.trim_start_matches('/')))
     }
 
-    /// For a program that was built elsewhere, the folders in which its compiler saw the sources.
-    fn outside_folders(&self) -> impl Iterator<Item = String> {
-        self.names.iter().filter_map(|(path, (key, _))| {
-            let path = normal(path);
-            // What the two paths have in common at their ends is the path within the sources.
-            let pairs = path.rsplit('/').zip(key.rsplit('/'));
-            let shared: usize = pairs.take_while(|(a, b)| a == b).map(|(a, _)| a.len() + 1).sum();
-            let folder = path.get(..(path.len() + 1).checked_sub(shared)?)?;
-            (folder.len() > 1).then(|| folder.to_owned())
-        })
-    }
+    /// Returns the archive as a `.tar.gz`. Equal contents give equal bytes.
+    pub(crate) fn to_bytes(&self) -> io::Result<Vec<u8>> {
+        let mut names = String::new();
+        for (path, SourceName { archive_path, report_name }) in &self.source_names {
+            names += &format!("{path}\t{archive_path}\t{report_name}\n");
+        }
+        let mut entries: BTreeMap<String, &[u8]> = BTreeMap::new();
+        entries.insert("package".into(), self.name.as_bytes());
+        entries.insert("names".into(), names.as_bytes());
+        for (archive_path, bytes) in &self.sources {
+            entries.insert(format!("sources{archive_path}"), bytes);
+        }
+        for (name, bytes) in &self.note_files {
+            entries.insert(format!("units/{name}"), bytes);
+        }
 
-    pub(crate) fn write(&self) -> io::Result<Vec<u8>> {
         let encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-        let mut archive = tar::Builder::new(encoder);
-        let names = self.names.iter().map(|(path, (key, name))| format!("{path}\t{key}\t{name}\n"));
-        let names: String = names.collect();
-        let mut all = BTreeMap::from([
-            ("package".into(), self.name.as_bytes()),
-            ("names".into(), names.as_bytes()),
-        ]);
-        all.extend(self.sources.iter().map(|(key, it)| (format!("sources{key}"), &it[..])));
-        all.extend(self.units.iter().map(|(name, it)| (format!("units/{name}"), &it[..])));
-        for (path, bytes) in all {
+        let mut tar = tar::Builder::new(encoder);
+        for (path, bytes) in entries {
             let mut header = tar::Header::new_gnu();
             header.set_size(bytes.len() as u64);
             header.set_mode(0o644);
-            archive.append_data(&mut header, path, bytes)?;
+            tar.append_data(&mut header, path, bytes)?;
         }
-        archive.into_inner()?.finish()
+        tar.into_inner()?.finish()
     }
+
+    /// Chooses the report's name for a path that the notes mention but that the archive has no file for.
+    ///
+    /// The build may have deleted that file, or only a `#line` directive may name it. Returns `None` if
+    /// the path belongs to another package, whose code is not measured.
+    pub(crate) fn name_missing_source(&self, path: &str) -> Option<String> {
+        let path = normalise(path);
+        if DEPENDENCY_MARKERS.iter().any(|marker| path.contains(marker)) {
+            return None;
+        }
+        let mut own_directories =
+            BUILD_DIRECTORIES.into_iter().map(String::from).chain(self.source_directories());
+        let relative = match own_directories.find_map(|directory| path.strip_prefix(&directory)) {
+            Some(relative) => relative,
+            None if self.belongs_to_other_package(&path) => return None,
+            None => strip_store_hash(&path).unwrap_or(&path),
+        };
+        Some(format!("{}/{}", self.name, relative.trim_start_matches('/')))
+    }
+
+    /// Judges a path that lies outside the package's own directories.
+    fn belongs_to_other_package(&self, path: &str) -> bool {
+        // Go names a file by its import path, so a relative path is in another Go module.
+        let is_in_other_module = !path.starts_with('/') && !self.source_names.is_empty();
+        is_in_other_module
+            || path.contains("/include/")
+            || SYSTEM_DIRECTORIES.iter().any(|directory| path.starts_with(directory))
+    }
+
+    /// For a program that was built outside the store, returns the directories that held its sources.
+    fn source_directories(&self) -> impl Iterator<Item = String> {
+        self.source_names.iter().filter_map(|(path, name)| {
+            let path = normalise(path);
+            // The common suffix of the two paths is the file's path within the source directory.
+            let components = path.rsplit('/').zip(name.archive_path.rsplit('/'));
+            let common = components.take_while(|(a, b)| a == b);
+            let suffix_length: usize = common.map(|(component, _)| component.len() + 1).sum();
+            let directory = path.get(..(path.len() + 1).checked_sub(suffix_length)?)?;
+            if directory.len() > 1 { Some(directory.to_owned()) } else { None }
+        })
+    }
+}
+
+/// Turns `/nix/store/HASH-NAME/PATH` into `NAME/PATH`.
+fn strip_store_hash(path: &str) -> Option<&str> {
+    let (_hash, rest) = path.strip_prefix("/nix/store/")?.split_once('-')?;
+    Some(rest)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Package;
+    use super::*;
 
-    /// `known` is a path in the notes that has a source, and the key of that source.
-    fn check(known: (&str, &str), cases: &[(&str, Option<&str>)]) {
-        let names = [(known.0.into(), (known.1.into(), String::new()))].into();
-        let package = Package { name: "it".into(), names, ..Package::default() };
-        for (path, name) in cases {
-            assert_eq!(package.name_of_missing(path).as_deref(), *name, "{path}");
+    /// Checks the names of missing files in the package "app", which has one source file. The compiler
+    /// saw that file at `compiler_path`.
+    #[track_caller]
+    fn check(compiler_path: &str, archive_path: &str, expected: &[(&str, Option<&str>)]) {
+        let name = SourceName { archive_path: archive_path.into(), report_name: String::new() };
+        let source_names = [(compiler_path.into(), name)].into();
+        let package =
+            PackageArchive { name: "app".into(), source_names, ..PackageArchive::default() };
+        for (path, name) in expected {
+            assert_eq!(package.name_missing_source(path).as_deref(), *name, "{path}");
         }
     }
 
     #[test]
-    fn a_missing_file_is_the_packages_own_unless_it_is_a_dependencys() {
+    fn missing_files_of_a_store_build_are_named_unless_they_belong_to_a_dependency() {
         check(
-            ("/build/source/a.c", "/build/source/a.c"),
+            "/build/source/a.c",
+            "/build/source/a.c",
             &[
-                ("/build/source/./grammar.rl", Some("it/grammar.rl")),
-                ("/build/source/include/gone.h", Some("it/include/gone.h")),
-                ("/usr/src/app/parse.y", Some("it/usr/src/app/parse.y")),
-                ("/nix/store/0000-grammar/parse.y", Some("it/grammar/parse.y")),
+                ("/build/source/./grammar.rl", Some("app/grammar.rl")),
+                ("/build/source/include/gone.h", Some("app/include/gone.h")),
+                ("/usr/src/app/parse.y", Some("app/usr/src/app/parse.y")),
+                ("/nix/store/0000-grammar/parse.y", Some("app/grammar/parse.y")),
                 ("/nix/store/0000-zlib/include/zlib.h", None),
                 ("/usr/bin/../lib/gcc/x86_64-linux-gnu/14/x.h", None),
                 ("/usr/include/c++/14/vector", None),
                 ("/build/source/vendor/serde/src/lib.rs", None),
             ],
         );
+    }
+
+    #[test]
+    fn missing_files_of_an_external_build_are_named_from_its_source_directory() {
         check(
-            ("/home/ann/app/src/a.c", "/src/a.c"),
+            "/home/ann/app/src/a.c",
+            "/src/a.c",
             &[
-                ("/home/ann/app/include/generated.h", Some("it/include/generated.h")),
+                ("/home/ann/app/include/generated.h", Some("app/include/generated.h")),
                 ("/opt/boost/include/boost/any.hpp", None),
                 ("/home/ann/.cargo/registry/src/serde/lib.rs", None),
             ],
         );
+    }
+
+    #[test]
+    fn missing_go_files_are_named_only_within_the_module() {
         check(
-            ("example.org/app/main.go", "/main.go"),
+            "example.org/app/main.go",
+            "/main.go",
             &[
-                ("example.org/app/parser/parse.y", Some("it/parser/parse.y")),
+                ("example.org/app/parser/parse.y", Some("app/parser/parse.y")),
                 ("fmt/print.go", None),
             ],
         );

@@ -1,115 +1,157 @@
-//! Tells counter files apart, and finds the unit that each is for.
+//! Recognises the format of a counter file, and matches its counters to the units that they belong to.
 //!
-//! Beside the compilers' formats there is ours, in which a running program counts: for each unit
-//! "store-counters:", 40 digits of its ID and a zero, the number of counters, and those. All numbers
-//! have 8 bytes. In a program's own file, zeros fill each unit up to a page.
+//! A unit is a gcc translation unit, or a whole LLVM or Go program. Besides the three compilers' own
+//! formats there is ours, which programs that were built in the store map into memory and count in.
+//! It has this record for each unit:
+//!
+//! | Bytes | Contents |
+//! |---|---|
+//! | 15 | `store-counters:` |
+//! | 41 | The unit's ID as 40 hexadecimal digits, and a zero byte |
+//! | 8 | The number of counters |
+//! | 8 each | The counters |
+//!
+//! In a file that a program maps, zero bytes pad each record to a whole page.
 
 use std::collections::HashMap;
 
-use crate::reader::{NONSENSE, Reader};
-use crate::unit::{Code, Unit};
-use crate::{CounterFile, Parsed, gcov, go, llvm};
+use crate::gcov::{self, FunctionIdentity, GcdaFile};
+use crate::go::{self, GoCounters, GoMetadata};
+use crate::reader::{ByteReader, DAMAGED};
+use crate::unit::{CoverageUnit, UnitNotes};
+use crate::{CounterFile, ParseResult, llvm};
 
-const MAGIC: &[u8; 15] = b"store-counters:";
-const UNKNOWN: &str = "it is not from any program that is being measured";
+const STORE_MAGIC: &[u8; 15] = b"store-counters:";
+const UNKNOWN_UNIT: &str = "it is not from any program that is being measured";
 const MISMATCH: &str = "it does not fit the compiler's notes";
 
-/// The counters of some units, each with its position.
-pub(crate) type Found = Vec<(usize, Vec<i64>)>;
-
-pub(crate) struct Decoder<'a> {
-    units: &'a [Unit],
-    by_id: HashMap<&'a str, usize>,
-    /// gcc's files name no unit, only their functions.
-    by_function: HashMap<[u32; 3], Vec<usize>>,
+/// Decodes counter files for a fixed list of units.
+pub(crate) struct CounterDecoder<'a> {
+    units: &'a [CoverageUnit],
+    unit_by_id: HashMap<&'a str, usize>,
+    /// A `.gcda` file does not name its unit, so the unit is found through one of its functions.
+    units_by_gcov_function: HashMap<FunctionIdentity, Vec<usize>>,
 }
 
-/// What comes before the counters of a unit.
-pub(crate) fn header(id: &str, count: usize) -> Vec<u8> {
-    [MAGIC, id.as_bytes(), &[0], &(count as u64).to_le_bytes()].concat()
+/// The counters that a file has for one unit, in the order of the unit's notes.
+pub(crate) struct DecodedCounters {
+    /// The index of the unit.
+    pub unit: usize,
+    pub counters: Vec<i64>,
 }
 
-impl<'a> Decoder<'a> {
-    pub(crate) fn new(units: &'a [Unit]) -> Self {
-        let mut by_function: HashMap<_, Vec<_>> = HashMap::new();
-        for (at, unit) in units.iter().enumerate() {
-            if let Code::Gcov(notes) = &unit.code {
-                notes.identities().for_each(|it| by_function.entry(it).or_default().push(at));
-            }
-        }
-        let by_id = units.iter().enumerate().map(|(at, unit)| (&*unit.id, at)).collect();
-        Self { units, by_id, by_function }
-    }
-
-    /// All of a file counts, or nothing does.
-    pub(crate) fn decode(&self, file: &CounterFile) -> Parsed<Found> {
-        let mut found = self.read(&file.bytes)?;
-        if !file.earlier.is_empty() {
-            for (unit, earlier) in self.read(&file.earlier)? {
-                let (_, now) = found.iter_mut().find(|it| it.0 == unit).ok_or(MISMATCH)?;
-                // A program may have cleared its counters itself.
-                if now.iter().zip(&earlier).all(|(now, earlier)| now >= earlier) {
-                    now.iter_mut().zip(earlier).for_each(|(now, earlier)| *now -= earlier);
+impl<'a> CounterDecoder<'a> {
+    pub(crate) fn new(units: &'a [CoverageUnit]) -> Self {
+        let mut unit_by_id = HashMap::new();
+        let mut units_by_gcov_function: HashMap<_, Vec<_>> = HashMap::new();
+        for (index, unit) in units.iter().enumerate() {
+            unit_by_id.insert(unit.id.as_str(), index);
+            if let UnitNotes::Gcov(notes) = &unit.notes {
+                for identity in notes.function_identities() {
+                    units_by_gcov_function.entry(identity).or_default().push(index);
                 }
             }
         }
-        Ok(found)
+        Self { units, unit_by_id, units_by_gcov_function }
     }
 
-    fn read(&self, bytes: &[u8]) -> Parsed<Found> {
-        if bytes.starts_with(MAGIC) {
-            self.read_ours(Reader(bytes))
-        } else if bytes.starts_with(gcov::DATA_MAGIC) {
-            self.read_gcov(&gcov::Data::read(bytes)?)
-        } else if bytes.starts_with(llvm::PROFILE_MAGIC) {
-            llvm::read_profile(bytes)?.into_iter().map(|(id, own)| self.place(&id, own)).collect()
+    /// Returns the counts in `file` that no earlier sample includes. A fault in any part of the file
+    /// rejects the whole file.
+    pub(crate) fn decode(&self, file: &CounterFile) -> ParseResult<Vec<DecodedCounters>> {
+        let mut decoded = self.decode_bytes(&file.bytes)?;
+        if file.earlier.is_empty() {
+            return Ok(decoded);
+        }
+        for earlier in self.decode_bytes(&file.earlier)? {
+            let current =
+                decoded.iter_mut().find(|current| current.unit == earlier.unit).ok_or(MISMATCH)?;
+            // If a counter has decreased, the program has reset its counters, and all counts are new.
+            let was_reset =
+                current.counters.iter().zip(&earlier.counters).any(|(now, before)| now < before);
+            if !was_reset {
+                for (now, before) in current.counters.iter_mut().zip(earlier.counters) {
+                    *now -= before;
+                }
+            }
+        }
+        Ok(decoded)
+    }
+
+    fn decode_bytes(&self, bytes: &[u8]) -> ParseResult<Vec<DecodedCounters>> {
+        if bytes.starts_with(STORE_MAGIC) {
+            self.decode_store_format(ByteReader::new(bytes))
+        } else if bytes.starts_with(gcov::GCDA_MAGIC) {
+            self.decode_gcda(&GcdaFile::parse(bytes)?)
+        } else if bytes.starts_with(llvm::PROFRAW_MAGIC) {
+            let profiles = llvm::parse_profraw(bytes)?.into_iter();
+            profiles.map(|profile| self.match_by_id(&profile.unit_id, profile.counters)).collect()
         } else if bytes.starts_with(go::COUNTERS_MAGIC) {
-            self.read_go(&go::Counters::read(bytes)?)
-        } else if bytes.starts_with(go::MEMORY_MAGIC) {
-            self.read_go(&go::Counters::read_memory(bytes)?)
-        } else if bytes.starts_with(go::META_MAGIC) {
-            go::Meta::read(bytes).map(|_| Found::new())
+            self.decode_go(&GoCounters::parse_file(bytes)?)
+        } else if bytes.starts_with(go::MEMORY_DUMP_MAGIC) {
+            self.decode_go(&GoCounters::parse_memory_dump(bytes)?)
+        } else if bytes.starts_with(go::METADATA_MAGIC) {
+            // Go writes its notes beside its counters. They hold no counts.
+            GoMetadata::parse(bytes)?;
+            Ok(Vec::new())
+        } else if bytes.is_empty() {
+            Err("it is empty")
         } else {
-            Err(if bytes.is_empty() { "it is empty" } else { NONSENSE })
+            Err(DAMAGED)
         }
     }
 
-    fn read_ours(&self, mut reader: Reader<'_>) -> Parsed<Found> {
-        let mut found = Found::new();
+    fn decode_store_format(&self, mut reader: ByteReader<'_>) -> ParseResult<Vec<DecodedCounters>> {
+        let mut decoded = Vec::new();
         while !reader.is_empty() {
-            let (magic, id, _end) = (reader.array()?, reader.bytes(40)?, reader.bytes(1)?);
-            let id = str::from_utf8(id).ok().filter(|_| magic == *MAGIC).ok_or(NONSENSE)?;
+            let magic = reader.array()?;
+            let id = reader.bytes(40)?;
+            reader.skip(1)?;
+            if magic != *STORE_MAGIC {
+                return Err(DAMAGED);
+            }
+            let id = str::from_utf8(id).or(Err(DAMAGED))?;
             let count = reader.u64()? as usize;
-            found.push(self.place(id, reader.counters(count)?)?);
-            reader.bytes(reader.0.iter().take_while(|byte| **byte == 0).count())?;
+            decoded.push(self.match_by_id(id, reader.counters(count)?)?);
+            reader.skip_zeros();
         }
-        Ok(found)
+        Ok(decoded)
     }
 
-    fn place(&self, id: &str, counters: Vec<i64>) -> Parsed<(usize, Vec<i64>)> {
-        let unit = *self.by_id.get(id).ok_or(UNKNOWN)?;
-        let arranged = match &self.units[unit].code {
-            Code::Gcov(notes) => notes.arrange(&counters),
-            Code::Llvm(module) => (module.size == counters.len()).then_some(counters),
-            Code::Go(_) => None,
+    /// `counters` are in the order in which the running program has them in memory.
+    fn match_by_id(&self, id: &str, counters: Vec<i64>) -> ParseResult<DecodedCounters> {
+        let unit = *self.unit_by_id.get(id).ok_or(UNKNOWN_UNIT)?;
+        let counters = match &self.units[unit].notes {
+            UnitNotes::Gcov(notes) => notes.reorder_from_memory(&counters).ok_or(MISMATCH)?,
+            UnitNotes::Llvm(mapping) if mapping.counter_count == counters.len() => counters,
+            UnitNotes::Llvm(_) | UnitNotes::Go(_) => return Err(MISMATCH),
         };
-        Ok((unit, arranged.ok_or(MISMATCH)?))
+        Ok(DecodedCounters { unit, counters })
     }
 
-    fn read_gcov(&self, data: &gcov::Data) -> Parsed<Found> {
-        let Some(identity) = data.identity() else {
-            return if data.is_empty() { Err("it has no counters") } else { Ok(Found::new()) };
+    fn decode_gcda(&self, file: &GcdaFile) -> ParseResult<Vec<DecodedCounters>> {
+        let Some(identity) = file.first_function() else {
+            // The file is sound if it lists functions, but other units hold all their counters.
+            return if file.lists_functions() { Ok(Vec::new()) } else { Err("it has no counters") };
         };
-        let found = self.by_function.get(&identity).ok_or(UNKNOWN)?.iter().find_map(|unit| {
-            let Code::Gcov(notes) = &self.units[*unit].code else { return None };
-            Some(vec![(*unit, notes.counters_in(data)?)])
-        });
-        found.ok_or(MISMATCH)
+        for &unit in self.units_by_gcov_function.get(&identity).ok_or(UNKNOWN_UNIT)? {
+            if let UnitNotes::Gcov(notes) = &self.units[unit].notes
+                && let Some(counters) = file.counters_for(notes)
+            {
+                return Ok(vec![DecodedCounters { unit, counters }]);
+            }
+        }
+        Err(MISMATCH)
     }
 
-    fn read_go(&self, counters: &go::Counters) -> Parsed<Found> {
-        let unit = *self.by_id.get(&*counters.id).ok_or(UNKNOWN)?;
-        let Code::Go(meta) = &self.units[unit].code else { return Err(MISMATCH) };
-        Ok(vec![(unit, meta.arrange(counters).ok_or(MISMATCH)?)])
+    fn decode_go(&self, file: &GoCounters) -> ParseResult<Vec<DecodedCounters>> {
+        let unit = *self.unit_by_id.get(file.metadata_id.as_str()).ok_or(UNKNOWN_UNIT)?;
+        let UnitNotes::Go(metadata) = &self.units[unit].notes else { return Err(MISMATCH) };
+        let counters = metadata.flatten_counters(file).ok_or(MISMATCH)?;
+        Ok(vec![DecodedCounters { unit, counters }])
     }
+}
+
+/// Returns the bytes that precede a unit's counters in our format.
+pub(crate) fn record_header(unit_id: &str, counter_count: usize) -> Vec<u8> {
+    [STORE_MAGIC, unit_id.as_bytes(), &[0], &(counter_count as u64).to_le_bytes()].concat()
 }

@@ -1,64 +1,93 @@
-//! The lines or the branches of one of gcc's units, as a list of goals that a run has reached or not.
+//! Numbers the lines or the branches of one gcc translation unit, and says which of them a run reached.
+//!
+//! `store suite` uses this to score each test of a suite. It calls such a line or branch a goal.
 
-use crate::unit::Point;
-use crate::{Parsed, Reached, gcov};
+use crate::gcov::GcovNotes;
+use crate::point::Point;
+use crate::{ParseResult, PointSet};
 
+/// What counts as a goal.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Measure {
+pub enum GcovGoalKind {
     Lines,
     Branches,
 }
 
-pub struct Goals {
-    notes: gcov::Notes,
-    measure: Measure,
-    /// Whether each of the unit's files counts.
-    counts: Vec<bool>,
+/// The goals of one translation unit, in a fixed order.
+pub struct GcovGoals {
+    notes: GcovNotes,
+    kind: GcovGoalKind,
+    /// For each source file of the unit, whether it has goals.
+    is_file_included: Vec<bool>,
 }
 
-impl Goals {
-    /// `map` has a line of name and number of counters for each function, as a run has them. With
-    /// `only`, the other files have no goals.
-    pub fn new(notes: &[u8], map: &[u8], measure: Measure, only: Option<&str>) -> Parsed<Self> {
-        let notes = gcov::Notes::read(notes, Some(map))?;
-        let counts = notes
-            .files
-            .iter()
-            .map(|file| only.is_none_or(|it| file.rsplit('/').next() == Some(it)));
-        Ok(Self { counts: counts.collect(), notes, measure })
+struct GoalState {
+    line: u32,
+    is_reached: bool,
+}
+
+impl GcovGoals {
+    /// Parses the unit's `.gcno` file. If `only_file` is given, only source files of that name have goals.
+    ///
+    /// `counter_map` has a line "NAME COUNT" for each function, in the order in which the running
+    /// program has the functions' counters.
+    pub fn new(
+        gcno: &[u8],
+        counter_map: &[u8],
+        kind: GcovGoalKind,
+        only_file: Option<&str>,
+    ) -> ParseResult<Self> {
+        let notes = GcovNotes::parse(gcno, Some(counter_map))?;
+        let is_included =
+            |path: &String| only_file.is_none() || path.rsplit('/').next() == only_file;
+        let is_file_included = notes.files.iter().map(is_included).collect();
+        Ok(Self { notes, kind, is_file_included })
     }
 
-    /// How many counters a run has.
-    pub fn counters(&self) -> usize {
-        self.notes.size
+    /// Returns the number of counters that the running program has.
+    pub fn counter_count(&self) -> usize {
+        self.notes.counter_count
     }
 
-    /// The line of each goal.
+    /// Returns the source line of each goal.
     pub fn lines(&self) -> Vec<u32> {
-        self.hits(&vec![0; self.notes.size]).into_iter().map(|(line, _)| line).collect()
+        self.evaluate(&vec![0; self.counter_count()]).iter().map(|goal| goal.line).collect()
     }
 
-    pub fn reached(&self, running: &[i64]) -> Reached {
-        let hits = self.notes.arrange(running).map_or(Vec::new(), |it| self.hits(&it));
-        Reached::of(&Vec::from_iter(hits.into_iter().map(|(_, is_hit)| u64::from(is_hit))))
+    /// Returns the goals that a run reached. `counters` are in the order of the running program.
+    pub fn reached(&self, counters: &[i64]) -> PointSet {
+        let Some(counters) = self.notes.reorder_from_memory(counters) else {
+            return PointSet::default();
+        };
+        let goals = self.evaluate(&counters);
+        PointSet::from_hits(
+            &goals.iter().map(|goal| u64::from(goal.is_reached)).collect::<Vec<_>>(),
+        )
     }
 
-    fn hits(&self, counters: &[i64]) -> Vec<(u32, bool)> {
-        let (mut hits, mut last) = (Vec::<(u32, bool)>::new(), None);
-        self.notes.visit(counters, &mut |file, point, count| match (point, self.measure) {
-            _ if !self.counts[file] => {}
-            // Functions that start on one line each have that line.
-            (Point::Line(line), Measure::Lines)
-                if last.replace((file, line)) == Some((file, line)) =>
-            {
-                hits.last_mut().into_iter().for_each(|it| it.1 |= count > 0);
+    fn evaluate(&self, counters: &[i64]) -> Vec<GoalState> {
+        let mut goals: Vec<GoalState> = Vec::new();
+        let mut previous_line = None;
+        self.notes.visit_points(counters, &mut |file, point, count| {
+            if !self.is_file_included[file] {
+                return;
             }
-            (Point::Line(line), Measure::Lines)
-            | (Point::Branch { line, .. }, Measure::Branches) => {
-                hits.push((line, count > 0));
+            let is_reached = count > 0;
+            match (self.kind, point) {
+                (GcovGoalKind::Lines, Point::Line(line)) => {
+                    // Functions that start on the same line each report that line. It is one goal.
+                    let is_repeated = previous_line.replace((file, line)) == Some((file, line));
+                    match goals.last_mut() {
+                        Some(goal) if is_repeated => goal.is_reached |= is_reached,
+                        _ => goals.push(GoalState { line, is_reached }),
+                    }
+                }
+                (GcovGoalKind::Branches, Point::Branch { line, .. }) => {
+                    goals.push(GoalState { line, is_reached });
+                }
+                _ => {}
             }
-            _ => {}
         });
-        hits
+        goals
     }
 }

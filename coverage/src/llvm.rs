@@ -1,220 +1,270 @@
-//! LLVM's source-based coverage, which rustc and clang share: the regions of each function, and the
-//! sums of counters that count them. It reads what LLVM 14 and later write.
+//! Reads LLVM's source-based coverage mapping, which rustc and clang share, from LLVM 14 on.
+//!
+//! The mapping divides each function into regions of source code. The count of a region is zero, a
+//! counter, or an expression that adds and subtracts counters. LLVM's document "Code Coverage Mapping
+//! Format" describes the encoding. This module computes counts from the mapping as `llvm-cov` does.
 
 mod lines;
-mod profile;
+mod profraw;
+mod regions;
 mod sections;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 
-use self::lines::{Kind, Span};
-pub(crate) use self::profile::{MAGIC as PROFILE_MAGIC, read as read_profile};
-pub(crate) use self::sections::Sections;
-use crate::Parsed;
-use crate::reader::{NONSENSE, Reader};
-use crate::unit::{LINE_LIMIT, Point, Sink, intern};
+use self::lines::{SourceSpan, SpanKind};
+pub(crate) use self::profraw::{PROFRAW_MAGIC, parse_profraw};
+use self::regions::{CounterCode, FunctionMapping};
+pub(crate) use self::sections::CoverageSections;
+use crate::ParseResult;
+use crate::point::{Point, PointVisitor};
+use crate::reader::DAMAGED;
 
-const UNKNOWN: &str = "it is from an LLVM that is not known";
+const UNKNOWN_VERSION: &str = "it is from an LLVM that is not known";
 
-pub(crate) struct Module {
+/// An index into the list of values that [`LlvmMapping::visit_points`] computes. That list consists of the
+/// counters, a zero, and then the result of each [`Operation`].
+type ValueIndex = usize;
+
+/// The mapping of one program, prepared so that counts can be computed quickly.
+#[derive(Default)]
+pub(crate) struct LlvmMapping {
+    /// The paths of the source files. Each field named `file` is an index into this list.
     pub files: Vec<String>,
-    pub size: usize,
-    /// The counters are the first values, and zero the next. Each of these makes a further one, as the
-    /// sum of two earlier ones or, with `true`, as their difference.
-    sums: Vec<(usize, usize, bool)>,
-    /// Each is a file, the first and the last line, a name and a value.
-    functions: Vec<(usize, u32, u32, String, usize)>,
-    /// The values that add up to the count of each span.
-    spans: Vec<Vec<usize>>,
-    /// Each is a file, a line, and the spans of which it has the highest count.
-    lines: Vec<(usize, u32, Vec<usize>)>,
-    /// By file, line, column and outcome.
-    branches: BTreeMap<(usize, u32, u32, u8), Vec<usize>>,
+    pub counter_count: usize,
+    /// The expressions of all functions, ordered so that operands come before their uses.
+    operations: Vec<Operation>,
+    functions: Vec<MappedFunction>,
+    /// For each span of code, the values that add up to its count. A span has several values if it is in
+    /// a generic function with several instances.
+    span_values: Vec<Vec<ValueIndex>>,
+    lines: Vec<MappedLine>,
+    /// For each branch outcome, the values that add up to its count.
+    branches: BTreeMap<BranchKey, Vec<ValueIndex>>,
 }
 
-/// A region as a function's record has it.
-struct Region {
-    /// Among the function's own files.
-    part: usize,
-    span: Span,
-    /// One for code, and two for a branch.
-    counters: Vec<u64>,
-    /// The part that has the macro which is expanded here.
-    expands: Option<usize>,
+enum Operation {
+    Add(ValueIndex, ValueIndex),
+    Subtract(ValueIndex, ValueIndex),
 }
 
-/// Turns one function's counters and expressions into values of the module.
-struct Values<'a> {
-    module: &'a mut Module,
-    counters: std::ops::Range<usize>,
-    expressions: Vec<[u64; 2]>,
-    known: HashMap<u64, usize>,
+struct MappedFunction {
+    file: usize,
+    start_line: u32,
+    end_line: u32,
+    name: String,
+    value: ValueIndex,
 }
 
-impl Module {
-    pub(crate) fn read(sections: &Sections) -> Parsed<Self> {
-        let (files, sums, functions, spans, lines, branches) = Default::default();
-        let size = sections.size;
-        let mut module = Self { files, size, sums, functions, spans, lines, branches };
-        let (names, tables, counters) =
-            (sections.names()?, sections.files()?, sections.counters()?);
-        let mut records = sections.functions()?;
-        // A function that one object does not use has a stand-in there.
-        records.sort_by_key(|it| (it.name, !counters.contains_key(&(it.name, it.hash))));
-        records.dedup_by_key(|it| it.name);
-        let mut spans: BTreeMap<usize, BTreeMap<Span, Vec<usize>>> = BTreeMap::new();
-        for record in records {
-            let (mut reader, table) =
-                (Reader(record.data), tables.get(&record.files).ok_or(NONSENSE)?);
-            let parts = (0..reader.count()?).map(|_| {
-                let path = table.get(reader.small()? as usize).ok_or(NONSENSE)?;
-                Ok(intern(&mut module.files, path))
-            });
-            let parts = parts.collect::<Parsed<Vec<_>>>()?;
-            let expressions =
-                (0..reader.count()?).map(|_| Ok([reader.number()?, reader.number()?]));
-            let expressions = expressions.collect::<Parsed<_>>()?;
-            let regions = regions(reader, parts.len())?;
-            let counters = counters.get(&(record.name, record.hash)).cloned().unwrap_or_default();
-            let mut values =
-                Values { module: &mut module, counters, expressions, known: HashMap::new() };
-            for (at, region) in regions.iter().enumerate() {
-                let own = region.counted_as(&regions).iter().map(|it| values.of(*it));
-                let (own, file, span) =
-                    (own.collect::<Parsed<Vec<_>>>()?, parts[region.part], region.span);
-                if let (0, Some(name), [value]) = (at, names.get(&record.name), &own[..]) {
-                    let function = (file, span.start.0, span.end.0, name.clone(), *value);
-                    values.module.functions.push(function);
-                }
-                if span.kind != Kind::Branch {
-                    spans.entry(file).or_default().entry(span).or_default().extend(own);
-                } else if region.counters != [0, 0] {
-                    for (outcome, value) in (0..).zip(own) {
-                        let key = (file, span.start.0, span.start.1, outcome);
-                        values.module.branches.entry(key).or_default().push(value);
-                    }
-                }
-            }
-        }
-        // rustc leaves a stand-in for a generic function that only other crates use.
-        let counted = module.functions.iter().filter(|it| it.4 != size);
-        let counted: HashSet<_> = counted.map(|it| (it.0, it.1, it.2)).collect();
-        module.functions.retain(|it| {
-            it.4 != size || !(it.3.starts_with("_RI") && counted.contains(&(it.0, it.1, it.2)))
+struct MappedLine {
+    file: usize,
+    line: u32,
+    /// Indices into [`LlvmMapping::span_values`]. The line has the highest count of these spans.
+    spans: Vec<usize>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct BranchKey {
+    file: usize,
+    line: u32,
+    column: u32,
+    /// 0 if the condition is true, and 1 if it is false.
+    outcome: u8,
+}
+
+/// For each file, its spans of code with the values that add up to their counts.
+type SpansByFile = BTreeMap<usize, BTreeMap<SourceSpan, Vec<ValueIndex>>>;
+
+impl LlvmMapping {
+    pub(crate) fn parse(sections: &CoverageSections) -> ParseResult<Self> {
+        let names = sections.function_names()?;
+        let file_tables = sections.file_tables()?;
+        let counter_ranges = sections.counter_ranges()?;
+        let mut records = sections.function_records()?;
+        // An object file that does not use a function has a placeholder record for it, without counters.
+        // So of the records with one name, one that has counters is preferred.
+        records.sort_by_key(|record| {
+            (record.key.name_hash, !counter_ranges.contains_key(&record.key))
         });
-        for (file, spans) in spans {
-            let first = module.spans.len();
-            for (line, own) in lines::cover(&Vec::from_iter(spans.keys().copied())) {
-                module.lines.push((file, line, own.into_iter().map(|it| first + it).collect()));
-            }
-            module.spans.extend(spans.into_values());
+        records.dedup_by_key(|record| record.key.name_hash);
+
+        let mut mapping = Self { counter_count: sections.counter_count, ..Self::default() };
+        let mut spans = SpansByFile::new();
+        for record in records {
+            let file_table = file_tables.get(&record.file_table_hash).ok_or(DAMAGED)?;
+            let function = FunctionMapping::parse(record.mapping, file_table, &mut mapping.files)?;
+            let counters = counter_ranges.get(&record.key).cloned().unwrap_or_default();
+            mapping.add_function(
+                names.get(&record.key.name_hash),
+                &function,
+                counters,
+                &mut spans,
+            )?;
         }
-        Ok(module)
+        mapping.remove_generic_placeholders();
+        mapping.add_lines(spans);
+        Ok(mapping)
     }
 
-    pub(crate) fn visit<'a>(&'a self, counters: &[i64], sink: Sink<'a, '_>) {
+    /// Tells `visitor` how often each function, line and branch was reached.
+    pub(crate) fn visit_points<'a>(&'a self, counters: &[i64], visitor: PointVisitor<'a, '_>) {
         let mut values = [counters, &[0]].concat();
-        for &(left, right, subtracts) in &self.sums {
-            let (left, right) = (values[left], values[right]);
-            values.push(if subtracts {
-                left.wrapping_sub(right)
-            } else {
-                left.wrapping_add(right)
+        for operation in &self.operations {
+            values.push(match *operation {
+                Operation::Add(left, right) => values[left].wrapping_add(values[right]),
+                Operation::Subtract(left, right) => values[left].wrapping_sub(values[right]),
             });
         }
-        let total =
-            |own: &Vec<usize>| own.iter().map(|it| values[*it].max(0)).fold(0, i64::saturating_add);
-        for (file, line, end, name, value) in &self.functions {
-            sink(*file, Point::Function { line: *line, name, end: *end }, values[*value]);
+        let sum = |indices: &Vec<ValueIndex>| {
+            indices.iter().map(|index| values[*index].max(0)).fold(0, i64::saturating_add)
+        };
+
+        for MappedFunction { file, start_line, end_line, name, value } in &self.functions {
+            let point =
+                Point::Function { line: *start_line, name: name.as_str(), end_line: *end_line };
+            visitor(*file, point, values[*value]);
         }
-        let spans: Vec<_> = self.spans.iter().map(total).collect();
-        for (file, line, own) in &self.lines {
-            sink(*file, Point::Line(*line), own.iter().map(|it| spans[*it]).max().unwrap_or(0));
+
+        let span_counts: Vec<_> = self.span_values.iter().map(sum).collect();
+        for MappedLine { file, line, spans } in &self.lines {
+            let count = spans.iter().map(|span| span_counts[*span]).max().unwrap_or(0);
+            visitor(*file, Point::Line(*line), count);
         }
-        let (mut place, mut number) = ((0, 0), 0);
-        for (&(file, line, ..), own) in &self.branches {
-            (number, place) = (if place == (file, line) { number + 1 } else { 0 }, (file, line));
-            sink(file, Point::Branch { line, number, is_exception: false }, total(own));
+
+        let mut previous_line = (0, 0);
+        let mut number = 0;
+        for (&BranchKey { file, line, .. }, indices) in &self.branches {
+            number = if previous_line == (file, line) { number + 1 } else { 0 };
+            previous_line = (file, line);
+            visitor(file, Point::Branch { line, number, is_exception: false }, sum(indices));
+        }
+    }
+
+    /// Records a function and its branches, and adds its other regions to `spans`.
+    fn add_function(
+        &mut self,
+        name: Option<&String>,
+        function: &FunctionMapping,
+        counters: Range<usize>,
+        spans: &mut SpansByFile,
+    ) -> ParseResult<()> {
+        let mut resolver = ValueResolver {
+            zero: self.counter_count,
+            counters,
+            expressions: &function.expressions,
+            operations: &mut self.operations,
+            resolved: HashMap::new(),
+        };
+        for (index, region) in function.regions.iter().enumerate() {
+            let codes = function.counter_codes(region).iter();
+            let values =
+                codes.map(|code| resolver.resolve(*code)).collect::<ParseResult<Vec<_>>>()?;
+            let file = function.files[region.file_id];
+            let span = region.span;
+            // A function's first region is its whole body.
+            if index == 0
+                && let Some(name) = name
+                && let [value] = values[..]
+            {
+                self.functions.push(MappedFunction {
+                    file,
+                    start_line: span.start.line,
+                    end_line: span.end.line,
+                    name: name.clone(),
+                    value,
+                });
+            }
+            if span.kind != SpanKind::Branch {
+                spans.entry(file).or_default().entry(span).or_default().extend(values);
+            } else if !region.is_uncounted_branch() {
+                for (outcome, value) in (0..).zip(values) {
+                    let key = BranchKey {
+                        file,
+                        line: span.start.line,
+                        column: span.start.column,
+                        outcome,
+                    };
+                    self.branches.entry(key).or_default().push(value);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the record that rustc leaves for a generic function that its own crate does not use, if
+    /// another crate has a real instance of that function.
+    fn remove_generic_placeholders(&mut self) {
+        let zero = self.counter_count;
+        let location =
+            |function: &MappedFunction| (function.file, function.start_line, function.end_line);
+        let counted: HashSet<_> =
+            self.functions.iter().filter(|function| function.value != zero).map(location).collect();
+        self.functions.retain(|function| {
+            // "_RI" starts the mangled name of a generic Rust function.
+            let is_placeholder = function.value == zero && function.name.starts_with("_RI");
+            !(is_placeholder && counted.contains(&location(function)))
+        });
+    }
+
+    fn add_lines(&mut self, spans_by_file: SpansByFile) {
+        for (file, spans) in spans_by_file {
+            let offset = self.span_values.len();
+            let sorted: Vec<_> = spans.keys().copied().collect();
+            for (line, indices) in lines::spans_by_line(&sorted) {
+                let spans = indices.into_iter().map(|index| offset + index).collect();
+                self.lines.push(MappedLine { file, line, spans });
+            }
+            self.span_values.extend(spans.into_values());
         }
     }
 }
 
-impl Region {
-    /// The use of a macro has the count of the macro's first region.
-    fn counted_as<'a>(&'a self, all: &'a [Region]) -> &'a [u64] {
-        let first =
-            |it: &&Region| all.get(all.partition_point(|other| Some(other.part) < it.expands));
-        let mut chain = std::iter::successors(Some(self), first).take(all.len());
-        chain.find(|it| it.expands.is_none()).map_or(&[], |it| &it.counters)
-    }
+/// Translates the counter codes of one function into values of the whole program.
+struct ValueResolver<'a> {
+    /// The index of the value that is always zero.
+    zero: ValueIndex,
+    /// The position of the function's counters among those of the program.
+    counters: Range<usize>,
+    expressions: &'a [[CounterCode; 2]],
+    operations: &'a mut Vec<Operation>,
+    resolved: HashMap<CounterCode, ValueIndex>,
 }
 
-impl Values<'_> {
-    /// The two low bits of a code say whether it is zero, a counter, a difference or a sum.
-    fn of(&mut self, top: u64) -> Parsed<usize> {
-        let (mut pending, zero) = (vec![top], self.module.size);
+impl ValueResolver<'_> {
+    /// Returns the value for `wanted`, and adds the operations that compute it.
+    ///
+    /// Expressions can be nested deeply, so this uses a stack of its own instead of recursion.
+    fn resolve(&mut self, wanted: CounterCode) -> ParseResult<ValueIndex> {
+        let mut pending = vec![wanted];
         while let Some(&code) = pending.last() {
             let index = (code >> 2) as usize;
             let value = match code & 3 {
-                0 => zero,
-                1 => self.counters.clone().nth(index).unwrap_or(zero),
-                _ => {
-                    let operands = self.expressions.get(index).ok_or(NONSENSE)?;
-                    if let Some(open) = operands.iter().find(|it| !self.known.contains_key(it)) {
+                regions::TAG_ZERO => self.zero,
+                regions::TAG_COUNTER => self.counters.clone().nth(index).unwrap_or(self.zero),
+                tag => {
+                    let operands = self.expressions.get(index).ok_or(DAMAGED)?;
+                    let unresolved =
+                        operands.iter().find(|operand| !self.resolved.contains_key(operand));
+                    if let Some(operand) = unresolved {
+                        // Only a cycle of expressions can make the stack this deep.
                         if pending.len() > 2 * self.expressions.len() {
-                            return Err(NONSENSE);
+                            return Err(DAMAGED);
                         }
-                        pending.push(*open);
+                        pending.push(*operand);
                         continue;
                     }
-                    let [left, right] = operands.map(|it| self.known[&it]);
-                    self.module.sums.push((left, right, code & 3 == 2));
-                    zero + self.module.sums.len()
+                    let [left, right] = operands.map(|operand| self.resolved[&operand]);
+                    self.operations.push(if tag == regions::TAG_SUBTRACT {
+                        Operation::Subtract(left, right)
+                    } else {
+                        Operation::Add(left, right)
+                    });
+                    self.zero + self.operations.len()
                 }
             };
-            self.known.insert(code, value);
+            self.resolved.insert(code, value);
             pending.pop();
         }
-        Ok(self.known[&top])
+        Ok(self.resolved[&wanted])
     }
-}
-
-fn regions(mut reader: Reader<'_>, parts: usize) -> Parsed<Vec<Region>> {
-    const GAP: u32 = 1 << 31;
-    let mut all = Vec::new();
-    for part in 0..parts {
-        let mut line = 0_u32;
-        for _ in 0..reader.count()? {
-            let head = reader.number()?;
-            let mut numbers =
-                |count| (0..count).map(|_| reader.number()).collect::<Parsed<Vec<_>>>();
-            let (mut kind, counters, expands) = match (head & 7, head >> 3) {
-                (4, expanded) => (Kind::Code, vec![], Some(expanded as usize)),
-                (0, 2) => (Kind::Skipped, vec![], None),
-                (0, 4) => (Kind::Branch, numbers(2)?, None),
-                // A decision and a condition of MC/DC.
-                (0, 5) => (Kind::Branch, numbers(2).map(|_| vec![0, 0])?, None),
-                (0, 6) => (Kind::Branch, numbers(5)?[..2].to_vec(), None),
-                _ => (Kind::Code, vec![head], None),
-            };
-            line = line.saturating_add(reader.small()?);
-            let (column, last) = (reader.small()?, line.saturating_add(reader.small()?));
-            let end = reader.small()?;
-            if end & GAP != 0 {
-                kind = Kind::Gap;
-            }
-            if last >= LINE_LIMIT {
-                return Err(NONSENSE);
-            }
-            let (column, end) =
-                if (column, end) == (0, 0) { (1, !GAP) } else { (column, end & !GAP) };
-            all.push(Region {
-                part,
-                span: Span { start: (line, column), end: (last, end), kind },
-                counters,
-                expands,
-            });
-        }
-    }
-    Ok(all)
 }

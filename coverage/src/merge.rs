@@ -1,122 +1,183 @@
-//! Adds up shares: for each machine, for each case, and in total.
+//! Adds up the counter samples of tests: for each machine, for each case, and in total.
 //!
-//! One of those is in memory at a time. Of the others, one bit for each point stays.
+//! A sample holds the counters of one machine for one step. The sums of only one machine or case are in
+//! memory at a time. Afterwards, just one bit for each line, function and branch is kept of them.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use store_core::Result;
 
-use crate::counters::Decoder;
-use crate::model::{Counters, Model};
-use crate::reduce::Reached;
-use crate::{Share, Summary, Test, render, share};
+use crate::counters::CounterDecoder;
+use crate::model::{CountersByUnit, CoverageModel};
+use crate::sample::sample_file_name;
+use crate::{PointSet, Share, Test};
 
-/// A machine, or a case.
-pub(crate) struct Scope {
+/// The name of a machine or a case is cut to this many characters when it becomes a file name.
+const MAX_FILE_NAME_LENGTH: usize = 60;
+
+/// A test, and the directory that holds its samples.
+pub(crate) struct TestSamples<'a> {
+    pub test: &'a Test,
+    pub directory: PathBuf,
+}
+
+/// The sums of all samples.
+pub(crate) struct MergedCoverage<'a> {
+    pub model: &'a CoverageModel,
+    /// How often each of the model's points was reached in total.
+    pub total_hits: Vec<u64>,
+    pub machines: Vec<CoverageScope>,
+    pub cases: Vec<CoverageScope>,
+    /// Warnings about counters that were lost or could not be read.
+    pub warnings: Vec<String>,
+}
+
+/// A machine or a case, with the points that it reached.
+pub(crate) struct CoverageScope {
     pub name: String,
-    /// That of its files in a report, without an ending.
-    pub file: String,
-    pub reached: Reached,
+    /// The path of its files in the report, without an extension, such as `machines/server`.
+    pub file_stem: String,
+    pub reached: PointSet,
 }
 
-pub(crate) struct Merged<'a> {
-    pub model: &'a Model,
-    pub total: Vec<u64>,
-    pub machines: Vec<Scope>,
-    pub cases: Vec<Scope>,
-}
+/// Adds up the samples of `tests`.
+///
+/// `on_scope` is called for each machine and each case while its exact counts are available. It gets the
+/// hits of each point and, for a machine, the raw counters.
+pub(crate) fn merge_samples<'a>(
+    model: &'a CoverageModel,
+    tests: &[TestSamples<'_>],
+    mut on_scope: impl FnMut(&CoverageScope, &[u64], Option<&CountersByUnit>) -> Result<()>,
+) -> Result<MergedCoverage<'a>> {
+    let decoder = CounterDecoder::new(&model.units);
+    let mut total_hits = vec![0; model.points.len()];
+    let mut machines = Vec::new();
+    let mut cases = Vec::new();
+    let mut used_file_stems = HashSet::new();
+    let mut warning_counts: BTreeMap<String, usize> = BTreeMap::new();
 
-struct Adder<'a> {
-    decoder: Decoder<'a>,
-    /// With how often each was given.
-    warnings: BTreeMap<String, usize>,
-    files: HashSet<String>,
-}
-
-/// Each test comes with the folder of its shares.
-pub(crate) fn report(
-    archives: &[PathBuf],
-    tests: &[(&Test, PathBuf)],
-    out: &Path,
-) -> Result<Summary> {
-    let model = &Model::load(archives);
-    let (warnings, files, machines, cases) = Default::default();
-    let mut adder = Adder { decoder: Decoder::new(&model.units), warnings, files };
-    let mut merged = Merged { model, total: vec![0; model.points.len()], machines, cases };
-    for (test, folder) in tests {
-        let full = |name: &str| {
-            if tests.len() > 1 { format!("{}/{name}", test.name) } else { name.into() }
+    for TestSamples { test, directory } in tests {
+        let qualify = |name: &str| {
+            if tests.len() > 1 { format!("{}/{name}", test.name) } else { name.to_owned() }
         };
-        let steps = test.all_steps();
+
+        let all_steps = test.all_steps();
         for machine in &test.machines {
-            let (name, mut counters) = (full(machine), Counters::new());
-            for step in &steps {
-                adder.add(&mut counters, &folder.join(share::name(step, machine)), Some(&name));
+            let name = qualify(machine);
+            let sum = sum_steps(&decoder, directory, machine, all_steps.iter().copied());
+            for warning in sum.warnings {
+                *warning_counts.entry(format!("{name}: {warning}")).or_default() += 1;
             }
-            let hits = model.hits(&counters);
-            merged.total.iter_mut().zip(&hits).for_each(|(sum, it)| *sum = sum.saturating_add(*it));
-            let scope = adder.scope("machines", name, &hits);
-            render::machine(model, &scope, &hits, &counters, out)?;
-            merged.machines.push(scope);
+            let hits = model.hits(&sum.counters);
+            add_hits(&mut total_hits, &hits);
+            let scope = CoverageScope::new("machines", name, &hits, &mut used_file_stems);
+            on_scope(&scope, &hits, Some(&sum.counters))?;
+            machines.push(scope);
         }
-        let cases = test.cases.iter().map(|case| (full(&case.name), &case.steps[..]));
-        let whole = test.cases.is_empty().then(|| (test.name.clone(), &[][..]));
-        for (name, steps) in cases.chain(whole) {
-            let mut hits = vec![0_u64; model.points.len()];
+
+        let mut steps_by_case: Vec<(String, &[String])> =
+            test.cases.iter().map(|case| (qualify(&case.name), &case.steps[..])).collect();
+        if steps_by_case.is_empty() {
+            steps_by_case.push((test.name.clone(), &[]));
+        }
+        for (name, case_steps) in steps_by_case {
+            let mut hits = vec![0; model.points.len()];
             for machine in &test.machines {
-                let mut counters = Counters::new();
-                for step in test.steps.iter().chain(steps) {
-                    adder.add(&mut counters, &folder.join(share::name(step, machine)), None);
-                }
-                let own = model.hits(&counters);
-                hits.iter_mut().zip(own).for_each(|(sum, it)| *sum = sum.saturating_add(it));
+                // The loop over the machines has already collected the warnings of these samples.
+                let sum =
+                    sum_steps(&decoder, directory, machine, test.steps.iter().chain(case_steps));
+                add_hits(&mut hits, &model.hits(&sum.counters));
             }
-            let scope = adder.scope("cases", name, &hits);
-            render::case(model, &scope, &hits, out)?;
-            merged.cases.push(scope);
+            let scope = CoverageScope::new("cases", name, &hits, &mut used_file_stems);
+            on_scope(&scope, &hits, None)?;
+            cases.push(scope);
         }
     }
-    let warnings = adder.warnings.into_iter().map(|(warning, count)| match count {
-        1 => warning,
-        _ => format!("{warning} ({count} times)"),
+
+    let warnings = warning_counts.into_iter().map(|(warning, count)| {
+        if count == 1 { warning } else { format!("{warning} ({count} times)") }
     });
-    let summary = Summary::new(&merged, model.warnings.iter().cloned().chain(warnings).collect());
-    render::whole(&merged, &summary, out).map(|()| summary)
+    Ok(MergedCoverage { model, total_hits, machines, cases, warnings: warnings.collect() })
 }
 
-impl Adder<'_> {
-    /// It warns only if the `machine` is named, since each share is read for its cases too.
-    fn add(&mut self, sums: &mut Counters, path: &Path, machine: Option<&str>) {
+/// The sum of some samples of one machine.
+#[derive(Default)]
+struct SampleSum {
+    counters: CountersByUnit,
+    warnings: Vec<String>,
+}
+
+/// Adds up the samples in `directory` that `machine` has for `steps`.
+fn sum_steps<'a>(
+    decoder: &CounterDecoder<'_>,
+    directory: &Path,
+    machine: &str,
+    steps: impl Iterator<Item = &'a String>,
+) -> SampleSum {
+    let mut sum = SampleSum::default();
+    for step in steps {
+        let file_name = sample_file_name(step, machine);
+        let path = directory.join(&file_name);
         if !path.exists() {
-            return;
+            continue;
         }
-        let mut warn = |text: String| {
-            machine.inspect(|it| *self.warnings.entry(format!("{it}: {text}")).or_default() += 1);
-        };
-        let Share { files, losses } = Share::read(path).unwrap_or_else(|why| {
-            warn(format!("{} is left out: {why}", path.file_name().unwrap_or_default().display()));
-            Share::default()
-        });
-        losses.into_iter().for_each(&mut warn);
-        for file in files {
-            let found = self.decoder.decode(&file);
-            let found = found.inspect_err(|why| warn(format!("{} is left out: {why}", file.name)));
-            for (unit, counters) in found.unwrap_or_default() {
-                let own = sums.entry(unit).or_insert_with(|| vec![0; counters.len()]);
-                own.iter_mut().zip(counters).for_each(|(sum, it)| *sum = sum.saturating_add(it));
+        match Share::read(&path) {
+            Ok(sample) => sum.add(decoder, sample),
+            Err(reason) => sum.warnings.push(format!("{file_name} is left out: {reason}")),
+        }
+    }
+    sum
+}
+
+impl SampleSum {
+    fn add(&mut self, decoder: &CounterDecoder<'_>, sample: Share) {
+        self.warnings.extend(sample.losses);
+        for file in sample.files {
+            let units = match decoder.decode(&file) {
+                Ok(units) => units,
+                Err(reason) => {
+                    self.warnings.push(format!("{} is left out: {reason}", file.name));
+                    continue;
+                }
+            };
+            for decoded in units {
+                let sums = self
+                    .counters
+                    .entry(decoded.unit)
+                    .or_insert_with(|| vec![0; decoded.counters.len()]);
+                for (sum, count) in sums.iter_mut().zip(decoded.counters) {
+                    *sum = sum.saturating_add(count);
+                }
             }
         }
     }
+}
 
-    fn scope(&mut self, folder: &str, name: String, hits: &[u64]) -> Scope {
-        let is_plain = |it: char| it.is_alphanumeric() || "-_+".contains(it);
-        let plain = name.chars().take(60).map(|it| if is_plain(it) { it } else { '-' });
-        let plain = format!("{folder}/{}", String::from_iter(plain));
-        let mut files =
-            (1..).map(|count| if count == 1 { plain.clone() } else { format!("{plain}-{count}") });
-        let file =
-            files.find(|it| self.files.insert(it.clone())).expect("there are numbers enough");
-        Scope { name, file, reached: Reached::of(hits) }
+fn add_hits(sums: &mut [u64], hits: &[u64]) {
+    for (sum, count) in sums.iter_mut().zip(hits) {
+        *sum = sum.saturating_add(*count);
+    }
+}
+
+impl CoverageScope {
+    /// Creates a scope whose files are in `directory`, under a safe name that is not in `used_file_stems`.
+    fn new(
+        directory: &str,
+        name: String,
+        hits: &[u64],
+        used_file_stems: &mut HashSet<String>,
+    ) -> Self {
+        let is_safe = |character: char| character.is_alphanumeric() || "-_+".contains(character);
+        let characters = name.chars().take(MAX_FILE_NAME_LENGTH);
+        let safe_name: String =
+            characters.map(|character| if is_safe(character) { character } else { '-' }).collect();
+        let mut file_stem = format!("{directory}/{safe_name}");
+        let mut number = 1;
+        while !used_file_stems.insert(file_stem.clone()) {
+            number += 1;
+            file_stem = format!("{directory}/{safe_name}-{number}");
+        }
+        Self { name, file_stem, reached: PointSet::from_hits(hits) }
     }
 }

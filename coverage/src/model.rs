@@ -1,124 +1,100 @@
-//! All the points of all the sources, numbered, and which of them each unit counts.
+//! Combines the archives of all packages into one numbered list of coverage points.
+//!
+//! A point is a line, a function or a branch. Several units may count the same point, as when several C
+//! files include one header. The model gives such a point one number, and adds up the units' counts.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::ops::Range;
 use std::path::PathBuf;
 
 use rayon::prelude::*;
 
-use crate::archive::Package;
-use crate::paths::normal;
-use crate::unit::{Point, Unit};
+use crate::archive::PackageArchive;
+use crate::exclusions::Exclusions;
+use crate::paths::normalise;
+use crate::point::Point;
+use crate::unit::CoverageUnit;
 
-/// Stands for a point that is not measured.
-const NOWHERE: u32 = u32::MAX;
-/// A warning names so many files whose sources are missing.
-const MISSING_SHOWN: usize = 3;
-/// A part of a source's name is cut to so many bytes, since it names the files of the report.
-const NAME_LIMIT: usize = 240;
+/// The number for a point that the report leaves out.
+const NOT_MEASURED: u32 = u32::MAX;
+/// A warning about missing source files names at most this many.
+const MISSING_FILES_SHOWN: usize = 3;
+/// Each component of a source's name is cut to this many bytes, so that it is a valid file name even
+/// with an extension added.
+const MAX_COMPONENT_LENGTH: usize = 240;
 
+/// The source files and points of all measured packages, and the units that count those points.
 #[derive(Default)]
-pub(crate) struct Model {
+pub(crate) struct CoverageModel {
+    /// The sorted names of the packages.
     pub packages: Vec<String>,
-    /// Sorted by name.
-    pub sources: Vec<Source>,
-    /// Those of each source are sorted.
+    /// The source files that have points, sorted by name.
+    pub sources: Vec<MeasuredSource>,
+    /// The points of all sources, sorted within each source. A point's number is its index here.
     pub points: Vec<Point<String>>,
-    pub units: Vec<Unit>,
-    /// The notes of gcc's units, as they were written.
-    pub originals: Vec<Option<Vec<u8>>>,
-    /// For each unit, the number of each point that it visits.
-    numbers: Vec<Vec<u32>>,
+    pub units: Vec<CoverageUnit>,
+    /// For each unit, its original `.gcno` file if gcc compiled it.
+    pub gcno_files: Vec<Option<Vec<u8>>>,
+    /// For each unit, the numbers of its points in the order in which the unit visits them.
+    point_numbers: Vec<Vec<u32>>,
+    /// All warnings about the archives, including those in `unmeasured`.
     pub warnings: Vec<String>,
     /// The warnings about code that is missing from the total.
     pub unmeasured: Vec<String>,
 }
 
-pub(crate) struct Source {
+/// A source file in the report.
+pub(crate) struct MeasuredSource {
     /// A relative path, without `..` or control characters.
     pub name: String,
-    /// Those that have compiled it; at least one.
+    /// The indices of the packages that compiled the file. There is at least one.
     pub packages: Vec<usize>,
-    /// `None` if the file was deleted, or if only a `#line` names it.
+    /// This is `None` if the build deleted the file, or if only a `#line` directive names it.
     pub text: Option<Vec<u8>>,
+    /// The numbers of the file's points.
     pub points: Range<usize>,
 }
 
-/// The counters of some units, by their positions.
-pub(crate) type Counters = HashMap<usize, Vec<i64>>;
+/// Maps the index of a unit to its counters.
+pub(crate) type CountersByUnit = HashMap<usize, Vec<i64>>;
 
-impl Model {
-    pub(crate) fn load(archives: &[PathBuf]) -> Self {
-        let mut model = Self::default();
-        let read = |path: &PathBuf| File::open(path).and_then(Package::read);
-        let mut packages = Vec::new();
-        for (path, package) in
-            archives.iter().zip(archives.par_iter().map(read).collect::<Vec<_>>())
-        {
-            match package {
-                Ok(package) => packages.push(package),
+impl CoverageModel {
+    /// Reads the archives. A damaged archive or unit is left out with a warning.
+    pub(crate) fn load(archive_paths: &[PathBuf]) -> Self {
+        let read = |path: &PathBuf| File::open(path).and_then(PackageArchive::read);
+        let results: Vec<_> = archive_paths.par_iter().map(read).collect();
+        let mut builder = ModelBuilder::default();
+        let mut archives = Vec::new();
+        for (path, result) in archive_paths.iter().zip(results) {
+            match result {
+                Ok(archive) => archives.push(archive),
                 Err(error) => {
-                    model.unmeasured.push(format!("{} is left out: {error}", path.display()))
+                    builder
+                        .model
+                        .unmeasured
+                        .push(format!("{} is left out: {error}", path.display()));
                 }
             }
         }
-        packages.sort_by(|a, b| a.name.cmp(&b.name));
-        let (mut sources, mut places, mut ids) = (Vec::new(), Vec::new(), HashSet::new());
-        let mut names = HashMap::new();
-        for mut package in packages {
-            if model.packages.last() != Some(&package.name) {
-                model.packages.push(package.name.clone());
-            }
-            let (owner, notes) = (model.packages.len() - 1, std::mem::take(&mut package.units));
-            let units: Vec<_> =
-                notes.par_iter().map(|(name, _)| Unit::read(name, &notes)).collect();
-            for ((name, bytes), unit) in notes.into_iter().zip(units) {
-                let unit = unit.unwrap_or_else(|why| {
-                    model.unmeasured.push(format!("{}: {name} is left out: {why}", package.name));
-                    None
-                });
-                let Some(unit) = unit else { continue };
-                let place = |path| place(&package, owner, path, &mut sources, &mut names);
-                let own: Vec<_> = unit.files().iter().map(place).collect();
-                // Its sources belong to this package too, even if another has the same unit.
-                if !ids.insert(unit.id.clone()) {
-                    continue;
-                }
-                places.push(own);
-                model.originals.push(name.ends_with(".gcno").then_some(bytes));
-                model.units.push(unit);
-            }
+        archives.sort_by(|a, b| a.name.cmp(&b.name));
+        for archive in archives {
+            builder.add_package(archive);
         }
-        model.number(sources, &places);
-        for (at, name) in model.packages.iter().enumerate() {
-            let own = Vec::from_iter(model.sources.iter().filter(|it| it.packages.contains(&at)));
-            if own.is_empty() {
-                model.unmeasured.push(format!("{name}: nothing of it is measured"));
-            }
-            let missing =
-                Vec::from_iter(own.iter().filter(|it| it.text.is_none()).map(|it| &*it.name));
-            if !missing.is_empty() {
-                let mut list = missing[..missing.len().min(MISSING_SHOWN)].join(", ");
-                if missing.len() > MISSING_SHOWN {
-                    list += &format!(" and {} more", missing.len() - MISSING_SHOWN);
-                }
-                model
-                    .warnings
-                    .push(format!("{name}: counted without a source file to show: {list}"));
-            }
-        }
-        model.warnings.extend_from_slice(&model.unmeasured);
+        let mut model = builder.number_points();
+        model.warn_of_missing_sources();
         model
     }
 
-    /// How often each point was reached.
-    pub(crate) fn hits(&self, counters: &Counters) -> Vec<u64> {
+    /// Returns how often each point was reached, given the counters of some units.
+    pub(crate) fn hits(&self, counters: &CountersByUnit) -> Vec<u64> {
         let mut hits = vec![0_u64; self.points.len()];
         for (unit, counters) in counters {
-            let mut numbers = self.numbers[*unit].iter();
-            self.units[*unit].visit(counters, &mut |_, _, count| {
-                if let Some(sum) = numbers.next().and_then(|it| hits.get_mut(*it as usize)) {
+            let mut numbers = self.point_numbers[*unit].iter();
+            self.units[*unit].visit_points(counters, &mut |_, _, count| {
+                // `NOT_MEASURED` is out of bounds, so such a point is skipped.
+                if let Some(sum) = numbers.next().and_then(|number| hits.get_mut(*number as usize))
+                {
                     *sum = sum.saturating_add(count.max(0) as u64);
                 }
             });
@@ -126,104 +102,153 @@ impl Model {
         hits
     }
 
-    /// `places` has, for each file of each unit, its position among `sources`.
-    fn number(&mut self, sources: Vec<Source>, places: &[Vec<Option<usize>>]) {
-        // Each point with the units that visit it, and when they do.
-        let mut visits: Vec<Vec<(Point<&str>, u32, u32)>> = vec![Vec::new(); sources.len()];
-        for ((at, unit), places) in (0..).zip(&self.units).zip(places) {
-            let mut count = 0;
-            unit.visit(&vec![0; unit.size()], &mut |file, point, _| {
-                places[file].inspect(|source| visits[*source].push((point, at, count)));
-                count += 1;
-            });
-            self.numbers.push(vec![NOWHERE; count as usize]);
-        }
-        let named: BTreeMap<_, _> =
-            sources.into_iter().zip(visits).map(|it| (it.0.name.clone(), it)).collect();
-        for (source, mut visits) in named.into_values() {
-            let (first, excluded) =
-                (self.points.len(), Exclusions::of(source.text.as_deref().unwrap_or_default()));
-            visits.retain(|(point, ..)| !excluded.has(point));
-            visits.sort_unstable();
-            for same in visits.chunk_by(|a, b| is_same(&a.0, &b.0)) {
-                for (_, unit, visit) in same {
-                    self.numbers[*unit as usize][*visit as usize] = self.points.len() as u32;
-                }
-                self.points.push(same[0].0.owned());
+    fn warn_of_missing_sources(&mut self) {
+        for (index, package) in self.packages.iter().enumerate() {
+            let sources = || self.sources.iter().filter(|source| source.packages.contains(&index));
+            if sources().next().is_none() {
+                self.unmeasured.push(format!("{package}: nothing of it is measured"));
             }
-            if first < self.points.len() {
-                self.sources.push(Source { points: first..self.points.len(), ..source });
+            let missing: Vec<_> = sources()
+                .filter(|source| source.text.is_none())
+                .map(|source| &*source.name)
+                .collect();
+            if missing.is_empty() {
+                continue;
             }
+            let mut list = missing[..missing.len().min(MISSING_FILES_SHOWN)].join(", ");
+            if missing.len() > MISSING_FILES_SHOWN {
+                list += &format!(" and {} more", missing.len() - MISSING_FILES_SHOWN);
+            }
+            self.warnings.push(format!("{package}: counted without a source file to show: {list}"));
         }
+        self.warnings.extend_from_slice(&self.unmeasured);
     }
 }
 
-/// Two units may not agree on the end of a function, or on the kind of a branch.
-fn is_same(a: &Point<&str>, b: &Point<&str>) -> bool {
-    a.line() == b.line()
-        && match (a, b) {
-            (Point::Function { name, .. }, Point::Function { name: other, .. }) => name == other,
-            (Point::Branch { number, .. }, Point::Branch { number: other, .. }) => number == other,
-            _ => a == b,
-        }
-}
-
-/// Two files are one source if they have the same name and the same text.
-fn place(
-    package: &Package,
-    owner: usize,
-    path: &String,
-    sources: &mut Vec<Source>,
-    names: &mut HashMap<String, usize>,
-) -> Option<usize> {
-    let (name, text) = match package.names.get(path) {
-        Some((key, name)) => (name.clone(), package.sources.get(key)),
-        None => (package.name_of_missing(path)?, None),
-    };
-    let plain = |name: &str| {
-        let name = normal(&name.replace(char::is_control, "?"));
-        let parts = name.trim_start_matches('/').split('/');
-        Vec::from_iter(parts.map(|it| &it[..it.floor_char_boundary(NAME_LIMIT)])).join("/")
-    };
-    let others = (1..).map(|count| match count {
-        1 => format!("{}/{name}", package.name),
-        _ => format!("{}-{count}/{name}", package.name),
-    });
-    let mut candidates = [name.clone()].into_iter().chain(others).map(|it| plain(&it));
-    let name =
-        candidates.find(|it| names.get(it).is_none_or(|at| sources[*at].text.as_ref() == text))?;
-    let at = *names.entry(name.clone()).or_insert_with(|| {
-        sources.push(Source { name, packages: Vec::new(), text: text.cloned(), points: 0..0 });
-        sources.len() - 1
-    });
-    if sources[at].packages.last() != Some(&owner) {
-        sources[at].packages.push(owner);
-    }
-    Some(at)
-}
-
-/// The lines that lcov's markers in comments leave out: altogether, and as to their branches.
+/// A model whose points have no numbers yet.
 #[derive(Default)]
-struct Exclusions([HashSet<u32>; 2]);
+struct ModelBuilder {
+    model: CoverageModel,
+    sources: Vec<MeasuredSource>,
+    source_by_name: HashMap<String, usize>,
+    /// For each file of each unit, its index in `sources`, or `None` if the file is not measured.
+    sources_by_unit: Vec<Vec<Option<usize>>>,
+    unit_ids: HashSet<String>,
+}
 
-impl Exclusions {
-    fn of(text: &[u8]) -> Self {
-        let mut all = Self::default();
-        let has = |text, word: &str| memchr::memmem::find(text, word.as_bytes()).is_some();
-        for (lines, marker) in all.0.iter_mut().zip(["LCOV_EXCL_", "LCOV_EXCL_BR_"]) {
-            let (mut is_within, is_marked) = (false, has(text, marker));
-            for (number, line) in (1..).zip(text.split(|it| *it == b'\n')).filter(|_| is_marked) {
-                let marks = |what| has(line, &format!("{marker}{what}"));
-                is_within |= marks("START");
-                lines.extend((is_within || marks("LINE")).then_some(number));
-                is_within &= !marks("STOP");
+/// Records that a unit counts a point.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct PointUse<'a> {
+    point: Point<&'a str>,
+    unit: u32,
+    /// The position of the point in the order in which the unit visits its points.
+    position: u32,
+}
+
+impl ModelBuilder {
+    /// Archives with the same name must be added one after the other, and count as one package.
+    fn add_package(&mut self, mut archive: PackageArchive) {
+        if self.model.packages.last() != Some(&archive.name) {
+            self.model.packages.push(archive.name.clone());
+        }
+        let note_files = std::mem::take(&mut archive.note_files);
+        let parsed: Vec<_> =
+            note_files.par_iter().map(|(name, _)| CoverageUnit::parse(name, &note_files)).collect();
+        for ((name, bytes), unit) in note_files.into_iter().zip(parsed) {
+            let unit = match unit {
+                Ok(Some(unit)) => unit,
+                Ok(None) => continue,
+                Err(reason) => {
+                    let warning = format!("{}: {name} is left out: {reason}", archive.name);
+                    self.model.unmeasured.push(warning);
+                    continue;
+                }
+            };
+            // The sources belong to this package even if an earlier package has the same unit.
+            let sources = unit.files().iter().map(|path| self.add_source(&archive, path)).collect();
+            if self.unit_ids.insert(unit.id.clone()) {
+                self.sources_by_unit.push(sources);
+                self.model.gcno_files.push(name.ends_with(".gcno").then_some(bytes));
+                self.model.units.push(unit);
             }
         }
-        all
     }
 
-    fn has(&self, point: &Point<&str>) -> bool {
-        let sets = if matches!(point, Point::Branch { .. }) { 2 } else { 1 };
-        self.0[..sets].iter().any(|lines| lines.contains(&point.line()))
+    /// Registers a file of the package that is being added, and returns its index in `sources`. Returns
+    /// `None` if the file belongs to a dependency.
+    ///
+    /// Two files are one source if they have the same name and the same text. If only the names are equal,
+    /// the later file gets the package's name as a prefix.
+    fn add_source(&mut self, archive: &PackageArchive, compiler_path: &str) -> Option<usize> {
+        let (wanted_name, text) = match archive.source_names.get(compiler_path) {
+            Some(name) => (name.report_name.clone(), archive.sources.get(&name.archive_path)),
+            None => (archive.name_missing_source(compiler_path)?, None),
+        };
+        let mut name = safe_relative_path(&wanted_name);
+        let mut attempt = 0;
+        while let Some(&index) = self.source_by_name.get(&name)
+            && self.sources[index].text.as_ref() != text
+        {
+            attempt += 1;
+            let suffix = if attempt == 1 { String::new() } else { format!("-{attempt}") };
+            name = safe_relative_path(&format!("{}{suffix}/{wanted_name}", archive.name));
+        }
+        let index = *self.source_by_name.entry(name.clone()).or_insert_with(|| {
+            let text = text.cloned();
+            self.sources.push(MeasuredSource { name, packages: Vec::new(), text, points: 0..0 });
+            self.sources.len() - 1
+        });
+        let package = self.model.packages.len() - 1;
+        if self.sources[index].packages.last() != Some(&package) {
+            self.sources[index].packages.push(package);
+        }
+        Some(index)
     }
+
+    /// Numbers the points of all sources, and drops the sources that have none.
+    fn number_points(self) -> CoverageModel {
+        let Self { mut model, sources, sources_by_unit, .. } = self;
+        let mut uses_by_source: Vec<Vec<PointUse<'_>>> = vec![Vec::new(); sources.len()];
+        for (index, unit) in model.units.iter().enumerate() {
+            let mut position = 0;
+            unit.visit_points(&vec![0; unit.counter_count()], &mut |file, point, _| {
+                if let Some(source) = sources_by_unit[index][file] {
+                    uses_by_source[source].push(PointUse { point, unit: index as u32, position });
+                }
+                position += 1;
+            });
+            model.point_numbers.push(vec![NOT_MEASURED; position as usize]);
+        }
+
+        let mut sources: Vec<_> = sources.into_iter().zip(uses_by_source).collect();
+        sources.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+        for (mut source, mut uses) in sources {
+            let exclusions = Exclusions::find(source.text.as_deref().unwrap_or_default());
+            uses.retain(|point_use| !exclusions.excludes(&point_use.point));
+            uses.sort_unstable();
+            let first_number = model.points.len();
+            for same_point in uses.chunk_by(|a, b| a.point.is_same_as(&b.point)) {
+                for &PointUse { unit, position, .. } in same_point {
+                    model.point_numbers[unit as usize][position as usize] =
+                        model.points.len() as u32;
+                }
+                model.points.push(same_point[0].point.into_owned());
+            }
+            source.points = first_number..model.points.len();
+            if !source.points.is_empty() {
+                model.sources.push(source);
+            }
+        }
+        model
+    }
+}
+
+/// Turns a name from an archive into a path that stays inside the report's directory.
+fn safe_relative_path(name: &str) -> String {
+    let name = normalise(&name.replace(char::is_control, "?"));
+    let components = name.trim_start_matches('/').split('/');
+    let shortened: Vec<_> = components
+        .map(|component| &component[..component.floor_char_boundary(MAX_COMPONENT_LENGTH)])
+        .collect();
+    shortened.join("/")
 }

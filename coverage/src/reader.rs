@@ -1,36 +1,66 @@
-//! Reads little-endian numbers from bytes that are not trusted.
+//! A cursor for parsing the little-endian binary files of compilers.
+//!
+//! Those files come from builds and guests, so they are not trusted. Every read checks its bounds.
 
-use crate::Parsed;
+use crate::ParseResult;
 
-pub(crate) const SHORT: &str = "it ends too soon";
-pub(crate) const NONSENSE: &str = "it is damaged";
+pub(crate) const TRUNCATED: &str = "it ends too soon";
+pub(crate) const DAMAGED: &str = "it is damaged";
 
+/// No program counts this high, so a higher counter means that the file is damaged.
+const MAX_COUNTER: u64 = 1 << 48;
+
+/// Reads values from the front of a byte slice.
 #[derive(Clone, Copy)]
-pub(crate) struct Reader<'a>(pub &'a [u8]);
+pub(crate) struct ByteReader<'a> {
+    /// The bytes that have not been read yet.
+    pub rest: &'a [u8],
+}
 
-impl<'a> Reader<'a> {
+impl<'a> ByteReader<'a> {
+    pub(crate) fn new(bytes: &'a [u8]) -> Self {
+        Self { rest: bytes }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.rest.is_empty()
     }
 
-    pub(crate) fn bytes(&mut self, length: usize) -> Parsed<&'a [u8]> {
-        self.0.split_off(..length).ok_or(SHORT)
+    pub(crate) fn bytes(&mut self, length: usize) -> ParseResult<&'a [u8]> {
+        self.rest.split_off(..length).ok_or(TRUNCATED)
     }
 
-    pub(crate) fn array<const N: usize>(&mut self) -> Parsed<[u8; N]> {
-        self.bytes(N)?.try_into().or(Err(SHORT))
+    pub(crate) fn skip(&mut self, length: usize) -> ParseResult<()> {
+        self.bytes(length)?;
+        Ok(())
     }
 
-    pub(crate) fn u32(&mut self) -> Parsed<u32> {
+    /// Skips any zero bytes that come next.
+    pub(crate) fn skip_zeros(&mut self) {
+        while let [0, rest @ ..] = self.rest {
+            self.rest = rest;
+        }
+    }
+
+    /// Consumes `length` bytes, and returns a reader for just those.
+    pub(crate) fn sub_reader(&mut self, length: usize) -> ParseResult<Self> {
+        self.bytes(length).map(Self::new)
+    }
+
+    pub(crate) fn array<const N: usize>(&mut self) -> ParseResult<[u8; N]> {
+        self.bytes(N)?.try_into().or(Err(TRUNCATED))
+    }
+
+    pub(crate) fn u32(&mut self) -> ParseResult<u32> {
         self.array().map(u32::from_le_bytes)
     }
 
-    pub(crate) fn u64(&mut self) -> Parsed<u64> {
+    pub(crate) fn u64(&mut self) -> ParseResult<u64> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// An unsigned LEB128.
-    pub(crate) fn number(&mut self) -> Parsed<u64> {
+    /// Reads an unsigned LEB128, the variable-length integer that LLVM and Go use.
+    pub(crate) fn leb128(&mut self) -> ParseResult<u64> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
             let [byte] = self.array()?;
@@ -39,37 +69,59 @@ impl<'a> Reader<'a> {
                 return Ok(value);
             }
         }
-        Err(NONSENSE)
+        Err(DAMAGED)
     }
 
-    pub(crate) fn small(&mut self) -> Parsed<u32> {
-        self.number()?.try_into().or(Err(NONSENSE))
+    pub(crate) fn leb128_u32(&mut self) -> ParseResult<u32> {
+        self.leb128()?.try_into().or(Err(DAMAGED))
     }
 
-    /// A [`Self::number`] of items, each of which takes a byte or more of what follows.
-    pub(crate) fn count(&mut self) -> Parsed<usize> {
-        let count = self.small()? as usize;
-        if count <= self.0.len() { Ok(count) } else { Err(SHORT) }
+    /// Reads the length of a list as a LEB128. Each item takes at least one of the remaining bytes, so a
+    /// greater length is refused before anything is allocated for it.
+    pub(crate) fn list_length(&mut self) -> ParseResult<usize> {
+        let length = self.leb128_u32()? as usize;
+        if length <= self.rest.len() { Ok(length) } else { Err(TRUNCATED) }
     }
 
-    /// Text after its [`Self::count`].
-    pub(crate) fn text(&mut self) -> Parsed<String> {
-        let length = self.count()?;
+    /// Reads a string that is preceded by its length as a LEB128.
+    pub(crate) fn string(&mut self) -> ParseResult<String> {
+        let length = self.list_length()?;
         Ok(String::from_utf8_lossy(self.bytes(length)?).into_owned())
     }
 
-    /// No program counts to 2⁴⁸, so a higher count is damage.
-    fn counter(&mut self) -> Parsed<i64> {
-        let count = self.u64()?;
-        if count < 1 << 48 { Ok(count as i64) } else { Err("it has a count that cannot be") }
-    }
-
-    pub(crate) fn counters(&mut self, count: usize) -> Parsed<Vec<i64>> {
-        let mut all = Self(self.bytes(count.checked_mul(8).ok_or(NONSENSE)?)?);
-        (0..count).map(|_| all.counter()).collect()
+    /// Reads `count` counters of 8 bytes each.
+    pub(crate) fn counters(&mut self, count: usize) -> ParseResult<Vec<i64>> {
+        let mut reader = self.sub_reader(count.checked_mul(8).ok_or(DAMAGED)?)?;
+        let mut counters = Vec::with_capacity(count);
+        for _ in 0..count {
+            let counter = reader.u64()?;
+            if counter >= MAX_COUNTER {
+                return Err("it has an impossibly high count");
+            }
+            counters.push(counter as i64);
+        }
+        Ok(counters)
     }
 }
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leb128_is_decoded_and_bounded() {
+        assert_eq!(ByteReader::new(&[0xe5, 0x8e, 0x26]).leb128(), Ok(624_485));
+        assert_eq!(ByteReader::new(&[0x80]).leb128(), Err(TRUNCATED));
+        assert_eq!(ByteReader::new(&[0x80; 11]).leb128(), Err(DAMAGED));
+    }
+
+    #[test]
+    fn a_length_beyond_the_input_is_refused() {
+        assert_eq!(ByteReader::new(&[3, 0, 0]).list_length(), Err(TRUNCATED));
+        assert_eq!(ByteReader::new(&[0; 8]).counters(usize::MAX), Err(DAMAGED));
+    }
 }

@@ -1,159 +1,213 @@
-//! The figures of a report, for JSON and for a terminal.
+//! The figures of a coverage report: how many lines, functions and branches exist and were reached.
+//!
+//! They appear in `coverage.json`, in a test's `report.json`, and as a table on the terminal.
 
 use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::merge::{Merged, Scope};
-use crate::model::Model;
-use crate::reduce::{self, Reached};
+use crate::merge::{CoverageScope, MergedCoverage};
+use crate::model::CoverageModel;
+use crate::point::Point;
+use crate::point_set::{PointSet, small_cover};
 
-/// A terminal gets so many rows of each kind.
-const ROWS_SHOWN: usize = 20;
+/// The table for the terminal lists at most this many packages, machines and cases each.
+const MAX_ROWS_PER_KIND: usize = 20;
 
+/// The figures of a whole report.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary {
-    pub total: Figures,
-    pub packages: Vec<Figures>,
-    pub machines: Vec<Figures>,
-    pub cases: Vec<Figures>,
-    /// For each case, what it and those before it reach together.
-    pub growth: Vec<Figures>,
-    /// Cases that together reach all that any does.
+    pub total: CoverageFigures,
+    pub packages: Vec<CoverageFigures>,
+    pub machines: Vec<CoverageFigures>,
+    pub cases: Vec<CoverageFigures>,
+    /// For each case, what that case and all cases before it reach together.
+    pub growth: Vec<CoverageFigures>,
+    /// The names of a few cases that together reach everything that any case reaches.
     pub smallest_set: Vec<String>,
-    /// What is lost or left out.
+    /// Warnings about counters and code that were lost or left out.
     pub warnings: Vec<String>,
-    /// The warnings about code that is missing from the total, which may therefore be too high.
+    /// The subset of `warnings` about code that is missing from the total, which may therefore be too high.
     #[serde(default)]
     pub unmeasured: Vec<String>,
 }
 
+/// The figures of one package, machine, case or source file, or of the total.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Figures {
+pub struct CoverageFigures {
     pub name: String,
-    pub lines: Count,
-    pub functions: Count,
-    pub branches: Count,
+    pub lines: HitCount,
+    pub functions: HitCount,
+    pub branches: HitCount,
 }
 
+/// How many lines, functions or branches exist (`found`), and how many of them were reached (`hit`).
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Count {
+pub struct HitCount {
     pub hit: usize,
     pub found: usize,
 }
 
 impl Summary {
-    pub(crate) fn new(merged: &Merged<'_>, warnings: Vec<String>) -> Self {
-        let (model, total) = (merged.model, Reached::of(&merged.total));
-        let whole = |name: &str, reached: &Reached| {
-            Figures::of(name, model, 0..model.points.len(), reached)
+    pub(crate) fn new(merged: &MergedCoverage<'_>) -> Self {
+        let model = merged.model;
+        let total = PointSet::from_hits(&merged.total_hits);
+        let over_all_points = |name: &str, reached: &PointSet| {
+            CoverageFigures::count(name, model, 0..model.points.len(), reached)
         };
-        let each =
-            |scopes: &[Scope]| scopes.iter().map(|it| whole(&it.name, &it.reached)).collect();
+        let for_scopes = |scopes: &[CoverageScope]| {
+            scopes.iter().map(|scope| over_all_points(&scope.name, &scope.reached)).collect()
+        };
+
         let mut packages: Vec<_> =
-            model.packages.iter().map(|it| Figures::of(it, model, 0..0, &total)).collect();
+            model.packages.iter().map(|name| CoverageFigures::empty(name)).collect();
         for source in &model.sources {
             for &package in &source.packages {
-                packages[package].count(model, source.points.clone(), &total);
+                packages[package].add_points(model, source.points.clone(), &total);
             }
         }
-        let mut so_far = Reached::default();
-        let growth = merged.cases.iter().map(|case| {
-            so_far.add(&case.reached);
-            whole(&case.name, &so_far)
-        });
-        let chosen = reduce::smallest(&Vec::from_iter(merged.cases.iter().map(|it| &it.reached)));
+
+        let mut growth = Vec::new();
+        let mut reached_so_far = PointSet::default();
+        for case in &merged.cases {
+            reached_so_far.union_with(&case.reached);
+            growth.push(over_all_points(&case.name, &reached_so_far));
+        }
+
+        let case_sets: Vec<_> = merged.cases.iter().map(|case| &case.reached).collect();
+        let chosen_cases = small_cover(&case_sets).into_iter();
         Self {
-            total: whole("total", &total),
+            total: over_all_points("total", &total),
             packages,
-            machines: each(&merged.machines),
-            cases: each(&merged.cases),
-            growth: growth.collect(),
-            smallest_set: chosen.into_iter().map(|at| merged.cases[at].name.clone()).collect(),
-            warnings,
+            machines: for_scopes(&merged.machines),
+            cases: for_scopes(&merged.cases),
+            growth,
+            smallest_set: chosen_cases.map(|index| merged.cases[index].name.clone()).collect(),
+            warnings: model.warnings.iter().chain(&merged.warnings).cloned().collect(),
             unmeasured: model.unmeasured.clone(),
         }
     }
 
-    /// Without the warnings.
+    /// Returns the lines of a table for the terminal. The table does not include the warnings.
     pub fn table(&self) -> Vec<String> {
-        let mut rows = vec![["coverage", "lines", "functions", "branches"].map(String::from)];
-        let kinds =
-            [("package", &self.packages), ("machine", &self.machines), ("case", &self.cases)];
-        let row = |name, it: &Figures| {
-            [name, it.lines.to_string(), it.functions.to_string(), it.branches.to_string()]
+        let row = |label: String, figures: &CoverageFigures| {
+            let [lines, functions, branches] = figures.counts().map(|count| count.to_string());
+            [label, lines, functions, branches]
         };
-        for (kind, all) in kinds.into_iter().filter(|(_, all)| all.len() > 1) {
-            rows.extend(
-                all.iter().take(ROWS_SHOWN).map(|it| row(format!("  {kind} {}", it.name), it)),
-            );
-            if all.len() > ROWS_SHOWN {
-                rows.push([
-                    format!("  and {} more", all.len() - ROWS_SHOWN),
-                    "".into(),
-                    "".into(),
-                    "".into(),
-                ]);
+        let mut rows = vec![["coverage", "lines", "functions", "branches"].map(String::from)];
+        for (kind, entries) in
+            [("package", &self.packages), ("machine", &self.machines), ("case", &self.cases)]
+        {
+            // A single entry would only repeat the total.
+            if entries.len() < 2 {
+                continue;
+            }
+            for figures in entries.iter().take(MAX_ROWS_PER_KIND) {
+                rows.push(row(format!("  {kind} {}", figures.name), figures));
+            }
+            if entries.len() > MAX_ROWS_PER_KIND {
+                let label = format!("  and {} more", entries.len() - MAX_ROWS_PER_KIND);
+                rows.push([label, String::new(), String::new(), String::new()]);
             }
         }
         rows.push(row("  total".into(), &self.total));
-        let [first, second, third, fourth] = [0, 1, 2, 3]
-            .map(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
-        let lines = rows
-            .iter()
-            .map(|[a, b, c, d]| format!("{a:first$}  {b:>second$}  {c:>third$}  {d:>fourth$}"));
-        let mut lines: Vec<_> = lines.map(|line| line.trim_end().to_owned()).collect();
-        let (few, all) = (&self.smallest_set, self.cases.len());
-        if (1..all).contains(&few.len()) {
-            let names = if few.len() <= ROWS_SHOWN {
-                format!(": {}", few.join(", "))
-            } else {
-                String::new()
-            };
-            lines.push(format!("the same total with {} of the {all} cases{names}", few.len()));
+
+        let mut lines = align_columns(&rows);
+        let needed = self.smallest_set.len();
+        if (1..self.cases.len()).contains(&needed) {
+            let mut line =
+                format!("the same total with {needed} of the {} cases", self.cases.len());
+            if needed <= MAX_ROWS_PER_KIND {
+                line += &format!(": {}", self.smallest_set.join(", "));
+            }
+            lines.push(line);
         }
         lines
     }
 }
 
-impl Figures {
-    pub(crate) fn of(name: &str, model: &Model, points: Range<usize>, reached: &Reached) -> Self {
-        let mut figures = Self { name: name.to_owned(), ..Self::default() };
-        figures.count(model, points, reached);
+/// Aligns the first column to the left, and the others to the right.
+fn align_columns(rows: &[[String; 4]]) -> Vec<String> {
+    let [first, second, third, fourth] = [0, 1, 2, 3]
+        .map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let format_row = |[label, lines, functions, branches]: &[String; 4]| {
+        let line =
+            format!("{label:first$}  {lines:>second$}  {functions:>third$}  {branches:>fourth$}");
+        line.trim_end().to_owned()
+    };
+    rows.iter().map(format_row).collect()
+}
+
+impl CoverageFigures {
+    /// Counts the model's points whose numbers are in `points`, and how many of those are in `reached`.
+    pub(crate) fn count(
+        name: &str,
+        model: &CoverageModel,
+        points: Range<usize>,
+        reached: &PointSet,
+    ) -> Self {
+        let mut figures = Self::empty(name);
+        figures.add_points(model, points, reached);
         figures
     }
 
-    fn count(&mut self, model: &Model, points: Range<usize>, reached: &Reached) {
-        let all = [&mut self.lines, &mut self.functions, &mut self.branches];
-        for point in points {
-            let measure = model.points[point].measure();
-            all[measure].found += 1;
-            all[measure].hit += usize::from(reached.has(point));
+    fn empty(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::default() }
+    }
+
+    fn add_points(&mut self, model: &CoverageModel, points: Range<usize>, reached: &PointSet) {
+        for number in points {
+            let count = match model.points[number] {
+                Point::Line(_) => &mut self.lines,
+                Point::Function { .. } => &mut self.functions,
+                Point::Branch { .. } => &mut self.branches,
+            };
+            count.add(reached.contains(number));
         }
     }
 
-    pub(crate) fn counts(&self) -> [Count; 3] {
+    /// Returns the counts of lines, functions and branches, in that order.
+    pub(crate) fn counts(&self) -> [HitCount; 3] {
         [self.lines, self.functions, self.branches]
     }
 }
 
-impl Count {
-    /// Nothing of nothing is 0.
+impl HitCount {
+    /// Counts one more line, function or branch.
+    pub(crate) fn add(&mut self, is_hit: bool) {
+        self.found += 1;
+        self.hit += usize::from(is_hit);
+    }
+
+    /// Returns the percentage that was reached, or 0 if there is nothing to reach.
     pub fn percent(self) -> f64 {
         100.0 * self.hit as f64 / self.found.max(1) as f64
     }
 }
 
-impl fmt::Display for Count {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Only none is 0%, and only all is 100%.
-        let percent = match self.hit {
-            _ if self.found == 0 => return write!(formatter, "-"),
-            hit if hit == 0 || hit == self.found => self.percent(),
-            _ => self.percent().clamp(0.1, 99.9),
-        };
-        write!(formatter, "{}/{} {percent:5.1}%", self.hit, self.found)
+impl fmt::Display for HitCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.found == 0 {
+            return write!(f, "-");
+        }
+        // Rounding must not make partial coverage look like 0% or 100%.
+        let is_partial = self.hit != 0 && self.hit != self.found;
+        let percent = if is_partial { self.percent().clamp(0.1, 99.9) } else { self.percent() };
+        write!(f, "{}/{} {percent:5.1}%", self.hit, self.found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn partial_coverage_is_never_rounded_to_none_or_all() {
+        let shown = |hit, found| HitCount { hit, found }.to_string();
+        assert_eq!(shown(1, 10_000), "1/10000   0.1%");
+        assert_eq!(shown(9_999, 10_000), "9999/10000  99.9%");
+        assert_eq!([shown(0, 2), shown(2, 2), shown(0, 0)], ["0/2   0.0%", "2/2 100.0%", "-"]);
     }
 }

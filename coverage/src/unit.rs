@@ -1,129 +1,88 @@
-//! What has one array of counters: a translation unit of gcc's, or a whole program of LLVM's or Go's.
+//! One interface to the notes of all three compilers.
+//!
+//! A unit is code that has one array of counters: a translation unit for gcc, and a whole program for
+//! LLVM and Go. Its notes are the compiler's description of what those counters stand for.
 
 use std::collections::BTreeMap;
 
-use crate::{Parsed, gcov, go, llvm};
+use crate::ParseResult;
+use crate::gcov::GcovNotes;
+use crate::go::GoMetadata;
+use crate::llvm::{CoverageSections, LlvmMapping};
+use crate::point::PointVisitor;
+use crate::reader::DAMAGED;
 
-/// No source file is longer.
-pub(crate) const LINE_LIMIT: u32 = 1 << 22;
-
-pub(crate) struct Unit {
-    /// As counter files name it.
+/// A piece of instrumented code, with its parsed notes.
+pub(crate) struct CoverageUnit {
+    /// The identifier by which counter files refer to this unit.
     pub id: String,
-    pub code: Code,
+    pub notes: UnitNotes,
 }
 
-pub(crate) enum Code {
-    Gcov(gcov::Notes),
-    Llvm(llvm::Module),
-    Go(go::Meta),
+pub(crate) enum UnitNotes {
+    Gcov(GcovNotes),
+    Llvm(LlvmMapping),
+    Go(GoMetadata),
 }
 
-/// One thing in a source file that can be reached.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Point<Name> {
-    Line(u32),
-    Function {
-        line: u32,
-        name: Name,
-        end: u32,
-    },
-    /// The branches of a line are numbered from 0.
-    Branch {
-        line: u32,
-        number: u32,
-        is_exception: bool,
-    },
-}
-
-/// Is given the position of a file among [`Unit::files`], a point in it, and a count.
-pub(crate) type Sink<'a, 'b> = &'b mut dyn FnMut(usize, Point<&'a str>, i64);
-
-impl Unit {
-    /// Reads the file `name` of a package's notes. `None` if that only accompanies another.
-    pub(crate) fn read(name: &str, all: &BTreeMap<String, Vec<u8>>) -> Parsed<Option<Self>> {
-        let ((stem, kind), bytes) = (name.rsplit_once('.').unwrap_or_default(), &all[name]);
-        let (id, code) = match kind {
+impl CoverageUnit {
+    /// Parses the file `name`, which is one of a package's `note_files`. Its extension gives its format.
+    ///
+    /// Returns `None` for a file that only accompanies another, such as the `.map` of a `.gcno`.
+    pub(crate) fn parse(
+        name: &str,
+        note_files: &BTreeMap<String, Vec<u8>>,
+    ) -> ParseResult<Option<Self>> {
+        let (stem, extension) = name.rsplit_once('.').unwrap_or_default();
+        let bytes = &note_files[name];
+        let unit = match extension {
             "gcno" => {
-                let map = all.get(&format!("{stem}.map")).map(Vec::as_slice);
-                (stem.to_owned(), Code::Gcov(gcov::Notes::read(bytes, map)?))
+                let counter_map = note_files.get(&format!("{stem}.map")).map(Vec::as_slice);
+                let notes = GcovNotes::parse(bytes, counter_map)?;
+                Self { id: stem.to_owned(), notes: UnitNotes::Gcov(notes) }
             }
-            "elf" | "llvm" => {
-                let sections = match kind {
-                    "elf" => llvm::Sections::of_program(bytes)?,
-                    _ => postcard::from_bytes(bytes).or(Err(crate::reader::NONSENSE))?,
-                };
-                (sections.id(), Code::Llvm(llvm::Module::read(&sections)?))
+            "elf" => Self::from_llvm(&CoverageSections::from_elf(bytes)?)?,
+            "llvm" => Self::from_llvm(&postcard::from_bytes(bytes).or(Err(DAMAGED))?)?,
+            "covmeta" => {
+                let metadata = GoMetadata::parse(bytes)?;
+                Self { id: metadata.id.clone(), notes: UnitNotes::Go(metadata) }
             }
-            "covmeta" => go::Meta::read(bytes).map(|meta| (meta.id.clone(), Code::Go(meta)))?,
             "unstarted" => return Err("a Go program lists its code only when it starts"),
             _ => return Ok(None),
         };
-        Ok(Some(Self { id, code }))
+        Ok(Some(unit))
     }
 
-    /// The paths of its sources, as the compiler saw them.
+    fn from_llvm(sections: &CoverageSections) -> ParseResult<Self> {
+        Ok(Self { id: sections.id(), notes: UnitNotes::Llvm(LlvmMapping::parse(sections)?) })
+    }
+
+    /// Returns the paths of the unit's source files, as the compiler saw them.
     pub(crate) fn files(&self) -> &[String] {
-        match &self.code {
-            Code::Gcov(notes) => &notes.files,
-            Code::Llvm(module) => &module.files,
-            Code::Go(meta) => &meta.files,
+        match &self.notes {
+            UnitNotes::Gcov(notes) => &notes.files,
+            UnitNotes::Llvm(mapping) => &mapping.files,
+            UnitNotes::Go(metadata) => &metadata.files,
         }
     }
 
-    /// How many counters it has.
-    pub(crate) fn size(&self) -> usize {
-        match &self.code {
-            Code::Gcov(notes) => notes.size,
-            Code::Llvm(module) => module.size,
-            Code::Go(meta) => meta.size,
+    pub(crate) fn counter_count(&self) -> usize {
+        match &self.notes {
+            UnitNotes::Gcov(notes) => notes.counter_count,
+            UnitNotes::Llvm(mapping) => mapping.counter_count,
+            UnitNotes::Go(metadata) => metadata.counter_count,
         }
     }
 
-    /// Gives the same points in the same order, whatever the counters are. A count may be negative
-    /// if the program was halfway through a function.
-    pub(crate) fn visit<'a>(&'a self, counters: &[i64], sink: Sink<'a, '_>) {
-        match &self.code {
-            Code::Gcov(notes) => notes.visit(counters, sink),
-            Code::Llvm(module) => module.visit(counters, sink),
-            Code::Go(meta) => meta.visit(counters, sink),
+    /// Computes from `counters` how often each line, function and branch was reached, and tells `visitor`.
+    ///
+    /// The points and their order do not depend on the counters. A count can be negative if the counters
+    /// were read while the program was in the middle of a function.
+    pub(crate) fn visit_points<'a>(&'a self, counters: &[i64], visitor: PointVisitor<'a, '_>) {
+        match &self.notes {
+            UnitNotes::Gcov(notes) => notes.visit_points(counters, visitor),
+            UnitNotes::Llvm(mapping) => mapping.visit_points(counters, visitor),
+            UnitNotes::Go(metadata) => metadata.visit_points(counters, visitor),
         }
     }
-}
-
-impl<Name> Point<Name> {
-    pub(crate) fn line(&self) -> u32 {
-        match self {
-            Self::Line(line) | Self::Function { line, .. } | Self::Branch { line, .. } => *line,
-        }
-    }
-
-    /// Its position among lines, functions and branches.
-    pub(crate) fn measure(&self) -> usize {
-        match self {
-            Self::Line(_) => 0,
-            Self::Function { .. } => 1,
-            Self::Branch { .. } => 2,
-        }
-    }
-}
-
-impl Point<&str> {
-    pub(crate) fn owned(self) -> Point<String> {
-        match self {
-            Self::Line(line) => Point::Line(line),
-            Self::Function { line, name, end } => Point::Function { line, name: name.into(), end },
-            Self::Branch { line, number, is_exception } => {
-                Point::Branch { line, number, is_exception }
-            }
-        }
-    }
-}
-
-/// The position of `path` in `files`, to which it is added if need be.
-pub(crate) fn intern(files: &mut Vec<String>, path: &str) -> usize {
-    files.iter().rposition(|known| known == path).unwrap_or_else(|| {
-        files.push(path.to_owned());
-        files.len() - 1
-    })
 }

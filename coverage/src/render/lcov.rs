@@ -1,48 +1,77 @@
-//! The tracefile of geninfo(1), in the form that lcov 1 and 2 both read.
+//! Writes coverage as an lcov tracefile, in the form that both lcov 1 and lcov 2 read.
+//!
+//! The manual page geninfo(1) describes the format. Each source file has a section of `KEY:VALUE` records.
 
 use std::collections::HashSet;
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
-use crate::model::Model;
-use crate::unit::Point;
+use crate::model::{CoverageModel, MeasuredSource};
+use crate::point::Point;
+use crate::summary::HitCount;
 
-pub(super) fn tracefile(model: &Model, hits: &[u64]) -> String {
+/// Returns the tracefile. `hits` says how often each of the model's points was reached.
+pub(super) fn tracefile(model: &CoverageModel, hits: &[u64]) -> String {
     let mut text = String::new();
     for source in &model.sources {
-        let points = || source.points.clone().map(|at| (&model.points[at], hits[at]));
-        let reached = points().filter(|(point, hits)| point.measure() == 0 && *hits > 0);
-        let reached: HashSet<_> = reached.map(|(point, _)| point.line()).collect();
-        // Lines, functions and branches: their records, and how many are found and hit.
-        let mut parts: [(String, usize, usize); 3] = Default::default();
-        let mut names = HashSet::new();
-        let _ = write!(text, "TN:\nSF:{}\n", source.name);
-        for (point, hits) in points() {
-            let (records, found, hit) = &mut parts[point.measure()];
-            (*found, *hit) = (*found + 1, *hit + usize::from(hits > 0));
-            let _ = match point {
-                Point::Line(line) => writeln!(records, "DA:{line},{hits}"),
-                Point::Function { line, name, .. } => {
-                    // Records find a function by its name, and several may have one.
-                    let mut name = name.replace(char::is_control, "?");
-                    if !names.insert(name.clone()) {
-                        name += &format!("@{line}");
-                    }
-                    let _ = writeln!(text, "FN:{line},{name}");
-                    writeln!(records, "FNDA:{hits},{name}")
-                }
-                Point::Branch { line, number, .. } if hits == 0 && !reached.contains(line) => {
-                    writeln!(records, "BRDA:{line},0,{number},-")
-                }
-                Point::Branch { line, number, .. } => {
-                    writeln!(records, "BRDA:{line},0,{number},{hits}")
-                }
-            };
-        }
-        for (at, tag) in [(1, "FN"), (2, "BR"), (0, "L")] {
-            let (records, found, hit) = &parts[at];
-            let _ = write!(text, "{records}{tag}F:{found}\n{tag}H:{hit}\n");
-        }
-        text += "end_of_record\n";
+        write_section(&mut text, model, source, hits).expect("writing to a string cannot fail");
     }
     text
+}
+
+/// The records for one kind of point, and their totals.
+#[derive(Default)]
+struct RecordGroup {
+    records: String,
+    count: HitCount,
+}
+
+fn write_section(
+    text: &mut String,
+    model: &CoverageModel,
+    source: &MeasuredSource,
+    hits: &[u64],
+) -> fmt::Result {
+    write!(text, "TN:\nSF:{}\n", source.name)?;
+    let mut lines = RecordGroup::default();
+    let mut functions = RecordGroup::default();
+    let mut branches = RecordGroup::default();
+    let mut function_names = HashSet::new();
+    // A source's points are sorted with all lines first, so this set is complete before any branch.
+    let mut reached_lines = HashSet::new();
+    for point_number in source.points.clone() {
+        let hits = hits[point_number];
+        match &model.points[point_number] {
+            Point::Line(line) => {
+                lines.count.add(hits > 0);
+                writeln!(lines.records, "DA:{line},{hits}")?;
+                if hits > 0 {
+                    reached_lines.insert(*line);
+                }
+            }
+            Point::Function { line, name, .. } => {
+                functions.count.add(hits > 0);
+                // `FNDA` refers to a function by its name, so the names must be unique.
+                let mut name = name.replace(char::is_control, "?");
+                if !function_names.insert(name.clone()) {
+                    write!(name, "@{line}")?;
+                }
+                writeln!(text, "FN:{line},{name}")?;
+                writeln!(functions.records, "FNDA:{hits},{name}")?;
+            }
+            Point::Branch { line, number, .. } => {
+                branches.count.add(hits > 0);
+                if hits == 0 && !reached_lines.contains(line) {
+                    // A dash says that the condition was never evaluated.
+                    writeln!(branches.records, "BRDA:{line},0,{number},-")?;
+                } else {
+                    writeln!(branches.records, "BRDA:{line},0,{number},{hits}")?;
+                }
+            }
+        }
+    }
+    for (key, RecordGroup { records, count }) in [("FN", functions), ("BR", branches), ("L", lines)]
+    {
+        write!(text, "{records}{key}F:{}\n{key}H:{}\n", count.found, count.hit)?;
+    }
+    writeln!(text, "end_of_record")
 }

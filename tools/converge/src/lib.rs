@@ -1,20 +1,25 @@
-//! Finds out whether a configuration script is idempotent, and converges.
+//! The engine of `store converge`, which tests whether a configuration script is idempotent and converges.
 //!
-//! The method is that of Hanappi, Hummer and Dustdar: a script converges if each action, once it has
-//! run, is left satisfied by itself, by its descendants and by the actions unrelated to it.
+//! A script is a set of actions with dependencies: shell commands, Puppet resources or Ansible tasks. To
+//! *assert* an action is to run it again. The assertion holds if the action succeeds and changes nothing.
+//! The method is that of Hanappi, Hummer and Dustdar: a script converges if the assertion of each action
+//! holds right after the action itself, after each of its descendants, and after each unrelated action.
+//!
+//! `order` and `checks` work out what has to be checked, and `plan` chooses sequences of actions for that.
+//! `search` runs those sequences through `machine_runner`, and `report` presents the findings.
 
-mod diagnosis;
-mod goals;
-mod noise;
+mod checks;
+mod ignore;
+mod machine_runner;
 mod order;
 mod plan;
 mod report;
+mod runner;
 mod script;
 mod search;
 pub mod sources;
 #[cfg(test)]
 mod tests;
-mod walker;
 
 use std::time::Instant;
 
@@ -22,18 +27,19 @@ use store_builder::{Activity, Builtin, Job, Task, TestPart, Verdict};
 use store_core::{Derivation, Error, ErrorCategory, Result};
 use store_driver::{Flakiness, Harness, Lab};
 
-use self::goals::Goals;
-use self::order::Order;
-use self::plan::Plan;
+use self::checks::PendingChecks;
+use self::machine_runner::MachineRunner;
+use self::order::DependencyOrder;
+use self::plan::CheckPlan;
 pub use self::report::Report;
-use self::script::Script;
-use self::search::{Outcome, Search};
-use self::walker::{Counts, Walker};
+use self::runner::RunCounts;
+use self::script::ConfigScript;
+use self::search::{FaultSearch, SearchProgress, SearchResult};
 
-/// Realises `builtin:converge`, which `lib/converge` writes.
+/// Realises the derivations with the builder `builtin:converge`, which `lib/converge` creates.
 pub struct Converge {
     pub harness: Harness,
-    /// Ignore a remembered result.
+    /// Whether to run the test even if its result is cached.
     pub rerun: bool,
 }
 
@@ -48,66 +54,83 @@ impl Builtin for Converge {
     }
 
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        let (began, text, name) = (Instant::now(), job.text("script")?, job.text("testName")?);
-        let script: Script = serde_json::from_str(text).map_err(Error::input)?;
-        let lab = script.needs_machine().then(|| Lab::new(&self.harness, job, text)).transpose();
-        let mut walker = None;
-        let listed = match &lab {
-            Ok(Some(lab)) => {
+        let start = Instant::now();
+        let script_json = job.text("script")?;
+        let name = job.text("testName")?;
+        let script: ConfigScript = serde_json::from_str(script_json)
+            .map_err(|cause| Error::input(&cause).with_source(cause))?;
+
+        let machines = if script.needs_machine() {
+            Lab::new(&self.harness, job, script_json).map(Some)
+        } else {
+            Ok(None)
+        };
+        let mut runner = None;
+        let listed = match &machines {
+            Ok(Some(machines)) => {
                 if script.actions.is_empty() {
                     job.progress
                         .note(&format!("{name}> starting the machine, to list the actions"));
                 }
-                walker.insert(Walker::new(job, lab, &script)).list()
+                runner.insert(MachineRunner::new(job, machines, &script)).list_actions()
             }
             Ok(None) => Ok(script.actions.clone()),
             Err(error) => Err(error.clone()),
         };
         let (actions, mut error) = match listed {
             Ok(actions) => (actions, None),
-            // The script was refused, so no test has started.
+            // The script is invalid, so no test has started and there is nothing to report.
             Err(error) if error.category == ErrorCategory::Input => return Err(error),
             Err(error) => (script.actions.clone(), Some(error)),
         };
-        let order = Order::new(&actions)?;
-        let goals = Goals::new(&order, &actions);
-        let plan = Plan::new(&order, &goals, script.pairwise);
-        let is_plan = script.plan_only && error.is_none();
-        let mut report = Report::new(name, &actions, &order, &plan, is_plan);
+
+        let order = DependencyOrder::new(&actions)?;
+        let checks = PendingChecks::new(&order, &actions);
+        let plan = CheckPlan::new(&order, &checks, script.pairwise);
+        let is_plan_only = script.plan_only && error.is_none();
+        let mut report = Report::new(name, &actions, &order, &plan, is_plan_only);
         if error.is_some() {
-            let outcome = Outcome { error: error.clone(), ..Outcome::default() };
-            report.conclude(outcome, Counts::default());
-        } else if let Some(walker) = walker.as_mut().filter(|_| !is_plan) {
-            let say = |line: &str, stays: bool| {
-                if stays {
-                    job.progress.note(&format!("{name}> {line}"));
-                } else {
-                    job.tell(line);
-                }
+            let result = SearchResult { error: error.clone(), ..SearchResult::default() };
+            report.set_result(result, RunCounts::default());
+        } else if !is_plan_only && let Some(runner) = &mut runner {
+            let show_progress = |progress: SearchProgress<'_>| match progress {
+                SearchProgress::Permanent(line) => job.progress.note(&format!("{name}> {line}")),
+                SearchProgress::Transient(line) => job.tell(line),
             };
-            let outcome = Search::new(walker, &actions, order, goals, &say).run(script.pairwise);
-            error = outcome.error.clone();
-            report.conclude(outcome, walker.counts());
+            let search = FaultSearch::new(runner, &actions, order, checks, &show_progress);
+            let result = search.run(script.pairwise);
+            error = result.error.clone();
+            report.set_result(result, runner.counts());
         }
         // Stop the machine first, so that a host that is short of resources has enough for the report.
-        drop(walker);
-        let (recorder, whole) = (job.recorder(), TestPart::default());
-        // An interrupt and a host fault say nothing about the script, but what was found before them does.
-        let has_timed_out = job.is_wanted()
-            && error.as_ref().is_some_and(|it| it.category == ErrorCategory::Failure);
-        if report.has_findings() || has_timed_out {
-            recorder.record_failure(&whole)?;
-        } else if report.passed {
-            recorder.record_pass(&whole)?;
-            report.flakiness = Flakiness::new(recorder.passes_since_failure(&[whole])?);
-        }
-        report.seconds = began.elapsed().as_secs_f64();
+        drop(runner);
+
+        update_failure_history(job, &mut report, error.as_ref())?;
+        report.seconds = start.elapsed().as_secs_f64();
         report.write(&job.output("out")?, &plan)?;
         Ok(match error {
-            // The error keeps its blame, so that a fault of the host is not taken for the script's.
+            // The error keeps its category, so that a fault of the host is not blamed on the script.
             Some(error) => Verdict::Failed(error),
             None if report.passed => Verdict::Passed,
             None => Verdict::Failed(Error::failure(report.verdict())),
         })
     }
+}
+
+/// Records the run as a pass or a failure of its inputs, and marks a pass as flaky if they failed before.
+///
+/// `error` is what ended the run early. An interrupt or a fault of the host says nothing about the script,
+/// but the findings from before it do.
+fn update_failure_history(job: &Job<'_>, report: &mut Report, error: Option<&Error>) -> Result<()> {
+    let recorder = job.recorder();
+    let whole_test = TestPart::default();
+    let has_timed_out =
+        job.is_wanted() && error.is_some_and(|error| error.category == ErrorCategory::Failure);
+    if report.has_findings() || has_timed_out {
+        recorder.record_failure(&whole_test)?;
+    } else if report.passed {
+        recorder.record_pass(&whole_test)?;
+        report.flakiness = Flakiness::new(recorder.passes_since_failure(&[whole_test])?);
+    }
+    Ok(())
 }

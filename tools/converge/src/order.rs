@@ -1,136 +1,186 @@
-//! Which actions have to come before which. An action is its number, in the order of the script.
+//! The dependencies among the actions of a configuration script.
+//!
+//! An action is identified by its index in the script. Its ancestors are the actions that must run before
+//! it, directly or indirectly. A sequence is a list of actions in which each follows all its ancestors.
 
 use std::collections::HashMap;
 
 use store_core::{Error, Result};
 
-use super::script::Action;
+use crate::script::ScriptAction;
 
-/// The assertions grow with the square of the actions.
-const MOST_ACTIONS: usize = 1000;
+/// The number of assertions grows with the square of the number of actions, so that number is limited.
+const MAX_ACTIONS: usize = 1000;
 
-pub(super) struct Order {
-    /// Directly, in their order.
-    after: Vec<Vec<usize>>,
-    /// For each action, whether each other is its ancestor.
+/// The dependency graph of a script. It has no cycle.
+pub(super) struct DependencyOrder {
+    /// For each action, its sorted direct dependencies.
+    dependencies: Vec<Vec<usize>>,
+    /// `ancestors[a][b]` says whether `b` is an ancestor of `a`.
     ancestors: Vec<Vec<bool>>,
 }
 
-impl Order {
-    pub(super) fn new(actions: &[Action]) -> Result<Self> {
-        match actions.len() {
-            0 => return Err(Error::input("the script has no action")),
-            1..=MOST_ACTIONS => {}
-            count => {
-                let problem =
-                    format!("the script has {count} actions, and may have {MOST_ACTIONS}");
-                return Err(Error::input(problem).hint("test it in parts"));
+impl DependencyOrder {
+    /// Fails if the script has no action, too many actions, an unknown dependency or a cycle.
+    pub(super) fn new(actions: &[ScriptAction]) -> Result<Self> {
+        let count = actions.len();
+        if count == 0 {
+            return Err(Error::input("the script has no action"));
+        }
+        if count > MAX_ACTIONS {
+            let message = format!("the script has {count} actions, and may have {MAX_ACTIONS}");
+            return Err(Error::input(message).hint("test it in parts"));
+        }
+        let index_by_name: HashMap<_, _> =
+            actions.iter().map(|action| &action.name).zip(0..).collect();
+        let mut dependencies = Vec::new();
+        for action in actions {
+            let mut indices: Vec<usize> = Vec::new();
+            for name in &action.after {
+                let index = index_by_name
+                    .get(name)
+                    .ok_or_else(|| unknown_dependency(action, name, actions))?;
+                indices.push(*index);
             }
+            indices.sort_unstable();
+            dependencies.push(indices);
         }
-        let numbers = HashMap::<_, _>::from_iter(actions.iter().map(|it| &it.name).zip(0..));
-        let after = actions.iter().map(|action| {
-            let found = action.after.iter().map(|name| {
-                numbers.get(name).copied().ok_or_else(|| unknown(action, name, actions))
-            });
-            found.collect::<Result<Vec<usize>>>()
-        });
-        let mut order = Self { after: after.collect::<Result<_>>()?, ancestors: Vec::new() };
-        order.after.iter_mut().for_each(|it| it.sort_unstable());
-        if let Some(cycle) = order.cycle() {
-            let names =
-                Vec::from_iter(cycle.iter().chain(&cycle[..1]).map(|it| &*actions[*it].name));
-            let problem = format!("there is a cycle: {}", names.join(" comes after "));
-            return Err(placed(&actions[cycle[0]], Error::input(problem)));
+
+        let mut order = Self { dependencies, ancestors: Vec::new() };
+        if let Some(cycle) = order.find_cycle() {
+            let names: Vec<_> =
+                cycle.iter().chain(&cycle[..1]).map(|index| &*actions[*index].name).collect();
+            let message = format!("there is a cycle: {}", names.join(" comes after "));
+            return Err(with_location(Error::input(message), &actions[cycle[0]]));
         }
-        order.close();
+        order.compute_ancestors();
         Ok(order)
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.after.len()
+    pub(super) fn action_count(&self) -> usize {
+        self.dependencies.len()
     }
 
-    pub(super) fn after(&self, action: usize) -> &[usize] {
-        &self.after[action]
+    /// Returns the actions that `action` directly depends on.
+    pub(super) fn dependencies(&self, action: usize) -> &[usize] {
+        &self.dependencies[action]
     }
 
-    pub(super) fn is_ancestor(&self, action: usize, of: usize) -> bool {
-        self.ancestors[of][action]
+    /// Whether `earlier` must run before `later`.
+    pub(super) fn is_ancestor(&self, earlier: usize, later: usize) -> bool {
+        self.ancestors[later][earlier]
     }
 
-    /// Has `later` follow `earlier` from now on. Says whether that is both new and possible.
-    pub(super) fn require(&mut self, earlier: usize, later: usize) -> bool {
+    /// Makes `later` depend on `earlier`. Returns `false`, and changes nothing, if the two actions already
+    /// have an order.
+    pub(super) fn add_dependency(&mut self, earlier: usize, later: usize) -> bool {
         if earlier == later || self.is_ancestor(later, earlier) || self.is_ancestor(earlier, later)
         {
             return false;
         }
-        self.after[later].push(earlier);
-        self.after[later].sort_unstable();
-        self.close();
+        self.dependencies[later].push(earlier);
+        self.dependencies[later].sort_unstable();
+        self.compute_ancestors();
         true
     }
 
-    /// These actions in turn, each after those of its ancestors that have not come yet.
-    pub(super) fn leading_to(&self, actions: impl IntoIterator<Item = usize>) -> Vec<usize> {
-        let (mut path, mut is_in) = (Vec::new(), vec![false; self.len()]);
-        actions.into_iter().for_each(|action| self.visit(action, &mut is_in, &mut path));
-        path
-    }
-
-    /// The shortest path that ends with `later` and has `earlier`, as late as it can.
-    pub(super) fn shortest(&self, earlier: usize, later: usize) -> Vec<usize> {
-        let others = self.after[later].iter().copied().filter(|it| *it != earlier);
-        let (bound, free): (Vec<_>, Vec<_>) = others.partition(|it| self.is_ancestor(earlier, *it));
-        self.leading_to([free, vec![earlier], bound, vec![later]].concat())
-    }
-
-    fn visit(&self, action: usize, is_in: &mut [bool], path: &mut Vec<usize>) {
-        if !std::mem::replace(&mut is_in[action], true) {
-            self.after[action].iter().for_each(|it| self.visit(*it, is_in, path));
-            path.push(action);
+    /// Returns a sequence that runs `targets` in turn, each preceded by its ancestors that have not run yet.
+    pub(super) fn sequence_for(&self, targets: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let mut sequence = Vec::new();
+        let mut is_visited = vec![false; self.action_count()];
+        for action in targets {
+            self.append_with_ancestors(action, &mut is_visited, &mut sequence);
         }
+        sequence
     }
 
-    fn close(&mut self) {
-        self.ancestors = vec![vec![false; self.len()]; self.len()];
-        for action in self.leading_to(0..self.len()) {
-            let mut all = std::mem::take(&mut self.ancestors[action]);
-            for &earlier in self.after[action].iter().rev() {
-                if !std::mem::replace(&mut all[earlier], true) {
-                    all.iter_mut()
-                        .zip(&self.ancestors[earlier])
-                        .for_each(|(ours, theirs)| *ours |= theirs);
+    /// Returns all actions, in the script's own order as far as their dependencies allow.
+    pub(super) fn full_sequence(&self) -> Vec<usize> {
+        self.sequence_for(0..self.action_count())
+    }
+
+    /// Returns the shortest sequence that contains `earlier` and ends with `last`. `earlier` comes as late
+    /// in it as possible.
+    pub(super) fn shortest_sequence(&self, earlier: usize, last: usize) -> Vec<usize> {
+        let others = self.dependencies[last].iter().copied().filter(|other| *other != earlier);
+        let (descendants, unrelated): (Vec<_>, Vec<_>) =
+            others.partition(|other| self.is_ancestor(earlier, *other));
+        self.sequence_for([unrelated, vec![earlier], descendants, vec![last]].concat())
+    }
+
+    fn append_with_ancestors(
+        &self,
+        action: usize,
+        is_visited: &mut [bool],
+        sequence: &mut Vec<usize>,
+    ) {
+        if is_visited[action] {
+            return;
+        }
+        is_visited[action] = true;
+        for &dependency in &self.dependencies[action] {
+            self.append_with_ancestors(dependency, is_visited, sequence);
+        }
+        sequence.push(action);
+    }
+
+    fn compute_ancestors(&mut self) {
+        let count = self.action_count();
+        self.ancestors = vec![vec![false; count]; count];
+        for action in self.full_sequence() {
+            let mut row = std::mem::take(&mut self.ancestors[action]);
+            for &dependency in self.dependencies[action].iter().rev() {
+                // If this is already an ancestor, its own ancestors are in the row too.
+                if row[dependency] {
+                    continue;
+                }
+                row[dependency] = true;
+                for (is_ancestor, inherited) in row.iter_mut().zip(&self.ancestors[dependency]) {
+                    *is_ancestor |= inherited;
                 }
             }
-            self.ancestors[action] = all;
+            self.ancestors[action] = row;
         }
     }
 
-    /// Each of its actions comes after the next.
-    fn cycle(&self) -> Option<Vec<usize>> {
-        let mut is_free = vec![false; self.len()];
-        for action in self.leading_to(0..self.len()) {
-            is_free[action] = self.after[action].iter().all(|it| is_free[*it]);
+    /// Returns actions of which each depends on the next, and the last depends on the first.
+    fn find_cycle(&self) -> Option<Vec<usize>> {
+        let mut can_run = vec![false; self.action_count()];
+        for action in self.full_sequence() {
+            can_run[action] =
+                self.dependencies[action].iter().all(|dependency| can_run[*dependency]);
         }
-        let mut walk = vec![is_free.iter().position(|it| !it)?];
+        // An action that cannot run has a dependency that cannot run, so following those leads to a cycle.
+        let mut chain = vec![can_run.iter().position(|can_run| !can_run)?];
         loop {
-            let next = *self.after[*walk.last()?].iter().find(|it| !is_free[**it])?;
-            match walk.iter().position(|it| *it == next) {
-                Some(start) => return Some(walk.split_off(start)),
-                None => walk.push(next),
+            let dependencies = &self.dependencies[*chain.last()?];
+            let next = *dependencies.iter().find(|dependency| !can_run[**dependency])?;
+            match chain.iter().position(|action| *action == next) {
+                Some(start) => return Some(chain.split_off(start)),
+                None => chain.push(next),
             }
         }
     }
 }
 
-fn unknown(action: &Action, name: &str, actions: &[Action]) -> Error {
-    let problem = format!("{} is to come after '{name}', and there is no such action", action.name);
-    let distances = actions.iter().map(|it| (strsim::osa_distance(name, &it.name), &it.name));
-    let near = distances.min().filter(|(distance, _)| *distance <= 1 + name.len() / 4);
-    let hint = near.map(|(_, near)| format!("did you mean '{near}'?"));
-    placed(action, Error { hint, ..Error::input(problem) })
+fn unknown_dependency(action: &ScriptAction, name: &str, actions: &[ScriptAction]) -> Error {
+    let mut error = Error::input(format!(
+        "{} is to come after '{name}', and there is no such action",
+        action.name
+    ));
+    let distances =
+        actions.iter().map(|other| (strsim::osa_distance(name, &other.name), &other.name));
+    if let Some((distance, similar)) = distances.min()
+        && distance <= 1 + name.len() / 4
+    {
+        error = error.hint(format!("did you mean '{similar}'?"));
+    }
+    with_location(error, action)
 }
 
-fn placed(action: &Action, error: Error) -> Error {
-    action.place.iter().fold(error, Error::during)
+fn with_location(error: Error, action: &ScriptAction) -> Error {
+    match &action.location {
+        Some(location) => error.during(location),
+        None => error,
+    }
 }

@@ -1,38 +1,56 @@
-//! A configuration script, as `lib/converge` describes it, and the lines of bash that run its parts.
+//! The configuration script under test, as `lib/converge` passes it in JSON.
 //!
-//! Puppet and Ansible stay loaded in a helper, which forks for each action. It reads a byte from the pipe
-//! `go`, and then the file `input`: a line such as "3 first" or "3 again", and its memory of the run so
-//! far. It writes `output` and `log`, and then a status to the pipe `done`. Its first output, for which
-//! it is not asked, is the list of actions.
+//! A script either lists shell commands as its actions, or names a tool: Puppet or Ansible. A tool is slow
+//! to start, so it stays loaded in the machine, inside a helper from `helpers/` that forks for each action.
+//!
+//! # The helper's protocol
+//!
+//! The helper communicates through files in the agent's scratch directory. For each action, it:
+//!
+//! 1. reads a newline from the named pipe `go`;
+//! 2. reads the file `input`. Its first line has the action's index and the word "first" or "again". The
+//!    rest is the helper's own state, as the previous action left it;
+//! 3. runs the action, and writes its new state to `output` and its messages to `log`;
+//! 4. writes the exit status to the named pipe `done`.
+//!
+//! When it starts, the helper answers once without a request. `output` then holds the list of actions.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use store_agent::tracking::{DESK, Subject};
 
+/// A configuration script, and the settings for testing it.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Script {
-    /// Empty if there is a tool, which is asked for them.
-    pub actions: Vec<Action>,
-    pub tool: Option<Tool>,
+pub(super) struct ConfigScript {
+    /// This is empty if there is a `tool`, whose helper lists the actions instead.
+    pub actions: Vec<ScriptAction>,
+    pub tool: Option<ConfigTool>,
+    /// For each kind of thing that can change, the patterns of names whose changes do not count.
     pub ignore: BTreeMap<Subject, Vec<String>>,
+    /// Whether the default patterns are ignored too.
     pub ignore_defaults: bool,
-    /// In seconds, for each action.
-    pub timeout: u64,
+    /// The time limit for each action.
+    #[serde(rename = "timeout")]
+    pub timeout_seconds: u64,
+    /// Whether to check each pair of actions in the shortest sequence that contains both.
     pub pairwise: bool,
-    /// Whether an earlier state may be reached by putting the files back in the same machine.
+    /// Whether an earlier state may be reached by rolling back the files of the running machine.
     pub reuse_machine: bool,
+    /// Whether to only print the plan, and run no action.
     pub plan_only: bool,
 }
 
+/// The tool that runs a Puppet manifest or an Ansible playbook.
 #[derive(Deserialize)]
-pub(super) struct Tool {
+pub(super) struct ConfigTool {
     pub name: ToolName,
-    /// A line of bash that starts it, with its helper in `$helper`.
+    /// The shell command that starts the tool. It finds the path of the helper in `$helper`.
     pub command: String,
-    /// What the user calls the store's copies of their files.
-    pub names: BTreeMap<String, String>,
+    /// Maps the store paths of the user's files to the names by which the user knows them.
+    #[serde(rename = "names")]
+    pub user_paths: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -41,56 +59,79 @@ pub(super) enum ToolName {
     Ansible,
 }
 
+/// One shell command, Puppet resource or Ansible task.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Action {
+pub(super) struct ScriptAction {
     pub name: String,
-    /// The file and line that have it.
-    pub place: Option<String>,
+    /// The file and line that define the action.
+    #[serde(rename = "place")]
+    pub location: Option<String>,
+    /// The names of the actions that must run before this one.
     pub after: Vec<String>,
-    /// Bash, for a plain action.
-    pub run: String,
-    /// It sets variables. So a later action is run again only after this one has been.
-    pub is_source: bool,
-    /// It does only what other actions have asked for, and so cannot be run again by itself.
-    pub is_consequence: bool,
+    /// The shell command, if the script has no tool.
+    #[serde(rename = "run")]
+    pub command: String,
+    /// Whether the action sets Ansible variables. Before a later action is run again, this action is run
+    /// again too, so that the variables have the values of a second run.
+    pub sets_variables: bool,
+    /// Whether the action runs Ansible's handlers. It only does what other actions have requested, so it
+    /// cannot be asserted by itself.
+    pub runs_handlers: bool,
 }
 
-impl Script {
+impl ConfigScript {
     pub(super) fn needs_machine(&self) -> bool {
         self.tool.is_some() || !self.plan_only
     }
 }
 
-impl Tool {
-    /// Its name in [`DESK`], and its text.
-    pub(super) fn helper(&self) -> (&'static str, &'static str) {
+impl ConfigTool {
+    /// Returns the file name of the helper in the agent's scratch directory.
+    pub(super) fn helper_name(&self) -> &'static str {
         match self.name {
-            ToolName::Puppet => ("helper.rb", include_str!("helpers/puppet.rb")),
-            ToolName::Ansible => ("helper.py", include_str!("helpers/playbook.py")),
+            ToolName::Puppet => "helper.rb",
+            ToolName::Ansible => "helper.py",
         }
     }
 
-    pub(super) fn start_line(&self) -> String {
-        let (helper, command) = (self.helper().0, &self.command);
+    pub(super) fn helper_source(&self) -> &'static str {
+        match self.name {
+            ToolName::Puppet => include_str!("helpers/puppet.rb"),
+            ToolName::Ansible => include_str!("helpers/playbook.py"),
+        }
+    }
+
+    /// Returns the shell command that starts the helper in the background, and prints its list of actions.
+    ///
+    /// If the helper ever exits, the status 255 is written to `done` on its behalf.
+    pub(super) fn start_command(&self) -> String {
         format!(
-            "export desk={DESK}; helper=$desk/{helper}; mkfifo $desk/go $desk/done; : >$desk/output\n\
-             (set +e; ({command}) >>$desk/log 2>&1; echo 255 >$desk/done) </dev/null >/dev/null 2>&1 &\n{}",
-            answer()
+            "export desk={DESK}; helper=$desk/{}; mkfifo $desk/go $desk/done; : >$desk/output\n\
+             (set +e; ({}) >>$desk/log 2>&1; echo 255 >$desk/done) </dev/null >/dev/null 2>&1 &\n{}",
+            self.helper_name(),
+            self.command,
+            read_answer_command()
         )
     }
 
-    /// With the user's names for their files.
-    pub(super) fn translate(&self, text: &str) -> String {
-        self.names.iter().fold(text.to_owned(), |text, (copy, name)| text.replace(copy, name))
+    /// Replaces the store paths of the user's files in `text` with the user's own names for them.
+    pub(super) fn restore_user_paths(&self, text: &str) -> String {
+        let mut text = text.to_owned();
+        for (store_path, user_path) in &self.user_paths {
+            text = text.replace(store_path, user_path);
+        }
+        text
     }
 }
 
-/// It does not wait to be read, since a helper that has died has left its status.
-pub(super) fn step_line() -> String {
-    format!(": >{DESK}/log; echo 1<>{DESK}/go; {}", answer())
+/// Returns the shell command that has the helper run the action in `input`, and prints its answer.
+pub(super) fn run_action_command() -> String {
+    // `<>` opens the pipe without waiting for a reader. If the helper has died, there is none, and its
+    // status is already waiting in `done`.
+    format!(": >{DESK}/log; echo 1<>{DESK}/go; {}", read_answer_command())
 }
 
-fn answer() -> String {
+fn read_answer_command() -> String {
     format!("read -r status <{DESK}/done; cat {DESK}/output; cat {DESK}/log >&2; exit $status")
 }

@@ -1,186 +1,259 @@
-//! Runs the plan, and plans again around each fault, so that it hides no other and is found once.
+//! Runs the planned sequences of a configuration script's actions, and collects the faults that show.
+//!
+//! An action is identified by its index in the script. To assert an action is to run it again, and the
+//! assertion holds if that succeeds and changes nothing. After each fault, the search adjusts the remaining
+//! checks and plans again, so that the fault hides no other fault and is reported only once.
+
+mod diagnosis;
 
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use store_core::{Error, Result};
 
-use super::diagnosis::Diagnosis;
-use super::goals::Goals;
-use super::order::Order;
-use super::plan::Plan;
-use super::script::Action;
-use super::walker::{Run, Subject};
+use self::diagnosis::AssertionDiagnosis;
+use crate::checks::PendingChecks;
+use crate::order::DependencyOrder;
+use crate::plan::CheckPlan;
+use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedStep};
+use crate::script::ScriptAction;
 
-/// How often a line that stays tells how far it is.
-const NEWS: Duration = Duration::from_secs(10);
+/// How often a line of progress is printed permanently.
+const PERMANENT_PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 
-pub(super) struct Search<'a> {
-    pub subject: &'a mut dyn Subject,
-    pub actions: &'a [Action],
-    /// With what failures have shown to be missing from it.
-    pub order: Order,
-    pub goals: Goals,
-    pub outcome: Outcome,
-    /// For each action, the first path that it has passed at the end of.
-    pub passed: Vec<Option<Vec<usize>>>,
-    /// Is given a line, and whether that is to stay on the screen.
-    pub say: &'a dyn Fn(&str, bool),
-    total: usize,
-    told: Instant,
+/// A search that is in progress.
+pub(super) struct FaultSearch<'a> {
+    runner: &'a mut dyn ActionRunner,
+    actions: &'a [ScriptAction],
+    /// The script's dependencies, and those that failures have shown to be missing.
+    order: DependencyOrder,
+    checks: PendingChecks,
+    result: SearchResult,
+    /// For each action, the first sequence at whose end the action succeeded.
+    passing_sequences: Vec<Option<Vec<usize>>>,
+    show_progress: &'a dyn Fn(SearchProgress<'_>),
+    initial_check_count: usize,
+    last_permanent_progress: Instant,
 }
 
+/// A line for the terminal.
+pub(super) enum SearchProgress<'a> {
+    /// The line stays on the screen.
+    Permanent(&'a str),
+    /// The next line may replace this one.
+    Transient(&'a str),
+}
+
+/// Everything that a search has found.
 #[derive(Default)]
-pub(super) struct Outcome {
-    pub faults: Vec<Fault>,
-    /// What was seen once, and not on a new machine.
-    pub doubts: Vec<Fault>,
-    /// The actions that pass in no order, and those that have to follow them.
+pub(super) struct SearchResult {
+    pub faults: Vec<ScriptFault>,
+    /// The faults that were seen once, but could not be reproduced on a new machine.
+    pub unconfirmed: Vec<ScriptFault>,
+    /// The actions that succeed in no order, and their descendants.
     pub untested: Vec<usize>,
-    /// Why the search has ended early.
+    /// The error that ended the search early.
     pub error: Option<Error>,
 }
 
+/// One way in which the script does not converge.
 #[derive(Clone)]
-pub(super) struct Fault {
-    pub kind: Kind,
+pub(super) struct ScriptFault {
+    pub kind: FaultKind,
     pub action: usize,
-    pub by: Option<usize>,
-    /// For a failure, the actions after which it passes.
-    pub needs: Vec<usize>,
-    /// A failure is that of its last action. Otherwise `action` is asserted after it.
-    pub path: Vec<usize>,
-    pub run: Run,
+    /// The other action that undoes `action`, or that makes it fail.
+    pub culprit: Option<usize>,
+    /// For a failure, the actions after which `action` succeeds although it does not depend on them.
+    pub missing_dependencies: Vec<usize>,
+    /// The actions to run to see the fault. For a failure, the sequence ends with `action`. Otherwise,
+    /// `action` is asserted after the sequence.
+    pub sequence: Vec<usize>,
+    /// The result of the run that failed, or of the assertion.
+    pub result: ActionResult,
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Kind {
+pub(super) enum FaultKind {
+    /// The action fails or changes something when it is run again.
     Idempotence,
+    /// The action's assertion held, until another action undid its work.
     Preservation,
+    /// The action fails when it first runs, in an order that the script allows.
     Failure,
 }
 
-impl<'a> Search<'a> {
+/// Says whether a fault has changed the dependencies or the checks, so that a new plan is needed.
+#[derive(PartialEq)]
+enum PlanState {
+    Valid,
+    Outdated,
+}
+
+impl<'a> FaultSearch<'a> {
     pub(super) fn new(
-        subject: &'a mut dyn Subject,
-        actions: &'a [Action],
-        order: Order,
-        goals: Goals,
-        say: &'a dyn Fn(&str, bool),
+        runner: &'a mut dyn ActionRunner,
+        actions: &'a [ScriptAction],
+        order: DependencyOrder,
+        checks: PendingChecks,
+        show_progress: &'a dyn Fn(SearchProgress<'_>),
     ) -> Self {
-        let (outcome, passed, total) =
-            (Outcome::default(), vec![None; actions.len()], goals.count());
-        Self { subject, actions, order, goals, outcome, passed, say, total, told: Instant::now() }
+        Self {
+            runner,
+            actions,
+            order,
+            initial_check_count: checks.count(),
+            checks,
+            result: SearchResult::default(),
+            passing_sequences: vec![None; actions.len()],
+            show_progress,
+            last_permanent_progress: Instant::now(),
+        }
     }
 
-    pub(super) fn run(mut self, pairwise: bool) -> Outcome {
-        let error = self.rounds(pairwise).err();
-        Outcome { error, ..self.outcome }
+    /// Makes all checks. With `pairwise`, each check is made in the shortest possible sequence.
+    pub(super) fn run(mut self, pairwise: bool) -> SearchResult {
+        let error = self.run_plans(pairwise).err();
+        SearchResult { error, ..self.result }
     }
 
-    fn rounds(&mut self, mut pairwise: bool) -> Result<()> {
-        'plan: while self.goals.count() > 0 {
-            for path in Plan::new(&self.order, &self.goals, pairwise).paths() {
-                if !self.follow(&path)? {
+    fn run_plans(&mut self, mut pairwise: bool) -> Result<()> {
+        'plan: while self.checks.count() > 0 {
+            for sequence in CheckPlan::new(&self.order, &self.checks, pairwise).sequences() {
+                if self.check_sequence(&sequence)? == PlanState::Outdated {
                     continue 'plan;
                 }
             }
-            // What is left was hidden by a fault. Its own smallest state may not have that.
-            let (order, outcome) = (&self.order, &self.outcome);
-            self.goals.close_where(|action, by| outcome.hides(action, &order.shortest(action, by)));
+            // A known fault was in the way of each check that is left. Such a check gets another chance
+            // in its shortest sequence, unless the fault occurs there too.
+            self.checks.remove_assertions_where(|action, last| {
+                self.result.hides_assertion(action, &self.order.shortest_sequence(action, last))
+            });
             pairwise = true;
         }
         Ok(())
     }
 
-    /// Says whether the plan still stands.
-    fn follow(&mut self, path: &[usize]) -> Result<bool> {
-        let path = &self.without_untested(path);
-        for length in 1..=path.len() {
-            let (path, last) = (&path[..length], path[length - 1]);
-            let is_alone = self.goals.is_alone(&self.order, path);
-            let mut asserted = self.goals.at(path);
-            asserted.retain(|it| !self.outcome.hides(*it, path));
-            if asserted.is_empty() && !is_alone {
-                continue;
+    /// Makes the pending checks after each action of a planned sequence.
+    fn check_sequence(&mut self, planned: &[usize]) -> Result<PlanState> {
+        let mut sequence = planned.to_vec();
+        sequence.retain(|action| !self.result.untested.contains(action));
+        for length in 1..=sequence.len() {
+            if self.check_after(&sequence[..length])? == PlanState::Outdated {
+                return Ok(PlanState::Outdated);
             }
-            self.tell(&format!("running {}", self.actions[last].name));
-            if !self.arrive(path)? {
-                return Ok(false);
-            }
-            self.goals.alone[last] &= !is_alone;
-            // What has changed nothing has undone nothing.
-            let has_changed = self.subject.has_changed();
-            for action in asserted {
-                if self.goals.is_open(action, last) && (has_changed || action == last) {
-                    let (name, after) = (&self.actions[action].name, &self.actions[last].name);
-                    self.tell(&format!("asserting {name} after {after}"));
-                    if !self.arrive(path)? {
-                        return Ok(false);
-                    }
-                    let run = self.assert(action, path, false)?;
-                    match (!run.holds())
-                        .then(|| self.diagnose_change(action, path, run))
-                        .transpose()?
-                    {
-                        Some(Diagnosis::Hidden) => continue,
-                        Some(Diagnosis::Postponed) => return Ok(false),
-                        _ => {}
+        }
+        Ok(PlanState::Valid)
+    }
+
+    /// Makes the pending checks at the end of `sequence`. It runs nothing if there are none.
+    fn check_after(&mut self, sequence: &[usize]) -> Result<PlanState> {
+        let last = sequence[sequence.len() - 1];
+        let is_isolated_run = self.checks.is_pending_isolated_run(&self.order, sequence);
+        let mut to_assert = self.checks.assertions_after(sequence);
+        to_assert.retain(|action| !self.result.hides_assertion(*action, sequence));
+        if to_assert.is_empty() && !is_isolated_run {
+            return Ok(PlanState::Valid);
+        }
+
+        self.report_activity(&format!("running {}", self.actions[last].name));
+        if self.run_or_diagnose(sequence)? == PlanState::Outdated {
+            return Ok(PlanState::Outdated);
+        }
+        if is_isolated_run {
+            self.checks.isolated_runs[last] = false;
+        }
+
+        let made_changes = self.runner.last_action_made_changes();
+        for action in to_assert {
+            // An action that has changed nothing cannot have undone another.
+            if self.checks.has_assertion(action, last) && (made_changes || action == last) {
+                self.report_activity(&format!(
+                    "asserting {} after {}",
+                    self.actions[action].name, self.actions[last].name
+                ));
+                // A diagnosis may have left the machine in another state.
+                if self.run_or_diagnose(sequence)? == PlanState::Outdated {
+                    return Ok(PlanState::Outdated);
+                }
+                let result = self.assert(action, sequence, AssertionStart::Clean)?;
+                if !result.is_no_op() {
+                    match self.diagnose_assertion(action, sequence, result)? {
+                        AssertionDiagnosis::Recorded => {}
+                        AssertionDiagnosis::UndoneEarlier => continue,
+                        AssertionDiagnosis::PlanOutdated => return Ok(PlanState::Outdated),
                     }
                 }
-                self.goals.close(action, last);
             }
+            self.checks.remove_assertion(action, last);
         }
-        Ok(true)
+        Ok(PlanState::Valid)
     }
 
-    /// Says whether no action has failed.
-    fn arrive(&mut self, path: &[usize]) -> Result<bool> {
-        let Some((at, run)) = self.reach(path)? else { return Ok(true) };
-        self.diagnose_failure(&path[..=at], run).map(|()| false)
+    /// Runs `sequence`. If an action fails, this diagnoses the failure, which outdates the plan.
+    fn run_or_diagnose(&mut self, sequence: &[usize]) -> Result<PlanState> {
+        let Some(failed) = self.run_sequence(sequence)? else { return Ok(PlanState::Valid) };
+        self.diagnose_failure(&sequence[..=failed.position], failed.result)?;
+        Ok(PlanState::Outdated)
     }
 
-    pub(super) fn reach(&mut self, path: &[usize]) -> Result<Option<(usize, Run)>> {
-        let failure = self.subject.reach(path)?;
-        for length in 1..=failure.as_ref().map_or(path.len(), |(at, _)| *at) {
-            self.passed[path[length - 1]].get_or_insert_with(|| path[..length].to_vec());
+    /// Runs `sequence`, and records which of its actions succeeded.
+    fn run_sequence(&mut self, sequence: &[usize]) -> Result<Option<FailedStep>> {
+        let failed = self.runner.run_sequence(sequence)?;
+        let passed_count = failed.as_ref().map_or(sequence.len(), |failed| failed.position);
+        for (position, &action) in sequence[..passed_count].iter().enumerate() {
+            self.passing_sequences[action].get_or_insert_with(|| sequence[..=position].to_vec());
         }
-        Ok(failure)
+        Ok(failed)
     }
 
-    /// At the end of `path`, which has been reached.
-    pub(super) fn assert(&mut self, action: usize, path: &[usize], on_top: bool) -> Result<Run> {
-        self.subject.assert(action, on_top, &|source| self.outcome.spoils(source, path))
+    /// Asserts `action` at the end of `sequence`, which must have just been run.
+    fn assert(
+        &mut self,
+        action: usize,
+        sequence: &[usize],
+        start: AssertionStart,
+    ) -> Result<ActionResult> {
+        self.runner
+            .assert(action, start, &|other| self.result.predicts_failed_assertion(other, sequence))
     }
 
-    fn without_untested(&self, path: &[usize]) -> Vec<usize> {
-        path.iter().copied().filter(|it| !self.outcome.untested.contains(it)).collect()
-    }
-
-    pub(super) fn tell(&mut self, doing: &str) {
-        let done = self.total - self.goals.count().min(self.total);
-        let stays = self.told.elapsed() > NEWS;
-        self.told = if stays { Instant::now() } else { self.told };
-        (self.say)(&format!("{done} of {} checks done; {doing}", self.total), stays);
+    fn report_activity(&mut self, activity: &str) {
+        let total = self.initial_check_count;
+        let done = total.saturating_sub(self.checks.count());
+        let line = format!("{done} of {total} checks done; {activity}");
+        if self.last_permanent_progress.elapsed() > PERMANENT_PROGRESS_INTERVAL {
+            self.last_permanent_progress = Instant::now();
+            (self.show_progress)(SearchProgress::Permanent(&line));
+        } else {
+            (self.show_progress)(SearchProgress::Transient(&line));
+        }
     }
 }
 
-impl Outcome {
-    /// Whether an action is known not to be satisfied before the last action of a path.
-    fn hides(&self, action: usize, path: &[usize]) -> bool {
-        self.spoils(action, &path[..path.len() - 1])
+impl SearchResult {
+    /// Whether the assertion of `action` is known to fail even before the last action of `sequence`. An
+    /// assertion at the end of `sequence` would then say nothing about that last action.
+    fn hides_assertion(&self, action: usize, sequence: &[usize]) -> bool {
+        self.predicts_failed_assertion(action, &sequence[..sequence.len() - 1])
     }
 
-    fn spoils(&self, action: usize, path: &[usize]) -> bool {
-        self.faults.iter().filter(|it| it.action == action).any(|fault| {
-            match (fault.kind, fault.by) {
-                (Kind::Preservation, Some(by)) => {
-                    path.iter().skip_while(|it| **it != action).any(|it| *it == by)
-                }
-                (kind, _) => kind == Kind::Idempotence,
-            }
+    /// Whether a known fault makes the assertion of `action` fail after `sequence`.
+    fn predicts_failed_assertion(&self, action: usize, sequence: &[usize]) -> bool {
+        let runs_after_action = |culprit: usize| {
+            sequence.iter().skip_while(|other| **other != action).any(|other| *other == culprit)
+        };
+        self.faults.iter().filter(|fault| fault.action == action).any(|fault| match fault.kind {
+            FaultKind::Idempotence => true,
+            FaultKind::Preservation => fault.culprit.is_some_and(runs_after_action),
+            FaultKind::Failure => false,
         })
+    }
+}
+
+impl ScriptFault {
+    /// Returns what distinguishes this fault from others. Reports sort faults by it.
+    pub(super) fn identity(&self) -> (usize, FaultKind, Option<usize>) {
+        (self.action, self.kind, self.culprit)
     }
 }

@@ -1,79 +1,103 @@
-# Loaded into `puppet apply`, in the place of the run that would follow the catalog's compilation.
-# ../script.rs has the protocol.
+# Applies the resources of a Puppet catalog one at a time, on request from `store converge`.
 #
-# Each step is a transaction over the whole catalog that passes over all resources but one. So what a
-# resource knows of the others, as a purged folder or a concatenated file does, is as in a whole run.
+# This file is loaded into `puppet apply`. It replaces the run that would follow the compilation of the
+# catalog with a loop that serves requests. ../script.rs describes the protocol.
 #
-# A second process gathers the facts and compiles the catalog again, and runs the assertions. That finds
-# content which differs in each compilation, such as a timestamp or a random password.
+# Each request is a transaction over the whole catalog that skips all resources but one. So a resource that
+# looks at other resources, such as a purged directory or a concatenated file, behaves as in a whole run.
+#
+# A second process gathers the facts and compiles the catalog once more. It serves the assertions, which are
+# the requests to run a resource again. That reveals content that differs in each compilation, such as a
+# timestamp or a random password.
 
 require 'json'
 require 'puppet'
 require 'puppet/application/apply'
 
 module Converge
-  DESK = ENV.delete('desk')
+  # The directory that holds the files and pipes of the protocol.
+  SCRATCH_DIRECTORY = ENV.delete('desk')
 
   class << self
-    # `owners` has the declared resource behind each generated one.
-    attr_accessor :step, :owners
+    # The Request that this process is serving.
+    attr_accessor :request
+    # Maps each resource that Puppet has generated to the declared resource that it came from.
+    attr_accessor :owners
 
-    # Forks the second process, which waits here until the first has compiled its catalog.
-    def split
-      requests = IO.pipe
-      ready = IO.pipe
-      @is_second = fork.nil?
-      @requests, unused_requests = @is_second ? requests : requests.reverse
-      @ready, unused_ready = @is_second ? ready.reverse : ready
-      [unused_requests, unused_ready].each(&:close)
-      exit!(0) if @is_second && !@requests.gets
+    # Forks the process for assertions, which waits here until the first process has compiled its catalog.
+    def fork_assertion_process
+      request_reader, request_writer = IO.pipe
+      ready_reader, ready_writer = IO.pipe
+      @is_assertion_process = fork.nil?
+      if @is_assertion_process
+        @assertion_pipe = request_reader
+        @ready_pipe = ready_writer
+        [request_writer, ready_reader].each(&:close)
+        exit!(0) unless @assertion_pipe.gets
+      else
+        @assertion_pipe = request_writer
+        @ready_pipe = ready_reader
+        [request_reader, ready_writer].each(&:close)
+      end
     end
 
+    # Answers requests forever. Both processes call this with their own catalog.
     def serve(catalog)
-      Puppet::Transaction::AdditionalResourceGenerator.prepend(Generator)
-      Puppet::Transaction.prepend(Transaction)
-      Puppet::Type.prepend(Resource)
+      Puppet::Transaction::AdditionalResourceGenerator.prepend(GeneratorPatch)
+      Puppet::Transaction.prepend(TransactionPatch)
+      Puppet::Type.prepend(ResourcePatch)
       catalog.host_config = false
       self.owners = {}.compare_by_identity
-      resources = catalog.resources.reject { |it| passive?(it) }
-      @is_second ? serve_assertions(catalog, resources) : serve_first_runs(catalog, resources)
+      resources = catalog.resources.reject { |resource| passive?(resource) }
+      if @is_assertion_process
+        serve_assertions(catalog, resources)
+      else
+        serve_first_runs(catalog, resources)
+      end
     end
 
+    # Returns the declared resource that generated `resource`, or else `resource` itself.
     def owner(resource)
       owners.fetch(resource, resource)
     end
 
-    # Classes, anchors, fragments and the like: they only pass events on.
+    # Whether a resource changes nothing and only passes events on, like a class, an anchor or a fragment.
+    # (A "whit" is the placeholder with which Puppet marks the start or the end of a container.)
     def passive?(resource)
       return false if owners.key?(resource) && resource.type != :whit
       return true if %i[anchor component stage whit].include?(resource.type)
 
-      resource.properties.empty? && %i[generate eval_generate refresh].none? { |it| resource.respond_to?(it) }
+      resource.properties.empty? && %i[generate eval_generate refresh].none? { |name| resource.respond_to?(name) }
     end
 
     private
 
+    # Reads all requests, and passes those for assertions on to the other process.
     def serve_first_runs(catalog, resources)
       # The two compilations must not see the same second on the clock.
       sleep(1 - Time.now.subsec)
-      @requests.puts
-      raise Puppet::Error, 'the manifest does not compile a second time' unless @ready.gets
+      @assertion_pipe.puts
+      raise Puppet::Error, 'the manifest does not compile a second time' unless @ready_pipe.gets
 
-      go = File.open("#{DESK}/go", 'r+')
-      answer { list(catalog, resources) }
-      while go.gets
-        number, turn = File.open("#{DESK}/input", &:gets).split
-        resource = resources[number.to_i]
-        turn == 'again' ? @requests.puts(JSON.generate(resource.ref)) : answer { apply(catalog, resource) }
+      requests = File.open("#{SCRATCH_DIRECTORY}/go", 'r+')
+      answer { describe_actions(catalog, resources) }
+      while requests.gets
+        index, turn = File.open("#{SCRATCH_DIRECTORY}/input", &:gets).split
+        resource = resources[index.to_i]
+        if turn == 'again'
+          @assertion_pipe.puts(JSON.generate(resource.ref))
+        else
+          answer { apply(catalog, resource) }
+        end
       end
     end
 
     def serve_assertions(catalog, resources)
-      @ready.puts
-      while (request = @requests.gets)
+      @ready_pipe.puts
+      while (line = @assertion_pipe.gets)
         answer do
-          ref = JSON.parse(request)
-          resource = resources.find { |it| it.ref == ref }
+          ref = JSON.parse(line)
+          resource = resources.find { |candidate| candidate.ref == ref }
           raise Puppet::Error, "#{ref} is not in the catalog when that is compiled again" unless resource
 
           apply(catalog, resource)
@@ -82,58 +106,69 @@ module Converge
       exit!(0)
     end
 
-    # A child knows nothing of earlier steps, just as a new run would not.
+    # Runs the block in a child process, and reports the output and the success that the block returns.
+    # Forking keeps each request from leaving anything behind, just as in separate runs of Puppet.
     def answer
       child = fork do
-        output, passed = yield
-        File.write("#{DESK}/output", JSON.generate(output))
+        output, succeeded = yield
+        File.write("#{SCRATCH_DIRECTORY}/output", JSON.generate(output))
         [$stdout, $stderr].each(&:flush)
-        exit!(passed ? 0 : 1)
+        exit!(succeeded ? 0 : 1)
       rescue StandardError => e
         Puppet.log_exception(e)
         exit!(1)
       end
-      File.write("#{DESK}/done", "#{Process.wait2(child).last.exitstatus || 1}\n")
+      File.write("#{SCRATCH_DIRECTORY}/done", "#{Process.wait2(child).last.exitstatus || 1}\n")
     end
 
-    def list(catalog, resources)
+    # Returns the name, location and dependencies of each resource, and whether the catalog is valid.
+    def describe_actions(catalog, resources)
       generator = Puppet::Transaction::AdditionalResourceGenerator.new(catalog, nil, nil)
-      catalog.vertices.each { |it| generator.generate_additional_resources(it) }
+      catalog.vertices.each { |resource| generator.generate_additional_resources(resource) }
       graph = catalog.relationship_graph
       return [nil, false] if graph.report_cycles_in_graph
 
-      before = Hash.new do |known, it|
-        known[it] = graph.direct_dependencies_of(it).flat_map { |dep| passive?(dep) ? known[dep] : owner(dep) }.uniq
+      # The declared resources that a resource depends on, directly or through passive resources.
+      dependencies = Hash.new do |known, resource|
+        direct = graph.direct_dependencies_of(resource)
+        known[resource] = direct.flat_map { |other| passive?(other) ? known[other] : owner(other) }.uniq
       end
-      parts = graph.vertices.reject { |it| passive?(it) }.group_by { |it| owner(it) }
-      actions = resources.map do |it|
-        after = parts[it].flat_map { |part| before[part] }.uniq - [it]
-        { name: it.ref, place: it.file && "#{it.file}:#{it.line}", after: after.map(&:ref) }
+      by_owner = graph.vertices.reject { |resource| passive?(resource) }.group_by { |resource| owner(resource) }
+      actions = resources.map do |resource|
+        after = by_owner[resource].flat_map { |part| dependencies[part] }.uniq - [resource]
+        place = resource.file && "#{resource.file}:#{resource.line}"
+        { name: resource.ref, place: place, after: after.map(&:ref) }
       end
       [actions, true]
     end
 
+    # Applies one resource. Returns the new state of the run, and whether the resource succeeded.
     def apply(catalog, resource)
-      _, memory = File.read("#{DESK}/input").split("\n", 2)
-      memory = memory.empty? ? { 'done' => [], 'notified' => [] } : JSON.parse(memory)
-      self.step = Step.new(resource, @is_second, memory)
+      _, state_json = File.read("#{SCRATCH_DIRECTORY}/input").split("\n", 2)
+      state = state_json.empty? ? { 'applied' => [], 'notified' => [] } : JSON.parse(state_json)
+      self.request = Request.new(resource, @is_assertion_process, state)
       transaction = catalog.apply
-      memory['done'] |= [step.resource.ref]
-      [memory, !transaction.any_failed? && !transaction.report.resources_failed_to_generate]
+      state['applied'] |= [resource.ref]
+      [state, !transaction.any_failed? && !transaction.report.resources_failed_to_generate]
     end
   end
 
-  Step = Struct.new(:resource, :again, :memory) do
+  # A request to apply one resource. `state` travels from request to request, and has two lists of resources:
+  # those that have been 'applied', and those that have been 'notified' and are waiting for their refresh.
+  Request = Struct.new(:resource, :is_assertion, :state) do
+    # The event manager of the transaction.
     attr_accessor :events
 
-    # In a first run, a refresh waits for its resource's turn. When a resource is run again, those that
-    # have had their turn are refreshed at once, so that it is blamed for what they do.
-    def chosen?(other)
-      # Puppet has catalogs of its own, which make its folders.
+    # Whether the transaction should apply the resource `other`.
+    #
+    # In a first run, a refresh waits for its resource's own request. In an assertion, the resources that
+    # have been applied are refreshed at once, so that their changes are blamed on the asserted resource.
+    def includes?(other)
+      # Puppet also applies internal catalogs, which create its own directories.
       return true unless other.catalog.equal?(resource.catalog)
 
       owner = Converge.owner(other)
-      owner.equal?(resource) || again && notified?(other) && memory['done'].include?(owner.ref)
+      owner.equal?(resource) || (is_assertion && notified?(other) && state['applied'].include?(owner.ref))
     end
 
     def notified?(other)
@@ -141,15 +176,17 @@ module Converge
     end
   end
 
-  module Application
+  # Makes `puppet apply` serve requests instead of applying its catalog.
+  module ApplicationPatch
     def apply_catalog(catalog)
       Converge.serve(catalog)
     end
   end
 
-  module Generator
+  # Lets only the requested resource generate further resources, and records the owner of each of those.
+  module GeneratorPatch
     def eval_generate(resource)
-      Converge.step.chosen?(resource) && super
+      Converge.request.includes?(resource) && super
     end
 
     def add_resource(resource, parent, *)
@@ -158,36 +195,45 @@ module Converge
     end
   end
 
-  module Resource
+  # Keeps a skipped resource from failing the transaction because its provider is not installed yet.
+  module ResourcePatch
     def suitable?
-      Converge.step && !Converge.step.chosen?(self) || super
+      return true if Converge.request && !Converge.request.includes?(self)
+
+      super
     end
   end
 
-  module Transaction
+  # Skips the resources that a request does not include, and carries notifications between requests.
+  module TransactionPatch
     def evaluate(&block)
-      Converge.step.events ||= event_manager
+      Converge.request.events ||= event_manager
       super
     end
 
     def prefetch_if_necessary(resource)
-      super if Converge.step.chosen?(resource)
+      super if Converge.request.includes?(resource)
     end
 
     def eval_resource(resource, *)
-      step = Converge.step
-      if step.chosen?(resource)
-        if step.memory['notified'].delete(resource.ref) && !step.again
+      request = Converge.request
+      if request.includes?(resource)
+        was_notified = request.state['notified'].delete(resource.ref)
+        if was_notified && !request.is_assertion
           event = resource.event(name: :restarted, status: 'success')
           event_manager.queue_events_for_resource(resource, resource, :refresh, [event])
         end
         super
-      elsif step.notified?(resource)
-        Converge.passive?(resource) ? super : step.memory['notified'] |= (step.again ? [] : [resource.ref])
+      elsif request.notified?(resource)
+        if Converge.passive?(resource)
+          super
+        elsif !request.is_assertion
+          request.state['notified'] |= [resource.ref]
+        end
       end
     end
   end
 end
 
-Puppet::Application::Apply.prepend(Converge::Application)
-Converge.split
+Puppet::Application::Apply.prepend(Converge::ApplicationPatch)
+Converge.fork_assertion_process

@@ -1,92 +1,130 @@
-//! The state transition graph of a plan. Paths that have run the same actions meet.
+//! Draws the plan of `store converge` as a state transition graph, in SVG and in Graphviz's DOT.
+//!
+//! A state is a set of actions that have run, and an edge runs one more action. So sequences that run the
+//! same actions in different orders meet in one state. States with equally many actions share a row.
 
 use std::collections::{BTreeMap, HashMap};
 
-use store_markup::escape;
+use askama::Template;
 
 use super::Report;
-use crate::plan::Plan;
+use crate::plan::CheckPlan;
 
-/// In pixels, for a state and for a step.
-const COLUMN: usize = 220;
-const ROW: usize = 70;
-const LABEL_LIMIT: usize = 30;
+// Lengths in pixels.
+const COLUMN_WIDTH: usize = 220;
+const ROW_HEIGHT: usize = 70;
+const VERTICAL_MARGIN: usize = 15;
+/// An edge's label is cut to this many characters.
+const MAX_LABEL_LENGTH: usize = 30;
 
-pub(super) struct Graph<'a> {
-    /// The row and the column of each state.
-    states: Vec<(usize, usize)>,
-    /// By the states that it joins, each edge's action and what is asserted after it.
-    edges: BTreeMap<(usize, usize), (&'a str, Vec<&'a str>)>,
+pub(super) struct StateGraph<'a> {
+    /// The position of each state. The first state is the one in which no action has run.
+    states: Vec<Position>,
+    /// The edges, by the indices of the states that they lead from and to.
+    edges: BTreeMap<(usize, usize), Transition<'a>>,
 }
 
-impl<'a> Graph<'a> {
-    pub(super) fn new(report: &'a Report, plan: &Plan) -> Self {
-        let (mut graph, name) =
-            (Self { states: vec![(0, 0)], edges: BTreeMap::new() }, |it: usize| {
-                &*report.actions[it].name
-            });
-        let (mut known, mut widths) = (HashMap::new(), vec![0; report.actions.len() + 1]);
+#[derive(Clone, Copy)]
+struct Position {
+    x: usize,
+    y: usize,
+}
+
+struct Transition<'a> {
+    action: &'a str,
+    /// The actions that are run again afterwards.
+    asserted: Vec<&'a str>,
+}
+
+impl<'a> StateGraph<'a> {
+    pub(super) fn new(report: &'a Report, plan: &CheckPlan) -> Self {
+        let name = |action: usize| report.actions[action].name.as_str();
+        let position = |row: usize, column: usize| Position {
+            x: COLUMN_WIDTH / 2 + COLUMN_WIDTH * column,
+            y: VERTICAL_MARGIN + ROW_HEIGHT * row,
+        };
+        let mut states = vec![position(0, 0)];
+        let mut edges = BTreeMap::new();
+        let mut state_by_actions = HashMap::new();
+        let mut states_per_row = vec![0; report.actions.len() + 1];
         for case in &plan.cases {
-            let (mut from, mut done) = (0, vec![0_u64; report.actions.len().div_ceil(64)]);
+            let mut from = 0;
+            // One bit for each action that has run.
+            let mut has_run = vec![0_u64; report.actions.len().div_ceil(64)];
             for (row, step) in (1..).zip(case) {
-                done[step.action / 64] |= 1 << (step.action % 64);
-                let to = *known.entry(done.clone()).or_insert_with(|| {
-                    widths[row] += 1;
-                    graph.states.push((row, widths[row] - 1));
-                    graph.states.len() - 1
+                has_run[step.action / 64] |= 1 << (step.action % 64);
+                let to = *state_by_actions.entry(has_run.clone()).or_insert_with(|| {
+                    states.push(position(row, states_per_row[row]));
+                    states_per_row[row] += 1;
+                    states.len() - 1
                 });
-                let edge = graph.edges.entry((from, to)).or_insert((name(step.action), Vec::new()));
-                edge.1.extend(step.asserted.iter().map(|it| name(*it)));
+                let edge = edges
+                    .entry((from, to))
+                    .or_insert(Transition { action: name(step.action), asserted: Vec::new() });
+                edge.asserted.extend(step.asserted.iter().map(|action| name(*action)));
                 from = to;
             }
         }
-        graph
+        Self { states, edges }
     }
 
-    pub(super) fn dot(&self) -> String {
-        let quoted =
+    pub(super) fn to_dot(&self) -> String {
+        let escape =
             |text: &str| text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-        let edges = self.edges.iter().map(|((from, to), (action, asserted))| {
-            format!(
+        let mut dot = String::from("digraph {\n  node [shape=point];\n");
+        for ((from, to), Transition { action, asserted }) in &self.edges {
+            dot += &format!(
                 "  {from} -> {to} [label=\"{}\", tooltip=\"assert {}\"];\n",
-                quoted(action),
-                quoted(&asserted.join(", "))
-            )
-        });
-        format!("digraph {{\n  node [shape=point];\n{}}}\n", edges.collect::<String>())
-    }
-
-    pub(super) fn svg(&self) -> String {
-        let place = |state: usize| {
-            (COLUMN / 2 + COLUMN * self.states[state].1, 15 + ROW * self.states[state].0)
-        };
-        let all = (0..self.states.len()).map(place);
-        let (width, height) =
-            all.clone().fold((0, 0), |most, it| (most.0.max(it.0), most.1.max(it.1)));
-        let (mut lines, mut labels) = (String::new(), String::new());
-        for ((from, to), (action, asserted)) in &self.edges {
-            let ((x1, y1), (x2, y2)) = (place(*from), place(*to));
-            let asserted = if asserted.is_empty() { "nothing".into() } else { asserted.join(", ") };
-            let title =
-                format!("<title>{}</title>", escape(&format!("run {action}; assert {asserted}")));
-            let label = escape(&format!("{action:.LABEL_LIMIT$}"));
-            // The edges that lead to one state from several sides have their labels apart.
-            let share = if x1 == x2 { 2 } else { 3 };
-            let (x, y) = ((x1 * (4 - share) + x2 * share) / 4, (y1 * (4 - share) + y2 * share) / 4);
-            lines += &format!(
-                "<line x1=\"{x1}\" y1=\"{y1}\" x2=\"{x2}\" y2=\"{y2}\" stroke=\"#888\">{title}</line>\n"
-            );
-            labels += &format!(
-                "<text class=\"small\" x=\"{x}\" y=\"{y}\" text-anchor=\"middle\">{label}{title}</text>\n"
+                escape(action),
+                escape(&asserted.join(", "))
             );
         }
-        let dots: String = all
-            .map(|(x, y)| format!("<circle cx=\"{x}\" cy=\"{y}\" r=\"5\" fill=\"#48c\"/>\n"))
-            .collect();
-        format!(
-            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{}\" height=\"{}\" font-family=\"sans-serif\" font-size=\"12\">\n{lines}{dots}{labels}</svg>\n",
-            width + COLUMN / 2,
-            height + 15
-        )
+        dot + "}\n"
+    }
+
+    pub(super) fn to_svg(&self) -> String {
+        let edges = self.edges.iter().map(|((from, to), transition)| {
+            EdgeShape::new(self.states[*from], self.states[*to], transition)
+        });
+        store_markup::render(&GraphSvg {
+            width: self.states.iter().map(|state| state.x).max().unwrap_or(0) + COLUMN_WIDTH / 2,
+            height: self.states.iter().map(|state| state.y).max().unwrap_or(0) + VERTICAL_MARGIN,
+            states: &self.states,
+            edges: edges.collect(),
+        })
+    }
+}
+
+#[derive(Template)]
+#[template(path = "graph.svg", escape = "html")]
+struct GraphSvg<'a> {
+    width: usize,
+    height: usize,
+    states: &'a [Position],
+    edges: Vec<EdgeShape>,
+}
+
+struct EdgeShape {
+    from: Position,
+    to: Position,
+    label: String,
+    label_position: Position,
+    tooltip: String,
+}
+
+impl EdgeShape {
+    fn new(from: Position, to: Position, Transition { action, asserted }: &Transition<'_>) -> Self {
+        // A vertical edge has its label in the middle, and a slanted edge three quarters of the way along.
+        // That keeps the labels of edges with a common state apart.
+        let quarters = if from.x == to.x { 2 } else { 3 };
+        let along = |start: usize, end: usize| (start * (4 - quarters) + end * quarters) / 4;
+        let asserted = if asserted.is_empty() { "nothing".into() } else { asserted.join(", ") };
+        Self {
+            from,
+            to,
+            label: action.chars().take(MAX_LABEL_LENGTH).collect(),
+            label_position: Position { x: along(from.x, to.x), y: along(from.y, to.y) },
+            tooltip: format!("run {action}; assert {asserted}"),
+        }
     }
 }

@@ -1,47 +1,44 @@
-//! A report as JUnit's XML: a test for each action, which fails with each finding about it.
+//! Turns the report of `store converge` into a `junit.xml`.
+//!
+//! Each action is a test case, which fails if there is a finding about it. An error that ended the run early
+//! is a further test case.
 
-use store_markup::escape;
+use store_markup::junit::{self, JunitCase, JunitStatus, JunitSuite};
 
 use super::Report;
 
-pub(super) fn write(report: &Report) -> String {
-    let (name, mut cases, mut failures, mut skipped) = (escape(&report.name), String::new(), 0, 0);
-    let mut add = |test: &str, inside: String| {
-        cases += &format!(
-            "    <testcase classname=\"{name}\" name=\"{}\">{inside}</testcase>\n",
-            escape(test)
-        );
+pub(super) fn render(report: &Report) -> String {
+    let test_case = |name: &str, status| JunitCase {
+        class_name: report.name.clone(),
+        name: name.to_owned(),
+        seconds: None,
+        status,
     };
-    for action in report.actions.iter().map(|it| &it.name) {
-        let own = Vec::from_iter(report.all_findings().filter(|it| it.action == *action));
-        if let Some(first) = own.first() {
-            let all = Vec::from_iter(own.iter().map(|it| format!("{}\n{}", it.title(), it.body())));
-            failures += 1;
-            add(
-                action,
-                format!(
-                    "<failure message=\"{}\">{}</failure>",
-                    escape(&first.title()),
-                    escape(&all.join("\n\n"))
-                ),
-            );
-        } else if report.is_skipped(action) {
-            skipped += 1;
-            add(action, "<skipped message=\"not tested to the end\"/>".into());
-        } else {
-            add(action, report.flakiness.junit_element());
-        }
+    let mut cases = Vec::new();
+    for action in &report.actions {
+        cases.push(test_case(&action.name, action_status(report, &action.name)));
     }
     if let Some(error) = &report.error {
-        add("the run", format!("<error message=\"it has ended early\">{}</error>", escape(error)));
+        let status =
+            JunitStatus::Error { message: "it has ended early".into(), details: error.clone() };
+        cases.push(test_case("the run", status));
     }
-    let errors = usize::from(report.error.is_some());
-    let (tests, seconds) = (report.actions.len() + errors, report.seconds);
-    let totals = format!(
-        "tests=\"{tests}\" failures=\"{failures}\" errors=\"{errors}\" time=\"{seconds:.3}\""
-    );
-    format!(
-        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {totals}>\n  \
-         <testsuite name=\"{name}\" {totals} skipped=\"{skipped}\">\n{cases}  </testsuite>\n</testsuites>\n"
-    )
+    let suite = JunitSuite { name: report.name.clone(), seconds: report.seconds, cases };
+    junit::render(vec![suite], report.seconds)
+}
+
+fn action_status(report: &Report, action: &String) -> JunitStatus {
+    let findings: Vec<_> =
+        report.all_findings().filter(|finding| finding.action == *action).collect();
+    if let Some(first) = findings.first() {
+        let texts: Vec<_> = findings
+            .iter()
+            .map(|finding| format!("{}\n{}", finding.title(), finding.body()))
+            .collect();
+        JunitStatus::Failed { message: first.title(), details: texts.join("\n\n") }
+    } else if report.is_incompletely_tested(action) {
+        JunitStatus::Skipped { message: "not tested to the end".into() }
+    } else {
+        JunitStatus::pass(report.flakiness.message())
+    }
 }

@@ -1,73 +1,103 @@
-//! A report in words, for the terminal, the page and JUnit alike.
+//! Puts the report of `store converge` into words. The terminal, the HTML page and JUnit share these texts.
 
 use store_agent::tracking::{Change, How, Subject};
 use store_builder::tail;
 
-use super::{Finding, Kind, Report, Step};
+use super::{ConvergeFinding, Report};
+use crate::search::FaultKind;
 
-/// The JSON has all.
+/// The text of a finding lists this many changes. `report.json` has more.
 const CHANGES_SHOWN: usize = 12;
-const UNCONFIRMED: &str = "this was seen once, and not again on a new machine
+const UNCONFIRMED_EXPLANATION: &str = "this was seen once, and not again on a new machine
 hint: the action may depend on chance or on timing. If a daemon made the change, add it to `ignore`. \
 If the script keeps state that is not observed, set `reuseMachine = false`";
-/// What a script says when it looks for something that the machine lacks, and the way out.
-const HINTS: [(&[&str], &str); 3] = [
-    (
-        &["Could not find or access"],
-        "only the files that a playbook names are copied; set `ansible.folder` to copy a whole folder",
-    ),
-    (
-        &["Unable to locate package", "No package matching", "has no installation candidate"],
-        "the machine has no network; list the package in `machine.apt.available`",
-    ),
-    (
-        &["Could not resolve host", "unable to resolve host", "failure in name resolution"],
-        "the machine has no network; pin the URL in `downloads`",
-    ),
+
+/// Advice for an action that fails because the test's machine lacks something.
+struct FailureHint {
+    /// The hint applies if the action's output contains one of these messages of Ansible, apt or a downloader.
+    symptoms: &'static [&'static str],
+    advice: &'static str,
+}
+
+const FAILURE_HINTS: [FailureHint; 3] = [
+    FailureHint {
+        symptoms: &["Could not find or access"],
+        advice: "only the files that a playbook names are copied; set `ansible.folder` to copy a whole folder",
+    },
+    FailureHint {
+        symptoms: &[
+            "Unable to locate package",
+            "No package matching",
+            "has no installation candidate",
+        ],
+        advice: "the machine has no network; list the package in `machine.apt.available`",
+    },
+    FailureHint {
+        symptoms: &[
+            "Could not resolve host",
+            "unable to resolve host",
+            "failure in name resolution",
+        ],
+        advice: "the machine has no network; pin the URL in `downloads`",
+    },
 ];
 
 impl Report {
-    /// All but the last line of what the terminal shows.
-    pub fn details(&self) -> String {
-        if self.is_plan {
-            return self.case_list();
-        }
-        let findings = self
-            .all_findings()
-            .map(|it| format!("{}\n{}\n\n", it.title(), indented(&it.body(), 2)));
-        findings.chain(self.note().map(|note| note + "\n")).collect()
-    }
-
+    /// Returns the one-line summary, such as "2 findings in 5 actions".
     pub fn verdict(&self) -> String {
-        let (actions, cases) =
-            (count(self.actions.len(), "action"), count(self.cases.len(), "case"));
-        let assertions: usize = self.cases.iter().flatten().map(|it| it.assert.len()).sum();
-        match (self.all_findings().count(), &self.error) {
-            _ if self.is_plan => format!("{actions}, {cases}, {}", count(assertions, "assertion")),
-            (found, Some(_)) => format!("stopped with {}", count(found, "finding")),
-            (0, None) => format!(
-                "converges: {actions}, {cases}, {}",
-                count(self.counts.assertions, "assertion")
-            ),
-            (found, None) => format!("{} in {actions}", count(found, "finding")),
+        let actions = count(self.actions.len(), "action");
+        let cases = count(self.cases.len(), "case");
+        let findings = count(self.all_findings().count(), "finding");
+        if self.is_plan_only {
+            let planned = self.cases.iter().flatten().map(|step| step.assert.len()).sum();
+            format!("{actions}, {cases}, {}", count(planned, "assertion"))
+        } else if self.error.is_some() {
+            format!("stopped with {findings}")
+        } else if self.has_findings() {
+            format!("{findings} in {actions}")
+        } else {
+            format!("converges: {actions}, {cases}, {}", count(self.counts.assertions, "assertion"))
         }
     }
 
-    pub(super) fn case_list(&self) -> String {
-        let case = |(number, steps): (usize, &Vec<Step>)| {
-            let (shared, own) = steps.split_at(steps.iter().take_while(|it| it.shared).count());
-            let shared = Vec::from_iter(shared.iter().map(|it| &*it.run)).join(", ");
-            let lines = own.iter().map(|step| match step.assert.is_empty() {
-                true => format!("  run {}\n", step.run),
-                false => format!("  run {}; assert {}\n", step.run, step.assert.join(", ")),
-            });
-            let start = if shared.is_empty() { shared } else { format!(", after {shared}") };
-            format!("case {}{start}:\n{}", number + 1, lines.collect::<String>())
-        };
-        self.cases.iter().enumerate().map(case).collect()
+    /// Returns the text that the terminal shows above the verdict: the findings, or else the plan.
+    pub fn details(&self) -> String {
+        if self.is_plan_only {
+            return self.describe_cases();
+        }
+        let mut text = String::new();
+        for finding in self.all_findings() {
+            text += &format!("{}\n{}\n\n", finding.title(), indent(&finding.body()));
+        }
+        if let Some(note) = self.describe_untested() {
+            text += &format!("{note}\n");
+        }
+        text
     }
 
-    pub(super) fn note(&self) -> Option<String> {
+    /// Lists the planned sequences. The steps that a case shares with an earlier case are only named.
+    pub(super) fn describe_cases(&self) -> String {
+        let mut text = String::new();
+        for (number, steps) in (1..).zip(&self.cases) {
+            let shared: Vec<_> =
+                steps.iter().take_while(|step| step.shared).map(|step| &*step.run).collect();
+            text += &format!("case {number}");
+            if !shared.is_empty() {
+                text += &format!(", after {}", shared.join(", "));
+            }
+            text += ":\n";
+            for step in &steps[shared.len()..] {
+                text += &format!("  run {}", step.run);
+                if !step.assert.is_empty() {
+                    text += &format!("; assert {}", step.assert.join(", "));
+                }
+                text += "\n";
+            }
+        }
+        text
+    }
+
+    pub(super) fn describe_untested(&self) -> Option<String> {
         if self.untested.is_empty() {
             return None;
         }
@@ -78,57 +108,69 @@ impl Report {
     }
 }
 
-impl Finding {
+impl ConvergeFinding {
+    /// Returns one line, such as "preservation: clean undoes fetch".
     pub(super) fn title(&self) -> String {
-        let suffix = if self.confirmed { "" } else { " (unconfirmed)" };
-        self.claim() + suffix
-    }
-
-    fn claim(&self) -> String {
-        let Self { action, by, needs, .. } = self;
-        match (self.kind, by) {
-            (Kind::Preservation, Some(by)) => format!("preservation: {by} undoes {action}"),
-            (Kind::Failure, Some(by)) => format!("failure: {action} fails after {by}"),
-            (Kind::Failure, None) if needs.is_empty() => format!("failure: {action} fails"),
-            (Kind::Failure, None) => {
-                format!("failure: {action} fails unless it comes after {}", needs.join(" and "))
+        let action = &self.action;
+        let claim = match (self.kind, &self.culprit) {
+            (FaultKind::Preservation, Some(culprit)) => {
+                format!("preservation: {culprit} undoes {action}")
+            }
+            (FaultKind::Failure, Some(culprit)) => {
+                format!("failure: {action} fails after {culprit}")
+            }
+            (FaultKind::Failure, None) if self.missing_dependencies.is_empty() => {
+                format!("failure: {action} fails")
+            }
+            (FaultKind::Failure, None) => {
+                let missing = self.missing_dependencies.join(" and ");
+                format!("failure: {action} fails unless it comes after {missing}")
             }
             _ if self.status != 0 => format!("idempotence: {action} fails when it is run again"),
             _ => format!("idempotence: {action} changes something when it is run again"),
-        }
+        };
+        if self.confirmed { claim } else { claim + " (unconfirmed)" }
     }
 
+    /// Returns the lines below the title: how to see the fault, what changed, and any hints.
     pub(super) fn body(&self) -> String {
-        let again = if self.kind == Kind::Failure {
-            String::new()
+        let mut lines = Vec::new();
+        if let Some(location) = &self.location {
+            lines.push(format!("at {location}"));
+        }
+        let sequence = self.sequence.join(", ");
+        if self.kind == FaultKind::Failure {
+            lines.push(format!("order: {sequence}"));
         } else {
-            format!(", then {} again", self.action)
-        };
-        let mut lines = Vec::from_iter(self.place.iter().map(|place| format!("at {place}")));
-        lines.push(format!("order: {}{again}", self.order.join(", ")));
-        lines.extend(self.changes.iter().take(CHANGES_SHOWN).map(describe));
-        let more = self.changes.len().saturating_sub(CHANGES_SHOWN) + self.omitted;
-        lines.extend((more > 0).then(|| format!("and {}", count(more, "more change"))));
+            lines.push(format!("order: {sequence}, then {} again", self.action));
+        }
+        lines.extend(self.changes.iter().take(CHANGES_SHOWN).map(describe_change));
+        let not_shown = self.changes.len().saturating_sub(CHANGES_SHOWN) + self.omitted_changes;
+        if not_shown > 0 {
+            lines.push(format!("and {}", count(not_shown, "more change")));
+        }
         if self.status != 0 {
             lines.push(format!("status {}{}", self.status, tail(self.output.as_bytes())));
-            let hints =
-                HINTS.iter().filter(|(signs, _)| signs.iter().any(|it| self.output.contains(it)));
-            lines.extend(hints.map(|(_, hint)| format!("hint: {hint}")));
+            for hint in &FAILURE_HINTS {
+                if hint.symptoms.iter().any(|symptom| self.output.contains(symptom)) {
+                    lines.push(format!("hint: {}", hint.advice));
+                }
+            }
         }
         if !self.confirmed {
-            lines.push(UNCONFIRMED.into());
+            lines.push(UNCONFIRMED_EXPLANATION.into());
         }
         lines.join("\n")
     }
 }
 
-fn describe(change: &Change) -> String {
+/// Returns a text such as "file /etc/motd: mode, 0644 → 0600".
+fn describe_change(change: &Change) -> String {
     let Change { subject, name, how, detail } = change;
-    let runs = matches!(subject, Subject::Unit | Subject::Process);
-    let what = match (how, subject) {
-        (How::Added, _) if runs => "started",
-        (How::Removed, _) if runs => "stopped",
-        (How::Replaced, _) if runs => "restarted",
+    let description = match (how, subject) {
+        (How::Added, Subject::Unit | Subject::Process) => "started",
+        (How::Removed, Subject::Unit | Subject::Process) => "stopped",
+        (How::Replaced, Subject::Unit | Subject::Process) => "restarted",
         (How::Added, Subject::Port) => "opened",
         (How::Removed, Subject::Port) => "closed",
         (How::Replaced, Subject::Port) => "opened anew",
@@ -143,17 +185,20 @@ fn describe(change: &Change) -> String {
         (How::Target, _) => "target",
         (How::Attributes, _) => "other extended attributes or flags",
     };
-    let detail = detail.as_ref().map_or(String::new(), |it| match it.starts_with(['+', '-']) {
-        true => format!("\n{}", indented(it, 2)),
-        false => format!(", {it}"),
-    });
-    format!("{} {name}: {what}{detail}", format!("{subject:?}").to_lowercase())
+    let detail = match detail {
+        Some(diff) if diff.starts_with(['+', '-']) => format!("\n{}", indent(diff)),
+        Some(detail) => format!(", {detail}"),
+        None => String::new(),
+    };
+    let subject = format!("{subject:?}").to_lowercase();
+    format!("{subject} {name}: {description}{detail}")
 }
 
-fn indented(text: &str, width: usize) -> String {
-    Vec::from_iter(text.lines().map(|line| format!("{:width$}{line}", ""))).join("\n")
+fn indent(text: &str) -> String {
+    text.lines().map(|line| format!("  {line}")).collect::<Vec<_>>().join("\n")
 }
 
+/// Returns a phrase such as "1 action" or "2 actions".
 fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

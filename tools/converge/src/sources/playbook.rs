@@ -1,14 +1,17 @@
-//! Finds the files that a playbook uses: Ansible's standard folders beside it, and the files that it
-//! names, directly or through other files.
+//! Finds the files that an Ansible playbook uses, so that only those are copied into the store.
+//!
+//! These are Ansible's standard directories beside the playbook, and the files that the playbook names,
+//! directly or through other files. A name may contain variables. A variable stands for each value that any
+//! selected file gives it, and also for any text.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use super::yaml::{Value, Yaml};
-use super::{Selection, entries, read_text};
+use super::yaml::{KeyedScalar, YamlNode};
+use super::{FileSelection, jinja, list_directory, read_text};
 
-/// The folders that Ansible looks for beside a playbook, besides those that end with `_plugins`.
-const PLAYBOOK_FOLDERS: [&str; 11] = [
+/// The directories that Ansible looks for beside a playbook, other than those that end with `_plugins`.
+const PLAYBOOK_DIRECTORIES: [&str; 11] = [
     "collections",
     "files",
     "group_vars",
@@ -21,8 +24,9 @@ const PLAYBOOK_FOLDERS: [&str; 11] = [
     "templates",
     "vars",
 ];
-const INVENTORY_FOLDERS: [&str; 2] = ["group_vars", "host_vars"];
-/// The keywords, modules and arguments whose value is a path on the controller.
+/// The directories that Ansible looks for beside an inventory.
+const INVENTORY_DIRECTORIES: [&str; 2] = ["group_vars", "host_vars"];
+/// The keywords, modules and arguments whose value is a path on the computer that runs Ansible.
 const PATH_KEYS: [&str; 22] = [
     "dependencies",
     "dir",
@@ -47,7 +51,7 @@ const PATH_KEYS: [&str; 22] = [
     "with_ini",
     "with_template",
 ];
-/// The arguments that are paths only under one module or keyword.
+/// Pairs of a module or keyword, and an argument that is a path only there.
 const PATH_ARGUMENTS: [(&str, &str); 5] = [
     ("dependencies", "name"),
     ("import_role", "name"),
@@ -55,10 +59,8 @@ const PATH_ARGUMENTS: [(&str, &str); 5] = [
     ("roles", "name"),
     ("script", "cmd"),
 ];
-/// The Jinja that is followed by the name of a file.
-const READERS: [&str; 7] = ["lookup(", "query(", "q(", "include ", "import ", "extends ", "from "];
-/// The endings of the settings in `ansible.cfg` that are paths.
-const PATH_SETTINGS: [&str; 8] = [
+/// A setting in `ansible.cfg` holds paths if its name ends with one of these.
+const PATH_SETTING_SUFFIXES: [&str; 8] = [
     "inventory",
     "library",
     "module_utils",
@@ -68,70 +70,74 @@ const PATH_SETTINGS: [&str; 8] = [
     "password_file",
     "identity_list",
 ];
-/// How many variables may stand for each other in a row, and how many paths one name may stand for.
-const DEPTH_LIMIT: usize = 4;
-const EXPANSION_LIMIT: usize = 1000;
+/// A variable's value may name another variable. Such chains are followed up to this length.
+const MAX_VARIABLE_DEPTH: usize = 4;
+/// One name with variables expands to at most this many patterns.
+const MAX_EXPANSIONS: usize = 1000;
 
-/// A place where a file names another.
-struct Reference {
-    /// The folder of the file that has the reference.
-    folder: PathBuf,
-    /// A path, which may have Jinja's `{{ … }}` in it.
-    template: String,
-    /// The values of `item`, if the reference is in a task that loops.
-    items: Vec<Value>,
-}
-
-struct Finder {
-    selection: Selection,
-    playbook_folders: BTreeSet<PathBuf>,
-    references: Vec<Reference>,
-    /// The values under each key of any file. Any key may be a variable.
-    variables: HashMap<String, Vec<Value>>,
-}
-
-/// The paths under `top` that a playbook needs. `top` is Ansible's working directory, and
-/// `extra_vars` is JSON.
+/// Returns the paths under `top` that a playbook needs. `top` is Ansible's working directory, and
+/// `extra_vars` is the JSON for its flag `--extra-vars`.
 pub fn of_playbook(
     top: &Path,
     playbook: &Path,
     inventory: Option<&Path>,
     extra_vars: &str,
 ) -> BTreeSet<PathBuf> {
-    let mut finder = Finder {
-        selection: Selection::new(top),
-        playbook_folders: BTreeSet::new(),
+    let mut scanner = PlaybookScanner {
+        selection: FileSelection::new(top),
+        playbook_directories: BTreeSet::new(),
         references: Vec::new(),
         variables: HashMap::new(),
     };
-    finder.selection.add(playbook);
-    finder.add_playbook_folder(playbook.parent().unwrap_or(top));
-    finder.add_configuration(top);
+    scanner.selection.add(playbook);
+    scanner.add_playbook_directory(playbook.parent().unwrap_or(top));
+    scanner.add_configuration(top);
     if let Some(inventory) = inventory {
-        finder.add_inventory(inventory);
+        scanner.add_inventory(inventory);
     }
-    finder.read_yaml(top, &Yaml::parse(extra_vars), "", &[]);
-    // A new file may give a value to a variable in a reference that was followed before.
-    while !finder.selection.unread.is_empty() {
-        while let Some(file) = finder.selection.unread.pop() {
-            finder.read(&file);
+    scanner.scan_yaml(top, &YamlNode::parse(extra_vars), "", &[]);
+    while !scanner.selection.unread.is_empty() {
+        while let Some(file) = scanner.selection.unread.pop() {
+            scanner.scan_file(&file);
         }
-        let found = Vec::from_iter(finder.references.iter().flat_map(|it| finder.resolve(it)));
+        // All references are resolved again, because a new file may give a variable another value.
+        let found: Vec<_> =
+            scanner.references.iter().flat_map(|reference| scanner.resolve(reference)).collect();
         for path in found {
-            finder.selection.add(&path);
+            scanner.selection.add(&path);
         }
     }
-    finder.selection.chosen
+    scanner.selection.selected
 }
 
-impl Finder {
-    fn add_playbook_folder(&mut self, folder: &Path) {
-        if !self.playbook_folders.insert(folder.to_owned()) {
+/// Collects the selected files, and what has been learnt from reading them.
+struct PlaybookScanner {
+    selection: FileSelection,
+    /// The directories that contain a playbook. Ansible resolves relative paths against them.
+    playbook_directories: BTreeSet<PathBuf>,
+    references: Vec<FileReference>,
+    /// The values under each key of each YAML file, because any key may be the name of a variable.
+    variables: HashMap<String, Vec<KeyedScalar>>,
+}
+
+/// A text in one file that may be the name of another file.
+struct FileReference {
+    /// The directory of the file that contains the text.
+    directory: PathBuf,
+    /// The name, which may contain Jinja's `{{ … }}`.
+    template: String,
+    /// The values of the variable `item`, if the text is in a task that has a loop.
+    loop_items: Vec<KeyedScalar>,
+}
+
+impl PlaybookScanner {
+    fn add_playbook_directory(&mut self, directory: &Path) {
+        if !self.playbook_directories.insert(directory.to_owned()) {
             return;
         }
-        for entry in entries(folder) {
+        for entry in list_directory(directory) {
             let name = entry.file_name().unwrap_or_default().to_string_lossy();
-            if PLAYBOOK_FOLDERS.contains(&&*name) || name.ends_with("_plugins") {
+            if PLAYBOOK_DIRECTORIES.contains(&&*name) || name.ends_with("_plugins") {
                 self.selection.add(&entry);
             }
         }
@@ -139,23 +145,28 @@ impl Finder {
 
     fn add_inventory(&mut self, inventory: &Path) {
         self.selection.add(inventory);
-        for name in INVENTORY_FOLDERS {
+        for name in INVENTORY_DIRECTORIES {
             self.selection.add(&inventory.with_file_name(name));
         }
     }
 
+    /// Selects `ansible.cfg`, and the paths that it sets.
     fn add_configuration(&mut self, top: &Path) {
         let file = top.join("ansible.cfg");
         self.selection.add(&file);
         for line in read_text(&file).unwrap_or_default().lines() {
             let Some((key, value)) = line.split_once(['=', ':']) else { continue };
-            let (key, value) = (key.trim(), value.split(" ;").next().unwrap_or_default());
-            if key.starts_with(['#', ';']) || !PATH_SETTINGS.iter().any(|it| key.ends_with(it)) {
+            let key = key.trim();
+            let is_comment = key.starts_with(['#', ';']);
+            if is_comment || !PATH_SETTING_SUFFIXES.iter().any(|suffix| key.ends_with(suffix)) {
                 continue;
             }
-            for word in value.split([',', ':', '@']) {
-                // Roles in the top folder are found by their names.
-                for path in self.selection.find(top, word.trim()).iter().filter(|it| *it != top) {
+            let value_without_comment = value.split(" ;").next().unwrap_or_default();
+            for pattern in value_without_comment.split([',', ':', '@']) {
+                // `roles_path = .` must not select everything. Such roles are found by their names.
+                for path in
+                    self.selection.glob(top, pattern.trim()).iter().filter(|path| *path != top)
+                {
                     if key == "inventory" {
                         self.add_inventory(path);
                     } else {
@@ -166,175 +177,218 @@ impl Finder {
         }
     }
 
-    fn read(&mut self, file: &Path) {
-        // A collection is complete in itself, and may have thousands of files.
-        if file.iter().any(|name| name == "ansible_collections") {
+    /// Collects the references and variables of a selected file.
+    fn scan_file(&mut self, file: &Path) {
+        // A collection refers to nothing outside itself, and may have thousands of files.
+        if file.iter().any(|component| component == "ansible_collections") {
             return;
         }
-        let (Some(folder), Some(text)) = (file.parent(), read_text(file)) else { return };
-        if file.extension().is_none_or(|it| {
-            ["yml", "yaml", "json"].iter().any(|known| it.eq_ignore_ascii_case(known))
-        }) {
-            self.read_yaml(folder, &Yaml::parse(&text), "", &[]);
+        let Some(directory) = file.parent() else { return };
+        let Some(text) = read_text(file) else { return };
+        let may_be_yaml = file.extension().is_none_or(|extension| {
+            ["yml", "yaml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+        });
+        if may_be_yaml {
+            self.scan_yaml(directory, &YamlNode::parse(&text), "", &[]);
         } else {
-            self.refer(folder, paths_in_jinja(&text), &[]);
+            self.add_references(directory, jinja::referenced_paths(&text), &[]);
         }
     }
 
-    /// `key` is the nearest key above `yaml`, and `items` are the values of the nearest loop.
-    fn read_yaml(&mut self, folder: &Path, yaml: &Yaml, key: &str, items: &[Value]) {
-        match yaml {
-            Yaml::Text(text) => {
-                let (words, mut paths) = (split_words(text), paths_in_jinja(text));
-                if PATH_KEYS.contains(&key) {
-                    // The first word may be followed by arguments.
-                    paths.extend([text.clone()].into_iter().chain(words.first().cloned()));
-                }
-                for (argument, value) in words.iter().filter_map(|word| word.split_once('=')) {
-                    if ["src", "file", "dir"].contains(&argument)
-                        || PATH_ARGUMENTS.contains(&(key, argument))
-                    {
-                        paths.push(value.to_owned());
-                    }
-                }
-                self.refer(folder, paths, items);
+    /// `key` is the nearest key above `node`, and `loop_items` are the values of the nearest loop.
+    fn scan_yaml(
+        &mut self,
+        directory: &Path,
+        node: &YamlNode,
+        key: &str,
+        loop_items: &[KeyedScalar],
+    ) {
+        match node {
+            YamlNode::Scalar(text) => {
+                self.add_references(directory, paths_in_scalar(key, text), loop_items);
             }
-            Yaml::List(list) => {
-                for entry in list {
-                    self.read_yaml(folder, entry, key, items);
+            YamlNode::List(items) => {
+                for item in items {
+                    self.scan_yaml(directory, item, key, loop_items);
                 }
             }
-            Yaml::Map(pairs) => {
-                let looping = pairs.iter().find(|it| it.0 == "loop" || it.0.starts_with("with_"));
-                let own_items = looping.map(|(_, list)| list.values(""));
-                let items = own_items.as_deref().unwrap_or(items);
-                for (name, value) in pairs {
-                    self.variables.entry(name.clone()).or_default().extend(value.values(""));
-                    // A module may be named with its collection, as in `ansible.builtin.script`.
-                    let mut name = name.rsplit('.').next().unwrap_or_default();
-                    if PATH_ARGUMENTS.contains(&(key, name)) {
-                        name = "src";
-                    } else if name == "hosts" && key.is_empty() {
-                        self.add_playbook_folder(folder);
-                    } else if let ("loop_var", Yaml::Text(variable)) = (name, value) {
-                        self.variables
-                            .entry(variable.clone())
-                            .or_default()
-                            .extend_from_slice(items);
-                    }
-                    self.read_yaml(folder, value, name, items);
-                }
-            }
+            YamlNode::Map(pairs) => self.scan_map(directory, pairs, key, loop_items),
         }
     }
 
-    fn refer(&mut self, folder: &Path, templates: Vec<String>, items: &[Value]) {
+    fn scan_map(
+        &mut self,
+        directory: &Path,
+        pairs: &[(String, YamlNode)],
+        parent_key: &str,
+        outer_loop_items: &[KeyedScalar],
+    ) {
+        let own_loop = pairs.iter().find(|(key, _)| key == "loop" || key.starts_with("with_"));
+        let own_loop_items = own_loop.map(|(_, list)| list.scalars());
+        let loop_items = own_loop_items.as_deref().unwrap_or(outer_loop_items);
+        for (full_key, value) in pairs {
+            self.variables.entry(full_key.clone()).or_default().extend(value.scalars());
+            // A module may be named with its collection, as in `ansible.builtin.script`.
+            let mut key = full_key.rsplit('.').next().unwrap_or_default();
+            if PATH_ARGUMENTS.contains(&(parent_key, key)) {
+                // Treat the value like that of `src`, which is a path everywhere.
+                key = "src";
+            } else if key == "hosts" && parent_key.is_empty() {
+                // This map is a play, so the file is a playbook.
+                self.add_playbook_directory(directory);
+            } else if key == "loop_var"
+                && let YamlNode::Scalar(variable) = value
+            {
+                self.variables.entry(variable.clone()).or_default().extend_from_slice(loop_items);
+            }
+            self.scan_yaml(directory, value, key, loop_items);
+        }
+    }
+
+    fn add_references(
+        &mut self,
+        directory: &Path,
+        templates: Vec<String>,
+        loop_items: &[KeyedScalar],
+    ) {
         for template in templates {
-            self.references.push(Reference {
-                folder: folder.into(),
+            self.references.push(FileReference {
+                directory: directory.into(),
                 template,
-                items: items.into(),
+                loop_items: loop_items.into(),
             });
         }
     }
 
-    /// The existing paths that a reference may mean.
-    fn resolve(&self, reference: &Reference) -> Vec<PathBuf> {
+    /// Returns the existing paths that a reference may mean.
+    fn resolve(&self, reference: &FileReference) -> Vec<PathBuf> {
         let top = &self.selection.top;
-        let is_in_role = reference
-            .folder
-            .strip_prefix(top)
-            .is_ok_and(|it| it.iter().any(|name| name == "roles"));
+        let relative_directory = reference.directory.strip_prefix(top);
+        let is_in_role =
+            relative_directory.is_ok_and(|path| path.iter().any(|name| name == "roles"));
         let mut found = Vec::new();
-        for pattern in self.expand(&reference.template, &reference.items, 0) {
-            let mut bases = BTreeSet::from([&reference.folder]);
-            // A role's `{{ ansible_os_family }}.yml` means its own files, not all that lie beside the playbook.
+        for pattern in self.expand(&reference.template, &reference.loop_items, 0) {
+            let mut bases = BTreeSet::from([&reference.directory]);
             let has_wildcard = pattern.contains('*');
+            // In a role, `{{ ansible_os_family }}.yml` means the role's own files, and not every YAML file
+            // beside the playbook.
             if !(is_in_role && has_wildcard) {
-                bases.extend(&self.playbook_folders);
+                bases.extend(&self.playbook_directories);
             }
             if !has_wildcard {
                 bases.insert(top);
             }
             for base in bases {
-                found.extend(self.selection.find(base, &pattern));
+                found.extend(self.selection.glob(base, &pattern));
             }
         }
-        // A name such as `.` is too weak a reason to copy the folder that the playbook lies in.
-        found.retain(|path| !self.playbook_folders.iter().any(|folder| folder.starts_with(path)));
+        // A name such as `.` is too weak a reason to copy the whole directory that a playbook lies in.
+        found.retain(|path| {
+            !self.playbook_directories.iter().any(|directory| directory.starts_with(path))
+        });
         found
     }
 
-    /// The patterns that a template may stand for, with each known value of each variable.
-    fn expand(&self, template: &str, items: &[Value], depth: usize) -> BTreeSet<String> {
-        let Some((before, (expression, after))) = template
-            .split_once("{{")
-            .and_then(|(before, rest)| Some((before, rest.split_once("}}")?)))
-        else {
-            return BTreeSet::from([template.to_owned()]);
-        };
-        let mut middles = BTreeSet::new();
-        if depth < DEPTH_LIMIT {
-            for value in self.values_of(expression, items, 0) {
-                middles.extend(self.expand(&value.text, items, depth + 1));
+    /// Returns the glob patterns that a template may stand for. Each `{{ … }}` is replaced with each of its
+    /// known values, and with a wildcard.
+    fn expand(&self, template: &str, loop_items: &[KeyedScalar], depth: usize) -> BTreeSet<String> {
+        let unchanged = || BTreeSet::from([template.to_owned()]);
+        let Some((before, rest)) = template.split_once("{{") else { return unchanged() };
+        let Some((expression, after)) = rest.split_once("}}") else { return unchanged() };
+
+        let mut replacements = BTreeSet::new();
+        if depth < MAX_VARIABLE_DEPTH {
+            for value in self.values_of(expression, loop_items, 0) {
+                replacements.extend(self.expand(&value.text, loop_items, depth + 1));
             }
         }
-        // An unknown variable before the first slash is most likely an absolute path.
-        if !before.is_empty() || !after.starts_with('/') {
-            middles.insert("*".into());
+        // In `{{ home }}/file`, an unknown variable most likely holds an absolute path in the machine.
+        let is_leading_directory = before.is_empty() && after.starts_with('/');
+        if !is_leading_directory {
+            replacements.insert("*".into());
         }
-        let ends = self.expand(after, items, depth);
-        let all = middles
-            .iter()
-            .flat_map(|middle| ends.iter().map(move |end| format!("{before}{middle}{end}")));
-        all.take(EXPANSION_LIMIT).collect()
+        let endings = self.expand(after, loop_items, depth);
+        let patterns = replacements.iter().flat_map(|replacement| {
+            endings.iter().map(move |ending| format!("{before}{replacement}{ending}"))
+        });
+        patterns.take(MAX_EXPANSIONS).collect()
     }
 
-    /// The known values of an expression such as `item.src | basename`. Filters are ignored.
-    fn values_of(&self, expression: &str, items: &[Value], depth: usize) -> Vec<Value> {
-        let name = expression.trim().split(|it| !is_in_name(it)).next().unwrap_or_default();
-        let (variable, field) = (name.split('.').next().unwrap_or_default(), name.rsplit_once('.'));
-        let direct = match variable {
-            "playbook_dir" => return vec![Value { key: String::new(), text: ".".into() }],
-            "item" => items,
-            _ => self.variables.get(variable).map_or(&[][..], Vec::as_slice),
+    /// Returns the known values of an expression such as `item.src | basename`. Filters are ignored.
+    fn values_of(
+        &self,
+        expression: &str,
+        loop_items: &[KeyedScalar],
+        depth: usize,
+    ) -> Vec<KeyedScalar> {
+        let mut names = expression.trim().split(|character| !jinja::is_name_character(character));
+        let dotted_name = names.next().unwrap_or_default();
+        let direct_values = match dotted_name.split('.').next().unwrap_or_default() {
+            "playbook_dir" => return vec![KeyedScalar { key: String::new(), text: ".".into() }],
+            "item" => loop_items,
+            variable => self.variables.get(variable).map_or(&[][..], Vec::as_slice),
         };
         let mut values = Vec::new();
-        for value in direct {
-            // `loop: "{{ pages }}"` stands for a list, whose entries may have fields.
-            let whole = value.text.strip_prefix("{{").and_then(|it| it.strip_suffix("}}"));
-            match whole.filter(|it| value.key.is_empty() && !it.contains("}}")) {
-                Some(inner) if depth < DEPTH_LIMIT => {
-                    values.extend(self.values_of(inner, items, depth + 1))
-                }
-                _ => values.push(value.clone()),
+        for value in direct_values {
+            // `loop: "{{ pages }}"` stands for the entries of that variable, which may have fields.
+            if depth < MAX_VARIABLE_DEPTH
+                && value.key.is_empty()
+                && let Some(inner) = sole_expression(&value.text)
+            {
+                values.extend(self.values_of(inner, loop_items, depth + 1));
+            } else {
+                values.push(value.clone());
             }
         }
-        // The entries of `with_dict` have the fields `key` and `value`.
-        if let Some((_, field)) = field.filter(|(_, field)| *field != "value") {
+        // `item.value` is any value of a `with_dict` loop, whatever its key is.
+        if let Some((_, field)) = dotted_name.rsplit_once('.')
+            && field != "value"
+        {
             values.retain(|value| value.key == field);
         }
         values
     }
 }
 
-fn is_in_name(character: char) -> bool {
-    character.is_alphanumeric() || character == '_' || character == '.'
+/// If `text` consists of one `{{ … }}`, returns what is between the braces.
+fn sole_expression(text: &str) -> Option<&str> {
+    text.strip_prefix("{{")?.strip_suffix("}}").filter(|inner| !inner.contains("}}"))
+}
+
+/// Returns the parts of a YAML scalar that may be paths. `key` is the nearest key above the scalar.
+fn paths_in_scalar(key: &str, text: &str) -> Vec<String> {
+    let words = split_words(text);
+    let mut paths = jinja::referenced_paths(text);
+    if PATH_KEYS.contains(&key) {
+        paths.push(text.to_owned());
+        // As in `script: run.sh --flag`, the path may be followed by arguments.
+        paths.extend(words.first().cloned());
+    }
+    // A module's arguments may be written on one line, as in `copy: src=a dest=b`.
+    for (argument, value) in words.iter().filter_map(|word| word.split_once('=')) {
+        if ["src", "file", "dir"].contains(&argument) || PATH_ARGUMENTS.contains(&(key, argument)) {
+            paths.push(value.to_owned());
+        }
+    }
+    paths
 }
 
 /// Splits at white space outside quotes and `{{ … }}`, and removes the quotes.
 fn split_words(text: &str) -> Vec<String> {
-    let (mut words, mut word, mut quote, mut braces) = (Vec::new(), String::new(), None, 0_usize);
+    let mut words = Vec::new();
+    let mut word = String::new();
+    let mut open_quote = None;
+    let mut open_braces = 0_usize;
     for character in text.chars() {
         match character {
-            '{' => braces += 1,
-            '}' => braces = braces.saturating_sub(1),
-            _ if braces > 0 => {}
-            '"' | '\'' if quote.is_none_or(|open| open == character) => {
-                quote = if quote.is_none() { Some(character) } else { None };
+            '{' => open_braces += 1,
+            '}' => open_braces = open_braces.saturating_sub(1),
+            _ if open_braces > 0 => {}
+            '"' | '\'' if open_quote.is_none_or(|quote| quote == character) => {
+                open_quote = if open_quote.is_none() { Some(character) } else { None };
                 continue;
             }
-            _ if character.is_whitespace() && quote.is_none() => {
+            _ if character.is_whitespace() && open_quote.is_none() => {
                 words.push(std::mem::take(&mut word));
                 continue;
             }
@@ -345,52 +399,4 @@ fn split_words(text: &str) -> Vec<String> {
     words.push(word);
     words.retain(|word| !word.is_empty());
     words
-}
-
-/// The paths that the Jinja in a text reads, with lookups or with statements such as `include`.
-fn paths_in_jinja(text: &str) -> Vec<String> {
-    let mut paths = Vec::new();
-    for (open, close) in [("{{", "}}"), ("{%", "%}")] {
-        for code in text.split(open).skip(1).filter_map(|rest| rest.split(close).next()) {
-            for reader in READERS {
-                for (at, _) in code.match_indices(reader) {
-                    if !code[..at].ends_with(is_in_name) {
-                        // The first argument of a lookup is the name of its plugin.
-                        let arguments = arguments(&code[at + reader.len()..]);
-                        paths
-                            .extend(arguments.into_iter().skip(usize::from(reader.ends_with('('))));
-                    }
-                }
-            }
-        }
-    }
-    paths
-}
-
-/// Turns each argument of a call into a template: `'keys/' + user` becomes `keys/{{ user }}`.
-fn arguments(mut code: &str) -> Vec<String> {
-    let (mut all, mut argument) = (Vec::new(), String::new());
-    while let Some(first) = code.chars().next() {
-        let mut rest = &code[first.len_utf8()..];
-        if first == '\'' || first == '"' {
-            let (literal, after) = rest.split_once(first).unwrap_or((rest, ""));
-            argument += literal;
-            rest = after;
-        } else if is_in_name(first) {
-            let (name, after) =
-                code.split_at(code.find(|it| !is_in_name(it)).unwrap_or(code.len()));
-            if ["as", "ignore", "import", "with", "without"].contains(&name) {
-                break;
-            }
-            argument += &format!("{{{{ {name} }}}}");
-            rest = after;
-        } else if first == ')' {
-            break;
-        } else if matches!(first, ',' | '|' | '=' | ':') {
-            all.push(std::mem::take(&mut argument));
-        }
-        code = rest;
-    }
-    all.push(argument);
-    all
 }

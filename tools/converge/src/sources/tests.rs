@@ -1,4 +1,7 @@
-//! Each test lays out a home folder, and checks that exactly the needed files are chosen.
+//! Tests of which files are copied for an Ansible playbook or for Puppet's Hiera.
+//!
+//! Each test creates a home directory that also has private files, and checks that exactly the needed files
+//! are selected.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,13 +10,16 @@ use std::path::{Path, PathBuf};
 
 use super::{of_hiera, of_playbook};
 
-const PRIVATE: [&str; 6] =
+/// These files exist in every test, and must never be selected.
+const PRIVATE_FILES: [&str; 6] =
     [".ssh/id_rsa", ".netrc", "Documents/tax.txt", "notes.txt", "secrets.yml", "work/files/key"];
 
-/// `files` are written beside [`PRIVATE`], and `-> TARGET` makes a link. All of them must be chosen.
-fn check(files: &[(&str, &str)], choose: impl Fn(&Path) -> BTreeSet<PathBuf>) {
+/// Creates `files` from their names and contents, and checks that `select` returns exactly those. Contents
+/// of the form `-> TARGET` create a symbolic link.
+fn check(files: &[(&str, &str)], select: impl Fn(&Path) -> BTreeSet<PathBuf>) {
     let home = tempfile::tempdir().unwrap();
-    let all = Vec::from_iter(files.iter().copied().chain(PRIVATE.map(|name| (name, "private"))));
+    let all =
+        Vec::from_iter(files.iter().copied().chain(PRIVATE_FILES.map(|name| (name, "private"))));
     for (name, text) in &all {
         let path = home.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -22,13 +28,14 @@ fn check(files: &[(&str, &str)], choose: impl Fn(&Path) -> BTreeSet<PathBuf>) {
             None => fs::write(path, text).unwrap(),
         }
     }
-    let chosen = choose(home.path());
-    let is_copied = |name: &&str| home.path().join(name).ancestors().any(|it| chosen.contains(it));
+    let selected = select(home.path());
+    let is_copied =
+        |name: &&str| home.path().join(name).ancestors().any(|path| selected.contains(path));
     let copied = Vec::from_iter(all.iter().map(|(name, _)| *name).filter(is_copied));
     assert_eq!(copied, Vec::from_iter(files.iter().map(|(name, _)| *name)));
 }
 
-/// The first file is the playbook.
+/// Like [`check`], for the playbook that is the first of `files`.
 fn check_playbook(files: &[(&str, &str)]) {
     check(files, |home| {
         of_playbook(home, &home.join(files[0].0), None, r#"{"given":"given.txt"}"#)
@@ -36,7 +43,7 @@ fn check_playbook(files: &[(&str, &str)]) {
 }
 
 #[test]
-fn a_playbook_brings_the_files_that_it_names() {
+fn the_files_that_a_playbook_names_are_selected() {
     let playbook = r#"
 - import_playbook: other/more.yml
 - hosts: all
@@ -76,7 +83,7 @@ fn a_playbook_brings_the_files_that_it_names() {
 }
 
 #[test]
-fn names_of_files_in_the_machine_bring_nothing() {
+fn paths_in_the_machine_select_nothing() {
     let playbook = r#"
 - hosts: all
   tasks:
@@ -95,7 +102,7 @@ fn names_of_files_in_the_machine_bring_nothing() {
 }
 
 #[test]
-fn the_folder_above_gives_only_what_is_named_or_linked() {
+fn above_the_playbook_only_named_or_linked_files_are_selected() {
     check_playbook(&[
         ("playbooks/site.yml", "- hosts: all\n  vars_files: [ ../common.yml, ../group/a.yml ]"),
         ("playbooks/templates", "-> ../all-templates"),
@@ -124,11 +131,11 @@ fn a_broken_or_circular_playbook_is_still_copied() {
 }
 
 #[test]
-fn hiera_brings_only_its_data() {
-    let choose = |home: &Path| of_hiera(&home.join("hiera.yaml"));
+fn only_the_data_of_hiera_is_selected() {
+    let select = |home: &Path| of_hiera(&home.join("hiera.yaml"));
     check(
         &[("hiera.yaml", "hierarchy: [ { path: common.yaml } ]"), ("data/common.yaml", "")],
-        choose,
+        select,
     );
     let config = r#"
 defaults: { datadir: . }
@@ -138,5 +145,5 @@ hierarchy:
 "#;
     let files =
         [("hiera.yaml", config), ("nodes/a.yaml", ""), ("common.yaml", ""), ("other/a.yaml", "")];
-    check(&files, choose);
+    check(&files, select);
 }
