@@ -1,123 +1,149 @@
-//! An evaluation error, and the frames that it gathers as it unwinds. `report` turns it into text.
+//! The error type of the evaluator.
+//!
+//! An error collects a trace frame from each call that it passes through on its way up. The
+//! `report` module turns it into text just before it leaves the crate.
 
 use std::fmt;
 
 use crate::host::HostError;
 use crate::source::{Location, Pos};
-use crate::symbol::Sym;
+use crate::symbol::Symbol;
 
-/// The result of anything that evaluates.
+/// The result of an operation that evaluates Nix code.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Beyond twice this many frames, only the innermost and the outermost ones are kept.
-const KEPT_FRAMES: usize = 1000;
+/// A very long trace loses frames from its middle. At least this many of the innermost frames
+/// remain, and as many of the outermost.
+const FRAMES_KEPT_AT_EACH_END: usize = 1000;
 
-/// Why an evaluation failed.
+/// The reason why an evaluation failed.
 ///
-/// It displays as plain text of several lines, with no `error:` prefix and no final newline: the
-/// message, the position with its source line, and the frames that matter.
-pub struct Error(pub(crate) Box<Details>);
+/// The error displays as several lines of plain text: the message, the position with its source
+/// line, and the most relevant frames. The text has no `error:` prefix and no final newline.
+pub struct Error {
+    /// The box keeps `Result<RawValue>` small enough to be returned in registers.
+    pub(crate) details: Box<ErrorDetails>,
+}
 
-pub(crate) struct Details {
+/// The contents of an [`Error`].
+pub(crate) struct ErrorDetails {
     pub(crate) message: String,
+    /// Advice for the user, which is shown below the source excerpt.
     pub(crate) hint: Option<String>,
+    /// Where the error was raised, or `Pos::NONE` while that is not known.
     pub(crate) pos: Pos,
-    /// Innermost first.
-    pub(crate) frames: Vec<Frame>,
+    /// The trace, with the innermost frame first.
+    pub(crate) frames: Vec<TraceFrame>,
+    /// How many frames were removed from the middle of `frames`.
     pub(crate) dropped_frames: usize,
-    /// The way from the printed value to the one that failed, innermost first.
-    pub(crate) attribute_path: Vec<Step>,
-    /// Whether `tryEval` catches it.
+    /// The path from the value that was being printed to the member that failed, last step first.
+    pub(crate) attribute_path: Vec<ValuePathStep>,
+    /// Whether `tryEval` catches the error.
     pub(crate) catchable: bool,
+    /// See [`Error::is_incomplete_input`].
     pub(crate) incomplete: bool,
     /// See [`Error::starts_with_position`].
     pub(crate) starts_with_position: bool,
+    /// The host's own error, if the host caused the failure.
     pub(crate) host: Option<HostError>,
+    /// See [`Error::location`]. Rendering the error sets this field.
     pub(crate) location: Option<Location>,
+    /// The complete text, once the error has been rendered.
     pub(crate) rendered: Option<String>,
 }
 
-pub(crate) struct Frame {
+/// One entry of an error's trace.
+pub(crate) struct TraceFrame {
     pub(crate) pos: Pos,
-    pub(crate) activity: Activity,
+    pub(crate) activity: FrameKind,
 }
 
+/// What the evaluator was doing in a trace frame.
 #[derive(PartialEq)]
-pub(crate) enum Activity {
-    /// A call of the function of this name, which is empty if it has none.
-    Call(Sym),
+pub(crate) enum FrameKind {
+    /// Calling the function of this name. The name is empty for an anonymous function.
+    Call(Symbol),
+    /// Calling the builtin of this name.
     Builtin(&'static str),
-    Attribute(Sym),
-    /// Text that is always shown.
+    /// Evaluating the attribute of this name.
+    Attribute(Symbol),
+    /// Free text, such as that of `addErrorContext`. Unlike other frames, a note is shown even if
+    /// its position is in the library.
     Note(String),
 }
 
-pub(crate) enum Step {
-    Name(Sym),
+/// One step from a set or a list to one of its members.
+pub(crate) enum ValuePathStep {
+    Name(Symbol),
     Index(usize),
 }
 
-/// Returns an error with a formatted message.
+/// Returns early with an [`Error`] that has a formatted message.
 macro_rules! bail {
     ($($format:tt)*) => { return Err($crate::error::Error::new(format!($($format)*))) };
 }
 pub(crate) use bail;
 
 impl Error {
-    /// An error that `tryEval` does not catch.
+    /// Creates an error that `tryEval` does not catch.
     #[cold]
     pub fn new(message: impl Into<String>) -> Self {
-        Self(Box::new(Details {
-            message: message.into(),
-            hint: None,
-            pos: Pos::NONE,
-            frames: Vec::new(),
-            dropped_frames: 0,
-            attribute_path: Vec::new(),
-            catchable: false,
-            incomplete: false,
-            starts_with_position: false,
-            host: None,
-            location: None,
-            rendered: None,
-        }))
+        Self {
+            details: Box::new(ErrorDetails {
+                message: message.into(),
+                hint: None,
+                pos: Pos::NONE,
+                frames: Vec::new(),
+                dropped_frames: 0,
+                attribute_path: Vec::new(),
+                catchable: false,
+                incomplete: false,
+                starts_with_position: false,
+                host: None,
+                location: None,
+                rendered: None,
+            }),
+        }
     }
 
-    /// Wraps a failure of the host, which [`Self::host_error`] gives back.
+    /// Wraps an error of the host. [`Self::host_error`] returns the wrapped error.
     #[cold]
     pub fn from_host(cause: HostError) -> Self {
         let mut error = Self::from_outside_text(&cause.to_string());
-        error.0.host = Some(cause);
+        error.details.host = Some(cause);
         error
     }
 
-    /// The message alone, without positions or frames.
+    /// Returns the message alone, without positions or frames.
     pub fn message(&self) -> &str {
-        &self.0.message
+        &self.details.message
     }
 
-    /// The position that the text leads with.
+    /// Returns the position that the error's text shows first.
     pub fn location(&self) -> Option<&Location> {
-        self.0.location.as_ref()
+        self.details.location.as_ref()
     }
 
-    /// The host's own error, if that is what stopped the evaluation.
+    /// Returns the host's own error, if the host caused the failure.
     pub fn host_error(&self) -> Option<&(dyn std::error::Error + Send + Sync + 'static)> {
-        self.0.host.as_deref()
+        self.details.host.as_deref()
     }
 
-    /// Whether this is a syntax error at the end of an expression text, which more input may mend.
+    /// Whether the error is a syntax error at the end of an expression that was given as text. A
+    /// REPL can then read another line and try again.
     pub fn is_incomplete_input(&self) -> bool {
-        self.0.incomplete
+        self.details.incomplete
     }
 
     /// Whether the author of the message began it with `FILE:LINE: `, as the library does when it
-    /// rejects a spec. Such a message is complete without the position and the frames of the `throw`.
+    /// rejects a spec. Such a message is complete without the position and the frames of the
+    /// `throw`.
     pub fn starts_with_position(&self) -> bool {
-        self.0.starts_with_position
+        self.details.starts_with_position
     }
 
-    /// Creates an error whose message was written outside the evaluator, by a `throw` or by the host.
+    /// Creates an error whose message was written outside the evaluator, by a `throw` or by the
+    /// host.
     ///
     /// This is the only place that inspects such a message. A leading `error: ` is dropped, because
     /// whoever prints the error adds that prefix.
@@ -125,79 +151,81 @@ impl Error {
     pub(crate) fn from_outside_text(text: &str) -> Self {
         let first_clause = text.split_once(": ").map_or(text, |(clause, _)| clause);
         let mut error = Self::new(text.strip_prefix("error: ").unwrap_or(text));
-        error.0.starts_with_position =
+        error.details.starts_with_position =
             first_clause.rsplit_once(':').is_some_and(|(_, line)| line.parse::<u32>().is_ok());
         error
     }
 
-    /// A refusal by the store's crate, such as that of a name.
+    /// Converts an error of the store crate, such as the rejection of an invalid name.
     #[cold]
     pub(crate) fn from_store(cause: store_core::Error) -> Self {
         Self::new(cause.to_string())
     }
 
+    /// Lets `tryEval` catch the error.
     pub(crate) fn catchable(mut self) -> Self {
-        self.0.catchable = true;
+        self.details.catchable = true;
         self
     }
 
     pub(crate) fn hint(mut self, hint: impl Into<Option<String>>) -> Self {
-        self.0.hint = hint.into();
+        self.details.hint = hint.into();
         self
     }
 
-    /// Gives the error a position, unless it has one.
+    /// Sets the error's position, unless the error already has one.
     #[cold]
     #[inline(never)]
     pub(crate) fn at(mut self, pos: Pos) -> Self {
-        if self.0.pos == Pos::NONE {
-            self.0.pos = pos;
+        if self.details.pos == Pos::NONE {
+            self.details.pos = pos;
         }
         self
     }
 
+    /// Appends a frame to the trace. An error without a position takes the frame's position.
     #[cold]
     #[inline(never)]
-    pub(crate) fn during(mut self, pos: Pos, activity: Activity) -> Self {
-        let frames = &mut self.0.frames;
-        if frames.len() == 3 * KEPT_FRAMES {
-            frames.drain(KEPT_FRAMES..2 * KEPT_FRAMES);
-            self.0.dropped_frames += KEPT_FRAMES;
+    pub(crate) fn with_frame(mut self, pos: Pos, activity: FrameKind) -> Self {
+        let frames = &mut self.details.frames;
+        if frames.len() == 3 * FRAMES_KEPT_AT_EACH_END {
+            frames.drain(FRAMES_KEPT_AT_EACH_END..2 * FRAMES_KEPT_AT_EACH_END);
+            self.details.dropped_frames += FRAMES_KEPT_AT_EACH_END;
         }
-        frames.push(Frame { pos, activity });
+        frames.push(TraceFrame { pos, activity });
         self.at(pos)
     }
 
     #[cold]
     #[inline(never)]
-    pub(crate) fn in_call(self, pos: Pos, name: Sym) -> Self {
-        self.during(pos, Activity::Call(name))
+    pub(crate) fn in_call(self, pos: Pos, name: Symbol) -> Self {
+        self.with_frame(pos, FrameKind::Call(name))
     }
 
     #[cold]
     #[inline(never)]
-    pub(crate) fn in_attribute(self, pos: Pos, name: Sym) -> Self {
-        self.during(pos, Activity::Attribute(name))
+    pub(crate) fn in_attribute(self, pos: Pos, name: Symbol) -> Self {
+        self.with_frame(pos, FrameKind::Attribute(name))
     }
 
-    pub(crate) fn note(self, pos: Pos, text: String) -> Self {
-        self.during(pos, Activity::Note(text))
+    pub(crate) fn with_note(self, pos: Pos, text: String) -> Self {
+        self.with_frame(pos, FrameKind::Note(text))
     }
 
-    /// Records that the error came from this part of a value that was being traversed.
+    /// Records that the error came from this member of a set or list that was being traversed.
     #[cold]
-    pub(crate) fn below(mut self, step: Step, pos: Pos) -> Self {
-        if let Step::Name(name) = step {
+    pub(crate) fn in_member(mut self, step: ValuePathStep, pos: Pos) -> Self {
+        if let ValuePathStep::Name(name) = step {
             self = self.in_attribute(pos, name);
         }
-        self.0.attribute_path.push(step);
+        self.details.attribute_path.push(step);
         self
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.rendered.as_ref().unwrap_or(&self.0.message))
+        f.write_str(self.details.rendered.as_ref().unwrap_or(&self.details.message))
     }
 }
 

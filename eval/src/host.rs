@@ -1,4 +1,5 @@
-//! The one way from the evaluator to files, the store, the network and the user.
+//! The interface through which the evaluator reaches files, the store, the network and the user.
+//! The program that embeds the evaluator implements it.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -6,33 +7,37 @@ use std::path::{Path, PathBuf};
 
 use store_core::{Derivation, FileType, NixHash, StorePath};
 
-/// A failure of the host. Its text becomes the message, so it should name the operation and the
-/// path. `tryEval` does not catch it, and [`Error::host_error`](crate::Error::host_error) returns it.
+/// An error that the host returns. Its text becomes the evaluation error's message, so it should
+/// name the operation and the path. `tryEval` does not catch it, and
+/// [`Error::host_error`](crate::Error::host_error) returns it.
 pub type HostError = Box<dyn std::error::Error + Send + Sync>;
 
+/// The result of a request to the host.
 pub type HostResult<T> = Result<T, HostError>;
 
-/// Decides whether to keep an entry, given its path relative to the top. It runs Nix code, which
-/// may call the host again.
+/// Decides whether to copy a directory entry, given its path relative to the source directory. The
+/// filter runs Nix code, which may call the host again.
 pub type PathFilter<'a> = &'a mut dyn FnMut(&Path, FileType) -> HostResult<bool>;
 
-/// What evaluation needs from outside.
+/// The services that the evaluator needs from the program that embeds it.
 ///
-/// Paths are logical (`/nix/store/…` is the store), absolute and normal. The evaluator follows
-/// symbolic links itself, one component at a time, so the host never has to. It goes on past a
-/// component that does not exist, so a virtual folder needs no parents.
+/// Paths are absolute and normalised. They are also logical: `/nix/store/…` means the store,
+/// wherever the store really is. The evaluator follows symbolic links itself, one component at a
+/// time, so the host never has to. The evaluator continues past a component that does not exist, so
+/// the parents of a virtual directory need not exist.
 pub trait Host {
-    /// The type of a path, without following a link, or `None` if nothing is there.
+    /// Returns the type of a path without following a symbolic link, or `None` if nothing is there.
     fn file_type(&self, path: &Path) -> HostResult<Option<FileType>>;
 
     fn read_file(&self, path: &Path) -> HostResult<Vec<u8>>;
 
-    /// The entries of a folder, in any order.
+    /// Returns the entries of a directory, in any order.
     fn read_dir(&self, path: &Path) -> HostResult<Vec<(OsString, FileType)>>;
 
     fn read_link(&self, path: &Path) -> HostResult<PathBuf>;
 
-    /// Copies a file or folder to the store. The filter is not asked about the top itself.
+    /// Copies a file or directory to the store. The filter is called for everything below
+    /// `source.path`, but not for that path itself.
     fn add_path(&self, source: &SourceRequest, filter: Option<PathFilter>)
     -> HostResult<StorePath>;
 
@@ -44,7 +49,8 @@ pub trait Host {
         references: &BTreeSet<StorePath>,
     ) -> HostResult<StorePath>;
 
-    /// Takes a new derivation, once for each path, and after all its inputs.
+    /// Adds a derivation, whose `.drv` file has the text `aterm`. The evaluator calls this method
+    /// once for each path, and only after it has added the derivation's inputs.
     fn add_derivation(
         &self,
         path: &StorePath,
@@ -55,36 +61,39 @@ pub trait Host {
     /// Returns a derivation that was added, or that is in the store.
     fn read_derivation(&self, path: &StorePath) -> HostResult<Derivation>;
 
-    /// What an object refers to directly. It may be a derivation or text that was just added.
+    /// Returns the direct references of a store object. The object may be a derivation or a text
+    /// file that was just added.
     fn references(&self, path: &StorePath) -> HostResult<Vec<StorePath>>;
 
-    /// Makes sure that an object exists and can be read, or fails.
+    /// Makes sure that a store object exists and can be read, or fails.
     fn ensure_valid(&self, path: &StorePath) -> HostResult<()>;
 
-    /// Builds these outputs of these derivations, and returns their paths in the same order.
+    /// Builds each pair of a derivation and an output name, and returns the output paths in the
+    /// same order.
     fn realise(&self, outputs: &[(StorePath, String)]) -> HostResult<Vec<StorePath>>;
 
-    /// Downloads a file, or a tarball to unpack.
+    /// Downloads a file or a tarball into the store.
     fn fetch_url(&self, request: &UrlRequest) -> HostResult<StorePath>;
 
     fn fetch_git(&self, request: &GitRequest) -> HostResult<GitTree>;
 
-    /// Shows what `builtins.trace` was given. The text has no prefix and no final newline.
+    /// Shows the message of `builtins.trace`. The text has no prefix and no final newline.
     fn trace(&self, text: &[u8]);
 
-    /// Shows a warning, likewise.
+    /// Shows a warning. The text has no prefix and no final newline.
     fn warn(&self, text: &[u8]);
 }
 
-/// A file or folder to copy to the store.
+/// A file or directory to copy to the store.
 #[derive(Debug)]
 pub struct SourceRequest<'a> {
     pub path: &'a Path,
     /// A valid name for a store object.
     pub name: &'a str,
-    /// Whether the SHA-256 is that of the NAR, and not of one file's bytes.
+    /// Whether to hash the NAR serialisation. Otherwise the bytes of a single file are hashed.
     pub recursive: bool,
-    /// The host need not read `path` if it has this already. The evaluator reports a mismatch.
+    /// The SHA-256 hash that the expression gave. If the store already has an object with this
+    /// hash, the host need not read `path`. The evaluator, not the host, reports a mismatch.
     pub expected: Option<&'a NixHash>,
 }
 
@@ -94,9 +103,11 @@ pub struct UrlRequest<'a> {
     pub url: &'a str,
     /// A valid name for a store object.
     pub name: &'a str,
-    /// Unpack the archive, drop a single top folder, and hash the NAR of the rest.
+    /// Whether to unpack the download, strip a single top-level directory, and hash the result as a
+    /// NAR.
     pub unpack: bool,
-    /// A SHA-256, which the host checks. It need not download what it has already.
+    /// The SHA-256 hash that the host must check. The host need not download an object that the
+    /// store already has.
     pub expected: Option<&'a NixHash>,
 }
 
@@ -107,12 +118,14 @@ pub struct GitRequest {
     pub url: String,
     /// A valid name for a store object.
     pub name: String,
+    /// The full hash of the commit to fetch, in lower case.
     pub rev: Option<String>,
-    /// The argument `ref`.
+    /// The branch or tag to fetch, which is the argument `ref`.
     pub reference: Option<String>,
     pub submodules: bool,
     pub shallow: bool,
     pub all_refs: bool,
+    /// Whether to leave out the files that `.gitattributes` marks as `export-ignore`.
     pub export_ignore: bool,
 }
 
@@ -121,9 +134,10 @@ pub struct GitRequest {
 pub struct GitTree {
     pub path: StorePath,
     pub nar_hash: NixHash,
-    /// The commit in hexadecimal, if the repository has one. With `dirty`, it is `HEAD`.
+    /// The commit's hash, if the repository has a commit. If `dirty` is set, it is the hash of
+    /// `HEAD`.
     pub rev: Option<String>,
-    /// Whether this is a work tree with changes that are not committed.
+    /// Whether the tree is a working tree with uncommitted changes.
     pub dirty: bool,
     /// The number of the commit's ancestors, itself included; 0 if that is unknown.
     pub rev_count: u64,

@@ -1,9 +1,9 @@
-//! The Nix language, as Nix 2.26 has it with `ca-derivations` on and flakes off.
+//! An evaluator for the Nix language. It follows Nix 2.26 with `ca-derivations` on and flakes off.
 //!
 //! # Using it
 //!
 //! Implement [`Host`], through which the evaluator reaches files and the store. Create an
-//! [`Evaluator`] inside [`with_large_stack`], since the depth of recursion follows the stack.
+//! [`Evaluator`] inside [`with_large_stack`], since the stack's size limits recursion.
 //!
 //! ```no_run
 //! # use std::{path::Path, rc::Rc};
@@ -17,8 +17,8 @@
 //! });
 //! ```
 //!
-//! A [`Value`] is a lazy handle that is `Copy` and lasts as long as its evaluator. Everything is a
-//! method of the evaluator:
+//! A [`Value`] is a `Copy` handle to a Nix value that may not be evaluated yet. The handle is valid
+//! for as long as its evaluator. Every operation on values is a method of the evaluator:
 //!
 //! | Purpose | Methods |
 //! |---|---|
@@ -30,13 +30,20 @@
 //! | Stop | `interrupter` |
 //! | Extend | `register` |
 //!
-//! An [`Error`] displays as finished text, and gives back a host's error for downcasting.
+//! An [`Error`] displays as text that is ready to print. If the host caused the error, it also
+//! holds the host's own error for downcasting.
 //!
-//! # Inside
+//! # How it works
 //!
-//! `syntax` parses, `compile` turns the tree into closures, and `runtime` and `builtins` are what
-//! those call. `value` is the one-word representation of values, and `heap` collects them. Read
-//! the rule at the top of `heap` before writing a builtin.
+//! `syntax` parses source text, and `compile` turns the syntax tree into Rust closures. Those
+//! closures call `runtime` and `builtins`. All of them share the state in `Interpreter`.
+//!
+//! `value` represents each Nix value as one machine word, a `RawValue`, and `heap` is the garbage
+//! collector for those values. Read the rules at the top of `heap` before you write a builtin.
+//! Code that breaks those rules reads freed memory, so raw values never leave this crate.
+
+// These lints reject any public signature that mentions a raw value.
+#![deny(private_interfaces, private_bounds, unreachable_pub)]
 
 mod api;
 mod arena;
@@ -57,6 +64,23 @@ mod symbol;
 mod syntax;
 mod value;
 
+use std::cell::{Cell, OnceCell, RefCell};
+use std::rc::Rc;
+
+use hashbrown::HashMap;
+use store_core::StorePath;
+
+use api::Extension;
+use arena::Arena;
+use heap::Heap;
+use regex::Regex;
+use runtime::{ContextTable, FileCaches, KnownDerivation, StringBuilder};
+use source::Sources;
+use stack::Stack;
+use symbol::Symbol;
+use symbol::table::SymbolTable;
+use value::{Attrs, Env, RawValue};
+
 pub use api::{Evaluator, Formals, Kind, Options, Value};
 pub use error::{Error, Result};
 pub use host::{
@@ -65,3 +89,58 @@ pub use host::{
 pub use runtime::Dependency;
 pub use source::Location;
 pub use stack::{Interrupter, with_large_stack};
+
+/// The state of one evaluation. [`Evaluator`] is its public wrapper.
+///
+/// The garbage collector does not scan this struct, so every value in a field must be pinned or
+/// live in the arena. `tail_call_env` is the one exception.
+struct Interpreter {
+    heap: Heap,
+    stack: Stack,
+    arena: Arena,
+    symbols: SymbolTable,
+    sources: Sources,
+    host: Rc<dyn Host>,
+    options: Options,
+    /// The environment for the next iteration of a tail call; see [`RawValue::TAIL_CALL`]. It needs
+    /// no pin, because it is read before anything else is allocated.
+    tail_call_env: Cell<Env>,
+    /// The functions that the embedding program added with [`Evaluator::register`].
+    extensions: Vec<Extension>,
+    /// The variables through which the library's files reach `extensions`.
+    library_globals: HashMap<Symbol, RawValue>,
+    /// Compiled regular expressions, by their pattern.
+    regexes: RefCell<HashMap<Vec<u8>, Rc<Regex>>>,
+    /// Every derivation that this evaluation has created or read, by the path of its `.drv` file.
+    derivations: RefCell<HashMap<StorePath, KnownDerivation>>,
+    /// The variables that are in scope everywhere. The set is built on first use.
+    globals: OnceCell<Attrs>,
+    contexts: ContextTable,
+    files: FileCaches,
+    /// Empty string builders whose buffers are kept for reuse.
+    spare_builders: RefCell<Vec<StringBuilder>>,
+}
+
+impl Interpreter {
+    fn new(host: Rc<dyn Host>, options: Options) -> Self {
+        let stack = Stack::of_this_thread();
+        Self {
+            heap: Heap::new(stack.top(), options.collect_at_every_allocation),
+            stack,
+            arena: Arena::default(),
+            symbols: SymbolTable::new(),
+            sources: Sources::default(),
+            host,
+            options,
+            tail_call_env: Cell::new(Env::NONE),
+            extensions: Vec::new(),
+            library_globals: HashMap::new(),
+            regexes: RefCell::default(),
+            derivations: RefCell::default(),
+            globals: OnceCell::new(),
+            contexts: ContextTable::default(),
+            files: FileCaches::default(),
+            spare_builders: RefCell::default(),
+        }
+    }
+}

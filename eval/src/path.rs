@@ -1,10 +1,11 @@
-//! Paths as the language sees them: bytes, made absolute and normal without touching any file.
+//! Lexical operations on Nix paths. Paths are byte strings, and no function here touches the file
+//! system. A normalised path is absolute and has no `.`, `..` or repeated slash.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// Takes `path` from the normal folder `base`, and removes `.`, `..` and repeated slashes.
+/// Resolves `path` against the normalised directory `base`, and normalises the result.
 pub(crate) fn resolve(base: &[u8], path: &[u8]) -> Vec<u8> {
     let mut result = Vec::with_capacity(base.len() + path.len() + 1);
     if !path.starts_with(b"/") && base != b"/" {
@@ -30,7 +31,7 @@ pub(crate) fn normalize(path: &[u8]) -> Vec<u8> {
     resolve(b"/", path)
 }
 
-/// What precedes the last slashes, as `dirOf` gives it.
+/// Returns the part before the last run of slashes, as `dirOf` does.
 pub(crate) fn parent(path: &[u8]) -> &[u8] {
     match memchr::memrchr(b'/', path) {
         None => b".",
@@ -42,7 +43,7 @@ pub(crate) fn parent(path: &[u8]) -> &[u8] {
     }
 }
 
-/// The last component, ignoring one trailing slash, as `baseNameOf` gives it.
+/// Returns the last component, ignoring one trailing slash, as `baseNameOf` does.
 pub(crate) fn base_name(path: &[u8]) -> &[u8] {
     let path = path.strip_suffix(b"/").unwrap_or(path);
     &path[memchr::memrchr(b'/', path).map_or(0, |slash| slash + 1)..]
@@ -54,4 +55,16 @@ pub(crate) fn from_bytes(path: &[u8]) -> &Path {
 
 pub(crate) fn to_bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn resolving_normalises_and_stops_at_the_root() {
+        assert_eq!(resolve(b"/a/b", b"../c//./d"), b"/a/c/d");
+        assert_eq!(resolve(b"/a", b"/b"), b"/b");
+        assert_eq!(resolve(b"/a", b"../../.."), b"/");
+    }
 }

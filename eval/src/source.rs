@@ -1,32 +1,32 @@
-//! The texts that were parsed, and positions in them.
+//! Keeps the source texts that were parsed, and turns compact positions into file, line and column.
 
 use std::cell::{OnceCell, RefCell};
 use std::fmt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use crate::error::{Result, bail};
-
-/// A byte in one of the sources, which are numbered as if they were one text.
+/// A position in the source code. It is a byte offset into all sources, as if they were one long
+/// text.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Pos(pub(crate) u32);
 
 impl Pos {
+    /// Stands for an unknown position. No source starts at offset 0.
     pub(crate) const NONE: Pos = Pos(0);
 }
 
-/// A place in a source text. It displays as `file:line:column`.
+/// A position in a source text, in the form that users see. It displays as `file:line:column`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
-    /// The file's logical path, or `None` for an expression given as text.
+    /// The file's path as Nix code sees it, or `None` for an expression that was given as text.
     pub path: Option<PathBuf>,
-    /// The file as messages name it.
+    /// The name that error messages use for the file.
     pub file: String,
-    /// Counted from 1.
+    /// The line, counted from 1.
     pub line: usize,
-    /// Counted from 1, in bytes.
+    /// The column in bytes, counted from 1.
     pub column: usize,
-    /// Whether the file is part of the library.
+    /// Whether the file is part of the Nix library that is built into `store`.
     pub in_library: bool,
 }
 
@@ -36,43 +36,51 @@ impl fmt::Display for Location {
     }
 }
 
-pub(crate) struct Source {
+/// One file or expression that was parsed.
+pub(crate) struct SourceText {
+    /// The [`Pos`] of the first byte of `text`.
     pub(crate) start: u32,
     pub(crate) text: Vec<u8>,
     pub(crate) path: Option<PathBuf>,
+    /// The name that error messages use for the source.
     label: String,
     pub(crate) in_library: bool,
+    /// The offset of each line in `text`, computed on first use.
     line_starts: OnceCell<Vec<u32>>,
 }
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
+/// All sources of one evaluation, in the order of their positions.
 #[derive(Default)]
-pub(crate) struct Sources(RefCell<Vec<Rc<Source>>>);
+pub(crate) struct Sources(RefCell<Vec<Rc<SourceText>>>);
 
 impl Sources {
+    /// Adds a source and assigns it a range of positions. A leading byte order mark is removed.
+    /// Fails with a message if the positions are used up.
     pub(crate) fn add(
         &self,
         mut text: Vec<u8>,
         path: Option<PathBuf>,
         label: String,
         in_library: bool,
-    ) -> Result<Rc<Source>> {
+    ) -> Result<Rc<SourceText>, String> {
         if text.starts_with(BYTE_ORDER_MARK) {
             text.drain(..BYTE_ORDER_MARK.len());
         }
         let mut sources = self.0.borrow_mut();
         let start = sources.last().map_or(1, |last| last.start + last.text.len() as u32 + 1);
         if start as usize + text.len() >= u32::MAX as usize {
-            bail!("cannot parse {label}: one evaluation reads at most 4 GiB of Nix");
+            return Err(format!("cannot parse {label}: one evaluation reads at most 4 GiB of Nix"));
         }
         let line_starts = OnceCell::new();
-        let source = Rc::new(Source { start, text, path, label, in_library, line_starts });
+        let source = Rc::new(SourceText { start, text, path, label, in_library, line_starts });
         sources.push(source.clone());
         Ok(source)
     }
 
-    pub(crate) fn containing(&self, pos: Pos) -> Option<Rc<Source>> {
+    /// Returns the source that `pos` lies in.
+    pub(crate) fn containing(&self, pos: Pos) -> Option<Rc<SourceText>> {
         let sources = self.0.borrow();
         let index = sources.partition_point(|source| source.start <= pos.0).checked_sub(1)?;
         Some(sources[index].clone())
@@ -83,7 +91,7 @@ impl Sources {
     }
 }
 
-impl Source {
+impl SourceText {
     pub(crate) fn locate(&self, pos: Pos) -> Location {
         let offset = pos.0 - self.start;
         let line = self.line_starts().partition_point(|&start| start <= offset);
@@ -96,7 +104,7 @@ impl Source {
         }
     }
 
-    /// The text of a line, without its ending.
+    /// Returns the text of a line without its line ending. Lines are counted from 1.
     pub(crate) fn line(&self, number: usize) -> &[u8] {
         let rest = &self.text[self.line_starts()[number - 1] as usize..];
         &rest[..memchr::memchr2(b'\n', b'\r', rest).unwrap_or(rest.len())]

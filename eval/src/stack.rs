@@ -1,6 +1,7 @@
-//! The thread's stack: giving evaluation a large one, and knowing when it is nearly used up.
+//! Gives the evaluator a large thread stack, and turns a stack overflow into an evaluation error.
 //!
-//! An interrupt makes the stack look full, so that one comparison watches for both.
+//! Interrupts use the same check. An interrupt raises the stack limit so that the stack looks full,
+//! which lets one comparison detect both conditions.
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -9,25 +10,27 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::error::{Error, Result};
 use crate::source::Pos;
 
-const LARGE_STACK: usize = 256 << 20;
-/// The most that is kept back for the host and for libraries, which do not check the stack.
-const RESERVE: usize = 4 << 20;
+const LARGE_STACK_SIZE: usize = 256 << 20;
+/// At most this much stack is left free for the host and for libraries, which do not check the
+/// stack.
+const MAX_STACK_RESERVE: usize = 4 << 20;
 
 /// Runs `work` on a thread with a 256 MiB stack, of which only the used part costs memory.
 ///
-/// Create the [`Evaluator`](crate::Evaluator) inside. It is safe on any thread, but the depth of
-/// recursion that it allows follows the size of that thread's stack.
+/// Create the [`Evaluator`](crate::Evaluator) inside `work`. An evaluator is safe on any thread,
+/// but a smaller stack allows less recursion.
 pub fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     #[cfg(target_env = "gnu")]
-    // SAFETY: they only tune the allocator.
+    // SAFETY: these calls only tune the allocator.
     unsafe {
         // Without this, glibc grows a thread's `malloc` arena with one system call for each page.
         libc::mallopt(libc::M_TOP_PAD, 64 << 20);
-        // Small blocks are merged as they are freed, while they are in the processor's cache.
+        // Turn off fast bins, so that glibc merges small blocks as they are freed, while they are
+        // still in the CPU cache.
         libc::mallopt(libc::M_MXFAST, 0);
     }
     std::thread::scope(|scope| {
-        let builder = std::thread::Builder::new().name("eval".into()).stack_size(LARGE_STACK);
+        let builder = std::thread::Builder::new().name("eval".into()).stack_size(LARGE_STACK_SIZE);
         let thread =
             builder.spawn_scoped(scope, work).expect("cannot start the evaluator's thread");
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -37,13 +40,15 @@ pub fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 /// Stops an [`Evaluator`](crate::Evaluator) from any thread.
 #[derive(Clone)]
 pub struct Interrupter {
-    /// The lowest address that the stack may reach.
+    /// The lowest address that the stack may reach. It is `usize::MAX` during an interrupt.
     limit: Arc<AtomicUsize>,
+    /// The value of `limit` when there is no interrupt.
     usual_limit: usize,
 }
 
 impl Interrupter {
-    /// Makes evaluation fail until [`Self::resume`]. What it had begun can be evaluated again.
+    /// Makes all evaluation fail until [`Self::resume`] is called. The values that were being
+    /// evaluated can be evaluated again afterwards.
     pub fn interrupt(&self) {
         self.limit.store(usize::MAX, Relaxed);
     }
@@ -52,12 +57,14 @@ impl Interrupter {
         self.limit.store(self.usual_limit, Relaxed);
     }
 
-    pub(crate) fn is_raised(&self) -> bool {
+    pub(crate) fn is_interrupted(&self) -> bool {
         self.limit.load(Relaxed) == usize::MAX
     }
 }
 
+/// The bounds of the evaluator thread's stack, which grows downwards.
 pub(crate) struct Stack {
+    /// The highest address of the stack.
     top: usize,
     pub(crate) interrupter: Interrupter,
 }
@@ -65,7 +72,8 @@ pub(crate) struct Stack {
 impl Stack {
     pub(crate) fn of_this_thread() -> Self {
         let mut attributes = MaybeUninit::uninit();
-        let (mut bottom, mut size) = (std::ptr::null_mut(), 0);
+        let mut bottom = std::ptr::null_mut();
+        let mut size = 0;
         // SAFETY: the attributes are read only after the first call has initialised them.
         unsafe {
             let status = libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr());
@@ -75,8 +83,8 @@ impl Stack {
         }
         let top = bottom as usize + size;
         // Without a resource limit, the main thread's stack is reported as all free addresses.
-        let size = size.min(LARGE_STACK);
-        let usual_limit = top - size + RESERVE.min(size / 4);
+        let size = size.min(LARGE_STACK_SIZE);
+        let usual_limit = top - size + MAX_STACK_RESERVE.min(size / 4);
         Self { top, interrupter: Interrupter { limit: Arc::new(usual_limit.into()), usual_limit } }
     }
 
@@ -84,7 +92,8 @@ impl Stack {
         self.top
     }
 
-    /// Fails if the stack is nearly full. Every recursion without a bound passes through here.
+    /// Fails if the stack is nearly full, or if the evaluation was interrupted. Every unbounded
+    /// recursion must call this method.
     #[inline(always)]
     pub(crate) fn check(&self) -> Result<()> {
         let marker = MaybeUninit::<u8>::uninit();
@@ -92,7 +101,7 @@ impl Stack {
         if (marker.as_ptr() as usize) < limit { Err(overflow()) } else { Ok(()) }
     }
 
-    /// Like [`Self::check`], for one more level of a source's syntax.
+    /// Like [`Self::check`], with an error that blames deeply nested syntax.
     #[inline]
     pub(crate) fn check_nesting(&self, pos: Pos) -> Result<()> {
         self.check().map_err(|_| Error::new("the expression is nested too deeply").at(pos))

@@ -1,25 +1,28 @@
-//! How a command line picks a value out of a file: `--arg` and `-A`.
+//! Selects a value from a file in the way that Nix's command line does. `-A` follows an attribute
+//! path, and functions along the path are called with the values of `--arg` and `--argstr`.
 
-use crate::error::{Error, Result, Step, bail};
-use crate::runtime::Machine;
+use crate::Interpreter;
+use crate::error::{Error, Result, ValuePathStep, bail};
 use crate::source::Pos;
-use crate::symbol::Sym;
-use crate::value::{Attrs, Buffer, Val};
+use crate::symbol::Symbol;
+use crate::value::{Attrs, HeapBuffer, RawValue};
 
-impl Machine {
-    pub(super) fn auto_call(&self, value: Val, arguments: Attrs) -> Result<Val> {
+impl Interpreter {
+    /// If `value` is a function with a set pattern, calls it with those `arguments` that the
+    /// pattern accepts. Returns any other value evaluated.
+    pub(super) fn auto_call(&self, value: RawValue, arguments: Attrs) -> Result<RawValue> {
         let function = self.without_functors(value)?;
         let Some(pattern) = function.as_closure().and_then(|closure| closure.lambda().pattern)
         else {
             return Ok(function);
         };
-        let mut accepted = Buffer::with_capacity(&self.heap, arguments.len());
+        let mut accepted = HeapBuffer::with_capacity(&self.heap, arguments.len());
         for formal in pattern.formals {
             match arguments.find(formal.name) {
                 Some(argument) => accepted.push(*argument),
                 None if formal.default.is_some() => {}
                 None => {
-                    let name = self.name(formal.name);
+                    let name = self.symbol_text(formal.name);
                     let hint = format!(
                         "give it a default, or pass it with '--arg {name} …' or '--argstr {name} …'"
                     );
@@ -29,62 +32,69 @@ impl Machine {
                 }
             }
         }
-        self.call(
-            function,
-            [if pattern.ellipsis { arguments } else { accepted.into_attrs() }.into()],
-        )
+        let argument = if pattern.ellipsis { arguments } else { accepted.into_attrs() };
+        self.call(function, [argument.into()])
     }
 
-    /// The function that a set with `__functor` stands for, or else the evaluated value.
-    pub(super) fn without_functors(&self, value: Val) -> Result<Val> {
+    /// Evaluates a value. While the result is a set with `__functor`, replaces it with the function
+    /// that it stands for.
+    pub(super) fn without_functors(&self, value: RawValue) -> Result<RawValue> {
         const MAX_FUNCTORS: usize = 10_000;
         let mut value = self.force(value)?;
         for _ in 0..MAX_FUNCTORS {
-            match value.as_attrs().and_then(|set| set.get(Sym::FUNCTOR)) {
+            match value.as_attrs().and_then(|set| set.get(Symbol::FUNCTOR)) {
                 Some(functor) => value = self.call(functor, [value])?,
                 None => return Ok(value),
             }
         }
         let pos = value
             .as_attrs()
-            .and_then(|set| set.find(Sym::FUNCTOR))
+            .and_then(|set| set.find(Symbol::FUNCTOR))
             .map_or(Pos::NONE, |attr| attr.pos);
         Err(Error::new("endless recursion: '__functor' never gives a function").at(pos))
     }
 
-    pub(super) fn select(&self, mut value: Val, path: &str, arguments: Attrs) -> Result<Val> {
-        let names: Vec<Sym> =
+    /// Follows an attribute path from `value`, and evaluates the value at its end.
+    pub(super) fn select(
+        &self,
+        mut value: RawValue,
+        path: &str,
+        arguments: Attrs,
+    ) -> Result<RawValue> {
+        let names: Vec<Symbol> =
             split_attribute_path(path)?.iter().map(|name| self.intern(name)).collect();
         for (depth, &name) in names.iter().enumerate() {
             value = self.select_one(value, name, arguments).map_err(|mut error| {
-                error
-                    .0
-                    .attribute_path
-                    .extend(names[..=depth].iter().rev().map(|&name| Step::Name(name)));
+                let steps = names[..=depth].iter().rev().map(|&name| ValuePathStep::Name(name));
+                error.details.attribute_path.extend(steps);
                 error
             })?;
         }
         self.force(value)
     }
 
-    fn select_one(&self, value: Val, name: Sym, arguments: Attrs) -> Result<Val> {
+    /// Auto-calls `value`, and selects one attribute or list index from the result.
+    fn select_one(&self, value: RawValue, name: Symbol, arguments: Attrs) -> Result<RawValue> {
         let value = self.auto_call(value, arguments)?;
-        if let (Some(list), Ok(index)) =
-            (value.as_list(), self.name(name).to_string().parse::<usize>())
+        if let Some(list) = value.as_list()
+            && let Ok(index) = self.symbol_text(name).to_string().parse::<usize>()
         {
             return match list.items().get(index) {
                 Some(&item) => self.force(item),
                 None => bail!("index {index} is out of range for a list of {}", list.items().len()),
             };
         }
-        let set = self.attrs(value)?;
+        let set = self.force_attrs(value)?;
         let attr = set.find(name).ok_or_else(|| self.missing_attribute(set, name))?;
         self.force(attr.value).map_err(|error| error.in_attribute(attr.pos, name))
     }
 }
 
+/// Splits a path such as `a."b.c".0` at the dots that are outside quotes.
 fn split_attribute_path(path: &str) -> Result<Vec<String>> {
-    let (mut names, mut name, mut quoted) = (Vec::new(), String::new(), false);
+    let mut names = Vec::new();
+    let mut name = String::new();
+    let mut quoted = false;
     for character in path.chars() {
         match character {
             '"' => quoted = !quoted,
@@ -98,6 +108,25 @@ fn split_attribute_path(path: &str) -> Result<Vec<String>> {
     if names.iter().any(String::is_empty) {
         bail!("a name is empty in the attribute path '{path}'");
     }
-    names.extend(Some(name).filter(|name| !name.is_empty()));
+    if !name.is_empty() {
+        names.push(name);
+    }
     Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split_attribute_path;
+
+    #[test]
+    fn quotes_protect_dots() {
+        assert_eq!(split_attribute_path(r#"a."b.c".0"#).unwrap(), ["a", "b.c", "0"]);
+        assert!(split_attribute_path("").unwrap().is_empty());
+    }
+
+    #[test]
+    fn empty_names_and_open_quotes_are_rejected() {
+        assert!(split_attribute_path("a..b").is_err());
+        assert!(split_attribute_path("\"a").is_err());
+    }
 }

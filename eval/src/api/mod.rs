@@ -1,4 +1,8 @@
-//! The public face of the evaluator: creating it, evaluating, calling and printing.
+//! The evaluator's public interface: creating an evaluator, and evaluating, calling and printing
+//! values.
+//!
+//! Callers never see the garbage-collected raw values. Each value that leaves the crate is pinned,
+//! and the caller gets the index of that pin as a handle.
 
 mod entry;
 mod values;
@@ -11,57 +15,74 @@ use std::rc::Rc;
 
 use store_core::StorePath;
 
-use crate::error::Result;
+use crate::Interpreter;
+use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::path::{normalize, to_bytes};
-use crate::runtime::{Coercion, MAX_ARITY, Machine};
+use crate::runtime::Coercion;
 use crate::source::{Location, Pos};
 use crate::stack::Interrupter;
-use crate::value::{Attr, Attrs, Buffer, Builtin, Val};
+use crate::value::Strictness::Strict;
+use crate::value::{Attr, Attrs, Builtin, HeapBuffer, MAX_ARITY, RawValue};
 
+/// The settings of an [`Evaluator`].
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Where `<name>` is looked up, first match first: a prefix, which may be empty, and an
-    /// absolute folder or the URL of a tarball.
+    /// The entries in which `<name>` is looked up, in order. Each entry has a prefix, which may be
+    /// empty, and an absolute directory or the URL of a tarball.
     pub search_path: Vec<(String, PathBuf)>,
-    /// Hides the environment, the clock and the home folder, wants a hash for each download, and
-    /// reads only `allowed_paths`, the library, and the store objects that evaluation produced.
+    /// Turns on pure mode. Pure mode hides environment variables, the clock and the home directory,
+    /// and requires a hash for each download. It reads only `allowed_paths`, the library, and the
+    /// store objects that this evaluation produced.
     pub pure: bool,
-    /// The folders that pure mode may read, with their links resolved.
+    /// The directories that pure mode may read. The paths must not contain symbolic links.
     pub allowed_paths: Vec<PathBuf>,
-    /// Makes errors show every frame.
+    /// Makes errors show every frame of their trace, as `--show-trace` does.
     pub show_trace: bool,
-    /// The library's folder, which is `<store>`. Messages name its files `<store>/…`, and lead with
-    /// the nearest position outside them. Only those files see what [`Evaluator::register`] adds.
+    /// The directory of the built-in Nix library, which expressions import as `<store>`. Errors
+    /// name its files `<store>/…`, and show the nearest position outside the library first. Only
+    /// the library's files see the functions that [`Evaluator::register`] adds.
     pub library: Option<PathBuf>,
-    /// Collects garbage after this many bytes, and not as the heap grows. It is for tests.
-    pub collect_every: Option<usize>,
+    /// Runs the garbage collector before every allocation. This is very slow. Tests use it to
+    /// expose values that the collector cannot see.
+    pub collect_at_every_allocation: bool,
 }
 
-/// One evaluation, with its values and its cache of imported files. It stays on its thread.
+/// A Nix evaluator, with its values and its cache of imported files. It cannot move to another
+/// thread, because its garbage collector scans the stack of the thread that created it.
 #[repr(transparent)]
-pub struct Evaluator(Machine);
+pub struct Evaluator(Interpreter);
 
-/// A value, evaluated or not. It means something only to the evaluator that made it, which keeps
-/// it alive to the end.
+/// A handle to a Nix value, which may not be evaluated yet. The handle is valid only for the
+/// evaluator that created it. That evaluator keeps the value alive until it is dropped.
 #[derive(Clone, Copy, Debug)]
 pub struct Value(usize);
 
+/// A function that the embedding program added with [`Evaluator::register`].
 pub(crate) type Extension = Box<dyn Fn(&Evaluator, &[Value]) -> Result<Value>>;
 
-static EVALUATE_TEXT: Builtin = Builtin::new("import", "!!!", |m, args| {
-    let text = m.string(args[0])?.bytes().to_vec();
-    let source = m.sources.add(text, None, "«string»".into(), false)?;
-    crate::compile::evaluate(m, &source, m.string(args[1])?.bytes(), m.attrs(args[2])?.entries())
-});
+/// The builtin behind [`Evaluator::delay_text`]. Its arguments are the source text, the base
+/// directory and a set of variables.
+static EVALUATE_TEXT: Builtin =
+    Builtin::new("import", &[Strict, Strict, Strict], |interp, args| {
+        let text = interp.force_string(args[0])?.bytes().to_vec();
+        let source =
+            interp.sources.add(text, None, "«string»".into(), false).map_err(Error::new)?;
+        crate::compile::evaluate_source(
+            interp,
+            &source,
+            interp.force_string(args[1])?.bytes(),
+            interp.force_attrs(args[2])?.entries(),
+        )
+    });
 
 impl Evaluator {
     pub fn new(host: Rc<dyn Host>, options: Options) -> Self {
-        Self(Machine::new(host, options))
+        Self(Interpreter::new(host, options))
     }
 
     /// Adds a function of 1 to 4 lazy arguments, which the library's files see as the variable
-    /// `name`. It is not in `builtins`.
+    /// `name`. The function is not in `builtins`.
     pub fn register(
         &mut self,
         name: &'static str,
@@ -69,19 +90,21 @@ impl Evaluator {
         function: impl Fn(&Evaluator, &[Value]) -> Result<Value> + 'static,
     ) {
         assert!((1..=MAX_ARITY).contains(&arity), "'{name}' cannot take {arity} arguments");
-        let m = &mut self.0;
-        let builtin = m.arena.keep(Builtin::extension(name, arity, m.extensions.len()));
-        m.extensions.push(Box::new(function));
-        m.library_globals.insert(m.intern(name), builtin.into());
+        let interp = &mut self.0;
+        let builtin = interp.arena.alloc(Builtin::extension(name, arity, interp.extensions.len()));
+        interp.extensions.push(Box::new(function));
+        interp.library_globals.insert(interp.intern(name), builtin.into());
     }
 
-    /// Evaluates the file at an absolute path, or the `default.nix` of a folder, as `import` does.
+    /// Evaluates the file at an absolute path, or the `default.nix` of a directory, as `import`
+    /// does.
     pub fn eval_file(&self, path: &Path) -> Result<Value> {
-        self.evaluate(|m| m.import(&normalize(to_bytes(path))))
+        self.run_to_handle(|interp| interp.import(&normalize(to_bytes(path))))
     }
 
-    /// Evaluates an expression whose relative paths start from the absolute folder `base`. The
-    /// variables stay lazy; of two with one name, the last wins.
+    /// Evaluates an expression whose relative paths start from the absolute directory `base`. The
+    /// `variables` are in scope, and are evaluated only if they are used. If two have the same
+    /// name, the last one wins.
     pub fn eval_text(
         &self,
         text: &[u8],
@@ -93,119 +116,150 @@ impl Evaluator {
 
     /// Like [`Self::eval_text`], but does nothing, not even parsing, until the value is needed.
     pub fn delay_text(&self, text: &[u8], base: &Path, variables: &[(&str, Value)]) -> Value {
-        let m = &self.0;
-        let arguments = [m.new_string(text), m.new_string(normalize(to_bytes(base)))];
-        let function = Val::partial(&m.heap, (&EVALUATE_TEXT).into(), &[], &arguments);
-        self.handle(Val::applied(&m.heap, function, self.named(variables).into()))
+        let interp = &self.0;
+        let arguments = [interp.new_string(text), interp.new_string(normalize(to_bytes(base)))];
+        let function = RawValue::partial(&interp.heap, (&EVALUATE_TEXT).into(), &[], &arguments);
+        self.handle(RawValue::call_thunk(&interp.heap, function, self.attrs_from(variables).into()))
     }
 
-    /// Evaluates a value as far as its outermost constructor. Inspecting it does that too.
+    /// Evaluates a value to weak head normal form, so the members of a set or list stay lazy. The
+    /// methods that inspect a value do this themselves.
     pub fn force(&self, value: Value) -> Result<Value> {
-        self.with(value, |_, _| Ok(value))
+        self.with_forced(value, |_, _| Ok(value))
     }
 
     pub fn call(&self, function: Value, arguments: &[Value]) -> Result<Value> {
-        let arguments: Vec<Val> = arguments.iter().map(|&argument| self.val(argument)).collect();
-        self.evaluate(|m| m.call_at(self.val(function), &arguments, Pos::NONE))
+        let arguments: Vec<RawValue> =
+            arguments.iter().map(|&argument| self.raw_value(argument)).collect();
+        self.run_to_handle(|interp| interp.call_at(self.raw_value(function), &arguments, Pos::NONE))
     }
 
-    /// Calls a function that takes a set with those of the arguments that it accepts, as
-    /// `nix-instantiate` does with `--arg`. Any other value is returned as it is.
+    /// If `value` is a function with a set pattern, calls it with those `arguments` that the
+    /// pattern accepts, as `nix-instantiate` does with `--arg`. Any other value is only evaluated.
     pub fn auto_call(&self, value: Value, arguments: &[(&str, Value)]) -> Result<Value> {
-        self.evaluate(|m| m.auto_call(self.val(value), self.named(arguments)))
+        self.run_to_handle(|interp| {
+            interp.auto_call(self.raw_value(value), self.attrs_from(arguments))
+        })
     }
 
-    /// Follows an attribute path such as `a."b.c".0`, as `-A` does. Each value on the way is
-    /// auto-called; the last one is not.
+    /// Follows an attribute path such as `a."b.c".0`, as `-A` does. Each value along the path goes
+    /// through [`Self::auto_call`], except the last one.
     pub fn select(&self, value: Value, path: &str, arguments: &[(&str, Value)]) -> Result<Value> {
-        self.evaluate(|m| m.select(self.val(value), path, self.named(arguments)))
+        self.run_to_handle(|interp| {
+            interp.select(self.raw_value(value), path, self.attrs_from(arguments))
+        })
     }
 
-    /// The text of `nix-instantiate --eval --strict`, without the final newline.
+    /// Returns the text that `nix-instantiate --eval --strict` prints, without the final newline.
     pub fn print(&self, value: Value) -> Result<Vec<u8>> {
-        self.with(value, |m, value| m.print_strict(value))
+        self.with_forced(value, |interp, value| interp.print_strict(value))
     }
 
-    /// The text of `builtins.toJSON`. As there, paths are copied to the store.
+    /// Returns the text of `builtins.toJSON`. Like that builtin, it copies paths to the store.
     pub fn print_json(&self, value: Value) -> Result<Vec<u8>> {
-        self.with(value, |m, value| {
-            let mut text = m.text();
-            m.write_json(&mut text, value).map(|()| text.bytes)
+        self.with_forced(value, |interp, value| {
+            let mut text = interp.string_builder();
+            interp.write_json(&mut text, value)?;
+            Ok(text.bytes)
         })
     }
 
-    /// The value as `"${value}"` gives it.
+    /// Returns the text of `"${value}"`.
     pub fn print_raw(&self, value: Value) -> Result<Vec<u8>> {
-        self.with(value, |m, value| Ok(m.coerce(value, Coercion::INTERPOLATE)?.bytes().to_vec()))
-    }
-
-    /// Text for a prompt: evaluates `depth` levels of sets and lists, shows at most `width` members
-    /// of each, abbreviates derivations, and shows a member's error in its place.
-    pub fn print_shallow(&self, value: Value, depth: usize, width: usize) -> Result<Vec<u8>> {
-        self.with(value, |m, value| {
-            let text = m.print_shallow(value, depth, width);
-            // An interrupt is not the error of one member.
-            m.stack.check().map(|()| text)
+        self.with_forced(value, |interp, value| {
+            Ok(interp.coerce(value, Coercion::INTERPOLATE)?.bytes().to_vec())
         })
     }
 
-    /// Where each attribute that was passed to `derivation` is written, for a derivation that this
-    /// evaluation made. Attributes that no source text defines are left out.
+    /// Prints a value for a REPL. It evaluates `depth` levels of sets and lists, and shows at most
+    /// `width` members of each. Derivations are abbreviated, and a member that fails is shown as
+    /// its error.
+    pub fn print_shallow(&self, value: Value, depth: usize, width: usize) -> Result<Vec<u8>> {
+        self.with_forced(value, |interp, value| {
+            let text = interp.print_shallow(value, depth, width);
+            // The printer shows errors inline, but an interrupt must fail the whole call.
+            interp.stack.check()?;
+            Ok(text)
+        })
+    }
+
+    /// Returns where each attribute that was passed to `derivation` is defined. The result is empty
+    /// unless this evaluation created the derivation. Attributes without a source position are left
+    /// out.
     pub fn derivation_locations(&self, derivation: &StorePath) -> BTreeMap<String, Location> {
-        let (m, derivations) = (&self.0, self.0.derivations.borrow());
+        let interp = &self.0;
+        let derivations = self.0.derivations.borrow();
         let positions = derivations.get(derivation).into_iter().flat_map(|known| &known.positions);
         positions
-            .filter_map(|&(name, pos)| Some((m.name(name).to_string(), m.sources.locate(pos)?)))
+            .filter_map(|&(name, pos)| {
+                Some((interp.symbol_text(name).to_string(), interp.sources.locate(pos)?))
+            })
             .collect()
     }
 
-    /// The names that are in scope everywhere, such as `map` and `builtins`.
+    /// Returns the names that are in scope everywhere, such as `map` and `builtins`.
     pub fn global_names(&self) -> Vec<String> {
-        self.0.global_names().map(|name| self.0.name(name).to_string()).collect()
+        self.0.global_names().map(|name| self.0.symbol_text(name).to_string()).collect()
     }
 
+    /// Returns a handle with which another thread can stop the evaluation.
     pub fn interrupter(&self) -> Interrupter {
         self.0.stack.interrupter.clone()
     }
 
-    /// The most bytes that values have taken up at once, garbage included.
+    /// Returns the peak size of the value heap in bytes, garbage included.
     pub fn heap_size(&self) -> usize {
         self.0.heap.size()
     }
 
-    fn handle(&self, value: Val) -> Value {
+    /// Pins a value, so that it is never collected, and returns a handle to it.
+    fn handle(&self, value: RawValue) -> Value {
         Value(value.pin(&self.0.heap))
     }
 
-    fn val(&self, value: Value) -> Val {
-        Val::pinned(&self.0.heap, value.0)
+    /// Returns the raw value behind a handle.
+    fn raw_value(&self, value: Value) -> RawValue {
+        RawValue::pinned(&self.0.heap, value.0)
     }
 
-    /// Of two entries with one name, the last wins.
-    fn named(&self, entries: &[(impl AsRef<[u8]>, Value)]) -> Attrs {
-        let mut set = Buffer::with_capacity(&self.0.heap, entries.len());
+    /// Builds a set from named handles. If two entries have the same name, the last one wins.
+    fn attrs_from(&self, entries: &[(impl AsRef<[u8]>, Value)]) -> Attrs {
+        let mut set = HeapBuffer::with_capacity(&self.0.heap, entries.len());
         for (name, value) in entries.iter().rev() {
-            set.push(Attr::new(self.0.symbols.intern(name.as_ref()), self.val(*value)));
+            set.push(Attr::new(self.0.symbols.intern(name.as_ref()), self.raw_value(*value)));
         }
         set.into_attrs()
     }
 
-    fn evaluate(&self, work: impl FnOnce(&Machine) -> Result<Val>) -> Result<Value> {
-        work(&self.0).map(|value| self.handle(value)).map_err(|error| self.0.render(error))
+    /// Runs `work`, and returns a handle to its result or its rendered error.
+    fn run_to_handle(&self, work: impl FnOnce(&Interpreter) -> Result<RawValue>) -> Result<Value> {
+        work(&self.0).map(|value| self.handle(value)).map_err(|error| self.0.render_error(error))
     }
 
-    /// Runs `work` on the evaluated value.
-    fn with<T>(&self, value: Value, work: impl FnOnce(&Machine, Val) -> Result<T>) -> Result<T> {
-        let m = &self.0;
-        m.force(self.val(value)).and_then(|value| work(m, value)).map_err(|error| m.render(error))
+    /// Forces `value`, runs `work` on the result, and renders any error.
+    fn with_forced<T>(
+        &self,
+        value: Value,
+        work: impl FnOnce(&Interpreter, RawValue) -> Result<T>,
+    ) -> Result<T> {
+        let interp = &self.0;
+        interp
+            .force(self.raw_value(value))
+            .and_then(|value| work(interp, value))
+            .map_err(|error| interp.render_error(error))
     }
 }
 
+/// Calls the registered extension with this index, and forces its result.
 #[inline(never)]
-pub(crate) fn run_extension(m: &Machine, index: usize, arguments: &[Val]) -> Result<Val> {
-    // SAFETY: an evaluator is a transparent wrapper of its machine.
-    let evaluator = unsafe { &*std::ptr::from_ref(m).cast::<Evaluator>() };
+pub(crate) fn run_extension(
+    interp: &Interpreter,
+    index: usize,
+    arguments: &[RawValue],
+) -> Result<RawValue> {
+    // SAFETY: `Evaluator` is a `repr(transparent)` wrapper of `Interpreter`.
+    let evaluator = unsafe { &*std::ptr::from_ref(interp).cast::<Evaluator>() };
     let arguments: Vec<Value> =
         arguments.iter().map(|&argument| evaluator.handle(argument)).collect();
-    m.force(evaluator.val(m.extensions[index](evaluator, &arguments)?))
+    interp.force(evaluator.raw_value(interp.extensions[index](evaluator, &arguments)?))
 }

@@ -1,13 +1,15 @@
-//! Inspecting and making values through their handles.
+//! The public methods that inspect Nix values and create new ones. They take and return handles, so
+//! callers never hold a value that the garbage collector could free.
 
 use std::path::{Path, PathBuf};
 
 use super::{Evaluator, Value};
+use crate::Interpreter;
 use crate::error::Result;
 use crate::path::{from_bytes, normalize, to_bytes};
-use crate::runtime::{Coercion, Dependency, Machine};
+use crate::runtime::{Coercion, Dependency};
 use crate::source::Location;
-use crate::value::{Attr, Buffer, List, Val, View};
+use crate::value::{Attr, HeapBuffer, List, RawValue, ValueView};
 
 /// The type of a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,127 +25,148 @@ pub enum Kind {
     Function,
 }
 
-/// The pattern of a function that takes a set.
+/// The set pattern of a function, such as `{ a, b ? 1, ... }`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Formals {
-    /// Each name, in alphabetical order, and whether it has a default.
+    /// Each name in alphabetical order, and whether that name has a default value.
     pub names: Vec<(String, bool)>,
-    /// Whether it ends in `...`.
+    /// Whether the pattern ends in `...`.
     pub ellipsis: bool,
 }
 
-/// Each of these evaluates its value first, and fails if that has another type.
+/// Inspecting values. Each method evaluates its value first, and fails if the value has the wrong
+/// type.
 impl Evaluator {
     pub fn kind(&self, value: Value) -> Result<Kind> {
-        self.with(value, |_, value| {
+        self.with_forced(value, |_, value| {
             Ok(match value.view() {
-                View::Null => Kind::Null,
-                View::Bool(_) => Kind::Bool,
-                View::Int(_) => Kind::Int,
-                View::Float(_) => Kind::Float,
-                View::Str(_) => Kind::String,
-                View::Path(_) => Kind::Path,
-                View::List(_) => Kind::List,
-                View::Attrs(_) => Kind::Set,
-                View::Closure(_) | View::Builtin(_) | View::Partial(_) => Kind::Function,
-                View::Thunk => unreachable!("the value was forced"),
+                ValueView::Null => Kind::Null,
+                ValueView::Bool(_) => Kind::Bool,
+                ValueView::Int(_) => Kind::Int,
+                ValueView::Float(_) => Kind::Float,
+                ValueView::NixString(_) => Kind::String,
+                ValueView::Path(_) => Kind::Path,
+                ValueView::List(_) => Kind::List,
+                ValueView::Attrs(_) => Kind::Set,
+                ValueView::Closure(_) | ValueView::Builtin(_) | ValueView::PartialCall(_) => {
+                    Kind::Function
+                }
+                ValueView::Thunk => unreachable!("the value was forced"),
             })
         })
     }
 
     pub fn as_bool(&self, value: Value) -> Result<bool> {
-        self.with(value, Machine::bool)
+        self.with_forced(value, Interpreter::force_bool)
     }
 
     pub fn as_int(&self, value: Value) -> Result<i64> {
-        self.with(value, Machine::int)
+        self.with_forced(value, Interpreter::force_int)
     }
 
-    /// A string that must be UTF-8, whatever its context.
+    /// Returns the text of a string, which must be UTF-8. The string's context is ignored.
     pub fn as_str(&self, value: Value) -> Result<&str> {
-        self.with(value, |m, value| m.utf8(m.string(value)?.plain().into()))
-    }
-
-    /// A path, or anything that spells an absolute one. Nothing is copied or built.
-    pub fn as_path(&self, value: Value) -> Result<PathBuf> {
-        self.with(value, |m, value| Ok(from_bytes(m.coerce_to_path(value)?.bytes()).to_owned()))
-    }
-
-    pub fn as_list(&self, value: Value) -> Result<Vec<Value>> {
-        self.with(value, |m, value| {
-            Ok(m.items(value)?.iter().map(|&item| self.handle(item)).collect())
+        self.with_forced(value, |interp, value| {
+            interp.force_utf8(interp.force_string(value)?.without_context().into())
         })
     }
 
-    /// What a string depends on, sorted.
+    /// Returns a path, or any value that coerces to an absolute path. Nothing is copied or built.
+    pub fn as_path(&self, value: Value) -> Result<PathBuf> {
+        self.with_forced(value, |interp, value| {
+            Ok(from_bytes(interp.coerce_to_path(value)?.bytes()).to_owned())
+        })
+    }
+
+    pub fn as_list(&self, value: Value) -> Result<Vec<Value>> {
+        self.with_forced(value, |interp, value| {
+            Ok(interp.force_list_items(value)?.iter().map(|&item| self.handle(item)).collect())
+        })
+    }
+
+    /// Returns the context of a string, sorted: the store paths and derivations that it refers to.
     pub fn context(&self, value: Value) -> Result<Vec<Dependency>> {
-        self.with(value, |m, value| {
-            let mut context: Vec<_> =
-                m.dependencies(m.string(value)?).map(|shared| (*shared).clone()).collect();
+        self.with_forced(value, |interp, value| {
+            let mut context: Vec<_> = interp
+                .dependencies(interp.force_string(value)?)
+                .map(|shared| (*shared).clone())
+                .collect();
             context.sort();
             Ok(context)
         })
     }
 
-    /// The string `"${value}"`, with its context.
+    /// Returns the string `"${value}"`, with its context.
     pub fn coerce_to_string(&self, value: Value) -> Result<Value> {
-        self.with(value, |m, value| Ok(self.handle(m.coerce(value, Coercion::INTERPOLATE)?.into())))
-    }
-
-    /// An attribute of a set, not yet evaluated.
-    pub fn attr(&self, set: Value, name: &str) -> Result<Option<Value>> {
-        self.with(set, |m, set| {
-            Ok(m.attrs(set)?.get(m.intern(name)).map(|value| self.handle(value)))
+        self.with_forced(value, |interp, value| {
+            Ok(self.handle(interp.coerce(value, Coercion::INTERPOLATE)?.into()))
         })
     }
 
-    /// Like [`Self::attr`], but a missing one is an error that suggests near names.
-    pub fn required_attr(&self, set: Value, name: &str) -> Result<Value> {
-        self.with(set, |m, set| Ok(self.handle(m.required(m.attrs(set)?, m.intern(name))?)))
+    /// Returns an attribute of a set, without evaluating the attribute.
+    pub fn attr(&self, set: Value, name: &str) -> Result<Option<Value>> {
+        self.with_forced(set, |interp, set| {
+            Ok(interp.force_attrs(set)?.get(interp.intern(name)).map(|value| self.handle(value)))
+        })
     }
 
-    /// The names of a set, in order. Bytes that are not UTF-8 are replaced.
+    /// Like [`Self::attr`], but a missing attribute is an error that suggests similar names.
+    pub fn required_attr(&self, set: Value, name: &str) -> Result<Value> {
+        self.with_forced(set, |interp, set| {
+            Ok(self.handle(interp.required_attr(interp.force_attrs(set)?, interp.intern(name))?))
+        })
+    }
+
+    /// Returns the names of a set in alphabetical order. Bytes that are not UTF-8 are replaced.
     pub fn attr_names(&self, set: Value) -> Result<Vec<String>> {
-        self.with(set, |m, set| {
-            Ok(m.attrs(set)?
-                .alphabetical(&m.symbols)
-                .map(|attr| m.name(attr.name).to_string())
+        self.with_forced(set, |interp, set| {
+            Ok(interp
+                .force_attrs(set)?
+                .alphabetical(&interp.symbols)
+                .map(|attr| interp.symbol_text(attr.name).to_string())
                 .collect())
         })
     }
 
-    /// The names of a set, as [`Self::attr_names`] gives them, with their lazy values.
+    /// Returns the names of a set, as [`Self::attr_names`] does, with their unevaluated values.
     pub fn attrs(&self, set: Value) -> Result<Vec<(String, Value)>> {
-        self.with(set, |m, set| {
-            let entry = |attr: Attr| (m.name(attr.name).to_string(), self.handle(attr.value));
-            Ok(m.attrs(set)?.alphabetical(&m.symbols).map(entry).collect())
+        self.with_forced(set, |interp, set| {
+            let entry =
+                |attr: Attr| (interp.symbol_text(attr.name).to_string(), self.handle(attr.value));
+            Ok(interp.force_attrs(set)?.alphabetical(&interp.symbols).map(entry).collect())
         })
     }
 
-    /// Where an attribute is defined, if it exists and a source text defines it.
+    /// Returns where an attribute is defined, if it exists and has a source position.
     pub fn attr_location(&self, set: Value, name: &str) -> Result<Option<Location>> {
-        self.with(set, |m, set| {
-            Ok(m.attrs(set)?.find(m.intern(name)).and_then(|attr| m.sources.locate(attr.pos)))
+        self.with_forced(set, |interp, set| {
+            Ok(interp
+                .force_attrs(set)?
+                .find(interp.intern(name))
+                .and_then(|attr| interp.sources.locate(attr.pos)))
         })
     }
 
-    /// Whether a value of any type is a set whose `type` is `"derivation"`.
+    /// Whether the value is a set whose `type` is `"derivation"`. A value of another type is not an
+    /// error.
     pub fn is_derivation(&self, value: Value) -> Result<bool> {
-        self.with(value, |m, value| value.as_attrs().map_or(Ok(false), |set| m.is_derivation(set)))
+        self.with_forced(value, |interp, value| {
+            value.as_attrs().map_or(Ok(false), |set| interp.is_derivation(set))
+        })
     }
 
-    /// The pattern that [`Self::auto_call`] would fill, or `None` for any other value.
+    /// Returns the set pattern that [`Self::auto_call`] would fill, or `None` if the value is not a
+    /// function with a set pattern.
     pub fn formals(&self, value: Value) -> Result<Option<Formals>> {
-        self.with(value, |m, value| {
-            let pattern = m
+        self.with_forced(value, |interp, value| {
+            let pattern = interp
                 .without_functors(value)?
                 .as_closure()
                 .and_then(|closure| closure.lambda().pattern);
             Ok(pattern.map(|pattern| {
-                let names = pattern
-                    .formals
-                    .iter()
-                    .map(|formal| (m.name(formal.name).to_string(), formal.default.is_some()));
+                let names = pattern.formals.iter().map(|formal| {
+                    (interp.symbol_text(formal.name).to_string(), formal.default.is_some())
+                });
                 let mut formals = Formals { names: names.collect(), ellipsis: pattern.ellipsis };
                 formals.names.sort();
                 formals
@@ -152,57 +175,63 @@ impl Evaluator {
     }
 }
 
-/// None of these evaluates anything.
+/// Creating values. None of these methods evaluates anything.
 impl Evaluator {
     pub fn null(&self) -> Value {
-        self.handle(Val::NULL)
+        self.handle(RawValue::NULL)
     }
 
-    pub fn bool(&self, truth: bool) -> Value {
-        self.handle(truth.into())
+    pub fn bool(&self, boolean: bool) -> Value {
+        self.handle(boolean.into())
     }
 
     pub fn int(&self, number: i64) -> Value {
-        self.handle(Val::int(&self.0.heap, number))
+        self.handle(RawValue::int(&self.0.heap, number))
     }
 
-    /// A string without context.
+    /// Creates a string without context.
     pub fn string(&self, text: impl AsRef<[u8]>) -> Value {
         self.handle(self.0.new_string(text))
     }
 
-    /// A path, which should be absolute.
+    /// Creates a path value. `path` should be absolute.
     pub fn path(&self, path: &Path) -> Value {
-        self.handle(Val::path(&self.0.heap, &normalize(to_bytes(path))))
+        self.handle(RawValue::path(&self.0.heap, &normalize(to_bytes(path))))
     }
 
     pub fn list(&self, items: &[Value]) -> Value {
-        let items: Vec<Val> = items.iter().map(|&item| self.val(item)).collect();
+        let items: Vec<RawValue> = items.iter().map(|&item| self.raw_value(item)).collect();
         self.handle(List::new(&self.0.heap, &items).into())
     }
 
-    /// A set. Of two entries with one name, the last wins.
+    /// Creates a set. If two entries have the same name, the last one wins.
     pub fn set(&self, entries: &[(&str, Value)]) -> Value {
-        self.handle(self.named(entries).into())
+        self.handle(self.attrs_from(entries).into())
     }
 
-    /// The call of a function, delayed until its result is needed.
+    /// Creates a thunk that calls `function` when its result is needed.
     pub fn apply(&self, function: Value, argument: Value) -> Value {
-        self.handle(Val::applied(&self.0.heap, self.val(function), self.val(argument)))
+        self.handle(RawValue::call_thunk(
+            &self.0.heap,
+            self.raw_value(function),
+            self.raw_value(argument),
+        ))
     }
 
-    /// The set in which each name is lazily `function "name"`. It is made for very many names,
-    /// and is quickest when they come in the order of their bytes, each once.
+    /// Creates a set in which the value of each name is a thunk for `function "name"`. The method
+    /// is meant for very large sets, and is fastest if the names are distinct and sorted by their
+    /// bytes.
     pub fn lazy_set(
         &self,
         names: impl IntoIterator<Item = impl AsRef<[u8]>>,
         function: Value,
     ) -> Value {
-        let (m, function) = (&self.0, self.val(function));
-        let names = m.symbols.intern_all(names);
-        let mut set = Buffer::with_capacity(&m.heap, names.len());
+        let interp = &self.0;
+        let function = self.raw_value(function);
+        let names = interp.symbols.intern_all(names);
+        let mut set = HeapBuffer::with_capacity(&interp.heap, names.len());
         for name in names {
-            set.push(Attr::new(name, Val::applied_to_name(&m.heap, function, name)));
+            set.push(Attr::new(name, RawValue::call_thunk_with_name(&interp.heap, function, name)));
         }
         self.handle(set.into_sorted_attrs().into())
     }

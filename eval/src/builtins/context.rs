@@ -1,103 +1,135 @@
-//! Reading and changing the context of a string.
+//! The builtins that read and change the context of a string. The context is the set of store paths
+//! and derivation outputs that the string refers to.
+//!
+//! New values are gathered in a [`HeapBuffer`], because the garbage collector does not scan a
+//! `Vec`.
 
 use std::collections::BTreeMap;
 
 use bstr::ByteSlice;
 use store_core::StorePath;
 
+use crate::Interpreter;
 use crate::error::{Error, Result, bail};
-use crate::runtime::{Coercion, Dependency, Machine};
-use crate::symbol::Sym;
-use crate::value::{Attr, Attrs, Buffer, Builtin, Context, Str, Val};
+use crate::runtime::{Coercion, Dependency};
+use crate::symbol::Symbol;
+use crate::value::Strictness::Strict;
+use crate::value::{Attr, Attrs, Builtin, HeapBuffer, NixString, RawValue, StringContext};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("hasContext", "!", |m, args| Ok(m.string(args[0])?.context().is_some().into())),
-    Builtin::new("getContext", "!", get_context),
-    Builtin::new("appendContext", "!!", append_context),
-    Builtin::new("unsafeDiscardStringContext", "!", |m, args| {
-        Ok(m.coerce(args[0], Coercion::INTERPOLATE)?.plain().into())
+    Builtin::new("hasContext", &[Strict], |interp, args| {
+        Ok(interp.force_string(args[0])?.context().is_some().into())
     }),
-    Builtin::new("unsafeDiscardOutputDependency", "!", discard_output_dependency),
-    Builtin::new("addDrvOutputDependencies", "!", add_output_dependencies),
+    Builtin::new("getContext", &[Strict], get_context),
+    Builtin::new("appendContext", &[Strict, Strict], append_context),
+    Builtin::new("unsafeDiscardStringContext", &[Strict], |interp, args| {
+        Ok(interp.coerce(args[0], Coercion::INTERPOLATE)?.without_context().into())
+    }),
+    Builtin::new("unsafeDiscardOutputDependency", &[Strict], discard_output_dependency),
+    Builtin::new("addDrvOutputDependencies", &[Strict], add_output_dependencies),
 ];
 
+/// Returns the string with exactly these elements as its context.
 fn replace_context(
-    m: &Machine,
-    string: Str,
+    interp: &Interpreter,
+    string: NixString,
     dependencies: impl IntoIterator<Item = Dependency>,
-) -> Val {
-    let mut ids = dependencies.into_iter().map(|dependency| m.context_id(dependency)).collect();
-    string.with_context(&m.heap, Context::new(&m.heap, &mut ids)).into()
+) -> RawValue {
+    let mut ids =
+        dependencies.into_iter().map(|dependency| interp.context_id(dependency)).collect();
+    string.with_context(&interp.heap, StringContext::new(&interp.heap, &mut ids)).into()
 }
 
-fn get_context(m: &Machine, args: &[Val]) -> Result<Val> {
+fn get_context(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    // For each store path, its Boolean attributes and its output names. Booleans are not on the
+    // garbage-collected heap, so they are safe in a `Vec`.
     let mut objects: BTreeMap<StorePath, (Vec<Attr>, Vec<String>)> = BTreeMap::new();
-    for dependency in m.dependencies(m.string(args[0])?) {
+    for dependency in interp.dependencies(interp.force_string(args[0])?) {
         let (Dependency::Path(path) | Dependency::Derivation(path) | Dependency::Output(path, _)) =
             &*dependency;
         let (flags, outputs) = objects.entry(path.clone()).or_default();
         match &*dependency {
-            Dependency::Path(_) => flags.push(Attr::new(Sym::PATH, true)),
-            Dependency::Derivation(_) => flags.push(Attr::new(m.intern("allOutputs"), true)),
+            Dependency::Path(_) => flags.push(Attr::new(Symbol::PATH, true)),
+            Dependency::Derivation(_) => flags.push(Attr::new(interp.intern("allOutputs"), true)),
             Dependency::Output(_, output) => outputs.push(output.clone()),
         }
     }
-    let mut context = Buffer::with_capacity(&m.heap, objects.len());
+    let mut context = HeapBuffer::with_capacity(&interp.heap, objects.len());
     for (path, (flags, mut outputs)) in objects {
-        let mut uses = Buffer::with_capacity(&m.heap, flags.len() + 1);
-        uses.extend(&flags);
+        let mut entry = HeapBuffer::with_capacity(&interp.heap, flags.len() + 1);
+        entry.extend(&flags);
         if !outputs.is_empty() {
             outputs.sort();
-            let mut names = Buffer::with_capacity(&m.heap, outputs.len());
-            outputs.iter().for_each(|output| names.push(m.new_string(output)));
-            uses.push(Attr::new(Sym::OUTPUTS, names.into_list()));
+            let mut names = HeapBuffer::with_capacity(&interp.heap, outputs.len());
+            for output in &outputs {
+                names.push(interp.new_string(output));
+            }
+            entry.push(Attr::new(Symbol::OUTPUTS, names.into_list()));
         }
-        context.push(Attr::new(m.intern(&path.to_absolute_path()), uses.into_attrs()));
+        context.push(Attr::new(interp.intern(&path.to_absolute_path()), entry.into_attrs()));
     }
     Ok(context.into_attrs().into())
 }
 
-fn append_context(m: &Machine, args: &[Val]) -> Result<Val> {
-    let string = m.string(args[0])?;
-    let mut dependencies: Vec<_> = m.dependencies(string).map(|shared| (*shared).clone()).collect();
-    for attr in m.attrs(args[1])?.entries() {
-        let name = m.name(attr.name);
+/// Implements `appendContext string context`, where `context` has the format of `getContext`.
+fn append_context(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let string = interp.force_string(args[0])?;
+    let mut dependencies: Vec<_> =
+        interp.dependencies(string).map(|shared| (*shared).clone()).collect();
+    for attr in interp.force_attrs(args[1])?.entries() {
+        let name = interp.symbol_text(attr.name);
         let Ok(path) = StorePath::from_absolute_path(name) else {
             bail!("the context key '{name}' is not a store path")
         };
-        m.host.ensure_valid(&path).map_err(Error::from_host)?;
-        dependencies.extend(parse_uses(m, &path, m.attrs(attr.value)?)?);
+        interp.host.ensure_valid(&path).map_err(Error::from_host)?;
+        dependencies.extend(parse_context_entry(interp, &path, interp.force_attrs(attr.value)?)?);
     }
-    Ok(replace_context(m, string, dependencies))
+    Ok(replace_context(interp, string, dependencies))
 }
 
-fn parse_uses(m: &Machine, path: &StorePath, uses: Attrs) -> Result<Vec<Dependency>> {
-    let flag = |name| uses.get(name).map_or(Ok(false), |value| m.bool(value));
+/// Converts one entry in the format of `getContext`, `{ path, allOutputs, outputs }`, to context
+/// elements.
+fn parse_context_entry(
+    interp: &Interpreter,
+    path: &StorePath,
+    entry: Attrs,
+) -> Result<Vec<Dependency>> {
+    let flag = |name| entry.get(name).map_or(Ok(false), |value| interp.force_bool(value));
     let mut dependencies = Vec::new();
-    if flag(m.intern("allOutputs"))? {
+    if flag(interp.intern("allOutputs"))? {
         dependencies.push(Dependency::Derivation(path.clone()));
     }
-    for &output in uses.get(Sym::OUTPUTS).map_or(Ok(&[][..]), |outputs| m.items(outputs))? {
-        dependencies.push(Dependency::Output(path.clone(), m.utf8(output)?.to_owned()));
+    if let Some(outputs) = entry.get(Symbol::OUTPUTS) {
+        for &output in interp.force_list_items(outputs)? {
+            dependencies
+                .push(Dependency::Output(path.clone(), interp.force_utf8(output)?.to_owned()));
+        }
     }
     if !dependencies.is_empty() && !path.is_derivation() {
         bail!("cannot depend on the outputs of '{path}', which is not a derivation");
     }
-    dependencies.extend(flag(Sym::PATH)?.then(|| Dependency::Path(path.clone())));
+    if flag(Symbol::PATH)? {
+        dependencies.push(Dependency::Path(path.clone()));
+    }
     Ok(dependencies)
 }
 
-fn discard_output_dependency(m: &Machine, args: &[Val]) -> Result<Val> {
-    let string = m.coerce(args[0], Coercion::INTERPOLATE)?;
-    let weakened = m.dependencies(string).map(|dependency| match &*dependency {
+/// Implements `unsafeDiscardOutputDependency`. A dependency on a derivation with all its outputs
+/// becomes a dependency on the `.drv` file alone.
+fn discard_output_dependency(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let string = interp.coerce(args[0], Coercion::INTERPOLATE)?;
+    let weakened = interp.dependencies(string).map(|dependency| match &*dependency {
         Dependency::Derivation(path) => Dependency::Path(path.clone()),
         other => other.clone(),
     });
-    Ok(replace_context(m, string, weakened))
+    Ok(replace_context(interp, string, weakened))
 }
 
-fn add_output_dependencies(m: &Machine, args: &[Val]) -> Result<Val> {
-    let string = m.coerce(args[0], Coercion::INTERPOLATE)?;
+/// Implements `addDrvOutputDependencies`, the inverse of [`discard_output_dependency`].
+fn add_output_dependencies(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let string = interp.coerce(args[0], Coercion::INTERPOLATE)?;
     let &[only] = string.context_ids() else {
         bail!(
             "the string '{}' must depend on exactly one thing, not {}",
@@ -105,7 +137,7 @@ fn add_output_dependencies(m: &Machine, args: &[Val]) -> Result<Val> {
             string.context_ids().len()
         );
     };
-    match &*m.dependency(only) {
+    match &*interp.dependency(only) {
         Dependency::Output(path, output) => {
             bail!("expected a derivation, but found the output '{output}' of '{path}'")
         }
@@ -113,7 +145,7 @@ fn add_output_dependencies(m: &Machine, args: &[Val]) -> Result<Val> {
             bail!("the path '{path}' is not a derivation")
         }
         Dependency::Path(path) | Dependency::Derivation(path) => {
-            Ok(replace_context(m, string, [Dependency::Derivation(path.clone())]))
+            Ok(replace_context(interp, string, [Dependency::Derivation(path.clone())]))
         }
     }
 }

@@ -1,87 +1,100 @@
-//! Types, errors, strictness and tracing.
+//! The builtins that test types, raise and catch errors, force evaluation, and print traces.
 
 use bstr::ByteSlice;
 
+use crate::Interpreter;
 use crate::error::{Error, Result};
-use crate::runtime::{Coercion, Machine};
+use crate::runtime::Coercion;
 use crate::source::Pos;
-use crate::symbol::Sym;
-use crate::value::{Attr, Builtin, Val, View};
+use crate::symbol::Symbol;
+use crate::value::Strictness::{Lazy, Strict};
+use crate::value::{Attr, Builtin, RawValue, ValueView};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("typeOf", "!", |m, args| Ok(m.symbols.string(type_of(args[0])).into())),
-    Builtin::new("isAttrs", "!", |_, args| Ok(args[0].as_attrs().is_some().into())),
-    Builtin::new("isBool", "!", |_, args| Ok(matches!(args[0], Val::TRUE | Val::FALSE).into())),
-    Builtin::new("isFloat", "!", |_, args| Ok((type_of(args[0]) == Sym::FLOAT).into())),
-    Builtin::new("isFunction", "!", |_, args| Ok(args[0].is_function().into())),
-    Builtin::new("isInt", "!", |_, args| Ok((type_of(args[0]) == Sym::INT).into())),
-    Builtin::new("isList", "!", |_, args| Ok(args[0].as_list().is_some().into())),
-    Builtin::new("isNull", "!", |_, args| Ok((args[0] == Val::NULL).into())),
-    Builtin::new("isPath", "!", |_, args| Ok((type_of(args[0]) == Sym::PATH).into())),
-    Builtin::new("isString", "!", |_, args| Ok(args[0].as_str().is_some().into())),
-    Builtin::new("throw", "!", |m, args| {
-        Err(Error::from_outside_text(&message(m, args[0])?).catchable())
+    Builtin::new("typeOf", &[Strict], |interp, args| {
+        Ok(interp.symbols.string(type_of(args[0])).into())
     }),
-    Builtin::new("abort", "!", |m, args| {
-        Err(Error::new(format!("evaluation aborted: {}", message(m, args[0])?)))
+    Builtin::new("isAttrs", &[Strict], |_, args| Ok(args[0].as_attrs().is_some().into())),
+    Builtin::new("isBool", &[Strict], |_, args| {
+        Ok(matches!(args[0], RawValue::TRUE | RawValue::FALSE).into())
     }),
-    Builtin::new("addErrorContext", "~~", add_error_context),
-    Builtin::new("tryEval", "~", try_eval),
-    Builtin::new("seq", "!!", |_, args| Ok(args[1])),
-    Builtin::new("deepSeq", "!~", |m, args| m.force_deeply(args[0]).and_then(|_| m.force(args[1]))),
-    Builtin::new("break", "!", |_, args| Ok(args[0])),
-    Builtin::new("trace", "!~", trace),
-    Builtin::new("traceVerbose", "~!", |_, args| Ok(args[1])),
-    Builtin::new("warn", "!~", warn),
+    Builtin::new("isFloat", &[Strict], |_, args| Ok((type_of(args[0]) == Symbol::FLOAT).into())),
+    Builtin::new("isFunction", &[Strict], |_, args| Ok(args[0].is_function().into())),
+    Builtin::new("isInt", &[Strict], |_, args| Ok((type_of(args[0]) == Symbol::INT).into())),
+    Builtin::new("isList", &[Strict], |_, args| Ok(args[0].as_list().is_some().into())),
+    Builtin::new("isNull", &[Strict], |_, args| Ok((args[0] == RawValue::NULL).into())),
+    Builtin::new("isPath", &[Strict], |_, args| Ok((type_of(args[0]) == Symbol::PATH).into())),
+    Builtin::new("isString", &[Strict], |_, args| Ok(args[0].as_str().is_some().into())),
+    Builtin::new("throw", &[Strict], |interp, args| {
+        Err(Error::from_outside_text(&coerce_message(interp, args[0])?).catchable())
+    }),
+    Builtin::new("abort", &[Strict], |interp, args| {
+        Err(Error::new(format!("evaluation aborted: {}", coerce_message(interp, args[0])?)))
+    }),
+    Builtin::new("addErrorContext", &[Lazy, Lazy], add_error_context),
+    Builtin::new("tryEval", &[Lazy], try_eval),
+    Builtin::new("seq", &[Strict, Strict], |_, args| Ok(args[1])),
+    Builtin::new("deepSeq", &[Strict, Lazy], |interp, args| {
+        interp.force_deeply(args[0])?;
+        interp.force(args[1])
+    }),
+    Builtin::new("break", &[Strict], |_, args| Ok(args[0])),
+    Builtin::new("trace", &[Strict, Lazy], trace),
+    Builtin::new("traceVerbose", &[Lazy, Strict], |_, args| Ok(args[1])),
+    Builtin::new("warn", &[Strict, Lazy], warn),
 ];
 
+/// Returns the name that `typeOf` gives to the type of an evaluated value.
 #[inline(always)]
-fn type_of(value: Val) -> Sym {
+fn type_of(value: RawValue) -> Symbol {
     match value.view() {
-        View::Null => Sym::NULL,
-        View::Bool(_) => Sym::BOOL,
-        View::Int(_) => Sym::INT,
-        View::Float(_) => Sym::FLOAT,
-        View::Str(_) => Sym::STRING,
-        View::Path(_) => Sym::PATH,
-        View::List(_) => Sym::LIST,
-        View::Attrs(_) => Sym::SET,
-        View::Closure(_) | View::Builtin(_) | View::Partial(_) => Sym::LAMBDA,
-        View::Thunk => unreachable!("the argument is strict"),
+        ValueView::Null => Symbol::NULL,
+        ValueView::Bool(_) => Symbol::BOOL,
+        ValueView::Int(_) => Symbol::INT,
+        ValueView::Float(_) => Symbol::FLOAT,
+        ValueView::NixString(_) => Symbol::STRING,
+        ValueView::Path(_) => Symbol::PATH,
+        ValueView::List(_) => Symbol::LIST,
+        ValueView::Attrs(_) => Symbol::SET,
+        ValueView::Closure(_) | ValueView::Builtin(_) | ValueView::PartialCall(_) => Symbol::LAMBDA,
+        ValueView::Thunk => unreachable!("the argument is strict"),
     }
 }
 
-fn message(m: &Machine, value: Val) -> Result<String> {
-    Ok(m.coerce(value, Coercion::INTERPOLATE)?.bytes().to_str_lossy().into_owned())
+fn coerce_message(interp: &Interpreter, value: RawValue) -> Result<String> {
+    Ok(interp.coerce(value, Coercion::INTERPOLATE)?.bytes().to_str_lossy().into_owned())
 }
 
-fn add_error_context(m: &Machine, args: &[Val]) -> Result<Val> {
-    m.force(args[1]).map_err(|error| match m.coerce(args[0], Coercion::KEEP_PATHS) {
-        Ok(note) => error.note(Pos::NONE, note.bytes().to_str_lossy().into_owned()),
-        // Near the end of the stack the note cannot be evaluated, and the first error matters more.
-        Err(_) if !error.0.catchable => error,
+/// Implements `addErrorContext note value`. The note is evaluated only if the value fails.
+fn add_error_context(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    interp.force(args[1]).map_err(|error| match interp.coerce(args[0], Coercion::KEEP_PATHS) {
+        Ok(note) => error.with_note(Pos::NONE, note.bytes().to_str_lossy().into_owned()),
+        // After a stack overflow, evaluating the note fails too, and the first error matters more.
+        Err(_) if !error.details.catchable => error,
         Err(other) => other,
     })
 }
 
-fn try_eval(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (success, value) = match m.force(args[0]) {
+fn try_eval(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let (success, value) = match interp.force(args[0]) {
         Ok(_) => (true, args[0]),
-        Err(error) if error.0.catchable => (false, Val::FALSE),
+        Err(error) if error.details.catchable => (false, RawValue::FALSE),
         Err(error) => return Err(error),
     };
-    Ok(m.new_set(&[Attr::new(Sym::VALUE, value), Attr::new(Sym::SUCCESS, success)]))
+    Ok(interp.new_set(&[Attr::new(Symbol::VALUE, value), Attr::new(Symbol::SUCCESS, success)]))
 }
 
-fn trace(m: &Machine, args: &[Val]) -> Result<Val> {
+fn trace(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     match args[0].as_str() {
-        Some(text) => m.host.trace(text.bytes()),
-        None => m.host.trace(&m.print_evaluated(args[0])),
+        Some(text) => interp.host.trace(text.bytes()),
+        None => interp.host.trace(&interp.print_evaluated(args[0])),
     }
-    m.force(args[1])
+    interp.force(args[1])
 }
 
-fn warn(m: &Machine, args: &[Val]) -> Result<Val> {
-    m.host.warn(m.string(args[0])?.bytes());
-    m.force(args[1])
+fn warn(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    interp.host.warn(interp.force_string(args[0])?.bytes());
+    interp.force(args[1])
 }

@@ -1,97 +1,105 @@
-//! The sets that stand for derivations. `instantiate` makes the derivation itself, when a path of
-//! one of these sets is first needed.
+//! The builtin `derivation`, and the attribute sets that represent derivations in the language.
+//!
+//! These sets are lazy. The `instantiate` module creates the store derivation only when `drvPath`
+//! or an `outPath` is first needed.
+//!
+//! New values are gathered in a [`HeapBuffer`], because the garbage collector does not scan a
+//! `Vec`.
 
-use store_core::{Derivation, StorePath, own_placeholder, upstream_placeholder};
+use store_core::{StorePath, own_placeholder};
 
-use super::instantiate::instantiate;
+use super::instantiate::{instantiate, path_attrs};
 use super::sets::get_attr;
+use crate::Interpreter;
 use crate::error::{Error, Result, bail};
-use crate::runtime::{Dependency, Machine};
-use crate::symbol::Sym;
-use crate::value::{Attr, Attrs, Buffer, Builtin, List, Thunk, Val};
+use crate::symbol::Symbol;
+use crate::value::Strictness::Strict;
+use crate::value::{Attr, Attrs, Builtin, HeapBuffer, List, RawValue, Thunk};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("derivation", "!", derivation),
-    Builtin::new("derivationStrict", "!", derivation_strict),
-    Builtin::new("placeholder", "!", |m, args| Ok(m.new_string(own_placeholder(m.utf8(args[0])?)))),
+    Builtin::new("derivation", &[Strict], derivation),
+    Builtin::new("derivationStrict", &[Strict], derivation_strict),
+    Builtin::new("placeholder", &[Strict], |interp, args| {
+        Ok(interp.new_string(own_placeholder(interp.force_utf8(args[0])?)))
+    }),
 ];
 
-static INSTANTIATE: Builtin = Builtin::new("derivation", "!", derivation_strict);
-static GET_PATH: Builtin = Builtin::new("derivation", "!!", get_attr);
+/// `derivationStrict` under the name `derivation`, so that traces name the builtin that the user
+/// called.
+static INSTANTIATE: Builtin = Builtin::new("derivation", &[Strict], derivation_strict);
+/// `getAttr` under the name `derivation`, for the same reason as [`INSTANTIATE`].
+static SELECT_PATH: Builtin = Builtin::new("derivation", &[Strict, Strict], get_attr);
 
-fn derivation(m: &Machine, args: &[Val]) -> Result<Val> {
-    let given = m.attrs(args[0])?;
-    let outputs = match given.get(Sym::OUTPUTS) {
-        Some(outputs) => {
-            m.items(outputs)?.iter().map(|&name| m.name_of(name)).collect::<Result<_>>()?
-        }
-        None => vec![Sym::OUT],
+fn derivation(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let given = interp.force_attrs(args[0])?;
+    let outputs = match given.get(Symbol::OUTPUTS) {
+        Some(outputs) => interp
+            .force_list_items(outputs)?
+            .iter()
+            .map(|&name| interp.force_symbol(name))
+            .collect::<Result<_>>()?,
+        None => vec![Symbol::OUT],
     };
-    let paths = Val::applied(&m.heap, (&INSTANTIATE).into(), args[0]);
-    let path = |name| Val::applied_named(&m.heap, (&GET_PATH).into(), name, paths);
-    let shared = [Attr::new(Sym::DRV_PATH, path(Sym::DRV_PATH)), Attr::new(Sym::DRV_ATTRS, given)];
-    output_sets(m, given, &shared, &outputs, |name| Ok(path(name)))
+    let paths = RawValue::call_thunk(&interp.heap, (&INSTANTIATE).into(), args[0]);
+    let path = |name| {
+        RawValue::call_thunk_with_name_and_value(&interp.heap, (&SELECT_PATH).into(), name, paths)
+    };
+    let shared =
+        [Attr::new(Symbol::DRV_PATH, path(Symbol::DRV_PATH)), Attr::new(Symbol::DRV_ATTRS, given)];
+    output_sets(interp, given, &shared, &outputs, |name| Ok(path(name)))
 }
 
-/// Makes a set for each output, each of which holds all the others, and returns the first.
+/// Creates one set for each output, and returns the first. Each set has the attributes of `base`
+/// and `shared`, an `outPath` that `path` computes, and the sets of all outputs.
 fn output_sets(
-    m: &Machine,
+    interp: &Interpreter,
     base: Attrs,
     shared: &[Attr],
-    outputs: &[Sym],
-    path: impl Fn(Sym) -> Result<Val>,
-) -> Result<Val> {
+    outputs: &[Symbol],
+    path: impl Fn(Symbol) -> Result<RawValue>,
+) -> Result<RawValue> {
     if outputs.is_empty() {
         bail!("a derivation must have at least one output");
     }
-    let mut promises = Buffer::with_capacity(&m.heap, outputs.len());
-    outputs.iter().for_each(|_| promises.push(Val::from(Thunk::promise(&m.heap))));
-    let all: List = promises.into_list();
-    for (&output, promise) in
-        outputs.iter().zip(all.items().iter().filter_map(|promise| promise.as_thunk()))
-    {
-        let mut added = Buffer::with_capacity(&m.heap, 4 + shared.len() + outputs.len());
-        added.push(Attr::new(Sym::TYPE, m.symbols.string(Sym::DERIVATION)));
-        added.push(Attr::new(Sym::OUT_PATH, path(output)?));
-        added.push(Attr::new(Sym::OUTPUT_NAME, m.symbols.string(output)));
-        added.push(Attr::new(Sym::ALL, all));
+    // The sets refer to each other, so each starts as a placeholder thunk.
+    let mut placeholders = HeapBuffer::with_capacity(&interp.heap, outputs.len());
+    for _ in outputs {
+        placeholders.push(RawValue::from(Thunk::placeholder(&interp.heap)));
+    }
+    let all: List = placeholders.into_list();
+    let thunks = all.items().iter().filter_map(|placeholder| placeholder.as_thunk());
+    for (&output, placeholder) in outputs.iter().zip(thunks) {
+        let mut added = HeapBuffer::with_capacity(&interp.heap, 4 + shared.len() + outputs.len());
+        added.push(Attr::new(Symbol::TYPE, interp.symbols.string(Symbol::DERIVATION)));
+        added.push(Attr::new(Symbol::OUT_PATH, path(output)?));
+        added.push(Attr::new(Symbol::OUTPUT_NAME, interp.symbols.string(output)));
+        added.push(Attr::new(Symbol::ALL, all));
         added.extend(shared);
-        outputs.iter().zip(all.items()).for_each(|(&name, &set)| added.push(Attr::new(name, set)));
-        promise.finish(base.update(&m.heap, added.into_attrs()).into());
+        for (&name, &set) in outputs.iter().zip(all.items()) {
+            added.push(Attr::new(name, set));
+        }
+        placeholder.finish(base.update(&interp.heap, added.into_attrs()).into());
     }
-    m.force(all.items()[0])
+    interp.force(all.items()[0])
 }
 
-fn derivation_strict(m: &Machine, args: &[Val]) -> Result<Val> {
-    instantiate(m, m.attrs(args[0])?).map(Val::from)
+fn derivation_strict(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    instantiate(interp, interp.force_attrs(args[0])?).map(RawValue::from)
 }
 
-/// The set of `drvPath` and the path of each output.
-pub(super) fn paths(m: &Machine, path: &StorePath, derivation: &Derivation) -> Result<Attrs> {
-    let mut set = Buffer::with_capacity(&m.heap, 1 + derivation.outputs.len());
-    set.push(Attr::new(
-        Sym::DRV_PATH,
-        m.dependent_string(&path.to_absolute_path(), Dependency::Derivation(path.clone())),
-    ));
-    for name in derivation.outputs.keys() {
-        let known = derivation.output_path(name).map_err(Error::from_store)?;
-        let text = known
-            .map_or_else(|| upstream_placeholder(path, name), |known| known.to_absolute_path());
-        set.push(Attr::new(
-            m.intern(name),
-            m.dependent_string(&text, Dependency::Output(path.clone(), name.clone())),
-        ));
-    }
-    Ok(set.into_attrs())
-}
-
-/// What importing a `.drv` file gives.
-pub(super) fn import(m: &Machine, path: &StorePath) -> Result<Val> {
-    let derivation = m.host.read_derivation(path).map_err(Error::from_host)?;
-    let paths = paths(m, path, &derivation)?;
-    let name = m.new_string(derivation.variable("name").unwrap_or_default());
-    let shared =
-        [Attr::new(Sym::DRV_PATH, m.required(paths, Sym::DRV_PATH)?), Attr::new(Sym::NAME, name)];
-    let outputs: Vec<Sym> = derivation.outputs.keys().map(|name| m.intern(name)).collect();
-    output_sets(m, Attrs::new(&m.heap, &[]), &shared, &outputs, |name| m.required(paths, name))
+/// Returns the value of importing a `.drv` file.
+pub(super) fn import(interp: &Interpreter, path: &StorePath) -> Result<RawValue> {
+    let derivation = interp.host.read_derivation(path).map_err(Error::from_host)?;
+    let paths = path_attrs(interp, path, &derivation)?;
+    let name = interp.new_string(derivation.variable("name").unwrap_or_default());
+    let shared = [
+        Attr::new(Symbol::DRV_PATH, interp.required_attr(paths, Symbol::DRV_PATH)?),
+        Attr::new(Symbol::NAME, name),
+    ];
+    let outputs: Vec<Symbol> = derivation.outputs.keys().map(|name| interp.intern(name)).collect();
+    output_sets(interp, Attrs::new(&interp.heap, &[]), &shared, &outputs, |name| {
+        interp.required_attr(paths, name)
+    })
 }

@@ -1,29 +1,43 @@
-//! The arguments and results of the fetchers. The host does the fetching.
+//! The builtins `fetchurl`, `fetchTarball` and `fetchGit`. This module checks their arguments and
+//! builds their results. The host does the downloading.
+//!
+//! New values are gathered in a [`HeapBuffer`], because the garbage collector does not scan a
+//! `Vec`.
 
 use bstr::ByteSlice;
 
 use super::hashes;
+use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::host::{GitRequest, GitTree, UrlRequest};
 use crate::path::{self, to_bytes};
-use crate::runtime::{Coercion, Machine};
-use crate::symbol::Sym;
-use crate::value::{Attr, Attrs, Buffer, Builtin, Val};
+use crate::runtime::Coercion;
+use crate::symbol::Symbol;
+use crate::value::Strictness::{Lazy, Strict};
+use crate::value::{Attr, Attrs, Builtin, HeapBuffer, RawValue};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("fetchurl", "!", |m, args| fetch_url(m, "fetchurl", args[0], false)),
-    Builtin::new("fetchTarball", "!", |m, args| fetch_url(m, "fetchTarball", args[0], true)),
-    Builtin::new("fetchGit", "!", fetch_git),
-    Builtin::new("fetchMercurial", "~", |_, _| {
+    Builtin::new("fetchurl", &[Strict], |interp, args| {
+        fetch_url(interp, args[0], UrlFetcher::File)
+    }),
+    Builtin::new("fetchTarball", &[Strict], |interp, args| {
+        fetch_url(interp, args[0], UrlFetcher::Tarball)
+    }),
+    Builtin::new("fetchGit", &[Strict], fetch_git),
+    Builtin::new("fetchMercurial", &[Lazy], |_, _| {
         bail!("Mercurial is left out; use 'fetchGit' or 'fetchTarball'")
     }),
-    Builtin::new("fetchTree", "~", |_, _| Err(Error::new(NO_FLAKES))),
+    Builtin::new("fetchTree", &[Lazy], |_, _| Err(Error::new(NO_FLAKES))),
 ];
 
 const NO_FLAKES: &str = "flakes are left out; use 'import' with 'fetchGit' or 'fetchTarball'";
 
-/// These stay out of `builtins`, as in a Nix without their features, since programs test for them.
-pub(crate) fn why_left_out(name: &[u8]) -> Option<&'static str> {
+/// For an experimental builtin that this evaluator lacks, returns the explanation for the user.
+/// These names are absent from `builtins`, as in a Nix without the feature, because Nix code tests
+/// for them.
+pub(crate) fn unsupported_reason(name: &[u8]) -> Option<&'static str> {
     match name {
         b"getFlake" | b"fetchTree" | b"parseFlakeRef" | b"flakeRefToString" => Some(NO_FLAKES),
         b"fetchClosure" | b"outputOf" => Some("it is an experimental feature that is left out"),
@@ -31,36 +45,45 @@ pub(crate) fn why_left_out(name: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// A fetcher's argument as a set. Anything else is the URL.
-fn argument_set(m: &Machine, argument: Val) -> Attrs {
+/// Returns a fetcher's argument as a set. An argument that is not a set is the `url`.
+fn argument_set(interp: &Interpreter, argument: RawValue) -> Attrs {
     argument
         .as_attrs()
-        .unwrap_or_else(|| Attrs::new(&m.heap, &[Attr::new(m.intern("url"), argument)]))
+        .unwrap_or_else(|| Attrs::new(&interp.heap, &[Attr::new(interp.intern("url"), argument)]))
 }
 
-fn fetch_url(m: &Machine, builtin: &str, argument: Val, unpack: bool) -> Result<Val> {
-    let set = argument_set(m, argument);
-    let [_, name, hash] = m.arguments(builtin, set, ["url", "name", "sha256"])?;
-    let url = m.utf8(m.required(set, m.intern("url"))?)?;
-    let name = name.map_or(Ok(if unpack { "source" } else { "" }), |name| m.utf8(name))?;
-    let name = m.object_name(if name.is_empty() {
-        path::base_name(url.as_bytes())
-    } else {
-        name.as_bytes()
-    });
-    let name = name.map_err(|error| {
+/// The two builtins that download a URL.
+#[derive(Clone, Copy, PartialEq)]
+enum UrlFetcher {
+    /// `fetchurl`
+    File,
+    /// `fetchTarball`
+    Tarball,
+}
+
+fn fetch_url(interp: &Interpreter, argument: RawValue, fetcher: UrlFetcher) -> Result<RawValue> {
+    let unpack = fetcher == UrlFetcher::Tarball;
+    let builtin = if unpack { "fetchTarball" } else { "fetchurl" };
+    let set = argument_set(interp, argument);
+    let [_, name, hash] = interp.named_arguments(builtin, set, ["url", "name", "sha256"])?;
+    let url = interp.force_utf8(interp.required_attr(set, interp.intern("url"))?)?;
+    let name =
+        name.map_or(Ok(if unpack { "source" } else { "" }), |name| interp.force_utf8(name))?;
+    let name = if name.is_empty() { path::base_name(url.as_bytes()) } else { name.as_bytes() };
+    let name = interp.check_store_name(name).map_err(|error| {
         error.hint(format!("pass '{builtin}' a set with 'url' and a valid 'name'"))
     })?;
-    let hash = hashes::expected_sha256(m, hash)?;
-    if m.options.pure && hash.is_none() {
+    let hash = hashes::expected_sha256(interp, hash)?;
+    if interp.options.pure && hash.is_none() {
         bail!("'{builtin}' needs a 'sha256' in pure mode");
     }
-    let fetched = m.host.fetch_url(&UrlRequest { url, name, unpack, expected: hash.as_ref() });
-    Ok(m.object_string(fetched.map_err(Error::from_host)?).into())
+    let fetched = interp.host.fetch_url(&UrlRequest { url, name, unpack, expected: hash.as_ref() });
+    Ok(interp.store_path_string(fetched.map_err(Error::from_host)?).into())
 }
 
-/// The absolute folder that an entry of the search path stands for. A tarball is fetched.
-pub(super) fn search_path_folder(m: &Machine, location: &[u8]) -> Result<Vec<u8>> {
+/// Returns the absolute directory that an entry of the search path stands for. If the entry is a
+/// URL, the tarball is downloaded.
+pub(super) fn search_path_directory(interp: &Interpreter, location: &[u8]) -> Result<Vec<u8>> {
     if location.starts_with(b"/") {
         return Ok(location.to_vec());
     }
@@ -68,16 +91,16 @@ pub(super) fn search_path_folder(m: &Machine, location: &[u8]) -> Result<Vec<u8>
         bail!("{NO_FLAKES}");
     }
     if location.contains_str("://") {
-        let tree = fetch_url(m, "fetchTarball", m.new_string(location), true)?;
-        return Ok(m.string(tree)?.bytes().to_vec());
+        let tree = fetch_url(interp, interp.new_string(location), UrlFetcher::Tarball)?;
+        return Ok(interp.force_string(tree)?.bytes().to_vec());
     }
     let current = std::env::current_dir()
         .map_err(|error| Error::new(format!("cannot find the current folder: {error}")))?;
     Ok(path::resolve(to_bytes(&current), location))
 }
 
-fn fetch_git(m: &Machine, args: &[Val]) -> Result<Val> {
-    let set = argument_set(m, args[0]);
+fn fetch_git(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let set = argument_set(interp, args[0]);
     let names = [
         "url",
         "name",
@@ -103,14 +126,21 @@ fn fetch_git(m: &Machine, args: &[Val]) -> Result<Val> {
         hash,
         rev_count,
         last_modified,
-    ] = m.arguments("fetchGit", set, names)?;
-    let text = |value: Option<Val>| value.map(|value| m.utf8(value).map(str::to_owned)).transpose();
-    let flag = |value: Option<Val>, default| value.map_or(Ok(default), |value| m.bool(value));
-    let url = m.coerce(m.required(set, m.intern("url"))?, Coercion::KEEP_PATHS)?;
+    ] = interp.named_arguments("fetchGit", set, names)?;
+    let text = |value: Option<RawValue>| {
+        value.map(|value| interp.force_utf8(value).map(str::to_owned)).transpose()
+    };
+    let flag = |value: Option<RawValue>, default| {
+        value.map_or(Ok(default), |value| interp.force_bool(value))
+    };
+    let url =
+        interp.coerce(interp.required_attr(set, interp.intern("url"))?, Coercion::KEEP_PATHS)?;
     let submodules = flag(submodules, false)?;
     let request = GitRequest {
-        url: m.utf8(url.plain().into())?.to_owned(),
-        name: m.object_name(text(name)?.as_deref().unwrap_or("source").as_bytes())?.to_owned(),
+        url: interp.force_utf8(url.without_context().into())?.to_owned(),
+        name: interp
+            .check_store_name(text(name)?.as_deref().unwrap_or("source").as_bytes())?
+            .to_owned(),
         rev: text(rev)?.map(|rev| rev.to_ascii_lowercase()),
         reference: text(reference)?,
         submodules,
@@ -118,64 +148,68 @@ fn fetch_git(m: &Machine, args: &[Val]) -> Result<Val> {
         all_refs: flag(all_refs, false)?,
         export_ignore: flag(export_ignore, !submodules)?,
     };
-    let hash = hashes::expected_sha256(m, hash)?;
+    let hash = hashes::expected_sha256(interp, hash)?;
     match &request.rev {
         Some(rev) if rev.len() != 40 || !rev.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
             bail!("'{rev}' is not the full hash of a Git commit; pass a branch or tag as 'ref'")
         }
-        None if m.options.pure && hash.is_none() => {
+        None if interp.options.pure && hash.is_none() => {
             bail!("'fetchGit' needs a 'rev' or a 'narHash' in pure mode")
         }
         _ => {}
     }
-    let tree = m.host.fetch_git(&request).map_err(Error::from_host)?;
+    let tree = interp.host.fetch_git(&request).map_err(Error::from_host)?;
     if let Some(hash) = hash.filter(|hash| *hash != tree.nar_hash) {
-        let (expected, found) = (hash.to_sri_string(), tree.nar_hash.to_sri_string());
+        let expected = hash.to_sri_string();
+        let found = tree.nar_hash.to_sri_string();
         bail!("hash mismatch in '{}': expected {expected}, found {found}", request.url);
     }
     for (name, expected, found) in [
         ("revCount", rev_count, tree.rev_count),
         ("lastModified", last_modified, tree.last_modified),
     ] {
-        if expected
-            .map(|expected| m.int(expected))
-            .transpose()?
-            .is_some_and(|expected| expected != found as i64)
+        if let Some(expected) = expected
+            && interp.force_int(expected)? != found as i64
         {
             bail!("the '{name}' of '{}' is {found}, which is not the one given", request.url);
         }
     }
-    Ok(git_result(m, tree, submodules))
+    Ok(git_result(interp, tree, submodules))
 }
 
-fn git_result(m: &Machine, tree: GitTree, submodules: bool) -> Val {
-    let mut set = Buffer::with_capacity(&m.heap, 10);
-    set.push(Attr::new(Sym::OUT_PATH, m.object_string(tree.path)));
-    let mut add = |name, value| set.push(Attr::new(m.intern(name), value));
+/// Builds the set that `fetchGit` returns.
+fn git_result(interp: &Interpreter, tree: GitTree, submodules: bool) -> RawValue {
+    let mut set = HeapBuffer::with_capacity(&interp.heap, 10);
+    set.push(Attr::new(Symbol::OUT_PATH, interp.store_path_string(tree.path)));
+    let mut add = |name, value| set.push(Attr::new(interp.intern(name), value));
+    // As in Nix, a tree without a commit of its own has a `rev` of zeros.
     let rev = tree.rev.clone().filter(|_| !tree.dirty).unwrap_or_else(|| "0".repeat(40));
-    add("rev", m.new_string(&rev));
-    add("shortRev", m.new_string(format!("{rev:.7}")));
-    if let Some(head) = tree.rev.filter(|_| tree.dirty) {
-        add("dirtyRev", m.new_string(format!("{head}-dirty")));
-        add("dirtyShortRev", m.new_string(format!("{head:.7}-dirty")));
+    add("rev", interp.new_string(&rev));
+    add("shortRev", interp.new_string(format!("{rev:.7}")));
+    if tree.dirty
+        && let Some(head) = tree.rev
+    {
+        add("dirtyRev", interp.new_string(format!("{head}-dirty")));
+        add("dirtyShortRev", interp.new_string(format!("{head:.7}-dirty")));
     }
-    add("revCount", Val::count(if tree.dirty { 0 } else { tree.rev_count as usize }));
-    add("narHash", m.new_string(tree.nar_hash.to_sri_string()));
+    add("revCount", RawValue::from_usize(if tree.dirty { 0 } else { tree.rev_count as usize }));
+    add("narHash", interp.new_string(tree.nar_hash.to_sri_string()));
     add("submodules", submodules.into());
-    add("lastModified", Val::count(tree.last_modified as usize));
-    add("lastModifiedDate", m.new_string(timestamp(tree.last_modified)));
+    add("lastModified", RawValue::from_usize(tree.last_modified as usize));
+    add("lastModifiedDate", interp.new_string(timestamp(tree.last_modified)));
     set.into_attrs().into()
 }
 
-/// A time in UTC, as `YYYYMMDDhhmmss`.
+/// Formats a Unix time in UTC as `YYYYMMDDhhmmss`.
 fn timestamp(seconds: u64) -> String {
-    // SAFETY: zeros are a valid `tm`, and `gmtime_r` writes only to that.
+    // SAFETY: all zeros is a valid `tm`, and `gmtime_r` writes only to `time`.
     let time = unsafe {
         let mut time = std::mem::zeroed();
         libc::gmtime_r(&(seconds as i64), &mut time);
         time
     };
-    let (year, month) = (time.tm_year.saturating_add(1900), time.tm_mon + 1);
+    let year = time.tm_year.saturating_add(1900);
+    let month = time.tm_mon + 1;
     format!(
         "{year:04}{month:02}{:02}{:02}{:02}{:02}",
         time.tm_mday, time.tm_hour, time.tm_min, time.tm_sec

@@ -1,4 +1,8 @@
-//! JSON, TOML and XML.
+//! The builtins that convert values to and from JSON, to XML, and from TOML. The parsing is here,
+//! and the `print` module does the writing.
+//!
+//! New values are gathered in a [`HeapBuffer`], because the garbage collector does not scan a
+//! `Vec`.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,41 +11,50 @@ use bstr::ByteSlice;
 use serde::de::{self, DeserializeSeed};
 use toml::de::{DeTable, DeValue};
 
+use crate::Interpreter;
 use crate::error::{Error, Result, bail};
-use crate::runtime::Machine;
-use crate::value::{Attr, Buffer, Builtin, Val};
+use crate::value::Strictness::Strict;
+use crate::value::{Attr, Builtin, HeapBuffer, RawValue};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("toJSON", "!", to_json),
-    Builtin::new("toXML", "!", |m, args| m.finish(m.xml(args[0])?).map(Val::from)),
-    Builtin::new("fromJSON", "!", from_json),
-    Builtin::new("fromTOML", "!", from_toml),
+    Builtin::new("toJSON", &[Strict], to_json),
+    Builtin::new("toXML", &[Strict], |interp, args| {
+        interp.finish_string(interp.to_xml(args[0])?).map(RawValue::from)
+    }),
+    Builtin::new("fromJSON", &[Strict], from_json),
+    Builtin::new("fromTOML", &[Strict], from_toml),
 ];
 
-/// The parser rescans the text for each level that an error leaves, so depth must be bounded.
+/// serde_json rescans the text for each level that an error passes through, so the depth must be
+/// bounded.
 const MAX_JSON_DEPTH: usize = 10_000;
 const NUL_BYTE: &str = "a string cannot contain a NUL byte";
 
-fn to_json(m: &Machine, args: &[Val]) -> Result<Val> {
-    let mut text = m.text();
-    m.write_json(&mut text, args[0])?;
-    m.finish(text).map(Val::from)
+fn to_json(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let mut text = interp.string_builder();
+    interp.write_json(&mut text, args[0])?;
+    interp.finish_string(text).map(RawValue::from)
 }
 
-fn from_json(m: &Machine, args: &[Val]) -> Result<Val> {
-    let text = &*without_negative_zeros(m.plain_string(args[0])?.bytes());
+fn from_json(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let text = &*without_negative_zeros(interp.force_string_no_context(args[0])?.bytes());
     let mut reader =
         serde_json::Deserializer::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text));
     reader.disable_recursion_limit();
-    let value = Json { m, depth: 0 }
+    let value = JsonVisitor { interp, depth: 0 }
         .deserialize(&mut reader)
         .and_then(|value| reader.end().map(|()| value));
     value.map_err(|error| Error::new(format!("invalid JSON: {error}")))
 }
 
-/// Nix reads `-0` as an integer, and the parser here as a float, so this blanks the sign.
+/// Replaces the sign of each number `-0` with a space. Nix reads `-0` as an integer, but serde_json
+/// would read it as a float.
 fn without_negative_zeros(json: &[u8]) -> Cow<'_, [u8]> {
-    let (mut text, mut in_string, mut scanned) = (Cow::Borrowed(json), false, 0);
+    let mut text = Cow::Borrowed(json);
+    let mut in_string = false;
+    let mut scanned = 0;
     for sign in json.find_iter("-0") {
         let starts_value = json[..sign].last().is_none_or(|byte| b"[,: \t\r\n".contains(byte));
         if !starts_value || matches!(json.get(sign + 2), Some(b'.' | b'e' | b'E')) {
@@ -58,80 +71,83 @@ fn without_negative_zeros(json: &[u8]) -> Cow<'_, [u8]> {
     text
 }
 
-/// Builds values straight from the JSON parser's events.
+/// Builds Nix values directly from the JSON parser's events.
 #[derive(Clone, Copy)]
-struct Json<'a> {
-    m: &'a Machine,
+struct JsonVisitor<'a> {
+    interp: &'a Interpreter,
     depth: usize,
 }
 
-impl<'de> DeserializeSeed<'de> for Json<'_> {
-    type Value = Val;
+impl<'de> DeserializeSeed<'de> for JsonVisitor<'_> {
+    type Value = RawValue;
 
-    fn deserialize<D: de::Deserializer<'de>>(self, reader: D) -> Result<Val, D::Error> {
-        if self.depth > MAX_JSON_DEPTH || self.m.stack.check().is_err() {
+    fn deserialize<D: de::Deserializer<'de>>(self, reader: D) -> Result<RawValue, D::Error> {
+        if self.depth > MAX_JSON_DEPTH || self.interp.stack.check().is_err() {
             return Err(de::Error::custom("it is nested too deeply"));
         }
         reader.deserialize_any(Self { depth: self.depth + 1, ..self })
     }
 }
 
-impl<'de> de::Visitor<'de> for Json<'_> {
-    type Value = Val;
+impl<'de> de::Visitor<'de> for JsonVisitor<'_> {
+    type Value = RawValue;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a value")
     }
 
-    fn visit_unit<E>(self) -> Result<Val, E> {
-        Ok(Val::NULL)
+    fn visit_unit<E>(self) -> Result<RawValue, E> {
+        Ok(RawValue::NULL)
     }
 
-    fn visit_bool<E>(self, truth: bool) -> Result<Val, E> {
-        Ok(truth.into())
+    fn visit_bool<E>(self, boolean: bool) -> Result<RawValue, E> {
+        Ok(boolean.into())
     }
 
-    fn visit_i64<E>(self, number: i64) -> Result<Val, E> {
-        Ok(Val::int(&self.m.heap, number))
+    fn visit_i64<E>(self, number: i64) -> Result<RawValue, E> {
+        Ok(RawValue::int(&self.interp.heap, number))
     }
 
-    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Val, E> {
-        self.visit_i64(
-            number
-                .try_into()
-                .map_err(|_| E::custom(format!("the integer {number} is out of range")))?,
-        )
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<RawValue, E> {
+        let number = i64::try_from(number)
+            .map_err(|_| E::custom(format!("the integer {number} is out of range")))?;
+        self.visit_i64(number)
     }
 
-    fn visit_f64<E>(self, number: f64) -> Result<Val, E> {
-        Ok(Val::float(&self.m.heap, number))
+    fn visit_f64<E>(self, number: f64) -> Result<RawValue, E> {
+        Ok(RawValue::float(&self.interp.heap, number))
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Val, E> {
-        if text.contains('\0') { Err(E::custom(NUL_BYTE)) } else { Ok(self.m.new_string(text)) }
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<RawValue, E> {
+        if text.contains('\0') {
+            Err(E::custom(NUL_BYTE))
+        } else {
+            Ok(self.interp.new_string(text))
+        }
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Val, A::Error> {
-        let mut list = Buffer::with_capacity(&self.m.heap, 0);
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<RawValue, A::Error> {
+        let mut list = HeapBuffer::with_capacity(&self.interp.heap, 0);
         while let Some(item) = items.next_element_seed(self)? {
             list.push(item);
         }
         Ok(list.into_list().into())
     }
 
-    fn visit_map<A: de::MapAccess<'de>>(self, mut members: A) -> Result<Val, A::Error> {
-        let mut set = Buffer::with_capacity(&self.m.heap, 0);
+    fn visit_map<A: de::MapAccess<'de>>(self, mut members: A) -> Result<RawValue, A::Error> {
+        let mut set = HeapBuffer::with_capacity(&self.interp.heap, 0);
         while let Some((name, value)) = members.next_entry_seed(self, self)? {
-            set.push(Attr::new(self.m.name_of(name).map_err(de::Error::custom)?, value));
+            set.push(Attr::new(self.interp.force_symbol(name).map_err(de::Error::custom)?, value));
         }
-        // Of two members with one name, the last wins.
+        // If two members have the same name, the last one must win, but `into_attrs` keeps the
+        // first.
         set.reverse();
         Ok(set.into_attrs().into())
     }
 }
 
-fn from_toml(m: &Machine, args: &[Val]) -> Result<Val> {
-    let Ok(text) = m.plain_string(args[0])?.bytes().to_str() else {
+fn from_toml(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let Ok(text) = interp.force_string_no_context(args[0])?.bytes().to_str() else {
         bail!("invalid TOML: it is not UTF-8")
     };
     let table = DeTable::parse(text).map_err(|error| {
@@ -142,38 +158,45 @@ fn from_toml(m: &Machine, args: &[Val]) -> Result<Val> {
             1 + before.find_iter("\n").count()
         ))
     })?;
-    toml_value(m, &DeValue::Table(table.into_inner()))
+    toml_value(interp, &DeValue::Table(table.into_inner()))
 }
 
-fn toml_value(m: &Machine, value: &DeValue) -> Result<Val> {
-    m.stack.check()?;
-    let checked = |text: &str| if text.contains('\0') { Err(Error::new(NUL_BYTE)) } else { Ok(()) };
+fn toml_value(interp: &Interpreter, value: &DeValue) -> Result<RawValue> {
+    interp.stack.check()?;
+    let reject_nul =
+        |text: &str| if text.contains('\0') { Err(Error::new(NUL_BYTE)) } else { Ok(()) };
     Ok(match value {
-        DeValue::Boolean(truth) => (*truth).into(),
-        DeValue::String(text) => checked(text).map(|()| m.new_string(&**text))?,
+        DeValue::Boolean(boolean) => (*boolean).into(),
+        DeValue::String(text) => {
+            reject_nul(text)?;
+            interp.new_string(&**text)
+        }
         DeValue::Integer(number) => match i64::from_str_radix(number.as_str(), number.radix()) {
-            Ok(number) => Val::int(&m.heap, number),
+            Ok(number) => RawValue::int(&interp.heap, number),
             Err(_) => bail!("invalid TOML: the integer {number} is out of range"),
         },
         DeValue::Float(number) => match number.as_str().parse() {
-            Ok(number) => Val::float(&m.heap, number),
+            Ok(number) => RawValue::float(&interp.heap, number),
             Err(_) => bail!("invalid TOML: '{number}' is not a float"),
         },
         DeValue::Datetime(time) => {
             bail!("cannot read the TOML date or time {time}: Nix has no such type")
         }
         DeValue::Array(items) => {
-            let mut list = Buffer::with_capacity(&m.heap, items.len());
+            let mut list = HeapBuffer::with_capacity(&interp.heap, items.len());
             for item in items.iter() {
-                list.push(toml_value(m, item.get_ref())?);
+                list.push(toml_value(interp, item.get_ref())?);
             }
             list.into_list().into()
         }
         DeValue::Table(table) => {
-            let mut set = Buffer::with_capacity(&m.heap, table.len());
+            let mut set = HeapBuffer::with_capacity(&interp.heap, table.len());
             for (name, member) in table {
-                checked(name.get_ref())?;
-                set.push(Attr::new(m.intern(name.get_ref()), toml_value(m, member.get_ref())?));
+                reject_nul(name.get_ref())?;
+                set.push(Attr::new(
+                    interp.intern(name.get_ref()),
+                    toml_value(interp, member.get_ref())?,
+                ));
             }
             set.into_attrs().into()
         }

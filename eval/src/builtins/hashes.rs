@@ -1,26 +1,36 @@
-//! Hashing, and the ways to write a hash.
+//! The builtins that compute and convert hashes, and the parser for Nix's hash notations.
 
 use data_encoding::{BASE64, HEXLOWER, HEXLOWER_PERMISSIVE};
 use store_core::{HashAlgorithm, NixHash, hash_bytes, nixbase32};
 
+use crate::Interpreter;
 use crate::error::{Error, Result, bail};
-use crate::runtime::Machine;
-use crate::value::{Builtin, Val};
+use crate::value::Strictness::Strict;
+use crate::value::{Builtin, RawValue};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("hashString", "!!", |m, args| {
-        Ok(hex_hash(m, algorithm(m.utf8(args[0])?)?, m.string(args[1])?.bytes()))
+    Builtin::new("hashString", &[Strict, Strict], |interp, args| {
+        Ok(hex_hash(
+            interp,
+            algorithm(interp.force_utf8(args[0])?)?,
+            interp.force_string(args[1])?.bytes(),
+        ))
     }),
-    Builtin::new("hashFile", "!!", |m, args| {
-        Ok(hex_hash(m, algorithm(m.utf8(args[0])?)?, &m.read_file(&m.realised_path(args[1])?)?))
+    Builtin::new("hashFile", &[Strict, Strict], |interp, args| {
+        let algorithm = algorithm(interp.force_utf8(args[0])?)?;
+        let contents = interp.read_file(&interp.realised_path(args[1])?)?;
+        Ok(hex_hash(interp, algorithm, &contents))
     }),
-    Builtin::new("convertHash", "!", convert_hash),
+    Builtin::new("convertHash", &[Strict], convert_hash),
 ];
 
-fn hex_hash(m: &Machine, algorithm: HashAlgorithm, bytes: &[u8]) -> Val {
-    m.new_string(HEXLOWER.encode(hash_bytes(algorithm, bytes).digest_as_bytes()))
+fn hex_hash(interp: &Interpreter, algorithm: HashAlgorithm, bytes: &[u8]) -> RawValue {
+    interp.new_string(HEXLOWER.encode(hash_bytes(algorithm, bytes).digest_as_bytes()))
 }
 
+/// Parses the name of a hash algorithm. BLAKE3 is rejected, because Nix 2.26 does not have it.
 pub(super) fn algorithm(name: &str) -> Result<HashAlgorithm> {
     match name.parse() {
         Ok(HashAlgorithm::Blake3) | Err(_) => {
@@ -39,9 +49,11 @@ fn digest_length(algorithm: HashAlgorithm) -> usize {
     }
 }
 
-/// Reads a hash in any of Nix's notations. The algorithm is needed if the text does not name one.
+/// Parses a hash in SRI form, or in hexadecimal, Nix's base 32 or base 64 with an optional
+/// `algorithm:` prefix. `expected` is required if the text does not name its algorithm.
 fn parse(text: &str, expected: Option<HashAlgorithm>) -> Result<NixHash> {
-    let (prefixed, sri) = (text.split_once(':'), text.split_once('-'));
+    let prefixed = text.split_once(':');
+    let sri = text.split_once('-');
     let (algorithm, digits) = match (prefixed.or(sri), expected) {
         (Some((name, digits)), _) => (algorithm(name)?, digits),
         (None, Some(algorithm)) => (algorithm, text),
@@ -50,7 +62,8 @@ fn parse(text: &str, expected: Option<HashAlgorithm>) -> Result<NixHash> {
     if let Some(expected) = expected.filter(|&expected| expected != algorithm) {
         bail!("the hash '{text}' should be of type {expected}");
     }
-    let (length, is_sri) = (digest_length(algorithm), prefixed.is_none() && sri.is_some());
+    let length = digest_length(algorithm);
+    let is_sri = prefixed.is_none() && sri.is_some();
     let digest = match digits.len() {
         size if is_sri || size == BASE64.encode_len(length) => decode_base64(digits),
         size if size == 2 * length => HEXLOWER_PERMISSIVE.decode(digits.as_bytes()).ok(),
@@ -62,17 +75,19 @@ fn parse(text: &str, expected: Option<HashAlgorithm>) -> Result<NixHash> {
     hash.ok_or_else(|| Error::new(format!("'{text}' is not a valid {algorithm} hash")))
 }
 
-/// As lax as Nix, on which published hashes rely: padding and the last bits go unchecked.
+/// Decodes base 64 as leniently as Nix does, because published hashes rely on that. Neither the
+/// padding nor the trailing bits are checked.
 fn decode_base64(digits: &str) -> Option<Vec<u8>> {
-    let mut lax = data_encoding::BASE64_NOPAD.specification();
-    lax.check_trailing_bits = false;
-    lax.ignore.push('\n');
-    lax.encoding().ok()?.decode(digits.split('=').next()?.as_bytes()).ok()
+    let mut specification = data_encoding::BASE64_NOPAD.specification();
+    specification.check_trailing_bits = false;
+    specification.ignore.push('\n');
+    specification.encoding().ok()?.decode(digits.split('=').next()?.as_bytes()).ok()
 }
 
-/// Like [`parse`], but an empty text stands for a hash that is still to be found out.
+/// Like [`parse`], but an empty text gives a hash of zeros and a warning. Users write an empty hash
+/// in order to learn the real one from the mismatch error.
 pub(super) fn parse_or_zero(
-    m: &Machine,
+    interp: &Interpreter,
     text: &str,
     expected: Option<HashAlgorithm>,
 ) -> Result<NixHash> {
@@ -80,22 +95,31 @@ pub(super) fn parse_or_zero(
         return parse(text, expected);
     };
     let zero = parse(&"00".repeat(digest_length(algorithm)), expected)?;
-    m.host.warn(format!("found an empty hash, and assumed '{}'", zero.to_sri_string()).as_bytes());
+    interp
+        .host
+        .warn(format!("found an empty hash, and assumed '{}'", zero.to_sri_string()).as_bytes());
     Ok(zero)
 }
 
-/// The SHA-256 that an optional argument of a builtin gives.
-pub(super) fn expected_sha256(m: &Machine, argument: Option<Val>) -> Result<Option<NixHash>> {
-    argument.map(|hash| parse_or_zero(m, m.utf8(hash)?, Some(HashAlgorithm::Sha256))).transpose()
+/// Parses the optional argument of a builtin that holds a SHA-256 hash.
+pub(super) fn expected_sha256(
+    interp: &Interpreter,
+    argument: Option<RawValue>,
+) -> Result<Option<NixHash>> {
+    argument
+        .map(|hash| parse_or_zero(interp, interp.force_utf8(hash)?, Some(HashAlgorithm::Sha256)))
+        .transpose()
 }
 
-fn convert_hash(m: &Machine, args: &[Val]) -> Result<Val> {
-    let set = m.attrs(args[0])?;
-    let text = |name| m.utf8(m.required(set, m.intern(name))?);
-    let expected =
-        set.get(m.intern("hashAlgo")).map(|name| algorithm(m.utf8(name)?)).transpose()?;
+fn convert_hash(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let set = interp.force_attrs(args[0])?;
+    let text = |name| interp.force_utf8(interp.required_attr(set, interp.intern(name))?);
+    let expected = set
+        .get(interp.intern("hashAlgo"))
+        .map(|name| algorithm(interp.force_utf8(name)?))
+        .transpose()?;
     let hash = parse(text("hash")?, expected)?;
-    Ok(m.new_string(match text("toHashFormat")? {
+    Ok(interp.new_string(match text("toHashFormat")? {
         "base16" => HEXLOWER.encode(hash.digest_as_bytes()),
         "nix32" | "base32" => nixbase32::encode(hash.digest_as_bytes()),
         "base64" => BASE64.encode(hash.digest_as_bytes()),

@@ -1,72 +1,92 @@
-//! Turns the attributes passed to `derivation` into a derivation, and hands it to the host.
+//! Instantiation: turns the attributes that were passed to `derivation` into a store derivation,
+//! and gives that derivation to the host.
 
 use std::collections::BTreeSet;
 
 use bstr::{BString, ByteSlice};
 use store_core::{
-    CAHash, ContentAddressMethod, Derivation, HashAlgorithm, Output, own_placeholder,
+    CAHash, ContentAddressMethod, Derivation, HashAlgorithm, Output, StorePath, own_placeholder,
+    upstream_placeholder,
 };
 
-use super::{derivation, hashes};
+use super::hashes;
+use crate::Interpreter;
 use crate::error::{Error, Result, bail};
-use crate::runtime::{Coercion, Dependency, Instantiated, Machine, Text};
+use crate::runtime::{Coercion, Dependency, KnownDerivation, StringBuilder};
 use crate::source::Pos;
-use crate::symbol::Sym;
-use crate::value::{Attr, Attrs, Val};
+use crate::symbol::Symbol;
+use crate::value::{Attr, Attrs, HeapBuffer, RawValue};
 
-/// Returns the set of `drvPath` and the path of each output.
-pub(super) fn instantiate(m: &Machine, attrs: Attrs) -> Result<Attrs> {
-    let Some(name) = attrs.find(Sym::NAME) else {
+/// Instantiates a derivation, and returns a set with `drvPath` and the path of each output.
+pub(super) fn instantiate(interp: &Interpreter, attrs: Attrs) -> Result<Attrs> {
+    let Some(name) = attrs.find(Symbol::NAME) else {
         let pos = attrs.entries().iter().map(|attr| attr.pos).find(|&pos| pos != Pos::NONE);
         return Err(
             Error::new("a derivation needs the attribute 'name'").at(pos.unwrap_or(Pos::NONE))
         );
     };
     let pos = name.pos;
-    let name = m.plain_string(name.value).and_then(|name| m.object_name(name.bytes()));
-    let name = name.map_err(|error| error.in_attribute(pos, Sym::NAME))?;
-    let mut draft = Box::new(Draft::new(m, name));
-    draft.read(attrs).and_then(|()| draft.register(attrs)).map_err(|error| error.at(pos))
+    let name = interp
+        .force_string_no_context(name.value)
+        .and_then(|name| interp.check_store_name(name.bytes()));
+    let name = name.map_err(|error| error.in_attribute(pos, Symbol::NAME))?;
+    // Instantiation recurses through a derivation's inputs, so keep this large struct off the
+    // stack. It holds no heap values, so the garbage collector need not see it.
+    let mut builder = Box::new(DerivationBuilder::new(interp, name));
+    builder
+        .read_attributes(attrs)
+        .and_then(|()| builder.register(attrs))
+        .map_err(|error| error.at(pos))
 }
 
-struct Draft<'a> {
-    m: &'a Machine,
+/// A derivation whose attributes are being read.
+struct DerivationBuilder<'a> {
+    interp: &'a Interpreter,
     derivation: Derivation,
-    /// The context of all attributes, and the JSON of structured ones.
-    text: Text,
+    /// The combined context of all attributes. With `__structuredAttrs`, it also holds their JSON.
+    text: StringBuilder,
     outputs: BTreeSet<String>,
-    floating: bool,
+    /// Whether `__contentAddressed` is set.
+    is_content_addressed: bool,
+    /// The attribute `outputHash`.
     hash: Option<String>,
+    /// The attribute `outputHashAlgo`.
     algorithm: Option<HashAlgorithm>,
+    /// The attribute `outputHashMode`.
     method: Option<ContentAddressMethod>,
 }
 
-impl<'a> Draft<'a> {
-    fn new(m: &'a Machine, name: &str) -> Self {
+impl<'a> DerivationBuilder<'a> {
+    fn new(interp: &'a Interpreter, name: &str) -> Self {
         Self {
-            m,
+            interp,
             derivation: Derivation { name: name.to_owned(), ..Derivation::default() },
-            text: Text::default(),
+            text: StringBuilder::default(),
             outputs: BTreeSet::from(["out".to_owned()]),
-            floating: false,
+            is_content_addressed: false,
             hash: None,
             algorithm: None,
             method: None,
         }
     }
 
-    fn read(&mut self, attrs: Attrs) -> Result<()> {
-        let m = self.m;
+    /// Evaluates all attributes in alphabetical order, as Nix does.
+    fn read_attributes(&mut self, attrs: Attrs) -> Result<()> {
+        let interp = self.interp;
         let flag = |name| {
-            attrs
-                .find(name)
-                .map_or(Ok(false), |attr| m.bool(attr.value).map_err(|error| error.at(attr.pos)))
+            attrs.find(name).map_or(Ok(false), |attr| {
+                interp.force_bool(attr.value).map_err(|error| error.at(attr.pos))
+            })
         };
-        let (structured, ignore_nulls) = (flag(Sym::STRUCTURED_ATTRS)?, flag(Sym::IGNORE_NULLS)?);
-        for attr in attrs.alphabetical(&m.symbols).filter(|attr| attr.name != Sym::IGNORE_NULLS) {
+        let structured = flag(Symbol::STRUCTURED_ATTRS)?;
+        let ignore_nulls = flag(Symbol::IGNORE_NULLS)?;
+        for attr in
+            attrs.alphabetical(&interp.symbols).filter(|attr| attr.name != Symbol::IGNORE_NULLS)
+        {
             self.attribute(attr, structured, ignore_nulls).map_err(|error| {
-                let (attribute, name) = (m.name(attr.name), &self.derivation.name);
-                error.note(
+                let attribute = interp.symbol_text(attr.name);
+                let name = &self.derivation.name;
+                error.with_note(
                     attr.pos,
                     format!(
                         "while evaluating the attribute '{attribute}' of the derivation '{name}'"
@@ -83,66 +103,84 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
+    /// Evaluates one attribute and adds it to the derivation.
     fn attribute(&mut self, attr: Attr, structured: bool, ignore_nulls: bool) -> Result<()> {
-        let (m, value) = (self.m, self.m.force(attr.value)?);
+        let interp = self.interp;
+        let value = self.interp.force(attr.value)?;
         match attr.name {
-            _ if ignore_nulls && value == Val::NULL => {}
-            Sym::CONTENT_ADDRESSED if m.bool(value)? => self.floating = true,
-            Sym::IMPURE if m.bool(value)? => {
+            _ if ignore_nulls && value == RawValue::NULL => {}
+            Symbol::CONTENT_ADDRESSED if interp.force_bool(value)? => {
+                self.is_content_addressed = true;
+            }
+            Symbol::IMPURE if interp.force_bool(value)? => {
                 bail!("impure derivations are an experimental feature that is left out")
             }
-            Sym::ARGS => {
-                for &argument in m.items(value)? {
+            Symbol::ARGS => {
+                for &argument in interp.force_list_items(value)? {
                     let argument = self.coerce(argument)?;
                     self.derivation.args.push(argument);
                 }
             }
-            Sym::STRUCTURED_ATTRS if structured => {}
+            Symbol::STRUCTURED_ATTRS if structured => {}
             name if structured => self.structured_attribute(name, value)?,
             name => {
                 let text = self.coerce(value)?;
                 match name {
-                    Sym::OUTPUTS => self
-                        .set_outputs(text.fields_with(|c| matches!(c, ' ' | '\t' | '\n' | '\r')))?,
-                    _ => self.interpret(name, &text)?,
+                    Symbol::OUTPUTS => {
+                        let is_space = |character| matches!(character, ' ' | '\t' | '\n' | '\r');
+                        self.set_outputs(text.fields_with(is_space))?;
+                    }
+                    _ => self.apply_special_attribute(name, &text)?,
                 }
-                self.derivation.env.insert(m.name(name).into(), text);
+                self.derivation.env.insert(interp.symbol_text(name).into(), text);
             }
         }
         Ok(())
     }
 
-    fn coerce(&mut self, value: Val) -> Result<BString> {
-        let string = self.m.coerce(value, Coercion::ENVIRONMENT)?;
+    /// Coerces a value to the text of a variable or an argument, and records its context.
+    fn coerce(&mut self, value: RawValue) -> Result<BString> {
+        let string = self.interp.coerce(value, Coercion::ENVIRONMENT)?;
         self.text.context.extend_from_slice(string.context_ids());
         Ok(string.bytes().into())
     }
 
-    fn structured_attribute(&mut self, name: Sym, value: Val) -> Result<()> {
-        let m = self.m;
+    /// Adds an attribute to the JSON object of `__structuredAttrs`.
+    fn structured_attribute(&mut self, name: Symbol, value: RawValue) -> Result<()> {
+        let interp = self.interp;
         self.text.bytes.push(if self.text.bytes.is_empty() { b'{' } else { b',' });
-        m.write_json_member(&mut self.text, name, value)?;
+        interp.write_json_member(&mut self.text, name, value)?;
         match name {
-            Sym::BUILDER => self.interpret(name, m.string(value)?.bytes()),
-            Sym::SYSTEM | Sym::OUTPUT_HASH | Sym::OUTPUT_HASH_ALGO | Sym::OUTPUT_HASH_MODE => {
-                self.interpret(name, m.plain_string(value)?.bytes())
+            Symbol::BUILDER => {
+                self.apply_special_attribute(name, interp.force_string(value)?.bytes())
             }
-            Sym::OUTPUTS => {
-                let names = m.items(value)?.iter().map(|&name| Ok(m.plain_string(name)?.bytes()));
+            Symbol::SYSTEM
+            | Symbol::OUTPUT_HASH
+            | Symbol::OUTPUT_HASH_ALGO
+            | Symbol::OUTPUT_HASH_MODE => {
+                self.apply_special_attribute(name, interp.force_string_no_context(value)?.bytes())
+            }
+            Symbol::OUTPUTS => {
+                let names = interp
+                    .force_list_items(value)?
+                    .iter()
+                    .map(|&name| Ok(interp.force_string_no_context(name)?.bytes()));
                 self.set_outputs(names.collect::<Result<Vec<_>>>()?.into_iter())
             }
             _ => Ok(()),
         }
     }
 
-    /// Takes note of an attribute that means something to the store.
-    fn interpret(&mut self, name: Sym, text: &[u8]) -> Result<()> {
+    /// If the attribute also sets a field of the derivation, as `builder` does, sets that field.
+    fn apply_special_attribute(&mut self, name: Symbol, text: &[u8]) -> Result<()> {
         match name {
-            Sym::BUILDER => self.derivation.builder = text.into(),
-            Sym::SYSTEM => self.derivation.system = text.into(),
-            Sym::OUTPUT_HASH => self.hash = Some(text.to_str_lossy().into_owned()),
-            Sym::OUTPUT_HASH_ALGO => self.algorithm = hashes::algorithm(&text.to_str_lossy()).ok(),
-            Sym::OUTPUT_HASH_MODE => {
+            Symbol::BUILDER => self.derivation.builder = text.into(),
+            Symbol::SYSTEM => self.derivation.system = text.into(),
+            Symbol::OUTPUT_HASH => self.hash = Some(text.to_str_lossy().into_owned()),
+            Symbol::OUTPUT_HASH_ALGO => {
+                self.algorithm = hashes::algorithm(&text.to_str_lossy()).ok();
+            }
+            Symbol::OUTPUT_HASH_MODE => {
                 self.method = Some(match text {
                     b"flat" => ContentAddressMethod::Flat,
                     b"recursive" | b"nar" => ContentAddressMethod::Nar,
@@ -165,7 +203,7 @@ impl<'a> Draft<'a> {
         self.outputs.clear();
         for name in names {
             let name = name.to_str_lossy();
-            self.m.object_name(format!("{}-{name}", self.derivation.name).as_bytes())?;
+            self.interp.check_store_name(format!("{}-{name}", self.derivation.name).as_bytes())?;
             if name == "drvPath" {
                 bail!("an output cannot be named 'drvPath'");
             }
@@ -179,6 +217,7 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
+    /// Completes the derivation, and gives it to the host unless the host already has it.
     #[inline(never)]
     fn register(mut self: Box<Self>, attrs: Attrs) -> Result<Attrs> {
         let name = &self.derivation.name;
@@ -194,25 +233,27 @@ impl<'a> Draft<'a> {
         }
         self.add_inputs()?;
         self.add_outputs()?;
-        let (m, derivation) = (self.m, self.derivation);
+        let interp = self.interp;
+        let derivation = self.derivation;
         let aterm = derivation.to_aterm();
         let path = derivation.path(&aterm).map_err(Error::from_store)?;
-        let paths = derivation::paths(m, &path, &derivation)?;
-        if !m.derivations.borrow().contains_key(&path) {
-            let modulo = m.with_moduli(|input| derivation.modulo(input))?;
-            m.host.add_derivation(&path, derivation, aterm).map_err(Error::from_host)?;
+        let paths = path_attrs(interp, &path, &derivation)?;
+        if !interp.derivations.borrow().contains_key(&path) {
+            let modulo = interp.with_hash_modulo(|input| derivation.modulo(input))?;
+            interp.host.add_derivation(&path, derivation, aterm).map_err(Error::from_host)?;
             let positions = attrs.entries().iter().map(|attr| (attr.name, attr.pos)).collect();
-            m.derivations.borrow_mut().insert(path, Instantiated { modulo, positions });
+            interp.derivations.borrow_mut().insert(path, KnownDerivation { modulo, positions });
         }
         Ok(paths)
     }
 
+    /// Turns the attributes' context into input sources and input derivations.
     fn add_inputs(&mut self) -> Result<()> {
         let Derivation { input_derivations, input_sources, .. } = &mut self.derivation;
         self.text.context.sort_unstable();
         self.text.context.dedup();
         for &id in &self.text.context {
-            match &*self.m.dependency(id) {
+            match &*self.interp.dependency(id) {
                 Dependency::Path(path) => {
                     input_sources.insert(path.clone());
                 }
@@ -220,18 +261,15 @@ impl<'a> Draft<'a> {
                     input_derivations.entry(path.clone()).or_default().insert(name.clone());
                 }
                 Dependency::Derivation(root) => {
-                    for path in self.m.closure(root)? {
+                    for path in self.interp.store_closure(root)? {
                         if path.is_derivation() {
-                            let outputs = self
-                                .m
+                            let input = self
+                                .interp
                                 .host
                                 .read_derivation(&path)
-                                .map_err(Error::from_host)?
-                                .outputs;
-                            input_derivations
-                                .entry(path.clone())
-                                .or_default()
-                                .extend(outputs.into_keys());
+                                .map_err(Error::from_host)?;
+                            let wanted = input_derivations.entry(path.clone()).or_default();
+                            wanted.extend(input.outputs.into_keys());
                         }
                         input_sources.insert(path);
                     }
@@ -241,13 +279,15 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
+    /// Adds the outputs, which are fixed-output, content-addressed or input-addressed.
     fn add_outputs(&mut self) -> Result<()> {
-        let (derivation, outputs) = (&mut self.derivation, std::mem::take(&mut self.outputs));
+        let derivation = &mut self.derivation;
+        let outputs = std::mem::take(&mut self.outputs);
         if let Some(hash) = &self.hash {
             if outputs.len() != 1 || !outputs.contains("out") {
                 bail!("a derivation with an 'outputHash' must have the one output 'out'");
             }
-            let hash = hashes::parse_or_zero(self.m, hash, self.algorithm)?;
+            let hash = hashes::parse_or_zero(self.interp, hash, self.algorithm)?;
             let content = if self.method == Some(ContentAddressMethod::Nar) {
                 CAHash::Nar(hash)
             } else {
@@ -255,8 +295,10 @@ impl<'a> Draft<'a> {
             };
             derivation.outputs.insert("out".into(), Output::Fixed(content));
             let path = derivation.output_path("out").map_err(Error::from_store)?;
-            derivation.env.extend(path.map(|path| ("out".into(), path.to_absolute_path().into())));
-        } else if self.floating {
+            if let Some(path) = path {
+                derivation.env.insert("out".into(), path.to_absolute_path().into());
+            }
+        } else if self.is_content_addressed {
             let method = self.method.unwrap_or(ContentAddressMethod::Nar);
             for name in outputs {
                 derivation.env.insert(name.as_str().into(), own_placeholder(&name).into());
@@ -267,8 +309,32 @@ impl<'a> Draft<'a> {
             }
         } else {
             derivation.outputs.extend(outputs.into_iter().map(|name| (name, Output::Deferred)));
-            self.m.with_moduli(|input| derivation.assign_paths(input))?;
+            self.interp.with_hash_modulo(|input| derivation.assign_paths(input))?;
         }
         Ok(())
     }
+}
+
+/// Returns a set with `drvPath` and the path of each output. An output whose path is not known yet
+/// gets a placeholder.
+pub(super) fn path_attrs(
+    interp: &Interpreter,
+    path: &StorePath,
+    derivation: &Derivation,
+) -> Result<Attrs> {
+    let mut set = HeapBuffer::with_capacity(&interp.heap, 1 + derivation.outputs.len());
+    let dependency = Dependency::Derivation(path.clone());
+    let drv_path = interp.string_with_dependency(&path.to_absolute_path(), dependency);
+    set.push(Attr::new(Symbol::DRV_PATH, drv_path));
+    for name in derivation.outputs.keys() {
+        let text = match derivation.output_path(name).map_err(Error::from_store)? {
+            Some(output_path) => output_path.to_absolute_path(),
+            None => upstream_placeholder(path, name),
+        };
+        set.push(Attr::new(
+            interp.intern(name),
+            interp.string_with_dependency(&text, Dependency::Output(path.clone(), name.clone())),
+        ));
+    }
+    Ok(set.into_attrs())
 }

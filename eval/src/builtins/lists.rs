@@ -1,188 +1,232 @@
-//! Lists.
+//! The builtins that work on lists.
+//!
+//! New values are gathered in a [`HeapBuffer`], because the garbage collector does not scan a
+//! `Vec`.
 
 use hashbrown::HashMap;
 
+use crate::Interpreter;
 use crate::error::{Result, bail};
-use crate::runtime::Machine;
-use crate::symbol::Sym;
-use crate::value::{Attr, Buffer, Builtin, List, Val, View};
+use crate::symbol::Symbol;
+use crate::value::Strictness::{Lazy, Strict};
+use crate::value::{Attr, Builtin, HeapBuffer, List, RawValue, ValueView};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("length", "!", |m, args| Ok(Val::count(m.items(args[0])?.len()))),
-    Builtin::new("head", "!", head),
-    Builtin::new("tail", "!", tail),
-    Builtin::new("elemAt", "!!", elem_at),
-    Builtin::new("elem", "~!", elem),
-    Builtin::new("map", "~!", map),
-    Builtin::new("genList", "~!", gen_list),
-    Builtin::new("filter", "~!", filter),
-    Builtin::new("partition", "!!", partition),
-    Builtin::new("all", "!!", |m, args| Ok((!some_gives(m, args, false)?).into())),
-    Builtin::new("any", "!!", |m, args| Ok(some_gives(m, args, true)?.into())),
-    Builtin::new("foldl'", "!~!", fold),
-    Builtin::new("concatLists", "!", |m, args| concatenate(m, args[0], Ok)),
-    Builtin::new("concatMap", "!!", concat_map),
-    Builtin::new("sort", "~!", sort),
-    Builtin::new("genericClosure", "!", generic_closure),
+    Builtin::new("length", &[Strict], |interp, args| {
+        Ok(RawValue::from_usize(interp.force_list_items(args[0])?.len()))
+    }),
+    Builtin::new("head", &[Strict], head),
+    Builtin::new("tail", &[Strict], tail),
+    Builtin::new("elemAt", &[Strict, Strict], elem_at),
+    Builtin::new("elem", &[Lazy, Strict], elem),
+    Builtin::new("map", &[Lazy, Strict], map),
+    Builtin::new("genList", &[Lazy, Strict], gen_list),
+    Builtin::new("filter", &[Lazy, Strict], filter),
+    Builtin::new("partition", &[Strict, Strict], partition),
+    Builtin::new("all", &[Strict, Strict], |interp, args| {
+        Ok((!any_result_is(interp, args, false)?).into())
+    }),
+    Builtin::new("any", &[Strict, Strict], |interp, args| {
+        Ok(any_result_is(interp, args, true)?.into())
+    }),
+    Builtin::new("foldl'", &[Strict, Lazy, Strict], foldl_strict),
+    Builtin::new("concatLists", &[Strict], |interp, args| concatenate(interp, args[0], Ok)),
+    Builtin::new("concatMap", &[Strict, Strict], concat_map),
+    Builtin::new("sort", &[Lazy, Strict], sort),
+    Builtin::new("genericClosure", &[Strict], generic_closure),
 ];
 
-fn head(m: &Machine, args: &[Val]) -> Result<Val> {
-    let Some(&first) = m.items(args[0])?.first() else {
+fn head(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let Some(&first) = interp.force_list_items(args[0])?.first() else {
         bail!("'head' was called on an empty list")
     };
-    m.force(first)
+    interp.force(first)
 }
 
-fn tail(m: &Machine, args: &[Val]) -> Result<Val> {
-    let [_, rest @ ..] = m.items(args[0])? else { bail!("'tail' was called on an empty list") };
-    Ok(List::new(&m.heap, rest).into())
+fn tail(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let [_, rest @ ..] = interp.force_list_items(args[0])? else {
+        bail!("'tail' was called on an empty list")
+    };
+    Ok(List::new(&interp.heap, rest).into())
 }
 
-fn elem_at(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (items, index) = (m.items(args[0])?, m.int(args[1])?);
+/// Implements `elemAt list index`.
+fn elem_at(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let items = interp.force_list_items(args[0])?;
+    let index = interp.force_int(args[1])?;
     match usize::try_from(index).ok().and_then(|index| items.get(index)) {
-        Some(&item) => m.force(item),
+        Some(&item) => interp.force(item),
         None => bail!("index {index} is out of range for a list of {}", items.len()),
     }
 }
 
-fn elem(m: &Machine, args: &[Val]) -> Result<Val> {
-    for &item in m.items(args[1])? {
-        if m.equal_members(args[0], item)? {
-            return Ok(Val::TRUE);
+/// Implements `elem value list`.
+fn elem(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    for &item in interp.force_list_items(args[1])? {
+        if interp.equal_members(args[0], item)? {
+            return Ok(RawValue::TRUE);
         }
     }
-    Ok(Val::FALSE)
+    Ok(RawValue::FALSE)
 }
 
-fn map(m: &Machine, args: &[Val]) -> Result<Val> {
-    let items = m.items(args[1])?;
+/// Implements `map function list`. Each item of the result is a thunk.
+fn map(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let items = interp.force_list_items(args[1])?;
     if items.is_empty() {
         return Ok(args[1]);
     }
-    let function = m.function(args[0])?;
-    let mut mapped = Buffer::with_capacity(&m.heap, items.len());
+    let function = interp.force_function(args[0])?;
+    let mut mapped = HeapBuffer::with_capacity(&interp.heap, items.len());
     for &item in items {
-        mapped.push(Val::applied(&m.heap, function, item));
+        mapped.push(RawValue::call_thunk(&interp.heap, function, item));
     }
     Ok(mapped.into_list().into())
 }
 
-fn gen_list(m: &Machine, args: &[Val]) -> Result<Val> {
-    let length = m.int(args[1])?;
+/// Implements `genList function length`. Each item of the result is a thunk.
+fn gen_list(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let length = interp.force_int(args[1])?;
     let Ok(length) = usize::try_from(length) else {
         bail!("cannot make a list of {length} elements")
     };
-    let (function, mut list) = (m.function(args[0])?, m.long_list(length)?);
+    let function = interp.force_function(args[0])?;
+    let mut list = interp.list_buffer(length)?;
     for index in 0..length {
-        list.push(Val::applied(&m.heap, function, Val::count(index)));
+        list.push(RawValue::call_thunk(&interp.heap, function, RawValue::from_usize(index)));
     }
     Ok(list.into_list().into())
 }
 
-fn filter(m: &Machine, args: &[Val]) -> Result<Val> {
-    let items = m.items(args[1])?;
+fn filter(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let items = interp.force_list_items(args[1])?;
     if items.is_empty() {
         return Ok(args[1]);
     }
-    let function = m.function(args[0])?;
-    let mut kept = Buffer::with_capacity(&m.heap, items.len());
+    let function = interp.force_function(args[0])?;
+    let mut kept = HeapBuffer::with_capacity(&interp.heap, items.len());
     for &item in items {
-        if m.bool(m.call(function, [item])?)? {
+        if interp.force_bool(interp.call(function, [item])?)? {
             kept.push(item);
         }
     }
     Ok(if kept.len() == items.len() { args[1] } else { kept.into_list().into() })
 }
 
-fn partition(m: &Machine, args: &[Val]) -> Result<Val> {
-    let function = m.function(args[0])?;
-    let (mut right, mut wrong) =
-        (Buffer::with_capacity(&m.heap, 0), Buffer::with_capacity(&m.heap, 0));
-    for &item in m.items(args[1])? {
-        m.force(item)?;
-        if m.bool(m.call(function, [item])?)? { right.push(item) } else { wrong.push(item) }
+fn partition(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let function = interp.force_function(args[0])?;
+    let mut right = HeapBuffer::with_capacity(&interp.heap, 0);
+    let mut wrong = HeapBuffer::with_capacity(&interp.heap, 0);
+    for &item in interp.force_list_items(args[1])? {
+        interp.force(item)?;
+        if interp.force_bool(interp.call(function, [item])?)? {
+            right.push(item);
+        } else {
+            wrong.push(item);
+        }
     }
-    Ok(m.new_set(&[
-        Attr::new(Sym::RIGHT, right.into_list()),
-        Attr::new(Sym::WRONG, wrong.into_list()),
+    Ok(interp.new_set(&[
+        Attr::new(Symbol::RIGHT, right.into_list()),
+        Attr::new(Symbol::WRONG, wrong.into_list()),
     ]))
 }
 
+/// Whether the predicate `args[0]` returns `wanted` for any item of the list `args[1]`.
 #[inline(always)]
-fn some_gives(m: &Machine, args: &[Val], answer: bool) -> Result<bool> {
-    let function = m.function(args[0])?;
-    for &item in m.items(args[1])? {
-        if m.bool(m.call(function, [item])?)? == answer {
+fn any_result_is(interp: &Interpreter, args: &[RawValue], wanted: bool) -> Result<bool> {
+    let function = interp.force_function(args[0])?;
+    for &item in interp.force_list_items(args[1])? {
+        if interp.force_bool(interp.call(function, [item])?)? == wanted {
             return Ok(true);
         }
     }
     Ok(false)
 }
 
-fn fold(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (function, mut accumulator) = (m.function(args[0])?, args[1]);
-    for &item in m.items(args[2])? {
-        accumulator = m.call(function, [accumulator, item])?;
+/// Implements `foldl' function initial list`.
+fn foldl_strict(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let function = interp.force_function(args[0])?;
+    let mut accumulator = args[1];
+    for &item in interp.force_list_items(args[2])? {
+        accumulator = interp.call(function, [accumulator, item])?;
     }
-    m.force(accumulator)
+    interp.force(accumulator)
 }
 
-fn concat_map(m: &Machine, args: &[Val]) -> Result<Val> {
-    let function = m.function(args[0])?;
-    concatenate(m, args[1], |item| m.call(function, [item]))
+fn concat_map(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let function = interp.force_function(args[0])?;
+    concatenate(interp, args[1], |item| interp.call(function, [item]))
 }
 
+/// Maps each item of `list` to a list with `to_list`, and concatenates the results.
 #[inline(always)]
-fn concatenate(m: &Machine, list: Val, to_list: impl Fn(Val) -> Result<Val>) -> Result<Val> {
-    let items = m.items(list)?;
-    let mut lists = Buffer::with_capacity(&m.heap, items.len());
+fn concatenate(
+    interp: &Interpreter,
+    list: RawValue,
+    to_list: impl Fn(RawValue) -> Result<RawValue>,
+) -> Result<RawValue> {
+    let items = interp.force_list_items(list)?;
+    let mut lists = HeapBuffer::with_capacity(&interp.heap, items.len());
     for &item in items {
-        lists.push(m.list(to_list(item)?)?);
+        lists.push(interp.force_list(to_list(item)?)?);
     }
-    m.concatenate(&lists)
+    interp.concatenate(&lists)
 }
 
-fn sort(m: &Machine, args: &[Val]) -> Result<Val> {
-    let items = m.items(args[1])?;
+/// Implements `sort comesBefore list`.
+fn sort(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let items = interp.force_list_items(args[1])?;
     if items.is_empty() {
         return Ok(args[1]);
     }
-    let function = m.function(args[0])?;
-    let (mut sorted, mut spare) = (Vec::with_capacity(items.len()), Vec::new());
+    let function = interp.force_function(args[0])?;
+    // The garbage collector does not scan these vectors, but every value in them is reachable from
+    // the argument list.
+    let mut sorted = Vec::with_capacity(items.len());
+    let mut scratch = Vec::new();
     for &item in items {
-        // Going through a thunk would cost each comparison a read from anywhere in the heap. Other
-        // types keep theirs, since equality and printing can tell a member by its identity.
-        let value = m.force(item)?;
+        // Sort strings and immediates by their evaluated value, because going through a thunk would
+        // cost each comparison a cache miss. Other types keep their thunk, because equality and
+        // printing depend on a member's identity.
+        let value = interp.force(item)?;
         sorted.push(if value.is_immediate() || value.as_str().is_some() { value } else { item });
     }
     if function.as_builtin().is_some_and(|builtin| builtin.name == "lessThan") {
-        merge_sort(&mut sorted, &mut spare, &|a, b| m.less(m.force(a)?, m.force(b)?))?;
+        merge_sort(&mut sorted, &mut scratch, &|a, b| {
+            interp.less_than(interp.force(a)?, interp.force(b)?)
+        })?;
     } else {
-        merge_sort(&mut sorted, &mut spare, &|a, b| m.bool(m.call(function, [a, b])?))?;
+        merge_sort(&mut sorted, &mut scratch, &|a, b| {
+            interp.force_bool(interp.call(function, [a, b])?)
+        })?;
     }
-    Ok(List::new(&m.heap, &sorted).into())
+    Ok(List::new(&interp.heap, &sorted).into())
 }
 
-/// A stable sort. Unlike the standard one, it accepts a comparison that fails or is inconsistent.
+/// A stable sort. Unlike the standard library's, it accepts a comparison that fails or is
+/// inconsistent.
 fn merge_sort(
-    items: &mut [Val],
-    spare: &mut Vec<Val>,
-    before: &impl Fn(Val, Val) -> Result<bool>,
+    items: &mut [RawValue],
+    scratch: &mut Vec<RawValue>,
+    comes_before: &impl Fn(RawValue, RawValue) -> Result<bool>,
 ) -> Result<()> {
     if items.len() < 2 {
         return Ok(());
     }
     let middle = items.len() / 2;
-    merge_sort(&mut items[..middle], spare, before)?;
-    merge_sort(&mut items[middle..], spare, before)?;
-    spare.clear();
-    spare.extend_from_slice(&items[..middle]);
-    let (mut right, mut next) = (middle, 0);
-    for &left in spare.iter() {
-        while right < items.len() && before(items[right], left)? {
+    merge_sort(&mut items[..middle], scratch, comes_before)?;
+    merge_sort(&mut items[middle..], scratch, comes_before)?;
+    scratch.clear();
+    scratch.extend_from_slice(&items[..middle]);
+    let mut right = middle;
+    let mut next = 0;
+    for &left in scratch.iter() {
+        while right < items.len() && comes_before(items[right], left)? {
             items[next] = items[right];
-            (right, next) = (right + 1, next + 1);
+            right += 1;
+            next += 1;
         }
         items[next] = left;
         next += 1;
@@ -190,34 +234,40 @@ fn merge_sort(
     Ok(())
 }
 
-fn generic_closure(m: &Machine, args: &[Val]) -> Result<Val> {
-    let set = m.attrs(args[0])?;
-    let start = m.list(m.required(set, m.intern("startSet"))?)?;
+/// Implements `genericClosure` as a breadth-first search.
+fn generic_closure(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let set = interp.force_attrs(args[0])?;
+    let start = interp.force_list(interp.required_attr(set, interp.intern("startSet"))?)?;
     if start.items().is_empty() {
         return Ok(start.into());
     }
-    let operator = m.function(m.required(set, m.intern("operator"))?)?;
-    // Every key in `seen` belongs to a member of `found`, where the collector sees it.
-    let mut seen: HashMap<Digest, Vec<Val>> = HashMap::new();
-    let (mut found, mut level) = (Buffer::with_capacity(&m.heap, 0), start);
+    let operator = interp.force_function(interp.required_attr(set, interp.intern("operator"))?)?;
+    // The garbage collector does not scan `seen`, but each key in it belongs to a member of
+    // `found`.
+    let mut seen: HashMap<KeyDigest, Vec<RawValue>> = HashMap::new();
+    let mut found = HeapBuffer::with_capacity(&interp.heap, 0);
+    let mut level = start;
     let mut first_key = None;
     while !level.items().is_empty() {
-        let mut next = Buffer::with_capacity(&m.heap, 0);
+        let mut next = HeapBuffer::with_capacity(&interp.heap, 0);
         for &member in level.items() {
-            let key = m.force(m.required(m.attrs(member)?, Sym::KEY)?)?;
-            // Keys must have an order, though a table finds them here.
+            let key =
+                interp.force(interp.required_attr(interp.force_attrs(member)?, Symbol::KEY)?)?;
+            // Nix keeps the keys in an ordered set, and so fails on keys that cannot be compared.
+            // This comparison reproduces that failure.
             if let Some(first) = first_key {
-                m.less(key, first)?;
+                interp.less_than(key, first)?;
+            } else {
+                first_key = Some(key);
             }
-            first_key.get_or_insert(key);
-            let alike = seen.entry(Digest::of(m, key)?).or_default();
-            if alike.iter().try_fold(false, |same, &other| Ok(same || m.equal(key, other)?))? {
+            let same_digest = seen.entry(KeyDigest::of(interp, key)?).or_default();
+            if contains_equal(interp, same_digest, key)? {
                 continue;
             }
-            alike.push(key);
+            same_digest.push(key);
             found.push(member);
-            for &successor in m.items(m.call(operator, [member])?)? {
-                m.force(successor)?;
+            for &successor in interp.force_list_items(interp.call(operator, [member])?)? {
+                interp.force(successor)?;
                 next.push(successor);
             }
         }
@@ -226,25 +276,34 @@ fn generic_closure(m: &Machine, args: &[Val]) -> Result<Val> {
     Ok(found.into_list().into())
 }
 
-/// What equal keys have in common.
+fn contains_equal(interp: &Interpreter, keys: &[RawValue], key: RawValue) -> Result<bool> {
+    for &other in keys {
+        if interp.equal(key, other)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// A hashable summary of a `genericClosure` key. Equal keys have equal digests.
 #[derive(PartialEq, Eq, Hash)]
-enum Digest {
+enum KeyDigest {
     Number(u64),
     Text(&'static [u8]),
-    List(Vec<Digest>),
+    List(Vec<KeyDigest>),
     Other,
 }
 
-impl Digest {
-    fn of(m: &Machine, key: Val) -> Result<Self> {
-        m.stack.check()?;
-        Ok(match m.force(key)?.view() {
-            View::Int(number) => Self::Number((number as f64).to_bits()),
+impl KeyDigest {
+    fn of(interp: &Interpreter, key: RawValue) -> Result<Self> {
+        interp.stack.check()?;
+        Ok(match interp.force(key)?.view() {
+            ValueView::Int(number) => Self::Number((number as f64).to_bits()),
             // Adding zero turns -0 into 0.
-            View::Float(number) => Self::Number((number + 0.0).to_bits()),
-            View::Str(text) | View::Path(text) => Self::Text(text.bytes()),
-            View::List(list) => Self::List(
-                list.items().iter().map(|&item| Self::of(m, item)).collect::<Result<_>>()?,
+            ValueView::Float(number) => Self::Number((number + 0.0).to_bits()),
+            ValueView::NixString(text) | ValueView::Path(text) => Self::Text(text.bytes()),
+            ValueView::List(list) => Self::List(
+                list.items().iter().map(|&item| Self::of(interp, item)).collect::<Result<_>>()?,
             ),
             _ => Self::Other,
         })

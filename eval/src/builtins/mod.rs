@@ -1,7 +1,11 @@
-//! The set `builtins`, and the names that are in scope everywhere.
+//! The set `builtins`, and the variables that are in scope everywhere.
 //!
-//! Each module lists its functions in a table. A function gets its arguments as a slice, in which
-//! those marked strict are evaluated, and it must return an evaluated value.
+//! Each submodule lists its builtins in a table, with the name, the strictness of each argument and
+//! the function. The function receives its arguments as a slice, in which the strict ones are
+//! already evaluated. It must return an evaluated value.
+//!
+//! A builtin must keep the values that it creates visible to the garbage collector. Gather them in
+//! a [`HeapBuffer`], never in a `Vec`; [`crate::heap`] has the rules.
 
 mod context;
 mod control;
@@ -18,14 +22,14 @@ mod sets;
 mod strings;
 mod versions;
 
-pub(crate) use fetch::why_left_out;
+pub(crate) use fetch::unsupported_reason;
 
 use std::time::SystemTime;
 
+use crate::Interpreter;
 use crate::path::to_bytes;
-use crate::runtime::Machine;
-use crate::symbol::Sym;
-use crate::value::{Attr, Attrs, Buffer, Builtin, Thunk, Val};
+use crate::symbol::Symbol;
+use crate::value::{Attr, Attrs, Builtin, HeapBuffer, RawValue, Thunk};
 
 static TABLES: [&[Builtin]; 13] = [
     context::BUILTINS,
@@ -43,7 +47,8 @@ static TABLES: [&[Builtin]; 13] = [
     versions::BUILTINS,
 ];
 
-/// The builtins that are in scope under their own name. The others have `__` in front.
+/// The builtins that are global variables under their own name. The others are global with the
+/// prefix `__`.
 const UNPREFIXED: [&str; 23] = [
     "abort",
     "baseNameOf",
@@ -70,49 +75,55 @@ const UNPREFIXED: [&str; 23] = [
     "true",
 ];
 
+/// The version of Nix that this evaluator imitates.
 const NIX_VERSION: &str = "2.26.3";
 const LANGUAGE_VERSION: usize = 6;
 
-pub(crate) fn globals(m: &Machine) -> Attrs {
-    let (mut builtins, mut globals) =
-        (Buffer::with_capacity(&m.heap, 128), Buffer::with_capacity(&m.heap, 128));
-    let mut define = |name: &str, value: Val| {
-        let sym = m.intern(name);
-        if why_left_out(name.as_bytes()).is_none() {
-            builtins.push(Attr::new(sym, value));
+/// Builds the set of global variables, one of which is `builtins`.
+pub(crate) fn globals(interp: &Interpreter) -> Attrs {
+    let mut builtins = HeapBuffer::with_capacity(&interp.heap, 128);
+    let mut globals = HeapBuffer::with_capacity(&interp.heap, 128);
+    let mut define = |name: &str, value: RawValue| {
+        let symbol = interp.intern(name);
+        if unsupported_reason(name.as_bytes()).is_none() {
+            builtins.push(Attr::new(symbol, value));
         }
         let global =
-            if UNPREFIXED.contains(&name) { sym } else { m.intern(&["__", name].concat()) };
+            if UNPREFIXED.contains(&name) { symbol } else { interp.intern(&["__", name].concat()) };
         globals.push(Attr::new(global, value));
     };
     for builtin in TABLES.into_iter().flatten() {
         define(builtin.name, builtin.into());
     }
-    define("true", Val::TRUE);
-    define("false", Val::FALSE);
-    define("null", Val::NULL);
-    define("langVersion", Val::count(LANGUAGE_VERSION));
-    define("nixVersion", m.new_string(NIX_VERSION));
-    define("storeDir", m.new_string(store_core::STORE_DIR));
-    define("nixPath", search_path(m));
-    if !m.options.pure {
+    define("true", RawValue::TRUE);
+    define("false", RawValue::FALSE);
+    define("null", RawValue::NULL);
+    define("langVersion", RawValue::from_usize(LANGUAGE_VERSION));
+    define("nixVersion", interp.new_string(NIX_VERSION));
+    define("storeDir", interp.new_string(store_core::STORE_DIR));
+    define("nixPath", search_path(interp));
+    if !interp.options.pure {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        define("currentTime", Val::count(now.as_secs() as usize));
-        define("currentSystem", m.new_string([std::env::consts::ARCH, "-linux"].concat()));
+        define("currentTime", RawValue::from_usize(now.as_secs() as usize));
+        define("currentSystem", interp.new_string([std::env::consts::ARCH, "-linux"].concat()));
     }
-    let itself = Thunk::promise(&m.heap);
-    builtins.push(Attr::new(Sym::BUILTINS, itself));
+    // `builtins.builtins` is the set itself.
+    let self_reference = Thunk::placeholder(&interp.heap);
+    builtins.push(Attr::new(Symbol::BUILTINS, self_reference));
     let builtins = builtins.into_attrs();
-    itself.finish(builtins.into());
-    globals.push(Attr::new(Sym::BUILTINS, builtins));
+    self_reference.finish(builtins.into());
+    globals.push(Attr::new(Symbol::BUILTINS, builtins));
     globals.into_attrs()
 }
 
-fn search_path(m: &Machine) -> Val {
-    let mut entries = Buffer::with_capacity(&m.heap, m.options.search_path.len());
-    for (prefix, path) in &m.options.search_path {
-        let prefix = Attr::new(Sym::PREFIX, m.new_string(prefix));
-        entries.push(m.new_set(&[Attr::new(Sym::PATH, m.new_string(to_bytes(path))), prefix]));
+/// Builds `builtins.nixPath`.
+fn search_path(interp: &Interpreter) -> RawValue {
+    let mut entries = HeapBuffer::with_capacity(&interp.heap, interp.options.search_path.len());
+    for (prefix, path) in &interp.options.search_path {
+        let prefix = Attr::new(Symbol::PREFIX, interp.new_string(prefix));
+        entries.push(
+            interp.new_set(&[Attr::new(Symbol::PATH, interp.new_string(to_bytes(path))), prefix]),
+        );
     }
     entries.into_list().into()
 }

@@ -1,29 +1,47 @@
-//! Arithmetic.
+//! The builtins for arithmetic, bitwise operations and rounding.
 
+use crate::Interpreter;
 use crate::error::Result;
-use crate::runtime::{Arithmetic, Machine};
-use crate::value::{Builtin, Val};
+use crate::runtime::Arithmetic;
+use crate::value::Strictness::Strict;
+use crate::value::{Builtin, RawValue};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("add", "!!", |m, args| m.arithmetic(Arithmetic::Add, args[0], args[1])),
-    Builtin::new("sub", "!!", |m, args| m.arithmetic(Arithmetic::Subtract, args[0], args[1])),
-    Builtin::new("mul", "!!", |m, args| m.arithmetic(Arithmetic::Multiply, args[0], args[1])),
-    Builtin::new("div", "!!", |m, args| m.arithmetic(Arithmetic::Divide, args[0], args[1])),
-    Builtin::new("lessThan", "!!", |m, args| m.less(args[0], args[1]).map(Val::from)),
-    Builtin::new("bitAnd", "!!", |m, args| {
-        Ok(Val::int(&m.heap, m.int(args[0])? & m.int(args[1])?))
+    Builtin::new("add", &[Strict, Strict], |interp, args| {
+        interp.arithmetic(Arithmetic::Add, args[0], args[1])
     }),
-    Builtin::new("bitOr", "!!", |m, args| Ok(Val::int(&m.heap, m.int(args[0])? | m.int(args[1])?))),
-    Builtin::new("bitXor", "!!", |m, args| {
-        Ok(Val::int(&m.heap, m.int(args[0])? ^ m.int(args[1])?))
+    Builtin::new("sub", &[Strict, Strict], |interp, args| {
+        interp.arithmetic(Arithmetic::Subtract, args[0], args[1])
     }),
-    Builtin::new("ceil", "!", |m, args| round(m, args[0], f64::ceil)),
-    Builtin::new("floor", "!", |m, args| round(m, args[0], f64::floor)),
+    Builtin::new("mul", &[Strict, Strict], |interp, args| {
+        interp.arithmetic(Arithmetic::Multiply, args[0], args[1])
+    }),
+    Builtin::new("div", &[Strict, Strict], |interp, args| {
+        interp.arithmetic(Arithmetic::Divide, args[0], args[1])
+    }),
+    Builtin::new("lessThan", &[Strict, Strict], |interp, args| {
+        interp.less_than(args[0], args[1]).map(RawValue::from)
+    }),
+    Builtin::new("bitAnd", &[Strict, Strict], |interp, args| {
+        Ok(RawValue::int(&interp.heap, interp.force_int(args[0])? & interp.force_int(args[1])?))
+    }),
+    Builtin::new("bitOr", &[Strict, Strict], |interp, args| {
+        Ok(RawValue::int(&interp.heap, interp.force_int(args[0])? | interp.force_int(args[1])?))
+    }),
+    Builtin::new("bitXor", &[Strict, Strict], |interp, args| {
+        Ok(RawValue::int(&interp.heap, interp.force_int(args[0])? ^ interp.force_int(args[1])?))
+    }),
+    Builtin::new("ceil", &[Strict], |interp, args| round(interp, args[0], f64::ceil)),
+    Builtin::new("floor", &[Strict], |interp, args| round(interp, args[0], f64::floor)),
 ];
 
-fn round(m: &Machine, value: Val, direction: fn(f64) -> f64) -> Result<Val> {
-    let rounded = direction(m.number(value)?);
-    // Out of range, Nix gives whatever the processor does; this is the answer on x86-64.
+/// Rounds a number to an integer with `direction`, which is `f64::ceil` or `f64::floor`.
+fn round(interp: &Interpreter, value: RawValue, direction: fn(f64) -> f64) -> Result<RawValue> {
+    let rounded = direction(interp.force_number(value)?);
+    // For a result that is out of range, Nix returns whatever the CPU gives. On x86-64 that is
+    // `i64::MIN`.
     let fits = (i64::MIN as f64..i64::MAX as f64).contains(&rounded);
-    Ok(Val::int(&m.heap, if fits { rounded as i64 } else { i64::MIN }))
+    Ok(RawValue::int(&interp.heap, if fits { rounded as i64 } else { i64::MIN }))
 }

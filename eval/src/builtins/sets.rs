@@ -1,102 +1,131 @@
-//! Attribute sets.
+//! The builtins that work on attribute sets.
+//!
+//! New values are gathered in a [`HeapBuffer`], because the garbage collector does not scan a
+//! `Vec`.
 
 use hashbrown::HashSet;
 
+use crate::Interpreter;
 use crate::error::Result;
-use crate::runtime::Machine;
-use crate::symbol::Sym;
-use crate::value::{Attr, Buffer, Builtin, Val};
+use crate::symbol::Symbol;
+use crate::value::Strictness::{Lazy, Strict};
+use crate::value::{Attr, Builtin, HeapBuffer, RawValue};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("attrNames", "!", |m, args| {
-        listing(m, args[0], |attr| m.symbols.string(attr.name).into())
+    Builtin::new("attrNames", &[Strict], |interp, args| {
+        list_alphabetically(interp, args[0], |attr| interp.symbols.string(attr.name).into())
     }),
-    Builtin::new("attrValues", "!", |m, args| listing(m, args[0], |attr| attr.value)),
-    Builtin::new("getAttr", "!!", get_attr),
-    Builtin::new("hasAttr", "!!", |m, args| Ok(find(m, args)?.is_some().into())),
-    Builtin::new("unsafeGetAttrPos", "!!", |m, args| {
-        Ok(find(m, args)?.map_or(Val::NULL, |attr| m.position_value(attr.pos)))
+    Builtin::new("attrValues", &[Strict], |interp, args| {
+        list_alphabetically(interp, args[0], |attr| attr.value)
     }),
-    Builtin::new("removeAttrs", "!!", remove_attrs),
-    Builtin::new("intersectAttrs", "!!", intersect_attrs),
-    Builtin::new("listToAttrs", "!", list_to_attrs),
-    Builtin::new("catAttrs", "!!", cat_attrs),
-    Builtin::new("mapAttrs", "~!", map_attrs),
-    Builtin::new("zipAttrsWith", "!!", zip_attrs_with),
-    Builtin::new("groupBy", "!!", group_by),
-    Builtin::new("functionArgs", "!", function_args),
+    Builtin::new("getAttr", &[Strict, Strict], get_attr),
+    Builtin::new("hasAttr", &[Strict, Strict], |interp, args| {
+        Ok(find(interp, args)?.is_some().into())
+    }),
+    Builtin::new("unsafeGetAttrPos", &[Strict, Strict], |interp, args| {
+        Ok(find(interp, args)?.map_or(RawValue::NULL, |attr| interp.position_value(attr.pos)))
+    }),
+    Builtin::new("removeAttrs", &[Strict, Strict], remove_attrs),
+    Builtin::new("intersectAttrs", &[Strict, Strict], intersect_attrs),
+    Builtin::new("listToAttrs", &[Strict], list_to_attrs),
+    Builtin::new("catAttrs", &[Strict, Strict], cat_attrs),
+    Builtin::new("mapAttrs", &[Lazy, Strict], map_attrs),
+    Builtin::new("zipAttrsWith", &[Strict, Strict], zip_attrs_with),
+    Builtin::new("groupBy", &[Strict, Strict], group_by),
+    Builtin::new("functionArgs", &[Strict], function_args),
 ];
 
+/// Returns a list with `part` of each attribute, in the alphabetical order of the names.
 #[inline(always)]
-fn listing(m: &Machine, set: Val, part: impl Fn(Attr) -> Val) -> Result<Val> {
-    let set = m.attrs(set)?;
-    let mut list = Buffer::with_capacity(&m.heap, set.len());
+fn list_alphabetically(
+    interp: &Interpreter,
+    set: RawValue,
+    part: impl Fn(Attr) -> RawValue,
+) -> Result<RawValue> {
+    let set = interp.force_attrs(set)?;
+    let mut list = HeapBuffer::with_capacity(&interp.heap, set.len());
     match set.entries() {
         [only] => list.push(part(*only)),
-        _ => set.alphabetical(&m.symbols).for_each(|attr| list.push(part(attr))),
+        _ => {
+            for attr in set.alphabetical(&interp.symbols) {
+                list.push(part(attr));
+            }
+        }
     }
     Ok(list.into_list().into())
 }
 
-fn find(m: &Machine, args: &[Val]) -> Result<Option<&'static Attr>> {
-    let (name, set) = (m.plain_string(args[0])?, m.attrs(args[1])?);
-    Ok(m.symbols.existing(name).and_then(|name| set.find(name)))
+/// Looks up the name `args[0]` in the set `args[1]`.
+fn find(interp: &Interpreter, args: &[RawValue]) -> Result<Option<&'static Attr>> {
+    let name = interp.force_string_no_context(args[0])?;
+    let set = interp.force_attrs(args[1])?;
+    Ok(interp.symbols.lookup_string(name).and_then(|name| set.find(name)))
 }
 
-pub(super) fn get_attr(m: &Machine, args: &[Val]) -> Result<Val> {
-    m.force(m.required(m.attrs(args[1])?, m.name_of(args[0])?)?)
+/// Implements `getAttr name set`.
+pub(super) fn get_attr(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    interp.force(interp.required_attr(interp.force_attrs(args[1])?, interp.force_symbol(args[0])?)?)
 }
 
-fn remove_attrs(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (mut rest, unwanted) = (m.attrs(args[0])?.entries(), m.items(args[1])?);
+/// Implements `removeAttrs set names`.
+fn remove_attrs(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let mut rest = interp.force_attrs(args[0])?.entries();
+    let unwanted = interp.force_list_items(args[1])?;
     let mut names = Vec::with_capacity(unwanted.len());
     for &name in unwanted {
-        names.extend(m.symbols.existing(m.plain_string(name)?));
+        names.extend(interp.symbols.lookup_string(interp.force_string_no_context(name)?));
     }
     names.sort_unstable();
-    let mut kept = Buffer::with_capacity(&m.heap, rest.len());
+    let mut kept = HeapBuffer::with_capacity(&interp.heap, rest.len());
     for name in names {
-        kept.copy_until(&mut rest, name);
+        kept.copy_before(&mut rest, name);
     }
     kept.extend(rest);
     Ok(kept.into_sorted_attrs().into())
 }
 
-fn intersect_attrs(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (names, values) = (m.attrs(args[0])?, m.attrs(args[1])?);
-    let mut common = Buffer::with_capacity(&m.heap, names.len().min(values.len()));
+/// Implements `intersectAttrs names values`, both of which are sets.
+fn intersect_attrs(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let names = interp.force_attrs(args[0])?;
+    let values = interp.force_attrs(args[1])?;
+    let mut common = HeapBuffer::with_capacity(&interp.heap, names.len().min(values.len()));
+    // Iterate over the smaller set, and search the larger one.
     if names.len() < values.len() {
-        names
-            .entries()
-            .iter()
-            .filter_map(|attr| values.find(attr.name))
-            .for_each(|attr| common.push(*attr));
+        for attr in names.entries() {
+            if let Some(found) = values.find(attr.name) {
+                common.push(*found);
+            }
+        }
     } else {
-        values
-            .entries()
-            .iter()
-            .filter(|attr| names.find(attr.name).is_some())
-            .for_each(|attr| common.push(*attr));
+        for attr in values.entries() {
+            if names.find(attr.name).is_some() {
+                common.push(*attr);
+            }
+        }
     }
     Ok(common.into_sorted_attrs().into())
 }
 
-fn list_to_attrs(m: &Machine, args: &[Val]) -> Result<Val> {
-    let items = m.items(args[0])?;
-    let mut set = Buffer::<Attr>::with_capacity(&m.heap, items.len());
-    // The names among the first `indexed` of the set, gathered only when a value is missing.
-    let (mut names, mut indexed) = (HashSet::new(), 0);
+fn list_to_attrs(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let items = interp.force_list_items(args[0])?;
+    let mut set = HeapBuffer::<Attr>::with_capacity(&interp.heap, items.len());
+    // `names` holds the names of the first `indexed` attributes. It is filled only when an item
+    // lacks a `value`.
+    let mut names = HashSet::new();
+    let mut indexed = 0;
     for &item in items {
-        let item = m.attrs(item)?;
-        let name = m.name_of(m.required(item, Sym::NAME)?)?;
-        match item.find(Sym::VALUE) {
+        let item = interp.force_attrs(item)?;
+        let name = interp.force_symbol(interp.required_attr(item, Symbol::NAME)?)?;
+        match item.find(Symbol::VALUE) {
             Some(value) => set.push(Attr { name, ..*value }),
-            // A repeated name is skipped before its value is looked for.
+            // As in Nix, an item that repeats a name is skipped, so it need not have a `value`.
             None => {
                 names.extend(set[indexed..].iter().map(|attr| attr.name));
                 indexed = set.len();
                 if !names.contains(&name) {
-                    return Err(m.missing_attribute(item, Sym::VALUE));
+                    return Err(interp.missing_attribute(item, Symbol::VALUE));
                 }
             }
         }
@@ -104,68 +133,89 @@ fn list_to_attrs(m: &Machine, args: &[Val]) -> Result<Val> {
     Ok(set.into_attrs().into())
 }
 
-fn cat_attrs(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (name, sets) = (m.name_of(args[0])?, m.items(args[1])?);
-    let mut values = Buffer::with_capacity(&m.heap, sets.len());
+/// Implements `catAttrs name sets`.
+fn cat_attrs(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let name = interp.force_symbol(args[0])?;
+    let sets = interp.force_list_items(args[1])?;
+    let mut values = HeapBuffer::with_capacity(&interp.heap, sets.len());
     for &set in sets {
-        if let Some(value) = m.attrs(set)?.get(name) {
+        if let Some(value) = interp.force_attrs(set)?.get(name) {
             values.push(value);
         }
     }
     Ok(values.into_list().into())
 }
 
-fn map_attrs(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (function, set) = (args[0].ready().unwrap_or(args[0]), m.attrs(args[1])?);
-    let mut mapped = Buffer::with_capacity(&m.heap, set.len());
+/// Implements `mapAttrs function set`. The function is not forced until an attribute is.
+fn map_attrs(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let function = args[0].if_evaluated().unwrap_or(args[0]);
+    let set = interp.force_attrs(args[1])?;
+    let mut mapped = HeapBuffer::with_capacity(&interp.heap, set.len());
     for attr in set.entries() {
         mapped.push(Attr::new(
             attr.name,
-            Val::applied_named(&m.heap, function, attr.name, attr.value),
+            RawValue::call_thunk_with_name_and_value(&interp.heap, function, attr.name, attr.value),
         ));
     }
     Ok(mapped.into_sorted_attrs().into())
 }
 
-fn zip_attrs_with(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (function, mut members) = (m.function(args[0])?, Vec::new());
-    for &set in m.items(args[1])? {
-        members.extend_from_slice(m.attrs(set)?.entries());
+/// Implements `zipAttrsWith function sets`.
+fn zip_attrs_with(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let function = interp.force_function(args[0])?;
+    let mut members = Vec::new();
+    for &set in interp.force_list_items(args[1])? {
+        members.extend_from_slice(interp.force_attrs(set)?.entries());
     }
-    Ok(gather(m, members, |name, values| Val::applied_named(&m.heap, function, name, values)))
+    Ok(group_by_name(interp, members, |name, values| {
+        RawValue::call_thunk_with_name_and_value(&interp.heap, function, name, values)
+    }))
 }
 
-fn group_by(m: &Machine, args: &[Val]) -> Result<Val> {
-    let function = m.function(args[0])?;
-    let label = |&item: &Val| Ok(Attr::new(m.name_of(m.call(function, [item])?)?, item));
-    let members = m.items(args[1])?.iter().map(label).collect::<Result<_>>()?;
-    Ok(gather(m, members, |_, values| values))
+/// Implements `groupBy function list`.
+fn group_by(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let function = interp.force_function(args[0])?;
+    let label = |&item: &RawValue| {
+        Ok(Attr::new(interp.force_symbol(interp.call(function, [item])?)?, item))
+    };
+    let members = interp.force_list_items(args[1])?.iter().map(label).collect::<Result<_>>()?;
+    Ok(group_by_name(interp, members, |_, values| values))
 }
 
-/// Makes a set from the list of each name's values.
-fn gather(m: &Machine, mut members: Vec<Attr>, combine: impl Fn(Sym, Val) -> Val) -> Val {
+/// Groups the members by name, and builds a set. `combine` gets each name and the list of its
+/// values, and returns the attribute's value.
+///
+/// The garbage collector does not scan `members`, so its values must be reachable from the
+/// builtin's arguments.
+fn group_by_name(
+    interp: &Interpreter,
+    mut members: Vec<Attr>,
+    combine: impl Fn(Symbol, RawValue) -> RawValue,
+) -> RawValue {
     members.sort_by_key(|attr| attr.name);
     let groups = || members.chunk_by(|a, b| a.name == b.name);
-    let mut set = Buffer::with_capacity(&m.heap, groups().count());
+    let mut set = HeapBuffer::with_capacity(&interp.heap, groups().count());
     for group in groups() {
-        let mut values = Buffer::with_capacity(&m.heap, group.len());
-        group.iter().for_each(|attr| values.push(attr.value));
+        let mut values = HeapBuffer::with_capacity(&interp.heap, group.len());
+        for attr in group {
+            values.push(attr.value);
+        }
         set.push(Attr::new(group[0].name, combine(group[0].name, values.into_list().into())));
     }
     set.into_sorted_attrs().into()
 }
 
-fn function_args(m: &Machine, args: &[Val]) -> Result<Val> {
+fn function_args(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     if !args[0].is_function() {
-        return Err(m.mismatch("a function", args[0]));
+        return Err(interp.type_error("a function", args[0]));
     }
-    // In Nix this one is written in the language, with a pattern.
+    // Nix implements `derivation` in the Nix language, as a function with a set pattern.
     if args[0].as_builtin().is_some_and(|builtin| builtin.name == "derivation") {
-        return Ok(m.new_set(&[Attr::new(Sym::OUTPUTS, true)]));
+        return Ok(interp.new_set(&[Attr::new(Symbol::OUTPUTS, true)]));
     }
     let pattern = args[0].as_closure().and_then(|closure| closure.lambda().pattern);
     let formals = pattern.map_or(&[][..], |pattern| pattern.formals);
-    let mut set = Buffer::with_capacity(&m.heap, formals.len());
+    let mut set = HeapBuffer::with_capacity(&interp.heap, formals.len());
     for formal in formals {
         set.push(Attr {
             name: formal.name,

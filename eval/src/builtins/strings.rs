@@ -1,62 +1,89 @@
-//! Strings.
+//! The builtins that convert, slice, join and rewrite strings.
 
+use crate::Interpreter;
 use crate::error::{Result, bail};
 use crate::path;
-use crate::runtime::{Coercion, Machine};
-use crate::value::{Builtin, Str, Val, View};
+use crate::runtime::Coercion;
+use crate::value::Strictness::Strict;
+use crate::value::{Builtin, NixString, RawValue, ValueView};
 
+/// The name, the strictness of each argument, and the implementation of each builtin. Strict
+/// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("toString", "!", |m, args| m.coerce(args[0], Coercion::TO_STRING).map(Val::from)),
-    Builtin::new("stringLength", "!", |m, args| {
-        Ok(Val::count(m.coerce(args[0], Coercion::INTERPOLATE)?.bytes().len()))
+    Builtin::new("toString", &[Strict], |interp, args| {
+        interp.coerce(args[0], Coercion::TO_STRING).map(RawValue::from)
     }),
-    Builtin::new("substring", "!!!", substring),
-    Builtin::new("concatStringsSep", "!!", concat_strings_sep),
-    Builtin::new("replaceStrings", "!!!", replace_strings),
-    Builtin::new("baseNameOf", "!", |m, args| {
-        Ok(part(m, m.coerce(args[0], Coercion::KEEP_PATHS)?, path::base_name))
+    Builtin::new("stringLength", &[Strict], |interp, args| {
+        Ok(RawValue::from_usize(interp.coerce(args[0], Coercion::INTERPOLATE)?.bytes().len()))
     }),
-    Builtin::new("dirOf", "!", dir_of),
+    Builtin::new("substring", &[Strict, Strict, Strict], substring),
+    Builtin::new("concatStringsSep", &[Strict, Strict], concat_strings_sep),
+    Builtin::new("replaceStrings", &[Strict, Strict, Strict], replace_strings),
+    Builtin::new("baseNameOf", &[Strict], |interp, args| {
+        Ok(slice_with_context(
+            interp,
+            interp.coerce(args[0], Coercion::KEEP_PATHS)?,
+            path::base_name,
+        ))
+    }),
+    Builtin::new("dirOf", &[Strict], dir_of),
 ];
 
-/// A part of a string, with all of its context.
+/// Returns the part of a string that `choose` selects, with the string's whole context.
 #[inline(always)]
-fn part(m: &Machine, string: Str, choose: impl FnOnce(&[u8]) -> &[u8]) -> Val {
-    Str::new(&m.heap, choose(string.bytes())).with_context(&m.heap, string.context()).into()
+fn slice_with_context(
+    interp: &Interpreter,
+    string: NixString,
+    choose: impl FnOnce(&[u8]) -> &[u8],
+) -> RawValue {
+    NixString::new(&interp.heap, choose(string.bytes()))
+        .with_context(&interp.heap, string.context())
+        .into()
 }
 
-fn substring(m: &Machine, args: &[Val]) -> Result<Val> {
-    let Ok(start) = usize::try_from(m.int(args[0])?) else {
+/// Implements `substring start length string`.
+fn substring(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let Ok(start) = usize::try_from(interp.force_int(args[0])?) else {
         bail!("'substring' cannot start at a negative position")
     };
-    let length = usize::try_from(m.int(args[1])?).unwrap_or(usize::MAX);
-    Ok(part(m, m.coerce(args[2], Coercion::INTERPOLATE)?, |text| {
+    // A negative length means the rest of the string.
+    let length = usize::try_from(interp.force_int(args[1])?).unwrap_or(usize::MAX);
+    Ok(slice_with_context(interp, interp.coerce(args[2], Coercion::INTERPOLATE)?, |text| {
         let rest = text.get(start..).unwrap_or_default();
         &rest[..length.min(rest.len())]
     }))
 }
 
-fn dir_of(m: &Machine, args: &[Val]) -> Result<Val> {
+fn dir_of(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     match args[0].view() {
-        View::Path(file) => Ok(Val::path(&m.heap, path::parent(file.bytes()))),
-        _ => Ok(part(m, m.coerce(args[0], Coercion::KEEP_PATHS)?, path::parent)),
+        ValueView::Path(file) => Ok(RawValue::path(&interp.heap, path::parent(file.bytes()))),
+        _ => Ok(slice_with_context(
+            interp,
+            interp.coerce(args[0], Coercion::KEEP_PATHS)?,
+            path::parent,
+        )),
     }
 }
 
-fn concat_strings_sep(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (separator, mut text) = (m.string(args[0])?, m.text());
+/// Implements `concatStringsSep separator list`.
+fn concat_strings_sep(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let separator = interp.force_string(args[0])?;
+    let mut text = interp.string_builder();
     text.context.extend_from_slice(separator.context_ids());
-    for (index, &item) in m.items(args[1])?.iter().enumerate() {
+    for (index, &item) in interp.force_list_items(args[1])?.iter().enumerate() {
         if index > 0 {
             text.bytes.extend_from_slice(separator.bytes());
         }
-        m.coerce_into(&mut text, item, Coercion::INTERPOLATE)?;
+        interp.coerce_into(&mut text, item, Coercion::INTERPOLATE)?;
     }
-    m.finish(text).map(Val::from)
+    interp.finish_string(text).map(RawValue::from)
 }
 
-fn replace_strings(m: &Machine, args: &[Val]) -> Result<Val> {
-    let (patterns, replacements) = (m.items(args[0])?, m.items(args[1])?);
+/// Implements `replaceStrings`. A replacement is evaluated only if its pattern matches. An empty
+/// pattern matches at every position.
+fn replace_strings(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
+    let patterns = interp.force_list_items(args[0])?;
+    let replacements = interp.force_list_items(args[1])?;
     if patterns.len() != replacements.len() {
         bail!(
             "'replaceStrings' was given {} patterns but {} replacements",
@@ -66,28 +93,32 @@ fn replace_strings(m: &Machine, args: &[Val]) -> Result<Val> {
     }
     let patterns = patterns
         .iter()
-        .map(|&pattern| m.string(pattern).map(Str::bytes))
+        .map(|&pattern| interp.force_string(pattern).map(NixString::bytes))
         .collect::<Result<Vec<_>>>()?;
-    let mut may_start = [patterns.iter().any(|pattern| pattern.is_empty()); 256];
+    // For each byte, whether some pattern can match at that byte.
+    let mut can_start_pattern = [patterns.iter().any(|pattern| pattern.is_empty()); 256];
     for &first in patterns.iter().filter_map(|pattern| pattern.first()) {
-        may_start[first as usize] = true;
+        can_start_pattern[first as usize] = true;
     }
-    let subject = m.string(args[2])?;
-    let (mut rest, mut text) = (subject.bytes(), m.text());
+    let subject = interp.force_string(args[2])?;
+    let mut rest = subject.bytes();
+    let mut text = interp.string_builder();
     text.context.extend_from_slice(subject.context_ids());
     loop {
-        let (plain, others) =
-            rest.split_at(rest.iter().take_while(|&&byte| !may_start[byte as usize]).count());
-        text.bytes.extend_from_slice(plain);
+        let (unmatched, others) = rest
+            .split_at(rest.iter().take_while(|&&byte| !can_start_pattern[byte as usize]).count());
+        text.bytes.extend_from_slice(unmatched);
         rest = others;
         if let Some(index) = patterns.iter().position(|pattern| rest.starts_with(pattern)) {
-            text.push(m.string(replacements[index])?)?;
+            text.push(interp.force_string(replacements[index])?)?;
             if !patterns[index].is_empty() {
                 rest = &rest[patterns[index].len()..];
                 continue;
             }
         }
-        let Some(&byte) = rest.split_off_first() else { return m.finish(text).map(Val::from) };
+        let Some(&byte) = rest.split_off_first() else {
+            return interp.finish_string(text).map(RawValue::from);
+        };
         text.bytes.push(byte);
     }
 }

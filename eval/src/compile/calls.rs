@@ -1,171 +1,122 @@
-//! Code for functions and calls. A function that ends by calling itself becomes a loop.
+//! Compiles function definitions and calls.
+//!
+//! A function that calls itself in tail position runs as a loop, which uses no stack. The call
+//! stores the new arguments' environment in the interpreter and returns the marker
+//! [`RawValue::TAIL_CALL`], and a loop around the function's body then runs the body again.
 
 use std::cell::Cell;
 
-use super::{Code, Compiler, Op};
+use super::NixCompiler;
+use crate::Interpreter;
 use crate::error::{Error, Result};
-use crate::runtime::Machine;
 use crate::source::Pos;
-use crate::symbol::Sym;
-use crate::syntax::ast::{self, Expr, Function, Kind};
-use crate::value::{Builtin, Closure, Env, Formal, Lambda, Pattern, Val};
+use crate::symbol::Symbol;
+use crate::syntax::ast::{self, Expr, ExprKind, FunctionDefinition};
+use crate::value::{
+    Builtin, Closure, CompiledCode, CompiledExpr, Env, Formal, Lambda, Pattern, RawValue,
+};
 
-/// The most arguments that one call passes, and the most parameters that one function takes.
-const GROUP: usize = 4;
-/// How often in a row a function may call itself as its last act.
-const MAX_REPEATS: usize = 20_000_000;
+/// The most arguments that one compiled call passes, and the most parameters that one compiled
+/// function takes. Longer calls and parameter lists are split into groups.
+const MAX_CALL_ARGUMENTS: usize = 4;
+/// How many times in a row a function may tail-call itself before the recursion counts as endless.
+const MAX_TAIL_CALLS: usize = 20_000_000;
 
-/// Past this many repeats, where Nix gives up, a loop may allocate [`MAX_LOOP_BYTES`] more. That
-/// stops an endless one whose steps keep growing.
-const FREE_REPEATS: usize = 10_000;
+/// Nix gives up at this recursion depth. After this many iterations, a tail call loop may allocate
+/// only [`MAX_LOOP_BYTES`] more, which stops an endless loop whose iterations keep growing.
+const UNMETERED_TAIL_CALLS: usize = 10_000;
 const MAX_LOOP_BYTES: usize = 8 << 30;
 
-/// The function whose result an expression is.
-pub(super) struct Tail {
-    name: Sym,
+/// Describes the enclosing function to an expression that is in its tail position.
+pub(super) struct TailContext {
+    name: Symbol,
     pos: Pos,
     arity: usize,
-    /// Whether a call in its body may return [`Val::REPEAT`].
-    repeats: Cell<bool>,
+    /// Set once a call in the function's body has been compiled to return [`RawValue::TAIL_CALL`].
+    has_tail_call: Cell<bool>,
 }
 
-#[inline(always)]
-fn fill<const N: usize>(m: &Machine, closure: Closure, arguments: &[Op; N], env: Env) -> Env {
-    let inner = closure.env().child(&m.heap, N);
-    for (slot, argument) in arguments.iter().enumerate() {
-        inner.set(slot, argument.delay(m, env));
-    }
-    inner
-}
-
-#[inline(always)]
-fn call_builtin<const N: usize>(
-    m: &Machine,
-    builtin: &'static Builtin,
-    arguments: &[Op; N],
-    env: Env,
-    pos: &Pos,
-) -> Result<Val> {
-    let mut values = [Val::NULL; N];
-    for (index, argument) in arguments.iter().enumerate() {
-        values[index] = match builtin.strict >> index & 1 {
-            0 => argument.delay(m, env),
-            _ => argument.eval(m, env)?,
-        };
-    }
-    m.run_builtin(builtin, &values, pos)
-}
-
-#[inline(never)]
-fn call_other<const N: usize>(
-    m: &Machine,
-    function: Val,
-    arguments: &[Op; N],
-    env: Env,
-    pos: &Pos,
-) -> Result<Val> {
-    if let Some(builtin) = function.as_builtin().filter(|builtin| builtin.arity == N) {
-        return call_builtin(m, builtin, arguments, env, pos);
-    }
-    if let (Some(closure), [argument]) = (function.as_closure(), &arguments[..])
-        && let Some(pattern) = closure.lambda().pattern
-    {
-        let name = closure.lambda().name;
-        let argument = argument.eval(m, env).map_err(|error| error.in_call(*pos, name))?;
-        return m.call_with_pattern(closure, pattern, argument, *pos);
-    }
-    let mut values = [Val::NULL; N];
-    for (value, argument) in values.iter_mut().zip(arguments) {
-        *value = argument.delay(m, env);
-    }
-    m.call_at(function, &values, *pos)
-}
-
-/// Runs the body of a function for as long as it asks to be run again.
-#[inline(never)]
-fn repeat(m: &Machine, body: Code, name: Sym, pos: Pos) -> Result<Val> {
-    let (mut repeats, mut limit) = (0, usize::MAX);
-    loop {
-        let result = body.run(m, m.repeat_with.get())?;
-        if result != Val::REPEAT {
-            return Ok(result);
-        }
-        // The loop takes no stack, but has to notice an interrupt.
-        m.stack.check().map_err(|error| error.at(pos))?;
-        repeats += 1;
-        if repeats % FREE_REPEATS == 0 {
-            limit = limit.min(m.heap.allocated() + MAX_LOOP_BYTES);
-            if repeats >= MAX_REPEATS || m.heap.allocated() > limit {
-                let message =
-                    format!("endless recursion: '{}' called itself {repeats} times", m.name(name));
-                return Err(Error::new(message).at(pos));
-            }
-        }
-    }
-}
-
-impl Compiler<'_> {
-    /// Compiles code that makes a closure.
-    pub(super) fn function(&mut self, pos: Pos, function: &Function, name: Sym) -> Result<Code> {
-        self.m.stack.check_nesting(pos)?;
-        self.functions += 1;
+impl NixCompiler<'_> {
+    /// Compiles a function definition to code that creates a closure. `name` is used in messages.
+    pub(super) fn function(
+        &mut self,
+        pos: Pos,
+        function: &FunctionDefinition,
+        name: Symbol,
+    ) -> Result<CompiledCode> {
+        self.interp.stack.check_nesting(pos)?;
+        self.function_depth += 1;
         let lambda = match function.formals {
             Some(formals) => self.pattern_lambda(pos, function, formals, name)?,
             None => self.plain_lambda(pos, function, name)?,
         };
-        self.functions -= 1;
-        let lambda = self.m.arena.keep(lambda);
-        Ok(self.code(move |m, env| Ok(Val::closure(&m.heap, lambda, env))))
+        self.function_depth -= 1;
+        let lambda = self.interp.arena.alloc(lambda);
+        Ok(self.emit_code(move |interp, env| Ok(RawValue::closure(&interp.heap, lambda, env))))
     }
 
-    fn plain_lambda(&mut self, pos: Pos, function: &Function, name: Sym) -> Result<Lambda> {
+    /// Compiles a function without a set pattern. Directly nested ones, as in `a: b: body`, become
+    /// one function with several parameters.
+    fn plain_lambda(
+        &mut self,
+        pos: Pos,
+        function: &FunctionDefinition,
+        name: Symbol,
+    ) -> Result<Lambda> {
         let mut parameters = Vec::from_iter(function.parameter);
         let mut body = &function.body;
-        while let Kind::Function(inner) = body.kind
-            && let (Some(parameter), None) = (inner.parameter, inner.formals)
-            && parameters.len() < GROUP
+        while let ExprKind::Function(inner) = body.kind
+            && let Some(parameter) = inner.parameter
+            && inner.formals.is_none()
+            && parameters.len() < MAX_CALL_ARGUMENTS
         {
             parameters.push(parameter);
             body = &inner.body;
         }
-        let mark = self.scope.enter(parameters.iter().copied());
-        let tail = Tail { name, pos, arity: parameters.len(), repeats: Cell::new(false) };
+        let saved_scope = self.scope.enter(parameters.iter().copied());
+        let tail =
+            TailContext { name, pos, arity: parameters.len(), has_tail_call: Cell::new(false) };
         let mut body = self.body(body, name, Some(&tail))?;
-        self.scope.leave(mark);
-        if tail.repeats.get() {
-            body = self.code(move |m, env| match body.run(m, env)? {
-                Val::REPEAT => repeat(m, body, name, pos),
+        self.scope.leave(saved_scope);
+        if tail.has_tail_call.get() {
+            body = self.emit_code(move |interp, env| match body.run(interp, env)? {
+                RawValue::TAIL_CALL => run_tail_call_loop(interp, body, name, pos),
                 result => Ok(result),
             });
         }
         Ok(Lambda {
             body,
             arity: tail.arity,
-            parameters: self.keep(parameters),
+            parameters: self.alloc_slice(parameters),
             pattern: None,
             name,
             pos,
         })
     }
 
+    /// Compiles a function with a set pattern. The default values may refer to the other formals.
     fn pattern_lambda(
         &mut self,
         pos: Pos,
-        function: &Function,
-        formals: &[ast::Formal],
-        name: Sym,
+        function: &FunctionDefinition,
+        formals: &[ast::FormalDefinition],
+        name: Symbol,
     ) -> Result<Lambda> {
-        let mark =
+        let saved_scope =
             self.scope.enter(formals.iter().map(|formal| formal.name).chain(function.parameter));
-        let formals = formals.iter().map(|&ast::Formal { name, pos, default }| {
-            let default = default.map(|default| self.lazy(default, name)).transpose()?;
-            Ok(Formal { name, pos, default: default.map(|op| self.among_siblings(op)) })
+        let formals = formals.iter().map(|&ast::FormalDefinition { name, pos, default }| {
+            let default = default.map(|default| self.compile_lazy(default, name)).transpose()?;
+            Ok(Formal {
+                name,
+                pos,
+                default: default.map(|compiled| self.guard_sibling_reference(compiled)),
+            })
         });
         let formals = formals.collect::<Result<_>>()?;
         let body = self.body(&function.body, name, None)?;
-        self.scope.leave(mark);
+        self.scope.leave(saved_scope);
         let pattern = Pattern {
-            formals: self.keep(formals),
+            formals: self.alloc_slice(formals),
             ellipsis: function.ellipsis,
             whole: function.parameter,
         };
@@ -173,95 +124,216 @@ impl Compiler<'_> {
             body,
             arity: 0,
             parameters: &[],
-            pattern: Some(self.m.arena.keep(pattern)),
+            pattern: Some(self.interp.arena.alloc(pattern)),
             name,
             pos,
         })
     }
 
-    fn body(&mut self, body: &Expr, name: Sym, tail: Option<&Tail>) -> Result<Code> {
+    /// Compiles a function's body. If the body is another function, that function gets the same
+    /// name.
+    fn body(
+        &mut self,
+        body: &Expr,
+        name: Symbol,
+        tail: Option<&TailContext>,
+    ) -> Result<CompiledCode> {
         match body.kind {
-            Kind::Function(inner) => self.function(body.pos, inner, name),
-            _ => self.tail(body, tail).map(|op| self.as_code(op)),
+            ExprKind::Function(inner) => self.function(body.pos, inner, name),
+            _ => self.compile_tail(body, tail).map(|compiled| self.as_code(compiled)),
         }
     }
 
+    /// Compiles the application of a function to one or more arguments.
     pub(super) fn call(
         &mut self,
         pos: Pos,
         function: &Expr,
         arguments: &[Expr],
-        tail: Option<&Tail>,
-    ) -> Result<Op> {
-        let mut op = self.strict(function)?;
-        // This is how a loop keeps its state evaluated, so it must not end the loop.
-        if let (Op::Constant(callee), [first, second]) = (op, arguments)
+        tail: Option<&TailContext>,
+    ) -> Result<CompiledExpr> {
+        let mut compiled = self.compile_strict(function)?;
+        // Loops use `seq` to keep their state evaluated, so its second argument must stay in tail
+        // position.
+        if let CompiledExpr::Constant(callee) = compiled
+            && let [first, second] = arguments
             && callee.as_builtin().is_some_and(|builtin| builtin.name == "seq")
         {
-            let (first, second) = (self.strict(first)?, self.tail(second, tail)?);
-            return Ok(self.op(move |m, env| first.eval(m, env).and_then(|_| second.eval(m, env))));
+            let first = self.compile_strict(first)?;
+            let second = self.compile_tail(second, tail)?;
+            return Ok(self.emit(move |interp, env| {
+                first.eval(interp, env)?;
+                second.eval(interp, env)
+            }));
         }
+        // Only a call of the enclosing function's own name, with all its arguments, can be a tail
+        // call.
         let tail = tail.filter(|tail| {
             tail.arity == arguments.len()
-                && matches!(function.kind, Kind::Variable(name) if name == tail.name)
+                && matches!(function.kind, ExprKind::Variable(name) if name == tail.name)
         });
-        for (index, group) in arguments.chunks(GROUP).enumerate() {
+        for (index, group) in arguments.chunks(MAX_CALL_ARGUMENTS).enumerate() {
             if index > 0 {
-                let callee = op;
-                op = self.op(move |m, env| {
-                    m.stack.check().map_err(|error| error.at(pos))?;
-                    callee.eval(m, env)
+                let callee = compiled;
+                compiled = self.emit(move |interp, env| {
+                    interp.stack.check().map_err(|error| error.at(pos))?;
+                    callee.eval(interp, env)
                 });
             }
-            op = match group.len() {
-                1 => self.call_with::<1>(pos, op, group, tail),
-                2 => self.call_with::<2>(pos, op, group, tail),
-                3 => self.call_with::<3>(pos, op, group, tail),
-                _ => self.call_with::<GROUP>(pos, op, group, tail),
+            compiled = match group.len() {
+                1 => self.call_with_arity::<1>(pos, compiled, group, tail),
+                2 => self.call_with_arity::<2>(pos, compiled, group, tail),
+                3 => self.call_with_arity::<3>(pos, compiled, group, tail),
+                _ => self.call_with_arity::<MAX_CALL_ARGUMENTS>(pos, compiled, group, tail),
             }?;
         }
-        Ok(op)
+        Ok(compiled)
     }
 
-    fn call_with<const N: usize>(
+    /// Compiles a call with exactly `N` arguments. A known builtin and a possible tail call each
+    /// get specialised code.
+    fn call_with_arity<const N: usize>(
         &mut self,
         pos: Pos,
-        function: Op,
+        function: CompiledExpr,
         group: &[Expr],
-        tail: Option<&Tail>,
-    ) -> Result<Op> {
+        tail: Option<&TailContext>,
+    ) -> Result<CompiledExpr> {
         let builtin = match function {
-            Op::Constant(value) => value.as_builtin().filter(|builtin| builtin.arity == N),
+            CompiledExpr::Constant(value) => {
+                value.as_builtin().filter(|builtin| builtin.arity == N)
+            }
             _ => None,
         };
-        let mut arguments = [Op::Constant(Val::NULL); N];
+        let mut arguments = [CompiledExpr::Constant(RawValue::NULL); N];
         for (index, argument) in group.iter().enumerate() {
             arguments[index] = match builtin {
-                Some(builtin) if builtin.strict >> index & 1 == 1 => self.strict(argument)?,
-                _ => self.lazy(argument, Sym::EMPTY)?,
+                Some(builtin) if builtin.is_strict(index) => self.compile_strict(argument)?,
+                _ => self.compile_lazy(argument, Symbol::EMPTY)?,
             };
         }
         if let Some(builtin) = builtin {
-            return Ok(self.op(move |m, env| call_builtin(m, builtin, &arguments, env, &pos)));
+            return Ok(
+                self.emit(move |interp, env| call_builtin(interp, builtin, &arguments, env, &pos))
+            );
         }
         if let Some(tail) = tail {
-            tail.repeats.set(true);
-            let own = tail.pos;
-            return Ok(self.op(move |m, env| {
-                let function = function.eval(m, env)?;
-                match function.as_closure().filter(|closure| closure.lambda().pos == own) {
-                    Some(closure) => m.repeat_with.set(fill(m, closure, &arguments, env)),
-                    None => return call_other(m, function, &arguments, env, &pos),
+            tail.has_tail_call.set(true);
+            let own_pos = tail.pos;
+            return Ok(self.emit(move |interp, env| {
+                let function = function.eval(interp, env)?;
+                // The name may be shadowed, so check that the callee really is this function.
+                match function.as_closure().filter(|closure| closure.lambda().pos == own_pos) {
+                    Some(closure) => {
+                        interp.tail_call_env.set(bind_arguments(interp, closure, &arguments, env));
+                    }
+                    None => return call_slow_path(interp, function, &arguments, env, &pos),
                 }
-                Ok(Val::REPEAT)
+                Ok(RawValue::TAIL_CALL)
             }));
         }
-        Ok(self.op(move |m, env| {
-            let function = function.eval(m, env)?;
+        Ok(self.emit(move |interp, env| {
+            let function = function.eval(interp, env)?;
             match function.as_closure().filter(|closure| closure.lambda().arity == N) {
-                Some(closure) => m.enter(closure.lambda(), fill(m, closure, &arguments, env), &pos),
-                None => call_other(m, function, &arguments, env, &pos),
+                Some(closure) => {
+                    let callee_env = bind_arguments(interp, closure, &arguments, env);
+                    interp.run_body(closure.lambda(), callee_env, &pos)
+                }
+                None => call_slow_path(interp, function, &arguments, env, &pos),
             }
         }))
+    }
+}
+
+/// Creates the environment for a call of `closure`, with the arguments unevaluated.
+#[inline(always)]
+fn bind_arguments<const N: usize>(
+    interp: &Interpreter,
+    closure: Closure,
+    arguments: &[CompiledExpr; N],
+    env: Env,
+) -> Env {
+    let inner = closure.env().child(&interp.heap, N);
+    for (slot, argument) in arguments.iter().enumerate() {
+        inner.set(slot, argument.delay(interp, env));
+    }
+    inner
+}
+
+/// Calls a builtin. Its strict arguments are evaluated directly, without creating thunks.
+#[inline(always)]
+fn call_builtin<const N: usize>(
+    interp: &Interpreter,
+    builtin: &'static Builtin,
+    arguments: &[CompiledExpr; N],
+    env: Env,
+    pos: &Pos,
+) -> Result<RawValue> {
+    let mut values = [RawValue::NULL; N];
+    for (index, argument) in arguments.iter().enumerate() {
+        values[index] = if builtin.is_strict(index) {
+            argument.eval(interp, env)?
+        } else {
+            argument.delay(interp, env)
+        };
+    }
+    interp.run_builtin(builtin, &values, pos)
+}
+
+/// Calls anything other than a closure with exactly `N` plain parameters.
+#[inline(never)]
+fn call_slow_path<const N: usize>(
+    interp: &Interpreter,
+    function: RawValue,
+    arguments: &[CompiledExpr; N],
+    env: Env,
+    pos: &Pos,
+) -> Result<RawValue> {
+    if let Some(builtin) = function.as_builtin().filter(|builtin| builtin.arity == N) {
+        return call_builtin(interp, builtin, arguments, env, pos);
+    }
+    if let Some(closure) = function.as_closure()
+        && let [argument] = &arguments[..]
+        && let Some(pattern) = closure.lambda().pattern
+    {
+        let name = closure.lambda().name;
+        let argument = argument.eval(interp, env).map_err(|error| error.in_call(*pos, name))?;
+        return interp.call_with_pattern(closure, pattern, argument, *pos);
+    }
+    let mut values = [RawValue::NULL; N];
+    for (value, argument) in values.iter_mut().zip(arguments) {
+        *value = argument.delay(interp, env);
+    }
+    interp.call_at(function, &values, *pos)
+}
+
+/// Runs a function's body again for as long as it returns [`RawValue::TAIL_CALL`].
+#[inline(never)]
+fn run_tail_call_loop(
+    interp: &Interpreter,
+    body: CompiledCode,
+    name: Symbol,
+    pos: Pos,
+) -> Result<RawValue> {
+    let mut repeats = 0;
+    let mut limit = usize::MAX;
+    loop {
+        let result = body.run(interp, interp.tail_call_env.get())?;
+        if result != RawValue::TAIL_CALL {
+            return Ok(result);
+        }
+        // The loop uses no stack, but this check also detects an interrupt.
+        interp.stack.check().map_err(|error| error.at(pos))?;
+        repeats += 1;
+        if repeats % UNMETERED_TAIL_CALLS == 0 {
+            limit = limit.min(interp.heap.allocated() + MAX_LOOP_BYTES);
+            if repeats >= MAX_TAIL_CALLS || interp.heap.allocated() > limit {
+                let message = format!(
+                    "endless recursion: '{}' called itself {repeats} times",
+                    interp.symbol_text(name)
+                );
+                return Err(Error::new(message).at(pos));
+            }
+        }
     }
 }

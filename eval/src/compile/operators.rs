@@ -1,239 +1,296 @@
-//! Code for operators, conditions and interpolation. Small integers take a path without calls.
+//! Compiles operators, `if` and string interpolation. Arithmetic and comparisons on small integers
+//! run inline, without calling the runtime.
 
-use super::{Compiler, Op, Tail};
+use super::{NixCompiler, TailContext};
+use crate::Interpreter;
 use crate::error::Result;
-use crate::runtime::{Arithmetic, Coercion, Machine, Text};
+use crate::runtime::{Arithmetic, Coercion, StringBuilder};
 use crate::source::Pos;
-use crate::symbol::Sym;
-use crate::syntax::ast::{Expr, Kind, Operator};
-use crate::value::{Buffer, Env, Val};
+use crate::symbol::Symbol;
+use crate::syntax::ast::{BinaryOperator, Expr, ExprKind};
+use crate::value::{CompiledExpr, Env, HeapBuffer, RawValue};
 
-/// An operand, and where it is written.
-type Operand = (Op, Pos);
-
-#[inline(always)]
-fn truth(m: &Machine, env: Env, (op, pos): &Operand) -> Result<bool> {
-    m.truth(op.eval(m, env)?, pos)
+/// A compiled operand, and the position that its errors are reported at.
+#[derive(Clone, Copy)]
+struct CompiledOperand {
+    compiled: CompiledExpr,
+    pos: Pos,
 }
 
 #[inline(always)]
-fn small(arithmetic: Arithmetic, left: Val, right: Val) -> Option<Val> {
-    Val::small(arithmetic.on_integers(left.as_small()?, right.as_small()?)?)
+fn eval_bool(
+    interp: &Interpreter,
+    env: Env,
+    CompiledOperand { compiled, pos }: &CompiledOperand,
+) -> Result<bool> {
+    interp.expect_bool(compiled.eval(interp, env)?, pos)
+}
+
+/// Applies an operator if both operands and the result are small integers.
+#[inline(always)]
+fn small_int_arithmetic(
+    arithmetic: Arithmetic,
+    left: RawValue,
+    right: RawValue,
+) -> Option<RawValue> {
+    RawValue::small_int(arithmetic.on_integers(left.as_small_int()?, right.as_small_int()?)?)
 }
 
 #[inline(always)]
-fn is_equal(m: &Machine, left: Val, right: Val, pos: &Pos) -> Result<bool> {
-    m.equal(left, right).map_err(|error| error.at(*pos))
+fn is_equal(interp: &Interpreter, left: RawValue, right: RawValue, pos: &Pos) -> Result<bool> {
+    interp.equal(left, right).map_err(|error| error.at(*pos))
 }
 
 #[inline(always)]
-fn is_less(m: &Machine, left: Val, right: Val, pos: &Pos) -> Result<bool> {
-    m.less(left, right).map_err(|error| error.at(*pos))
+fn is_less(interp: &Interpreter, left: RawValue, right: RawValue, pos: &Pos) -> Result<bool> {
+    interp.less_than(left, right).map_err(|error| error.at(*pos))
 }
 
 #[inline(always)]
-fn interpolate(m: &Machine, env: Env, parts: &[Operand], coercion: Coercion) -> Result<Text> {
-    let mut text = m.text();
-    for (op, pos) in parts {
-        let part = op.eval(m, env)?;
-        m.coerce_into(&mut text, part, coercion).map_err(|error| error.at(*pos))?;
+fn interpolate(
+    interp: &Interpreter,
+    env: Env,
+    parts: &[CompiledOperand],
+    coercion: Coercion,
+) -> Result<StringBuilder> {
+    let mut text = interp.string_builder();
+    for CompiledOperand { compiled, pos } in parts {
+        let part = compiled.eval(interp, env)?;
+        interp.coerce_into(&mut text, part, coercion).map_err(|error| error.at(*pos))?;
     }
     Ok(text)
 }
 
-impl Compiler<'_> {
+impl NixCompiler<'_> {
+    /// Compiles a binary operator.
     pub(super) fn binary(
         &mut self,
         pos: Pos,
-        operator: Operator,
+        operator: BinaryOperator,
         left: &Expr,
         right: &Expr,
-    ) -> Result<Op> {
-        if let Some(name) = self.redefinition(operator) {
-            return self.call(
-                pos,
-                &Expr { pos, kind: Kind::Variable(name) },
-                &[*left, *right],
-                None,
-            );
+    ) -> Result<CompiledExpr> {
+        if let Some(name) = self.operator_override(operator) {
+            let function = Expr { pos, kind: ExprKind::Variable(name) };
+            return self.call(pos, &function, &[*left, *right], None);
         }
-        if operator == Operator::Concatenate {
+        if operator == BinaryOperator::Concatenate {
             return self.concatenation(pos, left, right);
         }
-        let (a, b) = (self.operand(left)?, self.operand(right)?);
-        let (left, right) = (a.0, b.0);
+        let left_operand = self.operand(left)?;
+        let right_operand = self.operand(right)?;
+        let left = left_operand.compiled;
+        let right = right_operand.compiled;
         macro_rules! arithmetic {
             ($kind:expr) => {
-                self.op(move |m, env| {
-                    let (left, right) = (left.eval(m, env)?, right.eval(m, env)?);
-                    match small($kind, left, right) {
+                self.emit(move |interp, env| {
+                    let left = left.eval(interp, env)?;
+                    let right = right.eval(interp, env)?;
+                    match small_int_arithmetic($kind, left, right) {
                         Some(result) => Ok(result),
-                        None => m.operate($kind, left, right).map_err(|error| error.at(pos)),
+                        None => interp
+                            .infix_arithmetic($kind, left, right)
+                            .map_err(|error| error.at(pos)),
                     }
                 })
             };
         }
         Ok(match operator {
-            Operator::And => {
-                self.op(move |m, env| Ok((truth(m, env, &a)? && truth(m, env, &b)?).into()))
-            }
-            Operator::Or => {
-                self.op(move |m, env| Ok((truth(m, env, &a)? || truth(m, env, &b)?).into()))
-            }
-            Operator::Implies => {
-                self.op(move |m, env| Ok((!truth(m, env, &a)? || truth(m, env, &b)?).into()))
-            }
-            Operator::Equal => self.op(move |m, env| {
-                Ok(is_equal(m, left.eval(m, env)?, right.eval(m, env)?, &pos)?.into())
+            BinaryOperator::And => self.emit(move |interp, env| {
+                Ok((eval_bool(interp, env, &left_operand)?
+                    && eval_bool(interp, env, &right_operand)?)
+                .into())
             }),
-            Operator::Less => self.op(move |m, env| {
-                Ok(is_less(m, left.eval(m, env)?, right.eval(m, env)?, &pos)?.into())
+            BinaryOperator::Or => self.emit(move |interp, env| {
+                Ok((eval_bool(interp, env, &left_operand)?
+                    || eval_bool(interp, env, &right_operand)?)
+                .into())
             }),
-            Operator::Update => self.op(move |m, env| {
-                let left = m.attrs(a.0.eval(m, env)?).map_err(|error| error.at(a.1))?;
-                let right = m.attrs(b.0.eval(m, env)?).map_err(|error| error.at(b.1))?;
-                Ok(left.update(&m.heap, right).into())
+            BinaryOperator::Implies => self.emit(move |interp, env| {
+                Ok((!eval_bool(interp, env, &left_operand)?
+                    || eval_bool(interp, env, &right_operand)?)
+                .into())
             }),
-            Operator::Add => arithmetic!(Arithmetic::Add),
-            Operator::Subtract => arithmetic!(Arithmetic::Subtract),
-            Operator::Multiply => arithmetic!(Arithmetic::Multiply),
-            Operator::Divide => arithmetic!(Arithmetic::Divide),
-            Operator::Concatenate => unreachable!("it is compiled above"),
+            BinaryOperator::Equal => self.emit(move |interp, env| {
+                Ok(is_equal(interp, left.eval(interp, env)?, right.eval(interp, env)?, &pos)?
+                    .into())
+            }),
+            BinaryOperator::Less => self.emit(move |interp, env| {
+                Ok(is_less(interp, left.eval(interp, env)?, right.eval(interp, env)?, &pos)?.into())
+            }),
+            BinaryOperator::Update => self.emit(move |interp, env| {
+                let left = interp
+                    .force_attrs(left.eval(interp, env)?)
+                    .map_err(|error| error.at(left_operand.pos))?;
+                let right = interp
+                    .force_attrs(right.eval(interp, env)?)
+                    .map_err(|error| error.at(right_operand.pos))?;
+                Ok(left.update(&interp.heap, right).into())
+            }),
+            BinaryOperator::Add => arithmetic!(Arithmetic::Add),
+            BinaryOperator::Subtract => arithmetic!(Arithmetic::Subtract),
+            BinaryOperator::Multiply => arithmetic!(Arithmetic::Multiply),
+            BinaryOperator::Divide => arithmetic!(Arithmetic::Divide),
+            BinaryOperator::Concatenate => unreachable!("`++` was compiled above"),
         })
     }
 
-    /// In Nix, `a - b` means `__sub a b`, even where a program defines that name itself.
-    fn redefinition(&self, operator: Operator) -> Option<Sym> {
+    /// In Nix, `a - b` means `__sub a b`, and likewise for `*`, `/` and `<`. Returns the operator's
+    /// variable if the program has defined that variable itself.
+    fn operator_override(&self, operator: BinaryOperator) -> Option<Symbol> {
         let name = match operator {
-            Operator::Subtract => Sym::SUB,
-            Operator::Multiply => Sym::MUL,
-            Operator::Divide => Sym::DIV,
-            Operator::Less => Sym::LESS_THAN,
+            BinaryOperator::Subtract => Symbol::SUB,
+            BinaryOperator::Multiply => Symbol::MUL,
+            BinaryOperator::Divide => Symbol::DIV,
+            BinaryOperator::Less => Symbol::LESS_THAN,
             _ => return None,
         };
         self.scope.lookup(name, Pos::NONE).map(|_| name)
     }
 
-    /// Lets a delayed `n + 1` skip its thunk when `n` is known, which keeps counters from piling up.
+    /// Optimises a lazy expression such as `n + 1`, whose compiled form is passed in. If both
+    /// operands are already small integers at run time, the result is computed at once instead of
+    /// creating a thunk. This stops loop counters from building long chains of thunks.
     pub(super) fn speculate_arithmetic(
         &self,
-        op: Op,
-        operator: Operator,
+        compiled: CompiledExpr,
+        operator: BinaryOperator,
         [left, right]: &[Expr; 2],
-    ) -> Op {
-        let simple = |expr: &Expr| match expr.kind {
-            Kind::Literal(value) => value.as_small().map(|_| Op::Constant(value)),
-            Kind::Variable(name) => self.scope.lookup(name, expr.pos).map(Op::Variable),
+    ) -> CompiledExpr {
+        let as_simple_operand = |expr: &Expr| match expr.kind {
+            ExprKind::Literal(value) => value.as_small_int().map(|_| CompiledExpr::Constant(value)),
+            ExprKind::Variable(name) => {
+                self.scope.lookup(name, expr.pos).map(CompiledExpr::Variable)
+            }
             _ => None,
         };
         let arithmetic = match operator {
-            Operator::Add => Arithmetic::Add,
-            Operator::Subtract => Arithmetic::Subtract,
-            Operator::Multiply => Arithmetic::Multiply,
-            _ => return op,
+            BinaryOperator::Add => Arithmetic::Add,
+            BinaryOperator::Subtract => Arithmetic::Subtract,
+            BinaryOperator::Multiply => Arithmetic::Multiply,
+            _ => return compiled,
         };
-        match (op, simple(left), simple(right), self.redefinition(operator)) {
-            (_, Some(Op::Constant(left)), Some(Op::Constant(right)), None) => {
-                small(arithmetic, left, right).map_or(op, Op::Constant)
-            }
-            (Op::Code(code), Some(left), Some(right), None) => {
-                Op::Cheap(self.code(move |m, env| {
-                    let ready = |op: &Op| match op {
-                        Op::Constant(value) => Some(*value),
-                        Op::Variable(variable) => variable.ready(env),
-                        Op::Code(_) | Op::Cheap(_) => None,
-                    };
-                    let result =
-                        ready(&left).and_then(|left| small(arithmetic, left, ready(&right)?));
-                    Ok(result.unwrap_or_else(|| Val::delayed(&m.heap, code, env)))
-                }))
-            }
-            _ => op,
+        let (Some(left), Some(right)) = (as_simple_operand(left), as_simple_operand(right)) else {
+            return compiled;
+        };
+        if self.operator_override(operator).is_some() {
+            return compiled;
         }
+        if let (CompiledExpr::Constant(left), CompiledExpr::Constant(right)) = (left, right) {
+            return small_int_arithmetic(arithmetic, left, right)
+                .map_or(compiled, CompiledExpr::Constant);
+        }
+        let CompiledExpr::Code(code) = compiled else { return compiled };
+        CompiledExpr::Cheap(self.emit_code(move |interp, env| {
+            let evaluated = |operand: &CompiledExpr| match operand {
+                CompiledExpr::Constant(value) => Some(*value),
+                CompiledExpr::Variable(variable) => variable.if_evaluated(env),
+                CompiledExpr::Code(_) | CompiledExpr::Cheap(_) => None,
+            };
+            let result = evaluated(&left)
+                .and_then(|left| small_int_arithmetic(arithmetic, left, evaluated(&right)?));
+            Ok(result.unwrap_or_else(|| RawValue::code_thunk(&interp.heap, code, env)))
+        }))
     }
 
-    /// `a ++ b ++ c` makes one list.
-    fn concatenation<'e>(&mut self, pos: Pos, left: &Expr, mut rest: &'e Expr<'e>) -> Result<Op> {
+    /// Compiles a whole chain `a ++ b ++ c`, so that only one list is created.
+    fn concatenation<'e>(
+        &mut self,
+        pos: Pos,
+        left: &Expr,
+        mut rest: &'e Expr<'e>,
+    ) -> Result<CompiledExpr> {
         let mut operands = vec![self.operand(left)?];
-        while let Kind::Binary(Operator::Concatenate, [left, right]) = rest.kind {
+        while let ExprKind::Binary(BinaryOperator::Concatenate, [left, right]) = rest.kind {
             operands.push(self.operand(left)?);
             rest = right;
         }
         operands.push(self.operand(rest)?);
-        let operands = self.keep(operands);
-        Ok(self.op(move |m, env| {
-            let mut lists = Buffer::with_capacity(&m.heap, operands.len());
-            for (op, pos) in operands {
-                lists.push(m.list(op.eval(m, env)?).map_err(|error| error.at(*pos))?);
+        let operands = self.alloc_slice(operands);
+        Ok(self.emit(move |interp, env| {
+            let mut lists = HeapBuffer::with_capacity(&interp.heap, operands.len());
+            for CompiledOperand { compiled, pos } in operands {
+                lists.push(
+                    interp
+                        .force_list(compiled.eval(interp, env)?)
+                        .map_err(|error| error.at(*pos))?,
+                );
             }
-            m.concatenate(&lists).map_err(|error| error.at(pos))
+            interp.concatenate(&lists).map_err(|error| error.at(pos))
         }))
     }
 
-    pub(super) fn not(&mut self, operand: &Expr) -> Result<Op> {
+    pub(super) fn not(&mut self, operand: &Expr) -> Result<CompiledExpr> {
         let operand = self.operand(operand)?;
-        Ok(self.op(move |m, env| Ok((!truth(m, env, &operand)?).into())))
+        Ok(self.emit(move |interp, env| Ok((!eval_bool(interp, env, &operand)?).into())))
     }
 
+    /// Compiles `if`. A negated condition swaps the branches, and `==` and `<` are fused with the
+    /// branch.
     pub(super) fn conditional<'e>(
         &mut self,
         mut condition: &'e Expr<'e>,
-        mut yes: &'e Expr<'e>,
-        mut no: &'e Expr<'e>,
-        tail: Option<&Tail>,
-    ) -> Result<Op> {
-        while let Kind::Not(operand) = condition.kind {
-            (condition, yes, no) = (operand, no, yes);
+        mut then_branch: &'e Expr<'e>,
+        mut else_branch: &'e Expr<'e>,
+        tail: Option<&TailContext>,
+    ) -> Result<CompiledExpr> {
+        while let ExprKind::Not(operand) = condition.kind {
+            condition = operand;
+            std::mem::swap(&mut then_branch, &mut else_branch);
         }
-        let (yes, no) = (self.tail(yes, tail)?, self.tail(no, tail)?);
-        let (pos, branches) = (condition.pos, [no, yes]);
+        let then_branch = self.compile_tail(then_branch, tail)?;
+        let else_branch = self.compile_tail(else_branch, tail)?;
+        let pos = condition.pos;
+        let branches = [else_branch, then_branch];
         macro_rules! comparison {
             ($test:ident, $operands:expr) => {{
-                let (left, right) = (self.strict(&$operands[0])?, self.strict(&$operands[1])?);
-                self.op(move |m, env| {
-                    let holds = $test(m, left.eval(m, env)?, right.eval(m, env)?, &pos)?;
-                    branches[usize::from(holds)].eval(m, env)
+                let left = self.compile_strict(&$operands[0])?;
+                let right = self.compile_strict(&$operands[1])?;
+                self.emit(move |interp, env| {
+                    let holds =
+                        $test(interp, left.eval(interp, env)?, right.eval(interp, env)?, &pos)?;
+                    branches[usize::from(holds)].eval(interp, env)
                 })
             }};
         }
         Ok(match condition.kind {
-            Kind::Binary(Operator::Equal, operands) => comparison!(is_equal, operands),
-            Kind::Binary(Operator::Less, operands)
-                if self.redefinition(Operator::Less).is_none() =>
+            ExprKind::Binary(BinaryOperator::Equal, operands) => comparison!(is_equal, operands),
+            ExprKind::Binary(BinaryOperator::Less, operands)
+                if self.operator_override(BinaryOperator::Less).is_none() =>
             {
                 comparison!(is_less, operands)
             }
             _ => {
                 let condition = self.operand(condition)?;
-                self.op(move |m, env| {
-                    branches[usize::from(truth(m, env, &condition)?)].eval(m, env)
+                self.emit(move |interp, env| {
+                    branches[usize::from(eval_bool(interp, env, &condition)?)].eval(interp, env)
                 })
             }
         })
     }
 
-    pub(super) fn interpolated_string(&mut self, pos: Pos, parts: &[Expr]) -> Result<Op> {
+    pub(super) fn interpolated_string(&mut self, pos: Pos, parts: &[Expr]) -> Result<CompiledExpr> {
         let parts = self.operands(parts)?;
-        Ok(self.op(move |m, env| {
-            let text = interpolate(m, env, parts, Coercion::INTERPOLATE)?;
-            m.finish(text).map(Val::from).map_err(|error| error.at(pos))
+        Ok(self.emit(move |interp, env| {
+            let text = interpolate(interp, env, parts, Coercion::INTERPOLATE)?;
+            interp.finish_string(text).map(RawValue::from).map_err(|error| error.at(pos))
         }))
     }
 
-    pub(super) fn interpolated_path(&mut self, parts: &[Expr]) -> Result<Op> {
+    pub(super) fn interpolated_path(&mut self, parts: &[Expr]) -> Result<CompiledExpr> {
         let parts = self.operands(parts)?;
-        Ok(self.op(move |m, env| {
-            let text = interpolate(m, env, parts, Coercion::KEEP_PATHS)?;
-            m.finish_path(text).map_err(|error| error.at(parts[0].1))
+        Ok(self.emit(move |interp, env| {
+            let text = interpolate(interp, env, parts, Coercion::KEEP_PATHS)?;
+            interp.finish_path(text).map_err(|error| error.at(parts[0].pos))
         }))
     }
 
-    fn operand(&mut self, expr: &Expr) -> Result<Operand> {
-        Ok((self.strict(expr)?, expr.pos))
+    fn operand(&mut self, expr: &Expr) -> Result<CompiledOperand> {
+        Ok(CompiledOperand { compiled: self.compile_strict(expr)?, pos: expr.pos })
     }
 
-    fn operands(&mut self, parts: &[Expr]) -> Result<&'static [Operand]> {
+    fn operands(&mut self, parts: &[Expr]) -> Result<&'static [CompiledOperand]> {
         let parts = parts.iter().map(|part| self.operand(part)).collect::<Result<_>>()?;
-        Ok(self.keep(parts))
+        Ok(self.alloc_slice(parts))
     }
 }

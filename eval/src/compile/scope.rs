@@ -1,139 +1,164 @@
-//! Which variables are in scope, and the code that reads one.
+//! Resolves variables at compile time.
+//!
+//! A name is looked up among the lexical variables first, and then among the globals. Only if both
+//! fail does the code search the sets of the enclosing `with` expressions at run time.
 
 use std::cell::Cell;
 
 use hashbrown::HashMap;
 
-use super::code::Variable;
-use super::{Compiler, Op};
+use super::NixCompiler;
+use crate::Interpreter;
 use crate::error::{Error, Result};
-use crate::runtime::Machine;
 use crate::source::Pos;
 use crate::suggest::did_you_mean;
-use crate::symbol::Sym;
-use crate::value::{Env, Val};
+use crate::symbol::Symbol;
+use crate::value::{CompiledExpr, Env, RawValue, Variable};
 
-/// The depth of an environment, and a slot in it.
-type Place = (u32, u32);
+/// Where a variable is stored.
+#[derive(Clone, Copy)]
+struct SlotAddress {
+    /// The nesting depth of the environment.
+    depth: u32,
+    slot: u32,
+}
 
+/// The variables and `with` expressions that are in scope at the expression being compiled.
 #[derive(Default)]
-pub(super) struct Scope {
+pub(super) struct LexicalScope {
     /// How many environments enclose the code being compiled.
     depth: u32,
-    visible: HashMap<Sym, Place>,
-    /// Each declaration, with what it hides.
-    declared: Vec<(Sym, Option<Place>)>,
-    innermost_with: Option<&'static With>,
-    /// A `with` that is entered, and gets its place in the arena when a variable first needs it.
+    visible: HashMap<Symbol, SlotAddress>,
+    /// Each declaration in order, with the variable that it shadows.
+    declared: Vec<(Symbol, Option<SlotAddress>)>,
+    innermost_with: Option<&'static WithScope>,
+    /// The depth and position of each `with` that has been entered but not yet moved to the arena.
+    /// That move happens when a variable first needs the `with`.
     pending_withs: Vec<(u32, Pos)>,
 }
 
-/// A `with`, whose set is the one slot of the environment at `depth`.
-struct With {
+/// An enclosing `with`. Its set is in the only slot of the environment at `depth`.
+struct WithScope {
     depth: u32,
     pos: Pos,
-    outer: Option<&'static With>,
+    outer: Option<&'static WithScope>,
 }
 
-/// The state to return to when an environment is left.
-pub(super) struct Mark {
+/// The state that [`LexicalScope::leave`] restores.
+pub(super) struct SavedScope {
     declared: usize,
     depth: u32,
 }
 
-impl Scope {
-    /// Opens an environment whose first slots have these names.
-    pub(super) fn enter(&mut self, names: impl IntoIterator<Item = Sym>) -> Mark {
-        let mark = Mark { declared: self.declared.len(), depth: self.depth };
-        self.depth += 1;
-        self.declare(names);
-        mark
-    }
-
-    /// Names the first slots of the innermost environment.
-    pub(super) fn declare(&mut self, names: impl IntoIterator<Item = Sym>) {
-        for (slot, name) in (0..).zip(names) {
-            self.declared.push((name, self.visible.insert(name, (self.depth, slot))));
-        }
-    }
-
-    pub(super) fn enter_with(&mut self, pos: Pos) -> Mark {
-        let mark = self.enter([]);
-        self.pending_withs.push((self.depth, pos));
-        mark
-    }
-
-    pub(super) fn leave(&mut self, mark: Mark) {
-        for (name, hidden) in self.declared.drain(mark.declared..).rev() {
-            match hidden {
-                Some(place) => self.visible.insert(name, place),
-                None => self.visible.remove(&name),
-            };
-        }
-        self.depth = mark.depth;
-        self.pending_withs.pop_if(|(depth, _)| *depth > mark.depth);
-        if let Some(with) = self.innermost_with.filter(|with| with.depth > mark.depth) {
-            self.innermost_with = with.outer;
-        }
-    }
-
-    pub(super) fn lookup(&self, name: Sym, pos: Pos) -> Option<Variable> {
-        let &(depth, slot) = self.visible.get(&name)?;
-        Some(Variable { up: self.depth - depth, slot, pos })
-    }
-}
-
-impl Compiler<'_> {
-    pub(super) fn variable(&mut self, name: Sym, pos: Pos) -> Result<Op> {
+impl NixCompiler<'_> {
+    /// Compiles a reference to a variable.
+    pub(super) fn variable(&mut self, name: Symbol, pos: Pos) -> Result<CompiledExpr> {
         if let Some(variable) = self.scope.lookup(name, pos) {
-            return Ok(Op::Variable(variable));
+            return Ok(CompiledExpr::Variable(variable));
         }
-        if let Some(value) = self.m.global(name, self.in_library) {
-            return Ok(Op::Constant(value));
+        if let Some(value) = self.interp.global(name, self.in_library) {
+            return Ok(CompiledExpr::Constant(value));
         }
         for (depth, pos) in self.scope.pending_withs.drain(..) {
-            let with = With { depth, pos, outer: self.scope.innermost_with };
-            self.scope.innermost_with = Some(self.m.arena.keep(with));
+            let with = WithScope { depth, pos, outer: self.scope.innermost_with };
+            self.scope.innermost_with = Some(self.interp.arena.alloc(with));
         }
         let Some(with) = self.scope.innermost_with else {
-            let names = self.scope.visible.keys().copied().chain(self.m.global_names());
-            return Err(undefined(self.m, name, names).at(pos));
+            let names = self.scope.visible.keys().copied().chain(self.interp.global_names());
+            return Err(undefined(self.interp, name, names).at(pos));
         };
-        let (depth, last) = (self.scope.depth, Cell::new(0));
-        Ok(self.op(move |m, env| {
+        let depth = self.scope.depth;
+        let cached_index = Cell::new(0);
+        Ok(self.emit(move |interp, env| {
             for (with, set) in with.sets(env, depth) {
-                let set = m.force_at(set, &with.pos)?;
-                let set = set.as_attrs().ok_or_else(|| m.mismatch("a set", set).at(with.pos))?;
-                if let Some(attr) = set.find_near(name, &last) {
-                    return m.force_at(attr.value, &pos);
+                let set = interp.force_at(set, &with.pos)?;
+                let set =
+                    set.as_attrs().ok_or_else(|| interp.type_error("a set", set).at(with.pos))?;
+                if let Some(attr) = set.find_cached(name, &cached_index) {
+                    return interp.force_at(attr.value, &pos);
                 }
             }
-            Err(with.undefined(m, env, depth, name).at(pos))
+            Err(with.undefined(interp, env, depth, name).at(pos))
         }))
     }
 }
 
-impl With {
-    /// This `with` and those around it, with their sets, as seen from an environment at `depth`.
+impl LexicalScope {
+    /// Enters an environment whose first slots have these names.
+    pub(super) fn enter(&mut self, names: impl IntoIterator<Item = Symbol>) -> SavedScope {
+        let saved = SavedScope { declared: self.declared.len(), depth: self.depth };
+        self.depth += 1;
+        self.declare(names);
+        saved
+    }
+
+    /// Names the first slots of the innermost environment.
+    pub(super) fn declare(&mut self, names: impl IntoIterator<Item = Symbol>) {
+        for (slot, name) in (0..).zip(names) {
+            let shadowed = self.visible.insert(name, SlotAddress { depth: self.depth, slot });
+            self.declared.push((name, shadowed));
+        }
+    }
+
+    /// Enters the environment of a `with` whose set is written at `pos`.
+    pub(super) fn enter_with(&mut self, pos: Pos) -> SavedScope {
+        let saved = self.enter([]);
+        self.pending_withs.push((self.depth, pos));
+        saved
+    }
+
+    pub(super) fn leave(&mut self, saved: SavedScope) {
+        for (name, shadowed) in self.declared.drain(saved.declared..).rev() {
+            match shadowed {
+                Some(address) => self.visible.insert(name, address),
+                None => self.visible.remove(&name),
+            };
+        }
+        self.depth = saved.depth;
+        self.pending_withs.pop_if(|(depth, _)| *depth > saved.depth);
+        if let Some(with) = self.innermost_with.filter(|with| with.depth > saved.depth) {
+            self.innermost_with = with.outer;
+        }
+    }
+
+    /// Finds a lexical variable. `pos` is the position of the reference.
+    pub(super) fn lookup(&self, name: Symbol, pos: Pos) -> Option<Variable> {
+        let &SlotAddress { depth, slot } = self.visible.get(&name)?;
+        Some(Variable { levels_up: self.depth - depth, slot, pos })
+    }
+}
+
+impl WithScope {
+    /// Returns this `with` and the enclosing ones, innermost first, each with its set. `env` is the
+    /// current environment, and `depth` is its nesting depth.
     #[inline(always)]
-    fn sets(&self, mut env: Env, mut depth: u32) -> impl Iterator<Item = (&With, Val)> {
+    fn sets(&self, mut env: Env, mut depth: u32) -> impl Iterator<Item = (&WithScope, RawValue)> {
         std::iter::successors(Some(self), |with| with.outer).map(move |with| {
-            (env, depth) = (env.outer(depth - with.depth), with.depth);
+            env = env.outer(depth - with.depth);
+            depth = with.depth;
             (with, env.get(0))
         })
     }
 
+    /// Creates the error for a name that none of the sets has, with suggestions from those sets.
     #[cold]
     #[inline(never)]
-    fn undefined(&self, m: &Machine, env: Env, depth: u32, name: Sym) -> Error {
-        let sets = self.sets(env, depth).filter_map(|(_, set)| set.ready()?.as_attrs());
-        undefined(m, name, sets.flat_map(|set| set.entries()).map(|attr| attr.name))
+    fn undefined(&self, interp: &Interpreter, env: Env, depth: u32, name: Symbol) -> Error {
+        let sets = self.sets(env, depth).filter_map(|(_, set)| set.if_evaluated()?.as_attrs());
+        undefined(interp, name, sets.flat_map(|set| set.entries()).map(|attr| attr.name))
     }
 }
 
-fn undefined(m: &Machine, name: Sym, candidates: impl Iterator<Item = Sym>) -> Error {
-    let hint = did_you_mean(m.name(name), candidates.map(|name| m.name(name)));
-    let builtin =
-        m.builtins().get(name).map(|_| format!("did you mean 'builtins.{}'?", m.name(name)));
-    Error::new(format!("undefined variable '{}'", m.name(name))).hint(builtin.or(hint))
+fn undefined(
+    interp: &Interpreter,
+    name: Symbol,
+    candidates: impl Iterator<Item = Symbol>,
+) -> Error {
+    let hint =
+        did_you_mean(interp.symbol_text(name), candidates.map(|name| interp.symbol_text(name)));
+    let builtin = interp
+        .builtins()
+        .get(name)
+        .map(|_| format!("did you mean 'builtins.{}'?", interp.symbol_text(name)));
+    Error::new(format!("undefined variable '{}'", interp.symbol_text(name))).hint(builtin.or(hint))
 }

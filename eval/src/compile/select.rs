@@ -1,151 +1,190 @@
-//! Code for `set.a.b`, `set.a or default` and `set ? a`.
+//! Compiles attribute selection: `set.a.b`, `set.a or default`, `set ? a` and `inherit (set) a`.
+//!
+//! Each static name has an inline cache, which holds the index at which the name was found last
+//! time.
 
 use std::cell::Cell;
 
-use super::{Code, Compiler, Op};
+use super::NixCompiler;
+use crate::Interpreter;
 use crate::error::{Error, Result};
-use crate::runtime::Machine;
 use crate::source::Pos;
-use crate::symbol::Sym;
-use crate::syntax::ast::{self, Kind, Select};
-use crate::value::{Attr, Env, Val};
+use crate::symbol::Symbol;
+use crate::syntax::ast::{self, ExprKind, Select};
+use crate::value::{Attr, CompiledCode, CompiledExpr, Env, RawValue, Variable};
 
-struct Key {
-    name: Sym,
-    /// Where in its set the name was found last time.
-    last: Cell<u32>,
-    pos: Pos,
-    /// Computes the name, in place of `name`.
-    dynamic: Option<Code>,
-}
-
-impl Key {
-    #[inline(always)]
-    fn find(&self, m: &Machine, env: Env, set: Val) -> Result<Option<&'static Attr>> {
-        match self.dynamic {
-            None => Ok(set.as_attrs().and_then(|set| set.find_near(self.name, &self.last))),
-            Some(code) => self.find_dynamic(m, code.run(m, env)?, set),
-        }
-    }
-
-    #[inline(never)]
-    fn find_dynamic(&self, m: &Machine, name: Val, set: Val) -> Result<Option<&'static Attr>> {
-        let name = m.plain_string(name).map_err(|error| error.at(self.pos))?;
-        Ok(m.symbols.existing(name).and_then(|name| set.as_attrs()?.find(name)))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn missing(&self, m: &Machine, env: Env, set: Val) -> Error {
-        let name = match self.dynamic.map(|code| m.name_of(code.run(m, env)?)) {
-            None => self.name,
-            Some(Ok(name)) => name,
-            Some(Err(error)) => return error,
-        };
-        not_found(m, set, name, self.pos)
-    }
-}
-
-#[cold]
-#[inline(never)]
-fn not_found(m: &Machine, set: Val, name: Sym, pos: Pos) -> Error {
-    match set.as_attrs() {
-        Some(set) => m.missing_attribute(set, name).at(pos),
-        None => m.mismatch(&format!("a set with an attribute '{}'", m.name(name)), set).at(pos),
-    }
-}
-
-#[inline(always)]
-fn force_attribute(m: &Machine, attr: &Attr, pos: &Pos) -> Result<Val> {
-    m.force(attr.value).map_err(|error| error.in_attribute(*pos, attr.name))
-}
-
-impl Compiler<'_> {
-    pub(super) fn select(&mut self, pos: Pos, select: &Select) -> Result<Op> {
-        let subject = self.strict(&select.subject)?;
-        let default = select.default.map(|default| self.strict(default)).transpose()?;
-        if let (&[ast::Key::Static(name, key_pos)], None) = (select.path, default) {
-            if let Op::Constant(set) = subject
+impl NixCompiler<'_> {
+    /// Compiles `subject.path`, with or without `or default`.
+    pub(super) fn select(&mut self, pos: Pos, select: &Select) -> Result<CompiledExpr> {
+        let subject = self.compile_strict(&select.subject)?;
+        let default = select.default.map(|default| self.compile_strict(default)).transpose()?;
+        // A single static name without a default is the common case, and gets its own code.
+        if let &[ast::AttrKey::Static(name, key_pos)] = select.path
+            && default.is_none()
+        {
+            // Resolve `builtins.name` now, so that a call of it can be specialised.
+            if let CompiledExpr::Constant(set) = subject
                 && let Some(value) = set.as_attrs().and_then(|set| set.get(name))
                 && value.as_builtin().is_some()
             {
-                return Ok(Op::Constant(value));
+                return Ok(CompiledExpr::Constant(value));
             }
-            let last = Cell::new(0);
-            return Ok(self.op(move |m, env| {
-                let set = subject.eval(m, env)?;
-                match set.as_attrs().and_then(|set| set.find_near(name, &last)) {
-                    Some(attr) => force_attribute(m, attr, &pos),
-                    None => Err(not_found(m, set, name, key_pos)),
+            let cached_index = Cell::new(0);
+            return Ok(self.emit(move |interp, env| {
+                let set = subject.eval(interp, env)?;
+                match set.as_attrs().and_then(|set| set.find_cached(name, &cached_index)) {
+                    Some(attr) => force_attribute(interp, attr, &pos),
+                    None => Err(not_found(interp, set, name, key_pos)),
                 }
             }));
         }
-        let (path, default) = (self.path(select.path)?, default.map(|op| self.m.arena.keep(op)));
-        Ok(self.op(move |m, env| {
-            let mut value = subject.eval(m, env)?;
+        let path = self.path(select.path)?;
+        let default = default.map(|compiled| self.interp.arena.alloc(compiled));
+        Ok(self.emit(move |interp, env| {
+            let mut value = subject.eval(interp, env)?;
             for key in path {
-                value = match (key.find(m, env, value)?, default) {
-                    (Some(attr), _) => force_attribute(m, attr, &pos)?,
-                    (None, Some(default)) => return default.eval(m, env),
-                    (None, None) => return Err(key.missing(m, env, value)),
+                value = match (key.find(interp, env, value)?, default) {
+                    (Some(attr), _) => force_attribute(interp, attr, &pos)?,
+                    (None, Some(default)) => return default.eval(interp, env),
+                    (None, None) => return Err(key.missing(interp, env, value)),
                 };
             }
             Ok(value)
         }))
     }
 
-    pub(super) fn has(&mut self, select: &Select) -> Result<Op> {
-        let (subject, path) = (self.strict(&select.subject)?, self.path(select.path)?);
-        Ok(self.op(move |m, env| {
-            let mut value = subject.eval(m, env)?;
+    /// Compiles `subject ? path`. The last attribute of the path is not forced.
+    pub(super) fn has_attr(&mut self, select: &Select) -> Result<CompiledExpr> {
+        let subject = self.compile_strict(&select.subject)?;
+        let path = self.path(select.path)?;
+        Ok(self.emit(move |interp, env| {
+            let mut value = subject.eval(interp, env)?;
             for key in path {
-                match key.find(m, env, m.force_at(value, &key.pos)?)? {
+                match key.find(interp, env, interp.force_at(value, &key.pos)?)? {
                     Some(attr) => value = attr.value,
-                    None => return Ok(Val::FALSE),
+                    None => return Ok(RawValue::FALSE),
                 }
             }
-            Ok(Val::TRUE)
+            Ok(RawValue::TRUE)
         }))
     }
 
-    /// Lets a delayed `variable.name` skip its thunk when the answer is at hand.
-    pub(super) fn speculate_selection(&self, op: Op, select: &Select) -> Op {
-        let (Op::Code(code), Kind::Variable(set), &[ast::Key::Static(name, pos)]) =
-            (op, select.subject.kind, select.path)
-        else {
-            return op;
-        };
-        let Some(set) = self.scope.lookup(set, pos) else { return op };
-        let last = Cell::new(0);
-        Op::Cheap(self.code(move |m, env| {
-            let attr = set.ready(env).and_then(|set| set.as_attrs()?.find_near(name, &last));
-            // Functions compare equal by identity, and a selected one must get a new identity.
-            let value =
-                attr.and_then(|attr| attr.value.ready()).filter(|value| !value.is_function());
-            Ok(value.unwrap_or_else(|| Val::delayed(&m.heap, code, env)))
+    /// Optimises a lazy `variable.name`, whose compiled form is passed in. If the set and the
+    /// attribute are already evaluated at run time, the attribute is returned at once instead of
+    /// creating a thunk.
+    pub(super) fn speculate_selection(
+        &self,
+        compiled: CompiledExpr,
+        select: &Select,
+    ) -> CompiledExpr {
+        let CompiledExpr::Code(code) = compiled else { return compiled };
+        let ExprKind::Variable(set) = select.subject.kind else { return compiled };
+        let &[ast::AttrKey::Static(name, pos)] = select.path else { return compiled };
+        let Some(set) = self.scope.lookup(set, pos) else { return compiled };
+        let cached_index = Cell::new(0);
+        CompiledExpr::Cheap(self.emit_code(move |interp, env| {
+            let attr = set
+                .if_evaluated(env)
+                .and_then(|set| set.as_attrs()?.find_cached(name, &cached_index));
+            // Functions inside lists and sets compare equal by identity, and in Nix each selection
+            // gives a new identity. So a function still needs a thunk.
+            let value = attr
+                .and_then(|attr| attr.value.if_evaluated())
+                .filter(|value| !value.is_function());
+            Ok(value.unwrap_or_else(|| RawValue::code_thunk(&interp.heap, code, env)))
         }))
     }
 
-    /// Code for one name of `inherit (set) …`.
-    pub(super) fn inherited(&self, set: super::code::Variable, name: Sym) -> Op {
-        self.op(move |m, env| {
-            let value = m.force_at(set.get(env), &set.pos)?;
+    /// Compiles one name of `inherit (set) …`. The variable `set` holds the source set.
+    pub(super) fn inherited(&self, set: Variable, name: Symbol) -> CompiledExpr {
+        self.emit(move |interp, env| {
+            let value = interp.force_at(set.get(env), &set.pos)?;
             match value.as_attrs().and_then(|set| set.find(name)) {
-                Some(attr) => force_attribute(m, attr, &set.pos),
-                None => Err(not_found(m, value, name, set.pos)),
+                Some(attr) => force_attribute(interp, attr, &set.pos),
+                None => Err(not_found(interp, value, name, set.pos)),
             }
         })
     }
 
-    fn path(&mut self, path: &[ast::Key]) -> Result<&'static [Key]> {
+    fn path(&mut self, path: &[ast::AttrKey]) -> Result<&'static [CompiledKey]> {
         let keys = path.iter().map(|key| {
             let (name, pos, dynamic) = match *key {
-                ast::Key::Static(name, pos) => (name, pos, None),
-                ast::Key::Dynamic(expr) => (Sym::EMPTY, expr.pos, Some(self.strict(expr)?)),
+                ast::AttrKey::Static(name, pos) => (name, pos, None),
+                ast::AttrKey::Dynamic(expr) => {
+                    (Symbol::EMPTY, expr.pos, Some(self.compile_strict(expr)?))
+                }
             };
-            Ok(Key { name, last: Cell::new(0), pos, dynamic: dynamic.map(|op| self.as_code(op)) })
+            Ok(CompiledKey {
+                name,
+                cached_index: Cell::new(0),
+                pos,
+                dynamic: dynamic.map(|compiled| self.as_code(compiled)),
+            })
         });
         let keys = keys.collect::<Result<_>>()?;
-        Ok(self.keep(keys))
+        Ok(self.alloc_slice(keys))
     }
+}
+
+/// One step of a compiled attribute path.
+struct CompiledKey {
+    name: Symbol,
+    /// The index in its set at which the name was found last time.
+    cached_index: Cell<u32>,
+    pos: Pos,
+    /// For `${expression}`, the code that computes the name. `name` is then unused.
+    dynamic: Option<CompiledCode>,
+}
+
+impl CompiledKey {
+    /// Looks the key up in an evaluated value. Returns `None` if the attribute is missing or the
+    /// value is not a set.
+    #[inline(always)]
+    fn find(&self, interp: &Interpreter, env: Env, set: RawValue) -> Result<Option<&'static Attr>> {
+        match self.dynamic {
+            None => {
+                Ok(set.as_attrs().and_then(|set| set.find_cached(self.name, &self.cached_index)))
+            }
+            Some(code) => self.find_dynamic(interp, code.run(interp, env)?, set),
+        }
+    }
+
+    #[inline(never)]
+    fn find_dynamic(
+        &self,
+        interp: &Interpreter,
+        name: RawValue,
+        set: RawValue,
+    ) -> Result<Option<&'static Attr>> {
+        let name = interp.force_string_no_context(name).map_err(|error| error.at(self.pos))?;
+        Ok(interp.symbols.lookup_string(name).and_then(|name| set.as_attrs()?.find(name)))
+    }
+
+    /// Creates the error for a key that [`Self::find`] did not find.
+    #[cold]
+    #[inline(never)]
+    fn missing(&self, interp: &Interpreter, env: Env, set: RawValue) -> Error {
+        let name = match self.dynamic.map(|code| interp.force_symbol(code.run(interp, env)?)) {
+            None => self.name,
+            Some(Ok(name)) => name,
+            Some(Err(error)) => return error,
+        };
+        not_found(interp, set, name, self.pos)
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn not_found(interp: &Interpreter, set: RawValue, name: Symbol, pos: Pos) -> Error {
+    match set.as_attrs() {
+        Some(set) => interp.missing_attribute(set, name).at(pos),
+        None => interp
+            .type_error(&format!("a set with an attribute '{}'", interp.symbol_text(name)), set)
+            .at(pos),
+    }
+}
+
+#[inline(always)]
+fn force_attribute(interp: &Interpreter, attr: &Attr, pos: &Pos) -> Result<RawValue> {
+    interp.force(attr.value).map_err(|error| error.in_attribute(*pos, attr.name))
 }

@@ -1,123 +1,94 @@
-//! Code for sets, recursive sets and `let`.
+//! Compiles attribute sets, recursive sets and `let`.
+//!
+//! A recursive set or a `let` has an environment with one slot for each name, followed by one slot
+//! for the source of each `inherit (source)`. A non-recursive set needs an environment only for
+//! those sources.
 
 use hashbrown::HashMap;
 
-use super::code::Variable;
-use super::{Compiler, Op, Tail};
+use super::{NixCompiler, TailContext};
+use crate::Interpreter;
 use crate::error::Result;
-use crate::runtime::Machine;
 use crate::source::Pos;
-use crate::symbol::Sym;
-use crate::syntax::ast::{Binding, Bindings, Definition, Expr};
-use crate::value::{Attr, Attrs, Buffer, Env, Val};
+use crate::symbol::Symbol;
+use crate::syntax::ast::{Binding, Bindings, Definition, DynamicBinding, Expr};
+use crate::value::{Attr, Attrs, CompiledExpr, Env, HeapBuffer, RawValue, Variable};
 
-struct Field {
-    name: Sym,
+/// An attribute whose name is known at compile time.
+struct CompiledAttr {
+    name: Symbol,
     pos: Pos,
-    value: Op,
+    value: CompiledExpr,
 }
 
-struct DynamicField {
+/// An attribute whose name is computed, as in `{ ${name} = value; }`.
+struct CompiledDynamicAttr {
     pos: Pos,
-    name: Op,
-    value: Op,
+    name: CompiledExpr,
+    value: CompiledExpr,
 }
 
-/// Creates an environment whose slots may refer to each other.
-#[inline(always)]
-fn recursive_env(m: &Machine, outer: Env, slots: &[Op]) -> Env {
-    let env = outer.child(&m.heap, slots.len());
-    for (slot, op) in slots.iter().enumerate() {
-        env.set(slot, op.delay(m, env));
-    }
-    env
-}
-
-#[inline(always)]
-fn build(m: &Machine, env: Env, fields: &[Field]) -> Attrs {
-    let mut set = Buffer::with_capacity(&m.heap, fields.len());
-    for field in fields {
-        set.push(Attr { name: field.name, pos: field.pos, value: field.value.delay(m, env) });
-    }
-    set.into_sorted_attrs()
-}
-
-fn add_dynamic(m: &Machine, env: Env, set: Attrs, fields: &[DynamicField]) -> Result<Attrs> {
-    let mut added = Buffer::<Attr>::with_capacity(&m.heap, fields.len());
-    let mut seen = HashMap::new();
-    for field in fields {
-        let name = field.name.eval(m, env)?;
-        if name == Val::NULL {
-            continue;
-        }
-        let name = m.name_of(name).map_err(|error| error.at(field.pos))?;
-        let repeated = if fields.len() > 1 { seen.insert(name, field.pos) } else { None };
-        if let Some(earlier) = repeated.or(set.find(name).map(|attr| attr.pos)) {
-            return Err(m.already_defined(&m.name(name).to_string(), earlier).at(field.pos));
-        }
-        added.push(Attr { name, pos: field.pos, value: field.value.delay(m, env) });
-    }
-    Ok(set.update(&m.heap, added.into_attrs()))
-}
-
-/// Applies `__overrides`, which replaces attributes of a recursive set even for their siblings.
-fn apply_overrides(m: &Machine, env: Env, set: Attrs) -> Result<Attrs> {
-    let Some(attr) = set.find(Sym::OVERRIDES) else { return Ok(set) };
-    let overrides = m.attrs(attr.value).map_err(|error| error.at(attr.pos))?;
-    for attr in overrides.entries() {
-        if let Some(slot) = set.index_of(attr.name) {
-            env.set(slot, attr.value);
-        }
-    }
-    Ok(set.update(&m.heap, overrides))
-}
-
-impl Compiler<'_> {
-    pub(super) fn set(&mut self, set: &Bindings) -> Result<Op> {
-        if set.recursive || !set.sources.is_empty() {
+impl NixCompiler<'_> {
+    /// Compiles a set literal. Outside functions, a set of constants is built at compile time.
+    pub(super) fn set(&mut self, set: &Bindings) -> Result<CompiledExpr> {
+        if set.recursive || !set.inherit_sources.is_empty() {
             return self.set_with_env(set);
         }
         let fields = self.fields(set)?;
-        let constant =
-            |f: &Field| Some(Attr { name: f.name, pos: f.pos, value: self.prebuilt(&f.value)? });
+        let constant = |field: &CompiledAttr| {
+            Some(Attr {
+                name: field.name,
+                pos: field.pos,
+                value: self.as_shared_constant(&field.value)?,
+            })
+        };
         if set.dynamic.is_empty()
             && let Some(entries) = fields.iter().map(constant).collect::<Option<Vec<_>>>()
         {
-            return Ok(Op::Constant(Attrs::constant(&self.m.arena, &entries).into()));
+            return Ok(CompiledExpr::Constant(
+                Attrs::constant(&self.interp.arena, &entries).into(),
+            ));
         }
-        let (fields, dynamic) = (self.keep(fields), self.dynamic_fields(set)?);
+        let fields = self.alloc_slice(fields);
+        let dynamic = self.dynamic_fields(set)?;
         Ok(match dynamic {
-            [] => self.op(move |m, env| Ok(build(m, env, fields).into())),
-            _ => self.op(move |m, env| {
-                add_dynamic(m, env, build(m, env, fields), dynamic).map(Val::from)
+            [] => self.emit(move |interp, env| Ok(build_set(interp, env, fields).into())),
+            _ => self.emit(move |interp, env| {
+                add_dynamic(interp, env, build_set(interp, env, fields), dynamic)
+                    .map(RawValue::from)
             }),
         })
     }
 
-    fn set_with_env(&mut self, set: &Bindings) -> Result<Op> {
-        let mark = self.scope.enter([]);
-        let (slots, fields) =
-            if set.recursive {
-                let fields = (0..).zip(&set.named).map(|(slot, &Binding { name, pos, .. })| {
-                    Field { name, pos, value: Op::Variable(Variable { up: 0, slot, pos }) }
+    /// Compiles a set that needs an environment, because it is recursive or has `inherit (source)`.
+    fn set_with_env(&mut self, set: &Bindings) -> Result<CompiledExpr> {
+        let saved_scope = self.scope.enter([]);
+        let (slots, fields) = if set.recursive {
+            let fields =
+                (0..).zip(&set.named).map(|(slot, &Binding { name, pos, .. })| CompiledAttr {
+                    name,
+                    pos,
+                    value: CompiledExpr::Variable(Variable { levels_up: 0, slot, pos }),
                 });
-                (self.recursive_slots(set)?, fields.collect())
-            } else {
-                let sources = set.sources.iter().map(|source| self.lazy(source, Sym::EMPTY));
-                let sources = sources.collect::<Result<_>>()?;
-                (self.keep(sources), self.fields(set)?)
-            };
-        let (fields, dynamic) = (self.keep(fields), self.dynamic_fields(set)?);
-        self.scope.leave(mark);
+            (self.recursive_slots(set)?, fields.collect())
+        } else {
+            let inherit_sources =
+                set.inherit_sources.iter().map(|source| self.compile_lazy(source, Symbol::EMPTY));
+            let inherit_sources = inherit_sources.collect::<Result<_>>()?;
+            (self.alloc_slice(inherit_sources), self.fields(set)?)
+        };
+        let fields = self.alloc_slice(fields);
+        let dynamic = self.dynamic_fields(set)?;
+        self.scope.leave(saved_scope);
         let overridden = set.recursive && has_overrides(set);
-        Ok(self.op(move |m, outer| {
-            let env = recursive_env(m, outer, slots);
-            let mut set = build(m, env, fields);
+        Ok(self.emit(move |interp, outer| {
+            let env = recursive_env(interp, outer, slots);
+            let mut set = build_set(interp, env, fields);
             if overridden {
-                set = apply_overrides(m, env, set)?;
+                set = apply_overrides(interp, env, set)?;
             }
             if !dynamic.is_empty() {
-                set = add_dynamic(m, env, set, dynamic)?;
+                set = add_dynamic(interp, env, set, dynamic)?;
             }
             Ok(set.into())
         }))
@@ -127,53 +98,70 @@ impl Compiler<'_> {
         &mut self,
         set: &Bindings,
         body: &Expr,
-        tail: Option<&Tail>,
-    ) -> Result<Op> {
-        let mark = self.scope.enter([]);
-        let (slots, body) = (self.recursive_slots(set)?, self.tail(body, tail)?);
-        self.scope.leave(mark);
-        Ok(self.op(move |m, env| body.eval(m, recursive_env(m, env, slots))))
+        tail: Option<&TailContext>,
+    ) -> Result<CompiledExpr> {
+        let saved_scope = self.scope.enter([]);
+        let slots = self.recursive_slots(set)?;
+        let body = self.compile_tail(body, tail)?;
+        self.scope.leave(saved_scope);
+        Ok(self.emit(move |interp, env| body.eval(interp, recursive_env(interp, env, slots))))
     }
 
-    /// Declares the names in the innermost environment, and compiles them and their sources.
-    fn recursive_slots(&mut self, set: &Bindings) -> Result<&'static [Op]> {
-        let mut slots = vec![Op::Constant(Val::NULL); set.named.len() + set.sources.len()];
+    /// Declares the bindings' names in the innermost environment, and compiles the contents of that
+    /// environment's slots.
+    fn recursive_slots(&mut self, set: &Bindings) -> Result<&'static [CompiledExpr]> {
+        let mut slots = vec![
+            CompiledExpr::Constant(RawValue::NULL);
+            set.named.len() + set.inherit_sources.len()
+        ];
         let is_inherited = |binding: &Binding| matches!(binding.definition, Definition::Inherited);
-        // `inherit x` means the `x` outside.
-        for (slot, binding) in set.named.iter().enumerate().filter(|(_, b)| is_inherited(b)) {
-            slots[slot] = self.definition(binding, 0)?;
+        // `inherit x` refers to the `x` of the outer scope, so compile it before declaring the
+        // names.
+        for (slot, binding) in set.named.iter().enumerate() {
+            if is_inherited(binding) {
+                slots[slot] = self.definition(binding, 0)?;
+            }
         }
         self.scope.declare(set.named.iter().map(|binding| binding.name));
         let overridable = has_overrides(set);
-        for (slot, binding) in set.named.iter().enumerate().filter(|(_, b)| !is_inherited(b)) {
-            let op = match binding.definition {
-                Definition::Plain(value) if overridable => {
-                    self.strict(&value).map(|op| Op::Code(self.as_code(op)))?
-                }
+        for (slot, binding) in set.named.iter().enumerate() {
+            if is_inherited(binding) {
+                continue;
+            }
+            let compiled = match binding.definition {
+                // `__overrides` may replace any slot later, so nothing may be computed early.
+                Definition::Plain(value) if overridable => self
+                    .compile_strict(&value)
+                    .map(|compiled| CompiledExpr::Code(self.as_code(compiled)))?,
                 _ => self.definition(binding, set.named.len())?,
             };
-            slots[slot] = self.among_siblings(op);
+            slots[slot] = self.guard_sibling_reference(compiled);
         }
-        for (slot, source) in (set.named.len()..).zip(&set.sources) {
-            let op = self.lazy(source, Sym::EMPTY)?;
-            slots[slot] = self.among_siblings(op);
+        for (slot, source) in (set.named.len()..).zip(&set.inherit_sources) {
+            let compiled = self.compile_lazy(source, Symbol::EMPTY)?;
+            slots[slot] = self.guard_sibling_reference(compiled);
         }
-        Ok(self.keep(slots))
+        Ok(self.alloc_slice(slots))
     }
 
-    /// Makes an expression safe to delay while its own environment is still being filled.
-    pub(super) fn among_siblings(&self, op: Op) -> Op {
-        let Op::Variable(Variable { up: 0, slot, .. }) = op else { return op };
-        let code = self.as_code(op);
-        Op::Cheap(self.code(move |m, env| {
-            Ok(env.peek(slot).unwrap_or_else(|| Val::delayed(&m.heap, code, env)))
+    /// Makes an expression safe to delay while its own environment is still being filled. A
+    /// reference to a slot of that environment becomes a thunk if the slot is still empty.
+    pub(super) fn guard_sibling_reference(&self, compiled: CompiledExpr) -> CompiledExpr {
+        let CompiledExpr::Variable(Variable { levels_up: 0, slot, .. }) = compiled else {
+            return compiled;
+        };
+        let code = self.as_code(compiled);
+        CompiledExpr::Cheap(self.emit_code(move |interp, env| {
+            Ok(env
+                .get_if_set(slot)
+                .unwrap_or_else(|| RawValue::code_thunk(&interp.heap, code, env)))
         }))
     }
 
-    fn fields(&mut self, set: &Bindings) -> Result<Vec<Field>> {
+    fn fields(&mut self, set: &Bindings) -> Result<Vec<CompiledAttr>> {
         let mut fields = Vec::with_capacity(set.named.len());
         for binding in &set.named {
-            fields.push(Field {
+            fields.push(CompiledAttr {
                 name: binding.name,
                 pos: binding.pos,
                 value: self.definition(binding, 0)?,
@@ -182,31 +170,92 @@ impl Compiler<'_> {
         Ok(fields)
     }
 
-    fn definition(&mut self, binding: &Binding, first_source: usize) -> Result<Op> {
+    /// Compiles the value of one binding. `first_source` is the slot of the first `inherit
+    /// (source)` source.
+    fn definition(&mut self, binding: &Binding, first_source: usize) -> Result<CompiledExpr> {
         let &Binding { name, pos, .. } = binding;
         match &binding.definition {
-            Definition::Plain(value) => self.lazy(value, name),
+            Definition::Plain(value) => self.compile_lazy(value, name),
             Definition::Inherited => self.variable(name, pos),
             Definition::InheritedFrom(source) => {
-                Ok(self
-                    .inherited(Variable { up: 0, slot: (first_source + source) as u32, pos }, name))
+                let slot = (first_source + source) as u32;
+                Ok(self.inherited(Variable { levels_up: 0, slot, pos }, name))
             }
         }
     }
 
-    fn dynamic_fields(&mut self, set: &Bindings) -> Result<&'static [DynamicField]> {
-        let fields = set.dynamic.iter().map(|(pos, name, value)| {
-            Ok(DynamicField {
+    fn dynamic_fields(&mut self, set: &Bindings) -> Result<&'static [CompiledDynamicAttr]> {
+        let fields = set.dynamic.iter().map(|DynamicBinding { pos, name, value }| {
+            Ok(CompiledDynamicAttr {
                 pos: *pos,
-                name: self.strict(name)?,
-                value: self.lazy(value, Sym::EMPTY)?,
+                name: self.compile_strict(name)?,
+                value: self.compile_lazy(value, Symbol::EMPTY)?,
             })
         });
         let fields = fields.collect::<Result<_>>()?;
-        Ok(self.keep(fields))
+        Ok(self.alloc_slice(fields))
     }
 }
 
+/// Creates an environment whose slots may refer to each other.
+#[inline(always)]
+fn recursive_env(interp: &Interpreter, outer: Env, slots: &[CompiledExpr]) -> Env {
+    let env = outer.child(&interp.heap, slots.len());
+    for (slot, compiled) in slots.iter().enumerate() {
+        env.set(slot, compiled.delay(interp, env));
+    }
+    env
+}
+
+/// Builds a set from fields that are sorted by symbol.
+#[inline(always)]
+fn build_set(interp: &Interpreter, env: Env, fields: &[CompiledAttr]) -> Attrs {
+    let mut set = HeapBuffer::with_capacity(&interp.heap, fields.len());
+    for field in fields {
+        set.push(Attr { name: field.name, pos: field.pos, value: field.value.delay(interp, env) });
+    }
+    set.into_sorted_attrs()
+}
+
+/// Adds the attributes whose names are computed. An attribute whose name is null is skipped.
+fn add_dynamic(
+    interp: &Interpreter,
+    env: Env,
+    set: Attrs,
+    fields: &[CompiledDynamicAttr],
+) -> Result<Attrs> {
+    let mut added = HeapBuffer::<Attr>::with_capacity(&interp.heap, fields.len());
+    let mut seen = HashMap::new();
+    for field in fields {
+        let name = field.name.eval(interp, env)?;
+        if name == RawValue::NULL {
+            continue;
+        }
+        let name = interp.force_symbol(name).map_err(|error| error.at(field.pos))?;
+        let repeated = if fields.len() > 1 { seen.insert(name, field.pos) } else { None };
+        if let Some(earlier) = repeated.or(set.find(name).map(|attr| attr.pos)) {
+            return Err(interp
+                .already_defined(&interp.symbol_text(name).to_string(), earlier)
+                .at(field.pos));
+        }
+        added.push(Attr { name, pos: field.pos, value: field.value.delay(interp, env) });
+    }
+    Ok(set.update(&interp.heap, added.into_attrs()))
+}
+
+/// Applies `__overrides`, which replaces attributes of a recursive set. The set's other attributes
+/// see the replacements too.
+fn apply_overrides(interp: &Interpreter, env: Env, set: Attrs) -> Result<Attrs> {
+    let Some(attr) = set.find(Symbol::OVERRIDES) else { return Ok(set) };
+    let overrides = interp.force_attrs(attr.value).map_err(|error| error.at(attr.pos))?;
+    for attr in overrides.entries() {
+        if let Some(slot) = set.index_of(attr.name) {
+            env.set(slot, attr.value);
+        }
+    }
+    Ok(set.update(&interp.heap, overrides))
+}
+
 fn has_overrides(set: &Bindings) -> bool {
-    set.named.binary_search_by_key(&Sym::OVERRIDES, |binding| binding.name).is_ok()
+    set.named.binary_search_by_key(&Symbol::OVERRIDES, |binding| binding.name).is_ok()
 }

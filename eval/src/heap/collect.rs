@@ -1,29 +1,38 @@
-//! Marks what the stack and the pinned values reach, and lists the rest as free.
+//! The mark and sweep phases of the evaluator's garbage collector.
+//!
+//! The roots are the CPU's registers, the evaluator thread's stack and the pinned values. Marking
+//! is conservative: any word that points into a cell keeps that cell alive. Objects never move.
+//! Sweeping does not touch the cells; it only lists the blocks that have free space, and the
+//! allocator later reuses their unmarked cells.
 
 use std::arch::asm;
 use std::collections::VecDeque;
 
-use super::{BLOCK, MINIMUM_BUDGET, Space, Usage};
+use super::{BLOCK_SIZE, BlockUsage, HeapSpace, MARK_WORDS, MINIMUM_BUDGET};
 
 /// A large object is traced this many words at a time, which keeps the work list short.
-const STRIDE: usize = 256;
+const TRACE_CHUNK_WORDS: usize = 256;
 
-/// Up to this size the heap grows in long strides, since most programs keep much of what they make.
+/// Until it reaches this size, the heap grows a lot between collections, because most programs keep
+/// much of what they allocate.
 const SMALL_HEAP: usize = 128 << 20;
-/// How many objects are on their way from memory while another is traced.
-const IN_FLIGHT: usize = 16;
+/// How many objects are being prefetched while another object is traced.
+const PREFETCH_DEPTH: usize = 16;
 
-/// Addresses and lengths in words of what is marked but not yet traced.
-type Pending = Vec<(usize, usize)>;
+/// The objects that are marked but not yet traced, each as its address and its length in words.
+type WorkList = Vec<(usize, usize)>;
 
-impl Space {
+impl HeapSpace {
+    /// Collects garbage, and decides how many bytes may be allocated before the next collection.
     #[inline(never)]
     pub(super) fn collect(&mut self, pinned: &[u64]) {
         for block in &mut self.blocks {
-            block.marks = Default::default();
+            block.marks = [0; MARK_WORDS];
         }
-        let mut pending = Pending::new();
+        let mut pending = WorkList::new();
         let registers = preserved_registers();
+        // `registers` lies in this frame, so a scan from its address covers the registers and the
+        // frames of all callers.
         let bottom = std::hint::black_box(&registers).as_ptr() as usize;
         for address in (bottom..self.stack_top).step_by(8) {
             let word = read_stack(address);
@@ -36,24 +45,26 @@ impl Space {
             self.mark(word as usize, &mut pending);
         }
         self.trace(&mut pending);
-        let work = self.sweep() + (self.stack_top - bottom);
-        let budget = MINIMUM_BUDGET.max((16 * work).min(SMALL_HEAP)).max(2 * work);
-        self.due = self.allocated + self.fixed_budget.unwrap_or(budget);
+        let scanned_bytes = self.sweep() + self.stack_top.saturating_sub(bottom);
+        let budget =
+            MINIMUM_BUDGET.max((16 * scanned_bytes).min(SMALL_HEAP)).max(2 * scanned_bytes);
+        self.next_collection_at = self.allocated + budget;
     }
 
-    fn trace(&mut self, pending: &mut Pending) {
-        let mut queue = VecDeque::with_capacity(IN_FLIGHT);
+    /// Marks everything that the objects in the work list refer to, directly or indirectly.
+    fn trace(&mut self, pending: &mut WorkList) {
+        let mut queue = VecDeque::with_capacity(PREFETCH_DEPTH);
         loop {
-            while queue.len() < IN_FLIGHT
-                && let Some(object) = pending.pop()
+            while queue.len() < PREFETCH_DEPTH
+                && let Some((start, words)) = pending.pop()
             {
-                prefetch(object.0);
-                queue.push_back(object);
+                prefetch(start);
+                queue.push_back((start, words));
             }
             let Some((start, mut words)) = queue.pop_front() else { return };
-            if words > STRIDE {
-                pending.push((start + STRIDE * 8, words - STRIDE));
-                words = STRIDE;
+            if words > TRACE_CHUNK_WORDS {
+                pending.push((start + TRACE_CHUNK_WORDS * 8, words - TRACE_CHUNK_WORDS));
+                words = TRACE_CHUNK_WORDS;
             }
             for index in 0..words {
                 // SAFETY: `mark` lists only ranges within the mapping, all of which is readable.
@@ -62,59 +73,67 @@ impl Space {
         }
     }
 
+    /// If `word` points into a cell that is not marked yet, marks the cell. If the cell may hold
+    /// pointers, also adds it to the work list. Any other word is ignored.
     #[inline(always)]
-    fn mark(&mut self, word: usize, pending: &mut Pending) {
+    fn mark(&mut self, word: usize, pending: &mut WorkList) {
         let offset = word.wrapping_sub(self.base);
-        let mut index = offset / BLOCK;
+        let mut index = offset / BLOCK_SIZE;
         let Some(mut block) = self.blocks.get_mut(index) else { return };
-        if let Usage::Continued { head } = block.usage {
+        if let BlockUsage::LargeTail { head } = block.usage {
             index = head;
             block = &mut self.blocks[head];
         }
         let (cell, words) = match block.usage {
-            Usage::Cells { words, reciprocal, .. } => {
-                let cell = ((offset % BLOCK) * reciprocal as usize) >> 32;
-                if (cell + 1) * words as usize > BLOCK / 8 {
+            BlockUsage::Cells { words, reciprocal, .. } => {
+                let cell = ((offset % BLOCK_SIZE) * reciprocal as usize) >> 32;
+                // The word points into the unused space after the block's last cell.
+                if (cell + 1) * words as usize > BLOCK_SIZE / 8 {
                     return;
                 }
                 (cell, words as usize)
             }
-            Usage::Large { words } => (0, words),
-            Usage::Free | Usage::Continued { .. } => return,
+            BlockUsage::Large { words } => (0, words),
+            BlockUsage::Free | BlockUsage::LargeTail { .. } => return,
         };
-        let (marks, bit) = (&mut block.marks[cell / 64 % 16], 1 << (cell % 64));
+        let marks = &mut block.marks[cell / 64 % 16];
+        let bit = 1 << (cell % 64);
         if *marks & bit == 0 {
             *marks |= bit;
             if block.traced {
-                pending.push((self.base + index * BLOCK + cell * words * 8, words));
+                pending.push((self.base + index * BLOCK_SIZE + cell * words * 8, words));
             }
         }
     }
 
-    /// Frees empty blocks, lists those with room, and returns the number of live bytes.
+    /// Frees the blocks that have no marked cell, lists the blocks that have free cells, and
+    /// returns the number of live bytes.
     fn sweep(&mut self) -> usize {
-        self.partial.iter_mut().for_each(Vec::clear);
+        for blocks in &mut self.partial {
+            blocks.clear();
+        }
         self.free.clear();
         let mut live = 0;
         for index in (0..self.blocks.len()).rev() {
             let block = &self.blocks[index];
             let marked: usize = block.marks.iter().map(|word| word.count_ones() as usize).sum();
             let bytes = match block.usage {
-                Usage::Free => 0,
-                Usage::Cells { class, words, .. } => {
+                BlockUsage::Free => 0,
+                BlockUsage::Cells { class, words, .. } => {
                     let bytes = marked * words as usize * 8;
-                    // The few gaps of a nearly full block cost more to find than they give.
-                    if marked > 0 && bytes < BLOCK / 8 * 7 {
+                    // A block that is at least 7/8 full is not reused, because finding its few free
+                    // cells costs more than it gains.
+                    if marked > 0 && bytes < BLOCK_SIZE / 8 * 7 {
                         self.partial[class as usize].push((index, 0));
                     }
                     bytes
                 }
-                Usage::Large { .. } => marked * BLOCK,
-                Usage::Continued { head } => self.blocks[head].marks[0] as usize * BLOCK,
+                BlockUsage::Large { .. } => marked * BLOCK_SIZE,
+                BlockUsage::LargeTail { head } => self.blocks[head].marks[0] as usize * BLOCK_SIZE,
             };
             live += bytes;
             if bytes == 0 {
-                self.blocks[index].usage = Usage::Free;
+                self.blocks[index].usage = BlockUsage::Free;
                 match self.free.last_mut() {
                     Some(range) if range.start == index + 1 => range.start = index,
                     _ => self.free.push(index..index + 1),
@@ -136,7 +155,8 @@ fn prefetch(address: usize) {
     }
 }
 
-/// Reads a word of this thread's stack. Rust itself may not read padding or dead slots.
+/// Reads a word of this thread's stack. It uses assembly because reading padding or a dead stack
+/// slot is undefined behaviour in Rust.
 #[inline(always)]
 fn read_stack(address: usize) -> usize {
     let word;
@@ -150,7 +170,7 @@ fn read_stack(address: usize) -> usize {
     word
 }
 
-/// The registers that a call preserves, in which callers may hold their only copy of a value.
+/// Returns the callee-saved registers. A caller's only copy of a value may be in one of them.
 #[inline(always)]
 fn preserved_registers() -> [usize; 20] {
     let mut saved = [0; 20];

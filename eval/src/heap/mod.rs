@@ -1,14 +1,25 @@
-//! The heap of values: bump allocation in blocks of equal cells, and a collector that never moves
-//! anything.
+//! The garbage-collected heap that holds Nix values.
 //!
-//! Nix programs are full of cycles (every `let` makes one), so counting references would leak, and
-//! a traced value is a plain word that costs nothing to copy. The collector is conservative: any
-//! word that points into a cell keeps it. The rule for the rest of the crate follows from that.
+//! The heap is divided into blocks, and each block into cells of one size. Allocation bumps a
+//! pointer through a run of free cells. Nix programs are full of cycles (every `let` creates one),
+//! so reference counting would leak. With a tracing collector, a value is also a plain word that
+//! costs nothing to copy. The collector is conservative and never moves an object: any word that
+//! points into a cell keeps that cell alive.
 //!
-//! **A value stays alive while it is reachable from the stack, or from [`Heap::pin`].** The
-//! collector does not see into a `Vec` or a `HashMap`. Collect new values in a
-//! [`Buffer`](crate::value::Buffer). What a builtin can reach from its arguments may go anywhere,
-//! since those are held until it returns.
+//! # Rules for code that holds values
+//!
+//! **A value stays alive only while it is reachable from the stack, from a register or from
+//! [`Heap::pin`].** Any allocation may collect, and so may anything that evaluates Nix code.
+//!
+//! - A value in a local variable or an argument is safe.
+//! - The collector does not scan memory that Rust allocates, such as a `Vec`, a `Box` or a
+//!   `HashMap`, nor the arena. Gather new values in a [`HeapBuffer`](crate::value::HeapBuffer), and
+//!   pin a value before you cache it.
+//! - A value that a builtin can reach from its arguments may be stored anywhere, because the caller
+//!   keeps the arguments on the stack until the builtin returns.
+//!
+//! The language tests also run with a collection at every allocation, which exposes code that
+//! breaks these rules.
 
 mod collect;
 
@@ -17,80 +28,103 @@ use std::ptr;
 
 use crate::arena::{HUGE_PAGE, prefer_huge_pages};
 
-const BLOCK: usize = 16 << 10;
+/// The size of a block in bytes.
+const BLOCK_SIZE: usize = 16 << 10;
+/// The length of a block's mark bitmap. The smallest cell has 16 bytes.
+const MARK_WORDS: usize = BLOCK_SIZE / 16 / 64;
 /// Up to this many words, a cell is exactly as large as its object.
-const EXACT: usize = 16;
-/// The larger cell sizes, in words. Anything beyond the last takes whole blocks.
-const ROUNDED: [usize; 22] = [
+const MAX_EXACT_WORDS: usize = 16;
+/// The larger cell sizes, in words. An object that exceeds the last size takes whole blocks.
+const ROUNDED_SIZES: [usize; 22] = [
     18, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 156, 186, 226, 256, 340, 408, 512, 682,
     1024,
 ];
-const SIZES: usize = EXACT + 1 + ROUNDED.len();
-/// Each size has a class whose cells are traced, and one whose cells hold only bytes.
-const CLASSES: usize = 2 * SIZES;
-/// How much address space to ask for. Only what is used costs memory.
-const RESERVATION: usize = 1 << 38;
-/// Bytes allocated between two collections, at least.
+/// The number of cell sizes.
+const SIZE_COUNT: usize = MAX_EXACT_WORDS + 1 + ROUNDED_SIZES.len();
+/// The number of size classes. Each size has one class for cells that may hold pointers, and one
+/// for cells that the collector does not scan.
+const CLASS_COUNT: usize = 2 * SIZE_COUNT;
+/// How much address space to reserve. Only the used part costs memory.
+const ADDRESS_SPACE_SIZE: usize = 1 << 38;
+/// At least this many bytes are allocated between two collections.
 const MINIMUM_BUDGET: usize = 8 << 20;
 
+/// The allocator and the garbage collector of one evaluator.
 pub(crate) struct Heap {
-    runs: [Run; CLASSES],
-    space: RefCell<Space>,
+    /// For each size class, the cells that the fast path allocates from.
+    runs: [FreeRun; CLASS_COUNT],
+    space: RefCell<HeapSpace>,
+    /// The words that are roots for the life of the heap.
     pinned: RefCell<Vec<u64>>,
 }
 
-/// Free cells that lie side by side.
+/// The address range of adjacent free cells. The run is used up when `next` reaches `end`.
 #[derive(Default)]
-struct Run {
+struct FreeRun {
     next: Cell<usize>,
     end: Cell<usize>,
 }
 
-struct Space {
+/// The memory mapping and the state of its blocks. Only the allocator's slow path and the collector
+/// use it.
+struct HeapSpace {
+    /// The address of the mapping.
     base: usize,
+    /// The size of the mapping in bytes.
     reserved: usize,
+    /// The highest address of the stack that the collector scans.
     stack_top: usize,
-    blocks: Vec<Block>,
-    /// Ranges of unused blocks, the lowest last.
+    /// The blocks that have ever been used, in the order of their addresses.
+    blocks: Vec<HeapBlock>,
+    /// Ranges of indices of unused blocks, with the lowest range last.
     free: Vec<std::ops::Range<usize>>,
-    /// For each class, the blocks that have free cells, and the cell to look from.
-    partial: [Vec<(usize, usize)>; CLASSES],
-    /// Bytes handed out since the heap was made.
+    /// For each size class, the blocks that have free cells. Each entry is a block's index and the
+    /// cell from which to search.
+    partial: [Vec<(usize, usize)>; CLASS_COUNT],
+    /// The number of bytes handed out since the heap was created.
     allocated: usize,
     /// The next collection is due when `allocated` reaches this.
-    due: usize,
-    /// Replaces the budget, so that tests meet many collections.
-    fixed_budget: Option<usize>,
+    next_collection_at: usize,
+    /// Whether to ignore `next_collection_at` and always collect, for tests.
+    collect_at_every_allocation: bool,
 }
 
+/// The metadata of one block. It is kept outside the block, which holds only objects.
 #[derive(Clone, Copy)]
-struct Block {
-    usage: Usage,
+struct HeapBlock {
+    usage: BlockUsage,
+    /// Whether the collector scans the block's cells for pointers.
     traced: bool,
-    marks: [u64; BLOCK / 16 / 64],
+    /// One bit for each cell, which is set if the last collection found the cell alive.
+    marks: [u64; MARK_WORDS],
 }
 
+/// What a block currently holds.
 #[derive(Clone, Copy)]
-enum Usage {
+enum BlockUsage {
     Free,
-    /// `reciprocal` turns the division of an offset by the cell size into a multiplication.
+    /// The block is divided into cells of `words` words. `reciprocal` is 2^32 divided by the cell
+    /// size in bytes, so that the collector can multiply where it would have to divide.
     Cells {
         class: u8,
         words: u16,
         reciprocal: u32,
     },
+    /// The first block of one object that is too large for a cell.
     Large {
         words: usize,
     },
-    Continued {
+    /// A further block of the large object that starts in the block `head`.
+    LargeTail {
         head: usize,
     },
 }
 
 impl Heap {
-    pub(crate) fn new(stack_top: usize, fixed_budget: Option<usize>) -> Self {
-        let (base, reserved) = reserve();
-        let space = Space {
+    /// Creates a heap whose collector scans the current thread's stack up to `stack_top`.
+    pub(crate) fn new(stack_top: usize, collect_at_every_allocation: bool) -> Self {
+        let (base, reserved) = reserve_address_space();
+        let space = HeapSpace {
             base,
             reserved,
             stack_top,
@@ -98,49 +132,51 @@ impl Heap {
             free: Vec::new(),
             partial: std::array::from_fn(|_| Vec::new()),
             allocated: 0,
-            due: fixed_budget.unwrap_or(MINIMUM_BUDGET),
-            fixed_budget,
+            next_collection_at: MINIMUM_BUDGET,
+            collect_at_every_allocation,
         };
         Self {
-            runs: std::array::from_fn(|_| Run::default()),
+            runs: std::array::from_fn(|_| FreeRun::default()),
             space: RefCell::new(space),
             pinned: RefCell::default(),
         }
     }
 
-    /// Returns `words` zeroed words that may hold values.
+    /// Allocates `words` zeroed words, which the collector scans for values.
     #[inline(always)]
-    pub(crate) fn traced(&self, words: usize) -> *mut u64 {
+    pub(crate) fn alloc_traced(&self, words: usize) -> *mut u64 {
         self.allocate(words, true)
     }
 
-    /// Returns `words` words of unspecified content, which the collector never reads.
+    /// Allocates `words` words with unspecified contents, which the collector never scans.
     #[inline(always)]
-    pub(crate) fn untraced(&self, words: usize) -> *mut u64 {
+    pub(crate) fn alloc_untraced(&self, words: usize) -> *mut u64 {
         self.allocate(words, false)
     }
 
-    /// Returns a new cell that holds `words`.
+    /// Allocates a traced cell that holds `words`, and returns its address.
     #[inline(always)]
-    pub(crate) fn record<const N: usize>(&self, words: [u64; N]) -> u64 {
-        let cell = self.traced(N);
+    pub(crate) fn alloc_record<const N: usize>(&self, words: [u64; N]) -> u64 {
+        let cell = self.alloc_traced(N);
         // SAFETY: the cell is new, aligned, and at least N words long.
         unsafe { cell.cast::<[u64; N]>().write(words) };
         cell as u64
     }
 
-    /// Keeps what `word` points to for the life of the heap, and returns its index.
+    /// Keeps the object that `word` points to alive for the life of the heap. Returns an index for
+    /// [`Self::pinned`].
     pub(crate) fn pin(&self, word: u64) -> usize {
         let mut pinned = self.pinned.borrow_mut();
         pinned.push(word);
         pinned.len() - 1
     }
 
+    /// Returns the total size in bytes of the blocks that have ever been used.
     pub(crate) fn size(&self) -> usize {
-        self.space.borrow().blocks.len() * BLOCK
+        self.space.borrow().blocks.len() * BLOCK_SIZE
     }
 
-    /// Roughly how many bytes were ever allocated.
+    /// Returns roughly how many bytes were ever allocated.
     pub(crate) fn allocated(&self) -> usize {
         self.space.borrow().allocated
     }
@@ -151,25 +187,26 @@ impl Heap {
 
     #[inline(always)]
     fn allocate(&self, words: usize, traced: bool) -> *mut u64 {
-        if words > EXACT {
+        if words > MAX_EXACT_WORDS {
             return self.allocate_rounded(words, traced);
         }
         let words = words.max(2);
-        self.take(class(words, traced), words)
+        self.take_cell(size_class(words, traced), words)
     }
 
     #[inline(never)]
     fn allocate_rounded(&self, words: usize, traced: bool) -> *mut u64 {
-        let index = ROUNDED.partition_point(|&size| size < words);
-        if let Some(&size) = ROUNDED.get(index) {
-            return self.take(class(EXACT + 1 + index, traced), size);
+        let index = ROUNDED_SIZES.partition_point(|&size| size < words);
+        if let Some(&size) = ROUNDED_SIZES.get(index) {
+            return self.take_cell(size_class(MAX_EXACT_WORDS + 1 + index, traced), size);
         }
         self.collect_if_due();
-        self.space.borrow_mut().large(words, traced) as *mut u64
+        self.space.borrow_mut().allocate_large(words, traced) as *mut u64
     }
 
+    /// The fast path: takes the next cell from the size class's run.
     #[inline(always)]
-    fn take(&self, class: usize, words: usize) -> *mut u64 {
+    fn take_cell(&self, class: usize, words: usize) -> *mut u64 {
         let run = &self.runs[class];
         let cell = run.next.get();
         if cell == run.end.get() {
@@ -179,11 +216,17 @@ impl Heap {
         cell as *mut u64
     }
 
+    /// The slow path: collects if a collection is due, finds a new run, and returns its first cell.
     #[cold]
     #[inline(never)]
     fn refill(&self, class: usize, words: usize) -> *mut u64 {
         self.collect_if_due();
-        let (start, end) = self.space.borrow_mut().run(class, words);
+        let mut space = self.space.borrow_mut();
+        let (start, mut end) = space.next_free_run(class, words);
+        if space.collect_at_every_allocation {
+            // A run of one cell sends the next allocation to this slow path again.
+            end = start + words * 8;
+        }
         self.runs[class].next.set(start + words * 8);
         self.runs[class].end.set(end);
         start as *mut u64
@@ -191,7 +234,7 @@ impl Heap {
 
     fn collect_if_due(&self) {
         let mut space = self.space.borrow_mut();
-        if space.allocated >= space.due {
+        if space.allocated >= space.next_collection_at || space.collect_at_every_allocation {
             for run in &self.runs {
                 run.next.set(0);
                 run.end.set(0);
@@ -201,45 +244,53 @@ impl Heap {
     }
 }
 
-const fn class(size: usize, traced: bool) -> usize {
-    if traced { size } else { SIZES + size }
+/// Returns the size class for the cell size with index `size`.
+const fn size_class(size: usize, traced: bool) -> usize {
+    if traced { size } else { SIZE_COUNT + size }
 }
 
-impl Space {
-    /// Finds the next free cells of a class, and returns their start and end.
-    fn run(&mut self, class: usize, words: usize) -> (usize, usize) {
-        let (size, traced) = (words * 8, class < SIZES);
-        let cells = BLOCK / size;
+impl HeapSpace {
+    /// Finds the next run of free cells of a size class, and returns its start and end addresses.
+    fn next_free_run(&mut self, class: usize, words: usize) -> (usize, usize) {
+        let size = words * 8;
+        let traced = class < SIZE_COUNT;
+        let cells = BLOCK_SIZE / size;
         let (index, first, last, dirty) = loop {
             let Some((index, from)) = self.partial[class].pop() else {
-                let (index, dirty) = self.claim(1);
+                let (index, dirty) = self.claim_blocks(1);
                 let reciprocal = (1u64 << 32).div_ceil(size as u64) as u32;
-                let usage = Usage::Cells { class: class as u8, words: words as u16, reciprocal };
-                self.blocks[index] = Block::new(usage, traced);
+                let usage =
+                    BlockUsage::Cells { class: class as u8, words: words as u16, reciprocal };
+                self.blocks[index] = HeapBlock::new(usage, traced);
                 break (index, 0, cells, dirty);
             };
-            let first = self.blocks[index].find(from, false);
+            let first = self.blocks[index].find_cell(from, false);
             if first < cells {
-                let last = self.blocks[index].find(first, true).min(cells);
+                let last = self.blocks[index].find_cell(first, true).min(cells);
                 self.partial[class].push((index, last));
                 break (index, first, last, true);
             }
         };
-        let (start, length) = (self.base + index * BLOCK + first * size, (last - first) * size);
+        let start = self.base + index * BLOCK_SIZE + first * size;
+        let length = (last - first) * size;
         self.hand_out(start, length, traced && dirty);
         (start, start + length)
     }
 
-    fn large(&mut self, words: usize, traced: bool) -> usize {
-        let count = (words * 8).div_ceil(BLOCK);
-        let (head, dirty) = self.claim(count);
-        self.blocks[head] = Block::new(Usage::Large { words }, traced);
-        self.blocks[head + 1..head + count].fill(Block::new(Usage::Continued { head }, traced));
-        let start = self.base + head * BLOCK;
+    /// Allocates whole blocks for one object, and returns its address.
+    fn allocate_large(&mut self, words: usize, traced: bool) -> usize {
+        let count = (words * 8).div_ceil(BLOCK_SIZE);
+        let (head, dirty) = self.claim_blocks(count);
+        self.blocks[head] = HeapBlock::new(BlockUsage::Large { words }, traced);
+        self.blocks[head + 1..head + count]
+            .fill(HeapBlock::new(BlockUsage::LargeTail { head }, traced));
+        let start = self.base + head * BLOCK_SIZE;
         self.hand_out(start, words * 8, traced && dirty);
         start
     }
 
+    /// Counts a range as allocated, and zeroes it if `clear` is set. Traced memory that was used
+    /// before must be zeroed, or its stale pointers would keep garbage alive.
     fn hand_out(&mut self, start: usize, length: usize, clear: bool) {
         self.allocated += length;
         if clear {
@@ -248,8 +299,9 @@ impl Space {
         }
     }
 
-    /// Takes `count` adjacent blocks. Also says whether they have been used before.
-    fn claim(&mut self, count: usize) -> (usize, bool) {
+    /// Takes `count` adjacent blocks. Returns the index of the first one, and whether the blocks
+    /// may hold old data.
+    fn claim_blocks(&mut self, count: usize) -> (usize, bool) {
         if let Some(position) = self.free.iter().rposition(|range| range.len() >= count) {
             let first = self.free[position].start;
             self.free[position].start += count;
@@ -259,21 +311,22 @@ impl Space {
             return (first, true);
         }
         let first = self.blocks.len();
-        if (first + count) * BLOCK > self.reserved {
+        if (first + count) * BLOCK_SIZE > self.reserved {
             out_of_memory();
         }
-        self.blocks.resize(first + count, Block::new(Usage::Free, false));
+        self.blocks.resize(first + count, HeapBlock::new(BlockUsage::Free, false));
         (first, false)
     }
 }
 
-impl Block {
-    fn new(usage: Usage, traced: bool) -> Self {
-        Self { usage, traced, marks: Default::default() }
+impl HeapBlock {
+    fn new(usage: BlockUsage, traced: bool) -> Self {
+        Self { usage, traced, marks: [0; MARK_WORDS] }
     }
 
-    /// The first cell at or after `from` whose mark is `marked`, or a number past all cells.
-    fn find(&self, from: usize, marked: bool) -> usize {
+    /// Returns the first cell at or after `from` whose mark bit equals `marked`. If there is none,
+    /// the result is greater than any cell's index.
+    fn find_cell(&self, from: usize, marked: bool) -> usize {
         let mut mask = !0 << (from % 64);
         for (index, &word) in self.marks.iter().enumerate().skip(from / 64) {
             let bits = if marked { word } else { !word } & mask;
@@ -282,20 +335,21 @@ impl Block {
             }
             mask = !0;
         }
-        BLOCK
+        BLOCK_SIZE
     }
 }
 
-/// Maps as much address space as the process may have, and returns its start and size.
-fn reserve() -> (usize, usize) {
+/// Maps as much address space as the process may have, and returns the mapping's start and size.
+fn reserve_address_space() -> (usize, usize) {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-    let mut size = RESERVATION;
+    let mut size = ADDRESS_SPACE_SIZE;
     while size > HUGE_PAGE {
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new anonymous mapping overlaps nothing.
         let base = unsafe { libc::mmap(ptr::null_mut(), size, access, flags, -1, 0) };
         if base != libc::MAP_FAILED {
-            // The first pages stay small, for a quick start.
+            // The start of the heap uses ordinary pages, so that a short evaluation does not pay
+            // for clearing a huge page.
             prefer_huge_pages(base as usize + HUGE_PAGE, size - HUGE_PAGE);
             return (base as usize, size);
         }
@@ -305,12 +359,41 @@ fn reserve() -> (usize, usize) {
 }
 
 fn out_of_memory() -> ! {
-    std::alloc::handle_alloc_error(std::alloc::Layout::new::<[u8; BLOCK]>())
+    std::alloc::handle_alloc_error(std::alloc::Layout::new::<[u8; BLOCK_SIZE]>())
 }
 
-impl Drop for Space {
+impl Drop for HeapSpace {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping that `reserve` made, and no value outlives its evaluator.
+        // SAFETY: this is the heap's own mapping, and no value outlives its evaluator.
         unsafe { libc::munmap(self.base as *mut libc::c_void, self.reserved) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stack::Stack;
+
+    #[test]
+    fn the_stress_mode_collects_between_allocations_of_one_size() {
+        // With a stack top of 0, the collector scans no stack, so only the pins are roots.
+        let heap = Heap::new(0, true);
+        let pinned = heap.alloc_record([1, 2]);
+        heap.pin(pinned);
+        let garbage = heap.alloc_record([3, 4]);
+        assert_ne!(garbage, pinned);
+        assert_eq!(heap.alloc_record([5, 6]), garbage);
+    }
+
+    #[test]
+    fn the_stack_keeps_an_object_and_its_children_alive() {
+        let heap = Heap::new(Stack::of_this_thread().top(), true);
+        let parent = heap.alloc_record([heap.alloc_record([1, 2]), 0]);
+        for _ in 0..100 {
+            heap.alloc_record([3, 4]);
+        }
+        // SAFETY: both cells have two words, and `parent` keeps them alive.
+        let child = unsafe { **(parent as *const *const [u64; 2]) };
+        assert_eq!(child, [1, 2]);
     }
 }

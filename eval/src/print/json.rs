@@ -1,65 +1,87 @@
-//! Values as JSON, byte for byte as Nix writes them, since the text enters store paths.
+//! Writes values as JSON. The output matches Nix's byte for byte, because it can be part of a
+//! derivation, and store paths then depend on it.
 
 use std::io::Write;
 
 use bstr::ByteSlice;
 
 use super::{grisu, write_scalar};
-use crate::error::{Result, Step, bail};
-use crate::runtime::{Coercion, Machine, Text};
+use crate::Interpreter;
+use crate::error::{Result, ValuePathStep, bail};
+use crate::runtime::{Coercion, StringBuilder};
 use crate::source::Pos;
-use crate::symbol::Sym;
-use crate::value::{Attrs, Str, Val, View};
+use crate::symbol::Symbol;
+use crate::value::{Attrs, NixString, RawValue, ValueView};
 
-impl Machine {
-    pub(crate) fn write_json(&self, text: &mut Text, value: Val) -> Result<()> {
+impl Interpreter {
+    /// Evaluates a value deeply, and appends its JSON and the context of its strings to `text`.
+    /// Paths are copied to the store.
+    pub(crate) fn write_json(&self, text: &mut StringBuilder, value: RawValue) -> Result<()> {
         self.stack.check()?;
         let value = self.force(value)?;
         match value.view() {
-            View::Null | View::Bool(_) | View::Int(_) => write_scalar(&mut text.bytes, value),
-            View::Float(number) => write_float(&mut text.bytes, number),
-            View::Str(string) => write_string(text, string)?,
-            View::Path(path) => write_string(text, self.copy_to_store(path.bytes())?)?,
-            View::Attrs(set) => self.write_json_set(text, set)?,
-            View::List(list) => {
+            ValueView::Null | ValueView::Bool(_) | ValueView::Int(_) => {
+                write_scalar(&mut text.bytes, value)
+            }
+            ValueView::Float(number) => write_float(&mut text.bytes, number),
+            ValueView::NixString(string) => write_string(text, string)?,
+            ValueView::Path(path) => write_string(text, self.copy_to_store(path.bytes())?)?,
+            ValueView::Attrs(set) => self.write_json_set(text, set)?,
+            ValueView::List(list) => {
                 text.bytes.push(b'[');
                 for (index, &item) in list.items().iter().enumerate() {
-                    text.bytes.extend((index > 0).then_some(b','));
+                    if index > 0 {
+                        text.bytes.push(b',');
+                    }
                     self.write_json(text, item)
-                        .map_err(|error| error.below(Step::Index(index), Pos::NONE))?;
+                        .map_err(|error| error.in_member(ValuePathStep::Index(index), Pos::NONE))?;
                 }
                 text.bytes.push(b']');
             }
-            _ => bail!("cannot convert {} to JSON{}", value.type_phrase(), self.detail(value)),
+            _ => bail!(
+                "cannot convert {} to JSON{}",
+                value.type_description(),
+                self.value_suffix(value)
+            ),
         }
         Ok(())
     }
 
-    fn write_json_set(&self, text: &mut Text, set: Attrs) -> Result<()> {
+    /// Writes a set as an object. A set with `__toString` or `outPath` is written as that value
+    /// instead.
+    fn write_json_set(&self, text: &mut StringBuilder, set: Attrs) -> Result<()> {
         if let Some(string) = self.call_to_string(set)? {
             return write_string(text, self.coerce(string, Coercion::KEEP_PATHS)?);
         }
-        if let Some(attr) = set.find(Sym::OUT_PATH) {
+        if let Some(attr) = set.find(Symbol::OUT_PATH) {
             return self.write_json(text, attr.value).map_err(|error| error.at(attr.pos));
         }
         text.bytes.push(b'{');
         for (index, attr) in set.alphabetical(&self.symbols).enumerate() {
-            text.bytes.extend((index > 0).then_some(b','));
+            if index > 0 {
+                text.bytes.push(b',');
+            }
             self.write_json_member(text, attr.name, attr.value)
-                .map_err(|error| error.below(Step::Name(attr.name), attr.pos))?;
+                .map_err(|error| error.in_member(ValuePathStep::Name(attr.name), attr.pos))?;
         }
         text.bytes.push(b'}');
         Ok(())
     }
 
-    pub(crate) fn write_json_member(&self, text: &mut Text, name: Sym, value: Val) -> Result<()> {
+    /// Writes `"name":value`.
+    pub(crate) fn write_json_member(
+        &self,
+        text: &mut StringBuilder,
+        name: Symbol,
+        value: RawValue,
+    ) -> Result<()> {
         write_string(text, self.symbols.string(name))?;
         text.bytes.push(b':');
         self.write_json(text, value)
     }
 }
 
-fn write_string(text: &mut Text, string: Str) -> Result<()> {
+fn write_string(text: &mut StringBuilder, string: NixString) -> Result<()> {
     let bytes = string.bytes();
     let Ok(valid) = bytes.to_str() else {
         bail!(
@@ -73,16 +95,23 @@ fn write_string(text: &mut Text, string: Str) -> Result<()> {
     Ok(())
 }
 
-/// Writes a float with a point, or with an exponent outside 1e-4 to 1e15.
+/// Writes a float in decimal notation if it is between 1e-4 and 1e15, and otherwise with an
+/// exponent. Infinities and NaN become `null`.
 fn write_float(out: &mut Vec<u8>, number: f64) {
     if !number.is_finite() {
-        return out.extend(b"null");
+        out.extend(b"null");
+        return;
     }
-    out.extend(number.is_sign_negative().then_some(b'-'));
-    let (digits, last) = if number == 0.0 { (vec![b'0'], 0) } else { grisu::digits(number.abs()) };
-    let (digits, zeros) = (digits.as_bstr(), |count: i32| "0".repeat(count as usize));
-    let _ = match digits.len() as i32 + last {
-        1..=15 if last >= 0 => write!(out, "{digits}{}.0", zeros(last)),
+    if number.is_sign_negative() {
+        out.push(b'-');
+    }
+    let (digits, last_digit_power) =
+        if number == 0.0 { (vec![b'0'], 0) } else { grisu::digits(number.abs()) };
+    let digits = digits.as_bstr();
+    let zeros = |count: i32| "0".repeat(count as usize);
+    // The matched number is the position of the decimal point, counted from the first digit.
+    let _ = match digits.len() as i32 + last_digit_power {
+        1..=15 if last_digit_power >= 0 => write!(out, "{digits}{}.0", zeros(last_digit_power)),
         point @ 1..=15 => {
             write!(out, "{}.{}", &digits[..point as usize], &digits[point as usize..])
         }

@@ -1,4 +1,5 @@
-//! Values as text: in Nix's syntax here, and as JSON and XML in the modules beside it.
+//! Prints values in Nix's syntax, exactly as `nix-instantiate --eval --strict` does. The submodules
+//! print JSON, XML and an abbreviated form for people.
 
 mod grisu;
 mod json;
@@ -7,37 +8,45 @@ mod xml;
 
 use hashbrown::HashSet;
 
+use crate::Interpreter;
 use crate::error::Result;
-use crate::runtime::Machine;
 use crate::syntax::is_identifier;
-use crate::value::{Val, View};
+use crate::value::{RawValue, ValueView};
 
-impl Machine {
-    pub(crate) fn print_strict(&self, value: Val) -> Result<Vec<u8>> {
+impl Interpreter {
+    /// Evaluates a value deeply, and prints it.
+    pub(crate) fn print_strict(&self, value: RawValue) -> Result<Vec<u8>> {
         self.force_deeply(value)?;
         let mut out = Vec::new();
         self.write_strict(&mut out, value, &mut HashSet::new())?;
         Ok(out)
     }
 
-    fn write_strict(&self, out: &mut Vec<u8>, member: Val, seen: &mut HashSet<Val>) -> Result<()> {
+    /// Prints `member`, which may be a finished thunk. `seen` holds the sets and lists that were
+    /// already printed.
+    fn write_strict(
+        &self,
+        out: &mut Vec<u8>,
+        member: RawValue,
+        seen: &mut HashSet<RawValue>,
+    ) -> Result<()> {
         self.stack.check()?;
         let value = self.force(member)?;
         match value.view() {
-            View::Attrs(_) | View::List(_) if is_repeated(member, value, seen) => {
-                out.extend("«repeated»".bytes())
+            ValueView::Attrs(_) | ValueView::List(_) if is_repeated(member, value, seen) => {
+                out.extend("«repeated»".bytes());
             }
-            View::Attrs(set) => {
+            ValueView::Attrs(set) => {
                 out.extend(b"{ ");
                 for attr in set.alphabetical(&self.symbols) {
-                    out.extend(attribute_name(self.name(attr.name)));
+                    out.extend(attribute_name(self.symbol_text(attr.name)));
                     out.extend(b" = ");
                     self.write_strict(out, attr.value, seen).map_err(|error| error.at(attr.pos))?;
                     out.extend(b"; ");
                 }
                 out.push(b'}');
             }
-            View::List(list) => {
+            ValueView::List(list) => {
                 out.extend(b"[ ");
                 for &item in list.items() {
                     self.write_strict(out, item, seen)?;
@@ -45,23 +54,28 @@ impl Machine {
                 }
                 out.push(b']');
             }
-            View::Builtin(builtin) if builtin.name != "derivation" => out.extend(b"<PRIMOP>"),
-            View::Partial(partial) if partial.function().as_closure().is_none() => {
-                out.extend(b"<PRIMOP-APP>")
+            // Nix implements `derivation` in the Nix language, so it prints as a lambda.
+            ValueView::Builtin(builtin) if builtin.name != "derivation" => out.extend(b"<PRIMOP>"),
+            ValueView::PartialCall(partial) if partial.function().as_closure().is_none() => {
+                out.extend(b"<PRIMOP-APP>");
             }
-            View::Closure(_) | View::Builtin(_) | View::Partial(_) => out.extend(b"<LAMBDA>"),
+            ValueView::Closure(_) | ValueView::Builtin(_) | ValueView::PartialCall(_) => {
+                out.extend(b"<LAMBDA>")
+            }
             _ => write_scalar(out, value),
         }
         Ok(())
     }
 }
 
-/// Whether Nix would see this set or list as one that it has printed. It keeps a list of up to two
-/// elements inside the member that holds it, so there the member is what counts.
-fn is_repeated(member: Val, value: Val, seen: &mut HashSet<Val>) -> bool {
+/// Records a set or list in `seen`, and returns whether Nix would print it as `«repeated»`.
+///
+/// `value` is the result of forcing `member`. Nix stores a list of up to two items inside the
+/// member that holds it, so for such a list the member's identity counts.
+fn is_repeated(member: RawValue, value: RawValue, seen: &mut HashSet<RawValue>) -> bool {
     match value.view() {
-        View::Attrs(set) => set.len() > 0 && !seen.insert(value),
-        View::List(list) => match list.items().len() {
+        ValueView::Attrs(set) => set.len() > 0 && !seen.insert(value),
+        ValueView::List(list) => match list.items().len() {
             0 => false,
             1 | 2 => !seen.insert(member),
             _ => !seen.insert(value),
@@ -70,14 +84,15 @@ fn is_repeated(member: Val, value: Val, seen: &mut HashSet<Val>) -> bool {
     }
 }
 
-fn write_scalar(out: &mut Vec<u8>, value: Val) {
+/// Prints an evaluated value that is not a set, a list or a function.
+fn write_scalar(out: &mut Vec<u8>, value: RawValue) {
     match value.view() {
-        View::Bool(true) => out.extend(b"true"),
-        View::Bool(false) => out.extend(b"false"),
-        View::Int(number) => out.extend(itoa::Buffer::new().format(number).bytes()),
-        View::Float(number) => out.extend(float(number).bytes()),
-        View::Str(string) => write_quoted(out, string.bytes()),
-        View::Path(path) => out.extend(path.bytes()),
+        ValueView::Bool(true) => out.extend(b"true"),
+        ValueView::Bool(false) => out.extend(b"false"),
+        ValueView::Int(number) => out.extend(itoa::Buffer::new().format(number).bytes()),
+        ValueView::Float(number) => out.extend(format_float(number).bytes()),
+        ValueView::NixString(string) => write_quoted(out, string.bytes()),
+        ValueView::Path(path) => out.extend(path.bytes()),
         _ => out.extend(b"null"),
     }
 }
@@ -97,26 +112,29 @@ fn write_quoted(out: &mut Vec<u8>, text: &[u8]) {
     out.push(b'"');
 }
 
-/// A name, in quotes if it needs them.
+/// Returns an attribute name as Nix source text, in quotes if it needs them.
 pub(crate) fn attribute_name(name: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(name.len() + 2);
     if is_identifier(name) {
-        out.extend(name)
+        out.extend(name);
     } else {
-        write_quoted(&mut out, name)
+        write_quoted(&mut out, name);
     }
     out
 }
 
-/// A float as C's `%g` writes it: six significant digits, without trailing zeros.
-pub(crate) fn float(number: f64) -> String {
+/// Formats a float as C's `%g` does: six significant digits, without trailing zeros.
+pub(crate) fn format_float(number: f64) -> String {
     if !number.is_finite() {
         let sign = if number.is_sign_negative() { "-" } else { "" };
         return format!("{sign}{}", if number.is_nan() { "nan" } else { "inf" });
     }
-    let trim = |digits: &str| match digits.contains('.') {
-        true => digits.trim_end_matches('0').trim_end_matches('.').to_owned(),
-        false => digits.to_owned(),
+    let trim = |digits: &str| {
+        if digits.contains('.') {
+            digits.trim_end_matches('0').trim_end_matches('.').to_owned()
+        } else {
+            digits.to_owned()
+        }
     };
     let scientific = format!("{number:.5e}");
     match split_exponent(&scientific) {
@@ -125,6 +143,7 @@ pub(crate) fn float(number: f64) -> String {
     }
 }
 
+/// Splits a number in scientific notation into its mantissa and its exponent.
 fn split_exponent(scientific: &str) -> (&str, i32) {
     let parts = scientific
         .split_once('e')

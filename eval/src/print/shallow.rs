@@ -1,4 +1,5 @@
-//! Abbreviated printing for people: in messages, in traces and at a prompt. It never fails.
+//! Prints values in an abbreviated form for error messages, traces and the REPL. Printing never
+//! fails: a member that cannot be evaluated is shown as its error.
 
 use std::io::Write;
 
@@ -6,89 +7,113 @@ use bstr::ByteSlice;
 use hashbrown::HashSet;
 
 use super::{attribute_name, is_repeated, write_quoted, write_scalar};
-use crate::runtime::Machine;
-use crate::symbol::Sym;
-use crate::value::{Attrs, Val, View};
+use crate::Interpreter;
+use crate::symbol::Symbol;
+use crate::value::{Attrs, RawValue, ValueView};
 
-struct Printer<'a> {
-    m: &'a Machine,
-    out: Vec<u8>,
-    seen: HashSet<Val>,
-    force: bool,
-    width: usize,
-    string_length: usize,
-}
-
-impl Machine {
-    /// A value's type and, briefly, what it is.
-    pub(crate) fn describe(&self, value: Val) -> String {
-        format!("{}{}", value.type_phrase(), self.detail(value))
+impl Interpreter {
+    /// Returns a value's type and a short preview, such as `an integer: 1`.
+    pub(crate) fn describe(&self, value: RawValue) -> String {
+        format!("{}{}", value.type_description(), self.value_suffix(value))
     }
 
-    /// What follows a value's type in a message.
-    pub(crate) fn detail(&self, value: Val) -> String {
-        if value == Val::NULL {
+    /// Returns the preview that follows a value's type in a message, such as `: 1`. Null has none.
+    pub(crate) fn value_suffix(&self, value: RawValue) -> String {
+        if value == RawValue::NULL {
             return String::new();
         }
-        let printer = Printer { width: 5, string_length: 80, ..Printer::new(self) };
+        let printer =
+            ShallowPrinter { width: 5, max_string_length: 80, ..ShallowPrinter::new(self) };
         format!(": {}", printer.print(value, 1).as_bstr())
     }
 
-    /// All of a value that is evaluated already.
-    pub(crate) fn print_evaluated(&self, value: Val) -> Vec<u8> {
-        Printer::new(self).print(value, usize::MAX)
+    /// Prints as much of a value as is already evaluated, without forcing anything.
+    pub(crate) fn print_evaluated(&self, value: RawValue) -> Vec<u8> {
+        ShallowPrinter::new(self).print(value, usize::MAX)
     }
 
-    pub(crate) fn print_shallow(&self, value: Val, depth: usize, width: usize) -> Vec<u8> {
-        Printer { force: true, width, ..Printer::new(self) }.print(value, depth)
+    /// Evaluates and prints `depth` levels of a value, with at most `width` members of each set or
+    /// list.
+    pub(crate) fn print_shallow(&self, value: RawValue, depth: usize, width: usize) -> Vec<u8> {
+        ShallowPrinter { force: true, width, ..ShallowPrinter::new(self) }.print(value, depth)
     }
 }
 
-impl<'a> Printer<'a> {
-    fn new(m: &'a Machine) -> Self {
-        let (out, seen) = Default::default();
-        Self { m, out, seen, force: false, width: usize::MAX, string_length: usize::MAX }
+/// The limits and the output of printing one value.
+struct ShallowPrinter<'a> {
+    interp: &'a Interpreter,
+    out: Vec<u8>,
+    /// The sets and lists that were already printed.
+    seen: HashSet<RawValue>,
+    /// Whether to evaluate thunks. Otherwise they are shown as `«thunk»`.
+    force: bool,
+    /// The most members that are shown of each set or list.
+    width: usize,
+    max_string_length: usize,
+}
+
+impl<'a> ShallowPrinter<'a> {
+    fn new(interp: &'a Interpreter) -> Self {
+        Self {
+            interp,
+            out: Vec::new(),
+            seen: HashSet::new(),
+            force: false,
+            width: usize::MAX,
+            max_string_length: usize::MAX,
+        }
     }
 
-    fn print(mut self, value: Val, depth: usize) -> Vec<u8> {
+    fn print(mut self, value: RawValue, depth: usize) -> Vec<u8> {
         self.value(value, depth);
         self.out
     }
 
-    fn note(&mut self, text: impl std::fmt::Display) {
+    /// Writes text between `«` and `»`, in place of a value.
+    fn write_marker(&mut self, text: impl std::fmt::Display) {
         let _ = write!(self.out, "«{text}»");
     }
 
-    fn value(&mut self, member: Val, depth: usize) {
-        let value = match self.force.then(|| self.m.force(member)) {
-            Some(Ok(value)) => value,
-            Some(Err(error)) => return self.note(format_args!("error: {}", error.message())),
-            None => member.ready().unwrap_or(member),
+    fn value(&mut self, member: RawValue, depth: usize) {
+        let value = if self.force {
+            match self.interp.force(member) {
+                Ok(value) => value,
+                Err(error) => {
+                    self.write_marker(format_args!("error: {}", error.message()));
+                    return;
+                }
+            }
+        } else {
+            member.if_evaluated().unwrap_or(member)
         };
-        let exhausted = depth == 0 || self.m.stack.check().is_err();
+        let at_depth_limit = depth == 0 || self.interp.stack.check().is_err();
         match value.view() {
-            View::Thunk => self.note("thunk"),
-            View::Attrs(set) if self.force && self.m.is_derivation(set).unwrap_or(false) => {
-                self.derivation(set)
+            ValueView::Thunk => self.write_marker("thunk"),
+            ValueView::Attrs(set)
+                if self.force && self.interp.is_derivation(set).unwrap_or(false) =>
+            {
+                self.derivation(set);
             }
-            View::Attrs(set) if exhausted && set.len() > 0 => self.out.extend(b"{ ... }"),
-            View::List(list) if exhausted && !list.items().is_empty() => {
-                self.out.extend(b"[ ... ]")
+            ValueView::Attrs(set) if at_depth_limit && set.len() > 0 => self.out.extend(b"{ ... }"),
+            ValueView::List(list) if at_depth_limit && !list.items().is_empty() => {
+                self.out.extend(b"[ ... ]");
             }
-            View::Attrs(_) | View::List(_) if is_repeated(member, value, &mut self.seen) => {
-                self.note("repeated")
+            ValueView::Attrs(_) | ValueView::List(_)
+                if is_repeated(member, value, &mut self.seen) =>
+            {
+                self.write_marker("repeated");
             }
-            View::Attrs(set) => {
+            ValueView::Attrs(set) => {
                 self.out.extend(b"{ ");
-                for attr in set.alphabetical(&self.m.symbols).take(self.width) {
-                    self.out.extend(attribute_name(self.m.name(attr.name)));
+                for attr in set.alphabetical(&self.interp.symbols).take(self.width) {
+                    self.out.extend(attribute_name(self.interp.symbol_text(attr.name)));
                     self.out.extend(b" = ");
                     self.value(attr.value, depth - 1);
                     self.out.extend(b"; ");
                 }
                 self.close(set.len(), b'}');
             }
-            View::List(list) => {
+            ValueView::List(list) => {
                 self.out.extend(b"[ ");
                 for &item in list.items().iter().take(self.width) {
                     self.value(item, depth - 1);
@@ -96,20 +121,22 @@ impl<'a> Printer<'a> {
                 }
                 self.close(list.items().len(), b']');
             }
-            View::Str(string) if string.bytes().len() > self.string_length => {
-                write_quoted(&mut self.out, &string.bytes()[..self.string_length]);
+            ValueView::NixString(string) if string.bytes().len() > self.max_string_length => {
+                write_quoted(&mut self.out, &string.bytes()[..self.max_string_length]);
                 self.out.extend("…".bytes());
             }
-            View::Partial(partial) => self.value(partial.function(), depth),
-            View::Builtin(builtin) => self.note(format_args!("primop {}", builtin.name)),
-            View::Closure(closure) => {
+            ValueView::PartialCall(partial) => self.value(partial.function(), depth),
+            ValueView::Builtin(builtin) => {
+                self.write_marker(format_args!("primop {}", builtin.name))
+            }
+            ValueView::Closure(closure) => {
                 let lambda = closure.lambda();
                 let location =
-                    self.m.sources.locate(lambda.pos).map(|location| location.to_string());
-                let space = if lambda.name == Sym::EMPTY { "" } else { " " };
-                self.note(format_args!(
+                    self.interp.sources.locate(lambda.pos).map(|location| location.to_string());
+                let space = if lambda.name == Symbol::EMPTY { "" } else { " " };
+                self.write_marker(format_args!(
                     "lambda{space}{} @ {}",
-                    self.m.name(lambda.name),
+                    self.interp.symbol_text(lambda.name),
                     location.unwrap_or_default()
                 ));
             }
@@ -117,18 +144,23 @@ impl<'a> Printer<'a> {
         }
     }
 
+    /// Closes a set or list of `length` members, and says how many were left out.
     fn close(&mut self, length: usize, bracket: u8) {
         if length > self.width {
-            self.note(format_args!("{} more", length - self.width));
+            self.write_marker(format_args!("{} more", length - self.width));
             self.out.push(b' ');
         }
         self.out.push(bracket);
     }
 
     fn derivation(&mut self, set: Attrs) {
-        match self.m.required(set, Sym::DRV_PATH).and_then(|path| self.m.string(path)) {
-            Ok(path) => self.note(format_args!("derivation {}", path.bytes().as_bstr())),
-            Err(error) => self.note(format_args!("error: {}", error.message())),
+        match self
+            .interp
+            .required_attr(set, Symbol::DRV_PATH)
+            .and_then(|path| self.interp.force_string(path))
+        {
+            Ok(path) => self.write_marker(format_args!("derivation {}", path.bytes().as_bstr())),
+            Err(error) => self.write_marker(format_args!("error: {}", error.message())),
         }
     }
 }

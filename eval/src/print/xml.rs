@@ -1,109 +1,140 @@
-//! Values as the XML of `builtins.toXML`.
+//! Writes values as XML, in the format of `builtins.toXML`.
 
 use hashbrown::HashSet;
 
 use super::write_scalar;
-use crate::error::{Result, Step, bail};
-use crate::runtime::{Machine, Text};
-use crate::symbol::Sym;
-use crate::value::{Attrs, Lambda, Val, View};
+use crate::Interpreter;
+use crate::error::{Result, ValuePathStep, bail};
+use crate::runtime::StringBuilder;
+use crate::symbol::Symbol;
+use crate::value::{Attrs, Lambda, RawValue, ValueView};
 
-/// Indentation makes the text grow with the square of the depth.
+/// The deepest nesting that is written. Indentation makes the text grow with the square of the
+/// depth.
 const MAX_DEPTH: usize = 5000;
 
-type Properties<'a> = [(&'a str, &'a [u8])];
+/// The names and values of an XML element's attributes.
+type XmlAttributes<'a> = [(&'a str, &'a [u8])];
 
-struct Writer<'a> {
-    m: &'a Machine,
-    text: Text,
+/// The state of writing one XML document.
+struct XmlWriter<'a> {
+    interp: &'a Interpreter,
+    text: StringBuilder,
     depth: usize,
+    /// The `drvPath` of each derivation that was already written.
     derivations: HashSet<&'static [u8]>,
 }
 
-impl Machine {
-    pub(crate) fn xml(&self, value: Val) -> Result<Text> {
-        let mut writer =
-            Writer { m: self, text: self.text(), depth: 0, derivations: HashSet::new() };
+impl Interpreter {
+    /// Evaluates a value deeply, and returns its XML with the context of its strings.
+    pub(crate) fn to_xml(&self, value: RawValue) -> Result<StringBuilder> {
+        let mut writer = XmlWriter {
+            interp: self,
+            text: self.string_builder(),
+            depth: 0,
+            derivations: HashSet::new(),
+        };
         writer.text.bytes.extend(b"<?xml version='1.0' encoding='utf-8'?>\n");
         writer.element("expr", &[], |writer| writer.value(value))?;
         Ok(writer.text)
     }
 }
 
-impl Writer<'_> {
-    fn value(&mut self, value: Val) -> Result<()> {
-        self.m.stack.check()?;
+impl XmlWriter<'_> {
+    fn value(&mut self, value: RawValue) -> Result<()> {
+        self.interp.stack.check()?;
         self.text.check_room(0)?;
         if self.depth > MAX_DEPTH {
             bail!("cannot convert the value to XML: it is endless, or nested too deeply");
         }
-        let value = self.m.force(value)?;
+        let value = self.interp.force(value)?;
         match value.view() {
-            View::Null => self.empty("null", &[]),
-            View::Bool(_) => self.scalar("bool", value),
-            View::Int(_) => self.scalar("int", value),
-            View::Float(_) => self.scalar("float", value),
-            View::Path(_) => self.scalar("path", value),
-            View::Str(string) => {
+            ValueView::Null => self.empty_element("null", &[]),
+            ValueView::Bool(_) => self.scalar("bool", value),
+            ValueView::Int(_) => self.scalar("int", value),
+            ValueView::Float(_) => self.scalar("float", value),
+            ValueView::Path(_) => self.scalar("path", value),
+            ValueView::NixString(string) => {
                 self.text.context.extend_from_slice(string.context_ids());
-                self.empty("string", &[("value", string.bytes())])
+                self.empty_element("string", &[("value", string.bytes())])
             }
-            View::List(list) => self.element("list", &[], |writer| {
-                list.items().iter().try_for_each(|&item| writer.value(item))
+            ValueView::List(list) => self.element("list", &[], |writer| {
+                for &item in list.items() {
+                    writer.value(item)?;
+                }
+                Ok(())
             }),
-            View::Attrs(set) if self.m.is_derivation(set)? => self.derivation(set),
-            View::Attrs(set) => self.element("attrs", &[], |writer| writer.attributes(set)),
-            View::Closure(closure) => self.function(closure.lambda(), 0),
-            View::Partial(partial) => match partial.function().as_closure() {
+            ValueView::Attrs(set) if self.interp.is_derivation(set)? => self.derivation(set),
+            ValueView::Attrs(set) => self.element("attrs", &[], |writer| writer.attributes(set)),
+            ValueView::Closure(closure) => self.function(closure.lambda(), 0),
+            ValueView::PartialCall(partial) => match partial.function().as_closure() {
                 Some(closure) => self.function(closure.lambda(), partial.arguments().len()),
-                None => self.empty("unevaluated", &[]),
+                None => self.empty_element("unevaluated", &[]),
             },
-            View::Builtin(_) | View::Thunk => self.empty("unevaluated", &[]),
+            ValueView::Builtin(_) | ValueView::Thunk => self.empty_element("unevaluated", &[]),
         }
     }
 
-    fn scalar(&mut self, tag: &str, value: Val) -> Result<()> {
+    fn scalar(&mut self, tag: &str, value: RawValue) -> Result<()> {
         let mut text = Vec::new();
         write_scalar(&mut text, value);
-        self.empty(tag, &[("value", &text)])
+        self.empty_element(tag, &[("value", &text)])
     }
 
+    /// Writes one `<attr>` element for each attribute of a set.
     fn attributes(&mut self, set: Attrs) -> Result<()> {
-        set.alphabetical(&self.m.symbols).try_for_each(|attr| {
-            self.element("attr", &[("name", self.m.name(attr.name))], |writer| {
-                writer.value(attr.value)
-            })
-            .map_err(|error| error.below(Step::Name(attr.name), attr.pos))
-        })
-    }
-
-    fn derivation(&mut self, set: Attrs) -> Result<()> {
-        let mut properties = Vec::new();
-        for (key, name) in [("drvPath", Sym::DRV_PATH), ("outPath", Sym::OUT_PATH)] {
-            let value = set.get(name).map(|value| self.m.force(value)).transpose()?;
-            properties.extend(value.and_then(Val::as_str).map(|path| (key, path.bytes())));
+        for attr in set.alphabetical(&self.interp.symbols) {
+            let name: &[u8] = self.interp.symbol_text(attr.name);
+            self.element("attr", &[("name", name)], |writer| writer.value(attr.value))
+                .map_err(|error| error.in_member(ValuePathStep::Name(attr.name), attr.pos))?;
         }
-        let is_new = matches!(properties[..], [("drvPath", path), ..] if !path.is_empty() && self.derivations.insert(path));
-        self.element("derivation", &properties, |writer| match is_new {
-            true => writer.attributes(set),
-            false => writer.empty("repeated", &[]),
+        Ok(())
+    }
+
+    /// Writes a derivation. Its attributes are written only the first time that it appears.
+    fn derivation(&mut self, set: Attrs) -> Result<()> {
+        let mut xml_attributes = Vec::new();
+        for (key, name) in [("drvPath", Symbol::DRV_PATH), ("outPath", Symbol::OUT_PATH)] {
+            let value = set.get(name).map(|value| self.interp.force(value)).transpose()?;
+            if let Some(path) = value.and_then(RawValue::as_str) {
+                xml_attributes.push((key, path.bytes()));
+            }
+        }
+        let is_new = match xml_attributes[..] {
+            [("drvPath", path), ..] if !path.is_empty() => self.derivations.insert(path),
+            _ => false,
+        };
+        self.element("derivation", &xml_attributes, |writer| {
+            if is_new { writer.attributes(set) } else { writer.empty_element("repeated", &[]) }
         })
     }
 
-    fn function(&mut self, lambda: &Lambda, given: usize) -> Result<()> {
-        let m = self.m;
+    /// Writes a function's parameter. For a partial application, that is the first parameter that
+    /// has no argument yet.
+    fn function(&mut self, lambda: &Lambda, applied_arguments: usize) -> Result<()> {
+        let interp = self.interp;
         self.element("function", &[], |writer| {
             let Some(pattern) = lambda.pattern else {
-                return writer.empty("varpat", &[("name", m.name(lambda.parameters[given]))]);
+                return writer.empty_element(
+                    "varpat",
+                    &[("name", interp.symbol_text(lambda.parameters[applied_arguments]))],
+                );
             };
-            let mut properties: Vec<(&str, &[u8])> = Vec::new();
-            properties.extend(pattern.ellipsis.then_some(("ellipsis", &b"1"[..])));
-            properties.extend(pattern.whole.map(|name| ("name", &**m.name(name))));
+            let mut xml_attributes: Vec<(&str, &[u8])> = Vec::new();
+            if pattern.ellipsis {
+                xml_attributes.push(("ellipsis", b"1"));
+            }
+            if let Some(name) = pattern.whole {
+                xml_attributes.push(("name", interp.symbol_text(name)));
+            }
             let mut names: Vec<_> =
-                pattern.formals.iter().map(|formal| m.name(formal.name)).collect();
+                pattern.formals.iter().map(|formal| interp.symbol_text(formal.name)).collect();
             names.sort();
-            writer.element("attrspat", &properties, |writer| {
-                names.iter().try_for_each(|name| writer.empty("attr", &[("name", name)]))
+            writer.element("attrspat", &xml_attributes, |writer| {
+                for name in &names {
+                    writer.empty_element("attr", &[("name", name)])?;
+                }
+                Ok(())
             })
         })
     }
@@ -111,27 +142,28 @@ impl Writer<'_> {
     fn element(
         &mut self,
         tag: &str,
-        properties: &Properties,
-        inside: impl FnOnce(&mut Self) -> Result<()>,
+        xml_attributes: &XmlAttributes,
+        write_children: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        self.tag("<", tag, properties, ">\n");
+        self.tag("<", tag, xml_attributes, ">\n");
         self.depth += 1;
-        inside(self)?;
+        write_children(self)?;
         self.depth -= 1;
         self.tag("</", tag, &[], ">\n");
         Ok(())
     }
 
-    fn empty(&mut self, tag: &str, properties: &Properties) -> Result<()> {
-        self.tag("<", tag, properties, " />\n");
+    fn empty_element(&mut self, tag: &str, xml_attributes: &XmlAttributes) -> Result<()> {
+        self.tag("<", tag, xml_attributes, " />\n");
         Ok(())
     }
 
-    fn tag(&mut self, opening: &str, tag: &str, properties: &Properties, closing: &str) {
+    /// Writes one indented tag between the delimiters `opening` and `closing`.
+    fn tag(&mut self, opening: &str, tag: &str, xml_attributes: &XmlAttributes, closing: &str) {
         let out = &mut self.text.bytes;
         out.resize(out.len() + 2 * self.depth, b' ');
         out.extend(opening.bytes().chain(tag.bytes()));
-        for (key, value) in properties {
+        for (key, value) in xml_attributes {
             out.extend(format!(" {key}=\"").bytes());
             for &byte in *value {
                 match byte {

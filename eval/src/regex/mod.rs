@@ -1,49 +1,80 @@
-//! POSIX extended regular expressions over bytes, as Nix has them from the C++ library.
+//! POSIX extended regular expressions over bytes, for the builtins `match` and `split`.
 //!
-//! No Rust library chooses matches as that one does: repetition is greedy and stops at its first
-//! success, while every alternative is tried and the longest wins. This matcher backtracks in the
-//! same order, but remembers where it has been, so its time is linear in the text.
+//! Nix uses C++'s `std::regex`, and no Rust library chooses the same matches. There, a repetition
+//! is greedy and stops at its first success, but every alternative is tried and the longest wins.
+//! This matcher backtracks in the same order. It also records what it has tried, so its time is
+//! linear in the text.
 
 mod matcher;
 mod parse;
 
 pub(crate) use matcher::Matcher;
 
+/// A compiled regular expression.
 pub(crate) struct Regex {
     program: Vec<Instruction>,
+    /// The byte sets that [`Instruction::Set`] refers to.
     sets: Vec<ByteSet>,
+    /// The number of capture groups.
     groups: usize,
-    /// The number of instructions that offer a choice.
+    /// The number of [`Instruction::Fork`]s in the program.
     forks: usize,
-    /// The bytes that a match can start with, unless it can be empty.
-    first: Option<ByteSet>,
+    /// The bytes that a match can start with, or `None` if a match can be empty.
+    first_bytes: Option<ByteSet>,
 }
 
-/// Jumps are relative, so that a piece of a program can be copied.
+impl Regex {
+    /// Compiles a pattern. The error says what is wrong with the pattern.
+    pub(crate) fn new(pattern: &[u8]) -> Result<Self, &'static str> {
+        let mut regex = parse::parse(pattern)?;
+        for instruction in &mut regex.program {
+            if let Instruction::Fork { number, .. } = instruction {
+                *number = regex.forks as u32;
+                regex.forks += 1;
+            }
+        }
+        regex.first_bytes = first_bytes(&regex.program, &regex.sets);
+        Ok(regex)
+    }
+}
+
+/// One step of a compiled expression. Jumps are relative, so that a piece of a program can be
+/// copied.
 #[derive(Clone, Copy)]
 enum Instruction {
     Byte(u8),
+    /// Matches one byte of the set with this index.
     Set(u32),
+    /// `^`
     Start,
+    /// `$`
     End,
-    /// Records the position as the start (even) or end (odd) of a group.
+    /// Records the current position in a slot. Slot `2n` is the start of group `n`, and slot `2n +
+    /// 1` is its end.
     Save(u32),
     Jump(i32),
-    /// Goes on, and later tries the target as well. A greedy one does so only after a failure.
+    /// Continues with the next instruction, and later tries `target` too. A greedy fork tries
+    /// `target` only if the first choice found no match. `number` counts the program's forks.
     Fork {
         target: i32,
         greedy: bool,
         number: u32,
     },
+    /// Reports a match.
     Accept,
 }
 
+/// A set of bytes, with one bit for each.
 #[derive(Clone, Copy, Default)]
 struct ByteSet([u64; 4]);
 
 impl ByteSet {
-    fn add(&mut self, wanted: impl Fn(u8) -> bool) {
-        (0..=u8::MAX).filter(|&byte| wanted(byte)).for_each(|byte| self.insert(byte));
+    fn insert_matching(&mut self, wanted: impl Fn(u8) -> bool) {
+        for byte in 0..=u8::MAX {
+            if wanted(byte) {
+                self.insert(byte);
+            }
+        }
     }
 
     fn insert(&mut self, byte: u8) {
@@ -56,37 +87,26 @@ impl ByteSet {
     }
 }
 
-impl Regex {
-    /// Compiles a pattern, or says what is wrong with it.
-    pub(crate) fn new(pattern: &[u8]) -> Result<Self, &'static str> {
-        let mut regex = parse::parse(pattern)?;
-        for instruction in &mut regex.program {
-            if let Instruction::Fork { number, .. } = instruction {
-                *number = regex.forks as u32;
-                regex.forks += 1;
-            }
-        }
-        regex.first = first_bytes(&regex.program, &regex.sets);
-        Ok(regex)
-    }
-}
-
-/// The bytes that a piece of a program can start with, unless it can match nothing.
+/// Returns the bytes that a piece of a program can start with, or `None` if the piece can match the
+/// empty string.
 fn first_bytes(program: &[Instruction], sets: &[ByteSet]) -> Option<ByteSet> {
-    let (mut first, mut pending, mut seen) =
-        (ByteSet::default(), vec![0], vec![false; program.len()]);
-    while let Some(at) = pending.pop() {
-        if std::mem::replace(seen.get_mut(at)?, true) {
+    let mut first = ByteSet::default();
+    let mut pending = vec![0];
+    let mut seen = vec![false; program.len()];
+    while let Some(index) = pending.pop() {
+        if std::mem::replace(seen.get_mut(index)?, true) {
             continue;
         }
-        match program[at] {
+        match program[index] {
             Instruction::Byte(byte) => first.insert(byte),
             Instruction::Set(set) => {
-                (0..4).for_each(|word| first.0[word] |= sets[set as usize].0[word])
+                for (word, added) in first.0.iter_mut().zip(sets[set as usize].0) {
+                    *word |= added;
+                }
             }
-            Instruction::Start | Instruction::End | Instruction::Save(_) => pending.push(at + 1),
-            Instruction::Jump(target) => pending.push(jump(at, target)),
-            Instruction::Fork { target, .. } => pending.extend([at + 1, jump(at, target)]),
+            Instruction::Start | Instruction::End | Instruction::Save(_) => pending.push(index + 1),
+            Instruction::Jump(target) => pending.push(jump(index, target)),
+            Instruction::Fork { target, .. } => pending.extend([index + 1, jump(index, target)]),
             Instruction::Accept => return None,
         }
     }

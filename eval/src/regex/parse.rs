@@ -1,27 +1,33 @@
-//! Compiles a pattern to a program.
+//! Parses a POSIX extended regular expression, and compiles it to the matcher's instructions in the
+//! same pass. An error is a phrase that completes "invalid regular expression '…': ".
 
 use bstr::ByteSlice;
 
 use super::{ByteSet, Instruction, Regex, first_bytes};
 
-const MAX_PROGRAM: usize = 200_000;
+const MAX_INSTRUCTIONS: usize = 200_000;
 const MAX_NESTING: usize = 500;
 const TOO_LARGE: &str = "it is too large";
 
+/// An error says what is wrong with the pattern.
 type Result<T> = std::result::Result<T, &'static str>;
-type Program = Vec<Instruction>;
+/// The instructions for a pattern, or for a part of one.
+type RegexProgram = Vec<Instruction>;
 
+/// Compiles a pattern. The caller still has to number the forks and compute `first_bytes`.
 pub(super) fn parse(pattern: &[u8]) -> Result<Regex> {
-    let mut parser = Parser { rest: pattern, sets: Vec::new(), groups: 0 };
+    let mut parser = RegexParser { rest: pattern, sets: Vec::new(), groups: 0 };
     let mut program = parser.alternatives(0)?;
     if !parser.rest.is_empty() {
         return Err("a ')' has no '('");
     }
     program.push(Instruction::Accept);
-    Ok(Regex { program, sets: parser.sets, groups: parser.groups, forks: 0, first: None })
+    Ok(Regex { program, sets: parser.sets, groups: parser.groups, forks: 0, first_bytes: None })
 }
 
-struct Parser<'a> {
+/// The state of parsing one pattern.
+struct RegexParser<'a> {
+    /// The part of the pattern that is not parsed yet.
     rest: &'a [u8],
     sets: Vec<ByteSet>,
     groups: usize,
@@ -31,19 +37,24 @@ fn fork(target: usize, greedy: bool) -> Instruction {
     Instruction::Fork { target: target as i32, greedy, number: 0 }
 }
 
-impl Parser<'_> {
+impl RegexParser<'_> {
+    /// Consumes `text` if it comes next.
     fn accept(&mut self, text: &[u8]) -> bool {
-        self.rest.strip_prefix(text).inspect(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(text) else { return false };
+        self.rest = rest;
+        true
     }
 
-    fn alternatives(&mut self, nesting: usize) -> Result<Program> {
+    /// Parses `a|b|…`. `nesting` is the number of enclosing groups.
+    fn alternatives(&mut self, nesting: usize) -> Result<RegexProgram> {
         if nesting > MAX_NESTING {
             return Err("its groups are nested too deeply");
         }
-        let (mut program, mut exits) = (Program::new(), Vec::new());
+        let mut program = RegexProgram::new();
+        let mut exits = Vec::new();
         loop {
             let sequence = self.sequence(nesting)?;
-            if program.len() + sequence.len() > MAX_PROGRAM {
+            if program.len() + sequence.len() > MAX_INSTRUCTIONS {
                 return Err(TOO_LARGE);
             }
             if !self.accept(b"|") {
@@ -60,8 +71,9 @@ impl Parser<'_> {
         }
     }
 
-    fn sequence(&mut self, nesting: usize) -> Result<Program> {
-        let mut program = Program::new();
+    /// Parses atoms and their quantifiers, up to the next `|` or `)`.
+    fn sequence(&mut self, nesting: usize) -> Result<RegexProgram> {
+        let mut program = RegexProgram::new();
         while let [first, rest @ ..] = self.rest
             && !matches!(first, b'|' | b')')
         {
@@ -69,26 +81,29 @@ impl Parser<'_> {
             let start = program.len();
             self.atom(*first, &mut program, nesting)?;
             while !matches!(first, b'^' | b'$')
-                && let Some((least, most)) = self.quantifier()?
+                && let Some((min, max)) = self.quantifier()?
             {
                 let body = program.split_off(start);
-                repeat(&mut program, &body, least, most)?;
-                // The matcher drops a round that takes nothing. In Nix a last one sets the groups.
-                if most.is_none() && first_bytes(&body, &self.sets).is_none() {
+                repeat(&mut program, &body, min, max)?;
+                // The matcher skips an iteration that matches nothing, but in Nix one last empty
+                // iteration sets the groups. An extra optional copy of the body has that effect.
+                if max.is_none() && first_bytes(&body, &self.sets).is_none() {
                     repeat(&mut program, &body, 0, Some(1))?;
                 }
             }
-            if program.len() > MAX_PROGRAM {
+            if program.len() > MAX_INSTRUCTIONS {
                 return Err(TOO_LARGE);
             }
         }
         Ok(program)
     }
 
-    fn atom(&mut self, first: u8, program: &mut Program, nesting: usize) -> Result<()> {
+    /// Parses the atom whose first byte has been consumed, and appends its instructions.
+    fn atom(&mut self, first: u8, program: &mut RegexProgram, nesting: usize) -> Result<()> {
         let last = match first {
             b'^' => Instruction::Start,
             b'$' => Instruction::End,
+            // `.` matches every byte except NUL.
             b'.' => self.set(ByteSet([!1, !0, !0, !0])),
             b'[' => self.bracket().map(|set| self.set(set))?,
             b'*' | b'+' | b'?' | b'{' => return Err("there is nothing to repeat"),
@@ -101,9 +116,10 @@ impl Parser<'_> {
                 self.groups += 1;
                 program.push(Instruction::Save(slot));
                 program.extend(self.alternatives(nesting + 1)?);
-                self.accept(b")")
-                    .then_some(Instruction::Save(slot + 1))
-                    .ok_or("a '(' is never closed")?
+                if !self.accept(b")") {
+                    return Err("a '(' is never closed");
+                }
+                Instruction::Save(slot + 1)
             }
             byte => Instruction::Byte(byte),
         };
@@ -116,6 +132,8 @@ impl Parser<'_> {
         Instruction::Set(self.sets.len() as u32 - 1)
     }
 
+    /// Parses an optional `*`, `+`, `?` or `{…}`, and returns the minimum and maximum number of
+    /// repetitions.
     fn quantifier(&mut self) -> Result<Option<(usize, Option<usize>)>> {
         for (sign, bounds) in [(b"*", (0, None)), (b"+", (1, None)), (b"?", (0, Some(1)))] {
             if self.accept(sign) {
@@ -133,26 +151,28 @@ impl Parser<'_> {
                 .and_then(|digits| digits.parse::<usize>().ok())
                 .ok_or("'{…}' must hold one or two numbers")
         };
-        let (least, most) = inside.split_once_str(",").unwrap_or((inside, inside));
-        let (least, most) = (number(least)?, (!most.is_empty()).then(|| number(most)).transpose()?);
-        if most.is_some_and(|most| most < least) {
+        let (min, max) = inside.split_once_str(",").unwrap_or((inside, inside));
+        let min = number(min)?;
+        let max = if max.is_empty() { None } else { Some(number(max)?) };
+        if max.is_some_and(|max| max < min) {
             return Err("the numbers in '{…}' are in the wrong order");
         }
-        Ok(Some((least, most)))
+        Ok(Some((min, max)))
     }
 
-    /// Parses what follows a `[`.
+    /// Parses a bracket expression whose `[` has been consumed.
     fn bracket(&mut self) -> Result<ByteSet> {
         let negated = self.accept(b"^");
-        let (mut set, mut is_first) = (ByteSet::default(), true);
+        let mut set = ByteSet::default();
+        let mut is_first = true;
         while is_first || !self.accept(b"]") {
             if self.accept(b"[:") {
                 let (name, rest) =
                     self.rest.split_once_str(":]").ok_or("a '[:' is never closed")?;
                 self.rest = rest;
-                let member =
-                    class(&name.to_ascii_lowercase()).ok_or("it names an unknown class")?;
-                set.add(|byte| member(&byte));
+                let member = character_class(&name.to_ascii_lowercase())
+                    .ok_or("it names an unknown class")?;
+                set.insert_matching(|byte| member(&byte));
             } else if !is_first && self.rest.starts_with(b"-") && !self.rest.starts_with(b"-]") {
                 return Err("a '-' in brackets must come first or last, or make a range");
             } else {
@@ -162,17 +182,20 @@ impl Parser<'_> {
                 } else {
                     low
                 };
-                // The C++ library compares signed bytes.
+                // C++'s `std::regex` compares bytes as signed numbers.
                 if low as i8 > high as i8 {
                     return Err("a range runs backwards");
                 }
-                (low as i8..=high as i8).for_each(|byte| set.insert(byte as u8));
+                for byte in low as i8..=high as i8 {
+                    set.insert(byte as u8);
+                }
             }
             is_first = false;
         }
         Ok(if negated { ByteSet(set.0.map(|word| !word)) } else { set })
     }
 
+    /// Parses one byte in a bracket expression, which may be written as `[.x.]` or `[=x=]`.
     fn bracket_byte(&mut self) -> Result<u8> {
         let (byte, rest) = match self.rest {
             [b'[', open @ (b'.' | b'='), byte, close, b']', rest @ ..] if open == close => {
@@ -187,30 +210,35 @@ impl Parser<'_> {
     }
 }
 
+/// Appends instructions that match `body` from `min` to `max` times. A `max` of `None` means no
+/// limit.
 fn repeat(
-    program: &mut Program,
+    program: &mut RegexProgram,
     body: &[Instruction],
-    least: usize,
-    most: Option<usize>,
+    min: usize,
+    max: Option<usize>,
 ) -> Result<()> {
-    if most.unwrap_or(least).saturating_mul(body.len() + 1) > MAX_PROGRAM {
+    if max.unwrap_or(min).saturating_mul(body.len() + 1) > MAX_INSTRUCTIONS {
         return Err(TOO_LARGE);
     }
-    (0..least).for_each(|_| program.extend(body));
-    let Some(most) = most else {
+    for _ in 0..min {
+        program.extend(body);
+    }
+    let Some(max) = max else {
         program.push(fork(body.len() + 2, true));
         program.extend(body);
         program.push(Instruction::Jump(-(body.len() as i32 + 1)));
-        return if program.len() > MAX_PROGRAM { Err(TOO_LARGE) } else { Ok(()) };
+        return if program.len() > MAX_INSTRUCTIONS { Err(TOO_LARGE) } else { Ok(()) };
     };
-    for remaining in (1..=most - least).rev() {
+    for remaining in (1..=max - min).rev() {
         program.push(fork(remaining * (body.len() + 1), true));
         program.extend(body);
     }
     Ok(())
 }
 
-fn class(name: &[u8]) -> Option<fn(&u8) -> bool> {
+/// Returns the test for a class such as `[:alpha:]`.
+fn character_class(name: &[u8]) -> Option<fn(&u8) -> bool> {
     Some(match name {
         b"alnum" => u8::is_ascii_alphanumeric,
         b"alpha" => u8::is_ascii_alphabetic,

@@ -1,55 +1,67 @@
-//! Turning values into strings and paths.
+//! Coerces values to strings and paths, for interpolation, `toString` and derivation attributes. It
+//! also has the builder in which strings are concatenated.
 
 use std::io::Write;
 
 use bstr::ByteSlice;
 
-use super::Machine;
+use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::path;
-use crate::symbol::Sym;
-use crate::value::{Attrs, Context, ContextId, MAX_STRING, Str, Val, View};
+use crate::symbol::Symbol;
+use crate::value::{
+    Attrs, ContextId, MAX_STRING_LENGTH, NixString, RawValue, StringContext, ValueView,
+};
 
-/// Buffers up to this size are kept for the next string.
-const SPARE_CAPACITY: usize = 1 << 20;
+/// A builder's buffer is kept for reuse if it has no more than this many bytes.
+const MAX_SPARE_CAPACITY: usize = 1 << 20;
 
+/// The rules for one kind of coercion to a string. Strings, paths and sets with `__toString` or
+/// `outPath` are always accepted.
 #[derive(Clone, Copy)]
 pub(crate) struct Coercion {
-    /// Also accepts numbers, Booleans, null and lists.
-    anything: bool,
-    /// Copies a path to the store, and gives the store path.
+    /// Whether numbers, Booleans, null and lists are accepted too.
+    accepts_more_types: bool,
+    /// Whether a path is copied to the store and replaced by its store path.
     copy_paths: bool,
 }
 
 impl Coercion {
-    pub(crate) const INTERPOLATE: Self = Self { anything: false, copy_paths: true };
-    pub(crate) const KEEP_PATHS: Self = Self { anything: false, copy_paths: false };
-    pub(crate) const TO_STRING: Self = Self { anything: true, copy_paths: false };
-    pub(crate) const ENVIRONMENT: Self = Self { anything: true, copy_paths: true };
+    /// The coercion of `"${value}"`.
+    pub(crate) const INTERPOLATE: Self = Self { accepts_more_types: false, copy_paths: true };
+    /// Like [`Self::INTERPOLATE`], but a path is not copied to the store.
+    pub(crate) const KEEP_PATHS: Self = Self { accepts_more_types: false, copy_paths: false };
+    /// The coercion of `toString`.
+    pub(crate) const TO_STRING: Self = Self { accepts_more_types: true, copy_paths: false };
+    /// The coercion of a derivation's attributes to environment variables.
+    pub(crate) const ENVIRONMENT: Self = Self { accepts_more_types: true, copy_paths: true };
 }
 
-/// A string that is being put together.
+/// Accumulates the bytes and the context of a new string. It holds no heap values, so the garbage
+/// collector need not see it.
 #[derive(Default)]
-pub(crate) struct Text {
+pub(crate) struct StringBuilder {
     pub(crate) bytes: Vec<u8>,
     pub(crate) context: Vec<ContextId>,
 }
 
-impl Text {
+impl StringBuilder {
+    /// Appends a string's bytes and context.
     #[inline]
-    pub(crate) fn push(&mut self, string: Str) -> Result<()> {
+    pub(crate) fn push(&mut self, string: NixString) -> Result<()> {
         self.check_room(string.bytes().len())?;
         self.bytes.extend_from_slice(string.bytes());
-        // The pieces of one string each carry all of its context.
+        // Substrings of one string each carry its whole context, so skip an immediate repeat.
         if string.context().is_some() && !self.context.ends_with(string.context_ids()) {
             self.context.extend_from_slice(string.context_ids());
         }
         Ok(())
     }
 
+    /// Fails if `more` further bytes would make the string too long.
     #[inline]
     pub(crate) fn check_room(&self, more: usize) -> Result<()> {
-        if self.bytes.len() + more > MAX_STRING { Err(too_long()) } else { Ok(()) }
+        if self.bytes.len() + more > MAX_STRING_LENGTH { Err(too_long()) } else { Ok(()) }
     }
 }
 
@@ -58,93 +70,110 @@ fn too_long() -> Error {
     Error::new("cannot make a string of more than 1 GiB")
 }
 
-impl Machine {
+impl Interpreter {
+    /// Returns an empty builder, reusing the buffers of an earlier one if possible.
     #[inline]
-    pub(crate) fn text(&self) -> Text {
-        self.spare_texts.borrow_mut().pop().unwrap_or_default()
+    pub(crate) fn string_builder(&self) -> StringBuilder {
+        self.spare_builders.borrow_mut().pop().unwrap_or_default()
     }
 
-    pub(crate) fn finish(&self, mut text: Text) -> Result<Str> {
+    /// Creates the string that a builder holds, and keeps the builder for reuse.
+    pub(crate) fn finish_string(&self, mut text: StringBuilder) -> Result<NixString> {
         text.check_room(0)?;
-        let mut string = Str::new(&self.heap, &text.bytes);
+        let mut string = NixString::new(&self.heap, &text.bytes);
         if !text.context.is_empty() {
-            string = string.with_context(&self.heap, Context::new(&self.heap, &mut text.context));
+            string =
+                string.with_context(&self.heap, StringContext::new(&self.heap, &mut text.context));
         }
-        if text.bytes.capacity() <= SPARE_CAPACITY {
+        if text.bytes.capacity() <= MAX_SPARE_CAPACITY {
             text.bytes.clear();
             text.context.clear();
-            self.spare_texts.borrow_mut().push(text);
+            self.spare_builders.borrow_mut().push(text);
         }
         Ok(string)
     }
 
-    pub(crate) fn finish_path(&self, text: Text) -> Result<Val> {
+    /// Creates a path value from the text that a builder holds.
+    pub(crate) fn finish_path(&self, text: StringBuilder) -> Result<RawValue> {
         if !text.context.is_empty() {
             bail!("a string that refers to a store path cannot be appended to a path");
         }
-        Ok(Val::path(&self.heap, &path::normalize(&text.bytes)))
+        Ok(RawValue::path(&self.heap, &path::normalize(&text.bytes)))
     }
 
+    /// Forces a value and coerces it to a string.
     #[inline]
-    pub(crate) fn coerce(&self, value: Val, coercion: Coercion) -> Result<Str> {
+    pub(crate) fn coerce(&self, value: RawValue, coercion: Coercion) -> Result<NixString> {
         let value = self.force(value)?;
         value.as_str().map_or_else(|| self.coerce_other(value, coercion), Ok)
     }
 
+    /// Forces a value, coerces it to a string, and appends the result to `text`.
     #[inline]
     pub(crate) fn coerce_into(
         &self,
-        text: &mut Text,
-        value: Val,
+        text: &mut StringBuilder,
+        value: RawValue,
         coercion: Coercion,
     ) -> Result<()> {
         let value = self.force(value)?;
         match value.as_list() {
-            Some(list) if coercion.anything => self.join_words(text, list.items(), coercion),
+            Some(list) if coercion.accepts_more_types => {
+                self.join_with_spaces(text, list.items(), coercion)
+            }
             _ => text.push(self.coerce(value, coercion)?),
         }
     }
 
-    fn coerce_other(&self, value: Val, coercion: Coercion) -> Result<Str> {
-        let empty = || self.symbols.string(Sym::EMPTY);
+    /// Coerces an evaluated value that is not a string.
+    fn coerce_other(&self, value: RawValue, coercion: Coercion) -> Result<NixString> {
+        let empty = || self.symbols.string(Symbol::EMPTY);
         match value.view() {
-            View::Path(path) if coercion.copy_paths => self.copy_to_store(path.bytes()),
-            View::Path(path) => Ok(path),
-            View::Attrs(set) => {
+            ValueView::Path(path) if coercion.copy_paths => self.copy_to_store(path.bytes()),
+            ValueView::Path(path) => Ok(path),
+            ValueView::Attrs(set) => {
                 self.stack.check()?;
-                let inner = self.call_to_string(set)?.or(set.get(Sym::OUT_PATH));
+                let inner = self.call_to_string(set)?.or(set.get(Symbol::OUT_PATH));
                 let string = self.coerce(inner.ok_or_else(|| self.not_a_string(value))?, coercion);
-                // Without this the call becomes a jump, and a cyclic `outPath` never ends.
+                // Without `black_box`, the recursion becomes a loop that uses no stack, so a cyclic
+                // `outPath` would never fail the stack check.
                 std::hint::black_box(string)
             }
-            _ if !coercion.anything => Err(self.not_a_string(value)),
-            View::Null | View::Bool(false) => Ok(empty()),
-            View::Bool(true) => Ok(Str::new(&self.heap, b"1")),
-            View::Int(number) => {
-                Ok(Str::new(&self.heap, itoa::Buffer::new().format(number).as_bytes()))
+            _ if !coercion.accepts_more_types => Err(self.not_a_string(value)),
+            ValueView::Null | ValueView::Bool(false) => Ok(empty()),
+            ValueView::Bool(true) => Ok(NixString::new(&self.heap, b"1")),
+            ValueView::Int(number) => {
+                Ok(NixString::new(&self.heap, itoa::Buffer::new().format(number).as_bytes()))
             }
-            View::Float(number) => {
-                let mut text = self.text();
-                let _ = match number.is_nan() {
-                    true => write!(text.bytes, "{}", crate::print::float(number)),
-                    false => write!(text.bytes, "{number:.6}"),
+            ValueView::Float(number) => {
+                let mut text = self.string_builder();
+                let _ = if number.is_nan() {
+                    write!(text.bytes, "{}", crate::print::format_float(number))
+                } else {
+                    write!(text.bytes, "{number:.6}")
                 };
-                self.finish(text)
+                self.finish_string(text)
             }
-            View::List(list) => {
-                let mut text = self.text();
-                self.join_words(&mut text, list.items(), coercion)?;
-                self.finish(text)
+            ValueView::List(list) => {
+                let mut text = self.string_builder();
+                self.join_with_spaces(&mut text, list.items(), coercion)?;
+                self.finish_string(text)
             }
             _ => Err(self.not_a_string(value)),
         }
     }
 
-    fn join_words(&self, text: &mut Text, items: &[Val], coercion: Coercion) -> Result<()> {
+    fn join_with_spaces(
+        &self,
+        text: &mut StringBuilder,
+        items: &[RawValue],
+        coercion: Coercion,
+    ) -> Result<()> {
         self.stack.check()?;
         for (index, &item) in items.iter().enumerate() {
             let item = self.force(item)?;
             self.coerce_into(text, item, coercion)?;
+            // As in Nix, no space follows an empty list.
             if index + 1 < items.len() && item.as_list().is_none_or(|list| !list.items().is_empty())
             {
                 text.bytes.push(b' ');
@@ -153,30 +182,33 @@ impl Machine {
         Ok(())
     }
 
-    /// What the set's `__toString` gives, if it has one.
-    pub(crate) fn call_to_string(&self, set: Attrs) -> Result<Option<Val>> {
-        set.get(Sym::TO_STRING).map(|function| self.call(function, [set.into()])).transpose()
+    /// Calls the set's `__toString`, if it has one.
+    pub(crate) fn call_to_string(&self, set: Attrs) -> Result<Option<RawValue>> {
+        set.get(Symbol::TO_STRING).map(|function| self.call(function, [set.into()])).transpose()
     }
 
-    /// A normal absolute path, with the context of the string that spelled it.
-    pub(crate) fn coerce_to_path(&self, value: Val) -> Result<Str> {
+    /// Coerces a value to a normalised absolute path. The result keeps the context of the string
+    /// that it came from.
+    pub(crate) fn coerce_to_path(&self, value: RawValue) -> Result<NixString> {
         let string = self.coerce(value, Coercion::KEEP_PATHS)?;
         if !string.bytes().starts_with(b"/") {
             bail!("the string '{}' is not an absolute path", string.bytes().as_bstr());
         }
-        Ok(Str::new(&self.heap, &path::normalize(string.bytes()))
+        Ok(NixString::new(&self.heap, &path::normalize(string.bytes()))
             .with_context(&self.heap, string.context()))
     }
 
     #[cold]
-    fn not_a_string(&self, value: Val) -> Error {
-        let convertible =
-            matches!(value.view(), View::Int(_) | View::Float(_) | View::Bool(_) | View::List(_));
-        let hint = convertible.then(|| "'toString' converts it".to_owned());
+    fn not_a_string(&self, value: RawValue) -> Error {
+        let convertible = matches!(
+            value.view(),
+            ValueView::Int(_) | ValueView::Float(_) | ValueView::Bool(_) | ValueView::List(_)
+        );
+        let hint = if convertible { Some("'toString' converts it".to_owned()) } else { None };
         Error::new(format!(
             "cannot coerce {} to a string{}",
-            value.type_phrase(),
-            self.detail(value)
+            value.type_description(),
+            self.value_suffix(value)
         ))
         .hint(hint)
     }

@@ -1,121 +1,126 @@
-//! Forces a value and checks its type, with the errors for a wrong type or a missing attribute.
+//! Forces values and checks their types, like the `force…` methods of Nix's own evaluator. It also
+//! builds the errors for a wrong type and a missing attribute.
 
 use bstr::ByteSlice;
 
-use super::Machine;
-use crate::builtins::why_left_out;
+use crate::Interpreter;
+use crate::builtins::unsupported_reason;
 use crate::error::{Error, Result};
 use crate::source::Pos;
 use crate::suggest::did_you_mean;
-use crate::symbol::Sym;
-use crate::value::{Attrs, List, Str, Val, View};
+use crate::symbol::Symbol;
+use crate::value::{Attrs, List, NixString, RawValue, ValueView};
 
-/// A message lists the names of a set that has no more than this many.
-const LISTED_NAMES: usize = 8;
+/// The error for a missing attribute lists the set's names if there are no more than this many.
+const MAX_LISTED_NAMES: usize = 8;
 
-impl Machine {
-    /// The truth of an evaluated value.
+impl Interpreter {
+    /// Checks that an already evaluated value is a Boolean.
     #[inline(always)]
-    pub(crate) fn truth(&self, value: Val, pos: &Pos) -> Result<bool> {
+    pub(crate) fn expect_bool(&self, value: RawValue, pos: &Pos) -> Result<bool> {
         match value {
-            Val::TRUE => Ok(true),
-            Val::FALSE => Ok(false),
-            _ => Err(self.mismatch("a Boolean", value).at(*pos)),
+            RawValue::TRUE => Ok(true),
+            RawValue::FALSE => Ok(false),
+            _ => Err(self.type_error("a Boolean", value).at(*pos)),
         }
     }
 
     #[inline(always)]
-    pub(crate) fn bool(&self, value: Val) -> Result<bool> {
-        self.truth(self.force(value)?, &Pos::NONE)
+    pub(crate) fn force_bool(&self, value: RawValue) -> Result<bool> {
+        self.expect_bool(self.force(value)?, &Pos::NONE)
     }
 
     #[inline]
-    pub(crate) fn int(&self, value: Val) -> Result<i64> {
+    pub(crate) fn force_int(&self, value: RawValue) -> Result<i64> {
         let value = self.force(value)?;
-        match value.as_small().map_or_else(|| value.view(), View::Int) {
-            View::Int(number) => Ok(number),
-            _ => Err(self.mismatch("an integer", value)),
+        match value.as_small_int().map_or_else(|| value.view(), ValueView::Int) {
+            ValueView::Int(number) => Ok(number),
+            _ => Err(self.type_error("an integer", value)),
         }
     }
 
-    pub(crate) fn number(&self, value: Val) -> Result<f64> {
+    /// Forces an integer or a float, and returns it as a float.
+    pub(crate) fn force_number(&self, value: RawValue) -> Result<f64> {
         let value = self.force(value)?;
         match value.view() {
-            View::Int(number) => Ok(number as f64),
-            View::Float(number) => Ok(number),
-            _ => Err(self.mismatch("a number", value)),
+            ValueView::Int(number) => Ok(number as f64),
+            ValueView::Float(number) => Ok(number),
+            _ => Err(self.type_error("a number", value)),
         }
     }
 
     #[inline(always)]
-    pub(crate) fn attrs(&self, value: Val) -> Result<Attrs> {
+    pub(crate) fn force_attrs(&self, value: RawValue) -> Result<Attrs> {
         let value = self.force(value)?;
-        value.as_attrs().ok_or_else(|| self.mismatch("a set", value))
+        value.as_attrs().ok_or_else(|| self.type_error("a set", value))
     }
 
     #[inline(always)]
-    pub(crate) fn list(&self, value: Val) -> Result<List> {
+    pub(crate) fn force_list(&self, value: RawValue) -> Result<List> {
         let value = self.force(value)?;
-        value.as_list().ok_or_else(|| self.mismatch("a list", value))
+        value.as_list().ok_or_else(|| self.type_error("a list", value))
+    }
+
+    /// Forces a list, and returns its unevaluated items.
+    #[inline(always)]
+    pub(crate) fn force_list_items(&self, value: RawValue) -> Result<&'static [RawValue]> {
+        self.force_list(value).map(List::items)
     }
 
     #[inline(always)]
-    pub(crate) fn items(&self, value: Val) -> Result<&'static [Val]> {
-        self.list(value).map(List::items)
-    }
-
-    #[inline(always)]
-    pub(crate) fn string(&self, value: Val) -> Result<Str> {
+    pub(crate) fn force_string(&self, value: RawValue) -> Result<NixString> {
         let value = self.force(value)?;
-        value.as_str().ok_or_else(|| self.mismatch("a string", value))
+        value.as_str().ok_or_else(|| self.type_error("a string", value))
     }
 
-    /// A string that has no context.
+    /// Forces a string, and fails if it has a context.
     #[inline]
-    pub(crate) fn plain_string(&self, value: Val) -> Result<Str> {
-        let string = self.string(value)?;
+    pub(crate) fn force_string_no_context(&self, value: RawValue) -> Result<NixString> {
+        let string = self.force_string(value)?;
         if string.context().is_some() { Err(unwanted_context(string)) } else { Ok(string) }
     }
 
-    /// A string without context, for where only text makes sense.
-    pub(crate) fn utf8(&self, value: Val) -> Result<&'static str> {
-        let bytes = self.plain_string(value)?.bytes();
+    /// Forces a string that has no context and is valid UTF-8.
+    pub(crate) fn force_utf8(&self, value: RawValue) -> Result<&'static str> {
+        let bytes = self.force_string_no_context(value)?.bytes();
         bytes
             .to_str()
             .map_err(|_| Error::new(format!("the string '{}' is not valid UTF-8", bytes.as_bstr())))
     }
 
+    /// Forces a string that has no context, and interns it as an attribute name.
     #[inline]
-    pub(crate) fn name_of(&self, value: Val) -> Result<Sym> {
-        Ok(self.symbols.of(self.plain_string(value)?))
+    pub(crate) fn force_symbol(&self, value: RawValue) -> Result<Symbol> {
+        Ok(self.symbols.intern_string(self.force_string_no_context(value)?))
     }
 
-    /// A function, or a set that can be called as one.
+    /// Forces a function, or a set that can be called through its `__functor`.
     #[inline]
-    pub(crate) fn function(&self, value: Val) -> Result<Val> {
+    pub(crate) fn force_function(&self, value: RawValue) -> Result<RawValue> {
         let value = self.force(value)?;
         let callable = value.is_function()
-            || value.as_attrs().is_some_and(|set| set.get(Sym::FUNCTOR).is_some());
-        if callable { Ok(value) } else { Err(self.mismatch("a function", value)) }
+            || value.as_attrs().is_some_and(|set| set.get(Symbol::FUNCTOR).is_some());
+        if callable { Ok(value) } else { Err(self.type_error("a function", value)) }
     }
 
-    /// An attribute that must exist. It is not forced.
+    /// Returns an attribute without forcing it, and fails if it is missing.
     #[inline]
-    pub(crate) fn required(&self, set: Attrs, name: Sym) -> Result<Val> {
+    pub(crate) fn required_attr(&self, set: Attrs, name: Symbol) -> Result<RawValue> {
         set.get(name).ok_or_else(|| self.missing_attribute(set, name))
     }
 
-    /// The lazy values of a builtin's named arguments. Any other name in the set is an error.
-    pub(crate) fn arguments<const N: usize>(
+    /// Returns the unevaluated value of each of `names` in the argument set of a builtin. Fails if
+    /// the set has any other attribute.
+    pub(crate) fn named_arguments<const N: usize>(
         &self,
         builtin: &str,
         set: Attrs,
         names: [&str; N],
-    ) -> Result<[Option<Val>; N]> {
+    ) -> Result<[Option<RawValue>; N]> {
         let known = names.map(|name| self.intern(name));
         if let Some(extra) = set.entries().iter().find(|attr| !known.contains(&attr.name)) {
-            let name = self.name(extra.name);
-            let hint = did_you_mean(name, known.iter().map(|&name| self.name(name)));
+            let name = self.symbol_text(extra.name);
+            let hint = did_you_mean(name, known.iter().map(|&name| self.symbol_text(name)));
             return Err(Error::new(format!("'{builtin}' has no argument '{name}'"))
                 .hint(hint)
                 .at(extra.pos));
@@ -124,38 +129,43 @@ impl Machine {
     }
 
     pub(crate) fn is_derivation(&self, set: Attrs) -> Result<bool> {
-        let Some(kind) = set.get(Sym::TYPE) else { return Ok(false) };
+        let Some(kind) = set.get(Symbol::TYPE) else { return Ok(false) };
         Ok(self.force(kind)?.as_str().is_some_and(|kind| kind.bytes() == b"derivation"))
     }
 
     #[cold]
     #[inline(never)]
-    pub(crate) fn mismatch(&self, expected: &str, found: Val) -> Error {
+    pub(crate) fn type_error(&self, expected: &str, found: RawValue) -> Error {
         Error::new(format!("expected {expected} but found {}", self.describe(found)))
     }
 
     #[cold]
     #[inline(never)]
-    pub(crate) fn missing_attribute(&self, set: Attrs, name: Sym) -> Error {
-        let name = self.name(name);
-        if let Some(reason) = why_left_out(name)
-            && Val::from(set) == self.builtins().into()
+    pub(crate) fn missing_attribute(&self, set: Attrs, name: Symbol) -> Error {
+        let name = self.symbol_text(name);
+        if let Some(reason) = unsupported_reason(name)
+            && RawValue::from(set) == self.builtins().into()
         {
             return Error::new(format!("'builtins.{name}' is missing: {reason}"));
         }
         let listing = || {
-            let few = (set.len() <= LISTED_NAMES).then(|| set.alphabetical(&self.symbols))?;
-            let names: Vec<_> = few.map(|attr| format!("'{}'", self.name(attr.name))).collect();
-            Some(if names.is_empty() {
-                "the set is empty".into()
+            if set.len() > MAX_LISTED_NAMES {
+                return None;
+            }
+            let attrs = set.alphabetical(&self.symbols);
+            let names: Vec<_> =
+                attrs.map(|attr| format!("'{}'", self.symbol_text(attr.name))).collect();
+            if names.is_empty() {
+                Some("the set is empty".into())
             } else {
-                format!("the set has {}", names.join(", "))
-            })
+                Some(format!("the set has {}", names.join(", ")))
+            }
         };
-        let hint = did_you_mean(name, set.entries().iter().map(|attr| self.name(attr.name)));
+        let hint = did_you_mean(name, set.entries().iter().map(|attr| self.symbol_text(attr.name)));
         Error::new(format!("attribute '{name}' is missing")).hint(hint.or_else(listing))
     }
 
+    /// Creates the error for an attribute that is defined twice. `earlier` is the first definition.
     #[cold]
     pub(crate) fn already_defined(&self, name: &str, earlier: Pos) -> Error {
         let earlier = self
@@ -167,7 +177,7 @@ impl Machine {
 }
 
 #[cold]
-fn unwanted_context(string: Str) -> Error {
+fn unwanted_context(string: NixString) -> Error {
     Error::new(format!(
         "the string '{}' refers to a store path, which is not allowed here",
         string.bytes().as_bstr()

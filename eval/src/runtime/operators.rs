@@ -1,9 +1,14 @@
-//! Arithmetic, `+` on strings and paths, and joining lists.
+//! The slow paths of the arithmetic operators, `+` on strings and paths, and list concatenation.
+//! Compiled code handles small integers itself, and calls these methods for everything else.
 
-use super::{Coercion, Machine};
+use super::Coercion;
+use crate::Interpreter;
 use crate::error::{Result, bail};
-use crate::value::{Buffer, List, MAX_LENGTH, MAX_STRING, Str, Val, View};
+use crate::value::{
+    HeapBuffer, List, MAX_LIST_LENGTH, MAX_STRING_LENGTH, NixString, RawValue, ValueView,
+};
 
+/// One of the operators `+`, `-`, `*` and `/`.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Arithmetic {
     Add,
@@ -13,6 +18,7 @@ pub(crate) enum Arithmetic {
 }
 
 impl Arithmetic {
+    /// Returns `None` on overflow or on division by zero.
     #[inline(always)]
     pub(crate) fn on_integers(self, a: i64, b: i64) -> Option<i64> {
         match self {
@@ -32,81 +38,97 @@ impl Arithmetic {
         }
     }
 
-    fn sign(self) -> char {
+    fn operator_character(self) -> char {
         ['+', '-', '*', '/'][self as usize]
     }
 }
 
-impl Machine {
-    /// An infix operator, on evaluated values.
+impl Interpreter {
+    /// Applies `+`, `-`, `*` or `/` to evaluated values. `+` also concatenates strings and paths.
     #[inline(never)]
-    pub(crate) fn operate(&self, operator: Arithmetic, left: Val, right: Val) -> Result<Val> {
+    pub(crate) fn infix_arithmetic(
+        &self,
+        operator: Arithmetic,
+        left: RawValue,
+        right: RawValue,
+    ) -> Result<RawValue> {
         if operator != Arithmetic::Add {
             return self.arithmetic(operator, left, right);
         }
+        // Two strings need no builder unless their contexts must be merged.
         if let (Some(a), Some(b)) = (left.as_str(), right.as_str())
             && (a.context().is_none() || b.context().is_none())
-            && a.bytes().len() + b.bytes().len() <= MAX_STRING
+            && a.bytes().len() + b.bytes().len() <= MAX_STRING_LENGTH
         {
-            let joined = Str::joined(&self.heap, &[a.bytes(), b.bytes()]);
+            let joined = NixString::joined(&self.heap, &[a.bytes(), b.bytes()]);
             return Ok(joined.with_context(&self.heap, a.context().or(b.context())).into());
         }
         self.add(left, right)
     }
 
+    /// Implements `+` in general. The type of the left operand decides the type of the result.
     #[inline(never)]
-    fn add(&self, left: Val, right: Val) -> Result<Val> {
-        let is_number = |value: Val| matches!(value.view(), View::Int(_) | View::Float(_));
+    fn add(&self, left: RawValue, right: RawValue) -> Result<RawValue> {
+        let is_number =
+            |value: RawValue| matches!(value.view(), ValueView::Int(_) | ValueView::Float(_));
         if is_number(left) {
             if !is_number(right) {
-                bail!("cannot add {} to {}", right.type_phrase(), left.type_phrase());
+                bail!("cannot add {} to {}", right.type_description(), left.type_description());
             }
             return self.arithmetic(Arithmetic::Add, left, right);
         }
         let coercion =
             if left.as_str().is_some() { Coercion::INTERPOLATE } else { Coercion::KEEP_PATHS };
-        let mut text = self.text();
+        let mut text = self.string_builder();
         self.coerce_into(&mut text, left, coercion)?;
         self.coerce_into(&mut text, right, coercion)?;
         match left.view() {
-            View::Path(_) => self.finish_path(text),
-            _ => self.finish(text).map(Val::from),
+            ValueView::Path(_) => self.finish_path(text),
+            _ => self.finish_string(text).map(RawValue::from),
         }
     }
 
-    /// Arithmetic on evaluated values, which must be numbers.
-    pub(crate) fn arithmetic(&self, operator: Arithmetic, left: Val, right: Val) -> Result<Val> {
-        let (a, b) = (self.number(left)?, self.number(right)?);
+    /// Applies an operator to evaluated values, which must be numbers.
+    pub(crate) fn arithmetic(
+        &self,
+        operator: Arithmetic,
+        left: RawValue,
+        right: RawValue,
+    ) -> Result<RawValue> {
+        let a = self.force_number(left)?;
+        let b = self.force_number(right)?;
         if operator == Arithmetic::Divide && b == 0.0 {
             bail!("division by zero");
         }
-        let (View::Int(a), View::Int(b)) = (left.view(), right.view()) else {
-            return Ok(Val::float(&self.heap, operator.on_floats(a, b)));
+        let (ValueView::Int(a), ValueView::Int(b)) = (left.view(), right.view()) else {
+            return Ok(RawValue::float(&self.heap, operator.on_floats(a, b)));
         };
         match operator.on_integers(a, b) {
-            Some(result) => Ok(Val::int(&self.heap, result)),
-            None => bail!("integer overflow in {a} {} {b}", operator.sign()),
+            Some(result) => Ok(RawValue::int(&self.heap, result)),
+            None => bail!("integer overflow in {a} {} {b}", operator.operator_character()),
         }
     }
 
-    pub(crate) fn concatenate(&self, lists: &[List]) -> Result<Val> {
+    /// Concatenates lists. If all items are in one of them, that list is returned without a copy.
+    pub(crate) fn concatenate(&self, lists: &[List]) -> Result<RawValue> {
         let length: usize = lists.iter().map(|list| list.items().len()).sum();
         if let Some(&only) = lists.iter().find(|list| list.items().len() == length) {
             return Ok(only.into());
         }
-        let mut joined = self.long_list(length)?;
+        let mut joined = self.list_buffer(length)?;
         for list in lists {
             joined.extend(list.items());
         }
         Ok(joined.into_list().into())
     }
 
-    /// Room for a list whose length the program chose.
+    /// Allocates a buffer for a list whose length the Nix program chose, and fails if that length
+    /// is too large.
     #[inline]
-    pub(crate) fn long_list(&self, length: usize) -> Result<Buffer<'_, Val>> {
-        if length > MAX_LENGTH {
-            bail!("cannot make a list of {length} elements: the limit is {MAX_LENGTH}");
+    pub(crate) fn list_buffer(&self, length: usize) -> Result<HeapBuffer<'_, RawValue>> {
+        if length > MAX_LIST_LENGTH {
+            bail!("cannot make a list of {length} elements: the limit is {MAX_LIST_LENGTH}");
         }
-        Ok(Buffer::with_capacity(&self.heap, length))
+        Ok(HeapBuffer::with_capacity(&self.heap, length))
     }
 }

@@ -1,47 +1,46 @@
-//! Store objects as the language meets them: copied sources, closures, and built outputs.
+//! The evaluator's operations on the store: copying sources into it, computing closures, building
+//! the outputs that an expression reads (import from derivation), and hashing derivations. The host
+//! does the actual work.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use bstr::ByteSlice;
-use store_core::{FileType, Modulo, NixHash, STORE_DIR, StorePath, upstream_placeholder};
+use store_core::{FileType, Modulo, NixHash, StorePath, upstream_placeholder};
 
-use super::{Dependency, Machine};
+use super::{Dependency, LastLink};
+use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::host::{HostResult, SourceRequest};
 use crate::path::{self, from_bytes, to_bytes};
 use crate::source::Pos;
-use crate::symbol::Sym;
-use crate::value::{Str, Val};
+use crate::symbol::Symbol;
+use crate::value::{NixString, RawValue};
 
-/// What is remembered of a derivation that this evaluation made or read.
-pub(crate) struct Instantiated {
+/// What the evaluator keeps of a derivation that it has created or read.
+pub(crate) struct KnownDerivation {
+    /// The derivation's hash modulo fixed-output derivations.
     pub(crate) modulo: Modulo,
-    /// Where each attribute that was passed to `derivation` is written.
-    pub(crate) positions: Box<[(Sym, Pos)]>,
+    /// Where each attribute that was passed to `derivation` is defined.
+    pub(crate) positions: Box<[(Symbol, Pos)]>,
 }
 
-/// The store object in which a normal path lies.
-pub(crate) fn containing_object(path: &[u8]) -> Option<StorePath> {
-    let rest = path.strip_prefix(STORE_DIR.as_bytes())?.strip_prefix(b"/")?;
-    StorePath::from_basename(rest.split(|&byte| byte == b'/').next()?).ok()
-}
-
-impl Machine {
-    /// The string of a store object that exists, which may be read from now on.
-    pub(crate) fn object_string(&self, object: StorePath) -> Str {
-        self.allow(&object);
-        self.dependent_string(&object.to_absolute_path(), Dependency::Path(object))
+impl Interpreter {
+    /// Returns the path of an existing store object as a string with context, and lets pure mode
+    /// read the object.
+    pub(crate) fn store_path_string(&self, object: StorePath) -> NixString {
+        self.allow_reading(&object);
+        self.string_with_dependency(&object.to_absolute_path(), Dependency::Path(object))
     }
 
-    fn allow(&self, object: &StorePath) {
+    fn allow_reading(&self, object: &StorePath) {
         if self.options.pure {
             self.files.readable.borrow_mut().insert(object.clone());
         }
     }
 
-    /// Checks that a store object can have this name.
-    pub(crate) fn object_name<'a>(&self, name: &'a [u8]) -> Result<&'a str> {
+    /// Checks that `name` is a valid name for a store object.
+    pub(crate) fn check_store_name<'a>(&self, name: &'a [u8]) -> Result<&'a str> {
         let checked =
             name.to_str().ok().filter(|name| StorePath::from_parts([0; 20], name).is_ok());
         checked.ok_or_else(|| {
@@ -51,8 +50,9 @@ impl Machine {
         })
     }
 
-    /// What a path becomes in a string.
-    pub(crate) fn copy_to_store(&self, source: &[u8]) -> Result<Str> {
+    /// Copies a path to the store, as interpolating it into a string does, and returns the store
+    /// path. Each path is copied only once.
+    pub(crate) fn copy_to_store(&self, source: &[u8]) -> Result<NixString> {
         if let Some(&copy) = self.files.copies.borrow().get(source) {
             return Ok(copy);
         }
@@ -62,46 +62,52 @@ impl Machine {
                 source.as_bstr()
             );
         }
-        let name = self.object_name(path::base_name(source)).map_err(|error| {
+        let name = self.check_store_name(path::base_name(source)).map_err(|error| {
             error.hint("give it another with 'builtins.path { path = …; name = …; }'".to_owned())
         })?;
-        // Unlike `builtins.path`, this copies a link as a link.
-        let real = self.locate(source, false)?;
-        let copy = self.object_string(self.add_source(&real, name, true, None, None)?);
-        Val::from(copy).pin(&self.heap);
+        // Unlike `builtins.path`, interpolation copies a symbolic link itself, and not its target.
+        let resolved = self.resolve_readable(source, LastLink::Keep)?;
+        let copy = self.store_path_string(self.add_source(&resolved, name, true, None, None)?);
+        // The garbage collector does not scan the cache, so the string must be pinned.
+        RawValue::from(copy).pin(&self.heap);
         self.files.copies.borrow_mut().insert(source.to_vec(), copy);
         Ok(copy)
     }
 
-    /// Adds a file or folder to the store, keeping what the function `filter` accepts. The path
-    /// comes from [`Self::locate`].
+    /// Adds a file or directory to the store, keeping only the entries that the Nix function
+    /// `filter` accepts. The path must come from [`Self::resolve_readable`].
     pub(crate) fn add_source(
         &self,
-        real: &[u8],
+        resolved: &[u8],
         name: &str,
         recursive: bool,
         expected: Option<&NixHash>,
-        filter: Option<Val>,
+        filter: Option<RawValue>,
     ) -> Result<StorePath> {
         if expected.is_none() {
-            self.existing_type(real)?;
+            self.existing_type(resolved)?;
         }
         let mut failure = None;
         let mut keep = |relative: &Path, kind: FileType| -> HostResult<bool> {
             let Some(filter) = filter else { return Ok(true) };
-            let entry = self.new_string(path::resolve(real, to_bytes(relative)));
-            let verdict = self
+            let entry = self.new_string(path::resolve(resolved, to_bytes(relative)));
+            let should_keep = self
                 .call(filter, [entry, self.file_type_name(kind)])
-                .and_then(|keep| self.bool(keep));
-            verdict.map_err(|error| failure.insert(error).message().into())
+                .and_then(|keep| self.force_bool(keep));
+            should_keep.map_err(|error| failure.insert(error).message().into())
         };
-        let request = SourceRequest { path: from_bytes(real), name, recursive, expected };
+        let request = SourceRequest { path: from_bytes(resolved), name, recursive, expected };
         let added =
             self.host.add_path(&request, if filter.is_some() { Some(&mut keep) } else { None });
-        failure.map_or_else(|| added.map_err(Error::from_host), Err)
+        // If the filter failed, the host has only the message. Return the original error instead.
+        match failure {
+            Some(error) => Err(error),
+            None => added.map_err(Error::from_host),
+        }
     }
 
-    pub(crate) fn file_type_name(&self, kind: FileType) -> Val {
+    /// Returns the string that `readDir` uses for a file type.
+    pub(crate) fn file_type_name(&self, kind: FileType) -> RawValue {
         let name = match kind {
             FileType::Regular => "regular",
             FileType::Directory => "directory",
@@ -111,8 +117,9 @@ impl Machine {
         self.symbols.string(self.intern(name)).into()
     }
 
-    pub(crate) fn closure(&self, root: &StorePath) -> Result<BTreeSet<StorePath>> {
-        let (mut closure, mut pending) = (BTreeSet::new(), vec![root.clone()]);
+    pub(crate) fn store_closure(&self, root: &StorePath) -> Result<BTreeSet<StorePath>> {
+        let mut closure = BTreeSet::new();
+        let mut pending = vec![root.clone()];
         while let Some(object) = pending.pop() {
             if !closure.contains(&object) {
                 pending.extend(self.host.references(&object).map_err(Error::from_host)?);
@@ -122,23 +129,24 @@ impl Machine {
         Ok(closure)
     }
 
-    /// The normal path that a value names, after building what it depends on.
-    pub(crate) fn realised_path(&self, value: Val) -> Result<Vec<u8>> {
+    /// Coerces a value to a normalised path, and builds the outputs in its context.
+    pub(crate) fn realised_path(&self, value: RawValue) -> Result<Vec<u8>> {
         self.realise(self.coerce_to_path(value)?)
     }
 
-    /// Builds what a string depends on, and returns it with real paths in place of placeholders.
-    pub(crate) fn realise(&self, string: Str) -> Result<Vec<u8>> {
+    /// Builds the outputs in a string's context. Returns the string's text, with each output's
+    /// placeholder replaced by its store path.
+    pub(crate) fn realise(&self, string: NixString) -> Result<Vec<u8>> {
         let mut text = string.bytes().to_vec();
         let mut outputs = Vec::new();
         for dependency in self.dependencies(string) {
             match &*dependency {
                 Dependency::Output(derivation, output) => {
-                    outputs.push((derivation.clone(), output.clone()))
+                    outputs.push((derivation.clone(), output.clone()));
                 }
                 Dependency::Path(object) | Dependency::Derivation(object) => {
                     self.host.ensure_valid(object).map_err(Error::from_host)?;
-                    self.allow(object);
+                    self.allow_reading(object);
                 }
             }
         }
@@ -150,28 +158,32 @@ impl Machine {
             text =
                 text.replace(upstream_placeholder(derivation, output), object.to_absolute_path());
             if self.options.pure {
-                self.closure(&object)?.iter().for_each(|object| self.allow(object));
+                for member in &self.store_closure(&object)? {
+                    self.allow_reading(member);
+                }
             }
         }
         Ok(text)
     }
 
-    /// The hash that stands for a derivation in those that depend on it.
-    pub(crate) fn modulo(&self, path: &StorePath) -> Result<Modulo> {
+    /// Returns the hash that represents a derivation in the hashes of its dependants. Nix calls
+    /// this `hashDerivationModulo`.
+    pub(crate) fn hash_modulo(&self, path: &StorePath) -> Result<Modulo> {
         if let Some(known) = self.derivations.borrow().get(path) {
             return Ok(known.modulo);
         }
         self.stack.check()?;
         let derivation = self.host.read_derivation(path).map_err(Error::from_host)?;
-        let modulo = self.with_moduli(|input| derivation.modulo(input))?;
+        let modulo = self.with_hash_modulo(|input| derivation.modulo(input))?;
         self.derivations
             .borrow_mut()
-            .insert(path.clone(), Instantiated { modulo, positions: Box::default() });
+            .insert(path.clone(), KnownDerivation { modulo, positions: Box::default() });
         Ok(modulo)
     }
 
-    /// Lends [`Self::modulo`] to a function of the store crate, and keeps our errors as they are.
-    pub(crate) fn with_moduli<T>(
+    /// Passes [`Self::hash_modulo`] as a callback to a function of the store crate. If the callback
+    /// fails, its original error is returned.
+    pub(crate) fn with_hash_modulo<T>(
         &self,
         work: impl FnOnce(
             &mut dyn FnMut(&StorePath) -> store_core::Result<Modulo>,
@@ -179,9 +191,12 @@ impl Machine {
     ) -> Result<T> {
         let mut failure = None;
         let result = work(&mut |input| {
-            self.modulo(input)
+            self.hash_modulo(input)
                 .map_err(|error| store_core::Error::input(failure.insert(error).message()))
         });
-        failure.map_or_else(|| result.map_err(Error::from_store), Err)
+        match failure {
+            Some(error) => Err(error),
+            None => result.map_err(Error::from_store),
+        }
     }
 }

@@ -1,26 +1,29 @@
-//! The definitions in a set or a `let`, and how `a.b = 1; a.c = 2;` merge into one set.
+//! Parses the definitions in a set or a `let`. Nested definitions such as `a.b = 1; a.c = 2;` are
+//! merged into one set. Sets are referred to by their index in the parser's list of sets.
 
 use bumpalo::collections::Vec as BumpVec;
 
-use super::ast::{Binding, Bindings, Definition, Expr, Key, Kind};
+use super::ast::{AttrKey, Binding, Bindings, Definition, DynamicBinding, Expr, ExprKind};
 use super::lexer::Token;
-use super::parser::Parser;
+use super::parser::NixParser;
 use crate::error::{Error, Result};
 use crate::source::Pos;
-use crate::symbol::Sym;
+use crate::symbol::Symbol;
 
-/// From this size on, a set's names are looked up in a table.
+/// From this size on, a set's names are found through a hash table instead of a linear search.
 const LARGE_SET: usize = 16;
 
-impl<'a> Parser<'a> {
-    /// Parses definitions up to and including `closer`, and returns the index of their set.
+impl<'a> NixParser<'a> {
+    /// Parses definitions up to and including the token `closer`, and returns the index of their
+    /// set.
     pub(super) fn bindings(&mut self, recursive: bool, closer: Token) -> Result<usize> {
         let set = self.new_set(recursive);
         while !self.accept(closer) {
             match self.lexer.token {
                 Token::Inherit => self.inherit(set)?,
                 Token::Identifier | Token::Or | Token::Quote | Token::Interpolation => {
-                    let (pos, first) = (self.pos(), [self.key("a name")?]);
+                    let pos = self.pos();
+                    let first = [self.key("a name")?];
                     let is_nested = self.lexer.token == Token::Char(b'.');
                     let path = if is_nested { self.attribute_path_from(first[0])? } else { &first };
                     self.expect(Token::Char(b'='), "'='")?;
@@ -39,7 +42,9 @@ impl<'a> Parser<'a> {
         Ok(set)
     }
 
-    pub(super) fn key(&mut self, expected: &str) -> Result<Key<'a>> {
+    /// Parses one attribute name. A quoted name without interpolation counts as static. `expected`
+    /// describes the name for a syntax error.
+    pub(super) fn key(&mut self, expected: &str) -> Result<AttrKey<'a>> {
         let pos = self.pos();
         let name = match self.lexer.token {
             Token::Quote => Expr { pos, kind: self.string()? },
@@ -51,33 +56,34 @@ impl<'a> Parser<'a> {
             }
             Token::Or => {
                 self.lexer.advance();
-                return Ok(Key::Static(Sym::OR, pos));
+                return Ok(AttrKey::Static(Symbol::OR, pos));
             }
-            _ => return Ok(Key::Static(self.identifier(expected)?, pos)),
+            _ => return Ok(AttrKey::Static(self.identifier(expected)?, pos)),
         };
-        if let Kind::Literal(literal) = name.kind
+        if let ExprKind::Literal(literal) = name.kind
             && let Some(text) = literal.as_str()
         {
-            return Ok(Key::Static(self.machine.symbols.of(text), pos));
+            return Ok(AttrKey::Static(self.interp.symbols.intern_string(text), pos));
         }
-        Ok(Key::Dynamic(self.bump.alloc(name)))
+        Ok(AttrKey::Dynamic(self.bump.alloc(name)))
     }
 
+    /// Parses `inherit …;` or `inherit (source) …;`, and adds its names to the set.
     fn inherit(&mut self, set: usize) -> Result<()> {
         self.lexer.advance();
         let mut definition = Definition::Inherited;
         if self.accept(Token::Char(b'(')) {
             let source = self.expression()?;
             self.expect(Token::Char(b')'), "')'")?;
-            definition = Definition::InheritedFrom(self.sets[set].sources.len());
-            self.sets[set].sources.push(source);
+            definition = Definition::InheritedFrom(self.sets[set].inherit_sources.len());
+            self.sets[set].inherit_sources.push(source);
         }
         while !self.accept(Token::Char(b';')) {
             match self.key("a name or ';'")? {
-                Key::Static(name, pos) => {
-                    self.define(set, Binding { name, pos, definition }, &[])?
+                AttrKey::Static(name, pos) => {
+                    self.define(set, Binding { name, pos, definition }, &[])?;
                 }
-                Key::Dynamic(name) => {
+                AttrKey::Dynamic(name) => {
                     return Err(
                         Error::new("'inherit' cannot take a name that is computed").at(name.pos)
                     );
@@ -97,41 +103,47 @@ impl<'a> Parser<'a> {
             recursive,
             named: BumpVec::new_in(self.bump),
             dynamic: BumpVec::new_in(self.bump),
-            sources: BumpVec::new_in(self.bump),
+            inherit_sources: BumpVec::new_in(self.bump),
         }
     }
 
+    /// Adds `path = value;` to a set, creating the nested sets along the path where they are
+    /// missing.
     fn define_path(
         &mut self,
         mut set: usize,
-        path: &[Key<'a>],
+        path: &[AttrKey<'a>],
         pos: Pos,
         value: Expr<'a>,
     ) -> Result<()> {
         for (depth, &key) in path.iter().enumerate() {
             let is_last = depth + 1 == path.len();
             if !is_last
-                && let Key::Static(name, _) = key
+                && let AttrKey::Static(name, _) = key
                 && let Some(existing) = self.find(set, name).and_then(nested_set)
             {
                 set = existing;
                 continue;
             }
             let inner = if is_last { set } else { self.new_set(false) };
-            let value = if is_last { value } else { Expr { pos, kind: Kind::Set(inner) } };
+            let value = if is_last { value } else { Expr { pos, kind: ExprKind::Set(inner) } };
             match key {
-                Key::Static(name, _) => {
+                AttrKey::Static(name, _) => {
                     let definition = Definition::Plain(value);
                     self.define(set, Binding { name, pos, definition }, &path[..depth])?;
                 }
-                Key::Dynamic(name) => self.sets[set].dynamic.push((pos, *name, value)),
+                AttrKey::Dynamic(name) => {
+                    self.sets[set].dynamic.push(DynamicBinding { pos, name: *name, value });
+                }
             }
             set = inner;
         }
         Ok(())
     }
 
-    fn define(&mut self, set: usize, binding: Binding<'a>, parents: &[Key<'a>]) -> Result<()> {
+    /// Adds a binding to a set. If the name exists and both values are set literals, they are
+    /// merged. `parents` is the path to the set, for the error message.
+    fn define(&mut self, set: usize, binding: Binding<'a>, parents: &[AttrKey<'a>]) -> Result<()> {
         let Some(earlier) = self.find(set, binding.name) else {
             let named = &mut self.sets[set].named;
             named.push(binding);
@@ -149,24 +161,25 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Moves one set's definitions to another. As in Nix, only the first one's `rec` counts.
-    fn merge(&mut self, target: usize, addition: usize, name: Sym, pos: Pos) -> Result<()> {
-        self.descend()?;
+    /// Moves the definitions of the set `addition` into `target`. As in Nix, only the `rec` of
+    /// `target` counts.
+    fn merge(&mut self, target: usize, addition: usize, name: Symbol, pos: Pos) -> Result<()> {
+        self.check_depth()?;
         let empty = self.empty_bindings(false);
         let addition = std::mem::replace(&mut self.sets[addition], empty);
-        let earlier_sources = self.sets[target].sources.len();
-        self.sets[target].sources.extend(addition.sources);
+        let earlier_sources = self.sets[target].inherit_sources.len();
+        self.sets[target].inherit_sources.extend(addition.inherit_sources);
         self.sets[target].dynamic.extend(addition.dynamic);
         for mut binding in addition.named {
             if let Definition::InheritedFrom(source) = &mut binding.definition {
                 *source += earlier_sources;
             }
-            self.define(target, binding, &[Key::Static(name, pos)])?;
+            self.define(target, binding, &[AttrKey::Static(name, pos)])?;
         }
         Ok(())
     }
 
-    fn find(&self, set: usize, name: Sym) -> Option<Binding<'a>> {
+    fn find(&self, set: usize, name: Symbol) -> Option<Binding<'a>> {
         let named = &self.sets[set].named;
         if named.len() < LARGE_SET {
             return named.iter().find(|binding| binding.name == name).copied();
@@ -175,20 +188,21 @@ impl<'a> Parser<'a> {
     }
 
     #[cold]
-    fn defined_twice(&self, parents: &[Key<'a>], binding: Binding<'a>, earlier: Pos) -> Error {
-        let spell = |key: &Key| match *key {
-            Key::Static(name, _) => format!("{}.", self.machine.name(name)),
-            Key::Dynamic(_) => "${…}.".to_owned(),
+    fn defined_twice(&self, parents: &[AttrKey<'a>], binding: Binding<'a>, earlier: Pos) -> Error {
+        let key_prefix = |key: &AttrKey| match *key {
+            AttrKey::Static(name, _) => format!("{}.", self.interp.symbol_text(name)),
+            AttrKey::Dynamic(_) => "${…}.".to_owned(),
         };
-        let parents: String = parents.iter().map(spell).collect();
-        let name = format!("{parents}{}", self.machine.name(binding.name));
-        self.machine.already_defined(&name, earlier).at(binding.pos)
+        let parents: String = parents.iter().map(key_prefix).collect();
+        let name = format!("{parents}{}", self.interp.symbol_text(binding.name));
+        self.interp.already_defined(&name, earlier).at(binding.pos)
     }
 }
 
+/// Returns the index of the set, if the binding's value is a set literal.
 fn nested_set(binding: Binding) -> Option<usize> {
     match binding.definition {
-        Definition::Plain(Expr { kind: Kind::Set(set), .. }) => Some(set),
+        Definition::Plain(Expr { kind: ExprKind::Set(set), .. }) => Some(set),
         _ => None,
     }
 }

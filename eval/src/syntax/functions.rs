@@ -1,14 +1,22 @@
-//! Functions and their patterns.
+//! Parses function definitions: `x: body`, `{ a, b ? 1, ... }: body`, and the forms with `@`.
 
-use super::ast::{Formal, Function, Kind};
+use super::ast::{ExprKind, FormalDefinition, FunctionDefinition};
 use super::lexer::Token;
-use super::parser::Parser;
+use super::parser::NixParser;
 use crate::error::{Error, Result};
 
-impl<'a> Parser<'a> {
-    /// Whether the `{` here opens a function's pattern, and not a set.
+/// A parsed `{ a, b ? 1, ... }`.
+#[derive(Clone, Copy)]
+struct SetPattern<'a> {
+    /// Sorted by symbol, and then by position.
+    formals: &'a [FormalDefinition<'a>],
+    ellipsis: bool,
+}
+
+impl<'a> NixParser<'a> {
+    /// Whether the current `{` opens a function's set pattern, and not a set literal.
     pub(super) fn at_pattern(&self) -> bool {
-        let inside = self.lexer.next();
+        let inside = self.lexer.peek();
         match inside.token {
             Token::Ellipsis => true,
             Token::Char(b'}') => matches!(inside.next_byte(), b':' | b'@'),
@@ -17,9 +25,10 @@ impl<'a> Parser<'a> {
         }
     }
 
-    pub(super) fn function(&mut self) -> Result<Kind<'a>> {
+    pub(super) fn function(&mut self) -> Result<ExprKind<'a>> {
         let pos = self.pos();
-        let (mut parameter, mut pattern) = (None, None);
+        let mut parameter = None;
+        let mut pattern = None;
         if self.lexer.token == Token::Identifier {
             parameter = Some(self.identifier("a name")?);
             if self.accept(Token::Char(b'@')) {
@@ -32,22 +41,31 @@ impl<'a> Parser<'a> {
             }
         }
         self.expect(Token::Char(b':'), "':'")?;
-        let (formals, ellipsis) = pattern.unzip();
+        let formals = pattern.map(|pattern| pattern.formals);
+        let ellipsis = pattern.is_some_and(|pattern| pattern.ellipsis);
         let all = formals.unwrap_or_default();
-        let repeated = all.windows(2).find(|pair| pair[0].name == pair[1].name);
-        let repeated = repeated.map(|pair| (pair[1].name, pair[1].pos));
-        let whole = parameter.filter(|&name| all.iter().any(|formal| formal.name == name));
-        if let Some((name, pos)) = repeated.or(whole.map(|name| (name, pos))) {
-            let name = self.machine.name(name);
+        let repeated_formal = all
+            .windows(2)
+            .find(|pair| pair[0].name == pair[1].name)
+            .map(|pair| (pair[1].name, pair[1].pos));
+        let clashing_parameter =
+            parameter.filter(|&name| all.iter().any(|formal| formal.name == name));
+        if let Some((name, pos)) = repeated_formal.or(clashing_parameter.map(|name| (name, pos))) {
+            let name = self.interp.symbol_text(name);
             return Err(
                 Error::new(format!("the function has two arguments named '{name}'")).at(pos)
             );
         }
-        let (ellipsis, body) = (ellipsis == Some(true), self.expression()?);
-        Ok(Kind::Function(self.bump.alloc(Function { parameter, formals, ellipsis, body })))
+        let body = self.expression()?;
+        Ok(ExprKind::Function(self.bump.alloc(FunctionDefinition {
+            parameter,
+            formals,
+            ellipsis,
+            body,
+        })))
     }
 
-    fn pattern(&mut self) -> Result<(&'a [Formal<'a>], bool)> {
+    fn pattern(&mut self) -> Result<SetPattern<'a>> {
         self.expect(Token::Char(b'{'), "'{'")?;
         let mut formals = Vec::new();
         let ellipsis = loop {
@@ -57,18 +75,20 @@ impl<'a> Parser<'a> {
             if self.lexer.token == Token::Char(b'}') {
                 break false;
             }
-            let (pos, name) = (self.pos(), self.identifier("a name, '...' or '}'")?);
-            let default = match self.accept(Token::Char(b'?')) {
-                true => Some(&*self.bump.alloc(self.expression()?)),
-                false => None,
+            let pos = self.pos();
+            let name = self.identifier("a name, '...' or '}'")?;
+            let default = if self.accept(Token::Char(b'?')) {
+                Some(&*self.bump.alloc(self.expression()?))
+            } else {
+                None
             };
-            formals.push(Formal { name, pos, default });
+            formals.push(FormalDefinition { name, pos, default });
             if !self.accept(Token::Char(b',')) {
                 break false;
             }
         };
         self.expect(Token::Char(b'}'), if ellipsis { "'}'" } else { "',' or '}'" })?;
         formals.sort_unstable_by_key(|formal| (formal.name, formal.pos));
-        Ok((self.bump.alloc_slice_copy(&formals), ellipsis))
+        Ok(SetPattern { formals: self.bump.alloc_slice_copy(&formals), ellipsis })
     }
 }

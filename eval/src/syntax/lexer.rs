@@ -1,15 +1,20 @@
-//! Splits code into tokens. The parser reads the insides of strings and paths itself.
+//! Splits Nix source text into tokens. For a string or a path, the lexer reports only the start.
+//! The parser reads the rest itself, because it may contain interpolated expressions.
 
+/// The kind of a token. The lexer holds the token's text and position.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Token {
     Identifier,
     Integer,
     Float,
     Uri,
+    /// A path in angle brackets, such as `<nixpkgs>`.
     SearchPath,
-    /// The empty start of a path.
+    /// The start of a path. The token is empty.
     Path,
+    /// `"`
     Quote,
+    /// `''`
     IndentedQuote,
     If,
     Then,
@@ -20,18 +25,25 @@ pub(super) enum Token {
     In,
     Rec,
     Inherit,
+    /// The keyword `or`.
     Or,
     Ellipsis,
     Equal,
     NotEqual,
     LessOrEqual,
     GreaterOrEqual,
+    /// `&&`
     AndAlso,
+    /// `||`
     OrElse,
     Implies,
+    /// `//`
     Update,
+    /// `++`
     Concatenate,
+    /// `|>` or `<|`. These experimental operators are recognised only to give a clear error.
     Pipe,
+    /// `${`
     Interpolation,
     UnclosedComment,
     /// Any other single byte.
@@ -39,13 +51,15 @@ pub(super) enum Token {
     End,
 }
 
+// Byte classes, as bits. A byte has the class of each kind of token that it may appear in.
 const IDENTIFIER: u8 = 1;
 const PATH: u8 = 2;
 const URI: u8 = 4;
 const DIGIT: u8 = 8;
 const SPACE: u8 = 16;
 
-const CLASSES: [u8; 256] = {
+/// The classes of each byte.
+const BYTE_CLASSES: [u8; 256] = {
     let mut classes = [0; 256];
     let mut byte = 0;
     while byte < 256 {
@@ -65,18 +79,18 @@ const CLASSES: [u8; 256] = {
     classes
 };
 
-fn is(byte: u8, class: u8) -> bool {
-    CLASSES[byte as usize] & class != 0
+fn has_class(byte: u8, class: u8) -> bool {
+    BYTE_CLASSES[byte as usize] & class != 0
 }
 
 pub(super) fn is_path_byte(byte: u8) -> bool {
-    is(byte, PATH)
+    has_class(byte, PATH)
 }
 
-/// Whether a name can be written without quotes.
+/// Whether an attribute name can be written without quotes.
 pub(crate) fn is_identifier(name: &[u8]) -> bool {
     name.first().is_some_and(|&byte| byte.is_ascii_alphabetic() || byte == b'_')
-        && name.iter().all(|&byte| is(byte, IDENTIFIER))
+        && name.iter().all(|&byte| has_class(byte, IDENTIFIER))
         && matches!(keyword(name), Token::Identifier | Token::Or)
 }
 
@@ -96,30 +110,34 @@ fn keyword(word: &[u8]) -> Token {
     }
 }
 
-/// A position in the text, and the token there. Copying it is how the parser looks ahead.
+/// A cursor in the source text, with the current token. The parser looks ahead by copying it.
 #[derive(Clone, Copy)]
 pub(super) struct Lexer<'a> {
     pub(super) text: &'a [u8],
     pub(super) token: Token,
+    /// The offset of the current token.
     pub(super) start: usize,
+    /// The offset just after the current token.
     pub(super) end: usize,
-    /// No path or URI starts before this offset. It keeps `a.b.c.…` from being scanned repeatedly.
-    plain_until: usize,
+    /// No path or URI starts before this offset. It stops a long `a.b.c.…` from being scanned again
+    /// for each name.
+    no_path_before: usize,
 }
 
 impl<'a> Lexer<'a> {
     pub(super) fn new(text: &'a [u8]) -> Self {
-        let mut lexer = Self { text, token: Token::End, start: 0, end: 0, plain_until: 0 };
+        let mut lexer = Self { text, token: Token::End, start: 0, end: 0, no_path_before: 0 };
         lexer.advance();
         lexer
     }
 
-    /// The byte at an offset, or 0 past the end.
+    /// Returns the byte at an offset, or 0 past the end.
     #[inline(always)]
     pub(super) fn byte(&self, offset: usize) -> u8 {
         self.text.get(offset).copied().unwrap_or(0)
     }
 
+    /// Returns the source text of the current token.
     pub(super) fn spelling(&self) -> &'a [u8] {
         &self.text[self.start..self.end]
     }
@@ -128,29 +146,33 @@ impl<'a> Lexer<'a> {
         self.resume_at(self.end);
     }
 
+    /// Moves to the first token at or after `offset`.
     pub(super) fn resume_at(&mut self, offset: usize) {
         self.start = self.skip_trivia(offset);
         (self.token, self.end) = self.scan(self.start);
     }
 
-    pub(super) fn next(mut self) -> Self {
+    /// Returns a copy of the lexer that is at the next token.
+    pub(super) fn peek(mut self) -> Self {
         self.advance();
         self
     }
 
-    /// The first byte of the next token.
+    /// Returns the first byte of the next token.
     pub(super) fn next_byte(&self) -> u8 {
         self.byte(self.skip_trivia(self.end))
     }
 
+    /// Returns the offset of the first byte from `offset` on that does not have the class.
     #[inline(always)]
     fn skip(&self, mut offset: usize, class: u8) -> usize {
-        while self.text.get(offset).is_some_and(|&byte| is(byte, class)) {
+        while self.text.get(offset).is_some_and(|&byte| has_class(byte, class)) {
             offset += 1;
         }
         offset
     }
 
+    /// Skips white space and comments. It stops at a comment that is never closed.
     #[inline(always)]
     fn skip_trivia(&self, mut offset: usize) -> usize {
         loop {
@@ -167,16 +189,17 @@ impl<'a> Lexer<'a> {
         }
     }
 
+    /// Returns the token at `start`, and the offset of its end.
     #[inline(always)]
     fn scan(&mut self, start: usize) -> (Token, usize) {
         let Some(&first) = self.text.get(start) else { return (Token::End, start) };
-        if start >= self.plain_until
-            && is(first, PATH)
+        if start >= self.no_path_before
+            && has_class(first, PATH)
             && let Some(token) = self.path_or_uri(start)
         {
             return token;
         }
-        let pair = match (first, self.byte(start + 1)) {
+        let two_byte_token = match (first, self.byte(start + 1)) {
             (b'a'..=b'z' | b'A'..=b'Z' | b'_', _) => {
                 let end = self.skip(start, IDENTIFIER);
                 return (keyword(&self.text[start..end]), end);
@@ -202,36 +225,41 @@ impl<'a> Lexer<'a> {
             (b'<', _) => return self.search_path(start).unwrap_or((Token::Char(first), start + 1)),
             _ => return (Token::Char(first), start + 1),
         };
-        (pair, start + 2)
+        (two_byte_token, start + 2)
     }
 
-    /// The longest match wins, so `a/b` is a path and `x:x` is a URI.
+    /// Checks for a path or a URI at `start`. The longest match wins, so `a/b` is a path and `x:x`
+    /// is a URI.
     #[inline(always)]
     fn path_or_uri(&mut self, start: usize) -> Option<(Token, usize)> {
         let end = self.skip(start, PATH);
         if self.continues_path(end) {
             return Some((Token::Path, start));
         }
-        if self.byte(end) != b':' || !is(self.byte(end + 1), URI) {
-            self.plain_until = end;
+        if self.byte(end) != b':' || !has_class(self.byte(end + 1), URI) {
+            self.no_path_before = end;
             return None;
         }
         if !self.text[start].is_ascii_alphabetic() {
             return None;
         }
+        // A URI's scheme cannot contain an underscore.
         if let Some(underscore) = memchr::memrchr(b'_', &self.text[start..end]) {
-            self.plain_until = start + underscore;
+            self.no_path_before = start + underscore;
             return None;
         }
         Some((Token::Uri, self.skip(end, URI)))
     }
 
+    /// Whether `offset` has a slash that is followed by more of a path.
     #[inline(always)]
     fn continues_path(&self, offset: usize) -> bool {
         self.byte(offset) == b'/'
-            && (is(self.byte(offset + 1), PATH) || self.text[offset + 1..].starts_with(b"${"))
+            && (has_class(self.byte(offset + 1), PATH)
+                || self.text[offset + 1..].starts_with(b"${"))
     }
 
+    /// Scans `<a/b>`, or returns `None` if the `<` at `start` is an operator.
     fn search_path(&self, start: usize) -> Option<(Token, usize)> {
         let mut separator = start;
         loop {
@@ -245,11 +273,12 @@ impl<'a> Lexer<'a> {
         }
     }
 
+    /// Scans an integer or a float.
     fn number(&self, start: usize) -> (Token, usize) {
         let point = self.skip(start, DIGIT);
         let is_float = self.byte(point) == b'.'
             && match self.text[start..point] {
-                [] | [b'0'] => is(self.byte(point + 1), DIGIT),
+                [] | [b'0'] => has_class(self.byte(point + 1), DIGIT),
                 [first, ..] => first != b'0',
             };
         if !is_float {
@@ -257,7 +286,7 @@ impl<'a> Lexer<'a> {
         }
         let end = self.skip(point + 1, DIGIT);
         let exponent = end + 1 + usize::from(matches!(self.byte(end + 1), b'+' | b'-'));
-        if matches!(self.byte(end), b'e' | b'E') && is(self.byte(exponent), DIGIT) {
+        if matches!(self.byte(end), b'e' | b'E') && has_class(self.byte(exponent), DIGIT) {
             return (Token::Float, self.skip(exponent, DIGIT));
         }
         (Token::Float, end)

@@ -1,4 +1,7 @@
-//! From text to a syntax tree. The tree lives only until it is compiled.
+//! Parses Nix source text into a syntax tree, which lives only until it is compiled.
+//!
+//! `parser` has the entry point and the grammar of expressions. `bindings`, `functions` and
+//! `literals` add further methods to the same parser.
 
 pub(crate) mod ast;
 mod bindings;

@@ -1,26 +1,27 @@
-//! The grammar of expressions, by recursive descent and precedence climbing.
+//! Parses Nix expressions by recursive descent, with precedence climbing for the operators.
 
 use bstr::ByteSlice;
 use bumpalo::Bump;
 use hashbrown::HashMap;
 
-use super::ast::{Bindings, Expr, Key, Kind, Operator, Select, Tree};
+use super::ast::{AttrKey, BinaryOperator, Bindings, Expr, ExprKind, Select, SyntaxTree};
 use super::lexer::{Lexer, Token};
+use crate::Interpreter;
 use crate::error::{Error, Result};
-use crate::runtime::Machine;
-use crate::source::{Pos, Source};
-use crate::symbol::Sym;
-use crate::value::Val;
+use crate::source::{Pos, SourceText};
+use crate::symbol::Symbol;
+use crate::value::RawValue;
 
-/// Parses a source whose relative paths start from `base`.
+/// Parses a source into a tree that is allocated in `bump`. Relative paths start from the directory
+/// `base`.
 pub(crate) fn parse<'a>(
-    machine: &'a Machine,
+    interp: &'a Interpreter,
     bump: &'a Bump,
-    source: &'a Source,
+    source: &'a SourceText,
     base: &'a [u8],
-) -> Result<Tree<'a>> {
-    let mut parser = Parser {
-        machine,
+) -> Result<SyntaxTree<'a>> {
+    let mut parser = NixParser {
+        interp,
         bump,
         source,
         base,
@@ -38,55 +39,67 @@ pub(crate) fn parse<'a>(
     for set in &mut parser.sets {
         set.named.sort_unstable_by_key(|binding| binding.name);
     }
-    Ok(Tree { root, sets: parser.sets })
+    Ok(SyntaxTree { root, sets: parser.sets })
 }
 
-pub(super) struct Parser<'a> {
-    pub(super) machine: &'a Machine,
+/// The state of parsing one source.
+pub(super) struct NixParser<'a> {
+    pub(super) interp: &'a Interpreter,
     pub(super) bump: &'a Bump,
-    source: &'a Source,
+    source: &'a SourceText,
+    /// The directory that relative paths start from.
     pub(super) base: &'a [u8],
     pub(super) lexer: Lexer<'a>,
+    /// The bodies of the sets and `let`s so far.
     pub(super) sets: Vec<Bindings<'a>>,
-    /// Where each name is in the sets that are too large to search.
-    pub(super) large_sets: HashMap<(u32, Sym), u32>,
-    /// Stacks on which sequences gather until their length is known.
+    /// For large sets, maps a set's index and a name to the index of that name's binding.
+    pub(super) large_sets: HashMap<(u32, Symbol), u32>,
+    /// A stack on which list items, call arguments and string parts gather until their number is
+    /// known.
     pub(super) operands: Vec<Expr<'a>>,
-    keys: Vec<Key<'a>>,
+    /// A stack on which the names of an attribute path gather.
+    keys: Vec<AttrKey<'a>>,
+    /// The literal text of the string that is being parsed.
     pub(super) scratch: Vec<u8>,
 }
 
+/// How a chain of operators of one precedence groups. With `None`, a chain is a syntax error.
 #[derive(PartialEq)]
-enum Grouping {
+enum Associativity {
     Left,
     Right,
     None,
 }
 
-const NOT_LEVEL: u8 = 7;
-const NEGATION_LEVEL: u8 = 12;
+/// The precedence of the prefix operator `!`.
+const NOT_PRECEDENCE: u8 = 7;
+/// The precedence of the prefix operator `-`.
+const NEGATION_PRECEDENCE: u8 = 12;
 
-fn precedence(token: Token) -> Option<(u8, Grouping)> {
+/// Returns the precedence and associativity of an infix operator. A higher precedence binds more
+/// tightly.
+fn precedence(token: Token) -> Option<(u8, Associativity)> {
     Some(match token {
-        Token::Implies => (1, Grouping::Right),
-        Token::OrElse => (2, Grouping::Left),
-        Token::AndAlso => (3, Grouping::Left),
-        Token::Equal | Token::NotEqual => (4, Grouping::None),
+        Token::Implies => (1, Associativity::Right),
+        Token::OrElse => (2, Associativity::Left),
+        Token::AndAlso => (3, Associativity::Left),
+        Token::Equal | Token::NotEqual => (4, Associativity::None),
         Token::Char(b'<' | b'>') | Token::LessOrEqual | Token::GreaterOrEqual => {
-            (5, Grouping::None)
+            (5, Associativity::None)
         }
-        Token::Update => (6, Grouping::Right),
-        Token::Char(b'+' | b'-') => (8, Grouping::Left),
-        Token::Char(b'*' | b'/') => (9, Grouping::Left),
-        Token::Concatenate => (10, Grouping::Right),
-        Token::Char(b'?') => (11, Grouping::Left),
+        Token::Update => (6, Associativity::Right),
+        Token::Char(b'+' | b'-') => (8, Associativity::Left),
+        Token::Char(b'*' | b'/') => (9, Associativity::Left),
+        Token::Concatenate => (10, Associativity::Right),
+        Token::Char(b'?') => (11, Associativity::Left),
         _ => return None,
     })
 }
 
-impl<'a> Parser<'a> {
+impl<'a> NixParser<'a> {
+    /// Parses a complete expression.
     pub(super) fn expression(&mut self) -> Result<Expr<'a>> {
-        let pos = self.descend()?;
+        let pos = self.check_depth()?;
         let kind = match self.lexer.token {
             Token::Identifier if matches!(self.lexer.next_byte(), b':' | b'@') => {
                 self.function()?
@@ -94,23 +107,27 @@ impl<'a> Parser<'a> {
             Token::Char(b'{') if self.at_pattern() => self.function()?,
             Token::Assert => {
                 self.lexer.advance();
-                let (start, condition, end) = (self.pos(), self.expression()?, self.pos());
+                let condition_start = self.pos();
+                let condition = self.expression()?;
+                let condition_end = self.pos();
                 self.expect(Token::Char(b';'), "';'")?;
-                Kind::Assert(self.bump.alloc([condition, self.expression()?]), start, end)
+                let parts = self.bump.alloc([condition, self.expression()?]);
+                ExprKind::Assert { parts, condition_start, condition_end }
             }
             Token::With => {
                 self.lexer.advance();
                 let set = self.expression()?;
                 self.expect(Token::Char(b';'), "';'")?;
-                Kind::With(self.bump.alloc([set, self.expression()?]))
+                ExprKind::With(self.bump.alloc([set, self.expression()?]))
             }
             Token::Let if self.lexer.next_byte() != b'{' => {
                 self.lexer.advance();
                 let set = self.bindings(true, Token::In)?;
-                if let Some(&(pos, ..)) = self.sets[set].dynamic.first() {
-                    return Err(Error::new("'let' cannot define a name that is computed").at(pos));
+                if let Some(binding) = self.sets[set].dynamic.first() {
+                    let error = Error::new("'let' cannot define a name that is computed");
+                    return Err(error.at(binding.pos));
                 }
-                Kind::Let(set, self.bump.alloc(self.expression()?))
+                ExprKind::Let(set, self.bump.alloc(self.expression()?))
             }
             Token::If => {
                 self.lexer.advance();
@@ -118,39 +135,41 @@ impl<'a> Parser<'a> {
                 self.expect(Token::Then, "'then'")?;
                 let consequence = self.expression()?;
                 self.expect(Token::Else, "'else'")?;
-                Kind::If(self.bump.alloc([condition, consequence, self.expression()?]))
+                ExprKind::If(self.bump.alloc([condition, consequence, self.expression()?]))
             }
             _ => return self.operation(0),
         };
         Ok(Expr { pos, kind })
     }
 
-    /// Parses operators that bind at least as tightly as `minimum`.
+    /// Parses an expression whose operators have at least the precedence `minimum`.
     fn operation(&mut self, minimum: u8) -> Result<Expr<'a>> {
-        let pos = self.descend()?;
+        let pos = self.check_depth()?;
         let mut left = if self.accept(Token::Char(b'!')) {
-            let operand = self.operation(NOT_LEVEL)?;
+            let operand = self.operation(NOT_PRECEDENCE)?;
             self.not(pos, operand)
         } else if self.accept(Token::Char(b'-')) {
-            let zero = Expr { pos, kind: Kind::Literal(Val::count(0)) };
-            let operand = self.operation(NEGATION_LEVEL)?;
-            self.binary(pos, Operator::Subtract, zero, operand)
+            let zero = Expr { pos, kind: ExprKind::Literal(RawValue::from_usize(0)) };
+            let operand = self.operation(NEGATION_PRECEDENCE)?;
+            self.binary(pos, BinaryOperator::Subtract, zero, operand)
         } else {
             self.application()?
         };
-        while let Some((level, grouping)) = precedence(self.lexer.token).filter(|p| p.0 >= minimum)
+        while let Some((level, associativity)) = precedence(self.lexer.token)
+            && level >= minimum
         {
-            let (pos, token) = (self.pos(), self.lexer.token);
+            let pos = self.pos();
+            let token = self.lexer.token;
             self.lexer.advance();
             if token == Token::Char(b'?') {
                 let select = Select { subject: left, path: self.attribute_path()?, default: None };
-                left = Expr { pos, kind: Kind::Has(self.bump.alloc(select)) };
+                left = Expr { pos, kind: ExprKind::HasAttr(self.bump.alloc(select)) };
                 continue;
             }
-            let right = self.operation(level + u8::from(grouping != Grouping::Right))?;
+            let right = self.operation(level + u8::from(associativity != Associativity::Right))?;
             left = self.infix(pos, token, left, right);
-            if grouping == Grouping::None
-                && precedence(self.lexer.token).is_some_and(|p| p.0 == level)
+            if associativity == Associativity::None
+                && precedence(self.lexer.token).is_some_and(|(next_level, _)| next_level == level)
             {
                 return Err(self.unexpected("parentheses, since comparisons do not chain"));
             }
@@ -158,66 +177,79 @@ impl<'a> Parser<'a> {
         Ok(left)
     }
 
+    /// Builds the node for an infix operator. As in Nix, `!=`, `>`, `<=` and `>=` are rewritten in
+    /// terms of `==`, `<` and `!`.
     fn infix(&self, pos: Pos, token: Token, left: Expr<'a>, right: Expr<'a>) -> Expr<'a> {
         let operator = match token {
             Token::NotEqual => {
-                return self.not(pos, self.binary(pos, Operator::Equal, left, right));
+                return self.not(pos, self.binary(pos, BinaryOperator::Equal, left, right));
             }
-            Token::Char(b'>') => return self.binary(pos, Operator::Less, right, left),
+            Token::Char(b'>') => return self.binary(pos, BinaryOperator::Less, right, left),
             Token::LessOrEqual => {
-                return self.not(pos, self.binary(pos, Operator::Less, right, left));
+                return self.not(pos, self.binary(pos, BinaryOperator::Less, right, left));
             }
             Token::GreaterOrEqual => {
-                return self.not(pos, self.binary(pos, Operator::Less, left, right));
+                return self.not(pos, self.binary(pos, BinaryOperator::Less, left, right));
             }
-            Token::Implies => Operator::Implies,
-            Token::OrElse => Operator::Or,
-            Token::AndAlso => Operator::And,
-            Token::Equal => Operator::Equal,
-            Token::Update => Operator::Update,
-            Token::Concatenate => Operator::Concatenate,
-            Token::Char(b'<') => Operator::Less,
-            Token::Char(b'+') => Operator::Add,
-            Token::Char(b'-') => Operator::Subtract,
-            Token::Char(b'*') => Operator::Multiply,
-            _ => Operator::Divide,
+            Token::Implies => BinaryOperator::Implies,
+            Token::OrElse => BinaryOperator::Or,
+            Token::AndAlso => BinaryOperator::And,
+            Token::Equal => BinaryOperator::Equal,
+            Token::Update => BinaryOperator::Update,
+            Token::Concatenate => BinaryOperator::Concatenate,
+            Token::Char(b'<') => BinaryOperator::Less,
+            Token::Char(b'+') => BinaryOperator::Add,
+            Token::Char(b'-') => BinaryOperator::Subtract,
+            Token::Char(b'*') => BinaryOperator::Multiply,
+            _ => BinaryOperator::Divide,
         };
         self.binary(pos, operator, left, right)
     }
 
-    fn binary(&self, pos: Pos, operator: Operator, left: Expr<'a>, right: Expr<'a>) -> Expr<'a> {
-        Expr { pos, kind: Kind::Binary(operator, self.bump.alloc([left, right])) }
+    fn binary(
+        &self,
+        pos: Pos,
+        operator: BinaryOperator,
+        left: Expr<'a>,
+        right: Expr<'a>,
+    ) -> Expr<'a> {
+        Expr { pos, kind: ExprKind::Binary(operator, self.bump.alloc([left, right])) }
     }
 
     fn not(&self, pos: Pos, operand: Expr<'a>) -> Expr<'a> {
-        Expr { pos, kind: Kind::Not(self.bump.alloc(operand)) }
+        Expr { pos, kind: ExprKind::Not(self.bump.alloc(operand)) }
     }
 
+    /// Parses a function call, or a single operand if no argument follows.
     fn application(&mut self) -> Result<Expr<'a>> {
-        let (pos, function) = (self.pos(), self.selection()?);
+        let pos = self.pos();
+        let function = self.selection()?;
         if !self.at_operand() {
             return Ok(function);
         }
-        let mark = self.operands.len();
+        let first_index = self.operands.len();
         self.operands.push(function);
-        Ok(Expr { pos, kind: Kind::Call(self.selections(mark)?) })
+        Ok(Expr { pos, kind: ExprKind::Call(self.selections(first_index)?) })
     }
 
-    /// Parses operands while there are any, and takes all that were gathered since `mark`.
-    fn selections(&mut self, mark: usize) -> Result<&'a [Expr<'a>]> {
+    /// Parses operands for as long as there are any. Returns the stacked operands from
+    /// `first_index` on.
+    fn selections(&mut self, first_index: usize) -> Result<&'a [Expr<'a>]> {
         while self.at_operand() {
             let operand = self.selection()?;
             self.operands.push(operand);
         }
-        Ok(self.take_operands(mark))
+        Ok(self.take_operands(first_index))
     }
 
-    pub(super) fn take_operands(&mut self, mark: usize) -> &'a [Expr<'a>] {
-        let operands = self.bump.alloc_slice_copy(&self.operands[mark..]);
-        self.operands.truncate(mark);
+    /// Moves the stacked operands from `first_index` on into the tree.
+    pub(super) fn take_operands(&mut self, first_index: usize) -> &'a [Expr<'a>] {
+        let operands = self.bump.alloc_slice_copy(&self.operands[first_index..]);
+        self.operands.truncate(first_index);
         operands
     }
 
+    /// Whether the current token can start a function argument or a list item.
     fn at_operand(&self) -> bool {
         use Token::*;
         match self.lexer.token {
@@ -228,30 +260,34 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Parses an operand and an optional `.path or default`.
     fn selection(&mut self) -> Result<Expr<'a>> {
-        let (pos, subject) = (self.descend()?, self.operand()?);
+        let pos = self.check_depth()?;
+        let subject = self.operand()?;
         if self.accept(Token::Char(b'.')) {
             let path = self.attribute_path()?;
-            let default = match self.accept(Token::Or) {
-                true => Some(&*self.bump.alloc(self.selection()?)),
-                false => None,
+            let default = if self.accept(Token::Or) {
+                Some(&*self.bump.alloc(self.selection()?))
+            } else {
+                None
             };
             let select = self.bump.alloc(Select { subject, path, default });
-            return Ok(Expr { pos, kind: Kind::Select(select) });
+            return Ok(Expr { pos, kind: ExprKind::Select(select) });
         }
         // Nixpkgs has a function named `or`, so Nix reads `f or` as a call.
         if self.lexer.token == Token::Or {
-            let argument = Expr { pos: self.pos(), kind: Kind::Variable(Sym::OR) };
+            let argument = Expr { pos: self.pos(), kind: ExprKind::Variable(Symbol::OR) };
             self.lexer.advance();
-            return Ok(Expr { pos, kind: Kind::Call(self.bump.alloc([subject, argument])) });
+            return Ok(Expr { pos, kind: ExprKind::Call(self.bump.alloc([subject, argument])) });
         }
         Ok(subject)
     }
 
+    /// Parses a variable, a literal or a bracketed expression.
     fn operand(&mut self) -> Result<Expr<'a>> {
         let pos = self.pos();
         let kind = match self.lexer.token {
-            Token::Identifier => Kind::Variable(self.identifier("a name")?),
+            Token::Identifier => ExprKind::Variable(self.identifier("a name")?),
             Token::Integer | Token::Float | Token::Uri | Token::SearchPath => {
                 self.simple_literal()?
             }
@@ -268,50 +304,52 @@ impl<'a> Parser<'a> {
                 self.lexer.advance();
                 let items = self.selections(self.operands.len())?;
                 self.expect(Token::Char(b']'), "a list element or ']'")?;
-                Kind::List(items)
+                ExprKind::List(items)
             }
             Token::Char(b'{') => self.set(false)?,
             Token::Rec => {
                 self.lexer.advance();
                 self.set(true)?
             }
+            // The old form `let { … }` means `rec { … }.body`.
             Token::Let if self.at_operand() => {
                 self.lexer.advance();
                 let subject = Expr { pos, kind: self.set(true)? };
-                let path = self.bump.alloc([Key::Static(Sym::BODY, pos)]);
-                Kind::Select(self.bump.alloc(Select { subject, path, default: None }))
+                let path = self.bump.alloc([AttrKey::Static(Symbol::BODY, pos)]);
+                ExprKind::Select(self.bump.alloc(Select { subject, path, default: None }))
             }
             _ => return Err(self.unexpected("an expression")),
         };
         Ok(Expr { pos, kind })
     }
 
-    fn set(&mut self, recursive: bool) -> Result<Kind<'a>> {
+    fn set(&mut self, recursive: bool) -> Result<ExprKind<'a>> {
         self.expect(Token::Char(b'{'), "'{'")?;
-        self.bindings(recursive, Token::Char(b'}')).map(Kind::Set)
+        self.bindings(recursive, Token::Char(b'}')).map(ExprKind::Set)
     }
 
-    fn attribute_path(&mut self) -> Result<&'a [Key<'a>]> {
+    fn attribute_path(&mut self) -> Result<&'a [AttrKey<'a>]> {
         let first = self.key("an attribute name")?;
         self.attribute_path_from(first)
     }
 
-    pub(super) fn attribute_path_from(&mut self, first: Key<'a>) -> Result<&'a [Key<'a>]> {
-        let mark = self.keys.len();
+    /// Parses the rest of an attribute path whose first name has been read.
+    pub(super) fn attribute_path_from(&mut self, first: AttrKey<'a>) -> Result<&'a [AttrKey<'a>]> {
+        let first_index = self.keys.len();
         self.keys.push(first);
         while self.accept(Token::Char(b'.')) {
             let key = self.key("an attribute name")?;
             self.keys.push(key);
         }
-        let path = self.bump.alloc_slice_copy(&self.keys[mark..]);
-        self.keys.truncate(mark);
+        let path = self.bump.alloc_slice_copy(&self.keys[first_index..]);
+        self.keys.truncate(first_index);
         Ok(path)
     }
 
-    pub(super) fn identifier(&mut self, expected: &str) -> Result<Sym> {
+    pub(super) fn identifier(&mut self, expected: &str) -> Result<Symbol> {
         let spelling = self.lexer.spelling();
         self.expect(Token::Identifier, expected)?;
-        Ok(self.machine.symbols.intern(spelling))
+        Ok(self.interp.symbols.intern(spelling))
     }
 
     pub(super) fn pos(&self) -> Pos {
@@ -322,12 +360,15 @@ impl<'a> Parser<'a> {
         Pos(self.source.start + offset as u32)
     }
 
-    /// Checks that there is stack for one more level, and returns the position.
-    pub(super) fn descend(&self) -> Result<Pos> {
+    /// Checks that the stack has room for one more level of nesting, and returns the current
+    /// position.
+    pub(super) fn check_depth(&self) -> Result<Pos> {
         let pos = self.pos();
-        self.machine.stack.check_nesting(pos).map(|()| pos)
+        self.interp.stack.check_nesting(pos)?;
+        Ok(pos)
     }
 
+    /// Consumes the current token if it is `token`.
     #[inline]
     pub(super) fn accept(&mut self, token: Token) -> bool {
         let found = self.lexer.token == token;
@@ -337,6 +378,7 @@ impl<'a> Parser<'a> {
         found
     }
 
+    /// Consumes `token`, or fails with a syntax error that says what was `expected`.
     #[inline]
     pub(super) fn expect(&mut self, token: Token, expected: &str) -> Result<()> {
         if self.accept(token) { Ok(()) } else { Err(self.unexpected(expected)) }
@@ -363,7 +405,7 @@ impl<'a> Parser<'a> {
         };
         let mut error =
             Error::new(format!("syntax error: unexpected {found}, expected {expected}"));
-        error.0.incomplete = self.lexer.token == Token::End && self.source.path.is_none();
+        error.details.incomplete = self.lexer.token == Token::End && self.source.path.is_none();
         let end = self.lexer.text.trim_ascii_end().len();
         error.at(self.pos_at(self.lexer.start.min(end)))
     }
@@ -371,7 +413,7 @@ impl<'a> Parser<'a> {
     #[cold]
     pub(super) fn unclosed(&self, what: &str, pos: Pos) -> Error {
         let mut error = Error::new(format!("syntax error: this {what} is never closed"));
-        error.0.incomplete = self.source.path.is_none();
+        error.details.incomplete = self.source.path.is_none();
         error.at(pos)
     }
 }

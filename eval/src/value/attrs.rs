@@ -1,56 +1,67 @@
-//! Attribute sets: arrays sorted by the number of each name.
+//! Attribute sets. A set is an immutable array of attributes on the garbage-collected heap.
+//!
+//! The array is sorted by symbol, which is the number that each name gets when it is interned. That
+//! order is not alphabetical, but it lets a lookup compare integers instead of text.
 
 use std::cell::Cell;
 
 use super::list::Array;
-use super::{ATTRS, Buffer, Val};
+use super::{ATTRS, HeapBuffer, RawValue};
 use crate::arena::Arena;
 use crate::heap::Heap;
 use crate::source::Pos;
-use crate::symbol::{Sym, Symbols};
+use crate::symbol::Symbol;
+use crate::symbol::table::SymbolTable;
 
-/// From this many attributes on, a binary search waits for memory at most of its steps.
-const LARGE: usize = 1024;
-/// How many leading bytes of names are sorted as numbers. Ties beyond that compare as text.
+/// From this many attributes on, most steps of a binary search miss the CPU cache, so
+/// [`search_large`] is used instead.
+const LARGE_SET: usize = 1024;
+/// How many leading bytes of names are sorted as integers. Names that agree in all of those bytes
+/// are compared as text.
 const RADIX_BYTES: usize = 64;
 
+/// One attribute of a set.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Attr {
-    pub(crate) name: Sym,
+    pub(crate) name: Symbol,
+    /// Where the attribute is defined.
     pub(crate) pos: Pos,
-    pub(crate) value: Val,
+    pub(crate) value: RawValue,
 }
 
 impl Attr {
-    /// An attribute that no source text defines.
+    /// Creates an attribute without a source position.
     #[inline(always)]
-    pub(crate) fn new(name: Sym, value: impl Into<Val>) -> Self {
+    pub(crate) fn new(name: Symbol, value: impl Into<RawValue>) -> Self {
         Self { name, pos: Pos::NONE, value: value.into() }
     }
 }
 
+/// A pointer to an attribute set.
 #[derive(Clone, Copy)]
 pub(crate) struct Attrs(Array<Attr>);
 
 impl Attrs {
     #[inline(always)]
-    pub(super) fn at(address: *mut u64) -> Self {
-        Self(Array::at(address))
+    pub(super) fn from_address(address: *mut u64) -> Self {
+        Self(Array::from_address(address))
     }
 
-    /// A set of attributes in any order. Of two with one name, the first wins.
+    /// Creates a set from attributes in any order. If two have the same name, the first one wins.
     pub(crate) fn new(heap: &Heap, entries: &[Attr]) -> Self {
-        let mut buffer = Buffer::with_capacity(heap, entries.len());
+        let mut buffer = HeapBuffer::with_capacity(heap, entries.len());
         buffer.extend(entries);
         buffer.into_attrs()
     }
 
-    /// A set of sorted attributes whose values all outlive the heap's collections.
+    /// Creates a set in the arena from sorted attributes. The garbage collector does not scan the
+    /// arena, so every value must be a constant or be pinned.
     pub(crate) fn constant(arena: &Arena, entries: &[Attr]) -> Self {
         Self(Array::constant(arena, entries))
     }
 
+    /// Returns the attributes in the order of their symbols.
     #[inline(always)]
     pub(crate) fn entries(self) -> &'static [Attr] {
         self.0.items()
@@ -62,26 +73,27 @@ impl Attrs {
     }
 
     #[inline]
-    pub(crate) fn index_of(self, name: Sym) -> Option<usize> {
+    pub(crate) fn index_of(self, name: Symbol) -> Option<usize> {
         match self.entries() {
-            entries if entries.len() >= LARGE => search_large(entries, name),
+            entries if entries.len() >= LARGE_SET => search_large(entries, name),
             entries => entries.binary_search_by_key(&name, |attr| attr.name).ok(),
         }
     }
 
     #[inline]
-    pub(crate) fn find(self, name: Sym) -> Option<&'static Attr> {
+    pub(crate) fn find(self, name: Symbol) -> Option<&'static Attr> {
         self.index_of(name).map(|index| &self.entries()[index])
     }
 
     #[inline]
-    pub(crate) fn get(self, name: Sym) -> Option<Val> {
+    pub(crate) fn get(self, name: Symbol) -> Option<RawValue> {
         self.find(name).map(|attr| attr.value)
     }
 
-    /// Looks first where the same piece of code found the name last time.
+    /// Like [`Self::find`], with an inline cache. `last` holds the index at which the calling code
+    /// found the name last time, and that index is tried first.
     #[inline(always)]
-    pub(crate) fn find_near(self, name: Sym, last: &Cell<u32>) -> Option<&'static Attr> {
+    pub(crate) fn find_cached(self, name: Symbol, last: &Cell<u32>) -> Option<&'static Attr> {
         match self.entries().get(last.get() as usize) {
             Some(attr) if attr.name == name => Some(attr),
             _ => {
@@ -92,15 +104,15 @@ impl Attrs {
         }
     }
 
-    /// The attributes in the order of their names' bytes.
-    pub(crate) fn alphabetical(self, symbols: &Symbols) -> impl ExactSizeIterator<Item = Attr> {
+    /// Returns the attributes sorted by the bytes of their names.
+    pub(crate) fn alphabetical(self, symbols: &SymbolTable) -> impl ExactSizeIterator<Item = Attr> {
         let key = |(index, attr): (usize, &Attr)| (symbols.string(attr.name).prefix(), index);
         let mut order: Vec<(u64, usize)> = self.entries().iter().enumerate().map(key).collect();
         sort_by_text(&mut order, 0, &|index| symbols.text(self.entries()[index].name));
         order.into_iter().map(move |(_, index)| self.entries()[index])
     }
 
-    /// The operator `//`.
+    /// Implements the operator `//`.
     pub(crate) fn update(self, heap: &Heap, other: Attrs) -> Attrs {
         match (self.entries(), other.entries()) {
             ([], _) => other,
@@ -109,17 +121,19 @@ impl Attrs {
         }
     }
 
-    /// Merges sorted attributes. Those of `right` win.
+    /// Merges two sorted slices of attributes. If both have a name, the attribute from `right`
+    /// wins.
     pub(crate) fn merge(heap: &Heap, mut left: &[Attr], mut right: &[Attr]) -> Attrs {
-        let mut merged = Buffer::with_capacity(heap, left.len() + right.len());
+        let mut merged = HeapBuffer::with_capacity(heap, left.len() + right.len());
+        // If one side is much shorter, copy the other side in bulk between its attributes.
         if left.len() > 8 * right.len() {
             for attr in std::mem::take(&mut right) {
-                merged.copy_until(&mut left, attr.name);
+                merged.copy_before(&mut left, attr.name);
                 merged.push(*attr);
             }
         } else if right.len() > 8 * left.len() {
             for attr in std::mem::take(&mut left) {
-                let winner = merged.copy_until(&mut right, attr.name);
+                let winner = merged.copy_before(&mut right, attr.name);
                 merged.push(winner.unwrap_or(*attr));
             }
         }
@@ -137,37 +151,41 @@ impl Attrs {
     }
 }
 
-/// Starts where the name would be if the numbers were spread evenly, as those of generated names are.
+/// Finds a name by interpolation search. The first guess assumes that the symbols are spread
+/// evenly, as those of generated names are.
 #[inline(never)]
-fn search_large(entries: &[Attr], name: Sym) -> Option<usize> {
+fn search_large(entries: &[Attr], name: Symbol) -> Option<usize> {
     let last = entries.len() - 1;
-    let (low, high) = (entries[0].name.0 as usize, entries[last].name.0 as usize);
+    let low = entries[0].name.0 as usize;
+    let high = entries[last].name.0 as usize;
     let guess = ((name.0 as usize).checked_sub(low)? * last / (high - low)).min(last);
     let index = if entries[guess].name <= name {
         guess + count_before(&entries[guess..], name)
     } else {
-        let mut reach = 1;
-        while reach < guess && entries[guess - reach].name > name {
-            reach *= 4;
+        let mut step = 1;
+        while step < guess && entries[guess - step].name > name {
+            step *= 4;
         }
-        let start = guess.saturating_sub(reach);
+        let start = guess.saturating_sub(step);
         start + entries[start..guess].partition_point(|attr| attr.name < name)
     };
     (entries.get(index)?.name == name).then_some(index)
 }
 
-/// How many of the sorted attributes come before `name`. The fewer they are, the less it costs.
+/// Counts the sorted attributes that come before `name`. The search gallops from the start, so a
+/// small count is cheap to find.
 #[inline]
-fn count_before(entries: &[Attr], name: Sym) -> usize {
-    let mut reach = 8;
-    while reach < entries.len() && entries[reach].name < name {
-        reach *= 8;
+fn count_before(entries: &[Attr], name: Symbol) -> usize {
+    let mut step = 8;
+    while step < entries.len() && entries[step].name < name {
+        step *= 8;
     }
-    entries[..reach.min(entries.len())].partition_point(|attr| attr.name < name)
+    entries[..step.min(entries.len())].partition_point(|attr| attr.name < name)
 }
 
-/// Sorts the indices of names that agree before `offset`. Each comes with its eight bytes from
-/// there, so that comparing reads no text.
+/// Sorts names that agree in their first `offset` bytes. Each element of `order` has the next eight
+/// bytes of a name as an integer, and the index for which `text` returns the whole name. Most
+/// comparisons therefore read no text.
 fn sort_by_text<'a>(order: &mut [(u64, usize)], offset: usize, text: &impl Fn(usize) -> &'a [u8]) {
     order.sort_unstable_by_key(|&(bytes, _)| bytes);
     let offset = offset + 8;
@@ -178,23 +196,25 @@ fn sort_by_text<'a>(order: &mut [(u64, usize)], offset: usize, text: &impl Fn(us
         }
         for (bytes, index) in &mut *tied {
             let rest = text(*index).iter().skip(offset).take(8);
-            *bytes = rest.zip((0..8).rev()).map(|(&byte, at)| u64::from(byte) << (8 * at)).sum();
+            *bytes =
+                rest.zip((0..8).rev()).map(|(&byte, place)| u64::from(byte) << (8 * place)).sum();
         }
         sort_by_text(tied, offset, text);
     }
 }
 
-impl From<Attrs> for Val {
+impl From<Attrs> for RawValue {
     #[inline(always)]
-    fn from(attrs: Attrs) -> Val {
+    fn from(attrs: Attrs) -> RawValue {
         attrs.0.tagged(ATTRS)
     }
 }
 
-impl Buffer<'_, Attr> {
-    /// Moves over the sorted attributes that come before `name`, then takes and returns that one.
+impl HeapBuffer<'_, Attr> {
+    /// Moves the attributes that come before `name` from the sorted slice `rest` into the buffer.
+    /// If `name` itself is next, removes it from `rest` and returns it.
     #[inline]
-    pub(crate) fn copy_until(&mut self, rest: &mut &[Attr], name: Sym) -> Option<Attr> {
+    pub(crate) fn copy_before(&mut self, rest: &mut &[Attr], name: Symbol) -> Option<Attr> {
         let (before, after) = rest.split_at(count_before(rest, name));
         self.extend(before);
         let found = after.first().filter(|attr| attr.name == name).copied();
@@ -202,14 +222,15 @@ impl Buffer<'_, Attr> {
         found
     }
 
-    /// Finishes a set whose attributes were pushed in the order of their numbers.
+    /// Finishes a set whose attributes were pushed in the order of their symbols, without
+    /// duplicates.
     #[inline(always)]
     pub(crate) fn into_sorted_attrs(self) -> Attrs {
         debug_assert!(self.is_sorted_by(|a, b| a.name < b.name));
         Attrs(self.finish())
     }
 
-    /// Finishes a set. Of two attributes with one name, the first wins.
+    /// Sorts the attributes and finishes the set. If two have the same name, the first one wins.
     pub(crate) fn into_attrs(mut self) -> Attrs {
         if !self.is_sorted_by(|a, b| a.name < b.name) {
             self.sort_by_key(|attr| attr.name);

@@ -1,16 +1,19 @@
-//! Lists, and the growable buffer in which lists and sets are built.
+//! Lists, and the growable buffer in which lists and attribute sets are built.
+//!
+//! The buffer exists because the garbage collector does not scan a `Vec`. A new value whose only
+//! copy is in a `Vec` may be freed by the next allocation.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use super::{LIST, Val};
+use super::{LIST, RawValue};
 use crate::arena::Arena;
 use crate::heap::Heap;
 
 /// The most elements that a list may have.
-pub(crate) const MAX_LENGTH: usize = 1 << 28;
+pub(crate) const MAX_LIST_LENGTH: usize = 1 << 28;
 
-/// A length, followed by that many items.
+/// A pointer to an immutable array: one word for the length, followed by the items.
 pub(super) struct Array<T>(*mut u64, PhantomData<T>);
 
 impl<T> Clone for Array<T> {
@@ -21,28 +24,30 @@ impl<T> Clone for Array<T> {
 
 impl<T> Copy for Array<T> {}
 
+/// The length word that all empty arrays share.
 static EMPTY: u64 = 0;
 
 impl<T: Copy> Array<T> {
     const ITEM_WORDS: usize = size_of::<T>() / 8;
 
     #[inline(always)]
-    pub(super) fn at(address: *mut u64) -> Self {
+    pub(super) fn from_address(address: *mut u64) -> Self {
         Self(address, PhantomData)
     }
 
     pub(super) fn empty() -> Self {
-        Self::at((&raw const EMPTY).cast_mut())
+        Self::from_address((&raw const EMPTY).cast_mut())
     }
 
+    /// Copies the items to an array in the arena, which is never collected.
     pub(super) fn constant(arena: &Arena, items: &[T]) -> Self {
-        let address = arena.words(1 + items.len() * Self::ITEM_WORDS);
+        let address = arena.alloc_words(1 + items.len() * Self::ITEM_WORDS);
         // SAFETY: the words are new, and there are enough for the length and the items.
         unsafe {
             address.write(items.len() as u64);
             address.add(1).cast::<T>().copy_from_nonoverlapping(items.as_ptr(), items.len());
         }
-        Self::at(address)
+        Self::from_address(address)
     }
 
     #[inline(always)]
@@ -51,64 +56,69 @@ impl<T: Copy> Array<T> {
         unsafe { std::slice::from_raw_parts(self.0.add(1).cast(), *self.0 as usize) }
     }
 
+    /// Returns the array as a value with the given type tag.
     #[inline(always)]
-    pub(super) fn tagged(self, tag: u64) -> Val {
-        Val(self.0 as u64 + tag)
+    pub(super) fn tagged(self, tag: u64) -> RawValue {
+        RawValue(self.0 as u64 + tag)
     }
 }
 
+/// A pointer to a Nix list.
 #[derive(Clone, Copy)]
-pub(crate) struct List(Array<Val>);
+pub(crate) struct List(Array<RawValue>);
 
 impl List {
     #[inline(always)]
-    pub(super) fn at(address: *mut u64) -> Self {
-        Self(Array::at(address))
+    pub(super) fn from_address(address: *mut u64) -> Self {
+        Self(Array::from_address(address))
     }
 
-    pub(crate) fn new(heap: &Heap, items: &[Val]) -> Self {
-        let mut buffer = Buffer::with_capacity(heap, items.len());
+    pub(crate) fn new(heap: &Heap, items: &[RawValue]) -> Self {
+        let mut buffer = HeapBuffer::with_capacity(heap, items.len());
         buffer.extend(items);
         buffer.into_list()
     }
 
-    /// A list of items that all outlive the heap's collections.
-    pub(crate) fn constant(arena: &Arena, items: &[Val]) -> Self {
+    /// Creates a list in the arena. The garbage collector does not scan the arena, so every item
+    /// must be a constant or be pinned.
+    pub(crate) fn constant(arena: &Arena, items: &[RawValue]) -> Self {
         Self(Array::constant(arena, items))
     }
 
     #[inline(always)]
-    pub(crate) fn items(self) -> &'static [Val] {
+    pub(crate) fn items(self) -> &'static [RawValue] {
         self.0.items()
     }
 }
 
-impl From<List> for Val {
+impl From<List> for RawValue {
     #[inline(always)]
-    fn from(list: List) -> Val {
+    fn from(list: List) -> RawValue {
         list.0.tagged(LIST)
     }
 }
 
-/// A vector on the heap, whose items the collector sees as long as the buffer is on the stack.
-pub(crate) struct Buffer<'heap, T> {
+/// A growable vector on the garbage-collected heap. The collector sees its items as long as the
+/// buffer itself is on the stack.
+pub(crate) struct HeapBuffer<'heap, T> {
     heap: &'heap Heap,
     array: Array<T>,
     length: usize,
     capacity: usize,
 }
 
-impl<'heap, T: Copy> Buffer<'heap, T> {
+impl<'heap, T: Copy> HeapBuffer<'heap, T> {
     #[inline(always)]
     pub(crate) fn with_capacity(heap: &'heap Heap, capacity: usize) -> Self {
         const { assert!(size_of::<T>().is_multiple_of(8) && align_of::<T>() <= 8) };
         let array = match capacity {
             0 => Array::empty(),
-            _ => Array::at(heap.traced(1 + capacity * Array::<T>::ITEM_WORDS)),
+            _ => Array::from_address(heap.alloc_traced(1 + capacity * Array::<T>::ITEM_WORDS)),
         };
         Self { heap, array, length: 0, capacity }
     }
 
+    /// Returns the address of the first item.
     #[inline(always)]
     fn start(&self) -> *mut T {
         self.array.0.wrapping_add(1).cast()
@@ -142,18 +152,20 @@ impl<'heap, T: Copy> Buffer<'heap, T> {
 
     #[inline(always)]
     fn resize(&mut self, capacity: usize) {
-        self.array = Self::copied(self.heap, self, capacity);
+        self.array = Self::copy_with_capacity(self.heap, self, capacity);
         self.capacity = capacity;
     }
 
     #[inline(never)]
-    fn copied(heap: &'heap Heap, items: &[T], capacity: usize) -> Array<T> {
+    fn copy_with_capacity(heap: &'heap Heap, items: &[T], capacity: usize) -> Array<T> {
         let copy = Self::with_capacity(heap, capacity.max(items.len()));
         // SAFETY: the copy is new, and has room for the items.
         unsafe { copy.start().copy_from_nonoverlapping(items.as_ptr(), items.len()) };
         copy.array
     }
 
+    /// Turns the buffer into an array. The items are copied only if more than half of the capacity
+    /// is unused.
     #[inline(always)]
     pub(super) fn finish(mut self) -> Array<T> {
         if self.length == 0 {
@@ -168,14 +180,14 @@ impl<'heap, T: Copy> Buffer<'heap, T> {
     }
 }
 
-impl Buffer<'_, Val> {
+impl HeapBuffer<'_, RawValue> {
     #[inline(always)]
     pub(crate) fn into_list(self) -> List {
         List(self.finish())
     }
 }
 
-impl<T: Copy> Deref for Buffer<'_, T> {
+impl<T: Copy> Deref for HeapBuffer<'_, T> {
     type Target = [T];
 
     #[inline(always)]
@@ -185,10 +197,11 @@ impl<T: Copy> Deref for Buffer<'_, T> {
     }
 }
 
-impl<T: Copy> DerefMut for Buffer<'_, T> {
+impl<T: Copy> DerefMut for HeapBuffer<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`, and nothing else refers to the cell before `finish`.
+        // SAFETY: the first `length` items are initialised, and nothing else refers to the cell
+        // before `finish`.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.length) }
     }
 }

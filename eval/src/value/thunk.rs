@@ -1,79 +1,107 @@
-//! Thunks: work that is done at most once, when its result is first needed.
+//! Thunks: delayed computations that run when their result is first needed, and then keep that
+//! result.
 //!
-//! The first word of a thunk tells its state, so that the common kinds fit in two words.
+//! A thunk is a heap cell. Its first word encodes its state, so that the common kinds of thunk fit
+//! in two words:
+//!
+//! | First word | Second word | Third word |
+//! |---|---|---|
+//! | `DONE` | The result | |
+//! | `RUNNING` | Unchanged from the previous state | Unchanged |
+//! | Compiled code, tagged `CODE` | Its environment | |
+//! | A symbol and `APPLY_TO_NAME` | A function | |
+//! | A symbol and `APPLY_TO_NAME_AND_VALUE` | A function | Its second argument |
+//! | Any other value, which is called as a function | Its argument | |
 
-use super::{Env, IMMEDIATE, INT, TAG_MASK, Val};
-use crate::compile::Code;
+use super::{CompiledCode, Env, IMMEDIATE, INT, RawValue, TAG_MASK};
 use crate::heap::Heap;
-use crate::symbol::Sym;
+use crate::symbol::Symbol;
 
-/// The second word is the result.
+/// The thunk has its result.
 const DONE: u64 = 0;
+/// The thunk is being evaluated.
 const RUNNING: u64 = IMMEDIATE;
-/// The upper half of the first word is a name; the function and its other argument follow.
-const APPLY_NAMED: u64 = 8 | IMMEDIATE;
-/// Likewise, but the name is the only argument.
+/// The thunk calls a function with a name and a value. The name's symbol is in the upper half of
+/// the first word.
+const APPLY_TO_NAME_AND_VALUE: u64 = 8 | IMMEDIATE;
+/// The thunk calls a function with only a name. The name's symbol is in the upper half of the first
+/// word.
 const APPLY_TO_NAME: u64 = 16 | IMMEDIATE;
-/// The tag of a first word that is code, whose environment follows. Any other first word is a
-/// function, whose argument follows.
+/// The tag of a first word that points to compiled code.
 const CODE: u64 = INT;
 
+/// A pointer to a thunk.
 #[derive(Clone, Copy)]
 pub(crate) struct Thunk(*mut u64);
 
-/// What a thunk has to do.
-pub(crate) enum Work {
-    Run(Code, Env),
-    Apply(Val, Val),
-    /// Applies a function to a name and a value.
-    ApplyNamed(Val, Sym, Val),
-    ApplyToName(Val, Sym),
-    /// The thunk is needed for its own result.
+/// The computation that a thunk stands for.
+pub(crate) enum ThunkWork {
+    Run(CompiledCode, Env),
+    /// Calls a function with an argument.
+    Apply(RawValue, RawValue),
+    /// Calls a function with a name and a value.
+    ApplyToNameAndValue(RawValue, Symbol, RawValue),
+    ApplyToName(RawValue, Symbol),
+    /// The thunk is already running, so its result depends on itself.
     Cycle,
 }
 
-/// The state of a thunk before it was started.
+/// The first word of a thunk before it started running. [`Thunk::abandon`] restores it.
 #[derive(Clone, Copy)]
-pub(crate) struct Started(u64);
+pub(crate) struct SavedThunkState(u64);
 
-impl Val {
+impl RawValue {
+    /// Creates a thunk that runs `code` in `env`.
     #[inline(always)]
-    pub(crate) fn delayed(heap: &Heap, code: Code, env: Env) -> Val {
-        Val(heap.record([code.address() + CODE, env.address()]))
+    pub(crate) fn code_thunk(heap: &Heap, code: CompiledCode, env: Env) -> RawValue {
+        RawValue(heap.alloc_record([code.address() + CODE, env.address()]))
     }
 
+    /// Creates a thunk for `function argument`.
     #[inline(always)]
-    pub(crate) fn applied(heap: &Heap, function: Val, argument: Val) -> Val {
-        // These tags mean other states. Neither is a function, but the error must wait.
+    pub(crate) fn call_thunk(heap: &Heap, function: RawValue, argument: RawValue) -> RawValue {
+        // In a thunk's first word, these two tags mean other states, so such a value is wrapped in
+        // a finished thunk. It is not a function, but that error must wait until the thunk is
+        // forced.
         let first = match function.tag() {
-            INT | IMMEDIATE => heap.record([DONE, function.0]),
+            INT | IMMEDIATE => heap.alloc_record([DONE, function.0]),
             _ => function.0,
         };
-        Val(heap.record([first, argument.0]))
+        RawValue(heap.alloc_record([first, argument.0]))
     }
 
-    /// The call `function "name"`.
+    /// Creates a thunk for `function "name"`.
     #[inline(always)]
-    pub(crate) fn applied_to_name(heap: &Heap, function: Val, name: Sym) -> Val {
-        Val(heap.record([u64::from(name.0) << 32 | APPLY_TO_NAME, function.0]))
+    pub(crate) fn call_thunk_with_name(heap: &Heap, function: RawValue, name: Symbol) -> RawValue {
+        RawValue(heap.alloc_record([u64::from(name.0) << 32 | APPLY_TO_NAME, function.0]))
     }
 
-    /// The call `function "name" argument`.
+    /// Creates a thunk for `function "name" argument`.
     #[inline(always)]
-    pub(crate) fn applied_named(heap: &Heap, function: Val, name: Sym, argument: Val) -> Val {
-        Val(heap.record([u64::from(name.0) << 32 | APPLY_NAMED, function.0, argument.0]))
+    pub(crate) fn call_thunk_with_name_and_value(
+        heap: &Heap,
+        function: RawValue,
+        name: Symbol,
+        argument: RawValue,
+    ) -> RawValue {
+        RawValue(heap.alloc_record([
+            u64::from(name.0) << 32 | APPLY_TO_NAME_AND_VALUE,
+            function.0,
+            argument.0,
+        ]))
     }
 }
 
 impl Thunk {
     #[inline(always)]
-    pub(super) fn at(address: *mut u64) -> Self {
+    pub(super) fn from_address(address: *mut u64) -> Self {
         Self(address)
     }
 
-    /// A thunk to be given its result later, for building cyclic values.
-    pub(crate) fn promise(heap: &Heap) -> Self {
-        Self(heap.record([RUNNING, 0]) as *mut u64)
+    /// Creates a thunk that gets its result later, from [`Self::finish`]. It is used to build
+    /// cyclic values.
+    pub(crate) fn placeholder(heap: &Heap) -> Self {
+        Self(heap.alloc_record([RUNNING, 0]) as *mut u64)
     }
 
     #[inline(always)]
@@ -84,50 +112,56 @@ impl Thunk {
 
     #[inline(always)]
     fn set_word(self, index: usize, word: u64) {
-        // SAFETY: as in `word`; no reference to a thunk's words is ever made.
+        // SAFETY: callers write only the two words that every thunk has, and no Rust reference to
+        // those words ever exists.
         unsafe { *self.0.add(index) = word };
     }
 
     #[inline(always)]
-    pub(crate) fn result(self) -> Option<Val> {
-        (self.word(0) == DONE).then(|| Val(self.word(1)))
+    pub(crate) fn result(self) -> Option<RawValue> {
+        if self.word(0) == DONE { Some(RawValue(self.word(1))) } else { None }
     }
 
-    /// Marks a thunk without a result as running.
+    /// Marks a thunk that has no result as running. Returns its previous state and its computation.
     #[inline(always)]
-    pub(crate) fn start(self) -> (Started, Work) {
-        let (first, second) = (self.word(0), self.word(1));
+    pub(crate) fn start(self) -> (SavedThunkState, ThunkWork) {
+        let first = self.word(0);
+        let second = self.word(1);
         self.set_word(0, RUNNING);
         let work = match first & TAG_MASK {
-            // SAFETY: only `delayed` writes this tag, with code and its environment.
-            CODE => unsafe { Work::Run(Code::at(first - CODE), Env::at(second)) },
-            IMMEDIATE if first == RUNNING => Work::Cycle,
+            // SAFETY: only `code_thunk` writes this tag, with code and its environment.
+            CODE => unsafe {
+                ThunkWork::Run(CompiledCode::from_address(first - CODE), Env::from_address(second))
+            },
+            IMMEDIATE if first == RUNNING => ThunkWork::Cycle,
             IMMEDIATE if first as u32 == APPLY_TO_NAME as u32 => {
-                Work::ApplyToName(Val(second), Sym((first >> 32) as u32))
+                ThunkWork::ApplyToName(RawValue(second), Symbol((first >> 32) as u32))
             }
-            IMMEDIATE => {
-                Work::ApplyNamed(Val(second), Sym((first >> 32) as u32), Val(self.word(2)))
-            }
-            _ => Work::Apply(Val(first), Val(second)),
+            IMMEDIATE => ThunkWork::ApplyToNameAndValue(
+                RawValue(second),
+                Symbol((first >> 32) as u32),
+                RawValue(self.word(2)),
+            ),
+            _ => ThunkWork::Apply(RawValue(first), RawValue(second)),
         };
-        (Started(first), work)
+        (SavedThunkState(first), work)
     }
 
     #[inline(always)]
-    pub(crate) fn finish(self, result: Val) {
+    pub(crate) fn finish(self, result: RawValue) {
         self.set_word(0, DONE);
         self.set_word(1, result.0);
     }
 
-    /// Lets a thunk that failed be tried again.
+    /// Restores a thunk whose evaluation failed, so that it can be forced again.
     #[inline(always)]
-    pub(crate) fn abandon(self, started: Started) {
-        self.set_word(0, started.0);
+    pub(crate) fn abandon(self, saved_state: SavedThunkState) {
+        self.set_word(0, saved_state.0);
     }
 }
 
-impl From<Thunk> for Val {
-    fn from(thunk: Thunk) -> Val {
-        Val(thunk.0 as u64)
+impl From<Thunk> for RawValue {
+    fn from(thunk: Thunk) -> RawValue {
+        RawValue(thunk.0 as u64)
     }
 }

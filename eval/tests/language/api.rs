@@ -1,19 +1,20 @@
-//! What a program that embeds the evaluator relies on.
+//! Tests of the interface for a program that embeds the evaluator: handles, selection, printing,
+//! extensions and interrupts.
 
 use std::io;
 use std::path::Path;
 
 use store_eval::{Dependency, Evaluator, Formals, Kind, Options, Value};
 
-use crate::{PRELUDE, evaluator, folder, print, stressed};
+use crate::{PRELUDE, evaluator, gc_stress_options, print, temp_directory};
 
 fn eval(nix: &Evaluator, text: &str) -> Value {
     nix.eval_text(format!("{PRELUDE}\n{text}").as_bytes(), Path::new("/"), &[]).unwrap()
 }
 
 #[test]
-fn values_go_in_and_come_out() {
-    let (nix, _) = evaluator(stressed());
+fn values_can_be_created_and_inspected() {
+    let (nix, _) = evaluator(gc_stress_options());
     let list =
         nix.list(&[nix.int(i64::MAX), nix.bool(true), nix.null(), nix.path("/a/../b".as_ref())]);
     let set = nix.set(&[
@@ -36,7 +37,7 @@ fn values_go_in_and_come_out() {
 
 #[test]
 fn variables_stay_lazy() {
-    let (nix, _) = evaluator(stressed());
+    let (nix, _) = evaluator(gc_stress_options());
     let variables = [("broken", nix.delay_text(b"(", Path::new("/"), &[])), ("n", nix.int(1))];
     let run = |text: &str| nix.eval_text(text.as_bytes(), Path::new("/"), &variables);
     assert_eq!(
@@ -48,23 +49,29 @@ fn variables_stay_lazy() {
 }
 
 #[test]
-fn selection_calls_functions_on_the_way() {
-    let (nix, _) = evaluator(stressed());
-    let top = eval(&nix, r#"{ x, y ? 2 }: { "a.b" = { ... }@all: [ (x + y) all.z ]; }"#);
+fn selection_calls_the_functions_along_the_path() {
+    let (nix, _) = evaluator(gc_stress_options());
+    let function = eval(&nix, r#"{ x, y ? 2 }: { "a.b" = { ... }@all: [ (x + y) all.z ]; }"#);
     let arguments = [("x", nix.int(1)), ("z", nix.string("z"))];
     let names = vec![("x".to_owned(), false), ("y".to_owned(), true)];
-    assert_eq!(nix.formals(top).unwrap(), Some(Formals { names, ellipsis: false }));
-    assert_eq!(nix.as_int(nix.select(top, r#""a.b".0"#, &arguments).unwrap()).unwrap(), 3);
-    assert_eq!(nix.print_raw(nix.select(top, r#""a.b".1"#, &arguments).unwrap()).unwrap(), b"z");
-    assert!(
-        nix.select(top, r#""a.b".2"#, &arguments).unwrap_err().message().contains("out of range")
+    assert_eq!(nix.formals(function).unwrap(), Some(Formals { names, ellipsis: false }));
+    assert_eq!(nix.as_int(nix.select(function, r#""a.b".0"#, &arguments).unwrap()).unwrap(), 3);
+    assert_eq!(
+        nix.print_raw(nix.select(function, r#""a.b".1"#, &arguments).unwrap()).unwrap(),
+        b"z"
     );
-    assert!(nix.auto_call(top, &[]).unwrap_err().to_string().contains("--arg x"));
+    assert!(
+        nix.select(function, r#""a.b".2"#, &arguments)
+            .unwrap_err()
+            .message()
+            .contains("out of range")
+    );
+    assert!(nix.auto_call(function, &[]).unwrap_err().to_string().contains("--arg x"));
 }
 
 #[test]
-fn a_prompt_sees_one_level_and_survives_errors() {
-    let (nix, _) = evaluator(stressed());
+fn shallow_printing_limits_depth_and_shows_errors_inline() {
+    let (nix, _) = evaluator(gc_stress_options());
     let value = eval(&nix, r#"{ a.b = 1; b = throw "no"; c = 1 + 1; d = 0; }"#);
     assert_eq!(
         nix.print_shallow(value, 1, 3).unwrap(),
@@ -74,14 +81,14 @@ fn a_prompt_sees_one_level_and_survives_errors() {
 
 #[test]
 fn traces_and_warnings_reach_the_host() {
-    let (nix, host) = evaluator(stressed());
+    let (nix, host) = evaluator(gc_stress_options());
     eval(&nix, r#"trace "a" (trace [ 1 (throw "") ] (warn "b" 1))"#);
     assert_eq!(*host.log.borrow(), ["trace: a", "trace: [ 1 «thunk» ]", "warning: b"]);
 }
 
 #[test]
-fn a_host_error_comes_back_whole() {
-    let (nix, _) = evaluator(stressed());
+fn a_host_error_can_be_downcast() {
+    let (nix, _) = evaluator(gc_stress_options());
     let error = print(&nix, Path::new("/"), "tryEval (readFile (drv { }))").unwrap_err();
     assert_eq!(
         error.host_error().unwrap().downcast_ref::<io::Error>().unwrap().kind(),
@@ -90,8 +97,8 @@ fn a_host_error_comes_back_whole() {
 }
 
 #[test]
-fn a_derivation_remembers_where_its_attributes_are_written() {
-    let (nix, _) = evaluator(stressed());
+fn a_derivation_records_where_its_attributes_are_defined() {
+    let (nix, _) = evaluator(gc_stress_options());
     let value =
         eval(&nix, "drv (intersectAttrs { a = 0; } (removeAttrs {\n a = 1; b = 2; } [ \"b\" ]))");
     assert!(nix.is_derivation(value).unwrap());
@@ -106,12 +113,13 @@ fn a_derivation_remembers_where_its_attributes_are_written() {
 
 #[test]
 fn only_the_library_sees_an_extension() {
-    let top = folder(&[("lib/default.nix", b"__join \"a\"")]);
-    let (mut nix, _) = evaluator(Options { library: Some(top.path().join("lib")), ..stressed() });
+    let directory = temp_directory(&[("lib/default.nix", b"__join \"a\"")]);
+    let (mut nix, _) =
+        evaluator(Options { library: Some(directory.path().join("lib")), ..gc_stress_options() });
     nix.register("__join", 2, |nix, args| {
         Ok(nix.string([nix.as_str(args[0])?, nix.as_str(args[1])?].concat()))
     });
-    let run = |text| print(&nix, top.path(), text);
+    let run = |text| print(&nix, directory.path(), text);
     assert_eq!(
         run(r#"[ (import ./lib "b") (tryEval (import ./lib (throw ""))).success ]"#).unwrap(),
         r#"[ "ab" false ]"#
@@ -120,7 +128,7 @@ fn only_the_library_sees_an_extension() {
 }
 
 #[test]
-fn a_set_of_many_names_is_an_ordinary_set() {
+fn a_large_lazy_set_behaves_like_an_ordinary_set() {
     let mut sorted: Vec<String> = (0..3000)
         .map(|n| format!("lib{n}"))
         .chain(["curl", "name", "old"].map(String::from))
@@ -128,8 +136,10 @@ fn a_set_of_many_names_is_an_ordinary_set() {
     sorted.sort();
     let shuffled: Vec<String> = sorted.iter().rev().chain(&sorted[..9]).cloned().collect();
     let (nix, _) = evaluator(Options::default());
-    let (function, old) =
-        (eval(&nix, r#"name: "${name}!""#), eval(&nix, "{ old = 0; lib7 = 0; other = 0; }"));
+    let function = eval(&nix, r#"name: "${name}!""#);
+    let old = eval(&nix, "{ old = 0; lib7 = 0; other = 0; }");
+    // The first round creates the symbol table's catalog, the second reuses it, and the third
+    // has to intern each name.
     for names in [&sorted, &sorted, &shuffled] {
         let variables = [("pkgs", nix.lazy_set(names, function)), ("few", old)];
         let run =
@@ -155,11 +165,21 @@ fn a_set_of_many_names_is_an_ordinary_set() {
 
 #[test]
 fn an_interrupted_value_can_be_evaluated_again() {
-    let (nix, _) = evaluator(Options::default());
+    let (nix, _) = evaluator(gc_stress_options());
     let set = eval(&nix, "let f = n: if n == 0 then 7 else f (n - 1); in { a = tryEval (f 9); }");
     nix.interrupter().interrupt();
     assert_eq!(nix.print(set).unwrap_err().message(), "interrupted");
     assert_eq!(nix.print_shallow(set, 2, 2).unwrap_err().message(), "interrupted");
     nix.interrupter().resume();
     assert_eq!(nix.print(set).unwrap(), b"{ a = { success = true; value = 7; }; }");
+}
+
+#[test]
+fn a_thrown_message_says_whether_it_starts_with_a_position() {
+    let (nix, _) = evaluator(gc_stress_options());
+    let throw = |message| print(&nix, Path::new("/"), &format!("throw \"{message}\"")).unwrap_err();
+    assert!(throw("spec.nix:3: no such option").starts_with_position());
+    assert!(throw("spec.nix:3:7: no such option").starts_with_position());
+    assert!(!throw("no such option: a:3").starts_with_position());
+    assert_eq!(throw("error: no such option").message(), "no such option");
 }

@@ -1,4 +1,5 @@
-//! The builtins that need no files.
+//! Tests of the builtins that need no files and no store. Each case is an expression and its
+//! printed value, or `error: ` and a part of its error.
 
 use crate::check;
 
@@ -88,7 +89,7 @@ fn regular_expressions() {
 }
 
 #[test]
-fn formats() {
+fn json_toml_and_xml() {
     check(&[
         (
             "toJSON [ 1.0 0.1 1.0e15 0.00001 { b = null; a = { outPath = 1; }; } ]",
@@ -137,7 +138,7 @@ fn hashes() {
 }
 
 #[test]
-fn control() {
+fn errors_strictness_and_rounding() {
     check(&[
         (
             "map (x: (tryEval x).success) [ (throw \"\") (assert false; 1) <absent> [ (throw \"\") ] ]",
@@ -155,7 +156,7 @@ fn control() {
 }
 
 #[test]
-fn a_selected_builtin_is_a_function_like_any_other() {
+fn a_selected_builtin_gets_a_new_identity() {
     check(&[
         ("[ builtins.add ] == [ builtins.add ]", "false"),
         ("let f = builtins.add; in [ f ] == [ f ]", "true"),

@@ -1,4 +1,9 @@
-//! Derivations and contexts. The paths here are those that Nix 2.26 gives.
+//! Tests of derivations and string contexts. The expected store paths are those that Nix 2.26
+//! computes.
+//!
+//! Each case is an expression and its printed value, or `error: ` and a part of its error. `drv`
+//! creates a derivation with defaults for the required attributes. The test host "builds" a
+//! derivation by writing its attribute `text` to each output.
 
 use crate::check;
 

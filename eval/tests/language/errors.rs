@@ -1,30 +1,38 @@
-//! The text of errors.
+//! Tests of the complete text of errors: the message, the source excerpt, the hint and the trace.
 
 use store_eval::Options;
 
-use crate::{evaluator, folder};
+use crate::{evaluator, temp_directory};
 
+/// A stand-in for the built-in Nix library, whose positions errors treat specially.
 const LIBRARY: &[u8] = b"{\n  need = set: set.name;\n  refuse = why: throw why;\n}";
 
-/// Evaluates `text` as a file beside a library, and compares the whole error.
+/// Evaluates `text` as the file `a.nix`, with the library in `./lib`, and compares the whole error.
 #[track_caller]
-fn check(show_trace: bool, text: &str, expected: &str) {
-    let top = folder(&[("a.nix", text.as_bytes()), ("lib/default.nix", LIBRARY)]);
-    let (nix, _) = evaluator(Options {
-        show_trace,
-        library: Some(top.path().join("lib")),
-        ..Options::default()
-    });
-    let error =
-        nix.eval_file(&top.path().join("a.nix")).and_then(|value| nix.print(value)).unwrap_err();
-    let found = error.to_string().replace(&format!("{}/", top.path().display()), "");
-    assert_eq!(found, expected, "\n{found}");
+fn check(text: &str, expected: &str) {
+    check_with(&Options::default(), text, expected);
+}
+
+/// Like [`check`], with other options. It runs with and without a collection at every allocation.
+#[track_caller]
+fn check_with(options: &Options, text: &str, expected: &str) {
+    let directory = temp_directory(&[("a.nix", text.as_bytes()), ("lib/default.nix", LIBRARY)]);
+    for collect_at_every_allocation in [false, true] {
+        let library = Some(directory.path().join("lib"));
+        let (nix, _) =
+            evaluator(Options { library, collect_at_every_allocation, ..options.clone() });
+        let error = nix
+            .eval_file(&directory.path().join("a.nix"))
+            .and_then(|value| nix.print(value))
+            .unwrap_err();
+        let found = error.to_string().replace(&format!("{}/", directory.path().display()), "");
+        assert_eq!(found, expected, "\n{found}");
+    }
 }
 
 #[test]
 fn a_syntax_error_points_at_its_token() {
     check(
-        false,
         "{\r\n\t\"é\" = 1\r\n}",
         "\
 syntax error: unexpected '}', expected ';'
@@ -35,9 +43,8 @@ syntax error: unexpected '}', expected ';'
 }
 
 #[test]
-fn a_mistyped_name_gets_a_suggestion_and_its_place_in_the_value() {
+fn a_misspelled_name_gets_a_suggestion_and_an_attribute_path() {
     check(
-        false,
         "let pkgs.curl = 1; in\n{ \"é\" = [ pkgs.crul ]; }",
         "\
 attribute 'crul' is missing
@@ -49,7 +56,6 @@ attribute 'crul' is missing
   in the value at \"é\".0",
     );
     check(
-        false,
         "with { curl = 1; }; crul",
         "\
 undefined variable 'crul'
@@ -63,7 +69,6 @@ undefined variable 'crul'
 #[test]
 fn a_wrong_argument_names_the_function() {
     check(
-        false,
         "let f = { name }: 1; in f { nmae = 1; }",
         "\
 the function 'f' was called without its argument 'name'
@@ -76,9 +81,8 @@ the function 'f' was called without its argument 'name'
 }
 
 #[test]
-fn an_error_in_the_library_leads_with_the_users_line() {
+fn an_error_in_the_library_shows_the_users_line_first() {
     check(
-        false,
         "with import ./lib;\nneed { }",
         "\
 attribute 'name' is missing
@@ -91,27 +95,26 @@ attribute 'name' is missing
 }
 
 #[test]
-fn frames_are_few_unless_all_are_asked_for() {
+fn repeated_frames_are_hidden_without_show_trace() {
     let text = "let f = n: if n == 0 then throw \"no\" else 1 + f (n - 1); in\nf 3";
     let head = "\
 no
   at a.nix:1:27
     1 | let f = n: if n == 0 then throw \"no\" else 1 + f (n - 1); in
       |                           ^";
-    let (inner, outer) =
-        ("\n  while calling 'f' at a.nix:1:47", "\n  while calling 'f' at a.nix:2:1");
-    check(
-        false,
+    let inner = "\n  while calling 'f' at a.nix:1:47";
+    let outer = "\n  while calling 'f' at a.nix:2:1";
+    check(text, &format!("{head}{inner}{outer}\n  (2 more frames; --show-trace shows them)"));
+    check_with(
+        &Options { show_trace: true, ..Options::default() },
         text,
-        &format!("{head}{inner}{outer}\n  (2 more frames; --show-trace shows them)"),
+        &format!("{head}{inner}{inner}{inner}{outer}"),
     );
-    check(true, text, &format!("{head}{inner}{inner}{inner}{outer}"));
 }
 
 #[test]
 fn a_forgotten_semicolon_is_named_and_wide_characters_keep_the_caret_in_place() {
     check(
-        false,
         "{ a = \"日本\" b = 2; }",
         "\
 syntax error: unexpected '=', expected ';'

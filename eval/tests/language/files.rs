@@ -1,14 +1,16 @@
-//! Imports, sources, the search path, pure mode and the fetchers.
+//! Tests of the builtins that use files: imports, copying sources to the store, the search path,
+//! pure mode and the fetchers. Each case is an expression and its printed value, or `error: ` and a
+//! part of its error.
 
 use std::os::unix::fs::symlink;
 
 use store_eval::Options;
 
-use crate::{check_in, check_with, evaluator, folder, print, stressed};
+use crate::{check_in, check_with, evaluator, gc_stress_options, print, temp_directory};
 
 #[test]
 fn imports_and_links() {
-    let top = folder(&[
+    let directory = temp_directory(&[
         ("a/default.nix", b"import ./b.nix + 1"),
         ("a/b.nix", b"1"),
         ("x.nix", b"x"),
@@ -17,10 +19,10 @@ fn imports_and_links() {
     for (target, link) in
         [("a/default.nix", "file"), ("a", "dir"), ("loop", "loop"), ("none", "broken")]
     {
-        symlink(target, top.path().join(link)).unwrap();
+        symlink(target, directory.path().join(link)).unwrap();
     }
     check_in(
-        top.path(),
+        directory.path(),
         &[
             (
                 "[ (import ./a) (import ./file) (import ./dir/b.nix) (scopedImport { x = 3; } ./x.nix) ]",
@@ -46,8 +48,8 @@ fn imports_and_links() {
 }
 
 #[test]
-fn files_as_people_save_them() {
-    let top = folder(&[
+fn line_endings_encodings_and_unusual_file_names() {
+    let directory = temp_directory(&[
         ("crlf.nix", b"# one\r\n{\r\n  a = 1;\r\n}\r\n"),
         ("latin.nix", b"# caf\xe9\nbuiltins.stringLength \"\xe9\xff\""),
         ("mark.nix", b"\xef\xbb\xbf__curPos.column"),
@@ -58,7 +60,7 @@ fn files_as_people_save_them() {
         ("mes idées/b.nix", b"baseNameOf ./."),
     ]);
     check_in(
-        top.path(),
+        directory.path(),
         &[
             (
                 r#"removeAttrs (unsafeGetAttrPos "a" (import ./crlf.nix)) [ "file" ]"#,
@@ -76,10 +78,11 @@ fn files_as_people_save_them() {
 }
 
 #[test]
-fn sources() {
-    let top = folder(&[("one/src/a", b"a"), ("two/src/a", b"a"), ("two/src/sub/b", b"b")]);
+fn sources_are_filtered_and_hashed() {
+    let directory =
+        temp_directory(&[("one/src/a", b"a"), ("two/src/a", b"a"), ("two/src/sub/b", b"b")]);
     check_in(
-        top.path(),
+        directory.path(),
         &[
             (r#""${./one/src}" == "${./two/src}""#, "false"),
             (r#"filterSource (_: type: type != "directory") ./two/src == "${./one/src}""#, "true"),
@@ -103,13 +106,14 @@ fn sources() {
 
 #[test]
 fn search_path() {
-    let top = folder(&[("one/a.nix", b"1"), ("two/a.nix", b"2"), ("two/b.nix", b"3")]);
+    let directory =
+        temp_directory(&[("one/a.nix", b"1"), ("two/a.nix", b"2"), ("two/b.nix", b"3")]);
     let entries = [("", "one"), ("", "two"), ("named", "two")];
     let search_path =
-        entries.map(|(prefix, name)| (prefix.to_owned(), top.path().join(name))).into();
+        entries.map(|(prefix, name)| (prefix.to_owned(), directory.path().join(name))).into();
     check_with(
-        top.path(),
-        &Options { search_path, ..stressed() },
+        directory.path(),
+        &Options { search_path, ..Options::default() },
         &[
             ("map import [ <a.nix> <b.nix> <named/a.nix> ]", "[ 1 3 2 ]"),
             ("<namedx>", "error: -I namedx=FOLDER"),
@@ -119,12 +123,15 @@ fn search_path() {
 
 #[test]
 fn pure_mode() {
-    let top = folder(&[("inside/a", b"a"), ("outside", b"b")]);
-    symlink("../outside", top.path().join("inside/link")).unwrap();
-    let options =
-        Options { pure: true, allowed_paths: vec![top.path().join("inside")], ..stressed() };
+    let directory = temp_directory(&[("inside/a", b"a"), ("outside", b"b")]);
+    symlink("../outside", directory.path().join("inside/link")).unwrap();
+    let options = Options {
+        pure: true,
+        allowed_paths: vec![directory.path().join("inside")],
+        ..Options::default()
+    };
     check_with(
-        top.path(),
+        directory.path(),
         &options,
         &[
             (
@@ -146,20 +153,23 @@ fn pure_mode() {
 
 #[test]
 fn fetchers() {
-    let top = folder(&[("tree/default.nix", b"7")]);
-    let (nix, host) = evaluator(stressed());
-    let url = format!("file://{}/tree", top.path().display());
-    assert_eq!(print(&nix, top.path(), &format!(r#"import (fetchTarball "{url}")"#)).unwrap(), "7");
+    let directory = temp_directory(&[("tree/default.nix", b"7")]);
+    let (nix, host) = evaluator(gc_stress_options());
+    let url = format!("file://{}/tree", directory.path().display());
+    assert_eq!(
+        print(&nix, directory.path(), &format!(r#"import (fetchTarball "{url}")"#)).unwrap(),
+        "7"
+    );
     assert_eq!(
         print(
             &nix,
-            top.path(),
+            directory.path(),
             &format!(r#"readFile (fetchurl {{ url = "{url}/default.nix"; }})"#)
         )
         .unwrap(),
         r#""7""#
     );
-    print(&nix, top.path(), r#"fetchGit { url = /repo; ref = "main"; submodules = true; }"#)
+    print(&nix, directory.path(), r#"fetchGit { url = /repo; ref = "main"; submodules = true; }"#)
         .unwrap();
     let log = host.log.borrow();
     assert_eq!(log[0], format!("fetch {url} as source, unpack true, hash None"));
@@ -169,9 +179,8 @@ fn fetchers() {
     ));
     assert!(log[2].contains("export_ignore: false"));
 
-    check_with(
-        top.path(),
-        &stressed(),
+    check_in(
+        directory.path(),
         &[
             (
                 r#"with fetchGit { url = /repo; rev = hashString "sha1" ""; }; [ shortRev revCount lastModifiedDate ]"#,
@@ -193,11 +202,11 @@ fn fetchers() {
 
 #[test]
 fn the_search_path_follows_links_and_stays_within_its_entries() {
-    let top = folder(&[("real/a", b""), ("outside", b"")]);
-    std::os::unix::fs::symlink("real", top.path().join("link")).unwrap();
-    std::os::unix::fs::symlink("nowhere", top.path().join("dangling")).unwrap();
+    let directory = temp_directory(&[("real/a", b""), ("outside", b"")]);
+    symlink("real", directory.path().join("link")).unwrap();
+    symlink("nowhere", directory.path().join("dangling")).unwrap();
     check_in(
-        top.path(),
+        directory.path(),
         &[
             (r#"findFile [ { prefix = "p"; path = ./link; } ] "p/a" == ./real/a"#, "true"),
             (r#"findFile [ { path = ./.; } ] "link" == ./real"#, "true"),

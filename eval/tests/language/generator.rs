@@ -1,7 +1,22 @@
-//! Makes random programs from a seed. They are well typed, so that most of them have a value.
+//! Generates random Nix programs from a seed, for the garbage collector's property test and for the
+//! comparison with a real Nix. The programs are well typed, so most of them evaluate without an
+//! error.
+//!
+//! A program is built from templates. A template has holes, each of which is filled with another
+//! template of the right type:
+//!
+//! | Hole | Filled with |
+//! |---|---|
+//! | `<I>`, `<B>`, `<S>`, `<L>`, `<A>` | An integer, a Boolean, a string, a list of integers, a set of integers |
+//! | `<P>` | A string without context |
+//! | `<#>` | A value of any type |
+//! | `<=>` | A value of the type that the enclosing template must have |
+//! | `<D>` | An earlier derivation |
+//!
+//! The variables `i`, `s`, `l` and `a` are always in scope, with the types that their letters
+//! suggest.
 
-/// Forms of each type. A capital between `<` and `>` is a hole of that type, and `<#>` is any type.
-/// `<P>` is a string without context. The variables `i`, `s`, `l` and `a` are always in scope.
+/// The templates for an integer. The next four lists have those for the other types.
 const INTEGERS: &[&str] = &[
     "0",
     "7",
@@ -102,7 +117,7 @@ const SETS: &[&str] = &[
     "(mapAttrs (_: length) (groupBy (i: <P>) <L>))",
     "(fromJSON (unsafeDiscardStringContext (toJSON <A>)))",
 ];
-/// Forms that have the type of their `<=>`.
+/// Templates that fit any type, because they evaluate to their `<=>`.
 const WRAPPERS: &[&str] = &[
     "(if <B> then <=> else <=>)",
     "(let i = j; j = 4; in <=>)",
@@ -114,10 +129,10 @@ const WRAPPERS: &[&str] = &[
     "({ __functor = _: s: <=>; } <S>)",
     "{ x.y = <=>; x.z = throw \"\"; }.x.y",
 ];
-/// Each list starts with this many forms that have no hole.
-const LEAVES: usize = 5;
+/// The list for each type starts with this many templates that have no hole.
+const LEAF_COUNT: usize = 5;
 
-/// Optional attributes of a derivation. `<D>` is an earlier derivation.
+/// Groups of optional attributes for a derivation. At most one entry of each group is used.
 const ATTRIBUTES: &[&[&str]] = &[
     &[
         "outputs = [ \"out\" \"dev\" ];",
@@ -135,80 +150,89 @@ const ATTRIBUTES: &[&[&str]] = &[
     &["text = <S>;", "\"odd name\" = [ <B> 1.5 [ ] <S> ];"],
 ];
 
+/// A source of random programs. One seed always gives the same programs.
 pub(crate) struct Generator {
+    /// The state of a linear congruential random number generator.
     state: u64,
-    derivations: usize,
+    /// How many derivations a `<D>` can choose from.
+    derivation_count: usize,
 }
 
 impl Generator {
     pub(crate) fn new(seed: u64) -> Self {
-        Self { state: seed, derivations: 0 }
+        Self { state: seed, derivation_count: 0 }
     }
 
+    /// Returns a program that converts one value of each type to JSON.
     pub(crate) fn expression(&mut self) -> String {
-        in_scope(&self.fill("toJSON [ <I> <B> <S> <L> <A> (getContext <S>) ]", '#', 4))
+        with_variables(&self.fill("toJSON [ <I> <B> <S> <L> <A> (getContext <S>) ]", '#', 4))
     }
 
-    /// The paths of a small graph of derivations. A `.drv` path is a hash of its text.
+    /// Returns a program that lists the paths of a small graph of derivations. A `.drv` path is a
+    /// hash of the file's text, so equal paths mean equal derivations.
     pub(crate) fn derivations(&mut self) -> String {
         let mut text = "let d0 = drv { };".to_owned();
         for index in 1..=6 {
-            self.derivations = index;
+            self.derivation_count = index;
             text += &format!(" d{index} = drv {{ name = \"p{index}-1.0\";");
             for choices in ATTRIBUTES {
-                if let Some(form) = choices.get(self.below(2 * choices.len())) {
-                    text += &self.fill(form, '#', 1);
+                if let Some(template) = choices.get(self.random_below(2 * choices.len())) {
+                    text += &self.fill(template, '#', 1);
                 }
             }
             text += " };";
         }
-        in_scope(&format!(
+        with_variables(&format!(
             "{text} in map (d: [ d.drvPath (toString d.all) ]) [ d1 d2 d3 d4 d5 d6 ]"
         ))
     }
 
-    fn below(&mut self, bound: usize) -> usize {
+    fn random_below(&mut self, bound: usize) -> usize {
         self.state = self.state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (self.state >> 33) as usize % bound
     }
 
-    fn fill(&mut self, form: &str, own: char, depth: usize) -> String {
-        let (mut text, mut rest) = (String::new(), form);
+    /// Fills the holes of a template. `own_kind` is the type letter that `<=>` stands for.
+    fn fill(&mut self, template: &str, own_kind: char, depth: usize) -> String {
+        let mut text = String::new();
+        let mut rest = template;
         while let Some(start) =
-            rest.as_bytes().windows(3).position(|hole| matches!(hole, [b'<', _, b'>']))
+            rest.as_bytes().windows(3).position(|window| matches!(window, [b'<', _, b'>']))
         {
             let kind = char::from(rest.as_bytes()[start + 1]);
             text += &rest[..start];
-            text += &self.hole(if kind == '=' { own } else { kind }, depth);
+            text += &self.fill_hole(if kind == '=' { own_kind } else { kind }, depth);
             rest = &rest[start + 3..];
         }
         text + rest
     }
 
-    fn hole(&mut self, kind: char, depth: usize) -> String {
-        let forms = match kind {
+    /// Returns an expression for the hole with the letter `kind`, nested at most `depth` levels
+    /// deep.
+    fn fill_hole(&mut self, kind: char, depth: usize) -> String {
+        let templates = match kind {
             'I' => INTEGERS,
             'B' => BOOLEANS,
             'S' => STRINGS,
             'L' => LISTS,
             'A' => SETS,
-            'P' => return format!("(unsafeDiscardStringContext {})", self.hole('S', depth)),
-            'D' => return format!("d{}", self.below(self.derivations)),
+            'P' => return format!("(unsafeDiscardStringContext {})", self.fill_hole('S', depth)),
+            'D' => return format!("d{}", self.random_below(self.derivation_count)),
             _ => {
-                let kind = ['I', 'B', 'S', 'L', 'A'][self.below(5)];
-                return self.hole(kind, depth);
+                let kind = ['I', 'B', 'S', 'L', 'A'][self.random_below(5)];
+                return self.fill_hole(kind, depth);
             }
         };
-        let forms = match depth {
-            0 => &forms[..LEAVES],
-            _ if self.below(4) == 0 => WRAPPERS,
-            _ => forms,
+        let templates = match depth {
+            0 => &templates[..LEAF_COUNT],
+            _ if self.random_below(4) == 0 => WRAPPERS,
+            _ => templates,
         };
-        let form = forms[self.below(forms.len())];
-        self.fill(form, kind, depth.saturating_sub(1))
+        let template = templates[self.random_below(templates.len())];
+        self.fill(template, kind, depth.saturating_sub(1))
     }
 }
 
-fn in_scope(body: &str) -> String {
+fn with_variables(body: &str) -> String {
     format!("let i = 1; s = \"s\"; l = [ 5 6 ]; a = {{ b = 2; }}; in {body}")
 }

@@ -1,4 +1,5 @@
-//! A host for tests: it reads real files, keeps its store in memory, and writes nothing.
+//! The evaluator's host for tests. It reads real files, keeps its store in memory, and writes
+//! nothing.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
@@ -12,35 +13,42 @@ use store_core::{
 };
 use store_eval::{GitRequest, GitTree, Host, HostResult, PathFilter, SourceRequest, UrlRequest};
 
+/// A host whose store is a map in memory.
 #[derive(Default)]
 pub(crate) struct MemoryHost {
-    objects: RefCell<HashMap<StorePath, Object>>,
-    /// Traces, warnings and requests to fetch, in order.
+    objects: RefCell<HashMap<StorePath, StoredObject>>,
+    /// The traces, warnings and fetch requests so far, in order.
     pub(crate) log: RefCell<Vec<String>>,
 }
 
-enum Object {
+/// An object in the in-memory store.
+enum StoredObject {
+    /// A file's contents and its references.
     Text(Vec<u8>, BTreeSet<StorePath>),
+    /// The text of a `.drv` file.
     Derivation(Vec<u8>),
-    /// It stays where it is on disk, unfiltered.
+    /// A source that was added. It is not copied, so reading it gives the unfiltered original.
     Source(PathBuf),
 }
 
 impl MemoryHost {
-    /// The text of an object that is kept in memory.
+    /// Returns the contents of a store object that is kept in memory.
     pub(crate) fn text(&self, path: &Path) -> Option<Vec<u8>> {
         match self.objects.borrow().get(&path.to_str()?.parse().ok()?)? {
-            Object::Text(text, _) | Object::Derivation(text) => Some(text.clone()),
-            Object::Source(_) => None,
+            StoredObject::Text(text, _) | StoredObject::Derivation(text) => Some(text.clone()),
+            StoredObject::Source(_) => None,
         }
     }
 
+    /// Maps a path inside an added source to the original file. Any other path is returned
+    /// unchanged.
     fn on_disk(&self, path: &Path) -> PathBuf {
+        // The first four components are `/`, `nix`, `store` and the object's name.
         let object: PathBuf = path.components().take(4).collect();
         let objects = self.objects.borrow();
         match object.to_str().and_then(|object| objects.get(&object.parse().ok()?)) {
-            Some(Object::Source(top)) => {
-                top.components().chain(path.components().skip(4)).collect()
+            Some(StoredObject::Source(source_path)) => {
+                source_path.components().chain(path.components().skip(4)).collect()
             }
             _ => path.to_owned(),
         }
@@ -78,12 +86,13 @@ impl Host for MemoryHost {
             Some(filter) => filter(path, kind).map_err(store_core::Error::input),
             None => Ok(true),
         };
-        let content = match source.recursive {
-            true => CAHash::Nar(Source::read(&location, Some(&mut keep))?.nar_hash),
-            false => CAHash::Flat(hash_file(&location, HashAlgorithm::Sha256)?),
+        let content = if source.recursive {
+            CAHash::Nar(Source::read(&location, Some(&mut keep))?.nar_hash)
+        } else {
+            CAHash::Flat(hash_file(&location, HashAlgorithm::Sha256)?)
         };
         let path = build_ca_path(source.name, &content, [], false)?;
-        self.objects.borrow_mut().insert(path.clone(), Object::Source(location));
+        self.objects.borrow_mut().insert(path.clone(), StoredObject::Source(location));
         Ok(path)
     }
 
@@ -96,12 +105,12 @@ impl Host for MemoryHost {
         let path = build_text_path(name, text, references)?;
         self.objects
             .borrow_mut()
-            .insert(path.clone(), Object::Text(text.to_vec(), references.clone()));
+            .insert(path.clone(), StoredObject::Text(text.to_vec(), references.clone()));
         Ok(path)
     }
 
     fn add_derivation(&self, path: &StorePath, _: Derivation, aterm: Vec<u8>) -> HostResult<()> {
-        self.objects.borrow_mut().insert(path.clone(), Object::Derivation(aterm));
+        self.objects.borrow_mut().insert(path.clone(), StoredObject::Derivation(aterm));
         Ok(())
     }
 
@@ -112,23 +121,24 @@ impl Host for MemoryHost {
     fn references(&self, path: &StorePath) -> HostResult<Vec<StorePath>> {
         self.ensure_valid(path)?;
         Ok(match &self.objects.borrow()[path] {
-            Object::Text(_, references) => references.iter().cloned().collect(),
-            Object::Derivation(_) => self.read_derivation(path)?.references().cloned().collect(),
-            Object::Source(_) => Vec::new(),
+            StoredObject::Text(_, references) => references.iter().cloned().collect(),
+            StoredObject::Derivation(_) => {
+                self.read_derivation(path)?.references().cloned().collect()
+            }
+            StoredObject::Source(_) => Vec::new(),
         })
     }
 
     fn ensure_valid(&self, path: &StorePath) -> HostResult<()> {
-        match self.objects.borrow().contains_key(path) {
-            true => Ok(()),
-            false => {
-                Err(io::Error::new(io::ErrorKind::NotFound, format!("{path} is not in the store"))
-                    .into())
-            }
+        if !self.objects.borrow().contains_key(path) {
+            let message = format!("{path} is not in the store");
+            return Err(io::Error::new(io::ErrorKind::NotFound, message).into());
         }
+        Ok(())
     }
 
-    /// A build writes the derivation's variable `text` to each output, and fails if there is none.
+    /// Pretends to build. Each output gets the derivation's variable `text`, and the build fails if
+    /// there is no such variable.
     fn realise(&self, outputs: &[(StorePath, String)]) -> HostResult<Vec<StorePath>> {
         let build = |(path, output): &(StorePath, String)| {
             let derivation = self.read_derivation(path)?;
@@ -137,13 +147,13 @@ impl Host for MemoryHost {
             let built = derivation.output_path(output)?.unwrap_or(by_content);
             self.objects
                 .borrow_mut()
-                .insert(built.clone(), Object::Text(text.to_vec(), BTreeSet::new()));
+                .insert(built.clone(), StoredObject::Text(text.to_vec(), BTreeSet::new()));
             Ok(built)
         };
         outputs.iter().map(build).collect()
     }
 
-    /// A `file:` URL gives that file or folder as it is.
+    /// Supports only `file://` URLs. The file or directory is added as it is, without unpacking.
     fn fetch_url(&self, request: &UrlRequest) -> HostResult<StorePath> {
         let &UrlRequest { url, name, unpack, expected } = request;
         let hash = expected.map(|hash| hash.to_sri_string());

@@ -1,12 +1,17 @@
-//! Deep, endless and large programs. These run on the test's own small stack, to end sooner.
+//! Tests of deep, endless and very large programs.
+//!
+//! The tests of stack overflows run on the test thread's own small stack, so that they end sooner.
+//! None of these tests collects garbage at every allocation, because they allocate millions of
+//! values.
 
 use std::path::Path;
 
 use store_eval::{Options, with_large_stack};
 
+/// Checks pairs of an expression and its printed value, or `error: ` and a part of its error.
 #[track_caller]
 fn check(cases: &[(&str, &str)]) {
-    crate::check_with(Path::new("/"), &Options::default(), cases);
+    crate::check_once(Path::new("/"), &Options::default(), cases);
 }
 
 #[test]
@@ -75,7 +80,8 @@ fn deep_and_long_programs_run() {
     });
 }
 
-/// The sets hold names with long common starts, whose numbers are spread evenly and unevenly.
+/// Exercises the search and the sort that large sets use. The names have long common prefixes, and
+/// the subsets have both evenly and unevenly spread symbols.
 #[test]
 fn large_sets_are_searched_and_listed() {
     let text = |test| {
@@ -98,7 +104,7 @@ fn large_sets_are_searched_and_listed() {
     ]);
 }
 
-/// Each step makes a cycle, which only a tracing collector frees.
+/// Each iteration creates a reference cycle, which only a tracing collector can free.
 #[test]
 fn a_long_loop_reuses_its_memory() {
     let (nix, _) = crate::evaluator(Options::default());

@@ -1,4 +1,5 @@
-//! The grammar, scoping, and the operators.
+//! Tests of the grammar, scoping and the operators. Each case is an expression and its printed
+//! value, or `error: ` and a part of its error.
 
 use crate::check;
 
@@ -143,7 +144,7 @@ fn functions() {
 }
 
 #[test]
-fn printing_marks_what_it_has_seen() {
+fn printing_marks_repeated_values() {
     check(&[
         ("let a = { b = a; }; in a", "{ b = «repeated»; }"),
         ("let l = [ 1 ]; in [ l l ((x: x) l) ]", "[ [ 1 ] «repeated» [ 1 ] ]"),
