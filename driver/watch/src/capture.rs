@@ -1,77 +1,109 @@
-//! From a capture such as `request->path:string` to the loads that read it.
+//! Compiles a watch's capture, such as `request->path:string`, to the register reads and memory
+//! loads with which the guest fetches its value.
 
 use store_agent::monitoring::{Base, Number, Operand, Read, Word};
 
 use crate::Result;
-use crate::location::{ARGUMENTS, Location, XMM0};
-use crate::object::{Extent, Object};
-use crate::scope::{Problem, Scope};
-use crate::syntax::{Capture, Format, Length, Path, Step};
-use crate::types::Shape;
+use crate::error::CaptureError;
+use crate::location::{ARGUMENT_REGISTERS, VariableLocation, XMM0};
+use crate::scope::VariableScope;
+use crate::syntax::{AccessPath, AccessStep, Capture, CaptureFormat, CaptureLength};
+use crate::typed_location::{Extent, TypedLocation};
+use crate::types::TypeLayout;
 
-/// The kernel's parser takes no longer chain.
+/// The kernel's parser of uprobe definitions limits the nesting of memory loads. A capture must
+/// have fewer loads than this.
 const LOAD_LIMIT: usize = 6;
 
-impl<'a> Scope<'a> {
-    pub(crate) fn read(&self, capture: &Capture) -> Result<Read, Problem> {
-        let object = self.object(&capture.path)?;
+impl<'a> VariableScope<'a> {
+    /// Returns how to read a capture at this scope's instruction.
+    pub(crate) fn plan_read(&self, capture: &Capture) -> Result<Read, CaptureError> {
+        let mut value = self.resolve_path(&capture.path)?;
         let read = match &capture.format {
-            Format::Own => Read::Word(object.unwrapped()?.word(None)?),
-            Format::Number(number, size) => {
-                let object = if *number == Number::Float { as_float(object) } else { object };
-                Read::Word(object.unwrapped()?.word(Some((*number, *size)))?)
+            CaptureFormat::FromType => Read::Word(value.unwrap_number()?.read_number(None)?),
+            CaptureFormat::Number(number, size) => {
+                if *number == Number::Float {
+                    value = move_to_float_register(value);
+                }
+                Read::Word(value.unwrap_number()?.read_number(Some((*number, *size)))?)
             }
-            Format::Block { is_text, length } => self.block(object, *is_text, length.as_ref())?,
+            CaptureFormat::Block { is_text, length } => {
+                self.plan_block_read(value, *is_text, length.as_ref())?
+            }
         };
-        let is_short = read.operands().all(|it| it.loads.len() < LOAD_LIMIT);
-        if is_short { Ok(read) } else { Err("it goes through too many pointers".into()) }
+        if read.operands().any(|operand| operand.loads.len() >= LOAD_LIMIT) {
+            return Err("it goes through too many pointers".into());
+        }
+        Ok(read)
     }
 
-    fn block(
+    /// Plans the read for `:string` or `:bytes`. An explicit `length` overrides the type's own.
+    fn plan_block_read(
         &self,
-        object: Object<'a>,
+        value: TypedLocation<'a>,
         is_text: bool,
-        length: Option<&Length>,
-    ) -> Result<Read, Problem> {
-        let (address, extent) = object.block(is_text)?;
-        let (length, unit, is_terminated) = match (length, extent) {
-            (Some(Length::Fixed(length)), _) => (Some(constant(*length)), 1, false),
-            (Some(Length::Of(path)), _) => {
-                (Some(self.object(path)?.unwrapped()?.word(None)?), 1, false)
+        length: Option<&CaptureLength>,
+    ) -> Result<Read, CaptureError> {
+        let (address, extent) = value.contents(is_text)?;
+        let mut unit = 1;
+        let mut is_terminated = false;
+        let length = match (length, extent) {
+            (Some(CaptureLength::Fixed(length)), _) => Some(constant(*length)),
+            (Some(CaptureLength::Variable(path)), _) => {
+                Some(self.resolve_path(path)?.unwrap_number()?.read_number(None)?)
             }
-            (None, Extent::Counted(count, size)) => (Some(count), size, false),
-            (None, Extent::Open(None)) if !is_text => {
+            (None, Extent::Counted { count, element_size }) => {
+                unit = element_size;
+                Some(count)
+            }
+            (None, Extent::Uncounted { limit: None }) if !is_text => {
                 return Err("say how many bytes, as in `:bytes(16)` or `:bytes(arg2)`".into());
             }
-            (None, Extent::Open(limit)) => (limit.map(constant), 1, is_text),
+            (None, Extent::Uncounted { limit }) => {
+                is_terminated = is_text;
+                limit.map(constant)
+            }
         };
         Ok(Read::Block { address, length, unit, is_terminated, is_text })
     }
 
-    fn object(&self, path: &Path) -> Result<Object<'a>, Problem> {
-        path.steps.iter().try_fold(self.find(&path.name)?, |object, step| match step {
-            Step::Follow if let Shape::Reference(kind) = &object.shape => {
-                object.target(Shape::of(kind.clone()))
-            }
-            Step::Follow => object.element(0),
-            Step::Index(index) => object.referent()?.element(*index),
-            Step::Member(name) => {
-                self.binary.need_dwarf("a member's name")?;
-                object.record()?.member(name)
-            }
-        })
+    /// Finds the path's variable, and applies each dereference, index and member access to it.
+    fn resolve_path(&self, path: &AccessPath) -> Result<TypedLocation<'a>, CaptureError> {
+        let mut value = self.find(&path.name)?;
+        for step in &path.steps {
+            value = match step {
+                AccessStep::Dereference if let TypeLayout::Reference(target) = &value.layout => {
+                    value.dereference(TypeLayout::of(target.clone()))?
+                }
+                AccessStep::Dereference => value.element(0)?,
+                AccessStep::Index(index) => value.follow_references()?.element(*index)?,
+                AccessStep::Member(name) => {
+                    self.binary.require_dwarf("a member's name")?;
+                    value.follow_to_record()?.member(name)?
+                }
+            };
+        }
+        Ok(value)
     }
 }
 
-/// An argument or a result whose type is not known has been taken for an integer.
-fn as_float(object: Object<'_>) -> Object<'_> {
-    let (Shape::Opaque, Location::Value(Operand { base: Base::Register(number), .. })) =
-        (&object.shape, &object.location)
-    else {
-        return object;
-    };
-    let position = ARGUMENTS.iter().position(|it| it == number).unwrap_or(0);
-    Object::new(Location::register(XMM0 + position as u16), Shape::Opaque)
+/// Corrects the location of an untyped argument or result that the capture reads as a float.
+///
+/// Without debug information, such a value is assumed to be in an integer register. A float is in
+/// the XMM register with the same position instead. Any other value is returned unchanged.
+fn move_to_float_register(value: TypedLocation<'_>) -> TypedLocation<'_> {
+    if let TypeLayout::Opaque = value.layout
+        && let VariableLocation::Value(Operand { base: Base::Register(number), .. }) =
+            &value.location
+    {
+        let position =
+            ARGUMENT_REGISTERS.iter().position(|register| register == number).unwrap_or(0);
+        return TypedLocation::new(
+            VariableLocation::register(XMM0 + position as u16),
+            TypeLayout::Opaque,
+        );
+    }
+    value
 }
 
 fn constant(value: u64) -> Word {

@@ -1,83 +1,99 @@
-//! The tree of debugging entries, and an index of those that stand for code, variables and types.
-//! What cannot be read counts as absent.
+//! Navigates DWARF's tree of debugging information entries (DIEs), and indexes the entries for
+//! functions, global variables and types.
+//!
+//! The data may be malformed. Anything that cannot be read is treated as absent.
 
 use std::convert::Infallible;
 use std::ops::Range;
-use std::sync::Arc;
 
 use gimli::{
     AttributeValue, DebuggingInformationEntry, DwAt, DwTag, Reader as _, UnitOffset, UnitRef,
 };
-use object::read::elf::ElfFile64;
-use object::{Object, ObjectSection};
 
-use crate::elf::{self, Elf};
+use crate::elf::{self, Elf, SectionReader};
 
-pub(crate) type Reader = gimli::EndianArcSlice<gimli::LittleEndian>;
-/// A chain of references that is longer is taken for a cycle.
-pub(crate) const DEPTH: usize = 32;
-/// No section is unpacked to more than so many times its size.
-const EXPANSION: u64 = 200;
+/// The longest chain of references between entries that is followed. A longer chain is assumed to
+/// be a cycle.
+pub(crate) const MAX_DEPTH: usize = 32;
+/// The most ancestors that the index records for one entry.
+const MAX_ANCESTORS: usize = 8 * MAX_DEPTH;
 
+/// The debug information of one binary.
 pub(crate) struct Dwarf {
-    sections: gimli::Dwarf<Reader>,
-    pub units: Vec<gimli::Unit<Reader>>,
-    /// Sorted. An entry at the top of its unit has none.
-    parents: Vec<(Id, Id)>,
-    /// Each after the one that it is inlined in.
-    pub instances: Vec<Instance>,
-    /// Sorted. With enumerators.
-    globals: Vec<Id>,
-    types: Vec<Id>,
+    sections: gimli::Dwarf<SectionReader>,
+    /// The compilation units. There are none if the binary has no debug information.
+    pub units: Vec<gimli::Unit<SectionReader>>,
+    /// Pairs of an indexed entry and its parent, sorted. Entries at the top level of a unit are
+    /// absent.
+    parents: Vec<(DieId, DieId)>,
+    /// Every copy of every function. An inlined copy comes after the copy that contains it.
+    pub instances: Vec<FunctionInstance>,
+    /// The variables with static storage and the enumerators, sorted.
+    globals: Vec<DieId>,
+    /// The definitions of types.
+    types: Vec<DieId>,
 }
 
-/// The number of its unit, and its offset in that.
+/// Identifies a debugging information entry.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Id(pub usize, usize);
+pub(crate) struct DieId {
+    /// An index into [`Dwarf::units`].
+    pub unit: usize,
+    /// The entry's offset within the unit.
+    offset: usize,
+}
 
-/// One copy of a function's code.
-pub(crate) struct Instance {
-    pub id: Id,
+/// One copy of a function's machine code, either out of line or inlined into another function.
+pub(crate) struct FunctionInstance {
+    pub id: DieId,
+    /// The address of the first instruction that runs.
     pub entry: u64,
     pub ranges: Vec<Range<u64>>,
     pub is_inlined: bool,
 }
 
+/// A debugging information entry, with the means to follow its references.
 #[derive(Clone)]
 pub(crate) struct Die<'a> {
     pub dwarf: &'a Dwarf,
-    pub id: Id,
-    pub entry: DebuggingInformationEntry<Reader>,
-}
-
-pub(crate) fn section(file: &ElfFile64<'_>, name: &str) -> Reader {
-    let packed = file.section_by_name(name).and_then(|it| it.compressed_data().ok());
-    let packed = packed.filter(|it| it.uncompressed_size / EXPANSION <= it.data.len() as u64);
-    let bytes = packed.and_then(|it| it.decompress().ok()).unwrap_or_default();
-    Reader::new(Arc::from(&*bytes), gimli::LittleEndian)
+    pub id: DieId,
+    pub entry: DebuggingInformationEntry<SectionReader>,
 }
 
 impl Dwarf {
+    /// Reads and indexes the debug information in `bytes`, which is the binary `elf` or its
+    /// separate debug file.
     pub(crate) fn new(bytes: &[u8], elf: &Elf) -> Self {
-        let file = elf::parse(bytes).expect("it has been parsed before");
-        let Ok(sections) = gimli::Dwarf::load(|id| Ok::<_, Infallible>(section(&file, id.name())));
+        let file = elf::parse(bytes).expect("`Elf::new` has already parsed the file");
+        let Ok(sections) =
+            gimli::Dwarf::load(|id| Ok::<_, Infallible>(elf::read_section(&file, id.name())));
         let headers = sections.units().map_while(Result::ok);
         let units = headers.filter_map(|header| sections.unit(header).ok()).collect();
-        let (parents, instances, globals, types) = Default::default();
-        let mut dwarf = Self { sections, units, parents, instances, globals, types };
-        (0..dwarf.units.len()).for_each(|unit| dwarf.index(unit, elf));
+        let mut dwarf = Self {
+            sections,
+            units,
+            parents: Vec::new(),
+            instances: Vec::new(),
+            globals: Vec::new(),
+            types: Vec::new(),
+        };
+        for unit in 0..dwarf.units.len() {
+            dwarf.index_unit(unit, elf);
+        }
         dwarf
     }
 
-    pub(crate) fn die(&self, id: Id) -> Option<Die<'_>> {
-        Some(Die { dwarf: self, id, entry: self.units[id.0].entry(UnitOffset(id.1)).ok()? })
+    pub(crate) fn die(&self, id: DieId) -> Option<Die<'_>> {
+        let entry = self.units[id.unit].entry(UnitOffset(id.offset)).ok()?;
+        Some(Die { dwarf: self, id, entry })
     }
 
+    /// Returns the variables with static storage, and the enumerators.
     pub(crate) fn globals(&self) -> impl Iterator<Item = Die<'_>> {
         self.globals.iter().filter_map(|id| self.die(*id))
     }
 
-    pub(crate) fn is_global(&self, id: Id) -> bool {
+    pub(crate) fn is_global(&self, id: DieId) -> bool {
         self.globals.binary_search(&id).is_ok()
     }
 
@@ -85,44 +101,43 @@ impl Dwarf {
         self.types.iter().filter_map(|id| self.die(*id))
     }
 
-    pub(crate) fn unit(&self, number: usize) -> UnitRef<'_, Reader> {
-        self.units[number].unit_ref(&self.sections)
+    pub(crate) fn unit(&self, index: usize) -> UnitRef<'_, SectionReader> {
+        self.units[index].unit_ref(&self.sections)
     }
 
-    fn index(&mut self, number: usize, elf: &Elf) {
-        let unit = self.units[number].unit_ref(&self.sections);
-        let (mut entries, mut path) = (unit.entries(), Vec::<(isize, Id)>::new());
+    /// Adds one unit's functions, globals and types to the index, with the parent of each.
+    fn index_unit(&mut self, unit_index: usize, elf: &Elf) {
+        let unit = self.units[unit_index].unit_ref(&self.sections);
+        let mut entries = unit.entries();
+        // The indexed entries that enclose the current one, each with its depth in the tree.
+        let mut ancestors: Vec<(isize, DieId)> = Vec::new();
         while let Ok(Some(entry)) = entries.next_dfs() {
-            let id = Id(number, entry.offset().0);
+            let id = DieId { unit: unit_index, offset: entry.offset().0 };
             match entry.tag() {
-                tag @ (gimli::DW_TAG_subprogram | gimli::DW_TAG_inlined_subroutine) => {
-                    let mut ranges = ranges(unit, entry);
-                    // What the linker has dropped keeps its entry.
-                    ranges.retain(|range| elf.offset(range.start).is_some());
-                    let named = entry.attr_value(gimli::DW_AT_entry_pc);
-                    let named = named.and_then(|it| unit.attr_address(it).ok()?);
-                    if let Some(first) = ranges.first() {
-                        let entry =
-                            named.filter(|it| elf.offset(*it).is_some()).unwrap_or(first.start);
-                        let is_inlined = tag == gimli::DW_TAG_inlined_subroutine;
-                        self.instances.push(Instance { id, entry, ranges, is_inlined });
+                gimli::DW_TAG_subprogram | gimli::DW_TAG_inlined_subroutine => {
+                    if let Some(instance) = function_instance(unit, entry, id, elf) {
+                        self.instances.push(instance);
                     }
                 }
-                gimli::DW_TAG_variable if is_static(entry) => self.globals.push(id),
+                gimli::DW_TAG_variable if has_static_storage(entry) => self.globals.push(id),
                 gimli::DW_TAG_enumerator => self.globals.push(id),
                 tag if is_type(tag) && !entry.has_attr(gimli::DW_AT_declaration) => {
-                    self.types.push(id)
+                    self.types.push(id);
                 }
+                // The following entries only get a parent, because qualified names pass through
+                // them.
                 gimli::DW_TAG_variable | gimli::DW_TAG_member
                     if entry.has_attr(gimli::DW_AT_declaration) => {}
                 gimli::DW_TAG_namespace | gimli::DW_TAG_lexical_block => {}
                 tag if is_type(tag) => {}
                 _ => continue,
             }
-            path.retain(|(depth, _)| *depth < entry.depth());
-            self.parents.extend(path.last().map(|(_, parent)| (id, *parent)));
-            if entry.has_children() && path.len() < 8 * DEPTH {
-                path.push((entry.depth(), id));
+            ancestors.retain(|(depth, _)| *depth < entry.depth());
+            if let Some(&(_, parent)) = ancestors.last() {
+                self.parents.push((id, parent));
+            }
+            if entry.has_children() && ancestors.len() < MAX_ANCESTORS {
+                ancestors.push((entry.depth(), id));
             }
         }
     }
@@ -133,117 +148,168 @@ impl<'a> Die<'a> {
         self.entry.tag()
     }
 
-    pub(crate) fn unit(&self) -> UnitRef<'a, Reader> {
-        self.dwarf.unit(self.id.0)
+    pub(crate) fn unit(&self) -> UnitRef<'a, SectionReader> {
+        self.dwarf.unit(self.id.unit)
     }
 
-    /// Itself, what it is an instance of, and what declares that.
-    pub(crate) fn lineage(&self) -> impl Iterator<Item = Self> + use<'a> {
+    /// Returns this entry and those that it inherits attributes from: the abstract entry that it
+    /// is an instance of, and the declaration that it defines.
+    pub(crate) fn origins(&self) -> impl Iterator<Item = Self> + use<'a> {
         let next = |die: &Self| {
             die.follow(gimli::DW_AT_abstract_origin)
                 .or_else(|| die.follow(gimli::DW_AT_specification))
         };
-        std::iter::successors(Some(self.clone()), next).take(DEPTH)
+        std::iter::successors(Some(self.clone()), next).take(MAX_DEPTH)
     }
 
-    /// The first of its lineage that has this attribute.
-    pub(crate) fn with(&self, name: DwAt) -> Option<Self> {
-        self.lineage().find(|die| die.entry.has_attr(name))
+    /// Returns the first of [`Self::origins`] that has the attribute.
+    pub(crate) fn origin_with(&self, attribute: DwAt) -> Option<Self> {
+        self.origins().find(|die| die.entry.has_attr(attribute))
     }
 
-    pub(crate) fn follow(&self, name: DwAt) -> Option<Self> {
-        let id = match self.entry.attr_value(name)? {
-            AttributeValue::UnitRef(offset) => Id(self.id.0, offset.0),
+    /// Returns the entry that one of this entry's own attributes refers to.
+    pub(crate) fn follow(&self, attribute: DwAt) -> Option<Self> {
+        let id = match self.entry.attr_value(attribute)? {
+            AttributeValue::UnitRef(offset) => DieId { unit: self.id.unit, offset: offset.0 },
             AttributeValue::DebugInfoRef(offset) => {
                 let units = &self.dwarf.units;
-                let unit =
-                    units.partition_point(|it| it.header.offset().0 <= offset.0).checked_sub(1)?;
-                Id(unit, offset.to_unit_offset(&units[unit].header)?.0)
+                let unit = units
+                    .partition_point(|unit| unit.header.offset().0 <= offset.0)
+                    .checked_sub(1)?;
+                DieId { unit, offset: offset.to_unit_offset(&units[unit].header)?.0 }
             }
             _ => return None,
         };
         self.dwarf.die(id)
     }
 
-    pub(crate) fn text(&self, name: DwAt) -> Option<String> {
-        let die = self.with(name)?;
-        text(die.unit(), die.entry.attr_value(name)?)
+    /// Returns a string attribute, which may be inherited.
+    pub(crate) fn string(&self, attribute: DwAt) -> Option<String> {
+        let die = self.origin_with(attribute)?;
+        read_string(die.unit(), die.entry.attr_value(attribute)?)
     }
 
-    pub(crate) fn number(&self, name: DwAt) -> Option<u64> {
-        self.with(name)?.entry.attr(name)?.udata_value()
+    /// Returns an unsigned integer attribute, which may be inherited.
+    pub(crate) fn number(&self, attribute: DwAt) -> Option<u64> {
+        self.origin_with(attribute)?.entry.attr(attribute)?.udata_value()
     }
 
     pub(crate) fn name(&self) -> Option<String> {
-        self.text(gimli::DW_AT_name)
+        self.string(gimli::DW_AT_name)
     }
 
-    /// `None` for `void`.
-    pub(crate) fn kind(&self) -> Option<Self> {
-        self.with(gimli::DW_AT_type)?.follow(gimli::DW_AT_type)
+    /// Returns the entry's type, which for a function is its return type. `None` stands for `void`.
+    pub(crate) fn type_die(&self) -> Option<Self> {
+        self.origin_with(gimli::DW_AT_type)?.follow(gimli::DW_AT_type)
     }
 
     pub(crate) fn children(&self) -> Vec<Self> {
-        let (unit, mut found) = (&self.dwarf.units[self.id.0], Vec::new());
-        let Ok(mut tree) = unit.entries_tree(Some(UnitOffset(self.id.1))) else { return found };
+        let unit = &self.dwarf.units[self.id.unit];
+        let mut found = Vec::new();
+        let Ok(mut tree) = unit.entries_tree(Some(UnitOffset(self.id.offset))) else {
+            return found;
+        };
         let Ok(mut children) = tree.root().map(|root| root.children()) else { return found };
         while let Ok(Some(child)) = children.next() {
-            let (id, entry) = (Id(self.id.0, child.entry().offset().0), child.entry().clone());
-            found.push(Self { dwarf: self.dwarf, id, entry });
+            let id = DieId { unit: self.id.unit, offset: child.entry().offset().0 };
+            found.push(Self { dwarf: self.dwarf, id, entry: child.entry().clone() });
         }
         found
     }
 
+    /// Returns the enclosing blocks, functions, types and namespaces, innermost first.
     pub(crate) fn ancestors(&self) -> impl Iterator<Item = Self> + use<'a> {
         let parent = |die: &Self| {
-            let at = die.dwarf.parents.binary_search_by_key(&die.id, |(id, _)| *id).ok()?;
-            die.dwarf.die(die.dwarf.parents[at].1)
+            let parents = &die.dwarf.parents;
+            let index = parents.binary_search_by_key(&die.id, |(child, _)| *child).ok()?;
+            let (_, parent) = parents[index];
+            die.dwarf.die(parent)
         };
         std::iter::successors(parent(self), parent)
     }
 
-    /// With its namespaces, classes and functions.
-    pub(crate) fn full_name(&self) -> Option<String> {
-        let outer = self.lineage().last()?.ancestors().filter_map(|die| die.name());
-        Some(outer.fold(self.name()?, |inner, outer| format!("{outer}::{inner}")))
+    /// Returns the name with its enclosing namespaces, classes and functions, as in `a::B::c`.
+    pub(crate) fn qualified_name(&self) -> Option<String> {
+        let outer_names = self.origins().last()?.ancestors().filter_map(|die| die.name());
+        Some(outer_names.fold(self.name()?, |inner, outer| format!("{outer}::{inner}")))
     }
 
+    /// Returns the addresses of the entry's code.
     pub(crate) fn ranges(&self) -> Vec<Range<u64>> {
-        ranges(self.unit(), &self.entry)
+        code_ranges(self.unit(), &self.entry)
     }
 
+    /// Returns the source language of the entry's compilation unit.
     pub(crate) fn language(&self) -> Option<gimli::DwLang> {
-        let top = self.dwarf.die(Id(self.id.0, self.unit().header.root_offset().0))?;
-        match top.entry.attr_value(gimli::DW_AT_language)? {
+        let root = DieId { unit: self.id.unit, offset: self.unit().header.root_offset().0 };
+        match self.dwarf.die(root)?.entry.attr_value(gimli::DW_AT_language)? {
             AttributeValue::Language(language) => Some(language),
             _ => None,
         }
     }
 }
 
-pub(crate) fn text(unit: UnitRef<'_, Reader>, value: AttributeValue<Reader>) -> Option<String> {
+/// Reads an attribute's value as a string. Bytes that are not UTF-8 are replaced.
+pub(crate) fn read_string(
+    unit: UnitRef<'_, SectionReader>,
+    value: AttributeValue<SectionReader>,
+) -> Option<String> {
     Some(unit.attr_string(value).ok()?.to_string_lossy().ok()?.into())
 }
 
-fn ranges(unit: UnitRef<'_, Reader>, entry: &DebuggingInformationEntry<Reader>) -> Vec<Range<u64>> {
+/// Describes the code of a function's entry, or returns `None` if the binary has no code for it.
+fn function_instance(
+    unit: UnitRef<'_, SectionReader>,
+    entry: &DebuggingInformationEntry<SectionReader>,
+    id: DieId,
+    elf: &Elf,
+) -> Option<FunctionInstance> {
+    let mut ranges = code_ranges(unit, entry);
+    // A function that the linker has discarded keeps its entry, with addresses outside the code.
+    ranges.retain(|range| elf.file_offset(range.start).is_some());
+    let first_address = ranges.first()?.start;
+    let entry_pc = entry
+        .attr_value(gimli::DW_AT_entry_pc)
+        .and_then(|value| unit.attr_address(value).ok()?)
+        .filter(|&address| elf.file_offset(address).is_some());
+    let is_inlined = entry.tag() == gimli::DW_TAG_inlined_subroutine;
+    Some(FunctionInstance { id, entry: entry_pc.unwrap_or(first_address), ranges, is_inlined })
+}
+
+fn code_ranges(
+    unit: UnitRef<'_, SectionReader>,
+    entry: &DebuggingInformationEntry<SectionReader>,
+) -> Vec<Range<u64>> {
     let Ok(mut ranges) = unit.die_ranges(entry) else { return Vec::new() };
-    std::iter::from_fn(|| ranges.next().ok()?).map(|it| it.begin..it.end).collect()
+    std::iter::from_fn(|| ranges.next().ok()?).map(|range| range.begin..range.end).collect()
 }
 
+/// Whether the tag is that of a type which can have a name of its own.
 fn is_type(tag: DwTag) -> bool {
-    use gimli::*;
-    let records = [DW_TAG_structure_type, DW_TAG_class_type, DW_TAG_union_type];
-    records.contains(&tag)
-        || [DW_TAG_enumeration_type, DW_TAG_typedef, DW_TAG_base_type].contains(&tag)
+    matches!(
+        tag,
+        gimli::DW_TAG_structure_type
+            | gimli::DW_TAG_class_type
+            | gimli::DW_TAG_union_type
+            | gimli::DW_TAG_enumeration_type
+            | gimli::DW_TAG_typedef
+            | gimli::DW_TAG_base_type
+    )
 }
 
-/// A variable that is a thread's own counts too.
-fn is_static(entry: &DebuggingInformationEntry<Reader>) -> bool {
-    let Some(AttributeValue::Exprloc(code)) = entry.attr_value(gimli::DW_AT_location) else {
+/// Whether a variable is a global, a `static`, a thread-local variable or a top-level constant.
+fn has_static_storage(entry: &DebuggingInformationEntry<SectionReader>) -> bool {
+    let Some(AttributeValue::Exprloc(gimli::Expression(code))) =
+        entry.attr_value(gimli::DW_AT_location)
+    else {
         return entry.has_attr(gimli::DW_AT_const_value) && entry.depth() == 1;
     };
-    let starts =
+    // A thread-local variable's location starts with a constant, which is its offset.
+    let address_operations =
         [gimli::DW_OP_addr, gimli::DW_OP_addrx, gimli::DW_OP_const4u, gimli::DW_OP_const8u];
-    let is_start = code.0.first().is_some_and(|first| starts.contains(&gimli::DwOp(*first)));
-    is_start && (code.0.len() < 10 || code.0.last() != Some(&gimli::DW_OP_stack_value.0))
+    let starts_with_address =
+        code.first().is_some_and(|first| address_operations.contains(&gimli::DwOp(*first)));
+    // With `DW_OP_stack_value` after its nine bytes, the address is the value of a local pointer.
+    let address_is_the_value = code.len() >= 10 && code.last() == Some(&gimli::DW_OP_stack_value.0);
+    starts_with_address && !address_is_the_value
 }

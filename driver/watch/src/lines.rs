@@ -1,123 +1,159 @@
-//! The table from source lines to addresses.
+//! Reads DWARF's line tables, which map source lines to the addresses of instructions.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Component, Path, PathBuf};
 
 use gimli::{AttributeValue, LineRow, UnitRef};
 
-use crate::dwarf::{Die, Instance, Reader, text};
+use crate::dwarf::{Die, FunctionInstance, read_string};
+use crate::elf::SectionReader;
 use crate::{Binary, Result, names};
 
-/// For each file, the addresses at which the statements of each line start.
-pub(crate) type Lines = BTreeMap<String, BTreeMap<u64, BTreeSet<u64>>>;
+/// Maps a source file's path, and then a line number, to the addresses at which that line's
+/// statements start.
+pub(crate) type LineAddresses = BTreeMap<String, BTreeMap<u64, BTreeSet<u64>>>;
+
+/// Where a function, a variable or a type is declared.
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct DeclarationSite {
+    pub file: Option<String>,
+    pub line: Option<u64>,
+}
 
 impl Binary {
-    pub(crate) fn lines_of(&self, is_wanted: impl Fn(&str) -> bool) -> Lines {
-        let mut lines = Lines::new();
-        for unit in (0..self.dwarf.units.len()).map(|number| self.dwarf.unit(number)) {
-            let count = unit.line_program.as_ref().map_or(0, |it| it.header().file_names().len());
-            let files = (0..=count as u64).filter_map(|index| Some((index, file(unit, index)?)));
-            let files: HashMap<_, _> = files.filter(|(_, path)| is_wanted(path)).collect();
-            for row in (!files.is_empty()).then(|| self.rows(unit)).into_iter().flatten() {
-                if let Some((path, line)) = files.get(&row.file_index()).zip(row.line()) {
-                    lines
-                        .entry(path.clone())
-                        .or_default()
-                        .entry(line.get())
-                        .or_default()
-                        .insert(row.address());
-                }
-            }
-        }
-        lines
-    }
-
-    /// The whole path of the one file that `wanted` is the end of, and the addresses of its line.
+    /// Finds the one source file whose path ends with `wanted`. Returns its full path, and the
+    /// addresses of the statements on `line`.
     pub(crate) fn find_line(&self, wanted: &str, line: u64) -> Result<(String, BTreeSet<u64>)> {
-        self.need_dwarf("a watch on a line")?;
-        let (name, end) = (&self.name, normal(Path::new(wanted)));
-        let mut files = self.lines_of(|path| Path::new(path).ends_with(&end));
+        self.require_dwarf("a watch on a line")?;
+        let Self { name, rebuild_hint, .. } = self;
+        let suffix = normalise(Path::new(wanted));
+        let mut files = self.line_addresses(|path| Path::new(path).ends_with(&suffix));
         if files.len() > 1 {
-            let paths = names::some(files.keys());
+            let paths = names::short_list(files.keys());
             return Err(format!("'{wanted}' may be any of these: {paths}; give more of its path"));
         }
         let Some((path, mut lines)) = files.pop_first() else {
-            let all = self.lines_of(|_| true);
-            let last = |path| str::rsplit(path, '/').next().unwrap_or_default();
-            let suggestion = names::suggestion(last(wanted), all.keys().map(|it| last(it)));
+            let all_files = self.line_addresses(|_| true);
+            let suggestion =
+                names::suggestion(base_name(wanted), all_files.keys().map(|path| base_name(path)));
             return Err(format!(
                 "{name} has no code from a file '{wanted}'{suggestion}\nlines() lists its files"
             ));
         };
-        lines.remove(&line).map(|addresses| (path, addresses)).ok_or_else(|| {
-            let near =
-                lines.range(..line).next_back().into_iter().chain(lines.range(line..).next());
-            let near: Vec<_> = near.map(|(line, _)| line.to_string()).collect();
-            format!(
-                "{name} has no code for line {line} of {wanted}; the nearest with some: {}\n\
-                 if the compiler has removed it, {}",
-                near.join(" and "),
-                self.remedy
-            )
-        })
+        let Some(addresses) = lines.remove(&line) else {
+            let neighbours = [lines.range(..line).next_back(), lines.range(line..).next()];
+            let neighbours: Vec<_> =
+                neighbours.into_iter().flatten().map(|(line, _)| line.to_string()).collect();
+            return Err(format!(
+                "{name} has no code for line {line} of {wanted}; nearest lines with code: {}\n\
+                 if the compiler has removed it, {rebuild_hint}",
+                neighbours.join(" and "),
+            ));
+        };
+        Ok((path, addresses))
     }
 
-    /// Where a function has put its parameters in their places.
-    pub(crate) fn body(&self, instance: &Instance) -> u64 {
+    /// Collects the lines of the source files whose paths `is_wanted` accepts.
+    pub(crate) fn line_addresses(&self, is_wanted: impl Fn(&str) -> bool) -> LineAddresses {
+        let mut addresses = LineAddresses::new();
+        for unit_index in 0..self.dwarf.units.len() {
+            let unit = self.dwarf.unit(unit_index);
+            let file_count =
+                unit.line_program.as_ref().map_or(0, |program| program.header().file_names().len());
+            // Files are numbered from 0 in DWARF 5, and from 1 before that.
+            let files: HashMap<_, _> = (0..=file_count as u64)
+                .filter_map(|index| Some((index, file_path(unit, index)?)))
+                .filter(|(_, path)| is_wanted(path))
+                .collect();
+            if files.is_empty() {
+                continue;
+            }
+            for row in self.statement_rows(unit) {
+                if let Some(path) = files.get(&row.file_index())
+                    && let Some(line) = row.line()
+                {
+                    let lines = addresses.entry(path.clone()).or_default();
+                    lines.entry(line.get()).or_default().insert(row.address());
+                }
+            }
+        }
+        addresses
+    }
+
+    /// Returns the address at which a function's prologue has stored the parameters where the debug
+    /// information says they are. Without a prologue, that is the function's entry.
+    pub(crate) fn prologue_end(&self, instance: &FunctionInstance) -> u64 {
         let range = instance.ranges.iter().find(|range| range.contains(&instance.entry));
         let range = instance.entry..range.map_or(0, |range| range.end);
-        let rows = self.rows(self.dwarf.unit(instance.id.0));
+        let rows = self.statement_rows(self.dwarf.unit(instance.id.unit));
         let rows: Vec<_> = rows.filter(|row| range.contains(&row.address())).collect();
-        // gcc marks no end of a prologue, and gives that a row of its own.
+        // gcc does not mark the end of a prologue. It gives the prologue a row of its own, so the
+        // body starts at the second row.
         let marked = rows.iter().find(|row| row.prologue_end());
         marked.or(rows.get(1)).map_or(instance.entry, LineRow::address)
     }
 
-    /// Those that start a statement.
-    fn rows(&self, unit: UnitRef<'_, Reader>) -> impl Iterator<Item = LineRow> {
+    /// Returns the rows of a unit's line table that start a statement or end a prologue.
+    fn statement_rows(&self, unit: UnitRef<'_, SectionReader>) -> impl Iterator<Item = LineRow> {
         let mut rows = unit.line_program.clone().map(|program| program.rows());
-        let (mut is_first, mut is_kept) = (true, false);
-        std::iter::from_fn(move || Some(*rows.as_mut()?.next_row().ok()??.1)).filter(move |row| {
-            // A sequence that the linker has dropped starts at zero.
-            if std::mem::replace(&mut is_first, row.end_sequence()) {
-                is_kept = self.elf.offset(row.address()).is_some();
+        let mut starts_sequence = true;
+        let mut sequence_has_code = false;
+        std::iter::from_fn(move || {
+            loop {
+                let (_, &row) = rows.as_mut()?.next_row().ok()??;
+                if starts_sequence {
+                    // A sequence that the linker has discarded starts at address 0.
+                    sequence_has_code = self.elf.file_offset(row.address()).is_some();
+                }
+                starts_sequence = row.end_sequence();
+                if sequence_has_code && !row.end_sequence() && (row.is_stmt() || row.prologue_end())
+                {
+                    return Some(row);
+                }
             }
-            is_kept && !row.end_sequence() && (row.is_stmt() || row.prologue_end())
         })
     }
 }
 
 impl Die<'_> {
-    /// The file and the line of its declaration.
-    pub(crate) fn source(&self) -> (Option<String>, Option<u64>) {
-        let path = self.with(gimli::DW_AT_decl_file).and_then(|die| {
+    pub(crate) fn declaration_site(&self) -> DeclarationSite {
+        let file = self.origin_with(gimli::DW_AT_decl_file).and_then(|die| {
             match die.entry.attr_value(gimli::DW_AT_decl_file)? {
-                AttributeValue::FileIndex(index) => file(die.unit(), index),
+                AttributeValue::FileIndex(index) => file_path(die.unit(), index),
                 _ => None,
             }
         });
-        (path, self.number(gimli::DW_AT_decl_line))
+        DeclarationSite { file, line: self.number(gimli::DW_AT_decl_line) }
     }
 }
 
-fn file(unit: UnitRef<'_, Reader>, index: u64) -> Option<String> {
+/// Returns the full path of the file with this index in a unit's line table.
+fn file_path(unit: UnitRef<'_, SectionReader>, index: u64) -> Option<String> {
     let header = unit.line_program.as_ref()?.header();
     let file = header.file(index)?;
-    let top = unit.comp_dir.clone().map(AttributeValue::String);
-    let folder = file.directory(header).filter(|_| file.directory_index() != 0);
-    let parts = [top, folder, Some(file.path_name())].into_iter().flatten();
-    let path: PathBuf = parts.filter_map(|part| text(unit, part)).collect();
-    Some(normal(&path).to_string_lossy().into())
+    let compilation_directory = unit.comp_dir.clone().map(AttributeValue::String);
+    // Directory 0 is the compilation directory itself.
+    let directory = if file.directory_index() == 0 { None } else { file.directory(header) };
+    let parts = [compilation_directory, directory, Some(file.path_name())].into_iter().flatten();
+    let path: PathBuf = parts.filter_map(|part| read_string(unit, part)).collect();
+    Some(normalise(&path).to_string_lossy().into())
 }
 
-/// Without `.` and `..`.
-fn normal(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut path, part| {
-        match part {
+fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
+}
+
+/// Removes `.` and `..` from a path, without touching the file system.
+fn normalise(path: &Path) -> PathBuf {
+    let mut normalised = PathBuf::new();
+    for component in path.components() {
+        match component {
             Component::CurDir => {}
-            Component::ParentDir => drop(path.pop()),
-            part => path.push(part),
+            Component::ParentDir => {
+                normalised.pop();
+            }
+            component => normalised.push(component),
         }
-        path
-    })
+    }
+    normalised
 }

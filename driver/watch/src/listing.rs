@@ -1,4 +1,8 @@
-//! What `functions()`, `variables()`, `types()` and `lines()` give a script.
+//! Lists a binary's functions, variables, types and source lines, for the test script's calls
+//! `functions()`, `variables()`, `types()` and `lines()`.
+//!
+//! The structs here reach the script as JSON, so users see their field names. A `pattern` may have
+//! the wildcards `*` and `?`, and may leave out leading namespaces or directories.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -7,36 +11,41 @@ use object::elf::STT_TLS;
 use serde::Serialize;
 use store_agent::tracking::matches;
 
-use crate::dwarf::Die;
-use crate::functions::Kind;
+use crate::dwarf::{Die, MAX_DEPTH};
+use crate::functions::{CopyKind, FunctionCopy};
+use crate::lines::DeclarationSite;
 use crate::scope::parameters;
-use crate::types::{self, Shape};
+use crate::types::{TypeLayout, type_name};
 use crate::{Binary, Result, names};
 
-/// The first of one name, with the further ones, such as overloads.
+/// Everything in the binary that has one name.
 #[derive(Serialize)]
-pub struct Named<T> {
+pub struct NamedItems<T> {
     name: String,
     #[serde(flatten)]
     first: T,
+    /// Further items with the same name, such as overloads.
     others: Vec<T>,
 }
 
+/// One entry of `functions()`. The optional fields are `None` if the binary does not say.
 #[derive(Serialize)]
 pub struct FunctionInfo {
     symbol: Option<String>,
     signature: String,
-    /// `None` if it is only ever inlined.
+    /// The address of the code, or `None` if the function is only ever inlined.
     address: Option<u64>,
     size: Option<u64>,
-    /// In how many places.
+    /// The number of places in which the function is inlined.
     inlined: usize,
     file: Option<String>,
     line: Option<u64>,
-    parameters: Option<Vec<Field>>,
+    parameters: Option<Vec<FieldInfo>>,
+    /// The name of the return type.
     returns: Option<String>,
 }
 
+/// One entry of `variables()`. Without debug information, only the address and the size are known.
 #[derive(Serialize)]
 pub struct VariableInfo {
     address: Option<u64>,
@@ -46,143 +55,175 @@ pub struct VariableInfo {
     line: Option<u64>,
 }
 
+/// One entry of `types()`.
 #[derive(Serialize)]
 pub struct TypeInfo {
     kind: &'static str,
     size: Option<u64>,
     file: Option<String>,
     line: Option<u64>,
-    /// What a typedef stands for.
+    /// For a typedef, the type that it stands for.
     r#type: Option<String>,
-    members: Vec<Field>,
+    members: Vec<FieldInfo>,
+    /// For an enum, the value of each enumerator.
     values: BTreeMap<String, i128>,
 }
 
+/// A parameter of a function, or a member of a struct, class or union.
 #[derive(Serialize)]
-struct Field {
+struct FieldInfo {
     name: Option<String>,
     r#type: String,
-    /// A member's, in bytes.
+    /// A member's offset in bytes.
     #[serde(skip_serializing_if = "Option::is_none")]
     offset: Option<u64>,
+    /// A bit-field's width.
     #[serde(skip_serializing_if = "Option::is_none")]
     bits: Option<u64>,
 }
 
-type Listing<T> = BTreeMap<String, Named<T>>;
+/// The result of a listing call.
+type ItemsByName<T> = BTreeMap<String, NamedItems<T>>;
 
 impl Binary {
-    /// `pattern` may have `*` and `?`, and may leave out namespaces.
-    pub fn functions(&self, pattern: &str) -> Listing<FunctionInfo> {
-        let mut all: Vec<_> =
-            self.all_functions().iter().filter(|it| fits(pattern, &it.name)).collect();
-        all.sort_by_key(|it| it.kind);
-        let mut inlined = HashMap::<_, usize>::new();
-        for function in all.iter().filter(|it| it.kind == Kind::Inlined) {
-            *inlined.entry(&function.name).or_default() += 1;
+    /// Lists the functions whose names match `pattern`.
+    pub fn functions(&self, pattern: &str) -> ItemsByName<FunctionInfo> {
+        let mut copies: Vec<_> =
+            self.all_functions().iter().filter(|copy| name_matches(pattern, &copy.name)).collect();
+        // Inlined copies come last, so one is listed only if its function has no other copy.
+        copies.sort_by_key(|copy| copy.kind);
+        let mut inlined_counts = HashMap::<_, usize>::new();
+        for copy in copies.iter().filter(|copy| copy.kind == CopyKind::Inlined) {
+            *inlined_counts.entry(&copy.name).or_default() += 1;
         }
-        let (mut names, mut addresses) = (HashSet::new(), HashSet::new());
-        all.retain(|it| {
-            names.insert(&it.name)
-                | (it.kind != Kind::Inlined && addresses.insert((&it.name, it.address)))
-        });
-        by_name(all.into_iter().map(|it| {
-            let (die, is_called) = (self.die_of(it.instance), it.kind != Kind::Inlined);
-            let (file, line) = die.as_ref().map(Die::source).unwrap_or_default();
-            let field = |it: &Die<'_>| Field {
-                name: it.name(),
-                r#type: types::name(it.kind()),
-                offset: None,
-                bits: None,
-            };
-            let symbol = Some(it.symbol.clone()).filter(|it| !it.is_empty());
-            let info = FunctionInfo {
-                signature: symbol.as_deref().map_or(it.name.clone(), names::demangle),
-                symbol,
-                address: is_called.then_some(it.address),
-                size: is_called.then_some(it.size),
-                inlined: inlined.get(&it.name).copied().unwrap_or(0),
-                file,
-                line,
-                parameters: die.as_ref().map(|it| parameters(it).iter().map(field).collect()),
-                returns: die.map(|it| types::name(it.kind())),
-            };
-            (it.name.clone(), info)
-        }))
+        let mut seen_names = HashSet::new();
+        let mut seen_addresses = HashSet::new();
+        let mut functions = Vec::new();
+        for copy in copies {
+            let is_new_name = seen_names.insert(&copy.name);
+            let is_new_address =
+                copy.kind != CopyKind::Inlined && seen_addresses.insert((&copy.name, copy.address));
+            if is_new_name || is_new_address {
+                let inlined = inlined_counts.get(&copy.name).copied().unwrap_or(0);
+                functions.push((copy.name.clone(), self.function_info(copy, inlined)));
+            }
+        }
+        group_by_name(functions)
     }
 
-    pub fn variables(&self, pattern: &str) -> Listing<VariableInfo> {
-        let dies = self.dwarf.globals();
-        let described = dies.filter(|it| it.tag() == gimli::DW_TAG_variable).filter_map(|die| {
-            let ((file, line), size) = (die.source(), Shape::of(die.kind()).size());
-            let r#type = Some(types::name(die.kind()));
-            Some((
-                die.full_name()?,
-                VariableInfo { address: address(&die), size, r#type, file, line },
-            ))
-        });
-        let mut all: Vec<_> = described.filter(|(_, it)| it.address != Some(0)).collect();
-        let addresses: HashSet<_> = all.iter().filter_map(|(_, it)| it.address).collect();
-        let symbols = self.elf.variables();
-        all.extend(symbols.filter(|it| it.size > 0 && !addresses.contains(&it.address)).map(
-            |it| {
-                let (address, size) =
-                    (Some(it.address).filter(|_| it.kind != STT_TLS), Some(it.size));
-                (
-                    names::plain(&it.name),
-                    VariableInfo { address, size, r#type: None, file: None, line: None },
-                )
-            },
-        ));
+    /// Lists the global and static variables whose names match `pattern`.
+    pub fn variables(&self, pattern: &str) -> ItemsByName<VariableInfo> {
+        let mut variables = Vec::new();
+        for die in self.dwarf.globals().filter(|die| die.tag() == gimli::DW_TAG_variable) {
+            let Some(name) = die.qualified_name() else { continue };
+            let address = static_address(&die);
+            // The linker gives the address 0 to a variable that it has discarded.
+            if address == Some(0) {
+                continue;
+            }
+            let DeclarationSite { file, line } = die.declaration_site();
+            let size = TypeLayout::of(die.type_die()).size();
+            let r#type = Some(type_name(die.type_die()));
+            variables.push((name, VariableInfo { address, size, r#type, file, line }));
+        }
+
+        // Add the variables that only the symbol table knows.
+        let described: HashSet<_> = variables.iter().filter_map(|(_, info)| info.address).collect();
+        for symbol in self.elf.variables() {
+            if symbol.size > 0 && !described.contains(&symbol.address) {
+                let info = VariableInfo {
+                    address: (symbol.kind != STT_TLS).then_some(symbol.address),
+                    size: Some(symbol.size),
+                    r#type: None,
+                    file: None,
+                    line: None,
+                };
+                variables.push((names::source_name(&symbol.name), info));
+            }
+        }
         let mut seen = HashSet::new();
-        all.retain(|(name, it)| fits(pattern, name) && seen.insert((name.clone(), it.address)));
-        by_name(all)
-    }
-
-    pub fn types(&self, pattern: &str) -> Result<Listing<TypeInfo>> {
-        self.need_dwarf("types()")?;
-        let mut seen = HashSet::new();
-        let all = self.dwarf.types();
-        let all =
-            all.filter_map(|die| Some((die.full_name().filter(|it| fits(pattern, it))?, die)));
-        // Each unit has its own copy of what a header declares.
-        let all = all.filter(|(name, die)| {
-            let [size, line] =
-                [gimli::DW_AT_byte_size, gimli::DW_AT_decl_line].map(|it| die.number(it));
-            seen.insert((name.clone(), die.tag(), size, line))
+        variables.retain(|(name, info)| {
+            name_matches(pattern, name) && seen.insert((name.clone(), info.address))
         });
-        Ok(by_name(all.map(|(name, die)| (name, type_info(die)))))
+        group_by_name(variables)
     }
 
-    /// For each source file, the lines that a watch can be on.
+    /// Lists the types whose names match `pattern`.
+    pub fn types(&self, pattern: &str) -> Result<ItemsByName<TypeInfo>> {
+        self.require_dwarf("types()")?;
+        let mut seen = HashSet::new();
+        let mut types = Vec::new();
+        for die in self.dwarf.types() {
+            let Some(name) = die.qualified_name().filter(|name| name_matches(pattern, name)) else {
+                continue;
+            };
+            // Each compilation unit has its own copy of a type that a header declares.
+            let size = die.number(gimli::DW_AT_byte_size);
+            let line = die.number(gimli::DW_AT_decl_line);
+            if seen.insert((name.clone(), die.tag(), size, line)) {
+                types.push((name, type_info(die)));
+            }
+        }
+        Ok(group_by_name(types))
+    }
+
+    /// For each source file whose path matches `pattern`, lists the lines that can be watched.
     pub fn lines(&self, pattern: &str) -> Result<BTreeMap<String, Vec<u64>>> {
-        self.need_dwarf("lines()")?;
-        let all =
-            self.lines_of(|path| matches(pattern, path) || matches(&format!("*/{pattern}"), path));
-        Ok(all.into_iter().map(|(path, lines)| (path, lines.into_keys().collect())).collect())
+        self.require_dwarf("lines()")?;
+        let files = self.line_addresses(|path| {
+            matches(pattern, path) || matches(&format!("*/{pattern}"), path)
+        });
+        Ok(files.into_iter().map(|(path, lines)| (path, lines.into_keys().collect())).collect())
+    }
+
+    fn function_info(&self, copy: &FunctionCopy, inlined: usize) -> FunctionInfo {
+        let die = self.instance_die(copy.instance);
+        let is_out_of_line = copy.kind != CopyKind::Inlined;
+        let DeclarationSite { file, line } =
+            die.as_ref().map(Die::declaration_site).unwrap_or_default();
+        let parameter_info = |parameter: &Die<'_>| FieldInfo {
+            name: parameter.name(),
+            r#type: type_name(parameter.type_die()),
+            offset: None,
+            bits: None,
+        };
+        let symbol = Some(copy.symbol.clone()).filter(|symbol| !symbol.is_empty());
+        FunctionInfo {
+            signature: symbol.as_deref().map_or(copy.name.clone(), names::demangle),
+            symbol,
+            address: is_out_of_line.then_some(copy.address),
+            size: is_out_of_line.then_some(copy.size),
+            inlined,
+            file,
+            line,
+            parameters: die
+                .as_ref()
+                .map(|die| parameters(die).iter().map(parameter_info).collect()),
+            returns: die.map(|die| type_name(die.type_die())),
+        }
     }
 }
 
-fn fits(pattern: &str, name: &str) -> bool {
+fn name_matches(pattern: &str, name: &str) -> bool {
     matches(pattern, name) || matches(&format!("*::{pattern}"), name)
 }
 
-fn by_name<T>(all: impl IntoIterator<Item = (String, T)>) -> Listing<T> {
-    let mut listing = Listing::new();
-    for (name, it) in all {
-        match listing.get_mut(&name) {
-            Some(first) => first.others.push(it),
-            None => {
-                drop(listing.insert(name.clone(), Named { name, first: it, others: Vec::new() }))
-            }
+fn group_by_name<T>(items: Vec<(String, T)>) -> ItemsByName<T> {
+    let mut listing = ItemsByName::new();
+    for (name, item) in items {
+        if let Some(group) = listing.get_mut(&name) {
+            group.others.push(item);
+        } else {
+            listing.insert(name.clone(), NamedItems { name, first: item, others: Vec::new() });
         }
     }
     listing
 }
 
-fn address(variable: &Die<'_>) -> Option<u64> {
-    let code = variable.entry.attr_value(gimli::DW_AT_location)?.exprloc_value()?;
-    match code.operations(variable.unit().encoding()).next().ok()?? {
+/// Returns a variable's address, if it has a fixed one.
+fn static_address(variable: &Die<'_>) -> Option<u64> {
+    let expression = variable.entry.attr_value(gimli::DW_AT_location)?.exprloc_value()?;
+    match expression.operations(variable.unit().encoding()).next().ok()?? {
         Operation::Address { address } => Some(address),
         Operation::AddressIndex { index } => variable.unit().address(index).ok(),
         _ => None,
@@ -198,19 +239,34 @@ fn type_info(die: Die<'_>) -> TypeInfo {
         gimli::DW_TAG_typedef => "typedef",
         _ => "base",
     };
-    let ((file, line), shape) = (die.source(), Shape::of(Some(die.clone())));
-    let members = if let Shape::Record(record) = &shape { record.members() } else { Vec::new() };
-    let members = members.into_iter().map(|it| Field {
-        name: it.name,
-        r#type: types::name(it.kind),
-        offset: Some(it.offset / 8),
-        bits: it.bits,
-    });
-    let r#type = (kind == "typedef").then(|| types::name(die.kind()));
-    let mut meanings = std::iter::successors(Some(die), Die::kind).take(crate::dwarf::DEPTH);
-    let meant = meanings.find(|it| it.tag() != gimli::DW_TAG_typedef);
-    let values =
-        meant.iter().flat_map(Die::children).filter(|it| it.tag() == gimli::DW_TAG_enumerator);
-    let values = values.filter_map(|it| Some((it.name()?, it.constant()?))).collect();
-    TypeInfo { kind, size: shape.size(), file, line, r#type, members: members.collect(), values }
+    let DeclarationSite { file, line } = die.declaration_site();
+    let layout = TypeLayout::of(Some(die.clone()));
+    let mut members = Vec::new();
+    if let TypeLayout::Record(record) = &layout {
+        for member in record.members() {
+            members.push(FieldInfo {
+                name: member.name,
+                r#type: type_name(member.type_die),
+                offset: Some(member.bit_offset / 8),
+                bits: member.bit_width,
+            });
+        }
+    }
+    let r#type =
+        if die.tag() == gimli::DW_TAG_typedef { Some(type_name(die.type_die())) } else { None };
+    TypeInfo { kind, size: layout.size(), file, line, r#type, members, values: enumerators(die) }
+}
+
+/// Returns the enumerators of an enum, or of a typedef of an enum. Any other type has none.
+fn enumerators(die: Die<'_>) -> BTreeMap<String, i128> {
+    let mut aliases = std::iter::successors(Some(die), Die::type_die).take(MAX_DEPTH);
+    let Some(underlying) = aliases.find(|die| die.tag() != gimli::DW_TAG_typedef) else {
+        return BTreeMap::new();
+    };
+    underlying
+        .children()
+        .iter()
+        .filter(|child| child.tag() == gimli::DW_TAG_enumerator)
+        .filter_map(|enumerator| Some((enumerator.name()?, enumerator.constant_value()?)))
+        .collect()
 }

@@ -1,80 +1,111 @@
-//! Names as the source has them, and which of them a script means.
+//! Converts the linker's symbols for C, C++ and Rust to the names in the source, and compares those
+//! names with what a user has typed.
 
 use cpp_demangle::DemangleOptions;
 
-/// With the types of a C++ function's parameters.
+/// A name is suggested if its similarity to the misspelled one, from 0 to 1, is at least this.
+const MIN_SIMILARITY: f64 = 0.7;
+/// The most names that an error message lists.
+const MAX_LISTED_NAMES: usize = 12;
+
+/// Demangles a C++ or Rust symbol. A C++ function keeps its parameter types. Any other symbol is
+/// returned unchanged.
 pub fn demangle(symbol: &str) -> String {
-    with_options(symbol, &DemangleOptions::new())
+    demangle_with(symbol, &DemangleOptions::new())
 }
 
-/// Without those, and without the suffix of a compiler's clone.
-pub(crate) fn plain(symbol: &str) -> String {
+/// Demangles a symbol, and leaves out the parameter types, the return type and any clone suffix.
+pub(crate) fn source_name(symbol: &str) -> String {
     let is_rust = rustc_demangle::try_demangle(symbol).is_ok();
-    let symbol = if is_rust { symbol } else { without_clone(symbol) };
-    with_options(symbol, &DemangleOptions::new().no_params().no_return_type())
+    let symbol = if is_rust { symbol } else { without_clone_suffix(symbol) };
+    demangle_with(symbol, &DemangleOptions::new().no_params().no_return_type())
 }
 
-/// gcc's names for a part of a function, which its first part leads to.
-pub(crate) fn is_part(symbol: &str) -> bool {
+/// Whether gcc made the symbol for a split-off part or an alias of a function. Such a symbol is not
+/// a separate copy of the function.
+pub(crate) fn is_function_part(symbol: &str) -> bool {
     symbol.split('.').skip(1).any(|word| ["part", "cold", "localalias"].contains(&word))
 }
 
-pub(crate) fn without_clone(symbol: &str) -> &str {
+/// Removes the suffix, such as `.isra.0`, that a compiler gives to a specialised copy of a
+/// function.
+pub(crate) fn without_clone_suffix(symbol: &str) -> &str {
     let suffixes =
         [".constprop.", ".isra.", ".lto_priv.", ".llvm.", ".part.", ".cold", ".specialized."];
-    &symbol[..suffixes.iter().filter_map(|it| symbol.find(it)).min().unwrap_or(symbol.len())]
+    let end = suffixes.iter().filter_map(|suffix| symbol.find(suffix)).min();
+    &symbol[..end.unwrap_or(symbol.len())]
 }
 
-fn with_options(symbol: &str, options: &DemangleOptions) -> String {
-    let rust = rustc_demangle::try_demangle(symbol).map(|it| format!("{it:#}")).ok();
-    let cpp = || {
-        let parsed = cpp_demangle::Symbol::new(Some(symbol).filter(|it| it.starts_with("_Z"))?);
-        parsed.ok()?.demangle_with_options(options).ok()
+fn demangle_with(symbol: &str, options: &DemangleOptions) -> String {
+    if let Ok(demangled) = rustc_demangle::try_demangle(symbol) {
+        // The alternate format leaves out the hash.
+        return format!("{demangled:#}");
+    }
+    if symbol.starts_with("_Z")
+        && let Ok(parsed) = cpp_demangle::Symbol::new(symbol)
+        && let Ok(demangled) = parsed.demangle_with_options(options)
+    {
+        return demangled;
+    }
+    symbol.to_owned()
+}
+
+/// Removes template arguments, ABI tags and the trait of a Rust method from a demangled name. For
+/// example, `<Type<T> as Trait>::method` becomes `Type::method`.
+pub(crate) fn without_generics(name: &str) -> String {
+    // The angle brackets in a name such as `operator<<` must be kept.
+    let operator_start = match name.find("::operator") {
+        Some(start) => start,
+        None if name.starts_with("operator") => 0,
+        None => name.len(),
     };
-    rust.or_else(cpp).unwrap_or_else(|| symbol.to_owned())
-}
-
-/// Without the arguments of templates, the tags of an ABI, and the trait of a Rust method.
-pub(crate) fn bare(name: &str) -> String {
-    let (name, operator) = name.split_at(
-        name.find("::operator").or(name.starts_with("operator").then_some(0)).unwrap_or(name.len()),
-    );
-    // `<Type as Trait>::method` becomes `Type::method`.
-    let (mut depth, mut is_in_trait, mut bare) =
-        (-i32::from(name.starts_with('<')), false, String::new());
-    for (at, letter) in name.char_indices() {
-        match letter {
+    let (name, operator) = name.split_at(operator_start);
+    // A leading `<` opens `<Type as Trait>`, whose type is kept.
+    let mut depth = if name.starts_with('<') { -1 } else { 0 };
+    let mut is_in_trait = false;
+    let mut kept = String::new();
+    for (index, character) in name.char_indices() {
+        match character {
             '<' | '[' => depth += 1,
-            '>' if name[..at].ends_with('-') => {}
+            '>' if name[..index].ends_with('-') => {}
             '>' | ']' if depth <= 0 => is_in_trait = false,
             '>' | ']' => depth -= 1,
-            ' ' if depth == 0 && name[at..].starts_with(" as ") => is_in_trait = true,
-            _ if depth == 0 && !is_in_trait => bare.push(letter),
+            ' ' if depth == 0 && name[index..].starts_with(" as ") => is_in_trait = true,
+            _ if depth == 0 && !is_in_trait => kept.push(character),
             _ => {}
         }
     }
-    bare.replace("::::", "::").trim_end_matches("::").to_owned() + operator
+    kept.replace("::::", "::").trim_end_matches("::").to_owned() + operator
 }
 
-/// Whether `name` is `wanted`, perhaps within namespaces.
-pub(crate) fn ends_with(name: &str, wanted: &str) -> bool {
+/// Whether the qualified `name` is `wanted`, or ends with `::` and `wanted`.
+pub(crate) fn has_suffix(name: &str, wanted: &str) -> bool {
     name.strip_suffix(wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with("::"))
 }
 
-/// The end of a sentence.
-pub(crate) fn suggestion<'a>(wrong: &str, names: impl Iterator<Item = &'a str>) -> String {
-    let last = |name: &str| name.rsplit("::").next().unwrap_or_default().to_owned();
-    let wrong = last(wrong);
-    let rated =
-        names.map(|name| (strsim::normalized_damerau_levenshtein(&wrong, &last(name)), name));
-    let best = rated.filter(|(rating, _)| *rating >= 0.7).max_by(|a, b| a.0.total_cmp(&b.0));
+/// Returns `; did you mean 'NAME'?` with the name that is most like `misspelled`, to be appended to
+/// an error message. Namespaces are ignored. The result is empty if no name is similar.
+pub(crate) fn suggestion<'a>(misspelled: &str, names: impl Iterator<Item = &'a str>) -> String {
+    let misspelled = last_component(misspelled);
+    let best = names
+        .map(|name| {
+            (strsim::normalized_damerau_levenshtein(misspelled, last_component(name)), name)
+        })
+        .filter(|(similarity, _)| *similarity >= MIN_SIMILARITY)
+        .max_by(|(left, _), (right, _)| left.total_cmp(right));
     best.map(|(_, name)| format!("; did you mean '{name}'?")).unwrap_or_default()
 }
 
-/// The first few.
-pub(crate) fn some(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    const SHOWN: usize = 12;
-    let names: Vec<_> = names.into_iter().take(SHOWN + 1).collect();
-    let shown = names.iter().enumerate().map(|(at, it)| if at < SHOWN { it.as_ref() } else { "…" });
-    shown.collect::<Vec<_>>().join(", ")
+fn last_component(name: &str) -> &str {
+    name.rsplit("::").next().unwrap_or_default()
+}
+
+/// Joins the first few names with commas, for an error message.
+pub(crate) fn short_list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let names: Vec<_> = names.into_iter().take(MAX_LISTED_NAMES + 1).collect();
+    let mut shown: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
+    if let Some(surplus) = shown.get_mut(MAX_LISTED_NAMES) {
+        *surplus = "…";
+    }
+    shown.join(", ")
 }

@@ -1,231 +1,357 @@
-//! Decides at which instructions a watch stops, and what it reads at each.
+//! Plans a watch: decides at which instructions the guest stops, and what it reads at each.
+//!
+//! A plan has one *site* for each copy of the watched code. A site has up to three *stages*: the
+//! first instruction, the end of the function's prologue, and the return. Each value that the watch
+//! reads has a numbered *slot*, and is read at a stage where it is available.
+//!
+//! The guest uses uprobes if it can. It uses ptrace if the watch suspends the program, reads a
+//! floating-point register, or needs an instruction that cannot take a uprobe.
 
 use serde::{Deserialize, Serialize};
 use store_agent::monitoring::{BLOCK, Base, Number, Operand, Plan, Point, Read, Site, Stage};
 
-use crate::code::entry_frame;
+use crate::disassembly::frame_address_at_entry;
+use crate::error::CaptureError;
 use crate::location::{RSP, XMM0};
-use crate::scope::{Moment, Problem, Scope};
-use crate::spots::{Spot, SpotKind};
-use crate::syntax::{self, Capture, Format, Length};
-use crate::types::Shape;
+use crate::scope::{CallPhase, VariableScope};
+use crate::syntax::{self, Capture, CaptureFormat, CaptureLength};
+use crate::targets::{TargetKind, WatchTarget};
+use crate::types::TypeLayout;
 use crate::{Binary, Result};
 
-const SITE_LIMIT: usize = 256;
-/// A uprobe's sample has one page, and up to 128 fields.
-const SLOT_LIMIT: usize = 16;
-const BLOCK_LIMIT: usize = 3 * 1024 / BLOCK;
+const MAX_SITES: usize = 256;
+/// The most values that a watch reads. A uprobe's sample has at most 128 fields.
+const MAX_SLOTS: usize = 16;
+/// The most strings and byte blocks that a watch reads. A uprobe's sample must fit in one page.
+const MAX_BLOCKS: usize = 3 * 1024 / BLOCK;
 
-/// A watch as a script writes it.
+/// A watch as the test script asks for it.
 #[derive(Default)]
 pub struct Wish<'a> {
+    /// A function's name, or `FILE:LINE`.
     pub place: &'a str,
+    /// The expressions whose values are reported with each hit.
     pub captures: &'a [String],
+    /// An expression that must be true for a hit to count.
     pub condition: Option<&'a str>,
-    /// Capturing `return` implies it.
+    /// Whether the hit is at the function's return. Capturing `return` implies this.
     pub at_return: bool,
+    /// Whether a hit suspends the thread or the process.
     pub suspends: bool,
 }
 
+/// The result of planning a watch.
 pub struct Planned {
+    /// The instructions for the guest.
     pub plan: Plan,
+    /// The information for gdb on the host.
     pub stops: Stops,
 }
 
-/// What a debugger has to know of where a watch holds a thread.
+/// What gdb needs to know in order to inspect a thread that the watch has suspended. The driver's
+/// gdb script reads it as JSON.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Stops {
-    /// Each address within the function, and how deeply the watched code is inlined there. Further
-    /// calls may be inlined at the same address.
+    /// Each address at which the thread may stop before the return, with the inlining depth of the
+    /// watched code there. gdb needs the depth because further calls may be inlined at that
+    /// address.
     depths: Vec<(u64, usize)>,
-    result: Forced,
+    result: ForcedResultType,
 }
 
-/// What a result can be forced to be.
+/// The type of value that a script can force the suspended function to return.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Forced {
+enum ForcedResultType {
+    /// The function returns `void`.
     Nothing,
+    /// An integer, a pointer or a reference.
     Integer,
     Float,
     Double,
-    /// Its type is not known.
+    /// The return type is not known, so any value is accepted.
     Any,
+    /// The result cannot be forced.
     #[default]
     Impossible,
 }
 
-/// A site before it is known how it is watched.
-struct Draft<'a> {
-    spot: &'a Spot<'a>,
-    /// The end of the prologue, if a stage is there.
-    body: Option<u64>,
-    /// At the start, the body and the return.
-    reads: [Vec<(usize, Read)>; 3],
+/// The reads of one site, before uprobes or ptrace are chosen. Each read comes with its slot.
+struct SiteDraft<'a> {
+    target: &'a WatchTarget<'a>,
+    /// The address of the end of the prologue, if the site needs a stage there.
+    prologue_end: Option<u64>,
+    reads_at_start: Vec<(usize, Read)>,
+    reads_after_prologue: Vec<(usize, Read)>,
+    reads_at_return: Vec<(usize, Read)>,
+}
+
+impl SiteDraft<'_> {
+    fn reads(&self) -> impl Iterator<Item = &(usize, Read)> {
+        self.reads_at_start.iter().chain(&self.reads_after_prologue).chain(&self.reads_at_return)
+    }
+}
+
+/// How the guest stops the program at a site.
+#[derive(Clone, Copy, PartialEq)]
+enum StopMechanism {
+    Uprobe,
+    Ptrace,
 }
 
 impl Binary {
-    pub fn plan(&self, wish: &Wish<'_>) -> Result<Planned> {
-        let (place, remedy) = (wish.place.trim(), &self.remedy);
-        let mut slots =
-            wish.captures.iter().map(|it| syntax::capture(it)).collect::<Result<Vec<_>>>()?;
-        let condition = wish.condition.map(|it| syntax::condition(it, &mut slots)).transpose()?;
-        let blocks = slots.iter().filter(|it| matches!(it.format, Format::Block { .. }));
-        if slots.len() > SLOT_LIMIT || blocks.count() > BLOCK_LIMIT {
+    /// Plans a watch on this binary.
+    pub fn plan(&self, request: &Wish<'_>) -> Result<Planned> {
+        let place = request.place.trim();
+        let mut slots = request
+            .captures
+            .iter()
+            .map(|text| syntax::parse_capture(text))
+            .collect::<Result<Vec<_>>>()?;
+        let condition =
+            request.condition.map(|text| syntax::parse_condition(text, &mut slots)).transpose()?;
+        let blocks = slots.iter().filter(|slot| matches!(slot.format, CaptureFormat::Block { .. }));
+        if slots.len() > MAX_SLOTS || blocks.count() > MAX_BLOCKS {
             return Err(format!(
-                "a watch may read {SLOT_LIMIT} values, of which {BLOCK_LIMIT} may be texts"
+                "a watch may read {MAX_SLOTS} values, of which {MAX_BLOCKS} may be `:string` or `:bytes`"
             ));
         }
-        let at_return = wish.at_return || slots.iter().any(reads_result);
-        let spots = self.spots(place)?;
-        match spots.iter().find(|spot| at_return && spot.kind != SpotKind::Call).map(|it| it.kind) {
-            Some(SpotKind::Line) => {
-                return Err(format!("{place} is a line, and only a function returns"));
-            }
-            Some(_) => {
-                return Err(format!(
-                    "{place} is inlined in some places, where it has no return to watch; {remedy}"
-                ));
-            }
-            None if spots.is_empty() || spots.len() > SITE_LIMIT => {
-                return Err(format!(
-                    "{place} has {} copies, and a watch takes 1 to {SITE_LIMIT}",
-                    spots.len()
-                ));
-            }
-            None => {}
-        }
+        let at_return = request.at_return || slots.iter().any(reads_result);
+        let targets = self.find_targets(place)?;
+        self.check_targets(place, &targets, at_return)?;
 
-        let mut problems: Vec<_> = slots.iter().map(|_| None).collect();
-        let drafts = spots
-            .iter()
-            .map(|spot| self.draft(spot, &slots, at_return, wish.suspends, &mut problems));
-        let drafts: Vec<_> = drafts.collect();
-        let reads = || drafts.iter().flat_map(|it| it.reads.iter().flatten());
-        // What only some copies have is `None` in the others.
-        if let Some(slot) = (0..slots.len()).find(|slot| reads().all(|it| it.0 != *slot)) {
-            let why = match problems[slot].take() {
-                Some(Problem::Wrong(why)) => why,
-                Some(Problem::OtherMoment) => {
+        let mut errors: Vec<Option<CaptureError>> = slots.iter().map(|_| None).collect();
+        let mut drafts = Vec::new();
+        for target in &targets {
+            drafts.push(self.draft_site(target, &slots, at_return, request.suspends, &mut errors));
+        }
+        let reads = || drafts.iter().flat_map(SiteDraft::reads);
+        // A slot is an error only if no site can read it. At the other sites, its value is `None`.
+        if let Some(unread) =
+            (0..slots.len()).find(|&slot| reads().all(|&(read_slot, _)| read_slot != slot))
+        {
+            let reason = match errors[unread].take() {
+                Some(CaptureError::Invalid(reason)) => reason,
+                Some(CaptureError::WrongPhase) => {
                     "a parameter is read at the entry, and so cannot depend on the result".into()
                 }
-                _ => format!("it is optimised out there; {remedy}"),
+                _ => format!("it is optimised out there; {}", self.rebuild_hint),
             };
-            return Err(format!("cannot capture `{}` at {place}: {why}", slots[slot].text));
+            return Err(format!("cannot capture `{}` at {place}: {reason}", slots[unread].text));
         }
 
-        let is_vector = |it: &Operand| matches!(it.base, Base::Register(XMM0..));
-        let needs_tracer = wish.suspends || reads().flat_map(|it| it.1.operands()).any(is_vector);
-        let sites = |is_traced| {
-            drafts.iter().map(|it| self.site(it, at_return, is_traced)).collect::<Option<Vec<_>>>()
+        let reads_float_register = reads()
+            .flat_map(|(_, read)| read.operands())
+            .any(|operand| matches!(operand.base, Base::Register(XMM0..)));
+        let sites_with = |mechanism| -> Option<Vec<Site>> {
+            drafts.iter().map(|draft| self.finish_site(draft, at_return, mechanism)).collect()
         };
-        let probed = (!needs_tracer).then(|| sites(false)).flatten();
-        let is_traced = probed.is_none();
-        let sites = probed
-            .or_else(|| sites(true))
-            .ok_or_else(|| format!("{} has no table of frames for {place}", self.name))?;
-        let stops = self.stops(&drafts, at_return);
-        let plan =
-            Plan { sites, slots: slots.len(), captured: wish.captures.len(), condition, is_traced };
+        let uprobe_sites = if request.suspends || reads_float_register {
+            None
+        } else {
+            sites_with(StopMechanism::Uprobe)
+        };
+        let is_traced = uprobe_sites.is_none();
+        let Some(sites) = uprobe_sites.or_else(|| sites_with(StopMechanism::Ptrace)) else {
+            return Err(format!("{} has no unwind information for {place}", self.name));
+        };
+        let stops = self.stop_info(&drafts, at_return);
+        let plan = Plan {
+            sites,
+            slots: slots.len(),
+            captured: request.captures.len(),
+            condition,
+            is_traced,
+        };
         Ok(Planned { plan, stops })
     }
 
-    fn stops(&self, drafts: &[Draft<'_>], at_return: bool) -> Stops {
-        let depths = drafts.iter().filter(|_| !at_return).map(|Draft { spot, body, .. }| {
-            let dies =
-                self.die_of(spot.instance).into_iter().flat_map(|it| it.ancestors().chain([it]));
-            (
-                body.unwrap_or(spot.address),
-                dies.filter(|it| it.tag() == gimli::DW_TAG_inlined_subroutine).count(),
-            )
-        });
-        let mut results = drafts.iter().map(|Draft { spot, .. }| {
-            let scope = Scope { binary: self, spot, address: spot.address, moment: Moment::Return };
-            match scope.typed_function().map(|it| Shape::of(it.kind())) {
-                Some(Shape::Opaque) => Forced::Nothing,
-                _ if scope.is_reshaped() => Forced::Impossible,
-                None => Forced::Any,
-                Some(Shape::Scalar(Number::Float, 4)) => Forced::Float,
-                Some(Shape::Scalar(Number::Float, 8)) => Forced::Double,
-                Some(Shape::Scalar(_, ..=8) | Shape::Pointer(_) | Shape::Reference(_)) => {
-                    Forced::Integer
-                }
-                Some(_) => Forced::Impossible,
+    /// Checks the number of targets, and that each has a return if the watch needs one.
+    fn check_targets(
+        &self,
+        place: &str,
+        targets: &[WatchTarget<'_>],
+        at_return: bool,
+    ) -> Result<()> {
+        if at_return
+            && let Some(target) =
+                targets.iter().find(|target| target.kind != TargetKind::FunctionEntry)
+        {
+            if target.kind == TargetKind::Line {
+                return Err(format!("{place} is a line, and only a function returns"));
             }
-        });
-        let result =
-            results.next().filter(|first| results.all(|it| it == *first)).unwrap_or_default();
-        Stops { depths: depths.collect(), result }
+            return Err(format!(
+                "{place} is inlined in some places, where it has no return to watch; {}",
+                self.rebuild_hint
+            ));
+        }
+        if targets.is_empty() || targets.len() > MAX_SITES {
+            return Err(format!(
+                "{place} has {} copies in the binary, and a watch needs 1 to {MAX_SITES}",
+                targets.len()
+            ));
+        }
+        Ok(())
     }
 
-    /// Notes in `problems` why each slot that it cannot read is so.
-    fn draft<'a>(
+    /// Chooses the stage at which one site reads each slot. If the site cannot read a slot, the
+    /// reason is stored at that slot's index in `errors`.
+    fn draft_site<'a>(
         &'a self,
-        spot: &'a Spot<'a>,
+        target: &'a WatchTarget<'a>,
         slots: &[Capture],
         at_return: bool,
         suspends: bool,
-        problems: &mut [Option<Problem>],
-    ) -> Draft<'a> {
-        let scope = |address, moment| Scope { binary: self, spot, address, moment };
-        let start = scope(
-            spot.address,
-            if spot.kind == SpotKind::Call { Moment::Entry } else { Moment::Inside },
-        );
-        let instance =
-            spot.instance.filter(|_| start.is_too_early()).map(|it| &self.dwarf.instances[it]);
-        let body = instance.map(|it| self.body(it)).filter(|body| *body != spot.address);
-        let mut reads: [Vec<_>; 3] = Default::default();
+        errors: &mut [Option<CaptureError>],
+    ) -> SiteDraft<'a> {
+        let scope = |address, phase| VariableScope { binary: self, target, address, phase };
+        let start_phase = if target.kind == TargetKind::FunctionEntry {
+            CallPhase::Entry
+        } else {
+            CallPhase::Inside
+        };
+        let start = scope(target.address, start_phase);
+        let mut prologue_end = None;
+        if let Some(instance) = target.instance
+            && start.has_unstored_parameter()
+        {
+            let address = self.prologue_end(&self.dwarf.instances[instance]);
+            prologue_end = (address != target.address).then_some(address);
+        }
+
+        let mut reads_at_start = Vec::new();
+        let mut reads_after_prologue = Vec::new();
+        let mut reads_at_return = Vec::new();
         for (slot, capture) in slots.iter().enumerate() {
-            let at = |stage, scope: &Scope<'_>| scope.read(capture).map(|read| (stage, read));
-            let last = match at_return {
-                true => at(2, &scope(spot.address, Moment::Return)),
-                false => Err(Problem::OtherMoment),
-            };
-            let read = match last {
-                Err(Problem::OtherMoment) => match (at(0, &start), body) {
-                    (Err(Problem::TooEarly), Some(body)) => at(1, &scope(body, Moment::Inside)),
-                    (read, _) => read,
-                },
-                read => read,
-            };
-            match read {
-                Ok((stage, read)) => reads[stage].push((slot, read)),
-                Err(problem) => problems[slot] = Some(problem),
+            // Try the return first, then the start, and then the end of the prologue.
+            let mut stage = &mut reads_at_return;
+            let mut result = Err(CaptureError::WrongPhase);
+            if at_return {
+                result = scope(target.address, CallPhase::Return).plan_read(capture);
+            }
+            if let Err(CaptureError::WrongPhase) = result {
+                stage = &mut reads_at_start;
+                result = start.plan_read(capture);
+                if let Err(CaptureError::BeforePrologue) = result
+                    && let Some(address) = prologue_end
+                {
+                    stage = &mut reads_after_prologue;
+                    result = scope(address, CallPhase::Inside).plan_read(capture);
+                }
+            }
+            match result {
+                Ok(read) => stage.push((slot, read)),
+                Err(error) => errors[slot] = Some(error),
             }
         }
-        let body = body.filter(|_| !reads[1].is_empty() || suspends && !at_return);
-        Draft { spot, body, reads }
+        // A thread is suspended after the prologue, so that gdb finds the parameters in their
+        // places.
+        let suspends_in_body = suspends && !at_return;
+        if reads_after_prologue.is_empty() && !suspends_in_body {
+            prologue_end = None;
+        }
+        SiteDraft { target, prologue_end, reads_at_start, reads_after_prologue, reads_at_return }
     }
 
-    /// `None` if it cannot be watched in that way.
-    fn site(&self, draft: &Draft<'_>, at_return: bool, is_traced: bool) -> Option<Site> {
-        let Draft { spot, body, reads } = draft;
-        let at = |addresses: &[u64]| {
-            let usable =
-                |it: &u64| self.elf.offset(*it).filter(|_| is_traced || self.takes_uprobe(*it));
-            addresses.iter().map(usable).collect::<Option<_>>().map(Point::At)
+    /// Builds the stages of a site. Returns `None` if the site cannot be watched with `mechanism`.
+    fn finish_site(
+        &self,
+        draft: &SiteDraft<'_>,
+        at_return: bool,
+        mechanism: StopMechanism,
+    ) -> Option<Site> {
+        let point_at = |addresses: &[u64]| {
+            let mut offsets = Vec::new();
+            for &address in addresses {
+                if mechanism == StopMechanism::Uprobe && !self.can_take_uprobe(address) {
+                    return None;
+                }
+                offsets.push(self.elf.file_offset(address)?);
+            }
+            Some(Point::At(offsets))
         };
-        let stage =
-            |number: usize, point, frame| Stage { point, frame, reads: reads[number].clone() };
-        let mut stages = vec![stage(0, at(&[spot.address])?, entry_frame())];
-        if let Some(body) = *body {
-            stages.push(stage(1, at(&[body])?, self.elf.frame(body)?));
+        let mut stages = vec![Stage {
+            point: point_at(&[draft.target.address])?,
+            frame: frame_address_at_entry(),
+            reads: draft.reads_at_start.clone(),
+        }];
+        if let Some(address) = draft.prologue_end {
+            stages.push(Stage {
+                point: point_at(&[address])?,
+                frame: self.elf.frame_address(address)?,
+                reads: draft.reads_after_prologue.clone(),
+            });
         }
-        match (at_return, is_traced) {
-            (true, true) => {
-                stages.push(stage(2, Point::Return, Operand::new(Base::Register(RSP), 0)))
-            }
-            (true, false) => {
-                stages.push(stage(2, at(&self.returns(spot.address)?)?, entry_frame()))
-            }
-            (false, _) => {}
+        if at_return {
+            let reads = draft.reads_at_return.clone();
+            stages.push(match mechanism {
+                // ptrace stops in the caller, after the return address has been popped.
+                StopMechanism::Ptrace => Stage {
+                    point: Point::Return,
+                    frame: Operand::new(Base::Register(RSP), 0),
+                    reads,
+                },
+                StopMechanism::Uprobe => Stage {
+                    point: point_at(&self.return_addresses(draft.target.address)?)?,
+                    frame: frame_address_at_entry(),
+                    reads,
+                },
+            });
         }
         Some(Site { stages })
     }
+
+    fn stop_info(&self, drafts: &[SiteDraft<'_>], at_return: bool) -> Stops {
+        let mut depths = Vec::new();
+        if !at_return {
+            for SiteDraft { target, prologue_end, .. } in drafts {
+                depths.push((prologue_end.unwrap_or(target.address), self.inlining_depth(target)));
+            }
+        }
+        // A result can be forced only if all copies of the function agree on its type.
+        let mut types = drafts.iter().map(|draft| self.forced_result_type(draft.target));
+        let result = match types.next() {
+            Some(first) if types.all(|other| other == first) => first,
+            _ => ForcedResultType::Impossible,
+        };
+        Stops { depths, result }
+    }
+
+    /// Counts the inlined calls that enclose a target.
+    fn inlining_depth(&self, target: &WatchTarget<'_>) -> usize {
+        let Some(function) = self.instance_die(target.instance) else { return 0 };
+        let enclosing = function.ancestors().chain([function]);
+        enclosing.filter(|die| die.tag() == gimli::DW_TAG_inlined_subroutine).count()
+    }
+
+    fn forced_result_type(&self, target: &WatchTarget<'_>) -> ForcedResultType {
+        let scope = VariableScope {
+            binary: self,
+            target,
+            address: target.address,
+            phase: CallPhase::Return,
+        };
+        match scope.typed_function().map(|function| TypeLayout::of(function.type_die())) {
+            Some(TypeLayout::Opaque) => ForcedResultType::Nothing,
+            _ if scope.has_changed_signature() => ForcedResultType::Impossible,
+            None => ForcedResultType::Any,
+            Some(TypeLayout::Scalar(Number::Float, 4)) => ForcedResultType::Float,
+            Some(TypeLayout::Scalar(Number::Float, 8)) => ForcedResultType::Double,
+            Some(
+                TypeLayout::Scalar(_, ..=8) | TypeLayout::Pointer(_) | TypeLayout::Reference(_),
+            ) => ForcedResultType::Integer,
+            Some(_) => ForcedResultType::Impossible,
+        }
+    }
 }
 
+/// Whether a capture uses the function's result, either as its value or as its length.
 fn reads_result(capture: &Capture) -> bool {
-    let is_length = matches!(&capture.format, Format::Block { length: Some(Length::Of(path)), .. } if path.name == "return");
-    capture.path.name == "return" || is_length
+    if let CaptureFormat::Block { length: Some(CaptureLength::Variable(length)), .. } =
+        &capture.format
+        && length.name == "return"
+    {
+        return true;
+    }
+    capture.path.name == "return"
 }

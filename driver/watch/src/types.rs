@@ -1,56 +1,64 @@
-//! What a type's values are made of, and what it is called.
+//! Interprets DWARF's types: how a value of a type is laid out in memory, and how the type's name
+//! is written.
 
 use gimli::AttributeValue;
 use store_agent::monitoring::Number;
 
-use crate::dwarf::{DEPTH, Die};
+use crate::dwarf::{Die, MAX_DEPTH};
 
-/// A type without its other names and its qualifiers.
+/// The layout of a type, with typedefs and qualifiers such as `const` removed.
 #[derive(Clone)]
-pub(crate) enum Shape<'a> {
-    /// Its size is in bytes.
+pub(crate) enum TypeLayout<'a> {
+    /// A kind of number, and its size in bytes.
     Scalar(Number, u64),
-    /// To `void`, for `None`.
+    /// A pointer to the given type. `None` stands for `void`.
     Pointer(Option<Die<'a>>),
+    /// A C++ or Rust reference to the given type.
     Reference(Option<Die<'a>>),
-    /// Of elements of that type, with the length of each dimension.
+    /// An array's element type, and the length of each dimension if it is known.
     Array(Die<'a>, Vec<Option<u64>>),
+    /// A struct, a class or a union.
     Record(Die<'a>),
-    /// `void`, and a function.
+    /// `void`, a function, or a type that is not known.
     Opaque,
 }
 
-pub(crate) struct Member<'a> {
+/// A data member or a base class of a record.
+pub(crate) struct RecordMember<'a> {
+    /// `None` for a base class and for an anonymous member.
     pub name: Option<String>,
-    pub kind: Option<Die<'a>>,
-    /// In bits.
-    pub offset: u64,
-    /// For a bit-field.
-    pub bits: Option<u64>,
+    pub type_die: Option<Die<'a>>,
+    /// The offset from the start of the record.
+    pub bit_offset: u64,
+    /// The width of the member, if it is a bit-field.
+    pub bit_width: Option<u64>,
 }
 
-impl<'a> Shape<'a> {
-    pub(crate) fn of(kind: Option<Die<'a>>) -> Self {
-        let mut chain = std::iter::successors(kind, Die::kind).take(DEPTH);
-        chain.find_map(|die| Self::own(&die)).unwrap_or(Self::Opaque)
+impl<'a> TypeLayout<'a> {
+    /// Returns the layout of a type. `None` stands for `void`.
+    pub(crate) fn of(type_die: Option<Die<'a>>) -> Self {
+        let mut chain = std::iter::successors(type_die, Die::type_die).take(MAX_DEPTH);
+        chain.find_map(|die| Self::defined_by(&die)).unwrap_or(Self::Opaque)
     }
 
-    /// `None` if it is that of the type which it refers to.
-    fn own(die: &Die<'a>) -> Option<Self> {
+    /// Returns the layout that an entry itself defines. Returns `None` for an entry, such as a
+    /// typedef, that has the layout of the type which it refers to.
+    fn defined_by(die: &Die<'a>) -> Option<Self> {
         let size = die.number(gimli::DW_AT_byte_size);
         Some(match die.tag() {
-            gimli::DW_TAG_base_type => Self::Scalar(number(die), size?),
-            gimli::DW_TAG_enumeration_type if die.kind().is_none() => {
+            gimli::DW_TAG_base_type => Self::Scalar(number_kind(die), size?),
+            gimli::DW_TAG_enumeration_type if die.type_die().is_none() => {
                 Self::Scalar(Number::Signed, size?)
             }
-            gimli::DW_TAG_pointer_type if die.name().is_some_and(|it| it.starts_with('&')) => {
-                Self::Reference(die.kind())
+            // rustc describes a reference as a pointer whose name starts with `&`.
+            gimli::DW_TAG_pointer_type if die.name().is_some_and(|name| name.starts_with('&')) => {
+                Self::Reference(die.type_die())
             }
-            gimli::DW_TAG_pointer_type => Self::Pointer(die.kind()),
+            gimli::DW_TAG_pointer_type => Self::Pointer(die.type_die()),
             gimli::DW_TAG_reference_type | gimli::DW_TAG_rvalue_reference_type => {
-                Self::Reference(die.kind())
+                Self::Reference(die.type_die())
             }
-            gimli::DW_TAG_array_type => Self::Array(die.kind()?, dimensions(die)),
+            gimli::DW_TAG_array_type => Self::Array(die.type_die()?, dimensions(die)),
             gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type | gimli::DW_TAG_union_type => {
                 Self::Record(die.definition())
             }
@@ -59,18 +67,20 @@ impl<'a> Shape<'a> {
         })
     }
 
-    /// In bytes.
+    /// Returns the size in bytes, if it is known.
     pub(crate) fn size(&self) -> Option<u64> {
-        let (mut shape, mut count) = (self.clone(), 1u64);
-        for _ in 0..DEPTH {
-            match shape {
+        let mut layout = self.clone();
+        let mut count = 1u64;
+        for _ in 0..MAX_DEPTH {
+            match layout {
                 Self::Scalar(_, size) => return count.checked_mul(size),
                 Self::Pointer(_) | Self::Reference(_) => return count.checked_mul(8),
                 Self::Record(die) => return count.checked_mul(die.number(gimli::DW_AT_byte_size)?),
                 Self::Array(element, lengths) => {
-                    count =
-                        lengths.iter().try_fold(count, |count, it| count.checked_mul((*it)?))?;
-                    shape = Self::of(Some(element));
+                    for length in lengths {
+                        count = count.checked_mul(length?)?;
+                    }
+                    layout = Self::of(Some(element));
                 }
                 Self::Opaque => break,
             }
@@ -80,96 +90,109 @@ impl<'a> Shape<'a> {
 }
 
 impl<'a> Die<'a> {
-    /// A unit that uses a record only through pointers leaves its members to another.
+    /// Returns the data members and the base classes of a record. Static members are left out.
+    pub(crate) fn members(&self) -> Vec<RecordMember<'a>> {
+        self.children()
+            .iter()
+            .filter(|child| matches!(child.tag(), gimli::DW_TAG_member | gimli::DW_TAG_inheritance))
+            .filter(|child| !child.entry.has_attr(gimli::DW_AT_declaration))
+            .filter_map(Self::as_member)
+            .collect()
+    }
+
+    /// Returns the value of an enumerator or of a constant.
+    pub(crate) fn constant_value(&self) -> Option<i128> {
+        let origin = self.origin_with(gimli::DW_AT_const_value)?;
+        let value = origin.entry.attr_value(gimli::DW_AT_const_value)?;
+        value.udata_value().map(i128::from).or(value.sdata_value().map(i128::from))
+    }
+
+    /// Returns the entry that lists a record's members. A compilation unit that uses a record only
+    /// through pointers merely declares it, so the definition may be in another unit.
     fn definition(&self) -> Self {
         if !self.entry.has_attr(gimli::DW_AT_declaration) {
             return self.clone();
         }
-        let (name, full) = (self.name(), self.full_name());
-        let is_it = |it: &Self| {
-            it.tag() != gimli::DW_TAG_typedef && it.name() == name && it.full_name() == full
+        let name = self.name();
+        let qualified_name = self.qualified_name();
+        let is_definition = |candidate: &Self| {
+            candidate.tag() != gimli::DW_TAG_typedef
+                && candidate.name() == name
+                && candidate.qualified_name() == qualified_name
         };
-        self.dwarf.types().find(is_it).unwrap_or_else(|| self.clone())
+        self.dwarf.types().find(is_definition).unwrap_or_else(|| self.clone())
     }
 
-    /// A record's, with its bases, which have no name.
-    pub(crate) fn members(&self) -> Vec<Member<'a>> {
-        let is_member =
-            |die: &Self| [gimli::DW_TAG_member, gimli::DW_TAG_inheritance].contains(&die.tag());
-        let members = self.children().into_iter().filter(is_member);
-        let members = members.filter(|die| !die.entry.has_attr(gimli::DW_AT_declaration));
-        let members = members.filter_map(|die| {
-            let start = match die.entry.has_attr(gimli::DW_AT_data_member_location) {
-                true => die.number(gimli::DW_AT_data_member_location)?.checked_mul(8)?,
-                false => die.number(gimli::DW_AT_data_bit_offset).unwrap_or(0),
-            };
-            let bits = die.number(gimli::DW_AT_bit_size);
-            // Before DWARF 5, a bit-field is counted from the top of its word.
-            let within = match die.number(gimli::DW_AT_bit_offset) {
-                Some(top) => die
-                    .number(gimli::DW_AT_byte_size)?
-                    .checked_mul(8)?
-                    .checked_sub(top.checked_add(bits?)?)?,
-                None => 0,
-            };
-            Some(Member {
-                name: die.name(),
-                kind: die.kind(),
-                offset: start.checked_add(within)?,
-                bits,
+    /// Reads a member's entry. Returns `None` if its offset is not a constant.
+    fn as_member(&self) -> Option<RecordMember<'a>> {
+        let mut bit_offset = if self.entry.has_attr(gimli::DW_AT_data_member_location) {
+            self.number(gimli::DW_AT_data_member_location)?.checked_mul(8)?
+        } else {
+            self.number(gimli::DW_AT_data_bit_offset).unwrap_or(0)
+        };
+        let bit_width = self.number(gimli::DW_AT_bit_size);
+        // Before DWARF 5, a bit-field's offset is counted from the most significant bit of its
+        // word.
+        if let Some(bits_above) = self.number(gimli::DW_AT_bit_offset) {
+            let word_bits = self.number(gimli::DW_AT_byte_size)?.checked_mul(8)?;
+            let bits_below = word_bits.checked_sub(bits_above.checked_add(bit_width?)?)?;
+            bit_offset = bit_offset.checked_add(bits_below)?;
+        }
+        Some(RecordMember { name: self.name(), type_die: self.type_die(), bit_offset, bit_width })
+    }
+}
+
+/// Writes a type's name in the style of C, such as `const char * const`. `None` stands for `void`.
+pub(crate) fn type_name(type_die: Option<Die<'_>>) -> String {
+    // Follow the unnamed types, such as pointers and qualifiers, to the first type that has a name.
+    let mut modifiers = Vec::new();
+    let mut base_name = "void".to_owned();
+    for die in std::iter::successors(type_die, Die::type_die).take(MAX_DEPTH) {
+        if let Some(name) = die.qualified_name() {
+            base_name = name;
+            break;
+        }
+        if die.tag() == gimli::DW_TAG_enumeration_type {
+            base_name = "enum {…}".into();
+            break;
+        }
+        modifiers.push(die);
+    }
+    modifiers.iter().rev().fold(base_name, apply_modifier)
+}
+
+/// Returns the name of the unnamed type `die`, given the name of the type that it refers to.
+fn apply_modifier(inner: String, die: &Die<'_>) -> String {
+    let qualified = |qualifier| {
+        if inner.ends_with('*') {
+            format!("{inner} {qualifier}")
+        } else {
+            format!("{qualifier} {inner}")
+        }
+    };
+    match die.tag() {
+        gimli::DW_TAG_pointer_type if inner.ends_with('*') => inner + "*",
+        gimli::DW_TAG_pointer_type => inner + " *",
+        gimli::DW_TAG_reference_type => inner + " &",
+        gimli::DW_TAG_rvalue_reference_type => inner + " &&",
+        gimli::DW_TAG_const_type => qualified("const"),
+        gimli::DW_TAG_volatile_type => qualified("volatile"),
+        gimli::DW_TAG_atomic_type => qualified("_Atomic"),
+        gimli::DW_TAG_array_type => {
+            dimensions(die).iter().fold(inner, |name, length| match length {
+                Some(length) => format!("{name}[{length}]"),
+                None => name + "[]",
             })
-        });
-        members.collect()
-    }
-
-    /// The value of an enumerator, or of a constant.
-    pub(crate) fn constant(&self) -> Option<i128> {
-        let value =
-            self.with(gimli::DW_AT_const_value)?.entry.attr_value(gimli::DW_AT_const_value)?;
-        value.udata_value().map(i128::from).or(value.sdata_value().map(i128::from))
+        }
+        gimli::DW_TAG_subroutine_type => inner + " (…)",
+        gimli::DW_TAG_union_type => "union {…}".into(),
+        gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type => "struct {…}".into(),
+        _ => inner,
     }
 }
 
-/// In the manner of C, with each qualifier after what it qualifies if that is a pointer.
-pub(crate) fn name(kind: Option<Die<'_>>) -> String {
-    let mut chain = Vec::new();
-    let mut name = "void".to_owned();
-    for die in std::iter::successors(kind, Die::kind).take(DEPTH) {
-        match die.full_name() {
-            Some(own) => name = own,
-            None if die.tag() == gimli::DW_TAG_enumeration_type => name = "enum {…}".into(),
-            None => {
-                chain.push(die);
-                continue;
-            }
-        }
-        break;
-    }
-    chain.iter().rev().fold(name, |inner, die| {
-        let qualified = |word| {
-            if inner.ends_with('*') { format!("{inner} {word}") } else { format!("{word} {inner}") }
-        };
-        match die.tag() {
-            gimli::DW_TAG_pointer_type if inner.ends_with('*') => inner + "*",
-            gimli::DW_TAG_pointer_type => inner + " *",
-            gimli::DW_TAG_reference_type => inner + " &",
-            gimli::DW_TAG_rvalue_reference_type => inner + " &&",
-            gimli::DW_TAG_const_type => qualified("const"),
-            gimli::DW_TAG_volatile_type => qualified("volatile"),
-            gimli::DW_TAG_atomic_type => qualified("_Atomic"),
-            gimli::DW_TAG_array_type => dimensions(die).iter().fold(inner, |name, length| {
-                format!("{name}[{}]", length.map(|it| it.to_string()).unwrap_or_default())
-            }),
-            gimli::DW_TAG_subroutine_type => inner + " (…)",
-            gimli::DW_TAG_union_type => "union {…}".into(),
-            gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type => "struct {…}".into(),
-            _ => inner,
-        }
-    })
-}
-
-fn number(die: &Die<'_>) -> Number {
-    match die.entry.attr_value(gimli::DW_AT_encoding) {
+fn number_kind(base_type: &Die<'_>) -> Number {
+    match base_type.entry.attr_value(gimli::DW_AT_encoding) {
         Some(AttributeValue::Encoding(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char)) => {
             Number::Signed
         }
@@ -179,7 +202,12 @@ fn number(die: &Die<'_>) -> Number {
     }
 }
 
+/// Returns the length of each dimension of an array type.
 fn dimensions(array: &Die<'_>) -> Vec<Option<u64>> {
-    let last = |it: &Die<'_>| it.number(gimli::DW_AT_upper_bound)?.checked_add(1);
-    array.children().iter().map(|it| it.number(gimli::DW_AT_count).or_else(|| last(it))).collect()
+    let length = |dimension: &Die<'_>| {
+        dimension
+            .number(gimli::DW_AT_count)
+            .or_else(|| dimension.number(gimli::DW_AT_upper_bound)?.checked_add(1))
+    };
+    array.children().iter().map(length).collect()
 }
