@@ -1,4 +1,5 @@
-//! The evaluator's parsers, on a host that has nothing.
+//! Fuzz targets for the Nix evaluator's parsers. Each returns whether the input was accepted. The
+//! evaluator runs on a host that has no files, no store and no network.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -11,32 +12,42 @@ use store_eval::{
     UrlRequest, with_large_stack,
 };
 
-struct Nothing;
+/// A host that fails every request.
+struct EmptyHost;
 
-/// The text is the body of a function, so it is compiled and never run.
+/// Parses and compiles Nix code, and checks that any error has a position. The code becomes the
+/// body of a function, so it never runs.
 pub(crate) fn syntax(bytes: &[u8]) -> bool {
     with_evaluator(|nix| {
-        let outcome = nix.eval_text(&[b"_: ", bytes].concat(), Path::new("/"), &[]);
-        outcome.inspect_err(|error| assert!(error.location().is_some(), "{error}")).is_ok()
+        let result = nix.eval_text(&[b"_: ", bytes].concat(), Path::new("/"), &[]);
+        if let Err(error) = &result {
+            assert!(error.location().is_some(), "{error}");
+        }
+        result.is_ok()
     })
 }
 
-/// A pattern, and on the next line a text.
+/// Matches a regular expression, and checks that splitting a text loses none of it. The input's
+/// first line is the pattern, and the rest is the text.
 pub(crate) fn regex(bytes: &[u8]) -> bool {
     let program = br#"with builtins; let parts = split "(${pattern})" text; in
         deepSeq [ (match pattern text) (split pattern text) ]
           (concatStringsSep "" (map (x: if isList x then head x else x) parts))"#;
     let mut lines = bytes.splitn(2, |byte| *byte == b'\n');
-    let [pattern, text] = [lines.next(), lines.next()].map(Option::unwrap_or_default);
+    let pattern = lines.next().unwrap_or_default();
+    let text = lines.next().unwrap_or_default();
     with_evaluator(|nix| {
         let scope = [("pattern", nix.string(pattern)), ("text", nix.string(text))];
         let joined =
-            nix.eval_text(program, Path::new("/"), &scope).and_then(|it| nix.print_raw(it));
-        joined.inspect(|joined| assert_eq!(joined, text)).is_ok()
+            nix.eval_text(program, Path::new("/"), &scope).and_then(|value| nix.print_raw(value));
+        let Ok(joined) = joined else { return false };
+        assert_eq!(joined, text);
+        true
     })
 }
 
-/// What builtins and flags read from a string: JSON, TOML, versions, hashes and attribute paths.
+/// Gives the input to each parser that reads a string: JSON, TOML, versions, hashes and attribute
+/// paths.
 pub(crate) fn strings(bytes: &[u8]) -> bool {
     let programs = [
         "toJSON (fromJSON text)",
@@ -46,24 +57,28 @@ pub(crate) fn strings(bytes: &[u8]) -> bool {
     ];
     with_evaluator(|nix| {
         let _ = nix.select(nix.set(&[]), &String::from_utf8_lossy(bytes), &[]);
-        let run = |program: &&&str| {
+        let mut succeeded = 0;
+        for program in programs {
             let program = format!("with builtins; {program}");
-            nix.eval_text(program.as_bytes(), Path::new("/"), &[("text", nix.string(bytes))])
-                .is_ok()
-        };
-        programs.iter().filter(run).count() > 1
+            let scope = [("text", nix.string(bytes))];
+            if nix.eval_text(program.as_bytes(), Path::new("/"), &scope).is_ok() {
+                succeeded += 1;
+            }
+        }
+        // The program for versions accepts almost any text, so one success means nothing.
+        succeeded > 1
     })
 }
 
 fn with_evaluator(work: impl FnOnce(&Evaluator) -> bool + Send) -> bool {
-    with_large_stack(|| work(&Evaluator::new(Rc::new(Nothing), Options::default())))
+    with_large_stack(|| work(&Evaluator::new(Rc::new(EmptyHost), Options::default())))
 }
 
 fn refuse<T>() -> HostResult<T> {
-    Err("there is nothing here".into())
+    Err("the fuzzing host provides nothing".into())
 }
 
-impl Host for Nothing {
+impl Host for EmptyHost {
     fn file_type(&self, _: &Path) -> HostResult<Option<FileType>> {
         refuse()
     }

@@ -1,14 +1,17 @@
-//! One fuzz target for each parser of ours. `seeds/NAME/` has valid inputs for each, from which both
-//! libFuzzer and the property tests start.
+//! Fuzz targets for the parsers in this workspace.
+//!
+//! `seeds/NAME/` has valid inputs for the target `NAME`. Both libFuzzer and the test in
+//! `tests/mutations.rs` start from those inputs.
 
 mod language;
 mod watch;
 
 use store_agent::{Event, receive, send};
 
-/// It panics if something that must hold does not, and says whether the parser took the input.
+/// A fuzz target. It returns whether the parser accepted the input, and panics if it finds a bug.
 pub type Target = fn(&[u8]) -> bool;
 
+/// Every fuzz target, with its name.
 pub const TARGETS: [(&str, Target); 21] = [
     ("agent", agent),
     ("apt", store_packages::fuzzing::apt),
@@ -33,12 +36,16 @@ pub const TARGETS: [(&str, Target); 21] = [
     ("watch", watch::plan),
 ];
 
+/// Decodes an event from a guest's agent, and checks that it survives a round trip.
 fn agent(mut bytes: &[u8]) -> bool {
     let Ok(event) = receive::<Event>(&mut bytes) else { return false };
-    let (mut frame, mut again) = (Vec::new(), Vec::new());
-    send(&mut frame, &event).expect("what was received can be sent");
-    // As bytes, since a NaN is not equal to itself.
-    receive::<Event>(&mut &frame[..]).and_then(|it| send(&mut again, &it)).expect("likewise");
-    assert_eq!(again, frame);
+    let mut frame = Vec::new();
+    let mut second_frame = Vec::new();
+    send(&mut frame, &event).expect("a received event can be sent");
+    // Compare the encoded frames and not the events, because a NaN does not equal itself.
+    receive::<Event>(&mut &frame[..])
+        .and_then(|event| send(&mut second_frame, &event))
+        .expect("a sent event can be received and sent again");
+    assert_eq!(second_frame, frame);
     true
 }

@@ -1,4 +1,5 @@
-//! Gives libFuzzer's inputs to the target that `FUZZ_TARGET` names.
+//! The libFuzzer program. It runs the fuzz target that the environment variable `FUZZ_TARGET`
+//! names.
 
 #![no_main]
 
@@ -9,7 +10,7 @@ use store_fuzz::{TARGETS, Target};
 static TARGET: LazyLock<Target> = LazyLock::new(|| {
     let wanted = std::env::var("FUZZ_TARGET").unwrap_or_default();
     let found = TARGETS.iter().find(|(name, _)| *name == wanted).map(|(_, target)| *target);
-    found.unwrap_or_else(|| panic!("set FUZZ_TARGET to one of {:?}", TARGETS.map(|it| it.0)))
+    found.unwrap_or_else(|| panic!("set FUZZ_TARGET to one of {:?}", TARGETS.map(|(name, _)| name)))
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

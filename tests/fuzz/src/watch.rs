@@ -1,18 +1,27 @@
-//! A watch on a binary, either of which may be nonsense.
+//! The fuzz target for reading a binary's symbols and DWARF, and for planning a watch on that
+//! binary.
 
 use store_watch::{Binary, Wish};
 
-/// A line each for the place, the captures and the condition, and then the binary.
+/// Returns whether the watch could be planned. The input has one line each for the watched place,
+/// the comma-separated captures and the condition. The rest is the binary.
 pub(crate) fn plan(bytes: &[u8]) -> bool {
     let mut parts = bytes.splitn(4, |byte| *byte == b'\n');
-    let [place, captures, condition] =
-        [(); 3].map(|()| String::from_utf8_lossy(parts.next().unwrap_or_default()));
-    let Ok(binary) = Binary::new("it", parts.next().unwrap_or_default().into(), None, None) else {
+    let mut next_line = || String::from_utf8_lossy(parts.next().unwrap_or_default());
+    let place = next_line();
+    let captures = next_line();
+    let condition = next_line();
+    let Ok(binary) = Binary::new("fuzzed", parts.next().unwrap_or_default().into(), None, None)
+    else {
         return false;
     };
-    let _ = (binary.functions("*"), binary.variables("*"), binary.types("*"), binary.lines("*"));
+    // The listings only have to finish without a panic.
+    binary.functions("*");
+    binary.variables("*");
+    let _ = binary.types("*");
+    let _ = binary.lines("*");
     let captures: Vec<_> = captures.split(',').map(str::to_owned).collect();
-    let wish =
+    let request =
         Wish { place: &place, captures: &captures, condition: Some(&condition), ..Wish::default() };
-    binary.plan(&wish).is_ok()
+    binary.plan(&request).is_ok()
 }

@@ -1,4 +1,5 @@
-//! Every fuzz target on its seeds, and on seeded mutations of them.
+//! Runs every fuzz target on its seed inputs, and on random mutations of them. The random generator
+//! has a fixed seed, so the test is repeatable. It needs no libFuzzer.
 
 use std::fs;
 use std::path::Path;
@@ -8,11 +9,14 @@ use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use store_fuzz::TARGETS;
 
+/// One random edit of an input.
 #[derive(Clone, Debug)]
 enum Mutation {
+    /// Overwrites one byte.
     Set(Index, u8),
+    /// Removes up to this many bytes.
     Remove(Index, usize),
-    /// Puts a piece in a second place too.
+    /// Copies up to this many bytes from the first position, and inserts them at the second.
     Repeat(Index, usize, Index),
 }
 
@@ -21,37 +25,39 @@ fn mutation() -> impl Strategy<Value = Mutation> {
     prop_oneof![
         4 => (any::<Index>(), byte).prop_map(|(at, byte)| Mutation::Set(at, byte)),
         1 => (any::<Index>(), 1..600_usize).prop_map(|(at, length)| Mutation::Remove(at, length)),
-        1 => (any::<Index>(), 1..40_usize, any::<Index>()).prop_map(|(a, n, b)| Mutation::Repeat(a, n, b)),
+        1 => (any::<Index>(), 1..40_usize, any::<Index>()).prop_map(|(from, length, to)| Mutation::Repeat(from, length, to)),
     ]
 }
 
 fn mutate(bytes: &mut Vec<u8>, mutation: &Mutation) {
-    // Archives are mostly padding.
-    let places: Vec<_> =
+    // Archives are mostly padding, so skip the positions inside runs of zeros.
+    let positions: Vec<_> =
         (0..bytes.len()).filter(|at| bytes[at.saturating_sub(7)..=*at] != [0; 8]).collect();
-    let piece =
-        |at: &Index, length: usize| *at.get(&places)..bytes.len().min(at.get(&places) + length);
+    let range_at = |at: &Index, length: usize| {
+        *at.get(&positions)..bytes.len().min(at.get(&positions) + length)
+    };
     match mutation {
-        _ if places.is_empty() => {}
-        Mutation::Set(at, byte) => bytes[*at.get(&places)] = *byte,
-        Mutation::Remove(at, length) => drop(bytes.drain(piece(at, *length))),
+        _ if positions.is_empty() => {}
+        Mutation::Set(at, byte) => bytes[*at.get(&positions)] = *byte,
+        Mutation::Remove(at, length) => drop(bytes.drain(range_at(at, *length))),
         Mutation::Repeat(from, length, to) => {
-            let (copy, to) = (bytes[piece(from, *length)].to_vec(), *to.get(&places));
+            let copy = bytes[range_at(from, *length)].to_vec();
+            let to = *to.get(&positions);
             bytes.splice(to..to, copy);
         }
     }
 }
 
 #[test]
-fn each_parser_takes_its_seeds_and_survives_their_mutations() {
+fn each_parser_accepts_its_seeds_and_survives_their_mutations() {
     for (name, target) in TARGETS {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds").join(name);
-        let mut seeds: Vec<_> = fs::read_dir(folder)
+        let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("seeds").join(name);
+        let mut seeds: Vec<_> = fs::read_dir(directory)
             .expect(name)
-            .map(|it| fs::read(it.unwrap().path()).unwrap())
+            .map(|entry| fs::read(entry.unwrap().path()).unwrap())
             .collect();
         seeds.sort();
-        assert!(seeds.iter().all(|seed| target(seed)), "{name} refuses a seed");
+        assert!(seeds.iter().all(|seed| target(seed)), "{name} rejects a seed");
         let config = Config {
             cases: 200,
             rng_seed: RngSeed::Fixed(1),
@@ -59,11 +65,13 @@ fn each_parser_takes_its_seeds_and_survives_their_mutations() {
             ..Config::default()
         };
         let inputs = (prop::sample::select(seeds), prop::collection::vec(mutation(), 1..4));
-        let outcome = TestRunner::new(config).run(&inputs, |(mut bytes, mutations)| {
-            mutations.iter().for_each(|mutation| mutate(&mut bytes, mutation));
+        let result = TestRunner::new(config).run(&inputs, |(mut bytes, mutations)| {
+            for mutation in &mutations {
+                mutate(&mut bytes, mutation);
+            }
             target(&bytes);
             Ok(())
         });
-        outcome.expect(name);
+        result.expect(name);
     }
 }
