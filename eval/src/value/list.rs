@@ -141,7 +141,7 @@ impl<'heap, T: Copy> HeapBuffer<'heap, T> {
         }
         // SAFETY: there is room, and the items cannot lie in the unused part of this buffer.
         unsafe {
-            self.start().add(self.length).copy_from_nonoverlapping(items.as_ptr(), items.len())
+            self.start().add(self.length).copy_from_nonoverlapping(items.as_ptr(), items.len());
         };
         self.length += items.len();
     }
