@@ -1,156 +1,187 @@
-//! Leaves nothing behind, whether the command ends or is interrupted.
+//! Handles SIGINT, SIGTERM and SIGHUP, and cleans up when the process ends for any reason.
 //!
-//! SIGKILL needs no help: sandboxes and mounts watch for this process's end themselves, and the
-//! next command sweeps its scratch folders.
+//! By default, a signal stops every sandbox, closes the store and ends the process. Two guards change that
+//! for as long as they exist: [`GracefulShutdown`] and [`EvaluationInterrupt`].
+//!
+//! SIGKILL needs no handling. Sandboxes and mounts notice by themselves that this process has ended, and
+//! the next command removes its scratch directories.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::thread;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+use std::{fs, mem, process, thread};
 
+use parking_lot::Mutex;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use store_core::{CancellationToken, Context, Result, Store};
+use store_core::{CancellationToken, Context, Result, Store, files};
 use store_eval::Interrupter;
 
-/// The process's store. Whoever holds the lock decides how the process ends.
-static STORE: Mutex<Option<Arc<Store>>> = Mutex::new(None);
+use crate::{placeholder_report, terminal};
 
-static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-
-/// An interrupt is how this command ends.
-static IS_EXPECTED: AtomicBool = AtomicBool::new(false);
-
-/// Takes the next Ctrl-C, in place of the process.
-static DIVERSION: Mutex<Option<Interrupter>> = Mutex::new(None);
-
-/// While it lasts, the first Ctrl-C stops only an evaluation. A second ends the process as ever.
-pub(crate) struct Diversion(Interrupter);
-
-impl Diversion {
-    pub(crate) fn to(evaluation: Interrupter) -> Self {
-        *DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) = Some(evaluation.clone());
-        Self(evaluation)
-    }
-}
-
-impl Drop for Diversion {
-    fn drop(&mut self) {
-        *DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) = None;
-        self.0.resume();
-    }
-}
-
-fn is_diverted(signal: i32) -> bool {
-    let mut diversion = DIVERSION.lock().unwrap_or_else(PoisonError::into_inner);
-    diversion.take_if(|_| signal == SIGINT).inspect(Interrupter::interrupt).is_some()
-}
-
-/// While this lasts and once a test has started, an interrupt only cancels the work, so that the command
-/// can write its report. The process then ends when this is dropped, at a second Ctrl-C, or after [`GRACE`].
-pub(crate) struct Grace;
-
-const GRACE: Duration = Duration::from_secs(10);
-
-/// A Ctrl-C that follows an interrupt within this time is taken for the same interrupt. GNU timeout and
-/// other wrappers signal their child and then its process group, so one interrupt arrives twice.
+/// How long a [`GracefulShutdown`] may take after the signal.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
+/// A Ctrl-C that follows a signal within this time counts as the same interrupt. GNU timeout and other
+/// wrappers signal their child and then its process group, so one interrupt arrives twice.
 const DUPLICATE_WINDOW: Duration = Duration::from_millis(500);
 
-/// The token that cancels the work.
-static WORK: Mutex<Option<CancellationToken>> = Mutex::new(None);
+/// The store to close. [`clean_up`] locks this for good, so only one thread decides how the process ends.
+static STORE: Mutex<Option<Arc<Store>>> = Mutex::new(None);
+/// The files and directories that [`clean_up`] removes.
+static TEMPORARY_PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+/// Whether a signal ends the process with the status 0.
+static IS_SIGNAL_SUCCESS: AtomicBool = AtomicBool::new(false);
+/// The evaluation that the next Ctrl-C stops, while an [`EvaluationInterrupt`] exists.
+static EVALUATION: Mutex<Option<Interrupter>> = Mutex::new(None);
+/// The token that the next signal cancels, while a [`GracefulShutdown`] exists.
+static CANCELLATION: Mutex<Option<CancellationToken>> = Mutex::new(None);
+/// The signal that has started a graceful shutdown, and when it arrived.
+static SHUTDOWN_SIGNAL: OnceLock<(i32, Instant)> = OnceLock::new();
 
-/// The signal that has cancelled the work, and when it came.
-static DEFERRED: OnceLock<(i32, Instant)> = OnceLock::new();
+/// Starts handling signals. From now on, the process closes `store` before it ends.
+pub(crate) fn install_handler(store: Arc<Store>) -> Result<()> {
+    *STORE.lock() = Some(store);
+    let mut signals = termination_signals()?;
+    thread::spawn(move || {
+        for signal in signals.forever() {
+            if !interrupt_evaluation(signal) && !shut_down_gracefully(signal) {
+                exit_with_signal(signal);
+            }
+        }
+    });
+    Ok(())
+}
 
-impl Grace {
-    pub(crate) fn cancelling(work: CancellationToken) -> Self {
-        *WORK.lock().unwrap_or_else(PoisonError::into_inner) = Some(work);
+/// Subscribes to the signals that ask a program to end. If SIGHUP is ignored, as under `nohup`, it stays so.
+pub(crate) fn termination_signals() -> Result<Signals> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
+    let mut signals = vec![SIGINT, SIGTERM];
+    if ignored & (1 << (SIGHUP - 1)) == 0 {
+        signals.push(SIGHUP);
+    }
+    Signals::new(signals).context("handle signals")
+}
+
+/// Makes a signal end the process silently and with the status 0. This is for subcommands that run until
+/// they are interrupted.
+pub(crate) fn treat_signal_as_success() {
+    IS_SIGNAL_SUCCESS.store(true, Ordering::Relaxed);
+}
+
+/// Arranges for a temporary file or directory to be removed when the process ends.
+pub(crate) fn remove_on_exit(path: &Path) {
+    TEMPORARY_PATHS.lock().push(path.to_owned());
+}
+
+/// Stops all sandboxes and remote actions, closes the store, and removes temporary files.
+///
+/// Only the first call returns, and later calls block until the process ends. So after a signal, the main
+/// thread cannot report the failures that the clean-up has caused.
+pub(crate) fn clean_up() {
+    let store = STORE.lock();
+    terminal::stop_progress();
+    if let Some(store) = &*store {
+        // A test that is killed below has not really failed.
+        store.cache().stop_recording_failures();
+    }
+    store_sandbox::kill_all();
+    store_remote::cancel_all_actions();
+    if let Some(store) = &*store {
+        store.close();
+    }
+    for path in TEMPORARY_PATHS.lock().iter() {
+        let _ = files::remove(path);
+    }
+    mem::forget(store);
+}
+
+fn exit_with_signal(signal: i32) -> ! {
+    clean_up();
+    if IS_SIGNAL_SUCCESS.load(Ordering::Relaxed) {
+        process::exit(0);
+    }
+    terminal::eprint("interrupted");
+    // Dying of the signal, instead of exiting, tells a calling shell to stop too.
+    let _ = signal_hook::low_level::emulate_default_handler(signal);
+    process::exit(128 + signal);
+}
+
+/// While this guard exists and once a test has started, a signal only cancels the work, so that the
+/// subcommand can write its report. The process then ends when the guard is dropped, at a second Ctrl-C,
+/// or after [`SHUTDOWN_TIMEOUT`].
+pub(crate) struct GracefulShutdown;
+
+impl GracefulShutdown {
+    pub(crate) fn new(cancellation: &CancellationToken) -> Self {
+        *CANCELLATION.lock() = Some(cancellation.clone());
         Self
+    }
+
+    /// Returns whether a signal has started a graceful shutdown.
+    pub(crate) fn has_started() -> bool {
+        SHUTDOWN_SIGNAL.get().is_some()
     }
 }
 
-impl Drop for Grace {
+impl Drop for GracefulShutdown {
     fn drop(&mut self) {
-        *WORK.lock().unwrap_or_else(PoisonError::into_inner) = None;
-        if let Some(&(signal, _)) = DEFERRED.get() {
-            die(signal);
+        *CANCELLATION.lock() = None;
+        if let Some(&(signal, _)) = SHUTDOWN_SIGNAL.get() {
+            exit_with_signal(signal);
         }
     }
 }
 
-pub(crate) fn is_deferred() -> bool {
-    DEFERRED.get().is_some()
-}
-
-/// Returns whether the process is to go on for now.
-fn defer(signal: i32) -> bool {
-    if let Some((_, first)) = DEFERRED.get() {
+/// Starts a graceful shutdown if one is possible. Returns whether the process is to keep running for now.
+fn shut_down_gracefully(signal: i32) -> bool {
+    if let Some((_, first_signal_time)) = SHUTDOWN_SIGNAL.get() {
         // Only a person who presses Ctrl-C again is asking to end at once.
-        return signal != SIGINT || first.elapsed() < DUPLICATE_WINDOW;
+        return signal != SIGINT || first_signal_time.elapsed() < DUPLICATE_WINDOW;
     }
-    let mut work = WORK.lock().unwrap_or_else(PoisonError::into_inner);
-    let Some(token) = work.take().filter(|_| crate::unfinished::has_started_test()) else {
+    // The lock is held to the end, so that a guard which is being dropped sees `SHUTDOWN_SIGNAL`.
+    let mut registered = CANCELLATION.lock();
+    let Some(cancellation) = registered.take() else { return false };
+    if !placeholder_report::has_any_test_started() {
         return false;
-    };
-    DEFERRED.get_or_init(|| (signal, Instant::now()));
-    token.cancel();
+    }
+    SHUTDOWN_SIGNAL.get_or_init(|| (signal, Instant::now()));
+    cancellation.cancel();
     thread::spawn(move || {
-        thread::sleep(GRACE);
-        die(signal)
+        thread::sleep(SHUTDOWN_TIMEOUT);
+        exit_with_signal(signal)
     });
     true
 }
 
-/// The signals that ask a program to end. A hangup that `nohup` has had ignored stays so.
-pub(crate) fn signals() -> Result<Signals> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
-    let hangup = (ignored & (1 << (SIGHUP - 1)) == 0).then_some(SIGHUP);
-    Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup)).context("handle signals")
-}
+/// While this guard exists, the first Ctrl-C stops only a Nix evaluation. A second one ends the process.
+pub(crate) struct EvaluationInterrupt(Interrupter);
 
-/// From now on, an interrupt stops every sandbox and closes `store` before the process dies.
-pub(crate) fn guard(store: Arc<Store>) -> Result<()> {
-    *STORE.lock().unwrap_or_else(PoisonError::into_inner) = Some(store);
-    let mut signals = signals()?;
-    thread::spawn(move || signals.forever().find(|&it| !is_diverted(it) && !defer(it)).map(die));
-    Ok(())
-}
-
-fn die(signal: i32) {
-    finish();
-    if IS_EXPECTED.load(Ordering::Relaxed) {
-        std::process::exit(0);
+impl EvaluationInterrupt {
+    pub(crate) fn new(interrupter: Interrupter) -> Self {
+        *EVALUATION.lock() = Some(interrupter.clone());
+        Self(interrupter)
     }
-    crate::ui::say("interrupted");
-    // Dying of the signal tells a calling shell to stop too.
-    let _ = signal_hook::low_level::emulate_default_handler(signal);
-    std::process::exit(128 + signal);
 }
 
-/// From now on, an interrupt is the command's ordinary end.
-pub(crate) fn expect() {
-    IS_EXPECTED.store(true, Ordering::Relaxed);
-}
-
-/// Has an unfinished file, or a folder of the command's own, removed when the process ends.
-pub(crate) fn remove_at_end(file: &Path) {
-    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner).push(file.to_owned());
-}
-
-/// Cleans up. It returns only once in a process, so an interrupted command reports no failure.
-pub(crate) fn finish() {
-    let store = STORE.lock().unwrap_or_else(PoisonError::into_inner);
-    crate::ui::close();
-    if let Some(store) = &*store {
-        store.stop_recording_failures();
+impl Drop for EvaluationInterrupt {
+    fn drop(&mut self) {
+        *EVALUATION.lock() = None;
+        self.0.resume();
     }
-    store_sandbox::kill_all();
-    store_remote::cancel_all();
-    store.iter().for_each(|store| store.close());
-    let unfinished = UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner);
-    unfinished.iter().for_each(|file| drop(store_core::files::remove(file)));
-    std::mem::forget(store);
+}
+
+/// Passes a Ctrl-C to the evaluation that is waiting for one. Returns whether there was such an evaluation.
+fn interrupt_evaluation(signal: i32) -> bool {
+    // The lock is held to the end, so that a guard cannot resume the evaluator before it is interrupted.
+    let mut registered = EVALUATION.lock();
+    if signal == SIGINT
+        && let Some(interrupter) = registered.take()
+    {
+        interrupter.interrupt();
+        return true;
+    }
+    false
 }

@@ -1,57 +1,70 @@
-//! The `store` command.
+//! The `store` command. This crate contains only the command line: it parses arguments and settings,
+//! connects the other crates, and writes to the terminal. Each subcommand has a file in `commands/`.
 
-mod amounts;
-mod cluster;
 mod commands;
-mod converge;
-mod coverage;
-mod expression;
-mod failure;
-mod host;
-mod ignored;
+mod error;
+mod flags;
+mod help;
 mod interrupt;
-mod library;
-mod limits;
-mod link;
-mod machines;
-mod outlook;
-mod own_key;
-mod primitives;
-mod python;
-mod realise;
-mod script;
+mod object_arguments;
+mod output;
+mod placeholder_report;
+mod progress;
+mod repl;
 mod session;
 mod settings;
-mod sharing;
-mod subject;
-mod targets;
-mod ui;
-mod unfinished;
-mod variants;
+mod terminal;
 
+use std::env;
+use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::Command;
-use crate::settings::Flags;
+use crate::settings::GlobalFlags;
 
 /// Builds software into an immutable store, and tests it on networks of virtual machines.
 #[derive(Parser)]
 #[command(name = "store", version)]
-struct Arguments {
+struct CommandLine {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    flags: Flags,
+    flags: GlobalFlags,
 }
 
 fn main() -> ExitCode {
-    let Arguments { command, flags } = Arguments::parse_from(commands::words());
+    let CommandLine { command, flags } = parse_command_line();
     let result = store_eval::with_large_stack(|| command.run(flags));
-    interrupt::finish();
+    interrupt::clean_up();
     match result {
         Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => failure.report(),
+        Err(error) => error.print().exit_code(),
     }
+}
+
+/// Parses the process's arguments. Exits if they are wrong, or if they ask for help or the version.
+fn parse_command_line() -> CommandLine {
+    CommandLine::try_parse_from(arguments()).unwrap_or_else(|error| {
+        // Only now may the help be needed, so ordinary runs do not pay for grouping it.
+        let command = help::group_commands(CommandLine::command());
+        command.try_get_matches_from(arguments()).err().unwrap_or(error).exit()
+    })
+}
+
+/// Returns the process's arguments. `store suite` accepts TestCov's `-32` and `-64`, which clap cannot
+/// parse, so they are rewritten to `--32` and `--64`.
+fn arguments() -> impl Iterator<Item = OsString> {
+    let mut subcommand = None;
+    env::args_os().map(move |argument| {
+        let text = argument.to_str().unwrap_or_default();
+        if subcommand.is_none() && Command::has_subcommand(text) {
+            subcommand = Some(text.to_owned());
+        }
+        if subcommand.as_deref() == Some("suite") && matches!(text, "-32" | "-64") {
+            return format!("-{text}").into();
+        }
+        argument
+    })
 }

@@ -1,131 +1,209 @@
-//! The store, Debian's packages and the builder, each opened when a command first needs it.
+//! Connects the crates for one subcommand. A [`Session`] opens the store, the Debian package source and
+//! the builder, each when it is first needed.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
+use std::thread;
 
-use store_builder::{Builder, FetchUrl, Options};
+use store_builder::{Builder, FetchUrl, Options, Progress};
 use store_converge::Converge;
 use store_core::{Result, Store};
+use store_driver::TestSelection;
+use store_eval_host::{
+    ErrorList, EvalMode, Evaluation, Expression, HostServices, HostSettings, Variants,
+    current_directory, enclosing_repository,
+};
 use store_packages::{Debian, DebianSettings, LOCK_FILE};
-use store_remote::Cluster;
+use store_remote::{BinaryCache, Cluster, Substituters};
 
-use crate::cluster::ClusterFlags;
-use crate::expression::current_folder;
-use crate::interrupt;
-use crate::machines::Backend;
-use crate::settings::Settings;
-use crate::ui::Ui;
-use crate::variants::Variants;
+use crate::flags::cluster::ClusterFlags;
+use crate::progress::TerminalProgress;
+use crate::settings::GlobalSettings;
+use crate::{interrupt, terminal};
 
-pub(crate) const AGENT: &[u8] = include_bytes!(env!("STORE_AGENT"));
+/// The statically linked agent that runs inside each machine. `build.rs` builds it.
+pub(crate) const AGENT_BINARY: &[u8] = include_bytes!(env!("STORE_AGENT"));
+/// The hash of the sources of `store`, from `build.rs`. Cache keys include it, so that another version
+/// of `store` never uses this version's cached results.
+pub(crate) const SOURCE_HASH: &str = env!("STORE_HARNESS");
 
+/// The state of one subcommand. Set the public fields before anything is evaluated or built.
+///
+/// The store and the builder are reached through the trait [`HostServices`].
 pub(crate) struct Session {
-    settings: Settings,
-    /// The folder of the entry file, from where the lock is looked for.
-    folder: PathBuf,
-    pub options: Options,
-    pub tests: store_driver::Settings,
+    settings: GlobalSettings,
+    /// The directory of the entry file. The search for `store.lock` starts here.
+    directory: PathBuf,
+    pub build_options: Options,
+    pub test_settings: store_driver::Settings,
     pub variants: Variants,
-    pub backend: Option<Backend>,
+    /// The default for the machine option `virtualisation.backend`.
+    pub backend: Option<&'static str>,
     pub cluster: ClusterFlags,
-    /// Leave `store.lock` as it is, whatever has to be pinned.
-    pub keep_lock: bool,
+    /// If set, packages that have to be pinned are not written to `store.lock`.
+    pub keep_lock_file: bool,
     store: OnceCell<Arc<Store>>,
     debian: OnceCell<Arc<Debian>>,
+    substituters: OnceCell<Option<Substituters>>,
     builder: OnceCell<Builder>,
 }
 
 impl Session {
-    pub(crate) fn new(settings: Settings, folder: &Path) -> Self {
-        let jobs = std::thread::available_parallelism().map_or(1, usize::from);
-        let options = Options { jobs, limits: settings.limits, ..Options::default() };
-        let (store, debian, builder) = Default::default();
-        let folder = folder.to_owned();
+    /// Creates a session for an entry file in `directory`.
+    pub(crate) fn new(settings: GlobalSettings, directory: &Path) -> Self {
         Self {
-            settings,
-            folder,
-            options,
-            tests: store_driver::Settings { agent: AGENT, ..Default::default() },
+            directory: directory.to_owned(),
+            build_options: Options {
+                jobs: core_count(),
+                limits: settings.limits,
+                ..Options::default()
+            },
+            test_settings: store_driver::Settings {
+                agent: AGENT_BINARY,
+                ..store_driver::Settings::default()
+            },
             variants: Variants::default(),
             backend: None,
             cluster: ClusterFlags::default(),
-            keep_lock: false,
-            store,
-            debian,
-            builder,
+            keep_lock_file: false,
+            store: OnceCell::new(),
+            debian: OnceCell::new(),
+            substituters: OnceCell::new(),
+            builder: OnceCell::new(),
+            settings,
         }
     }
 
-    /// For a command that has no entry file.
-    pub(crate) fn here(settings: Settings) -> crate::failure::Result<Self> {
-        Ok(Self::new(settings, &current_folder()?))
+    /// Creates a session for a subcommand that has no entry file.
+    pub(crate) fn in_current_directory(settings: GlobalSettings) -> Result<Self> {
+        Ok(Self::new(settings, &current_directory()?))
     }
 
-    /// Has this use the store that `other` has open.
+    /// Evaluates `expression` in the default mode. The evaluation takes over the session.
+    pub(crate) fn evaluate(self, expression: &Expression) -> Result<Evaluation, ErrorList> {
+        Evaluation::new(expression, Rc::new(self), EvalMode::default())
+    }
+
+    /// Makes this session use the open store of `other`, instead of opening the store a second time.
     pub(crate) fn share_store(&mut self, other: &Self) -> Result<()> {
         self.store = other.store()?.clone().into();
         Ok(())
     }
 
-    pub(crate) fn store(&self) -> Result<&Arc<Store>> {
-        once(&self.store, || {
-            let store = Arc::new(Store::open(&self.settings.root)?);
-            interrupt::guard(store.clone()).map(|()| store)
-        })
-    }
-
-    pub(crate) fn debian(&self) -> Result<&Arc<Debian>> {
-        once(&self.debian, || {
-            let Settings { mirrors, keyring, locked, offline, .. } = self.settings.clone();
-            let (lock_file, keep_lock) = (self.lock_file(), self.keep_lock);
-            let settings =
-                DebianSettings { mirrors, keyring, lock_file, locked, offline, keep_lock };
-            Ok(Arc::new(Debian::new(self.store()?.clone(), settings, Arc::new(Ui))))
-        })
-    }
-
-    pub(crate) fn builder(&self) -> Result<&Builder> {
-        once(&self.builder, || {
-            let store = self.store()?;
-            let mut builder =
-                store_packages::new_builder(store.clone(), self.debian()?.clone(), Arc::new(Ui));
-            builder.add_builtin("fetchurl", FetchUrl { offline: self.is_offline() });
-            let settings = store_driver::Settings { jobs: self.options.jobs, ..self.tests.clone() };
-            let harness = store_driver::Harness::new(store.clone(), settings.clone());
-            builder.add_builtin("converge", Converge { harness, rerun: settings.rerun });
-            store_driver::add_builtins(&mut builder, store.clone(), settings);
-            self.settings
-                .substituters(store)?
-                .into_iter()
-                .for_each(|it| builder.set_substituter(it));
-            if let Some(cluster) = self.cluster.settings(self.is_offline())? {
-                builder.set_executor(Cluster::new(store.clone(), cluster, Arc::new(Ui))?);
-            }
-            Ok(builder)
-        })
-    }
-
-    pub(crate) fn is_offline(&self) -> bool {
-        self.settings.offline
-    }
-
-    /// The top of the Git repository of the entry file, or else the folder of that.
-    pub(crate) fn repository(&self) -> &Path {
-        self.folder.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(&self.folder)
-    }
-
-    /// The nearest lock at or above the entry file within its repository, or else one beside it.
+    /// Returns the nearest `store.lock` at or above the entry file, within its Git repository. If there
+    /// is none, returns the path at which to create one beside the entry file.
     pub(crate) fn lock_file(&self) -> PathBuf {
-        let folders = self.folder.ancestors().take_while(|it| it.starts_with(self.repository()));
-        let mut locks = folders.map(|folder| folder.join(LOCK_FILE));
-        locks.find(|lock| lock.exists()).unwrap_or_else(|| self.folder.join(LOCK_FILE))
+        let repository = self.repository();
+        self.directory
+            .ancestors()
+            .take_while(|directory| directory.starts_with(repository))
+            .map(|directory| directory.join(LOCK_FILE))
+            .find(|file| file.exists())
+            .unwrap_or_else(|| self.directory.join(LOCK_FILE))
+    }
+
+    /// Returns the binary caches to download from, or `None` if there are none. With `--offline`, only
+    /// caches in local directories are used.
+    pub(crate) fn substituters(&self) -> Result<Option<&Substituters>> {
+        let substituters = get_or_try_init(&self.substituters, || {
+            let urls = self.settings.substituters.iter();
+            let mut caches = urls.map(|url| BinaryCache::new(url)).collect::<Result<Vec<_>>>()?;
+            caches.retain(|cache| cache.is_local() || !self.settings.offline);
+            if caches.is_empty() {
+                return Ok(None);
+            }
+            let store = self.store()?;
+            let trusted_keys = self.settings.trusted_keys(store)?;
+            Ok(Some(Substituters::new(store.clone(), caches, trusted_keys, self.progress())))
+        })?;
+        Ok(substituters.as_ref())
+    }
+
+    /// Creates a builder that runs only the cases in `selection`. The session's own builder runs all cases.
+    pub(crate) fn new_builder(&self, selection: TestSelection) -> Result<Builder> {
+        let store = self.store()?;
+        let mut builder =
+            store_packages::new_builder(store.clone(), self.debian()?.clone(), self.progress());
+        builder.add_builtin("fetchurl", FetchUrl { offline: self.settings.offline });
+        let settings =
+            store_driver::Settings { jobs: self.build_options.jobs, ..self.test_settings.clone() };
+        let harness = store_driver::Harness::new(store.clone(), settings.clone());
+        builder.add_builtin("converge", Converge { harness, rerun: settings.rerun });
+        store_driver::register_builtins(&mut builder, store.clone(), settings, selection);
+        if let Some(substituters) = self.substituters()? {
+            builder.set_substituter(substituters.clone());
+        }
+        if let Some(cluster) = self.cluster.to_settings(self.settings.offline)? {
+            builder.set_executor(Cluster::new(store.clone(), cluster, self.progress())?);
+        }
+        Ok(builder)
     }
 }
 
-fn once<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    match cell.get() {
-        Some(value) => Ok(value),
-        None => make().map(|value| cell.get_or_init(|| value)),
+impl HostServices for Session {
+    fn host_settings(&self) -> HostSettings {
+        HostSettings {
+            build_options: self.build_options,
+            offline: self.settings.offline,
+            variants: self.variants.clone(),
+            backend: self.backend,
+            accelerator: self.test_settings.accelerator,
+            cluster_fingerprint: self.cluster.fingerprint(),
+            source_hash: SOURCE_HASH,
+        }
     }
+
+    fn store(&self) -> Result<&Arc<Store>> {
+        get_or_try_init(&self.store, || {
+            let store = Arc::new(Store::open(&self.settings.store_directory)?);
+            interrupt::install_handler(store.clone())?;
+            Ok(store)
+        })
+    }
+
+    fn debian(&self) -> Result<&Arc<Debian>> {
+        get_or_try_init(&self.debian, || {
+            let settings = DebianSettings {
+                mirrors: self.settings.mirrors.clone(),
+                keyring: self.settings.keyring.clone(),
+                lock_file: self.lock_file(),
+                locked: self.settings.locked,
+                offline: self.settings.offline,
+                keep_lock: self.keep_lock_file,
+            };
+            Ok(Arc::new(Debian::new(self.store()?.clone(), settings, self.progress())))
+        })
+    }
+
+    fn builder(&self) -> Result<&Builder> {
+        get_or_try_init(&self.builder, || self.new_builder(TestSelection::default()))
+    }
+
+    fn progress(&self) -> Arc<dyn Progress> {
+        Arc::new(TerminalProgress)
+    }
+
+    fn repository(&self) -> &Path {
+        enclosing_repository(&self.directory).unwrap_or(&self.directory)
+    }
+
+    fn print_message(&self, text: &str) {
+        terminal::eprint(text);
+    }
+}
+
+/// Returns the number of cores that this process may use.
+pub(crate) fn core_count() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Stands in for `OnceCell::get_or_try_init`, which is not stable yet.
+fn get_or_try_init<T>(cell: &OnceCell<T>, create: impl FnOnce() -> Result<T>) -> Result<&T> {
+    if let Some(value) = cell.get() {
+        return Ok(value);
+    }
+    let value = create()?;
+    Ok(cell.get_or_init(|| value))
 }

@@ -1,179 +1,260 @@
-//! Settings, from flags, then the environment, then `config.toml`.
+//! The settings that every subcommand takes. A flag overrides an environment variable, and an
+//! environment variable overrides `config.toml`.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use store_builder::Limits;
-use store_core::{Error, Result, files};
+use store_core::{Error, Result, Store, files};
+use store_remote::{DefaultKey, PublicKey, SecretKey};
 
-use crate::limits::LimitSettings;
-use crate::own_key;
+use crate::flags::limits::LimitFlags;
+use crate::terminal;
 
 const DEFAULT_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Settings")]
-pub(crate) struct Flags {
-    /// The folder of the store [env: STORE_ROOT] [default: $XDG_DATA_HOME/store]
+pub(crate) struct GlobalFlags {
+    /// The store directory [env: STORE_ROOT] [default: $XDG_DATA_HOME/store]
     #[arg(long, global = true, value_name = "DIR")]
     root: Option<PathBuf>,
-    /// Debian mirrors to try in turn [env: STORE_MIRRORS] [default: those of the host's apt]
+    /// Debian mirrors to try, in order [env: STORE_MIRRORS] [default: the mirrors that the host's apt uses]
     #[arg(long, global = true, value_name = "URL,…")]
     mirrors: Vec<String>,
-    /// The keys that sign Debian's archive [env: STORE_KEYRING]
+    /// The keyring with which to verify Debian's archive [env: STORE_KEYRING]
     #[arg(long, global = true, value_name = "FILE")]
     keyring: Option<PathBuf>,
-    /// A cache to ask before building or testing; may be given several times [env: STORE_SUBSTITUTERS]
+    /// A binary cache to query before building or testing; may be repeated [env: STORE_SUBSTITUTERS]
     #[arg(long = "substituter", alias = "substituters", global = true, value_name = "URL")]
     substituters: Vec<String>,
-    /// A public key whose signature is believed; may be given several times [env: STORE_TRUSTED_KEYS]
+    /// A public key whose signatures in binary caches are trusted; may be repeated [env: STORE_TRUSTED_KEYS]
     #[arg(long = "trusted-key", alias = "trusted-keys", global = true, value_name = "KEY")]
     trusted_keys: Vec<String>,
-    /// The key that `push` and `serve` sign with [env: STORE_SECRET_KEY] [default: the store's own]
+    /// The signing key for `push` and `serve` [env: STORE_SECRET_KEY] [default: a key generated for this store]
     #[arg(long, global = true, value_name = "FILE")]
     secret_key: Option<PathBuf>,
-    /// Refuse to change store.lock
+    /// Fail instead of changing store.lock
     #[arg(long, global = true)]
     locked: bool,
-    /// Use no network
+    /// Do not use the network
     #[arg(long, global = true)]
     offline: bool,
 }
 
+/// The effective settings, after flags, environment variables and `config.toml` have been combined.
 #[derive(Clone)]
-pub(crate) struct Settings {
-    pub root: PathBuf,
-    /// Whether `root` is from `--root`, rather than the user's working store.
-    pub has_root_flag: bool,
+pub(crate) struct GlobalSettings {
+    pub store_directory: PathBuf,
+    /// Whether `store_directory` comes from the flag `--root`.
+    has_root_flag: bool,
     pub mirrors: Vec<String>,
     pub keyring: PathBuf,
+    /// The URLs of the binary caches to download from.
     pub substituters: Vec<String>,
-    pub trusted_keys: Vec<String>,
-    pub secret_key: Option<PathBuf>,
+    trusted_keys: Vec<String>,
+    /// The file of the signing key, if the user has named one.
+    secret_key: Option<PathBuf>,
     pub locked: bool,
     pub offline: bool,
     pub limits: Limits,
 }
 
+impl GlobalSettings {
+    pub(crate) fn load(flags: GlobalFlags) -> Result<Self> {
+        let config = match xdg_directory("XDG_CONFIG_HOME", ".config") {
+            Some(base) => ConfigFile::read(&base.join("store"))?,
+            None => ConfigFile::default(),
+        };
+        let has_root_flag = flags.root.is_some();
+        let store_directory = flags
+            .root
+            .or(path_variable("STORE_ROOT"))
+            .or(config.root)
+            .or_else(|| Some(data_home()?.join("store")))
+            .ok_or_else(|| Error::host("HOME is not set").hint("set HOME or STORE_ROOT"))?;
+        let keyring = flags.keyring.or(path_variable("STORE_KEYRING")).or(config.keyring);
+        let secret_key =
+            flags.secret_key.or(path_variable("STORE_SECRET_KEY")).or(config.secret_key);
+        // Every subcommand does this, so that the key is gone before a CI job saves the store directory.
+        default_key(&store_directory).move_out_of_store(secret_key.as_deref());
+        let configured_limits = config.limits.override_limits(Limits::default());
+        Ok(Self {
+            store_directory,
+            has_root_flag,
+            mirrors: list_setting(flags.mirrors, "STORE_MIRRORS", config.mirrors),
+            keyring: keyring.unwrap_or_else(|| DEFAULT_KEYRING.into()),
+            substituters: list_setting(
+                escape_file_urls(flags.substituters),
+                "STORE_SUBSTITUTERS",
+                escape_file_urls(config.substituters),
+            ),
+            trusted_keys: list_setting(
+                flags.trusted_keys,
+                "STORE_TRUSTED_KEYS",
+                config.trusted_keys,
+            ),
+            secret_key,
+            locked: flags.locked,
+            offline: flags.offline,
+            limits: LimitFlags::from_environment()?.override_limits(configured_limits),
+        })
+    }
+
+    /// Returns the store directory for `store serve`. The server's clients can make any test pass in that
+    /// store, and its size limit evicts objects. So it is the user's usual store only if `--root` says so.
+    pub(crate) fn server_store_directory(&self) -> Result<PathBuf> {
+        if self.has_root_flag {
+            return Ok(self.store_directory.clone());
+        }
+        let data_home = data_home()
+            .ok_or_else(|| Error::host("HOME is not set").hint("set HOME, or give --root"))?;
+        Ok(data_home.join("store-server"))
+    }
+
+    /// Returns the key that `--secret-key` names, which must exist. Without that setting, returns the
+    /// store's default key, which is created on first use.
+    pub(crate) fn signing_key(&self, store: &Store) -> Result<SecretKey> {
+        match self.secret_key_file()? {
+            Some(file) => SecretKey::read(file),
+            None => default_key(store.root()).read_or_create(),
+        }
+    }
+
+    /// Works like [`signing_key`](Self::signing_key), but also creates the key that `--secret-key` names.
+    pub(crate) fn signing_key_or_create(&self, store: &Store) -> Result<SecretKey> {
+        match self.secret_key_file()? {
+            Some(file) => SecretKey::read_or_create(file),
+            None => self.signing_key(store),
+        }
+    }
+
+    /// Returns the keys from `--trusted-key`, and the public half of the signing key if that exists.
+    pub(crate) fn trusted_keys(&self, store: &Store) -> Result<Vec<PublicKey>> {
+        let signing_key = match self.secret_key_file()? {
+            Some(file) => Some(SecretKey::read(file)?),
+            None => default_key(store.root()).read()?,
+        };
+        let mut keys =
+            self.trusted_keys.iter().map(|text| text.parse()).collect::<Result<Vec<_>>>()?;
+        keys.extend(signing_key.map(|key| key.public().clone()));
+        Ok(keys)
+    }
+
+    fn secret_key_file(&self) -> Result<Option<&Path>> {
+        // If the user has given the key itself, an error about a missing file would quote the key,
+        // perhaps in a public log. A key in base 64 ends in `==`.
+        if let Some(file) = &self.secret_key
+            && !file.exists()
+            && file.to_string_lossy().trim_end().ends_with("==")
+        {
+            return Err(Error::input(
+                "--secret-key and STORE_SECRET_KEY name a file, and not the key itself",
+            ));
+        }
+        Ok(self.secret_key.as_deref())
+    }
+}
+
+/// Returns the directory for the secrets that `store` generates. It is outside every store directory.
+pub(crate) fn state_directory() -> Result<PathBuf> {
+    let base = xdg_directory("XDG_STATE_HOME", ".local/state")
+        .ok_or_else(|| Error::host("HOME is not set").hint("set HOME or XDG_STATE_HOME"))?;
+    Ok(base.join("store"))
+}
+
+fn default_key(store_directory: &Path) -> DefaultKey<'_> {
+    DefaultKey::new(store_directory, state_directory(), &terminal::eprint)
+}
+
+/// The contents of `config.toml`.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-struct File {
+struct ConfigFile {
     root: Option<PathBuf>,
     mirrors: Vec<String>,
     keyring: Option<PathBuf>,
     substituters: Vec<String>,
     trusted_keys: Vec<String>,
     secret_key: Option<PathBuf>,
-    limits: LimitSettings,
+    limits: LimitFlags,
 }
 
-impl Settings {
-    pub(crate) fn load(flags: Flags) -> Result<Self> {
-        let config = base_folder("XDG_CONFIG_HOME", ".config").map(|base| base.join("store"));
-        let file = config.map_or_else(|| Ok(File::default()), |folder| File::read(&folder))?;
-        let has_root_flag = flags.root.is_some();
-        let root = (flags.root.or(variable("STORE_ROOT")).or(file.root))
-            .or_else(|| Some(base_folder("XDG_DATA_HOME", ".local/share")?.join("store")))
-            .ok_or_else(|| Error::host("HOME is not set").hint("set HOME or STORE_ROOT"))?;
-        let keyring = flags.keyring.or(variable("STORE_KEYRING")).or(file.keyring);
-        let secret_key = flags.secret_key.or(variable("STORE_SECRET_KEY")).or(file.secret_key);
-        own_key::move_out_of_root(&root, secret_key.as_deref());
-        Ok(Self {
-            root,
-            has_root_flag,
-            mirrors: list(flags.mirrors, "STORE_MIRRORS", file.mirrors),
-            substituters: list(
-                whole(flags.substituters),
-                "STORE_SUBSTITUTERS",
-                whole(file.substituters),
-            ),
-            trusted_keys: list(flags.trusted_keys, "STORE_TRUSTED_KEYS", file.trusted_keys),
-            secret_key,
-            keyring: keyring.unwrap_or_else(|| DEFAULT_KEYRING.into()),
-            locked: flags.locked,
-            offline: flags.offline,
-            limits: LimitSettings::from_environment()?.over(file.limits.over(Limits::default())),
-        })
-    }
-
-    /// The store that `store serve` serves. Its clients can make any test pass in that store, and
-    /// its size limit evicts objects, so it is the working store only if `--root` names that.
-    pub(crate) fn served_root(&self) -> Result<PathBuf> {
-        if self.has_root_flag {
-            return Ok(self.root.clone());
-        }
-        let data = base_folder("XDG_DATA_HOME", ".local/share")
-            .ok_or_else(|| Error::host("HOME is not set").hint("set HOME, or give --root"))?;
-        Ok(data.join("store-server"))
-    }
-}
-
-/// The folder for the secrets that `store` generates. It is outside every store's root.
-pub(crate) fn state_folder() -> Result<PathBuf> {
-    let base = base_folder("XDG_STATE_HOME", ".local/state")
-        .ok_or_else(|| Error::host("HOME is not set").hint("set HOME or XDG_STATE_HOME"))?;
-    Ok(base.join("store"))
-}
-
-impl File {
-    fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join("config.toml");
-        // A home that is another user's, as under `su`, has no settings for this one.
-        if !path.exists() {
+impl ConfigFile {
+    /// Reads `config.toml` in `directory`, and resolves the paths in it against that directory.
+    fn read(directory: &Path) -> Result<Self> {
+        let file = directory.join("config.toml");
+        // `exists` is also false if HOME belongs to another user, as it can under `su`. That is no error.
+        if !file.exists() {
             return Ok(Self::default());
         }
-        let text = files::read_optional(&path)?.unwrap_or_default();
-        let wrong = |why: &str| Error::input(format!("cannot read {}: {why}", path.display()));
-        let text = str::from_utf8(&text).map_err(|_| wrong("save it as UTF-8"))?;
-        let file: Self =
-            toml::from_str(text).map_err(|error| wrong(error.to_string().trim_end()))?;
-        for given in [&file.root, &file.keyring, &file.secret_key].into_iter().flatten() {
-            match given.as_os_str().as_encoded_bytes() {
-                [] => return Err(wrong("a path in it is empty; leave that line out")),
-                // Somebody may have a folder of that name already.
-                [b'$', ..] if !folder.join(given).exists() => {
-                    return Err(wrong("no variable is expanded in it; `~/` is the home folder"));
-                }
-                _ => {}
+        let invalid =
+            |problem: &str| Error::input(format!("cannot read {}: {problem}", file.display()));
+        let bytes = files::read_optional(&file)?.unwrap_or_default();
+        let text = str::from_utf8(&bytes).map_err(|_| invalid("save it as UTF-8"))?;
+        let mut config: Self =
+            toml::from_str(text).map_err(|cause| invalid(cause.to_string().trim_end()))?;
+        for path in
+            [&mut config.root, &mut config.keyring, &mut config.secret_key].into_iter().flatten()
+        {
+            let bytes = path.as_os_str().as_encoded_bytes();
+            if bytes.is_empty() {
+                return Err(invalid("a path in it is empty; leave that line out"));
+            }
+            // A name that starts with `$` is accepted only if such a file really exists.
+            if bytes.starts_with(b"$") && !directory.join(&path).exists() {
+                return Err(invalid("no variable is expanded in it; `~/` is the home folder"));
+            }
+            if let Ok(relative) = path.strip_prefix("~")
+                && let Some(home) = path_variable("HOME")
+            {
+                *path = home.join(relative);
+            } else {
+                *path = directory.join(&path);
             }
         }
-        let place = |path: PathBuf| match (path.strip_prefix("~"), variable("HOME")) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => folder.join(path),
-        };
-        let [root, keyring, secret_key] =
-            [file.root, file.keyring, file.secret_key].map(|it| it.map(place));
-        Ok(Self { root, keyring, secret_key, ..file })
+        Ok(config)
     }
 }
 
-/// The words of the first of the three that has any.
-fn list(flags: Vec<String>, variable: &str, file: Vec<String>) -> Vec<String> {
-    let lists = [flags, env::var(variable).into_iter().collect(), file].map(|list| {
-        let words = list.iter().flat_map(|text| text.split([',', ' ', '\t', '\n', '\r']));
-        words.filter(|word| !word.is_empty()).map(str::to_owned).collect::<Vec<_>>()
-    });
-    lists.into_iter().find(|list| !list.is_empty()).unwrap_or_default()
+/// Returns a list from the first of its three sources that is not empty. In each source, items are
+/// separated by commas or white space.
+fn list_setting(from_flags: Vec<String>, variable: &str, from_config: Vec<String>) -> Vec<String> {
+    let from_environment = env::var(variable).into_iter().collect();
+    for texts in [from_flags, from_environment, from_config] {
+        let items = texts.iter().flat_map(|text| text.split([',', ' ', '\t', '\n', '\r']));
+        let items: Vec<_> = items.filter(|item| !item.is_empty()).map(str::to_owned).collect();
+        if !items.is_empty() {
+            return items;
+        }
+    }
+    Vec::new()
 }
 
-/// Keeps a folder whose name has a space or a comma from being taken for several.
-fn whole(urls: Vec<String>) -> Vec<String> {
-    let is_one_folder = |url: &str| url.starts_with("file:") && url.matches(":/").count() == 1;
-    let escape = |url: String| {
-        if is_one_folder(&url) { url.replace(' ', "%20").replace(',', "%2C") } else { url }
-    };
-    urls.into_iter().map(escape).collect()
+/// Percent-encodes the spaces and commas in each text that is a single `file:` URL, so that
+/// [`list_setting`] does not split the name of a directory.
+fn escape_file_urls(mut texts: Vec<String>) -> Vec<String> {
+    for text in &mut texts {
+        if text.starts_with("file:") && text.matches(":/").count() == 1 {
+            *text = text.replace(' ', "%20").replace(',', "%2C");
+        }
+    }
+    texts
 }
 
-/// An empty variable is not set.
-fn variable(name: &str) -> Option<PathBuf> {
+/// Returns the value of an environment variable. An empty variable counts as not set.
+fn path_variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-/// As the XDG Base Directory Specification finds it.
-fn base_folder(name: &str, in_home: &str) -> Option<PathBuf> {
-    variable(name)
+fn data_home() -> Option<PathBuf> {
+    xdg_directory("XDG_DATA_HOME", ".local/share")
+}
+
+/// Finds a base directory by the rules of the XDG Base Directory Specification.
+fn xdg_directory(variable: &str, default_in_home: &str) -> Option<PathBuf> {
+    path_variable(variable)
         .filter(|path| path.is_absolute())
-        .or_else(|| Some(variable("HOME")?.join(in_home)))
+        .or_else(|| Some(path_variable("HOME")?.join(default_in_home)))
 }

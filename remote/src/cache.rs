@@ -1,98 +1,109 @@
-//! A binary cache as a client sees it: named files, in a folder, behind HTTP or in a bucket.
+//! The client for a binary cache. A binary cache is a set of named files in Nix's layout, which may be in
+//! a local directory, on an HTTP server or in an S3 bucket.
 
-mod folder;
+mod directory;
 mod http;
-mod pace;
+mod minimum_rate;
 mod s3;
 
+use std::fmt::Display;
 use std::io::Read;
 use std::time::Duration;
 
-use store_core::{Error, ErrorCategory, HistoryKey, Result, STORE_DIR, StorePath};
-use url::Url;
+use store_core::{Context, Error, ErrorCategory, HistoryKey, Result, STORE_DIR, StorePath};
+use url::{Position, Url};
 
-use self::pace::Paced;
-use crate::failures::SignedHistories;
-use crate::narinfo::{DOCUMENT_LIMIT, NarInfo};
-use crate::results::SignedOutcome;
+use self::minimum_rate::MinimumRateReader;
+use crate::narinfo::{MAX_DOCUMENT_SIZE, NarInfo};
+use crate::signed_failures::SignedHistories;
+use crate::signed_result::SignedResult;
 
-pub(crate) const DESCRIPTION: &str = "nix-cache-info";
-/// For a connection, for an answer, and for the next bytes of one.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The file that marks a location as a binary cache, and says which store directory it is for.
+pub(crate) const CACHE_INFO_FILE: &str = "nix-cache-info";
+/// How long to wait for a connection, for a response, and for the next bytes of a response.
+const NETWORK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Cache {
-    /// Its URL without credentials or parameters.
+/// A binary cache that files can be read from and written to.
+pub struct BinaryCache {
+    /// The URL without credentials or query parameters, for messages.
     name: String,
     transport: Box<dyn Transport>,
     is_local: bool,
 }
 
+/// Reads and writes the files of one kind of binary cache. Names are relative to the top of the cache.
 trait Transport: Send + Sync {
-    fn get(&self, name: &str) -> Result<Answer>;
-    /// Nobody sees a part of it.
+    fn get(&self, name: &str) -> Result<GetResponse>;
+    /// Writes a file atomically, so that no reader sees a part of it.
     fn put(&self, name: &str, bytes: &[u8]) -> Result<()>;
 }
 
-enum Answer {
+enum GetResponse {
     Found(Box<dyn Read>),
     Missing,
-    /// A bucket that may not be listed says this of a missing file too.
+    /// Access is denied. A bucket that the user may not list also answers this for a missing file.
     Forbidden(Error),
 }
 
-impl Cache {
-    /// Nothing is asked of it yet.
+impl BinaryCache {
+    /// Parses the URL of a cache. No request is made yet.
     pub fn new(text: &str) -> Result<Self> {
-        let wrong = |problem: &dyn std::fmt::Display| {
-            let shown = text.rsplit('@').next().unwrap_or(text);
-            Error::input(format!("{shown} is not a cache: {problem}"))
+        let invalid = |problem: &dyn Display| {
+            let without_credentials = text.rsplit('@').next().unwrap_or(text);
+            Error::input(format!("{without_credentials} is not a cache: {problem}"))
                 .hint("write file:///FOLDER, http://HOST, https://HOST or s3://BUCKET")
         };
-        let url = Url::parse(text).map_err(|cause| wrong(&cause))?;
+        let url = Url::parse(text).map_err(|cause| invalid(&cause))?;
         let transport: Box<dyn Transport> = match url.scheme() {
             "file" => {
-                let path = url.to_file_path().map_err(|()| wrong(&"its path is not absolute"))?;
-                Box::new(folder::Folder(path))
+                let path = url.to_file_path().map_err(|()| invalid(&"its path is not absolute"))?;
+                Box::new(directory::DirectoryTransport(path))
             }
-            "http" | "https" if url[url::Position::BeforePath..].contains('@') => {
-                return Err(wrong(&"a slash in a token is written %2F"));
+            // A slash in the credentials ends the authority, which leaves the `@` in the path.
+            "http" | "https" if url[Position::BeforePath..].contains('@') => {
+                return Err(invalid(&"a slash in a token is written %2F"));
             }
-            "http" | "https" => Box::new(http::Http::new(&url)),
-            "s3" => Box::new(s3::Bucket::new(&url)?),
-            other => return Err(wrong(&format!("'{other}' is not supported"))),
+            "http" | "https" => Box::new(http::HttpTransport::new(&url)),
+            "s3" => Box::new(s3::S3Transport::new(&url)?),
+            scheme => return Err(invalid(&format!("'{scheme}' is not supported"))),
         };
-        let name = store_builder::shown(url[..url::Position::AfterPath].trim_end_matches('/'));
+        let name = store_http::redact_credentials(url[..Position::AfterPath].trim_end_matches('/'));
         Ok(Self { name, transport, is_local: url.scheme() == "file" })
     }
 
+    /// Returns the cache's URL without credentials or query parameters.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Whether it can be used without a network.
+    /// Returns whether the cache can be used without a network.
     pub fn is_local(&self) -> bool {
         self.is_local
     }
 
-    /// Says whether anything has been written to it yet.
-    pub(crate) fn check(&self) -> Result<bool> {
-        let text = match self.transport.get(DESCRIPTION)? {
-            Answer::Found(body) => document(DESCRIPTION, Box::new(Paced::new(body)))?,
-            Answer::Missing => return Ok(false),
-            Answer::Forbidden(error) => return Err(error),
+    /// Returns whether the cache has its [`CACHE_INFO_FILE`], which the first push writes. Fails if the
+    /// cache cannot be read, or if it is for another store directory.
+    pub(crate) fn is_initialised(&self) -> Result<bool> {
+        let bytes = match self.transport.get(CACHE_INFO_FILE)? {
+            GetResponse::Found(body) => {
+                read_document(CACHE_INFO_FILE, MinimumRateReader::new(body))?
+            }
+            GetResponse::Missing => return Ok(false),
+            GetResponse::Forbidden(error) => return Err(error),
         };
-        let text = String::from_utf8_lossy(&text);
+        let text = String::from_utf8_lossy(&bytes);
         match text.lines().find_map(|line| line.strip_prefix("StoreDir:")).map(str::trim) {
             None | Some(STORE_DIR) => Ok(true),
             Some(other) => Err(Error::input(format!("it is for {other:.100}, not {STORE_DIR}"))),
         }
     }
 
+    /// Opens a file of the cache. Returns `None` if the file is missing.
     pub(crate) fn get(&self, name: &str) -> Result<Option<Box<dyn Read>>> {
         Ok(match self.transport.get(name)? {
-            Answer::Found(body) if self.is_local => Some(body),
-            Answer::Found(body) => Some(Box::new(Paced::new(body))),
-            Answer::Missing | Answer::Forbidden(_) => None,
+            GetResponse::Found(body) if self.is_local => Some(body),
+            GetResponse::Found(body) => Some(Box::new(MinimumRateReader::new(body))),
+            GetResponse::Missing | GetResponse::Forbidden(_) => None,
         })
     }
 
@@ -100,62 +111,92 @@ impl Cache {
         self.transport.put(name, bytes)
     }
 
-    /// An error blames the work if the cache has answered, but wrongly.
-    pub(crate) fn narinfo(&self, path: &StorePath) -> Result<Option<NarInfo>> {
-        self.parsed(&NarInfo::name_of(path), NarInfo::parse, |it| it.claim.path == *path)
+    pub(crate) fn narinfo(&self, object: &StorePath) -> Result<Option<NarInfo>> {
+        self.get_document(&NarInfo::file_name(object), NarInfo::parse, |narinfo| {
+            narinfo.claim.path == *object
+        })
     }
 
-    /// Likewise.
-    pub(crate) fn outcome(&self, key: &StorePath) -> Result<Option<SignedOutcome>> {
-        self.parsed(&SignedOutcome::name_of(key), SignedOutcome::parse, |it| it.key == *key)
+    pub(crate) fn result(&self, key: &StorePath) -> Result<Option<SignedResult>> {
+        self.get_document(&SignedResult::file_name(key), SignedResult::parse, |result| {
+            result.key == *key
+        })
     }
 
-    /// An error blames the work if the cache has answered with a damaged file.
     pub(crate) fn failure_histories(&self, key: &HistoryKey) -> Result<Option<SignedHistories>> {
-        self.parsed(&SignedHistories::file_name(key), SignedHistories::parse, |_| true)
+        self.get_document(&SignedHistories::file_name(key), SignedHistories::parse, |_| true)
     }
 
-    fn parsed<T>(
+    /// Downloads and parses a small file. `matches_name` checks that the contents belong under that name.
+    ///
+    /// A damaged file gives an error of the category `Failure`, which [`ignore_damaged`] relies on. A cache
+    /// that cannot be reached gives an error of another category.
+    fn get_document<T>(
         &self,
         name: &str,
         parse: fn(&[u8]) -> Result<T, String>,
-        is_wanted: impl FnOnce(&T) -> bool,
+        matches_name: impl FnOnce(&T) -> bool,
     ) -> Result<Option<T>> {
         let Some(body) = self.get(name)? else { return Ok(None) };
-        match parse(&document(name, body)?) {
-            Ok(found) if is_wanted(&found) => Ok(Some(found)),
+        match parse(&read_document(name, body)?) {
+            Ok(document) if matches_name(&document) => Ok(Some(document)),
             Ok(_) => Err(Error::failure(format!("{name} describes something else"))),
             Err(problem) => Err(Error::failure(format!("{name} is damaged: {problem}"))),
         }
     }
 }
 
-/// Treats a damaged file as a missing one, so that a push writes it again.
-pub(crate) fn unless_damaged<T>(found: Result<Option<T>>) -> Result<Option<T>> {
-    found.or_else(
-        |error| if error.category == ErrorCategory::Failure { Ok(None) } else { Err(error) },
-    )
-}
-
-pub(crate) fn description() -> String {
-    format!("StoreDir: {STORE_DIR}\nWantMassQuery: 1\nPriority: 30\n")
-}
-
-/// For servers that pass it on.
-pub(crate) fn content_type(name: &str) -> &'static str {
-    match name.rsplit_once('.') {
-        _ if name == DESCRIPTION => "text/x-nix-cache-info",
-        Some((_, "narinfo")) => "text/x-nix-narinfo",
-        Some((_, "json")) => "application/json",
-        _ => "application/x-nix-nar",
+/// Treats a damaged file in a cache as a missing one, so that a push writes it again.
+pub(crate) fn ignore_damaged<T>(document: Result<Option<T>>) -> Result<Option<T>> {
+    match document {
+        Err(error) if error.category == ErrorCategory::Failure => Ok(None),
+        document => document,
     }
 }
 
-fn document(name: &str, body: Box<dyn Read>) -> Result<Vec<u8>> {
+/// Returns the contents of [`CACHE_INFO_FILE`].
+pub(crate) fn cache_info() -> String {
+    format!("StoreDir: {STORE_DIR}\nWantMassQuery: 1\nPriority: 30\n")
+}
+
+/// Returns the media type for a file of a binary cache.
+pub(crate) fn content_type(name: &str) -> &'static str {
+    if name == CACHE_INFO_FILE {
+        "text/x-nix-cache-info"
+    } else if name.ends_with(".narinfo") {
+        "text/x-nix-narinfo"
+    } else if name.ends_with(".json") {
+        "application/json"
+    } else {
+        "application/x-nix-nar"
+    }
+}
+
+fn read_document(name: &str, body: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    match body.take(DOCUMENT_LIMIT + 1).read_to_end(&mut bytes) {
-        Ok(length) if length as u64 <= DOCUMENT_LIMIT => Ok(bytes),
-        Ok(_) => Err(Error::failure(format!("{name} is larger than {} MiB", DOCUMENT_LIMIT >> 20))),
-        Err(cause) => Err(Error::host(format!("cannot read {name}: {cause}"))),
+    body.take(MAX_DOCUMENT_SIZE + 1).read_to_end(&mut bytes).path_context("read", name.as_ref())?;
+    if bytes.len() as u64 > MAX_DOCUMENT_SIZE {
+        return Err(Error::failure(format!(
+            "{name} is larger than {} MiB",
+            MAX_DOCUMENT_SIZE >> 20
+        )));
+    }
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_appear_neither_in_a_name_nor_in_an_error() {
+        assert_eq!(
+            BinaryCache::new("https://me:secret@host/a/?priority=1").unwrap().name(),
+            "https://host/a"
+        );
+        for url in ["ftp://me:secret@host", "https://sec/ret@host", "s3://me:secret@bucket"] {
+            let error = BinaryCache::new(url).err().unwrap().to_string();
+            assert!(!error.contains("sec"), "{error}");
+        }
     }
 }

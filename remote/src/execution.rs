@@ -1,305 +1,349 @@
-//! Runs builds and tests through the Remote Execution API, version 2.
+//! Runs builds and tests on a cluster, through version 2 of Bazel's Remote Execution API.
 //!
-//! Store paths are absolute, and an action's inputs are not. So the action's command is this very
-//! program, which unpacks its inputs into a store, and runs the order in its own sandboxes.
+//! Store paths are absolute, but an action can only have inputs at relative paths. So the action's command
+//! is this very program, run as `store worker`. It unpacks the inputs into a store on the worker, and runs
+//! the job in its own sandboxes.
+//!
+//! This file has the client's main loop, which submits an action and retries it when the cluster fails.
 
 mod action;
+mod action_files;
 mod blobs;
 mod connection;
+mod error;
 mod logs;
 mod operation;
-mod parcel;
+mod settings;
 mod worker;
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::BufReader;
-use std::path::PathBuf;
+use std::mem;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bazel_remote_apis::build::bazel::remote::execution::v2 as api;
 use store_builder::{Commission, Executor, Fulfilment, Progress};
-use store_core::{Context, Error, Result, Store};
+use store_core::{CacheEntry, Context, Error, Result, Store};
 use tonic::{Code, Status};
 
-use self::action::{Action, Program};
+use self::action::{Action, WorkerProgram};
+use self::action_files::{OBJECTS_FILE, RESULT_FILE, WorkerResult};
 use self::connection::Connection;
-use self::logs::Logs;
-pub use self::operation::cancel_all;
-use self::parcel::{OBJECTS, RECEIPT, Receipt};
-pub use self::worker::work;
+use self::error::{AttemptError, describe_status, timeout_error};
+use self::logs::ActionLogs;
+use self::operation::OperationState;
+pub use self::operation::cancel_all_actions;
+pub use self::settings::{ClientIdentity, ClusterSettings};
+pub use self::worker::run_worker;
 
-/// How long a cluster may go on failing: once it has answered, and before that.
-const OUTAGE: Duration = Duration::from_secs(120);
-const FIRST_CONTACT: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_secs(4);
-/// How often an action is tried that the cluster itself has failed at.
-const MOST_FAULTS: u32 = 4;
-/// And one that it keeps losing or giving up.
-const MOST_RUNS: u32 = 10;
-/// The properties by which BuildBox is told whom to run an action as.
-const USER: [&str; 2] = ["unixUID", "unixGID"];
-/// Notes the clusters on which that has helped.
-const ASKS_FOR_USER: &str = "cluster-user";
-const TICK: Duration = Duration::from_millis(50);
+/// How long an unreachable cluster is retried, once it has answered some request.
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a cluster that has never answered is retried. Most likely its address is wrong.
+const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The delay between attempts doubles from the first of these to the second.
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(100);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
+/// An action is given up after this many internal errors of the cluster.
+const MAX_INTERNAL_ERRORS: u32 = 4;
+/// An action is given up after the cluster has accepted it and then lost or aborted it this many times.
+const MAX_RUNS: u32 = 10;
+/// The platform properties that tell BuildBox which user and group to run an action as.
+const USER_PROPERTIES: [&str; 2] = ["unixUID", "unixGID"];
 
-#[derive(Clone, Default)]
-pub struct ClusterSettings {
-    pub url: String,
-    pub instance: Option<String>,
-    pub headers: Vec<(String, String)>,
-    /// They choose the workers.
-    pub properties: Vec<(String, String)>,
-    pub authority: Option<PathBuf>,
-    /// A certificate and its key.
-    pub identity: Option<(PathBuf, PathBuf)>,
-    /// A store on the workers, which is kept from one action to the next.
-    pub worker_root: Option<String>,
-    pub timeout: Option<Duration>,
+/// Records, by its URL, that a cluster has worked only once its actions asked not to run as the root user.
+struct NeedsNonRootUser;
+
+impl CacheEntry for NeedsNonRootUser {
+    const KIND: &str = "cluster-user";
+    type Key = str;
+    type Value = ();
 }
 
+/// The client for a remote execution cluster.
 pub struct Cluster {
     store: Arc<Store>,
     settings: ClusterSettings,
     connection: Connection,
-    program: OnceLock<Result<Program>>,
+    /// The files of this program, which are read when the first action is submitted.
+    program: OnceLock<Result<WorkerProgram>>,
     progress: Arc<dyn Progress>,
-    /// Actions ask not to be run as root.
-    asks_for_user: OnceLock<()>,
+    /// This is set once it is known that actions must ask not to run as the root user.
+    needs_non_root_user: OnceLock<()>,
 }
 
-/// Why an attempt has given no verdict.
-enum Setback {
-    Cluster(Status),
-    /// Another attempt would help no more.
-    Final(Error),
+/// One job on the cluster, with the state that lasts from one attempt to the next.
+struct JobAttempts<'a> {
+    job: &'a Commission<'a>,
+    logs: ActionLogs<'a>,
+    operation: OperationState,
+    /// Whether the next attempt may be answered from the cluster's action cache.
+    may_use_action_cache: bool,
+    /// Whether the current action asks not to run as the root user.
+    asks_for_non_root_user: bool,
 }
 
-/// What lasts from one attempt at an order to the next.
-struct Attempts {
-    may_recall: bool,
-    has_user: bool,
-    /// How often the cluster has taken the action on.
-    runs: u32,
-    /// The operation that may still be running.
-    operation: Option<operation::Open>,
-    /// When the cluster was last seen to work on it.
-    heard: Instant,
+/// What a finished action has produced.
+struct ActionOutput {
+    result: Fulfilment,
+    /// Whether the worker could not create a sandbox because it ran as the root user.
+    failed_as_root: bool,
 }
 
-impl ClusterSettings {
-    fn names_user(&self) -> bool {
-        self.properties.iter().any(|(name, _)| USER.contains(&&**name))
+impl Executor for Cluster {
+    fn execute(&self, job: &Commission<'_>) -> Result<Fulfilment> {
+        let mut attempts = JobAttempts {
+            job,
+            logs: ActionLogs::new(job.printed, job.noted),
+            operation: OperationState::new(),
+            may_use_action_cache: job.may_cache,
+            asks_for_non_root_user: false,
+        };
+        let mut delay = FIRST_RETRY_DELAY;
+        let mut is_first_failure = true;
+        let mut internal_errors = 0;
+        loop {
+            let status = match self.attempt(&mut attempts) {
+                Ok(result) => return Ok(result),
+                Err(AttemptError::Fatal(error)) => return Err(error),
+                Err(AttemptError::Cluster(status)) => status,
+            };
+            let operation = &mut attempts.operation;
+            if is_first_failure {
+                operation.last_contact = Instant::now();
+            }
+            let should_retry = match classify(&status) {
+                StatusClass::Outage if self.connection.has_answered() => {
+                    operation.last_contact.elapsed() < OUTAGE_TIMEOUT
+                }
+                StatusClass::Outage => operation.last_contact.elapsed() < FIRST_CONTACT_TIMEOUT,
+                StatusClass::InternalError => {
+                    internal_errors += 1;
+                    internal_errors < MAX_INTERNAL_ERRORS
+                }
+                StatusClass::Permanent => false,
+            };
+            let error =
+                describe_status(&status).during(format!("the cluster at {}", self.connection.name));
+            if !should_retry || (!operation.is_running() && operation.runs >= MAX_RUNS) {
+                return Err(error);
+            }
+            if is_first_failure && self.connection.has_answered() {
+                self.progress.note(&format!("{}; trying again", error.message));
+            }
+            is_first_failure = false;
+            job.cancelled.sleep(delay)?;
+            delay = MAX_RETRY_DELAY.min(2 * delay);
+        }
     }
 }
 
 impl Cluster {
-    /// Nothing is asked of it yet.
+    /// Validates the settings. No request is made yet.
     pub fn new(
         store: Arc<Store>,
         settings: ClusterSettings,
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
         let connection = Connection::new(&settings)?;
-        let known =
-            store.notes(ASKS_FOR_USER).read::<()>(&settings.url).filter(|_| !settings.names_user());
-        let asks_for_user = known.map_or_else(OnceLock::new, OnceLock::from);
-        Ok(Self { store, settings, connection, program: OnceLock::new(), progress, asks_for_user })
-    }
-
-    fn attempt(
-        &self,
-        commission: &Commission<'_>,
-        attempts: &mut Attempts,
-        logs: &Logs<'_>,
-    ) -> Result<Fulfilment, Setback> {
-        let program = self.program.get_or_init(Program::ours).as_ref().map_err(Error::clone)?;
-        let mut settings = self.settings.clone();
-        if attempts.operation.is_none() {
-            attempts.has_user = self.asks_for_user.get().is_some();
+        let needs_non_root_user = OnceLock::new();
+        if store.cache().get::<NeedsNonRootUser>(&settings.url).is_some()
+            && !chooses_user(&settings)
+        {
+            let _ = needs_non_root_user.set(());
         }
-        settings.properties.extend(
-            USER.iter().filter(|_| attempts.has_user).map(|it| (it.to_string(), "1000".into())),
-        );
-        let action = Action::new(&self.store, &settings, program, commission)?;
-        if attempts.operation.is_none() {
-            self.connection.upload(&self.store, &action.blobs, commission.cancelled)?;
-        }
-        let response =
-            self.connection.operate(&action.digest, attempts, logs, commission.cancelled)?;
-        if let Some(status) = response.status.filter(|it| it.code != 0) {
-            return match Code::from(status.code) {
-                Code::DeadlineExceeded => {
-                    Ok(self.collect_partial(response.result, logs, commission))
-                }
-                code => Err(Status::new(code, status.message).into()),
-            };
-        }
-        let result = response.result.ok_or_else(|| Status::internal("its answer has no result"))?;
-        // What the cluster remembers may be gone from its storage.
-        let may_recall = std::mem::take(&mut attempts.may_recall);
-        // Some remember failures too.
-        if may_recall && response.cached_result && result.exit_code != 0 {
-            return self.attempt(commission, attempts, logs);
-        }
-        let (fulfilment, wants_user) =
-            self.collect(&result, response.cached_result, logs, commission)?;
-        if wants_user && !settings.names_user() {
-            let note = "the workers can make no sandbox as root, so actions ask for unixUID=1000 and unixGID=1000";
-            self.asks_for_user.get_or_init(|| self.progress.note(note));
-            attempts.may_recall = may_recall;
-            return self.attempt(commission, attempts, logs);
-        }
-        if attempts.has_user && fulfilment.failure.is_none() {
-            self.store.notes(ASKS_FOR_USER).write(&self.settings.url, &());
-        }
-        Ok(Fulfilment {
-            is_remembered: fulfilment.is_remembered || response.cached_result,
-            ..fulfilment
+        Ok(Self {
+            store,
+            settings,
+            connection,
+            program: OnceLock::new(),
+            progress,
+            needs_non_root_user,
         })
     }
 
-    /// Takes what a cluster has kept of an action that it stopped at its timeout. A worker that got
-    /// SIGTERM has written a report, and one that was killed may have left the end of its log.
-    fn collect_partial(
-        &self,
-        result: Option<api::ActionResult>,
-        logs: &Logs<'_>,
-        commission: &Commission<'_>,
-    ) -> Fulfilment {
-        match result.map(|result| self.collect(&result, false, logs, commission)) {
-            Some(Ok((fulfilment, _))) => Fulfilment { failure: Some(timed_out()), ..fulfilment },
-            _ => {
-                let error = timed_out();
-                Fulfilment::failed(Error { message: error.message + &logs.last_notes(), ..error })
+    /// Submits the job's action, or resumes waiting for it, and collects its result.
+    fn attempt(&self, attempts: &mut JobAttempts<'_>) -> Result<Fulfilment, AttemptError> {
+        let job = attempts.job;
+        let program =
+            self.program.get_or_init(WorkerProgram::current).as_ref().map_err(Error::clone)?;
+        let is_resumed = attempts.operation.is_running();
+        if !is_resumed {
+            attempts.asks_for_non_root_user = self.needs_non_root_user.get().is_some();
+        }
+        let mut settings = self.settings.clone();
+        if attempts.asks_for_non_root_user {
+            settings.properties.extend(USER_PROPERTIES.map(|name| (name.into(), "1000".into())));
+        }
+        let action =
+            Action::new(&self.store, &settings, program, &job.order, &job.inputs, job.may_cache)?;
+        if !is_resumed {
+            blobs::upload(&self.connection, &self.store, &action.blobs, job.cancelled)?;
+        }
+        let request = api::ExecuteRequest {
+            instance_name: self.connection.instance.clone(),
+            skip_cache_lookup: !attempts.may_use_action_cache,
+            action_digest: Some(action.digest),
+            ..api::ExecuteRequest::default()
+        };
+        let response =
+            attempts.operation.execute(&self.connection, request, &attempts.logs, job.cancelled)?;
+        if let Some(status) = response.status {
+            match Code::from(status.code) {
+                Code::Ok => {}
+                Code::DeadlineExceeded => {
+                    return Ok(self.collect_after_timeout(response.result, attempts));
+                }
+                code => return Err(Status::new(code, status.message).into()),
             }
         }
+        let action_result =
+            response.result.ok_or_else(|| Status::internal("its answer has no result"))?;
+
+        // The files of a cached result may have been evicted from the cluster's storage. So if anything
+        // fails from here on, the next attempt bypasses the action cache.
+        let may_use_action_cache = mem::take(&mut attempts.may_use_action_cache);
+        // Some clusters cache failed actions too.
+        if may_use_action_cache && response.cached_result && action_result.exit_code != 0 {
+            return self.attempt(attempts);
+        }
+        let ActionOutput { mut result, failed_as_root } =
+            self.collect(&action_result, response.cached_result, attempts)?;
+        if failed_as_root && !chooses_user(&settings) {
+            let note = "the workers can make no sandbox as root, so actions ask for unixUID=1000 and unixGID=1000";
+            self.needs_non_root_user.get_or_init(|| self.progress.note(note));
+            attempts.may_use_action_cache = may_use_action_cache;
+            return self.attempt(attempts);
+        }
+        if attempts.asks_for_non_root_user && result.failure.is_none() {
+            self.store.cache().put::<NeedsNonRootUser>(&self.settings.url, &());
+        }
+        result.is_remembered |= response.cached_result;
+        Ok(result)
     }
 
-    /// Also says whether the worker has failed for being root.
+    /// Collects what a cluster has kept of an action that it stopped at its timeout. A worker that got
+    /// SIGTERM has written a report, and one that was killed may have left the end of its log.
+    fn collect_after_timeout(
+        &self,
+        action_result: Option<api::ActionResult>,
+        attempts: &JobAttempts<'_>,
+    ) -> Fulfilment {
+        let mut error = timeout_error();
+        if let Some(action_result) = action_result
+            && let Ok(output) = self.collect(&action_result, false, attempts)
+        {
+            return Fulfilment { failure: Some(error), ..output.result };
+        }
+        error.message += &attempts.logs.stderr.last_lines();
+        Fulfilment::failed(error)
+    }
+
+    /// Downloads the logs and the output files of a finished action, and adds its objects to the store.
+    /// `is_cached` says whether the result comes from the cluster's action cache.
     fn collect(
         &self,
-        result: &api::ActionResult,
-        is_old: bool,
-        logs: &Logs<'_>,
-        commission: &Commission<'_>,
-    ) -> Result<(Fulfilment, bool), Setback> {
+        action_result: &api::ActionResult,
+        is_cached: bool,
+        attempts: &JobAttempts<'_>,
+    ) -> Result<ActionOutput, AttemptError> {
+        let JobAttempts { job, logs, .. } = attempts;
         let scratch = self.store.scratch()?;
-        let save = |name: &str, digest: Option<&api::Digest>, inline: &[u8]| {
+        // The cluster may include a file's contents in the result, or may give only its digest.
+        let save = |name: &str, digest: Option<&api::Digest>, inline_contents: &[u8]| {
             let path = scratch.join(name);
-            match digest.filter(|it| inline.is_empty() && it.size_bytes > 0) {
-                Some(digest) => self.connection.download(digest, &path, commission.cancelled)?,
-                None => fs::write(&path, inline).path_context("write", &path)?,
+            match digest {
+                Some(digest) if inline_contents.is_empty() && digest.size_bytes > 0 => {
+                    blobs::download(&self.connection, digest, &path, job.cancelled)?;
+                }
+                _ => fs::write(&path, inline_contents).path_context("write", &path)?,
             }
-            Ok::<_, Setback>(path)
+            Ok::<_, AttemptError>(path)
         };
-        let stdout = save("stdout", result.stdout_digest.as_ref(), &result.stdout_raw)?;
-        let stderr = save("stderr", result.stderr_digest.as_ref(), &result.stderr_raw)?;
-        let outputs = BTreeMap::from_iter(result.output_files.iter().map(|it| (&*it.path, it)));
-        let (Some(receipt), Some(objects)) = (outputs.get(RECEIPT), outputs.get(OBJECTS)) else {
-            logs.finish(0, &stdout)?;
-            logs.keep_last_notes(&fs::read(&stderr).path_context("read", &stderr)?);
-            let said = logs.last_notes();
-            let problem = format!(
-                "the worker has ended with status {}, and without a result{said}",
-                result.exit_code
+        let stdout =
+            save("stdout", action_result.stdout_digest.as_ref(), &action_result.stdout_raw)?;
+        let stderr =
+            save("stderr", action_result.stderr_digest.as_ref(), &action_result.stderr_raw)?;
+        let output_file = |name| action_result.output_files.iter().rfind(|file| file.path == name);
+        let Some((result_file, objects_file)) =
+            output_file(RESULT_FILE).zip(output_file(OBJECTS_FILE))
+        else {
+            logs.stdout.finish(&stdout)?;
+            logs.stderr.set_last_lines(&fs::read(&stderr).path_context("read", &stderr)?);
+            let message = format!(
+                "the worker has ended with status {}, and without a result{}",
+                action_result.exit_code,
+                logs.stderr.last_lines()
             );
-            return Err(Error::host(problem)
+            return Err(Error::host(message)
                 .hint("docs/guides/remote.md says what a worker needs")
                 .into());
         };
-        let receipt = save(RECEIPT, receipt.digest.as_ref(), &receipt.contents)?;
-        let objects = save(OBJECTS, objects.digest.as_ref(), &objects.contents)?;
-        logs.finish(0, &stdout)?;
-        if !is_old {
-            logs.finish(1, &stderr)?;
+        let result_file = save(RESULT_FILE, result_file.digest.as_ref(), &result_file.contents)?;
+        let objects_file =
+            save(OBJECTS_FILE, objects_file.digest.as_ref(), &objects_file.contents)?;
+        logs.stdout.finish(&stdout)?;
+        // Standard error has the worker's progress messages, which would mislead if nothing has run now.
+        if !is_cached {
+            logs.stderr.finish(&stderr)?;
         }
-        let receipt = serde_json::from_reader(BufReader::new(
-            File::open(&receipt).path_context("read", &receipt)?,
-        ));
-        let receipt: Receipt = receipt.context("read the worker's result")?;
-        let wants_user = receipt.wants_user;
-        Ok((
-            receipt.open(&self.store, &objects).map_err(|it| it.during("the worker's result"))?,
-            wants_user,
-        ))
+
+        let reader = BufReader::new(File::open(&result_file).path_context("read", &result_file)?);
+        let worker_result: WorkerResult =
+            serde_json::from_reader(reader).context("read the worker's result")?;
+        let failed_as_root = worker_result.failed_as_root;
+        let result = worker_result
+            .unpack(&self.store, &objects_file)
+            .map_err(|error| error.during("the worker's result"))?;
+        Ok(ActionOutput { result, failed_as_root })
     }
 }
 
-impl Executor for Cluster {
-    fn execute(&self, commission: &Commission<'_>) -> Result<Fulfilment> {
-        let logs = Logs::new([commission.printed, commission.noted]);
-        let mut attempts = Attempts {
-            may_recall: commission.may_cache,
-            has_user: false,
-            runs: 0,
-            operation: None,
-            heard: Instant::now(),
-        };
-        let (mut pause, mut faults, name) = (TICK, 0, &self.connection.name);
-        loop {
-            let status = match self.attempt(commission, &mut attempts, &logs) {
-                Ok(fulfilment) => return Ok(fulfilment),
-                Err(Setback::Final(error)) => return Err(error),
-                Err(Setback::Cluster(status)) => status,
-            };
-            if pause == TICK {
-                attempts.heard = Instant::now();
-            }
-            let patience = if self.connection.has_answered() { OUTAGE } else { FIRST_CONTACT };
-            let goes_on = match status.code() {
-                // A connection that breaks shows as any of these, with its cause.
-                _ if std::error::Error::source(&status).is_some() => {
-                    attempts.heard.elapsed() < patience
-                }
-                Code::Unavailable
-                | Code::ResourceExhausted
-                | Code::Aborted
-                | Code::DeadlineExceeded => attempts.heard.elapsed() < patience,
-                // With the first two, it has evicted something, which the next attempt sends again.
-                Code::FailedPrecondition
-                | Code::NotFound
-                | Code::Internal
-                | Code::Unknown
-                | Code::DataLoss
-                | Code::Cancelled => {
-                    faults += 1;
-                    faults < MOST_FAULTS
-                }
-                _ => false,
-            };
-            let error = connection::describe(&status).during(format!("the cluster at {name}"));
-            if !goes_on || attempts.operation.is_none() && attempts.runs >= MOST_RUNS {
-                return Err(error);
-            }
-            if pause == TICK && self.connection.has_answered() {
-                self.progress.note(&format!("{}; trying again", error.message));
-            }
-            pause = LONGEST_PAUSE.min(2 * pause);
-            let began = Instant::now();
-            while began.elapsed() < pause {
-                if commission.cancelled.is_cancelled() {
-                    return Err(Error::failure("cancelled"));
-                }
-                std::thread::sleep(TICK);
-            }
+/// Returns whether the platform properties already say which user an action is to run as.
+fn chooses_user(settings: &ClusterSettings) -> bool {
+    settings.properties.iter().any(|(name, _)| USER_PROPERTIES.contains(&name.as_str()))
+}
+
+/// How an error from the cluster is retried.
+#[derive(Debug, PartialEq)]
+enum StatusClass {
+    /// The cluster is unreachable or overloaded. The action is retried for a limited time.
+    Outage,
+    /// The cluster has made a mistake. The action is retried a limited number of times.
+    InternalError,
+    Permanent,
+}
+
+fn classify(status: &Status) -> StatusClass {
+    // A broken connection can have almost any code. Only such a status has an underlying error.
+    if std::error::Error::source(status).is_some() {
+        return StatusClass::Outage;
+    }
+    match status.code() {
+        Code::Unavailable | Code::ResourceExhausted | Code::Aborted | Code::DeadlineExceeded => {
+            StatusClass::Outage
         }
+        // With these two codes, the cluster has evicted an input, which the next attempt uploads again.
+        Code::FailedPrecondition | Code::NotFound => StatusClass::InternalError,
+        Code::Internal | Code::Unknown | Code::DataLoss | Code::Cancelled => {
+            StatusClass::InternalError
+        }
+        _ => StatusClass::Permanent,
     }
 }
 
-fn timed_out() -> Error {
-    Error::failure("it has run into the cluster's limit on time").hint("set --remote-timeout")
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl From<Status> for Setback {
-    fn from(status: Status) -> Self {
-        Self::Cluster(status)
-    }
-}
-
-impl From<Error> for Setback {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
+    #[test]
+    fn a_broken_connection_is_an_outage_whatever_its_code() {
+        let broken = Status::from_error(Box::new(std::io::Error::other("connection reset")));
+        assert_eq!(classify(&broken), StatusClass::Outage);
+        assert_eq!(
+            classify(&Status::new(broken.code(), "from the server")),
+            StatusClass::InternalError
+        );
+        assert_eq!(classify(&Status::permission_denied("")), StatusClass::Permanent);
     }
 }

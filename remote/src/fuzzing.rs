@@ -1,16 +1,18 @@
-//! This crate's parsers, for `tests/fuzz/`. Each checks what must hold, and says whether it took the input.
+//! The entry point through which `tests/fuzz/` fuzzes this crate's parsers.
 
 use crate::narinfo::NarInfo;
-use crate::results::SignedOutcome;
+use crate::signed_result::SignedResult;
 
-/// What a cache says of an object, or of a result.
+/// Parses `bytes` as a binary cache's result file or narinfo, and returns whether it is either. Panics if
+/// the parsed value changes when it is written out and parsed again.
 pub fn cache_document(bytes: &[u8]) -> bool {
-    if let Ok(result) = SignedOutcome::parse(bytes) {
-        assert_eq!(SignedOutcome::parse(result.text().as_bytes()).ok(), Some(result));
+    if let Ok(result) = SignedResult::parse(bytes) {
+        assert_eq!(SignedResult::parse(result.to_text().as_bytes()).ok(), Some(result));
         return true;
     }
-    let Ok(info) = NarInfo::parse(bytes) else { return false };
-    info.is_vouched_for(&[]);
-    assert_eq!(NarInfo::parse(info.text().as_bytes()).ok(), Some(info));
+    let Ok(narinfo) = NarInfo::parse(bytes) else { return false };
+    // Checking the content address must not panic either.
+    narinfo.is_trusted(&[]);
+    assert_eq!(NarInfo::parse(narinfo.to_text().as_bytes()).ok(), Some(narinfo));
     true
 }

@@ -1,60 +1,63 @@
-//! Shares objects and results with other hosts and other tools.
+//! Shares store objects and cached results with other hosts and other tools.
 //!
-//! [`Cache::push`] writes to a binary cache, [`Substituters`] reads from some, and [`Server`] is one.
-//! [`Cluster`] has work done elsewhere, by [`work`]. This crate knows nothing of the language.
+//! - A [`BinaryCache`] is a directory, an HTTP server or an S3 bucket with Nix's layout. [`push()`] uploads
+//!   to one, and [`Substituters`] downloads from several.
+//! - [`CacheServer`] is an HTTP binary cache that also speaks the protocols of Bazel, sccache and ccache.
+//! - [`Cluster`] runs builds and tests through Bazel's Remote Execution API, and [`run_worker`] is the part
+//!   that runs on the cluster's workers.
+//!
+//! This crate knows nothing about the Nix language.
 
-mod archive;
 mod cache;
+mod default_key;
 mod execution;
-mod failures;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod keys;
+mod nar;
 mod narinfo;
 mod push;
-mod results;
 mod serve;
+mod signed_failures;
+mod signed_result;
 mod substitute;
+#[cfg(test)]
+mod test_support;
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::error::Error;
+use std::iter;
+use std::sync::LazyLock;
 
-pub use cache::Cache;
-pub use execution::{Cluster, ClusterSettings, cancel_all, work};
-pub use keys::{PublicKey, SecretKey, random_token};
-pub use push::{Pushed, Selection};
+pub use cache::BinaryCache;
+pub use default_key::DefaultKey;
+pub use execution::{ClientIdentity, Cluster, ClusterSettings, cancel_all_actions, run_worker};
+pub use keys::{PublicKey, SecretKey};
+pub use push::{PushOptions, PushSummary, push};
 use rayon::prelude::*;
-pub use serve::{ServeSettings, Server, Tokens};
+pub use serve::{AccessTokens, CacheServer, ServerSettings, default_token_file};
 pub use substitute::Substituters;
 
-/// Most of a request is waiting, so there are more of them at once than cores.
-const REQUESTS_AT_ONCE: usize = 16;
+/// A request mostly waits for the network, so more requests run at once than there are cores.
+const MAX_PARALLEL_REQUESTS: usize = 16;
 
-/// Maps `items`, several at a time, and begins no more once one has failed.
-fn in_parallel<T: Sync, R: Send, E: Send>(
+/// Calls `work` on several items at a time, and returns the results in order. Once a call has failed, no
+/// more are started.
+fn map_in_parallel<T: Sync, R: Send, E: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R, E> + Sync,
 ) -> Result<Vec<R>, E> {
     static POOL: LazyLock<rayon::ThreadPool> = LazyLock::new(|| {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(REQUESTS_AT_ONCE).build();
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(MAX_PARALLEL_REQUESTS).build();
         pool.expect("threads can be started")
     });
-    match items {
-        [] | [_] => items.iter().map(work).collect(),
-        _ => POOL.install(|| items.par_iter().with_max_len(1).map(&work).collect()),
+    if items.len() <= 1 {
+        return items.iter().map(work).collect();
     }
+    POOL.install(|| items.par_iter().with_max_len(1).map(&work).collect())
 }
 
-/// For the libraries that take the process's own.
-fn choose_cryptography() {
-    #[expect(deprecated, reason = "its successor, aws-lc, takes minutes to compile")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-}
-
-/// The message of the cause at the bottom of a library's error.
-fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |it| it.source()).last().unwrap_or(error).to_string()
-}
-
-fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Returns the message of the last error in a chain of sources. For the errors of network libraries, that
+/// message is the one that says what happened.
+fn root_cause_message(error: &(dyn Error + 'static)) -> String {
+    iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }

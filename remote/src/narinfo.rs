@@ -1,75 +1,93 @@
-//! What a binary cache says of an object: Nix's `.narinfo`.
+//! Reads and writes Nix's `.narinfo` files. A binary cache has one for each store object. It gives the
+//! object's hash and references, the location of its NAR, and signatures.
 
 use std::collections::BTreeSet;
-use std::fmt::Write;
 
 use store_core::{CAHash, Claim, NixHash, StorePath, nixbase32};
 
-use crate::PublicKey;
+use crate::keys::{PublicKey, SecretKey};
 
-/// No document of a cache is larger. It has room for 15,000 references of the longest name.
-pub(crate) const DOCUMENT_LIMIT: u64 = 4 << 20;
-/// More are not looked at, since each takes time to check.
-pub(crate) const MOST_SIGNATURES: usize = 64;
+/// The largest narinfo or JSON file that is read from a binary cache. It leaves room for 15,000
+/// references with the longest possible name.
+pub(crate) const MAX_DOCUMENT_SIZE: u64 = 4 << 20;
+/// Further signatures in a file are ignored, because each takes time to verify.
+pub(crate) const MAX_SIGNATURES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct NarInfo {
+    /// The object's path, hash, size and references. They have not been checked against the NAR yet.
     pub claim: Claim,
-    /// Of its archive, from the top of the cache.
+    /// The location of the NAR, relative to the top of the cache.
     pub url: String,
     pub compression: String,
-    /// Of the archive as it is compressed. Nothing depends on them.
+    /// The hash of the compressed NAR. It is written for Nix, and is not checked here.
     pub file_hash: Option<NixHash>,
+    /// The size of the compressed NAR.
     pub file_size: Option<u64>,
     pub signatures: BTreeSet<String>,
 }
 
 impl NarInfo {
-    pub(crate) fn name_of(path: &StorePath) -> String {
-        format!("{}.narinfo", nixbase32::encode(path.digest()))
+    /// Creates a narinfo that has only the required fields, and no signature.
+    pub(crate) fn new(claim: Claim, url: String, compression: &str) -> Self {
+        Self {
+            claim,
+            url,
+            compression: compression.into(),
+            file_hash: None,
+            file_size: None,
+            signatures: BTreeSet::new(),
+        }
     }
 
+    /// Returns the name of an object's narinfo in a binary cache.
+    pub(crate) fn file_name(object: &StorePath) -> String {
+        format!("{}.narinfo", nixbase32::encode(object.digest()))
+    }
+
+    /// Parses a narinfo. The error is a phrase that says what is wrong with the file.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
         let text = str::from_utf8(bytes).map_err(|_| "it is not text")?;
         if !text.ends_with('\n') {
             return Err("it is cut off".into());
         }
-        let all = |name: &'static str| {
+        let values = |field: &'static str| {
             text.lines()
-                .filter_map(move |line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
+                .filter_map(move |line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim()))
         };
-        let optional = |name| all(name).next().filter(|value| !value.is_empty());
-        let wrong = |name| format!("its {name} is missing or wrong");
-        let required = |name| optional(name).ok_or_else(|| wrong(name));
-        let base_name = |name: &str| StorePath::from_basename(name.as_bytes());
-        let references = optional("References").unwrap_or("").split_whitespace().map(base_name);
+        let optional = |field| values(field).next().filter(|value| !value.is_empty());
+        let invalid = |field| format!("its {field} is missing or wrong");
+        let required = |field| optional(field).ok_or_else(|| invalid(field));
+        let parse_basename = |name: &str| StorePath::from_basename(name.as_bytes());
+
+        let references =
+            optional("References").unwrap_or("").split_whitespace().map(parse_basename);
         let claim = Claim {
-            path: required("StorePath")?.parse().map_err(|_| wrong("StorePath"))?,
-            nar_hash: NixHash::parse(required("NarHash")?).map_err(|_| wrong("NarHash"))?,
-            nar_size: required("NarSize")?.parse().map_err(|_| wrong("NarSize"))?,
-            references: references.collect::<Result<_, _>>().map_err(|_| wrong("References"))?,
-            // One that cannot be checked vouches for nothing, and a signature may still do.
-            content_address: optional("CA").and_then(|it| CAHash::parse(it).ok()),
-            deriver: optional("Deriver").and_then(|it| base_name(it).ok()),
+            path: required("StorePath")?.parse().map_err(|_| invalid("StorePath"))?,
+            nar_hash: NixHash::parse(required("NarHash")?).map_err(|_| invalid("NarHash"))?,
+            nar_size: required("NarSize")?.parse().map_err(|_| invalid("NarSize"))?,
+            references: references.collect::<Result<_, _>>().map_err(|_| invalid("References"))?,
+            // A content address of an unknown kind is ignored. The object can still be trusted by a signature.
+            content_address: optional("CA").and_then(|value| CAHash::parse(value).ok()),
+            deriver: optional("Deriver").and_then(|value| parse_basename(value).ok()),
         };
         let url = required("URL")?;
-        let is_plain = |part: &str| !matches!(part, "" | "." | "..") && !part.contains(['%', '\\']);
-        if !url.split('/').all(is_plain) || !url.bytes().all(|byte| byte.is_ascii_graphic()) {
+        if !stays_inside_cache(url) {
             return Err("its URL leads out of the cache".into());
         }
         Ok(Self {
             claim,
             url: url.to_owned(),
             compression: optional("Compression").unwrap_or("bzip2").to_owned(),
-            file_hash: optional("FileHash").and_then(|it| NixHash::parse(it).ok()),
-            file_size: optional("FileSize").and_then(|it| it.parse().ok()),
-            signatures: all("Sig").take(MOST_SIGNATURES).map(str::to_owned).collect(),
+            file_hash: optional("FileHash").and_then(|value| NixHash::parse(value).ok()),
+            file_size: optional("FileSize").and_then(|value| value.parse().ok()),
+            signatures: values("Sig").take(MAX_SIGNATURES).map(str::to_owned).collect(),
         })
     }
 
-    pub(crate) fn text(&self) -> String {
+    pub(crate) fn to_text(&self) -> String {
         let Claim { path, nar_hash, nar_size, references, content_address, deriver } = &self.claim;
-        let references = Vec::from_iter(references.iter().map(StorePath::to_basename));
+        let references: Vec<_> = references.iter().map(StorePath::to_basename).collect();
         let fields = [
             ("StorePath", Some(path.to_string())),
             ("URL", Some(self.url.clone())),
@@ -82,27 +100,119 @@ impl NarInfo {
             ("Deriver", deriver.as_ref().map(StorePath::to_basename)),
             ("CA", content_address.as_ref().map(CAHash::to_nix_string)),
         ];
-        let signatures = self.signatures.iter().map(|it| ("Sig", Some(it.clone())));
         let mut text = String::new();
-        for (name, value) in fields.into_iter().chain(signatures) {
-            value.map(|value| writeln!(text, "{name}: {value}"));
+        for (field, value) in fields {
+            if let Some(value) = value {
+                text.extend([field, ": ", &value, "\n"]);
+            }
+        }
+        for signature in &self.signatures {
+            text.extend(["Sig: ", signature, "\n"]);
         }
         text
     }
 
-    /// What is signed.
+    /// Returns the text that signatures cover, in Nix's format.
     pub(crate) fn fingerprint(&self) -> String {
         let Claim { path, nar_hash, nar_size, references, .. } = &self.claim;
-        let mut references = Vec::from_iter(references.iter().map(StorePath::to_string));
+        let mut references: Vec<_> = references.iter().map(StorePath::to_string).collect();
         references.sort_unstable();
-        let (hash, references) = (nar_hash.to_nix_nixbase32_string(), references.join(","));
-        format!("1;{path};{hash};{nar_size};{references}")
+        format!(
+            "1;{path};{};{nar_size};{}",
+            nar_hash.to_nix_nixbase32_string(),
+            references.join(",")
+        )
     }
 
-    /// Whether an archive that fits the claim may be taken for the object.
-    pub(crate) fn is_vouched_for(&self, keys: &[PublicKey]) -> bool {
-        let text = self.fingerprint();
+    /// Adds a signature by `key`, and returns whether the signature is new.
+    pub(crate) fn sign(&mut self, key: &SecretKey) -> bool {
+        self.signatures.insert(key.sign(&self.fingerprint()))
+    }
+
+    /// Returns whether a NAR that matches this narinfo may be accepted as the object. That is so if the
+    /// object is content-addressed, or if one of `trusted_keys` has signed the narinfo.
+    pub(crate) fn is_trusted(&self, trusted_keys: &[PublicKey]) -> bool {
+        let fingerprint = self.fingerprint();
         self.claim.is_self_evident()
-            || keys.iter().any(|key| key.has_signed(&text, &self.signatures))
+            || trusted_keys.iter().any(|key| key.has_signed(&fingerprint, &self.signatures))
+    }
+}
+
+/// Returns whether a URL is a relative path that no server or file system resolves to outside the cache.
+fn stays_inside_cache(url: &str) -> bool {
+    let is_plain =
+        |segment: &str| !matches!(segment, "" | "." | "..") && !segment.contains(['%', '\\']);
+    url.split('/').all(is_plain) && url.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::test_support::{TestStore, secret_key};
+
+    const HASH: &str = "sha256:1impfw8zdgisxkghq9a3q7cn7jb9zyzgxdydiamp8z2nlyyl0h5h";
+    const APP: &str = "00bgd045z0d4icpbc2yyz4gx48ak44la-app";
+    const LIBRARY: &str = "7gx4kiv5m0i7d7qkixq2cwzbr10lvxwc-library";
+
+    fn example() -> String {
+        format!(
+            "StorePath: /nix/store/{APP}\nURL: nar/app.nar.xz\nCompression: xz\nNarHash: {HASH}\n\
+             NarSize: 464152\nReferences: {APP} {LIBRARY}\n"
+        )
+    }
+
+    fn parse(text: &str) -> Result<NarInfo, String> {
+        NarInfo::parse(text.as_bytes())
+    }
+
+    #[test]
+    fn the_text_and_the_fingerprint_have_the_format_of_nix() {
+        let narinfo = parse(&example()).unwrap();
+        assert_eq!(parse(&narinfo.to_text()).unwrap(), narinfo);
+        assert!(narinfo.to_text().starts_with(example().split("References").next().unwrap()));
+        assert_eq!(
+            narinfo.fingerprint(),
+            format!("1;/nix/store/{APP};{HASH};464152;/nix/store/{APP},/nix/store/{LIBRARY}")
+        );
+    }
+
+    #[test]
+    fn a_truncated_or_incomplete_file_is_refused() {
+        assert_eq!(parse(example().trim_end()).unwrap_err(), "it is cut off");
+        for field in ["StorePath", "URL", "NarHash", "NarSize"] {
+            assert!(parse(&example().replace(field, "Other")).unwrap_err().contains(field));
+        }
+    }
+
+    #[test]
+    fn a_url_that_leaves_the_cache_is_refused() {
+        for url in
+            ["../x", "/etc/passwd", "http://host/x", "nar/%2e%2e/x", "nar\\x", "nar/./x", "a b"]
+        {
+            assert!(parse(&example().replace("nar/app.nar.xz", url)).is_err(), "{url}");
+        }
+    }
+
+    #[test]
+    fn a_signature_covers_the_size_and_the_references() {
+        let key = secret_key("one");
+        let trusted = [key.public().clone()];
+        let mut narinfo = parse(&example()).unwrap();
+        assert!(!narinfo.is_trusted(&trusted));
+        assert!(narinfo.sign(&key) && !narinfo.sign(&key));
+        assert!(narinfo.is_trusted(&trusted) && !narinfo.is_trusted(&[]));
+        for (old, new) in [("464152", "464153"), (LIBRARY, "")] {
+            assert!(!parse(&narinfo.to_text().replace(old, new)).unwrap().is_trusted(&trusted));
+        }
+    }
+
+    #[test]
+    fn a_content_addressed_object_needs_no_signature_for_its_own_path() {
+        let store = TestStore::new();
+        let claim = Claim::of(store.info(&store.add_source("source", "text")).unwrap()).unwrap();
+        let mut narinfo = NarInfo::new(claim, "nar/x.nar".into(), "none");
+        assert!(narinfo.is_trusted(&[]));
+        narinfo.claim.path = StorePath::from_basename(APP.as_bytes()).unwrap();
+        assert!(!narinfo.is_trusted(&[]));
     }
 }

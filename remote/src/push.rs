@@ -1,31 +1,36 @@
-//! Writes objects and results to a cache.
+//! Uploads store objects, cached results and failure histories to a binary cache.
 //!
-//! Each file comes after all that it names, so a push that is cut off leaves a sound cache.
+//! Each file is written after everything that it refers to, so an interrupted push leaves a consistent cache.
 
+mod failures;
 mod selection;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use store_builder::{Activity, Progress, Task};
 use store_core::{
-    Claim, HashAlgorithm, Outcome, Result, Store, StorePath, hash_bytes, in_layers, nixbase32,
+    CachedResult, Claim, HashAlgorithm, Result, Store, StorePath, hash_bytes, in_layers, nixbase32,
 };
 
-pub use self::selection::Selection;
-use self::selection::{Chosen, choose};
-use crate::archive::compress;
-use crate::cache::{DESCRIPTION, description, unless_damaged};
+pub use self::selection::PushOptions;
+use crate::cache::{BinaryCache, CACHE_INFO_FILE, cache_info, ignore_damaged};
+use crate::keys::SecretKey;
+use crate::map_in_parallel;
+use crate::nar::compressed_nar;
 use crate::narinfo::NarInfo;
-use crate::results::SignedOutcome;
-use crate::{Cache, SecretKey, in_parallel};
+use crate::signed_result::SignedResult;
 
-#[derive(Default)]
-pub struct Pushed {
+/// What a push has done.
+pub struct PushSummary {
+    /// The number of objects that were selected for the push.
     pub objects: usize,
+    /// How many of the selected objects the cache lacked.
     pub new_objects: usize,
-    /// As they were sent.
-    pub bytes: u64,
+    /// The compressed size of the new objects.
+    pub uploaded_bytes: u64,
+    /// The number of cached results that were selected for the push.
     pub results: usize,
+    /// How many of the selected results the cache lacked, or had without our signature.
     pub new_results: usize,
     /// The objects that stay local because of files that Git ignores, each with the reason.
     pub left_out: BTreeMap<StorePath, String>,
@@ -33,120 +38,112 @@ pub struct Pushed {
     pub new_failures: usize,
 }
 
-struct Push<'a> {
-    cache: &'a Cache,
+/// Uploads the closures of `objects`, whatever else `options` selects, and the cached results that lead to
+/// those objects. Everything is signed with `key`.
+pub fn push(
+    cache: &BinaryCache,
+    store: &Store,
+    objects: &[StorePath],
+    options: PushOptions,
+    key: &SecretKey,
+    progress: &dyn Progress,
+) -> Result<PushSummary> {
+    let selection = selection::select(store, objects, options)?;
+    let is_new_cache = !cache.is_initialised()?;
+    if is_new_cache {
+        cache.put(CACHE_INFO_FILE, cache_info().as_bytes())?;
+    }
+    // Failures go first, so that an interrupted push cannot leave a pass without the failure that contradicts it.
+    let new_failures = failures::push_histories(cache, store, key, is_new_cache || options.force)?;
+
+    let uploader = Uploader { cache, store, key, force: options.force, progress };
+    let objects = Vec::from_iter(&selection.objects);
+    let missing = map_in_parallel(&objects, |object| uploader.check_object(object))?;
+    let missing: Vec<_> = missing.into_iter().flatten().collect();
+    let new_objects = missing.len();
+    let mut uploaded_bytes = 0;
+    // An object refers only to objects in earlier layers.
+    for layer in in_layers(missing, |claim| claim)? {
+        uploaded_bytes += map_in_parallel(&layer, |claim| uploader.upload_with_progress(claim))?
+            .iter()
+            .sum::<u64>();
+    }
+
+    let results = Vec::from_iter(&selection.results);
+    let were_new =
+        map_in_parallel(&results, |(cache_key, result)| uploader.upload_result(cache_key, result))?;
+    Ok(PushSummary {
+        objects: objects.len(),
+        new_objects,
+        uploaded_bytes,
+        results: results.len(),
+        new_results: were_new.into_iter().filter(|was_new| *was_new).count(),
+        left_out: selection.left_out,
+        new_failures,
+    })
+}
+
+struct Uploader<'a> {
+    cache: &'a BinaryCache,
     store: &'a Store,
     key: &'a SecretKey,
+    /// If set, objects are uploaded even if the cache has their narinfo.
     force: bool,
     progress: &'a dyn Progress,
 }
 
-impl Cache {
-    pub fn push(
-        &self,
-        store: &Store,
-        paths: &[StorePath],
-        selection: Selection,
-        key: &SecretKey,
-        progress: &dyn Progress,
-    ) -> Result<Pushed> {
-        let (Chosen { objects, left_out }, outcomes) = select(store, paths, selection)?;
-        let is_new = !self.check()?;
-        if is_new {
-            self.put(DESCRIPTION, description().as_bytes())?;
-        }
-        let new_failures = self.push_failures(store, key, is_new || selection.force)?;
-        let push = Push { cache: self, store, key, force: selection.force, progress };
-        let known = in_parallel(&Vec::from_iter(&objects), |path| push.look(path))?;
-        let missing: Vec<_> = known.into_iter().flatten().collect();
-        let mut pushed = Pushed {
-            objects: objects.len(),
-            results: outcomes.len(),
-            left_out,
-            ..Pushed::default()
+impl Uploader<'_> {
+    /// Returns the object's metadata if the object has to be uploaded. If the cache already has the object
+    /// with the same contents as ours, adds our signature to its narinfo instead.
+    fn check_object(&self, object: &StorePath) -> Result<Option<Claim>> {
+        let claim = Claim::of(self.store.info(object)?)?;
+        let mut narinfo = match ignore_damaged(self.cache.narinfo(object))? {
+            Some(narinfo) if !self.force => narinfo,
+            _ => return Ok(Some(claim)),
         };
-        pushed.new_objects = missing.len();
-        pushed.new_failures = new_failures;
-        for layer in in_layers(missing, |claim| claim)? {
-            pushed.bytes += in_parallel(&layer, |claim| push.object(claim))?.iter().sum::<u64>();
-        }
-        let written = in_parallel(&Vec::from_iter(outcomes), |(key, it)| push.outcome(key, it))?;
-        Ok(Pushed { new_results: written.into_iter().filter(|is_new| *is_new).count(), ..pushed })
-    }
-}
-
-fn select(
-    store: &Store,
-    paths: &[StorePath],
-    selection: Selection,
-) -> Result<(Chosen, BTreeMap<StorePath, Outcome>)> {
-    let realisations = store.realisations()?;
-    let remembered: BTreeSet<_> = realisations.values().flat_map(|it| it.values()).collect();
-    let chosen = choose(store, paths, &remembered, selection)?;
-    let shortcuts = chosen.objects.iter().flat_map(|path| store.trail(path).shortcuts);
-    let direct = realisations
-        .iter()
-        .map(|(key, it)| (key.clone(), Outcome { outputs: it.clone(), via: None }));
-    let mut outcomes = BTreeMap::from_iter(direct);
-    for key in shortcuts {
-        outcomes.extend(store.outcome(&key)?.map(|outcome| (key, outcome)));
-    }
-    outcomes.retain(|_, it| it.outputs.values().all(|path| chosen.objects.contains(path)));
-    Ok((chosen, outcomes))
-}
-
-impl Push<'_> {
-    /// What has to be sent. An object that is there gets our signature, if it has our bytes.
-    fn look(&self, path: &StorePath) -> Result<Option<Claim>> {
-        let claim = Claim::of(self.store.info(path)?)?;
-        let known = unless_damaged(self.cache.narinfo(path))?.filter(|_| !self.force);
-        let Some(mut known) = known else { return Ok(Some(claim)) };
-        let is_ours = (&known.claim.nar_hash, &known.claim.references)
-            == (&claim.nar_hash, &claim.references);
-        if is_ours
-            && known.signatures.insert(self.key.sign(&known.fingerprint()))
-            && !claim.is_self_evident()
-        {
-            self.cache.put(&NarInfo::name_of(path), known.text().as_bytes())?;
+        let has_same_contents = narinfo.claim.nar_hash == claim.nar_hash
+            && narinfo.claim.references == claim.references;
+        // A content-addressed object needs no signature.
+        if has_same_contents && narinfo.sign(self.key) && !claim.is_self_evident() {
+            self.cache.put(&NarInfo::file_name(object), narinfo.to_text().as_bytes())?;
         }
         Ok(None)
     }
 
-    /// Returns how many bytes its archive has taken.
-    fn object(&self, claim: &Claim) -> Result<u64> {
+    fn upload_with_progress(&self, claim: &Claim) -> Result<u64> {
         let task = Task { activity: Activity::Push, name: claim.path.name().to_owned() };
         self.progress.queued(&task);
         self.progress.started(&task);
-        let sent = self.send(claim).map_err(|error| error.during(claim.path.name()));
+        let size = self.upload_object(claim).map_err(|error| error.during(claim.path.name()));
         self.progress.finished(&task);
-        sent
+        size
     }
 
-    fn send(&self, claim: &Claim) -> Result<u64> {
-        let archive = compress(self.store, &claim.path, claim.nar_size)?;
-        let hash = hash_bytes(HashAlgorithm::Sha256, &archive);
-        let mut info = NarInfo {
-            claim: claim.clone(),
-            url: format!("nar/{}.nar.zst", nixbase32::encode(hash.digest_as_bytes())),
-            compression: "zstd".into(),
-            file_hash: Some(hash),
-            file_size: Some(archive.len() as u64),
-            signatures: BTreeSet::new(),
-        };
-        info.signatures.insert(self.key.sign(&info.fingerprint()));
-        self.cache.put(&info.url, &archive)?;
-        self.cache.put(&NarInfo::name_of(&claim.path), info.text().as_bytes())?;
-        Ok(archive.len() as u64)
+    /// Uploads an object's NAR and then its narinfo. Returns the size of the compressed NAR.
+    fn upload_object(&self, claim: &Claim) -> Result<u64> {
+        let nar = compressed_nar(self.store, &claim.path, claim.nar_size)?;
+        let file_hash = hash_bytes(HashAlgorithm::Sha256, &nar);
+        let url = format!("nar/{}.nar.zst", nixbase32::encode(file_hash.digest_as_bytes()));
+        let mut narinfo = NarInfo::new(claim.clone(), url, "zstd");
+        narinfo.file_hash = Some(file_hash);
+        narinfo.file_size = Some(nar.len() as u64);
+        narinfo.sign(self.key);
+        self.cache.put(&narinfo.url, &nar)?;
+        self.cache.put(&NarInfo::file_name(&claim.path), narinfo.to_text().as_bytes())?;
+        Ok(nar.len() as u64)
     }
 
-    /// Says whether the cache lacked it.
-    fn outcome(&self, key: &StorePath, outcome: &Outcome) -> Result<bool> {
-        let known = unless_damaged(self.cache.outcome(key))?.filter(|it| it.outcome == *outcome);
-        let signatures = known.map(|it| it.signatures).unwrap_or_default();
-        let mut signed = SignedOutcome { key: key.clone(), outcome: outcome.clone(), signatures };
+    /// Uploads a result unless the cache already has it with our signature. Returns whether it was uploaded.
+    fn upload_result(&self, cache_key: &StorePath, result: &CachedResult) -> Result<bool> {
+        // Other hosts' signatures are kept if they are for the same result.
+        let existing = ignore_damaged(self.cache.result(cache_key))?
+            .filter(|existing| existing.result == *result);
+        let signatures = existing.map(|existing| existing.signatures).unwrap_or_default();
+        let mut signed =
+            SignedResult { key: cache_key.clone(), result: result.clone(), signatures };
         let is_new = signed.signatures.insert(self.key.sign(&signed.fingerprint()));
         if is_new {
-            self.cache.put(&SignedOutcome::name_of(key), signed.text().as_bytes())?;
+            self.cache.put(&SignedResult::file_name(cache_key), signed.to_text().as_bytes())?;
         }
         Ok(is_new)
     }

@@ -1,267 +1,451 @@
-//! Gets objects and results from caches, in the place of making them.
+//! Downloads objects and cached results from binary caches, so that they need not be built.
 //!
-//! Nothing here fails: a cache that misbehaves costs one warning, and the caller does the work.
+//! A cache that misbehaves never fails a build. It causes one warning, and the caller then does the work itself.
 
-use std::collections::{BTreeSet, HashSet};
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::io::{self, BufRead, BufReader, Read};
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::{Condvar, Mutex};
 use store_builder::{Errand, Progress, Substituter, Wish, compression};
 use store_core::{
-    Arrival, CancellationToken, Claim, Error, HistoryKey, Outputs, Result, Store, StorePath,
+    Arrival, CancellationToken, Error, HistoryKey, Outputs, Result, Store, StorePath, transfer,
 };
 
+use crate::cache::BinaryCache;
+use crate::keys::{PublicKey, signer_name};
+use crate::map_in_parallel;
 use crate::narinfo::NarInfo;
-use crate::{Cache, PublicKey, held, in_parallel};
 
+const SUPPORTED_COMPRESSIONS: [&str; 5] = ["none", "zstd", "xz", "bzip2", "gzip"];
+const READ_BUFFER_SIZE: usize = 128 << 10;
+
+/// The binary caches that a command downloads from. Clones share their state.
+#[derive(Clone)]
 pub struct Substituters {
     store: Arc<Store>,
-    sources: Vec<Source>,
-    keys: Vec<PublicKey>,
+    caches: Arc<[CacheState]>,
+    trusted_keys: Vec<PublicKey>,
     progress: Arc<dyn Progress>,
-    /// The objects that some thread is fetching.
-    taken: Mutex<HashSet<StorePath>>,
-    released: Condvar,
+    active_downloads: Arc<ActiveDownloads>,
 }
 
-struct Source {
-    cache: Cache,
+/// A binary cache, and what this process has learnt about its health.
+struct CacheState {
+    cache: BinaryCache,
+    /// This is set once the cache's `nix-cache-info` has been checked.
     checked: OnceLock<()>,
-    is_dropped: AtomicBool,
+    /// A cache is disabled after its first error, and then gets no more requests.
+    is_disabled: AtomicBool,
     has_warned: AtomicBool,
 }
 
-type Offer<'a> = (&'a Source, NarInfo);
-
-/// Objects that no other thread fetches meanwhile.
-struct Reservation<'a>(&'a Substituters, Vec<StorePath>);
-
-/// Why a wish was not met.
-enum Miss<'a> {
-    /// No cache has all that it takes, or it is wanted no more.
-    Final,
-    /// This one's archive was no good, and another's may be.
-    Spoilt(&'a Source),
+/// An object that a cache has, with a narinfo that we trust.
+struct AvailableObject<'a> {
+    cache: &'a CacheState,
+    narinfo: NarInfo,
 }
 
-impl Substituters {
-    /// The caches are asked in their order.
-    pub fn new(
-        store: Arc<Store>,
-        caches: Vec<Cache>,
-        keys: Vec<PublicKey>,
-        progress: Arc<dyn Progress>,
-    ) -> Self {
-        let sources = caches.into_iter().map(|cache| {
-            let (checked, is_dropped, has_warned) = Default::default();
-            Source { cache, checked, is_dropped, has_warned }
-        });
-        let (sources, (taken, released)) = (sources.collect(), Default::default());
-        Self { store, sources, keys, progress, taken, released }
-    }
-
-    fn outcome(&self, source: &Source, key: &StorePath, errand: &Errand<'_>) -> bool {
-        let Some(signed) = self.ask(source, |cache| cache.outcome(key)) else { return false };
-        if !signed.is_vouched_for(&self.keys) {
-            self.distrust(source, "a result", &signed.signatures);
-            return false;
-        }
-        let outcome = &signed.outcome;
-        self.objects(&outcome.outputs, None, errand)
-            && (errand.dry_run || self.attempt(self.store.add_outcome(key, outcome)).is_some())
-    }
-
-    fn objects(&self, outputs: &Outputs, deriver: Option<&StorePath>, errand: &Errand<'_>) -> bool {
-        let mut sources: Vec<_> = self.sources.iter().collect();
-        loop {
-            match self.closure(&sources, outputs, deriver, errand) {
-                Ok(()) => return true,
-                Err(Miss::Final) => return false,
-                Err(Miss::Spoilt(spoilt)) => sources.retain(|it| !std::ptr::eq(*it, spoilt)),
-            }
-        }
-    }
-
-    /// Nothing is registered until all has arrived, and that shares its syncs.
-    fn closure<'a>(
-        &self,
-        sources: &[&'a Source],
-        outputs: &Outputs,
-        deriver: Option<&StorePath>,
-        errand: &Errand<'_>,
-    ) -> Result<(), Miss<'a>> {
-        let (mut seen, mut offers) = (HashSet::new(), Vec::<Offer<'_>>::new());
-        let mut wanted: Vec<_> = outputs.values().cloned().collect();
-        while !wanted.is_empty() {
-            wanted.retain(|path| seen.insert(path.clone()) && !self.has(path));
-            let found = in_parallel(&wanted, |path| self.find(sources, path).ok_or(Miss::Final))?;
-            let is_foreign =
-                |it: &Claim| deriver.zip(it.deriver.as_ref()).is_some_and(|(a, b)| a != b);
-            if offers.is_empty() && found.iter().any(|(_, info)| is_foreign(&info.claim)) {
-                return Err(Miss::Final);
-            }
-            wanted = found.iter().flat_map(|(_, it)| it.claim.references.clone()).collect();
-            offers.extend(found);
-        }
-        if errand.dry_run || offers.is_empty() {
-            return Ok(());
-        }
-        (errand.begin)();
-        let _reservation = self.reserve(&mut offers);
-        // The longest must not start last.
-        offers.sort_by_key(|(_, info)| std::cmp::Reverse(info.claim.nar_size));
-        let arrivals = in_parallel(&offers, |offer| self.download(offer, errand))?;
-        self.attempt(self.store.admit(arrivals)).ok_or(Miss::Final)
-    }
-
-    fn find<'a>(&self, sources: &[&'a Source], path: &StorePath) -> Option<Offer<'a>> {
-        sources.iter().find_map(|&source| {
-            let info = self.ask(source, |cache| cache.narinfo(path))?;
-            if !info.is_vouched_for(&self.keys) {
-                self.distrust(source, path.name(), &info.signatures);
-            } else if !["none", "zstd", "xz", "bzip2", "gzip"].contains(&&*info.compression) {
-                let (name, compression) = (path.name(), &info.compression);
-                self.warn(
-                    source,
-                    Error::failure(format!(
-                        "{name} is passed over: '{compression:.20}' is not supported"
-                    )),
-                );
-            } else {
-                return Some((source, info));
-            }
-            None
-        })
-    }
-
-    /// Waits for those that other threads are fetching, and leaves out what is here by then.
-    fn reserve(&self, offers: &mut Vec<Offer<'_>>) -> Reservation<'_> {
-        let is_busy =
-            |taken: &mut HashSet<_>| offers.iter().any(|(_, it)| taken.contains(&it.claim.path));
-        let mut taken = self
-            .released
-            .wait_while(held(&self.taken), is_busy)
-            .unwrap_or_else(PoisonError::into_inner);
-        offers.retain(|(_, info)| !self.has(&info.claim.path));
-        let paths: Vec<_> = offers.iter().map(|(_, info)| info.claim.path.clone()).collect();
-        taken.extend(paths.iter().cloned());
-        Reservation(self, paths)
-    }
-
-    fn download<'a>(
-        &self,
-        (source, info): &Offer<'a>,
-        errand: &Errand<'_>,
-    ) -> Result<Arrival, Miss<'a>> {
-        let (name, is_cancelled) = (info.claim.path.name(), || errand.cancelled.is_cancelled());
-        let arrival = self.ask(source, |cache| {
-            let Some(body) = cache.get(&info.url)? else {
-                // It may have been evicted a moment ago, which says nothing of the rest.
-                self.warn(source, Error::failure(format!("the archive of {name} is missing")));
-                return Ok(None);
-            };
-            let mut body = BufReader::with_capacity(128 << 10, Until(body, errand.cancelled));
-            let start = body.fill_buf().map(compression::suffix_of);
-            let archive = start.and_then(|suffix| compression::decompress(suffix, &mut body));
-            match archive.map_err(Error::failure).and_then(|it| self.store.unpack(&info.claim, it))
-            {
-                _ if is_cancelled() => Ok(None),
-                arrival => arrival.map(Some).map_err(|error| error.during(name)),
-            }
-        });
-        arrival.ok_or(if is_cancelled() { Miss::Final } else { Miss::Spoilt(source) })
-    }
-
-    /// A cache that fails is asked no more.
-    fn ask<T>(
-        &self,
-        source: &Source,
-        request: impl FnOnce(&Cache) -> Result<Option<T>>,
-    ) -> Option<T> {
-        let drop = |error: Error| {
-            source.is_dropped.store(true, Ordering::Relaxed);
-            self.warn(
-                source,
-                Error { message: format!("{}; going on without it", error.message), ..error },
-            );
-        };
-        source.checked.get_or_init(|| match source.cache.check() {
-            Ok(true) => {}
-            Ok(false) => drop(Error::failure("nothing has been pushed to it")),
-            Err(error) => drop(error),
-        });
-        let is_live = !source.is_dropped.load(Ordering::Relaxed);
-        is_live.then(|| request(&source.cache))?.map_err(drop).ok()?
-    }
-
-    fn distrust(&self, source: &Source, what: &str, signatures: &BTreeSet<String>) {
-        let signer = signatures.first().and_then(|it| it.split(':').next());
-        let hint = signer.map_or("`store push` signs what it sends".into(), |name| {
-            format!("if you trust '{name:.100}', give its public key as --trusted-key")
-        });
-        let problem = format!("{what} is passed over: it has no valid signature by a trusted key");
-        self.warn(source, Error::failure(problem).hint(hint));
-    }
-
-    fn warn(&self, source: &Source, error: Error) {
-        if !source.has_warned.swap(true, Ordering::Relaxed) {
-            self.progress.note(&format!("warning: the cache {}: {error}", source.cache.name()));
-        }
-    }
-
-    /// For the store's own failures, which the work will most likely meet again.
-    fn attempt<T>(&self, result: Result<T>) -> Option<T> {
-        result.map_err(|error| self.warn(&self.sources[0], error)).ok()
-    }
-
-    fn has(&self, path: &StorePath) -> bool {
-        self.store.contains(path).unwrap_or(false)
-    }
+/// Why a closure was not downloaded.
+enum DownloadFailure<'a> {
+    /// No cache has some object of the closure, or the download was cancelled.
+    Unavailable,
+    /// A NAR from this cache was missing or damaged. Another cache may have a good one.
+    BadNar(&'a CacheState),
 }
 
 impl Substituter for Substituters {
-    fn fetch(&self, wish: &Wish, errand: &Errand<'_>) -> bool {
-        match wish {
-            Wish::Objects { outputs, deriver } => self.objects(outputs, deriver.as_ref(), errand),
+    fn fetch(&self, request: &Wish, options: &Errand<'_>) -> bool {
+        match request {
+            Wish::Objects { outputs, deriver } => {
+                self.fetch_outputs(outputs, deriver.as_ref(), options)
+            }
             Wish::Outcome(key) => {
-                !self.store.is_revoked(key)
-                    && self.sources.iter().any(|it| self.outcome(it, key, errand))
+                !self.store.cache().is_revoked(key)
+                    && self.caches.iter().any(|cache| self.fetch_result(cache, key, options))
             }
         }
     }
 
     fn fetch_failures(&self, key: &HistoryKey) {
-        for source in &self.sources {
-            let Some(file) = self.ask(source, |cache| cache.failure_histories(key)) else {
+        for cache in self.caches.iter() {
+            let Some(file) = self.query(cache, |cache| cache.failure_histories(key)) else {
                 continue;
             };
-            let trusted = file.merge_trusted(key, &self.keys);
+            let trusted = file.merge_trusted(key, &self.trusted_keys);
             if trusted.is_empty() {
-                self.distrust(source, "a failure", &file.signatures().cloned().collect());
-                continue;
+                self.warn_untrusted(cache, "a failure", file.signatures().min());
+            } else {
+                self.succeeded(
+                    self.store
+                        .cache()
+                        .update_failure_history(key, |history| history.merge(&trusted)),
+                );
             }
-            self.attempt(self.store.update_failure_history(key, |history| history.merge(&trusted)));
         }
     }
+}
+
+impl Substituters {
+    /// The caches are queried in the given order, and there must be at least one.
+    pub fn new(
+        store: Arc<Store>,
+        caches: Vec<BinaryCache>,
+        trusted_keys: Vec<PublicKey>,
+        progress: Arc<dyn Progress>,
+    ) -> Self {
+        let caches = caches.into_iter().map(|cache| CacheState {
+            cache,
+            checked: OnceLock::new(),
+            is_disabled: AtomicBool::new(false),
+            has_warned: AtomicBool::new(false),
+        });
+        Self {
+            store,
+            caches: caches.collect(),
+            trusted_keys,
+            progress,
+            active_downloads: Arc::default(),
+        }
+    }
+
+    /// Downloads the closures of `objects`. Fails at the first object whose closure is not available.
+    pub fn download_closures(&self, objects: &[StorePath]) -> Result<()> {
+        let options =
+            Errand { dry_run: false, cancelled: &CancellationToken::new(), begin: &|| () };
+        let fetch = |objects: &[StorePath]| {
+            let outputs =
+                objects.iter().map(|object| (object.to_basename(), object.clone())).collect();
+            self.fetch_outputs(&outputs, None, &options)
+        };
+        // One request for all objects is fastest, but downloads nothing if any object is unavailable.
+        fetch(objects);
+        for object in objects {
+            if !self.store.contains(object)? && !fetch(std::slice::from_ref(object)) {
+                return Err(Error::failure(format!(
+                    "no cache has given {object}, with all that it refers to"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Downloads the result for a cache key from one cache, and its outputs from any. Returns whether that
+    /// has succeeded or, in a dry run, would succeed.
+    fn fetch_result(&self, cache: &CacheState, key: &StorePath, options: &Errand<'_>) -> bool {
+        let Some(signed) = self.query(cache, |cache| cache.result(key)) else { return false };
+        if !signed.is_trusted(&self.trusted_keys) {
+            self.warn_untrusted(cache, "a result", signed.signatures.first());
+            return false;
+        }
+        if !self.fetch_outputs(&signed.result.outputs, None, options) {
+            return false;
+        }
+        options.dry_run || self.succeeded(self.store.cache().add_result(key, &signed.result))
+    }
+
+    /// Downloads the closure of `outputs`. Returns whether that has succeeded or, in a dry run, would succeed.
+    fn fetch_outputs(
+        &self,
+        outputs: &Outputs,
+        deriver: Option<&StorePath>,
+        options: &Errand<'_>,
+    ) -> bool {
+        let mut caches: Vec<_> = self.caches.iter().collect();
+        loop {
+            match self.try_fetch_outputs(&caches, outputs, deriver, options) {
+                Ok(()) => return true,
+                Err(DownloadFailure::Unavailable) => return false,
+                Err(DownloadFailure::BadNar(bad_cache)) => {
+                    caches.retain(|cache| !ptr::eq(*cache, bad_cache))
+                }
+            }
+        }
+    }
+
+    fn try_fetch_outputs<'a>(
+        &self,
+        caches: &[&'a CacheState],
+        outputs: &Outputs,
+        deriver: Option<&StorePath>,
+        options: &Errand<'_>,
+    ) -> Result<(), DownloadFailure<'a>> {
+        let mut objects =
+            self.find_closure(caches, outputs, deriver).ok_or(DownloadFailure::Unavailable)?;
+        if options.dry_run || objects.is_empty() {
+            return Ok(());
+        }
+        (options.begin)();
+        let _reservation = self.reserve(&mut objects);
+        // The largest download starts first, so that it does not run alone at the end.
+        objects.sort_by_key(|object| Reverse(object.narinfo.claim.nar_size));
+        let unpacked =
+            map_in_parallel(&objects, |object| self.download(object, options.cancelled))?;
+        // Nothing is registered until everything has arrived, so all the objects share their disk syncs.
+        if self.succeeded(transfer::register_unpacked(&self.store, unpacked)) {
+            Ok(())
+        } else {
+            Err(DownloadFailure::Unavailable)
+        }
+    }
+
+    /// Looks up the objects in the closure of `outputs` that the store lacks. Returns `None` if any of them
+    /// is unavailable, or if `deriver` is given and another derivation has built one of the outputs.
+    fn find_closure<'a>(
+        &self,
+        caches: &[&'a CacheState],
+        outputs: &Outputs,
+        deriver: Option<&StorePath>,
+    ) -> Option<Vec<AvailableObject<'a>>> {
+        let has_other_deriver = |object: &AvailableObject| {
+            deriver
+                .zip(object.narinfo.claim.deriver.as_ref())
+                .is_some_and(|(expected, actual)| expected != actual)
+        };
+        let mut seen = HashSet::new();
+        let mut objects = Vec::new();
+        // The search is breadth-first, and looks up each level in parallel. The first level is the outputs.
+        let mut level: Vec<_> = outputs.values().cloned().collect();
+        while !level.is_empty() {
+            level.retain(|path| seen.insert(path.clone()) && !self.is_in_store(path));
+            let found =
+                map_in_parallel(&level, |path| self.find_object(caches, path).ok_or(())).ok()?;
+            if objects.is_empty() && found.iter().any(has_other_deriver) {
+                return None;
+            }
+            level =
+                found.iter().flat_map(|object| object.narinfo.claim.references.clone()).collect();
+            objects.extend(found);
+        }
+        Some(objects)
+    }
+
+    /// Returns the first usable narinfo for an object.
+    fn find_object<'a>(
+        &self,
+        caches: &[&'a CacheState],
+        path: &StorePath,
+    ) -> Option<AvailableObject<'a>> {
+        for &cache in caches {
+            let Some(narinfo) = self.query(cache, |cache| cache.narinfo(path)) else { continue };
+            if !narinfo.is_trusted(&self.trusted_keys) {
+                self.warn_untrusted(cache, path.name(), narinfo.signatures.first());
+            } else if !SUPPORTED_COMPRESSIONS.contains(&narinfo.compression.as_str()) {
+                let message = format!(
+                    "{} is passed over: '{:.20}' is not supported",
+                    path.name(),
+                    narinfo.compression
+                );
+                self.warn(cache, &Error::failure(message));
+            } else {
+                return Some(AvailableObject { cache, narinfo });
+            }
+        }
+        None
+    }
+
+    /// Waits until no other thread is downloading any of `objects`, and then reserves them for this thread.
+    /// The objects that have reached the store meanwhile are removed from the list.
+    fn reserve(&self, objects: &mut Vec<AvailableObject<'_>>) -> Reservation<'_> {
+        let downloads = &*self.active_downloads;
+        let mut active = downloads.paths.lock();
+        while objects.iter().any(|object| active.contains(&object.narinfo.claim.path)) {
+            downloads.released.wait(&mut active);
+        }
+        objects.retain(|object| !self.is_in_store(&object.narinfo.claim.path));
+        let paths: Vec<_> =
+            objects.iter().map(|object| object.narinfo.claim.path.clone()).collect();
+        active.extend(paths.iter().cloned());
+        Reservation { downloads, paths }
+    }
+
+    /// Downloads and unpacks one NAR, and checks it against its narinfo.
+    fn download<'a>(
+        &self,
+        object: &AvailableObject<'a>,
+        cancellation: &CancellationToken,
+    ) -> Result<Arrival, DownloadFailure<'a>> {
+        let NarInfo { claim, url, .. } = &object.narinfo;
+        let name = claim.path.name();
+        let unpacked = self.query(object.cache, |cache| {
+            let Some(body) = cache.get(url)? else {
+                // The NAR may just have been evicted, which is no reason to disable the whole cache.
+                self.warn(
+                    object.cache,
+                    &Error::failure(format!("the archive of {name} is missing")),
+                );
+                return Ok(None);
+            };
+            let mut body = BufReader::with_capacity(
+                READ_BUFFER_SIZE,
+                CancellableReader { body, cancellation },
+            );
+            let unpacked = body
+                .fill_buf()
+                .map(compression::suffix_of)
+                .and_then(|suffix| compression::decompress(suffix, &mut body))
+                .map_err(|cause| Error::failure(&cause).with_source(cause))
+                .and_then(|nar| transfer::unpack_nar(&self.store, claim, nar));
+            // An error that the cancellation has caused must not disable the cache.
+            if cancellation.is_cancelled() {
+                return Ok(None);
+            }
+            unpacked.map(Some).map_err(|error| error.during(name))
+        });
+        match unpacked {
+            Some(unpacked) => Ok(unpacked),
+            None if cancellation.is_cancelled() => Err(DownloadFailure::Unavailable),
+            None => Err(DownloadFailure::BadNar(object.cache)),
+        }
+    }
+
+    /// Makes a request to a cache unless the cache is disabled. If the request fails, disables the cache.
+    fn query<T>(
+        &self,
+        state: &CacheState,
+        request: impl FnOnce(&BinaryCache) -> Result<Option<T>>,
+    ) -> Option<T> {
+        state.checked.get_or_init(|| match state.cache.is_initialised() {
+            Ok(true) => {}
+            Ok(false) => self.disable(state, Error::failure("nothing has been pushed to it")),
+            Err(error) => self.disable(state, error),
+        });
+        if state.is_disabled.load(Ordering::Relaxed) {
+            return None;
+        }
+        request(&state.cache).unwrap_or_else(|error| {
+            self.disable(state, error);
+            None
+        })
+    }
+
+    fn disable(&self, cache: &CacheState, mut error: Error) {
+        cache.is_disabled.store(true, Ordering::Relaxed);
+        error.message += "; going on without it";
+        self.warn(cache, &error);
+    }
+
+    /// Warns that `subject` has no trusted signature. `signature` is one of the signatures that it does have.
+    fn warn_untrusted(&self, cache: &CacheState, subject: &str, signature: Option<&String>) {
+        let hint = match signature {
+            Some(signature) => format!(
+                "if you trust '{:.100}', give its public key as --trusted-key",
+                signer_name(signature)
+            ),
+            None => "`store push` signs what it sends".into(),
+        };
+        let message =
+            format!("{subject} is passed over: it has no valid signature by a trusted key");
+        self.warn(cache, &Error::failure(message).hint(hint));
+    }
+
+    /// Shows only the first warning about each cache.
+    fn warn(&self, state: &CacheState, error: &Error) {
+        if !state.has_warned.swap(true, Ordering::Relaxed) {
+            self.progress.note(&format!("warning: the cache {}: {error}", state.cache.name()));
+        }
+    }
+
+    /// Returns whether a write to the local store has succeeded. A failure gets only a warning, because the
+    /// build that follows will most likely hit the same problem and report it.
+    fn succeeded(&self, result: Result<()>) -> bool {
+        result.inspect_err(|error| self.warn(&self.caches[0], error)).is_ok()
+    }
+
+    fn is_in_store(&self, path: &StorePath) -> bool {
+        self.store.contains(path).unwrap_or(false)
+    }
+}
+
+/// The objects that some thread is downloading.
+#[derive(Default)]
+struct ActiveDownloads {
+    paths: Mutex<HashSet<StorePath>>,
+    /// Notified whenever paths are removed.
+    released: Condvar,
+}
+
+/// Keeps other threads from downloading some objects, until it is dropped.
+struct Reservation<'a> {
+    downloads: &'a ActiveDownloads,
+    paths: Vec<StorePath>,
 }
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        let mut taken = held(&self.0.taken);
-        self.1.iter().for_each(|path| _ = taken.remove(path));
-        self.0.released.notify_all();
+        let mut active = self.downloads.paths.lock();
+        for path in &self.paths {
+            active.remove(path);
+        }
+        self.downloads.released.notify_all();
     }
 }
 
-/// A body that fails once it is wanted no more.
-struct Until<'a>(Box<dyn Read>, &'a CancellationToken);
+/// The body of a response, which fails to read once the token is cancelled.
+struct CancellableReader<'a> {
+    body: Box<dyn Read>,
+    cancellation: &'a CancellationToken,
+}
 
-impl Read for Until<'_> {
+impl Read for CancellableReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.1.is_cancelled() {
-            true => Err(io::Error::other("cancelled")),
-            false => self.0.read(buffer),
+        self.cancellation.check().map_err(io::Error::other)?;
+        self.body.read(buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::slice;
+
+    use super::*;
+    use crate::test_support::{TestStore, store_path};
+
+    fn fetch_result(substituters: &Substituters, key: &StorePath) -> bool {
+        let options =
+            Errand { dry_run: false, cancelled: &CancellationToken::new(), begin: &|| () };
+        substituters.fetch(&Wish::Outcome(key.clone()), &options)
+    }
+
+    #[test]
+    fn a_result_and_its_closure_are_downloaded_only_with_a_trusted_signature() {
+        let sender = TestStore::new();
+        let library = sender.add_built("library", "code", &[], &[]);
+        let app = sender.add_built("app", "", &[&library], &[]);
+        let key = store_path("key");
+        sender.cache().add_object(&key, &app).unwrap();
+        let url = sender.new_cache_url();
+        assert_eq!(sender.push(&url, slice::from_ref(&app), "sender").new_objects, 2);
+        assert_eq!(sender.push(&url, slice::from_ref(&app), "sender").new_objects, 0);
+
+        let receiver = TestStore::new();
+        let distrustful = receiver.substituters(&[&url], "somebody-else");
+        assert!(!fetch_result(&distrustful, &key));
+        assert!(distrustful.download_closures(slice::from_ref(&app)).is_err());
+        assert_eq!(receiver.messages().len(), 1);
+        assert!(fetch_result(&receiver.substituters(&[&url], "sender"), &key));
+        assert_eq!(receiver.cache().object(&key).unwrap(), Some(app));
+        assert!(receiver.contains(&library).unwrap());
+    }
+
+    #[test]
+    fn a_damaged_nar_is_replaced_from_the_next_cache() {
+        let sender = TestStore::new();
+        let objects = [sender.add_built("app", "code", &[], &[])];
+        let urls = [sender.new_cache_url(), sender.new_cache_url()];
+        for url in &urls {
+            sender.push(url, &objects, "sender");
         }
+        let first = BinaryCache::new(&urls[0]).unwrap();
+        first.put(&first.narinfo(&objects[0]).unwrap().unwrap().url, b"damaged").unwrap();
+
+        let receiver = TestStore::new();
+        receiver.substituters(&[&urls[0], &urls[1]], "sender").download_closures(&objects).unwrap();
+        assert!(
+            matches!(&receiver.messages()[..], [warning] if warning.contains("going on without it"))
+        );
     }
 }

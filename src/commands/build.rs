@@ -1,31 +1,33 @@
-//! `store build`
+//! `store build` builds the derivations in a Nix expression, links their outputs, and prints their paths.
 
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
-use std::os::unix::ffi::OsStrExt;
 
 use serde_json::json;
 use store_builder::Report;
-use store_core::{CancellationToken, Error, Store};
+use store_core::{CancellationToken, Error, GcRoots, Store, StorePath};
+use store_eval_host::Evaluation;
 
-use super::Building;
-use crate::expression::{Expression, Mode};
-use crate::failure::{Failure, Result};
-use crate::interrupt::Grace;
+use crate::error::{CommandError, Result};
+use crate::flags::build::BuildFlags;
+use crate::flags::expression::ExpressionFlags;
+use crate::flags::link::numbered_link;
+use crate::interrupt::GracefulShutdown;
+use crate::output::{self, dry_run};
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::{link, outlook, ui};
+use crate::settings::GlobalSettings;
+use crate::terminal;
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
+pub(crate) struct BuildArguments {
     #[command(flatten)]
-    expression: Expression,
+    expression: ExpressionFlags,
     #[command(flatten)]
-    building: Building,
-    /// Build again what is asked for, and show how the outputs differ from before
+    build: BuildFlags,
+    /// Rebuild the requested derivations, and show how their outputs differ from the earlier ones
     #[arg(long, help_heading = None)]
     check: bool,
-    /// Keep the folder and the outputs of a build that fails
+    /// Keep the build directory and the outputs of a build that fails
     #[arg(short = 'K', long, help_heading = None)]
     keep_failed: bool,
     /// If a build fails, open a shell in its sandbox
@@ -33,91 +35,110 @@ pub(crate) struct Arguments {
     debug: bool,
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, building, check, keep_failed, debug } = arguments;
-    building.link().map(|link| Store::check_link(&link)).transpose()?;
-    let mut session = Session::new(settings, &expression.folder()?);
-    building.configure(&mut session);
-    session.options.check = *check;
-    session.options.keep_remains = *keep_failed || *debug;
-    // The process ends next, which frees a large graph more quickly.
-    let evaluation = ManuallyDrop::new(expression.evaluate(session, Mode::default())?);
+pub(crate) fn run(arguments: &BuildArguments, settings: GlobalSettings) -> Result {
+    let flags = &arguments.build;
+    if let Some(link) = flags.link_path() {
+        GcRoots::check_link(&link)?;
+    }
+    let expression = arguments.expression.to_expression();
+    let mut session = Session::new(settings, &expression.directory()?);
+    flags.apply_to(&mut session);
+    session.build_options.check = arguments.check;
+    session.build_options.keep_remains = arguments.keep_failed || arguments.debug;
+    // The process ends right after this function, and that frees a large graph faster than dropping it.
+    let evaluation = ManuallyDrop::new(session.evaluate(&expression)?);
+    let targets = find_targets(&evaluation)?;
+
+    // A target may be a test, or may depend on one, and an interrupted test should still write its report.
+    let cancellation = CancellationToken::new();
+    let _shutdown = GracefulShutdown::new(&cancellation);
+    let report = evaluation.realise_until(&targets, &cancellation)?;
+    let store = evaluation.store()?;
+    if flags.dry_run {
+        dry_run::print_planned_work(store, &report, flags.json)?;
+        return Ok(evaluation.check(&report)?);
+    }
+    // Fail if somebody has modified a cached output since it was built.
+    let cached = report.realised.values().filter(|realised| realised.remembered);
+    let closure = store.closure(cached.flat_map(|realised| realised.outputs.values()))?;
+    evaluation.builder()?.inspect(&closure)?;
+    link_and_print_outputs(store, flags, &targets, &report)?;
+
+    if let Err(errors) = evaluation.check(&report) {
+        // The errors are printed here because, after a signal, dropping `_shutdown` ends the process.
+        let error = CommandError::from(errors).print();
+        examine_failed_builds(store, arguments, report)?;
+        return Err(error);
+    }
+    Ok(())
+}
+
+fn find_targets(evaluation: &Evaluation) -> Result<Vec<StorePath>> {
     let mut targets = Vec::new();
     for &value in &evaluation.values {
-        let found = evaluation.derivations(value)?;
-        if found.is_empty() {
-            let hint = match evaluation.is_spec(value)? {
-                true => "this is a test: run it with `store vm`",
-                false => "give a derivation, or a list or set of them",
+        let derivations = evaluation.derivations_in(value)?;
+        if derivations.is_empty() {
+            let hint = if evaluation.is_spec(value)? {
+                "this is a test: run it with `store vm`"
+            } else {
+                "give a derivation, or a list or set of them"
             };
             return Err(Error::input("the expression holds nothing to build").hint(hint).into());
         }
-        targets.extend(found);
+        targets.extend(derivations);
     }
+    Ok(targets)
+}
 
-    // A target may be a test, or may depend on one.
-    let cancelled = CancellationToken::new();
-    let _grace = Grace::cancelling(cancelled.clone());
-    let report = evaluation.realise_until(&targets, &cancelled)?;
-    if building.dry_run {
-        outlook::print(evaluation.host.session.store()?, &report, building.json)?;
-        return evaluation.check(&report);
-    }
-    let store = evaluation.host.session.store()?;
-    let remembered = report.realised.values().filter(|realised| realised.remembered);
-    let closure = store.closure(remembered.flat_map(|realised| realised.outputs.values()))?;
-    evaluation.host.session.builder()?.inspect(&closure)?;
+fn link_and_print_outputs(
+    store: &Store,
+    flags: &BuildFlags,
+    targets: &[StorePath],
+    report: &Report,
+) -> Result {
+    let link = flags.link_path();
     let mut results = Vec::new();
-    for (number, target) in (1..).zip(&targets) {
+    for (number, target) in (1..).zip(targets) {
         let Some(realised) = report.realised.get(target) else { continue };
         let mut outputs = BTreeMap::new();
         for (name, path) in &realised.outputs {
-            let link = building.link().map(|link| link::name(&link, number, name));
-            link.map(|link| store.link(&link, path)).transpose()?;
-            let real = store.real_path(path);
-            if !building.json {
-                ui::print(real.as_os_str().as_bytes())?;
+            if let Some(link) = &link {
+                GcRoots::new(store).add_link(&numbered_link(link, number, name), path)?;
             }
-            outputs.insert(
-                name,
-                json!({ "path": path.to_string(), "realPath": real.to_string_lossy() }),
-            );
+            if !flags.json {
+                terminal::print_path(&store.real_path(path))?;
+            }
+            outputs.insert(name, output::paths_as_json(store, path));
         }
-        let remembered = realised.remembered;
-        results.push(
-            json!({ "drvPath": target.to_string(), "outputs": outputs, "remembered": remembered }),
-        );
+        results.push(json!({
+            "drvPath": target.to_string(),
+            "outputs": outputs,
+            "remembered": realised.remembered,
+        }));
     }
-    if building.json {
-        ui::print(json!(results).to_string())?;
+    if flags.json {
+        output::print_json(&results.into())?;
     }
-    let outcome = evaluation.check(&report);
-    match outcome {
-        Err(failure) if *keep_failed || *debug => Err(examine(store, arguments, report, failure)?),
-        // After an interrupt, the process ends as soon as `_grace` is dropped.
-        outcome => outcome.map_err(Failure::said),
-    }
+    Ok(())
 }
 
-/// Says what failed, and then lets the user at what it has left.
-fn examine(
-    store: &Store,
-    arguments: &Arguments,
-    report: Report,
-    failure: Failure,
-) -> Result<Failure> {
-    let (failure, mut wants_shell) = (failure.said(), arguments.debug);
-    for store_builder::Failure { derivation, remains, .. } in report.failures {
-        let Some(remains) = remains else { continue };
-        let name = derivation.name().trim_end_matches(".drv");
-        if std::mem::take(&mut wants_shell) {
-            ui::say(&format!("opening a shell in the sandbox of {name}; leave it with `exit`"));
-            remains.open_shell()?;
+/// Carries out `--debug`, which opens a shell for the first failed build, and `--keep-failed`.
+fn examine_failed_builds(store: &Store, arguments: &BuildArguments, report: Report) -> Result {
+    let mut should_open_shell = arguments.debug;
+    for failure in report.failures {
+        let Some(sandbox) = failure.remains else { continue };
+        let name = failure.derivation.name().trim_end_matches(".drv");
+        if should_open_shell {
+            should_open_shell = false;
+            terminal::eprint(&format!(
+                "opening a shell in the sandbox of {name}; leave it with `exit`"
+            ));
+            sandbox.open_shell()?;
         }
         if arguments.keep_failed {
-            let folder = remains.keep(store, &derivation)?;
-            ui::say(&format!("what {name} left is in {}", folder.display()));
+            let directory = sandbox.keep(store, &failure.derivation)?;
+            terminal::eprint(&format!("what {name} left is in {}", directory.display()));
         }
     }
-    Ok(failure)
+    Ok(())
 }

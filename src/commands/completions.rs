@@ -1,24 +1,19 @@
-//! `store completions`
+//! `store completions` prints the script that makes a shell complete the subcommands and flags of `store`.
 
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::failure::Result;
-use crate::ui;
+use crate::error::Result;
+use crate::{CommandLine, terminal};
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// The shell that is to source it
+pub(crate) struct CompletionsArguments {
+    /// The shell to print the completion script for
     shell: Shell,
 }
 
-pub(crate) fn run(arguments: &Arguments) -> Result {
+pub(crate) fn run(arguments: &CompletionsArguments) -> Result {
     let mut script = Vec::new();
-    clap_complete::generate(
-        arguments.shell,
-        &mut crate::Arguments::command(),
-        "store",
-        &mut script,
-    );
-    Ok(ui::print_exactly(&script)?)
+    clap_complete::generate(arguments.shell, &mut CommandLine::command(), "store", &mut script);
+    Ok(terminal::print_bytes(&script)?)
 }

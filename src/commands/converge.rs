@@ -1,35 +1,38 @@
-//! `store converge`
+//! `store converge` checks that a configuration script, such as a Puppet manifest or an Ansible playbook,
+//! is idempotent and converges. The check is a derivation, which the crate `store-converge` runs.
 
 use std::path::Path;
 use std::rc::Rc;
+use std::slice;
 
 use serde_json::json;
 use store_converge::Report;
-use store_core::{CancellationToken, Context, Error};
+use store_core::{CancellationToken, Context, Error, ErrorCategory, GcRoots};
 use store_eval::Value;
+use store_eval_host::{EvalMode, Evaluation, Expression, is_test_failure};
 
-use crate::expression::{Evaluation, Expression, Mode};
-use crate::failure::{Failure, Result};
-use crate::interrupt::Grace;
-use crate::link::{self, LinkFlags};
-use crate::machines::MachineFlags;
+use crate::error::{CommandError, Result};
+use crate::flags::expression::ExpressionFlags;
+use crate::flags::link::{LinkFlags, remove_old_report};
+use crate::flags::machines::MachineFlags;
+use crate::interrupt::GracefulShutdown;
+use crate::placeholder_report::{self, PlaceholderReport};
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::unfinished::Placeholder;
-use crate::{realise, ui};
+use crate::settings::GlobalSettings;
+use crate::{output, terminal};
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("SPEC").help(
-    "A Puppet manifest (.pp), an Ansible playbook (.yml), or a spec [default: ./default.nix]"
+    "A Puppet manifest (.pp), an Ansible playbook (.yml), or a converge spec in Nix [default: ./default.nix]"
 )))]
-#[command(mut_arg("rerun", |rerun| rerun.help("Ignore a remembered pass")))]
-pub(crate) struct Arguments {
+#[command(mut_arg("rerun", |rerun| rerun.help("Run the check even if a pass is cached")))]
+pub(crate) struct ConvergeArguments {
     #[command(flatten)]
-    expression: Expression,
-    /// Print the cases and draw the graph, and run no action
+    expression: ExpressionFlags,
+    /// Only list the test cases and draw the graph of states, without running any action
     #[arg(long)]
     plan: bool,
-    /// Check each pair of actions in the smallest state that has it, which takes many more cases
+    /// Check each pair of actions in the smallest state that contains both; this needs many more cases
     #[arg(long)]
     pairwise: bool,
     #[command(flatten)]
@@ -39,110 +42,158 @@ pub(crate) struct Arguments {
     json: bool,
     #[command(flatten)]
     link: LinkFlags,
-    /// Show each step, and all that builds print
+    /// Show each step of the check, and the output of builds
     #[arg(short = 'L', long)]
     print_build_logs: bool,
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let (expression, link) = (&arguments.expression, arguments.link.path());
-    link.map(link::remove_report).transpose()?;
-    ui::show_logs(arguments.print_build_logs);
-    let mut session = Session::new(settings, &expression.folder()?);
-    arguments.machines.configure(&mut session);
-
-    let (evaluation, spec) = evaluate(expression, Rc::new(session))?;
-    let nix = &evaluation.nix;
-    if !nix.is_derivation(spec)? && evaluation.is_spec(spec)? {
-        let problem = Error::input("the expression is a test, not a configuration script");
-        return Err(problem.hint("run it with `store vm`").into());
-    }
-    let Some(with_flags) = nix.attr(evaluation.call_helper("runConverge", spec)?, "withFlags")?
-    else {
-        return Err(Error::input(
-            "the expression is a package or a test, not a configuration script",
-        )
-        .into());
-    };
-    let here = || Expression::of(".").name().filter(|_| !expression.is_given());
-    let name = expression.name().or_else(here).unwrap_or("converge".into());
+pub(crate) fn run(arguments: &ConvergeArguments, settings: GlobalSettings) -> Result {
+    let link = arguments.link.path();
     if let Some(link) = link {
-        let (store, test_names) = (evaluation.host.session.store()?.clone(), vec![name.clone()]);
-        Placeholder { store, link: link.to_owned(), test_names }.register();
+        remove_old_report(link)?;
     }
-    let flags = nix.set(&[
-        ("name", nix.string(name)),
-        ("planOnly", nix.bool(arguments.plan)),
-        ("pairwise", nix.bool(arguments.pairwise)),
-    ]);
-    let derivation = evaluation.derivation(nix.call(with_flags, &[flags])?)?;
-    let cancelled = CancellationToken::new();
-    let _grace = Grace::cancelling(cancelled.clone());
-    let outcome = evaluation.realise_until(std::slice::from_ref(&derivation), &cancelled)?;
-    let passed = outcome.realised.get(&derivation);
-    let failed =
-        outcome.failures.iter().find(|it| it.derivation == derivation && realise::is_test(it));
-    let result = match (passed, failed) {
-        (Some(passed), _) => &passed.outputs["out"],
-        (_, Some(store_builder::Failure { outputs: Some(outputs), .. })) => &outputs["out"],
-        (_, Some(failed)) => {
-            crate::unfinished::link_placeholder(&failed.error.message);
-            return Err(Failure::from(failed.error.clone()).said());
+    terminal::show_build_logs(arguments.print_build_logs);
+    let expression = arguments.expression.to_expression();
+    let mut session = Session::new(settings, &expression.directory()?);
+    arguments.machines.apply_to(&mut session);
+
+    let (evaluation, spec) = evaluate_spec(&expression, session)?;
+    let with_flags = with_flags_function(&evaluation, spec)?;
+    // Without an argument, the check is named after the current directory.
+    let name =
+        if expression.text.is_some() { expression.name() } else { Expression::new(".").name() };
+    let name = name.unwrap_or("converge".into());
+    let store = evaluation.store()?;
+    if let Some(link) = link {
+        PlaceholderReport {
+            store: store.clone(),
+            link: link.to_owned(),
+            test_names: vec![name.clone()],
         }
-        _ => return evaluation.check(&outcome),
+        .register();
+    }
+    let evaluator = &evaluation.evaluator;
+    let flags = evaluator.set(&[
+        ("name", evaluator.string(name)),
+        ("planOnly", evaluator.bool(arguments.plan)),
+        ("pairwise", evaluator.bool(arguments.pairwise)),
+    ]);
+    let derivation = evaluation.derivation_path(evaluator.call(with_flags, &[flags])?)?;
+
+    // From here on, errors are printed at once. After a signal, dropping `_shutdown` ends the process.
+    let cancellation = CancellationToken::new();
+    let _shutdown = GracefulShutdown::new(&cancellation);
+    let build_report = evaluation.realise_until(slice::from_ref(&derivation), &cancellation)?;
+    let realised = build_report.realised.get(&derivation);
+    let mut failures = build_report.failures.iter();
+    let failure =
+        failures.find(|failure| failure.derivation == derivation && is_test_failure(failure));
+    let outputs = if let Some(realised) = realised {
+        &realised.outputs
+    } else if let Some(failure) = failure {
+        let Some(outputs) = &failure.outputs else {
+            placeholder_report::write_with_message(&failure.error.message);
+            return Err(CommandError::from(failure.error.clone()).print());
+        };
+        outputs
+    } else {
+        // The check did not start, because something that it needs could not be built.
+        return Ok(evaluation.check(&build_report)?);
     };
 
-    let store = evaluation.host.session.store()?;
-    link.map(|link| store.link(link, result)).transpose()?;
-    let (real, remembered) = (store.real_path(result), passed.is_some_and(|it| it.remembered));
-    let report = Report::read(&real)?;
-    let failure = failed.map(|failed| {
-        let error = Error::failure(report.error.as_deref().unwrap_or(""));
-        Failure::from(error.with_category(failed.error.category))
-    });
-    if arguments.json {
-        let mut json = json!(report);
-        (json["result"], json["remembered"]) = (real.to_string_lossy().into(), remembered.into());
-        ui::print(json.to_string())?;
-    } else {
-        let how = match (arguments.plan, remembered) {
-            (true, _) => String::new(),
-            (_, true) => " (remembered)".into(),
-            _ => format!(" ({:.1} s)", report.seconds),
-        };
-        let file =
-            link.unwrap_or(&real).join(if arguments.plan { "graph.svg" } else { "index.html" });
-        let (details, name, verdict) = (report.details(), &report.name, report.verdict());
-        ui::print(ui::harmless(&format!(
-            "{details}{name}: {verdict}{how}{}; see {}",
-            report.flakiness.suffix(),
-            file.display()
-        )))?;
+    let result = &outputs["out"];
+    if let Some(link) = link {
+        GcRoots::new(store).add_link(link, result)?;
     }
-    // After an interrupt, the process ends as soon as `_grace` is dropped.
-    failure.map_or(Ok(()), |failure| Err(failure.said()))
+    let real_path = store.real_path(result);
+    let report = Report::read(&real_path)?;
+    print_report(
+        arguments,
+        &report,
+        &real_path,
+        realised.is_some_and(|realised| realised.remembered),
+    )?;
+    if let Some(failure) = failure {
+        let error = Error::new(failure.error.category, report.error.unwrap_or_default());
+        return Err(CommandError::from(error).print());
+    }
+    Ok(())
 }
 
-/// A manifest or a playbook stands for the spec that names it.
-fn evaluate(expression: &Expression, session: Rc<Session>) -> Result<(Evaluation, Value)> {
-    let extension =
-        expression.as_path().and_then(Path::extension).map(|it| it.to_ascii_lowercase());
-    let option = match extension.as_ref().and_then(|it| it.to_str()) {
-        Some("pp") => Some(("puppet", "manifest")),
-        Some("yml" | "yaml") => Some(("ansible", "playbook")),
-        _ => None,
-    };
-    let Some(((tool, option), file)) = option.zip(expression.as_path()) else {
-        let evaluation = expression.evaluate_in(session, Mode::default())?;
-        let [spec] = evaluation.values[..] else {
-            return Err(Error::input("converge takes one spec at a time").into());
-        };
+/// Evaluates the argument to a converge spec. A manifest or a playbook stands for the spec that names it.
+fn evaluate_spec(expression: &Expression, session: Session) -> Result<(Evaluation, Value)> {
+    if let Some(file) = expression.as_path()
+        && let Some([tool, option]) = option_for_file(file)
+    {
+        let file = file
+            .canonicalize()
+            .path_context("read", file)
+            .map_err(|error| error.with_category(ErrorCategory::Input))?;
+        let evaluation =
+            Evaluation::without_values(expression, Rc::new(session), EvalMode::default())?;
+        let evaluator = &evaluation.evaluator;
+        let spec = evaluator.set(&[(tool, evaluator.set(&[(option, evaluator.path(&file))]))]);
         return Ok((evaluation, spec));
+    }
+    let evaluation = session.evaluate(expression)?;
+    let [spec] = evaluation.values[..] else {
+        return Err(Error::input("converge takes one spec at a time").into());
     };
-    let file =
-        file.canonicalize().path_context("read", file).map_err(|it| Error::input(it.message))?;
-    let evaluation = expression.start(session, Mode::default())?;
-    let nix = &evaluation.nix;
-    let spec = nix.set(&[(tool, nix.set(&[(option, nix.path(&file))]))]);
     Ok((evaluation, spec))
+}
+
+/// Returns the attribute path of the spec's option that takes a file of this type.
+fn option_for_file(file: &Path) -> Option<[&'static str; 2]> {
+    match file.extension()?.to_ascii_lowercase().to_str()? {
+        "pp" => Some(["puppet", "manifest"]),
+        "yml" | "yaml" => Some(["ansible", "playbook"]),
+        _ => None,
+    }
+}
+
+/// Returns the Nix function that takes the command line's flags and gives the derivation of the check.
+fn with_flags_function(evaluation: &Evaluation, spec: Value) -> Result<Value> {
+    let evaluator = &evaluation.evaluator;
+    if !evaluator.is_derivation(spec)? && evaluation.is_spec(spec)? {
+        let error = Error::input("the expression is a test, not a configuration script");
+        return Err(error.hint("run it with `store vm`").into());
+    }
+    match evaluator.attr(evaluation.instantiate("runConverge", spec)?, "withFlags")? {
+        Some(function) => Ok(function),
+        None => {
+            Err(Error::input("the expression is a package or a test, not a configuration script")
+                .into())
+        }
+    }
+}
+
+fn print_report(
+    arguments: &ConvergeArguments,
+    report: &Report,
+    real_path: &Path,
+    is_cached: bool,
+) -> Result {
+    if arguments.json {
+        let mut json = json!(report);
+        json["result"] = real_path.to_string_lossy().into();
+        json["remembered"] = is_cached.into();
+        return Ok(output::print_json(&json)?);
+    }
+    let timing = if arguments.plan {
+        String::new()
+    } else if is_cached {
+        " (remembered)".into()
+    } else {
+        format!(" ({:.1} s)", report.seconds)
+    };
+    let file_name = if arguments.plan { "graph.svg" } else { "index.html" };
+    let text = format!(
+        "{}{}: {}{timing}{}; see {}",
+        report.details(),
+        report.name,
+        report.verdict(),
+        report.flakiness.suffix(),
+        arguments.link.path().unwrap_or(real_path).join(file_name).display()
+    );
+    Ok(terminal::print(terminal::sanitise(&text))?)
 }

@@ -1,42 +1,54 @@
-//! `store eval`
+//! `store eval` prints the value of a Nix expression.
 
-use crate::expression::{Expression, Mode};
-use crate::failure::Result;
+use std::rc::Rc;
+
+use store_eval_host::{EvalMode, Evaluation};
+
+use crate::error::Result;
+use crate::flags::expression::ExpressionFlags;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::ui;
+use crate::settings::GlobalSettings;
+use crate::terminal;
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
+pub(crate) struct EvalArguments {
     #[command(flatten)]
-    expression: Expression,
+    expression: ExpressionFlags,
     /// Print the value as JSON
     #[arg(long)]
     json: bool,
-    /// Print a string as it is, with no quotes and no newline
+    /// Print a string without quotes, escapes or a final newline
     #[arg(long, conflicts_with = "json")]
     raw: bool,
-    /// Work out store paths, but add no source or derivation to the store
+    /// Compute store paths, but do not add sources or derivations to the store
     #[arg(long)]
     read_only: bool,
-    /// Hide the environment, the clock, and files outside the repository and -I
+    /// Hide the environment, the clock, and all files outside the Git repository and the -I paths
     #[arg(long)]
     pure: bool,
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, json, raw, read_only, pure } = arguments;
-    let mode = Mode { read_only: *read_only, pure: *pure, keep_functions: true };
-    let evaluation = expression.evaluate(Session::new(settings, &expression.folder()?), mode)?;
+pub(crate) fn run(arguments: &EvalArguments, settings: GlobalSettings) -> Result {
+    let expression = arguments.expression.to_expression();
+    let session = Session::new(settings, &expression.directory()?);
+    let mode =
+        EvalMode { read_only: arguments.read_only, pure: arguments.pure, keep_functions: true };
+    let evaluation = Evaluation::new(&expression, Rc::new(session), mode)?;
+    let evaluator = &evaluation.evaluator;
     let mut output = Vec::new();
     for &value in &evaluation.values {
-        output.extend(match (json, raw) {
-            (true, _) => evaluation.nix.print_json(value)?,
-            (_, true) => evaluation.nix.print_raw(value)?,
-            _ => evaluation.nix.print(value)?,
-        });
-        output.extend((!raw).then_some(b'\n'));
+        if arguments.raw {
+            output.extend(evaluator.print_raw(value)?);
+        } else {
+            output.extend(if arguments.json {
+                evaluator.print_json(value)?
+            } else {
+                evaluator.print(value)?
+            });
+            output.push(b'\n');
+        }
     }
-    evaluation.host.flush()?;
-    Ok(ui::print_exactly(&output)?)
+    // Any store path in the output has to exist by the time that the caller reads it.
+    evaluation.flush()?;
+    Ok(terminal::print_bytes(&output)?)
 }

@@ -1,23 +1,28 @@
-//! `store export`
+//! `store export` writes the closures of some store objects to one archive, which `store import` reads.
 
+use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use store_builder::size;
-use store_core::{Context, Error, ErrorCategory, Store, StorePath};
+use store_core::{Context, Error, ErrorCategory, Store, StorePath, transfer};
+use store_eval_host::HostServices;
+use tempfile::NamedTempFile;
 
-use crate::failure::Result;
+use crate::error::Result;
+use crate::object_arguments::{check_output_file, resolve_objects};
+use crate::output::print_json;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::{interrupt, subject, ui};
+use crate::settings::GlobalSettings;
+use crate::{interrupt, terminal};
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// Objects to write with all that they refer to: logical paths, real paths or links
+pub(crate) struct ExportArguments {
+    /// A store object to export with its closure: a store path, or a link such as `result`
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
-    /// The file to write, such as closure.tar.zst, or - for standard output
+    /// The archive to write, such as closure.tar.zst, or - for standard output
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     /// Print the result as JSON
@@ -25,10 +30,11 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(crate) fn run(Arguments { paths, output, json }: &Arguments, settings: Settings) -> Result {
-    let session = Session::here(settings)?;
+pub(crate) fn run(arguments: &ExportArguments, settings: GlobalSettings) -> Result {
+    let ExportArguments { paths, output, json } = arguments;
+    let session = Session::in_current_directory(settings)?;
     let store = session.store()?;
-    let objects = subject::objects(store, paths)?;
+    let objects = resolve_objects(store, paths)?;
     if output == Path::new("-") {
         if io::stdout().is_terminal() || *json {
             return Err(Error::input(
@@ -36,38 +42,43 @@ pub(crate) fn run(Arguments { paths, output, json }: &Arguments, settings: Setti
             )
             .into());
         }
-        return Ok(store.export(&objects, io::stdout().lock()).map(drop)?);
+        transfer::export(store, &objects, io::stdout().lock())?;
+        return Ok(());
     }
-    subject::check_output(store, output)?;
-    let count = write(store, &objects, output)?;
+    check_output_file(store, output)?;
+    let count = write_archive(store, &objects, output)?;
     let bytes = output.metadata().path_context("read", output)?.len();
-    Ok(ui::print(match json {
-        true => json!({ "file": output.to_string_lossy(), "objects": count, "bytes": bytes })
-            .to_string(),
-        false => format!(
-            "wrote {} to {} ({})",
-            ui::count(count, "object"),
-            output.display(),
-            size(bytes)
-        ),
-    })?)
+    if *json {
+        print_json(&json!({ "file": output.to_string_lossy(), "objects": count, "bytes": bytes }))?;
+    } else {
+        let objects = terminal::pluralise(count, "object");
+        terminal::print(format!("wrote {objects} to {} ({})", output.display(), size(bytes)))?;
+    }
+    Ok(())
 }
 
-/// A file that was there stays until the new one is whole. Like the store, the new file is private.
-fn write(store: &Store, objects: &[StorePath], output: &Path) -> store_core::Result<usize> {
-    let wrong_call = |error: Error| error.with_category(ErrorCategory::Input);
+/// Writes the archive, and returns the number of objects in it. An existing file is replaced only once the
+/// new one is complete. Like the store, the new file can be read only by its owner.
+fn write_archive(store: &Store, objects: &[StorePath], output: &Path) -> store_core::Result<usize> {
+    let as_input_error = |error: Error| error.with_category(ErrorCategory::Input);
+    // A pipe or a device is written directly.
     if output.exists() && !output.is_file() {
-        let stream = std::fs::File::options().write(true).open(output);
-        return store.export(objects, stream.path_context("write", output).map_err(wrong_call)?);
+        let stream = File::options().write(true).open(output);
+        return transfer::export(
+            store,
+            objects,
+            stream.path_context("write", output).map_err(as_input_error)?,
+        );
     }
     let target = output.canonicalize().unwrap_or_else(|_| output.to_owned());
-    let file = tempfile::NamedTempFile::new_in(target.with_file_name("."));
-    let file = file
-        .map_err(|error| std::io::Error::from(error.kind()))
+    let file = NamedTempFile::new_in(target.with_file_name("."))
+        // The original error names the temporary file, which means nothing to the user.
+        .map_err(|error| io::Error::from(error.kind()))
         .path_context("write", output)
-        .map_err(wrong_call)?;
-    interrupt::remove_at_end(file.path());
-    let count = store.export(objects, file.as_file())?;
+        .map_err(as_input_error)?;
+    interrupt::remove_on_exit(file.path());
+    let count = transfer::export(store, objects, file.as_file())?;
     file.as_file().sync_all().path_context("write", output)?;
-    file.persist(target).path_context("write", output).map(|_| count)
+    file.persist(target).path_context("write", output)?;
+    Ok(count)
 }

@@ -1,21 +1,23 @@
-//! `store fetch`
+//! `store fetch` downloads store objects and their closures from the configured binary caches.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use store_builder::{Errand, Substituter, Wish};
-use store_core::{CancellationToken, Error, Store};
+use store_core::{Error, GcRoots, Store, StorePath};
+use store_eval_host::HostServices;
 
-use crate::failure::Result;
+use crate::error::Result;
+use crate::flags::link::link_all;
+use crate::object_arguments::resolve_object;
+use crate::output;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::{link, subject};
+use crate::settings::GlobalSettings;
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// Logical paths, such as /nix/store/HASH-NAME
+pub(crate) struct FetchArguments {
+    /// A store path to download, such as /nix/store/HASH-NAME
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
-    /// A link that keeps the first; the others get LINK-2, LINK-3 and so on
+    /// Create the links LINK, LINK-2 and so on to the objects, so that `store gc` keeps them
     #[arg(short, long, value_name = "LINK")]
     out_link: Option<PathBuf>,
     /// Print the result as JSON
@@ -23,37 +25,40 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(crate) fn run(Arguments { paths, out_link, json }: &Arguments, settings: &Settings) -> Result {
-    let session = Session::here(settings.clone())?;
+pub(crate) fn run(arguments: &FetchArguments, settings: GlobalSettings) -> Result {
+    let session = Session::in_current_directory(settings)?;
     let store = session.store()?;
-    out_link.as_deref().map(Store::check_link).transpose()?;
-    // Another store's real path names the object as well.
-    let object = |path: &PathBuf| {
-        subject::object(store, path).or_else(|failure| {
-            path.file_name().map_or(Err(failure), |it| subject::object(store, it.as_ref()))
-        })
-    };
-    let objects = paths.iter().map(object).collect::<Result<Vec<_>>>()?;
-    let outputs = objects.iter().map(|path| (path.to_basename(), path.clone())).collect();
-    let errand = Errand { dry_run: false, cancelled: &CancellationToken::new(), begin: &|| () };
-    let caches = settings.substituters(store)?;
-    caches.as_ref().map(|caches| caches.fetch(&Wish::Objects { outputs, deriver: None }, &errand));
-    for object in &objects {
-        // One that is missing has stopped them all.
-        let alone =
-            Wish::Objects { outputs: [("out".into(), object.clone())].into(), deriver: None };
-        if !store.contains(object)? && !caches.as_ref().is_some_and(|it| it.fetch(&alone, &errand))
-        {
-            return Err(match caches {
-                Some(_) => Error::failure(format!(
-                    "no cache has given {object}, with all that it refers to"
-                )),
-                None => Error::input(format!("there is no cache to ask for {object}"))
-                    .hint("give --substituter URL; --offline leaves only those in folders"),
+    if let Some(link) = &arguments.out_link {
+        GcRoots::check_link(link)?;
+    }
+    let objects =
+        arguments.paths.iter().map(|path| resolve(store, path)).collect::<Result<Vec<_>, _>>()?;
+    if let Some(substituters) = session.substituters()? {
+        substituters.download_closures(&objects)?;
+    } else {
+        for object in &objects {
+            if !store.contains(object)? {
+                return Err(Error::input(format!("there is no cache to ask for {object}"))
+                    .hint("give --substituter URL; with --offline, only file:// caches are used")
+                    .into());
             }
-            .into());
         }
     }
-    out_link.iter().try_for_each(|link| link::all(store, link, &objects))?;
-    subject::print(store, &objects, *json)
+    if let Some(link) = &arguments.out_link {
+        link_all(store, link, &objects)?;
+    }
+    if arguments.json {
+        output::print_paths_as_json(store, &objects)?;
+    } else {
+        output::print_real_paths(store, &objects)?;
+    }
+    Ok(())
+}
+
+/// Resolves an argument, which may also be the object's real path in some other store directory.
+fn resolve(store: &Store, path: &Path) -> store_core::Result<StorePath> {
+    resolve_object(store, path).or_else(|error| match path.file_name() {
+        Some(name) => resolve_object(store, name.as_ref()),
+        None => Err(error),
+    })
 }

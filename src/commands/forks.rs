@@ -1,36 +1,36 @@
-//! `store forks`
+//! `store forks` boots a spec's machines, runs its test script once, and then listens on a Unix socket.
+//! Each client of the socket, such as the pytest plugin, gets its own fork of the machines in that state.
 
 use std::fs::Permissions;
-use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
-use std::rc::Rc;
 use std::sync::Arc;
+use std::{io, process, thread};
 
 use serde_json::json;
 use store_core::{Context, Error, ErrorCategory};
 use store_driver::Forks;
+use store_eval_host::{HostServices, find_tests, is_test_failure};
 
-use super::vm;
-use crate::expression::{Expression, Mode};
-use crate::failure::Result;
-use crate::machines::MachineFlags;
+use crate::error::{CommandError, Result};
+use crate::flags::expression::ExpressionFlags;
+use crate::flags::machines::MachineFlags;
+use crate::flags::variants::VariantFlags;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::variants::Variants;
-use crate::{interrupt, ui};
+use crate::settings::GlobalSettings;
+use crate::{interrupt, output, terminal};
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("SPEC")))]
-#[command(mut_arg("rerun", |rerun| rerun.help("Run testScript even if the store has its snapshot")))]
-pub(crate) struct Arguments {
+#[command(mut_arg("rerun", |rerun| rerun.help("Run testScript even if a snapshot of its result is cached")))]
+pub(crate) struct ForksArguments {
     #[command(flatten)]
-    expression: Expression,
-    /// Where to listen [default: in a folder of its own]
+    expression: ExpressionFlags,
+    /// The path of the socket to listen on [default: a path in a new temporary directory]
     #[arg(long, value_name = "PATH", help_heading = None)]
     socket: Option<PathBuf>,
-    /// End when standard input does, as it does when the caller has gone
+    /// Exit when standard input is closed, for example because the calling process has ended
     #[arg(long, help_heading = None)]
     until_eof: bool,
     #[command(flatten)]
@@ -39,56 +39,67 @@ pub(crate) struct Arguments {
     #[arg(long, help_heading = None)]
     json: bool,
     #[command(flatten)]
-    variants: Variants,
+    variants: VariantFlags,
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let &Arguments { ref expression, ref socket, until_eof, ref machines, json, ref variants } =
-        arguments;
-    let mut session = Session::new(settings, &expression.folder()?);
+pub(crate) fn run(arguments: &ForksArguments, settings: GlobalSettings) -> Result {
+    let expression = arguments.expression.to_expression();
+    let mut session = Session::new(settings, &expression.directory()?);
     let scratch = session.store()?.scratch()?;
-    // The store's own folder may be too long for a socket's address. Only its owner may enter this one.
-    let private = tempfile::Builder::new()
+
+    // A path in the store directory may be too long for a socket address. So the socket is in a private
+    // temporary directory, and the path from `--socket` is a symbolic link to it.
+    let socket_directory = tempfile::Builder::new()
         .prefix("store-")
         .permissions(Permissions::from_mode(0o700))
-        .tempdir();
-    let private = private.context("create a temporary folder")?;
-    let address = socket.clone().unwrap_or_else(|| private.path().join("socket"));
-    let listener = UnixListener::bind(private.path().join("socket"))
-        .path_context("listen in", private.path())?;
-    interrupt::remove_at_end(private.path());
-    if let Some(link) = socket {
-        std::os::unix::fs::symlink(private.path().join("socket"), link)
+        .tempdir()
+        .context("create a temporary directory")?;
+    let socket = socket_directory.path().join("socket");
+    let listener =
+        UnixListener::bind(&socket).path_context("listen in", socket_directory.path())?;
+    interrupt::remove_on_exit(socket_directory.path());
+    if let Some(link) = &arguments.socket {
+        symlink(&socket, link)
             .path_context("create", link)
-            .map_err(|it| it.with_category(ErrorCategory::Input))?;
-        interrupt::remove_at_end(link);
+            .map_err(|error| error.with_category(ErrorCategory::Input))?;
+        interrupt::remove_on_exit(link);
     }
-    let on_ready = Box::new(move |machines: Vec<&str>| {
-        let path = address.to_string_lossy();
-        let _ = ui::print(if json {
-            json!({ "socket": path, "machines": machines }).to_string()
-        } else {
-            path.into()
-        });
-    });
-    if until_eof {
-        std::thread::spawn(|| {
-            let _ = io::copy(&mut io::stdin(), &mut io::sink());
-            interrupt::finish();
-            std::process::exit(0);
-        });
-    }
-    interrupt::expect();
-    ui::keep_plain();
-    machines.configure(&mut session);
-    session.variants = variants.clone();
-    let forks = Forks { listener, folder: scratch.path().to_owned(), on_ready };
-    session.tests.forks = Some(Arc::new(forks));
 
-    let evaluation = expression.evaluate_in(Rc::new(session), Mode::default())?;
+    let address = arguments.socket.as_ref().unwrap_or(&socket).to_string_lossy().into_owned();
+    let as_json = arguments.json;
+    let on_ready = Box::new(move |machines: Vec<&str>| {
+        let _ = if as_json {
+            output::print_json(&json!({ "socket": address, "machines": machines }))
+        } else {
+            terminal::print(&address)
+        };
+    });
+    if arguments.until_eof {
+        thread::spawn(exit_at_end_of_stdin);
+    }
+    interrupt::treat_signal_as_success();
+    terminal::disable_status_line();
+    arguments.machines.apply_to(&mut session);
+    session.variants = arguments.variants.to_variants();
+    session.test_settings.forks =
+        Some(Arc::new(Forks { listener, folder: scratch.path().to_owned(), on_ready }));
+
+    let evaluation = session.evaluate(&expression)?;
     let [spec] = evaluation.values[..] else {
         return Err(Error::input("forks are of one spec at a time").into());
     };
-    let test = evaluation.only_test(spec)?;
-    vm::check(&evaluation, expression, &evaluation.realise(&[evaluation.derivation(test)?])?)
+    // The clients are served inside this call, as part of running the test's derivation.
+    let report =
+        evaluation.realise(&[evaluation.derivation_path(evaluation.require_test(spec)?)?])?;
+    if let Some(failure) = report.failures.iter().find(|failure| is_test_failure(failure)) {
+        let tests = find_tests(&evaluation, &expression, false)?;
+        return Err(CommandError::Unprinted(tests[0].errors(evaluation.store()?, failure)));
+    }
+    Ok(evaluation.check(&report)?)
+}
+
+fn exit_at_end_of_stdin() {
+    let _ = io::copy(&mut io::stdin(), &mut io::sink());
+    interrupt::clean_up();
+    process::exit(0);
 }

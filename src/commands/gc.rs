@@ -1,23 +1,25 @@
-//! `store gc`
+//! `store gc` removes the store objects that no GC root keeps. A GC root is a result link, or a running
+//! process that uses the object.
 
 use serde_json::json;
 use store_builder::size;
-use store_core::{Collected, Collection, Holder, Store};
+use store_core::{GarbageCollector, GcOptions, GcRoots, GcSummary, Holder, Store};
 
-use crate::amounts::Size;
-use crate::failure::Result;
-use crate::settings::Settings;
-use crate::ui;
+use crate::error::Result;
+use crate::flags::amounts::ByteSize;
+use crate::output::print_json;
+use crate::settings::GlobalSettings;
+use crate::terminal;
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// Remove the least recently used first, and only until the store is this small, such as 20G
+pub(crate) struct GcArguments {
+    /// Remove the least recently used objects only until the store is no larger than this, such as 20G
     #[arg(long, value_name = "SIZE")]
-    max_size: Option<Size>,
-    /// List what would be removed, and remove nothing
+    max_size: Option<ByteSize>,
+    /// List the objects that would be removed, without removing them
     #[arg(long)]
     dry_run: bool,
-    /// List what keeps objects, and remove nothing
+    /// List the links and processes that keep objects in the store, without removing anything
     #[arg(long, conflicts_with_all = ["max_size", "dry_run"])]
     print_roots: bool,
     /// Print the result as JSON
@@ -25,62 +27,71 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
-    let Arguments { max_size, dry_run, json, .. } = *arguments;
-    let store = Store::open_to_look(&settings.root)?;
+pub(crate) fn run(arguments: &GcArguments, settings: &GlobalSettings) -> Result {
+    let store = Store::open_to_look(&settings.store_directory)?;
     if arguments.print_roots {
-        return print_roots(&store, json);
+        return print_roots(&store, arguments.json);
     }
-    let max_size = max_size.map(|size| size.0);
-    let Collected { removed, freed, objects_left, bytes_left } =
-        store.collect_garbage(Collection { max_size, dry_run })?;
-    let removed: Vec<_> = removed.iter().map(ToString::to_string).collect();
-    if json {
-        let result = json!({
-            "dryRun": dry_run,
-            "removed": removed,
-            "bytesFreed": freed,
-            "objectsLeft": objects_left,
-            "bytesLeft": bytes_left,
-        });
-        ui::print(result.to_string())?;
-    } else {
-        let (verbs, listed) = match dry_run {
-            true => (("would remove", "free", "would stay"), &removed[..]),
-            false => (("removed", "freed", "left"), &[][..]),
-        };
-        let [gone, left] = [removed.len(), objects_left].map(|count| ui::count(count, "object"));
-        let [freed, bytes] = [freed, bytes_left].map(size);
-        let summary =
-            format!("{} {gone} and {} {freed}; {left} ({bytes}) {}", verbs.0, verbs.1, verbs.2);
-        ui::print([listed, &[summary]].concat().join("\n"))?;
-    }
-    if let Some(limit) = max_size.filter(|limit| bytes_left > *limit) {
-        ui::say(&format!(
+    let max_size = arguments.max_size.map(|size| size.0);
+    let summary = GarbageCollector::new(&store)
+        .collect(GcOptions { max_size, dry_run: arguments.dry_run })?;
+    print_summary(arguments, &summary)?;
+    if let Some(max_size) = max_size
+        && summary.bytes_left > max_size
+    {
+        terminal::eprint(&format!(
             "warning: the store is still larger than {}, since the rest is in use\n\
-             hint: `store gc --print-roots` shows by what",
-            size(limit)
+             hint: `store gc --print-roots` shows what uses it",
+            size(max_size)
         ));
     }
     Ok(())
 }
 
-fn print_roots(store: &Store, as_json: bool) -> Result {
-    let roots = store.roots()?;
-    let pairs = roots.iter().flat_map(|(path, holders)| holders.iter().map(move |it| (it, path)));
-    let mut pairs: Vec<_> =
-        pairs.map(|(holder, path)| (describe(holder), path.to_string())).collect();
-    pairs.sort();
-    if as_json {
-        let all = pairs.iter().map(|(holder, path)| json!({ "holder": holder, "path": path }));
-        return Ok(ui::print(json!(all.collect::<Vec<_>>()).to_string())?);
+fn print_summary(arguments: &GcArguments, summary: &GcSummary) -> store_core::Result<()> {
+    let mut removed_paths: Vec<_> = summary.removed.iter().map(ToString::to_string).collect();
+    if arguments.json {
+        return print_json(&json!({
+            "dryRun": arguments.dry_run,
+            "removed": removed_paths,
+            "bytesFreed": summary.freed,
+            "objectsLeft": summary.objects_left,
+            "bytesLeft": summary.bytes_left,
+        }));
     }
-    Ok(pairs
-        .iter()
-        .try_for_each(|(holder, path)| ui::print(ui::harmless(&format!("{holder} -> {path}"))))?)
+    let removed = terminal::pluralise(removed_paths.len(), "object");
+    let freed = size(summary.freed);
+    let left = format!(
+        "{} ({})",
+        terminal::pluralise(summary.objects_left, "object"),
+        size(summary.bytes_left)
+    );
+    if arguments.dry_run {
+        removed_paths.push(format!("would remove {removed} and free {freed}; {left} would stay"));
+        terminal::print(removed_paths.join("\n"))
+    } else {
+        terminal::print(format!("removed {removed} and freed {freed}; {left} left"))
+    }
 }
 
-fn describe(holder: &Holder) -> String {
+fn print_roots(store: &Store, as_json: bool) -> Result {
+    let mut roots = Vec::new();
+    for (object, holders) in GcRoots::new(store).list()? {
+        roots.extend(holders.iter().map(|holder| (describe_holder(holder), object.to_string())));
+    }
+    roots.sort();
+    if as_json {
+        let roots =
+            roots.iter().map(|(holder, object)| json!({ "holder": holder, "path": object }));
+        return Ok(print_json(&roots.collect())?);
+    }
+    for (holder, object) in roots {
+        terminal::print(terminal::sanitise(&format!("{holder} -> {object}")))?;
+    }
+    Ok(())
+}
+
+fn describe_holder(holder: &Holder) -> String {
     match holder {
         Holder::Link(link) => link.display().to_string(),
         Holder::Command => "a running store command".into(),

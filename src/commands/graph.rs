@@ -1,31 +1,31 @@
-//! `store graph`
+//! `store graph` draws what a store object refers to, or what a Nix expression is built from.
 
-mod svg;
+use std::fs;
+use std::path::{Path, PathBuf};
 
-use std::collections::HashMap;
-use std::fmt::Write;
-use std::path::PathBuf;
+use clap::ValueEnum;
+use store_core::{Context, Error, ErrorCategory, Store, files};
+use store_eval_host::{Expression, Variants, check_variant_names};
+use store_inspect::DependencyGraph;
 
-use serde_json::json;
-use store_core::{ErrorCategory, Store, StorePath, files};
-
-use crate::expression::{Expression, Mode};
-use crate::failure::Result;
+use crate::error::Result;
+use crate::flags::expression::ExpressionFlags;
+use crate::flags::variants::VariantFlags;
+use crate::object_arguments::check_output_file;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::ui;
-use crate::variants::{self, Variants};
+use crate::settings::GlobalSettings;
+use crate::terminal;
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("PATH|EXPR").help(
-    "An object, for what it refers to, or a derivation, package or spec, for what it is built from [default: ./default.nix]"
+    "A store object, to draw its references; or a derivation, package or spec, to draw its build inputs [default: ./default.nix]"
 )))]
-pub(crate) struct Arguments {
+pub(crate) struct GraphArguments {
     #[command(flatten)]
-    expression: Expression,
-    /// [default: that of the output's name, or else dot]
+    expression: ExpressionFlags,
+    /// The output format [default: the extension of --output, or else dot]
     #[arg(long, value_enum, group = "kind")]
-    format: Option<Format>,
+    format: Option<GraphFormat>,
     /// The same as --format dot
     #[arg(long, group = "kind")]
     dot: bool,
@@ -35,152 +35,95 @@ pub(crate) struct Arguments {
     /// The same as --format json
     #[arg(long, group = "kind")]
     json: bool,
-    /// Write to this file, and not to standard output
+    /// Write the graph to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
-    variants: Variants,
+    variants: VariantFlags,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
+#[derive(Clone, Copy, ValueEnum)]
+enum GraphFormat {
     Dot,
     Svg,
     Json,
 }
 
-struct Node {
-    path: StorePath,
-    /// The positions of those that it refers to, apart from itself.
-    references: Vec<usize>,
-    /// Like the path, it has no character that DOT or XML would have to escape.
-    label: String,
-    variants: Vec<String>,
-    /// The graph without variants and replacements lacks it.
-    is_changed: bool,
-}
-
-pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, output, .. } = arguments;
-    let store = Store::open_to_look(&settings.root)?;
-    output.iter().try_for_each(|file| crate::subject::check_output(&store, file))?;
-    let ending = output.as_ref().and_then(|file| file.extension()?.to_str());
-    if let Some(ending @ ("png" | "pdf" | "jpg")) = ending {
-        let problem =
-            store_core::Error::input(format!("a graph is DOT, SVG or JSON, not {ending}"));
-        return Err(problem
-            .hint(format!("Graphviz makes one: `store graph … | dot -T{ending}`"))
-            .into());
+pub(crate) fn run(arguments: &GraphArguments, settings: &GlobalSettings) -> Result {
+    let store = Store::open_to_look(&settings.store_directory)?;
+    if let Some(file) = &arguments.output {
+        check_output_file(&store, file)?;
     }
-    let nodes = match expression.as_path().and_then(|path| store.object_at(path)) {
-        Some(object) => nodes(&store, &[object])?,
-        None => evaluated(&store, arguments, &settings)?,
-    };
-    let text = match arguments.format() {
-        Format::Dot => dot(&nodes),
-        Format::Svg => svg::draw(&nodes)?,
-        Format::Json => as_json(&nodes),
-    };
-    Ok(match output.as_ref().filter(|file| *file != "-") {
-        Some(file) if file.is_file() || !file.exists() => {
-            files::write_atomically(file, text.as_bytes())
-                .map_err(|it| it.with_category(ErrorCategory::Input))
+    let format = arguments.format()?;
+    let expression = arguments.expression.to_expression();
+    let graph = match expression.as_path().and_then(|path| store.object_at(path)) {
+        Some(object) => DependencyGraph::new(&store, &[object])?,
+        None => {
+            graph_of_expression(&store, &expression, arguments.variants.to_variants(), settings)?
         }
-        Some(file) => store_core::Context::path_context(std::fs::write(file, text), "write", file),
-        None => ui::print_exactly(text.as_bytes()),
-    }?)
+    };
+    let text = match format {
+        GraphFormat::Dot => graph.to_dot(),
+        GraphFormat::Svg => graph.to_svg()?,
+        GraphFormat::Json => graph.to_json(),
+    };
+    Ok(write_output(arguments.output.as_deref(), &text)?)
 }
 
-fn evaluated(store: &Store, arguments: &Arguments, settings: &Settings) -> Result<Vec<Node>> {
+impl GraphArguments {
+    fn format(&self) -> store_core::Result<GraphFormat> {
+        let extension = self.output.as_ref().and_then(|file| file.extension()?.to_str());
+        if let Some(extension @ ("png" | "pdf" | "jpg")) = extension {
+            return Err(Error::input(format!("a graph is DOT, SVG or JSON, not {extension}"))
+                .hint(format!("Graphviz makes one: `store graph … | dot -T{extension}`")));
+        }
+        let shorthands = [
+            (self.dot, GraphFormat::Dot),
+            (self.svg, GraphFormat::Svg),
+            (self.json, GraphFormat::Json),
+        ];
+        let from_shorthand =
+            shorthands.into_iter().find_map(|(is_set, format)| is_set.then_some(format));
+        let from_extension =
+            extension.and_then(|extension| GraphFormat::from_str(extension, true).ok());
+        Ok(self.format.or(from_shorthand).or(from_extension).unwrap_or(GraphFormat::Dot))
+    }
+}
+
+fn graph_of_expression(
+    store: &Store,
+    expression: &Expression,
+    variants: Variants,
+    settings: &GlobalSettings,
+) -> Result<DependencyGraph> {
     let evaluate = |variants| {
-        let mut session = Session::new(settings.clone(), &arguments.expression.folder()?);
-        (session.keep_lock, session.variants) = (true, variants);
-        arguments.expression.evaluate(session, Mode::default())
+        let mut session = Session::new(settings.clone(), &expression.directory()?);
+        session.keep_lock_file = true;
+        session.variants = variants;
+        session.evaluate(expression)
     };
-    let evaluation = evaluate(arguments.variants.clone())?;
+    let evaluation = evaluate(variants)?;
     let targets = evaluation.targets()?;
     if targets.is_empty() {
-        return Err(store_core::Error::input("the expression holds no derivation").into());
+        return Err(Error::input("the expression holds no derivation").into());
     }
-    variants::check(&[(&evaluation, targets.clone())])?;
-    let mut nodes = nodes(store, &targets)?;
-    if !evaluation.host.tally.borrow().is_empty() {
-        let plain = evaluate(Variants::off())?;
-        let before = store.closure(&plain.targets()?)?;
-        nodes.iter_mut().for_each(|node| node.is_changed = !before.contains(&node.path));
+    check_variant_names(&[(&evaluation, targets.clone())])?;
+    let mut graph = DependencyGraph::new(store, &targets)?;
+    if evaluation.has_variants() {
+        let original = evaluate(Variants::disabled())?;
+        graph.mark_changes(&store.closure(&original.targets()?)?);
     }
-    Ok(nodes)
+    Ok(graph)
 }
 
-impl Arguments {
-    fn format(&self) -> Format {
-        let flags = [(self.dot, Format::Dot), (self.svg, Format::Svg), (self.json, Format::Json)];
-        let flagged = flags.into_iter().find_map(|(is_set, format)| is_set.then_some(format));
-        let ending = self.output.as_ref().and_then(|file| file.extension()?.to_str());
-        let named = ending.and_then(|ending| clap::ValueEnum::from_str(ending, true).ok());
-        self.format.or(flagged).or(named).unwrap_or(Format::Dot)
+fn write_output(file: Option<&Path>, text: &str) -> store_core::Result<()> {
+    let Some(file) = file.filter(|file| *file != Path::new("-")) else {
+        return terminal::print_bytes(text.as_bytes());
+    };
+    // A pipe or a device is written directly.
+    if file.exists() && !file.is_file() {
+        return fs::write(file, text).path_context("write", file);
     }
-}
-
-impl Node {
-    fn name(&self) -> &str {
-        self.path.name().trim_end_matches(".drv")
-    }
-
-    fn colour(&self) -> &'static str {
-        match self.path.is_derivation() {
-            _ if !self.variants.is_empty() => "#ffb95e",
-            _ if self.is_changed => "#ffe9a8",
-            _ if self.name().starts_with("debian-") => "#f6dde4",
-            true => "#dbe9f6",
-            false => "#e4f0dc",
-        }
-    }
-}
-
-fn nodes(store: &Store, tops: &[StorePath]) -> Result<Vec<Node>> {
-    let closure = store.closure(tops)?;
-    let positions: HashMap<_, _> = closure.iter().zip(0..).collect();
-    let nodes = closure.iter().map(|path| {
-        let references = store.info(path)?.references;
-        let references = references.iter().filter(|it| *it != path).map(|it| positions[it]);
-        let label = variants::label(store, path, path.name().trim_end_matches(".drv"));
-        Ok(Node {
-            path: path.clone(),
-            references: references.collect(),
-            label: label.replace(['"', '\\', '<', '>', '&'], "_"),
-            variants: variants::of(store, path),
-            is_changed: false,
-        })
-    });
-    nodes.collect()
-}
-
-fn dot(nodes: &[Node]) -> String {
-    let mut text =
-        "digraph store {\n  rankdir=LR;\n  node [shape=box, style=\"filled,rounded\"];\n"
-            .to_owned();
-    for node in nodes {
-        let (path, label, colour) = (&node.path, &node.label, node.colour());
-        let _ = writeln!(text, "  \"{path}\" [label=\"{label}\", fillcolor=\"{colour}\"];");
-        for reference in &node.references {
-            let _ = writeln!(text, "  \"{path}\" -> \"{}\";", nodes[*reference].path);
-        }
-    }
-    text + "}\n"
-}
-
-fn as_json(nodes: &[Node]) -> String {
-    let described = nodes.iter().map(|node| {
-        let references: Vec<_> =
-            node.references.iter().map(|at| nodes[*at].path.to_string()).collect();
-        json!({
-            "path": node.path.to_string(),
-            "name": node.name(),
-            "references": references,
-            "variants": node.variants,
-            "changed": node.is_changed,
-        })
-    });
-    format!("{}\n", json!(described.collect::<Vec<_>>()))
+    files::write_atomically(file, text.as_bytes())
+        .map_err(|error| error.with_category(ErrorCategory::Input))
 }

@@ -1,24 +1,25 @@
-//! `store import`
+//! `store import` adds the objects in an archive from `store export` to the store.
 
 use std::fs::File;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use store_core::{Context, ErrorCategory, Imported, Store};
+use store_core::{Context, ErrorCategory, GcRoots, Imported, transfer};
+use store_eval_host::HostServices;
 
-use crate::failure::Result;
+use crate::error::Result;
+use crate::flags::link::link_all;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::{link, ui};
+use crate::settings::GlobalSettings;
+use crate::{output, terminal};
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// A file from `store export`, or - for standard input
+pub(crate) struct ImportArguments {
+    /// An archive from `store export`, or - for standard input
     #[arg(value_name = "FILE")]
     file: PathBuf,
-    /// Link this to what was exported, and so keep it from `store gc`
+    /// Create the links LINK, LINK-2 and so on to the exported objects, so that `store gc` keeps them
     #[arg(short, long, value_name = "LINK")]
     out_link: Option<PathBuf>,
     /// Print the result as JSON
@@ -26,27 +27,32 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(crate) fn run(Arguments { file, out_link, json }: &Arguments, settings: Settings) -> Result {
-    out_link.as_deref().map(Store::check_link).transpose()?;
-    let session = Session::here(settings)?;
-    let store = session.store()?;
-    let imported = match file == Path::new("-") {
-        true => store.import(io::stdin().lock()),
-        false => store.import(
-            File::open(file)
-                .path_context("read", file)
-                .map_err(|it| it.with_category(ErrorCategory::Input))?,
-        ),
-    };
-    let Imported { tops, objects, added } =
-        imported.map_err(|error| error.during(format!("cannot import {}", file.display())))?;
-    out_link.iter().try_for_each(|link| link::all(store, link, &tops))?;
-    if *json {
-        let paths: Vec<_> = tops.iter().map(ToString::to_string).collect();
-        return Ok(ui::print(
-            json!({ "paths": paths, "objects": objects, "added": added }).to_string(),
-        )?);
+pub(crate) fn run(arguments: &ImportArguments, settings: GlobalSettings) -> Result {
+    let ImportArguments { file, out_link, json } = arguments;
+    if let Some(link) = out_link {
+        GcRoots::check_link(link)?;
     }
-    ui::say(&format!("added {added} of {}", ui::count(objects, "object")));
-    Ok(tops.iter().try_for_each(|top| ui::print(store.real_path(top).as_os_str().as_bytes()))?)
+    let session = Session::in_current_directory(settings)?;
+    let store = session.store()?;
+    let imported = if file == Path::new("-") {
+        transfer::import(store, io::stdin().lock())
+    } else {
+        let archive = File::open(file)
+            .path_context("read", file)
+            .map_err(|error| error.with_category(ErrorCategory::Input))?;
+        transfer::import(store, archive)
+    };
+    let Imported { tops: named_objects, objects, added } =
+        imported.map_err(|error| error.during(format!("cannot import {}", file.display())))?;
+    if let Some(link) = out_link {
+        link_all(store, link, &named_objects)?;
+    }
+    if *json {
+        let paths: Vec<_> = named_objects.iter().map(ToString::to_string).collect();
+        output::print_json(&json!({ "paths": paths, "objects": objects, "added": added }))?;
+    } else {
+        terminal::eprint(&format!("added {added} of {}", terminal::pluralise(objects, "object")));
+        output::print_real_paths(store, &named_objects)?;
+    }
+    Ok(())
 }

@@ -1,21 +1,27 @@
-//! `store key`
+//! `store key` prints the public half of the key that `store push` and `store serve` sign with. Other
+//! hosts pass that public key to `--trusted-key`.
 
 use serde_json::json;
 use store_core::Store;
 
-use crate::failure::Result;
-use crate::settings::Settings;
-use crate::ui;
+use crate::error::Result;
+use crate::settings::GlobalSettings;
+use crate::{output, terminal};
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
+pub(crate) struct KeyArguments {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
 }
 
-pub(crate) fn run(Arguments { json }: &Arguments, settings: &Settings) -> Result {
-    let key =
-        settings.signing_key(&Store::open_to_look(&settings.root)?, true)?.public().to_string();
-    Ok(ui::print(if *json { json!({ "publicKey": key }).to_string() } else { key })?)
+pub(crate) fn run(arguments: &KeyArguments, settings: &GlobalSettings) -> Result {
+    let store = Store::open_to_look(&settings.store_directory)?;
+    let public_key = settings.signing_key_or_create(&store)?.public().to_string();
+    if arguments.json {
+        output::print_json(&json!({ "publicKey": public_key }))?;
+    } else {
+        terminal::print(public_key)?;
+    }
+    Ok(())
 }

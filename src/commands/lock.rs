@@ -1,23 +1,24 @@
-//! `store lock`
+//! `store lock` pins the packages that an expression needs in `store.lock`, without building the expression.
 
 use std::path::Path;
 
 use serde_json::json;
 use store_core::Error;
+use store_eval_host::{HostServices, current_directory};
 
-use crate::expression::{Expression, Mode, current_folder};
-use crate::failure::Result;
-use crate::machines::BackendFlag;
+use crate::error::Result;
+use crate::flags::expression::ExpressionFlags;
+use crate::flags::machines::BackendFlag;
+use crate::flags::variants::VariantFlags;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::ui;
-use crate::variants::Variants;
+use crate::settings::GlobalSettings;
+use crate::{output, terminal};
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
+pub(crate) struct LockArguments {
     #[command(flatten)]
-    expression: Expression,
-    /// First move everything that is pinned to the mirror's current versions
+    expression: ExpressionFlags,
+    /// First update every pinned package to the mirror's current version
     #[arg(long)]
     update: bool,
     /// Print the result as JSON
@@ -26,37 +27,46 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     backend: BackendFlag,
     #[command(flatten)]
-    variants: Variants,
+    variants: VariantFlags,
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, update, json, backend, variants } = arguments;
-    // A lock can be updated without any expression.
-    let evaluates = !update || expression.is_given() || Path::new("default.nix").exists();
-    let folder = if evaluates { expression.folder()? } else { current_folder()? };
-    let mut session = Session::new(settings, &folder);
-    session.options.lock_only = true;
-    (session.variants, session.backend) = (variants.clone(), backend.backend);
-    let file = session.lock_file();
-    if !evaluates && !file.exists() {
-        let problem = Error::input(format!("there is no {} to update", file.display()));
-        return Err(problem.hint("name a spec or a package: `store lock FILE`").into());
+pub(crate) fn run(arguments: &LockArguments, settings: GlobalSettings) -> Result {
+    let expression = arguments.expression.to_expression();
+    // `--update` also works if there is a lock file but no expression.
+    let should_evaluate =
+        !arguments.update || expression.text.is_some() || Path::new("default.nix").exists();
+    let directory = if should_evaluate { expression.directory()? } else { current_directory()? };
+    let mut session = Session::new(settings, &directory);
+    session.build_options.lock_only = true;
+    session.variants = arguments.variants.to_variants();
+    arguments.backend.apply_to(&mut session);
+    let lock_file = session.lock_file();
+    if !should_evaluate && !lock_file.exists() {
+        let error = Error::input(format!("there is no {} to update", lock_file.display()));
+        return Err(error.hint("name a spec or a package: `store lock FILE`").into());
     }
-    let changes =
-        if *update && file.exists() { session.debian()?.update_lock()? } else { Vec::new() };
 
-    if evaluates {
-        let evaluation = expression.evaluate(session, Mode::default())?;
+    let mut changes = Vec::new();
+    if arguments.update && lock_file.exists() {
+        changes = session.debian()?.update_lock()?;
+    }
+    if should_evaluate {
+        let evaluation = session.evaluate(&expression)?;
         evaluation.check(&evaluation.realise(&evaluation.targets()?)?)?;
     }
-    if *json {
-        return Ok(ui::print(
-            json!({ "lock": file.to_string_lossy(), "changes": changes }).to_string(),
+
+    if arguments.json {
+        return Ok(output::print_json(
+            &json!({ "lock": lock_file.to_string_lossy(), "changes": changes }),
         )?);
     }
-    changes.iter().try_for_each(ui::print)?;
-    Ok(ui::print(match file.exists() {
-        true => format!("{} is complete", file.display()),
-        false => "there is nothing to pin".into(),
-    })?)
+    for change in changes {
+        terminal::print(change)?;
+    }
+    if lock_file.exists() {
+        terminal::print(format!("{} is complete", lock_file.display()))?;
+    } else {
+        terminal::print("there is nothing to pin")?;
+    }
+    Ok(())
 }

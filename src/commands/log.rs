@@ -1,60 +1,80 @@
-//! `store log`
+//! `store log` prints the log of the build that has produced a store object or an expression's output.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::Path;
+use std::slice;
 
 use store_core::{Context, Error, Store, StorePath};
+use store_eval_host::Expression;
 
-use crate::expression::{Expression, Mode};
-use crate::failure::Result;
+use crate::error::Result;
+use crate::flags::expression::ExpressionFlags;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::ui;
+use crate::settings::GlobalSettings;
+use crate::terminal;
+
+const CHUNK_SIZE: u64 = 64 << 10;
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("PATH|EXPR").help(
-    "An object or its derivation, a link such as `result`, or what `store build` takes [default: ./default.nix]"
+    "A store object, its derivation, a link such as `result`, or a Nix file or expression [default: ./default.nix]"
 )))]
-pub(crate) struct Arguments {
+pub(crate) struct LogArguments {
     #[command(flatten)]
-    expression: Expression,
+    expression: ExpressionFlags,
 }
 
-pub(crate) fn run(Arguments { expression }: &Arguments, settings: Settings) -> Result {
-    let store = Store::open_to_look(&settings.root)?;
-    if let Some(object) = expression.as_path().and_then(|path| store.object_at(path)) {
-        let derivation = match object.is_derivation() {
-            true => Some(object.clone()),
-            false => store.info(&object)?.deriver,
-        };
-        let not_built = || Error::input(format!("{object} was not built, so it has no log"));
-        return print(&store, &derivation.ok_or_else(not_built)?);
+pub(crate) fn run(arguments: &LogArguments, settings: GlobalSettings) -> Result {
+    let store = Store::open_to_look(&settings.store_directory)?;
+    let expression = arguments.expression.to_expression();
+    let Some(object) = expression.as_path().and_then(|path| store.object_at(path)) else {
+        return print_log_of_expression(&store, &expression, settings);
+    };
+    if object.is_derivation() {
+        return print_log(&store, &object);
     }
-    let mut session = Session::new(settings, &expression.folder()?);
-    (session.keep_lock, session.options.dry_run) = (true, true);
-    let evaluation = expression.evaluate(session, Mode::default())?;
-    let [mut derivation] = <[_; 1]>::try_from(evaluation.targets()?).map_err(|all| {
-        Error::input(format!("the expression holds {}", ui::count(all.len(), "derivation")))
-            .hint("choose one with -A")
-    })?;
-    // Its result may be remembered from another derivation, whose inputs came out the same.
-    if !store.log_path(&derivation).exists() {
-        let report = evaluation.realise(std::slice::from_ref(&derivation))?;
-        let output = report.realised.values().flat_map(|it| it.outputs.values()).next();
-        let deriver =
-            output.map(|output| store.info(output)).transpose()?.and_then(|it| it.deriver);
-        derivation = deriver.unwrap_or(derivation);
+    match store.info(&object)?.deriver {
+        Some(derivation) => print_log(&store, &derivation),
+        None => Err(Error::input(format!("{object} was not built, so it has no log")).into()),
     }
-    print(&store, &derivation)
 }
 
-fn print(store: &Store, derivation: &StorePath) -> Result {
-    let path = store.log_path(derivation);
-    if path.exists() {
-        return Ok(copy_out(&path)?);
+fn print_log_of_expression(
+    store: &Store,
+    expression: &Expression,
+    settings: GlobalSettings,
+) -> Result {
+    let mut session = Session::new(settings, &expression.directory()?);
+    session.keep_lock_file = true;
+    session.build_options.dry_run = true;
+    let evaluation = session.evaluate(expression)?;
+    let targets = evaluation.targets()?;
+    let [derivation] = &targets[..] else {
+        let message =
+            format!("the expression holds {}", terminal::pluralise(targets.len(), "derivation"));
+        return Err(Error::input(message).hint("choose one with -A").into());
+    };
+    if !store.log_path(derivation).exists() {
+        // The output may be cached from another derivation whose inputs had the same contents. A dry run
+        // finds that output, and the output names the derivation that really built it.
+        let report = evaluation.realise(slice::from_ref(derivation))?;
+        if let Some(output) =
+            report.realised.values().flat_map(|realised| realised.outputs.values()).next()
+            && let Some(deriver) = store.info(output)?.deriver
+        {
+            return print_log(store, &deriver);
+        }
     }
-    let hint = match store.read_derivation(derivation).map(|it| it.builder) {
+    print_log(store, derivation)
+}
+
+fn print_log(store: &Store, derivation: &StorePath) -> Result {
+    let file = store.log_path(derivation);
+    if file.exists() {
+        return Ok(copy_to_stdout(&file)?);
+    }
+    let hint = match store.read_derivation(derivation).map(|derivation| derivation.builder) {
         Ok(builder) if builder == "builtin:vm-test" => "a test's logs are in its report",
         Ok(builder) if builder.starts_with(b"builtin:") => {
             "store makes it without running a program"
@@ -64,18 +84,21 @@ fn print(store: &Store, derivation: &StorePath) -> Result {
     Err(Error::input(format!("there is no log of {derivation}")).hint(hint).into())
 }
 
-/// A terminal gets it as text, and anything else byte for byte.
-fn copy_out(path: &Path) -> store_core::Result<()> {
-    let (mut log, is_terminal) =
-        (BufReader::new(File::open(path).path_context("read", path)?), io::stdout().is_terminal());
+/// Copies a log to standard output. A terminal gets it sanitised, and anything else gets it byte for byte.
+fn copy_to_stdout(file: &Path) -> store_core::Result<()> {
+    let mut log = BufReader::new(File::open(file).path_context("read", file)?);
+    let is_terminal = io::stdout().is_terminal();
     loop {
-        let mut piece = Vec::new();
-        log.by_ref().take(64 << 10).read_to_end(&mut piece).path_context("read", path)?;
-        log.by_ref().take(64 << 10).read_until(b'\n', &mut piece).path_context("read", path)?;
-        match is_terminal {
-            _ if piece.is_empty() => return Ok(()),
-            true => ui::print_exactly(ui::harmless(&String::from_utf8_lossy(&piece)).as_bytes())?,
-            false => ui::print_exactly(&piece)?,
+        // Each chunk is extended to the end of a line, so that it does not split a UTF-8 character.
+        let mut chunk = Vec::new();
+        log.by_ref().take(CHUNK_SIZE).read_to_end(&mut chunk).path_context("read", file)?;
+        log.by_ref().take(CHUNK_SIZE).read_until(b'\n', &mut chunk).path_context("read", file)?;
+        if chunk.is_empty() {
+            return Ok(());
         }
+        if is_terminal {
+            chunk = terminal::sanitise(&String::from_utf8_lossy(&chunk)).into_bytes();
+        }
+        terminal::print_bytes(&chunk)?;
     }
 }

@@ -1,23 +1,22 @@
-//! `store man`
+//! `store man` writes a man page for `store` and one for each subcommand, generated from their help.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use clap::CommandFactory;
 use store_core::{Context, files};
 
-use crate::failure::Result;
-use crate::ui;
+use crate::error::Result;
+use crate::{CommandLine, terminal};
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// Where to write them, such as ~/.local/share/man/man1
+pub(crate) struct ManArguments {
+    /// The directory to write the man pages into, such as ~/.local/share/man/man1
     #[arg(value_name = "DIR")]
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
-pub(crate) fn run(Arguments { folder }: &Arguments) -> Result {
-    files::create_folder(folder)?;
-    clap_mangen::generate_to(crate::Arguments::command(), folder).path_context("write", folder)?;
-    Ok(ui::print(folder.join("store.1").as_os_str().as_bytes())?)
+pub(crate) fn run(ManArguments { directory }: &ManArguments) -> Result {
+    files::create_folder(directory)?;
+    clap_mangen::generate_to(CommandLine::command(), directory).path_context("write", directory)?;
+    Ok(terminal::print_path(&directory.join("store.1"))?)
 }

@@ -1,40 +1,49 @@
-//! `store mount`
+//! `store mount` shows the store, or some closures in it, as a read-only FUSE file system.
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use store_core::Store;
 use store_fuse::{Exporter, Mount};
 
-use crate::failure::Result;
-use crate::settings::Settings;
-use crate::{interrupt, subject, ui};
+use crate::error::Result;
+use crate::object_arguments::resolve_objects;
+use crate::settings::GlobalSettings;
+use crate::{interrupt, terminal};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// Where to mount it
+pub(crate) struct MountArguments {
+    /// The mount point
     #[arg(value_name = "DIR")]
-    folder: PathBuf,
-    /// Show only these objects and what they refer to: logical paths, real paths or links
+    directory: PathBuf,
+    /// Show only the closures of these objects: store paths, or links such as `result`
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
 
-pub(crate) fn run(Arguments { folder, paths }: &Arguments, settings: &Settings) -> Result {
-    // An interrupt is this command's ordinary end, so it handles that itself.
-    let mut signals = interrupt::signals()?;
-    let store = Arc::new(Store::open(&settings.root)?);
-    let objects = subject::objects(&store, paths)?;
+pub(crate) fn run(arguments: &MountArguments, settings: &GlobalSettings) -> Result {
+    // A signal is the normal way to end this subcommand, so it does not install the usual handler.
+    let mut signals = interrupt::termination_signals()?;
+    let store = Arc::new(Store::open(&settings.store_directory)?);
+    let objects = resolve_objects(&store, &arguments.paths)?;
     let exporter = Exporter::new(store.clone());
-    let view = match objects.is_empty() {
-        true => exporter.whole_store(),
-        false => exporter.objects(store.closure(&objects)?),
+    let view = if objects.is_empty() {
+        exporter.whole_store()
+    } else {
+        exporter.objects(store.closure(&objects)?)
     };
-    let mount = Mount::new(view, folder)?;
-    ui::say(&format!("mounted at {}; interrupt to unmount", folder.display()));
+    let mount = Mount::new(view, &arguments.directory)?;
+    terminal::eprint(&format!(
+        "mounted at {}; interrupt to unmount",
+        arguments.directory.display()
+    ));
+    // The user may also unmount it from outside. `Mount` has no event for that, so this polls.
     while signals.pending().next().is_none() && mount.is_mounted() {
-        std::thread::sleep(Duration::from_millis(50));
+        thread::sleep(POLL_INTERVAL);
     }
     Ok(())
 }

@@ -1,42 +1,44 @@
-//! `store push`
+//! `store push` signs store objects and cached results, and uploads them to a binary cache.
 
 use std::path::PathBuf;
 
 use serde_json::json;
 use store_builder::size;
 use store_core::Error;
-use store_remote::{Cache, Pushed, Selection};
+use store_eval_host::HostServices;
+use store_remote::{BinaryCache, PublicKey, PushOptions, PushSummary, push};
 
-use crate::failure::Result;
+use crate::error::Result;
+use crate::object_arguments::resolve_objects;
+use crate::progress::TerminalProgress;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::subject;
-use crate::ui::{self, Ui};
+use crate::settings::GlobalSettings;
+use crate::{output, terminal};
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// The cache: file:///FOLDER, http://HOST, https://HOST or s3://BUCKET
+pub(crate) struct PushArguments {
+    /// The binary cache: file:///DIRECTORY, http://HOST, https://HOST or s3://BUCKET
     url: String,
-    /// Objects to send with the packages and roots that they were made with: logical paths, real
-    /// paths or links such as `result`
+    /// A store path, or a link such as `result`, to upload with its closure and with the packages and
+    /// root file systems that it was built with
     #[arg(value_name = "PATH", required_unless_present = "all")]
     paths: Vec<PathBuf>,
-    /// Send every result that the store remembers, those of `store run --cache` too
+    /// Upload every cached result in the store, including those of `store run --cache`
     #[arg(long)]
     all: bool,
-    /// Send the tests' snapshots too, which hold their guests' RAM
+    /// Also upload the snapshots of tests, which contain the RAM of their guests
     #[arg(long)]
     snapshots: bool,
-    /// Send only the objects and what they refer to
+    /// Upload only the closures of the objects, and not what the objects were built with
     #[arg(long, conflicts_with = "snapshots")]
     closure_only: bool,
-    /// Send the downloads that the objects were made with too, even private ones
+    /// Also upload the downloaded files that the objects were built with, even private ones
     #[arg(long, conflicts_with = "closure_only")]
     downloads: bool,
-    /// Send sources that hold files which Git ignores too, and the objects that depend on them
+    /// Also upload sources that contain files which Git ignores, and the objects that depend on them
     #[arg(long)]
     ignored: bool,
-    /// Send even what the cache seems to have, to mend it
+    /// Upload objects even if the cache already lists them, to repair a damaged cache
     #[arg(long)]
     force: bool,
     /// Print the result as JSON
@@ -44,63 +46,73 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: &Settings) -> Result {
-    let &Arguments {
-        ref url,
-        ref paths,
-        all,
-        snapshots,
-        closure_only,
-        downloads,
-        ignored,
-        force,
-        json,
-    } = arguments;
-    let cache = Cache::new(url)?;
+pub(crate) fn run(arguments: &PushArguments, settings: &GlobalSettings) -> Result {
+    let cache = BinaryCache::new(&arguments.url)?;
     if settings.offline && !cache.is_local() {
         return Err(Error::input(format!("--offline forbids a push to {}", cache.name())).into());
     }
-    let session = Session::here(settings.clone())?;
+    let session = Session::in_current_directory(settings.clone())?;
     let store = session.store()?;
-    let (paths, key) = (subject::objects(store, paths)?, settings.signing_key(store, false)?);
-    let selection =
-        Selection { build_inputs: !closure_only, snapshots, all, downloads, ignored, force };
-    let pushed = cache.push(store, &paths, selection, &key, &Ui);
-    let Pushed { objects, new_objects, bytes, results, new_results, new_failures, left_out } =
-        pushed.map_err(|error| error.during(format!("cannot push to {}", cache.name())))?;
-    for (path, reason) in &left_out {
-        ui::say(&format!("warning: {} is not pushed: {reason}", path.name()));
+    let objects = resolve_objects(store, &arguments.paths)?;
+    let key = settings.signing_key(store)?;
+    let options = PushOptions {
+        build_inputs: !arguments.closure_only,
+        snapshots: arguments.snapshots,
+        all: arguments.all,
+        downloads: arguments.downloads,
+        ignored: arguments.ignored,
+        force: arguments.force,
+    };
+    let summary = push(&cache, store, &objects, options, &key, &TerminalProgress)
+        .map_err(|error| error.during(format!("cannot push to {}", cache.name())))?;
+
+    for (object, reason) in &summary.left_out {
+        terminal::eprint(&format!("warning: {} is not pushed: {reason}", object.name()));
     }
-    if !left_out.is_empty() {
-        ui::say(
+    if !summary.left_out.is_empty() {
+        terminal::eprint(
             "hint: use `lib.cleanSource` on such a folder, or pass --ignored to publish the files",
         );
     }
-    let left_out =
-        left_out.iter().map(|(path, reason)| json!({ "path": path.to_string(), "reason": reason }));
-    let key = key.public().to_string();
-    let failures = match new_failures {
-        0 => String::new(),
-        count => format!("\npushed {}", ui::count(count, "failure record")),
-    };
-    Ok(ui::print(match json {
-        true => json!({
-            "objects": objects,
-            "newObjects": new_objects,
-            "bytes": bytes,
-            "results": results,
-            "newResults": new_results,
-            "leftOut": Vec::from_iter(left_out),
-            "newFailures": new_failures,
-            "publicKey": key,
-        })
-        .to_string(),
-        false => format!(
-            "pushed {new_objects} of {} ({}) and {new_results} of {} to {}{failures}\nsigned with {key}",
-            ui::count(objects, "object"),
-            size(bytes),
-            ui::count(results, "result"),
-            cache.name(),
-        ),
-    })?)
+    if arguments.json {
+        output::print_json(&to_json(&summary, key.public()))?;
+    } else {
+        terminal::print(to_text(&summary, &cache, key.public()))?;
+    }
+    Ok(())
+}
+
+fn to_json(summary: &PushSummary, key: &PublicKey) -> serde_json::Value {
+    let left_out: Vec<_> = summary
+        .left_out
+        .iter()
+        .map(|(object, reason)| json!({ "path": object.to_string(), "reason": reason }))
+        .collect();
+    json!({
+        "objects": summary.objects,
+        "newObjects": summary.new_objects,
+        "bytes": summary.uploaded_bytes,
+        "results": summary.results,
+        "newResults": summary.new_results,
+        "leftOut": left_out,
+        "newFailures": summary.new_failures,
+        "publicKey": key.to_string(),
+    })
+}
+
+fn to_text(summary: &PushSummary, cache: &BinaryCache, key: &PublicKey) -> String {
+    let mut text = format!(
+        "pushed {} of {} ({}) and {} of {} to {}\n",
+        summary.new_objects,
+        terminal::pluralise(summary.objects, "object"),
+        size(summary.uploaded_bytes),
+        summary.new_results,
+        terminal::pluralise(summary.results, "result"),
+        cache.name(),
+    );
+    if summary.new_failures > 0 {
+        text +=
+            &format!("pushed {}\n", terminal::pluralise(summary.new_failures, "failure record"));
+    }
+    text + &format!("signed with {key}")
 }

@@ -1,52 +1,66 @@
-//! `store stubs`
+//! `store stubs` writes the Python package `store_driver` with its type stubs, so that an editor or a type
+//! checker understands test scripts.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use store_core::files;
+use store_eval_host::Expression;
 
-use crate::expression::{Expression, Mode};
-use crate::failure::Result;
+use crate::error::Result;
+use crate::flags::expression::ExpressionFlags;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::ui;
+use crate::settings::GlobalSettings;
+use crate::terminal;
 
 #[derive(clap::Args)]
-#[command(mut_arg("text", |text| text.value_name("SPEC").help("A spec whose machines are to be declared too")))]
-pub(crate) struct Arguments {
+#[command(mut_arg("text", |text| text.value_name("SPEC").help(
+    "A spec whose machines are declared as variables in the stubs [default: ./default.nix, if it exists]"
+)))]
+pub(crate) struct StubsArguments {
     #[command(flatten)]
-    expression: Expression,
-    /// The folder to write the package `store_driver` into
+    expression: ExpressionFlags,
+    /// The directory to write the Python package `store_driver` into
     #[arg(short, long, alias = "out", value_name = "DIR", default_value = "typings")]
     output: PathBuf,
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { expression, output } = arguments;
-    let mut names = vec!["machine".to_owned()];
-    if expression.is_given() || std::path::Path::new("default.nix").exists() {
-        let evaluation =
-            expression.evaluate(Session::new(settings, &expression.folder()?), Mode::default())?;
+pub(crate) fn run(arguments: &StubsArguments, settings: GlobalSettings) -> Result {
+    let variables = machine_variables(&arguments.expression.to_expression(), settings)?;
+    let package = arguments.output.join("store_driver");
+    files::create_folder(&package)?;
+    for (name, contents) in store_driver::client_files() {
+        if name.ends_with("__main__.py") {
+            continue;
+        }
+        let mut contents = contents.to_vec();
+        if name.ends_with("prelude.pyi") {
+            contents.push(b'\n');
+            for variable in &variables {
+                contents.extend(format!("{variable}: Machine\n").bytes());
+            }
+        }
+        files::write_atomically(&package.join(name), &contents)?;
+    }
+    Ok(terminal::print_path(&package)?)
+}
+
+/// Returns the names of the global variables through which a test script reaches its machines.
+fn machine_variables(
+    expression: &Expression,
+    settings: GlobalSettings,
+) -> Result<BTreeSet<String>> {
+    let mut variables = BTreeSet::from(["machine".to_owned()]);
+    if expression.text.is_some() || Path::new("default.nix").exists() {
+        let evaluation = Session::new(settings, &expression.directory()?).evaluate(expression)?;
         for &spec in &evaluation.values {
-            let nodes = evaluation.nix.required_attr(evaluation.only_test(spec)?, "nodes")?;
-            names.extend(
-                evaluation.nix.attr_names(nodes)?.iter().map(|name| name.replace('-', "_")),
-            );
+            let nodes =
+                evaluation.evaluator.required_attr(evaluation.require_test(spec)?, "nodes")?;
+            let names = evaluation.evaluator.attr_names(nodes)?;
+            variables.extend(names.iter().map(|name| name.replace('-', "_")));
         }
     }
-    names.retain(|name| !name.starts_with(|first: char| first.is_ascii_digit()));
-    names.sort();
-    names.dedup();
-    let machines: String = names.iter().map(|name| format!("{name}: Machine\n")).collect();
-
-    let folder = output.join("store_driver");
-    files::create_folder(&folder)?;
-    for (name, text) in
-        store_driver::client_files().filter(|(name, _)| !name.ends_with("__main__.py"))
-    {
-        let more =
-            if name.ends_with("prelude.pyi") { format!("\n{machines}") } else { String::new() };
-        files::write_atomically(&folder.join(name), &[text, more.as_bytes()].concat())?;
-    }
-    Ok(ui::print(folder.as_os_str().as_bytes())?)
+    // A Python identifier cannot start with a digit.
+    variables.retain(|name| !name.starts_with(|first: char| first.is_ascii_digit()));
+    Ok(variables)
 }

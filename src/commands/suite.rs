@@ -1,192 +1,201 @@
-//! `store suite`
+//! `store suite` runs a Test-Comp test suite against a C program and measures its coverage. It has the
+//! same flags and output files as TestCov, Test-Comp's own tool. The work is done by the crate `store-suite`.
 
 use std::fs::File;
 use std::io::Write;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
-use std::sync::Mutex;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::ProgressBar;
-use store_core::{Context, Error};
-use store_suite::{self as suite, Audience, Format, Goal, Limits, Options, Reduction, Results};
+use parking_lot::Mutex;
+use store_core::{Context, ErrorCategory, StorePath, files};
+use store_eval_host::{Evaluation, Expression, HostServices, enclosing_repository};
+use store_suite::{Audience, Format, Goal, Limits, Options, Reduction, Results};
 
-use crate::amounts::Size;
-use crate::expression::{Expression, Mode};
-use crate::failure::{Failure, Result};
-use crate::session::Session;
-use crate::settings::Settings;
-use crate::ui;
+use crate::error::{CommandError, Result};
+use crate::flags::amounts::{ByteSize, parse_jobs};
+use crate::session::{SOURCE_HASH, Session, core_count};
+use crate::settings::GlobalSettings;
+use crate::terminal;
 
-const REDUCTIONS: [(&str, Reduction); 4] = [
-    ("NONE", Reduction::None),
-    ("BY_ORDER", Reduction::ByOrder),
-    ("DIFF", Reduction::Diff),
-    ("SMALLEST", Reduction::Smallest),
-];
+const LIMITS_HEADING: &str = "Limits on each test";
 
 #[derive(clap::Args)]
 #[command(infer_long_args = true, args_override_self = true, version, disable_version_flag = true)]
-pub(crate) struct Arguments {
-    /// The program, as `.c` or `.i`
+pub(crate) struct SuiteArguments {
+    /// The C program to test, as a `.c` or `.i` file
     #[arg(value_name = "PROGRAM")]
     file: PathBuf,
-    /// A zip or a folder of tests
+    /// The test suite, as a zip file or a directory
     #[arg(long, value_name = "SUITE")]
     test_suite: PathBuf,
-    /// A property file that names the goal [default: branches]
+    /// A Test-Comp property file that names the coverage goal [default: branch coverage]
     #[arg(long, value_name = "FILE")]
     goal: Option<PathBuf>,
-    /// Compile for 32 bits, whatever the suite's metadata says; also -32
-    #[arg(long = "32", conflicts_with = "is_64")]
-    is_32: bool,
-    /// Compile for 64 bits, whatever the suite's metadata says; also -64
+    /// Compile for 32 bits, whatever the suite's metadata says; -32 works too
+    #[arg(long = "32", conflicts_with = "is_64_bit")]
+    is_32_bit: bool,
+    /// Compile for 64 bits, whatever the suite's metadata says; -64 works too
     #[arg(long = "64")]
-    is_64: bool,
-    /// Where to write the results
+    is_64_bit: bool,
+    /// The directory to write the results into
     #[arg(long, value_name = "DIR", default_value = "output")]
     output: PathBuf,
-    /// The form of the table of tests
+    /// The format of the table that has the result of each test
     #[arg(long, value_name = "FORMAT", default_value = "json", value_parser = ["json", "csv"])]
     results_format: String,
-    /// How to choose the reduced suite; SMALLEST never gives a larger one than the others
+    /// How to choose the tests for the reduced suite; SMALLEST never chooses more than the other strategies
     #[arg(long, value_name = "WAY", default_value = "BY_ORDER", ignore_case = true)]
-    #[arg(value_parser = PossibleValuesParser::new(REDUCTIONS.map(|it| it.0)).map(reduction))]
+    #[arg(value_parser = PossibleValuesParser::new(["NONE", "BY_ORDER", "DIFF", "SMALLEST"]).map(parse_reduction))]
     reduction: Reduction,
-    /// Its name in DIR: a zip, or else a folder
+    /// The name of the reduced suite in the output directory; a name without .zip gives a directory
     #[arg(long, value_name = "NAME", default_value = "reduced-suite.zip")]
     reduction_output: PathBuf,
-    /// Go on after full coverage, or after the error has been reached
+    /// Run the remaining tests even after coverage is complete or the error call has been reached
     #[arg(long)]
     no_stop_on_success: bool,
-    /// Tell only the accumulated coverage, and reduce nothing
+    /// Report only the accumulated coverage, and do not write a reduced suite
     #[arg(long)]
     no_individual_test_coverage: bool,
-    /// Draw no coverage.svg
+    /// Do not write coverage.svg
     #[arg(long)]
     no_plots: bool,
-    /// Count gcov's branches for the goal of branches, with no plot and no individual coverage
+    /// Count branches as gcov does; implies --no-plots and --no-individual-test-coverage
     #[arg(long)]
     use_gcov: bool,
-    /// As in TestCov, a test that dies by a signal is then a success; each test is still isolated
+    /// Count a test that is killed by a signal as a success, as TestCov does; tests are still isolated
     #[arg(long)]
     no_isolation: bool,
     /// The same as --no-isolation
     #[arg(long)]
     no_runexec: bool,
-    /// Show how each test ends, and what it has printed last
+    /// Show how each test ends, and the end of its output
     #[arg(long)]
     verbose: bool,
-    /// Ignore remembered results
+    /// Run the tests even if their results are cached
     #[arg(long)]
     rerun: bool,
-    /// How many tests to run at once [default: as many as there are cores for]
-    #[arg(short, long, value_name = "N", value_parser = super::jobs)]
+    /// How many tests to run at once [default: the number of cores divided by --cpu-cores]
+    #[arg(short, long, value_name = "N", value_parser = parse_jobs)]
     jobs: Option<usize>,
     /// Print the version
     #[arg(short, long, action = clap::ArgAction::Version)]
     version: (),
-    /// Seconds of CPU time, or 0 for any; it may take twice that and a second on the clock
-    #[arg(long, value_name = "SECONDS", default_value_t = 3, help_heading = "Limits on each test")]
+    /// The CPU time that a test may use, or 0 for no limit; its wall time may be twice that plus a second
+    #[arg(long, value_name = "SECONDS", default_value_t = 3, help_heading = LIMITS_HEADING)]
     timelimit_per_run: u64,
-    /// Memory, or 0 for any
-    #[arg(long, value_name = "SIZE", default_value = "2GB", help_heading = "Limits on each test")]
-    memlimit: Size,
-    /// Cores
-    #[arg(long, value_name = "N", default_value = "1", help_heading = "Limits on each test")]
+    /// The memory that a test may use, or 0 for no limit
+    #[arg(long, value_name = "SIZE", default_value = "2GB", help_heading = LIMITS_HEADING)]
+    memlimit: ByteSize,
+    /// The number of cores that a test may use
+    #[arg(long, value_name = "N", default_value = "1", help_heading = LIMITS_HEADING)]
     cpu_cores: NonZero<usize>,
-    /// Processes and threads
-    #[arg(long, value_name = "N", default_value = "256", help_heading = "Limits on each test")]
+    /// The number of processes and threads that a test may have
+    #[arg(long, value_name = "N", default_value = "256", help_heading = LIMITS_HEADING)]
     max_processes: NonZero<u32>,
-    /// Its output, and its files
-    #[arg(long, value_name = "SIZE", default_value = "64M", help_heading = "Limits on each test")]
-    max_disk: Size,
+    /// The space that a test's output and files may take
+    #[arg(long, value_name = "SIZE", default_value = "64M", help_heading = LIMITS_HEADING)]
+    max_disk: ByteSize,
 }
 
-/// The terminal, and `testcov.log`.
-struct Listeners {
-    bar: ProgressBar,
-    log: Mutex<File>,
-    is_verbose: bool,
+pub(crate) fn run(arguments: &SuiteArguments, settings: GlobalSettings) -> Result {
+    let options = arguments.to_options()?;
+    store_suite::clear(&options)?;
+    let log_path = options.output.join("testcov.log");
+    let log = SuiteLog {
+        file: Mutex::new(File::create(&log_path).path_context("create", &log_path)?),
+        bar: terminal::progress_bar("testing", 0),
+        is_verbose: arguments.verbose,
+    };
+    let (evaluation, compiler) = build_compiler(settings)?;
+
+    let mut results = Results::default();
+    let finished = store_suite::run(
+        evaluation.store()?,
+        (&compiler, SOURCE_HASH),
+        &options,
+        &log,
+        &mut results,
+    );
+    log.bar.finish_and_clear();
+    let finished = finished.map_err(|mut error| {
+        log.write_to_file(&format!("error: {error}"));
+        // TestCov exits with the status 1 if it cannot use the program or the suite.
+        if error.category == ErrorCategory::Input {
+            error.category = ErrorCategory::Failure;
+        }
+        CommandError::from(error).print()
+    });
+    if finished.is_ok() {
+        log.write(&results.account());
+    }
+    terminal::print(format!("\n{}", results.summary(&options.goal, finished.is_err())))?;
+    finished
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let options = arguments.options(&settings)?;
-    suite::clear(&options)?;
-    let log = options.output.join("testcov.log");
-    let (log, bar) =
-        (Mutex::new(File::create(&log).path_context("create", &log)?), ui::bar("testing", 0));
-    let (listeners, mut results) =
-        (Listeners { bar, log, is_verbose: arguments.verbose }, Results::default());
-
-    // A benchmark's folder is no place for a lock that nobody has asked for.
-    let (own, session) = (settings.root.join("cache/suite"), Session::here(settings.clone())?);
-    let session = if session.lock_file().exists() { session } else { Session::new(settings, &own) };
-    session.store().and_then(|_| store_core::files::create_folder(&own))?;
-    let evaluation = Expression::of("import <store/suite.nix>")
-        .evaluate_in(Rc::new(session), Mode::default())?;
+/// Builds the root file system that has the C compiler, and returns it with its evaluation.
+fn build_compiler(settings: GlobalSettings) -> Result<(Evaluation, StorePath)> {
+    // An existing `store.lock` is used. A new one goes into the store's cache directory, so that it does
+    // not litter the directory of a benchmark.
+    let lock_directory = settings.store_directory.join("cache/suite");
+    let mut session = Session::in_current_directory(settings.clone())?;
+    if !session.lock_file().exists() {
+        session = Session::new(settings, &lock_directory);
+    }
+    // The store has to be initialised before anything else is put in its directory.
+    session.store()?;
+    files::create_folder(&lock_directory)?;
+    let evaluation = session.evaluate(&Expression::new("import <store/suite.nix>"))?;
     let targets = evaluation.targets()?;
     let report = evaluation.realise(&targets)?;
     evaluation.check(&report)?;
-    let (store, compiler) =
-        (evaluation.host.session.store()?, &report.realised[&targets[0]].outputs["out"]);
+    let compiler = report.realised[&targets[0]].outputs["out"].clone();
+    Ok((evaluation, compiler))
+}
 
-    let outcome =
-        suite::run(store, (compiler, env!("STORE_HARNESS")), &options, &listeners, &mut results);
-    listeners.bar.finish_and_clear();
-    // TestCov has the status 1 for a program or a suite that it cannot use.
-    let failure = outcome.err().map(|error| {
-        listeners.write(&format!("error: {error}"));
-        let blame = if error.category == store_core::ErrorCategory::Input {
-            store_core::ErrorCategory::Failure
-        } else {
-            error.category
-        };
-        Failure::from(error.with_category(blame)).said()
-    });
-    if failure.is_none() {
-        listeners.say(&results.account());
+/// Converts a value of `--reduction` that clap has already validated.
+fn parse_reduction(name: String) -> Reduction {
+    match name.to_ascii_uppercase().as_str() {
+        "NONE" => Reduction::None,
+        "DIFF" => Reduction::Diff,
+        "SMALLEST" => Reduction::Smallest,
+        _ => Reduction::ByOrder,
     }
-    ui::print(format!("\n{}", results.summary(&options.goal, failure.is_some())))?;
-    failure.map_or(Ok(()), Err)
 }
 
-fn reduction(name: String) -> Reduction {
-    REDUCTIONS
-        .iter()
-        .find(|it| it.0.eq_ignore_ascii_case(&name))
-        .map_or(Reduction::ByOrder, |it| it.1)
-}
-
-impl Arguments {
-    fn options(&self, settings: &Settings) -> Result<Options> {
-        let find = |path: &Path| {
-            path.canonicalize().path_context("read", path).map_err(|it| Error::input(it.message))
+impl SuiteArguments {
+    fn to_options(&self) -> Result<Options> {
+        let resolve = |path: &Path| {
+            path.canonicalize()
+                .path_context("read", path)
+                .map_err(|error| error.with_category(ErrorCategory::Input))
         };
-        let (program, _) = (find(&self.file)?, find(&self.test_suite)?);
+        let program = resolve(&self.file)?;
+        resolve(&self.test_suite)?;
         let goal = match self.goal.as_deref().map_or(Ok(Goal::Branches), Goal::read)? {
+            // What gcov calls a branch is the outcome of one condition.
             Goal::Branches if self.use_gcov => Goal::Conditions,
             goal => goal,
         };
-        let folder = Session::new(settings.clone(), program.parent().unwrap_or(&program));
-        let (cores, own) =
-            (std::thread::available_parallelism().map_or(1, usize::from), self.cpu_cores.get());
+        let program_directory = program.parent().unwrap_or(&program);
+        let host_cores = core_count();
+        let cores_per_test = self.cpu_cores.get();
         Ok(Options {
-            sources: folder.repository().into(),
+            sources: enclosing_repository(program_directory).unwrap_or(program_directory).into(),
             program,
             suite: self.test_suite.clone(),
             goal,
-            bits: self.is_64.then_some(64).or(self.is_32.then_some(32)),
+            bits: self.is_64_bit.then_some(64).or(self.is_32_bit.then_some(32)),
             fails_on_signal: !(self.no_isolation || self.no_runexec || self.use_gcov),
             limits: Limits {
                 seconds: self.timelimit_per_run,
-                memory: Some(self.memlimit.0).filter(|it| *it > 0),
-                cores: own.min(cores),
+                memory: Some(self.memlimit.0).filter(|bytes| *bytes > 0),
+                cores: cores_per_test.min(host_cores),
                 processes: self.max_processes.get().into(),
                 files: self.max_disk.0.max(4096),
             },
-            jobs: self.jobs.unwrap_or((cores / own).max(1)),
+            jobs: self.jobs.unwrap_or((host_cores / cores_per_test).max(1)),
             stops_on_success: !self.no_stop_on_success,
             rerun: self.rerun,
             output: self.output.clone(),
@@ -199,29 +208,38 @@ impl Arguments {
     }
 }
 
-impl Listeners {
-    fn say(&self, text: &str) {
-        self.bar.suspend(|| ui::say(text));
-        self.write(text);
+/// Writes the messages of a run both to the terminal and to `testcov.log`, and shows a progress bar.
+struct SuiteLog {
+    file: Mutex<File>,
+    bar: ProgressBar,
+    is_verbose: bool,
+}
+
+impl SuiteLog {
+    fn write(&self, text: &str) {
+        self.bar.suspend(|| terminal::eprint(text));
+        self.write_to_file(text);
     }
 
-    fn write(&self, text: &str) {
-        // The results matter more than their log.
-        let _ = self.log.lock().map(|mut log| writeln!(log, "{}", ui::harmless(text)));
+    fn write_to_file(&self, text: &str) {
+        // A failure to write the log must not stop the run.
+        let _ = writeln!(self.file.lock(), "{}", terminal::sanitise(text));
     }
 }
 
-impl Audience for Listeners {
+impl Audience for SuiteLog {
     fn warn(&self, text: &str) {
-        self.say(&format!("warning: {text}"));
+        self.write(&format!("warning: {text}"));
     }
 
     fn detail(&self, text: &str) {
-        self.is_verbose.then(|| self.say(text));
+        if self.is_verbose {
+            self.write(text);
+        }
     }
 
-    fn progress(&self, done: usize, all: usize) {
-        self.bar.set_length(all as u64);
+    fn progress(&self, done: usize, total: usize) {
+        self.bar.set_length(total as u64);
         self.bar.set_position(done as u64);
     }
 }

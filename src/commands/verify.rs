@@ -1,21 +1,24 @@
-//! `store verify`
+//! `store verify` checks that store objects still match their recorded hashes, and can repair them.
 
 use std::path::PathBuf;
 
 use serde_json::json;
-use store_core::{Damage, Error, Lost, Store, StorePath};
+use store_core::{Damage, Error, Repair, Store, StorePath, Verifier};
+use store_eval_host::HostServices;
+use store_inspect::{RepairSummary, finish_repair};
 
-use crate::failure::Result;
+use crate::error::Result;
+use crate::object_arguments::resolve_objects;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::{subject, ui};
+use crate::settings::GlobalSettings;
+use crate::{output, terminal};
 
 #[derive(clap::Args)]
-pub(crate) struct Arguments {
-    /// Check only these objects and what they refer to
+pub(crate) struct VerifyArguments {
+    /// Check only the closures of these objects [default: the whole store]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Mend what is damaged, or build it again; remove it where neither can be done
+    /// Restore or rebuild damaged objects, and remove those for which neither is possible
     #[arg(long)]
     repair: bool,
     /// Print the result as JSON
@@ -23,82 +26,75 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(crate) fn run(Arguments { paths, repair, json }: &Arguments, settings: Settings) -> Result {
-    let store = Store::open_to_look(&settings.root)?;
-    let objects = match paths.is_empty() {
-        true => store.paths()?,
-        false => store.recorded_closure(&subject::objects(&store, paths)?)?,
-    };
-    let (damage, removed) = if *repair {
-        mend(&objects, settings)?
+pub(crate) fn run(arguments: &VerifyArguments, settings: GlobalSettings) -> Result {
+    let store = Store::open_to_look(&settings.store_directory)?;
+    let verifier = Verifier::new(&store);
+    let objects = if arguments.paths.is_empty() {
+        store.paths()?
     } else {
-        let bar = ui::bar("verifying", objects.len());
-        let damage =
-            [store.verify(&objects, || bar.inc(1))?, store.verify_layouts(&objects, false)?];
-        (damage.concat(), Vec::new())
+        verifier.recorded_closure(&resolve_objects(&store, &arguments.paths)?)?
     };
-    let removed: Vec<_> = removed.iter().map(ToString::to_string).collect();
-    if *json {
-        let damaged =
-            damage.iter().map(|it| json!({ "path": it.path.to_string(), "problem": it.problem }));
-        let damaged: Vec<_> = damaged.collect();
-        ui::print(
-            json!({ "checked": objects.len(), "damaged": damaged, "removed": removed }).to_string(),
-        )?;
+    let summary = if arguments.repair {
+        repair(&objects, settings)?
     } else {
-        for Damage { path, problem } in &damage {
-            let is_mended = *repair && !removed.contains(&path.to_string());
-            let end = if is_mended { "; repaired" } else { "" };
-            ui::print(ui::harmless(&format!("{path}: {problem}{end}")))?;
-        }
-        removed.iter().try_for_each(|path| ui::print(format!("removed {path}")))?;
-        ui::print(format!(
-            "checked {}: {} damaged",
-            ui::count(objects.len(), "object"),
-            damage.len()
-        ))?;
+        let bar = terminal::progress_bar("verifying", objects.len());
+        let mut damage = verifier.verify(&objects, || bar.inc(1))?;
+        damage.extend(verifier.verify_rootfs_copies(&objects, false)?);
+        RepairSummary { damage, removed: Vec::new() }
+    };
+
+    print_summary(arguments, objects.len(), &summary)?;
+    if !summary.removed.is_empty() {
+        terminal::eprint("what was removed is made again by the next command that needs it");
     }
-    if !removed.is_empty() {
-        ui::say("what was removed is made again by the next command that needs it");
+    if !summary.damage.is_empty() && !arguments.repair {
+        return Err(Error::failure("the store is damaged")
+            .hint("run `store verify --repair`")
+            .into());
     }
-    match damage.is_empty() || *repair {
-        true => Ok(()),
-        false => {
-            Err(Error::failure("the store is damaged").hint("run `store verify --repair`").into())
-        }
-    }
+    Ok(())
 }
 
-/// What was damaged, and what had to be removed.
-fn mend(objects: &[StorePath], settings: Settings) -> Result<(Vec<Damage>, Vec<StorePath>)> {
-    let mut session = Session::here(settings)?;
-    (session.keep_lock, session.options.keep_going) = (true, true);
+fn repair(objects: &[StorePath], settings: GlobalSettings) -> Result<RepairSummary> {
+    let mut session = Session::in_current_directory(settings)?;
+    session.keep_lock_file = true;
+    session.build_options.keep_going = true;
     let store = session.store()?;
-    let bar = ui::bar("verifying", objects.len());
-    let layouts = store.verify_layouts(objects, true)?;
-    let repair = store.repair(objects, || bar.inc(1))?;
+    let bar = terminal::progress_bar("verifying", objects.len());
+    let rootfs_damage = Verifier::new(store).verify_rootfs_copies(objects, true)?;
+    let repair = Repair::start(store, objects, || bar.inc(1))?;
     drop(bar);
-    // One may be built from another, so each round may let the next go further.
-    let mut left = usize::MAX;
-    loop {
-        let is_lost = |lost: &&Lost| !store.contains(&lost.path).unwrap_or(false);
-        let derivers = repair.lost.iter().filter(is_lost).filter_map(|lost| lost.deriver.clone());
-        let derivers: Vec<_> = derivers.filter(|it| is_worth_running(store, it)).collect();
-        if derivers.is_empty() || derivers.len() >= std::mem::replace(&mut left, derivers.len()) {
-            break;
-        }
-        session.builder()?.realise(&derivers, session.options);
-    }
-    let (damage, removed) = (repair.damage.clone(), repair.finish()?);
-    let mended: Vec<_> = damage.iter().map(|it| it.path.clone()).collect();
-    if let Some(Damage { path, problem }) = store.verify(&mended, || ())?.pop() {
-        let problem = Error::failure(format!("{path} cannot be repaired: {problem}"));
-        return Err(problem.hint("remove the links to it, and run `store gc`").into());
-    }
-    Ok(([damage, layouts].concat(), removed))
+    let mut summary = finish_repair(store, repair, || session.builder(), session.build_options)?;
+    summary.damage.extend(rootfs_damage);
+    Ok(summary)
 }
 
-/// A test never gives the same report twice.
-fn is_worth_running(store: &Store, derivation: &StorePath) -> bool {
-    store.read_derivation(derivation).is_ok_and(|it| it.builder != "builtin:vm-test")
+fn print_summary(
+    arguments: &VerifyArguments,
+    checked: usize,
+    summary: &RepairSummary,
+) -> store_core::Result<()> {
+    let RepairSummary { damage, removed } = summary;
+    if arguments.json {
+        let damaged: Vec<_> = damage
+            .iter()
+            .map(|Damage { path, problem }| json!({ "path": path.to_string(), "problem": problem }))
+            .collect();
+        let removed: Vec<_> = removed.iter().map(ToString::to_string).collect();
+        return output::print_json(
+            &json!({ "checked": checked, "damaged": damaged, "removed": removed }),
+        );
+    }
+    for Damage { path, problem } in damage {
+        let suffix = if arguments.repair && !removed.contains(path) { "; repaired" } else { "" };
+        terminal::print(terminal::sanitise(&format!("{path}: {problem}{suffix}")))?;
+    }
+    for path in removed {
+        terminal::print(format!("removed {path}"))?;
+    }
+    terminal::print(format!(
+        "checked {}: {} damaged",
+        terminal::pluralise(checked, "object"),
+        damage.len()
+    ))
 }

@@ -1,175 +1,265 @@
-//! `store vm`
-
-mod results;
-mod selection;
-mod specs;
+//! `store vm` evaluates test specs, runs the tests on virtual machines or containers, and reports the results.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::rc::Rc;
-use std::thread;
+use std::{iter, thread};
 
 use store_builder::Report;
-use store_core::{CancellationToken, Error, Store};
+use store_core::{CancellationToken, Error, GcRoots};
+use store_driver::TestSelection;
+use store_eval_host::{
+    CaseSelector, EvalMode, Evaluation, Expression, HostServices, Shard, SpecTest,
+    check_variant_names, find_tests,
+};
 
-use self::selection::Shard;
-use self::specs::Test;
-use super::Building;
-use crate::coverage::Threshold;
-use crate::expression::{Evaluation, Expression, Mode};
-use crate::failure::{Failure, Result};
-use crate::interrupt::Grace;
-use crate::machines::MachineFlags;
+use crate::error::{CommandError, Result};
+use crate::flags::build::BuildFlags;
+use crate::flags::coverage::CoverageThreshold;
+use crate::flags::expression::ExpressionFlags;
+use crate::flags::link::remove_old_report;
+use crate::flags::machines::MachineFlags;
+use crate::interrupt::GracefulShutdown;
+use crate::output::test_results::{EvaluatedSpec, TestResults};
+use crate::output::{coverage, dry_run};
+use crate::placeholder_report::PlaceholderReport;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::unfinished::Placeholder;
-use crate::{link, outlook, ui, variants};
+use crate::settings::GlobalSettings;
+use crate::terminal;
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("SPEC").index(1)))]
-pub(crate) struct Arguments {
+pub(crate) struct VmArguments {
     #[command(flatten)]
-    expression: Expression,
-    /// Further specs, to be run side by side
+    expression: ExpressionFlags,
+    /// More specs, whose tests run in parallel with those of the first
     #[arg(value_name = "SPEC", index = 2)]
-    further: Vec<OsString>,
+    more_specs: Vec<OsString>,
     #[command(flatten)]
-    building: Building,
-    /// Run only the cases whose names match, with `*` and `?`; may be given several times
+    build: BuildFlags,
+    /// Run only the cases whose names match this pattern, which may use `*` and `?`; may be repeated
     #[arg(long, value_name = "GLOB", conflicts_with = "interactive", help_heading = None)]
     case: Vec<String>,
-    /// Run only the Kth of N equal parts of all the tests and cases, counted from 1
+    /// Split all tests and cases into N equal parts, and run only part K, counted from 1
     #[arg(long, value_name = "K/N", conflicts_with = "interactive", help_heading = None)]
     shard: Option<Shard>,
     #[command(flatten)]
     machines: MachineFlags,
-    /// Run each case N times from a fork, and say how often it fails
+    /// Run each case N times from the same snapshot, and report how often it fails
     #[arg(long, value_name = "N", conflicts_with_all = ["interactive", "debug"], help_heading = None)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000))]
     repeat: Option<u32>,
-    /// Give a Python prompt on the machines instead of running the script
+    /// Open a Python prompt that controls the machines, instead of running the test script
     #[arg(short, long, conflicts_with_all = ["debug", "json"], help_heading = None)]
     interactive: bool,
-    /// Give that prompt where the script fails, or before a step of a case that does
+    /// Open a Python prompt where the test script fails, or just before the step at which a case fails
     #[arg(long, help_heading = None)]
     debug: bool,
-    /// Record each VLAN in `network/vlanN.pcap` of the result; implies --rerun
+    /// Capture the packets of each VLAN in `network/vlanN.pcap` in the result; implies --rerun
     #[arg(long, help_heading = None)]
     pcap: bool,
     #[command(flatten)]
-    threshold: Threshold,
+    threshold: CoverageThreshold,
 }
 
-/// The specs that share a lock.
-struct Group {
+/// The specs that use the same `store.lock`. They share one session, and run with one builder.
+struct SpecGroup {
     session: Rc<Session>,
-    specs: Vec<(Evaluation, Vec<Test>)>,
+    specs: Vec<EvaluatedSpec>,
+    /// The cases to run, for the tests of which only some cases are selected.
+    selection: TestSelection,
 }
 
-pub(crate) fn run(arguments: &Arguments, settings: Settings) -> Result {
-    let Arguments { building, interactive, debug, .. } = arguments;
-    if let Some(link) = building.link() {
-        if *interactive { Store::check_link(&link) } else { link::remove_report(&link) }?;
+pub(crate) fn run(arguments: &VmArguments, settings: &GlobalSettings) -> Result {
+    let link = arguments.build.link_path();
+    match &link {
+        Some(link) if arguments.interactive => GcRoots::check_link(link)?,
+        Some(link) => remove_old_report(link)?,
+        None => {}
     }
-    let mut groups = evaluate(arguments, &settings)?;
-    let specs = groups.iter().flat_map(|group| &group.specs);
-    let targets = |tests: &[Test]| tests.iter().map(|test| test.derivation.clone()).collect();
-    variants::check(&Vec::from_iter(specs.map(|(it, tests)| (it, targets(tests)))))?;
-    let is_one = selection::apply(&mut groups, &arguments.case, arguments.shard)? == 1;
-    let tests = || groups.iter().flat_map(|group| &group.specs).flat_map(|(_, tests)| tests);
-    let has_prompt = tests().any(|test| test.is_prompt);
-    if (has_prompt || *debug) && !is_one {
-        let scriptless = tests().find(|test| test.is_prompt && !interactive);
-        let why = scriptless
-            .map_or(String::new(), |test| format!("{} has no testScript, and ", test.name));
-        return Err(Error::input(format!("{why}a prompt is for one test at a time")).into());
-    }
-    let cancelled = CancellationToken::new();
-    let is_attended = has_prompt || *debug;
-    is_attended.then(ui::keep_plain);
-    let _grace = (!is_attended).then(|| Grace::cancelling(cancelled.clone()));
-    if let Some(link) = building.link().filter(|_| !has_prompt) {
-        let store = groups[0].session.store()?.clone();
-        let test_names = tests().map(|test| test.name.clone()).collect();
-        Placeholder { store, link, test_names }.register();
-    }
+    let mut groups = evaluate_specs(arguments, settings)?;
+    let is_single_test = select_tests(arguments, &mut groups)? == 1;
 
-    let reports = realise(&groups, !is_one, &cancelled)?;
-    if building.dry_run {
-        let mut whole = Report::default();
-        for report in reports {
-            whole.foreseen.extend(report.foreseen);
-            whole.failures.extend(report.failures);
-        }
-        outlook::print(groups[0].session.store()?, &whole, building.json)?;
-        return groups[0].specs[0].0.check(&whole);
+    let interactive_test = all_tests(&groups).find(|test| test.is_interactive);
+    let may_prompt = interactive_test.is_some() || arguments.debug;
+    if may_prompt && !is_single_test {
+        let reason = match interactive_test {
+            Some(test) if !arguments.interactive => {
+                format!("{} has no testScript, and ", test.name)
+            }
+            _ => String::new(),
+        };
+        return Err(Error::input(format!("{reason}a prompt is for one test at a time")).into());
     }
-    results::conclude(building, &arguments.threshold, &groups, &reports, is_one)
-}
-
-/// Fails if anything in `report` did, with the line of a script's failure in its spec.
-pub(super) fn check(evaluation: &Evaluation, expression: &Expression, report: &Report) -> Result {
-    let Some(failure) = report.failures.iter().find(|it| crate::realise::is_test(it)) else {
-        return evaluation.check(report);
+    let cancellation = CancellationToken::new();
+    let _shutdown = if may_prompt {
+        terminal::disable_status_line();
+        None
+    } else {
+        Some(GracefulShutdown::new(&cancellation))
     };
-    let own = crate::script::report(evaluation.host.session.store()?, failure).unwrap_or_default();
-    let tests = specs::find(evaluation, expression, false)?;
-    Err(Failure(results::errors_of_test(&tests[0], failure, own)))
+    let store = groups[0].session.store()?;
+    if let Some(link) = &link
+        && interactive_test.is_none()
+    {
+        let test_names = all_tests(&groups).map(|test| test.name.clone()).collect();
+        PlaceholderReport { store: store.clone(), link: link.clone(), test_names }.register();
+    }
+
+    let reports = run_groups(&groups, is_single_test, &cancellation)?;
+    if arguments.build.dry_run {
+        let mut merged = Report::default();
+        for report in reports {
+            merged.foreseen.extend(report.foreseen);
+            merged.failures.extend(report.failures);
+        }
+        dry_run::print_planned_work(store, &merged, arguments.build.json)?;
+        return Ok(groups[0].specs[0].evaluation.check(&merged)?);
+    }
+    let mut results = TestResults::new(store, is_single_test);
+    for (group, report) in groups.iter().zip(&reports) {
+        results.add(&group.specs, report)?;
+    }
+    let result = results.save(link.as_deref()).unwrap_or_else(|error| {
+        // If the disk is full, the errors of the tests matter more than the failure to save the report.
+        results.errors.push(error);
+        None
+    });
+    print_results(arguments, results, result.map(|result| store.real_path(&result)).as_deref())
 }
 
-fn evaluate(arguments: &Arguments, settings: &Settings) -> Result<Vec<Group>> {
-    let Arguments { expression, further, interactive, .. } = arguments;
-    let others = further.iter().map(|text| expression.with_text(text));
-    let mut groups: Vec<Group> = Vec::new();
-    for expression in [expression.clone()].into_iter().chain(others) {
-        let mut session = arguments.session(Session::new(settings.clone(), &expression.folder()?));
-        let known = groups.iter().position(|it| it.session.lock_file() == session.lock_file());
-        if known.is_none() {
-            groups.first().map(|first| session.share_store(&first.session)).transpose()?;
-            groups.push(Group { session: Rc::new(session), specs: Vec::new() });
-        }
-        let at = known.unwrap_or(groups.len() - 1);
-        let evaluation = expression.evaluate_in(groups[at].session.clone(), Mode::default())?;
-        let tests = specs::find(&evaluation, &expression, *interactive)?;
-        groups[at].specs.push((evaluation, tests));
+/// Evaluates each spec argument, and groups the specs by their lock files.
+fn evaluate_specs(arguments: &VmArguments, settings: &GlobalSettings) -> Result<Vec<SpecGroup>> {
+    let first = arguments.expression.to_expression();
+    let others = arguments
+        .more_specs
+        .iter()
+        .map(|text| Expression { text: Some(text.clone()), ..first.clone() });
+    let mut groups: Vec<SpecGroup> = Vec::new();
+    for expression in iter::once(first.clone()).chain(others) {
+        let mut session = arguments.new_session(settings, &expression.directory()?);
+        let lock_file = session.lock_file();
+        let index = match groups.iter().position(|group| group.session.lock_file() == lock_file) {
+            Some(index) => index,
+            None => {
+                if let Some(first_group) = groups.first() {
+                    session.share_store(&first_group.session)?;
+                }
+                let selection = TestSelection::default();
+                groups.push(SpecGroup { session: Rc::new(session), specs: Vec::new(), selection });
+                groups.len() - 1
+            }
+        };
+        let evaluation =
+            Evaluation::new(&expression, groups[index].session.clone(), EvalMode::default())?;
+        let tests = find_tests(&evaluation, &expression, arguments.interactive)?;
+        groups[index].specs.push(EvaluatedSpec { evaluation, tests });
     }
+
+    let mut evaluations = Vec::new();
+    for spec in groups.iter().flat_map(|group| &group.specs) {
+        evaluations.push((
+            &spec.evaluation,
+            spec.tests.iter().map(|test| test.derivation.clone()).collect(),
+        ));
+    }
+    check_variant_names(&evaluations)?;
     Ok(groups)
 }
 
-/// One report for each group. They run side by side; the driver keeps their tests within bounds.
-fn realise(
-    groups: &[Group],
-    are_several: bool,
-    cancelled: &CancellationToken,
+/// Applies `--case` and `--shard`. Returns the number of matching tests in all shards together.
+fn select_tests(arguments: &VmArguments, groups: &mut [SpecGroup]) -> Result<usize> {
+    let tests: Vec<_> = all_tests(groups).collect();
+    let mut selector = CaseSelector::new(&tests, &arguments.case, arguments.shard)?;
+    for group in groups {
+        group.selection = selector.select(group.specs.iter_mut().map(|spec| &mut spec.tests));
+    }
+    Ok(selector.matching_tests)
+}
+
+/// Runs the groups in parallel, and returns the builder's report for each. The test driver limits how
+/// many tests run at once across all groups.
+fn run_groups(
+    groups: &[SpecGroup],
+    is_single_test: bool,
+    cancellation: &CancellationToken,
 ) -> Result<Vec<Report>> {
-    let work = groups.iter().map(|Group { session, specs }| {
-        let targets: Vec<_> =
-            specs.iter().flat_map(|(_, it)| it).map(|it| it.derivation.clone()).collect();
-        let mut options = session.options;
-        options.keep_going |= are_several;
-        if let (true, Ok(mut labels)) = (are_several, session.tests.labels.lock()) {
-            let tests = specs.iter().flat_map(|(_, tests)| tests);
-            labels.extend(tests.map(|test| (test.derivation.clone(), test.name.clone())));
+    let mut jobs = Vec::new();
+    for group in groups {
+        let targets: Vec<_> = group.tests().map(|test| test.derivation.clone()).collect();
+        let mut options = group.session.build_options;
+        let mut selection = group.selection.clone();
+        if !is_single_test {
+            options.keep_going = true;
+            selection
+                .labels
+                .extend(group.tests().map(|test| (test.derivation.clone(), test.name.clone())));
         }
-        Ok((session.builder()?, targets, options))
-    });
-    let work = work.collect::<Result<Vec<_>>>()?;
+        jobs.push((group.session.new_builder(selection)?, targets, options));
+    }
     Ok(thread::scope(|scope| {
-        let runs = work.iter().map(|(builder, targets, options)| {
-            // A failure cancels the rest of its own group only.
-            scope.spawn(|| builder.realise_until(targets, *options, &cancelled.child()))
-        });
-        let runs: Vec<_> = runs.collect();
-        runs.into_iter().map(|run| run.join().expect("scheduling does not panic")).collect()
+        let mut threads = Vec::new();
+        for (builder, targets, options) in &jobs {
+            // With a token of its own, a failure cancels only the rest of its own group.
+            threads.push(
+                scope.spawn(|| builder.realise_until(targets, *options, &cancellation.child())),
+            );
+        }
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("the scheduler does not panic"))
+            .collect()
     }))
 }
 
-impl Arguments {
-    fn session(&self, mut session: Session) -> Session {
-        self.building.configure(&mut session);
-        self.machines.configure(&mut session);
-        let tests = &mut session.tests;
-        (tests.debug, tests.capture, tests.repeat) = (self.debug, self.pcap, self.repeat);
-        tests.verbose = self.building.print_build_logs;
+/// Prints the errors and then the verdicts, which come last because a person looks there first.
+/// `result` is the real path of the saved result, if there is one.
+fn print_results(
+    arguments: &VmArguments,
+    mut results: TestResults<'_>,
+    result: Option<&Path>,
+) -> Result {
+    if let Some(summary) = results.coverage() {
+        coverage::print_warnings(summary);
+    }
+    let errors = std::mem::take(&mut results.errors);
+    let failure =
+        if errors.is_empty() { None } else { Some(CommandError::Unprinted(errors).print()) };
+    match result {
+        Some(result) if arguments.build.json => results.print_json(result)?,
+        Some(result) => {
+            results.print_text(arguments.build.link_path().as_deref().unwrap_or(result))?
+        }
+        None => {}
+    }
+    if let Some(failure) = failure {
+        return Err(failure);
+    }
+    if !results.is_empty() {
+        arguments.threshold.check(results.coverage())?;
+    }
+    Ok(())
+}
+
+fn all_tests(groups: &[SpecGroup]) -> impl Iterator<Item = &SpecTest> {
+    groups.iter().flat_map(SpecGroup::tests)
+}
+
+impl SpecGroup {
+    fn tests(&self) -> impl Iterator<Item = &SpecTest> {
+        self.specs.iter().flat_map(|spec| &spec.tests)
+    }
+}
+
+impl VmArguments {
+    fn new_session(&self, settings: &GlobalSettings, directory: &Path) -> Session {
+        let mut session = Session::new(settings.clone(), directory);
+        self.build.apply_to(&mut session);
+        self.machines.apply_to(&mut session);
+        session.test_settings.debug = self.debug;
+        session.test_settings.capture = self.pcap;
+        session.test_settings.repeat = self.repeat;
+        session.test_settings.verbose = self.build.print_build_logs;
         session
     }
 }

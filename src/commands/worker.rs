@@ -1,56 +1,64 @@
-//! `store worker`: the command of an action on a cluster.
+//! `store worker` is the command that a remote execution cluster runs for each action. It performs one
+//! build or test, whose description and inputs the cluster has put into the current directory.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use store_builder::{Progress, Task, sandbox_error};
-use store_core::{CancellationToken, Error};
+use store_builder::{Builder, Order, Progress, Task, sandbox_error};
+use store_core::{CancellationToken, ErrorCategory, Store};
 use store_packages::{Debian, DebianSettings};
 
-use crate::failure::Result;
-use crate::interrupt::Grace;
-use crate::session::AGENT;
-use crate::{interrupt, ui};
-
-/// A build's log goes to standard output, and notes go to standard error.
-struct Streams;
+use crate::error::{CommandError, Result};
+use crate::interrupt::{self, GracefulShutdown};
+use crate::session::{AGENT_BINARY, core_count};
+use crate::{placeholder_report, terminal};
 
 pub(crate) fn run() -> Result {
-    let host = store_sandbox::check_in_container().map_err(sandbox_error);
-    // Some clusters send SIGTERM at an action's timeout, and keep the files that it then writes.
-    let cancelled = CancellationToken::new();
-    let _grace = Grace::cancelling(cancelled.clone());
-    let may_cache = store_remote::work(host, &cancelled, |store, order| {
-        interrupt::guard(store.clone())?;
-        // An order has been resolved, so it needs neither a lock nor a mirror.
-        let (mirrors, keyring, lock_file) = Default::default();
-        let debian = DebianSettings {
-            mirrors,
-            keyring,
-            lock_file,
-            locked: true,
-            offline: true,
-            keep_lock: true,
-        };
-        let debian = Arc::new(Debian::new(store.clone(), debian, Arc::new(Streams)));
-        let mut builder = store_packages::new_builder(store.clone(), debian, Arc::new(Streams));
-        if let Some(sent) = &order.settings {
-            crate::unfinished::test_has_started();
-            let jobs = std::thread::available_parallelism().map_or(1, usize::from);
-            let settings = store_driver::Settings { agent: AGENT, jobs, ..Default::default() };
-            store_driver::add_builtins(
-                &mut builder,
-                store.clone(),
-                settings.on_worker(&order.path()?, sent)?,
-            );
-        }
-        builder.fulfil(order, &cancelled)
+    let sandbox_check = store_sandbox::check_in_container().map_err(sandbox_error);
+    // Some clusters send SIGTERM at an action's timeout, and keep the files that the action then writes.
+    let cancellation = CancellationToken::new();
+    let _shutdown = GracefulShutdown::new(&cancellation);
+    let is_cacheable = store_remote::run_worker(sandbox_check, &cancellation, |store, job| {
+        interrupt::install_handler(store.clone())?;
+        new_builder(store, job)?.fulfil(job, &cancellation)
     })?;
-    // The result says why. The status keeps the cluster from remembering it.
-    if may_cache { Ok(()) } else { Err(Error::failure("").into()) }
+    // The client learns of a failure from the action's output files. The exit status only keeps the
+    // cluster from caching the action.
+    if is_cacheable { Ok(()) } else { Err(CommandError::Printed(ErrorCategory::Failure)) }
 }
 
-impl Progress for Streams {
+fn new_builder(store: &Arc<Store>, job: &Order) -> store_core::Result<Builder> {
+    // The client has already resolved the derivation, so the worker needs no lock file and no mirror.
+    let debian_settings = DebianSettings {
+        mirrors: Vec::new(),
+        keyring: PathBuf::new(),
+        lock_file: PathBuf::new(),
+        locked: true,
+        offline: true,
+        keep_lock: true,
+    };
+    let debian = Arc::new(Debian::new(store.clone(), debian_settings, Arc::new(WorkerProgress)));
+    let mut builder = store_packages::new_builder(store.clone(), debian, Arc::new(WorkerProgress));
+    // Only a test comes with settings.
+    if let Some(client_settings) = &job.settings {
+        // This enables the graceful shutdown.
+        placeholder_report::on_test_start();
+        let defaults = store_driver::Settings {
+            agent: AGENT_BINARY,
+            jobs: core_count(),
+            ..store_driver::Settings::default()
+        };
+        let (settings, selection) = defaults.with_remote_settings(&job.path()?, client_settings)?;
+        store_driver::register_builtins(&mut builder, store.clone(), settings, selection);
+    }
+    Ok(builder)
+}
+
+/// Writes a build's log to standard output and other messages to standard error. The client reads both.
+struct WorkerProgress;
+
+impl Progress for WorkerProgress {
     fn queued(&self, _: &Task) {}
     fn started(&self, _: &Task) {}
     fn finished(&self, _: &Task) {}
@@ -60,6 +68,6 @@ impl Progress for Streams {
     }
 
     fn note(&self, line: &str) {
-        ui::say(line);
+        terminal::eprint(line);
     }
 }

@@ -1,93 +1,88 @@
-//! A cache behind HTTP or HTTPS.
+//! Reads and writes a binary cache on an HTTP or HTTPS server, with GET and PUT.
 
-use std::io::ErrorKind;
+use std::thread;
 use std::time::Duration;
 
 use store_core::{Error, Result};
-use store_http as http;
+use store_http::{HttpClient, HttpError, HttpErrorKind};
 use url::{Position, Url};
 
-use super::{Answer, PATIENCE, Transport, content_type};
+use super::{GetResponse, NETWORK_TIMEOUT, Transport, content_type};
 
-/// The pauses before further attempts. A build waits for a download, so that has fewer.
-const BEFORE_GET: [Duration; 1] = [Duration::from_millis(100)];
-const BEFORE_PUT: [Duration; 3] =
+/// The delay before each retry of a download. There is only one retry, because a build is waiting.
+const GET_RETRY_DELAYS: [Duration; 1] = [Duration::from_millis(100)];
+const PUT_RETRY_DELAYS: [Duration; 3] =
     [Duration::from_millis(200), Duration::from_secs(1), Duration::from_secs(4)];
 
-pub(super) struct Http {
-    /// With any credentials, and without a slash at its end.
-    base: String,
+pub(super) struct HttpTransport {
+    /// The cache's URL, including any credentials, and without a trailing slash.
+    base_url: String,
 }
 
-impl Http {
-    /// Nix's parameters, such as `priority`, mean nothing to the server.
+impl HttpTransport {
+    /// Drops the URL's query, because parameters such as Nix's `priority` are meant for the client.
     pub(super) fn new(url: &Url) -> Self {
-        Self { base: url[..Position::AfterPath].trim_end_matches('/').to_owned() }
+        Self { base_url: url[..Position::AfterPath].trim_end_matches('/').to_owned() }
     }
 
     fn url(&self, name: &str) -> String {
-        // An archive's name may have a query. In any other, the mark is part of an object's name.
+        // In the name of a result file, a `?` is part of a store path. In the URL of a NAR, it starts a query.
         let name = if name.ends_with(".json") { &name.replace('?', "%3F") } else { name };
-        format!("{}/{name}", self.base)
+        format!("{}/{name}", self.base_url)
     }
 
-    fn failure(&self, cause: &ureq::Error) -> Error {
-        let error = match cause {
-            ureq::Error::StatusCode(413) => {
-                Error::host("it is over the server's limit on sizes (413)")
-            }
-            ureq::Error::StatusCode(507) => Error::host("the server has no room (507)"),
-            ureq::Error::StatusCode(status) => Error::host(format!("the server answers {status}")),
-            ureq::Error::Timeout(_) => Error::host("the server does not answer in time"),
-            ureq::Error::Io(cause) => Error::host(cause),
-            _ => Error::host(cause.to_string().replace(&self.base, "")),
+    /// Converts an error, with messages and hints that are specific to binary caches.
+    fn describe(&self, cause: HttpError) -> Error {
+        let kind = cause.kind();
+        let mut error = Error::from(cause);
+        error.message = match kind {
+            HttpErrorKind::Status(413) => "it is over the server's limit on sizes (413)".into(),
+            HttpErrorKind::Status(507) => "the server has no room (507)".into(),
+            // The URL may contain a token.
+            _ => error.message.replace(&self.base_url, ""),
         };
-        let advice = match cause {
-            ureq::Error::StatusCode(401) if self.base.contains('@') => Some("check the token in its URL".into()),
-            ureq::Error::StatusCode(403) => {
-                Some("a push needs a token that may write and, where the server requires one, a key that it trusts".into())
-            }
-            ureq::Error::StatusCode(405) => Some("check the URL's path, and that the server takes PUT".into()),
-            _ => http::advice(cause),
-        };
-        advice.into_iter().fold(error, Error::hint)
+        match kind {
+            HttpErrorKind::Status(401) if self.base_url.contains('@') => error.hint("check the token in its URL"),
+            HttpErrorKind::Status(403) => error.hint(
+                "a push needs a token that may write and, where the server requires one, a key that it trusts",
+            ),
+            HttpErrorKind::Status(405) => error.hint("check the URL's path, and that the server takes PUT"),
+            _ => error,
+        }
     }
 }
 
-impl Transport for Http {
-    fn get(&self, name: &str) -> Result<Answer> {
-        match retrying(&BEFORE_GET, || http::get_within(&self.url(name), PATIENCE)) {
-            Ok(body) => Ok(Answer::Found(Box::new(body))),
-            Err(ureq::Error::StatusCode(404 | 410)) => Ok(Answer::Missing),
-            Err(cause @ ureq::Error::StatusCode(403)) => {
-                Ok(Answer::Forbidden(self.failure(&cause)))
-            }
-            Err(cause) => Err(self.failure(&cause)),
+impl Transport for HttpTransport {
+    fn get(&self, name: &str) -> Result<GetResponse> {
+        let client = HttpClient::with_timeout(NETWORK_TIMEOUT);
+        match with_retries(&GET_RETRY_DELAYS, || client.get(&self.url(name))) {
+            Ok(body) => Ok(GetResponse::Found(Box::new(body))),
+            Err(cause) => match cause.kind() {
+                HttpErrorKind::Status(404 | 410) => Ok(GetResponse::Missing),
+                HttpErrorKind::Status(403) => Ok(GetResponse::Forbidden(self.describe(cause))),
+                _ => Err(self.describe(cause)),
+            },
         }
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        retrying(&BEFORE_PUT, || http::put(&self.url(name), content_type(name), bytes))
-            .map_err(|cause| self.failure(&cause))
+        with_retries(&PUT_RETRY_DELAYS, || {
+            HttpClient::default().put(&self.url(name), content_type(name), bytes)
+        })
+        .map_err(|cause| self.describe(cause))
     }
 }
 
-fn retrying<T>(
-    pauses: &[Duration],
-    request: impl Fn() -> Result<T, ureq::Error>,
-) -> Result<T, ureq::Error> {
-    use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
-    for pause in pauses {
+/// Makes a request, and repeats it after each of `delays` for as long as it fails with a transient error.
+fn with_retries<T>(
+    delays: &[Duration],
+    request: impl Fn() -> Result<T, HttpError>,
+) -> Result<T, HttpError> {
+    for delay in delays {
         match request() {
-            Err(ureq::Error::StatusCode(408 | 429 | 500 | 502..=504)) => {}
-            Err(ureq::Error::Io(cause))
-                if matches!(
-                    cause.kind(),
-                    BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof
-                ) => {}
+            Err(error) if error.is_transient() => thread::sleep(*delay),
             result => return result,
         }
-        std::thread::sleep(*pause);
     }
     request()
 }

@@ -1,18 +1,21 @@
-//! Puts blobs into a cluster's storage, if it lacks them, and gets them from there.
+//! Uploads blobs to a cluster's content-addressable storage, and downloads them from it.
+//!
+//! Small blobs are uploaded in batches. Large blobs are streamed through the ByteStream API.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
+use std::slice;
 use std::time::Duration;
 
-use bazel_remote_apis::google::bytestream::byte_stream_client::ByteStreamClient;
 use bazel_remote_apis::google::bytestream::{ReadRequest, WriteRequest};
 use bytes::Bytes;
 use data_encoding::HEXLOWER;
 use ring::rand::{self, SystemRandom};
 use store_core::{
-    CancellationToken, Context, HashAlgorithm, Hasher, Result, Store, StorePath, hash_bytes,
+    CacheEntry, CancellationToken, Context, HashAlgorithm, Hasher, ObjectInfo, Result, Store,
+    StorePath, hash_bytes,
 };
 use tonic::{Code, Status};
 
@@ -20,189 +23,298 @@ use super::api::content_addressable_storage_client::ContentAddressableStorageCli
 use super::api::{
     BatchUpdateBlobsRequest, Digest, FindMissingBlobsRequest, batch_update_blobs_request,
 };
-use super::connection::{Connection, wait};
-use super::{Setback, parcel};
-use crate::in_parallel;
+use super::connection::{Connection, block_until_cancelled};
+use super::error::AttemptError;
+use crate::map_in_parallel;
+use crate::nar::compressed_nar;
 
-/// Of a batch, and of a piece of a stream. Servers take messages of 4 MiB, and some say less.
-const MESSAGE: usize = 1 << 20;
-/// What a blob takes in a message, besides its bytes.
-const FRAMING: usize = 128;
-/// In bytes a second.
-const SLOWEST_UPLOAD: u64 = 16 << 10;
+/// The size of a batch, and of one chunk of a stream. gRPC's default limit on a message is 4 MiB, and some
+/// servers allow less.
+const MESSAGE_SIZE: usize = 1 << 20;
+/// An upper bound on the bytes that a blob takes in a message in addition to its contents.
+const BLOB_OVERHEAD: usize = 128;
+/// A streamed upload may take this long, plus the time that it needs at [`MIN_UPLOAD_RATE`].
+const BASE_UPLOAD_TIMEOUT: Duration = Duration::from_secs(120);
+/// In bytes per second.
+const MIN_UPLOAD_RATE: u64 = 16 << 10;
 
+/// A file or a message of an action.
 #[derive(Clone)]
 pub(super) struct Blob {
     pub digest: Digest,
-    pub source: Source,
+    source: BlobSource,
 }
 
 #[derive(Clone)]
-pub(super) enum Source {
+enum BlobSource {
     Bytes(Bytes),
-    /// Its archive is made only if the cluster lacks it.
+    /// The blob is the compressed NAR of this object. The NAR is created only if the cluster lacks it.
     Object(StorePath),
 }
 
+/// Maps the hash of a NAR to the SHA-256 and the size of that NAR after compression. With it, an action can
+/// name an object without compressing the object again.
+struct CompressedNarDigest;
+
+impl CacheEntry for CompressedNarDigest {
+    const KIND: &str = "packed";
+    type Key = str;
+    type Value = (String, i64);
+}
+
 impl Blob {
-    pub(super) fn of(bytes: impl Into<Bytes>) -> Self {
-        let bytes = bytes.into();
-        let hash = HEXLOWER.encode(hash_bytes(HashAlgorithm::Sha256, &bytes).digest_as_bytes());
-        Self {
-            digest: Digest { hash, size_bytes: bytes.len() as i64 },
-            source: Source::Bytes(bytes),
-        }
+    pub(super) fn new(contents: impl Into<Bytes>) -> Self {
+        let contents = contents.into();
+        Self { digest: digest_of(&contents), source: BlobSource::Bytes(contents) }
     }
 
-    fn bytes(&self, store: &Store) -> Result<Bytes, Setback> {
-        match &self.source {
-            Source::Bytes(bytes) => Ok(bytes.clone()),
-            Source::Object(path) => match parcel::pack(store, path)? {
-                Self { digest, source: Source::Bytes(bytes) } if digest == self.digest => Ok(bytes),
-                // Another release's compressor has left the note, which is right from now on.
-                _ => Err(Status::aborted("an archive has come out differently").into()),
-            },
-        }
-    }
-}
-
-impl Connection {
-    pub(super) fn upload(
-        &self,
-        store: &Store,
-        blobs: &[Blob],
-        cancelled: &CancellationToken,
-    ) -> Result<(), Setback> {
-        let missing = self.missing(blobs, cancelled)?;
-        let (large, small): (Vec<_>, Vec<_>) =
-            missing.into_iter().partition(|it| it.digest.size_bytes as usize > MESSAGE / 2);
-        let (mut batches, mut size) = (Vec::<Vec<&Blob>>::new(), MESSAGE);
-        for blob in small {
-            size += blob.digest.size_bytes as usize + FRAMING;
-            if size > MESSAGE {
-                size = blob.digest.size_bytes as usize + FRAMING;
-                batches.push(Vec::new());
-            }
-            batches.last_mut().into_iter().for_each(|batch| batch.push(blob));
-        }
-        in_parallel(&batches, |batch| self.send_batch(store, batch, cancelled))?;
-        // Many actions want the same root at the same time, so whoever has the lock sends it for all.
-        large.into_iter().try_for_each(|blob| {
-            let _lock = store.lock(&format!("upload {}", blob.digest.hash))?;
-            match self.missing(std::slice::from_ref(blob), cancelled)?[..] {
-                [] => Ok(()),
-                _ => wait(cancelled, self.send_stream(&blob.digest, blob.bytes(store)?)),
-            }
-        })
-    }
-
-    pub(super) fn download(
-        &self,
-        digest: &Digest,
-        path: &Path,
-        cancelled: &CancellationToken,
-    ) -> Result<(), Setback> {
-        let resource_name = self.resource(&format!("blobs/{}/{}", digest.hash, digest.size_bytes));
-        let (mut file, mut hasher) =
-            (File::create(path).path_context("create", path)?, Hasher::new(HashAlgorithm::Sha256));
-        wait(cancelled, async {
-            let (mut client, mut left) = (self.streams(), digest.size_bytes);
-            let request = ReadRequest { resource_name, ..ReadRequest::default() };
-            let mut pieces = self.promptly(client.read(request)).await?.into_inner();
-            while left >= 0
-                && let Some(piece) = self.promptly(pieces.message()).await?
-            {
-                left -= piece.data.len() as i64;
-                hasher.update(&piece.data);
-                file.write_all(&piece.data).path_context("write", path)?;
-            }
-            Ok(())
-        })?;
-        match HEXLOWER.encode(hasher.finalize().digest_as_bytes()) == digest.hash {
-            true => Ok(()),
-            false => {
-                Err(Status::data_loss("it has sent other bytes than their digest says").into())
-            }
-        }
-    }
-
-    pub(super) fn streams(&self) -> ByteStreamClient<super::connection::Service> {
-        ByteStreamClient::new(self.service.clone()).max_decoding_message_size(64 << 20)
-    }
-
-    /// Each once.
-    fn missing<'a>(
-        &self,
-        blobs: &'a [Blob],
-        cancelled: &CancellationToken,
-    ) -> Result<Vec<&'a Blob>, Setback> {
-        let all: HashMap<_, _> = blobs.iter().map(|blob| (&blob.digest.hash, blob)).collect();
-        let (all, mut missing) = (Vec::from_iter(all.into_values()), HashSet::new());
-        for blobs in all.chunks(MESSAGE / FRAMING) {
-            let blob_digests = blobs.iter().map(|blob| blob.digest.clone()).collect();
-            let request = FindMissingBlobsRequest {
-                instance_name: self.instance.clone(),
-                blob_digests,
-                ..Default::default()
-            };
-            let mut client = ContentAddressableStorageClient::new(self.service.clone());
-            let answer = wait(cancelled, async {
-                Ok(self.promptly(client.find_missing_blobs(request)).await?)
-            })?;
-            missing.extend(answer.into_inner().missing_blob_digests.into_iter().map(|it| it.hash));
-        }
-        Ok(all.into_iter().filter(|blob| missing.contains(&blob.digest.hash)).collect())
-    }
-
-    fn send_batch(
-        &self,
-        store: &Store,
-        blobs: &[&Blob],
-        cancelled: &CancellationToken,
-    ) -> Result<(), Setback> {
-        let requests = blobs.iter().map(|blob| {
-            let (digest, data) = (Some(blob.digest.clone()), blob.bytes(store)?.into());
-            Ok(batch_update_blobs_request::Request { digest, data, ..Default::default() })
-        });
-        let requests = requests.collect::<Result<_, Setback>>()?;
-        let request = BatchUpdateBlobsRequest {
-            instance_name: self.instance.clone(),
-            requests,
-            ..Default::default()
+    /// Returns the blob that is the compressed NAR of a store object.
+    pub(super) fn for_object(store: &Store, info: &ObjectInfo) -> Result<Self> {
+        let from_cache = || {
+            let (hash, size_bytes) = store.cache().get::<CompressedNarDigest>(&info.nar_hash)?;
+            Some(Self {
+                digest: Digest { hash, size_bytes },
+                source: BlobSource::Object(info.path.clone()),
+            })
         };
-        let mut client = ContentAddressableStorageClient::new(self.service.clone());
-        let answer = wait(cancelled, async {
-            Ok(self.promptly(client.batch_update_blobs(request)).await?)
-        })?;
-        let mut statuses = answer.into_inner().responses.into_iter().filter_map(|it| it.status);
-        statuses
-            .find(|it| it.code != 0)
-            .map_or(Ok(()), |it| Err(Status::new(it.code.into(), it.message).into()))
+        if let Some(blob) = from_cache() {
+            return Ok(blob);
+        }
+        // Parallel actions often share inputs. One of them compresses the object while the others wait.
+        let _lock = store.lock(&format!("pack {}", info.nar_hash))?;
+        if let Some(blob) = from_cache() {
+            return Ok(blob);
+        }
+        let (digest, contents) = compress_object(store, info)?;
+        Ok(Self { digest, source: BlobSource::Bytes(contents) })
     }
 
-    async fn send_stream(&self, digest: &Digest, bytes: Bytes) -> Result<(), Setback> {
-        let name = format!("uploads/{}/blobs/{}/{}", uuid()?, digest.hash, digest.size_bytes);
-        let (name, size) = (self.resource(&name), bytes.len());
-        let pieces = (0..size).step_by(MESSAGE).map(move |start| WriteRequest {
-            resource_name: name.clone(),
-            write_offset: start as i64,
-            finish_write: start + MESSAGE >= size,
-            data: bytes[start..size.min(start + MESSAGE)].to_vec(),
-        });
-        let (mut client, limit) =
-            (self.streams(), Duration::from_secs(120 + size as u64 / SLOWEST_UPLOAD));
-        match tokio::time::timeout(limit, client.write(futures_util::stream::iter(pieces))).await {
-            Err(_) => Err(Status::deadline_exceeded("an upload has stalled").into()),
-            Ok(Err(status)) if status.code() != Code::AlreadyExists => Err(status.into()),
-            _ => Ok(()),
+    pub(super) fn size(&self) -> usize {
+        self.digest.size_bytes as usize
+    }
+
+    pub(super) fn contents(&self, store: &Store) -> Result<Bytes, AttemptError> {
+        let object = match &self.source {
+            BlobSource::Bytes(contents) => return Ok(contents.clone()),
+            BlobSource::Object(object) => object,
+        };
+        let (digest, contents) = compress_object(store, &store.info(object)?)?;
+        if digest != self.digest {
+            // The cached digest came from another version of zstd. It has just been corrected, so the next
+            // attempt will succeed.
+            return Err(Status::aborted("an archive has come out differently").into());
         }
+        Ok(contents)
     }
 }
 
-/// Of version 4.
-fn uuid() -> Result<String> {
-    let hex = HEXLOWER.encode(
-        &rand::generate::<[u8; 16]>(&SystemRandom::new()).context("draw a number")?.expose(),
-    );
+/// Creates the compressed NAR of an object, and caches its digest.
+fn compress_object(store: &Store, info: &ObjectInfo) -> Result<(Digest, Bytes)> {
+    let contents = Bytes::from_owner(compressed_nar(store, &info.path, info.nar_size)?);
+    let digest = digest_of(&contents);
+    store
+        .cache()
+        .put::<CompressedNarDigest>(&info.nar_hash, &(digest.hash.clone(), digest.size_bytes));
+    Ok((digest, contents))
+}
+
+fn digest_of(contents: &[u8]) -> Digest {
+    let hash = HEXLOWER.encode(hash_bytes(HashAlgorithm::Sha256, contents).digest_as_bytes());
+    Digest { hash, size_bytes: contents.len() as i64 }
+}
+
+/// Uploads those of `blobs` that the cluster lacks.
+pub(super) fn upload(
+    connection: &Connection,
+    store: &Store,
+    blobs: &[Blob],
+    cancellation: &CancellationToken,
+) -> Result<(), AttemptError> {
+    let missing = find_missing(connection, blobs, cancellation)?;
+    let (large, small): (Vec<_>, Vec<_>) =
+        missing.into_iter().partition(|blob| blob.size() > MESSAGE_SIZE / 2);
+    map_in_parallel(&split_into_batches(small), |batch| {
+        upload_batch(connection, store, batch, cancellation)
+    })?;
+    for blob in large {
+        // Many actions need the same root file system at the same time. The first to get the lock uploads
+        // it, and the others then find that it is no longer missing.
+        let _lock = store.lock(&format!("upload {}", blob.digest.hash))?;
+        if !find_missing(connection, slice::from_ref(blob), cancellation)?.is_empty() {
+            block_until_cancelled(
+                cancellation,
+                upload_stream(connection, &blob.digest, blob.contents(store)?),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Downloads a blob to the file `path`, and checks its hash.
+pub(super) fn download(
+    connection: &Connection,
+    digest: &Digest,
+    path: &Path,
+    cancellation: &CancellationToken,
+) -> Result<(), AttemptError> {
+    let resource_name =
+        connection.resource_name(&format!("blobs/{}/{}", digest.hash, digest.size_bytes));
+    let mut file = File::create(path).path_context("create", path)?;
+    let mut hasher = Hasher::new(HashAlgorithm::Sha256);
+    block_until_cancelled(cancellation, async {
+        let mut client = connection.byte_stream_client();
+        let request = ReadRequest { resource_name, ..ReadRequest::default() };
+        let mut chunks = connection.with_timeout(client.read(request)).await?.into_inner();
+        // Stop early if the cluster sends more than it has announced. The hash is then wrong.
+        let mut remaining = digest.size_bytes;
+        while remaining >= 0
+            && let Some(chunk) = connection.with_timeout(chunks.message()).await?
+        {
+            remaining -= chunk.data.len() as i64;
+            hasher.update(&chunk.data);
+            file.write_all(&chunk.data).path_context("write", path)?;
+        }
+        Ok(())
+    })?;
+    if HEXLOWER.encode(hasher.finalize().digest_as_bytes()) != digest.hash {
+        return Err(Status::data_loss("it has sent other bytes than their digest says").into());
+    }
+    Ok(())
+}
+
+/// Returns the blobs that the cluster lacks, without duplicates.
+fn find_missing<'a>(
+    connection: &Connection,
+    blobs: &'a [Blob],
+    cancellation: &CancellationToken,
+) -> Result<Vec<&'a Blob>, AttemptError> {
+    let by_hash: HashMap<_, _> = blobs.iter().map(|blob| (&blob.digest.hash, blob)).collect();
+    let mut blobs: Vec<_> = by_hash.into_values().collect();
+    let mut missing_hashes = HashSet::new();
+    for batch in blobs.chunks(MESSAGE_SIZE / BLOB_OVERHEAD) {
+        let request = FindMissingBlobsRequest {
+            instance_name: connection.instance.clone(),
+            blob_digests: batch.iter().map(|blob| blob.digest.clone()).collect(),
+            ..FindMissingBlobsRequest::default()
+        };
+        let mut client = ContentAddressableStorageClient::new(connection.channel.clone());
+        let response = block_until_cancelled(cancellation, async {
+            Ok(connection.with_timeout(client.find_missing_blobs(request)).await?)
+        })?;
+        missing_hashes.extend(
+            response.into_inner().missing_blob_digests.into_iter().map(|digest| digest.hash),
+        );
+    }
+    blobs.retain(|blob| missing_hashes.contains(&blob.digest.hash));
+    Ok(blobs)
+}
+
+/// Groups small blobs so that each group fits into one message.
+fn split_into_batches(blobs: Vec<&Blob>) -> Vec<Vec<&Blob>> {
+    let mut batches: Vec<Vec<&Blob>> = Vec::new();
+    let mut last_batch_size = 0;
+    for blob in blobs {
+        let size = blob.size() + BLOB_OVERHEAD;
+        match batches.last_mut() {
+            Some(batch) if last_batch_size + size <= MESSAGE_SIZE => {
+                batch.push(blob);
+                last_batch_size += size;
+            }
+            _ => {
+                batches.push(vec![blob]);
+                last_batch_size = size;
+            }
+        }
+    }
+    batches
+}
+
+fn upload_batch(
+    connection: &Connection,
+    store: &Store,
+    blobs: &[&Blob],
+    cancellation: &CancellationToken,
+) -> Result<(), AttemptError> {
+    let mut request = BatchUpdateBlobsRequest {
+        instance_name: connection.instance.clone(),
+        ..BatchUpdateBlobsRequest::default()
+    };
+    for blob in blobs {
+        request.requests.push(batch_update_blobs_request::Request {
+            digest: Some(blob.digest.clone()),
+            data: blob.contents(store)?.into(),
+            ..batch_update_blobs_request::Request::default()
+        });
+    }
+    let mut client = ContentAddressableStorageClient::new(connection.channel.clone());
+    let response = block_until_cancelled(cancellation, async {
+        Ok(connection.with_timeout(client.batch_update_blobs(request)).await?)
+    })?;
+    for status in response.into_inner().responses.into_iter().filter_map(|response| response.status)
+    {
+        if Code::from(status.code) != Code::Ok {
+            return Err(Status::new(status.code.into(), status.message).into());
+        }
+    }
+    Ok(())
+}
+
+async fn upload_stream(
+    connection: &Connection,
+    digest: &Digest,
+    contents: Bytes,
+) -> Result<(), AttemptError> {
+    let resource_name = connection.resource_name(&format!(
+        "uploads/{}/blobs/{}/{}",
+        random_uuid()?,
+        digest.hash,
+        digest.size_bytes
+    ));
+    let size = contents.len();
+    let chunks = (0..size).step_by(MESSAGE_SIZE).map(move |offset| WriteRequest {
+        resource_name: resource_name.clone(),
+        write_offset: offset as i64,
+        finish_write: offset + MESSAGE_SIZE >= size,
+        data: contents[offset..size.min(offset + MESSAGE_SIZE)].to_vec(),
+    });
+    let mut client = connection.byte_stream_client();
+    let timeout = BASE_UPLOAD_TIMEOUT + Duration::from_secs(size as u64 / MIN_UPLOAD_RATE);
+    match tokio::time::timeout(timeout, client.write(futures_util::stream::iter(chunks))).await {
+        Err(_) => Err(Status::deadline_exceeded("an upload has stalled").into()),
+        Ok(Err(status)) if status.code() != Code::AlreadyExists => Err(status.into()),
+        Ok(_) => Ok(()),
+    }
+}
+
+/// Returns a version 4 UUID, which the name of each streamed upload must contain.
+fn random_uuid() -> Result<String> {
+    let bytes =
+        rand::generate::<[u8; 16]>(&SystemRandom::new()).context("get random bytes")?.expose();
+    let hex = HEXLOWER.encode(&bytes);
     Ok(format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::test_support::TestStore;
+
+    #[test]
+    fn a_batch_fits_into_one_message() {
+        let blob = Blob::new(vec![0; MESSAGE_SIZE / 3]);
+        let lengths: Vec<_> = split_into_batches(vec![&blob; 5]).iter().map(Vec::len).collect();
+        assert_eq!(lengths, [2, 2, 1]);
+    }
+
+    #[test]
+    fn a_stale_cached_digest_fails_one_attempt_and_is_corrected() {
+        let store = TestStore::new();
+        let info = store.info(&store.add_source("input", "text")).unwrap();
+        store.cache().put::<CompressedNarDigest>(&info.nar_hash, &("stale".into(), 1));
+        let contents = || Blob::for_object(&store, &info).unwrap().contents(&store);
+        assert!(
+            matches!(contents(), Err(AttemptError::Cluster(status)) if status.code() == Code::Aborted)
+        );
+        assert!(contents().is_ok());
+    }
 }

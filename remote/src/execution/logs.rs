@@ -1,106 +1,138 @@
-//! Passes on what an action prints: as it does where the cluster offers that, and else at its end.
+//! Passes the output of a remote action on to the user.
+//!
+//! Some clusters stream an action's output while it runs. All provide the complete output at the end. This
+//! module combines the two, so that each line is shown once and as early as possible.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::mem;
 use std::path::Path;
-use std::sync::Mutex;
 
 use bazel_remote_apis::google::bytestream::ReadRequest;
+use parking_lot::Mutex;
 use store_builder::tail;
 use store_core::{Context, Result};
 
 use super::connection::Connection;
-use crate::held;
 
 /// A longer line is passed on in pieces.
-const LONGEST_LINE: usize = 64 << 10;
+const MAX_LINE_LENGTH: usize = 64 << 10;
+/// How many bytes of the end of a stream are kept for error messages.
+const TAIL_SIZE: usize = 64 << 10;
 
-type Sink<'a> = &'a (dyn Fn(&[u8]) + Sync);
+/// A function that shows one or more lines to the user.
+type LineSink<'a> = &'a (dyn Fn(&[u8]) + Sync);
 
-/// Its standard output, and its standard error.
-pub(super) struct Logs<'a>([Stream<'a>; 2]);
-
-struct Stream<'a> {
-    show: Sink<'a>,
-    /// How many bytes have come, and the unfinished line among them.
-    taken: Mutex<(u64, Vec<u8>)>,
-    /// The last [`LONGEST_LINE`] bytes that have come.
-    end: Mutex<Vec<u8>>,
+pub(super) struct ActionLogs<'a> {
+    /// The log of the build or test.
+    pub stdout: LogStream<'a>,
+    /// The worker's own messages.
+    pub stderr: LogStream<'a>,
 }
 
-impl<'a> Logs<'a> {
-    pub(super) fn new(sinks: [Sink<'a>; 2]) -> Self {
-        Self(sinks.map(|show| Stream { show, taken: Mutex::default(), end: Mutex::default() }))
+/// One of an action's two output streams.
+pub(super) struct LogStream<'a> {
+    sink: LineSink<'a>,
+    position: Mutex<StreamPosition>,
+    /// The last [`TAIL_SIZE`] bytes that have arrived.
+    tail: Mutex<Vec<u8>>,
+}
+
+#[derive(Default)]
+struct StreamPosition {
+    received_bytes: u64,
+    /// The bytes after the last newline, which have not been shown yet.
+    partial_line: Vec<u8>,
+}
+
+impl<'a> ActionLogs<'a> {
+    pub(super) fn new(stdout: LineSink<'a>, stderr: LineSink<'a>) -> Self {
+        let stream = |sink| LogStream { sink, position: Mutex::default(), tail: Mutex::default() };
+        Self { stdout: stream(stdout), stderr: stream(stderr) }
     }
 
-    /// Returns the last lines of the action's standard error, to be appended to an error message.
-    pub(super) fn last_notes(&self) -> String {
-        tail(&held(&self.0[1].end))
-    }
-
-    /// Sets the standard error of an action that has ended without a result, but does not show it.
-    pub(super) fn keep_last_notes(&self, stderr: &[u8]) {
-        held(&self.0[1].end).clear();
-        self.0[1].keep_end(stderr);
-    }
-
-    /// For an action that starts again.
+    /// Goes back to the start of both streams, for an action that is submitted again.
     pub(super) fn restart(&self) {
-        self.0.iter().for_each(|stream| *held(&stream.taken) = Default::default());
+        for stream in [&self.stdout, &self.stderr] {
+            *stream.position.lock() = StreamPosition::default();
+        }
     }
+}
 
-    /// Reads the live stream of this name, from where it was left. If it breaks, the rest comes later.
-    pub(super) async fn follow(
-        &self,
-        index: usize,
-        connection: &Connection,
-        resource_name: String,
-    ) {
-        let read_offset = held(&self.0[index].taken).0 as i64;
-        if let Ok(pieces) = connection
-            .streams()
-            .read(ReadRequest { resource_name, read_offset, read_limit: 0 })
-            .await
-        {
-            let mut pieces = pieces.into_inner();
-            while let Ok(Some(piece)) = pieces.message().await {
-                self.0[index].take(&piece.data);
-            }
+impl LogStream<'_> {
+    /// Shows the live stream with this ByteStream name, from the current position. Errors are ignored,
+    /// because [`finish`](Self::finish) shows whatever has been missed.
+    pub(super) async fn follow(&self, connection: &Connection, resource_name: String) {
+        let read_offset = self.position.lock().received_bytes as i64;
+        let request = ReadRequest { resource_name, read_offset, read_limit: 0 };
+        let Ok(response) = connection.byte_stream_client().read(request).await else { return };
+        let mut chunks = response.into_inner();
+        while let Ok(Some(chunk)) = chunks.message().await {
+            self.receive(&chunk.data);
         }
     }
 
-    /// Passes on what is left of the whole log in `file`.
-    pub(super) fn finish(&self, index: usize, file: &Path) -> Result<()> {
-        let (stream, mut whole) = (&self.0[index], File::open(file).path_context("read", file)?);
-        whole.seek(SeekFrom::Start(held(&stream.taken).0)).path_context("read", file)?;
-        let mut buffer = vec![0; LONGEST_LINE];
-        while let length @ 1.. = whole.read(&mut buffer).path_context("read", file)? {
-            stream.take(&buffer[..length]);
+    /// Shows what has not been shown yet of the complete output in the file `path`.
+    pub(super) fn finish(&self, path: &Path) -> Result<()> {
+        let mut file = File::open(path).path_context("read", path)?;
+        file.seek(SeekFrom::Start(self.position.lock().received_bytes))
+            .path_context("read", path)?;
+        let mut buffer = vec![0; MAX_LINE_LENGTH];
+        while let length @ 1.. = file.read(&mut buffer).path_context("read", path)? {
+            self.receive(&buffer[..length]);
         }
-        let rest = std::mem::take(&mut held(&stream.taken).1);
-        if !rest.is_empty() {
-            (stream.show)(&rest);
+        let partial_line = mem::take(&mut self.position.lock().partial_line);
+        if !partial_line.is_empty() {
+            (self.sink)(&partial_line);
         }
         Ok(())
     }
-}
 
-impl Stream<'_> {
-    fn keep_end(&self, bytes: &[u8]) {
-        let mut end = held(&self.end);
-        end.extend_from_slice(bytes);
-        let excess = end.len().saturating_sub(LONGEST_LINE);
-        end.drain(..excess);
+    /// Returns the last lines of the stream, formatted to be appended to an error message.
+    pub(super) fn last_lines(&self) -> String {
+        tail(&self.tail.lock())
     }
 
-    fn take(&self, bytes: &[u8]) {
-        self.keep_end(bytes);
-        let (count, pending) = &mut *held(&self.taken);
-        *count += bytes.len() as u64;
-        pending.extend_from_slice(bytes);
-        let end = pending.iter().rposition(|byte| *byte == b'\n').map(|at| at + 1);
-        if let Some(end) = end.or((pending.len() > LONGEST_LINE).then_some(pending.len())) {
-            (self.show)(pending.drain(..end).as_slice());
-        }
+    /// Makes [`last_lines`](Self::last_lines) return the end of `output`, without showing any of it.
+    pub(super) fn set_last_lines(&self, output: &[u8]) {
+        self.tail.lock().clear();
+        self.append_to_tail(output);
+    }
+
+    fn receive(&self, bytes: &[u8]) {
+        self.append_to_tail(bytes);
+        let StreamPosition { received_bytes, partial_line } = &mut *self.position.lock();
+        *received_bytes += bytes.len() as u64;
+        partial_line.extend_from_slice(bytes);
+        let end = match partial_line.iter().rposition(|byte| *byte == b'\n') {
+            Some(newline) => newline + 1,
+            None if partial_line.len() > MAX_LINE_LENGTH => partial_line.len(),
+            None => return,
+        };
+        (self.sink)(partial_line.drain(..end).as_slice());
+    }
+
+    fn append_to_tail(&self, bytes: &[u8]) {
+        let mut tail = self.tail.lock();
+        tail.extend_from_slice(bytes);
+        let excess = tail.len().saturating_sub(TAIL_SIZE);
+        tail.drain(..excess);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_that_was_streamed_is_not_shown_again() {
+        let shown = Mutex::new(Vec::new());
+        let sink = |lines: &[u8]| shown.lock().push(String::from_utf8_lossy(lines).into_owned());
+        let logs = ActionLogs::new(&sink, &|_| {});
+        logs.stdout.receive(b"one\ntw");
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "one\ntwo\nthree").unwrap();
+        logs.stdout.finish(file.path()).unwrap();
+        assert_eq!(*shown.lock(), ["one\n", "two\n", "three"]);
     }
 }

@@ -1,184 +1,223 @@
-//! Follows an action until it has ended, and cancels it if it is left before that.
+//! Submits an action to a cluster, and waits until the action has ended.
+//!
+//! The cluster represents a running action as an *operation*, and streams updates about it. If that stream
+//! breaks, the next attempt resumes the same operation. An operation that is abandoned is cancelled.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
+use std::{future, mem};
 
 use bazel_remote_apis::google::longrunning::operations_client::OperationsClient;
 use bazel_remote_apis::google::longrunning::{CancelOperationRequest, Operation, operation};
+use parking_lot::Mutex;
 use prost::Message;
+use store_core::CancellationToken;
 use tokio::sync::SetOnce;
 use tonic::{Code, Status, Streaming};
 
-use store_core::CancellationToken;
-
 use super::api::execution_client::ExecutionClient;
-use super::api::{
-    Digest, ExecuteOperationMetadata, ExecuteRequest, ExecuteResponse, WaitExecutionRequest,
+use super::api::{ExecuteOperationMetadata, ExecuteRequest, ExecuteResponse, WaitExecutionRequest};
+use super::connection::{
+    ClusterChannel, Connection, MAX_RESPONSE_SIZE, RUNTIME, block_until_cancelled,
 };
-use super::connection::{Connection, RUNTIME, Service, wait};
-use super::logs::Logs;
-use super::{Attempts, Setback};
-use crate::held;
+use super::error::AttemptError;
+use super::logs::{ActionLogs, LogStream};
 
-/// For the answers to cancellations.
-const FAREWELL: Duration = Duration::from_secs(3);
-/// A stream of updates that has lasted so long shows that the cluster is up.
-const LONG_WAIT: Duration = Duration::from_secs(3);
+/// How long to wait for the cluster to acknowledge a cancellation.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(3);
+/// A stream of updates that has stayed open for this long shows that the cluster is up.
+const HEALTHY_STREAM_DURATION: Duration = Duration::from_secs(3);
 
-static OPEN: Mutex<BTreeMap<u64, (Service, String)>> = Mutex::new(BTreeMap::new());
+/// The channel and the name of each operation that this process has running, by the ID of its [`RunningOperation`].
+static RUNNING: Mutex<BTreeMap<u64, (ClusterChannel, String)>> = Mutex::new(BTreeMap::new());
 
-/// An operation that is cancelled when this is dropped, unless it has ended.
-pub(super) struct Open {
-    number: u64,
-    name: String,
+/// Cancels every action that this process has running on any cluster. Call this before the process exits.
+pub fn cancel_all_actions() {
+    let operations = mem::take(&mut *RUNNING.lock());
+    cancel(operations.into_values());
 }
 
-/// For a program about to exit.
-pub fn cancel_all() {
-    cancel(std::mem::take(&mut *held(&OPEN)).into_values());
+/// What is known about the execution of one job, across all attempts.
+pub(super) struct OperationState {
+    /// The operation that may still be running.
+    running: Option<RunningOperation>,
+    /// How many times the cluster has accepted the job's action.
+    pub runs: u32,
+    /// When the cluster was last seen to be working on the job.
+    pub last_contact: Instant,
 }
 
-impl Connection {
-    /// Goes on with the operation of an earlier attempt, if there is one.
-    pub(super) fn operate(
-        &self,
-        action: &Digest,
-        attempts: &mut Attempts,
-        logs: &Logs<'_>,
-        cancelled: &CancellationToken,
-    ) -> Result<ExecuteResponse, Setback> {
-        let streams = [SetOnce::<String>::new(), SetOnce::new()];
-        let follow = async |index: usize| {
-            logs.follow(index, self, streams[index].wait().await.clone()).await
+/// The ByteStream names under which the cluster streams an action's output, once it has announced them.
+#[derive(Default)]
+struct LogStreamNames {
+    stdout: SetOnce<String>,
+    stderr: SetOnce<String>,
+}
+
+impl OperationState {
+    pub(super) fn new() -> Self {
+        Self { running: None, runs: 0, last_contact: Instant::now() }
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
+    /// Submits `request`, or resumes the operation that is already running, and waits for the result.
+    /// Meanwhile shows the action's output, if the cluster streams it.
+    pub(super) fn execute(
+        &mut self,
+        connection: &Connection,
+        request: ExecuteRequest,
+        logs: &ActionLogs<'_>,
+        cancellation: &CancellationToken,
+    ) -> Result<ExecuteResponse, AttemptError> {
+        let names = LogStreamNames::default();
+        let follow = async |stream: &LogStream<'_>, name: &SetOnce<String>| {
+            stream.follow(connection, name.wait().await.clone()).await;
         };
-        wait(cancelled, async {
+        let follow_logs = async {
+            tokio::join!(follow(&logs.stdout, &names.stdout), follow(&logs.stderr, &names.stderr));
+            // The end of the logs is not the end of the operation.
+            future::pending().await
+        };
+        block_until_cancelled(cancellation, async {
             tokio::select! {
-                result = self.watch(action, attempts, logs, &streams) => Ok(result?),
-                _ = async { tokio::join!(follow(0), follow(1), std::future::pending::<()>()) } => unreachable!(),
+                response = self.submit_and_wait(connection, request, logs, &names) => Ok(response?),
+                never = follow_logs => never,
             }
         })
     }
 
-    async fn watch(
-        &self,
-        action: &Digest,
-        attempts: &mut Attempts,
-        logs: &Logs<'_>,
-        streams: &[SetOnce<String>; 2],
+    async fn submit_and_wait(
+        &mut self,
+        connection: &Connection,
+        request: ExecuteRequest,
+        logs: &ActionLogs<'_>,
+        names: &LogStreamNames,
     ) -> Result<ExecuteResponse, Status> {
-        let mut client =
-            ExecutionClient::new(self.service.clone()).max_decoding_message_size(64 << 20);
-        let is_resumed = attempts.operation.is_some();
-        let updates = match &attempts.operation {
-            Some(Open { name, .. }) => {
-                client.wait_execution(WaitExecutionRequest { name: name.clone() }).await
-            }
-            None => {
-                logs.restart();
-                let (instance_name, action_digest) = (self.instance.clone(), Some(action.clone()));
-                let skip_cache_lookup = !attempts.may_recall;
-                client
-                    .execute(ExecuteRequest {
-                        instance_name,
-                        skip_cache_lookup,
-                        action_digest,
-                        ..Default::default()
-                    })
-                    .await
-            }
+        let mut client = ExecutionClient::new(connection.channel.clone())
+            .max_decoding_message_size(MAX_RESPONSE_SIZE);
+        let Some(running) = &self.running else {
+            logs.restart();
+            let updates = client.execute(request).await?;
+            return self.read_updates(connection, updates.into_inner(), names).await;
         };
-        let result = async { self.read(updates?.into_inner(), attempts, streams).await }.await;
-        result.map_err(|status| match status.code() {
-            // It has forgotten the operation, or cannot be asked about it.
-            Code::NotFound | Code::Unimplemented if is_resumed => {
-                attempts.operation.take().into_iter().for_each(Open::end);
-                Status::unavailable("it has lost the action")
+        let response = match client
+            .wait_execution(WaitExecutionRequest { name: running.name.clone() })
+            .await
+        {
+            Ok(updates) => self.read_updates(connection, updates.into_inner(), names).await,
+            Err(status) => Err(status),
+        };
+        match response {
+            // The cluster has forgotten the operation, or cannot resume operations. The next attempt starts anew.
+            Err(status) if matches!(status.code(), Code::NotFound | Code::Unimplemented) => {
+                self.forget_operation();
+                Err(Status::unavailable("it has lost the action"))
             }
-            _ => status,
-        })
+            response => response,
+        }
     }
 
-    async fn read(
-        &self,
+    async fn read_updates(
+        &mut self,
+        connection: &Connection,
         mut updates: Streaming<Operation>,
-        attempts: &mut Attempts,
-        streams: &[SetOnce<String>; 2],
+        names: &LogStreamNames,
     ) -> Result<ExecuteResponse, Status> {
-        let began = Instant::now();
+        let start = Instant::now();
         loop {
             let update = updates.message().await;
-            // A proxy may cut a long wait short, which is no sign of an outage.
-            if began.elapsed() > LONG_WAIT {
-                attempts.heard = Instant::now();
+            // Even an error counts here, because a proxy may close a long-lived stream without any outage.
+            if start.elapsed() > HEALTHY_STREAM_DURATION {
+                self.last_contact = Instant::now();
             }
             let update = update?
                 .ok_or_else(|| Status::unavailable("it has stopped telling of the action"))?;
-            attempts.runs += u32::from(attempts.operation.is_none());
+            if self.running.is_none() {
+                self.runs += 1;
+            }
             if update.done {
-                attempts.operation.take().into_iter().for_each(Open::end);
-                return match update.result {
-                    Some(operation::Result::Response(any)) => {
-                        ExecuteResponse::decode(&any.value[..])
-                            .map_err(|it| Status::internal(it.to_string()))
-                    }
-                    Some(operation::Result::Error(it)) => {
-                        Err(Status::new(it.code.into(), it.message))
-                    }
-                    None => Err(Status::internal("an action has ended with no answer")),
-                };
+                self.forget_operation();
+                return decode_response(update.result);
             }
-            if !update.name.is_empty() {
-                attempts
-                    .operation
-                    .get_or_insert_with(|| Open::new(self.service.clone(), update.name));
+            if self.running.is_none() && !update.name.is_empty() {
+                self.running = Some(RunningOperation::new(connection.channel.clone(), update.name));
             }
-            let metadata = update
-                .metadata
-                .and_then(|any| ExecuteOperationMetadata::decode(&any.value[..]).ok());
-            let names =
-                metadata.into_iter().flat_map(|it| [it.stdout_stream_name, it.stderr_stream_name]);
-            streams
-                .iter()
-                .zip(names)
-                .filter(|(_, name)| !name.is_empty())
-                .for_each(|(it, name)| _ = it.set(name));
+            if let Some(metadata) = update.metadata
+                && let Ok(metadata) = ExecuteOperationMetadata::decode(&metadata.value[..])
+            {
+                for (slot, name) in [
+                    (&names.stdout, metadata.stdout_stream_name),
+                    (&names.stderr, metadata.stderr_stream_name),
+                ] {
+                    if !name.is_empty() {
+                        // Later updates repeat the name, and setting it again fails harmlessly.
+                        let _ = slot.set(name);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Drops the running operation without cancelling it, because it has ended.
+    fn forget_operation(&mut self) {
+        if let Some(operation) = self.running.take() {
+            RUNNING.lock().remove(&operation.id);
         }
     }
 }
 
-impl Open {
-    fn new(service: Service, name: String) -> Self {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        let number = COUNT.fetch_add(1, Ordering::Relaxed);
-        held(&OPEN).insert(number, (service, name.clone()));
-        Self { number, name }
-    }
-
-    fn end(self) {
-        held(&OPEN).remove(&self.number);
+fn decode_response(result: Option<operation::Result>) -> Result<ExecuteResponse, Status> {
+    match result {
+        Some(operation::Result::Response(response)) => ExecuteResponse::decode(&response.value[..])
+            .map_err(|cause| Status::internal(cause.to_string())),
+        Some(operation::Result::Error(status)) => {
+            Err(Status::new(status.code.into(), status.message))
+        }
+        None => Err(Status::internal("an action has ended with no answer")),
     }
 }
 
-impl Drop for Open {
+/// An operation on a cluster. Dropping this cancels the operation, unless it has been removed from [`RUNNING`].
+struct RunningOperation {
+    id: u64,
+    name: String,
+}
+
+impl RunningOperation {
+    fn new(channel: ClusterChannel, name: String) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        RUNNING.lock().insert(id, (channel, name.clone()));
+        Self { id, name }
+    }
+}
+
+impl Drop for RunningOperation {
     fn drop(&mut self) {
-        let open = held(&OPEN).remove(&self.number);
-        cancel(open);
+        let operation = RUNNING.lock().remove(&self.id);
+        cancel(operation);
     }
 }
 
-/// A server need not offer that, and then sees only that nobody listens.
-fn cancel(operations: impl IntoIterator<Item = (Service, String)>) {
-    let calls = operations.into_iter().map(|(service, name)| {
-        RUNTIME.spawn(async {
-            let mut client = OperationsClient::new(service);
+/// Cancels operations in parallel. Errors are ignored, because a cluster need not support cancellation. Such
+/// a cluster sees only that nobody is waiting for the operation any more.
+fn cancel(operations: impl IntoIterator<Item = (ClusterChannel, String)>) {
+    let mut tasks = Vec::new();
+    for (channel, name) in operations {
+        tasks.push(RUNTIME.spawn(async {
+            let mut client = OperationsClient::new(channel);
             let _ = tokio::time::timeout(
-                FAREWELL,
+                CANCEL_TIMEOUT,
                 client.cancel_operation(CancelOperationRequest { name }),
             )
             .await;
-        })
-    });
-    Vec::from_iter(calls).into_iter().for_each(|call| drop(RUNTIME.block_on(call)));
+        }));
+    }
+    for task in tasks {
+        let _ = RUNTIME.block_on(task);
+    }
 }

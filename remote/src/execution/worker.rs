@@ -1,5 +1,7 @@
-//! What an action does on its worker.
+//! The part of remote execution that runs on a worker of the cluster. It unpacks the action's input files
+//! into a store, runs the job, and writes the action's output files. All of them are in the current directory.
 
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
@@ -7,76 +9,96 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use store_builder::{Fulfilment, Order};
-use store_core::{CancellationToken, Context, Error, Result, Store, files};
+use store_core::{CancellationToken, Context, Error, Result, Store, files, transfer};
 
-use super::parcel::{self, INPUTS, MANIFEST, Manifest, OBJECTS, RECEIPT, Receipt};
-use super::timed_out;
-use crate::in_parallel;
+use super::action_files::{
+    ActionManifest, INPUTS_DIRECTORY, MANIFEST_FILE, OBJECTS_FILE, RESULT_FILE, WorkerResult,
+    parse_narinfo, unpack_compressed_nar,
+};
+use super::error::timeout_error;
+use crate::map_in_parallel;
 
-/// The store of an action that has been given none.
-const OWN_ROOT: &str = "root";
-/// The most time that a test gives up so that it can write its report before the action's timeout.
-const REPORT_TIME: Duration = Duration::from_secs(10);
+/// The store directory for an action whose manifest names none. It is removed at the end.
+const TEMPORARY_STORE: &str = "root";
+/// A test is stopped at most this long before the action's timeout, so that it can still write its report.
+const MAX_REPORT_TIME: Duration = Duration::from_secs(10);
 
-/// Has `fulfil` run the order in the current folder, and says whether the cluster may cache the result.
-/// `host` is why no sandbox can be made here, if that is so. `fulfil` has to end once `cancelled` is cancelled.
-pub fn work(
-    host: Result<()>,
-    cancelled: &CancellationToken,
-    fulfil: impl FnOnce(&Arc<Store>, &Order) -> Result<Fulfilment>,
+/// Performs the action in the current directory, and returns whether the cluster may cache its result.
+///
+/// `sandbox_check` is an error if this worker cannot create sandboxes. `run_job` builds the derivation or
+/// runs the test, and must return soon after `cancellation` is cancelled.
+pub fn run_worker(
+    sandbox_check: Result<()>,
+    cancellation: &CancellationToken,
+    run_job: impl FnOnce(&Arc<Store>, &Order) -> Result<Fulfilment>,
 ) -> Result<bool> {
-    let text = fs::read(MANIFEST).path_context("read", MANIFEST.as_ref())?;
-    let manifest: Manifest<Order> =
-        serde_json::from_slice(&text).path_context("read", MANIFEST.as_ref())?;
-    let is_test = manifest.order.settings.is_some();
-    let deadline = manifest.timeout.filter(|_| is_test).map(|it| cancel_before(it, cancelled));
-    // Since Linux 5.12, root needs a capability to appear in a user namespace, and other users none.
-    let wants_user = host.is_err() && rustix::process::geteuid().is_root();
-    let root = manifest.root.as_deref().unwrap_or(OWN_ROOT);
-    let store = host.and_then(|()| Store::open(root.as_ref())).map(Arc::new);
-    let fulfilment = store.clone().and_then(|store| {
-        unpack(&store, &manifest.objects)?;
-        fulfil(&store, &manifest.order)
+    let manifest = fs::read(MANIFEST_FILE).path_context("read", MANIFEST_FILE.as_ref())?;
+    let manifest: ActionManifest<Order> =
+        serde_json::from_slice(&manifest).path_context("read", MANIFEST_FILE.as_ref())?;
+    let is_test = manifest.job.settings.is_some();
+    let deadline = match manifest.timeout {
+        Some(timeout) if is_test => Some(cancel_before_timeout(timeout, cancellation)),
+        _ => None,
+    };
+    // Since Linux 5.12, the root user needs CAP_SETFCAP to map itself into a user namespace, and a worker's
+    // container may lack that capability. Other users need none.
+    let failed_as_root = sandbox_check.is_err() && rustix::process::geteuid().is_root();
+
+    let store_directory = manifest.store_directory.as_deref().unwrap_or(TEMPORARY_STORE);
+    let store = sandbox_check.and_then(|()| Store::open(store_directory.as_ref())).map(Arc::new);
+    let result = store.clone().and_then(|store| {
+        unpack_inputs(&store, &manifest.narinfos)?;
+        run_job(&store, &manifest.job)
     });
-    let mut fulfilment = fulfilment.unwrap_or_else(Fulfilment::failed);
-    if fulfilment.failure.is_some() && cancelled.is_cancelled() {
-        fulfilment.failure = Some(match deadline {
-            Some(deadline) if Instant::now() >= deadline => timed_out(),
-            _ => Error::host("the cluster has stopped the test"),
+    let mut result = result.unwrap_or_else(Fulfilment::failed);
+    if result.failure.is_some() && cancellation.is_cancelled() {
+        let has_timed_out = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        result.failure = Some(if has_timed_out {
+            timeout_error()
+        } else {
+            Error::host("the cluster has stopped the test")
         });
     }
-    let may_cache = fulfilment.failure.is_none() && !fulfilment.is_flaky;
-    let mut receipt = Receipt::seal(store.as_deref().ok(), fulfilment, OBJECTS.as_ref())?;
-    receipt.wants_user = wants_user;
-    fs::write(RECEIPT, serde_json::to_vec(&receipt).expect("a receipt is plain data"))
-        .path_context("write", RECEIPT.as_ref())?;
-    if manifest.root.is_none() {
-        // Not every cluster can remove folders that are read-only.
-        files::remove(OWN_ROOT.as_ref())?;
+    let is_cacheable = result.failure.is_none() && !result.is_flaky;
+
+    let mut result = WorkerResult::pack(store.as_deref().ok(), result, OBJECTS_FILE.as_ref())?;
+    result.failed_as_root = failed_as_root;
+    let json = serde_json::to_vec(&result).expect("a result can be serialised");
+    fs::write(RESULT_FILE, json).path_context("write", RESULT_FILE.as_ref())?;
+    if manifest.store_directory.is_none() {
+        // Not every cluster can clean up the store's read-only directories.
+        files::remove(TEMPORARY_STORE.as_ref())?;
     }
-    Ok(may_cache)
+    Ok(is_cacheable)
 }
 
-/// Cancels the work shortly before the cluster would kill it, and returns when that will be.
-fn cancel_before(timeout: Duration, cancelled: &CancellationToken) -> Instant {
-    let time = timeout - REPORT_TIME.min(timeout / 4);
-    let (deadline, cancelled) = (Instant::now() + time, cancelled.clone());
+/// Arranges to cancel the token shortly before the cluster would kill the action. Returns when that will be.
+fn cancel_before_timeout(timeout: Duration, cancellation: &CancellationToken) -> Instant {
+    let delay = timeout - MAX_REPORT_TIME.min(timeout / 4);
+    let deadline = Instant::now() + delay;
+    let cancellation = cancellation.clone();
     thread::spawn(move || {
-        thread::sleep(time);
-        cancelled.cancel();
+        if cancellation.sleep(delay).is_ok() {
+            cancellation.cancel();
+        }
     });
     deadline
 }
 
-fn unpack(store: &Store, objects: &[String]) -> Result<()> {
+/// Adds the action's input objects to the store, except those that an earlier action has left there.
+fn unpack_inputs(store: &Store, narinfos: &[String]) -> Result<()> {
     let mut missing = Vec::new();
-    for info in objects.iter().map(|text| parcel::parse(text)) {
-        let info = info?;
-        missing.extend((!store.contains(&info.claim.path)?).then_some(info));
+    for text in narinfos {
+        let narinfo = parse_narinfo(text)?;
+        if !store.contains(&narinfo.claim.path)? {
+            missing.push(narinfo);
+        }
     }
-    missing.sort_by_key(|info| std::cmp::Reverse(info.claim.nar_size));
-    store.admit(in_parallel(&missing, |info| {
-        let path = Path::new(INPUTS).join(&info.url);
-        parcel::unpack(store, &info.claim, File::open(&path).path_context("read", &path)?)
-    })?)
+    // The largest object starts first, so that it is not unpacked alone at the end.
+    missing.sort_by_key(|narinfo| Reverse(narinfo.claim.nar_size));
+    let unpacked = map_in_parallel(&missing, |narinfo| {
+        let path = Path::new(INPUTS_DIRECTORY).join(&narinfo.url);
+        unpack_compressed_nar(store, &narinfo.claim, File::open(&path).path_context("read", &path)?)
+    })?;
+    transfer::register_unpacked(store, unpacked)
 }

@@ -1,153 +1,178 @@
-//! Nix's binary cache protocol, and our results beside it.
+//! The cache server's implementation of Nix's binary cache protocol, extended with cached results and
+//! failure histories under `results/`.
 //!
-//! Every document is made from the store, and signed, when it is asked for.
+//! The server keeps no narinfo or result files. It adds each upload to its store, and generates and signs a
+//! file from the store whenever a client asks for one.
 
-mod archives;
 mod failures;
+mod nars;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
-use store_core::{Claim, HistoryKey, StorePath};
+use store_core::{CacheEntry, Claim, HistoryKey, StorePath};
 
-pub(super) use self::archives::Archives;
-use super::body::{Body, Content, Response, TEXT, done};
-use super::{Refusal, State, blocking, upload};
-use crate::cache::{DESCRIPTION, content_type, description};
-use crate::narinfo::{MOST_SIGNATURES, NarInfo};
-use crate::results::{FOLDER, SignedOutcome};
+pub(super) use self::nars::NarTransfers;
+use super::body::{Content, PLAIN_TEXT, Response, ResponseBody, empty_response};
+use super::error::RequestError;
+use super::{ServerState, run_blocking, upload};
+use crate::cache::{CACHE_INFO_FILE, cache_info, content_type};
+use crate::narinfo::{MAX_SIGNATURES, NarInfo};
+use crate::signed_result::{RESULTS_DIRECTORY, SignedResult};
 
-/// Notes the signatures that came with a fingerprint.
-const SIGNATURES: &str = "signatures";
+/// The signatures that uploaders have sent, by the fingerprint that they sign. The server passes them on, for
+/// clients that trust an uploader but not the server.
+struct UploadedSignatures;
 
-pub(super) async fn answer(
-    state: &Arc<State>,
+impl CacheEntry for UploadedSignatures {
+    const KIND: &str = "signatures";
+    type Key = str;
+    type Value = BTreeSet<String>;
+}
+
+/// Handles a request for the file `name` of the binary cache.
+pub(super) async fn handle(
+    state: &Arc<ServerState>,
     name: &str,
     request: Request<Incoming>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, RequestError> {
     if name.starts_with("nar/") {
-        return archives::answer(state, name, request).await;
+        return nars::handle(state, name, request).await;
     }
     match request.method().as_str() {
         "GET" | "HEAD" if name.is_empty() => {
-            Ok(Body::text(format!("This cache signs with {}\n", state.settings.key.public()))
-                .respond(TEXT))
+            let text = format!("This cache signs with {}\n", state.settings.signing_key.public());
+            Ok(ResponseBody::text(text).into_response(PLAIN_TEXT))
         }
         "GET" | "HEAD" => {
-            let read =
-                || Ok(Content::Bytes(read(state, name)?.ok_or_else(Refusal::missing)?.into()));
-            Ok(Body::Whole(Some(state.recent.get(name, read)?)).respond(content_type(name)))
+            let generate = || Ok(Content::Bytes(generate_document(state, name)?.into()));
+            let content = state.response_cache.get_or_read(name, generate)?;
+            Ok(ResponseBody::Complete(Some(content)).into_response(content_type(name)))
         }
         "PUT" => {
-            let (name, text) = (name.to_owned(), upload::document(state, request).await?);
-            blocking(state, move |state| {
-                write(state, &name, &text)?;
-                state.recent.forget(&name);
-                Ok(done())
+            let name = name.to_owned();
+            let document = upload::receive_document(state, request).await?;
+            run_blocking(state, move |state| {
+                accept_document(state, &name, &document)?;
+                state.response_cache.invalidate(&name);
+                Ok(empty_response())
             })
             .await
         }
-        _ => Err(Refusal::method()),
+        _ => Err(RequestError::method_not_allowed()),
     }
 }
 
-fn read(state: &State, name: &str) -> Result<Option<String>, Refusal> {
-    let store = &state.keeper.reader;
+fn generate_document(state: &ServerState, name: &str) -> Result<String, RequestError> {
     if let Some(hash) = name.strip_suffix(".narinfo") {
-        let Some(claim) = find(state, hash)? else { return Ok(None) };
-        let (compression, suffix) =
-            if state.settings.compresses { ("zstd", ".zst") } else { ("none", "") };
-        let url = format!("nar/{}.nar{suffix}", archives::stem_of(&claim));
-        let (file_hash, file_size, signatures) = Default::default();
-        let info = NarInfo {
-            claim,
-            url,
-            compression: compression.into(),
-            file_hash,
-            file_size,
-            signatures,
-        };
-        return Ok(Some(
-            NarInfo { signatures: signatures_of(state, &info.fingerprint()), ..info }.text(),
-        ));
+        let claim = find_object(state, hash)?;
+        let (compression, extension) =
+            if state.settings.compress_nars { ("zstd", ".zst") } else { ("none", "") };
+        let url = format!("nar/{}.nar{extension}", nars::file_stem(&claim));
+        let mut narinfo = NarInfo::new(claim, url, compression);
+        narinfo.signatures = signatures_for(state, &narinfo.fingerprint());
+        return Ok(narinfo.to_text());
     }
-    if let Some(key) = key_of(name).and_then(HistoryKey::from_path) {
-        return failures::read(state, &key);
+    if let Some(key) = key_in_name(name).and_then(HistoryKey::from_path) {
+        return failures::generate_document(state, &key);
     }
-    if let Some(key) = key_of(name) {
-        let Some(outcome) = store.outcome(&key)? else { return Ok(None) };
-        let plain = SignedOutcome { key, outcome, signatures: BTreeSet::new() };
-        return Ok(Some(
-            SignedOutcome { signatures: signatures_of(state, &plain.fingerprint()), ..plain }
-                .text(),
-        ));
+    if let Some(key) = key_in_name(name) {
+        let result =
+            state.storage.reader.cache().result(&key)?.ok_or_else(RequestError::not_found)?;
+        let mut signed = SignedResult { key, result, signatures: BTreeSet::new() };
+        signed.signatures = signatures_for(state, &signed.fingerprint());
+        return Ok(signed.to_text());
     }
-    Ok((name == DESCRIPTION).then(description))
+    if name == CACHE_INFO_FILE { Ok(cache_info()) } else { Err(RequestError::not_found()) }
 }
 
-fn write(state: &State, name: &str, text: &[u8]) -> Result<(), Refusal> {
-    if let Some(key) = key_of(name).and_then(HistoryKey::from_path) {
-        return failures::write(state, &key, text);
+fn accept_document(state: &ServerState, name: &str, document: &[u8]) -> Result<(), RequestError> {
+    if name.ends_with(".narinfo") {
+        return accept_narinfo(state, name, document);
     }
-    let required = state.settings.required.as_deref();
-    let misplaced = || Refusal::wrong("it describes something other than its name says");
-    let (fingerprint, signatures) = if name.ends_with(".narinfo") {
-        let info = NarInfo::parse(text).map_err(Refusal::wrong)?;
-        if NarInfo::name_of(&info.claim.path) != name {
-            return Err(misplaced());
-        }
-        if required.is_some_and(|keys| !info.is_vouched_for(keys)) {
-            state.archives.take(&info.url);
-            return Err(unsigned());
-        }
-        state.archives.admit(state, &info)?;
-        (info.fingerprint(), info.signatures)
-    } else if let Some(key) = key_of(name) {
-        let signed = SignedOutcome::parse(text).map_err(Refusal::wrong)?;
-        if signed.key != key {
-            return Err(misplaced());
-        }
-        if required.is_some_and(|keys| !signed.is_vouched_for(keys)) {
-            return Err(unsigned());
-        }
-        state.keeper.write(0, |store| store.add_outcome(&key, &signed.outcome))?;
-        (signed.fingerprint(), signed.signatures)
-    } else {
-        // Nix stops at a refusal, and nothing here needs these.
-        let is_extra =
-            name == DESCRIPTION || name.ends_with(".ls") || name.starts_with("realisations/");
-        return is_extra.then_some(()).ok_or_else(Refusal::method);
-    };
-    let notes = state.keeper.reader.notes(SIGNATURES);
-    let known: Vec<String> = notes.read(&fingerprint).unwrap_or_default();
-    let all = BTreeSet::from_iter(signatures.into_iter().chain(known).take(MOST_SIGNATURES - 1));
-    if !all.is_empty() {
-        notes.write(&fingerprint, &all);
+    if let Some(key) = key_in_name(name).and_then(HistoryKey::from_path) {
+        return failures::accept_document(state, &key, document);
     }
+    if let Some(key) = key_in_name(name) {
+        return accept_result(state, &key, document);
+    }
+    // Nix also uploads these files, and stops if one is refused. The server has no use for them.
+    if name == CACHE_INFO_FILE || name.ends_with(".ls") || name.starts_with("realisations/") {
+        return Ok(());
+    }
+    Err(RequestError::method_not_allowed())
+}
+
+fn accept_narinfo(state: &ServerState, name: &str, document: &[u8]) -> Result<(), RequestError> {
+    let narinfo = NarInfo::parse(document).map_err(RequestError::bad_request)?;
+    if NarInfo::file_name(&narinfo.claim.path) != name {
+        return Err(wrong_name_error());
+    }
+    if state.settings.required_keys.as_ref().is_some_and(|keys| !narinfo.is_trusted(keys)) {
+        // Discard the NAR that was uploaded for this narinfo.
+        state.nars.take_upload(&narinfo.url);
+        return Err(untrusted_error());
+    }
+    nars::add_object(state, &narinfo)?;
+    save_signatures(state, &narinfo.fingerprint(), narinfo.signatures);
     Ok(())
 }
 
-fn unsigned() -> Refusal {
-    Refusal::new(StatusCode::FORBIDDEN, "it has no valid signature by a trusted key")
+fn accept_result(
+    state: &ServerState,
+    key: &StorePath,
+    document: &[u8],
+) -> Result<(), RequestError> {
+    let signed = SignedResult::parse(document).map_err(RequestError::bad_request)?;
+    if signed.key != *key {
+        return Err(wrong_name_error());
+    }
+    if state.settings.required_keys.as_ref().is_some_and(|keys| !signed.is_trusted(keys)) {
+        return Err(untrusted_error());
+    }
+    state.storage.write(0, |store| store.cache().add_result(key, &signed.result))?;
+    save_signatures(state, &signed.fingerprint(), signed.signatures);
+    Ok(())
 }
 
-/// The object whose path has this hash.
-fn find(state: &State, hash: &str) -> Result<Option<Claim>, Refusal> {
-    let store = &state.keeper.reader;
+/// Adds uploaded signatures to the saved ones. If there are too many, the new ones are preferred, and one
+/// place is left for the server's own signature.
+fn save_signatures(state: &ServerState, fingerprint: &str, new: BTreeSet<String>) {
+    let cache = state.storage.reader.cache();
+    let old = cache.get::<UploadedSignatures>(fingerprint).unwrap_or_default();
+    let signatures: BTreeSet<_> = new.into_iter().chain(old).take(MAX_SIGNATURES - 1).collect();
+    if !signatures.is_empty() {
+        cache.put::<UploadedSignatures>(fingerprint, &signatures);
+    }
+}
+
+/// Returns the uploaders' signatures of a fingerprint, together with the server's own.
+fn signatures_for(state: &ServerState, fingerprint: &str) -> BTreeSet<String> {
+    let mut signatures =
+        state.storage.reader.cache().get::<UploadedSignatures>(fingerprint).unwrap_or_default();
+    signatures.insert(state.settings.signing_key.sign(fingerprint));
+    signatures
+}
+
+/// Returns the metadata of the object whose store path has this hash, and marks the object as used.
+fn find_object(state: &ServerState, hash: &str) -> Result<Claim, RequestError> {
+    let store = &state.storage.reader;
     let info = store.info_by_hash(hash).filter(|info| store.mark_used(&info.path));
-    Ok(info.map(Claim::of).transpose()?)
+    Ok(Claim::of(info.ok_or_else(RequestError::not_found)?)?)
 }
 
-/// Ours, and those of whoever has uploaded it.
-fn signatures_of(state: &State, fingerprint: &str) -> BTreeSet<String> {
-    let others: Vec<String> =
-        state.keeper.reader.notes(SIGNATURES).read(fingerprint).unwrap_or_default();
-    others.into_iter().chain([state.settings.key.sign(fingerprint)]).collect()
+/// Returns the cache key or the history key in a name of the form `results/KEY.json`.
+fn key_in_name(name: &str) -> Option<StorePath> {
+    let key = name.strip_prefix(RESULTS_DIRECTORY)?.strip_prefix('/')?.strip_suffix(".json")?;
+    StorePath::from_basename(key.replace("%3F", "?").as_bytes()).ok()
 }
 
-fn key_of(name: &str) -> Option<StorePath> {
-    let name = name.strip_prefix(FOLDER)?.strip_prefix('/')?.strip_suffix(".json")?;
-    StorePath::from_basename(name.replace("%3F", "?").as_bytes()).ok()
+fn wrong_name_error() -> RequestError {
+    RequestError::bad_request("it describes something other than its name says")
+}
+
+fn untrusted_error() -> RequestError {
+    RequestError::new(StatusCode::FORBIDDEN, "it has no valid signature by a trusted key")
 }

@@ -1,89 +1,112 @@
-//! A client's connection. It sends files without a copy, and gives up on a client that reads nothing.
+//! The cache server's end of a TCP connection. It differs from a plain socket in two ways: it sends files
+//! with `sendfile`, which avoids copying them, and it times out if the client stops reading.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::net::SendFlags;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep, timeout};
 
-use super::body::{Body, Content, Mapped};
-use crate::held;
+use super::body::{Content, MappedFile, ResponseBody};
 
-/// How long a refused upload is still read, since to close on it would wipe out the refusal.
-const LINGER: Duration = Duration::from_secs(5);
-/// So much of a file is sent before other connections get a turn.
-const TURN: usize = 2 << 20;
+/// How long the server keeps reading after its last response. Closing a socket that has unread data resets
+/// the connection, and a client that is still uploading would then never see why it was refused.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
+/// One call of `sendfile` sends at most this much, so that other connections get their turn.
+const MAX_SENDFILE_SIZE: usize = 2 << 20;
 
-/// The file that a connection is sending.
+/// Tells a [`ClientSocket`] which file the current response consists of. hyper sits between the two, and
+/// passes on only slices of memory.
 #[derive(Default)]
-pub(super) struct Outlet(Mutex<Weak<Mapped>>);
+pub(super) struct OutgoingFile(Mutex<Weak<MappedFile>>);
 
-pub(super) struct Socket<'a> {
-    stream: TcpStream,
-    outlet: &'a Outlet,
-    limit: Duration,
-    /// Runs while the client takes nothing.
-    stall: Option<Pin<Box<Sleep>>>,
-    sent: &'a AtomicU64,
-}
-
-impl Outlet {
-    pub(super) fn expect(&self, body: &Body) {
-        if let Body::Whole(Some(Content::File(mapped))) = body {
-            *held(&self.0) = Arc::downgrade(mapped);
+impl OutgoingFile {
+    /// Records the file of `body`, if it is a file. Call this before passing the response to hyper.
+    pub(super) fn set(&self, body: &ResponseBody) {
+        if let ResponseBody::Complete(Some(Content::File(file))) = body {
+            *self.0.lock() = Arc::downgrade(file);
         }
     }
 }
 
-impl<'a> Socket<'a> {
+pub(super) struct ClientSocket<'a> {
+    stream: TcpStream,
+    outgoing_file: &'a OutgoingFile,
+    write_timeout: Duration,
+    /// This timer runs while a write is blocked because the client is not reading.
+    write_timer: Option<Pin<Box<Sleep>>>,
+    /// The server's counter of sent bytes.
+    sent_bytes: &'a AtomicU64,
+}
+
+impl<'a> ClientSocket<'a> {
     pub(super) fn new(
         stream: TcpStream,
-        outlet: &'a Outlet,
-        limit: Duration,
-        sent: &'a AtomicU64,
+        outgoing_file: &'a OutgoingFile,
+        write_timeout: Duration,
+        sent_bytes: &'a AtomicU64,
     ) -> Self {
         let _ = stream.set_nodelay(true);
-        Self { stream, outlet, limit, stall: None, sent }
+        Self { stream, outgoing_file, write_timeout, write_timer: None, sent_bytes }
     }
 
-    pub(super) async fn linger(mut self) {
+    /// Ends the sending side, and discards whatever the client still sends for up to [`LINGER_TIMEOUT`].
+    pub(super) async fn close_gracefully(mut self) {
         let _ = self.stream.shutdown().await;
-        let _ = timeout(LINGER, tokio::io::copy(&mut self.stream, &mut tokio::io::sink())).await;
+        let _ = timeout(LINGER_TIMEOUT, tokio::io::copy(&mut self.stream, &mut tokio::io::sink()))
+            .await;
     }
 
-    fn send(&mut self, task: &mut Context<'_>, parts: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
-        let mapped = held(&self.outlet.0).upgrade();
-        let is_mapped =
-            |it: &Mapped, part: &IoSlice<'_>| it.memory.as_ptr_range().contains(&part.as_ptr());
-        let found =
-            mapped.and_then(|it| Some((parts.iter().position(|part| is_mapped(&it, part))?, it)));
-        let Some((index, mapped)) = found else {
-            return Pin::new(&mut self.stream).poll_write_vectored(task, parts);
-        };
-        let send = || match parts[..index].iter().find(|part| !part.is_empty()) {
-            // The head waits for the file's first bytes.
-            Some(head) => {
-                rustix::net::send(&self.stream, head, SendFlags::MORE | SendFlags::NOSIGNAL)
-            }
-            None => {
-                let mut offset =
-                    (parts[index].as_ptr().addr() - mapped.memory.as_ptr().addr()) as u64;
-                rustix::fs::sendfile(
+    /// Sends a prefix of `slices`. A slice that lies in the mapping of the outgoing file is sent from the file.
+    fn poll_send(
+        &mut self,
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let file = self.outgoing_file.0.lock().upgrade();
+        if let Some(file) = file
+            && let Some(index) =
+                slices.iter().position(|slice| file.memory.as_ptr_range().contains(&slice.as_ptr()))
+        {
+            return self.poll_send_file(context, &slices[..index], &file, &slices[index]);
+        }
+        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+    }
+
+    /// Sends from `headers` if any of them is left. Otherwise sends from the part of `file` that is mapped at `contents`.
+    fn poll_send_file(
+        &self,
+        context: &mut Context<'_>,
+        headers: &[IoSlice<'_>],
+        file: &MappedFile,
+        contents: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let send = || {
+            if let Some(header) = headers.iter().find(|header| !header.is_empty()) {
+                // With `MORE`, the kernel holds the headers back to share a packet with the file's first bytes.
+                return rustix::net::send(
                     &self.stream,
-                    &mapped.file,
-                    Some(&mut offset),
-                    parts[index].len().min(TURN),
-                )
+                    header,
+                    SendFlags::MORE | SendFlags::NOSIGNAL,
+                );
             }
+            let mut offset = (contents.as_ptr().addr() - file.memory.as_ptr().addr()) as u64;
+            rustix::fs::sendfile(
+                &self.stream,
+                &file.file,
+                Some(&mut offset),
+                contents.len().min(MAX_SENDFILE_SIZE),
+            )
         };
         loop {
-            ready!(self.stream.poll_write_ready(task))?;
+            ready!(self.stream.poll_write_ready(context))?;
             match self.stream.try_io(Interest::WRITABLE, || Ok(send()?)) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 result => return Poll::Ready(result),
@@ -92,38 +115,41 @@ impl<'a> Socket<'a> {
     }
 }
 
-impl AsyncRead for Socket<'_> {
+impl AsyncRead for ClientSocket<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
-        task: &mut Context<'_>,
+        context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(task, buffer)
+        Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }
 
-impl AsyncWrite for Socket<'_> {
+impl AsyncWrite for ClientSocket<'_> {
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
-        task: &mut Context<'_>,
-        parts: &[IoSlice<'_>],
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if let Poll::Ready(result) = self.send(task, parts) {
-            self.stall = None;
-            self.sent.fetch_add(*result.as_ref().unwrap_or(&0) as u64, Ordering::Relaxed);
+        if let Poll::Ready(result) = self.poll_send(context, slices) {
+            self.write_timer = None;
+            if let Ok(length) = result {
+                self.sent_bytes.fetch_add(length as u64, Ordering::Relaxed);
+            }
             return Poll::Ready(result);
         }
-        let limit = self.limit;
-        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(task));
+        let write_timeout = self.write_timeout;
+        let timer = self.write_timer.get_or_insert_with(|| Box::pin(sleep(write_timeout)));
+        ready!(timer.as_mut().poll(context));
         Poll::Ready(Err(ErrorKind::TimedOut.into()))
     }
 
     fn poll_write(
         self: Pin<&mut Self>,
-        task: &mut Context<'_>,
+        context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(task, &[IoSlice::new(bytes)])
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -134,7 +160,7 @@ impl AsyncWrite for Socket<'_> {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(task)
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

@@ -1,12 +1,11 @@
-//! Takes the body of a request, within limits on its size and its slowness.
+//! Receives the body of a request to the cache server, and enforces limits on its size and on its speed.
 
 use std::fs::File;
-use std::future::poll_fn;
 use std::io::Write;
 use std::path::PathBuf;
-use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_ENCODING, CONTENT_RANGE};
 use hyper::{Request, StatusCode};
@@ -14,111 +13,129 @@ use store_builder::size;
 use store_core::{Context, HashAlgorithm, Hasher, NixHash, Scratch};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Refusal, State};
-use crate::narinfo::DOCUMENT_LIMIT;
+use super::ServerState;
+use super::error::RequestError;
+use crate::narinfo::MAX_DOCUMENT_SIZE;
 
-/// So many bytes have to come within each limit on idleness.
-const LEAST: u64 = 16 << 10;
+/// A client must send at least this many bytes within each idle timeout.
+const MIN_BYTES_PER_TIMEOUT: u64 = 16 << 10;
+const FILE_NAME: &str = "upload";
 
-/// The bytes of all uploads that are not in the store yet.
-static SPOOLED: AtomicU64 = AtomicU64::new(0);
+/// The total size of the uploads that are in temporary files, and not in the store yet.
+static TEMPORARY_BYTES: AtomicU64 = AtomicU64::new(0);
 
-/// A whole body, in a file that goes with this.
+/// The complete body of a request, in a temporary file that is removed when this is dropped.
 pub(super) struct Upload {
     scratch: Scratch,
     pub size: u64,
     pub sha256: NixHash,
-    _share: Share,
+    _counted: CountedBytes,
 }
 
-struct Share(u64);
+/// One upload's part of [`TEMPORARY_BYTES`]. It is subtracted again when this is dropped.
+struct CountedBytes(u64);
 
 impl Upload {
+    /// Writes the body of `request` to a temporary file.
     pub(super) async fn receive(
-        state: &State,
+        state: &ServerState,
         request: Request<Incoming>,
-    ) -> Result<Self, Refusal> {
-        let (scratch, mut share) = (state.keeper.spool.scratch()?, Share(0));
-        let path = scratch.join("upload");
+    ) -> Result<Self, RequestError> {
+        let scratch = state.storage.scratch_store.scratch()?;
+        let mut counted = CountedBytes(0);
+        let path = scratch.join(FILE_NAME);
         let mut file = File::create_new(&path).path_context("create", &path)?;
         let mut hasher = Hasher::new(HashAlgorithm::Sha256);
-        let limit = state.settings.max_upload.min(state.settings.max_size);
-        let take = |bytes: &[u8]| {
-            share.0 += bytes.len() as u64;
-            SPOOLED.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-            // An archive that waits may have been left by a push that was cut off.
-            while SPOOLED.load(Ordering::Relaxed) > state.settings.max_size {
-                if state.archives.drop_oldest() {
-                    continue;
+        let write_chunk = |chunk: &[u8]| {
+            counted.add(chunk.len() as u64);
+            // Temporary files may take as much space again as the store. If they take more, drop the NARs that
+            // are waiting for a narinfo, because an interrupted push may have abandoned them.
+            while TEMPORARY_BYTES.load(Ordering::Relaxed) > state.settings.max_store_size {
+                if !state.nars.remove_oldest_upload() {
+                    return Err(RequestError::new(
+                        StatusCode::SERVICE_UNAVAILABLE,
+                        "too much is being uploaded at once",
+                    ));
                 }
-                return Err(Refusal::new(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    "too much is being uploaded at once",
-                ));
             }
-            hasher.update(bytes);
-            Ok(file.write_all(bytes).path_context("write", &path)?)
+            hasher.update(chunk);
+            Ok(file.write_all(chunk).path_context("write", &path)?)
         };
-        receive(state, request, limit, take).await?;
-        Ok(Self { scratch, size: share.0, sha256: hasher.finalize(), _share: share })
+        let max_size = state.settings.max_upload_size.min(state.settings.max_store_size);
+        receive_chunks(state, request, max_size, write_chunk).await?;
+        Ok(Self { scratch, size: counted.0, sha256: hasher.finalize(), _counted: counted })
     }
 
     pub(super) fn path(&self) -> PathBuf {
-        self.scratch.join("upload")
+        self.scratch.join(FILE_NAME)
     }
 }
 
-impl Drop for Share {
+impl CountedBytes {
+    fn add(&mut self, bytes: u64) {
+        self.0 += bytes;
+        TEMPORARY_BYTES.fetch_add(bytes, Ordering::Relaxed);
+    }
+}
+
+impl Drop for CountedBytes {
     fn drop(&mut self) {
-        SPOOLED.fetch_sub(self.0, Ordering::Relaxed);
+        TEMPORARY_BYTES.fetch_sub(self.0, Ordering::Relaxed);
     }
 }
 
-/// A body that is to be parsed.
-pub(super) async fn document(
-    state: &State,
+/// Reads a small body, such as a narinfo, into memory.
+pub(super) async fn receive_document(
+    state: &ServerState,
     request: Request<Incoming>,
-) -> Result<Vec<u8>, Refusal> {
-    let mut whole = Vec::new();
-    let take = |bytes: &[u8]| {
-        whole.extend_from_slice(bytes);
+) -> Result<Vec<u8>, RequestError> {
+    let mut document = Vec::new();
+    let append = |chunk: &[u8]| {
+        document.extend_from_slice(chunk);
         Ok(())
     };
-    receive(state, request, DOCUMENT_LIMIT, take).await.map(|()| whole)
+    receive_chunks(state, request, MAX_DOCUMENT_SIZE, append).await?;
+    Ok(document)
 }
 
-async fn receive(
-    state: &State,
+/// Calls `consume` with each chunk of the request's body.
+async fn receive_chunks(
+    state: &ServerState,
     request: Request<Incoming>,
-    limit: u64,
-    mut take: impl FnMut(&[u8]) -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
+    max_size: u64,
+    mut consume: impl FnMut(&[u8]) -> Result<(), RequestError>,
+) -> Result<(), RequestError> {
     let headers = request.headers();
     if headers.contains_key(CONTENT_RANGE)
-        || headers.get(CONTENT_ENCODING).is_some_and(|it| it != "identity")
+        || headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity")
     {
-        return Err(Refusal::wrong("an upload has to be whole, and have no Content-Encoding"));
+        return Err(RequestError::bad_request(
+            "an upload has to be whole, and have no Content-Encoding",
+        ));
     }
-    let (mut body, patience) = (request.into_body(), state.settings.idle_limit);
-    let (mut length, mut deadline) = (0_u64, Instant::now() + patience);
+    let mut body = request.into_body();
+    let mut received = 0_u64;
+    let mut deadline = Instant::now() + state.settings.idle_timeout;
     loop {
-        if length.saturating_add(body.size_hint().lower()) > limit {
-            let problem = format!("it is over the limit of {}", size(limit));
-            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, problem));
+        // The hint is what remains of `Content-Length`, so an oversized upload is refused before it is read.
+        if received.saturating_add(body.size_hint().lower()) > max_size {
+            let message = format!("it is over the limit of {}", size(max_size));
+            return Err(RequestError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
-        let frame =
-            timeout_at(deadline, poll_fn(|task| Pin::new(&mut body).poll_frame(task))).await;
-        let frame =
-            frame.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "it comes too slowly"))?;
-        let Some(frame) = frame else { return Ok(()) };
-        let bytes =
-            frame.map_err(|_| Refusal::wrong("it is cut off"))?.into_data().unwrap_or_default();
-        take(&bytes)?;
-        let before = length;
-        length += bytes.len() as u64;
-        if length / LEAST > before / LEAST {
-            deadline = Instant::now() + patience;
+        let chunk = match timeout_at(deadline, body.frame()).await {
+            Err(_) => {
+                return Err(RequestError::new(StatusCode::REQUEST_TIMEOUT, "it comes too slowly"));
+            }
+            Ok(None) => return Ok(()),
+            Ok(Some(Err(_))) => return Err(RequestError::bad_request("it is cut off")),
+            Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
+        };
+        consume(&chunk)?;
+        let length = chunk.len() as u64;
+        if (received + length) / MIN_BYTES_PER_TIMEOUT > received / MIN_BYTES_PER_TIMEOUT {
+            deadline = Instant::now() + state.settings.idle_timeout;
         }
-        state.metrics.received.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        received += length;
+        state.metrics.received_bytes.fetch_add(length, Ordering::Relaxed);
     }
 }

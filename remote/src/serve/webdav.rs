@@ -1,35 +1,45 @@
-//! As much of WebDAV as sccache asks for. There are no folders, so each one exists.
+//! The small part of WebDAV that sccache needs from the cache server.
+//!
+//! sccache checks that a directory exists, and creates it, before it writes a value. The server's key-value
+//! storage has no directories, so it claims that every directory exists.
 
+use askama::Template;
 use hyper::StatusCode;
-use store_markup::escape;
 
-use super::body::{Body, Response, done};
+use super::body::{Response, ResponseBody, empty_response};
 
-/// Of a value of this size, or else of a folder.
-pub(super) fn properties(path: &str, size: Option<usize>) -> Response {
-    let kind = size.map_or("<D:resourcetype><D:collection/></D:resourcetype>".into(), |size| {
-        format!("<D:resourcetype/><D:getcontentlength>{size}</D:getcontentlength>")
-    });
-    let text = format!(
-        r#"<?xml version="1.0" encoding="utf-8"?>
-<D:multistatus xmlns:D="DAV:"><D:response><D:href>{}</D:href><D:propstat>
-<D:prop>{kind}<D:getlastmodified>Thu, 01 Jan 1970 00:00:01 GMT</D:getlastmodified></D:prop>
+/// The answer to `PROPFIND`.
+#[derive(Template)]
+#[template(
+    ext = "xml",
+    source = r#"<?xml version="1.0" encoding="utf-8"?>
+<D:multistatus xmlns:D="DAV:"><D:response><D:href>{{ path }}</D:href><D:propstat>
+<D:prop>
+{%- if let Some(size) = size -%}
+<D:resourcetype/><D:getcontentlength>{{ size }}</D:getcontentlength>
+{%- else -%}
+<D:resourcetype><D:collection/></D:resourcetype>
+{%- endif -%}
+<D:getlastmodified>Thu, 01 Jan 1970 00:00:01 GMT</D:getlastmodified></D:prop>
 <D:status>HTTP/1.1 200 OK</D:status>
-</D:propstat></D:response></D:multistatus>
-"#,
-        escape(path)
-    );
-    with_status(
-        Body::text(text).respond("application/xml; charset=utf-8"),
-        StatusCode::MULTI_STATUS,
-    )
+</D:propstat></D:response></D:multistatus>"#
+)]
+struct PropertiesXml<'a> {
+    path: &'a str,
+    size: Option<usize>,
 }
 
-pub(super) fn created() -> Response {
-    with_status(done(), StatusCode::CREATED)
+/// Answers `PROPFIND`. `size` is the size of the value at `path`, or `None` if `path` is a directory.
+pub(super) fn properties_response(path: &str, size: Option<usize>) -> Response {
+    let xml = store_markup::render(&PropertiesXml { path, size });
+    let mut response = ResponseBody::text(xml).into_response("application/xml; charset=utf-8");
+    *response.status_mut() = StatusCode::MULTI_STATUS;
+    response
 }
 
-fn with_status(mut response: Response, status: StatusCode) -> Response {
-    *response.status_mut() = status;
+/// Answers `MKCOL`, the request to create a directory.
+pub(super) fn created_response() -> Response {
+    let mut response = empty_response();
+    *response.status_mut() = StatusCode::CREATED;
     response
 }

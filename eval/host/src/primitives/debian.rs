@@ -1,0 +1,114 @@
+//! The built-in functions with which the Nix library looks up Debian packages, in `store.lock` or in a
+//! mirror's index.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use store_eval::{Evaluator, Result, Value};
+use store_packages::Debian;
+
+use super::{as_strings, string_list, to_eval_error};
+use crate::host::EvalHost;
+
+pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
+    let mut define =
+        |name, arity, primitive: fn(&Evaluator, &Arc<Debian>, &[Value]) -> Result<Value>| {
+            let services = host.services.clone();
+            evaluator.register(name, arity, move |evaluator, arguments| {
+                primitive(evaluator, services.debian().map_err(to_eval_error)?, arguments)
+            });
+        };
+    define("__debianOffered", 1, available_packages);
+    define("__debianWithdrawn", 1, withdrawn_packages);
+    define("__debianVersion", 1, version);
+    define("__debianSourceOf", 1, source_package_name);
+    define("__debianSource", 1, source_package);
+    define("__debianBrought", 2, sources_in_closure);
+    define("__repositoryVersions", 1, repository_versions);
+}
+
+/// `__debianOffered function` returns a set with the attribute `NAME = function "NAME"` for every package.
+fn available_packages(
+    evaluator: &Evaluator,
+    debian: &Arc<Debian>,
+    arguments: &[Value],
+) -> Result<Value> {
+    Ok(evaluator.lazy_set(debian.offered().map_err(to_eval_error)?, arguments[0]))
+}
+
+/// `__debianWithdrawn function` returns a set like `__debianOffered`, for the packages that the lock pins
+/// and the mirror no longer has.
+fn withdrawn_packages(
+    evaluator: &Evaluator,
+    debian: &Arc<Debian>,
+    arguments: &[Value],
+) -> Result<Value> {
+    Ok(evaluator.lazy_set(debian.withdrawn().map_err(to_eval_error)?, arguments[0]))
+}
+
+/// `__debianVersion name` returns the version of a binary package, or null.
+fn version(evaluator: &Evaluator, debian: &Arc<Debian>, arguments: &[Value]) -> Result<Value> {
+    let version = debian.version(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
+    Ok(version.map_or_else(|| evaluator.null(), |version| evaluator.string(version)))
+}
+
+/// `__debianSourceOf name` returns the name of the source package of a binary package, or null.
+fn source_package_name(
+    evaluator: &Evaluator,
+    debian: &Arc<Debian>,
+    arguments: &[Value],
+) -> Result<Value> {
+    let source = debian.source_of(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
+    Ok(source.map_or_else(|| evaluator.null(), |source| evaluator.string(source)))
+}
+
+/// `__debianSource name` returns the version, the build dependencies and the files of a source package.
+fn source_package(
+    evaluator: &Evaluator,
+    debian: &Arc<Debian>,
+    arguments: &[Value],
+) -> Result<Value> {
+    let (name, source) = debian.source(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
+    let mut files = Vec::new();
+    for file in &source.files {
+        files.push(evaluator.set(&[
+            ("file", evaluator.string(&file.file)),
+            ("size", evaluator.string(file.size.to_string())),
+            ("sha256", evaluator.string(&file.sha256)),
+        ]));
+    }
+    Ok(evaluator.set(&[
+        ("name", evaluator.string(name)),
+        ("version", evaluator.string(&source.version)),
+        ("isIndependent", evaluator.bool(source.independent)),
+        ("buildDepends", string_list(evaluator, &source.build_depends)),
+        ("buildDependsIndep", string_list(evaluator, &source.build_depends_indep)),
+        ("files", evaluator.list(&files)),
+    ]))
+}
+
+/// `__debianBrought sources names` returns those of the source packages `sources` that provide some
+/// package that is installed along with the packages `names`.
+fn sources_in_closure(
+    evaluator: &Evaluator,
+    debian: &Arc<Debian>,
+    arguments: &[Value],
+) -> Result<Value> {
+    let sources = as_strings(evaluator, arguments[0])?.into_iter().map(String::from).collect();
+    let names = as_strings(evaluator, arguments[1])?.into_iter().map(String::from).collect();
+    Ok(string_list(evaluator, debian.brought(&sources, &names).map_err(to_eval_error)?))
+}
+
+/// `__repositoryVersions json` returns the version of each package in the third-party apt repository that
+/// `json` describes.
+fn repository_versions(
+    evaluator: &Evaluator,
+    debian: &Arc<Debian>,
+    arguments: &[Value],
+) -> Result<Value> {
+    let json = evaluator.as_str(arguments[0])?;
+    let versions = debian.repository_versions(json).map_err(to_eval_error)?;
+    let attributes: Vec<_> =
+        versions.iter().map(|(name, version)| (name.as_str(), evaluator.string(version))).collect();
+    Ok(evaluator.set(&attributes))
+}

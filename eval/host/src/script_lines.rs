@@ -1,0 +1,109 @@
+//! Maps the line at which a test script has failed to a line in the user's file.
+//!
+//! A test script is usually Python inside a Nix string. Interpolation can add lines to it, so counting
+//! from the start of the string gives only an estimate. This module looks for the line with the same
+//! text that is nearest to that estimate.
+
+use std::fs;
+use std::path::PathBuf;
+
+use store_core::STORE_DIR;
+use store_driver::Failure;
+
+/// A file in which a test script or the steps of cases are written.
+pub(crate) struct ScriptSource {
+    pub path: PathBuf,
+    /// The name of the file in messages.
+    pub display_name: String,
+    /// The number of the line before the script's first line. It is 0 if the whole file is the script.
+    pub line_offset: usize,
+}
+
+/// Returns the location of a failure as `FILE:LINE`. If none of `sources` has the failed line, quotes
+/// the line instead. Returns `None` if the failure did not occur at any line.
+pub(crate) fn locate_failure<'a>(
+    failure: &Failure,
+    sources: impl IntoIterator<Item = &'a ScriptSource>,
+) -> Option<String> {
+    let script_line = failure.line?;
+    let failed_text = failure.text.as_ref()?;
+    let mut files = Vec::new();
+    for source in sources {
+        if let Ok(bytes) = fs::read(&source.path) {
+            files.push((source, String::from_utf8_lossy(&bytes).into_owned()));
+        }
+    }
+
+    // If the failed step is a file of its own, the reported line number is exact.
+    if let Some(number @ 1..) = failure.line_in_step {
+        for (source, contents) in &files {
+            let line = contents.lines().nth(number - 1);
+            if source.line_offset == 0 && line.is_some_and(|line| line.trim() == failed_text) {
+                return Some(format!("{}:{number}", source.display_name));
+            }
+        }
+    }
+    for (source, contents) in &files {
+        let mut candidates = numbered_lines(contents)
+            .filter(|(_, line)| could_produce(line, failed_text))
+            .map(|(number, _)| number)
+            .peekable();
+        if candidates.peek().is_none() {
+            continue;
+        }
+        let number = if let Some(case) = &failure.case {
+            // Take the first candidate after the case's name, or else the last one before it.
+            let case_line = line_of_case(contents, case, source.line_offset);
+            candidates.min_by_key(|number| (*number < case_line, case_line.abs_diff(*number)))
+        } else {
+            candidates.min_by_key(|number| (source.line_offset + script_line).abs_diff(*number))
+        };
+        return Some(format!("{}:{}", source.display_name, number?));
+    }
+    match failure.case {
+        Some(_) => Some(format!("`{failed_text}`")),
+        None => Some(format!("line {script_line} of testScript, `{failed_text}`")),
+    }
+}
+
+fn numbered_lines(contents: &str) -> impl Iterator<Item = (usize, &str)> {
+    (1..).zip(contents.lines())
+}
+
+/// Returns the number of the first line from `start` onwards that mentions `case`, or else `start`.
+fn line_of_case(contents: &str, case: &str, start: usize) -> usize {
+    let mut lines = numbered_lines(contents).skip(start.saturating_sub(1));
+    lines.find(|(_, line)| line.contains(case)).map_or(start, |(number, _)| number)
+}
+
+/// Returns whether a line of a Nix string could have produced `script_line` through interpolation.
+fn could_produce(nix_line: &str, script_line: &str) -> bool {
+    let before_store_path = script_line.split(STORE_DIR).next().unwrap_or_default();
+    if !before_store_path.is_empty() && nix_line.contains(before_store_path) {
+        return true;
+    }
+    let nix_line = nix_line.trim();
+    let Some((before_interpolation, _)) = nix_line.split_once("${") else { return false };
+    // `''` starts an escape sequence, so the literal text ends there too.
+    let prefix = before_interpolation.split("''").next().unwrap_or_default();
+    let suffix = nix_line.rsplit_once('}').map_or("", |(_, suffix)| suffix);
+    // A very short prefix would match too many lines.
+    prefix.len() > 3 && script_line.starts_with(prefix) && script_line.ends_with(suffix)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nix_line_matches_the_script_line_that_it_expands_to() {
+        assert!(could_produce("    machine.fail('x')", "machine.fail('x')"));
+        assert!(could_produce(
+            "  run('${hello}/bin/hello')",
+            "run('/nix/store/abc-hello/bin/hello')"
+        ));
+        assert!(could_produce("  wait(${toString port})", "wait(80)"));
+        assert!(!could_produce("  wait(${toString port})", "stop(80)"));
+        assert!(!could_produce("  ${anything}", "wait(80)"));
+    }
+}

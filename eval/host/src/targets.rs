@@ -1,0 +1,164 @@
+//! Finds the derivations to build in a Nix value.
+//!
+//! A value may be a derivation, a test spec, a converge spec (the input of `store converge`), or a list
+//! or set of those. A spec is a plain attribute set, which `pkgs.runTest` or `pkgs.runConverge` turns
+//! into a derivation.
+
+use std::path::Path;
+
+use store_core::{Error, StorePath};
+use store_eval::{Kind, Value};
+
+use crate::error::Result;
+use crate::evaluation::Evaluation;
+use crate::expression::is_spec;
+use crate::library;
+
+/// The options of a spec whose value can be a file or a function. A set that has one of these is an
+/// incomplete spec, and not a collection of specs.
+const FUNCTION_OPTIONS: [&str; 2] = ["defaults", "extraPythonPackages"];
+
+impl Evaluation {
+    /// Returns the derivations for all the evaluated values, and writes them to the store.
+    pub fn targets(&self) -> Result<Vec<StorePath>> {
+        let mut targets = Vec::new();
+        for &value in &self.values {
+            if self.is_spec(value)? {
+                targets.push(self.derivation_path(self.instantiate("runTest", value)?)?);
+            } else if self.is_converge_spec(value)? {
+                targets.push(self.derivation_path(self.instantiate("runConverge", value)?)?);
+            } else if let Some(specs) = self.specs_in("", value)? {
+                for (_, spec) in specs {
+                    targets.push(self.derivation_path(self.instantiate("runTest", spec)?)?);
+                }
+            } else {
+                targets.extend(self.derivations_in(value)?);
+            }
+        }
+        self.flush()?;
+        Ok(targets)
+    }
+
+    /// Returns the derivations in a value, by the rules of `nix-build`. Specs are not recognised.
+    pub fn derivations_in(&self, value: Value) -> Result<Vec<StorePath>> {
+        let evaluator = &self.evaluator;
+        let kind = evaluator.kind(value)?;
+        let mut derivations = Vec::new();
+        if evaluator.is_derivation(value)? {
+            derivations.push(self.derivation_path(value)?);
+        } else if kind == Kind::List {
+            for (index, item) in evaluator.as_list(value)?.into_iter().enumerate() {
+                let found = self.derivations_in(item)?;
+                if found.is_empty() {
+                    let message = format!("item {index} of the list is not a derivation");
+                    return Err(Error::input(message).into());
+                }
+                derivations.extend(found);
+            }
+        } else if kind == Kind::Set {
+            for (_, member) in evaluator.attrs(value)? {
+                if evaluator.is_derivation(member)? || self.has_recurse_flag(member)? {
+                    derivations.extend(self.derivations_in(member)?);
+                }
+            }
+        }
+        Ok(derivations)
+    }
+
+    /// Returns the `.drv` path of a derivation value.
+    pub fn derivation_path(&self, derivation: Value) -> Result<StorePath> {
+        let path = self.evaluator.as_str(self.evaluator.required_attr(derivation, "drvPath")?)?;
+        Ok(path.parse().map_err(|cause| Error::input(format!("drvPath is '{path}': {cause}")))?)
+    }
+
+    /// Returns whether a value is a test spec.
+    pub fn is_spec(&self, value: Value) -> Result<bool> {
+        is_spec(&self.evaluator, value)
+    }
+
+    /// Returns the test derivation for a spec or for a result of `pkgs.runTest`. Fails with a hint if the
+    /// value is a package or a converge spec.
+    pub fn require_test(&self, spec: Value) -> Result<Value> {
+        if !self.is_spec(spec)? && self.is_converge_spec(spec)? {
+            let error = Error::input("the expression is a configuration script, not a test");
+            return Err(error.hint("run it with `store converge`").into());
+        }
+        let test = self.instantiate("runTest", spec)?;
+        if self.evaluator.attr(test, "hasScript")?.is_none() {
+            let error = Error::input("the expression is a package, not a test");
+            return Err(error.hint("build it with `store build`").into());
+        }
+        Ok(test)
+    }
+
+    /// Turns a spec into a derivation by calling `pkgs.FUNCTION`. A derivation is returned unchanged.
+    pub fn instantiate(&self, function: &str, spec: Value) -> Result<Value> {
+        if self.evaluator.is_derivation(spec)? {
+            return Ok(spec);
+        }
+        Ok(self.evaluator.call(self.pkgs_attribute(function)?, &[spec])?)
+    }
+
+    /// Returns `pkgs.NAME` from the Nix library.
+    pub fn pkgs_attribute(&self, name: &str) -> Result<Value> {
+        let library = self.evaluator.eval_file(Path::new(library::DIRECTORY))?;
+        let pkgs = self.evaluator.call(library, &[self.evaluator.set(&[])])?;
+        Ok(self.evaluator.required_attr(pkgs, name)?)
+    }
+
+    /// If `value` is a non-empty list or set of specs, returns the specs with their attribute names. The
+    /// items of a list are all named `list_name`. A path or a function counts as a spec.
+    pub(crate) fn specs_in(
+        &self,
+        list_name: &str,
+        value: Value,
+    ) -> Result<Option<Vec<(String, Value)>>> {
+        let evaluator = &self.evaluator;
+        let members: Vec<_> = match evaluator.kind(value)? {
+            Kind::List => {
+                let items = evaluator.as_list(value)?.into_iter();
+                items.map(|item| (list_name.to_owned(), item)).collect()
+            }
+            Kind::Set if !evaluator.is_derivation(value)? && !self.is_spec(value)? => {
+                evaluator.attrs(value)?
+            }
+            _ => return Ok(None),
+        };
+        for (name, member) in &members {
+            let is_spec = match evaluator.kind(*member)? {
+                Kind::Path | Kind::Function => !FUNCTION_OPTIONS.contains(&name.as_str()),
+                _ => self.is_spec(*member)?,
+            };
+            if !is_spec {
+                return Ok(None);
+            }
+        }
+        Ok(if members.is_empty() { None } else { Some(members) })
+    }
+
+    fn is_converge_spec(&self, value: Value) -> Result<bool> {
+        if !self.is_plain_set(value)? {
+            return Ok(false);
+        }
+        let mut first_script = None;
+        for name in ["actions", "ansible", "puppet"] {
+            first_script = first_script.or(self.evaluator.attr(value, name)?);
+        }
+        // A set of packages may also have an attribute `ansible`, but there it is a derivation.
+        first_script.map_or(Ok(false), |script| self.is_plain_set(script))
+    }
+
+    fn is_plain_set(&self, value: Value) -> Result<bool> {
+        Ok(self.evaluator.kind(value)? == Kind::Set && !self.evaluator.is_derivation(value)?)
+    }
+
+    /// Returns whether a value is a set with `recurseForDerivations = true`.
+    fn has_recurse_flag(&self, value: Value) -> Result<bool> {
+        if self.evaluator.kind(value)? == Kind::Set
+            && let Some(flag) = self.evaluator.attr(value, "recurseForDerivations")?
+        {
+            return Ok(self.evaluator.as_bool(flag)?);
+        }
+        Ok(false)
+    }
+}

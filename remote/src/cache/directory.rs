@@ -1,0 +1,36 @@
+//! Reads and writes a binary cache in a local directory, which has a `file://` URL.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use store_core::{Context, Error, Result, files};
+
+use super::{GetResponse, Transport};
+
+pub(super) struct DirectoryTransport(pub PathBuf);
+
+impl Transport for DirectoryTransport {
+    fn get(&self, name: &str) -> Result<GetResponse> {
+        let path = self.0.join(name);
+        match path.metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(GetResponse::Missing),
+            // Opening a named pipe would block.
+            Ok(metadata) if !metadata.is_file() => {
+                Err(Error::failure(format!("{name} is not a file")))
+            }
+            _ => Ok(GetResponse::Found(Box::new(File::open(&path).path_context("read", &path)?))),
+        }
+    }
+
+    fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let path = self.0.join(name);
+        // A new cache is as private as the store. Its files follow the umask, so the mode of the top
+        // directory alone decides who can use the cache.
+        files::create_private_folder(&self.0)?;
+        if let Some(parent) = path.parent() {
+            files::create_folder(parent)?;
+        }
+        files::write_atomically(&path, bytes)
+    }
+}

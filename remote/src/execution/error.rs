@@ -1,0 +1,54 @@
+//! The errors of remote execution, and their messages for the user.
+
+use store_core::{Error, ErrorKind};
+use tonic::{Code, Status};
+
+use crate::root_cause_message;
+
+/// Why one attempt to run an action has produced no result.
+pub(super) enum AttemptError {
+    /// The cluster has returned an error, or could not be reached. Another attempt may succeed.
+    Cluster(Status),
+    /// Another attempt would fail in the same way.
+    Fatal(Error),
+}
+
+impl From<Status> for AttemptError {
+    fn from(status: Status) -> Self {
+        Self::Cluster(status)
+    }
+}
+
+impl From<Error> for AttemptError {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
+    }
+}
+
+/// Converts a gRPC status to an error, with a hint where the cause is likely to be a missing flag.
+pub(super) fn describe_status(status: &Status) -> Error {
+    let message = match std::error::Error::source(status) {
+        Some(cause) => root_cause_message(cause),
+        None => format!("{:?}: {:.500}", status.code(), status.message()),
+    };
+    // tonic has no code for a rejected certificate, so only the TLS library's message shows it.
+    let is_about_certificate = message.contains("certificate");
+    let error = Error::host(message).with_source(status.clone());
+    match status.code() {
+        Code::Unauthenticated | Code::PermissionDenied => {
+            error.hint("give credentials with --remote-header")
+        }
+        Code::Unimplemented => error.hint("it has to offer execution, and not only a cache"),
+        _ if is_about_certificate => error
+            .with_kind(ErrorKind::Certificate)
+            .hint("--remote-ca names an authority of your own"),
+        _ => error,
+    }
+}
+
+/// Returns the error for an action that has reached its timeout.
+pub(super) fn timeout_error() -> Error {
+    Error::failure("it has run into the cluster's limit on time")
+        .with_kind(ErrorKind::TimedOut)
+        .hint("set --remote-timeout")
+}

@@ -1,0 +1,78 @@
+//! The error with which a subcommand ends: how it is printed, and which exit status it gives.
+
+use std::process::ExitCode;
+
+use store_core::{Error, ErrorCategory, ErrorKind};
+use store_eval_host::ErrorList;
+
+use crate::terminal;
+
+pub(crate) type Result<T = (), E = CommandError> = std::result::Result<T, E>;
+
+/// How the C library words `ENOSPC` and `EDQUOT`. If a build runs out of space, the only sign of it is
+/// this text in the end of the build's log, which the error message quotes.
+const DISK_FULL_MESSAGES: [&str; 2] = ["No space left on device", "Disk quota exceeded"];
+
+/// Why a subcommand has failed.
+pub(crate) enum CommandError {
+    /// Errors that the user has not seen yet. The category of the first decides the exit status.
+    Unprinted(Vec<Error>),
+    /// The user has been told already, and only the exit status is left.
+    Printed(ErrorCategory),
+}
+
+impl CommandError {
+    /// Prints the errors unless that has been done. `main` calls this last, and a subcommand calls it
+    /// earlier if it has more to print afterwards.
+    pub(crate) fn print(self) -> Self {
+        if let Self::Unprinted(errors) = &self {
+            for error in errors.iter().filter(|error| !error.message.is_empty()) {
+                terminal::eprint(&format!("error: {error}"));
+                if is_disk_full(error) {
+                    terminal::eprint("hint: if the store's disk is full, `store gc` makes room");
+                }
+            }
+        }
+        Self::Printed(self.category())
+    }
+
+    pub(crate) fn exit_code(&self) -> ExitCode {
+        ExitCode::from(match self.category() {
+            ErrorCategory::Failure => 1,
+            ErrorCategory::Input => 2,
+            ErrorCategory::Host => 3,
+        })
+    }
+
+    fn category(&self) -> ErrorCategory {
+        match self {
+            Self::Unprinted(errors) => {
+                errors.first().map_or(ErrorCategory::Failure, |error| error.category)
+            }
+            Self::Printed(category) => *category,
+        }
+    }
+}
+
+fn is_disk_full(error: &Error) -> bool {
+    error.kind == ErrorKind::DiskFull
+        || DISK_FULL_MESSAGES.iter().any(|text| error.message.contains(text))
+}
+
+impl From<Error> for CommandError {
+    fn from(error: Error) -> Self {
+        Self::Unprinted(vec![error])
+    }
+}
+
+impl From<ErrorList> for CommandError {
+    fn from(errors: ErrorList) -> Self {
+        Self::Unprinted(errors.0)
+    }
+}
+
+impl From<store_eval::Error> for CommandError {
+    fn from(error: store_eval::Error) -> Self {
+        ErrorList::from(error).into()
+    }
+}

@@ -1,0 +1,22 @@
+//! Formats the summary of a coverage report for the terminal.
+
+use std::path::Path;
+
+use store_coverage::{FOLDER, Summary};
+
+use crate::terminal;
+
+/// Prints the report's warnings on standard error.
+pub(crate) fn print_warnings(summary: &Summary) {
+    for warning in &summary.warnings {
+        terminal::eprint(&format!("warning: coverage: {warning}"));
+    }
+}
+
+/// Returns the lines of the coverage table, followed by a line that names the HTML report. `result` is the
+/// path by which the user reaches the result that contains the report.
+pub(crate) fn summary_lines(summary: &Summary, result: &Path) -> Vec<String> {
+    let mut lines: Vec<_> = summary.table().iter().map(|line| terminal::sanitise(line)).collect();
+    lines.push(format!("annotated sources: {}", result.join(FOLDER).join("index.html").display()));
+    lines
+}

@@ -1,0 +1,34 @@
+//! Receives the builder's progress events, and passes them to the terminal.
+
+use store_builder::{Activity, Progress, Task};
+
+use crate::placeholder_report;
+use crate::terminal::progress_display;
+
+/// Shows progress on standard error. It also triggers the placeholder report when the first test starts.
+pub(crate) struct TerminalProgress;
+
+impl Progress for TerminalProgress {
+    fn queued(&self, task: &Task) {
+        progress_display().task_queued(task);
+    }
+
+    fn started(&self, task: &Task) {
+        if task.activity == Activity::Test {
+            placeholder_report::on_test_start();
+        }
+        progress_display().task_started(task);
+    }
+
+    fn finished(&self, task: &Task) {
+        progress_display().task_finished(task);
+    }
+
+    fn printed(&self, task: &Task, lines: &str) {
+        progress_display().task_printed(task, lines);
+    }
+
+    fn note(&self, line: &str) {
+        progress_display().note(line);
+    }
+}
