@@ -14,7 +14,7 @@ use crate::variants::Variants;
 ///
 /// Many expressions need neither a store nor a builder, so an implementation should open each on first use.
 pub trait HostServices {
-    /// Returns the settings. Each evaluation calls this once, when it starts.
+    /// Returns the settings. An evaluation calls this once, when it starts.
     fn host_settings(&self) -> HostSettings;
 
     fn store(&self) -> Result<&Arc<Store>>;
@@ -49,6 +49,6 @@ pub struct HostSettings {
     /// Identifies the cluster that runs the tests, and is empty if they run on this host. It is part of
     /// the cache key of tests with containers, because containers use the kernel of their host.
     pub cluster_fingerprint: String,
-    /// The hash of the sources of `store` itself. It is part of the cache key of every test.
+    /// The hash of the sources of `store` itself. It is part of the cache key of every test and command.
     pub source_hash: &'static str,
 }

@@ -33,6 +33,22 @@ const FORMAT_VERSION: &str = "3";
 /// A failure history counts passes and failures by case name. A command has no cases.
 const WHOLE_COMMAND: &str = "";
 
+/// The software outside the store that can influence a command's result.
+pub(crate) struct HostIdentity {
+    /// The release and the build of the kernel, which the sandbox shares with the host.
+    kernel: String,
+    /// The hash of the sources of `store`, which decide how the sandbox is set up.
+    source_hash: &'static str,
+}
+
+impl HostIdentity {
+    pub(crate) fn current(source_hash: &'static str) -> Self {
+        let read =
+            |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+        Self { kernel: read("osrelease") + &read("version"), source_hash }
+    }
+}
+
 /// The cached result and the failure history of one command with one set of inputs.
 pub(crate) struct CommandCache<'a> {
     store: &'a Store,
@@ -48,12 +64,13 @@ impl<'a> CommandCache<'a> {
     /// `input_digests` has one digest for each of the invocation's inputs.
     pub(crate) fn new(
         store: &'a Store,
+        host: &HostIdentity,
         environment: &'a RunEnvironment,
         invocation: &'a Invocation<'a>,
         input_digests: &[Digest],
         stdin_digest: Option<Digest>,
     ) -> Self {
-        let hasher = hash_command(environment, invocation, input_digests, stdin_digest);
+        let hasher = hash_command(host, environment, invocation, input_digests, stdin_digest);
         let key = |are_streams_joined: bool| {
             let digest = hasher.clone().update(&[u8::from(are_streams_joined)]).finalize();
             build_text_path("command", digest.as_bytes(), []).expect("the name is valid")
@@ -184,6 +201,7 @@ impl<'a> CommandCache<'a> {
 
 /// Hashes everything that can influence the command's result.
 fn hash_command(
+    host: &HostIdentity,
     environment: &RunEnvironment,
     invocation: &Invocation<'_>,
     input_digests: &[Digest],
@@ -199,6 +217,7 @@ fn hash_command(
     };
     let RunEnvironment { search_paths, rootfs } = environment;
     add_list(vec![FORMAT_VERSION.as_bytes(), search_paths.digest(), rootfs.digest()]);
+    add_list(vec![host.kernel.as_bytes(), host.source_hash.as_bytes()]);
     add_list(invocation.command.iter().map(|argument| argument.as_bytes()).collect());
     for (name, value) in BTreeMap::from_iter(invocation.variables.iter().cloned()) {
         add_list(vec![name.as_bytes(), value.as_bytes()]);
@@ -238,4 +257,31 @@ pub(crate) fn read_modes(result: &Path) -> Result<HashMap<PathBuf, u32>> {
 /// Hashes the contents of each input.
 pub(crate) fn input_digests(store: &Store, inputs: &[ListedInput<'_>]) -> Result<Vec<Digest>> {
     inputs.iter().map(|input| store.cache().tree_digest(&input.listing)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cache_key_depends_on_the_kernel_and_on_the_sources_of_store() {
+        let object = build_text_path("object", b"", []).unwrap();
+        let environment = RunEnvironment { search_paths: object.clone(), rootfs: object };
+        let invocation = Invocation {
+            command: &["true".into()],
+            variables: Vec::new(),
+            secrets: Vec::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            reads_stdin: false,
+        };
+        let hash = |kernel: &str, source_hash| {
+            let host = HostIdentity { kernel: kernel.into(), source_hash };
+            hash_command(&host, &environment, &invocation, &[], None).finalize()
+        };
+        assert_eq!(hash("6.1", "a"), hash("6.1", "a"));
+        assert_ne!(hash("6.1", "a"), hash("6.2", "a"));
+        assert_ne!(hash("6.1", "a"), hash("6.1", "b"));
+        assert!(HostIdentity::current("a").kernel.starts_with(char::is_numeric));
+    }
 }

@@ -18,7 +18,7 @@ use store_coverage::Summary;
 use store_eval_host::{ErrorList, HostServices, current_directory};
 use store_sandbox::{Mount, Sandbox};
 
-use crate::cache::{self, CommandCache, WORK_DIRECTORY};
+use crate::cache::{self, CommandCache, HostIdentity, WORK_DIRECTORY};
 use crate::environment::RunEnvironment;
 use crate::inputs::{self, InputCopies, ListedInput};
 use crate::instrumentation::Instrumentation;
@@ -92,8 +92,10 @@ fn run_with_cache(
         }
         (None, None)
     };
+    let settings = services.host_settings();
+    let host = HostIdentity::current(settings.source_hash);
     let cache_for = |digests: &[Digest]| {
-        CommandCache::new(store, &environment, invocation, digests, stdin_digest)
+        CommandCache::new(store, &host, &environment, invocation, digests, stdin_digest)
     };
 
     let (digests, hashed_at) = early_digests.or_else(|_| hash_inputs())?;
@@ -110,7 +112,7 @@ fn run_with_cache(
     // The inputs may have changed meanwhile, and the cache key must describe the files that are copied.
     let inputs = list_inputs()?;
     let cache = cache_for(&cache::input_digests(store, &inputs)?);
-    let output_limit = services.host_settings().build_options.limits.log;
+    let output_limit = settings.build_options.limits.log;
     Ok(run.run_and_cache(&inputs, stdin, output_limit, &cache)?)
 }
 
