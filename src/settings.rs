@@ -204,7 +204,7 @@ impl ConfigFile {
             }
             // A name that starts with `$` is accepted only if such a file really exists.
             if bytes.starts_with(b"$") && !directory.join(&path).exists() {
-                return Err(invalid("no variable is expanded in it; `~/` is the home folder"));
+                return Err(invalid("no variable is expanded in it; `~/` is the home directory"));
             }
             if let Ok(relative) = path.strip_prefix("~")
                 && let Some(home) = path_variable("HOME")

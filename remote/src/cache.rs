@@ -51,7 +51,7 @@ impl BinaryCache {
         let invalid = |problem: &dyn Display| {
             let without_credentials = text.rsplit('@').next().unwrap_or(text);
             Error::input(format!("{without_credentials} is not a cache: {problem}"))
-                .hint("write file:///FOLDER, http://HOST, https://HOST or s3://BUCKET")
+                .hint("write file:///DIRECTORY, http://HOST, https://HOST or s3://BUCKET")
         };
         let url = Url::parse(text).map_err(|cause| invalid(&cause))?;
         let transport: Box<dyn Transport> = match url.scheme() {

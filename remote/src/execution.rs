@@ -210,7 +210,7 @@ impl Cluster {
         let ActionOutput { mut result, failed_as_root } =
             self.collect(&action_result, response.cached_result, attempts)?;
         if failed_as_root && !chooses_user(&settings) {
-            let note = "the workers can make no sandbox as root, so actions ask for unixUID=1000 and unixGID=1000";
+            let note = "the workers cannot create a sandbox as root, so actions ask for unixUID=1000 and unixGID=1000";
             self.needs_non_root_user.get_or_init(|| self.progress.note(note));
             attempts.may_use_action_cache = may_use_action_cache;
             return self.attempt(attempts);

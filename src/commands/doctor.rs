@@ -76,7 +76,7 @@ fn consequence_if_optional(name: &str) -> Option<&'static str> {
     match name {
         "kvm" => Some("guests are emulated, which is slower"),
         "fuse" => Some("only `store mount` needs it"),
-        "containers" => Some("guests need none of that"),
+        "containers" => Some("only the container back end needs this"),
         _ => None,
     }
 }

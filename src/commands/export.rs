@@ -38,7 +38,7 @@ pub(crate) fn run(arguments: &ExportArguments, settings: GlobalSettings) -> Resu
     if output == Path::new("-") {
         if io::stdout().is_terminal() || *json {
             return Err(Error::input(
-                "the archive needs standard output to itself, and no terminal",
+                "`-o -` cannot be used with --json, or when standard output is a terminal",
             )
             .into());
         }

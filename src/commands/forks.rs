@@ -86,7 +86,7 @@ pub(crate) fn run(arguments: &ForksArguments, settings: GlobalSettings) -> Resul
 
     let evaluation = session.evaluate(&expression)?;
     let [spec] = evaluation.values[..] else {
-        return Err(Error::input("forks are of one spec at a time").into());
+        return Err(Error::input("`store forks` takes one spec at a time").into());
     };
     // The clients are served inside this call, as part of running the test's derivation.
     let report =

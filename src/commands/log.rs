@@ -77,7 +77,7 @@ fn print_log(store: &Store, derivation: &StorePath) -> Result {
     let hint = match store.read_derivation(derivation).map(|derivation| derivation.builder) {
         Ok(builder) if builder == "builtin:vm-test" => "a test's logs are in its report",
         Ok(builder) if builder.starts_with(b"builtin:") => {
-            "store makes it without running a program"
+            "store creates this object itself, without running a program"
         }
         _ => "it has not been built in this store",
     };

@@ -71,7 +71,7 @@ pub(crate) fn run(arguments: &PushArguments, settings: &GlobalSettings) -> Resul
     }
     if !summary.left_out.is_empty() {
         terminal::eprint(
-            "hint: use `lib.cleanSource` on such a folder, or pass --ignored to publish the files",
+            "hint: use `lib.cleanSource` on such a directory, or pass --ignored to publish the files",
         );
     }
     if arguments.json {

@@ -45,7 +45,9 @@ pub(crate) fn run(arguments: &VerifyArguments, settings: GlobalSettings) -> Resu
 
     print_summary(arguments, objects.len(), &summary)?;
     if !summary.removed.is_empty() {
-        terminal::eprint("what was removed is made again by the next command that needs it");
+        terminal::eprint(
+            "the removed objects will be rebuilt or downloaded when a command next needs them",
+        );
     }
     if !summary.damage.is_empty() && !arguments.repair {
         return Err(Error::failure("the store is damaged")

@@ -314,7 +314,9 @@ mod tests {
                 vec![0; headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
             reader.read_exact(&mut request_body).unwrap();
             let length = body.len();
-            write!(stream, "HTTP/1.1 {status} X\r\nETag: \"1\"\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n").unwrap();
+            let response_headers =
+                format!("ETag: \"1\"\r\nContent-Length: {length}\r\nConnection: close");
+            write!(stream, "HTTP/1.1 {status} X\r\n{response_headers}\r\n\r\n").unwrap();
             stream.write_all(&body).unwrap();
             let mut words = head[0].split(' ').map(str::to_owned);
             ReceivedRequest {

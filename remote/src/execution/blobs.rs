@@ -102,7 +102,7 @@ impl Blob {
         if digest != self.digest {
             // The cached digest came from another version of zstd. It has just been corrected, so the next
             // attempt will succeed.
-            return Err(Status::aborted("an archive has come out differently").into());
+            return Err(Status::aborted("a compressed NAR does not have its cached digest").into());
         }
         Ok(contents)
     }
@@ -177,7 +177,7 @@ pub(super) fn download(
         Ok(())
     })?;
     if HEXLOWER.encode(hasher.finalize().digest_as_bytes()) != digest.hash {
-        return Err(Status::data_loss("it has sent other bytes than their digest says").into());
+        return Err(Status::data_loss("it has sent a blob that does not match its digest").into());
     }
     Ok(())
 }

@@ -83,7 +83,7 @@ impl Connection {
                 .with_source(cause)
             })?;
         } else if settings.ca_certificate.is_some() || settings.identity.is_some() {
-            return Err(invalid(&"certificates are given, and it has no TLS"));
+            return Err(invalid(&"certificates are given, but the URL does not use TLS"));
         }
         let endpoint = endpoint
             .connect_timeout(CONNECT_TIMEOUT)
@@ -171,8 +171,7 @@ pub(super) struct HeaderInterceptor(Arc<[(AsciiMetadataKey, AsciiMetadataValue)]
 impl HeaderInterceptor {
     /// The error does not quote the header, because it may be a secret.
     fn new(headers: &[(String, String)]) -> Result<Self> {
-        let invalid =
-            || Error::input("a header for the cluster has a character that none may have");
+        let invalid = || Error::input("a header for the cluster contains an invalid character");
         let mut parsed = Vec::new();
         for (name, value) in headers {
             let mut value: AsciiMetadataValue = value.parse().map_err(|_| invalid())?;

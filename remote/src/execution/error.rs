@@ -41,7 +41,7 @@ pub(super) fn describe_status(status: &Status) -> Error {
         Code::Unimplemented => error.hint("it has to offer execution, and not only a cache"),
         _ if is_about_certificate => error
             .with_kind(ErrorKind::Certificate)
-            .hint("--remote-ca names an authority of your own"),
+            .hint("to trust a private certificate authority, give --remote-ca"),
         _ => error,
     }
 }

@@ -134,8 +134,9 @@ impl OperationState {
             if start.elapsed() > HEALTHY_STREAM_DURATION {
                 self.last_contact = Instant::now();
             }
-            let update = update?
-                .ok_or_else(|| Status::unavailable("it has stopped telling of the action"))?;
+            let update = update?.ok_or_else(|| {
+                Status::unavailable("it has closed the stream of updates before the action ended")
+            })?;
             if self.running.is_none() {
                 self.runs += 1;
             }

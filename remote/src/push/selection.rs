@@ -268,7 +268,10 @@ impl<'a> PrivacyCheck<'a> {
                 self.digests_by_source.insert(source.clone(), self.ignored_digests(&source)?);
             }
             let digests = &self.digests_by_source[&source];
-            let is_copy = |index: &u32| matches!(&tree.entry(*index).kind, Kind::File { digest, .. } if digests.contains(digest));
+            let is_copy = |index: &u32| match &tree.entry(*index).kind {
+                Kind::File { digest, .. } => digests.contains(digest),
+                _ => false,
+            };
             if let Some(index) = (0..tree.count()).find(is_copy) {
                 let file = tree.path_under(Path::new(object.name()), index);
                 self.reasons.insert(

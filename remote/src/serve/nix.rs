@@ -170,7 +170,7 @@ fn key_in_name(name: &str) -> Option<StorePath> {
 }
 
 fn wrong_name_error() -> RequestError {
-    RequestError::bad_request("it describes something other than its name says")
+    RequestError::bad_request("the file's contents do not match its name")
 }
 
 fn untrusted_error() -> RequestError {

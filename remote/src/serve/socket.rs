@@ -80,7 +80,8 @@ impl<'a> ClientSocket<'a> {
         Pin::new(&mut self.stream).poll_write_vectored(context, slices)
     }
 
-    /// Sends from `headers` if any of them is left. Otherwise sends from the part of `file` that is mapped at `contents`.
+    /// Sends from `headers` if any of them is left. Otherwise sends from the part of `file` that is
+    /// mapped at `contents`.
     fn poll_send_file(
         &self,
         context: &mut Context<'_>,

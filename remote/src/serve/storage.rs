@@ -27,8 +27,8 @@ const EVICTION_RETRY_DELAY: Duration = Duration::from_secs(2);
 pub(super) struct ServerStorage {
     /// The handle for reading, which pins nothing.
     pub reader: Store,
-    /// The handle that provides scratch directories for uploads. No object is accessed through it, so it
-    /// pins nothing either.
+    /// The handle that provides scratch directories, in which uploads are received and unpacked. No object
+    /// is read or registered through it, so it pins nothing either.
     pub scratch_store: Store,
     /// The handle for writing. It is opened on demand.
     writer: Mutex<Option<Arc<Store>>>,

@@ -51,10 +51,10 @@ impl AccessTokens {
                 ["read" | "write"] => return Err(invalid("the token is missing")),
                 ["read", token] => (Permission::Read, token),
                 ["write", token] | [token] => (Permission::Write, token),
-                _ => return Err(invalid("it is not a token, nor a right and a token")),
+                _ => return Err(invalid("the line is not `TOKEN`, `read TOKEN` or `write TOKEN`")),
             };
             if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-                return Err(invalid("a token is printable ASCII"));
+                return Err(invalid("a token must be printable ASCII"));
             }
             // A token that is listed twice gets the higher permission.
             let entry =
@@ -79,7 +79,10 @@ impl AccessTokens {
         match authorization.and_then(|header| self.permission_of(header)) {
             Some(permission) if permission >= required => Ok(()),
             Some(_) => Err(RequestError::new(StatusCode::FORBIDDEN, "this token may only read")),
-            None => Err(RequestError::new(StatusCode::UNAUTHORIZED, "this takes a token")),
+            None => Err(RequestError::new(
+                StatusCode::UNAUTHORIZED,
+                "this request needs an access token",
+            )),
         }
     }
 

@@ -124,7 +124,10 @@ async fn receive_chunks(
         }
         let chunk = match timeout_at(deadline, body.frame()).await {
             Err(_) => {
-                return Err(RequestError::new(StatusCode::REQUEST_TIMEOUT, "it comes too slowly"));
+                return Err(RequestError::new(
+                    StatusCode::REQUEST_TIMEOUT,
+                    "the upload is too slow",
+                ));
             }
             Ok(None) => return Ok(()),
             Ok(Some(Err(_))) => return Err(RequestError::bad_request("it is cut off")),

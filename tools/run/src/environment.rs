@@ -118,7 +118,10 @@ fn evaluate_package(evaluation: &Evaluation, argument: &OsStr) -> Result<Value, 
     let value = expression.values(evaluator, &arguments, EvalMode::default())?[0];
     let has_right_type = evaluator.is_derivation(value)? || evaluator.kind(value)? == Kind::List;
     if !has_right_type || evaluation.derivations_in(value)?.is_empty() {
-        return Err(Error::input(format!("{text} gives no derivation, and no list of them")).into());
+        return Err(Error::input(format!(
+            "{text} is neither a derivation nor a list of derivations"
+        ))
+        .into());
     }
     Ok(value)
 }

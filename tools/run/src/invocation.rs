@@ -47,7 +47,7 @@ impl<'a> Invocation<'a> {
             let metadata = read_context(host.metadata(), host)?;
             if !metadata.is_file() && !metadata.is_dir() {
                 return Err(Error::input(format!(
-                    "{} is neither a file nor a folder",
+                    "{} is neither a file nor a directory",
                     host.display()
                 )));
             }

@@ -240,7 +240,10 @@ impl PendingEntry {
         let existing_parent =
             host.ancestors().skip(1).find(|parent| parent.exists()).unwrap_or(host);
         if !existing_parent.is_dir() {
-            return Err(Error::failure(format!("{} is not a folder", existing_parent.display())));
+            return Err(Error::failure(format!(
+                "{} is not a directory",
+                existing_parent.display()
+            )));
         }
         // If the user has named a symbolic link to a directory, that link is trusted and is followed.
         let target = if path.is_dir() && host.is_dir() {
@@ -327,8 +330,8 @@ fn check_replaceable(target: &Path, old: Option<&Metadata>, new: &Metadata) -> R
         _ if is_special(new) => "would be a socket or a pipe",
         // Git runs the programs that hooks and settings in `.git` name.
         Some(_) if target.ends_with(".git") => "is Git's, and the command made one of its own",
-        Some(old) if old.is_dir() && !new.is_dir() => "is a folder, and the command made a file",
-        Some(old) if old.is_file() && new.is_dir() => "is a file, and the command made a folder",
+        Some(old) if old.is_dir() && !new.is_dir() => "is a directory, and the command made a file",
+        Some(old) if old.is_file() && new.is_dir() => "is a file, and the command made a directory",
         Some(old) if is_special(old) => "is a device or a pipe",
         _ => return Ok(()),
     };

@@ -72,7 +72,7 @@ impl AwsCredentials {
         // These two are sent in HTTP headers.
         for text in [&access_key_id, &session_token].into_iter().flatten() {
             if !text.bytes().all(|byte| byte.is_ascii_graphic()) {
-                return Err(Error::input("the AWS credentials hold a character that no key has"));
+                return Err(Error::input("the AWS credentials contain an invalid character"));
             }
         }
         match (access_key_id, value("aws_secret_access_key")) {
