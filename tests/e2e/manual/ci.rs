@@ -132,7 +132,8 @@ impl CiService {
     fn run_action(&mut self, runner: &Project, action: &str, inputs: &Value, spec: &str) {
         let input = |name: &str| self.expand(&inputs[name]);
         let tar = |operation: &str, key: &str| {
-            let (archive, path) = (self.storage.path(key), input("path"));
+            let archive = self.storage.path(key);
+            let path = input("path");
             let script =
                 format!("mkdir -p {path}; tar --posix {operation} \"$ARCHIVE\" -C {path} .");
             Run::of(runner.bash(&script).env("ARCHIVE", archive)).succeeds();
@@ -157,7 +158,8 @@ impl CiService {
                 self.cache_keys.push(key);
             }
             "actions/upload-artifact" => {
-                let (path, name) = (input("path"), input("name"));
+                let path = input("path");
+                let name = input("name");
                 runner.shell(&format!("mkdir -p ~/artifacts; cp -RT {path} ~/artifacts/{name}"));
             }
             _ => panic!("this test does not know the action {action}"),
