@@ -97,8 +97,10 @@ const METHOD_PREFIXES: [(&str, ContentAddressMethod); 4] = [
 
 /// Returns a string such as `r:sha256`.
 pub(super) fn method_and_algorithm(method: ContentAddressMethod, hash: HashAlgorithm) -> String {
-    let prefix =
-        METHOD_PREFIXES.iter().find(|(_, known)| *known == method).map_or("", |&(prefix, _)| prefix);
+    let prefix = METHOD_PREFIXES
+        .iter()
+        .find(|(_, known)| *known == method)
+        .map_or("", |&(prefix, _)| prefix);
     format!("{prefix}{hash}")
 }
 
