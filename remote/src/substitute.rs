@@ -160,7 +160,7 @@ impl Substituters {
                 Ok(()) => return true,
                 Err(DownloadFailure::Unavailable) => return false,
                 Err(DownloadFailure::BadNar(bad_cache)) => {
-                    caches.retain(|cache| !ptr::eq(*cache, bad_cache))
+                    caches.retain(|cache| !ptr::eq(*cache, bad_cache));
                 }
             }
         }

@@ -228,7 +228,7 @@ fn print_results(
     match result {
         Some(result) if arguments.build.json => results.print_json(result)?,
         Some(result) => {
-            results.print_text(arguments.build.link_path().as_deref().unwrap_or(result))?
+            results.print_text(arguments.build.link_path().as_deref().unwrap_or(result))?;
         }
         None => {}
     }

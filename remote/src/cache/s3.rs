@@ -82,7 +82,7 @@ impl S3Transport {
                 "region" => transport.region = Some(value),
                 "profile" => transport.profile = Some(value),
                 "instance-metadata" if let Ok(value) = value.parse() => {
-                    transport.use_instance_metadata = value
+                    transport.use_instance_metadata = value;
                 }
                 name if IGNORED_PARAMETERS.contains(&name) => {}
                 name => {

@@ -203,7 +203,7 @@ impl<'a> CommandRun<'a> {
                 let warning = format!("warning: the command has passed, but is flaky: {message}");
                 self.frontend.print_message(&warning);
             } else if let Err(error) = result.and_then(|result| cache.store_result(result)) {
-                let warning = format!("warning: this run is not remembered: {}", error.message);
+                let warning = format!("warning: this run is not cached: {}", error.message);
                 self.frontend.print_message(&warning);
             }
         }
