@@ -6,7 +6,6 @@
 //! repeats the sequence. An assertion that holds changes nothing, so it needs no rollback afterwards.
 
 use std::collections::HashSet;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use store_agent::tracking::{Change, Sight, Subject, Tracking};
@@ -27,8 +26,6 @@ const AGENT_TIMEOUT: Duration = Duration::from_secs(900);
 const SETTLE_TIME: Duration = Duration::from_millis(600);
 /// The least time for which an idle machine is observed, to learn what its daemons change by themselves.
 const IDLE_OBSERVATION_TIME: Duration = Duration::from_secs(4);
-/// How often a wait checks for an interrupt.
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// This is long enough for a clock that counts whole seconds to advance.
 const CLOCK_ADVANCE_TIME: Duration = Duration::from_millis(1100);
 /// A longer command is passed in a file, because Linux limits one argument to 128 KiB.
@@ -398,13 +395,11 @@ impl<'a> MachineRunner<'a> {
         self.scan()
     }
 
+    /// Sleeps for `duration`, but fails as soon as the job is cancelled.
     fn sleep(&self, duration: Duration) -> Result<()> {
-        let deadline = Instant::now() + duration;
-        while Instant::now() < deadline {
-            self.job.check_wanted()?;
-            thread::sleep(POLL_INTERVAL);
-        }
-        Ok(())
+        // The job's own error says why it was cancelled, which the token's error does not.
+        let _ = self.job.cancellation().sleep(duration);
+        self.job.check_wanted()
     }
 
     /// Returns `None` if the machine is a container, which has no snapshots.
