@@ -104,7 +104,6 @@ struct VmTestBuiltin {
 
 impl Builtin for VmTestBuiltin {
     fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        let selection = self.harness.settings.merged(&self.selection);
         let fork_settings = &self.harness.settings.forks;
         let script_text = [job.text("testScript")?, job.text("cases")?].concat();
         let build_tree =
@@ -112,8 +111,8 @@ impl Builtin for VmTestBuiltin {
         let mut context =
             self.harness.create_context(job, &script_text, ChangeTracking::Disabled, build_tree)?;
         context.python_client = Some(job.store.real_path(&python::compile_client(job)?));
-        context.selected_cases = selection.cases.get(job.path);
-        if let Some(label) = selection.labels.get(job.path) {
+        context.selected_cases = self.selection.cases.get(job.path);
+        if let Some(label) = self.selection.labels.get(job.path) {
             context.label.clone_from(label);
         }
         match fork_settings {
@@ -137,12 +136,11 @@ impl Builtin for VmTestBuiltin {
         if derivation.flag("interactive") == Some(true) {
             return None;
         }
-        self.harness.settings.for_worker(path, &self.harness.settings.merged(&self.selection))
+        self.harness.settings.for_worker(path, &self.selection)
     }
 
     fn is_partial(&self, path: &StorePath) -> bool {
-        self.harness.settings.forks.is_some()
-            || self.harness.settings.merged(&self.selection).cases.contains_key(path)
+        self.harness.settings.forks.is_some() || self.selection.cases.contains_key(path)
     }
 
     fn input_history(&self, resolved: &Derivation) -> Option<HistoryKey> {

@@ -1,7 +1,7 @@
 //! Finds the instrumented programs of a test, and writes the test's coverage report.
 //!
 //! While the test runs, the counters of each step are kept among the logs, in the directory
-//! [`SHARES`]. They are only read here, when the test's output is assembled.
+//! [`COVERAGE_SAMPLES_DIRECTORY`]. They are only read here, when the test's output is assembled.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,10 +13,7 @@ use store_coverage::{Bundle, Case, FOLDER, Instrumented, Outside, Summary, Test,
 use store_vmimage::{Manifest, Measured};
 
 use crate::case_tree::{CaseTree, SETUP_STEP};
-use crate::report::set_aside;
-
-/// The subdirectory of a branch's logs that holds the coverage counters of each step and machine.
-pub(crate) const SHARES: &str = ".shares";
+use crate::report::{COVERAGE_SAMPLES_DIRECTORY, set_aside};
 
 /// What has to be measured in a test that has instrumented programs.
 pub(crate) struct TestInstrumentation {
@@ -69,9 +66,12 @@ impl TestInstrumentation {
         out: &Path,
         case_directories: &[(usize, PathBuf)],
     ) -> Result<Option<Summary>> {
-        let mut counter_directories = vec![out.join(SHARES)];
-        counter_directories
-            .extend(case_directories.iter().map(|(_, directory)| directory.join(SHARES)));
+        let mut counter_directories = vec![out.join(COVERAGE_SAMPLES_DIRECTORY)];
+        counter_directories.extend(
+            case_directories
+                .iter()
+                .map(|(_, directory)| directory.join(COVERAGE_SAMPLES_DIRECTORY)),
+        );
         let mut summary = Ok(None);
         if let Some(mut bundle) = self.create_bundle(test, out)? {
             summary = bundle

@@ -35,14 +35,10 @@ mod clock;
 mod context;
 mod coverage;
 mod deadline;
-mod deprecated;
 mod flakiness;
 mod fork_server;
 mod logs;
 mod machine_pool;
-mod measures {
-    pub(crate) use crate::coverage::SHARES;
-}
 mod network;
 mod node;
 mod port_forwarding;
@@ -60,8 +56,6 @@ mod timeline;
 mod watches;
 
 pub use builtins::{Harness, register_builtins};
-#[allow(deprecated)]
-pub use deprecated::add_builtins;
 pub use machine_pool::{Bench, Lab, Response, Saved};
 pub use python::client_files;
 pub use report::{CaseResult, Failure, Flakiness, Outcome, Report, Runs, Summary};

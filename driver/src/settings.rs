@@ -33,10 +33,6 @@ pub struct Settings {
     pub verbose: bool,
     /// How many tests, or forks of tests, may run at once in this process.
     pub jobs: usize,
-    #[deprecated(note = "pass `TestSelection::cases` to `register_builtins`")]
-    pub parts: Arc<std::sync::Mutex<HashMap<StorePath, std::collections::HashSet<String>>>>,
-    #[deprecated(note = "pass `TestSelection::labels` to `register_builtins`")]
-    pub labels: Arc<std::sync::Mutex<HashMap<StorePath, String>>>,
 }
 
 /// The choices that a command makes for individual tests. Both maps are keyed by the path of the

@@ -10,15 +10,13 @@ use serde::{Deserialize, Serialize};
 use store_core::{Error, Result};
 
 use crate::logs::{BranchLog, brief};
-use crate::report::{Case, Mark, Outcome, Step};
+use crate::report::{Case, Mark, Outcome, SUBTEST_CALL, Step};
 
 /// After this many entries, only failed calls are recorded, up to twice this number.
 const MAX_ENTRIES: usize = 100_000;
 const MAX_MARKS: usize = 5000;
 /// A longer subject of a call, such as a command, is cut off.
 const MAX_SUBJECT_CHARACTERS: usize = 4096;
-/// The name of the call with which a script marks a subtest.
-pub(crate) const SUBTEST: &str = "subtest";
 
 /// The timeline of one branch. Its methods may be called from any thread.
 pub(crate) struct Timeline<'a> {
@@ -75,7 +73,7 @@ impl<'a> Timeline<'a> {
     pub(crate) fn end(&self, mut entry: Step, failure: Option<&str>) {
         entry.seconds = self.elapsed().as_secs_f64() - entry.start;
         entry.passed = failure.is_none();
-        if entry.call == SUBTEST {
+        if entry.call == SUBTEST_CALL {
             self.add_subtests([Case {
                 suite: None,
                 case: None,
@@ -166,7 +164,7 @@ mod tests {
     fn a_failed_subtest_is_recorded_but_only_an_imported_one_fails_the_step() {
         let captured = CapturedLog::new();
         let timeline = Timeline::new(&captured.log);
-        let subtest = timeline.begin("", SUBTEST, "login", None);
+        let subtest = timeline.begin("", SUBTEST_CALL, "login", None);
         timeline.end(timeline.begin("client", "succeed", "false", Some(3)), Some("status 1"));
         timeline.end(subtest, Some("caught by the script"));
         assert_eq!(captured.shown(), ["subtest login", "client: succeed false"]);

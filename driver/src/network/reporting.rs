@@ -3,9 +3,9 @@
 use store_core::Result;
 
 use super::{TestNetwork, measurements, run_in_parallel};
-use crate::coverage::{self, SHARES};
+use crate::coverage;
 use crate::logs::brief;
-use crate::report::{Card, Mark, Report, Watched};
+use crate::report::{COVERAGE_SAMPLES_DIRECTORY, Card, Mark, Report, Watched};
 use crate::watches::WatchEnd;
 
 /// The timeline gets at most this many events of one watch in each step.
@@ -57,7 +57,7 @@ fn save_counters(network: &TestNetwork<'_>, step: usize) -> Result<()> {
     // This notices a machine that has just gone off, and reads its last counters. If the check
     // fails, the caller's next check fails again.
     let _ = network.watchdog.check_now();
-    let directory = network.log.directory.join(SHARES);
+    let directory = network.log.directory.join(COVERAGE_SAMPLES_DIRECTORY);
     let step_id = coverage::step_id(network.context.job, &network.context.tree, step);
     for node in &network.nodes {
         let share = node.log.counters.lock().take_share();
