@@ -21,7 +21,7 @@ impl Interpreter {
         let value = self.force(value)?;
         match value.view() {
             ValueView::Null | ValueView::Bool(_) | ValueView::Int(_) => {
-                write_scalar(&mut text.bytes, value)
+                write_scalar(&mut text.bytes, value);
             }
             ValueView::Float(number) => write_float(&mut text.bytes, number),
             ValueView::NixString(string) => write_string(text, string)?,

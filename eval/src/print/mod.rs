@@ -60,7 +60,7 @@ impl Interpreter {
                 out.extend(b"<PRIMOP-APP>");
             }
             ValueView::Closure(_) | ValueView::Builtin(_) | ValueView::PartialCall(_) => {
-                out.extend(b"<LAMBDA>")
+                out.extend(b"<LAMBDA>");
             }
             _ => write_scalar(out, value),
         }

@@ -127,7 +127,7 @@ impl<'a> ShallowPrinter<'a> {
             }
             ValueView::PartialCall(partial) => self.value(partial.function(), depth),
             ValueView::Builtin(builtin) => {
-                self.write_marker(format_args!("primop {}", builtin.name))
+                self.write_marker(format_args!("primop {}", builtin.name));
             }
             ValueView::Closure(closure) => {
                 let lambda = closure.lambda();
