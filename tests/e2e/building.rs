@@ -1,11 +1,15 @@
-//! `store build`
+//! Tests `store build`: the build sandbox, output paths, error reports and parallel builds.
 
 use std::fs;
 use std::process::Stdio;
 
 use crate::support::{Project, Run, STORE, Server, nonce};
 
-fn build(expression: &str) -> (Project, Run) {
+/// Runs `store build` in a new project whose `default.nix` has `expression` on line 2.
+///
+/// The expression can use `pkgs`, `lib` and `nonce`. A derivation that includes `nonce` is never a
+/// cache hit in the store that the tests share.
+fn build_expression(expression: &str) -> (Project, Run) {
     let project = Project::with_packages();
     let head = format!("{{ pkgs, lib }}: let nonce = \"{}\"; in", nonce());
     let run = project.write("default.nix", format!("{head}\n{expression}")).store(&["build"]);
@@ -15,7 +19,7 @@ fn build(expression: &str) -> (Project, Run) {
 #[test]
 fn a_build_sees_only_its_inputs() {
     let server = Server::new(|_| Some(b"reached".into()));
-    let (project, run) = build(&format!(
+    let (project, run) = build_expression(&format!(
         r#"pkgs.runCommand "look" {{ inherit nonce; input = pkgs.writeText "input" nonce; }} ''
           exec > $out
           ls /nix/store | cut -d- -f2- | sort | xargs
@@ -40,8 +44,8 @@ fn a_build_sees_only_its_inputs() {
 }
 
 #[test]
-fn a_failed_build_shows_where_it_is_written_and_the_end_of_its_log() {
-    let (project, run) = build(
+fn a_failed_build_reports_its_source_position_and_the_end_of_its_log() {
+    let (project, run) = build_expression(
         "pkgs.mkDerivation {\n name = \"bad\"; buildCommand = \"seq 100; touch $out; exit 4\"; }",
     );
     let run =
@@ -49,37 +53,45 @@ fn a_failed_build_shows_where_it_is_written_and_the_end_of_its_log() {
     assert!(!run.stderr.contains("| 80\n") && !project.path("result").exists());
     let log = run.stderr.rsplit_once("log is in ").unwrap().1.trim_end();
     assert_eq!(fs::read_to_string(log).unwrap().lines().count(), 100);
-    build("pkgs.runCommand \"lazy\" { } \"true\"").1.fails(1, &["it did not create $out"]);
+    build_expression("pkgs.runCommand \"lazy\" { } \"true\"")
+        .1
+        .fails(1, &["it did not create $out"]);
 }
 
 #[test]
-fn a_wrong_hash_shows_both() {
+fn a_hash_mismatch_reports_the_expected_and_the_actual_hash() {
     let wrong = "sha256-AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
     let right = "sha256-LPJNul+wow4m6DsqxbninhsWHlwfp0JecwQzYpOLmCQ=";
-    let fixed = |hash| {
+    let fixed_output = |hash| {
         format!(
             r#"pkgs.runCommand "fixed" {{ outputHash = "{hash}"; outputHashMode = "flat"; }} "printf hello > $out""#
         )
     };
-    build(&fixed(wrong)).1.fails(1, &["default.nix:2", "hash mismatch", wrong, right]);
-    let (project, run) = build(&fixed(right));
+    build_expression(&fixed_output(wrong))
+        .1
+        .fails(1, &["default.nix:2", "hash mismatch", wrong, right]);
+    let (project, run) = build_expression(&fixed_output(right));
     run.succeeds();
     assert_eq!(project.read("result"), "hello");
 }
 
-/// The paths are those that Nix 2.26 gives.
+/// `specs/nix-paths.txt` lists the paths that Nix 2.26 gives these derivations.
 #[test]
-fn plain_and_content_addressed_derivations_have_nixs_paths() {
-    let (project, run) = build(include_str!("specs/nix-paths.nix"));
-    let names: Vec<_> =
-        run.succeeds().stdout.lines().map(|l| l.rsplit('/').next().unwrap().to_owned()).collect();
+fn plain_and_content_addressed_derivations_get_the_same_paths_as_in_nix() {
+    let (project, run) = build_expression(include_str!("specs/nix-paths.nix"));
+    let names: Vec<_> = run
+        .succeeds()
+        .stdout
+        .lines()
+        .map(|line| line.rsplit('/').next().unwrap().to_owned())
+        .collect();
     assert_eq!(names, include_str!("specs/nix-paths.txt").lines().collect::<Vec<_>>());
     assert_eq!(project.read("result-2/self"), format!("/nix/store/{}\n", names[2]));
     assert_eq!(project.read("result-2-dev"), format!("/nix/store/{}\n", names[2]));
 }
 
 #[test]
-fn a_library_of_our_own_links_and_runs_with_its_debian_packages() {
+fn a_library_built_from_source_links_and_runs_with_its_debian_dependencies() {
     let project = Project::with_packages();
     project.write("lib/sum.h", "unsigned long sum(void);");
     project.write(
@@ -110,18 +122,18 @@ fn a_library_of_our_own_links_and_runs_with_its_debian_packages() {
 }
 
 #[test]
-fn run_time_packages_follow_an_output_of_any_shape() {
+fn run_time_packages_propagate_from_file_and_directory_outputs() {
     for script in ["touch $out", "mkdir $out; exit 0"] {
         let made = format!(r#"pkgs.runCommand "a" {{ buildInputs = [ pkgs.hello ]; }} "{script}""#);
         let (project, run) =
-            build(&format!(r#"pkgs.runCommand "b" {{ a = {made}; }} "hello > $out""#));
+            build_expression(&format!(r#"pkgs.runCommand "b" {{ a = {made}; }} "hello > $out""#));
         run.succeeds();
         assert_eq!(project.read("result"), "Hello, world!\n");
     }
 }
 
 #[test]
-fn a_link_in_an_output_does_not_lead_the_builder_to_the_hosts_files() {
+fn a_symlink_in_an_output_does_not_make_the_builder_read_host_files() {
     let project = Project::with_packages();
     project.write("private/debian-packages", "NOT=a-package");
     let link = r#"pkgs.runCommand "a" { to = toString ./private; } "mkdir $out; ln -s \"$to\" $out/nix-support""#;
@@ -131,20 +143,20 @@ fn a_link_in_an_output_does_not_lead_the_builder_to_the_hosts_files() {
 }
 
 #[test]
-fn evaluation_does_not_take_the_hosts_files_for_debians() {
+fn evaluation_does_not_read_host_files_in_place_of_a_debian_package() {
     let read = r#"builtins.readFile "${pkgs.bash}/lib/os-release""#;
     Project::with_packages().store(&["eval", read]).fails(2, &["cannot be read while evaluating"]);
 }
 
 #[test]
-fn a_target_of_lock_may_be_a_distant_input_of_another() {
+fn lock_accepts_a_target_that_is_an_indirect_input_of_another_target() {
     let chain = r#"let on = a: pkgs.runCommand "link" { inherit a; } "echo $a > $out";
                    in rec { a = on ""; d = on (on (on a)); }"#;
     Project::with_packages().store(&["lock", "--locked", chain]).succeeds();
 }
 
 #[test]
-fn a_source_leaves_out_what_is_not_source() {
+fn a_source_directory_excludes_git_ignored_files_and_result_links() {
     let project = Project::with_packages();
     project
         .write(".gitignore", "*.o\n/build\n")
@@ -161,11 +173,15 @@ fn a_source_leaves_out_what_is_not_source() {
     assert_eq!(project.store(&["build"]).succeeds().stderr, "");
 }
 
-/// Each build can end only once the other has started.
+/// The server answers only when both builds have sent a request, so neither build gets an answer
+/// until the other has started.
 #[test]
-fn builds_run_side_by_side() {
+fn independent_builds_run_in_parallel() {
     let barrier = std::sync::Barrier::new(2);
-    let server = Server::new(move |_| Some(barrier.wait()).map(|_| Vec::new()));
+    let server = Server::new(move |_| {
+        barrier.wait();
+        Some(Vec::new())
+    });
     let project = Project::with_packages();
     let address = server.url["http://".len()..].replace(':', "/");
     let expression = format!(
@@ -178,7 +194,7 @@ fn builds_run_side_by_side() {
 }
 
 #[test]
-fn two_commands_that_want_one_thing_build_it_once() {
+fn concurrent_commands_that_build_one_derivation_get_the_same_output() {
     let project = Project::with_packages();
     let expression =
         format!(r#"pkgs.runCommand "once" {{ n = "{}"; }} "sleep 1; date +%N > $out""#, nonce());
@@ -186,13 +202,13 @@ fn two_commands_that_want_one_thing_build_it_once() {
         let mut command = project.command(&["build", "--no-link", &expression]);
         command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap()
     };
-    let [a, b] = [start(), start()].map(|child| child.wait_with_output().unwrap());
-    assert!(a.status.success() && b.status.success());
-    assert_eq!(a.stdout, b.stdout);
+    let [first, second] = [start(), start()].map(|child| child.wait_with_output().unwrap());
+    assert!(first.status.success() && second.status.success());
+    assert_eq!(first.stdout, second.stdout);
 }
 
 #[test]
-fn keep_going_builds_what_it_can() {
+fn keep_going_builds_the_other_targets_after_a_failure() {
     let project = Project::with_packages();
     let expression = format!(
         r#"[ (pkgs.runCommand "bad" {{ }} "false") (pkgs.runCommand "good" {{ }} "echo {} > $out") ]"#,
@@ -207,9 +223,9 @@ fn keep_going_builds_what_it_can() {
 }
 
 #[test]
-fn a_host_that_forbids_sandboxes_builds_nothing() {
+fn build_and_doctor_name_the_fix_when_user_namespaces_are_disabled() {
     let project = Project::with_packages();
-    let forbidding = |args: &[&str]| {
+    let without_user_namespaces = |args: &[&str]| {
         let mut command = project.program("unshare");
         let script = "echo 0 > /proc/sys/user/max_user_namespaces && exec \"$@\"";
         Run::of(
@@ -220,6 +236,7 @@ fn a_host_that_forbids_sandboxes_builds_nothing() {
     };
     let fix = "sysctl -w user.max_user_namespaces=";
     let expression = format!(r#"pkgs.writeText "text" "{}""#, nonce());
-    forbidding(&["build", &expression]).fails(3, &["this host forbids the sandbox", fix]);
-    assert!(forbidding(&["doctor"]).fails(3, &["sandbox"]).stdout.contains(fix));
+    without_user_namespaces(&["build", &expression])
+        .fails(3, &["this host forbids the sandbox", fix]);
+    assert!(without_user_namespaces(&["doctor"]).fails(3, &["sandbox"]).stdout.contains(fix));
 }

@@ -1,4 +1,8 @@
-//! Cases: what they share, what a fork carries, and what is remembered and reported.
+//! Tests the `cases` of a system test under `store vm`.
+//!
+//! A case is a list of steps that run after the test script. Steps that several cases share run
+//! once, and the test then forks from a snapshot. These tests check what a fork preserves, which
+//! results are cached, and how cases are selected and reported.
 
 use std::collections::BTreeSet;
 
@@ -7,51 +11,55 @@ use rustix::process::Signal;
 use crate::machines::spec;
 use crate::support::{Project, Run, Terminal, nonce};
 
-/// A spec without machines, whose cases start on line 3.
+/// Creates a project whose test, named `t`, has no machines. In its `default.nix`, `script` starts
+/// on line 2 and `cases` starts on the line after the script. A nonce prevents cache hits from
+/// earlier runs.
 pub(crate) fn script_only(script: &str, cases: &str) -> Project {
-    let (project, nonce) = (Project::with_packages(), nonce());
+    let project = Project::with_packages();
+    let nonce = nonce();
     let text = format!("{{ name = \"t\";\n  testScript = ''{script} # {nonce}'';\n{cases}\n}}");
     project.write("default.nix", text);
     project
 }
 
-/// What the steps have printed with `print("!…")`, in order.
+/// Returns the words that the steps printed with `print("!word")`, sorted and joined by spaces.
 pub(crate) fn printed(run: &Run) -> String {
     let mut words: Vec<_> =
-        run.stderr.lines().filter_map(|it| Some(it.split_once("> !")?.1)).collect();
+        run.stderr.lines().filter_map(|line| Some(line.split_once("> !")?.1)).collect();
     words.sort();
     words.join(" ")
 }
 
-/// Each line of the summary up to its first number or bracket, without the last.
+/// Returns the summary line of each case, such as "t/a: passed", without the duration or the quoted
+/// step that follows the verdict.
 fn verdicts(run: &Run) -> Vec<&str> {
     let lines = run.stdout.lines().filter(|line| line.starts_with("t/"));
-    let cut = |line: &str| match line.contains("passed in ") {
-        true => line.find(" in "),
-        false => line.find(" (`"),
+    let verdict_end = |line: &str| {
+        if line.contains("passed in ") { line.find(" in ") } else { line.find(" (`") }
     };
-    lines.map(|line| &line[..cut(line).unwrap_or(line.len())]).collect()
+    lines.map(|line| &line[..verdict_end(line).unwrap_or(line.len())]).collect()
 }
 
 #[test]
-fn a_fork_carries_all_of_a_network_and_shares_nothing_afterwards() {
+fn forked_cases_inherit_the_whole_network_state_and_then_run_independently() {
     let project = Project::with_packages();
     project.write("default.nix", include_str!("specs/forks.nix"));
     let said = project.store(&["vm", "--rerun", "--pcap", "-j", "2"]).succeeds().stderr;
     assert!(said.contains("forks/two> forked after step 1"), "{said}");
     assert_eq!(said.matches("> delay a").count(), 1, "{said}");
     let drawn = ["one", "two"].map(|case| project.read(&format!("result/cases/{case}/drawn")));
-    assert_eq!(drawn.iter().flat_map(|it| it.lines()).collect::<BTreeSet<_>>().len(), 8);
+    assert_eq!(drawn.iter().flat_map(|text| text.lines()).collect::<BTreeSet<_>>().len(), 8);
     assert_eq!(project.read("result/set-up"), "once");
     assert!(!project.path("result/cases/two/set-up").exists());
-    // The frame was sent before the fork, and the command's log has that step too.
+    // The frame was sent before the fork. The case's packet capture and command log both include
+    // that shared step.
     assert!(project.read("result/cases/two/network/vlan1.pcap").contains("first\n"));
     assert!(project.read("result/cases/two/machines/a/commands.log").starts_with("$ echo first"));
     assert!(project.read("result/junit.xml").contains(r#"classname="forks.two" name="time and"#));
 }
 
 #[test]
-fn shared_steps_run_once_and_only_what_has_not_passed_runs_again() {
+fn shared_steps_run_once_and_passed_cases_are_cached() {
     let project = script_only(
         "print('!setup'); seen = []",
         r#"cases = let step = word: "print('!${word}'); seen.append('${word}')"; in {
@@ -87,7 +95,7 @@ fn shared_steps_run_once_and_only_what_has_not_passed_runs_again() {
     assert!(second.stdout.contains(" s, resumed after step 2 (`print('!b')"), "{}", second.stdout);
     assert_eq!(project.read("result/cases/abc/script.log"), "!a\n!b\n!c\n");
     assert_eq!(project.read("result/cases/abd/script.log"), "!a\n!b\n!d\n");
-    // A pass of some cases is none of the test.
+    // The selected cases passed, but that must not count as a pass of the whole test.
     assert_eq!(printed(&project.store(&["vm"]).fails(1, &[])), "x");
     assert_eq!(printed(&project.store(&["vm", "--rerun", "--case", "e"]).succeeds()), "e setup");
     project.store(&["vm", "--case", "q*"]).fails(2, &["no case matches 'q*'", "ab, abc, abd"]);
@@ -99,7 +107,7 @@ fn shared_steps_run_once_and_only_what_has_not_passed_runs_again() {
 }
 
 #[test]
-fn a_step_that_is_dear_gets_a_snapshot_though_no_cases_part_there() {
+fn a_slow_step_gets_a_snapshot_even_if_no_cases_diverge_after_it() {
     let steps =
         r#"cases.one = [ "import time; time.sleep(2); print('!slow')" "print('!first')" ];"#;
     let project = script_only("pass", steps);
@@ -109,13 +117,13 @@ fn a_step_that_is_dear_gets_a_snapshot_though_no_cases_part_there() {
 }
 
 #[test]
-fn a_failed_set_up_skips_all_cases_and_a_mistake_runs_nothing() {
+fn a_failed_test_script_skips_all_cases_and_an_invalid_case_runs_nothing() {
     let project =
         script_only("print('!setup'); assert False", r#"cases = { a = "x = 1"; b = "pass"; };"#);
     let run = project.store(&["vm"]).fails(1, &["default.nix:2: testing t failed: AssertionError"]);
     let skipped = ["a", "b"].map(|name| format!("t/{name}: skipped, since testScript has failed"));
     assert_eq!(verdicts(&run), skipped);
-    // Only its sibling has that name.
+    // Only case `a` defines `x`, so case `b` is rejected before anything runs.
     project.edit("default.nix", "pass", "print(x)");
     let run =
         project.store(&["vm"]).fails(2, &["default.nix:3: testing t/b failed: NameError: 'x'"]);
@@ -144,18 +152,20 @@ fn each_case_has_its_own_timeout() {
 }
 
 #[test]
-fn what_cannot_be_replayed_is_run_for_each_case() {
+fn a_test_script_that_cannot_be_replayed_runs_once_for_each_case() {
     let cases = r#"cases = { a = "check()"; b = "check() # b"; };"#;
-    let thread = "import threading, time; it = threading.Thread(target=time.sleep, args=[99], daemon=True); \
+    let starts_thread = "import threading, time; it = threading.Thread(target=time.sleep, args=[99], daemon=True); \
                   it.start(); print('!setup'); check = lambda: t.assertTrue(it.is_alive())";
-    let chance = "print('!setup'); it = open('/dev/urandom', 'rb').read(8).hex(); check = lambda: None\n\
+    let reads_random_bytes = "print('!setup'); it = open('/dev/urandom', 'rb').read(8).hex(); check = lambda: None\n\
                   with subtest(it): pass";
-    for (script, why) in [(thread, "a thread of the script's"), (chance, "it asked something new")]
-    {
+    for (script, reason) in [
+        (starts_thread, "a thread of the script's"),
+        (reads_random_bytes, "it asked something new"),
+    ] {
         let run = script_only(script, cases).store(&["vm"]).succeeds();
         assert_eq!(printed(&run), "setup setup");
         assert!(run.stderr.contains("each case runs testScript for itself"), "{}", run.stderr);
-        assert!(run.stderr.contains(why), "{}", run.stderr);
+        assert!(run.stderr.contains(reason), "{}", run.stderr);
     }
 }
 
@@ -165,7 +175,7 @@ fn repeat_says_how_often_a_case_fails() {
     let project = script_only("import random; print('!setup')", cases);
     let run = project.store(&["vm", "--json", "--repeat", "24"]).fails(1, &["t/coin failed"]);
     assert_eq!(printed(&run), format!("setup{}", " sure".repeat(24)));
-    let [coin, sure] = [0, 1].map(|at| run.json()["cases"][at]["runs"].clone());
+    let [coin, sure] = [0, 1].map(|index| run.json()["cases"][index]["runs"].clone());
     assert_eq!(sure, serde_json::json!({ "total": 24, "failed": 0 }));
     assert!(coin["total"] == 24 && (1..24).contains(&coin["failed"].as_u64().unwrap()), "{coin}");
 
@@ -175,7 +185,7 @@ fn repeat_says_how_often_a_case_fails() {
 }
 
 #[test]
-fn debug_opens_the_state_before_the_step_that_has_failed() {
+fn debug_opens_a_prompt_in_the_state_before_the_failed_step() {
     let project = Project::with_packages();
     let cases = r#"cases.a = "pass"; cases.b = "machine.succeed('rm /run/x; false')";"#;
     let script = format!("word = machine.succeed('echo kept | tee /run/x # {}')", nonce());
@@ -218,7 +228,7 @@ fn shards_run_each_test_and_each_case_once() {
 }
 
 #[test]
-fn a_set_may_name_its_specs_by_their_files() {
+fn a_test_set_may_refer_to_its_specs_by_path() {
     let project = Project::with_packages();
     project
         .write("a/default.nix", r#"{ testScript = "pass"; }"#)
@@ -228,7 +238,7 @@ fn a_set_may_name_its_specs_by_their_files() {
 }
 
 #[test]
-fn a_failure_tells_of_the_faults_that_still_hold() {
+fn a_failure_lists_the_network_faults_that_are_still_active() {
     let spec = r#"{ nodes = { a = { }; b = { }; }; defaults.systemd.enable = false; cases.x = "net.cut(b, a)\nassert False"; testScript = "pass"; }"#;
     let parts = ["faults still hold for b → a", "failed at step 1 (from `net.cut(b, a) …`)"];
     let run = Project::with_packages().store(&["vm", "-E", spec]).fails(1, &parts[..1]);
@@ -236,7 +246,7 @@ fn a_failure_tells_of_the_faults_that_still_hold() {
 }
 
 #[test]
-fn an_interrupt_leaves_a_report_and_contradicts_no_pass() {
+fn an_interrupt_writes_a_report_and_keeps_an_earlier_cached_pass() {
     let project = script_only(
         "import time",
         r#"cases = {

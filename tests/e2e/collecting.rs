@@ -1,4 +1,5 @@
-//! `store gc`
+//! Tests `store gc`: what keeps an object alive, the order of removal under a size limit, and
+//! garbage collection while other commands use the store.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -9,26 +10,29 @@ use std::time::Duration;
 
 use crate::support::{Project, Run, assert_sound, eventually, nonce};
 
-/// Adds a file of one MiB.
-fn add(project: &Project, name: &str) -> PathBuf {
-    // Times of use are as fine as the file system's.
+/// Adds a 1 MiB file to the store, with contents derived from `name`, and returns its real path.
+fn add_file(project: &Project, name: &str) -> PathBuf {
+    // An object's time of last use is a file timestamp. The sleep lets the file system's coarse
+    // clock advance, so that this object is newer than the previous one.
     std::thread::sleep(Duration::from_millis(20));
     project.write(name, name.bytes().cycle().take(1 << 20).collect::<Vec<_>>());
     project.store(&["add", name]).succeeds().path()
 }
 
-fn removed(run: Run) -> Vec<String> {
+/// Returns the names, without hashes, of the objects that a run of `store gc --json` removed.
+fn removed_names(run: Run) -> Vec<String> {
     let json = run.succeeds().json();
     let names = json["removed"].as_array().unwrap().iter().map(|path| path.as_str().unwrap());
     names.map(|path| path.split_once('-').unwrap().1.to_owned()).collect()
 }
 
+/// Returns the number of bytes that the store directory occupies on disk.
 fn disk_usage(project: &Project) -> u64 {
     project.shell("du -s -B1 \"$STORE_ROOT\" | cut -f1").trim().parse().unwrap()
 }
 
 #[test]
-fn a_link_keeps_its_closure_and_its_result_is_still_a_hit() {
+fn a_result_link_keeps_its_closure_and_the_build_stays_cached() {
     let project = Project::with_own_base();
     project.write(
         "default.nix",
@@ -36,11 +40,13 @@ fn a_link_keeps_its_closure_and_its_result_is_still_a_hit() {
            in pkgs.runCommand "app" { } "echo said; cat ${tool} > $out; echo ${data} >> $out""#,
     );
     project.store(&["build"]).succeeds();
-    let foreseen = removed(project.store(&["gc", "--dry-run", "--json"]));
-    let gone = removed(project.store(&["gc", "--json"]));
-    assert_eq!(gone, foreseen);
-    for (name, goes) in [("tool", true), ("debian-base", true), ("data", false), ("app", false)] {
-        assert_eq!(gone.iter().any(|it| it == name), goes, "{name}");
+    let predicted = removed_names(project.store(&["gc", "--dry-run", "--json"]));
+    let gone = removed_names(project.store(&["gc", "--json"]));
+    assert_eq!(gone, predicted);
+    for (name, is_garbage) in
+        [("tool", true), ("debian-base", true), ("data", false), ("app", false)]
+    {
+        assert_eq!(gone.iter().any(|removed| removed == name), is_garbage, "{name}");
     }
     assert!(disk_usage(&project) < 4 << 20);
     assert_sound(&project.root);
@@ -56,26 +62,32 @@ fn a_link_keeps_its_closure_and_its_result_is_still_a_hit() {
 }
 
 #[test]
-fn the_least_recently_used_goes_first_and_only_as_far_as_needed() {
+fn max_size_removes_least_recently_used_objects_until_the_store_fits() {
     let project = Project::empty();
-    ["a", "b", "c", "d", "e"].iter().for_each(|name| drop(add(&project, name)));
-    // What refers to `b` is a use of it. Only looking is none.
+    for name in ["a", "b", "c", "d", "e"] {
+        add_file(&project, name);
+    }
+    // Adding an object that refers to `b` counts as a use of `b`. Inspecting the store with
+    // `path-info` or `verify` does not count as a use.
     std::thread::sleep(Duration::from_millis(20));
     project.store(&["eval", r#"builtins.toFile "user" "${./b}""#]).succeeds();
-    let a = add(&project, "a");
+    let a = add_file(&project, "a");
     project.store(&["path-info", "--all", "-S"]).succeeds();
     project.store(&["verify"]).succeeds();
-    assert_eq!(removed(project.store(&["gc", "--json", "--max-size", "1G"])), [""; 0]);
-    assert_eq!(removed(project.store(&["gc", "--json", "--max-size", "3.5M"])), ["c", "d"]);
+    assert_eq!(removed_names(project.store(&["gc", "--json", "--max-size", "1G"])), [""; 0]);
+    assert_eq!(removed_names(project.store(&["gc", "--json", "--max-size", "3.5M"])), ["c", "d"]);
     assert!(disk_usage(&project) <= 7 << 19);
-    assert_eq!(removed(project.store(&["gc", "--json", "--max-size", "1.5M"])), ["e", "user", "b"]);
+    assert_eq!(
+        removed_names(project.store(&["gc", "--json", "--max-size", "1.5M"])),
+        ["e", "user", "b"]
+    );
     assert!(a.exists() && disk_usage(&project) <= 3 << 19);
 }
 
 #[test]
-fn a_shared_file_stays_until_its_last_object_goes() {
+fn a_deduplicated_file_stays_while_any_object_contains_it() {
     let project = Project::empty();
-    let a = add(&project, "a");
+    let a = add_file(&project, "a");
     project.shell("mkdir twin; cp a twin/a");
     std::thread::sleep(Duration::from_millis(20));
     let twin = project.store(&["add", "twin"]).succeeds().path();
@@ -90,26 +102,28 @@ fn a_shared_file_stays_until_its_last_object_goes() {
 }
 
 #[test]
-fn running_programs_keep_what_they_use() {
+fn objects_that_running_programs_use_are_not_collected() {
     let project = Project::empty();
     let [open, named, mounted, unused] =
-        ["open", "named", "mounted", "unused"].map(|it| add(&project, it));
+        ["open", "named", "mounted", "unused"].map(|name| add_file(&project, name));
+    // The shell holds `open` as its standard error, and has `named` on its command line.
     let mut reader = project.program("sh");
     reader.args(["-c", "echo; read x"]).arg(&named).stderr(fs::File::open(&open).unwrap());
     let mut child = reader.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     drop(reader);
     BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-    let (name, folder) = (mounted.file_name().unwrap(), project.path("mount"));
-    fs::create_dir(&folder).unwrap();
+    let name = mounted.file_name().unwrap();
+    let mount_point = project.path("mount");
+    fs::create_dir(&mount_point).unwrap();
     let mut mount = project
         .command(&["mount", "mount"])
         .arg(Path::new("/nix/store").join(name))
         .spawn()
         .unwrap();
-    eventually("it is mounted", || folder.join(name).exists());
+    eventually("it is mounted", || mount_point.join(name).exists());
 
-    assert_eq!(removed(project.store(&["gc", "--json"])), ["unused"]);
-    assert_eq!(fs::read(folder.join(name)).unwrap().len(), 1 << 20);
+    assert_eq!(removed_names(project.store(&["gc", "--json"])), ["unused"]);
+    assert_eq!(fs::read(mount_point.join(name)).unwrap().len(), 1 << 20);
     child.stdin.take().unwrap().write_all(b"\n").unwrap();
     child.wait().unwrap();
     mount.kill().unwrap();
@@ -118,8 +132,8 @@ fn running_programs_keep_what_they_use() {
     assert!([open, named, mounted, unused].iter().all(|path| !path.exists()));
 }
 
-/// Runs `work` while the collector runs again and again.
-fn beside_the_collector(project: &Project, work: impl FnOnce() + Send) {
+/// Runs `work` while another thread runs `store gc` in a loop.
+fn while_collecting_garbage(project: &Project, work: impl FnOnce() + Send) {
     let is_done = &AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(move || {
@@ -134,7 +148,7 @@ fn beside_the_collector(project: &Project, work: impl FnOnce() + Send) {
 }
 
 #[test]
-fn collecting_is_safe_beside_many_builds() {
+fn garbage_collection_is_safe_during_concurrent_builds() {
     let project = Project::with_own_base();
     project
         .store(&["build", "-o", "base", r#"(import <store/pkgs/debian.nix>).root "base" """#])
@@ -156,16 +170,18 @@ fn collecting_is_safe_beside_many_builds() {
             fs::remove_file(project.path(link)).unwrap();
         }
     };
-    beside_the_collector(&project, || {
+    while_collecting_garbage(&project, || {
         std::thread::scope(|scope| {
-            ["a", "b", "c"].into_iter().for_each(|it| drop(scope.spawn(|| builds(it))))
+            for link in ["a", "b", "c"] {
+                scope.spawn(|| builds(link));
+            }
         });
     });
     assert_sound(&project.root);
 }
 
 #[test]
-fn collecting_is_safe_beside_a_running_guest() {
+fn garbage_collection_is_safe_while_a_guest_runs() {
     let mut project = Project::with_packages();
     project.write("data", nonce().to_string()).write(
         "default.nix",
@@ -175,9 +191,10 @@ fn collecting_is_safe_beside_a_running_guest() {
              machine.succeed("cat ${./data}; perl -e 'use POSIX'; find /usr/share/doc -type f | xargs cat")
            ''; }"#,
     );
-    let needs = r#"let test = pkgs.runTest ./default.nix; in [ test.qemu test.bootImage test.bootImage.kernel test.python
+    // Copy the test's dependencies to a private store, so that `store gc` leaves the shared store alone.
+    let dependencies = r#"let test = pkgs.runTest ./default.nix; in [ test.qemu test.bootImage test.bootImage.kernel test.python
                      (pkgs.linuxPackages.modulesWith [ ]) ((import <store/pkgs/debian.nix>).root "base" "") ]"#;
-    let paths = project.store(&["build", "--no-link", "-E", needs]).succeeds().stdout;
+    let paths = project.store(&["build", "--no-link", "-E", dependencies]).succeeds().stdout;
     let mut export = project.command(&["export", "-o", "-"]);
     let mut export = export.args(paths.lines()).stdout(Stdio::piped()).spawn().unwrap();
     project.root = project.home().join("root");
@@ -187,7 +204,7 @@ fn collecting_is_safe_beside_a_running_guest() {
     let mut test = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(test.stderr.take().unwrap()).lines().map(Result::unwrap);
     let seen: Vec<_> = lines.by_ref().take_while(|line| !line.ends_with("booted")).collect();
-    beside_the_collector(&project, || {
+    while_collecting_garbage(&project, || {
         let rest: Vec<_> = lines.collect();
         assert!(test.wait().unwrap().success(), "{seen:#?} {rest:#?}");
     });
@@ -195,7 +212,7 @@ fn collecting_is_safe_beside_a_running_guest() {
 }
 
 #[test]
-fn what_is_gone_of_a_large_graph_is_written_again() {
+fn evaluation_rewrites_the_missing_drv_files_of_a_large_graph() {
     let project = Project::empty();
     project.write(
         "default.nix",

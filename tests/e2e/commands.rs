@@ -1,4 +1,5 @@
-//! `eval`, `add`, `mount` and `doctor`, and the settings.
+//! Tests the small commands (`store eval`, `add`, `mount` and `doctor`), argument errors, and the
+//! precedence of settings.
 
 use std::fs;
 use std::path::Path;
@@ -9,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::support::{Project, Run, Server, eventually, fixture};
 
 #[test]
-fn eval_takes_files_folders_expressions_and_arguments() {
+fn eval_accepts_files_directories_expressions_and_arguments() {
     let project = Project::empty();
     project
         .write("sub/default.nix", "{ n ? 1, s ? \"\", lib }: { a.b = lib.range n 3; inherit s; }");
@@ -39,28 +40,31 @@ fn eval_takes_files_folders_expressions_and_arguments() {
 }
 
 #[test]
-fn a_spec_that_is_given_to_the_wrong_command_leads_to_the_right_one() {
+fn a_spec_given_to_the_wrong_command_suggests_the_right_command() {
     let project = Project::with_packages();
-    let (test, script) = ("{ testScript = \"pass\"; }", "{ actions.a.run = \"true\"; }");
-    for (command, spec, right) in [
+    let test = "{ testScript = \"pass\"; }";
+    let script = "{ actions.a.run = \"true\"; }";
+    for (command, spec, suggestion) in [
         ("converge", test, "store vm"),
         ("vm", script, "store converge"),
         ("forks", script, "store converge"),
         ("stubs", "pkgs.writeText \"a\" \"\"", "store build"),
     ] {
-        project.store(&[command, spec]).fails(2, &[right]);
+        project.store(&[command, spec]).fails(2, &[suggestion]);
     }
     project.store(&["vm", "-j", "0"]).fails(2, &["give a number from 1"]);
 }
 
+/// `store suite` accepts TestCov's single-dash flags, such as `-32`. The same words must reach any
+/// other command unchanged.
 #[test]
-fn only_suite_takes_testcovs_flags() {
+fn testcov_flags_are_rewritten_only_for_the_suite_command() {
     let run = Project::with_packages().store(&["run", "--", "echo", "suite", "-32"]);
     assert_eq!(run.succeeds().stdout, "suite -32\n");
 }
 
 #[test]
-fn add_gives_nixs_path_and_keeps_equal_files_once() {
+fn add_gives_the_same_path_as_nix_and_deduplicates_equal_files() {
     use std::os::unix::fs::MetadataExt;
     let project = Project::empty();
     project.write("tree/a", "hello\n").write("tree/sub/b", "hello\n").write("a b.txt", "hello\n");
@@ -69,8 +73,8 @@ fn add_gives_nixs_path_and_keeps_equal_files_once() {
         panic!("{added}")
     };
     assert!(tree.ends_with("amn3hr781iwbb04dq44lldvhmvwrmz5n-tree"), "{added}");
-    let inodes =
-        [tree.join("a"), tree.join("sub/b"), file.into()].map(|f| f.metadata().unwrap().ino());
+    let inodes = [tree.join("a"), tree.join("sub/b"), file.into()]
+        .map(|path| path.metadata().unwrap().ino());
     assert_eq!(inodes, [inodes[0]; 3]);
     let json = project.store(&["add", "--json", "tree"]).succeeds().json();
     assert_eq!(json[0]["path"], "/nix/store/amn3hr781iwbb04dq44lldvhmvwrmz5n-tree");
@@ -79,38 +83,42 @@ fn add_gives_nixs_path_and_keeps_equal_files_once() {
 }
 
 #[test]
-fn a_mount_shows_a_closure_and_goes_with_its_process() {
+fn mount_shows_a_closure_and_unmounts_when_its_process_ends() {
     let project = Project::empty();
     project.write("shown", "hello").write("hidden", "other");
     let shown = project.store(&["add", "shown"]).succeeds().stdout;
     project.store(&["add", "hidden"]).succeeds();
     std::os::unix::fs::symlink(shown.trim_end(), project.path("link")).unwrap();
-    let folder = project.path("mount");
-    fs::create_dir(&folder).unwrap();
+    let mount_point = project.path("mount");
+    fs::create_dir(&mount_point).unwrap();
     project.store(&["mount", "mount", "hidden"]).fails(2, &["hidden is not in the store"]);
     store_fuse::check_fuse().unwrap();
 
-    let count = || fs::read_dir(&folder).map(Iterator::count).ok();
+    let entry_count = || fs::read_dir(&mount_point).map(Iterator::count).ok();
     for (signal, paths, objects) in [(Signal::INT, &["link"][..], 1), (Signal::KILL, &[], 2)] {
         let mut command = project.command(&[&["mount", "mount"], paths].concat());
         let mut mount = command.stderr(Stdio::null()).spawn().unwrap();
-        eventually("it is mounted", || count() == Some(objects));
-        let file = folder.join(Path::new(shown.trim_end()).file_name().unwrap());
+        eventually("it is mounted", || entry_count() == Some(objects));
+        let file = mount_point.join(Path::new(shown.trim_end()).file_name().unwrap());
         assert_eq!(fs::read(&file).unwrap(), b"hello");
         assert!(fs::write(&file, "").is_err());
         kill_process(Pid::from_child(&mount), signal).unwrap();
         assert_eq!(mount.wait().unwrap().success(), signal == Signal::INT);
-        eventually("it is unmounted", || count() == Some(0));
+        eventually("it is unmounted", || entry_count() == Some(0));
     }
 }
 
 #[test]
-fn doctor_tells_a_ready_host_from_one_without_a_mirror() {
+fn doctor_passes_on_a_ready_host_and_fails_without_a_mirror() {
     let project = Project::empty();
     let mirrors = fixture().mirrors(&Server::of_folder(&fixture().mirror).url);
     let findings = project.store(&["doctor", "--json", "--mirrors", &mirrors]).succeeds().json();
-    let checks: Vec<_> =
-        findings.as_array().unwrap().iter().map(|f| f["check"].as_str().unwrap()).collect();
+    let checks: Vec<_> = findings
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|finding| finding["check"].as_str().unwrap())
+        .collect();
     assert_eq!(
         checks,
         ["store", "sandbox", "apt", "keyring", "mirror", "kvm", "fuse", "containers"]
@@ -120,19 +128,22 @@ fn doctor_tells_a_ready_host_from_one_without_a_mirror() {
 }
 
 #[test]
-fn a_flag_beats_a_variable_which_beats_the_file() {
+fn a_flag_overrides_an_environment_variable_which_overrides_the_settings_file() {
     let project = Project::empty();
     project
         .write("file", "")
         .write("../.config/store/config.toml", "\u{feff}root = \"~/from-file\"\r\n");
-    let root_of = |command: &mut std::process::Command| {
+    let store_directory_name = |command: &mut std::process::Command| {
         let added = Run::of(command).succeeds().stdout;
         added.rsplit('/').nth(2).unwrap().to_owned()
     };
-    assert_eq!(root_of(project.command(&["add", "file"]).env_remove("STORE_ROOT")), "from-file");
-    assert_eq!(root_of(&mut project.command(&["add", "file"])), "root");
     assert_eq!(
-        root_of(&mut project.command(&["add", "file", "--root", "../from-flag"])),
+        store_directory_name(project.command(&["add", "file"]).env_remove("STORE_ROOT")),
+        "from-file"
+    );
+    assert_eq!(store_directory_name(&mut project.command(&["add", "file"])), "root");
+    assert_eq!(
+        store_directory_name(&mut project.command(&["add", "file", "--root", "../from-flag"])),
         "from-flag"
     );
     project.store(&["add", "file", "--root", "."]).fails(2, &["is not a store, nor empty"]);

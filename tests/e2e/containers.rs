@@ -1,4 +1,5 @@
-//! What only containers have to show. `contract.rs` has what they share with guests.
+//! Tests behaviour that is specific to the container backend of `store vm`. `contract.rs` tests the
+//! behaviour that containers share with guests (VMs).
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -7,42 +8,46 @@ use std::process::{Command, Stdio};
 use crate::machines::{descendants, is_gone, spec};
 use crate::support::{Project, Run, STORE, eventually};
 
-const CONTAINERS: [&str; 4] = ["vm", "--rerun", "--backend", "container"];
+/// The arguments that run a test in containers, ignoring any cached result.
+const VM_IN_CONTAINERS: [&str; 4] = ["vm", "--rerun", "--backend", "container"];
 
-fn run(attributes: &str, script: &str) -> Run {
+/// Runs `script` on one container named `machine`. `attributes` are added to the test's spec.
+fn run_in_container(attributes: &str, script: &str) -> Run {
     let project = Project::with_packages();
     spec(&project, attributes, script);
-    project.store(&CONTAINERS)
+    project.store(&VM_IN_CONTAINERS)
 }
 
 #[test]
 fn a_guest_and_a_container_share_a_network() {
     let project = Project::with_spec(include_str!("specs/mixed.nix"));
-    let report = project.store(&[&CONTAINERS[..], &["--json"]].concat()).succeeds().json();
+    let report = project.store(&[&VM_IN_CONTAINERS[..], &["--json"]].concat()).succeeds().json();
     assert_eq!(report["passed"], true);
-    // The tag of VLAN 7, and the frame's own type.
+    // The capture must contain the 802.1Q tag of VLAN 7, followed by the frame's EtherType and
+    // payload.
     let capture = fs::read(project.path("result/network/vlan1.pcap")).unwrap();
     assert!(capture.windows(12).any(|bytes| bytes == b"\x81\x00\x00\x07\x88\xb5tagged"));
 }
 
 #[test]
-fn a_hundred_reach_each_other() {
-    Project::with_spec(include_str!("specs/hundred.nix")).store(&CONTAINERS).succeeds();
+fn a_hundred_containers_reach_each_other() {
+    Project::with_spec(include_str!("specs/hundred.nix")).store(&VM_IN_CONTAINERS).succeeds();
 }
 
 #[test]
-fn each_case_runs_the_shared_steps_and_sees_no_other() {
+fn each_case_repeats_the_shared_steps_and_is_isolated_from_other_cases() {
     let cases = r#"cases = let shared = "machine.succeed('echo shared >>/log')"; in builtins.listToAttrs (map (name: {
         inherit name;
         value = [ shared "assert machine.succeed('echo ${name} >>/log; cat /log').split() == [word, 'shared', '${name}']" ];
       }) [ "one" "two" "three" ]);"#;
-    let run = run(cases, "word = 'first'; machine.succeed(f'echo {word} >/log')").succeeds();
+    let run =
+        run_in_container(cases, "word = 'first'; machine.succeed(f'echo {word} >/log')").succeeds();
     assert_eq!(run.stderr.matches("a container cannot fork").count(), 1, "{}", run.stderr);
     assert_eq!(run.stdout.matches(": passed").count(), 4, "{}", run.stdout);
 }
 
 #[test]
-fn what_it_cannot_do_is_refused_before_anything_is_made() {
+fn guest_only_options_and_calls_are_rejected_before_anything_is_built() {
     let options = [
         ("boot.kernelModules", r#"[ "dummy" ]"#),
         ("boot.kernelParams", r#"[ "quiet" ]"#),
@@ -67,21 +72,27 @@ fn what_it_cannot_do_is_refused_before_anything_is_made() {
         )
     });
     for (attributes, script, problem) in options.into_iter().chain(calls) {
-        let run =
-            run(&attributes, &script).fails(2, &[&problem, r#"virtualisation.backend = "qemu""#]);
+        let run = run_in_container(&attributes, &script)
+            .fails(2, &[&problem, r#"virtualisation.backend = "qemu""#]);
         assert_eq!(run.work(), [""; 0]);
     }
-    run("", "machine.succeed('echo \"machine.set_clock(1)\"') # machine.screenshot('x')")
-        .succeeds();
-    run("skipLint = true;", "machine.set_clock(1)").fails(1, &["a container has the host's clock"]);
+    run_in_container(
+        "",
+        "machine.succeed('echo \"machine.set_clock(1)\"') # machine.screenshot('x')",
+    )
+    .succeeds();
+    run_in_container("skipLint = true;", "machine.set_clock(1)")
+        .fails(1, &["a container has the host's clock"]);
 }
 
 #[test]
-fn its_root_has_no_power_over_the_store_or_the_host() {
-    run("", POWERLESS).succeeds();
+fn root_in_a_container_cannot_modify_the_store_or_the_host() {
+    run_in_container("", UNPRIVILEGED_ROOT_SCRIPT).succeeds();
 }
 
-const POWERLESS: &str = r#"
+/// A test script that checks that the container's root user cannot make the store writable, cannot
+/// write the host kernel's settings, and sees only the container's network interfaces and uptime.
+const UNPRIVILEGED_ROOT_SCRIPT: &str = r#"
 note = "${builtins.toFile "note" "mine"}"
 # The machine has no mount(8), so these call mount(2) with MS_REMOUNT | MS_BIND, and umount2(2).
 refused = lambda call, path: machine.succeed(f"perl -e 'syscall({call}) == -1 && ($!{{EPERM}} || $!{{EINVAL}}) or die $!' {path}")
@@ -92,19 +103,20 @@ machine.fail("test -w /proc/sysrq-trigger", "test -w /proc/sys/kernel/core_patte
 machine.succeed("test $(ls /sys/class/net | xargs | tr ' ' ,) = eth1,lo", "test $(cut -d. -f1 /proc/uptime) -lt 300")"#;
 
 #[test]
-fn an_ordinary_user_has_root_alone_and_with_subordinate_ids_all_users_and_systemd() {
+fn an_unprivileged_user_needs_subordinate_ids_for_more_users_and_a_cgroup_for_systemd() {
     crate::support::require_root();
     let project = Project::with_packages();
-    let several = r#"{ nodes.machine.users.users.ada.isNormalUser = true; testScript = ''
+    let multi_user_spec = r#"{ nodes.machine.users.users.ada.isNormalUser = true; testScript = ''
         machine.succeed("systemctl is-system-running --wait", "su ada -c 'touch ~/mine; ping -c1 machine'")
         assert machine.succeed("systemd-run --pipe --uid=nobody -p PrivateTmp=yes id -un; stat -c %U /home/ada/mine") == "nobody\nada\n"
     ''; }"#;
-    project.write("default.nix", several).fetch();
-    project.write("several.nix", several);
-    spec(&project, "", POWERLESS);
+    project.write("default.nix", multi_user_spec).fetch();
+    project.write("several.nix", multi_user_spec);
+    spec(&project, "", UNPRIVILEGED_ROOT_SCRIPT);
     project.write("job.nix", r#"{ nodes.a = { systemd.enable = false; jobs.b = { exec = "true"; user = "nobody"; }; }; testScript = ""; }"#);
     let cache = format!("file://{}/cache", project.home().display());
-    // The user's store gets its roots from the shared one.
+    // The unprivileged user has a separate store, which gets the root file systems from the shared
+    // store through a binary cache.
     for file in ["several.nix", "default.nix", "job.nix"] {
         project.store(&["vm", "--backend", "container", file]).succeeds();
         project.store(&["push", &cache, "result"]).succeeds();
@@ -115,9 +127,12 @@ fn an_ordinary_user_has_root_alone_and_with_subordinate_ids_all_users_and_system
         .write("subid", "nobody:200000:65536\n")
         .write("as-user", include_str!("specs/as-user.sh"));
     project.shell("rm result; chown -R nobody: ..");
-    let as_user = |powers: &str, file: &str| {
+    let as_user = |privileges: &str, file: &str| {
         let mut command = project.program("unshare");
-        command.args(["--mount", "sh", "as-user", powers, "./store"]).args(CONTAINERS).arg(file);
+        command
+            .args(["--mount", "sh", "as-user", privileges, "./store"])
+            .args(VM_IN_CONTAINERS)
+            .arg(file);
         command.args(["--offline", "--substituter", &cache, "--trusted-key", key.trim()]);
         Run::of(command.env_remove("STORE_ROOT"))
     };
@@ -133,11 +148,11 @@ fn an_ordinary_user_has_root_alone_and_with_subordinate_ids_all_users_and_system
 }
 
 #[test]
-fn no_process_and_no_control_group_outlives_a_kill() {
+fn killing_store_leaves_no_process_and_no_control_group() {
     let project = Project::with_spec(
         r#"{ nodes.machine = { }; testScript = "machine.succeed('sleep 1000')"; }"#,
     );
-    let mut store = project.command(&CONTAINERS).stderr(Stdio::piped()).spawn().unwrap();
+    let mut store = project.command(&VM_IN_CONTAINERS).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(store.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert!(lines.any(|line| line.contains("succeed sleep")));
     let processes = descendants(store.id());
@@ -147,7 +162,8 @@ fn no_process_and_no_control_group_outlives_a_kill() {
         Run::of(Command::new("find").args(["/sys/fs/cgroup", "-false"]).args(names)).stdout
     };
     assert_eq!(groups().lines().count(), 1);
-    store.kill().and_then(|()| store.wait()).unwrap();
+    store.kill().unwrap();
+    store.wait().unwrap();
     eventually("its processes are gone", || processes.iter().all(is_gone));
     assert_eq!(groups(), "");
 }

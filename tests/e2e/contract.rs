@@ -1,4 +1,6 @@
-//! What machines are like, whichever back end runs them.
+//! Tests the behaviour that every machine must have, whether it is a QEMU guest or a container.
+//!
+//! Each test runs once on each backend. Most assertions are in the test scripts under `specs/`.
 
 use std::fs;
 
@@ -6,7 +8,8 @@ use serde_json::Value;
 
 use crate::support::{Project, Run};
 
-macro_rules! on_both {
+/// Defines the tests `NAME::qemu` and `NAME::container` for each function `NAME(backend)`.
+macro_rules! test_on_both_backends {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
             #[test]
@@ -22,17 +25,18 @@ macro_rules! on_both {
     )*};
 }
 
-on_both!(
-    a_root_is_as_on_debian,
+test_on_both_backends!(
+    the_root_file_system_is_laid_out_as_on_debian,
     commands_and_jobs_behave_as_documented,
-    the_calls_work_and_are_reported,
-    machines_see_their_own_network_and_closure,
-    networks_are_routed_filtered_and_broken,
+    script_calls_work_and_appear_in_the_reports,
+    machines_see_only_their_own_network_and_closure,
+    networks_support_routing_filtering_and_fault_injection,
     units_users_and_services_are_as_declared,
-    a_service_runs_as_the_user_that_its_package_has_made,
+    a_service_runs_as_the_user_that_its_package_creates,
 );
 
-fn passes(backend: &str, spec: &str) -> (Project, Run) {
+/// Runs the test `spec`, and checks that it passes and that it really ran on `backend`.
+fn run_passing_spec(backend: &str, spec: &str) -> (Project, Run) {
     let project = Project::with_spec(spec);
     let run = project.store(&["vm", "--rerun", "--backend", backend]).succeeds();
     let is_container = project.read("result/report.json").contains("as a container");
@@ -40,12 +44,12 @@ fn passes(backend: &str, spec: &str) -> (Project, Run) {
     (project, run)
 }
 
-fn a_root_is_as_on_debian(backend: &str) {
-    passes(backend, include_str!("specs/root.nix"));
+fn the_root_file_system_is_laid_out_as_on_debian(backend: &str) {
+    run_passing_spec(backend, include_str!("specs/root.nix"));
 }
 
 fn commands_and_jobs_behave_as_documented(backend: &str) {
-    let (project, run) = passes(backend, include_str!("specs/commands.nix"));
+    let (project, run) = run_passing_spec(backend, include_str!("specs/commands.nix"));
     assert!(
         run.stderr
             .contains("machine: the job doomed ended with status 3; its output ends:\n  | alas")
@@ -54,8 +58,8 @@ fn commands_and_jobs_behave_as_documented(backend: &str) {
     assert_eq!(project.read("result/script.log"), "\x1b[31mprinted\n");
 }
 
-fn the_calls_work_and_are_reported(backend: &str) {
-    let (project, _) = passes(backend, include_str!("specs/api.nix"));
+fn script_calls_work_and_appear_in_the_reports(backend: &str) {
+    let (project, _) = run_passing_spec(backend, include_str!("specs/api.nix"));
     assert_eq!(project.read("result/saved/index.html"), "mine\n");
     assert_eq!(project.read("result/copies/new/a"), "one\n");
     let report: Value = serde_json::from_str(&project.read("result/report.json")).unwrap();
@@ -66,27 +70,27 @@ fn the_calls_work_and_are_reported(backend: &str) {
     );
     assert_eq!(report["network"][0]["addresses"][0], "192.168.1.1/24");
 
-    let read = "import sys, xml.etree.ElementTree as E\n\
+    let list_test_cases = "import sys, xml.etree.ElementTree as E\n\
                 for c in E.parse('result/junit.xml').iter('testcase'): print(c.get('name'), float(c.get('time')) > 0)";
-    let cases = Run::of(project.program("python3").args(["-c", read])).succeeds().stdout;
+    let cases = Run::of(project.program("python3").args(["-c", list_test_cases])).succeeds().stdout;
     let own = if backend == "qemu" { "a guest's hardware True\n" } else { "" };
     assert!(cases.contains(&format!("\npower True\n{own}good <b> True\nlater False\n")), "{cases}");
 }
 
-fn machines_see_their_own_network_and_closure(backend: &str) {
-    passes(backend, include_str!("specs/network.nix"));
+fn machines_see_only_their_own_network_and_closure(backend: &str) {
+    run_passing_spec(backend, include_str!("specs/network.nix"));
 }
 
-fn networks_are_routed_filtered_and_broken(backend: &str) {
-    let (project, _) = passes(backend, include_str!("specs/routing.nix"));
+fn networks_support_routing_filtering_and_fault_injection(backend: &str) {
+    let (project, _) = run_passing_spec(backend, include_str!("specs/routing.nix"));
     let capture = fs::read(project.path("result/network/vlan2.pcap")).unwrap();
     assert!(capture.starts_with(b"\xd4\xc3\xb2\xa1"));
-    // The answer to the connection through NAT.
+    // The capture must contain the reply to the connection that went through NAT.
     assert!(capture.windows(12).any(|bytes| bytes == b"192.168.2.3\n"));
 }
 
 fn units_users_and_services_are_as_declared(backend: &str) {
-    let (project, _) = passes(backend, include_str!("specs/systemd.nix"));
+    let (project, _) = run_passing_spec(backend, include_str!("specs/systemd.nix"));
     assert!(
         project.read("result/machines/machine/jobs/ticker.log").starts_with("100% blue\nsvc\n")
     );
@@ -95,13 +99,13 @@ fn units_users_and_services_are_as_declared(backend: &str) {
     );
 }
 
-fn a_service_runs_as_the_user_that_its_package_has_made(backend: &str) {
+fn a_service_runs_as_the_user_that_its_package_creates(backend: &str) {
     let script = r#"
 assert machine.succeed("find /var/lib/postgresql /run/postgresql ! -user postgres") == ""
 machine.succeed("service postgresql start")
 assert machine.wait_until_succeeds("su postgres -c 'psql -Atc \"select 6 * 7\"'") == "42\n""#;
     let node = "{ systemd.enable = false; environment.systemPackages = [ pkgs.postgresql ]; }";
-    passes(
+    run_passing_spec(
         backend,
         &format!("{{ pkgs }}: {{ nodes.machine = {node}; testScript = ''{script}\n''; }}"),
     );

@@ -1,4 +1,11 @@
-//! `store converge`, on real machines with the real Puppet and Ansible.
+//! Tests `store converge` on real machines, with plain shell actions, Puppet and Ansible.
+//!
+//! `store converge` checks that a configuration script converges. It runs the script's actions in
+//! several orders and reports findings: an action that changes something when it runs again
+//! (idempotence), an action that undoes another (preservation), or an action that fails.
+//!
+//! The directory `converge/corpus` holds scripts with known faults. Each has a corrected version
+//! whose name ends in `-fixed`.
 
 mod observing;
 mod tools;
@@ -11,7 +18,8 @@ use serde_json::Value;
 
 use crate::support::{Project, Run, STORE};
 
-/// Each fault of the corpus, with a word of what is seen, and its findings in the three forms.
+/// The faults of the corpus. Each entry has the script's file stem, a text that the findings must
+/// contain, and the expected [`findings`] for each [`ScriptKind`].
 const FAULTS: [(&str, &str, [&str; 3]); 7] = [
     (
         "append",
@@ -54,32 +62,40 @@ const FAULTS: [(&str, &str, [&str; 3]); 7] = [
     ),
 ];
 
-#[test]
-fn each_fault_in_plain_actions_is_found_and_no_twin_is_flagged() {
-    corpus(0, 0..7);
+/// The language of a corpus script. The discriminant indexes the expected findings in [`FAULTS`].
+#[derive(Clone, Copy)]
+enum ScriptKind {
+    Plain,
+    Puppet,
+    Ansible,
 }
 
 #[test]
-fn faults_in_a_manifest_are_found_and_no_twin_is_flagged() {
-    corpus(1, [3, 5]);
+fn faults_in_plain_actions_are_found_and_the_fixed_versions_pass() {
+    check_corpus(ScriptKind::Plain, 0..7);
+}
+
+#[test]
+fn faults_in_puppet_manifests_are_found_and_the_fixed_versions_pass() {
+    check_corpus(ScriptKind::Puppet, [3, 5]);
 }
 
 #[test]
 #[ignore = "it takes a minute; run it with scripts/test --all"]
-fn faults_in_a_playbook_are_found_and_no_twin_is_flagged() {
-    corpus(2, [1, 6]);
+fn faults_in_ansible_playbooks_are_found_and_the_fixed_versions_pass() {
+    check_corpus(ScriptKind::Ansible, [1, 6]);
 }
 
 #[test]
 #[ignore = "it takes four minutes; run it with scripts/test --all"]
-fn so_are_the_other_faults_in_both() {
-    corpus(1, [0, 1, 2, 4, 6]);
-    corpus(2, [0, 2, 3, 4, 5]);
+fn remaining_puppet_and_ansible_faults_are_found_and_the_fixed_versions_pass() {
+    check_corpus(ScriptKind::Puppet, [0, 1, 2, 4, 6]);
+    check_corpus(ScriptKind::Ansible, [0, 2, 3, 4, 5]);
 }
 
 #[test]
 #[ignore = "it takes ten minutes; run it with scripts/test --all"]
-fn what_is_found_in_debians_modules_is_what_puppet_apply_meets() {
+fn failures_found_in_debian_puppet_modules_also_occur_under_puppet_apply() {
     let project = Project::with_packages();
     project.copy_from("modules");
     let run = |module, flags: &[&str]| {
@@ -102,43 +118,53 @@ fn what_is_found_in_debians_modules_is_what_puppet_apply_meets() {
     }
 }
 
-fn corpus(form: usize, faults: impl IntoIterator<Item = usize>) {
-    let (project, (folder, extension)) =
-        (Project::with_packages(), [("plain", "nix"), ("puppet", "pp"), ("ansible", "yml")][form]);
+/// Checks that each faulty script gives its expected findings, and that the corrected version (its
+/// twin) gives none. `faults` are indices into [`FAULTS`].
+fn check_corpus(kind: ScriptKind, faults: impl IntoIterator<Item = usize>) {
+    let project = Project::with_packages();
+    let (folder, extension) = match kind {
+        ScriptKind::Plain => ("plain", "nix"),
+        ScriptKind::Puppet => ("puppet", "pp"),
+        ScriptKind::Ansible => ("ansible", "yml"),
+    };
     project.copy_from("corpus");
-    for (fault, seen, expected) in faults.into_iter().map(|it| FAULTS[it]) {
+    for (fault, evidence, expected) in faults.into_iter().map(|index| FAULTS[index]) {
         let file = |twin| format!("{folder}/{fault}{twin}.{extension}");
         project.fetch_configuration(&["--argstr", "file", &file("")]);
         let run = |twin| {
             project.store(&["converge", "--rerun", "--json", "--argstr", "file", &file(twin)])
         };
         let report = run("").fails(1, &[]).json();
-        assert_eq!(findings(&report), expected[form], "{report}");
-        assert!(report["findings"].to_string().contains(seen), "{report}");
-        let twin = run("-fixed").succeeds().json();
+        assert_eq!(findings(&report), expected[kind as usize], "{report}");
+        assert!(report["findings"].to_string().contains(evidence), "{report}");
+        let fixed = run("-fixed").succeeds().json();
         assert_eq!(
-            (findings(&twin), &twin["unconfirmed"]),
+            (findings(&fixed), &fixed["unconfirmed"]),
             (String::new(), &Value::Array(Vec::new()))
         );
     }
 }
 
-/// Such as "preservation a b; failure c".
+/// Summarises the findings of a JSON report, as in "preservation a b; failure c".
 fn findings(report: &Value) -> String {
-    let all = report["findings"].as_array().unwrap().iter();
-    let words = |it: &Value| {
-        Vec::from_iter(["kind", "action", "by"].iter().filter_map(|key| it[key].as_str())).join(" ")
+    let entries = report["findings"].as_array().unwrap().iter();
+    let summarise = |finding: &Value| {
+        Vec::from_iter(["kind", "action", "by"].iter().filter_map(|key| finding[key].as_str()))
+            .join(" ")
     };
-    Vec::from_iter(all.map(words)).join("; ")
+    Vec::from_iter(entries.map(summarise)).join("; ")
 }
 
 impl Project {
-    fn copy_from(&self, folder: &str) {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/e2e/converge").join(folder);
-        Run::of(Command::new("cp").arg("-RT").arg(folder).arg(&self.folder)).succeeds();
+    /// Copies the contents of a directory under `tests/e2e/converge` into the project.
+    fn copy_from(&self, directory: &str) {
+        let directory =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/e2e/converge").join(directory);
+        Run::of(Command::new("cp").arg("-RT").arg(directory).arg(&self.folder)).succeeds();
     }
 
-    /// Gets the packages of its spec from the host's mirror.
+    /// Downloads the packages that the project's `store converge` spec needs from the host's
+    /// mirror.
     pub(crate) fn fetch_configuration(&self, flags: &[&str]) {
         let inputs = r#"{ file ? null }: let
               function = import ./default.nix;
@@ -150,7 +176,7 @@ impl Project {
         self.with_mirror(&[&["build", "--no-link", "-E", inputs], flags].concat());
     }
 
-    /// With a spec for a machine without systemd.
+    /// Creates a project whose spec has a machine without systemd, and `attributes` from line 2 on.
     fn with_actions(attributes: &str) -> Self {
         let project = Self::with_packages();
         project.write(
@@ -161,7 +187,9 @@ impl Project {
     }
 }
 
-const PAPER: &str = r#"actions = {
+/// An example script from the research by Oliver Hanappi on which `store converge` is based. It has
+/// one fault: `clean` undoes `download`. The name `<write>` checks that reports escape markup.
+const PAPER_EXAMPLE: &str = r#"actions = {
     download = "test -e /tmp/zip || echo zip >/tmp/zip";
     extract = { run = "test -e /opt/app || cp /tmp/zip /opt/app"; after = [ "download" ]; };
     "<write>" = "test -e /etc/app || touch /etc/app";
@@ -169,8 +197,8 @@ const PAPER: &str = r#"actions = {
   };"#;
 
 #[test]
-fn the_plan_is_printed_and_drawn_with_no_machine() {
-    let project = Project::with_actions(PAPER);
+fn plan_prints_the_cases_and_draws_the_graph_without_starting_a_machine() {
+    let project = Project::with_actions(PAPER_EXAMPLE);
     let run = project.store(&["converge", "--plan"]).succeeds();
     let cases = "\
 case 1:
@@ -194,8 +222,8 @@ project: 4 actions, 2 cases, 12 assertions; see result/graph.svg
 }
 
 #[test]
-fn a_finding_is_in_every_report_and_only_a_pass_is_remembered() {
-    let project = Project::with_actions(PAPER);
+fn a_finding_appears_in_every_report_and_only_a_pass_is_cached() {
+    let project = Project::with_actions(PAPER_EXAMPLE);
     for _ in 0..2 {
         let run = project.store(&["converge"]).fails(1, &["testing project"]);
         let finding = "preservation: clean undoes download\n  at default.nix:3\n  \
@@ -204,8 +232,8 @@ fn a_finding_is_in_every_report_and_only_a_pass_is_remembered() {
     }
     let page = project.read("result/index.html");
     assert!(page.contains("clean undoes download") && !page.contains("<write>"));
-    let read = "import xml.etree.ElementTree as E\nfor c in E.parse('result/junit.xml').iter('testcase'): print(c.get('name'), len(c))";
-    let cases = Run::of(project.program("python3").args(["-c", read])).succeeds().stdout;
+    let list_test_cases = "import xml.etree.ElementTree as E\nfor c in E.parse('result/junit.xml').iter('testcase'): print(c.get('name'), len(c))";
+    let cases = Run::of(project.program("python3").args(["-c", list_test_cases])).succeeds().stdout;
     assert_eq!(cases, "download 1\nextract 0\n<write> 0\nclean 0\n");
 
     project.edit("default.nix", "test -e /tmp/zip", "test -e /tmp/zip -o -e /opt/app");
@@ -218,7 +246,7 @@ fn a_finding_is_in_every_report_and_only_a_pass_is_remembered() {
 }
 
 #[test]
-fn a_wrong_script_gets_a_clear_error() {
+fn an_invalid_spec_gets_a_clear_error() {
     let cases = [
         (
             r#"actions = { a = { run = ":"; after = [ "b" ]; }; b = { run = ":"; after = [ "a" ]; }; };"#,
@@ -277,9 +305,9 @@ fn an_interrupt_leaves_a_report_with_the_findings_so_far() {
 }
 
 #[test]
-fn a_fault_of_the_host_leaves_a_report() {
+fn a_host_error_still_writes_a_report() {
     let project = Project::with_actions(r#"actions.a = ":";"#);
-    // Lowers the limit on open files until the machine cannot start.
+    // Lower the limit on open files until the machine cannot start.
     let mut runs = (16..48).rev().step_by(4).map(|limit| {
         let line = format!("ulimit -n {limit}; exec \"$0\" --offline converge --rerun");
         Run::of(project.program("sh").args(["-c", &line, STORE]))

@@ -1,4 +1,8 @@
-//! Coverage of real programs in real guests, and beside gcov, lcov and the other compilers' own tools.
+//! Tests code coverage of real programs that run in guests and under `store run`: counts for each
+//! machine and case, merged results, and lost or damaged counters.
+//!
+//! Most tests use the sample project in `coverage/project`. Its sources label lines with trailing
+//! comments such as `/* left */`, so that a test can look up a line's count by its label.
 
 mod compilers;
 mod outside;
@@ -10,21 +14,25 @@ use std::process::Command;
 
 use crate::support::{Project, Run};
 
-/// The packages of the project, as an expression.
+/// A Nix expression for the sample project's packages.
 const PACKAGES: &str = "(import ./packages.nix { inherit pkgs; })";
 
-/// The count of each record of a tracefile, by its file and the rest of it, such as "DA:7".
+/// The execution counts of an lcov tracefile, keyed by source file and record. A record is a line
+/// ("DA:7"), a function ("FN:main") or a branch ("BRDA:7,0").
 type Counts = BTreeMap<(String, String), u64>;
 
-fn project() -> Project {
+/// Creates a project that holds a copy of `coverage/project`.
+fn sample_project() -> Project {
     let project = Project::with_packages();
     let files = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/coverage/project/.");
     Run::of(Command::new("cp").args(["-R", files]).arg(&project.folder)).succeeds();
     project
 }
 
+/// Parses the lcov tracefile at `tracefile`, a path in the project.
 fn counts(project: &Project, tracefile: &str) -> Counts {
-    let (mut counts, mut file) = (Counts::new(), "");
+    let mut counts = Counts::new();
+    let mut file = "";
     let text = project.read(tracefile);
     for (kind, rest) in text.lines().filter_map(|line| line.split_once(':')) {
         let (key, count) = match (kind, &Vec::from_iter(rest.split(','))[..]) {
@@ -42,15 +50,16 @@ fn counts(project: &Project, tracefile: &str) -> Counts {
     counts
 }
 
-/// The count of each line of a source that ends in one of these comments.
-fn marked<const N: usize>(
+/// Returns, for each of `marks`, the count of the line of `file` that ends in a comment with that
+/// label. `tracefile` is relative to `result/coverage`.
+fn counts_at_labels<const N: usize>(
     project: &Project,
     tracefile: &str,
     file: &str,
     marks: [&str; N],
 ) -> [u64; N] {
-    let (counts, text) =
-        (counts(project, &format!("result/coverage/{tracefile}")), project.read(file));
+    let counts = counts(project, &format!("result/coverage/{tracefile}"));
+    let text = project.read(file);
     marks.map(|mark| {
         let has_mark = |line: &str| line.trim_end_matches(" */").ends_with(&format!(" {mark}"));
         let line = text.lines().position(has_mark).expect(mark) + 1;
@@ -60,8 +69,9 @@ fn marked<const N: usize>(
     })
 }
 
-fn words(project: &Project, tracefile: &str) -> [u64; 6] {
-    marked(
+/// Returns the counts of six labelled lines of `lib/word.c`, in the order listed below.
+fn word_counts(project: &Project, tracefile: &str) -> [u64; 6] {
+    counts_at_labels(
         project,
         tracefile,
         "lib/word.c",
@@ -70,22 +80,23 @@ fn words(project: &Project, tracefile: &str) -> [u64; 6] {
 }
 
 #[test]
-fn every_machine_and_case_has_its_counts_and_shared_steps_count_once() {
-    let project = project();
-    let vm = |more: &[&str]| project.store(&[&["vm", "--coverage", "libword,app"], more].concat());
+fn counts_are_kept_for_each_machine_and_case_and_shared_steps_count_once() {
+    let project = sample_project();
+    let vm =
+        |flags: &[&str]| project.store(&[&["vm", "--coverage", "libword,app"], flags].concat());
     let run = vm(&["--rerun", "--fail-under", "80"]).succeeds();
     assert!(!run.stderr.contains("warning"), "{}", run.stderr);
     assert!(run.stdout.contains("4 of the 5 cases: both, crash, kill, reboot"), "{}", run.stdout);
-    assert_eq!(words(&project, "lcov.info"), [1; 6]);
-    assert_eq!(words(&project, "machines/client.info"), [0, 0, 1, 0, 0, 0]);
-    assert_eq!(words(&project, "cases/both.info"), [1, 1, 1, 0, 0, 0]);
-    assert_eq!(words(&project, "cases/crash.info"), [1, 0, 0, 0, 1, 0]);
-    // One for each word that a child has got.
-    assert_eq!(marked(&project, "lcov.info", "app/main.c", ["parent"]), [4]);
+    assert_eq!(word_counts(&project, "lcov.info"), [1; 6]);
+    assert_eq!(word_counts(&project, "machines/client.info"), [0, 0, 1, 0, 0, 0]);
+    assert_eq!(word_counts(&project, "cases/both.info"), [1, 1, 1, 0, 0, 0]);
+    assert_eq!(word_counts(&project, "cases/crash.info"), [1, 0, 0, 0, 1, 0]);
+    // The parent's line runs once for each word that it passes to a child process.
+    assert_eq!(counts_at_labels(&project, "lcov.info", "app/main.c", ["parent"]), [4]);
     let page = project.read("result/coverage/files/lib/word.c.html");
     assert!(page.contains("/* left */<td>server<td>both, left</tr>"), "{page}");
     assert!(page.contains("#include &#60;limits.h&#62;"), "{page}");
-    let whole = project.read("result/coverage/lcov.info");
+    let full_tracefile = project.read("result/coverage/lcov.info");
 
     project.edit("default.nix", "# 1", &format!("# {}", crate::support::nonce()));
     let resumed =
@@ -93,17 +104,17 @@ fn every_machine_and_case_has_its_counts_and_shared_steps_count_once() {
     assert!(
         resumed.stdout.contains("resumed after step 1") && resumed.stdout.contains("remembered")
     );
-    assert_eq!(project.read("result/coverage/lcov.info"), whole);
+    assert_eq!(project.read("result/coverage/lcov.info"), full_tracefile);
 
     vm(&["--case", "both", "--case", "crash", "-o", "one"]).succeeds();
     vm(&["--case", "left", "--case", "kill", "--case", "reboot", "-o", "two"]).succeeds();
     project.store(&["coverage", "one", "two"]).succeeds();
-    assert_eq!(project.read("result-coverage/coverage/lcov.info"), whole);
+    assert_eq!(project.read("result-coverage/coverage/lcov.info"), full_tracefile);
 }
 
 #[test]
-fn what_is_lost_or_damaged_is_named_and_specs_are_merged() {
-    let project = project();
+fn lost_and_damaged_counters_are_reported_and_several_specs_are_merged() {
+    let project = sample_project();
     let spec = |script: &str| {
         format!(
             "{{ pkgs, ... }}: {{ variants.coverage = [ \"libword\" ]; testScript = ''{script}'';
@@ -112,10 +123,10 @@ fn what_is_lost_or_damaged_is_named_and_specs_are_merged() {
     };
     let off = "m.execute('app lost; echo o > /proc/sysrq-trigger; sleep 99', check_return=False); m.wait_for_shutdown()";
     project.write("off.nix", spec(&format!("m.succeed('app left'); m.pause(); m.resume(); {off}")));
-    let spoil = "m.succeed('app right; cd /dev/shm/.store/counters; f=$(ls); cp $f good; cp $f cut; truncate -s 100 cut; \
+    let damage_counters = "m.succeed('app right; cd /dev/shm/.store/counters; f=$(ls); cp $f good; cp $f cut; truncate -s 100 cut; \
                  cp $f other; printf x | dd of=other bs=1 seek=20 conv=notrunc; \
                  printf %08d 0 | dd of=$f bs=1 seek=64 conv=notrunc')";
-    project.write("spoilt.nix", spec(spoil));
+    project.write("spoilt.nix", spec(damage_counters));
     let run = project.store(&["vm", "off.nix", "spoilt.nix"]).succeeds();
     let warnings = [
         "off/m: it has gone off without shutting down",
@@ -124,30 +135,34 @@ fn what_is_lost_or_damaged_is_named_and_specs_are_merged() {
         "is left out: it has a count that cannot be",
     ];
     run.fails(0, &warnings);
-    assert_eq!(marked(&project, "lcov.info", "lib/word.c", ["left", "right", "lost"]), [1, 1, 0]);
-    assert_eq!(words(&project, "machines/spoilt-m.info"), [0, 0, 1, 0, 0, 0]);
+    assert_eq!(
+        counts_at_labels(&project, "lcov.info", "lib/word.c", ["left", "right", "lost"]),
+        [1, 1, 0]
+    );
+    assert_eq!(word_counts(&project, "machines/spoilt-m.info"), [0, 0, 1, 0, 0, 0]);
 }
 
 #[test]
 #[ignore = "it takes a minute; run it with scripts/test --all"]
-fn a_sandboxed_unit_is_counted_until_its_machine_has_switched_itself_off() {
-    let project = project();
+fn a_sandboxed_systemd_unit_is_counted_until_its_machine_powers_off() {
+    let project = sample_project();
     let spec = include_str!("coverage/systemd.nix");
     project.write("default.nix", spec).fetch();
     let run = project.store(&["vm", "--coverage", "libword"]).succeeds();
     assert!(!run.stderr.contains("warning"), "{}", run.stderr);
-    assert_eq!(words(&project, "lcov.info"), [0, 1, 0, 0, 0, 1]);
+    assert_eq!(word_counts(&project, "lcov.info"), [0, 1, 0, 0, 0, 1]);
 }
 
 #[test]
-fn rust_is_counted_until_it_is_killed() {
-    let (project, tool) = (project(), format!("{PACKAGES}.tool"));
+fn a_rust_program_keeps_its_counts_when_it_is_killed() {
+    let project = sample_project();
+    let tool = format!("{PACKAGES}.tool");
     let script = "tool a b; mkfifo p; tool wait > p & read < p; kill -9 $!";
     let run =
         project.store(&["run", "-p", &tool, "--coverage", "tool", "--", "bash", "-c", script]);
     assert_eq!(run.fails(0, &["total", "result/coverage/index.html"]).stdout, "a\nb\n");
     assert_eq!(
-        marked(&project, "lcov.info", "tool/src/main.rs", ["said", "waiting", "unused"]),
+        counts_at_labels(&project, "lcov.info", "tool/src/main.rs", ["said", "waiting", "unused"]),
         [2, 1, 0]
     );
     assert!(
@@ -157,8 +172,8 @@ fn rust_is_counted_until_it_is_killed() {
 
 #[test]
 #[ignore = "it builds nginx, memcached and a kernel; run it with scripts/test --all"]
-fn the_examples_count_debians_servers_and_the_kernel() {
-    let ran = |example: &str, tracefile: &str, file: &str, function: &str| {
+fn the_coverage_examples_measure_debian_servers_and_the_kernel() {
+    let function_ran = |example: &str, tracefile: &str, file: &str, function: &str| {
         let project = Project::with_packages();
         project.copy_example(example);
         project.fetch();
@@ -167,10 +182,11 @@ fn the_examples_count_debians_servers_and_the_kernel() {
             [&(file.into(), format!("FN:{function}"))]
             > 0
     };
-    let proxy = ("nginx/src/http/modules/ngx_http_proxy_module.c", "ngx_http_proxy_handler");
-    assert!(ran("coverage", "machines/front.info", proxy.0, proxy.1));
-    assert!(!ran("coverage", "machines/back.info", proxy.0, proxy.1));
-    assert!(ran("coverage", "machines/back.info", "memcached/items.c", "do_item_link"));
-    assert!(ran("kernel-coverage", "cases/copy.info", "linux/fs/splice.c", "do_tee"));
-    assert!(!ran("kernel-coverage", "cases/resize.info", "linux/fs/splice.c", "do_tee"));
+    let proxy_file = "nginx/src/http/modules/ngx_http_proxy_module.c";
+    let proxy_handler = "ngx_http_proxy_handler";
+    assert!(function_ran("coverage", "machines/front.info", proxy_file, proxy_handler));
+    assert!(!function_ran("coverage", "machines/back.info", proxy_file, proxy_handler));
+    assert!(function_ran("coverage", "machines/back.info", "memcached/items.c", "do_item_link"));
+    assert!(function_ran("kernel-coverage", "cases/copy.info", "linux/fs/splice.c", "do_tee"));
+    assert!(!function_ran("kernel-coverage", "cases/resize.info", "linux/fs/splice.c", "do_tee"));
 }

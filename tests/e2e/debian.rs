@@ -1,18 +1,22 @@
-//! Mirrors, the keyring and the lock.
+//! Tests how `store` gets Debian packages: mirrors, signature checks with the keyring, and the
+//! versions pinned in `store.lock`.
 
 use std::fs;
 
 use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_sound, fixture};
 
-/// Downloads and unpacks one small package.
+/// An expression that downloads and unpacks one small package.
 const HELLO: &str = r#"(import <store/pkgs/debian.nix>).tree { name = "hello"; packages = "hello"; only = "hello"; }"#;
 
+/// Creates a project with an empty store and a `store.lock` that pins the fixture's packages.
 fn locked_project() -> Project {
     let project = Project::empty();
     fs::copy(&fixture().lock, project.path("store.lock")).unwrap();
     project
 }
 
+/// Serves the fixture's copy of the Debian mirror on loopback, and returns the value for
+/// `--mirrors`.
 fn live_mirrors() -> String {
     fixture().mirrors(&Server::of_folder(&fixture().mirror).url)
 }
@@ -32,11 +36,12 @@ fn an_unreachable_mirror_is_named_without_its_password() {
 }
 
 #[test]
-fn wrong_bytes_are_refused_and_the_next_mirror_is_tried() {
+fn a_package_with_the_wrong_hash_is_rejected_and_the_next_mirror_is_tried() {
     let project = locked_project();
     let file = fixture().file_of("hello");
-    let liar = Server::new(move |path| (path == file).then(|| b"not hello".into()));
-    let lying = fixture().mirrors(&liar.url);
+    let corrupt_server =
+        Server::new(move |path| if path == file { Some(b"not hello".into()) } else { None });
+    let lying = fixture().mirrors(&corrupt_server.url);
     project
         .store(&["build", HELLO, "--mirrors", &lying])
         .fails(1, &["hash mismatch", "store.lock"]);
@@ -53,7 +58,8 @@ fn wrong_bytes_are_refused_and_the_next_mirror_is_tried() {
 
 #[test]
 fn a_host_without_apt_can_use_a_lock() {
-    let (project, mirrors) = (locked_project(), live_mirrors());
+    let project = locked_project();
+    let mirrors = live_mirrors();
     let without_apt = |args: &[&str]| {
         Run::of(project.command(args).env("PATH", "/nowhere").env("STORE_MIRRORS", &mirrors))
     };
@@ -65,8 +71,9 @@ fn a_host_without_apt_can_use_a_lock() {
 }
 
 #[test]
-fn lists_that_the_keyring_did_not_sign_are_refused() {
-    let (project, mirrors) = (Project::empty(), live_mirrors());
+fn package_lists_that_are_not_signed_by_the_keyring_are_rejected() {
+    let project = Project::empty();
+    let mirrors = live_mirrors();
     let eval = |keyring| {
         project.store(&["eval", "pkgs.hello.name", "--mirrors", &mirrors, "--keyring", keyring])
     };
@@ -76,8 +83,9 @@ fn lists_that_the_keyring_did_not_sign_are_refused() {
 }
 
 #[test]
-fn a_lock_grows_without_moving_what_it_pins_until_it_is_updated() {
-    let (project, mirrors) = (Project::empty(), format!("{DEAD_MIRROR} {}", live_mirrors()));
+fn adding_packages_to_a_lock_keeps_its_pinned_versions_until_an_update() {
+    let project = Project::empty();
+    let mirrors = format!("{DEAD_MIRROR} {}", live_mirrors());
     let store = |args: &[&str]| Run::of(project.command(args).env("STORE_MIRRORS", &mirrors));
     fs::create_dir(project.path(".git")).unwrap();
     project.write("default.nix", r#"{ pkgs }: pkgs.runCommand "a" { } "${pkgs.hello}""#);
@@ -86,7 +94,7 @@ fn a_lock_grows_without_moving_what_it_pins_until_it_is_updated() {
     let run = store(&["lock"]).succeeds();
     assert!(run.work().iter().all(|line| line.starts_with("pinning")), "{}", run.stderr);
 
-    // As if it had been pinned to a version that the mirror has dropped since.
+    // Pretend that `hello` was pinned to a version that the mirror has since dropped.
     let version = store(&["eval", "--raw", "pkgs.hello.version"]).succeeds().stdout;
     project.edit("store.lock", &format!("version = \"{version}\""), "version = \"1.0-1\"");
     project
@@ -103,7 +111,7 @@ fn a_lock_grows_without_moving_what_it_pins_until_it_is_updated() {
 }
 
 #[test]
-fn packages_that_conflict_are_named() {
+fn conflicting_packages_are_reported_and_leave_the_lock_unchanged() {
     let project = Project::with_packages();
     let before = project.read("store.lock");
     let both = r#"with pkgs; runCommand "x" { } "${postfix} ${exim4-daemon-light}""#;

@@ -1,9 +1,11 @@
-//! Puts the same expressions to `store` and to Nix 2.26. Both must fail, or both print the same
-//! bytes and write the same `.drv` files.
+//! Differential tests of the evaluator: `store` and Nix 2.26 evaluate the same expressions. Either
+//! both must fail, or both must print the same bytes and write the same `.drv` files.
 //!
-//! A batch takes four processes: each side's prompt says which cases fail, and then each side
-//! prints all the others as one list. Nix's store is not at `/nix/store` here, which shows in the
-//! paths and contexts of files that it reads from there, so no case looks at those.
+//! A batch of cases takes four processes. First each implementation's REPL finds out which cases
+//! fail. Then each implementation prints all the other cases as one list.
+//!
+//! Nix's store is not physically at `/nix/store` in these tests. That affects the paths and string
+//! contexts of files that Nix reads from its store, so no case depends on them.
 
 #[path = "../../eval/tests/language/generator.rs"]
 mod generator;
@@ -20,26 +22,31 @@ use bstr::{BString, ByteSlice};
 use self::generator::Generator;
 use crate::support::{Project, Run};
 
+/// The text before every case. It brings the builtins and a `drv` shorthand into scope.
 const PRELUDE: &str = r#"with builtins; let drv = a: derivation ({ name = "n"; system = "s"; builder = "b"; } // a); in"#;
+/// A Nix string that separates the values of the cases in the printed list.
 const SEPARATOR: &str = "\"--next-case--\"";
 
-/// What a batch came to.
+/// The results of a batch of cases on which `store` and Nix agree.
 pub(crate) struct Agreement {
-    /// What each case printed, unless it failed.
+    /// The printed value of each case, or `None` if the case failed.
     pub values: Vec<Option<BString>>,
     /// How many `.drv` files were compared.
     derivations: usize,
 }
 
 impl Agreement {
+    /// Returns the number of cases that evaluated without an error.
     fn successes(&self) -> usize {
         self.values.iter().flatten().count()
     }
 }
 
-/// Relative paths in the cases start from the project's folder.
+/// Evaluates `cases` with both `store` and Nix, and panics if they differ on any case. Relative
+/// paths in the cases are resolved against the project's directory.
 pub(crate) fn compare(project: &Project, cases: &[impl AsRef<[u8]>]) -> Agreement {
-    // Nix repeats its input, so the marker must not be written as it is printed.
+    // Nix's REPL echoes its input. The marker is a concatenation, so that its value appears in the
+    // output only when it is evaluated.
     let marker = |number| format!(r#"("passed" + " {number} ")"#);
     let mut script = String::new();
     for (number, case) in cases.iter().enumerate() {
@@ -59,7 +66,7 @@ pub(crate) fn compare(project: &Project, cases: &[impl AsRef<[u8]>]) -> Agreemen
         passed
     });
     let describe = |number: usize| format!("case {number}: {}", cases[number].as_ref().as_bstr());
-    let mut faults: Vec<_> = (ours.symmetric_difference(&theirs))
+    let mut differences: Vec<_> = (ours.symmetric_difference(&theirs))
         .map(|&number| {
             let only = if ours.contains(&number) { "Nix" } else { "store" };
             format!("{}\n  only {only} fails", describe(number))
@@ -69,32 +76,37 @@ pub(crate) fn compare(project: &Project, cases: &[impl AsRef<[u8]>]) -> Agreemen
     let passed: Vec<_> = ours.intersection(&theirs).copied().collect();
     let items = passed.iter().map(|number| format!("{SEPARATOR} (import ./case-{number}.nix)\n"));
     project.write("all.nix", format!("[ {} {SEPARATOR} ]", items.collect::<String>()));
-    let ours = printed(project.command(&["eval", "all.nix"]));
-    let theirs = printed(project.nix_eval(&["all.nix"]));
+    let ours = printed_values(project.command(&["eval", "all.nix"]));
+    let theirs = printed_values(project.nix_eval(&["all.nix"]));
     let mut agreement = Agreement { values: vec![None; cases.len()], derivations: 0 };
     assert_eq!([ours.len(), theirs.len()], [passed.len(); 2]);
     for ((number, ours), theirs) in passed.into_iter().zip(ours).zip(theirs) {
         if ours != theirs {
-            faults.push(format!("{}\n  store: {ours}\n  Nix:   {theirs}", describe(number)));
+            differences.push(format!("{}\n  store: {ours}\n  Nix:   {theirs}", describe(number)));
         }
-        for name in derivations_in(&theirs) {
-            let folders = [project.root.join("store"), project.nix_root().join("nix/store")];
+        for name in drv_file_names(&theirs) {
+            let directories = [project.root.join("store"), project.nix_root().join("nix/store")];
             let [ours, theirs] =
-                folders.map(|folder| fs::read(folder.join(name)).ok().map(BString::from));
+                directories.map(|directory| fs::read(directory.join(name)).ok().map(BString::from));
             agreement.derivations += usize::from(theirs.is_some());
             if ours != theirs {
-                faults
+                differences
                     .push(format!("{}\n  store: {ours:?}\n  Nix:   {theirs:?}", describe(number)));
             }
         }
         agreement.values[number] = Some(ours);
     }
-    assert!(faults.is_empty(), "{} differences:\n{}", faults.len(), faults.join("\n"));
+    assert!(
+        differences.is_empty(),
+        "{} differences:\n{}",
+        differences.len(),
+        differences.join("\n")
+    );
     agreement
 }
 
-/// The members of the list that a command prints.
-fn printed(mut command: Command) -> Vec<BString> {
+/// Runs a command that prints a list, and returns the values between the [`SEPARATOR`]s.
+fn printed_values(mut command: Command) -> Vec<BString> {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{command:?}:\n{}", output.stderr.as_bstr());
     let parts: Vec<_> =
@@ -102,16 +114,18 @@ fn printed(mut command: Command) -> Vec<BString> {
     parts[1..parts.len() - 1].to_vec()
 }
 
-fn derivations_in(text: &[u8]) -> impl Iterator<Item = &OsStr> {
+/// Returns the file names of the `.drv` store paths in a printed value.
+fn drv_file_names(text: &[u8]) -> impl Iterator<Item = &OsStr> {
     let names = text.split_str("/nix/store/").filter_map(|rest| rest.split_str("\"").next());
     names.filter(|name| name.ends_with(b".drv")).map(OsStr::from_bytes)
 }
 
-/// One case to a line, but for comments.
-fn lines(text: &str) -> Vec<&str> {
+/// Splits a file into cases, one on each line. Empty lines and comments are skipped.
+fn case_lines(text: &str) -> Vec<&str> {
     text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect()
 }
 
+/// Checks that `store` and Nix give the same value for every case, and returns the printed values.
 #[track_caller]
 pub(crate) fn all_succeed(project: &Project, cases: &[impl AsRef<[u8]>]) -> Vec<BString> {
     let values = compare(project, cases).values.into_iter().zip(cases);
@@ -119,6 +133,7 @@ pub(crate) fn all_succeed(project: &Project, cases: &[impl AsRef<[u8]>]) -> Vec<
     values.map(|(value, case)| value.unwrap_or_else(|| fail(case.as_ref()))).collect()
 }
 
+/// Checks that both `store` and Nix fail on every case.
 #[track_caller]
 pub(crate) fn all_fail(project: &Project, cases: &[impl AsRef<[u8]>]) {
     for (value, case) in compare(project, cases).values.into_iter().zip(cases) {
@@ -126,8 +141,9 @@ pub(crate) fn all_fail(project: &Project, cases: &[impl AsRef<[u8]>]) {
     }
 }
 
-/// A project with a folder of sources, whose own path has a space and an accent.
-fn with_sources() -> Project {
+/// Creates a project with source files for the cases to read, including symlinks, an executable and
+/// names that are not ASCII. The project's own path contains a space and an accent.
+fn project_with_sources() -> Project {
     let project = Project::empty();
     project
         .write("src/a.txt", "a\n")
@@ -145,17 +161,17 @@ fn with_sources() -> Project {
 }
 
 #[test]
-fn values_and_store_paths_are_nixs() {
-    all_succeed(&with_sources(), &lines(include_str!("differential/values.txt")));
+fn values_and_store_paths_match_nix() {
+    all_succeed(&project_with_sources(), &case_lines(include_str!("differential/values.txt")));
 }
 
 #[test]
-fn what_nix_refuses_is_refused() {
-    all_fail(&with_sources(), &lines(include_str!("differential/failures.txt")));
+fn expressions_that_fail_in_nix_also_fail() {
+    all_fail(&project_with_sources(), &case_lines(include_str!("differential/failures.txt")));
 }
 
 #[test]
-fn files_as_people_save_them_give_what_nix_gives() {
+fn line_endings_and_encodings_are_handled_as_in_nix() {
     let project = Project::empty();
     project.write("bom.nix", "\u{feff}1").write("bom.json", "\u{feff}[1]");
     project
@@ -178,14 +194,14 @@ fn files_as_people_save_them_give_what_nix_gives() {
     let refused: [&[u8]; _] =
         [b"import ./utf16.nix", b"toJSON \"\xe9\"", b"caf\xe9", b"1\xc2\xa0+ 1"];
     all_fail(&project, &refused);
-    // Nix refuses this one.
+    // Unlike Nix, `store` accepts an expression that starts with a byte order mark.
     assert_eq!(project.store(&["eval", "bom.nix"]).succeeds().stdout, "1\n");
     project.store(&["eval", "utf16.nix"]).fails(2, &["UTF-16"]);
 }
 
 #[test]
-fn the_command_line_selects_and_prints_as_nixs() {
-    let project = with_sources();
+fn eval_flags_select_and_print_values_as_in_nix() {
+    let project = project_with_sources();
     project.write("f.nix", "{ a ? 1, s ? \"\" }: { x.\"y.z\" = [ a s ./src/a.txt 1.5 ]; }");
     for args in [
         &["f.nix", "--arg", "a", "2 + 3", "--argstr", "s", "é \"${x}\""][..],
@@ -201,14 +217,14 @@ fn the_command_line_selects_and_prints_as_nixs() {
 }
 
 #[test]
-fn generated_expressions_give_what_nix_gives() {
+fn generated_expressions_evaluate_as_in_nix() {
     let cases: Vec<_> = (0..1500).map(|seed| Generator::new(seed).expression()).collect();
     let successes = compare(&Project::empty(), &cases).successes();
     assert!((cases.len() / 2..cases.len()).contains(&successes), "{successes} have a value");
 }
 
 #[test]
-fn generated_derivations_have_nixs_text_and_paths() {
+fn generated_derivations_have_the_same_text_and_paths_as_in_nix() {
     let cases: Vec<_> = (0..150).map(|seed| Generator::new(seed).derivations()).collect();
     let derivations = compare(&Project::empty(), &cases).derivations;
     assert!(derivations > 2 * cases.len(), "only {derivations} derivations were compared");

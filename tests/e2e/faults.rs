@@ -1,5 +1,7 @@
-//! After a kill, a power cut, a full disk or damage, every object verifies, and the next command
-//! works or names the repair.
+//! Tests that the store survives a killed process, a power cut, a full disk and damaged files.
+//!
+//! After each fault, either every object verifies and the next command works, or the command's
+//! error says how to repair the store.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,12 +10,16 @@ use store_core::{Store, files};
 
 use crate::support::{Project, Run, STORE, assert_sound, nonce, run_until};
 
+/// The command that an error about a damaged store must suggest.
 const REPAIR: &str = "store verify --repair";
-/// Derivations that need no sandbox, and so no Debian root.
+/// An expression for four derivations that use `./tree`. Their builder is built in, so they need no
+/// sandbox and no Debian root file system.
 const GRAPH: &str = r#"let debian = import <store/pkgs/debian.nix>;
   link = name: below: debian.builtin "debian-package" { inherit name below; packages = name; tree = ./tree; };
   in link "top" [ (link "left" (link "leaf" "")) (link "right" "") ]"#;
 
+/// Writes the directory `name` with `files` numbered files, which have equal contents in pairs. The
+/// directory also gets a file with unique contents (`own`), an empty file and a dangling symlink.
 fn write_tree(project: &Project, name: &str, files: usize) {
     for number in 0..files {
         project.write(format!("{name}/{}/{number}", number % 3), format!("{}", number / 2));
@@ -22,19 +28,22 @@ fn write_tree(project: &Project, name: &str, files: usize) {
     project.shell(&format!("ln -s nowhere {name}/link"));
 }
 
-/// Kills `args` at `points` seeded places, each time on the store as it is now. Then the same
-/// command has to work, and `holds` has to.
-fn survives_kills(project: &Project, args: &[&str], points: usize, holds: impl Fn()) {
-    let saved = project.home().join("saved");
+/// Runs `store` with `args` `points` times, and kills each run before a different one of its system
+/// calls that change files. Every run starts from a copy of the store's current state.
+///
+/// After each kill, the same command must succeed and leave a valid store, and `check_result` must
+/// pass.
+fn check_survives_kills(project: &Project, args: &[&str], points: usize, check_result: impl Fn()) {
+    let initial_store = project.home().join("saved");
     let copy = |from: &Path, to: &Path| {
         files::remove(to).unwrap();
         Run::of(project.program("cp").arg("-a").args([from, to])).succeeds();
     };
-    copy(&project.root, &saved);
+    copy(&project.root, &initial_store);
     let calls = run_until(&mut project.command(args), usize::MAX);
     assert!(calls >= points, "it makes only {calls} calls");
-    for point in seeded_points(calls, points) {
-        copy(&saved, &project.root);
+    for point in kill_points(calls, points) {
+        copy(&initial_store, &project.root);
         run_until(&mut project.command(args), point);
         eprintln!("killed before call {point} of {calls}");
         if !args.contains(&"--repair") {
@@ -43,20 +52,23 @@ fn survives_kills(project: &Project, args: &[&str], points: usize, holds: impl F
         project.store(args).succeeds();
         assert_sound(&project.root);
         assert_eq!(fs::read_dir(project.root.join("tmp")).unwrap().count(), 0);
-        holds();
+        check_result();
     }
 }
 
-/// One from each of so many equal parts.
-fn seeded_points(calls: usize, points: usize) -> impl Iterator<Item = usize> {
+/// Chooses `points` system call numbers between 1 and `calls`, one from each of `points` equal
+/// ranges. The choice is pseudo-random, and the same in every run.
+fn kill_points(calls: usize, points: usize) -> impl Iterator<Item = usize> {
     (0..points).map(move |part| {
-        let (start, end) = (calls * part / points, calls * (part + 1) / points);
+        let start = calls * part / points;
+        let end = calls * (part + 1) / points;
         1 + start + (part.wrapping_mul(0x9e37_79b9) >> 7) % (end - start).max(1)
     })
 }
 
-fn count(project: &Project, folder: &str) -> usize {
-    fs::read_dir(project.root.join(folder)).unwrap().count()
+/// Returns the number of entries in a subdirectory of the store directory.
+fn count_entries(project: &Project, directory: &str) -> usize {
+    fs::read_dir(project.root.join(directory)).unwrap().count()
 }
 
 #[test]
@@ -64,14 +76,14 @@ fn adding_and_realising_survive_a_kill_anywhere() {
     let project = Project::empty();
     write_tree(&project, "tree", 6);
     project.write("default.nix", GRAPH).store(&["gc"]).succeeds();
-    survives_kills(&project, &["build"], 120, || {
+    check_survives_kills(&project, &["build"], 120, || {
         assert_eq!(project.read("result/nix-support/debian-packages"), "top\n");
-        assert_eq!(count(&project, "records"), 9);
+        assert_eq!(count_entries(&project, "records"), 9);
     });
 }
 
 #[test]
-fn collecting_survives_a_kill_anywhere() {
+fn garbage_collection_survives_a_kill_anywhere() {
     let project = Project::empty();
     write_tree(&project, "tree", 6);
     write_tree(&project, "garbage", 12);
@@ -79,9 +91,9 @@ fn collecting_survives_a_kill_anywhere() {
     project
         .store(&["build", "--no-link", &GRAPH.replace("./tree", "./garbage").replace("\"l", "\"x")])
         .succeeds();
-    survives_kills(&project, &["gc"], 60, || {
+    check_survives_kills(&project, &["gc"], 60, || {
         assert_eq!(project.read("result/nix-support/debian-packages"), "top\n");
-        assert_eq!([count(&project, "records"), count(&project, "store")], [6, 6]);
+        assert_eq!([count_entries(&project, "records"), count_entries(&project, "store")], [6, 6]);
     });
 }
 
@@ -92,8 +104,8 @@ fn importing_survives_a_kill_anywhere() {
     let top = project.store(&["eval", "--raw", &format!("({GRAPH}).drvPath")]).succeeds().stdout;
     project.store(&["export", &top, "-o", "all.tar.zst"]).succeeds();
     project.store(&["gc"]).succeeds();
-    survives_kills(&project, &["import", "all.tar.zst"], 60, || {
-        assert_eq!(count(&project, "records"), 5)
+    check_survives_kills(&project, &["import", "all.tar.zst"], 60, || {
+        assert_eq!(count_entries(&project, "records"), 5)
     });
 }
 
@@ -104,7 +116,7 @@ fn repairing_survives_a_kill_anywhere() {
     let tree = project.store(&["add", "tree"]).succeeds().path();
     files::set_mode(&tree, 0o755).unwrap();
     fs::remove_file(tree.join("own")).unwrap();
-    survives_kills(&project, &["verify", "--repair"], 40, || {
+    check_survives_kills(&project, &["verify", "--repair"], 40, || {
         assert_eq!(fs::read(tree.join("own")).unwrap(), b"tree");
     });
 }
@@ -120,11 +132,12 @@ fn a_sandboxed_build_survives_a_kill_anywhere() {
     };
     let calls = run_until(&mut project.command(&["build", "-E", &expression(0)]), usize::MAX);
     let store = Store::open_to_look(&project.root).unwrap();
-    for point in seeded_points(calls, 40) {
-        let (before, args) = (store.paths().unwrap(), ["build", "-E", &expression(point)]);
+    for point in kill_points(calls, 40) {
+        let before = store.paths().unwrap();
+        let args = ["build", "-E", &expression(point)];
         let verify_new = || {
             let new: Vec<_> =
-                store.paths().unwrap().into_iter().filter(|it| !before.contains(it)).collect();
+                store.paths().unwrap().into_iter().filter(|path| !before.contains(path)).collect();
             assert_eq!(store.verify(&new, || ()).unwrap(), [], "killed before call {point}");
         };
         run_until(&mut project.command(&args), point);
@@ -145,7 +158,7 @@ fn a_store_on_a_guests_disk_survives_power_cuts() {
 }
 
 #[test]
-fn a_full_disk_loses_nothing_and_can_be_collected() {
+fn a_full_disk_damages_nothing_and_gc_frees_space() {
     let project = Project::empty();
     write_tree(&project, "tree", 6);
     project.write("default.nix", GRAPH);
@@ -192,8 +205,9 @@ fn a_damaged_or_missing_index_is_not_noticed() {
     }
 }
 
-/// A project whose `result` refers to a built `data`, with the real path of that.
-fn built() -> (Project, PathBuf) {
+/// Creates a project and builds a `result` that refers to another output, `data`. Returns the
+/// project and the real path of `data`.
+fn built_project() -> (Project, PathBuf) {
     let project = Project::with_own_base();
     let expression = format!(
         r#"{{ pkgs, n ? "" }}: let data = pkgs.runCommand "data" {{ }} "mkdir $out; echo {} > $out/file";
@@ -206,10 +220,10 @@ fn built() -> (Project, PathBuf) {
 }
 
 #[test]
-fn damage_is_named_and_then_repaired() {
-    let (project, data) = built();
-    let (name, text) =
-        (data.file_name().unwrap().to_str().unwrap(), fs::read(data.join("file")).unwrap());
+fn verify_reports_and_repairs_each_kind_of_damage() {
+    let (project, data) = built_project();
+    let name = data.file_name().unwrap().to_str().unwrap();
+    let text = fs::read(data.join("file")).unwrap();
     for (harm, problem, stops_builds) in [
         ("chmod u+w $data/file; echo x >> $data/file", "file changed", true),
         ("chmod u+w $data; rm $data/file", "file was removed", true),
@@ -218,7 +232,7 @@ fn damage_is_named_and_then_repaired() {
         ("truncate -s 30 records/$name", "its record cannot be read", true),
         ("rm records/$name", "which it needs, is missing", true),
         ("find blobs -samefile $data/file -delete", "the blob of data/file is missing", false),
-        // As decay does, this leaves the size and the time.
+        // Like bit rot, this change keeps the file's size and modification time.
         (
             "chmod u+w $data/file; printf x 1<> $data/file; touch -d @1 $data/file",
             "file changed",
@@ -240,14 +254,14 @@ fn damage_is_named_and_then_repaired() {
 }
 
 #[test]
-fn a_damaged_input_is_not_built_on() {
-    let (project, data) = built();
+fn a_build_refuses_a_damaged_input() {
+    let (project, data) = built_project();
     project.shell(&format!("f='{}/file'; chmod u+w \"$f\"; printf x 1<> \"$f\"", data.display()));
     project.store(&["build", "--argstr", "n", "1"]).fails(3, &["-data is damaged", REPAIR]);
 }
 
 #[test]
-fn what_cannot_be_repaired_goes_with_all_that_needs_it() {
+fn an_unrepairable_object_is_removed_together_with_its_referrers() {
     let project = Project::empty();
     let expression = r#"builtins.toFile "user" "${./source}""#;
     let user =
@@ -255,7 +269,7 @@ fn what_cannot_be_repaired_goes_with_all_that_needs_it() {
     let source = project.store(&["add", "source"]).succeeds().path();
     files::set_mode(&source, 0o644).unwrap();
     fs::write(&source, "evil").unwrap();
-    // A new object with the same bytes must not be given the changed file.
+    // A new object with the original contents must not be deduplicated against the damaged file.
     let twin = project.write("twin/a", "good").store(&["add", "twin"]).succeeds().path();
     assert_eq!(fs::read(twin.join("a")).unwrap(), b"good");
     project.store(&["verify", "--repair"]).succeeds();
@@ -273,7 +287,7 @@ fn what_cannot_be_repaired_goes_with_all_that_needs_it() {
 }
 
 #[test]
-fn an_output_that_names_a_file_after_itself_verifies() {
+fn an_output_with_its_own_hash_in_a_file_name_verifies() {
     let project = Project::with_own_base();
     let script = r#"pkgs.runCommand "own" {} "mkdir $out; touch $out/$(basename $out) $out/{0,5,a,g,l,p,z}""#;
     project.store(&["build", "-E", script]).succeeds();
@@ -282,7 +296,7 @@ fn an_output_that_names_a_file_after_itself_verifies() {
 }
 
 #[test]
-fn a_decayed_file_is_not_taken_for_a_new_one() {
+fn a_new_file_is_not_deduplicated_against_a_silently_corrupted_file() {
     let project = Project::empty();
     let old = project.write("old", "payload").store(&["add", "old"]).succeeds().path();
     project.shell(&format!(
@@ -299,7 +313,7 @@ fn a_decayed_file_is_not_taken_for_a_new_one() {
 }
 
 #[test]
-fn a_damaged_copy_of_a_root_is_found_and_laid_out_anew() {
+fn a_damaged_sandbox_root_file_system_is_detected_and_recreated() {
     let project = Project::with_own_base();
     project.shell("rm \"$STORE_ROOT\"/cache/roots/*/usr/bin/tac");
     let found = project.store(&["verify"]).fails(1, &["store verify --repair"]);

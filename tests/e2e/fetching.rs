@@ -1,4 +1,6 @@
-//! `fetchurl`, `fetchTarball`, `<nix/fetchurl.nix>`, and building while evaluating.
+//! Tests downloads during evaluation and builds: `fetchurl`, `fetchTarball`, `<nix/fetchurl.nix>`,
+//! archive unpacking, HTTPS and `.netrc`. Also tests import from derivation and structured
+//! attributes.
 
 use std::fs;
 use std::io::Write;
@@ -11,14 +13,17 @@ use tar::EntryType;
 use crate::differential::{all_fail, all_succeed};
 use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_sound, nonce};
 
+/// A well-formed hash that matches no download.
 const WRONG_HASH: &str = "sha256-AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
 
-/// The type, the name, and the contents or target of an entry. Names are written unchecked.
-type Member<'a> = (EntryType, &'a str, &'a str);
+/// An entry of a tar archive: its type, its name, and its contents or link target.
+type TarEntry<'a> = (EntryType, &'a str, &'a str);
 
-fn tar(members: &[Member]) -> Vec<u8> {
+/// Builds a tar archive. Names are written without validation, so that tests can use invalid ones.
+/// An entry is executable by its owner only if its name ends in `run`.
+fn tar(entries: &[TarEntry]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
-    for &(kind, name, text) in members {
+    for &(kind, name, text) in entries {
         let mut header = tar::Header::new_gnu();
         header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
         let is_link = matches!(kind, EntryType::Link | EntryType::Symlink);
@@ -35,7 +40,9 @@ fn tar(members: &[Member]) -> Vec<u8> {
     archive.into_inner().unwrap()
 }
 
-fn library() -> Vec<u8> {
+/// Returns a tar archive with entries of several types. It has two entries for `default.nix`, and
+/// the later one evaluates to 42.
+fn library_archive() -> Vec<u8> {
     tar(&[
         (EntryType::XGlobalHeader, "pax_global_header", "13 comment=a\n"),
         (EntryType::Regular, "./lib-1/default.nix", "0"),
@@ -47,34 +54,37 @@ fn library() -> Vec<u8> {
     ])
 }
 
+/// Runs `store eval` with `flags` on the expression `text`.
 fn eval(project: &Project, flags: &[&str], text: &str) -> Run {
     Run::of(project.command(&["eval"]).args(flags).args(["-E", text]))
 }
 
-/// Serves `library` under every name, and counts the requests.
+/// Starts a server that answers every request with [`library_archive`]. Also returns a function
+/// that gives the number of requests so far.
 fn counting_server() -> (Server, impl Fn() -> usize) {
     let count = Arc::new(AtomicUsize::new(0));
     let counter = count.clone();
     let server = Server::new(move |_| {
         counter.fetch_add(1, Ordering::SeqCst);
-        Some(library())
+        Some(library_archive())
     });
     (server, move || count.load(Ordering::SeqCst))
 }
 
 #[test]
-fn files_and_archives_get_nixs_paths() {
-    let (project, plain) = (Project::empty(), library());
+fn fetched_files_and_archives_get_the_same_paths_as_in_nix() {
+    let project = Project::empty();
+    let plain = library_archive();
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     let mut bzip2 = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::fast());
-    gzip.write_all(&plain).and(bzip2.write_all(&plain)).unwrap();
+    gzip.write_all(&plain).unwrap();
+    bzip2.write_all(&plain).unwrap();
     let mut zip = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
     let options = zip::write::SimpleFileOptions::default();
     zip.start_file("top/run", options.unix_permissions(0o755)).unwrap();
     zip.write_all(b"text").unwrap();
-    zip.add_symlink("top/link", "run", options)
-        .and(zip.add_directory("top/empty", options))
-        .unwrap();
+    zip.add_symlink("top/link", "run", options).unwrap();
+    zip.add_directory("top/empty", options).unwrap();
     let archives = [
         ("a.tar.gz", gzip.finish().unwrap()),
         ("a.tar.bz2", bzip2.finish().unwrap()),
@@ -103,8 +113,9 @@ fn files_and_archives_get_nixs_paths() {
 }
 
 #[test]
-fn what_the_store_has_is_not_downloaded_again() {
-    let (project, (server, requests)) = (Project::empty(), counting_server());
+fn a_cached_download_is_not_repeated_until_it_expires() {
+    let project = Project::empty();
+    let (server, requests) = counting_server();
     let unpinned = format!(r#"fetchTarball "{}/a""#, server.url);
     eval(&project, &["--offline"], &unpinned).fails(3, &["--offline", "/a has to be downloaded"]);
     let path = eval(&project, &["--raw"], &unpinned).succeeds().stdout;
@@ -117,9 +128,9 @@ fn what_the_store_has_is_not_downloaded_again() {
     assert_eq!(eval(&project, &["--raw", "--pure"], &pinned).succeeds().stdout, path);
     assert_eq!(requests(), 1);
 
-    // After an hour, only --offline makes do with the earlier answer.
-    for note in fs::read_dir(project.root.join("cache/fetched")).unwrap().flatten() {
-        fs::File::open(note.path()).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    // A cached download without a hash expires after an hour. Only `--offline` still uses it then.
+    for entry in fs::read_dir(project.root.join("cache/fetched")).unwrap().flatten() {
+        fs::File::open(entry.path()).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     }
     eval(&project, &["--offline"], &unpinned).succeeds();
     assert_eq!(requests(), 1);
@@ -128,8 +139,9 @@ fn what_the_store_has_is_not_downloaded_again() {
 }
 
 #[test]
-fn read_only_reads_a_download_and_keeps_nothing() {
-    let (project, (server, requests)) = (Project::empty(), counting_server());
+fn read_only_evaluation_can_read_a_download_and_stores_nothing() {
+    let project = Project::empty();
+    let (server, requests) = counting_server();
     let text = format!(
         r#"let url = "{}/a"; in [ (import (fetchTarball url)) (fetchTarball url)
         (builtins.fetchurl url) (builtins.hashFile "md5" (builtins.fetchurl url)) ]"#,
@@ -137,18 +149,19 @@ fn read_only_reads_a_download_and_keeps_nothing() {
     );
     let value = eval(&project, &["--read-only"], &text).succeeds().stdout;
     assert_eq!(requests(), 2);
-    for folder in ["store", "tmp"] {
-        assert_eq!(fs::read_dir(project.root.join(folder)).unwrap().count(), 0);
+    for directory in ["store", "tmp"] {
+        assert_eq!(fs::read_dir(project.root.join(directory)).unwrap().count(), 0);
     }
     assert_eq!(eval(&project, &[], &text).succeeds().stdout, value);
 }
 
 #[test]
-fn a_failed_download_says_whose_fault_it_is() {
+fn a_failed_download_reports_its_cause_with_the_matching_exit_status() {
     let project = Project::empty();
-    project.write("page", "<html>".repeat(200)).write("a.tar", library());
+    project.write("page", "<html>".repeat(200)).write("a.tar", library_archive());
     let server = Server::of_folder(&project.folder);
-    let (url, secret) = (&server.url, DEAD_MIRROR.replace("//", "//me:secret@"));
+    let url = &server.url;
+    let secret = DEAD_MIRROR.replace("//", "//me:secret@");
     let cases = [
         (format!(r#"fetchurl {{ url = "{url}/page"; sha256 = "{WRONG_HASH}"; }}"#), 1, WRONG_HASH),
         (
@@ -171,7 +184,7 @@ fn a_failed_download_says_whose_fault_it_is() {
 }
 
 #[test]
-fn an_archive_writes_nothing_outside_its_folder_and_within_a_limit() {
+fn unpacking_stays_inside_the_target_directory_and_the_size_limit() {
     use EntryType::{Fifo, Link, Regular, Symlink};
 
     let project = Project::empty();
@@ -200,7 +213,8 @@ fn an_archive_writes_nothing_outside_its_folder_and_within_a_limit() {
         eval(&project, &[], &format!(r#"fetchTarball "{}/a.tar""#, server.url))
             .fails(1, &[problem]);
     }
-    // A file takes the place of a link, and is not written through it.
+    // A file must replace an earlier symlink of the same name, and not be written through the
+    // symlink.
     project.write("a.tar", tar(&[(Symlink, "a", &format!("{outside}/kept")), (Regular, "a", "1")]));
     let text = format!(r#"import (fetchTarball "{}/a.tar" + "/a")"#, server.url);
     assert_eq!(eval(&project, &[], &text).succeeds().stdout, "1\n");
@@ -209,27 +223,29 @@ fn an_archive_writes_nothing_outside_its_folder_and_within_a_limit() {
 }
 
 #[test]
-fn nixs_own_fetchurl_builds_files_programs_and_trees() {
+fn the_nix_fetchurl_derivation_fetches_files_executables_and_nars() {
     let project = Project::empty();
     project.write("tree/a/b", "b").write("tree/c", "").write("run", "#!/bin/sh\n");
     project.shell("chmod +x run tree/c; ln -s a tree/link");
     let nar = project.nix("nix-store").args(["--dump", "tree"]).output().unwrap().stdout;
     project.write("tree.nar.xz", liblzma::encode_all(&nar[..], 1).unwrap());
     let server = Server::of_folder(&project.folder);
-    let of_nar = |name| Source::read(&project.path(name), None).unwrap().nar_hash.to_sri_string();
+    let nar_hash = |name| Source::read(&project.path(name), None).unwrap().nar_hash.to_sri_string();
     let fetch = |file: &str, hash: &str, rest: &str| {
         let url = &server.url;
         format!(r#"import <nix/fetchurl.nix> {{ url = "{url}/{file}"; hash = "{hash}"; {rest} }}"#)
     };
-    let flat = hash_bytes(HashAlgorithm::Sha512, b"#!/bin/sh\n").to_sri_string();
-    project.store(&["build", "--offline", "-E", &fetch("run", &flat, "")]).fails(3, &["--offline"]);
+    let flat_hash = hash_bytes(HashAlgorithm::Sha512, b"#!/bin/sh\n").to_sri_string();
+    project
+        .store(&["build", "--offline", "-E", &fetch("run", &flat_hash, "")])
+        .fails(3, &["--offline"]);
     project.store(&["build", "-E", &fetch("run", WRONG_HASH, "")]).fails(1, &["hash mismatch"]);
     let not_a_nar = fetch("run", WRONG_HASH, "unpack = true;");
     project.store(&["build", "-E", &not_a_nar]).fails(1, &["not a Nix archive"]);
     for (text, file, contents) in [
-        (fetch("run", &flat, ""), "result", "#!/bin/sh\n"),
-        (fetch("run", &of_nar("run"), "executable = true;"), "result", "#!/bin/sh\n"),
-        (fetch("tree.nar.xz", &of_nar("tree"), "unpack = true;"), "result/link/b", "b"),
+        (fetch("run", &flat_hash, ""), "result", "#!/bin/sh\n"),
+        (fetch("run", &nar_hash("run"), "executable = true;"), "result", "#!/bin/sh\n"),
+        (fetch("tree.nar.xz", &nar_hash("tree"), "unpack = true;"), "result/link/b", "b"),
     ] {
         project.store(&["build", "-E", &text]).succeeds();
         assert_eq!(project.read(file), contents);
@@ -237,7 +253,7 @@ fn nixs_own_fetchurl_builds_files_programs_and_trees() {
 }
 
 #[test]
-fn an_expression_imports_what_a_derivation_builds() {
+fn import_from_derivation_builds_during_evaluation() {
     let project = Project::with_packages();
     let head = format!(
         r#"let
@@ -288,7 +304,7 @@ fn structured_attributes_reach_the_builder_as_files() {
 }
 
 #[test]
-fn https_trusts_only_the_authorities_that_are_named() {
+fn https_trusts_only_the_configured_certificate_authorities() {
     let project = Project::empty();
     project.make_certificates();
     let identity = project.path("server.pem");
@@ -310,7 +326,7 @@ fn https_trusts_only_the_authorities_that_are_named() {
 }
 
 #[test]
-fn netrc_gives_a_password_to_its_own_machine_alone() {
+fn a_netrc_password_is_sent_only_to_its_own_host() {
     let project = Project::empty();
     let server = Server::custom(None, |request| {
         let elsewhere = request.headers["host"].replace("127.0.0.1", "localhost");
@@ -326,11 +342,13 @@ fn netrc_gives_a_password_to_its_own_machine_alone() {
         let text = format!(r#"with builtins; readFile (fetchurl "{url}/{name}")"#);
         eval(&project, &["--raw"], &text)
     };
-    let netrc = |text: &str| fs::write(project.home().join(".netrc"), text).unwrap();
+    let write_netrc = |text: &str| fs::write(project.home().join(".netrc"), text).unwrap();
     fetch("127.0.0.1", "a").fails(1, &["401", "machine HOST", ".netrc"]);
-    netrc("machine 127.0.0.1 login ada password two secrets");
+    write_netrc("machine 127.0.0.1 login ada password two secrets");
     assert!(!fetch("127.0.0.1", "a").fails(1, &["not in the format"]).stderr.contains("secrets"));
-    netrc("machine 127.0.0.1\r\n login ada\r\n password x\r\ndefault login all password y\r\n");
+    write_netrc(
+        "machine 127.0.0.1\r\n login ada\r\n password x\r\ndefault login all password y\r\n",
+    );
     for name in ["a", "near"] {
         assert_eq!(fetch("127.0.0.1", name).succeeds().stdout, "Basic YWRhOng=");
     }

@@ -1,4 +1,5 @@
-//! `fetchGit`, beside Nix.
+//! Tests `builtins.fetchGit`, mostly by checking that `store` and Nix give the same store paths and
+//! attributes for the same repository.
 
 mod ignored;
 
@@ -12,7 +13,9 @@ use bstr::ByteSlice;
 use crate::differential::{all_fail, all_succeed};
 use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_sound};
 
-/// Three commits on `main` and one on `side`, in `repo` and in its bare copy `bare.git`.
+/// A script that creates the repository `repo` and its bare clone `bare.git`. They have three
+/// commits on `main` and one more on `side`. The tags `annotated` and `light` point to the second
+/// commit.
 const HISTORY: &str = r#"
     git init -qb main repo; cd repo
     mkdir -p bin docs/deep hollow notes; echo 1 > default.nix; echo '$Format:%H$' > subst
@@ -26,41 +29,52 @@ const HISTORY: &str = r#"
     git clone -q --bare . ../bare.git; git -C ../bare.git update-server-info
 "#;
 
-/// Nix cannot take a repository whose path has an accent, so these lie apart from the project.
+/// A project, some Git repositories, and an HTTP server for the repositories.
+///
+/// Nix cannot fetch a repository whose path contains an accent, as the project's path does. The
+/// repositories are therefore in a separate temporary directory.
 struct Repositories {
     project: Project,
-    folder: tempfile::TempDir,
+    directory: tempfile::TempDir,
     server: Server,
 }
 
 impl Repositories {
+    /// Creates the repositories of [`HISTORY`], and then runs `script` in their parent directory.
     fn new(script: &str) -> Self {
-        let (project, folder) = (Project::empty(), tempfile::tempdir().unwrap());
-        let top = folder.path().to_owned();
-        // Git's "dumb" protocol needs no more than files.
+        let project = Project::empty();
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path().to_owned();
+        // Git's "dumb" HTTP protocol needs only a static file server.
         let server = Server::new(move |path| fs::read(top.join(path.split('?').next()?)).ok());
-        let repositories = Self { project, folder, server };
+        let repositories = Self { project, directory, server };
         repositories.shell(HISTORY);
         repositories.shell(script);
         repositories
     }
 
+    /// Runs `script` in the repositories' parent directory, and returns its standard output.
     fn shell(&self, script: &str) -> String {
-        self.project.shell(&format!("cd '{}'; {script}", self.folder.path().display()))
+        self.project.shell(&format!("cd '{}'; {script}", self.directory.path().display()))
     }
 
-    /// Fills in `TOP`, `HTTP`, and the commits `TAGGED` and `SIDE`.
+    /// Turns each argument into a `fetchGit` call, and replaces these placeholders:
+    ///
+    /// - `TOP`: the repositories' parent directory.
+    /// - `HTTP`: the server's URL.
+    /// - `TAGGED` and `SIDE`: the commit hashes of the tag `light` and the branch `side`.
     fn cases<const N: usize>(&self, cases: [&str; N]) -> [String; N] {
         let [tagged, side] =
             ["light", "side"].map(|name| self.shell(&format!("git -C repo rev-parse {name}")));
         cases.map(|case| {
             let case = case.replace("TAGGED", tagged.trim()).replace("SIDE", side.trim());
             let case = case.replace("HTTP", &self.server.url);
-            let case = case.replace("TOP", self.folder.path().to_str().unwrap());
+            let case = case.replace("TOP", self.directory.path().to_str().unwrap());
             format!("fetchGit {case}")
         })
     }
 
+    /// Runs `store eval` on `fetchGit` with the argument `case`, which may contain placeholders.
     fn eval(&self, flags: &[&str], case: &str) -> Run {
         let [text] = self.cases([case]);
         Run::of(self.project.command(&["eval"]).args(flags).args(["-E", &text]))
@@ -68,7 +82,7 @@ impl Repositories {
 }
 
 #[test]
-fn local_commits_have_nixs_paths_and_attributes() {
+fn commits_of_local_repositories_match_nix() {
     let repositories = Repositories::new("git clone -q --depth 1 \"file://$PWD/repo\" cut");
     let cases = repositories.cases([
         "TOP/repo",
@@ -83,7 +97,7 @@ fn local_commits_have_nixs_paths_and_attributes() {
 }
 
 #[test]
-fn fetched_commits_have_nixs_paths_and_attributes() {
+fn commits_of_bare_and_remote_repositories_match_nix() {
     let repositories = Repositories::new("");
     let cases = repositories.cases([
         "TOP/bare.git",
@@ -98,7 +112,8 @@ fn fetched_commits_have_nixs_paths_and_attributes() {
     assert_sound(&repositories.project.root);
 }
 
-/// Git's "smart" protocol, for the repositories in `top`.
+/// Starts a server for the repositories in `top` that speaks Git's "smart" HTTP protocol, by
+/// running `git http-backend` as a CGI program.
 fn smart_server(top: &Path) -> Server {
     let top = top.to_owned();
     Server::custom(None, move |request| {
@@ -111,7 +126,9 @@ fn smart_server(top: &Path) -> Server {
         for (header, variable) in
             [("content-type", "CONTENT_TYPE"), ("git-protocol", "GIT_PROTOCOL")]
         {
-            git.envs(request.headers.get(header).map(|value| (variable, value)));
+            if let Some(value) = request.headers.get(header) {
+                git.env(variable, value);
+            }
         }
         let mut git = git.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         git.stdin.take().unwrap().write_all(&request.body).unwrap();
@@ -124,9 +141,9 @@ fn smart_server(top: &Path) -> Server {
 }
 
 #[test]
-fn a_smart_server_gives_nixs_paths_and_attributes() {
+fn commits_fetched_over_smart_http_match_nix() {
     let mut repositories = Repositories::new("rm bare.git/info/refs");
-    repositories.server = smart_server(repositories.folder.path());
+    repositories.server = smart_server(repositories.directory.path());
     let cases = repositories.cases([
         r#""HTTP/bare.git""#,
         r#"{ url = "HTTP/bare.git"; rev = "SIDE"; }"#,
@@ -139,7 +156,7 @@ fn a_smart_server_gives_nixs_paths_and_attributes() {
 }
 
 #[test]
-fn work_trees_have_nixs_paths_and_attributes() {
+fn work_trees_match_nix() {
     let repositories = Repositories::new(
         "for name in edited staged deleted; do git clone -q repo $name; done
         echo 9 > edited/default.nix; touch staged/new; git -C staged add new; rm -r deleted/bin
@@ -148,15 +165,17 @@ fn work_trees_have_nixs_paths_and_attributes() {
     );
     let names = ["edited", "staged", "deleted", "linked", "unborn", "first"];
     let paths = names.map(|name| format!("TOP/{name}"));
-    let values =
-        all_succeed(&repositories.project, &repositories.cases(paths.each_ref().map(|p| &**p)));
+    let values = all_succeed(
+        &repositories.project,
+        &repositories.cases(paths.each_ref().map(|path| &**path)),
+    );
     assert!(values[0].to_string().contains("-dirty"), "{}", values[0]);
     let run = repositories.eval(&[], "TOP/edited").succeeds();
     assert!(run.stderr.contains("not committed"), "{}", run.stderr);
 }
 
 #[test]
-fn submodules_have_nixs_paths_and_attributes() {
+fn submodules_match_nix() {
     let repositories = Repositories::new(
         "git init -qb main outer; cd outer; echo 0 > a
         git -c protocol.file.allow=always submodule -q add ../bare.git deps/inner
@@ -170,7 +189,8 @@ fn submodules_have_nixs_paths_and_attributes() {
         "{ url = TOP/outer; submodules = true; }",
         "{ url = TOP/dirty; submodules = true; }",
     ]);
-    // Apart, since Nix takes a clean work tree for its commit once it has seen either.
+    // The work trees use a separate project, because Nix treats a clean work tree and its commit as
+    // the same input once it has fetched either.
     all_succeed(&Project::empty(), &work_trees);
     let commits = repositories.cases([
         r#"{ url = TOP/outer; ref = "main"; }"#,
@@ -178,7 +198,8 @@ fn submodules_have_nixs_paths_and_attributes() {
         r#"{ url = "HTTP/outer.git"; submodules = true; }"#,
     ]);
     let values = all_succeed(&repositories.project, &commits);
-    // Nix cannot resolve a relative URL against a bare repository on this host.
+    // Nix cannot resolve a relative submodule URL against a local bare repository, so this case is
+    // compared with the same repository fetched over HTTP.
     let bare = repositories.eval(&[], "{ url = TOP/outer.git; submodules = true; }").succeeds();
     assert_eq!(values.last().unwrap(), bare.stdout.trim_end());
 
@@ -191,7 +212,7 @@ fn submodules_have_nixs_paths_and_attributes() {
 }
 
 #[test]
-fn what_cannot_be_fetched_is_explained() {
+fn a_failed_fetch_reports_its_cause() {
     let repositories = Repositories::new("git clone -q --depth 1 \"file://$PWD/repo\" cut");
     let absent = format!("rev = \"{}\";", "1".repeat(40));
     let cases = [
@@ -214,7 +235,7 @@ fn what_cannot_be_fetched_is_explained() {
 }
 
 #[test]
-fn text_that_looks_like_an_option_stays_text() {
+fn a_url_or_ref_is_never_interpreted_as_a_git_option_or_command() {
     let repositories = Repositories::new("git -C bare.git update-ref refs/heads/--all side");
     let run = repositories.eval(&[], r#"{ url = TOP/bare.git; ref = "--all"; }"#).succeeds();
     assert!(run.stdout.contains(repositories.shell("git -C repo rev-parse side").trim()));
@@ -225,9 +246,10 @@ fn text_that_looks_like_an_option_stays_text() {
 }
 
 #[test]
-fn offline_uses_what_was_fetched_and_read_only_keeps_nothing() {
+fn offline_uses_earlier_fetches_and_read_only_stores_nothing() {
     let repositories = Repositories::new("");
-    let (remote, project) = (r#""HTTP/bare.git""#, &repositories.project);
+    let remote = r#""HTTP/bare.git""#;
+    let project = &repositories.project;
     repositories.eval(&["--offline"], remote).fails(3, &["--offline"]);
     for case in repositories.cases([remote, "TOP/repo"]) {
         let text = format!(
@@ -244,7 +266,7 @@ fn offline_uses_what_was_fetched_and_read_only_keeps_nothing() {
 }
 
 #[test]
-fn a_repository_may_lie_in_a_folder_of_any_name() {
+fn a_repository_path_may_contain_spaces_and_accents() {
     let project = Project::empty();
     project.shell(HISTORY);
     let text =

@@ -1,4 +1,5 @@
-//! The README's example, from its first run to an edit.
+//! Tests the README's example, `examples/greet`: a first run with an empty store, runs as different
+//! users, and the work that is repeated after an edit.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -7,7 +8,7 @@ use std::{fs, path::Path};
 use crate::support::{NOBODY, Project, Run, STORE, Server, fixture, nonce, require_root};
 
 #[test]
-fn only_what_an_edit_reaches_is_redone() {
+fn an_edit_repeats_only_the_work_that_it_affects() {
     let project = Project::with_packages();
     project.copy_example("greet");
     project.edit("src/main.c", "usage:", &format!("usage {}:", nonce()));
@@ -30,7 +31,7 @@ fn only_what_an_edit_reaches_is_redone() {
         (&true.into(), &true.into())
     );
 
-    // The same program comes of it, so the test is not run.
+    // Editing a comment produces the same binary, so the test's cached result is used.
     project.edit("src/main.c", "A small HTTP server", "A tiny HTTP server");
     assert_eq!(project.store(&["vm"]).succeeds().work(), ["building greetd"]);
 
@@ -42,11 +43,12 @@ fn only_what_an_edit_reaches_is_redone() {
 }
 
 #[test]
-fn it_runs_from_nothing_for_a_user_without_subordinate_ids() {
+fn the_example_runs_with_an_empty_store_for_a_user_without_subordinate_ids() {
     require_root();
-    let (project, mirror) = (Project::empty(), Server::of_folder(&fixture().mirror));
+    let project = Project::empty();
+    let mirror = Server::of_folder(&fixture().mirror);
     project.copy_example("greet");
-    // The binary is all that there is of the project.
+    // The user gets a copy of the `store` binary, and no other file of this repository.
     let binary = project.home().join("store");
     fs::copy(STORE, &binary).unwrap();
     let mut command = project.program(&binary);
@@ -72,7 +74,7 @@ fn it_runs_from_nothing_for_a_user_without_subordinate_ids() {
 }
 
 #[test]
-fn it_runs_for_root() {
+fn the_example_runs_for_the_root_user() {
     require_root();
     let project = Project::with_packages();
     project.copy_example("greet");
@@ -80,11 +82,12 @@ fn it_runs_for_root() {
     assert!(run.work().contains(&"testing greet"), "{}", run.stderr);
 }
 
-/// What runs in a guest must not need the host's C library, nor a guest's of the same age.
+/// The agent runs inside guests, so it must not depend on the host's C library, or on the guest
+/// having a similar version. The test starts the agent in a root file system without a C library.
 #[test]
 fn the_agent_needs_no_c_library() {
-    let folder = Path::new(env!("STORE_AGENT")).parent().unwrap();
-    let root = store_sandbox::Root::ReadOnly(folder.to_owned());
+    let agent_directory = Path::new(env!("STORE_AGENT")).parent().unwrap();
+    let root = store_sandbox::Root::ReadOnly(agent_directory.to_owned());
     let agent = store_sandbox::Sandbox::new(root, "/store-agent").spawn().unwrap();
     assert!(agent.wait().code().is_some());
 }

@@ -1,11 +1,16 @@
-//! `store path-info`, `why-depends`, `graph`, `export` and `import`.
+//! Tests the commands that inspect closures (`store path-info`, `why-depends` and `graph`) and move
+//! them between stores (`store export` and `import`).
 
 use std::fs;
 
 use crate::support::{Project, Run, assert_sound};
 
-/// `app` needs `lib`, which needs `data` and Debian's hello. `tool` is only for the build.
-fn built() -> Project {
+/// Where the name starts in a store path: after `/nix/store/`, a 32-character hash and a dash.
+const NAME_OFFSET: usize = 44;
+
+/// Creates a project and builds `app`. At run time `app` depends on `lib`, which depends on `data`
+/// and on Debian's `hello`. `tool` is only a build-time dependency.
+fn built_project() -> Project {
     let project = Project::with_packages();
     project.write(
         "default.nix",
@@ -19,11 +24,12 @@ fn built() -> Project {
     project
 }
 
-fn names(text: &str) -> Vec<&str> {
+/// Returns the sorted names of the store paths with which the lines of `text` start.
+fn object_names(text: &str) -> Vec<&str> {
     let mut names: Vec<_> = text
         .lines()
         .map(|line| line.split_whitespace().next().unwrap())
-        .map(|it| &it[44..])
+        .map(|path| &path[NAME_OFFSET..])
         .collect();
     names.sort_unstable();
     names
@@ -31,7 +37,7 @@ fn names(text: &str) -> Vec<&str> {
 
 #[test]
 fn path_info_gives_closures_and_sizes_for_any_kind_of_path() {
-    let project = built();
+    let project = built_project();
     let logical = project.store(&["path-info"]).succeeds().stdout;
     let real = fs::read_link(project.path("result")).unwrap();
     for path in
@@ -40,13 +46,13 @@ fn path_info_gives_closures_and_sizes_for_any_kind_of_path() {
         assert_eq!(project.store(&["path-info", path]).succeeds().stdout, logical, "{path}");
     }
     let closure = project.store(&["path-info", "-rs", "result"]).succeeds().stdout;
-    assert_eq!(names(&closure), ["app", "data", "debian-hello", "lib-1.0"]);
+    assert_eq!(object_names(&closure), ["app", "data", "debian-hello", "lib-1.0"]);
     let sizes =
         closure.lines().map(|line| line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap());
     let json = project.store(&["path-info", "--json", "result"]).succeeds().json();
     assert_eq!(json[0]["closureSize"], sizes.sum::<u64>());
     assert_eq!(json[0]["references"].as_array().unwrap().len(), 2);
-    // Nix says the same of a file of eight bytes.
+    // Nix also reports a NAR size of 120 bytes for a file of eight bytes.
     assert!(
         closure.lines().any(|line| line.contains("-data") && line.ends_with(" 120")),
         "{closure}"
@@ -55,36 +61,42 @@ fn path_info_gives_closures_and_sizes_for_any_kind_of_path() {
 }
 
 #[test]
-fn why_depends_shows_the_way_and_the_files() {
-    let project = built();
-    let why = |what| {
-        let text = project.store(&["why-depends", "result", what]).succeeds().stdout;
+fn why_depends_shows_the_chain_of_references_and_the_files_that_hold_them() {
+    let project = built_project();
+    let why_depends = |dependency| {
+        let text = project.store(&["why-depends", "result", dependency]).succeeds().stdout;
         text.lines()
-            .map(|line| line.strip_prefix("  ").unwrap_or_else(|| &line[44..]).to_owned())
+            .map(|line| line.strip_prefix("  ").unwrap_or_else(|| &line[NAME_OFFSET..]).to_owned())
             .collect::<Vec<_>>()
     };
-    assert_eq!(why("data"), ["app", "in ./bin/lib, mentions", "lib-1.0", "mentions", "data"]);
-    assert_eq!(why("hello")[3..], ["has in its buildInputs", "debian-hello"]);
-    assert_eq!(why("lib").len(), 3);
-    assert_eq!(why("tool"), ["app does not depend on tool"]);
+    assert_eq!(
+        why_depends("data"),
+        ["app", "in ./bin/lib, mentions", "lib-1.0", "mentions", "data"]
+    );
+    assert_eq!(why_depends("hello")[3..], ["has in its buildInputs", "debian-hello"]);
+    assert_eq!(why_depends("lib").len(), 3);
+    assert_eq!(why_depends("tool"), ["app does not depend on tool"]);
 }
 
 #[test]
 fn graph_draws_closures_and_derivations() {
-    let project = built();
-    let (at_run_time, to_build) =
-        (project.store(&["graph", "result"]).succeeds(), project.store(&["graph"]).succeeds());
-    assert_eq!(at_run_time.stdout.matches(" -> ").count(), 3);
-    assert!(!at_run_time.stdout.contains("tool") && to_build.stdout.contains("label=\"tool\""));
+    let project = built_project();
+    let run_time_graph = project.store(&["graph", "result"]).succeeds();
+    let build_graph = project.store(&["graph"]).succeeds();
+    assert_eq!(run_time_graph.stdout.matches(" -> ").count(), 3);
+    assert!(
+        !run_time_graph.stdout.contains("tool") && build_graph.stdout.contains("label=\"tool\"")
+    );
     project.store(&["graph", "result", "-o", "a.svg"]).succeeds();
-    let texts = "import sys, xml.etree.ElementTree as T; print(*sorted(filter(None, map(str.strip, (s for e in T.parse('a.svg').findall('.//{*}tspan') for s in e.itertext())))))";
-    let run = Run::of(project.program("python3").args(["-c", texts])).succeeds();
+    let print_labels = "import sys, xml.etree.ElementTree as T; print(*sorted(filter(None, map(str.strip, (s for e in T.parse('a.svg').findall('.//{*}tspan') for s in e.itertext())))))";
+    let run = Run::of(project.program("python3").args(["-c", print_labels])).succeeds();
     assert_eq!(run.stdout, "app data debian-hello lib-1.0\n");
 }
 
 #[test]
 fn a_closure_moves_to_another_store_as_one_file() {
-    let (project, other) = (built(), Project::empty());
+    let project = built_project();
+    let other = Project::empty();
     let file = project.path("app.tar.zst");
     project.store(&["export", "result", "-o", "app.tar.zst"]).succeeds();
     let import = || Run::of(other.command(&["import", "-o", "result"]).arg(&file)).succeeds();
@@ -94,7 +106,7 @@ fn a_closure_moves_to_another_store_as_one_file() {
     let closure = |project: &Project| project.store(&["path-info", "-rsS"]).succeeds().stdout;
     assert_eq!(closure(&other), closure(&project));
     assert_sound(&other.root);
-    // What was built there is a hit here, though this store has no packages to build it with.
+    // The imported output is a cache hit in the other store, which lacks the packages to build it.
     fs::copy(project.path("store.lock"), other.path("store.lock")).unwrap();
     let run =
         other.store(&["--offline", "build", r#"pkgs.writeText "data" "12345678""#]).succeeds();
@@ -102,17 +114,18 @@ fn a_closure_moves_to_another_store_as_one_file() {
 }
 
 #[test]
-fn a_file_that_is_not_a_whole_export_adds_nothing() {
-    let (project, other) = (built(), Project::empty());
+fn importing_a_truncated_or_invalid_export_adds_nothing() {
+    let project = built_project();
+    let other = Project::empty();
     project.store(&["export", "result", "-o", "a"]).succeeds();
     let whole = fs::read(project.path("a")).unwrap();
-    for (bytes, said) in [
+    for (bytes, message) in [
         (&whole[..whole.len() - 2], "it is damaged"),
         (&whole[..whole.len() / 2], "cannot import a: it "),
         (b"", "not written by `store export`"),
         (b"text\n", "not written by `store export`"),
     ] {
-        other.write("a", bytes).store(&["import", "a"]).fails(2, &[said]);
+        other.write("a", bytes).store(&["import", "a"]).fails(2, &[message]);
     }
     assert_eq!(other.store(&["path-info", "--all"]).succeeds().stdout, "");
     project

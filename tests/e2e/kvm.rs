@@ -1,16 +1,21 @@
-//! Guests under KVM, which the hosts of these tests lack. QEMU emulates AMD's virtualisation, so
-//! `store` runs inside a guest, and has KVM there.
+//! Tests guests under KVM.
+//!
+//! The hosts that run these tests have no KVM. QEMU can emulate AMD's virtualisation extensions, so
+//! the test runs `store` inside an emulated guest, where KVM is available.
 
 use crate::support::{Project, Run, STORE};
 
-const INNER: &str = r#"{
+/// The test that runs under KVM. Its two cases make the guest fork.
+const INNER_SPEC: &str = r#"{
   nodes.machine = { systemd.enable = false; virtualisation.memorySize = 256; };
   testScript = ''machine.succeed("echo shared >/run/word")'';
   cases.first = ''machine.succeed("grep -x shared /run/word; echo first >/run/word")'';
   cases.second = ''machine.succeed("grep -x shared /run/word; echo second >/run/word")'';
 }"#;
 
-const OUTER: &str = r#"{
+/// The test that provides KVM. Its guest runs [`INNER_SPEC`] twice: with a cold boot, and restored
+/// from a snapshot. The guest's store gets its packages from a binary cache in the project.
+const OUTER_SPEC: &str = r#"{
   nodes.host = {
     systemd.enable = false;
     boot.kernelModules = [ "kvm-amd" ];
@@ -34,13 +39,13 @@ const OUTER: &str = r#"{
 #[ignore = "it takes minutes under emulation; run it with scripts/test --all"]
 fn a_test_boots_forks_and_is_restored_under_kvm() {
     let project = Project::with_packages();
-    project.write("inner/default.nix", INNER).shell("cp store.lock inner");
+    project.write("inner/default.nix", INNER_SPEC).shell("cp store.lock inner");
     project.store(&["vm", "inner"]).succeeds();
     project.write("public", project.store(&["key", "--secret-key", "key"]).succeeds().stdout);
     let cache = format!("file://{}", project.path("cache").display());
     project.store(&["push", &cache, "result", "--secret-key", "key"]).succeeds();
     Run::of(project.program("strip").args([STORE, "-o", "program"])).succeeds();
 
-    let run = project.write("default.nix", OUTER).store(&["vm", "--rerun"]).succeeds();
+    let run = project.write("default.nix", OUTER_SPEC).store(&["vm", "--rerun"]).succeeds();
     assert!(run.stderr.contains("forked after testScript"), "{}", run.stderr);
 }

@@ -1,17 +1,20 @@
-//! What a build may not do, and the ways into one that failed.
+//! Tests the resource limits of builds, build logs, and the ways to inspect a failed build
+//! (`--keep-failed` and `--debug`).
 
 use std::fs;
 
 use crate::support::{Project, Run, Terminal, nonce};
 
-fn failing(script: &str) -> String {
+/// Returns an expression for a derivation named `greedy` that runs `script`. A nonce prevents cache
+/// hits from earlier runs.
+fn uncached_build(script: &str) -> String {
     format!("pkgs.runCommand \"greedy\" {{ n = \"{}\"; }} ''{script} ''", nonce())
 }
 
 #[test]
-fn each_limit_stops_a_build_and_is_named() {
+fn exceeding_a_limit_stops_the_build_and_names_the_flag() {
     let project = Project::with_packages();
-    for (flag, value, script, said) in [
+    for (flag, value, script, message) in [
         ("--timeout", "0.5", "while sleep 0.1; do echo; done", "ran for more than 500ms"),
         ("--timeout", "0.5", "exec >&- 2>&-; sleep 100", "ran for more than 500ms"),
         ("--max-silent-time", "0.5", "echo once; sleep 100", "silent for 500ms"),
@@ -31,38 +34,42 @@ fn each_limit_stops_a_build_and_is_named() {
         ),
         ("--max-processes", "30", "perl -e 'fork // sleep 1 while 1'", "more than 30 processes"),
     ] {
-        project.store(&["build", flag, value, "-E", &failing(script)]).fails(1, &[said, flag]);
+        project
+            .store(&["build", flag, value, "-E", &uncached_build(script)])
+            .fails(1, &[message, flag]);
     }
 }
 
 #[test]
-fn a_build_within_its_limits_is_left_alone() {
+fn a_build_within_its_limits_succeeds() {
     let project = Project::with_packages();
-    // Memory that processes share counts once.
+    // Memory that the forked processes share must count only once.
     let script = "perl -e '$a .= \"x\" x 1e6 for 1..20; fork for 1..3; sleep 1'; touch $out";
     let limits = ["--max-memory", "80M", "--max-processes", "20", "--timeout", "5m"];
-    Run::of(project.command(&["build", "-E", &failing(script)]).args(limits)).succeeds();
+    Run::of(project.command(&["build", "-E", &uncached_build(script)]).args(limits)).succeeds();
 }
 
 #[test]
-fn a_limit_is_a_flag_a_variable_or_a_key() {
-    let (project, noisy) = (Project::with_packages(), failing("seq 1000; touch $out"));
+fn a_limit_can_be_set_by_flag_environment_variable_or_settings_file() {
+    let project = Project::with_packages();
+    let noisy = uncached_build("seq 1000; touch $out");
     project.write("../.config/store/config.toml", "[limits]\nmax-log-size = \"1K\"\ntimeout = 600");
     project.store(&["build", "-E", &noisy]).fails(1, &["more than 1 KiB"]);
-    let with = |value: &str, flags: &[&str]| {
+    let build_with_variable = |value: &str, flags: &[&str]| {
         Run::of(
             project.command(&["build", "-E", &noisy]).env("STORE_MAX_LOG_SIZE", value).args(flags),
         )
     };
-    with("2K", &[]).fails(1, &["more than 2 KiB"]);
+    build_with_variable("2K", &[]).fails(1, &["more than 2 KiB"]);
     assert_eq!(project.store(&["log", "-E", &noisy]).succeeds().stdout.len(), 2048);
-    with("lots", &[]).fails(2, &["STORE_MAX_LOG_SIZE is 'lots'"]);
-    with("2K", &["--max-log-size", "0"]).succeeds();
+    build_with_variable("lots", &[]).fails(2, &["STORE_MAX_LOG_SIZE is 'lots'"]);
+    build_with_variable("2K", &["--max-log-size", "0"]).succeeds();
 }
 
 #[test]
 fn builds_do_not_see_each_other_and_leave_no_process() {
-    let (project, mark) = (Project::with_packages(), nonce());
+    let project = Project::with_packages();
+    let mark = nonce();
     let expression = format!(
         r#"map (name: pkgs.runCommand name {{ }} ''
              setsid sleep 1{mark} >/dev/null 2>&1 &
@@ -72,38 +79,43 @@ fn builds_do_not_see_each_other_and_leave_no_process() {
     );
     project.store(&["build", "-j2", "-E", &expression]).succeeds();
     assert_eq!([project.read("result"), project.read("result-2")], ["4\n1\n"; 2]);
-    let commands =
-        fs::read_dir("/proc").unwrap().flatten().flat_map(|it| fs::read(it.path().join("cmdline")));
-    assert_eq!(commands.filter(|it| *it == format!("sleep\01{mark}\0").as_bytes()).count(), 0);
+    let commands = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .flat_map(|process| fs::read(process.path().join("cmdline")));
+    assert_eq!(
+        commands.filter(|command| *command == format!("sleep\01{mark}\0").as_bytes()).count(),
+        0
+    );
 }
 
 #[test]
-fn a_failed_build_can_be_kept() {
+fn keep_failed_preserves_the_build_directory_and_partial_outputs() {
     let project = Project::with_packages();
     let run = project.store(&[
         "build",
         "-K",
         "-E",
-        &failing("echo half > work; echo part > $out; false"),
+        &uncached_build("echo half > work; echo part > $out; false"),
     ]);
     let run = run.fails(1, &["what greedy left is in "]);
-    let folder = std::path::Path::new(run.stderr.rsplit_once(" is in ").unwrap().1.trim_end());
-    assert_eq!(fs::read(folder.join("build/work")).unwrap(), b"half\n");
-    let outputs = fs::read_dir(folder.join("outputs")).unwrap().flatten();
-    assert_eq!(outputs.flat_map(|it| fs::read(it.path())).collect::<Vec<_>>(), [b"part\n"]);
-    store_core::files::remove(folder).unwrap();
+    let kept = std::path::Path::new(run.stderr.rsplit_once(" is in ").unwrap().1.trim_end());
+    assert_eq!(fs::read(kept.join("build/work")).unwrap(), b"half\n");
+    let outputs = fs::read_dir(kept.join("outputs")).unwrap().flatten();
+    assert_eq!(outputs.flat_map(|output| fs::read(output.path())).collect::<Vec<_>>(), [b"part\n"]);
+    store_core::files::remove(kept).unwrap();
 }
 
 #[test]
 fn debug_opens_a_shell_where_the_build_failed() {
     let project = Project::with_packages();
-    let expression = failing("echo half > work; echo compiling; sleep 1; false");
+    let expression = uncached_build("echo half > work; echo compiling; sleep 1; false");
     let mut terminal = Terminal::run(project.command(&["build", "--debug", "-E", &expression]));
     terminal.expect("building greedy: compiling");
     terminal.expect("[greedy] /build$ ");
     terminal.send("echo $(cat work) $(id -un) $name; false\n");
     terminal.expect("half nixbld greedy");
-    // Ctrl-C ends the command, and not the shell.
+    // Ctrl-C must end the running command and leave the shell open.
     terminal.send("sh -c 'echo $((1 + 1))nd; exec sleep 1000'\n");
     terminal.expect("2nd");
     terminal.send("\x03");
@@ -116,7 +128,7 @@ fn debug_opens_a_shell_where_the_build_failed() {
 #[test]
 fn logs_stream_on_request_and_are_kept() {
     let project = Project::with_packages();
-    let expression = failing(r"printf 'one\ntwo \033[2J\377'; echo $n > $out");
+    let expression = uncached_build(r"printf 'one\ntwo \033[2J\377'; echo $n > $out");
     let run = project.store(&["build", "-L", "-E", &expression]).succeeds();
     assert_eq!(run.stderr, "building greedy\ngreedy> one\ngreedy> two \u{fffd}[2J\u{fffd}\n");
     for subject in ["result", &expression] {
@@ -125,12 +137,14 @@ fn logs_stream_on_request_and_are_kept() {
             b"one\ntwo \x1b[2J\xff"
         );
     }
-    project.store(&["log", &failing("never")]).fails(2, &["there is no log", "not been built"]);
+    project
+        .store(&["log", &uncached_build("never")])
+        .fails(2, &["there is no log", "not been built"]);
     project.store(&["log", "nosuch"]).fails(2, &["there is no file, folder or variable 'nosuch'"]);
 }
 
 #[test]
-fn a_phase_that_is_run_again_stops_at_its_first_failure() {
+fn a_phase_rerun_in_the_debug_shell_stops_at_its_first_failure() {
     let project = Project::with_packages();
     let expression = r#"pkgs.stdenvNoCC.mkDerivation {
       name = "again"; dontUnpack = true; buildPhase = "test -e mended; made=$((6 * 7)); cd /tmp";

@@ -1,11 +1,14 @@
-//! What counts as a change, and that each assertion starts from a clean copy.
+//! Tests which changes to a machine `store converge` detects, and which it ignores as noise. Also
+//! tests that the machine's state is restored before each assertion (a repeated run of an action
+//! that must change nothing).
 
 use serde_json::Value;
 
 use super::findings;
 use crate::support::Project;
 
-/// An action, and what its second run changes.
+/// Pairs of an action and the changes that its second run must report. An empty string means that
+/// the action must pass.
 const CHANGES: [(&str, &str); 21] = [
     ("echo $RANDOM$RANDOM >/dev/shm/a", "file /dev/shm/a content"),
     ("test -e /a && ip address add 10.0.0.1/32 dev eth1 || touch /a", "address 10.0.0.1 added"),
@@ -49,14 +52,15 @@ const CHANGES: [(&str, &str); 21] = [
 ];
 
 #[test]
-fn every_kind_of_change_is_seen_and_noise_is_not() {
+fn every_kind_of_change_is_detected_and_noise_is_ignored() {
     let machine = r#"machine.environment.systemPackages = with pkgs; [ iproute2 libcap2-bin mount procps socat ];"#;
     let project = Project::with_actions(&format!(
         r#"{machine} ignore.files = [ "/srv/ign*/" ]; actions.a = ./action.sh;"#
     ));
     project.write("action.sh", ":").fetch_configuration(&[]);
     for (action, expected) in CHANGES {
-        // As Windows saves it.
+        // The file has a byte order mark and a CRLF line ending, as if a Windows editor had saved
+        // it.
         project.write("action.sh", format!("\u{feff}{action}\r\n"));
         let report = project.store(&["converge", "--rerun", "--json"]).json();
         assert_eq!(changes(&report).join(", "), expected, "{action}: {report}");
@@ -64,15 +68,19 @@ fn every_kind_of_change_is_seen_and_noise_is_not() {
     }
 }
 
-/// The changes of the first finding, such as "file /a added".
+/// Returns the changes of the report's first finding, each in the form "file /a added".
 fn changes(report: &Value) -> Vec<String> {
-    let all = report["findings"][0]["changes"].as_array().into_iter().flatten();
-    all.map(|it| ["subject", "name", "how"].map(|key| it[key].as_str().unwrap()).join(" "))
+    let entries = report["findings"][0]["changes"].as_array().into_iter().flatten();
+    entries
+        .map(|change| ["subject", "name", "how"].map(|key| change[key].as_str().unwrap()).join(" "))
         .collect()
 }
 
-/// Runs all the lines as one action, in which `$n` is 1 in the first run and 2 in the second. Each
-/// line comes with the changes that its second run makes, and nothing else may be reported.
+/// Runs all `lines` as one action, in which `$n` is 1 in the first run and 2 in the second. Each
+/// line is paired with the changes that its second run makes. The report must list exactly those
+/// changes.
+///
+/// `packages` names the packages to install, and `machine` holds further machine options.
 fn check_second_run(packages: &str, machine: &str, backend: &str, lines: &[(&str, &[&str])]) {
     let project = Project::with_packages();
     let script = Vec::from_iter(lines.iter().map(|(line, _)| *line)).join("\n");
@@ -94,10 +102,12 @@ fn check_second_run(packages: &str, machine: &str, backend: &str, lines: &[(&str
     assert_eq!(seen, expected, "{report}");
 }
 
+/// The packages that the network and kernel commands in this file need.
 const NETWORK_TOOLS: &str = "e2fsprogs iproute2 ipset iptables kmod mount nftables procps";
 
-/// Changes that a container can make too, and commands that leave things as they were.
-const NETWORK: &[(&str, &[&str])] = &[
+/// Network commands that work in both containers and guests, for [`check_second_run`]. A command
+/// with an empty list leaves the configuration as it was.
+const NETWORK_CHANGES: &[(&str, &[&str])] = &[
     ("nft add table t; nft add chain t c; nft add rule t c accept", &["firewall chain ip t c replaced"]),
     (
         "nft 'add set t s { type inet_service; }'; nft add element t s { $n }",
@@ -141,14 +151,14 @@ const NETWORK: &[(&str, &[&str])] = &[
 ];
 
 #[test]
-fn firewalls_and_the_rest_of_the_network_are_observed() {
-    check_second_run(NETWORK_TOOLS, "systemd.enable = false;", "container", NETWORK);
+fn firewall_and_network_changes_are_detected() {
+    check_second_run(NETWORK_TOOLS, "systemd.enable = false;", "container", NETWORK_CHANGES);
 }
 
 #[test]
 #[ignore = "it loads many kernel modules under emulation; run it with scripts/test --all"]
-fn a_guests_kernel_is_observed_too() {
-    let own: &[(&str, &[&str])] = &[
+fn kernel_and_network_changes_are_detected_in_a_guest() {
+    let guest_only: &[(&str, &[&str])] = &[
         ("sysctl vm.swappiness=$n", &["sysctl vm.swappiness replaced"]),
         (
             "echo 100$n >/sys/kernel/mm/ksm/sleep_millisecs",
@@ -160,11 +170,11 @@ fn a_guests_kernel_is_observed_too() {
     ];
     let machine = r#"systemd.enable = false;
       virtualisation = { backend = "qemu"; emptyDiskImages = [ 16 ]; };"#;
-    check_second_run(NETWORK_TOOLS, machine, "qemu", &[NETWORK, own].concat());
+    check_second_run(NETWORK_TOOLS, machine, "qemu", &[NETWORK_CHANGES, guest_only].concat());
 }
 
 #[test]
-fn the_default_noise_hides_nothing_of_the_scripts_own() {
+fn the_default_ignore_rules_do_not_hide_changes_made_by_the_script() {
     let machine = r#"systemd.services = let unit.serviceConfig = { Type = "oneshot"; RemainAfterExit = true; ExecStart = "/bin/true"; };
       in { users-api = unit; run-backup = unit; session-store = unit; };
       systemd.timers.run-backup.timerConfig.OnActiveSec = "1d";"#;
@@ -191,16 +201,18 @@ fn the_default_noise_hides_nothing_of_the_scripts_own() {
 }
 
 #[test]
-fn a_background_job_of_an_action_is_not_taken_for_a_daemon() {
-    // The job outlives the look after the action, and ends while the idle machine is watched.
+fn a_late_change_by_a_background_job_is_not_ignored_as_daemon_noise() {
+    // The job is still running when the machine is inspected after the action. It writes its file
+    // while the idle machine is being watched for noise.
     let project =
         Project::with_actions(r#"actions.a = "(sleep 2; echo >>/etc/late) >/dev/null 2>&1 &";"#);
     let report = project.store(&["converge", "--rerun", "--json"]).fails(1, &[]).json();
     assert_eq!(findings(&report), "idempotence a", "{report}");
 }
 
-/// `check` fails unless the files are just as on a new machine, or just as `wreck` leaves them.
-const WRECK: &str = r#"actions = let list = "find /etc /opt /usr/share/doc/bash /usr/bin/su -printf '%p %y %m %U %l' -type f -printf ' %s' , -printf '\\n' | sort"; in {
+/// Actions that reveal an inexact restore. `note` lists some files, and `wreck` damages them.
+/// `check` fails unless the files match the list or `wreck` has run.
+const DESTRUCTIVE_ACTIONS: &str = r#"actions = let list = "find /etc /opt /usr/share/doc/bash /usr/bin/su -printf '%p %y %m %U %l' -type f -printf ' %s' , -printf '\\n' | sort"; in {
     note = "test -e /list || ${list} >/list";
     wreck = {
       run = "test -e /opt/done || { rm -r /usr/share/doc/bash /etc/skel; mkdir /etc/skel; chown nobody /usr/bin/su; echo >>/etc/passwd; ln -sf x /etc/shells; mkfifo /opt/done; }";
@@ -210,9 +222,9 @@ const WRECK: &str = r#"actions = let list = "find /etc /opt /usr/share/doc/bash 
   };"#;
 
 #[test]
-fn files_are_put_back_exactly_on_both_back_ends() {
+fn files_are_restored_exactly_on_both_backends() {
     for backend in ["container", "qemu"] {
-        let report = Project::with_actions(WRECK)
+        let report = Project::with_actions(DESTRUCTIVE_ACTIONS)
             .store(&["converge", "--rerun", "--json", "--backend", backend])
             .succeeds()
             .json();
@@ -244,8 +256,8 @@ fn a_state_with_a_daemon_is_forked_by_a_guest_and_replayed_by_a_container() {
 }
 
 #[test]
-fn a_fault_that_is_seen_only_once_fails_the_run() {
-    // The folder is not observed, so it outlasts the files that are put back.
+fn a_finding_that_cannot_be_reproduced_still_fails_the_run() {
+    // `/run/store` is not observed, so the new directory survives when the files are restored.
     let actions = r#"actions = {
       a = "test -e /a || { mkdir /run/store/app; touch /a; }";
       b = "mkdir -p /b";

@@ -1,27 +1,30 @@
-//! What Puppet and Ansible have beyond single resources and tasks.
+//! Tests `store converge` with the features of Puppet and Ansible that go beyond single resources
+//! and tasks: modules, roles, handlers, and the files that a script refers to.
 
 use super::findings;
 use crate::support::{Project, Run};
 
-fn project(folder: &str) -> Project {
+/// Creates a project from a directory under `tests/e2e/converge`, and downloads its packages.
+fn project_from(directory: &str) -> Project {
     let project = Project::with_packages();
-    project.copy_from(folder);
+    project.copy_from(directory);
     project.fetch_configuration(&[]);
     project
 }
 
 #[test]
-fn a_manifest_has_its_modules_its_generated_resources_and_its_refreshes() {
-    let project = project("manifest");
+fn puppet_modules_generated_resources_and_refreshes_are_supported() {
+    let project = project_from("manifest");
     let report = project.store(&["converge", "--rerun", "--json"]).succeeds().json();
     let actions = report["actions"].as_array().unwrap();
-    let after =
-        |name: &str| actions.iter().find(|it| it["name"] == name).unwrap()["after"].to_string();
+    let after = |name: &str| {
+        actions.iter().find(|action| action["name"] == name).unwrap()["after"].to_string()
+    };
     assert_eq!(after("File[/etc/app/kept]"), r#"["File[/etc/app]"]"#);
     assert_eq!(after("Exec[reload]"), r#"["File[/etc/app]","File[/etc/app/kept]"]"#);
     assert_eq!(actions[0]["place"], "modules/app/manifests/init.pp:2");
 
-    let wrong = [
+    let invalid_manifests = [
         ("file { '/a':\r\n  ensure => }\r\n", "site.pp, line: 2"),
         ("include nosuch", "Could not find class ::nosuch"),
         (
@@ -30,7 +33,7 @@ fn a_manifest_has_its_modules_its_generated_resources_and_its_refreshes() {
         ),
         ("notify { 'a': require => File['/b'] }", "File[/b]"),
     ];
-    for (manifest, message) in wrong {
+    for (manifest, message) in invalid_manifests {
         project
             .write("site.pp", manifest)
             .store(&["converge"])
@@ -40,8 +43,8 @@ fn a_manifest_has_its_modules_its_generated_resources_and_its_refreshes() {
 }
 
 #[test]
-fn a_playbook_has_its_roles_its_variables_and_its_handlers() {
-    let project = project("playbook");
+fn ansible_roles_variables_and_handlers_are_supported() {
+    let project = project_from("playbook");
     let report = project.store(&["converge", "--rerun", "--json"]).fails(1, &[]).json();
     assert_eq!(findings(&report), "idempotence check (2)", "{report}");
     assert_eq!(report["findings"][0]["changes"][0]["detail"], "+blue Debian 42 handled rescued");
@@ -57,7 +60,7 @@ fn a_playbook_has_its_roles_its_variables_and_its_handlers() {
 }
 
 #[test]
-fn a_module_package_is_installed_and_each_compilation_is_compared() {
+fn a_packaged_puppet_module_is_installed_and_a_catalog_that_varies_is_reported() {
     let project = Project::with_packages();
     let spec = "{ pkgs }: { puppet = { manifest = ./site.pp; modules = [ pkgs.puppet-module-puppetlabs-stdlib ]; };
       machine.systemd.enable = false; }";
@@ -87,26 +90,26 @@ fn only_the_files_that_a_script_uses_enter_the_store() {
     for name in [".ssh/private", "private", "conf/private", "modules/kernel/private"] {
         project.write(name, "key");
     }
-    let copied = |spec: &str| {
+    let copied_files = |spec: &str| {
         let expression = format!("(pkgs.runConverge {{ {spec} }}).script");
         let script = project.store(&["eval", "-E", &expression]).succeeds().stdout;
-        let folders = std::fs::read_dir(project.root.join("store")).unwrap().flatten();
+        let objects = std::fs::read_dir(project.root.join("store")).unwrap().flatten();
         let mut names = std::collections::BTreeSet::new();
-        for folder in folders.filter(|it| script.contains(it.file_name().to_str().unwrap())) {
+        for object in objects.filter(|entry| script.contains(entry.file_name().to_str().unwrap())) {
             let mut find = project.program("find");
-            find.arg(folder.path()).args(["-mindepth", "1", "-type", "f", "-printf", "%P\n"]);
+            find.arg(object.path()).args(["-mindepth", "1", "-type", "f", "-printf", "%P\n"]);
             names.extend(Run::of(&mut find).succeeds().stdout.lines().map(String::from));
         }
         Vec::from_iter(names).join(" ")
     };
-    assert_eq!(copied("ansible.playbook = ./site.yml;"), "beside.conf site.yml");
+    assert_eq!(copied_files("ansible.playbook = ./site.yml;"), "beside.conf site.yml");
     assert_eq!(
-        copied("ansible.playbook = ./playbooks/site.yml;"),
+        copied_files("ansible.playbook = ./playbooks/site.yml;"),
         "conf/above.yml playbooks/site.yml"
     );
     assert_eq!(
-        copied("puppet = { manifest = ./site.pp; hiera = ./hiera.yaml; };"),
+        copied_files("puppet = { manifest = ./site.pp; hiera = ./hiera.yaml; };"),
         "app/manifests/init.pp data/common.yaml hiera.yaml"
     );
-    assert!(!copied("puppet.manifest = ./.;").contains("private"));
+    assert!(!copied_files("puppet.manifest = ./.;").contains("private"));
 }

@@ -1,18 +1,19 @@
-//! Programs that were instrumented outside the store.
+//! Tests coverage of programs that were instrumented outside the store. A spec lists such programs
+//! in the machine option `coverage.objects`.
 
-use super::{counts, marked, project};
+use super::{counts, counts_at_labels, sample_project};
 
 #[test]
 #[ignore = "it takes a minute; run it with scripts/test --all"]
-fn go_and_rust_join_whether_they_end_or_still_run() {
-    let project = project();
+fn go_and_rust_programs_are_counted_whether_they_have_exited_or_still_run() {
+    let project = sample_project();
     project.write("default.nix", include_str!("outside.nix"));
     let generated = "package main\n\n//line grammar.y:7\nfunc never() {\n\tprintln()\n}\n";
     project.write("server/parser.go", generated);
     let tools = ["run", "-p", "golang-go", "--input", "server", "--output", "bin"];
     let build = "mkdir bin; cd server; go build -cover -covermode=count -o ../bin/server";
     project.with_mirror(&[&tools[..], &["sh", "-ec", build]].concat());
-    // The host's own compiler, whose LLVM is not Debian's.
+    // Use the host's `rustc`, whose LLVM version differs from Debian's.
     let mut rustc = std::process::Command::new("rustc");
     rustc.args(["-Cinstrument-coverage", "-o"]).arg(project.path("bin/tool"));
     crate::support::Run::of(rustc.arg(project.path("tool/src/main.rs"))).succeeds();
@@ -20,10 +21,13 @@ fn go_and_rust_join_whether_they_end_or_still_run() {
     project
         .store(&["vm"])
         .fails(0, &["machine: a process of server has ended without writing its counters"]);
-    assert_eq!(marked(&project, "lcov.info", "server/main.go", ["said", "pinged"]), [1, 2]);
-    assert_eq!(marked(&project, "cases/killed.info", "server/main.go", ["pinged"]), [1]);
     assert_eq!(
-        marked(&project, "lcov.info", "tool/src/main.rs", ["said", "waiting", "unused"]),
+        counts_at_labels(&project, "lcov.info", "server/main.go", ["said", "pinged"]),
+        [1, 2]
+    );
+    assert_eq!(counts_at_labels(&project, "cases/killed.info", "server/main.go", ["pinged"]), [1]);
+    assert_eq!(
+        counts_at_labels(&project, "lcov.info", "tool/src/main.rs", ["said", "waiting", "unused"]),
         [2, 1, 0]
     );
 
@@ -44,8 +48,8 @@ fn go_and_rust_join_whether_they_end_or_still_run() {
 }
 
 #[test]
-fn a_program_of_gccs_counts_for_every_user() {
-    let project = project();
+fn a_gcc_program_is_counted_whichever_user_runs_it() {
+    let project = sample_project();
     let generated = "#line 1 \"grammar.rl\"\nvoid never(void) {}\n";
     project.write("sum.c", format!("int main(void) {{\n    return 0; /* ran */\n}}\n{generated}"));
     let build = "mkdir build; cd build; cc --coverage -o sum /work/sum.c";
@@ -56,6 +60,6 @@ fn a_program_of_gccs_counts_for_every_user() {
       testScript = "machine.succeed('${./build}/sum', 'setpriv --reuid=65534 ${./build}/sum')";
     }"#;
     project.write("default.nix", spec).store(&["vm"]).succeeds();
-    assert_eq!(marked(&project, "lcov.info", "sum.c", ["ran"]), [2]);
+    assert_eq!(counts_at_labels(&project, "lcov.info", "sum.c", ["ran"]), [2]);
     assert!(project.read("result/coverage/lcov.info").contains("FNDA:0,never"));
 }

@@ -1,16 +1,19 @@
-//! Our counts beside those of Debian's gcov and lcov.
+//! Compares the coverage counts that `store` computes with those of Debian's gcov and lcov.
 
-use super::{Counts, PACKAGES, counts, marked, project};
+use super::{Counts, PACKAGES, counts, counts_at_labels, sample_project};
 
-/// It is compiled twice: by the variant, and as gcc's manual says. gcov and lcov then read both
-/// kinds of counter files.
+/// `shapes.cc` is compiled twice: by the coverage variant, and by hand as GCC's manual describes.
+/// gcov and lcov then read the counter files of both builds.
 #[test]
-fn counts_are_those_of_gcov_and_lcov() {
-    let project = project();
+fn counts_match_gcov_and_lcov() {
+    let project = sample_project();
     let shapes =
         format!("pkgs.writeShellScriptBin \"shapes\" \"${{{PACKAGES}.shapes}} a '' abcd\"");
     project.store(&["run", "-p", &shapes, "--coverage", "shapes", "shapes"]).succeeds();
-    assert_eq!(marked(&project, "lcov.info", "shapes.cc", ["instances", "caught"]), [4, 1]);
+    assert_eq!(
+        counts_at_labels(&project, "lcov.info", "shapes.cc", ["instances", "caught"]),
+        [4, 1]
+    );
     let ours = counts(&project, "result/coverage/lcov.info");
 
     project.shell("cp -RL result/coverage/machines/run exported; cp result/coverage/lcov.info .; chmod -R u+w exported");
@@ -24,14 +27,14 @@ fn counts_are_those_of_gcov_and_lcov() {
     let tools = ["run", "-p", "lcov", "-p", "g++", "--input", "."];
     project.with_mirror(&[&tools[..], &["true"]].concat());
     project.store(&[&tools[..], &outputs, &["bash", "-ec", script]].concat()).succeeds();
-    let theirs = |file| -> Counts {
+    let lcov_counts = |file| -> Counts {
         counts(&project, file)
             .into_iter()
-            .map(|((_, key), it)| (("shapes.cc".into(), key), it))
+            .map(|((_, key), count)| (("shapes.cc".into(), key), count))
             .collect()
     };
-    assert_eq!(ours, theirs("own.info"));
-    assert_eq!(ours, theirs("exported.info"));
+    assert_eq!(ours, lcov_counts("own.info"));
+    assert_eq!(ours, lcov_counts("exported.info"));
 
     project.store(&["coverage", "own"]).succeeds();
     assert_eq!(counts(&project, "result-coverage/coverage/lcov.info"), ours);

@@ -1,18 +1,23 @@
-//! What variants and replacements change, and what they leave alone.
+//! Tests package variants (`--variant`, which rebuilds a package with debug information or a
+//! sanitizer, for example) and replacements (`--replace`): which packages change, and which stay as
+//! they are.
 
-use super::{PACKAGES, counts, project};
+use super::{PACKAGES, counts, sample_project};
 use crate::support::{Project, nonce};
 
-fn path(project: &Project, package: &str, flags: &[&str]) -> String {
+/// Builds one of the sample project's packages, and returns the printed path with its newline.
+fn output_path(project: &Project, package: &str, flags: &[&str]) -> String {
     let expression = format!("{PACKAGES}.{package}");
     project.store(&[&["build", "--no-link", &expression], flags].concat()).succeeds().stdout
 }
 
 #[test]
-fn dependants_follow_and_the_rest_keeps_its_path() {
-    let (project, flags) = (project(), ["--variant", "debug=libword"]);
+fn a_variant_changes_its_dependants_and_no_other_package() {
+    let project = sample_project();
+    let flags = ["--variant", "debug=libword"];
     project.edit("lib/word.c", "return 0;", &format!("return 0 * {}U;", nonce() as u32));
-    let (plain, app) = (path(&project, "app", &[]), format!("{PACKAGES}.app"));
+    let plain = output_path(&project, "app", &[]);
+    let app = format!("{PACKAGES}.app");
     let outlook =
         project.store(&[&["build", &app, "--dry-run"], &flags[..]].concat()).succeeds().stdout;
     assert!(
@@ -21,21 +26,22 @@ fn dependants_follow_and_the_rest_keeps_its_path() {
     );
 
     let graph = project.store(&[&["graph", "--json"], &flags[..]].concat()).succeeds().json();
-    let node = |name: &str| graph.as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
+    let node =
+        |name: &str| graph.as_array().unwrap().iter().find(|entry| entry["name"] == name).unwrap();
     assert_eq!(node("libword-1")["variants"][0], "debug");
     assert!(node("app-2.0")["variants"][0].is_null() && node("app-2.0")["changed"] == true);
     assert_eq!(node("qemu")["changed"], false);
 
-    assert_ne!(path(&project, "app", &flags), plain);
-    let library = path(&project, "libword", &flags);
+    assert_ne!(output_path(&project, "app", &flags), plain);
+    let library = output_path(&project, "libword", &flags);
     project.shell(&format!("grep -q .debug_info '{}/lib/libword.so'", library.trim()));
-    let back = project.store(&["build", &app]).succeeds();
-    assert_eq!((back.work(), &back.stdout), (vec![], &plain));
+    let without_variant = project.store(&["build", &app]).succeeds();
+    assert_eq!((without_variant.work(), &without_variant.stdout), (vec![], &plain));
 }
 
 #[test]
 fn a_variant_in_an_imported_module_applies_to_the_specs_own_packages() {
-    let project = project();
+    let project = sample_project();
     project.edit("lib/word.c", "return 0;", &format!("return 0 * {}U;", nonce() as u32));
     let import = r#"imports = [ { variants.debug = [ "libword" ]; } ]; nodes.client"#;
     project.edit("default.nix", "  nodes.client", import);
@@ -45,12 +51,12 @@ fn a_variant_in_an_imported_module_applies_to_the_specs_own_packages() {
 }
 
 #[test]
-fn what_matches_nothing_is_refused() {
-    let project = project();
-    let listed =
+fn unknown_packages_and_invalid_variants_are_rejected() {
+    let project = sample_project();
+    let suggestions =
         ["no package here is called 'libwrod'", "your own: app, libword", "mean 'libword'?"];
-    project.store(&["vm", "--coverage", "libwrod"]).fails(2, &listed);
-    project.store(&["vm", "--replace", "libwrod=null"]).fails(2, &listed);
+    project.store(&["vm", "--coverage", "libwrod"]).fails(2, &suggestions);
+    project.store(&["vm", "--replace", "libwrod=null"]).fails(2, &suggestions);
     project
         .store(&["vm", "--variant", "asna=app"])
         .fails(2, &["no variant 'asna'", "mean 'asan'?"]);
@@ -63,21 +69,24 @@ fn what_matches_nothing_is_refused() {
 }
 
 #[test]
-fn a_package_is_replaced_or_given_a_variant_of_ones_own() {
-    let (project, app) = (project(), format!("{PACKAGES}.app"));
+fn a_package_can_be_replaced_or_given_a_custom_variant() {
+    let project = sample_project();
+    let app = format!("{PACKAGES}.app");
     let patch = r#"old.overrideAttrs { postPatch = "sed -i 's/return 0/return 7/' word.c"; }"#;
     let replaced = ["run", "-p", &app, "--replace", &format!("libword={patch}"), "app", "x"];
     assert_eq!(project.store(&replaced).status, Some(7));
 
-    let own = format!("let pkgs = import <store> {{ variants.seven = old: {patch}; }}; in {app}");
-    let run =
-        |flags: &[&str]| project.store(&[&["run", "-p", &own], flags, &["app", "x"]].concat());
+    let with_custom_variant =
+        format!("let pkgs = import <store> {{ variants.seven = old: {patch}; }}; in {app}");
+    let run = |flags: &[&str]| {
+        project.store(&[&["run", "-p", &with_custom_variant], flags, &["app", "x"]].concat())
+    };
     assert_eq!([run(&[]).status, run(&["--variant", "seven=libword"]).status], [Some(0), Some(7)]);
 }
 
 #[test]
-fn a_sanitizers_finding_fails_the_test() {
-    let project = project();
+fn a_sanitizer_report_fails_the_test() {
+    let project = sample_project();
     let cases = r#"
         cases.freed = "server.succeed('echo freed > /run/words'); server.wait_for_file('/never')";
         cases.overflow = "client.succeed('app overflow 2> /dev/null')";
@@ -99,7 +108,7 @@ fn a_sanitizers_finding_fails_the_test() {
 }
 
 #[test]
-fn a_debian_library_is_rebuilt_with_a_patch_for_what_only_depends_on_it() {
+fn a_patched_debian_library_is_used_by_programs_that_link_to_it() {
     let project = Project::with_packages();
     let hello = r#"__attribute__((constructor)) static void hello(void) { if (getenv("HELLO")) puts("patched"); }"#;
     project.write("hello.c", format!("{hello}\n"));
@@ -107,7 +116,7 @@ fn a_debian_library_is_rebuilt_with_a_patch_for_what_only_depends_on_it() {
     let flags = ["run", "--env", "HELLO=1", "--coverage", "bzip2", "--replace", patched];
     project.with_mirror(&[&flags[..], &["true"]].concat());
     assert!(project.read("store.lock").contains("[sources.bzip2]"));
-    // dpkg-deb is linked with it, and is in every root.
+    // `dpkg-deb` links to libbz2, and is in every root file system.
     let run =
         project.store(&[&["--locked"], &flags[..], &["dpkg-deb", "--version"]].concat()).succeeds();
     assert!(run.stdout.starts_with("patched\n") && run.work().is_empty(), "{}", run.stderr);

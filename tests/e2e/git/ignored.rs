@@ -1,9 +1,10 @@
-//! Files that Git ignores stay out of cleaned sources.
+//! Tests that `lib.cleanSource` and `store run --input` leave out the files that Git ignores.
 
 use crate::support::{Project, Run};
 
-/// The files in the cleaned copy of a folder.
-fn cleaned(project: &Project, folder: &str) -> String {
+/// Lists the files that `lib.cleanSource` keeps of `folder`, a Nix path expression. The list is one
+/// sorted line, and omits names that start with `.git`.
+fn cleaned_files(project: &Project, folder: &str) -> String {
     let expression = format!(r#"baseNameOf (lib.cleanSource {folder})"#);
     let name = project.store(&["eval", "--raw", "-E", &expression]).succeeds().stdout;
     project.shell(&format!(
@@ -12,7 +13,7 @@ fn cleaned(project: &Project, folder: &str) -> String {
 }
 
 #[test]
-fn every_repository_in_a_folder_is_asked() {
+fn ignore_rules_of_nested_repositories_and_submodules_apply() {
     let project = Project::with_own_base();
     project.shell(
         "new() { git init -q $1; (cd $1; echo \"*.$2\" >.gitignore; touch kept; git add .; git commit -qm a); }
@@ -25,11 +26,11 @@ fn every_repository_in_a_folder_is_asked() {
         git add --force forced.top; ln -s top ../link",
     );
     let kept = "./forced.top ./kept ./nested/kept ./sub/inner/kept ./sub/kept\n";
-    assert_eq!(cleaned(&project, "./top"), kept);
-    assert_eq!(cleaned(&project, "./link"), kept);
-    assert_eq!(cleaned(&project, "./."), kept.replace("./", "./top/"));
-    assert_eq!(cleaned(&project, "./top/sub"), "./inner/kept ./kept\n");
-    assert_eq!(cleaned(&project, "./top/out.top/a/b"), "./named\n");
+    assert_eq!(cleaned_files(&project, "./top"), kept);
+    assert_eq!(cleaned_files(&project, "./link"), kept);
+    assert_eq!(cleaned_files(&project, "./."), kept.replace("./", "./top/"));
+    assert_eq!(cleaned_files(&project, "./top/sub"), "./inner/kept ./kept\n");
+    assert_eq!(cleaned_files(&project, "./top/out.top/a/b"), "./named\n");
     let list = "cd top; find . -type f ! -name '.git*' | sort | xargs";
     assert_eq!(project.store(&["run", "--input", "top", "sh", "-c", list]).succeeds().stdout, kept);
     project.store(&["eval", r#""${./top/sub}""#]).fails(0, &["a.middle", "and 1 more"]);
@@ -47,7 +48,7 @@ fn nothing_is_copied_if_git_cannot_say_what_it_ignores() {
     project.store(&arguments).fails(3, &["cannot ask Git what to ignore in", "index"]);
     assert_eq!(project.shell("find .. -name .env"), "../project/app/.env\n");
 
-    // A folder that the user's own filter leaves out is not asked about.
+    // Git is not asked about a directory that the user's own filter excludes.
     let filtered =
         r#""${lib.cleanSourceWith { src = ./.; filter = _: type: type != "directory"; }}""#;
     project.store(&["eval", filtered]).succeeds();
