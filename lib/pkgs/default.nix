@@ -71,7 +71,7 @@ let
         inherit lib debian;
         repositoryAttributes = extraRepositories.attributes;
       };
-      # Creates a Python environment with the packages of a [pip requirements file](../guides/packages.md#pythons).
+      # Creates a Python environment with the packages of a [pip requirements file](../guides/packages.md#python-packages).
       pythonEnv = import ./python.nix {
         inherit lib debian;
         inherit (helpers) runCommand runCommandCC;

@@ -55,7 +55,7 @@ fn forked_cases_inherit_the_whole_network_state_and_then_run_independently() {
     // that shared step.
     assert!(project.read("result/cases/two/network/vlan1.pcap").contains("first\n"));
     assert!(project.read("result/cases/two/machines/a/commands.log").starts_with("$ echo first"));
-    assert!(project.read("result/junit.xml").contains(r#"classname="forks.two" name="time and"#));
+    assert!(project.read("result/junit.xml").contains(r#"name="time and chance" classname="forks.two""#));
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn shared_steps_run_once_and_passed_cases_are_cached() {
         ["t/ab: passed", "t/abc: passed", "t/abd: failed at step 3", "t/e: passed", &xy, &xz];
     assert_eq!(verdicts(&first), expected);
     let xml = project.read("result/junit.xml");
-    assert!(xml.contains(r#"tests="8" failures="2" errors="0" skipped="2""#), "{xml}");
+    assert!(xml.contains(r#"tests="8" skipped="2" errors="0" failures="2""#), "{xml}");
     assert!(project.read("result/index.html").contains(r#"href="./cases/abd/index.html""#));
 
     project.edit("default.nix", "'d' in seen", "'d' not in seen");
@@ -263,6 +263,6 @@ fn an_interrupt_writes_a_report_and_keeps_an_earlier_cached_pass() {
         ["t/a: passed", "t/b: failed at step 1", "t/c: skipped, since the test ended early"]
     );
     assert_eq!(project.read("result/cases/b/script.log"), "!b\n");
-    assert!(project.read("result/junit.xml").contains(r#"failures="1" errors="0" skipped="1""#));
+    assert!(project.read("result/junit.xml").contains(r#"skipped="1" errors="0" failures="1""#));
     assert!(project.store(&["vm"]).succeeds().stdout.contains("t: passed (remembered)"));
 }

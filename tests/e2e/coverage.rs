@@ -132,7 +132,7 @@ fn lost_and_damaged_counters_are_reported_and_several_specs_are_merged() {
         "off/m: it has gone off without shutting down",
         "counters/cut is left out: it is damaged",
         "counters/other is left out: it is not from any program",
-        "is left out: it has a count that cannot be",
+        "is left out: it has an impossibly high count",
     ];
     run.fails(0, &warnings);
     assert_eq!(

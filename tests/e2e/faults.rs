@@ -183,13 +183,13 @@ fn a_full_disk_damages_nothing_and_gc_frees_space() {
 }
 
 #[test]
-fn a_damaged_or_missing_index_is_not_noticed() {
+fn an_obsolete_sqlite_index_is_ignored() {
     let project = Project::empty();
     write_tree(&project, "tree", 6);
     let top = project.store(&["eval", "--raw", &format!("({GRAPH}).drvPath")]).succeeds().stdout;
     let info = project.store(&["path-info", "--json", "-r", &top]).succeeds().stdout;
     for harm in [
-        "rm index.sqlite*",
+        "touch index.sqlite",
         "rm -f index.sqlite-*; head -c 9000 /dev/urandom > index.sqlite",
         "rm -f index.sqlite-*; truncate -s 5000 index.sqlite",
         "rm -f index.sqlite-*; dd if=/dev/urandom of=index.sqlite bs=4096 seek=2 count=3 conv=notrunc",

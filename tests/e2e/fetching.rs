@@ -129,7 +129,7 @@ fn a_cached_download_is_not_repeated_until_it_expires() {
     assert_eq!(requests(), 1);
 
     // A cached download without a hash expires after an hour. Only `--offline` still uses it then.
-    for entry in fs::read_dir(project.root.join("cache/fetched")).unwrap().flatten() {
+    for entry in fs::read_dir(project.root.join("cache/notes")).unwrap().flatten() {
         fs::File::open(entry.path()).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     }
     eval(&project, &["--offline"], &unpinned).succeeds();

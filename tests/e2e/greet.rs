@@ -19,7 +19,7 @@ fn an_edit_repeats_only_the_work_that_it_affects() {
     assert_eq!(choices.count(), 1, "{}", first.stderr);
     assert!(first.stdout.starts_with("greet: passed in "), "{}", first.stdout);
     assert!(project.read("result/index.html").contains("curl -sf http://server:8080/"));
-    assert!(project.read("result/junit.xml").contains("tests=\"1\" failures=\"0\""));
+    assert!(project.read("result/junit.xml").contains("tests=\"1\" skipped=\"0\" failures=\"0\""));
     assert!(
         project.read("result/machines/server/jobs/greetd.log").contains("POST / HTTP/1.1: 200 OK")
     );

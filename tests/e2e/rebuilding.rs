@@ -26,7 +26,7 @@ fn explain_names_what_changed() {
     let explain = |args: &[&str]| {
         Run::of(project.command(&["build", "--explain"]).args(args)).succeeds().stderr
     };
-    let first = "  because this store remembers no earlier run of it\n";
+    let first = "  because this store has no record of an earlier run of it\n";
     assert_eq!(explain(&[]), format!("building count\n{first}building show\n{first}"));
     assert_eq!(explain(&[]), "");
     project.write("src/a", "two\n").write("src/c", "");

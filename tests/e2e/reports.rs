@@ -12,7 +12,7 @@ fn a_failure_tells_of_a_job_that_has_died_and_of_imported_tests() {
     failed.fails(1, &["did not open within 100ms\non machine, the job web ended with status 9"]);
     let junit = project.read("result/junit.xml");
     assert!(
-        junit.contains("name=\"the page\"") && junit.contains("| &#60;no config&#62;"),
+        junit.contains("name=\"the page\"") && junit.contains("| &lt;no config&gt;"),
         "{junit}"
     );
 
@@ -41,7 +41,7 @@ fn several_specs_are_all_run_and_summed_up() {
     let expected = ["-a-b: failed", "unbuilt: could not be run", "good: passed", "good-2: passed"];
     assert_eq!(verdicts, [&expected[..], &["2 of 4 tests passed; see result/index.html"]].concat());
     assert!(project.read("result/good-2/index.html").contains("passed"));
-    assert!(project.read("result/junit.xml").contains(r#"<testsuites tests="4" failures="2""#));
+    assert!(project.read("result/junit.xml").contains(r#"<testsuites tests="4" skipped="0" failures="2""#));
     // The link keeps each result from the collector.
     assert_eq!(project.store(&["path-info", "-r", "result"]).succeeds().stdout.lines().count(), 4);
 

@@ -23,7 +23,7 @@ fn the_first_spec_passes_and_a_failure_shows_the_journal() {
         "unexpected end of file",
     ];
     project.store(&["vm"]).fails(1, &parts);
-    assert!(project.read("result/junit.xml").contains(r#"tests="3" failures="1""#));
+    assert!(project.read("result/junit.xml").contains(r#"tests="3" skipped="0" failures="1""#));
 }
 
 #[test]
@@ -34,7 +34,7 @@ fn packages_come_from_repositories_and_are_installed_by_the_script() {
     project.write("default.nix", include_str!("specs/packages.nix").replace("@URL@", &url)).fetch();
     project.store(&["vm", "--rerun", "--locked"]).succeeds();
     let lock = project.read("store.lock");
-    assert!(lock.contains("version = 3") && !lock.contains("127.0.0.1"), "{lock}");
+    assert!(lock.contains("version = 5") && !lock.contains("127.0.0.1"), "{lock}");
 
     let version = |repository: &str| {
         project.store(&[

@@ -273,7 +273,7 @@ fn a_wrong_call_or_program_gets_a_clear_error() {
         .fails(2, &["cannot read none.zip"]);
     project
         .store(&["suite", "--test-suite", "goal.prp", "program.c"])
-        .fails(1, &["neither a folder nor a zip"]);
+        .fails(1, &["neither a directory nor a zip"]);
 }
 
 #[test]

@@ -35,7 +35,7 @@ fn a_package_is_installed_with_its_dependencies_and_rebuilt_under_the_same_lock(
     project.store(&["build", "--locked"]).fails(2, &["does not pin mine, part"]);
     project.store(&["build"]).succeeds();
     assert_eq!(project.read("result"), "Hello, world! one\n");
-    assert!(project.read("store.lock").contains("\nversion = 2\n"));
+    assert!(project.read("store.lock").contains("\nversion = 5\n"));
 
     let text = nonce().to_string();
     packages("2~rc1", &text);

@@ -150,7 +150,7 @@ pub(super) fn base_store() -> &'static Path {
         project.store(&["import", "base.tar.zst"]).succeeds();
         project.store(&["build", "--no-link", r#"pkgs.writeText "first" """#]).succeeds();
         // Its copies must not share what is written in place.
-        for name in ["index.sqlite", "index.sqlite-wal", "index.sqlite-shm", "locks", "cache/notes"]
+        for name in ["locks", "cache/notes"]
         {
             store_core::files::remove(&root.join(name)).unwrap();
         }

@@ -127,7 +127,7 @@ fn flags_in(help: &str) -> Vec<&str> {
 fn every_flag_and_setting_is_in_the_key_or_cannot_change_a_verdict() {
     let project = Project::empty();
     let top = help(&project, &[]);
-    let commands = top.split("\n\n").find_map(|part| part.strip_prefix("Commands:\n")).unwrap();
+    let commands = top.split("\n\n").filter_map(|part| Some(part.split_once(" commands:\n")?.1)).collect::<Vec<_>>().join("\n");
     let commands: BTreeSet<_> =
         commands.lines().flat_map(|it| it.split_whitespace().next()).collect();
     assert_eq!(commands, &words(CACHING_COMMANDS) | &words(OTHER_COMMANDS));

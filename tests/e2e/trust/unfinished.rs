@@ -62,6 +62,6 @@ fn a_host_fault_in_one_case_leaves_a_report_and_invalidates_nothing() {
     assert_eq!(store.status(), Some(3), "{}", store.said());
     assert!(store.said().contains("t/a: passed"), "{}", store.said());
     assert_eq!(project.read("result/cases/a/script.log"), "!a\n");
-    assert!(project.read("result/junit.xml").contains(r#"failures="1" errors="0" skipped="2""#));
+    assert!(project.read("result/junit.xml").contains(r#"skipped="2" errors="0" failures="1""#));
     assert!(project.store(&["vm"]).succeeds().stdout.contains("t: passed (remembered)"));
 }

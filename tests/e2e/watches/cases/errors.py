@@ -24,7 +24,7 @@ for pattern, binary, place, keywords in [
     ("it is an IFUNC", "libc.so.6", "strlen", {}),
     ("may be any of these: bank::Account::deposit, river::deposit", "bank0", "deposit", {}),
     (
-        r"has no code for line \d+ of shop.c; the nearest with some: \d+ and \d+",
+        r"has no code for line \d+ of shop.c; nearest lines with code: \d+ and \d+",
         "shop0",
         line("shop.c", "a comment"),
         {},
@@ -47,10 +47,10 @@ for pattern, binary, place, keywords in [
     ("no member 'size' there, only: length, head", "shop0", "push", {"capture": ["queue->size"]}),
     ("it is not a number", "shop0", "push", {"capture": ["*queue"]}),
     ("result is a local variable", "shop0", "sum", {"capture": ["result"]}),
-    ("a thread's own variable", "shop0", "sum", {"capture": ["own"]}),
+    ("a thread-local variable", "shop0", "sum", {"capture": ["own"]}),
     ("tick returns nothing", "shop0", "tick", {"capture": ["return"]}),
     ("only a function returns", "shop0", line("shop.c", "in the loop"), {"at": "return"}),
-    ("a pointer's text is `NAME:string`", "shop0", "handle", {"condition": 'text == "ab"'}),
+    ("string at a pointer, write `NAME:string`", "shop0", "handle", {"condition": 'text == "ab"'}),
     ("cannot read `number = 1`", "shop0", "handle", {"condition": "number = 1"}),
 ]:
     refused(pattern, one.watch, binary, place, **keywords)
