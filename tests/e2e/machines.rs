@@ -1,4 +1,7 @@
-//! What guests are like, and what happens when they fail.
+//! Tests of `store vm` on guests: what a guest can do, and how a failure of the script, the guest
+//! or the host is reported.
+//!
+//! Other test modules use this module's helpers to write and run a spec with one machine.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,7 +15,8 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, pr
 
 use crate::support::{Project, Run, eventually};
 
-/// Writes a spec for one machine, whose script starts on line 5.
+/// Writes a `default.nix` with one machine, named `machine`, that runs without systemd.
+/// `attributes` are added to the spec. If they take one line, `script` starts on line 5.
 pub(crate) fn spec(project: &Project, attributes: &str, script: &str) {
     let head = "{ pkgs, ... }: {\n  nodes.machine.systemd.enable = false;";
     project.write(
@@ -21,6 +25,7 @@ pub(crate) fn spec(project: &Project, attributes: &str, script: &str) {
     );
 }
 
+/// Writes a one-machine spec in a new project, and runs it with `store vm --rerun`.
 pub(crate) fn run(attributes: &str, script: &str) -> (Project, Run) {
     let project = Project::with_packages();
     spec(&project, attributes, script);
@@ -28,6 +33,7 @@ pub(crate) fn run(attributes: &str, script: &str) -> (Project, Run) {
     (project, run)
 }
 
+/// Runs the complete spec `spec` in a new project, and asserts that the test passes.
 pub(crate) fn passes(spec: &str) -> (Project, Run) {
     let project = Project::with_spec(spec);
     let run = project.store(&["vm", "--rerun"]).succeeds();
@@ -35,7 +41,7 @@ pub(crate) fn passes(spec: &str) -> (Project, Run) {
 }
 
 #[test]
-fn a_spec_with_crlf_line_ends_is_the_same_test() {
+fn crlf_line_endings_do_not_change_the_derivation_of_a_test() {
     let project = Project::with_packages();
     let spec = include_str!("specs/commands.nix")
         .replace("\"echo alas; exit 3\"", "\'\'\n  exit 3\n \'\'");
@@ -48,14 +54,14 @@ fn a_spec_with_crlf_line_ends_is_the_same_test() {
 }
 
 #[test]
-fn a_failure_in_a_thread_or_a_function_says_how_it_was_reached() {
+fn a_failure_in_a_thread_shows_the_calling_function() {
     let script = "import threading\ndef check(x): assert x == 1\ndef both():\n  check(1)\n  check(2)\n\
                   thread = threading.Thread(target=both); thread.start(); thread.join()";
     run("", script).1.fails(1, &["default.nix:6: ", "assert x == 1\n  called from: check(2)"]);
 }
 
 #[test]
-fn an_earlier_report_does_not_outlive_a_run_that_has_none() {
+fn a_run_without_a_report_removes_the_previous_result_link() {
     let (project, first) = run("", "");
     first.succeeds();
     spec(&project, r#"defaults.jobs.x.exec = "${pkgs.runCommand "bad" { } "exit 1"}";"#, "");
@@ -65,14 +71,14 @@ fn an_earlier_report_does_not_outlive_a_run_that_has_none() {
 }
 
 #[test]
-fn the_screen_is_read_and_the_keyboard_types() {
+fn a_script_can_read_the_screen_and_type_keys() {
     let (project, _) = passes(include_str!("specs/screen.nix"));
     assert!(fs::read(project.path("result/the <screen>.png")).unwrap().starts_with(b"\x89PNG"));
     assert!(project.read("result/index.html").contains("src=\"data:image/png;base64,iVBOR"));
 }
 
 #[test]
-fn a_module_that_the_spec_builds_is_loaded() {
+fn a_kernel_module_built_by_the_spec_is_loaded() {
     let project = Project::with_packages();
     project.write("module/Kbuild", include_str!("specs/module/Kbuild"));
     project.write("module/answer.c", include_str!("specs/module/answer.c"));
@@ -81,26 +87,27 @@ fn a_module_that_the_spec_builds_is_loaded() {
 }
 
 #[test]
-fn eight_guests_that_hash_their_closure_at_once_get_the_right_bytes() {
+fn eight_guests_reading_their_closure_concurrently_get_correct_hashes() {
     passes(include_str!("specs/hashing.nix"));
 }
 
 #[test]
-fn output_is_shown_while_a_command_runs_and_may_be_huge() {
+fn command_output_is_streamed_and_may_be_huge() {
     let project = Project::with_packages();
     let script = "assert len(machine.succeed('yes | head -c 200M || :')) == 200 << 20\n\
                   machine.succeed('echo $((6 * 7)) so far; sleep 1000')";
     spec(&project, "", script);
     let mut store = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();
     let lines = BufReader::new(store.stderr.take().unwrap()).lines().map(Result::unwrap);
-    let before = lines.take_while(|line| !line.ends_with("machine | 42 so far")).count();
+    let lines_before_marker =
+        lines.take_while(|line| !line.ends_with("machine | 42 so far")).count();
     assert_eq!(store.try_wait().unwrap(), None);
     store.kill().and_then(|()| store.wait()).unwrap();
-    assert!(before < 10_000, "{before}");
+    assert!(lines_before_marker < 10_000, "{lines_before_marker}");
 }
 
 #[test]
-fn a_forwarded_port_listens_on_loopback_even_if_it_is_taken_and_outlasts_an_error() {
+fn port_forwarding_replaces_a_taken_port_and_survives_an_accept_error() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port();
     let project = Project::with_packages();
@@ -119,14 +126,17 @@ fn a_forwarded_port_listens_on_loopback_even_if_it_is_taken_and_outlasts_an_erro
     assert!(address.ip().is_loopback() && address.port() != port, "{line}");
     assert!(lines.any(|line| line.contains("wait_for_closed_port")));
 
-    // The accept that is waiting has reserved its descriptor, and the next accept fails with EMFILE.
-    let (pid, limits) = (Some(Pid::from_child(&store)), getrlimit(Resource::Nofile));
+    // Lower the descriptor limit. The pending `accept` has already reserved its descriptor, so one
+    // connection gets through, and the next `accept` fails with EMFILE.
+    let pid = Some(Pid::from_child(&store));
+    let limits = getrlimit(Resource::Nofile);
     let limits = prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), ..limits }).unwrap();
     let mut silent = TcpStream::connect(address).unwrap();
     silent.shutdown(Shutdown::Write).and_then(|()| silent.read_to_end(&mut Vec::new())).unwrap();
     prlimit(pid, Resource::Nofile, limits).unwrap();
 
-    let (mut client, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    let mut client = TcpStream::connect(address).unwrap();
+    let mut answer = String::new();
     client.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
     client.write_all(b"hello\n").and_then(|()| client.read_to_string(&mut answer)).unwrap();
     assert_eq!(answer, "HELLO\n");
@@ -134,7 +144,7 @@ fn a_forwarded_port_listens_on_loopback_even_if_it_is_taken_and_outlasts_an_erro
 }
 
 #[test]
-fn a_disk_image_that_the_host_cannot_write_is_a_fault_of_the_host() {
+fn an_unwritable_disk_image_is_reported_as_a_host_fault() {
     let project = Project::with_packages();
     let script = "machine.succeed('true')\n\
                   while True: machine.execute('dd if=/dev/urandom of=/file count=8 conv=fsync')";
@@ -142,7 +152,7 @@ fn a_disk_image_that_the_host_cannot_write_is_a_fault_of_the_host() {
     let mut store = project.command(&["vm"]).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(store.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert!(lines.any(|line| line.contains("execute dd")));
-    // QEMU's writes then fail, as they do on a full disk.
+    // A file size limit makes QEMU's writes fail, as they would on a full disk.
     let is_qemu = |pid: &u32| proc_file(*pid, "comm").starts_with("qemu");
     let qemu = descendants(store.id()).into_iter().find(is_qemu).unwrap();
     let limit = Rlimit { current: Some(1), maximum: Some(1) };
@@ -155,7 +165,7 @@ fn a_disk_image_that_the_host_cannot_write_is_a_fault_of_the_host() {
 }
 
 #[test]
-fn a_program_that_fills_the_ram_is_killed_and_a_busy_one_is_not() {
+fn the_guest_kills_a_program_that_exhausts_memory_but_not_a_busy_program() {
     let project = Project::with_spec(include_str!("specs/memory.nix"));
     let parts = [
         "# the last` failed with status 137",
@@ -166,23 +176,23 @@ fn a_program_that_fills_the_ram_is_killed_and_a_busy_one_is_not() {
 }
 
 #[test]
-fn what_only_the_script_names_has_its_debian_packages() {
+fn a_package_named_only_in_the_script_gets_its_debian_dependencies() {
     let project = Project::with_spec(include_str!("specs/script-inputs.nix"));
     project.store(&["vm", "--rerun", "--backend", "container"]).succeeds();
 }
 
 #[test]
-fn a_machine_that_goes_off_unexpectedly_fails_the_test() {
+fn an_unexpected_power_off_fails_the_test() {
     let script = "machine.execute('echo o > /proc/sysrq-trigger; sleep 99', check_return=False)";
     let (project, first) = run("", script);
-    // The second is sure to be restored.
+    // The first run may boot the machine. The second run always restores it from a snapshot.
     for run in [first, project.store(&["vm"])] {
         run.fails(1, &["machine stopped: it has switched itself off", "wait_for_shutdown()"]);
     }
 }
 
 #[test]
-fn a_failure_names_its_line_and_is_not_remembered() {
+fn a_failure_names_its_line_and_is_not_cached() {
     let (project, first) = run("", "x = 1\nmachine.succeed('echo no such luck >&2; exit 3')");
     first.fails(1, &["default.nix:6: ", "failed with status 3", "| no such luck"]);
     assert!(project.read("result/report.json").contains("\"passed\": false"));
@@ -195,7 +205,7 @@ fn a_failure_names_its_line_and_is_not_remembered() {
 }
 
 #[test]
-fn a_mistake_in_the_script_boots_nothing() {
+fn script_lint_errors_are_reported_before_any_machine_boots() {
     let cases = [
         ("if True print(1)", "SyntaxError"),
         ("def later(): return mashine.name", "'mashine' is not defined; did you mean 'machine'?"),
@@ -215,7 +225,7 @@ fn a_mistake_in_the_script_boots_nothing() {
 }
 
 #[test]
-fn names_that_only_seem_unknown_are_let_through() {
+fn the_script_linter_accepts_valid_names_and_can_be_skipped() {
     let script = "from typing import TYPE_CHECKING\nif TYPE_CHECKING: from store_driver.prelude import *\n\
                   def first(): global late; late = [y := n for n in range(2)]; return y\n\
                   def own(log): return log.upper()\nclass C:\n  a = 1\n  b = a\n\
@@ -226,7 +236,7 @@ fn names_that_only_seem_unknown_are_let_through() {
 }
 
 #[test]
-fn a_script_may_be_a_file_as_windows_saves_it() {
+fn a_script_file_may_have_a_byte_order_mark_and_crlf_line_endings() {
     let project = Project::with_packages();
     project.write("default.nix", "{ testScript = ./test.py; }");
     project.write("test.py", "\u{feff}x = 'é'\r\nassert x == 'e'\r\n");
@@ -234,7 +244,7 @@ fn a_script_may_be_a_file_as_windows_saves_it() {
 }
 
 #[test]
-fn a_panic_fails_the_test_whatever_the_script_catches() {
+fn a_kernel_panic_fails_the_test_even_if_the_script_catches_everything() {
     let script =
         "try:\n  machine.execute('echo c > /proc/sysrq-trigger')\nexcept BaseException:\n  pass";
     let (project, run) = run("", script);
@@ -246,7 +256,7 @@ fn a_panic_fails_the_test_whatever_the_script_catches() {
 }
 
 #[test]
-fn a_guest_that_never_answers_is_given_up() {
+fn a_guest_that_never_boots_times_out() {
     let hang = r#"globalTimeout = 5; defaults.boot.kernelParams = [ "rdinit=/none" "root=/dev/none" "rootwait" ];"#;
     run(hang, "start_all()")
         .1
@@ -254,12 +264,12 @@ fn a_guest_that_never_answers_is_given_up() {
 }
 
 #[test]
-fn a_script_that_never_ends_is_given_up() {
+fn an_endless_script_hits_the_global_timeout() {
     run("globalTimeout = 1;", "while True: pass").1.fails(1, &["globalTimeout of 1s"]);
 }
 
 #[test]
-fn nothing_is_left_after_an_interrupt_or_a_kill() {
+fn an_interrupt_or_a_kill_leaves_no_processes_or_scratch_files() {
     let project = Project::with_packages();
     spec(&project, "", "machine.succeed('sleep 1000')");
     for signal in [Signal::INT, Signal::KILL] {
@@ -270,41 +280,48 @@ fn nothing_is_left_after_an_interrupt_or_a_kill() {
         let names: Vec<_> = processes.iter().map(|pid| proc_file(*pid, "comm")).collect();
         assert!(names.iter().any(|name| name.starts_with("qemu")), "{names:?}");
         let descriptors = fs::read_dir(format!("/proc/{}/fd", store.id())).unwrap().flatten();
-        let mut open = descriptors.filter_map(|descriptor| descriptor.path().read_link().ok());
-        let scratch = open.find(|path| path.parent() == Some(&project.root.join("tmp"))).unwrap();
+        let mut open_files =
+            descriptors.filter_map(|descriptor| descriptor.path().read_link().ok());
+        let scratch =
+            open_files.find(|path| path.parent() == Some(&project.root.join("tmp"))).unwrap();
 
         kill_process(Pid::from_child(&store), signal).unwrap();
         assert_eq!(store.wait().unwrap().signal(), Some(signal.as_raw()));
         eventually("its processes are gone", || processes.iter().all(is_gone));
         if signal == Signal::KILL {
+            // A killed process cannot clean up, so the next command that writes to the store does.
             project.store(&["add", "default.nix"]).succeeds();
         } else {
             assert!(lines.any(|line| line.contains("default.nix:5: ")));
             assert!(project.read("result/machines/machine/commands.log").contains("sleep 1000"));
         }
-        // Another test's command may be the one that sweeps.
+        // The store is shared, so another test's command may still be deleting the directory.
         eventually("its disk is gone", || !scratch.exists());
     }
 }
 
+/// Reads `/proc/PID/NAME`. Returns an empty string if the process is gone.
 fn proc_file(pid: u32, name: &str) -> String {
     fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default()
 }
 
+/// Returns a process's state letter and its parent's process ID, from `/proc/PID/stat`.
 fn state_and_parent(pid: u32) -> Option<(char, u32)> {
     let stat = proc_file(pid, "stat");
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');
     Some((fields.next()?.chars().next()?, fields.next()?.parse().ok()?))
 }
 
+/// Returns whether a process has exited. A zombie counts as exited.
 pub(crate) fn is_gone(pid: &u32) -> bool {
     matches!(state_and_parent(*pid), None | Some(('Z', _)))
 }
 
+/// Returns the IDs of all processes below `ancestor` in the process tree.
 pub(crate) fn descendants(ancestor: u32) -> BTreeSet<u32> {
-    let all = fs::read_dir("/proc").unwrap().flatten();
-    let all = all.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let parent = |pid: &u32| state_and_parent(*pid).map(|(_, parent)| parent);
-    all.filter(|pid| std::iter::successors(parent(pid), parent).any(|above| above == ancestor))
+    pids.filter(|pid| std::iter::successors(parent(pid), parent).any(|above| above == ancestor))
         .collect()
 }

@@ -1,4 +1,5 @@
-//! `mkDerivation` on each build system, `fetchurl` and `localDeb`.
+//! Tests of the Nix functions that package software: `mkDerivation` with each supported build
+//! system, and `fetchurl`. The sample projects are in `packaging/projects`.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,28 +10,30 @@ use crate::support::{DEAD_MIRROR, Project, Run, STORE, Server, nonce};
 mod compressed;
 pub(crate) mod local;
 
-/// Holds a copy of `packaging/projects`.
-fn projects() -> Project {
+/// Creates a project that holds a copy of `packaging/projects`.
+fn sample_projects() -> Project {
     let project = Project::with_packages();
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/e2e/packaging/projects/.");
-    Run::of(project.program("cp").arg("-R").arg(folder).arg(".")).succeeds();
+    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/e2e/packaging/projects/.");
+    Run::of(project.program("cp").arg("-R").arg(directory).arg(".")).succeeds();
     project
 }
 
-/// Builds an expression that has `pkgs` and the attributes of default.nix in scope.
+/// Builds `expression`, with the attributes of `pkgs` and of `default.nix` in scope. The expression
+/// starts on line 2 of `it.nix`.
 fn build(project: &Project, expression: &str) -> Run {
     let head = "{ pkgs, lib }: with pkgs; with import ./. { inherit pkgs; };";
     project.write("it.nix", format!("{head}\n{expression}")).store(&["build", "it.nix"])
 }
 
-/// All but folders and `nix-support`.
-fn files(project: &Project, link: &str) -> String {
+/// Lists the files of the output that `link` points to, on one line. Directories and the contents
+/// of `nix-support` are left out.
+fn list_files(project: &Project, link: &str) -> String {
     project.shell(&format!("cd {link}; find * ! -type d ! -path 'nix-support/*' | sort | xargs"))
 }
 
 #[test]
-fn a_chain_of_libraries_runs_in_a_build_and_a_guest_and_outlasts_new_comments() {
-    let project = projects();
+fn a_library_chain_runs_in_builds_and_guests_and_comment_edits_keep_its_paths() {
+    let project = sample_projects();
     project.write(
         "test.nix",
         r#"{ pkgs }: let all = (import ./. { inherit pkgs; }).all; in {
@@ -55,7 +58,7 @@ fn a_chain_of_libraries_runs_in_a_build_and_a_guest_and_outlasts_new_comments() 
 
 #[test]
 fn outputs_are_split_by_kind() {
-    let project = projects();
+    let project = sample_projects();
     build(&project, "[ one two four ]").succeeds();
     let expected = [
         ("result", "bin/one"),
@@ -71,9 +74,10 @@ fn outputs_are_split_by_kind() {
         ("result-3", "bin/four lib/libfour.so lib64"),
     ];
     for (link, listing) in expected {
-        assert_eq!(files(&project, link).trim_end(), listing);
+        assert_eq!(list_files(&project, link).trim_end(), listing);
     }
-    // What only runs needs no headers, and no program looks for libraries in the current folder.
+    // The runtime closure has no headers, and the program's library search path has no empty entry,
+    // which would mean the current directory.
     let script = "ls /nix/store; readelf -d ${two}/bin/two";
     build(&project, &format!(r#"runCommandCC "look" {{ }} "({script}) >$out""#)).succeeds();
     let seen = project.read("result");
@@ -82,23 +86,24 @@ fn outputs_are_split_by_kind() {
 }
 
 #[test]
-fn outputs_that_refer_to_each_other_are_named_with_their_files() {
+fn a_reference_cycle_between_outputs_names_the_files() {
     let package = r#"stdenvNoCC.mkDerivation { name = "ring"; outputs = [ "out" "lib" ];
         installPhase = "mkdir -p $out/bin $out/lib; echo $lib >$out/bin/a; echo $out >$out/lib/b"; }"#;
-    build(&projects(), package).fails(1, &["refer to each other: $lib/lib/b and $out/bin/a"]);
+    build(&sample_projects(), package)
+        .fails(1, &["refer to each other: $lib/lib/b and $out/bin/a"]);
 }
 
 #[test]
-fn a_missing_tool_is_named() {
-    let project = projects();
+fn a_missing_build_tool_is_named_in_a_hint() {
+    let project = sample_projects();
     let cases = [
         ("autotools", "pkgs.autoconf pkgs.automake pkgs.libtool pkgs.pkgconf"),
         ("cmake", "pkgs.cmake"),
         ("meson", "pkgs.meson"),
         ("cargo", "pkgs.cargo"),
     ];
-    for (folder, tools) in cases {
-        build(&project, &format!(r#"mkDerivation {{ name = "a"; src = ./{folder}; }}"#))
+    for (directory, tools) in cases {
+        build(&project, &format!(r#"mkDerivation {{ name = "a"; src = ./{directory}; }}"#))
             .fails(1, &["it.nix:2", &format!("hint: add {tools} to nativeBuildInputs")]);
     }
     fs::remove_dir_all(project.path("cargo/vendor")).unwrap();
@@ -106,8 +111,8 @@ fn a_missing_tool_is_named() {
 }
 
 #[test]
-fn a_package_with_scripts_of_its_own_is_left_to_them() {
-    let project = projects();
+fn a_package_with_custom_phases_skips_the_detected_build_system() {
+    let project = sample_projects();
     let own = r#"name = "own"; src = ./cmake; installPhase = "cp two.h $out";"#;
     for package in [
         format!("mkDerivation {{ {own} }}"),
@@ -119,8 +124,8 @@ fn a_package_with_scripts_of_its_own_is_left_to_them() {
 }
 
 #[test]
-fn archives_are_unpacked_with_times_that_regenerate_nothing() {
-    let project = projects();
+fn source_archives_are_unpacked_with_times_that_do_not_trigger_automake() {
+    let project = sample_projects();
     let release = r#"build { name = "release"; src = ./autotools; dontBuild = true; doCheck = false;
         installPhase = ''
           make distdir; mkdir $out
@@ -130,7 +135,7 @@ fn archives_are_unpacked_with_times_that_regenerate_nothing() {
         ''; }"#;
     build(&project, release).succeeds();
     project.shell("cp result/one.* .");
-    // This root has no Automake.
+    // This build has no Automake, so it fails if `make` tries to regenerate a file.
     let package = r#"mkDerivation { name = "one"; src = ./one.tar.gz; buildInputs = [ zlib1g-dev ];
         configureFlags = [ "ZLIB_CFLAGS=-I." "ZLIB_LIBS=-lz" ]; }"#;
     build(&project, package).succeeds();
@@ -151,7 +156,7 @@ fn archives_are_unpacked_with_times_that_regenerate_nothing() {
 
 #[test]
 fn inputs_hooks_and_flags_work_with_plain_and_structured_attributes() {
-    let project = projects();
+    let project = sample_projects();
     project.write(
         "it/Makefile",
         "check:\n\ttool >checked\ninstall:\n\techo $(A) $$B @c@ `cat checked` >$(out)/said\n",
@@ -177,7 +182,7 @@ fn inputs_hooks_and_flags_work_with_plain_and_structured_attributes() {
 }
 
 #[test]
-fn attributes_can_be_overridden_in_both_ways() {
+fn override_and_override_attrs_compose() {
     let expression = r#"let
         base = pkgs.callPackage ({ mkDerivation, word ? "a" }: mkDerivation (final: {
           pname = word; version = "1"; outputs = [ "out" "dev" ]; passthru.tag = "v${final.version}";
@@ -191,8 +196,8 @@ fn attributes_can_be_overridden_in_both_ways() {
 }
 
 #[test]
-fn debugging_information_stays_unless_it_is_to_be_stripped() {
-    let project = projects();
+fn debug_information_is_kept_unless_stripping_is_enabled() {
+    let project = sample_projects();
     let package = |strip: &str| {
         let script = "mkdir -p $out/bin; cc -o $out/bin/a a.c";
         format!(
@@ -205,14 +210,17 @@ fn debugging_information_stays_unless_it_is_to_be_stripped() {
             build(&project, &package(strip)).succeeds().stdout
         })
     };
-    let ([a, b], [c, d]) = (paths(""), paths("dontStrip = false;"));
-    assert!(a != b && c == d);
+    // A leading blank line shifts the line numbers, which only debug information records.
+    let [unstripped, unstripped_shifted] = paths("");
+    let [stripped, stripped_shifted] = paths("dontStrip = false;");
+    assert!(unstripped != unstripped_shifted && stripped == stripped_shifted);
 }
 
-/// The script plays both parts: a build that fails, and a shell that takes it up.
+/// One build script plays both parts. A subshell fails as a build would, and then a fresh shell
+/// loads the saved state from `/build/env-vars`.
 #[test]
 fn a_failed_build_leaves_its_state_for_a_shell() {
-    let project = projects();
+    let project = sample_projects();
     let package = r#"mkDerivation { name = "a"; src = ./make; buildCommand = ''
         ( trap '_finish $?' EXIT; runPhase unpackPhase; list=("a b" c); export said=$'x\n"y'; false ) &
         wait
@@ -224,8 +232,10 @@ fn a_failed_build_leaves_its_state_for_a_shell() {
 
 #[test]
 fn fetchurl_tries_each_url_and_shows_the_right_hash() {
-    let server = Server::new(|path| path.starts_with("a~1.txt").then(|| b"hello".into()));
-    let (project, url) = (Project::with_packages(), &server.url);
+    let server =
+        Server::new(|path| if path.starts_with("a~1.txt") { Some(b"hello".into()) } else { None });
+    let project = Project::with_packages();
+    let url = &server.url;
     let root = project.home().join("root");
     let fetch = |attributes: String| {
         project.write("default.nix", format!("{{ pkgs }}: pkgs.fetchurl {{\n{attributes} }}"));

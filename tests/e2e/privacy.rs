@@ -1,34 +1,37 @@
-//! What other users of the host, and readers of a CI cache or a release, can get hold of.
+//! Tests that private data stays private: other users of the host cannot read a store, a copy of a
+//! store directory carries no signing key, and a release holds no untracked files.
 
 use std::os::unix::process::CommandExt;
 
 use crate::sharing::{logical, producer};
 use crate::support::{NOBODY, Project, Run, require_root};
 
-/// Runs `store` on the root of this name in the home folder.
+/// Runs `store` on the store directory `~/ROOT`.
 fn store_at(project: &Project, root: &str, args: &[&str]) -> Run {
     Run::of(project.command(args).arg("--root").arg(project.home().join(root)))
 }
 
-fn key_of(project: &Project, root: &str) -> String {
+/// Returns the public signing key of the store directory `~/ROOT`.
+fn public_key_of(project: &Project, root: &str) -> String {
     store_at(project, root, &["key"]).succeeds().stdout
 }
 
-/// Leaves a new key in a root, where release 0.1.0 kept it, and returns the public key.
+/// Creates a secret key inside the store directory `~/ROOT`, where release 0.1.0 kept it. Returns
+/// the public key.
 fn plant_old_key(project: &Project, root: &str) -> String {
     let file = format!("../{root}/secret-key");
     store_at(project, root, &["key", "--secret-key", &file]).succeeds().stdout
 }
 
-/// The public keys of all the secret keys in the state folder.
-fn kept_keys(project: &Project) -> Vec<String> {
+/// Returns the public key of every secret key in the user's state directory.
+fn saved_public_keys(project: &Project) -> Vec<String> {
     let files = project.shell("ls ~/.local/state/store/keys/*");
     let public = |file| project.store(&["key", "--secret-key", file]).succeeds().stdout;
     files.lines().map(public).collect()
 }
 
 #[test]
-fn a_store_is_private_whether_it_is_new_or_was_open() {
+fn a_store_directory_is_made_private_on_creation_and_on_later_use() {
     require_root();
     let project = Project::empty();
     let object = project.write("private", "text").store(&["add", "private"]).succeeds().path();
@@ -43,14 +46,14 @@ fn a_store_is_private_whether_it_is_new_or_was_open() {
         project.store(command).succeeds();
         check();
     }
-    // A folder that is refused as a store keeps its mode.
+    // A directory that `store` refuses to use as a store keeps its mode.
     project.write("../other/file", "").shell("chmod 755 ../other");
     store_at(&project, "other", &["add", "private"]).fails(2, &["is not a store"]);
     assert_eq!(project.shell("stat -c %a ../other"), "755\n");
 }
 
 #[test]
-fn a_store_in_another_users_folder_is_private_too() {
+fn a_store_in_a_directory_of_another_user_has_private_subdirectories() {
     require_root();
     let project = Project::empty();
     project.write("private", "text").shell("mkdir -m 777 ../root; chown nobody ../root");
@@ -63,7 +66,7 @@ fn a_store_in_another_users_folder_is_private_too() {
 }
 
 #[test]
-fn an_export_and_a_new_folder_cache_are_private() {
+fn an_export_and_a_new_directory_cache_are_private() {
     let project = Project::empty();
     let object = project.write("private", "text").store(&["add", "private"]).succeeds().path();
     let object = object.to_str().unwrap();
@@ -77,48 +80,50 @@ fn an_export_and_a_new_folder_cache_are_private() {
 }
 
 #[test]
-fn a_copy_of_a_root_carries_no_key() {
-    let (first, second) = (Project::empty(), Project::empty());
-    let key = key_of(&first, "root");
+fn a_copy_of_a_store_directory_carries_no_signing_key() {
+    let first = Project::empty();
+    let second = Project::empty();
+    let key = public_key_of(&first, "root");
     assert_eq!(first.shell("cd ~/.local/state/store/keys; stat -c %a . *"), "700\n600\n");
     first.shell("! grep -rFf ~/.local/state/store/keys/* ../root");
     first.shell("mv ../root ../moved");
-    assert_eq!(key_of(&first, "moved"), key);
-    assert_ne!(key_of(&first, "root"), key);
+    assert_eq!(public_key_of(&first, "moved"), key);
+    assert_ne!(public_key_of(&first, "root"), key);
 
     second.shell(&format!("cp -a '{}/moved' ../root", first.home().display()));
     assert_ne!(second.store(&["key"]).fails(0, &["a new key is made"]).stdout, key);
 }
 
 #[test]
-fn any_command_moves_an_old_key_out_and_each_root_keeps_its_own() {
+fn any_command_moves_a_legacy_key_out_of_its_store_directory() {
     let project = Project::empty();
     let keys = ["a", "b"].map(|root| plant_old_key(&project, root));
     for root in ["a", "b"] {
         store_at(&project, root, &["gc"]).fails(0, &["moved the signing key", "leaked"]);
         assert!(!project.home().join(root).join("secret-key").exists());
     }
-    assert_eq!(["a", "b"].map(|root| key_of(&project, root)), keys);
+    assert_eq!(["a", "b"].map(|root| public_key_of(&project, root)), keys);
 
-    // Where it cannot be moved, it stays in use.
+    // A key that cannot be moved stays in use.
     let stuck = plant_old_key(&project, "c");
     let mut command = project.command(&["key", "--root", "../c"]);
     assert_eq!(Run::of(command.env_remove("HOME")).fails(0, &["cannot move"]).stdout, stuck);
-    // A file that the settings name is the user's own affair.
+    // A key file that the user names explicitly is never moved.
     store_at(&project, "c", &["gc", "--secret-key", "../c/secret-key"]).succeeds();
     assert!(project.path("../c/secret-key").exists());
 }
 
 #[test]
-fn a_key_in_a_restored_root_gains_no_trust() {
-    let (signer, project) = (Project::empty(), Project::empty().online());
+fn a_key_in_a_restored_store_directory_is_not_trusted_by_other_stores() {
+    let signer = Project::empty();
+    let project = Project::empty().online();
     let signer_key = plant_old_key(&signer, "root");
     let secret = signer.read("../root/secret-key");
     let producer = producer();
     let url = format!("file://{}/cache", producer.home().display());
     producer.write("key", &secret);
     producer.store(&["push", &url, "result", "--closure-only", "--secret-key", "key"]).succeeds();
-    // This object refers to itself, so it is taken only with a trusted signature.
+    // This object refers to itself, so `store` accepts it only with a trusted signature.
     let program = logical(&producer.path("result"));
     let fetch = |root| store_at(&project, root, &["fetch", "--substituter", &url, &program]);
     let restore = |root: &str| {
@@ -126,22 +131,22 @@ fn a_key_in_a_restored_root_gains_no_trust() {
         project.write(format!("../{root}/secret-key"), &secret);
     };
 
-    // The root that brings the key trusts it, as it always has. Other roots do not.
+    // The store directory that contains the key goes on trusting it. Other stores do not trust it.
     restore("restored");
     fetch("restored").succeeds();
     fetch("other").fails(1, &["passed over"]);
-    // Nor does a later store in the same place.
+    // A new store at the same path does not trust the key either.
     store_core::files::remove(&project.home().join("restored")).unwrap();
     fetch("restored").fails(1, &["passed over"]);
 
-    // A store that has a key keeps it, and the key that arrives is saved but not trusted.
-    let own = key_of(&project, "keyed");
+    // A store that already has a key keeps that key. The restored key is saved, but not trusted.
+    let own = public_key_of(&project, "keyed");
     restore("keyed");
     fetch("keyed").fails(1, &["does not use or trust", "passed over"]);
-    assert_eq!(key_of(&project, "keyed"), own);
-    assert_eq!(kept_keys(&project).iter().filter(|key| **key == signer_key).count(), 2);
+    assert_eq!(public_key_of(&project, "keyed"), own);
+    assert_eq!(saved_public_keys(&project).iter().filter(|key| **key == signer_key).count(), 2);
 
-    // A root cannot name a file outside the folder of keys.
+    // A store's `key-id` file cannot point outside the directory of keys.
     project.write("../other/key-id", producer.path("key").to_str().unwrap());
     fetch("other").fails(1, &["passed over"]);
 }
@@ -160,7 +165,7 @@ fn a_release_is_made_from_tracked_files_only() {
     for file in ["NOTES.md", "docs/notes.md", "examples/a/.env", "lib/private.nix"] {
         project.write(file, "private");
     }
-    // In place of a release build, this makes a program that embeds `lib/`, as the real one does.
+    // This fake `cargo` avoids a release build. Its program embeds `lib/`, as the real binary does.
     let cargo = r#"#!/bin/sh
         mkdir -p "${CARGO_TARGET_DIR:=target}/dist"
         echo "echo store 1 # $(cat lib/*)" | install /dev/stdin "$CARGO_TARGET_DIR/dist/store""#;

@@ -1,4 +1,5 @@
-//! A person at the prompt of `store vm`.
+//! Tests of the interactive Python prompt of `store vm`, which opens with `-i`, after a failure
+//! with `--debug`, and for a spec that has no test script.
 
 use std::io::Write;
 use std::process::Stdio;
@@ -7,7 +8,7 @@ use crate::machines::spec;
 use crate::support::{Project, Terminal};
 
 #[test]
-fn it_completes_names_and_opens_a_terminal_in_a_guest() {
+fn the_prompt_completes_names_and_opens_a_shell_in_a_guest() {
     let project = Project::with_packages();
     spec(&project, "", "print('the script', 'runs')");
     let mut terminal = Terminal::run(project.command(&["vm", "-i"]));
@@ -38,7 +39,7 @@ fn it_completes_names_and_opens_a_terminal_in_a_guest() {
     terminal.expect("'3rd\\n'");
     terminal.send("\x04");
     assert_eq!(terminal.status(), Some(0));
-    // It is not taken for a pass.
+    // An interactive session is not cached as a pass.
     assert_eq!(
         project.store(&["vm", "--dry-run"]).succeeds().stdout.matches("would test").count(),
         1
@@ -46,7 +47,7 @@ fn it_completes_names_and_opens_a_terminal_in_a_guest() {
 }
 
 #[test]
-fn debug_stops_at_the_failure_with_its_variables() {
+fn debug_opens_the_prompt_at_the_failure_with_its_local_variables() {
     let project = Project::with_packages();
     spec(
         &project,
@@ -64,7 +65,7 @@ fn debug_stops_at_the_failure_with_its_variables() {
 }
 
 #[test]
-fn a_spec_without_a_script_takes_lines_from_a_pipe() {
+fn a_spec_without_a_script_reads_python_from_a_pipe() {
     let project = Project::with_packages();
     project.write("default.nix", "{ nodes.machine.systemd.enable = false; }");
     let mut store =

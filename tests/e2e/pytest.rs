@@ -1,9 +1,14 @@
-//! The pytest plugin beside other plugins and settings.
+//! Tests that the pytest plugin in `driver/python` works together with pytest's configuration files
+//! and with other plugins.
 
 use crate::machines::spec;
 use crate::support::{Project, Run, STORE, peer};
 
-/// Runs pytest in the folder `app`, whose settings have `store_args`. The spec is outside that folder.
+/// Runs pytest with `args` on a file that holds the Python source `test`. `addopts` becomes
+/// `PYTEST_ADDOPTS`.
+///
+/// pytest runs in the directory `app`, whose `pytest.ini` sets `store_args`. The spec is outside
+/// that directory, at `../default.nix`.
 fn pytest(test: &str, addopts: &str, args: &[&str]) -> Run {
     let project = Project::with_packages();
     spec(&project, "", "start_all()");
@@ -21,7 +26,7 @@ fn pytest(test: &str, addopts: &str, args: &[&str]) -> Run {
 }
 
 #[test]
-fn a_path_after_an_option_does_not_change_the_root() {
+fn a_path_given_to_a_plugin_option_does_not_change_the_pytest_rootdir() {
     let test = "def test_it(pytestconfig):\n  \
                 assert pytestconfig.rootpath.name == 'app'\n  \
                 assert pytestconfig.getini('store_args') == '--offline --backend qemu'\n  \
@@ -35,7 +40,7 @@ fn a_path_after_an_option_does_not_change_the_root() {
 }
 
 #[test]
-fn a_panic_in_a_rerun_fails_the_test() {
+fn a_kernel_panic_during_a_pytest_rerun_fails_the_test() {
     let test = r#"
 import contextlib
 

@@ -1,13 +1,16 @@
-//! `pkgs.pythonEnv`, and the plugin for pytest.
+//! Tests of `pkgs.pythonEnv`, which pins and installs Python requirements, and of the pytest
+//! plugin's forks. The package indexes are servers on loopback.
 
 use std::io::{Cursor, Write};
 
 use crate::machines::spec;
 use crate::support::{Project, Run, Server, nonce, peer};
 
+/// Returns a wheel with one module, `name`, whose source is `code`. The wheel has a console script
+/// of the same name that calls `main`. `requires` holds extra lines for its `METADATA`.
 fn wheel(name: &str, version: &str, requires: &str, code: &str) -> Vec<u8> {
-    let (mut zip, info) =
-        (zip::ZipWriter::new(Cursor::new(Vec::new())), format!("{name}-{version}.dist-info"));
+    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    let info = format!("{name}-{version}.dist-info");
     for (file, text) in [
         (format!("{name}.py"), code.to_owned()),
         (
@@ -28,13 +31,14 @@ fn wheel(name: &str, version: &str, requires: &str, code: &str) -> Vec<u8> {
 }
 
 #[test]
-fn requirements_are_pinned_by_hash_and_credentials_stay_out() {
-    let (project, word) = (Project::with_packages().online(), nonce().to_string());
-    let code = format!("import helper\ndef main(): print(helper.VERSION, {word})");
+fn requirements_are_pinned_by_hash_and_index_credentials_are_not_stored() {
+    let project = Project::with_packages().online();
+    let unique = nonce().to_string();
+    let code = format!("import helper\ndef main(): print(helper.VERSION, {unique})");
     let tool = wheel("tool", "1.0", "Requires-Dist: helper; python_version >= '3.13'\n", &code);
     project.write("index/tool-1.0-py3-none-any.whl", tool);
     let publish = |version: &str| {
-        let helper = wheel("helper", version, "", &format!("VERSION = '{version}' # {word}"));
+        let helper = wheel("helper", version, "", &format!("VERSION = '{version}' # {unique}"));
         project.write(format!("index/helper-{version}-py3-none-any.whl"), helper);
     };
     publish("1.0");
@@ -42,17 +46,14 @@ fn requirements_are_pinned_by_hash_and_credentials_stay_out() {
     let server = Server::custom(None, move |request| {
         let names = std::fs::read_dir(&index)
             .unwrap()
-            .map(|it| it.unwrap().file_name().into_string().unwrap());
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap());
         let page = String::from_iter(names.map(|name| format!("<a href='/{name}'>{name}</a>")));
+        // The credentials are "user:very-hidden" in Base64.
+        let authorization = request.headers.get("authorization");
+        if authorization.is_none_or(|header| header != "Basic dXNlcjp2ZXJ5LWhpZGRlbg==") {
+            return ("401 Unauthorized".into(), Vec::new());
+        }
         match std::fs::read(index.join(&request.path)) {
-            // That is "user:very-hidden".
-            _ if request
-                .headers
-                .get("authorization")
-                .is_none_or(|it| it != "Basic dXNlcjp2ZXJ5LWhpZGRlbg==") =>
-            {
-                ("401 Unauthorized".into(), Vec::new())
-            }
             Ok(file) => ("200 OK".into(), file),
             Err(_) => ("200 OK\r\nContent-Type: text/html".into(), page.into()),
         }
@@ -70,7 +71,7 @@ fn requirements_are_pinned_by_hash_and_credentials_stay_out() {
     let both = "tool; python -c 'import tool; tool.main()'";
     assert_eq!(
         store(&["run", "-p", environment, "sh", "-c", both]).succeeds().stdout,
-        format!("1.0 {word}\n").repeat(2)
+        format!("1.0 {unique}\n").repeat(2)
     );
     let lock = project.read("store.lock");
     assert!(
@@ -85,13 +86,14 @@ fn requirements_are_pinned_by_hash_and_credentials_stay_out() {
         ""
     );
 
-    // Other bytes are refused, and the pin holds against a newer version.
+    // A wheel whose hash differs from the pin is refused, and a newer version does not move the
+    // pin.
     publish("2.0");
     let pinned =
         lock.lines().find(|line| line.contains("helper-1.0")).unwrap().rsplit('"').nth(1).unwrap();
     project.edit("store.lock", pinned, &"0".repeat(64));
     store(&["build", environment]).fails(2, &["HASHES", "store lock --update"]);
-    let other = wheel("helper", "1.0", "", &format!("VERSION = 'again' # {word}"));
+    let other = wheel("helper", "1.0", "", &format!("VERSION = 'again' # {unique}"));
     let hash =
         store_core::hash_bytes(store_core::HashAlgorithm::Sha256, &other).to_nix_base16_string();
     project.write("index/helper-1.0-py3-none-any.whl", other).edit(
@@ -104,10 +106,12 @@ fn requirements_are_pinned_by_hash_and_credentials_stay_out() {
         &format!("nodes.machine.environment.systemPackages = [ ({environment}) ];"),
         "print(machine.succeed('tool'))",
     );
-    store(&["vm"]).fails(0, &["downloading helper-1.0", &format!("again {word}")]);
+    store(&["vm"]).fails(0, &["downloading helper-1.0", &format!("again {unique}")]);
 }
 
-/// A build backend that reports to `URL` and writes to `MARK`, if it can reach the host.
+/// A Python build backend that tries to leave the sandbox. It creates the host file `MARK`,
+/// requests `URL/escaped`, and fails if it sees the host's secrets in its environment. The test
+/// substitutes `MARK` and `URL`.
 const BACKEND: &str = r#"
 import os, urllib.request, zipfile
 SEEN = [name for name in os.environ if name == "TOKEN" or name.startswith("PIP_INDEX")]
@@ -129,40 +133,44 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
 
 #[test]
 fn the_code_of_a_source_archive_runs_only_in_the_sandbox() {
-    let (project, word) = (Project::with_packages().online(), nonce().to_string());
+    let project = Project::with_packages().online();
+    let unique = nonce().to_string();
     let packages = r#"pkgs.runCommandCC "root" { } "touch $out # ${toString (with pkgs;
         [ python3 debian."libstdc++6" python3-pip python3-dev python3-setuptools python3-wheel ])}""#;
     project.with_mirror(&["build", "--no-link", "-E", packages]);
-    let (index, mark) = (project.path("index"), project.path("escaped"));
-    let (served, reached) = (index.clone(), mark.clone());
+    let index = project.path("index");
+    let escape_marker = project.path("escaped");
+    let served_index = index.clone();
+    let server_marker = escape_marker.clone();
     let server = Server::custom(None, move |request| {
         if request.path == "escaped" {
-            std::fs::write(&reached, "").unwrap();
+            std::fs::write(&server_marker, "").unwrap();
         }
-        let names = std::fs::read_dir(&served).unwrap();
-        let names = names.map(|it| it.unwrap().file_name().into_string().unwrap());
+        let names = std::fs::read_dir(&served_index).unwrap();
+        let names = names.map(|entry| entry.unwrap().file_name().into_string().unwrap());
         let page = String::from_iter(names.map(|name| format!("<a href='/{name}'>{name}</a>")));
-        match std::fs::read(served.join(&request.path)) {
+        match std::fs::read(served_index.join(&request.path)) {
             Ok(file) => ("200 OK".into(), file),
             Err(_) => ("200 OK\r\nContent-Type: text/html".into(), page.into()),
         }
     });
     for (name, version) in [("helper", "1.0"), ("helper", "2.0"), ("extra", "1.0")] {
-        let file = wheel(name, version, "", &format!("VERSION = '{version}' # {word}"));
+        let file = wheel(name, version, "", &format!("VERSION = '{version}' # {unique}"));
         project.write(format!("index/{name}-{version}-py3-none-any.whl"), file);
     }
-    let backend = BACKEND.replace("MARK", mark.to_str().unwrap()).replace("URL", &server.url);
+    let backend =
+        BACKEND.replace("MARK", escape_marker.to_str().unwrap()).replace("URL", &server.url);
     let system = "[build-system]\nrequires = []\nbuild-backend = 'b'\nbackend-path = ['.']\n";
     project.write("demo-1.0/pyproject.toml", system);
     let publish = |version: &str| {
-        project.write("demo-1.0/b.py", format!("{backend}# {word} {version}"));
+        project.write("demo-1.0/b.py", format!("{backend}# {unique} {version}"));
         project.shell("tar -czf index/demo-1.0.tar.gz demo-1.0; sha256sum index/demo-1.0.tar.gz")
             [..64]
             .to_owned()
     };
     let pinned = publish("first");
     let setup = format!(
-        "from setuptools import setup\nsetup(name='old', version='1.{word}', py_modules=['old'])"
+        "from setuptools import setup\nsetup(name='old', version='1.{unique}', py_modules=['old'])"
     );
     project.write("old/setup.py", format!("{backend}{setup}")).write("old/old.py", "");
     project.shell("tar -czf old-1.tar.gz old");
@@ -172,7 +180,7 @@ fn the_code_of_a_source_archive_runs_only_in_the_sandbox() {
         let mut command = project.command(arguments);
         command.env("PIP_CONFIG_FILE", "/dev/null").env("TOKEN", "secret");
         let run = Run::of(command.env("PIP_INDEX_URL", format!("{}/simple", server.url)));
-        assert!(!mark.exists(), "{}", run.stderr);
+        assert!(!escape_marker.exists(), "{}", run.stderr);
         run
     };
     let environment = "pkgs.pythonEnv { requirements = ./requirements.txt; }";
@@ -189,9 +197,9 @@ fn the_code_of_a_source_archive_runs_only_in_the_sandbox() {
     let run = store(&["run", "--locked", "-p", environment, "python3", "-c", script]);
     assert_eq!(run.fails(0, &["downloading demo-1.0.tar.gz"]).stdout, "1.0\n");
 
-    // A dependency cannot lead pip to a project on the host either.
-    let place = format!("file://{}", project.path("old").display()).replace(' ', "%20");
-    let requires = format!("Requires-Dist: old @ {place}\n");
+    // A dependency's metadata cannot make pip build a project directory on the host either.
+    let project_url = format!("file://{}", project.path("old").display()).replace(' ', "%20");
+    let requires = format!("Requires-Dist: old @ {project_url}\n");
     project.write("index/sly-1.0-py3-none-any.whl", wheel("sly", "1.0", &requires, ""));
     store(&["lock", r#"pkgs.pythonEnv { requirements = [ "sly" ]; }"#])
         .fails(2, &["a folder or a repository cannot be pinned"]);
@@ -220,7 +228,7 @@ fn each_pytest_test_has_its_own_fork() {
                 .args(args),
         )
     };
-    let said = pytest(&[]).fails(1, &[]).stdout;
+    let stdout = pytest(&[]).fails(1, &[]).stdout;
     for part in [
         "1 failed, 4 passed, 2 errors",
         "FAILED test_it.py::test_fails",
@@ -228,9 +236,9 @@ fn each_pytest_test_has_its_own_fork() {
         "broken.nix:1: testing test failed: ZeroDivisionError",
         "its machines' logs are in",
     ] {
-        assert!(said.contains(part), "no `{part}` in:\n{said}");
+        assert!(stdout.contains(part), "no `{part}` in:\n{stdout}");
     }
-    assert_eq!(said.matches("> !prepared").count(), 1, "{said}");
+    assert_eq!(stdout.matches("> !prepared").count(), 1, "{stdout}");
     assert!(
         project
             .read("temporary/test_fails0/store-report/machines/machine/commands.log")

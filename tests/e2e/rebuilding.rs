@@ -1,13 +1,16 @@
-//! What is done again and what is not, and how `store build` says so.
+//! Tests of when `store build` rebuilds, downloads or rereads something, and of the flags that
+//! report on it: `--explain`, `--dry-run` and `--check`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::support::{Project, Run, Server, nonce};
 
-/// `count` gives the same bytes for any two sources with as many lines.
-fn chain() -> Project {
-    let (project, nonce) = (Project::with_packages(), nonce());
+/// Creates a project with two derivations. `count` counts the lines of `src/a`, and `show` copies
+/// the count. An edit that keeps the number of lines therefore rebuilds only `count`.
+fn two_step_build() -> Project {
+    let project = Project::with_packages();
+    let nonce = nonce();
     project.write("src/a", "one\n").write("src/b", "").write(
         "default.nix",
         format!(
@@ -22,7 +25,7 @@ fn chain() -> Project {
 
 #[test]
 fn explain_names_what_changed() {
-    let project = chain();
+    let project = two_step_build();
     let explain = |args: &[&str]| {
         Run::of(project.command(&["build", "--explain"]).args(args)).succeeds().stderr
     };
@@ -47,12 +50,12 @@ fn explain_names_what_changed() {
 }
 
 #[test]
-fn a_dry_run_does_nothing_and_says_what_is_certain() {
-    let project = chain();
-    let foreseen = "would build count\nwould build show, unless its inputs come out as before\n";
+fn a_dry_run_builds_nothing_and_says_which_builds_are_certain() {
+    let project = two_step_build();
+    let planned = "would build count\nwould build show, unless its inputs come out as before\n";
     for _ in 0..2 {
         let run = project.store(&["build", "--dry-run"]).succeeds();
-        assert_eq!((&run.stdout[..], run.work().len()), (foreseen, 0));
+        assert_eq!((&run.stdout[..], run.work().len()), (planned, 0));
     }
     assert!(!project.path("result").exists());
     let json = project.store(&["build", "--dry-run", "--json"]).succeeds().json();
@@ -60,18 +63,18 @@ fn a_dry_run_does_nothing_and_says_what_is_certain() {
     project.store(&["build"]).succeeds();
     assert_eq!(project.store(&["build", "--dry-run"]).succeeds().stderr, "nothing to do\n");
 
-    let mut fresh = chain();
+    let mut fresh = two_step_build();
     fresh.root = fresh.home().join("root");
     let run = fresh.store(&["build", "--dry-run"]).succeeds();
     assert!(
         run.stdout.starts_with("would download ")
             && run.stdout.contains("would install debian-base\n")
     );
-    assert!(run.stdout.ends_with(foreseen), "{}", run.stdout);
+    assert!(run.stdout.ends_with(planned), "{}", run.stdout);
 }
 
 #[test]
-fn a_dry_run_copies_only_the_sources_that_evaluation_has_to_build_from() {
+fn a_dry_run_copies_only_the_sources_of_builds_that_evaluation_needs() {
     let project = Project::with_own_base();
     for name in
         ["folder/a", "cleaned/a", "cleaned/store.lock", "flat", "tracked/a", "linked", "mine.deb"]
@@ -99,8 +102,8 @@ fn a_dry_run_copies_only_the_sources_that_evaluation_has_to_build_from() {
           (pkgs.localDeb ./mine.deb)
         ]"#;
     let run = project.write("default.nix", expression).store(&["build", "--dry-run", "--json"]);
-    let foreseen = run.succeeds().json();
-    let uses = foreseen.as_array().unwrap().iter().find(|it| it["name"] == "uses").unwrap();
+    let planned = run.succeeds().json();
+    let uses = planned.as_array().unwrap().iter().find(|entry| entry["name"] == "uses").unwrap();
     let copies =
         r#"cd "$STORE_ROOT"; find . -type f -size -2 -exec grep -l '^confidential ' {} + || true"#;
     assert_eq!(project.shell(copies), "");
@@ -119,7 +122,7 @@ fn a_dry_run_copies_only_the_sources_that_evaluation_has_to_build_from() {
 
 #[test]
 fn check_builds_again_and_shows_the_differences() {
-    let project = chain();
+    let project = two_step_build();
     assert_eq!(
         project.store(&["build", "--check"]).succeeds().work(),
         ["building count", "building show", "building show"]
@@ -128,14 +131,14 @@ fn check_builds_again_and_shows_the_differences() {
 
     let script = r"mkdir $out; echo $out > $out/self; r=$(date +%N); printf 'same\n%s\n' $r > $out/text
                    printf '\0ab%s' $r > $out/bytes; touch $out/name-$r; ln -s $r $out/link";
-    for kind in [
+    for expression in [
         format!("pkgs.runCommand \"moody\" {{ n = \"{}\"; }} ''{script}''", nonce()),
         format!(
             r#"derivation {{ name = "moody"; system = "x86_64-linux"; builder = "/bin/sh"; PATH = "/usr/bin"; n = "{}"; args = [ "-c" ''{script}'' ]; }}"#,
             nonce()
         ),
     ] {
-        let first = project.store(&["build", "-E", &kind]).succeeds().path();
+        let first = project.store(&["build", "-E", &expression]).succeeds().path();
         let text = project.read("result/text");
         let parts = [
             "a second build gave other bytes",
@@ -146,22 +149,24 @@ fn check_builds_again_and_shows_the_differences() {
             "$out/link: a link to ",
             "-moody.check",
         ];
-        let run = project.store(&["build", "--check", "-E", &kind]).fails(1, &parts);
+        let run = project.store(&["build", "--check", "-E", &expression]).fails(1, &parts);
         assert!(!run.stderr.contains("self"), "{}", run.stderr);
-        assert_eq!(project.store(&["build", "-E", &kind]).succeeds().path(), first);
+        assert_eq!(project.store(&["build", "-E", &expression]).succeeds().path(), first);
         assert_eq!(project.read("result/text"), text);
     }
 }
 
 #[test]
 fn a_changed_url_with_a_stale_hash_is_fetched_again() {
-    let (project, requests) = (Project::with_own_base().online(), Arc::new(AtomicUsize::new(0)));
+    let project = Project::with_own_base().online();
+    let requests = Arc::new(AtomicUsize::new(0));
     let counter = requests.clone();
     let server = Server::new(move |path| {
         counter.fetch_add(1, Ordering::Relaxed);
         Some(path.split('/').next_back()?.into())
     });
-    let (url, hash) = (r#""${base}/${file}""#, r#"builtins.hashString "sha256" "v1""#);
+    let url = r#""${base}/${file}""#;
+    let hash = r#"builtins.hashString "sha256" "v1""#;
     let address = server.url["http://".len()..].replace(':', "/");
     let builtin =
         format!(r#"import <nix/fetchurl.nix> {{ name = "b"; url = {url}; sha256 = {hash}; }}"#);
@@ -173,7 +178,7 @@ fn a_changed_url_with_a_stale_hash_is_fetched_again() {
                  exec 3<>/dev/tcp/{address}; printf 'GET /${{file}} HTTP/1.1\n\n' >&3
                  while read line <&3 && [ ''${{#line}} -gt 1 ]; do :; done; head -c 2 <&3 > $out''"#
         ),
-        // Its path does not change with the URL.
+        // The output path of this input-addressed derivation does not depend on the URL.
         format!(
             r#"derivation {{ name = "plain"; system = "x86_64-linux"; builder = "/bin/sh"; args = [ "-c" "/bin/cp ${{{}}} $out" ]; }}"#,
             builtin.replace("\"b\"", "\"p\"")
@@ -197,7 +202,7 @@ fn a_changed_url_with_a_stale_hash_is_fetched_again() {
 }
 
 #[test]
-fn a_folder_copied_with_ignored_files_gets_a_warning() {
+fn copying_a_directory_with_git_ignored_files_warns() {
     let project = Project::empty();
     project
         .write(".gitignore", ".env\n")
@@ -218,18 +223,21 @@ fn a_folder_copied_with_ignored_files_gets_a_warning() {
 #[test]
 fn an_unchanged_source_is_not_read_again() {
     let project = Project::empty();
-    (0..40).for_each(|number| _ = project.write(format!("src/file{number}"), "old"));
-    let opened = || {
-        // A file that was written in this very tick of the clock is not trusted yet.
+    for number in 0..40 {
+        project.write(format!("src/file{number}"), "old");
+    }
+    let add_and_count_opens = || {
+        // `store` does not trust the timestamps of a file that was written in the current clock
+        // tick.
         std::thread::sleep(std::time::Duration::from_millis(50));
         let script =
             format!("strace -f -o trace -e trace=open,openat '{}' add src", crate::support::STORE);
         (project.shell(&script), project.read("trace").matches("src/file").count())
     };
-    let (first, _) = opened();
-    assert_eq!(opened(), (first.clone(), 0));
-    // The same size, and the same time of modification.
+    let (first, _) = add_and_count_opens();
+    assert_eq!(add_and_count_opens(), (first.clone(), 0));
+    // Change a file's contents, but keep its size and its modification time.
     project.shell("touch -r src/file7 time; printf new 1<> src/file7; touch -r time src/file7");
-    let (second, _) = opened();
+    let (second, _) = add_and_count_opens();
     assert_eq!(std::fs::read(format!("{}/file7", second.trim_end())).unwrap(), b"new");
 }

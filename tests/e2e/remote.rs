@@ -1,4 +1,5 @@
-//! `--remote`, on `buildbox-casd`.
+//! Tests of remote execution (`--remote`) against `buildbox-casd`, a real server for Bazel's Remote
+//! Execution API that runs on loopback.
 
 mod scripted;
 
@@ -11,18 +12,23 @@ use crate::machines::spec;
 use crate::support::{Daemon, Project, Run, assert_sound, free_port, nonce, peer};
 use crate::trust::{NEEDS_LUCK, unlucky};
 
-/// A cluster of one worker, with its storage in a project's home.
+/// A running `buildbox-casd`, which acts as a cluster with one worker. It keeps its storage in a
+/// project's home directory.
 pub(crate) struct Casd {
     daemon: Daemon,
     pub port: u16,
+    /// The value for `--remote`.
     url: String,
 }
 
 impl Casd {
+    /// Starts the server on `port`, and waits until it listens.
     pub(crate) fn start(project: &Project, port: u16) -> Self {
         Self::start_with(project, port, |program| project.program(program))
     }
 
+    /// Like [`Self::start`], but `command` creates the command from the server's path, so that a
+    /// test can wrap the server in another program.
     fn start_with(project: &Project, port: u16, command: impl Fn(PathBuf) -> Command) -> Self {
         let program = |name: &str| {
             let lib = fs::read_dir(peer("python/lib")).unwrap().next().unwrap().unwrap().path();
@@ -30,6 +36,7 @@ impl Casd {
         };
         let mut casd = command(program("buildbox-casd"));
         fs::create_dir_all(project.home().join("kept")).unwrap();
+        // The `bwrap` wrapper in this directory mounts `VOLUME` at `/kept` in every action.
         casd.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/remote"));
         casd.env("BWRAP", "/usr/bin/bwrap").env("VOLUME", project.home().join("kept"));
         casd.arg(format!("--bind=127.0.0.1:{port}"))
@@ -40,12 +47,14 @@ impl Casd {
         Self { daemon, port, url: format!("grpc://127.0.0.1:{port}/main") }
     }
 
+    /// Returns the server's storage directory.
     fn storage(project: &Project) -> PathBuf {
         project.home().join("casd")
     }
 }
 
-fn build(project: &Project, casd: &Casd, script: &str) -> Command {
+/// Prepares a remote build of a derivation that runs `script` and has the outputs `out` and `doc`.
+fn remote_build(project: &Project, casd: &Casd, script: &str) -> Command {
     let expression =
         format!(r#"pkgs.runCommand "drawn" {{ outputs = [ "out" "doc" ]; }} "{script}""#);
     project.command(&[
@@ -60,38 +69,41 @@ fn build(project: &Project, casd: &Casd, script: &str) -> Command {
 }
 
 #[test]
-fn a_build_is_made_there_remembered_there_and_outlasts_a_restart() {
+fn a_remote_build_is_cached_by_the_cluster_and_survives_a_server_restart() {
     let [first, second] = [0; 2].map(|_| Project::with_own_base().online());
     let mut casd = Casd::start(&first, free_port());
     let script = "echo hello; cat /proc/sys/kernel/random/uuid >$doc; echo $doc ${pkgs.writeText \"a\" \"\"} >$out";
-    let built = Run::of(&mut build(&first, &casd, script)).fails(0, &["drawn> hello"]);
+    let built = Run::of(&mut remote_build(&first, &casd, script)).fails(0, &["drawn> hello"]);
     assert_eq!(first.store(&["log", "result"]).succeeds().stdout, "hello\n");
-    Run::of(&mut build(&second, &casd, script)).succeeds();
+    Run::of(&mut remote_build(&second, &casd, script)).succeeds();
     assert_eq!(second.read("result"), first.read("result"), "{}", built.stderr);
     assert_sound(&second.root);
     assert!(first.shell("ls ../kept/root/store").contains("-drawn-doc\n"));
 
-    // A worker too gives a package the path that its compressed files name.
+    // A worker also gives a package the path that the package's compressed files mention.
     let script = "(seq 999; echo $out) | gzip -n >$out; touch $doc";
-    Run::of(&mut build(&first, &casd, script)).succeeds();
+    Run::of(&mut remote_build(&first, &casd, script)).succeeds();
     let out = crate::sharing::logical(&first.path("result"));
     assert_eq!(first.shell("zcat <result | tail -1").trim(), out);
 
-    let failing = || Run::of(&mut build(&first, &casd, "cat /proc/sys/kernel/random/uuid; exit 7"));
-    let [a, b] = [0; 2].map(|_| {
+    // A failed build is not cached, so each attempt prints a new UUID.
+    let failing =
+        || Run::of(&mut remote_build(&first, &casd, "cat /proc/sys/kernel/random/uuid; exit 7"));
+    let [first_failure, second_failure] = [0; 2].map(|_| {
         failing().fails(1, &["building drawn failed: exit status 7", first.root.to_str().unwrap()])
     });
-    assert_ne!(a.stderr, b.stderr);
+    assert_ne!(first_failure.stderr, second_failure.stderr);
 
-    // The server dies under a build, and comes back with nothing.
-    let mark = format!("8.{}", nonce() % 1_000_000);
+    // Kill the server during a build, and restart it with empty storage.
+    let unique_seconds = format!("8.{}", nonce() % 1_000_000);
     let mut client = Daemon::start(
-        &mut build(&first, &casd, &format!("sleep {mark}; touch $out $doc")),
+        &mut remote_build(&first, &casd, &format!("sleep {unique_seconds}; touch $out $doc")),
         first.path("log"),
     );
-    let sleeps =
-        || first.shell(&format!("grep -las 'sleep.{mark}.$' /proc/[0-9]*/cmdline || true"));
-    client.until("the build runs", |_| !sleeps().is_empty());
+    let sleeping_processes = || {
+        first.shell(&format!("grep -las 'sleep.{unique_seconds}.$' /proc/[0-9]*/cmdline || true"))
+    };
+    client.until("the build runs", |_| !sleeping_processes().is_empty());
     let port = casd.port;
     drop(casd.daemon);
     store_core::files::remove(&Casd::storage(&first).join("cas")).unwrap();
@@ -106,7 +118,7 @@ fn a_build_is_made_there_remembered_there_and_outlasts_a_restart() {
 }
 
 #[test]
-fn a_test_runs_there_and_its_report_comes_back() {
+fn a_remote_test_returns_its_report() {
     let project = Project::with_packages().online();
     let casd = Casd::start(&project, free_port());
     let cases = r#"cases = { good = "machine.copy_from_machine('/etc/hostname')"; bad = "machine.fail('true')"; other = "1 / 0"; };"#;
@@ -124,7 +136,7 @@ fn a_test_runs_there_and_its_report_comes_back() {
 }
 
 #[test]
-fn a_failure_there_invalidates_every_pass_and_a_timeout_leaves_a_report() {
+fn a_remote_failure_invalidates_every_cached_pass_and_a_timeout_leaves_a_report() {
     let cases = format!(r#"cases = {{ a = "print('!a')"; b = "print('!b'); {NEEDS_LUCK}"; }};"#);
     let project = script_only("pass", &cases).online();
     let vm = |casd: &Casd, flags: &[&str]| {
@@ -132,7 +144,8 @@ fn a_failure_there_invalidates_every_pass_and_a_timeout_leaves_a_report() {
     };
     let port = free_port();
 
-    // The pass is cached here, in the worker's store and in the cluster's action cache.
+    // Get the pass cached in three places: the local store, the worker's store and the cluster's
+    // action cache.
     assert_eq!(printed(&project.store(&["vm"]).succeeds()), "a b");
     let store = store_core::Store::open(&project.root).unwrap();
     let result = store.object_at(&project.path("result")).unwrap();
@@ -140,7 +153,7 @@ fn a_failure_there_invalidates_every_pass_and_a_timeout_leaves_a_report() {
         .realisations()
         .unwrap()
         .into_iter()
-        .find(|(_, it)| it.get("out") == Some(&result))
+        .find(|(_, outputs)| outputs.get("out") == Some(&result))
         .unwrap();
     store.remove_realisation(&key).unwrap();
     assert_eq!(printed(&vm(&Casd::start(&project, port), &[]).succeeds()), "a b");

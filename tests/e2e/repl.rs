@@ -1,4 +1,5 @@
-//! `store repl`, from a pipe and on a terminal.
+//! Tests of `store repl`, the interactive Nix evaluator, with input from a pipe and from a
+//! terminal.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
@@ -6,13 +7,14 @@ use std::process::Stdio;
 
 use crate::support::{Project, Run, Terminal, nonce};
 
+/// Runs `store repl` with `input` as its standard input.
 fn repl(project: &Project, args: &[&str], input: &str) -> Run {
     let input = File::open(project.write("input", input).path("input")).unwrap();
     Run::of(project.command(&["repl"]).args(args).stdin(input))
 }
 
 #[test]
-fn entries_bind_print_and_span_lines() {
+fn entries_can_bind_names_print_values_and_span_lines() {
     let input = "x = 1\nx = x + 1;\nx == 2\n# a comment\n\nlazy = throw \"never\"\nf = a:\n  a * x\n\
                  { a = f 3;\n  b.c = [ 1 ]; }\n:p { b.c = [ 1 ]; }\n:p ''\n  a\n\n  b''\n:t f\n\
                  :a { y = 5; }\nlib.optional true y\n:q\nx";
@@ -30,7 +32,7 @@ fn an_error_is_shown_and_the_next_entry_runs() {
 }
 
 #[test]
-fn files_are_loaded_and_read_again() {
+fn files_can_be_loaded_and_reloaded() {
     let project = Project::empty();
     project
         .write("default.nix", "{ lib, n }: { a = lib.optionalString true n; }")
@@ -39,20 +41,20 @@ fn files_are_loaded_and_read_again() {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-    let mut ask = |text: &str| {
+    let mut evaluate = |text: &str| {
         writeln!(child.stdin.as_ref().unwrap(), "{text}").unwrap();
         lines.next().unwrap().unwrap()
     };
-    assert_eq!(ask(":l my file.nix\nc = b + 1\n[ a c ]"), r#"[ "X" 2 ]"#);
+    assert_eq!(evaluate(":l my file.nix\nc = b + 1\n[ a c ]"), r#"[ "X" 2 ]"#);
     project.write("my file.nix", "{ b = 10; }");
-    assert_eq!(ask(":r\n[ a c ]"), r#"[ "X" 11 ]"#);
+    assert_eq!(evaluate(":r\n[ a c ]"), r#"[ "X" 11 ]"#);
     project.write("my file.nix", "{");
-    assert_eq!(ask(":r\nc"), "11");
+    assert_eq!(evaluate(":r\nc"), "11");
     assert_eq!(child.wait().unwrap().code(), Some(2));
 }
 
 #[test]
-fn a_derivation_is_built() {
+fn the_build_command_builds_a_derivation() {
     let input = format!("d = pkgs.runCommand \"d\" {{ }} \"echo {} > $out\"\n:t d\n:b d", nonce());
     let project = Project::with_packages();
     let run = repl(&project, &[], &input).succeeds();
@@ -60,9 +62,11 @@ fn a_derivation_is_built() {
     assert!(input.contains(project.read(path).trim_end()) && run.work().contains(&"building d"));
 }
 
-/// Types each text once the prompt is there, waits for its answer, and ends with Ctrl-D.
+/// Runs `store repl` on a terminal, and ends it with Ctrl-D. Each entry of `dialogue` holds the
+/// keys to type at the prompt, and the output to wait for. If that output contains "interrupted",
+/// Ctrl-C is pressed once the evaluation has started.
 fn on_terminal(project: &Project, dialogue: &[(&str, &str)]) {
-    // The editor turns bracketed paste on when it starts to read a line.
+    // The line editor enables bracketed paste with this escape sequence whenever it reads a line.
     const PROMPT: &str = "[?2004h";
     let mut terminal = Terminal::run(project.command(&["repl"]));
     terminal.expect(PROMPT);

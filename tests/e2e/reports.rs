@@ -1,10 +1,11 @@
-//! What a run leaves for people and for their tools.
+//! Tests of the files that `store` writes for people and their tools: the HTML, JUnit and JSON
+//! reports of `store vm`, and the Python type stubs of `store stubs`.
 
 use crate::machines::run;
 use crate::support::{Project, nonce};
 
 #[test]
-fn a_failure_tells_of_a_job_that_has_died_and_of_imported_tests() {
+fn a_failure_reports_dead_jobs_and_failed_imported_junit_tests() {
     let job = r#"defaults.jobs.web.exec = "echo '<no config>'; exit 9";"#;
     let script = "try:\n  while True: machine.wait_for_job('web')\nexcept AssertionError: pass\n\
                   with subtest('the page'): machine.wait_for_open_port(80, timeout=0.1)";
@@ -23,8 +24,9 @@ fn a_failure_tells_of_a_job_that_has_died_and_of_imported_tests() {
 }
 
 #[test]
-fn several_specs_are_all_run_and_summed_up() {
-    let (project, nonce) = (Project::with_packages(), nonce());
+fn several_specs_all_run_and_get_one_summary() {
+    let project = Project::with_packages();
+    let nonce = nonce();
     let spec = |name: &str, script: &str| {
         format!("{{ pkgs, ... }}: {{ {name} testScript = \"{script} # {nonce}\"; }}")
     };
@@ -42,7 +44,7 @@ fn several_specs_are_all_run_and_summed_up() {
     assert_eq!(verdicts, [&expected[..], &["2 of 4 tests passed; see result/index.html"]].concat());
     assert!(project.read("result/good-2/index.html").contains("passed"));
     assert!(project.read("result/junit.xml").contains(r#"<testsuites tests="4" failures="2""#));
-    // The link keeps each result from the collector.
+    // The `result` link protects the result of every test from garbage collection.
     assert_eq!(project.store(&["path-info", "-r", "result"]).succeeds().stdout.lines().count(), 4);
 
     project.write("set.nix", "{ one = import ./good.nix { pkgs = 1; }; two.testScript = \"\"; }");
@@ -54,7 +56,7 @@ fn several_specs_are_all_run_and_summed_up() {
 }
 
 #[test]
-fn the_stubs_declare_a_specs_machines() {
+fn the_type_stubs_declare_the_machines_of_a_spec() {
     let project = Project::with_packages();
     project.write("default.nix", "{ nodes.web-1 = { }; }").store(&["stubs"]).succeeds();
     assert!(project.read("typings/store_driver/prelude.pyi").ends_with("\nweb_1: Machine\n"));

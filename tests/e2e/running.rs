@@ -1,4 +1,5 @@
-//! `store run`
+//! Tests of `store run`, which runs a command in a sandbox with declared packages, inputs and
+//! outputs.
 
 mod cached;
 
@@ -7,22 +8,24 @@ use std::os::unix::fs::{MetadataExt, symlink};
 
 use crate::support::{Project, Run, STORE, Server, nonce};
 
-/// `flags` has no word with a space.
+/// Runs the Bash `script` with `store run`. `flags` is split at whitespace.
 fn run(project: &Project, flags: &str, script: &str) -> Run {
     let words = ["run"].into_iter().chain(flags.split_whitespace());
     project.store(&words.chain(["--", "bash", "-ec", script]).collect::<Vec<_>>())
 }
 
-/// A test for bash that passes, unless [`run_unluckily`] runs it. No cache key tells the two apart.
+/// A Bash condition that is true unless [`run_unluckily`] runs it. Both cases have the same cache
+/// key, so tests use the condition to simulate a flaky command.
 pub(crate) const IS_LUCKY: &str = "test $(ulimit -x) != 7";
 
-/// Runs `store` under a limit on file locks, which the command inherits and Linux ignores.
+/// Runs `store --offline` so that [`IS_LUCKY`] is false. The signal is a limit on file locks, which
+/// the sandboxed command inherits and Linux does not enforce.
 pub(crate) fn run_unluckily(project: &Project, args: &[&str]) -> Run {
     Run::of(crate::trust::unlucky(project, STORE).arg("--offline").args(args))
 }
 
 #[test]
-fn the_streams_and_the_status_are_the_commands() {
+fn the_standard_streams_and_the_exit_status_are_passed_through() {
     let project = Project::with_packages();
     run(&project, "", "true").succeeds();
     project.write("typed", "in\n");
@@ -48,7 +51,8 @@ fn a_package_is_a_name_a_file_or_an_expression() {
 
 #[test]
 fn the_command_sees_only_what_it_was_given() {
-    let (project, secret) = (Project::with_packages(), nonce().to_string());
+    let project = Project::with_packages();
+    let secret = nonce().to_string();
     let server = Server::new(|_| Some(Vec::new()));
     project.write(".gitignore", "*.o").write("src/a.c", "a").write("src/a.o", "").write("b", "");
     project.write("../outside", "").shell("git init -q; ln -s /usr src/result");
@@ -112,7 +116,7 @@ fn a_refused_output_leaves_the_users_files_as_they_were() {
 }
 
 #[test]
-fn a_failed_command_gives_its_outputs_and_its_status_but_replaces_no_input() {
+fn a_failed_command_returns_its_outputs_and_status_but_replaces_no_input() {
     for cache in ["", "--cache"] {
         let project = Project::with_packages();
         project.write("src/code", "mine").write("real/named", "mine").write("report", "stale");
@@ -139,7 +143,7 @@ fn a_failed_command_gives_its_outputs_and_its_status_but_replaces_no_input() {
 }
 
 #[test]
-fn no_link_of_the_commands_is_followed() {
+fn symlinks_created_by_the_command_are_never_followed_on_the_host() {
     let project = Project::with_packages();
     project.write("../private/file", "private");
     let private = project.home().join("private");
@@ -148,13 +152,14 @@ fn no_link_of_the_commands_is_followed() {
     run(&project, "--output out/file", &link("", "out")).fails(1, &["lies behind one"]);
     assert!(!project.path("out").exists());
 
-    // Links that an earlier run left are replaced, not written through.
+    // Symlinks that an earlier run left are replaced, and not written through.
     let links = format!("mkdir out; {}; {}", link("", "out/a"), link("/file", "out/b"));
     run(&project, "--output out", &links).succeeds();
     run(&project, "--output out", "mkdir -p out/a; echo 1 >out/a/file; echo 2 >out/b").succeeds();
     assert_eq!(project.read("out/a/file") + &project.read("out/b"), "1\n2\n");
 
-    // An input behind another's link is copied into the command's folder, not onto itself.
+    // An input that lies behind a symlink in another input is copied into the sandbox, and not onto
+    // itself through the symlink.
     symlink(&private, project.path("out/c")).unwrap();
     let result = run(&project, "--input out --input out/c/file", "cat out/c/file; : >out/c/file");
     assert_eq!(result.succeeds().stdout, "private");

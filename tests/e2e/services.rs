@@ -1,4 +1,5 @@
-//! Machines that run systemd, and packages that are not simply Debian's.
+//! Tests of machines that run real services under systemd, and of packages from APT repositories
+//! other than Debian's.
 
 use std::fs;
 
@@ -6,16 +7,17 @@ use crate::machines::passes;
 use crate::support::{Project, Server};
 
 #[test]
-fn the_first_spec_passes_and_a_failure_shows_the_journal() {
+fn the_spec_from_store_init_passes_and_a_failure_shows_the_journal() {
     let project = Project::with_packages();
     project.store(&["init"]).succeeds();
     project.store(&["init"]).fails(2, &["there is a default.nix already"]);
     project.fetch();
-    // One boot serves for both: all that the spec had passes before the line that is added.
+    // One run checks both claims. The failing line is added at the end, so the original script has
+    // passed by the time that line runs.
     let line =
         r#"    server.succeed("echo nonsense > /etc/nginx/nginx.conf; systemctl restart nginx")"#;
     project.edit("default.nix", "  '';\n}", &format!("{line}\n  '';\n}}"));
-    let number = project.read("default.nix").lines().position(|it| it == line).unwrap() + 1;
+    let number = project.read("default.nix").lines().position(|text| text == line).unwrap() + 1;
     let parts = [
         &format!("default.nix:{number}: "),
         "systemctl restart nginx` failed with status 1; its standard error ends:\n  | Job for nginx",
@@ -27,7 +29,7 @@ fn the_first_spec_passes_and_a_failure_shows_the_journal() {
 }
 
 #[test]
-fn packages_come_from_repositories_and_are_installed_by_the_script() {
+fn packages_come_from_extra_repositories_and_the_script_can_install_them() {
     let project = Project::with_packages();
     project.shell(include_str!("specs/packages.sh"));
     let url = Server::of_folder(&project.path("repository")).url;
@@ -60,7 +62,7 @@ fn databases_and_nfs_are_set_up() {
 
 #[test]
 #[ignore = "it takes minutes under emulation; run it with scripts/test --all"]
-fn a_desktop_is_typed_into_and_read() {
+fn a_script_can_type_into_a_desktop_and_read_its_screen() {
     passes(include_str!("specs/desktop.nix"));
 }
 

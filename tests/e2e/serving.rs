@@ -1,4 +1,5 @@
-//! `store serve`, to clients that write HTTP by hand.
+//! Tests of `store serve`, the cache server, through hand-written HTTP requests. The submodules
+//! test it with real clients.
 
 mod bazel;
 mod clients;
@@ -13,47 +14,52 @@ use store_core::{HashAlgorithm, hash_bytes};
 use crate::sharing::logical;
 use crate::support::{Project, assert_sound, eventually};
 
+/// Opens a TCP connection to the server at `url`.
 fn connect(url: &str) -> TcpStream {
     TcpStream::connect(&url["http://".len()..]).unwrap()
 }
 
-/// Sends a request with the token that [`Project::serve`] lets write.
-fn ask(url: &str, line: &str, body: &[u8]) -> (u16, Vec<u8>) {
+/// Like [`send`], with the token that may write to a server from [`Project::serve`].
+fn send_as_writer(url: &str, line: &str, body: &[u8]) -> (u16, Vec<u8>) {
     send(url, &format!("{line}\nAuthorization: Bearer w"), body)
 }
 
-/// `line` is the method and the path, and perhaps headers on further lines.
+/// Sends one request, and returns the response's status and body. `line` holds the method and the
+/// path, and may hold headers on further lines.
 fn send(url: &str, line: &str, body: &[u8]) -> (u16, Vec<u8>) {
     let mut lines = line.lines();
-    let first = lines.next().unwrap();
+    let request_line = lines.next().unwrap();
     let headers = String::from_iter(lines.flat_map(|header| [header, "\r\n"]));
     let head = format!(
-        "{first} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{headers}Content-Length: {}\r\n\r\n",
+        "{request_line} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{headers}Content-Length: {}\r\n\r\n",
         body.len()
     );
-    let (mut socket, mut answer) = (connect(url), Vec::new());
+    let mut socket = connect(url);
+    let mut response = Vec::new();
     socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
-    socket.read_to_end(&mut answer).unwrap();
-    let end = answer.windows(4).position(|it| it == b"\r\n\r\n").unwrap();
-    (str::from_utf8(&answer[9..12]).unwrap().parse().unwrap(), answer.split_off(end + 4))
+    socket.read_to_end(&mut response).unwrap();
+    let head_end = response.windows(4).position(|window| window == b"\r\n\r\n").unwrap();
+    (str::from_utf8(&response[9..12]).unwrap().parse().unwrap(), response.split_off(head_end + 4))
 }
 
+/// Returns the value of the metric `name` from `/metrics`.
 fn metric(url: &str, name: &str) -> u64 {
-    let text = String::from_utf8(ask(url, "GET /metrics", b"").1).unwrap();
+    let text = String::from_utf8(send_as_writer(url, "GET /metrics", b"").1).unwrap();
     text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).expect(name)
 }
 
-fn noise(seed: usize, size: usize) -> Vec<u8> {
+/// Returns `size` incompressible bytes that depend only on `seed`.
+fn random_bytes(seed: usize, size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
     blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
     bytes
 }
 
 #[test]
-fn values_are_checked_kept_once_and_outlast_the_server() {
+fn uploads_are_validated_deduplicated_and_survive_a_restart() {
     let project = Project::empty();
     let (mut server, url) = project.serve(&["--max-upload", "2M"]);
-    let value = noise(0, 1 << 20);
+    let value = random_bytes(0, 1 << 20);
     let sha256 =
         hash_bytes(HashAlgorithm::Sha256, &value).to_nix_base16_string().replace("sha256:", "");
     let names = [
@@ -65,8 +71,8 @@ fn values_are_checked_kept_once_and_outlast_the_server() {
     for name in &names {
         assert_eq!(
             [
-                ask(&url, &format!("GET /{name}"), b"").0,
-                ask(&url, &format!("PUT /{name}"), &value).0
+                send_as_writer(&url, &format!("GET /{name}"), b"").0,
+                send_as_writer(&url, &format!("PUT /{name}"), &value).0
             ],
             [404, 200]
         );
@@ -84,7 +90,7 @@ fn values_are_checked_kept_once_and_outlast_the_server() {
         ("GET /key-id".into(), 0, 404),
     ];
     for (line, size, status) in refusals {
-        assert_eq!(ask(&url, &line, &noise(1, size)).0, status, "{line}");
+        assert_eq!(send_as_writer(&url, &line, &random_bytes(1, size)).0, status, "{line}");
     }
     // An upload that is cut off replaces nothing.
     let mut socket = connect(&url);
@@ -92,27 +98,34 @@ fn values_are_checked_kept_once_and_outlast_the_server() {
     socket.write_all(half.as_bytes()).unwrap();
     socket.shutdown(Shutdown::Write).and_then(|()| socket.read_to_end(&mut Vec::new())).unwrap();
     for text in ["first", "", "third"] {
-        ask(&url, "PUT /kv/c", text.as_bytes());
-        assert_eq!(ask(&url, "GET /kv/c", b""), (200, text.into()));
+        send_as_writer(&url, "PUT /kv/c", text.as_bytes());
+        assert_eq!(send_as_writer(&url, "GET /kv/c", b""), (200, text.into()));
     }
-    assert_eq!([ask(&url, "DELETE /kv/c", b"").0, ask(&url, "HEAD /kv/c", b"").0], [200, 404]);
+    assert_eq!(
+        [send_as_writer(&url, "DELETE /kv/c", b"").0, send_as_writer(&url, "HEAD /kv/c", b"").0],
+        [200, 404]
+    );
     assert_eq!(metric(&url, r#"store_requests_total{protocol="bazel",outcome="write"}"#), 3);
 
     server.signal(Signal::TERM);
     assert_eq!(server.status(), Some(0));
     let (_server, url) = project.serve(&[]);
     assert!(
-        names.iter().all(|name| ask(&url, &format!("GET /{name}"), b"") == (200, value.clone()))
+        names
+            .iter()
+            .all(|name| send_as_writer(&url, &format!("GET /{name}"), b"") == (200, value.clone()))
     );
     assert_sound(&project.root);
 }
 
 #[test]
-fn by_default_it_takes_a_generated_token_and_serves_a_store_of_its_own() {
-    let (owner, client) = (Project::empty(), Project::empty());
+fn the_default_server_generates_a_token_and_serves_a_separate_store() {
+    let owner = Project::empty();
+    let client = Project::empty();
     let added =
         |project: &Project, name| project.write(name, name).store(&["add", name]).succeeds().path();
-    let (private, pushed) = (added(&owner, "private"), added(&client, "pushed"));
+    let private = added(&owner, "private");
+    let pushed = added(&client, "pushed");
     let push = |url: &str| client.store(&["push", url, pushed.to_str().unwrap()]);
     let narinfo =
         |object| format!("GET /{}.narinfo", &logical(object)["/nix/store/".len()..][..32]);
@@ -130,7 +143,7 @@ fn by_default_it_takes_a_generated_token_and_serves_a_store_of_its_own() {
     };
     assert_eq!(statuses(&url), [404, 200]);
     assert_eq!(owner.shell("ls ~/.local/share/store-server/store | cut -d- -f2"), "pushed\n");
-    // The working store does not trust what the server signs.
+    // The server signs with its own key, and not with the key that the user's store trusts.
     assert!(!server.said().contains(&owner.key()));
     drop(server);
 
@@ -141,7 +154,7 @@ fn by_default_it_takes_a_generated_token_and_serves_a_store_of_its_own() {
 }
 
 #[test]
-fn tokens_give_reading_or_writing() {
+fn tokens_grant_read_or_write_access() {
     let project = Project::empty();
     let wrong = project.write("tokens", "read a\nadmin hidden\n").store(&[
         "serve",
@@ -152,7 +165,8 @@ fn tokens_give_reading_or_writing() {
     project.write("tokens", "\u{feff}# CI\r\nwrite w\r\n\r\nread r # laptops\r\n");
     for (flags, anonymous) in [(&[][..], 401), (&["--public-reads"], 200)] {
         let (_server, url) = project.serve(&[&["--token-file", "tokens"], flags].concat());
-        // The last is "any:r".
+        // Each case has a token, and the statuses of a write and of a read. The last token is
+        // "any:r" in Base64.
         let cases = [
             ("Bearer w", 200, 200),
             ("Bearer r", 403, 200),
@@ -168,14 +182,15 @@ fn tokens_give_reading_or_writing() {
             );
         }
         assert_eq!(
-            ["GET /nix-cache-info", "DELETE /kv/a", "GET /health"].map(|it| send(&url, it, b"").0),
+            ["GET /nix-cache-info", "DELETE /kv/a", "GET /health"]
+                .map(|line| send(&url, line, b"").0),
             [anonymous, 401, 200]
         );
     }
 }
 
 #[test]
-fn a_crowd_gets_whole_values_while_the_oldest_make_room() {
+fn concurrent_clients_get_complete_values_while_old_values_are_evicted() {
     let project = Project::empty();
     let (_server, url) = &project.serve(&["--max-size", "6M"]);
     let size = |seed: usize| [100, 20_000, 400_000][seed % 3];
@@ -183,12 +198,16 @@ fn a_crowd_gets_whole_values_while_the_oldest_make_room() {
         for client in 0..16 {
             scope.spawn(move || {
                 for seed in client * 10..client * 10 + 10 {
-                    let value = [&usize::to_le_bytes(seed)[..], &noise(seed, size(seed))].concat();
-                    assert_eq!(ask(url, &format!("PUT /kv/{}", seed % 40), &value).0, 200);
-                    match ask(url, &format!("GET /kv/{}", seed * 7 % 40), b"") {
+                    let value =
+                        [&usize::to_le_bytes(seed)[..], &random_bytes(seed, size(seed))].concat();
+                    assert_eq!(
+                        send_as_writer(url, &format!("PUT /kv/{}", seed % 40), &value).0,
+                        200
+                    );
+                    match send_as_writer(url, &format!("GET /kv/{}", seed * 7 % 40), b"") {
                         (200, got) => {
                             let seed = usize::from_le_bytes(got[..8].try_into().unwrap());
-                            assert!(got[8..] == noise(seed, size(seed)));
+                            assert!(got[8..] == random_bytes(seed, size(seed)));
                         }
                         (status, _) => assert_eq!(status, 404),
                     }
@@ -198,23 +217,23 @@ fn a_crowd_gets_whole_values_while_the_oldest_make_room() {
     });
     let used: u64 = project.shell("du -sB1 ../root | cut -f1").trim().parse().unwrap();
     assert!(metric(url, "store_evicted_objects_total") > 0 && used < 7 << 20, "{used}");
-    // Archives whose `.narinfo` never comes are not in the way.
-    for archive in (0..3).map(|seed| noise(seed, 3 << 20)) {
+    // NARs whose `.narinfo` never arrives do not take up space that new values need.
+    for archive in (0..3).map(|seed| random_bytes(seed, 3 << 20)) {
         let hash = store_core::nixbase32::encode(
             hash_bytes(HashAlgorithm::Sha256, &archive).digest_as_bytes(),
         );
-        assert_eq!(ask(url, &format!("PUT /nar/{hash}.nar"), &archive).0, 200);
+        assert_eq!(send_as_writer(url, &format!("PUT /nar/{hash}.nar"), &archive).0, 200);
     }
-    assert_eq!(ask(url, "PUT /kv/last", &noise(0, 5 << 20)).0, 200);
-    assert_eq!(ask(url, "GET /kv/last", b"").1.len(), 5 << 20);
+    assert_eq!(send_as_writer(url, "PUT /kv/last", &random_bytes(0, 5 << 20)).0, 200);
+    assert_eq!(send_as_writer(url, "GET /kv/last", b"").1.len(), 5 << 20);
     assert_sound(&project.root);
 }
 
 #[test]
-fn a_client_that_is_silent_or_reads_nothing_is_dropped() {
+fn a_client_that_stops_sending_or_reading_is_disconnected() {
     let project = Project::empty();
     let (_server, url) = project.serve(&["--idle-timeout", "1"]);
-    ask(&url, "PUT /kv/large", &noise(0, 32 << 20));
+    send_as_writer(&url, "PUT /kv/large", &random_bytes(0, 32 << 20));
     let starts = [
         "",
         "GET /kv",
@@ -226,5 +245,5 @@ fn a_client_that_is_silent_or_reads_nothing_is_dropped() {
         socket.write_all(start.as_bytes()).map(|()| socket).unwrap()
     });
     eventually("only the one who asks is connected", || metric(&url, "store_connections") == 1);
-    assert_eq!(ask(&url, "GET /kv/a", b"").0, 404);
+    assert_eq!(send_as_writer(&url, "GET /kv/a", b"").0, 404);
 }

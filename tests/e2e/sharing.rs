@@ -1,4 +1,5 @@
-//! `store push`, `store fetch` and `--substituter`.
+//! Tests of sharing build and test results between hosts through a binary cache, with `store push`,
+//! `store fetch` and `--substituter`. Each project with its own store plays one host.
 
 mod faults;
 mod private;
@@ -11,7 +12,8 @@ use crate::running::{IS_LUCKY, run_unluckily};
 use crate::snapshots::starts;
 use crate::support::{Project, Run, assert_sound, nonce};
 
-/// An input-addressed derivation that refers to a content-addressed one, and to itself.
+/// Three derivations. `library` is content-addressed. `plain` is input-addressed, refers to itself,
+/// and differs on every build. `program` refers to both and to itself.
 const PACKAGES: &str = r#"{ pkgs, ... }: rec {
   library = pkgs.runCommand "library" { } "mkdir -p $out/empty; seq 99999 >$out/numbers; ln -s numbers $out/link";
   plain = derivation {
@@ -20,16 +22,18 @@ const PACKAGES: &str = r#"{ pkgs, ... }: rec {
   };
   program = pkgs.runCommand "program" { } "echo ${library} ${plain} $out >$out; chmod +x $out";
 }"#;
+/// The arguments that build `program` from [`PACKAGES`].
 const BUILD: [&str; 3] = ["build", "-A", "program"];
 
-/// A host that has built [`PACKAGES`].
+/// Creates a project that has built [`PACKAGES`] in a store of its own.
 pub(crate) fn producer() -> Project {
     let project = Project::with_own_base().online();
     project.write("default.nix", PACKAGES).store(&BUILD).succeeds();
     project
 }
 
-/// One that has the same files, and an empty store.
+/// Creates a project with an empty store, and with the same `default.nix` and `store.lock` as
+/// `producer`.
 pub(crate) fn newcomer(producer: &Project) -> Project {
     let project = Project::empty();
     project
@@ -38,14 +42,18 @@ pub(crate) fn newcomer(producer: &Project) -> Project {
     project
 }
 
+/// Builds `program` with the binary cache at `url` as a substituter, and trusts the public key
+/// `key`.
 pub(crate) fn build_from(project: &Project, url: &str, key: &str) -> Run {
     project.store(&[&BUILD[..], &["--substituter", url, "--trusted-key", key]].concat())
 }
 
+/// Returns the `/nix/store/…` path of an object, given its path on the host or a symlink to it.
 pub(crate) fn logical(real: &Path) -> String {
     format!("/nix/store/{}", real.canonicalize().unwrap().file_name().unwrap().display())
 }
 
+/// Returns the `file://` URL of the directory `name` in the project's home.
 pub(crate) fn folder_url(project: &Project, name: &str) -> String {
     format!("file://{}", project.home().join(name).display())
 }
@@ -53,7 +61,8 @@ pub(crate) fn folder_url(project: &Project, name: &str) -> String {
 #[test]
 fn a_host_without_packages_gets_what_another_has_built() {
     let first = producer();
-    let (url, key) = (folder_url(&first, "cache"), first.key());
+    let url = folder_url(&first, "cache");
+    let key = first.key();
     let push =
         || first.store(&["push", &url, "result", "--closure-only", "--json"]).succeeds().json();
     let [once, again] = [push(), push()];
@@ -64,16 +73,16 @@ fn a_host_without_packages_gets_what_another_has_built() {
 
     let second = newcomer(&first);
     let flags = ["--substituter", &url, "--trusted-key", &key, "--offline"];
-    let outlook = second.store(&[&BUILD[..], &flags, &["--dry-run"]].concat()).succeeds();
-    assert_eq!(outlook.stdout, "would fetch program\n");
+    let dry_run = second.store(&[&BUILD[..], &flags, &["--dry-run"]].concat()).succeeds();
+    assert_eq!(dry_run.stdout, "would fetch program\n");
     assert_eq!(build_from(&second, &url, &key).succeeds().fetched(), ["program"]);
     assert_eq!(second.read("result"), first.read("result"));
     assert_eq!(second.store(&[&BUILD[..], &["--offline"]].concat()).succeeds().stderr, "");
     assert_sound(&second.root);
 
-    // Without the key, only what is named by its contents is taken.
-    let (third, library) =
-        (Project::empty(), first.read("result").split(' ').next().unwrap().to_owned());
+    // Without the trusted key, only content-addressed objects are accepted.
+    let third = Project::empty();
+    let library = first.read("result").split(' ').next().unwrap().to_owned();
     third.store(&["fetch", "--substituter", &url, &library, "-o", "kept"]).succeeds();
     assert!(third.read("kept/link").ends_with("99999\n"));
     let run = third.store(&["fetch", "--substituter", &url, &logical(&first.path("result"))]);
@@ -94,12 +103,10 @@ fn a_host_without_packages_gets_what_another_has_built() {
 }
 
 #[test]
-fn nix_reads_our_caches_and_we_read_its() {
+fn nix_and_store_read_each_others_binary_caches() {
     let first = producer();
-    let (url, program) = (
-        folder_url(&first, "ours").replace(' ', "%20").replace('é', "%C3%A9"),
-        logical(&first.path("result")),
-    );
+    let url = folder_url(&first, "ours").replace(' ', "%20").replace('é', "%C3%A9");
+    let program = logical(&first.path("result"));
     first.store(&["push", &url, "result", "--closure-only"]).succeeds();
     let nix = |args: &[&str]| Run::of(first.nix("nix").args(args));
     nix(&["copy", "--from", &url, &program]).fails(1, &["signature"]);
@@ -130,12 +137,13 @@ fn nix_reads_our_caches_and_we_read_its() {
 }
 
 #[test]
-fn a_test_that_has_passed_elsewhere_is_a_hit_and_its_machine_is_restored() {
+fn a_test_that_passed_on_another_host_is_a_cache_hit_and_its_snapshot_is_usable() {
     let first = Project::with_packages();
     let script = format!("machine.succeed('test ! -e /etc/fails') # {}", nonce());
     spec(&first, "", &script);
     first.store(&["vm"]).succeeds();
-    // The shared store is to stay without a key, which it would trust.
+    // Keep the key in the project. The shared store would trust a key of its own, which would
+    // affect other tests.
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
     let url = folder_url(&first, "cache");
     let push = |flags: &[&str]| {
@@ -171,9 +179,10 @@ fn a_test_that_has_passed_elsewhere_is_a_hit_and_its_machine_is_restored() {
 }
 
 #[test]
-fn a_commands_result_travels_until_a_rerun_contradicts_it() {
+fn a_shared_command_result_is_replayed_until_a_rerun_fails() {
     let [first, second] = [0; 2].map(|_| Project::with_own_base());
-    let (url, key) = (folder_url(&first, "cache"), first.key());
+    let url = folder_url(&first, "cache");
+    let key = first.key();
     let script = format!("cat /proc/sys/kernel/random/uuid; {IS_LUCKY}");
     let printed = first.store(&["run", "--cache", "bash", "-c", &script]).succeeds().stdout;
     first.store(&["push", &url, "--all", "--closure-only"]).succeeds();

@@ -1,4 +1,8 @@
-//! Machines that are restored instead of booted.
+//! Tests of the snapshots from which `store vm` restores a machine instead of booting it.
+//!
+//! A boot leaves `kernel`, `system` and `ready` snapshots, in that order, and a machine starts from
+//! the latest one that still matches its configuration. A `step` snapshot holds the state after a
+//! step of the test script.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -10,109 +14,128 @@ use store_core::{Store, StorePath};
 use crate::machines::spec;
 use crate::support::{Project, Run, nonce};
 
-/// How each machine was started, from the report.
+/// Returns how each machine was started, such as "cold", from the output of `store vm --json`.
 pub(crate) fn starts(run: &Run) -> Vec<String> {
     let steps = run.json()["steps"].as_array().unwrap().clone();
     let starts = steps.iter().filter(|step| step["call"] == "start");
     starts.map(|step| step["subject"].as_str().unwrap().to_owned()).collect()
 }
 
-fn run(project: &Project, flag: &str) -> Run {
+/// Runs `store vm --json` with one more flag, and asserts that the test passes.
+fn run_vm(project: &Project, flag: &str) -> Run {
     project.store(&["vm", "--json", flag]).succeeds()
 }
 
-/// The snapshots of this kind that have a machine with this text in its logs.
-fn snapshots(project: &Project, kind: &str, word: &str) -> Vec<(StorePath, PathBuf)> {
+/// Finds the snapshots of one `kind` whose machine logs contain `marker`. Returns the store path of
+/// each, and its directory on the host.
+fn find_snapshots(project: &Project, kind: &str, marker: &str) -> Vec<(StorePath, PathBuf)> {
     let store = Store::open_to_look(&project.root).unwrap();
     let all =
-        store.paths().unwrap().into_iter().filter(|it| it.name() == format!("snapshot-{kind}"));
+        store.paths().unwrap().into_iter().filter(|path| path.name() == format!("snapshot-{kind}"));
     let all = all.map(|path| (path.clone(), store.real_path(&path)));
-    let has_word = |(_, folder): &(_, PathBuf)| {
-        let files = ["heard", "network"].map(|name| fs::File::open(folder.join(name)));
+    let has_marker = |(_, directory): &(_, PathBuf)| {
+        let files = ["heard", "network"].map(|name| fs::File::open(directory.join(name)));
         let mut texts = files.into_iter().flatten().flat_map(zstd::decode_all);
-        texts.any(|text| String::from_utf8_lossy(&text).contains(word))
+        texts.any(|text| String::from_utf8_lossy(&text).contains(marker))
     };
-    all.filter(has_word).collect()
+    all.filter(has_marker).collect()
 }
 
-/// Changes one bit, in a copy: the file's inode may be other objects' too.
+/// Flips one bit of `file`, and returns a guard that restores the contents. The file is replaced
+/// with a copy, because other store objects may share its inode.
 fn damage(file: PathBuf) -> impl Drop {
-    struct Mend(PathBuf, Vec<u8>);
-    impl Drop for Mend {
+    struct RestoreOnDrop {
+        file: PathBuf,
+        original: Vec<u8>,
+    }
+    impl Drop for RestoreOnDrop {
         fn drop(&mut self) {
-            replace(&self.0, &self.1);
+            replace(&self.file, &self.original);
         }
     }
     fn replace(file: &PathBuf, bytes: &[u8]) {
-        let folder = file.parent().unwrap();
-        fs::set_permissions(folder, PermissionsExt::from_mode(0o755)).unwrap();
+        let directory = file.parent().unwrap();
+        fs::set_permissions(directory, PermissionsExt::from_mode(0o755)).unwrap();
         fs::remove_file(file).and_then(|()| fs::write(file, bytes)).unwrap();
     }
-    let sound = fs::read(&file).unwrap();
-    let mut bytes = sound.clone();
-    bytes[sound.len() / 2] ^= 1;
+    let original = fs::read(&file).unwrap();
+    let mut bytes = original.clone();
+    bytes[original.len() / 2] ^= 1;
     replace(&file, &bytes);
-    Mend(file, sound)
+    RestoreOnDrop { file, original }
 }
 
 #[test]
-fn a_machine_starts_from_the_latest_layer_that_fits_and_is_whole() {
-    let (project, word) = (Project::with_packages(), nonce().to_string());
-    // No other test has this much memory, and so none has this kernel snapshot.
+fn a_machine_is_restored_from_the_latest_matching_undamaged_snapshot() {
+    let project = Project::with_packages();
+    let marker = nonce().to_string();
+    // No other test uses this memory size, so no other test shares this kernel snapshot.
     let machine = format!(
         r#"nodes.machine = {{ virtualisation.memorySize = 333; jobs.job.exec = "echo first > /run/job";
-             boot.postBootCommands = "echo {word} > /dev/console; date -s 2001-02-03"; }};"#
+             boot.postBootCommands = "echo {marker} > /dev/console; date -s 2001-02-03"; }};"#
     );
     let script = r#"machine.wait_for_file("/run/job")
 assert machine.succeed("date +%F") == "2001-02-03\n" and "Linux" in machine.succeed("uname")
 print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
     spec(&project, &machine, script);
-    assert_eq!(starts(&run(&project, "--cold")), ["cold"]);
-    let mut drawn = vec![project.read("result/script.log")];
-    for edit in [("", ""), ("echo first", "echo second")] {
-        project.edit("default.nix", edit.0, edit.1);
-        assert_eq!(starts(&run(&project, "--rerun")), ["from the ready snapshot"]);
-        assert!(project.read("result/machines/machine/console.log").contains(&word));
-        assert!(!drawn.contains(&project.read("result/script.log")), "{drawn:?}");
-        drawn.push(project.read("result/script.log"));
+    assert_eq!(starts(&run_vm(&project, "--cold")), ["cold"]);
+    let mut random_outputs = vec![project.read("result/script.log")];
+    for (from, to) in [("", ""), ("echo first", "echo second")] {
+        project.edit("default.nix", from, to);
+        assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
+        assert!(project.read("result/machines/machine/console.log").contains(&marker));
+        assert!(!random_outputs.contains(&project.read("result/script.log")), "{random_outputs:?}");
+        random_outputs.push(project.read("result/script.log"));
     }
 
     for file in ["machine.pages", "machine.devices"] {
-        let all = snapshots(&project, "ready", &word).into_iter();
-        let _damage: Vec<_> = all.map(|(_, folder)| damage(folder.join(file))).collect();
-        let mended = run(&project, "--rerun");
-        assert_eq!(starts(&mended), ["from the kernel snapshot"]);
-        assert!(mended.stderr.contains("the ready snapshot is dropped: "), "{}", mended.stderr);
+        let all = find_snapshots(&project, "ready", &marker).into_iter();
+        let _damage: Vec<_> = all.map(|(_, directory)| damage(directory.join(file))).collect();
+        let recovered = run_vm(&project, "--rerun");
+        assert_eq!(starts(&recovered), ["from the kernel snapshot"]);
+        assert!(
+            recovered.stderr.contains("the ready snapshot is dropped: "),
+            "{}",
+            recovered.stderr
+        );
     }
-    assert_eq!(starts(&run(&project, "--rerun")), ["from the ready snapshot"]);
+    assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
 
-    // Nothing keeps a snapshot from the collector.
+    // Snapshots have no GC root, so garbage collection may delete them.
     let garbage = project.store(&["gc", "--dry-run", "--json"]).succeeds().stdout;
-    let kept = snapshots(&project, "ready", &word).into_iter().map(|(path, _)| path.to_basename());
+    let kept =
+        find_snapshots(&project, "ready", &marker).into_iter().map(|(path, _)| path.to_basename());
     assert_eq!(kept.filter(|name| garbage.contains(name)).count(), 3, "{garbage}");
 
     project.edit("default.nix", "machine = {", "machine = { environment.etc.new.text = \"\";");
-    assert_eq!(starts(&run(&project, "--rerun")), ["from the kernel snapshot"]);
+    assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the kernel snapshot"]);
 }
 
 #[test]
-fn a_damaged_step_snapshot_is_made_again() {
-    let (project, word) = (Project::with_packages(), nonce().to_string());
+fn a_damaged_step_snapshot_is_recreated() {
+    let project = Project::with_packages();
+    let marker = nonce().to_string();
     let cases = r#"cases.a = "machine.succeed('test -e /run/x') # 1"; cases.b = "pass";"#;
-    spec(&project, cases, &format!("machine.succeed('echo {word} > /dev/console; touch /run/x')"));
+    spec(
+        &project,
+        cases,
+        &format!("machine.succeed('echo {marker} > /dev/console; touch /run/x')"),
+    );
     project.store(&["vm"]).succeeds();
-    let [(_, folder)] = &snapshots(&project, "step", &word)[..] else { panic!("not one") };
-    let _damage = damage(folder.join("machine-machine.pages"));
+    let [(_, directory)] = &find_snapshots(&project, "step", &marker)[..] else {
+        panic!("not one")
+    };
+    let _damage = damage(directory.join("machine-machine.pages"));
     project.edit("default.nix", "# 1", "# 2");
-    let mended = project.store(&["vm"]).succeeds().stderr;
-    assert!(mended.contains("the snapshot after testScript is dropped: "), "{mended}");
+    let recovered = project.store(&["vm"]).succeeds().stderr;
+    assert!(recovered.contains("the snapshot after testScript is dropped: "), "{recovered}");
     project.edit("default.nix", "# 2", "# 3");
     let resumed = project.store(&["vm"]).succeeds();
     assert!(resumed.stdout.contains("resumed after testScript"), "{}", resumed.stderr);
 }
 
 #[test]
-fn a_machine_that_talks_while_it_boots_is_not_saved_with_its_peers_answer() {
+fn a_machine_that_uses_the_network_during_boot_gets_no_ready_snapshot() {
     let project = Project::with_packages();
     let ask = "until timeout 2 bash -c 'cat < /dev/tcp/peer/7' > /run/answer; do :; done";
     let answer = "perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalPort => 7, Listen => 9); while ($c = $s->accept) { print $c qq(WORD); close $c }'";
@@ -120,26 +143,26 @@ fn a_machine_that_talks_while_it_boots_is_not_saved_with_its_peers_answer() {
         r#"nodes.machine.boot.postBootCommands = "{ask}";
            nodes.peer = {{ systemd.enable = false; jobs.answer.exec = "{answer}"; }};"#
     );
-    for word in ["old", "new"] {
-        let script = format!("start_all(); machine.succeed('grep {word} /run/answer')");
-        spec(&project, &nodes.replace("WORD", word), &script);
-        let said = run(&project, "--rerun").stderr;
+    for marker in ["old", "new"] {
+        let script = format!("start_all(); machine.succeed('grep {marker} /run/answer')");
+        spec(&project, &nodes.replace("WORD", marker), &script);
+        let stderr = run_vm(&project, "--rerun").stderr;
         assert!(
-            said.contains("machine: no ready snapshot is kept: it has used the network"),
-            "{said}"
+            stderr.contains("machine: no ready snapshot is kept: it has used the network"),
+            "{stderr}"
         );
     }
 }
 
 #[test]
-fn a_systemd_machine_gets_its_edits_without_a_boot_and_its_timers_stay_quiet() {
+fn a_restored_systemd_machine_gets_config_edits_and_fires_no_overdue_timer() {
     let [first, second] = [format!("a{}", nonce()), format!("bb{}", nonce())];
     let project = Project::with_spec(&include_str!("specs/late.nix").replace("@WORD@", &first));
-    run(&project, "--rerun");
+    run_vm(&project, "--rerun");
     project.edit("default.nix", &first, &second);
-    assert_eq!(starts(&run(&project, "--rerun")), ["from the system snapshot"]);
+    assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the system snapshot"]);
     let booted = Instant::now();
-    // By then the timer is overdue.
+    // Wait until the timer in `late.nix` is overdue by the host's clock.
     std::thread::sleep(Duration::from_secs(20).saturating_sub(booted.elapsed()));
-    assert_eq!(starts(&run(&project, "--rerun")), ["from the ready snapshot"]);
+    assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
 }

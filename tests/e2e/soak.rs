@@ -1,5 +1,7 @@
-//! Builds, tests, forks, collections and kills, side by side on one store. `SOAK_MINUTES` says for
-//! how long; by default it is an hour.
+//! A soak test. Several workers run random builds, tests and garbage collections on one store at
+//! the same time, and kill some of them at random moments.
+//!
+//! The environment variable `SOAK_MINUTES` sets the duration, which is an hour by default.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -9,7 +11,9 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{Project, Server, eventually, fixture};
 
+/// The number of commands that run at the same time.
 const WORKERS: u64 = 3;
+/// A chain of builds and a test with several cases. Both depend on the argument `number`.
 const SPEC: &str = r#"{ pkgs, number, ... }:
 let
   source = builtins.toFile "it.c" "int puts(); int main() { puts(\"${number}\"); }";
@@ -28,7 +32,8 @@ in {
     cases.cut = [ "net.partition([a], [b])" check ];
   };
 }"#;
-/// Each with its share of the turns. `N` is one of a few numbers, so that some work is remembered.
+/// The commands that the workers choose from, each with its weight. `N` is replaced by a number
+/// from 1 to 40, so that some commands are cache hits.
 const COMMANDS: [(usize, &str); 9] = [
     (4, "build -A chain --argstr number N"),
     (2, "run --cache -- seq N"),
@@ -43,26 +48,31 @@ const COMMANDS: [(usize, &str); 9] = [
 
 #[test]
 #[ignore = "it takes an hour; run it with scripts/test --all"]
-fn a_store_that_has_been_through_everything_verifies_and_nothing_is_left() {
-    let minutes = std::env::var("SOAK_MINUTES").map_or(60, |it| it.parse().unwrap());
+fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
+    let minutes = std::env::var("SOAK_MINUTES").map_or(60, |value| value.parse().unwrap());
     let end = Instant::now() + Duration::from_secs(60 * minutes);
-    let (project, mirror) =
-        (Project::with_own_base().online(), Server::of_folder(&fixture().mirror));
+    let project = Project::with_own_base().online();
+    let mirror = Server::of_folder(&fixture().mirror);
     project.write("default.nix", SPEC);
-    let (mirrors, shared) =
-        (fixture().mirrors(&mirror.url), fs::read_dir("/dev/shm").unwrap().count());
+    let mirrors = fixture().mirrors(&mirror.url);
+    let shared_memory_files = fs::read_dir("/dev/shm").unwrap().count();
 
     let work = |worker: u64| {
-        let (mut state, mut tally) = (worker + 1, BTreeMap::<_, u32>::new());
-        let mut below = |limit: usize| {
+        let mut state = worker + 1;
+        let mut tally = BTreeMap::<_, u32>::new();
+        // A linear congruential generator, so that each worker makes the same choices in every run.
+        let mut random_below = |limit: usize| {
             state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
             (state >> 33) as usize % limit
         };
-        let turns: Vec<_> = COMMANDS.iter().flat_map(|(share, it)| [*it].repeat(*share)).collect();
+        let templates: Vec<_> =
+            COMMANDS.iter().flat_map(|(weight, command)| [*command].repeat(*weight)).collect();
         while Instant::now() < end {
-            let turn = turns[below(turns.len())];
-            let mut line = turn.replace('N', &(1 + below(40)).to_string());
-            line.extend(turn.contains("-A").then(|| format!(" -o result-{worker}")));
+            let template = templates[random_below(templates.len())];
+            let mut line = template.replace('N', &(1 + random_below(40)).to_string());
+            if template.contains("-A") {
+                line.push_str(&format!(" -o result-{worker}"));
+            }
             let log = project.path(format!("log-{worker}"));
             let mut command = project.command(&line.split(' ').collect::<Vec<_>>());
             let output = File::create(&log).unwrap();
@@ -71,9 +81,11 @@ fn a_store_that_has_been_through_everything_verifies_and_nothing_is_left() {
                 .stdout(output.try_clone().unwrap())
                 .stderr(output);
             let mut child = command.spawn().unwrap();
-            let signal = [Some(Signal::KILL), Some(Signal::INT), None, None, None][below(5)];
+            let signal = [Some(Signal::KILL), Some(Signal::INT), None, None, None][random_below(5)];
             if let Some(signal) = signal {
-                std::thread::sleep(Duration::from_millis((1 << below(14)) + below(50) as u64));
+                std::thread::sleep(Duration::from_millis(
+                    (1 << random_below(14)) + random_below(50) as u64,
+                ));
                 kill_process(Pid::from_child(&child), signal).unwrap();
             }
             let status = child.wait().unwrap();
@@ -82,21 +94,28 @@ fn a_store_that_has_been_through_everything_verifies_and_nothing_is_left() {
                 "{line}: {status}\n{}",
                 fs::read_to_string(log).unwrap()
             );
-            *tally.entry((turn, status.success())).or_default() += 1;
+            *tally.entry((template, status.success())).or_default() += 1;
         }
         println!("worker {worker}, by the command and whether it ran to its end: {tally:#?}");
     };
-    std::thread::scope(|scope| (0..WORKERS).for_each(|it| drop(scope.spawn(move || work(it)))));
+    std::thread::scope(|scope| {
+        for worker in 0..WORKERS {
+            scope.spawn(move || work(worker));
+        }
+    });
 
-    // A sandbox's mounts, and the RAM of a guest, last only as long as some process has them.
-    let top = project.home().file_name().unwrap().to_str().unwrap().rsplit(' ').next().unwrap();
+    // A sandbox's mounts and a guest's RAM last only as long as a process holds them. So look for
+    // processes whose mounts or environment mention this project's temporary directory.
+    let unique_suffix =
+        project.home().file_name().unwrap().to_str().unwrap().rsplit(' ').next().unwrap();
     eventually("no process is left", || {
         fs::read_dir("/proc").unwrap().flatten().all(|process| {
             let read = |name| fs::read(process.path().join(name)).unwrap_or_default();
-            !String::from_utf8_lossy(&[read("mountinfo"), read("environ")].concat()).contains(top)
+            !String::from_utf8_lossy(&[read("mountinfo"), read("environ")].concat())
+                .contains(unique_suffix)
         })
     });
-    assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), shared);
+    assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), shared_memory_files);
     project.store(&["verify"]).succeeds();
     project.store(&["gc"]).succeeds();
     project.store(&["verify"]).succeeds();

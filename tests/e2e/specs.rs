@@ -1,10 +1,12 @@
-//! Mistakes in a spec are found before anything is built.
+//! Tests of how a spec is evaluated: how its modules merge, and that its mistakes get short,
+//! helpful errors before anything is built.
 
 use crate::support::Project;
 
-/// `node` is on line 4 of the spec.
+/// Asserts that `store vm` rejects a spec whose machine `m` is the Nix expression `node`, on line
+/// 4. The error must contain each of `expected`, take at most ten lines, and come before any work.
 #[track_caller]
-fn check(node: &str, expected: &[&str]) {
+fn assert_rejected(node: &str, expected: &[&str]) {
     let project = Project::with_packages();
     let head = "{ pkgs, lib, ... }: {\n  defaults.systemd.enable = lib.mkDefault false;\n  testScript = \"\";";
     project.write("default.nix", format!("{head}\n  nodes.m = {node};\n}}\n"));
@@ -13,49 +15,55 @@ fn check(node: &str, expected: &[&str]) {
 }
 
 #[test]
-fn a_syntax_error() {
-    check("{ jobs = ; }", &["default.nix:4:22"]);
+fn a_syntax_error_names_its_line_and_column() {
+    assert_rejected("{ jobs = ; }", &["default.nix:4:22"]);
 }
 
 #[test]
-fn an_unknown_package() {
-    check("{ environment.systemPackages = [ pkgs.crul ]; }", &["default.nix:4:", "crul", "curl"]);
-    check("{ environment.systemPackages = with pkgs; [ ngnix ]; }", &["default.nix:4:", "nginx"]);
+fn an_unknown_package_gets_a_suggestion() {
+    assert_rejected(
+        "{ environment.systemPackages = [ pkgs.crul ]; }",
+        &["default.nix:4:", "crul", "curl"],
+    );
+    assert_rejected(
+        "{ environment.systemPackages = with pkgs; [ ngnix ]; }",
+        &["default.nix:4:", "nginx"],
+    );
     let call = "{ environment.systemPackages = [ (pkgs.callPackage ({ zlib1g-deb }: 1) { }) ]; }";
-    check(call, &["default.nix:4", "no package 'zlib1g-deb'", "'zlib1g-dev'"]);
+    assert_rejected(call, &["default.nix:4", "no package 'zlib1g-deb'", "'zlib1g-dev'"]);
 }
 
 #[test]
-fn an_unknown_option() {
-    check(
+fn an_unknown_option_gets_a_suggestion() {
+    assert_rejected(
         "{ enviroment.etc = { }; }",
         &["default.nix:4", "no option 'nodes.m.enviroment'", "'environment'"],
     );
-    check(
+    assert_rejected(
         "{ jobs.x = { exec = \"\"; usr = \"\"; }; }",
         &["no option 'nodes.m.jobs.x.usr'", "'user'"],
     );
 }
 
 #[test]
-fn a_wrong_value() {
-    check(
+fn an_invalid_value_is_explained() {
+    assert_rejected(
         "{ environment.systemPackages = [ \"curl\" ]; }",
         &["default.nix:4", "takes a package", "\"curl\""],
     );
-    check(
+    assert_rejected(
         "{ jobs.x = { exec = \"\"; restart = true; }; }",
         &["'nodes.m.jobs.x.restart' takes one of"],
     );
-    check(
+    assert_rejected(
         "{ jobs.x.user = \"root\"; }",
         &["default.nix:4: ", "'nodes.m.jobs.x.exec' needs a value"],
     );
-    check("{ environment.etc.\"../x\".text = \"\"; }", &["not a path inside /etc"]);
+    assert_rejected("{ environment.etc.\"../x\".text = \"\"; }", &["not a path inside /etc"]);
 }
 
 #[test]
-fn the_likely_fix_is_named() {
+fn common_mistakes_get_a_hint_with_the_likely_fix() {
     let cases = [
         ("memorySize = 1", "did you mean 'virtualisation.memorySize'?"),
         ("services.redis.enable = true", "name Debian's package in environment.systemPackages"),
@@ -80,20 +88,26 @@ fn the_likely_fix_is_named() {
         ("assertions = [ { assertion = false; message = \"own words\"; } ]", "m: own words"),
     ];
     for (definition, fix) in cases {
-        check(&format!("{{ {definition}; }}"), &["default.nix:4: ", fix]);
+        assert_rejected(&format!("{{ {definition}; }}"), &["default.nix:4: ", fix]);
     }
 }
 
 #[test]
-fn a_conflict() {
-    check("{ }; nodes.n.virtualisation.nodeNumber = 1", &["m and n have the same nodeNumber"]);
+fn conflicting_definitions_are_rejected() {
+    assert_rejected(
+        "{ }; nodes.n.virtualisation.nodeNumber = 1",
+        &["m and n have the same nodeNumber"],
+    );
     let cores = "lib.mkMerge [ { virtualisation.cores = 1; } { virtualisation.cores = 2; } ]";
-    check(cores, &["'nodes.m.virtualisation.cores' has conflicting values", "mkForce"]);
-    check("{ jobs.x = { exec = \"\"; after = [ \"x\" ]; }; }", &["wait for each other: x"]);
+    assert_rejected(cores, &["'nodes.m.virtualisation.cores' has conflicting values", "mkForce"]);
+    assert_rejected(
+        "{ jobs.x = { exec = \"\"; after = [ \"x\" ]; }; }",
+        &["wait for each other: x"],
+    );
 }
 
 #[test]
-fn modules_are_written_as_for_nixos() {
+fn modules_support_nixos_arguments_freeform_types_and_ordering() {
     let project = Project::with_packages();
     project.write(
         "default.nix",
@@ -143,7 +157,7 @@ fn definitions_merge_by_priority_and_condition() {
 }
 
 #[test]
-fn a_set_of_files_is_locked_as_it_is_run() {
+fn store_lock_covers_every_spec_in_a_set_of_files() {
     let project = Project::with_packages();
     let spec = |package| {
         format!(
@@ -157,7 +171,7 @@ fn a_set_of_files_is_locked_as_it_is_run() {
 }
 
 #[test]
-fn a_script_may_be_indented_with_tabs_and_a_lock_with_a_conflict_says_so() {
+fn a_script_may_be_indented_with_tabs_and_a_lock_file_merge_conflict_is_reported() {
     let project = Project::with_packages();
     project
         .write("default.nix", "{\n\ttestScript = ''\n\t\tif True:\n\t\t\tprint(6 * 7)\n\t'';\n}");

@@ -1,4 +1,5 @@
-//! `store suite`, on real programs, and beside TestCov.
+//! Tests of `store suite`, which runs a test suite in Test-Comp's XML format on a C program and
+//! measures its coverage. The command is compatible with TestCov, the competition's own tool.
 
 mod differential;
 mod isolation;
@@ -8,22 +9,27 @@ use serde_json::Value;
 
 use crate::support::{Project, Run, nonce};
 
+/// The first two lines of every test program. `next()` reads the test's next input.
 const NONDET: &str =
     "extern int __VERIFIER_nondet_int(void);\n#define next __VERIFIER_nondet_int\n";
 
-/// A project with `program.c`, and a folder `suite` whose tests each have these inputs.
-fn project(program: &str, tests: &[&str]) -> Project {
+/// Creates a project with `program.c` and the directory `suite`. Each entry of `tests` holds one
+/// test's inputs, separated by whitespace.
+fn suite_project(program: &str, tests: &[&str]) -> Project {
     let project = Project::with_packages();
     project.write("program.c", format!("{NONDET}{program}\n"));
     project.write_suite(tests);
     project
 }
 
+/// Returns the contents of a property file that asks to cover `edges`.
 fn goal(edges: &str) -> String {
     format!("COVER( init(main()), FQL(COVER EDGES(@{edges})) )\n")
 }
 
 impl Project {
+    /// Writes `suite/metadata.xml`, and one `suite/test-N.xml` for each entry of `tests`, counted
+    /// from 1.
     fn write_suite(&self, tests: &[&str]) {
         let head = "<?xml version=\"1.0\" encoding=\"UTF-8\" standalone=\"no\"?>\n<!DOCTYPE";
         let fields = "sourcecodelang producer specification programfile programhash entryfunction creationtime".split(' ');
@@ -31,7 +37,7 @@ impl Project {
         self.write("suite/metadata.xml", format!("{head} test-metadata>\n<test-metadata>{fields}<architecture>32bit</architecture></test-metadata>"));
         for (number, test) in (1..).zip(tests) {
             let inputs: String =
-                test.split_whitespace().map(|it| format!("<input>{it}</input>\n")).collect();
+                test.split_whitespace().map(|input| format!("<input>{input}</input>\n")).collect();
             let doctype = "testcase PUBLIC \"+//IDN sosy-lab.org//DTD test-format testcase 1.1//EN\" \"http://127.0.0.1:1/testcase.dtd\"";
             self.write(
                 format!("suite/test-{number}.xml"),
@@ -40,16 +46,18 @@ impl Project {
         }
     }
 
+    /// Runs `store suite` on `program.c` and the directory `suite`.
     fn suite(&self, flags: &[&str]) -> Run {
         self.store(&[&["suite", "--test-suite", "suite", "program.c"], flags].concat())
     }
 
-    /// Of `output/results.json`.
+    /// Returns the field `name` of every row in `output/results.json`.
     fn column(&self, name: &str) -> Vec<Value> {
         let rows: Vec<Value> = serde_json::from_str(&self.read("output/results.json")).unwrap();
         rows.iter().map(|row| row[name].clone()).collect()
     }
 
+    /// Returns the sorted file names in the archive `zip`, on one line.
     fn names_in(&self, zip: &str) -> String {
         self.shell(&format!(
             "python3 -c 'import zipfile; print(*sorted(zipfile.ZipFile(\"{zip}\").namelist()))'"
@@ -57,15 +65,18 @@ impl Project {
     }
 }
 
-/// Each of six inputs reaches one goal, if it is not 0.
-const SIX: &str = "int main(void) { int r = 0; for (int i = 0; i < 6; i++) switch (next() ? i : 9) {
+/// A program that reads six inputs. Each input that is not 0 covers a goal of its own.
+const SIX_INPUT_PROGRAM: &str = "int main(void) { int r = 0; for (int i = 0; i < 6; i++) switch (next() ? i : 9) {
     case 0: r++; break; case 1: r++; break; case 2: r++; break; case 3: r++; break; case 4: r++; break; case 5: r++; break;
     case 7: r++; } return 0; }";
 
 #[test]
-fn the_summary_and_the_files_are_testcovs_and_one_more_test_runs_one() {
+fn the_output_has_testcovs_format_and_an_added_test_is_the_only_one_executed() {
     let tests = ["0 1 0 0 0 0", "0 1 1 1 1 0", "1 1 1 0 0 0", "0 0 0 1 1 1"];
-    let project = project(&format!("{SIX} long long unique = {}LL;", nonce() % (1 << 60)), &tests);
+    let project = suite_project(
+        &format!("{SIX_INPUT_PROGRAM} long long unique = {}LL;", nonce() % (1 << 60)),
+        &tests,
+    );
     let run = project.suite(&["-32", "--no-isolation"]).succeeds();
     assert_eq!(
         run.stdout,
@@ -78,16 +89,16 @@ fn the_summary_and_the_files_are_testcovs_and_one_more_test_runs_one() {
         project
             .column("Memory used (byte)")
             .iter()
-            .all(|it| (100_000..8_000_000).contains(&it.as_u64().unwrap()))
+            .all(|memory| (100_000..8_000_000).contains(&memory.as_u64().unwrap()))
     );
     project.shell("python3 -c 'import xml.dom.minidom as m; m.parse(\"output/coverage.svg\")'");
 
-    for (way, kept) in [("BY_ORDER", "1234"), ("DIFF", "234"), ("SMALLEST", "34")] {
+    for (strategy, kept) in [("BY_ORDER", "1234"), ("DIFF", "234"), ("SMALLEST", "34")] {
         assert_eq!(
-            project.suite(&["--reduction", way]).succeeds().stderr,
+            project.suite(&["--reduction", strategy]).succeeds().stderr,
             "executed: 0; remembered: 4\n"
         );
-        let names: String = kept.chars().map(|it| format!(" test-{it}.xml")).collect();
+        let names: String = kept.chars().map(|number| format!(" test-{number}.xml")).collect();
         assert_eq!(project.names_in("output/reduced-suite.zip"), format!("metadata.xml{names}\n"));
     }
     let again = project.store(&[
@@ -116,10 +127,10 @@ fn the_summary_and_the_files_are_testcovs_and_one_more_test_runs_one() {
 }
 
 #[test]
-fn the_test_that_calls_the_error_becomes_a_program() {
+fn the_test_that_reaches_the_error_is_written_as_a_c_program() {
     let program = "#include <stdio.h>\n#include <stdlib.h>\nvoid reach_error(void) { puts(\"reached\"); exit(7); }
         int main(void) { if (next() == 'a' && next() == -2) reach_error(); }";
-    let project = project(program, &["1", "'a' -2", "97 -2"]);
+    let project = suite_project(program, &["1", "'a' -2", "97 -2"]);
     project.write("goal.prp", goal("CALL(reach_error)"));
     let run = project.suite(&["-64", "--goal", "goal.prp"]).succeeds();
     assert!(
@@ -149,7 +160,9 @@ fn the_test_that_calls_the_error_becomes_a_program() {
 }
 
 #[test]
-fn every_type_gets_every_kind_of_literal() {
+fn every_input_type_accepts_every_kind_of_literal() {
+    // Each row has a C type, the suffix of its `__VERIFIER_nondet_` function, the input as the test
+    // writes it, and the value that the program expects.
     let checks = [
         ("_Bool", "bool", "true", "1"),
         ("_Bool", "bool", "256", "1"),
@@ -176,12 +189,13 @@ fn every_type_gets_every_kind_of_literal() {
         ("double", "double", "INFINITY", "1.0 / 0"),
         ("long double", "long_double", "1e4000L", "1e4000L"),
     ];
-    let lines = checks.iter().enumerate().map(|(at, (kind, name, _, value))| {
-        format!("{{ {kind} __VERIFIER_nondet_{name}(); if (__VERIFIER_nondet_{name}() != ({value})) return {}; }}\n", at + 1)
+    let lines = checks.iter().enumerate().map(|(index, (c_type, name, _, value))| {
+        format!("{{ {c_type} __VERIFIER_nondet_{name}(); if (__VERIFIER_nondet_{name}() != ({value})) return {}; }}\n", index + 1)
     });
     let string = "char *__VERIFIER_nondet_string(); return __builtin_strcmp(__VERIFIER_nondet_string(), \"text\") ? 99 : 0;";
-    let inputs = Vec::from_iter(checks.iter().map(|it| it.2)).join(" ") + " \"text\"";
-    let project = project(
+    let inputs =
+        Vec::from_iter(checks.iter().map(|(_, _, input, _)| *input)).join(" ") + " \"text\"";
+    let project = suite_project(
         &format!("int main(void) {{ {} {string} }}", lines.collect::<String>()),
         &[&inputs, "1 1 nonsense"],
     );
@@ -197,7 +211,7 @@ fn every_type_gets_every_kind_of_literal() {
 }
 
 #[test]
-fn what_testcov_cannot_compile_or_loses_is_counted() {
+fn coverage_is_counted_for_programs_and_exits_that_testcov_cannot_handle() {
     let program = "#include \"../include/limit.h\"\n#include <unistd.h>\n#include <stdlib.h>
         int main(void) {
           static int constant = LIMIT > 1 ? 2 : 3;
@@ -207,7 +221,7 @@ fn what_testcov_cannot_compile_or_loses_is_counted() {
           if (x == 3) *(volatile int *)0 = constant;
           return table[0];
         }";
-    let project = project("", &["0", "1", "2", "3"]);
+    let project = suite_project("", &["0", "1", "2", "3"]);
     project
         .write(".git/HEAD", "")
         .write("include/limit.h", "#define LIMIT 5\n")
@@ -239,7 +253,7 @@ fn a_program_may_have_its_own_c_library_and_line_numbers() {
           short two; __VERIFIER_nondet_memory(&two, sizeof two);
           if (getchar() == 7 && two == 0x201) reach_error();
         }";
-    let project = project(program, &["1", "1 2 7"]);
+    let project = suite_project(program, &["1", "1 2 7"]);
     project.write("goal.prp", goal("CALL(reach_error)"));
     assert!(project.suite(&["--goal", "goal.prp"]).succeeds().stdout.ends_with("Result: TRUE\n"));
     assert_eq!(project.column("Termination"), ["inputs ran out", "exit"]);
@@ -252,8 +266,8 @@ fn a_program_may_have_its_own_c_library_and_line_numbers() {
 }
 
 #[test]
-fn a_wrong_call_or_program_gets_a_clear_error() {
-    let project = project("int main(void) { if (next() return 0; }", &["1"]);
+fn invalid_arguments_and_programs_get_clear_errors() {
+    let project = suite_project("int main(void) { if (next() return 0; }", &["1"]);
     let run = project.suite(&[]).fails(1, &["program.c does not compile", "program.c:3:"]);
     assert!(
         run.stdout.ends_with("No coverage information available\nResult: ERROR\n"),
@@ -277,8 +291,8 @@ fn a_wrong_call_or_program_gets_a_clear_error() {
 }
 
 #[test]
-fn the_metadata_gives_the_architecture_and_has_to_be_complete() {
-    let project = project("int main(void) { return sizeof(long); }", &["1"]);
+fn the_metadata_sets_the_architecture_and_must_be_complete() {
+    let project = suite_project("int main(void) { return sizeof(long); }", &["1"]);
     let size_of_long = |flags: &[&str]| {
         project.suite(flags).succeeds();
         project.column("Returncode")

@@ -1,4 +1,7 @@
-//! A folder to run `store` in, and what it printed.
+//! Helpers that all end-to-end tests share.
+//!
+//! A test creates a [`Project`], which is a temporary directory with a store directory and a home
+//! directory. It runs the `store` binary there, and checks the resulting [`Run`].
 
 mod fixture;
 mod gateway;
@@ -26,37 +29,47 @@ pub(crate) use self::server::{Server, tls_settings};
 pub(crate) use self::terminal::Terminal;
 pub(crate) use self::tracer::run_until;
 
+/// The path of the `store` binary under test.
 pub(crate) const STORE: &str = env!("CARGO_BIN_EXE_store");
 /// The user ID and group ID of the user `nobody`.
 pub(crate) const NOBODY: u32 = 65534;
-/// A mirror on which nothing listens.
+/// The URL of a Debian mirror that refuses every connection.
 pub(crate) const DEAD_MIRROR: &str = "http://127.0.0.1:1/debian";
 
-/// A user's project. Its path has a space and an accent, as people's do.
+/// A temporary project directory in which a test runs `store`. It is deleted on drop.
+///
+/// The path contains a space and an accented letter, because users' paths do too.
 pub(crate) struct Project {
-    top: tempfile::TempDir,
+    /// The parent of the project directory. Commands get it as `HOME`.
+    home: tempfile::TempDir,
+    /// The project directory, which is the working directory of every command.
     pub folder: PathBuf,
+    /// The store directory, which commands get as `STORE_ROOT`.
     pub root: PathBuf,
+    /// Whether `store` is run with `--offline`.
     offline: bool,
 }
 
+/// The exit status and the output of a finished command.
 pub(crate) struct Run {
+    /// The exit code, or `None` if a signal killed the command.
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
 impl Project {
-    /// With an empty store of its own, and no mirror that answers.
+    /// Creates a project with an empty store of its own and no reachable Debian mirror.
     pub(crate) fn empty() -> Self {
-        let top = tempfile::Builder::new().prefix("store test é ").tempdir().unwrap();
-        fs::set_permissions(top.path(), fs::Permissions::from_mode(0o755)).unwrap();
-        let folder = top.path().canonicalize().unwrap().join("project");
+        let home = tempfile::Builder::new().prefix("store test é ").tempdir().unwrap();
+        fs::set_permissions(home.path(), fs::Permissions::from_mode(0o755)).unwrap();
+        let folder = home.path().canonicalize().unwrap().join("project");
         fs::create_dir(&folder).unwrap();
-        Self { root: folder.with_file_name("root"), top, folder, offline: false }
+        Self { root: folder.with_file_name("root"), home, folder, offline: false }
     }
 
-    /// Offline, with the store that all such projects share, and a lock for its packages.
+    /// Creates an offline project that uses the shared store, which holds the Debian packages of
+    /// the fixture. The project gets a `store.lock` that pins those packages.
     pub(crate) fn with_packages() -> Self {
         let mut project = Self::empty();
         fs::copy(&fixture().lock, project.path("store.lock")).unwrap();
@@ -64,14 +77,18 @@ impl Project {
         project
     }
 
-    /// Offline, with a store of its own that holds just enough for `pkgs.runCommand`. Its files are
-    /// hard links to the shared store's, so only what a test has added may be written to.
+    /// Creates an offline project with a private store that holds just enough for
+    /// `pkgs.runCommand`.
+    ///
+    /// The store's files are hard links that other tests share, so a test may modify only the files
+    /// that it has added itself.
     pub(crate) fn with_own_base() -> Self {
         let mut project = Self::with_packages();
         project.root = project.folder.with_file_name("root");
         let mut copy = Command::new("cp");
         Run::of(copy.arg("-al").arg(fixture::base_store()).arg(&project.root)).succeeds();
-        // A record's time says when its object was last used, so other tests must not share the file.
+        // A record's modification time says when its object was last used, so each test needs real
+        // copies of the records.
         let records = fixture::base_store().join("records");
         let mut copy = Command::new("cp");
         Run::of(copy.args(["-a", "--remove-destination"]).arg(records).arg(&project.root))
@@ -79,21 +96,24 @@ impl Project {
         project
     }
 
-    /// May use loopback. No mirror answers.
+    /// Stops passing `--offline`, so that `store` can reach servers on loopback. The Debian mirror
+    /// stays unreachable.
     pub(crate) fn online(mut self) -> Self {
         self.offline = false;
         self
     }
 
-    /// The folder above the project, which is also the user's home.
+    /// Returns the home directory, which is the parent of the project directory.
     pub(crate) fn home(&self) -> &Path {
-        self.top.path()
+        self.home.path()
     }
 
+    /// Resolves `name` against the project directory.
     pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.folder.join(name)
     }
 
+    /// Writes a file in the project, and creates its parent directories.
     pub(crate) fn write(&self, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> &Self {
         let path = self.path(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -101,29 +121,33 @@ impl Project {
         self
     }
 
+    /// Reads a file in the project. Invalid UTF-8 is replaced.
     pub(crate) fn read(&self, name: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.path(name)).expect(name)).into_owned()
     }
 
+    /// Replaces every occurrence of `from` in a file with `to`. Panics if there is none.
     pub(crate) fn edit(&self, name: &str, from: &str, to: &str) {
         let text = self.read(name);
         assert!(text.contains(from), "{name} does not have {from}");
         self.write(name, text.replace(from, to));
     }
 
+    /// Copies `examples/NAME` into the project, without the example's `store.lock` and `result`.
     pub(crate) fn copy_example(&self, name: &str) {
         let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(name);
         let mut copy = Command::new("cp");
-        copy.arg("-R").args(fs::read_dir(example).unwrap().flatten().filter_map(|entry| {
-            ["store.lock", "result"]
-                .iter()
-                .all(|own| entry.file_name() != *own)
-                .then(|| entry.path())
-        }));
+        copy.arg("-R");
+        for entry in fs::read_dir(example).unwrap().flatten() {
+            let is_generated = entry.file_name() == "store.lock" || entry.file_name() == "result";
+            if !is_generated {
+                copy.arg(entry.path());
+            }
+        }
         assert!(copy.arg(&self.folder).status().unwrap().success());
     }
 
-    /// Any program, in the project and in a cleared environment.
+    /// Prepares to run any program in the project directory, with a minimal environment.
     pub(crate) fn program(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.folder).stdin(Stdio::null()).env_clear();
@@ -134,7 +158,8 @@ impl Project {
         command
     }
 
-    /// Runs a script that has to succeed, in which Git can commit, and returns what it printed.
+    /// Runs a shell script that must succeed, and returns its standard output. Git gets a fixed
+    /// author and fixed dates, so that the script can make reproducible commits.
     pub(crate) fn shell(&self, script: &str) -> String {
         let mut shell = self.program("sh");
         for (role, date) in [("AUTHOR", "1600000000 +0000"), ("COMMITTER", "1700000000 +0200")] {
@@ -143,7 +168,10 @@ impl Project {
         Run::of(shell.env("EMAIL", "ada@example.invalid").args(["-ec", script])).succeeds().stdout
     }
 
-    /// Writes `authority.pem`, which has signed `server.pem` for loopback, and `stranger.pem`.
+    /// Writes three TLS certificates into the project:
+    ///
+    /// `authority.pem` is a certificate authority. `server.pem` is signed by that authority for
+    /// 127.0.0.1, and includes its private key. `stranger.pem` is an unrelated authority.
     pub(crate) fn make_certificates(&self) {
         self.shell(
             "new() { n=$1; shift; openssl req -x509 -newkey ed25519 -nodes -subj /CN=$n \
@@ -155,26 +183,33 @@ impl Project {
         );
     }
 
+    /// Prepares to run `store` with `args`.
     pub(crate) fn command(&self, args: &[&str]) -> Command {
         let mut command = self.program(STORE);
-        command.args(self.offline.then_some("--offline")).args(args);
+        if self.offline {
+            command.arg("--offline");
+        }
+        command.args(args);
         command
     }
 
+    /// Runs `store` with `args`, and waits for it to exit.
     pub(crate) fn store(&self, args: &[&str]) -> Run {
         Run::of(&mut self.command(args))
     }
 
-    /// Sends `signal` once standard error has a line with `cue`, and checks that `store` dies of it.
+    /// Runs `store`, sends it `signal` as soon as its standard error contains `cue`, and asserts
+    /// that the signal kills it.
     pub(crate) fn interrupt(&self, args: &[&str], cue: &str, signal: Signal) -> Run {
         let mut command = self.command(args);
         let mut store = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (mut said, mut stderr) = (BufReader::new(store.stderr.take().unwrap()), String::new());
+        let mut reader = BufReader::new(store.stderr.take().unwrap());
+        let mut stderr = String::new();
         while !stderr.contains(cue) {
-            assert!(said.read_line(&mut stderr).unwrap() > 0, "no `{cue}` in:\n{stderr}");
+            assert!(reader.read_line(&mut stderr).unwrap() > 0, "no `{cue}` in:\n{stderr}");
         }
         kill_process(Pid::from_child(&store), signal).unwrap();
-        said.read_to_string(&mut stderr).unwrap();
+        reader.read_to_string(&mut stderr).unwrap();
         let output = store.wait_with_output().unwrap();
         assert_eq!(output.status.signal(), Some(signal.as_raw()), "{stderr}");
         Run { status: None, stdout: String::from_utf8(output.stdout).unwrap(), stderr }
@@ -183,12 +218,13 @@ impl Project {
 
 impl Drop for Project {
     fn drop(&mut self) {
-        // A store's folders are read-only.
-        let _ = store_core::files::remove(self.top.path());
+        // `TempDir` cannot delete a store, because the store's directories are read-only.
+        let _ = store_core::files::remove(self.home.path());
     }
 }
 
 impl Run {
+    /// Runs `command` to its end, and captures its output.
     pub(crate) fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
@@ -199,13 +235,15 @@ impl Run {
         }
     }
 
+    /// Asserts that the exit code is 0.
     #[track_caller]
     pub(crate) fn succeeds(self) -> Self {
         assert_eq!(self.status, Some(0), "{}{}", self.stdout, self.stderr);
         self
     }
 
-    /// Checks the status, and that standard error has each of `parts`.
+    /// Asserts that the exit code is `status`, and that standard error contains each of `parts`.
+    /// Tests also pass a `status` of 0, to check the warnings of a successful command.
     #[track_caller]
     pub(crate) fn fails(self, status: i32, parts: &[&str]) -> Self {
         assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
@@ -215,12 +253,12 @@ impl Run {
         self
     }
 
-    /// The first line of the result, as a path.
+    /// Returns the first line of standard output as a path.
     pub(crate) fn path(&self) -> PathBuf {
         self.stdout.lines().next().expect("nothing was printed").into()
     }
 
-    /// The work that it announced, such as "building greetd".
+    /// Returns the progress lines on standard error that announce work, such as "building greetd".
     pub(crate) fn work(&self) -> Vec<&str> {
         let verbs = [
             "downloading ",
@@ -234,41 +272,46 @@ impl Run {
         self.stderr.lines().filter(|line| verbs.iter().any(|verb| line.starts_with(verb))).collect()
     }
 
-    /// What it has got from caches, having made nothing itself.
+    /// Returns the names of the objects that were fetched from binary caches. Panics if the command
+    /// did any other work, apart from getting a list of packages.
     #[track_caller]
     pub(crate) fn fetched(&self) -> Vec<&str> {
         let work = self.work().into_iter().filter(|line| !line.ends_with("list of packages"));
         work.map(|line| line.strip_prefix("fetching ").expect(&self.stderr)).collect()
     }
 
+    /// Parses standard output as JSON.
     pub(crate) fn json(&self) -> serde_json::Value {
         serde_json::from_str(&self.stdout)
             .unwrap_or_else(|error| panic!("{error}: {}", self.stdout))
     }
 }
 
-/// Fails a test that acts as other users, unless it runs as root.
+/// Panics unless the tests run as the root user. Tests that switch to another user call this first.
 #[track_caller]
 pub(crate) fn require_root() {
     let is_root = rustix::process::geteuid().is_root();
     assert!(is_root, "this test acts as other users, which needs root; run it with scripts/test");
 }
 
-/// A number that no earlier run has used, for work that the shared store must not remember.
+/// Returns a number that no earlier test run has used. A test puts it into a build or a script to
+/// avoid a cache hit in the shared store.
 pub(crate) fn nonce() -> u128 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos()
 }
 
+/// Polls until `condition` returns true, and panics after two minutes. `what` describes the
+/// condition in the panic message. Tests poll because other processes offer no event to wait for.
 #[track_caller]
-pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
-    while !holds() {
+    while !condition() {
         assert!(start.elapsed() < Duration::from_secs(120), "it never came true that {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }
 
-/// Checks that every object of a store verifies.
+/// Asserts that every object in the store directory `root` passes verification.
 #[track_caller]
 pub(crate) fn assert_sound(root: &Path) {
     let store = store_core::Store::open_to_look(root).unwrap();

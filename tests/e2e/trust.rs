@@ -1,4 +1,8 @@
-//! A cached pass can be trusted: a failure invalidates it everywhere, and a flaky pass is not cached.
+//! Tests that a cached pass can be trusted.
+//!
+//! A failure invalidates the cached passes that have the same inputs, locally and on hosts that
+//! share a binary cache. A later pass is reported as flaky, and is not cached until ten runs in a
+//! row have passed.
 
 mod cache_keys;
 mod unfinished;
@@ -12,8 +16,9 @@ use crate::running::{IS_LUCKY, run_unluckily};
 use crate::sharing::{folder_url, newcomer};
 use crate::support::{Project, Run, STORE, nonce};
 
-/// A line of Python that fails only in a process that [`unlucky`] has started. Scripts inherit the
-/// limit on file locks, which Linux ignores and no cache key has, so that limit stands in for chance.
+/// A line of Python that fails only in a process that [`unlucky`] has started. Tests use it to
+/// simulate flakiness. It reads the limit on file locks, which scripts inherit, Linux does not
+/// enforce, and no cache key includes.
 pub(crate) const NEEDS_LUCK: &str =
     "assert __import__('resource').getrlimit(10)[0] != 7, 'bad luck'";
 
@@ -24,12 +29,15 @@ pub(crate) fn unlucky(project: &Project, program: impl AsRef<std::ffi::OsStr>) -
     command
 }
 
+/// Runs `store` so that [`NEEDS_LUCK`] and [`IS_LUCKY`] fail, and asserts that the run fails for
+/// that reason.
 #[track_caller]
 fn fail_by_chance(project: &Project, args: &[&str]) -> Run {
     run_unluckily(project, args).fails(1, &["bad luck"])
 }
 
-/// Runs `store vm`, which has to pass, and returns "remembered", "flaky" or "passed".
+/// Runs `store vm`, which must pass. Returns "remembered" for a cache hit, "flaky" for a flaky
+/// pass, and "passed" for any other pass.
 #[track_caller]
 fn verdict(project: &Project, flags: &[&str]) -> &'static str {
     let report = project.store(&[&["vm", "--json"], flags].concat()).succeeds().json();
@@ -63,7 +71,7 @@ fn a_pass_after_a_failure_is_flaky_until_it_is_the_tenth_in_a_row() {
 }
 
 #[test]
-fn a_flaky_step_really_runs_again_in_every_spec_and_case_that_has_it() {
+fn a_flaky_step_runs_again_in_every_spec_and_case_that_contains_the_step() {
     let cases = format!(
         r#"cases = let risky = "print('!risky'); {NEEDS_LUCK}"; in {{
           a = [ risky "print('!a')" ];
@@ -88,7 +96,7 @@ fn a_flaky_step_really_runs_again_in_every_spec_and_case_that_has_it() {
     assert_eq!(project.read("result/junit.xml").matches("<flakyFailure ").count(), 2);
     assert_eq!(project.read("result/index.html").matches("<span class=\"flaky\">").count(), 2);
 
-    // Passes of one case are enough, and an edit to the step is a new input.
+    // Passes of any one case count for the shared step. Editing the step gives it a new cache key.
     assert_eq!(verdict(&project, &["--case", "b", "--repeat", "8"]), "passed");
     assert_eq!(verdict(&project, &[]), "remembered");
     fail_by_chance(&project, &["vm", "--rerun"]);
@@ -120,7 +128,7 @@ fn a_case_that_hangs_until_the_global_timeout_makes_no_waiting_case_flaky() {
 }
 
 #[test]
-fn an_interrupt_or_a_closed_pipe_is_no_failure_of_a_command_but_any_status_is() {
+fn a_failing_exit_status_makes_a_command_flaky_but_an_interrupt_or_closed_pipe_does_not() {
     let project = Project::with_packages();
     let script =
         format!("echo started >&2; sleep 1; seq 99999; {IS_LUCKY} || exit 141 # {}", nonce());
@@ -134,8 +142,9 @@ fn an_interrupt_or_a_closed_pipe_is_no_failure_of_a_command_but_any_status_is() 
 }
 
 #[test]
-fn a_failure_on_rebuilt_inputs_invalidates_the_pass_on_the_old_ones() {
-    let (project, name) = (Project::with_packages(), format!("drawn-{}", nonce()));
+fn a_failure_on_rebuilt_inputs_invalidates_the_pass_on_the_old_inputs() {
+    let project = Project::with_packages();
+    let name = format!("drawn-{}", nonce());
     let spec = format!(
         r#"{{ pkgs, ... }}:
         let drawn = pkgs.runCommand "{name}" {{ }} "cat /proc/sys/kernel/random/uuid >$out"; in
@@ -143,7 +152,8 @@ fn a_failure_on_rebuilt_inputs_invalidates_the_pass_on_the_old_ones() {
     );
     assert_eq!(verdict(project.write("default.nix", spec), &[]), "passed");
 
-    // This is what `store gc` does to the input, which other tests' shared store cannot take.
+    // Remove the input's realisation, as `store gc` would. A real collection would disturb the
+    // other tests that use the shared store.
     let store = store_core::Store::open(&project.root).unwrap();
     let mut all = store.realisations().unwrap().into_iter();
     let (key, old) = all.find(|(key, _)| key.name() == format!("{name}.drv")).unwrap();
@@ -199,7 +209,7 @@ fn check_that_failures_travel(first: &Project, url: &str, trusted: &str) {
     assert!(!is_cached_for(&second), "a host that has already fetched the pass still trusts it");
     assert!(!is_cached_for(&newcomer(first)));
 
-    // The second host still has the old pass, and pushing that must not hide the failure.
+    // The second host still has the old pass, and pushing that pass must not hide the failure.
     let key = first.path("key");
     second.store(&["push", url, "--all", "--secret-key", key.to_str().unwrap()]).succeeds();
     first.store(&["vm", "--repeat", "9"]).succeeds();
@@ -230,7 +240,7 @@ fn a_pushed_failure_invalidates_a_shared_pass_until_ten_passes_supersede_it() {
 }
 
 #[test]
-fn failures_travel_through_the_cache_server_to_those_who_trust_only_the_pusher() {
+fn failures_reach_hosts_that_trust_only_the_pusher_through_the_cache_server() {
     let first = script_only(NEEDS_LUCK, "");
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
     let server = Project::empty();
@@ -258,9 +268,10 @@ fn a_converge_run_that_passes_after_a_finding_is_flaky() {
 }
 
 #[test]
-fn a_flaky_command_is_not_replayed_here_or_on_another_host() {
+fn a_flaky_command_is_not_replayed_on_a_host_that_shares_the_cache() {
     let [first, second] = [0; 2].map(|_| Project::with_own_base());
-    let (url, key) = (folder_url(&first, "cache"), first.key());
+    let url = folder_url(&first, "cache");
+    let key = first.key();
     let script = &format!("cat /proc/sys/kernel/random/uuid; {IS_LUCKY} || ! echo bad luck >&2");
     let args =
         |flags: &[&'static str]| [&["run", "--cache"], flags, &["bash", "-c", script]].concat();

@@ -1,23 +1,27 @@
-//! Reflection, watches and probes, on real programs in real guests. The checks are in `watches/cases`.
+//! Tests of the script calls that inspect programs in a running guest: listing their functions, and
+//! setting watches and probes on them.
+//!
+//! Most assertions are in the Python cases in `watches/cases`, and the programs are in
+//! `watches/src`.
 
 use std::fs::File;
 
 use crate::support::{Project, Run};
 
 #[test]
-fn programs_in_c_cpp_and_rust_are_watched_held_and_probed() {
+fn c_cpp_and_rust_programs_can_be_watched_suspended_and_probed() {
     let project = Project::with_packages();
     project.shell(concat!("cp -R ", env!("CARGO_MANIFEST_DIR"), "/tests/e2e/watches/. ."));
     project.fetch();
     let report = project.store(&["vm", "--json", "--rerun"]).succeeds().json();
 
     let watched = report["watches"].as_array().unwrap();
-    let exits = watched.iter().find(|it| it["place"] == "exit").unwrap();
+    let exits = watched.iter().find(|watch| watch["place"] == "exit").unwrap();
     assert_eq!((&exits["case"], &exits["machine"]), (&"errors".into(), &"two".into()));
     let programs = exits["programs"].as_array().unwrap();
     assert!(programs.contains(&"/usr/bin/cat".into()), "{programs:?}");
     assert!(!programs.contains(&"/usr/bin/gzip".into()), "{programs:?}");
-    assert!(watched.iter().any(|it| it["lost"].as_u64() > Some(0)));
+    assert!(watched.iter().any(|watch| watch["lost"].as_u64() > Some(0)));
 
     let event = &report["events"][0];
     assert_eq!(
@@ -25,14 +29,14 @@ fn programs_in_c_cpp_and_rust_are_watched_held_and_probed() {
         (&"push".into(), &"item->name:string=\"1st\"".into())
     );
     let mut steps = report["steps"].as_array().unwrap().iter();
-    let sent = steps.find(|it| it["subject"] == "echo 1st >/run/in").unwrap();
+    let sent = steps.find(|step| step["subject"] == "echo 1st >/run/in").unwrap();
     assert!(sent["start"].as_f64() < event["time"].as_f64(), "{sent} {event}");
     let page = project.read("result/index.html");
     assert!(page.contains("class=\"event held\"") && page.contains("item-&#62;name:string="));
 }
 
 #[test]
-fn a_script_that_fails_says_what_it_holds_and_lets_go_of_that() {
+fn a_failing_script_reports_and_resumes_suspended_processes() {
     let project = Project::with_packages();
     let script = r#"held = machine.watch("libc.so.6", "mkdir", suspend=True)
 machine.succeed("mkdir /root/made &")
@@ -48,7 +52,7 @@ machine.succeed("test -e /root/made")"#;
 }
 
 #[test]
-fn a_container_has_the_lists_and_no_watches() {
+fn a_container_can_list_functions_but_cannot_set_watches() {
     let spec = |script| {
         format!(
             r#"{{ nodes.m = {{ systemd.enable = false; virtualisation.backend = "container"; }}; testScript = "{script}"; }}"#

@@ -1,23 +1,28 @@
-//! Outputs that mention store paths inside compressed files.
+//! Tests of build outputs that mention store paths inside compressed files.
+//!
+//! A content-addressed output gets its path after the build, and a path inside compressed data
+//! cannot be rewritten. So `store` builds such a package again, under its input-addressed path.
 
 use std::fs::File;
 use std::io::{Cursor, Read, Write};
 
 use crate::support::{Project, assert_sound};
 
-const AGAIN: &str = "is built again";
+/// Part of the message that announces the second build.
+const REBUILD_NOTICE: &str = "is built again";
 
-/// The logical path that a link leads to.
+/// Returns the `/nix/store/…` path of the object that the symlink `link` points to.
 fn logical(project: &Project, link: &str) -> String {
     crate::sharing::logical(&project.path(link))
 }
 
+/// Returns the paths in the closure of `link`, one on each line.
 fn closure(project: &Project, link: &str) -> String {
     project.store(&["path-info", "-r", link]).succeeds().stdout
 }
 
 #[test]
-fn a_manual_page_names_its_package_here_and_elsewhere() {
+fn a_gzipped_self_reference_is_correct_after_build_import_and_substitution() {
     let project = Project::with_own_base();
     let expression = r#"{ pkgs, salt ? "", packs ? true }: pkgs.runCommand "paged" { inherit salt; outputs = [ "out" "man" ]; } ''
           mkdir $out $man
@@ -28,7 +33,8 @@ fn a_manual_page_names_its_package_here_and_elsewhere() {
         ''"#;
     project.write("default.nix", expression);
     let check = |project: &Project| {
-        let (out, man) = (logical(project, "result"), project.read("result/plain"));
+        let out = logical(project, "result");
+        let man = project.read("result/plain");
         let man = man.strip_prefix(&format!("{out} /nix/store/")).unwrap().trim();
         let page = project.shell(&format!(r#"zcat "$STORE_ROOT/store/{man}/page.gz" | tail -1"#));
         let (named, data) = page.trim().split_once(' ').unwrap();
@@ -36,11 +42,11 @@ fn a_manual_page_names_its_package_here_and_elsewhere() {
         assert!(closure(project, "result").contains(data));
         assert_sound(&project.root);
     };
-    project.store(&["build"]).fails(0, &[AGAIN, "$man/page.gz names $out"]);
+    project.store(&["build"]).fails(0, &[REBUILD_NOTICE, "$man/page.gz names $out"]);
     check(&project);
     let first = logical(&project, "result");
     assert_eq!(project.store(&["build"]).succeeds().stderr, "");
-    assert!(!project.store(&["build", "--check"]).succeeds().stderr.contains(AGAIN));
+    assert!(!project.store(&["build", "--check"]).succeeds().stderr.contains(REBUILD_NOTICE));
 
     project.store(&["export", "result", "-o", "paged.tar.zst"]).succeeds();
     let importer = Project::empty();
@@ -55,21 +61,22 @@ fn a_manual_page_names_its_package_here_and_elsewhere() {
     assert_eq!(other.store(&flags).succeeds().fetched(), ["paged"]);
     check(&other);
 
-    // The next version is built only once, under a path of its own.
+    // The next version of the package is built only once, and gets a different path.
     let run = project.store(&["build", "--argstr", "salt", "2"]).succeeds();
-    assert!(!run.stderr.contains(AGAIN) && logical(&project, "result") != first);
+    assert!(!run.stderr.contains(REBUILD_NOTICE) && logical(&project, "result") != first);
     check(&project);
 
-    // Without the mention, the same bytes have the same path again, whatever was built before.
-    let [a, b] = ["3", "4"].map(|salt| {
+    // Without a compressed self-reference, equal contents get equal paths again, regardless of
+    // earlier builds.
+    let [first_path, second_path] = ["3", "4"].map(|salt| {
         project.store(&["build", "--arg", "packs", "false", "--argstr", "salt", salt]).succeeds();
         logical(&project, "result")
     });
-    assert_eq!(a, b);
+    assert_eq!(first_path, second_path);
 }
 
 #[test]
-fn archives_name_their_package_and_keep_their_checksums() {
+fn self_references_in_zip_and_deb_archives_are_correct_with_valid_checksums() {
     let project = Project::with_packages();
     let build = |name: &str, script: &str| {
         let expression = format!(
@@ -83,7 +90,8 @@ fn archives_name_their_package_and_keep_their_checksums() {
         let script = format!(
             r#"python3 -c 'from zipfile import *; z = ZipFile("a", "w", {method}); z.writestr("text", open("p/text").read()); z.close()'; cp a $out/a.jar"#
         );
-        let (out, mut text) = (build(method, &script), String::new());
+        let out = build(method, &script);
+        let mut text = String::new();
         let mut jar =
             zip::ZipArchive::new(File::open(project.path("result/a.jar")).unwrap()).unwrap();
         jar.by_name("text").unwrap().read_to_string(&mut text).unwrap();
@@ -98,7 +106,7 @@ fn archives_name_their_package_and_keep_their_checksums() {
 }
 
 #[test]
-fn other_compressed_files_leave_a_package_content_addressed() {
+fn compressed_files_without_self_references_keep_a_package_content_addressed() {
     let project = Project::with_own_base();
     let mut jar = zip::ZipWriter::new(Cursor::new(Vec::new()));
     jar.start_file("text", zip::write::SimpleFileOptions::default()).unwrap();
@@ -110,11 +118,11 @@ fn other_compressed_files_leave_a_package_content_addressed() {
           (seq 999; echo ${pkgs.writeText "data" "data"}) | gzip -n >$out/page.gz
         ''"#,
     );
-    let [a, b] = ["1", "2"].map(|salt| {
+    let [first_path, second_path] = ["1", "2"].map(|salt| {
         let run = project.store(&["build", "--argstr", "salt", salt]).succeeds();
-        assert!(!run.stderr.contains(AGAIN));
+        assert!(!run.stderr.contains(REBUILD_NOTICE));
         logical(&project, "result")
     });
-    assert_eq!(a, b);
+    assert_eq!(first_path, second_path);
     assert!(closure(&project, "result").contains("-data\n"));
 }

@@ -1,8 +1,11 @@
-//! `pkgs.localDeb`
+//! Tests of `pkgs.localDeb`, which installs the user's own `.deb` files together with their
+//! dependencies from Debian.
 
 use crate::support::{Project, nonce};
 
-/// Writes NAME.deb, with a program of that name which prints `text`, and a maintainer script.
+/// Builds `NAME.deb` in the project. The package holds a program `NAME` that echoes `text`, and a
+/// `postinst` script that saves the program's output in `/etc/NAME`. `fields` are extra lines for
+/// the control file.
 pub(crate) fn package(project: &Project, name: &str, version: &str, fields: &str, text: &str) {
     let control = format!(
         "Package: {name}\nVersion: {version}\nArchitecture: all\nMaintainer: Ada\nDescription: a\n{fields}"
@@ -15,7 +18,7 @@ pub(crate) fn package(project: &Project, name: &str, version: &str, fields: &str
 }
 
 #[test]
-fn a_package_is_installed_with_its_dependencies_and_rebuilt_under_the_same_lock() {
+fn a_local_package_gets_its_dependencies_and_can_change_under_the_same_lock() {
     let project = Project::with_packages();
     let packages = |version: &str, text: &str| {
         package(
@@ -55,7 +58,7 @@ fn a_package_is_installed_with_its_dependencies_and_rebuilt_under_the_same_lock(
 }
 
 #[test]
-fn a_package_replaces_debians_of_its_name_even_in_the_base() {
+fn a_local_package_replaces_the_debian_package_of_the_same_name() {
     let project = Project::with_packages();
     package(&project, "hello", "0.1", "", "my hello");
     package(&project, "hostname", "0.1", "", "my hostname");
@@ -68,8 +71,8 @@ fn a_package_replaces_debians_of_its_name_even_in_the_base() {
 #[test]
 fn a_package_that_cannot_be_installed_says_why() {
     let project = Project::with_packages();
-    let (lock, run) =
-        (project.read("store.lock"), |deb| project.store(&["run", "-p", deb, "true"]));
+    let lock = project.read("store.lock");
+    let run = |deb| project.store(&["run", "-p", deb, "true"]);
     package(&project, "needy", "1", "Depends: no-such-package, libc6 (>= 99)\n", "");
     run("needy.deb").fails(2, &["needy : Depends: no-such-package", "libc6 (>= 99)"]);
 

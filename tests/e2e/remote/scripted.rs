@@ -1,5 +1,5 @@
-//! What `buildbox-casd` does not do, from a server that follows a script: TLS, credentials, an
-//! eviction, a live log and a cancellation.
+//! Tests remote execution against a mock gRPC server with scripted replies. The mock covers what
+//! `buildbox-casd` does not offer: TLS, credentials, an eviction, a live log and a cancellation.
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
@@ -16,46 +16,62 @@ use rustix::process::Signal;
 
 use crate::support::{Daemon, Project, tls_settings};
 
-type Calls = Arc<Mutex<Vec<String>>>;
+/// The names of the methods that the client has called, in order. The name of the cancelled
+/// operation follows `CancelOperation`.
+type CallLog = Arc<Mutex<Vec<String>>>;
 
-fn any(message: impl Message) -> protobuf::Any {
+// gRPC status codes.
+const OK: u8 = 0;
+const RESOURCE_EXHAUSTED: u8 = 8;
+const FAILED_PRECONDITION: i32 = 9;
+const UNAVAILABLE: u8 = 14;
+const UNAUTHENTICATED: u8 = 16;
+
+/// Wraps `message` in a protobuf `Any`, without a type URL.
+fn to_any(message: impl Message) -> protobuf::Any {
     protobuf::Any { type_url: String::new(), value: message.encode_to_vec() }
 }
 
-/// The one message, if any, and the status. Without that, the call stays open.
+/// Records a call, and returns the scripted reply: an optional encoded message and an optional gRPC
+/// status. A reply without a status leaves the stream open.
 fn reply(method: &str, request: &[u8], calls: &mut Vec<String>) -> (Option<Vec<u8>>, Option<u8>) {
-    let earlier = calls.iter().filter(|it| *it == method).count();
+    let earlier_calls = calls.iter().filter(|call| *call == method).count();
     calls.push(method.to_owned());
     let operation = longrunning::Operation { name: "seven".into(), ..Default::default() };
-    match (method, earlier) {
+    match (method, earlier_calls) {
+        // Only the second query, which follows the eviction, reports the small blobs as missing.
         ("FindMissingBlobs", _) => {
-            let asked = FindMissingBlobsRequest::decode(request).unwrap();
-            assert_eq!(asked.instance_name, "main");
-            let small =
-                asked.blob_digests.into_iter().filter(|it| earlier == 1 && it.size_bytes < 999);
+            let query = FindMissingBlobsRequest::decode(request).unwrap();
+            assert_eq!(query.instance_name, "main");
+            let missing = query
+                .blob_digests
+                .into_iter()
+                .filter(|digest| earlier_calls == 1 && digest.size_bytes < 999);
             (
                 Some(
-                    FindMissingBlobsResponse { missing_blob_digests: small.collect() }
+                    FindMissingBlobsResponse { missing_blob_digests: missing.collect() }
                         .encode_to_vec(),
                 ),
-                Some(0),
+                Some(OK),
             )
         }
+        // The first attempt finds inputs evicted, the second finds the cluster full, and the third
+        // starts but loses its stream.
         ("Execute", 0) => {
             let evicted = ExecuteResponse {
-                status: Some(rpc::Status { code: 9, ..Default::default() }),
+                status: Some(rpc::Status { code: FAILED_PRECONDITION, ..Default::default() }),
                 ..Default::default()
             };
-            let result = Some(longrunning::operation::Result::Response(any(evicted)));
+            let result = Some(longrunning::operation::Result::Response(to_any(evicted)));
             (
                 Some(longrunning::Operation { done: true, result, ..operation }.encode_to_vec()),
-                Some(0),
+                Some(OK),
             )
         }
-        ("Execute", 1) => (None, Some(8)),
-        ("Execute", _) => (Some(operation.encode_to_vec()), Some(14)),
+        ("Execute", 1) => (None, Some(RESOURCE_EXHAUSTED)),
+        ("Execute", _) => (Some(operation.encode_to_vec()), Some(UNAVAILABLE)),
         ("WaitExecution", _) => {
-            let metadata = Some(any(ExecuteOperationMetadata {
+            let metadata = Some(to_any(ExecuteOperationMetadata {
                 stdout_stream_name: "log".into(),
                 ..Default::default()
             }));
@@ -66,31 +82,34 @@ fn reply(method: &str, request: &[u8], calls: &mut Vec<String>) -> (Option<Vec<u
         }
         ("CancelOperation", _) => {
             calls.push(longrunning::CancelOperationRequest::decode(request).unwrap().name);
-            (Some(Vec::new()), Some(0))
+            (Some(Vec::new()), Some(OK))
         }
-        _ => (Some(Vec::new()), Some(0)),
+        _ => (Some(Vec::new()), Some(OK)),
     }
 }
 
+/// Checks a request's token, and sends the reply from [`reply`] in gRPC's framing. Each message has
+/// a 5-byte prefix: a compression flag and the length.
 async fn answer(
     request: Request<Incoming>,
-    calls: Calls,
+    calls: CallLog,
 ) -> Response<impl hyper::body::Body<Data = Bytes, Error = Infallible>> {
     let (head, body) = request.into_parts();
-    let (method, body) =
-        (head.uri.path().rsplit('/').next().unwrap(), body.collect().await.unwrap().to_bytes());
+    let method = head.uri.path().rsplit('/').next().unwrap();
+    let body = body.collect().await.unwrap().to_bytes();
     let (message, status) = match head.headers.get("authorization") {
         Some(token) if token == "Bearer a=b" => {
             reply(method, &body[5..], &mut calls.lock().unwrap())
         }
-        _ => (None, Some(16)),
+        _ => (None, Some(UNAUTHENTICATED)),
     };
-    let data = message
-        .map(|it| Frame::data([&[0][..], &(it.len() as u32).to_be_bytes(), &it].concat().into()));
-    let end = status.map(|it| {
+    let data = message.map(|message| {
+        Frame::data([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat().into())
+    });
+    let end = status.map(|code| {
         Frame::trailers(HeaderMap::from_iter([(
             "grpc-status".parse().unwrap(),
-            u16::from(it).into(),
+            u16::from(code).into(),
         )]))
     });
     let frames = stream::iter(data.into_iter().chain(end).map(Ok))
@@ -102,18 +121,21 @@ async fn answer(
 }
 
 #[test]
-fn setbacks_are_retried_the_log_is_live_and_an_interrupt_cancels() {
-    let (project, calls) = (Project::with_own_base().online(), Calls::default());
+fn transient_errors_are_retried_the_log_is_streamed_and_an_interrupt_cancels() {
+    let project = Project::with_own_base().online();
+    let calls = CallLog::default();
     project.make_certificates();
     let mut tls = Arc::unwrap_or_clone(tls_settings(&project.path("server.pem")));
     tls.alpn_protocols.push(b"h2".into());
-    let (runtime, tls) =
-        (tokio::runtime::Runtime::new().unwrap(), tokio_rustls::TlsAcceptor::from(Arc::new(tls)));
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let tls = tokio_rustls::TlsAcceptor::from(Arc::new(tls));
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-    let (url, seen) = (format!("grpcs://{}/main", listener.local_addr().unwrap()), calls.clone());
+    let url = format!("grpcs://{}/main", listener.local_addr().unwrap());
+    let server_calls = calls.clone();
     runtime.spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
-            let (Ok(client), calls) = (tls.accept(client).await, seen.clone()) else { continue };
+            let Ok(client) = tls.accept(client).await else { continue };
+            let calls = server_calls.clone();
             let service = hyper::service::service_fn(move |request| {
                 let answer = answer(request, calls.clone());
                 async { Ok::<_, Infallible>(answer.await) }
@@ -135,7 +157,7 @@ fn setbacks_are_retried_the_log_is_live_and_an_interrupt_cancels() {
         command.env("STORE_REMOTE_HEADERS", "Authorization: Bearer a=b\r\n"),
         project.path("log"),
     );
-    client.until("the log is shown", |it| it.said().contains("a> so far"));
+    client.until("the log is shown", |client| client.said().contains("a> so far"));
     client.signal(Signal::INT);
     assert_eq!(client.status(), None);
     let expected = "FindMissingBlobs Execute FindMissingBlobs BatchUpdateBlobs Execute FindMissingBlobs Execute \

@@ -1,4 +1,5 @@
-//! `store run --cache`
+//! Tests of `store run --cache`, which replays a command's output and files when its inputs have
+//! not changed.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -6,8 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use super::{IS_LUCKY, run, run_unluckily};
 use crate::support::{Project, Run, nonce};
 
-/// Prints something else each time that it really runs.
-const DRAW: &str = "cat /proc/sys/kernel/random/uuid";
+/// A command that prints a new value on every run, so that equal output proves a cache hit.
+const PRINT_RANDOM: &str = "cat /proc/sys/kernel/random/uuid";
 
 #[test]
 fn a_hit_replays_the_streams_and_the_outputs() {
@@ -15,11 +16,11 @@ fn a_hit_replays_the_streams_and_the_outputs() {
     project.write("src/a", nonce().to_string());
     let flags = "--cache --input . --output out --output src/made";
     let script = format!(
-        "mkdir out; {DRAW} | tee out/x; printf '\\0\\377' >&2; install out/x src/made; ln -s x out/l"
+        "mkdir out; {PRINT_RANDOM} | tee out/x; printf '\\0\\377' >&2; install out/x src/made; ln -s x out/l"
     );
     let first = run(&project, flags, &script).succeeds();
     let inode = project.path("out/x").metadata().unwrap().ino();
-    // Its own outputs lie in its input, and do not count.
+    // The outputs now lie inside the input directory, but they are not part of the cache key.
     let second = run(&project, flags, &script).succeeds();
     assert_eq!((&second.stdout, &*second.stderr), (&first.stdout, "\0\u{fffd}"));
     assert_eq!(project.path("out/x").metadata().unwrap().ino(), inode);
@@ -33,9 +34,10 @@ fn a_hit_replays_the_streams_and_the_outputs() {
 }
 
 #[test]
-fn all_that_the_command_can_see_is_in_its_key() {
-    let (project, mut seen) = (Project::with_packages(), Vec::new());
-    let script = format!("{DRAW} # {}", nonce());
+fn everything_the_command_can_see_is_in_its_cache_key() {
+    let project = Project::with_packages();
+    let mut seen = Vec::new();
+    let script = format!("{PRINT_RANDOM} # {}", nonce());
     project.shell("mkdir d; echo 1 >d/a; echo 1 >b");
     let changes = [
         ("true", "--input d"),
@@ -62,13 +64,13 @@ fn all_that_the_command_can_see_is_in_its_key() {
     project.shell("chmod 600 b");
     assert_eq!(run(&project, "--cache --input b", "stat -c '%a %Y' b").stdout, "644 315619200\n");
 
-    let typed = |text: &str, flags: &[&str]| {
+    let run_with_stdin = |text: &str, flags: &[&str]| {
         let mut command = project.command(&[&["run", "--cache"], flags, &["cat"]].concat());
         Run::of(command.stdin(File::open(project.write("typed", text).path("typed")).unwrap()))
             .succeeds()
     };
-    assert_eq!(["1", "2"].map(|text| typed(text, &["--input", "-"]).stdout), ["1", "2"]);
-    let undeclared = typed("1", &[]);
+    assert_eq!(["1", "2"].map(|text| run_with_stdin(text, &["--input", "-"]).stdout), ["1", "2"]);
+    let undeclared = run_with_stdin("1", &[]);
     assert!(undeclared.stdout.is_empty() && undeclared.stderr.contains("--input -"));
 }
 
@@ -80,15 +82,16 @@ fn an_object_file_among_the_inputs_is_older_than_its_source() {
 }
 
 #[test]
-fn a_failure_is_not_remembered_and_takes_an_earlier_pass_back() {
+fn a_failure_is_not_cached_and_invalidates_an_earlier_pass() {
     let project = Project::with_packages();
     for (flags, end, status) in [("--cache", "exit 3", 3), ("--cache --output absent", "true", 1)] {
-        let [a, b] = [0; 2]
-            .map(|_| run(&project, flags, &format!("{DRAW}; {end}")).fails(status, &[]).stdout);
-        assert_ne!(a, b);
+        let [first_output, second_output] = [0; 2].map(|_| {
+            run(&project, flags, &format!("{PRINT_RANDOM}; {end}")).fails(status, &[]).stdout
+        });
+        assert_ne!(first_output, second_output);
     }
     for failure in ["exit 1", "rm out"] {
-        let script = format!("{DRAW}; touch out; {IS_LUCKY} || {failure} # {}", nonce());
+        let script = format!("{PRINT_RANDOM}; touch out; {IS_LUCKY} || {failure} # {}", nonce());
         let first = run(&project, "--cache --output out", &script).succeeds().stdout;
         let unlucky = |flags: &[&str]| {
             let words = [&["run", "--cache", "--output", "out"], flags, &["bash", "-ec", &script]];
@@ -102,8 +105,10 @@ fn a_failure_is_not_remembered_and_takes_an_earlier_pass_back() {
 
 #[test]
 fn a_run_with_a_secret_is_neither_replayed_nor_stored() {
-    let (project, number) = (Project::with_packages(), nonce());
-    // The output does not hold the secret as it was given.
+    let project = Project::with_packages();
+    let number = nonce();
+    // The script changes the secret's case, so searching the output for the secret would not find
+    // it.
     let script = format!("echo $T {number} | tr a-z A-Z | tee out");
     for secret in ["first", "second"] {
         let words = ["run", "--cache", "--output", "out", "--secret-env", "T", "sh", "-c", &script];
@@ -117,11 +122,12 @@ fn a_run_with_a_secret_is_neither_replayed_nor_stored() {
 
 #[test]
 fn the_users_files_stay_private_and_out_of_the_store() {
-    let (project, word) = (Project::with_packages(), nonce().to_string());
+    let project = Project::with_packages();
+    let secret = nonce().to_string();
     let script = "echo new >d/edited; umask 77; echo key >d/made";
     for _ in 0..2 {
         project.shell(&format!(
-            "mkdir -p d; rm -f d/*; umask 77; echo old >d/edited; echo {word} >d/.env"
+            "mkdir -p d; rm -f d/*; umask 77; echo old >d/edited; echo {secret} >d/.env"
         ));
         run(&project, "--cache --input d --output d", script).succeeds();
         assert_eq!(project.shell("stat -c %a d/*; cat d/*"), "600\n600\nnew\nkey\n");
@@ -129,13 +135,13 @@ fn the_users_files_stay_private_and_out_of_the_store() {
     assert!(
         !project
             .root
-            .join(format!("blobs/{}", blake3::hash(format!("{word}\n").as_bytes())))
+            .join(format!("blobs/{}", blake3::hash(format!("{secret}\n").as_bytes())))
             .exists()
     );
 }
 
 #[test]
-fn a_hit_is_for_the_inputs_as_they_are_and_joined_streams_keep_their_order() {
+fn inputs_are_hashed_after_stdin_ends_and_merged_streams_keep_their_order() {
     let project = Project::with_packages();
     let store = format!("'{}' --offline run --cache --env N={}", crate::support::STORE, nonce());
     let cat = format!("{store} --input f --input - cat f");

@@ -1,4 +1,5 @@
-//! `store serve` as Bazel's cache, whose action results must not outlast their blobs.
+//! Tests of `store serve` as Bazel's HTTP cache. The server must not return an action result when a
+//! blob that the result refers to is gone.
 
 use std::fs;
 
@@ -8,10 +9,11 @@ use bazel_remote_apis::build::bazel::remote::execution::v2::{
 use prost::Message;
 use store_core::{HashAlgorithm, hash_bytes};
 
-use super::{ask, metric, noise};
+use super::{metric, random_bytes, send_as_writer};
 use crate::support::{Project, Run, peer};
 
-/// Two actions make a random file and a random tree. A third reads both, and depends on `--define n`.
+/// A Bazel rule with three actions. Two create a random file and a random directory tree. The third
+/// reads both, and also depends on `--define n`.
 const RULES: &str = r#"
 def _join(ctx):
     file, tree = ctx.actions.declare_file("file"), ctx.actions.declare_directory("tree")
@@ -25,32 +27,33 @@ def _join(ctx):
     return DefaultInfo(files = depset([out]))
 join = rule(implementation = _join)"#;
 
+/// Returns the SHA-256 digest of `blob`, in the Remote Execution API's form.
 fn digest(blob: &[u8]) -> Digest {
     let hash = hash_bytes(HashAlgorithm::Sha256, blob).to_nix_base16_string();
     Digest { hash: hash.replace("sha256:", ""), size_bytes: blob.len() as i64 }
 }
 
-/// Sends a request for the blob's own path, and returns the status.
-fn ask_blob(url: &str, method: &str, blob: &[u8]) -> u16 {
+/// Sends a request for `blob` to the content-addressed storage, and returns the status.
+fn request_blob(url: &str, method: &str, blob: &[u8]) -> u16 {
     let body = if method == "PUT" { blob } else { b"" };
-    ask(url, &format!("{method} /bazel/cas/{}", digest(blob).hash), body).0
+    send_as_writer(url, &format!("{method} /bazel/cas/{}", digest(blob).hash), body).0
 }
 
-/// Uploads a result that names a blob in every way that the protocol has. Returns the result's
-/// path, and the blobs.
+/// Uploads an action result that refers to a blob in every way that the protocol allows. Returns
+/// the result's URL path and the blobs.
 fn upload_result(url: &str) -> (String, Vec<Vec<u8>>) {
     let mut blobs = Vec::new();
     let mut add = |blob: &[u8]| {
-        assert_eq!(ask_blob(url, "PUT", blob), 200);
+        assert_eq!(request_blob(url, "PUT", blob), 200);
         blobs.push(blob.to_vec());
         Some(digest(blob))
     };
-    let folder = |digest| Directory {
+    let directory = |digest| Directory {
         files: vec![FileNode { digest, ..Default::default() }],
         ..Default::default()
     };
-    let tree = Tree { root: Some(folder(add(b"top"))), children: vec![folder(add(b"deep"))] };
-    let child = folder(add(b"leaf")).encode_to_vec();
+    let tree = Tree { root: Some(directory(add(b"top"))), children: vec![directory(add(b"deep"))] };
+    let child = directory(add(b"leaf")).encode_to_vec();
     let root = Directory {
         directories: vec![DirectoryNode { digest: add(&child), ..Default::default() }],
         ..Default::default()
@@ -71,7 +74,7 @@ fn upload_result(url: &str) -> (String, Vec<Vec<u8>>) {
         ..Default::default()
     };
     let path = format!("/bazel/ac/{}", "0".repeat(64));
-    assert_eq!(ask(url, &format!("PUT {path}"), &result.encode_to_vec()).0, 200);
+    assert_eq!(send_as_writer(url, &format!("PUT {path}"), &result.encode_to_vec()).0, 200);
     (path, blobs)
 }
 
@@ -80,12 +83,13 @@ fn a_result_is_a_miss_while_any_of_its_blobs_is_missing() {
     let project = Project::empty();
     let (_server, url) = &project.serve(&[]);
     let (path, blobs) = upload_result(url);
-    let statuses = || ["GET", "HEAD"].map(|method| ask(url, &format!("{method} {path}"), b"").0);
+    let statuses =
+        || ["GET", "HEAD"].map(|method| send_as_writer(url, &format!("{method} {path}"), b"").0);
     for blob in blobs {
         assert_eq!(statuses(), [200; 2]);
-        assert_eq!(ask_blob(url, "DELETE", &blob), 200);
+        assert_eq!(request_blob(url, "DELETE", &blob), 200);
         assert_eq!(statuses(), [404; 2], "{}", blob.escape_ascii());
-        assert_eq!(ask_blob(url, "PUT", &blob), 200);
+        assert_eq!(request_blob(url, "PUT", &blob), 200);
     }
 }
 
@@ -95,12 +99,15 @@ fn a_hit_keeps_the_blobs_of_a_result_from_eviction() {
     let (_server, url) = &project.serve(&["--max-size", "6M"]);
     let (path, blobs) = upload_result(url);
     for seed in 0..20 {
-        assert_eq!(ask(url, &format!("PUT /kv/{seed}"), &noise(seed, 500_000)).0, 200);
-        assert_eq!(ask(url, &format!("GET {path}"), b"").0, 200);
+        assert_eq!(
+            send_as_writer(url, &format!("PUT /kv/{seed}"), &random_bytes(seed, 500_000)).0,
+            200
+        );
+        assert_eq!(send_as_writer(url, &format!("GET {path}"), b"").0, 200);
     }
     assert!(metric(url, "store_evicted_objects_total") > 0);
     for blob in blobs {
-        assert_eq!(ask_blob(url, "GET", &blob), 200, "{}", blob.escape_ascii());
+        assert_eq!(request_blob(url, "GET", &blob), 200, "{}", blob.escape_ascii());
     }
 }
 
@@ -112,7 +119,7 @@ fn bazel_hits_after_a_clean_and_reruns_an_action_whose_output_is_gone() {
     project.write("rule.bzl", RULES).write("MODULE.bazel", "").write("WORKSPACE", "");
     project
         .write("BUILD", "load(':rule.bzl', 'join')\njoin(name = 'join')\nplatform(name = 'host')");
-    // Bazel takes no folder with a space.
+    // Bazel refuses a workspace whose path contains a space.
     let base = tempfile::tempdir().unwrap();
     let workspace = base.path().join("workspace");
     fs::rename(&project.folder, &workspace).unwrap();
@@ -121,7 +128,8 @@ fn bazel_hits_after_a_clean_and_reruns_an_action_whose_output_is_gone() {
         bazel.current_dir(&workspace);
         bazel.env("CONDA_PREFIX", peer("conda")).env("JAVA_HOME", peer("conda/lib/jvm"));
         bazel.args(["--batch", "--ignore_all_rc_files", "--host_jvm_args=-XX:TieredStopAtLevel=1"]);
-        // Only from there do its helpers find their libraries.
+        // Bazel's helper programs find their libraries only when they are installed under this
+        // path.
         bazel.arg(format!("--output_user_root={}", peer("conda/share/bazel").display()));
         bazel.arg(format!("--output_base={}/{name}", base.path().display()));
         bazel.args(["build", ":join", "--repository_disable_download"]);
@@ -131,20 +139,20 @@ fn bazel_hits_after_a_clean_and_reruns_an_action_whose_output_is_gone() {
         bazel.arg("--experimental_remote_cache_eviction_retries=0");
         bazel.arg(format!("--define=n={version}")).arg(format!("--remote_cache={url}/bazel"));
         bazel.arg(format!("--remote_header=Authorization=Bearer {token}"));
-        let said = Run::of(&mut bazel).succeeds().stderr;
+        let stderr = Run::of(&mut bazel).succeeds().stderr;
         let joined = fs::read_to_string(workspace.join("bazel-bin/joined")).unwrap();
-        (said, Vec::from_iter(joined.split_inclusive('\n').map(str::to_owned)))
+        (stderr, Vec::from_iter(joined.split_inclusive('\n').map(str::to_owned)))
     };
-    let (_, drawn) = build("first", "w", "1");
-    let (said, again) = build("second", "r", "1");
-    assert!(said.contains("3 remote cache hit") && again == drawn, "{said}");
+    let (_, first_values) = build("first", "w", "1");
+    let (stderr, cached_values) = build("second", "r", "1");
+    assert!(stderr.contains("3 remote cache hit") && cached_values == first_values, "{stderr}");
 
     // The last action has changed, so Bazel needs the bytes of the file and of the tree.
-    for line in &drawn {
-        assert_eq!(ask_blob(&url, "GET", line.as_bytes()), 200);
-        assert_eq!(ask_blob(&url, "DELETE", line.as_bytes()), 200);
+    for line in &first_values {
+        assert_eq!(request_blob(&url, "GET", line.as_bytes()), 200);
+        assert_eq!(request_blob(&url, "DELETE", line.as_bytes()), 200);
     }
-    let (said, redrawn) = build("third", "w", "2");
-    assert!(redrawn[0] != drawn[0] && redrawn[1] != drawn[1], "{said}");
+    let (stderr, new_values) = build("third", "w", "2");
+    assert!(new_values[0] != first_values[0] && new_values[1] != first_values[1], "{stderr}");
     store_core::files::remove(base.path()).unwrap();
 }

@@ -1,18 +1,20 @@
-//! `store serve`, to the real Nix, sccache and ccache, and to another store.
+//! Tests of `store serve` with real clients: Nix, ccache, sccache and `store` itself.
 
 use super::metric;
 use crate::sharing::{build_from, logical, newcomer, producer};
 use crate::support::{Daemon, Project, Run, assert_sound, free_port, peer};
 
+/// Returns the server's count of cache hits for `protocol`.
 fn hits(url: &str, protocol: &str) -> u64 {
     metric(url, &format!(r#"store_requests_total{{protocol="{protocol}",outcome="hit"}}"#))
 }
 
 #[test]
-fn nix_substitutes_from_it_and_copies_to_it() {
+fn nix_substitutes_from_the_server_and_copies_to_the_server() {
     let first = producer();
     let (_server, url) = first.serve(&[]);
-    let (program, key) = (logical(&first.path("result")), first.key());
+    let program = logical(&first.path("result"));
+    let key = first.key();
     let nix = Project::empty();
     let realise = |url: &str, key: &str| {
         store_core::files::remove(&nix.nix_root()).unwrap();
@@ -27,7 +29,7 @@ fn nix_substitutes_from_it_and_copies_to_it() {
     };
     assert_ne!(realise(&url, "").status, Some(0));
     realise(&url, &key).succeeds();
-    // What the host has built itself is served with its results.
+    // The server also serves the realisations of what its own store has built.
     assert_eq!(build_from(&newcomer(&first), &url, &key).succeeds().fetched(), ["program"]);
 
     for compression in ["xz", "zstd"] {
@@ -46,7 +48,8 @@ fn nix_substitutes_from_it_and_copies_to_it() {
         copy(url.clone()).succeeds();
         assert_eq!(cache.read(&format!("../root/{}", &program[5..])), first.read("result"));
         assert_sound(&cache.root);
-        // Nix remembers what it has called the archives, and that they had no signature.
+        // Start from an empty Nix store. Nix has cached its own names for the NARs, and that they
+        // had no signature.
         store_core::files::remove(&nix.nix_root()).unwrap();
         Run::of(nix.nix("nix").args(["copy", &program, "--from", &url, "--no-check-sigs"]))
             .succeeds();
@@ -54,8 +57,9 @@ fn nix_substitutes_from_it_and_copies_to_it() {
 }
 
 #[test]
-fn a_push_keeps_its_signatures_and_can_be_required_to_have_some() {
-    let (first, cache) = (producer(), Project::empty());
+fn the_server_keeps_pushed_signatures_and_can_require_trusted_ones() {
+    let first = producer();
+    let cache = Project::empty();
     cache.write("tokens", "write w\nread r\nread a/b=\n");
     let (_server, url) = cache.serve(&[
         "--token-file",
@@ -66,25 +70,26 @@ fn a_push_keeps_its_signatures_and_can_be_required_to_have_some() {
         "--compression",
         "none",
     ]);
-    let with = |token: &str| url.replace("//", &format!("//{token}@"));
+    let url_with_token = |token: &str| url.replace("//", &format!("//{token}@"));
     let push = |url: &str, flags: &[&str]| {
         first.store(&[&["push", url, "result", "--closure-only"], flags].concat())
     };
     push(&url, &[]).fails(3, &["401", ".netrc"]);
-    push(&with(":a%2Fb="), &[]).fails(3, &["403", "a token that may write"]);
-    assert!(!push(&with(":hidden/b="), &[]).fails(2, &[]).stderr.contains("hidden"));
+    push(&url_with_token(":a%2Fb="), &[]).fails(3, &["403", "a token that may write"]);
+    assert!(!push(&url_with_token(":hidden/b="), &[]).fails(2, &[]).stderr.contains("hidden"));
     first.store(&["key", "--secret-key", "other"]).succeeds();
-    push(&with("w"), &["--secret-key", "other"]).fails(3, &["plain", "403"]);
+    push(&url_with_token("w"), &["--secret-key", "other"]).fails(3, &["plain", "403"]);
     first.write("../.netrc", "machine 127.0.0.1 login ci password w");
     push(&url, &[]).succeeds();
     for key in [first.key(), cache.key()] {
         assert_eq!(
-            build_from(&newcomer(&first), &with("r"), &key).succeeds().fetched(),
+            build_from(&newcomer(&first), &url_with_token("r"), &key).succeeds().fetched(),
             ["program"]
         );
     }
 }
 
+/// The command line that the compiler caches wrap.
 const COMPILE: [&str; 5] = ["gcc", "-c", "a.c", "-o", "a.o"];
 
 /// Compiles a file twice through a compiler cache, and checks that only the second time is a hit on the

@@ -1,4 +1,4 @@
-//! Caches that are dead, slow, cut short or lying.
+//! Tests of substitution from binary caches that are unreachable, slow, truncated or forged.
 
 use std::fs;
 use std::io::Write;
@@ -9,76 +9,92 @@ use std::time::Duration;
 use super::{build_from, folder_url, newcomer, producer};
 use crate::support::{Project, Server, assert_sound};
 
-type Change = fn(&str, Vec<u8>) -> Option<Vec<u8>>;
+/// Gets the name and the contents of a file in the cache, and returns what the server sends
+/// instead. `None` gives a 404.
+type Corruption = fn(&str, Vec<u8>) -> Option<Vec<u8>>;
 
+/// Replaces `from` with `to` in a text file's bytes.
 fn replaced(bytes: &[u8], from: &str, to: &str) -> Vec<u8> {
     String::from_utf8_lossy(bytes).replace(from, to).into()
 }
 
-/// The same archive, but for one byte of a file.
+/// Decompresses a NAR, and flips one bit in the contents of its first file.
 fn forged(bytes: &[u8]) -> Vec<u8> {
     let mut archive = zstd::decode_all(bytes).unwrap();
-    let at = archive.windows(8).position(|it| it == b"contents").unwrap() + 16;
-    archive[at] ^= 1;
+    let offset = archive.windows(8).position(|window| window == b"contents").unwrap() + 16;
+    archive[offset] ^= 1;
     archive
 }
 
 #[test]
-fn a_bad_cache_costs_one_warning_and_the_next_is_asked() {
+fn a_faulty_cache_causes_one_warning_and_the_next_cache_is_tried() {
     let first = producer();
-    let (good, key) = (folder_url(&first, "cache").replace(' ', "%20"), first.key());
+    let good = folder_url(&first, "cache").replace(' ', "%20");
+    let key = first.key();
     first.store(&["push", &good, "result", "--closure-only"]).succeeds();
-    let changes: [(&str, Change); 10] = [
-        ("cut off", |name, it| {
-            Some(it[..it.len() - if name.starts_with("nar/") { 9 } else { 0 }].into())
+    let corruptions: [(&str, Corruption); 10] = [
+        ("cut off", |name, bytes| {
+            Some(bytes[..bytes.len() - if name.starts_with("nar/") { 9 } else { 0 }].into())
         }),
-        ("does not have the hash", |name, it| {
-            Some(if name.starts_with("nar/") { forged(&it) } else { it })
+        ("does not have the hash", |name, bytes| {
+            Some(if name.starts_with("nar/") { forged(&bytes) } else { bytes })
         }),
-        ("is missing", |name, it| (!name.starts_with("nar/")).then_some(it)),
-        ("longer than", |name, it| {
+        ("is missing", |name, bytes| if name.starts_with("nar/") { None } else { Some(bytes) }),
+        ("longer than", |name, bytes| {
             Some(if name.starts_with("nar/") {
-                [it, zstd::encode_all(&[0; 1 << 20][..], 1).unwrap()].concat()
+                [bytes, zstd::encode_all(&[0; 1 << 20][..], 1).unwrap()].concat()
             } else {
-                it
+                bytes
             })
         }),
-        ("is damaged", |name, it| {
-            Some(if name.ends_with("narinfo") { it[..60].into() } else { it })
+        ("is damaged", |name, bytes| {
+            Some(if name.ends_with("narinfo") { bytes[..60].into() } else { bytes })
         }),
-        ("leads out", |name, it| {
-            Some(if name.ends_with("narinfo") { replaced(&it, "URL: ", "URL: ../") } else { it })
+        ("leads out", |name, bytes| {
+            Some(if name.ends_with("narinfo") {
+                replaced(&bytes, "URL: ", "URL: ../")
+            } else {
+                bytes
+            })
         }),
-        ("no valid signature", |name, it| {
+        ("no valid signature", |name, bytes| {
             Some(if name.ends_with("json") {
-                replaced(&it, "-program\"}", "-other\"}")
+                replaced(&bytes, "-program\"}", "-other\"}")
             } else {
-                it
+                bytes
             })
         }),
-        ("is damaged", |name, it| Some(if name.ends_with("json") { b"<html>".into() } else { it })),
-        ("is for /gnu/store", |name, it| {
-            Some(if name == "nix-cache-info" { b"StoreDir: /gnu/store\n".into() } else { it })
+        ("is damaged", |name, bytes| {
+            Some(if name.ends_with("json") { b"<html>".into() } else { bytes })
+        }),
+        ("is for /gnu/store", |name, bytes| {
+            Some(if name == "nix-cache-info" { b"StoreDir: /gnu/store\n".into() } else { bytes })
         }),
         ("nothing has been pushed", |_, _| None),
     ];
-    let servers = changes.map(|(said, change)| {
+    let servers = corruptions.map(|(expected_warning, corrupt)| {
         let folder = first.home().join("cache");
-        (said, Server::new(move |name| change(name, fs::read(folder.join(name)).ok()?)).url)
+        (
+            expected_warning,
+            Server::new(move |name| corrupt(name, fs::read(folder.join(name)).ok()?)).url,
+        )
     });
     let failing = Server::custom(None, |_| ("500 Oops".into(), Vec::new())).url;
     let others = [
         ("answers 500", failing),
         ("refused", "http://user:hidden@127.0.0.1:1".into()),
-        ("in time", stalling(b"", b"")),
-        ("sent only", stalling(b"HTTP/1.1 200 OK\r\nContent-Length: 9999\r\n\r\n", b"x")),
+        ("in time", stalling_server(b"", b"")),
+        ("sent only", stalling_server(b"HTTP/1.1 200 OK\r\nContent-Length: 9999\r\n\r\n", b"x")),
     ];
     thread::scope(|scope| {
-        for (said, bad) in servers.iter().chain(&others) {
-            let (first, good, key) = (&first, &good, &key);
+        for (expected_warning, bad) in servers.iter().chain(&others) {
+            let first = &first;
+            let good = &good;
+            let key = &key;
             scope.spawn(move || {
                 let second = newcomer(first);
-                let run = build_from(&second, &format!("{bad},{good}"), key).fails(0, &[said]);
+                let run = build_from(&second, &format!("{bad},{good}"), key)
+                    .fails(0, &[expected_warning]);
                 assert_eq!(run.stderr.matches("warning").count(), 1, "{}", run.stderr);
                 assert!(
                     second.read("result") == first.read("result") && !run.stderr.contains("hidden")
@@ -88,7 +104,7 @@ fn a_bad_cache_costs_one_warning_and_the_next_is_asked() {
         }
     });
 
-    // With no other cache, the work is done here.
+    // With no other cache to try, `store` builds locally.
     let second = Project::with_own_base().online();
     let run =
         build_from(second.write("default.nix", first.read("default.nix")), &servers[1].1, &key)
@@ -97,10 +113,10 @@ fn a_bad_cache_costs_one_warning_and_the_next_is_asked() {
 }
 
 #[test]
-fn a_content_address_vouches_only_for_its_own_contents() {
+fn contents_that_do_not_match_their_content_address_are_rejected() {
     let project = Project::empty();
     let url = folder_url(&project, "cache");
-    let [honest, other] = ["honest", "forged"].map(|text| {
+    let [(honest_path, honest_narinfo), (_, other_narinfo)] = ["honest", "forged"].map(|text| {
         let real = project.write("file", text).store(&["add", "file"]).succeeds().path();
         project.store(&["push", &url, real.to_str().unwrap()]).succeeds();
         (
@@ -108,27 +124,32 @@ fn a_content_address_vouches_only_for_its_own_contents() {
             project.home().join(format!("cache/{}.narinfo", &super::logical(&real)[11..43])),
         )
     });
-    let [own, foreign] = [&honest.1, &other.1].map(|file| fs::read_to_string(file).unwrap());
+    let [own, foreign] =
+        [&honest_narinfo, &other_narinfo].map(|file| fs::read_to_string(file).unwrap());
+    // Forge a narinfo with the path and content address of one object, and the NAR of the other.
     let is_name = |line: &&str| line.starts_with("StorePath") || line.starts_with("CA");
     let lines = own
         .split_inclusive('\n')
         .filter(is_name)
-        .chain(foreign.split_inclusive('\n').filter(|it| !is_name(it)));
-    fs::write(&honest.1, String::from_iter(lines)).unwrap();
-    let run = Project::empty().store(&["fetch", "--substituter", &url, &honest.0]);
+        .chain(foreign.split_inclusive('\n').filter(|line| !is_name(line)));
+    fs::write(&honest_narinfo, String::from_iter(lines)).unwrap();
+    let run = Project::empty().store(&["fetch", "--substituter", &url, &honest_path]);
     run.fails(1, &["do not have its content address"]);
 }
 
-/// A server that sends `start`, and then `drip` twice a second.
-fn stalling(start: &'static [u8], drip: &'static [u8]) -> String {
+/// Starts a server that sends `start` to its first client, and then `drip` twice a second for two
+/// minutes. Returns its URL.
+fn stalling_server(start: &'static [u8], drip: &'static [u8]) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
-    thread::spawn(move || {
+    thread::spawn(move || -> std::io::Result<()> {
         let mut client = listener.accept()?.0;
         client.write_all(start)?;
-        (0..240).try_for_each(|_| {
-            client.write_all(drip).map(|()| thread::sleep(Duration::from_millis(500)))
-        })
+        for _ in 0..240 {
+            client.write_all(drip)?;
+            thread::sleep(Duration::from_millis(500));
+        }
+        Ok(())
     });
     url
 }

@@ -1,4 +1,5 @@
-//! What `store push` keeps out of a cache: downloads, and files that Git ignores.
+//! Tests that `store push` keeps two kinds of possibly private object out of a binary cache:
+//! downloads, and files that Git ignores.
 
 use std::fs;
 
@@ -6,8 +7,8 @@ use super::folder_url;
 use crate::machines::spec;
 use crate::support::{Project, Run, Server, nonce};
 
-/// Pushes to a new cache. Returns the names of the objects there, after checking that the cache has
-/// all that they refer to.
+/// Pushes to an empty directory cache, and asserts that the cache holds every object that its
+/// objects refer to. Returns the names of the objects in the cache, and the run of `store push`.
 fn push(project: &Project, arguments: &[&str]) -> (Vec<String>, Run) {
     let cache = project.home().join("cache");
     store_core::files::remove(&cache).unwrap();
@@ -15,7 +16,7 @@ fn push(project: &Project, arguments: &[&str]) -> (Vec<String>, Run) {
     let run = project.store(&[&["push", &url], arguments].concat()).succeeds();
     let mut names = Vec::new();
     for file in fs::read_dir(&cache).unwrap().map(|entry| entry.unwrap().path()) {
-        if file.extension().is_some_and(|it| it == "narinfo") {
+        if file.extension().is_some_and(|extension| extension == "narinfo") {
             let text = fs::read_to_string(file).unwrap();
             let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).unwrap_or("");
             for reference in field("References:").split_whitespace() {
@@ -27,14 +28,19 @@ fn push(project: &Project, arguments: &[&str]) -> (Vec<String>, Run) {
     (names, run)
 }
 
-/// Those of `candidates` that are among `names`.
+/// Returns the `candidates` that occur in `names`, in the order of `candidates`.
 fn among<'a>(names: &[String], candidates: &[&'a str]) -> Vec<&'a str> {
-    candidates.iter().copied().filter(|it| names.iter().any(|name| name == it)).collect()
+    candidates
+        .iter()
+        .copied()
+        .filter(|candidate| names.iter().any(|name| name == candidate))
+        .collect()
 }
 
 #[test]
-fn a_download_goes_only_if_the_result_refers_to_it() {
-    let (project, server) = (Project::with_own_base().online(), Server::new(|it| Some(it.into())));
+fn a_download_is_pushed_only_if_the_result_refers_to_it() {
+    let project = Project::with_own_base().online();
+    let server = Server::new(|path| Some(path.into()));
     let expression = r#"{ pkgs, ... }:
         let
           url = name: "URL/${name}";
@@ -67,7 +73,7 @@ fn a_download_goes_only_if_the_result_refers_to_it() {
 }
 
 #[test]
-fn ignored_files_stay_local_with_all_that_refers_to_them_or_copies_them() {
+fn ignored_files_and_objects_that_refer_to_or_copy_them_are_not_pushed() {
     let project = Project::with_own_base();
     project.write(".gitignore", ".env\n/keys\nresult*\n").write("clean/main", "clean");
     project.write("app/.env", "KEY=1").write("app/main", "main").write("keys/a/b/key", "key");
@@ -83,7 +89,8 @@ fn ignored_files_stay_local_with_all_that_refers_to_them_or_copies_them() {
           cleaned = "echo ${./clean} ${lib.cleanSourceWith { src = ./app; name = "filtered"; }} >$out";
         }"#;
     project.write("default.nix", expression).store(&["build"]).succeeds();
-    // The list outlasts all that the store may drop.
+    // The store still knows which objects hold ignored files after its disposable caches are
+    // deleted and the source has changed.
     store_core::files::remove(&project.root.join("cache/notes")).unwrap();
     project.shell("echo changed >app/.env");
     let private = ["app", "refers", "copies", "piece", "part", "key", "file", "source", "folder"];
@@ -106,13 +113,13 @@ fn ignored_files_stay_local_with_all_that_refers_to_them_or_copies_them() {
     );
     assert_eq!(among(&push(&project, &[&links[..], &["--ignored"]].concat()).0, &private), private);
 
-    // A package on the way to a result may hold the files in any form.
+    // An intermediate package is not pushed, because it may hold the ignored files in any form.
     project.store(&["build", "-A", "indirect"]).succeeds();
     let (names, run) = push(&project, &["result"]);
     assert_eq!(among(&names, &["indirect", "packed"]), ["indirect"]);
     run.fails(0, &["packed is not pushed: it was built from"]);
 
-    // What counts is Git's latest answer for the same files.
+    // Git's most recent answer for the same files decides whether they are pushed.
     let is_pushed = || {
         project.store(&["build", "-A", "cleaned"]).succeeds();
         !among(&push(&project, &["result", "--closure-only"]).0, &["clean"]).is_empty()
@@ -122,7 +129,8 @@ fn ignored_files_stay_local_with_all_that_refers_to_them_or_copies_them() {
     project.shell("git add --force clean/main");
     assert!(is_pushed());
 
-    // Without Git, a whole copy works as in Nix, but is not known to be public.
+    // Without Git, a directory is still copied whole, as in Nix. It is not pushed, because nothing
+    // shows that it is public.
     let mut add = project.command(&["add", "clean"]);
     let added = Run::of(add.env("PATH", "/absent")).succeeds().stdout;
     let (names, run) = push(&project, &[added.trim()]);
@@ -131,8 +139,9 @@ fn ignored_files_stay_local_with_all_that_refers_to_them_or_copies_them() {
 }
 
 #[test]
-fn a_test_that_uses_ignored_files_is_still_a_hit_elsewhere() {
-    let (first, second) = (Project::with_packages(), Project::empty());
+fn a_test_that_uses_ignored_files_is_still_a_cache_hit_on_another_host() {
+    let first = Project::with_packages();
+    let second = Project::empty();
     let secret = nonce().to_string();
     for project in [&first, &second] {
         project.write(".gitignore", ".env\n").write("app/.env", &secret).shell("git init -q");
@@ -149,8 +158,9 @@ fn a_test_that_uses_ignored_files_is_still_a_hit_elsewhere() {
 }
 
 #[test]
-fn a_root_that_has_an_ignored_deb_installed_stays_local() {
-    let (project, secret) = (Project::with_packages(), nonce().to_string());
+fn a_root_file_system_with_an_ignored_deb_installed_is_not_pushed() {
+    let project = Project::with_packages();
+    let secret = nonce().to_string();
     crate::packaging::local::package(&project, "private", "1", "", &secret);
     project.shell("git init -q; echo '*.deb' >.gitignore");
     let spec = r#"{ pkgs }: pkgs.runCommand "use" { nativeBuildInputs = [ (pkgs.localDeb ./private.deb) ]; } "private | wc -c >$out""#;
@@ -164,7 +174,8 @@ fn a_root_that_has_an_ignored_deb_installed_stays_local() {
     }
 }
 
-/// Makes a signing key in the project, so that the shared store needs none, and returns its file.
+/// Creates a signing key in the project, so that the shared store needs none. Returns the file's
+/// name.
 fn make_key(project: &Project) -> &'static str {
     project.store(&["key", "--secret-key", "key"]).succeeds();
     "key"

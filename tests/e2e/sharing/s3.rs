@@ -1,16 +1,18 @@
-//! A cache in a bucket of SeaweedFS.
+//! Tests a binary cache in an S3 bucket, against a SeaweedFS server on loopback.
 
 use std::io::Read;
 
 use super::{logical, newcomer, producer};
 use crate::support::{Daemon, Project, Run, free_port, peer};
 
+/// SeaweedFS's S3 accounts: one that may write, and one that may only read.
 const IDENTITIES: &str = r#"{"identities": [
   {"name": "writer", "credentials": [{"accessKey": "writer", "secretKey": "w/secret"}], "actions": ["Admin", "Read", "List", "Write"]},
   {"name": "reader", "credentials": [{"accessKey": "reader", "secretKey": "r/secret"}], "actions": ["Read", "List"]}
 ]}"#;
 
-/// Returns its endpoint. It has the bucket `cache`.
+/// Starts SeaweedFS with the bucket `cache`. Returns the process, and its S3 endpoint as
+/// `127.0.0.1:PORT`.
 pub(crate) fn seaweed(project: &Project) -> (Daemon, String) {
     project.write("s3.json", IDENTITIES).shell("mkdir data");
     let mut weed = project.program(peer("conda/bin/weed"));
@@ -35,10 +37,9 @@ pub(crate) fn seaweed(project: &Project) -> (Daemon, String) {
         .args(["-c", r#"echo s3.bucket.create -name cache | "$0" "$@""#])
         .arg(peer("conda/bin/weed"))
         .arg("shell");
-    shell.args(
-        [("master", master), ("filer", filer)]
-            .map(|(name, [a, b])| format!("-{name}=127.0.0.1:{a}.{b}")),
-    );
+    shell.args([("master", master), ("filer", filer)].map(|(name, [http_port, grpc_port])| {
+        format!("-{name}=127.0.0.1:{http_port}.{grpc_port}")
+    }));
     Run::of(&mut shell).succeeds();
     (daemon, format!("127.0.0.1:{}", s3[0]))
 }
@@ -48,30 +49,31 @@ pub(crate) fn seaweed(project: &Project) -> (Daemon, String) {
 fn a_bucket_takes_credentials_from_the_environment_or_a_profile() {
     let first = producer();
     let (server, endpoint) = seaweed(&first);
-    let (url, key) = (
-        format!("s3://cache/a b?endpoint={endpoint}&scheme=http").replace(' ', "%20"),
-        first.key(),
-    );
-    let with = |project: &Project, id: &str, secret: &str, args: &[&str]| {
+    let url = format!("s3://cache/a b?endpoint={endpoint}&scheme=http").replace(' ', "%20");
+    let key = first.key();
+    let store_as = |project: &Project, id: &str, secret: &str, args: &[&str]| {
         Run::of(
             project.command(args).env("AWS_ACCESS_KEY_ID", id).env("AWS_SECRET_ACCESS_KEY", secret),
         )
     };
-    // It goes in several parts.
+    // This file is large enough to need a multipart upload.
     let mut large = Vec::new();
     blake3::Hasher::new().finalize_xof().take(20 << 20).read_to_end(&mut large).unwrap();
     let added = first.write("large", &large).store(&["add", "large"]).succeeds().path();
     let push = ["push", &url, "result", added.to_str().unwrap(), "--closure-only"];
-    with(&first, "reader", "r/secret", &push)
+    store_as(&first, "reader", "r/secret", &push)
         .fails(3, &["cannot push to s3://cache", "AccessDenied"]);
-    with(&first, "writer", "w/secret", &push).succeeds();
+    store_as(&first, "writer", "w/secret", &push).succeeds();
     assert!(
-        with(&first, "writer", "w/secret", &push).succeeds().stdout.starts_with("pushed 0 of 5")
+        store_as(&first, "writer", "w/secret", &push)
+            .succeeds()
+            .stdout
+            .starts_with("pushed 0 of 5")
     );
 
     let second = newcomer(&first);
     let fetch = ["fetch", &logical(&added), "--substituter", &url];
-    with(&second, "reader", "wrong", &fetch)
+    store_as(&second, "reader", "wrong", &fetch)
         .fails(1, &["warning: the cache s3://cache", "SignatureDoesNotMatch"]);
     second.write("../.aws/credentials", "\u{feff}# keys\r\n[ci]\r\naws_access_key_id = reader\r\naws_secret_access_key = r/secret\r\n");
     second.write(
@@ -80,8 +82,8 @@ fn a_bucket_takes_credentials_from_the_environment_or_a_profile() {
             "[profile ci]\nendpoint_url = http://{endpoint}\ns3 =\n  addressing_style = path\n"
         ),
     );
-    let named = "s3://cache/a%20b?profile=ci";
-    assert_eq!(super::build_from(&second, named, &key).succeeds().fetched(), ["program"]);
+    let profile_url = "s3://cache/a%20b?profile=ci";
+    assert_eq!(super::build_from(&second, profile_url, &key).succeeds().fetched(), ["program"]);
     let fetched = Run::of(second.command(&fetch).env("AWS_PROFILE", "ci")).succeeds().path();
     assert!(std::fs::read(fetched).unwrap() == large);
     first
@@ -90,5 +92,5 @@ fn a_bucket_takes_credentials_from_the_environment_or_a_profile() {
     first.store(&["push", &format!("{url}&endpiont=x"), "result"]).fails(2, &["'endpiont'"]);
 
     drop(server);
-    with(&newcomer(&first), "reader", "r/secret", &fetch).fails(1, &["going on without it"]);
+    store_as(&newcomer(&first), "reader", "r/secret", &fetch).fails(1, &["going on without it"]);
 }

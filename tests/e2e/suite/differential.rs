@@ -1,6 +1,8 @@
-//! The same programs and suites through TestCov 3.7, with no isolation, and through `store suite`.
+//! Runs the same programs and suites through TestCov 3.7 and through `store suite`, both without
+//! isolation, and compares their results.
 //!
-//! Each program's first line has its tests. TestCov uses the host's gcc, lcov and clang-tidy.
+//! The programs are in `suite/programs`. The first line of each lists its tests' inputs, with `|`
+//! between tests. TestCov uses the host's gcc, lcov and clang-tidy.
 
 use std::fs;
 use std::path::Path;
@@ -10,7 +12,9 @@ use serde_json::Value;
 use super::goal;
 use crate::support::{Project, Run, peer};
 
+/// The coverage goals. The last applies only to programs that call `reach_error`.
 const GOALS: [&str; 4] = ["DECISIONEDGE", "CONDITIONEDGE", "BASICBLOCKENTRY", "CALL(reach_error)"];
+/// The columns of `results.json` that are compared.
 const COLUMNS: [&str; 7] = [
     "id",
     "Execution success",
@@ -21,8 +25,9 @@ const COLUMNS: [&str; 7] = [
     "Returncode",
 ];
 
-/// Where TestCov is wrong. docs/guides/suite.md has the reasons.
-const KNOWN: [(&str, &str); 6] = [
+/// The programs and goals for which TestCov is wrong, so that the results must differ.
+/// `docs/guides/suite.md` gives the reasons.
+const KNOWN_DIFFERENCES: [(&str, &str); 6] = [
     ("abort.c", GOALS[2]),
     ("cases.c", GOALS[1]),
     ("error.c", GOALS[0]),
@@ -32,26 +37,29 @@ const KNOWN: [(&str, &str); 6] = [
 ];
 
 #[test]
-fn each_program_has_testcovs_figures_for_one_goal() {
+fn each_program_matches_testcov_for_one_goal() {
     compare_all(|number, goal| goal == [0, 1, 0, 2][number % 4] || goal == 3);
 }
 
 #[test]
 #[ignore = "it takes three minutes; run it with scripts/test --all"]
-fn each_program_has_testcovs_figures_for_every_goal() {
+fn each_program_matches_testcov_for_every_goal() {
     compare_all(|_, _| true);
 }
 
+/// Compares the two tools on each pair of a program and a goal that `is_chosen` accepts.
+/// `is_chosen` gets the program's index in sorted order, and the goal's index in [`GOALS`].
 fn compare_all(is_chosen: impl Fn(usize, usize) -> bool) {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/suite/programs");
-    let mut programs = Vec::from_iter(fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()));
+    let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/suite/programs");
+    let mut programs =
+        Vec::from_iter(fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()));
     programs.sort();
     assert!(programs.len() >= 30);
     let mut differences = Vec::new();
     for (number, program) in programs.iter().enumerate() {
-        let goals =
-            0..if fs::read_to_string(program).unwrap().contains("reach_error") { 4 } else { 3 };
-        for goal in goals.filter(|goal| is_chosen(number, *goal)) {
+        let calls_error = fs::read_to_string(program).unwrap().contains("reach_error");
+        let goal_count = if calls_error { 4 } else { 3 };
+        for goal in (0..goal_count).filter(|goal| is_chosen(number, *goal)) {
             let flags = [
                 ["-32", "-64"][(number + goal) % 2],
                 "--reduction",
@@ -63,9 +71,11 @@ fn compare_all(is_chosen: impl Fn(usize, usize) -> bool) {
     assert!(differences.is_empty(), "{}", differences.join("\n\n"));
 }
 
+/// Runs both tools on one program with one goal. Returns a description if the results differ
+/// unexpectedly, or if they agree although [`KNOWN_DIFFERENCES`] lists the pair.
 fn compare(program: &Path, edges: &str, flags: &[&str]) -> Option<String> {
-    let (project, name) =
-        (Project::with_packages(), program.file_name().unwrap().to_str().unwrap());
+    let project = Project::with_packages();
+    let name = program.file_name().unwrap().to_str().unwrap();
     let text = fs::read_to_string(program).unwrap();
     project.write(name, &text).write("goal.prp", goal(edges));
     project.write_suite(&Vec::from_iter(
@@ -81,27 +91,33 @@ fn compare(program: &Path, edges: &str, flags: &[&str]) -> Option<String> {
         if run.status != Some(0) {
             return run.stderr;
         }
-        let (summary, columns) = (run.stdout, COLUMNS.map(|it| project.column(it)));
+        let summary = run.stdout;
+        let columns = COLUMNS.map(|column| project.column(column));
         // Python writes some whole numbers with a point, and some without.
-        let columns = columns.map(|it| {
-            Vec::from_iter(it.iter().map(|it| it.as_f64().map_or(it.clone(), Value::from)))
+        let columns = columns.map(|column| {
+            Vec::from_iter(
+                column.iter().map(|value| value.as_f64().map_or(value.clone(), Value::from)),
+            )
         });
         format!("{summary}{}", serde_json::json!(columns))
     };
-    // TestCov fails in a folder whose path is not ASCII.
-    let (plain, mut testcov) =
-        (tempfile::tempdir().unwrap(), project.program(peer("python/bin/testcov")));
+    // TestCov fails in a directory whose path is not ASCII.
+    let ascii_directory = tempfile::tempdir().unwrap();
+    let mut testcov = project.program(peer("python/bin/testcov"));
     for file in ["goal.prp", "suite.zip", name] {
-        fs::copy(project.path(file), plain.path().join(file)).unwrap();
+        fs::copy(project.path(file), ascii_directory.path().join(file)).unwrap();
     }
-    let run = Run::of(testcov.args(&args).current_dir(&plain));
+    let run = Run::of(testcov.args(&args).current_dir(&ascii_directory));
     project.write(
         "output/results.json",
-        fs::read(plain.path().join("output/results.json")).unwrap_or_default(),
+        fs::read(ascii_directory.path().join("output/results.json")).unwrap_or_default(),
     );
     let theirs = figures(run);
     let ours = figures(project.store(&[&["suite"], &args[..]].concat()));
-    let is_known = KNOWN.contains(&(name, edges));
-    ((ours == theirs) == is_known)
-        .then(|| format!("{name} {edges} {flags:?}\nTestCov:{theirs}\nstore:{ours}"))
+    let is_known = KNOWN_DIFFERENCES.contains(&(name, edges));
+    let differs = ours != theirs;
+    if differs == is_known {
+        return None;
+    }
+    Some(format!("{name} {edges} {flags:?}\nTestCov:{theirs}\nstore:{ours}"))
 }

@@ -1,11 +1,13 @@
-//! Programs that would do harm.
+//! Tests that the sandbox of `store suite` contains a program that misbehaves.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
 
-use super::project;
-use crate::support::{Project, Run, STORE};
+use super::suite_project;
+use crate::support::{NOBODY, Project, Run, STORE};
 
+/// A program whose input, from 1 to 11, selects a way to misbehave. Input 11 checks that earlier
+/// tests left nothing behind. `@` stands for the project directory.
 const HARMFUL: &str = r#"
 #include <fcntl.h>
 #include <signal.h>
@@ -30,7 +32,9 @@ int main(void) {
   }
 }"#;
 
-fn harms_nothing(project: &Project, run: impl Fn(&[&str]) -> Run) {
+/// Runs the harmful suite under tight limits, and asserts how each test ends and that the project's
+/// file survives. `run` runs `store` with the given arguments.
+fn assert_contained(project: &Project, run: impl Fn(&[&str]) -> Run) {
     let limits = [
         "--timelimit-per-run",
         "2",
@@ -52,7 +56,7 @@ fn harms_nothing(project: &Project, run: impl Fn(&[&str]) -> Run) {
         "{}",
         run.stdout
     );
-    let ends = [
+    let terminations = [
         "process limit",
         "exit",
         "timeout",
@@ -65,42 +69,44 @@ fn harms_nothing(project: &Project, run: impl Fn(&[&str]) -> Run) {
         "crash (SIGKILL)",
         "exit",
     ];
-    assert_eq!(project.column("Termination"), ends);
+    assert_eq!(project.column("Termination"), terminations);
     let codes = project.column("Returncode");
     assert_eq!([&codes[1], &codes[7], &codes[10]], [0, 4, 0]);
     assert!(project.column("Memory used (byte)")[4].as_u64().unwrap() > 100 << 20);
     assert_eq!(project.read("important.txt"), "kept");
 }
 
-fn harmful() -> Project {
-    let tests = Vec::from_iter((1..=11).map(|it| it.to_string()));
-    let project = project("", &Vec::from_iter(tests.iter().map(String::as_str)));
+/// Creates a project with the program [`HARMFUL`], and one test for each of its inputs.
+fn harmful_project() -> Project {
+    let tests = Vec::from_iter((1..=11).map(|number| number.to_string()));
+    let project = suite_project("", &Vec::from_iter(tests.iter().map(String::as_str)));
     let program = HARMFUL.replace('@', project.folder.to_str().unwrap());
     project.write("program.c", super::NONDET.to_owned() + &program).write("important.txt", "kept");
     project
 }
 
 #[test]
-fn none_harms_the_host_or_the_next_test_as_root_or_not() {
-    let project = harmful();
-    harms_nothing(&project, |args| project.store(args));
-    // The one that sleeps runs again, and on a busy host the one that spins.
-    harms_nothing(&project, |args| {
-        let again = Vec::from_iter(args.iter().copied().filter(|it| *it != "--rerun"));
+fn a_harmful_program_affects_neither_the_host_nor_the_next_test_for_any_user() {
+    let project = harmful_project();
+    assert_contained(&project, |args| project.store(args));
+    // Without `--rerun`, the results are cached. Only the test that sleeps runs again, and on a
+    // busy host also the test that spins.
+    assert_contained(&project, |args| {
+        let again = Vec::from_iter(args.iter().copied().filter(|arg| *arg != "--rerun"));
         let run = project.store(&again);
         let counts = ["executed: 1; remembered: 10", "executed: 2; remembered: 9"];
-        assert!(counts.iter().any(|it| run.stderr.contains(it)), "{}", run.stderr);
+        assert!(counts.iter().any(|count| run.stderr.contains(count)), "{}", run.stderr);
         run
     });
     crate::support::require_root();
-    // The other user's store gets the compiler from this one.
+    // Repeat as `nobody`, whose store gets the compiler from a directory cache.
     let cache = format!("file://{}/cache", project.home().display());
     project.store(&["build", "-E", "import <store/suite.nix>"]).succeeds();
     project.store(&["push", &cache, "result"]).succeeds();
     let key = project.store(&["key"]).succeeds().stdout;
     fs::copy(STORE, project.path("store")).unwrap();
     project.shell("rm result; chown -R nobody: ..");
-    harms_nothing(&project, |args| {
+    assert_contained(&project, |args| {
         let mut command = project.program("./store");
         command.args(args).args([
             "--offline",
@@ -109,6 +115,6 @@ fn none_harms_the_host_or_the_next_test_as_root_or_not() {
             "--trusted-key",
             key.trim(),
         ]);
-        Run::of(command.env_remove("STORE_ROOT").uid(65534).gid(65534))
+        Run::of(command.env_remove("STORE_ROOT").uid(NOBODY).gid(NOBODY))
     });
 }

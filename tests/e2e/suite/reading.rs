@@ -1,45 +1,49 @@
-//! Suites as generators write them, and as nobody should.
+//! Tests how `store suite` reads a zipped test suite, with the XML that real test generators write
+//! and with malformed or hostile files.
 
 use std::fs::File;
 use std::io::Write;
 
 use zip::write::SimpleFileOptions;
 
-use super::project;
+use super::suite_project;
 
 #[test]
-fn each_file_of_a_zip_is_read_or_named() {
-    let project = project(
+fn each_file_in_a_zip_is_either_read_or_named_in_a_warning() {
+    let project = suite_project(
         "int main(void) { int x = next(); if (x == 1) x = 1; if (x == 9) x = 9; return x; }",
         &[],
     );
-    let headed = |body: &str| {
+    let with_header = |body: &str| {
         format!("<?xml version='1.0'?>\n<!DOCTYPE testcase SYSTEM 'http://127.0.0.1:1/'>\n{body}")
             .into_bytes()
     };
-    let bare = |value: &str| format!("<testcase><input>{value}</input></testcase>").into_bytes();
-    let plain = |value: &str| headed(&String::from_utf8(bare(value)).unwrap());
-    let laughs: String =
-        (1..30).map(|it| format!("<!ENTITY e{it} '&e{0};&e{0};'>", it - 1)).collect();
+    let test_without_header =
+        |value: &str| format!("<testcase><input>{value}</input></testcase>").into_bytes();
+    let valid_test =
+        |value: &str| with_header(&String::from_utf8(test_without_header(value)).unwrap());
+    // These entities expand exponentially, as in the "billion laughs" attack.
+    let nested_entities: String =
+        (1..30).map(|level| format!("<!ENTITY e{level} '&e{0};&e{0};'>", level - 1)).collect();
     let files: [(&str, Vec<u8>); 17] = [
         ("deep/er/one-line.xml", b"<?xml version='1.0'?><!DOCTYPE testcase SYSTEM 'http://127.0.0.1:1/'><testcase><input>1</input></testcase>".into()),
         ("windows.xml", "<?xml version='1.0'?>\r\n<!DOCTYPE testcase >\r\n<testcase>\r\n  <input variable='x' type='int'>\r\n 2 </input>\r\n</testcase>\r\n".into()),
-        ("comments; \"é\".xml", headed("<!-- a --><testcase coversError='true'><!-- b --><input><!-- c --><![CDATA[3]]></input></testcase>")),
-        ("empty-test.xml", headed("<testcase/>")),
+        ("comments; \"é\".xml", with_header("<!-- a --><testcase coversError='true'><!-- b --><input><!-- c --><![CDATA[3]]></input></testcase>")),
+        ("empty-test.xml", with_header("<testcase/>")),
         ("deep/metadata.xml", project.read("suite/metadata.xml").replace("32bit", "64bit").into()),
-        // TestCov skips the next four too.
-        ("no-header.xml", bare("9")),
-        ("no-doctype.xml", [b"<?xml version='1.0'?>\n", &*bare("9")].concat()),
-        ("byte-order-mark.xml", ["\u{feff}".as_bytes(), &plain("9")].concat()),
-        ("capitals.XML", plain("9")),
+        // Every file from here on is left out with a warning. TestCov also skips the first four.
+        ("no-header.xml", test_without_header("9")),
+        ("no-doctype.xml", [b"<?xml version='1.0'?>\n", &*test_without_header("9")].concat()),
+        ("byte-order-mark.xml", ["\u{feff}".as_bytes(), &valid_test("9")].concat()),
+        ("capitals.XML", valid_test("9")),
         ("README", b"text".into()),
         ("cut.xml", b"<testcase><input>1".into()),
         ("other.xml", b"<witness/>".into()),
-        ("../outside.xml", plain("9")),
-        ("/absolute.xml", plain("9")),
-        ("huge.xml", plain(&" ".repeat(65 << 20))),
-        ("entity.xml", [b"<?xml version='1.0'?>\n<!DOCTYPE testcase [<!ENTITY e SYSTEM 'file:///etc/hostname'>]>", &*bare("&e;")].concat()),
-        ("laughs.xml", [format!("<?xml version='1.0'?>\n<!DOCTYPE testcase [<!ENTITY e0 'ha'>{laughs}]>").as_bytes(), &bare("&e29;")].concat()),
+        ("../outside.xml", valid_test("9")),
+        ("/absolute.xml", valid_test("9")),
+        ("huge.xml", valid_test(&" ".repeat(65 << 20))),
+        ("entity.xml", [b"<?xml version='1.0'?>\n<!DOCTYPE testcase [<!ENTITY e SYSTEM 'file:///etc/hostname'>]>", &*test_without_header("&e;")].concat()),
+        ("laughs.xml", [format!("<?xml version='1.0'?>\n<!DOCTYPE testcase [<!ENTITY e0 'ha'>{nested_entities}]>").as_bytes(), &test_without_header("&e29;")].concat()),
     ];
     let mut zip = zip::ZipWriter::new(File::create(project.path("suite.zip")).unwrap());
     for (name, bytes) in &files {

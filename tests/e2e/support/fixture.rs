@@ -1,7 +1,8 @@
-//! Debian's packages for the tests.
+//! The Debian packages that the tests use.
 //!
-//! They are fetched here, once, from the mirror that `store` finds on this host, and kept under
-//! `target/`. The tests themselves run offline, or against a copy of that mirror on loopback.
+//! The packages in `packages.nix` are downloaded once, from the mirror that `store` finds on this
+//! host, into a shared store under `target/`. The tests themselves run offline, or against a
+//! partial copy of the mirror that they serve on loopback.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -11,28 +12,36 @@ use std::sync::LazyLock;
 
 use super::{Project, Run, STORE};
 
+/// The paths of the shared store, its lock file and the copy of the mirror.
 pub(crate) struct Fixture {
-    /// A store that has all that packages.nix names.
+    /// The shared store directory, which holds everything that `packages.nix` names.
     pub root: PathBuf,
+    /// A `store.lock` that pins the packages in the shared store.
     pub lock: PathBuf,
-    /// Holds `debian` and `debian-security`, with Debian's signed lists and those packages.
+    /// A partial copy of the mirror. Its subdirectories `debian` and `debian-security` hold
+    /// Debian's signed package lists and the pinned packages.
     pub mirror: PathBuf,
 }
 
+/// Returns the fixture, and prepares it on the first call.
 pub(crate) fn fixture() -> &'static Fixture {
     static FIXTURE: LazyLock<Result<Fixture, String>> = LazyLock::new(prepare);
     FIXTURE.as_ref().unwrap_or_else(|problem| panic!("cannot get Debian's packages:\n{problem}"))
 }
 
+/// Builds `packages.nix` and copies the mirror, unless a recent run has done so. The error is the
+/// standard error of the failed build.
 fn prepare() -> Result<Fixture, String> {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fixture");
-    let [root, project, mirror] = ["root", "project", "mirror"].map(|name| folder.join(name));
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fixture");
+    let [root, project, mirror] = ["root", "project", "mirror"].map(|name| directory.join(name));
     let fixture = Fixture { root, lock: project.join("store.lock"), mirror };
-    store_core::files::create_folder(&folder).unwrap();
-    let _guard = store_core::files::lock(&folder.join("guard")).unwrap();
+    store_core::files::create_folder(&directory).unwrap();
+    let _guard = store_core::files::lock(&directory.join("guard")).unwrap();
 
-    // Lists go out of date, and the mirror's copy has to agree with the lock.
-    let (stamp, packages) = (fixture.mirror.join("ready"), include_str!("packages.nix"));
+    // Package lists expire, and the copy of the mirror must agree with the lock file. So the
+    // fixture is reused only for an hour, and only with the same packages and the same binary.
+    let stamp = fixture.mirror.join("ready");
+    let packages = include_str!("packages.nix");
     let version = format!("{}{:?}", packages, fs::metadata(STORE).unwrap().modified());
     let age = stamp.metadata().ok().and_then(|stamp| stamp.modified().ok()?.elapsed().ok());
     if age.is_some_and(|age| age.as_secs() < 3600) && fs::read_to_string(&stamp).unwrap() == version
@@ -43,7 +52,7 @@ fn prepare() -> Result<Fixture, String> {
         store_core::files::remove(old).unwrap();
         fs::create_dir(old).unwrap();
     }
-    // It makes the folder a repository, so that no lock above it is taken.
+    // `.git` marks the top of a project, so `store` does not use a lock file further up.
     fs::create_dir(project.join(".git")).unwrap();
     fs::write(project.join("default.nix"), packages).unwrap();
     let mut build = Command::new(STORE);
@@ -57,18 +66,21 @@ fn prepare() -> Result<Fixture, String> {
 }
 
 impl Project {
-    /// Like [`Self::with_packages`], with this spec as its `default.nix` and all that that needs.
+    /// Like [`Self::with_packages`], but also writes `spec` to `default.nix` and downloads the
+    /// packages that the spec needs.
     pub(crate) fn with_spec(spec: &str) -> Self {
         let project = Self::with_packages();
         project.write("default.nix", spec).fetch();
         project
     }
 
-    /// Gets what the project's spec needs beyond packages.nix, from the host's mirror.
+    /// Downloads the packages that `default.nix` needs beyond `packages.nix`, from the host's
+    /// mirror.
     pub(crate) fn fetch(&self) {
         self.fetch_with(&[]);
     }
 
+    /// Like [`Self::fetch`], with extra flags for `store build`.
     pub(crate) fn fetch_with(&self, flags: &[&str]) {
         let inputs = r#"let
               spec = lib.callPackageWith pkgs (lib.toFunction (import ./default.nix)) { };
@@ -81,7 +93,8 @@ impl Project {
         self.with_mirror(&[&["build", "--no-link", "-E", inputs], flags].concat());
     }
 
-    /// Runs a command whose job is to get packages from the host's mirror.
+    /// Runs `store` in the host's environment, so that it can download from the host's mirror. The
+    /// command must succeed.
     pub(crate) fn with_mirror(&self, args: &[&str]) {
         let mut store = Command::new(STORE);
         Run::of(store.args(args).current_dir(&self.folder).env("STORE_ROOT", &self.root))
@@ -90,25 +103,29 @@ impl Project {
 }
 
 impl Fixture {
-    /// The file of a pinned package, from the top of the mirror's copy.
+    /// Returns the path of a pinned package's `.deb`, relative to the copy of the mirror.
     pub(crate) fn file_of(&self, package: &str) -> String {
         archive_path(self.packages()[package]["file"].as_str().unwrap())
     }
 
+    /// Returns the `packages` table of the lock file.
     pub(crate) fn packages(&self) -> toml::Table {
         let lock: toml::Table = fs::read_to_string(&self.lock).unwrap().parse().unwrap();
         lock["packages"].as_table().unwrap().clone()
     }
 
-    /// The value of `STORE_MIRRORS` for a server of the mirror's copy.
+    /// Returns the value of `STORE_MIRRORS` for a server at `url` that serves the copy of the
+    /// mirror.
     pub(crate) fn mirrors(&self, url: &str) -> String {
         let archives = ["debian", "debian-security"].into_iter();
         let urls = archives.filter(|name| self.mirror.join(name).exists());
         urls.map(|name| format!("{url}/{name}")).collect::<Vec<_>>().join(" ")
     }
 
+    /// Fills the copy of the mirror with the cached package lists and with symlinks to the `.deb`
+    /// files in the shared store.
     fn copy_mirror(&self) {
-        let place = |name: String| {
+        let mirror_path = |name: String| {
             let path = self.mirror.join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             path
@@ -116,7 +133,7 @@ impl Fixture {
         for list in fs::read_dir(self.root.join("cache/apt-trixie/lists")).unwrap().flatten() {
             if let Some((_, name)) = list.file_name().to_str().unwrap().split_once("_dists_") {
                 let archive = if name.contains("-security") { "debian-security" } else { "debian" };
-                let copy = place(format!("{archive}/dists/{}", name.replace('_', "/")));
+                let copy = mirror_path(format!("{archive}/dists/{}", name.replace('_', "/")));
                 fs::copy(list.path(), copy).unwrap();
             }
         }
@@ -124,24 +141,28 @@ impl Fixture {
         let objects = store.paths().unwrap();
         for (name, package) in self.packages() {
             let version = package["version"].as_str().unwrap().replace([':', '~'], "-");
-            if let Some(deb) = objects.iter().find(|o| o.name() == format!("{name}_{version}.deb"))
+            if let Some(deb) =
+                objects.iter().find(|object| object.name() == format!("{name}_{version}.deb"))
             {
-                let link = place(archive_path(package["file"].as_str().unwrap()));
+                let link = mirror_path(archive_path(package["file"].as_str().unwrap()));
                 symlink(store.real_path(deb), link).unwrap();
             }
         }
     }
 }
 
+/// Prefixes a package's path in the pool with the name of the Debian archive that holds it.
 fn archive_path(file: &str) -> String {
     let archive = if file.starts_with("pool/updates/") { "debian-security" } else { "debian" };
     format!("{archive}/{file}")
 }
 
-/// A store that holds the root of essential packages, laid out, and nothing else.
+/// Returns a store directory that holds only the unpacked root file system of Debian's essential
+/// packages. [`Project::with_own_base`] copies it with hard links.
 pub(super) fn base_store() -> &'static Path {
     static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
-        let (mut project, root) = (Project::with_packages(), fixture().root.with_file_name("base"));
+        let mut project = Project::with_packages();
+        let root = fixture().root.with_file_name("base");
         store_core::files::remove(&root).unwrap();
         let base = r#"(import <store/pkgs/debian.nix>).root "base" """#;
         project.store(&["build", "-E", base]).succeeds();
@@ -149,7 +170,7 @@ pub(super) fn base_store() -> &'static Path {
         project.root = root.clone();
         project.store(&["import", "base.tar.zst"]).succeeds();
         project.store(&["build", "--no-link", r#"pkgs.writeText "first" """#]).succeeds();
-        // Its copies must not share what is written in place.
+        // Hard-linked copies of this store must not share files that are modified in place.
         for name in ["index.sqlite", "index.sqlite-wal", "index.sqlite-shm", "locks", "cache/notes"]
         {
             store_core::files::remove(&root.join(name)).unwrap();

@@ -1,4 +1,5 @@
-//! A gRPC proxy on loopback that adds TLS and a bearer token, as the front of a hosted cluster does.
+//! A gRPC proxy on loopback that terminates TLS and requires a bearer token, like the front end of
+//! a hosted remote execution cluster.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -16,22 +17,26 @@ use super::tls_settings;
 /// gRPC's status code for a request without valid credentials.
 const UNAUTHENTICATED: u16 = 16;
 
-/// It serves until it is dropped.
+/// A running proxy. Dropping it stops the proxy.
 pub(crate) struct GrpcGateway {
-    /// `127.0.0.1:PORT`
+    /// The address that the proxy listens on, as `127.0.0.1:PORT`.
     pub address: String,
     proxy: Arc<Proxy>,
     _runtime: Runtime,
 }
 
+/// The state that all connections share.
 struct Proxy {
+    /// The `authorization` header that a request must have.
     authorization: String,
     backend_port: u16,
+    /// The paths of the calls that were forwarded so far.
     methods: Mutex<Vec<String>>,
 }
 
 impl GrpcGateway {
-    /// `identity` is a file that holds a certificate and its key.
+    /// Starts a proxy for the plain gRPC server on `backend_port`. `identity` is a PEM file that
+    /// holds the proxy's certificate and private key.
     pub(crate) fn start(identity: &Path, token: &str, backend_port: u16) -> Self {
         let mut tls = Arc::unwrap_or_clone(tls_settings(identity));
         tls.alpn_protocols.push(b"h2".into());
@@ -47,7 +52,8 @@ impl GrpcGateway {
             while let Ok((client, _)) = listener.accept().await {
                 let Ok(client) = tls.accept(client).await else { continue };
                 let proxy = shared.clone();
-                let service = hyper::service::service_fn(move |it| proxy.clone().forward(it));
+                let service =
+                    hyper::service::service_fn(move |request| proxy.clone().forward(request));
                 let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
                 tokio::spawn(server.serve_connection(TokioIo::new(client), service));
             }
@@ -62,11 +68,13 @@ impl GrpcGateway {
 }
 
 impl Proxy {
+    /// Forwards an authorised request over a new connection to the backend, and refuses any other.
     async fn forward(
         self: Arc<Self>,
         request: Request<Incoming>,
     ) -> hyper::Result<Response<Either<Incoming, Empty<Bytes>>>> {
-        if request.headers().get("authorization").is_none_or(|it| *it != self.authorization) {
+        if request.headers().get("authorization").is_none_or(|header| *header != self.authorization)
+        {
             let refusal = Response::builder()
                 .header("content-type", "application/grpc")
                 .header("grpc-status", UNAUTHENTICATED);

@@ -1,4 +1,5 @@
-//! Other people's clients and servers, and servers that end with a test.
+//! Installs third-party programs for the tests, and runs background processes such as `store
+//! serve`.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -12,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::{Project, Run, eventually};
 
-/// A server and all that it has started, until this is dropped.
+/// A background process whose output goes to a log file. Dropping it kills its process group.
 pub(crate) struct Daemon {
     child: Child,
     log: PathBuf,
@@ -29,48 +30,59 @@ pub(crate) fn peer(path: &str) -> PathBuf {
     directory.join(path)
 }
 
-/// For a server that cannot choose one itself.
+/// Returns an unused TCP port, for a server that cannot pick one itself. No port is returned twice.
 pub(crate) fn free_port() -> u16 {
-    static GIVEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
-    // The kernel gives none below 32768 to the clients and servers of other tests.
+    static RETURNED_PORTS: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
+    // The kernel's ephemeral ports start at 32768, so other tests' sockets cannot take these.
     let start = 10_000 + (std::process::id() % 100) as u16 * 200;
     let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
-    (start..).filter(|port| GIVEN.lock().unwrap().insert(*port)).find(is_free).unwrap()
+    (start..).filter(|port| RETURNED_PORTS.lock().unwrap().insert(*port)).find(is_free).unwrap()
 }
 
 impl Daemon {
-    /// All that it prints goes to the new file `log`.
+    /// Starts `command` in a new process group. Both output streams go to the new file `log`.
     pub(crate) fn start(command: &mut Command, log: PathBuf) -> Self {
         let file = File::create(&log).unwrap();
         command.stdout(file.try_clone().unwrap()).stderr(file).process_group(0);
         Self { child: command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")), log }
     }
 
+    /// Returns the process ID.
     pub(crate) fn id(&self) -> u32 {
         self.child.id()
     }
 
+    /// Returns everything that the process has printed so far.
     pub(crate) fn said(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into_owned()
     }
 
+    /// Waits until `condition` returns true. Panics if the process exits first. `what` describes
+    /// the condition in the panic message.
     #[track_caller]
-    pub(crate) fn until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) {
+    pub(crate) fn until(&mut self, what: &str, mut condition: impl FnMut(&Self) -> bool) {
         eventually(what, || {
             let has_ended = self.child.try_wait().unwrap().is_some();
-            holds(self) || has_ended && panic!("it has ended before {what}:\n{}", self.said())
+            if condition(self) {
+                return true;
+            }
+            assert!(!has_ended, "it has ended before {what}:\n{}", self.said());
+            false
         });
     }
 
+    /// Waits until `port` on loopback accepts connections.
     pub(crate) fn listening(mut self, port: u16) -> Self {
         self.until("it listens", |_| TcpStream::connect(("127.0.0.1", port)).is_ok());
         self
     }
 
+    /// Sends `signal` to the whole process group.
     pub(crate) fn signal(&self, signal: Signal) {
         let _ = kill_process_group(Pid::from_child(&self.child), signal);
     }
 
+    /// Waits for the process to exit. Returns its exit code, or `None` if a signal killed it.
     pub(crate) fn status(&mut self) -> Option<i32> {
         eventually("it ends", || self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap().code()
@@ -94,8 +106,8 @@ impl Drop for Daemon {
 }
 
 impl Project {
-    /// Runs `store serve` on this project's store, and returns its URL. Unless `flags` name a token
-    /// file, anybody may read, and the token `w` may write.
+    /// Runs `store serve` on this project's store, and returns the process and its URL. Unless
+    /// `flags` name a token file, anybody may read, and the token `w` may write.
     pub(crate) fn serve(&self, flags: &[&str]) -> (Daemon, String) {
         let tokens = self.home().join("serve-tokens");
         let mut flags = [&["--root", self.root.to_str().unwrap()], flags].concat();
@@ -106,22 +118,24 @@ impl Project {
         self.serve_with_only(&flags)
     }
 
-    /// Runs `store serve` on a free port with no other flags than these, and returns its URL.
+    /// Runs `store serve` on a free port with only the given flags, and returns the process and its
+    /// URL.
     pub(crate) fn serve_with_only(&self, flags: &[&str]) -> (Daemon, String) {
         let mut command = self.command(&[&["serve", "--listen", "127.0.0.1:0"], flags].concat());
         let mut daemon = Daemon::start(&mut command, self.home().join("serve.log"));
-        let url = |it: &Daemon| {
-            it.said()
+        let printed_url = |server: &Daemon| {
+            server
+                .said()
                 .split_inclusive('\n')
-                .find(|it| it.starts_with("http://") && it.ends_with('\n'))
-                .map(|it| it.trim().to_owned())
+                .find(|line| line.starts_with("http://") && line.ends_with('\n'))
+                .map(|line| line.trim().to_owned())
         };
-        daemon.until("it serves", |it| url(it).is_some());
-        let url = url(&daemon).unwrap();
+        daemon.until("it serves", |server| printed_url(server).is_some());
+        let url = printed_url(&daemon).unwrap();
         (daemon, url)
     }
 
-    /// The public key of this project's store.
+    /// Returns the public signing key of this project's store.
     pub(crate) fn key(&self) -> String {
         self.store(&["key"]).succeeds().stdout.trim().to_owned()
     }

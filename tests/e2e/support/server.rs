@@ -1,4 +1,5 @@
-//! An HTTP or HTTPS server on loopback.
+//! A minimal HTTP or HTTPS server on loopback, which stands in for mirrors, package indexes and
+//! caches.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -11,54 +12,62 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-/// It serves until the tests end.
+/// A running server. Its threads keep serving until the test process exits.
 pub(crate) struct Server {
-    /// Without a slash at the end.
+    /// The base URL, without a trailing slash.
     pub url: String,
 }
 
+/// An HTTP request, as a handler receives it.
 pub(crate) struct Request {
     pub method: String,
-    /// Without a slash at the start.
+    /// The request's path, without the leading slash.
     pub path: String,
-    /// The names are in lower case.
+    /// The headers, with their names in lower case.
     pub headers: HashMap<String, String>,
     pub body: Vec<u8>,
 }
 
-/// The status with any further lines of the head, and the body.
+/// A response's head and body. The head is a status such as `200 OK`, which header lines may
+/// follow.
 type Response = (String, Vec<u8>);
 
 impl Server {
-    /// `answer` gives the body for a path, which has no slash at its start.
-    pub(crate) fn new(answer: impl Fn(&str) -> Option<Vec<u8>> + Send + Sync + 'static) -> Self {
+    /// Starts an HTTP server. `handler` gets a path without its leading slash, and returns the
+    /// body, or `None` for a 404.
+    pub(crate) fn new(handler: impl Fn(&str) -> Option<Vec<u8>> + Send + Sync + 'static) -> Self {
         Self::custom(None, move |request| {
-            let body = answer(&request.path.replace("%2b", "+").replace("%7e", "~"));
+            let body = handler(&request.path.replace("%2b", "+").replace("%7e", "~"));
             let status = if body.is_some() { "200 OK" } else { "404 Not Found" };
             (status.into(), body.unwrap_or_default())
         })
     }
 
-    pub(crate) fn of_folder(folder: &Path) -> Self {
-        let folder = folder.to_owned();
-        Self::new(move |path| fs::read(folder.join(path)).ok())
+    /// Starts an HTTP server for the files in `directory`.
+    pub(crate) fn of_folder(directory: &Path) -> Self {
+        let directory = directory.to_owned();
+        Self::new(move |path| fs::read(directory.join(path)).ok())
     }
 
-    /// With `identity`, a file that holds a certificate and its key, it speaks HTTPS.
+    /// Starts a server whose `handler` sees the whole request and chooses the status. The server
+    /// uses HTTPS if there is an `identity`, which is a PEM file with a certificate and its private
+    /// key.
     pub(crate) fn custom(
         identity: Option<&Path>,
-        answer: impl Fn(&Request) -> Response + Send + Sync + 'static,
+        handler: impl Fn(&Request) -> Response + Send + Sync + 'static,
     ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let scheme = if identity.is_some() { "https" } else { "http" };
         let url = format!("{scheme}://{}", listener.local_addr().unwrap());
-        let (answer, tls) = (Arc::new(answer), identity.map(tls_settings));
+        let handler = Arc::new(handler);
+        let tls = identity.map(tls_settings);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let (answer, tls) = (answer.clone(), tls.clone());
+                let handler = handler.clone();
+                let tls = tls.clone();
                 thread::spawn(move || match tls.map(|tls| ServerConnection::new(tls).unwrap()) {
-                    Some(session) => serve(StreamOwned::new(session, client), answer.as_ref()),
-                    None => serve(client, answer.as_ref()),
+                    Some(session) => serve(StreamOwned::new(session, client), handler.as_ref()),
+                    None => serve(client, handler.as_ref()),
                 });
             }
         });
@@ -66,6 +75,8 @@ impl Server {
     }
 }
 
+/// Returns a TLS server configuration for the certificate and private key in the PEM file
+/// `identity`.
 pub(crate) fn tls_settings(identity: &Path) -> Arc<ServerConfig> {
     #[expect(deprecated, reason = "it is the one that the product is built with")]
     let cryptography = Arc::new(rustls::crypto::ring::default_provider());
@@ -76,10 +87,11 @@ pub(crate) fn tls_settings(identity: &Path) -> Arc<ServerConfig> {
     Arc::new(builder.with_no_client_auth().with_single_cert(chain, key).unwrap())
 }
 
-fn serve(client: impl Read + Write, answer: &dyn Fn(&Request) -> Response) -> io::Result<()> {
+/// Answers the requests of one connection until the client closes it.
+fn serve(client: impl Read + Write, handler: &dyn Fn(&Request) -> Response) -> io::Result<()> {
     let mut client = BufReader::new(client);
     while let Some(request) = read_request(&mut client) {
-        let (status, body) = answer(&request);
+        let (status, body) = handler(&request);
         let head = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n", body.len());
         client.get_mut().write_all(&[head.as_bytes(), &body].concat())?;
         client.get_mut().flush()?;
@@ -87,15 +99,17 @@ fn serve(client: impl Read + Write, answer: &dyn Fn(&Request) -> Response) -> io
     Ok(())
 }
 
+/// Reads the next request. Returns `None` at the end of the stream or for a malformed request.
 fn read_request(client: &mut impl BufRead) -> Option<Request> {
     let mut lines = client.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-    let first = lines.next()?;
-    let (method, rest) = first.split_once(" /")?;
+    let request_line = lines.next()?;
+    let (method, rest) = request_line.split_once(" /")?;
     let headers = lines.filter_map(|line| {
         line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()))
     });
     let headers: HashMap<_, _> = headers.collect();
-    let mut body = vec![0; headers.get("content-length").map_or(Ok(0), |n| n.parse()).ok()?];
+    let mut body =
+        vec![0; headers.get("content-length").map_or(Ok(0), |length| length.parse()).ok()?];
     client.read_exact(&mut body).ok()?;
     Some(Request { method: method.into(), path: rest.split(' ').next()?.into(), headers, body })
 }

@@ -1,4 +1,5 @@
-//! A command on a terminal, as a person has it.
+//! Runs a command on a pseudo-terminal, so that a test can type keys and wait for output as a user
+//! does.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -9,28 +10,36 @@ use std::sync::{Arc, Mutex};
 
 use super::eventually;
 
+/// A command that runs on a pseudo-terminal. Dropping it kills the command.
 pub(crate) struct Terminal {
     child: Child,
+    /// The master side of the pseudo-terminal. Bytes written to it arrive as key presses.
     keyboard: File,
-    /// What has been shown since the last thing that was expected.
+    /// The output that [`Self::expect`] has not consumed yet.
     screen: Arc<Mutex<String>>,
 }
 
 impl Terminal {
+    /// Starts `command` on a new terminal of 24 rows and 120 columns.
     pub(crate) fn run(mut command: Command) -> Self {
         let keyboard = File::options().read(true).write(true).open("/dev/ptmx").unwrap();
         let size = libc::winsize { ws_row: 24, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 };
-        // SAFETY: only `size` is read, and TIOCGPTPEER returns a descriptor that nothing owns. What
-        // the child does are plain system calls, with which Ctrl-C becomes a signal.
+        // SAFETY: The ioctls read no memory but `size`, and TIOCGPTPEER returns a new descriptor
+        // that nothing else owns. Between fork and exec, the child makes only plain system calls.
+        // They make this terminal its controlling terminal, so that Ctrl-C sends it a signal.
         let child = unsafe {
             assert_eq!(libc::unlockpt(keyboard.as_raw_fd()), 0);
             libc::ioctl(keyboard.as_raw_fd(), libc::TIOCSWINSZ, &size);
             let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
-            let theirs = libc::ioctl(keyboard.as_raw_fd(), libc::TIOCGPTPEER, flags);
-            assert!(theirs >= 0, "{}", std::io::Error::last_os_error());
-            let theirs = File::from_raw_fd(theirs);
-            let end = || theirs.try_clone().unwrap();
-            command.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end());
+            let slave = libc::ioctl(keyboard.as_raw_fd(), libc::TIOCGPTPEER, flags);
+            assert!(slave >= 0, "{}", std::io::Error::last_os_error());
+            let slave = File::from_raw_fd(slave);
+            let clone_slave = || slave.try_clone().unwrap();
+            command
+                .env("TERM", "xterm")
+                .stdin(clone_slave())
+                .stdout(clone_slave())
+                .stderr(clone_slave());
             command.pre_exec(|| {
                 libc::setsid();
                 libc::ioctl(0, libc::TIOCSCTTY, 0);
@@ -39,21 +48,23 @@ impl Terminal {
             command.spawn().unwrap()
         };
         let screen = Arc::new(Mutex::new(String::new()));
-        let (mut output, shown) = (keyboard.try_clone().unwrap(), screen.clone());
+        let mut output = keyboard.try_clone().unwrap();
+        let shared_screen = screen.clone();
         std::thread::spawn(move || {
             let mut bytes = [0; 4096];
             while let Ok(length @ 1..) = output.read(&mut bytes) {
-                *shown.lock().unwrap() += &String::from_utf8_lossy(&bytes[..length]);
+                *shared_screen.lock().unwrap() += &String::from_utf8_lossy(&bytes[..length]);
             }
         });
         Self { child, keyboard, screen }
     }
 
+    /// Types `keys`.
     pub(crate) fn send(&mut self, keys: &str) {
         self.keyboard.write_all(keys.as_bytes()).unwrap();
     }
 
-    /// Returns what was shown up to its end.
+    /// Waits until `text` appears. Consumes and returns the output up to the end of `text`.
     #[track_caller]
     pub(crate) fn expect(&self, text: &str) -> String {
         eventually(&format!("{text:?} is shown"), || self.screen.lock().unwrap().contains(text));
@@ -62,6 +73,7 @@ impl Terminal {
         screen.drain(..end).collect()
     }
 
+    /// Waits for the command to exit. Returns its exit code, or `None` if a signal killed it.
     pub(crate) fn status(mut self) -> Option<i32> {
         self.child.wait().unwrap().code()
     }

@@ -1,8 +1,9 @@
-//! Every flag, setting and option is either part of a cache key, or is listed here with the reason why
-//! it cannot change a verdict. A new one fails these tests until somebody has decided which it is.
+//! Tests that every flag, setting and option is either part of a cache key, or is listed here with
+//! the reason why it cannot change a verdict. Adding a flag, setting or option fails these tests
+//! until it is put into one of the lists.
 //!
-//! The options of a machine need no list. The driver sees nothing of a spec but its derivation, so a
-//! machine's option can act only by changing that derivation, which is the cache key.
+//! The options of a machine need no list. The driver sees nothing of a spec but its derivation, so
+//! a machine's option can act only by changing that derivation, which is the cache key.
 
 use std::collections::BTreeSet;
 
@@ -109,10 +110,12 @@ const TEST_OPTIONS_IN_KEY: &[(&str, &str)] = &[
 /// `meta` never reaches the driver. `repositories` only adds to `pkgs`, and a package that is used is in the key.
 const TEST_OPTIONS_NOT_IN_KEY: &str = "meta repositories";
 
+/// Splits `text` at whitespace.
 fn words(text: &str) -> BTreeSet<&str> {
     text.split_whitespace().collect()
 }
 
+/// Returns the output of `store COMMAND --help`.
 fn help(project: &Project, command: &[&str]) -> String {
     project.store(&[command, &["--help"]].concat()).succeeds().stdout
 }
@@ -129,7 +132,7 @@ fn every_flag_and_setting_is_in_the_key_or_cannot_change_a_verdict() {
     let top = help(&project, &[]);
     let commands = top.split("\n\n").find_map(|part| part.strip_prefix("Commands:\n")).unwrap();
     let commands: BTreeSet<_> =
-        commands.lines().flat_map(|it| it.split_whitespace().next()).collect();
+        commands.lines().flat_map(|line| line.split_whitespace().next()).collect();
     assert_eq!(commands, &words(CACHING_COMMANDS) | &words(OTHER_COMMANDS));
 
     let not_in_key = FLAGS_NOT_IN_KEY.iter().map(|&(commands, flags, _reason)| (commands, flags));
@@ -164,7 +167,9 @@ fn options_under(heading: &str) -> BTreeSet<&'static str> {
     section.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect()
 }
 
-/// Checks that each of `changes`, added to the module `base`, gives another derivation.
+/// Asserts that each of `changes`, added to the module `base`, gives a different derivation. A
+/// change is an option's name and a definition. `run` is the Nix function that turns a spec into a
+/// derivation.
 #[track_caller]
 fn assert_each_changes_key(project: &Project, run: &str, base: &str, changes: &[(&str, &str)]) {
     let key = |change| {
@@ -172,7 +177,8 @@ fn assert_each_changes_key(project: &Project, run: &str, base: &str, changes: &[
             "({run} {{ imports = [ ({base}) ({{ pkgs, lib, ... }}: {{ {change} }}) ]; }}).drvPath"
         )
     };
-    let keys: Vec<_> = [""].into_iter().chain(changes.iter().map(|it| it.1)).map(key).collect();
+    let keys: Vec<_> =
+        [""].into_iter().chain(changes.iter().map(|(_, change)| *change)).map(key).collect();
     let keys = project
         .store(&["eval", "--json", "-E", &format!("[ {} ]", keys.join(" "))])
         .succeeds()
@@ -198,8 +204,8 @@ fn every_option_of_a_test_is_in_the_key_or_cannot_change_a_verdict() {
 
 #[test]
 fn every_option_of_converge_is_in_the_key() {
-    let (project, mut unchecked) =
-        (Project::with_packages(), options_under("A spec of `store converge`\n"));
+    let project = Project::with_packages();
+    let mut unchecked = options_under("A spec of `store converge`\n");
     project.write("site.pp", "").write("other.pp", "# other").write("hiera.yaml", "version: 5");
     project.write("mine/app/manifests/init.pp", "").write("hosts", "web");
     project.write("site.yml", "[]").write("other.yml", "[ ]");
@@ -259,7 +265,7 @@ fn the_accelerator_and_the_host_of_containers_are_in_the_key() {
         let mut command = project.program(words[0]);
         let work =
             Run::of(command.args(&words[1..]).args(flags.split_whitespace())).succeeds().json();
-        let test = work.as_array().unwrap().iter().find(|it| it["action"] == "test").unwrap();
+        let test = work.as_array().unwrap().iter().find(|item| item["action"] == "test").unwrap();
         test["drvPath"].as_str().unwrap().to_owned()
     };
     let on_cluster = "--backend container --remote unix:absent";

@@ -1,16 +1,18 @@
-//! Every run that has started a test leaves a report, however it ends.
+//! Tests that a run of `store vm` leaves a report when it is cut short by a signal or a host fault.
 
 use rustix::process::Signal;
 
 use crate::cases::script_only;
 use crate::support::{Daemon, Project};
 
-fn start_endless_test(project: &Project, args: &[&str]) -> Daemon {
+/// Starts `store` in the background, and waits until the test script prints `!started`.
+fn start_test(project: &Project, args: &[&str]) -> Daemon {
     let mut store = Daemon::start(&mut project.command(args), project.path("log"));
     store.until("the script runs", |store| store.said().contains("> !started"));
     store
 }
 
+/// Creates a project whose test script prints `!started` and then sleeps.
 fn endless_spec() -> Project {
     script_only("print('!started'); __import__('time').sleep(1000)", "")
 }
@@ -19,9 +21,9 @@ fn endless_spec() -> Project {
 fn a_signal_that_arrives_twice_leaves_the_whole_report() {
     let project = endless_spec();
     for signal in [Signal::TERM, Signal::INT] {
-        let mut store = start_endless_test(&project, &["vm"]);
+        let mut store = start_test(&project, &["vm"]);
         store.signal(signal);
-        // Signals that are pending together count as one.
+        // Pause, because the kernel merges two pending signals of the same kind into one.
         std::thread::sleep(std::time::Duration::from_millis(2));
         store.signal(signal);
         assert_eq!(store.status(), None);
@@ -31,9 +33,9 @@ fn a_signal_that_arrives_twice_leaves_the_whole_report() {
 }
 
 #[test]
-fn sigkill_leaves_a_report_that_says_so() {
+fn sigkill_leaves_a_report_marked_as_unfinished() {
     let project = endless_spec();
-    let mut store = start_endless_test(&project, &["vm"]);
+    let mut store = start_test(&project, &["vm"]);
     store.signal(Signal::KILL);
     assert_eq!(store.status(), None);
     let report: serde_json::Value =
@@ -53,8 +55,9 @@ fn a_host_fault_in_one_case_leaves_a_report_and_invalidates_nothing() {
     let project = script_only("pass", cases);
     project.store(&["vm"]).succeeds();
 
-    // The folder for the logs of the running case vanishes, which is no fault of the test.
-    let mut store = start_endless_test(&project, &["vm", "--rerun", "-j", "1"]);
+    // Delete the log directory of the running case, which is a fault of the host and not of the
+    // test.
+    let mut store = start_test(&project, &["vm", "--rerun", "-j", "1"]);
     project.shell(&format!(
         "for folder in $(readlink /proc/{}/fd/* | grep 'script.log$'); do rm -r \"${{folder%/*}}\"; done",
         store.id()
