@@ -147,8 +147,3 @@ pub fn internal_error() -> Error {
 fn interrupted_error() -> Error {
     Error::failure("it was interrupted").with_kind(ErrorKind::Cancelled)
 }
-
-#[deprecated(note = "use store_http::redact_credentials")]
-pub fn shown(url: &str) -> String {
-    store_http::redact_credentials(url)
-}

@@ -42,6 +42,8 @@ pub(crate) struct ErrorDetails {
     pub(crate) catchable: bool,
     /// See [`Error::is_incomplete_input`].
     pub(crate) incomplete: bool,
+    /// See [`Error::is_undefined_variable`].
+    pub(crate) undefined_variable: bool,
     /// See [`Error::starts_with_position`].
     pub(crate) starts_with_position: bool,
     /// The host's own error, if the host caused the failure.
@@ -98,6 +100,7 @@ impl Error {
                 attribute_path: Vec::new(),
                 catchable: false,
                 incomplete: false,
+                undefined_variable: false,
                 starts_with_position: false,
                 host: None,
                 location: None,
@@ -133,6 +136,11 @@ impl Error {
     /// REPL can then read another line and try again.
     pub fn is_incomplete_input(&self) -> bool {
         self.details.incomplete
+    }
+
+    /// Whether the expression uses a variable that nothing defines.
+    pub fn is_undefined_variable(&self) -> bool {
+        self.details.undefined_variable
     }
 
     /// Whether the author of the message began it with `FILE:LINE: `, as the library does when it

@@ -25,7 +25,6 @@ mod cancellation;
 mod commit_queue;
 mod content_address;
 mod deferred;
-mod deprecated;
 mod derivation;
 mod difference;
 mod draft;
@@ -62,7 +61,6 @@ pub use cache::{
 };
 pub use cancellation::{CancelCallback, CancellationToken};
 pub use deferred::DeferredObjects;
-pub use deprecated::*;
 pub use derivation::{Derivation, Modulo, Output, Outputs, own_placeholder, upstream_placeholder};
 pub use difference::{Change, Difference};
 pub use error::{Context, Error, ErrorCategory, ErrorKind, Result};

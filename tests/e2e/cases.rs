@@ -55,7 +55,11 @@ fn forked_cases_inherit_the_whole_network_state_and_then_run_independently() {
     // that shared step.
     assert!(project.read("result/cases/two/network/vlan1.pcap").contains("first\n"));
     assert!(project.read("result/cases/two/machines/a/commands.log").starts_with("$ echo first"));
-    assert!(project.read("result/junit.xml").contains(r#"name="time and chance" classname="forks.two""#));
+    assert!(
+        project
+            .read("result/junit.xml")
+            .contains(r#"name="time and chance" classname="forks.two""#)
+    );
 }
 
 #[test]

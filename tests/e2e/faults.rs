@@ -138,7 +138,11 @@ fn a_sandboxed_build_survives_a_kill_anywhere() {
         let verify_new = || {
             let new: Vec<_> =
                 store.paths().unwrap().into_iter().filter(|path| !before.contains(path)).collect();
-            assert_eq!(store.verify(&new, || ()).unwrap(), [], "killed before call {point}");
+            assert_eq!(
+                store_core::Verifier::new(&store).verify(&new, || ()).unwrap(),
+                [],
+                "killed before call {point}"
+            );
         };
         run_until(&mut project.command(&args), point);
         verify_new();

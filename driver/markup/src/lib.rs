@@ -73,13 +73,6 @@ fn replace_forbidden_characters(text: String) -> String {
     text.replace('\r', "").replace(is_forbidden, "\u{fffd}")
 }
 
-/// Escapes text for an element or an attribute.
-#[deprecated(note = "write an `askama` template, and render it with `store_markup::render`")]
-pub fn escape(text: &str) -> String {
-    let Ok(escaped) = askama::filters::escape(text, askama::filters::Html);
-    replace_forbidden_characters(escaped.to_string())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -140,7 +140,7 @@ impl Expression {
         };
         // A single unknown word is more likely a misspelt file or a package than a variable.
         let is_word = code.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte));
-        if is_word && !self.is_code && error.message().starts_with("undefined") {
+        if is_word && !self.is_code && error.is_undefined_variable() {
             let word = code.escape_ascii();
             return Err(Error::input(format!("there is no file, folder or variable '{word}'"))
                 .hint(format!("a Debian package is written `pkgs.{word}`"))

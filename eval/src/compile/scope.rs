@@ -160,5 +160,8 @@ fn undefined(
         .builtins()
         .get(name)
         .map(|_| format!("did you mean 'builtins.{}'?", interp.symbol_text(name)));
-    Error::new(format!("undefined variable '{}'", interp.symbol_text(name))).hint(builtin.or(hint))
+    let message = format!("undefined variable '{}'", interp.symbol_text(name));
+    let mut error = Error::new(message).hint(builtin.or(hint));
+    error.details.undefined_variable = true;
+    error
 }

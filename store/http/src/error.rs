@@ -10,7 +10,7 @@ use crate::{netrc, tls};
 #[derive(Debug)]
 pub struct HttpError {
     kind: HttpErrorKind,
-    pub(crate) cause: ureq::Error,
+    cause: ureq::Error,
 }
 
 /// Why an HTTP request failed.
@@ -47,22 +47,16 @@ impl HttpError {
 
     /// Returns what the user can do about the failure.
     pub fn hint(&self) -> Option<String> {
-        self.kind.hint()
-    }
-}
-
-impl HttpErrorKind {
-    pub(crate) fn hint(self) -> Option<String> {
-        match self {
-            Self::Status(401 | 403) => Some(netrc::hint()),
-            Self::Status(_) => None,
-            Self::Certificate => Some(tls::hint()),
+        match self.kind {
+            HttpErrorKind::Status(401 | 403) => Some(netrc::hint()),
+            HttpErrorKind::Status(_) => None,
+            HttpErrorKind::Certificate => Some(tls::hint()),
             _ => Some("check the URL, the network, and https_proxy if you need a proxy".into()),
         }
     }
 }
 
-pub(crate) fn classify(error: &ureq::Error) -> HttpErrorKind {
+fn classify(error: &ureq::Error) -> HttpErrorKind {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
     match error {
         ureq::Error::StatusCode(status) => HttpErrorKind::Status(*status),

@@ -155,21 +155,6 @@ pub fn redact_credentials(url: &str) -> String {
     format!("{scheme}://{}", &rest[host_start..])
 }
 
-#[deprecated(note = "use HttpClient::with_timeout(timeout).get(url)")]
-pub fn get_within(url: &str, timeout: Duration) -> Result<ResponseBody, ureq::Error> {
-    HttpClient::with_timeout(timeout).get(url).map_err(|error| error.cause)
-}
-
-#[deprecated(note = "use HttpClient::default().put(..)")]
-pub fn put(url: &str, content_type: &str, body: &[u8]) -> Result<(), ureq::Error> {
-    HttpClient::default().put(url, content_type, body).map_err(|error| error.cause)
-}
-
-#[deprecated(note = "use HttpError::hint")]
-pub fn advice(error: &ureq::Error) -> Option<String> {
-    error::classify(error).hint()
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::{BufRead, BufReader, Read, Write};

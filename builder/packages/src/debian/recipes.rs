@@ -2,8 +2,7 @@
 //!
 //! Installing packages does not give the same bytes every time, so recipes are input-addressed. The path
 //! of a root file system follows from the hashes of its packages, and that path goes into the cache keys
-//! of whatever uses it. **A change to what this module generates needs a new entry in
-//! `provider::GENERATOR_VERSION`.**
+//! of whatever uses it.
 //!
 //! A root file system has up to four layers, so that similar ones share most of the installation work:
 //! the base system, one widely used group of packages, the other large packages, and all the rest.

@@ -1,5 +1,5 @@
-//! Guards the cache keys that depend on this crate: the paths of generated derivations, and the
-//! fingerprint of the lock file. A change to either makes users build everything again.
+//! Guards the paths of generated derivations. If they change, users have to install every root file
+//! system again, and to rebuild everything that depends on one.
 
 use std::fs;
 use std::path::PathBuf;
@@ -39,7 +39,6 @@ fn sample_provider(directory: &TempDir) -> LockedPackages {
     LockedPackages::new(Arc::new(DebianSource::new(context)))
 }
 
-/// If this fails because of an intended change, add an entry to [`GENERATOR_VERSION`].
 #[test]
 fn generated_derivations_keep_their_paths() {
     let directory = TempDir::new().unwrap();
@@ -58,11 +57,4 @@ fn generated_derivations_keep_their_paths() {
         "293gwjimc2mymhkvz4adwc6wq3d1c6aw-debian-small.drv",
     );
     check(&[], "a b string c", "wxqawp0j7yzhhcw4g7yr9vj0ng6idfw6-debian-settings.drv");
-}
-
-#[test]
-fn the_fingerprint_of_a_lock_file_is_stable() {
-    let directory = TempDir::new().unwrap();
-    let fingerprint = sample_provider(&directory).fingerprint().unwrap();
-    assert_eq!(fingerprint, "1c65f597af8b50170473d0ee17da43b4ce044a23507eb94298c60fa26fdece69");
 }
