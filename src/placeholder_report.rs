@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use store_core::{GcRoots, Result, Store};
-use store_driver::{Report, Summary};
+use store_driver::{TestReport, CombinedReport};
 
 use crate::terminal;
 
@@ -34,13 +34,13 @@ impl PlaceholderReport {
 
     fn write(&self, message: &str) -> Result<()> {
         let report = if let [name] = &self.test_names[..] {
-            Report::unfinished(name, message).add_to(&self.store)?
+            TestReport::unfinished(name, message).add_to_store(&self.store)?
         } else {
-            let mut combined = Summary::default();
+            let mut combined = CombinedReport::default();
             for name in &self.test_names {
-                combined.add(name, Report::unfinished(name, message), None, false);
+                combined.add(name, TestReport::unfinished(name, message), None, false);
             }
-            combined.store(&self.store)?
+            combined.add_to_store(&self.store)?
         };
         GcRoots::new(&self.store).add_link(&self.link, &report)
     }

@@ -1,6 +1,6 @@
 //! Receives the builder's progress events, and passes them to the terminal.
 
-use store_builder::{Activity, Progress, Task};
+use store_builder::{Activity, Progress, ProgressTask};
 
 use crate::placeholder_report;
 use crate::terminal::progress_display;
@@ -9,22 +9,22 @@ use crate::terminal::progress_display;
 pub(crate) struct TerminalProgress;
 
 impl Progress for TerminalProgress {
-    fn queued(&self, task: &Task) {
+    fn queued(&self, task: &ProgressTask) {
         progress_display().task_queued(task);
     }
 
-    fn started(&self, task: &Task) {
+    fn started(&self, task: &ProgressTask) {
         if task.activity == Activity::Test {
             placeholder_report::on_test_start();
         }
         progress_display().task_started(task);
     }
 
-    fn finished(&self, task: &Task) {
+    fn finished(&self, task: &ProgressTask) {
         progress_display().task_finished(task);
     }
 
-    fn printed(&self, task: &Task, lines: &str) {
+    fn printed(&self, task: &ProgressTask, lines: &str) {
         progress_display().task_printed(task, lines);
     }
 

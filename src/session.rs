@@ -7,15 +7,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::thread;
 
-use store_builder::{Builder, FetchUrl, Options, Progress};
-use store_converge::Converge;
+use store_builder::{Builder, FetchUrl, RealiseOptions, Progress};
+use store_converge::ConvergeBuiltin;
 use store_core::{Result, Store};
 use store_driver::TestSelection;
 use store_eval_host::{
     ErrorList, EvalMode, Evaluation, Expression, HostServices, HostSettings, Variants,
     current_directory, enclosing_repository,
 };
-use store_packages::{Debian, DebianSettings, LOCK_FILE};
+use store_packages::{PackageSources, PackageSettings, LOCK_FILE};
 use store_remote::{BinaryCache, Cluster, Substituters};
 
 use crate::flags::cluster::ClusterFlags;
@@ -36,8 +36,8 @@ pub(crate) struct Session {
     settings: GlobalSettings,
     /// The directory of the entry file. The search for `store.lock` starts here.
     directory: PathBuf,
-    pub build_options: Options,
-    pub test_settings: store_driver::Settings,
+    pub build_options: RealiseOptions,
+    pub test_settings: store_driver::TestSettings,
     pub variants: Variants,
     /// The default for the machine option `virtualisation.backend`.
     pub backend: Option<&'static str>,
@@ -45,7 +45,7 @@ pub(crate) struct Session {
     /// If set, packages that have to be pinned are not written to `store.lock`.
     pub keep_lock_file: bool,
     store: OnceCell<Arc<Store>>,
-    debian: OnceCell<Arc<Debian>>,
+    debian: OnceCell<Arc<PackageSources>>,
     substituters: OnceCell<Option<Substituters>>,
     builder: OnceCell<Builder>,
 }
@@ -55,14 +55,14 @@ impl Session {
     pub(crate) fn new(settings: GlobalSettings, directory: &Path) -> Self {
         Self {
             directory: directory.to_owned(),
-            build_options: Options {
+            build_options: RealiseOptions {
                 jobs: core_count(),
                 limits: settings.limits,
-                ..Options::default()
+                ..RealiseOptions::default()
             },
-            test_settings: store_driver::Settings {
+            test_settings: store_driver::TestSettings {
                 agent: AGENT_BINARY,
-                ..store_driver::Settings::default()
+                ..store_driver::TestSettings::default()
             },
             variants: Variants::default(),
             backend: None,
@@ -128,9 +128,9 @@ impl Session {
             store_packages::new_builder(store.clone(), self.debian()?.clone(), self.progress());
         builder.add_builtin("fetchurl", FetchUrl { offline: self.settings.offline });
         let settings =
-            store_driver::Settings { jobs: self.build_options.jobs, ..self.test_settings.clone() };
-        let harness = store_driver::Harness::new(store.clone(), settings.clone());
-        builder.add_builtin("converge", Converge { harness, rerun: settings.rerun });
+            store_driver::TestSettings { jobs: self.build_options.jobs, ..self.test_settings.clone() };
+        let harness = store_driver::MachineHarness::new(store.clone(), settings.clone());
+        builder.add_builtin("converge", ConvergeBuiltin { harness, rerun: settings.rerun });
         store_driver::register_builtins(&mut builder, store.clone(), settings, selection);
         if let Some(substituters) = self.substituters()? {
             builder.set_substituter(substituters.clone());
@@ -163,17 +163,17 @@ impl HostServices for Session {
         })
     }
 
-    fn debian(&self) -> Result<&Arc<Debian>> {
+    fn debian(&self) -> Result<&Arc<PackageSources>> {
         get_or_try_init(&self.debian, || {
-            let settings = DebianSettings {
+            let settings = PackageSettings {
                 mirrors: self.settings.mirrors.clone(),
                 keyring: self.settings.keyring.clone(),
                 lock_file: self.lock_file(),
                 locked: self.settings.locked,
                 offline: self.settings.offline,
-                keep_lock: self.keep_lock_file,
+                pin_in_memory: self.keep_lock_file,
             };
-            Ok(Arc::new(Debian::new(self.store()?.clone(), settings, self.progress())))
+            Ok(Arc::new(PackageSources::new(self.store()?.clone(), settings, self.progress())))
         })
     }
 

@@ -5,7 +5,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
-use store_builder::Limits;
+use store_builder::BuildLimits;
 use store_core::{Error, Result, Store, files};
 use store_remote::{DefaultKey, PublicKey, SecretKey};
 
@@ -58,7 +58,7 @@ pub(crate) struct GlobalSettings {
     secret_key: Option<PathBuf>,
     pub locked: bool,
     pub offline: bool,
-    pub limits: Limits,
+    pub limits: BuildLimits,
 }
 
 impl GlobalSettings {
@@ -79,7 +79,7 @@ impl GlobalSettings {
             flags.secret_key.or(path_variable("STORE_SECRET_KEY")).or(config.secret_key);
         // Every subcommand does this, so that the key is gone before a CI job saves the store directory.
         default_key(&store_directory).move_out_of_store(secret_key.as_deref());
-        let configured_limits = config.limits.override_limits(Limits::default());
+        let configured_limits = config.limits.override_limits(BuildLimits::default());
         Ok(Self {
             store_directory,
             has_root_flag,
@@ -118,7 +118,7 @@ impl GlobalSettings {
     pub(crate) fn signing_key(&self, store: &Store) -> Result<SecretKey> {
         match self.secret_key_file()? {
             Some(file) => SecretKey::read(file),
-            None => default_key(store.root()).read_or_create(),
+            None => default_key(store.directory()).read_or_create(),
         }
     }
 
@@ -134,7 +134,7 @@ impl GlobalSettings {
     pub(crate) fn trusted_keys(&self, store: &Store) -> Result<Vec<PublicKey>> {
         let signing_key = match self.secret_key_file()? {
             Some(file) => Some(SecretKey::read(file)?),
-            None => default_key(store.root()).read()?,
+            None => default_key(store.directory()).read()?,
         };
         let mut keys =
             self.trusted_keys.iter().map(|text| text.parse()).collect::<Result<Vec<_>>>()?;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use parking_lot::{Mutex, MutexGuard};
-use store_builder::{Activity, Task};
+use store_builder::{Activity, ProgressTask};
 use store_core::{Context, Result};
 use store_eval_host::describe_task;
 
@@ -104,13 +104,13 @@ pub(crate) struct ProgressDisplay {
 }
 
 struct RunningTask {
-    task: Task,
+    task: ProgressTask,
     /// The last line that the task has printed.
     last_line: String,
 }
 
 impl ProgressDisplay {
-    pub(crate) fn task_queued(&mut self, task: &Task) {
+    pub(crate) fn task_queued(&mut self, task: &ProgressTask) {
         match task.activity {
             Activity::Download { bytes } => self.queued_bytes += bytes,
             Activity::Quiet => {}
@@ -118,7 +118,7 @@ impl ProgressDisplay {
         }
     }
 
-    pub(crate) fn task_started(&mut self, task: &Task) {
+    pub(crate) fn task_started(&mut self, task: &ProgressTask) {
         if task.activity == Activity::Quiet || self.is_stopped {
             return;
         }
@@ -131,7 +131,7 @@ impl ProgressDisplay {
         self.redraw();
     }
 
-    pub(crate) fn task_finished(&mut self, task: &Task) {
+    pub(crate) fn task_finished(&mut self, task: &ProgressTask) {
         match task.activity {
             Activity::Download { bytes } => self.downloaded_bytes += bytes,
             Activity::Quiet => {}
@@ -144,7 +144,7 @@ impl ProgressDisplay {
     }
 
     /// Shows lines that a task has printed: all of them with `-L`, and otherwise the last in the status line.
-    pub(crate) fn task_printed(&mut self, task: &Task, lines: &str) {
+    pub(crate) fn task_printed(&mut self, task: &ProgressTask, lines: &str) {
         if self.shows_build_logs && !self.is_stopped {
             let lines: Vec<_> =
                 lines.lines().map(|line| format!("{}> {line}", task.name)).collect();
@@ -170,7 +170,7 @@ impl ProgressDisplay {
     fn eprint(&self, text: &str) {
         let mut text = sanitise(text.strip_suffix('\r').unwrap_or(text)) + "\n";
         // While a sandbox has the terminal in raw mode, a newline does not move the cursor to the left.
-        if store_sandbox::is_raw() && io::stderr().is_terminal() {
+        if store_sandbox::is_terminal_raw() && io::stderr().is_terminal() {
             text = text.replace('\n', "\r\n");
         }
         // If standard error cannot be written, there is nowhere to report that.
@@ -232,6 +232,6 @@ impl ProgressDisplay {
     }
 }
 
-fn is_download(task: &Task) -> bool {
+fn is_download(task: &ProgressTask) -> bool {
     matches!(task.activity, Activity::Download { .. })
 }

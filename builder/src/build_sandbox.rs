@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 
 use bstr::{BString, ByteSlice};
 use store_core::{
-    Context, HashAlgorithm, Output, Result, STORE_DIR, Scratch, StorePath, hash_bytes, nixbase32,
+    Context, HashAlgorithm, DerivationOutput, Result, STORE_DIR, ScratchDirectory, StorePath, hash_bytes, nixbase32,
 };
-use store_sandbox::{Mount, Root, Sandbox};
+use store_sandbox::{Mount, SandboxRootfs, Sandbox};
 
-use crate::{Job, materialise, run_logged, users};
+use crate::{BuildJob, materialise, run_logged, read_passwd};
 
 /// The working directory of a build, inside its sandbox.
 const BUILD_DIRECTORY: &str = "/build";
@@ -31,7 +31,7 @@ pub(crate) struct BuildSandbox {
     /// The contents of `/etc/passwd`: the root file system's users, and the build user.
     passwd: Vec<u8>,
     /// The host directory that is mounted at `/build`.
-    pub build_directory: Scratch,
+    pub build_directory: ScratchDirectory,
     /// The host directory that is mounted at `/nix/store`, and in which the outputs are created.
     output_directory: PathBuf,
     /// Each store object that the build can see, with its location on the host.
@@ -44,7 +44,7 @@ pub(crate) struct BuildSandbox {
 impl BuildSandbox {
     /// Prepares a build that runs in the root file system `rootfs` and can see the objects in `closure`.
     pub(crate) fn new(
-        job: &Job<'_>,
+        job: &BuildJob<'_>,
         rootfs: &StorePath,
         closure: &BTreeSet<StorePath>,
     ) -> Result<Self> {
@@ -60,7 +60,7 @@ impl BuildSandbox {
                 }
             }
         }
-        let mut passwd = users(&rootfs)?;
+        let mut passwd = read_passwd(&rootfs)?;
         passwd.extend(
             format!("nixbld:x:{BUILD_UID}:{BUILD_GID}:Builder:{BUILD_DIRECTORY}:/bin/sh\n").bytes(),
         );
@@ -79,7 +79,7 @@ impl BuildSandbox {
     }
 
     /// Runs the derivation's builder program to its end, and fails if the program does.
-    pub(crate) fn build(&self, job: &Job<'_>) -> Result<()> {
+    pub(crate) fn build(&self, job: &BuildJob<'_>) -> Result<()> {
         let mut sandbox = self.command(OsStr::from_bytes(&job.derivation.builder));
         sandbox.args(job.derivation.args.iter().map(|argument| OsStr::from_bytes(argument)));
         run_logged(job, sandbox)
@@ -121,7 +121,7 @@ impl BuildSandbox {
 
 /// Returns the environment variables of a build. Attributes that are passed as files are written to
 /// `build_directory`.
-fn build_environment(job: &Job<'_>, build_directory: &Path) -> Result<EnvironmentVariables> {
+fn build_environment(job: &BuildJob<'_>, build_directory: &Path) -> Result<EnvironmentVariables> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from).to_string();
     let defaults = [
         ("PATH", "/path-not-set"),
@@ -149,7 +149,7 @@ fn build_environment(job: &Job<'_>, build_directory: &Path) -> Result<Environmen
 
 /// Returns one variable for each attribute of a derivation that does not use `__structuredAttrs`. An
 /// attribute that `passAsFile` lists is written to a file, whose path is in the variable `NAMEPath`.
-fn attribute_variables(job: &Job<'_>, build_directory: &Path) -> Result<EnvironmentVariables> {
+fn attribute_variables(job: &BuildJob<'_>, build_directory: &Path) -> Result<EnvironmentVariables> {
     let passed_as_file = attribute_words(job, "passAsFile");
     let mut environment = BTreeMap::new();
     for (name, value) in &job.derivation.env {
@@ -178,7 +178,7 @@ fn write_build_file(
 }
 
 /// Splits an attribute at white space. A missing attribute has no words.
-fn attribute_words<'a>(job: &'a Job<'_>, attribute: &str) -> Vec<&'a [u8]> {
+fn attribute_words<'a>(job: &'a BuildJob<'_>, attribute: &str) -> Vec<&'a [u8]> {
     let value = job.derivation.variable(attribute).unwrap_or_default();
     value.fields_with(|c| c.is_ascii_whitespace()).collect()
 }

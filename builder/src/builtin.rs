@@ -7,17 +7,17 @@ use std::collections::BTreeSet;
 
 use store_core::{Derivation, HistoryKey, Outputs, Result, StorePath};
 
-use crate::{Activity, Job, PassedParts, Task, Verdict};
+use crate::{Activity, BuildJob, PassedParts, ProgressTask, Verdict};
 
 /// Realises the derivations of one `builtin:NAME`. Register it with
 /// [`Builder::add_builtin`](crate::Builder::add_builtin).
 pub trait Builtin: Send + Sync {
     /// Creates each output of the derivation at the path that [`BuildJob::output`] returns.
-    fn run(&self, job: &Job<'_>) -> Result<Verdict>;
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict>;
 
     /// Returns how a run of `derivation` is shown in the progress display. By default it is not shown.
-    fn task(&self, derivation: &Derivation) -> Task {
-        Task { activity: Activity::Quiet, name: derivation.name.clone() }
+    fn task(&self, derivation: &Derivation) -> ProgressTask {
+        ProgressTask { activity: Activity::Quiet, name: derivation.name.clone() }
     }
 
     /// Fails if this host cannot run the builtin. It is called before the derivation's inputs are built.
@@ -26,12 +26,12 @@ pub trait Builtin: Send + Sync {
     }
 
     /// Returns the store objects that the outputs may refer to. The outputs are scanned only for these.
-    fn may_refer_to(&self, _job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
+    fn may_refer_to(&self, _job: &BuildJob<'_>) -> Result<BTreeSet<StorePath>> {
         Ok(BTreeSet::new())
     }
 
     /// Whether a cached result may be used instead of running the derivation.
-    fn may_recall(&self, _derivation: &Derivation) -> bool {
+    fn may_use_cache(&self, _derivation: &Derivation) -> bool {
         true
     }
 
@@ -42,13 +42,13 @@ pub trait Builtin: Send + Sync {
     }
 
     /// Whether to query binary caches for the derivation's result before running it.
-    fn is_worth_fetching(&self, derivation: &Derivation) -> bool {
+    fn is_worth_substituting(&self, derivation: &Derivation) -> bool {
         self.task(derivation).activity != Activity::Quiet
     }
 
     /// Returns the settings that this builtin needs on a remote worker, or `None` if the derivation has
     /// to run locally. The text is passed to the worker unchanged.
-    fn for_worker(&self, _path: &StorePath, _derivation: &Derivation) -> Option<String> {
+    fn worker_settings(&self, _path: &StorePath, _derivation: &Derivation) -> Option<String> {
         None
     }
 

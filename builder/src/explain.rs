@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
-use store_core::{CacheEntry, Derivation, Difference, Layer, StorePath};
+use store_core::{CacheEntry, Derivation, TreeDifference, RootfsLayer, StorePath};
 
 use crate::ready::ReadyDerivation;
-use crate::{Activity, Builder, Task};
+use crate::{Activity, Builder, ProgressTask};
 
 /// How many runs are kept for each package name.
 const MAX_PAST_RUNS: usize = 6;
@@ -94,7 +94,7 @@ impl Builder {
 }
 
 /// Whether runs of this kind are recorded, so that later runs can be compared with them.
-pub(crate) fn has_run_history(task: &Task) -> bool {
+pub(crate) fn has_run_history(task: &ProgressTask) -> bool {
     !matches!(task.activity, Activity::Quiet | Activity::Download { .. })
 }
 
@@ -186,7 +186,7 @@ fn describe_changed_input(builder: &Builder, before: &StorePath, after: &StorePa
         };
         // An empty path means that the object as a whole differs, so there are no files to list.
         if first.path != *"" {
-            return format!("the input {name} changed: {}", Difference::summary(&differences));
+            return format!("the input {name} changed: {}", TreeDifference::summary(&differences));
         }
     }
     format!("the input {name} changed")
@@ -201,7 +201,7 @@ fn describe_changed_rootfs(
     let parse = |value: Option<&BString>| value?.to_str().ok()?.parse::<StorePath>().ok();
     // A derivation without the attribute runs in the base system, which is the other's lowest layer.
     let lowest_layer = |value| {
-        std::iter::successors(parse(value), |layer| Layer::parent(&builder.store, layer).ok()?)
+        std::iter::successors(parse(value), |layer| RootfsLayer::parent(&builder.store, layer).ok()?)
             .last()
     };
     let label = builder.packages.rootfs_packages_label();

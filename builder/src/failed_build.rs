@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use store_core::{Context, Result, Scratch, Store, StorePath, files};
+use store_core::{Context, Result, ScratchDirectory, Store, StorePath, files};
 use store_sandbox::Mount;
 
 use crate::build_sandbox::BuildSandbox;
@@ -35,12 +35,12 @@ HISTFILE= PS1='[$name] \w\$ '
 "#;
 
 /// The build directory and partial outputs of a failed build. Dropping this value deletes them.
-pub struct Remains {
+pub struct FailedBuild {
     pub(crate) sandbox: BuildSandbox,
-    pub(crate) output_directory: Scratch,
+    pub(crate) output_directory: ScratchDirectory,
 }
 
-impl Remains {
+impl FailedBuild {
     /// Runs an interactive bash in the build's sandbox, and returns when the user leaves it.
     pub fn open_shell(&self) -> Result<()> {
         let mut shell = self.sandbox.command("/bin/bash".as_ref());
@@ -58,7 +58,7 @@ impl Remains {
         let name = derivation.to_basename();
         let directory = store.cache_path(&format!("failed-{}", name.trim_end_matches(".drv")));
         files::remove(&directory)?;
-        files::create_folder(&directory)?;
+        files::create_directory(&directory)?;
         // Other users are kept out, because the build may have created setuid files.
         files::set_mode(&directory, 0o700)?;
         self.sandbox.remove_mount_points();

@@ -36,7 +36,7 @@ pub struct PassedParts {
 }
 
 /// Records the passes and failures of one run of a test in both of its histories.
-pub struct Recorder<'a> {
+pub struct FailureRecorder<'a> {
     store: &'a Store,
     /// The keys of the spec history and of the input history, in that order.
     keys: [HistoryKey; 2],
@@ -44,7 +44,7 @@ pub struct Recorder<'a> {
     failed: Mutex<HashSet<String>>,
 }
 
-impl<'a> Recorder<'a> {
+impl<'a> FailureRecorder<'a> {
     pub(crate) fn new(store: &'a Store, keys: [HistoryKey; 2]) -> Self {
         Self { store, keys, failed: Mutex::default() }
     }

@@ -19,12 +19,12 @@ use std::time::Duration;
 
 use store_core::{
     CAHash, CacheEntry, Context, DeferredObjects, Error, ErrorCategory, ErrorKind, HashAlgorithm,
-    NixHash, Result, Scratch, Source, Store, StorePath, build_ca_path, hash_file,
+    NixHash, Result, ScratchDirectory, HashedFiles, Store, StorePath, build_ca_path, hash_file,
 };
 use store_http::redact_credentials;
 
 pub use self::builtin::FetchUrl;
-pub use self::git::{Checkout, Repository};
+pub use self::git::{GitCheckout, GitRequest};
 use crate::Progress;
 
 /// The name of a fetched object inside its temporary directory.
@@ -36,7 +36,7 @@ pub struct Fetcher {
     progress: Arc<dyn Progress>,
     settings: FetchSettings,
     /// The temporary directory of each object that `read_only` or `dry_run` has kept out of the store.
-    temporary_objects: RefCell<HashMap<StorePath, Scratch>>,
+    temporary_objects: RefCell<HashMap<StorePath, ScratchDirectory>>,
 }
 
 /// Restricts what a [`Fetcher`] may do.
@@ -52,14 +52,14 @@ pub struct FetchSettings {
 
 /// A file or an archive to fetch from a URL.
 #[derive(Clone, Copy, Debug)]
-pub struct Download<'a> {
+pub struct UrlRequest<'a> {
     pub url: &'a str,
     /// The name of the resulting store object.
     pub name: &'a str,
     /// Whether to unpack the file. If the archive holds just one directory, that becomes the result.
     pub unpack: bool,
     /// The expected SHA-256 of the file or, with `unpack`, of the NAR of the result.
-    pub expected: Option<&'a NixHash>,
+    pub expected_hash: Option<&'a NixHash>,
 }
 
 /// Caches which URLs have given a store object, keyed by the hash part of the object's path. Only
@@ -90,8 +90,8 @@ impl Fetcher {
     }
 
     /// Fetches a file or an archive, unless an earlier download can be reused, and returns its store path.
-    pub fn url(&self, request: Download<'_>) -> Result<StorePath> {
-        let Download { url, name, unpack, expected } = request;
+    pub fn fetch_url(&self, request: UrlRequest<'_>) -> Result<StorePath> {
+        let UrlRequest { url, name, unpack, expected_hash: expected } = request;
         if let Some(hash) = expected {
             let path = request.store_path(hash)?;
             // If only other URLs have given this object, the user may have changed the URL and forgotten
@@ -117,7 +117,7 @@ impl Fetcher {
     }
 
     /// Returns the host path of an object that was fetched but kept out of the store.
-    pub fn held(&self, path: &StorePath) -> Option<PathBuf> {
+    pub fn temporary_path(&self, path: &StorePath) -> Option<PathBuf> {
         self.temporary_objects.borrow().get(path).map(|directory| directory.join(OBJECT_NAME))
     }
 
@@ -153,8 +153,8 @@ impl Fetcher {
     }
 
     /// Downloads a file or an archive, checks its hash, and records which URL it came from.
-    fn download(&self, request: Download<'_>) -> Result<StorePath> {
-        let Download { url, name, unpack, .. } = request;
+    fn download(&self, request: UrlRequest<'_>) -> Result<StorePath> {
+        let UrlRequest { url, name, unpack, .. } = request;
         let mut body = url::open(url, self.settings.offline)?;
         let is_local = url::local_path(url).is_some();
         if !is_local {
@@ -170,7 +170,7 @@ impl Fetcher {
                     error.during(format!("cannot unpack {}", redact_credentials(url)))
                 })?;
             fs::rename(&unpacked, &object).path_context("move", &unpacked)?;
-            let source = Source::read(&object, None)?;
+            let source = HashedFiles::read(&object, None)?;
             request.check_hash(&source.nar_hash)?;
             self.add_tree(name, source, scratch, is_local)?
         } else {
@@ -197,8 +197,8 @@ impl Fetcher {
     fn add_tree(
         &self,
         name: &str,
-        source: Source,
-        scratch: Scratch,
+        source: HashedFiles,
+        scratch: ScratchDirectory,
         is_local: bool,
     ) -> Result<StorePath> {
         if self.settings.read_only {
@@ -214,14 +214,14 @@ impl Fetcher {
     }
 
     /// Keeps the object in `scratch` for as long as the fetcher lives, and passes its `path` through.
-    fn keep_temporarily(&self, path: StorePath, scratch: Scratch) -> StorePath {
+    fn keep_temporarily(&self, path: StorePath, scratch: ScratchDirectory) -> StorePath {
         self.temporary_objects.borrow_mut().entry(path.clone()).or_insert(scratch);
         path
     }
 
     /// Whether the object is in the store or among the temporary objects.
     fn has_object(&self, path: &StorePath) -> Result<bool> {
-        Ok(self.held(path).is_some() || self.store.contains(path)?)
+        Ok(self.temporary_path(path).is_some() || self.store.contains(path)?)
     }
 
     fn origins(&self, path: &StorePath) -> Vec<[u8; 32]> {
@@ -238,7 +238,7 @@ impl Fetcher {
     }
 }
 
-impl Download<'_> {
+impl UrlRequest<'_> {
     /// Returns the store path that the result has if its hash is `hash`.
     fn store_path(&self, hash: &NixHash) -> Result<StorePath> {
         let address =
@@ -247,7 +247,7 @@ impl Download<'_> {
     }
 
     fn check_hash(&self, actual: &NixHash) -> Result<()> {
-        let Some(expected) = self.expected.filter(|expected| *expected != actual) else {
+        let Some(expected) = self.expected_hash.filter(|expected| *expected != actual) else {
             return Ok(());
         };
         let message = format!(

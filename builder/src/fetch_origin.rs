@@ -9,7 +9,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use bstr::{BString, ByteSlice};
-use store_core::{Derivation, Output, Result, STORE_DIR, StorePath};
+use store_core::{Derivation, DerivationOutput, Result, STORE_DIR, StorePath};
 
 use crate::Builder;
 

@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::Path;
 
-use store_core::{Source, files};
+use store_core::{HashedFiles, files};
 
 use crate::fetch::tree_writer::TreeWriter;
 use crate::fetch::{archive, nar};
@@ -14,7 +14,7 @@ use crate::fetch::{archive, nar};
 pub fn nar(bytes: &[u8]) -> bool {
     check_confined(bytes, |_, target| {
         let is_accepted = nar::unpack(bytes, &mut TreeWriter::new(target, 1 << 20)).is_ok();
-        assert!(!is_accepted || Source::read(target, None).is_ok());
+        assert!(!is_accepted || HashedFiles::read(target, None).is_ok());
         is_accepted
     })
 }

@@ -7,16 +7,16 @@ use std::sync::{Arc, OnceLock};
 use bstr::ByteSlice;
 use parking_lot::Mutex;
 use store_core::{
-    CancellationToken, Derivation, Error, Outputs, Result, Scratch, Store, StorePath,
+    CancellationToken, Derivation, Error, Outputs, Result, ScratchDirectory, Store, StorePath,
 };
 
-use crate::{Builder, Limits, Progress, Recorder, Task, interrupted_error};
+use crate::{Builder, BuildLimits, Progress, FailureRecorder, ProgressTask, interrupted_error};
 
 /// The attribute that lists inputs which the outputs depend on even if they do not mention them.
 const RUNTIME_INPUTS_ATTRIBUTE: &str = "__runtimeInputs";
 
 /// One run of a derivation: its attributes and inputs, where to create its outputs, and its cancellation.
-pub struct Job<'a> {
+pub struct BuildJob<'a> {
     pub store: &'a Store,
     pub progress: &'a Arc<dyn Progress>,
     /// The resolved derivation, with every placeholder filled in. All its inputs are in `input_sources`.
@@ -29,20 +29,20 @@ pub struct Job<'a> {
     /// The store path under which each output is built.
     pub(crate) outputs: Outputs,
     /// The temporary directory in which the outputs are created.
-    pub(crate) output_directory: Scratch,
+    pub(crate) output_directory: ScratchDirectory,
     /// The objects that the run has used or created besides its inputs and outputs, such as snapshots.
     pub(crate) related_objects: Mutex<BTreeSet<StorePath>>,
-    pub(crate) task: &'a Task,
-    pub(crate) limits: Limits,
+    pub(crate) task: &'a ProgressTask,
+    pub(crate) limits: BuildLimits,
     /// A child of the scheduler's token, so that [`Self::abort`] can cancel this run alone.
     pub(crate) cancellation: CancellationToken,
     /// The first error that was passed to [`Self::abort`].
     pub(crate) abort_error: OnceLock<Error>,
     /// This is `Some` if the derivation is a test.
-    pub(crate) recorder: Option<Recorder<'a>>,
+    pub(crate) recorder: Option<FailureRecorder<'a>>,
 }
 
-impl Job<'_> {
+impl BuildJob<'_> {
     /// Returns the host path at which to create the output `name`.
     pub fn output(&self, name: &str) -> Result<PathBuf> {
         let path = self.outputs.get(name).ok_or_else(|| self.missing_error("output", name))?;
@@ -50,7 +50,7 @@ impl Job<'_> {
     }
 
     /// Returns the value of an attribute of the derivation. Fails if it is missing or is not UTF-8.
-    pub fn text(&self, attribute: &str) -> Result<&str> {
+    pub fn attribute(&self, attribute: &str) -> Result<&str> {
         let Some(value) = self.derivation.variable(attribute) else {
             return Err(self.missing_error("attribute", attribute));
         };
@@ -61,16 +61,16 @@ impl Job<'_> {
 
     /// Returns the one input whose store path is the value of `attribute`.
     pub fn input(&self, attribute: &str) -> Result<StorePath> {
-        self.declared(self.text(attribute)?)
+        self.declared_input(self.attribute(attribute)?)
     }
 
     /// Returns the inputs whose store paths `attribute` lists, separated by white space.
     pub fn inputs(&self, attribute: &str) -> Result<Vec<StorePath>> {
-        self.text(attribute)?.split_whitespace().map(|path| self.declared(path)).collect()
+        self.attribute(attribute)?.split_whitespace().map(|path| self.declared_input(path)).collect()
     }
 
     /// Parses a store path, and fails unless it is an input of the derivation.
-    pub fn declared(&self, path: &str) -> Result<StorePath> {
+    pub fn declared_input(&self, path: &str) -> Result<StorePath> {
         match path.parse() {
             Ok(input) if self.derivation.input_sources.contains(&input) => Ok(input),
             _ => Err(self.missing_error("input", path)),
@@ -79,28 +79,28 @@ impl Job<'_> {
 
     /// Looks up an intermediate result that a builtin has cached under a key of its own, first in the
     /// store and then in the binary caches. `description` names the object in the progress display.
-    pub fn recall(&self, key: &StorePath, description: &str) -> Result<Option<StorePath>> {
+    pub fn cached_object(&self, key: &StorePath, description: &str) -> Result<Option<StorePath>> {
         let name = format!("{description} for {}", self.task.name);
-        let object = self.builder.remembered(key, &name, &self.cancellation)?;
+        let object = self.builder.cached_object(key, &name, &self.cancellation)?;
         if let Some(object) = &object {
-            self.mention(object);
+            self.add_related_object(object);
         }
         Ok(object)
     }
 
     /// Caches `object` under `key`, so that [`Self::cached_object`] finds it in later runs.
-    pub fn remember(&self, key: &StorePath, object: &StorePath) -> Result<()> {
-        self.mention(object);
+    pub fn cache_object(&self, key: &StorePath, object: &StorePath) -> Result<()> {
+        self.add_related_object(object);
         self.store.cache().add_object(key, object)
     }
 
     /// Records that the run has used or created `object`, so that an upload of the outputs can include it.
-    pub fn mention(&self, object: &StorePath) {
+    pub fn add_related_object(&self, object: &StorePath) {
         self.related_objects.lock().insert(object.clone());
     }
 
     /// Shows `line` in the progress display, like a line of a build's log.
-    pub fn tell(&self, line: &str) {
+    pub fn log_line(&self, line: &str) {
         self.progress.printed(self.task, line);
     }
 
@@ -110,15 +110,15 @@ impl Job<'_> {
     }
 
     /// Fails once the run has been interrupted or aborted. A long run calls this between its steps.
-    pub fn check_wanted(&self) -> Result<()> {
-        if self.is_wanted() {
+    pub fn check_cancelled(&self) -> Result<()> {
+        if self.should_continue() {
             return Ok(());
         }
         Err(self.abort_error.get().cloned().unwrap_or_else(interrupted_error))
     }
 
     /// Whether the run has been neither interrupted nor aborted.
-    pub fn is_wanted(&self) -> bool {
+    pub fn should_continue(&self) -> bool {
         !self.cancellation.is_cancelled()
     }
 
@@ -130,7 +130,7 @@ impl Job<'_> {
     }
 
     /// Returns the recorder of a test's passes and failures. Panics if the derivation is not a test.
-    pub fn recorder(&self) -> &Recorder<'_> {
+    pub fn recorder(&self) -> &FailureRecorder<'_> {
         self.recorder.as_ref().expect("the planner gives every test an alias key")
     }
 

@@ -42,23 +42,23 @@ use std::sync::Arc;
 
 use bstr::ByteSlice;
 pub use builtin::Builtin;
-pub use failed_build::Remains;
-pub use failure_history::{PassedParts, Recorder, TestPart};
-pub use fetch::{Checkout, Download, FetchSettings, FetchUrl, Fetcher, Repository};
-pub use job::Job;
-pub use log::{run_logged, tail};
+pub use failed_build::FailedBuild;
+pub use failure_history::{PassedParts, FailureRecorder, TestPart};
+pub use fetch::{GitCheckout, UrlRequest, FetchSettings, FetchUrl, Fetcher, GitRequest};
+pub use job::BuildJob;
+pub use log::{run_logged, log_tail};
 pub use materialise::{
-    host_mode, lost_attributes, materialise, materialise_for, users, write_rootfs,
+    host_mode, lost_attributes, materialise, materialise_with_owner, read_passwd, write_rootfs,
 };
-pub use options::{Limits, Options};
+pub use options::{BuildLimits, RealiseOptions};
 pub use package_provider::{BuildRootfs, GeneratedDerivation, PackageProvider, PackageResolver};
 use parking_lot::Mutex;
-pub use progress::{Activity, Progress, Task, size};
+pub use progress::{Activity, Progress, ProgressTask, format_size};
 pub use ready::Verdict;
-pub use remote_execution::{Commission, Executor, Fulfilment, Order};
-pub use report::{Failure, Foreseen, Realised, Report};
+pub use remote_execution::{RemoteJob, RemoteExecutor, RemoteResult, WorkerRequest};
+pub use report::{FailedDerivation, SkippedWork, RealisedTarget, RealiseReport};
 use store_core::{Derivation, Error, ErrorKind, Result, Store, StorePath};
-pub use substitution::{Errand, Substituter, Wish};
+pub use substitution::{SubstituteOptions, Substituter, SubstituteRequest};
 
 /// Realises derivations in one store. Configure it first, and then call [`Builder::realise`], which
 /// several threads may do at once.
@@ -69,7 +69,7 @@ pub struct Builder {
     /// The builtin for each NAME in a builder `builtin:NAME`.
     builtins: HashMap<String, Box<dyn Builtin>>,
     substituter: Option<Box<dyn Substituter>>,
-    executor: Option<Box<dyn Executor>>,
+    executor: Option<Box<dyn RemoteExecutor>>,
     /// The store objects that have already been checked for modifications by hand.
     unmodified_objects: Mutex<HashSet<StorePath>>,
     /// The cache keys that the substituter did not have, so that it is not asked for them again.
@@ -101,7 +101,7 @@ impl Builder {
     }
 
     /// Sets the remote executor, which then runs every derivation that does not have to run locally.
-    pub fn set_executor(&mut self, executor: impl Executor + 'static) {
+    pub fn set_executor(&mut self, executor: impl RemoteExecutor + 'static) {
         self.executor = Some(Box::new(executor));
     }
 
@@ -120,10 +120,10 @@ impl Builder {
     }
 
     /// Returns how running `derivation` is shown in the progress display.
-    fn task(&self, derivation: &Derivation) -> Result<Task> {
+    fn task(&self, derivation: &Derivation) -> Result<ProgressTask> {
         Ok(match self.builtin(derivation)? {
             Some(builtin) => builtin.task(derivation),
-            None => Task { activity: Activity::Build, name: derivation.name.clone() },
+            None => ProgressTask { activity: Activity::Build, name: derivation.name.clone() },
         })
     }
 }

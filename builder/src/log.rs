@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use store_core::{Context, Error, Result, files};
-use store_sandbox::{Excess, Process, Sandbox};
+use store_sandbox::{ExceededLimit, SandboxProcess, Sandbox};
 
-use crate::{Job, Limits, sandbox_error, size};
+use crate::{BuildJob, BuildLimits, sandbox_error, format_size};
 
 /// How the hint starts that tells the user where a failed build's log file is.
 pub(crate) const LOG_HINT_PREFIX: &str = "the whole log is in";
@@ -29,14 +29,14 @@ const PROCESS_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Runs `sandbox` to its end, as the build of `job`. Fails if the command fails, if it exceeds one of
 /// the job's limits, or if the job is cancelled.
-pub fn run_logged(job: &Job<'_>, mut sandbox: Sandbox) -> Result<()> {
+pub fn run_logged(job: &BuildJob<'_>, mut sandbox: Sandbox) -> Result<()> {
     let log_path = job.store.log_path(job.path);
     // The previous log is removed and not truncated, because another command may be reading it.
     files::remove(&log_path)?;
     let log_file = File::create(&log_path).path_context("create", &log_path)?;
     let (output, writer) = io::pipe().context("create a pipe")?;
-    let Limits { memory, processes, .. } = job.limits;
-    sandbox.limit(store_sandbox::Limits { memory, processes, files: None });
+    let BuildLimits { memory, processes, .. } = job.limits;
+    sandbox.limit(store_sandbox::SandboxLimits { memory, processes, tmpfs_size: None });
     sandbox.output(writer).map_err(sandbox_error)?;
     let process = sandbox.spawn().map_err(sandbox_error)?;
     // Killing the sandbox closes the pipe and ends the process, which wakes either wait in `watch`.
@@ -55,7 +55,7 @@ pub fn run_logged(job: &Job<'_>, mut sandbox: Sandbox) -> Result<()> {
         },
         BuildEnd::LimitExceeded(description) => description,
     };
-    let last_lines = tail(&monitor.recent_output);
+    let last_lines = log_tail(&monitor.recent_output);
     if last_lines.is_empty() {
         return Err(Error::failure(format!("{problem}, and nothing was printed")));
     }
@@ -64,7 +64,7 @@ pub fn run_logged(job: &Job<'_>, mut sandbox: Sandbox) -> Result<()> {
 }
 
 /// Formats the last lines of `log` for the end of an error message. Each line follows a newline and "  | ".
-pub fn tail(log: &[u8]) -> String {
+pub fn log_tail(log: &[u8]) -> String {
     let text = String::from_utf8_lossy(&log[log.len().saturating_sub(TAIL_BYTES)..]);
     let lines: Vec<_> = text.trim_end().lines().collect();
     let last_lines = &lines[lines.len().saturating_sub(TAIL_LINES)..];
@@ -83,7 +83,7 @@ enum BuildEnd {
 
 /// Collects the output of a running build, and checks the build against its limits.
 struct BuildMonitor<'a> {
-    job: &'a Job<'a>,
+    job: &'a BuildJob<'a>,
     log_path: PathBuf,
     log_file: File,
     /// How many bytes the build has printed, including any beyond the limit on the log's size.
@@ -98,7 +98,7 @@ struct BuildMonitor<'a> {
 }
 
 impl<'a> BuildMonitor<'a> {
-    fn new(job: &'a Job<'a>, log_path: PathBuf, log_file: File) -> Self {
+    fn new(job: &'a BuildJob<'a>, log_path: PathBuf, log_file: File) -> Self {
         let now = Instant::now();
         Self {
             job,
@@ -114,11 +114,11 @@ impl<'a> BuildMonitor<'a> {
     }
 
     /// Logs `output` until the process ends or exceeds a limit. Fails if the job is cancelled.
-    fn watch(&mut self, process: &Process, mut output: PipeReader) -> Result<BuildEnd> {
+    fn watch(&mut self, process: &SandboxProcess, mut output: PipeReader) -> Result<BuildEnd> {
         let mut buffer = vec![0; 64 << 10];
         let mut is_output_open = true;
         loop {
-            self.job.check_wanted()?;
+            self.job.check_cancelled()?;
             let timeout = self.time_until_next_check();
             if is_output_open {
                 let timeout = Timespec::try_from(timeout).ok();
@@ -131,7 +131,7 @@ impl<'a> BuildMonitor<'a> {
             } else if let Some(status) = process.wait_timeout(timeout) {
                 // A build that the cancellation has killed is reported as interrupted, not as failed.
                 if !status.success() {
-                    self.job.check_wanted()?;
+                    self.job.check_cancelled()?;
                 }
                 return Ok(BuildEnd::Exited(status));
             }
@@ -189,10 +189,10 @@ impl<'a> BuildMonitor<'a> {
     }
 
     /// Describes a limit that the build has exceeded, if there is one.
-    fn exceeded_limit(&mut self, process: &Process) -> Option<String> {
-        let Limits { time, silence, log, .. } = self.job.limits;
+    fn exceeded_limit(&mut self, process: &SandboxProcess) -> Option<String> {
+        let BuildLimits { time, silence, log, .. } = self.job.limits;
         if let Some(limit) = log.filter(|limit| self.printed_bytes > *limit) {
-            return Some(format!("it printed more than {} (--max-log-size)", size(limit)));
+            return Some(format!("it printed more than {} (--max-log-size)", format_size(limit)));
         }
         if let Some(limit) = time.filter(|limit| self.start_time.elapsed() > *limit) {
             return Some(format!("it ran for more than {limit:?} (--timeout)"));
@@ -203,11 +203,11 @@ impl<'a> BuildMonitor<'a> {
         if self.last_measurement_time.elapsed() < self.poll_interval() {
             return None;
         }
-        let exceeded = process.excess();
+        let exceeded = process.exceeded_limit();
         self.last_measurement_time = Instant::now();
         Some(match exceeded? {
             Excess::Memory(limit) => {
-                format!("it used more than {} of memory (--max-memory)", size(limit))
+                format!("it used more than {} of memory (--max-memory)", format_size(limit))
             }
             Excess::Processes(limit) => {
                 format!("it ran more than {limit} processes and threads (--max-processes)")
@@ -222,8 +222,8 @@ mod tests {
 
     #[test]
     fn the_tail_quotes_only_the_last_lines() {
-        assert_eq!(tail(b" \n"), "");
-        assert_eq!(tail(b"a \r\nb\n\n"), "\n  | a\n  | b");
-        assert_eq!(tail(&b"line\n".repeat(100)).matches("line").count(), TAIL_LINES);
+        assert_eq!(log_tail(b" \n"), "");
+        assert_eq!(log_tail(b"a \r\nb\n\n"), "\n  | a\n  | b");
+        assert_eq!(log_tail(&b"line\n".repeat(100)).matches("line").count(), TAIL_LINES);
     }
 }

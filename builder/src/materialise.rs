@@ -10,7 +10,7 @@ use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
 
 use store_core::{
-    Attributes, CacheEntry, Context, Error, Kind, Layer, Result, Root, Store, StorePath, files,
+    FileAttributes, CacheEntry, Context, Error, EntryKind, RootfsLayer, Result, Rootfs, Store, StorePath, files,
 };
 
 /// Caches the result of [`lost_attributes`] by the NAR hash of the root file system.
@@ -19,24 +19,24 @@ struct LostAttributes;
 impl CacheEntry for LostAttributes {
     const KIND: &str = "lost-attributes";
     type Key = str;
-    type Value = Vec<(OsString, Attributes)>;
+    type Value = Vec<(OsString, FileAttributes)>;
 }
 
 /// Returns a host directory with the files of the root file system at `path`. The directory is cached
 /// and shared, so it must not be changed.
 pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
-    materialise_for(store, path, None)
+    materialise_with_owner(store, path, None)
 }
 
 /// Like [`materialise`], but if `owner` is given, all files belong to the user and group with that ID.
 ///
 /// Only the root user can give files away. One such copy is cached for each root file system, so every
 /// call has to pass the same `owner`.
-pub fn materialise_for(store: &Store, path: &StorePath, owner: Option<u32>) -> Result<PathBuf> {
+pub fn materialise_with_owner(store: &Store, path: &StorePath, owner: Option<u32>) -> Result<PathBuf> {
     // Reading the object's record protects the object, and with it the directory, from garbage collection.
     store.info(path)?;
     let directory =
-        if owner.is_some() { store.shifted_path(path) } else { store.derived_path(path) };
+        if owner.is_some() { store.shifted_rootfs_copy_path(path) } else { store.rootfs_copy_path(path) };
     if directory.exists() {
         return Ok(directory);
     }
@@ -45,16 +45,16 @@ pub fn materialise_for(store: &Store, path: &StorePath, owner: Option<u32>) -> R
         return Ok(directory);
     }
 
-    let parent = match Layer::parent(store, path)? {
+    let parent = match RootfsLayer::parent(store, path)? {
         Some(parent) => {
-            Some((materialise_for(store, &parent, owner)?, Root::load(store, &parent)?))
+            Some((materialise_for(store, &parent, owner)?, Rootfs::load(store, &parent)?))
         }
         None => None,
     };
     let parent = parent.as_ref().map(|(directory, rootfs)| (directory.as_path(), rootfs));
     let scratch = store.scratch()?;
     let staging = scratch.join("root");
-    let rootfs = Root::load(store, path)?;
+    let rootfs = Rootfs::load(store, path)?;
     write_rootfs(store, &rootfs, &staging, parent)?;
     if owner.is_some() {
         for position in 0..rootfs.tree.count() {
@@ -63,19 +63,19 @@ pub fn materialise_for(store: &Store, path: &StorePath, owner: Option<u32>) -> R
         }
     }
     files::sync_file_system(&staging)?;
-    files::create_folder(directory.parent().unwrap_or(&directory))?;
+    files::create_directory(directory.parent().unwrap_or(&directory))?;
     fs::rename(&staging, &directory).path_context("create", &directory)?;
     Ok(directory)
 }
 
 /// Returns the entries of the root file system at `path` whose owner, mode or capability is missing from
 /// the materialised copy. Each comes with its relative path and its true attributes.
-pub fn lost_attributes(store: &Store, path: &StorePath) -> Result<Vec<(OsString, Attributes)>> {
+pub fn lost_attributes(store: &Store, path: &StorePath) -> Result<Vec<(OsString, FileAttributes)>> {
     let nar_hash = store.info(path)?.nar_hash;
     if let Some(cached) = store.cache().get::<LostAttributes>(&nar_hash) {
         return Ok(cached);
     }
-    let Root { tree, attributes: all_attributes } = Root::load(store, path)?;
+    let Rootfs { tree, attributes: all_attributes } = Rootfs::load(store, path)?;
     let mut lost = Vec::new();
     for (position, attributes) in (0..).zip(all_attributes) {
         let is_preserved = attributes.uid == 0
@@ -91,7 +91,7 @@ pub fn lost_attributes(store: &Store, path: &StorePath) -> Result<Vec<(OsString,
 }
 
 /// Returns the contents of `/etc/passwd` in the root file system that is materialised at `directory`.
-pub fn users(directory: &Path) -> Result<Vec<u8>> {
+pub fn read_passwd(directory: &Path) -> Result<Vec<u8>> {
     let file = directory.canonicalize().path_context("read", directory)?.join("etc/passwd");
     // A package can make part of that path a symbolic link, which would lead to the host's files.
     if !file.canonicalize().is_ok_and(|canonical| canonical == file) {
@@ -106,9 +106,9 @@ pub fn users(directory: &Path) -> Result<Vec<u8>> {
 /// that are the same in that layer are hard-linked from it instead of copied.
 pub fn write_rootfs(
     store: &Store,
-    rootfs: &Root,
+    rootfs: &Rootfs,
     target: &Path,
-    parent: Option<(&Path, &Root)>,
+    parent: Option<(&Path, &Rootfs)>,
 ) -> Result<()> {
     let tree = &rootfs.tree;
     tree.create(target, |position, path, digest, executable| {
@@ -156,7 +156,7 @@ pub fn write_rootfs(
 
 /// Returns the mode that an entry gets on the host: never setuid or setgid, and always readable and
 /// writable by its owner.
-pub fn host_mode(kind: &Kind, attributes: &Attributes) -> u32 {
+pub fn host_mode(kind: &EntryKind, attributes: &FileAttributes) -> u32 {
     let owner_permissions = if kind.is_directory() { 0o700 } else { 0o600 };
     (u32::from(attributes.mode) & 0o1777) | owner_permissions
 }

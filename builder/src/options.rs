@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// Says how to realise a set of derivations. Most fields correspond to command-line flags.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
+pub struct RealiseOptions {
     /// How many builds may run at once on this host. Downloads do not count.
     pub jobs: usize,
     /// How many builds may run at once on remote workers.
@@ -22,13 +22,13 @@ pub struct Options {
     /// Print why each derivation has to run.
     pub explain: bool,
     /// Return the files of a failed build as a [`FailedBuild`](crate::FailedBuild), instead of deleting them.
-    pub keep_remains: bool,
-    pub limits: Limits,
+    pub keep_failed_builds: bool,
+    pub limits: BuildLimits,
 }
 
 /// The resource limits of each sandboxed build of a user's derivation. `None` means unlimited.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Limits {
+pub struct BuildLimits {
     /// How long the build may run.
     pub time: Option<Duration>,
     /// How long the build may go without printing anything.
@@ -41,7 +41,7 @@ pub struct Limits {
     pub log: Option<u64>,
 }
 
-impl Default for Limits {
+impl Default for BuildLimits {
     fn default() -> Self {
         Self { time: None, silence: None, memory: None, processes: Some(8192), log: Some(1 << 30) }
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use similar::TextDiff;
-use store_core::{Change, Difference, Digest, Error, Kind, Outputs, Result, Store};
+use store_core::{EntryChange, TreeDifference, Digest, Error, EntryKind, Outputs, Result, Store};
 
 /// How many differing files are described for each output.
 const MAX_FILES: usize = 20;
@@ -31,7 +31,7 @@ pub(crate) fn mismatch_error(
     for (output, second) in second_run {
         let first = &first_run[output];
         let differences = store.tree(first)?.differences(&store.tree(second)?);
-        for Difference { path, change } in differences.iter().take(MAX_FILES) {
+        for TreeDifference { path, change } in differences.iter().take(MAX_FILES) {
             let file: PathBuf = Path::new(&format!("${output}")).iter().chain(path).collect();
             let _ = write!(message, "\n  {}: {}", file.display(), describe_change(store, change));
         }
@@ -47,7 +47,7 @@ pub(crate) fn mismatch_error(
     Ok(Error::failure(message).hint(format!("compare {}", path_pairs.join(", and "))))
 }
 
-fn describe_change(store: &Store, change: &Change) -> String {
+fn describe_change(store: &Store, change: &EntryChange) -> String {
     let (old, new) = match change {
         Change::Added => return "only in the second".into(),
         Change::Removed => return "only in the first".into(),
@@ -72,7 +72,7 @@ struct StoredFile {
 
 impl StoredFile {
     /// Returns `None` unless `kind` is a regular file.
-    fn of(store: &Store, kind: &Kind) -> Option<Self> {
+    fn of(store: &Store, kind: &EntryKind) -> Option<Self> {
         let Kind::File { size, digest, executable } = *kind else { return None };
         // The store keeps no blob for an empty file.
         let path =
@@ -96,7 +96,7 @@ fn describe_contents(old: &StoredFile, new: &StoredFile) -> String {
     }
 }
 
-fn describe_kind(kind: &Kind) -> String {
+fn describe_kind(kind: &EntryKind) -> String {
     match kind {
         Kind::Directory(_) => "a folder".into(),
         Kind::File { executable: true, .. } => "an executable file".into(),

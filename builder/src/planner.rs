@@ -16,7 +16,7 @@ use crate::fetch_origin::ChangedFetches;
 use crate::ready::ReadyDerivation;
 use crate::result_cache::{has_floating_outputs, static_output_paths};
 use crate::substitution::CacheQuery;
-use crate::{Activity, Builder, GeneratedDerivation, PackageResolver, Task};
+use crate::{Activity, Builder, GeneratedDerivation, PackageResolver, ProgressTask};
 
 /// The only system for which derivations can be built.
 const SYSTEM: &str = "x86_64-linux";
@@ -112,7 +112,7 @@ impl<'a> Planner<'a> {
     }
 
     /// For a derivation that waits for inputs, returns its task and whether it is certain to run.
-    pub(crate) fn waiting_task(&self, path: &StorePath) -> Option<(Task, bool)> {
+    pub(crate) fn waiting_task(&self, path: &StorePath) -> Option<(ProgressTask, bool)> {
         let waiting = self.waiting.get(path)?;
         Some((self.builder.task(&waiting.derivation).ok()?, waiting.will_run))
     }

@@ -3,18 +3,18 @@
 /// Receives progress events. Its methods are called from many threads.
 pub trait Progress: Send + Sync {
     /// The task is ready, and will start when a job slot is free.
-    fn queued(&self, task: &Task);
-    fn started(&self, task: &Task);
-    fn finished(&self, task: &Task);
+    fn queued(&self, task: &ProgressTask);
+    fn started(&self, task: &ProgressTask);
+    fn finished(&self, task: &ProgressTask);
     /// The task has written `lines` to its log. They are whole lines.
-    fn printed(&self, task: &Task, lines: &str);
+    fn printed(&self, task: &ProgressTask, lines: &str);
     /// Shows a message that stays on the screen, unlike the status of a task.
     fn note(&self, line: &str);
 }
 
 /// One piece of work, as the progress display shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Task {
+pub struct ProgressTask {
     pub activity: Activity,
     pub name: String,
 }
@@ -29,9 +29,9 @@ pub enum Activity {
         bytes: u64,
     },
     /// A download from a binary cache.
-    Fetch,
+    CacheDownload,
     /// An upload to a binary cache.
-    Push,
+    CacheUpload,
     /// Extracting the files of packages.
     Unpack,
     /// Installing packages into a root file system.
@@ -41,7 +41,7 @@ pub enum Activity {
 }
 
 /// Formats a number of bytes for display, such as "1.5 MiB".
-pub fn size(bytes: u64) -> String {
+pub fn format_size(bytes: u64) -> String {
     const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
     let exponent = bytes.max(1).ilog2().min(40) / 10;
     let number = format!("{:.1}", bytes as f64 / (1_u64 << (10 * exponent)) as f64);
@@ -54,7 +54,7 @@ mod tests {
 
     #[test]
     fn sizes_use_the_largest_unit_that_fits() {
-        let sizes = [0, 1023, 1024, 3 << 19, 1 << 50].map(size);
+        let sizes = [0, 1023, 1024, 3 << 19, 1 << 50].map(format_size);
         assert_eq!(sizes, ["0 B", "1023 B", "1 KiB", "1.5 MiB", "1024 TiB"]);
     }
 }

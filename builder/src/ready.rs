@@ -3,7 +3,7 @@
 
 use store_core::{CancellationToken, Derivation, Error, Outputs, StorePath};
 
-use crate::{Options, Task};
+use crate::{RealiseOptions, ProgressTask};
 
 /// A derivation that can run, because all its inputs are in the store.
 pub(crate) struct ReadyDerivation {
@@ -15,7 +15,7 @@ pub(crate) struct ReadyDerivation {
     pub cache_key: StorePath,
     /// The root file system of a sandboxed build. A builtin has none.
     pub rootfs: Option<StorePath>,
-    pub task: Task,
+    pub task: ProgressTask,
     /// For a fixed-output derivation, a key that stands for its URL or script. See `fetch_origin`.
     pub origin: Option<StorePath>,
     /// The cached outputs, if there are any. Only `--check` runs such a derivation, and compares with them.
@@ -28,7 +28,7 @@ pub(crate) struct ReadyDerivation {
 
 /// What a run gets from the scheduler.
 pub(crate) struct RunContext<'a> {
-    pub options: Options,
+    pub options: RealiseOptions,
     pub cancellation: &'a CancellationToken,
     /// Frees the run's job slot early. A run calls this when it only has its outputs left to register,
     /// which is mostly waiting for the disk.

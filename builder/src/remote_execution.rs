@@ -11,24 +11,24 @@ use std::io::Write;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_core::{
-    CancellationToken, Context, Derivation, Error, FailureHistory, Output, Outputs, Result,
+    CancellationToken, Context, Derivation, Error, FailureHistory, DerivationOutput, Outputs, Result,
     StorePath, alias_key, files,
 };
 
 use crate::log::{LOG_HINT_PREFIX, log_hint};
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
-use crate::{Activity, Builder, Limits, Options, Verdict};
+use crate::{Activity, Builder, BuildLimits, RealiseOptions, Verdict};
 
 /// A client of a cluster of workers.
-pub trait Executor: Send + Sync {
+pub trait RemoteExecutor: Send + Sync {
     /// Runs `job` on a worker, and adds its outputs to the local store. An error means that the remote
     /// execution itself failed. A failure of the build is reported in the result.
-    fn execute(&self, job: &Commission<'_>) -> Result<Fulfilment>;
+    fn execute(&self, job: &RemoteJob<'_>) -> Result<RemoteResult>;
 }
 
 /// Everything that a worker is told about a derivation, apart from the contents of its inputs.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct WorkerRequest {
     /// The store path of the derivation as the evaluator wrote it.
     path: String,
     /// The store path of the resolved derivation.
@@ -39,7 +39,7 @@ pub struct Order {
     /// The store path of the root file system, for a sandboxed build.
     #[serde(rename = "root")]
     rootfs: Option<String>,
-    limits: Limits,
+    limits: BuildLimits,
     /// For a test, its two failure histories. They keep the worker from using a cached pass that a
     /// failure has contradicted. They also change the action's digest, which does the same for the cluster.
     histories: Vec<FailureHistory>,
@@ -48,46 +48,46 @@ pub struct Order {
 }
 
 /// What a [`RemoteExecutor`] needs in order to run one derivation.
-pub struct Commission<'a> {
+pub struct RemoteJob<'a> {
     /// The request to send to the worker.
-    pub order: Order,
+    pub request: WorkerRequest,
     /// The store objects to upload: the closure of the derivation's inputs and root file system.
     pub inputs: BTreeSet<StorePath>,
     /// Whether the cluster may answer from its action cache, and may add to that cache.
     pub may_cache: bool,
-    pub cancelled: &'a CancellationToken,
+    pub cancellation: &'a CancellationToken,
     /// Receives whole lines of the build's log.
-    pub printed: &'a (dyn Fn(&[u8]) + Sync),
+    pub on_log: &'a (dyn Fn(&[u8]) + Sync),
     /// Receives whole lines of the worker's own messages.
-    pub noted: &'a (dyn Fn(&[u8]) + Sync),
+    pub on_message: &'a (dyn Fn(&[u8]) + Sync),
 }
 
 /// The result of a run on a worker. A failed test has both outputs (its report) and a failure.
-pub struct Fulfilment {
+pub struct RemoteResult {
     pub outputs: Outputs,
     pub failure: Option<Error>,
     /// Whether the outputs were cached, so that the derivation did not have to run.
-    pub is_remembered: bool,
+    pub is_cache_hit: bool,
     /// The failure histories of the request, as they are after the run.
     pub histories: Vec<FailureHistory>,
     /// Whether this is a pass of a flaky test, which the cluster must not cache.
     pub is_flaky: bool,
 }
 
-impl Fulfilment {
+impl RemoteResult {
     /// Creates the result of a run that has failed without producing outputs.
     pub fn failed(error: Error) -> Self {
         Self {
             outputs: Outputs::new(),
             failure: Some(error),
-            is_remembered: false,
+            is_cache_hit: false,
             histories: Vec::new(),
             is_flaky: false,
         }
     }
 }
 
-impl Order {
+impl WorkerRequest {
     /// Returns the store path of the derivation as the evaluator wrote it.
     pub fn path(&self) -> Result<StorePath> {
         self.path.parse().map_err(Error::input)
@@ -97,17 +97,17 @@ impl Order {
 impl Builder {
     /// Whether `ready` is sent to a worker. Downloads run locally, because their credentials are here.
     /// So do a comparison for `--check`, and a build whose files the user wants to inspect if it fails.
-    pub(crate) fn runs_remotely(&self, ready: &ReadyDerivation, options: Options) -> bool {
+    pub(crate) fn runs_remotely(&self, ready: &ReadyDerivation, options: RealiseOptions) -> bool {
         let derivation = &ready.resolved;
         if self.executor.is_none()
             || ready.cached_outputs.is_some()
-            || options.keep_remains
+            || options.keep_failed_builds
             || derivation.flag("preferLocalBuild") == Some(true)
         {
             return false;
         }
         match self.builtin(derivation) {
-            Ok(Some(builtin)) => builtin.for_worker(&ready.path, derivation).is_some(),
+            Ok(Some(builtin)) => builtin.worker_settings(&ready.path, derivation).is_some(),
             _ => !derivation.outputs.values().any(|output| matches!(output, Output::Fixed(_))),
         }
     }
@@ -115,13 +115,13 @@ impl Builder {
     /// Runs `ready` on a worker, and logs and caches it as if it had run locally.
     pub(crate) fn run_remotely(
         &self,
-        executor: &dyn Executor,
+        executor: &dyn RemoteExecutor,
         ready: &ReadyDerivation,
         context: &RunContext<'_>,
     ) -> Result<RunResult> {
         let ReadyDerivation { path, resolved, cache_key, rootfs, task, .. } = ready;
         let inputs = self.store.closure(resolved.input_sources.iter().chain(rootfs))?;
-        self.inspect(&inputs)?;
+        self.check_unmodified(&inputs)?;
         let log_path = self.store.log_path(path);
         files::remove(&log_path)?;
         let log = Mutex::new(File::create(&log_path).path_context("create", &log_path)?);
@@ -131,7 +131,7 @@ impl Builder {
         };
         let on_message =
             |lines: &[u8]| self.progress.note(String::from_utf8_lossy(lines).trim_end());
-        let request = Order {
+        let request = WorkerRequest {
             path: path.to_string(),
             cache_key: cache_key.to_string(),
             resolved: resolved.to_aterm(),
@@ -140,15 +140,15 @@ impl Builder {
             histories: self.read_histories(ready)?,
             settings: self
                 .builtin(resolved)?
-                .and_then(|builtin| builtin.for_worker(path, resolved)),
+                .and_then(|builtin| builtin.worker_settings(path, resolved)),
         };
-        let job = Commission {
-            order: request,
+        let job = RemoteJob {
+            request: request,
             inputs,
             may_cache: self.may_use_cache(path, resolved),
-            cancelled: context.cancellation,
-            printed: &on_log,
-            noted: &on_message,
+            cancellation: context.cancellation,
+            on_log: &on_log,
+            on_message: &on_message,
         };
         let result = executor.execute(&job)?;
 
@@ -174,12 +174,12 @@ impl Builder {
             return Err(Error::host("the worker has sent other outputs than the derivation has"));
         }
         self.cache_result(ready, &result.outputs, &verdict, BTreeSet::new())?;
-        Ok(RunResult { outputs: result.outputs, verdict, is_cache_hit: result.is_remembered })
+        Ok(RunResult { outputs: result.outputs, verdict, is_cache_hit: result.is_cache_hit })
     }
 
     /// Runs a client's request on this worker. The request's inputs must already be in the store.
     /// Cancelling `cancellation` ends a test early, but still produces its report.
-    pub fn fulfil(&self, request: &Order, cancellation: &CancellationToken) -> Result<Fulfilment> {
+    pub fn run_request(&self, request: &WorkerRequest, cancellation: &CancellationToken) -> Result<RemoteResult> {
         let path = request.path()?;
         let cache_key = request.cache_key.parse().map_err(Error::input)?;
         let resolved = Derivation::from_aterm(&cache_key, &request.resolved)?;
@@ -203,22 +203,22 @@ impl Builder {
         };
         self.merge_histories(&ready, &request.histories)?;
 
-        let options = Options { limits: request.limits, ..Options::default() };
+        let options = RealiseOptions { limits: request.limits, ..RealiseOptions::default() };
         let context = RunContext { options, cancellation, free_slot: &|| () };
         let result = match self.run(&ready, &context, &mut None) {
-            Ok(RunResult { outputs, verdict: Verdict::Passed, is_cache_hit }) => Fulfilment {
+            Ok(RunResult { outputs, verdict: Verdict::Passed, is_cache_hit }) => RemoteResult {
                 is_flaky: !self.is_cacheable(&ready, &outputs)?,
                 outputs,
                 failure: None,
-                is_remembered: is_cache_hit,
+                is_cache_hit: is_cache_hit,
                 histories: Vec::new(),
             },
             Ok(RunResult { outputs, verdict: Verdict::Failed(error), .. }) => {
-                Fulfilment { outputs, ..Fulfilment::failed(error) }
+                RemoteResult { outputs, ..RemoteResult::failed(error) }
             }
-            Err(error) => Fulfilment::failed(error),
+            Err(error) => RemoteResult::failed(error),
         };
-        Ok(Fulfilment { histories: self.read_histories(&ready)?, ..result })
+        Ok(RemoteResult { histories: self.read_histories(&ready)?, ..result })
     }
 
     /// Returns the two failure histories of a test, and none for any other derivation.

@@ -9,7 +9,7 @@
 
 use std::collections::BTreeSet;
 
-use store_core::{Derivation, Output, Outputs, Result, StorePath};
+use store_core::{Derivation, DerivationOutput, Outputs, Result, StorePath};
 
 use crate::ready::ReadyDerivation;
 use crate::{Builder, Verdict};
@@ -89,7 +89,7 @@ impl Builder {
     /// for `--rerun`. `derivation` is the derivation at `path`, or its resolved form.
     pub(crate) fn may_use_cache(&self, path: &StorePath, derivation: &Derivation) -> bool {
         match self.builtin(derivation) {
-            Ok(Some(builtin)) => builtin.may_recall(derivation) && !builtin.is_partial(path),
+            Ok(Some(builtin)) => builtin.may_use_cache(derivation) && !builtin.is_partial(path),
             _ => true,
         }
     }

@@ -14,7 +14,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use store_core::{
-    Built, CacheEntry, CancellationToken, CompressedReferences, Derivation, Error, ErrorKind,
+    FinishedBuild, CacheEntry, CancellationToken, CompressedReferences, Derivation, Error, ErrorKind,
     Outputs, Result, StorePath, Verifier, build_text_path, files, output_path_name,
     own_placeholder,
 };
@@ -24,7 +24,7 @@ use crate::build_sandbox::BuildSandbox;
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
 use crate::result_cache::has_floating_outputs;
 use crate::{
-    Activity, Builder, Builtin, Job, Limits, Recorder, Remains, Verdict, interrupted_error,
+    Activity, Builder, Builtin, BuildJob, BuildLimits, FailureRecorder, FailedBuild, Verdict, interrupted_error,
     output_diff,
 };
 
@@ -62,7 +62,7 @@ impl Builder {
         &self,
         ready: &ReadyDerivation,
         context: &RunContext<'_>,
-        failed_build: &mut Option<Remains>,
+        failed_build: &mut Option<FailedBuild>,
     ) -> Result<RunResult> {
         // The lock keeps two processes from building the same thing. A run that cannot use the other
         // process's result has no reason to wait for it.
@@ -84,7 +84,7 @@ impl Builder {
 
         let job = self.new_job(ready, context, build_time_paths(&ready.resolved)?)?;
         let closure = self.store.closure(&job.derivation.input_sources)?;
-        self.inspect(&closure)?;
+        self.check_unmodified(&closure)?;
         let is_refetch = self.is_refetch(ready);
         let result = match self.builtin(&ready.resolved)? {
             Some(builtin) => self.run_builtin(builtin, ready, context, &job),
@@ -105,7 +105,7 @@ impl Builder {
 
     /// Fails if one of `objects` has been modified by hand, because a result that was built from it
     /// would be cached as if it came from the original. Each object is checked once per builder.
-    pub fn inspect(&self, objects: &BTreeSet<StorePath>) -> Result<()> {
+    pub fn check_unmodified(&self, objects: &BTreeSet<StorePath>) -> Result<()> {
         let is_unchecked = |object: &&StorePath| !self.unmodified_objects.lock().contains(*object);
         let unchecked: Vec<_> = objects.iter().filter(is_unchecked).collect();
         unchecked.into_par_iter().with_max_len(1).try_for_each(|object| {
@@ -120,7 +120,7 @@ impl Builder {
         builtin: &dyn Builtin,
         ready: &ReadyDerivation,
         context: &RunContext<'_>,
-        job: &Job<'_>,
+        job: &BuildJob<'_>,
     ) -> Result<RunResult> {
         let verdict = builtin.run(job)?;
         (context.free_slot)();
@@ -142,9 +142,9 @@ impl Builder {
         &'a self,
         ready: &'a ReadyDerivation,
         context: &RunContext<'_>,
-        mut job: Job<'a>,
+        mut job: BuildJob<'a>,
         closure: &BTreeSet<StorePath>,
-        failed_build: &mut Option<Remains>,
+        failed_build: &mut Option<FailedBuild>,
     ) -> Result<RunResult> {
         let rootfs =
             ready.rootfs.as_ref().expect("the planner gives every program a root file system");
@@ -198,8 +198,8 @@ impl Builder {
                 }
                 Err(error) => Err(error),
             };
-            if result.is_err() && context.options.keep_remains {
-                *failed_build = Some(Remains { sandbox, output_directory: job.output_directory });
+            if result.is_err() && context.options.keep_failed_builds {
+                *failed_build = Some(FailedBuild { sandbox, output_directory: job.output_directory });
             }
             return result;
         }
@@ -210,7 +210,7 @@ impl Builder {
     fn register_outputs(
         &self,
         ready: &ReadyDerivation,
-        job: &Job<'_>,
+        job: &BuildJob<'_>,
         verdict: Verdict,
         facts: &OutputFacts<'_>,
     ) -> Result<RunResult> {
@@ -220,15 +220,15 @@ impl Builder {
             // The derivation determines its output paths, so an object there would count as a success.
             return Err(error.clone());
         }
-        let built = Built {
+        let built = FinishedBuild {
             derivation: &ready.resolved,
             derivation_path: &ready.path,
             outputs: &job.outputs,
-            folder: job.output_directory.path(),
-            candidates: facts.reference_candidates,
-            required: &job.runtime_inputs(),
-            exposed: facts.had_network,
-            compressed: &facts.compressed_references,
+            directory: job.output_directory.path(),
+            possible_references: facts.reference_candidates,
+            required_references: &job.runtime_inputs(),
+            may_have_leaked_descriptors: facts.had_network,
+            compressed_references: &facts.compressed_references,
             keeps_paths: facts.is_input_addressed,
         };
         if let Some(cached) = &ready.cached_outputs
@@ -288,7 +288,7 @@ impl Builder {
         ready: &'a ReadyDerivation,
         context: &RunContext<'_>,
         outputs: Outputs,
-    ) -> Result<Job<'a>> {
+    ) -> Result<BuildJob<'a>> {
         let placeholders: BTreeMap<_, _> =
             outputs.iter().map(|(name, path)| (own_placeholder(name), path.to_string())).collect();
         let mut derivation = ready.resolved.clone();
@@ -297,8 +297,8 @@ impl Builder {
         files::set_mode(output_directory.path(), 0o775)?;
         // The user's limits are for the user's programs, and not for those that a builtin starts.
         let limits =
-            if ready.rootfs.is_some() { context.options.limits } else { Limits::default() };
-        Ok(Job {
+            if ready.rootfs.is_some() { context.options.limits } else { BuildLimits::default() };
+        Ok(BuildJob {
             store: &self.store,
             progress: &self.progress,
             derivation,
@@ -312,7 +312,7 @@ impl Builder {
             limits,
             cancellation: context.cancellation.child(),
             abort_error: OnceLock::new(),
-            recorder: self.history_keys(ready)?.map(|keys| Recorder::new(&self.store, keys)),
+            recorder: self.history_keys(ready)?.map(|keys| FailureRecorder::new(&self.store, keys)),
         })
     }
 }

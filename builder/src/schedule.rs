@@ -17,7 +17,7 @@ use crate::planner::{NextAction, PlanGoal, Planner};
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
 use crate::substitution::CacheQuery;
 use crate::{
-    Activity, Builder, Failure, Foreseen, Options, Realised, Remains, Report, Task, Verdict,
+    Activity, Builder, FailedDerivation, SkippedWork, RealiseOptions, RealisedTarget, FailedBuild, RealiseReport, ProgressTask, Verdict,
     internal_error,
 };
 
@@ -28,7 +28,7 @@ const MAX_PARALLEL_REGISTRATIONS: usize = 8;
 
 impl Builder {
     /// Realises the derivations at `targets`, which must be in the store, and all that they depend on.
-    pub fn realise(&self, targets: &[StorePath], options: Options) -> Report {
+    pub fn realise(&self, targets: &[StorePath], options: RealiseOptions) -> RealiseReport {
         self.realise_until(targets, options, &CancellationToken::new())
     }
 
@@ -40,9 +40,9 @@ impl Builder {
     pub fn realise_until(
         &self,
         targets: &[StorePath],
-        options: Options,
+        options: RealiseOptions,
         cancellation: &CancellationToken,
-    ) -> Report {
+    ) -> RealiseReport {
         let mut scheduler = Scheduler::new(self, options);
         for target in targets {
             if options.check {
@@ -63,18 +63,18 @@ impl Builder {
                 let is_cache_hit = !scheduler.has_run.contains(target);
                 realised.insert(
                     target.clone(),
-                    Realised { outputs: outputs.clone(), remembered: is_cache_hit },
+                    RealisedTarget { outputs: outputs.clone(), is_cache_hit: is_cache_hit },
                 );
             }
         }
-        Report { realised, failures: scheduler.failures, foreseen: scheduler.skipped }
+        RealiseReport { realised, failures: scheduler.failures, skipped: scheduler.skipped }
     }
 }
 
 /// The state of one call of [`Builder::realise`]. Derivations are identified by their store paths.
 struct Scheduler<'a> {
     builder: &'a Builder,
-    options: Options,
+    options: RealiseOptions,
     planner: Planner<'a>,
     /// The derivations that the planner has to look at, for the first time or again.
     to_plan: VecDeque<StorePath>,
@@ -97,8 +97,8 @@ struct Scheduler<'a> {
     /// The number of runs that have freed their job slots but have not ended.
     registering_runs: usize,
     /// The work that a dry run has skipped.
-    skipped: Vec<Foreseen>,
-    failures: Vec<Failure>,
+    skipped: Vec<SkippedWork>,
+    failures: Vec<FailedDerivation>,
 }
 
 /// A queue of work, of which only a limited number of items may be in progress at once.
@@ -114,7 +114,7 @@ enum SchedulerEvent {
     RunEnded {
         ready: Box<ReadyDerivation>,
         result: Result<RunResult>,
-        failed_build: Option<Box<Remains>>,
+        failed_build: Option<Box<FailedBuild>>,
         /// This is false if the run has sent `SlotFreed` before.
         holds_slot: bool,
     },
@@ -126,7 +126,7 @@ enum SchedulerEvent {
 }
 
 impl<'a> Scheduler<'a> {
-    fn new(builder: &'a Builder, options: Options) -> Self {
+    fn new(builder: &'a Builder, options: RealiseOptions) -> Self {
         Self {
             builder,
             options,
@@ -233,12 +233,12 @@ impl<'a> Scheduler<'a> {
                 self.queue_for(&ready).queue.push_back(ready);
             }
             Err(error) => {
-                self.failures.push(Failure {
+                self.failures.push(FailedDerivation {
                     derivation: path,
                     task: None,
                     error,
                     outputs: None,
-                    remains: None,
+                    failed_build: None,
                 });
             }
         }
@@ -295,7 +295,7 @@ impl<'a> Scheduler<'a> {
         &mut self,
         ready: ReadyDerivation,
         result: Result<RunResult>,
-        failed_build: Option<Remains>,
+        failed_build: Option<FailedBuild>,
     ) {
         let (error, outputs) = match result {
             Ok(RunResult { outputs, verdict: Verdict::Passed, is_cache_hit }) => {
@@ -318,12 +318,12 @@ impl<'a> Scheduler<'a> {
             }
             Err(error) => (error, None),
         };
-        self.failures.push(Failure {
+        self.failures.push(FailedDerivation {
             derivation: ready.path,
             task: Some(ready.task),
             error,
             outputs,
-            remains: failed_build,
+            failed_build: failed_build,
         });
     }
 
@@ -362,8 +362,8 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Records work that a real run would certainly do.
-    fn skip(&mut self, task: Task, derivation: StorePath, reasons: Vec<String>) {
-        self.skipped.push(Foreseen { derivation, task, is_sure: true, reasons });
+    fn skip(&mut self, task: ProgressTask, derivation: StorePath, reasons: Vec<String>) {
+        self.skipped.push(SkippedWork { derivation, task, is_certain: true, reasons });
     }
 
     /// At the end of a dry run, records the derivations that are waiting for skipped work as skipped too.
@@ -376,10 +376,10 @@ impl<'a> Scheduler<'a> {
                 if let Some((task, will_run)) = self.planner.waiting_task(&dependant)
                     && task.activity != Activity::Quiet
                 {
-                    self.skipped.push(Foreseen {
+                    self.skipped.push(SkippedWork {
                         derivation: dependant.clone(),
                         task,
-                        is_sure: will_run,
+                        is_certain: will_run,
                         reasons: Vec::new(),
                     });
                 }
@@ -408,7 +408,7 @@ impl<'a> Scheduler<'a> {
 fn run_derivation(
     builder: &Builder,
     ready: Box<ReadyDerivation>,
-    options: Options,
+    options: RealiseOptions,
     cancellation: &CancellationToken,
     events: &Sender<SchedulerEvent>,
 ) {
@@ -433,7 +433,7 @@ fn run_derivation(
 fn run_query(
     builder: &Builder,
     query: CacheQuery,
-    options: Options,
+    options: RealiseOptions,
     cancellation: &CancellationToken,
     events: &Sender<SchedulerEvent>,
 ) {

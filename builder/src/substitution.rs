@@ -8,13 +8,13 @@ use std::sync::Once;
 use store_core::{CancellationToken, Derivation, HistoryKey, Outputs, Result, StorePath};
 
 use crate::result_cache::static_output_paths;
-use crate::{Activity, Builder, Task};
+use crate::{Activity, Builder, ProgressTask};
 
 /// A client of one or more binary caches. It reports its own errors, which count as cache misses.
 pub trait Substituter: Send + Sync {
     /// Downloads what `request` names into the store, and returns whether the store now has it. A dry
     /// run downloads nothing, and returns whether a cache has it.
-    fn fetch(&self, request: &Wish, options: &Errand<'_>) -> bool;
+    fn fetch(&self, request: &SubstituteRequest, options: &SubstituteOptions<'_>) -> bool;
 
     /// Merges the test failures that other hosts have recorded under `key` into the store's own history.
     fn fetch_failures(&self, key: &HistoryKey);
@@ -22,21 +22,21 @@ pub trait Substituter: Send + Sync {
 
 /// What to download from a binary cache.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Wish {
+pub enum SubstituteRequest {
     /// These store objects and their closure. If `deriver` is given, objects that another derivation has
     /// produced are not accepted.
     Objects { outputs: Outputs, deriver: Option<StorePath> },
     /// The result that is cached under this key, with the closure of its outputs.
-    Outcome(StorePath),
+    CachedResult(StorePath),
 }
 
 /// How a [`Substituter`] is to carry out a request.
-pub struct Errand<'a> {
+pub struct SubstituteOptions<'a> {
     /// Only find out whether a cache has the result, without downloading it.
     pub dry_run: bool,
-    pub cancelled: &'a CancellationToken,
+    pub cancellation: &'a CancellationToken,
     /// The substituter calls this when it has found the result and starts to download it.
-    pub begin: &'a (dyn Fn() + Sync),
+    pub on_download_start: &'a (dyn Fn() + Sync),
 }
 
 /// What to ask the binary caches on behalf of one derivation.
@@ -49,21 +49,21 @@ pub(crate) struct CacheQuery {
     /// A failure history to bring up to date.
     history: Option<HistoryKey>,
     /// Alternative ways to get the result. They are tried in order until one succeeds.
-    requests: Vec<Wish>,
+    requests: Vec<SubstituteRequest>,
     /// For a fixed-output derivation, the key that stands for its URL or script. See `fetch_origin`.
     origin: Option<StorePath>,
 }
 
 impl CacheQuery {
-    pub(crate) fn task(&self) -> Task {
-        Task { activity: Activity::Fetch, name: self.name.clone() }
+    pub(crate) fn task(&self) -> ProgressTask {
+        ProgressTask { activity: Activity::CacheDownload, name: self.name.clone() }
     }
 }
 
 impl Builder {
     /// Returns the object that is cached under `key`, and downloads it from a binary cache if the store
     /// lacks it. `name` is what the progress display calls the download.
-    pub fn remembered(
+    pub fn cached_object(
         &self,
         key: &StorePath,
         name: &str,
@@ -79,7 +79,7 @@ impl Builder {
                 path: key.clone(),
                 name: name.to_owned(),
                 history: None,
-                requests: vec![Wish::Outcome(key.clone())],
+                requests: vec![Wish::CachedResult(key.clone())],
                 origin: None,
             };
             if !self.query_caches(&query, false, cancellation) {
@@ -130,7 +130,7 @@ impl Builder {
         }
         // A derivation that the package provider replaces has no registered builtin, and no result.
         let Ok(builtin) = self.builtin(derivation) else { return Ok(None) };
-        if builtin.is_some_and(|builtin| !builtin.is_worth_fetching(derivation))
+        if builtin.is_some_and(|builtin| !builtin.is_worth_substituting(derivation))
             || !self.may_use_cache(path, derivation)
             || derivation.flag("allowSubstitutes") == Some(false)
         {
@@ -146,10 +146,10 @@ impl Builder {
                 requests.push(Wish::Objects { outputs, deriver });
             }
         } else if let Some(key) = cache_key()? {
-            requests.push(Wish::Outcome(key));
+            requests.push(Wish::CachedResult(key));
         }
         if let Some(origin) = &origin {
-            requests.push(Wish::Outcome(origin.clone()));
+            requests.push(Wish::CachedResult(origin.clone()));
         }
         if requests.is_empty() {
             return Ok(None);
@@ -178,7 +178,7 @@ impl Builder {
                 self.progress.started(&task);
             });
         };
-        let options = Errand { dry_run, cancelled: cancellation, begin: &on_download_start };
+        let options = SubstituteOptions { dry_run, cancellation: cancellation, on_download_start: &on_download_start };
         let hit = query.requests.iter().find(|request| substituter.fetch(request, &options));
         if download_started.is_completed() {
             self.progress.finished(&task);

@@ -5,17 +5,17 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use store_builder::{Download, FetchSettings, Fetcher, Progress, Repository, Task};
+use store_builder::{UrlRequest, FetchSettings, Fetcher, Progress, GitRequest, ProgressTask};
 use store_core::Store;
 use tempfile::TempDir;
 
 struct NoProgress;
 
 impl Progress for NoProgress {
-    fn queued(&self, _: &Task) {}
-    fn started(&self, _: &Task) {}
-    fn finished(&self, _: &Task) {}
-    fn printed(&self, _: &Task, _: &str) {}
+    fn queued(&self, _: &ProgressTask) {}
+    fn started(&self, _: &ProgressTask) {}
+    fn finished(&self, _: &ProgressTask) {}
+    fn printed(&self, _: &ProgressTask, _: &str) {}
     fn note(&self, _: &str) {}
 }
 
@@ -47,7 +47,7 @@ fn a_work_tree_a_bare_repository_and_an_archive_of_one_commit_give_the_same_obje
     );
     let fetch_git = |name: &str| {
         let url = format!("file://{}/{name}", directory.path().display());
-        let request = Repository {
+        let request = GitRequest {
             url: &url,
             name: "source",
             rev: None,
@@ -57,7 +57,7 @@ fn a_work_tree_a_bare_repository_and_an_archive_of_one_commit_give_the_same_obje
             all_refs: false,
             export_ignore: true,
         };
-        fetcher.git(request).unwrap()
+        fetcher.fetch_git(request).unwrap()
     };
 
     let clean = fetch_git("work");
@@ -68,7 +68,7 @@ fn a_work_tree_a_bare_repository_and_an_archive_of_one_commit_give_the_same_obje
         assert_eq!((&bare.path, &bare.rev, bare.rev_count), (&clean.path, &clean.rev, 1));
     }
     let url = &format!("file://{}/archive.tar.gz", directory.path().display());
-    let unpacked = fetcher.url(Download { url, name: "source", unpack: true, expected: None });
+    let unpacked = fetcher.fetch_url(UrlRequest { url, name: "source", unpack: true, expected_hash: None });
     assert_eq!(unpacked.unwrap(), clean.path);
 
     fs::write(directory.path().join("work/sub/file"), "changed").unwrap();

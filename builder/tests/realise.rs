@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use store_builder::{
-    Activity, BuildRootfs, Builder, Builtin, GeneratedDerivation, Job, Options, PackageProvider,
-    PackageResolver, Progress, Task, Verdict,
+    Activity, BuildRootfs, Builder, Builtin, GeneratedDerivation, BuildJob, RealiseOptions, PackageProvider,
+    PackageResolver, Progress, ProgressTask, Verdict,
 };
 use store_core::{
-    CancellationToken, Derivation, Error, ErrorKind, Output, Result, Store, StorePath, Text,
+    CancellationToken, Derivation, Error, ErrorKind, DerivationOutput, Result, Store, StorePath, TextObject,
 };
 use tempfile::TempDir;
 
@@ -58,11 +58,11 @@ impl PackageResolver for NoPackages {
 struct TestBuiltin;
 
 impl Builtin for TestBuiltin {
-    fn task(&self, derivation: &Derivation) -> Task {
-        Task { activity: Activity::Build, name: derivation.name.clone() }
+    fn task(&self, derivation: &Derivation) -> ProgressTask {
+        ProgressTask { activity: Activity::Build, name: derivation.name.clone() }
     }
 
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         match job.derivation.name.as_str() {
             "fail" => return Err(Error::failure("it was told to fail")),
             "hang" => job.cancellation().sleep(Duration::MAX)?,
@@ -76,10 +76,10 @@ impl Builtin for TestBuiltin {
 struct CancelOnNote(CancellationToken);
 
 impl Progress for CancelOnNote {
-    fn queued(&self, _: &Task) {}
-    fn started(&self, _: &Task) {}
-    fn finished(&self, _: &Task) {}
-    fn printed(&self, _: &Task, _: &str) {}
+    fn queued(&self, _: &ProgressTask) {}
+    fn started(&self, _: &ProgressTask) {}
+    fn finished(&self, _: &ProgressTask) {}
+    fn printed(&self, _: &ProgressTask, _: &str) {}
 
     fn note(&self, _: &str) {
         self.0.cancel();
@@ -122,11 +122,11 @@ impl Fixture {
             derivation.input_derivations.insert(input.clone(), ["out".into()].into());
         }
         derivation
-            .assign_paths(|input| self.store.read_derivation(input)?.modulo(|_| unreachable!()))
+            .assign_paths(|input| self.store.read_derivation(input)?.hash_modulo(|_| unreachable!()))
             .unwrap();
         let aterm = derivation.to_aterm();
         let path = derivation.path(&aterm).unwrap();
-        self.store.add_texts(&[Text::of_derivation(path.clone(), &derivation, aterm)]).unwrap();
+        self.store.add_texts(&[TextObject::of_derivation(path.clone(), &derivation, aterm)]).unwrap();
         path
     }
 }
@@ -137,14 +137,14 @@ fn a_dry_run_lists_the_work_in_order_and_a_repeated_build_is_a_cache_hit() {
     let library = fixture.add_derivation("library", None);
     let targets = [fixture.add_derivation("program", Some(&library))];
 
-    let report = fixture.builder.realise(&targets, Options { dry_run: true, ..Options::default() });
-    let names: Vec<_> = report.foreseen.iter().map(|work| work.task.name.as_str()).collect();
+    let report = fixture.builder.realise(&targets, RealiseOptions { dry_run: true, ..RealiseOptions::default() });
+    let names: Vec<_> = report.skipped.iter().map(|work| work.task.name.as_str()).collect();
     assert_eq!(names, ["library", "program"]);
     assert!(report.realised.is_empty());
 
     for is_cache_hit in [false, true] {
-        let report = fixture.builder.realise(&targets, Options::default());
-        assert_eq!(report.realised[&targets[0]].remembered, is_cache_hit);
+        let report = fixture.builder.realise(&targets, RealiseOptions::default());
+        assert_eq!(report.realised[&targets[0]].is_cache_hit, is_cache_hit);
     }
 }
 
@@ -157,7 +157,7 @@ fn keep_going_builds_everything_that_does_not_depend_on_a_failure() {
         fixture.add_derivation("other", None),
     ];
     let report =
-        fixture.builder.realise(&targets, Options { keep_going: true, ..Options::default() });
+        fixture.builder.realise(&targets, RealiseOptions { keep_going: true, ..RealiseOptions::default() });
     assert_eq!(
         Vec::from_iter(report.failures.iter().map(|failure| &failure.derivation)),
         [&failing]
@@ -169,7 +169,7 @@ fn keep_going_builds_everything_that_does_not_depend_on_a_failure() {
 fn a_failure_cancels_the_other_runs() {
     let fixture = Fixture::new();
     let targets = [fixture.add_derivation("hang", None), fixture.add_derivation("fail", None)];
-    let report = fixture.builder.realise(&targets, Options { jobs: 2, ..Options::default() });
+    let report = fixture.builder.realise(&targets, RealiseOptions { jobs: 2, ..RealiseOptions::default() });
     assert_eq!(report.failures.len(), 1);
     assert_eq!(report.failures[0].derivation, targets[1]);
 }
@@ -182,10 +182,10 @@ fn cancellation_ends_the_wait_for_a_lock() {
         fixture.store.read_derivation(&targets[0]).unwrap().output_path("out").unwrap().unwrap();
     let lock = fixture.store.lock(&output.to_basename()).unwrap();
     let report =
-        fixture.builder.realise_until(&targets, Options::default(), &fixture.cancelled_on_note);
+        fixture.builder.realise_until(&targets, RealiseOptions::default(), &fixture.cancelled_on_note);
     assert_eq!(report.failures[0].error.kind, ErrorKind::Cancelled);
 
     // The abandoned wait does not keep the lock once it gets it.
     drop(lock);
-    assert_eq!(fixture.builder.realise(&targets, Options::default()).realised.len(), 1);
+    assert_eq!(fixture.builder.realise(&targets, RealiseOptions::default()).realised.len(), 1);
 }

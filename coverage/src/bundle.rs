@@ -17,14 +17,14 @@ use store_core::{Context, Error, Result, files};
 
 use crate::merge::{self, TestSamples};
 use crate::model::CoverageModel;
-use crate::{Outside, Share, Summary, Test, go, render};
+use crate::{ExternalProgram, CounterSample, CoverageSummary, MeasuredTest, go, render};
 
 const INDEX_FILE: &str = "data/index.json";
 const ARCHIVE_DIRECTORY: &str = "data/notes";
 const FORMAT_VERSION: u32 = 1;
 
 /// The inputs of a report that is being put together.
-pub struct Bundle {
+pub struct CoverageBundle {
     /// The directory of the report.
     directory: PathBuf,
     index: BundleIndex,
@@ -37,20 +37,20 @@ struct BundleIndex {
     /// The file names of the archives.
     #[serde(rename = "notes")]
     archives: BTreeSet<String>,
-    tests: Vec<Test>,
+    tests: Vec<MeasuredTest>,
 }
 
-impl Bundle {
+impl CoverageBundle {
     /// Starts an empty report in `directory`.
     pub fn create(directory: &Path) -> Result<Self> {
-        files::create_folder(&directory.join(ARCHIVE_DIRECTORY))?;
+        files::create_directory(&directory.join(ARCHIVE_DIRECTORY))?;
         let index =
             BundleIndex { version: FORMAT_VERSION, archives: BTreeSet::new(), tests: Vec::new() };
         Ok(Self { directory: directory.to_owned(), index })
     }
 
     /// Whether `directory` holds a coverage report.
-    pub fn is_at(directory: &Path) -> bool {
+    pub fn exists_in(directory: &Path) -> bool {
         directory.join(INDEX_FILE).is_file()
     }
 
@@ -68,7 +68,7 @@ impl Bundle {
     ///
     /// Call this after adding the tests. A Go program writes its notes only when it runs, so those notes
     /// are among the tests' samples.
-    pub fn add_outside(&mut self, programs: &[Outside]) -> Result<()> {
+    pub fn add_external_programs(&mut self, programs: &[ExternalProgram]) -> Result<()> {
         if programs.is_empty() {
             return Ok(());
         }
@@ -83,7 +83,7 @@ impl Bundle {
     ///
     /// If the bundle has a test with the same name and the same first steps, the two are treated as
     /// parts of one test. A step that both parts have then counts once.
-    pub fn add_test(&mut self, test: &Test, sample_directories: &[PathBuf]) -> Result<()> {
+    pub fn add_test(&mut self, test: &MeasuredTest, sample_directories: &[PathBuf]) -> Result<()> {
         // These names become file names.
         for name in test.machines.iter().chain(test.all_steps()) {
             if name.contains('/') || name.starts_with('.') {
@@ -94,7 +94,7 @@ impl Bundle {
         let test_index = self.index.merge_test(test);
         let wanted: BTreeSet<_> = self.index.tests[test_index].sample_file_names().collect();
         let destination = samples_path(&self.directory, test_index);
-        files::create_folder(&destination)?;
+        files::create_directory(&destination)?;
         for directory in sample_directories {
             // The directory is missing if no counters were collected.
             let Ok(entries) = fs::read_dir(directory) else { continue };
@@ -134,7 +134,7 @@ impl Bundle {
     }
 
     /// Adds up the counters, writes all files of the report, and returns its figures.
-    pub fn report(self) -> Result<Summary> {
+    pub fn write_report(self) -> Result<CoverageSummary> {
         let Self { directory, index } = &self;
         let index_path = directory.join(INDEX_FILE);
         let json = serde_json::to_vec(index).expect("the index is plain data");
@@ -147,7 +147,7 @@ impl Bundle {
             merge::merge_samples(&model, &self.test_samples(), |scope, hits, counters| {
                 render::write_scope(directory, &model, scope, hits, counters)
             })?;
-        let summary = Summary::new(&merged);
+        let summary = CoverageSummary::new(&merged);
         render::write_totals(directory, &merged, &summary)?;
         Ok(summary)
     }
@@ -167,7 +167,7 @@ impl Bundle {
         let mut metadata = BTreeSet::new();
         for TestSamples { test, directory } in self.test_samples() {
             for name in test.sample_file_names() {
-                let Ok(sample) = Share::read(&directory.join(name)) else { continue };
+                let Ok(sample) = CounterSample::read(&directory.join(name)) else { continue };
                 let contents = sample.files.into_iter().map(|file| file.bytes);
                 metadata.extend(contents.filter(|bytes| bytes.starts_with(go::METADATA_MAGIC)));
             }
@@ -178,8 +178,8 @@ impl Bundle {
 
 impl BundleIndex {
     /// Appends `test`, or adds its new cases to an earlier part of the same test. Returns its index.
-    fn merge_test(&mut self, test: &Test) -> usize {
-        let is_same = |known: &Test| known.name == test.name && known.steps == test.steps;
+    fn merge_test(&mut self, test: &MeasuredTest) -> usize {
+        let is_same = |known: &MeasuredTest| known.name == test.name && known.steps == test.steps;
         let Some(index) = self.tests.iter().position(is_same) else {
             self.tests.push(test.clone());
             return self.tests.len() - 1;

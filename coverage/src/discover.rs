@@ -8,7 +8,7 @@ use std::io::Read;
 use std::path::Path;
 
 use object::{Object, ObjectSection};
-use store_core::{Context, Kind, Result, Root, Store, StorePath, Tree};
+use store_core::{Context, EntryKind, Result, Rootfs, Store, StorePath, Tree};
 
 /// The path of the archive in a store object that is a directory.
 const ARCHIVE_PATH: &str = "nix-support/coverage.tar.gz";
@@ -19,14 +19,14 @@ const ROOTFS_ARCHIVE_DIRECTORY: &str = "usr/share/store-coverage";
 
 /// The kinds of instrumentation that a closure contains.
 #[derive(Clone, Copy, Default)]
-pub struct Instrumented {
+pub struct Instrumentation {
     has_coverage: bool,
     has_sanitizer: bool,
     /// Whether it has Debian packages that were rebuilt from source, possibly with either of the above.
     has_rebuilt_packages: bool,
 }
 
-impl Instrumented {
+impl Instrumentation {
     pub fn of(store: &Store, closure: &BTreeSet<StorePath>) -> Self {
         let any_object_has = |path| {
             closure
@@ -48,7 +48,7 @@ impl Instrumented {
 }
 
 /// Returns the archives of the packages in `closure`, and in the root file system that goes with it.
-pub fn archives(
+pub fn find_archives(
     store: &Store,
     closure: &BTreeSet<StorePath>,
     rootfs: &StorePath,
@@ -64,8 +64,8 @@ pub fn archives(
             }
         }
     }
-    if Instrumented::of(store, closure).has_rebuilt_packages {
-        let tree = Root::load(store, rootfs)?.tree;
+    if Instrumentation::of(store, closure).has_rebuilt_packages {
+        let tree = Rootfs::load(store, rootfs)?.tree;
         if let Some(directory) = tree.find(Path::new(ROOTFS_ARCHIVE_DIRECTORY)) {
             for entry in tree.children(directory) {
                 archives.extend(read_regular_file(store, &tree, entry)?);

@@ -28,7 +28,7 @@ const GO_COVERAGE_MARKER: &[u8] = b"GOCOVERDIR not set";
 const RECOGNITION_BYTES: usize = 4096;
 
 /// Instrumented code that was not built in the store.
-pub struct Outside {
+pub struct ExternalProgram {
     /// The name under which the report lists the code as a package.
     pub name: String,
     /// Executables, or directories that contain executables or `.gcno` files.
@@ -40,7 +40,7 @@ pub struct Outside {
 }
 
 /// Tells the agent how to recognise the processes of a program, and where their counters are in memory.
-pub struct Probe {
+pub struct CounterProbe {
     pub name: String,
     /// The size of the executable.
     pub size: u64,
@@ -53,14 +53,14 @@ pub struct Probe {
     pub ranges: Vec<(i64, u64)>,
 }
 
-impl Outside {
+impl ExternalProgram {
     /// Returns a probe for each LLVM or Go executable. Fails if nothing at all is instrumented.
-    pub fn probes(&self) -> Result<Vec<Probe>> {
+    pub fn probes(&self) -> Result<Vec<CounterProbe>> {
         let mut probes = Vec::new();
         let mut has_gcov_notes = false;
         self.visit_files(|name, bytes| {
             has_gcov_notes |= name.ends_with(".gcno");
-            probes.extend(Probe::for_executable(name, &bytes));
+            probes.extend(CounterProbe::for_executable(name, &bytes));
         })?;
         if probes.is_empty() && !has_gcov_notes {
             let message = format!("coverage.objects: nothing in '{}' is instrumented", self.name);
@@ -115,7 +115,7 @@ impl Outside {
                 }
             }
             if !has_go_metadata
-                && let Some(probe) = Probe::for_executable(name, &bytes)
+                && let Some(probe) = CounterProbe::for_executable(name, &bytes)
                 && probe.header == go::MEMORY_DUMP_MAGIC
             {
                 note_files.push((format!("{}.unstarted", name.replace('/', "-")), Vec::new()));
@@ -239,7 +239,7 @@ fn describes_executable(metadata: &[u8], executable: &[u8]) -> bool {
     metadata.package_hashes.iter().all(|hash| memmem::find(executable, hash).is_some())
 }
 
-impl Probe {
+impl CounterProbe {
     /// Returns `None` unless `bytes` is an executable that LLVM or Go has instrumented.
     fn for_executable(name: &str, bytes: &[u8]) -> Option<Self> {
         let elf = object::File::parse(bytes).ok()?;

@@ -39,16 +39,16 @@ mod summary;
 mod tests;
 mod unit;
 
-pub use bundle::Bundle;
-pub use discover::{Instrumented, archives};
-pub use external::{Outside, Probe};
+pub use bundle::CoverageBundle;
+pub use discover::{Instrumentation, find_archives};
+pub use external::{ExternalProgram, CounterProbe};
 pub use goals::{GcovGoalKind, GcovGoals};
 pub use point_set::{PointSet, remove_redundant_sets, small_cover};
-pub use sample::{Case, CounterFile, Share, Test};
-pub use summary::{CoverageFigures, HitCount, Summary};
+pub use sample::{MeasuredCase, CounterFile, CounterSample, MeasuredTest};
+pub use summary::{CoverageFigures, HitCount, CoverageSummary};
 
 /// The directory of a test's result that holds its coverage report.
-pub const FOLDER: &str = "coverage";
+pub const COVERAGE_DIRECTORY: &str = "coverage";
 
 /// The result of parsing a file. An error is a clause about that file, such as "it is damaged". It ends
 /// up in a warning of the form "NAME is left out: it is damaged".

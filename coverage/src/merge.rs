@@ -11,14 +11,14 @@ use store_core::Result;
 use crate::counters::CounterDecoder;
 use crate::model::{CountersByUnit, CoverageModel};
 use crate::sample::sample_file_name;
-use crate::{PointSet, Share, Test};
+use crate::{PointSet, CounterSample, MeasuredTest};
 
 /// The name of a machine or a case is cut to this many characters when it becomes a file name.
 const MAX_FILE_NAME_LENGTH: usize = 60;
 
 /// A test, and the directory that holds its samples.
 pub(crate) struct TestSamples<'a> {
-    pub test: &'a Test,
+    pub test: &'a MeasuredTest,
     pub directory: PathBuf,
 }
 
@@ -122,7 +122,7 @@ fn sum_steps<'a>(
         if !path.exists() {
             continue;
         }
-        match Share::read(&path) {
+        match CounterSample::read(&path) {
             Ok(sample) => sum.add(decoder, sample),
             Err(reason) => sum.warnings.push(format!("{file_name} is left out: {reason}")),
         }
@@ -131,7 +131,7 @@ fn sum_steps<'a>(
 }
 
 impl SampleSum {
-    fn add(&mut self, decoder: &CounterDecoder<'_>, sample: Share) {
+    fn add(&mut self, decoder: &CounterDecoder<'_>, sample: CounterSample) {
         self.warnings.extend(sample.losses);
         for file in sample.files {
             let units = match decoder.decode(&file) {

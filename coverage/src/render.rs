@@ -16,7 +16,7 @@ use crate::PointSet;
 use crate::gcov::write_gcda;
 use crate::merge::{CoverageScope, MergedCoverage};
 use crate::model::{CountersByUnit, CoverageModel, MeasuredSource};
-use crate::summary::{CoverageFigures, Summary};
+use crate::summary::{CoverageFigures, CoverageSummary};
 use crate::unit::UnitNotes;
 
 /// Writes the lcov tracefile of one machine or case into the directory `report`.
@@ -47,7 +47,7 @@ pub(crate) fn write_scope(
 pub(crate) fn write_totals(
     report: &Path,
     merged: &MergedCoverage<'_>,
-    summary: &Summary,
+    summary: &CoverageSummary,
 ) -> Result<()> {
     let model = merged.model;
     let reached = PointSet::from_hits(&merged.total_hits);
@@ -87,6 +87,6 @@ fn source_page_path(source: &MeasuredSource) -> String {
 
 fn write_file(report: &Path, relative_path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
     let path = report.join(relative_path);
-    files::create_folder(path.parent().unwrap_or(report))?;
+    files::create_directory(path.parent().unwrap_or(report))?;
     fs::write(&path, contents).path_context("write", &path)
 }

@@ -20,7 +20,7 @@ const MAX_SAMPLE_SIZE: u64 = 1 << 30;
 
 /// The counter files that were collected from one machine during one step.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Share {
+pub struct CounterSample {
     pub files: Vec<CounterFile>,
     /// Warnings about counters that could not be collected.
     pub losses: Vec<String>,
@@ -41,26 +41,26 @@ pub struct CounterFile {
 
 /// The machines, steps and cases of a test. They determine which samples the test has.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Test {
+pub struct MeasuredTest {
     pub name: String,
     pub machines: Vec<String>,
     /// If this is empty, the report treats the whole test as one case.
-    pub cases: Vec<Case>,
+    pub cases: Vec<MeasuredCase>,
     /// The names of the steps that run before all cases.
     pub steps: Vec<String>,
 }
 
 /// One case of a [`MeasuredTest`].
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Case {
+pub struct MeasuredCase {
     pub name: String,
     /// The names of the case's steps. A step that several cases share has the same name in all of them.
     pub steps: Vec<String>,
 }
 
-impl Share {
+impl CounterSample {
     /// Reads the files under `top` whose names pass `is_wanted`. Symbolic links are not followed.
-    pub fn of_folder(top: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
+    pub fn from_directory(top: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
         let mut sample = Self::default();
         for name in list_files(top, is_wanted)? {
             let path = top.join(&name);
@@ -89,7 +89,7 @@ impl Share {
         let encoded = postcard::to_stdvec(&self).expect("a sample is plain data");
         let mut compressor = zstd::bulk::Compressor::new(1).context("compress")?;
         compressor.include_checksum(true).context("compress")?;
-        files::create_folder(directory)?;
+        files::create_directory(directory)?;
         let compressed = compressor.compress(&encoded).context("compress")?;
         fs::write(&path, compressed).path_context("write", &path)
     }
@@ -103,7 +103,7 @@ impl Share {
     }
 }
 
-impl Test {
+impl MeasuredTest {
     /// Returns the steps of the test and of all its cases, each step once.
     pub(crate) fn all_steps(&self) -> Vec<&String> {
         let steps = self.steps.iter().chain(self.cases.iter().flat_map(|case| &case.steps));

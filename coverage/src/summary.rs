@@ -18,7 +18,7 @@ const MAX_ROWS_PER_KIND: usize = 20;
 /// The figures of a whole report.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Summary {
+pub struct CoverageSummary {
     pub total: CoverageFigures,
     pub packages: Vec<CoverageFigures>,
     pub machines: Vec<CoverageFigures>,
@@ -50,7 +50,7 @@ pub struct HitCount {
     pub found: usize,
 }
 
-impl Summary {
+impl CoverageSummary {
     pub(crate) fn new(merged: &MergedCoverage<'_>) -> Self {
         let model = merged.model;
         let total = PointSet::from_hits(&merged.total_hits);

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::archive::{PackageArchive, SourceName};
 use crate::counters::record_header;
 use crate::gcov::{GcovNotes, write_gcda};
-use crate::{Bundle, Case, CounterFile, GcovGoalKind, GcovGoals, Share, Summary, Test};
+use crate::{CoverageBundle, MeasuredCase, CounterFile, GcovGoalKind, GcovGoals, CounterSample, CoverageSummary, MeasuredTest};
 
 const SOURCE: &str = "int pick(int x) {\n  if (x < 0)\n    return 1;\n  return 2;\n}\n";
 const SOURCE_PATH: &str = "/build/source/pick.c";
@@ -60,10 +60,10 @@ fn counter_bytes(line_3: u64, line_4: u64) -> Vec<u8> {
 }
 
 /// Describes a test with the machines "a" and "b", the first step "start", and `cases` of one step each.
-fn test_with_cases(cases: &[&str]) -> Test {
+fn test_with_cases(cases: &[&str]) -> MeasuredTest {
     let case =
-        |name: &&str| Case { name: name.to_string(), steps: vec![format!("step-{}", name.len())] };
-    Test {
+        |name: &&str| MeasuredCase { name: name.to_string(), steps: vec![format!("step-{}", name.len())] };
+    MeasuredTest {
         name: "test".into(),
         machines: vec!["a".into(), "b".into()],
         cases: cases.iter().map(case).collect(),
@@ -88,23 +88,23 @@ impl Fixture {
 
     fn add_sample(&self, step: &str, machine: &str, bytes: Vec<u8>, earlier: Vec<u8>) {
         let files = vec![CounterFile { name: "counters".into(), bytes, earlier }];
-        Share { files, losses: Vec::new() }.write(&self.path("samples"), step, machine).unwrap();
+        CounterSample { files, losses: Vec::new() }.write(&self.path("samples"), step, machine).unwrap();
     }
 
     fn add_counts(&self, step: &str, machine: &str, line_3: u64, line_4: u64) {
         self.add_sample(step, machine, counter_bytes(line_3, line_4), Vec::new());
     }
 
-    fn report_with(&self, directory: &str, test: &Test, archives: &[Vec<u8>]) -> Summary {
-        let mut bundle = Bundle::create(&self.path(directory)).unwrap();
+    fn report_with(&self, directory: &str, test: &MeasuredTest, archives: &[Vec<u8>]) -> CoverageSummary {
+        let mut bundle = CoverageBundle::create(&self.path(directory)).unwrap();
         for archive in archives {
             bundle.add_archive(archive).unwrap();
         }
         bundle.add_test(test, &[self.path("samples")]).unwrap();
-        bundle.report().unwrap()
+        bundle.write_report().unwrap()
     }
 
-    fn report(&self, directory: &str, test: &Test) -> Summary {
+    fn report(&self, directory: &str, test: &MeasuredTest) -> CoverageSummary {
         self.report_with(directory, test, &[archive("app", UNIT_ID, "pick.c", SOURCE)])
     }
 
@@ -161,10 +161,10 @@ fn merging_parts_of_one_test_counts_their_shared_step_once() {
     fixture.report("first", &test_with_cases(&["x"]));
     fixture.report("second", &test_with_cases(&["yy"]));
     let merge = |directory: &str, second_name| {
-        let mut bundle = Bundle::create(&fixture.path(directory)).unwrap();
+        let mut bundle = CoverageBundle::create(&fixture.path(directory)).unwrap();
         bundle.add_report(&fixture.path("first"), None).unwrap();
         bundle.add_report(&fixture.path("second"), second_name).unwrap();
-        bundle.report().unwrap();
+        bundle.write_report().unwrap();
         fixture.line_counts(&format!("{directory}/lcov.info"))
     };
     assert_eq!(merge("same", None), [111, 11, 100]);

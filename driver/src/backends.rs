@@ -4,14 +4,14 @@
 
 use std::sync::{Arc, Once};
 
-use store_agent::container::Fix;
-use store_builder::{Job, lost_attributes, materialise_for};
-use store_core::{Attributes, Result, Store, StorePath};
+use store_agent::container::FileMetadata;
+use store_builder::{BuildJob, lost_attributes, materialise_with_owner};
+use store_core::{FileAttributes, Result, Store, StorePath};
 use store_fuse::Exporter;
-use store_machine::{Accelerator, Backend, Containers, Layout, Qemu};
+use store_machine::{Accelerator, Backend, Containers, UnpackedRootfs, Qemu};
 use store_vmimage::Manifest;
 
-use crate::settings::Settings;
+use crate::settings::TestSettings;
 
 /// What a report gives as the accelerator if all machines are containers.
 pub(crate) const NO_ACCELERATOR: &str = "none";
@@ -31,10 +31,10 @@ impl Backends {
     /// Sets up the back ends for the machines that `manifests` describe. `exporter` is the file
     /// system server through which guests read the store.
     pub(crate) fn new(
-        job: &Job<'_>,
+        job: &BuildJob<'_>,
         store: &Arc<Store>,
         exporter: &Arc<Exporter>,
-        settings: &Settings,
+        settings: &TestSettings,
         manifests: &[Manifest],
     ) -> Result<Self> {
         let (container_manifests, guest_manifests): (Vec<_>, Vec<_>) =
@@ -58,7 +58,7 @@ impl Backends {
                 &boot_image,
                 settings.accelerator,
             )?;
-            ANNOUNCE_ACCELERATOR.call_once(|| job.progress.note(&choice.line));
+            ANNOUNCE_ACCELERATOR.call_once(|| job.progress.note(&choice.explanation));
             backends.qemu = Some((qemu, choice.accelerator));
         }
         Ok(backends)
@@ -94,10 +94,10 @@ impl Backends {
 
 /// Unpacks a container's root file system into a directory whose files belong to the user `owner`.
 /// The result also lists the owners, modes and capabilities that the unpacked files lack.
-fn unpack_rootfs(store: &Store, rootfs: &StorePath, owner: Option<u32>) -> Result<Layout> {
+fn unpack_rootfs(store: &Store, rootfs: &StorePath, owner: Option<u32>) -> Result<UnpackedRootfs> {
     let fixes = lost_attributes(store, rootfs)?.into_iter().map(|(path, attributes)| {
-        let Attributes { mode, uid, gid, capability, .. } = attributes;
-        Fix { path, uid, gid, mode: mode.into(), capability: capability.map(Into::into) }
+        let FileAttributes { mode, uid, gid, capability, .. } = attributes;
+        FileMetadata { path, uid, gid, mode: mode.into(), capability: capability.map(Into::into) }
     });
-    Ok(Layout { fixes: fixes.collect(), folder: materialise_for(store, rootfs, owner)? })
+    Ok(UnpackedRootfs { metadata: fixes.collect(), directory: materialise_with_owner(store, rootfs, owner)? })
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use store_core::{Kind, Result, Root, Scratch, Store, StorePath, Tree};
+use store_core::{EntryKind, Result, Rootfs, ScratchDirectory, Store, StorePath, Tree};
 use store_vmimage::Manifest;
 use store_watch::Binary;
 
@@ -20,9 +20,9 @@ const STORE_CHANGE_TIME: &str = "1.0";
 #[derive(Default)]
 pub(crate) struct BinaryCache {
     /// The file tables of the machines' root file systems.
-    rootfs_tables: Mutex<HashMap<StorePath, Arc<Root>>>,
+    rootfs_tables: Mutex<HashMap<StorePath, Arc<Rootfs>>>,
     /// The scratch directories that hold the files which were copied out of machines.
-    pub copies: Mutex<HashMap<CopiedFileKey, Scratch>>,
+    pub copies: Mutex<HashMap<CopiedFileKey, ScratchDirectory>>,
     pub parsed: Mutex<HashMap<ParsedBinaryKey, Arc<Binary>>>,
 }
 
@@ -89,12 +89,12 @@ impl BinaryCache {
         })
     }
 
-    fn rootfs_table(&self, store: &Store, machine: &Manifest) -> Result<Arc<Root>> {
+    fn rootfs_table(&self, store: &Store, machine: &Manifest) -> Result<Arc<Rootfs>> {
         let mut tables = self.rootfs_tables.lock();
-        if !tables.contains_key(&machine.root) {
-            tables.insert(machine.root.clone(), Root::load(store, &machine.root)?.into());
+        if !tables.contains_key(&machine.rootfs) {
+            tables.insert(machine.rootfs.clone(), Rootfs::load(store, &machine.rootfs)?.into());
         }
-        Ok(tables[&machine.root].clone())
+        Ok(tables[&machine.rootfs].clone())
     }
 }
 

@@ -4,40 +4,40 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use store_builder::{Activity, Builder, Builtin, Job, PassedParts, Task, Verdict};
+use store_builder::{Activity, Builder, Builtin, BuildJob, PassedParts, ProgressTask, Verdict};
 use store_core::{Derivation, Error, HistoryKey, Outputs, Result, Store, StorePath};
 use store_fuse::Exporter;
-use store_vmimage::{BootImage, Key, Manifest};
+use store_vmimage::{BootImage, CacheKey, Manifest};
 
 use crate::backends::Backends;
 use crate::binaries::BinaryCache;
 use crate::case_tree::CaseTree;
 use crate::context::TestContext;
 use crate::coverage::TestInstrumentation;
-use crate::report::Report;
-use crate::settings::{Settings, TestSelection};
+use crate::report::TestReport;
+use crate::settings::{TestSettings, TestSelection};
 use crate::{cache_keys, case_runner, fork_server, python};
 
 /// Lets `builder` realise tests and their boot images.
 pub fn register_builtins(
     builder: &mut Builder,
     store: Arc<Store>,
-    settings: Settings,
+    settings: TestSettings,
     selection: TestSelection,
 ) {
     builder.add_builtin("boot-image", BootImageBuiltin { agent: settings.agent });
     builder.add_builtin(
         "vm-test",
-        VmTestBuiltin { harness: Harness::new(store, settings), selection },
+        VmTestBuiltin { harness: MachineHarness::new(store, settings), selection },
     );
 }
 
 /// Holds what a built-in builder needs in order to run machines.
-pub struct Harness {
+pub struct MachineHarness {
     store: Arc<Store>,
     /// The file system server through which guests read the store.
     exporter: Arc<Exporter>,
-    settings: Settings,
+    settings: TestSettings,
 }
 
 /// Says whether the agents of a derivation's machines can report which files and processes change.
@@ -47,8 +47,8 @@ pub(crate) enum ChangeTracking {
     Disabled,
 }
 
-impl Harness {
-    pub fn new(store: Arc<Store>, settings: Settings) -> Self {
+impl MachineHarness {
+    pub fn new(store: Arc<Store>, settings: TestSettings) -> Self {
         let exporter = Arc::new(Exporter::new(store.clone()));
         Self { store, exporter, settings }
     }
@@ -59,23 +59,23 @@ impl Harness {
     /// given the value of [`TestContext::host_key`].
     pub(crate) fn create_context<'a>(
         &'a self,
-        job: &'a Job<'a>,
+        job: &'a BuildJob<'a>,
         script_text: &str,
         tracking: ChangeTracking,
-        build_tree: impl FnOnce(Key) -> Result<CaseTree>,
+        build_tree: impl FnOnce(CacheKey) -> Result<CaseTree>,
     ) -> Result<TestContext<'a>> {
         let Self { store, exporter, settings } = self;
-        let name = job.text("testName")?;
+        let name = job.attribute("testName")?;
         let inputs = &job.derivation.input_sources;
-        let mut manifests = Manifest::parse_all(store, job.text("machines")?, script_text, inputs)?;
+        let mut manifests = Manifest::parse_all(store, job.attribute("machines")?, script_text, inputs)?;
         for manifest in &mut manifests {
-            manifest.tracked = tracking == ChangeTracking::Enabled;
+            manifest.tracks_changes = tracking == ChangeTracking::Enabled;
         }
         let backends = Backends::new(job, store, exporter, settings, &manifests)?;
-        let host_key = Key::default().with(&(job.text("harness")?, backends.fingerprint()));
+        let host_key = CacheKey::default().with(&(job.attribute("harness")?, backends.fingerprint()));
         let instrumentation = TestInstrumentation::find(job, &manifests)?;
         let tree = build_tree(host_key)?;
-        let timeout_seconds = job.text("globalTimeout")?.parse().map_err(Error::input)?;
+        let timeout_seconds = job.attribute("globalTimeout")?.parse().map_err(Error::input)?;
         Ok(TestContext {
             job,
             settings,
@@ -98,14 +98,14 @@ impl Harness {
 
 /// The builder `builtin:vm-test`.
 struct VmTestBuiltin {
-    harness: Harness,
+    harness: MachineHarness,
     selection: TestSelection,
 }
 
 impl Builtin for VmTestBuiltin {
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         let fork_settings = &self.harness.settings.forks;
-        let script_text = [job.text("testScript")?, job.text("cases")?].concat();
+        let script_text = [job.attribute("testScript")?, job.attribute("cases")?].concat();
         let build_tree =
             |host_key| cache_keys::build_case_tree(job, host_key, fork_settings.is_some());
         let mut context =
@@ -121,13 +121,13 @@ impl Builtin for VmTestBuiltin {
         }
     }
 
-    fn task(&self, derivation: &Derivation) -> Task {
+    fn task(&self, derivation: &Derivation) -> ProgressTask {
         let name = derivation.variable("testName").unwrap_or_default();
-        Task { activity: Activity::Test, name: String::from_utf8_lossy(name).into_owned() }
+        ProgressTask { activity: Activity::Test, name: String::from_utf8_lossy(name).into_owned() }
     }
 
     fn may_recall(&self, derivation: &Derivation) -> bool {
-        let Settings { rerun, capture, repeat, .. } = self.harness.settings;
+        let TestSettings { rerun, capture, repeat, .. } = self.harness.settings;
         let is_cacheable = derivation.variable("cache") == Some(b"1");
         is_cacheable && !rerun && !capture && repeat.is_none()
     }
@@ -149,7 +149,7 @@ impl Builtin for VmTestBuiltin {
 
     fn passed_parts(&self, pass: &Outputs) -> Result<Option<PassedParts>> {
         let result = pass.get("out").ok_or_else(|| Error::input("a test has no output 'out'"))?;
-        Report::read_passed_parts(&self.harness.store.real_path(result))
+        TestReport::read_passed_parts(&self.harness.store.real_path(result))
     }
 }
 
@@ -160,7 +160,7 @@ struct BootImageBuiltin {
 }
 
 impl Builtin for BootImageBuiltin {
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         let kernel = job.store.real_path(&job.input("kernel")?);
         BootImage(job.output("out")?).create(&kernel, self.agent)?;
         Ok(Verdict::Passed)

@@ -3,9 +3,9 @@
 //! Each step's keys are computed from the keys of the step before it and from its own text. An edit
 //! to one case therefore leaves the cached results and snapshots of the other cases valid.
 
-use store_builder::Job;
+use store_builder::BuildJob;
 use store_core::{Derivation, HistoryKey, Result};
-use store_vmimage::Key;
+use store_vmimage::CacheKey;
 
 use crate::case_tree::{CaseSpec, CaseTree, StepKeys, normalise_script};
 use crate::context::parse_attribute;
@@ -20,13 +20,13 @@ const UNSHARED_ATTRIBUTES: [&str; 7] =
 /// `host_key` identifies the hosts on which a snapshot can be restored. With `serves_forks`, which
 /// is for `store forks`, the cases are left out, and an empty `testScript` starts all machines.
 pub(crate) fn build_case_tree(
-    job: &Job<'_>,
-    host_key: Key,
+    job: &BuildJob<'_>,
+    host_key: CacheKey,
     serves_forks: bool,
 ) -> Result<CaseTree> {
     let cases: Vec<CaseSpec> =
         if serves_forks { Vec::new() } else { parse_attribute(job, "cases")? };
-    let mut script = job.text("testScript")?;
+    let mut script = job.attribute("testScript")?;
     if serves_forks && script.trim().is_empty() {
         script = "start_all()";
     }
@@ -42,7 +42,7 @@ pub(crate) fn build_case_tree(
             snapshot: previous.snapshot.with_contents(job.store, inputs, text)?,
         })
     };
-    let host_keys = StepKeys { verdict: Key::default(), snapshot: host_key };
+    let host_keys = StepKeys { verdict: CacheKey::default(), snapshot: host_key };
     let initial_keys = next_keys(&host_keys, &shared_attributes(&job.derivation))?;
     CaseTree::new(script, &cases, initial_keys, next_keys)
 }
@@ -53,7 +53,7 @@ pub(crate) fn build_case_tree(
 /// history.
 pub(crate) fn input_history(test: &Derivation) -> HistoryKey {
     let script = String::from_utf8_lossy(test.variable("testScript").unwrap_or_default());
-    let key = Key::default().with(&(shared_attributes(test), normalise_script(&script)));
+    let key = CacheKey::default().with(&(shared_attributes(test), normalise_script(&script)));
     HistoryKey::of(&key.path())
 }
 

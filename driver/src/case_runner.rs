@@ -45,10 +45,10 @@ pub(crate) fn run(context: &TestContext<'_>) -> Result<Verdict> {
     if !runs.is_empty() && (!context.tree.has_cases() || branch::lint(&runner, &runs)?) {
         runner.run_branches(&runs)?;
     }
-    if context.settings.debug && context.job.is_wanted() {
+    if context.settings.debug && context.job.should_continue() {
         runner.debug_first_failure()?;
     }
-    if let Err(reason) = context.job.check_wanted() {
+    if let Err(reason) = context.job.check_cancelled() {
         runner.results.skip_unfinished(&runs, reason);
     } else if runner.has_skipped_task.load(Ordering::Relaxed) {
         runner

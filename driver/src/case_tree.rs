@@ -10,9 +10,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use store_builder::TestPart;
 use store_core::Result;
-use store_vmimage::Key;
+use store_vmimage::CacheKey;
 
-use crate::logs::brief;
+use crate::logs::abbreviate;
 
 /// The index of the step `testScript`.
 pub(crate) const SETUP_STEP: usize = 0;
@@ -41,10 +41,10 @@ pub(crate) struct TreeStep {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct StepKeys {
     /// Covers everything that decides whether the step passes.
-    pub verdict: Key,
+    pub verdict: CacheKey,
     /// The key of the snapshot after the step. It also covers the host's QEMU and processor, and
     /// the contents of the store objects that the machines can read.
-    pub snapshot: Key,
+    pub snapshot: CacheKey,
 }
 
 /// One case, which is the path from the setup step to `last_step`.
@@ -128,14 +128,14 @@ impl CaseTree {
         let TreeStep { text, path, .. } = &self.steps[step];
         let number = path.len() - 1;
         if text.trim().contains('\n') {
-            format!("step {number} (from `{}`)", brief(text))
+            format!("step {number} (from `{}`)", abbreviate(text))
         } else {
-            format!("step {number} (`{}`)", brief(text))
+            format!("step {number} (`{}`)", abbreviate(text))
         }
     }
 
     /// Returns the cache key of a case's passing result.
-    pub(crate) fn case_key(&self, case: usize) -> Key {
+    pub(crate) fn case_key(&self, case: usize) -> CacheKey {
         let TreeCase { name, last_step, timeout } = &self.cases[case];
         let identity = (case == SETUP_CASE, self.has_cases(), name, timeout);
         self.steps[*last_step].keys.verdict.with(&identity)
@@ -143,12 +143,12 @@ impl CaseTree {
 
     /// Returns the name under which the failure history records the passes and failures of a step.
     pub(crate) fn step_part(&self, step: usize) -> TestPart {
-        TestPart { position: format!("step {step}"), hash: self.steps[step].keys.verdict.short() }
+        TestPart { position: format!("step {step}"), hash: self.steps[step].keys.verdict.short_hex() }
     }
 
     /// Returns the name under which the failure history records the passes and failures of a case.
     pub(crate) fn case_part(&self, case: usize) -> TestPart {
-        TestPart { position: format!("case {case}"), hash: self.case_key(case).short() }
+        TestPart { position: format!("case {case}"), hash: self.case_key(case).short_hex() }
     }
 
     /// Returns the parts of a case's steps, followed by the part of the case itself.
@@ -211,7 +211,7 @@ mod tests {
     fn case_patterns_match_whole_names() {
         let names = ["", "a", "ab", "aéb", "ba"];
         let matching = |pattern| -> Vec<_> {
-            names.into_iter().filter(|name| store_agent::tracking::matches(pattern, name)).collect()
+            names.into_iter().filter(|name| store_agent::tracking::glob_matches(pattern, name)).collect()
         };
         assert_eq!(matching("*"), names);
         assert_eq!(matching("a*b"), ["ab", "aéb"]);

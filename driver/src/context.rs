@@ -9,23 +9,23 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
-use store_builder::Job;
+use store_builder::BuildJob;
 use store_core::{Error, Result};
 use store_sandbox::Mount;
-use store_vmimage::{Draft, Key, Manifest, Snapshot};
+use store_vmimage::{SnapshotWriter, CacheKey, Manifest, Snapshot};
 
 use crate::backends::Backends;
 use crate::binaries::BinaryCache;
 use crate::capacity::{self, BranchPermit};
 use crate::case_tree::{CaseTree, SETUP_STEP};
 use crate::coverage::TestInstrumentation;
-use crate::settings::Settings;
+use crate::settings::TestSettings;
 
 /// One test that is being run.
 pub(crate) struct TestContext<'a> {
     /// The builder's job that realises the test's derivation.
-    pub job: &'a Job<'a>,
-    pub settings: &'a Settings,
+    pub job: &'a BuildJob<'a>,
+    pub settings: &'a TestSettings,
     /// The names of the cases to run, or `None` to run all of them.
     pub selected_cases: Option<&'a BTreeSet<String>>,
     pub backends: Backends,
@@ -43,7 +43,7 @@ pub(crate) struct TestContext<'a> {
     pub python_client: Option<PathBuf>,
     /// Covers what every snapshot depends on: this release, QEMU, the accelerator and the
     /// processor.
-    pub host_key: Key,
+    pub host_key: CacheKey,
     /// The spec's `globalTimeout`.
     pub global_timeout: Duration,
     /// For `store forks`, the snapshot of the network after `testScript`.
@@ -73,8 +73,8 @@ impl TestContext<'_> {
     }
 
     /// Looks for a snapshot in the store, and then in the binary caches.
-    pub(crate) fn find_snapshot(&self, key: &Key) -> Result<Option<Snapshot>> {
-        let path = self.job.recall(&key.path(), "a snapshot")?;
+    pub(crate) fn find_snapshot(&self, key: &CacheKey) -> Result<Option<Snapshot>> {
+        let path = self.job.cached_object(&key.path(), "a snapshot")?;
         Ok(path.map(|path| Snapshot::at(self.job.store, path)))
     }
 
@@ -83,13 +83,13 @@ impl TestContext<'_> {
     /// With a `key`, later runs can find the snapshot, and it is uploaded with the test's result.
     pub(crate) fn add_snapshot(
         &self,
-        draft: Draft<'_>,
+        draft: SnapshotWriter<'_>,
         kind: &str,
-        key: Option<&Key>,
+        key: Option<&CacheKey>,
     ) -> Result<Snapshot> {
         let snapshot = draft.finish(kind, key)?;
         if key.is_some() {
-            self.job.mention(&snapshot.path);
+            self.job.add_related_object(&snapshot.path);
         }
         Ok(snapshot)
     }
@@ -98,7 +98,7 @@ impl TestContext<'_> {
     ///
     /// It differs from the key of the setup step's own snapshot, which also has to hold the records
     /// from which a script replays `testScript`.
-    pub(crate) fn prepared_network_key(&self) -> Key {
+    pub(crate) fn prepared_network_key(&self) -> CacheKey {
         self.tree.steps[SETUP_STEP].keys.snapshot.with("forks")
     }
 
@@ -116,7 +116,7 @@ impl TestContext<'_> {
         let jobs = if self.settings.forks.is_some() { usize::MAX } else { self.settings.jobs };
         let permit = capacity::acquire_branch(memory_mib, jobs, self.job.cancellation())
             // The job knows whether an interrupt or a host fault has ended the wait.
-            .map_err(|cancelled| self.job.check_wanted().err().unwrap_or(cancelled))?;
+            .map_err(|cancelled| self.job.check_cancelled().err().unwrap_or(cancelled))?;
         self.started_at.get_or_init(Instant::now);
         Ok(permit)
     }
@@ -138,6 +138,6 @@ impl TestContext<'_> {
 }
 
 /// Parses the JSON in an attribute of the derivation that `job` realises.
-pub(crate) fn parse_attribute<T: DeserializeOwned>(job: &Job<'_>, name: &str) -> Result<T> {
-    serde_json::from_str(job.text(name)?).map_err(|cause| Error::input(&cause).with_source(cause))
+pub(crate) fn parse_attribute<T: DeserializeOwned>(job: &BuildJob<'_>, name: &str) -> Result<T> {
+    serde_json::from_str(job.attribute(name)?).map_err(|cause| Error::input(&cause).with_source(cause))
 }

@@ -6,27 +6,27 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use store_agent::Probe;
-use store_builder::Job;
-use store_core::{Error, Kind, Result, files};
-use store_coverage::{Bundle, Case, FOLDER, Instrumented, Outside, Summary, Test, archives};
-use store_vmimage::{Manifest, Measured};
+use store_agent::InstrumentedProgram;
+use store_builder::BuildJob;
+use store_core::{Error, EntryKind, Result, files};
+use store_coverage::{CoverageBundle, MeasuredCase, COVERAGE_DIRECTORY, Instrumentation, ExternalProgram, CoverageSummary, MeasuredTest, find_archives};
+use store_vmimage::{Manifest, ExternalCoverageProgram};
 
 use crate::case_tree::{CaseTree, SETUP_STEP};
-use crate::report::{COVERAGE_SAMPLES_DIRECTORY, set_aside};
+use crate::report::{COVERAGE_SAMPLES_DIRECTORY, move_saved_entry_aside};
 
 /// What has to be measured in a test that has instrumented programs.
 pub(crate) struct TestInstrumentation {
     /// For each machine, the programs whose counters the agent reads from the memory of their
     /// processes.
-    pub probes: Vec<Vec<Probe>>,
+    pub probes: Vec<Vec<InstrumentedProgram>>,
     /// The programs of the option `coverage.objects`, which were instrumented outside the store.
-    external_programs: Vec<Outside>,
+    external_programs: Vec<ExternalProgram>,
 }
 
 /// The test that a coverage report is about.
 pub(crate) struct CoveredTest<'a> {
-    pub job: &'a Job<'a>,
+    pub job: &'a BuildJob<'a>,
     pub name: &'a str,
     pub manifests: &'a [Arc<Manifest>],
     pub tree: &'a CaseTree,
@@ -34,9 +34,9 @@ pub(crate) struct CoveredTest<'a> {
 
 impl TestInstrumentation {
     /// Returns `None` if no program on any of the machines is instrumented.
-    pub(crate) fn find(job: &Job<'_>, manifests: &[Manifest]) -> Result<Option<Self>> {
+    pub(crate) fn find(job: &BuildJob<'_>, manifests: &[Manifest]) -> Result<Option<Self>> {
         let mut probes = Vec::new();
-        let mut external_programs: Vec<Outside> = Vec::new();
+        let mut external_programs: Vec<ExternalProgram> = Vec::new();
         for manifest in manifests {
             let mut machine_probes = Vec::new();
             for entry in &manifest.coverage {
@@ -49,7 +49,7 @@ impl TestInstrumentation {
             probes.push(machine_probes);
         }
         let has_instrumented_package =
-            |manifest: &Manifest| Instrumented::of(job.store, &manifest.objects).is_any();
+            |manifest: &Manifest| Instrumentation::of(job.store, &manifest.objects).is_any();
         if external_programs.is_empty() && !manifests.iter().any(has_instrumented_package) {
             return Ok(None);
         }
@@ -65,7 +65,7 @@ impl TestInstrumentation {
         test: &CoveredTest<'_>,
         out: &Path,
         case_directories: &[(usize, PathBuf)],
-    ) -> Result<Option<Summary>> {
+    ) -> Result<Option<CoverageSummary>> {
         let mut counter_directories = vec![out.join(COVERAGE_SAMPLES_DIRECTORY)];
         counter_directories.extend(
             case_directories
@@ -76,8 +76,8 @@ impl TestInstrumentation {
         if let Some(mut bundle) = self.create_bundle(test, out)? {
             summary = bundle
                 .add_test(&describe_test(test, case_directories), &counter_directories)
-                .and_then(|()| bundle.add_outside(&self.external_programs))
-                .and_then(|()| bundle.report())
+                .and_then(|()| bundle.add_external_programs(&self.external_programs))
+                .and_then(|()| bundle.write_report())
                 .map(Some);
         }
         // The raw counters are removed even if no report could be made of them.
@@ -89,13 +89,13 @@ impl TestInstrumentation {
 
     /// Creates the coverage directory in `out`, with the compilers' notes and the sources of all
     /// instrumented packages. Returns `None` if there is nothing to report on.
-    fn create_bundle(&self, test: &CoveredTest<'_>, out: &Path) -> Result<Option<Bundle>> {
+    fn create_bundle(&self, test: &CoveredTest<'_>, out: &Path) -> Result<Option<CoverageBundle>> {
         let mut bundle = None;
         for manifest in test.manifests {
-            let archives = archives(test.job.store, &manifest.objects, &manifest.root)?;
+            let archives = find_archives(test.job.store, &manifest.objects, &manifest.rootfs)?;
             if bundle.is_none() && (!archives.is_empty() || !self.external_programs.is_empty()) {
-                set_aside(out, FOLDER)?;
-                bundle = Some(Bundle::create(&out.join(FOLDER))?);
+                move_saved_entry_aside(out, COVERAGE_DIRECTORY)?;
+                bundle = Some(CoverageBundle::create(&out.join(COVERAGE_DIRECTORY))?);
             }
             if let Some(bundle) = &mut bundle {
                 for archive in &archives {
@@ -109,20 +109,20 @@ impl TestInstrumentation {
 
 /// Returns the name under which the counters of a step are kept. It is the same in every run that
 /// has the step, so that cached cases and snapshots can bring their counters along.
-pub(crate) fn step_id(job: &Job<'_>, tree: &CaseTree, step: usize) -> String {
+pub(crate) fn step_id(job: &BuildJob<'_>, tree: &CaseTree, step: usize) -> String {
     let key = tree.steps[step].keys.verdict;
     let key = if tree.has_cases() { key } else { key.with(job.path) };
     key.path().to_basename().chars().take(16).collect()
 }
 
 /// Lists the machines of a test, and the steps that each of its cases consists of.
-fn describe_test(test: &CoveredTest<'_>, case_directories: &[(usize, PathBuf)]) -> Test {
+fn describe_test(test: &CoveredTest<'_>, case_directories: &[(usize, PathBuf)]) -> MeasuredTest {
     let CoveredTest { job, tree, .. } = test;
-    let cases = case_directories.iter().map(|&(case, _)| Case {
+    let cases = case_directories.iter().map(|&(case, _)| MeasuredCase {
         name: tree.cases[case].name.clone(),
         steps: tree.steps_of(case)[1..].iter().map(|&step| step_id(job, tree, step)).collect(),
     });
-    Test {
+    MeasuredTest {
         name: test.name.into(),
         machines: test.manifests.iter().map(|manifest| manifest.name.clone()).collect(),
         cases: cases.collect(),
@@ -131,19 +131,19 @@ fn describe_test(test: &CoveredTest<'_>, case_directories: &[(usize, PathBuf)]) 
 }
 
 /// Finds the host's paths for one entry of the option `coverage.objects`.
-fn locate_external_program(job: &Job<'_>, entry: &Measured) -> Result<Outside> {
+fn locate_external_program(job: &BuildJob<'_>, entry: &ExternalCoverageProgram) -> Result<ExternalProgram> {
     let (name, path) = locate_input(job, &entry.path)?;
     let (_, sources) = locate_input(job, &entry.sources)?;
-    Ok(Outside { name, paths: vec![path], sources, prefix: entry.prefix.clone() })
+    Ok(ExternalProgram { name, paths: vec![path], sources, prefix: entry.prefix.clone() })
 }
 
 /// Returns the file name and the host's path of a file or directory within one of the job's inputs.
 /// Symbolic links are refused, because they could lead to the host's own files.
-fn locate_input(job: &Job<'_>, path: &str) -> Result<(String, PathBuf)> {
+fn locate_input(job: &BuildJob<'_>, path: &str) -> Result<(String, PathBuf)> {
     let missing =
         || Error::input(format!("coverage.objects: {path} is no file or folder in the store"));
     let (object, relative_path) = job.store.split_path(Path::new(path)).ok_or_else(missing)?;
-    let tree = job.store.tree(&job.declared(&object.to_string())?)?;
+    let tree = job.store.tree(&job.declared_input(&object.to_string())?)?;
     let index = tree
         .find(relative_path)
         .filter(|index| !matches!(tree.entry(*index).kind, Kind::Symlink(..)))
@@ -155,7 +155,7 @@ fn locate_input(job: &Job<'_>, path: &str) -> Result<(String, PathBuf)> {
     Ok((name, tree.path_under(&job.store.real_path(&object), index)))
 }
 
-fn probe_for_agent(probe: store_coverage::Probe) -> Probe {
-    let store_coverage::Probe { name, size, start, header, ranges } = probe;
-    Probe { name, size, start, header, ranges }
+fn probe_for_agent(probe: store_coverage::CounterProbe) -> InstrumentedProgram {
+    let store_coverage::CounterProbe { name, size, start, header, ranges } = probe;
+    InstrumentedProgram { name, size, start, header, ranges }
 }

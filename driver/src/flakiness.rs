@@ -30,7 +30,7 @@ pub(crate) fn record_failure(
     failed_step: Option<usize>,
 ) -> Result<()> {
     let TestContext { job, tree, .. } = context;
-    if !job.is_wanted() || context.is_interactive() {
+    if !job.should_continue() || context.is_interactive() {
         return Ok(());
     }
     if let Some(step) = failed_step {

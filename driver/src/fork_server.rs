@@ -22,9 +22,9 @@ use crate::deadline::HEALTH_CHECK_INTERVAL;
 use crate::logs::BranchLog;
 use crate::network::{TestNetwork, diagnosis, reporting, snapshot};
 use crate::protocol::ScriptMode;
-use crate::report::Failure;
+use crate::report::ScriptFailure;
 use crate::script::ScriptProcess;
-use crate::settings::Forks;
+use crate::settings::ForkServerSettings;
 use crate::{case_runner, flakiness, server};
 
 /// A write to a client is given up if the client reads nothing for this long.
@@ -32,7 +32,7 @@ const CLIENT_WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Prepares the network, and then serves clients until the process ends. Returns only after a
 /// failure.
-pub(crate) fn run(context: &TestContext<'_>, settings: &Forks) -> Result<Verdict> {
+pub(crate) fn run(context: &TestContext<'_>, settings: &ForkServerSettings) -> Result<Verdict> {
     let key = context.prepared_network_key();
     let mut lock = None;
     let mut prepared = None;
@@ -60,7 +60,7 @@ pub(crate) fn run(context: &TestContext<'_>, settings: &Forks) -> Result<Verdict
             let (socket, _) =
                 next_connection(|| settings.listener.accept()).context("accept a client")?;
             fork_number += 1;
-            let directory = settings.folder.join(fork_number.to_string());
+            let directory = settings.directory.join(fork_number.to_string());
             scope.spawn(move || {
                 let failure = serve_client(context, prepared, &socket, &directory, fork_number)
                     .unwrap_or_else(|error| Some(error.to_string()));
@@ -82,7 +82,7 @@ fn serve_client(
     socket.set_read_timeout(Some(HEALTH_CHECK_INTERVAL)).context("set a socket up")?;
     socket.set_write_timeout(Some(CLIENT_WRITE_TIMEOUT)).context("set a socket up")?;
     let _permit = context.wait_for_capacity()?;
-    files::create_folder(directory)?;
+    files::create_directory(directory)?;
     let label = format!("{}#{fork_number}", context.label);
     let log =
         BranchLog::new(context.job.progress.clone(), &label, directory, context.settings.verbose);
@@ -112,7 +112,7 @@ fn serve_client(
     let mut report = reporting::report(&network);
     report.name = label;
     report.passed = failure.is_none();
-    report.failure = failure.clone().map(|message| Failure { message, ..Failure::default() });
+    report.failure = failure.clone().map(|message| ScriptFailure { message, ..ScriptFailure::default() });
     report.write(directory)?;
     Ok(failure)
 }
@@ -131,7 +131,7 @@ fn restore_network(network: &TestNetwork<'_>, prepared: &Snapshot) -> Result<()>
     else {
         return Ok(());
     };
-    Snapshot::forget(network.context.job.store, &network.context.prepared_network_key())?;
+    Snapshot::revoke(network.context.job.store, &network.context.prepared_network_key())?;
     Err(error
         .during("the prepared network cannot be restored")
         .hint("the next run prepares it anew"))

@@ -55,10 +55,10 @@ mod test_support;
 mod timeline;
 mod watches;
 
-pub use builtins::{Harness, register_builtins};
-pub use machine_pool::{Bench, Lab, Response, Saved};
-pub use python::client_files;
-pub use report::{CaseResult, Failure, Flakiness, Outcome, Report, Runs, Summary};
-pub use settings::{Forks, Settings, TestSelection};
-pub use store_agent::tracking::matches;
+pub use builtins::{MachineHarness, register_builtins};
+pub use machine_pool::{RunningMachines, MachinePool, AgentResponse, PoolSnapshot};
+pub use python::python_client_files;
+pub use report::{CaseResult, ScriptFailure, Flakiness, TestOutcome, TestReport, RepeatCounts, CombinedReport};
+pub use settings::{ForkServerSettings, TestSettings, TestSelection};
+pub use store_agent::tracking::glob_matches;
 pub use store_machine::{Accelerator, container_host, describe_containers, describe_kvm};

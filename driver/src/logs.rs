@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
-use store_builder::{Progress, tail};
+use store_builder::{Progress, log_tail};
 use store_core::{Context, Result, files};
 
 pub(crate) use self::boot_recording::BootMessage;
@@ -81,7 +81,7 @@ impl BranchLog {
     /// Like [`Self::open_file`], but returns the plain file, which has no size limit.
     pub(crate) fn open_unbounded(&self, relative_path: &Path) -> Result<File> {
         let path = self.directory.join(relative_path);
-        files::create_folder(path.parent().unwrap_or(&self.directory))?;
+        files::create_directory(path.parent().unwrap_or(&self.directory))?;
         File::options().create(true).append(true).open(&path).path_context("create", &path)
     }
 
@@ -142,13 +142,13 @@ pub(crate) fn append_to_tail(tail: &mut Vec<u8>, bytes: &[u8]) {
 /// Returns "; SOURCE ends:" and the last lines of `output`, to be appended to an error message.
 /// Returns an empty text if there is no output.
 pub(crate) fn quote_tail(source: &str, output: &[u8]) -> String {
-    let last_lines = tail(output);
+    let last_lines = log_tail(output);
     if last_lines.is_empty() { last_lines } else { format!("; {source} ends:{last_lines}") }
 }
 
 /// Returns the first line of a text, cut to 160 characters, with " …" after it if anything is left
 /// out.
-pub(crate) fn brief(text: &str) -> String {
+pub(crate) fn abbreviate(text: &str) -> String {
     let text = text.trim();
     let start: String = text.lines().next().unwrap_or("").chars().take(160).collect();
     if start.len() < text.len() { start + " …" } else { start }
@@ -193,8 +193,8 @@ mod tests {
 
     #[test]
     fn an_abbreviation_marks_what_it_leaves_out() {
-        assert_eq!(brief("\n  one line \n"), "one line");
-        assert_eq!(brief("one\ntwo"), "one …");
-        assert_eq!(brief(&"é".repeat(161)), "é".repeat(160) + " …");
+        assert_eq!(abbreviate("\n  one line \n"), "one line");
+        assert_eq!(abbreviate("one\ntwo"), "one …");
+        assert_eq!(abbreviate(&"é".repeat(161)), "é".repeat(160) + " …");
     }
 }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use store_agent::{Command, Stream};
-use store_builder::{Job, Progress, Task};
-use store_core::{Error, Result, Scratch};
-use store_vmimage::{Draft, Snapshot};
+use store_builder::{BuildJob, Progress, ProgressTask};
+use store_core::{Error, Result, ScratchDirectory};
+use store_vmimage::{SnapshotWriter, Snapshot};
 
-use crate::builtins::{ChangeTracking, Harness};
+use crate::builtins::{ChangeTracking, MachineHarness};
 use crate::case_tree::{CaseTree, StepKeys};
 use crate::context::TestContext;
 use crate::deadline::Deadline;
@@ -24,32 +24,32 @@ const MAX_OUTPUT_BYTES: usize = 64 << 20;
 
 /// The machines of a derivation that has the same attributes as a test (see `lib/test`). Their
 /// agents can track changes.
-pub struct Lab<'a> {
+pub struct MachinePool<'a> {
     context: TestContext<'a>,
     log: BranchLog,
-    _log_directory: Scratch,
+    _log_directory: ScratchDirectory,
 }
 
 /// The machines of a pool while they run. Dropping this value kills them.
-pub struct Bench<'a>(TestNetwork<'a>);
+pub struct RunningMachines<'a>(TestNetwork<'a>);
 
 /// A snapshot of all machines of a pool.
-pub struct Saved(Snapshot);
+pub struct PoolSnapshot(Snapshot);
 
 /// The result of a request to a machine's agent.
 #[derive(Default)]
-pub struct Response {
+pub struct AgentResponse {
     /// `None` if the request has timed out.
     pub status: Option<i32>,
     pub stdout: Vec<u8>,
     /// The last few KiB of the standard error.
-    pub end_of_stderr: Vec<u8>,
+    pub stderr_tail: Vec<u8>,
 }
 
-impl<'a> Lab<'a> {
+impl<'a> MachinePool<'a> {
     /// Starts no machine yet. The machines can read the store objects whose paths occur in
     /// `script_text`.
-    pub fn new(harness: &'a Harness, job: &'a Job<'a>, script_text: &str) -> Result<Self> {
+    pub fn new(harness: &'a MachineHarness, job: &'a BuildJob<'a>, script_text: &str) -> Result<Self> {
         let empty_tree = |_| CaseTree::new("", &[], StepKeys::default(), |keys, _| Ok(*keys));
         let context =
             harness.create_context(job, script_text, ChangeTracking::Enabled, empty_tree)?;
@@ -60,36 +60,36 @@ impl<'a> Lab<'a> {
     }
 
     /// Whether the machines can be saved in a snapshot. Containers cannot.
-    pub fn can_save(&self) -> bool {
+    pub fn supports_snapshots(&self) -> bool {
         self.context.backends.supports_snapshots()
     }
 
     /// Restores the machines from a snapshot, or boots them if there is none. The machines of an
     /// earlier call must have been dropped, because both would write to the same logs.
-    pub fn start(&'a self, from: Option<&Saved>) -> Result<Bench<'a>> {
+    pub fn start(&'a self, from: Option<&PoolSnapshot>) -> Result<RunningMachines<'a>> {
         self.log.clear()?;
         let network = TestNetwork::new(&self.context, &self.log)?;
         network.watchdog.clear_failure_and_timeouts();
         match from {
-            Some(Saved(saved)) => snapshot::restore(&network, saved)?.resume(&network)?,
+            Some(PoolSnapshot(saved)) => snapshot::restore(&network, saved)?.resume(&network)?,
             None => run_in_parallel(&network.nodes, |node| power::start(&network, node, None))?,
         }
-        Ok(Bench(network))
+        Ok(RunningMachines(network))
     }
 }
 
-impl Bench<'_> {
+impl RunningMachines<'_> {
     /// Sends a request to the agent of the machine with this name, and waits for its result.
-    pub fn ask(&self, machine: &str, command: Command, timeout: Duration) -> Result<Response> {
+    pub fn request(&self, machine: &str, command: Command, timeout: Duration) -> Result<AgentResponse> {
         let network = &self.0;
         let Some(node) = network.node(machine) else {
             return Err(Error::input(format!("there is no machine '{machine}'")));
         };
-        let mut response = Response::default();
+        let mut response = AgentResponse::default();
         let end = network.agent(node).request(command, Deadline::after(timeout), |event| {
             let RequestEvent::Output(stream, bytes) = event else { return Ok(()) };
             if stream == Stream::Stderr {
-                append_to_tail(&mut response.end_of_stderr, bytes);
+                append_to_tail(&mut response.stderr_tail, bytes);
             } else if response.stdout.len() + bytes.len() > MAX_OUTPUT_BYTES {
                 return Err(Error::failure(format!("{machine} has sent more than 64 MiB")));
             } else {
@@ -98,7 +98,7 @@ impl Bench<'_> {
             Ok(())
         })?;
         match end {
-            RequestEnd::Done(status) => Ok(Response { status: Some(status), ..response }),
+            RequestEnd::Done(status) => Ok(AgentResponse { status: Some(status), ..response }),
             RequestEnd::TimedOut => Ok(response),
             RequestEnd::Refused(reason) => Err(Error::failure(format!("{machine}: {reason}"))),
             RequestEnd::MachineOff => Err(Error::failure(format!("{machine} has gone off"))),
@@ -106,18 +106,18 @@ impl Bench<'_> {
     }
 
     /// Takes a snapshot of the machines, which keep running. None of them may be a container.
-    pub fn save(&self) -> Result<Saved> {
+    pub fn save(&self) -> Result<PoolSnapshot> {
         let network = &self.0;
-        let draft = Draft::new(network.context.job.store)?;
+        let draft = SnapshotWriter::new(network.context.job.store)?;
         network.clear_logs()?;
         snapshot::save(network, &draft)?;
         let saved = network.context.add_snapshot(draft, "step", None)?;
         snapshot::use_as_base(network, &saved);
-        Ok(Saved(saved))
+        Ok(PoolSnapshot(saved))
     }
 }
 
-impl Drop for Bench<'_> {
+impl Drop for RunningMachines<'_> {
     fn drop(&mut self) {
         // Only finishing a packet capture can fail, and a pool captures nothing.
         let _ = self.0.stop();
@@ -128,9 +128,9 @@ impl Drop for Bench<'_> {
 struct DiscardProgress;
 
 impl Progress for DiscardProgress {
-    fn queued(&self, _task: &Task) {}
-    fn printed(&self, _task: &Task, _lines: &str) {}
-    fn started(&self, _task: &Task) {}
-    fn finished(&self, _task: &Task) {}
+    fn queued(&self, _task: &ProgressTask) {}
+    fn printed(&self, _task: &ProgressTask, _lines: &str) {}
+    fn started(&self, _task: &ProgressTask) {}
+    fn finished(&self, _task: &ProgressTask) {}
     fn note(&self, _line: &str) {}
 }

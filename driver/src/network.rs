@@ -27,8 +27,8 @@ use std::sync::atomic::AtomicBool;
 use std::thread;
 
 use store_core::Result;
-use store_machine::{Disks, Launch, Machine, Switch};
-use store_vmimage::Image;
+use store_machine::{Disks, LaunchOptions, Machine, Switch};
+use store_vmimage::MachineImage;
 
 use self::agent::NodeAgent;
 use self::watchdog::Watchdog;
@@ -38,7 +38,7 @@ use crate::context::TestContext;
 use crate::logs::{BranchLog, MachineLog};
 use crate::node::NetworkNode;
 use crate::port_forwarding::PortForwards;
-use crate::report::CAPTURES;
+use crate::report::CAPTURES_DIRECTORY;
 use crate::timeline::Timeline;
 
 /// The machines of one branch, and what they share.
@@ -99,7 +99,7 @@ impl<'a> TestNetwork<'a> {
 
     /// From now on, records the traffic of each VLAN in a pcap file among the logs.
     pub(crate) fn start_capture(&self) {
-        self.switch.capture(&self.log.directory.join(CAPTURES));
+        self.switch.capture(&self.log.directory.join(CAPTURES_DIRECTORY));
     }
 
     /// Empties the log files and the pcap files. Logging and capturing go on.
@@ -129,15 +129,15 @@ impl<'a> TestNetwork<'a> {
         &self,
         node: &NetworkNode,
         disks: Arc<Disks>,
-        image: Option<&Image>,
+        image: Option<&MachineImage>,
     ) -> Result<Arc<dyn Machine>> {
-        let launch = Launch {
+        let launch = LaunchOptions {
             manifest: &node.manifest,
             disks,
             from: image,
             disk: node.state().boot_disk,
             switch: &self.switch,
-            station: node.station,
+            machine_id: node.station,
             observer: node.log.clone(),
         };
         Ok(Arc::from(self.context.backends.for_machine(&node.manifest).launch(launch)?))

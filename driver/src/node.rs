@@ -8,8 +8,8 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use store_core::{Error, ErrorCategory, Result};
-use store_machine::{Disks, End, Machine, Station};
-use store_vmimage::{Image, Manifest};
+use store_machine::{Disks, StopReason, Machine, MachineId};
+use store_vmimage::{MachineImage, Manifest};
 
 use crate::logs::{BranchLog, MachineLog};
 use crate::watches::WatchEnd;
@@ -17,7 +17,7 @@ use crate::watches::WatchEnd;
 /// A machine's place in a network, with its description, its logs and its power state.
 pub(crate) struct NetworkNode {
     /// The node's index in its network, by which the switch knows it too.
-    pub station: Station,
+    pub station: MachineId,
     pub manifest: Arc<Manifest>,
     pub log: Arc<MachineLog>,
     /// Is held while the machine is started, shut down or saved.
@@ -33,7 +33,7 @@ pub(crate) struct NodeState {
     pub machine: Option<Arc<dyn Machine>>,
     /// How the machine has stopped by itself. It is cleared when the script shows that it expected
     /// that.
-    pub unexpected_end: Option<End>,
+    pub unexpected_end: Option<StopReason>,
     pub is_paused: bool,
     /// Whether the script has asked the machine to shut down.
     pub is_shutting_down: bool,
@@ -47,7 +47,7 @@ pub(crate) struct NodeState {
     /// The image that the machine was last restored from or saved to. The next image stores only
     /// the differences from it.
     #[serde(skip)]
-    pub base_image: Option<Image>,
+    pub base_image: Option<MachineImage>,
     /// Whether a boot has completed, and has so set up the users and the files on the machine's
     /// disk.
     pub has_booted_before: bool,
@@ -57,7 +57,7 @@ pub(crate) struct NodeState {
 }
 
 impl NetworkNode {
-    pub(crate) fn new(station: Station, manifest: Arc<Manifest>, log: MachineLog) -> Self {
+    pub(crate) fn new(station: MachineId, manifest: Arc<Manifest>, log: MachineLog) -> Self {
         Self {
             station,
             manifest,
@@ -184,6 +184,6 @@ impl NetworkNode {
     }
 }
 
-fn describe_end(end: &End) -> &'static str {
+fn describe_end(end: &StopReason) -> &'static str {
     if *end == End::Reset { "it has restarted itself" } else { "it has switched itself off" }
 }

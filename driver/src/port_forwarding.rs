@@ -10,10 +10,10 @@ use std::sync::{Arc, Weak};
 use std::thread;
 
 use parking_lot::Mutex;
-use store_agent::{CHUNK, Command};
+use store_agent::{MAX_CHUNK_SIZE, Command};
 use store_core::{Context, Result};
-use store_machine::{Call, Machine, Reply, Station};
-use store_vmimage::Forward;
+use store_machine::{PendingRequest, Machine, AgentReply, MachineId};
+use store_vmimage::PortForward;
 
 use crate::accept::next_connection;
 use crate::deadline::HEALTH_CHECK_INTERVAL;
@@ -27,9 +27,9 @@ pub(crate) struct PortForwards(Mutex<Vec<ForwardedPort>>);
 struct ForwardedPort {
     listener: TcpListener,
     /// The index of the machine in its network.
-    station: Station,
+    station: MachineId,
     /// The ports as they were requested. The listener may have another port.
-    requested: Forward,
+    requested: PortForward,
 }
 
 impl PortForwards {
@@ -38,7 +38,7 @@ impl PortForwards {
     pub(crate) fn add(
         &self,
         node: &Arc<NetworkNode>,
-        forward: &Forward,
+        forward: &PortForward,
         log: &BranchLog,
     ) -> Result<u16> {
         let name = node.name();
@@ -72,7 +72,7 @@ impl PortForwards {
     }
 
     /// Returns each forwarding as it was requested, with the index of its machine.
-    pub(crate) fn list(&self) -> Vec<(Station, Forward)> {
+    pub(crate) fn list(&self) -> Vec<(MachineId, PortForward)> {
         self.0.lock().iter().map(|port| (port.station, port.requested.clone())).collect()
     }
 }
@@ -89,7 +89,7 @@ impl Drop for PortForwards {
 
 /// Copies bytes in both directions between a client on the host and a new connection in the
 /// machine.
-fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &Forward) {
+fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &PortForward) {
     let Some(node) = node.upgrade() else { return };
     let Some(machine) = node.machine() else { return };
     let connect = connect_command(&node, forward.address.as_deref(), forward.guest);
@@ -101,7 +101,7 @@ fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &Forward) {
     let _ = client.set_nodelay(true);
     thread::scope(|scope| {
         scope.spawn(move || {
-            let mut buffer = vec![0; CHUNK];
+            let mut buffer = vec![0; MAX_CHUNK_SIZE];
             loop {
                 // Writing no bytes tells the agent that the client has closed its side.
                 let length = client.read(&mut buffer).unwrap_or(0);
@@ -137,7 +137,7 @@ pub(crate) fn connect_command(node: &NetworkNode, address: Option<&str>, port: u
 pub(crate) struct Tunnel<'a> {
     machine: &'a dyn Machine,
     /// The request [`Command::Connect`], which lasts as long as the connection.
-    connection: Call<'a>,
+    connection: PendingRequest<'a>,
 }
 
 impl<'a> Tunnel<'a> {
@@ -168,7 +168,7 @@ impl<'a> Tunnel<'a> {
 
 /// Waits for the next reply to a request. Returns `None` once the machine is off, which has to be
 /// polled.
-fn next_reply(machine: &dyn Machine, request: &Call<'_>) -> Option<Reply> {
+fn next_reply(machine: &dyn Machine, request: &PendingRequest<'_>) -> Option<AgentReply> {
     loop {
         let reply = request.next(HEALTH_CHECK_INTERVAL);
         if reply.is_some() || machine.ended().is_some() {

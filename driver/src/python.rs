@@ -10,10 +10,10 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use include_dir::{Dir, include_dir};
-use store_builder::{Job, materialise, sandbox_error, tail};
-use store_core::{Context, Error, Result, Source, StorePath, files};
-use store_sandbox::{Mount, Root, Sandbox};
-use store_vmimage::Key;
+use store_builder::{BuildJob, materialise, sandbox_error, log_tail};
+use store_core::{Context, Error, Result, HashedFiles, StorePath, files};
+use store_sandbox::{Mount, SandboxRootfs, Sandbox};
+use store_vmimage::CacheKey;
 
 use crate::context::TestContext;
 
@@ -23,22 +23,22 @@ const CLIENT_MOUNT_POINT: &str = "/driver";
 const PYTHON: &str = "/usr/bin/python3";
 
 /// Returns the name and the contents of each file of the Python package `store_driver`.
-pub fn client_files() -> impl Iterator<Item = (&'static Path, &'static [u8])> {
+pub fn python_client_files() -> impl Iterator<Item = (&'static Path, &'static [u8])> {
     CLIENT_SOURCES.files().map(|file| (file.path(), file.contents()))
 }
 
 /// Returns the store object that holds `store_driver`, compiled for the Python of the test in
 /// `job`.
-pub(crate) fn compile_client(job: &Job<'_>) -> Result<StorePath> {
-    let key = Key::default().with(&["client", job.text("harness")?, job.text("python")?]).path();
-    if let Some(cached) = job.recall(&key, "the script's client")? {
+pub(crate) fn compile_client(job: &BuildJob<'_>) -> Result<StorePath> {
+    let key = CacheKey::default().with(&["client", job.attribute("harness")?, job.attribute("python")?]).path();
+    if let Some(cached) = job.cached_object(&key, "the script's client")? {
         return Ok(cached);
     }
     let scratch = job.store.scratch()?;
     let object_directory = scratch.join("top");
     let package_directory = object_directory.join("store_driver");
-    files::create_folder(&package_directory)?;
-    for (name, contents) in client_files() {
+    files::create_directory(&package_directory)?;
+    for (name, contents) in python_client_files() {
         fs::write(package_directory.join(name), contents)
             .path_context("write", &package_directory)?;
     }
@@ -56,13 +56,13 @@ pub(crate) fn compile_client(job: &Job<'_>) -> Result<StorePath> {
     if !status.success() {
         return Err(Error::host(format!("Python cannot compile the driver's client ({status})")));
     }
-    let object = job.store.add_source("store_driver", Source::read(&object_directory, None)?)?;
-    job.remember(&key, &object)?;
+    let object = job.store.add_source("store_driver", HashedFiles::read(&object_directory, None)?)?;
+    job.cache_object(&key, &object)?;
     Ok(object)
 }
 
 /// Returns a sandbox that runs `program` in the root file system of the test's script.
-pub(crate) fn script_sandbox(job: &Job<'_>, program: &str) -> Result<Sandbox> {
+pub(crate) fn script_sandbox(job: &BuildJob<'_>, program: &str) -> Result<Sandbox> {
     let rootfs = Root::ReadOnly(materialise(job.store, &job.input("python")?)?);
     Ok(Sandbox::new(rootfs, program))
 }
@@ -99,6 +99,6 @@ pub(crate) fn recognise_text(
     output_reader.read_to_end(&mut output).context("read a picture")?;
     match serde_json::from_slice(&output) {
         Ok(text) if process.wait().success() => Ok(text),
-        _ => Err(Error::failure(format!("the picture cannot be read:{}", tail(&output)))),
+        _ => Err(Error::failure(format!("the picture cannot be read:{}", log_tail(&output)))),
     }
 }

@@ -25,21 +25,21 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use store_builder::PassedParts;
-use store_core::{Context, HistoryKey, Kind, Result, Source, Store, StorePath, files};
+use store_core::{Context, HistoryKey, EntryKind, Result, HashedFiles, Store, StorePath, files};
 use store_vmimage::Manifest;
 
-pub use self::cases::{CaseResult, Runs};
-pub use self::combined::Summary;
+pub use self::cases::{CaseResult, RepeatCounts};
+pub use self::combined::CombinedReport;
 pub use self::flakiness::Flakiness;
-pub(crate) use self::saved_files::{adopt_files, set_aside};
+pub(crate) use self::saved_files::{move_saved_files, move_saved_entry_aside};
 
 const JSON_FILE: &str = "report.json";
 const JUNIT_FILE: &str = "junit.xml";
 const PAGE_FILE: &str = "index.html";
 /// The directory of a result that holds the packet captures from `net.capture()`.
-pub(crate) const CAPTURES: &str = "network";
+pub(crate) const CAPTURES_DIRECTORY: &str = "network";
 /// The directory of a result that holds the result of each case.
-pub(crate) const CASES: &str = "cases";
+pub(crate) const CASES_DIRECTORY: &str = "cases";
 /// The directory of a result that holds raw coverage counters until the coverage report is made.
 pub(crate) const COVERAGE_SAMPLES_DIRECTORY: &str = ".shares";
 /// The value of [`CallRecord::call`] for a `with subtest(…)` block.
@@ -48,7 +48,7 @@ pub(crate) const SUBTEST_CALL: &str = "subtest";
 /// Everything that is recorded about one run of a test, or of one of its cases.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Report {
+pub struct TestReport {
     pub name: String,
     pub passed: bool,
     #[serde(flatten)]
@@ -66,42 +66,42 @@ pub struct Report {
     /// QEMU's accelerator, such as "kvm". It is empty if the test ended before it had machines.
     pub(crate) accelerator: String,
     /// The failure of `testScript`, or else the failure of the first case that failed.
-    pub failure: Option<Failure>,
+    pub failure: Option<ScriptFailure>,
     pub cases: Vec<CaseResult>,
     /// The counts for `--repeat`. A test with cases has them in each case instead.
-    pub runs: Option<Runs>,
+    pub runs: Option<RepeatCounts>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub coverage: Option<store_coverage::Summary>,
+    pub coverage: Option<store_coverage::CoverageSummary>,
     /// For a case that started from an earlier run's snapshot, the last step that the snapshot includes.
     #[serde(rename = "resumed")]
-    pub(crate) resumed: Option<String>,
+    pub(crate) resumed_after: Option<String>,
     /// The names of the machines.
     pub(crate) machines: Vec<String>,
     /// The network interfaces of all machines.
-    pub(crate) network: Vec<Card>,
+    pub(crate) network: Vec<InterfaceRecord>,
     /// The calls that the script made.
     #[serde(rename = "steps")]
-    pub(crate) steps: Vec<Step>,
+    pub(crate) calls: Vec<CallRecord>,
     /// The script's subtests, and the tests that it imported from JUnit files.
     #[serde(rename = "tests")]
-    pub(crate) tests: Vec<Case>,
+    pub(crate) subtests: Vec<SubtestResult>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) watches: Vec<Watched>,
+    pub(crate) watches: Vec<WatchRecord>,
     /// The hits of those watches.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) events: Vec<Mark>,
+    pub(crate) events: Vec<WatchEventRecord>,
     /// The relative paths of the result's other files, such as logs and screenshots.
     pub(crate) files: Vec<String>,
     /// This is set only if the test passed.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) history: Option<History>,
+    pub(crate) history: Option<PassHistory>,
 }
 
 /// Identifies the recorded failures that would make a cached pass untrustworthy.
 ///
 /// It is stored with the pass, so that a host without the test's inputs can still check the pass.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct History {
+pub(crate) struct PassHistory {
     /// The key under which the store records failures of the test's inputs.
     pub key: String,
     /// The hashes of the steps and cases that passed.
@@ -111,7 +111,7 @@ pub(crate) struct History {
 /// Why a test script failed, and at which line.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Failure {
+pub struct ScriptFailure {
     pub message: String,
     /// The name of the case that failed, or `None` if `testScript` failed.
     pub case: Option<String>,
@@ -122,16 +122,16 @@ pub struct Failure {
     pub line_in_step: Option<usize>,
     /// The source code on that line.
     #[serde(rename = "text")]
-    pub text: Option<String>,
+    pub source_line: Option<String>,
     /// The position of that line in the user's files. Only the `store` command knows it, so the
     /// report in a test's result lacks it.
     #[serde(rename = "place", skip_serializing_if = "Option::is_none")]
-    pub place: Option<String>,
+    pub location: Option<String>,
 }
 
 /// One network interface of a machine.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Card {
+pub(crate) struct InterfaceRecord {
     pub machine: String,
     /// The interface's name, such as "eth1".
     pub interface: String,
@@ -142,7 +142,7 @@ pub(crate) struct Card {
 
 /// One call that the test script made, such as `machine.succeed(…)`.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Step {
+pub(crate) struct CallRecord {
     /// The machine that was called. It is empty for a subtest, and for a method of `net`.
     pub machine: String,
     /// The name of the method.
@@ -159,7 +159,7 @@ pub(crate) struct Step {
 
 /// The result of a `with subtest(…)` block, or of a test that was imported from a JUnit file.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Case {
+pub(crate) struct SubtestResult {
     /// For an imported test, the machine and the path of the file. It is `None` for a subtest.
     pub suite: Option<String>,
     /// The case whose steps ran this test, or `None` if `testScript` ran it.
@@ -168,7 +168,7 @@ pub(crate) struct Case {
     pub class: Option<String>,
     pub name: String,
     pub seconds: f64,
-    pub outcome: Outcome,
+    pub outcome: TestOutcome,
     /// Why the test failed or was skipped.
     pub message: String,
 }
@@ -176,7 +176,7 @@ pub(crate) struct Case {
 /// How a case, a subtest or an imported test ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
+pub enum TestOutcome {
     Passed,
     Failed,
     Skipped,
@@ -184,7 +184,7 @@ pub enum Outcome {
 
 /// The totals of one watch. A watch records each time that a program reaches a place in its code.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Watched {
+pub(crate) struct WatchRecord {
     /// The case that set the watch. It is `None` for `testScript`, and in a case's own report.
     pub case: Option<String>,
     pub machine: String,
@@ -202,7 +202,7 @@ pub(crate) struct Watched {
 
 /// One hit of a watch.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Mark {
+pub(crate) struct WatchEventRecord {
     pub machine: String,
     /// The watched function or source line.
     pub place: String,
@@ -215,7 +215,7 @@ pub(crate) struct Mark {
     pub held: bool,
 }
 
-impl Report {
+impl TestReport {
     /// Writes `report.json`, `junit.xml` and `index.html` into the result directory.
     ///
     /// The other files of the result must already be there, because the report lists them.
@@ -226,7 +226,7 @@ impl Report {
     }
 
     /// Removes the files that [`Self::write`] creates.
-    pub(crate) fn remove(directory: &Path) -> Result<()> {
+    pub(crate) fn remove_files(directory: &Path) -> Result<()> {
         for name in [JSON_FILE, JUNIT_FILE, PAGE_FILE] {
             files::remove(&directory.join(name))?;
         }
@@ -242,11 +242,11 @@ impl Report {
     pub(crate) fn read_passed_parts(directory: &Path) -> Result<Option<PassedParts>> {
         #[derive(Deserialize)]
         struct HistoryField {
-            history: Option<History>,
+            history: Option<PassHistory>,
         }
         let file = directory.join(JSON_FILE);
         let HistoryField { history } = read_json(&file)?;
-        let Some(History { key, parts }) = history else { return Ok(None) };
+        let Some(PassHistory { key, parts }) = history else { return Ok(None) };
         let key = StorePath::from_basename(key.as_bytes()).ok().and_then(HistoryKey::from_path);
         let input_history =
             key.ok_or("its history has an invalid key").path_context("read", &file)?;
@@ -258,24 +258,24 @@ impl Report {
         Self {
             name: name.to_owned(),
             unfinished: true,
-            failure: Some(Failure { message: reason.to_owned(), ..Failure::default() }),
+            failure: Some(ScriptFailure { message: reason.to_owned(), ..ScriptFailure::default() }),
             ..Self::default()
         }
     }
 
     /// Adds a result that holds only this report to the store.
-    pub fn add_to(&mut self, store: &Store) -> Result<StorePath> {
+    pub fn add_to_store(&mut self, store: &Store) -> Result<StorePath> {
         let scratch = store.scratch()?;
         let directory = scratch.join("result");
-        files::create_folder(&directory)?;
+        files::create_directory(&directory)?;
         self.write(&directory)?;
-        store.add_source("vm-test-unfinished", Source::read(&directory, None)?)
+        store.add_source("vm-test-unfinished", HashedFiles::read(&directory, None)?)
     }
 
     /// Returns the sorted paths of the files in `directory`, except those that hold coverage.
     fn list_files(&self, directory: &Path) -> Result<Vec<String>> {
-        let tree = Source::read(directory, None)?.tree;
-        let coverage_prefix = format!("{}/", store_coverage::FOLDER);
+        let tree = HashedFiles::read(directory, None)?.tree;
+        let coverage_prefix = format!("{}/", store_coverage::COVERAGE_DIRECTORY);
         let mut paths = Vec::new();
         for index in 0..tree.count() {
             if !matches!(tree.entry(index).kind, Kind::File { .. }) {
@@ -298,7 +298,7 @@ impl Report {
     }
 
     /// Returns the failure, unless it belongs to one of the cases that this report lists.
-    fn failure_outside_cases(&self) -> Option<&Failure> {
+    fn failure_outside_cases(&self) -> Option<&ScriptFailure> {
         self.failure.as_ref().filter(|failure| failure.case.is_none() || self.cases.is_empty())
     }
 }
@@ -322,9 +322,9 @@ fn write_report_files(
     Ok(())
 }
 
-impl Card {
+impl InterfaceRecord {
     /// Returns the interfaces of the machine that `manifest` describes.
-    pub(crate) fn all(manifest: &Manifest) -> impl Iterator<Item = Self> {
+    pub(crate) fn of_machine(manifest: &Manifest) -> impl Iterator<Item = Self> {
         manifest.hardware.vlans.iter().zip(&manifest.setup.interfaces).map(|(vlan, interface)| {
             let addresses = interface.addresses.iter();
             Self {
@@ -339,10 +339,10 @@ impl Card {
     }
 }
 
-impl Failure {
+impl ScriptFailure {
     /// Returns the message, followed by the line of the script that failed if that line is known.
-    pub(crate) fn explain(&self) -> String {
-        if let (Some(line), Some(source_line)) = (self.line, &self.text) {
+    pub(crate) fn message_with_line(&self) -> String {
+        if let (Some(line), Some(source_line)) = (self.line, &self.source_line) {
             format!("{}\nat line {line} of the script: {source_line}", self.message)
         } else {
             self.message.clone()
@@ -350,7 +350,7 @@ impl Failure {
     }
 }
 
-impl Outcome {
+impl TestOutcome {
     /// Returns the word for this outcome, which is also its class in the style sheet.
     fn name(self) -> &'static str {
         match self {

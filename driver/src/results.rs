@@ -14,14 +14,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use store_builder::Verdict;
-use store_core::{Error, ErrorCategory, Result, Scratch};
+use store_core::{Error, ErrorCategory, Result, ScratchDirectory};
 
 use self::cache::CaseCache;
 pub(crate) use self::output::{BranchOutput, SavedFileSet};
 use crate::case_tree::{CaseTree, SETUP_CASE, SETUP_STEP};
 use crate::context::TestContext;
 use crate::flakiness;
-use crate::report::{Failure, Flakiness, Report, Runs};
+use crate::report::{ScriptFailure, Flakiness, TestReport, RepeatCounts};
 use crate::tasks::{CaseRun, ForkPoint};
 
 /// The subdirectory of [`CaseRecord::scratch`] that holds the files of the case's result.
@@ -39,16 +39,16 @@ pub(crate) struct ResultCollector<'a> {
 /// run.
 #[derive(Default)]
 struct CaseRecord {
-    report: Report,
+    report: TestReport,
     /// `None` if the case has left no files.
-    scratch: Option<Scratch>,
+    scratch: Option<ScratchDirectory>,
     failure: Option<StepFailure>,
     /// The case could not run to its end: a step that it shares has failed, or the test ended
     /// early.
     is_skipped: bool,
     /// The result is that of an earlier run of the test.
     is_cached: bool,
-    run_counts: Runs,
+    run_counts: RepeatCounts,
 }
 
 /// A failure during or after one step.
@@ -56,7 +56,7 @@ struct CaseRecord {
 pub(crate) struct StepFailure {
     pub error: Error,
     /// The failure as a report shows it.
-    pub details: Failure,
+    pub details: ScriptFailure,
     pub step: usize,
     /// Is `false` if only the case has failed, and the step may be fine for other cases.
     is_step_to_blame: bool,
@@ -68,14 +68,14 @@ impl StepFailure {
     /// `line` is the failing line of the script. It is counted from 1, through all steps up to
     /// `step`.
     pub(crate) fn new(tree: &CaseTree, step: usize, error: Error, line: Option<usize>) -> Self {
-        let mut details = Failure { message: error.message.clone(), line, ..Failure::default() };
+        let mut details = ScriptFailure { message: error.message.clone(), line, ..ScriptFailure::default() };
         let texts = tree.texts_up_to(step);
         let mut numbered_lines = texts.iter().flat_map(|text| (1..).zip(text.split('\n')));
         if let Some(line @ 1..) = line
             && let Some((line_in_step, text)) = numbered_lines.nth(line - 1)
         {
             details.line_in_step = Some(line_in_step);
-            details.text = Some(text.trim().to_owned());
+            details.source_line = Some(text.trim().to_owned());
         }
         Self { error, details, step, is_step_to_blame: true, fork_point: None }
     }
@@ -106,7 +106,7 @@ impl<'a> ResultCollector<'a> {
         let cases: BTreeSet<_> = runs.iter().map(|run| run.case).collect();
         // A step that was interrupted has not shown any cached result to be wrong.
         if let Some(failure) = &failure
-            && self.context.job.is_wanted()
+            && self.context.job.should_continue()
         {
             self.cache.invalidate(&cases, failure)?;
         }
@@ -137,7 +137,7 @@ impl<'a> ResultCollector<'a> {
         let has_passed = failure.is_none();
         let mut report = output.report.clone();
         report.name = format!("{}/{}", context.name, context.tree.cases[case].name);
-        report.resumed.clone_from(&output.resumed_after);
+        report.resumed_after.clone_from(&output.resumed_after);
         report.passed = has_passed;
         report.failure = failure.as_ref().map(|failure| failure.details.clone());
         if has_passed {
@@ -148,7 +148,7 @@ impl<'a> ResultCollector<'a> {
         let mut records = self.records.lock();
         let earlier = records.remove(&case);
         let mut run_counts =
-            earlier.as_ref().map_or_else(Runs::default, |record| record.run_counts);
+            earlier.as_ref().map_or_else(RepeatCounts::default, |record| record.run_counts);
         if !is_skipped {
             run_counts.total += 1;
             run_counts.failed += u32::from(!has_passed);
@@ -258,7 +258,7 @@ impl<'a> ResultCollector<'a> {
     pub(crate) fn explain_failure(&self, case: usize) -> String {
         let records = self.records.lock();
         let failure = records.get(&case).and_then(|record| record.failure.as_ref());
-        failure.map_or(String::new(), |failure| failure.details.explain())
+        failure.map_or(String::new(), |failure| failure.details.message_with_line())
     }
 
     /// Moves all results into the new directory `out`, which is the test's output.
@@ -278,7 +278,7 @@ mod tests {
         let tree = tree_of("one\ntwo", &["three\n\tfour"]);
         let locate = |line| {
             let details = StepFailure::new(&tree, 1, Error::failure(""), line).details;
-            details.line_in_step.zip(details.text)
+            details.line_in_step.zip(details.source_line)
         };
         assert_eq!(locate(Some(2)), Some((2, "two".into())));
         assert_eq!(locate(Some(3)), Some((1, "three".into())));

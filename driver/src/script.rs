@@ -14,10 +14,10 @@ use std::time::Duration;
 use rustix::fs::OFlags;
 use serde_json::{Map, Value, json};
 use store_builder::sandbox_error;
-use store_core::{Context, Error, Result, Scratch, files};
-use store_machine::Tap;
-use store_sandbox::{Attachment, Mount, Process};
-use store_vmimage::{Draft, Snapshot};
+use store_core::{Context, Error, Result, ScratchDirectory, files};
+use store_machine::DrainableReader;
+use store_sandbox::{TerminalAttachment, Mount, SandboxProcess};
+use store_vmimage::{SnapshotWriter, Snapshot};
 
 use crate::case_tree::SETUP_STEP;
 use crate::context::{TestContext, parse_attribute};
@@ -46,15 +46,15 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A Python process that runs a test's script.
 pub(crate) struct ScriptProcess {
     mode: ScriptMode,
-    process: Process,
+    process: SandboxProcess,
     /// Connects the process to the user's terminal, if the script may open a prompt.
-    terminal: Option<Attachment>,
+    terminal: Option<TerminalAttachment>,
     connection: UnixStream,
     /// Copies the script's output to the log.
     output_thread: JoinHandle<()>,
-    output: Tap,
+    output: DrainableReader,
     /// Holds the directories that the script can write to.
-    scratch: Scratch,
+    scratch: ScratchDirectory,
 }
 
 impl ScriptProcess {
@@ -81,12 +81,12 @@ impl ScriptProcess {
         sandbox.env("PYTHONHASHSEED", "0");
         sandbox.env("STORE_SCRIPT", "1");
         for name in [SAVED_FILES_DIRECTORY, REPLAY_DIRECTORY] {
-            files::create_folder(&scratch.join(name))?;
+            files::create_directory(&scratch.join(name))?;
             sandbox.mount(format!("/{name}"), Mount::Writable(scratch.join(name)));
         }
         let script_text =
-            [job.text("testScript")?, job.text("cases")?, job.text("scriptOptions")?].concat();
-        let mentioned = store_vmimage::mentioned(&script_text, &job.derivation.input_sources);
+            [job.attribute("testScript")?, job.attribute("cases")?, job.attribute("scriptOptions")?].concat();
+        let mentioned = store_vmimage::mentioned_objects(&script_text, &job.derivation.input_sources);
         for object in job.store.closure(mentioned)? {
             sandbox.mount(object.to_string(), Mount::ReadOnly(job.store.real_path(&object)));
         }
@@ -100,7 +100,7 @@ impl ScriptProcess {
             (process, Some(terminal))
         };
         let log_file = log.open_file("script.log")?;
-        let output = Tap::new(output_reader);
+        let output = DrainableReader::new(output_reader);
         let output_thread = thread::spawn({
             let output = output.clone();
             let log = log.clone();
@@ -142,7 +142,7 @@ impl ScriptProcess {
     }
 
     /// Kills Python. The saved files exist until the result is dropped.
-    pub(crate) fn stop(self) -> Scratch {
+    pub(crate) fn stop(self) -> ScratchDirectory {
         drop(self.process);
         drop(self.terminal);
         self.output_thread.join().expect("logging does not panic");
@@ -150,7 +150,7 @@ impl ScriptProcess {
     }
 
     /// Adds the replay records of the first `step_count` steps to a snapshot.
-    pub(crate) fn save_replay_records(&self, draft: &Draft<'_>, step_count: usize) -> Result<()> {
+    pub(crate) fn save_replay_records(&self, draft: &SnapshotWriter<'_>, step_count: usize) -> Result<()> {
         for depth in 0..step_count {
             // The script could have made a symbolic link that leads to the host's own files.
             let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -213,7 +213,7 @@ impl ScriptProcess {
 }
 
 /// Shows each line of the script's output, and appends it to `file`, until the output ends.
-fn log_output(output: Tap, mut file: LogFile, log: &BranchLog) {
+fn log_output(output: DrainableReader, mut file: LogFile, log: &BranchLog) {
     let mut output = BufReader::new(output);
     let mut line = Vec::new();
     while let Ok(1..) = output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {

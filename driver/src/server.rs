@@ -14,7 +14,7 @@ use std::thread::{self, Scope};
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use store_agent::Window;
+use store_agent::TerminalSize;
 use store_core::{Error, ErrorCategory, Result};
 
 use crate::calls::{self, CallContext, CallError, CallInput, CallResult, OpenCall};
@@ -24,7 +24,7 @@ use crate::protocol::call::{
 };
 use crate::protocol::{AnswerWriter, ScriptMode, ScriptRequest, protocol_error, read_request};
 use crate::python;
-use crate::report::Step;
+use crate::report::CallRecord;
 use crate::watches::WatchEnd;
 
 /// Answers the call `next`, with which the script ends a step and asks for the next one. Its
@@ -117,7 +117,7 @@ struct CallServer<'a> {
     open_calls: Mutex<BTreeMap<u64, Arc<OpenCall>>>,
     /// The entries of the report that the client has begun and not ended, by the numbers of their
     /// requests.
-    open_entries: Mutex<BTreeMap<u64, Step>>,
+    open_entries: Mutex<BTreeMap<u64, CallRecord>>,
     /// The first failure of the test. It takes precedence over however the script ends.
     failure: OnceLock<FirstFailure>,
 }
@@ -281,7 +281,7 @@ impl CallServer<'_> {
                 );
             }
             SessionCall::Resize { call, rows, columns, timeout } => {
-                let input = CallInput::Resize(Window { rows, columns });
+                let input = CallInput::Resize(TerminalSize { rows, columns });
                 return calls::send_input(
                     context,
                     self.find_open_call(&call).as_deref(),

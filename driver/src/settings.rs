@@ -12,7 +12,7 @@ use store_machine::Accelerator;
 
 /// The options that apply to all tests of one command.
 #[derive(Clone, Default)]
-pub struct Settings {
+pub struct TestSettings {
     /// The executable of the agent, which machines run as their init.
     pub agent: &'static [u8],
     /// How QEMU runs guests. With `None`, KVM is used if a trial shows that it works.
@@ -24,7 +24,7 @@ pub struct Settings {
     /// Run each case this many times.
     pub repeat: Option<u32>,
     /// Run only `testScript`, and then serve forks of the resulting network (`store forks`).
-    pub forks: Option<Arc<Forks>>,
+    pub forks: Option<Arc<ForkServerSettings>>,
     /// Open a Python prompt where a test fails.
     pub debug: bool,
     /// Record the traffic of every VLAN in a pcap file.
@@ -48,10 +48,10 @@ pub struct TestSelection {
 }
 
 /// The options of `store forks`, which gives each client of a socket its own copy of a network.
-pub struct Forks {
+pub struct ForkServerSettings {
     pub listener: UnixListener,
     /// The directory in which each fork gets a subdirectory for its logs and its report.
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     pub on_ready: ReadyCallback,
 }
 
@@ -71,7 +71,7 @@ struct RemoteTestSettings {
     label: Option<String>,
 }
 
-impl Settings {
+impl TestSettings {
     /// Returns the JSON that a remote worker needs to run `test`. Returns `None` if the test has to
     /// run on this host, because a person or another tool is to use its machines.
     pub(crate) fn for_worker(&self, test: &StorePath, selection: &TestSelection) -> Option<String> {
@@ -112,20 +112,20 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
-    use store_vmimage::Key;
+    use store_vmimage::CacheKey;
 
     use super::*;
 
     #[test]
     fn a_worker_gets_the_selection_of_its_own_test_and_keeps_its_job_limit() {
-        let [test, other_test] = ["a", "b"].map(|name| Key::default().with(name).path());
+        let [test, other_test] = ["a", "b"].map(|name| CacheKey::default().with(name).path());
         let mut selection = TestSelection::default();
         selection.cases.insert(test.clone(), ["one".to_owned()].into());
         selection.labels.insert(other_test, "other".into());
-        let client = Settings { repeat: Some(3), jobs: 1, ..Settings::default() };
+        let client = TestSettings { repeat: Some(3), jobs: 1, ..TestSettings::default() };
         let json = client.for_worker(&test, &selection).unwrap();
 
-        let worker = Settings { jobs: 8, ..Settings::default() };
+        let worker = TestSettings { jobs: 8, ..TestSettings::default() };
         let (worker, received) = worker.with_remote_settings(&test, &json).unwrap();
         assert_eq!((worker.repeat, worker.jobs), (Some(3), 8));
         assert_eq!(received.cases, selection.cases);
@@ -134,7 +134,7 @@ mod tests {
 
     #[test]
     fn a_test_that_is_debugged_stays_on_this_host() {
-        let settings = Settings { debug: true, ..Settings::default() };
-        assert_eq!(settings.for_worker(&Key::default().path(), &TestSelection::default()), None);
+        let settings = TestSettings { debug: true, ..TestSettings::default() };
+        assert_eq!(settings.for_worker(&CacheKey::default().path(), &TestSelection::default()), None);
     }
 }

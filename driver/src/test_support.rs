@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use store_builder::{Progress, Task};
+use store_builder::{Progress, ProgressTask};
 use tempfile::TempDir;
 
 use crate::case_tree::{CaseSpec, CaseTree, StepKeys};
@@ -39,10 +39,10 @@ pub(crate) struct CapturedLog {
 struct ShownLines(Mutex<Vec<String>>);
 
 impl Progress for ShownLines {
-    fn queued(&self, _task: &Task) {}
-    fn printed(&self, _task: &Task, _lines: &str) {}
-    fn started(&self, _task: &Task) {}
-    fn finished(&self, _task: &Task) {}
+    fn queued(&self, _task: &ProgressTask) {}
+    fn printed(&self, _task: &ProgressTask, _lines: &str) {}
+    fn started(&self, _task: &ProgressTask) {}
+    fn finished(&self, _task: &ProgressTask) {}
     fn note(&self, line: &str) {
         self.0.lock().push(line.trim_start_matches("test> ").to_owned());
     }

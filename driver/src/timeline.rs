@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_core::{Error, Result};
 
-use crate::logs::{BranchLog, brief};
-use crate::report::{Case, Mark, Outcome, SUBTEST_CALL, Step};
+use crate::logs::{BranchLog, abbreviate};
+use crate::report::{SubtestResult, WatchEventRecord, TestOutcome, SUBTEST_CALL, CallRecord};
 
 /// After this many entries, only failed calls are recorded, up to twice this number.
 const MAX_ENTRIES: usize = 100_000;
@@ -34,10 +34,10 @@ struct TimelineState {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct TimelineRecord {
     pub elapsed: Duration,
-    pub calls: Vec<Step>,
+    pub calls: Vec<CallRecord>,
     /// The subtests, and the tests that the script has imported from JUnit files.
-    pub subtests: Vec<Case>,
-    pub watch_events: Vec<Mark>,
+    pub subtests: Vec<SubtestResult>,
+    pub watch_events: Vec<WatchEventRecord>,
 }
 
 impl<'a> Timeline<'a> {
@@ -55,10 +55,10 @@ impl<'a> Timeline<'a> {
         call: &str,
         subject: &str,
         line: Option<usize>,
-    ) -> Step {
+    ) -> CallRecord {
         let separator = if machine.is_empty() { "" } else { ": " };
-        self.log.show(format!("{machine}{separator}{call} {}", brief(subject)).trim_end());
-        Step {
+        self.log.show(format!("{machine}{separator}{call} {}", abbreviate(subject)).trim_end());
+        CallRecord {
             machine: machine.to_owned(),
             call: call.to_owned(),
             subject: subject.chars().take(MAX_SUBJECT_CHARACTERS).collect(),
@@ -70,11 +70,11 @@ impl<'a> Timeline<'a> {
     }
 
     /// Records a call that has ended. `failure` is its error message, if it has failed.
-    pub(crate) fn end(&self, mut entry: Step, failure: Option<&str>) {
+    pub(crate) fn end(&self, mut entry: CallRecord, failure: Option<&str>) {
         entry.seconds = self.elapsed().as_secs_f64() - entry.start;
         entry.passed = failure.is_none();
         if entry.call == SUBTEST_CALL {
-            self.add_subtests([Case {
+            self.add_subtests([SubtestResult {
                 suite: None,
                 case: None,
                 class: None,
@@ -91,11 +91,11 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    pub(crate) fn add_subtests(&self, subtests: impl IntoIterator<Item = Case>) {
+    pub(crate) fn add_subtests(&self, subtests: impl IntoIterator<Item = SubtestResult>) {
         self.state.lock().record.subtests.extend(subtests);
     }
 
-    pub(crate) fn add_watch_events(&self, events: impl Iterator<Item = Mark>) {
+    pub(crate) fn add_watch_events(&self, events: impl Iterator<Item = WatchEventRecord>) {
         let marks = &mut self.state.lock().record.watch_events;
         marks.extend(events.take(MAX_MARKS - marks.len()));
     }
@@ -133,7 +133,7 @@ impl<'a> Timeline<'a> {
     }
 
     /// Returns the call on a machine that has ended last.
-    pub(crate) fn last_machine_call(&self) -> Option<Step> {
+    pub(crate) fn last_machine_call(&self) -> Option<CallRecord> {
         self.state.lock().record.calls.iter().rfind(|call| !call.machine.is_empty()).cloned()
     }
 
@@ -149,7 +149,7 @@ impl<'a> Timeline<'a> {
         }
         let mut message = format!("{} of the imported tests failed:", failed.len());
         for test in failed.iter().take(10) {
-            message += &format!("\n  {}: {}", test.name, brief(&test.message));
+            message += &format!("\n  {}: {}", test.name, abbreviate(&test.message));
         }
         Err(Error::failure(message))
     }

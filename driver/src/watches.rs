@@ -13,8 +13,8 @@ use base64::prelude::BASE64_STANDARD;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use store_agent::monitoring::{Bulletin, Hit, News, Value};
-use store_watch::Stops;
+use store_agent::monitoring::{WatchUpdate, Hit, WatchEvent, WatchValue};
+use store_watch::DebuggerStopInfo;
 
 use crate::change_signal::ChangeSignal;
 use crate::clock::NetworkClock;
@@ -70,7 +70,7 @@ pub(crate) struct TrackedWatch {
     /// The expressions whose values each event has.
     pub captures: Vec<String>,
     /// What a probe needs to know about the addresses at which the watch holds a process.
-    pub stops: Stops,
+    pub stops: DebuggerStopInfo,
     pub has_condition: bool,
     /// Whether the watch ends at its first hit.
     pub once: bool,
@@ -113,14 +113,14 @@ impl MachineWatches {
     }
 
     /// Records a bulletin, which is a batch of hits that the agent has sent.
-    pub(crate) fn receive(&self, bulletin: Bulletin) {
+    pub(crate) fn receive(&self, bulletin: WatchUpdate) {
         let offset = self.clock.now().as_nanos().cast_signed() - i128::from(bulletin.now);
         let mut table = self.table();
         table.clock_offsets.truncate(CLOCK_SAMPLES - 1);
         table.clock_offsets.push_front(offset);
         // The bulletin that was delayed least gives the best estimate.
         let offset = table.clock_offsets.iter().copied().min().unwrap_or(offset);
-        for (id, news) in bulletin.news {
+        for (id, news) in bulletin.events {
             table.record(id, news, offset);
         }
         drop(table);
@@ -173,7 +173,7 @@ impl WatchTable {
     }
 
     /// Records one item of a bulletin. Items for unknown or ended watches are ignored.
-    fn record(&mut self, id: u32, news: News, clock_offset: i128) {
+    fn record(&mut self, id: u32, news: WatchEvent, clock_offset: i128) {
         let Some(watch) = self.watches.get_mut(id as usize).filter(|watch| watch.end.is_none())
         else {
             return;
@@ -242,7 +242,7 @@ impl TrackedWatch {
 
 /// Converts a captured value. JSON has no bytes and no infinite numbers, so those become tagged
 /// objects.
-fn value_json(value: &Value) -> serde_json::Value {
+fn value_json(value: &WatchValue) -> serde_json::Value {
     match value {
         Value::None => json!(null),
         Value::Bool(value) => json!(value),
@@ -269,14 +269,14 @@ mod tests {
         watches
     }
 
-    fn hit(time: u64, hold: Option<u32>) -> (u32, News) {
+    fn hit(time: u64, hold: Option<u32>) -> (u32, WatchEvent) {
         (0, News::Hit(Hit { time, pid: 7, tid: 7, values: Vec::new(), hold }))
     }
 
     #[test]
     fn events_get_increasing_times_on_the_clock_of_the_network() {
         let watches = machine_with(TrackedWatch::default());
-        watches.receive(Bulletin { now: 100, news: vec![hit(90, None), hit(80, None)] });
+        watches.receive(WatchUpdate { now: 100, events: vec![hit(90, None), hit(80, None)] });
         let times: Vec<_> =
             watches.table().watches[0].events.iter().map(|event| event.time).collect();
         assert_eq!(times, [990, 991]);
@@ -288,7 +288,7 @@ mod tests {
         let watches = machine_with(TrackedWatch { once: true, ..TrackedWatch::default() });
         let unknown_watch = (9, News::Lost(1));
         watches
-            .receive(Bulletin { now: 0, news: vec![hit(0, Some(5)), hit(0, None), unknown_watch] });
+            .receive(WatchUpdate { now: 0, events: vec![hit(0, Some(5)), hit(0, None), unknown_watch] });
         assert_eq!(watches.table().watches[0].hit_count, 1);
         assert!(watches.table().describe_holds("m").contains("holds process 7"));
         watches.end(0, WatchEnd::Removed);

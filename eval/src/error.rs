@@ -6,7 +6,7 @@
 use std::fmt;
 
 use crate::host::HostError;
-use crate::source::{Location, Pos};
+use crate::source::{SourceLocation, Pos};
 use crate::symbol::Symbol;
 
 /// The result of an operation that evaluates Nix code.
@@ -49,7 +49,7 @@ pub(crate) struct ErrorDetails {
     /// The host's own error, if the host caused the failure.
     pub(crate) host: Option<HostError>,
     /// See [`Error::location`]. Rendering the error sets this field.
-    pub(crate) location: Option<Location>,
+    pub(crate) location: Option<SourceLocation>,
     /// The complete text, once the error has been rendered.
     pub(crate) rendered: Option<String>,
 }
@@ -123,7 +123,7 @@ impl Error {
     }
 
     /// Returns the position that the error's text shows first.
-    pub fn location(&self) -> Option<&Location> {
+    pub fn location(&self) -> Option<&SourceLocation> {
         self.details.location.as_ref()
     }
 

@@ -25,7 +25,7 @@ pub type PathFilter<'a> = &'a mut dyn FnMut(&Path, FileType) -> HostResult<bool>
 /// wherever the store really is. The evaluator follows symbolic links itself, one component at a
 /// time, so the host never has to. The evaluator continues past a component that does not exist, so
 /// the parents of a virtual directory need not exist.
-pub trait Host {
+pub trait EvalHost {
     /// Returns the type of a path without following a symbolic link, or `None` if nothing is there.
     fn file_type(&self, path: &Path) -> HostResult<Option<FileType>>;
 

@@ -81,13 +81,13 @@ use symbol::Symbol;
 use symbol::table::SymbolTable;
 use value::{Attrs, Env, RawValue};
 
-pub use api::{Evaluator, Formals, Kind, Options, Value};
+pub use api::{Evaluator, Formals, ValueKind, EvalOptions, NixValue};
 pub use error::{Error, Result};
 pub use host::{
-    GitRequest, GitTree, Host, HostError, HostResult, PathFilter, SourceRequest, UrlRequest,
+    GitRequest, GitTree, EvalHost, HostError, HostResult, PathFilter, SourceRequest, UrlRequest,
 };
-pub use runtime::Dependency;
-pub use source::Location;
+pub use runtime::ContextElement;
+pub use source::SourceLocation;
 pub use stack::{Interrupter, with_large_stack};
 
 /// The state of one evaluation. [`Evaluator`] is its public wrapper.
@@ -100,8 +100,8 @@ struct Interpreter {
     arena: Arena,
     symbols: SymbolTable,
     sources: Sources,
-    host: Rc<dyn Host>,
-    options: Options,
+    host: Rc<dyn EvalHost>,
+    options: EvalOptions,
     /// The environment for the next iteration of a tail call; see [`RawValue::TAIL_CALL`]. It needs
     /// no pin, because it is read before anything else is allocated.
     tail_call_env: Cell<Env>,
@@ -122,7 +122,7 @@ struct Interpreter {
 }
 
 impl Interpreter {
-    fn new(host: Rc<dyn Host>, options: Options) -> Self {
+    fn new(host: Rc<dyn EvalHost>, options: EvalOptions) -> Self {
         let stack = Stack::of_this_thread();
         Self {
             heap: Heap::new(stack.top(), options.collect_at_every_allocation),

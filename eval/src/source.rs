@@ -17,7 +17,7 @@ impl Pos {
 
 /// A position in a source text, in the form that users see. It displays as `file:line:column`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Location {
+pub struct SourceLocation {
     /// The file's path as Nix code sees it, or `None` for an expression that was given as text.
     pub path: Option<PathBuf>,
     /// The name that error messages use for the file.
@@ -30,7 +30,7 @@ pub struct Location {
     pub in_library: bool,
 }
 
-impl fmt::Display for Location {
+impl fmt::Display for SourceLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}:{}", self.file, self.line, self.column)
     }
@@ -86,16 +86,16 @@ impl Sources {
         Some(sources[index].clone())
     }
 
-    pub(crate) fn locate(&self, pos: Pos) -> Option<Location> {
+    pub(crate) fn locate(&self, pos: Pos) -> Option<SourceLocation> {
         Some(self.containing(pos)?.locate(pos))
     }
 }
 
 impl SourceText {
-    pub(crate) fn locate(&self, pos: Pos) -> Location {
+    pub(crate) fn locate(&self, pos: Pos) -> SourceLocation {
         let offset = pos.0 - self.start;
         let line = self.line_starts().partition_point(|&start| start <= offset);
-        Location {
+        SourceLocation {
             path: self.path.clone(),
             file: self.label.clone(),
             line,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use store_core::{Result, Store, StorePath};
 
-use crate::View;
+use crate::FileSystemView;
 use crate::object_cache::ObjectCache;
 use crate::view::{GuestRootfs, VisibleObjects};
 
@@ -23,19 +23,19 @@ impl Exporter {
 
     /// Returns a view whose top directory contains every object, including those that are added
     /// later.
-    pub fn whole_store(&self) -> View {
-        View::new(self.cache.clone(), VisibleObjects::All, None)
+    pub fn whole_store_view(&self) -> FileSystemView {
+        FileSystemView::new(self.cache.clone(), VisibleObjects::All, None)
     }
 
     /// Returns a view whose top directory contains exactly `objects`, without their references.
-    pub fn objects(&self, objects: BTreeSet<StorePath>) -> View {
-        View::new(self.cache.clone(), VisibleObjects::Only(objects), None)
+    pub fn objects_view(&self, objects: BTreeSet<StorePath>) -> FileSystemView {
+        FileSystemView::new(self.cache.clone(), VisibleObjects::Only(objects), None)
     }
 
     /// Returns the view for a guest. It has two directories: `root` is the root file system
     /// `rootfs`, with its owners and modes, and `store` contains exactly `objects`.
-    pub fn machine(&self, rootfs: &StorePath, objects: BTreeSet<StorePath>) -> Result<View> {
+    pub fn guest_view(&self, rootfs: &StorePath, objects: BTreeSet<StorePath>) -> Result<FileSystemView> {
         let rootfs = GuestRootfs { path: rootfs.clone(), object: self.cache.rootfs(rootfs)? };
-        Ok(View::new(self.cache.clone(), VisibleObjects::Only(objects), Some(rootfs)))
+        Ok(FileSystemView::new(self.cache.clone(), VisibleObjects::Only(objects), Some(rootfs)))
     }
 }

@@ -19,7 +19,7 @@ mod virtio;
 
 pub use exporter::Exporter;
 pub use mount::{Mount, check_fuse};
-pub use view::View;
+pub use view::FileSystemView;
 pub use virtio::VirtioFs;
 #[cfg(feature = "fuzzing")]
 pub use virtio::fuzzing::fuzz_request;

@@ -20,7 +20,7 @@ use store_core::{Context, Error, Result};
 use self::adapter::FuseAdapter;
 use self::cleanup::CleanupProcess;
 pub use self::requirements::check_fuse;
-use crate::View;
+use crate::FileSystemView;
 
 /// Several threads answer requests, so that one slow read from the disk does not block the others.
 const THREADS: usize = 4;
@@ -39,7 +39,7 @@ pub struct Mount {
 
 impl Mount {
     /// Mounts `view` on `directory`, and serves it on background threads.
-    pub fn new(view: View, directory: &Path) -> Result<Self> {
+    pub fn new(view: FileSystemView, directory: &Path) -> Result<Self> {
         let directory = check_mount_point(directory, view.store_directory())?;
         check_fuse()?;
         let cleanup_process = CleanupProcess::start(&directory)?;

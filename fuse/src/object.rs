@@ -7,14 +7,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::fs::FileType;
-use store_core::{Attributes, Kind, Root, Tree};
+use store_core::{FileAttributes, EntryKind, Rootfs, Tree};
 
 use crate::node::{NodeAttributes, NodeId};
 
 pub(crate) struct LoadedObject {
     pub(crate) tree: Tree,
     /// The owners and modes of a root file system, by position. This is empty for a store object.
-    rootfs_attributes: Vec<Attributes>,
+    rootfs_attributes: Vec<FileAttributes>,
     /// The link count of each entry, by position.
     link_counts: Vec<u32>,
     /// Maps the position of each hard link to the position of its file's first name.
@@ -25,10 +25,10 @@ pub(crate) struct LoadedObject {
 
 impl LoadedObject {
     pub(crate) fn from_tree(tree: Tree) -> Self {
-        Self::from_rootfs(Root { tree, attributes: Vec::new() })
+        Self::from_rootfs(Rootfs { tree, attributes: Vec::new() })
     }
 
-    pub(crate) fn from_rootfs(Root { tree, attributes }: Root) -> Self {
+    pub(crate) fn from_rootfs(Rootfs { tree, attributes }: Rootfs) -> Self {
         let mut link_counts = vec![1; tree.entries().len()];
         for (position, entry) in tree.entries().iter().enumerate() {
             if entry.kind.is_directory() {
@@ -88,7 +88,7 @@ impl LoadedObject {
 ///
 /// A hard link is ignored unless its target has the same contents, and is neither a directory nor a
 /// hard link itself. The entry is then served as a separate file.
-fn hard_link_target(tree: &Tree, attributes: &[Attributes], position: u32) -> Option<u32> {
+fn hard_link_target(tree: &Tree, attributes: &[FileAttributes], position: u32) -> Option<u32> {
     let path = attributes[position as usize].hard_link.as_ref()?;
     let target = tree.find(Path::new(OsStr::from_bytes(path)))?;
     let target_kind = &tree.entry(target).kind;

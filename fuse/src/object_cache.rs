@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use store_core::{Result, Root, Store, StorePath};
+use store_core::{Result, Rootfs, Store, StorePath};
 
 use crate::blob_reader::BlobReader;
 use crate::object::LoadedObject;
@@ -36,7 +36,7 @@ impl ObjectCache {
 
     /// Returns the merged listing of the root file system whose top layer is `path`.
     pub(crate) fn rootfs(&self, path: &StorePath) -> Result<Arc<LoadedObject>> {
-        let load = || Root::load(&self.store, path).map(LoadedObject::from_rootfs);
+        let load = || Rootfs::load(&self.store, path).map(LoadedObject::from_rootfs);
         get_or_load(&self.root_file_systems, path, load)
     }
 }

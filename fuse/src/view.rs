@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use store_core::{Error, Kind, Result, StorePath};
+use store_core::{Error, EntryKind, Result, StorePath};
 
 use crate::blob_reader::BlobId;
 use crate::node::{FOREVER, FuseResult, LookupResult, NodeAttributes, NodeId, TOP_ID};
@@ -38,7 +38,7 @@ const ROOTFS_ID: NodeId = 3;
 const CAPABILITY_XATTR: &[u8] = b"security.capability";
 
 /// A set of store objects, and optionally a root file system, that can be served to one kernel.
-pub struct View {
+pub struct FileSystemView {
     cache: Arc<ObjectCache>,
     visible_objects: VisibleObjects,
     /// Only a guest's view has a root file system.
@@ -67,7 +67,7 @@ enum ViewNode {
     Entry { object: Arc<LoadedObject>, base_id: NodeId, position: u32 },
 }
 
-impl View {
+impl FileSystemView {
     pub(crate) fn new(
         cache: Arc<ObjectCache>,
         visible_objects: VisibleObjects,
@@ -199,7 +199,7 @@ impl View {
 
     /// Returns the location of the store on the host.
     pub(crate) fn store_directory(&self) -> &Path {
-        self.cache.store.root()
+        self.cache.store.directory()
     }
 
     /// Returns the ID of the directory that contains the store objects.

@@ -24,7 +24,7 @@ use store_core::{Context, Error, Result};
 
 use self::device::DeviceDaemon;
 use self::socket::ListeningSocket;
-use crate::View;
+use crate::FileSystemView;
 
 /// A virtio-fs server for one guest. It accepts one vhost-user connection from QEMU on a Unix
 /// socket.
@@ -38,7 +38,7 @@ pub struct VirtioFs {
 
 /// The state that a [`VirtioFs`] shares with its thread.
 struct ServerState {
-    view: Arc<View>,
+    view: Arc<FileSystemView>,
     socket: ListeningSocket,
     connection: Mutex<ConnectionState>,
 }
@@ -52,7 +52,7 @@ enum ConnectionState {
 
 impl VirtioFs {
     /// Starts serving `view` at the path `socket`. QEMU can connect as soon as this returns.
-    pub fn serve(view: View, socket: &Path) -> Result<Self> {
+    pub fn serve(view: FileSystemView, socket: &Path) -> Result<Self> {
         let view = Arc::new(view);
         let socket = ListeningSocket::listen(socket)?;
         let daemon = DeviceDaemon::new(view.clone())?;
@@ -70,7 +70,7 @@ impl VirtioFs {
 
     /// Returns the first error on the host's side, such as a missing blob or a snapshot that does
     /// not match the view. The guest and QEMU learn only that something failed.
-    pub fn fault(&self) -> Option<Error> {
+    pub fn first_error(&self) -> Option<Error> {
         self.shared.view.first_error()
     }
 }

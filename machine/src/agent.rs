@@ -18,20 +18,20 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
-use store_agent::{CHUNK, Command, Event, Request, Stream};
+use store_agent::{MAX_CHUNK_SIZE, Command, Event, Request, Stream};
 use store_core::{Context, Error, Result};
 
 use crate::drain::{SNAPSHOT_TIMEOUT, wait_until};
-use crate::{Observer, Tap};
+use crate::{Observer, DrainableReader};
 
 /// How many replies may be queued for one request before the reading thread blocks, which in turn
 /// blocks the guest.
 const REPLY_BACKLOG: usize = 16;
 
 /// Sends requests to one machine's agent.
-pub struct Agent {
+pub struct AgentClient {
     socket: UnixStream,
-    reader: Tap,
+    reader: DrainableReader,
     /// The queue of the writing thread.
     requests: Sender<Request>,
     shared: Arc<Shared>,
@@ -42,7 +42,7 @@ pub struct Agent {
 #[derive(Default)]
 struct Shared {
     /// The channel for the replies to each pending request, by the request's ID.
-    calls: Mutex<HashMap<u32, SyncSender<Reply>>>,
+    calls: Mutex<HashMap<u32, SyncSender<AgentReply>>>,
     /// Set if the guest broke the protocol, or a request could not be sent.
     fault: OnceLock<String>,
     /// The bytes of a message that has arrived only in part.
@@ -71,20 +71,20 @@ pub(crate) struct ConnectionState {
 }
 
 /// A request that has been sent to the agent. Dropping it before it is done cancels the request.
-pub struct Call<'a> {
-    agent: &'a Agent,
+pub struct PendingRequest<'a> {
+    agent: &'a AgentClient,
     id: u32,
-    replies: Receiver<Reply>,
+    replies: Receiver<AgentReply>,
 }
 
 /// A message from the agent about one request.
-pub enum Reply {
+pub enum AgentReply {
     Output(Stream, Vec<u8>),
     /// The request has ended, with a status or an error message.
     Done(Result<i32, String>),
 }
 
-impl Agent {
+impl AgentClient {
     /// Starts the threads for a connection. `state` is the default for a machine that is booting.
     pub(crate) fn connect(
         socket: UnixStream,
@@ -92,7 +92,7 @@ impl Agent {
         observer: Arc<dyn Observer>,
     ) -> Result<Self> {
         let clone_socket = || socket.try_clone().context("copy a socket");
-        let reader = Tap::new(clone_socket()?);
+        let reader = DrainableReader::new(clone_socket()?);
         let mut writer = clone_socket()?;
         let (requests, queue) = mpsc::channel::<Request>();
         let (greeting_sender, greeting_receiver) = mpsc::channel();
@@ -130,7 +130,7 @@ impl Agent {
         });
         let agent = Self { socket, reader, requests, shared, next_id: next_id.into() };
         for id in open {
-            agent.tell(Command::Cancel(id));
+            agent.send_without_reply(Command::Cancel(id));
         }
         Ok(agent)
     }
@@ -173,16 +173,16 @@ impl Agent {
     }
 
     /// Sends a request, whose replies can be read from the result.
-    pub fn call(&self, command: Command) -> Call<'_> {
+    pub fn call(&self, command: Command) -> PendingRequest<'_> {
         let (sender, replies) = mpsc::sync_channel(REPLY_BACKLOG);
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.shared.calls.lock().insert(id, sender);
         self.send(id, command);
-        Call { agent: self, id, replies }
+        PendingRequest { agent: self, id, replies }
     }
 
     /// Sends a request and discards its replies.
-    pub fn tell(&self, command: Command) {
+    pub fn send_without_reply(&self, command: Command) {
         self.send(self.next_id.fetch_add(1, Ordering::Relaxed), command);
     }
 
@@ -209,7 +209,7 @@ fn peek(socket: &UnixStream) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-impl Drop for Agent {
+impl Drop for AgentClient {
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
@@ -217,8 +217,8 @@ impl Drop for Agent {
 
 impl Shared {
     /// Reads and dispatches events until the connection ends.
-    fn listen(&self, mut reader: Tap, greeting_sender: &Sender<()>, observer: &dyn Observer) {
-        let mut buffer = vec![0; 2 * CHUNK];
+    fn listen(&self, mut reader: DrainableReader, greeting_sender: &Sender<()>, observer: &dyn Observer) {
+        let mut buffer = vec![0; 2 * MAX_CHUNK_SIZE];
         while let Ok(length @ 1..) = reader.read(&mut buffer) {
             let (events, result) = self.decode(&buffer[..length]);
             for event in events {
@@ -260,9 +260,9 @@ impl Shared {
             Event::Hello if self.has_greeted.swap(true, Ordering::Relaxed) => return,
             Event::Hello => return greeting_sender.send(()).unwrap_or(()),
             Event::Journal(entry) => return observer.journal(&entry),
-            Event::Harvest(bytes) => return observer.harvest(&bytes),
+            Event::CoverageChunk(bytes) => return observer.coverage_chunk(&bytes),
             Event::Finding(text) => return observer.finding(&text),
-            Event::Bulletin(bulletin) => return observer.bulletin(bulletin),
+            Event::WatchUpdate(bulletin) => return observer.watch_update(bulletin),
             Event::JobOutput { job, bytes } => return observer.job_output(&job, &bytes),
             Event::JobEnded { job, status } => return observer.job_ended(&job, status),
         };
@@ -279,14 +279,14 @@ impl Shared {
     }
 }
 
-impl Call<'_> {
+impl PendingRequest<'_> {
     /// Returns the ID by which other requests refer to this one.
     pub fn id(&self) -> u32 {
         self.id
     }
 
     /// Returns the next reply, or `None` if none arrives within the timeout.
-    pub fn next(&self, timeout: Duration) -> Option<Reply> {
+    pub fn next(&self, timeout: Duration) -> Option<AgentReply> {
         match self.replies.recv_timeout(timeout) {
             Err(RecvTimeoutError::Disconnected) => {
                 Some(Reply::Done(Err("the request has ended".into())))
@@ -296,10 +296,10 @@ impl Call<'_> {
     }
 }
 
-impl Drop for Call<'_> {
+impl Drop for PendingRequest<'_> {
     fn drop(&mut self) {
         if self.agent.shared.calls.lock().remove(&self.id).is_some() {
-            self.agent.tell(Command::Cancel(self.id));
+            self.agent.send_without_reply(Command::Cancel(self.id));
         }
     }
 }
@@ -312,17 +312,17 @@ mod tests {
     impl Observer for NullObserver {}
 
     /// Returns a client whose agent has already greeted, and the guest's end of its socket.
-    fn connect(state: ConnectionState) -> (Agent, UnixStream) {
+    fn connect(state: ConnectionState) -> (AgentClient, UnixStream) {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let state = ConnectionState { has_greeted: true, ..state };
-        (Agent::connect(ours, state, Arc::new(NullObserver)).unwrap(), theirs)
+        (AgentClient::connect(ours, state, Arc::new(NullObserver)).unwrap(), theirs)
     }
 
     #[test]
     fn a_restored_guest_gets_the_requests_that_were_not_read() {
         let (agent, mut guest) = connect(ConnectionState::default());
-        agent.tell(Command::Ping);
-        agent.tell(Command::PowerOff);
+        agent.send_without_reply(Command::Ping);
+        agent.send_without_reply(Command::PowerOff);
         let mut start = [0; 3];
         guest.read_exact(&mut start).unwrap();
         let (_copy, restored_guest) = connect(agent.save_state(&guest).unwrap());
@@ -337,7 +337,7 @@ mod tests {
     #[test]
     fn saving_fails_while_a_request_is_half_written() {
         let (agent, guest) = connect(ConnectionState::default());
-        agent.tell(Command::Write { to: 0, bytes: vec![0; 32 << 20] });
+        agent.send_without_reply(Command::Write { to: 0, bytes: vec![0; 32 << 20] });
         assert!(
             agent.save_state(&guest).err().unwrap().message.contains("has not read the requests")
         );

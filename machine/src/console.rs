@@ -9,18 +9,18 @@ use parking_lot::Mutex;
 use store_core::{Error, Result};
 
 use crate::drain::SNAPSHOT_TIMEOUT;
-use crate::{Observer, Tap};
+use crate::{Observer, DrainableReader};
 
 /// A handle on the forwarding thread.
 pub(crate) struct Console {
-    output_reader: Tap,
+    output_reader: DrainableReader,
     listener: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Console {
     /// Starts to forward everything that can be read from `output`.
     pub(crate) fn listen(output: impl Into<OwnedFd>, observer: Arc<dyn Observer>) -> Self {
-        let output_reader = Tap::new(output);
+        let output_reader = DrainableReader::new(output);
         let mut reader = output_reader.clone();
         let listener = thread::spawn(move || {
             let mut buffer = [0; 4096];

@@ -16,15 +16,15 @@ use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::process::{Resource, Rlimit};
-use store_agent::container::{ContainerSpec, Fix, SupervisorRequest};
+use store_agent::container::{ContainerSpec, FileMetadata, SupervisorRequest};
 use store_core::{Context, Error, Result, Store, StorePath};
-use store_vmimage::{Image, Manifest};
+use store_vmimage::{MachineImage, Manifest};
 
 use self::host::UserMapping;
 pub use self::host::{container_host, describe_containers};
 use self::running::Container;
 pub(crate) use self::supervisor::Supervisor;
-use crate::{Backend, Disks, Launch, Machine};
+use crate::{Backend, Disks, LaunchOptions, Machine};
 
 /// The container back end, prepared for the machines of one test.
 pub struct Containers {
@@ -33,14 +33,14 @@ pub struct Containers {
     program: File,
     users: UserMapping,
     /// The unpacked form of each root file system that the machines use.
-    unpacked: HashMap<StorePath, Layout>,
+    unpacked: HashMap<StorePath, UnpackedRootfs>,
 }
 
 /// A root file system that has been unpacked into plain files on the host.
-pub struct Layout {
-    pub folder: PathBuf,
+pub struct UnpackedRootfs {
+    pub directory: PathBuf,
     /// The files that need another owner, mode or capability inside a container.
-    pub fixes: Vec<Fix>,
+    pub metadata: Vec<FileMetadata>,
 }
 
 impl Containers {
@@ -52,14 +52,14 @@ impl Containers {
         store: Arc<Store>,
         agent: &[u8],
         manifests: &[&Manifest],
-        unpack: impl Fn(&StorePath, Option<u32>) -> Result<Layout>,
+        unpack: impl Fn(&StorePath, Option<u32>) -> Result<UnpackedRootfs>,
     ) -> Result<Self> {
         let users = UserMapping::find()?;
         for manifest in manifests {
             host::check(manifest, &users)?;
         }
         let mut unpacked = HashMap::new();
-        for Manifest { root, .. } in manifests {
+        for Manifest { rootfs: root, .. } in manifests {
             if !unpacked.contains_key(root) {
                 unpacked.insert(root.clone(), unpack(root, users.owner())?);
             }
@@ -74,8 +74,8 @@ impl Containers {
 impl Backend for Containers {
     fn warm_up(&self, _manifest: &Manifest) {}
 
-    fn prepare(&self, manifest: &Manifest, _from: Option<&Image>) -> Result<Disks> {
-        let Layout { folder: rootfs, fixes } = &self.unpacked[&manifest.root];
+    fn prepare(&self, manifest: &Manifest, _from: Option<&MachineImage>) -> Result<Disks> {
+        let UnpackedRootfs { directory: rootfs, metadata: fixes } = &self.unpacked[&manifest.rootfs];
         let supervisor = Supervisor::start(&self.program, &self.users)?;
         let cgroup = if manifest.systemd { Some(host::cgroup()?.into()) } else { None };
         supervisor.request(&SupervisorRequest::Mount(ContainerSpec {
@@ -97,8 +97,8 @@ impl Backend for Containers {
         })
     }
 
-    fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
-        let Launch { manifest, disks, switch, station, observer, .. } = launch;
+    fn launch(&self, launch: LaunchOptions<'_>) -> Result<Box<dyn Machine>> {
+        let LaunchOptions { manifest, disks, switch, machine_id: station, observer, .. } = launch;
         let supervisor = disks.supervisor.clone().ok_or_else(|| {
             Error::failure("the machine's disks belong to a guest, not to a container")
         })?;

@@ -3,8 +3,8 @@
 use std::fs::File;
 
 use serde_bytes::ByteBuf;
-use store_core::{Context, Result, Scratch};
-use store_vmimage::{Draft, Image};
+use store_core::{Context, Result, ScratchDirectory};
+use store_vmimage::{SnapshotWriter, MachineImage};
 
 use crate::Machine;
 use crate::container::Supervisor;
@@ -16,7 +16,7 @@ const DEVICE_STATE: &str = "devices";
 /// The disks of one machine. They outlive the machine's boots.
 pub struct Disks {
     /// The temporary directory that holds the disk files, and which QEMU may write to.
-    pub(crate) directory: Scratch,
+    pub(crate) directory: ScratchDirectory,
     /// The disk files. They are opened before QEMU runs, because QEMU could replace them with
     /// links.
     pub(crate) files: Vec<File>,
@@ -31,9 +31,9 @@ impl Disks {
     pub fn save(
         &self,
         machine: Option<&dyn Machine>,
-        draft: &Draft<'_>,
+        draft: &SnapshotWriter<'_>,
         name: &str,
-        base: Option<&Image>,
+        base: Option<&MachineImage>,
     ) -> Result<()> {
         if let Some(machine) = machine {
             draft.add(&format!("{name}.{DEVICE_STATE}"), &ByteBuf::from(machine.capture()?))?;
@@ -43,7 +43,7 @@ impl Disks {
 
     /// Returns how many bytes [`Self::save`] would have to read.
     pub fn footprint(&self, machine: Option<&dyn Machine>) -> u64 {
-        self.volumes(machine).map_or(0, |volumes| store_vmimage::footprint(&volumes))
+        self.volumes(machine).map_or(0, |volumes| store_vmimage::allocated_bytes(&volumes))
     }
 
     /// Returns the files that make up an image: the disks, and then the RAM.
@@ -54,6 +54,6 @@ impl Disks {
 }
 
 /// Reads the device state that [`Disks::save`] has stored with an image.
-pub(crate) fn read_device_state(image: &Image) -> Result<Vec<u8>> {
+pub(crate) fn read_device_state(image: &MachineImage) -> Result<Vec<u8>> {
     image.read(DEVICE_STATE).map(ByteBuf::into_vec)
 }

@@ -21,7 +21,7 @@ pub(crate) const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(if cfg!(test) 
 /// Only one thread may read, and it must finish processing each piece before it reads the next.
 /// Other threads use clones to call [`Self::drain`].
 #[derive(Clone)]
-pub struct Tap(Arc<ReaderState>);
+pub struct DrainableReader(Arc<ReaderState>);
 
 struct ReaderState {
     source: OwnedFd,
@@ -29,7 +29,7 @@ struct ReaderState {
     is_idle: AtomicBool,
 }
 
-impl Tap {
+impl DrainableReader {
     pub fn new(source: impl Into<OwnedFd>) -> Self {
         Self(Arc::new(ReaderState { source: source.into(), is_idle: true.into() }))
     }
@@ -53,7 +53,7 @@ impl Tap {
     }
 }
 
-impl Read for Tap {
+impl Read for DrainableReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let ReaderState { source, is_idle } = &*self.0;
         is_idle.store(true, Ordering::SeqCst);

@@ -16,18 +16,18 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use agent::{Agent, Call, Reply};
-pub use container::{Containers, Layout, container_host, describe_containers};
+pub use agent::{AgentClient, PendingRequest, AgentReply};
+pub use container::{Containers, UnpackedRootfs, container_host, describe_containers};
 pub use disks::Disks;
-pub use drain::Tap;
-pub use qemu::{Accelerator, Choice, Qemu, describe_kvm};
+pub use drain::DrainableReader;
+pub use qemu::{Accelerator, AcceleratorChoice, Qemu, describe_kvm};
 use serde::{Deserialize, Serialize};
-use store_agent::{Command, Entry};
+use store_agent::{Command, JournalEntry};
 use store_core::{Context, Error, Result};
-use store_vmimage::{Image, Manifest};
+use store_vmimage::{MachineImage, Manifest};
 #[cfg(feature = "fuzzing")]
 pub use switch::fuzz_frames;
-pub use switch::{Fault, Filter, InFlight, Packet, Station, Switch, Traffic};
+pub use switch::{Fault, PacketFilter, InFlight, Packet, MachineId, Switch, SwitchSnapshot};
 
 /// How long a machine may run without its agent before that is a fault. During a normal shutdown,
 /// the agent ends shortly before the machine.
@@ -40,35 +40,35 @@ pub trait Backend: Send + Sync {
     fn warm_up(&self, manifest: &Manifest);
 
     /// Creates a machine's disks, either empty or from a snapshot's image.
-    fn prepare(&self, manifest: &Manifest, from: Option<&Image>) -> Result<Disks>;
+    fn prepare(&self, manifest: &Manifest, from: Option<&MachineImage>) -> Result<Disks>;
 
     /// Powers a machine on, without waiting for it to boot.
-    fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>>;
+    fn launch(&self, launch: LaunchOptions<'_>) -> Result<Box<dyn Machine>>;
 }
 
 /// The arguments of [`Backend::launch`].
-pub struct Launch<'a> {
+pub struct LaunchOptions<'a> {
     pub manifest: &'a Manifest,
     pub disks: Arc<Disks>,
     /// Restore the RAM and the devices from this image instead of booting. The machine then starts
     /// frozen.
-    pub from: Option<&'a Image>,
+    pub from: Option<&'a MachineImage>,
     /// Boot through firmware from the additional disk with this index, instead of from the
     /// manifest's kernel.
     pub disk: Option<usize>,
     pub switch: &'a Switch,
     /// The number by which the switch knows this machine.
-    pub station: Station,
+    pub machine_id: MachineId,
     pub observer: Arc<dyn Observer>,
 }
 
 /// A machine that has been powered on. Dropping it cuts the power.
 pub trait Machine: Send + Sync {
-    fn agent(&self) -> &Agent;
+    fn agent(&self) -> &AgentClient;
 
     /// Returns why the machine has stopped, or `None` while it runs. Once the machine has exited,
     /// the observer has received all of its console output.
-    fn ended(&self) -> Option<End>;
+    fn ended(&self) -> Option<StopReason>;
 
     /// Cuts the power, even if other references to the machine exist.
     fn kill(&self);
@@ -108,7 +108,7 @@ pub trait Machine: Send + Sync {
 
 /// Why a machine has stopped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum End {
+pub enum StopReason {
     PoweredOff,
     /// The machine asked to be rebooted. A kernel panic does that too.
     Reset,
@@ -119,7 +119,7 @@ pub enum End {
     HostFault(String),
 }
 
-impl End {
+impl StopReason {
     /// Returns a fault if a running machine has been without its agent for too long.
     fn without_agent(since: Instant) -> Option<Self> {
         let reason = "a program in the machine has killed its agent";
@@ -131,15 +131,15 @@ impl End {
 /// the machine, and must not be trusted.
 pub trait Observer: Send + Sync {
     fn console(&self, _bytes: &[u8]) {}
-    fn journal(&self, _entry: &Entry) {}
+    fn journal(&self, _entry: &JournalEntry) {}
     fn job_output(&self, _job: &str, _bytes: &[u8]) {}
     fn job_ended(&self, _job: &str, _status: i32) {}
     /// Receives a piece of an encoded coverage dump. An empty piece ends the dump.
-    fn harvest(&self, _chunk: &[u8]) {}
+    fn coverage_chunk(&self, _chunk: &[u8]) {}
     /// Receives a sanitizer's report.
     fn finding(&self, _text: &str) {}
     /// Receives the hits of watches.
-    fn bulletin(&self, _update: store_agent::monitoring::Bulletin) {}
+    fn watch_update(&self, _update: store_agent::monitoring::WatchUpdate) {}
 }
 
 /// Creates the command that gives a restored machine fresh entropy, so that its random numbers

@@ -22,18 +22,18 @@ use std::sync::Arc;
 
 use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
-use store_core::{Context, Error, Result, Scratch, Store, StorePath, files};
+use store_core::{Context, Error, Result, ScratchDirectory, Store, StorePath, files};
 use store_fuse::{Exporter, VirtioFs};
-use store_sandbox::{Mount, Root, Sandbox};
-use store_vmimage::{Hardware, Image, Manifest};
+use store_sandbox::{Mount, SandboxRootfs, Sandbox};
+use store_vmimage::{Hardware, MachineImage, Manifest};
 
-pub use self::accelerator::{Choice, describe_kvm};
+pub use self::accelerator::{AcceleratorChoice, describe_kvm};
 use self::arguments::{
     AGENT_FD, BOOT_DIR, FIRST_PORT_FD, MACHINE_DIR, MONITOR_FD, RAM_FD, VIRTIOFS_SOCKET,
 };
 use self::guest::{Guest, GuestStorage, QemuHandles};
 use self::migration::SavedMachine;
-use crate::{Backend, Disks, Launch, Machine, disks, sandbox_error};
+use crate::{Backend, Disks, LaunchOptions, Machine, disks, sandbox_error};
 
 /// The QEMU back end.
 pub struct Qemu {
@@ -62,7 +62,7 @@ impl Qemu {
         tools: PathBuf,
         boot_image: &StorePath,
         requested: Option<Accelerator>,
-    ) -> Result<(Self, Choice)> {
+    ) -> Result<(Self, AcceleratorChoice)> {
         let qemu = Self { store, exporter, tools, accelerator: Accelerator::Kvm };
         let choice = accelerator::choose(&qemu, boot_image, requested)?;
         Ok((Self { accelerator: choice.accelerator, ..qemu }, choice))
@@ -108,7 +108,7 @@ impl Qemu {
     }
 
     /// Creates an ext4 file system in the disk file `disk`.
-    fn format_disk(&self, directory: &Scratch, disk: &str) -> Result<()> {
+    fn format_disk(&self, directory: &ScratchDirectory, disk: &str) -> Result<()> {
         let (mut output, writer) = io::pipe().context("create a pipe")?;
         let mut sandbox = self.tool("/usr/sbin/mke2fs");
         sandbox
@@ -133,10 +133,10 @@ impl Qemu {
 
 impl Backend for Qemu {
     fn warm_up(&self, manifest: &Manifest) {
-        let _ = self.exporter.machine(&manifest.root, BTreeSet::new());
+        let _ = self.exporter.guest_view(&manifest.rootfs, BTreeSet::new());
     }
 
-    fn prepare(&self, manifest: &Manifest, from: Option<&Image>) -> Result<Disks> {
+    fn prepare(&self, manifest: &Manifest, from: Option<&MachineImage>) -> Result<Disks> {
         let directory = self.store.scratch()?;
         let hardware = &manifest.hardware;
         let sizes = [&hardware.disk_size].into_iter().chain(&hardware.empty_disks);
@@ -154,8 +154,8 @@ impl Backend for Qemu {
         Ok(Disks { directory, files, supervisor: None })
     }
 
-    fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
-        let Launch { manifest, disks, from, disk, switch, station, observer } = launch;
+    fn launch(&self, launch: LaunchOptions<'_>) -> Result<Box<dyn Machine>> {
+        let LaunchOptions { manifest, disks, from, disk, switch, machine_id: station, observer } = launch;
         let Manifest { hardware, boot_image, setup, .. } = manifest;
         let directory = &disks.directory;
         let boot_image =
@@ -194,7 +194,7 @@ impl Backend for Qemu {
             sandbox.args(arguments::network_interface(descriptor, mac));
             sandbox.descriptor(descriptor, switch.plug(station, number, *vlan)?);
         }
-        let view = self.exporter.machine(&manifest.root, manifest.objects.clone())?;
+        let view = self.exporter.guest_view(&manifest.rootfs, manifest.objects.clone())?;
         let storage = GuestStorage {
             file_server: VirtioFs::serve(view, &directory.join(VIRTIOFS_SOCKET))?,
             disks: disks.clone(),

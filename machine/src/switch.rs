@@ -25,17 +25,17 @@ use store_core::{Context, Result};
 use self::capture::Capture;
 pub use self::faults::Fault;
 use self::faults::Faults;
-pub use self::packet::{Filter, Packet};
+pub use self::packet::{PacketFilter, Packet};
 use self::port::{Flow, Frame, Outbox};
-pub use self::snapshot::{InFlight, Traffic};
-use crate::Tap;
+pub use self::snapshot::{InFlight, SwitchSnapshot};
+use crate::DrainableReader;
 
 /// When one of the switch's tables reaches this size, it is cleared. Guests could otherwise fill
 /// the host's memory.
 const MAX_TABLE_SIZE: usize = 1 << 16;
 
 /// The number that identifies a machine on the switch.
-pub type Station = usize;
+pub type MachineId = usize;
 
 /// The switch of one test network.
 #[derive(Default)]
@@ -49,11 +49,11 @@ struct SwitchState {
     /// The port behind each MAC address, for each VLAN.
     mac_table: HashMap<(u16, [u8; 6]), u64>,
     /// The machine that has each IP address, or `None` if several machines have it.
-    ip_owners: HashMap<IpAddr, Option<Station>>,
+    ip_owners: HashMap<IpAddr, Option<MachineId>>,
     faults: Faults,
     /// Each distinct packet header that was delivered, with its sender and its receiver. The value
     /// is the sequence number of its first delivery.
-    delivered: HashMap<(Station, Station, Packet), u64>,
+    delivered: HashMap<(MachineId, MachineId, Packet), u64>,
     /// The sequence number of the latest delivery.
     delivery_count: u64,
     /// The packet headers that were seen on their way to a router with both end machines
@@ -62,19 +62,19 @@ struct SwitchState {
     capture: Option<Capture>,
     /// The machines that receive no frames until they send one. See
     /// [`Switch::isolate_during_boot`].
-    isolated: HashSet<Station>,
+    isolated: HashSet<MachineId>,
 }
 
 /// The connection to one network interface of a machine.
 struct Port {
-    machine_id: Station,
+    machine_id: MachineId,
     /// The index of the interface within its machine.
     interface: usize,
     vlan: u16,
     /// The frames that are waiting to be delivered to the machine.
     outbox: Arc<Outbox>,
     /// The source of the machine's frames. Only the ports of the fuzz target have none.
-    reader: Option<Tap>,
+    reader: Option<DrainableReader>,
 }
 
 impl Switch {
@@ -82,14 +82,14 @@ impl Switch {
     /// is closed. Frames on the socket have the format of QEMU's `stream` network back end.
     pub(crate) fn plug(
         &self,
-        machine_id: Station,
+        machine_id: MachineId,
         interface: usize,
         vlan: u16,
     ) -> Result<UnixStream> {
         let (reader, theirs) = UnixStream::pair().context("create a socket")?;
         let outbox = Outbox::start(reader.try_clone().context("copy a socket")?);
         let state = self.0.clone();
-        let reader = Tap::new(reader);
+        let reader = DrainableReader::new(reader);
         let port = state.lock().add(Port {
             machine_id,
             interface,
@@ -111,7 +111,7 @@ impl Switch {
 
     /// Records which machine has an IP address, so that a fault between two machines also applies
     /// across a router.
-    pub fn assign(&self, address: IpAddr, machine_id: Station) {
+    pub fn assign(&self, address: IpAddr, machine_id: MachineId) {
         let mut state = self.0.lock();
         let owner = state.ip_owners.entry(address).or_insert(Some(machine_id));
         if *owner != Some(machine_id) {
@@ -122,26 +122,26 @@ impl Switch {
     /// Delivers no frames to a booting machine, so that its state does not depend on other machines
     /// and can be cached. The isolation ends when the machine sends a frame, other than those that
     /// a kernel sends unprompted.
-    pub fn seclude(&self, machine_id: Station) {
+    pub fn isolate_during_boot(&self, machine_id: MachineId) {
         self.0.lock().isolated.insert(machine_id);
     }
 
     /// Ends a machine's isolation. Returns whether the isolation has certainly lasted until now.
-    pub fn admit(&self, machine_id: Station) -> bool {
+    pub fn end_isolation(&self, machine_id: MachineId) -> bool {
         let is_drained = self.drain(Some(machine_id)).is_ok();
         self.0.lock().isolated.remove(&machine_id) && is_drained
     }
 
     /// Adds a fault to the path from one machine to another. The opposite direction is not
     /// affected.
-    pub fn add_fault(&self, from: Station, to: Station, fault: Fault) {
+    pub fn add_fault(&self, from: MachineId, to: MachineId, fault: Fault) {
         let mut state = self.0.lock();
         state.faults.add(from, to, fault);
         state.delivered.clear();
     }
 
     /// Returns the sender and the receiver of each path that has a fault, sorted.
-    pub fn faulty(&self) -> Vec<(Station, Station)> {
+    pub fn faulty_paths(&self) -> Vec<(MachineId, MachineId)> {
         let mut paths: Vec<_> = self.0.lock().faults.paths.keys().copied().collect();
         paths.sort_unstable();
         paths
@@ -159,7 +159,7 @@ impl Switch {
 
     /// Returns the first matching packet that was delivered since the faults last changed, with its
     /// sender and receiver. All matching packets are then forgotten.
-    pub fn take_packet(&self, filter: &Filter) -> Option<(Station, Station, Packet)> {
+    pub fn take_packet(&self, filter: &PacketFilter) -> Option<(MachineId, MachineId, Packet)> {
         let mut state = self.0.lock();
         let found =
             state.delivered.extract_if(|(from, to, packet), _| filter.matches(*from, *to, packet));

@@ -92,7 +92,7 @@ impl<'a> DefaultKey<'a> {
             return;
         }
         // A directory that is not a store of this format must stay untouched.
-        if Store::open_to_look(self.store_directory).is_err() {
+        if Store::open_unpinned(self.store_directory).is_err() {
             return;
         }
         if let Err(error) = self.move_old_file(&old_file) {
@@ -142,7 +142,7 @@ impl<'a> DefaultKey<'a> {
     /// Creates and locks the directory of keys. The lock lasts until the returned file is dropped.
     fn lock_keys(&self) -> Result<(PathBuf, File)> {
         let directory = self.keys_directory.clone()?;
-        files::create_private_folder(&directory)?;
+        files::create_private_directory(&directory)?;
         let lock = files::lock(&directory.join(".lock"))?;
         Ok((directory, lock))
     }
@@ -185,7 +185,7 @@ mod tests {
 
     /// Returns the default key of `store` for a user whose state directory is `state`.
     fn default_key<'a>(store: &'a TestStore, state: &tempfile::TempDir) -> DefaultKey<'a> {
-        DefaultKey::new(store.root(), Ok(state.path().into()), &|_| {})
+        DefaultKey::new(store.directory(), Ok(state.path().into()), &|_| {})
     }
 
     #[test]

@@ -23,7 +23,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bazel_remote_apis::build::bazel::remote::execution::v2 as api;
-use store_builder::{Commission, Executor, Fulfilment, Progress};
+use store_builder::{RemoteJob, RemoteExecutor, RemoteResult, Progress};
 use store_core::{CacheEntry, Context, Error, Result, Store};
 use tonic::{Code, Status};
 
@@ -74,7 +74,7 @@ pub struct Cluster {
 
 /// One job on the cluster, with the state that lasts from one attempt to the next.
 struct JobAttempts<'a> {
-    job: &'a Commission<'a>,
+    job: &'a RemoteJob<'a>,
     logs: ActionLogs<'a>,
     operation: OperationState,
     /// Whether the next attempt may be answered from the cluster's action cache.
@@ -85,16 +85,16 @@ struct JobAttempts<'a> {
 
 /// What a finished action has produced.
 struct ActionOutput {
-    result: Fulfilment,
+    result: RemoteResult,
     /// Whether the worker could not create a sandbox because it ran as the root user.
     failed_as_root: bool,
 }
 
-impl Executor for Cluster {
-    fn execute(&self, job: &Commission<'_>) -> Result<Fulfilment> {
+impl RemoteExecutor for Cluster {
+    fn execute(&self, job: &RemoteJob<'_>) -> Result<RemoteResult> {
         let mut attempts = JobAttempts {
             job,
-            logs: ActionLogs::new(job.printed, job.noted),
+            logs: ActionLogs::new(job.on_log, job.on_message),
             operation: OperationState::new(),
             may_use_action_cache: job.may_cache,
             asks_for_non_root_user: false,
@@ -132,7 +132,7 @@ impl Executor for Cluster {
                 self.progress.note(&format!("{}; trying again", error.message));
             }
             is_first_failure = false;
-            job.cancelled.sleep(delay)?;
+            job.cancellation.sleep(delay)?;
             delay = MAX_RETRY_DELAY.min(2 * delay);
         }
     }
@@ -163,7 +163,7 @@ impl Cluster {
     }
 
     /// Submits the job's action, or resumes waiting for it, and collects its result.
-    fn attempt(&self, attempts: &mut JobAttempts<'_>) -> Result<Fulfilment, AttemptError> {
+    fn attempt(&self, attempts: &mut JobAttempts<'_>) -> Result<RemoteResult, AttemptError> {
         let job = attempts.job;
         let program =
             self.program.get_or_init(WorkerProgram::current).as_ref().map_err(Error::clone)?;
@@ -176,9 +176,9 @@ impl Cluster {
             settings.properties.extend(USER_PROPERTIES.map(|name| (name.into(), "1000".into())));
         }
         let action =
-            Action::new(&self.store, &settings, program, &job.order, &job.inputs, job.may_cache)?;
+            Action::new(&self.store, &settings, program, &job.request, &job.inputs, job.may_cache)?;
         if !is_resumed {
-            blobs::upload(&self.connection, &self.store, &action.blobs, job.cancelled)?;
+            blobs::upload(&self.connection, &self.store, &action.blobs, job.cancellation)?;
         }
         let request = api::ExecuteRequest {
             instance_name: self.connection.instance.clone(),
@@ -187,7 +187,7 @@ impl Cluster {
             ..api::ExecuteRequest::default()
         };
         let response =
-            attempts.operation.execute(&self.connection, request, &attempts.logs, job.cancelled)?;
+            attempts.operation.execute(&self.connection, request, &attempts.logs, job.cancellation)?;
         if let Some(status) = response.status {
             match Code::from(status.code) {
                 Code::Ok => {}
@@ -218,7 +218,7 @@ impl Cluster {
         if attempts.asks_for_non_root_user && result.failure.is_none() {
             self.store.cache().put::<NeedsNonRootUser>(&self.settings.url, &());
         }
-        result.is_remembered |= response.cached_result;
+        result.is_cache_hit |= response.cached_result;
         Ok(result)
     }
 
@@ -228,15 +228,15 @@ impl Cluster {
         &self,
         action_result: Option<api::ActionResult>,
         attempts: &JobAttempts<'_>,
-    ) -> Fulfilment {
+    ) -> RemoteResult {
         let mut error = timeout_error();
         if let Some(action_result) = action_result
             && let Ok(output) = self.collect(&action_result, false, attempts)
         {
-            return Fulfilment { failure: Some(error), ..output.result };
+            return RemoteResult { failure: Some(error), ..output.result };
         }
         error.message += &attempts.logs.stderr.last_lines();
-        Fulfilment::failed(error)
+        RemoteResult::failed(error)
     }
 
     /// Downloads the logs and the output files of a finished action, and adds its objects to the store.
@@ -254,7 +254,7 @@ impl Cluster {
             let path = scratch.join(name);
             match digest {
                 Some(digest) if inline_contents.is_empty() && digest.size_bytes > 0 => {
-                    blobs::download(&self.connection, digest, &path, job.cancelled)?;
+                    blobs::download(&self.connection, digest, &path, job.cancellation)?;
                 }
                 _ => fs::write(&path, inline_contents).path_context("write", &path)?,
             }

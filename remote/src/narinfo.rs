@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use store_core::{CAHash, Claim, NixHash, StorePath, nixbase32};
+use store_core::{CAHash, ClaimedInfo, NixHash, StorePath, nixbase32};
 
 use crate::keys::{PublicKey, SecretKey};
 
@@ -16,7 +16,7 @@ pub(crate) const MAX_SIGNATURES: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct NarInfo {
     /// The object's path, hash, size and references. They have not been checked against the NAR yet.
-    pub claim: Claim,
+    pub claim: ClaimedInfo,
     /// The location of the NAR, relative to the top of the cache.
     pub url: String,
     pub compression: String,
@@ -29,7 +29,7 @@ pub(crate) struct NarInfo {
 
 impl NarInfo {
     /// Creates a narinfo that has only the required fields, and no signature.
-    pub(crate) fn new(claim: Claim, url: String, compression: &str) -> Self {
+    pub(crate) fn new(claim: ClaimedInfo, url: String, compression: &str) -> Self {
         Self {
             claim,
             url,
@@ -62,7 +62,7 @@ impl NarInfo {
 
         let references =
             optional("References").unwrap_or("").split_whitespace().map(parse_basename);
-        let claim = Claim {
+        let claim = ClaimedInfo {
             path: required("StorePath")?.parse().map_err(|_| invalid("StorePath"))?,
             nar_hash: NixHash::parse(required("NarHash")?).map_err(|_| invalid("NarHash"))?,
             nar_size: required("NarSize")?.parse().map_err(|_| invalid("NarSize"))?,
@@ -86,7 +86,7 @@ impl NarInfo {
     }
 
     pub(crate) fn to_text(&self) -> String {
-        let Claim { path, nar_hash, nar_size, references, content_address, deriver } = &self.claim;
+        let ClaimedInfo { path, nar_hash, nar_size, references, content_address, deriver } = &self.claim;
         let references: Vec<_> = references.iter().map(StorePath::to_basename).collect();
         let fields = [
             ("StorePath", Some(path.to_string())),
@@ -114,7 +114,7 @@ impl NarInfo {
 
     /// Returns the text that signatures cover, in Nix's format.
     pub(crate) fn fingerprint(&self) -> String {
-        let Claim { path, nar_hash, nar_size, references, .. } = &self.claim;
+        let ClaimedInfo { path, nar_hash, nar_size, references, .. } = &self.claim;
         let mut references: Vec<_> = references.iter().map(StorePath::to_string).collect();
         references.sort_unstable();
         format!(
@@ -133,7 +133,7 @@ impl NarInfo {
     /// object is content-addressed, or if one of `trusted_keys` has signed the narinfo.
     pub(crate) fn is_trusted(&self, trusted_keys: &[PublicKey]) -> bool {
         let fingerprint = self.fingerprint();
-        self.claim.is_self_evident()
+        self.claim.is_self_verifying()
             || trusted_keys.iter().any(|key| key.has_signed(&fingerprint, &self.signatures))
     }
 }
@@ -209,7 +209,7 @@ mod tests {
     #[test]
     fn a_content_addressed_object_needs_no_signature_for_its_own_path() {
         let store = TestStore::new();
-        let claim = Claim::of(store.info(&store.add_source("source", "text")).unwrap()).unwrap();
+        let claim = ClaimedInfo::of(store.info(&store.add_source("source", "text")).unwrap()).unwrap();
         let mut narinfo = NarInfo::new(claim, "nar/x.nar".into(), "none");
         assert!(narinfo.is_trusted(&[]));
         narinfo.claim.path = StorePath::from_basename(APP.as_bytes()).unwrap();

@@ -7,9 +7,9 @@ mod selection;
 
 use std::collections::BTreeMap;
 
-use store_builder::{Activity, Progress, Task};
+use store_builder::{Activity, Progress, ProgressTask};
 use store_core::{
-    CachedResult, Claim, HashAlgorithm, Result, Store, StorePath, hash_bytes, in_layers, nixbase32,
+    CachedResult, ClaimedInfo, HashAlgorithm, Result, Store, StorePath, hash_bytes, group_topologically, nixbase32,
 };
 
 pub use self::selection::PushOptions;
@@ -63,7 +63,7 @@ pub fn push(
     let new_objects = missing.len();
     let mut uploaded_bytes = 0;
     // An object refers only to objects in earlier layers.
-    for layer in in_layers(missing, |claim| claim)? {
+    for layer in group_topologically(missing, |claim| claim)? {
         uploaded_bytes += map_in_parallel(&layer, |claim| uploader.upload_with_progress(claim))?
             .iter()
             .sum::<u64>();
@@ -95,8 +95,8 @@ struct Uploader<'a> {
 impl Uploader<'_> {
     /// Returns the object's metadata if the object has to be uploaded. If the cache already has the object
     /// with the same contents as ours, adds our signature to its narinfo instead.
-    fn check_object(&self, object: &StorePath) -> Result<Option<Claim>> {
-        let claim = Claim::of(self.store.info(object)?)?;
+    fn check_object(&self, object: &StorePath) -> Result<Option<ClaimedInfo>> {
+        let claim = ClaimedInfo::of(self.store.info(object)?)?;
         let mut narinfo = match ignore_damaged(self.cache.narinfo(object))? {
             Some(narinfo) if !self.force => narinfo,
             _ => return Ok(Some(claim)),
@@ -104,14 +104,14 @@ impl Uploader<'_> {
         let has_same_contents = narinfo.claim.nar_hash == claim.nar_hash
             && narinfo.claim.references == claim.references;
         // A content-addressed object needs no signature.
-        if has_same_contents && narinfo.sign(self.key) && !claim.is_self_evident() {
+        if has_same_contents && narinfo.sign(self.key) && !claim.is_self_verifying() {
             self.cache.put(&NarInfo::file_name(object), narinfo.to_text().as_bytes())?;
         }
         Ok(None)
     }
 
-    fn upload_with_progress(&self, claim: &Claim) -> Result<u64> {
-        let task = Task { activity: Activity::Push, name: claim.path.name().to_owned() };
+    fn upload_with_progress(&self, claim: &ClaimedInfo) -> Result<u64> {
+        let task = ProgressTask { activity: Activity::CacheUpload, name: claim.path.name().to_owned() };
         self.progress.queued(&task);
         self.progress.started(&task);
         let size = self.upload_object(claim).map_err(|error| error.during(claim.path.name()));
@@ -120,7 +120,7 @@ impl Uploader<'_> {
     }
 
     /// Uploads an object's NAR and then its narinfo. Returns the size of the compressed NAR.
-    fn upload_object(&self, claim: &Claim) -> Result<u64> {
+    fn upload_object(&self, claim: &ClaimedInfo) -> Result<u64> {
         let nar = compressed_nar(self.store, &claim.path, claim.nar_size)?;
         let file_hash = hash_bytes(HashAlgorithm::Sha256, &nar);
         let url = format!("nar/{}.nar.zst", nixbase32::encode(file_hash.digest_as_bytes()));

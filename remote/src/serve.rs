@@ -224,7 +224,7 @@ mod tests {
             let token_file = store.temporary_path();
             fs::write(&token_file, "read reader\nwrite writer\n").unwrap();
             let settings = ServerSettings {
-                store_directory: store.root().into(),
+                store_directory: store.directory().into(),
                 tokens: AccessTokens::read(&token_file, false).unwrap(),
                 signing_key: secret_key("server"),
                 required_keys,

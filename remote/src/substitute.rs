@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Condvar, Mutex};
-use store_builder::{Errand, Progress, Substituter, Wish, compression};
+use store_builder::{SubstituteOptions, Progress, Substituter, SubstituteRequest, compression};
 use store_core::{
-    Arrival, CancellationToken, Error, HistoryKey, Outputs, Result, Store, StorePath, transfer,
+    UnpackedNar, CancellationToken, Error, HistoryKey, Outputs, Result, Store, StorePath, transfer,
 };
 
 use crate::cache::BinaryCache;
@@ -58,12 +58,12 @@ enum DownloadFailure<'a> {
 }
 
 impl Substituter for Substituters {
-    fn fetch(&self, request: &Wish, options: &Errand<'_>) -> bool {
+    fn fetch(&self, request: &SubstituteRequest, options: &SubstituteOptions<'_>) -> bool {
         match request {
             Wish::Objects { outputs, deriver } => {
                 self.fetch_outputs(outputs, deriver.as_ref(), options)
             }
-            Wish::Outcome(key) => {
+            Wish::CachedResult(key) => {
                 !self.store.cache().is_revoked(key)
                     && self.caches.iter().any(|cache| self.fetch_result(cache, key, options))
             }
@@ -115,7 +115,7 @@ impl Substituters {
     /// Downloads the closures of `objects`. Fails at the first object whose closure is not available.
     pub fn download_closures(&self, objects: &[StorePath]) -> Result<()> {
         let options =
-            Errand { dry_run: false, cancelled: &CancellationToken::new(), begin: &|| () };
+            SubstituteOptions { dry_run: false, cancellation: &CancellationToken::new(), on_download_start: &|| () };
         let fetch = |objects: &[StorePath]| {
             let outputs =
                 objects.iter().map(|object| (object.to_basename(), object.clone())).collect();
@@ -135,7 +135,7 @@ impl Substituters {
 
     /// Downloads the result for a cache key from one cache, and its outputs from any. Returns whether that
     /// has succeeded or, in a dry run, would succeed.
-    fn fetch_result(&self, cache: &CacheState, key: &StorePath, options: &Errand<'_>) -> bool {
+    fn fetch_result(&self, cache: &CacheState, key: &StorePath, options: &SubstituteOptions<'_>) -> bool {
         let Some(signed) = self.query(cache, |cache| cache.result(key)) else { return false };
         if !signed.is_trusted(&self.trusted_keys) {
             self.warn_untrusted(cache, "a result", signed.signatures.first());
@@ -152,7 +152,7 @@ impl Substituters {
         &self,
         outputs: &Outputs,
         deriver: Option<&StorePath>,
-        options: &Errand<'_>,
+        options: &SubstituteOptions<'_>,
     ) -> bool {
         let mut caches: Vec<_> = self.caches.iter().collect();
         loop {
@@ -171,7 +171,7 @@ impl Substituters {
         caches: &[&'a CacheState],
         outputs: &Outputs,
         deriver: Option<&StorePath>,
-        options: &Errand<'_>,
+        options: &SubstituteOptions<'_>,
     ) -> Result<(), DownloadFailure<'a>> {
         let mut objects =
             self.find_closure(caches, outputs, deriver).ok_or(DownloadFailure::Unavailable)?;
@@ -183,7 +183,7 @@ impl Substituters {
         // The largest download starts first, so that it does not run alone at the end.
         objects.sort_by_key(|object| Reverse(object.narinfo.claim.nar_size));
         let unpacked =
-            map_in_parallel(&objects, |object| self.download(object, options.cancelled))?;
+            map_in_parallel(&objects, |object| self.download(object, options.cancellation))?;
         // Nothing is registered until everything has arrived, so all the objects share their disk syncs.
         if self.succeeded(transfer::register_unpacked(&self.store, unpacked)) {
             Ok(())
@@ -267,7 +267,7 @@ impl Substituters {
         &self,
         object: &AvailableObject<'a>,
         cancellation: &CancellationToken,
-    ) -> Result<Arrival, DownloadFailure<'a>> {
+    ) -> Result<UnpackedNar, DownloadFailure<'a>> {
         let NarInfo { claim, url, .. } = &object.narinfo;
         let name = claim.path.name();
         let unpacked = self.query(object.cache, |cache| {
@@ -406,8 +406,8 @@ mod tests {
 
     fn fetch_result(substituters: &Substituters, key: &StorePath) -> bool {
         let options =
-            Errand { dry_run: false, cancelled: &CancellationToken::new(), begin: &|| () };
-        substituters.fetch(&Wish::Outcome(key.clone()), &options)
+            SubstituteOptions { dry_run: false, cancellation: &CancellationToken::new(), on_download_start: &|| () };
+        substituters.fetch(&Wish::CachedResult(key.clone()), &options)
     }
 
     #[test]

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use data_encoding::BASE64;
 use parking_lot::Mutex;
 use ring::signature::{Ed25519KeyPair, KeyPair};
-use store_builder::{Progress, Task};
-use store_core::{Claim, Source, Store, StorePath, Text, build_text_path, files, transfer};
+use store_builder::{Progress, ProgressTask};
+use store_core::{ClaimedInfo, HashedFiles, Store, StorePath, TextObject, build_text_path, files, transfer};
 use tempfile::TempDir;
 
 use crate::keys::random_token;
@@ -50,7 +50,7 @@ impl TestStore {
     pub(crate) fn add_source(&self, name: &str, contents: &str) -> StorePath {
         let file = self.temporary_path();
         fs::write(&file, contents).unwrap();
-        self.store.add_source(name, Source::read(&file, None).unwrap()).unwrap()
+        self.store.add_source(name, HashedFiles::read(&file, None).unwrap()).unwrap()
     }
 
     /// Adds an input-addressed file, as if a derivation had built it from `inputs`.
@@ -62,7 +62,7 @@ impl TestStore {
         inputs: &[&StorePath],
     ) -> StorePath {
         // Only the references of the derivation matter, so its file is empty.
-        let deriver = Text::new(
+        let deriver = TextObject::new(
             &format!("{name}-deriver"),
             Vec::new(),
             inputs.iter().copied().cloned().collect(),
@@ -70,12 +70,12 @@ impl TestStore {
         .unwrap();
         self.add_texts([&deriver]).unwrap();
         let template = self.add_source("template", contents);
-        let claim = Claim {
+        let claim = ClaimedInfo {
             path: store_path(name),
             references: references.iter().copied().cloned().collect(),
             content_address: None,
             deriver: Some(deriver.path().clone()),
-            ..Claim::of(self.info(&template).unwrap()).unwrap()
+            ..ClaimedInfo::of(self.info(&template).unwrap()).unwrap()
         };
         let mut nar = Vec::new();
         transfer::write_nar(self, &template, &mut nar).unwrap();
@@ -134,10 +134,10 @@ impl Drop for TestStore {
 pub(crate) struct MessageRecorder(Mutex<Vec<String>>);
 
 impl Progress for MessageRecorder {
-    fn queued(&self, _: &Task) {}
-    fn started(&self, _: &Task) {}
-    fn finished(&self, _: &Task) {}
-    fn printed(&self, _: &Task, _: &str) {}
+    fn queued(&self, _: &ProgressTask) {}
+    fn started(&self, _: &ProgressTask) {}
+    fn finished(&self, _: &ProgressTask) {}
+    fn printed(&self, _: &ProgressTask, _: &str) {}
 
     fn note(&self, line: &str) {
         self.0.lock().push(line.into());

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{io, slice};
 
-use store_core::{Context, ErrorCategory, Listing};
+use store_core::{Context, ErrorCategory, FileListing};
 use store_eval_host::{CopiedSource, HostServices, record_ignored_files};
 
 use crate::error::Result;
@@ -29,7 +29,7 @@ pub(crate) fn run(arguments: &AddArguments, settings: GlobalSettings) -> Result 
     let store = session.store()?;
     let mut objects = Vec::new();
     for path in &arguments.paths {
-        let listing = Listing::new(path, None)?;
+        let listing = FileListing::new(path, None)?;
         // A path such as `.` does not end in a name until it is resolved.
         let named_path = if path.file_name().is_some() {
             path.clone()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 
 use serde_json::json;
-use store_builder::Report;
+use store_builder::RealiseReport;
 use store_core::{CancellationToken, Error, GcRoots, Store, StorePath};
 use store_eval_host::Evaluation;
 
@@ -44,7 +44,7 @@ pub(crate) fn run(arguments: &BuildArguments, settings: GlobalSettings) -> Resul
     let mut session = Session::new(settings, &expression.directory()?);
     flags.apply_to(&mut session);
     session.build_options.check = arguments.check;
-    session.build_options.keep_remains = arguments.keep_failed || arguments.debug;
+    session.build_options.keep_failed_builds = arguments.keep_failed || arguments.debug;
     // The process ends right after this function, and that frees a large graph faster than dropping it.
     let evaluation = ManuallyDrop::new(session.evaluate(&expression)?);
     let targets = find_targets(&evaluation)?;
@@ -59,9 +59,9 @@ pub(crate) fn run(arguments: &BuildArguments, settings: GlobalSettings) -> Resul
         return Ok(evaluation.check(&report)?);
     }
     // Fail if somebody has modified a cached output since it was built.
-    let cached = report.realised.values().filter(|realised| realised.remembered);
+    let cached = report.realised.values().filter(|realised| realised.is_cache_hit);
     let closure = store.closure(cached.flat_map(|realised| realised.outputs.values()))?;
-    evaluation.builder()?.inspect(&closure)?;
+    evaluation.builder()?.check_unmodified(&closure)?;
     link_and_print_outputs(store, flags, &targets, &report)?;
 
     if let Err(errors) = evaluation.check(&report) {
@@ -94,7 +94,7 @@ fn link_and_print_outputs(
     store: &Store,
     flags: &BuildFlags,
     targets: &[StorePath],
-    report: &Report,
+    report: &RealiseReport,
 ) -> Result {
     let link = flags.link_path();
     let mut results = Vec::new();
@@ -113,7 +113,7 @@ fn link_and_print_outputs(
         results.push(json!({
             "drvPath": target.to_string(),
             "outputs": outputs,
-            "remembered": realised.remembered,
+            "remembered": realised.is_cache_hit,
         }));
     }
     if flags.json {
@@ -123,10 +123,10 @@ fn link_and_print_outputs(
 }
 
 /// Carries out `--debug`, which opens a shell for the first failed build, and `--keep-failed`.
-fn examine_failed_builds(store: &Store, arguments: &BuildArguments, report: Report) -> Result {
+fn examine_failed_builds(store: &Store, arguments: &BuildArguments, report: RealiseReport) -> Result {
     let mut should_open_shell = arguments.debug;
     for failure in report.failures {
-        let Some(sandbox) = failure.remains else { continue };
+        let Some(sandbox) = failure.failed_build else { continue };
         let name = failure.derivation.name().trim_end_matches(".drv");
         if should_open_shell {
             should_open_shell = false;

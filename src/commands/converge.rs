@@ -6,9 +6,9 @@ use std::rc::Rc;
 use std::slice;
 
 use serde_json::json;
-use store_converge::Report;
+use store_converge::ConvergeReport;
 use store_core::{CancellationToken, Context, Error, ErrorCategory, GcRoots};
-use store_eval::Value;
+use store_eval::NixValue;
 use store_eval_host::{EvalMode, Evaluation, Expression, is_test_failure};
 
 use crate::error::{CommandError, Result};
@@ -106,12 +106,12 @@ pub(crate) fn run(arguments: &ConvergeArguments, settings: GlobalSettings) -> Re
         GcRoots::new(store).add_link(link, result)?;
     }
     let real_path = store.real_path(result);
-    let report = Report::read(&real_path)?;
+    let report = ConvergeReport::read(&real_path)?;
     print_report(
         arguments,
         &report,
         &real_path,
-        realised.is_some_and(|realised| realised.remembered),
+        realised.is_some_and(|realised| realised.is_cache_hit),
     )?;
     if let Some(failure) = failure {
         let error = Error::new(failure.error.category, report.error.unwrap_or_default());
@@ -121,7 +121,7 @@ pub(crate) fn run(arguments: &ConvergeArguments, settings: GlobalSettings) -> Re
 }
 
 /// Evaluates the argument to a converge spec. A manifest or a playbook stands for the spec that names it.
-fn evaluate_spec(expression: &Expression, session: Session) -> Result<(Evaluation, Value)> {
+fn evaluate_spec(expression: &Expression, session: Session) -> Result<(Evaluation, NixValue)> {
     if let Some(file) = expression.as_path()
         && let Some([tool, option]) = option_for_file(file)
     {
@@ -152,7 +152,7 @@ fn option_for_file(file: &Path) -> Option<[&'static str; 2]> {
 }
 
 /// Returns the Nix function that takes the command line's flags and gives the derivation of the check.
-fn with_flags_function(evaluation: &Evaluation, spec: Value) -> Result<Value> {
+fn with_flags_function(evaluation: &Evaluation, spec: NixValue) -> Result<NixValue> {
     let evaluator = &evaluation.evaluator;
     if !evaluator.is_derivation(spec)? && evaluation.is_spec(spec)? {
         let error = Error::input("the expression is a test, not a configuration script");
@@ -169,7 +169,7 @@ fn with_flags_function(evaluation: &Evaluation, spec: Value) -> Result<Value> {
 
 fn print_report(
     arguments: &ConvergeArguments,
-    report: &Report,
+    report: &ConvergeReport,
     real_path: &Path,
     is_cached: bool,
 ) -> Result {

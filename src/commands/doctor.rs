@@ -63,7 +63,7 @@ fn run_checks(session: &Session) -> Vec<(&'static str, store_core::Result<String
     let mut checks =
         vec![("store", store.clone().and_then(check_free_space)), ("sandbox", sandbox)];
     if let Ok(debian) = session.debian() {
-        checks.extend(debian.check());
+        checks.extend(debian.check_host());
     }
     checks.push(("kvm", store_driver::describe_kvm(store.ok())));
     checks.push(("fuse", store_fuse::check_fuse().map(|()| "the store can be mounted".into())));
@@ -82,9 +82,9 @@ fn consequence_if_optional(name: &str) -> Option<&'static str> {
 }
 
 fn check_free_space(store: &Store) -> store_core::Result<String> {
-    let disk = rustix::fs::statvfs(store.root()).path_context("measure", store.root())?;
+    let disk = rustix::fs::statvfs(store.directory()).path_context("measure", store.directory())?;
     let free = disk.f_bavail * disk.f_frsize;
-    let detail = format!("{}, with {} free", store.root().display(), HumanBytes(free));
+    let detail = format!("{}, with {} free", store.directory().display(), HumanBytes(free));
     if free < REQUIRED_SPACE {
         let fix = format!(
             "a first test needs {}: make room, or set STORE_ROOT",

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use store_builder::size;
+use store_builder::format_size;
 use store_core::{Context, Error, ErrorCategory, Store, StorePath, transfer};
 use store_eval_host::HostServices;
 use tempfile::NamedTempFile;
@@ -52,7 +52,7 @@ pub(crate) fn run(arguments: &ExportArguments, settings: GlobalSettings) -> Resu
         print_json(&json!({ "file": output.to_string_lossy(), "objects": count, "bytes": bytes }))?;
     } else {
         let objects = terminal::pluralise(count, "object");
-        terminal::print(format!("wrote {objects} to {} ({})", output.display(), size(bytes)))?;
+        terminal::print(format!("wrote {objects} to {} ({})", output.display(), format_size(bytes)))?;
     }
     Ok(())
 }

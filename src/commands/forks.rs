@@ -10,7 +10,7 @@ use std::{io, process, thread};
 
 use serde_json::json;
 use store_core::{Context, Error, ErrorCategory};
-use store_driver::Forks;
+use store_driver::ForkServerSettings;
 use store_eval_host::{HostServices, find_tests, is_test_failure};
 
 use crate::error::{CommandError, Result};
@@ -82,7 +82,7 @@ pub(crate) fn run(arguments: &ForksArguments, settings: GlobalSettings) -> Resul
     arguments.machines.apply_to(&mut session);
     session.variants = arguments.variants.to_variants();
     session.test_settings.forks =
-        Some(Arc::new(Forks { listener, folder: scratch.path().to_owned(), on_ready }));
+        Some(Arc::new(ForkServerSettings { listener, directory: scratch.path().to_owned(), on_ready }));
 
     let evaluation = session.evaluate(&expression)?;
     let [spec] = evaluation.values[..] else {

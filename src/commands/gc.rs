@@ -2,8 +2,8 @@
 //! process that uses the object.
 
 use serde_json::json;
-use store_builder::size;
-use store_core::{GarbageCollector, GcOptions, GcRoots, GcSummary, Holder, Store};
+use store_builder::format_size;
+use store_core::{GarbageCollector, GcOptions, GcRoots, GcSummary, GcRoot, Store};
 
 use crate::error::Result;
 use crate::flags::amounts::ByteSize;
@@ -28,7 +28,7 @@ pub(crate) struct GcArguments {
 }
 
 pub(crate) fn run(arguments: &GcArguments, settings: &GlobalSettings) -> Result {
-    let store = Store::open_to_look(&settings.store_directory)?;
+    let store = Store::open_unpinned(&settings.store_directory)?;
     if arguments.print_roots {
         return print_roots(&store, arguments.json);
     }
@@ -42,7 +42,7 @@ pub(crate) fn run(arguments: &GcArguments, settings: &GlobalSettings) -> Result 
         terminal::eprint(&format!(
             "warning: the store is still larger than {}, since the rest is in use\n\
              hint: `store gc --print-roots` shows what uses it",
-            size(max_size)
+            format_size(max_size)
         ));
     }
     Ok(())
@@ -60,11 +60,11 @@ fn print_summary(arguments: &GcArguments, summary: &GcSummary) -> store_core::Re
         }));
     }
     let removed = terminal::pluralise(removed_paths.len(), "object");
-    let freed = size(summary.freed);
+    let freed = format_size(summary.freed);
     let left = format!(
         "{} ({})",
         terminal::pluralise(summary.objects_left, "object"),
-        size(summary.bytes_left)
+        format_size(summary.bytes_left)
     );
     if arguments.dry_run {
         removed_paths.push(format!("would remove {removed} and free {freed}; {left} would stay"));
@@ -91,7 +91,7 @@ fn print_roots(store: &Store, as_json: bool) -> Result {
     Ok(())
 }
 
-fn describe_holder(holder: &Holder) -> String {
+fn describe_holder(holder: &GcRoot) -> String {
     match holder {
         Holder::Link(link) => link.display().to_string(),
         Holder::Command => "a running store command".into(),

@@ -50,7 +50,7 @@ enum GraphFormat {
 }
 
 pub(crate) fn run(arguments: &GraphArguments, settings: &GlobalSettings) -> Result {
-    let store = Store::open_to_look(&settings.store_directory)?;
+    let store = Store::open_unpinned(&settings.store_directory)?;
     if let Some(file) = &arguments.output {
         check_output_file(&store, file)?;
     }

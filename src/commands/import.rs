@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use store_core::{Context, ErrorCategory, GcRoots, Imported, transfer};
+use store_core::{Context, ErrorCategory, GcRoots, ImportSummary, transfer};
 use store_eval_host::HostServices;
 
 use crate::error::Result;
@@ -42,7 +42,7 @@ pub(crate) fn run(arguments: &ImportArguments, settings: GlobalSettings) -> Resu
             .map_err(|error| error.with_category(ErrorCategory::Input))?;
         transfer::import(store, archive)
     };
-    let Imported { tops: named_objects, objects, added } =
+    let ImportSummary { top_level_objects: named_objects, objects, added } =
         imported.map_err(|error| error.during(format!("cannot import {}", file.display())))?;
     if let Some(link) = out_link {
         link_all(store, link, &named_objects)?;

@@ -20,7 +20,7 @@ pub(crate) struct InitArguments {
 pub(crate) fn run(arguments: &InitArguments) -> Result {
     let directory = arguments.directory.clone().unwrap_or_default();
     let file = directory.join("default.nix");
-    files::create_folder(&directory)
+    files::create_directory(&directory)
         .and_then(|()| write_template(&file))
         .map_err(|error| error.with_category(ErrorCategory::Input))?;
     let command = match &arguments.directory {

@@ -16,7 +16,7 @@ pub(crate) struct KeyArguments {
 }
 
 pub(crate) fn run(arguments: &KeyArguments, settings: &GlobalSettings) -> Result {
-    let store = Store::open_to_look(&settings.store_directory)?;
+    let store = Store::open_unpinned(&settings.store_directory)?;
     let public_key = settings.signing_key_or_create(&store)?.public().to_string();
     if arguments.json {
         output::print_json(&json!({ "publicKey": public_key }))?;

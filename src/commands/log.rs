@@ -26,7 +26,7 @@ pub(crate) struct LogArguments {
 }
 
 pub(crate) fn run(arguments: &LogArguments, settings: GlobalSettings) -> Result {
-    let store = Store::open_to_look(&settings.store_directory)?;
+    let store = Store::open_unpinned(&settings.store_directory)?;
     let expression = arguments.expression.to_expression();
     let Some(object) = expression.as_path().and_then(|path| store.object_at(path)) else {
         return print_log_of_expression(&store, &expression, settings);

@@ -16,7 +16,7 @@ pub(crate) struct ManArguments {
 }
 
 pub(crate) fn run(ManArguments { directory }: &ManArguments) -> Result {
-    files::create_folder(directory)?;
+    files::create_directory(directory)?;
     clap_mangen::generate_to(CommandLine::command(), directory).path_context("write", directory)?;
     Ok(terminal::print_path(&directory.join("store.1"))?)
 }

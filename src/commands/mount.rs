@@ -32,9 +32,9 @@ pub(crate) fn run(arguments: &MountArguments, settings: &GlobalSettings) -> Resu
     let objects = resolve_objects(&store, &arguments.paths)?;
     let exporter = Exporter::new(store.clone());
     let view = if objects.is_empty() {
-        exporter.whole_store()
+        exporter.whole_store_view()
     } else {
-        exporter.objects(store.closure(&objects)?)
+        exporter.objects_view(store.closure(&objects)?)
     };
     let mount = Mount::new(view, &arguments.directory)?;
     terminal::eprint(&format!(

@@ -37,7 +37,7 @@ pub(crate) struct PathInfoArguments {
 }
 
 pub(crate) fn run(arguments: &PathInfoArguments, settings: &GlobalSettings) -> Result {
-    let store = Store::open_to_look(&settings.store_directory)?;
+    let store = Store::open_unpinned(&settings.store_directory)?;
     let named =
         if arguments.all { store.paths()? } else { resolve_objects(&store, &arguments.paths)? };
     let closure =
@@ -54,7 +54,7 @@ pub(crate) fn run(arguments: &PathInfoArguments, settings: &GlobalSettings) -> R
 
     let format_size = |bytes: u64| {
         if arguments.human_readable {
-            format!("\t{:>10}", store_builder::size(bytes))
+            format!("\t{:>10}", store_builder::format_size(bytes))
         } else {
             format!("\t{bytes:>11}")
         }

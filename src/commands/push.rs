@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde_json::json;
-use store_builder::size;
+use store_builder::format_size;
 use store_core::Error;
 use store_eval_host::HostServices;
 use store_remote::{BinaryCache, PublicKey, PushOptions, PushSummary, push};
@@ -105,7 +105,7 @@ fn to_text(summary: &PushSummary, cache: &BinaryCache, key: &PublicKey) -> Strin
         "pushed {} of {} ({}) and {} of {} to {}\n",
         summary.new_objects,
         terminal::pluralise(summary.objects, "object"),
-        size(summary.uploaded_bytes),
+        format_size(summary.uploaded_bytes),
         summary.new_results,
         terminal::pluralise(summary.results, "result"),
         cache.name(),

@@ -8,7 +8,7 @@ use std::process::{self, ExitStatus};
 use std::rc::Rc;
 
 use store_core::{GcRoots, Store};
-use store_coverage::{Bundle, Summary};
+use store_coverage::{CoverageBundle, CoverageSummary};
 use store_eval_host::HostServices;
 use store_inspect::CoverageReport;
 use store_run::{RunFrontend, RunRequest};
@@ -115,8 +115,8 @@ impl RunFrontend for TerminalFrontend<'_> {
     fn publish_coverage(
         &self,
         store: &Store,
-        add_data: &dyn Fn(&mut Bundle) -> store_core::Result<()>,
-    ) -> store_core::Result<Summary> {
+        add_data: &dyn Fn(&mut CoverageBundle) -> store_core::Result<()>,
+    ) -> store_core::Result<CoverageSummary> {
         let CoverageReport { object, summary } = CoverageReport::create(store, add_data)?;
         coverage::print_warnings(&summary);
         if let Some(link) = self.link {
@@ -130,7 +130,7 @@ impl RunFrontend for TerminalFrontend<'_> {
         Ok(summary)
     }
 
-    fn check_coverage(&self, summary: Option<&Summary>) -> store_core::Result<()> {
+    fn check_coverage(&self, summary: Option<&CoverageSummary>) -> store_core::Result<()> {
         self.threshold.check(summary)
     }
 }

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use store_builder::size;
+use store_builder::format_size;
 use store_core::{Error, Store};
 use store_remote::{AccessTokens, CacheServer, ServerSettings, default_token_file};
 
@@ -55,7 +55,7 @@ pub(crate) fn run(arguments: &ServeArguments, settings: &GlobalSettings) -> Resu
 
     let size_limit = match arguments.max_size.0 {
         0 => "no limit".into(),
-        bytes => format!("a limit of {}", size(bytes)),
+        bytes => format!("a limit of {}", format_size(bytes)),
     };
     // No token is printed, because a server's output often goes to a log that others can read.
     let banner = format!(
@@ -78,7 +78,7 @@ fn server_settings(
     settings: &GlobalSettings,
     tokens: AccessTokens,
 ) -> Result<ServerSettings> {
-    let store = Store::open_to_look(&settings.server_store_directory()?)?;
+    let store = Store::open_unpinned(&settings.server_store_directory()?)?;
     let signing_key = settings.signing_key(&store)?;
     let required_keys =
         if arguments.require_sigs { Some(settings.trusted_keys(&store)?) } else { None };
@@ -88,7 +88,7 @@ fn server_settings(
     }
     let zero_as_unlimited = |ByteSize(bytes)| if bytes == 0 { u64::MAX } else { bytes };
     Ok(ServerSettings {
-        store_directory: store.root().to_owned(),
+        store_directory: store.directory().to_owned(),
         tokens,
         signing_key,
         required_keys,

@@ -28,8 +28,8 @@ pub(crate) struct StubsArguments {
 pub(crate) fn run(arguments: &StubsArguments, settings: GlobalSettings) -> Result {
     let variables = machine_variables(&arguments.expression.to_expression(), settings)?;
     let package = arguments.output.join("store_driver");
-    files::create_folder(&package)?;
-    for (name, contents) in store_driver::client_files() {
+    files::create_directory(&package)?;
+    for (name, contents) in store_driver::python_client_files() {
         if name.ends_with("__main__.py") {
             continue;
         }

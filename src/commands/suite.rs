@@ -11,7 +11,7 @@ use indicatif::ProgressBar;
 use parking_lot::Mutex;
 use store_core::{Context, ErrorCategory, StorePath, files};
 use store_eval_host::{Evaluation, Expression, HostServices, enclosing_repository};
-use store_suite::{Audience, Format, Goal, Limits, Options, Reduction, Results};
+use store_suite::{SuiteObserver, TableFormat, CoverageGoal, TestLimits, SuiteOptions, ReductionStrategy, SuiteResults};
 
 use crate::error::{CommandError, Result};
 use crate::flags::amounts::{ByteSize, parse_jobs};
@@ -48,7 +48,7 @@ pub(crate) struct SuiteArguments {
     /// How to choose the tests for the reduced suite; SMALLEST never chooses more than the other strategies
     #[arg(long, value_name = "WAY", default_value = "BY_ORDER", ignore_case = true)]
     #[arg(value_parser = PossibleValuesParser::new(["NONE", "BY_ORDER", "DIFF", "SMALLEST"]).map(parse_reduction))]
-    reduction: Reduction,
+    reduction: ReductionStrategy,
     /// The name of the reduced suite in the output directory; a name without .zip gives a directory
     #[arg(long, value_name = "NAME", default_value = "reduced-suite.zip")]
     reduction_output: PathBuf,
@@ -101,7 +101,7 @@ pub(crate) struct SuiteArguments {
 
 pub(crate) fn run(arguments: &SuiteArguments, settings: GlobalSettings) -> Result {
     let options = arguments.to_options()?;
-    store_suite::clear(&options)?;
+    store_suite::clear_output(&options)?;
     let log_path = options.output.join("testcov.log");
     let log = SuiteLog {
         file: Mutex::new(File::create(&log_path).path_context("create", &log_path)?),
@@ -110,7 +110,7 @@ pub(crate) fn run(arguments: &SuiteArguments, settings: GlobalSettings) -> Resul
     };
     let (evaluation, compiler) = build_compiler(settings)?;
 
-    let mut results = Results::default();
+    let mut results = SuiteResults::default();
     let finished = store_suite::run(
         evaluation.store()?,
         (&compiler, SOURCE_HASH),
@@ -128,7 +128,7 @@ pub(crate) fn run(arguments: &SuiteArguments, settings: GlobalSettings) -> Resul
         CommandError::from(error).print()
     });
     if finished.is_ok() {
-        log.write(&results.account());
+        log.write(&results.statistics());
     }
     terminal::print(format!("\n{}", results.summary(&options.goal, finished.is_err())))?;
     finished
@@ -145,7 +145,7 @@ fn build_compiler(settings: GlobalSettings) -> Result<(Evaluation, StorePath)> {
     }
     // The store has to be initialised before anything else is put in its directory.
     session.store()?;
-    files::create_folder(&lock_directory)?;
+    files::create_directory(&lock_directory)?;
     let evaluation = session.evaluate(&Expression::new("import <store/suite.nix>"))?;
     let targets = evaluation.targets()?;
     let report = evaluation.realise(&targets)?;
@@ -155,7 +155,7 @@ fn build_compiler(settings: GlobalSettings) -> Result<(Evaluation, StorePath)> {
 }
 
 /// Converts a value of `--reduction` that clap has already validated.
-fn parse_reduction(name: String) -> Reduction {
+fn parse_reduction(name: String) -> ReductionStrategy {
     match name.to_ascii_uppercase().as_str() {
         "NONE" => Reduction::None,
         "DIFF" => Reduction::Diff,
@@ -165,7 +165,7 @@ fn parse_reduction(name: String) -> Reduction {
 }
 
 impl SuiteArguments {
-    fn to_options(&self) -> Result<Options> {
+    fn to_options(&self) -> Result<SuiteOptions> {
         let resolve = |path: &Path| {
             path.canonicalize()
                 .path_context("read", path)
@@ -173,7 +173,7 @@ impl SuiteArguments {
         };
         let program = resolve(&self.file)?;
         resolve(&self.test_suite)?;
-        let goal = match self.goal.as_deref().map_or(Ok(Goal::Branches), Goal::read)? {
+        let goal = match self.goal.as_deref().map_or(Ok(Goal::Branches), CoverageGoal::read)? {
             // What gcov calls a branch is the outcome of one condition.
             Goal::Branches if self.use_gcov => Goal::Conditions,
             goal => goal,
@@ -181,29 +181,29 @@ impl SuiteArguments {
         let program_directory = program.parent().unwrap_or(&program);
         let host_cores = core_count();
         let cores_per_test = self.cpu_cores.get();
-        Ok(Options {
+        Ok(SuiteOptions {
             sources: enclosing_repository(program_directory).unwrap_or(program_directory).into(),
             program,
             suite: self.test_suite.clone(),
             goal,
             bits: self.is_64_bit.then_some(64).or(self.is_32_bit.then_some(32)),
             fails_on_signal: !(self.no_isolation || self.no_runexec || self.use_gcov),
-            limits: Limits {
-                seconds: self.timelimit_per_run,
+            limits: TestLimits {
+                cpu_seconds: self.timelimit_per_run,
                 memory: Some(self.memlimit.0).filter(|bytes| *bytes > 0),
                 cores: cores_per_test.min(host_cores),
                 processes: self.max_processes.get().into(),
-                files: self.max_disk.0.max(4096),
+                disk_bytes: self.max_disk.0.max(4096),
             },
             jobs: self.jobs.unwrap_or((host_cores / cores_per_test).max(1)),
             stops_on_success: !self.no_stop_on_success,
             rerun: self.rerun,
             output: self.output.clone(),
             format: if self.results_format == "csv" { Format::Csv } else { Format::Json },
-            is_individual: !self.no_individual_test_coverage && !self.use_gcov,
+            reports_individual_coverage: !self.no_individual_test_coverage && !self.use_gcov,
             reduction: self.reduction,
-            reduced: self.reduction_output.clone(),
-            has_plot: !self.no_plots && !self.use_gcov,
+            reduced_suite: self.reduction_output.clone(),
+            draws_plot: !self.no_plots && !self.use_gcov,
         })
     }
 }
@@ -227,7 +227,7 @@ impl SuiteLog {
     }
 }
 
-impl Audience for SuiteLog {
+impl SuiteObserver for SuiteLog {
     fn warn(&self, text: &str) {
         self.write(&format!("warning: {text}"));
     }

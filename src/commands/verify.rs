@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde_json::json;
-use store_core::{Damage, Error, Repair, Store, StorePath, Verifier};
+use store_core::{DamagedObject, Error, Repair, Store, StorePath, Verifier};
 use store_eval_host::HostServices;
 use store_inspect::{RepairSummary, finish_repair};
 
@@ -27,7 +27,7 @@ pub(crate) struct VerifyArguments {
 }
 
 pub(crate) fn run(arguments: &VerifyArguments, settings: GlobalSettings) -> Result {
-    let store = Store::open_to_look(&settings.store_directory)?;
+    let store = Store::open_unpinned(&settings.store_directory)?;
     let verifier = Verifier::new(&store);
     let objects = if arguments.paths.is_empty() {
         store.paths()?
@@ -80,14 +80,14 @@ fn print_summary(
     if arguments.json {
         let damaged: Vec<_> = damage
             .iter()
-            .map(|Damage { path, problem }| json!({ "path": path.to_string(), "problem": problem }))
+            .map(|DamagedObject { path, problem }| json!({ "path": path.to_string(), "problem": problem }))
             .collect();
         let removed: Vec<_> = removed.iter().map(ToString::to_string).collect();
         return output::print_json(
             &json!({ "checked": checked, "damaged": damaged, "removed": removed }),
         );
     }
-    for Damage { path, problem } in damage {
+    for DamagedObject { path, problem } in damage {
         let suffix = if arguments.repair && !removed.contains(path) { "; repaired" } else { "" };
         terminal::print(terminal::sanitise(&format!("{path}: {problem}{suffix}")))?;
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::{iter, thread};
 
-use store_builder::Report;
+use store_builder::RealiseReport;
 use store_core::{CancellationToken, Error, GcRoots};
 use store_driver::TestSelection;
 use store_eval_host::{
@@ -108,9 +108,9 @@ pub(crate) fn run(arguments: &VmArguments, settings: &GlobalSettings) -> Result 
 
     let reports = run_groups(&groups, is_single_test, &cancellation)?;
     if arguments.build.dry_run {
-        let mut merged = Report::default();
+        let mut merged = RealiseReport::default();
         for report in reports {
-            merged.foreseen.extend(report.foreseen);
+            merged.skipped.extend(report.skipped);
             merged.failures.extend(report.failures);
         }
         dry_run::print_planned_work(store, &merged, arguments.build.json)?;
@@ -183,7 +183,7 @@ fn run_groups(
     groups: &[SpecGroup],
     is_single_test: bool,
     cancellation: &CancellationToken,
-) -> Result<Vec<Report>> {
+) -> Result<Vec<RealiseReport>> {
     let mut jobs = Vec::new();
     for group in groups {
         let targets: Vec<_> = group.tests().map(|test| test.derivation.clone()).collect();

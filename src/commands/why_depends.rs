@@ -29,7 +29,7 @@ pub(crate) struct WhyDependsArguments {
 }
 
 pub(crate) fn run(arguments: &WhyDependsArguments, settings: &GlobalSettings) -> Result {
-    let store = Store::open_to_look(&settings.store_directory)?;
+    let store = Store::open_unpinned(&settings.store_directory)?;
     let start = resolve_object(&store, &arguments.object)?;
     let chain = match resolve_object(&store, &arguments.dependency) {
         Ok(dependency) => {

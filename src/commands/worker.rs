@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use store_builder::{Builder, Order, Progress, Task, sandbox_error};
+use store_builder::{Builder, WorkerRequest, Progress, ProgressTask, sandbox_error};
 use store_core::{CancellationToken, ErrorCategory, Store};
-use store_packages::{Debian, DebianSettings};
+use store_packages::{PackageSources, PackageSettings};
 
 use crate::error::{CommandError, Result};
 use crate::interrupt::{self, GracefulShutdown};
@@ -21,33 +21,33 @@ pub(crate) fn run() -> Result {
     let _shutdown = GracefulShutdown::new(&cancellation);
     let is_cacheable = store_remote::run_worker(sandbox_check, &cancellation, |store, job| {
         interrupt::install_handler(store.clone())?;
-        new_builder(store, job)?.fulfil(job, &cancellation)
+        new_builder(store, job)?.run_request(job, &cancellation)
     })?;
     // The client learns of a failure from the action's output files. The exit status only keeps the
     // cluster from caching the action.
     if is_cacheable { Ok(()) } else { Err(CommandError::Printed(ErrorCategory::Failure)) }
 }
 
-fn new_builder(store: &Arc<Store>, job: &Order) -> store_core::Result<Builder> {
+fn new_builder(store: &Arc<Store>, job: &WorkerRequest) -> store_core::Result<Builder> {
     // The client has already resolved the derivation, so the worker needs no lock file and no mirror.
-    let debian_settings = DebianSettings {
+    let debian_settings = PackageSettings {
         mirrors: Vec::new(),
         keyring: PathBuf::new(),
         lock_file: PathBuf::new(),
         locked: true,
         offline: true,
-        keep_lock: true,
+        pin_in_memory: true,
     };
-    let debian = Arc::new(Debian::new(store.clone(), debian_settings, Arc::new(WorkerProgress)));
+    let debian = Arc::new(PackageSources::new(store.clone(), debian_settings, Arc::new(WorkerProgress)));
     let mut builder = store_packages::new_builder(store.clone(), debian, Arc::new(WorkerProgress));
     // Only a test comes with settings.
     if let Some(client_settings) = &job.settings {
         // This enables the graceful shutdown.
         placeholder_report::on_test_start();
-        let defaults = store_driver::Settings {
+        let defaults = store_driver::TestSettings {
             agent: AGENT_BINARY,
             jobs: core_count(),
-            ..store_driver::Settings::default()
+            ..store_driver::TestSettings::default()
         };
         let (settings, selection) = defaults.with_remote_settings(&job.path()?, client_settings)?;
         store_driver::register_builtins(&mut builder, store.clone(), settings, selection);
@@ -59,11 +59,11 @@ fn new_builder(store: &Arc<Store>, job: &Order) -> store_core::Result<Builder> {
 struct WorkerProgress;
 
 impl Progress for WorkerProgress {
-    fn queued(&self, _: &Task) {}
-    fn started(&self, _: &Task) {}
-    fn finished(&self, _: &Task) {}
+    fn queued(&self, _: &ProgressTask) {}
+    fn started(&self, _: &ProgressTask) {}
+    fn finished(&self, _: &ProgressTask) {}
 
-    fn printed(&self, _: &Task, lines: &str) {
+    fn printed(&self, _: &ProgressTask, lines: &str) {
         let _ = io::stdout().write_all(lines.as_bytes()).and_then(|()| io::stdout().flush());
     }
 

@@ -1,7 +1,7 @@
 //! The flag `--fail-under`, which makes a command fail if its line coverage is too low.
 
 use store_core::{Error, Result};
-use store_coverage::Summary;
+use store_coverage::CoverageSummary;
 
 #[derive(clap::Args)]
 pub(crate) struct CoverageThreshold {
@@ -13,7 +13,7 @@ pub(crate) struct CoverageThreshold {
 impl CoverageThreshold {
     /// Fails if the flag is given and the coverage does not meet it. `summary` is `None` if no coverage
     /// was measured.
-    pub(crate) fn check(&self, summary: Option<&Summary>) -> Result<()> {
+    pub(crate) fn check(&self, summary: Option<&CoverageSummary>) -> Result<()> {
         let Some(minimum) = self.fail_under else { return Ok(()) };
         let Some(summary) = summary else {
             return Err(Error::input("--fail-under needs coverage, and nothing is measured")

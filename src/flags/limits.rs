@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use serde::Deserialize;
-use store_builder::Limits;
+use store_builder::BuildLimits;
 use store_core::{Error, Result};
 
 use crate::flags::amounts::{ByteSize, TimeSpan};
@@ -45,12 +45,12 @@ impl LimitFlags {
     }
 
     /// Returns `base` with the limits that are set here replaced.
-    pub(crate) fn override_limits(&self, base: Limits) -> Limits {
+    pub(crate) fn override_limits(&self, base: BuildLimits) -> BuildLimits {
         fn choose<T: Default + PartialEq>(new: Option<T>, old: Option<T>) -> Option<T> {
             let zero = T::default();
             new.or(old).filter(|limit| *limit != zero)
         }
-        Limits {
+        BuildLimits {
             time: choose(self.timeout.map(|span| span.0), base.time),
             silence: choose(self.max_silent_time.map(|span| span.0), base.silence),
             memory: choose(self.max_memory.map(|size| size.0), base.memory),

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use store_coverage::{FOLDER, Summary};
+use store_coverage::{COVERAGE_DIRECTORY, CoverageSummary};
 
 use crate::terminal;
 
 /// Prints the report's warnings on standard error.
-pub(crate) fn print_warnings(summary: &Summary) {
+pub(crate) fn print_warnings(summary: &CoverageSummary) {
     for warning in &summary.warnings {
         terminal::eprint(&format!("warning: coverage: {warning}"));
     }
@@ -15,8 +15,8 @@ pub(crate) fn print_warnings(summary: &Summary) {
 
 /// Returns the lines of the coverage table, followed by a line that names the HTML report. `result` is the
 /// path by which the user reaches the result that contains the report.
-pub(crate) fn summary_lines(summary: &Summary, result: &Path) -> Vec<String> {
+pub(crate) fn summary_lines(summary: &CoverageSummary, result: &Path) -> Vec<String> {
     let mut lines: Vec<_> = summary.table().iter().map(|line| terminal::sanitise(line)).collect();
-    lines.push(format!("annotated sources: {}", result.join(FOLDER).join("index.html").display()));
+    lines.push(format!("annotated sources: {}", result.join(COVERAGE_DIRECTORY).join("index.html").display()));
     lines
 }

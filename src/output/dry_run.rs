@@ -1,7 +1,7 @@
 //! Prints the work that `--dry-run` has found to be necessary.
 
 use serde_json::json;
-use store_builder::{Activity, Foreseen, Report, size};
+use store_builder::{Activity, SkippedWork, RealiseReport, format_size};
 use store_core::{Result, Store};
 use store_eval_host::{name_with_variants, variants_of};
 
@@ -9,10 +9,10 @@ use super::print_json;
 use crate::terminal;
 
 /// Prints the downloads, builds and tests that the builder's `report` lists as planned.
-pub(crate) fn print_planned_work(store: &Store, report: &Report, as_json: bool) -> Result<()> {
+pub(crate) fn print_planned_work(store: &Store, report: &RealiseReport, as_json: bool) -> Result<()> {
     if as_json {
         let items =
-            report.foreseen.iter().map(|Foreseen { derivation, task, is_sure, reasons }| {
+            report.skipped.iter().map(|SkippedWork { derivation, task, is_certain: is_sure, reasons }| {
                 json!({
                     "drvPath": derivation.to_string(),
                     "name": task.name,
@@ -27,7 +27,7 @@ pub(crate) fn print_planned_work(store: &Store, report: &Report, as_json: bool) 
 
     let mut package_sizes = Vec::new();
     let mut lines = Vec::new();
-    for Foreseen { derivation, task, is_sure, reasons } in &report.foreseen {
+    for SkippedWork { derivation, task, is_certain: is_sure, reasons } in &report.skipped {
         // Only Debian packages have a known size. There are often hundreds, so they share one line.
         if let Activity::Download { bytes: bytes @ 1.. } = task.activity {
             package_sizes.push(bytes);
@@ -41,7 +41,7 @@ pub(crate) fn print_planned_work(store: &Store, report: &Report, as_json: bool) 
     if !package_sizes.is_empty() {
         let packages = terminal::pluralise(package_sizes.len(), "Debian package");
         lines
-            .insert(0, format!("would download {packages} ({})", size(package_sizes.iter().sum())));
+            .insert(0, format!("would download {packages} ({})", format_size(package_sizes.iter().sum())));
     }
     if lines.is_empty() && report.failures.is_empty() {
         terminal::eprint("nothing to do");
@@ -55,8 +55,8 @@ pub(crate) fn print_planned_work(store: &Store, report: &Report, as_json: bool) 
 fn verb(activity: Activity) -> &'static str {
     match activity {
         Activity::Download { .. } => "download",
-        Activity::Fetch => "fetch",
-        Activity::Push => "push",
+        Activity::CacheDownload => "fetch",
+        Activity::CacheUpload => "push",
         Activity::Unpack => "unpack",
         Activity::Install => "install",
         Activity::Quiet | Activity::Build => "build",

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 use store_core::{Error, GcRoots, Result, Store, StorePath};
-use store_driver::{Outcome, Report, Runs, Summary};
+use store_driver::{TestOutcome, TestReport, RepeatCounts, CombinedReport};
 use store_eval_host::{Evaluation, SpecTest, current_directory, is_test_failure};
 
 use super::{coverage, print_json};
@@ -23,14 +23,14 @@ pub(crate) struct TestResults<'a> {
     /// Whether the run has one test in all shards together. The result is then that test's own report.
     /// Otherwise the result has a subdirectory for each test.
     is_single_test: bool,
-    combined: Summary,
+    combined: CombinedReport,
     /// The errors of the tests and builds that have failed.
     pub errors: Vec<Error>,
 }
 
 impl<'a> TestResults<'a> {
     pub(crate) fn new(store: &'a Store, is_single_test: bool) -> Self {
-        let combined = Summary { passed: true, ..Summary::default() };
+        let combined = CombinedReport { passed: true, ..CombinedReport::default() };
         Self { store, is_single_test, combined, errors: Vec::new() }
     }
 
@@ -38,7 +38,7 @@ impl<'a> TestResults<'a> {
     pub(crate) fn add(
         &mut self,
         specs: &[EvaluatedSpec],
-        build_report: &store_builder::Report,
+        build_report: &store_builder::RealiseReport,
     ) -> Result<()> {
         let directory_prefix = format!("{}/", current_directory()?.display());
         let failures = &build_report.failures;
@@ -54,7 +54,7 @@ impl<'a> TestResults<'a> {
             };
             let result = outputs.and_then(|outputs| outputs.get("out")).cloned();
             let mut report = match &result {
-                Some(result) => Report::read(&self.store.real_path(result))?,
+                Some(result) => TestReport::read(&self.store.real_path(result))?,
                 None => substitute_report(
                     test,
                     failure_index.and_then(|index| errors_by_failure[index].first()),
@@ -64,11 +64,11 @@ impl<'a> TestResults<'a> {
             // The stored report knows only the script. Where the script is written is known only here.
             let case_failures = report.cases.iter_mut().map(|case| &mut case.failure);
             for failure in case_failures.chain([&mut report.failure]).flatten() {
-                failure.place = test.locate_failure(failure).map(|location| {
+                failure.location = test.locate_failure(failure).map(|location| {
                     location.strip_prefix(&directory_prefix).unwrap_or(&location).into()
                 });
             }
-            let is_cached = realised.is_some_and(|realised| realised.remembered);
+            let is_cached = realised.is_some_and(|realised| realised.is_cache_hit);
             self.combined.add(&test.name, report, result, is_cached);
         }
         self.errors.extend(errors_by_failure.into_iter().flatten());
@@ -82,11 +82,11 @@ impl<'a> TestResults<'a> {
             [test] if self.is_single_test => match &test.result {
                 Some(result) => result.clone(),
                 None if placeholder_report::has_any_test_started() => {
-                    test.report.add_to(self.store)?
+                    test.report.add_to_store(self.store)?
                 }
                 None => return Ok(None),
             },
-            _ => self.combined.store(self.store)?,
+            _ => self.combined.add_to_store(self.store)?,
         };
         if let Some(link) = link {
             GcRoots::new(self.store).add_link(link, &result)?;
@@ -100,7 +100,7 @@ impl<'a> TestResults<'a> {
     }
 
     /// Returns the coverage of the whole run, if any was measured.
-    pub(crate) fn coverage(&self) -> Option<&store_coverage::Summary> {
+    pub(crate) fn coverage(&self) -> Option<&store_coverage::CoverageSummary> {
         self.combined.coverage.as_ref().or(self.combined.tests.first()?.report.coverage.as_ref())
     }
 
@@ -122,7 +122,7 @@ impl<'a> TestResults<'a> {
         };
         let tests = &self.combined.tests;
         for test in tests {
-            let name = if self.is_single_test { &test.report.name } else { &test.folder };
+            let name = if self.is_single_test { &test.report.name } else { &test.directory };
             let name = terminal::sanitise(name);
             for case in &test.report.cases {
                 lines.push(terminal::sanitise(&format!(
@@ -131,7 +131,7 @@ impl<'a> TestResults<'a> {
                     case.verdict()
                 )));
             }
-            let verdict = self.verdict(&test.report, test.result.as_ref(), test.remembered);
+            let verdict = self.verdict(&test.report, test.result.as_ref(), test.cached);
             lines.push(format!("{name}: {verdict}{}", test.report.flakiness.suffix()));
         }
         if tests.is_empty() {
@@ -153,7 +153,7 @@ impl<'a> TestResults<'a> {
     }
 
     /// Says in a few words how a test has ended.
-    fn verdict(&self, report: &Report, result: Option<&StorePath>, is_cached: bool) -> String {
+    fn verdict(&self, report: &TestReport, result: Option<&StorePath>, is_cached: bool) -> String {
         let outcome = if report.passed { "passed" } else { "failed" };
         if report.interactive {
             return "the prompt was left".into();
@@ -165,7 +165,7 @@ impl<'a> TestResults<'a> {
             return format!("{outcome} (remembered)");
         }
         match &report.runs {
-            Some(Runs { total, failed: 0 }) => format!("passed in all {total} runs"),
+            Some(RepeatCounts { total, failed: 0 }) => format!("passed in all {total} runs"),
             Some(runs) => runs.to_string(),
             None => {
                 let mut verdict = format!("{outcome} in {:.1} s", report.seconds);
@@ -184,7 +184,7 @@ impl<'a> TestResults<'a> {
 fn describe_failure(
     store: &Store,
     specs: &[EvaluatedSpec],
-    failure: &store_builder::Failure,
+    failure: &store_builder::FailedDerivation,
 ) -> Vec<Error> {
     let mut tests = specs.iter().flat_map(|spec| &spec.tests);
     if is_test_failure(failure)
@@ -199,11 +199,11 @@ fn describe_failure(
 }
 
 /// Creates a report for a test that has left none.
-fn substitute_report(test: &SpecTest, error: Option<&Error>) -> Report {
+fn substitute_report(test: &SpecTest, error: Option<&Error>) -> TestReport {
     let reason = match error {
         Some(error) => &error.message,
         None if GracefulShutdown::has_started() => "the command was interrupted before it ran",
         None => "what it needs could not be built",
     };
-    Report::unfinished(&test.name, reason)
+    TestReport::unfinished(&test.name, reason)
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use store_core::Error;
-use store_eval::{Kind, Value};
+use store_eval::{ValueKind, NixValue};
 use store_eval_host::{AutoArguments, EvalMode, Evaluation, Expression, current_directory};
 
 use super::input::{self, ReplInput, ScopeChange};
@@ -30,7 +30,7 @@ pub(super) struct ReplScope<'a> {
     auto_arguments: AutoArguments<'a>,
     /// The directory against which relative paths are resolved.
     directory: PathBuf,
-    variables: BTreeMap<String, Value>,
+    variables: BTreeMap<String, NixValue>,
     /// The inputs that have added variables so far, in order.
     changes: Vec<ScopeChange>,
 }
@@ -141,7 +141,7 @@ impl<'a> ReplScope<'a> {
         }
     }
 
-    fn add_attributes(&mut self, set: Value) -> Result {
+    fn add_attributes(&mut self, set: NixValue) -> Result {
         let attributes = self.evaluation.evaluator.attrs(set)?;
         let count = attributes.len();
         self.variables.extend(attributes);
@@ -170,7 +170,7 @@ impl<'a> ReplScope<'a> {
         Some(EvaluationInterrupt::new(self.evaluation.evaluator.interrupter()))
     }
 
-    fn build(&self, value: Value, interrupt: Option<EvaluationInterrupt>) -> Result {
+    fn build(&self, value: NixValue, interrupt: Option<EvaluationInterrupt>) -> Result {
         let targets = self.evaluation.derivations_in(value)?;
         // Evaluation is over. During the build, Ctrl-C has to end the process, as nothing else stops it.
         drop(interrupt);
@@ -187,7 +187,7 @@ impl<'a> ReplScope<'a> {
         Ok(self.evaluation.check(&report)?)
     }
 
-    fn type_name(&self, value: Value) -> Result<&'static str> {
+    fn type_name(&self, value: NixValue) -> Result<&'static str> {
         let evaluator = &self.evaluation.evaluator;
         Ok(match evaluator.kind(value)? {
             Kind::Null => "null",
@@ -203,16 +203,16 @@ impl<'a> ReplScope<'a> {
         })
     }
 
-    fn evaluate(&self, code: &[u8]) -> store_eval::Result<Value> {
+    fn evaluate(&self, code: &[u8]) -> store_eval::Result<NixValue> {
         self.evaluation.evaluator.eval_text(code, &self.directory, &self.bindings())
     }
 
     /// Checks the syntax and the variables of `code` without running it, by making it a function's body.
-    fn compile(&self, code: &[u8]) -> store_eval::Result<Value> {
+    fn compile(&self, code: &[u8]) -> store_eval::Result<NixValue> {
         self.evaluate(&[b"{ }: ", code].concat())
     }
 
-    fn bindings(&self) -> Vec<(&str, Value)> {
+    fn bindings(&self) -> Vec<(&str, NixValue)> {
         self.variables.iter().map(|(name, value)| (name.as_str(), *value)).collect()
     }
 }

@@ -14,14 +14,14 @@ use crate::record::StagedObject;
 use crate::registration::register;
 use crate::source::{flat_file_path, modified_while_reading_error};
 use crate::{
-    CAHash, Context, DeferredObjects, Error, HashAlgorithm, Listing, NixHash, ObjectInfo, Result,
-    Source, Store, StorePath, Text, build_ca_path, files, hash_file,
+    CAHash, Context, DeferredObjects, Error, HashAlgorithm, FileListing, NixHash, ObjectInfo, Result,
+    HashedFiles, Store, StorePath, TextObject, build_ca_path, files, hash_file,
 };
 
 impl Store {
     /// Copies the listed files into the store, as an object that is addressed by its NAR hash. The
     /// files are not read if they were added before and their metadata has not changed since.
-    pub fn add_listed(&self, name: &str, listing: Listing) -> Result<StorePath> {
+    pub fn add_listed(&self, name: &str, listing: FileListing) -> Result<StorePath> {
         if let Some(path) = self.cache().unchanged_source(name, &listing)? {
             return Ok(path);
         }
@@ -37,32 +37,32 @@ impl Store {
 
     /// Like [`Self::add_listed`], for files that have been hashed already. Only the files whose
     /// contents are new to the store are read again.
-    pub fn add_source(&self, name: &str, source: Source) -> Result<StorePath> {
+    pub fn add_source(&self, name: &str, source: HashedFiles) -> Result<StorePath> {
         let scratch = self.scratch()?;
         self.add_draft(name, source, Draft::new(self, scratch.join("object")))
     }
 
-    fn add_draft(&self, name: &str, source: Source, draft: Draft<'_>) -> Result<StorePath> {
+    fn add_draft(&self, name: &str, source: HashedFiles, draft: Draft<'_>) -> Result<StorePath> {
         let path = source.store_path(name)?;
         if !self.contains(&path)? {
             let location = draft.complete(&source)?;
             let address = CAHash::Nar(source.nar_hash.clone());
             let info = ObjectInfo::new(path.clone(), &source, Some(&address));
-            register(self, vec![StagedObject { info, contents: Source { location, ..source } }])?;
+            register(self, vec![StagedObject { info, contents: HashedFiles { location, ..source } }])?;
         }
         Ok(path)
     }
 
     /// Like [`Self::add_source`], for files in a scratch directory, which may be moved out of it.
-    pub fn move_source(&self, name: &str, contents: Source) -> Result<StorePath> {
-        self.move_source_with(name, contents, BTreeSet::new())
+    pub fn move_source(&self, name: &str, contents: HashedFiles) -> Result<StorePath> {
+        self.move_source_with_references(name, contents, BTreeSet::new())
     }
 
     /// Like [`Self::move_source`], for an object that refers to other objects.
-    pub fn move_source_with(
+    pub fn move_source_with_references(
         &self,
         name: &str,
-        contents: Source,
+        contents: HashedFiles,
         references: BTreeSet<StorePath>,
     ) -> Result<StorePath> {
         let address = CAHash::Nar(contents.nar_hash.clone());
@@ -98,7 +98,7 @@ impl Store {
     pub fn move_file(&self, name: &str, file: &Path, hash: &NixHash) -> Result<StorePath> {
         let path = flat_file_path(name, hash)?;
         if !self.contains(&path)? {
-            let contents = Source::read(file, None)?;
+            let contents = HashedFiles::read(file, None)?;
             let info = ObjectInfo::new(path.clone(), &contents, Some(&CAHash::Flat(hash.clone())));
             register(self, vec![StagedObject { info, contents }])?;
         }
@@ -107,7 +107,7 @@ impl Store {
 
     /// Adds text objects in one batch. Each text must come after the texts that it refers to. A
     /// text that refers to a [deferred object](DeferredObjects) is deferred too.
-    pub fn add_texts<'a>(&self, texts: impl IntoIterator<Item = &'a Text>) -> Result<()> {
+    pub fn add_texts<'a>(&self, texts: impl IntoIterator<Item = &'a TextObject>) -> Result<()> {
         let mut paths = HashSet::new();
         let texts: Vec<_> = texts.into_iter().filter(|text| paths.insert(text.path())).collect();
         self.pin(paths)?;

@@ -13,10 +13,10 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use crate::files::{self, Short};
+use crate::files::{self, ShortPath};
 use crate::layout::BLOBS;
 use crate::process_directory::ProcessDirectory;
-use crate::{Context, Digest, Kind, Result, Source, Tree};
+use crate::{Context, Digest, EntryKind, Result, HashedFiles, Tree};
 
 /// The `blobs/` directory of a store.
 ///
@@ -45,7 +45,7 @@ pub(crate) struct BlobSource {
 
 /// The file that the other files with the same content become hard links to.
 struct LinkTarget {
-    path: Short,
+    path: ShortPath,
     inode: Option<u64>,
 }
 
@@ -98,10 +98,10 @@ impl BlobStore {
     /// Returns one file for each distinct content, to be passed to [`Self::add`].
     pub(crate) fn seal(
         &self,
-        contents: &Source,
+        contents: &HashedFiles,
         process_directory: &ProcessDirectory,
     ) -> Result<Vec<BlobSource>> {
-        let Source { location, tree, .. } = contents;
+        let HashedFiles { location, tree, .. } = contents;
         let blob_sources = Vec::from_iter(Blob::positions_in(tree))
             .into_par_iter()
             .with_min_len(64)
@@ -131,7 +131,7 @@ impl BlobStore {
     /// existed when the file was sealed, because the garbage collector may have run since.
     pub(crate) fn add(
         &self,
-        contents: &Source,
+        contents: &HashedFiles,
         source: &BlobSource,
         process_directory: &ProcessDirectory,
     ) -> Result<()> {
@@ -171,7 +171,7 @@ impl BlobStore {
     /// blob if that is intact, and otherwise to as few inodes as the file system allows.
     fn deduplicate(
         &self,
-        contents: &Source,
+        contents: &HashedFiles,
         blob: Blob,
         positions: &[u32],
         process_directory: &ProcessDirectory,
@@ -220,7 +220,7 @@ impl BlobStore {
 
 impl Blob {
     /// Returns the blob of a tree entry, or `None` unless the entry is a file that is not empty.
-    pub(crate) fn of(kind: &Kind) -> Option<Self> {
+    pub(crate) fn of(kind: &EntryKind) -> Option<Self> {
         match *kind {
             Kind::File { size: size @ 1.., executable, digest } => {
                 Some(Self { digest, executable, size })

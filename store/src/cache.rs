@@ -32,7 +32,7 @@ pub use self::failure_history::{FailureHistory, HistoryKey, REQUIRED_PASSES};
 use crate::layout::{FAILURES, REALISATIONS, parse_basename};
 use crate::record::Basename;
 use crate::{
-    CAHash, Context, Digest, Error, Listing, NixHash, Outputs, Result, Store, StorePath,
+    CAHash, Context, Digest, Error, FileListing, NixHash, Outputs, Result, Store, StorePath,
     build_ca_path, build_text_path, files,
 };
 
@@ -108,7 +108,7 @@ impl ResultCache<'_> {
     }
 
     fn entry_file<E: CacheEntry>(&self, key: &E::Key) -> EntryFile<E> {
-        EntryFile::new(self.store.root(), key)
+        EntryFile::new(self.store.directory(), key)
     }
 }
 
@@ -149,7 +149,7 @@ impl ResultCache<'_> {
         };
         write().path_context("write", &target)?;
         self.remove::<RevokedKeys>(key);
-        files::sync(&self.store.root().join(REALISATIONS))
+        files::sync(&self.store.directory().join(REALISATIONS))
     }
 
     /// Like [`Self::realisation`], for work that has the single output `out`.
@@ -257,7 +257,7 @@ impl ResultCache<'_> {
             return Ok(());
         }
         files::remove(&file)?;
-        files::sync(&self.store.root().join(REALISATIONS))
+        files::sync(&self.store.directory().join(REALISATIONS))
     }
 
     /// Invalidates `key`, and marks it so that no result for it is downloaded or imported until
@@ -282,7 +282,7 @@ impl ResultCache<'_> {
             {
                 return Ok(());
             }
-            files::remove(&self.store.root().join(REALISATIONS).join(name))
+            files::remove(&self.store.directory().join(REALISATIONS).join(name))
         })
     }
 }
@@ -317,7 +317,7 @@ impl ResultCache<'_> {
             return Ok(());
         }
         let text = serde_json::to_vec(&after).expect("a history is plain data");
-        files::create_folder(&self.store.root().join(FAILURES))?;
+        files::create_directory(&self.store.directory().join(FAILURES))?;
         files::write_atomically(&self.store.path_in(FAILURES, key.path()), &text)
     }
 
@@ -340,7 +340,7 @@ impl ResultCache<'_> {
 impl ResultCache<'_> {
     /// Returns the Merkle hash of the listed files, without adding them to the store. The files are
     /// not read if they were hashed before and their metadata has not changed since.
-    pub fn tree_digest(&self, listing: &Listing) -> Result<Digest> {
+    pub fn tree_digest(&self, listing: &FileListing) -> Result<Digest> {
         let Some(fingerprint) = listing.fingerprint() else { return listing.digest() };
         if let Some(digest) = self.get::<TreeDigests>(&fingerprint) {
             return Ok(digest);
@@ -355,7 +355,7 @@ impl ResultCache<'_> {
     pub(crate) fn unchanged_source(
         &self,
         name: &str,
-        listing: &Listing,
+        listing: &FileListing,
     ) -> Result<Option<StorePath>> {
         let Some(fingerprint) = listing.fingerprint() else { return Ok(None) };
         let Some(hash) = self.get::<SourceNarHashes>(&fingerprint) else { return Ok(None) };

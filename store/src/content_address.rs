@@ -8,8 +8,8 @@ use bstr::ByteSlice;
 use crate::references::{HASH_LENGTH, hash_part};
 use crate::rewrite::Rewriter;
 use crate::{
-    CAHash, ContentAddressMethod, Error, HashAlgorithm, Hasher, Kind, NixHash, ObjectInfo, Result,
-    Source, StorePath, Tree, build_ca_path, files, hash_file, nar,
+    CAHash, ContentAddressMethod, Error, HashAlgorithm, Hasher, EntryKind, NixHash, ObjectInfo, Result,
+    HashedFiles, StorePath, Tree, build_ca_path, files, hash_file, nar,
 };
 
 /// Hashes `contents` for a content address.
@@ -17,7 +17,7 @@ use crate::{
 /// An object's path cannot depend on itself. So if the object refers to itself, pass its current
 /// path as `self_reference`, and the hash part of that path is hashed as zeros, as in Nix.
 pub(crate) fn content_hash(
-    contents: &Source,
+    contents: &HashedFiles,
     method: ContentAddressMethod,
     algorithm: HashAlgorithm,
     self_reference: Option<&StorePath>,
@@ -36,14 +36,14 @@ pub(crate) fn content_hash(
 }
 
 fn nar_hash(
-    contents: &Source,
+    contents: &HashedFiles,
     algorithm: HashAlgorithm,
     self_reference: Option<&StorePath>,
 ) -> Result<NixHash> {
     if algorithm == HashAlgorithm::Sha256 && self_reference.is_none() {
         return Ok(contents.nar_hash.clone());
     }
-    let Source { tree, location, .. } = contents;
+    let HashedFiles { tree, location, .. } = contents;
     let zeros = [0; HASH_LENGTH];
     let own_hash = self_reference.map_or(zeros, hash_part);
     let mut rewriter = Rewriter::new(&own_hash, &zeros);
@@ -82,7 +82,7 @@ pub(crate) fn address_matches_path(
 
 /// Returns whether `info` has the hashes and the size of `contents`. If `info` has a content
 /// address, that must match both the contents and the store path.
-pub(crate) fn info_matches_contents(info: &ObjectInfo, contents: &Source) -> bool {
+pub(crate) fn info_matches_contents(info: &ObjectInfo, contents: &HashedFiles) -> bool {
     if info.digest != contents.tree.digest().to_string()
         || info.nar_hash != contents.nar_hash.to_nix_nixbase32_string()
         || info.nar_size != contents.nar_size

@@ -15,8 +15,8 @@ use crate::registration::register;
 use crate::source::flat_file_path;
 use crate::store::DeferredObject;
 use crate::{
-    CAHash, Context, Digest, HashAlgorithm, Kind, Listing, ObjectInfo, Result, Scratch, Source,
-    Store, StorePath, Text, Tree, hash_file,
+    CAHash, Context, Digest, HashAlgorithm, EntryKind, FileListing, ObjectInfo, Result, ScratchDirectory, HashedFiles,
+    Store, StorePath, TextObject, Tree, hash_file,
 };
 
 /// The name of an object's copy inside its scratch directory.
@@ -33,7 +33,7 @@ impl<'a> DeferredObjects<'a> {
     }
 
     /// Like [`Store::add_listed`], but copies nothing.
-    pub fn add_listed(&self, name: &str, listing: Listing) -> Result<StorePath> {
+    pub fn add_listed(&self, name: &str, listing: FileListing) -> Result<StorePath> {
         match self.store.cache().unchanged_source(name, &listing)? {
             Some(path) => Ok(path),
             None => self.add_source(name, listing.read()?),
@@ -41,7 +41,7 @@ impl<'a> DeferredObjects<'a> {
     }
 
     /// Like [`Store::add_source`], but copies nothing. The caller must keep the files in place.
-    pub fn add_source(&self, name: &str, contents: Source) -> Result<StorePath> {
+    pub fn add_source(&self, name: &str, contents: HashedFiles) -> Result<StorePath> {
         let address = CAHash::Nar(contents.nar_hash.clone());
         let info = ObjectInfo::new(contents.store_path(name)?, &contents, Some(&address));
         self.add(DeferredObject { info, contents, text: None })
@@ -52,13 +52,13 @@ impl<'a> DeferredObjects<'a> {
         let hash = hash_file(file, HashAlgorithm::Sha256)?;
         let size = file.metadata().path_context("read", file)?.len();
         let kind = Kind::File { size, executable: false, digest: Digest::default() };
-        let contents = Source::hash(file, Tree::build(kind, |_| Ok(Vec::new()))?)?;
+        let contents = HashedFiles::hash(file, Tree::build(kind, |_| Ok(Vec::new()))?)?;
         let path = flat_file_path(name, &hash)?;
         let info = ObjectInfo::new(path, &contents, Some(&CAHash::Flat(hash)));
         self.add(DeferredObject { info, contents, text: None })
     }
 
-    pub(crate) fn add_text(&self, text: &Text) -> Result<StorePath> {
+    pub(crate) fn add_text(&self, text: &TextObject) -> Result<StorePath> {
         let StagedObject { info, contents } = text.to_staged(PathBuf::new());
         self.add(DeferredObject { info, contents, text: Some(text.contents().to_vec()) })
     }
@@ -84,7 +84,7 @@ impl<'a> DeferredObjects<'a> {
             self.write_to_store(reference)?;
         }
         let scratch = self.copy_to_scratch(&object)?;
-        let contents = Source { location: scratch.join(COPY_NAME), ..object.contents.clone() };
+        let contents = HashedFiles { location: scratch.join(COPY_NAME), ..object.contents.clone() };
         register(self.store, vec![StagedObject { info: object.info.clone(), contents }])?;
         self.store.deferred_objects.lock().remove(path);
         Ok(())
@@ -99,7 +99,7 @@ impl<'a> DeferredObjects<'a> {
         Ok(path)
     }
 
-    fn copy_to_scratch(&self, object: &DeferredObject) -> Result<Scratch> {
+    fn copy_to_scratch(&self, object: &DeferredObject) -> Result<ScratchDirectory> {
         let scratch = self.store.scratch()?;
         let copy = scratch.join(COPY_NAME);
         if let Some(text) = &object.text {

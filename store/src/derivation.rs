@@ -24,7 +24,7 @@ pub type Outputs = BTreeMap<String, StorePath>;
 pub struct Derivation {
     /// The name, without `.drv`. It is part of the file's store path, and not of its contents.
     pub name: String,
-    pub outputs: BTreeMap<String, Output>,
+    pub outputs: BTreeMap<String, DerivationOutput>,
     /// The derivations that this one depends on, each with the names of the outputs that it needs.
     pub input_derivations: BTreeMap<StorePath, BTreeSet<String>>,
     pub input_sources: BTreeSet<StorePath>,
@@ -36,7 +36,7 @@ pub struct Derivation {
 
 /// How an output gets its store path.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Output {
+pub enum DerivationOutput {
     /// The path is computed from the derivation.
     InputAddressed(StorePath),
     /// The path is computed from the derivation, but only once its content-addressed inputs have
@@ -51,7 +51,7 @@ pub enum Output {
 /// The result of Nix's `hashDerivationModulo`. It replaces a derivation's path when the derivations
 /// that depend on it are hashed, so that changing how a fixed output is fetched rebuilds nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Modulo {
+pub struct HashModulo {
     pub hash: [u8; 32],
     /// Whether the output paths of dependent derivations are unknown until this one is realised.
     pub deferred: bool,
@@ -89,14 +89,14 @@ impl Derivation {
 
     /// Computes Nix's `hashDerivationModulo`. `hash_input` returns the same for an input
     /// derivation.
-    pub fn modulo(&self, hash_input: impl FnMut(&StorePath) -> Result<Modulo>) -> Result<Modulo> {
+    pub fn hash_modulo(&self, hash_input: impl FnMut(&StorePath) -> Result<HashModulo>) -> Result<HashModulo> {
         if let Some(Output::Fixed(address)) = self.outputs.get("out")
             && let Ok(Some(path)) = self.output_path("out")
         {
             let hash = address.hash();
             let kind = aterm::method_and_algorithm(address.method(), hash.algorithm());
             let text = format!("fixed:out:{kind}:{}:{path}", aterm::hex(hash.digest_as_bytes()));
-            return Ok(Modulo { hash: sha256(text.as_bytes()), deferred: false });
+            return Ok(HashModulo { hash: sha256(text.as_bytes()), deferred: false });
         }
         self.hash_with_inputs(hash_input)
     }
@@ -106,7 +106,7 @@ impl Derivation {
     /// empty.
     pub fn assign_paths(
         &mut self,
-        hash_input: impl FnMut(&StorePath) -> Result<Modulo>,
+        hash_input: impl FnMut(&StorePath) -> Result<HashModulo>,
     ) -> Result<()> {
         let deferred = self.outputs.iter().filter(|(_, output)| **output == Output::Deferred);
         let names: Vec<String> = deferred.map(|(name, _)| name.clone()).collect();
@@ -167,8 +167,8 @@ impl Derivation {
     /// Hashes the ATerm text, with the path of each input derivation replaced by its hash modulo.
     fn hash_with_inputs(
         &self,
-        mut hash_input: impl FnMut(&StorePath) -> Result<Modulo>,
-    ) -> Result<Modulo> {
+        mut hash_input: impl FnMut(&StorePath) -> Result<HashModulo>,
+    ) -> Result<HashModulo> {
         let mut deferred =
             self.outputs.values().any(|output| matches!(output, Output::Floating(..)));
         let mut inputs = Vec::with_capacity(self.input_derivations.len());
@@ -185,7 +185,7 @@ impl Derivation {
             (aterm::InputName::HashModulo(hash), group.iter().map(|&(_, output)| output))
         });
         let text = self.to_aterm_with_inputs(merged);
-        Ok(Modulo { hash: sha256(&text), deferred })
+        Ok(HashModulo { hash: sha256(&text), deferred })
     }
 }
 

@@ -2,27 +2,27 @@
 
 use std::path::PathBuf;
 
-use crate::{Kind, Tree};
+use crate::{EntryKind, Tree};
 
 /// An entry in which two trees differ. A directory that only one tree has is one difference,
 /// whatever it contains.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Difference {
+pub struct TreeDifference {
     /// The entry's path inside the object. The empty path is the object itself.
     pub path: PathBuf,
-    pub change: Change,
+    pub change: EntryChange,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum EntryChange {
     Added,
     Removed,
-    Changed { old: Kind, new: Kind },
+    Changed { old: EntryKind, new: EntryKind },
 }
 
 impl Tree {
     /// Returns the changes that turn this tree into `new`, sorted by path.
-    pub fn differences(&self, new: &Self) -> Vec<Difference> {
+    pub fn differences(&self, new: &Self) -> Vec<TreeDifference> {
         let mut differences = Vec::new();
         // Each pair has the positions of one path in the old and in the new tree.
         let mut pending = vec![(Self::TOP, Self::TOP)];
@@ -32,7 +32,7 @@ impl Tree {
             if !old_kind.is_directory() || !new_kind.is_directory() {
                 if old_kind != new_kind {
                     let change = Change::Changed { old: old_kind.clone(), new: new_kind.clone() };
-                    differences.push(Difference { path: self.path(old_position), change });
+                    differences.push(TreeDifference { path: self.path(old_position), change });
                 }
                 continue;
             }
@@ -41,12 +41,12 @@ impl Tree {
                     pending.push((child, new_child));
                 } else {
                     differences
-                        .push(Difference { path: self.path(child), change: Change::Removed });
+                        .push(TreeDifference { path: self.path(child), change: Change::Removed });
                 }
             }
             for child in new.children(new_position) {
                 if self.child(old_position, &new.entry(child).name).is_none() {
-                    differences.push(Difference { path: new.path(child), change: Change::Added });
+                    differences.push(TreeDifference { path: new.path(child), change: Change::Added });
                 }
             }
         }
@@ -55,7 +55,7 @@ impl Tree {
     }
 }
 
-impl Difference {
+impl TreeDifference {
     /// Describes the first few differences, as in "src/a.c changed, src/b.c was added, and 3 more".
     pub fn summary(differences: &[Self]) -> String {
         const MAX_SHOWN: usize = 3;
@@ -84,14 +84,14 @@ mod tests {
     /// Builds a directory of symlinks from their names and targets.
     fn symlinks(links: &[(&str, &str)]) -> Tree {
         let entry = |&(name, target): &(&str, &str)| (name.into(), Kind::Symlink(target.into()));
-        Tree::build(Kind::DIRECTORY, |_| Ok(links.iter().map(entry).collect())).unwrap()
+        Tree::build(EntryKind::DIRECTORY, |_| Ok(links.iter().map(entry).collect())).unwrap()
     }
 
     #[test]
     fn the_summary_names_the_first_three_differences() {
         let old = symlinks(&[("a", "1"), ("b", "1"), ("same", "1")]);
         let new = symlinks(&[("a", "2"), ("c", "1"), ("d", "1"), ("same", "1")]);
-        let summary = Difference::summary(&old.differences(&new));
+        let summary = TreeDifference::summary(&old.differences(&new));
         assert_eq!(summary, "a changed, b was removed, c was added, and 1 more");
     }
 }

@@ -13,7 +13,7 @@ use std::thread;
 
 use crate::blobs::Blob;
 use crate::source::modified_while_reading_error;
-use crate::{Context, Digest, Kind, Listing, Result, Source, Store, Tree, files};
+use crate::{Context, Digest, EntryKind, FileListing, Result, HashedFiles, Store, Tree, files};
 
 /// A smaller tree is hashed without a writer thread, which would cost more time than it saves.
 const MIN_ENTRIES_FOR_WRITER_THREAD: u32 = 64;
@@ -45,7 +45,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Hashes the listed files. Meanwhile, a second thread writes those that have no blob yet.
-    pub(crate) fn hash_and_copy_new_files(&mut self, listing: Listing) -> Result<Source> {
+    pub(crate) fn hash_and_copy_new_files(&mut self, listing: FileListing) -> Result<HashedFiles> {
         if listing.tree().count() < MIN_ENTRIES_FOR_WRITER_THREAD {
             return listing.read();
         }
@@ -61,7 +61,7 @@ impl<'a> Draft<'a> {
             });
             let mut batch = Vec::new();
             let mut batch_bytes = 0;
-            let mut on_file = |position, kind: &Kind, bytes: Vec<u8>| {
+            let mut on_file = |position, kind: &EntryKind, bytes: Vec<u8>| {
                 if Blob::of(kind).is_some_and(|blob| !blobs.path(&blob).exists()) {
                     batch_bytes += bytes.len() + BYTES_PER_FILE;
                     batch.push(NewFile { position, bytes });
@@ -81,7 +81,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Creates the entries of `source` that are still missing, and returns the copy's location.
-    pub(crate) fn complete(self, source: &Source) -> Result<PathBuf> {
+    pub(crate) fn complete(self, source: &HashedFiles) -> Result<PathBuf> {
         let tree = &source.tree;
         if self.written_files.is_empty() {
             tree.create_directories(&self.location)?;
@@ -108,7 +108,7 @@ impl<'a> Draft<'a> {
             &tree.locate(&self.location, file.position)?,
             &file.bytes,
         )?;
-        self.store.flusher.count_file(self.store.root())
+        self.store.flusher.count_file(self.store.directory())
     }
 }
 

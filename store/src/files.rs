@@ -15,7 +15,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 pub use self::removal::remove;
-pub use self::short::Short;
+pub use self::short::ShortPath;
 pub(crate) use self::sparse::SparseWriter;
 use crate::{Context, Digest, Result};
 
@@ -68,14 +68,14 @@ pub(crate) fn list_directory(path: &Path) -> Result<Vec<OsString>> {
 }
 
 /// Creates a directory and its missing parents, like `mkdir -p`.
-pub fn create_folder(path: &Path) -> Result<()> {
+pub fn create_directory(path: &Path) -> Result<()> {
     fs::create_dir_all(path).path_context("create", path)
 }
 
 /// Creates a directory that only its owner may enter. An existing directory keeps its mode.
-pub fn create_private_folder(path: &Path) -> Result<()> {
+pub fn create_private_directory(path: &Path) -> Result<()> {
     if let Some(parent) = path.parent() {
-        create_folder(parent)?;
+        create_directory(parent)?;
     }
     match fs::DirBuilder::new().mode(0o700).create(path) {
         Err(_) if path.is_dir() => Ok(()),
@@ -151,7 +151,7 @@ pub(crate) fn sync(path: &Path) -> Result<()> {
 }
 
 /// Like [`sync`] for each path, but starts the writeback of all files before waiting for any.
-pub(crate) fn sync_all(paths: &[Short]) -> Result<()> {
+pub(crate) fn sync_all(paths: &[ShortPath]) -> Result<()> {
     let mut files = Vec::with_capacity(paths.len());
     for path in paths {
         let file = File::open(&**path).path_context("sync", path)?;

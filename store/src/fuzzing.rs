@@ -3,7 +3,7 @@
 //! Each function panics if an invariant is broken, and returns whether the input was accepted.
 
 use crate::cache::decode_realisation;
-use crate::{Derivation, Layer, Store, StorePath, Tree, Verifier, files, record, transfer};
+use crate::{Derivation, RootfsLayer, Store, StorePath, Tree, Verifier, files, record, transfer};
 
 /// Parses a `.drv` file, and checks that it survives being written and parsed again.
 pub fn derivation(bytes: &[u8]) -> bool {
@@ -32,7 +32,7 @@ pub fn record(bytes: &[u8]) -> bool {
 
 /// Parses and applies the table of a root file system's layer.
 pub fn root_table(bytes: &[u8]) -> bool {
-    let Some(layer) = Layer::decode(bytes) else { return false };
+    let Some(layer) = RootfsLayer::decode(bytes) else { return false };
     let Ok(rootfs) = layer.apply_to_sample() else { return false };
     assert_eq!(rootfs.attributes.len(), rootfs.tree.entries().len());
     true
@@ -47,7 +47,7 @@ pub fn export(bytes: &[u8]) -> bool {
     let paths = store.paths().expect("the store is readable");
     assert_eq!(paths.len(), result.as_ref().map_or(0, |summary| summary.added));
     assert_eq!(Verifier::new(&store).verify(&paths, || ()).ok(), Some(Vec::new()));
-    files::remove(store.root()).expect("the store can be removed");
+    files::remove(store.directory()).expect("the store can be removed");
     std::fs::remove_dir(directory.path()).expect("nothing was written outside the store");
     result.is_ok()
 }

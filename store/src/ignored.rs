@@ -62,8 +62,8 @@ impl<'a> IgnoredFilesTable<'a> {
         let temporary = self.store.process_directory().temporary_path();
         let bytes = postcard::to_stdvec(ignored).expect("the list is plain data");
         files::write_atomically(&temporary, &bytes)?;
-        let directory = self.store.root().join(IGNORED);
-        files::create_folder(&directory)?;
+        let directory = self.store.directory().join(IGNORED);
+        files::create_directory(&directory)?;
         let target = self.store.path_in(IGNORED, source);
         fs::rename(&temporary, &target).path_context("write", &target)?;
         files::sync(&directory)

@@ -63,7 +63,7 @@ pub(crate) fn lock_store_directory(directory: &Path) -> Result<File> {
 
 pub(crate) fn create_subdirectories(directory: &Path) -> Result<()> {
     for name in SUBDIRECTORIES {
-        files::create_folder(&directory.join(name))?;
+        files::create_directory(&directory.join(name))?;
     }
     Ok(())
 }

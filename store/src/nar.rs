@@ -7,8 +7,8 @@
 mod read;
 
 pub(crate) use self::read::damaged_nar_error;
-pub use self::read::{Member, read};
-use crate::{Kind, Result, Tree};
+pub use self::read::{NarEntry, read};
+use crate::{EntryKind, Result, Tree};
 
 /// Passes the NAR of `tree` to `sink`. `write_file` must pass the bytes of the file at the given
 /// position to the sink that it is given, and there must be exactly as many as the tree states.

@@ -9,16 +9,16 @@ use std::path::Path;
 
 use crate::content_address::content_hash;
 use crate::record::StagedObject;
-use crate::references::{Scanner, hash_part};
+use crate::references::{ReferenceScanner, hash_part};
 use crate::registration::register;
 use crate::rewrite::rewrite_tree;
 use crate::{
-    CAHash, Context, Derivation, Error, ErrorCategory, ErrorKind, Listing, ObjectInfo, Output,
-    Outputs, Result, Source, Store, StorePath, build_ca_path,
+    CAHash, Context, Derivation, Error, ErrorCategory, ErrorKind, FileListing, ObjectInfo, DerivationOutput,
+    Outputs, Result, HashedFiles, Store, StorePath, build_ca_path,
 };
 
 /// A build that has succeeded, and whose outputs are not in the store yet.
-pub struct Built<'a> {
+pub struct FinishedBuild<'a> {
     pub derivation: &'a Derivation,
     /// The path that is recorded as the deriver of the outputs.
     pub derivation_path: &'a StorePath,
@@ -26,16 +26,16 @@ pub struct Built<'a> {
     /// unless `keeps_paths` is set.
     pub outputs: &'a Outputs,
     /// The scratch directory that contains each output as `HASH-NAME`. They are moved out of it.
-    pub folder: &'a Path,
+    pub directory: &'a Path,
     /// The objects that the outputs may refer to, besides each other.
-    pub candidates: &'a BTreeSet<StorePath>,
+    pub possible_references: &'a BTreeSet<StorePath>,
     /// The objects that become references of every output, whether or not the output mentions them.
-    pub required: &'a BTreeSet<StorePath>,
+    pub required_references: &'a BTreeSet<StorePath>,
     /// Whether the build could have passed an open file to a process outside its sandbox. That
     /// process could still write to the file, so the outputs are copied before they are hashed.
-    pub exposed: bool,
+    pub may_have_leaked_descriptors: bool,
     /// The references inside compressed files, which scanning the outputs' bytes cannot find.
-    pub compressed: &'a CompressedReferences,
+    pub compressed_references: &'a CompressedReferences,
     /// Whether floating outputs keep the paths under which they were built. They then get no
     /// content address.
     pub keeps_paths: bool,
@@ -47,14 +47,14 @@ pub type CompressedReferences = BTreeMap<String, BTreeSet<StorePath>>;
 /// An output that has been hashed and scanned for references, under the path that it was built at.
 struct ScannedOutput<'a> {
     name: &'a str,
-    contents: Source,
+    contents: HashedFiles,
     references: BTreeSet<StorePath>,
 }
 
 /// Scanned outputs, by the paths that they were built at.
 type ScannedOutputs<'a> = BTreeMap<&'a StorePath, ScannedOutput<'a>>;
 
-impl Built<'_> {
+impl FinishedBuild<'_> {
     /// Moves the outputs into the store, and returns their final paths.
     pub fn register(&self, store: &Store) -> Result<Outputs> {
         let (outputs, objects) = self.stage()?;
@@ -128,7 +128,7 @@ impl Built<'_> {
             outputs.insert(path, self.scan(name, path)?);
         }
         for (name, path) in self.outputs {
-            let Some(mentioned_paths) = self.compressed.get(name) else { continue };
+            let Some(mentioned_paths) = self.compressed_references.get(name) else { continue };
             for mentioned in mentioned_paths {
                 // A mention in a compressed file is dropped if it would close a cycle, as when a
                 // program names its manual page and the compressed page names the program.
@@ -142,24 +142,24 @@ impl Built<'_> {
     }
 
     fn scan<'a>(&self, name: &'a str, path: &StorePath) -> Result<ScannedOutput<'a>> {
-        let location = self.folder.join(path.to_basename());
+        let location = self.directory.join(path.to_basename());
         if location.symlink_metadata().is_err() {
             return Err(Error::failure(format!("it did not create ${name}")));
         }
         let as_build_failure = |error: Error| error.with_category(ErrorCategory::Failure);
-        let mut listing = Listing::unlocking(&location).map_err(as_build_failure)?;
-        if self.exposed {
+        let mut listing = FileListing::new_making_writable(&location).map_err(as_build_failure)?;
+        if self.may_have_leaked_descriptors {
             let directory =
-                tempfile::tempdir_in(self.folder).path_context("write in", self.folder)?;
+                tempfile::tempdir_in(self.directory).path_context("write in", self.directory)?;
             let copy = directory.keep().join("output");
             listing.copy_to(&copy)?;
-            listing = Listing::new(&copy, None)?;
+            listing = FileListing::new(&copy, None)?;
         }
-        let mut scanner = Scanner::new(self.candidates.iter().chain(self.outputs.values()));
+        let mut scanner = ReferenceScanner::new(self.possible_references.iter().chain(self.outputs.values()));
         let contents =
             listing.read_observed(&mut |bytes| scanner.feed(bytes)).map_err(as_build_failure)?;
         let mut references = scanner.finish();
-        references.extend(self.required.iter().cloned());
+        references.extend(self.required_references.iter().cloned());
         Ok(ScannedOutput { name, contents, references })
     }
 }
@@ -182,7 +182,7 @@ fn is_reachable(outputs: &ScannedOutputs<'_>, from: &StorePath, to: &StorePath) 
 /// Gives an output its final path, and rewrites its contents to match. `final_paths` maps the build
 /// path of each output that has been finalised to its final path.
 fn finalise(
-    output: &Output,
+    output: &DerivationOutput,
     build_path: &StorePath,
     scanned: ScannedOutput<'_>,
     final_paths: &BTreeMap<StorePath, StorePath>,
@@ -221,7 +221,7 @@ fn finalise(
 
 /// Fails unless a fixed output has the expected hash and no references.
 fn check_fixed_output(
-    contents: &Source,
+    contents: &HashedFiles,
     references: &BTreeSet<StorePath>,
     expected: &CAHash,
 ) -> Result<()> {
@@ -242,10 +242,10 @@ fn check_fixed_output(
 }
 
 /// Replaces every mention of `from` in the files with `to`, and hashes the files again.
-fn rewrite_mentions(contents: Source, from: &StorePath, to: &StorePath) -> Result<Source> {
+fn rewrite_mentions(contents: HashedFiles, from: &StorePath, to: &StorePath) -> Result<HashedFiles> {
     if from == to {
         return Ok(contents);
     }
     rewrite_tree(&contents.location, &contents.tree, &hash_part(from), &hash_part(to))?;
-    Source::read(&contents.location, None)
+    HashedFiles::read(&contents.location, None)
 }

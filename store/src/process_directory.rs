@@ -26,7 +26,7 @@ pub(crate) type Pin = [u8; 20];
 /// One process's directory. Only its owner may enter it, because builds can leave setuid files
 /// there.
 pub(crate) struct ProcessDirectory {
-    directory: Scratch,
+    directory: ScratchDirectory,
     /// The number from which the next temporary path gets its name.
     next_name: AtomicU64,
     pins: Mutex<Pins>,
@@ -44,7 +44,7 @@ struct Pins {
 
 /// The directory of a process that has died. Dropping this value removes the directory.
 pub(crate) struct AbandonedDirectory {
-    _directory: Scratch,
+    _directory: ScratchDirectory,
     _lock: File,
 }
 
@@ -53,7 +53,7 @@ impl ProcessDirectory {
     pub(crate) fn create(store_directory: &Path, locks: &StoreLocks) -> Result<Self> {
         let parent = store_directory.join(PROCESSES);
         let created = tempfile::Builder::new().prefix("").tempdir_in(&parent);
-        let directory = Scratch(created.path_context("create a directory in", &parent)?.keep());
+        let directory = ScratchDirectory(created.path_context("create a directory in", &parent)?.keep());
         let path = directory.path();
         files::set_mode(path, 0o700)?;
         let lock = File::open(path).path_context("open", path)?;
@@ -76,16 +76,16 @@ impl ProcessDirectory {
                 && lock.try_lock().is_ok()
             {
                 abandoned
-                    .push(AbandonedDirectory { _directory: Scratch(entry.path()), _lock: lock });
+                    .push(AbandonedDirectory { _directory: ScratchDirectory(entry.path()), _lock: lock });
             }
         }
         Ok(abandoned)
     }
 
-    pub(crate) fn create_scratch(&self) -> Result<Scratch> {
+    pub(crate) fn create_scratch(&self) -> Result<ScratchDirectory> {
         let path = self.temporary_path();
         fs::create_dir(&path).path_context("create", &path)?;
-        Ok(Scratch(path))
+        Ok(ScratchDirectory(path))
     }
 
     /// Returns an unused path in this directory.
@@ -129,9 +129,9 @@ impl ProcessDirectory {
 }
 
 /// A temporary directory on the store's file system. It starts empty, and is removed when dropped.
-pub struct Scratch(PathBuf);
+pub struct ScratchDirectory(PathBuf);
 
-impl Scratch {
+impl ScratchDirectory {
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -141,7 +141,7 @@ impl Scratch {
     }
 }
 
-impl Drop for Scratch {
+impl Drop for ScratchDirectory {
     fn drop(&mut self) {
         // Whatever cannot be removed now is removed later, together with the process's directory.
         if fs::remove_dir(&self.0).is_err() {

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use bstr::ByteSlice;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{CAHash, Source, StorePath, Tree};
+use crate::{CAHash, HashedFiles, StorePath, Tree};
 
 /// The metadata of a store object, as `store path-info` shows it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,12 +38,12 @@ pub struct ObjectInfo {
 /// A complete object in a scratch directory, which is waiting to be registered.
 pub(crate) struct StagedObject {
     pub info: ObjectInfo,
-    pub contents: Source,
+    pub contents: HashedFiles,
 }
 
 impl ObjectInfo {
     /// Describes a new object that has no references and no deriver.
-    pub(crate) fn new(path: StorePath, contents: &Source, address: Option<&CAHash>) -> Self {
+    pub(crate) fn new(path: StorePath, contents: &HashedFiles, address: Option<&CAHash>) -> Self {
         Self {
             path,
             digest: contents.tree.digest().to_string(),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
-use crate::{Kind, Result, Store, StorePath, files, nixbase32};
+use crate::{EntryKind, Result, Store, StorePath, files, nixbase32};
 
 /// The length of the hash part of a store path.
 pub(crate) const HASH_LENGTH: usize = 32;
@@ -12,14 +12,14 @@ pub(crate) const HASH_LENGTH: usize = 32;
 pub(crate) type HashPart = [u8; HASH_LENGTH];
 
 /// Searches a stream of bytes for the hash parts of a set of store paths.
-pub struct Scanner<'a> {
+pub struct ReferenceScanner<'a> {
     not_found: HashMap<HashPart, &'a StorePath>,
     found: BTreeSet<StorePath>,
     /// The last bytes of the stream so far. A hash may start here and end in the next chunk.
     tail: Vec<u8>,
 }
 
-impl<'a> Scanner<'a> {
+impl<'a> ReferenceScanner<'a> {
     pub fn new(candidates: impl IntoIterator<Item = &'a StorePath>) -> Self {
         let not_found = candidates.into_iter().map(|path| (hash_part(path), path)).collect();
         Self { not_found, found: BTreeSet::new(), tail: Vec::new() }
@@ -81,7 +81,7 @@ pub fn find_mentions(
     let location = store.real_path(object);
     let mut mentions = Vec::new();
     for (position, entry) in (0..).zip(tree.entries()) {
-        let mut scanner = Scanner::new([reference]);
+        let mut scanner = ReferenceScanner::new([reference]);
         scanner.feed(&entry.name);
         // The slash keeps a match from spanning the name and what follows it.
         scanner.feed(b"/");
@@ -112,7 +112,7 @@ mod tests {
             [1, 2].map(|byte| StorePath::from_parts([byte; 20], "a").unwrap());
         let text = [b"\0aaaa".as_slice(), &hash_part(&mentioned), b"aa", &hash_part(&absent)[1..]];
         for size in 1..80 {
-            let mut scanner = Scanner::new([&mentioned, &absent]);
+            let mut scanner = ReferenceScanner::new([&mentioned, &absent]);
             for chunk in text.concat().chunks(size) {
                 scanner.feed(chunk);
             }

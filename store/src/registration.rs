@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use crate::commit_queue::SealedObject;
 use crate::layout::{OBJECTS, RECORDS};
 use crate::record::{self, StagedObject};
-use crate::{Context, Error, Kind, Result, Source, Store, StorePath, Tree, files};
+use crate::{Context, Error, EntryKind, Result, HashedFiles, Store, StorePath, Tree, files};
 
 /// With more entries than this, syncing the whole file system is faster than syncing each entry.
 const MAX_INDIVIDUAL_SYNCS: usize = 64;
@@ -69,12 +69,12 @@ fn seal(store: &Store, object: StagedObject) -> Result<SealedObject> {
 fn make_durable(store: &Store, objects: &[SealedObject]) -> Result<()> {
     let entry_counts = objects.iter().map(|sealed| sealed.object.contents.tree.entries().len());
     if entry_counts.sum::<usize>() > MAX_INDIVIDUAL_SYNCS {
-        return store.flusher.sync(store.root());
+        return store.flusher.sync(store.directory());
     }
     let mut paths = Vec::new();
     for sealed in objects {
         paths.push(sealed.record_file.clone().into());
-        let Source { tree, location, .. } = &sealed.object.contents;
+        let HashedFiles { tree, location, .. } = &sealed.object.contents;
         for (position, entry) in (0..).zip(tree.entries()) {
             if !matches!(entry.kind, Kind::Symlink(_)) {
                 paths.push(tree.locate(location, position)?);
@@ -106,16 +106,16 @@ fn commit(store: &Store, objects: &[&SealedObject]) -> Result<()> {
         moved.push(sealed);
     }
     files::sync(store.blobs.directory())?;
-    files::sync(&store.root().join(OBJECTS))?;
+    files::sync(&store.directory().join(OBJECTS))?;
     for sealed in moved {
         let record_path = store.record_path(&sealed.object.info.path);
         fs::rename(&sealed.record_file, &record_path).path_context("write", &record_path)?;
     }
-    files::sync(&store.root().join(RECORDS))
+    files::sync(&store.directory().join(RECORDS))
 }
 
 /// Renames sealed `contents` to the location of `path`, replacing whatever is there.
-pub(crate) fn move_into_store(store: &Store, contents: &Source, path: &StorePath) -> Result<()> {
+pub(crate) fn move_into_store(store: &Store, contents: &HashedFiles, path: &StorePath) -> Result<()> {
     let target = store.real_path(path);
     files::remove(&target)?;
     fs::rename(&contents.location, &target).path_context("create", &target)?;
@@ -135,7 +135,7 @@ pub(crate) fn unregister(store: &Store, paths: &[StorePath]) -> Result<()> {
         discard_rootfs_copies(store, path)?;
         files::remove(&store.record_path(path))?;
     }
-    files::sync(&store.root().join(RECORDS))
+    files::sync(&store.directory().join(RECORDS))
 }
 
 /// Discards the copies for sandboxes of the root file system `path`, if there are any.

@@ -13,8 +13,8 @@ use crate::content_address::{address_matches_path, content_hash, info_matches_co
 use crate::record::{self, StagedObject};
 use crate::registration::{discard_rootfs_copies, move_into_store, unregister};
 use crate::{
-    CAHash, ContentAddressMethod, Context, Damage, HashAlgorithm, Listing, ObjectInfo, Result,
-    Scanner, Source, Store, StorePath, Tree, Verifier, files, output_path_name,
+    CAHash, ContentAddressMethod, Context, DamagedObject, HashAlgorithm, FileListing, ObjectInfo, Result,
+    ReferenceScanner, HashedFiles, Store, StorePath, Tree, Verifier, files, output_path_name,
 };
 
 /// A repair in progress. Between [`Self::start`] and [`Self::finish`], objects may refer to lost
@@ -22,13 +22,13 @@ use crate::{
 pub struct Repair<'a> {
     store: &'a Store,
     /// The damage that was found.
-    pub damage: Vec<Damage>,
-    pub lost: Vec<Lost>,
+    pub damage: Vec<DamagedObject>,
+    pub lost: Vec<LostObject>,
     _removal_lock: File,
 }
 
 /// An object that could not be repaired, and has been removed from the store.
-pub struct Lost {
+pub struct LostObject {
     pub path: StorePath,
     /// The derivation that can probably build the object again.
     pub deriver: Option<StorePath>,
@@ -52,7 +52,7 @@ impl<'a> Repair<'a> {
         let removal_lock = store.locks.lock_removal()?;
         let damage = Verifier::new(store).verify_locked(paths, on_progress)?;
         let mut broken_paths = BTreeSet::new();
-        for Damage { path, .. } in &damage {
+        for DamagedObject { path, .. } in &damage {
             broken_paths.insert(path.clone());
             let references = store.recorded_references(path)?.into_iter();
             broken_paths.extend(references.filter(|reference| !store.has_record(reference)));
@@ -76,7 +76,7 @@ impl<'a> Repair<'a> {
                 replace_object(store, copy)?;
             } else {
                 remove_objects(store, std::slice::from_ref(&path))?;
-                lost.push(Lost { path, deriver });
+                lost.push(LostObject { path, deriver });
             }
         }
         Ok(Self { store, damage, lost, _removal_lock: removal_lock })
@@ -122,7 +122,7 @@ impl BrokenObject {
         // If the record's first line is intact, the object's own files can supply the tree.
         if let Some(info) = store.read_info(&path) {
             let deriver = info.deriver.clone();
-            let contents = Source::read(&store.real_path(&path), None).ok();
+            let contents = HashedFiles::read(&store.real_path(&path), None).ok();
             let record = contents.map(|contents| (info, contents.tree));
             return Ok(Self { path, record, deriver });
         }
@@ -143,8 +143,8 @@ fn reconstruct_record(
     path: &StorePath,
     all_paths: &[StorePath],
 ) -> Option<(ObjectInfo, Tree)> {
-    let mut scanner = Scanner::new(all_paths.iter().chain([path]));
-    let listing = Listing::new(&store.real_path(path), None).ok()?;
+    let mut scanner = ReferenceScanner::new(all_paths.iter().chain([path]));
+    let listing = FileListing::new(&store.real_path(path), None).ok()?;
     let contents = listing.read_observed(&mut |bytes| scanner.feed(bytes)).ok()?;
     let mentioned = scanner.finish();
     let algorithm = HashAlgorithm::Sha256;
@@ -212,7 +212,7 @@ fn reassemble(
         return Ok(None);
     }
     store.blobs.create_tree(&tree, location, |blob| store.blobs.path(blob))?;
-    let contents = Source::hash(location, tree)?;
+    let contents = HashedFiles::hash(location, tree)?;
     Ok(info_matches_contents(&info, &contents).then_some(StagedObject { info, contents }))
 }
 
@@ -220,11 +220,11 @@ fn reassemble(
 /// so the object stays registered throughout.
 fn replace_object(store: &Store, StagedObject { info, contents }: StagedObject) -> Result<()> {
     store.blobs.seal(&contents, store.process_directory())?;
-    files::sync_file_system(store.root())?;
+    files::sync_file_system(store.directory())?;
     let _lock = store.locks.lock_registration()?;
     discard_rootfs_copies(store, &info.path)?;
     move_into_store(store, &contents, &info.path)?;
-    files::sync_file_system(store.root())?;
+    files::sync_file_system(store.directory())?;
     let temporary = store.process_directory().temporary_path();
     files::write_atomically(&temporary, &record::encode(&info, &contents.tree))?;
     let record_path = store.record_path(&info.path);

@@ -14,7 +14,7 @@ use memchr::memmem;
 
 use crate::files::read_chunks;
 use crate::references::{HASH_LENGTH, HashPart};
-use crate::{Context, Kind, Result, Tree};
+use crate::{Context, EntryKind, Result, Tree};
 
 /// Replaces a hash in a stream that arrives in chunks.
 pub(crate) struct Rewriter {

@@ -13,23 +13,23 @@ use std::path::{Path, PathBuf};
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
-use crate::{Context, Error, Kind, Result, Store, StorePath, Tree, files};
+use crate::{Context, Error, EntryKind, Result, Store, StorePath, Tree, files};
 
 /// The first line of a table. The rest is a [`RootfsLayer`] in postcard.
 const TABLE_HEADER: &[u8] = b"store root table 1\n";
 
 /// A root file system with all of its layers merged.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Root {
+pub struct Rootfs {
     /// The merged listing. The bytes of each file are in the store's blob with the file's digest.
     pub tree: Tree,
     /// The attributes of each entry, indexed by its position in `tree`.
-    pub attributes: Vec<Attributes>,
+    pub attributes: Vec<FileAttributes>,
 }
 
 /// The metadata of an entry of a root file system that a [`Tree`] does not have.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attributes {
+pub struct FileAttributes {
     /// The permission, setuid, setgid and sticky bits.
     pub mode: u16,
     pub uid: u32,
@@ -42,7 +42,7 @@ pub struct Attributes {
 
 /// The table of one layer. Its paths have no leading slash.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Layer {
+pub struct RootfsLayer {
     #[serde(deserialize_with = "crate::record::deserialize_optional_path")]
     parent: Option<StorePath>,
     /// Every path of the lower layers that this layer deletes, including those inside a deleted
@@ -50,19 +50,19 @@ pub struct Layer {
     deleted: Vec<BString>,
     /// The attributes of this layer's entries, where they differ from
     /// [`FileAttributes::default_for`].
-    attributes: BTreeMap<BString, Attributes>,
+    attributes: BTreeMap<BString, FileAttributes>,
 }
 
 /// The entries of a root file system by relative path. Each directory sorts before its children.
-type EntriesByPath = BTreeMap<BString, (Kind, Attributes)>;
+type EntriesByPath = BTreeMap<BString, (EntryKind, FileAttributes)>;
 
-impl Root {
+impl Rootfs {
     /// Reads the layer at `path`, and merges it with all layers below it.
     pub fn load(store: &Store, path: &StorePath) -> Result<Self> {
         let mut layers = Vec::new();
         let mut next = Some(path.clone());
         while let Some(path) = next {
-            let layer = Layer::read(store, &path)?;
+            let layer = RootfsLayer::read(store, &path)?;
             next = layer.parent.clone();
             layers.push((layer, store.tree(&path)?));
         }
@@ -74,18 +74,18 @@ impl Root {
     }
 
     fn from_entries(entries: &EntriesByPath) -> Result<Self> {
-        let mut children: BTreeMap<&[u8], Vec<(BString, Kind)>> = BTreeMap::new();
+        let mut children: BTreeMap<&[u8], Vec<(BString, EntryKind)>> = BTreeMap::new();
         for (path, (kind, _)) in entries.iter().filter(|(path, _)| !path.is_empty()) {
             let (directory, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
             children.entry(directory).or_default().push((name.into(), kind.clone()));
         }
-        let tree = Tree::build(Kind::DIRECTORY, |directory| {
+        let tree = Tree::build(EntryKind::DIRECTORY, |directory| {
             Ok(children.remove(directory.as_os_str().as_bytes()).unwrap_or_default())
         })?;
         let attributes =
             (0..tree.count()).map(|position| match entries.get(&path_bytes(tree.path(position))) {
                 Some((_, attributes)) => attributes.clone(),
-                None => Attributes::usual(&Kind::DIRECTORY),
+                None => FileAttributes::default_for(&EntryKind::DIRECTORY),
             });
         Ok(Self { attributes: attributes.collect(), tree })
     }
@@ -94,7 +94,7 @@ impl Root {
         let entries = (0..self.tree.count()).zip(&self.attributes).map(|(position, attributes)| {
             // The positions of a directory's children must not count when two trees are compared.
             let kind = match &self.tree.entry(position).kind {
-                Kind::Directory(_) => Kind::DIRECTORY,
+                Kind::Directory(_) => EntryKind::DIRECTORY,
                 kind => kind.clone(),
             };
             (path_bytes(self.tree.path(position)), (kind, attributes.clone()))
@@ -103,9 +103,9 @@ impl Root {
     }
 }
 
-impl Attributes {
+impl FileAttributes {
     /// Returns the attributes that most entries of this kind have on Debian.
-    pub fn usual(kind: &Kind) -> Self {
+    pub fn default_for(kind: &EntryKind) -> Self {
         let mode = match kind {
             Kind::File { executable: false, .. } => 0o644,
             Kind::File { .. } | Kind::Directory(_) => 0o755,
@@ -115,13 +115,13 @@ impl Attributes {
     }
 }
 
-impl Layer {
+impl RootfsLayer {
     /// Creates at `target` the layer that turns `parent` into `rootfs`. The files of `rootfs` are
     /// in the directory `location`, and those that the layer needs are moved out of it.
     pub fn write(
         target: &Path,
-        parent: Option<(&StorePath, &Root)>,
-        rootfs: &Root,
+        parent: Option<(&StorePath, &Rootfs)>,
+        rootfs: &Rootfs,
         location: &Path,
     ) -> Result<()> {
         let before = parent.map(|(_, parent)| parent.entries_by_path()).unwrap_or_default();
@@ -143,12 +143,12 @@ impl Layer {
             let (kind, attributes) = &after[&key];
             let destination = target.join("tree").join(path);
             if kind.is_directory() {
-                files::create_folder(&destination)?;
+                files::create_directory(&destination)?;
             } else {
                 fs::rename(location.join(path), &destination)
                     .path_context("create", &destination)?;
             }
-            if *attributes != Attributes::usual(kind) {
+            if *attributes != FileAttributes::default_for(kind) {
                 layer.attributes.insert(key, attributes.clone());
             }
         }
@@ -175,18 +175,18 @@ impl Layer {
 
     /// Applies this table to a fixed layer that has a file `a` and a directory `b`.
     #[cfg(feature = "fuzzing")]
-    pub(crate) fn apply_to_sample(&self) -> Result<Root> {
+    pub(crate) fn apply_to_sample(&self) -> Result<Rootfs> {
         let file = Kind::File { size: 0, executable: false, digest: crate::Digest::default() };
-        let object_tree = Tree::build(Kind::DIRECTORY, |directory| {
+        let object_tree = Tree::build(EntryKind::DIRECTORY, |directory| {
             Ok(match directory.to_str() {
-                Some("") => vec![("tree".into(), Kind::DIRECTORY)],
-                Some("tree") => vec![("a".into(), file.clone()), ("b".into(), Kind::DIRECTORY)],
+                Some("") => vec![("tree".into(), EntryKind::DIRECTORY)],
+                Some("tree") => vec![("a".into(), file.clone()), ("b".into(), EntryKind::DIRECTORY)],
                 _ => Vec::new(),
             })
         })?;
         let mut entries = EntriesByPath::new();
         self.apply(&object_tree, &mut entries);
-        Root::from_entries(&entries)
+        Rootfs::from_entries(&entries)
     }
 
     /// Applies this layer to `entries`. `object_tree` is the listing of the layer's store object.
@@ -198,7 +198,7 @@ impl Layer {
             if let Ok(path) = object_tree.path(position).strip_prefix("tree") {
                 let path = path_bytes(path.to_owned());
                 let attributes = self.attributes.get(&path).cloned();
-                let attributes = attributes.unwrap_or_else(|| Attributes::usual(&entry.kind));
+                let attributes = attributes.unwrap_or_else(|| FileAttributes::default_for(&entry.kind));
                 entries.insert(path, (entry.kind.clone(), attributes));
             }
         }

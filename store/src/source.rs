@@ -6,10 +6,10 @@ mod stream_hash;
 
 use std::path::{Path, PathBuf};
 
-pub use self::listing::{FileType, Filter, Listing};
+pub use self::listing::{FileType, EntryFilter, FileListing};
 pub(crate) use self::stream_hash::hash_stream;
 use crate::{
-    CAHash, Digest, Error, ErrorCategory, HashAlgorithm, Hasher, Kind, NixHash, Result, StorePath,
+    CAHash, Digest, Error, ErrorCategory, HashAlgorithm, Hasher, EntryKind, NixHash, Result, StorePath,
     Tree, build_ca_path, files, nar,
 };
 
@@ -18,7 +18,7 @@ const MAX_CALLBACK_FILE_SIZE: u64 = 4 << 20;
 
 /// Files on disk, with the hashes that they had when they were read.
 #[derive(Clone)]
-pub struct Source {
+pub struct HashedFiles {
     pub location: PathBuf,
     pub tree: Tree,
     pub nar_hash: NixHash,
@@ -26,12 +26,12 @@ pub struct Source {
 }
 
 /// Receives the tree position, the kind and the bytes of a file that has just been hashed.
-pub(crate) type FileCallback<'a> = &'a mut dyn FnMut(u32, &Kind, Vec<u8>);
+pub(crate) type FileCallback<'a> = &'a mut dyn FnMut(u32, &EntryKind, Vec<u8>);
 
-impl Source {
+impl HashedFiles {
     /// Lists and hashes `location`. If `location` is a symlink, it is not followed.
-    pub fn read(location: &Path, filter: Option<Filter<'_>>) -> Result<Self> {
-        Listing::new(location, filter)?.read()
+    pub fn read(location: &Path, filter: Option<EntryFilter<'_>>) -> Result<Self> {
+        FileListing::new(location, filter)?.read()
     }
 
     /// Returns the store path that these files get when they are added as a source called `name`.

@@ -21,8 +21,8 @@ use crate::locks::StoreLocks;
 use crate::path_index::PathIndex;
 use crate::process_directory::ProcessDirectory;
 use crate::{
-    Context, Derivation, Difference, Digest, Error, ErrorKind, ObjectInfo, Result, STORE_DIR,
-    Scratch, Source, StorePath, Tree, files, record,
+    Context, Derivation, TreeDifference, Digest, Error, ErrorKind, ObjectInfo, Result, STORE_DIR,
+    ScratchDirectory, HashedFiles, StorePath, Tree, files, record,
 };
 
 /// The number of symlinks that the kernel follows in one path lookup.
@@ -44,7 +44,7 @@ pub struct Store {
     pub(crate) failure_histories_are_frozen: AtomicBool,
     pub(crate) deferred_objects: Mutex<HashMap<StorePath, Arc<DeferredObject>>>,
     /// Temporary copies of the deferred objects whose files had to be read.
-    pub(crate) deferred_copies: Mutex<HashMap<StorePath, Scratch>>,
+    pub(crate) deferred_copies: Mutex<HashMap<StorePath, ScratchDirectory>>,
     /// This is `None` if the store was opened with [`Self::open_unpinned`].
     process_directory: Option<ProcessDirectory>,
 }
@@ -53,7 +53,7 @@ pub struct Store {
 /// See [`DeferredObjects`](crate::DeferredObjects).
 pub(crate) struct DeferredObject {
     pub info: ObjectInfo,
-    pub contents: Source,
+    pub contents: HashedFiles,
     /// The bytes of a text object, which has no file on disk.
     pub text: Option<Vec<u8>>,
 }
@@ -72,7 +72,7 @@ impl Store {
     ///
     /// The returned `Store` cannot add objects. Its lookups do not pin objects or mark them as
     /// used.
-    pub fn open_to_look(directory: &Path) -> Result<Self> {
+    pub fn open_unpinned(directory: &Path) -> Result<Self> {
         Self::open_directory(directory, |directory| {
             // A store that is read-only, or belongs to another user, can still be read.
             let _ = layout::make_private(directory);
@@ -81,7 +81,7 @@ impl Store {
     }
 
     fn open_directory(directory: &Path, make_private: fn(&Path) -> Result<()>) -> Result<Self> {
-        files::create_folder(directory)
+        files::create_directory(directory)
             .map_err(|error| error.hint("set STORE_ROOT to a directory that you can write to"))?;
         let directory = directory.canonicalize().path_context("open", directory)?;
         let lock = layout::lock_store_directory(&directory)?;
@@ -117,7 +117,7 @@ impl Store {
     }
 
     /// Creates a temporary directory on the store's file system.
-    pub fn scratch(&self) -> Result<Scratch> {
+    pub fn scratch(&self) -> Result<ScratchDirectory> {
         self.process_directory().create_scratch()
     }
 
@@ -168,7 +168,7 @@ impl Store {
 
     /// Pins all of `paths` with one write, and returns for each whether it is in the store. An
     /// error gives `false`.
-    pub fn keep_each(&self, paths: &[StorePath]) -> Vec<bool> {
+    pub fn pin_all(&self, paths: &[StorePath]) -> Vec<bool> {
         let are_pinned = self.pin(paths).is_ok();
         paths.iter().map(|path| are_pinned && self.is_on_disk(path).unwrap_or(false)).collect()
     }
@@ -320,14 +320,14 @@ impl Store {
         &self,
         path: &StorePath,
         expected: &Tree,
-    ) -> Result<Source, String> {
+    ) -> Result<HashedFiles, String> {
         let location = self.real_path(path);
         if location.symlink_metadata().is_err() {
             return Err("it was deleted".into());
         }
-        let contents = Source::read(&location, None).map_err(|error| error.message)?;
+        let contents = HashedFiles::read(&location, None).map_err(|error| error.message)?;
         if contents.tree != *expected {
-            return Err(Difference::summary(&expected.differences(&contents.tree)));
+            return Err(TreeDifference::summary(&expected.differences(&contents.tree)));
         }
         Ok(contents)
     }
@@ -347,7 +347,7 @@ impl Store {
 /// Translating between store paths and paths on the host.
 impl Store {
     /// Returns the canonical path of the store directory.
-    pub fn root(&self) -> &Path {
+    pub fn directory(&self) -> &Path {
         &self.directory
     }
 
@@ -404,12 +404,12 @@ impl Store {
 
     /// Returns the location for a copy of a root file system with its layers merged, as sandboxes
     /// need it. The copy is removed together with the object `rootfs`.
-    pub fn derived_path(&self, rootfs: &StorePath) -> PathBuf {
+    pub fn rootfs_copy_path(&self, rootfs: &StorePath) -> PathBuf {
         self.path_in(ROOTFS_COPIES, rootfs)
     }
 
     /// Like [`Self::rootfs_copy_path`], for a copy whose files belong to another user.
-    pub fn shifted_path(&self, rootfs: &StorePath) -> PathBuf {
+    pub fn shifted_rootfs_copy_path(&self, rootfs: &StorePath) -> PathBuf {
         self.path_in(SHIFTED_ROOTFS_COPIES, rootfs)
     }
 
@@ -419,7 +419,7 @@ impl Store {
     }
 
     pub(crate) fn rootfs_copy_paths(&self, rootfs: &StorePath) -> [PathBuf; 2] {
-        [self.derived_path(rootfs), self.shifted_path(rootfs)]
+        [self.rootfs_copy_path(rootfs), self.shifted_rootfs_copy_path(rootfs)]
     }
 
     pub(crate) fn record_path(&self, path: &StorePath) -> PathBuf {

@@ -6,16 +6,16 @@ use std::path::PathBuf;
 
 use crate::derivation::sha256;
 use crate::record::StagedObject;
-use crate::{CAHash, Derivation, Error, ObjectInfo, Result, Source, StorePath, build_text_path};
+use crate::{CAHash, Derivation, Error, ObjectInfo, Result, HashedFiles, StorePath, build_text_path};
 
 /// A text object in memory. Its store path is computed from its name, contents and references.
-pub struct Text {
+pub struct TextObject {
     path: StorePath,
     contents: Vec<u8>,
     references: BTreeSet<StorePath>,
 }
 
-impl Text {
+impl TextObject {
     pub fn new(name: &str, contents: Vec<u8>, references: BTreeSet<StorePath>) -> Result<Self> {
         let path = build_text_path(name, &contents, &references).map_err(Error::input)?;
         Ok(Self { path, contents, references })
@@ -40,7 +40,7 @@ impl Text {
 
     /// Describes the object for registration, given that its contents were written to `location`.
     pub(crate) fn to_staged(&self, location: PathBuf) -> StagedObject {
-        let contents = Source::of_bytes(location, &self.contents);
+        let contents = HashedFiles::of_bytes(location, &self.contents);
         let address = CAHash::Text(sha256(&self.contents));
         let mut info = ObjectInfo::new(self.path.clone(), &contents, Some(&address));
         info.references = self.references.clone();

@@ -10,10 +10,10 @@ mod export;
 mod import;
 mod nar_stream;
 
-pub use self::claim::{Claim, in_layers};
+pub use self::claim::{ClaimedInfo, group_topologically};
 pub use self::export::export;
-pub use self::import::{Imported, import};
-pub use self::nar_stream::{Arrival, register_unpacked, unpack_nar, write_nar};
+pub use self::import::{ImportSummary, import};
+pub use self::nar_stream::{UnpackedNar, register_unpacked, unpack_nar, write_nar};
 use crate::{Context, Error, ErrorKind, Result, Store};
 
 /// The name of the first member of an export. That member contains [`EXPORT_VERSION`].
@@ -22,7 +22,7 @@ const EXPORT_VERSION: &str = "1\n";
 
 /// Returns the free space on the store's file system, in bytes.
 fn free_space(store: &Store) -> Result<u64> {
-    let statistics = rustix::fs::statvfs(store.root()).path_context("read", store.root())?;
+    let statistics = rustix::fs::statvfs(store.directory()).path_context("read", store.directory())?;
     Ok(statistics.f_bavail.saturating_mul(statistics.f_frsize))
 }
 

@@ -15,27 +15,27 @@ use bstr::BString;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::files::Short;
+use crate::files::ShortPath;
 use crate::{Context, Error, Result};
 
 /// A directory tree without the contents of its files.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tree {
-    entries: Vec<Entry>,
+    entries: Vec<TreeEntry>,
 }
 
 /// A directory, file or symlink in a [`Tree`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct TreeEntry {
     /// The top has the empty name.
     pub name: BString,
     /// The position of the parent directory. The top is its own parent.
     pub parent: u32,
-    pub kind: Kind,
+    pub kind: EntryKind,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum EntryKind {
     /// A directory, with the positions of its children.
     Directory(Range<u32>),
     File {
@@ -62,10 +62,10 @@ impl Tree {
     /// Builds a tree breadth first. `list` is called with the relative path of each directory, and
     /// returns its children in any order. Use [`EntryKind::DIRECTORY`] for a child directory.
     pub fn build(
-        top: Kind,
-        mut list: impl FnMut(&Path) -> Result<Vec<(BString, Kind)>>,
+        top: EntryKind,
+        mut list: impl FnMut(&Path) -> Result<Vec<(BString, EntryKind)>>,
     ) -> Result<Self> {
-        let top = Entry { name: BString::default(), parent: Self::TOP, kind: top };
+        let top = TreeEntry { name: BString::default(), parent: Self::TOP, kind: top };
         let mut tree = Self { entries: vec![top] };
         let mut parent = Self::TOP;
         while parent < tree.count() {
@@ -81,7 +81,7 @@ impl Tree {
                 }
                 children.sort_unstable_by(|(left, _), (right, _)| left.cmp(right));
                 let first_child = tree.count();
-                let entries = children.into_iter().map(|(name, kind)| Entry { name, parent, kind });
+                let entries = children.into_iter().map(|(name, kind)| TreeEntry { name, parent, kind });
                 tree.entries.extend(entries);
                 tree.entries[parent as usize].kind = Kind::Directory(first_child..tree.count());
             }
@@ -91,7 +91,7 @@ impl Tree {
     }
 
     /// Returns all entries, indexed by position. Each entry comes after its parent.
-    pub fn entries(&self) -> &[Entry] {
+    pub fn entries(&self) -> &[TreeEntry] {
         &self.entries
     }
 
@@ -100,7 +100,7 @@ impl Tree {
         self.entries.len() as u32
     }
 
-    pub fn entry(&self, position: u32) -> &Entry {
+    pub fn entry(&self, position: u32) -> &TreeEntry {
         &self.entries[position as usize]
     }
 
@@ -147,8 +147,8 @@ impl Tree {
 
     /// Like [`Self::path_under`], but the result can be passed to the kernel even if the full path
     /// is longer than `PATH_MAX`.
-    pub fn locate(&self, top: &Path, position: u32) -> Result<Short> {
-        Short::new(self.path_under(top, position))
+    pub fn locate(&self, top: &Path, position: u32) -> Result<ShortPath> {
+        ShortPath::new(self.path_under(top, position))
     }
 
     /// Returns the positions of an entry and of the directories above it, without the top.
@@ -188,7 +188,7 @@ impl Tree {
     }
 
     /// Replaces the kind of a file's entry, in order to fill in its digest.
-    pub(crate) fn set_file(&mut self, position: u32, kind: Kind) {
+    pub(crate) fn set_file(&mut self, position: u32, kind: EntryKind) {
         self.entries[position as usize].kind = kind;
     }
 
@@ -281,7 +281,7 @@ impl Tree {
     }
 }
 
-impl Kind {
+impl EntryKind {
     /// A directory whose children [`Tree::build`] has yet to fill in.
     pub const DIRECTORY: Self = Self::Directory(0..0);
 
@@ -319,13 +319,13 @@ mod tests {
 
     #[test]
     fn decoding_rejects_trees_that_could_not_have_been_built() {
-        let tree = Tree::build(Kind::DIRECTORY, |directory| {
+        let tree = Tree::build(EntryKind::DIRECTORY, |directory| {
             let names: &[&str] = if directory == Path::new("") { &["b", "a"] } else { &[] };
-            Ok(names.iter().map(|name| ((*name).into(), Kind::DIRECTORY)).collect())
+            Ok(names.iter().map(|name| ((*name).into(), EntryKind::DIRECTORY)).collect())
         });
         let tree = tree.unwrap();
         assert_eq!(Tree::decode(&tree.encode()), Some(tree.clone()));
-        let corruptions: [fn(&mut Vec<Entry>); 6] = [
+        let corruptions: [fn(&mut Vec<TreeEntry>); 6] = [
             |entries| entries.clear(),
             |entries| entries[1].name = "..".into(),
             |entries| entries[1].name = "b".into(),

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use crate::blobs::Blob;
 use crate::content_address::info_matches_contents;
 use crate::{
-    Context, Difference, Kind, Listing, Result, Root, Source, Store, StorePath, Tree, files,
+    Context, TreeDifference, EntryKind, FileListing, Result, Rootfs, HashedFiles, Store, StorePath, Tree, files,
 };
 
 /// Checks the objects of a store. It never changes their contents.
@@ -18,7 +18,7 @@ pub struct Verifier<'a> {
 
 /// An object that failed verification.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Damage {
+pub struct DamagedObject {
     pub path: StorePath,
     /// A clause that describes the damage to the user, such as "bin/a was removed".
     pub problem: String,
@@ -35,7 +35,7 @@ impl<'a> Verifier<'a> {
         &self,
         paths: &[StorePath],
         on_progress: impl Fn() + Sync,
-    ) -> Result<Vec<Damage>> {
+    ) -> Result<Vec<DamagedObject>> {
         let _lock = self.store.locks.lock_removal()?;
         self.verify_locked(paths, on_progress)
     }
@@ -45,11 +45,11 @@ impl<'a> Verifier<'a> {
         &self,
         paths: &[StorePath],
         on_progress: impl Fn() + Sync,
-    ) -> Result<Vec<Damage>> {
+    ) -> Result<Vec<DamagedObject>> {
         let results = paths.par_iter().map(|path| {
             let problem = self.find_problem(path);
             on_progress();
-            Ok(problem?.map(|problem| Damage { path: path.clone(), problem }))
+            Ok(problem?.map(|problem| DamagedObject { path: path.clone(), problem }))
         });
         results.filter_map(Result::transpose).collect()
     }
@@ -60,7 +60,7 @@ impl<'a> Verifier<'a> {
         &self,
         paths: &[StorePath],
         remove_damaged: bool,
-    ) -> Result<Vec<Damage>> {
+    ) -> Result<Vec<DamagedObject>> {
         let _lock = self.store.locks.lock_removal()?;
         let mut damaged = Vec::new();
         for path in paths {
@@ -69,10 +69,10 @@ impl<'a> Verifier<'a> {
                     continue;
                 }
                 // If the object itself is damaged, `verify` reports that.
-                let Ok(rootfs) = Root::load(self.store, path) else { continue };
-                let problem = match Source::read(&copy, None) {
+                let Ok(rootfs) = Rootfs::load(self.store, path) else { continue };
+                let problem = match HashedFiles::read(&copy, None) {
                     Ok(found) if found.tree == rootfs.tree => continue,
-                    Ok(found) => Difference::summary(&rootfs.tree.differences(&found.tree)),
+                    Ok(found) => TreeDifference::summary(&rootfs.tree.differences(&found.tree)),
                     Err(error) => error.message,
                 };
                 if remove_damaged {
@@ -80,7 +80,7 @@ impl<'a> Verifier<'a> {
                     fs::rename(&copy, scratch.join("damaged")).path_context("remove", &copy)?;
                 }
                 let problem = format!("in its copy for sandboxes, {problem}");
-                damaged.push(Damage { path: path.clone(), problem });
+                damaged.push(DamagedObject { path: path.clone(), problem });
             }
         }
         Ok(damaged)
@@ -110,7 +110,7 @@ impl<'a> Verifier<'a> {
     pub fn check_quickly(&self, path: &StorePath) -> Result<()> {
         let tree = self.store.tree(path)?;
         let location = self.store.real_path(path);
-        let Ok(listing) = Listing::new(&location, None) else {
+        let Ok(listing) = FileListing::new(&location, None) else {
             return self.store.check_contents(path);
         };
         if metadata_matches(&tree, &listing) {
@@ -161,7 +161,7 @@ impl<'a> Verifier<'a> {
 
 /// Returns whether `listing` has the entries of `recorded`, and every file has the store's
 /// timestamp.
-fn metadata_matches(recorded: &Tree, listing: &Listing) -> bool {
+fn metadata_matches(recorded: &Tree, listing: &FileListing) -> bool {
     if recorded.count() != listing.tree().count() {
         return false;
     }

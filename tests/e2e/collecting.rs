@@ -8,7 +8,7 @@ use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use crate::support::{Project, Run, assert_sound, eventually, nonce};
+use crate::support::{Project, Run, assert_store_verifies, eventually, nonce};
 
 /// Adds a 1 MiB file to the store, with contents derived from `name`, and returns its real path.
 fn add_file(project: &Project, name: &str) -> PathBuf {
@@ -49,7 +49,7 @@ fn a_result_link_keeps_its_closure_and_the_build_stays_cached() {
         assert_eq!(gone.iter().any(|removed| removed == name), is_garbage, "{name}");
     }
     assert!(disk_usage(&project) < 4 << 20);
-    assert_sound(&project.root);
+    assert_store_verifies(&project.store_directory);
     assert_eq!(project.store(&["build"]).succeeds().work(), [""; 0]);
     assert_eq!(project.store(&["log", "result"]).succeeds().stdout, "said\n");
     let roots = project.store(&["gc", "--print-roots"]).succeeds().stdout;
@@ -98,7 +98,7 @@ fn a_deduplicated_file_stays_while_any_object_contains_it() {
         run.json()["bytesFreed"].as_u64().unwrap() < 100_000 && run.stderr.contains("still larger")
     );
     assert!(!a.exists() && twin.exists());
-    assert_sound(&project.root);
+    assert_store_verifies(&project.store_directory);
 }
 
 #[test]
@@ -177,7 +177,7 @@ fn garbage_collection_is_safe_during_concurrent_builds() {
             }
         });
     });
-    assert_sound(&project.root);
+    assert_store_verifies(&project.store_directory);
 }
 
 #[test]
@@ -197,7 +197,7 @@ fn garbage_collection_is_safe_while_a_guest_runs() {
     let paths = project.store(&["build", "--no-link", "-E", dependencies]).succeeds().stdout;
     let mut export = project.command(&["export", "-o", "-"]);
     let mut export = export.args(paths.lines()).stdout(Stdio::piped()).spawn().unwrap();
-    project.root = project.home().join("root");
+    project.store_directory = project.home().join("root");
     Run::of(project.command(&["import", "-"]).stdin(export.stdout.take().unwrap())).succeeds();
     assert!(export.wait().unwrap().success());
 
@@ -223,7 +223,7 @@ fn evaluation_rewrites_the_missing_drv_files_of_a_large_graph() {
     let paths = evaluate();
     let files = [0, 511, 512, 1023, 1024, 1099].map(|number| {
         let name = Path::new(paths[number].as_str().unwrap()).file_name().unwrap();
-        let file = project.root.join("store").join(name);
+        let file = project.store_directory.join("store").join(name);
         let text = fs::read(&file).unwrap();
         fs::remove_file(&file).unwrap();
         (file, text)
@@ -232,5 +232,5 @@ fn evaluation_rewrites_the_missing_drv_files_of_a_large_graph() {
     for (file, text) in files {
         assert_eq!(fs::read(file).unwrap(), text);
     }
-    assert_sound(&project.root);
+    assert_store_verifies(&project.store_directory);
 }

@@ -32,7 +32,7 @@ fn eval_accepts_files_directories_expressions_and_arguments() {
             "{args:?}"
         );
     }
-    assert_eq!(store_core::Store::open(&project.root).unwrap().paths().unwrap(), []);
+    assert_eq!(store_core::Store::open(&project.store_directory).unwrap().paths().unwrap(), []);
     project.store(&["eval", "nothing.nix"]).fails(2, &["cannot read nothing.nix"]);
     project.store(&["eval", "--pure", "builtins.readFile /etc/passwd"]).fails(2, &["pure"]);
     project.store(&["build", "1"]).fails(2, &["nothing to build"]);
@@ -111,7 +111,7 @@ fn mount_shows_a_closure_and_unmounts_when_its_process_ends() {
 #[test]
 fn doctor_passes_on_a_ready_host_and_fails_without_a_mirror() {
     let project = Project::empty();
-    let mirrors = fixture().mirrors(&Server::of_folder(&fixture().mirror).url);
+    let mirrors = fixture().mirrors(&Server::for_directory(&fixture().mirror).url);
     let findings = project.store(&["doctor", "--json", "--mirrors", &mirrors]).succeeds().json();
     let checks: Vec<_> = findings
         .as_array()

@@ -160,7 +160,7 @@ impl Project {
     fn copy_from(&self, directory: &str) {
         let directory =
             Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/e2e/converge").join(directory);
-        Run::of(Command::new("cp").arg("-RT").arg(directory).arg(&self.folder)).succeeds();
+        Run::of(Command::new("cp").arg("-RT").arg(directory).arg(&self.directory)).succeeds();
     }
 
     /// Downloads the packages that the project's `store converge` spec needs from the host's

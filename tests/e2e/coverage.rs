@@ -25,7 +25,7 @@ type Counts = BTreeMap<(String, String), u64>;
 fn sample_project() -> Project {
     let project = Project::with_packages();
     let files = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/coverage/project/.");
-    Run::of(Command::new("cp").args(["-R", files]).arg(&project.folder)).succeeds();
+    Run::of(Command::new("cp").args(["-R", files]).arg(&project.directory)).succeeds();
     project
 }
 

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_sound, fixture};
+use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_store_verifies, fixture};
 
 /// An expression that downloads and unpacks one small package.
 const HELLO: &str = r#"(import <store/pkgs/debian.nix>).tree { name = "hello"; packages = "hello"; only = "hello"; }"#;
@@ -18,7 +18,7 @@ fn locked_project() -> Project {
 /// Serves the fixture's copy of the Debian mirror on loopback, and returns the value for
 /// `--mirrors`.
 fn live_mirrors() -> String {
-    fixture().mirrors(&Server::of_folder(&fixture().mirror).url)
+    fixture().mirrors(&Server::for_directory(&fixture().mirror).url)
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn a_package_with_the_wrong_hash_is_rejected_and_the_next_mirror_is_tried() {
     project
         .store(&["build", HELLO, "--mirrors", &lying])
         .fails(1, &["hash mismatch", "store.lock"]);
-    assert_sound(&project.root);
+    assert_store_verifies(&project.store_directory);
 
     let empty = fixture().mirrors(&Server::new(|_| None).url);
     project.store(&["build", HELLO, "--mirrors", &empty]).fails(3, &["404", "lock --update"]);

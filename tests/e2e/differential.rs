@@ -19,7 +19,7 @@ use std::process::Command;
 
 use bstr::{BString, ByteSlice};
 
-use self::generator::Generator;
+use self::generator::ProgramGenerator;
 use crate::support::{Project, Run};
 
 /// The text before every case. It brings the builtins and a `drv` shorthand into scope.
@@ -85,7 +85,7 @@ pub(crate) fn compare(project: &Project, cases: &[impl AsRef<[u8]>]) -> Agreemen
             differences.push(format!("{}\n  store: {ours}\n  Nix:   {theirs}", describe(number)));
         }
         for name in drv_file_names(&theirs) {
-            let directories = [project.root.join("store"), project.nix_root().join("nix/store")];
+            let directories = [project.store_directory.join("store"), project.nix_root().join("nix/store")];
             let [ours, theirs] =
                 directories.map(|directory| fs::read(directory.join(name)).ok().map(BString::from));
             agreement.derivations += usize::from(theirs.is_some());
@@ -218,14 +218,14 @@ fn eval_flags_select_and_print_values_as_in_nix() {
 
 #[test]
 fn generated_expressions_evaluate_as_in_nix() {
-    let cases: Vec<_> = (0..1500).map(|seed| Generator::new(seed).expression()).collect();
+    let cases: Vec<_> = (0..1500).map(|seed| ProgramGenerator::new(seed).expression()).collect();
     let successes = compare(&Project::empty(), &cases).successes();
     assert!((cases.len() / 2..cases.len()).contains(&successes), "{successes} have a value");
 }
 
 #[test]
 fn generated_derivations_have_the_same_text_and_paths_as_in_nix() {
-    let cases: Vec<_> = (0..150).map(|seed| Generator::new(seed).derivations()).collect();
+    let cases: Vec<_> = (0..150).map(|seed| ProgramGenerator::new(seed).derivations()).collect();
     let derivations = compare(&Project::empty(), &cases).derivations;
     assert!(derivations > 2 * cases.len(), "only {derivations} derivations were compared");
 }

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use crate::snapshots::starts;
+use crate::snapshots::start_methods;
 use crate::support::Project;
 
 /// The examples that run by default. Most others take a minute or more each. The `greet` example
@@ -50,7 +50,7 @@ fn check_example_passes(name: &str) {
     let project = Project::with_packages();
     project.copy_example(name);
     project.fetch();
-    let run = |flag| starts(&project.store(&["vm", "--json", flag]).succeeds());
+    let run = |flag| start_methods(&project.store(&["vm", "--json", flag]).succeeds());
     // Only the first start is checked. Later starts may be restarts or boots from a disk.
     assert_eq!(run("--cold")[0], "cold", "{name}");
     assert_ne!(run("--rerun")[0], "cold", "{name}");

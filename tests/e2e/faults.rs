@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use store_core::{Store, files};
 
-use crate::support::{Project, Run, STORE, assert_sound, nonce, run_until};
+use crate::support::{Project, Run, STORE, assert_store_verifies, nonce, kill_at_syscall};
 
 /// The command that an error about a damaged store must suggest.
 const REPAIR: &str = "store verify --repair";
@@ -39,19 +39,19 @@ fn check_survives_kills(project: &Project, args: &[&str], points: usize, check_r
         files::remove(to).unwrap();
         Run::of(project.program("cp").arg("-a").args([from, to])).succeeds();
     };
-    copy(&project.root, &initial_store);
-    let calls = run_until(&mut project.command(args), usize::MAX);
+    copy(&project.store_directory, &initial_store);
+    let calls = kill_at_syscall(&mut project.command(args), usize::MAX);
     assert!(calls >= points, "it makes only {calls} calls");
     for point in kill_points(calls, points) {
-        copy(&initial_store, &project.root);
-        run_until(&mut project.command(args), point);
+        copy(&initial_store, &project.store_directory);
+        kill_at_syscall(&mut project.command(args), point);
         eprintln!("killed before call {point} of {calls}");
         if !args.contains(&"--repair") {
-            assert_sound(&project.root);
+            assert_store_verifies(&project.store_directory);
         }
         project.store(args).succeeds();
-        assert_sound(&project.root);
-        assert_eq!(fs::read_dir(project.root.join("tmp")).unwrap().count(), 0);
+        assert_store_verifies(&project.store_directory);
+        assert_eq!(fs::read_dir(project.store_directory.join("tmp")).unwrap().count(), 0);
         check_result();
     }
 }
@@ -68,7 +68,7 @@ fn kill_points(calls: usize, points: usize) -> impl Iterator<Item = usize> {
 
 /// Returns the number of entries in a subdirectory of the store directory.
 fn count_entries(project: &Project, directory: &str) -> usize {
-    fs::read_dir(project.root.join(directory)).unwrap().count()
+    fs::read_dir(project.store_directory.join(directory)).unwrap().count()
 }
 
 #[test]
@@ -130,8 +130,8 @@ fn a_sandboxed_build_survives_a_kill_anywhere() {
                  "mkdir $out; echo $out $text > $out/self; cp $text $out/copy; echo $out > $dev""#
         )
     };
-    let calls = run_until(&mut project.command(&["build", "-E", &expression(0)]), usize::MAX);
-    let store = Store::open_to_look(&project.root).unwrap();
+    let calls = kill_at_syscall(&mut project.command(&["build", "-E", &expression(0)]), usize::MAX);
+    let store = Store::open_unpinned(&project.store_directory).unwrap();
     for point in kill_points(calls, 40) {
         let before = store.paths().unwrap();
         let args = ["build", "-E", &expression(point)];
@@ -144,7 +144,7 @@ fn a_sandboxed_build_survives_a_kill_anywhere() {
                 "killed before call {point}"
             );
         };
-        run_until(&mut project.command(&args), point);
+        kill_at_syscall(&mut project.command(&args), point);
         verify_new();
         project.store(&args).succeeds();
         verify_new();
@@ -219,7 +219,7 @@ fn built_project() -> (Project, PathBuf) {
         nonce()
     );
     project.write("default.nix", expression).store(&["build"]).succeeds();
-    let data = project.root.join(project.read("result").trim().strip_prefix("/nix/").unwrap());
+    let data = project.store_directory.join(project.read("result").trim().strip_prefix("/nix/").unwrap());
     (project, data)
 }
 
@@ -287,7 +287,7 @@ fn an_unrepairable_object_is_removed_together_with_its_referrers() {
     assert!(removed.as_array().unwrap().contains(&user.as_str().into()));
     project.store(&["eval", expression]).succeeds();
     assert_eq!(fs::read(&source).unwrap(), b"good");
-    assert_sound(&project.root);
+    assert_store_verifies(&project.store_directory);
 }
 
 #[test]
@@ -312,7 +312,7 @@ fn a_new_file_is_not_deduplicated_against_a_silently_corrupted_file() {
     project.store(&["verify", "--repair"]).succeeds();
     assert_eq!(fs::read(old).unwrap(), b"payload");
 
-    fs::write(project.root.join("format"), "").unwrap();
+    fs::write(project.store_directory.join("format"), "").unwrap();
     project.store(&["gc"]).fails(3, &["has lost its format's version", "echo 1 > "]);
 }
 

@@ -7,11 +7,11 @@ use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use store_core::{HashAlgorithm, Source, hash_bytes};
+use store_core::{HashAlgorithm, HashedFiles, hash_bytes};
 use tar::EntryType;
 
 use crate::differential::{all_fail, all_succeed};
-use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_sound, nonce};
+use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_store_verifies, nonce};
 
 /// A well-formed hash that matches no download.
 const WRONG_HASH: &str = "sha256-AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
@@ -95,8 +95,8 @@ fn fetched_files_and_archives_get_the_same_paths_as_in_nix() {
         ("one.tar", tar(&[(EntryType::Regular, "only", "")])),
         ("two.tar", tar(&[(EntryType::Regular, "a/x", ""), (EntryType::Regular, "/b/x", "")])),
     ];
-    let server = Server::of_folder(&project.folder);
-    let local = project.folder.to_str().unwrap().replace(' ', "%20").replace('é', "%C3%A9");
+    let server = Server::for_directory(&project.directory);
+    let local = project.directory.to_str().unwrap().replace(' ', "%20").replace('é', "%C3%A9");
     let mut cases = vec![format!(r#"import (fetchTarball "{}/a.tar")"#, server.url)];
     for (name, bytes) in archives {
         project.write(name, bytes);
@@ -109,7 +109,7 @@ fn fetched_files_and_archives_get_the_same_paths_as_in_nix() {
         }
     }
     assert_eq!(all_succeed(&project, &cases)[0], "42");
-    assert_sound(&project.root);
+    assert_store_verifies(&project.store_directory);
 }
 
 #[test]
@@ -122,14 +122,14 @@ fn a_cached_download_is_not_repeated_until_it_expires() {
     for flags in [&["--raw"][..], &["--raw", "--offline"]] {
         assert_eq!(eval(&project, flags, &unpinned).succeeds().stdout, path);
     }
-    let real = project.root.join(path.strip_prefix("/nix/").unwrap());
-    let hash = Source::read(&real, None).unwrap().nar_hash.to_sri_string();
+    let real = project.store_directory.join(path.strip_prefix("/nix/").unwrap());
+    let hash = HashedFiles::read(&real, None).unwrap().nar_hash.to_sri_string();
     let pinned = format!(r#"fetchTarball {{ url = "{}/a"; sha256 = "{hash}"; }}"#, server.url);
     assert_eq!(eval(&project, &["--raw", "--pure"], &pinned).succeeds().stdout, path);
     assert_eq!(requests(), 1);
 
     // A cached download without a hash expires after an hour. Only `--offline` still uses it then.
-    for entry in fs::read_dir(project.root.join("cache/notes")).unwrap().flatten() {
+    for entry in fs::read_dir(project.store_directory.join("cache/notes")).unwrap().flatten() {
         fs::File::open(entry.path()).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     }
     eval(&project, &["--offline"], &unpinned).succeeds();
@@ -150,7 +150,7 @@ fn read_only_evaluation_can_read_a_download_and_stores_nothing() {
     let value = eval(&project, &["--read-only"], &text).succeeds().stdout;
     assert_eq!(requests(), 2);
     for directory in ["store", "tmp"] {
-        assert_eq!(fs::read_dir(project.root.join(directory)).unwrap().count(), 0);
+        assert_eq!(fs::read_dir(project.store_directory.join(directory)).unwrap().count(), 0);
     }
     assert_eq!(eval(&project, &[], &text).succeeds().stdout, value);
 }
@@ -159,7 +159,7 @@ fn read_only_evaluation_can_read_a_download_and_stores_nothing() {
 fn a_failed_download_reports_its_cause_with_the_matching_exit_status() {
     let project = Project::empty();
     project.write("page", "<html>".repeat(200)).write("a.tar", library_archive());
-    let server = Server::of_folder(&project.folder);
+    let server = Server::for_directory(&project.directory);
     let url = &server.url;
     let secret = DEAD_MIRROR.replace("//", "//me:secret@");
     let cases = [
@@ -179,7 +179,7 @@ fn a_failed_download_reports_its_cause_with_the_matching_exit_status() {
         let run = eval(&project, &[], &format!("builtins.{text}")).fails(*status, &[part]);
         assert!(!run.stderr.contains("secret"), "{}", run.stderr);
     }
-    assert_eq!(fs::read_dir(project.root.join("store")).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(project.store_directory.join("store")).unwrap().count(), 0);
     all_fail(&project, &cases.map(|(text, ..)| text));
 }
 
@@ -188,7 +188,7 @@ fn unpacking_stays_inside_the_target_directory_and_the_size_limit() {
     use EntryType::{Fifo, Link, Regular, Symlink};
 
     let project = Project::empty();
-    let server = Server::of_folder(&project.folder);
+    let server = Server::for_directory(&project.directory);
     let outside = project.write("outside/kept", "kept").path("outside");
     let outside = outside.to_str().unwrap();
     let mut huge = tar::Header::new_gnu();
@@ -229,8 +229,8 @@ fn the_nix_fetchurl_derivation_fetches_files_executables_and_nars() {
     project.shell("chmod +x run tree/c; ln -s a tree/link");
     let nar = project.nix("nix-store").args(["--dump", "tree"]).output().unwrap().stdout;
     project.write("tree.nar.xz", liblzma::encode_all(&nar[..], 1).unwrap());
-    let server = Server::of_folder(&project.folder);
-    let nar_hash = |name| Source::read(&project.path(name), None).unwrap().nar_hash.to_sri_string();
+    let server = Server::for_directory(&project.directory);
+    let nar_hash = |name| HashedFiles::read(&project.path(name), None).unwrap().nar_hash.to_sri_string();
     let fetch = |file: &str, hash: &str, rest: &str| {
         let url = &server.url;
         format!(r#"import <nix/fetchurl.nix> {{ url = "{url}/{file}"; hash = "{hash}"; {rest} }}"#)

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use bstr::ByteSlice;
 
 use crate::differential::{all_fail, all_succeed};
-use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_sound};
+use crate::support::{DEAD_MIRROR, Project, Run, Server, assert_store_verifies};
 
 /// A script that creates the repository `repo` and its bare clone `bare.git`. They have three
 /// commits on `main` and one more on `side`. The tags `annotated` and `light` point to the second
@@ -109,7 +109,7 @@ fn commits_of_bare_and_remote_repositories_match_nix() {
         r#"{ url = "HTTP/bare.git"; ref = "refs/tags/annotated"; }"#,
     ]);
     all_succeed(&repositories.project, &cases);
-    assert_sound(&repositories.project.root);
+    assert_store_verifies(&repositories.project.store_directory);
 }
 
 /// Starts a server for the repositories in `top` that speaks Git's "smart" HTTP protocol, by
@@ -258,7 +258,7 @@ fn offline_uses_earlier_fetches_and_read_only_stores_nothing() {
         let run = project.store(&["eval", "--read-only", "-E", &text]).succeeds();
         assert_eq!(run.stdout, "[ 2 false ]\n");
     }
-    assert_eq!(fs::read_dir(project.root.join("store")).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(project.store_directory.join("store")).unwrap().count(), 0);
     let fetched = repositories.eval(&[], remote).succeeds().stdout;
     repositories.shell("rm -r bare.git");
     assert_eq!(repositories.eval(&["--offline"], remote).succeeds().stdout, fetched);

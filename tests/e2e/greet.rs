@@ -46,7 +46,7 @@ fn an_edit_repeats_only_the_work_that_it_affects() {
 fn the_example_runs_with_an_empty_store_for_a_user_without_subordinate_ids() {
     require_root();
     let project = Project::empty();
-    let mirror = Server::of_folder(&fixture().mirror);
+    let mirror = Server::for_directory(&fixture().mirror);
     project.copy_example("greet");
     // The user gets a copy of the `store` binary, and no other file of this repository.
     let binary = project.home().join("store");

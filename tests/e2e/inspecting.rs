@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use crate::support::{Project, Run, assert_sound};
+use crate::support::{Project, Run, assert_store_verifies};
 
 /// Where the name starts in a store path: after `/nix/store/`, a 32-character hash and a dash.
 const NAME_OFFSET: usize = 44;
@@ -105,7 +105,7 @@ fn a_closure_moves_to_another_store_as_one_file() {
     assert_eq!(other.read("result/self"), project.read("result/self"));
     let closure = |project: &Project| project.store(&["path-info", "-rsS"]).succeeds().stdout;
     assert_eq!(closure(&other), closure(&project));
-    assert_sound(&other.root);
+    assert_store_verifies(&other.store_directory);
     // The imported output is a cache hit in the other store, which lacks the packages to build it.
     fs::copy(project.path("store.lock"), other.path("store.lock")).unwrap();
     let run =

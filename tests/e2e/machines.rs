@@ -283,7 +283,7 @@ fn an_interrupt_or_a_kill_leaves_no_processes_or_scratch_files() {
         let mut open_files =
             descriptors.filter_map(|descriptor| descriptor.path().read_link().ok());
         let scratch =
-            open_files.find(|path| path.parent() == Some(&project.root.join("tmp"))).unwrap();
+            open_files.find(|path| path.parent() == Some(&project.store_directory.join("tmp"))).unwrap();
 
         kill_process(Pid::from_child(&store), signal).unwrap();
         assert_eq!(store.wait().unwrap().signal(), Some(signal.as_raw()));

@@ -3,7 +3,7 @@
 
 use std::os::unix::process::CommandExt;
 
-use crate::sharing::{logical, producer};
+use crate::sharing::{store_path_of, producer};
 use crate::support::{NOBODY, Project, Run, require_root};
 
 /// Runs `store` on the store directory `~/ROOT`.
@@ -124,7 +124,7 @@ fn a_key_in_a_restored_store_directory_is_not_trusted_by_other_stores() {
     producer.write("key", &secret);
     producer.store(&["push", &url, "result", "--closure-only", "--secret-key", "key"]).succeeds();
     // This object refers to itself, so `store` accepts it only with a trusted signature.
-    let program = logical(&producer.path("result"));
+    let program = store_path_of(&producer.path("result"));
     let fetch = |root| store_at(&project, root, &["fetch", "--substituter", &url, &program]);
     let restore = |root: &str| {
         store_at(&project, root, &["gc"]).succeeds();

@@ -2,7 +2,7 @@
 //! and with other plugins.
 
 use crate::machines::spec;
-use crate::support::{Project, Run, STORE, peer};
+use crate::support::{Project, Run, STORE, third_party_program};
 
 /// Runs pytest with `args` on a file that holds the Python source `test`. `addopts` becomes
 /// `PYTEST_ADDOPTS`.
@@ -18,7 +18,7 @@ fn pytest(test: &str, addopts: &str, args: &[&str]) -> Run {
     );
     project.write("app/lib/helper.py", "").write("app/conftest.py", "import helper");
     project.write("app/test_it.py", test);
-    let mut command = project.program(peer("python/bin/pytest"));
+    let mut command = project.program(third_party_program("python/bin/pytest"));
     command.current_dir(project.path("app")).env("STORE", STORE).env("PYTEST_ADDOPTS", addopts);
     command.env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/driver/python"));
     command.env("PYTHONDONTWRITEBYTECODE", "1");

@@ -4,7 +4,7 @@
 use std::io::{Cursor, Write};
 
 use crate::machines::spec;
-use crate::support::{Project, Run, Server, nonce, peer};
+use crate::support::{Project, Run, Server, nonce, third_party_program};
 
 /// Returns a wheel with one module, `name`, whose source is `code`. The wheel has a console script
 /// of the same name that calls `main`. `requires` holds extra lines for its `METADATA`.
@@ -214,13 +214,13 @@ fn each_pytest_test_has_its_own_fork() {
     project
         .write("test_it.py", include_str!("specs/test_forks.py"))
         .write("broken.nix", r#"{ testScript = "1 / 0"; }"#);
-    let mut pip = project.program(peer("python/bin/pip"));
+    let mut pip = project.program(third_party_program("python/bin/pip"));
     pip.args(
         "install --isolated --no-index --no-deps --no-build-isolation --target site".split(' '),
     );
     Run::of(pip.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/driver/python"))).succeeds();
     let pytest = |args: &[&str]| {
-        let mut command = project.program(peer("python/bin/pytest"));
+        let mut command = project.program(third_party_program("python/bin/pytest"));
         command.env("PYTHONPATH", "site").env("STORE", crate::support::STORE);
         Run::of(
             command

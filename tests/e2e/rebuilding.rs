@@ -64,7 +64,7 @@ fn a_dry_run_builds_nothing_and_says_which_builds_are_certain() {
     assert_eq!(project.store(&["build", "--dry-run"]).succeeds().stderr, "nothing to do\n");
 
     let mut fresh = two_step_build();
-    fresh.root = fresh.home().join("root");
+    fresh.store_directory = fresh.home().join("root");
     let run = fresh.store(&["build", "--dry-run"]).succeeds();
     assert!(
         run.stdout.starts_with("would download ")
@@ -107,7 +107,7 @@ fn a_dry_run_copies_only_the_sources_of_builds_that_evaluation_needs() {
     let copies =
         r#"cd "$STORE_ROOT"; find . -type f -size -2 -exec grep -l '^confidential ' {} + || true"#;
     assert_eq!(project.shell(copies), "");
-    crate::support::assert_sound(&project.root);
+    crate::support::assert_store_verifies(&project.store_directory);
 
     project.edit("default.nix", "(pkgs.localDeb ./mine.deb)", "");
     assert_eq!(

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use crate::cases::{printed, script_only};
 use crate::machines::spec;
-use crate::support::{Daemon, Project, Run, assert_sound, free_port, nonce, peer};
+use crate::support::{Daemon, Project, Run, assert_store_verifies, free_port, nonce, third_party_program};
 use crate::trust::{NEEDS_LUCK, unlucky};
 
 /// A running `buildbox-casd`, which acts as a cluster with one worker. It keeps its storage in a
@@ -31,7 +31,7 @@ impl Casd {
     /// test can wrap the server in another program.
     fn start_with(project: &Project, port: u16, command: impl Fn(PathBuf) -> Command) -> Self {
         let program = |name: &str| {
-            let lib = fs::read_dir(peer("python/lib")).unwrap().next().unwrap().unwrap().path();
+            let lib = fs::read_dir(third_party_program("python/lib")).unwrap().next().unwrap().unwrap().path();
             lib.join("site-packages/buildstream/subprojects/buildbox").join(name)
         };
         let mut casd = command(program("buildbox-casd"));
@@ -77,20 +77,20 @@ fn a_remote_build_is_cached_by_the_cluster_and_survives_a_server_restart() {
     assert_eq!(first.store(&["log", "result"]).succeeds().stdout, "hello\n");
     Run::of(&mut remote_build(&second, &casd, script)).succeeds();
     assert_eq!(second.read("result"), first.read("result"), "{}", built.stderr);
-    assert_sound(&second.root);
+    assert_store_verifies(&second.store_directory);
     assert!(first.shell("ls ../kept/root/store").contains("-drawn-doc\n"));
 
     // A worker also gives a package the path that the package's compressed files mention.
     let script = "(seq 999; echo $out) | gzip -n >$out; touch $doc";
     Run::of(&mut remote_build(&first, &casd, script)).succeeds();
-    let out = crate::sharing::logical(&first.path("result"));
+    let out = crate::sharing::store_path_of(&first.path("result"));
     assert_eq!(first.shell("zcat <result | tail -1").trim(), out);
 
     // A failed build is not cached, so each attempt prints a new UUID.
     let failing =
         || Run::of(&mut remote_build(&first, &casd, "cat /proc/sys/kernel/random/uuid; exit 7"));
     let [first_failure, second_failure] = [0; 2].map(|_| {
-        failing().fails(1, &["building drawn failed: exit status 7", first.root.to_str().unwrap()])
+        failing().fails(1, &["building drawn failed: exit status 7", first.store_directory.to_str().unwrap()])
     });
     assert_ne!(first_failure.stderr, second_failure.stderr);
 
@@ -103,13 +103,13 @@ fn a_remote_build_is_cached_by_the_cluster_and_survives_a_server_restart() {
     let sleeping_processes = || {
         first.shell(&format!("grep -las 'sleep.{unique_seconds}.$' /proc/[0-9]*/cmdline || true"))
     };
-    client.until("the build runs", |_| !sleeping_processes().is_empty());
+    client.wait_until("the build runs", |_| !sleeping_processes().is_empty());
     let port = casd.port;
     drop(casd.daemon);
     store_core::files::remove(&Casd::storage(&first).join("cas")).unwrap();
     casd = Casd::start(&first, port);
-    assert_eq!(client.status(), Some(0), "{}", client.said());
-    assert!(client.said().contains("trying again"), "{}", client.said());
+    assert_eq!(client.status(), Some(0), "{}", client.output());
+    assert!(client.output().contains("trying again"), "{}", client.output());
 
     drop(casd.daemon);
     first
@@ -147,7 +147,7 @@ fn a_remote_failure_invalidates_every_cached_pass_and_a_timeout_leaves_a_report(
     // Get the pass cached in three places: the local store, the worker's store and the cluster's
     // action cache.
     assert_eq!(printed(&project.store(&["vm"]).succeeds()), "a b");
-    let store = store_core::Store::open(&project.root).unwrap();
+    let store = store_core::Store::open(&project.store_directory).unwrap();
     let result = store.object_at(&project.path("result")).unwrap();
     let (key, _) = store
         .cache()

@@ -32,7 +32,7 @@ fn the_spec_from_store_init_passes_and_a_failure_shows_the_journal() {
 fn packages_come_from_extra_repositories_and_the_script_can_install_them() {
     let project = Project::with_packages();
     project.shell(include_str!("specs/packages.sh"));
-    let url = Server::of_folder(&project.path("repository")).url;
+    let url = Server::for_directory(&project.path("repository")).url;
     project.write("default.nix", include_str!("specs/packages.nix").replace("@URL@", &url)).fetch();
     project.store(&["vm", "--rerun", "--locked"]).succeeds();
     let lock = project.read("store.lock");

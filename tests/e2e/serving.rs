@@ -11,8 +11,8 @@ use std::thread;
 use rustix::process::Signal;
 use store_core::{HashAlgorithm, hash_bytes};
 
-use crate::sharing::logical;
-use crate::support::{Project, assert_sound, eventually};
+use crate::sharing::store_path_of;
+use crate::support::{Project, assert_store_verifies, eventually};
 
 /// Opens a TCP connection to the server at `url`.
 fn connect(url: &str) -> TcpStream {
@@ -115,7 +115,7 @@ fn uploads_are_validated_deduplicated_and_survive_a_restart() {
             .iter()
             .all(|name| send_as_writer(&url, &format!("GET /{name}"), b"") == (200, value.clone()))
     );
-    assert_sound(&project.root);
+    assert_store_verifies(&project.store_directory);
 }
 
 #[test]
@@ -128,12 +128,12 @@ fn the_default_server_generates_a_token_and_serves_a_separate_store() {
     let pushed = added(&client, "pushed");
     let push = |url: &str| client.store(&["push", url, pushed.to_str().unwrap()]);
     let narinfo =
-        |object| format!("GET /{}.narinfo", &logical(object)["/nix/store/".len()..][..32]);
+        |object| format!("GET /{}.narinfo", &store_path_of(object)["/nix/store/".len()..][..32]);
 
     let (server, url) = owner.serve_with_only(&[]);
     let token = owner.read("../.local/state/store/serve-token").trim().to_owned();
     assert_eq!(owner.shell("stat -c %a ~/.local/state/store/serve-token"), "600\n");
-    assert!(server.said().contains("serve-token") && !server.said().contains(&token));
+    assert!(server.output().contains("serve-token") && !server.output().contains(&token));
     push(&url).fails(3, &["401"]);
     assert_eq!(send(&url, "PUT /kv/a", b"").0, 401);
     push(&url.replace("//", &format!("//:{token}@"))).succeeds();
@@ -144,11 +144,11 @@ fn the_default_server_generates_a_token_and_serves_a_separate_store() {
     assert_eq!(statuses(&url), [404, 200]);
     assert_eq!(owner.shell("ls ~/.local/share/store-server/store | cut -d- -f2"), "pushed\n");
     // The server signs with its own key, and not with the key that the user's store trusts.
-    assert!(!server.said().contains(&owner.key()));
+    assert!(!server.output().contains(&owner.key()));
     drop(server);
 
     // `--root` serves the store that it names, and the same token is still needed.
-    let (_server, url) = owner.serve_with_only(&["--root", owner.root.to_str().unwrap()]);
+    let (_server, url) = owner.serve_with_only(&["--root", owner.store_directory.to_str().unwrap()]);
     push(&url).fails(3, &["401"]);
     assert_eq!(statuses(&url), [200, 404]);
 }
@@ -226,7 +226,7 @@ fn concurrent_clients_get_complete_values_while_old_values_are_evicted() {
     }
     assert_eq!(send_as_writer(url, "PUT /kv/last", &random_bytes(0, 5 << 20)).0, 200);
     assert_eq!(send_as_writer(url, "GET /kv/last", b"").1.len(), 5 << 20);
-    assert_sound(&project.root);
+    assert_store_verifies(&project.store_directory);
 }
 
 #[test]

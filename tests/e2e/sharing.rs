@@ -9,8 +9,8 @@ use std::path::Path;
 
 use crate::machines::spec;
 use crate::running::{IS_LUCKY, run_unluckily};
-use crate::snapshots::starts;
-use crate::support::{Project, Run, assert_sound, nonce};
+use crate::snapshots::start_methods;
+use crate::support::{Project, Run, assert_store_verifies, nonce};
 
 /// Three derivations. `library` is content-addressed. `plain` is input-addressed, refers to itself,
 /// and differs on every build. `program` refers to both and to itself.
@@ -34,7 +34,7 @@ pub(crate) fn producer() -> Project {
 
 /// Creates a project with an empty store, and with the same `default.nix` and `store.lock` as
 /// `producer`.
-pub(crate) fn newcomer(producer: &Project) -> Project {
+pub(crate) fn consumer(producer: &Project) -> Project {
     let project = Project::empty();
     project
         .write("default.nix", producer.read("default.nix"))
@@ -49,19 +49,19 @@ pub(crate) fn build_from(project: &Project, url: &str, key: &str) -> Run {
 }
 
 /// Returns the `/nix/store/…` path of an object, given its path on the host or a symlink to it.
-pub(crate) fn logical(real: &Path) -> String {
+pub(crate) fn store_path_of(real: &Path) -> String {
     format!("/nix/store/{}", real.canonicalize().unwrap().file_name().unwrap().display())
 }
 
 /// Returns the `file://` URL of the directory `name` in the project's home.
-pub(crate) fn folder_url(project: &Project, name: &str) -> String {
+pub(crate) fn directory_url(project: &Project, name: &str) -> String {
     format!("file://{}", project.home().join(name).display())
 }
 
 #[test]
 fn a_host_without_packages_gets_what_another_has_built() {
     let first = producer();
-    let url = folder_url(&first, "cache");
+    let url = directory_url(&first, "cache");
     let key = first.key();
     let push =
         || first.store(&["push", &url, "result", "--closure-only", "--json"]).succeeds().json();
@@ -71,21 +71,21 @@ fn a_host_without_packages_gets_what_another_has_built() {
         [4, 4, 0, 0]
     );
 
-    let second = newcomer(&first);
+    let second = consumer(&first);
     let flags = ["--substituter", &url, "--trusted-key", &key, "--offline"];
     let dry_run = second.store(&[&BUILD[..], &flags, &["--dry-run"]].concat()).succeeds();
     assert_eq!(dry_run.stdout, "would fetch program\n");
     assert_eq!(build_from(&second, &url, &key).succeeds().fetched(), ["program"]);
     assert_eq!(second.read("result"), first.read("result"));
     assert_eq!(second.store(&[&BUILD[..], &["--offline"]].concat()).succeeds().stderr, "");
-    assert_sound(&second.root);
+    assert_store_verifies(&second.store_directory);
 
     // Without the trusted key, only content-addressed objects are accepted.
     let third = Project::empty();
     let library = first.read("result").split(' ').next().unwrap().to_owned();
     third.store(&["fetch", "--substituter", &url, &library, "-o", "kept"]).succeeds();
     assert!(third.read("kept/link").ends_with("99999\n"));
-    let run = third.store(&["fetch", "--substituter", &url, &logical(&first.path("result"))]);
+    let run = third.store(&["fetch", "--substituter", &url, &store_path_of(&first.path("result"))]);
     run.fails(1, &["program is passed over", "--trusted-key", "no cache has"]);
 
     let secret = first.shell("cat ~/.local/state/store/keys/*");
@@ -105,8 +105,8 @@ fn a_host_without_packages_gets_what_another_has_built() {
 #[test]
 fn nix_and_store_read_each_others_binary_caches() {
     let first = producer();
-    let url = folder_url(&first, "ours").replace(' ', "%20").replace('é', "%C3%A9");
-    let program = logical(&first.path("result"));
+    let url = directory_url(&first, "ours").replace(' ', "%20").replace('é', "%C3%A9");
+    let program = store_path_of(&first.path("result"));
     first.store(&["push", &url, "result", "--closure-only"]).succeeds();
     let nix = |args: &[&str]| Run::of(first.nix("nix").args(args));
     nix(&["copy", "--from", &url, &program]).fails(1, &["signature"]);
@@ -124,7 +124,7 @@ fn nix_and_store_read_each_others_binary_caches() {
             &program,
         ])
         .succeeds();
-        let second = newcomer(&first);
+        let second = consumer(&first);
         let flags = ["--substituter", &url, "--trusted-key", key.trim()];
         assert_eq!(
             second.store(&[&["build", "-A", "plain"], &flags[..]].concat()).succeeds().fetched(),
@@ -132,7 +132,7 @@ fn nix_and_store_read_each_others_binary_caches() {
         );
         second.store(&[&["fetch", &program, "-o", "result"], &flags[..]].concat()).succeeds();
         assert_eq!(second.read("result"), first.read("result"));
-        assert_sound(&second.root);
+        assert_store_verifies(&second.store_directory);
     }
 }
 
@@ -145,7 +145,7 @@ fn a_test_that_passed_on_another_host_is_a_cache_hit_and_its_snapshot_is_usable(
     // Keep the key in the project. The shared store would trust a key of its own, which would
     // affect other tests.
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
-    let url = folder_url(&first, "cache");
+    let url = directory_url(&first, "cache");
     let push = |flags: &[&str]| {
         first.store(&[&["push", &url, "result", "--secret-key", "key"], flags].concat()).succeeds();
         first.shell("cat ../cache/*.narinfo | grep ^StorePath")
@@ -157,7 +157,7 @@ fn a_test_that_passed_on_another_host_is_a_cache_hit_and_its_snapshot_is_usable(
     );
     assert!(push(&["--snapshots"]).contains("-snapshot-ready"));
 
-    let second = newcomer(&first);
+    let second = consumer(&first);
     let vm = |flags: &[&str]| {
         second.store(
             &[
@@ -170,7 +170,7 @@ fn a_test_that_passed_on_another_host_is_a_cache_hit_and_its_snapshot_is_usable(
     let hit = vm(&[]).succeeds();
     assert_eq!((hit.work(), &hit.json()["remembered"]), (vec!["fetching test"], &true.into()));
     let rerun = vm(&["--rerun"]).succeeds();
-    assert_eq!(starts(&rerun), ["from the ready snapshot"]);
+    assert_eq!(start_methods(&rerun), ["from the ready snapshot"]);
     assert!(
         !rerun.stderr.contains("installing") && !rerun.stderr.contains("warning"),
         "{}",
@@ -181,7 +181,7 @@ fn a_test_that_passed_on_another_host_is_a_cache_hit_and_its_snapshot_is_usable(
 #[test]
 fn a_shared_command_result_is_replayed_until_a_rerun_fails() {
     let [first, second] = [0; 2].map(|_| Project::with_own_base());
-    let url = folder_url(&first, "cache");
+    let url = directory_url(&first, "cache");
     let key = first.key();
     let script = format!("cat /proc/sys/kernel/random/uuid; {IS_LUCKY}");
     let printed = first.store(&["run", "--cache", "bash", "-c", &script]).succeeds().stdout;

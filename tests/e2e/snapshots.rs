@@ -15,7 +15,7 @@ use crate::machines::spec;
 use crate::support::{Project, Run, nonce};
 
 /// Returns how each machine was started, such as "cold", from the output of `store vm --json`.
-pub(crate) fn starts(run: &Run) -> Vec<String> {
+pub(crate) fn start_methods(run: &Run) -> Vec<String> {
     let steps = run.json()["steps"].as_array().unwrap().clone();
     let starts = steps.iter().filter(|step| step["call"] == "start");
     starts.map(|step| step["subject"].as_str().unwrap().to_owned()).collect()
@@ -29,7 +29,7 @@ fn run_vm(project: &Project, flag: &str) -> Run {
 /// Finds the snapshots of one `kind` whose machine logs contain `marker`. Returns the store path of
 /// each, and its directory on the host.
 fn find_snapshots(project: &Project, kind: &str, marker: &str) -> Vec<(StorePath, PathBuf)> {
-    let store = Store::open_to_look(&project.root).unwrap();
+    let store = Store::open_unpinned(&project.store_directory).unwrap();
     let all =
         store.paths().unwrap().into_iter().filter(|path| path.name() == format!("snapshot-{kind}"));
     let all = all.map(|path| (path.clone(), store.real_path(&path)));
@@ -78,11 +78,11 @@ fn a_machine_is_restored_from_the_latest_matching_undamaged_snapshot() {
 assert machine.succeed("date +%F") == "2001-02-03\n" and "Linux" in machine.succeed("uname")
 print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
     spec(&project, &machine, script);
-    assert_eq!(starts(&run_vm(&project, "--cold")), ["cold"]);
+    assert_eq!(start_methods(&run_vm(&project, "--cold")), ["cold"]);
     let mut random_outputs = vec![project.read("result/script.log")];
     for (from, to) in [("", ""), ("echo first", "echo second")] {
         project.edit("default.nix", from, to);
-        assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
+        assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
         assert!(project.read("result/machines/machine/console.log").contains(&marker));
         assert!(!random_outputs.contains(&project.read("result/script.log")), "{random_outputs:?}");
         random_outputs.push(project.read("result/script.log"));
@@ -92,14 +92,14 @@ print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
         let all = find_snapshots(&project, "ready", &marker).into_iter();
         let _damage: Vec<_> = all.map(|(_, directory)| damage(directory.join(file))).collect();
         let recovered = run_vm(&project, "--rerun");
-        assert_eq!(starts(&recovered), ["from the kernel snapshot"]);
+        assert_eq!(start_methods(&recovered), ["from the kernel snapshot"]);
         assert!(
             recovered.stderr.contains("the ready snapshot is dropped: "),
             "{}",
             recovered.stderr
         );
     }
-    assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
+    assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
 
     // Snapshots have no GC root, so garbage collection may delete them.
     let garbage = project.store(&["gc", "--dry-run", "--json"]).succeeds().stdout;
@@ -108,7 +108,7 @@ print(machine.succeed("cat /proc/sys/kernel/random/uuid"))"#;
     assert_eq!(kept.filter(|name| garbage.contains(name)).count(), 3, "{garbage}");
 
     project.edit("default.nix", "machine = {", "machine = { environment.etc.new.text = \"\";");
-    assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the kernel snapshot"]);
+    assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the kernel snapshot"]);
 }
 
 #[test]
@@ -160,9 +160,9 @@ fn a_restored_systemd_machine_gets_config_edits_and_fires_no_overdue_timer() {
     let project = Project::with_spec(&include_str!("specs/late.nix").replace("@WORD@", &first));
     run_vm(&project, "--rerun");
     project.edit("default.nix", &first, &second);
-    assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the system snapshot"]);
+    assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the system snapshot"]);
     let booted = Instant::now();
     // Wait until the timer in `late.nix` is overdue by the host's clock.
     std::thread::sleep(Duration::from_secs(20).saturating_sub(booted.elapsed()));
-    assert_eq!(starts(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
+    assert_eq!(start_methods(&run_vm(&project, "--rerun")), ["from the ready snapshot"]);
 }

@@ -52,7 +52,7 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
     let minutes = std::env::var("SOAK_MINUTES").map_or(60, |value| value.parse().unwrap());
     let end = Instant::now() + Duration::from_secs(60 * minutes);
     let project = Project::with_own_base().online();
-    let mirror = Server::of_folder(&fixture().mirror);
+    let mirror = Server::for_directory(&fixture().mirror);
     project.write("default.nix", SPEC);
     let mirrors = fixture().mirrors(&mirror.url);
     let shared_memory_files = fs::read_dir("/dev/shm").unwrap().count();
@@ -119,5 +119,5 @@ fn a_store_verifies_and_leaks_nothing_after_concurrent_use_and_kills() {
     project.store(&["verify"]).succeeds();
     project.store(&["gc"]).succeeds();
     project.store(&["verify"]).succeeds();
-    assert_eq!(fs::read_dir(project.root.join("tmp")).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(project.store_directory.join("tmp")).unwrap().count(), 0);
 }

@@ -24,10 +24,10 @@ use rustix::process::{Pid, Signal, kill_process};
 
 pub(crate) use self::fixture::fixture;
 pub(crate) use self::gateway::GrpcGateway;
-pub(crate) use self::peers::{Daemon, free_port, peer};
+pub(crate) use self::peers::{Daemon, free_port, third_party_program};
 pub(crate) use self::server::{Server, tls_settings};
 pub(crate) use self::terminal::Terminal;
-pub(crate) use self::tracer::run_until;
+pub(crate) use self::tracer::kill_at_syscall;
 
 /// The path of the `store` binary under test.
 pub(crate) const STORE: &str = env!("CARGO_BIN_EXE_store");
@@ -43,9 +43,9 @@ pub(crate) struct Project {
     /// The parent of the project directory. Commands get it as `HOME`.
     home: tempfile::TempDir,
     /// The project directory, which is the working directory of every command.
-    pub folder: PathBuf,
+    pub directory: PathBuf,
     /// The store directory, which commands get as `STORE_ROOT`.
-    pub root: PathBuf,
+    pub store_directory: PathBuf,
     /// Whether `store` is run with `--offline`.
     offline: bool,
 }
@@ -65,7 +65,7 @@ impl Project {
         fs::set_permissions(home.path(), fs::Permissions::from_mode(0o755)).unwrap();
         let folder = home.path().canonicalize().unwrap().join("project");
         fs::create_dir(&folder).unwrap();
-        Self { root: folder.with_file_name("root"), home, folder, offline: false }
+        Self { store_directory: folder.with_file_name("root"), home, directory: folder, offline: false }
     }
 
     /// Creates an offline project that uses the shared store, which holds the Debian packages of
@@ -73,7 +73,7 @@ impl Project {
     pub(crate) fn with_packages() -> Self {
         let mut project = Self::empty();
         fs::copy(&fixture().lock, project.path("store.lock")).unwrap();
-        (project.root, project.offline) = (fixture().root.clone(), true);
+        (project.store_directory, project.offline) = (fixture().store_directory.clone(), true);
         project
     }
 
@@ -84,14 +84,14 @@ impl Project {
     /// that it has added itself.
     pub(crate) fn with_own_base() -> Self {
         let mut project = Self::with_packages();
-        project.root = project.folder.with_file_name("root");
+        project.store_directory = project.directory.with_file_name("root");
         let mut copy = Command::new("cp");
-        Run::of(copy.arg("-al").arg(fixture::base_store()).arg(&project.root)).succeeds();
+        Run::of(copy.arg("-al").arg(fixture::base_store()).arg(&project.store_directory)).succeeds();
         // A record's modification time says when its object was last used, so each test needs real
         // copies of the records.
         let records = fixture::base_store().join("records");
         let mut copy = Command::new("cp");
-        Run::of(copy.args(["-a", "--remove-destination"]).arg(records).arg(&project.root))
+        Run::of(copy.args(["-a", "--remove-destination"]).arg(records).arg(&project.store_directory))
             .succeeds();
         project
     }
@@ -110,7 +110,7 @@ impl Project {
 
     /// Resolves `name` against the project directory.
     pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.folder.join(name)
+        self.directory.join(name)
     }
 
     /// Writes a file in the project, and creates its parent directories.
@@ -144,14 +144,14 @@ impl Project {
                 copy.arg(entry.path());
             }
         }
-        assert!(copy.arg(&self.folder).status().unwrap().success());
+        assert!(copy.arg(&self.directory).status().unwrap().success());
     }
 
     /// Prepares to run any program in the project directory, with a minimal environment.
     pub(crate) fn program(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(&self.folder).stdin(Stdio::null()).env_clear();
-        command.env("PATH", "/usr/bin:/bin").env("HOME", self.home()).env("STORE_ROOT", &self.root);
+        command.current_dir(&self.directory).stdin(Stdio::null()).env_clear();
+        command.env("PATH", "/usr/bin:/bin").env("HOME", self.home()).env("STORE_ROOT", &self.store_directory);
         if !self.offline {
             command.env("STORE_MIRRORS", DEAD_MIRROR);
         }
@@ -313,8 +313,8 @@ pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 
 /// Asserts that every object in the store directory `root` passes verification.
 #[track_caller]
-pub(crate) fn assert_sound(root: &Path) {
-    let store = store_core::Store::open_to_look(root).unwrap();
+pub(crate) fn assert_store_verifies(root: &Path) {
+    let store = store_core::Store::open_unpinned(root).unwrap();
     assert_eq!(
         store_core::Verifier::new(&store).verify(&store.paths().unwrap(), || ()).unwrap(),
         []

@@ -13,7 +13,7 @@ use rustix::process::Signal;
 
 use crate::cases::{printed, script_only};
 use crate::running::{IS_LUCKY, run_unluckily};
-use crate::sharing::{folder_url, newcomer};
+use crate::sharing::{directory_url, consumer};
 use crate::support::{Project, Run, STORE, nonce};
 
 /// A line of Python that fails only in a process that [`unlucky`] has started. Tests use it to
@@ -154,7 +154,7 @@ fn a_failure_on_rebuilt_inputs_invalidates_the_pass_on_the_old_inputs() {
 
     // Remove the input's realisation, as `store gc` would. A real collection would disturb the
     // other tests that use the shared store.
-    let store = store_core::Store::open(&project.root).unwrap();
+    let store = store_core::Store::open(&project.store_directory).unwrap();
     let mut all = store.cache().realisations().unwrap().into_iter();
     let (key, old) = all.find(|(key, _)| key.name() == format!("{name}.drv")).unwrap();
     store.cache().invalidate(&key).unwrap();
@@ -201,38 +201,38 @@ fn check_that_failures_travel(first: &Project, url: &str, trusted: &str) {
     };
     first.store(&["vm"]).succeeds();
     push();
-    let second = newcomer(first);
+    let second = consumer(first);
     assert!(is_cached_for(&second));
 
     fail_by_chance(first, &["vm", "--rerun"]);
     assert!(push()["newFailures"].as_u64() >= Some(2));
     assert!(!is_cached_for(&second), "a host that has already fetched the pass still trusts it");
-    assert!(!is_cached_for(&newcomer(first)));
+    assert!(!is_cached_for(&consumer(first)));
 
     // The second host still has the old pass, and pushing that pass must not hide the failure.
     let key = first.path("key");
     second.store(&["push", url, "--all", "--secret-key", key.to_str().unwrap()]).succeeds();
     first.store(&["vm", "--repeat", "9"]).succeeds();
     push();
-    assert!(!is_cached_for(&newcomer(first)));
+    assert!(!is_cached_for(&consumer(first)));
 
     first.store(&["vm"]).succeeds();
     push();
-    assert!(is_cached_for(&second) && is_cached_for(&newcomer(first)));
+    assert!(is_cached_for(&second) && is_cached_for(&consumer(first)));
 }
 
 #[test]
 fn a_pushed_failure_invalidates_a_shared_pass_until_ten_passes_supersede_it() {
     let first = script_only(NEEDS_LUCK, "");
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
-    let url = folder_url(&first, "cache");
+    let url = directory_url(&first, "cache");
     check_that_failures_travel(&first, &url, key.trim());
 
     // A failure counts only if a trusted key has signed it.
     fail_by_chance(&first, &["vm", "--rerun"]);
     first.store(&["key", "--secret-key", "stranger"]).succeeds();
     first.store(&["push", &url, "result", "--closure-only", "--secret-key", "stranger"]).succeeds();
-    let other = newcomer(&first);
+    let other = consumer(&first);
     assert_eq!(
         verdict(&other, &["--substituter", &url, "--trusted-key", key.trim()]),
         "remembered"
@@ -270,7 +270,7 @@ fn a_converge_run_that_passes_after_a_finding_is_flaky() {
 #[test]
 fn a_flaky_command_is_not_replayed_on_a_host_that_shares_the_cache() {
     let [first, second] = [0; 2].map(|_| Project::with_own_base());
-    let url = folder_url(&first, "cache");
+    let url = directory_url(&first, "cache");
     let key = first.key();
     let script = &format!("cat /proc/sys/kernel/random/uuid; {IS_LUCKY} || ! echo bad luck >&2");
     let args =

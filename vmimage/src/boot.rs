@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cpio::NewcBuilder;
-use store_agent::MODULES;
+use store_agent::MODULES_DIR;
 use store_core::{Context, Result, files};
 
 use crate::kernel::{KernelModule, KernelPackage};
@@ -45,7 +45,7 @@ impl BootImage {
             fs::write(directory.join(name), bytes).path_context("write", directory)
         };
         let kernel = KernelPackage::open(package)?;
-        files::create_folder(directory)?;
+        files::create_directory(directory)?;
         write(Self::KERNEL, &kernel.bootable_image()?)?;
         write(Self::AGENT, agent)?;
         files::set_mode(&directory.join(Self::AGENT), 0o755)?;
@@ -64,9 +64,9 @@ fn initramfs(agent: &[u8], modules: &[KernelModule]) -> io::Result<Vec<u8>> {
         Ok(())
     };
     add("init", 0o100_755, agent)?;
-    add(MODULES, 0o40_755, &[])?;
+    add(MODULES_DIR, 0o40_755, &[])?;
     for (index, module) in modules.iter().enumerate() {
-        add(&format!("{MODULES}/{index:02}-{}.ko", module.name), 0o100_644, &module.elf)?;
+        add(&format!("{MODULES_DIR}/{index:02}-{}.ko", module.name), 0o100_644, &module.elf)?;
     }
     cpio::newc::trailer(archive)
 }

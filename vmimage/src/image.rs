@@ -32,7 +32,7 @@ const PAGES_PER_FRAME: usize = 256;
 
 /// One machine's image in a snapshot that is in the store.
 #[derive(Clone, Debug)]
-pub struct Image {
+pub struct MachineImage {
     snapshot: Snapshot,
     /// The prefix of the image's files in the snapshot.
     name: String,
@@ -89,18 +89,18 @@ struct FrameId {
 }
 
 /// Returns the number of bytes in `volumes` that are not holes.
-pub fn footprint(volumes: &[File]) -> u64 {
+pub fn allocated_bytes(volumes: &[File]) -> u64 {
     volumes.iter().flat_map(File::metadata).map(|metadata| metadata.blocks() * 512).sum()
 }
 
 impl Snapshot {
     /// Returns the image called `name`. Nothing is read or checked.
-    pub fn image(&self, name: &str) -> Image {
-        Image { snapshot: self.clone(), name: name.to_owned() }
+    pub fn image(&self, name: &str) -> MachineImage {
+        MachineImage { snapshot: self.clone(), name: name.to_owned() }
     }
 }
 
-impl Image {
+impl MachineImage {
     /// Reads the snapshot's file `IMAGE.SUFFIX`, such as the state of the machine's devices.
     pub fn read<T: DeserializeOwned>(&self, suffix: &str) -> Result<T> {
         self.snapshot.read(&format!("{}.{suffix}", self.name))

@@ -6,13 +6,13 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use store_core::{Result, Store, StorePath, build_text_path};
 
-use crate::mentioned;
+use crate::mentioned_objects;
 
 /// A BLAKE3 hash of a sequence of inputs. The default key has no inputs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Key([u8; 32]);
+pub struct CacheKey([u8; 32]);
 
-impl Key {
+impl CacheKey {
     /// Returns a key that depends on this key and on the JSON form of `input`.
     pub fn with(&self, input: &(impl Serialize + ?Sized)) -> Self {
         Self(blake3::keyed_hash(&self.0, json(input).as_bytes()).into())
@@ -30,13 +30,13 @@ impl Key {
         input: &(impl Serialize + ?Sized),
     ) -> Result<Self> {
         let text = json(input);
-        let closure = store.closure(mentioned(&text, objects))?;
+        let closure = store.closure(mentioned_objects(&text, objects))?;
         let digests = closure.iter().map(|object| Ok(store.info(object)?.digest));
         Ok(self.with(&text).with(&digests.collect::<Result<Vec<_>>>()?))
     }
 
     /// Returns the first 96 bits in hexadecimal, which is enough to tell one test's keys apart.
-    pub fn short(&self) -> String {
+    pub fn short_hex(&self) -> String {
         blake3::Hash::from(self.0).to_hex()[..24].to_owned()
     }
 

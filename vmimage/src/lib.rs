@@ -14,10 +14,10 @@ mod setup_stages;
 mod snapshot;
 
 pub use boot::BootImage;
-pub use image::{Image, footprint};
+pub use image::{MachineImage, allocated_bytes};
 #[cfg(feature = "fuzzing")]
 pub use kernel::fuzz_kernel;
-pub use key::Key;
-pub use manifest::{EarlyBoot, Forward, Hardware, Manifest, Measured, mentioned};
-pub use setup_stages::Stages;
-pub use snapshot::{Draft, Snapshot};
+pub use key::CacheKey;
+pub use manifest::{EarlyBoot, PortForward, Hardware, Manifest, ExternalCoverageProgram, mentioned_objects};
+pub use setup_stages::SetupStages;
+pub use snapshot::{SnapshotWriter, Snapshot};

@@ -10,7 +10,7 @@ use std::path::Path;
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use store_agent::{Content, File, Setup};
+use store_agent::{FileContent, DeclaredFile, Setup};
 use store_core::{Error, Result, Store, StorePath, Tree};
 
 /// The directories of a package whose entries are symlinked into `/usr/local`, where the shell and
@@ -28,7 +28,7 @@ pub struct Manifest<Object = StorePath> {
     pub boot_image: Option<Object>,
     /// The machine's Debian root file system.
     #[serde(rename = "root")]
-    pub root: Object,
+    pub rootfs: Object,
     /// The objects that the machine sees in `/nix/store`.
     #[serde(skip)]
     pub objects: BTreeSet<StorePath>,
@@ -41,17 +41,17 @@ pub struct Manifest<Object = StorePath> {
     pub jobs: Vec<String>,
     /// The environment variables of every command and job.
     pub environment: BTreeMap<String, String>,
-    pub forwards: Vec<Forward>,
+    pub forwards: Vec<PortForward>,
     /// The programs that were instrumented for coverage outside the store.
     #[serde(default)]
-    pub coverage: Vec<Measured>,
+    pub coverage: Vec<ExternalCoverageProgram>,
     /// The programs on which the test script may not set watches.
     #[serde(default, rename = "deny")]
-    pub deny: Vec<String>,
+    pub unwatchable_programs: Vec<String>,
     /// Whether the agent gets access to the overlay layers of the root file system, so that it can
     /// report which files have changed.
     #[serde(default, rename = "tracked")]
-    pub tracked: bool,
+    pub tracks_changes: bool,
     /// The packages whose programs are put on the `PATH`.
     packages: Vec<String>,
     /// The package that contains the kernel's modules and kmod's programs.
@@ -99,7 +99,7 @@ pub struct EarlyBoot {
 
 /// A TCP port on the host's loopback interface that is forwarded into a machine.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Forward {
+pub struct PortForward {
     /// The port on the host.
     pub host: u16,
     /// The port in the machine.
@@ -111,7 +111,7 @@ pub struct Forward {
 
 /// A program that was instrumented for coverage outside the store, and then added to it.
 #[derive(Serialize, Deserialize)]
-pub struct Measured {
+pub struct ExternalCoverageProgram {
     /// The program's path under `/nix/store`.
     pub path: String,
     /// The path of the program's source directory under `/nix/store`.
@@ -160,9 +160,9 @@ impl Manifest<String> {
             let input = inputs.iter().find(|input| input.to_string() == path).cloned();
             input.ok_or_else(|| Error::input(format!("{name} needs {path}, which is not an input")))
         };
-        let rootfs = find_input(&self.root)?;
+        let rootfs = find_input(&self.rootfs)?;
         let boot_image = self.boot_image.as_deref().map(find_input).transpose()?;
-        let objects = store.closure(mentioned(text, inputs).filter(|object| **object != rootfs))?;
+        let objects = store.closure(mentioned_objects(text, inputs).filter(|object| **object != rootfs))?;
 
         // A later file replaces an earlier one. So if two packages have a program of the same name,
         // the first package wins, and a file that the machine declares wins over both.
@@ -179,7 +179,7 @@ impl Manifest<String> {
             name: self.name,
             hardware: self.hardware,
             boot_image,
-            root: rootfs,
+            rootfs: rootfs,
             objects,
             systemd: self.systemd,
             early_boot: self.early_boot,
@@ -187,8 +187,8 @@ impl Manifest<String> {
             environment: self.environment,
             forwards: self.forwards,
             coverage: self.coverage,
-            deny: self.deny,
-            tracked: self.tracked,
+            unwatchable_programs: self.unwatchable_programs,
+            tracks_changes: self.tracks_changes,
             packages: self.packages,
             modules_package: self.modules_package,
             setup,
@@ -197,7 +197,7 @@ impl Manifest<String> {
 }
 
 /// Returns those of `inputs` whose `HASH-NAME` occurs in `text`.
-pub fn mentioned<'a>(
+pub fn mentioned_objects<'a>(
     text: &str,
     inputs: &'a BTreeSet<StorePath>,
 ) -> impl Iterator<Item = &'a StorePath> {
@@ -208,7 +208,7 @@ pub fn mentioned<'a>(
 ///
 /// A Debian package gets none, because it is installed in the root file system. In its store
 /// object, `bin` and `lib` are themselves symlinks, which are not followed here.
-fn package_links(store: &Store, package: &str, objects: &BTreeSet<StorePath>) -> Result<Vec<File>> {
+fn package_links(store: &Store, package: &str, objects: &BTreeSet<StorePath>) -> Result<Vec<DeclaredFile>> {
     let (tree, relative) = package_tree(store, package, objects)?;
     let mut links = Vec::new();
     for directory in LINKED_DIRECTORIES {
@@ -220,7 +220,7 @@ fn package_links(store: &Store, package: &str, objects: &BTreeSet<StorePath>) ->
             }
             let name = entry.name.to_str_lossy();
             let content = Content::Link(format!("{package}/{directory}/{name}"));
-            links.push(File {
+            links.push(DeclaredFile {
                 path: format!("/usr/local/{directory}/{name}"),
                 content,
                 owner: None,
@@ -238,7 +238,7 @@ fn kernel_module_links(
     store: &Store,
     package: &str,
     objects: &BTreeSet<StorePath>,
-) -> Result<Vec<File>> {
+) -> Result<Vec<DeclaredFile>> {
     let (tree, _) = package_tree(store, package, objects)?;
     let Some(modules) = tree.find(Path::new("lib/modules")) else { return Ok(Vec::new()) };
     let mut links = Vec::new();
@@ -248,7 +248,7 @@ fn kernel_module_links(
         let has_updates = tree.child(version, b"updates").is_some();
         let content =
             if has_updates { Content::Link(target) } else { Content::LinkIfAbsent(target) };
-        links.push(File { path: format!("/usr/{}", directory.display()), content, owner: None });
+        links.push(DeclaredFile { path: format!("/usr/{}", directory.display()), content, owner: None });
     }
     Ok(links)
 }

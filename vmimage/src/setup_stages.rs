@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 use std::mem;
 
-use store_agent::{File, Job, Setup};
+use store_agent::{DeclaredFile, Job, Setup};
 
 use crate::{EarlyBoot, Manifest};
 
@@ -16,7 +16,7 @@ const SYSTEMD_UNIT_DIRECTORIES: [&str; 3] =
     ["/etc/systemd/system/", "/usr/local/lib/systemd/system/", "/usr/lib/systemd/system/"];
 
 /// A machine's set-up, in the order in which the agent applies it.
-pub struct Stages {
+pub struct SetupStages {
     /// What systemd's early boot needs, which is applied before the system snapshot. This is empty
     /// for a machine whose boot is not split.
     pub early: Setup,
@@ -26,14 +26,14 @@ pub struct Stages {
     pub jobs: Vec<Job>,
 }
 
-impl Stages {
+impl SetupStages {
     /// Splits the set-up of `manifest`. Pass `None` for a machine that boots in one piece.
     pub fn new(manifest: &Manifest, early_boot: Option<&EarlyBoot>) -> Self {
         let mut early = Setup::default();
         let mut late = manifest.setup.clone();
         if let Some(early_boot) = early_boot {
             // A file with an owner must wait, because that user may not exist yet.
-            let is_early = |file: &mut File| {
+            let is_early = |file: &mut DeclaredFile| {
                 file.owner.is_none()
                     && early_boot.reads.iter().any(|prefix| file.path.starts_with(prefix))
             };

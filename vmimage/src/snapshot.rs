@@ -12,9 +12,9 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use store_core::{Context, Result, Scratch, Source, Store, StorePath, files};
+use store_core::{Context, Result, ScratchDirectory, HashedFiles, Store, StorePath, files};
 
-use crate::Key;
+use crate::CacheKey;
 
 /// The zstd level. Level 3 would make a guest's pages 4 to 8% smaller, and take twice as long.
 pub(crate) const COMPRESSION_LEVEL: i32 = 1;
@@ -28,9 +28,9 @@ pub struct Snapshot {
 }
 
 /// A snapshot that is being written. Several threads may add files to it at once.
-pub struct Draft<'a> {
+pub struct SnapshotWriter<'a> {
     pub(crate) store: &'a Store,
-    scratch: Scratch,
+    scratch: ScratchDirectory,
     /// The earlier snapshots whose pages this snapshot reuses.
     references: Mutex<BTreeSet<StorePath>>,
 }
@@ -43,7 +43,7 @@ impl Snapshot {
 
     /// Stops the snapshot that is cached under `key` from being found, in this store and in binary
     /// caches. The object itself is left to the garbage collector.
-    pub fn forget(store: &Store, key: &Key) -> Result<()> {
+    pub fn revoke(store: &Store, key: &CacheKey) -> Result<()> {
         store.cache().revoke(&key.path())
     }
 
@@ -66,10 +66,10 @@ impl Snapshot {
     }
 }
 
-impl<'a> Draft<'a> {
+impl<'a> SnapshotWriter<'a> {
     pub fn new(store: &'a Store) -> Result<Self> {
         let writer = Self { store, scratch: store.scratch()?, references: Mutex::default() };
-        files::create_folder(&writer.directory())?;
+        files::create_directory(&writer.directory())?;
         Ok(writer)
     }
 
@@ -93,10 +93,10 @@ impl<'a> Draft<'a> {
 
     /// Adds the snapshot to the store under the name `snapshot-KIND`, and caches it under `key`.
     /// Without a key, no later command can find the snapshot.
-    pub fn finish(self, kind: &str, key: Option<&Key>) -> Result<Snapshot> {
-        let contents = Source::read(&self.directory(), None)?;
+    pub fn finish(self, kind: &str, key: Option<&CacheKey>) -> Result<Snapshot> {
+        let contents = HashedFiles::read(&self.directory(), None)?;
         let name = format!("snapshot-{kind}");
-        let path = self.store.move_source_with(&name, contents, self.references.into_inner())?;
+        let path = self.store.move_source_with_references(&name, contents, self.references.into_inner())?;
         if let Some(key) = key {
             self.store.cache().add_object(&key.path(), &path)?;
         }

@@ -13,7 +13,7 @@ use crate::lock::LockFile;
 
 /// The user's settings for package sources.
 #[derive(Clone, Debug)]
-pub struct DebianSettings {
+pub struct PackageSettings {
     /// The URLs of Debian mirrors, in the order in which to try them. If the list is empty, the mirrors
     /// of the host's apt are used.
     pub mirrors: Vec<String>,
@@ -26,13 +26,13 @@ pub struct DebianSettings {
     /// Do not use the network.
     pub offline: bool,
     /// Keep new pins in memory for this process, and never write the lock file.
-    pub keep_lock: bool,
+    pub pin_in_memory: bool,
 }
 
 /// What a package source needs in order to read and to add pins.
 pub(crate) struct SourceContext {
     pub store: Arc<Store>,
-    pub settings: DebianSettings,
+    pub settings: PackageSettings,
     pub progress: Arc<dyn Progress>,
     /// When this context was created. A package list that was downloaded later is never outdated.
     pub start_time: SystemTime,
@@ -43,7 +43,7 @@ pub(crate) struct SourceContext {
 impl SourceContext {
     pub(crate) fn new(
         store: Arc<Store>,
-        settings: DebianSettings,
+        settings: PackageSettings,
         progress: Arc<dyn Progress>,
     ) -> Self {
         Self {
@@ -84,7 +84,7 @@ impl SourceContext {
         let _pinning = self.lock_pinning()?;
         let path = &self.settings.lock_file;
         // The file is read again, because another process may have added pins since it was loaded.
-        let on_disk = if self.settings.keep_lock { None } else { Some(LockFile::read(path)?) };
+        let on_disk = if self.settings.pin_in_memory { None } else { Some(LockFile::read(path)?) };
         let mut updated = on_disk.as_ref().unwrap_or(loaded).clone();
         self.progress.note(&format!("pinning {description}"));
         pin(&mut updated)?;

@@ -22,14 +22,14 @@ use std::sync::Arc;
 use store_builder::{Builder, Progress};
 use store_core::{Result, Store, StorePath};
 
-pub use crate::context::DebianSettings;
+pub use crate::context::PackageSettings;
 use crate::context::SourceContext;
 use crate::debian::DebianSource;
 pub use crate::debian::source_package::SourcePackage;
 use crate::lock::LockFile;
 use crate::provider::LockedPackages;
 use crate::python::PythonSource;
-pub use crate::python::distribution::{PythonFiles, object_name};
+pub use crate::python::distribution::{PythonFiles, distribution_object_name};
 pub use crate::python::requirements::Requirements;
 
 /// The name of the lock file in a project's directory.
@@ -38,7 +38,7 @@ pub const LOCK_FILE: &str = "store.lock";
 /// Creates a builder that can realise the packages of all `sources`.
 pub fn new_builder(
     store: Arc<Store>,
-    sources: Arc<Debian>,
+    sources: Arc<PackageSources>,
     progress: Arc<dyn Progress>,
 ) -> Builder {
     let mut builder = Builder::new(store, LockedPackages::new(sources.debian.clone()), progress);
@@ -48,15 +48,15 @@ pub fn new_builder(
 }
 
 /// All package sources of one project, which share that project's lock file.
-pub struct Debian {
+pub struct PackageSources {
     context: Arc<SourceContext>,
     debian: Arc<DebianSource>,
     python: Arc<PythonSource>,
 }
 
-impl Debian {
+impl PackageSources {
     /// Creates the sources. Neither the lock file nor a mirror is read until it is needed.
-    pub fn new(store: Arc<Store>, settings: DebianSettings, progress: Arc<dyn Progress>) -> Self {
+    pub fn new(store: Arc<Store>, settings: PackageSettings, progress: Arc<dyn Progress>) -> Self {
         let context = Arc::new(SourceContext::new(store, settings, progress));
         Self {
             debian: Arc::new(DebianSource::new(context.clone())),
@@ -85,7 +85,7 @@ impl Debian {
     }
 
     /// Returns the names of the Debian packages that the mirror has, in sorted order.
-    pub fn offered(&self) -> Result<impl Iterator<Item = &str>> {
+    pub fn available_names(&self) -> Result<impl Iterator<Item = &str>> {
         // The lock file will be needed next, so it is parsed while the caller goes through the names. An
         // error is ignored here, because the next reader gets the same error.
         let context = self.context.clone();
@@ -94,7 +94,7 @@ impl Debian {
     }
 
     /// Returns the names of the Debian packages that are pinned, but that the mirror no longer has.
-    pub fn withdrawn(&self) -> Result<Vec<String>> {
+    pub fn withdrawn_names(&self) -> Result<Vec<String>> {
         self.debian.withdrawn_names()
     }
 
@@ -105,19 +105,19 @@ impl Debian {
 
     /// Returns the name of the source package from which Debian builds the binary package `name`. Returns
     /// `None` if there is no such package, or if it is not pinned and the mirror cannot be reached.
-    pub fn source_of(&self, name: &str) -> Result<Option<String>> {
+    pub fn source_name(&self, name: &str) -> Result<Option<String>> {
         self.debian.source_name(name)
     }
 
     /// Pins a Debian source package, and returns its name and description. `name` is the name of that
     /// source package or of one of its binary packages.
-    pub fn source(&self, name: &str) -> Result<(String, SourcePackage)> {
+    pub fn source_package(&self, name: &str) -> Result<(String, SourcePackage)> {
         self.debian.source_package(name)
     }
 
     /// Returns those of the source packages `sources` of which a binary package may get installed along
     /// with the packages `names`. This pins nothing.
-    pub fn brought(
+    pub fn sources_installed_with(
         &self,
         sources: &BTreeSet<String>,
         names: &BTreeSet<String>,
@@ -148,7 +148,7 @@ impl Debian {
 
     /// Checks apt, the keyring and the mirrors for `store doctor`. Returns the name of each check, with a
     /// description of what was found or an error.
-    pub fn check(&self) -> [(&'static str, Result<String>); 3] {
+    pub fn check_host(&self) -> [(&'static str, Result<String>); 3] {
         self.debian.check_host()
     }
 }

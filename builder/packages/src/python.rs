@@ -15,13 +15,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use store_builder::{Activity, Builder, Builtin, Job, Task, Verdict};
+use store_builder::{Activity, Builder, Builtin, BuildJob, ProgressTask, Verdict};
 use store_core::{
-    Context, Derivation, Error, HashAlgorithm, Kind, Output, Result, StorePath, Tree, files,
+    Context, Derivation, Error, HashAlgorithm, EntryKind, DerivationOutput, Result, StorePath, Tree, files,
     hash_file,
 };
 
-use self::distribution::{PythonFiles, is_distribution_name, name_and_version, object_name};
+use self::distribution::{PythonFiles, is_distribution_name, name_and_version, distribution_object_name};
 use self::pip::Pip;
 use self::requirements::Requirements;
 use crate::context::SourceContext;
@@ -130,7 +130,7 @@ impl PythonSource {
         if !is_distribution_name(name) {
             return Err(Error::input(format!("'{name}' is neither a wheel nor a source archive")));
         }
-        self.context.store.add_file(&object_name(name), file)?;
+        self.context.store.add_file(&distribution_object_name(name), file)?;
         let hash = hash_file(file, HashAlgorithm::Sha256)?;
         Ok(data_encoding::HEXLOWER.encode(hash.digest_as_bytes()))
     }
@@ -156,13 +156,13 @@ impl PythonSource {
 }
 
 impl Builtin for DownloadDistribution {
-    fn task(&self, derivation: &Derivation) -> Task {
-        Task { activity: Activity::Download { bytes: 0 }, name: derivation.name.clone() }
+    fn task(&self, derivation: &Derivation) -> ProgressTask {
+        ProgressTask { activity: Activity::Download { bytes: 0 }, name: derivation.name.clone() }
     }
 
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         let python = &self.0;
-        let file = job.text("file")?;
+        let file = job.attribute("file")?;
         let target = job.output("out")?;
         let invalid_error =
             || Error::input("a download needs a hash, and the name of a wheel or a source archive");

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::{Error, Root, Sandbox};
+use crate::{Error, SandboxRootfs, Sandbox};
 
 /// Set once [`check_in_container`] has found that sandboxes cannot mount their own `/proc`.
 static USES_HOST_PROC: AtomicBool = AtomicBool::new(false);
@@ -36,7 +36,7 @@ pub(crate) fn uses_host_proc() -> bool {
 }
 
 /// Whether the caller's user namespace maps `count` user IDs and group IDs, starting at `first`.
-pub fn has_ids(first: u32, count: u32) -> bool {
+pub fn has_mapped_ids(first: u32, count: u32) -> bool {
     ["/proc/self/uid_map", "/proc/self/gid_map"]
         .iter()
         .all(|file| map_covers(&std::fs::read_to_string(file).unwrap_or_default(), first, count))
@@ -52,7 +52,7 @@ fn map_covers(id_map: &str, first: u32, count: u32) -> bool {
 }
 
 /// Whether the running kernel's major and minor version are at least `minimum`.
-pub fn kernel_is(minimum: (u32, u32)) -> bool {
+pub fn kernel_is_at_least(minimum: (u32, u32)) -> bool {
     let uname = rustix::system::uname();
     let release = uname.release().to_string_lossy();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);

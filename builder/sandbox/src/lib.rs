@@ -22,19 +22,19 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
 pub use error::Error;
-pub use host::{check, check_in_container, has_ids, kernel_is};
-pub use limits::{Excess, Limits};
-pub use process::{KillHandle, Process, kill_all};
-pub use raw_mode::is_raw;
+pub use host::{check, check_in_container, has_mapped_ids, kernel_is_at_least};
+pub use limits::{ExceededLimit, SandboxLimits};
+pub use process::{KillHandle, SandboxProcess, kill_all};
+pub use raw_mode::is_terminal_raw;
 pub use seccomp::hide_keyrings;
-pub use terminal::Attachment;
+pub use terminal::TerminalAttachment;
 
 /// The description of a sandbox that has not started yet.
 ///
 /// Besides its root file system and its mounts, every sandbox has `/proc`, an empty `/tmp`, a `/dev`
 /// with only harmless devices, and a loopback interface.
 pub struct Sandbox {
-    rootfs: Root,
+    rootfs: SandboxRootfs,
     /// Each mount, after its path inside the sandbox.
     mounts: Vec<(PathBuf, Mount)>,
     /// The command's user and group inside the sandbox.
@@ -49,13 +49,13 @@ pub struct Sandbox {
     descriptors: Vec<(RawFd, OwnedFd)>,
     host_network: bool,
     drops_root_user: bool,
-    limits: Limits,
+    limits: SandboxLimits,
     /// Whether standard input is a terminal that becomes the sandbox's controlling terminal.
     has_terminal: bool,
 }
 
 /// The root file system of a sandbox.
-pub enum Root {
+pub enum SandboxRootfs {
     Empty,
     /// The entries of this host directory are mounted read-only.
     ReadOnly(PathBuf),
@@ -78,7 +78,7 @@ pub enum Mount {
 impl Sandbox {
     /// Describes a sandbox that runs `program`, which is a path inside it. By default the program
     /// starts in `/`, as user 0, with an empty environment.
-    pub fn new(rootfs: Root, program: impl AsRef<OsStr>) -> Self {
+    pub fn new(rootfs: SandboxRootfs, program: impl AsRef<OsStr>) -> Self {
         Self {
             rootfs,
             mounts: Vec::new(),
@@ -90,7 +90,7 @@ impl Sandbox {
             descriptors: Vec::new(),
             host_network: false,
             drops_root_user: false,
-            limits: Limits::default(),
+            limits: SandboxLimits::default(),
             has_terminal: false,
         }
     }
@@ -147,21 +147,21 @@ impl Sandbox {
     /// applies no process limit to the root user.
     ///
     /// The command can then read only world-readable files. The ID given to [`Self::user`] must not be 0.
-    pub fn leave_root(&mut self) -> &mut Self {
+    pub fn drop_root_user(&mut self) -> &mut Self {
         self.drops_root_user = true;
         self
     }
 
     /// Sets resource limits. The caller enforces those on memory and processes, by calling
     /// [`SandboxProcess::exceeded_limit`] periodically.
-    pub fn limit(&mut self, limits: Limits) -> &mut Self {
+    pub fn limit(&mut self, limits: SandboxLimits) -> &mut Self {
         self.limits = limits;
         self
     }
 
     /// Starts the sandbox, and returns once `execve` of the command has succeeded.
-    pub fn spawn(self) -> Result<Process, Error> {
-        Process::start(&setup::SandboxSetup::new(self)?)
+    pub fn spawn(self) -> Result<SandboxProcess, Error> {
+        SandboxProcess::start(&setup::SandboxSetup::new(self)?)
     }
 }
 

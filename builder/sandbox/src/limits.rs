@@ -10,18 +10,18 @@ use std::io::ErrorKind;
 
 /// The resource limits of a sandbox. `None` means unlimited.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Limits {
+pub struct SandboxLimits {
     /// Bytes of memory. This counts the pages that processes have written, and files in `/tmp` and `/dev`.
     pub memory: Option<u64>,
     /// The number of processes and threads.
     pub processes: Option<u64>,
     /// The size in bytes of each of `/tmp`, `/dev` and `/dev/shm`. A write beyond that size fails.
-    pub files: Option<u64>,
+    pub tmpfs_size: Option<u64>,
 }
 
 /// A limit that a sandbox has exceeded, with the value of that limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Excess {
+pub enum ExceededLimit {
     Memory(u64),
     Processes(u64),
 }
@@ -42,9 +42,9 @@ struct ProportionalMemory {
     shared_bytes: u64,
 }
 
-impl Limits {
+impl SandboxLimits {
     /// Measures the sandbox whose init process is `init_pid`, and returns a limit that it exceeds.
-    pub(crate) fn find_exceeded(&self, init_pid: u32) -> Option<Excess> {
+    pub(crate) fn find_exceeded(&self, init_pid: u32) -> Option<ExceededLimit> {
         if self.memory.is_none() && self.processes.is_none() {
             return None;
         }

@@ -16,7 +16,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
 use crate::setup::SandboxSetup;
-use crate::{Error, Excess, Limits, init, raw_mode};
+use crate::{Error, ExceededLimit, SandboxLimits, init, raw_mode};
 
 /// How long [`kill_all`] waits for each killed sandbox to disappear.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,10 +25,10 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 static RUNNING: Mutex<Vec<Weak<OwnedFd>>> = Mutex::new(Vec::new());
 
 /// A running sandbox. Dropping it kills all processes in the sandbox, and waits until they are gone.
-pub struct Process {
+pub struct SandboxProcess {
     /// The PID of the sandbox's init process, in the caller's PID namespace.
     init_pid: u32,
-    limits: Limits,
+    limits: SandboxLimits,
     pidfd: Arc<OwnedFd>,
     /// Init reports on this socket, and exits when the socket closes.
     socket: UnixStream,
@@ -47,7 +47,7 @@ struct InitMessage {
     value: i32,
 }
 
-impl Process {
+impl SandboxProcess {
     /// Forks init, and waits until it has executed the command or has failed.
     pub(crate) fn start(setup: &SandboxSetup) -> Result<Self, Error> {
         let (socket, init_socket) =
@@ -113,7 +113,7 @@ impl Process {
     /// Measures the sandbox's memory and processes, and returns a limit that it exceeds, if any.
     ///
     /// This reads the status of every process of the host, which takes about 1 ms for each hundred.
-    pub fn excess(&self) -> Option<Excess> {
+    pub fn exceeded_limit(&self) -> Option<ExceededLimit> {
         self.limits.find_exceeded(self.init_pid)
     }
 
@@ -133,7 +133,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for SandboxProcess {
     fn drop(&mut self) {
         self.kill();
         self.wait();

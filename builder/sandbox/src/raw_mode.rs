@@ -9,7 +9,7 @@ use rustix::termios::{self, OptionalActions, Termios};
 static ORIGINAL_SETTINGS: Mutex<Option<Termios>> = Mutex::new(None);
 
 /// Whether the terminal is in raw mode, in which a printed line has to end with `\r\n`.
-pub fn is_raw() -> bool {
+pub fn is_terminal_raw() -> bool {
     ORIGINAL_SETTINGS.lock().is_some()
 }
 

@@ -10,8 +10,8 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::host::{has_ids, kernel_is, uses_host_proc};
-use crate::{Error, Limits, Mount, Root, Sandbox};
+use crate::host::{has_mapped_ids, kernel_is_at_least, uses_host_proc};
+use crate::{Error, SandboxLimits, Mount, SandboxRootfs, Sandbox};
 
 /// While init sets the sandbox up, its `/` is a staging tmpfs. The host's root file system is here.
 pub(crate) const HOST_ROOTFS: &CStr = c"/host";
@@ -48,7 +48,7 @@ pub(crate) struct SandboxSetup {
     pub environment: Vec<CString>,
     /// Each descriptor that the command gets, after the number that it has there.
     pub descriptors: Vec<(RawFd, OwnedFd)>,
-    pub limits: Limits,
+    pub limits: SandboxLimits,
     /// The name and contents of each ID map in init's `/proc` directory that the parent has to write,
     /// because init lacks the privilege.
     pub id_maps: Vec<(&'static str, String)>,
@@ -126,7 +126,7 @@ impl SandboxSetup {
         setup.add_missing_standard_streams()?;
         let Sandbox { uid, gid, .. } = sandbox;
         let runs_as_nobody =
-            sandbox.drops_root_user && rustix::process::geteuid().is_root() && has_ids(NOBODY, 1);
+            sandbox.drops_root_user && rustix::process::geteuid().is_root() && has_mapped_ids(NOBODY, 1);
         if runs_as_nobody {
             setup.map_nobody(uid, gid);
         } else {
@@ -202,11 +202,11 @@ impl SandboxSetup {
         self.try_write_setting(c"/proc/self/oom_score_adj", 1000);
         // `RLIMIT_NPROC` does not apply to the host's root user, so the range of PIDs is limited instead.
         // Before Linux 6.14, `pid_max` is global and would limit the host. PIDs up to 300 are not reused.
-        if rustix::process::geteuid().is_root() && kernel_is((6, 14)) {
+        if rustix::process::geteuid().is_root() && kernel_is_at_least((6, 14)) {
             self.try_write_setting(c"/proc/sys/kernel/pid_max", limit.saturating_add(301));
         }
         // Before Linux 5.14, `RLIMIT_NPROC` counts all of the user's processes, not only the namespace's.
-        if kernel_is((5, 14)) {
+        if kernel_is_at_least((5, 14)) {
             self.steps.push(SetupStep::LimitProcesses(limit));
         }
     }
@@ -218,7 +218,7 @@ impl SandboxSetup {
         });
     }
 
-    fn add_rootfs(&mut self, rootfs: &Root) -> Result<(), Error> {
+    fn add_rootfs(&mut self, rootfs: &SandboxRootfs) -> Result<(), Error> {
         if let Root::Writable(directory) = rootfs {
             return self.bind(directory, Path::new("/"), WRITABLE);
         }
@@ -303,7 +303,7 @@ impl SandboxSetup {
         let to = prefixed(NEW_ROOTFS, Path::new(inside))?;
         let mut options = options.to_string_lossy().into_owned();
         if file_system == c"tmpfs"
-            && let Some(size) = self.limits.files
+            && let Some(size) = self.limits.tmpfs_size
         {
             // Inodes are limited too, because even an empty file takes memory.
             options += &format!(",size={size},nr_inodes={}", 64 + size / 4096);

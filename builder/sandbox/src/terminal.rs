@@ -18,14 +18,14 @@ use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions};
 
-use crate::{Error, Mount, Process, Sandbox, raw_mode};
+use crate::{Error, Mount, SandboxProcess, Sandbox, raw_mode};
 
 /// How often the input relay checks the window's size, and whether the sandbox has ended. It polls
 /// because the only event for a resize is SIGWINCH, whose handler belongs to the program.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 /// Connects the caller's terminal to a sandbox until it is dropped. Drop it after the sandbox has ended.
-pub struct Attachment {
+pub struct TerminalAttachment {
     /// This is `None` if the caller is not in the foreground of a terminal.
     relay_thread: Option<JoinHandle<()>>,
 }
@@ -46,7 +46,7 @@ impl Sandbox {
 
     /// Starts the command, and passes it the caller's standard input, output and error as the three
     /// descriptors in `numbers`. The first number has to be 0.
-    pub fn spawn_attached(mut self, numbers: [RawFd; 3]) -> Result<(Process, Attachment), Error> {
+    pub fn spawn_attached(mut self, numbers: [RawFd; 3]) -> Result<(SandboxProcess, TerminalAttachment), Error> {
         let stdin = io::stdin();
         let stdout = io::stdout();
         let stderr = io::stderr();
@@ -76,7 +76,7 @@ impl Sandbox {
             raw_mode::enable().map_err(|cause| Error::setup("set the terminal up", cause))?;
             relay_thread = Some(thread::spawn(move || relay(&master)));
         }
-        Ok((process, Attachment { relay_thread }))
+        Ok((process, TerminalAttachment { relay_thread }))
     }
 
     /// Opens a pseudo-terminal for the sandbox, with the settings and size of the caller's terminal.
@@ -95,7 +95,7 @@ impl Sandbox {
     }
 }
 
-impl Drop for Attachment {
+impl Drop for TerminalAttachment {
     fn drop(&mut self) {
         if let Some(relay_thread) = self.relay_thread.take() {
             let _ = relay_thread.join();

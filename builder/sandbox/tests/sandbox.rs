@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::Duration;
 
-use store_sandbox::{Error, Limits, Mount, Root, Sandbox};
+use store_sandbox::{Error, SandboxLimits, Mount, SandboxRootfs, Sandbox};
 
 /// Describes a sandbox that runs `script` with the host's programs.
 fn shell(script: &str) -> Sandbox {
@@ -115,7 +115,7 @@ fn the_kernel_stops_a_fork_bomb_without_measurements() {
     let mut sandbox = shell(
         "exec perl -e 'for (1..2000) { $child = fork // last; $child or sleep 99; $n++ } print $n < 999'",
     );
-    sandbox.limit(Limits { processes: Some(20), ..Limits::default() });
+    sandbox.limit(SandboxLimits { processes: Some(20), ..SandboxLimits::default() });
     assert_eq!(output(sandbox), "1");
 }
 

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
-use store_core::{Context, Derivation, Error, Output, Result, files};
+use store_core::{Context, Derivation, Error, DerivationOutput, Result, files};
 use store_http::redact_credentials;
 
 use super::tree_writer::{TreeWriter, damaged_error};
 use super::{nar, url};
 use crate::compression::{decompress, expansion_limit};
-use crate::{Activity, Builtin, Job, Task, Verdict};
+use crate::{Activity, Builtin, BuildJob, ProgressTask, Verdict};
 
 /// Downloads the output of a fixed-output derivation. It reads these attributes:
 ///
@@ -23,22 +23,22 @@ pub struct FetchUrl {
 }
 
 impl Builtin for FetchUrl {
-    fn task(&self, derivation: &Derivation) -> Task {
-        Task { activity: Activity::Download { bytes: 0 }, name: derivation.name.clone() }
+    fn task(&self, derivation: &Derivation) -> ProgressTask {
+        ProgressTask { activity: Activity::Download { bytes: 0 }, name: derivation.name.clone() }
     }
 
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         if !matches!(job.derivation.outputs.get("out"), Some(Output::Fixed(_))) {
             return Err(Error::input("a download needs a hash"));
         }
-        let first_url = job.text("url")?;
+        let first_url = job.attribute("url")?;
         let target = job.output("out")?;
         // `<nix/fetchurl.nix>` copies `url` to `urls`. That URL may contain a space, so it is not split.
-        let other_urls = job.text("urls").ok().filter(|urls| *urls != first_url).unwrap_or("");
+        let other_urls = job.attribute("urls").ok().filter(|urls| *urls != first_url).unwrap_or("");
         let mut result = self.download(job, first_url, &target);
         for url in other_urls.split_whitespace().filter(|url| *url != first_url) {
             let Err(earlier_error) = result else { break };
-            job.check_wanted()?;
+            job.check_cancelled()?;
             files::remove(&target)?;
             result = self.download(job, url, &target).map_err(|error| Error {
                 message: format!("{}\n  {}", earlier_error.message, error.message),
@@ -55,7 +55,7 @@ impl Builtin for FetchUrl {
 }
 
 impl FetchUrl {
-    fn download(&self, job: &Job<'_>, url: &str, target: &Path) -> Result<()> {
+    fn download(&self, job: &BuildJob<'_>, url: &str, target: &Path) -> Result<()> {
         let mut body = url::open(url, self.offline)?;
         if !is_flag_set(job, "unpack") {
             return url::save(url, &mut body, target);
@@ -70,7 +70,7 @@ impl FetchUrl {
 }
 
 /// Whether an attribute is `true`, which Nix passes to a builder as "1".
-fn is_flag_set(job: &Job<'_>, attribute: &str) -> bool {
+fn is_flag_set(job: &BuildJob<'_>, attribute: &str) -> bool {
     job.derivation.variable(attribute) == Some(b"1")
 }
 

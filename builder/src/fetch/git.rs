@@ -11,7 +11,7 @@ mod work_tree;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use store_core::{CacheEntry, Context, Error, NixHash, Result, Source, StorePath};
+use store_core::{CacheEntry, Context, Error, NixHash, Result, HashedFiles, StorePath};
 use store_http::redact_credentials;
 
 use self::command::Git;
@@ -23,7 +23,7 @@ const MAX_TREE_SIZE: u64 = 64 << 30;
 
 /// The arguments of `fetchGit`.
 #[derive(Clone, Copy, Debug)]
-pub struct Repository<'a> {
+pub struct GitRequest<'a> {
     /// A URL, an SSH address of the form `user@host:path`, or a local path.
     pub url: &'a str,
     /// The name of the resulting store object.
@@ -44,7 +44,7 @@ pub struct Repository<'a> {
 
 /// The result of `fetchGit`.
 #[derive(Clone, Debug)]
-pub struct Checkout {
+pub struct GitCheckout {
     pub path: StorePath,
     pub nar_hash: NixHash,
     /// The hash of the commit. For a work tree it is that of `HEAD`, or `None` before the first commit.
@@ -87,13 +87,13 @@ impl CacheEntry for FetchedCommit {
 impl Fetcher {
     /// Fetches a commit of a Git repository. For a local work tree with neither `rev` nor `reference`,
     /// it takes the tracked files as they are on disk.
-    pub fn git(&self, request: Repository<'_>) -> Result<Checkout> {
+    pub fn fetch_git(&self, request: GitRequest<'_>) -> Result<GitCheckout> {
         self.resolve_and_fetch(request).map_err(|error| {
             error.during(format!("cannot fetch {}", redact_credentials(request.url)))
         })
     }
 
-    fn resolve_and_fetch(&self, request: Repository<'_>) -> Result<Checkout> {
+    fn resolve_and_fetch(&self, request: GitRequest<'_>) -> Result<GitCheckout> {
         if request.submodules && request.export_ignore {
             return Err(Error::input("'exportIgnore' does not go with 'submodules'"));
         }
@@ -120,9 +120,9 @@ impl Fetcher {
         &self,
         location: &GitLocation,
         rev: &str,
-        request: Repository<'_>,
-    ) -> Result<Checkout> {
-        let Repository { name, submodules, shallow, export_ignore, .. } = request;
+        request: GitRequest<'_>,
+    ) -> Result<GitCheckout> {
+        let GitRequest { name, submodules, shallow, export_ignore, .. } = request;
         let key = format!("{:?}", (location, rev, name, submodules, shallow, export_ignore));
         if let Some(cached) = self.store.cache().get::<FetchedCommit>(&key)
             && let Some(checkout) = cached.to_checkout(rev)
@@ -138,9 +138,9 @@ impl Fetcher {
         let scratch = self.store.scratch()?;
         let mut writer = TreeWriter::new(&scratch.join(OBJECT_NAME), MAX_TREE_SIZE);
         self.export_commit(location, &git, rev, request, Path::new(""), &mut writer)?;
-        let source = Source::read(&scratch.join(OBJECT_NAME), None)?;
+        let source = HashedFiles::read(&scratch.join(OBJECT_NAME), None)?;
         let is_local = !matches!(location, GitLocation::Remote(_));
-        let checkout = Checkout {
+        let checkout = GitCheckout {
             nar_hash: source.nar_hash.clone(),
             path: self.add_tree(name, source, scratch, is_local)?,
             rev: Some(rev.to_owned()),
@@ -169,7 +169,7 @@ impl GitLocation {
 }
 
 impl FetchedCommit {
-    fn from_checkout(checkout: &Checkout) -> Self {
+    fn from_checkout(checkout: &GitCheckout) -> Self {
         Self {
             store_path: checkout.path.to_string(),
             nar_hash: checkout.nar_hash.to_sri_string(),
@@ -179,8 +179,8 @@ impl FetchedCommit {
     }
 
     /// Returns `None` if the cache entry is damaged.
-    fn to_checkout(&self, rev: &str) -> Option<Checkout> {
-        Some(Checkout {
+    fn to_checkout(&self, rev: &str) -> Option<GitCheckout> {
+        Some(GitCheckout {
             path: self.store_path.parse().ok()?,
             nar_hash: NixHash::parse(&self.nar_hash).ok()?,
             rev: Some(rev.to_owned()),

@@ -3,17 +3,17 @@
 use std::io::Read;
 
 use store_core::Result;
-use store_core::nar::{self, Member};
+use store_core::nar::{self, NarEntry};
 
 use super::tree_writer::TreeWriter;
 
 /// Reads a NAR from `stream`, and creates its entries with `writer`.
 pub(crate) fn unpack(stream: impl Read, writer: &mut TreeWriter) -> Result<()> {
     nar::read(stream, |path, member| match member {
-        Member::Folder => writer.add_directory(path),
+        Member::Directory => writer.add_directory(path),
         Member::File { executable, size, contents } => {
             writer.add_file(path, executable, size, contents)
         }
-        Member::Link(target) => writer.add_symlink(path, &target[..]),
+        Member::Symlink(target) => writer.add_symlink(path, &target[..]),
     })
 }

@@ -11,11 +11,11 @@ use std::path::Path;
 
 use rayon::prelude::*;
 use store_core::{
-    CompressedReferences, Context, Derivation, ErrorCategory, Kind, Listing, Output, Outputs,
-    Result, Scanner, StorePath,
+    CompressedReferences, Context, Derivation, ErrorCategory, EntryKind, FileListing, DerivationOutput, Outputs,
+    Result, ReferenceScanner, StorePath,
 };
 
-use crate::Job;
+use crate::BuildJob;
 use crate::compression::search::search;
 use crate::result_cache::static_output_paths;
 
@@ -36,7 +36,7 @@ struct FileSearch {
 
 /// Searches the outputs that `job` has built for `candidates` and for the outputs' own paths.
 pub(super) fn search_outputs(
-    job: &Job<'_>,
+    job: &BuildJob<'_>,
     candidates: &BTreeSet<StorePath>,
 ) -> Result<OutputSearch> {
     let mut result = OutputSearch::default();
@@ -51,11 +51,11 @@ pub(super) fn search_outputs(
         if output.symlink_metadata().is_err() {
             continue;
         }
-        let listing = Listing::unlocking(&output)
+        let listing = FileListing::new_making_writable(&output)
             .map_err(|error| error.with_category(ErrorCategory::Failure))?;
         let tree = listing.tree();
         let search_entry = |position, size| {
-            job.check_wanted()?;
+            job.check_cancelled()?;
             Ok((position, search_file(&tree.locate(&output, position)?, size, &candidates)?))
         };
         let searches = (0..tree.count()).into_par_iter().filter_map(|position| {
@@ -93,7 +93,7 @@ fn search_file(path: &Path, size: u64, candidates: &[&StorePath]) -> Result<File
     // The scanner is created on demand, because most files contain nothing compressed.
     let mut scanner = None;
     let mut feed = |bytes: &[u8]| {
-        scanner.get_or_insert_with(|| Scanner::new(candidates.iter().copied())).feed(bytes);
+        scanner.get_or_insert_with(|| ReferenceScanner::new(candidates.iter().copied())).feed(bytes);
     };
     let mut file = File::open(path).path_context("read", path)?;
     let summary = search(&mut file, size, &mut feed).path_context("read", path)?;
@@ -105,6 +105,6 @@ fn search_file(path: &Path, size: u64, candidates: &[&StorePath]) -> Result<File
             feed(&buffer[..count]);
         }
     }
-    let mentioned = scanner.map(Scanner::finish).unwrap_or_default();
+    let mentioned = scanner.map(ReferenceScanner::finish).unwrap_or_default();
     Ok(FileSearch { mentioned, is_complete: summary.is_complete })
 }

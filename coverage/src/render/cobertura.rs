@@ -11,12 +11,12 @@ use store_watch::demangle;
 use crate::merge::MergedCoverage;
 use crate::model::MeasuredSource;
 use crate::point::Point;
-use crate::summary::{CoverageFigures, HitCount, Summary};
+use crate::summary::{CoverageFigures, HitCount, CoverageSummary};
 
 /// Renders the file. `source_figures` has an entry for each source file of the model.
 pub(super) fn render(
     merged: &MergedCoverage<'_>,
-    summary: &Summary,
+    summary: &CoverageSummary,
     source_figures: &[CoverageFigures],
 ) -> String {
     let mut packages: Vec<_> = summary

@@ -6,7 +6,7 @@ use super::figures_table::FiguresTable;
 use super::{source_page_path, tracefile_path};
 use crate::merge::MergedCoverage;
 use crate::plot::{CoveragePlot, PlotColumn, PlotCurve, PlotValue};
-use crate::summary::{CoverageFigures, Summary};
+use crate::summary::{CoverageFigures, CoverageSummary};
 
 /// The name and the colour of each curve, in the order of [`CoverageFigures::counts`].
 const CURVE_STYLES: [(&str, &str); 3] =
@@ -15,7 +15,7 @@ const CURVE_STYLES: [(&str, &str); 3] =
 /// Renders `index.html`. `source_figures` has an entry for each source file of the model.
 pub(super) fn render(
     merged: &MergedCoverage<'_>,
-    summary: &Summary,
+    summary: &CoverageSummary,
     source_figures: &[CoverageFigures],
     growth_svg: &str,
 ) -> String {
@@ -36,7 +36,7 @@ pub(super) fn render(
 #[derive(Template)]
 #[template(path = "index_page.html")]
 struct IndexPage<'a> {
-    summary: &'a Summary,
+    summary: &'a CoverageSummary,
     packages: FiguresTable<'a>,
     machines: FiguresTable<'a>,
     cases: FiguresTable<'a>,
@@ -45,7 +45,7 @@ struct IndexPage<'a> {
 }
 
 /// Plots the coverage that accumulates from case to case. The cases of the smallest set are highlighted.
-pub(super) fn growth_plot(summary: &Summary) -> CoveragePlot<'static> {
+pub(super) fn growth_plot(summary: &CoverageSummary) -> CoveragePlot<'static> {
     let totals = summary.total.counts();
     let mut curves = Vec::new();
     for (kind, (name, colour)) in CURVE_STYLES.into_iter().enumerate() {

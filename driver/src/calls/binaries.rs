@@ -12,7 +12,7 @@ use std::sync::Arc;
 use serde_json::json;
 use store_agent::Command;
 use store_core::{Context, Error};
-use store_watch::{Binary, Header};
+use store_watch::{Binary, ElfHeader};
 
 use super::machine_call::MachineCall;
 use super::{CallError, CallResult};
@@ -81,7 +81,7 @@ pub(super) struct MachineFile {
     pub machine_path: String,
     pub host_path: PathBuf,
     /// `None` unless the file is a program or a library.
-    pub header: Option<Header>,
+    pub header: Option<ElfHeader>,
     /// The host's path of the file with the separate debug information, if the machine has that.
     pub debug_path: Option<PathBuf>,
 }
@@ -90,7 +90,7 @@ pub(super) struct MachineFile {
 /// name of a program or a library.
 pub(super) fn find_file(call: &MachineCall<'_>, name: &str) -> CallResult<MachineFile> {
     let (machine_path, host_path) = locate(call, name)?;
-    let header = Header::read(File::open(&host_path).path_context("read", &host_path)?);
+    let header = ElfHeader::read(File::open(&host_path).path_context("read", &host_path)?);
     let mut debug_path = None;
     if let Some(debug_file) = header.as_ref().and_then(|header| header.debug_file.as_ref()) {
         match locate(call, &format!("/usr/lib/debug/{debug_file}")) {

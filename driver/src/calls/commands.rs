@@ -16,7 +16,7 @@ use super::not_run::{self, NotRunReason};
 use crate::logs::{OutputEcho, append_to_tail, quote_tail};
 use crate::network::agent::{RequestEnd, RequestEvent};
 use crate::protocol::call::CommandParameters;
-use crate::report::Case;
+use crate::report::SubtestResult;
 
 /// The most standard output that one command may produce, unless that is a file's contents.
 const MAX_OUTPUT_BYTES: usize = 1 << 30;
@@ -94,7 +94,7 @@ pub(super) fn wait_until(
 pub(super) fn import_junit(call: &MachineCall<'_>, path: &str) -> CallResult {
     let command = format!("cat -- {}", shell_quote(path));
     let run = CommandRunner::new(call).hidden().run_expecting(&command, ExpectedStatus::Success)?;
-    let tests = Case::import(&format!("{}: {path}", call.node.name()), &run.stdout)
+    let tests = SubtestResult::import(&format!("{}: {path}", call.node.name()), &run.stdout)
         .map_err(|reason| call.machine_error(&format!("{path} is not JUnit's XML: {reason}")))?;
     if tests.is_empty() {
         return Err(call.assertion_error(&format!("{path} has no tests")));

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use store_machine::{Fault, Filter, Station};
+use store_machine::{Fault, PacketFilter, MachineId};
 
 use super::{CallContext, CallError, CallResult};
 use crate::protocol::call::PacketQuery;
@@ -60,11 +60,11 @@ pub(super) fn loss(context: &CallContext<'_>, groups: &[Vec<String>], share: f64
 /// Waits until the switch has delivered a packet that matches `query`, and describes that packet.
 pub(super) fn wait_for_packet(context: &CallContext<'_>, query: &PacketQuery) -> CallResult {
     let network = context.network;
-    let station_of = |name: &Option<String>| -> CallResult<Option<Station>> {
+    let station_of = |name: &Option<String>| -> CallResult<Option<MachineId>> {
         let Some(name) = name else { return Ok(None) };
         Ok(Some(context.node(name)?.station))
     };
-    let filter = Filter {
+    let filter = PacketFilter {
         from: station_of(&query.source)?,
         to: station_of(&query.to)?,
         port: query.port,
@@ -103,7 +103,7 @@ fn add_fault(
     detail: &str,
 ) -> CallResult {
     // Each machine once, with the index of its group.
-    let mut members: Vec<(Station, usize)> = Vec::new();
+    let mut members: Vec<(MachineId, usize)> = Vec::new();
     for (group, names) in groups.iter().enumerate() {
         for name in names {
             let station = context.node(name)?.station;

@@ -16,10 +16,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use store_agent::Command;
-use store_agent::monitoring::{Mapping, Order, Touch};
-use store_builder::{sandbox_error, tail};
+use store_agent::monitoring::{Mapping, MonitorRequest, HoldRequest};
+use store_builder::{sandbox_error, log_tail};
 use store_core::{Context, Result};
-use store_sandbox::{Mount, Process, Sandbox};
+use store_sandbox::{Mount, SandboxProcess, Sandbox};
 
 use super::binaries::{self, MachineFile};
 use super::machine_call::MachineCall;
@@ -59,7 +59,7 @@ pub(super) fn run(call: &MachineCall<'_>, parameters: &ProbeParameters) -> CallR
     let (_, memory_map) = thread.request(Touch::Begin)?;
     let answer = run_gdb(thread, &String::from_utf8_lossy(&memory_map), request);
     // This has a deadline of its own, because the call's deadline may have passed.
-    let end = Command::Monitor(Order::Held(hold, Touch::End { undo: answer.is_err() }));
+    let end = Command::Monitor(Order::Hold(hold, Touch::End { undo: answer.is_err() }));
     call.network.agent(call.node).send(end, Deadline::after(END_TIMEOUT))?;
     answer
 }
@@ -74,8 +74,8 @@ struct HeldThread<'a> {
 
 impl HeldThread<'_> {
     /// Has the agent do something to the thread, and returns the status and the output.
-    fn request(self, operation: Touch) -> CallResult<(i32, Vec<u8>)> {
-        binaries::request_output(self.call, Command::Monitor(Order::Held(self.hold, operation)))
+    fn request(self, operation: HoldRequest) -> CallResult<(i32, Vec<u8>)> {
+        binaries::request_output(self.call, Command::Monitor(Order::Hold(self.hold, operation)))
     }
 }
 
@@ -110,7 +110,7 @@ fn run_gdb(thread: HeldThread<'_>, memory_map: &str, mut request: Value) -> Call
     let answer = read_regular_file(&exchange.join("answer")).unwrap_or_default();
     let Ok(mut answer) = serde_json::from_slice::<Value>(&answer) else {
         let log = read_regular_file(&log_path).unwrap_or_default();
-        return Err(call.machine_error(&format!("gdb has failed:{}", tail(&log))));
+        return Err(call.machine_error(&format!("gdb has failed:{}", log_tail(&log))));
     };
     match answer["error"].as_str() {
         Some(error) => Err(call.machine_error(error)),
@@ -184,7 +184,7 @@ fn listen_in(directory: &Path) -> Result<UnixListener> {
 fn accept_gdb(
     call: &MachineCall<'_>,
     listener: &UnixListener,
-    gdb: &Process,
+    gdb: &SandboxProcess,
 ) -> CallResult<Option<UnixStream>> {
     let mut socket = None;
     // No one blocking call waits for both a connection and an exit, so the two are polled.

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use store_agent::{Command, Input, Window};
-use store_vmimage::Forward;
+use store_agent::{Command, Input, TerminalSize};
+use store_vmimage::PortForward;
 
 use super::machine_call::MachineCall;
 use super::{CallContext, CallResult, OpenCall};
@@ -17,7 +17,7 @@ pub(crate) enum CallInput {
     /// No bytes mean the end of the input.
     Bytes(Vec<u8>),
     /// The new size of the call's terminal.
-    Resize(Window),
+    Resize(TerminalSize),
 }
 
 /// Answers `input` and `resize`. The result says whether `receiver` has taken the input. It is
@@ -49,7 +49,7 @@ pub(super) fn terminal(
     rows: u16,
     columns: u16,
 ) -> CallResult {
-    let input = Input::Terminal(Window { rows, columns });
+    let input = Input::Terminal(TerminalSize { rows, columns });
     let status = call.request_status(Command::Execute { line: command, input }, |event| {
         match event {
             RequestEvent::Sent(request_id) => call.direct_input_to(request_id),
@@ -68,7 +68,7 @@ pub(super) fn forward_port(
     port: u16,
     address: Option<String>,
 ) -> CallResult {
-    let forward = Forward { host: host_port, guest: port, address };
+    let forward = PortForward { host: host_port, guest: port, address };
     Ok(call.network.port_forwards.add(call.node, &forward, call.network.log)?.into())
 }
 

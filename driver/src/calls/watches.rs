@@ -6,8 +6,8 @@
 
 use serde_json::{Value, json};
 use store_agent::Command;
-use store_agent::monitoring::{self, Order, Touch};
-use store_watch::{Planned, Wish};
+use store_agent::monitoring::{self, MonitorRequest, HoldRequest};
+use store_watch::{PlannedWatch, WatchRequest};
 
 use super::machine_call::MachineCall;
 use super::{CallResult, binaries};
@@ -27,14 +27,14 @@ pub(super) fn add(call: &MachineCall<'_>, parameters: WatchParameters) -> CallRe
         parameters;
     let (binary, path) = binaries::load_binary(call, &binary)?;
     let captures = capture.unwrap_or_default();
-    let request = Wish {
+    let request = WatchRequest {
         place: &place,
         captures: &captures,
         condition: condition.as_deref(),
         at_return,
         suspends: suspend.is_some(),
     };
-    let Planned { plan, stops } =
+    let PlannedWatch { plan, stops } =
         binary.plan(&request).map_err(|reason| call.machine_error(&reason))?;
 
     // The record has to exist before the monitor can report the first hit.
@@ -53,11 +53,11 @@ pub(super) fn add(call: &MachineCall<'_>, parameters: WatchParameters) -> CallRe
         table.watches.len() as u32 - 1
     };
     let watch =
-        monitoring::Watch { id, path, plan, suspend, once, deny: node.manifest.deny.clone() };
+        monitoring::Watch { id, path, plan, suspend, once, deny: node.manifest.unwatchable_programs.clone() };
     if let Err(error) = call.perform(Command::Monitor(Order::Add(watch.into()))) {
         // If the call has timed out or was cancelled, the monitor may still set the watch.
         if let Some(machine) = node.machine() {
-            machine.agent().tell(Command::Monitor(Order::Remove(id)));
+            machine.agent().send_without_reply(Command::Monitor(Order::Remove(id)));
         }
         node.log.watches.end(id, WatchEnd::Refused);
         return Err(error);
@@ -95,7 +95,7 @@ pub(super) fn resume_process(
 ) -> CallResult {
     let event = WatchEventId { watch, number: event_number };
     if let Some(hold) = find_hold(call, event)? {
-        send_to_monitor(call, Order::Held(hold, Touch::Resume))?;
+        send_to_monitor(call, Order::Hold(hold, Touch::Resume))?;
     }
     call.node.log.watches.table().holds.remove(&event);
     Ok(Value::Null)
@@ -134,7 +134,7 @@ fn check_watch_exists(call: &MachineCall<'_>, id: u32) -> CallResult<()> {
 
 /// Sends a request to the monitor. If the machine is off, its watches have ended, so nothing is
 /// sent.
-fn send_to_monitor(call: &MachineCall<'_>, order: Order) -> CallResult<()> {
+fn send_to_monitor(call: &MachineCall<'_>, order: MonitorRequest) -> CallResult<()> {
     call.network.watchdog.check()?;
     if call.node.is_on() {
         call.perform(Command::Monitor(order))?;

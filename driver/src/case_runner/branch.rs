@@ -15,7 +15,7 @@ use super::cursor::{BranchCursor, BranchEnd};
 use crate::case_tree::{SETUP_CASE, SETUP_STEP};
 use crate::context::TestContext;
 use crate::flakiness;
-use crate::logs::{BranchLog, brief};
+use crate::logs::{BranchLog, abbreviate};
 use crate::network::{TestNetwork, diagnosis, reporting};
 use crate::protocol::ScriptMode;
 use crate::results::{BranchOutput, StepFailure};
@@ -26,7 +26,7 @@ use crate::tasks::{BranchTask, CaseRun, ForkPoint};
 /// Runs one branch. A failing step is recorded in the results, so an error is a fault of the host.
 pub(super) fn run(runner: &CaseRunner<'_>, mut task: BranchTask) -> Result<()> {
     let context = runner.context;
-    context.job.check_wanted()?;
+    context.job.check_cancelled()?;
     while let Some(unusable) = task.fork_point.take_if(|point| !runner.can_fork_after(point.step)) {
         task.fork_point.clone_from(&unusable.previous);
     }
@@ -165,10 +165,10 @@ fn examine_failure(
     }
     if context.tree.has_cases() {
         // The complete message is shown only after all other cases have ended.
-        network.log.show(&format!("failed: {}", brief(&error.message)));
+        network.log.show(&format!("failed: {}", abbreviate(&error.message)));
     }
     // A coverage counter or a watch that cannot be read must not cost the report of this failure.
-    if context.job.is_wanted()
+    if context.job.should_continue()
         && let Err(problem) = reporting::collect_measurements(network, end.step)
     {
         network.log.show(&format!("warning: {}", problem.message));
@@ -186,10 +186,10 @@ fn retry_without_snapshot(
     cause: &Error,
 ) -> Result<()> {
     let TestContext { job, tree, .. } = runner.context;
-    job.check_wanted()?;
+    job.check_cancelled()?;
     let step_name = tree.describe_step(fork_point.step);
     runner.context.show(&format!("the snapshot after {step_name} is dropped: {}", cause.message));
-    Snapshot::forget(job.store, &tree.steps[fork_point.step].keys.snapshot)?;
+    Snapshot::revoke(job.store, &tree.steps[fork_point.step].keys.snapshot)?;
     if !fork_point.is_cached {
         // This run has taken the snapshot itself, so taking it again would not help.
         runner.mark_unreplayable(fork_point.step);
@@ -215,7 +215,7 @@ fn retry_after_divergence(
         let line = format!("each case runs {step_name} for itself: when it was replayed, {reason}");
         runner.context.show(&line);
     }
-    Snapshot::forget(job.store, &tree.steps[fork_point.step].keys.snapshot)?;
+    Snapshot::revoke(job.store, &tree.steps[fork_point.step].keys.snapshot)?;
     runner.queue.add(task);
     Ok(())
 }

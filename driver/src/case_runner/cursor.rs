@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use store_core::Result;
-use store_vmimage::Draft;
+use store_vmimage::SnapshotWriter;
 
 use super::CaseRunner;
 use crate::case_tree::{CaseTree, SETUP_CASE, SETUP_STEP};
@@ -101,7 +101,7 @@ impl<'a> BranchCursor<'a> {
         let attempt = cursor.task.runs[0].attempt;
         if !tree.has_cases() && attempt > 0 {
             // Each repeated run gets different random delays and losses of frames.
-            network.switch.shuffle(attempt.into());
+            network.switch.reseed_faults(attempt.into());
         }
         cursor
     }
@@ -309,7 +309,7 @@ impl<'a> BranchCursor<'a> {
 
     /// Takes a snapshot, which becomes the branch's latest fork point.
     fn save_fork_point(&mut self) -> Result<()> {
-        let draft = Draft::new(self.context.job.store)?;
+        let draft = SnapshotWriter::new(self.context.job.store)?;
         self.script.save_replay_records(&draft, self.step_count())?;
         draft.add(SETUP_FILES_ENTRY, &self.setup_files)?;
         snapshot::save(self.network, &draft)?;
@@ -332,7 +332,7 @@ impl<'a> BranchCursor<'a> {
         self.script.flush_output();
         network.clear_logs()?;
         network.timeline.clear();
-        let draft = Draft::new(context.job.store)?;
+        let draft = SnapshotWriter::new(context.job.store)?;
         if let Err(error) = snapshot::save(network, &draft) {
             let reason = error.message;
             network
@@ -359,7 +359,7 @@ impl<'a> BranchCursor<'a> {
         }
         if self.step == SETUP_STEP && own.attempt > 0 {
             // Each repeated run gets different random delays and losses of frames.
-            self.network.switch.shuffle(own.attempt.into());
+            self.network.switch.reseed_faults(own.attempt.into());
         }
         self.step = own.next_step;
         self.task.runs = own.runs;

@@ -4,7 +4,7 @@
 //! restored from the snapshot, so that those logs look the same as after a real boot.
 
 use serde::{Deserialize, Serialize};
-use store_agent::Entry;
+use store_agent::JournalEntry;
 
 /// A boot that prints more than this gets no snapshot.
 const MAX_RECORDING_BYTES: usize = 16 << 20;
@@ -13,7 +13,7 @@ const MAX_RECORDING_BYTES: usize = 16 << 20;
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum BootMessage {
     Console(Vec<u8>),
-    Journal(Entry),
+    Journal(JournalEntry),
 }
 
 /// The output of the boot that is in progress.

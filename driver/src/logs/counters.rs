@@ -3,8 +3,8 @@
 //! The agent sends a *harvest*, which is all counters since the last one, when it is asked to and
 //! before the machine shuts down. A harvest arrives in pieces, and an empty piece ends it.
 
-use store_agent::{Counted, Harvest};
-use store_coverage::{CounterFile, Share};
+use store_agent::{CounterData, CoverageDump};
+use store_coverage::{CounterFile, CounterSample};
 
 /// The most that one machine may send during one step.
 const MAX_BYTES_PER_STEP: usize = 512 << 20;
@@ -16,7 +16,7 @@ const MAX_LOSSES: usize = 100;
 #[derive(Default)]
 pub(crate) struct CounterBuffer {
     /// The counters so far, and a sentence for each reason why some are missing.
-    share: Share,
+    share: CounterSample,
     /// The pieces of the harvest that is arriving.
     partial_harvest: Vec<u8>,
     bytes_received: usize,
@@ -37,14 +37,14 @@ impl CounterBuffer {
 
     fn complete_harvest(&mut self) {
         let bytes = std::mem::take(&mut self.partial_harvest);
-        let Ok(Harvest { files, losses, is_final }) = postcard::from_bytes(&bytes) else {
+        let Ok(CoverageDump { files, losses, is_final }) = postcard::from_bytes(&bytes) else {
             self.share.losses.truncate(MAX_LOSSES);
             self.share
                 .losses
                 .push("counters are left out: they are damaged, or over 512 MiB".into());
             return;
         };
-        for Counted { name, bytes, earlier } in files {
+        for CounterData { name, bytes, earlier } in files {
             self.share.files.push(CounterFile { name, bytes, earlier });
         }
         self.share.losses.extend(losses);
@@ -67,7 +67,7 @@ impl CounterBuffer {
     }
 
     /// Returns the counters of the step that has ended, and starts afresh for the next step.
-    pub(crate) fn take_share(&mut self) -> Share {
+    pub(crate) fn take_share(&mut self) -> CounterSample {
         self.bytes_received = 0;
         std::mem::take(&mut self.share)
     }
@@ -79,8 +79,8 @@ mod tests {
 
     #[test]
     fn a_harvest_is_joined_from_its_pieces_and_a_damaged_one_is_a_loss() {
-        let file = Counted { name: "unit".into(), bytes: vec![1, 2], earlier: Vec::new() };
-        let harvest = Harvest { files: vec![file], losses: Vec::new(), is_final: true };
+        let file = CounterData { name: "unit".into(), bytes: vec![1, 2], earlier: Vec::new() };
+        let harvest = CoverageDump { files: vec![file], losses: Vec::new(), is_final: true };
         let bytes = postcard::to_stdvec(&harvest).unwrap();
         let mut buffer = CounterBuffer { expects_harvest: true, ..CounterBuffer::default() };
         for piece in [&bytes[..3], &[]] {

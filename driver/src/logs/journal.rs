@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
-use store_builder::tail;
+use store_builder::log_tail;
 
 /// Bounds both the number of entries and the number of failed units that are kept.
 const MAX_ENTRIES: usize = 4096;
@@ -68,7 +68,7 @@ impl RecentJournal {
         let mut lines: Vec<_> =
             newest_first.take(QUOTED_ENTRIES).map(|entry| &*entry.text).collect();
         lines.reverse();
-        tail(lines.concat().as_bytes())
+        log_tail(lines.concat().as_bytes())
     }
 }
 

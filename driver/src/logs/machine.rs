@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use store_agent::Entry;
-use store_agent::monitoring::Bulletin;
+use store_agent::JournalEntry;
+use store_agent::monitoring::WatchUpdate;
 use store_core::{Error, ErrorKind, Result};
 use store_machine::Observer;
 
@@ -20,7 +20,7 @@ use super::boot_recording::{BootMessage, BootRecording};
 use super::counters::CounterBuffer;
 use super::journal::RecentJournal;
 use super::transcript::Transcript;
-use super::{BranchLog, LogFile, brief, quote_tail};
+use super::{BranchLog, LogFile, abbreviate, quote_tail};
 use crate::change_signal::ChangeSignal;
 use crate::clock::NetworkClock;
 use crate::watches::{MachineWatches, WatchTable};
@@ -240,7 +240,7 @@ impl MachineLog {
         for line in String::from_utf8_lossy(transcript.text_from(0)).lines().rev() {
             let Some((_, rest)) = line.split_once(OOM_KILL_PREFIX) else { continue };
             let Some((victim, _)) = rest.split_once(" total-vm:") else { continue };
-            let victim = brief(victim);
+            let victim = abbreviate(victim);
             // The console and the journal both have the message.
             if victims.len() < MAX_FAILURES_NAMED && !victims.contains(&victim) {
                 victims.insert(0, victim);
@@ -314,9 +314,9 @@ impl Observer for MachineLog {
         self.append_to_transcript(bytes);
     }
 
-    fn journal(&self, entry: &Entry) {
-        let Entry { time, source, unit, by_systemd, text, ended } = entry;
-        let size = size_of::<Entry>() + source.len() + unit.len() + text.len();
+    fn journal(&self, entry: &JournalEntry) {
+        let JournalEntry { time, source, unit, by_systemd, text, ended } = entry;
+        let size = size_of::<JournalEntry>() + source.len() + unit.len() + text.len();
         self.boot_recording.lock().add(size, || BootMessage::Journal(entry.clone()));
 
         // Under systemd, each job is a service, and its output and its exit arrive through the
@@ -386,7 +386,7 @@ impl Observer for MachineLog {
         self.sanitizer_finding.lock().get_or_insert(finding);
     }
 
-    fn bulletin(&self, bulletin: Bulletin) {
+    fn bulletin(&self, bulletin: WatchUpdate) {
         self.watches.receive(bulletin);
     }
 }
@@ -422,8 +422,8 @@ mod tests {
             .unwrap()
     }
 
-    fn entry(unit: &str, text: &str, ended: Option<i32>) -> Entry {
-        Entry {
+    fn entry(unit: &str, text: &str, ended: Option<i32>) -> JournalEntry {
+        JournalEntry {
             time: Duration::ZERO,
             source: "source".into(),
             unit: unit.into(),

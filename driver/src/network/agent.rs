@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use store_agent::{Command, Stream};
 use store_core::Result;
-use store_machine::{Call, Machine, Reply};
+use store_machine::{PendingRequest, Machine, AgentReply};
 
 use super::TestNetwork;
 use crate::context::TestContext;
@@ -107,13 +107,13 @@ impl<'a> NodeAgent<'a> {
 pub(super) fn wait_for_success(
     context: &TestContext<'_>,
     machine: &dyn Machine,
-    request: &Call<'_>,
+    request: &PendingRequest<'_>,
     timeout: Duration,
 ) -> Result<bool> {
     let deadline = Deadline::after(timeout);
     // A machine's end has no event, so it is polled.
     while !deadline.remaining().is_zero() && machine.ended().is_none() {
-        context.job.check_wanted()?;
+        context.job.check_cancelled()?;
         if let Some(Reply::Done(result)) = request.next(HEALTH_CHECK_INTERVAL) {
             return Ok(result.is_ok());
         }

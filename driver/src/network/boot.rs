@@ -14,7 +14,7 @@ use std::time::Duration;
 use store_agent::Command;
 use store_core::{Error, Result};
 use store_machine::{Disks, Machine, reseed};
-use store_vmimage::{EarlyBoot, Image, Stages};
+use store_vmimage::{EarlyBoot, MachineImage, SetupStages};
 
 use self::layers::{BootLayer, BootSnapshots};
 use super::TestNetwork;
@@ -47,7 +47,7 @@ pub(super) fn boot(network: &TestNetwork<'_>, node: &Arc<NetworkNode>) -> Result
         // Only a first boot can be split, because the early layer's snapshot has empty disks.
         boot.boot_guest(node.manifest.early_boot.as_ref().filter(|_| has_empty_disks))
     };
-    network.switch.admit(node.station);
+    network.switch.end_isolation(node.station);
     node.log.end_boot();
     result
 }
@@ -69,19 +69,19 @@ impl MachineBoot<'_> {
         self.node.log.begin_boot();
         let launched = LaunchedMachine::launch(self.network, self.node, None)?;
         // Such a system may never start an agent, so the boot does not wait for one.
-        launched.machine.agent().tell(self.set_environment());
+        launched.machine.agent().send_without_reply(self.set_environment());
         launched.attach_to(self.node);
         Ok("from its disk".into())
     }
 
     fn boot_container(&self) -> Result<String> {
         let manifest = &self.node.manifest;
-        let stages = Stages::new(manifest, None);
+        let stages = SetupStages::new(manifest, None);
         self.power_on()?;
-        self.run(Command::EnterRoot { shows_layers: manifest.tracked })?;
+        self.run(Command::EnterRoot { shows_layers: manifest.tracks_changes })?;
         self.start_system(None, &stages)?;
         let neighbours = neighbours::static_neighbours(&self.network.context.manifests, manifest);
-        self.run(Command::Introduce(neighbours))?;
+        self.run(Command::AddNeighbours(neighbours))?;
         self.finish(stages)?;
         Ok("as a container".into())
     }
@@ -89,7 +89,7 @@ impl MachineBoot<'_> {
     /// Boots a guest from the store. With `early_boot`, systemd's boot is split into two layers.
     fn boot_guest(&self, early_boot: Option<&EarlyBoot>) -> Result<String> {
         let Self { network, node, .. } = *self;
-        let stages = Stages::new(&node.manifest, early_boot);
+        let stages = SetupStages::new(&node.manifest, early_boot);
         let mut snapshots =
             BootSnapshots::new(network, node, self.has_empty_disks, early_boot, &stages)?;
         if snapshots.is_known_as_unsplittable() {
@@ -97,7 +97,7 @@ impl MachineBoot<'_> {
         }
         // A snapshot must not depend on other machines, so the switch isolates the guest while it
         // boots.
-        network.switch.seclude(node.station);
+        network.switch.isolate_during_boot(node.station);
         let restored_layer = snapshots.restore_latest()?;
         if restored_layer.is_none() {
             self.power_on()?;
@@ -107,7 +107,7 @@ impl MachineBoot<'_> {
         }
         if restored_layer < Some(BootLayer::System) {
             self.run(Command::SetClock(network.clock.now()))?;
-            self.run(Command::EnterRoot { shows_layers: node.manifest.tracked })?;
+            self.run(Command::EnterRoot { shows_layers: node.manifest.tracks_changes })?;
             if let Some(early_boot) = early_boot {
                 if let Some(problem) = self.run_early_boot(early_boot, &stages)? {
                     let name = node.name();
@@ -131,7 +131,7 @@ impl MachineBoot<'_> {
                 snapshots.save(BootLayer::Ready);
             }
         }
-        network.switch.admit(node.station);
+        network.switch.end_isolation(node.station);
         self.finish(stages)?;
         Ok(restored_layer
             .map_or("cold".into(), |layer| format!("from the {} snapshot", layer.name())))
@@ -146,7 +146,7 @@ impl MachineBoot<'_> {
 
     /// Has systemd start only the early units, which many machines have in common. If systemd has
     /// not kept to those, returns the agent's description of what went wrong.
-    fn run_early_boot(&self, early_boot: &EarlyBoot, stages: &Stages) -> Result<Option<String>> {
+    fn run_early_boot(&self, early_boot: &EarlyBoot, stages: &SetupStages) -> Result<Option<String>> {
         self.run(Command::Configure { setup: Box::new(stages.early.clone()), first: true })?;
         self.run(Command::StartSystemd { only: Some(early_boot.units.clone()) })?;
         self.try_run(Command::FinishEarlyBoot(early_boot.services.clone()))
@@ -156,7 +156,7 @@ impl MachineBoot<'_> {
     ///
     /// Returns whether the system has booted without a failed unit. Such a failure is no error
     /// here, because it may be what the script is testing.
-    fn start_system(&self, early_boot: Option<&EarlyBoot>, stages: &Stages) -> Result<bool> {
+    fn start_system(&self, early_boot: Option<&EarlyBoot>, stages: &SetupStages) -> Result<bool> {
         let has_systemd = self.node.manifest.systemd;
         let is_first_boot = !self.node.state().has_booted_before;
         self.run(self.set_environment())?;
@@ -182,11 +182,11 @@ impl MachineBoot<'_> {
 
     /// Does what no boot snapshot holds: it starts measuring coverage, and starts the agent's own
     /// jobs.
-    fn finish(&self, stages: Stages) -> Result<()> {
+    fn finish(&self, stages: SetupStages) -> Result<()> {
         let node = self.node;
         node.state().has_booted_before = true;
         if let Some(instrumentation) = &self.network.context.instrumentation {
-            self.run(Command::Observe(instrumentation.probes[node.station].clone()))?;
+            self.run(Command::StartInstrumentation(instrumentation.probes[node.station].clone()))?;
             node.log.counters.lock().expects_harvest = true;
         }
         if !stages.jobs.is_empty() {
@@ -238,7 +238,7 @@ impl LaunchedMachine {
     fn launch(
         network: &TestNetwork<'_>,
         node: &NetworkNode,
-        image: Option<&Image>,
+        image: Option<&MachineImage>,
     ) -> Result<Self> {
         let existing_disks = node.state().disks.clone();
         let disks = match existing_disks {

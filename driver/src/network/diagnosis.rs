@@ -87,7 +87,7 @@ fn describe_oom_kills(network: &TestNetwork<'_>) -> String {
 /// Lists the links on which the script has added a fault, such as a partition, and has not healed
 /// it.
 fn describe_network_faults(network: &TestNetwork<'_>) -> String {
-    let links = network.switch.faulty();
+    let links = network.switch.faulty_paths();
     if links.is_empty() {
         return String::new();
     }

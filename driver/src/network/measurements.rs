@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use store_agent::Command;
-use store_agent::monitoring::Order;
+use store_agent::monitoring::MonitorRequest;
 use store_core::Result;
 
 use super::TestNetwork;
@@ -32,7 +32,7 @@ pub(crate) fn fetch_counters(network: &TestNetwork<'_>, node: &NetworkNode) -> R
     };
     // The ping saves waiting for the long timeout if the machine hangs.
     let has_sent =
-        succeeds(Command::Ping, ANSWER_TIMEOUT)? && succeeds(Command::Harvest, COUNTERS_TIMEOUT)?;
+        succeeds(Command::Ping, ANSWER_TIMEOUT)? && succeeds(Command::DumpCoverage, COUNTERS_TIMEOUT)?;
     if !has_sent && machine.ended().is_none() {
         node.log.counters.lock().record_loss("it does not answer");
     }
@@ -63,7 +63,7 @@ pub(crate) fn remove_watches(
 }
 
 /// Sends a request to the monitor, which is the part of the agent that carries out watches.
-fn send_to_monitor(network: &TestNetwork<'_>, node: &NetworkNode, order: Order) -> Result<()> {
+fn send_to_monitor(network: &TestNetwork<'_>, node: &NetworkNode, order: MonitorRequest) -> Result<()> {
     if let Some(machine) = node.machine()
         && !node.is_paused()
     {

@@ -59,7 +59,7 @@ pub(crate) fn shut_down(
         }
         // A process that a watch holds could not exit.
         measurements::remove_watches(network, node, WatchEnd::MachineOff)?;
-        machine.agent().tell(Command::PowerOff);
+        machine.agent().send_without_reply(Command::PowerOff);
     }
     wait_until_off(network, node, deadline.or_after(SHUTDOWN_TIMEOUT))
 }

@@ -4,8 +4,8 @@ use store_core::Result;
 
 use super::{TestNetwork, measurements, run_in_parallel};
 use crate::coverage;
-use crate::logs::brief;
-use crate::report::{COVERAGE_SAMPLES_DIRECTORY, Card, Mark, Report, Watched};
+use crate::logs::abbreviate;
+use crate::report::{COVERAGE_SAMPLES_DIRECTORY, InterfaceRecord, WatchEventRecord, TestReport, WatchRecord};
 use crate::watches::WatchEnd;
 
 /// The timeline gets at most this many events of one watch in each step.
@@ -34,19 +34,19 @@ pub(crate) fn check_step_passed(network: &TestNetwork<'_>) -> Result<()> {
 }
 
 /// Returns a report of what has happened so far. It has no name and no verdict yet.
-pub(crate) fn report(network: &TestNetwork<'_>) -> Report {
+pub(crate) fn report(network: &TestNetwork<'_>) -> TestReport {
     add_watch_events_to_timeline(network);
     let timeline = network.timeline.record();
-    Report {
+    TestReport {
         seconds: timeline.elapsed.as_secs_f64(),
         accelerator: network.context.backends.accelerator_name(),
         machines: network.nodes.iter().map(|node| node.name().to_owned()).collect(),
-        network: network.nodes.iter().flat_map(|node| Card::all(&node.manifest)).collect(),
-        steps: timeline.calls,
-        tests: timeline.subtests,
+        network: network.nodes.iter().flat_map(|node| InterfaceRecord::of_machine(&node.manifest)).collect(),
+        calls: timeline.calls,
+        subtests: timeline.subtests,
         watches: summarise_watches(network),
         events: timeline.watch_events,
-        ..Report::default()
+        ..TestReport::default()
     }
 }
 
@@ -75,26 +75,26 @@ fn add_watch_events_to_timeline(network: &TestNetwork<'_>) {
         for watch in &mut node.log.watches.table().watches {
             let first_new = std::mem::replace(&mut watch.reported_count, watch.events.len());
             let new_events = watch.events[first_new..].iter().take(MAX_EVENTS_PER_STEP);
-            network.timeline.add_watch_events(new_events.map(|event| Mark {
+            network.timeline.add_watch_events(new_events.map(|event| WatchEventRecord {
                 machine: node.name().into(),
                 place: watch.place.clone(),
                 time: (event.time as f64 / 1e9 - timeline_start).max(0.0),
                 pid: event.pid,
-                values: brief(&watch.describe_values(event)),
+                values: abbreviate(&watch.describe_values(event)),
                 held: event.hold.is_some(),
             }));
         }
     }
 }
 
-fn summarise_watches(network: &TestNetwork<'_>) -> Vec<Watched> {
+fn summarise_watches(network: &TestNetwork<'_>) -> Vec<WatchRecord> {
     let mut summaries = Vec::new();
     for node in &network.nodes {
         for watch in &node.log.watches.table().watches {
             if watch.end == Some(WatchEnd::Refused) {
                 continue;
             }
-            summaries.push(Watched {
+            summaries.push(WatchRecord {
                 case: None,
                 machine: node.name().into(),
                 binary: watch.binary.clone(),

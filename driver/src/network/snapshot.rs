@@ -14,8 +14,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use store_agent::Command;
 use store_core::{Context, Error, Result};
-use store_machine::{InFlight, Station, Traffic, reseed};
-use store_vmimage::{Draft, Forward, Snapshot};
+use store_machine::{InFlight, MachineId, SwitchSnapshot, reseed};
+use store_vmimage::{SnapshotWriter, PortForward, Snapshot};
 
 use super::agent::wait_for_success;
 use super::{TestNetwork, run_in_parallel};
@@ -38,8 +38,8 @@ const BYTES_PER_SECOND: f64 = 400e6;
 #[derive(Serialize, Deserialize)]
 struct SavedNetwork {
     nodes: Vec<SavedNode>,
-    traffic: Traffic,
-    port_forwards: Vec<(Station, Forward)>,
+    traffic: SwitchSnapshot,
+    port_forwards: Vec<(MachineId, PortForward)>,
     clock: Duration,
     timeline: TimelineRecord,
     is_capturing: bool,
@@ -62,7 +62,7 @@ struct SavedNode {
 
 /// Writes the network into a snapshot. No call of the script may be in progress. The machines run
 /// on afterwards, even if this fails.
-pub(crate) fn save(network: &TestNetwork<'_>, draft: &Draft<'_>) -> Result<()> {
+pub(crate) fn save(network: &TestNetwork<'_>, draft: &SnapshotWriter<'_>) -> Result<()> {
     let _power_locks: Vec<_> = network.nodes.iter().map(|node| node.power_lock.lock()).collect();
     let responsive = ping_agents(network)?;
     network.switch.hold(&unpaused_stations(network));
@@ -123,7 +123,7 @@ pub(crate) fn estimate_cost(network: &TestNetwork<'_>) -> Duration {
 /// What is needed to resume a network that has been restored and is still frozen.
 pub(crate) struct FrozenNetwork {
     /// The machines whose agents answered just before the snapshot, and so have to answer again.
-    responsive: Vec<Station>,
+    responsive: Vec<MachineId>,
     /// The time on the timeline at which the snapshot was taken.
     elapsed: Duration,
 }
@@ -139,12 +139,12 @@ impl FrozenNetwork {
         for (node, machine) in &machines {
             let agent = machine.agent();
             if !agent.has_greeted() {
-                agent.tell(Command::SetEnvironment(node.manifest.environment.clone()));
+                agent.send_without_reply(Command::SetEnvironment(node.manifest.environment.clone()));
             }
             if self.responsive.contains(&node.station) {
                 pending.push((node, machine, agent.call(reseed()?)));
             } else {
-                agent.tell(reseed()?);
+                agent.send_without_reply(reseed()?);
             }
         }
         thaw(network)?;
@@ -160,7 +160,7 @@ impl FrozenNetwork {
 
 /// Returns the machines whose agents answer. An answer shows that the agent has read all earlier
 /// requests.
-fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<Station>> {
+fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<MachineId>> {
     let machines: Vec<_> = running_nodes(network)
         .filter(|node| !node.is_paused())
         .filter_map(|node| Some((node.station, node.machine()?)))
@@ -183,8 +183,8 @@ fn ping_agents(network: &TestNetwork<'_>) -> Result<Vec<Station>> {
 /// Writes the snapshot's entries while all machines are frozen.
 fn write_frozen(
     network: &TestNetwork<'_>,
-    draft: &Draft<'_>,
-    responsive: &[Station],
+    draft: &SnapshotWriter<'_>,
+    responsive: &[MachineId],
 ) -> Result<()> {
     let TestNetwork { log, nodes, switch, .. } = network;
     let timeline = network.timeline.record();
@@ -281,7 +281,7 @@ fn running_nodes<'a>(network: &'a TestNetwork<'_>) -> impl Iterator<Item = &'a A
 }
 
 /// Returns the machines that are on, and that the script has not paused.
-fn unpaused_stations(network: &TestNetwork<'_>) -> Vec<Station> {
+fn unpaused_stations(network: &TestNetwork<'_>) -> Vec<MachineId> {
     running_nodes(network).filter(|node| !node.is_paused()).map(|node| node.station).collect()
 }
 

@@ -74,7 +74,7 @@ impl<'a> Watchdog<'a> {
     }
 
     fn check_unless_checked_within(&self, interval: Duration) -> Result<()> {
-        self.context.job.check_wanted()?;
+        self.context.job.check_cancelled()?;
         let mut state = self.state.lock();
         if state.failure.is_none() && state.checked_at.elapsed() >= interval {
             state.checked_at = Instant::now();

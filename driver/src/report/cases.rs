@@ -8,41 +8,41 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, Flakiness, Outcome, Report};
+use super::{ScriptFailure, Flakiness, TestOutcome, TestReport};
 
 /// How one case of a test ended.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CaseResult {
     pub name: String,
-    pub outcome: Outcome,
+    pub outcome: TestOutcome,
     #[serde(flatten)]
     pub flakiness: Flakiness,
     /// Whether this result was taken from an earlier run.
     #[serde(rename = "remembered")]
-    pub remembered: bool,
+    pub cached: bool,
     /// If the case started from an earlier run's snapshot, the last step that the snapshot includes.
     #[serde(rename = "resumed")]
-    pub resumed: Option<String>,
+    pub resumed_after: Option<String>,
     /// The duration of the case's steps, without `testScript`.
     pub seconds: f64,
     /// A description of the step that failed. For a skipped case, other cases share that step.
     pub step: Option<String>,
-    pub failure: Option<Failure>,
+    pub failure: Option<ScriptFailure>,
     /// The counts for `--repeat`.
-    pub runs: Option<Runs>,
+    pub runs: Option<RepeatCounts>,
     /// The path of the case's own result within the test's result, if the case has one.
     #[serde(rename = "folder")]
-    pub folder: Option<String>,
+    pub directory: Option<String>,
 }
 
 /// How often `--repeat` ran a test or a case, and how many of those runs failed.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Runs {
+pub struct RepeatCounts {
     pub total: u32,
     pub failed: u32,
 }
 
-impl fmt::Display for Runs {
+impl fmt::Display for RepeatCounts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let percent = 100.0 * f64::from(self.failed) / f64::from(self.total.max(1));
         write!(f, "failed in {} of {} runs ({percent:.0}%)", self.failed, self.total)
@@ -53,7 +53,7 @@ impl CaseResult {
     /// Describes the result for a person, for example as "passed in 1.5 s".
     pub fn verdict(&self) -> String {
         let step = self.step.as_deref().unwrap_or_default();
-        let resumed = match &self.resumed {
+        let resumed = match &self.resumed_after {
             Some(last_step) => format!(", resumed after {last_step}"),
             None => String::new(),
         };
@@ -64,9 +64,9 @@ impl CaseResult {
             (Outcome::Skipped, _) => format!("skipped, since {step} has failed"),
             (Outcome::Passed, Some(runs)) => format!("passed in all {} runs", runs.total),
             (Outcome::Failed, Some(runs)) => runs.to_string(),
-            (Outcome::Passed, None) if self.remembered => "passed (remembered)".into(),
+            (Outcome::Passed, None) if self.cached => "passed (remembered)".into(),
             (Outcome::Passed, None) => format!("passed in {:.1} s{resumed}", self.seconds),
-            (Outcome::Failed, None) if self.remembered => {
+            (Outcome::Failed, None) if self.cached => {
                 format!("failed at {step} when it last ran")
             }
             (Outcome::Failed, None) => format!("failed at {step}{resumed}"),
@@ -75,7 +75,7 @@ impl CaseResult {
     }
 }
 
-impl Report {
+impl TestReport {
     /// Returns the cases whose failures are worth showing, so that a shared step's failure appears once.
     ///
     /// These are all failed cases, followed by one skipped case for each failed step that no failed case

@@ -8,24 +8,24 @@ use std::path::Path;
 
 use askama::Template;
 use serde::Serialize;
-use store_core::{Context, Result, Source, Store, StorePath, files};
-use store_coverage::{Bundle, FOLDER};
+use store_core::{Context, Result, HashedFiles, Store, StorePath, files};
+use store_coverage::{CoverageBundle, COVERAGE_DIRECTORY};
 
-use super::{JSON_FILE, JUNIT_FILE, PAGE_FILE, Report, junit_export, write_report_files};
-use crate::logs::brief;
+use super::{JSON_FILE, JUNIT_FILE, PAGE_FILE, TestReport, junit_export, write_report_files};
+use crate::logs::abbreviate;
 
 /// A test's name is cut to this many characters when it becomes the name of a link.
 const MAX_NAME_LENGTH: usize = 60;
 
 /// The reports of several tests. It is serialised as the combined `report.json`.
 #[derive(Default, Serialize)]
-pub struct Summary {
+pub struct CombinedReport {
     /// Whether all tests passed.
     pub passed: bool,
     pub tests: Vec<CombinedEntry>,
     /// The merged coverage of all tests. [`Self::add_to_store`] sets it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub coverage: Option<store_coverage::Summary>,
+    pub coverage: Option<store_coverage::CoverageSummary>,
 }
 
 /// One test in a [`CombinedReport`].
@@ -33,40 +33,40 @@ pub struct Summary {
 pub struct CombinedEntry {
     /// The name under which the test's own result appears in the combined result.
     #[serde(rename = "folder")]
-    pub folder: String,
+    pub directory: String,
     /// Whether the result was taken from an earlier run.
     #[serde(rename = "remembered")]
-    pub remembered: bool,
+    pub cached: bool,
     #[serde(flatten)]
-    pub report: Report,
+    pub report: TestReport,
     /// The test's own result, or `None` if the test could not be run.
     #[serde(skip)]
     pub result: Option<StorePath>,
 }
 
-impl Summary {
+impl CombinedReport {
     /// Adds a test. Its directory is named after `name`, made unique and safe as a file name.
     pub fn add(
         &mut self,
         name: &str,
-        mut report: Report,
+        mut report: TestReport,
         result: Option<StorePath>,
         is_cached: bool,
     ) {
         for case in &mut report.cases {
-            case.remembered |= is_cached;
+            case.cached |= is_cached;
         }
         let directory = self.unused_name(&safe_file_name(name));
-        self.tests.push(CombinedEntry { folder: directory, remembered: is_cached, report, result });
+        self.tests.push(CombinedEntry { directory: directory, cached: is_cached, report, result });
         self.passed = self.tests.iter().all(|test| test.report.passed);
     }
 
     /// Writes the combined result, and adds it to the store.
-    pub fn store(&mut self, store: &Store) -> Result<StorePath> {
+    pub fn add_to_store(&mut self, store: &Store) -> Result<StorePath> {
         self.finalise_names();
         let scratch = store.scratch()?;
         let top = scratch.join("tests");
-        files::create_folder(&top)?;
+        files::create_directory(&top)?;
         self.coverage = self.merge_coverage(store, &top)?;
         let reports: Vec<_> = self.tests.iter().map(|test| &test.report).collect();
         write_report_files(&top, self, &junit_export::render(&reports), &self.render_page())?;
@@ -76,12 +76,12 @@ impl Summary {
             let Some(result) = &test.result else { continue };
             // A relative link works both in the store directory on the host and under `/nix/store`.
             let target = Path::new("..").join(result.to_basename());
-            symlink(target, top.join(&test.folder)).path_context("write", &top)?;
+            symlink(target, top.join(&test.directory)).path_context("write", &top)?;
             references.push(result.clone());
         }
-        store.move_source_with(
+        store.move_source_with_references(
             "vm-tests",
-            Source::read(&top, None)?,
+            HashedFiles::read(&top, None)?,
             references.into_iter().collect(),
         )
     }
@@ -90,12 +90,12 @@ impl Summary {
     /// directory. The tests' own names may all be equal.
     fn finalise_names(&mut self) {
         let has_coverage = self.tests.iter().any(|test| test.report.coverage.is_some());
-        let replacement = self.unused_name(FOLDER);
+        let replacement = self.unused_name(COVERAGE_DIRECTORY);
         for test in &mut self.tests {
-            if has_coverage && test.folder == FOLDER {
-                test.folder.clone_from(&replacement);
+            if has_coverage && test.directory == COVERAGE_DIRECTORY {
+                test.directory.clone_from(&replacement);
             }
-            test.report.name.clone_from(&test.folder);
+            test.report.name.clone_from(&test.directory);
         }
     }
 
@@ -103,7 +103,7 @@ impl Summary {
     fn unused_name(&self, name: &str) -> String {
         let is_taken = |candidate: &str| {
             ["", JSON_FILE, JUNIT_FILE, PAGE_FILE].contains(&candidate)
-                || self.tests.iter().any(|test| test.folder == candidate)
+                || self.tests.iter().any(|test| test.directory == candidate)
         };
         let mut candidate = name.to_owned();
         let mut number = 1;
@@ -115,23 +115,23 @@ impl Summary {
     }
 
     /// Writes one coverage report for all tests under `top`. Returns `None` if no test has coverage.
-    fn merge_coverage(&self, store: &Store, top: &Path) -> Result<Option<store_coverage::Summary>> {
+    fn merge_coverage(&self, store: &Store, top: &Path) -> Result<Option<store_coverage::CoverageSummary>> {
         let mut measured = Vec::new();
         for test in &self.tests {
             if let Some(result) = &test.result
                 && test.report.coverage.is_some()
             {
-                measured.push((&test.folder, result));
+                measured.push((&test.directory, result));
             }
         }
         if measured.is_empty() {
             return Ok(None);
         }
-        let mut bundle = Bundle::create(&top.join(FOLDER))?;
+        let mut bundle = CoverageBundle::create(&top.join(COVERAGE_DIRECTORY))?;
         for (name, result) in measured {
-            bundle.add_report(&store.real_path(result).join(FOLDER), Some(name))?;
+            bundle.add_report(&store.real_path(result).join(COVERAGE_DIRECTORY), Some(name))?;
         }
-        bundle.report().map(Some)
+        bundle.write_report().map(Some)
     }
 
     pub(super) fn render_page(&self) -> String {
@@ -159,7 +159,7 @@ struct CombinedPage<'a> {
     title: &'a str,
     verdict: &'static str,
     rows: Vec<TestRow<'a>>,
-    coverage: Option<&'a store_coverage::Summary>,
+    coverage: Option<&'a store_coverage::CoverageSummary>,
 }
 
 struct TestRow<'a> {
@@ -175,16 +175,16 @@ struct TestRow<'a> {
 
 impl<'a> TestRow<'a> {
     fn new(test: &'a CombinedEntry) -> Self {
-        let Report { passed, flakiness, failure, seconds, .. } = &test.report;
+        let TestReport { passed, flakiness, failure, seconds, .. } = &test.report;
         Self {
-            name: &test.folder,
+            name: &test.directory,
             has_page: test.result.is_some(),
             verdict: if flakiness.is_flaky() { "flaky" } else { store_markup::verdict(*passed) },
             reason: match failure {
-                Some(failure) => brief(&failure.message),
+                Some(failure) => abbreviate(&failure.message),
                 None => flakiness.message().unwrap_or_default(),
             },
-            seconds: if test.remembered { None } else { Some(*seconds) },
+            seconds: if test.cached { None } else { Some(*seconds) },
         }
     }
 }

@@ -8,16 +8,16 @@ use std::collections::BTreeMap;
 
 use store_markup::junit::{self, JunitCase, JunitStatus, JunitSuite};
 
-use super::{Case, CaseResult, Failure, Flakiness, Outcome, Report, SUBTEST_CALL};
-use crate::logs::brief;
+use super::{SubtestResult, CaseResult, ScriptFailure, Flakiness, TestOutcome, TestReport, SUBTEST_CALL};
+use crate::logs::abbreviate;
 
 /// Returns the contents of one `junit.xml` for all `reports`.
-pub(super) fn render(reports: &[&Report]) -> String {
+pub(super) fn render(reports: &[&TestReport]) -> String {
     let suites = reports.iter().flat_map(|report| suites_of(report)).collect();
     junit::render(suites, reports.iter().map(|report| report.seconds).sum())
 }
 
-fn suites_of(report: &Report) -> Vec<JunitSuite> {
+fn suites_of(report: &TestReport) -> Vec<JunitSuite> {
     let mut own_cases = vec![script_entry(report)];
     own_cases.extend(report.cases.iter().map(|case| case_entry(report, case)));
     // A shared step can fail where no case ends. All its cases are then skipped, so the step itself
@@ -33,7 +33,7 @@ fn suites_of(report: &Report) -> Vec<JunitSuite> {
     }
 
     let mut imported: BTreeMap<&str, Vec<JunitCase>> = BTreeMap::new();
-    for subtest in &report.tests {
+    for subtest in &report.subtests {
         let entry = subtest_entry(report, subtest);
         match &subtest.suite {
             Some(file) => imported.entry(file).or_default().push(entry),
@@ -51,9 +51,9 @@ fn suites_of(report: &Report) -> Vec<JunitSuite> {
 }
 
 /// Returns the entry for the part of `testScript` that lies outside its subtests.
-fn script_entry(report: &Report) -> JunitCase {
+fn script_entry(report: &TestReport) -> JunitCase {
     let status = if let Some(failure) = report.failure_outside_cases() {
-        failed(failure.explain())
+        failed(failure.message_with_line())
     } else if report.interactive {
         JunitStatus::Skipped { message: String::new() }
     } else if report.cases.iter().any(|case| case.flakiness.is_flaky()) {
@@ -70,7 +70,7 @@ fn script_entry(report: &Report) -> JunitCase {
     }
 }
 
-fn case_entry(report: &Report, case: &CaseResult) -> JunitCase {
+fn case_entry(report: &TestReport, case: &CaseResult) -> JunitCase {
     let message = match case.outcome {
         Outcome::Failed if case.runs.is_none() => failure_text(case),
         Outcome::Failed => format!("{}: {}", case.verdict(), failure_text(case)),
@@ -79,12 +79,12 @@ fn case_entry(report: &Report, case: &CaseResult) -> JunitCase {
     JunitCase {
         class_name: report.name.clone(),
         name: case.name.clone(),
-        seconds: Some(if case.remembered { 0.0 } else { case.seconds }),
+        seconds: Some(if case.cached { 0.0 } else { case.seconds }),
         status: status(case.outcome, message, case.flakiness),
     }
 }
 
-fn subtest_entry(report: &Report, subtest: &Case) -> JunitCase {
+fn subtest_entry(report: &TestReport, subtest: &SubtestResult) -> JunitCase {
     let class = subtest.class.as_ref().unwrap_or(&report.name);
     JunitCase {
         class_name: match &subtest.case {
@@ -97,27 +97,27 @@ fn subtest_entry(report: &Report, subtest: &Case) -> JunitCase {
     }
 }
 
-fn status(outcome: Outcome, message: String, flakiness: Flakiness) -> JunitStatus {
+fn status(outcome: TestOutcome, message: String, flakiness: Flakiness) -> JunitStatus {
     match outcome {
         Outcome::Passed => JunitStatus::pass(flakiness.message()),
         Outcome::Failed => failed(message),
-        Outcome::Skipped => JunitStatus::Skipped { message: brief(&message) },
+        Outcome::Skipped => JunitStatus::Skipped { message: abbreviate(&message) },
     }
 }
 
 fn failed(details: String) -> JunitStatus {
-    JunitStatus::Failed { message: brief(&details), details }
+    JunitStatus::Failed { message: abbreviate(&details), details }
 }
 
 fn failure_text(case: &CaseResult) -> String {
-    case.failure.as_ref().map(Failure::explain).unwrap_or_default()
+    case.failure.as_ref().map(ScriptFailure::message_with_line).unwrap_or_default()
 }
 
 /// Returns how long the script spent in subtests. Time in nested subtests is counted once.
-fn seconds_in_subtests(report: &Report) -> f64 {
+fn seconds_in_subtests(report: &TestReport) -> f64 {
     let mut total = 0.0;
     let mut counted_until = 0.0;
-    for subtest in report.steps.iter().filter(|record| record.call == SUBTEST_CALL) {
+    for subtest in report.calls.iter().filter(|record| record.call == SUBTEST_CALL) {
         let end = subtest.start + subtest.seconds;
         total += (end - subtest.start.max(counted_until)).max(0.0);
         counted_until = end.max(counted_until);

@@ -6,7 +6,7 @@
 use roxmltree::{Document, Node};
 use store_markup::decode_xml;
 
-use super::{Case, Outcome};
+use super::{SubtestResult, TestOutcome};
 
 /// A longer message is cut to this many characters.
 const MAX_MESSAGE_LENGTH: usize = 16 << 10;
@@ -14,7 +14,7 @@ const MAX_FILE_SIZE: usize = 128 << 20;
 const SUITE_TAGS: [&str; 2] = ["testsuites", "testsuite"];
 const FAILURE_TAGS: [&str; 2] = ["failure", "error"];
 
-impl Case {
+impl SubtestResult {
     /// Returns the tests in a JUnit file. `origin` names the machine and the file, for the report.
     ///
     /// An error is a clause that says what is wrong with the file.
@@ -43,7 +43,7 @@ impl Case {
 }
 
 /// Reads the name, duration and outcome of a `<testcase>` or of a suite.
-fn read_result(origin: &str, element: Node<'_, '_>) -> Case {
+fn read_result(origin: &str, element: Node<'_, '_>) -> SubtestResult {
     let failure = find_child(element, &FAILURE_TAGS);
     let skipped = find_child(element, &["skipped"]);
     // GoogleTest marks a disabled test only with this attribute.
@@ -63,7 +63,7 @@ fn read_result(origin: &str, element: Node<'_, '_>) -> Case {
     }
     // Some tools write a comma between thousands.
     let seconds = element.attribute("time").and_then(|time| time.replace(',', "").parse().ok());
-    Case {
+    SubtestResult {
         suite: Some(origin.to_owned()),
         case: None,
         class: element.attribute("classname").map(str::to_owned),
@@ -77,7 +77,7 @@ fn read_result(origin: &str, element: Node<'_, '_>) -> Case {
 /// Returns a failed result if the suite failed outside its tests, for example in its set-up.
 ///
 /// Tools report such a failure with an element directly in the suite, or only in the suite's counts.
-fn read_suite_failure(origin: &str, suite: Node<'_, '_>) -> Option<Case> {
+fn read_suite_failure(origin: &str, suite: Node<'_, '_>) -> Option<SubtestResult> {
     let mut result = read_result(origin, suite);
     if result.outcome != Outcome::Failed {
         let count = nonzero_failure_count(suite)?;
@@ -134,7 +134,7 @@ mod tests {
     /// `expected` lists the name and the message of each failed test.
     #[track_caller]
     fn check_failures(xml: &str, expected: &[(&str, &str)]) {
-        let results = Case::import("", xml.as_bytes()).unwrap();
+        let results = SubtestResult::import("", xml.as_bytes()).unwrap();
         let failed = results.iter().filter(|result| result.outcome == Outcome::Failed);
         let actual: Vec<_> = failed.map(|result| (&*result.name, &*result.message)).collect();
         assert_eq!(actual, expected);
@@ -170,14 +170,14 @@ mod tests {
     #[test]
     fn a_disabled_googletest_test_is_skipped() {
         let xml = b"<testsuite><testcase status='notrun'/></testsuite>";
-        assert_eq!(Case::import("", xml).unwrap()[0].outcome, Outcome::Skipped);
+        assert_eq!(SubtestResult::import("", xml).unwrap()[0].outcome, Outcome::Skipped);
     }
 
     #[test]
     fn latin_1_control_characters_and_odd_durations_are_accepted() {
         let xml = b"<?xml version='1.0'?>\r\n<testsuite><testcase name='\xe9' time='1,000.5'/>\
             <testcase time='NaN'><skipped/></testcase><testcase><error>\x1b</error></testcase></testsuite>";
-        let results = Case::import("", xml).unwrap();
+        let results = SubtestResult::import("", xml).unwrap();
         let actual: Vec<_> =
             results.iter().map(|result| (&*result.name, result.seconds, result.outcome)).collect();
         let expected = [
@@ -196,7 +196,7 @@ mod tests {
             ("", "root"),
         ];
         for (xml, expected) in documents {
-            let error = Case::import("", xml.as_bytes()).err().unwrap();
+            let error = SubtestResult::import("", xml.as_bytes()).err().unwrap();
             assert!(error.contains(expected), "{error}");
         }
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use askama::Template;
 
-use super::Report;
+use super::TestReport;
 
 /// The space to the left of the first machine, which holds the names of the VLANs.
 const LEFT_MARGIN: usize = 80;
@@ -52,7 +52,7 @@ struct VlanLine {
 
 impl<'a> NetworkDiagram<'a> {
     /// Returns `None` if the test has no machines.
-    pub(super) fn new(report: &'a Report) -> Option<Self> {
+    pub(super) fn new(report: &'a TestReport) -> Option<Self> {
         if report.machines.is_empty() {
             return None;
         }

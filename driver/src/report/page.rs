@@ -13,7 +13,7 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::network_diagram::NetworkDiagram;
 use super::timeline_chart::TimelineChart;
-use super::{Case, Failure, PAGE_FILE, Report, SUBTEST_CALL, Step, Watched};
+use super::{SubtestResult, ScriptFailure, PAGE_FILE, TestReport, SUBTEST_CALL, CallRecord, WatchRecord};
 use crate::backends::NO_ACCELERATOR;
 
 /// The page shows this many calls from the start of the script, and as many from its end.
@@ -24,27 +24,27 @@ const MAX_TOTAL_LOG_BYTES: u64 = 8 << 20;
 const MAX_TOTAL_SCREENSHOT_BYTES: u64 = 32 << 20;
 
 /// Renders the page. `directory` is the test's result, which holds the files that the report lists.
-pub(super) fn render(report: &Report, directory: &Path) -> String {
+pub(super) fn render(report: &TestReport, directory: &Path) -> String {
     let verdict =
         if report.interactive { "interactive" } else { store_markup::verdict(report.passed) };
-    let call_count = report.steps.len();
+    let call_count = report.calls.len();
     let is_shown = |index: usize| {
         index < CALLS_SHOWN_AT_EACH_END || index + CALLS_SHOWN_AT_EACH_END >= call_count
     };
     let calls: Vec<_> =
-        report.steps.iter().enumerate().filter(|(index, _)| is_shown(*index)).collect();
+        report.calls.iter().enumerate().filter(|(index, _)| is_shown(*index)).collect();
     let (files, omitted_files) = report.files.split_at(report.files.len().min(MAX_FILES_LISTED));
 
     let page = TestPage {
         report,
         verdict,
         hardware: describe_hardware(&report.accelerator),
-        failure: report.failure_outside_cases().map(Failure::explain),
+        failure: report.failure_outside_cases().map(ScriptFailure::message_with_line),
         notes: notes(report),
         cases: case_rows(report),
         network_diagram: NetworkDiagram::new(report),
         timeline: TimelineChart::new(report, &calls),
-        subtests: &report.tests,
+        subtests: &report.subtests,
         screenshots: read_screenshots(report, directory),
         omitted_calls: call_count - calls.len(),
         calls,
@@ -58,7 +58,7 @@ pub(super) fn render(report: &Report, directory: &Path) -> String {
 #[derive(Template)]
 #[template(path = "test_page.html")]
 struct TestPage<'a> {
-    report: &'a Report,
+    report: &'a TestReport,
     /// "passed", "failed" or "interactive".
     verdict: &'static str,
     hardware: Option<&'static str>,
@@ -67,10 +67,10 @@ struct TestPage<'a> {
     cases: Vec<CaseRow<'a>>,
     network_diagram: Option<NetworkDiagram<'a>>,
     timeline: Option<TimelineChart<'a>>,
-    subtests: &'a [Case],
+    subtests: &'a [SubtestResult],
     screenshots: Vec<Screenshot<'a>>,
     /// The calls to show, each with its index in the report.
-    calls: Vec<(usize, &'a Step)>,
+    calls: Vec<(usize, &'a CallRecord)>,
     omitted_calls: usize,
     logs: Vec<LogExcerpt<'a>>,
     files: &'a [String],
@@ -109,9 +109,9 @@ fn describe_hardware(accelerator: &str) -> Option<&'static str> {
     }
 }
 
-fn notes(report: &Report) -> Vec<String> {
+fn notes(report: &TestReport) -> Vec<String> {
     let mut notes = Vec::new();
-    if let Some(step) = &report.resumed {
+    if let Some(step) = &report.resumed_after {
         notes.push(format!("resumed after {step}"));
     }
     if let Some(runs) = report.runs {
@@ -120,23 +120,23 @@ fn notes(report: &Report) -> Vec<String> {
     notes
 }
 
-fn case_rows(report: &Report) -> Vec<CaseRow<'_>> {
+fn case_rows(report: &TestReport) -> Vec<CaseRow<'_>> {
     let shown_failures = report.failed_steps();
     let rows = report.cases.iter().map(|case| {
         let shows_failure = shown_failures.iter().any(|shown| shown.name == case.name);
         CaseRow {
             name: &case.name,
-            page: case.folder.as_ref().map(|directory| format!("{directory}/{PAGE_FILE}")),
+            page: case.directory.as_ref().map(|directory| format!("{directory}/{PAGE_FILE}")),
             class: if case.flakiness.is_flaky() { "flaky" } else { case.outcome.name() },
             verdict: case.verdict(),
-            failure: case.failure.as_ref().filter(|_| shows_failure).map(Failure::explain),
+            failure: case.failure.as_ref().filter(|_| shows_failure).map(ScriptFailure::message_with_line),
         }
     });
     rows.collect()
 }
 
 /// Reads the PNG files of the result, leaving out those that would exceed the size limit.
-fn read_screenshots<'a>(report: &'a Report, directory: &Path) -> Vec<Screenshot<'a>> {
+fn read_screenshots<'a>(report: &'a TestReport, directory: &Path) -> Vec<Screenshot<'a>> {
     let mut remaining_bytes = MAX_TOTAL_SCREENSHOT_BYTES;
     let mut screenshots = Vec::new();
     for path in report.files.iter().filter(|path| path.ends_with(".png")) {
@@ -151,7 +151,7 @@ fn read_screenshots<'a>(report: &'a Report, directory: &Path) -> Vec<Screenshot<
 }
 
 /// Reads the end of the script's log and of each machine's logs. Empty logs are left out.
-fn read_logs<'a>(report: &'a Report, directory: &Path) -> Vec<LogExcerpt<'a>> {
+fn read_logs<'a>(report: &'a TestReport, directory: &Path) -> Vec<LogExcerpt<'a>> {
     let is_log = |path: &&String| {
         *path == "script.log" || path.starts_with("machines/") && path.ends_with(".log")
     };
@@ -186,6 +186,6 @@ fn read_tail(path: &Path, max_bytes: u64) -> io::Result<FileTail> {
 }
 
 /// Returns the programs that hit a watch, other than the watched binary itself. The template calls this.
-fn other_programs(watch: &Watched) -> Vec<&str> {
+fn other_programs(watch: &WatchRecord) -> Vec<&str> {
     watch.programs.iter().map(String::as_str).filter(|program| *program != watch.binary).collect()
 }

@@ -6,9 +6,9 @@
 use std::fs;
 use std::path::Path;
 
-use store_core::{Context, FileType, Result, Source, files};
+use store_core::{Context, FileType, Result, HashedFiles, files};
 
-use super::{CAPTURES, CASES, COVERAGE_SAMPLES_DIRECTORY, JSON_FILE, JUNIT_FILE, PAGE_FILE};
+use super::{CAPTURES_DIRECTORY, CASES_DIRECTORY, COVERAGE_SAMPLES_DIRECTORY, JSON_FILE, JUNIT_FILE, PAGE_FILE};
 
 /// The directory of a result for the script's files whose names are reserved.
 const SAVED_DIRECTORY: &str = "saved";
@@ -17,7 +17,7 @@ const RESERVED_NAMES: [&str; 8] = [
     JSON_FILE,
     JUNIT_FILE,
     PAGE_FILE,
-    CAPTURES,
+    CAPTURES_DIRECTORY,
     SAVED_DIRECTORY,
     COVERAGE_SAMPLES_DIRECTORY,
     "machines",
@@ -27,7 +27,7 @@ const RESERVED_NAMES: [&str; 8] = [
 /// Moves the contents of `saved`, the directory that the script wrote to, into `result`.
 ///
 /// `before_moving` may delete further files from `saved`. It runs when all of them have become readable.
-pub(crate) fn adopt_files(
+pub(crate) fn move_saved_files(
     saved: &Path,
     result: &Path,
     has_cases: bool,
@@ -38,20 +38,20 @@ pub(crate) fn adopt_files(
     for entry in fs::read_dir(saved).path_context("read", saved)?.flatten() {
         let name = entry.file_name();
         let is_reserved =
-            RESERVED_NAMES.iter().any(|reserved| name == *reserved) || has_cases && name == CASES;
+            RESERVED_NAMES.iter().any(|reserved| name == *reserved) || has_cases && name == CASES_DIRECTORY;
         let directory = if is_reserved { result.join(SAVED_DIRECTORY) } else { result.to_owned() };
-        files::create_folder(&directory)?;
+        files::create_directory(&directory)?;
         fs::rename(entry.path(), directory.join(name)).path_context("move", &entry.path())?;
     }
     Ok(())
 }
 
 /// Frees `name` in a result for the driver's use, by moving the script's entry of that name to `saved`.
-pub(crate) fn set_aside(result: &Path, name: &str) -> Result<()> {
+pub(crate) fn move_saved_entry_aside(result: &Path, name: &str) -> Result<()> {
     let entry = result.join(name);
     if entry.exists() {
         let saved = result.join(SAVED_DIRECTORY);
-        files::create_folder(&saved)?;
+        files::create_directory(&saved)?;
         fs::rename(&entry, saved.join(name)).path_context("move", &entry)?;
     }
     Ok(())
@@ -72,7 +72,7 @@ fn sanitise(top: &Path) -> Result<()> {
         // Only directories pass this filter, so the walk reads the contents of no file.
         Ok(file_type == FileType::Directory)
     };
-    Source::read(top, Some(&mut visit))?;
+    HashedFiles::read(top, Some(&mut visit))?;
     for path in unwanted {
         files::remove(&path)?;
     }

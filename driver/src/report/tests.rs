@@ -6,9 +6,9 @@ use super::*;
 const HOSTILE: &str = "<i a=\"b\">&\x1b";
 
 /// Returns a report that has [`HOSTILE`] in each of its strings, except that it has no cases.
-fn hostile_report() -> Report {
+fn hostile_report() -> TestReport {
     let text = || HOSTILE.to_owned();
-    let call = |method: &str, start, seconds| Step {
+    let call = |method: &str, start, seconds| CallRecord {
         machine: text(),
         call: method.into(),
         subject: text(),
@@ -17,30 +17,30 @@ fn hostile_report() -> Report {
         seconds,
         passed: false,
     };
-    Report {
+    TestReport {
         name: text(),
         seconds: 3.0,
         accelerator: text(),
-        failure: Some(Failure {
+        failure: Some(ScriptFailure {
             message: text(),
             line: Some(1),
-            text: Some(text()),
-            ..Failure::default()
+            source_line: Some(text()),
+            ..ScriptFailure::default()
         }),
-        resumed: Some(text()),
+        resumed_after: Some(text()),
         machines: vec![text()],
-        network: vec![Card {
+        network: vec![InterfaceRecord {
             machine: text(),
             interface: text(),
             vlan: 1,
             addresses: vec![text()],
         }],
-        steps: vec![
+        calls: vec![
             call(HOSTILE, 0.0, 1.0),
             call(SUBTEST_CALL, 0.0, 2.0),
             call(SUBTEST_CALL, 0.5, 1.0),
         ],
-        tests: vec![Case {
+        subtests: vec![SubtestResult {
             suite: Some(text()),
             case: Some(text()),
             class: Some(text()),
@@ -49,7 +49,7 @@ fn hostile_report() -> Report {
             outcome: Outcome::Failed,
             message: text(),
         }],
-        watches: vec![Watched {
+        watches: vec![WatchRecord {
             case: Some(text()),
             machine: text(),
             binary: text(),
@@ -58,7 +58,7 @@ fn hostile_report() -> Report {
             lost: 1,
             programs: vec![text() + "2"],
         }],
-        events: vec![Mark {
+        events: vec![WatchEventRecord {
             machine: text(),
             place: text(),
             time: 1.0,
@@ -67,44 +67,44 @@ fn hostile_report() -> Report {
             held: true,
         }],
         files: vec![text()],
-        ..Report::default()
+        ..TestReport::default()
     }
 }
 
 /// Returns the result of a case. If `failed_step` is given, that step has a failure.
-fn case(name: &str, outcome: Outcome, failed_step: Option<&str>) -> CaseResult {
+fn case(name: &str, outcome: TestOutcome, failed_step: Option<&str>) -> CaseResult {
     CaseResult {
         name: name.into(),
         outcome,
         flakiness: Flakiness::default(),
-        remembered: false,
-        resumed: None,
+        cached: false,
+        resumed_after: None,
         seconds: 1.0,
         step: failed_step.map(String::from),
-        failure: failed_step.map(|step| Failure {
+        failure: failed_step.map(|step| ScriptFailure {
             message: format!("{step} broke"),
             case: Some(name.into()),
-            ..Failure::default()
+            ..ScriptFailure::default()
         }),
         runs: None,
-        folder: Some(format!("cases/{name}")),
+        directory: Some(format!("cases/{name}")),
     }
 }
 
-fn render_page(report: &Report) -> String {
+fn render_page(report: &TestReport) -> String {
     page::render(report, Path::new("/nonexistent"))
 }
 
 /// Writes the report as JUnit XML, and parses that again.
-fn junit_entries(report: &Report) -> Vec<Case> {
-    Case::import("", junit_export::render(&[report]).as_bytes()).unwrap()
+fn junit_entries(report: &TestReport) -> Vec<SubtestResult> {
+    SubtestResult::import("", junit_export::render(&[report]).as_bytes()).unwrap()
 }
 
 #[test]
 fn text_from_users_never_becomes_markup() {
     let mut report = hostile_report();
     report.cases = vec![case(HOSTILE, Outcome::Skipped, Some(HOSTILE))];
-    let mut combined = Summary::default();
+    let mut combined = CombinedReport::default();
     combined.add(HOSTILE, report.clone(), None, false);
 
     let html_escaped = "&#60;i a=&#34;b&#34;&#62;&#38;\u{fffd}";
@@ -137,7 +137,7 @@ fn a_failed_shared_step_is_reported_once() {
         case("c", Outcome::Skipped, Some("last of d")),
         case("d", Outcome::Failed, Some("last of d")),
     ];
-    let report = Report { cases, ..Report::default() };
+    let report = TestReport { cases, ..TestReport::default() };
     let entries = junit_entries(&report);
     let failed = entries.iter().filter(|entry| entry.outcome == Outcome::Failed);
     assert_eq!(failed.map(|entry| &*entry.name).collect::<Vec<_>>(), ["d", "shared"]);
@@ -150,8 +150,8 @@ fn a_failed_shared_step_is_reported_once() {
 #[test]
 fn a_flaky_case_takes_the_junit_mark_from_the_script() {
     let flakiness = Flakiness::new(Some(1));
-    let mut report = Report { passed: true, flakiness, ..Report::default() };
-    let marks = |report: &Report| junit_export::render(&[report]).matches("<flakyFailure ").count();
+    let mut report = TestReport { passed: true, flakiness, ..TestReport::default() };
+    let marks = |report: &TestReport| junit_export::render(&[report]).matches("<flakyFailure ").count();
     assert_eq!(marks(&report), 1);
     assert!(render_page(&report).contains("<p class=\"flaky\">Flaky: "));
 
@@ -163,7 +163,7 @@ fn a_flaky_case_takes_the_junit_mark_from_the_script() {
 #[test]
 fn a_long_script_shows_only_its_first_and_last_calls() {
     let mut report = hostile_report();
-    report.steps = vec![report.steps[0].clone(); 2003];
+    report.calls = vec![report.calls[0].clone(); 2003];
     let page = render_page(&report);
     let has_row = |index: usize| page.contains(&format!("<tr id=\"step-{index}\""));
     assert_eq!([999, 1000, 1002, 1003].map(has_row), [true, false, false, true]);
@@ -172,10 +172,10 @@ fn a_long_script_shows_only_its_first_and_last_calls() {
 
 #[test]
 fn combined_tests_get_safe_and_unique_directories() {
-    let mut combined = Summary::default();
+    let mut combined = CombinedReport::default();
     for name in ["../a b", "good", "good", "index.html", ".."] {
-        combined.add(name, Report::default(), None, false);
+        combined.add(name, TestReport::default(), None, false);
     }
-    let directories: Vec<_> = combined.tests.iter().map(|test| &*test.folder).collect();
+    let directories: Vec<_> = combined.tests.iter().map(|test| &*test.directory).collect();
     assert_eq!(directories, ["-a-b", "good", "good-2", "index.html-2", "-2"]);
 }

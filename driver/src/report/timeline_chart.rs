@@ -6,8 +6,8 @@
 
 use askama::Template;
 
-use super::{Mark, Report, SUBTEST_CALL, Step};
-use crate::logs::brief;
+use super::{WatchEventRecord, TestReport, SUBTEST_CALL, CallRecord};
+use crate::logs::abbreviate;
 
 #[derive(Template)]
 #[template(path = "timeline_chart.html")]
@@ -44,18 +44,18 @@ struct EventLane<'a> {
 struct EventMarker<'a> {
     /// The index of the event in the report.
     index: usize,
-    event: &'a Mark,
+    event: &'a WatchEventRecord,
     left: f64,
 }
 
 impl<'a> TimelineChart<'a> {
     /// `calls` are the calls to draw, each with its index in the report. Returns `None` if it is empty.
-    pub(super) fn new(report: &'a Report, calls: &[(usize, &Step)]) -> Option<Self> {
+    pub(super) fn new(report: &'a TestReport, calls: &[(usize, &CallRecord)]) -> Option<Self> {
         if calls.is_empty() {
             return None;
         }
         let duration = report.script_duration().max(0.001);
-        let bars = |belongs_in_lane: &dyn Fn(&Step) -> bool| -> Vec<CallBar> {
+        let bars = |belongs_in_lane: &dyn Fn(&CallRecord) -> bool| -> Vec<CallBar> {
             let own_calls = calls.iter().filter(|(_, record)| belongs_in_lane(record));
             own_calls.map(|(index, record)| CallBar::new(*index, record, duration)).collect()
         };
@@ -81,7 +81,7 @@ impl<'a> TimelineChart<'a> {
 }
 
 impl CallBar {
-    fn new(index: usize, record: &Step, script_duration: f64) -> Self {
+    fn new(index: usize, record: &CallRecord, script_duration: f64) -> Self {
         let class = if !record.passed {
             "failed"
         } else if record.call == "start" {
@@ -95,7 +95,7 @@ impl CallBar {
         Self {
             index,
             class,
-            label: format!("{method} {}", brief(&record.subject)).trim().to_owned(),
+            label: format!("{method} {}", abbreviate(&record.subject)).trim().to_owned(),
             seconds: record.seconds,
             left: 100.0 * record.start / script_duration,
             width: 100.0 * record.seconds / script_duration,
@@ -109,7 +109,7 @@ impl CallBar {
 }
 
 /// Groups one machine's watch events by their place, in the order of each place's first event.
-fn event_lanes<'a>(report: &'a Report, machine: &str, script_duration: f64) -> Vec<EventLane<'a>> {
+fn event_lanes<'a>(report: &'a TestReport, machine: &str, script_duration: f64) -> Vec<EventLane<'a>> {
     let mut lanes: Vec<EventLane<'a>> = Vec::new();
     for (index, event) in report.events.iter().enumerate() {
         if event.machine != machine {

@@ -8,13 +8,13 @@ use std::fs;
 use std::path::Path;
 
 use store_builder::Verdict;
-use store_core::{Context, Error, Result, Scratch, files};
+use store_core::{Context, Error, Result, ScratchDirectory, files};
 
 use super::{CaseRecord, RESULT_DIRECTORY, StepFailure};
 use crate::case_tree::{SETUP_CASE, SETUP_STEP};
 use crate::context::TestContext;
 use crate::coverage::CoveredTest;
-use crate::report::{CASES, CaseResult, Flakiness, History, Outcome, Report};
+use crate::report::{CASES_DIRECTORY, CaseResult, Flakiness, PassHistory, TestOutcome, TestReport};
 use crate::{cache_keys, flakiness};
 
 /// Creates the directory `out` from `records`, which are keyed by the index of their case.
@@ -28,10 +28,10 @@ pub(super) fn assemble(
         records.remove(&SETUP_CASE).ok_or_else(|| Error::failure("testScript has no result"))?;
     match setup.scratch {
         Some(scratch) => move_result(&scratch, out)?,
-        None => files::create_folder(out)?,
+        None => files::create_directory(out)?,
     }
     // The report of the setup case is extended into that of the whole test, and is written again.
-    Report::remove(out)?;
+    TestReport::remove_files(out)?;
     let is_repeated = context.settings.repeat.is_some();
     let mut report = setup.report;
     report.name = context.name.to_owned();
@@ -48,8 +48,8 @@ pub(super) fn assemble(
     for (case, record) in records {
         parts.extend(tree.parts_of_case(case));
         if let Some(scratch) = &record.scratch {
-            let directory = out.join(CASES).join(&tree.cases[case].name);
-            files::create_folder(&out.join(CASES))?;
+            let directory = out.join(CASES_DIRECTORY).join(&tree.cases[case].name);
+            files::create_directory(&out.join(CASES_DIRECTORY))?;
             move_result(scratch, &directory)?;
             case_directories.push((case, directory));
         }
@@ -60,7 +60,7 @@ pub(super) fn assemble(
     }
 
     if let Some(instrumentation) = &context.instrumentation
-        && job.is_wanted()
+        && job.should_continue()
     {
         let test = CoveredTest { job, name: context.name, manifests: &context.manifests, tree };
         match instrumentation.write_report(&test, out, &case_directories) {
@@ -76,7 +76,7 @@ pub(super) fn assemble(
     report.flakiness = Flakiness::default();
     if report.passed && !context.is_interactive() {
         report.flakiness = Flakiness::new(job.recorder().passes_since_failure(&parts)?);
-        report.history = Some(History {
+        report.history = Some(PassHistory {
             key: cache_keys::input_history(&job.derivation).path().to_basename(),
             parts: parts.into_iter().map(|part| part.hash).collect(),
         });
@@ -88,16 +88,16 @@ pub(super) fn assemble(
 /// Adds the verdict, the subtests and the watches of one case to the report of the whole test.
 fn add_case_to_report(
     context: &TestContext<'_>,
-    report: &mut Report,
+    report: &mut TestReport,
     case: usize,
     record: CaseRecord,
 ) -> Result<()> {
     let CaseRecord { report: case_report, scratch, failure, is_skipped, is_cached, run_counts } =
         record;
     let name = context.tree.cases[case].name.clone();
-    for mut subtest in case_report.tests {
+    for mut subtest in case_report.subtests {
         subtest.case = Some(name.clone());
-        report.tests.push(subtest);
+        report.subtests.push(subtest);
     }
     for mut watch in case_report.watches {
         watch.case = Some(name.clone());
@@ -117,19 +117,19 @@ fn add_case_to_report(
     report.cases.push(CaseResult {
         flakiness,
         outcome,
-        remembered: is_cached,
-        resumed: if is_cached { None } else { case_report.resumed },
+        cached: is_cached,
+        resumed_after: if is_cached { None } else { case_report.resumed_after },
         seconds: case_report.seconds,
         step: failure.as_ref().map(|failure| context.tree.describe_step(failure.step)),
         failure: failure.map(|failure| failure.details),
         runs: context.settings.repeat.map(|_| run_counts),
-        folder: scratch.map(|_| format!("{CASES}/{name}")),
+        directory: scratch.map(|_| format!("{CASES_DIRECTORY}/{name}")),
         name,
     });
     Ok(())
 }
 
 /// Moves the files of a case's result out of their scratch directory.
-fn move_result(scratch: &Scratch, destination: &Path) -> Result<()> {
+fn move_result(scratch: &ScratchDirectory, destination: &Path) -> Result<()> {
     fs::rename(scratch.join(RESULT_DIRECTORY), destination).path_context("create", destination)
 }

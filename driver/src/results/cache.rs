@@ -7,14 +7,14 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use store_core::{CacheEntry, Error, Result, Scratch, Source};
+use store_core::{CacheEntry, Error, Result, ScratchDirectory, HashedFiles};
 use store_vmimage::Snapshot;
 
 use super::output::copy_directory;
 use super::{RESULT_DIRECTORY, StepFailure};
 use crate::case_tree::SETUP_CASE;
 use crate::context::TestContext;
-use crate::report::Report;
+use crate::report::TestReport;
 
 /// The cache entry that holds the [`LastFailure`] of a step that has ever failed.
 struct FailedStep;
@@ -42,15 +42,15 @@ impl<'a> CaseCache<'a> {
 
     /// Returns the report of a case's cached pass, and a scratch directory with a copy of its
     /// files.
-    pub(super) fn load_pass(&self, case: usize) -> Result<Option<(Report, Scratch)>> {
+    pub(super) fn load_pass(&self, case: usize) -> Result<Option<(TestReport, ScratchDirectory)>> {
         let TestContext { job, tree, .. } = self.context;
         let description = format!("the case {}", tree.cases[case].name);
-        let Some(object) = job.recall(&tree.case_key(case).path(), &description)? else {
+        let Some(object) = job.cached_object(&tree.case_key(case).path(), &description)? else {
             return Ok(None);
         };
         let directory = job.store.real_path(&object);
         let scratch = job.store.scratch()?;
-        let Ok(report) = Report::read(&directory) else { return Ok(None) };
+        let Ok(report) = TestReport::read(&directory) else { return Ok(None) };
         copy_directory(&directory, &scratch.join(RESULT_DIRECTORY))?;
         Ok(Some((report, scratch)))
     }
@@ -64,8 +64,8 @@ impl<'a> CaseCache<'a> {
         if !tree.has_cases() || !self.context.is_cacheable() || is_repeated {
             return Ok(());
         }
-        let object = job.store.add_source("vm-case", Source::read(directory, None)?)?;
-        job.remember(&tree.case_key(case).path(), &object)
+        let object = job.store.add_source("vm-case", HashedFiles::read(directory, None)?)?;
+        job.cache_object(&tree.case_key(case).path(), &object)
     }
 
     /// Returns the failure of the first step after `testScript` that failed when it last ran in
@@ -106,7 +106,7 @@ impl<'a> CaseCache<'a> {
         }
         for step in 0..tree.steps.len() {
             if is_affected(step) {
-                Snapshot::forget(job.store, &tree.steps[step].keys.snapshot)?;
+                Snapshot::revoke(job.store, &tree.steps[step].keys.snapshot)?;
             }
         }
         if failure.is_step_to_blame {

@@ -13,11 +13,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Dir, FileType, Mode, OFlags};
-use store_core::{Context, Kind, Result, Scratch, Source, Store, files};
+use store_core::{Context, EntryKind, Result, ScratchDirectory, HashedFiles, Store, files};
 
 use super::RESULT_DIRECTORY;
 use crate::context::TestContext;
-use crate::report::{Report, adopt_files};
+use crate::report::{TestReport, move_saved_files};
 
 /// Files that a script has saved, each as its relative path and the digest of its contents.
 pub(crate) type SavedFileSet = BTreeSet<(Vec<u8>, [u8; 32])>;
@@ -26,7 +26,7 @@ pub(crate) type SavedFileSet = BTreeSet<(Vec<u8>, [u8; 32])>;
 pub(crate) struct BranchOutput {
     /// Holds the logs. The script's saved files are moved here too.
     directory: PathBuf,
-    pub report: Report,
+    pub report: TestReport,
     /// The files that `testScript` has saved. The test's output has them once, and not under each
     /// case.
     pub setup_files: SavedFileSet,
@@ -34,11 +34,11 @@ pub(crate) struct BranchOutput {
     /// step.
     pub resumed_after: Option<String>,
     /// If `directory` is a copy, this keeps it from being removed.
-    _scratch: Option<Scratch>,
+    _scratch: Option<ScratchDirectory>,
 }
 
 impl BranchOutput {
-    pub(crate) fn new(log_directory: &Path, report: Report) -> Self {
+    pub(crate) fn new(log_directory: &Path, report: TestReport) -> Self {
         Self {
             directory: log_directory.to_owned(),
             report,
@@ -64,7 +64,7 @@ impl BranchOutput {
             }
             Ok(())
         };
-        adopt_files(saved_directory, &self.directory, context.tree.has_cases(), remove_setup_files)
+        move_saved_files(saved_directory, &self.directory, context.tree.has_cases(), remove_setup_files)
     }
 
     /// Copies the logs and the saved files of a branch that keeps running, so that they no longer
@@ -87,9 +87,9 @@ impl BranchOutput {
 
     /// Returns a new scratch directory that has the output's files under [`RESULT_DIRECTORY`]. They
     /// are hard links, which is safe because nothing writes to the files any more.
-    pub(super) fn link_into_scratch(&self, store: &Store) -> Result<Scratch> {
+    pub(super) fn link_into_scratch(&self, store: &Store) -> Result<ScratchDirectory> {
         let scratch = store.scratch()?;
-        let tree = Source::read(&self.directory, None)?.tree;
+        let tree = HashedFiles::read(&self.directory, None)?.tree;
         tree.create(&scratch.join(RESULT_DIRECTORY), |index, path, _, _| {
             fs::hard_link(self.directory.join(tree.path(index)), path).path_context("create", path)
         })?;
@@ -129,7 +129,7 @@ fn copy_entries(directory: &OwnedFd, destination: &Path) -> io::Result<()> {
 }
 
 fn list_files(directory: &Path) -> Result<SavedFileSet> {
-    let tree = Source::read(directory, None)?.tree;
+    let tree = HashedFiles::read(directory, None)?.tree;
     let files = (0..tree.count()).filter_map(|index| match tree.entry(index).kind {
         Kind::File { digest, .. } => {
             Some((tree.path(index).as_os_str().as_bytes().into(), digest.0))

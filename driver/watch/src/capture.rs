@@ -1,7 +1,7 @@
 //! Compiles a watch's capture, such as `request->path:string`, to the register reads and memory
 //! loads with which the guest fetches its value.
 
-use store_agent::monitoring::{Base, Number, Operand, Read, Word};
+use store_agent::monitoring::{Base, NumberKind, Operand, ValueSource, Word};
 
 use crate::Result;
 use crate::error::CaptureError;
@@ -17,7 +17,7 @@ const LOAD_LIMIT: usize = 6;
 
 impl<'a> VariableScope<'a> {
     /// Returns how to read a capture at this scope's instruction.
-    pub(crate) fn plan_read(&self, capture: &Capture) -> Result<Read, CaptureError> {
+    pub(crate) fn plan_read(&self, capture: &Capture) -> Result<ValueSource, CaptureError> {
         let mut value = self.resolve_path(&capture.path)?;
         let read = match &capture.format {
             CaptureFormat::FromType => Read::Word(value.unwrap_number()?.read_number(None)?),
@@ -43,7 +43,7 @@ impl<'a> VariableScope<'a> {
         value: TypedLocation<'a>,
         is_text: bool,
         length: Option<&CaptureLength>,
-    ) -> Result<Read, CaptureError> {
+    ) -> Result<ValueSource, CaptureError> {
         let (address, extent) = value.contents(is_text)?;
         let mut unit = 1;
         let mut is_terminated = false;

@@ -23,7 +23,7 @@ pub(crate) type SectionReader = gimli::EndianArcSlice<gimli::LittleEndian>;
 const MAX_COMPRESSION_RATIO: u64 = 200;
 
 /// The facts about an ELF file that are needed before the whole file is read.
-pub struct Header {
+pub struct ElfHeader {
     /// The address at which the file's first mapping starts, if the file is not relocated.
     pub first_address: u64,
     /// The path of the separate debug file, relative to `/usr/lib/debug`. It is `None` if the file
@@ -72,7 +72,7 @@ pub(crate) struct ElfSymbol {
     pub kind: u8,
 }
 
-impl Header {
+impl ElfHeader {
     /// Reads only the headers of a file. Returns `None` if it is not an x86-64 program or library.
     pub fn read(file: File) -> Option<Self> {
         let data = ReadCache::new(file);

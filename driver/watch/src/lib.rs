@@ -31,9 +31,9 @@ mod types;
 
 use std::sync::OnceLock;
 
-pub use crate::elf::Header;
+pub use crate::elf::ElfHeader;
 pub use crate::names::demangle;
-pub use crate::plan::{Planned, Stops, Wish};
+pub use crate::plan::{PlannedWatch, DebuggerStopInfo, WatchRequest};
 use crate::{dwarf::Dwarf, elf::Elf, functions::FunctionCopy};
 
 /// An error is a message for the author of the test script.

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use gimli::Operation;
 use object::elf::STT_TLS;
 use serde::Serialize;
-use store_agent::tracking::matches;
+use store_agent::tracking::glob_matches;
 
 use crate::dwarf::{Die, MAX_DEPTH};
 use crate::functions::{CopyKind, FunctionCopy};
@@ -171,7 +171,7 @@ impl Binary {
     pub fn lines(&self, pattern: &str) -> Result<BTreeMap<String, Vec<u64>>> {
         self.require_dwarf("lines()")?;
         let files = self.line_addresses(|path| {
-            matches(pattern, path) || matches(&format!("*/{pattern}"), path)
+            glob_matches(pattern, path) || glob_matches(&format!("*/{pattern}"), path)
         });
         Ok(files.into_iter().map(|(path, lines)| (path, lines.into_keys().collect())).collect())
     }
@@ -205,7 +205,7 @@ impl Binary {
 }
 
 fn name_matches(pattern: &str, name: &str) -> bool {
-    matches(pattern, name) || matches(&format!("*::{pattern}"), name)
+    glob_matches(pattern, name) || glob_matches(&format!("*::{pattern}"), name)
 }
 
 fn group_by_name<T>(items: Vec<(String, T)>) -> ItemsByName<T> {

@@ -8,7 +8,7 @@
 //! floating-point register, or needs an instruction that cannot take a uprobe.
 
 use serde::{Deserialize, Serialize};
-use store_agent::monitoring::{BLOCK, Base, Number, Operand, Plan, Point, Read, Site, Stage};
+use store_agent::monitoring::{MAX_BLOCK_SIZE, Base, NumberKind, Operand, WatchPlan, Point, ValueSource, Site, Stage};
 
 use crate::disassembly::frame_address_at_entry;
 use crate::error::CaptureError;
@@ -23,11 +23,11 @@ const MAX_SITES: usize = 256;
 /// The most values that a watch reads. A uprobe's sample has at most 128 fields.
 const MAX_SLOTS: usize = 16;
 /// The most strings and byte blocks that a watch reads. A uprobe's sample must fit in one page.
-const MAX_BLOCKS: usize = 3 * 1024 / BLOCK;
+const MAX_BLOCKS: usize = 3 * 1024 / MAX_BLOCK_SIZE;
 
 /// A watch as the test script asks for it.
 #[derive(Default)]
-pub struct Wish<'a> {
+pub struct WatchRequest<'a> {
     /// A function's name, or `FILE:LINE`.
     pub place: &'a str,
     /// The expressions whose values are reported with each hit.
@@ -41,17 +41,17 @@ pub struct Wish<'a> {
 }
 
 /// The result of planning a watch.
-pub struct Planned {
+pub struct PlannedWatch {
     /// The instructions for the guest.
-    pub plan: Plan,
+    pub plan: WatchPlan,
     /// The information for gdb on the host.
-    pub stops: Stops,
+    pub stops: DebuggerStopInfo,
 }
 
 /// What gdb needs to know in order to inspect a thread that the watch has suspended. The driver's
 /// gdb script reads it as JSON.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Stops {
+pub struct DebuggerStopInfo {
     /// Each address at which the thread may stop before the return, with the inlining depth of the
     /// watched code there. gdb needs the depth because further calls may be inlined at that
     /// address.
@@ -81,13 +81,13 @@ struct SiteDraft<'a> {
     target: &'a WatchTarget<'a>,
     /// The address of the end of the prologue, if the site needs a stage there.
     prologue_end: Option<u64>,
-    reads_at_start: Vec<(usize, Read)>,
-    reads_after_prologue: Vec<(usize, Read)>,
-    reads_at_return: Vec<(usize, Read)>,
+    reads_at_start: Vec<(usize, ValueSource)>,
+    reads_after_prologue: Vec<(usize, ValueSource)>,
+    reads_at_return: Vec<(usize, ValueSource)>,
 }
 
 impl SiteDraft<'_> {
-    fn reads(&self) -> impl Iterator<Item = &(usize, Read)> {
+    fn reads(&self) -> impl Iterator<Item = &(usize, ValueSource)> {
         self.reads_at_start.iter().chain(&self.reads_after_prologue).chain(&self.reads_at_return)
     }
 }
@@ -101,7 +101,7 @@ enum StopMechanism {
 
 impl Binary {
     /// Plans a watch on this binary.
-    pub fn plan(&self, request: &Wish<'_>) -> Result<Planned> {
+    pub fn plan(&self, request: &WatchRequest<'_>) -> Result<PlannedWatch> {
         let place = request.place.trim();
         let mut slots = request
             .captures
@@ -156,14 +156,14 @@ impl Binary {
             return Err(format!("{} has no unwind information for {place}", self.name));
         };
         let stops = self.stop_info(&drafts, at_return);
-        let plan = Plan {
+        let plan = WatchPlan {
             sites,
             slots: slots.len(),
             captured: request.captures.len(),
             condition,
             is_traced,
         };
-        Ok(Planned { plan, stops })
+        Ok(PlannedWatch { plan, stops })
     }
 
     /// Checks the number of targets, and that each has a return if the watch needs one.
@@ -301,7 +301,7 @@ impl Binary {
         Some(Site { stages })
     }
 
-    fn stop_info(&self, drafts: &[SiteDraft<'_>], at_return: bool) -> Stops {
+    fn stop_info(&self, drafts: &[SiteDraft<'_>], at_return: bool) -> DebuggerStopInfo {
         let mut depths = Vec::new();
         if !at_return {
             for SiteDraft { target, prologue_end, .. } in drafts {
@@ -314,7 +314,7 @@ impl Binary {
             Some(first) if types.all(|other| other == first) => first,
             _ => ForcedResultType::Impossible,
         };
-        Stops { depths, result }
+        DebuggerStopInfo { depths, result }
     }
 
     /// Counts the inlined calls that enclose a target.

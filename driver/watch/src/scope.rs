@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use gimli::AttributeValue;
 use object::elf::STT_TLS;
-use store_agent::monitoring::{Base, Number, Operand};
+use store_agent::monitoring::{Base, NumberKind, Operand};
 
 use crate::dwarf::{Die, MAX_DEPTH};
 use crate::error::CaptureError;

@@ -3,7 +3,7 @@
 //!
 //! The manual's guide to watches has the grammar.
 
-use store_agent::monitoring::{Formula, Number, Operator, Value};
+use store_agent::monitoring::{Formula, NumberKind, Operator, WatchValue};
 
 use crate::Result;
 
@@ -72,7 +72,7 @@ pub(crate) enum CaptureFormat {
     /// No format was given, so the value's type decides.
     FromType,
     /// A kind of number and its size in bytes, as in `:u32`.
-    Number(Number, u64),
+    Number(NumberKind, u64),
     /// `:string` or `:bytes`, with an optional length in parentheses.
     Block { is_text: bool, length: Option<CaptureLength> },
 }
@@ -323,7 +323,7 @@ impl<'a> ExpressionParser<'a> {
         Ok(Some(length))
     }
 
-    fn number(&mut self) -> Result<Value> {
+    fn number(&mut self) -> Result<WatchValue> {
         let length = self
             .rest
             .find(|character| !is_word_character(character) && character != '.')

@@ -1,6 +1,6 @@
 //! Unit tests of the parts that need no binary: the parser of conditions, names, and locations.
 
-use store_agent::monitoring::Value;
+use store_agent::monitoring::WatchValue;
 
 use crate::location::{Piece, RAX, VariableLocation};
 use crate::{names, syntax};

@@ -6,7 +6,7 @@
 //! Some errors refer the user to a probe, which evaluates an expression with gdb while the program
 //! is suspended.
 
-use store_agent::monitoring::{Number, Operand, Word};
+use store_agent::monitoring::{NumberKind, Operand, Word};
 
 use crate::dwarf::MAX_DEPTH;
 use crate::error::CaptureError;
@@ -171,7 +171,7 @@ impl<'a> TypedLocation<'a> {
 
     /// Returns how to read the value as a number. `format` is the kind of number and its size in
     /// bytes. Without a format, the value's type decides.
-    pub(crate) fn read_number(&self, format: Option<(Number, u64)>) -> Result<Word, CaptureError> {
+    pub(crate) fn read_number(&self, format: Option<(NumberKind, u64)>) -> Result<Word, CaptureError> {
         let (number, size) = match (format, &self.layout) {
             (Some(format), _) => format,
             (_, TypeLayout::Scalar(number, size)) => (*number, *size),

@@ -2,7 +2,7 @@
 //! is written.
 
 use gimli::AttributeValue;
-use store_agent::monitoring::Number;
+use store_agent::monitoring::NumberKind;
 
 use crate::dwarf::{Die, MAX_DEPTH};
 
@@ -10,7 +10,7 @@ use crate::dwarf::{Die, MAX_DEPTH};
 #[derive(Clone)]
 pub(crate) enum TypeLayout<'a> {
     /// A kind of number, and its size in bytes.
-    Scalar(Number, u64),
+    Scalar(NumberKind, u64),
     /// A pointer to the given type. `None` stands for `void`.
     Pointer(Option<Die<'a>>),
     /// A C++ or Rust reference to the given type.
@@ -191,7 +191,7 @@ fn apply_modifier(inner: String, die: &Die<'_>) -> String {
     }
 }
 
-fn number_kind(base_type: &Die<'_>) -> Number {
+fn number_kind(base_type: &Die<'_>) -> NumberKind {
     match base_type.entry.attr_value(gimli::DW_AT_encoding) {
         Some(AttributeValue::Encoding(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char)) => {
             Number::Signed

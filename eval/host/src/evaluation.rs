@@ -4,9 +4,9 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use store_builder::{Builder, Report};
+use store_builder::{Builder, RealiseReport};
 use store_core::{CancellationToken, Error, Store, StorePath};
-use store_eval::{Evaluator, Value};
+use store_eval::{Evaluator, NixValue};
 
 use crate::build_failure::{self, is_test_failure};
 use crate::error::{ErrorList, Result};
@@ -24,7 +24,7 @@ pub struct Evaluation {
     pub evaluator: Evaluator,
     host: Rc<EvalHost>,
     /// One value for each attribute path of the expression, or else the whole value.
-    pub values: Vec<Value>,
+    pub values: Vec<NixValue>,
 }
 
 impl Evaluation {
@@ -72,7 +72,7 @@ impl Evaluation {
 
     /// Builds the derivations `targets`. A failed build is not an error here: it is listed in the
     /// report, which the caller passes to [`check`](Self::check).
-    pub fn realise(&self, targets: &[StorePath]) -> Result<Report> {
+    pub fn realise(&self, targets: &[StorePath]) -> Result<RealiseReport> {
         self.realise_until(targets, &CancellationToken::new())
     }
 
@@ -82,14 +82,14 @@ impl Evaluation {
         &self,
         targets: &[StorePath],
         cancellation: &CancellationToken,
-    ) -> Result<Report> {
+    ) -> Result<RealiseReport> {
         check_variant_names(&[(self, targets.to_vec())])?;
         self.flush()?;
         Ok(self.builder()?.realise_until(targets, self.host.settings.build_options, cancellation))
     }
 
     /// Returns an error for each failure in `report`, if there are any.
-    pub fn check(&self, report: &Report) -> Result {
+    pub fn check(&self, report: &RealiseReport) -> Result {
         if report.failures.is_empty() {
             return Ok(());
         }
@@ -100,7 +100,7 @@ impl Evaluation {
 
     /// Creates the error for a failure. For a build, the message says where the derivation is defined.
     /// For a test, it says which line of the test script has failed.
-    pub fn describe_failure(&self, failure: &store_builder::Failure) -> Error {
+    pub fn describe_failure(&self, failure: &store_builder::FailedDerivation) -> Error {
         let location = if is_test_failure(failure) {
             self.failed_script_line(failure)
         } else {
@@ -120,7 +120,7 @@ impl Evaluation {
     }
 
     /// Names the case and quotes the line at which a test has failed, as far as its report says.
-    fn failed_script_line(&self, failure: &store_builder::Failure) -> Option<String> {
+    fn failed_script_line(&self, failure: &store_builder::FailedDerivation) -> Option<String> {
         let failure = build_failure::test_report(self.store().ok()?, failure)?.failure?;
         match (&failure.case, script_lines::locate_failure(&failure, [])) {
             (Some(case), Some(line)) => Some(format!("case {case}, {line}")),

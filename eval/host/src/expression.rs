@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use store_core::{Context, Error};
-use store_eval::{Evaluator, Kind, Options, Value};
+use store_eval::{Evaluator, ValueKind, EvalOptions, NixValue};
 
 use crate::error::Result;
 use crate::git_ignore::enclosing_repository;
@@ -51,9 +51,9 @@ pub struct EvalMode {
 /// The arguments that are passed automatically if the expression is a function.
 pub struct AutoArguments<'a> {
     /// `pkgs` and `lib`. A function gets each of them only if it has that parameter without a default.
-    pub library: [(&'a str, Value); 2],
+    pub library: [(&'a str, NixValue); 2],
     /// The arguments from `--arg` and `--argstr`.
-    explicit: Vec<(&'a str, Value)>,
+    explicit: Vec<(&'a str, NixValue)>,
 }
 
 impl Expression {
@@ -111,7 +111,7 @@ impl Expression {
         evaluator: &Evaluator,
         arguments: &AutoArguments,
         mode: EvalMode,
-    ) -> Result<Vec<Value>> {
+    ) -> Result<Vec<NixValue>> {
         let finish = |value| {
             if mode.keep_functions {
                 arguments.call_if_any_applies(evaluator, value)
@@ -132,7 +132,7 @@ impl Expression {
         paths.map(|path| finish(evaluator.select(whole, path, &all_arguments)?)).collect()
     }
 
-    fn evaluate_code(&self, evaluator: &Evaluator, arguments: &AutoArguments) -> Result<Value> {
+    fn evaluate_code(&self, evaluator: &Evaluator, arguments: &AutoArguments) -> Result<NixValue> {
         let code = self.text.as_deref().unwrap_or_default().as_bytes();
         let error = match evaluator.eval_text(code, &current_directory()?, &arguments.library) {
             Ok(value) => return Ok(value),
@@ -173,7 +173,7 @@ impl Expression {
     }
 
     /// Returns the evaluator's options for this expression.
-    pub(crate) fn evaluator_options(&self, mode: EvalMode) -> Result<Options> {
+    pub(crate) fn evaluator_options(&self, mode: EvalMode) -> Result<EvalOptions> {
         let directory = current_directory()?;
         let mut entries = self.search_path.clone();
         if !mode.pure {
@@ -192,20 +192,20 @@ impl Expression {
             allowed_paths
                 .extend(search_path.iter().filter_map(|(_, path)| path.canonicalize().ok()));
         }
-        Ok(Options {
+        Ok(EvalOptions {
             search_path,
             pure: mode.pure,
             allowed_paths,
             show_trace: self.show_trace,
             library: Some(library::DIRECTORY.into()),
-            ..Options::default()
+            ..EvalOptions::default()
         })
     }
 }
 
 impl AutoArguments<'_> {
     /// Calls `value` with the arguments if it is a function. Any other value is returned unchanged.
-    pub fn call(&self, evaluator: &Evaluator, value: Value) -> Result<Value> {
+    pub fn call(&self, evaluator: &Evaluator, value: NixValue) -> Result<NixValue> {
         let mut arguments = self.required_library_arguments(evaluator, value)?;
         let gets_library_pkgs = arguments.iter().any(|(name, _)| *name == "pkgs")
             && self.explicit.iter().all(|(name, _)| *name != "pkgs");
@@ -235,7 +235,7 @@ impl AutoArguments<'_> {
     }
 
     /// Works like [`call`](Self::call), but leaves a function uncalled if there is no argument for it.
-    fn call_if_any_applies(&self, evaluator: &Evaluator, value: Value) -> Result<Value> {
+    fn call_if_any_applies(&self, evaluator: &Evaluator, value: NixValue) -> Result<NixValue> {
         if self.required_library_arguments(evaluator, value)?.is_empty() && self.explicit.is_empty()
         {
             return Ok(value);
@@ -247,8 +247,8 @@ impl AutoArguments<'_> {
     fn required_library_arguments(
         &self,
         evaluator: &Evaluator,
-        function: Value,
-    ) -> Result<Vec<(&str, Value)>> {
+        function: NixValue,
+    ) -> Result<Vec<(&str, NixValue)>> {
         let parameters =
             evaluator.formals(function)?.map(|formals| formals.names).unwrap_or_default();
         let is_required = |name: &str| {
@@ -259,7 +259,7 @@ impl AutoArguments<'_> {
 }
 
 /// Returns whether a value is a spec, which is the attribute set that describes a test.
-pub(crate) fn is_spec(evaluator: &Evaluator, value: Value) -> Result<bool> {
+pub(crate) fn is_spec(evaluator: &Evaluator, value: NixValue) -> Result<bool> {
     let has = |name| evaluator.attr(value, name).map(|attribute| attribute.is_some());
     Ok(evaluator.kind(value)? == Kind::Set
         && (has("testScript")? || has("nodes")? || has("cases")?))

@@ -14,10 +14,10 @@ use std::rc::Rc;
 use std::{fs, io};
 
 use include_dir::DirEntry;
-use store_builder::{Checkout, Download, FetchSettings, Fetcher, Options, Repository};
+use store_builder::{GitCheckout, UrlRequest, FetchSettings, Fetcher, RealiseOptions, GitRequest};
 use store_core::{
     CAHash, Context, DeferredObjects, Derivation, Error, ErrorCategory, FileType, HashAlgorithm,
-    Listing, Result, STORE_DIR, StorePath, Text, Tree, build_ca_path, hash_file,
+    FileListing, Result, STORE_DIR, StorePath, TextObject, Tree, build_ca_path, hash_file,
 };
 use store_eval::{GitRequest, GitTree, HostResult, PathFilter, SourceRequest, UrlRequest};
 
@@ -40,7 +40,7 @@ pub(crate) struct EvalHost {
     unchecked_sources: RefCell<Vec<CopiedSource>>,
     fetcher: OnceCell<Fetcher>,
     /// The result of each call of `fetchGit`, so that equal calls agree even if a branch moves meanwhile.
-    checkouts: RefCell<HashMap<String, Checkout>>,
+    checkouts: RefCell<HashMap<String, GitCheckout>>,
     /// For each source in the store, the path on the host that it was copied from.
     origins: RefCell<HashMap<StorePath, PathBuf>>,
 }
@@ -116,10 +116,10 @@ impl EvalHost {
 
         let targets: Vec<_> = outputs.iter().map(|(derivation, _)| derivation.clone()).collect();
         // Options such as `--dry-run` and `--check` apply only to what the user has asked to build.
-        let Options { jobs, remote_jobs, keep_going, explain, limits, .. } =
+        let RealiseOptions { jobs, remote_jobs, keep_going, explain, limits, .. } =
             self.settings.build_options;
         let options =
-            Options { jobs, remote_jobs, keep_going, explain, limits, ..Options::default() };
+            RealiseOptions { jobs, remote_jobs, keep_going, explain, limits, ..RealiseOptions::default() };
         let report = self.services.builder()?.realise(&targets, options);
         if let Some(failure) = report.failures.first() {
             return Err(crate::build_failure::describe(failure));
@@ -184,7 +184,7 @@ impl EvalHost {
 
     /// Looks for an object first among the downloads that were not added to the store, then in the store.
     fn real_path_of_object(&self, object: &StorePath) -> Result<Option<PathBuf>> {
-        if let Some(path) = self.fetcher.get().and_then(|fetcher| fetcher.held(object)) {
+        if let Some(path) = self.fetcher.get().and_then(|fetcher| fetcher.temporary_path(object)) {
             return Ok(Some(path));
         }
         let store = self.services.store()?;
@@ -205,13 +205,13 @@ impl EvalHost {
         // The filter is a Nix function. If it fails, the evaluator must get that error back unchanged.
         let mut filter_error = None;
         let listing = match filter {
-            None => Listing::new(real_path, None),
+            None => FileListing::new(real_path, None),
             Some(filter) => {
                 let mut keep = |path: &Path, file_type| {
                     filter(path, file_type)
                         .map_err(|error| Error::input(filter_error.insert(error)))
                 };
-                Listing::new(real_path, Some(&mut keep))
+                FileListing::new(real_path, Some(&mut keep))
             }
         };
         let listing = listing.map_err(|error| filter_error.unwrap_or(error.into()))?;
@@ -257,7 +257,7 @@ impl EvalHost {
     }
 }
 
-impl store_eval::Host for EvalHost {
+impl store_eval::EvalHost for EvalHost {
     fn file_type(&self, path: &Path) -> HostResult<Option<FileType>> {
         let real_path = match self.locate(path)? {
             FileLocation::Library(entry) => return Ok(entry.map(library_file_type)),
@@ -350,7 +350,7 @@ impl store_eval::Host for EvalHost {
         text: &[u8],
         references: &BTreeSet<StorePath>,
     ) -> HostResult<StorePath> {
-        Ok(self.pending.borrow_mut().add(Text::new(name, text.to_vec(), references.clone())?))
+        Ok(self.pending.borrow_mut().add(TextObject::new(name, text.to_vec(), references.clone())?))
     }
 
     fn add_derivation(
@@ -360,7 +360,7 @@ impl store_eval::Host for EvalHost {
         aterm: Vec<u8>,
     ) -> HostResult<()> {
         let mut pending = self.pending.borrow_mut();
-        pending.add(Text::of_derivation(path.clone(), &derivation, aterm));
+        pending.add(TextObject::of_derivation(path.clone(), &derivation, aterm));
         if !self.read_only {
             pending.process_full_batch(self.services.store()?)?;
         }
@@ -396,11 +396,11 @@ impl store_eval::Host for EvalHost {
 
     fn fetch_url(&self, request: &UrlRequest) -> HostResult<StorePath> {
         let UrlRequest { url, name, unpack, expected } = *request;
-        Ok(self.fetcher()?.url(Download { url, name, unpack, expected })?)
+        Ok(self.fetcher()?.fetch_url(UrlRequest { url, name, unpack, expected_hash: expected })?)
     }
 
     fn fetch_git(&self, request: &GitRequest) -> HostResult<GitTree> {
-        let repository = Repository {
+        let repository = GitRequest {
             url: &request.url,
             name: &request.name,
             rev: request.rev.as_deref(),
@@ -412,9 +412,9 @@ impl store_eval::Host for EvalHost {
         };
         let checkout = match self.checkouts.borrow_mut().entry(format!("{repository:?}")) {
             Entry::Occupied(entry) => entry.get().clone(),
-            Entry::Vacant(entry) => entry.insert(self.fetcher()?.git(repository)?).clone(),
+            Entry::Vacant(entry) => entry.insert(self.fetcher()?.fetch_git(repository)?).clone(),
         };
-        let Checkout { path, nar_hash, rev, dirty, rev_count, last_modified } = checkout;
+        let GitCheckout { path, nar_hash, rev, dirty, rev_count, last_modified } = checkout;
         Ok(GitTree { path, nar_hash, rev, dirty, rev_count, last_modified })
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{iter, mem};
 
-use store_core::{Result, Store, StorePath, Text};
+use store_core::{Result, Store, StorePath, TextObject};
 
 /// The buffer is written out when it has this many files, so that a large graph does not stay in memory.
 const WRITE_BATCH_SIZE: usize = 16_384;
@@ -16,7 +16,7 @@ const LOOKUP_BATCH_SIZE: usize = 512;
 /// Text files that have a store path, but may not be in the store yet.
 #[derive(Default)]
 pub(crate) struct PendingTexts {
-    texts: Vec<Text>,
+    texts: Vec<TextObject>,
     /// The index of each file in `texts`.
     indices: HashMap<StorePath, usize>,
     /// One thread for each complete run of [`LOOKUP_BATCH_SIZE`] files, in order. A thread returns, for
@@ -26,7 +26,7 @@ pub(crate) struct PendingTexts {
 
 impl PendingTexts {
     /// Adds a file to the buffer unless it is there already, and returns its store path.
-    pub(crate) fn add(&mut self, text: Text) -> StorePath {
+    pub(crate) fn add(&mut self, text: TextObject) -> StorePath {
         let path = text.path().clone();
         self.indices.entry(path.clone()).or_insert_with(|| {
             self.texts.push(text);
@@ -35,7 +35,7 @@ impl PendingTexts {
         path
     }
 
-    pub(crate) fn get(&self, path: &StorePath) -> Option<&Text> {
+    pub(crate) fn get(&self, path: &StorePath) -> Option<&TextObject> {
         self.indices.get(path).map(|index| &self.texts[*index])
     }
 
@@ -53,7 +53,7 @@ impl PendingTexts {
         if let Some(batch) = not_looked_up.get(..LOOKUP_BATCH_SIZE) {
             let paths: Vec<_> = batch.iter().map(|text| text.path().clone()).collect();
             let store = store.clone();
-            self.lookups.push(thread::spawn(move || store.keep_each(&paths)));
+            self.lookups.push(thread::spawn(move || store.pin_all(&paths)));
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use std::env;
 use std::os::unix::ffi::OsStrExt;
 use std::rc::Rc;
 
-use store_eval::{Error, Evaluator, Kind, Value};
+use store_eval::{Error, Evaluator, ValueKind, NixValue};
 
 use crate::git_ignore::GitIgnoreFilter;
 use crate::host::EvalHost;
@@ -111,12 +111,12 @@ fn to_eval_error(error: store_core::Error) -> Error {
 }
 
 /// Converts a Nix list of strings to Rust.
-pub(crate) fn as_strings(evaluator: &Evaluator, list: Value) -> Result<Vec<&str>, Error> {
+pub(crate) fn as_strings(evaluator: &Evaluator, list: NixValue) -> Result<Vec<&str>, Error> {
     evaluator.as_list(list)?.into_iter().map(|item| evaluator.as_str(item)).collect()
 }
 
 /// Creates a Nix list of strings.
-fn string_list(evaluator: &Evaluator, items: impl IntoIterator<Item: AsRef<[u8]>>) -> Value {
+fn string_list(evaluator: &Evaluator, items: impl IntoIterator<Item: AsRef<[u8]>>) -> NixValue {
     let strings: Vec<_> = items.into_iter().map(|item| evaluator.string(item)).collect();
     evaluator.list(&strings)
 }

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use store_core::STORE_DIR;
-use store_driver::Failure;
+use store_driver::ScriptFailure;
 
 /// A file in which a test script or the steps of cases are written.
 pub(crate) struct ScriptSource {
@@ -22,11 +22,11 @@ pub(crate) struct ScriptSource {
 /// Returns the location of a failure as `FILE:LINE`. If none of `sources` has the failed line, quotes
 /// the line instead. Returns `None` if the failure did not occur at any line.
 pub(crate) fn locate_failure<'a>(
-    failure: &Failure,
+    failure: &ScriptFailure,
     sources: impl IntoIterator<Item = &'a ScriptSource>,
 ) -> Option<String> {
     let script_line = failure.line?;
-    let failed_text = failure.text.as_ref()?;
+    let failed_text = failure.source_line.as_ref()?;
     let mut files = Vec::new();
     for source in sources {
         if let Ok(bytes) = fs::read(&source.path) {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use store_core::{Error, Result};
-use store_driver::{TestSelection, matches};
+use store_driver::{TestSelection, glob_matches};
 
 use crate::spec_tests::SpecTest;
 
@@ -88,7 +88,7 @@ impl<'a> CaseSelector<'a> {
     }
 
     fn matches(&self, case: &str) -> bool {
-        self.patterns.is_empty() || self.patterns.iter().any(|pattern| matches(pattern, case))
+        self.patterns.is_empty() || self.patterns.iter().any(|pattern| glob_matches(pattern, case))
     }
 
     fn next_unit_is_in_shard(&mut self) -> bool {
@@ -100,7 +100,7 @@ impl<'a> CaseSelector<'a> {
 
 fn check_patterns(case_names: &[&str], patterns: &[String]) -> Result<()> {
     for pattern in patterns {
-        if !case_names.iter().any(|name| matches(pattern, name)) {
+        if !case_names.iter().any(|name| glob_matches(pattern, name)) {
             let hint = if case_names.is_empty() {
                 "the spec has no `cases`".into()
             } else {

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use store_builder::{Builder, Options, Progress};
+use store_builder::{Builder, RealiseOptions, Progress};
 use store_core::{Result, Store};
 use store_driver::Accelerator;
-use store_packages::Debian;
+use store_packages::PackageSources;
 
 use crate::variants::Variants;
 
@@ -20,7 +20,7 @@ pub trait HostServices {
     fn store(&self) -> Result<&Arc<Store>>;
 
     /// Returns the source of Debian and Python packages, which manages `store.lock`.
-    fn debian(&self) -> Result<&Arc<Debian>>;
+    fn debian(&self) -> Result<&Arc<PackageSources>>;
 
     fn builder(&self) -> Result<&Builder>;
 
@@ -38,7 +38,7 @@ pub trait HostServices {
 /// The user's choices that affect an evaluation. The Nix library reads most of them through primitives.
 pub struct HostSettings {
     /// How to build derivations.
-    pub build_options: Options,
+    pub build_options: RealiseOptions,
     /// Forbids network access.
     pub offline: bool,
     pub variants: Variants,

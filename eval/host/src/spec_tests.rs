@@ -1,7 +1,7 @@
 //! Finds the tests in an evaluated expression, and creates the error messages for a test that has failed.
 
 use store_core::{Error, Store, StorePath};
-use store_eval::{Evaluator, Kind, Value};
+use store_eval::{Evaluator, ValueKind, NixValue};
 
 use crate::build_failure;
 use crate::error::Result;
@@ -61,7 +61,7 @@ impl SpecTest {
     fn new(
         evaluation: &Evaluation,
         fallback_name: String,
-        spec: Value,
+        spec: NixValue,
         interactive: bool,
     ) -> Result<Self> {
         let evaluator = &evaluation.evaluator;
@@ -98,14 +98,14 @@ impl SpecTest {
     }
 
     /// Returns where the line that has failed is written, such as "default.nix:12".
-    pub fn locate_failure(&self, failure: &store_driver::Failure) -> Option<String> {
+    pub fn locate_failure(&self, failure: &store_driver::ScriptFailure) -> Option<String> {
         let step_sources = if failure.case.is_some() { &self.step_sources[..] } else { &[] };
         script_lines::locate_failure(failure, step_sources.iter().chain(&self.script_source))
     }
 
     /// Returns the errors for a failed run of this test: one for each failed step of a case, preceded by
     /// one for the test as a whole unless that would repeat a step's error.
-    pub fn errors(&self, store: &Store, failure: &store_builder::Failure) -> Vec<Error> {
+    pub fn errors(&self, store: &Store, failure: &store_builder::FailedDerivation) -> Vec<Error> {
         let report = build_failure::test_report(store, failure).unwrap_or_default();
         let with_location = |error: Error, script_failure| match self.locate_failure(script_failure)
         {
@@ -142,7 +142,7 @@ fn source_of_file(path: &str) -> ScriptSource {
 /// Returns where the attribute `name` of `set` is defined, if that is in one of the user's files.
 fn source_of_attribute(
     evaluator: &Evaluator,
-    set: Value,
+    set: NixValue,
     name: &str,
 ) -> Result<Option<ScriptSource>> {
     let Some(location) = evaluator.attr_location(set, name)? else { return Ok(None) };

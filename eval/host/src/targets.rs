@@ -7,7 +7,7 @@
 use std::path::Path;
 
 use store_core::{Error, StorePath};
-use store_eval::{Kind, Value};
+use store_eval::{ValueKind, NixValue};
 
 use crate::error::Result;
 use crate::evaluation::Evaluation;
@@ -40,7 +40,7 @@ impl Evaluation {
     }
 
     /// Returns the derivations in a value, by the rules of `nix-build`. Specs are not recognised.
-    pub fn derivations_in(&self, value: Value) -> Result<Vec<StorePath>> {
+    pub fn derivations_in(&self, value: NixValue) -> Result<Vec<StorePath>> {
         let evaluator = &self.evaluator;
         let kind = evaluator.kind(value)?;
         let mut derivations = Vec::new();
@@ -66,19 +66,19 @@ impl Evaluation {
     }
 
     /// Returns the `.drv` path of a derivation value.
-    pub fn derivation_path(&self, derivation: Value) -> Result<StorePath> {
+    pub fn derivation_path(&self, derivation: NixValue) -> Result<StorePath> {
         let path = self.evaluator.as_str(self.evaluator.required_attr(derivation, "drvPath")?)?;
         Ok(path.parse().map_err(|cause| Error::input(format!("drvPath is '{path}': {cause}")))?)
     }
 
     /// Returns whether a value is a test spec.
-    pub fn is_spec(&self, value: Value) -> Result<bool> {
+    pub fn is_spec(&self, value: NixValue) -> Result<bool> {
         is_spec(&self.evaluator, value)
     }
 
     /// Returns the test derivation for a spec or for a result of `pkgs.runTest`. Fails with a hint if the
     /// value is a package or a converge spec.
-    pub fn require_test(&self, spec: Value) -> Result<Value> {
+    pub fn require_test(&self, spec: NixValue) -> Result<NixValue> {
         if !self.is_spec(spec)? && self.is_converge_spec(spec)? {
             let error = Error::input("the expression is a configuration script, not a test");
             return Err(error.hint("run it with `store converge`").into());
@@ -92,7 +92,7 @@ impl Evaluation {
     }
 
     /// Turns a spec into a derivation by calling `pkgs.FUNCTION`. A derivation is returned unchanged.
-    pub fn instantiate(&self, function: &str, spec: Value) -> Result<Value> {
+    pub fn instantiate(&self, function: &str, spec: NixValue) -> Result<NixValue> {
         if self.evaluator.is_derivation(spec)? {
             return Ok(spec);
         }
@@ -100,7 +100,7 @@ impl Evaluation {
     }
 
     /// Returns `pkgs.NAME` from the Nix library.
-    pub fn pkgs_attribute(&self, name: &str) -> Result<Value> {
+    pub fn pkgs_attribute(&self, name: &str) -> Result<NixValue> {
         let library = self.evaluator.eval_file(Path::new(library::DIRECTORY))?;
         let pkgs = self.evaluator.call(library, &[self.evaluator.set(&[])])?;
         Ok(self.evaluator.required_attr(pkgs, name)?)
@@ -111,8 +111,8 @@ impl Evaluation {
     pub(crate) fn specs_in(
         &self,
         list_name: &str,
-        value: Value,
-    ) -> Result<Option<Vec<(String, Value)>>> {
+        value: NixValue,
+    ) -> Result<Option<Vec<(String, NixValue)>>> {
         let evaluator = &self.evaluator;
         let members: Vec<_> = match evaluator.kind(value)? {
             Kind::List => {
@@ -136,7 +136,7 @@ impl Evaluation {
         Ok(if members.is_empty() { None } else { Some(members) })
     }
 
-    fn is_converge_spec(&self, value: Value) -> Result<bool> {
+    fn is_converge_spec(&self, value: NixValue) -> Result<bool> {
         if !self.is_plain_set(value)? {
             return Ok(false);
         }
@@ -148,12 +148,12 @@ impl Evaluation {
         first_script.map_or(Ok(false), |script| self.is_plain_set(script))
     }
 
-    fn is_plain_set(&self, value: Value) -> Result<bool> {
+    fn is_plain_set(&self, value: NixValue) -> Result<bool> {
         Ok(self.evaluator.kind(value)? == Kind::Set && !self.evaluator.is_derivation(value)?)
     }
 
     /// Returns whether a value is a set with `recurseForDerivations = true`.
-    fn has_recurse_flag(&self, value: Value) -> Result<bool> {
+    fn has_recurse_flag(&self, value: NixValue) -> Result<bool> {
         if self.evaluator.kind(value)? == Kind::Set
             && let Some(flag) = self.evaluator.attr(value, "recurseForDerivations")?
         {

@@ -7,7 +7,7 @@
 mod entry;
 mod values;
 
-pub use values::{Formals, Kind};
+pub use values::{Formals, ValueKind};
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,17 +17,17 @@ use store_core::StorePath;
 
 use crate::Interpreter;
 use crate::error::{Error, Result};
-use crate::host::Host;
+use crate::host::EvalHost;
 use crate::path::{normalize, to_bytes};
 use crate::runtime::Coercion;
-use crate::source::{Location, Pos};
+use crate::source::{SourceLocation, Pos};
 use crate::stack::Interrupter;
 use crate::value::Strictness::Strict;
 use crate::value::{Attr, Attrs, Builtin, HeapBuffer, MAX_ARITY, RawValue};
 
 /// The settings of an [`Evaluator`].
 #[derive(Clone, Debug, Default)]
-pub struct Options {
+pub struct EvalOptions {
     /// The entries in which `<name>` is looked up, in order. Each entry has a prefix, which may be
     /// empty, and an absolute directory or the URL of a tarball.
     pub search_path: Vec<(String, PathBuf)>,
@@ -56,10 +56,10 @@ pub struct Evaluator(Interpreter);
 /// A handle to a Nix value, which may not be evaluated yet. The handle is valid only for the
 /// evaluator that created it. That evaluator keeps the value alive until it is dropped.
 #[derive(Clone, Copy, Debug)]
-pub struct Value(usize);
+pub struct NixValue(usize);
 
 /// A function that the embedding program added with [`Evaluator::register`].
-pub(crate) type Extension = Box<dyn Fn(&Evaluator, &[Value]) -> Result<Value>>;
+pub(crate) type Extension = Box<dyn Fn(&Evaluator, &[NixValue]) -> Result<NixValue>>;
 
 /// The builtin behind [`Evaluator::delay_text`]. Its arguments are the source text, the base
 /// directory and a set of variables.
@@ -77,7 +77,7 @@ static EVALUATE_TEXT: Builtin =
     });
 
 impl Evaluator {
-    pub fn new(host: Rc<dyn Host>, options: Options) -> Self {
+    pub fn new(host: Rc<dyn EvalHost>, options: EvalOptions) -> Self {
         Self(Interpreter::new(host, options))
     }
 
@@ -87,7 +87,7 @@ impl Evaluator {
         &mut self,
         name: &'static str,
         arity: usize,
-        function: impl Fn(&Evaluator, &[Value]) -> Result<Value> + 'static,
+        function: impl Fn(&Evaluator, &[NixValue]) -> Result<NixValue> + 'static,
     ) {
         assert!((1..=MAX_ARITY).contains(&arity), "'{name}' cannot take {arity} arguments");
         let interp = &mut self.0;
@@ -98,7 +98,7 @@ impl Evaluator {
 
     /// Evaluates the file at an absolute path, or the `default.nix` of a directory, as `import`
     /// does.
-    pub fn eval_file(&self, path: &Path) -> Result<Value> {
+    pub fn eval_file(&self, path: &Path) -> Result<NixValue> {
         self.run_to_handle(|interp| interp.import(&normalize(to_bytes(path))))
     }
 
@@ -109,13 +109,13 @@ impl Evaluator {
         &self,
         text: &[u8],
         base: &Path,
-        variables: &[(&str, Value)],
-    ) -> Result<Value> {
+        variables: &[(&str, NixValue)],
+    ) -> Result<NixValue> {
         self.force(self.delay_text(text, base, variables))
     }
 
     /// Like [`Self::eval_text`], but does nothing, not even parsing, until the value is needed.
-    pub fn delay_text(&self, text: &[u8], base: &Path, variables: &[(&str, Value)]) -> Value {
+    pub fn delay_text(&self, text: &[u8], base: &Path, variables: &[(&str, NixValue)]) -> NixValue {
         let interp = &self.0;
         let arguments = [interp.new_string(text), interp.new_string(normalize(to_bytes(base)))];
         let function = RawValue::partial(&interp.heap, (&EVALUATE_TEXT).into(), &[], &arguments);
@@ -124,11 +124,11 @@ impl Evaluator {
 
     /// Evaluates a value to weak head normal form, so the members of a set or list stay lazy. The
     /// methods that inspect a value do this themselves.
-    pub fn force(&self, value: Value) -> Result<Value> {
+    pub fn force(&self, value: NixValue) -> Result<NixValue> {
         self.with_forced(value, |_, _| Ok(value))
     }
 
-    pub fn call(&self, function: Value, arguments: &[Value]) -> Result<Value> {
+    pub fn call(&self, function: NixValue, arguments: &[NixValue]) -> Result<NixValue> {
         let arguments: Vec<RawValue> =
             arguments.iter().map(|&argument| self.raw_value(argument)).collect();
         self.run_to_handle(|interp| interp.call_at(self.raw_value(function), &arguments, Pos::NONE))
@@ -136,7 +136,7 @@ impl Evaluator {
 
     /// If `value` is a function with a set pattern, calls it with those `arguments` that the
     /// pattern accepts, as `nix-instantiate` does with `--arg`. Any other value is only evaluated.
-    pub fn auto_call(&self, value: Value, arguments: &[(&str, Value)]) -> Result<Value> {
+    pub fn auto_call(&self, value: NixValue, arguments: &[(&str, NixValue)]) -> Result<NixValue> {
         self.run_to_handle(|interp| {
             interp.auto_call(self.raw_value(value), self.attrs_from(arguments))
         })
@@ -144,19 +144,19 @@ impl Evaluator {
 
     /// Follows an attribute path such as `a."b.c".0`, as `-A` does. Each value along the path goes
     /// through [`Self::auto_call`], except the last one.
-    pub fn select(&self, value: Value, path: &str, arguments: &[(&str, Value)]) -> Result<Value> {
+    pub fn select(&self, value: NixValue, path: &str, arguments: &[(&str, NixValue)]) -> Result<NixValue> {
         self.run_to_handle(|interp| {
             interp.select(self.raw_value(value), path, self.attrs_from(arguments))
         })
     }
 
     /// Returns the text that `nix-instantiate --eval --strict` prints, without the final newline.
-    pub fn print(&self, value: Value) -> Result<Vec<u8>> {
+    pub fn print(&self, value: NixValue) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| interp.print_strict(value))
     }
 
     /// Returns the text of `builtins.toJSON`. Like that builtin, it copies paths to the store.
-    pub fn print_json(&self, value: Value) -> Result<Vec<u8>> {
+    pub fn print_json(&self, value: NixValue) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| {
             let mut text = interp.string_builder();
             interp.write_json(&mut text, value)?;
@@ -165,7 +165,7 @@ impl Evaluator {
     }
 
     /// Returns the text of `"${value}"`.
-    pub fn print_raw(&self, value: Value) -> Result<Vec<u8>> {
+    pub fn print_raw(&self, value: NixValue) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| {
             Ok(interp.coerce(value, Coercion::INTERPOLATE)?.bytes().to_vec())
         })
@@ -174,7 +174,7 @@ impl Evaluator {
     /// Prints a value for a REPL. It evaluates `depth` levels of sets and lists, and shows at most
     /// `width` members of each. Derivations are abbreviated, and a member that fails is shown as
     /// its error.
-    pub fn print_shallow(&self, value: Value, depth: usize, width: usize) -> Result<Vec<u8>> {
+    pub fn print_shallow(&self, value: NixValue, depth: usize, width: usize) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| {
             let text = interp.print_shallow(value, depth, width);
             // The printer shows errors inline, but an interrupt must fail the whole call.
@@ -186,7 +186,7 @@ impl Evaluator {
     /// Returns where each attribute that was passed to `derivation` is defined. The result is empty
     /// unless this evaluation created the derivation. Attributes without a source position are left
     /// out.
-    pub fn derivation_locations(&self, derivation: &StorePath) -> BTreeMap<String, Location> {
+    pub fn derivation_locations(&self, derivation: &StorePath) -> BTreeMap<String, SourceLocation> {
         let interp = &self.0;
         let derivations = self.0.derivations.borrow();
         let positions = derivations.get(derivation).into_iter().flat_map(|known| &known.positions);
@@ -213,17 +213,17 @@ impl Evaluator {
     }
 
     /// Pins a value, so that it is never collected, and returns a handle to it.
-    fn handle(&self, value: RawValue) -> Value {
-        Value(value.pin(&self.0.heap))
+    fn handle(&self, value: RawValue) -> NixValue {
+        NixValue(value.pin(&self.0.heap))
     }
 
     /// Returns the raw value behind a handle.
-    fn raw_value(&self, value: Value) -> RawValue {
+    fn raw_value(&self, value: NixValue) -> RawValue {
         RawValue::pinned(&self.0.heap, value.0)
     }
 
     /// Builds a set from named handles. If two entries have the same name, the last one wins.
-    fn attrs_from(&self, entries: &[(impl AsRef<[u8]>, Value)]) -> Attrs {
+    fn attrs_from(&self, entries: &[(impl AsRef<[u8]>, NixValue)]) -> Attrs {
         let mut set = HeapBuffer::with_capacity(&self.0.heap, entries.len());
         for (name, value) in entries.iter().rev() {
             set.push(Attr::new(self.0.symbols.intern(name.as_ref()), self.raw_value(*value)));
@@ -232,14 +232,14 @@ impl Evaluator {
     }
 
     /// Runs `work`, and returns a handle to its result or its rendered error.
-    fn run_to_handle(&self, work: impl FnOnce(&Interpreter) -> Result<RawValue>) -> Result<Value> {
+    fn run_to_handle(&self, work: impl FnOnce(&Interpreter) -> Result<RawValue>) -> Result<NixValue> {
         work(&self.0).map(|value| self.handle(value)).map_err(|error| self.0.render_error(error))
     }
 
     /// Forces `value`, runs `work` on the result, and renders any error.
     fn with_forced<T>(
         &self,
-        value: Value,
+        value: NixValue,
         work: impl FnOnce(&Interpreter, RawValue) -> Result<T>,
     ) -> Result<T> {
         let interp = &self.0;
@@ -259,7 +259,7 @@ pub(crate) fn run_extension(
 ) -> Result<RawValue> {
     // SAFETY: `Evaluator` is a `repr(transparent)` wrapper of `Interpreter`.
     let evaluator = unsafe { &*std::ptr::from_ref(interp).cast::<Evaluator>() };
-    let arguments: Vec<Value> =
+    let arguments: Vec<NixValue> =
         arguments.iter().map(|&argument| evaluator.handle(argument)).collect();
     interp.force(evaluator.raw_value(interp.extensions[index](evaluator, &arguments)?))
 }

@@ -3,17 +3,17 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Evaluator, Value};
+use super::{Evaluator, NixValue};
 use crate::Interpreter;
 use crate::error::Result;
 use crate::path::{from_bytes, normalize, to_bytes};
-use crate::runtime::{Coercion, Dependency};
-use crate::source::Location;
+use crate::runtime::{Coercion, ContextElement};
+use crate::source::SourceLocation;
 use crate::value::{Attr, HeapBuffer, List, RawValue, ValueView};
 
 /// The type of a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ValueKind {
     Null,
     Bool,
     Int,
@@ -37,7 +37,7 @@ pub struct Formals {
 /// Inspecting values. Each method evaluates its value first, and fails if the value has the wrong
 /// type.
 impl Evaluator {
-    pub fn kind(&self, value: Value) -> Result<Kind> {
+    pub fn kind(&self, value: NixValue) -> Result<ValueKind> {
         self.with_forced(value, |_, value| {
             Ok(match value.view() {
                 ValueView::Null => Kind::Null,
@@ -56,36 +56,36 @@ impl Evaluator {
         })
     }
 
-    pub fn as_bool(&self, value: Value) -> Result<bool> {
+    pub fn as_bool(&self, value: NixValue) -> Result<bool> {
         self.with_forced(value, Interpreter::force_bool)
     }
 
-    pub fn as_int(&self, value: Value) -> Result<i64> {
+    pub fn as_int(&self, value: NixValue) -> Result<i64> {
         self.with_forced(value, Interpreter::force_int)
     }
 
     /// Returns the text of a string, which must be UTF-8. The string's context is ignored.
-    pub fn as_str(&self, value: Value) -> Result<&str> {
+    pub fn as_str(&self, value: NixValue) -> Result<&str> {
         self.with_forced(value, |interp, value| {
             interp.force_utf8(interp.force_string(value)?.without_context().into())
         })
     }
 
     /// Returns a path, or any value that coerces to an absolute path. Nothing is copied or built.
-    pub fn as_path(&self, value: Value) -> Result<PathBuf> {
+    pub fn as_path(&self, value: NixValue) -> Result<PathBuf> {
         self.with_forced(value, |interp, value| {
             Ok(from_bytes(interp.coerce_to_path(value)?.bytes()).to_owned())
         })
     }
 
-    pub fn as_list(&self, value: Value) -> Result<Vec<Value>> {
+    pub fn as_list(&self, value: NixValue) -> Result<Vec<NixValue>> {
         self.with_forced(value, |interp, value| {
             Ok(interp.force_list_items(value)?.iter().map(|&item| self.handle(item)).collect())
         })
     }
 
     /// Returns the context of a string, sorted: the store paths and derivations that it refers to.
-    pub fn context(&self, value: Value) -> Result<Vec<Dependency>> {
+    pub fn context(&self, value: NixValue) -> Result<Vec<ContextElement>> {
         self.with_forced(value, |interp, value| {
             let mut context: Vec<_> = interp
                 .dependencies(interp.force_string(value)?)
@@ -97,28 +97,28 @@ impl Evaluator {
     }
 
     /// Returns the string `"${value}"`, with its context.
-    pub fn coerce_to_string(&self, value: Value) -> Result<Value> {
+    pub fn coerce_to_string(&self, value: NixValue) -> Result<NixValue> {
         self.with_forced(value, |interp, value| {
             Ok(self.handle(interp.coerce(value, Coercion::INTERPOLATE)?.into()))
         })
     }
 
     /// Returns an attribute of a set, without evaluating the attribute.
-    pub fn attr(&self, set: Value, name: &str) -> Result<Option<Value>> {
+    pub fn attr(&self, set: NixValue, name: &str) -> Result<Option<NixValue>> {
         self.with_forced(set, |interp, set| {
             Ok(interp.force_attrs(set)?.get(interp.intern(name)).map(|value| self.handle(value)))
         })
     }
 
     /// Like [`Self::attr`], but a missing attribute is an error that suggests similar names.
-    pub fn required_attr(&self, set: Value, name: &str) -> Result<Value> {
+    pub fn required_attr(&self, set: NixValue, name: &str) -> Result<NixValue> {
         self.with_forced(set, |interp, set| {
             Ok(self.handle(interp.required_attr(interp.force_attrs(set)?, interp.intern(name))?))
         })
     }
 
     /// Returns the names of a set in alphabetical order. Bytes that are not UTF-8 are replaced.
-    pub fn attr_names(&self, set: Value) -> Result<Vec<String>> {
+    pub fn attr_names(&self, set: NixValue) -> Result<Vec<String>> {
         self.with_forced(set, |interp, set| {
             Ok(interp
                 .force_attrs(set)?
@@ -129,7 +129,7 @@ impl Evaluator {
     }
 
     /// Returns the names of a set, as [`Self::attr_names`] does, with their unevaluated values.
-    pub fn attrs(&self, set: Value) -> Result<Vec<(String, Value)>> {
+    pub fn attrs(&self, set: NixValue) -> Result<Vec<(String, NixValue)>> {
         self.with_forced(set, |interp, set| {
             let entry =
                 |attr: Attr| (interp.symbol_text(attr.name).to_string(), self.handle(attr.value));
@@ -138,7 +138,7 @@ impl Evaluator {
     }
 
     /// Returns where an attribute is defined, if it exists and has a source position.
-    pub fn attr_location(&self, set: Value, name: &str) -> Result<Option<Location>> {
+    pub fn attr_location(&self, set: NixValue, name: &str) -> Result<Option<SourceLocation>> {
         self.with_forced(set, |interp, set| {
             Ok(interp
                 .force_attrs(set)?
@@ -149,7 +149,7 @@ impl Evaluator {
 
     /// Whether the value is a set whose `type` is `"derivation"`. A value of another type is not an
     /// error.
-    pub fn is_derivation(&self, value: Value) -> Result<bool> {
+    pub fn is_derivation(&self, value: NixValue) -> Result<bool> {
         self.with_forced(value, |interp, value| {
             value.as_attrs().map_or(Ok(false), |set| interp.is_derivation(set))
         })
@@ -157,7 +157,7 @@ impl Evaluator {
 
     /// Returns the set pattern that [`Self::auto_call`] would fill, or `None` if the value is not a
     /// function with a set pattern.
-    pub fn formals(&self, value: Value) -> Result<Option<Formals>> {
+    pub fn formals(&self, value: NixValue) -> Result<Option<Formals>> {
         self.with_forced(value, |interp, value| {
             let pattern = interp
                 .without_functors(value)?
@@ -177,40 +177,40 @@ impl Evaluator {
 
 /// Creating values. None of these methods evaluates anything.
 impl Evaluator {
-    pub fn null(&self) -> Value {
+    pub fn null(&self) -> NixValue {
         self.handle(RawValue::NULL)
     }
 
-    pub fn bool(&self, boolean: bool) -> Value {
+    pub fn bool(&self, boolean: bool) -> NixValue {
         self.handle(boolean.into())
     }
 
-    pub fn int(&self, number: i64) -> Value {
+    pub fn int(&self, number: i64) -> NixValue {
         self.handle(RawValue::int(&self.0.heap, number))
     }
 
     /// Creates a string without context.
-    pub fn string(&self, text: impl AsRef<[u8]>) -> Value {
+    pub fn string(&self, text: impl AsRef<[u8]>) -> NixValue {
         self.handle(self.0.new_string(text))
     }
 
     /// Creates a path value. `path` should be absolute.
-    pub fn path(&self, path: &Path) -> Value {
+    pub fn path(&self, path: &Path) -> NixValue {
         self.handle(RawValue::path(&self.0.heap, &normalize(to_bytes(path))))
     }
 
-    pub fn list(&self, items: &[Value]) -> Value {
+    pub fn list(&self, items: &[NixValue]) -> NixValue {
         let items: Vec<RawValue> = items.iter().map(|&item| self.raw_value(item)).collect();
         self.handle(List::new(&self.0.heap, &items).into())
     }
 
     /// Creates a set. If two entries have the same name, the last one wins.
-    pub fn set(&self, entries: &[(&str, Value)]) -> Value {
+    pub fn set(&self, entries: &[(&str, NixValue)]) -> NixValue {
         self.handle(self.attrs_from(entries).into())
     }
 
     /// Creates a thunk that calls `function` when its result is needed.
-    pub fn apply(&self, function: Value, argument: Value) -> Value {
+    pub fn apply(&self, function: NixValue, argument: NixValue) -> NixValue {
         self.handle(RawValue::call_thunk(
             &self.0.heap,
             self.raw_value(function),
@@ -224,8 +224,8 @@ impl Evaluator {
     pub fn lazy_set(
         &self,
         names: impl IntoIterator<Item = impl AsRef<[u8]>>,
-        function: Value,
-    ) -> Value {
+        function: NixValue,
+    ) -> NixValue {
         let interp = &self.0;
         let function = self.raw_value(function);
         let names = interp.symbols.intern_all(names);

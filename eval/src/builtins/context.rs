@@ -11,7 +11,7 @@ use store_core::StorePath;
 
 use crate::Interpreter;
 use crate::error::{Error, Result, bail};
-use crate::runtime::{Coercion, Dependency};
+use crate::runtime::{Coercion, ContextElement};
 use crate::symbol::Symbol;
 use crate::value::Strictness::Strict;
 use crate::value::{Attr, Attrs, Builtin, HeapBuffer, NixString, RawValue, StringContext};
@@ -35,7 +35,7 @@ pub(super) static BUILTINS: &[Builtin] = &[
 fn replace_context(
     interp: &Interpreter,
     string: NixString,
-    dependencies: impl IntoIterator<Item = Dependency>,
+    dependencies: impl IntoIterator<Item = ContextElement>,
 ) -> RawValue {
     let mut ids =
         dependencies.into_iter().map(|dependency| interp.context_id(dependency)).collect();
@@ -95,7 +95,7 @@ fn parse_context_entry(
     interp: &Interpreter,
     path: &StorePath,
     entry: Attrs,
-) -> Result<Vec<Dependency>> {
+) -> Result<Vec<ContextElement>> {
     let flag = |name| entry.get(name).map_or(Ok(false), |value| interp.force_bool(value));
     let mut dependencies = Vec::new();
     if flag(interp.intern("allOutputs"))? {

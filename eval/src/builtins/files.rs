@@ -13,7 +13,7 @@ use super::{derivation, fetch, hashes};
 use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::path::{self, from_bytes};
-use crate::runtime::{Coercion, Dependency, LastLink, containing_store_path};
+use crate::runtime::{Coercion, ContextElement, LastLink, containing_store_path};
 use crate::symbol::Symbol;
 use crate::value::Strictness::Strict;
 use crate::value::{Attr, Attrs, Builtin, HeapBuffer, RawValue};

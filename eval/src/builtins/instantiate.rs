@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 
 use bstr::{BString, ByteSlice};
 use store_core::{
-    CAHash, ContentAddressMethod, Derivation, HashAlgorithm, Output, StorePath, own_placeholder,
+    CAHash, ContentAddressMethod, Derivation, HashAlgorithm, DerivationOutput, StorePath, own_placeholder,
     upstream_placeholder,
 };
 
 use super::hashes;
 use crate::Interpreter;
 use crate::error::{Error, Result, bail};
-use crate::runtime::{Coercion, Dependency, KnownDerivation, StringBuilder};
+use crate::runtime::{Coercion, ContextElement, KnownDerivation, StringBuilder};
 use crate::source::Pos;
 use crate::symbol::Symbol;
 use crate::value::{Attr, Attrs, HeapBuffer, RawValue};
@@ -239,7 +239,7 @@ impl<'a> DerivationBuilder<'a> {
         let path = derivation.path(&aterm).map_err(Error::from_store)?;
         let paths = path_attrs(interp, &path, &derivation)?;
         if !interp.derivations.borrow().contains_key(&path) {
-            let modulo = interp.with_hash_modulo(|input| derivation.modulo(input))?;
+            let modulo = interp.with_hash_modulo(|input| derivation.hash_modulo(input))?;
             interp.host.add_derivation(&path, derivation, aterm).map_err(Error::from_host)?;
             let positions = attrs.entries().iter().map(|attr| (attr.name, attr.pos)).collect();
             interp.derivations.borrow_mut().insert(path, KnownDerivation { modulo, positions });

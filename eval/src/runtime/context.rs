@@ -13,7 +13,7 @@ use crate::value::{ContextId, NixString, StringContext};
 
 /// One element of a string's context.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Dependency {
+pub enum ContextElement {
     /// A store object that exists, such as a source.
     Path(StorePath),
     /// A derivation with its whole closure and all outputs in that closure. This is the context of
@@ -26,13 +26,13 @@ pub enum Dependency {
 /// Maps each context element to its id and back.
 #[derive(Default)]
 pub(crate) struct ContextTable {
-    ids: RefCell<HashMap<Rc<Dependency>, ContextId>>,
-    dependencies: RefCell<Vec<Rc<Dependency>>>,
+    ids: RefCell<HashMap<Rc<ContextElement>, ContextId>>,
+    dependencies: RefCell<Vec<Rc<ContextElement>>>,
 }
 
 impl Interpreter {
     /// Interns a context element.
-    pub(crate) fn context_id(&self, dependency: Dependency) -> ContextId {
+    pub(crate) fn context_id(&self, dependency: ContextElement) -> ContextId {
         let mut ids = self.contexts.ids.borrow_mut();
         *ids.entry(Rc::new(dependency)).or_insert_with_key(|dependency| {
             let mut dependencies = self.contexts.dependencies.borrow_mut();
@@ -41,17 +41,17 @@ impl Interpreter {
         })
     }
 
-    pub(crate) fn dependency(&self, id: ContextId) -> Rc<Dependency> {
+    pub(crate) fn dependency(&self, id: ContextId) -> Rc<ContextElement> {
         self.contexts.dependencies.borrow()[id.0 as usize].clone()
     }
 
     /// Returns the elements of a string's context.
-    pub(crate) fn dependencies(&self, string: NixString) -> impl Iterator<Item = Rc<Dependency>> {
+    pub(crate) fn dependencies(&self, string: NixString) -> impl Iterator<Item = Rc<ContextElement>> {
         string.context_ids().iter().map(|&id| self.dependency(id))
     }
 
     /// Creates a string whose context has one element.
-    pub(crate) fn string_with_dependency(&self, text: &str, dependency: Dependency) -> NixString {
+    pub(crate) fn string_with_dependency(&self, text: &str, dependency: ContextElement) -> NixString {
         let context = StringContext::from_sorted(&self.heap, &[self.context_id(dependency)]);
         NixString::new(&self.heap, text.as_bytes()).with_context(&self.heap, Some(context))
     }

@@ -14,7 +14,7 @@ mod store;
 
 pub(crate) use coerce::{Coercion, StringBuilder};
 pub(crate) use context::ContextTable;
-pub use context::Dependency;
+pub use context::ContextElement;
 pub(crate) use files::{FileCaches, LastLink, containing_store_path};
 pub(crate) use operators::Arithmetic;
 pub(crate) use store::KnownDerivation;

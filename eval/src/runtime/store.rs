@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use bstr::ByteSlice;
-use store_core::{FileType, Modulo, NixHash, StorePath, upstream_placeholder};
+use store_core::{FileType, HashModulo, NixHash, StorePath, upstream_placeholder};
 
-use super::{Dependency, LastLink};
+use super::{ContextElement, LastLink};
 use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::host::{HostResult, SourceRequest};
@@ -20,7 +20,7 @@ use crate::value::{NixString, RawValue};
 /// What the evaluator keeps of a derivation that it has created or read.
 pub(crate) struct KnownDerivation {
     /// The derivation's hash modulo fixed-output derivations.
-    pub(crate) modulo: Modulo,
+    pub(crate) modulo: HashModulo,
     /// Where each attribute that was passed to `derivation` is defined.
     pub(crate) positions: Box<[(Symbol, Pos)]>,
 }
@@ -168,13 +168,13 @@ impl Interpreter {
 
     /// Returns the hash that represents a derivation in the hashes of its dependants. Nix calls
     /// this `hashDerivationModulo`.
-    pub(crate) fn hash_modulo(&self, path: &StorePath) -> Result<Modulo> {
+    pub(crate) fn hash_modulo(&self, path: &StorePath) -> Result<HashModulo> {
         if let Some(known) = self.derivations.borrow().get(path) {
             return Ok(known.modulo);
         }
         self.stack.check()?;
         let derivation = self.host.read_derivation(path).map_err(Error::from_host)?;
-        let modulo = self.with_hash_modulo(|input| derivation.modulo(input))?;
+        let modulo = self.with_hash_modulo(|input| derivation.hash_modulo(input))?;
         self.derivations
             .borrow_mut()
             .insert(path.clone(), KnownDerivation { modulo, positions: Box::default() });
@@ -186,7 +186,7 @@ impl Interpreter {
     pub(crate) fn with_hash_modulo<T>(
         &self,
         work: impl FnOnce(
-            &mut dyn FnMut(&StorePath) -> store_core::Result<Modulo>,
+            &mut dyn FnMut(&StorePath) -> store_core::Result<HashModulo>,
         ) -> store_core::Result<T>,
     ) -> Result<T> {
         let mut failure = None;

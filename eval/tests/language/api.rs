@@ -4,11 +4,11 @@
 use std::io;
 use std::path::Path;
 
-use store_eval::{Dependency, Evaluator, Formals, Kind, Options, Value};
+use store_eval::{ContextElement, Evaluator, Formals, ValueKind, EvalOptions, NixValue};
 
 use crate::{PRELUDE, evaluator, gc_stress_options, print, temp_directory};
 
-fn eval(nix: &Evaluator, text: &str) -> Value {
+fn eval(nix: &Evaluator, text: &str) -> NixValue {
     nix.eval_text(format!("{PRELUDE}\n{text}").as_bytes(), Path::new("/"), &[]).unwrap()
 }
 
@@ -115,7 +115,7 @@ fn a_derivation_records_where_its_attributes_are_defined() {
 fn only_the_library_sees_an_extension() {
     let directory = temp_directory(&[("lib/default.nix", b"__join \"a\"")]);
     let (mut nix, _) =
-        evaluator(Options { library: Some(directory.path().join("lib")), ..gc_stress_options() });
+        evaluator(EvalOptions { library: Some(directory.path().join("lib")), ..gc_stress_options() });
     nix.register("__join", 2, |nix, args| {
         Ok(nix.string([nix.as_str(args[0])?, nix.as_str(args[1])?].concat()))
     });
@@ -135,7 +135,7 @@ fn a_large_lazy_set_behaves_like_an_ordinary_set() {
         .collect();
     sorted.sort();
     let shuffled: Vec<String> = sorted.iter().rev().chain(&sorted[..9]).cloned().collect();
-    let (nix, _) = evaluator(Options::default());
+    let (nix, _) = evaluator(EvalOptions::default());
     let function = eval(&nix, r#"name: "${name}!""#);
     let old = eval(&nix, "{ old = 0; lib7 = 0; other = 0; }");
     // The first round creates the symbol table's catalog, the second reuses it, and the third

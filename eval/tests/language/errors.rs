@@ -1,6 +1,6 @@
 //! Tests of the complete text of errors: the message, the source excerpt, the hint and the trace.
 
-use store_eval::Options;
+use store_eval::EvalOptions;
 
 use crate::{evaluator, temp_directory};
 
@@ -10,17 +10,17 @@ const LIBRARY: &[u8] = b"{\n  need = set: set.name;\n  refuse = why: throw why;\
 /// Evaluates `text` as the file `a.nix`, with the library in `./lib`, and compares the whole error.
 #[track_caller]
 fn check(text: &str, expected: &str) {
-    check_with(&Options::default(), text, expected);
+    check_with(&EvalOptions::default(), text, expected);
 }
 
 /// Like [`check`], with other options. It runs with and without a collection at every allocation.
 #[track_caller]
-fn check_with(options: &Options, text: &str, expected: &str) {
+fn check_with(options: &EvalOptions, text: &str, expected: &str) {
     let directory = temp_directory(&[("a.nix", text.as_bytes()), ("lib/default.nix", LIBRARY)]);
     for collect_at_every_allocation in [false, true] {
         let library = Some(directory.path().join("lib"));
         let (nix, _) =
-            evaluator(Options { library, collect_at_every_allocation, ..options.clone() });
+            evaluator(EvalOptions { library, collect_at_every_allocation, ..options.clone() });
         let error = nix
             .eval_file(&directory.path().join("a.nix"))
             .and_then(|value| nix.print(value))
@@ -106,7 +106,7 @@ no
     let outer = "\n  while calling 'f' at a.nix:2:1";
     check(text, &format!("{head}{inner}{outer}\n  (2 more frames; --show-trace shows them)"));
     check_with(
-        &Options { show_trace: true, ..Options::default() },
+        &EvalOptions { show_trace: true, ..EvalOptions::default() },
         text,
         &format!("{head}{inner}{inner}{inner}{outer}"),
     );

@@ -4,7 +4,7 @@
 
 use std::os::unix::fs::symlink;
 
-use store_eval::Options;
+use store_eval::EvalOptions;
 
 use crate::{check_in, check_with, evaluator, gc_stress_options, print, temp_directory};
 
@@ -113,7 +113,7 @@ fn search_path() {
         entries.map(|(prefix, name)| (prefix.to_owned(), directory.path().join(name))).into();
     check_with(
         directory.path(),
-        &Options { search_path, ..Options::default() },
+        &EvalOptions { search_path, ..EvalOptions::default() },
         &[
             ("map import [ <a.nix> <b.nix> <named/a.nix> ]", "[ 1 3 2 ]"),
             ("<namedx>", "error: -I namedx=FOLDER"),
@@ -125,10 +125,10 @@ fn search_path() {
 fn pure_mode() {
     let directory = temp_directory(&[("inside/a", b"a"), ("outside", b"b")]);
     symlink("../outside", directory.path().join("inside/link")).unwrap();
-    let options = Options {
+    let options = EvalOptions {
         pure: true,
         allowed_paths: vec![directory.path().join("inside")],
-        ..Options::default()
+        ..EvalOptions::default()
     };
     check_with(
         directory.path(),

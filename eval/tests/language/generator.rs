@@ -151,14 +151,14 @@ const ATTRIBUTES: &[&[&str]] = &[
 ];
 
 /// A source of random programs. One seed always gives the same programs.
-pub(crate) struct Generator {
+pub(crate) struct ProgramGenerator {
     /// The state of a linear congruential random number generator.
     state: u64,
     /// How many derivations a `<D>` can choose from.
     derivation_count: usize,
 }
 
-impl Generator {
+impl ProgramGeneratornerator {
     pub(crate) fn new(seed: u64) -> Self {
         Self { state: seed, derivation_count: 0 }
     }

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use store_core::{
-    CAHash, Derivation, FileType, HashAlgorithm, Source, StorePath, build_ca_path, build_text_path,
+    CAHash, Derivation, FileType, HashAlgorithm, HashedFiles, StorePath, build_ca_path, build_text_path,
     hash_bytes, hash_file,
 };
-use store_eval::{GitRequest, GitTree, Host, HostResult, PathFilter, SourceRequest, UrlRequest};
+use store_eval::{GitRequest, GitTree, EvalHost, HostResult, PathFilter, SourceRequest, UrlRequest};
 
 /// A host whose store is a map in memory.
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl MemoryHost {
     }
 }
 
-impl Host for MemoryHost {
+impl EvalHost for MemoryHost {
     fn file_type(&self, path: &Path) -> HostResult<Option<FileType>> {
         if self.text(path).is_some() {
             return Ok(Some(FileType::Regular));
@@ -87,7 +87,7 @@ impl Host for MemoryHost {
             None => Ok(true),
         };
         let content = if source.recursive {
-            CAHash::Nar(Source::read(&location, Some(&mut keep))?.nar_hash)
+            CAHash::Nar(HashedFiles::read(&location, Some(&mut keep))?.nar_hash)
         } else {
             CAHash::Flat(hash_file(&location, HashAlgorithm::Sha256)?)
         };

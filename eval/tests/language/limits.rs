@@ -6,12 +6,12 @@
 
 use std::path::Path;
 
-use store_eval::{Options, with_large_stack};
+use store_eval::{EvalOptions, with_large_stack};
 
 /// Checks pairs of an expression and its printed value, or `error: ` and a part of its error.
 #[track_caller]
 fn check(cases: &[(&str, &str)]) {
-    crate::check_once(Path::new("/"), &Options::default(), cases);
+    crate::check_once(Path::new("/"), &EvalOptions::default(), cases);
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn large_sets_are_searched_and_listed() {
 /// Each iteration creates a reference cycle, which only a tracing collector can free.
 #[test]
 fn a_long_loop_reuses_its_memory() {
-    let (nix, _) = crate::evaluator(Options::default());
+    let (nix, _) = crate::evaluator(EvalOptions::default());
     let text = "let go = n: sum: let f = x: if x then sum + n else f true; next = f false; in
         if n == 0 then sum else builtins.seq next (go (n - 1) next); in go 10000000 0";
     assert_eq!(crate::print(&nix, Path::new("/"), text).unwrap(), "50000005000000");

@@ -19,21 +19,21 @@ use std::path::Path;
 use std::rc::Rc;
 
 use host::MemoryHost;
-use store_eval::{Evaluator, Options, Result};
+use store_eval::{Evaluator, EvalOptions, Result};
 
 /// Precedes each test expression. It brings the builtins into scope, and defines `drv`, which
 /// creates a derivation with defaults for the required attributes.
 const PRELUDE: &str = r#"with builtins; let drv = a: derivation ({ name = "n"; system = "s"; builder = "b"; } // a); in"#;
 
-fn evaluator(options: Options) -> (Evaluator, Rc<MemoryHost>) {
+fn evaluator(options: EvalOptions) -> (Evaluator, Rc<MemoryHost>) {
     let host = Rc::new(MemoryHost::default());
     (Evaluator::new(host.clone(), options), host)
 }
 
 /// Returns options that collect garbage at every allocation. A value that the collector cannot see
 /// is then soon overwritten, which makes the test fail.
-fn gc_stress_options() -> Options {
-    Options { collect_at_every_allocation: true, ..Options::default() }
+fn gc_stress_options() -> EvalOptions {
+    EvalOptions { collect_at_every_allocation: true, ..EvalOptions::default() }
 }
 
 /// Evaluates `text` after the prelude, and prints its value.
@@ -52,20 +52,20 @@ fn check(cases: &[(&str, &str)]) {
 /// Like [`check`], with relative paths starting from `base`.
 #[track_caller]
 fn check_in(base: &Path, cases: &[(&str, &str)]) {
-    check_with(base, &Options::default(), cases);
+    check_with(base, &EvalOptions::default(), cases);
 }
 
 /// Like [`check_in`], with other options.
 #[track_caller]
-fn check_with(base: &Path, options: &Options, cases: &[(&str, &str)]) {
+fn check_with(base: &Path, options: &EvalOptions, cases: &[(&str, &str)]) {
     for collect_at_every_allocation in [false, true] {
-        check_once(base, &Options { collect_at_every_allocation, ..options.clone() }, cases);
+        check_once(base, &EvalOptions { collect_at_every_allocation, ..options.clone() }, cases);
     }
 }
 
 /// Runs the cases with exactly the given options, each in a new evaluator.
 #[track_caller]
-fn check_once(base: &Path, options: &Options, cases: &[(&str, &str)]) {
+fn check_once(base: &Path, options: &EvalOptions, cases: &[(&str, &str)]) {
     let mut failures = String::new();
     for (text, expected) in cases {
         let (nix, _) = evaluator(options.clone());

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use store_eval::Options;
+use store_eval::EvalOptions;
 
-use crate::generator::Generator;
+use crate::generator::ProgramGenerator;
 use crate::{evaluator, gc_stress_options, print};
 
 /// Pieces of Nix syntax. Random sequences of them reach more of the parser than random bytes do.
@@ -33,7 +33,7 @@ proptest! {
         texts in prop::collection::vec(prop::collection::vec(prop::sample::select(FRAGMENTS), 0..12), 40),
         bytes in prop::collection::vec(any::<u8>(), 0..40),
     ) {
-        let (nix, _) = evaluator(Options::default());
+        let (nix, _) = evaluator(EvalOptions::default());
         for text in texts.iter().map(|parts| parts.concat().into_bytes()).chain([bytes]) {
             let result = nix.eval_text(&[b"_: ", &text[..]].concat(), Path::new("/"), &[]);
             prop_assert!(result.err().is_none_or(|error| error.location().is_some()));
@@ -42,10 +42,10 @@ proptest! {
 
     #[test]
     fn collecting_garbage_changes_no_result(seed in any::<u64>()) {
-        let mut generator = Generator::new(seed);
+        let mut generator = ProgramGenerator::new(seed);
         let text = if seed % 4 == 0 { generator.derivations() } else { generator.expression() };
         let run = |options| print(&evaluator(options).0, Path::new("/"), &text).map_err(|error| error.to_string());
-        prop_assert_eq!(run(gc_stress_options()), run(Options::default()));
+        prop_assert_eq!(run(gc_stress_options()), run(EvalOptions::default()));
     }
 
     #[test]

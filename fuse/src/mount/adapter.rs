@@ -15,13 +15,13 @@ use fuser::{
     ReplyOpen, ReplyStatfs, ReplyXattr, Request,
 };
 
-use crate::View;
+use crate::FileSystemView;
 use crate::node::{
     BLOCK_SIZE, FOREVER, FuseResult, LookupResult, MAX_NAME_LENGTH, NodeAttributes, TIMESTAMP,
 };
 
 /// Implements `fuser`'s file system trait for a view.
-pub(super) struct FuseAdapter(pub(super) View);
+pub(super) struct FuseAdapter(pub(super) FileSystemView);
 
 impl Filesystem for FuseAdapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use store_core::{Attributes, Layer, Root, Source, Store, StorePath, files};
+use store_core::{FileAttributes, RootfsLayer, Rootfs, HashedFiles, Store, StorePath, files};
 use tempfile::TempDir;
 
-use crate::{Exporter, View};
+use crate::{Exporter, FileSystemView};
 
 /// The value of `security.capability` for `cap_net_raw=ep`.
 pub(super) const CAPABILITY: [u8; 20] =
@@ -58,9 +58,9 @@ impl StoreFixture {
 
     /// Returns a guest's view from a new exporter. It shows the fixture's object and
     /// `extra_objects`.
-    pub(super) fn guest_view(&self, extra_objects: &[&StorePath]) -> View {
+    pub(super) fn guest_view(&self, extra_objects: &[&StorePath]) -> FileSystemView {
         let objects = extra_objects.iter().copied().chain([&self.object]).cloned().collect();
-        self.exporter().machine(&self.rootfs, objects).unwrap()
+        self.exporter().guest_view(&self.rootfs, objects).unwrap()
     }
 
     /// Adds an object that is one file.
@@ -114,7 +114,7 @@ fn write(path: &Path, contents: &[u8]) {
 }
 
 fn add(store: &Store, name: &str, location: &Path) -> StorePath {
-    store.add_source(name, Source::read(location, None).unwrap()).unwrap()
+    store.add_source(name, HashedFiles::read(location, None).unwrap()).unwrap()
 }
 
 fn add_rootfs(store: &Store, capability: Option<&[u8]>) -> StorePath {
@@ -125,18 +125,18 @@ fn add_rootfs(store: &Store, capability: Option<&[u8]>) -> StorePath {
     for name in ["a", "b", "c", "ping", "su"] {
         write(&location.join("usr").join(name), b"equal");
     }
-    let tree = Source::read(&location, None).unwrap().tree;
+    let tree = HashedFiles::read(&location, None).unwrap().tree;
     let attributes = (0..tree.count()).map(|position| {
-        let defaults = Attributes::usual(&tree.entry(position).kind);
+        let defaults = FileAttributes::default_for(&tree.entry(position).kind);
         match tree.path(position).to_str().unwrap() {
-            "etc/shadow" => Attributes { mode: 0o640, uid: 7, gid: 42, ..defaults },
-            "usr/b" | "usr/c" => Attributes { hard_link: Some("usr/a".into()), ..defaults },
-            "usr/ping" => Attributes { capability: capability.map(Into::into), ..defaults },
-            "usr/su" => Attributes { mode: 0o4755, hard_link: Some("etc".into()), ..defaults },
+            "etc/shadow" => FileAttributes { mode: 0o640, uid: 7, gid: 42, ..defaults },
+            "usr/b" | "usr/c" => FileAttributes { hard_link: Some("usr/a".into()), ..defaults },
+            "usr/ping" => FileAttributes { capability: capability.map(Into::into), ..defaults },
+            "usr/su" => FileAttributes { mode: 0o4755, hard_link: Some("etc".into()), ..defaults },
             _ => defaults,
         }
     });
-    let rootfs = Root { attributes: attributes.collect(), tree };
-    Layer::write(&layer, None, &rootfs, &location).unwrap();
+    let rootfs = Rootfs { attributes: attributes.collect(), tree };
+    RootfsLayer::write(&layer, None, &rootfs, &location).unwrap();
     add(store, "root", &layer)
 }

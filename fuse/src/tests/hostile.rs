@@ -38,9 +38,9 @@ fn check<S: Strategy>(
     let secret = fixture.add_file("secret", SECRET);
     // Another view makes the exporter load the secret, and reveals the secret's node ID.
     let exporter = fixture.exporter();
-    let lookup = exporter.whole_store().lookup(TOP_ID, secret.to_basename().as_bytes());
+    let lookup = exporter.whole_store_view().lookup(TOP_ID, secret.to_basename().as_bytes());
     let secret_id = lookup.unwrap().found.unwrap().id;
-    let view = exporter.machine(&fixture.rootfs, [fixture.object.clone()].into()).unwrap();
+    let view = exporter.guest_view(&fixture.rootfs, [fixture.object.clone()].into()).unwrap();
     let server = VirtioFs::serve(view, &fixture.path("socket")).unwrap();
     let mut guest = FakeGuest::boot(&fixture.path("socket"), "ram");
 
@@ -63,7 +63,7 @@ fn check<S: Strategy>(
         Ok(())
     });
     result.unwrap();
-    assert!(server.fault().is_none(), "{:?}", server.fault());
+    assert!(server.first_error().is_none(), "{:?}", server.first_error());
 }
 
 /// Generates requests that are mostly almost valid, so that they get past the first checks.

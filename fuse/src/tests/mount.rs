@@ -10,12 +10,12 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use rustix::process::{Pid, Signal, kill_process_group};
-use store_core::{ErrorCategory, Source, Store};
+use store_core::{ErrorCategory, HashedFiles, Store};
 
 use super::fixture::{CAPABILITY, StoreFixture, large_contents, wait_until};
-use crate::{Exporter, Mount, View};
+use crate::{Exporter, Mount, FileSystemView};
 
-fn mount(view: View, directory: &Path) -> Mount {
+fn mount(view: FileSystemView, directory: &Path) -> Mount {
     fs::create_dir_all(directory).unwrap();
     Mount::new(view, directory).unwrap_or_else(|error| panic!("this test needs FUSE: {error}"))
 }
@@ -35,9 +35,9 @@ fn names(directory: &Path) -> BTreeSet<String> {
 fn a_mounted_object_hashes_to_its_store_path() {
     let fixture = StoreFixture::new();
     let directory = fixture.path("mount");
-    let _mount = mount(fixture.exporter().objects([fixture.object.clone()].into()), &directory);
+    let _mount = mount(fixture.exporter().objects_view([fixture.object.clone()].into()), &directory);
     let object = directory.join(fixture.object.to_basename());
-    assert_eq!(Source::read(&object, None).unwrap().store_path("object").unwrap(), fixture.object);
+    assert_eq!(HashedFiles::read(&object, None).unwrap().store_path("object").unwrap(), fixture.object);
     assert_eq!(Command::new(object.join("link")).output().unwrap().stdout, b"ran\n");
     let file = fs::metadata(object.join("large")).unwrap();
     assert_eq!((file.mode(), file.uid(), file.mtime()), (0o100444, 0, 1));
@@ -63,9 +63,9 @@ fn a_mounted_rootfs_has_its_modes_hard_links_and_capabilities() {
 fn an_object_that_was_missed_appears_once_added() {
     let fixture = StoreFixture::new();
     let directory = fixture.path("mount");
-    let _mount = mount(fixture.exporter().whole_store(), &directory);
+    let _mount = mount(fixture.exporter().whole_store_view(), &directory);
     fs::write(fixture.path("late"), "late").unwrap();
-    let source = Source::read(&fixture.path("late"), None).unwrap();
+    let source = HashedFiles::read(&fixture.path("late"), None).unwrap();
     let name = source.store_path("late").unwrap().to_basename();
     assert!(!directory.join(&name).exists() && !names(&directory).contains(&name));
     fixture.store.add_source("late", source).unwrap();
@@ -77,7 +77,7 @@ fn an_object_that_was_missed_appears_once_added() {
 fn dropping_unmounts_while_a_file_is_open() {
     let fixture = StoreFixture::new();
     let directory = fixture.path("mount");
-    let mount = mount(fixture.exporter().whole_store(), &directory);
+    let mount = mount(fixture.exporter().whole_store_view(), &directory);
     let mut file = File::open(directory.join(fixture.object.to_basename()).join("large")).unwrap();
     assert_eq!(mounts_on(&directory), 1);
     drop(mount);
@@ -91,13 +91,13 @@ fn dropping_unmounts_while_a_file_is_open() {
 fn an_external_unmount_is_detected_and_a_later_mount_is_left_alone() {
     let fixture = StoreFixture::new();
     let directory = fixture.path("mount");
-    let first = mount(fixture.exporter().whole_store(), &directory);
+    let first = mount(fixture.exporter().whole_store_view(), &directory);
     let _keeps_the_connection_alive = File::open(&directory).unwrap();
     assert!(first.is_mounted());
     let unmount = r#"umount -l "$0" 2>/dev/null || fusermount3 -uz "$0""#;
     assert!(Command::new("sh").args(["-c", unmount]).arg(&directory).status().unwrap().success());
     assert!(!first.is_mounted());
-    let second = mount(fixture.exporter().whole_store(), &directory);
+    let second = mount(fixture.exporter().whole_store_view(), &directory);
     assert!(!first.is_mounted());
     drop(first);
     assert!(second.is_mounted());
@@ -107,7 +107,7 @@ fn an_external_unmount_is_detected_and_a_later_mount_is_left_alone() {
 fn a_bad_mount_point_is_an_input_error() {
     let fixture = StoreFixture::new();
     let check = |directory: &str, expected: &str| {
-        let mounted = Mount::new(fixture.exporter().whole_store(), &fixture.path(directory));
+        let mounted = Mount::new(fixture.exporter().whole_store_view(), &fixture.path(directory));
         let error = mounted.err().unwrap();
         assert_eq!(error.category, ErrorCategory::Input);
         assert!(error.message.contains(expected), "{error}");
@@ -124,7 +124,7 @@ fn no_mount_outlives_a_killed_process() {
     const DIRECTORY_VARIABLE: &str = "STORE_FUSE_TEST_FOLDER";
     if let Some(directory) = std::env::var_os(DIRECTORY_VARIABLE).map(PathBuf::from) {
         let store = Arc::new(Store::open(&directory.join("store")).unwrap());
-        let _mount = mount(Exporter::new(store).whole_store(), &directory.join("mount"));
+        let _mount = mount(Exporter::new(store).whole_store_view(), &directory.join("mount"));
         println!("mounted");
         std::io::stdin().read_line(&mut String::new()).unwrap();
         return;

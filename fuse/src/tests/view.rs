@@ -7,25 +7,25 @@ use std::time::Duration;
 
 use rustix::fs::FileType::{Directory, RegularFile, Symlink};
 use rustix::io::Errno;
-use store_core::{ErrorCategory, StorePath, Text};
+use store_core::{ErrorCategory, StorePath, TextObject};
 
 use super::fixture::{CAPABILITY, StoreFixture, large_contents, many_names};
-use crate::View;
+use crate::FileSystemView;
 use crate::blob_reader::MAX_IDLE_FILES;
 use crate::node::{FOREVER, FuseResult, NodeAttributes, NodeId, TOP_ID};
 use crate::object_numbers::preferred_number;
 
-fn find(view: &View, path: &str) -> Option<NodeAttributes> {
+fn find(view: &FileSystemView, path: &str) -> Option<NodeAttributes> {
     let step =
         |parent: NodeAttributes, name: &str| view.lookup(parent.id, name.as_bytes()).unwrap().found;
     path.split('/').try_fold(view.attributes(TOP_ID).unwrap(), step)
 }
 
-fn object_id(view: &View, object: &StorePath) -> NodeId {
+fn object_id(view: &FileSystemView, object: &StorePath) -> NodeId {
     find(view, &object.to_basename()).unwrap().id
 }
 
-fn read(view: &View, id: NodeId, offset: u64, size: u32) -> FuseResult<Vec<u8>> {
+fn read(view: &FileSystemView, id: NodeId, offset: u64, size: u32) -> FuseResult<Vec<u8>> {
     let mut bytes = Vec::new();
     view.read(id, offset, size, |file, count| {
         bytes.resize(count, 0);
@@ -35,7 +35,7 @@ fn read(view: &View, id: NodeId, offset: u64, size: u32) -> FuseResult<Vec<u8>> 
 }
 
 /// Returns the name and the ID of the entry at `offset`, and the offset of the next entry.
-fn entry_at(view: &View, directory: NodeId, offset: u64) -> Option<(String, NodeId, u64)> {
+fn entry_at(view: &FileSystemView, directory: NodeId, offset: u64) -> Option<(String, NodeId, u64)> {
     let mut first = None;
     let listed = view.list(directory, offset, |entry| {
         first = Some((String::from_utf8(entry.name.into()).unwrap(), entry.id, entry.next_offset));
@@ -46,7 +46,7 @@ fn entry_at(view: &View, directory: NodeId, offset: u64) -> Option<(String, Node
 }
 
 /// Lists a directory from `offset`, with a separate call for every entry.
-fn list_from(view: &View, directory: NodeId, offset: u64) -> Vec<(String, NodeId)> {
+fn list_from(view: &FileSystemView, directory: NodeId, offset: u64) -> Vec<(String, NodeId)> {
     std::iter::successors(entry_at(view, directory, offset), |(_, _, next_offset)| {
         entry_at(view, directory, *next_offset)
     })
@@ -54,7 +54,7 @@ fn list_from(view: &View, directory: NodeId, offset: u64) -> Vec<(String, NodeId
     .collect()
 }
 
-fn names(view: &View, directory: NodeId) -> BTreeSet<String> {
+fn names(view: &FileSystemView, directory: NodeId) -> BTreeSet<String> {
     list_from(view, directory, 0).into_iter().skip(2).map(|(name, _)| name).collect()
 }
 
@@ -108,7 +108,7 @@ fn extended_attributes_are_supported_only_if_the_rootfs_has_some() {
     assert_eq!(view.xattr_names(su).unwrap(), b"");
 
     let plain = fixture.add_rootfs_without_capabilities();
-    let view = fixture.exporter().machine(&plain, BTreeSet::new()).unwrap();
+    let view = fixture.exporter().guest_view(&plain, BTreeSet::new()).unwrap();
     assert_eq!(view.xattr(TOP_ID, b"security.capability"), Err(Errno::NOSYS));
     // After ENOSYS the guest never asks again, so it cannot be restored with a root file system
     // that has capabilities.
@@ -118,7 +118,7 @@ fn extended_attributes_are_supported_only_if_the_rootfs_has_some() {
 #[test]
 fn reads_end_with_the_file() {
     let fixture = StoreFixture::new();
-    let view = fixture.exporter().whole_store();
+    let view = fixture.exporter().whole_store_view();
     let id = |name| find(&view, &format!("{}/{name}", fixture.object.to_basename())).unwrap().id;
     let bytes = large_contents();
     assert_eq!(read(&view, id("large"), 5, 100).unwrap(), bytes[5..105]);
@@ -151,7 +151,7 @@ fn listings_resume_at_any_entry() {
 #[test]
 fn the_whole_store_grows_even_during_a_listing() {
     let fixture = StoreFixture::new();
-    let view = fixture.exporter().whole_store();
+    let view = fixture.exporter().whole_store_view();
     let before = names(&view, TOP_ID);
     assert_eq!(before, [fixture.object.to_basename(), fixture.rootfs.to_basename()].into());
     let (first, _, offset) = entry_at(&view, TOP_ID, 2).unwrap();
@@ -184,9 +184,9 @@ fn an_id_from_another_view_reaches_nothing() {
     let fixture = StoreFixture::new();
     let secret = fixture.add_file("secret", b"secret");
     let exporter = fixture.exporter();
-    let wide = exporter.whole_store();
+    let wide = exporter.whole_store_view();
     let id = object_id(&wide, &secret);
-    let narrow = exporter.objects([fixture.object.clone()].into());
+    let narrow = exporter.objects_view([fixture.object.clone()].into());
     assert_eq!(read(&narrow, id, 0, 10), Err(Errno::STALE));
     narrow.restore(&wide.save()).unwrap();
     assert_eq!(read(&narrow, id, 0, 10), Err(Errno::STALE));
@@ -196,7 +196,7 @@ fn an_id_from_another_view_reaches_nothing() {
 #[test]
 fn colliding_objects_keep_their_ids_across_a_restore() {
     let fixture = StoreFixture::new();
-    let text = |number: u32| Text::new("text", number.to_string().into(), BTreeSet::new()).unwrap();
+    let text = |number: u32| TextObject::new("text", number.to_string().into(), BTreeSet::new()).unwrap();
     let mut seen = HashMap::new();
     // Search for two texts whose preferred numbers collide.
     let pair = (0..).find_map(|number| {
@@ -207,7 +207,7 @@ fn colliding_objects_keep_their_ids_across_a_restore() {
     fixture.store.add_texts(&texts).unwrap();
     let [a, b] = [texts[0].path(), texts[1].path()];
     let view =
-        |paths: &[&StorePath]| fixture.exporter().objects(paths.iter().copied().cloned().collect());
+        |paths: &[&StorePath]| fixture.exporter().objects_view(paths.iter().copied().cloned().collect());
 
     let first = view(&[a]);
     let id = object_id(&first, a);
@@ -229,7 +229,7 @@ fn colliding_objects_keep_their_ids_across_a_restore() {
 fn a_guest_can_be_restored_with_another_rootfs_only_before_it_has_seen_one() {
     let fixture = StoreFixture::new();
     let plain = fixture.add_rootfs_without_capabilities();
-    let other = || fixture.exporter().machine(&plain, BTreeSet::new()).unwrap();
+    let other = || fixture.exporter().guest_view(&plain, BTreeSet::new()).unwrap();
     let view = fixture.guest_view(&[]);
     assert_eq!(names(&view, find(&view, "store").unwrap().id).len(), 1);
     other().restore(&view.save()).unwrap();
@@ -242,7 +242,7 @@ fn a_guest_can_be_restored_with_another_rootfs_only_before_it_has_seen_one() {
 #[test]
 fn a_plain_object_is_refused_as_a_rootfs() {
     let fixture = StoreFixture::new();
-    let error = fixture.exporter().machine(&fixture.object, BTreeSet::new()).err().unwrap();
+    let error = fixture.exporter().guest_view(&fixture.object, BTreeSet::new()).err().unwrap();
     assert_eq!(error.category, ErrorCategory::Input);
 }
 
@@ -250,10 +250,10 @@ fn a_plain_object_is_refused_as_a_rootfs() {
 fn only_partly_read_blobs_stay_open_up_to_the_limit() {
     let fixture = StoreFixture::new();
     let text =
-        |number| Text::new("text", format!("text {number}").into(), BTreeSet::new()).unwrap();
+        |number| TextObject::new("text", format!("text {number}").into(), BTreeSet::new()).unwrap();
     let texts: Vec<_> = (0..MAX_IDLE_FILES * 2).map(text).collect();
     fixture.store.add_texts(&texts).unwrap();
-    let view = fixture.exporter().whole_store();
+    let view = fixture.exporter().whole_store_view();
     let open_after_reading = |size| {
         for text in &texts {
             let bytes = read(&view, object_id(&view, text.path()), 0, size).unwrap();
@@ -261,7 +261,7 @@ fn only_partly_read_blobs_stay_open_up_to_the_limit() {
         }
         let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
         let targets = open.filter_map(|fd| fs::read_link(fd.path()).ok());
-        targets.filter(|target| target.starts_with(fixture.store.root().join("blobs"))).count()
+        targets.filter(|target| target.starts_with(fixture.store.directory().join("blobs"))).count()
     };
     assert_eq!(open_after_reading(4096), 0);
     assert_eq!(open_after_reading(1), MAX_IDLE_FILES);

@@ -121,9 +121,9 @@ fn a_truncated_blob_is_an_error_and_not_a_short_file() {
     fs::remove_file(fixture.large_blob()).unwrap();
     fs::write(fixture.large_blob(), b"short").unwrap();
     let file = in_object(&fixture, &mut guest, "large");
-    assert!(server.fault().is_none());
+    assert!(server.first_error().is_none());
     assert_eq!(guest.read(file, 0, 4096), Err(Errno::IO));
-    assert!(server.fault().unwrap().message.contains(fixture.large_blob().to_str().unwrap()));
+    assert!(server.first_error().unwrap().message.contains(fixture.large_blob().to_str().unwrap()));
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn a_restored_guest_keeps_its_ids_and_its_waiting_request() {
     assert_eq!(guest.attach_interrupt().read().unwrap(), 1);
     let late = guest.find(&format!("store/{}", late.to_basename())).nodeid;
     assert_eq!(guest.read(late, 0, 100).unwrap(), b"late");
-    assert!(successor.fault().is_none());
+    assert!(successor.first_error().is_none());
 }
 
 #[test]
@@ -157,7 +157,7 @@ fn a_damaged_state_is_refused() {
     in_object(&fixture, &mut guest, "large");
     let state = guest.save();
     assert!((0..state.len()).all(|length| guest.load(&state[..length]).is_err()));
-    assert!(server.fault().unwrap().message.contains("damaged"));
+    assert!(server.first_error().unwrap().message.contains("damaged"));
 }
 
 #[test]
@@ -196,7 +196,7 @@ fn dropping_frees_the_socket_and_the_ram_in_any_state() {
     let server = serve();
     drop(FakeGuest::boot(&socket, "dropped-ram"));
     wait_until("the RAM of a guest that has gone is unmapped", || maps() == 0);
-    assert!(server.fault().is_none());
+    assert!(server.first_error().is_none());
 }
 
 #[test]

@@ -7,13 +7,13 @@ use std::os::unix::fs::MetadataExt;
 use rustix::fs::FileType;
 use store_core::Tree;
 
-use super::{GUEST_STORE_ID, ROOTFS_ID, View, ViewNode, VisibleObjects, base_id_of};
+use super::{GUEST_STORE_ID, ROOTFS_ID, FileSystemView, ViewNode, VisibleObjects, base_id_of};
 use crate::node::{DirectoryEntry, FuseResult, NodeId, TOP_ID};
 
 /// The offset of a directory's first child. The offsets 0 and 1 are those of `.` and `..`.
 const FIRST_CHILD_OFFSET: u64 = 2;
 
-impl View {
+impl FileSystemView {
     /// Returns whether a directory's listing can change, in which case the kernel must not cache
     /// it.
     pub(crate) fn is_listing_mutable(&self, directory: NodeId) -> bool {

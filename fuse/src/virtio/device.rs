@@ -24,7 +24,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::request;
 use super::ring::{GuestRam, SharedGuestRam, Virtqueue};
 use super::socket::ListeningSocket;
-use crate::View;
+use crate::FileSystemView;
 
 /// The device has the high-priority queue, which carries only FORGET and INTERRUPT, and one request
 /// queue.
@@ -52,7 +52,7 @@ pub(super) struct DeviceDaemon {
 }
 
 struct FsDevice {
-    view: Arc<View>,
+    view: Arc<FileSystemView>,
     memory: SharedGuestRam,
     continue_event: EventFd,
     /// The save or load that QEMU has started, and has not yet asked about.
@@ -64,7 +64,7 @@ struct FsDevice {
 type StateTransfer = JoinHandle<io::Result<Option<Vec<u8>>>>;
 
 impl DeviceDaemon {
-    pub(super) fn new(view: Arc<View>) -> Result<Self> {
+    pub(super) fn new(view: Arc<FileSystemView>) -> Result<Self> {
         let event = || EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).context("start the exporter");
         let stop_event = event()?;
         let continue_event = event()?;

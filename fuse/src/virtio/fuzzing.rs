@@ -4,14 +4,14 @@
 use std::fs;
 use std::sync::{Arc, LazyLock};
 
-use store_core::{Context, Result, Source, Store, StorePath};
+use store_core::{Context, Result, HashedFiles, Store, StorePath};
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::request;
 use super::ring::GuestRam;
 use crate::node::{NodeId, TOP_ID};
-use crate::{Exporter, View};
+use crate::{Exporter, FileSystemView};
 
 const RAM_SIZE: usize = 16 << 10;
 const DESCRIPTOR_COUNT: u16 = 4;
@@ -23,7 +23,7 @@ const SECRET: &str = "outside the closure";
 
 /// A view of one object, in a store that also has a secret object.
 struct FuzzFixture {
-    view: View,
+    view: FileSystemView,
     visible_id: NodeId,
     secret_id: NodeId,
 }
@@ -35,13 +35,13 @@ static FIXTURE: LazyLock<FuzzFixture> = LazyLock::new(|| {
     let visible = add_object(&store, "shown").expect("the store is writable");
     let secret = add_object(&store, SECRET).expect("the store is writable");
     let exporter = Exporter::new(Arc::new(store));
-    let view = exporter.objects([visible.clone()].into());
-    let node_id = |view: &View, object: &StorePath| {
+    let view = exporter.objects_view([visible.clone()].into());
+    let node_id = |view: &FileSystemView, object: &StorePath| {
         let lookup = view.lookup(TOP_ID, object.to_basename().as_bytes());
         lookup.ok().and_then(|lookup| lookup.found).expect("the object is in the view").id
     };
     let visible_id = node_id(&view, &visible);
-    let secret_id = node_id(&exporter.whole_store(), &secret);
+    let secret_id = node_id(&exporter.whole_store_view(), &secret);
     FuzzFixture { view, visible_id, secret_id }
 });
 
@@ -84,7 +84,7 @@ fn add_object(store: &Store, text: &str) -> Result<StorePath> {
     fs::create_dir_all(top.join("folder")).path_context("create", &top)?;
     fs::write(top.join("file"), text).path_context("write in", &top)?;
     std::os::unix::fs::symlink(text, top.join("link")).path_context("write in", &top)?;
-    store.add_source("object", Source::read(&top, None)?)
+    store.add_source("object", HashedFiles::read(&top, None)?)
 }
 
 fn has_secret(bytes: &[u8]) -> bool {

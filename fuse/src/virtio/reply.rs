@@ -4,7 +4,7 @@
 use fuse_backend_rs::abi::fuse_abi::{Attr, Dirent, EntryOut};
 use vm_memory::ByteValued;
 
-use crate::View;
+use crate::FileSystemView;
 use crate::node::{
     BLOCK_SIZE, FOREVER, FuseResult, LookupResult, NodeAttributes, NodeId, TIMESTAMP,
 };
@@ -50,7 +50,7 @@ pub(super) fn encode_attributes(attributes: &NodeAttributes) -> Attr {
 /// For READDIRPLUS, each entry is preceded by the reply to a LOOKUP. There the node ID 0 means that
 /// the entry's attributes are not included.
 pub(super) fn encode_listing(
-    view: &View,
+    view: &FileSystemView,
     directory: NodeId,
     offset: u64,
     size: u32,

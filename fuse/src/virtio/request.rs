@@ -21,7 +21,7 @@ use vm_memory::ByteValued;
 
 use super::reply::{encode_attributes, encode_listing, encode_lookup};
 use super::ring::GuestRam;
-use crate::View;
+use crate::FileSystemView;
 use crate::node::{BLOCK_SIZE, FOREVER, FuseResult, MAX_NAME_LENGTH, NodeId};
 
 type RequestReader<'a> = Reader<'a, BitmapMmapRegion>;
@@ -76,11 +76,11 @@ const MODIFYING_OPCODES: [Opcode; 15] = {
 
 /// Answers the request in `chain`, and returns the number of bytes written to the chain's buffers.
 /// That number is 0 for a request that needs no reply, or is too malformed to get one.
-pub(super) fn answer(view: &View, ram: &GuestRam, chain: DescriptorChain<&GuestRam>) -> u32 {
+pub(super) fn answer(view: &FileSystemView, ram: &GuestRam, chain: DescriptorChain<&GuestRam>) -> u32 {
     try_answer(view, ram, chain).unwrap_or(0)
 }
 
-fn try_answer(view: &View, ram: &GuestRam, chain: DescriptorChain<&GuestRam>) -> Option<u32> {
+fn try_answer(view: &FileSystemView, ram: &GuestRam, chain: DescriptorChain<&GuestRam>) -> Option<u32> {
     if chain.clone().nth(MAX_DESCRIPTORS).is_some() {
         return None;
     }
@@ -100,7 +100,7 @@ fn try_answer(view: &View, ram: &GuestRam, chain: DescriptorChain<&GuestRam>) ->
 
 /// Reads the body of `request` from `input`, and writes the body of the reply to `out`.
 fn dispatch(
-    view: &View,
+    view: &FileSystemView,
     request: &InHeader,
     input: &mut RequestReader,
     out: &mut ReplyWriter,
@@ -184,7 +184,7 @@ fn negotiate(offer: InitIn) -> FuseResult<InitOut> {
 }
 
 /// Answers READ, by reading from the blob directly into the guest's pages.
-fn read_file(view: &View, node: NodeId, request: ReadIn, out: &mut ReplyWriter) -> FuseResult<()> {
+fn read_file(view: &FileSystemView, node: NodeId, request: ReadIn, out: &mut ReplyWriter) -> FuseResult<()> {
     if request.size > MAX_READ_SIZE || request.size as usize > out.available_bytes() {
         return Err(Errno::INVAL);
     }

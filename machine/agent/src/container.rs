@@ -43,7 +43,7 @@ pub struct ContainerSpec {
     /// root user.
     pub root: OsString,
     /// The files of `root` that need another owner, mode or capability inside the container.
-    pub file_metadata: Vec<Fix>,
+    pub file_metadata: Vec<FileMetadata>,
     /// The host paths of the store objects that the container sees in `/nix/store`.
     pub objects: Vec<OsString>,
     /// The size of the writable disk, in MiB.
@@ -68,7 +68,7 @@ pub enum IdMapping {
 
 /// The metadata that one file of the root file system must have inside the container.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Fix {
+pub struct FileMetadata {
     /// The path, relative to the root file system.
     pub path: OsString,
     pub uid: u32,

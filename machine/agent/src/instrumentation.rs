@@ -6,19 +6,19 @@ use serde::{Deserialize, Serialize};
 /// The directory that holds the three directories below. It is in memory, and every user and every
 /// sandboxed service can reach it. `lib/variants` and `lib/machine/coverage.nix` make programs
 /// write there.
-pub const DROP: &str = "/dev/shm/.store";
+pub const INSTRUMENTATION_DIR: &str = "/dev/shm/.store";
 /// The subdirectory of the files that running programs map and keep their counters in.
-pub const COUNTERS: &str = "counters";
+pub const COUNTERS_DIR: &str = "counters";
 /// The subdirectory of the counter files that programs write when they exit. Only programs that
 /// `store` did not instrument itself work that way.
 pub const EXIT_COUNTERS_DIR: &str = "exits";
 /// The subdirectory of the sanitizers' logs.
-pub const FINDINGS: &str = "findings";
+pub const FINDINGS_DIR: &str = "findings";
 
 /// The coverage counters that a machine has accumulated since its previous dump.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Harvest {
-    pub files: Vec<Counted>,
+pub struct CoverageDump {
+    pub files: Vec<CounterData>,
     /// Warnings for the user about counters that could not be collected.
     pub losses: Vec<String>,
     /// Whether this is the last dump before the machine powers off.
@@ -27,7 +27,7 @@ pub struct Harvest {
 
 /// The raw counters from one file or one running process.
 #[derive(Serialize, Deserialize)]
-pub struct Counted {
+pub struct CounterData {
     /// The path of the file, or a description of the process.
     pub name: String,
     #[serde(with = "serde_bytes")]
@@ -41,7 +41,7 @@ pub struct Counted {
 /// Tells the agent how to recognise an instrumented program, and how to read the coverage counters
 /// from the memory of its running processes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Probe {
+pub struct InstrumentedProgram {
     pub name: String,
     /// The size of the program's file.
     pub size: u64,

@@ -26,9 +26,9 @@ pub use crate::setup::*;
 pub const FILE_SYSTEM_TAG: &str = "store";
 /// The directory of the initramfs whose kernel modules the agent loads, in the order of their
 /// names.
-pub const MODULES: &str = "modules";
+pub const MODULES_DIR: &str = "modules";
 /// The maximum number of output bytes in one [`Event`].
-pub const CHUNK: usize = 64 << 10;
+pub const MAX_CHUNK_SIZE: usize = 64 << 10;
 /// The socket on which the agent receives journal entries from journald.
 pub const JOURNAL_SOCKET: &str = "/run/store/journal";
 /// The directory in which the agent can mount the `lower` and `upper` layers of the root overlay.
@@ -48,7 +48,7 @@ impl Message for Request {
 }
 
 impl Message for Event {
-    const LIMIT: usize = 4 * CHUNK;
+    const LIMIT: usize = 4 * MAX_CHUNK_SIZE;
 }
 
 /// A request from the host. The agent serves requests concurrently, and ends each with one
@@ -81,7 +81,7 @@ pub enum Command {
     },
     /// Adds entries to the kernel's neighbour table. They do not count towards the table's size
     /// limit, which all containers of a host share.
-    Introduce(Vec<Neighbour>),
+    AddNeighbours(Vec<Neighbour>),
     /// Sets the environment variables of all later commands and jobs.
     SetEnvironment(BTreeMap<String, String>),
     /// Applies a machine's configuration, except for its jobs. The host may split the configuration
@@ -120,25 +120,25 @@ pub enum Command {
         bytes: Vec<u8>,
     },
     /// Resizes the terminal of the `Execute` request with this ID.
-    Resize(u32, Window),
+    Resize(u32, TerminalSize),
     /// Waits until the condition holds. Fails as soon as the condition can no longer come true.
     Wait(Condition),
     /// Starts, stops or signals the named job, which the agent supervises.
     Job(String, JobAction),
     /// Starts to send sanitizer findings as they appear, and arranges for a last [`CoverageDump`]
     /// before the machine powers off.
-    Observe(Vec<Probe>),
+    StartInstrumentation(Vec<InstrumentedProgram>),
     /// Sends all pending sanitizer findings and a [`CoverageDump`].
-    Harvest,
+    DumpCoverage,
     /// Tracks changes to the machine. This needs `shows_layers` in [`Command::EnterRoot`].
-    Track(tracking::Tracking),
+    Track(tracking::TrackingRequest),
     /// Finds a file by its path, or a program or library by its name. The output is the file's
     /// ctime, a space, and its canonical path.
     Locate(String),
     /// Outputs the contents of the file at this path.
     Fetch(String),
     /// A request for the monitor, the process that implements watches.
-    Monitor(monitoring::Order),
+    Monitor(monitoring::MonitorRequest),
     /// Shuts the machine down cleanly.
     PowerOff,
     /// Cancels the request with this ID.
@@ -150,12 +150,12 @@ pub enum Command {
 pub enum Input {
     Nothing,
     Pipe,
-    Terminal(Window),
+    Terminal(TerminalSize),
 }
 
 /// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Window {
+pub struct TerminalSize {
     pub rows: u16,
     pub columns: u16,
 }
@@ -225,12 +225,12 @@ pub enum Event {
         job: String,
         status: i32,
     },
-    Journal(Entry),
+    Journal(JournalEntry),
     /// A piece of an encoded [`CoverageDump`]. An empty piece ends the dump.
-    Harvest(#[serde(with = "serde_bytes")] Vec<u8>),
+    CoverageChunk(#[serde(with = "serde_bytes")] Vec<u8>),
     /// A sanitizer's report: the name of its log file, a newline, and the text.
     Finding(String),
-    Bulletin(monitoring::Bulletin),
+    WatchUpdate(monitoring::WatchUpdate),
 }
 
 /// The output stream that bytes were written to.
@@ -242,7 +242,7 @@ pub enum Stream {
 
 /// One entry of systemd's journal.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct JournalEntry {
     /// The time since the machine booted.
     pub time: Duration,
     /// The program and its process ID, such as "nginx[120]".

@@ -14,11 +14,11 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 pub use self::formula::{Formula, Operator};
-pub use self::reading::{BLOCK, Base, Number, Operand, Read, ThreadState, Value, Word};
+pub use self::reading::{MAX_BLOCK_SIZE, Base, NumberKind, Operand, ValueSource, ThreadState, WatchValue, Word};
 
 /// A request from the host to the monitor.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Order {
+pub enum MonitorRequest {
     /// Adds a watch. After the reply, no process can pass the watched code unnoticed.
     Add(Box<Watch>),
     /// Removes the watch with this ID, and resumes the threads that it holds.
@@ -27,7 +27,7 @@ pub enum Order {
     /// Sends all hits that have occurred so far.
     Flush,
     /// Acts on the hold with this ID, which comes from [`Hit::hold`].
-    Held(u32, Touch),
+    Hold(u32, HoldRequest),
 }
 
 /// A request that concerns a thread which a watch holds.
@@ -35,7 +35,7 @@ pub enum Order {
 /// A probe is a debugger session on that thread. It lasts from `Begin` to `End`, and all requests
 /// except `Resume` belong to one.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Touch {
+pub enum HoldRequest {
     /// Ends the hold.
     Resume,
     /// Begins a probe. The output is the process's proc_pid_maps(5).
@@ -62,7 +62,7 @@ pub struct Watch {
     pub id: u32,
     /// The canonical path of the program or library.
     pub path: String,
-    pub plan: Plan,
+    pub plan: WatchPlan,
     /// What a hit suspends, if anything.
     pub suspend: Option<Suspend>,
     /// Whether the watch ends after its first hit.
@@ -81,7 +81,7 @@ pub enum Suspend {
 
 /// Where a watch observes a program, and which values it reads there.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
+pub struct WatchPlan {
     /// One site for each copy of the watched code. An inlined function may have many.
     pub sites: Vec<Site>,
     /// The number of values that are read for each hit. A slot is an index into these values.
@@ -111,7 +111,7 @@ pub struct Stage {
     /// Computes the value that the stack pointer had before the call, which identifies the call.
     pub frame: Operand,
     /// The values to read, each with the slot that it goes into.
-    pub reads: Vec<(usize, Read)>,
+    pub reads: Vec<(usize, ValueSource)>,
 }
 
 /// The location of a stage in the code.
@@ -126,16 +126,16 @@ pub enum Point {
 
 /// A batch of events that the monitor sends to the host.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Bulletin {
+pub struct WatchUpdate {
     /// The guest's monotonic clock when the batch was sent, in nanoseconds.
     pub now: u64,
     /// The events, each with the ID of its watch.
-    pub news: Vec<(u32, News)>,
+    pub events: Vec<(u32, WatchEvent)>,
 }
 
 /// Something that happened to a watch.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum News {
+pub enum WatchEvent {
     Hit(Hit),
     /// This number of hits was dropped, because they came faster than the monitor could read them.
     Lost(u64),
@@ -150,7 +150,7 @@ pub struct Hit {
     pub time: u64,
     pub pid: u32,
     pub tid: u32,
-    pub values: Vec<Value>,
+    pub values: Vec<WatchValue>,
     /// The ID of the hold, if the thread is now suspended.
     pub hold: Option<u32>,
 }
@@ -202,8 +202,8 @@ impl Hit {
     /// Estimates the size of the hit in bytes.
     pub fn size(&self) -> usize {
         let sizes = self.values.iter().map(|value| match value {
-            Value::Text(bytes) | Value::Bytes(bytes) => size_of::<Value>() + bytes.len(),
-            _ => size_of::<Value>(),
+            Value::Text(bytes) | Value::Bytes(bytes) => size_of::<WatchValue>() + bytes.len(),
+            _ => size_of::<WatchValue>(),
         });
         size_of::<Self>() + sizes.sum::<usize>()
     }

@@ -14,7 +14,7 @@ pub struct Setup {
     pub host_name: String,
     pub groups: Vec<Group>,
     pub users: Vec<User>,
-    pub files: Vec<File>,
+    pub files: Vec<DeclaredFile>,
     /// The program that loads kernel modules.
     pub modprobe: String,
     /// The kernel modules to load.
@@ -24,7 +24,7 @@ pub struct Setup {
     pub routes: Vec<Route>,
     /// Paths relative to `/proc/sys`, with the values to write.
     pub sysctl: BTreeMap<String, String>,
-    pub scripts: Vec<Script>,
+    pub scripts: Vec<SetupScript>,
     /// The jobs that the agent supervises, in the order in which they start.
     pub jobs: Vec<Job>,
 }
@@ -60,9 +60,9 @@ pub struct User {
 
 /// A file that the machine's configuration declares.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct File {
+pub struct DeclaredFile {
     pub path: String,
-    pub content: Content,
+    pub content: FileContent,
     /// The user and the group, each as a name or a number. The default is root.
     pub owner: Option<(String, String)>,
 }
@@ -70,7 +70,7 @@ pub struct File {
 /// What to create at the path of a declared file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Content {
+pub enum FileContent {
     Text {
         text: String,
         mode: u32,
@@ -134,7 +134,7 @@ pub struct Route {
 
 /// A bash script that must succeed before any job or service starts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Script {
+pub struct SetupScript {
     /// The option that the script comes from, for error messages.
     pub name: String,
     pub text: String,

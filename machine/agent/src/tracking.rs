@@ -4,37 +4,37 @@
 use serde::{Deserialize, Serialize};
 
 /// A directory in the machine for the host's helper files. Changes in it are not tracked.
-pub const DESK: &str = "/run/store/desk";
+pub const SCRATCH_DIR: &str = "/run/store/desk";
 
 /// A request from the host to the agent's change tracker.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Tracking {
+pub enum TrackingRequest {
     /// Writes a file with this name and these contents in [`SCRATCH_DIR`].
-    Give(String, #[serde(with = "serde_bytes")] Vec<u8>),
+    WriteScratchFile(String, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Starts tracking with a first scan, which becomes checkpoint 0. Changes that match one of the
     /// rules are never reported.
-    Begin(Vec<Ignore>),
+    Begin(Vec<IgnoreRule>),
     /// Scans the machine, and outputs the encoded [`ChangeSet`] since the previous scan.
-    Look,
+    Scan,
     /// Makes the latest scan the checkpoint with this number, and discards all later checkpoints.
-    Mark(usize),
+    Checkpoint(usize),
     /// Rolls the machine back to the checkpoint with this number. The status is 0 on success, and 1
     /// if that is not possible.
-    Return(usize),
+    RollBack(usize),
 }
 
 /// A rule that excludes irrelevant changes, such as those to log files, from the report.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ignore {
+pub struct IgnoreRule {
     pub subject: Subject,
     /// The names to which the rule applies, as a pattern for [`glob_matches`].
     pub pattern: String,
-    pub scope: Scope,
+    pub scope: IgnoreScope,
 }
 
 /// Which changes to the matching names a rule ignores.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Scope {
+pub enum IgnoreScope {
     Everything,
     /// Ignores files that are added, removed or modified. Changes of permissions are still
     /// reported, and so are added or removed directories whose parent does not match the pattern.
@@ -45,7 +45,7 @@ pub enum Scope {
 
 /// The differences between two consecutive scans of a machine.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Sight {
+pub struct ChangeSet {
     pub changes: Vec<Change>,
     /// The number of changes that did not fit into `changes`.
     pub omitted: usize,
@@ -64,7 +64,7 @@ pub struct Change {
     pub subject: Subject,
     /// Identifies what changed, such as a file's path or a process's command line.
     pub name: String,
-    pub how: How,
+    pub how: ChangeKind,
     /// Details for the user, such as "0644 → 0600" or the lines that differ.
     pub detail: Option<String>,
 }
@@ -99,7 +99,7 @@ pub enum Subject {
 /// The way in which a thing changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum How {
+pub enum ChangeKind {
     Added,
     Removed,
     /// A different thing now has the same name.
@@ -115,11 +115,11 @@ pub enum How {
     Attributes,
 }
 
-impl Ignore {
+impl IgnoreRule {
     /// Returns whether the rule ignores a change. `is_directory` says that the change is the
     /// addition or removal of a directory.
     pub fn covers(&self, change: &Change, is_directory: bool) -> bool {
-        if change.subject != self.subject || !matches(&self.pattern, &change.name) {
+        if change.subject != self.subject || !glob_matches(&self.pattern, &change.name) {
             return false;
         }
         match self.scope {
@@ -128,7 +128,7 @@ impl Ignore {
             Scope::Contents if is_directory => change
                 .name
                 .rsplit_once('/')
-                .is_some_and(|(parent, _)| matches(&self.pattern, parent)),
+                .is_some_and(|(parent, _)| glob_matches(&self.pattern, parent)),
             Scope::Contents => !matches!(change.how, How::Mode | How::Owner | How::Attributes),
         }
     }
@@ -136,7 +136,7 @@ impl Ignore {
 
 /// Returns whether a name matches a pattern. `*` matches any text, including `/`, and `?` matches
 /// any one character.
-pub fn matches(pattern: &str, name: &str) -> bool {
+pub fn glob_matches(pattern: &str, name: &str) -> bool {
     let mut pattern = pattern.chars();
     let mut name = name.chars();
     // The rest of the pattern after the latest `*`, and the rest of the name after what it matched.
@@ -167,17 +167,17 @@ mod tests {
     #[test]
     fn a_star_matches_any_text_and_a_question_mark_one_character() {
         for (pattern, name) in [("*", ""), ("/var/*.log", "/var/a/b.log.log"), ("caf?", "café")] {
-            assert!(matches(pattern, name), "{pattern}");
+            assert!(glob_matches(pattern, name), "{pattern}");
         }
         for (pattern, name) in [("", "a"), ("*.log", "a.logs"), ("a?", "a")] {
-            assert!(!matches(pattern, name), "{pattern}");
+            assert!(!glob_matches(pattern, name), "{pattern}");
         }
     }
 
     #[test]
     fn ignoring_contents_still_reports_permissions_and_top_directories() {
         let rule =
-            Ignore { subject: Subject::File, pattern: "/var/log/*".into(), scope: Scope::Contents };
+            IgnoreRule { subject: Subject::File, pattern: "/var/log/*".into(), scope: Scope::Contents };
         let change = |name: &str, how| Change {
             subject: Subject::File,
             name: name.into(),

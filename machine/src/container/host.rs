@@ -11,7 +11,7 @@ use rustix::fs::Access;
 use rustix::process::{getegid, geteuid};
 use store_agent::container::{ID_COUNT, IdMapping};
 use store_core::{Context, Error, Result};
-use store_sandbox::has_ids;
+use store_sandbox::has_mapped_ids;
 use store_vmimage::Manifest;
 
 /// The first of the host's IDs that containers get when root runs `store`. Neither the shadow tools
@@ -124,11 +124,11 @@ impl UserMapping {
     pub(super) fn find() -> Result<Self> {
         // Before Linux 6.6, tmpfs has no `user.*` attributes, with which an overlay marks a
         // directory as replaced.
-        if !store_sandbox::kernel_is((6, 6)) {
+        if !store_sandbox::kernel_is_at_least((6, 6)) {
             return Err(Error::host("containers need Linux 6.6 or later").hint(USE_GUEST_HINT));
         }
         let uid = geteuid();
-        if uid.is_root() && has_ids(SHIFTED_FIRST_ID, ID_COUNT) {
+        if uid.is_root() && has_mapped_ids(SHIFTED_FIRST_ID, ID_COUNT) {
             return Ok(Self::Shifted);
         }
         // `/proc/sys` belongs to the host's root, under whichever ID that user has in this
@@ -142,7 +142,7 @@ impl UserMapping {
         }
         if uid.is_root() {
             let too_few = Self::OnlyRoot("the namespace that this runs in has too few IDs");
-            return Ok(if has_ids(1, ID_COUNT - 1) { Self::Subordinate(1, 1) } else { too_few });
+            return Ok(if has_mapped_ids(1, ID_COUNT - 1) { Self::Subordinate(1, 1) } else { too_few });
         }
         let path = std::env::var_os("PATH").unwrap_or_default();
         let has_helper =

@@ -18,14 +18,14 @@ use super::host::USE_GUEST_HINT;
 use super::supervisor::{ContainerHandles, Supervisor};
 use crate::agent::ConnectionState;
 use crate::console::Console;
-use crate::{Agent, End, Machine, Observer};
+use crate::{AgentClient, StopReason, Machine, Observer};
 
 /// A container that has been booted. Dropping it kills the container.
 pub(super) struct Container {
     supervisor: Supervisor,
     /// Becomes readable when the container's init process has ended.
     pidfd: OwnedFd,
-    agent: Agent,
+    agent: AgentClient,
     console_input: File,
     console: Console,
     /// When the connection to the agent was first found closed.
@@ -46,7 +46,7 @@ impl Container {
         // The console is non-blocking, so that typing fails instead of hanging if nothing reads it.
         rustix::io::ioctl_fionbio(&console, true).context("open a console")?;
         let console_input = console.try_clone().context("open a console")?.into();
-        let agent = Agent::connect(agent.into(), ConnectionState::default(), observer.clone())?;
+        let agent = AgentClient::connect(agent.into(), ConnectionState::default(), observer.clone())?;
         let console = Console::listen(console, observer);
         Ok(Self {
             supervisor,
@@ -84,11 +84,11 @@ impl Container {
 }
 
 impl Machine for Container {
-    fn agent(&self) -> &Agent {
+    fn agent(&self) -> &AgentClient {
         &self.agent
     }
 
-    fn ended(&self) -> Option<End> {
+    fn ended(&self) -> Option<StopReason> {
         if let Some(fault) = self.agent.fault() {
             return Some(End::Fault(fault.to_owned()));
         }
@@ -98,7 +98,7 @@ impl Machine for Container {
             if !self.agent.has_hung_up() {
                 return None;
             }
-            return End::without_agent(*self.agent_lost_at.get_or_init(Instant::now));
+            return StopReason::without_agent(*self.agent_lost_at.get_or_init(Instant::now));
         }
         // reboot(2) in a PID namespace kills init with SIGHUP for a restart, and SIGINT otherwise.
         let status = self.stop();

@@ -14,7 +14,7 @@ use store_vmimage::Hardware;
 use super::guest::Guest;
 use super::{Accelerator, Qemu, arguments};
 use crate::agent::ConnectionState;
-use crate::{End, Machine, Observer};
+use crate::{StopReason, Machine, Observer};
 
 pub(super) const DEVICE: &str = "/dev/kvm";
 /// The name of the cache file that holds the trial's result, and of the lock that guards it.
@@ -22,10 +22,10 @@ const TRIAL_CACHE_NAME: &str = "kvm-trial";
 const TRIAL_SUCCEEDED: &str = "a trial guest ran on it";
 
 /// The accelerator that was chosen.
-pub struct Choice {
+pub struct AcceleratorChoice {
     pub accelerator: Accelerator,
     /// A line for the user that says which accelerator is used, and why.
-    pub line: String,
+    pub explanation: String,
 }
 
 /// Chooses an accelerator. `qemu` must be set to KVM, for the trial. Fails if KVM is `requested`
@@ -34,9 +34,9 @@ pub(super) fn choose(
     qemu: &Qemu,
     boot_image: &StorePath,
     requested: Option<Accelerator>,
-) -> Result<Choice> {
+) -> Result<AcceleratorChoice> {
     let emulation = |reason: &str| {
-        Ok(Choice { accelerator: Accelerator::Tcg, line: format!("using emulation: {reason}") })
+        Ok(AcceleratorChoice { accelerator: Accelerator::Tcg, explanation: format!("using emulation: {reason}") })
     };
     if requested == Some(Accelerator::Tcg) {
         return emulation("it was asked for");
@@ -54,9 +54,9 @@ pub(super) fn choose(
         Err(error) => Err(error),
     };
     match result {
-        Ok(()) => Ok(Choice {
+        Ok(()) => Ok(AcceleratorChoice {
             accelerator: Accelerator::Kvm,
-            line: format!("using KVM: {TRIAL_SUCCEEDED}"),
+            explanation: format!("using KVM: {TRIAL_SUCCEEDED}"),
         }),
         Err(error) if requested.is_none() => emulation(&error.message),
         Err(error) => Err(error.during("KVM was asked for")),

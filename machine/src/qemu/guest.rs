@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use store_core::{Context, Error, Result, Scratch};
+use store_core::{Context, Error, Result, ScratchDirectory};
 use store_fuse::VirtioFs;
-use store_sandbox::{Process, Sandbox};
+use store_sandbox::{SandboxProcess, Sandbox};
 
 use super::arguments::{FIRST_PORT_FD, MACHINE_DIR};
 use super::migration::{self, DeviceState, SavedMachine};
@@ -19,7 +19,7 @@ use super::qmp::QmpClient;
 use super::{keys, output_file};
 use crate::agent::ConnectionState;
 use crate::console::Console;
-use crate::{Agent, Disks, End, Machine, Observer, sandbox_error};
+use crate::{AgentClient, Disks, StopReason, Machine, Observer, sandbox_error};
 
 const SCREENSHOT: &str = "screen.png";
 
@@ -45,8 +45,8 @@ pub(super) struct GuestStorage {
 
 /// A QEMU process that has been started. Dropping it kills the process.
 pub(super) struct Guest {
-    process: Process,
-    agent: Agent,
+    process: SandboxProcess,
+    agent: AgentClient,
     agent_peer: UnixStream,
     monitor: QmpClient,
     keyboard: UnixStream,
@@ -72,7 +72,7 @@ impl Guest {
         let QemuHandles { agent, agent_peer, monitor, keyboard, console, ram } = handles;
         keyboard.set_write_timeout(Some(Duration::from_secs(10))).context("create a socket")?;
         let process = sandbox.spawn().map_err(sandbox_error)?;
-        let agent = Agent::connect(agent, connection, observer.clone())?;
+        let agent = AgentClient::connect(agent, connection, observer.clone())?;
         let monitor = QmpClient::connect(monitor)?;
         let console = Console::listen(console, observer);
         Ok(Self {
@@ -103,7 +103,7 @@ impl Guest {
         })
     }
 
-    fn directory(&self) -> Result<&Scratch> {
+    fn directory(&self) -> Result<&ScratchDirectory> {
         self.storage
             .as_ref()
             .map(|storage| &storage.disks.directory)
@@ -112,15 +112,15 @@ impl Guest {
 }
 
 impl Machine for Guest {
-    fn agent(&self) -> &Agent {
+    fn agent(&self) -> &AgentClient {
         &self.agent
     }
 
-    fn ended(&self) -> Option<End> {
+    fn ended(&self) -> Option<StopReason> {
         if let Some(fault) = self.agent.fault() {
             return Some(End::Fault(fault.to_owned()));
         }
-        if let Some(fault) = self.storage.as_ref().and_then(|storage| storage.file_server.fault()) {
+        if let Some(fault) = self.storage.as_ref().and_then(|storage| storage.file_server.first_error()) {
             return Some(End::HostFault(format!("the host cannot serve its files: {fault}")));
         }
         let Some(status) = self.process.wait_timeout(Duration::ZERO) else {
@@ -130,7 +130,7 @@ impl Machine for Guest {
             if !self.needs_agent {
                 return None;
             }
-            return End::without_agent(self.monitor.port_closed()?);
+            return StopReason::without_agent(self.monitor.port_closed()?);
         };
         self.console.finish();
         Some(match self.monitor.wait_for_shutdown_reason().as_deref() {

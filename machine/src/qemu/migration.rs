@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use store_core::{Context, Error, Result, Scratch, files};
+use store_core::{Context, Error, Result, ScratchDirectory, files};
 
 use super::arguments::MACHINE_DIR;
 use super::output_file;
@@ -46,7 +46,7 @@ impl SavedMachine {
 
 /// Saves the devices of a paused guest. `directory` is the host's path of QEMU's writable
 /// directory.
-pub(super) fn save(monitor: &QmpClient, directory: &Scratch) -> Result<DeviceState> {
+pub(super) fn save(monitor: &QmpClient, directory: &ScratchDirectory) -> Result<DeviceState> {
     let events = monitor.events().iter().map(Value::to_string).collect();
     migrate(monitor, "migrate")?;
     let stream = output_file::read(&directory.join(STATE_FILE))?;
@@ -55,7 +55,7 @@ pub(super) fn save(monitor: &QmpClient, directory: &Scratch) -> Result<DeviceSta
 }
 
 /// Loads the devices into a QEMU that was started with `-incoming defer`.
-pub(super) fn load(monitor: &QmpClient, directory: &Scratch, devices: DeviceState) -> Result<()> {
+pub(super) fn load(monitor: &QmpClient, directory: &ScratchDirectory, devices: DeviceState) -> Result<()> {
     let file = directory.join(STATE_FILE);
     // QEMU could have left a link here, which the write would follow.
     files::remove(&file)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Station;
+use super::MachineId;
 
 /// A fault on the path from one machine to another.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub enum Fault {
 /// All current faults of a switch.
 pub(super) struct Faults {
     /// The faults of each path, by its sender and its receiver. Several faults on one path add up.
-    pub paths: HashMap<(Station, Station), Vec<Fault>>,
+    pub paths: HashMap<(MachineId, MachineId), Vec<Fault>>,
     /// Has a fixed seed, so that the random effects depend only on the order of the frames.
     pub rng: fastrand::Rng,
 }
@@ -33,7 +33,7 @@ impl Default for Faults {
 }
 
 impl Faults {
-    pub(super) fn add(&mut self, from: Station, to: Station, fault: Fault) {
+    pub(super) fn add(&mut self, from: MachineId, to: MachineId, fault: Fault) {
         self.paths.entry((from, to)).or_default().push(fault);
     }
 
@@ -41,13 +41,13 @@ impl Faults {
         self.paths.clear();
     }
 
-    pub(super) fn is_cut(&self, from: Station, to: Station) -> bool {
+    pub(super) fn is_cut(&self, from: MachineId, to: MachineId) -> bool {
         self.paths.get(&(from, to)).into_iter().flatten().any(|fault| matches!(fault, Fault::Cut))
     }
 
     /// Applies the faults of a path to one frame. Returns the frame's delay, or `None` if the frame
     /// is lost.
-    pub(super) fn pass(&mut self, from: Station, to: Station) -> Option<Duration> {
+    pub(super) fn pass(&mut self, from: MachineId, to: MachineId) -> Option<Duration> {
         let mut delay = Duration::ZERO;
         for fault in self.paths.get(&(from, to)).into_iter().flatten() {
             match *fault {

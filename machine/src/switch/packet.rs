@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Station;
+use super::MachineId;
 
 /// The EtherTypes of 802.1Q and 802.1ad tags.
 const VLAN_ETHER_TYPES: [u16; 2] = [0x8100, 0x88a8];
@@ -34,9 +34,9 @@ pub struct Packet {
 
 /// Selects packets. A field that is `None` matches every packet.
 #[derive(Default)]
-pub struct Filter {
-    pub from: Option<Station>,
-    pub to: Option<Station>,
+pub struct PacketFilter {
+    pub from: Option<MachineId>,
+    pub to: Option<MachineId>,
     /// Matches either the source port or the destination port.
     pub port: Option<u16>,
     pub protocols: Option<&'static [u8]>,
@@ -99,8 +99,8 @@ impl Packet {
     }
 }
 
-impl Filter {
-    pub(super) fn matches(&self, from: Station, to: Station, packet: &Packet) -> bool {
+impl PacketFilter {
+    pub(super) fn matches(&self, from: MachineId, to: MachineId, packet: &Packet) -> bool {
         self.from.is_none_or(|wanted| wanted == from)
             && self.to.is_none_or(|wanted| wanted == to)
             && self.port.is_none_or(|port| {

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use super::Station;
+use super::MachineId;
 
 const PREFIX_SIZE: usize = 4;
 /// The largest frame that QEMU handles.
@@ -30,17 +30,17 @@ pub(super) struct Frame(Arc<[u8]>);
 /// their order.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Flow {
-    pub sender: Station,
+    pub sender: MachineId,
     /// For a routed packet, the origin and the target whose faults are applied on this hop.
-    pub ends: Option<(Station, Station)>,
+    pub ends: Option<(MachineId, MachineId)>,
 }
 
 /// The state of an [`Outbox`] in a snapshot. The durations count from the moment of the snapshot.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedQueue {
-    frames: Vec<(Duration, Station, Vec<u8>)>,
+    frames: Vec<(Duration, MachineId, Vec<u8>)>,
     latest: Vec<(Flow, Duration)>,
-    healed: HashSet<Station>,
+    healed: HashSet<MachineId>,
 }
 
 /// The frames on their way to one port.
@@ -56,7 +56,7 @@ pub(super) struct Outbox {
 #[derive(Default)]
 struct Queue {
     /// Each frame with its sender, ordered by when it is due and then by its sequence number.
-    frames: BTreeMap<(Instant, u64), (Station, Frame)>,
+    frames: BTreeMap<(Instant, u64), (MachineId, Frame)>,
     /// The sequence number of the latest frame.
     sequence_number: u64,
     /// The total size of `frames`.
@@ -64,7 +64,7 @@ struct Queue {
     /// When each flow's latest frame is due. No later frame of that flow is delivered earlier.
     latest: HashMap<Flow, Instant>,
     /// The senders that have sent nothing since the faults were cleared. Their frames may still be delayed.
-    healed: HashSet<Station>,
+    healed: HashSet<MachineId>,
     closed: bool,
     /// When delivery was suspended for a snapshot. The frames' delays do not elapse meanwhile.
     held_since: Option<Instant>,
@@ -101,14 +101,14 @@ impl Queue {
         self.held_since.unwrap_or_else(Instant::now)
     }
 
-    fn push(&mut self, due: Instant, sender: Station, frame: Frame) {
+    fn push(&mut self, due: Instant, sender: MachineId, frame: Frame) {
         self.sequence_number += 1;
         self.bytes += frame.0.len();
         self.frames.insert((due, self.sequence_number), (sender, frame));
     }
 
     /// Makes all the delayed frames of a sender due now.
-    fn flush(&mut self, sender: Station) {
+    fn flush(&mut self, sender: MachineId) {
         let now = self.now();
         let delayed = self.frames.extract_if((now, 0).., |_, (from, _)| *from == sender);
         let delayed: Vec<_> =

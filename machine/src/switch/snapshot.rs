@@ -9,27 +9,27 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::port::{Outbox, SavedQueue};
-use super::{Fault, Packet, Port, Station, Switch};
+use super::{Fault, Packet, Port, MachineId, Switch};
 use crate::drain::{SNAPSHOT_TIMEOUT, wait_until};
 
 /// A machine, and the index of one of its network interfaces. Unlike a port's ID, this is the same
 /// after a restore.
-type InterfaceId = (Station, usize);
+type InterfaceId = (MachineId, usize);
 
 /// The saved state of a switch.
 #[derive(Serialize, Deserialize)]
-pub struct Traffic {
+pub struct SwitchSnapshot {
     /// The frames that are waiting for each interface.
     queues: Vec<(InterfaceId, SavedQueue)>,
     /// The interface behind each MAC address, for each VLAN.
     learned: Vec<((u16, [u8; 6]), InterfaceId)>,
     /// The faults of each path, by its sender and its receiver.
-    faults: Vec<((Station, Station), Vec<Fault>)>,
+    faults: Vec<((MachineId, MachineId), Vec<Fault>)>,
     /// The state of the random number generator for loss and jitter.
     #[serde(rename = "dice")]
     rng_seed: u64,
     /// The delivered packet headers, each with its sender, its receiver and its sequence number.
-    delivered: Vec<((Station, Station, Packet), u64)>,
+    delivered: Vec<((MachineId, MachineId, Packet), u64)>,
     /// The sequence number of the latest delivery.
     count: u64,
     /// The packet headers whose faults were applied on their way to a router.
@@ -41,16 +41,16 @@ pub struct Traffic {
 #[derive(Debug, PartialEq)]
 pub enum InFlight {
     /// This machine has not read frames from the switch.
-    To(Station),
+    To(MachineId),
     /// The switch has not read frames from this machine.
-    From(Station),
+    From(MachineId),
 }
 
 impl Switch {
     /// Suspends delivery to these machines, and waits until they have read the frames that were
     /// already written. QEMU would drop those frames when it pauses a guest. If a machine does not
     /// read them, [`Self::save`] fails until that machine is released.
-    pub fn hold(&self, machine_ids: &[Station]) {
+    pub fn hold(&self, machine_ids: &[MachineId]) {
         let outboxes = self.outboxes(machine_ids);
         for outbox in &outboxes {
             outbox.hold();
@@ -63,14 +63,14 @@ impl Switch {
     }
 
     /// Resumes delivery to these machines.
-    pub fn release(&self, machine_ids: &[Station]) {
+    pub fn release(&self, machine_ids: &[MachineId]) {
         for outbox in self.outboxes(machine_ids) {
             outbox.release();
         }
     }
 
     /// Returns the switch's state. All machines must be held and frozen.
-    pub fn save(&self) -> Result<Traffic, InFlight> {
+    pub fn save(&self) -> Result<SwitchSnapshot, InFlight> {
         self.drain(None)?;
         let state = self.0.lock();
         let queue = |port: &Port| {
@@ -79,7 +79,7 @@ impl Switch {
         let learned = state.mac_table.iter();
         let learned =
             learned.filter_map(|(key, to)| Some((*key, state.ports.get(to)?.interface_id())));
-        Ok(Traffic {
+        Ok(SwitchSnapshot {
             queues: state.ports.values().map(queue).collect::<Result<_, _>>()?,
             learned: learned.collect(),
             faults: state.faults.paths.clone().into_iter().collect(),
@@ -91,8 +91,8 @@ impl Switch {
     }
 
     /// Loads a saved state into a new switch that has the same ports. All ports are left held.
-    pub fn restore(&self, snapshot: Traffic) {
-        let Traffic { queues, learned, faults, rng_seed, delivered, count, routed } = snapshot;
+    pub fn restore(&self, snapshot: SwitchSnapshot) {
+        let SwitchSnapshot { queues, learned, faults, rng_seed, delivered, count, routed } = snapshot;
         let state = &mut *self.0.lock();
         let find =
             |interface| state.ports.iter().find(|(_, port)| port.interface_id() == interface);
@@ -116,14 +116,14 @@ impl Switch {
 
     /// Mixes `number` into the random number generator, so that forks with different numbers see
     /// different loss and jitter.
-    pub fn shuffle(&self, number: u64) {
+    pub fn reseed_faults(&self, number: u64) {
         let rng = &mut self.0.lock().faults.rng;
         rng.seed(rng.get_seed() ^ fastrand::Rng::with_seed(number).u64(..));
     }
 
     /// Waits until the switch has forwarded all frames that one machine has sent, or that all have
     /// sent if that is `None`.
-    pub(super) fn drain(&self, machine_id: Option<Station>) -> Result<(), InFlight> {
+    pub(super) fn drain(&self, machine_id: Option<MachineId>) -> Result<(), InFlight> {
         let is_selected =
             |port: &&Port| machine_id.is_none_or(|selected| selected == port.machine_id);
         let readers: Vec<_> = self
@@ -142,7 +142,7 @@ impl Switch {
         Ok(())
     }
 
-    fn outboxes(&self, machine_ids: &[Station]) -> Vec<Arc<Outbox>> {
+    fn outboxes(&self, machine_ids: &[MachineId]) -> Vec<Arc<Outbox>> {
         let state = self.0.lock();
         let ports = state.ports.values().filter(|port| machine_ids.contains(&port.machine_id));
         ports.map(|port| port.outbox.clone()).collect()

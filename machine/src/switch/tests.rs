@@ -199,7 +199,7 @@ fn a_delivered_packet_is_found_once() {
     write(&a, &datagram(1, 2, 1));
     receive(&b);
     let take =
-        |from, port| switch.take_packet(&Filter { from: Some(from), port, ..Filter::default() });
+        |from, port| switch.take_packet(&PacketFilter { from: Some(from), port, ..PacketFilter::default() });
     assert_eq!([take(1, None), take(0, Some(54))], [None, None]);
     assert_eq!(
         take(0, Some(53)).map(|(_, to, packet)| (to, packet.ports)),
@@ -231,8 +231,8 @@ fn a_restored_switch_has_the_queued_frames_and_the_faults() {
 #[test]
 fn an_isolated_machine_receives_nothing_until_it_sends() {
     let (switch, [a, b, c]) = switch_with_machines([1, 1, 1]);
-    switch.seclude(0);
-    switch.seclude(2);
+    switch.isolate_during_boot(0);
+    switch.isolate_during_boot(2);
     let mut igmp = datagram(3, 1, 9);
     igmp[27] = 2;
     write(&c, &igmp);
@@ -240,7 +240,7 @@ fn an_isolated_machine_receives_nothing_until_it_sends() {
     switch.drain(None).unwrap();
     send(&a, BROADCAST, 2, 2);
     assert_eq!(receive(&b), 2);
-    assert_eq!([switch.admit(0), switch.admit(2)], [false, true]);
+    assert_eq!([switch.end_isolation(0), switch.end_isolation(2)], [false, true]);
     send(&b, BROADCAST, 4, 3);
     assert_eq!([receive(&a), receive(&c)], [3, 3]);
 }

@@ -27,9 +27,9 @@ impl Transport for DirectoryTransport {
         let path = self.0.join(name);
         // A new cache is as private as the store. Its files follow the umask, so the mode of the top
         // directory alone decides who can use the cache.
-        files::create_private_folder(&self.0)?;
+        files::create_private_directory(&self.0)?;
         if let Some(parent) = path.parent() {
-            files::create_folder(parent)?;
+            files::create_directory(parent)?;
         }
         files::write_atomically(&path, bytes)
     }

@@ -10,7 +10,7 @@ use std::process::{self, Command};
 use bazel_remote_apis::google::protobuf;
 use prost::Message;
 use serde::Serialize;
-use store_core::{Claim, Context, Result, Store, StorePath};
+use store_core::{ClaimedInfo, Context, Result, Store, StorePath};
 
 use super::action_files::{
     ActionManifest, INPUTS_DIRECTORY, MANIFEST_FILE, OBJECTS_FILE, RESULT_FILE, describe_nar,
@@ -46,7 +46,7 @@ impl Action {
             let nar = Blob::for_object(store, &info)?;
             // The deriver of an object can differ between hosts, and must not change the action.
             let narinfo =
-                describe_nar(Claim { deriver: None, ..Claim::of(info)? }, nar.size() as u64);
+                describe_nar(ClaimedInfo { deriver: None, ..ClaimedInfo::of(info)? }, nar.size() as u64);
             narinfos.push(narinfo.to_text());
             nars.insert(narinfo.url, nar);
         }

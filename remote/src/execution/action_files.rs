@@ -9,9 +9,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use store_builder::Fulfilment;
+use store_builder::RemoteResult;
 use store_core::{
-    Arrival, Claim, Context, Error, ErrorCategory, FailureHistory, Result, Store, transfer,
+    UnpackedNar, ClaimedInfo, Context, Error, ErrorCategory, FailureHistory, Result, Store, transfer,
 };
 
 use crate::nar::compressed_nar;
@@ -78,14 +78,14 @@ impl WorkerResult {
     /// `store` is `None` if the worker has failed before it could open a store.
     pub(super) fn pack(
         store: Option<&Store>,
-        result: Fulfilment,
+        result: RemoteResult,
         objects_file: &Path,
     ) -> Result<Self> {
         let mut file = File::create(objects_file).path_context("create", objects_file)?;
         let mut outputs = Vec::new();
         if let Some(store) = store {
             for (name, object) in result.outputs {
-                let claim = Claim::of(store.info(&object)?)?;
+                let claim = ClaimedInfo::of(store.info(&object)?)?;
                 let nar = compressed_nar(store, &object, claim.nar_size)?;
                 file.write_all(&nar).path_context("write", objects_file)?;
                 outputs.push((name, describe_nar(claim, nar.len() as u64).to_text()));
@@ -98,7 +98,7 @@ impl WorkerResult {
                 message,
                 hint,
             }),
-            is_cached: result.is_remembered,
+            is_cached: result.is_cache_hit,
             histories: result.histories,
             is_flaky: result.is_flaky,
             failed_as_root: false,
@@ -106,7 +106,7 @@ impl WorkerResult {
     }
 
     /// Adds the job's outputs from `objects_file` to the store. This runs on the client.
-    pub(super) fn unpack(self, store: &Store, objects_file: &Path) -> Result<Fulfilment> {
+    pub(super) fn unpack(self, store: &Store, objects_file: &Path) -> Result<RemoteResult> {
         let mut file = File::open(objects_file).path_context("read", objects_file)?;
         let mut outputs = BTreeMap::new();
         let mut unpacked = Vec::new();
@@ -125,10 +125,10 @@ impl WorkerResult {
             // Say which host it is that lacks something.
             if category == ErrorCategory::Host { error.during("on the worker") } else { error }
         });
-        Ok(Fulfilment {
+        Ok(RemoteResult {
             outputs,
             failure,
-            is_remembered: self.is_cached,
+            is_cache_hit: self.is_cached,
             histories: self.histories,
             is_flaky: self.is_flaky,
         })
@@ -136,7 +136,7 @@ impl WorkerResult {
 }
 
 /// Creates the narinfo for a NAR that is compressed with zstd to `compressed_size` bytes.
-pub(super) fn describe_nar(claim: Claim, compressed_size: u64) -> NarInfo {
+pub(super) fn describe_nar(claim: ClaimedInfo, compressed_size: u64) -> NarInfo {
     let file_name = NarInfo::file_name(&claim.path).replace("narinfo", "nar.zst");
     NarInfo { file_size: Some(compressed_size), ..NarInfo::new(claim, file_name, "zstd") }
 }
@@ -148,9 +148,9 @@ pub(super) fn parse_narinfo(text: &str) -> Result<NarInfo> {
 /// Unpacks a NAR that is compressed with zstd, and checks it against `claim`. The object is not registered yet.
 pub(super) fn unpack_compressed_nar(
     store: &Store,
-    claim: &Claim,
+    claim: &ClaimedInfo,
     compressed: impl Read,
-) -> Result<Arrival> {
+) -> Result<UnpackedNar> {
     let nar = zstd::Decoder::with_buffer(BufReader::with_capacity(READ_BUFFER_SIZE, compressed))
         .context("decompress")?;
     transfer::unpack_nar(store, claim, nar)
@@ -168,9 +168,9 @@ mod tests {
         let library = worker.add_built("library", "code", &[], &[]);
         let app = worker.add_built("app", "more code", &[&library], &[]);
         let outputs = BTreeMap::from([("bin".into(), app), ("lib".into(), library)]);
-        let result = Fulfilment {
+        let result = RemoteResult {
             outputs: outputs.clone(),
-            ..Fulfilment::failed(Error::host("no KVM").hint("enable it"))
+            ..RemoteResult::failed(Error::host("no KVM").hint("enable it"))
         };
         let objects_file = worker.temporary_path();
         let json =

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use bazel_remote_apis::google::bytestream::ReadRequest;
 use parking_lot::Mutex;
-use store_builder::tail;
+use store_builder::log_tail;
 use store_core::{Context, Result};
 
 use super::connection::Connection;
@@ -90,7 +90,7 @@ impl LogStream<'_> {
 
     /// Returns the last lines of the stream, formatted to be appended to an error message.
     pub(super) fn last_lines(&self) -> String {
-        tail(&self.tail.lock())
+        log_tail(&self.tail.lock())
     }
 
     /// Makes [`last_lines`](Self::last_lines) return the end of `output`, without showing any of it.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use store_builder::{Fulfilment, Order};
+use store_builder::{RemoteResult, WorkerRequest};
 use store_core::{CancellationToken, Context, Error, Result, Store, files, transfer};
 
 use super::action_files::{
@@ -30,10 +30,10 @@ const MAX_REPORT_TIME: Duration = Duration::from_secs(10);
 pub fn run_worker(
     sandbox_check: Result<()>,
     cancellation: &CancellationToken,
-    run_job: impl FnOnce(&Arc<Store>, &Order) -> Result<Fulfilment>,
+    run_job: impl FnOnce(&Arc<Store>, &WorkerRequest) -> Result<RemoteResult>,
 ) -> Result<bool> {
     let manifest = fs::read(MANIFEST_FILE).path_context("read", MANIFEST_FILE.as_ref())?;
-    let manifest: ActionManifest<Order> =
+    let manifest: ActionManifest<WorkerRequest> =
         serde_json::from_slice(&manifest).path_context("read", MANIFEST_FILE.as_ref())?;
     let is_test = manifest.job.settings.is_some();
     let deadline = match manifest.timeout {
@@ -50,7 +50,7 @@ pub fn run_worker(
         unpack_inputs(&store, &manifest.narinfos)?;
         run_job(&store, &manifest.job)
     });
-    let mut result = result.unwrap_or_else(Fulfilment::failed);
+    let mut result = result.unwrap_or_else(RemoteResult::failed);
     if result.failure.is_some() && cancellation.is_cancelled() {
         let has_timed_out = deadline.is_some_and(|deadline| Instant::now() >= deadline);
         result.failure = Some(if has_timed_out {

@@ -9,7 +9,7 @@ use std::mem;
 use std::path::Path;
 
 use store_core::{
-    CAHash, CachedResult, Digest, IgnoredFiles, IgnoredFilesTable, Kind, ObjectInfo, Output,
+    CAHash, CachedResult, Digest, IgnoredFiles, IgnoredFilesTable, EntryKind, ObjectInfo, DerivationOutput,
     Result, Store, StorePath,
 };
 

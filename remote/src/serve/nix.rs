@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
-use store_core::{CacheEntry, Claim, HistoryKey, StorePath};
+use store_core::{CacheEntry, ClaimedInfo, HistoryKey, StorePath};
 
 pub(super) use self::nars::NarTransfers;
 use super::body::{Content, PLAIN_TEXT, Response, ResponseBody, empty_response};
@@ -157,10 +157,10 @@ fn signatures_for(state: &ServerState, fingerprint: &str) -> BTreeSet<String> {
 }
 
 /// Returns the metadata of the object whose store path has this hash, and marks the object as used.
-fn find_object(state: &ServerState, hash: &str) -> Result<Claim, RequestError> {
+fn find_object(state: &ServerState, hash: &str) -> Result<ClaimedInfo, RequestError> {
     let store = &state.storage.reader;
     let info = store.info_by_hash(hash).filter(|info| store.mark_used(&info.path));
-    Ok(Claim::of(info.ok_or_else(RequestError::not_found)?)?)
+    Ok(ClaimedInfo::of(info.ok_or_else(RequestError::not_found)?)?)
 }
 
 /// Returns the cache key or the history key in a name of the form `results/KEY.json`.

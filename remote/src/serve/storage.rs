@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use hyper::StatusCode;
 use parking_lot::{Mutex, RwLock};
-use store_builder::size;
+use store_builder::format_size;
 use store_core::{GarbageCollector, GcOptions, Result, Store};
 
 use super::error::RequestError;
@@ -53,7 +53,7 @@ impl ServerStorage {
     pub(super) fn open(directory: &Path, max_size: u64) -> Result<Self> {
         let storage = Self {
             scratch_store: Store::open(directory)?,
-            reader: Store::open_to_look(directory)?,
+            reader: Store::open_unpinned(directory)?,
             writer: Mutex::new(None),
             eviction: RwLock::new(LastEviction { time: Instant::now(), has_failed: false }),
             max_size,
@@ -73,7 +73,7 @@ impl ServerStorage {
     ) -> Result<T, RequestError> {
         let bytes = bytes.saturating_add(OBJECT_OVERHEAD);
         if bytes > self.max_size {
-            let message = format!("it is larger than the whole cache of {}", size(self.max_size));
+            let message = format!("it is larger than the whole cache of {}", format_size(self.max_size));
             return Err(RequestError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         let size_after_write =
@@ -103,7 +103,7 @@ impl ServerStorage {
             if !fits() {
                 let message = format!(
                     "links and running commands keep nearly all of {}",
-                    size(self.max_size)
+                    format_size(self.max_size)
                 );
                 return Err(RequestError::new(StatusCode::INSUFFICIENT_STORAGE, message));
             }
@@ -138,7 +138,7 @@ impl ServerStorage {
         let mut writer = self.writer.lock();
         match &*writer {
             Some(store) => Ok(store.clone()),
-            None => Ok(writer.insert(Arc::new(Store::open(self.reader.root())?)).clone()),
+            None => Ok(writer.insert(Arc::new(Store::open(self.reader.directory())?)).clone()),
         }
     }
 
@@ -161,7 +161,7 @@ impl ServerStorage {
 
 #[cfg(test)]
 mod tests {
-    use store_core::{GcRoots, StorePath, Text};
+    use store_core::{GcRoots, StorePath, TextObject};
 
     use super::*;
     use crate::test_support::TestStore;
@@ -171,7 +171,7 @@ mod tests {
     const OBJECT_SIZE: usize = 270 << 10;
 
     fn write_object(storage: &ServerStorage, number: u8) -> Result<StorePath, RequestError> {
-        let text = Text::new("object", vec![number; OBJECT_SIZE], [].into()).unwrap();
+        let text = TextObject::new("object", vec![number; OBJECT_SIZE], [].into()).unwrap();
         storage.write(OBJECT_SIZE as u64, |store| store.add_texts([&text]))?;
         Ok(text.path().clone())
     }
@@ -179,7 +179,7 @@ mod tests {
     #[test]
     fn objects_are_evicted_to_make_room_unless_a_link_keeps_them() {
         let store = TestStore::new();
-        let storage = ServerStorage::open(store.root(), MAX_SIZE).unwrap();
+        let storage = ServerStorage::open(store.directory(), MAX_SIZE).unwrap();
         let linked = write_object(&storage, 0).unwrap();
         GcRoots::new(&storage.reader).add_link(&store.temporary_path(), &linked).unwrap();
         for number in 1..8 {
@@ -196,7 +196,7 @@ mod tests {
     #[test]
     fn a_write_is_refused_if_no_room_can_be_made() {
         let store = TestStore::new();
-        let storage = ServerStorage::open(store.root(), MAX_SIZE).unwrap();
+        let storage = ServerStorage::open(store.directory(), MAX_SIZE).unwrap();
         assert_eq!(
             storage.write(MAX_SIZE, |_| Ok(())).unwrap_err().status,
             StatusCode::PAYLOAD_TOO_LARGE

@@ -111,7 +111,7 @@ impl AccessTokens {
 pub fn default_token_file(state_directory: &Path) -> Result<PathBuf> {
     let file = state_directory.join("serve-token");
     if !file.exists() {
-        files::create_private_folder(state_directory)?;
+        files::create_private_directory(state_directory)?;
         files::create_private_file(&file, format!("{}\n", random_token()?).as_bytes())?;
     }
     Ok(file)

@@ -9,8 +9,8 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONTENT_ENCODING, CONTENT_RANGE};
 use hyper::{Request, StatusCode};
-use store_builder::size;
-use store_core::{Context, HashAlgorithm, Hasher, NixHash, Scratch};
+use store_builder::format_size;
+use store_core::{Context, HashAlgorithm, Hasher, NixHash, ScratchDirectory};
 use tokio::time::{Instant, timeout_at};
 
 use super::ServerState;
@@ -26,7 +26,7 @@ static TEMPORARY_BYTES: AtomicU64 = AtomicU64::new(0);
 
 /// The complete body of a request, in a temporary file that is removed when this is dropped.
 pub(super) struct Upload {
-    scratch: Scratch,
+    scratch: ScratchDirectory,
     pub size: u64,
     pub sha256: NixHash,
     _counted: CountedBytes,
@@ -119,7 +119,7 @@ async fn receive_chunks(
     loop {
         // The hint is what remains of `Content-Length`, so an oversized upload is refused before it is read.
         if received.saturating_add(body.size_hint().lower()) > max_size {
-            let message = format!("it is over the limit of {}", size(max_size));
+            let message = format!("it is over the limit of {}", format_size(max_size));
             return Err(RequestError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         let chunk = match timeout_at(deadline, body.frame()).await {

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 use bstr::{BString, ByteSlice};
 
-use super::{Derivation, Output};
+use super::{Derivation, DerivationOutput};
 use crate::{
     CAHash, ContentAddressMethod, Error, HashAlgorithm, NixHash, Result, STORE_DIR, StorePath,
     nixbase32,
@@ -208,7 +208,7 @@ impl AtermParser<'_> {
 
     /// Parses `(NAME,PATH,METHOD AND ALGORITHM,HASH)`. The fields that are empty decide the kind of
     /// output.
-    fn output(&mut self) -> Option<(String, Output)> {
+    fn output(&mut self) -> Option<(String, DerivationOutput)> {
         let name = self.expect("(")?.text()?;
         let path = self.expect(",")?.text()?;
         let kind = self.expect(",")?.text()?;

@@ -3,7 +3,7 @@
 
 use nix_derivation::StructuredAttrsFiles;
 
-use crate::{Derivation, Error, Output, Outputs, Result};
+use crate::{Derivation, Error, DerivationOutput, Outputs, Result};
 
 const JSON_VARIABLE: &str = "__json";
 

@@ -13,12 +13,12 @@ const MAX_LENGTH: usize = 4096 - 2 * 256;
 
 /// A path that is short enough for the kernel. A longer path is replaced by `/proc/self/fd/N/REST`,
 /// where `N` is an open directory above the file. So the path is valid only while this value lives.
-pub struct Short {
+pub struct ShortPath {
     path: PathBuf,
     _ancestor: Option<OwnedFd>,
 }
 
-impl Short {
+impl ShortPath {
     /// Shortens `path` if necessary. The directories above `path` must exist.
     pub fn new(path: PathBuf) -> Result<Self> {
         if path.as_os_str().len() <= MAX_LENGTH {
@@ -48,13 +48,13 @@ impl Short {
 }
 
 /// Wraps a path that is known to be short enough.
-impl From<PathBuf> for Short {
+impl From<PathBuf> for ShortPath {
     fn from(path: PathBuf) -> Self {
         Self { path, _ancestor: None }
     }
 }
 
-impl Deref for Short {
+impl Deref for ShortPath {
     type Target = Path;
 
     fn deref(&self) -> &Path {

@@ -33,13 +33,13 @@ impl CacheItem {
         let handled_separately = [CACHE_ENTRIES, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES];
         let mut items = Vec::new();
         for name in store.list(CACHE)? {
-            let path = store.root().join(CACHE).join(name);
+            let path = store.directory().join(CACHE).join(name);
             if path.is_dir() && !handled_separately.iter().any(|suffix| path.ends_with(suffix)) {
                 items.push(Self { is_directory: true, ..Self::measure(path) });
             }
         }
         for name in store.list(CACHE_ENTRIES)? {
-            items.push(Self::measure(store.root().join(CACHE_ENTRIES).join(name)));
+            items.push(Self::measure(store.directory().join(CACHE_ENTRIES).join(name)));
         }
         Ok(items)
     }
@@ -68,14 +68,14 @@ impl CacheItem {
             return Ok(true);
         }
         // This lock keeps new commands from starting.
-        let _lock = lock_store_directory(store.root())?;
+        let _lock = lock_store_directory(store.directory())?;
         if !store.list(PROCESSES)?.is_empty() {
             return Ok(false);
         }
         if !dry_run {
             // No command may ever find a half-deleted directory, so it is first moved to `tmp/`. If
             // the collector is killed, the next command finishes deleting it there.
-            let moved = store.root().join(PROCESSES).join("cache");
+            let moved = store.directory().join(PROCESSES).join("cache");
             let was_moved = fs::rename(&self.path, &moved).is_ok();
             files::remove(if was_moved { &moved } else { &self.path })?;
         }

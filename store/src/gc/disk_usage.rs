@@ -9,7 +9,7 @@ use crate::layout::{
     CACHE_ENTRIES, FAILURES, FORMAT_FILE, OBSOLETE_INDEX_FILES, ROOTFS_COPIES,
     SHIFTED_ROOTFS_COPIES, SUBDIRECTORIES,
 };
-use crate::{Kind, Store, Tree};
+use crate::{EntryKind, Store, Tree};
 
 /// The assumed block size of the file system.
 pub(super) const BLOCK_SIZE: u64 = 4096;
@@ -54,11 +54,11 @@ pub(super) fn overhead(store: &Store) -> u64 {
     let other_names = ["", FORMAT_FILE, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES, CACHE_ENTRIES];
     let mut bytes = 0;
     for name in SUBDIRECTORIES.iter().chain(&OBSOLETE_INDEX_FILES).chain(&other_names) {
-        if let Ok(metadata) = store.root().join(name).metadata() {
+        if let Ok(metadata) = store.directory().join(name).metadata() {
             bytes += of_file(&metadata);
         }
     }
-    walk(&store.root().join(FAILURES), |metadata| bytes += of_file(metadata));
+    walk(&store.directory().join(FAILURES), |metadata| bytes += of_file(metadata));
     bytes
 }
 

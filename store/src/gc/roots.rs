@@ -22,7 +22,7 @@ pub struct GcRoots<'a> {
 
 /// One thing that keeps an object alive.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Holder {
+pub enum GcRoot {
     /// A symlink that was created with [`GcRoots::add_link`].
     Link(PathBuf),
     /// A running `store` command that has pinned the object.
@@ -32,7 +32,7 @@ pub enum Holder {
     Process(u32),
 }
 
-type RootsByObject = BTreeMap<StorePath, Vec<Holder>>;
+type RootsByObject = BTreeMap<StorePath, Vec<GcRoot>>;
 
 impl<'a> GcRoots<'a> {
     pub fn new(store: &'a Store) -> Self {
@@ -47,7 +47,7 @@ impl<'a> GcRoots<'a> {
         let parent = link.with_file_name(".").canonicalize().path_context("create", &link)?;
         let link = parent.join(link.file_name().unwrap_or_default());
         // The collector finds the link through a second symlink, in the store's `links/`.
-        let links_directory = self.store.root().join(LINKS);
+        let links_directory = self.store.directory().join(LINKS);
         let link_hash = blake3::hash(link.as_os_str().as_bytes());
         let indirect_link = links_directory.join(link_hash.to_string());
         // Without the lock, a collector that ran between the two steps would delete the indirect
@@ -77,7 +77,7 @@ impl<'a> GcRoots<'a> {
     }
 
     /// Returns the objects that are directly kept alive, each with its GC roots.
-    pub fn list(&self) -> Result<BTreeMap<StorePath, Vec<Holder>>> {
+    pub fn list(&self) -> Result<BTreeMap<StorePath, Vec<GcRoot>>> {
         self.find(|_| Ok(()))
     }
 
@@ -88,7 +88,7 @@ impl<'a> GcRoots<'a> {
 
     fn find(&self, on_stale_link: fn(&Path) -> Result<()>) -> Result<RootsByObject> {
         let mut roots = RootsByObject::new();
-        let mut add = |path: StorePath, root: Holder| {
+        let mut add = |path: StorePath, root: GcRoot| {
             let known = roots.entry(path).or_default();
             if !known.contains(&root) {
                 known.push(root);
@@ -100,14 +100,14 @@ impl<'a> GcRoots<'a> {
             add(path, Holder::Command);
         }
         for name in self.store.list(LINKS)? {
-            let indirect_link = self.store.root().join(LINKS).join(name);
+            let indirect_link = self.store.directory().join(LINKS).join(name);
             match self.follow_indirect_link(&indirect_link)? {
                 Some((link, path)) => add(path, Holder::Link(link)),
                 None => on_stale_link(&indirect_link)?,
             }
         }
         // Joining the empty name adds a trailing slash.
-        let prefix = self.store.root().join(OBJECTS).join("").into_os_string();
+        let prefix = self.store.directory().join(OBJECTS).join("").into_os_string();
         for pid in other_process_ids() {
             for text in process_strings(pid) {
                 for path in objects_mentioned_in(&text, prefix.as_bytes()) {
@@ -122,7 +122,7 @@ impl<'a> GcRoots<'a> {
     fn pinned_objects(&self) -> Result<Vec<StorePath>> {
         let mut pins: HashSet<Pin> = HashSet::new();
         for name in self.store.list(PROCESSES)? {
-            let pins_file = self.store.root().join(PROCESSES).join(name).join(PINS_FILE);
+            let pins_file = self.store.directory().join(PROCESSES).join(name).join(PINS_FILE);
             if let Some(bytes) = files::read_optional(&pins_file)? {
                 pins.extend(bytes.as_chunks().0);
             }

@@ -41,12 +41,12 @@ pub(super) fn remove_leftovers(store: &Store) -> Result<()> {
             // Another command may be adding the same object again, so check again under the lock.
             let _lock = store.locks.lock_registration()?;
             let names = batch.par_iter().filter(|name| !has_record(name));
-            names.try_for_each(|name| files::remove(&store.root().join(directory).join(name)))?;
+            names.try_for_each(|name| files::remove(&store.directory().join(directory).join(name)))?;
         }
     }
     store.cache().remove_dangling_realisations()?;
     for name in OBSOLETE_INDEX_FILES {
-        files::remove(&store.root().join(name))?;
+        files::remove(&store.directory().join(name))?;
     }
     Ok(())
 }
@@ -62,7 +62,7 @@ pub(super) fn leftover_bytes(store: &Store, inventory: &Inventory) -> Result<u64
             if parse_basename(&name).is_some_and(|path| inventory.contains(&path)) {
                 continue;
             }
-            disk_usage::walk(&store.root().join(directory).join(name), |metadata| {
+            disk_usage::walk(&store.directory().join(directory).join(name), |metadata| {
                 // Deleting a file that has other hard links frees nothing.
                 if metadata.is_dir() || metadata.nlink() == 1 {
                     bytes += disk_usage::of_file(metadata);

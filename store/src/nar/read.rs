@@ -15,8 +15,8 @@ use crate::{Error, Result, Tree};
 const MAX_STRING_LENGTH: u64 = 4096;
 
 /// An entry of a NAR that is being read.
-pub enum Member<'a> {
-    Folder,
+pub enum NarEntry<'a> {
+    Directory,
     /// A regular file. The callback must read `contents` to the end.
     File {
         executable: bool,
@@ -24,14 +24,14 @@ pub enum Member<'a> {
         contents: &'a mut dyn Read,
     },
     /// A symlink, with its target.
-    Link(Vec<u8>),
+    Symlink(Vec<u8>),
 }
 
 /// Calls `on_entry` with each entry of a NAR and its relative path. The first entry has the empty
 /// path. A directory comes before its children, which are sorted by name.
 pub fn read(
     stream: impl Read,
-    mut on_entry: impl FnMut(&Path, Member<'_>) -> Result<()>,
+    mut on_entry: impl FnMut(&Path, NarEntry<'_>) -> Result<()>,
 ) -> Result<()> {
     let mut reader = NarReader(stream);
     if !reader.read_string().is_ok_and(|magic| magic == b"nix-archive-1") {
@@ -98,7 +98,7 @@ impl<R: Read> NarReader<R> {
     fn read_node(
         &mut self,
         path: &Path,
-        on_entry: &mut impl FnMut(&Path, Member<'_>) -> Result<()>,
+        on_entry: &mut impl FnMut(&Path, NarEntry<'_>) -> Result<()>,
     ) -> Result<NodeState> {
         self.expect(&["(", "type"])?;
         match &self.read_string()?[..] {
@@ -121,10 +121,10 @@ impl<R: Read> NarReader<R> {
                 if target.is_empty() || target.contains(&0) {
                     return Err(damaged_nar_error("a link has an invalid target"));
                 }
-                on_entry(path, Member::Link(target))?;
+                on_entry(path, Member::Symlink(target))?;
             }
             b"directory" => {
-                on_entry(path, Member::Folder)?;
+                on_entry(path, Member::Directory)?;
                 return Ok(NodeState::OpenDirectory);
             }
             _ => return Err(damaged_nar_error("an entry has an unknown type")),

@@ -12,9 +12,9 @@ use std::time::{Duration, SystemTime};
 
 use rayon::prelude::*;
 
-use super::{FileCallback, Source, modified_while_reading_error};
-use crate::files::Short;
-use crate::{Context, Digest, Error, ErrorCategory, Kind, Result, Tree, files};
+use super::{FileCallback, HashedFiles, modified_while_reading_error};
+use crate::files::ShortPath;
+use crate::{Context, Digest, Error, ErrorCategory, EntryKind, Result, Tree, files};
 
 /// A tree that is below both of these limits gets no fingerprint, because hashing it is as fast as
 /// looking it up in the cache.
@@ -22,7 +22,7 @@ const MIN_ENTRIES_FOR_FINGERPRINT: usize = 32;
 const MIN_BYTES_FOR_FINGERPRINT: u64 = 256 << 10;
 
 /// The names, kinds and metadata of everything at and under one path.
-pub struct Listing {
+pub struct FileListing {
     location: PathBuf,
     /// The digests of the files in this tree are placeholders.
     tree: Tree,
@@ -33,7 +33,7 @@ pub struct Listing {
 }
 
 /// Decides whether to include an entry, given its path relative to the listed directory.
-pub type Filter<'a> = &'a mut dyn FnMut(&Path, FileType) -> Result<bool>;
+pub type EntryFilter<'a> = &'a mut dyn FnMut(&Path, FileType) -> Result<bool>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileType {
@@ -60,10 +60,10 @@ struct Timestamp {
     nanoseconds: i64,
 }
 
-impl Listing {
+impl FileListing {
     /// Lists `location`. If `location` is a symlink, it is not followed. The filter is not called
     /// for `location` itself.
-    pub fn new(location: &Path, mut filter: Option<Filter<'_>>) -> Result<Self> {
+    pub fn new(location: &Path, mut filter: Option<EntryFilter<'_>>) -> Result<Self> {
         Self::walk(location, |relative, _, metadata| match &mut filter {
             Some(include) if relative != Path::new("") => {
                 include(relative, metadata.file_type().into())
@@ -74,7 +74,7 @@ impl Listing {
 
     /// Like [`Self::new`], but also makes every entry readable and writable for its owner. A mode
     /// belongs to an inode, so the files must have no hard links outside `location`.
-    pub fn unlocking(location: &Path) -> Result<Self> {
+    pub fn new_making_writable(location: &Path) -> Result<Self> {
         Self::walk(location, |_, path, metadata| {
             let needed = if metadata.is_dir() { 0o700 } else { 0o600 };
             if !metadata.is_symlink() && metadata.mode() & needed != needed {
@@ -86,12 +86,12 @@ impl Listing {
     }
 
     /// Hashes every file. Fails if a file has been modified since it was listed.
-    pub fn read(self) -> Result<Source> {
+    pub fn read(self) -> Result<HashedFiles> {
         self.read_observed(&mut |_| ())
     }
 
     /// Like [`Self::read`], but also passes the NAR to `on_nar_bytes`.
-    pub(crate) fn read_observed(self, on_nar_bytes: &mut dyn FnMut(&[u8])) -> Result<Source> {
+    pub(crate) fn read_observed(self, on_nar_bytes: &mut dyn FnMut(&[u8])) -> Result<HashedFiles> {
         self.read_with(on_nar_bytes, None)
     }
 
@@ -100,8 +100,8 @@ impl Listing {
         self,
         on_nar_bytes: &mut dyn FnMut(&[u8]),
         on_file: Option<FileCallback<'_>>,
-    ) -> Result<Source> {
-        let source = Source::hash_with(&self.location, self.tree, on_nar_bytes, on_file)?;
+    ) -> Result<HashedFiles> {
+        let source = HashedFiles::hash_with(&self.location, self.tree, on_nar_bytes, on_file)?;
         check_versions(&source.location, &source.tree, &self.versions)?;
         Ok(source)
     }
@@ -190,7 +190,7 @@ impl Listing {
         visit(Path::new(""), location, &top)?;
         let mut versions = vec![FileVersion::of(&top)];
         let tree = Tree::build(entry_kind(location, &top)?, |relative| {
-            let directory = Short::new(location.join(relative))?;
+            let directory = ShortPath::new(location.join(relative))?;
             let entries: Vec<fs::DirEntry> =
                 input_context(fs::read_dir(&*directory).and_then(Iterator::collect), &directory)?;
             let mut entries: Vec<_> = entries
@@ -255,9 +255,9 @@ fn check_versions(location: &Path, tree: &Tree, versions: &[FileVersion]) -> Res
     })
 }
 
-fn entry_kind(path: &Path, metadata: &Metadata) -> Result<Kind> {
+fn entry_kind(path: &Path, metadata: &Metadata) -> Result<EntryKind> {
     match metadata.file_type().into() {
-        FileType::Directory => Ok(Kind::DIRECTORY),
+        FileType::Directory => Ok(EntryKind::DIRECTORY),
         FileType::Regular => Ok(Kind::File {
             size: metadata.len(),
             executable: metadata.mode() & 0o100 != 0,

@@ -9,7 +9,7 @@ use crate::{CAHash, Error, NixHash, ObjectInfo, Result, StorePath};
 /// An object's metadata as a narinfo states it. [`unpack_nar`](super::unpack_nar) checks the NAR
 /// against it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Claim {
+pub struct ClaimedInfo {
     pub path: StorePath,
     pub nar_hash: NixHash,
     pub nar_size: u64,
@@ -18,7 +18,7 @@ pub struct Claim {
     pub deriver: Option<StorePath>,
 }
 
-impl Claim {
+impl ClaimedInfo {
     /// Parses the hashes in an object's metadata.
     pub fn of(info: ObjectInfo) -> Result<Self> {
         let ObjectInfo { path, nar_hash, nar_size, references, content_address, deriver, .. } =
@@ -34,7 +34,7 @@ impl Claim {
     ///
     /// This is false for an object that refers to itself. Nix hashes self-references as zeros, so
     /// its content address cannot tell a self-reference from real zeros.
-    pub fn is_self_evident(&self) -> bool {
+    pub fn is_self_verifying(&self) -> bool {
         self.valid_content_address().is_some() && !self.references.contains(&self.path)
     }
 
@@ -47,7 +47,7 @@ impl Claim {
 
 /// Sorts `items` topologically, into groups. An item refers only to itself, to items in earlier
 /// groups, and to objects that are not among `items`. Fails if the references form a cycle.
-pub fn in_layers<T>(items: Vec<T>, claim_of: impl Fn(&T) -> &Claim) -> Result<Vec<Vec<T>>> {
+pub fn group_topologically<T>(items: Vec<T>, claim_of: impl Fn(&T) -> &ClaimedInfo) -> Result<Vec<Vec<T>>> {
     let index_of_path: HashMap<_, _> =
         items.iter().enumerate().map(|(index, item)| (&claim_of(item).path, index)).collect();
     // For each item, the number of its references that are not in a group yet.
@@ -91,7 +91,7 @@ mod tests {
     /// Groups objects that are given as numbers, each with the numbers of its references.
     fn group(objects: &[(u8, &[u8])]) -> Result<Vec<Vec<u8>>> {
         let path = |number: &u8| StorePath::from_parts([*number; 20], "a").unwrap();
-        let claims = objects.iter().map(|(number, references)| Claim {
+        let claims = objects.iter().map(|(number, references)| ClaimedInfo {
             path: path(number),
             nar_hash: NixHash::Sha256([0; 32]),
             nar_size: 0,
@@ -99,9 +99,9 @@ mod tests {
             content_address: None,
             deriver: None,
         });
-        let groups = in_layers(claims.collect(), |claim| claim)?;
+        let groups = group_topologically(claims.collect(), |claim| claim)?;
         let numbers =
-            |group: &Vec<Claim>| group.iter().map(|claim| claim.path.digest()[0]).collect();
+            |group: &Vec<ClaimedInfo>| group.iter().map(|claim| claim.path.digest()[0]).collect();
         Ok(groups.iter().map(numbers).collect())
     }
 

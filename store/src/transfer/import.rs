@@ -24,7 +24,7 @@ use crate::layout::{BLOBS, REALISATIONS, RECORDS};
 use crate::record::{self, StagedObject};
 use crate::registration::register;
 use crate::{
-    Context, Digest, Error, ObjectInfo, Outputs, Result, Scratch, Source, Store, StorePath, Tree,
+    Context, Digest, Error, ObjectInfo, Outputs, Result, ScratchDirectory, HashedFiles, Store, StorePath, Tree,
 };
 
 /// The limit on the total size of the records and realisations, which are held in memory.
@@ -39,9 +39,9 @@ const MAX_NAME_LENGTH: usize = 512;
 
 /// The result of [`import`].
 #[derive(Debug)]
-pub struct Imported {
+pub struct ImportSummary {
     /// The objects that no other object in the archive refers to.
-    pub tops: Vec<StorePath>,
+    pub top_level_objects: Vec<StorePath>,
     /// The number of objects in the archive.
     pub objects: usize,
     /// The number of objects that were new to the store.
@@ -49,7 +49,7 @@ pub struct Imported {
 }
 
 /// Adds the objects and realisations in an export to the store.
-pub fn import(store: &Store, input: impl Read) -> Result<Imported> {
+pub fn import(store: &Store, input: impl Read) -> Result<ImportSummary> {
     let mut importer = Importer::new(store)?;
     let mut input = BufReader::new(input);
     // The decoder would report an empty file as truncated.
@@ -63,7 +63,7 @@ pub fn import(store: &Store, input: impl Read) -> Result<Imported> {
 struct Importer<'a> {
     store: &'a Store,
     /// Contains the received blobs, and later the assembled objects.
-    scratch: Scratch,
+    scratch: ScratchDirectory,
     /// All objects whose records have been read.
     objects: BTreeSet<StorePath>,
     /// The objects that another object in the archive refers to.
@@ -235,7 +235,7 @@ impl<'a> Importer<'a> {
     }
 
     /// Assembles and checks the new objects, and registers them and the realisations.
-    fn finish(mut self) -> Result<Imported> {
+    fn finish(mut self) -> Result<ImportSummary> {
         self.create_executable_blobs()?;
         let new_records = std::mem::take(&mut self.new_records);
         let staged = new_records.into_par_iter().map(|(info, tree)| self.assemble(info, tree));
@@ -249,7 +249,7 @@ impl<'a> Importer<'a> {
             }
         }
         let tops = self.objects.iter().filter(|path| !self.referenced.contains(path));
-        Ok(Imported { tops: tops.cloned().collect(), objects: self.objects.len(), added })
+        Ok(ImportSummary { top_level_objects: tops.cloned().collect(), objects: self.objects.len(), added })
     }
 
     /// The archive has each content once, and it was received under its non-executable name. A mode
@@ -280,7 +280,7 @@ impl<'a> Importer<'a> {
         let location = self.scratch.join(info.path.to_basename());
         let received = |blob: &Blob| self.received_blob_path(&blob.digest, blob.executable);
         self.store.blobs.create_tree(&tree, &location, received)?;
-        match Source::hash(&location, tree) {
+        match HashedFiles::hash(&location, tree) {
             Ok(contents) if info_matches_contents(&info, &contents) => {
                 Ok(StagedObject { info, contents })
             }

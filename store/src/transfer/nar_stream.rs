@@ -13,16 +13,16 @@ use std::path::{Path, PathBuf};
 
 use bstr::BString;
 
-use super::{Claim, free_space, in_layers, no_space_error};
+use super::{ClaimedInfo, free_space, group_topologically, no_space_error};
 use crate::content_address::info_matches_contents;
-use crate::files::{Short, SparseWriter};
-use crate::nar::{self, Member, damaged_nar_error};
+use crate::files::{ShortPath, SparseWriter};
+use crate::nar::{self, NarEntry, damaged_nar_error};
 use crate::record::StagedObject;
 use crate::registration::register;
 use crate::source::hash_stream;
 use crate::store::damaged_object_error;
 use crate::{
-    Context, Digest, Error, ErrorCategory, ErrorKind, Kind, ObjectInfo, Result, Scratch, Source,
+    Context, Digest, Error, ErrorCategory, ErrorKind, EntryKind, ObjectInfo, Result, ScratchDirectory, HashedFiles,
     Store, StorePath, Tree, files,
 };
 
@@ -30,16 +30,16 @@ const MAX_BUFFER_SIZE: u64 = 256 << 10;
 
 /// An object that has been unpacked and checked against its claimed metadata, but is not in the
 /// store yet. Pass it to [`register_unpacked`].
-pub struct Arrival {
-    claim: Claim,
+pub struct UnpackedNar {
+    claim: ClaimedInfo,
     object: StagedObject,
     /// The directory that contains the object's files.
-    scratch: Scratch,
+    scratch: ScratchDirectory,
 }
 
-impl Arrival {
+impl UnpackedNar {
     /// Returns the number of files, directories and symlinks in the object.
-    pub fn entries(&self) -> u32 {
+    pub fn entry_count(&self) -> u32 {
         self.object.contents.tree.count()
     }
 }
@@ -80,7 +80,7 @@ pub fn write_nar(store: &Store, path: &StorePath, mut output: impl Write) -> Res
 ///
 /// If the NAR is unreadable, invalid or not as claimed, the error has the category
 /// [`ErrorCategory::Failure`]. A problem on this host has the category [`ErrorCategory::Host`].
-pub fn unpack_nar(store: &Store, claim: &Claim, input: impl Read) -> Result<Arrival> {
+pub fn unpack_nar(store: &Store, claim: &ClaimedInfo, input: impl Read) -> Result<UnpackedNar> {
     if claim.nar_size > free_space(store)? {
         return Err(no_space_error());
     }
@@ -116,7 +116,7 @@ pub fn unpack_nar(store: &Store, claim: &Claim, input: impl Read) -> Result<Arri
         return Err(Error::failure("its archive does not have the hash that was stated for it")
             .with_kind(ErrorKind::HashMismatch));
     }
-    let contents = Source { tree: unpacker.into_tree()?, location, nar_hash, nar_size };
+    let contents = HashedFiles { tree: unpacker.into_tree()?, location, nar_hash, nar_size };
     let address = claim.valid_content_address();
     let mut info = ObjectInfo::new(claim.path.clone(), &contents, address);
     info.references = claim.references.clone();
@@ -125,16 +125,16 @@ pub fn unpack_nar(store: &Store, claim: &Claim, input: impl Read) -> Result<Arri
         return Err(Error::failure("its contents do not have its content address")
             .with_kind(ErrorKind::HashMismatch));
     }
-    Ok(Arrival { claim: claim.clone(), object: StagedObject { info, contents }, scratch })
+    Ok(UnpackedNar { claim: claim.clone(), object: StagedObject { info, contents }, scratch })
 }
 
 /// Moves unpacked objects into the store. They may be in any order, but each reference must be
 /// among them or in the store.
-pub fn register_unpacked(store: &Store, unpacked: Vec<Arrival>) -> Result<()> {
+pub fn register_unpacked(store: &Store, unpacked: Vec<UnpackedNar>) -> Result<()> {
     let mut objects = Vec::new();
     // The scratch directories must exist until the objects have been moved out of them.
     let mut scratch_directories = Vec::new();
-    for nar in in_layers(unpacked, |nar| &nar.claim)?.into_iter().flatten() {
+    for nar in group_topologically(unpacked, |nar| &nar.claim)?.into_iter().flatten() {
         objects.push(nar.object);
         scratch_directories.push(nar.scratch);
     }
@@ -146,9 +146,9 @@ struct NarUnpacker<'a> {
     store: &'a Store,
     location: &'a Path,
     /// The first entry, which is the object itself.
-    top: Option<Kind>,
+    top: Option<EntryKind>,
     /// The entries of each directory, by the directory's path inside the object.
-    children: HashMap<PathBuf, Vec<(BString, Kind)>>,
+    children: HashMap<PathBuf, Vec<(BString, EntryKind)>>,
     entry_count: usize,
     buffer: Vec<u8>,
 }
@@ -156,7 +156,7 @@ struct NarUnpacker<'a> {
 impl NarUnpacker<'_> {
     /// Creates one entry. [`nar::read`] guarantees that the path is new and that its parent is a
     /// directory, so no symlink can redirect the write.
-    fn create_entry(&mut self, relative: &Path, entry: Member<'_>) -> Result<()> {
+    fn create_entry(&mut self, relative: &Path, entry: NarEntry<'_>) -> Result<()> {
         self.entry_count += 1;
         if self.entry_count > Tree::ENTRY_LIMIT {
             let problem = format!("it has more than {} entries", Tree::ENTRY_LIMIT);
@@ -164,13 +164,13 @@ impl NarUnpacker<'_> {
         }
         let is_top = self.entry_count == 1;
         let path = if is_top { self.location.to_owned() } else { self.location.join(relative) };
-        let path = Short::new(path)?;
+        let path = ShortPath::new(path)?;
         let kind = match entry {
-            Member::Folder => {
+            Member::Directory => {
                 fs::create_dir(&*path).path_context("create", relative)?;
-                Kind::DIRECTORY
+                EntryKind::DIRECTORY
             }
-            Member::Link(target) => {
+            Member::Symlink(target) => {
                 std::os::unix::fs::symlink(OsStr::from_bytes(&target), &*path)
                     .path_context("create", relative)?;
                 Kind::Symlink(target.into())
@@ -197,7 +197,7 @@ impl NarUnpacker<'_> {
             }
             file.write(&self.buffer[..length])?;
         }
-        self.store.flusher.count_file(self.store.root())?;
+        self.store.flusher.count_file(self.store.directory())?;
         file.finish()
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use store_core::{
-    CachedResult, GarbageCollector, GcOptions, Outputs, Store, StorePath, Text, alias_key,
+    CachedResult, GarbageCollector, GcOptions, Outputs, Store, StorePath, TextObject, alias_key,
 };
 
 use crate::TemporaryStore;
@@ -15,7 +15,7 @@ fn cache_key() -> StorePath {
 
 /// Adds an object, and returns it as the output `out`.
 fn add_output(store: &Store, contents: &str) -> Outputs {
-    let text = Text::new("output", contents.into(), BTreeSet::new()).unwrap();
+    let text = TextObject::new("output", contents.into(), BTreeSet::new()).unwrap();
     store.add_texts([&text]).unwrap();
     Outputs::from([("out".into(), text.path().clone())])
 }
@@ -61,7 +61,7 @@ fn a_key_stays_revoked_until_it_gets_a_new_realisation() {
 #[test]
 fn a_realisation_is_garbage_collected_with_its_output() {
     let store = TemporaryStore::new();
-    let command = Store::open(store.root()).unwrap();
+    let command = Store::open(store.directory()).unwrap();
     command.cache().add_realisation(&cache_key(), &add_output(&command, "garbage")).unwrap();
     drop(command);
     GarbageCollector::new(&store).collect(GcOptions::default()).unwrap();

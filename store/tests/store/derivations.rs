@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use store_core::{
-    CAHash, ContentAddressMethod, Derivation, HashAlgorithm, NixHash, Output, StorePath,
+    CAHash, ContentAddressMethod, Derivation, HashAlgorithm, NixHash, DerivationOutput, StorePath,
     upstream_placeholder,
 };
 

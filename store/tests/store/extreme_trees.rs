@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
-use store_core::{GarbageCollector, GcOptions, Source, Store, StorePath, Tree, transfer};
+use store_core::{GarbageCollector, GcOptions, HashedFiles, Store, StorePath, Tree, transfer};
 
 use crate::{TemporaryStore, assert_undamaged};
 
@@ -31,22 +31,22 @@ fn export_and_import(fill: impl FnOnce(&Path)) -> (TemporaryStore, StorePath) {
     let second = TemporaryStore::new();
     let tree = first.scratch().unwrap();
     fill(tree.path());
-    let path = first.add_source("odd", Source::read(tree.path(), None).unwrap()).unwrap();
+    let path = first.add_source("odd", HashedFiles::read(tree.path(), None).unwrap()).unwrap();
     let mut archive = Vec::new();
     transfer::export(&first, std::slice::from_ref(&path), &mut archive).unwrap();
-    transfer::import(&Store::open(second.root()).unwrap(), &archive[..]).unwrap();
+    transfer::import(&Store::open(second.directory()).unwrap(), &archive[..]).unwrap();
     (second, path)
 }
 
 fn verify_and_collect(store: &Store) {
-    let store = Store::open_to_look(store.root()).unwrap();
+    let store = Store::open_unpinned(store.directory()).unwrap();
     assert_undamaged(&store);
     assert_eq!(
         GarbageCollector::new(&store).collect(GcOptions::default()).unwrap().removed.len(),
         1
     );
     for directory in ["store", "blobs"] {
-        assert_eq!(fs::read_dir(store.root().join(directory)).unwrap().count(), 0);
+        assert_eq!(fs::read_dir(store.directory().join(directory)).unwrap().count(), 0);
     }
 }
 
@@ -61,7 +61,7 @@ fn nesting_past_the_limit_is_refused() {
     let store = TemporaryStore::new();
     let tree = store.scratch().unwrap();
     create_nested_directories(tree.path(), Tree::DEPTH_LIMIT + 1);
-    let error = Source::read(tree.path(), None).err().unwrap();
+    let error = HashedFiles::read(tree.path(), None).err().unwrap();
     assert_eq!(error.message, "directories nest more than 4096 deep");
 }
 
@@ -93,7 +93,7 @@ fn a_file_may_be_larger_than_4_gib() {
     let store = TemporaryStore::new();
     let tree = store.scratch().unwrap();
     File::create(tree.join("large")).unwrap().write_all_at(b"end", SIZE - 3).unwrap();
-    let path = store.add_source("large", Source::read(&tree.join("large"), None).unwrap()).unwrap();
+    let path = store.add_source("large", HashedFiles::read(&tree.join("large"), None).unwrap()).unwrap();
     let file = File::open(store.real_path(&path)).unwrap();
     let mut end = [0; 4];
     file.read_exact_at(&mut end, SIZE - 4).unwrap();

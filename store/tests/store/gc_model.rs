@@ -6,7 +6,7 @@ use std::fs;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use store_core::{GarbageCollector, GcOptions, GcRoots, Store, StorePath, Text};
+use store_core::{GarbageCollector, GcOptions, GcRoots, Store, StorePath, TextObject};
 
 use crate::{TemporaryStore, assert_undamaged};
 
@@ -45,7 +45,7 @@ fn check(operations: Vec<StoreOperation>) {
     let temporary = TemporaryStore::new();
     let link_directory = tempfile::tempdir().unwrap();
     let link_path = |number: u8| link_directory.path().join(number.to_string());
-    let open = || Store::open(temporary.root()).unwrap();
+    let open = || Store::open(temporary.directory()).unwrap();
     // The model: each object with its references, the GC roots, and the running commands.
     let mut objects: BTreeMap<StorePath, BTreeSet<StorePath>> = BTreeMap::new();
     let mut links = BTreeMap::new();
@@ -56,7 +56,7 @@ fn check(operations: Vec<StoreOperation>) {
             StoreOperation::Add { contents, references } => {
                 let references: BTreeSet<_> = references.iter().filter_map(pick).collect();
                 let text =
-                    Text::new(&format!("n{number}"), vec![contents], references.clone()).unwrap();
+                    TextObject::new(&format!("n{number}"), vec![contents], references.clone()).unwrap();
                 open().add_texts([&text]).unwrap();
                 objects.insert(text.path().clone(), references);
             }
@@ -86,7 +86,7 @@ fn check(operations: Vec<StoreOperation>) {
                         pending.extend(&objects[object]);
                     }
                 }
-                let store = Store::open_to_look(temporary.root()).unwrap();
+                let store = Store::open_unpinned(temporary.directory()).unwrap();
                 let summary = GarbageCollector::new(&store)
                     .collect(GcOptions { max_size, dry_run: false })
                     .unwrap();

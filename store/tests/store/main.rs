@@ -34,7 +34,7 @@ impl Deref for TemporaryStore {
 
 impl Drop for TemporaryStore {
     fn drop(&mut self) {
-        files::remove(self.0.root()).unwrap();
+        files::remove(self.0.directory()).unwrap();
     }
 }
 

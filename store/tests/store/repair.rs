@@ -5,8 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use store_core::{
-    Built, CompressedReferences, ContentAddressMethod, Derivation, HashAlgorithm, ObjectInfo,
-    Output, Outputs, Repair, Store, StorePath, Text,
+    FinishedBuild, CompressedReferences, ContentAddressMethod, Derivation, HashAlgorithm, ObjectInfo,
+    DerivationOutput, Outputs, Repair, Store, StorePath, TextObject,
 };
 
 use crate::{TemporaryStore, assert_undamaged};
@@ -20,23 +20,23 @@ fn build(store: &Store, keeps_paths: bool) -> ObjectInfo {
         ..Derivation::default()
     };
     let aterm = derivation.to_aterm();
-    let drv_file = Text::of_derivation(derivation.path(&aterm).unwrap(), &derivation, aterm);
-    let dependency = Text::new("dependency", b"text".into(), BTreeSet::new()).unwrap();
+    let drv_file = TextObject::of_derivation(derivation.path(&aterm).unwrap(), &derivation, aterm);
+    let dependency = TextObject::new("dependency", b"text".into(), BTreeSet::new()).unwrap();
     store.add_texts([&drv_file, &dependency]).unwrap();
 
     let scratch = store.scratch().unwrap();
     let build_path = StorePath::from_parts([1; 20], "data").unwrap();
     let contents = format!("{build_path} {}", dependency.path());
     fs::write(scratch.join(build_path.to_basename()), contents).unwrap();
-    let build = Built {
+    let build = FinishedBuild {
         derivation: &derivation,
         derivation_path: drv_file.path(),
         outputs: &Outputs::from([("out".into(), build_path)]),
-        folder: scratch.path(),
-        candidates: &BTreeSet::from([dependency.path().clone()]),
-        required: &BTreeSet::new(),
-        exposed: false,
-        compressed: &CompressedReferences::new(),
+        directory: scratch.path(),
+        possible_references: &BTreeSet::from([dependency.path().clone()]),
+        required_references: &BTreeSet::new(),
+        may_have_leaked_descriptors: false,
+        compressed_references: &CompressedReferences::new(),
         keeps_paths,
     };
     store.info(&build.register(store).unwrap()["out"]).unwrap()
@@ -45,9 +45,9 @@ fn build(store: &Store, keeps_paths: bool) -> ObjectInfo {
 /// Adds an object that refers to `path`, applies `damage` to the record of `path`, and starts a
 /// repair of the whole store.
 fn damage_and_repair<'a>(store: &'a Store, path: &StorePath, damage: fn(&Path)) -> Repair<'a> {
-    let referrer = Text::new("referrer", b"".into(), [path.clone()].into()).unwrap();
+    let referrer = TextObject::new("referrer", b"".into(), [path.clone()].into()).unwrap();
     store.add_texts([&referrer]).unwrap();
-    damage(&store.root().join("records").join(path.to_basename()));
+    damage(&store.directory().join("records").join(path.to_basename()));
     Repair::start(store, &store.paths().unwrap(), || ()).unwrap()
 }
 

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use proptest::prelude::*;
-use store_core::{Attributes, Layer, Root, Source, files};
+use store_core::{FileAttributes, RootfsLayer, Rootfs, HashedFiles, files};
 
 use crate::TemporaryStore;
 
@@ -16,7 +16,7 @@ fn entries() -> impl Strategy<Value = Vec<(String, u8)>> {
 }
 
 /// Creates `entries` in `top`. `salt` decides which of them belong to another group.
-fn create(top: &Path, entries: &[(String, u8)], salt: u32) -> Root {
+fn create(top: &Path, entries: &[(String, u8)], salt: u32) -> Rootfs {
     for (name, kind) in entries {
         let path = top.join(name);
         // An entry is skipped if it conflicts with an earlier one.
@@ -26,12 +26,12 @@ fn create(top: &Path, entries: &[(String, u8)], salt: u32) -> Root {
             _ => fs::write(&path, [*kind]),
         });
     }
-    let tree = Source::read(top, None).unwrap().tree;
-    let attributes = (0..).zip(tree.entries()).map(|(position, entry)| Attributes {
+    let tree = HashedFiles::read(top, None).unwrap().tree;
+    let attributes = (0..).zip(tree.entries()).map(|(position, entry)| FileAttributes {
         gid: u32::from((position + salt).is_multiple_of(3)),
-        ..Attributes::usual(&entry.kind)
+        ..FileAttributes::default_for(&entry.kind)
     });
-    Root { attributes: attributes.collect(), tree }
+    Rootfs { attributes: attributes.collect(), tree }
 }
 
 proptest! {
@@ -45,11 +45,11 @@ proptest! {
             let scratch = store.scratch().unwrap();
             let top = scratch.join("top");
             let layer = scratch.join("layer");
-            files::create_folder(&top).unwrap();
+            files::create_directory(&top).unwrap();
             let rootfs = create(&top, &entries, salt);
-            Layer::write(&layer, parent.as_ref().map(|(path, rootfs)| (path, rootfs)), &rootfs, &top).unwrap();
-            let path = store.add_source("layer", Source::read(&layer, None).unwrap()).unwrap();
-            prop_assert_eq!(&Root::load(&store, &path).unwrap(), &rootfs);
+            RootfsLayer::write(&layer, parent.as_ref().map(|(path, rootfs)| (path, rootfs)), &rootfs, &top).unwrap();
+            let path = store.add_source("layer", HashedFiles::read(&layer, None).unwrap()).unwrap();
+            prop_assert_eq!(&Rootfs::load(&store, &path).unwrap(), &rootfs);
             parent = Some((path, rootfs));
         }
     }

@@ -6,7 +6,7 @@ use std::io::Read;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use store_core::{Claim, Source, Store, Text, transfer};
+use store_core::{ClaimedInfo, HashedFiles, Store, TextObject, transfer};
 
 use crate::{TemporaryStore, assert_undamaged};
 
@@ -20,8 +20,8 @@ fn members() -> Members {
     let directory = store.scratch().unwrap();
     fs::create_dir(directory.join("sub")).unwrap();
     fs::write(directory.join("sub/AAAA"), "contents").unwrap();
-    let tree = store.add_source("tree", Source::read(directory.path(), None).unwrap()).unwrap();
-    let user = Text::new(&"u".repeat(150), b"text".into(), [tree].into()).unwrap();
+    let tree = store.add_source("tree", HashedFiles::read(directory.path(), None).unwrap()).unwrap();
+    let user = TextObject::new(&"u".repeat(150), b"text".into(), [tree].into()).unwrap();
     store.add_texts([&user]).unwrap();
     let mut bytes = Vec::new();
     transfer::export(&store, &[user.path().clone()], &mut bytes).unwrap();
@@ -113,8 +113,8 @@ proptest! {
 fn an_import_skips_the_realisation_of_a_revoked_key() {
     let store = TemporaryStore::new();
     let mut bytes = Vec::new();
-    let result = Text::new("result", b"passed".into(), [].into()).unwrap();
-    let key = Text::new("test.drv", b"".into(), [].into()).unwrap();
+    let result = TextObject::new("result", b"passed".into(), [].into()).unwrap();
+    let key = TextObject::new("test.drv", b"".into(), [].into()).unwrap();
     store.add_texts([&result]).unwrap();
     store.cache().add_object(key.path(), result.path()).unwrap();
     transfer::export(&store, &[result.path().clone()], &mut bytes).unwrap();
@@ -135,8 +135,8 @@ fn a_nar_is_accepted_only_if_it_matches_its_claimed_metadata() {
     fs::create_dir_all(directory.join("a/b")).unwrap();
     fs::write(directory.join("a/file"), "contents").unwrap();
     std::os::unix::fs::symlink("a/file", directory.join("link")).unwrap();
-    let path = sender.add_source("tree", Source::read(directory.path(), None).unwrap()).unwrap();
-    let claim = Claim::of(sender.info(&path).unwrap()).unwrap();
+    let path = sender.add_source("tree", HashedFiles::read(directory.path(), None).unwrap()).unwrap();
+    let claim = ClaimedInfo::of(sender.info(&path).unwrap()).unwrap();
     let mut nar = Vec::new();
     transfer::write_nar(&sender, &path, &mut nar).unwrap();
 

@@ -93,7 +93,7 @@ fn only_the_files_that_a_script_uses_enter_the_store() {
     let copied_files = |spec: &str| {
         let expression = format!("(pkgs.runConverge {{ {spec} }}).script");
         let script = project.store(&["eval", "-E", &expression]).succeeds().stdout;
-        let objects = std::fs::read_dir(project.root.join("store")).unwrap().flatten();
+        let objects = std::fs::read_dir(project.store_directory.join("store")).unwrap().flatten();
         let mut names = std::collections::BTreeSet::new();
         for object in objects.filter(|entry| script.contains(entry.file_name().to_str().unwrap())) {
             let mut find = project.program("find");

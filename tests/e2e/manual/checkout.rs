@@ -118,7 +118,7 @@ fn the_release_archive_installs_with_its_man_pages_and_completions() {
         project
             .program(Path::new(REPOSITORY).join("scripts/release"))
             .arg(STORE)
-            .arg(&project.folder),
+            .arg(&project.directory),
     );
     made.succeeds();
     let text = read_repository_file("docs/getting-started/install.md");

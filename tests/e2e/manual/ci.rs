@@ -77,10 +77,10 @@ impl CiService {
         let [job] = jobs[..] else { panic!("only one job is run: {workflow}") };
 
         let mut release = storage.program(Path::new(REPOSITORY).join("scripts/release"));
-        let archive = Run::of(release.arg(STORE).arg(&storage.folder)).succeeds().path();
-        let downloads = Server::of_folder(&storage.folder).url;
+        let archive = Run::of(release.arg(STORE).arg(&storage.directory)).succeeds().path();
+        let downloads = Server::for_directory(&storage.directory).url;
         let variables = [
-            ("vars.DEBIAN_MIRROR", fixture().mirrors(&Server::of_folder(&fixture().mirror).url)),
+            ("vars.DEBIAN_MIRROR", fixture().mirrors(&Server::for_directory(&fixture().mirror).url)),
             (
                 "vars.STORE_RELEASE",
                 format!("{downloads}/{}", archive.file_name().unwrap().display()),
@@ -184,7 +184,7 @@ fn a_store_copied_with_tar_keeps_its_cached_results() {
     let build = ["build", r#"pkgs.runCommand "carried" { } "echo made >$out""#];
     assert_eq!(project.store(&build).succeeds().work(), ["building carried"]);
     project.shell("mkdir ../new; tar --posix -cC ../root . | tar -xC ../new");
-    project.root = project.folder.with_file_name("new");
+    project.store_directory = project.directory.with_file_name("new");
     assert_eq!(project.store(&build).succeeds().work(), [""; 0]);
     project.store(&["verify", "result"]).succeeds();
 }

@@ -42,7 +42,7 @@ pub(super) fn the_settings_file_sets_the_root_and_the_mirrors(settings: &Block) 
     );
     let mut build = project.command(&["build", "-E", &download]);
     let built = Run::of(build.env_remove("STORE_ROOT").env_remove("STORE_MIRRORS")).succeeds();
-    assert!(built.path().starts_with(project.folder.with_file_name("big-disk/store")));
+    assert!(built.path().starts_with(project.directory.with_file_name("big-disk/store")));
     assert!(requests.lock().unwrap().contains(&fixture().file_of("hello")));
 }
 

@@ -27,7 +27,7 @@ pub(super) fn the_fetchers_get_an_archive_a_commit_and_a_work_tree(expressions: 
     let added = site.store(&["add", "lib-1.0"]).succeeds().path();
     let info = site.store(&["path-info", "--json", added.to_str().unwrap()]).succeeds().stdout;
     let hash = info.split('"').find(|word| word.starts_with("sha256-")).unwrap();
-    let document_root = site.folder.clone();
+    let document_root = site.directory.clone();
     let server = Server::custom(Some(&site.path("server.pem")), move |request| {
         match fs::read(document_root.join(request.path.split('?').next().unwrap())) {
             Ok(file) => ("200 OK".into(), file),
@@ -68,6 +68,6 @@ pub(super) fn an_error_shows_its_position_and_a_suggestion(message: &Block) {
     let run = project.store(&["eval", "a.nix"]).fails(2, &[]);
     assert_eq!(
         run.stderr,
-        substitute(&message.text, &[("/project", project.folder.to_str().unwrap())])
+        substitute(&message.text, &[("/project", project.directory.to_str().unwrap())])
     );
 }

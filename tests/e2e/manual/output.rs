@@ -40,5 +40,5 @@ fn json_matches(shown: &Value, actual: &Value) -> bool {
 
 /// Matches `actual` against `shown` as a glob pattern, in which `…` is the wildcard.
 fn text_matches(shown: &str, actual: &str) -> bool {
-    store_driver::matches(&shown.replace('…', "*"), actual)
+    store_driver::glob_matches(&shown.replace('…', "*"), actual)
 }

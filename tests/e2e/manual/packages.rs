@@ -13,7 +13,7 @@ pub(super) fn a_machine_has_packages_of_every_origin(
     let project = Project::with_packages();
     project.copy_project("packages");
     project.shell("sh -e publish.sh");
-    let url = Server::of_folder(&project.path("sites")).url;
+    let url = Server::for_directory(&project.path("sites")).url;
     let vendor = format!("{url}/vendor");
     let other = format!("{url}/other");
     let hosts = [("https://vendor.example", &*vendor), ("https://other.example", &*other)];

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 
 use super::blocks::{Block, substitute};
 use super::output::{assert_shows, assert_shows_json};
-use crate::support::{Daemon, Project, Run, peer};
+use crate::support::{Daemon, Project, Run, third_party_program};
 
 pub(super) fn a_fork_answers_as_the_transcripts_show(messages: &Block, transcript: &Block) {
     let project = Project::with_packages();
@@ -18,12 +18,12 @@ pub(super) fn a_fork_answers_as_the_transcripts_show(messages: &Block, transcrip
     project.store(&["vm"]).succeeds();
     let mut forks = Daemon::start(&mut project.command(&["forks"]), project.path("forks.log"));
     let socket = |forks: &Daemon| {
-        let log = forks.said();
+        let log = forks.output();
         let line =
             log.split_inclusive('\n').find(|line| line.starts_with('/') && line.ends_with('\n'));
         line.map(|line| line.trim_end().to_owned())
     };
-    forks.until("it prints its socket", |forks| socket(forks).is_some());
+    forks.wait_until("it prints its socket", |forks| socket(forks).is_some());
     let connection = UnixStream::connect(socket(&forks).unwrap()).unwrap();
     let mut answers = BufReader::new(&connection).lines();
     let mut check = |request: &str, shown: &str| {
@@ -54,7 +54,7 @@ pub(super) fn the_pytest_plugin_installs_and_runs_the_tests(install: &Block, tes
     let create = r#"python3 -m venv --without-pip ~/venv
         packages=(~/venv/lib/*/site-packages)
         echo "$PEERS"/lib/*/site-packages >"$packages/peers.pth""#;
-    Run::of(project.bash(create).env("PEERS", peer("python"))).succeeds();
+    Run::of(project.bash(create).env("PEERS", third_party_program("python"))).succeeds();
     let pip =
         r#"pip() { ~/venv/bin/python -m pip --isolated "$@" --no-index --no-build-isolation; }"#;
     project.run_bash(&format!("{pip}\n{}", install.text)).succeeds();

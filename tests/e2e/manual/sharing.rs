@@ -7,7 +7,7 @@ use super::blocks::{Block, substitute};
 use super::checkout::checkout;
 use super::output::assert_shows;
 use crate::remote::Casd;
-use crate::sharing::s3::seaweed;
+use crate::sharing::s3::start_seaweedfs;
 use crate::support::{Daemon, GrpcGateway, Project, Run, free_port, nonce};
 
 pub(super) fn a_closure_moves_in_a_file_or_through_ssh(commands: &Block) {
@@ -26,7 +26,7 @@ pub(super) fn a_closure_moves_in_a_file_or_through_ssh(commands: &Block) {
     has_library(&host);
 
     let host = Project::empty();
-    Run::of(project.bash(through_ssh).env("SSH_HOST_ROOT", &host.root)).succeeds();
+    Run::of(project.bash(through_ssh).env("SSH_HOST_ROOT", &host.store_directory)).succeeds();
     has_library(&host);
 }
 
@@ -41,7 +41,7 @@ pub(super) fn the_server_accepts_a_push_with_its_generated_token(serve: &Block, 
     let [serve] = serve.lines();
     let mut serve = project.bash(&format!("{serve} --listen {address}"));
     let mut server = Daemon::start(&mut serve, project.path("log"));
-    server.until("it prints its URL", |server| server.said().contains(&address));
+    server.wait_until("it prints its URL", |server| server.output().contains(&address));
 
     let served = project.home().join(".local/share/store-server/store");
     let served = served.join(built.file_name().unwrap());
@@ -71,7 +71,7 @@ pub(super) fn the_server_lets_only_write_tokens_write(commands: &Block) {
     assert_eq!(request("wrong", ""), "401");
     assert_eq!(request(token("read "), ""), "200");
     assert_eq!(project.read("body"), "value");
-    assert!(project.home().join("cache/store").is_dir() && !project.root.exists());
+    assert!(project.home().join("cache/store").is_dir() && !project.store_directory.exists());
 }
 
 /// A spec of one machine. Its script is unique, so no store or cache has a result for it.
@@ -93,7 +93,7 @@ pub(super) fn a_laptop_gets_the_pass_from_a_bucket(commands: &Block) {
     for file in ["default.nix", "store.lock"] {
         laptop.write(file, ci.read(file));
     }
-    let (_server, endpoint) = seaweed(&ci);
+    let (_server, endpoint) = start_seaweedfs(&ci);
     let run = |project: &Project, command: &str, [id, secret]: [&str; 2]| {
         let mut bash = project.bash(&substitute(command, &[("s3://team-cache", "s3://cache")]));
         bash.env("AWS_ENDPOINT_URL", format!("http://{endpoint}"));

@@ -6,14 +6,14 @@
 use std::fs::File;
 use std::io::{Cursor, Read, Write};
 
-use crate::support::{Project, assert_sound};
+use crate::support::{Project, assert_store_verifies};
 
 /// Part of the message that announces the second build.
 const REBUILD_NOTICE: &str = "is built again";
 
 /// Returns the `/nix/store/…` path of the object that the symlink `link` points to.
 fn logical(project: &Project, link: &str) -> String {
-    crate::sharing::logical(&project.path(link))
+    crate::sharing::store_path_of(&project.path(link))
 }
 
 /// Returns the paths in the closure of `link`, one on each line.
@@ -40,7 +40,7 @@ fn a_gzipped_self_reference_is_correct_after_build_import_and_substitution() {
         let (named, data) = page.trim().split_once(' ').unwrap();
         assert_eq!(named, out);
         assert!(closure(project, "result").contains(data));
-        assert_sound(&project.root);
+        assert_store_verifies(&project.store_directory);
     };
     project.store(&["build"]).fails(0, &[REBUILD_NOTICE, "$man/page.gz names $out"]);
     check(&project);
@@ -56,7 +56,7 @@ fn a_gzipped_self_reference_is_correct_after_build_import_and_substitution() {
     check(&importer);
     let url = format!("file://{}", project.home().join("cache").display());
     project.store(&["push", &url, "result", "result-man", "--closure-only"]).succeeds();
-    let other = crate::sharing::newcomer(&project);
+    let other = crate::sharing::consumer(&project);
     let flags = ["build", "--offline", "--substituter", &url, "--trusted-key", &project.key()];
     assert_eq!(other.store(&flags).succeeds().fetched(), ["paged"]);
     check(&other);

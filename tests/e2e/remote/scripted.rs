@@ -157,7 +157,7 @@ fn transient_errors_are_retried_the_log_is_streamed_and_an_interrupt_cancels() {
         command.env("STORE_REMOTE_HEADERS", "Authorization: Bearer a=b\r\n"),
         project.path("log"),
     );
-    client.until("the log is shown", |client| client.said().contains("a> so far"));
+    client.wait_until("the log is shown", |client| client.output().contains("a> so far"));
     client.signal(Signal::INT);
     assert_eq!(client.status(), None);
     let expected = "FindMissingBlobs Execute FindMissingBlobs BatchUpdateBlobs Execute FindMissingBlobs Execute \

@@ -116,7 +116,7 @@ fn a_run_with_a_secret_is_neither_replayed_nor_stored() {
         let expected = format!("{} {number}\n", secret.to_uppercase());
         assert_eq!([&result.stdout, &project.read("out")], [&expected; 2]);
         let blob = format!("blobs/{}", blake3::hash(expected.as_bytes()));
-        assert!(!project.root.join(blob).exists());
+        assert!(!project.store_directory.join(blob).exists());
     }
 }
 
@@ -134,7 +134,7 @@ fn the_users_files_stay_private_and_out_of_the_store() {
     }
     assert!(
         !project
-            .root
+            .store_directory
             .join(format!("blobs/{}", blake3::hash(format!("{secret}\n").as_bytes())))
             .exists()
     );

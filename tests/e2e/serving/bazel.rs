@@ -10,7 +10,7 @@ use prost::Message;
 use store_core::{HashAlgorithm, hash_bytes};
 
 use super::{metric, random_bytes, send_as_writer};
-use crate::support::{Project, Run, peer};
+use crate::support::{Project, Run, third_party_program};
 
 /// A Bazel rule with three actions. Two create a random file and a random directory tree. The third
 /// reads both, and also depends on `--define n`.
@@ -122,15 +122,15 @@ fn bazel_hits_after_a_clean_and_reruns_an_action_whose_output_is_gone() {
     // Bazel refuses a workspace whose path contains a space.
     let base = tempfile::tempdir().unwrap();
     let workspace = base.path().join("workspace");
-    fs::rename(&project.folder, &workspace).unwrap();
+    fs::rename(&project.directory, &workspace).unwrap();
     let build = |name: &str, token: &str, version: &str| {
-        let mut bazel = project.program(peer("conda/bin/bazel-real"));
+        let mut bazel = project.program(third_party_program("conda/bin/bazel-real"));
         bazel.current_dir(&workspace);
-        bazel.env("CONDA_PREFIX", peer("conda")).env("JAVA_HOME", peer("conda/lib/jvm"));
+        bazel.env("CONDA_PREFIX", third_party_program("conda")).env("JAVA_HOME", third_party_program("conda/lib/jvm"));
         bazel.args(["--batch", "--ignore_all_rc_files", "--host_jvm_args=-XX:TieredStopAtLevel=1"]);
         // Bazel's helper programs find their libraries only when they are installed under this
         // path.
-        bazel.arg(format!("--output_user_root={}", peer("conda/share/bazel").display()));
+        bazel.arg(format!("--output_user_root={}", third_party_program("conda/share/bazel").display()));
         bazel.arg(format!("--output_base={}/{name}", base.path().display()));
         bazel.args(["build", ":join", "--repository_disable_download"]);
         bazel.args(["--noenable_bzlmod", "--enable_workspace"]);

@@ -1,8 +1,8 @@
 //! Tests of `store serve` with real clients: Nix, ccache, sccache and `store` itself.
 
 use super::metric;
-use crate::sharing::{build_from, logical, newcomer, producer};
-use crate::support::{Daemon, Project, Run, assert_sound, free_port, peer};
+use crate::sharing::{build_from, store_path_of, consumer, producer};
+use crate::support::{Daemon, Project, Run, assert_store_verifies, free_port, third_party_program};
 
 /// Returns the server's count of cache hits for `protocol`.
 fn hits(url: &str, protocol: &str) -> u64 {
@@ -13,7 +13,7 @@ fn hits(url: &str, protocol: &str) -> u64 {
 fn nix_substitutes_from_the_server_and_copies_to_the_server() {
     let first = producer();
     let (_server, url) = first.serve(&[]);
-    let program = logical(&first.path("result"));
+    let program = store_path_of(&first.path("result"));
     let key = first.key();
     let nix = Project::empty();
     let realise = |url: &str, key: &str| {
@@ -30,7 +30,7 @@ fn nix_substitutes_from_the_server_and_copies_to_the_server() {
     assert_ne!(realise(&url, "").status, Some(0));
     realise(&url, &key).succeeds();
     // The server also serves the realisations of what its own store has built.
-    assert_eq!(build_from(&newcomer(&first), &url, &key).succeeds().fetched(), ["program"]);
+    assert_eq!(build_from(&consumer(&first), &url, &key).succeeds().fetched(), ["program"]);
 
     for compression in ["xz", "zstd"] {
         let cache = Project::empty();
@@ -47,7 +47,7 @@ fn nix_substitutes_from_the_server_and_copies_to_the_server() {
         let url = url.replace("//", "//any:w@");
         copy(url.clone()).succeeds();
         assert_eq!(cache.read(&format!("../root/{}", &program[5..])), first.read("result"));
-        assert_sound(&cache.root);
+        assert_store_verifies(&cache.store_directory);
         // Start from an empty Nix store. Nix has cached its own names for the NARs, and that they
         // had no signature.
         store_core::files::remove(&nix.nix_root()).unwrap();
@@ -83,7 +83,7 @@ fn the_server_keeps_pushed_signatures_and_can_require_trusted_ones() {
     push(&url, &[]).succeeds();
     for key in [first.key(), cache.key()] {
         assert_eq!(
-            build_from(&newcomer(&first), &url_with_token("r"), &key).succeeds().fetched(),
+            build_from(&consumer(&first), &url_with_token("r"), &key).succeeds().fetched(),
             ["program"]
         );
     }
@@ -136,7 +136,7 @@ fn sccache_gets_a_hit_from_the_server() {
     let sccache = || {
         let port = free_port();
         let command = || {
-            let mut command = project.program(peer("conda/bin/sccache"));
+            let mut command = project.program(third_party_program("conda/bin/sccache"));
             command
                 .env("SCCACHE_WEBDAV_ENDPOINT", format!("{url}/kv"))
                 .env("SCCACHE_WEBDAV_TOKEN", "w");

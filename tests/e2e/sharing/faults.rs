@@ -6,8 +6,8 @@ use std::net::TcpListener;
 use std::thread;
 use std::time::Duration;
 
-use super::{build_from, folder_url, newcomer, producer};
-use crate::support::{Project, Server, assert_sound};
+use super::{build_from, directory_url, consumer, producer};
+use crate::support::{Project, Server, assert_store_verifies};
 
 /// Gets the name and the contents of a file in the cache, and returns what the server sends
 /// instead. `None` gives a 404.
@@ -29,7 +29,7 @@ fn forged(bytes: &[u8]) -> Vec<u8> {
 #[test]
 fn a_faulty_cache_causes_one_warning_and_the_next_cache_is_tried() {
     let first = producer();
-    let good = folder_url(&first, "cache").replace(' ', "%20");
+    let good = directory_url(&first, "cache").replace(' ', "%20");
     let key = first.key();
     first.store(&["push", &good, "result", "--closure-only"]).succeeds();
     let corruptions: [(&str, Corruption); 10] = [
@@ -92,14 +92,14 @@ fn a_faulty_cache_causes_one_warning_and_the_next_cache_is_tried() {
             let good = &good;
             let key = &key;
             scope.spawn(move || {
-                let second = newcomer(first);
+                let second = consumer(first);
                 let run = build_from(&second, &format!("{bad},{good}"), key)
                     .fails(0, &[expected_warning]);
                 assert_eq!(run.stderr.matches("warning").count(), 1, "{}", run.stderr);
                 assert!(
                     second.read("result") == first.read("result") && !run.stderr.contains("hidden")
                 );
-                assert_sound(&second.root);
+                assert_store_verifies(&second.store_directory);
             });
         }
     });
@@ -115,13 +115,13 @@ fn a_faulty_cache_causes_one_warning_and_the_next_cache_is_tried() {
 #[test]
 fn contents_that_do_not_match_their_content_address_are_rejected() {
     let project = Project::empty();
-    let url = folder_url(&project, "cache");
+    let url = directory_url(&project, "cache");
     let [(honest_path, honest_narinfo), (_, other_narinfo)] = ["honest", "forged"].map(|text| {
         let real = project.write("file", text).store(&["add", "file"]).succeeds().path();
         project.store(&["push", &url, real.to_str().unwrap()]).succeeds();
         (
-            super::logical(&real),
-            project.home().join(format!("cache/{}.narinfo", &super::logical(&real)[11..43])),
+            super::store_path_of(&real),
+            project.home().join(format!("cache/{}.narinfo", &super::store_path_of(&real)[11..43])),
         )
     });
     let [own, foreign] =

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use super::folder_url;
+use super::directory_url;
 use crate::machines::spec;
 use crate::support::{Project, Run, Server, nonce};
 
@@ -12,7 +12,7 @@ use crate::support::{Project, Run, Server, nonce};
 fn push(project: &Project, arguments: &[&str]) -> (Vec<String>, Run) {
     let cache = project.home().join("cache");
     store_core::files::remove(&cache).unwrap();
-    let url = folder_url(project, "cache");
+    let url = directory_url(project, "cache");
     let run = project.store(&[&["push", &url], arguments].concat()).succeeds();
     let mut names = Vec::new();
     for file in fs::read_dir(&cache).unwrap().map(|entry| entry.unwrap().path()) {
@@ -91,7 +91,7 @@ fn ignored_files_and_objects_that_refer_to_or_copy_them_are_not_pushed() {
     project.write("default.nix", expression).store(&["build"]).succeeds();
     // The store still knows which objects hold ignored files after its disposable caches are
     // deleted and the source has changed.
-    store_core::files::remove(&project.root.join("cache/notes")).unwrap();
+    store_core::files::remove(&project.store_directory.join("cache/notes")).unwrap();
     project.shell("echo changed >app/.env");
     let private = ["app", "refers", "copies", "piece", "part", "key", "file", "source", "folder"];
     let public = ["indirect", "reads", "cleaned", "clean", "filtered"];
@@ -151,7 +151,7 @@ fn a_test_that_uses_ignored_files_is_still_a_cache_hit_on_another_host() {
     let key = first.store(&["key", "--secret-key", "key"]).succeeds().stdout;
     let (names, _) = push(&first, &["result", "--secret-key", "key", "--closure-only"]);
     assert_eq!(among(&names, &["app", "vm-test-test"]), ["vm-test-test"]);
-    let url = folder_url(&first, "cache");
+    let url = directory_url(&first, "cache");
     second.write("store.lock", first.read("store.lock"));
     let vm = ["vm", "--json", "--offline", "--substituter", &url, "--trusted-key", key.trim()];
     assert_eq!(second.store(&vm).succeeds().json()["remembered"], true);

@@ -2,8 +2,8 @@
 
 use std::io::Read;
 
-use super::{logical, newcomer, producer};
-use crate::support::{Daemon, Project, Run, free_port, peer};
+use super::{store_path_of, consumer, producer};
+use crate::support::{Daemon, Project, Run, free_port, third_party_program};
 
 /// SeaweedFS's S3 accounts: one that may write, and one that may only read.
 const IDENTITIES: &str = r#"{"identities": [
@@ -13,9 +13,9 @@ const IDENTITIES: &str = r#"{"identities": [
 
 /// Starts SeaweedFS with the bucket `cache`. Returns the process, and its S3 endpoint as
 /// `127.0.0.1:PORT`.
-pub(crate) fn seaweed(project: &Project) -> (Daemon, String) {
+pub(crate) fn start_seaweedfs(project: &Project) -> (Daemon, String) {
     project.write("s3.json", IDENTITIES).shell("mkdir data");
-    let mut weed = project.program(peer("conda/bin/weed"));
+    let mut weed = project.program(third_party_program("conda/bin/weed"));
     weed.args(
         "server -s3 -s3.config=s3.json -dir=data -ip=127.0.0.1 -ip.bind=127.0.0.1".split(' '),
     );
@@ -35,7 +35,7 @@ pub(crate) fn seaweed(project: &Project) -> (Daemon, String) {
     let mut shell = project.program("sh");
     shell
         .args(["-c", r#"echo s3.bucket.create -name cache | "$0" "$@""#])
-        .arg(peer("conda/bin/weed"))
+        .arg(third_party_program("conda/bin/weed"))
         .arg("shell");
     shell.args([("master", master), ("filer", filer)].map(|(name, [http_port, grpc_port])| {
         format!("-{name}=127.0.0.1:{http_port}.{grpc_port}")
@@ -48,7 +48,7 @@ pub(crate) fn seaweed(project: &Project) -> (Daemon, String) {
 #[ignore = "it needs SeaweedFS from conda-forge; run it with scripts/test --all"]
 fn a_bucket_takes_credentials_from_the_environment_or_a_profile() {
     let first = producer();
-    let (server, endpoint) = seaweed(&first);
+    let (server, endpoint) = start_seaweedfs(&first);
     let url = format!("s3://cache/a b?endpoint={endpoint}&scheme=http").replace(' ', "%20");
     let key = first.key();
     let store_as = |project: &Project, id: &str, secret: &str, args: &[&str]| {
@@ -71,8 +71,8 @@ fn a_bucket_takes_credentials_from_the_environment_or_a_profile() {
             .starts_with("pushed 0 of 5")
     );
 
-    let second = newcomer(&first);
-    let fetch = ["fetch", &logical(&added), "--substituter", &url];
+    let second = consumer(&first);
+    let fetch = ["fetch", &store_path_of(&added), "--substituter", &url];
     store_as(&second, "reader", "wrong", &fetch)
         .fails(1, &["warning: the cache s3://cache", "SignatureDoesNotMatch"]);
     second.write("../.aws/credentials", "\u{feff}# keys\r\n[ci]\r\naws_access_key_id = reader\r\naws_secret_access_key = r/secret\r\n");
@@ -92,5 +92,5 @@ fn a_bucket_takes_credentials_from_the_environment_or_a_profile() {
     first.store(&["push", &format!("{url}&endpiont=x"), "result"]).fails(2, &["'endpiont'"]);
 
     drop(server);
-    store_as(&newcomer(&first), "reader", "r/secret", &fetch).fails(1, &["going on without it"]);
+    store_as(&consumer(&first), "reader", "r/secret", &fetch).fails(1, &["going on without it"]);
 }

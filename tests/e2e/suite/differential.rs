@@ -10,7 +10,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::goal;
-use crate::support::{Project, Run, peer};
+use crate::support::{Project, Run, third_party_program};
 
 /// The coverage goals. The last applies only to programs that call `reach_error`.
 const GOALS: [&str; 4] = ["DECISIONEDGE", "CONDITIONEDGE", "BASICBLOCKENTRY", "CALL(reach_error)"];
@@ -103,7 +103,7 @@ fn compare(program: &Path, edges: &str, flags: &[&str]) -> Option<String> {
     };
     // TestCov fails in a directory whose path is not ASCII.
     let ascii_directory = tempfile::tempdir().unwrap();
-    let mut testcov = project.program(peer("python/bin/testcov"));
+    let mut testcov = project.program(third_party_program("python/bin/testcov"));
     for file in ["goal.prp", "suite.zip", name] {
         fs::copy(project.path(file), ascii_directory.path().join(file)).unwrap();
     }

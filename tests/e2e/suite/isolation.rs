@@ -80,7 +80,7 @@ fn assert_contained(project: &Project, run: impl Fn(&[&str]) -> Run) {
 fn harmful_project() -> Project {
     let tests = Vec::from_iter((1..=11).map(|number| number.to_string()));
     let project = suite_project("", &Vec::from_iter(tests.iter().map(String::as_str)));
-    let program = HARMFUL.replace('@', project.folder.to_str().unwrap());
+    let program = HARMFUL.replace('@', project.directory.to_str().unwrap());
     project.write("program.c", super::NONDET.to_owned() + &program).write("important.txt", "kept");
     project
 }

@@ -15,7 +15,7 @@ use super::{Project, Run, STORE};
 /// The paths of the shared store, its lock file and the copy of the mirror.
 pub(crate) struct Fixture {
     /// The shared store directory, which holds everything that `packages.nix` names.
-    pub root: PathBuf,
+    pub store_directory: PathBuf,
     /// A `store.lock` that pins the packages in the shared store.
     pub lock: PathBuf,
     /// A partial copy of the mirror. Its subdirectories `debian` and `debian-security` hold
@@ -34,8 +34,8 @@ pub(crate) fn fixture() -> &'static Fixture {
 fn prepare() -> Result<Fixture, String> {
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fixture");
     let [root, project, mirror] = ["root", "project", "mirror"].map(|name| directory.join(name));
-    let fixture = Fixture { root, lock: project.join("store.lock"), mirror };
-    store_core::files::create_folder(&directory).unwrap();
+    let fixture = Fixture { store_directory: root, lock: project.join("store.lock"), mirror };
+    store_core::files::create_directory(&directory).unwrap();
     let _guard = store_core::files::lock(&directory.join("guard")).unwrap();
 
     // Package lists expire, and the copy of the mirror must agree with the lock file. So the
@@ -56,7 +56,7 @@ fn prepare() -> Result<Fixture, String> {
     fs::create_dir(project.join(".git")).unwrap();
     fs::write(project.join("default.nix"), packages).unwrap();
     let mut build = Command::new(STORE);
-    let run = Run::of(build.arg("build").current_dir(&project).env("STORE_ROOT", &fixture.root));
+    let run = Run::of(build.arg("build").current_dir(&project).env("STORE_ROOT", &fixture.store_directory));
     if run.status != Some(0) {
         return Err(run.stderr);
     }
@@ -97,7 +97,7 @@ impl Project {
     /// command must succeed.
     pub(crate) fn with_mirror(&self, args: &[&str]) {
         let mut store = Command::new(STORE);
-        Run::of(store.args(args).current_dir(&self.folder).env("STORE_ROOT", &self.root))
+        Run::of(store.args(args).current_dir(&self.directory).env("STORE_ROOT", &self.store_directory))
             .succeeds();
     }
 }
@@ -130,14 +130,14 @@ impl Fixture {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             path
         };
-        for list in fs::read_dir(self.root.join("cache/apt-trixie/lists")).unwrap().flatten() {
+        for list in fs::read_dir(self.store_directory.join("cache/apt-trixie/lists")).unwrap().flatten() {
             if let Some((_, name)) = list.file_name().to_str().unwrap().split_once("_dists_") {
                 let archive = if name.contains("-security") { "debian-security" } else { "debian" };
                 let copy = mirror_path(format!("{archive}/dists/{}", name.replace('_', "/")));
                 fs::copy(list.path(), copy).unwrap();
             }
         }
-        let store = store_core::Store::open(&self.root).unwrap();
+        let store = store_core::Store::open(&self.store_directory).unwrap();
         let objects = store.paths().unwrap();
         for (name, package) in self.packages() {
             let version = package["version"].as_str().unwrap().replace([':', '~'], "-");
@@ -162,12 +162,12 @@ fn archive_path(file: &str) -> String {
 pub(super) fn base_store() -> &'static Path {
     static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
         let mut project = Project::with_packages();
-        let root = fixture().root.with_file_name("base");
+        let root = fixture().store_directory.with_file_name("base");
         store_core::files::remove(&root).unwrap();
         let base = r#"(import <store/pkgs/debian.nix>).root "base" """#;
         project.store(&["build", "-E", base]).succeeds();
         project.store(&["export", "result", "-o", "base.tar.zst"]).succeeds();
-        project.root = root.clone();
+        project.store_directory = root.clone();
         project.store(&["import", "base.tar.zst"]).succeeds();
         project.store(&["build", "--no-link", r#"pkgs.writeText "first" """#]).succeeds();
         // Hard-linked copies of this store must not share files that are modified in place.

@@ -22,7 +22,7 @@ pub(crate) struct Daemon {
 /// Returns the path of a third-party program, and installs the program first if necessary.
 ///
 /// `path` starts with `python` or `conda`, which are the two sources that `scripts/peers` has.
-pub(crate) fn peer(path: &str) -> PathBuf {
+pub(crate) fn third_party_program(path: &str) -> PathBuf {
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
     let source = path.split('/').next().unwrap();
     let mut install = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/peers"));
@@ -53,27 +53,27 @@ impl Daemon {
     }
 
     /// Returns everything that the process has printed so far.
-    pub(crate) fn said(&self) -> String {
+    pub(crate) fn output(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into_owned()
     }
 
     /// Waits until `condition` returns true. Panics if the process exits first. `what` describes
     /// the condition in the panic message.
     #[track_caller]
-    pub(crate) fn until(&mut self, what: &str, mut condition: impl FnMut(&Self) -> bool) {
+    pub(crate) fn wait_until(&mut self, what: &str, mut condition: impl FnMut(&Self) -> bool) {
         eventually(what, || {
             let has_ended = self.child.try_wait().unwrap().is_some();
             if condition(self) {
                 return true;
             }
-            assert!(!has_ended, "it has ended before {what}:\n{}", self.said());
+            assert!(!has_ended, "it has ended before {what}:\n{}", self.output());
             false
         });
     }
 
     /// Waits until `port` on loopback accepts connections.
     pub(crate) fn listening(mut self, port: u16) -> Self {
-        self.until("it listens", |_| TcpStream::connect(("127.0.0.1", port)).is_ok());
+        self.wait_until("it listens", |_| TcpStream::connect(("127.0.0.1", port)).is_ok());
         self
     }
 
@@ -99,7 +99,7 @@ impl Drop for Daemon {
             eprintln!(
                 "{} ends:{}",
                 self.log.display(),
-                store_builder::tail(self.said().as_bytes())
+                store_builder::log_tail(self.output().as_bytes())
             );
         }
     }
@@ -110,7 +110,7 @@ impl Project {
     /// `flags` name a token file, anybody may read, and the token `w` may write.
     pub(crate) fn serve(&self, flags: &[&str]) -> (Daemon, String) {
         let tokens = self.home().join("serve-tokens");
-        let mut flags = [&["--root", self.root.to_str().unwrap()], flags].concat();
+        let mut flags = [&["--root", self.store_directory.to_str().unwrap()], flags].concat();
         if !flags.contains(&"--token-file") {
             fs::write(&tokens, "write w\nread r\n").unwrap();
             flags.extend(["--token-file", tokens.to_str().unwrap(), "--public-reads"]);
@@ -125,12 +125,12 @@ impl Project {
         let mut daemon = Daemon::start(&mut command, self.home().join("serve.log"));
         let printed_url = |server: &Daemon| {
             server
-                .said()
+                .output()
                 .split_inclusive('\n')
                 .find(|line| line.starts_with("http://") && line.ends_with('\n'))
                 .map(|line| line.trim().to_owned())
         };
-        daemon.until("it serves", |server| printed_url(server).is_some());
+        daemon.wait_until("it serves", |server| printed_url(server).is_some());
         let url = printed_url(&daemon).unwrap();
         (daemon, url)
     }

@@ -44,7 +44,7 @@ impl Server {
     }
 
     /// Starts an HTTP server for the files in `directory`.
-    pub(crate) fn of_folder(directory: &Path) -> Self {
+    pub(crate) fn for_directory(directory: &Path) -> Self {
         let directory = directory.to_owned();
         Self::new(move |path| fs::read(directory.join(path)).ok())
     }

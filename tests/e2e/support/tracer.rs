@@ -36,7 +36,7 @@ const FILE_CHANGING_SYSCALLS: [libc::c_long; 22] = [
 ///
 /// Returns how many of those calls were entered. The count is below `kill_at` if the command
 /// finished first, in which case it must have succeeded.
-pub(crate) fn run_until(command: &mut Command, kill_at: usize) -> usize {
+pub(crate) fn kill_at_syscall(command: &mut Command, kill_at: usize) -> usize {
     // SAFETY: These calls take only integers, or pointers to local variables that they fill in.
     unsafe {
         command.pre_exec(|| match libc::ptrace(libc::PTRACE_TRACEME, 0, 0_usize, 0_usize) {

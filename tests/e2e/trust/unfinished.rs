@@ -8,7 +8,7 @@ use crate::support::{Daemon, Project};
 /// Starts `store` in the background, and waits until the test script prints `!started`.
 fn start_test(project: &Project, args: &[&str]) -> Daemon {
     let mut store = Daemon::start(&mut project.command(args), project.path("log"));
-    store.until("the script runs", |store| store.said().contains("> !started"));
+    store.wait_until("the script runs", |store| store.output().contains("> !started"));
     store
 }
 
@@ -62,8 +62,8 @@ fn a_host_fault_in_one_case_leaves_a_report_and_invalidates_nothing() {
         "for folder in $(readlink /proc/{}/fd/* | grep 'script.log$'); do rm -r \"${{folder%/*}}\"; done",
         store.id()
     ));
-    assert_eq!(store.status(), Some(3), "{}", store.said());
-    assert!(store.said().contains("t/a: passed"), "{}", store.said());
+    assert_eq!(store.status(), Some(3), "{}", store.output());
+    assert!(store.output().contains("t/a: passed"), "{}", store.output());
     assert_eq!(project.read("result/cases/a/script.log"), "!a\n");
     assert!(project.read("result/junit.xml").contains(r#"skipped="2" errors="0" failures="1""#));
     assert!(project.store(&["vm"]).succeeds().stdout.contains("t: passed (remembered)"));

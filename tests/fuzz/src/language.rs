@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use store_core::{Derivation, FileType, StorePath};
 use store_eval::{
-    Evaluator, GitRequest, GitTree, Host, HostResult, Options, PathFilter, SourceRequest,
+    Evaluator, GitRequest, GitTree, EvalHost, HostResult, EvalOptions, PathFilter, SourceRequest,
     UrlRequest, with_large_stack,
 };
 
@@ -71,14 +71,14 @@ pub(crate) fn strings(bytes: &[u8]) -> bool {
 }
 
 fn with_evaluator(work: impl FnOnce(&Evaluator) -> bool + Send) -> bool {
-    with_large_stack(|| work(&Evaluator::new(Rc::new(EmptyHost), Options::default())))
+    with_large_stack(|| work(&Evaluator::new(Rc::new(EmptyHost), EvalOptions::default())))
 }
 
 fn refuse<T>() -> HostResult<T> {
     Err("the fuzzing host provides nothing".into())
 }
 
-impl Host for EmptyHost {
+impl EvalHost for EmptyHost {
     fn file_type(&self, _: &Path) -> HostResult<Option<FileType>> {
         refuse()
     }

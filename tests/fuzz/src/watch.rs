@@ -1,7 +1,7 @@
 //! The fuzz target for reading a binary's symbols and DWARF, and for planning a watch on that
 //! binary.
 
-use store_watch::{Binary, Wish};
+use store_watch::{Binary, WatchRequest};
 
 /// Returns whether the watch could be planned. The input has one line each for the watched place,
 /// the comma-separated captures and the condition. The rest is the binary.
@@ -22,6 +22,6 @@ pub(crate) fn plan(bytes: &[u8]) -> bool {
     let _ = binary.lines("*");
     let captures: Vec<_> = captures.split(',').map(str::to_owned).collect();
     let request =
-        Wish { place: &place, captures: &captures, condition: Some(&condition), ..Wish::default() };
+        WatchRequest { place: &place, captures: &captures, condition: Some(&condition), ..WatchRequest::default() };
     binary.plan(&request).is_ok()
 }

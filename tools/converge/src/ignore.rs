@@ -2,13 +2,13 @@
 //!
 //! Package managers, systemd and the tools under test touch locks, caches and logs on every run.
 
-use store_agent::tracking::{DESK, Ignore, Scope, Subject};
+use store_agent::tracking::{SCRATCH_DIR, IgnoreRule, IgnoreScope, Subject};
 
 use crate::script::ConfigScript;
 
 /// What is ignored unless a spec sets `ignore.defaults = false`. Each entry has the kind of thing, the kind
 /// of change, and the patterns of names. A test checks that the manual lists the same patterns.
-pub(super) const DEFAULT_PATTERNS: [(Subject, Scope, &[&str]); 7] = [
+pub(super) const DEFAULT_PATTERNS: [(Subject, IgnoreScope, &[&str]); 7] = [
     (
         Subject::File,
         Scope::Everything,
@@ -70,9 +70,9 @@ pub(super) const DEFAULT_PATTERNS: [(Subject, Scope, &[&str]); 7] = [
 ];
 
 /// Returns the rules that the machine's agent applies while it tracks changes for `script`.
-pub(super) fn rules_for(script: &ConfigScript) -> Vec<Ignore> {
+pub(super) fn rules_for(script: &ConfigScript) -> Vec<IgnoreRule> {
     let mut rules = Vec::new();
-    let mut add = |subject, scope, pattern: String| rules.push(Ignore { subject, scope, pattern });
+    let mut add = |subject, scope, pattern: String| rules.push(IgnoreRule { subject, scope, pattern });
     if script.ignore_defaults {
         for (subject, scope, patterns) in DEFAULT_PATTERNS {
             for pattern in patterns {
@@ -93,6 +93,6 @@ pub(super) fn rules_for(script: &ConfigScript) -> Vec<Ignore> {
         }
     }
     // The processes of our Puppet and Ansible helpers have the scratch directory in their command lines.
-    add(Subject::Process, Scope::Everything, format!("*{DESK}*"));
+    add(Subject::Process, Scope::Everything, format!("*{SCRATCH_DIR}*"));
     rules
 }

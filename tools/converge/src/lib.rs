@@ -23,45 +23,45 @@ mod tests;
 
 use std::time::Instant;
 
-use store_builder::{Activity, Builtin, Job, Task, TestPart, Verdict};
+use store_builder::{Activity, Builtin, BuildJob, ProgressTask, TestPart, Verdict};
 use store_core::{Derivation, Error, ErrorCategory, Result};
-use store_driver::{Flakiness, Harness, Lab};
+use store_driver::{Flakiness, MachineHarness, MachinePool};
 
 use self::checks::PendingChecks;
 use self::machine_runner::MachineRunner;
 use self::order::DependencyOrder;
 use self::plan::CheckPlan;
-pub use self::report::Report;
+pub use self::report::ConvergeReport;
 use self::runner::RunCounts;
 use self::script::ConfigScript;
 use self::search::{FaultSearch, SearchProgress, SearchResult};
 
 /// Realises the derivations with the builder `builtin:converge`, which `lib/converge` creates.
-pub struct Converge {
-    pub harness: Harness,
+pub struct ConvergeBuiltin {
+    pub harness: MachineHarness,
     /// Whether to run the test even if its result is cached.
     pub rerun: bool,
 }
 
-impl Builtin for Converge {
-    fn task(&self, derivation: &Derivation) -> Task {
+impl Builtin for ConvergeBuiltin {
+    fn task(&self, derivation: &Derivation) -> ProgressTask {
         let name = derivation.variable("testName").unwrap_or_default();
-        Task { activity: Activity::Test, name: String::from_utf8_lossy(name).into_owned() }
+        ProgressTask { activity: Activity::Test, name: String::from_utf8_lossy(name).into_owned() }
     }
 
     fn may_recall(&self, _derivation: &Derivation) -> bool {
         !self.rerun
     }
 
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         let start = Instant::now();
-        let script_json = job.text("script")?;
-        let name = job.text("testName")?;
+        let script_json = job.attribute("script")?;
+        let name = job.attribute("testName")?;
         let script: ConfigScript = serde_json::from_str(script_json)
             .map_err(|cause| Error::input(&cause).with_source(cause))?;
 
         let machines = if script.needs_machine() {
-            Lab::new(&self.harness, job, script_json).map(Some)
+            MachinePool::new(&self.harness, job, script_json).map(Some)
         } else {
             Ok(None)
         };
@@ -88,14 +88,14 @@ impl Builtin for Converge {
         let checks = PendingChecks::new(&order, &actions);
         let plan = CheckPlan::new(&order, &checks, script.pairwise);
         let is_plan_only = script.plan_only && error.is_none();
-        let mut report = Report::new(name, &actions, &order, &plan, is_plan_only);
+        let mut report = ConvergeReport::new(name, &actions, &order, &plan, is_plan_only);
         if error.is_some() {
             let result = SearchResult { error: error.clone(), ..SearchResult::default() };
             report.set_result(result, RunCounts::default());
         } else if !is_plan_only && let Some(runner) = &mut runner {
             let show_progress = |progress: SearchProgress<'_>| match progress {
                 SearchProgress::Permanent(line) => job.progress.note(&format!("{name}> {line}")),
-                SearchProgress::Transient(line) => job.tell(line),
+                SearchProgress::Transient(line) => job.log_line(line),
             };
             let search = FaultSearch::new(runner, &actions, order, checks, &show_progress);
             let result = search.run(script.pairwise);
@@ -121,11 +121,11 @@ impl Builtin for Converge {
 ///
 /// `error` is what ended the run early. An interrupt or a fault of the host says nothing about the script,
 /// but the findings from before it do.
-fn update_failure_history(job: &Job<'_>, report: &mut Report, error: Option<&Error>) -> Result<()> {
+fn update_failure_history(job: &BuildJob<'_>, report: &mut ConvergeReport, error: Option<&Error>) -> Result<()> {
     let recorder = job.recorder();
     let whole_test = TestPart::default();
     let has_timed_out =
-        job.is_wanted() && error.is_some_and(|error| error.category == ErrorCategory::Failure);
+        job.should_continue() && error.is_some_and(|error| error.category == ErrorCategory::Failure);
     if report.has_findings() || has_timed_out {
         recorder.record_failure(&whole_test)?;
     } else if report.passed {

@@ -8,11 +8,11 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use store_agent::tracking::{Change, Sight, Subject, Tracking};
+use store_agent::tracking::{Change, ChangeSet, Subject, TrackingRequest};
 use store_agent::{Command, Input};
-use store_builder::{Job, tail};
+use store_builder::{BuildJob, log_tail};
 use store_core::{Error, Result};
-use store_driver::{Bench, Lab, Response, Saved};
+use store_driver::{RunningMachines, MachinePool, AgentResponse, PoolSnapshot};
 
 use crate::ignore;
 use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedStep, RunCounts};
@@ -32,12 +32,12 @@ const CLOCK_ADVANCE_TIME: Duration = Duration::from_millis(1100);
 const MAX_INLINE_COMMAND_LENGTH: usize = 100_000;
 
 pub(super) struct MachineRunner<'a> {
-    job: &'a Job<'a>,
-    launcher: &'a Lab<'a>,
+    job: &'a BuildJob<'a>,
+    launcher: &'a MachinePool<'a>,
     script: &'a ConfigScript,
     actions: Vec<ScriptAction>,
     /// The running machines, if they have been started.
-    machines: Option<Bench<'a>>,
+    machines: Option<RunningMachines<'a>>,
     /// The actions that have run since the machine booted.
     sequence: Vec<usize>,
     /// The state after the boot, and the state after each action of `sequence`.
@@ -64,7 +64,7 @@ struct StateCheckpoint {
     /// Whether the action that led to this state changed anything.
     has_changes: bool,
     /// This exists only for a guest, and only where a rollback of files would not be enough.
-    snapshot: Option<Saved>,
+    snapshot: Option<PoolSnapshot>,
 }
 
 /// The assertions at the end of one sequence, which together act like a second run of the script.
@@ -139,7 +139,7 @@ impl ActionRunner for MachineRunner<'_> {
 }
 
 impl<'a> MachineRunner<'a> {
-    pub(super) fn new(job: &'a Job<'a>, launcher: &'a Lab<'a>, script: &'a ConfigScript) -> Self {
+    pub(super) fn new(job: &'a BuildJob<'a>, launcher: &'a MachinePool<'a>, script: &'a ConfigScript) -> Self {
         Self {
             job,
             launcher,
@@ -201,7 +201,7 @@ impl<'a> MachineRunner<'a> {
 
     /// Starts Puppet or Ansible inside our helper, and returns the actions that the helper lists.
     fn start_helper(&self, tool: &ConfigTool) -> Result<Vec<ScriptAction>> {
-        self.track(Tracking::Give(tool.helper_name().into(), tool.helper_source().into()))?;
+        self.track(Tracking::WriteScratchFile(tool.helper_name().into(), tool.helper_source().into()))?;
         let response = self.execute(tool.start_command(), AGENT_TIMEOUT)?;
         let to_text = |bytes| tool.restore_user_paths(&String::from_utf8_lossy(bytes));
         if response.status == Some(0)
@@ -209,7 +209,7 @@ impl<'a> MachineRunner<'a> {
         {
             return Ok(actions);
         }
-        let messages = tail(to_text(&response.end_of_stderr).as_bytes());
+        let messages = log_tail(to_text(&response.stderr_tail).as_bytes());
         Err(Error::input(format!("{:?} does not take the script:{messages}", tool.name)))
     }
 
@@ -222,7 +222,7 @@ impl<'a> MachineRunner<'a> {
         }
         let has_rolled_back = is_running
             && self.can_roll_back
-            && self.track(Tracking::Return(length))?.status == Some(0);
+            && self.track(Tracking::RollBack(length))?.status == Some(0);
         if !has_rolled_back {
             let mut candidates = self.checkpoints.iter().take(length + 1);
             if let Some(index) = candidates.rposition(|checkpoint| checkpoint.snapshot.is_some()) {
@@ -260,7 +260,7 @@ impl<'a> MachineRunner<'a> {
             self.scan_after(2 * SETTLE_TIME)?;
         }
         self.sequence.push(action);
-        self.track(Tracking::Mark(self.sequence.len()))?;
+        self.track(Tracking::Checkpoint(self.sequence.len()))?;
         let snapshot = if may_affect_programs { self.take_snapshot()? } else { None };
         self.checkpoints.push(StateCheckpoint { helper_state, has_changes, snapshot });
         self.is_dirty = false;
@@ -275,7 +275,7 @@ impl<'a> MachineRunner<'a> {
         }
         let Some(failed) = self.run_sequence(sequence)? else { return Ok(()) };
         let name = &self.actions[sequence[failed.position]].name;
-        let messages = tail(failed.result.output.as_bytes());
+        let messages = log_tail(failed.result.output.as_bytes());
         Err(Error::failure(format!(
             "{name} has failed in an order in which it had passed{messages}"
         )))
@@ -332,7 +332,7 @@ impl<'a> MachineRunner<'a> {
         let command = if self.script.tool.is_some() {
             let word = if turn == Turn::Again { "again" } else { "first" };
             let input = [format!("{action} {word}\n").as_bytes(), helper_state].concat();
-            self.track(Tracking::Give("input".into(), input))?;
+            self.track(Tracking::WriteScratchFile("input".into(), input))?;
             script::run_action_command()
         } else {
             self.prepare_shell_action(&self.actions[action].command)?
@@ -343,12 +343,12 @@ impl<'a> MachineRunner<'a> {
             .execute(command, Duration::from_secs(seconds))
             .map_err(|error| error.during(self.describe_run(action, turn)))?;
 
-        let mut output = String::from_utf8_lossy(&response.end_of_stderr).into_owned();
+        let mut output = String::from_utf8_lossy(&response.stderr_tail).into_owned();
         if let Some(tool) = &self.script.tool {
             output = tool.restore_user_paths(&output);
         }
         let Some(status) = response.status else {
-            let message = format!("it did not end within {seconds} s{}", tail(output.as_bytes()));
+            let message = format!("it did not end within {seconds} s{}", log_tail(output.as_bytes()));
             return Err(Error::failure(message)
                 .during(self.describe_run(action, turn))
                 .hint("if it needs longer, raise `timeout` in the spec"));
@@ -379,18 +379,18 @@ impl<'a> MachineRunner<'a> {
         }
         // The file goes beside the scratch directory, because a process whose command line names that
         // directory would be ignored as one of our helpers.
-        self.track(Tracking::Give("../action".into(), source.into()))?;
+        self.track(Tracking::WriteScratchFile("../action".into(), source.into()))?;
         let run_file = if has_shebang { "chmod +x $file; exec $file" } else { ". $file" };
         Ok(format!("exec >&2; file=/run/store/action; {run_file}"))
     }
 
     /// Asks the agent what has changed since the previous scan.
-    fn scan(&self) -> Result<Sight> {
-        postcard::from_bytes(&self.track(Tracking::Look)?.stdout)
+    fn scan(&self) -> Result<ChangeSet> {
+        postcard::from_bytes(&self.track(Tracking::Scan)?.stdout)
             .map_err(|cause| Error::failure(&cause).with_source(cause))
     }
 
-    fn scan_after(&self, delay: Duration) -> Result<Sight> {
+    fn scan_after(&self, delay: Duration) -> Result<ChangeSet> {
         self.sleep(delay)?;
         self.scan()
     }
@@ -399,19 +399,19 @@ impl<'a> MachineRunner<'a> {
     fn sleep(&self, duration: Duration) -> Result<()> {
         // The job's own error says why it was cancelled, which the token's error does not.
         let _ = self.job.cancellation().sleep(duration);
-        self.job.check_wanted()
+        self.job.check_cancelled()
     }
 
     /// Returns `None` if the machine is a container, which has no snapshots.
-    fn take_snapshot(&self) -> Result<Option<Saved>> {
+    fn take_snapshot(&self) -> Result<Option<PoolSnapshot>> {
         match &self.machines {
-            Some(machines) if self.launcher.can_save() => machines.save().map(Some),
+            Some(machines) if self.launcher.supports_snapshots() => machines.save().map(Some),
             _ => Ok(None),
         }
     }
 
     /// Sends a request to the agent's change tracker.
-    fn track(&self, request: Tracking) -> Result<Response> {
+    fn track(&self, request: TrackingRequest) -> Result<AgentResponse> {
         let response = self.send(Command::Track(request), AGENT_TIMEOUT)?;
         if response.status.is_none() {
             return Err(Error::failure("the machine does not answer"));
@@ -420,13 +420,13 @@ impl<'a> MachineRunner<'a> {
     }
 
     /// Runs a shell command in the machine.
-    fn execute(&self, line: String, timeout: Duration) -> Result<Response> {
+    fn execute(&self, line: String, timeout: Duration) -> Result<AgentResponse> {
         self.send(Command::Execute { line, input: Input::Nothing }, timeout)
     }
 
-    fn send(&self, command: Command, timeout: Duration) -> Result<Response> {
-        self.job.check_wanted()?;
-        self.machines.as_ref().expect("the machines are running").ask(
+    fn send(&self, command: Command, timeout: Duration) -> Result<AgentResponse> {
+        self.job.check_cancelled()?;
+        self.machines.as_ref().expect("the machines are running").request(
             MACHINE_NAME,
             command,
             timeout,

@@ -30,7 +30,7 @@ const JSON_FILE: &str = "report.json";
 /// The plan and the findings of one test of a configuration script.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct ConvergeReport {
     pub name: String,
     pub passed: bool,
     #[serde(flatten)]
@@ -105,7 +105,7 @@ struct CaseStep {
     shared: bool,
 }
 
-impl Report {
+impl ConvergeReport {
     /// Creates a report that has the plan, and no findings yet.
     pub(super) fn new(
         name: &str,
@@ -164,7 +164,7 @@ impl Report {
 
     /// Creates the result directory with all its files.
     pub(super) fn write(&self, directory: &Path, plan: &CheckPlan) -> Result<()> {
-        files::create_folder(directory)?;
+        files::create_directory(directory)?;
         let graph = StateGraph::new(self, plan);
         let graph_svg = graph.to_svg();
         let contents = [

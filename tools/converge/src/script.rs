@@ -18,7 +18,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use store_agent::tracking::{DESK, Subject};
+use store_agent::tracking::{SCRATCH_DIR, Subject};
 
 /// A configuration script, and the settings for testing it.
 #[derive(Deserialize)]
@@ -107,7 +107,7 @@ impl ConfigTool {
     /// If the helper ever exits, the status 255 is written to `done` on its behalf.
     pub(super) fn start_command(&self) -> String {
         format!(
-            "export desk={DESK}; helper=$desk/{}; mkfifo $desk/go $desk/done; : >$desk/output\n\
+            "export desk={SCRATCH_DIR}; helper=$desk/{}; mkfifo $desk/go $desk/done; : >$desk/output\n\
              (set +e; ({}) >>$desk/log 2>&1; echo 255 >$desk/done) </dev/null >/dev/null 2>&1 &\n{}",
             self.helper_name(),
             self.command,
@@ -129,9 +129,9 @@ impl ConfigTool {
 pub(super) fn run_action_command() -> String {
     // `<>` opens the pipe without waiting for a reader. If the helper has died, there is none, and its
     // status is already waiting in `done`.
-    format!(": >{DESK}/log; echo 1<>{DESK}/go; {}", read_answer_command())
+    format!(": >{SCRATCH_DIR}/log; echo 1<>{DESK}/go; {}", read_answer_command())
 }
 
 fn read_answer_command() -> String {
-    format!("read -r status <{DESK}/done; cat {DESK}/output; cat {DESK}/log >&2; exit $status")
+    format!("read -r status <{SCRATCH_DIR}/done; cat {DESK}/output; cat {DESK}/log >&2; exit $status")
 }

@@ -13,16 +13,16 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use store_agent::tracking::matches;
+use store_agent::tracking::glob_matches;
 
-pub use self::playbook::of_playbook;
+pub use self::playbook::playbook_files;
 use self::yaml::YamlNode;
 
 /// A larger file is copied, but not searched for the names of further files.
 const MAX_SEARCHED_FILE_SIZE: u64 = 1 << 20;
 
 /// Returns the paths that a `hiera.yaml` needs: itself, its data, and the keys that decrypt the data.
-pub fn of_hiera(config: &Path) -> BTreeSet<PathBuf> {
+pub fn hiera_files(config: &Path) -> BTreeSet<PathBuf> {
     let top = config.parent().unwrap_or(config);
     let mut selection = FileSelection::new(top);
     selection.add(config);
@@ -137,7 +137,7 @@ impl FileSelection {
             }
             let is_match = |entry: &PathBuf| {
                 let name = entry.file_name().unwrap_or_default().to_string_lossy();
-                matches(component, &name) && (!name.starts_with('.') || component.starts_with('.'))
+                glob_matches(component, &name) && (!name.starts_with('.') || component.starts_with('.'))
             };
             let directories = found.iter().filter(|directory| directory.starts_with(&self.top));
             found = directories

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use store_agent::tracking::{Change, How, Subject};
+use store_agent::tracking::{Change, ChangeKind, Subject};
 
 use super::*;
 use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedStep};

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use store_core::{Error, ErrorCategory, Result, Source, Store, StorePath};
-use store_coverage::{Bundle, FOLDER, Outside, Share, Summary, Test};
+use store_core::{Error, ErrorCategory, Result, HashedFiles, Store, StorePath};
+use store_coverage::{CoverageBundle, COVERAGE_DIRECTORY, ExternalProgram, CounterSample, CoverageSummary, MeasuredTest};
 
 /// A coverage report is organised by test and by step. Counter files that come from outside `store`
 /// appear as one test with one step, both under this name.
@@ -14,19 +14,19 @@ const EXTERNAL_TEST_NAME: &str = "files";
 pub struct CoverageReport {
     /// The store object, which has the report in its directory `coverage`.
     pub object: StorePath,
-    pub summary: Summary,
+    pub summary: CoverageSummary,
 }
 
 impl CoverageReport {
     /// Creates a report from the data that `add_data` puts into an empty bundle.
-    pub fn create(store: &Store, add_data: impl FnOnce(&mut Bundle) -> Result<()>) -> Result<Self> {
+    pub fn create(store: &Store, add_data: impl FnOnce(&mut CoverageBundle) -> Result<()>) -> Result<Self> {
         let scratch = store.scratch()?;
         let directory = scratch.join("result");
-        let mut bundle = Bundle::create(&directory.join(FOLDER))?;
+        let mut bundle = CoverageBundle::create(&directory.join(COVERAGE_DIRECTORY))?;
         add_data(&mut bundle)?;
-        let summary = bundle.report()?;
-        let source = Source::read(&directory, None)?;
-        let object = store.move_source_with("coverage", source, BTreeSet::new())?;
+        let summary = bundle.write_report()?;
+        let source = HashedFiles::read(&directory, None)?;
+        let object = store.move_source_with_references("coverage", source, BTreeSet::new())?;
         Ok(Self { object, summary })
     }
 }
@@ -43,7 +43,7 @@ pub fn merge_coverage(
     CoverageReport::create(store, |bundle| {
         let mut gcov_directories = Vec::new();
         for path in paths {
-            match [&path.join(FOLDER), path].into_iter().find(|candidate| Bundle::is_at(candidate))
+            match [&path.join(COVERAGE_DIRECTORY), path].into_iter().find(|candidate| CoverageBundle::exists_in(candidate))
             {
                 Some(report) => bundle.add_report(report, None)?,
                 None => gcov_directories.push(path.clone()),
@@ -58,7 +58,7 @@ pub fn merge_coverage(
 
 /// Adds directories of gcc's counter files. Each directory appears in the report as one machine.
 fn add_gcov_directories(
-    bundle: &mut Bundle,
+    bundle: &mut CoverageBundle,
     store: &Store,
     directories: Vec<PathBuf>,
     source_directory: &Path,
@@ -66,7 +66,7 @@ fn add_gcov_directories(
     let scratch = store.scratch()?;
     let mut machines: Vec<String> = Vec::new();
     for directory in &directories {
-        let mut counters = Share::of_folder(directory, |name| name.ends_with(".gcda"))
+        let mut counters = CounterSample::from_directory(directory, |name| name.ends_with(".gcda"))
             .map_err(|error| error.with_category(ErrorCategory::Input))?;
         if counters.files.is_empty() {
             let message = format!("{} has neither coverage nor .gcda files", directory.display());
@@ -83,14 +83,14 @@ fn add_gcov_directories(
         counters.write(scratch.path(), EXTERNAL_TEST_NAME, &machine)?;
         machines.push(machine);
     }
-    let test = Test {
+    let test = MeasuredTest {
         name: EXTERNAL_TEST_NAME.into(),
         machines,
         cases: Vec::new(),
         steps: vec![EXTERNAL_TEST_NAME.into()],
     };
     bundle.add_test(&test, &[scratch.path().into()])?;
-    bundle.add_outside(&[Outside {
+    bundle.add_external_programs(&[ExternalProgram {
         name: EXTERNAL_TEST_NAME.into(),
         paths: directories,
         sources: source_directory.into(),

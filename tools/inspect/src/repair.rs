@@ -1,13 +1,13 @@
 //! The second half of `store verify --repair`: rebuilds the damaged objects that the store could not
 //! restore by itself.
 
-use store_builder::{Builder, Options};
-use store_core::{Damage, Error, Repair, Result, Store, StorePath, Verifier};
+use store_builder::{Builder, RealiseOptions};
+use store_core::{DamagedObject, Error, Repair, Result, Store, StorePath, Verifier};
 
 /// What a repair has found and done.
 pub struct RepairSummary {
     /// The objects that were damaged.
-    pub damage: Vec<Damage>,
+    pub damage: Vec<DamagedObject>,
     /// The objects that had to be removed, because they or their references could not be restored.
     pub removed: Vec<StorePath>,
 }
@@ -18,7 +18,7 @@ pub fn finish_repair<'a>(
     store: &Store,
     repair: Repair<'_>,
     builder: impl Fn() -> Result<&'a Builder>,
-    options: Options,
+    options: RealiseOptions,
 ) -> Result<RepairSummary> {
     // One lost object may be an input of another, so builds are repeated for as long as they make progress.
     let mut previous_count = usize::MAX;
@@ -40,7 +40,7 @@ pub fn finish_repair<'a>(
     let damage = repair.damage.clone();
     let removed = repair.finish()?;
     let damaged_objects: Vec<_> = damage.iter().map(|damage| damage.path.clone()).collect();
-    if let Some(Damage { path, problem }) =
+    if let Some(DamagedObject { path, problem }) =
         Verifier::new(store).verify(&damaged_objects, || ())?.pop()
     {
         return Err(Error::failure(format!("{path} cannot be repaired: {problem}"))

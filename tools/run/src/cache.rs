@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use store_builder::Builder;
 use store_core::{
-    CancellationToken, Context, Digest, FileType, HistoryKey, Listing, Result, Source, Store,
+    CancellationToken, Context, Digest, FileType, HistoryKey, FileListing, Result, HashedFiles, Store,
     StorePath, build_text_path,
 };
 use store_driver::Flakiness;
@@ -89,7 +89,7 @@ impl<'a> CommandCache<'a> {
         if self.passes_since_failure()?.is_some() {
             return Ok(None);
         }
-        let find = |key| builder.remembered(key, "the command's result", &CancellationToken::new());
+        let find = |key| builder.cached_object(key, "the command's result", &CancellationToken::new());
         // Separate streams can be replayed to one destination, but joined streams cannot be separated.
         if streams::are_joined()
             && let Some(result) = find(&self.joined_streams_key)?
@@ -128,7 +128,7 @@ impl<'a> CommandCache<'a> {
         &self,
         run_directory: &Path,
         copies: &InputCopies,
-    ) -> Result<Source> {
+    ) -> Result<HashedFiles> {
         // Each output's path relative to the run directory, and its path on the host.
         let outputs: Vec<_> = self
             .invocation
@@ -169,13 +169,13 @@ impl<'a> CommandCache<'a> {
             }
             Ok(true)
         };
-        Listing::new(run_directory, Some(&mut record_mode))?;
+        FileListing::new(run_directory, Some(&mut record_mode))?;
         fs::write(run_directory.join(MODES_FILE), modes).path_context("write in", run_directory)?;
-        Source::read(run_directory, Some(&mut |path, _| Ok(is_cached(path))))
+        HashedFiles::read(run_directory, Some(&mut |path, _| Ok(is_cached(path))))
     }
 
     /// Adds the files from [`collect_result`](Self::collect_result) to the store, under the cache key.
-    pub(crate) fn store_result(&self, files: Source) -> Result<()> {
+    pub(crate) fn store_result(&self, files: HashedFiles) -> Result<()> {
         let result = self.store.add_source("command-result", files)?;
         let RunEnvironment { search_paths, rootfs } = self.environment;
         let cache = self.store.cache();

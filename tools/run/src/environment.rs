@@ -8,12 +8,12 @@ use std::rc::Rc;
 
 use store_builder::materialise;
 use store_core::{Context, Error, Result, Store, StorePath};
-use store_eval::{Kind, Value};
+use store_eval::{ValueKind, NixValue};
 use store_eval_host::{
     ErrorList, EvalMode, Evaluation, Expression, HostServices, current_directory, did_you_mean,
     library,
 };
-use store_sandbox::{Mount, Root, Sandbox};
+use store_sandbox::{Mount, SandboxRootfs, Sandbox};
 
 use crate::invocation::Variables;
 
@@ -94,7 +94,7 @@ impl RunEnvironment {
 }
 
 /// Evaluates one value of `--package` to a derivation or a list of derivations.
-fn evaluate_package(evaluation: &Evaluation, argument: &OsStr) -> Result<Value, ErrorList> {
+fn evaluate_package(evaluation: &Evaluation, argument: &OsStr) -> Result<NixValue, ErrorList> {
     let evaluator = &evaluation.evaluator;
     let text = argument.to_string_lossy();
     let is_word = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte));
@@ -126,7 +126,7 @@ fn evaluate_package(evaluation: &Evaluation, argument: &OsStr) -> Result<Value, 
     Ok(value)
 }
 
-fn debian_package(evaluation: &Evaluation, name: &str) -> Result<Value, ErrorList> {
+fn debian_package(evaluation: &Evaluation, name: &str) -> Result<NixValue, ErrorList> {
     let packages = evaluation.pkgs_attribute("debian")?;
     if let Some(package) = evaluation.evaluator.attr(packages, name)? {
         return Ok(package);
@@ -143,7 +143,7 @@ fn debian_package(evaluation: &Evaluation, name: &str) -> Result<Value, ErrorLis
 
 /// Returns the `/etc/passwd` of a root file system, with a line added for the user who runs the command.
 fn passwd_file(rootfs: &Path) -> Result<Vec<u8>> {
-    let mut text = store_builder::users(rootfs)?;
+    let mut text = store_builder::read_passwd(rootfs)?;
     text.extend(format!("user:x:{USER_ID}:{GROUP_ID}::/tmp:/bin/bash\n").bytes());
     Ok(text)
 }

@@ -13,8 +13,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use store_builder::sandbox_error;
-use store_core::{Digest, Result, Scratch, Store, StorePath, Verifier, files};
-use store_coverage::Summary;
+use store_core::{Digest, Result, ScratchDirectory, Store, StorePath, Verifier, files};
+use store_coverage::CoverageSummary;
 use store_eval_host::{ErrorList, HostServices, current_directory};
 use store_sandbox::{Mount, Sandbox};
 
@@ -122,7 +122,7 @@ struct CommandRun<'a> {
     invocation: &'a Invocation<'a>,
     environment: &'a RunEnvironment,
     frontend: &'a dyn RunFrontend,
-    scratch: Scratch,
+    scratch: ScratchDirectory,
     /// The run directory, which is inside `scratch`. It contains everything that may be cached.
     directory: PathBuf,
     /// This is `None` if no package was built with coverage counters or a sanitizer.
@@ -138,7 +138,7 @@ impl<'a> CommandRun<'a> {
     ) -> Result<Self> {
         let scratch = store.scratch()?;
         let directory = scratch.join("run");
-        files::create_folder(&directory)?;
+        files::create_directory(&directory)?;
         let instrumentation =
             Instrumentation::detect(store, environment, directory.join(INSTRUMENTATION_DIRECTORY))?;
         Ok(Self { store, invocation, environment, frontend, scratch, directory, instrumentation })
@@ -152,7 +152,7 @@ impl<'a> CommandRun<'a> {
     ) -> Result<(Sandbox, InputCopies)> {
         let work_directory = self.directory.join(WORK_DIRECTORY);
         let temporary_directory = self.scratch.join("tmp");
-        files::create_folder(&temporary_directory)?;
+        files::create_directory(&temporary_directory)?;
         let copies = InputCopies::create(inputs, &work_directory, normalise_inputs)?;
         let Invocation { command, variables, secrets, .. } = self.invocation;
         let mut sandbox =
@@ -264,7 +264,7 @@ impl<'a> CommandRun<'a> {
     }
 
     /// Publishes the coverage report, if there is one, and fails if a sanitizer has found a bug.
-    fn check_instrumentation(&self) -> Result<Option<Summary>> {
+    fn check_instrumentation(&self) -> Result<Option<CoverageSummary>> {
         let Some(instrumentation) = &self.instrumentation else { return Ok(None) };
         let summary = instrumentation.publish_coverage(self.frontend)?;
         instrumentation.check_sanitizers()?;

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
-use store_core::{Context, FileType, Kind, Listing, Result, files};
+use store_core::{Context, FileType, EntryKind, FileListing, Result, files};
 use store_eval_host::GitIgnoreFilter;
 
 use crate::invocation::{MappedPath, read_context};
@@ -24,7 +24,7 @@ pub(crate) struct ListedInput<'a> {
     /// The input's canonical path on the host. A symbolic link is followed if the user names it
     /// directly. A link inside an input directory is copied as a link.
     real_path: PathBuf,
-    pub listing: Listing,
+    pub listing: FileListing,
 }
 
 /// Lists the contents of each input. Inside a directory, this leaves out the host paths in `excluded`,
@@ -48,7 +48,7 @@ pub(crate) fn list<'a>(
                 && !excluded_inside.contains(path)
                 && !git_filter.ignores(&real_path.join(path))?)
         };
-        let listing = Listing::new(&real_path, Some(&mut keep))?;
+        let listing = FileListing::new(&real_path, Some(&mut keep))?;
         listed.push(ListedInput { path: input, real_path, listing });
     }
     Ok(listed)
@@ -114,7 +114,7 @@ impl InputCopies {
     ) -> Result<Self> {
         let mut copies =
             Self { files: HashMap::new(), originals: HashSet::new(), are_normalised: normalise };
-        files::create_folder(work_directory)?;
+        files::create_directory(work_directory)?;
         let mut directories = vec![work_directory.to_owned()];
         for ListedInput { path, real_path, listing } in inputs {
             create_parents(work_directory, &path.relative)?;
@@ -125,7 +125,7 @@ impl InputCopies {
             for (index, entry) in (0..).zip(tree.entries()) {
                 let copy = tree.path_under(&target, index);
                 if entry.kind.is_directory() {
-                    files::create_folder(&copy)?;
+                    files::create_directory(&copy)?;
                     directories.push(copy);
                 } else {
                     copies.add_file(tree.path_under(real_path, index), copy, &entry.kind)?;
@@ -140,7 +140,7 @@ impl InputCopies {
                 ancestors.filter(|directory| directory.starts_with(work_directory)).collect();
             for directory in directories {
                 if !directory.is_symlink() {
-                    normalise_metadata(directory, &Kind::DIRECTORY)?;
+                    normalise_metadata(directory, &EntryKind::DIRECTORY)?;
                 }
             }
         }
@@ -159,7 +159,7 @@ impl InputCopies {
         self.originals.contains(&with_real_parent(path))
     }
 
-    fn add_file(&mut self, original: PathBuf, copy: PathBuf, kind: &Kind) -> Result<()> {
+    fn add_file(&mut self, original: PathBuf, copy: PathBuf, kind: &EntryKind) -> Result<()> {
         // Inputs may overlap, so an earlier input may have created the copy already.
         files::remove(&copy)?;
         copy_file_or_link(
@@ -219,7 +219,7 @@ pub(crate) fn copy_file_or_link(from: &Path, metadata: &Metadata, to: &Path) -> 
 fn create_parents(work_directory: &Path, relative: &Path) -> Result<()> {
     let mut path = work_directory.to_owned();
     for component in relative {
-        files::create_folder(&path)?;
+        files::create_directory(&path)?;
         path.push(component);
         if path.is_symlink() {
             files::remove(&path)?;
@@ -229,7 +229,7 @@ fn create_parents(work_directory: &Path, relative: &Path) -> Result<()> {
 }
 
 /// Gives a copy a fixed mode and a fixed time.
-fn normalise_metadata(path: &Path, kind: &Kind) -> Result<()> {
+fn normalise_metadata(path: &Path, kind: &EntryKind) -> Result<()> {
     match kind {
         Kind::File { executable: false, .. } => files::set_mode(path, 0o644)?,
         Kind::Symlink(_) => {}

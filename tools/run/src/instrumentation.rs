@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, slice};
 
-use store_agent::{COUNTERS, DROP, FINDINGS, is_finding};
-use store_core::{Context, Error, ErrorKind, Result, Source, Store, StorePath, files};
-use store_coverage::{Instrumented, Share, Summary, Test, archives};
+use store_agent::{COUNTERS_DIR, INSTRUMENTATION_DIR, FINDINGS_DIR, is_finding};
+use store_core::{Context, Error, ErrorKind, Result, HashedFiles, Store, StorePath, files};
+use store_coverage::{Instrumentation, CounterSample, CoverageSummary, MeasuredTest, find_archives};
 use store_sandbox::{Mount, Sandbox};
 
 use crate::environment::RunEnvironment;
@@ -35,7 +35,7 @@ impl<'a> Instrumentation<'a> {
         directory: PathBuf,
     ) -> Result<Option<Self>> {
         let objects = environment.visible_objects(store)?;
-        if !Instrumented::of(store, &objects).is_any() {
+        if !Instrumentation::of(store, &objects).is_any() {
             return Ok(None);
         }
         Ok(Some(Self { store, objects, rootfs: &environment.rootfs, directory }))
@@ -43,28 +43,28 @@ impl<'a> Instrumentation<'a> {
 
     /// Creates the directory, and lets the programs in `sandbox` write to it.
     pub(crate) fn mount(&self, sandbox: &mut Sandbox) -> Result<()> {
-        for name in [COUNTERS, FINDINGS] {
-            files::create_folder(&self.directory.join(name))?;
-            sandbox.mount(Path::new(DROP).join(name), Mount::Writable(self.directory.join(name)));
+        for name in [COUNTERS_DIR, FINDINGS_DIR] {
+            files::create_directory(&self.directory.join(name))?;
+            sandbox.mount(Path::new(INSTRUMENTATION_DIR).join(name), Mount::Writable(self.directory.join(name)));
         }
         Ok(())
     }
 
     /// Creates the directory as a copy of `cached`, which is the same directory in a cached result.
     pub(crate) fn restore(&self, cached: &Path) -> Result<()> {
-        let tree = Source::read(cached, None)?.tree;
+        let tree = HashedFiles::read(cached, None)?.tree;
         tree.create(&self.directory, |index, path, _, _| {
             fs::copy(tree.path_under(cached, index), path).map(drop).path_context("create", path)
         })
     }
 
     /// Has the frontend create a coverage report. Returns `None` if no package has coverage counters.
-    pub(crate) fn publish_coverage(&self, frontend: &dyn RunFrontend) -> Result<Option<Summary>> {
-        let archives = archives(self.store, &self.objects, self.rootfs)?;
+    pub(crate) fn publish_coverage(&self, frontend: &dyn RunFrontend) -> Result<Option<CoverageSummary>> {
+        let archives = find_archives(self.store, &self.objects, self.rootfs)?;
         if archives.is_empty() {
             return Ok(None);
         }
-        let counters = Share::of_folder(&self.directory.join(COUNTERS), |_| true)?;
+        let counters = CounterSample::from_directory(&self.directory.join(COUNTERS_DIR), |_| true)?;
         // The run appears as one step, which is named by the hash of its counters. When reports are
         // merged, different runs then count separately, and replays of one run count once.
         let mut hasher = blake3::Hasher::new();
@@ -73,7 +73,7 @@ impl<'a> Instrumentation<'a> {
         }
         let step = hasher.finalize().to_hex()[..16].to_owned();
         counters.write(&self.directory, &step, REPORT_NAME)?;
-        let test = Test {
+        let test = MeasuredTest {
             name: REPORT_NAME.into(),
             machines: vec![REPORT_NAME.into()],
             cases: Vec::new(),
@@ -90,7 +90,7 @@ impl<'a> Instrumentation<'a> {
 
     /// Fails if a sanitizer has logged a bug.
     pub(crate) fn check_sanitizers(&self) -> Result<()> {
-        let logs = Share::of_folder(&self.directory.join(FINDINGS), |_| true)?.files;
+        let logs = CounterSample::from_directory(&self.directory.join(FINDINGS_DIR), |_| true)?.files;
         let logs = logs.iter().map(|log| String::from_utf8_lossy(&log.bytes));
         let findings: String = logs.filter(|log| is_finding(log)).collect();
         match findings.trim() {

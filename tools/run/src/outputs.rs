@@ -84,7 +84,7 @@ fn apply_changes(changes: Vec<StagedChange>) -> Result<()> {
     for change in changes {
         let (StagedChange::Directory(target) | StagedChange::File { target, .. }) = &change;
         if let Some(parent) = target.parent() {
-            files::create_folder(parent)?;
+            files::create_directory(parent)?;
         }
         match change {
             StagedChange::File { staged, target } => {
@@ -94,7 +94,7 @@ fn apply_changes(changes: Vec<StagedChange>) -> Result<()> {
                 if target.is_symlink() {
                     files::remove(&target)?;
                 }
-                files::create_folder(&target)?;
+                files::create_directory(&target)?;
             }
         }
     }

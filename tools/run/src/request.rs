@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use store_core::{Result, Store};
-use store_coverage::{Bundle, Summary};
+use store_coverage::{CoverageBundle, CoverageSummary};
 
 /// A command to run in a sandbox, as the user has described it. Nothing has been validated yet.
 pub struct RunRequest<'a> {
@@ -43,10 +43,10 @@ pub trait RunFrontend {
     fn publish_coverage(
         &self,
         store: &Store,
-        add_data: &dyn Fn(&mut Bundle) -> Result<()>,
-    ) -> Result<Summary>;
+        add_data: &dyn Fn(&mut CoverageBundle) -> Result<()>,
+    ) -> Result<CoverageSummary>;
 
     /// Fails if a successful command has not reached the coverage that the user requires. `summary` is
     /// `None` if no coverage was measured.
-    fn check_coverage(&self, summary: Option<&Summary>) -> Result<()>;
+    fn check_coverage(&self, summary: Option<&CoverageSummary>) -> Result<()>;
 }

@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use std::thread;
 
 use parking_lot::Mutex;
-use store_builder::{sandbox_error, size};
+use store_builder::{sandbox_error, format_size};
 use store_core::{Context, Digest, Error, Result, files};
 use store_sandbox::Sandbox;
 
@@ -181,7 +181,7 @@ impl Recorder {
         if self.recorded_bytes > self.max_bytes {
             return Err(Error::failure(format!(
                 "it has printed more than {}",
-                size(self.max_bytes)
+                format_size(self.max_bytes)
             )));
         }
         let file = match stream {

@@ -11,7 +11,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::Goal;
+use crate::CoverageGoal;
 use crate::harness::LIBC_FUNCTIONS;
 use crate::instrument::COUNTERS_SYMBOL;
 
@@ -28,7 +28,7 @@ pub(super) struct RewrittenAssembly {
     pub counter_map: String,
 }
 
-pub(super) fn gather_counters(assembly: &str, goal: &Goal) -> RewrittenAssembly {
+pub(super) fn gather_counters(assembly: &str, goal: &CoverageGoal) -> RewrittenAssembly {
     let mut text = String::new();
     let mut gcov_arrays = String::new();
     let mut counter_map = String::new();

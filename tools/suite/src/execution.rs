@@ -15,14 +15,14 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde::{Deserialize, Serialize};
-use store_builder::{sandbox_error, tail};
+use store_builder::{sandbox_error, log_tail};
 use store_core::{CacheEntry, Context, Result, ResultCache, Store};
 use store_coverage::PointSet;
-use store_sandbox::{Excess, Mount, Process, Root, Sandbox};
+use store_sandbox::{ExceededLimit, Mount, SandboxProcess, SandboxRootfs, Sandbox};
 
 use crate::assembly::HEADER_SIZE;
 use crate::program::InstrumentedProgram;
-use crate::{Audience, Limits, Options};
+use crate::{SuiteObserver, TestLimits, SuiteOptions};
 
 /// How often a test's memory and processes are checked. Without cgroups, the kernel has no event for those.
 const POLL_INTERVAL: Duration = Duration::from_millis(15);
@@ -102,7 +102,7 @@ pub(super) struct TestRunner<'a> {
     program: &'a InstrumentedProgram,
     /// The directory that contains the program and the launcher.
     program_directory: PathBuf,
-    options: &'a Options,
+    options: &'a SuiteOptions,
     cache: ResultCache<'a>,
     /// Everything that a result depends on, except for the test's inputs.
     cache_key_prefix: String,
@@ -112,7 +112,7 @@ impl<'a> TestRunner<'a> {
     pub(super) fn new(
         store: &'a Store,
         program: &'a InstrumentedProgram,
-        options: &'a Options,
+        options: &'a SuiteOptions,
     ) -> Self {
         Self {
             program,
@@ -129,7 +129,7 @@ impl<'a> TestRunner<'a> {
         inputs: &[u8],
         worker: usize,
         name: &str,
-        observer: &dyn Audience,
+        observer: &dyn SuiteObserver,
     ) -> Result<TestRun> {
         let cache_key = [self.cache_key_prefix.as_bytes(), inputs].concat();
         if !self.options.rerun
@@ -188,7 +188,7 @@ impl<'a> TestRunner<'a> {
             "{name}: {}, status {return_code}, {} goals{}",
             execution.termination.describe(),
             reached.count(),
-            tail(&output_tail)
+            log_tail(&output_tail)
         ));
         Ok(TestRun { execution, reached, is_cached: false })
     }
@@ -203,28 +203,28 @@ impl<'a> TestRunner<'a> {
         sandbox.mount("/test", Mount::ReadOnly(self.program_directory.clone())).current_dir("/tmp");
         let first_core = worker * limits.cores;
         let launcher_arguments =
-            [limits.seconds, limits.files, first_core as u64, limits.cores as u64];
+            [limits.cpu_seconds, limits.disk_bytes, first_core as u64, limits.cores as u64];
         sandbox.args(launcher_arguments.map(|number| number.to_string())).args(["/test/program"]);
-        sandbox.limit(store_sandbox::Limits {
+        sandbox.limit(store_sandbox::SandboxLimits {
             memory: limits.memory,
             // The launcher is one more process.
             processes: Some(limits.processes + 1),
-            files: Some(limits.files),
+            tmpfs_size: Some(limits.disk_bytes),
         });
-        sandbox.user(1000, 1000).leave_root().env("PATH", "/usr/bin").env("HOME", "/tmp");
+        sandbox.user(1000, 1000).drop_root_user().env("PATH", "/usr/bin").env("HOME", "/tmp");
         sandbox
     }
 
     /// Waits for a test to end. If it exceeds a limit first, this stops it and returns that limit.
-    fn supervise(&self, process: &Process, socket: &UnixStream) -> Option<Termination> {
+    fn supervise(&self, process: &SandboxProcess, socket: &UnixStream) -> Option<Termination> {
         let start = Instant::now();
-        let cpu_seconds = self.options.limits.seconds;
+        let cpu_seconds = self.options.limits.cpu_seconds;
         // The kernel limits CPU time, but a test may also sleep. It gets twice as much wall time, because
         // it may have to wait for a core.
         let is_late =
             || cpu_seconds > 0 && start.elapsed().as_secs() > cpu_seconds.saturating_mul(2);
         while process.wait_timeout(POLL_INTERVAL).is_none() {
-            let limit = match process.excess() {
+            let limit = match process.exceeded_limit() {
                 Some(Excess::Memory(_)) => Termination::MemoryLimit,
                 Some(Excess::Processes(_)) => Termination::ProcessLimit,
                 None if is_late() => Termination::TimeLimit,
@@ -263,18 +263,18 @@ impl LauncherReport {
 
 /// Works out why a test ended by itself. `stop_reason` is the first byte of its counter file.
 fn classify(
-    limits: &Limits,
+    limits: &TestLimits,
     report: &LauncherReport,
     output_size: u64,
     stop_reason: u8,
 ) -> Termination {
     let signal = ExitStatus::from_raw(report.wait_status).signal();
-    let has_used_up_time = limits.seconds > 0 && report.cpu_seconds > limits.seconds as f64;
+    let has_used_up_time = limits.cpu_seconds > 0 && report.cpu_seconds > limits.cpu_seconds as f64;
     if signal == Some(libc::SIGXCPU) || has_used_up_time {
         Termination::TimeLimit
     } else if limits.memory.is_some_and(|limit| report.peak_memory > limit) {
         Termination::MemoryLimit
-    } else if output_size >= limits.files {
+    } else if output_size >= limits.disk_bytes {
         Termination::OutputLimit
     } else if signal == Some(libc::SIGXFSZ) {
         Termination::DiskLimit
@@ -333,7 +333,7 @@ mod tests {
 
     #[test]
     fn a_limit_takes_precedence_over_other_reasons_for_the_end() {
-        let limits = Limits { seconds: 3, memory: Some(100), cores: 1, processes: 1, files: 10 };
+        let limits = TestLimits { cpu_seconds: 3, memory: Some(100), cores: 1, processes: 1, disk_bytes: 10 };
         let describe = |launcher_json: &str, output_size, stop_reason| {
             let report = serde_json::from_str(launcher_json).unwrap();
             classify(&limits, &report, output_size, stop_reason).describe()

@@ -13,7 +13,7 @@ const PROPERTY_PREFIX: &str = "COVER(init(main()),FQL(COVEREDGES(";
 const PROPERTY_SUFFIX: &str = ")))";
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Goal {
+pub enum CoverageGoal {
     /// The branches of the source code, as TestCov defines them.
     Branches,
     /// The branches that gcov counts.
@@ -24,7 +24,7 @@ pub enum Goal {
     Call(String),
 }
 
-impl Goal {
+impl CoverageGoal {
     /// Reads a property file.
     pub fn read(file: &Path) -> Result<Self> {
         let operation = format!("cannot read the goal in {}", file.display());
@@ -79,14 +79,14 @@ mod tests {
         for goal in
             [Goal::Branches, Goal::Conditions, Goal::Statements, Goal::Call("reach_error".into())]
         {
-            assert_eq!(Goal::parse(&format!("{}\n", goal.specification())), Some(goal));
+            assert_eq!(CoverageGoal::parse(&format!("{}\n", goal.specification())), Some(goal));
         }
     }
 
     #[test]
     fn the_function_of_a_call_must_be_an_identifier() {
         for name in ["", "f(){}"] {
-            assert_eq!(Goal::parse(&Goal::Call(name.into()).specification()), None);
+            assert_eq!(CoverageGoal::parse(&Goal::Call(name.into()).specification()), None);
         }
     }
 }

@@ -32,16 +32,16 @@ use parking_lot::Mutex;
 use store_core::{CancellationToken, Result, Store, StorePath};
 
 use self::execution::{Termination, TestRun, TestRunner};
-pub use self::goal::Goal;
-pub use self::options::{Format, Limits, Options};
-pub use self::output::clear;
+pub use self::goal::CoverageGoal;
+pub use self::options::{TableFormat, TestLimits, SuiteOptions};
+pub use self::output::clear_output;
 use self::program::InstrumentedProgram;
-pub use self::reduction::Reduction;
-pub use self::results::Results;
+pub use self::reduction::ReductionStrategy;
+pub use self::results::SuiteResults;
 use self::test_suite::TestSuite;
 
 /// Receives messages and progress while a suite runs.
-pub trait Audience: Sync {
+pub trait SuiteObserver: Sync {
     fn warn(&self, text: &str);
     /// Receives a line about one test, which is meant for verbose output only.
     fn detail(&self, text: &str);
@@ -55,9 +55,9 @@ pub trait Audience: Sync {
 pub fn run(
     store: &Store,
     (compiler, release): (&StorePath, &str),
-    options: &Options,
-    observer: &dyn Audience,
-    results: &mut Results,
+    options: &SuiteOptions,
+    observer: &dyn SuiteObserver,
+    results: &mut SuiteResults,
 ) -> Result<()> {
     let mut suite = TestSuite::open(&options.suite, observer)?;
     results.suite_size = suite.len();
@@ -108,9 +108,9 @@ impl TestQueue<'_> {
 fn run_tests(
     runner: &TestRunner<'_>,
     suite: &mut TestSuite,
-    options: &Options,
-    observer: &dyn Audience,
-    results: &mut Results,
+    options: &SuiteOptions,
+    observer: &dyn SuiteObserver,
+    results: &mut SuiteResults,
 ) -> Result<()> {
     let test_count = suite.len();
     let queue = Mutex::new(TestQueue { remaining: 0..test_count, suite });
@@ -147,9 +147,9 @@ fn run_tests(
 /// all goals have been reached if the options ask for that.
 fn collect_in_order(
     finished: mpsc::Receiver<(usize, Result<TestRun>)>,
-    options: &Options,
-    observer: &dyn Audience,
-    results: &mut Results,
+    options: &SuiteOptions,
+    observer: &dyn SuiteObserver,
+    results: &mut SuiteResults,
 ) -> Result<()> {
     let mut out_of_order = BTreeMap::new();
     for (index, run) in finished {

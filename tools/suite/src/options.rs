@@ -2,23 +2,23 @@
 
 use std::path::PathBuf;
 
-use crate::{Goal, Reduction};
+use crate::{CoverageGoal, ReductionStrategy};
 
 /// What to run, under which limits, and which files to write.
-pub struct Options {
+pub struct SuiteOptions {
     /// The canonical path of the C program.
     pub program: PathBuf,
     /// A directory that contains the program and, at any depth, the headers that it includes.
     pub sources: PathBuf,
     /// The test suite: a zip file or a directory.
     pub suite: PathBuf,
-    pub goal: Goal,
+    pub goal: CoverageGoal,
     /// The word size to compile for, 32 or 64. If this is `None`, the suite's metadata decides.
     pub bits: Option<u32>,
     /// Whether a test that is killed by a signal counts as unsuccessful, as it does when TestCov uses
     /// `runexec`.
     pub fails_on_signal: bool,
-    pub limits: Limits,
+    pub limits: TestLimits,
     /// The number of tests to run at the same time.
     pub jobs: usize,
     /// Whether to stop as soon as all goals have been reached.
@@ -27,37 +27,37 @@ pub struct Options {
     pub rerun: bool,
     /// The directory for the output files.
     pub output: PathBuf,
-    pub format: Format,
+    pub format: TableFormat,
     /// Whether to report each test's own coverage. Without that, `reduction` is not applied.
-    pub is_individual: bool,
-    pub reduction: Reduction,
+    pub reports_individual_coverage: bool,
+    pub reduction: ReductionStrategy,
     /// The path of the reduced suite, relative to `output`.
-    pub reduced: PathBuf,
+    pub reduced_suite: PathBuf,
     /// Whether to write `coverage.svg`.
-    pub has_plot: bool,
+    pub draws_plot: bool,
 }
 
 /// The resources that one test may use.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct TestLimits {
     /// The limit on CPU time, or 0 for no limit.
-    pub seconds: u64,
+    pub cpu_seconds: u64,
     /// The limit on memory, in bytes.
     pub memory: Option<u64>,
     pub cores: usize,
     pub processes: u64,
     /// The limit on the test's output, and separately on its files, in bytes.
-    pub files: u64,
+    pub disk_bytes: u64,
 }
 
 /// The format of the table that has a row for each test.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Format {
+pub enum TableFormat {
     Json,
     Csv,
 }
 
-impl Format {
+impl TableFormat {
     pub(super) fn file_name(self) -> &'static str {
         match self {
             Self::Json => "results.json",

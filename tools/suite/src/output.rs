@@ -10,7 +10,7 @@ use store_coverage::plot::{CoveragePlot, PlotColumn, PlotCurve, PlotValue};
 
 use crate::program::InstrumentedProgram;
 use crate::test_suite::TestSuite;
-use crate::{Format, Goal, Options, Results, harness};
+use crate::{TableFormat, CoverageGoal, SuiteOptions, SuiteResults, harness};
 
 const PLOT_FILE: &str = "coverage.svg";
 /// A C program that replays the first test that calls the error function, and that test itself.
@@ -21,9 +21,9 @@ const MAX_PLOT_COLUMNS: usize = 700;
 
 /// Creates the output directory, and removes the files of an earlier run, so that they are not mistaken for
 /// those of this run. It leaves an empty table of results.
-pub fn clear(options: &Options) -> Result<()> {
+pub fn clear_output(options: &SuiteOptions) -> Result<()> {
     let directory = &options.output;
-    files::create_folder(directory).map_err(|error| error.with_category(ErrorCategory::Input))?;
+    files::create_directory(directory).map_err(|error| error.with_category(ErrorCategory::Input))?;
     reduced_suite::remove_previous(options)?;
     for name in [PLOT_FILE, COVERING_PROGRAM_FILE, COVERING_TEST_FILE] {
         let path = directory.join(name);
@@ -38,14 +38,14 @@ pub fn clear(options: &Options) -> Result<()> {
 
 /// Writes the table of results, the plot, the covering test and the reduced suite.
 pub(super) fn write(
-    results: &Results,
+    results: &SuiteResults,
     suite: &mut TestSuite,
     program: &InstrumentedProgram,
-    options: &Options,
+    options: &SuiteOptions,
 ) -> Result<()> {
     let kept_tests = choose_kept_tests(results, program, options);
     table::write(results, suite, &kept_tests, options)?;
-    if options.has_plot && !results.tests.is_empty() {
+    if options.draws_plot && !results.tests.is_empty() {
         write_file(options, PLOT_FILE, plot(results, options).to_svg().as_bytes())?;
     }
     if options.goal.is_call()
@@ -65,12 +65,12 @@ pub(super) fn write(
 
 /// Returns the sorted indices of the tests that make up the reduced suite.
 fn choose_kept_tests(
-    results: &Results,
+    results: &SuiteResults,
     program: &InstrumentedProgram,
-    options: &Options,
+    options: &SuiteOptions,
 ) -> Vec<usize> {
     let reached: Vec<_> = results.tests.iter().map(|test| &*test.reached).collect();
-    let mut kept: Vec<usize> = if options.is_individual {
+    let mut kept: Vec<usize> = if options.reports_individual_coverage {
         options.reduction.apply(&reached, &program.goal_positions)
     } else if options.goal.is_call() {
         (0..reached.len()).filter(|test| reached[*test].count() > 0).collect()
@@ -82,7 +82,7 @@ fn choose_kept_tests(
 }
 
 /// Plots a bar for each test's own coverage, and a line for the accumulated coverage.
-fn plot(results: &Results, options: &Options) -> CoveragePlot<'static> {
+fn plot(results: &SuiteResults, options: &SuiteOptions) -> CoveragePlot<'static> {
     let mut columns = Vec::new();
     let mut accumulated = Vec::new();
     let mut tests_so_far = 0;
@@ -92,7 +92,7 @@ fn plot(results: &Results, options: &Options) -> CoveragePlot<'static> {
         columns.push(PlotColumn {
             label: tests_so_far.to_string(),
             is_highlighted: false,
-            bar_percent: options.is_individual.then_some(results.percent(best)),
+            bar_percent: options.reports_individual_coverage.then_some(results.percent(best)),
         });
         let percent = results.percent(group[group.len() - 1].accumulated);
         accumulated.push(PlotValue { percent, tooltip: None });
@@ -105,13 +105,13 @@ fn plot(results: &Results, options: &Options) -> CoveragePlot<'static> {
     };
     let total = results.percent(results.reached.count());
     let mut title = format!("{kind} coverage: {total}% after {tests_so_far} tests.");
-    if options.is_individual {
+    if options.reports_individual_coverage {
         title += " The bars show each test's own coverage.";
     }
     let curve = PlotCurve { name: "accumulated", colour: "#c80", values: accumulated };
     CoveragePlot { title, max_percent: 100.0, columns, curves: vec![curve] }
 }
 
-fn write_file(options: &Options, name: &str, bytes: &[u8]) -> Result<()> {
+fn write_file(options: &SuiteOptions, name: &str, bytes: &[u8]) -> Result<()> {
     fs::write(options.output.join(name), bytes).path_context("write in", &options.output)
 }

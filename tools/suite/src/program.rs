@@ -14,14 +14,14 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use store_builder::{materialise, sandbox_error, tail};
-use store_core::{Context, Error, Result, Scratch, Source, Store, StorePath, files};
+use store_builder::{materialise, sandbox_error, log_tail};
+use store_core::{Context, Error, Result, ScratchDirectory, HashedFiles, Store, StorePath, files};
 use store_coverage::{GcovGoalKind, GcovGoals, PointSet};
-use store_sandbox::{Limits, Mount, Root, Sandbox};
+use store_sandbox::{SandboxLimits, Mount, SandboxRootfs, Sandbox};
 
 use crate::assembly::{self, HEADER_SIZE, PAGE_SIZE};
 use crate::c_source::CSource;
-use crate::{Goal, Options, harness, instrument};
+use crate::{CoverageGoal, SuiteOptions, harness, instrument};
 
 const MAX_SOURCE_SIZE: u64 = 1 << 30;
 /// Where the compiler's sandbox has its writable working directory, and the user's sources.
@@ -68,7 +68,7 @@ impl InstrumentedProgram {
         compiler: &StorePath,
         release: &str,
         bits: u32,
-        options: &Options,
+        options: &SuiteOptions,
     ) -> Result<Self> {
         let rootfs = materialise(store, compiler)?;
         let source = read_source(&options.program)?;
@@ -85,7 +85,7 @@ impl InstrumentedProgram {
             Some(object) => object,
             None => {
                 let directory = gcc.compile(&preprocessed)?;
-                let object = store.add_source("suite-program", Source::read(&directory, None)?)?;
+                let object = store.add_source("suite-program", HashedFiles::read(&directory, None)?)?;
                 store.cache().add_object(&cache_key, &object)?;
                 object
             }
@@ -157,15 +157,15 @@ fn read_source(file: &Path) -> Result<Vec<u8>> {
 /// Runs gcc from its own root file system, in a temporary working directory.
 struct SandboxedGcc<'a> {
     rootfs: &'a Path,
-    work: Scratch,
+    work: ScratchDirectory,
     bits: u32,
-    options: &'a Options,
+    options: &'a SuiteOptions,
 }
 
 impl SandboxedGcc<'_> {
     /// Preprocesses the program, whose text is `source`. The result is also left in `preprocessed.i`.
     fn preprocess(&self, source: &[u8]) -> Result<Vec<u8>> {
-        let Options { program, sources, .. } = self.options;
+        let SuiteOptions { program, sources, .. } = self.options;
         let name = program.file_name().unwrap_or_default();
         let relative_directory = program.parent().unwrap_or(sources).strip_prefix(sources);
         let directory = Path::new(SOURCES_MOUNT).join(relative_directory.unwrap_or(Path::new("")));
@@ -192,7 +192,7 @@ impl SandboxedGcc<'_> {
             Goal::Statements | Goal::Conditions => preprocessed.into(),
         };
         let uses_gcov = matches!(goal, Goal::Statements | Goal::Conditions);
-        files::create_folder(&self.work.join("out"))?;
+        files::create_directory(&self.work.join("out"))?;
         self.write("program.i", &instrumented)?;
         let gcov_flags = if uses_gcov { &GCOV_FLAGS[..] } else { &[] };
         self.run(&[gcov_flags, &["-S", "program.i"]].concat()).map_err(explain)?;
@@ -227,7 +227,7 @@ impl SandboxedGcc<'_> {
         gcc.mount(WORK_MOUNT, Mount::Writable(self.work.path().into())).current_dir(WORK_MOUNT);
         gcc.env("PATH", "/usr/bin").env("TMPDIR", WORK_MOUNT).env("SOURCE_DATE_EPOCH", "1");
         gcc.args(COMMON_FLAGS).args([format!("-m{}", self.bits), "-frandom-seed=1".into()]);
-        gcc.limit(Limits { processes: Some(64), ..Limits::default() });
+        gcc.limit(SandboxLimits { processes: Some(64), ..SandboxLimits::default() });
         gcc
     }
 
@@ -243,7 +243,7 @@ impl SandboxedGcc<'_> {
         if gcc.spawn().map_err(sandbox_error)?.wait().success() {
             return Ok(());
         }
-        let messages = tail(&self.read("log")?);
+        let messages = log_tail(&self.read("log")?);
         Err(Error::input(format!("{} does not compile:{messages}", self.options.program.display())))
     }
 

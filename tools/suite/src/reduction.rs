@@ -6,7 +6,7 @@ use store_coverage::{PointSet, remove_redundant_sets, small_cover};
 
 /// How the tests are chosen. All but `Smallest` are named after strategies of TestCov.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Reduction {
+pub enum ReductionStrategy {
     /// Chooses no test, so no reduced suite is written.
     None,
     /// Chooses each test that reaches a goal that no earlier test reaches.
@@ -18,7 +18,7 @@ pub enum Reduction {
     Smallest,
 }
 
-impl Reduction {
+impl ReductionStrategy {
     /// Returns the indices of the chosen tests, in the order in which they were chosen.
     ///
     /// `tests` has the goals that each test reached, and `goal_lines` has the source line of each goal.
@@ -117,7 +117,7 @@ mod tests {
                 reached.count()
             };
             let full_coverage = coverage_of(&(0..test_count).collect::<Vec<_>>());
-            let reduced_size = |strategy: Reduction| {
+            let reduced_size = |strategy: ReductionStrategy| {
                 let chosen = strategy.apply(&sets.iter().collect::<Vec<_>>(), &goal_lines);
                 assert_eq!(coverage_of(&chosen), full_coverage, "{seed}");
                 chosen.len()

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use store_coverage::PointSet;
 
-use crate::Goal;
+use crate::CoverageGoal;
 use crate::execution::{Execution, Termination, TestRun};
 
 /// The results of the tests that have run so far.
 #[derive(Default)]
-pub struct Results {
+pub struct SuiteResults {
     /// The results of the suite's first tests, in the suite's order.
     pub(super) tests: Vec<TestRecord>,
     /// The number of tests in the suite, including those that have not run.
@@ -35,7 +35,7 @@ pub(super) struct TestRecord {
     is_cached: bool,
 }
 
-impl Results {
+impl SuiteResults {
     /// Adds the result of the suite's next test.
     pub(super) fn push(&mut self, TestRun { execution, reached, is_cached }: TestRun) {
         self.reached.union_with(&reached);
@@ -62,7 +62,7 @@ impl Results {
 
     /// Returns a line that says how many tests were executed, how many results were cached, and how many
     /// tests ended in each unusual way.
-    pub fn account(&self) -> String {
+    pub fn statistics(&self) -> String {
         let mut counts_by_termination = BTreeMap::<_, usize>::new();
         for TestRecord { execution, .. } in &self.tests {
             if execution.termination != Termination::Exit {
@@ -78,7 +78,7 @@ impl Results {
     }
 
     /// Returns the closing lines, exactly as TestCov prints them. `has_error` says whether the run failed.
-    pub fn summary(&self, goal: &Goal, has_error: bool) -> String {
+    pub fn summary(&self, goal: &CoverageGoal, has_error: bool) -> String {
         let coverage = match self.goal_count {
             Some(0) if !self.tests.is_empty() => "Coverage: 100%\nNumber of goals: 0".into(),
             Some(goals) if !self.tests.is_empty() => {
@@ -97,7 +97,7 @@ impl Results {
         )
     }
 
-    fn verdict(&self, goal: &Goal, has_error: bool) -> &'static str {
+    fn verdict(&self, goal: &CoverageGoal, has_error: bool) -> &'static str {
         let has_hit_limit = || self.tests.iter().any(|test| test.execution.termination.is_limit());
         if goal.is_call() && self.reached.count() > 0 {
             if has_error { "ERROR (TRUE)" } else { "TRUE" }
@@ -116,8 +116,8 @@ mod tests {
     use super::*;
 
     /// Returns the results of one test that reached `hits` of three goals.
-    fn results_of(termination: Termination, hits: [u64; 3]) -> Results {
-        let mut results = Results { suite_size: 2, goal_count: Some(3), ..Results::default() };
+    fn results_of(termination: Termination, hits: [u64; 3]) -> SuiteResults {
+        let mut results = SuiteResults { suite_size: 2, goal_count: Some(3), ..SuiteResults::default() };
         let execution = Execution {
             termination,
             return_code: 0,
@@ -135,7 +135,7 @@ mod tests {
         let expected = "---Results---\nTests run: 1\nTests in suite: 2\nCoverage: 66.67%\n\
                         Number of goals: 3\nResult: DONE";
         assert_eq!(results.summary(&Goal::Branches, false), expected);
-        assert_eq!(results.account(), "executed: 1; remembered: 0; inputs ran out: 1");
+        assert_eq!(results.statistics(), "executed: 1; remembered: 0; inputs ran out: 1");
     }
 
     #[test]

@@ -12,7 +12,7 @@ use roxmltree::{Document, Node, ParsingOptions};
 use store_core::{Error, Result};
 use zip::ZipArchive;
 
-use crate::Audience;
+use crate::SuiteObserver;
 
 pub(super) const METADATA_FILE: &str = "metadata.xml";
 /// TestCov rejects a suite whose metadata lacks one of these.
@@ -63,7 +63,7 @@ struct XmlField {
 impl TestSuite {
     /// Checks every file of the suite. Warns of each file that is not a valid test, and fails if the metadata
     /// is missing or incomplete.
-    pub(super) fn open(path: &Path, observer: &dyn Audience) -> Result<Self> {
+    pub(super) fn open(path: &Path, observer: &dyn SuiteObserver) -> Result<Self> {
         let refuse =
             |error: Error| error.during(format!("cannot read the suite {}", path.display()));
         let listing = if path.is_dir() { list_directory(path) } else { list_zip(path) };

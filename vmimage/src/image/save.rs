@@ -14,11 +14,11 @@ use store_core::{Context, Result, Store};
 use twox_hash::XxHash3_128;
 
 use super::{
-    Extent, Image, ImageIndex, PAGE_SIZE, PAGES_PER_FRAME, Pack, PageLocation, VolumeIndex,
+    Extent, MachineImage, ImageIndex, PAGE_SIZE, PAGES_PER_FRAME, Pack, PageLocation, VolumeIndex,
     hashes_file, index_file, pack_file,
 };
 use crate::snapshot::COMPRESSION_LEVEL;
-use crate::{Draft, Snapshot};
+use crate::{SnapshotWriter, Snapshot};
 
 /// This many frames are compressed in parallel, and held in memory until they are written.
 const FRAMES_PER_BATCH: usize = 64;
@@ -54,12 +54,12 @@ struct BasePack {
     hashes: Vec<PageHash>,
 }
 
-impl Draft<'_> {
+impl SnapshotWriter<'_> {
     /// Saves `volumes` as the image `name`. Nothing may write to the volumes during the call.
     ///
     /// `base` is the image that the volumes were last restored from or saved to. Its pages are
     /// reused.
-    pub fn add_image(&self, name: &str, volumes: &[File], base: Option<&Image>) -> Result<()> {
+    pub fn add_image(&self, name: &str, volumes: &[File], base: Option<&MachineImage>) -> Result<()> {
         let pages = hash_pages(volumes).context("save a machine")?;
         // If the base cannot be read, the new image is larger but still correct.
         let base_packs =
@@ -111,7 +111,7 @@ impl VolumeIndex {
     }
 }
 
-fn read_packs(store: &Store, base: &Image) -> Result<Vec<BasePack>> {
+fn read_packs(store: &Store, base: &MachineImage) -> Result<Vec<BasePack>> {
     let mut packs = Vec::new();
     for pack in base.read_index()?.packs {
         let snapshot = base.snapshot_containing(store, &pack)?;

@@ -4,7 +4,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::thread;
 
 use super::*;
-use crate::Draft;
+use crate::SnapshotWriter;
 
 const PAGES_PER_VOLUME: u64 = 2000;
 
@@ -32,8 +32,8 @@ fn write_random_runs(volumes: &[File; 2], rng: &mut fastrand::Rng, runs: usize) 
     }
 }
 
-fn save(store: &Store, volumes: &[File], base: Option<&Image>) -> Image {
-    let writer = Draft::new(store).unwrap();
+fn save(store: &Store, volumes: &[File], base: Option<&MachineImage>) -> MachineImage {
+    let writer = SnapshotWriter::new(store).unwrap();
     writer.add_image("m", volumes, base).unwrap();
     writer.finish("test", None).unwrap().image("m")
 }
@@ -52,12 +52,12 @@ fn each_image_in_a_chain_restores_exactly_and_stores_only_what_changed() {
     let mut rng = fastrand::Rng::with_seed(1);
     let store = Store::open(directory.path()).unwrap();
     let volumes = empty_volumes();
-    let mut states: Vec<(Image, _)> = Vec::new();
+    let mut states: Vec<(MachineImage, _)> = Vec::new();
     for runs in [150, 0, 2, 60, 200, 1] {
         write_random_runs(&volumes, &mut rng, runs);
         let image = save(&store, &volumes, states.last().map(|(image, _)| image));
         let size = store.info(&image.snapshot.path).unwrap().nar_size;
-        assert!(runs > 2 || size < footprint(&volumes) / 10, "{runs} runs take {size} bytes");
+        assert!(runs > 2 || size < allocated_bytes(&volumes) / 10, "{runs} runs take {size} bytes");
         states.push((image, volumes.each_ref().map(contents)));
     }
     run_in_parallel(states.iter().chain(&states), |(image, expected)| {

@@ -16,7 +16,7 @@ use std::thread;
 use parking_lot::Mutex;
 use store_core::{Context, Error, Result, Store};
 
-use super::{Extent, FrameId, Image, ImageIndex, PAGE_SIZE, PAGES_PER_FRAME, pack_file};
+use super::{Extent, FrameId, MachineImage, ImageIndex, PAGE_SIZE, PAGES_PER_FRAME, pack_file};
 
 /// The number of threads that one restore starts. Writes to one file are serialised by the kernel,
 /// and each thread spends a third of its time writing, so more threads would only wait.
@@ -49,7 +49,7 @@ struct FrameReader {
     pages: Vec<u8>,
 }
 
-impl Image {
+impl MachineImage {
     /// Restores consecutive volumes, starting with number `first_volume`, into the empty `files`.
     pub fn unpack(&self, store: &Store, first_volume: usize, files: &[&File]) -> Result<()> {
         let ImageIndex { packs, volumes } = self.read_index()?;

@@ -14,7 +14,7 @@ use std::{env, fs};
 
 use bstr::ByteSlice;
 use rustix::process::{Signal, set_parent_process_death_signal};
-use store_core::{Context, Error, ErrorKind, Result, Scratch, Store, files};
+use store_core::{Context, Error, ErrorKind, Result, ScratchDirectory, Store, files};
 
 use super::control::LocalPackages;
 use super::package::{BinaryPackage, PackageMap, PackageNames};
@@ -53,7 +53,7 @@ pub(crate) struct Apt {
     /// The directory with the package lists and apt's binary cache of them.
     state: PathBuf,
     /// The temporary directory with the configuration files for this instance.
-    config: Scratch,
+    config: ScratchDirectory,
 }
 
 impl Apt {
@@ -66,7 +66,7 @@ impl Apt {
             apt.config.join("empty"),
             apt.config.join("keys"),
         ] {
-            files::create_folder(&directory)?;
+            files::create_directory(&directory)?;
         }
         // This is dpkg's list of installed packages. apt rebuilds its binary cache if the file is rewritten.
         if !state.join("status").exists() {

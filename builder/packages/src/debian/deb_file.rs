@@ -24,7 +24,7 @@ const MAX_TEXT_SIZE: u64 = 1 << 20;
 
 /// Extracts the files of all `debs` into `target_directory`.
 pub(crate) fn extract_all(debs: &[PathBuf], target_directory: &Path) -> Result<()> {
-    files::create_folder(target_directory)?;
+    files::create_directory(target_directory)?;
     let extract_one = |deb: &PathBuf| extract(deb, target_directory).path_context("unpack", deb);
     // The package base-files comes first. It has the symbolic links from /bin and /lib into /usr, which
     // the files of other packages may have to follow.

@@ -6,8 +6,8 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use store_builder::{Activity, Builtin, Job, Task, Verdict};
-use store_core::{Context, Derivation, Error, ErrorKind, Output, Result, files, hash_file};
+use store_builder::{Activity, Builtin, BuildJob, ProgressTask, Verdict};
+use store_core::{Context, Derivation, Error, ErrorKind, DerivationOutput, Result, files, hash_file};
 use store_http::HttpClient;
 
 use super::mirrors::{MIRROR_HINT, Mirror};
@@ -26,26 +26,26 @@ const MAX_RELEASE_FILE_SIZE: u64 = 16 << 20;
 pub(super) struct DownloadDeb(pub Arc<DebianSource>);
 
 impl Builtin for DownloadDeb {
-    fn task(&self, derivation: &Derivation) -> Task {
+    fn task(&self, derivation: &Derivation) -> ProgressTask {
         let size =
             derivation.variable("size").and_then(|size| str::from_utf8(size).ok()?.parse().ok());
-        Task {
+        ProgressTask {
             activity: Activity::Download { bytes: size.unwrap_or(0) },
             name: derivation.name.clone(),
         }
     }
 
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         let debian = &self.0;
-        let file = job.text("file")?;
+        let file = job.attribute("file")?;
         let target = job.output("out")?;
-        let size: u64 = job.text("size")?.parse().map_err(Error::input)?;
+        let size: u64 = job.attribute("size")?.parse().map_err(Error::input)?;
         let Some(Output::Fixed(address)) = job.derivation.outputs.get("out") else {
             return Err(Error::input("a download needs a hash"));
         };
         let pinned_hash = address.hash();
         let third_party = match job.derivation.variable("url") {
-            Some(_) => Some(repository::mirror(job.store, job.text("url")?)?),
+            Some(_) => Some(repository::mirror(job.store, job.attribute("url")?)?),
             None => None,
         };
         let is_local = third_party.as_ref().is_some_and(|mirror| mirror.url.starts_with("file:"));
@@ -61,7 +61,7 @@ impl Builtin for DownloadDeb {
         let mut has_wrong_hash = false;
         let mut is_missing = false;
         for mirror in mirrors {
-            job.check_wanted()?;
+            job.check_cancelled()?;
             if let Err(error) = download(mirror, file, &target, size) {
                 is_missing |= error.kind == ErrorKind::NotFound;
                 problems += &format!("\n  {}", error.message);

@@ -17,10 +17,10 @@ use std::path::Path;
 use bstr::{BString, ByteSlice};
 use rayon::prelude::*;
 use store_builder::{
-    Activity, Builtin, Job, Task, Verdict, host_mode, run_logged, sandbox_error, write_rootfs,
+    Activity, Builtin, BuildJob, ProgressTask, Verdict, host_mode, run_logged, sandbox_error, write_rootfs,
 };
 use store_core::{
-    Attributes, Context, Derivation, Error, FileType, Kind, Layer, Result, Root, Source, StorePath,
+    FileAttributes, Context, Derivation, Error, FileType, EntryKind, RootfsLayer, Result, Rootfs, HashedFiles, StorePath,
     files,
 };
 use store_sandbox::{Mount, Sandbox};
@@ -61,30 +61,30 @@ pub(super) struct InstallLayer;
 
 /// One line of the file `owners`, in which the script lists every file as fakeroot sees it.
 struct OwnerRecord {
-    attributes: Attributes,
+    attributes: FileAttributes,
     /// Files with the same inode number are hard links of each other.
     inode: u64,
 }
 
 impl Builtin for InstallLayer {
-    fn task(&self, derivation: &Derivation) -> Task {
-        Task { activity: Activity::Install, name: derivation.name.clone() }
+    fn task(&self, derivation: &Derivation) -> ProgressTask {
+        ProgressTask { activity: Activity::Install, name: derivation.name.clone() }
     }
 
     fn check_host(&self) -> Result<()> {
         store_sandbox::check().map_err(sandbox_error)
     }
 
-    fn may_refer_to(&self, job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
+    fn may_refer_to(&self, job: &BuildJob<'_>) -> Result<BTreeSet<StorePath>> {
         Ok(job.inputs("parent")?.into_iter().collect())
     }
 
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         let scratch = job.store.scratch()?;
         let [rootfs_directory, debs_directory, work_directory] =
             ["root", "debs", "work"].map(|name| scratch.join(name));
-        files::create_folder(&debs_directory)?;
-        files::create_folder(&work_directory)?;
+        files::create_directory(&debs_directory)?;
+        files::create_directory(&work_directory)?;
         let repack = |deb: local::DebFile| {
             let repacked = debs_directory.join(deb.name);
             deb_file::repack(&deb.path, &repacked)?;
@@ -94,7 +94,7 @@ impl Builtin for InstallLayer {
             local::input_debs(job)?.into_par_iter().map(repack).collect::<Result<_>>()?;
 
         let parent_path = job.inputs("parent")?.pop();
-        let parent = parent_path.as_ref().map(|path| Root::load(job.store, path)).transpose()?;
+        let parent = parent_path.as_ref().map(|path| Rootfs::load(job.store, path)).transpose()?;
         let fakeroot_state = if let Some(parent) = &parent {
             write_rootfs(job.store, parent, &rootfs_directory, None)?;
             fakeroot_state(parent, &rootfs_directory)?
@@ -111,7 +111,7 @@ impl Builtin for InstallLayer {
             install_sandbox(job, &rootfs_directory, &debs_directory, &work_directory)?,
         )?;
         let rootfs = read_installed_rootfs(&rootfs_directory, &work_directory, parent.as_ref())?;
-        Layer::write(
+        RootfsLayer::write(
             &job.output("out")?,
             parent_path.as_ref().zip(parent.as_ref()),
             &rootfs,
@@ -123,7 +123,7 @@ impl Builtin for InstallLayer {
 
 /// Describes the sandbox that runs the installation script under fakeroot.
 fn install_sandbox(
-    job: &Job<'_>,
+    job: &BuildJob<'_>,
     rootfs_directory: &Path,
     debs_directory: &Path,
     work_directory: &Path,
@@ -141,7 +141,7 @@ fn install_sandbox(
         .args(["/.store/fakeroot/usr/bin/fakeroot-sysv", "-i", "/.store/work/fakeroot"])
         .args(["--faked", "/.store/fakeroot/usr/bin/faked-sysv", "--lib"])
         .args(["/.store/fakeroot/usr/lib/x86_64-linux-gnu/libfakeroot/libfakeroot-sysv.so"])
-        .args(["--", "/bin/sh", "-c", job.text("script")?])
+        .args(["--", "/bin/sh", "-c", job.attribute("script")?])
         .env("PATH", "/usr/sbin:/usr/bin")
         .env("HOME", "/root")
         .env("LC_ALL", "C.UTF-8")
@@ -155,10 +155,10 @@ fn install_sandbox(
 
 /// Returns the state file for `fakeroot -i` that gives the copy of `rootfs` in `directory` its true
 /// owners and modes. It lists only the files for which those differ from what fakeroot would report.
-fn fakeroot_state(rootfs: &Root, directory: &Path) -> Result<String> {
+fn fakeroot_state(rootfs: &Rootfs, directory: &Path) -> Result<String> {
     let mut state = String::new();
     for (position, attributes) in (0..).zip(&rootfs.attributes) {
-        let Attributes { mode, uid, gid, .. } = *attributes;
+        let FileAttributes { mode, uid, gid, .. } = *attributes;
         if uid == 0
             && gid == 0
             && u32::from(mode) == host_mode(&rootfs.tree.entry(position).kind, attributes)
@@ -186,8 +186,8 @@ fn fakeroot_state(rootfs: &Root, directory: &Path) -> Result<String> {
 fn read_installed_rootfs(
     directory: &Path,
     work_directory: &Path,
-    parent: Option<&Root>,
-) -> Result<Root> {
+    parent: Option<&Rootfs>,
+) -> Result<Rootfs> {
     let owners_file = work_directory.join("owners");
     let capabilities_file = work_directory.join("capabilities");
     for file in [&owners_file, &capabilities_file] {
@@ -200,7 +200,7 @@ fn read_installed_rootfs(
     let mut keep = |path: &Path, file_type| {
         Ok(file_type != FileType::Other && path != Path::new(TOOLS_DIRECTORY))
     };
-    let tree = Source::read(directory, Some(&mut keep))?.tree;
+    let tree = HashedFiles::read(directory, Some(&mut keep))?.tree;
     let owners = fs::read(owners_file).path_context("read", work_directory)?;
     let owners: HashMap<_, _> = owners.split_str("\0").filter_map(parse_owner_record).collect();
     let mut capabilities =
@@ -229,12 +229,12 @@ fn read_installed_rootfs(
         }
         all_attributes.push(attributes);
     }
-    Ok(Root { tree, attributes: all_attributes })
+    Ok(Rootfs { tree, attributes: all_attributes })
 }
 
 /// Returns the capability that the file at `path` has in the parent layer, if the file is unchanged.
 /// fakeroot's state file cannot hold capabilities, so the script does not see those of lower layers.
-fn inherited_capability(parent: &Root, path: &Path, kind: &Kind) -> Option<BString> {
+fn inherited_capability(parent: &Rootfs, path: &Path, kind: &EntryKind) -> Option<BString> {
     let position = parent.tree.find(path)?;
     if parent.tree.entry(position).kind != *kind {
         return None;
@@ -250,7 +250,7 @@ fn parse_owner_record(line: &[u8]) -> Option<(&[u8], OwnerRecord)> {
     let gid = next_number(10)?.try_into().ok()?;
     let mode = next_number(8)?.try_into().ok()?;
     let inode = next_number(10)?;
-    let attributes = Attributes { mode, uid, gid, capability: None, hard_link: None };
+    let attributes = FileAttributes { mode, uid, gid, capability: None, hard_link: None };
     Some((fields.next()?, OwnerRecord { attributes, inode }))
 }
 

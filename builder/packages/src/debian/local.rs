@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use store_builder::Job;
-use store_core::{Context, Digest, Error, Kind, Result, Store, StorePath, Tree, files};
+use store_builder::BuildJob;
+use store_core::{Context, Digest, Error, EntryKind, Result, Store, StorePath, Tree, files};
 
 use super::control::{ControlFile, LocalPackages};
 use super::deb_file;
@@ -32,7 +32,7 @@ pub(super) struct DebFile {
 /// - `debs` has the store paths of downloaded packages.
 /// - `local`, if present, has the store paths of markers with local packages.
 /// - `chosen`, if present, has "MARKER:FILE" for each rebuilt package.
-pub(super) fn input_debs(job: &Job<'_>) -> Result<Vec<DebFile>> {
+pub(super) fn input_debs(job: &BuildJob<'_>) -> Result<Vec<DebFile>> {
     let mut debs = Vec::new();
     for download in job.inputs("debs")? {
         debs.push(DebFile {
@@ -47,9 +47,9 @@ pub(super) fn input_debs(job: &Job<'_>) -> Result<Vec<DebFile>> {
     }
     if job.derivation.variable("chosen").is_some() {
         for (marker, name) in
-            job.text("chosen")?.split(' ').filter_map(|entry| entry.split_once(':'))
+            job.attribute("chosen")?.split(' ').filter_map(|entry| entry.split_once(':'))
         {
-            let path = rebuilt_deb_path(job.store, &job.declared(marker)?, name)?;
+            let path = rebuilt_deb_path(job.store, &job.declared_input(marker)?, name)?;
             debs.push(DebFile { name: name.to_owned(), path });
         }
     }
@@ -58,13 +58,13 @@ pub(super) fn input_debs(job: &Job<'_>) -> Result<Vec<DebFile>> {
 
 /// Validates the packages in the job's attribute `debs`, and copies each to NAME.deb in the new
 /// `directory`. The attribute lists paths in the job's inputs, of files or of directories to search.
-pub(super) fn copy_debs(job: &Job<'_>, directory: &Path) -> Result<()> {
-    files::create_folder(directory)?;
-    for source in job.text("debs")?.split_whitespace() {
+pub(super) fn copy_debs(job: &BuildJob<'_>, directory: &Path) -> Result<()> {
+    files::create_directory(directory)?;
+    for source in job.attribute("debs")?.split_whitespace() {
         // The first four parts are "", "nix", "store" and the object's name.
         let object = source.split('/').take(4).collect::<Vec<_>>().join("/");
         let subpath = Path::new(source[object.len()..].trim_start_matches('/'));
-        for deb in find_debs(job.store, &job.declared(&object)?, subpath)? {
+        for deb in find_debs(job.store, &job.declared_input(&object)?, subpath)? {
             let (package_name, _) = deb_file::validate(&deb.path)
                 .and_then(|()| parse_control_file(&deb.path))
                 .map_err(|error| error.during(&deb.name))?;

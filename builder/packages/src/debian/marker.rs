@@ -15,8 +15,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use store_builder::{Builtin, Job, Verdict};
-use store_core::{Context, Error, Kind, Result, Store, StorePath, files};
+use store_builder::{Builtin, BuildJob, Verdict};
+use store_core::{Context, Error, EntryKind, Result, Store, StorePath, files};
 
 use super::local::{self, LOCAL_DIRECTORY, REBUILT_DIRECTORY};
 use super::package::{PackageNames, is_package_name};
@@ -34,12 +34,12 @@ const MAX_FILE_SIZE: u64 = 4 << 20;
 pub(super) struct NamedPackagesMarker;
 
 impl Builtin for NamedPackagesMarker {
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        write_marker(job, &parse_names(job.text("packages")?)?)?;
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
+        write_marker(job, &parse_names(job.attribute("packages")?)?)?;
         Ok(Verdict::Passed)
     }
 
-    fn may_refer_to(&self, job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
+    fn may_refer_to(&self, job: &BuildJob<'_>) -> Result<BTreeSet<StorePath>> {
         Ok(repository_inputs(job))
     }
 }
@@ -48,13 +48,13 @@ impl Builtin for NamedPackagesMarker {
 pub(super) struct LocalPackagesMarker;
 
 impl Builtin for LocalPackagesMarker {
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         write_marker(job, &PackageNames::new())?;
         local::copy_debs(job, &job.output("out")?.join(LOCAL_DIRECTORY))?;
         Ok(Verdict::Passed)
     }
 
-    fn may_refer_to(&self, job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
+    fn may_refer_to(&self, job: &BuildJob<'_>) -> Result<BTreeSet<StorePath>> {
         Ok(repository_inputs(job))
     }
 }
@@ -64,8 +64,8 @@ impl Builtin for LocalPackagesMarker {
 pub(super) struct RebuiltPackagesMarker;
 
 impl Builtin for RebuiltPackagesMarker {
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
-        write_marker(job, &parse_names(job.text("packages")?)?)?;
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
+        write_marker(job, &parse_names(job.attribute("packages")?)?)?;
         let out = job.output("out")?;
         local::copy_debs(job, &out.join(REBUILT_DIRECTORY))?;
         if job.derivation.variable("isFallback") == Some(b"1") {
@@ -77,7 +77,7 @@ impl Builtin for RebuiltPackagesMarker {
         Ok(Verdict::Passed)
     }
 
-    fn may_refer_to(&self, job: &Job<'_>) -> Result<BTreeSet<StorePath>> {
+    fn may_refer_to(&self, job: &BuildJob<'_>) -> Result<BTreeSet<StorePath>> {
         Ok(runtime_inputs(job)?.into_iter().collect())
     }
 }
@@ -109,9 +109,9 @@ pub(super) fn parse_names(list: &str) -> Result<PackageNames> {
 }
 
 /// Creates the job's output with the parts that all markers have.
-fn write_marker(job: &Job<'_>, names: &PackageNames) -> Result<()> {
+fn write_marker(job: &BuildJob<'_>, names: &PackageNames) -> Result<()> {
     let out = &job.output("out")?;
-    files::create_folder(&out.join("nix-support"))?;
+    files::create_directory(&out.join("nix-support"))?;
     let list: String = names.iter().map(|name| format!("{name}\n")).collect();
     fs::write(out.join(NAMES_FILE), list).path_context("write", out)?;
     if let Some(repositories) = job.derivation.variable("repositories") {
@@ -126,7 +126,7 @@ fn write_marker(job: &Job<'_>, names: &PackageNames) -> Result<()> {
 
 /// Returns the inputs that hold the signing keys and local directories of third-party repositories. The
 /// Nix library gives them names that start with "apt-".
-fn repository_inputs(job: &Job<'_>) -> BTreeSet<StorePath> {
+fn repository_inputs(job: &BuildJob<'_>) -> BTreeSet<StorePath> {
     job.derivation
         .input_sources
         .iter()
@@ -135,7 +135,7 @@ fn repository_inputs(job: &Job<'_>) -> BTreeSet<StorePath> {
         .collect()
 }
 
-fn runtime_inputs(job: &Job<'_>) -> Result<Vec<StorePath>> {
+fn runtime_inputs(job: &BuildJob<'_>) -> Result<Vec<StorePath>> {
     if job.derivation.variable("runtimeInputs").is_none() {
         return Ok(Vec::new());
     }

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use store_builder::{Builtin, Job, Verdict};
+use store_builder::{Builtin, BuildJob, Verdict};
 use store_core::{Context, HashAlgorithm, Result, files, hash_file};
 
 use super::deb_file;
@@ -16,9 +16,9 @@ pub(super) const BUILTIN: &str = "debian-gather";
 pub(super) struct CreateRepository;
 
 impl Builtin for CreateRepository {
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         let out = job.output("out")?;
-        files::create_folder(&out)?;
+        files::create_directory(&out)?;
         let mut package_list = String::new();
         for DebFile { name, path } in local::input_debs(job)? {
             let control_file = deb_file::read_control_file(&path)?;

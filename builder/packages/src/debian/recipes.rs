@@ -14,8 +14,8 @@ use bstr::ByteSlice;
 use parking_lot::Mutex;
 use store_builder::GeneratedDerivation;
 use store_core::{
-    CAHash, Derivation, Error, ErrorCategory, Modulo, NixHash, Output, Result, Store, StorePath,
-    Text,
+    CAHash, Derivation, Error, ErrorCategory, HashModulo, NixHash, DerivationOutput, Result, Store, StorePath,
+    TextObject,
 };
 
 use super::control::LocalPackages;
@@ -41,13 +41,13 @@ pub(crate) struct Recipe {
     path: StorePath,
     output: StorePath,
     /// Nix's "hash modulo fixed-output derivations", from which dependants compute their output paths.
-    modulo: Modulo,
+    modulo: HashModulo,
 }
 
 /// Recipes that are added to the store together, which is much faster than one at a time.
 #[derive(Default)]
 struct RecipeBatch {
-    drv_files: Vec<Text>,
+    drv_files: Vec<TextObject>,
 }
 
 /// The name of an attribute, and the recipes whose outputs that attribute lists.
@@ -422,11 +422,11 @@ impl RecipeBatch {
         }
         derivation.assign_paths(|input| Ok(input_hashes[input]))?;
         let aterm = derivation.to_aterm();
-        let drv_file = Text::of_derivation(derivation.path(&aterm)?, &derivation, aterm);
+        let drv_file = TextObject::of_derivation(derivation.path(&aterm)?, &derivation, aterm);
         let recipe = Recipe {
             path: drv_file.path().clone(),
             output: derivation.output_path("out")?.expect("no input is content-addressed"),
-            modulo: derivation.modulo(|input| Ok(input_hashes[input]))?,
+            modulo: derivation.hash_modulo(|input| Ok(input_hashes[input]))?,
         };
         self.drv_files.push(drv_file);
         Ok(recipe)
@@ -470,7 +470,7 @@ pub(crate) fn installed_versions(
 }
 
 /// Creates a derivation for `builtin` that has no attributes or inputs yet.
-fn new_derivation(name: &str, builtin: &str, output: Output) -> Derivation {
+fn new_derivation(name: &str, builtin: &str, output: DerivationOutput) -> Derivation {
     Derivation {
         name: name.to_owned(),
         outputs: [("out".to_owned(), output)].into(),

@@ -143,7 +143,7 @@ impl AptRepository {
             return fs::read_to_string(&cached_list).path_context("read", &cached_list);
         }
         let list = self.download_package_list(context)?;
-        files::create_folder(&cache_directory)?;
+        files::create_directory(&cache_directory)?;
         files::write_atomically(&cached_list, list.as_bytes())?;
         Ok(list)
     }

@@ -1,6 +1,6 @@
 //! The builtin `debian-unpack`, which extracts the files of Debian packages without installing them.
 
-use store_builder::{Activity, Builtin, Job, Task, Verdict};
+use store_builder::{Activity, Builtin, BuildJob, ProgressTask, Verdict};
 use store_core::{Derivation, Result};
 
 use super::{deb_file, local};
@@ -12,11 +12,11 @@ pub(super) const BUILTIN: &str = "debian-unpack";
 pub(super) struct UnpackDebs;
 
 impl Builtin for UnpackDebs {
-    fn task(&self, derivation: &Derivation) -> Task {
-        Task { activity: Activity::Unpack, name: derivation.name.clone() }
+    fn task(&self, derivation: &Derivation) -> ProgressTask {
+        ProgressTask { activity: Activity::Unpack, name: derivation.name.clone() }
     }
 
-    fn run(&self, job: &Job<'_>) -> Result<Verdict> {
+    fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
         let debs: Vec<_> = local::input_debs(job)?.into_iter().map(|deb| deb.path).collect();
         deb_file::extract_all(&debs, &job.output("out")?)?;
         Ok(Verdict::Passed)

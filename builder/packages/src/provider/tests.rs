@@ -4,21 +4,21 @@
 use std::fs;
 use std::path::PathBuf;
 
-use store_builder::{Progress, Task};
+use store_builder::{Progress, ProgressTask};
 use store_core::Store;
 use tempfile::TempDir;
 
 use super::*;
-use crate::DebianSettings;
+use crate::PackageSettings;
 use crate::context::SourceContext;
 
 struct NoProgress;
 
 impl Progress for NoProgress {
-    fn queued(&self, _: &Task) {}
-    fn started(&self, _: &Task) {}
-    fn finished(&self, _: &Task) {}
-    fn printed(&self, _: &Task, _: &str) {}
+    fn queued(&self, _: &ProgressTask) {}
+    fn started(&self, _: &ProgressTask) {}
+    fn finished(&self, _: &ProgressTask) {}
+    fn printed(&self, _: &ProgressTask, _: &str) {}
     fn note(&self, _: &str) {}
 }
 
@@ -26,13 +26,13 @@ impl Progress for NoProgress {
 fn sample_provider(directory: &TempDir) -> LockedPackages {
     let lock_file = directory.path().join("store.lock");
     fs::write(&lock_file, include_str!("sample-lock.toml")).unwrap();
-    let settings = DebianSettings {
+    let settings = PackageSettings {
         mirrors: Vec::new(),
         keyring: PathBuf::new(),
         lock_file,
         locked: true,
         offline: true,
-        keep_lock: true,
+        pin_in_memory: true,
     };
     let store = Arc::new(Store::open(&directory.path().join("store")).unwrap());
     let context = Arc::new(SourceContext::new(store, settings, Arc::new(NoProgress)));

@@ -11,7 +11,7 @@ pub type PythonFiles = BTreeMap<String, String>;
 
 /// Returns the name of the store object for a distribution. A store path cannot contain the "!" that
 /// follows the epoch in a Python version.
-pub fn object_name(file_name: &str) -> String {
+pub fn distribution_object_name(file_name: &str) -> String {
     file_name.replace('!', "-")
 }
 

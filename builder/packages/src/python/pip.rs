@@ -11,8 +11,8 @@ use std::{env, fs};
 
 use serde::Serialize;
 use serde_json::Value;
-use store_builder::tail;
-use store_core::{Context, Error, Result, Scratch, Store, files};
+use store_builder::log_tail;
+use store_core::{Context, Error, Result, ScratchDirectory, Store, files};
 
 use super::requirements::Requirements;
 
@@ -37,7 +37,7 @@ pub(super) struct Pip {
     python_home: PathBuf,
     /// The directory in which Python caches its compiled modules, since the store is read-only.
     bytecode_cache: PathBuf,
-    scratch: Scratch,
+    scratch: ScratchDirectory,
 }
 
 /// The first line of `run_pip.py`'s standard input. It goes through a pipe because the requirements may
@@ -98,7 +98,7 @@ impl Pip {
         metadata: MetadataCallback<'_>,
     ) -> Result<Vec<PathBuf>> {
         let destination = self.scratch.join("files");
-        files::create_folder(&destination)?;
+        files::create_directory(&destination)?;
         let mut pip = self.command();
         pip.args(["--prefer-binary", "--no-input", "--no-cache-dir", "--quiet"]);
         pip.args(["--disable-pip-version-check", "--dest"]).arg(&destination);
@@ -118,7 +118,7 @@ impl Pip {
         let status = child.wait().context("run pip")?;
         served?;
         if !status.success() {
-            return Err(Error::input(format!("pip has failed:{}", tail(&messages))));
+            return Err(Error::input(format!("pip has failed:{}", log_tail(&messages))));
         }
         fs::read_dir(&destination)
             .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())

@@ -59,7 +59,7 @@ impl Requirements {
     }
 
     /// Parses requirements that were given as a list of lines.
-    pub fn of_lines(lines: &[&str]) -> Result<Self> {
+    pub fn from_lines(lines: &[&str]) -> Result<Self> {
         let mut requirements = Self::default();
         let origin =
             TextOrigin { error_prefix: "", directory: Path::new("/"), is_constraints: false };
@@ -261,7 +261,7 @@ mod tests {
         let text = "# note \\\r\n-ihttp://u:secret@host/simple\r\n--extra-index-url=http://secret@host\r\n\r\n\
             b  >= 1 # why\r\na==1 \\\r\n  --hash=sha256:00\r\nc @ http://u:secret@host/x/c-1%2Bx-py3-none-any.whl?secret#a ; os_name == 'posix'";
         let utf16 = [0xff, 0xfe].into_iter().chain(text.encode_utf16().flat_map(u16::to_le_bytes));
-        let requirements = Requirements::of_lines(&[&decode(&Vec::from_iter(utf16))]).unwrap();
+        let requirements = Requirements::from_lines(&[&decode(&Vec::from_iter(utf16))]).unwrap();
         let expected =
             ["a==1 --hash=sha256:00", "b >= 1", "c @ c-1+x-py3-none-any.whl ; os_name == 'posix'"];
         assert_eq!(requirements.lock_lines(), expected);
@@ -280,7 +280,7 @@ mod tests {
         let wheel = directory.path().join("a-1-py3-none-any.whl");
         let [first, second] = ["1", "2"].map(|bytes| {
             std::fs::write(&wheel, bytes).unwrap();
-            Requirements::of_lines(&[wheel.to_str().unwrap()]).unwrap().lock_lines()
+            Requirements::from_lines(&[wheel.to_str().unwrap()]).unwrap().lock_lines()
         });
         assert_ne!(first, second);
     }
@@ -294,7 +294,7 @@ mod tests {
             "x @ git+https://secret@host/x.git@main",
             "-r http://host/more.txt",
         ] {
-            let error = Requirements::of_lines(&["a", line]).err().expect(line).message;
+            let error = Requirements::from_lines(&["a", line]).err().expect(line).message;
             assert!(error.starts_with("requirements: 2: ") && !error.contains("secret"), "{error}");
         }
     }

@@ -5,10 +5,10 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use store_core::{Context, DeferredObjects, Error, Result, Source, StorePath};
+use store_core::{Context, DeferredObjects, Error, Result, HashedFiles, StorePath};
 
 use super::command::{self, Git, ListedEntry, SUBMODULE_MODE};
-use super::{Checkout, Repository};
+use super::{GitCheckout, GitRequest};
 use crate::fetch::{Fetcher, OBJECT_NAME};
 
 /// The part of a work tree that goes into the store.
@@ -23,8 +23,8 @@ impl Fetcher {
     pub(super) fn fetch_work_tree(
         &self,
         directory: &Path,
-        request: Repository<'_>,
-    ) -> Result<Checkout> {
+        request: GitRequest<'_>,
+    ) -> Result<GitCheckout> {
         let directory = directory.canonicalize().path_context("read", directory)?;
         let TrackedFiles { paths, is_dirty } = tracked_files(&directory, request)?;
         if is_dirty {
@@ -33,7 +33,7 @@ impl Fetcher {
                 directory.display()
             ));
         }
-        let source = Source::read(&directory, Some(&mut |path, _| Ok(paths.contains(path))))?;
+        let source = HashedFiles::read(&directory, Some(&mut |path, _| Ok(paths.contains(path))))?;
         let nar_hash = source.nar_hash.clone();
         let path = self.copy_work_tree(&directory, request.name, source)?;
 
@@ -47,11 +47,11 @@ impl Fetcher {
             Some(rev) if !is_dirty => git.count_commits(rev)?,
             _ => 0,
         };
-        Ok(Checkout { path, nar_hash, rev, dirty: is_dirty, rev_count, last_modified })
+        Ok(GitCheckout { path, nar_hash, rev, dirty: is_dirty, rev_count, last_modified })
     }
 
     /// Copies `source`, which was read from `directory`, into the store if the settings allow that.
-    fn copy_work_tree(&self, directory: &Path, name: &str, source: Source) -> Result<StorePath> {
+    fn copy_work_tree(&self, directory: &Path, name: &str, source: HashedFiles) -> Result<StorePath> {
         let path = source.store_path(name)?;
         if self.has_object(&path)? {
             Ok(path)
@@ -72,7 +72,7 @@ impl Fetcher {
 }
 
 /// Lists the tracked files of the work tree at `directory`, with those of its submodules if requested.
-fn tracked_files(directory: &Path, request: Repository<'_>) -> Result<TrackedFiles> {
+fn tracked_files(directory: &Path, request: GitRequest<'_>) -> Result<TrackedFiles> {
     let git = Git::in_work_tree(directory);
     let status = ["status", "--porcelain", "--untracked-files=no", "--ignore-submodules=all"];
     let mut is_dirty = !git.bytes(&status)?.is_empty();

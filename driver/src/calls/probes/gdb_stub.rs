@@ -24,7 +24,7 @@ use gdbstub::target::ext::breakpoints::{
 };
 use gdbstub::target::{Target, TargetError, TargetResult};
 use libc::{user_fpregs_struct, user_regs_struct};
-use store_agent::monitoring::Touch;
+use store_agent::monitoring::HoldRequest;
 use store_core::Context;
 
 use super::HeldThread;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use store_agent::Command;
 use store_core::{CacheEntry, Error, Result, Store};
 use store_machine::{Machine, reseed};
-use store_vmimage::{Draft, EarlyBoot, Hardware, Key, Snapshot, Stages};
+use store_vmimage::{SnapshotWriter, EarlyBoot, Hardware, CacheKey, Snapshot, SetupStages};
 
 use super::LaunchedMachine;
 use crate::deadline::Deadline;
@@ -70,7 +70,7 @@ pub(super) struct BootSnapshots<'a> {
     /// Whether this is the guest's first boot in the test. A later boot has only the kernel layer.
     has_empty_disks: bool,
     /// The layers of this boot in their order, each with its cache key.
-    keys: Vec<(BootLayer, Key)>,
+    keys: Vec<(BootLayer, CacheKey)>,
     /// The locks of the layers that this boot is to save, and for which other boots may be waiting.
     locks: Vec<(BootLayer, File)>,
 }
@@ -83,7 +83,7 @@ impl<'a> BootSnapshots<'a> {
         node: &'a NetworkNode,
         has_empty_disks: bool,
         early_boot: Option<&EarlyBoot>,
-        stages: &Stages,
+        stages: &SetupStages,
     ) -> Result<Self> {
         let store = network.context.job.store;
         let manifest = &*node.manifest;
@@ -93,8 +93,8 @@ impl<'a> BootSnapshots<'a> {
         let mut key = network.context.host_key.with(&(hardware, &manifest.boot_image));
         let mut keys = vec![(BootLayer::Kernel, key)];
         if has_empty_disks {
-            let rootfs = (&manifest.root, manifest.tracked);
-            key = key.with_contents(store, &[manifest.root.clone()].into(), &rootfs)?;
+            let rootfs = (&manifest.rootfs, manifest.tracks_changes);
+            key = key.with_contents(store, &[manifest.rootfs.clone()].into(), &rootfs)?;
             if let Some(EarlyBoot { units, services, .. }) = early_boot {
                 key =
                     key.with_contents(store, &manifest.objects, &(units, services, &stages.early))?;
@@ -128,7 +128,7 @@ impl<'a> BootSnapshots<'a> {
             // If the test itself has ended, the snapshot is not to blame.
             self.network.watchdog.check()?;
             log.show(&format!("{name}: the {layer_name} snapshot is dropped: {}", error.message));
-            Snapshot::forget(self.store, &key)?;
+            Snapshot::revoke(self.store, &key)?;
             if let Some(lock) = self.lock(&key, Duration::ZERO)? {
                 self.locks.push((layer, lock));
             }
@@ -166,13 +166,13 @@ impl<'a> BootSnapshots<'a> {
         }
     }
 
-    fn key(&self, layer: BootLayer) -> Option<Key> {
+    fn key(&self, layer: BootLayer) -> Option<CacheKey> {
         self.keys.iter().find(|(known, _)| *known == layer).map(|(_, key)| *key)
     }
 
     /// Looks for the snapshot of a layer. If a shared layer has none, this waits for any other boot
     /// that is about to take it, and otherwise keeps the layer's lock so that this boot takes it.
-    fn find_or_lock(&mut self, layer: BootLayer, key: &Key) -> Result<Option<Snapshot>> {
+    fn find_or_lock(&mut self, layer: BootLayer, key: &CacheKey) -> Result<Option<Snapshot>> {
         let context = self.network.context;
         let is_cold = context.settings.cold;
         let find = || if is_cold { Ok(None) } else { context.find_snapshot(key) };
@@ -192,7 +192,7 @@ impl<'a> BootSnapshots<'a> {
 
     /// Waits up to `timeout` for the lock of a layer. A file lock has no wait with a timeout, so
     /// this polls.
-    fn lock(&self, key: &Key, timeout: Duration) -> Result<Option<File>> {
+    fn lock(&self, key: &CacheKey, timeout: Duration) -> Result<Option<File>> {
         let name = key.path().to_basename();
         self.network.watchdog.poll(Deadline::after(timeout), || self.store.try_lock(&name))
     }
@@ -204,7 +204,7 @@ impl<'a> BootSnapshots<'a> {
         let launched = LaunchedMachine::launch(self.network, self.node, Some(&image))?;
         self.node.log.replay_boot(&messages);
         // Otherwise all guests from this snapshot would draw the same random numbers.
-        launched.machine.agent().tell(reseed()?);
+        launched.machine.agent().send_without_reply(reseed()?);
         self.thaw(&*launched.machine, snapshot.read(TIME_ENTRY)?)?;
         launched.attach_to(self.node);
         if self.has_empty_disks {
@@ -213,14 +213,14 @@ impl<'a> BootSnapshots<'a> {
         Ok(())
     }
 
-    fn try_save(&self, layer: BootLayer, key: &Key) -> Result<()> {
+    fn try_save(&self, layer: BootLayer, key: &CacheKey) -> Result<()> {
         let state = self.node.state().clone();
         let (Some(machine), Some(disks)) = (state.machine, state.disks) else { return Ok(()) };
-        let draft = Draft::new(self.store)?;
+        let draft = SnapshotWriter::new(self.store)?;
         machine.set_frozen(true)?;
         let frozen_at = self.network.clock.now();
         let write_entries = || {
-            if layer == BootLayer::Ready && !self.network.switch.admit(self.node.station) {
+            if layer == BootLayer::Ready && !self.network.switch.end_isolation(self.node.station) {
                 return Err(Error::failure("it has used the network while it booted"));
             }
             disks.save(Some(&*machine), &draft, IMAGE_ENTRY, state.base_image.as_ref())?;

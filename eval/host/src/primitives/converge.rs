@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use store_converge::sources;
-use store_eval::{Evaluator, Kind, Value};
+use store_eval::{Evaluator, ValueKind, NixValue};
 
 use super::string_list;
 
@@ -20,17 +20,17 @@ pub(super) fn register(evaluator: &mut Evaluator) {
             _ => None,
         };
         let extra_vars = evaluator.as_str(arguments[3])?;
-        let files = sources::of_playbook(&directory, &playbook, inventory.as_deref(), extra_vars);
+        let files = sources::playbook_files(&directory, &playbook, inventory.as_deref(), extra_vars);
         Ok(path_list(evaluator, &files))
     });
 
     // `__hieraFiles configuration`
     evaluator.register("__hieraFiles", 1, |evaluator, arguments| {
-        Ok(path_list(evaluator, &sources::of_hiera(&evaluator.as_path(arguments[0])?)))
+        Ok(path_list(evaluator, &sources::hiera_files(&evaluator.as_path(arguments[0])?)))
     });
 }
 
 /// Creates a Nix list that has each path as a string.
-fn path_list(evaluator: &Evaluator, paths: &BTreeSet<PathBuf>) -> Value {
+fn path_list(evaluator: &Evaluator, paths: &BTreeSet<PathBuf>) -> NixValue {
     string_list(evaluator, paths.iter().map(|path| path.as_os_str().as_bytes()))
 }

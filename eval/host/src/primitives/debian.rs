@@ -4,15 +4,15 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use store_eval::{Evaluator, Result, Value};
-use store_packages::Debian;
+use store_eval::{Evaluator, Result, NixValue};
+use store_packages::PackageSources;
 
 use super::{as_strings, string_list, to_eval_error};
 use crate::host::EvalHost;
 
 pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
     let mut define =
-        |name, arity, primitive: fn(&Evaluator, &Arc<Debian>, &[Value]) -> Result<Value>| {
+        |name, arity, primitive: fn(&Evaluator, &Arc<PackageSources>, &[NixValue]) -> Result<NixValue>| {
             let services = host.services.clone();
             evaluator.register(name, arity, move |evaluator, arguments| {
                 primitive(evaluator, services.debian().map_err(to_eval_error)?, arguments)
@@ -30,24 +30,24 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
 /// `__debianOffered function` returns a set with the attribute `NAME = function "NAME"` for every package.
 fn available_packages(
     evaluator: &Evaluator,
-    debian: &Arc<Debian>,
-    arguments: &[Value],
-) -> Result<Value> {
-    Ok(evaluator.lazy_set(debian.offered().map_err(to_eval_error)?, arguments[0]))
+    debian: &Arc<PackageSources>,
+    arguments: &[NixValue],
+) -> Result<NixValue> {
+    Ok(evaluator.lazy_set(debian.available_names().map_err(to_eval_error)?, arguments[0]))
 }
 
 /// `__debianWithdrawn function` returns a set like `__debianOffered`, for the packages that the lock pins
 /// and the mirror no longer has.
 fn withdrawn_packages(
     evaluator: &Evaluator,
-    debian: &Arc<Debian>,
-    arguments: &[Value],
-) -> Result<Value> {
-    Ok(evaluator.lazy_set(debian.withdrawn().map_err(to_eval_error)?, arguments[0]))
+    debian: &Arc<PackageSources>,
+    arguments: &[NixValue],
+) -> Result<NixValue> {
+    Ok(evaluator.lazy_set(debian.withdrawn_names().map_err(to_eval_error)?, arguments[0]))
 }
 
 /// `__debianVersion name` returns the version of a binary package, or null.
-fn version(evaluator: &Evaluator, debian: &Arc<Debian>, arguments: &[Value]) -> Result<Value> {
+fn version(evaluator: &Evaluator, debian: &Arc<PackageSources>, arguments: &[NixValue]) -> Result<NixValue> {
     let version = debian.version(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
     Ok(version.map_or_else(|| evaluator.null(), |version| evaluator.string(version)))
 }
@@ -55,20 +55,20 @@ fn version(evaluator: &Evaluator, debian: &Arc<Debian>, arguments: &[Value]) -> 
 /// `__debianSourceOf name` returns the name of the source package of a binary package, or null.
 fn source_package_name(
     evaluator: &Evaluator,
-    debian: &Arc<Debian>,
-    arguments: &[Value],
-) -> Result<Value> {
-    let source = debian.source_of(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
+    debian: &Arc<PackageSources>,
+    arguments: &[NixValue],
+) -> Result<NixValue> {
+    let source = debian.source_name(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
     Ok(source.map_or_else(|| evaluator.null(), |source| evaluator.string(source)))
 }
 
 /// `__debianSource name` returns the version, the build dependencies and the files of a source package.
 fn source_package(
     evaluator: &Evaluator,
-    debian: &Arc<Debian>,
-    arguments: &[Value],
-) -> Result<Value> {
-    let (name, source) = debian.source(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
+    debian: &Arc<PackageSources>,
+    arguments: &[NixValue],
+) -> Result<NixValue> {
+    let (name, source) = debian.source_package(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
     let mut files = Vec::new();
     for file in &source.files {
         files.push(evaluator.set(&[
@@ -91,21 +91,21 @@ fn source_package(
 /// package that is installed along with the packages `names`.
 fn sources_in_closure(
     evaluator: &Evaluator,
-    debian: &Arc<Debian>,
-    arguments: &[Value],
-) -> Result<Value> {
+    debian: &Arc<PackageSources>,
+    arguments: &[NixValue],
+) -> Result<NixValue> {
     let sources = as_strings(evaluator, arguments[0])?.into_iter().map(String::from).collect();
     let names = as_strings(evaluator, arguments[1])?.into_iter().map(String::from).collect();
-    Ok(string_list(evaluator, debian.brought(&sources, &names).map_err(to_eval_error)?))
+    Ok(string_list(evaluator, debian.sources_installed_with(&sources, &names).map_err(to_eval_error)?))
 }
 
 /// `__repositoryVersions json` returns the version of each package in the third-party apt repository that
 /// `json` describes.
 fn repository_versions(
     evaluator: &Evaluator,
-    debian: &Arc<Debian>,
-    arguments: &[Value],
-) -> Result<Value> {
+    debian: &Arc<PackageSources>,
+    arguments: &[NixValue],
+) -> Result<NixValue> {
     let json = evaluator.as_str(arguments[0])?;
     let versions = debian.repository_versions(json).map_err(to_eval_error)?;
     let attributes: Vec<_> =

@@ -6,8 +6,8 @@
 use std::rc::Rc;
 
 use store_core::{Error, StorePath};
-use store_eval::{Evaluator, Kind, Value};
-use store_packages::{Requirements, object_name};
+use store_eval::{Evaluator, ValueKind, NixValue};
+use store_packages::{Requirements, distribution_object_name};
 
 use super::{as_strings, to_eval_error};
 use crate::host::EvalHost;
@@ -27,10 +27,10 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
 fn python_files(
     evaluator: &Evaluator,
     host: &EvalHost,
-    arguments: &[Value],
-) -> store_eval::Result<Value> {
+    arguments: &[NixValue],
+) -> store_eval::Result<NixValue> {
     let requirements = if evaluator.kind(arguments[0])? == Kind::List {
-        Requirements::of_lines(&as_strings(evaluator, arguments[0])?)
+        Requirements::from_lines(&as_strings(evaluator, arguments[0])?)
     } else {
         host.real_path(&evaluator.as_path(arguments[0])?).and_then(|file| Requirements::read(&file))
     };
@@ -56,9 +56,9 @@ fn python_files(
 }
 
 /// Creates the attribute set that stands for a wheel or a source archive in Nix code.
-fn describe_file(evaluator: &Evaluator, file: &str, sha256: &str) -> Value {
+fn describe_file(evaluator: &Evaluator, file: &str, sha256: &str) -> NixValue {
     evaluator.set(&[
-        ("name", evaluator.string(object_name(file))),
+        ("name", evaluator.string(distribution_object_name(file))),
         ("file", evaluator.string(file)),
         ("sha256", evaluator.string(sha256)),
     ])

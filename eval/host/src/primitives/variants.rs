@@ -6,7 +6,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use store_core::StorePath;
-use store_eval::{Dependency, Evaluator, Result, Value};
+use store_eval::{ContextElement, Evaluator, Result, NixValue};
 
 use super::{as_strings, string_list, to_eval_error};
 use crate::expression::current_directory;
@@ -20,7 +20,7 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
     let names = variants.packages_by_kind.values().flatten().chain(replaced);
     host.requested_names.borrow_mut().requested.extend(names.cloned());
 
-    let mut define = |name, primitive: fn(&Evaluator, &EvalHost, Value) -> Result<Value>| {
+    let mut define = |name, primitive: fn(&Evaluator, &EvalHost, NixValue) -> Result<NixValue>| {
         let host = host.clone();
         evaluator.register(name, 1, move |evaluator, arguments| {
             primitive(evaluator, &host, arguments[0])
@@ -38,7 +38,7 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
 }
 
 /// `__commandLine` returns the variants and replacements that the command line requests.
-fn command_line(evaluator: &Evaluator, host: &EvalHost, _: Value) -> Result<Value> {
+fn command_line(evaluator: &Evaluator, host: &EvalHost, _: NixValue) -> Result<NixValue> {
     let variants = &host.settings.variants;
     let directory = current_directory().map_err(to_eval_error)?;
     let packages_by_kind: Vec<_> = variants
@@ -59,7 +59,7 @@ fn command_line(evaluator: &Evaluator, host: &EvalHost, _: Value) -> Result<Valu
 }
 
 /// Converts the `EXPR` of `--replace NAME=EXPR` to a path if it names a file, and otherwise to a function.
-fn replacement(evaluator: &Evaluator, text: &str, directory: &Path) -> Value {
+fn replacement(evaluator: &Evaluator, text: &str, directory: &Path) -> NixValue {
     let path = directory.join(text);
     let looks_like_file = (text.ends_with(".nix") || text.ends_with(".deb")) && !text.contains(' ');
     match path.canonicalize() {
@@ -75,7 +75,7 @@ fn replacement(evaluator: &Evaluator, text: &str, directory: &Path) -> Value {
 
 /// `__noteAsked names` records that Nix code has requested variants or replacements for these packages.
 /// It returns whether there are any names.
-fn record_requested(evaluator: &Evaluator, host: &EvalHost, names: Value) -> Result<Value> {
+fn record_requested(evaluator: &Evaluator, host: &EvalHost, names: NixValue) -> Result<NixValue> {
     let names = as_strings(evaluator, names)?;
     add_names(&mut host.requested_names.borrow_mut().requested, &names);
     Ok(evaluator.bool(!names.is_empty()))
@@ -83,7 +83,7 @@ fn record_requested(evaluator: &Evaluator, host: &EvalHost, names: Value) -> Res
 
 /// `__noteMatched names` records that these requested names have matched a package. It returns whether
 /// there are any names.
-fn record_matched(evaluator: &Evaluator, host: &EvalHost, names: Value) -> Result<Value> {
+fn record_matched(evaluator: &Evaluator, host: &EvalHost, names: NixValue) -> Result<NixValue> {
     let names = as_strings(evaluator, names)?;
     add_names(&mut host.requested_names.borrow_mut().matched, &names);
     Ok(evaluator.bool(!names.is_empty()))
@@ -94,7 +94,7 @@ fn add_names(set: &mut BTreeSet<String>, names: &[&str]) {
 }
 
 /// `__namesIn string` returns the names of the packages that the context of `string` depends on.
-fn package_names(evaluator: &Evaluator, host: &EvalHost, string: Value) -> Result<Value> {
+fn package_names(evaluator: &Evaluator, host: &EvalHost, string: NixValue) -> Result<NixValue> {
     let mut names = PackageNames::default();
     names.add_graph(host, derivations_in_context(evaluator, string)?).map_err(to_eval_error)?;
     Ok(evaluator.set(&[
@@ -105,7 +105,7 @@ fn package_names(evaluator: &Evaluator, host: &EvalHost, string: Value) -> Resul
 
 /// `__sourceOrigins string` returns a line for each source of the derivations in the context of `string`.
 /// A line has the source's store path, a tab, and the source's path in the repository.
-fn source_origins(evaluator: &Evaluator, host: &EvalHost, string: Value) -> Result<Value> {
+fn source_origins(evaluator: &Evaluator, host: &EvalHost, string: NixValue) -> Result<NixValue> {
     let mut lines = String::new();
     for derivation in derivations_in_context(evaluator, string)? {
         for source in host.derivation(&derivation).map_err(to_eval_error)?.input_sources {
@@ -117,7 +117,7 @@ fn source_origins(evaluator: &Evaluator, host: &EvalHost, string: Value) -> Resu
     Ok(evaluator.string(lines))
 }
 
-fn derivations_in_context(evaluator: &Evaluator, string: Value) -> Result<Vec<StorePath>> {
+fn derivations_in_context(evaluator: &Evaluator, string: NixValue) -> Result<Vec<StorePath>> {
     let paths = evaluator.context(string)?.into_iter().filter_map(|dependency| match dependency {
         Dependency::Derivation(path) | Dependency::Output(path, _) => Some(path),
         Dependency::Path(_) => None,

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use store_agent::CHUNK;
+use store_agent::MAX_CHUNK_SIZE;
 
 use crate::request::ActiveRequest;
 use crate::{Agent, Context, Result};
@@ -51,8 +51,8 @@ fn not_found_message(name: &str) -> String {
 pub(crate) fn fetch(agent: &Agent, id: u32, path: &str, request: &ActiveRequest) -> Result<()> {
     let file = File::open(path).context(format_args!("open {path}"))?;
     while !request.is_cancelled() {
-        let mut bytes = Vec::with_capacity(CHUNK);
-        let mut chunk = (&file).take(CHUNK as u64);
+        let mut bytes = Vec::with_capacity(MAX_CHUNK_SIZE);
+        let mut chunk = (&file).take(MAX_CHUNK_SIZE as u64);
         if chunk.read_to_end(&mut bytes).context(format_args!("read {path}"))? == 0 {
             break;
         }

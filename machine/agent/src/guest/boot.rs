@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use store_agent::{FILE_SYSTEM_TAG, MODULES};
+use store_agent::{FILE_SYSTEM_TAG, MODULES_DIR};
 
 use crate::mounts::{self, create_directory, mount};
 use crate::{Context, Result};
@@ -22,7 +22,7 @@ pub(crate) fn prepare() -> Result<()> {
         mount(kind, kind, mount_point, c"")?;
     }
     let directory =
-        fs::read_dir(Path::new("/").join(MODULES)).context("list the kernel modules")?;
+        fs::read_dir(Path::new("/").join(MODULES_DIR)).context("list the kernel modules")?;
     let mut modules: Vec<PathBuf> = directory.flatten().map(|entry| entry.path()).collect();
     modules.sort();
     for module in modules {

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use store_agent::{CHUNK, Event, Input, Stream, Window};
+use store_agent::{MAX_CHUNK_SIZE, Event, Input, Stream, TerminalSize};
 
 use crate::children::Child;
 use crate::request::ActiveRequest;
@@ -92,7 +92,7 @@ fn attach_pipes(
 /// Connects the command's standard streams to a new pseudo-terminal.
 fn attach_terminal(
     command: &mut Command,
-    window: Window,
+    window: TerminalSize,
     request: &ActiveRequest,
 ) -> Result<OutputPipes> {
     let (ours, theirs) = streams::terminal(window)?;
@@ -140,7 +140,7 @@ pub(crate) fn forward_output<T: Copy>(
             let available = rustix::io::ioctl_fionread(&pipe).unwrap_or(0);
             let mut bytes = Vec::with_capacity(available as usize);
             let _ = pipe.take(if is_closed { u64::MAX } else { available }).read_to_end(&mut bytes);
-            for chunk in bytes.chunks(CHUNK) {
+            for chunk in bytes.chunks(MAX_CHUNK_SIZE) {
                 on_output(*tag, chunk.to_vec());
             }
             !is_closed

@@ -6,11 +6,11 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
-use store_agent::{Content, File};
+use store_agent::{FileContent, DeclaredFile};
 
 use crate::{Context, Result, accounts};
 
-pub(crate) fn create(file: &File) -> Result<()> {
+pub(crate) fn create(file: &DeclaredFile) -> Result<()> {
     let operation = format_args!("create {}", file.path);
     let mut owner = None;
     if let Some((user, group)) = &file.owner {
@@ -26,7 +26,7 @@ pub(crate) fn create(file: &File) -> Result<()> {
     replace(&path, &file.content, owner).context(operation)
 }
 
-fn replace(path: &Path, content: &Content, owner: Option<(u32, u32)>) -> io::Result<()> {
+fn replace(path: &Path, content: &FileContent, owner: Option<(u32, u32)>) -> io::Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
     match fs::symlink_metadata(path) {
         Ok(_) if matches!(content, Content::LinkIfAbsent(_)) => return Ok(()),

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags, inotify, setxattr};
 use store_agent::{
-    CHUNK, COUNTERS, Counted, DROP, EXIT_COUNTERS_DIR, Event, FINDINGS, Harvest, Probe,
+    MAX_CHUNK_SIZE, COUNTERS_DIR, CounterData, INSTRUMENTATION_DIR, EXIT_COUNTERS_DIR, Event, FINDINGS_DIR, CoverageDump, InstrumentedProgram,
 };
 
 use self::findings::Findings;
@@ -53,7 +53,7 @@ struct Collectors {
 /// Creates the directories to which instrumented programs write. This must happen before any
 /// program runs.
 pub(crate) fn create_directories() -> Result<()> {
-    for path in [COUNTERS, EXIT_COUNTERS_DIR, FINDINGS].map(data_directory) {
+    for path in [COUNTERS_DIR, EXIT_COUNTERS_DIR, FINDINGS_DIR].map(data_directory) {
         let operation = format_args!("create {}", path.display());
         fs::create_dir_all(&path).context(operation)?;
         fs::set_permissions(&path, Permissions::from_mode(0o777)).context(operation)?;
@@ -75,12 +75,12 @@ pub(crate) fn create_directories() -> Result<()> {
 
 impl Instrumentation {
     /// Starts the threads that watch for findings and for the shutdown.
-    pub(crate) fn start(&'static self, agent: &'static Agent, programs: Vec<Probe>) -> Result<()> {
+    pub(crate) fn start(&'static self, agent: &'static Agent, programs: Vec<InstrumentedProgram>) -> Result<()> {
         let inotify_fd =
             inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK);
         let inotify_fd = inotify_fd.context("watch for findings")?;
         for (name, flags) in
-            [(COUNTERS, inotify::WatchFlags::CREATE), (FINDINGS, inotify::WatchFlags::MODIFY)]
+            [(COUNTERS_DIR, inotify::WatchFlags::CREATE), (FINDINGS_DIR, inotify::WatchFlags::MODIFY)]
         {
             inotify::add_watch(&inotify_fd, data_directory(name), flags)
                 .context("watch for findings")?;
@@ -116,15 +116,15 @@ impl Instrumentation {
         while state.findings.send_new(agent, start_time.elapsed() > REPORT_TIMEOUT) {
             thread::sleep(10 * POLL_INTERVAL);
         }
-        let mut dump = Harvest { is_final, ..Harvest::default() };
+        let mut dump = CoverageDump { is_final, ..CoverageDump::default() };
         if let Some(debugfs) = &state.debugfs {
             collect_kernel_counters(debugfs, &mut dump);
         }
         counters::collect(&mut dump);
         state.processes.collect_counters(&mut dump);
         let bytes = postcard::to_stdvec(&dump).unwrap_or_default();
-        for chunk in bytes.chunks(CHUNK).chain([&[][..]]) {
-            agent.host.send(&Event::Harvest(chunk.into()));
+        for chunk in bytes.chunks(MAX_CHUNK_SIZE).chain([&[][..]]) {
+            agent.host.send(&Event::CoverageChunk(chunk.into()));
         }
     }
 
@@ -136,7 +136,7 @@ impl Instrumentation {
             while events.next().is_ok() {}
             // The counter files are given to root, because systemd removes a user's files in
             // `/dev/shm` when that user's last session ends.
-            for file in list_files(&data_directory(COUNTERS)) {
+            for file in list_files(&data_directory(COUNTERS_DIR)) {
                 let _ = lchown(file, Some(0), Some(0));
             }
             let is_pending = self.0.lock().unwrap().as_mut().is_some_and(|state| {
@@ -154,7 +154,7 @@ impl Instrumentation {
 }
 
 /// Adds the kernel's gcov counters to a dump, and resets them.
-fn collect_kernel_counters(debugfs: &OwnedFd, dump: &mut Harvest) {
+fn collect_kernel_counters(debugfs: &OwnedFd, dump: &mut CoverageDump) {
     let gcov_dir = PathBuf::from(format!("/proc/self/fd/{}/gcov", debugfs.as_raw_fd()));
     for path in list_files(&gcov_dir) {
         if path.extension().is_some_and(|extension| extension == "gcda")
@@ -189,11 +189,11 @@ fn wait_until_idle() {
 
 /// Returns the path of one of the directories to which instrumented programs write.
 fn data_directory(name: &str) -> PathBuf {
-    Path::new(DROP).join(name)
+    Path::new(INSTRUMENTATION_DIR).join(name)
 }
 
-fn counter_data(path: &Path, bytes: Vec<u8>) -> Counted {
-    Counted { name: path.to_string_lossy().into(), bytes, earlier: Vec::new() }
+fn counter_data(path: &Path, bytes: Vec<u8>) -> CounterData {
+    CounterData { name: path.to_string_lossy().into(), bytes, earlier: Vec::new() }
 }
 
 /// Lists the regular files under a directory, recursively.

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
 
-use store_agent::{CHUNK, Entry, Event, JOURNAL_SOCKET};
+use store_agent::{MAX_CHUNK_SIZE, JournalEntry, Event, JOURNAL_SOCKET};
 
 use crate::units::UnitStatus;
 use crate::{Agent, Context, Result};
@@ -82,7 +82,7 @@ fn read_entry(from: &mut impl BufRead) -> io::Result<Option<Fields>> {
             }
         };
         let text =
-            |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(CHUNK / 4)]).into();
+            |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_CHUNK_SIZE / 4)]).into();
         fields.insert(text(&line), text(&value));
     }
 }
@@ -104,7 +104,7 @@ impl Fields {
     }
 
     /// Converts the fields to the form that the host gets.
-    fn entry(&self) -> Entry {
+    fn entry(&self) -> JournalEntry {
         let micros = self.first(&["_SOURCE_MONOTONIC_TIMESTAMP", "__MONOTONIC_TIMESTAMP"]).parse();
         let pid = self.get("_PID").map_or(String::new(), |pid| format!("[{pid}]"));
         let writing_unit = || self.first(&["UNIT", "_SYSTEMD_USER_UNIT", "_SYSTEMD_UNIT"]);
@@ -115,7 +115,7 @@ impl Fields {
             (PROCESS_EXITED, "ExecStart") => status.map(|signal| 128 + signal),
             _ => None,
         };
-        Entry {
+        JournalEntry {
             time: Duration::from_micros(micros.unwrap_or(0)),
             source: format!("{}{pid}", self.first(&["SYSLOG_IDENTIFIER", "_COMM"])),
             unit: self.subject_unit().unwrap_or_else(writing_unit).to_owned(),

@@ -192,7 +192,7 @@ impl Agent {
                     boot::enter_root(shows_layers)?;
                 }
             }
-            Command::Introduce(neighbours) => network::add_neighbours(&neighbours)?,
+            Command::AddNeighbours(neighbours) => network::add_neighbours(&neighbours)?,
             Command::SetEnvironment(variables) => *self.environment.lock().unwrap() = variables,
             Command::Configure { setup, first } => configure::apply(self, *setup, first)?,
             Command::StartSystemd { only } => match startup::start_systemd(self, id, only)? {},
@@ -211,8 +211,8 @@ impl Agent {
             Command::Resize(other, window) => streams::resize(&*self.find_request(other)?, window)?,
             Command::Wait(condition) => waits::wait(self, &condition, request)?,
             Command::Job(name, action) => self.jobs.control_job(self, &name, action)?,
-            Command::Observe(programs) => self.instrumentation.start(self, programs)?,
-            Command::Harvest => self.instrumentation.dump_coverage(self, false),
+            Command::StartInstrumentation(programs) => self.instrumentation.start(self, programs)?,
+            Command::DumpCoverage => self.instrumentation.dump_coverage(self, false),
             Command::Locate(name) => binaries::locate(self, id, &name)?,
             Command::Fetch(path) => binaries::fetch(self, id, &path, request)?,
             Command::PowerOff => power::power_off(self)?,

@@ -26,8 +26,8 @@ use std::rc::Rc;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::ClockId;
-use store_agent::monitoring::{Bulletin, News, Order, Watch};
-use store_agent::{CHUNK, Command, Event, Request, Stream};
+use store_agent::monitoring::{WatchUpdate, WatchEvent, MonitorRequest, Watch};
+use store_agent::{MAX_CHUNK_SIZE, Command, Event, Request, Stream};
 
 use self::hits::HitCollector;
 use self::holds::Response;
@@ -88,7 +88,7 @@ impl Monitor {
                 Ok(Response::Later) => {}
                 Ok(Response::Done) => self.finish(id, Ok(0))?,
                 Ok(Response::Bytes(bytes)) => {
-                    for bytes in bytes.chunks(CHUNK).map(Vec::from) {
+                    for bytes in bytes.chunks(MAX_CHUNK_SIZE).map(Vec::from) {
                         self.send(&Event::Output { id, stream: Stream::Stdout, bytes })?;
                     }
                     self.finish(id, Ok(0))?;
@@ -101,7 +101,7 @@ impl Monitor {
         Ok(())
     }
 
-    fn serve(&mut self, id: u32, request: Order) -> Result<Response> {
+    fn serve(&mut self, id: u32, request: MonitorRequest) -> Result<Response> {
         match request {
             Order::Add(watch) => self.add(Rc::from(watch))?,
             Order::Remove(watch) => {
@@ -115,7 +115,7 @@ impl Monitor {
                 }
             }
             Order::Flush => self.process_events(true)?,
-            Order::Held(hold, hold_request) => {
+            Order::Hold(hold, hold_request) => {
                 return self.tracer.serve_hold_request(id, hold, hold_request, &mut self.hits);
             }
         }
@@ -158,10 +158,10 @@ impl Monitor {
             size += match &event {
                 News::Hit(hit) => hit.size(),
                 News::Program(path) => path.len(),
-                News::Lost(_) => size_of::<News>(),
+                News::Lost(_) => size_of::<WatchEvent>(),
             };
             batch.push((watch, event));
-            if size >= CHUNK {
+            if size >= MAX_CHUNK_SIZE {
                 self.send_update(std::mem::take(&mut batch))?;
                 size = 0;
             }
@@ -179,9 +179,9 @@ impl Monitor {
         Ok(())
     }
 
-    fn send_update(&mut self, news: Vec<(u32, News)>) -> Result<()> {
+    fn send_update(&mut self, news: Vec<(u32, WatchEvent)>) -> Result<()> {
         self.last_update_time = now();
-        self.send(&Event::Bulletin(Bulletin { now: self.last_update_time, news }))
+        self.send(&Event::WatchUpdate(WatchUpdate { now: self.last_update_time, events: news }))
     }
 
     fn finish(&mut self, id: u32, result: Result<i32>) -> Result<()> {

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
-use store_agent::monitoring::Order;
+use store_agent::monitoring::MonitorRequest;
 use store_agent::{Command, Event, Request};
 
 use crate::{Agent, Context, Result, children, monitor};
@@ -27,7 +27,7 @@ pub(crate) struct MonitorClient {
 
 impl MonitorClient {
     /// Sends a request to the monitor, and waits for its result.
-    pub(crate) fn forward(&self, agent: &'static Agent, id: u32, request: Order) -> Result<i32> {
+    pub(crate) fn forward(&self, agent: &'static Agent, id: u32, request: MonitorRequest) -> Result<i32> {
         let (sender, receiver) = mpsc::channel();
         let mut socket = self.socket.lock().unwrap();
         let connection = match (&mut *socket, &request) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
-use store_agent::{CHUNK, Window};
+use store_agent::{MAX_CHUNK_SIZE, TerminalSize};
 
 use crate::request::ActiveRequest;
 use crate::{Agent, Context, Result, waits};
@@ -36,7 +36,7 @@ pub(crate) fn connect(
 /// Sends the next bytes from the connection of the request `from` as the output of the request
 /// `id`.
 pub(crate) fn read(agent: &Agent, id: u32, from: &ActiveRequest) -> Result<()> {
-    let mut bytes = vec![0; CHUNK];
+    let mut bytes = vec![0; MAX_CHUNK_SIZE];
     let length = (&*from.stream()?).read(&mut bytes).context("read")?;
     bytes.truncate(length);
     agent.host.output(id, bytes);
@@ -44,7 +44,7 @@ pub(crate) fn read(agent: &Agent, id: u32, from: &ActiveRequest) -> Result<()> {
 }
 
 /// Creates a pseudo-terminal. Returns the agent's end and the program's end.
-pub(crate) fn terminal(window: Window) -> Result<(File, OwnedFd)> {
+pub(crate) fn terminal(window: TerminalSize) -> Result<(File, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let ends = pty::openpt(flags).and_then(|ours| {
         pty::unlockpt(&ours)?;
@@ -54,10 +54,10 @@ pub(crate) fn terminal(window: Window) -> Result<(File, OwnedFd)> {
     ends.context("open a terminal")
 }
 
-pub(crate) fn resize(terminal: &ActiveRequest, window: Window) -> Result<()> {
+pub(crate) fn resize(terminal: &ActiveRequest, window: TerminalSize) -> Result<()> {
     tcsetwinsize(terminal.stream()?, to_winsize(window)).context("resize the terminal")
 }
 
-fn to_winsize(window: Window) -> Winsize {
+fn to_winsize(window: TerminalSize) -> Winsize {
     Winsize { ws_row: window.rows, ws_col: window.columns, ws_xpixel: 0, ws_ypixel: 0 }
 }

@@ -21,8 +21,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use store_agent::CHUNK;
-use store_agent::tracking::{Change, DESK, Ignore, Sight, Subject, Tracking, matches};
+use store_agent::MAX_CHUNK_SIZE;
+use store_agent::tracking::{Change, SCRATCH_DIR, IgnoreRule, ChangeSet, Subject, TrackingRequest, glob_matches};
 
 use self::facts::Facts;
 use self::scan::Scanner;
@@ -59,16 +59,16 @@ struct Scan {
 }
 
 /// The rules for changes that are not reported.
-struct IgnoreRules(Vec<Ignore>);
+struct IgnoreRules(Vec<IgnoreRule>);
 
 impl Tracker {
     /// Serves the request `id`, and returns its status.
-    pub(crate) fn serve(&self, agent: &Agent, id: u32, request: Tracking) -> Result<i32> {
+    pub(crate) fn serve(&self, agent: &Agent, id: u32, request: TrackingRequest) -> Result<i32> {
         let state = &mut *self.0.lock().unwrap();
         match (request, state.as_mut()) {
-            (Tracking::Give(name, bytes), _) => {
-                let write = |()| fs::write(Path::new(DESK).join(&name), bytes);
-                fs::create_dir_all(DESK).and_then(write).context(format_args!("write {name}"))?;
+            (Tracking::WriteScratchFile(name, bytes), _) => {
+                let write = |()| fs::write(Path::new(SCRATCH_DIR).join(&name), bytes);
+                fs::create_dir_all(SCRATCH_DIR).and_then(write).context(format_args!("write {name}"))?;
             }
             (Tracking::Begin(ignored), _) => {
                 let ignored = IgnoreRules(ignored);
@@ -79,18 +79,18 @@ impl Tracker {
                     Some(TrackerState { ignored, scanner, checkpoints: vec![last.clone()], last });
             }
             (_, None) => return Err("nothing is being tracked".into()),
-            (Tracking::Look, Some(state)) => {
+            (Tracking::Scan, Some(state)) => {
                 let bytes = postcard::to_stdvec(&state.scan_for_changes()?)
                     .context("encode the changes")?;
-                for chunk in bytes.chunks(CHUNK) {
+                for chunk in bytes.chunks(MAX_CHUNK_SIZE) {
                     agent.host.output(id, chunk.into());
                 }
             }
-            (Tracking::Mark(number), Some(state)) => {
+            (Tracking::Checkpoint(number), Some(state)) => {
                 state.checkpoints.truncate(number);
                 state.checkpoints.push(state.last.clone());
             }
-            (Tracking::Return(number), Some(state)) => {
+            (Tracking::RollBack(number), Some(state)) => {
                 return Ok(if state.roll_back(number).is_some() { 0 } else { 1 });
             }
         }
@@ -100,14 +100,14 @@ impl Tracker {
 
 impl TrackerState {
     /// Scans the machine, and returns what has changed since the previous scan.
-    fn scan_for_changes(&mut self) -> Result<Sight> {
+    fn scan_for_changes(&mut self) -> Result<ChangeSet> {
         let facts = read_facts_when_idle(&self.ignored, Some(&self.last.facts))?;
         let now = Scan { files: self.scanner.scan(Some(&self.last.files), &facts)?, facts };
-        let mut change_set = Sight {
+        let mut change_set = ChangeSet {
             is_same: true,
             has_programs: now.facts.has_programs(),
             has_new_program: now.facts.has_new_program(&self.last.facts),
-            ..Sight::default()
+            ..ChangeSet::default()
         };
         let mut report = |change: Change, is_directory: bool| {
             change_set.is_same = false;
@@ -157,7 +157,7 @@ impl TrackerState {
 impl IgnoreRules {
     /// Returns whether any rule has this subject and a pattern that matches `name`.
     fn matches_name(&self, subject: Subject, name: &str) -> bool {
-        self.0.iter().any(|rule| rule.subject == subject && matches(&rule.pattern, name))
+        self.0.iter().any(|rule| rule.subject == subject && glob_matches(&rule.pattern, name))
     }
 }
 

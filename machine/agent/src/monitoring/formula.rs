@@ -8,14 +8,14 @@ use std::cmp::Ordering;
 
 use serde::{Deserialize, Serialize};
 
-use super::Value;
+use super::WatchValue;
 
 /// An expression over the values that were read at a hit.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Formula {
     /// The value with this index.
     Slot(usize),
-    Constant(Value),
+    Constant(WatchValue),
     Not(Box<Formula>),
     Binary(Operator, Box<[Formula; 2]>),
 }
@@ -47,14 +47,14 @@ pub enum Operator {
 
 impl Formula {
     /// Returns whether the formula yields a non-zero number or a non-empty text.
-    pub fn holds(&self, slots: &[Value]) -> bool {
+    pub fn holds(&self, slots: &[WatchValue]) -> bool {
         match self.value(slots) {
             Value::Text(bytes) | Value::Bytes(bytes) => !bytes.is_empty(),
             value => value.float().is_some_and(|number| number != 0.0),
         }
     }
 
-    fn value(&self, slots: &[Value]) -> Value {
+    fn value(&self, slots: &[WatchValue]) -> WatchValue {
         match self {
             Self::Slot(slot) => slots.get(*slot).cloned().unwrap_or(Value::None),
             Self::Constant(value) => value.clone(),
@@ -74,7 +74,7 @@ impl Formula {
 
 impl Operator {
     /// Applies any operator except `Or` and `And`, which [`Formula::value`] short-circuits.
-    fn apply(self, left: &Value, right: &Value) -> Option<Value> {
+    fn apply(self, left: &WatchValue, right: &WatchValue) -> Option<WatchValue> {
         let order = || match (left, right) {
             (Value::None, Value::None) => Some(Ordering::Equal),
             _ if let Some((left, right)) = left.bytes().zip(right.bytes()) => Some(left.cmp(right)),
@@ -130,7 +130,7 @@ impl Operator {
     }
 }
 
-impl Value {
+impl WatchValue {
     fn bytes(&self) -> Option<&[u8]> {
         match self {
             Self::Text(bytes) | Self::Bytes(bytes) => Some(bytes),
@@ -159,7 +159,7 @@ mod tests {
     use super::*;
 
     #[track_caller]
-    fn check(left: Value, operator: Operator, right: Value, expected: Value) {
+    fn check(left: WatchValue, operator: Operator, right: WatchValue, expected: WatchValue) {
         let formula =
             Formula::Binary(operator, Box::new([Formula::Slot(0), Formula::Constant(right)]));
         assert_eq!(formula.value(&[left]), expected);

@@ -6,13 +6,13 @@
 use serde::{Deserialize, Serialize};
 
 /// The maximum length of a captured string or byte array. A uprobe reads arrays of up to 64 words.
-pub const BLOCK: usize = 512;
+pub const MAX_BLOCK_SIZE: usize = 512;
 /// An address below this is taken to come from a null pointer.
 const NULL_PAGE_END: u64 = 4096;
 
 /// A value that a watch has captured, or that its condition computes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Value {
+pub enum WatchValue {
     /// The value lies behind a null pointer, or does not exist at this point of the code.
     None,
     Bool(bool),
@@ -51,12 +51,12 @@ pub struct Word {
     pub shift: u8,
     /// The width of the number, from 1 to 64.
     pub bits: u8,
-    pub number: Number,
+    pub number: NumberKind,
 }
 
 /// How the bits of a [`Word`] are interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Number {
+pub enum NumberKind {
     Signed,
     Unsigned,
     Bool,
@@ -65,7 +65,7 @@ pub enum Number {
 
 /// Where one captured value comes from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Read {
+pub enum ValueSource {
     Word(Word),
     /// A string or an array in memory.
     Block {
@@ -120,7 +120,7 @@ impl Operand {
 }
 
 impl Word {
-    fn evaluate(&self, thread: &impl ThreadState) -> Option<Value> {
+    fn evaluate(&self, thread: &impl ThreadState) -> Option<WatchValue> {
         let unused_bits = 64 - u32::from(self.bits);
         let high = self.operand.evaluate(thread)? >> self.shift << unused_bits;
         let low = high >> unused_bits;
@@ -134,9 +134,9 @@ impl Word {
     }
 }
 
-impl Read {
+impl ValueSource {
     /// Reads the value from a thread.
-    pub fn evaluate(&self, thread: &impl ThreadState) -> Value {
+    pub fn evaluate(&self, thread: &impl ThreadState) -> WatchValue {
         let value = match self {
             Self::Word(word) => word.evaluate(thread),
             Self::Block { address, length, unit, is_terminated, is_text } => {
@@ -166,7 +166,7 @@ fn read_block(
     thread: &impl ThreadState,
 ) -> Option<Vec<u8>> {
     let length = match length.map(|length| length.evaluate(thread)) {
-        None => BLOCK,
+        None => MAX_BLOCK_SIZE,
         // The pointer of an empty Rust string is dangling, so it must not be followed.
         Some(Some(Value::Int(0))) => return Some(Vec::new()),
         Some(Some(Value::Int(length))) => {
@@ -179,7 +179,7 @@ fn read_block(
     }
     let mut bytes = thread.block(address)?;
     let end = bytes.iter().position(|byte| *byte == 0).filter(|_| is_terminated);
-    bytes.truncate(end.unwrap_or(BLOCK).min(length));
+    bytes.truncate(end.unwrap_or(MAX_BLOCK_SIZE).min(length));
     Some(bytes)
 }
 

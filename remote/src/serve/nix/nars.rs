@@ -15,7 +15,7 @@ use hyper::body::Incoming;
 use hyper::{Method, Request};
 use parking_lot::Mutex;
 use store_builder::compression;
-use store_core::{CacheEntry, Claim, Context, Error, Result, Store, nixbase32, transfer};
+use store_core::{CacheEntry, ClaimedInfo, Context, Error, Result, Store, nixbase32, transfer};
 use tokio::sync::Semaphore;
 
 use super::find_object;
@@ -113,7 +113,7 @@ pub(super) async fn handle(
 }
 
 /// Returns the server's name for an object's NAR, without the directory and the extensions.
-pub(super) fn file_stem(claim: &Claim) -> String {
+pub(super) fn file_stem(claim: &ClaimedInfo) -> String {
     format!(
         "{}-{}",
         nixbase32::encode(claim.path.digest()),
@@ -122,9 +122,9 @@ pub(super) fn file_stem(claim: &Claim) -> String {
 }
 
 /// Writes an object's NAR to the body of a response. If that fails, the response is aborted.
-fn send(state: &ServerState, claim: &Claim, compression: NarCompression, mut writer: StreamWriter) {
+fn send(state: &ServerState, claim: &ClaimedInfo, compression: NarCompression, mut writer: StreamWriter) {
     // A separate handle on the store pins this object, and no other, for as long as the download takes.
-    let sent = Store::open(state.storage.reader.root()).and_then(|store| {
+    let sent = Store::open(state.storage.reader.directory()).and_then(|store| {
         write_compressed(&store, claim, compression, &mut writer).map_err(Error::host)
     });
     if let Err(error) = sent
@@ -138,7 +138,7 @@ fn send(state: &ServerState, claim: &Claim, compression: NarCompression, mut wri
 /// Each compressor uses its fastest level. After an error, the compressed stream is not finished.
 fn write_compressed(
     store: &Store,
-    claim: &Claim,
+    claim: &ClaimedInfo,
     compression: NarCompression,
     writer: &mut StreamWriter,
 ) -> io::Result<()> {
@@ -204,7 +204,7 @@ pub(super) fn add_object(state: &ServerState, narinfo: &NarInfo) -> Result<(), R
         for reference in &claim.references {
             storage.reader.mark_used(reference);
         }
-        let size = claim.nar_size + u64::from(unpacked.entries()) * ENTRY_OVERHEAD;
+        let size = claim.nar_size + u64::from(unpacked.entry_count()) * ENTRY_OVERHEAD;
         storage.write(size, |store| transfer::register_unpacked(store, vec![unpacked]))?;
     }
     storage.reader.cache().put::<UploadedName>(&narinfo.url, &file_stem(claim));

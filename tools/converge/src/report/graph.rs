@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use askama::Template;
 
-use super::Report;
+use super::ConvergeReport;
 use crate::plan::CheckPlan;
 
 // Lengths in pixels.
@@ -37,7 +37,7 @@ struct Transition<'a> {
 }
 
 impl<'a> StateGraph<'a> {
-    pub(super) fn new(report: &'a Report, plan: &CheckPlan) -> Self {
+    pub(super) fn new(report: &'a ConvergeReport, plan: &CheckPlan) -> Self {
         let name = |action: usize| report.actions[action].name.as_str();
         let position = |row: usize, column: usize| Position {
             x: COLUMN_WIDTH / 2 + COLUMN_WIDTH * column,

@@ -5,9 +5,9 @@
 
 use store_markup::junit::{self, JunitCase, JunitStatus, JunitSuite};
 
-use super::Report;
+use super::ConvergeReport;
 
-pub(super) fn render(report: &Report) -> String {
+pub(super) fn render(report: &ConvergeReport) -> String {
     let test_case = |name: &str, status| JunitCase {
         class_name: report.name.clone(),
         name: name.to_owned(),
@@ -27,7 +27,7 @@ pub(super) fn render(report: &Report) -> String {
     junit::render(vec![suite], report.seconds)
 }
 
-fn action_status(report: &Report, action: &String) -> JunitStatus {
+fn action_status(report: &ConvergeReport, action: &String) -> JunitStatus {
     let findings: Vec<_> =
         report.all_findings().filter(|finding| finding.action == *action).collect();
     if let Some(first) = findings.first() {

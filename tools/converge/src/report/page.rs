@@ -2,13 +2,13 @@
 
 use askama::Template;
 
-use super::{ActionEntry, Report};
+use super::{ActionEntry, ConvergeReport};
 
 /// A larger graph is not embedded in the page, which then only links to it.
 const MAX_EMBEDDED_GRAPH_SIZE: usize = 1 << 20;
 
 /// Renders the page. `graph_svg` is the picture of the plan.
-pub(super) fn render(report: &Report, graph_svg: &str) -> String {
+pub(super) fn render(report: &ConvergeReport, graph_svg: &str) -> String {
     let page = ReportPage {
         report,
         verdict_class: if report.is_plan_only {
@@ -24,7 +24,7 @@ pub(super) fn render(report: &Report, graph_svg: &str) -> String {
 #[derive(Template)]
 #[template(path = "report_page.html")]
 struct ReportPage<'a> {
-    report: &'a Report,
+    report: &'a ConvergeReport,
     verdict_class: &'static str,
     graph_svg: Option<&'a str>,
 }

@@ -13,7 +13,7 @@ fn write_report(names: [&str; 2], result: SearchResult) -> impl Fn(&str) -> Stri
     });
     let order = DependencyOrder::new(&actions).unwrap();
     let plan = CheckPlan::new(&order, &PendingChecks::new(&order, &actions), false);
-    let mut report = Report::new(names[0], &actions, &order, &plan, false);
+    let mut report = ConvergeReport::new(names[0], &actions, &order, &plan, false);
     report.set_result(result, RunCounts::default());
     let directory = tempfile::tempdir().unwrap();
     report.write(directory.path(), &plan).unwrap();

@@ -1,9 +1,9 @@
 //! Puts the report of `store converge` into words. The terminal, the HTML page and JUnit share these texts.
 
-use store_agent::tracking::{Change, How, Subject};
-use store_builder::tail;
+use store_agent::tracking::{Change, ChangeKind, Subject};
+use store_builder::log_tail;
 
-use super::{ConvergeFinding, Report};
+use super::{ConvergeFinding, ConvergeReport};
 use crate::search::FaultKind;
 
 /// The text of a finding lists this many changes. `report.json` has more.
@@ -42,7 +42,7 @@ const FAILURE_HINTS: [FailureHint; 3] = [
     },
 ];
 
-impl Report {
+impl ConvergeReport {
     /// Returns the one-line summary, such as "2 findings in 5 actions".
     pub fn verdict(&self) -> String {
         let actions = count(self.actions.len(), "action");
@@ -150,7 +150,7 @@ impl ConvergeFinding {
             lines.push(format!("and {}", count(not_shown, "more change")));
         }
         if self.status != 0 {
-            lines.push(format!("status {}{}", self.status, tail(self.output.as_bytes())));
+            lines.push(format!("status {}{}", self.status, log_tail(self.output.as_bytes())));
             for hint in &FAILURE_HINTS {
                 if hint.symptoms.iter().any(|symptom| self.output.contains(symptom)) {
                     lines.push(format!("hint: {}", hint.advice));

@@ -77,7 +77,7 @@ const MAX_EXPANSIONS: usize = 1000;
 
 /// Returns the paths under `top` that a playbook needs. `top` is Ansible's working directory, and
 /// `extra_vars` is the JSON for its flag `--extra-vars`.
-pub fn of_playbook(
+pub fn playbook_files(
     top: &Path,
     playbook: &Path,
     inventory: Option<&Path>,

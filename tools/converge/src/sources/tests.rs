@@ -8,7 +8,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use super::{of_hiera, of_playbook};
+use super::{hiera_files, playbook_files};
 
 /// These files exist in every test, and must never be selected.
 const PRIVATE_FILES: [&str; 6] =
@@ -38,7 +38,7 @@ fn check(files: &[(&str, &str)], select: impl Fn(&Path) -> BTreeSet<PathBuf>) {
 /// Like [`check`], for the playbook that is the first of `files`.
 fn check_playbook(files: &[(&str, &str)]) {
     check(files, |home| {
-        of_playbook(home, &home.join(files[0].0), None, r#"{"given":"given.txt"}"#)
+        playbook_files(home, &home.join(files[0].0), None, r#"{"given":"given.txt"}"#)
     });
 }
 
@@ -132,7 +132,7 @@ fn a_broken_or_circular_playbook_is_still_copied() {
 
 #[test]
 fn only_the_data_of_hiera_is_selected() {
-    let select = |home: &Path| of_hiera(&home.join("hiera.yaml"));
+    let select = |home: &Path| hiera_files(&home.join("hiera.yaml"));
     check(
         &[("hiera.yaml", "hierarchy: [ { path: common.yaml } ]"), ("data/common.yaml", "")],
         select,

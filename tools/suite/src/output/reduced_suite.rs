@@ -12,11 +12,11 @@ use store_core::{Context, Error, HashAlgorithm, Result, files, hash_file};
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
-use crate::Options;
+use crate::SuiteOptions;
 use crate::test_suite::{METADATA_FILE, TestSuite};
 
 /// Writes the suite with the tests at the indices `kept_tests`. If there are none, nothing is written.
-pub(super) fn write(suite: &mut TestSuite, kept_tests: &[usize], options: &Options) -> Result<()> {
+pub(super) fn write(suite: &mut TestSuite, kept_tests: &[usize], options: &SuiteOptions) -> Result<()> {
     if kept_tests.is_empty() {
         return Ok(());
     }
@@ -31,7 +31,7 @@ pub(super) fn write(suite: &mut TestSuite, kept_tests: &[usize], options: &Optio
 }
 
 /// Removes the reduced suite of an earlier run. Fails if something else is in its place.
-pub(super) fn remove_previous(options: &Options) -> Result<()> {
+pub(super) fn remove_previous(options: &SuiteOptions) -> Result<()> {
     let path = destination(options);
     let real_path = path.canonicalize().ok();
     let contains_suite = real_path.as_ref().is_some_and(|real_path| {
@@ -51,8 +51,8 @@ pub(super) fn remove_previous(options: &Options) -> Result<()> {
     files::remove(&path)
 }
 
-fn destination(options: &Options) -> PathBuf {
-    options.output.join(&options.reduced)
+fn destination(options: &SuiteOptions) -> PathBuf {
+    options.output.join(&options.reduced_suite)
 }
 
 /// Writes files into a zip file or into a directory.
@@ -64,7 +64,7 @@ struct SuiteWriter {
 
 impl SuiteWriter {
     fn create(path: PathBuf) -> Result<Self> {
-        files::create_folder(path.parent().unwrap_or(&path))?;
+        files::create_directory(path.parent().unwrap_or(&path))?;
         let mut zip = None;
         if path.extension().is_some_and(|extension| extension == "zip") {
             let file = File::create(&path).path_context("create", &path)?;
@@ -79,7 +79,7 @@ impl SuiteWriter {
             return zip.write_all(bytes).path_context("write", &self.path);
         }
         let file = self.path.join(name);
-        files::create_folder(file.parent().unwrap_or(&self.path))?;
+        files::create_directory(file.parent().unwrap_or(&self.path))?;
         fs::write(&file, bytes).path_context("write", &file)
     }
 
@@ -107,7 +107,7 @@ struct SuiteMetadata<'a> {
 }
 
 impl<'a> SuiteMetadata<'a> {
-    fn new(suite: &'a TestSuite, options: &Options) -> Result<Self> {
+    fn new(suite: &'a TestSuite, options: &SuiteOptions) -> Result<Self> {
         let file_name =
             |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let bits = options.bits.unwrap_or(suite.bits());

@@ -9,29 +9,29 @@ use serde_json::{Value, json};
 use store_core::{Context, Result};
 
 use crate::test_suite::TestSuite;
-use crate::{Format, Options, Results};
+use crate::{TableFormat, SuiteOptions, SuiteResults};
 
 /// The name and the value of each column.
 type TableRow = Vec<(&'static str, Value)>;
 
 /// Writes the table. `kept_tests` has the sorted indices of the tests in the reduced suite.
 pub(super) fn write(
-    results: &Results,
+    results: &SuiteResults,
     suite: &TestSuite,
     kept_tests: &[usize],
-    options: &Options,
+    options: &SuiteOptions,
 ) -> Result<()> {
     let rows = results.tests.iter().enumerate().map(|(index, test)| {
         let execution = test.execution;
         let has_failed = execution.termination.is_limit()
             || options.fails_on_signal && execution.return_code < 0;
         let mut row = vec![("id", json!(index + 1))];
-        if options.is_individual {
+        if options.reports_individual_coverage {
             row.push(("Test", json!(suite.name(index))));
             row.push(("Coverage (individual)", json!(results.percent(test.reached.count()))));
         }
         row.push(("Coverage (accumulated)", json!(results.percent(test.accumulated))));
-        if options.is_individual && !kept_tests.is_empty() {
+        if options.reports_individual_coverage && !kept_tests.is_empty() {
             row.push(("Part of reduced suite", json!(kept_tests.binary_search(&index).is_ok())));
         }
         row.extend([

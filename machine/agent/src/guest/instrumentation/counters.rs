@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::mm::{MapFlags, ProtFlags};
-use store_agent::{COUNTERS, Harvest};
+use store_agent::{COUNTERS_DIR, CoverageDump};
 
 use super::{counter_data, data_directory, list_files};
 
@@ -20,8 +20,8 @@ const PAGE_WORDS: usize = 512;
 const MAGIC: u64 = u64::from_le_bytes(*b"store-co");
 
 /// Moves the counts of all counter files into a dump.
-pub(super) fn collect(dump: &mut Harvest) {
-    let directory = data_directory(COUNTERS);
+pub(super) fn collect(dump: &mut CoverageDump) {
+    let directory = data_directory(COUNTERS_DIR);
     if !directory.is_dir() {
         dump.losses.push(format!(
             "{} has been removed, so its coverage counts are lost",

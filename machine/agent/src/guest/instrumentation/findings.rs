@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use store_agent::{CHUNK, Event, FINDINGS, is_finding};
+use store_agent::{MAX_CHUNK_SIZE, Event, FINDINGS_DIR, is_finding};
 
 use super::{data_directory, list_files};
 use crate::Agent;
@@ -22,10 +22,10 @@ impl Findings {
     /// written. With `send_unfinished`, incomplete reports are sent too.
     pub(super) fn send_new(&mut self, agent: &Agent, send_unfinished: bool) -> bool {
         let mut is_pending = false;
-        for path in list_files(&data_directory(FINDINGS)) {
+        for path in list_files(&data_directory(FINDINGS_DIR)) {
             let mut bytes = Vec::new();
             let _ =
-                File::open(&path).and_then(|file| file.take(CHUNK as u64).read_to_end(&mut bytes));
+                File::open(&path).and_then(|file| file.take(MAX_CHUNK_SIZE as u64).read_to_end(&mut bytes));
             let text = String::from_utf8_lossy(&bytes);
             if self.sent.contains(&path) || !is_finding(&text) {
                 continue;
@@ -34,7 +34,7 @@ impl Findings {
                 .extension()
                 .is_some_and(|pid| Path::new("/proc").join(pid).join("exe").exists());
             // A report ends with its summary line.
-            if is_running && !text.contains("SUMMARY: ") && bytes.len() < CHUNK && !send_unfinished
+            if is_running && !text.contains("SUMMARY: ") && bytes.len() < MAX_CHUNK_SIZE && !send_unfinished
             {
                 is_pending = true;
                 continue;

@@ -11,14 +11,14 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use store_agent::{Counted, EXIT_COUNTERS_DIR, Harvest, Probe};
+use store_agent::{CounterData, EXIT_COUNTERS_DIR, CoverageDump, InstrumentedProgram};
 
 use super::{counter_data, data_directory, list_files};
 use crate::fanotify;
 
 /// The processes that run one of the instrumented programs.
 pub(super) struct Processes {
-    programs: Vec<Probe>,
+    programs: Vec<InstrumentedProgram>,
     /// A fanotify group that reports each `exec`.
     exec_events: Option<File>,
     /// The processes whose counter files have not been collected yet, by process ID.
@@ -35,7 +35,7 @@ struct KnownProcess {
 impl Processes {
     /// Starts to track the processes of these programs. Also returns a descriptor that becomes
     /// readable when [`Self::note_starts`] has work to do.
-    pub(super) fn watch(programs: Vec<Probe>) -> (Self, Option<OwnedFd>) {
+    pub(super) fn watch(programs: Vec<InstrumentedProgram>) -> (Self, Option<OwnedFd>) {
         let exec_events = if programs.is_empty() { None } else { watch_exec_events() };
         let copy = exec_events.as_ref().and_then(|group| group.try_clone().ok());
         let mut processes = Self { programs, exec_events, known: BTreeMap::new() };
@@ -54,7 +54,7 @@ impl Processes {
 
     /// Adds the counters of running and of exited processes to a dump. A process that exited
     /// without writing its counters adds a warning.
-    pub(super) fn collect_counters(&mut self, dump: &mut Harvest) {
+    pub(super) fn collect_counters(&mut self, dump: &mut CoverageDump) {
         self.note_starts();
         let running = self.find_running();
         self.collect_from_memory(&running, dump);
@@ -69,7 +69,7 @@ impl Processes {
         }
     }
 
-    fn collect_from_memory(&mut self, running: &[u32], dump: &mut Harvest) {
+    fn collect_from_memory(&mut self, running: &[u32], dump: &mut CoverageDump) {
         for (pid, process) in self.known.iter_mut().filter(|(pid, _)| running.contains(pid)) {
             let program = &self.programs[process.program];
             let name = format!("{} (process {pid})", program.name);
@@ -77,7 +77,7 @@ impl Processes {
                 Ok(bytes) if bytes == process.last_counters => {}
                 Ok(bytes) => {
                     let earlier = std::mem::replace(&mut process.last_counters, bytes.clone());
-                    dump.files.push(Counted { name, earlier, bytes });
+                    dump.files.push(CounterData { name, earlier, bytes });
                 }
                 Err(error) => dump
                     .losses
@@ -87,7 +87,7 @@ impl Processes {
     }
 
     /// Collects and deletes the counter files of the processes that have exited.
-    fn collect_from_files(&mut self, running: &[u32], dump: &mut Harvest) {
+    fn collect_from_files(&mut self, running: &[u32], dump: &mut CoverageDump) {
         for path in list_files(&data_directory(EXIT_COUNTERS_DIR)) {
             let pid = writer_pid(&path);
             let is_temporary =
@@ -101,7 +101,7 @@ impl Processes {
             if !bytes.is_empty() || pid.is_none() {
                 let process = pid.and_then(|pid| self.known.remove(&pid));
                 let earlier = process.map(|process| process.last_counters).unwrap_or_default();
-                dump.files.push(Counted { earlier, ..counter_data(&path, bytes) });
+                dump.files.push(CounterData { earlier, ..counter_data(&path, bytes) });
             }
             let _ = fs::remove_file(&path);
         }
@@ -153,7 +153,7 @@ fn writer_pid(file: &Path) -> Option<u32> {
 
 /// Reads a running process's counters, in the format of the file that the process would write at
 /// its exit.
-fn read_memory(pid: u32, program: &Probe) -> io::Result<Vec<u8>> {
+fn read_memory(pid: u32, program: &InstrumentedProgram) -> io::Result<Vec<u8>> {
     // The auxiliary vector has the address of the entry point, which shows where the program was
     // loaded.
     let auxv = fs::read(format!("/proc/{pid}/auxv"))?;

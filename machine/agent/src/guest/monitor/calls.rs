@@ -7,7 +7,7 @@
 use std::rc::Rc;
 
 use libc::user_regs_struct;
-use store_agent::monitoring::{Mapping, Point, Site, Value, Watch};
+use store_agent::monitoring::{Mapping, Point, Site, WatchValue, Watch};
 
 use super::tracee::{MAX_BREAKPOINTS, StoppedThread, Tracee};
 
@@ -33,7 +33,7 @@ pub(super) struct TracedCall {
     /// The stack pointer before the call, which identifies the call.
     frame: u64,
     /// The values that have been read so far, by slot.
-    pub values: Vec<Value>,
+    pub values: Vec<WatchValue>,
     return_address: u64,
 }
 
@@ -150,7 +150,7 @@ impl MappedSite {
 
 #[cfg(test)]
 mod tests {
-    use store_agent::monitoring::{Base, Operand, Plan, Stage};
+    use store_agent::monitoring::{Base, Operand, WatchPlan, Stage};
 
     use super::*;
 
@@ -159,7 +159,7 @@ mod tests {
         let stage = |point| Stage { point, frame: Operand::new(Base::Zero, 0), reads: Vec::new() };
         let site =
             |offset| Site { stages: vec![stage(Point::At(vec![offset])), stage(Point::Return)] };
-        let plan = Plan {
+        let plan = WatchPlan {
             sites: [0x1010, 0x1020, 0x2000].map(site).into(),
             slots: 0,
             captured: 0,

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use store_agent::tracking::matches;
+use store_agent::tracking::glob_matches;
 
 /// The prefix of an entry that names a Debian package.
 const PACKAGE_PREFIX: &str = "deb:";
@@ -27,7 +27,7 @@ impl DenyList {
     }
 
     pub(super) fn contains_path(&self, path: &str) -> bool {
-        self.0.iter().any(|pattern| matches(pattern, path))
+        self.0.iter().any(|pattern| glob_matches(pattern, path))
     }
 }
 

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use store_agent::monitoring::{Hit, News, Watch};
+use store_agent::monitoring::{Hit, WatchEvent, Watch};
 
 use super::deny::DenyList;
 use crate::Result;
@@ -15,7 +15,7 @@ use crate::Result;
 pub(super) struct HitCollector {
     watches: BTreeMap<u32, WatchState>,
     /// Each event with its timestamp and the ID of its watch.
-    events: Vec<(u64, u32, News)>,
+    events: Vec<(u64, u32, WatchEvent)>,
     /// The one-shot watches that have fired since the last call of [`Self::take_expired`].
     expired: Vec<u32>,
 }
@@ -93,7 +93,7 @@ impl HitCollector {
     }
 
     /// Takes the buffered events in the order of their timestamps, each with the ID of its watch.
-    pub(super) fn take_events(&mut self) -> impl Iterator<Item = (u32, News)> + use<> {
+    pub(super) fn take_events(&mut self) -> impl Iterator<Item = (u32, WatchEvent)> + use<> {
         self.events.sort_by_key(|(time, ..)| *time);
         std::mem::take(&mut self.events).into_iter().map(|(_, watch, event)| (watch, event))
     }
@@ -106,13 +106,13 @@ impl HitCollector {
 
 #[cfg(test)]
 mod tests {
-    use store_agent::monitoring::{Formula, Plan, Value};
+    use store_agent::monitoring::{Formula, WatchPlan, WatchValue};
 
     use super::*;
 
     /// Creates a collector with watch 1, which captures slot 0 and uses slot 1 as its condition.
     fn collector(once: bool) -> HitCollector {
-        let plan = Plan {
+        let plan = WatchPlan {
             sites: Vec::new(),
             slots: 2,
             captured: 1,

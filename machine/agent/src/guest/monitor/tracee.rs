@@ -10,7 +10,7 @@ use std::mem::{offset_of, zeroed};
 use std::os::unix::fs::FileExt;
 
 use libc::{c_uint, siginfo_t, user_regs_struct};
-use store_agent::monitoring::{BLOCK, Base, Operand, ThreadState};
+use store_agent::monitoring::{MAX_BLOCK_SIZE, Base, Operand, ThreadState};
 
 /// The number of hardware breakpoints that an x86-64 processor has.
 pub(super) const MAX_BREAKPOINTS: usize = 4;
@@ -234,6 +234,6 @@ impl ThreadState for StoppedThread<'_> {
     }
 
     fn block(&self, address: &Operand) -> Option<Vec<u8>> {
-        self.tracee.peek(address.evaluate(self)?, BLOCK)
+        self.tracee.peek(address.evaluate(self)?, MAX_BLOCK_SIZE)
     }
 }

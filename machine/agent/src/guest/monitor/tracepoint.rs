@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
-use store_agent::monitoring::{BLOCK, Base, Operand, Point, Read, Site, Stage, ThreadState};
+use store_agent::monitoring::{MAX_BLOCK_SIZE, Base, Operand, Point, ValueSource, Site, Stage, ThreadState};
 
 /// The kernel's names for the general-purpose registers, in the order of their DWARF numbers.
 const REGISTERS: [&str; 16] = [
@@ -74,7 +74,7 @@ impl SampleLayout {
             self.words.iter().map(|(base, loads)| fetch_argument(*base, loads, origin) + ":x64");
         let blocks = self.blocks.iter().map(|address| {
             let Operand { base, loads, .. } = address.clone().load();
-            format!("{}:x64[{}]", fetch_argument(base, &loads, origin), BLOCK / 8)
+            format!("{}:x64[{}]", fetch_argument(base, &loads, origin), MAX_BLOCK_SIZE / 8)
         });
         let fetches = words
             .chain(blocks)
@@ -109,8 +109,8 @@ impl ThreadState for Sample<'_> {
         let Self { layout, data } = self;
         let index = layout.blocks.iter().position(|block| block == address)?;
         Some(
-            data.get(SAMPLE_HEADER_SIZE + 8 * layout.words.len() + BLOCK * index..)?
-                .get(..BLOCK)?
+            data.get(SAMPLE_HEADER_SIZE + 8 * layout.words.len() + MAX_BLOCK_SIZE * index..)?
+                .get(..MAX_BLOCK_SIZE)?
                 .into(),
         )
     }
@@ -146,7 +146,7 @@ fn open(tracefs: &OwnedFd, name: &str, flags: OFlags) -> io::Result<File> {
 
 #[cfg(test)]
 mod tests {
-    use store_agent::monitoring::{Number, Value, Word};
+    use store_agent::monitoring::{NumberKind, WatchValue, Word};
 
     use super::*;
 

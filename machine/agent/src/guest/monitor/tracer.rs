@@ -11,8 +11,8 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 use std::rc::Rc;
 
-use store_agent::CHUNK;
-use store_agent::monitoring::{Hit, Point, Touch, Watch};
+use store_agent::MAX_CHUNK_SIZE;
+use store_agent::monitoring::{Hit, Point, HoldRequest, Watch};
 
 use super::calls::{self, MappedSite, TracedCall};
 use super::hits::HitCollector;
@@ -198,7 +198,7 @@ impl Tracer {
         &mut self,
         request_id: u32,
         hold_id: u32,
-        request: Touch,
+        request: HoldRequest,
         hits: &mut HitCollector,
     ) -> Result<Response> {
         if request == Touch::Resume {
@@ -238,7 +238,7 @@ impl Tracer {
                 done(set_registers(tracee, general, floating))
             }
             (Touch::Peek { address, length }, _) => {
-                let bytes = tracee.peek(address, CHUNK.min(length as usize));
+                let bytes = tracee.peek(address, MAX_CHUNK_SIZE.min(length as usize));
                 Ok(Response::Bytes(bytes.unwrap_or_default()))
             }
             (Touch::Poke { address, bytes }, _) => {

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags};
-use store_agent::monitoring::{Hit, Value, Watch};
+use store_agent::monitoring::{Hit, WatchValue, Watch};
 
 use super::hits::HitCollector;
 use super::programs::Programs;
@@ -33,7 +33,7 @@ pub(super) struct Uprobes {
     probes: HashMap<u64, Uprobe>,
     /// The calls in progress, each with the number of stages that it has passed and its values so
     /// far.
-    calls: HashMap<CallKey, (usize, Vec<Value>)>,
+    calls: HashMap<CallKey, (usize, Vec<WatchValue>)>,
     programs: Programs,
     /// Records that were left for the next [`Self::drain`], because earlier ones may not have been
     /// read yet.

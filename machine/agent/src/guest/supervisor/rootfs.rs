@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::XattrFlags;
 use rustix::mount::MountPropagationFlags;
-use store_agent::container::{ContainerSpec, Fix, ID_COUNT, IdMapping};
+use store_agent::container::{ContainerSpec, FileMetadata, ID_COUNT, IdMapping};
 
 use crate::mounts::{create_directory, mount};
 use crate::{Context, Result};
@@ -85,7 +85,7 @@ fn bind(from: &Path, to: &Path) -> io::Result<()> {
 
 /// Sets the owner, mode and capability of a file in the overlay. The overlay copies the file up, so
 /// the host's file is unchanged. The path must not lead through a symbolic link.
-fn apply_metadata(metadata: &Fix, ids: IdMapping) -> io::Result<()> {
+fn apply_metadata(metadata: &FileMetadata, ids: IdMapping) -> io::Result<()> {
     let path = Path::new("/merged").join(&metadata.path);
     if ids != IdMapping::One && metadata.uid.max(metadata.gid) < ID_COUNT {
         let id_offset = u32::from(ids == IdMapping::Shifted);

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use store_agent::tracking::{Change, How, Subject};
+use store_agent::tracking::{Change, ChangeKind, Subject};
 
 use super::tree::{Contents, FileNode, side_by_side};
 
@@ -80,7 +80,7 @@ pub(super) fn compare(
     }
 }
 
-fn change(path: &Path, how: How, detail: Option<String>) -> Change {
+fn change(path: &Path, how: ChangeKind, detail: Option<String>) -> Change {
     Change { subject: Subject::File, name: path.to_string_lossy().into(), how, detail }
 }
 

@@ -8,7 +8,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use store_agent::tracking::{Change, How, Subject};
+use store_agent::tracking::{Change, ChangeKind, Subject};
 
 use super::fact::{Fact, digest, names_in, read_text, rows};
 use super::{IgnoreRules, firewall, kernel, network};
@@ -218,7 +218,7 @@ fn mounts() -> Vec<Fact> {
 mod tests {
     use super::*;
 
-    fn changes(before: Vec<Fact>, now: Vec<Fact>) -> Vec<(How, Option<String>)> {
+    fn changes(before: Vec<Fact>, now: Vec<Fact>) -> Vec<(ChangeKind, Option<String>)> {
         let [before, now] = [before, now]
             .map(|found| Facts::new(found, &IgnoreRules(Vec::new()), BTreeSet::new(), Vec::new()));
         before.changes(&now).into_iter().map(|change| (change.how, change.detail)).collect()
