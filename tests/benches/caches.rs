@@ -1,4 +1,6 @@
-//! The figures of docs/guides/caches.md and docs/guides/remote.md.
+//! Measures the figures of docs/guides/caches.md and docs/guides/remote.md: a cached command beside
+//! `git status`, `store serve` beside nginx, substitution beside Nix, and the network traffic of
+//! remote execution.
 //!
 //! An argument selects the sections whose names contain it.
 
@@ -15,33 +17,41 @@ use std::process::Command;
 use store_core::files;
 
 use crate::serving::Nginx;
-use crate::support::{Peer, build, folder, in_turn, is_chosen, judge, store, time};
+use crate::support::{
+    Peer, bench_directory, build, is_selected, print_against_target, sample_alternately, store,
+    time,
+};
 
+/// A section takes an empty scratch directory.
 type Section = fn(&Path);
 
+/// The sections of this benchmark, each with the name that selects it.
 const SECTIONS: [(&str, Section); 5] = [
-    ("command", remembered_command),
+    ("command", cached_command),
     ("throughput", serving::throughput),
-    ("crowd", serving::crowd),
+    ("crowd", serving::many_clients),
     ("closure", closures),
     ("cluster", cluster::traffic),
 ];
 
 fn main() {
-    let work = folder().join("work");
-    for (_, section) in SECTIONS.iter().filter(|(name, _)| is_chosen(name)) {
-        files::remove(&work).and_then(|()| files::create_folder(&work)).unwrap();
+    let work = bench_directory().join("work");
+    for (_, section) in SECTIONS.iter().filter(|(name, _)| is_selected(name)) {
+        files::remove(&work).unwrap();
+        files::create_folder(&work).unwrap();
         section(&work);
     }
     files::remove(&work).unwrap();
 }
 
-/// Beside `git status`, which has the same files to look at.
-fn remembered_command(work: &Path) {
+/// Times a cache hit of `store run --cache` on 10,000 input files. The peer is `git status`, which
+/// has to check the same files for changes.
+fn cached_command(work: &Path) {
     for number in 0..10_000 {
-        let folder = work.join(format!("src/{}", number / 50));
-        fs::create_dir_all(&folder).unwrap();
-        fs::write(folder.join(format!("{number}.c")), format!("{number}\n").repeat(1000)).unwrap();
+        let directory = work.join(format!("src/{}", number / 50));
+        fs::create_dir_all(&directory).unwrap();
+        fs::write(directory.join(format!("{number}.c")), format!("{number}\n").repeat(1000))
+            .unwrap();
     }
     let git = |args: &[&str]| time(Command::new("git").args(args).current_dir(work));
     git(&["init"]);
@@ -53,16 +63,19 @@ fn remembered_command(work: &Path) {
     };
     ours();
     assert_eq!(fs::read_to_string(work.join("count")).unwrap(), "10000\n");
-    let [ours, theirs] = in_turn(21, || [ours(), git(&["status", "--short"])]);
+    let [ours, theirs] = sample_alternately(21, || [ours(), git(&["status", "--short"])]);
     println!("a hit on 10,000 inputs\n  store      {ours}\n  git status {theirs}");
-    judge("  seconds", ours.median(), 0.15);
+    print_against_target("  seconds", ours.median(), 0.15);
 }
 
-/// Both get them from the same files, through nginx.
+/// Times substituting two closures into an empty store. `store fetch` and `nix-store --realise`
+/// download them from the same binary cache, which nginx serves.
 fn closures(work: &Path) {
-    let (nix, cache) = (Peer::new("nix-bin"), work.join("cache"));
+    let nix = Peer::new("nix-bin");
+    let cache = work.join("cache");
     let root = build(r#"debian.root "compiler" "${pkgs.gcc} ${pkgs.libc6-dev}""#);
-    // Each has a part of the system's libraries and headers, and refers to two earlier ones.
+    // Each package holds a part of the system's libraries and headers, and refers to two earlier
+    // packages.
     let packages = build(
         r#"let all = lib.genList (n: pkgs.runCommandCC "part-${toString n}" { } ''
           mkdir $out; cd /usr; find include lib -type f | sort | awk 'NR % 200 == ${toString n}' | xargs cp --parents -t $out
@@ -71,16 +84,20 @@ fn closures(work: &Path) {
     );
     let key = String::from_utf8(store(&["key"]).output().unwrap().stdout).unwrap();
     let nginx = Nginx::start(work, &cache);
-    for (name, real) in [("200 packages", packages), ("a Debian root with gcc", root)] {
-        time(store(&["push", "--closure-only", &format!("file://{}", cache.display())]).arg(&real));
-        let (path, target) =
-            (format!("/nix/store/{}", real.file_name().unwrap().display()), work.join("target"));
+    for (name, host_path) in [("200 packages", packages), ("a Debian root with gcc", root)] {
+        time(
+            store(&["push", "--closure-only", &format!("file://{}", cache.display())])
+                .arg(&host_path),
+        );
+        let path = format!("/nix/store/{}", host_path.file_name().unwrap().display());
+        let target = work.join("target");
         let timed = |command: &mut Command| {
-            files::remove(&target).and_then(|()| files::remove(&work.join(".cache"))).unwrap();
+            files::remove(&target).unwrap();
+            files::remove(&work.join(".cache")).unwrap();
             files::sync_file_system(work).unwrap();
             time(command)
         };
-        let theirs = |syncs: &str| {
+        let theirs = |fsync: &str| {
             let mut command = nix.command("usr/bin/nix-store");
             command.args([
                 "--realise",
@@ -90,7 +107,7 @@ fn closures(work: &Path) {
                 "--trusted-public-keys",
                 key.trim(),
             ]);
-            command.env("NIX_CONFIG", format!("build-users-group =\nfsync-store-paths = {syncs}"));
+            command.env("NIX_CONFIG", format!("build-users-group =\nfsync-store-paths = {fsync}"));
             timed(command.env("NIX_CONF_DIR", work).env("HOME", work).arg("--store").arg(&target))
         };
         let ours = || {
@@ -98,11 +115,12 @@ fn closures(work: &Path) {
                 store(&["fetch", &path, "--substituter", &nginx.url, "--trusted-key", key.trim()]);
             timed(command.env("STORE_ROOT", &target))
         };
-        let [ours, plain, synced] = in_turn(5, || [ours(), theirs("false"), theirs("true")]);
-        let sizes = store(&["path-info", "-S"]).arg(&real).output().unwrap().stdout;
+        let [ours, plain, synced] =
+            sample_alternately(5, || [ours(), theirs("false"), theirs("true")]);
+        let sizes = store(&["path-info", "-S"]).arg(&host_path).output().unwrap().stdout;
         println!("substituting {name}: {}", String::from_utf8_lossy(&sizes).trim());
         println!("  store {ours}\n  Nix {plain}\n  Nix with fsync-store-paths {synced}");
-        judge("  ratio", ours.median() / plain.median(), 0.5);
-        judge("  ratio, where both sync", ours.median() / synced.median(), 0.5);
+        print_against_target("  ratio", ours.median() / plain.median(), 0.5);
+        print_against_target("  ratio, where both sync", ours.median() / synced.median(), 0.5);
     }
 }

@@ -1,4 +1,6 @@
-//! The figures of containers, and of `store converge`.
+//! Measures how fast containers start, beside restored QEMU guests, and what a step of `store
+//! converge` costs, beside bash and `puppet apply`. Most timings come from the JSON report that
+//! `store` prints.
 //!
 //! An argument selects the sections whose names contain it.
 
@@ -10,26 +12,34 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::support::{Samples, folder, is_chosen, judge, store, time};
+use crate::support::{Samples, bench_directory, is_selected, print_against_target, store, time};
 
+/// The sections of this benchmark, each with the name that selects it.
 const SECTIONS: [(&str, fn()); 5] =
     [("start", start), ("hundred", hundred), ("plain", plain), ("puppet", puppet), ("plan", plan)];
 
 fn main() {
-    SECTIONS.iter().filter(|(name, _)| is_chosen(name)).for_each(|(_, section)| section());
+    for (name, section) in SECTIONS {
+        if is_selected(name) {
+            section();
+        }
+    }
 }
 
+/// Runs `store` with `--rerun --json`, and returns the report that it prints.
 fn report(args: &[&str]) -> Value {
     let output = store(args).args(["--rerun", "--json"]).stderr(Stdio::piped()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
+/// Converts a number of seconds in a report to a duration.
 fn seconds(value: &Value) -> Duration {
     Duration::from_secs_f64(value.as_f64().unwrap())
 }
 
-/// From the call that starts a machine to the end of its first command, beside a guest that is restored.
+/// Measures the time from the call that starts a machine to the end of its first command, for a
+/// container and for a guest that is restored from a snapshot.
 fn start() {
     for (init, systemd) in [("without systemd", false), ("with systemd", true)] {
         let spec = format!(
@@ -45,11 +55,12 @@ fn start() {
         });
         println!("ready for a command, {init}\n  container {container}\n  restored guest {guest}");
         if !systemd {
-            judge("  seconds", container.median(), 0.15);
+            print_against_target("  seconds", container.median(), 0.15);
         }
     }
 }
 
+/// Times a test in which 100 containers start and each pings all the others.
 fn hundred() {
     let spec = include_str!("../e2e/specs/hundred.nix");
     let runs =
@@ -57,17 +68,19 @@ fn hundred() {
     println!("100 containers start, and each pings all: {}", Samples::from_iter(runs.skip(1)));
 }
 
-/// The whole run, with the machine's start, for each run of an action and each assertion.
+/// Measures the mean time of a step, which is one run of an action or one assertion. The time of
+/// the whole run, including the start of the machine, is divided by the number of steps.
 fn time_of_step(spec: &str) -> Samples {
     let run = |_| {
         let report = report(&["converge", "-E", spec]);
-        let steps = ["runs", "assertions"].map(|it| report["counts"][it].as_u64().unwrap());
+        let steps = ["runs", "assertions"].map(|key| report["counts"][key].as_u64().unwrap());
         seconds(&report["seconds"]) / (steps[0] + steps[1]) as u32
     };
     (0..4).map(run).skip(1).collect()
 }
 
-/// Thirty actions with no order, after one that may leave thousands of files to be looked at.
+/// Measures the overhead of a step over plain bash. Thirty unordered actions follow a first action,
+/// which may leave thousands of files for `store converge` to check for changes.
 fn plain() {
     let bash = |_| time(Command::new("bash").args(["-euo", "pipefail", "-c", "test -e /"]));
     let bash = Samples::from_iter((0..101).map(bash));
@@ -82,11 +95,12 @@ fn plain() {
             }}); }}"#
         ));
         println!("a plain step on {state}: {ours}");
-        judge("  seconds of overhead", ours.median() - bash.median(), 0.05);
+        print_against_target("  seconds of overhead", ours.median() - bash.median(), 0.05);
     }
 }
 
-/// Six files and commands, beside `puppet apply` of one of each in the same kind of machine.
+/// Measures a step of a Puppet manifest of three files and three commands. The peer is `puppet
+/// apply` of one such resource at a time, in the same kind of machine.
 fn puppet() {
     let resources = |n| {
         [
@@ -94,25 +108,28 @@ fn puppet() {
             format!("exec {{ '/usr/bin/touch /etc/e{n}': creates => '/etc/e{n}' }}"),
         ]
     };
-    fs::write(folder().join("site.pp"), Vec::from_iter((0..3).flat_map(resources)).join("\n"))
-        .unwrap();
+    fs::write(
+        bench_directory().join("site.pp"),
+        Vec::from_iter((0..3).flat_map(resources)).join("\n"),
+    )
+    .unwrap();
     let ours = time_of_step("{ puppet.manifest = ./site.pp; }");
     let script = Vec::from_iter(
         (0..6)
             .flat_map(resources)
-            .map(|it| format!(r#"machine.succeed("""puppet apply -e "{it}" """)"#)),
+            .map(|resource| format!(r#"machine.succeed("""puppet apply -e "{resource}" """)"#)),
     );
-    fs::write(folder().join("apply.py"), script.join("\n")).unwrap();
+    fs::write(bench_directory().join("apply.py"), script.join("\n")).unwrap();
     let spec = "{ nodes.machine.environment.systemPackages = [ pkgs.puppet-agent ]; testScript = ./apply.py; }";
     let report = report(&["vm", "--backend", "container", "-E", spec]);
     let theirs = Samples::from_iter(
-        report["steps"].as_array().unwrap()[2..].iter().map(|it| seconds(&it["seconds"])),
+        report["steps"].as_array().unwrap()[2..].iter().map(|step| seconds(&step["seconds"])),
     );
     println!("a step of Puppet's\n  store {ours}\n  puppet apply {theirs}");
-    judge("  ratio", ours.median() / theirs.median(), 0.33);
+    print_against_target("  ratio", ours.median() / theirs.median(), 0.33);
 }
 
-/// The whole command, with its evaluation and its result.
+/// Times `store converge --plan` on 100 actions, including evaluation and writing the result.
 fn plan() {
     let shapes = [
         ("no order", "[ ]"),
@@ -127,7 +144,7 @@ fn plan() {
             let run = |_| time(store(&["converge", "--plan", "--rerun", "-E", &spec]).args(flags));
             let times = Samples::from_iter((0..5).map(run));
             println!("planning 100 actions, {shape} {}: {times}", flags.concat());
-            judge("  seconds", times.median(), 1.0);
+            print_against_target("  seconds", times.median(), 1.0);
         }
     }
 }

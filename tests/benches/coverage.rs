@@ -1,4 +1,8 @@
-//! From counter files to finished pages, beside Debian's lcov and genhtml.
+//! Times `store coverage` from counter files to finished HTML pages, beside Debian's lcov and
+//! genhtml, and checks that both report the same counts.
+//!
+//! The counters come from a test of nginx on four machines. They are then replicated to show how
+//! `store coverage` scales with the number of machines and cases.
 
 mod support;
 
@@ -7,8 +11,11 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::support::{Figures, Run, Samples, folder, judge, store, time};
+use crate::support::{
+    MeasuredRun, RunSummary, Samples, bench_directory, print_against_target, store, time,
+};
 
+/// The test that produces the counters. Each machine sends nginx a different kind of request.
 const SPEC: &str = r#"{ pkgs, ... }: {
   variants.coverage = [ "nginx" ];
   defaults = { systemd.enable = false; environment.systemPackages = [ pkgs.curl pkgs.nginx ]; jobs.nginx.exec = "nginx -g 'daemon off;'"; };
@@ -21,10 +28,11 @@ const SPEC: &str = r#"{ pkgs, ... }: {
   '';
 }"#;
 const MACHINES: [&str; 4] = ["a", "b", "c", "d"];
-/// It prints how many seconds it has taken, so that the sandbox and its copies do not count.
-const PEER: &str = r#"set -e; start=$EPOCHREALTIME; ignore="--ignore-errors inconsistent,unused,range"
-for it in a b c d; do
-    lcov -q -j --capture --branch-coverage $ignore -d machines/$it -o $it.info --include '/work/*' \
+/// The script that makes the report with lcov and genhtml. It prints how many seconds it has taken,
+/// so that setting up the sandbox and copying files are not counted.
+const LCOV_SCRIPT: &str = r#"set -e; start=$EPOCHREALTIME; ignore="--ignore-errors inconsistent,unused,range"
+for machine in a b c d; do
+    lcov -q -j --capture --branch-coverage $ignore -d machines/$machine -o $machine.info --include '/work/*' \
         --substitute 's,^/build/source/debian/build-bin/,/work/sources/nginx/,'
 done
 lcov -q -j --branch-coverage $ignore -a a.info -a b.info -a c.info -a d.info -o theirs.info
@@ -32,33 +40,38 @@ genhtml -q -j --branch-coverage $ignore -o html theirs.info
 perl -e "print $EPOCHREALTIME - $start""#;
 
 fn main() {
-    let work = folder().join("coverage");
+    let work = bench_directory().join("coverage");
     store_core::files::remove(&work).unwrap();
     time(&mut store(&["vm", "-E", SPEC, "-o", "result-nginx"]));
     time(
         Command::new("cp")
             .args(["-RL", "--no-preserve=mode", "result-nginx/coverage", "coverage"])
-            .current_dir(folder()),
+            .current_dir(bench_directory()),
     );
-    let within = |args: &[&str]| {
+    let store_in_work = |args: &[&str]| {
         let mut command = store(args);
         command.current_dir(&work);
         command
     };
-    let ours = |folders: &[String]| {
-        Run::of(within(&["coverage", "--source", "sources/nginx"]).args(folders), &work)
+    let ours = |directories: &[String]| {
+        MeasuredRun::of(
+            store_in_work(&["coverage", "--source", "sources/nginx"]).args(directories),
+            &work,
+        )
     };
     let theirs = || {
         let files = ["--input", "machines", "--input", "sources", "--output", "theirs.info"];
-        let mut command = within(&["run", "-p", "lcov"]);
-        let output = Run::of(command.args(files).args(["bash", "-c", PEER]), &work).output;
+        let mut command = store_in_work(&["run", "-p", "lcov"]);
+        let output =
+            MeasuredRun::of(command.args(files).args(["bash", "-c", LCOV_SCRIPT]), &work).output;
         Duration::from_secs_f64(output.lines().last().unwrap().parse().unwrap())
     };
     let machines = MACHINES.map(|name| format!("machines/{name}"));
     let (runs, peer): (Vec<_>, Vec<_>) = (0..3).map(|_| (ours(&machines), theirs())).unzip();
-    let (figures, peer) = (Figures::of(&runs), Samples::from_iter(peer));
+    let figures = RunSummary::of(&runs);
+    let peer = Samples::from_iter(peer);
     println!("store coverage     {figures}\nlcov and genhtml   {peer}");
-    judge("store over lcov and genhtml", figures.time.median() / peer.median(), 0.1);
+    print_against_target("store over lcov and genhtml", figures.time.median() / peer.median(), 0.1);
 
     let [own, other] = ["result-coverage/coverage/lcov.info", "theirs.info"]
         .map(|file| counts(&fs::read_to_string(work.join(file)).unwrap()));
@@ -71,7 +84,8 @@ fn main() {
         other.len()
     );
     println!("all {} counts are equal", own.len());
-    time(&mut within(&[
+    // Check that genhtml accepts the tracefile that `store` has written.
+    time(&mut store_in_work(&[
         "run",
         "-p",
         "lcov",
@@ -85,36 +99,41 @@ fn main() {
     ]));
 
     for (machines, cases) in [(4, 1), (16, 1), (4, 16), (16, 16)] {
-        multiply(&work, machines, cases);
-        let figures = Figures::of(&[ours(&["many".into()])]);
+        replicate_result(&work, machines, cases);
+        let figures = RunSummary::of(&[ours(&["many".into()])]);
         println!("{machines:2} machines in {cases:2} cases   {figures}");
     }
 }
 
-/// Makes the result `many`, in which every machine has in every case what one really has had.
-fn multiply(work: &std::path::Path, machines: usize, cases: usize) {
-    let (data, copy) = (work.join("data"), work.join("many/data"));
+/// Writes a synthetic test result to `many`, in which every machine in every case has a copy of the
+/// counters of one real machine.
+fn replicate_result(work: &std::path::Path, machines: usize, cases: usize) {
+    let data = work.join("data");
+    let copy = work.join("many/data");
     store_core::files::remove(&work.join("many")).unwrap();
     fs::create_dir_all(copy.join("counts/0")).unwrap();
     time(Command::new("cp").arg("-R").arg(data.join("notes")).arg(&copy));
-    let share = fs::read_dir(data.join("counts/0")).unwrap().next().unwrap().unwrap().path();
-    for name in
-        (0..machines * cases).map(|at| format!("counts/0/s{}.m{}", at / machines, at % machines))
+    let counters = fs::read_dir(data.join("counts/0")).unwrap().next().unwrap().unwrap().path();
+    for name in (0..machines * cases)
+        .map(|index| format!("counts/0/s{}.m{}", index / machines, index % machines))
     {
-        fs::copy(&share, copy.join(name)).unwrap();
+        fs::copy(&counters, copy.join(name)).unwrap();
     }
     let mut index: serde_json::Value =
         serde_json::from_slice(&fs::read(data.join("index.json")).unwrap()).unwrap();
-    let cases = (0..cases)
-        .map(|it| serde_json::json!({ "name": format!("c{it}"), "steps": [format!("s{it}")] }));
-    index["tests"][0]["machines"] = (0..machines).map(|it| format!("m{it}")).collect();
+    let cases = (0..cases).map(
+        |case| serde_json::json!({ "name": format!("c{case}"), "steps": [format!("s{case}")] }),
+    );
+    index["tests"][0]["machines"] = (0..machines).map(|machine| format!("m{machine}")).collect();
     index["tests"][0]["cases"] = cases.collect();
     fs::write(copy.join("index.json"), index.to_string()).unwrap();
 }
 
-/// Each record of a tracefile, by its file and what it is for.
+/// Parses an lcov tracefile into execution counts, keyed by source file and by line, function or
+/// branch.
 fn counts(text: &str) -> BTreeMap<String, u64> {
-    let (mut counts, mut file) = (BTreeMap::new(), "");
+    let mut counts = BTreeMap::new();
+    let mut file = "";
     for line in text.lines() {
         let (key, count) = match Vec::from_iter(line.split([':', ',']))[..] {
             ["SF", path] => {

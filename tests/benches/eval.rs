@@ -1,7 +1,8 @@
-//! Whole runs of `store eval`, beside Debian 13's Nix 2.26.
+//! Measures the time and the peak memory of whole runs of `store eval`, beside `nix-instantiate` of
+//! Debian 13's Nix 2.26. The two run alternately and must print the same value.
 //!
 //! `NIXPKGS_LIB` names a checkout of nix-community/nixpkgs.lib, which two workloads need. An
-//! argument selects the rows whose names contain it.
+//! argument selects the workloads whose names contain it.
 
 #[path = "eval/source.rs"]
 mod source;
@@ -10,24 +11,30 @@ mod support;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::support::{Figures, Peer, Run, folder, is_chosen, judge, store};
+use crate::support::{
+    MeasuredRun, Peer, RunSummary, bench_directory, is_selected, print_against_target, store,
+};
 
+/// The highest acceptable ratio of the time of `store` to that of Nix.
 const TIME_TARGET: f64 = 0.7;
+/// The highest acceptable ratio of peak memory: to Nix's, or of a long loop to a short loop.
 const MEMORY_TARGET: f64 = 1.25;
+/// The longest acceptable time to evaluate a trivial expression.
 const START_TARGET_MS: f64 = 5.0;
 const RUNS: usize = 5;
 
+/// What a workload evaluates.
 #[derive(Clone, Copy, PartialEq)]
 enum Input {
     /// A file of `tests/benches/eval` that takes `size`.
     File(&'static str),
-    /// Likewise, but what it makes is written to a store that starts empty.
+    /// A file as for `File`, whose derivations are written to a store that starts empty.
     Writing(&'static str),
-    /// Likewise, and it takes `lib`.
+    /// A file as for `File`, which also takes the path of nixpkgs.lib as `library`.
     WithLibrary(&'static str),
     /// The tests of nixpkgs.lib, which have one size.
     LibraryTests,
-    /// So many bytes of source text.
+    /// Generated source text, whose length in bytes is the size of the workload.
     Source,
 }
 
@@ -44,10 +51,12 @@ const WORKLOADS: [(&str, Input, usize); 9] = [
     ("lists", Input::File("lists.nix"), 200_000),
 ];
 
+/// What every workload needs.
 struct Bench {
     nix: Peer,
+    /// The `lib` directory of nixpkgs.lib, if `NIXPKGS_LIB` is set.
     library: Option<PathBuf>,
-    /// Holds the stores of both sides.
+    /// The scratch directory, which holds the stores of both sides.
     work: PathBuf,
 }
 
@@ -55,67 +64,82 @@ fn main() {
     let library = std::env::var_os("NIXPKGS_LIB").map(|checkout| {
         Path::new(&checkout).join("lib").canonicalize().expect("NIXPKGS_LIB must hold lib/")
     });
-    let bench = Bench { nix: Peer::new("nix-bin"), library, work: folder().join("eval") };
+    let bench = Bench { nix: Peer::new("nix-bin"), library, work: bench_directory().join("eval") };
     store_core::files::remove(&bench.work).unwrap();
     store_core::files::create_folder(&bench.work).unwrap();
-    if is_chosen("start") {
+    if is_selected("start") {
         bench.start();
     }
-    if is_chosen("loop") {
+    if is_selected("loop") {
         bench.long_loop();
     }
-    for (name, input, size) in WORKLOADS.into_iter().filter(|(name, ..)| is_chosen(name)) {
+    for (name, input, size) in WORKLOADS.into_iter().filter(|(name, ..)| is_selected(name)) {
         bench.workload(name, input, size);
     }
     store_core::files::remove(&bench.work).unwrap();
 }
 
 impl Bench {
+    /// Measures the start-up time, by evaluating `1`.
     fn start(&self) {
         let [ours, _] = self.compare("start", &["-E".into(), "1".into()], false, 51);
-        judge("  time in ms", ours.time.median() * 1000.0, START_TARGET_MS);
+        print_against_target("  time in ms", ours.time.median() * 1000.0, START_TARGET_MS);
     }
 
-    /// The loop keeps nothing, so ten times the steps should take no more memory.
+    /// Checks that garbage is freed. The loop keeps no values, so ten times the steps should take
+    /// no more memory.
     fn long_loop(&self) {
         let [short, long] = [1_000_000, 10_000_000].map(|steps| {
             let arguments = self.arguments(Input::File("loop.nix"), steps).unwrap();
             let [ours, _] = self.compare(&format!("loop, {steps}"), &arguments, false, 1);
             ours.memory
         });
-        judge("  memory at ten times the steps, as a ratio", long / short, MEMORY_TARGET);
+        print_against_target(
+            "  memory at ten times the steps, as a ratio",
+            long / short,
+            MEMORY_TARGET,
+        );
 
         let arguments = self.arguments(Input::File("countdown.nix"), 10_000_000).unwrap();
-        let run = Run::of(self.ours(&self.work.join("store"), false).args(arguments), &self.work);
+        let run =
+            MeasuredRun::of(self.ours(&self.work.join("store"), false).args(arguments), &self.work);
         assert_eq!(run.output.trim_end(), (1..=10_000_000).sum::<u64>().to_string());
-        println!("loop by recursion, 10000000\n  store {}", Figures::of(&[run]));
+        println!("loop by recursion, 10000000\n  store {}", RunSummary::of(&[run]));
     }
 
+    /// Compares both sides on a workload at `size`, and at ten times `size` if its size can vary.
     fn workload(&self, name: &str, input: Input, size: usize) {
         let writes = matches!(input, Input::Writing(_));
         let measure = |size, runs| {
             let arguments = self.arguments(input, size)?;
             let [ours, theirs] = self.compare(&format!("{name}, {size}"), &arguments, writes, runs);
-            judge("  time over Nix's", ours.time.median() / theirs.time.median(), TIME_TARGET);
-            judge("  memory over Nix's", ours.memory / theirs.memory, MEMORY_TARGET);
+            print_against_target(
+                "  time over Nix's",
+                ours.time.median() / theirs.time.median(),
+                TIME_TARGET,
+            );
+            print_against_target("  memory over Nix's", ours.memory / theirs.memory, MEMORY_TARGET);
             Some([ours, theirs])
         };
         let Some(small) = measure(size, if writes { 3 } else { RUNS }) else {
-            return println!("{name}: NOT RUN, since NIXPKGS_LIB names no checkout of nixpkgs.lib");
+            println!("{name}: NOT RUN, since NIXPKGS_LIB names no checkout of nixpkgs.lib");
+            return;
         };
-        // A single run would also time how a virtual machine's host first provides the memory.
+        // The large size is run repeatedly too, because in a virtual machine the first run also
+        // pays for the hypervisor providing the memory.
         if input != Input::LibraryTests
             && let Some(large) = measure(10 * size, if writes { 1 } else { RUNS })
         {
             for (side, (small, large)) in ["store", "Nix"].iter().zip(small.iter().zip(large)) {
-                let (time, memory) =
-                    (large.time.median() / small.time.median(), large.memory / small.memory);
+                let time = large.time.median() / small.time.median();
+                let memory = large.memory / small.memory;
                 println!("  {side} grows {time:.1} times in time and {memory:.1} times in memory");
             }
         }
     }
 
-    /// `None` if the input needs the library, and there is none.
+    /// Returns the arguments that make either side evaluate `input` at `size`, or `None` if the
+    /// input needs nixpkgs.lib and there is no checkout.
     fn arguments(&self, input: Input, size: usize) -> Option<Vec<String>> {
         let text = |path: PathBuf| path.to_str().unwrap().to_owned();
         let sized = |file| {
@@ -133,39 +157,57 @@ impl Bench {
         })
     }
 
-    /// Runs the two in turn, and checks that they print the same.
-    fn compare(&self, name: &str, arguments: &[String], writes: bool, runs: usize) -> [Figures; 2] {
-        let pairs = (0..runs).map(|_| {
-            let (ours, theirs) = (self.work.join("store"), self.work.join("nix"));
-            let [ours, theirs] =
-                [(self.ours(&ours, writes), ours), (self.theirs(&theirs, writes), theirs)].map(
-                    |(mut command, root)| {
-                        if writes {
-                            store_core::files::remove(&root).unwrap();
-                            store_core::files::sync_file_system(&self.work).unwrap();
-                        }
-                        Run::of(command.args(arguments), &self.work)
-                    },
-                );
-            assert_eq!(ours.output, theirs.output, "{name}");
-            (ours, theirs)
-        });
-        let (ours, theirs): (Vec<_>, Vec<_>) = pairs.unzip();
-        let [ours, theirs] = [ours, theirs].map(|runs| Figures::of(&runs));
+    /// Runs `store` and Nix alternately, checks that they print the same, and prints and returns
+    /// their figures. With `writes`, each run writes its derivations to an empty store.
+    fn compare(
+        &self,
+        name: &str,
+        arguments: &[String],
+        writes: bool,
+        runs: usize,
+    ) -> [RunSummary; 2] {
+        let measure = |mut command: Command, root: &Path| {
+            if writes {
+                store_core::files::remove(root).unwrap();
+                store_core::files::sync_file_system(&self.work).unwrap();
+            }
+            MeasuredRun::of(command.args(arguments), &self.work)
+        };
+        let our_root = self.work.join("store");
+        let their_root = self.work.join("nix");
+        let mut ours = Vec::new();
+        let mut theirs = Vec::new();
+        for _ in 0..runs {
+            let our_command = self.ours(&our_root, writes);
+            let their_command = self.theirs(&their_root, writes);
+            let our_run = measure(our_command, &our_root);
+            let their_run = measure(their_command, &their_root);
+            assert_eq!(our_run.output, their_run.output, "{name}");
+            ours.push(our_run);
+            theirs.push(their_run);
+        }
+        let [ours, theirs] = [ours, theirs].map(|runs| RunSummary::of(&runs));
         println!("{name}\n  store {ours}\n  Nix   {theirs}");
         [ours, theirs]
     }
 
+    /// Returns a `store eval` command that uses the store directory `root`.
     fn ours(&self, root: &Path, writes: bool) -> Command {
         let mut command = store(&["eval"]);
-        command.args((!writes).then_some("--read-only")).env("STORE_ROOT", root);
+        if !writes {
+            command.arg("--read-only");
+        }
+        command.env("STORE_ROOT", root);
         command
     }
 
+    /// Returns a `nix-instantiate` command that uses the store directory `root`.
     fn theirs(&self, root: &Path, writes: bool) -> Command {
         let mut command = self.nix.command("usr/bin/nix-instantiate");
         command.args(["--eval", "--strict", "--store"]).arg(root);
-        command.args(writes.then_some("--read-write-mode"));
+        if writes {
+            command.arg("--read-write-mode");
+        }
         command.env("NIX_CONF_DIR", &self.work).env("NIX_CONFIG", "build-users-group =");
         command.env("NIX_STATE_DIR", self.work.join("state")).env("HOME", &self.work);
         command

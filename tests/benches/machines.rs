@@ -1,4 +1,6 @@
-//! What machines cost: their evaluation, their commands, their packages, their number and their files.
+//! Measures what test machines cost: evaluating them, running a command, adding a package, booting
+//! many at once, and serving their files. File serving is compared with virtiofsd, and a command
+//! with the same command run from within the guest. The other sections have no peer.
 //!
 //! An argument selects the sections whose names contain it.
 
@@ -8,31 +10,40 @@ mod files;
 mod guest;
 mod support;
 
-use crate::support::{Samples, arguments, folder, is_chosen, judge, store, time};
+use crate::support::{
+    Samples, arguments, bench_directory, is_selected, print_against_target, store, time,
+};
 
 /// Packages that need nothing but the C library.
-const SMALL: &str = "hello tree ed time pv dos2unix cpio lzip lzop ncompress tofrodos sysvbanner";
+const SMALL_PACKAGES: &str =
+    "hello tree ed time pv dos2unix cpio lzip lzop ncompress tofrodos sysvbanner";
 
 type Section = fn();
 
+/// The sections of this benchmark, each with the name that selects it.
 const SECTIONS: [(&str, Section); 6] = [
     ("evaluation", evaluation),
     ("command", command),
     ("package", package),
-    ("crowd", crowd),
+    ("crowd", many_machines),
     ("files", files::compare_speed),
     ("memory", files::compare_memory),
 ];
 
 fn main() {
-    let words = arguments();
-    if words.first().is_some_and(|word| word == files::EXPORTER) {
-        return files::export(&words[1..]);
+    let args = arguments();
+    if args.first().is_some_and(|arg| arg == files::EXPORTER) {
+        return files::export(&args[1..]);
     }
-    SECTIONS.iter().filter(|(name, _)| is_chosen(name)).for_each(|(_, section)| section());
+    for (name, section) in SECTIONS {
+        if is_selected(name) {
+            section();
+        }
+    }
 }
 
-/// Ten systemd machines that have services, users and jobs, and that name each other.
+/// Times evaluating ten systemd machines that have services, users and jobs, and that refer to each
+/// other.
 fn evaluation() {
     let test = r#"(pkgs.runTest {
       nodes = lib.genAttrs (map (n: "m${toString n}") (lib.range 1 10)) (_: { nodes, ... }: {
@@ -49,11 +60,13 @@ fn evaluation() {
     }).drvPath"#;
     let times: Samples = (0..22).map(|_| time(&mut store(&["eval", "-E", test]))).skip(1).collect();
     println!("evaluating a spec of 10 machines {times}");
-    judge("  in seconds", times.median(), 0.1);
+    print_against_target("  in seconds", times.median(), 0.1);
 }
 
+/// Compares the milliseconds of `machine.succeed("true")` with those of starting the same shell
+/// from within the guest.
 fn command() {
-    let printed = script(
+    let printed = run_script(
         "nodes.machine.systemd.enable = false;",
         r#"import time
 def took(work): start = time.monotonic(); work(); return (time.monotonic() - start) * 10
@@ -66,10 +79,11 @@ print(*(sorted(side)[2] for side in zip(*pairs)))"#,
         "a trivial command\n  succeed {:.1} ms\n  within the guest {:.1} ms",
         printed[0], printed[1]
     );
-    judge("  the one over the other", printed[0] / printed[1], 1.5);
+    print_against_target("  the one over the other", printed[0] / printed[1], 1.5);
 }
 
-/// The machine has systemd, PostgreSQL and nginx. The time is that of the whole `store build`.
+/// Times the whole `store build` that adds one small, already downloaded package to a machine with
+/// systemd, PostgreSQL and nginx.
 fn package() {
     let build = |text: String| {
         time(&mut store(&[
@@ -88,27 +102,33 @@ fn package() {
         ))
     };
     machine("");
-    // No earlier run may have pinned or installed them.
-    let lock = std::fs::read_to_string(folder().join("store.lock")).unwrap();
-    let unused: Vec<_> = SMALL
+    // Use only packages that no earlier run has pinned or installed, so that nothing is cached.
+    let lock = std::fs::read_to_string(bench_directory().join("store.lock")).unwrap();
+    let unused: Vec<_> = SMALL_PACKAGES
         .split(' ')
         .filter(|name| !lock.contains(&format!("[packages.{name}]")))
         .take(3)
         .collect();
-    assert_eq!(unused.len(), 3, "each small package has been used: remove {}", folder().display());
+    assert_eq!(
+        unused.len(),
+        3,
+        "each small package has been used: remove {}",
+        bench_directory().display()
+    );
     let times = unused.into_iter().map(|name| {
         build(format!(r#"tree {{ name = "one"; packages = "{name}"; only = "{name}"; }}"#));
         machine(name)
     });
     let times: Samples = times.collect();
     println!("adding a small package to a machine, after its download {times}");
-    judge("  in seconds", times.median(), 10.0);
+    print_against_target("  in seconds", times.median(), 10.0);
 }
 
-fn crowd() {
+/// Times booting 24 machines, and then pinging all of them from each.
+fn many_machines() {
     let spec = r#"defaults = { systemd.enable = false; environment.systemPackages = [ pkgs.fping ]; };
                   nodes = lib.genAttrs (map (n: "m${toString n}") (lib.range 1 24)) (_: { });"#;
-    let printed = script(
+    let printed = run_script(
         spec,
         r#"import time
 start = time.monotonic(); start_all(); booted = time.monotonic()
@@ -122,11 +142,12 @@ print(sum(m.succeed(f"fping -4 {names}").count("is alive") for m in machines), b
     );
 }
 
-/// The numbers that a test's script prints.
-fn script(spec: &str, script: &str) -> Vec<f64> {
-    std::fs::write(folder().join("script.py"), script).unwrap();
+/// Runs a test made of the attributes `spec` and the test script `script`, and returns the numbers
+/// that the script prints.
+fn run_script(spec: &str, script: &str) -> Vec<f64> {
+    std::fs::write(bench_directory().join("script.py"), script).unwrap();
     let spec = format!("{{ {spec} testScript = ./script.py; }}");
     time(&mut store(&["vm", "--rerun", "--accel", "tcg", "-E", &spec]));
-    let printed = std::fs::read_to_string(folder().join("result/script.log")).unwrap();
+    let printed = std::fs::read_to_string(bench_directory().join("result/script.log")).unwrap();
     printed.split_whitespace().map(|number| number.parse().unwrap()).collect()
 }

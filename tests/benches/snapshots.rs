@@ -1,4 +1,5 @@
-//! What snapshots save: boots, forks, memory, and the set-up that cases share.
+//! Measures what VM snapshots save and cost: boot time beside the stock baseline (Debian booted in
+//! QEMU without `store`), the time and memory of forks, and the set-up that cases share.
 //!
 //! An argument selects the sections whose names contain it.
 
@@ -15,10 +16,13 @@ use std::process::Command;
 use store_core::{ObjectInfo, Store};
 
 use crate::baseline::Baseline;
-use crate::support::{folder, in_turn, is_chosen, judge, nonce, store, time};
+use crate::support::{
+    bench_directory, is_selected, nonce, print_against_target, sample_alternately, store, time,
+};
 
 type Section = fn();
 
+/// The sections of this benchmark, each with the name that selects it.
 const SECTIONS: [(&str, Section); 5] = [
     ("boots", boots),
     ("forks", forks::speed),
@@ -28,13 +32,18 @@ const SECTIONS: [(&str, Section); 5] = [
 ];
 
 fn main() {
-    SECTIONS.iter().filter(|(name, _)| is_chosen(name)).for_each(|(_, section)| section());
+    for (name, section) in SECTIONS {
+        if is_selected(name) {
+            section();
+        }
+    }
 }
 
-/// Whole commands, for a script that waits until the machine has booted and its job runs.
+/// Times whole `store vm` commands whose script waits until the machine has booted and its job
+/// runs: for an unchanged machine, a new machine, and a machine whose program was edited.
 fn boots() {
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/greet");
-    // The program differs for each `edit`. It is compiled before the time is taken.
+    // The program differs for each `edit`. It is compiled before the timing starts.
     let program = |edit: u128| {
         format!(
             r#"(pkgs.callPackage {example}/greetd.nix {{ }}).overrideAttrs {{
@@ -55,7 +64,7 @@ fn boots() {
     for systemd in [false, true] {
         run("m", 0, systemd);
     }
-    let [stock, rerun, new, edited] = in_turn(3, || {
+    let [stock, rerun, new, edited] = sample_alternately(3, || {
         let median = |work: &dyn Fn() -> _| {
             let mut times = [(); 3].map(|()| work());
             times.sort();
@@ -75,22 +84,25 @@ fn boots() {
         ("a systemd machine with an edited program", edited, 5.0),
     ] {
         println!("{what} {times}");
-        judge("  over the baseline", times.median() / stock.median(), 1.0 / divisor);
+        print_against_target("  over the baseline", times.median() / stock.median(), 1.0 / divisor);
     }
 }
 
+/// Returns a `store vm` command that runs the test `spec` with an emulated CPU.
 fn vm(spec: &str, flags: &[&str]) -> Command {
     let mut command = store(&["vm", "--accel", "tcg", "-E", spec]);
     command.args(flags);
     command
 }
 
-/// The snapshots that `work` adds to the store.
+/// Runs `work`, and returns the snapshots that it has added to the store. They are sorted by the
+/// size of their closure, so a snapshot comes after those it is based on.
 fn new_snapshots(work: impl FnOnce()) -> Vec<ObjectInfo> {
-    let store = || Store::open_to_look(&folder().join("root")).unwrap();
+    let store = || Store::open_to_look(&bench_directory().join("root")).unwrap();
     let before = store().paths().unwrap();
     work();
-    let (store, is_new) = (store(), |path: &_| !before.contains(path));
+    let store = store();
+    let is_new = |path: &_| !before.contains(path);
     let new = store.paths().unwrap().into_iter().filter(is_new);
     let new = new.filter(|path| path.name().starts_with("snapshot-"));
     let mut new: Vec<_> = new.map(|path| store.info(&path).unwrap()).collect();

@@ -1,4 +1,5 @@
-//! Whole commands of the store and the builder, beside Debian 13's Nix 2.26 where that has the like.
+//! Times whole `store` commands that build, add, export and collect objects. Where Debian 13's Nix
+//! 2.26 has an equivalent command, the two run alternately on the same input.
 //!
 //! An argument selects the sections whose names contain it.
 
@@ -15,10 +16,11 @@ use std::process::Command;
 
 use store_core::files;
 
-use crate::support::{Peer, folder, is_chosen, store};
+use crate::support::{Peer, bench_directory, is_selected, store};
 
 type Section = fn(&Bench);
 
+/// The sections of this benchmark, each with the name that selects it.
 const SECTIONS: [(&str, Section); 7] = [
     ("builds", building::trivial_builds),
     ("idle", building::nothing_to_do),
@@ -29,31 +31,34 @@ const SECTIONS: [(&str, Section); 7] = [
     ("scale", scale::many_objects),
 ];
 
+/// What every section needs: the Nix to compare with, and a scratch directory.
 struct Bench {
     nix: Peer,
-    /// Emptied for each section.
+    /// The scratch directory, which is emptied before each section.
     work: PathBuf,
 }
 
 fn main() {
-    let bench = Bench { nix: Peer::new("nix-bin"), work: folder().join("work") };
-    for (_, section) in SECTIONS.iter().filter(|(name, _)| is_chosen(name)) {
+    let bench = Bench { nix: Peer::new("nix-bin"), work: bench_directory().join("work") };
+    for (_, section) in SECTIONS.iter().filter(|(name, _)| is_selected(name)) {
         files::remove(&bench.work).unwrap();
         files::create_folder(&bench.work).unwrap();
-        bench.settle();
+        bench.sync_disk();
         section(&bench);
     }
     files::remove(&bench.work).unwrap();
 }
 
 impl Bench {
+    /// Returns a `store` command that uses the store directory `root`.
     fn ours(&self, root: &Path, args: &[&str]) -> Command {
         let mut command = store(args);
         command.env("STORE_ROOT", root);
         command
     }
 
-    /// With its defaults, apart from what a store of one user without a daemon needs.
+    /// Returns a command for one of Nix's programs that uses the store directory `root`. Nix keeps
+    /// its defaults, apart from what a single-user store without a daemon needs.
     fn theirs(&self, root: &Path, program: &str) -> Command {
         let settings = "build-users-group =\nsubstituters =\nbuild-hook =\nsandbox = true\n\
                         sandbox-paths =\nexperimental-features = ca-derivations";
@@ -67,13 +72,14 @@ impl Bench {
         command
     }
 
-    /// So that no side pays for what the other has written.
-    fn settle(&self) {
+    /// Flushes pending writes, so that neither side pays for what the other has written.
+    fn sync_disk(&self) {
         files::sync_file_system(&self.work).unwrap();
     }
 }
 
-fn disk_usage(folder: &Path) -> f64 {
-    let output = Command::new("du").args(["-s", "-B1"]).arg(folder).output().unwrap();
+/// Returns the bytes that a directory takes on disk, according to `du`.
+fn disk_usage(directory: &Path) -> f64 {
+    let output = Command::new("du").args(["-s", "-B1"]).arg(directory).output().unwrap();
     String::from_utf8_lossy(&output.stdout).split('\t').next().unwrap().parse().unwrap()
 }

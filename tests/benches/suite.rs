@@ -1,4 +1,8 @@
-//! The figures of `store suite`, beside TestCov 3.7 with no isolation, which uses the host's gcc, lcov and clang-tidy.
+//! Measures the time and the peak memory of `store suite` on generated test suites for a small C
+//! program, both uncached and cached.
+//!
+//! The peer is TestCov 3.7 without isolation, which uses the host's gcc, lcov and clang-tidy. Both
+//! tools must print the same result.
 
 mod support;
 
@@ -7,9 +11,11 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Figures, Run, folder, judge, nonce, peers, store};
+use crate::support::{
+    MeasuredRun, RunSummary, bench_directory, install_peers, nonce, print_against_target, store,
+};
 
-/// No test reaches all of it, so that none stops the run.
+/// The program under test. The tests never cover all of it, so no run stops early.
 const PROGRAM: &str = "extern int __VERIFIER_nondet_int(void);
 int main(void) {
   int steps = 0;
@@ -22,46 +28,58 @@ int main(void) {
 ";
 
 fn main() {
-    let work = folder().join("suite");
+    let work = bench_directory().join("suite");
     fs::create_dir_all(&work).unwrap();
     let flags = |count: usize| {
         ["--test-suite", &write_suite(&work, count), "-64", "program.c"].map(String::from)
     };
-    let ours = |flags: &[String]| Run::of(store(&["suite"]).args(flags).current_dir(&work), &work);
-    // A program that the store has never seen is compiled, and none of its tests is remembered.
-    let anew = |flags: &[String]| {
+    let ours =
+        |flags: &[String]| MeasuredRun::of(store(&["suite"]).args(flags).current_dir(&work), &work);
+    // The nonce makes the program new to the store, so it is compiled and no test is a cache hit.
+    let uncached = |flags: &[String]| {
         fs::write(work.join("program.c"), format!("{PROGRAM}char unique[] = \"{}\";\n", nonce()))
             .unwrap();
         ours(flags)
     };
-    anew(&flags(1));
-    let [_, few] = [10_000, 1000].map(|count| {
+    uncached(&flags(1));
+    let [_, thousand_tests] = [10_000, 1000].map(|count| {
         let flags = flags(count);
-        let runs = [(); 3].map(|()| anew(&flags));
-        println!("{count} tests: {}", Figures::of(&runs));
-        println!("  remembered: {}", Figures::of(&[(); 3].map(|()| ours(&flags))));
+        let runs = [(); 3].map(|()| uncached(&flags));
+        println!("{count} tests: {}", RunSummary::of(&runs));
+        println!("  remembered: {}", RunSummary::of(&[(); 3].map(|()| ours(&flags))));
         runs
     });
 
-    let mut testcov = Command::new(peers().join("python/bin/testcov"));
-    let theirs =
-        [Run::of(testcov.arg("--no-isolation").args(flags(1000)).current_dir(&work), &work)];
-    assert_eq!(few[0].output, theirs[0].output);
-    let (few, theirs) = (Figures::of(&few), Figures::of(&theirs));
+    let mut testcov = Command::new(install_peers().join("python/bin/testcov"));
+    let theirs = [MeasuredRun::of(
+        testcov.arg("--no-isolation").args(flags(1000)).current_dir(&work),
+        &work,
+    )];
+    assert_eq!(thousand_tests[0].output, theirs[0].output);
+    let thousand_tests = RunSummary::of(&thousand_tests);
+    let theirs = RunSummary::of(&theirs);
     println!("TestCov, 1000 tests: {theirs}");
-    judge("store over TestCov", few.time.median() / theirs.time.median(), 0.05);
+    print_against_target(
+        "store over TestCov",
+        thousand_tests.time.median() / theirs.time.median(),
+        0.05,
+    );
 }
 
+/// Writes a zipped Test-Comp suite of `count` tests into `work`, and returns its file name.
 fn write_suite(work: &Path, count: usize) -> String {
     let name = format!("{count}.zip");
     let mut zip = zip::ZipWriter::new(File::create(work.join(&name)).unwrap());
-    let mut add = |name: &str, top: &str, body: &str| {
+    let mut add = |name: &str, element: &str, body: &str| {
         zip.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
         let doctype = format!(
-            "{top} PUBLIC \"+//IDN sosy-lab.org//DTD test-format {top} 1.1//EN\" \"{top}.dtd\""
+            "{element} PUBLIC \"+//IDN sosy-lab.org//DTD test-format {element} 1.1//EN\" \"{element}.dtd\""
         );
-        write!(zip, "<?xml version=\"1.0\"?>\n<!DOCTYPE {doctype}>\n<{top}>\n{body}\n</{top}>\n")
-            .unwrap();
+        write!(
+            zip,
+            "<?xml version=\"1.0\"?>\n<!DOCTYPE {doctype}>\n<{element}>\n{body}\n</{element}>\n"
+        )
+        .unwrap();
     };
     let tags =
         "sourcecodelang producer specification programfile programhash entryfunction creationtime";

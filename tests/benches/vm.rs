@@ -1,4 +1,6 @@
-//! Whole runs of `store vm`, beside the stock baseline.
+//! Times whole runs of `store vm`: a cache hit on `examples/greet`, and a cold run of an empty
+//! test. The empty test alternates with the stock baseline, which boots Debian in QEMU without
+//! `store`.
 
 #[path = "support/baseline.rs"]
 mod baseline;
@@ -7,8 +9,11 @@ mod support;
 use std::process::Command;
 
 use crate::baseline::Baseline;
-use crate::support::{Samples, folder, in_turn, judge, store, time};
+use crate::support::{
+    Samples, bench_directory, print_against_target, sample_alternately, store, time,
+};
 
+/// A test that boots one guest without systemd and runs one trivial command.
 const EMPTY: &str = r#"{
   nodes.machine.systemd.enable = false;
   testScript = "machine.succeed('true')";
@@ -16,21 +21,23 @@ const EMPTY: &str = r#"{
 
 fn main() {
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/greet");
-    store_core::files::remove(&folder().join("greet")).unwrap();
-    time(Command::new("cp").args(["-R", example]).arg(folder()));
-    store_core::files::remove(&folder().join("greet/store.lock")).unwrap();
+    store_core::files::remove(&bench_directory().join("greet")).unwrap();
+    time(Command::new("cp").args(["-R", example]).arg(bench_directory()));
+    store_core::files::remove(&bench_directory().join("greet/store.lock")).unwrap();
     let greet = || store(&["vm", "greet"]);
     let empty = || store(&["vm", "--cold", "--accel", "tcg", "-E", EMPTY]);
     let baseline = Baseline::prepare();
-    // These fill the store.
+    // These untimed runs download and build what the tests need, and cache the result of `greet`.
     time(&mut empty());
     time(&mut greet());
 
-    let remembered: Samples = (0..31).map(|_| time(&mut greet())).collect();
-    let [ours, stock] = in_turn(3, || [time(&mut empty()), baseline.boot()]);
-    println!(
-        "greet, remembered  {remembered}\nan empty test      {ours}\nthe stock baseline {stock}"
+    let cached: Samples = (0..31).map(|_| time(&mut greet())).collect();
+    let [ours, stock] = sample_alternately(3, || [time(&mut empty()), baseline.boot()]);
+    println!("greet, remembered  {cached}\nan empty test      {ours}\nthe stock baseline {stock}");
+    print_against_target("greet, remembered, in seconds", cached.median(), 0.15);
+    print_against_target(
+        "an empty test over the stock baseline",
+        ours.median() / stock.median(),
+        0.25,
     );
-    judge("greet, remembered, in seconds", remembered.median(), 0.15);
-    judge("an empty test over the stock baseline", ours.median() / stock.median(), 0.25);
 }

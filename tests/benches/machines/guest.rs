@@ -1,4 +1,5 @@
-//! One of our guests, on whichever virtio-fs server listens at a socket.
+//! Boots the guest image of `store` directly in QEMU and talks to its agent, so that the same guest
+//! can be timed on any virtio-fs server.
 
 use std::io::BufReader;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -7,23 +8,25 @@ use std::time::{Duration, Instant};
 
 use store_agent::{Command, Event, Input, Request, receive, send};
 
-use crate::support::{Peer, Running, time};
+use crate::support::{ChildGuard, Peer, time};
 
+/// A running guest. Dropping it kills QEMU.
 pub(crate) struct Guest {
-    line: BufReader<UnixStream>,
-    _qemu: Running,
+    agent: BufReader<UnixStream>,
+    _qemu: ChildGuard,
 }
 
 impl Guest {
-    /// `folder` is its own, and has the socket `files`.
-    pub(crate) fn boot(tools: &Peer, image: &Path, folder: &Path) -> Self {
+    /// Boots a guest from the boot image `image`. `directory` belongs to this guest alone, and a
+    /// virtio-fs server must be listening at the socket `files` in it.
+    pub(crate) fn boot(tools: &Peer, image: &Path, directory: &Path) -> Self {
         time(
             tools
                 .command("usr/sbin/mke2fs")
                 .args(["-qt", "ext4", "disk", "64M"])
-                .current_dir(folder),
+                .current_dir(directory),
         );
-        let listener = UnixListener::bind(folder.join("agent")).unwrap();
+        let listener = UnixListener::bind(directory.join("agent")).unwrap();
         let machine = "-nodefaults -no-user-config -no-reboot -display none -accel tcg -cpu max,la57=off
             -machine microvm,pcie=on,rtc=on,memory-backend=ram -bios qboot.rom -m 1024M
             -object memory-backend-memfd,id=ram,size=1024M,share=on -serial null
@@ -35,37 +38,43 @@ impl Guest {
         let mut qemu = tools.qemu();
         qemu.args(machine.split_whitespace());
         qemu.arg("-kernel").arg(image.join("vmlinux")).arg("-initrd").arg(image.join("initramfs"));
-        qemu.args(["-append", params]).current_dir(folder);
-        let _qemu = Running(qemu.spawn().unwrap());
-        let mut guest = Self { line: BufReader::new(listener.accept().unwrap().0), _qemu };
-        assert_eq!(receive::<Event>(&mut guest.line).unwrap(), Event::Hello);
-        guest.ask(Command::EnterRoot { shows_layers: false });
-        guest.ask(Command::SetEnvironment([("PATH".into(), "/usr/bin".into())].into()));
+        qemu.args(["-append", params]).current_dir(directory);
+        let _qemu = ChildGuard(qemu.spawn().unwrap());
+        let mut guest = Self { agent: BufReader::new(listener.accept().unwrap().0), _qemu };
+        assert_eq!(receive::<Event>(&mut guest.agent).unwrap(), Event::Hello);
+        guest.call_agent(Command::EnterRoot { shows_layers: false });
+        guest.call_agent(Command::SetEnvironment([("PATH".into(), "/usr/bin".into())].into()));
         guest
     }
 
-    /// The time of commands that have to succeed, each on files that the guest has not cached.
+    /// Runs shell commands that have to succeed, and returns their total time. The guest's page
+    /// cache is dropped before each command.
     pub(crate) fn time(&mut self, lines: &[String]) -> Duration {
         let command = |line: &str| Command::Execute { line: line.into(), input: Input::Nothing };
-        let forget = "echo 3 > /proc/sys/vm/drop_caches; find /dev/null -exec cat {} +; dd count=0";
-        let times = lines.iter().map(|line| {
-            self.ask(command(forget));
+        let drop_caches =
+            "echo 3 > /proc/sys/vm/drop_caches; find /dev/null -exec cat {} +; dd count=0";
+        let mut total = Duration::ZERO;
+        for line in lines {
+            self.call_agent(command(drop_caches));
             let start = Instant::now();
-            self.ask(command(line));
-            start.elapsed()
-        });
-        times.sum()
+            self.call_agent(command(line));
+            total += start.elapsed();
+        }
+        total
     }
 
-    fn ask(&mut self, command: Command) {
-        let (request, mut said) = (Request { id: 0, command }, Vec::new());
-        send(self.line.get_mut(), &request).unwrap();
+    /// Sends a command to the agent and waits for it to finish. Panics if the command fails.
+    fn call_agent(&mut self, command: Command) {
+        let request = Request { id: 0, command };
+        let mut output = Vec::new();
+        send(self.agent.get_mut(), &request).unwrap();
         loop {
-            match receive(&mut self.line).unwrap() {
+            match receive(&mut self.agent).unwrap() {
                 Event::Done { result, .. } => {
-                    return assert_eq!(result, Ok(0), "{request:?}: {}", said.escape_ascii());
+                    assert_eq!(result, Ok(0), "{request:?}: {}", output.escape_ascii());
+                    return;
                 }
-                Event::Output { bytes, .. } => said.extend(bytes),
+                Event::Output { bytes, .. } => output.extend(bytes),
                 _ => {}
             }
         }

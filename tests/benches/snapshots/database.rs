@@ -1,6 +1,8 @@
-//! The four cases of `examples/database`: as a tree, one after another, and each on its own machine.
+//! Compares the time, the CPU time and the disk space of three ways to run the four cases of
+//! `examples/database`: as a tree that forks after the shared set-up, one after another on one
+//! machine, and each on its own machine.
 //!
-//! All three start from a booted machine, so only the steps make the difference.
+//! All three start from the snapshot of a booted machine, so only the steps make the difference.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,51 +13,62 @@ use std::time::Duration;
 use store_core::{ObjectInfo, Store};
 
 use crate::support::memory::mib;
-use crate::support::{folder, judge, time};
+use crate::support::{bench_directory, print_against_target, time};
 use crate::{new_snapshots, vm};
 
-struct Cost {
-    wall: f64,
-    /// Of the whole host, since a killed guest's time is counted for no parent.
-    cpu: f64,
-    /// The most that the running machines' own disks took at once, in bytes.
+/// What one run of `store vm` has used.
+struct ResourceUsage {
+    wall_seconds: f64,
+    /// The CPU time of the whole host, because a killed guest's time is added to no parent process.
+    cpu_seconds: f64,
+    /// The peak of the bytes that the running machines' own disks took together.
     disks: u64,
 }
 
+/// Runs the cases in all three ways, and prints how the tree compares with the other two.
 pub(crate) fn compare() {
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/database");
     let spec = |body: &str| {
         format!(
-            r#"let it = import {example}; alone = script: {{ inherit (it) nodes; testScript = script; }};
-                   each = lib.mapAttrs (_: steps: lib.concatLines ([ it.testScript ] ++ lib.toList steps)) it.cases;
+            r#"let example = import {example}; alone = script: {{ inherit (example) nodes; testScript = script; }};
+                   each = lib.mapAttrs (_: steps: lib.concatLines ([ example.testScript ] ++ lib.toList steps)) example.cases;
                in {body}"#
         )
     };
     let boots = new_snapshots(|| _ = time(&mut vm(&spec(r#"alone "start_all()""#), &["--cold"])));
     let serial = measure(vm(&spec("alone (lib.concatLines (lib.attrValues each))"), &["--rerun"]));
-    let apart = measure(vm(&spec("lib.mapAttrs (_: alone) each"), &["--rerun", "-j", "4"]));
+    let parallel = measure(vm(&spec("lib.mapAttrs (_: alone) each"), &["--rerun", "-j", "4"]));
     let mut tree = None;
-    let steps = new_snapshots(|| tree = Some(measure(vm(&spec("it"), &["--rerun"]))));
+    let steps = new_snapshots(|| tree = Some(measure(vm(&spec("example"), &["--rerun"]))));
     let tree = tree.unwrap();
 
-    let report = fs::read(folder().join("result/report.json")).unwrap();
+    let report = fs::read(bench_directory().join("result/report.json")).unwrap();
     let report: serde_json::Value = serde_json::from_slice(&report).unwrap();
     let set_up = report["scriptSeconds"].as_f64().unwrap();
     println!(
         "the set-up takes {set_up:.1} s: {:.0}% of the cases in turn",
-        400.0 * set_up / serial.wall
+        400.0 * set_up / serial.wall_seconds
     );
-    println!("as a tree {:.1} s, one after another {:.1} s", tree.wall, serial.wall);
-    judge("  share of the time", tree.wall / serial.wall, 0.40);
-    println!("as a tree {:.1} s of CPU, on separate machines {:.1} s", tree.cpu, apart.cpu);
-    judge("  share of the CPU", tree.cpu / apart.cpu, 0.71);
+    println!(
+        "as a tree {:.1} s, one after another {:.1} s",
+        tree.wall_seconds, serial.wall_seconds
+    );
+    print_against_target("  share of the time", tree.wall_seconds / serial.wall_seconds, 0.40);
+    println!(
+        "as a tree {:.1} s of CPU, on separate machines {:.1} s",
+        tree.cpu_seconds, parallel.cpu_seconds
+    );
+    print_against_target("  share of the CPU", tree.cpu_seconds / parallel.cpu_seconds, 0.71);
 
-    let image = image_bytes(&spec("(pkgs.runTest it).machines"));
-    let is_last = |it: &&ObjectInfo| steps.iter().all(|other| !other.references.contains(&it.path));
-    let last = steps.iter().filter(is_last).map(|it| it.nar_size).sum();
+    let image = image_bytes(&spec("(pkgs.runTest example).machines"));
+    let is_leaf =
+        |info: &&ObjectInfo| steps.iter().all(|other| !other.references.contains(&info.path));
+    let last = steps.iter().filter(is_leaf).map(|info| info.nar_size).sum();
     println!("the snapshots after the cases' last steps take {:.0} MiB", mib(last));
-    let [boots, steps] = [boots, steps].map(|all| all.iter().map(|it| it.nar_size).sum::<u64>());
-    let (kept, separate) = (image + boots + steps, 4 * image + apart.disks);
+    let [boots, steps] =
+        [boots, steps].map(|all| all.iter().map(|info| info.nar_size).sum::<u64>());
+    let kept = image + boots + steps;
+    let separate = 4 * image + parallel.disks;
     println!(
         "a machine's image {:.0} MiB; boot snapshots {:.0}, step snapshots {:.0}, running disks {:.0}; \
          four separate images at their ends {:.0}",
@@ -65,44 +78,65 @@ pub(crate) fn compare() {
         mib(tree.disks),
         mib(separate),
     );
-    judge("  share of the disk, as kept", kept as f64 / separate as f64, 0.30);
-    judge("  with the running disks", (kept + tree.disks) as f64 / separate as f64, 0.30);
+    print_against_target("  share of the disk, as kept", kept as f64 / separate as f64, 0.30);
+    print_against_target(
+        "  with the running disks",
+        (kept + tree.disks) as f64 / separate as f64,
+        0.30,
+    );
 }
 
-fn measure(mut command: Command) -> Cost {
-    let (is_done, before) = (AtomicBool::new(false), busy_seconds());
+/// Runs a command, and polls the size of its disks meanwhile, since their growth sends no event.
+fn measure(mut command: Command) -> ResourceUsage {
+    let is_done = AtomicBool::new(false);
+    let before = busy_seconds();
     std::thread::scope(|scope| {
         let watcher = scope.spawn(|| {
-            let sizes = std::iter::from_fn(|| {
+            let mut peak = 0_u64;
+            loop {
                 std::thread::sleep(Duration::from_millis(200));
-                (!is_done.load(Ordering::Relaxed)).then(disk_bytes)
-            });
-            sizes.max().unwrap_or(0)
+                if is_done.load(Ordering::Relaxed) {
+                    return peak;
+                }
+                peak = peak.max(disk_bytes());
+            }
         });
-        let wall = time(&mut command).as_secs_f64();
+        let wall_seconds = time(&mut command).as_secs_f64();
         is_done.store(true, Ordering::Relaxed);
-        Cost { wall, cpu: busy_seconds() - before, disks: watcher.join().unwrap() }
+        ResourceUsage {
+            wall_seconds,
+            cpu_seconds: busy_seconds() - before,
+            disks: watcher.join().unwrap(),
+        }
     })
 }
 
+/// Returns the host's user, nice and system CPU time since it booted.
 fn busy_seconds() -> f64 {
     let text = fs::read_to_string("/proc/stat").unwrap();
-    text.split_whitespace().skip(1).take(3).map(|it| it.parse::<f64>().unwrap() / 100.0).sum()
+    text.split_whitespace().skip(1).take(3).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
 }
 
+/// Returns the bytes that are allocated to the disks of all running machines.
 fn disk_bytes() -> u64 {
-    let inside = |path| fs::read_dir(path).into_iter().flatten().flatten().map(|it| it.path());
-    let scratches = inside(folder().join("root/tmp")).flat_map(inside);
-    scratches.flat_map(|it| it.join("disk0").metadata()).map(|disk| disk.blocks() * 512).sum()
+    let entries =
+        |path| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    let scratches = entries(bench_directory().join("root/tmp")).flat_map(entries);
+    scratches
+        .flat_map(|scratch| scratch.join("disk0").metadata())
+        .map(|disk| disk.blocks() * 512)
+        .sum()
 }
 
-/// The files of the machine's root and of its kernel, which an image would hold.
+/// Returns the size of the first machine's root file system and kernel, which a conventional disk
+/// image would hold. `machines` is a Nix expression for a test's JSON list of machines.
 fn image_bytes(machines: &str) -> u64 {
     let list = format!(r#"pkgs.writeText "machines" ({machines})"#);
     let file = crate::support::build(&list);
     let machines: serde_json::Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
-    let store = Store::open_to_look(&folder().join("root")).unwrap();
-    let parts = ["root", "bootImage"].map(|it| machines[0][it].as_str().unwrap().parse().unwrap());
+    let store = Store::open_to_look(&bench_directory().join("root")).unwrap();
+    let parts =
+        ["root", "bootImage"].map(|key| machines[0][key].as_str().unwrap().parse().unwrap());
     let closure = store.closure(&parts).unwrap();
     closure.iter().map(|path| store.info(path).unwrap().nar_size).sum()
 }

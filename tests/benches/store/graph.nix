@@ -1,5 +1,6 @@
-# `size` trivial builds. With `linked`, each needs up to three others, and the result is the top.
-# `slice` asks for that hundred of them instead.
+# A graph of `size` trivial derivations. With `linked`, each depends on up to three others, and the
+# result is the one at the top. `slice = n` selects the nth hundred of the derivations instead.
+# `floating` makes them content-addressed, and a new `salt` forces them to be rebuilt.
 { size, tools, linked ? false, floating ? false, salt ? "", slice ? null }:
 with builtins;
 let

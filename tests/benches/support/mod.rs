@@ -1,4 +1,5 @@
-//! What the benchmarks share: a store under `target/`, Debian's programs as peers, and figures.
+//! Helpers that all benchmarks share: running `store` on a store directory under `target/`, running
+//! peers (the programs that `store` is compared with), and summarising timings.
 
 #![allow(dead_code, reason = "each benchmark uses a part of it")]
 
@@ -12,38 +13,45 @@ use std::time::{Duration, Instant, SystemTime};
 use store_core::Store;
 
 #[allow(unused_imports, reason = "not every benchmark measures memory")]
-pub(crate) use self::measure::{Figures, Run};
+pub(crate) use self::measure::{MeasuredRun, RunSummary};
 
-/// The words after `cargo bench`, without the flags that Cargo adds.
+/// Returns the arguments after `cargo bench`, without the flags that Cargo adds.
 pub(crate) fn arguments() -> Vec<String> {
     std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect()
 }
 
-/// Whether its name contains the first argument, if there is one.
-pub(crate) fn is_chosen(section: &str) -> bool {
+/// Returns whether to run `section`: its name contains the first argument, or there is none.
+pub(crate) fn is_selected(section: &str) -> bool {
     arguments().first().is_none_or(|word| section.contains(word))
 }
 
-/// A number that no earlier run has used, for work that the store must not remember.
+/// Returns a number that no earlier run has used, for work that must not be a cache hit.
 pub(crate) fn nonce() -> u128 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos()
 }
 
-/// The folder that benchmarks work in. Its store and lock are kept from run to run.
-pub(crate) fn folder() -> PathBuf {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bench");
-    // It makes the folder a repository, so that no lock above it is taken.
-    assert!(Command::new("git").args(["init", "-q"]).arg(&folder).status().unwrap().success());
-    folder
+/// Returns the directory that benchmarks work in. The store directory and the `store.lock` in it
+/// are kept from run to run.
+pub(crate) fn bench_directory() -> PathBuf {
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bench");
+    // `store` looks for `store.lock` no further up than the top of a Git repository, so making
+    // this directory a repository keeps it from using a lock file above.
+    assert!(Command::new("git").args(["init", "-q"]).arg(&directory).status().unwrap().success());
+    directory
 }
 
+/// Returns a `store` command that uses the benchmarks' working directory and store directory.
 pub(crate) fn store(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_store"));
-    command.args(args).current_dir(folder()).env("STORE_ROOT", folder().join("root"));
+    command
+        .args(args)
+        .current_dir(bench_directory())
+        .env("STORE_ROOT", bench_directory().join("root"));
     command
 }
 
-/// Builds an expression that may use `debian`, the library's recipes, and returns its real path.
+/// Builds a Nix expression and returns the output's path on the host. The expression may use
+/// `debian`, the library's recipes for Debian packages.
 pub(crate) fn build(expression: &str) -> PathBuf {
     let expression = format!("let debian = import <store/pkgs/debian.nix>; in {expression}");
     let output =
@@ -53,21 +61,23 @@ pub(crate) fn build(expression: &str) -> PathBuf {
     String::from_utf8(output.stdout).unwrap().trim_end().into()
 }
 
-/// The folder that has the files of a root, for the real path that [`build`] has given.
-pub(crate) fn laid_out(root: &Path) -> PathBuf {
-    let store = Store::open(&folder().join("root")).unwrap();
+/// Returns the directory that holds the files of a root file system that [`build`] has returned.
+pub(crate) fn materialise_rootfs(root: &Path) -> PathBuf {
+    let store = Store::open(&bench_directory().join("root")).unwrap();
     store_builder::materialise(&store, &store.split_path(root).unwrap().0).unwrap()
 }
 
-/// Debian 13's packages, unpacked with their dependencies.
+/// A directory of Debian 13 packages, unpacked with their dependencies, to run peers from.
 pub(crate) struct Peer(pub PathBuf);
 
 impl Peer {
+    /// Downloads and unpacks `packages`, a list of names separated by spaces.
     pub(crate) fn new(packages: &str) -> Self {
         Self(build(&format!(r#"debian.tree {{ name = "peer"; packages = "{packages}"; }}"#)))
     }
 
-    /// A program of theirs, by its path in the tree, that runs on Debian's own libraries.
+    /// Returns a command that runs `program`, a path within the unpacked packages, with Debian's
+    /// dynamic loader and libraries instead of the host's.
     pub(crate) fn command(&self, program: &str) -> Command {
         let libraries = self.0.join("usr/lib/x86_64-linux-gnu");
         let mut command = Command::new(libraries.join("ld-linux-x86-64.so.2"));
@@ -75,7 +85,7 @@ impl Peer {
         command
     }
 
-    /// With its own modules and firmware.
+    /// Returns a QEMU command that uses the packages' own modules and firmware.
     pub(crate) fn qemu(&self) -> Command {
         let mut qemu = self.command("usr/bin/qemu-system-x86_64");
         qemu.env("QEMU_MODULE_DIR", self.0.join("usr/lib/x86_64-linux-gnu/qemu"));
@@ -83,6 +93,7 @@ impl Peer {
         qemu
     }
 
+    /// Returns a virtiofsd command that serves the directory `shared` at `socket`.
     pub(crate) fn virtiofsd(&self, shared: &Path, socket: &Path) -> Command {
         let mut virtiofsd = self.command("usr/libexec/virtiofsd");
         virtiofsd.args(["--sandbox=none", "--cache=always", "--log-level=error", "--shared-dir"]);
@@ -91,8 +102,8 @@ impl Peer {
     }
 }
 
-/// The folder of the peers that Debian does not package, which this installs.
-pub(crate) fn peers() -> PathBuf {
+/// Installs the peers that Debian does not package, and returns their directory.
+pub(crate) fn install_peers() -> PathBuf {
     let peers = Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
     time(
         Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/peers"))
@@ -102,11 +113,12 @@ pub(crate) fn peers() -> PathBuf {
     peers
 }
 
-/// Ends with its owner.
-pub(crate) struct Running(pub Child);
+/// A child process that is killed when this value is dropped.
+pub(crate) struct ChildGuard(pub Child);
 
-impl Running {
-    /// Starts a server, and waits until it is ready.
+impl ChildGuard {
+    /// Starts a server and waits until it is ready. This polls `is_ready`, because the servers send
+    /// no event when they start to listen.
     pub(crate) fn server(command: &mut Command, is_ready: impl Fn() -> bool) -> Self {
         let mut server = Self(command.spawn().unwrap());
         while !is_ready() {
@@ -117,14 +129,14 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for ChildGuard {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
 }
 
-/// The wall time of a command that has to succeed.
+/// Runs a command and returns its wall time. Panics if the command fails.
 pub(crate) fn time(command: &mut Command) -> Duration {
     let start = Instant::now();
     let output = command.output().unwrap();
@@ -132,7 +144,7 @@ pub(crate) fn time(command: &mut Command) -> Duration {
     start.elapsed()
 }
 
-/// Measurements of one thing, in seconds.
+/// Repeated timings of one operation, in seconds, sorted in ascending order.
 pub(crate) struct Samples(Vec<f64>);
 
 impl Samples {
@@ -151,13 +163,16 @@ impl FromIterator<Duration> for Samples {
 
 impl std::fmt::Display for Samples {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (count, least, most) = (self.0.len(), self.0[0], self.0[self.0.len() - 1]);
-        write!(f, "{:.3} s (median of {count}; {least:.3} to {most:.3})", self.median())
+        let count = self.0.len();
+        let min = self.0[0];
+        let max = self.0[count - 1];
+        write!(f, "{:.3} s (median of {count}; {min:.3} to {max:.3})", self.median())
     }
 }
 
-/// Each round times every side once, so that a change in the host's load reaches all alike.
-pub(crate) fn in_turn<const N: usize>(
+/// Calls `round` `rounds` times, and returns the timings of each of the `N` sides of a comparison.
+/// Each round times every side once, so that a change in the host's load affects all sides alike.
+pub(crate) fn sample_alternately<const N: usize>(
     rounds: usize,
     mut round: impl FnMut() -> [Duration; N],
 ) -> [Samples; N] {
@@ -165,8 +180,8 @@ pub(crate) fn in_turn<const N: usize>(
     std::array::from_fn(|side| rounds.iter().map(|round| round[side]).collect())
 }
 
-/// Prints a figure beside the most that it may be.
-pub(crate) fn judge(what: &str, figure: f64, target: f64) {
+/// Prints a figure beside its target, which is an upper limit, and whether the target is met.
+pub(crate) fn print_against_target(what: &str, figure: f64, target: f64) {
     let verdict = if figure <= target { "met" } else { "MISSED" };
     println!("{what}: {figure:.3}, target {target:.3}: {verdict}");
 }

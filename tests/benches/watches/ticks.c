@@ -1,4 +1,4 @@
-/* Calls a function so many times, and prints the seconds that took. */
+/* Calls `tick` as many times as the first argument says, and prints the seconds that took. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -11,8 +11,8 @@ static double now(void) {
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-int main(int count, char **words) {
+int main(int argc, char **argv) {
     double start = now();
-    for (long at = 0, end = atol(words[1]); at < end; at++) tick(at, words[0]);
+    for (long call = 0, end = atol(argv[1]); call < end; call++) tick(call, argv[0]);
     printf("\nseconds: %f\n", now() - start);
 }
