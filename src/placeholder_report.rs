@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use store_core::{GcRoots, Result, Store};
-use store_driver::{TestReport, CombinedReport};
+use store_driver::{CombinedReport, TestReport};
 
 use crate::terminal;
 

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::thread;
 
-use store_builder::{Builder, FetchUrl, RealiseOptions, Progress};
+use store_builder::{Builder, FetchUrl, Progress, RealiseOptions};
 use store_converge::ConvergeBuiltin;
 use store_core::{Result, Store};
 use store_driver::TestSelection;
@@ -15,7 +15,7 @@ use store_eval_host::{
     ErrorList, EvalMode, Evaluation, Expression, HostServices, HostSettings, Variants,
     current_directory, enclosing_repository,
 };
-use store_packages::{PackageSources, PackageSettings, LOCK_FILE};
+use store_packages::{LOCK_FILE, PackageSettings, PackageSources};
 use store_remote::{BinaryCache, Cluster, Substituters};
 
 use crate::flags::cluster::ClusterFlags;
@@ -127,8 +127,10 @@ impl Session {
         let mut builder =
             store_packages::new_builder(store.clone(), self.debian()?.clone(), self.progress());
         builder.add_builtin("fetchurl", FetchUrl { offline: self.settings.offline });
-        let settings =
-            store_driver::TestSettings { jobs: self.build_options.jobs, ..self.test_settings.clone() };
+        let settings = store_driver::TestSettings {
+            jobs: self.build_options.jobs,
+            ..self.test_settings.clone()
+        };
         let harness = store_driver::MachineHarness::new(store.clone(), settings.clone());
         builder.add_builtin("converge", ConvergeBuiltin { harness, rerun: settings.rerun });
         store_driver::register_builtins(&mut builder, store.clone(), settings, selection);

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 
 use bstr::{BString, ByteSlice};
 use store_core::{
-    Context, HashAlgorithm, DerivationOutput, Result, STORE_DIR, ScratchDirectory, StorePath, hash_bytes, nixbase32,
+    Context, DerivationOutput, HashAlgorithm, Result, STORE_DIR, ScratchDirectory, StorePath,
+    hash_bytes, nixbase32,
 };
-use store_sandbox::{Mount, SandboxRootfs, Sandbox};
+use store_sandbox::{Mount, Sandbox, SandboxRootfs};
 
-use crate::{BuildJob, materialise, run_logged, read_passwd};
+use crate::{BuildJob, materialise, read_passwd, run_logged};
 
 /// The working directory of a build, inside its sandbox.
 const BUILD_DIRECTORY: &str = "/build";
@@ -50,8 +51,11 @@ impl BuildSandbox {
     ) -> Result<Self> {
         let rootfs = materialise(job.store, rootfs)?;
         let build_directory = job.store.scratch()?;
-        let has_network =
-            job.derivation.outputs.values().any(|output| matches!(output, Output::Fixed(_)));
+        let has_network = job
+            .derivation
+            .outputs
+            .values()
+            .any(|output| matches!(output, DerivationOutput::Fixed(_)));
         let mut environment = build_environment(job, build_directory.path())?;
         if has_network {
             for name in attribute_words(job, "impureEnvVars") {
@@ -87,7 +91,7 @@ impl BuildSandbox {
 
     /// Describes a sandbox that runs `program` with this build's files and environment.
     pub(crate) fn command(&self, program: &OsStr) -> Sandbox {
-        let mut sandbox = Sandbox::new(Root::ReadOnly(self.rootfs.clone()), program);
+        let mut sandbox = Sandbox::new(SandboxRootfs::ReadOnly(self.rootfs.clone()), program);
         sandbox
             .user(BUILD_UID, BUILD_GID)
             .mount("/etc/passwd", Mount::Text(self.passwd.clone()))

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
-use store_core::{CacheEntry, Derivation, TreeDifference, RootfsLayer, StorePath};
+use store_core::{CacheEntry, Derivation, RootfsLayer, StorePath, TreeDifference};
 
 use crate::ready::ReadyDerivation;
 use crate::{Activity, Builder, ProgressTask};
@@ -201,8 +201,10 @@ fn describe_changed_rootfs(
     let parse = |value: Option<&BString>| value?.to_str().ok()?.parse::<StorePath>().ok();
     // A derivation without the attribute runs in the base system, which is the other's lowest layer.
     let lowest_layer = |value| {
-        std::iter::successors(parse(value), |layer| RootfsLayer::parent(&builder.store, layer).ok()?)
-            .last()
+        std::iter::successors(parse(value), |layer| {
+            RootfsLayer::parent(&builder.store, layer).ok()?
+        })
+        .last()
     };
     let label = builder.packages.rootfs_packages_label();
     if let Some(old_rootfs) = parse(before).or_else(|| lowest_layer(after))

@@ -19,12 +19,12 @@ use std::time::Duration;
 
 use store_core::{
     CAHash, CacheEntry, Context, DeferredObjects, Error, ErrorCategory, ErrorKind, HashAlgorithm,
-    NixHash, Result, ScratchDirectory, HashedFiles, Store, StorePath, build_ca_path, hash_file,
+    HashedFiles, NixHash, Result, ScratchDirectory, Store, StorePath, build_ca_path, hash_file,
 };
 use store_http::redact_credentials;
 
 pub use self::builtin::FetchUrl;
-pub use self::git::{GitCheckout, GitRequest};
+pub use self::git::{GitCheckout, GitFetchOptions};
 use crate::Progress;
 
 /// The name of a fetched object inside its temporary directory.
@@ -52,7 +52,7 @@ pub struct FetchSettings {
 
 /// A file or an archive to fetch from a URL.
 #[derive(Clone, Copy, Debug)]
-pub struct UrlRequest<'a> {
+pub struct UrlFetchOptions<'a> {
     pub url: &'a str,
     /// The name of the resulting store object.
     pub name: &'a str,
@@ -90,8 +90,8 @@ impl Fetcher {
     }
 
     /// Fetches a file or an archive, unless an earlier download can be reused, and returns its store path.
-    pub fn fetch_url(&self, request: UrlRequest<'_>) -> Result<StorePath> {
-        let UrlRequest { url, name, unpack, expected_hash: expected } = request;
+    pub fn fetch_url(&self, request: UrlFetchOptions<'_>) -> Result<StorePath> {
+        let UrlFetchOptions { url, name, unpack, expected_hash: expected } = request;
         if let Some(hash) = expected {
             let path = request.store_path(hash)?;
             // If only other URLs have given this object, the user may have changed the URL and forgotten
@@ -153,8 +153,8 @@ impl Fetcher {
     }
 
     /// Downloads a file or an archive, checks its hash, and records which URL it came from.
-    fn download(&self, request: UrlRequest<'_>) -> Result<StorePath> {
-        let UrlRequest { url, name, unpack, .. } = request;
+    fn download(&self, request: UrlFetchOptions<'_>) -> Result<StorePath> {
+        let UrlFetchOptions { url, name, unpack, .. } = request;
         let mut body = url::open(url, self.settings.offline)?;
         let is_local = url::local_path(url).is_some();
         if !is_local {
@@ -238,7 +238,7 @@ impl Fetcher {
     }
 }
 
-impl UrlRequest<'_> {
+impl UrlFetchOptions<'_> {
     /// Returns the store path that the result has if its hash is `hash`.
     fn store_path(&self, hash: &NixHash) -> Result<StorePath> {
         let address =

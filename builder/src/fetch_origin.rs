@@ -22,7 +22,8 @@ impl Builder {
     /// Returns the origin of a fixed-output derivation whose hash a person has written. Returns `None`
     /// for any other derivation.
     pub(crate) fn origin(&self, derivation: &Derivation) -> Result<Option<StorePath>> {
-        let is_fixed_output = matches!(derivation.outputs.get("out"), Some(Output::Fixed(_)));
+        let is_fixed_output =
+            matches!(derivation.outputs.get("out"), Some(DerivationOutput::Fixed(_)));
         if !is_fixed_output || self.packages.has_pinned_hash(derivation) {
             return Ok(None);
         }

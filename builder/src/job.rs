@@ -10,7 +10,7 @@ use store_core::{
     CancellationToken, Derivation, Error, Outputs, Result, ScratchDirectory, Store, StorePath,
 };
 
-use crate::{Builder, BuildLimits, Progress, FailureRecorder, ProgressTask, interrupted_error};
+use crate::{BuildLimits, Builder, FailureRecorder, Progress, ProgressTask, interrupted_error};
 
 /// The attribute that lists inputs which the outputs depend on even if they do not mention them.
 const RUNTIME_INPUTS_ATTRIBUTE: &str = "__runtimeInputs";
@@ -66,7 +66,10 @@ impl BuildJob<'_> {
 
     /// Returns the inputs whose store paths `attribute` lists, separated by white space.
     pub fn inputs(&self, attribute: &str) -> Result<Vec<StorePath>> {
-        self.attribute(attribute)?.split_whitespace().map(|path| self.declared_input(path)).collect()
+        self.attribute(attribute)?
+            .split_whitespace()
+            .map(|path| self.declared_input(path))
+            .collect()
     }
 
     /// Parses a store path, and fails unless it is an input of the derivation.

@@ -43,10 +43,10 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 pub use builtin::Builtin;
 pub use failed_build::FailedBuild;
-pub use failure_history::{PassedParts, FailureRecorder, TestPart};
-pub use fetch::{GitCheckout, UrlRequest, FetchSettings, FetchUrl, Fetcher, GitRequest};
+pub use failure_history::{FailureRecorder, PassedParts, TestPart};
+pub use fetch::{FetchSettings, FetchUrl, Fetcher, GitCheckout, GitFetchOptions, UrlFetchOptions};
 pub use job::BuildJob;
-pub use log::{run_logged, log_tail};
+pub use log::{log_tail, run_logged};
 pub use materialise::{
     host_mode, lost_attributes, materialise, materialise_with_owner, read_passwd, write_rootfs,
 };
@@ -55,10 +55,10 @@ pub use package_provider::{BuildRootfs, GeneratedDerivation, PackageProvider, Pa
 use parking_lot::Mutex;
 pub use progress::{Activity, Progress, ProgressTask, format_size};
 pub use ready::Verdict;
-pub use remote_execution::{RemoteJob, RemoteExecutor, RemoteResult, WorkerRequest};
-pub use report::{FailedDerivation, SkippedWork, RealisedTarget, RealiseReport};
+pub use remote_execution::{RemoteExecutor, RemoteJob, RemoteResult, WorkerRequest};
+pub use report::{FailedDerivation, RealiseReport, RealisedTarget, SkippedWork};
 use store_core::{Derivation, Error, ErrorKind, Result, Store, StorePath};
-pub use substitution::{SubstituteOptions, Substituter, SubstituteRequest};
+pub use substitution::{SubstituteOptions, SubstituteRequest, Substituter};
 
 /// Realises derivations in one store. Configure it first, and then call [`Builder::realise`], which
 /// several threads may do at once.

@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use store_core::{Context, Error, Result, files};
-use store_sandbox::{ExceededLimit, SandboxProcess, Sandbox};
+use store_sandbox::{ExceededLimit, Sandbox, SandboxProcess};
 
-use crate::{BuildJob, BuildLimits, sandbox_error, format_size};
+use crate::{BuildJob, BuildLimits, format_size, sandbox_error};
 
 /// How the hint starts that tells the user where a failed build's log file is.
 pub(crate) const LOG_HINT_PREFIX: &str = "the whole log is in";
@@ -206,10 +206,10 @@ impl<'a> BuildMonitor<'a> {
         let exceeded = process.exceeded_limit();
         self.last_measurement_time = Instant::now();
         Some(match exceeded? {
-            Excess::Memory(limit) => {
+            ExceededLimit::Memory(limit) => {
                 format!("it used more than {} of memory (--max-memory)", format_size(limit))
             }
-            Excess::Processes(limit) => {
+            ExceededLimit::Processes(limit) => {
                 format!("it ran more than {limit} processes and threads (--max-processes)")
             }
         })

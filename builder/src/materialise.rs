@@ -10,7 +10,8 @@ use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
 
 use store_core::{
-    FileAttributes, CacheEntry, Context, Error, EntryKind, RootfsLayer, Result, Rootfs, Store, StorePath, files,
+    CacheEntry, Context, EntryKind, Error, FileAttributes, Result, Rootfs, RootfsLayer, Store,
+    StorePath, files,
 };
 
 /// Caches the result of [`lost_attributes`] by the NAR hash of the root file system.
@@ -32,11 +33,18 @@ pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
 ///
 /// Only the root user can give files away. One such copy is cached for each root file system, so every
 /// call has to pass the same `owner`.
-pub fn materialise_with_owner(store: &Store, path: &StorePath, owner: Option<u32>) -> Result<PathBuf> {
+pub fn materialise_with_owner(
+    store: &Store,
+    path: &StorePath,
+    owner: Option<u32>,
+) -> Result<PathBuf> {
     // Reading the object's record protects the object, and with it the directory, from garbage collection.
     store.info(path)?;
-    let directory =
-        if owner.is_some() { store.shifted_rootfs_copy_path(path) } else { store.rootfs_copy_path(path) };
+    let directory = if owner.is_some() {
+        store.shifted_rootfs_copy_path(path)
+    } else {
+        store.rootfs_copy_path(path)
+    };
     if directory.exists() {
         return Ok(directory);
     }
@@ -47,7 +55,7 @@ pub fn materialise_with_owner(store: &Store, path: &StorePath, owner: Option<u32
 
     let parent = match RootfsLayer::parent(store, path)? {
         Some(parent) => {
-            Some((materialise_for(store, &parent, owner)?, Rootfs::load(store, &parent)?))
+            Some((materialise_with_owner(store, &parent, owner)?, Rootfs::load(store, &parent)?))
         }
         None => None,
     };
@@ -130,7 +138,7 @@ pub fn write_rootfs(
         }
         let written = match kind {
             // The store keeps no blob for an empty file.
-            Kind::File { size: 0, .. } => fs::write(path, ""),
+            EntryKind::File { size: 0, .. } => fs::write(path, ""),
             _ => fs::copy(store.blob_path(digest, executable), path).map(drop),
         };
         written.path_context("create", path)
@@ -145,7 +153,7 @@ pub fn write_rootfs(
     for position in 0..tree.count() {
         let path = tree.path_under(target, position);
         let kind = &tree.entry(position).kind;
-        if !matches!(kind, Kind::Symlink(_)) {
+        if !matches!(kind, EntryKind::Symlink(_)) {
             files::set_mode(&path, host_mode(kind, &rootfs.attributes[position as usize]))?;
         }
         // Caches such as Python's `.pyc` files are valid only if their sources keep the store's timestamp.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use similar::TextDiff;
-use store_core::{EntryChange, TreeDifference, Digest, Error, EntryKind, Outputs, Result, Store};
+use store_core::{Digest, EntryChange, EntryKind, Error, Outputs, Result, Store, TreeDifference};
 
 /// How many differing files are described for each output.
 const MAX_FILES: usize = 20;
@@ -49,9 +49,9 @@ pub(crate) fn mismatch_error(
 
 fn describe_change(store: &Store, change: &EntryChange) -> String {
     let (old, new) = match change {
-        Change::Added => return "only in the second".into(),
-        Change::Removed => return "only in the first".into(),
-        Change::Changed { old, new } => (old, new),
+        EntryChange::Added => return "only in the second".into(),
+        EntryChange::Removed => return "only in the first".into(),
+        EntryChange::Changed { old, new } => (old, new),
     };
     if let Some(old_file) = StoredFile::of(store, old)
         && let Some(new_file) = StoredFile::of(store, new)
@@ -73,7 +73,7 @@ struct StoredFile {
 impl StoredFile {
     /// Returns `None` unless `kind` is a regular file.
     fn of(store: &Store, kind: &EntryKind) -> Option<Self> {
-        let Kind::File { size, digest, executable } = *kind else { return None };
+        let EntryKind::File { size, digest, executable } = *kind else { return None };
         // The store keeps no blob for an empty file.
         let path =
             if size == 0 { "/dev/null".into() } else { store.blob_path(&digest, executable) };
@@ -98,10 +98,10 @@ fn describe_contents(old: &StoredFile, new: &StoredFile) -> String {
 
 fn describe_kind(kind: &EntryKind) -> String {
     match kind {
-        Kind::Directory(_) => "a folder".into(),
-        Kind::File { executable: true, .. } => "an executable file".into(),
-        Kind::File { .. } => "a plain file".into(),
-        Kind::Symlink(target) => format!("a link to {target}"),
+        EntryKind::Directory(_) => "a folder".into(),
+        EntryKind::File { executable: true, .. } => "an executable file".into(),
+        EntryKind::File { .. } => "a plain file".into(),
+        EntryKind::Symlink(target) => format!("a link to {target}"),
     }
 }
 

@@ -3,7 +3,7 @@
 
 use store_core::{CancellationToken, Derivation, Error, Outputs, StorePath};
 
-use crate::{RealiseOptions, ProgressTask};
+use crate::{ProgressTask, RealiseOptions};
 
 /// A derivation that can run, because all its inputs are in the store.
 pub(crate) struct ReadyDerivation {

@@ -11,13 +11,13 @@ use std::io::Write;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_core::{
-    CancellationToken, Context, Derivation, Error, FailureHistory, DerivationOutput, Outputs, Result,
-    StorePath, alias_key, files,
+    CancellationToken, Context, Derivation, DerivationOutput, Error, FailureHistory, Outputs,
+    Result, StorePath, alias_key, files,
 };
 
 use crate::log::{LOG_HINT_PREFIX, log_hint};
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
-use crate::{Activity, Builder, BuildLimits, RealiseOptions, Verdict};
+use crate::{Activity, BuildLimits, Builder, RealiseOptions, Verdict};
 
 /// A client of a cluster of workers.
 pub trait RemoteExecutor: Send + Sync {
@@ -108,7 +108,10 @@ impl Builder {
         }
         match self.builtin(derivation) {
             Ok(Some(builtin)) => builtin.worker_settings(&ready.path, derivation).is_some(),
-            _ => !derivation.outputs.values().any(|output| matches!(output, Output::Fixed(_))),
+            _ => !derivation
+                .outputs
+                .values()
+                .any(|output| matches!(output, DerivationOutput::Fixed(_))),
         }
     }
 
@@ -143,7 +146,7 @@ impl Builder {
                 .and_then(|builtin| builtin.worker_settings(path, resolved)),
         };
         let job = RemoteJob {
-            request: request,
+            request,
             inputs,
             may_cache: self.may_use_cache(path, resolved),
             cancellation: context.cancellation,
@@ -179,7 +182,11 @@ impl Builder {
 
     /// Runs a client's request on this worker. The request's inputs must already be in the store.
     /// Cancelling `cancellation` ends a test early, but still produces its report.
-    pub fn run_request(&self, request: &WorkerRequest, cancellation: &CancellationToken) -> Result<RemoteResult> {
+    pub fn run_request(
+        &self,
+        request: &WorkerRequest,
+        cancellation: &CancellationToken,
+    ) -> Result<RemoteResult> {
         let path = request.path()?;
         let cache_key = request.cache_key.parse().map_err(Error::input)?;
         let resolved = Derivation::from_aterm(&cache_key, &request.resolved)?;
@@ -210,7 +217,7 @@ impl Builder {
                 is_flaky: !self.is_cacheable(&ready, &outputs)?,
                 outputs,
                 failure: None,
-                is_cache_hit: is_cache_hit,
+                is_cache_hit,
                 histories: Vec::new(),
             },
             Ok(RunResult { outputs, verdict: Verdict::Failed(error), .. }) => {

@@ -111,7 +111,7 @@ impl Builder {
 
 /// Whether all outputs are content-addressed, so that their paths are known only after a run.
 pub(crate) fn has_floating_outputs(derivation: &Derivation) -> bool {
-    derivation.outputs.values().all(|output| matches!(output, Output::Floating(..)))
+    derivation.outputs.values().all(|output| matches!(output, DerivationOutput::Floating(..)))
 }
 
 /// Returns the paths of all outputs, if they are known without running the derivation.

@@ -14,8 +14,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use store_core::{
-    FinishedBuild, CacheEntry, CancellationToken, CompressedReferences, Derivation, Error, ErrorKind,
-    Outputs, Result, StorePath, Verifier, build_text_path, files, output_path_name,
+    CacheEntry, CancellationToken, CompressedReferences, Derivation, Error, ErrorKind,
+    FinishedBuild, Outputs, Result, StorePath, Verifier, build_text_path, files, output_path_name,
     own_placeholder,
 };
 
@@ -24,8 +24,8 @@ use crate::build_sandbox::BuildSandbox;
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
 use crate::result_cache::has_floating_outputs;
 use crate::{
-    Activity, Builder, Builtin, BuildJob, BuildLimits, FailureRecorder, FailedBuild, Verdict, interrupted_error,
-    output_diff,
+    Activity, BuildJob, BuildLimits, Builder, Builtin, FailedBuild, FailureRecorder, Verdict,
+    interrupted_error, output_diff,
 };
 
 /// How long to wait for another process's lock before telling the user about the wait.
@@ -199,7 +199,8 @@ impl Builder {
                 Err(error) => Err(error),
             };
             if result.is_err() && context.options.keep_failed_builds {
-                *failed_build = Some(FailedBuild { sandbox, output_directory: job.output_directory });
+                *failed_build =
+                    Some(FailedBuild { sandbox, output_directory: job.output_directory });
             }
             return result;
         }

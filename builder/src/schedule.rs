@@ -17,8 +17,8 @@ use crate::planner::{NextAction, PlanGoal, Planner};
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
 use crate::substitution::CacheQuery;
 use crate::{
-    Activity, Builder, FailedDerivation, SkippedWork, RealiseOptions, RealisedTarget, FailedBuild, RealiseReport, ProgressTask, Verdict,
-    internal_error,
+    Activity, Builder, FailedBuild, FailedDerivation, ProgressTask, RealiseOptions, RealiseReport,
+    RealisedTarget, SkippedWork, Verdict, internal_error,
 };
 
 const MAX_PARALLEL_DOWNLOADS: usize = 6;
@@ -63,7 +63,7 @@ impl Builder {
                 let is_cache_hit = !scheduler.has_run.contains(target);
                 realised.insert(
                     target.clone(),
-                    RealisedTarget { outputs: outputs.clone(), is_cache_hit: is_cache_hit },
+                    RealisedTarget { outputs: outputs.clone(), is_cache_hit },
                 );
             }
         }
@@ -323,7 +323,7 @@ impl<'a> Scheduler<'a> {
             task: Some(ready.task),
             error,
             outputs,
-            failed_build: failed_build,
+            failed_build,
         });
     }
 

@@ -79,7 +79,7 @@ impl Builder {
                 path: key.clone(),
                 name: name.to_owned(),
                 history: None,
-                requests: vec![Wish::CachedResult(key.clone())],
+                requests: vec![SubstituteRequest::CachedResult(key.clone())],
                 origin: None,
             };
             if !self.query_caches(&query, false, cancellation) {
@@ -143,13 +143,13 @@ impl Builder {
             if self.existing_outputs(derivation)?.is_none() {
                 // A fixed output keeps its path when its URL changes, so its deriver has to match too.
                 let deriver = if origin.is_some() { Some(path.clone()) } else { None };
-                requests.push(Wish::Objects { outputs, deriver });
+                requests.push(SubstituteRequest::Objects { outputs, deriver });
             }
         } else if let Some(key) = cache_key()? {
-            requests.push(Wish::CachedResult(key));
+            requests.push(SubstituteRequest::CachedResult(key));
         }
         if let Some(origin) = &origin {
-            requests.push(Wish::CachedResult(origin.clone()));
+            requests.push(SubstituteRequest::CachedResult(origin.clone()));
         }
         if requests.is_empty() {
             return Ok(None);
@@ -178,13 +178,14 @@ impl Builder {
                 self.progress.started(&task);
             });
         };
-        let options = SubstituteOptions { dry_run, cancellation: cancellation, on_download_start: &on_download_start };
+        let options =
+            SubstituteOptions { dry_run, cancellation, on_download_start: &on_download_start };
         let hit = query.requests.iter().find(|request| substituter.fetch(request, &options));
         if download_started.is_completed() {
             self.progress.finished(&task);
         }
         if !dry_run
-            && let Some(Wish::Objects { outputs, .. }) = hit
+            && let Some(SubstituteRequest::Objects { outputs, .. }) = hit
             && let Some(origin) = &query.origin
         {
             // If the origin cannot be recorded, the file is merely downloaded again next time.

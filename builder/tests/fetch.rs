@@ -5,7 +5,9 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use store_builder::{UrlRequest, FetchSettings, Fetcher, Progress, GitRequest, ProgressTask};
+use store_builder::{
+    FetchSettings, Fetcher, GitFetchOptions, Progress, ProgressTask, UrlFetchOptions,
+};
 use store_core::Store;
 use tempfile::TempDir;
 
@@ -47,7 +49,7 @@ fn a_work_tree_a_bare_repository_and_an_archive_of_one_commit_give_the_same_obje
     );
     let fetch_git = |name: &str| {
         let url = format!("file://{}/{name}", directory.path().display());
-        let request = GitRequest {
+        let request = GitFetchOptions {
             url: &url,
             name: "source",
             rev: None,
@@ -68,7 +70,12 @@ fn a_work_tree_a_bare_repository_and_an_archive_of_one_commit_give_the_same_obje
         assert_eq!((&bare.path, &bare.rev, bare.rev_count), (&clean.path, &clean.rev, 1));
     }
     let url = &format!("file://{}/archive.tar.gz", directory.path().display());
-    let unpacked = fetcher.fetch_url(UrlRequest { url, name: "source", unpack: true, expected_hash: None });
+    let unpacked = fetcher.fetch_url(UrlFetchOptions {
+        url,
+        name: "source",
+        unpack: true,
+        expected_hash: None,
+    });
     assert_eq!(unpacked.unwrap(), clean.path);
 
     fs::write(directory.path().join("work/sub/file"), "changed").unwrap();

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use store_builder::{
-    Activity, BuildRootfs, Builder, Builtin, GeneratedDerivation, BuildJob, RealiseOptions, PackageProvider,
-    PackageResolver, Progress, ProgressTask, Verdict,
+    Activity, BuildJob, BuildRootfs, Builder, Builtin, GeneratedDerivation, PackageProvider,
+    PackageResolver, Progress, ProgressTask, RealiseOptions, Verdict,
 };
 use store_core::{
-    CancellationToken, Derivation, Error, ErrorKind, DerivationOutput, Result, Store, StorePath, TextObject,
+    CancellationToken, Derivation, DerivationOutput, Error, ErrorKind, Result, Store, StorePath,
+    TextObject,
 };
 use tempfile::TempDir;
 
@@ -113,7 +114,7 @@ impl Fixture {
     fn add_derivation(&self, name: &str, input: Option<&StorePath>) -> StorePath {
         let mut derivation = Derivation {
             name: name.into(),
-            outputs: [("out".to_owned(), Output::Deferred)].into(),
+            outputs: [("out".to_owned(), DerivationOutput::Deferred)].into(),
             system: "builtin".into(),
             builder: "builtin:test".into(),
             ..Derivation::default()
@@ -122,11 +123,15 @@ impl Fixture {
             derivation.input_derivations.insert(input.clone(), ["out".into()].into());
         }
         derivation
-            .assign_paths(|input| self.store.read_derivation(input)?.hash_modulo(|_| unreachable!()))
+            .assign_paths(|input| {
+                self.store.read_derivation(input)?.hash_modulo(|_| unreachable!())
+            })
             .unwrap();
         let aterm = derivation.to_aterm();
         let path = derivation.path(&aterm).unwrap();
-        self.store.add_texts(&[TextObject::of_derivation(path.clone(), &derivation, aterm)]).unwrap();
+        self.store
+            .add_texts(&[TextObject::of_derivation(path.clone(), &derivation, aterm)])
+            .unwrap();
         path
     }
 }
@@ -137,7 +142,9 @@ fn a_dry_run_lists_the_work_in_order_and_a_repeated_build_is_a_cache_hit() {
     let library = fixture.add_derivation("library", None);
     let targets = [fixture.add_derivation("program", Some(&library))];
 
-    let report = fixture.builder.realise(&targets, RealiseOptions { dry_run: true, ..RealiseOptions::default() });
+    let report = fixture
+        .builder
+        .realise(&targets, RealiseOptions { dry_run: true, ..RealiseOptions::default() });
     let names: Vec<_> = report.skipped.iter().map(|work| work.task.name.as_str()).collect();
     assert_eq!(names, ["library", "program"]);
     assert!(report.realised.is_empty());
@@ -156,8 +163,9 @@ fn keep_going_builds_everything_that_does_not_depend_on_a_failure() {
         fixture.add_derivation("dependant", Some(&failing)),
         fixture.add_derivation("other", None),
     ];
-    let report =
-        fixture.builder.realise(&targets, RealiseOptions { keep_going: true, ..RealiseOptions::default() });
+    let report = fixture
+        .builder
+        .realise(&targets, RealiseOptions { keep_going: true, ..RealiseOptions::default() });
     assert_eq!(
         Vec::from_iter(report.failures.iter().map(|failure| &failure.derivation)),
         [&failing]
@@ -169,7 +177,8 @@ fn keep_going_builds_everything_that_does_not_depend_on_a_failure() {
 fn a_failure_cancels_the_other_runs() {
     let fixture = Fixture::new();
     let targets = [fixture.add_derivation("hang", None), fixture.add_derivation("fail", None)];
-    let report = fixture.builder.realise(&targets, RealiseOptions { jobs: 2, ..RealiseOptions::default() });
+    let report =
+        fixture.builder.realise(&targets, RealiseOptions { jobs: 2, ..RealiseOptions::default() });
     assert_eq!(report.failures.len(), 1);
     assert_eq!(report.failures[0].derivation, targets[1]);
 }
@@ -181,8 +190,11 @@ fn cancellation_ends_the_wait_for_a_lock() {
     let output =
         fixture.store.read_derivation(&targets[0]).unwrap().output_path("out").unwrap().unwrap();
     let lock = fixture.store.lock(&output.to_basename()).unwrap();
-    let report =
-        fixture.builder.realise_until(&targets, RealiseOptions::default(), &fixture.cancelled_on_note);
+    let report = fixture.builder.realise_until(
+        &targets,
+        RealiseOptions::default(),
+        &fixture.cancelled_on_note,
+    );
     assert_eq!(report.failures[0].error.kind, ErrorKind::Cancelled);
 
     // The abandoned wait does not keep the lock once it gets it.

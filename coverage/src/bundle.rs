@@ -17,7 +17,7 @@ use store_core::{Context, Error, Result, files};
 
 use crate::merge::{self, TestSamples};
 use crate::model::CoverageModel;
-use crate::{ExternalProgram, CounterSample, CoverageSummary, MeasuredTest, go, render};
+use crate::{CounterSample, CoverageSummary, ExternalProgram, MeasuredTest, go, render};
 
 const INDEX_FILE: &str = "data/index.json";
 const ARCHIVE_DIRECTORY: &str = "data/notes";

@@ -79,7 +79,9 @@ pub fn find_archives(
 ///
 /// Opening the path instead could follow a symbolic link to the host's files.
 fn read_regular_file(store: &Store, tree: &Tree, entry: u32) -> Result<Option<Vec<u8>>> {
-    let Kind::File { digest, executable, .. } = &tree.entry(entry).kind else { return Ok(None) };
+    let EntryKind::File { digest, executable, .. } = &tree.entry(entry).kind else {
+        return Ok(None);
+    };
     let blob = store.blob_path(digest, *executable);
     fs::read(&blob).path_context("read", &blob).map(Some)
 }

@@ -41,11 +41,11 @@ mod unit;
 
 pub use bundle::CoverageBundle;
 pub use discover::{Instrumentation, find_archives};
-pub use external::{ExternalProgram, CounterProbe};
+pub use external::{CounterProbe, ExternalProgram};
 pub use goals::{GcovGoalKind, GcovGoals};
 pub use point_set::{PointSet, remove_redundant_sets, small_cover};
-pub use sample::{MeasuredCase, CounterFile, CounterSample, MeasuredTest};
-pub use summary::{CoverageFigures, HitCount, CoverageSummary};
+pub use sample::{CounterFile, CounterSample, MeasuredCase, MeasuredTest};
+pub use summary::{CoverageFigures, CoverageSummary, HitCount};
 
 /// The directory of a test's result that holds its coverage report.
 pub const COVERAGE_DIRECTORY: &str = "coverage";

@@ -11,7 +11,7 @@ use store_core::Result;
 use crate::counters::CounterDecoder;
 use crate::model::{CountersByUnit, CoverageModel};
 use crate::sample::sample_file_name;
-use crate::{PointSet, CounterSample, MeasuredTest};
+use crate::{CounterSample, MeasuredTest, PointSet};
 
 /// The name of a machine or a case is cut to this many characters when it becomes a file name.
 const MAX_FILE_NAME_LENGTH: usize = 60;

@@ -10,7 +10,10 @@ use tempfile::TempDir;
 use crate::archive::{PackageArchive, SourceName};
 use crate::counters::record_header;
 use crate::gcov::{GcovNotes, write_gcda};
-use crate::{CoverageBundle, MeasuredCase, CounterFile, GcovGoalKind, GcovGoals, CounterSample, CoverageSummary, MeasuredTest};
+use crate::{
+    CounterFile, CounterSample, CoverageBundle, CoverageSummary, GcovGoalKind, GcovGoals,
+    MeasuredCase, MeasuredTest,
+};
 
 const SOURCE: &str = "int pick(int x) {\n  if (x < 0)\n    return 1;\n  return 2;\n}\n";
 const SOURCE_PATH: &str = "/build/source/pick.c";
@@ -61,8 +64,10 @@ fn counter_bytes(line_3: u64, line_4: u64) -> Vec<u8> {
 
 /// Describes a test with the machines "a" and "b", the first step "start", and `cases` of one step each.
 fn test_with_cases(cases: &[&str]) -> MeasuredTest {
-    let case =
-        |name: &&str| MeasuredCase { name: name.to_string(), steps: vec![format!("step-{}", name.len())] };
+    let case = |name: &&str| MeasuredCase {
+        name: name.to_string(),
+        steps: vec![format!("step-{}", name.len())],
+    };
     MeasuredTest {
         name: "test".into(),
         machines: vec!["a".into(), "b".into()],
@@ -88,14 +93,21 @@ impl Fixture {
 
     fn add_sample(&self, step: &str, machine: &str, bytes: Vec<u8>, earlier: Vec<u8>) {
         let files = vec![CounterFile { name: "counters".into(), bytes, earlier }];
-        CounterSample { files, losses: Vec::new() }.write(&self.path("samples"), step, machine).unwrap();
+        CounterSample { files, losses: Vec::new() }
+            .write(&self.path("samples"), step, machine)
+            .unwrap();
     }
 
     fn add_counts(&self, step: &str, machine: &str, line_3: u64, line_4: u64) {
         self.add_sample(step, machine, counter_bytes(line_3, line_4), Vec::new());
     }
 
-    fn report_with(&self, directory: &str, test: &MeasuredTest, archives: &[Vec<u8>]) -> CoverageSummary {
+    fn report_with(
+        &self,
+        directory: &str,
+        test: &MeasuredTest,
+        archives: &[Vec<u8>],
+    ) -> CoverageSummary {
         let mut bundle = CoverageBundle::create(&self.path(directory)).unwrap();
         for archive in archives {
             bundle.add_archive(archive).unwrap();

@@ -8,7 +8,7 @@ use store_agent::container::FileMetadata;
 use store_builder::{BuildJob, lost_attributes, materialise_with_owner};
 use store_core::{FileAttributes, Result, Store, StorePath};
 use store_fuse::Exporter;
-use store_machine::{Accelerator, Backend, Containers, UnpackedRootfs, Qemu};
+use store_machine::{Accelerator, Backend, Containers, Qemu, UnpackedRootfs};
 use store_vmimage::Manifest;
 
 use crate::settings::TestSettings;
@@ -99,5 +99,8 @@ fn unpack_rootfs(store: &Store, rootfs: &StorePath, owner: Option<u32>) -> Resul
         let FileAttributes { mode, uid, gid, capability, .. } = attributes;
         FileMetadata { path, uid, gid, mode: mode.into(), capability: capability.map(Into::into) }
     });
-    Ok(UnpackedRootfs { metadata: fixes.collect(), directory: materialise_with_owner(store, rootfs, owner)? })
+    Ok(UnpackedRootfs {
+        metadata: fixes.collect(),
+        directory: materialise_with_owner(store, rootfs, owner)?,
+    })
 }

@@ -101,7 +101,9 @@ impl BinaryCache {
 /// Returns where the store keeps the contents of the file at `path` in `tree`, unless it is empty.
 fn blob_path(store: &Store, tree: &Tree, path: &Path) -> Option<PathBuf> {
     match &tree.entry(tree.find(path)?).kind {
-        Kind::File { size: 1.., executable, digest } => Some(store.blob_path(digest, *executable)),
+        EntryKind::File { size: 1.., executable, digest } => {
+            Some(store.blob_path(digest, *executable))
+        }
         _ => None,
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use store_builder::{Activity, Builder, Builtin, BuildJob, PassedParts, ProgressTask, Verdict};
+use store_builder::{Activity, BuildJob, Builder, Builtin, PassedParts, ProgressTask, Verdict};
 use store_core::{Derivation, Error, HistoryKey, Outputs, Result, Store, StorePath};
 use store_fuse::Exporter;
 use store_vmimage::{BootImage, CacheKey, Manifest};
@@ -15,7 +15,7 @@ use crate::case_tree::CaseTree;
 use crate::context::TestContext;
 use crate::coverage::TestInstrumentation;
 use crate::report::TestReport;
-use crate::settings::{TestSettings, TestSelection};
+use crate::settings::{TestSelection, TestSettings};
 use crate::{cache_keys, case_runner, fork_server, python};
 
 /// Lets `builder` realise tests and their boot images.
@@ -67,12 +67,14 @@ impl MachineHarness {
         let Self { store, exporter, settings } = self;
         let name = job.attribute("testName")?;
         let inputs = &job.derivation.input_sources;
-        let mut manifests = Manifest::parse_all(store, job.attribute("machines")?, script_text, inputs)?;
+        let mut manifests =
+            Manifest::parse_all(store, job.attribute("machines")?, script_text, inputs)?;
         for manifest in &mut manifests {
             manifest.tracks_changes = tracking == ChangeTracking::Enabled;
         }
         let backends = Backends::new(job, store, exporter, settings, &manifests)?;
-        let host_key = CacheKey::default().with(&(job.attribute("harness")?, backends.fingerprint()));
+        let host_key =
+            CacheKey::default().with(&(job.attribute("harness")?, backends.fingerprint()));
         let instrumentation = TestInstrumentation::find(job, &manifests)?;
         let tree = build_tree(host_key)?;
         let timeout_seconds = job.attribute("globalTimeout")?.parse().map_err(Error::input)?;
@@ -126,13 +128,13 @@ impl Builtin for VmTestBuiltin {
         ProgressTask { activity: Activity::Test, name: String::from_utf8_lossy(name).into_owned() }
     }
 
-    fn may_recall(&self, derivation: &Derivation) -> bool {
+    fn may_use_cache(&self, derivation: &Derivation) -> bool {
         let TestSettings { rerun, capture, repeat, .. } = self.harness.settings;
         let is_cacheable = derivation.variable("cache") == Some(b"1");
         is_cacheable && !rerun && !capture && repeat.is_none()
     }
 
-    fn for_worker(&self, path: &StorePath, derivation: &Derivation) -> Option<String> {
+    fn worker_settings(&self, path: &StorePath, derivation: &Derivation) -> Option<String> {
         if derivation.flag("interactive") == Some(true) {
             return None;
         }
@@ -169,7 +171,7 @@ impl Builtin for BootImageBuiltin {
     /// A boot image is cheap to make, but is still downloaded if possible. Another host's compiler
     /// produces a different agent, and that host's snapshots can be used only with its own boot
     /// image.
-    fn is_worth_fetching(&self, _derivation: &Derivation) -> bool {
+    fn is_worth_substituting(&self, _derivation: &Derivation) -> bool {
         true
     }
 }

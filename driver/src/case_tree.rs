@@ -143,7 +143,10 @@ impl CaseTree {
 
     /// Returns the name under which the failure history records the passes and failures of a step.
     pub(crate) fn step_part(&self, step: usize) -> TestPart {
-        TestPart { position: format!("step {step}"), hash: self.steps[step].keys.verdict.short_hex() }
+        TestPart {
+            position: format!("step {step}"),
+            hash: self.steps[step].keys.verdict.short_hex(),
+        }
     }
 
     /// Returns the name under which the failure history records the passes and failures of a case.
@@ -211,7 +214,10 @@ mod tests {
     fn case_patterns_match_whole_names() {
         let names = ["", "a", "ab", "aéb", "ba"];
         let matching = |pattern| -> Vec<_> {
-            names.into_iter().filter(|name| store_agent::tracking::glob_matches(pattern, name)).collect()
+            names
+                .into_iter()
+                .filter(|name| store_agent::tracking::glob_matches(pattern, name))
+                .collect()
         };
         assert_eq!(matching("*"), names);
         assert_eq!(matching("a*b"), ["ab", "aéb"]);

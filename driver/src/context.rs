@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use store_builder::BuildJob;
 use store_core::{Error, Result};
 use store_sandbox::Mount;
-use store_vmimage::{SnapshotWriter, CacheKey, Manifest, Snapshot};
+use store_vmimage::{CacheKey, Manifest, Snapshot, SnapshotWriter};
 
 use crate::backends::Backends;
 use crate::binaries::BinaryCache;
@@ -139,5 +139,6 @@ impl TestContext<'_> {
 
 /// Parses the JSON in an attribute of the derivation that `job` realises.
 pub(crate) fn parse_attribute<T: DeserializeOwned>(job: &BuildJob<'_>, name: &str) -> Result<T> {
-    serde_json::from_str(job.attribute(name)?).map_err(|cause| Error::input(&cause).with_source(cause))
+    serde_json::from_str(job.attribute(name)?)
+        .map_err(|cause| Error::input(&cause).with_source(cause))
 }

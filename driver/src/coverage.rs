@@ -8,9 +8,12 @@ use std::sync::Arc;
 
 use store_agent::InstrumentedProgram;
 use store_builder::BuildJob;
-use store_core::{Error, EntryKind, Result, files};
-use store_coverage::{CoverageBundle, MeasuredCase, COVERAGE_DIRECTORY, Instrumentation, ExternalProgram, CoverageSummary, MeasuredTest, find_archives};
-use store_vmimage::{Manifest, ExternalCoverageProgram};
+use store_core::{EntryKind, Error, Result, files};
+use store_coverage::{
+    COVERAGE_DIRECTORY, CoverageBundle, CoverageSummary, ExternalProgram, Instrumentation,
+    MeasuredCase, MeasuredTest, find_archives,
+};
+use store_vmimage::{ExternalCoverageProgram, Manifest};
 
 use crate::case_tree::{CaseTree, SETUP_STEP};
 use crate::report::{COVERAGE_SAMPLES_DIRECTORY, move_saved_entry_aside};
@@ -131,7 +134,10 @@ fn describe_test(test: &CoveredTest<'_>, case_directories: &[(usize, PathBuf)]) 
 }
 
 /// Finds the host's paths for one entry of the option `coverage.objects`.
-fn locate_external_program(job: &BuildJob<'_>, entry: &ExternalCoverageProgram) -> Result<ExternalProgram> {
+fn locate_external_program(
+    job: &BuildJob<'_>,
+    entry: &ExternalCoverageProgram,
+) -> Result<ExternalProgram> {
     let (name, path) = locate_input(job, &entry.path)?;
     let (_, sources) = locate_input(job, &entry.sources)?;
     Ok(ExternalProgram { name, paths: vec![path], sources, prefix: entry.prefix.clone() })
@@ -146,7 +152,7 @@ fn locate_input(job: &BuildJob<'_>, path: &str) -> Result<(String, PathBuf)> {
     let tree = job.store.tree(&job.declared_input(&object.to_string())?)?;
     let index = tree
         .find(relative_path)
-        .filter(|index| !matches!(tree.entry(*index).kind, Kind::Symlink(..)))
+        .filter(|index| !matches!(tree.entry(*index).kind, EntryKind::Symlink(..)))
         .ok_or_else(missing)?;
     let name = match relative_path.file_name() {
         Some(name) => name.to_string_lossy().into_owned(),

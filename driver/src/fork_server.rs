@@ -112,7 +112,8 @@ fn serve_client(
     let mut report = reporting::report(&network);
     report.name = label;
     report.passed = failure.is_none();
-    report.failure = failure.clone().map(|message| ScriptFailure { message, ..ScriptFailure::default() });
+    report.failure =
+        failure.clone().map(|message| ScriptFailure { message, ..ScriptFailure::default() });
     report.write(directory)?;
     Ok(failure)
 }

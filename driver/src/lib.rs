@@ -56,9 +56,11 @@ mod timeline;
 mod watches;
 
 pub use builtins::{MachineHarness, register_builtins};
-pub use machine_pool::{RunningMachines, MachinePool, AgentResponse, PoolSnapshot};
+pub use machine_pool::{AgentResponse, MachinePool, PoolSnapshot, RunningMachines};
 pub use python::python_client_files;
-pub use report::{CaseResult, ScriptFailure, Flakiness, TestOutcome, TestReport, RepeatCounts, CombinedReport};
-pub use settings::{ForkServerSettings, TestSettings, TestSelection};
+pub use report::{
+    CaseResult, CombinedReport, Flakiness, RepeatCounts, ScriptFailure, TestOutcome, TestReport,
+};
+pub use settings::{ForkServerSettings, TestSelection, TestSettings};
 pub use store_agent::tracking::glob_matches;
 pub use store_machine::{Accelerator, container_host, describe_containers, describe_kvm};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use store_agent::{Command, Stream};
 use store_builder::{BuildJob, Progress, ProgressTask};
 use store_core::{Error, Result, ScratchDirectory};
-use store_vmimage::{SnapshotWriter, Snapshot};
+use store_vmimage::{Snapshot, SnapshotWriter};
 
 use crate::builtins::{ChangeTracking, MachineHarness};
 use crate::case_tree::{CaseTree, StepKeys};
@@ -49,7 +49,11 @@ pub struct AgentResponse {
 impl<'a> MachinePool<'a> {
     /// Starts no machine yet. The machines can read the store objects whose paths occur in
     /// `script_text`.
-    pub fn new(harness: &'a MachineHarness, job: &'a BuildJob<'a>, script_text: &str) -> Result<Self> {
+    pub fn new(
+        harness: &'a MachineHarness,
+        job: &'a BuildJob<'a>,
+        script_text: &str,
+    ) -> Result<Self> {
         let empty_tree = |_| CaseTree::new("", &[], StepKeys::default(), |keys, _| Ok(*keys));
         let context =
             harness.create_context(job, script_text, ChangeTracking::Enabled, empty_tree)?;
@@ -80,7 +84,12 @@ impl<'a> MachinePool<'a> {
 
 impl RunningMachines<'_> {
     /// Sends a request to the agent of the machine with this name, and waits for its result.
-    pub fn request(&self, machine: &str, command: Command, timeout: Duration) -> Result<AgentResponse> {
+    pub fn request(
+        &self,
+        machine: &str,
+        command: Command,
+        timeout: Duration,
+    ) -> Result<AgentResponse> {
         let network = &self.0;
         let Some(node) = network.node(machine) else {
             return Err(Error::input(format!("there is no machine '{machine}'")));

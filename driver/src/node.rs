@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use store_core::{Error, ErrorCategory, Result};
-use store_machine::{Disks, StopReason, Machine, MachineId};
+use store_machine::{Disks, Machine, MachineId, StopReason};
 use store_vmimage::{MachineImage, Manifest};
 
 use crate::logs::{BranchLog, MachineLog};
@@ -118,7 +118,7 @@ impl NetworkNode {
         let Some(machine) = &state.machine else { return Ok(()) };
         let end = match machine.ended() {
             Some(end) => end,
-            None if self.log.has_hung_in_panic() => End::Reset,
+            None if self.log.has_hung_in_panic() => StopReason::Reset,
             None => return Ok(()),
         };
         if self.log.counters.lock().expects_harvest {
@@ -135,18 +135,18 @@ impl NetworkNode {
         }
 
         // A kernel restarts the machine when it panics.
-        if end == End::Reset
+        if end == StopReason::Reset
             && let Some(reason) = self.log.panic_reason()
         {
             return Err(self.stop_error(&format!("its kernel panicked ({reason})")));
         }
         match end {
-            End::HostFault(fault) => {
+            StopReason::HostFault(fault) => {
                 return Err(self.stop_error(&fault).with_category(ErrorCategory::Host));
             }
-            End::Fault(fault) => return Err(self.stop_error(&fault)),
+            StopReason::Fault(fault) => return Err(self.stop_error(&fault)),
             _ if state.is_shutting_down => {}
-            End::Reset if state.may_reboot => state.needs_restart = true,
+            StopReason::Reset if state.may_reboot => state.needs_restart = true,
             end => {
                 log.show(&format!("{}: {}", self.name(), describe_end(&end)));
                 state.unexpected_end = Some(end);
@@ -167,7 +167,9 @@ impl NetworkNode {
     pub(crate) fn unexpected_stop(&self) -> Option<Error> {
         let end = self.state().unexpected_end.clone()?;
         let hint = match end {
-            End::Reset => "if it is meant to, start it with allow_reboot=True, or call reboot()",
+            StopReason::Reset => {
+                "if it is meant to, start it with allow_reboot=True, or call reboot()"
+            }
             _ => "if it is meant to, call wait_for_shutdown()",
         };
         Some(self.stop_error(describe_end(&end)).hint(hint))
@@ -185,5 +187,5 @@ impl NetworkNode {
 }
 
 fn describe_end(end: &StopReason) -> &'static str {
-    if *end == End::Reset { "it has restarted itself" } else { "it has switched itself off" }
+    if *end == StopReason::Reset { "it has restarted itself" } else { "it has switched itself off" }
 }

@@ -10,9 +10,9 @@ use std::sync::{Arc, Weak};
 use std::thread;
 
 use parking_lot::Mutex;
-use store_agent::{MAX_CHUNK_SIZE, Command};
+use store_agent::{Command, MAX_CHUNK_SIZE};
 use store_core::{Context, Result};
-use store_machine::{PendingRequest, Machine, AgentReply, MachineId};
+use store_machine::{AgentReply, Machine, MachineId, PendingRequest};
 use store_vmimage::PortForward;
 
 use crate::accept::next_connection;
@@ -107,7 +107,9 @@ fn relay(mut client: &TcpStream, node: &Weak<NetworkNode>, forward: &PortForward
                 let length = client.read(&mut buffer).unwrap_or(0);
                 let bytes = buffer[..length].into();
                 let write = machine.agent().call(Command::Write { to: tunnel_id, bytes });
-                if !matches!(next_reply(machine, &write), Some(Reply::Done(Ok(_)))) || length == 0 {
+                if !matches!(next_reply(machine, &write), Some(AgentReply::Done(Ok(_))))
+                    || length == 0
+                {
                     return;
                 }
             }
@@ -145,8 +147,8 @@ impl<'a> Tunnel<'a> {
     pub(crate) fn open(machine: &'a dyn Machine, connect: Command) -> Option<Self> {
         let connection = machine.agent().call(connect);
         match next_reply(machine, &connection)? {
-            Reply::Output(..) => Some(Self { machine, connection }),
-            Reply::Done(_) => None,
+            AgentReply::Output(..) => Some(Self { machine, connection }),
+            AgentReply::Done(_) => None,
         }
     }
 
@@ -160,7 +162,7 @@ impl<'a> Tunnel<'a> {
     fn read(&self) -> Option<Vec<u8>> {
         let read = self.machine.agent().call(Command::Read(self.id()));
         match next_reply(self.machine, &read)? {
-            Reply::Output(_, bytes) if !bytes.is_empty() => Some(bytes),
+            AgentReply::Output(_, bytes) if !bytes.is_empty() => Some(bytes),
             _ => None,
         }
     }

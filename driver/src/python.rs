@@ -10,9 +10,9 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use include_dir::{Dir, include_dir};
-use store_builder::{BuildJob, materialise, sandbox_error, log_tail};
-use store_core::{Context, Error, Result, HashedFiles, StorePath, files};
-use store_sandbox::{Mount, SandboxRootfs, Sandbox};
+use store_builder::{BuildJob, log_tail, materialise, sandbox_error};
+use store_core::{Context, Error, HashedFiles, Result, StorePath, files};
+use store_sandbox::{Mount, Sandbox, SandboxRootfs};
 use store_vmimage::CacheKey;
 
 use crate::context::TestContext;
@@ -30,7 +30,9 @@ pub fn python_client_files() -> impl Iterator<Item = (&'static Path, &'static [u
 /// Returns the store object that holds `store_driver`, compiled for the Python of the test in
 /// `job`.
 pub(crate) fn compile_client(job: &BuildJob<'_>) -> Result<StorePath> {
-    let key = CacheKey::default().with(&["client", job.attribute("harness")?, job.attribute("python")?]).path();
+    let key = CacheKey::default()
+        .with(&["client", job.attribute("harness")?, job.attribute("python")?])
+        .path();
     if let Some(cached) = job.cached_object(&key, "the script's client")? {
         return Ok(cached);
     }
@@ -56,14 +58,15 @@ pub(crate) fn compile_client(job: &BuildJob<'_>) -> Result<StorePath> {
     if !status.success() {
         return Err(Error::host(format!("Python cannot compile the driver's client ({status})")));
     }
-    let object = job.store.add_source("store_driver", HashedFiles::read(&object_directory, None)?)?;
+    let object =
+        job.store.add_source("store_driver", HashedFiles::read(&object_directory, None)?)?;
     job.cache_object(&key, &object)?;
     Ok(object)
 }
 
 /// Returns a sandbox that runs `program` in the root file system of the test's script.
 pub(crate) fn script_sandbox(job: &BuildJob<'_>, program: &str) -> Result<Sandbox> {
-    let rootfs = Root::ReadOnly(materialise(job.store, &job.input("python")?)?);
+    let rootfs = SandboxRootfs::ReadOnly(materialise(job.store, &job.input("python")?)?);
     Ok(Sandbox::new(rootfs, program))
 }
 

@@ -25,13 +25,13 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use store_builder::PassedParts;
-use store_core::{Context, HistoryKey, EntryKind, Result, HashedFiles, Store, StorePath, files};
+use store_core::{Context, EntryKind, HashedFiles, HistoryKey, Result, Store, StorePath, files};
 use store_vmimage::Manifest;
 
 pub use self::cases::{CaseResult, RepeatCounts};
 pub use self::combined::CombinedReport;
 pub use self::flakiness::Flakiness;
-pub(crate) use self::saved_files::{move_saved_files, move_saved_entry_aside};
+pub(crate) use self::saved_files::{move_saved_entry_aside, move_saved_files};
 
 const JSON_FILE: &str = "report.json";
 const JUNIT_FILE: &str = "junit.xml";
@@ -278,7 +278,7 @@ impl TestReport {
         let coverage_prefix = format!("{}/", store_coverage::COVERAGE_DIRECTORY);
         let mut paths = Vec::new();
         for index in 0..tree.count() {
-            if !matches!(tree.entry(index).kind, Kind::File { .. }) {
+            if !matches!(tree.entry(index).kind, EntryKind::File { .. }) {
                 continue;
             }
             let path = tree.path(index).display().to_string();

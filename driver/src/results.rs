@@ -21,7 +21,7 @@ pub(crate) use self::output::{BranchOutput, SavedFileSet};
 use crate::case_tree::{CaseTree, SETUP_CASE, SETUP_STEP};
 use crate::context::TestContext;
 use crate::flakiness;
-use crate::report::{ScriptFailure, Flakiness, TestReport, RepeatCounts};
+use crate::report::{Flakiness, RepeatCounts, ScriptFailure, TestReport};
 use crate::tasks::{CaseRun, ForkPoint};
 
 /// The subdirectory of [`CaseRecord::scratch`] that holds the files of the case's result.
@@ -68,7 +68,8 @@ impl StepFailure {
     /// `line` is the failing line of the script. It is counted from 1, through all steps up to
     /// `step`.
     pub(crate) fn new(tree: &CaseTree, step: usize, error: Error, line: Option<usize>) -> Self {
-        let mut details = ScriptFailure { message: error.message.clone(), line, ..ScriptFailure::default() };
+        let mut details =
+            ScriptFailure { message: error.message.clone(), line, ..ScriptFailure::default() };
         let texts = tree.texts_up_to(step);
         let mut numbered_lines = texts.iter().flat_map(|text| (1..).zip(text.split('\n')));
         if let Some(line @ 1..) = line

@@ -16,8 +16,8 @@ use serde_json::{Map, Value, json};
 use store_builder::sandbox_error;
 use store_core::{Context, Error, Result, ScratchDirectory, files};
 use store_machine::DrainableReader;
-use store_sandbox::{TerminalAttachment, Mount, SandboxProcess};
-use store_vmimage::{SnapshotWriter, Snapshot};
+use store_sandbox::{Mount, SandboxProcess, TerminalAttachment};
+use store_vmimage::{Snapshot, SnapshotWriter};
 
 use crate::case_tree::SETUP_STEP;
 use crate::context::{TestContext, parse_attribute};
@@ -84,9 +84,14 @@ impl ScriptProcess {
             files::create_directory(&scratch.join(name))?;
             sandbox.mount(format!("/{name}"), Mount::Writable(scratch.join(name)));
         }
-        let script_text =
-            [job.attribute("testScript")?, job.attribute("cases")?, job.attribute("scriptOptions")?].concat();
-        let mentioned = store_vmimage::mentioned_objects(&script_text, &job.derivation.input_sources);
+        let script_text = [
+            job.attribute("testScript")?,
+            job.attribute("cases")?,
+            job.attribute("scriptOptions")?,
+        ]
+        .concat();
+        let mentioned =
+            store_vmimage::mentioned_objects(&script_text, &job.derivation.input_sources);
         for object in job.store.closure(mentioned)? {
             sandbox.mount(object.to_string(), Mount::ReadOnly(job.store.real_path(&object)));
         }
@@ -150,7 +155,11 @@ impl ScriptProcess {
     }
 
     /// Adds the replay records of the first `step_count` steps to a snapshot.
-    pub(crate) fn save_replay_records(&self, draft: &SnapshotWriter<'_>, step_count: usize) -> Result<()> {
+    pub(crate) fn save_replay_records(
+        &self,
+        draft: &SnapshotWriter<'_>,
+        step_count: usize,
+    ) -> Result<()> {
         for depth in 0..step_count {
             // The script could have made a symbolic link that leads to the host's own files.
             let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;

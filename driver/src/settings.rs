@@ -135,6 +135,9 @@ mod tests {
     #[test]
     fn a_test_that_is_debugged_stays_on_this_host() {
         let settings = TestSettings { debug: true, ..TestSettings::default() };
-        assert_eq!(settings.for_worker(&CacheKey::default().path(), &TestSelection::default()), None);
+        assert_eq!(
+            settings.for_worker(&CacheKey::default().path(), &TestSelection::default()),
+            None
+        );
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use store_core::{Error, Result};
 
 use crate::logs::{BranchLog, abbreviate};
-use crate::report::{SubtestResult, WatchEventRecord, TestOutcome, SUBTEST_CALL, CallRecord};
+use crate::report::{CallRecord, SUBTEST_CALL, SubtestResult, TestOutcome, WatchEventRecord};
 
 /// After this many entries, only failed calls are recorded, up to twice this number.
 const MAX_ENTRIES: usize = 100_000;
@@ -80,7 +80,7 @@ impl<'a> Timeline<'a> {
                 class: None,
                 name: entry.subject.clone(),
                 seconds: entry.seconds,
-                outcome: if entry.passed { Outcome::Passed } else { Outcome::Failed },
+                outcome: if entry.passed { TestOutcome::Passed } else { TestOutcome::Failed },
                 message: failure.unwrap_or_default().to_owned(),
             }]);
         }
@@ -142,7 +142,7 @@ impl<'a> Timeline<'a> {
         let subtests = &self.state.lock().record.subtests;
         let failed: Vec<_> = subtests
             .iter()
-            .filter(|test| test.suite.is_some() && test.outcome == Outcome::Failed)
+            .filter(|test| test.suite.is_some() && test.outcome == TestOutcome::Failed)
             .collect();
         if failed.is_empty() {
             return Ok(());

@@ -13,7 +13,7 @@ use base64::prelude::BASE64_STANDARD;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use store_agent::monitoring::{WatchUpdate, Hit, WatchEvent, WatchValue};
+use store_agent::monitoring::{Hit, WatchEvent, WatchUpdate, WatchValue};
 use store_watch::DebuggerStopInfo;
 
 use crate::change_signal::ChangeSignal;
@@ -179,18 +179,18 @@ impl WatchTable {
             return;
         };
         match news {
-            News::Program(path) => {
+            WatchEvent::Program(path) => {
                 if watch.programs.len() < MAX_PROGRAMS && !path.is_empty() {
                     watch.programs.insert(path);
                 }
             }
-            News::Lost(count) => {
+            WatchEvent::Lost(count) => {
                 watch.lost_count = watch.lost_count.saturating_add(count);
                 if !watch.has_condition {
                     watch.hit_count = watch.hit_count.saturating_add(count);
                 }
             }
-            News::Hit(mut hit) => {
+            WatchEvent::Hit(mut hit) => {
                 watch.hit_count = watch.hit_count.saturating_add(1);
                 if watch.once {
                     watch.end = Some(WatchEnd::HitOnce);
@@ -232,8 +232,8 @@ impl TrackedWatch {
     /// Formats the captured values of a hit for the report, such as `arg0=1, arg1:string="a"`.
     pub(crate) fn describe_values(&self, hit: &Hit) -> String {
         let pairs = self.captures.iter().zip(&hit.values).map(|(name, value)| match value {
-            Value::Bytes(bytes) => format!("{name}=b\"{}\"", bytes.escape_ascii()),
-            Value::Float(number) => format!("{name}={number}"),
+            WatchValue::Bytes(bytes) => format!("{name}=b\"{}\"", bytes.escape_ascii()),
+            WatchValue::Float(number) => format!("{name}={number}"),
             value => format!("{name}={}", value_json(value)),
         });
         pairs.collect::<Vec<_>>().join(", ")
@@ -244,13 +244,13 @@ impl TrackedWatch {
 /// objects.
 fn value_json(value: &WatchValue) -> serde_json::Value {
     match value {
-        Value::None => json!(null),
-        Value::Bool(value) => json!(value),
-        Value::Int(value) => serde_json::Number::from_i128(*value).into(),
-        Value::Float(value) if value.is_finite() => json!(value),
-        Value::Float(value) => json!({ "$float": value.to_string() }),
-        Value::Text(bytes) => String::from_utf8_lossy(bytes).into(),
-        Value::Bytes(bytes) => json!({ "$bytes": BASE64_STANDARD.encode(bytes) }),
+        WatchValue::None => json!(null),
+        WatchValue::Bool(value) => json!(value),
+        WatchValue::Int(value) => serde_json::Number::from_i128(*value).into(),
+        WatchValue::Float(value) if value.is_finite() => json!(value),
+        WatchValue::Float(value) => json!({ "$float": value.to_string() }),
+        WatchValue::Text(bytes) => String::from_utf8_lossy(bytes).into(),
+        WatchValue::Bytes(bytes) => json!({ "$bytes": BASE64_STANDARD.encode(bytes) }),
     }
 }
 
@@ -270,7 +270,7 @@ mod tests {
     }
 
     fn hit(time: u64, hold: Option<u32>) -> (u32, WatchEvent) {
-        (0, News::Hit(Hit { time, pid: 7, tid: 7, values: Vec::new(), hold }))
+        (0, WatchEvent::Hit(Hit { time, pid: 7, tid: 7, values: Vec::new(), hold }))
     }
 
     #[test]
@@ -286,9 +286,11 @@ mod tests {
     #[test]
     fn a_watch_for_one_hit_keeps_its_hold_until_it_is_removed() {
         let watches = machine_with(TrackedWatch { once: true, ..TrackedWatch::default() });
-        let unknown_watch = (9, News::Lost(1));
-        watches
-            .receive(WatchUpdate { now: 0, events: vec![hit(0, Some(5)), hit(0, None), unknown_watch] });
+        let unknown_watch = (9, WatchEvent::Lost(1));
+        watches.receive(WatchUpdate {
+            now: 0,
+            events: vec![hit(0, Some(5)), hit(0, None), unknown_watch],
+        });
         assert_eq!(watches.table().watches[0].hit_count, 1);
         assert!(watches.table().describe_holds("m").contains("holds process 7"));
         watches.end(0, WatchEnd::Removed);

@@ -6,7 +6,7 @@
 use std::fmt;
 
 use crate::host::HostError;
-use crate::source::{SourceLocation, Pos};
+use crate::source::{Pos, SourceLocation};
 use crate::symbol::Symbol;
 
 /// The result of an operation that evaluates Nix code.

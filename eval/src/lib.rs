@@ -81,10 +81,10 @@ use symbol::Symbol;
 use symbol::table::SymbolTable;
 use value::{Attrs, Env, RawValue};
 
-pub use api::{Evaluator, Formals, ValueKind, EvalOptions, NixValue};
+pub use api::{EvalOptions, Evaluator, Formals, NixValue, ValueKind};
 pub use error::{Error, Result};
 pub use host::{
-    GitRequest, GitTree, EvalHost, HostError, HostResult, PathFilter, SourceRequest, UrlRequest,
+    EvalHost, GitRequest, GitTree, HostError, HostResult, PathFilter, SourceRequest, UrlRequest,
 };
 pub use runtime::ContextElement;
 pub use source::SourceLocation;

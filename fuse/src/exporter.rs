@@ -34,7 +34,11 @@ impl Exporter {
 
     /// Returns the view for a guest. It has two directories: `root` is the root file system
     /// `rootfs`, with its owners and modes, and `store` contains exactly `objects`.
-    pub fn guest_view(&self, rootfs: &StorePath, objects: BTreeSet<StorePath>) -> Result<FileSystemView> {
+    pub fn guest_view(
+        &self,
+        rootfs: &StorePath,
+        objects: BTreeSet<StorePath>,
+    ) -> Result<FileSystemView> {
         let rootfs = GuestRootfs { path: rootfs.clone(), object: self.cache.rootfs(rootfs)? };
         Ok(FileSystemView::new(self.cache.clone(), VisibleObjects::Only(objects), Some(rootfs)))
     }

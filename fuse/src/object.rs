@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::fs::FileType;
-use store_core::{FileAttributes, EntryKind, Rootfs, Tree};
+use store_core::{EntryKind, FileAttributes, Rootfs, Tree};
 
 use crate::node::{NodeAttributes, NodeId};
 
@@ -61,11 +61,11 @@ impl LoadedObject {
     pub(crate) fn attributes(&self, base_id: NodeId, position: u32) -> NodeAttributes {
         let position = self.hard_link_targets.get(&position).copied().unwrap_or(position);
         let (kind, mode, size) = match &self.tree.entry(position).kind {
-            Kind::Directory(_) => (FileType::Directory, 0o555, 0),
-            Kind::File { size, executable: true, .. } => (FileType::RegularFile, 0o555, *size),
-            Kind::File { size, .. } => (FileType::RegularFile, 0o444, *size),
+            EntryKind::Directory(_) => (FileType::Directory, 0o555, 0),
+            EntryKind::File { size, executable: true, .. } => (FileType::RegularFile, 0o555, *size),
+            EntryKind::File { size, .. } => (FileType::RegularFile, 0o444, *size),
             // The size must be exact, because the kernel truncates a cached target to it.
-            Kind::Symlink(target) => (FileType::Symlink, 0o777, target.len() as u64),
+            EntryKind::Symlink(target) => (FileType::Symlink, 0o777, target.len() as u64),
         };
         let id = base_id + u64::from(position);
         let link_count = self.link_counts[position as usize];

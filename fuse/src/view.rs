@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use store_core::{Error, EntryKind, Result, StorePath};
+use store_core::{EntryKind, Error, Result, StorePath};
 
 use crate::blob_reader::BlobId;
 use crate::node::{FOREVER, FuseResult, LookupResult, NodeAttributes, NodeId, TOP_ID};
@@ -111,7 +111,7 @@ impl FileSystemView {
             return Err(Errno::INVAL);
         };
         match &object.tree.entry(position).kind {
-            Kind::Symlink(target) => Ok(target.to_vec()),
+            EntryKind::Symlink(target) => Ok(target.to_vec()),
             _ => Err(Errno::INVAL),
         }
     }
@@ -131,9 +131,9 @@ impl FileSystemView {
             return Err(Errno::ISDIR);
         };
         let (file_size, blob) = match object.tree.entry(position).kind {
-            Kind::File { size, executable, digest } => (size, BlobId { digest, executable }),
-            Kind::Directory(_) => return Err(Errno::ISDIR),
-            Kind::Symlink(_) => return Err(Errno::INVAL),
+            EntryKind::File { size, executable, digest } => (size, BlobId { digest, executable }),
+            EntryKind::Directory(_) => return Err(Errno::ISDIR),
+            EntryKind::Symlink(_) => return Err(Errno::INVAL),
         };
         let remaining = file_size.saturating_sub(offset);
         let count = remaining.min(size.into());

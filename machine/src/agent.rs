@@ -18,11 +18,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 use serde::{Deserialize, Serialize};
-use store_agent::{MAX_CHUNK_SIZE, Command, Event, Request, Stream};
+use store_agent::{Command, Event, MAX_CHUNK_SIZE, Request, Stream};
 use store_core::{Context, Error, Result};
 
 use crate::drain::{SNAPSHOT_TIMEOUT, wait_until};
-use crate::{Observer, DrainableReader};
+use crate::{DrainableReader, Observer};
 
 /// How many replies may be queued for one request before the reading thread blocks, which in turn
 /// blocks the guest.
@@ -217,7 +217,12 @@ impl Drop for AgentClient {
 
 impl Shared {
     /// Reads and dispatches events until the connection ends.
-    fn listen(&self, mut reader: DrainableReader, greeting_sender: &Sender<()>, observer: &dyn Observer) {
+    fn listen(
+        &self,
+        mut reader: DrainableReader,
+        greeting_sender: &Sender<()>,
+        observer: &dyn Observer,
+    ) {
         let mut buffer = vec![0; 2 * MAX_CHUNK_SIZE];
         while let Ok(length @ 1..) = reader.read(&mut buffer) {
             let (events, result) = self.decode(&buffer[..length]);
@@ -254,9 +259,9 @@ impl Shared {
         // A reply is discarded if its request was dropped, or never made.
         let (call, reply) = match event {
             Event::Output { id, stream, bytes } => {
-                (self.calls.lock().get(&id).cloned(), Reply::Output(stream, bytes))
+                (self.calls.lock().get(&id).cloned(), AgentReply::Output(stream, bytes))
             }
-            Event::Done { id, result } => (self.calls.lock().remove(&id), Reply::Done(result)),
+            Event::Done { id, result } => (self.calls.lock().remove(&id), AgentReply::Done(result)),
             Event::Hello if self.has_greeted.swap(true, Ordering::Relaxed) => return,
             Event::Hello => return greeting_sender.send(()).unwrap_or(()),
             Event::Journal(entry) => return observer.journal(&entry),
@@ -289,7 +294,7 @@ impl PendingRequest<'_> {
     pub fn next(&self, timeout: Duration) -> Option<AgentReply> {
         match self.replies.recv_timeout(timeout) {
             Err(RecvTimeoutError::Disconnected) => {
-                Some(Reply::Done(Err("the request has ended".into())))
+                Some(AgentReply::Done(Err("the request has ended".into())))
             }
             reply => reply.ok(),
         }

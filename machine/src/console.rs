@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use store_core::{Error, Result};
 
 use crate::drain::SNAPSHOT_TIMEOUT;
-use crate::{Observer, DrainableReader};
+use crate::{DrainableReader, Observer};
 
 /// A handle on the forwarding thread.
 pub(crate) struct Console {

@@ -75,7 +75,8 @@ impl Backend for Containers {
     fn warm_up(&self, _manifest: &Manifest) {}
 
     fn prepare(&self, manifest: &Manifest, _from: Option<&MachineImage>) -> Result<Disks> {
-        let UnpackedRootfs { directory: rootfs, metadata: fixes } = &self.unpacked[&manifest.rootfs];
+        let UnpackedRootfs { directory: rootfs, metadata: fixes } =
+            &self.unpacked[&manifest.rootfs];
         let supervisor = Supervisor::start(&self.program, &self.users)?;
         let cgroup = if manifest.systemd { Some(host::cgroup()?.into()) } else { None };
         supervisor.request(&SupervisorRequest::Mount(ContainerSpec {

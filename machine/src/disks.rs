@@ -4,7 +4,7 @@ use std::fs::File;
 
 use serde_bytes::ByteBuf;
 use store_core::{Context, Result, ScratchDirectory};
-use store_vmimage::{SnapshotWriter, MachineImage};
+use store_vmimage::{MachineImage, SnapshotWriter};
 
 use crate::Machine;
 use crate::container::Supervisor;

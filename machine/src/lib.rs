@@ -16,7 +16,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use agent::{AgentClient, PendingRequest, AgentReply};
+pub use agent::{AgentClient, AgentReply, PendingRequest};
 pub use container::{Containers, UnpackedRootfs, container_host, describe_containers};
 pub use disks::Disks;
 pub use drain::DrainableReader;
@@ -27,7 +27,7 @@ use store_core::{Context, Error, Result};
 use store_vmimage::{MachineImage, Manifest};
 #[cfg(feature = "fuzzing")]
 pub use switch::fuzz_frames;
-pub use switch::{Fault, PacketFilter, InFlight, Packet, MachineId, Switch, SwitchSnapshot};
+pub use switch::{Fault, InFlight, MachineId, Packet, PacketFilter, Switch, SwitchSnapshot};
 
 /// How long a machine may run without its agent before that is a fault. During a normal shutdown,
 /// the agent ends shortly before the machine.

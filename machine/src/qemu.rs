@@ -24,7 +24,7 @@ use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
 use store_core::{Context, Error, Result, ScratchDirectory, Store, StorePath, files};
 use store_fuse::{Exporter, VirtioFs};
-use store_sandbox::{Mount, SandboxRootfs, Sandbox};
+use store_sandbox::{Mount, Sandbox, SandboxRootfs};
 use store_vmimage::{Hardware, MachineImage, Manifest};
 
 pub use self::accelerator::{AcceleratorChoice, describe_kvm};
@@ -127,7 +127,7 @@ impl Qemu {
 
     /// Prepares to run one of the programs in `tools`.
     fn tool(&self, program: &str) -> Sandbox {
-        Sandbox::new(Root::ReadOnly(self.tools.clone()), program)
+        Sandbox::new(SandboxRootfs::ReadOnly(self.tools.clone()), program)
     }
 }
 
@@ -155,7 +155,8 @@ impl Backend for Qemu {
     }
 
     fn launch(&self, launch: LaunchOptions<'_>) -> Result<Box<dyn Machine>> {
-        let LaunchOptions { manifest, disks, from, disk, switch, machine_id: station, observer } = launch;
+        let LaunchOptions { manifest, disks, from, disk, switch, machine_id: station, observer } =
+            launch;
         let Manifest { hardware, boot_image, setup, .. } = manifest;
         let directory = &disks.directory;
         let boot_image =

@@ -25,7 +25,7 @@ use store_core::{Context, Result};
 use self::capture::Capture;
 pub use self::faults::Fault;
 use self::faults::Faults;
-pub use self::packet::{PacketFilter, Packet};
+pub use self::packet::{Packet, PacketFilter};
 use self::port::{Flow, Frame, Outbox};
 pub use self::snapshot::{InFlight, SwitchSnapshot};
 use crate::DrainableReader;

@@ -23,7 +23,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bazel_remote_apis::build::bazel::remote::execution::v2 as api;
-use store_builder::{RemoteJob, RemoteExecutor, RemoteResult, Progress};
+use store_builder::{Progress, RemoteExecutor, RemoteJob, RemoteResult};
 use store_core::{CacheEntry, Context, Error, Result, Store};
 use tonic::{Code, Status};
 
@@ -186,8 +186,12 @@ impl Cluster {
             action_digest: Some(action.digest),
             ..api::ExecuteRequest::default()
         };
-        let response =
-            attempts.operation.execute(&self.connection, request, &attempts.logs, job.cancellation)?;
+        let response = attempts.operation.execute(
+            &self.connection,
+            request,
+            &attempts.logs,
+            job.cancellation,
+        )?;
         if let Some(status) = response.status {
             match Code::from(status.code) {
                 Code::Ok => {}

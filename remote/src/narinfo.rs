@@ -86,7 +86,8 @@ impl NarInfo {
     }
 
     pub(crate) fn to_text(&self) -> String {
-        let ClaimedInfo { path, nar_hash, nar_size, references, content_address, deriver } = &self.claim;
+        let ClaimedInfo { path, nar_hash, nar_size, references, content_address, deriver } =
+            &self.claim;
         let references: Vec<_> = references.iter().map(StorePath::to_basename).collect();
         let fields = [
             ("StorePath", Some(path.to_string())),
@@ -209,7 +210,8 @@ mod tests {
     #[test]
     fn a_content_addressed_object_needs_no_signature_for_its_own_path() {
         let store = TestStore::new();
-        let claim = ClaimedInfo::of(store.info(&store.add_source("source", "text")).unwrap()).unwrap();
+        let claim =
+            ClaimedInfo::of(store.info(&store.add_source("source", "text")).unwrap()).unwrap();
         let mut narinfo = NarInfo::new(claim, "nar/x.nar".into(), "none");
         assert!(narinfo.is_trusted(&[]));
         narinfo.claim.path = StorePath::from_basename(APP.as_bytes()).unwrap();

@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 
 use store_builder::{Activity, Progress, ProgressTask};
 use store_core::{
-    CachedResult, ClaimedInfo, HashAlgorithm, Result, Store, StorePath, hash_bytes, group_topologically, nixbase32,
+    CachedResult, ClaimedInfo, HashAlgorithm, Result, Store, StorePath, group_topologically,
+    hash_bytes, nixbase32,
 };
 
 pub use self::selection::PushOptions;
@@ -111,7 +112,8 @@ impl Uploader<'_> {
     }
 
     fn upload_with_progress(&self, claim: &ClaimedInfo) -> Result<u64> {
-        let task = ProgressTask { activity: Activity::CacheUpload, name: claim.path.name().to_owned() };
+        let task =
+            ProgressTask { activity: Activity::CacheUpload, name: claim.path.name().to_owned() };
         self.progress.queued(&task);
         self.progress.started(&task);
         let size = self.upload_object(claim).map_err(|error| error.during(claim.path.name()));

@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Condvar, Mutex};
-use store_builder::{SubstituteOptions, Progress, Substituter, SubstituteRequest, compression};
+use store_builder::{Progress, SubstituteOptions, SubstituteRequest, Substituter, compression};
 use store_core::{
-    UnpackedNar, CancellationToken, Error, HistoryKey, Outputs, Result, Store, StorePath, transfer,
+    CancellationToken, Error, HistoryKey, Outputs, Result, Store, StorePath, UnpackedNar, transfer,
 };
 
 use crate::cache::BinaryCache;
@@ -60,10 +60,10 @@ enum DownloadFailure<'a> {
 impl Substituter for Substituters {
     fn fetch(&self, request: &SubstituteRequest, options: &SubstituteOptions<'_>) -> bool {
         match request {
-            Wish::Objects { outputs, deriver } => {
+            SubstituteRequest::Objects { outputs, deriver } => {
                 self.fetch_outputs(outputs, deriver.as_ref(), options)
             }
-            Wish::CachedResult(key) => {
+            SubstituteRequest::CachedResult(key) => {
                 !self.store.cache().is_revoked(key)
                     && self.caches.iter().any(|cache| self.fetch_result(cache, key, options))
             }
@@ -114,8 +114,11 @@ impl Substituters {
 
     /// Downloads the closures of `objects`. Fails at the first object whose closure is not available.
     pub fn download_closures(&self, objects: &[StorePath]) -> Result<()> {
-        let options =
-            SubstituteOptions { dry_run: false, cancellation: &CancellationToken::new(), on_download_start: &|| () };
+        let options = SubstituteOptions {
+            dry_run: false,
+            cancellation: &CancellationToken::new(),
+            on_download_start: &|| (),
+        };
         let fetch = |objects: &[StorePath]| {
             let outputs =
                 objects.iter().map(|object| (object.to_basename(), object.clone())).collect();
@@ -135,7 +138,12 @@ impl Substituters {
 
     /// Downloads the result for a cache key from one cache, and its outputs from any. Returns whether that
     /// has succeeded or, in a dry run, would succeed.
-    fn fetch_result(&self, cache: &CacheState, key: &StorePath, options: &SubstituteOptions<'_>) -> bool {
+    fn fetch_result(
+        &self,
+        cache: &CacheState,
+        key: &StorePath,
+        options: &SubstituteOptions<'_>,
+    ) -> bool {
         let Some(signed) = self.query(cache, |cache| cache.result(key)) else { return false };
         if !signed.is_trusted(&self.trusted_keys) {
             self.warn_untrusted(cache, "a result", signed.signatures.first());
@@ -178,7 +186,7 @@ impl Substituters {
         if options.dry_run || objects.is_empty() {
             return Ok(());
         }
-        (options.begin)();
+        (options.on_download_start)();
         let _reservation = self.reserve(&mut objects);
         // The largest download starts first, so that it does not run alone at the end.
         objects.sort_by_key(|object| Reverse(object.narinfo.claim.nar_size));
@@ -405,9 +413,12 @@ mod tests {
     use crate::test_support::{TestStore, store_path};
 
     fn fetch_result(substituters: &Substituters, key: &StorePath) -> bool {
-        let options =
-            SubstituteOptions { dry_run: false, cancellation: &CancellationToken::new(), on_download_start: &|| () };
-        substituters.fetch(&Wish::CachedResult(key.clone()), &options)
+        let options = SubstituteOptions {
+            dry_run: false,
+            cancellation: &CancellationToken::new(),
+            on_download_start: &|| (),
+        };
+        substituters.fetch(&SubstituteRequest::CachedResult(key.clone()), &options)
     }
 
     #[test]

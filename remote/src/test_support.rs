@@ -8,7 +8,9 @@ use data_encoding::BASE64;
 use parking_lot::Mutex;
 use ring::signature::{Ed25519KeyPair, KeyPair};
 use store_builder::{Progress, ProgressTask};
-use store_core::{ClaimedInfo, HashedFiles, Store, StorePath, TextObject, build_text_path, files, transfer};
+use store_core::{
+    ClaimedInfo, HashedFiles, Store, StorePath, TextObject, build_text_path, files, transfer,
+};
 use tempfile::TempDir;
 
 use crate::keys::random_token;

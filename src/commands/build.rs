@@ -123,7 +123,11 @@ fn link_and_print_outputs(
 }
 
 /// Carries out `--debug`, which opens a shell for the first failed build, and `--keep-failed`.
-fn examine_failed_builds(store: &Store, arguments: &BuildArguments, report: RealiseReport) -> Result {
+fn examine_failed_builds(
+    store: &Store,
+    arguments: &BuildArguments,
+    report: RealiseReport,
+) -> Result {
     let mut should_open_shell = arguments.debug;
     for failure in report.failures {
         let Some(sandbox) = failure.failed_build else { continue };

@@ -52,7 +52,11 @@ pub(crate) fn run(arguments: &ExportArguments, settings: GlobalSettings) -> Resu
         print_json(&json!({ "file": output.to_string_lossy(), "objects": count, "bytes": bytes }))?;
     } else {
         let objects = terminal::pluralise(count, "object");
-        terminal::print(format!("wrote {objects} to {} ({})", output.display(), format_size(bytes)))?;
+        terminal::print(format!(
+            "wrote {objects} to {} ({})",
+            output.display(),
+            format_size(bytes)
+        ))?;
     }
     Ok(())
 }

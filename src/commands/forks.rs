@@ -81,8 +81,11 @@ pub(crate) fn run(arguments: &ForksArguments, settings: GlobalSettings) -> Resul
     terminal::disable_status_line();
     arguments.machines.apply_to(&mut session);
     session.variants = arguments.variants.to_variants();
-    session.test_settings.forks =
-        Some(Arc::new(ForkServerSettings { listener, directory: scratch.path().to_owned(), on_ready }));
+    session.test_settings.forks = Some(Arc::new(ForkServerSettings {
+        listener,
+        directory: scratch.path().to_owned(),
+        on_ready,
+    }));
 
     let evaluation = session.evaluate(&expression)?;
     let [spec] = evaluation.values[..] else {

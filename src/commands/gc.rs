@@ -3,7 +3,7 @@
 
 use serde_json::json;
 use store_builder::format_size;
-use store_core::{GarbageCollector, GcOptions, GcRoots, GcSummary, GcRoot, Store};
+use store_core::{GarbageCollector, GcOptions, GcRoot, GcRoots, GcSummary, Store};
 
 use crate::error::Result;
 use crate::flags::amounts::ByteSize;
@@ -93,8 +93,8 @@ fn print_roots(store: &Store, as_json: bool) -> Result {
 
 fn describe_holder(holder: &GcRoot) -> String {
     match holder {
-        Holder::Link(link) => link.display().to_string(),
-        Holder::Command => "a running store command".into(),
-        Holder::Process(id) => format!("process {id}"),
+        GcRoot::Link(link) => link.display().to_string(),
+        GcRoot::Command => "a running store command".into(),
+        GcRoot::Process(id) => format!("process {id}"),
     }
 }

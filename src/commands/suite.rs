@@ -11,7 +11,10 @@ use indicatif::ProgressBar;
 use parking_lot::Mutex;
 use store_core::{Context, ErrorCategory, StorePath, files};
 use store_eval_host::{Evaluation, Expression, HostServices, enclosing_repository};
-use store_suite::{SuiteObserver, TableFormat, CoverageGoal, TestLimits, SuiteOptions, ReductionStrategy, SuiteResults};
+use store_suite::{
+    CoverageGoal, ReductionStrategy, SuiteObserver, SuiteOptions, SuiteResults, TableFormat,
+    TestLimits,
+};
 
 use crate::error::{CommandError, Result};
 use crate::flags::amounts::{ByteSize, parse_jobs};
@@ -157,10 +160,10 @@ fn build_compiler(settings: GlobalSettings) -> Result<(Evaluation, StorePath)> {
 /// Converts a value of `--reduction` that clap has already validated.
 fn parse_reduction(name: String) -> ReductionStrategy {
     match name.to_ascii_uppercase().as_str() {
-        "NONE" => Reduction::None,
-        "DIFF" => Reduction::Diff,
-        "SMALLEST" => Reduction::Smallest,
-        _ => Reduction::ByOrder,
+        "NONE" => ReductionStrategy::None,
+        "DIFF" => ReductionStrategy::Diff,
+        "SMALLEST" => ReductionStrategy::Smallest,
+        _ => ReductionStrategy::ByOrder,
     }
 }
 
@@ -173,11 +176,12 @@ impl SuiteArguments {
         };
         let program = resolve(&self.file)?;
         resolve(&self.test_suite)?;
-        let goal = match self.goal.as_deref().map_or(Ok(Goal::Branches), CoverageGoal::read)? {
-            // What gcov calls a branch is the outcome of one condition.
-            Goal::Branches if self.use_gcov => Goal::Conditions,
-            goal => goal,
-        };
+        let goal =
+            match self.goal.as_deref().map_or(Ok(CoverageGoal::Branches), CoverageGoal::read)? {
+                // What gcov calls a branch is the outcome of one condition.
+                CoverageGoal::Branches if self.use_gcov => CoverageGoal::Conditions,
+                goal => goal,
+            };
         let program_directory = program.parent().unwrap_or(&program);
         let host_cores = core_count();
         let cores_per_test = self.cpu_cores.get();
@@ -199,7 +203,7 @@ impl SuiteArguments {
             stops_on_success: !self.no_stop_on_success,
             rerun: self.rerun,
             output: self.output.clone(),
-            format: if self.results_format == "csv" { Format::Csv } else { Format::Json },
+            format: if self.results_format == "csv" { TableFormat::Csv } else { TableFormat::Json },
             reports_individual_coverage: !self.no_individual_test_coverage && !self.use_gcov,
             reduction: self.reduction,
             reduced_suite: self.reduction_output.clone(),

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use store_builder::{Builder, WorkerRequest, Progress, ProgressTask, sandbox_error};
+use store_builder::{Builder, Progress, ProgressTask, WorkerRequest, sandbox_error};
 use store_core::{CancellationToken, ErrorCategory, Store};
-use store_packages::{PackageSources, PackageSettings};
+use store_packages::{PackageSettings, PackageSources};
 
 use crate::error::{CommandError, Result};
 use crate::interrupt::{self, GracefulShutdown};
@@ -38,7 +38,8 @@ fn new_builder(store: &Arc<Store>, job: &WorkerRequest) -> store_core::Result<Bu
         offline: true,
         pin_in_memory: true,
     };
-    let debian = Arc::new(PackageSources::new(store.clone(), debian_settings, Arc::new(WorkerProgress)));
+    let debian =
+        Arc::new(PackageSources::new(store.clone(), debian_settings, Arc::new(WorkerProgress)));
     let mut builder = store_packages::new_builder(store.clone(), debian, Arc::new(WorkerProgress));
     // Only a test comes with settings.
     if let Some(client_settings) = &job.settings {

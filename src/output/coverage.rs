@@ -17,6 +17,9 @@ pub(crate) fn print_warnings(summary: &CoverageSummary) {
 /// path by which the user reaches the result that contains the report.
 pub(crate) fn summary_lines(summary: &CoverageSummary, result: &Path) -> Vec<String> {
     let mut lines: Vec<_> = summary.table().iter().map(|line| terminal::sanitise(line)).collect();
-    lines.push(format!("annotated sources: {}", result.join(COVERAGE_DIRECTORY).join("index.html").display()));
+    lines.push(format!(
+        "annotated sources: {}",
+        result.join(COVERAGE_DIRECTORY).join("index.html").display()
+    ));
     lines
 }

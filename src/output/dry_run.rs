@@ -1,7 +1,7 @@
 //! Prints the work that `--dry-run` has found to be necessary.
 
 use serde_json::json;
-use store_builder::{Activity, SkippedWork, RealiseReport, format_size};
+use store_builder::{Activity, RealiseReport, SkippedWork, format_size};
 use store_core::{Result, Store};
 use store_eval_host::{name_with_variants, variants_of};
 
@@ -9,10 +9,14 @@ use super::print_json;
 use crate::terminal;
 
 /// Prints the downloads, builds and tests that the builder's `report` lists as planned.
-pub(crate) fn print_planned_work(store: &Store, report: &RealiseReport, as_json: bool) -> Result<()> {
+pub(crate) fn print_planned_work(
+    store: &Store,
+    report: &RealiseReport,
+    as_json: bool,
+) -> Result<()> {
     if as_json {
-        let items =
-            report.skipped.iter().map(|SkippedWork { derivation, task, is_certain: is_sure, reasons }| {
+        let items = report.skipped.iter().map(
+            |SkippedWork { derivation, task, is_certain: is_sure, reasons }| {
                 json!({
                     "drvPath": derivation.to_string(),
                     "name": task.name,
@@ -21,7 +25,8 @@ pub(crate) fn print_planned_work(store: &Store, report: &RealiseReport, as_json:
                     "certain": is_sure,
                     "reasons": reasons,
                 })
-            });
+            },
+        );
         return print_json(&items.collect());
     }
 
@@ -40,8 +45,10 @@ pub(crate) fn print_planned_work(store: &Store, report: &RealiseReport, as_json:
     }
     if !package_sizes.is_empty() {
         let packages = terminal::pluralise(package_sizes.len(), "Debian package");
-        lines
-            .insert(0, format!("would download {packages} ({})", format_size(package_sizes.iter().sum())));
+        lines.insert(
+            0,
+            format!("would download {packages} ({})", format_size(package_sizes.iter().sum())),
+        );
     }
     if lines.is_empty() && report.failures.is_empty() {
         terminal::eprint("nothing to do");

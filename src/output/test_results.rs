@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 use store_core::{Error, GcRoots, Result, Store, StorePath};
-use store_driver::{TestOutcome, TestReport, RepeatCounts, CombinedReport};
+use store_driver::{CombinedReport, RepeatCounts, TestOutcome, TestReport};
 use store_eval_host::{Evaluation, SpecTest, current_directory, is_test_failure};
 
 use super::{coverage, print_json};
@@ -170,7 +170,7 @@ impl<'a> TestResults<'a> {
             None => {
                 let mut verdict = format!("{outcome} in {:.1} s", report.seconds);
                 let passed =
-                    report.cases.iter().filter(|case| case.outcome == Outcome::Passed).count();
+                    report.cases.iter().filter(|case| case.outcome == TestOutcome::Passed).count();
                 if passed < report.cases.len() {
                     verdict += &format!(" ({passed} of {} cases passed)", report.cases.len());
                 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use store_core::Error;
-use store_eval::{ValueKind, NixValue};
+use store_eval::{NixValue, ValueKind};
 use store_eval_host::{AutoArguments, EvalMode, Evaluation, Expression, current_directory};
 
 use super::input::{self, ReplInput, ScopeChange};
@@ -90,7 +90,7 @@ impl<'a> ReplScope<'a> {
             ReplInput::Type(code) => self.type_name(self.evaluate(code)?)?.into(),
             ReplInput::Print(code) => {
                 let value = self.evaluate(code)?;
-                if evaluator.kind(value)? == Kind::String {
+                if evaluator.kind(value)? == ValueKind::String {
                     evaluator.print_raw(value)?
                 } else {
                     evaluator.print_shallow(value, usize::MAX, usize::MAX)?
@@ -190,16 +190,16 @@ impl<'a> ReplScope<'a> {
     fn type_name(&self, value: NixValue) -> Result<&'static str> {
         let evaluator = &self.evaluation.evaluator;
         Ok(match evaluator.kind(value)? {
-            Kind::Null => "null",
-            Kind::Bool => "a Boolean",
-            Kind::Int => "an integer",
-            Kind::Float => "a float",
-            Kind::String => "a string",
-            Kind::Path => "a path",
-            Kind::List => "a list",
-            Kind::Set if evaluator.is_derivation(value)? => "a derivation",
-            Kind::Set => "a set",
-            Kind::Function => "a function",
+            ValueKind::Null => "null",
+            ValueKind::Bool => "a Boolean",
+            ValueKind::Int => "an integer",
+            ValueKind::Float => "a float",
+            ValueKind::String => "a string",
+            ValueKind::Path => "a path",
+            ValueKind::List => "a list",
+            ValueKind::Set if evaluator.is_derivation(value)? => "a derivation",
+            ValueKind::Set => "a set",
+            ValueKind::Function => "a function",
         })
     }
 

@@ -14,8 +14,8 @@ use crate::record::StagedObject;
 use crate::registration::register;
 use crate::source::{flat_file_path, modified_while_reading_error};
 use crate::{
-    CAHash, Context, DeferredObjects, Error, HashAlgorithm, FileListing, NixHash, ObjectInfo, Result,
-    HashedFiles, Store, StorePath, TextObject, build_ca_path, files, hash_file,
+    CAHash, Context, DeferredObjects, Error, FileListing, HashAlgorithm, HashedFiles, NixHash,
+    ObjectInfo, Result, Store, StorePath, TextObject, build_ca_path, files, hash_file,
 };
 
 impl Store {
@@ -48,7 +48,10 @@ impl Store {
             let location = draft.complete(&source)?;
             let address = CAHash::Nar(source.nar_hash.clone());
             let info = ObjectInfo::new(path.clone(), &source, Some(&address));
-            register(self, vec![StagedObject { info, contents: HashedFiles { location, ..source } }])?;
+            register(
+                self,
+                vec![StagedObject { info, contents: HashedFiles { location, ..source } }],
+            )?;
         }
         Ok(path)
     }

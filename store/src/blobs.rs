@@ -16,7 +16,7 @@ use rayon::prelude::*;
 use crate::files::{self, ShortPath};
 use crate::layout::BLOBS;
 use crate::process_directory::ProcessDirectory;
-use crate::{Context, Digest, EntryKind, Result, HashedFiles, Tree};
+use crate::{Context, Digest, EntryKind, HashedFiles, Result, Tree};
 
 /// The `blobs/` directory of a store.
 ///
@@ -112,11 +112,11 @@ impl BlobStore {
         (0..tree.count()).into_par_iter().with_min_len(256).try_for_each(|position| {
             let mode = match tree.entry(position).kind {
                 // `deduplicate` has sealed the files that are not empty.
-                Kind::File { size: 1.., .. } => return Ok(()),
-                Kind::File { executable, .. } => Some(file_mode(executable)),
-                Kind::Directory(_) if position == Tree::TOP => Some(0o755),
-                Kind::Directory(_) => Some(0o555),
-                Kind::Symlink(_) => None,
+                EntryKind::File { size: 1.., .. } => return Ok(()),
+                EntryKind::File { executable, .. } => Some(file_mode(executable)),
+                EntryKind::Directory(_) if position == Tree::TOP => Some(0o755),
+                EntryKind::Directory(_) => Some(0o555),
+                EntryKind::Symlink(_) => None,
             };
             let path = tree.locate(location, position)?;
             if let Some(mode) = mode {
@@ -222,7 +222,7 @@ impl Blob {
     /// Returns the blob of a tree entry, or `None` unless the entry is a file that is not empty.
     pub(crate) fn of(kind: &EntryKind) -> Option<Self> {
         match *kind {
-            Kind::File { size: size @ 1.., executable, digest } => {
+            EntryKind::File { size: size @ 1.., executable, digest } => {
                 Some(Self { digest, executable, size })
             }
             _ => None,

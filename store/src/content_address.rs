@@ -8,8 +8,8 @@ use bstr::ByteSlice;
 use crate::references::{HASH_LENGTH, hash_part};
 use crate::rewrite::Rewriter;
 use crate::{
-    CAHash, ContentAddressMethod, Error, HashAlgorithm, Hasher, EntryKind, NixHash, ObjectInfo, Result,
-    HashedFiles, StorePath, Tree, build_ca_path, files, hash_file, nar,
+    CAHash, ContentAddressMethod, EntryKind, Error, HashAlgorithm, HashedFiles, Hasher, NixHash,
+    ObjectInfo, Result, StorePath, Tree, build_ca_path, files, hash_file, nar,
 };
 
 /// Hashes `contents` for a content address.
@@ -23,7 +23,7 @@ pub(crate) fn content_hash(
     self_reference: Option<&StorePath>,
 ) -> Result<NixHash> {
     let is_plain_file =
-        matches!(contents.tree.entry(Tree::TOP).kind, Kind::File { executable: false, .. });
+        matches!(contents.tree.entry(Tree::TOP).kind, EntryKind::File { executable: false, .. });
     match method {
         ContentAddressMethod::Nar => nar_hash(contents, algorithm, self_reference),
         ContentAddressMethod::Git => Err(Error::input("outputHashMode \"git\" is not supported")),

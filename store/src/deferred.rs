@@ -15,8 +15,8 @@ use crate::registration::register;
 use crate::source::flat_file_path;
 use crate::store::DeferredObject;
 use crate::{
-    CAHash, Context, Digest, HashAlgorithm, EntryKind, FileListing, ObjectInfo, Result, ScratchDirectory, HashedFiles,
-    Store, StorePath, TextObject, Tree, hash_file,
+    CAHash, Context, Digest, EntryKind, FileListing, HashAlgorithm, HashedFiles, ObjectInfo,
+    Result, ScratchDirectory, Store, StorePath, TextObject, Tree, hash_file,
 };
 
 /// The name of an object's copy inside its scratch directory.
@@ -51,7 +51,7 @@ impl<'a> DeferredObjects<'a> {
     pub fn add_file(&self, name: &str, file: &Path) -> Result<StorePath> {
         let hash = hash_file(file, HashAlgorithm::Sha256)?;
         let size = file.metadata().path_context("read", file)?.len();
-        let kind = Kind::File { size, executable: false, digest: Digest::default() };
+        let kind = EntryKind::File { size, executable: false, digest: Digest::default() };
         let contents = HashedFiles::hash(file, Tree::build(kind, |_| Ok(Vec::new()))?)?;
         let path = flat_file_path(name, &hash)?;
         let info = ObjectInfo::new(path, &contents, Some(&CAHash::Flat(hash)));

@@ -77,20 +77,23 @@ impl Derivation {
     /// Returns the path of an output, if it is known before the build.
     pub fn output_path(&self, output: &str) -> Result<Option<StorePath>> {
         match self.outputs.get(output) {
-            Some(Output::InputAddressed(path)) => Ok(Some(path.clone())),
-            Some(Output::Fixed(hash)) => {
+            Some(DerivationOutput::InputAddressed(path)) => Ok(Some(path.clone())),
+            Some(DerivationOutput::Fixed(hash)) => {
                 let name = output_path_name(&self.name, output).map_err(Error::input)?;
                 build_ca_path(&name, hash, [], false).map(Some).map_err(Error::input)
             }
-            Some(Output::Deferred | Output::Floating(..)) => Ok(None),
+            Some(DerivationOutput::Deferred | DerivationOutput::Floating(..)) => Ok(None),
             None => Err(Error::input(format!("'{}' has no output '{output}'", self.name))),
         }
     }
 
     /// Computes Nix's `hashDerivationModulo`. `hash_input` returns the same for an input
     /// derivation.
-    pub fn hash_modulo(&self, hash_input: impl FnMut(&StorePath) -> Result<HashModulo>) -> Result<HashModulo> {
-        if let Some(Output::Fixed(address)) = self.outputs.get("out")
+    pub fn hash_modulo(
+        &self,
+        hash_input: impl FnMut(&StorePath) -> Result<HashModulo>,
+    ) -> Result<HashModulo> {
+        if let Some(DerivationOutput::Fixed(address)) = self.outputs.get("out")
             && let Ok(Some(path)) = self.output_path("out")
         {
             let hash = address.hash();
@@ -108,7 +111,8 @@ impl Derivation {
         &mut self,
         hash_input: impl FnMut(&StorePath) -> Result<HashModulo>,
     ) -> Result<()> {
-        let deferred = self.outputs.iter().filter(|(_, output)| **output == Output::Deferred);
+        let deferred =
+            self.outputs.iter().filter(|(_, output)| **output == DerivationOutput::Deferred);
         let names: Vec<String> = deferred.map(|(name, _)| name.clone()).collect();
         if names.is_empty() {
             return Ok(());
@@ -122,7 +126,7 @@ impl Derivation {
                 let path = build_output_path(modulo.hash.into(), &name, &self.name)
                     .map_err(Error::input)?;
                 self.env.insert(name.as_str().into(), path.to_absolute_path().into());
-                self.outputs.insert(name, Output::InputAddressed(path));
+                self.outputs.insert(name, DerivationOutput::InputAddressed(path));
             }
         }
         Ok(())
@@ -170,7 +174,7 @@ impl Derivation {
         mut hash_input: impl FnMut(&StorePath) -> Result<HashModulo>,
     ) -> Result<HashModulo> {
         let mut deferred =
-            self.outputs.values().any(|output| matches!(output, Output::Floating(..)));
+            self.outputs.values().any(|output| matches!(output, DerivationOutput::Floating(..)));
         let mut inputs = Vec::with_capacity(self.input_derivations.len());
         for (path, outputs) in &self.input_derivations {
             let modulo = hash_input(path)?;

@@ -31,7 +31,8 @@ impl Tree {
             let new_kind = &new.entry(new_position).kind;
             if !old_kind.is_directory() || !new_kind.is_directory() {
                 if old_kind != new_kind {
-                    let change = Change::Changed { old: old_kind.clone(), new: new_kind.clone() };
+                    let change =
+                        EntryChange::Changed { old: old_kind.clone(), new: new_kind.clone() };
                     differences.push(TreeDifference { path: self.path(old_position), change });
                 }
                 continue;
@@ -40,13 +41,16 @@ impl Tree {
                 if let Some(new_child) = new.child(new_position, &self.entry(child).name) {
                     pending.push((child, new_child));
                 } else {
-                    differences
-                        .push(TreeDifference { path: self.path(child), change: Change::Removed });
+                    differences.push(TreeDifference {
+                        path: self.path(child),
+                        change: EntryChange::Removed,
+                    });
                 }
             }
             for child in new.children(new_position) {
                 if self.child(old_position, &new.entry(child).name).is_none() {
-                    differences.push(TreeDifference { path: new.path(child), change: Change::Added });
+                    differences
+                        .push(TreeDifference { path: new.path(child), change: EntryChange::Added });
                 }
             }
         }
@@ -62,9 +66,9 @@ impl TreeDifference {
         let mut clauses = Vec::new();
         for Self { path, change } in differences.iter().take(MAX_SHOWN) {
             let verb = match change {
-                Change::Added => "was added",
-                Change::Removed => "was removed",
-                Change::Changed { .. } => "changed",
+                EntryChange::Added => "was added",
+                EntryChange::Removed => "was removed",
+                EntryChange::Changed { .. } => "changed",
             };
             let name = path.to_string_lossy();
             let subject = if name.is_empty() { "its contents" } else { &name };
@@ -83,7 +87,8 @@ mod tests {
 
     /// Builds a directory of symlinks from their names and targets.
     fn symlinks(links: &[(&str, &str)]) -> Tree {
-        let entry = |&(name, target): &(&str, &str)| (name.into(), Kind::Symlink(target.into()));
+        let entry =
+            |&(name, target): &(&str, &str)| (name.into(), EntryKind::Symlink(target.into()));
         Tree::build(EntryKind::DIRECTORY, |_| Ok(links.iter().map(entry).collect())).unwrap()
     }
 

@@ -13,7 +13,7 @@ use std::thread;
 
 use crate::blobs::Blob;
 use crate::source::modified_while_reading_error;
-use crate::{Context, Digest, EntryKind, FileListing, Result, HashedFiles, Store, Tree, files};
+use crate::{Context, Digest, EntryKind, FileListing, HashedFiles, Result, Store, Tree, files};
 
 /// A smaller tree is hashed without a writer thread, which would cost more time than it saves.
 const MIN_ENTRIES_FOR_WRITER_THREAD: u32 = 64;

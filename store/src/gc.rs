@@ -19,7 +19,7 @@ use std::collections::HashMap;
 
 use self::caches::CacheItem;
 use self::inventory::Inventory;
-pub use self::roots::{GcRoots, GcRoot};
+pub use self::roots::{GcRoot, GcRoots};
 use crate::registration::unregister;
 use crate::store::damaged_object_error;
 use crate::{Result, Store, StorePath};

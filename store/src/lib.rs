@@ -61,25 +61,27 @@ pub use cache::{
 };
 pub use cancellation::{CancelCallback, CancellationToken};
 pub use deferred::DeferredObjects;
-pub use derivation::{Derivation, HashModulo, DerivationOutput, Outputs, own_placeholder, upstream_placeholder};
+pub use derivation::{
+    Derivation, DerivationOutput, HashModulo, Outputs, own_placeholder, upstream_placeholder,
+};
 pub use difference::{EntryChange, TreeDifference};
 pub use error::{Context, Error, ErrorCategory, ErrorKind, Result};
-pub use gc::{GarbageCollector, GcOptions, GcRoots, GcSummary, GcRoot};
+pub use gc::{GarbageCollector, GcOptions, GcRoot, GcRoots, GcSummary};
 pub use hasher::Hasher;
 pub use ignored::{IgnoredFiles, IgnoredFilesTable};
 pub use nix_derivation::store_path::{STORE_DIR, build_ca_path, build_text_path, output_path_name};
 pub use nix_derivation::{
     CAHash, ContentAddressMethod, HashAlgorithm, NixHash, StorePath, hash_bytes, nixbase32,
 };
-pub use output::{FinishedBuild, CompressedReferences};
+pub use output::{CompressedReferences, FinishedBuild};
 pub use process_directory::ScratchDirectory;
 pub use record::ObjectInfo;
 pub use references::{ReferenceScanner, find_mentions};
 pub use repair::{LostObject, Repair};
-pub use rootfs::{FileAttributes, RootfsLayer, Rootfs};
-pub use source::{FileType, EntryFilter, FileListing, HashedFiles, hash_file};
+pub use rootfs::{FileAttributes, Rootfs, RootfsLayer};
+pub use source::{EntryFilter, FileListing, FileType, HashedFiles, hash_file};
 pub use store::Store;
 pub use text::TextObject;
-pub use transfer::{UnpackedNar, ClaimedInfo, ImportSummary, group_topologically};
-pub use tree::{Digest, TreeEntry, EntryKind, Tree};
+pub use transfer::{ClaimedInfo, ImportSummary, UnpackedNar, group_topologically};
+pub use tree::{Digest, EntryKind, Tree, TreeEntry};
 pub use verify::{DamagedObject, Verifier};

@@ -58,9 +58,9 @@ fn start_node(
 ) -> Result<()> {
     write_strings(sink, &[b"(", b"type"]);
     match &tree.entry(position).kind {
-        Kind::Directory(_) => write_strings(sink, &[b"directory"]),
-        Kind::Symlink(target) => write_strings(sink, &[b"symlink", b"target", target]),
-        Kind::File { size, executable, .. } => {
+        EntryKind::Directory(_) => write_strings(sink, &[b"directory"]),
+        EntryKind::Symlink(target) => write_strings(sink, &[b"symlink", b"target", target]),
+        EntryKind::File { size, executable, .. } => {
             write_strings(sink, &[b"regular"]);
             if *executable {
                 write_strings(sink, &[b"executable", b""]);

@@ -13,8 +13,8 @@ use crate::references::{ReferenceScanner, hash_part};
 use crate::registration::register;
 use crate::rewrite::rewrite_tree;
 use crate::{
-    CAHash, Context, Derivation, Error, ErrorCategory, ErrorKind, FileListing, ObjectInfo, DerivationOutput,
-    Outputs, Result, HashedFiles, Store, StorePath, build_ca_path,
+    CAHash, Context, Derivation, DerivationOutput, Error, ErrorCategory, ErrorKind, FileListing,
+    HashedFiles, ObjectInfo, Outputs, Result, Store, StorePath, build_ca_path,
 };
 
 /// A build that has succeeded, and whose outputs are not in the store yet.
@@ -107,8 +107,8 @@ impl FinishedBuild<'_> {
             };
             let scanned = pending.remove(build_path).expect("the output was just found");
             let output = match &self.derivation.outputs[scanned.name] {
-                Output::Floating(..) if self.keeps_paths => {
-                    &Output::InputAddressed(build_path.clone())
+                DerivationOutput::Floating(..) if self.keeps_paths => {
+                    &DerivationOutput::InputAddressed(build_path.clone())
                 }
                 output => output,
             };
@@ -155,7 +155,8 @@ impl FinishedBuild<'_> {
             listing.copy_to(&copy)?;
             listing = FileListing::new(&copy, None)?;
         }
-        let mut scanner = ReferenceScanner::new(self.possible_references.iter().chain(self.outputs.values()));
+        let mut scanner =
+            ReferenceScanner::new(self.possible_references.iter().chain(self.outputs.values()));
         let contents =
             listing.read_observed(&mut |bytes| scanner.feed(bytes)).map_err(as_build_failure)?;
         let mut references = scanner.finish();
@@ -196,12 +197,14 @@ fn finalise(
         references.insert(final_reference.clone());
     }
     let (path, address) = match output {
-        Output::InputAddressed(_) | Output::Deferred => (build_path.clone(), None),
-        Output::Fixed(expected) => {
+        DerivationOutput::InputAddressed(_) | DerivationOutput::Deferred => {
+            (build_path.clone(), None)
+        }
+        DerivationOutput::Fixed(expected) => {
             check_fixed_output(&contents, &scanned.references, expected)?;
             (build_path.clone(), Some(expected.clone()))
         }
-        Output::Floating(method, algorithm) => {
+        DerivationOutput::Floating(method, algorithm) => {
             let self_reference = refers_to_itself.then_some(build_path);
             let hash = content_hash(&contents, *method, *algorithm, self_reference)?;
             let address = CAHash::from_parts(*method, *algorithm, hash.digest_as_bytes())
@@ -242,7 +245,11 @@ fn check_fixed_output(
 }
 
 /// Replaces every mention of `from` in the files with `to`, and hashes the files again.
-fn rewrite_mentions(contents: HashedFiles, from: &StorePath, to: &StorePath) -> Result<HashedFiles> {
+fn rewrite_mentions(
+    contents: HashedFiles,
+    from: &StorePath,
+    to: &StorePath,
+) -> Result<HashedFiles> {
     if from == to {
         return Ok(contents);
     }

@@ -53,7 +53,8 @@ impl ProcessDirectory {
     pub(crate) fn create(store_directory: &Path, locks: &StoreLocks) -> Result<Self> {
         let parent = store_directory.join(PROCESSES);
         let created = tempfile::Builder::new().prefix("").tempdir_in(&parent);
-        let directory = ScratchDirectory(created.path_context("create a directory in", &parent)?.keep());
+        let directory =
+            ScratchDirectory(created.path_context("create a directory in", &parent)?.keep());
         let path = directory.path();
         files::set_mode(path, 0o700)?;
         let lock = File::open(path).path_context("open", path)?;
@@ -75,8 +76,10 @@ impl ProcessDirectory {
             if let Ok(lock) = File::open(entry.path())
                 && lock.try_lock().is_ok()
             {
-                abandoned
-                    .push(AbandonedDirectory { _directory: ScratchDirectory(entry.path()), _lock: lock });
+                abandoned.push(AbandonedDirectory {
+                    _directory: ScratchDirectory(entry.path()),
+                    _lock: lock,
+                });
             }
         }
         Ok(abandoned)

@@ -86,14 +86,14 @@ pub fn find_mentions(
         // The slash keeps a match from spanning the name and what follows it.
         scanner.feed(b"/");
         match &entry.kind {
-            Kind::Symlink(target) => scanner.feed(target),
-            Kind::File { .. } => {
+            EntryKind::Symlink(target) => scanner.feed(target),
+            EntryKind::File { .. } => {
                 files::read_chunks(&tree.locate(&location, position)?, |chunk| {
                     scanner.feed(chunk);
                     Ok(())
                 })?;
             }
-            Kind::Directory(_) => {}
+            EntryKind::Directory(_) => {}
         }
         if !scanner.finish().is_empty() {
             mentions.push(tree.path(position));

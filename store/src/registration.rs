@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use crate::commit_queue::SealedObject;
 use crate::layout::{OBJECTS, RECORDS};
 use crate::record::{self, StagedObject};
-use crate::{Context, Error, EntryKind, Result, HashedFiles, Store, StorePath, Tree, files};
+use crate::{Context, EntryKind, Error, HashedFiles, Result, Store, StorePath, Tree, files};
 
 /// With more entries than this, syncing the whole file system is faster than syncing each entry.
 const MAX_INDIVIDUAL_SYNCS: usize = 64;
@@ -76,7 +76,7 @@ fn make_durable(store: &Store, objects: &[SealedObject]) -> Result<()> {
         paths.push(sealed.record_file.clone().into());
         let HashedFiles { tree, location, .. } = &sealed.object.contents;
         for (position, entry) in (0..).zip(tree.entries()) {
-            if !matches!(entry.kind, Kind::Symlink(_)) {
+            if !matches!(entry.kind, EntryKind::Symlink(_)) {
                 paths.push(tree.locate(location, position)?);
             }
         }
@@ -115,7 +115,11 @@ fn commit(store: &Store, objects: &[&SealedObject]) -> Result<()> {
 }
 
 /// Renames sealed `contents` to the location of `path`, replacing whatever is there.
-pub(crate) fn move_into_store(store: &Store, contents: &HashedFiles, path: &StorePath) -> Result<()> {
+pub(crate) fn move_into_store(
+    store: &Store,
+    contents: &HashedFiles,
+    path: &StorePath,
+) -> Result<()> {
     let target = store.real_path(path);
     files::remove(&target)?;
     fs::rename(&contents.location, &target).path_context("create", &target)?;

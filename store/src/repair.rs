@@ -13,8 +13,9 @@ use crate::content_address::{address_matches_path, content_hash, info_matches_co
 use crate::record::{self, StagedObject};
 use crate::registration::{discard_rootfs_copies, move_into_store, unregister};
 use crate::{
-    CAHash, ContentAddressMethod, Context, DamagedObject, HashAlgorithm, FileListing, ObjectInfo, Result,
-    ReferenceScanner, HashedFiles, Store, StorePath, Tree, Verifier, files, output_path_name,
+    CAHash, ContentAddressMethod, Context, DamagedObject, FileListing, HashAlgorithm, HashedFiles,
+    ObjectInfo, ReferenceScanner, Result, Store, StorePath, Tree, Verifier, files,
+    output_path_name,
 };
 
 /// A repair in progress. Between [`Self::start`] and [`Self::finish`], objects may refer to lost

@@ -58,8 +58,8 @@ pub(crate) fn rewrite_tree(top: &Path, tree: &Tree, from: &HashPart, to: &HashPa
         let entry = tree.entry(position);
         let path = tree.locate(top, position)?;
         match &entry.kind {
-            Kind::File { .. } => rewrite_file(&path, Rewriter::new(from, to))?,
-            Kind::Symlink(target) if target.contains_str(from) => {
+            EntryKind::File { .. } => rewrite_file(&path, Rewriter::new(from, to))?,
+            EntryKind::Symlink(target) if target.contains_str(from) => {
                 let target = target.replace(from, to);
                 fs::remove_file(&*path).path_context("rewrite", &path)?;
                 std::os::unix::fs::symlink(OsStr::from_bytes(&target), &*path)

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
-use crate::{Context, Error, EntryKind, Result, Store, StorePath, Tree, files};
+use crate::{Context, EntryKind, Error, Result, Store, StorePath, Tree, files};
 
 /// The first line of a table. The rest is a [`RootfsLayer`] in postcard.
 const TABLE_HEADER: &[u8] = b"store root table 1\n";
@@ -94,7 +94,7 @@ impl Rootfs {
         let entries = (0..self.tree.count()).zip(&self.attributes).map(|(position, attributes)| {
             // The positions of a directory's children must not count when two trees are compared.
             let kind = match &self.tree.entry(position).kind {
-                Kind::Directory(_) => EntryKind::DIRECTORY,
+                EntryKind::Directory(_) => EntryKind::DIRECTORY,
                 kind => kind.clone(),
             };
             (path_bytes(self.tree.path(position)), (kind, attributes.clone()))
@@ -107,9 +107,9 @@ impl FileAttributes {
     /// Returns the attributes that most entries of this kind have on Debian.
     pub fn default_for(kind: &EntryKind) -> Self {
         let mode = match kind {
-            Kind::File { executable: false, .. } => 0o644,
-            Kind::File { .. } | Kind::Directory(_) => 0o755,
-            Kind::Symlink(_) => 0o777,
+            EntryKind::File { executable: false, .. } => 0o644,
+            EntryKind::File { .. } | EntryKind::Directory(_) => 0o755,
+            EntryKind::Symlink(_) => 0o777,
         };
         Self { mode, uid: 0, gid: 0, capability: None, hard_link: None }
     }
@@ -176,11 +176,13 @@ impl RootfsLayer {
     /// Applies this table to a fixed layer that has a file `a` and a directory `b`.
     #[cfg(feature = "fuzzing")]
     pub(crate) fn apply_to_sample(&self) -> Result<Rootfs> {
-        let file = Kind::File { size: 0, executable: false, digest: crate::Digest::default() };
+        let file = EntryKind::File { size: 0, executable: false, digest: crate::Digest::default() };
         let object_tree = Tree::build(EntryKind::DIRECTORY, |directory| {
             Ok(match directory.to_str() {
                 Some("") => vec![("tree".into(), EntryKind::DIRECTORY)],
-                Some("tree") => vec![("a".into(), file.clone()), ("b".into(), EntryKind::DIRECTORY)],
+                Some("tree") => {
+                    vec![("a".into(), file.clone()), ("b".into(), EntryKind::DIRECTORY)]
+                }
                 _ => Vec::new(),
             })
         })?;
@@ -198,7 +200,8 @@ impl RootfsLayer {
             if let Ok(path) = object_tree.path(position).strip_prefix("tree") {
                 let path = path_bytes(path.to_owned());
                 let attributes = self.attributes.get(&path).cloned();
-                let attributes = attributes.unwrap_or_else(|| FileAttributes::default_for(&entry.kind));
+                let attributes =
+                    attributes.unwrap_or_else(|| FileAttributes::default_for(&entry.kind));
                 entries.insert(path, (entry.kind.clone(), attributes));
             }
         }

@@ -6,11 +6,11 @@ mod stream_hash;
 
 use std::path::{Path, PathBuf};
 
-pub use self::listing::{FileType, EntryFilter, FileListing};
+pub use self::listing::{EntryFilter, FileListing, FileType};
 pub(crate) use self::stream_hash::hash_stream;
 use crate::{
-    CAHash, Digest, Error, ErrorCategory, HashAlgorithm, Hasher, EntryKind, NixHash, Result, StorePath,
-    Tree, build_ca_path, files, nar,
+    CAHash, Digest, EntryKind, Error, ErrorCategory, HashAlgorithm, Hasher, NixHash, Result,
+    StorePath, Tree, build_ca_path, files, nar,
 };
 
 /// The largest file that is held in memory for a [`FileCallback`].
@@ -42,7 +42,7 @@ impl HashedFiles {
     /// Describes a non-executable file at `location` that contains `bytes`, without reading it.
     pub(crate) fn of_bytes(location: PathBuf, bytes: &[u8]) -> Self {
         let size = bytes.len() as u64;
-        let kind = Kind::File { size, executable: false, digest: blake3::hash(bytes).into() };
+        let kind = EntryKind::File { size, executable: false, digest: blake3::hash(bytes).into() };
         let tree = Tree::build(kind, |_| Ok(Vec::new())).expect("a file is within every limit");
         let write_nar = |sink: &mut dyn FnMut(&[u8])| {
             nar::write(&tree, sink, |_, sink| {
@@ -69,7 +69,7 @@ impl HashedFiles {
     ) -> Result<Self> {
         let mut hashed_files = Vec::new();
         let write_file = |position, sink: &mut dyn FnMut(&[u8])| {
-            let Kind::File { size, executable, .. } = tree.entry(position).kind else {
+            let EntryKind::File { size, executable, .. } = tree.entry(position).kind else {
                 unreachable!("only files have contents");
             };
             let path = tree.locate(location, position)?;
@@ -82,10 +82,10 @@ impl HashedFiles {
                     bytes.extend_from_slice(chunk);
                     sink(chunk);
                 })?;
-                kind = Kind::File { size, executable, digest };
+                kind = EntryKind::File { size, executable, digest };
                 on_file(position, &kind, bytes);
             } else {
-                kind = Kind::File { size, executable, digest: read_file(&path, size, sink)? };
+                kind = EntryKind::File { size, executable, digest: read_file(&path, size, sink)? };
             }
             hashed_files.push((position, kind));
             Ok(())

@@ -21,8 +21,8 @@ use crate::locks::StoreLocks;
 use crate::path_index::PathIndex;
 use crate::process_directory::ProcessDirectory;
 use crate::{
-    Context, Derivation, TreeDifference, Digest, Error, ErrorKind, ObjectInfo, Result, STORE_DIR,
-    ScratchDirectory, HashedFiles, StorePath, Tree, files, record,
+    Context, Derivation, Digest, Error, ErrorKind, HashedFiles, ObjectInfo, Result, STORE_DIR,
+    ScratchDirectory, StorePath, Tree, TreeDifference, files, record,
 };
 
 /// The number of symlinks that the kernel follows in one path lookup.

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 
 use crate::derivation::sha256;
 use crate::record::StagedObject;
-use crate::{CAHash, Derivation, Error, ObjectInfo, Result, HashedFiles, StorePath, build_text_path};
+use crate::{
+    CAHash, Derivation, Error, HashedFiles, ObjectInfo, Result, StorePath, build_text_path,
+};
 
 /// A text object in memory. Its store path is computed from its name, contents and references.
 pub struct TextObject {

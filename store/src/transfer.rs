@@ -22,7 +22,8 @@ const EXPORT_VERSION: &str = "1\n";
 
 /// Returns the free space on the store's file system, in bytes.
 fn free_space(store: &Store) -> Result<u64> {
-    let statistics = rustix::fs::statvfs(store.directory()).path_context("read", store.directory())?;
+    let statistics =
+        rustix::fs::statvfs(store.directory()).path_context("read", store.directory())?;
     Ok(statistics.f_bavail.saturating_mul(statistics.f_frsize))
 }
 

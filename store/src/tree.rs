@@ -81,9 +81,11 @@ impl Tree {
                 }
                 children.sort_unstable_by(|(left, _), (right, _)| left.cmp(right));
                 let first_child = tree.count();
-                let entries = children.into_iter().map(|(name, kind)| TreeEntry { name, parent, kind });
+                let entries =
+                    children.into_iter().map(|(name, kind)| TreeEntry { name, parent, kind });
                 tree.entries.extend(entries);
-                tree.entries[parent as usize].kind = Kind::Directory(first_child..tree.count());
+                tree.entries[parent as usize].kind =
+                    EntryKind::Directory(first_child..tree.count());
             }
             parent += 1;
         }
@@ -107,7 +109,7 @@ impl Tree {
     /// Returns the total size of all files.
     pub(crate) fn file_bytes(&self) -> u64 {
         self.entries.iter().fold(0, |sum, entry| match entry.kind {
-            Kind::File { size, .. } => sum.saturating_add(size),
+            EntryKind::File { size, .. } => sum.saturating_add(size),
             _ => sum,
         })
     }
@@ -115,7 +117,7 @@ impl Tree {
     /// Returns the positions of a directory's children. The range is empty for a file or symlink.
     pub fn children(&self, position: u32) -> Range<u32> {
         match &self.entry(position).kind {
-            Kind::Directory(children) => children.clone(),
+            EntryKind::Directory(children) => children.clone(),
             _ => 0..0,
         }
     }
@@ -168,13 +170,13 @@ impl Tree {
         for (position, entry) in self.entries.iter().enumerate().rev() {
             let mut hasher = blake3::Hasher::new();
             match &entry.kind {
-                Kind::File { executable, digest, .. } => {
+                EntryKind::File { executable, digest, .. } => {
                     hasher.update(if *executable { b"x" } else { b"f" }).update(&digest.0);
                 }
-                Kind::Symlink(target) => {
+                EntryKind::Symlink(target) => {
                     hasher.update(b"l").update(target);
                 }
-                Kind::Directory(children) => {
+                EntryKind::Directory(children) => {
                     hasher.update(b"d");
                     for child in children.clone() {
                         hasher.update(&self.entry(child).name).update(b"\0");
@@ -223,11 +225,11 @@ impl Tree {
         (0..self.count()).into_par_iter().with_min_len(8).try_for_each(|position| {
             let path = self.locate(top, position)?;
             match &self.entry(position).kind {
-                Kind::Directory(_) => Ok(()),
-                Kind::File { digest, executable, .. } => {
+                EntryKind::Directory(_) => Ok(()),
+                EntryKind::File { digest, executable, .. } => {
                     create_file(position, &path, digest, *executable)
                 }
-                Kind::Symlink(target) => {
+                EntryKind::Symlink(target) => {
                     std::os::unix::fs::symlink(OsStr::from_bytes(target), &*path)
                         .path_context("create", &path)
                 }
@@ -261,7 +263,7 @@ impl Tree {
             if position >= next_unclaimed {
                 return false;
             }
-            let Kind::Directory(range) = &entry.kind else { continue };
+            let EntryKind::Directory(range) = &entry.kind else { continue };
             let Some(children) = self.entries.get(range.start as usize..range.end as usize) else {
                 return false;
             };
@@ -330,7 +332,7 @@ mod tests {
             |entries| entries[1].name = "..".into(),
             |entries| entries[1].name = "b".into(),
             |entries| entries[2].parent = 2,
-            |entries| entries[1].kind = Kind::Directory(0..1),
+            |entries| entries[1].kind = EntryKind::Directory(0..1),
             |entries| entries.push(entries[2].clone()),
         ];
         for corrupt in corruptions {

@@ -8,7 +8,8 @@ use rayon::prelude::*;
 use crate::blobs::Blob;
 use crate::content_address::info_matches_contents;
 use crate::{
-    Context, TreeDifference, EntryKind, FileListing, Result, Rootfs, HashedFiles, Store, StorePath, Tree, files,
+    Context, EntryKind, FileListing, HashedFiles, Result, Rootfs, Store, StorePath, Tree,
+    TreeDifference, files,
 };
 
 /// Checks the objects of a store. It never changes their contents.
@@ -170,8 +171,8 @@ fn metadata_matches(recorded: &Tree, listing: &FileListing) -> bool {
         let found = listing.tree().entry(position);
         let kinds_match = match (&expected.kind, &found.kind) {
             (
-                Kind::File { size, executable, .. },
-                Kind::File { size: found_size, executable: found_executable, .. },
+                EntryKind::File { size, executable, .. },
+                EntryKind::File { size: found_size, executable: found_executable, .. },
             ) => {
                 size == found_size
                     && executable == found_executable

@@ -38,7 +38,7 @@ fn main() {
     let work = bench_directory().join("work");
     for (_, section) in SECTIONS.iter().filter(|(name, _)| is_selected(name)) {
         files::remove(&work).unwrap();
-        files::create_folder(&work).unwrap();
+        files::create_directory(&work).unwrap();
         section(&work);
     }
     files::remove(&work).unwrap();

@@ -66,7 +66,7 @@ fn main() {
     });
     let bench = Bench { nix: Peer::new("nix-bin"), library, work: bench_directory().join("eval") };
     store_core::files::remove(&bench.work).unwrap();
-    store_core::files::create_folder(&bench.work).unwrap();
+    store_core::files::create_directory(&bench.work).unwrap();
     if is_selected("start") {
         bench.start();
     }

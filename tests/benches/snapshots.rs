@@ -98,7 +98,7 @@ fn vm(spec: &str, flags: &[&str]) -> Command {
 /// Runs `work`, and returns the snapshots that it has added to the store. They are sorted by the
 /// size of their closure, so a snapshot comes after those it is based on.
 fn new_snapshots(work: impl FnOnce()) -> Vec<ObjectInfo> {
-    let store = || Store::open_to_look(&bench_directory().join("root")).unwrap();
+    let store = || Store::open_unpinned(&bench_directory().join("root")).unwrap();
     let before = store().paths().unwrap();
     work();
     let store = store();

@@ -42,7 +42,7 @@ fn main() {
     let bench = Bench { nix: Peer::new("nix-bin"), work: bench_directory().join("work") };
     for (_, section) in SECTIONS.iter().filter(|(name, _)| is_selected(name)) {
         files::remove(&bench.work).unwrap();
-        files::create_folder(&bench.work).unwrap();
+        files::create_directory(&bench.work).unwrap();
         bench.sync_disk();
         section(&bench);
     }

@@ -85,7 +85,8 @@ pub(crate) fn compare(project: &Project, cases: &[impl AsRef<[u8]>]) -> Agreemen
             differences.push(format!("{}\n  store: {ours}\n  Nix:   {theirs}", describe(number)));
         }
         for name in drv_file_names(&theirs) {
-            let directories = [project.store_directory.join("store"), project.nix_root().join("nix/store")];
+            let directories =
+                [project.store_directory.join("store"), project.nix_root().join("nix/store")];
             let [ours, theirs] =
                 directories.map(|directory| fs::read(directory.join(name)).ok().map(BString::from));
             agreement.derivations += usize::from(theirs.is_some());

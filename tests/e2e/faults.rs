@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use store_core::{Store, files};
 
-use crate::support::{Project, Run, STORE, assert_store_verifies, nonce, kill_at_syscall};
+use crate::support::{Project, Run, STORE, assert_store_verifies, kill_at_syscall, nonce};
 
 /// The command that an error about a damaged store must suggest.
 const REPAIR: &str = "store verify --repair";
@@ -219,7 +219,8 @@ fn built_project() -> (Project, PathBuf) {
         nonce()
     );
     project.write("default.nix", expression).store(&["build"]).succeeds();
-    let data = project.store_directory.join(project.read("result").trim().strip_prefix("/nix/").unwrap());
+    let data =
+        project.store_directory.join(project.read("result").trim().strip_prefix("/nix/").unwrap());
     (project, data)
 }
 

@@ -230,7 +230,8 @@ fn the_nix_fetchurl_derivation_fetches_files_executables_and_nars() {
     let nar = project.nix("nix-store").args(["--dump", "tree"]).output().unwrap().stdout;
     project.write("tree.nar.xz", liblzma::encode_all(&nar[..], 1).unwrap());
     let server = Server::for_directory(&project.directory);
-    let nar_hash = |name| HashedFiles::read(&project.path(name), None).unwrap().nar_hash.to_sri_string();
+    let nar_hash =
+        |name| HashedFiles::read(&project.path(name), None).unwrap().nar_hash.to_sri_string();
     let fetch = |file: &str, hash: &str, rest: &str| {
         let url = &server.url;
         format!(r#"import <nix/fetchurl.nix> {{ url = "{url}/{file}"; hash = "{hash}"; {rest} }}"#)

@@ -87,7 +87,7 @@ fn the_example_runs_for_the_root_user() {
 #[test]
 fn the_agent_needs_no_c_library() {
     let agent_directory = Path::new(env!("STORE_AGENT")).parent().unwrap();
-    let root = store_sandbox::Root::ReadOnly(agent_directory.to_owned());
+    let root = store_sandbox::SandboxRootfs::ReadOnly(agent_directory.to_owned());
     let agent = store_sandbox::Sandbox::new(root, "/store-agent").spawn().unwrap();
     assert!(agent.wait().code().is_some());
 }

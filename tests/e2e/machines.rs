@@ -282,8 +282,9 @@ fn an_interrupt_or_a_kill_leaves_no_processes_or_scratch_files() {
         let descriptors = fs::read_dir(format!("/proc/{}/fd", store.id())).unwrap().flatten();
         let mut open_files =
             descriptors.filter_map(|descriptor| descriptor.path().read_link().ok());
-        let scratch =
-            open_files.find(|path| path.parent() == Some(&project.store_directory.join("tmp"))).unwrap();
+        let scratch = open_files
+            .find(|path| path.parent() == Some(&project.store_directory.join("tmp")))
+            .unwrap();
 
         kill_process(Pid::from_child(&store), signal).unwrap();
         assert_eq!(store.wait().unwrap().signal(), Some(signal.as_raw()));

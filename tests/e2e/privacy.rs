@@ -3,7 +3,7 @@
 
 use std::os::unix::process::CommandExt;
 
-use crate::sharing::{store_path_of, producer};
+use crate::sharing::{producer, store_path_of};
 use crate::support::{NOBODY, Project, Run, require_root};
 
 /// Runs `store` on the store directory `~/ROOT`.

@@ -148,7 +148,8 @@ fn the_default_server_generates_a_token_and_serves_a_separate_store() {
     drop(server);
 
     // `--root` serves the store that it names, and the same token is still needed.
-    let (_server, url) = owner.serve_with_only(&["--root", owner.store_directory.to_str().unwrap()]);
+    let (_server, url) =
+        owner.serve_with_only(&["--root", owner.store_directory.to_str().unwrap()]);
     push(&url).fails(3, &["401"]);
     assert_eq!(statuses(&url), [200, 404]);
 }

@@ -65,7 +65,12 @@ impl Project {
         fs::set_permissions(home.path(), fs::Permissions::from_mode(0o755)).unwrap();
         let folder = home.path().canonicalize().unwrap().join("project");
         fs::create_dir(&folder).unwrap();
-        Self { store_directory: folder.with_file_name("root"), home, directory: folder, offline: false }
+        Self {
+            store_directory: folder.with_file_name("root"),
+            home,
+            directory: folder,
+            offline: false,
+        }
     }
 
     /// Creates an offline project that uses the shared store, which holds the Debian packages of
@@ -86,13 +91,16 @@ impl Project {
         let mut project = Self::with_packages();
         project.store_directory = project.directory.with_file_name("root");
         let mut copy = Command::new("cp");
-        Run::of(copy.arg("-al").arg(fixture::base_store()).arg(&project.store_directory)).succeeds();
+        Run::of(copy.arg("-al").arg(fixture::base_store()).arg(&project.store_directory))
+            .succeeds();
         // A record's modification time says when its object was last used, so each test needs real
         // copies of the records.
         let records = fixture::base_store().join("records");
         let mut copy = Command::new("cp");
-        Run::of(copy.args(["-a", "--remove-destination"]).arg(records).arg(&project.store_directory))
-            .succeeds();
+        Run::of(
+            copy.args(["-a", "--remove-destination"]).arg(records).arg(&project.store_directory),
+        )
+        .succeeds();
         project
     }
 
@@ -151,7 +159,10 @@ impl Project {
     pub(crate) fn program(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.directory).stdin(Stdio::null()).env_clear();
-        command.env("PATH", "/usr/bin:/bin").env("HOME", self.home()).env("STORE_ROOT", &self.store_directory);
+        command
+            .env("PATH", "/usr/bin:/bin")
+            .env("HOME", self.home())
+            .env("STORE_ROOT", &self.store_directory);
         if !self.offline {
             command.env("STORE_MIRRORS", DEAD_MIRROR);
         }

@@ -13,7 +13,7 @@ use rustix::process::Signal;
 
 use crate::cases::{printed, script_only};
 use crate::running::{IS_LUCKY, run_unluckily};
-use crate::sharing::{directory_url, consumer};
+use crate::sharing::{consumer, directory_url};
 use crate::support::{Project, Run, STORE, nonce};
 
 /// A line of Python that fails only in a process that [`unlucky`] has started. Tests use it to

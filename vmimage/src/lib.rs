@@ -18,6 +18,8 @@ pub use image::{MachineImage, allocated_bytes};
 #[cfg(feature = "fuzzing")]
 pub use kernel::fuzz_kernel;
 pub use key::CacheKey;
-pub use manifest::{EarlyBoot, PortForward, Hardware, Manifest, ExternalCoverageProgram, mentioned_objects};
+pub use manifest::{
+    EarlyBoot, ExternalCoverageProgram, Hardware, Manifest, PortForward, mentioned_objects,
+};
 pub use setup_stages::SetupStages;
-pub use snapshot::{SnapshotWriter, Snapshot};
+pub use snapshot::{Snapshot, SnapshotWriter};

@@ -10,7 +10,7 @@ use std::path::Path;
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use store_agent::{FileContent, DeclaredFile, Setup};
+use store_agent::{DeclaredFile, FileContent, Setup};
 use store_core::{Error, Result, Store, StorePath, Tree};
 
 /// The directories of a package whose entries are symlinked into `/usr/local`, where the shell and
@@ -162,7 +162,8 @@ impl Manifest<String> {
         };
         let rootfs = find_input(&self.rootfs)?;
         let boot_image = self.boot_image.as_deref().map(find_input).transpose()?;
-        let objects = store.closure(mentioned_objects(text, inputs).filter(|object| **object != rootfs))?;
+        let objects =
+            store.closure(mentioned_objects(text, inputs).filter(|object| **object != rootfs))?;
 
         // A later file replaces an earlier one. So if two packages have a program of the same name,
         // the first package wins, and a file that the machine declares wins over both.
@@ -179,7 +180,7 @@ impl Manifest<String> {
             name: self.name,
             hardware: self.hardware,
             boot_image,
-            rootfs: rootfs,
+            rootfs,
             objects,
             systemd: self.systemd,
             early_boot: self.early_boot,
@@ -208,7 +209,11 @@ pub fn mentioned_objects<'a>(
 ///
 /// A Debian package gets none, because it is installed in the root file system. In its store
 /// object, `bin` and `lib` are themselves symlinks, which are not followed here.
-fn package_links(store: &Store, package: &str, objects: &BTreeSet<StorePath>) -> Result<Vec<DeclaredFile>> {
+fn package_links(
+    store: &Store,
+    package: &str,
+    objects: &BTreeSet<StorePath>,
+) -> Result<Vec<DeclaredFile>> {
     let (tree, relative) = package_tree(store, package, objects)?;
     let mut links = Vec::new();
     for directory in LINKED_DIRECTORIES {
@@ -219,7 +224,7 @@ fn package_links(store: &Store, package: &str, objects: &BTreeSet<StorePath>) ->
                 continue;
             }
             let name = entry.name.to_str_lossy();
-            let content = Content::Link(format!("{package}/{directory}/{name}"));
+            let content = FileContent::Link(format!("{package}/{directory}/{name}"));
             links.push(DeclaredFile {
                 path: format!("/usr/local/{directory}/{name}"),
                 content,
@@ -247,8 +252,12 @@ fn kernel_module_links(
         let target = format!("{package}/{}", directory.display());
         let has_updates = tree.child(version, b"updates").is_some();
         let content =
-            if has_updates { Content::Link(target) } else { Content::LinkIfAbsent(target) };
-        links.push(DeclaredFile { path: format!("/usr/{}", directory.display()), content, owner: None });
+            if has_updates { FileContent::Link(target) } else { FileContent::LinkIfAbsent(target) };
+        links.push(DeclaredFile {
+            path: format!("/usr/{}", directory.display()),
+            content,
+            owner: None,
+        });
     }
     Ok(links)
 }

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use store_core::{Context, Result, ScratchDirectory, HashedFiles, Store, StorePath, files};
+use store_core::{Context, HashedFiles, Result, ScratchDirectory, Store, StorePath, files};
 
 use crate::CacheKey;
 
@@ -96,7 +96,11 @@ impl<'a> SnapshotWriter<'a> {
     pub fn finish(self, kind: &str, key: Option<&CacheKey>) -> Result<Snapshot> {
         let contents = HashedFiles::read(&self.directory(), None)?;
         let name = format!("snapshot-{kind}");
-        let path = self.store.move_source_with_references(&name, contents, self.references.into_inner())?;
+        let path = self.store.move_source_with_references(
+            &name,
+            contents,
+            self.references.into_inner(),
+        )?;
         if let Some(key) = key {
             self.store.cache().add_object(&key.path(), &path)?;
         }

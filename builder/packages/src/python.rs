@@ -15,13 +15,15 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use store_builder::{Activity, Builder, Builtin, BuildJob, ProgressTask, Verdict};
+use store_builder::{Activity, BuildJob, Builder, Builtin, ProgressTask, Verdict};
 use store_core::{
-    Context, Derivation, Error, HashAlgorithm, EntryKind, DerivationOutput, Result, StorePath, Tree, files,
-    hash_file,
+    Context, Derivation, DerivationOutput, EntryKind, Error, HashAlgorithm, Result, StorePath,
+    Tree, files, hash_file,
 };
 
-use self::distribution::{PythonFiles, is_distribution_name, name_and_version, distribution_object_name};
+use self::distribution::{
+    PythonFiles, distribution_object_name, is_distribution_name, name_and_version,
+};
 use self::pip::Pip;
 use self::requirements::Requirements;
 use crate::context::SourceContext;
@@ -140,7 +142,7 @@ impl PythonSource {
         let invalid_error = || Error::failure("its build has left no valid metadata");
         // The package's own code could have made the report a symbolic link to one of the host's files.
         let tree = self.context.store.tree(report)?;
-        if !matches!(tree.entry(Tree::TOP).kind, Kind::File { size: ..MAX_REPORT_SIZE, .. }) {
+        if !matches!(tree.entry(Tree::TOP).kind, EntryKind::File { size: ..MAX_REPORT_SIZE, .. }) {
             return Err(invalid_error());
         }
         let file = self.context.store.real_path(report);
@@ -166,7 +168,7 @@ impl Builtin for DownloadDistribution {
         let target = job.output("out")?;
         let invalid_error =
             || Error::input("a download needs a hash, and the name of a wheel or a source archive");
-        let Some(Output::Fixed(address)) = job.derivation.outputs.get("out") else {
+        let Some(DerivationOutput::Fixed(address)) = job.derivation.outputs.get("out") else {
             return Err(invalid_error());
         };
         let (name, version) = name_and_version(file).ok_or_else(invalid_error)?;

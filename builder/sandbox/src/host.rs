@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::{Error, SandboxRootfs, Sandbox};
+use crate::{Error, Sandbox, SandboxRootfs};
 
 /// Set once [`check_in_container`] has found that sandboxes cannot mount their own `/proc`.
 static USES_HOST_PROC: AtomicBool = AtomicBool::new(false);
@@ -11,7 +11,7 @@ static USES_HOST_PROC: AtomicBool = AtomicBool::new(false);
 /// Starts an empty sandbox, to test whether this host allows the caller to create sandboxes.
 pub fn check() -> Result<(), Error> {
     // The program does not exist, but executing it is the last step, so all other steps get tested.
-    match Sandbox::new(Root::Empty, "/nothing").spawn() {
+    match Sandbox::new(SandboxRootfs::Empty, "/nothing").spawn() {
         Ok(_) | Err(Error::Execute { .. }) => Ok(()),
         Err(error) => Err(error),
     }

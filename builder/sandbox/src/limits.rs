@@ -53,7 +53,7 @@ impl SandboxLimits {
         if let Some(limit) = self.processes
             && threads > limit
         {
-            return Some(Excess::Processes(limit));
+            return Some(ExceededLimit::Processes(limit));
         }
 
         let limit = self.memory?;
@@ -70,7 +70,8 @@ impl SandboxLimits {
             shared_bytes += memory.shared_bytes;
         }
         // The shared memory may be mappings of the tmpfs files, which must not be counted twice.
-        (anonymous_bytes + shared_bytes.max(tmpfs_bytes) > limit).then_some(Excess::Memory(limit))
+        (anonymous_bytes + shared_bytes.max(tmpfs_bytes) > limit)
+            .then_some(ExceededLimit::Memory(limit))
     }
 
     /// Returns the process limit for the kernel to enforce. It is higher than the sandbox's own limit, so

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::host::{has_mapped_ids, kernel_is_at_least, uses_host_proc};
-use crate::{Error, SandboxLimits, Mount, SandboxRootfs, Sandbox};
+use crate::{Error, Mount, Sandbox, SandboxLimits, SandboxRootfs};
 
 /// While init sets the sandbox up, its `/` is a staging tmpfs. The host's root file system is here.
 pub(crate) const HOST_ROOTFS: &CStr = c"/host";
@@ -125,8 +125,9 @@ impl SandboxSetup {
         };
         setup.add_missing_standard_streams()?;
         let Sandbox { uid, gid, .. } = sandbox;
-        let runs_as_nobody =
-            sandbox.drops_root_user && rustix::process::geteuid().is_root() && has_mapped_ids(NOBODY, 1);
+        let runs_as_nobody = sandbox.drops_root_user
+            && rustix::process::geteuid().is_root()
+            && has_mapped_ids(NOBODY, 1);
         if runs_as_nobody {
             setup.map_nobody(uid, gid);
         } else {
@@ -142,7 +143,7 @@ impl SandboxSetup {
         for (inside, mount) in sandbox.mounts {
             setup.add_mount(&inside, mount)?;
         }
-        if !matches!(sandbox.rootfs, Root::Writable(_)) {
+        if !matches!(sandbox.rootfs, SandboxRootfs::Writable(_)) {
             setup.steps.push(SetupStep::MakeReadOnly(NEW_ROOTFS.into()));
         }
         setup.steps.extend([SetupStep::PivotToNewRootfs, SetupStep::SetHostName]);
@@ -219,11 +220,11 @@ impl SandboxSetup {
     }
 
     fn add_rootfs(&mut self, rootfs: &SandboxRootfs) -> Result<(), Error> {
-        if let Root::Writable(directory) = rootfs {
+        if let SandboxRootfs::Writable(directory) = rootfs {
             return self.bind(directory, Path::new("/"), WRITABLE);
         }
         self.mount(c"tmpfs", "/", c"mode=755")?;
-        let Root::ReadOnly(directory) = rootfs else { return Ok(()) };
+        let SandboxRootfs::ReadOnly(directory) = rootfs else { return Ok(()) };
         let entries: io::Result<Vec<_>> = fs::read_dir(directory).and_then(Iterator::collect);
         for entry in entries.map_err(|cause| read_error(directory, cause))? {
             let name = entry.file_name();

@@ -18,7 +18,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions};
 
-use crate::{Error, Mount, SandboxProcess, Sandbox, raw_mode};
+use crate::{Error, Mount, Sandbox, SandboxProcess, raw_mode};
 
 /// How often the input relay checks the window's size, and whether the sandbox has ended. It polls
 /// because the only event for a resize is SIGWINCH, whose handler belongs to the program.
@@ -46,7 +46,10 @@ impl Sandbox {
 
     /// Starts the command, and passes it the caller's standard input, output and error as the three
     /// descriptors in `numbers`. The first number has to be 0.
-    pub fn spawn_attached(mut self, numbers: [RawFd; 3]) -> Result<(SandboxProcess, TerminalAttachment), Error> {
+    pub fn spawn_attached(
+        mut self,
+        numbers: [RawFd; 3],
+    ) -> Result<(SandboxProcess, TerminalAttachment), Error> {
         let stdin = io::stdin();
         let stdout = io::stdout();
         let stderr = io::stderr();

@@ -6,11 +6,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::Duration;
 
-use store_sandbox::{Error, SandboxLimits, Mount, SandboxRootfs, Sandbox};
+use store_sandbox::{Error, Mount, Sandbox, SandboxLimits, SandboxRootfs};
 
 /// Describes a sandbox that runs `script` with the host's programs.
 fn shell(script: &str) -> Sandbox {
-    let mut sandbox = Sandbox::new(Root::Empty, "/bin/bash");
+    let mut sandbox = Sandbox::new(SandboxRootfs::Empty, "/bin/bash");
     for directory in ["/usr", "/bin", "/lib", "/lib64"].map(Path::new) {
         if directory.exists() {
             sandbox.mount(directory, Mount::ReadOnly(directory.into()));
@@ -97,7 +97,7 @@ fn a_kill_handle_ends_a_wait_on_another_thread() {
 
 #[test]
 fn the_error_for_a_missing_program_names_it() {
-    let error = Sandbox::new(Root::Empty, "/bin/none").spawn().err().unwrap();
+    let error = Sandbox::new(SandboxRootfs::Empty, "/bin/none").spawn().err().unwrap();
     assert!(matches!(error, Error::Execute { .. }));
     assert!(error.to_string().starts_with("cannot execute /bin/none: No such file"), "{error}");
     store_sandbox::check().unwrap();
@@ -128,7 +128,7 @@ fn a_symlink_in_the_rootfs_cannot_create_a_mount_point_on_the_host() {
         rootfs.path().join("etc"),
     )
     .unwrap();
-    let mut sandbox = Sandbox::new(Root::ReadOnly(rootfs.path().into()), "/nothing");
+    let mut sandbox = Sandbox::new(SandboxRootfs::ReadOnly(rootfs.path().into()), "/nothing");
     sandbox.mount("/etc/passwd", Mount::Text(Vec::new()));
     assert!(matches!(sandbox.spawn().err(), Some(Error::Setup { .. })));
     assert_eq!(std::fs::read_dir(outside.path()).unwrap().count(), 0);

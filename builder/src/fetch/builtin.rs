@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
-use store_core::{Context, Derivation, Error, DerivationOutput, Result, files};
+use store_core::{Context, Derivation, DerivationOutput, Error, Result, files};
 use store_http::redact_credentials;
 
 use super::tree_writer::{TreeWriter, damaged_error};
 use super::{nar, url};
 use crate::compression::{decompress, expansion_limit};
-use crate::{Activity, Builtin, BuildJob, ProgressTask, Verdict};
+use crate::{Activity, BuildJob, Builtin, ProgressTask, Verdict};
 
 /// Downloads the output of a fixed-output derivation. It reads these attributes:
 ///
@@ -28,7 +28,7 @@ impl Builtin for FetchUrl {
     }
 
     fn run(&self, job: &BuildJob<'_>) -> Result<Verdict> {
-        if !matches!(job.derivation.outputs.get("out"), Some(Output::Fixed(_))) {
+        if !matches!(job.derivation.outputs.get("out"), Some(DerivationOutput::Fixed(_))) {
             return Err(Error::input("a download needs a hash"));
         }
         let first_url = job.attribute("url")?;

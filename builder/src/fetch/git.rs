@@ -11,7 +11,7 @@ mod work_tree;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use store_core::{CacheEntry, Context, Error, NixHash, Result, HashedFiles, StorePath};
+use store_core::{CacheEntry, Context, Error, HashedFiles, NixHash, Result, StorePath};
 use store_http::redact_credentials;
 
 use self::command::Git;
@@ -23,7 +23,7 @@ const MAX_TREE_SIZE: u64 = 64 << 30;
 
 /// The arguments of `fetchGit`.
 #[derive(Clone, Copy, Debug)]
-pub struct GitRequest<'a> {
+pub struct GitFetchOptions<'a> {
     /// A URL, an SSH address of the form `user@host:path`, or a local path.
     pub url: &'a str,
     /// The name of the resulting store object.
@@ -87,13 +87,13 @@ impl CacheEntry for FetchedCommit {
 impl Fetcher {
     /// Fetches a commit of a Git repository. For a local work tree with neither `rev` nor `reference`,
     /// it takes the tracked files as they are on disk.
-    pub fn fetch_git(&self, request: GitRequest<'_>) -> Result<GitCheckout> {
+    pub fn fetch_git(&self, request: GitFetchOptions<'_>) -> Result<GitCheckout> {
         self.resolve_and_fetch(request).map_err(|error| {
             error.during(format!("cannot fetch {}", redact_credentials(request.url)))
         })
     }
 
-    fn resolve_and_fetch(&self, request: GitRequest<'_>) -> Result<GitCheckout> {
+    fn resolve_and_fetch(&self, request: GitFetchOptions<'_>) -> Result<GitCheckout> {
         if request.submodules && request.export_ignore {
             return Err(Error::input("'exportIgnore' does not go with 'submodules'"));
         }
@@ -120,9 +120,9 @@ impl Fetcher {
         &self,
         location: &GitLocation,
         rev: &str,
-        request: GitRequest<'_>,
+        request: GitFetchOptions<'_>,
     ) -> Result<GitCheckout> {
-        let GitRequest { name, submodules, shallow, export_ignore, .. } = request;
+        let GitFetchOptions { name, submodules, shallow, export_ignore, .. } = request;
         let key = format!("{:?}", (location, rev, name, submodules, shallow, export_ignore));
         if let Some(cached) = self.store.cache().get::<FetchedCommit>(&key)
             && let Some(checkout) = cached.to_checkout(rev)

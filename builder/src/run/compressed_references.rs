@@ -11,8 +11,8 @@ use std::path::Path;
 
 use rayon::prelude::*;
 use store_core::{
-    CompressedReferences, Context, Derivation, ErrorCategory, EntryKind, FileListing, DerivationOutput, Outputs,
-    Result, ReferenceScanner, StorePath,
+    CompressedReferences, Context, Derivation, DerivationOutput, EntryKind, ErrorCategory,
+    FileListing, Outputs, ReferenceScanner, Result, StorePath,
 };
 
 use crate::BuildJob;
@@ -41,7 +41,7 @@ pub(super) fn search_outputs(
 ) -> Result<OutputSearch> {
     let mut result = OutputSearch::default();
     // A fixed output already has its final path, and may have no references.
-    if job.derivation.outputs.values().any(|output| matches!(output, Output::Fixed(_))) {
+    if job.derivation.outputs.values().any(|output| matches!(output, DerivationOutput::Fixed(_))) {
         return Ok(result);
     }
     let candidates = Vec::from_iter(candidates.iter().chain(job.outputs.values()));
@@ -59,7 +59,7 @@ pub(super) fn search_outputs(
             Ok((position, search_file(&tree.locate(&output, position)?, size, &candidates)?))
         };
         let searches = (0..tree.count()).into_par_iter().filter_map(|position| {
-            let Kind::File { size, .. } = tree.entry(position).kind else { return None };
+            let EntryKind::File { size, .. } = tree.entry(position).kind else { return None };
             Some(search_entry(position, size))
         });
         for (position, FileSearch { mentioned, is_complete }) in
@@ -83,7 +83,7 @@ pub(super) fn search_outputs(
 pub(super) fn input_addressed_paths(resolved: &Derivation) -> Result<Outputs> {
     let mut derivation = resolved.clone();
     for output in derivation.outputs.values_mut() {
-        *output = Output::Deferred;
+        *output = DerivationOutput::Deferred;
     }
     derivation.assign_paths(|_| unreachable!("a resolved derivation has no input derivations"))?;
     Ok(static_output_paths(&derivation)?.expect("every output was just given a path"))
@@ -93,7 +93,9 @@ fn search_file(path: &Path, size: u64, candidates: &[&StorePath]) -> Result<File
     // The scanner is created on demand, because most files contain nothing compressed.
     let mut scanner = None;
     let mut feed = |bytes: &[u8]| {
-        scanner.get_or_insert_with(|| ReferenceScanner::new(candidates.iter().copied())).feed(bytes);
+        scanner
+            .get_or_insert_with(|| ReferenceScanner::new(candidates.iter().copied()))
+            .feed(bytes);
     };
     let mut file = File::open(path).path_context("read", path)?;
     let summary = search(&mut file, size, &mut feed).path_context("read", path)?;

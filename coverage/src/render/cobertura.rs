@@ -11,7 +11,7 @@ use store_watch::demangle;
 use crate::merge::MergedCoverage;
 use crate::model::MeasuredSource;
 use crate::point::Point;
-use crate::summary::{CoverageFigures, HitCount, CoverageSummary};
+use crate::summary::{CoverageFigures, CoverageSummary, HitCount};
 
 /// Renders the file. `source_figures` has an entry for each source file of the model.
 pub(super) fn render(

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use store_machine::{Fault, PacketFilter, MachineId};
+use store_machine::{Fault, MachineId, PacketFilter};
 
 use super::{CallContext, CallError, CallResult};
 use crate::protocol::call::PacketQuery;

@@ -16,10 +16,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use store_agent::Command;
-use store_agent::monitoring::{Mapping, MonitorRequest, HoldRequest};
-use store_builder::{sandbox_error, log_tail};
+use store_agent::monitoring::{HoldRequest, Mapping, MonitorRequest};
+use store_builder::{log_tail, sandbox_error};
 use store_core::{Context, Result};
-use store_sandbox::{Mount, SandboxProcess, Sandbox};
+use store_sandbox::{Mount, Sandbox, SandboxProcess};
 
 use super::binaries::{self, MachineFile};
 use super::machine_call::MachineCall;
@@ -56,10 +56,11 @@ pub(super) fn run(call: &MachineCall<'_>, parameters: &ProbeParameters) -> CallR
         })
     };
     let thread = HeldThread { call, hold };
-    let (_, memory_map) = thread.request(Touch::Begin)?;
+    let (_, memory_map) = thread.request(HoldRequest::Begin)?;
     let answer = run_gdb(thread, &String::from_utf8_lossy(&memory_map), request);
     // This has a deadline of its own, because the call's deadline may have passed.
-    let end = Command::Monitor(Order::Hold(hold, Touch::End { undo: answer.is_err() }));
+    let end =
+        Command::Monitor(MonitorRequest::Hold(hold, HoldRequest::End { undo: answer.is_err() }));
     call.network.agent(call.node).send(end, Deadline::after(END_TIMEOUT))?;
     answer
 }
@@ -75,7 +76,10 @@ struct HeldThread<'a> {
 impl HeldThread<'_> {
     /// Has the agent do something to the thread, and returns the status and the output.
     fn request(self, operation: HoldRequest) -> CallResult<(i32, Vec<u8>)> {
-        binaries::request_output(self.call, Command::Monitor(Order::Hold(self.hold, operation)))
+        binaries::request_output(
+            self.call,
+            Command::Monitor(MonitorRequest::Hold(self.hold, operation)),
+        )
     }
 }
 

@@ -6,7 +6,7 @@
 
 use serde_json::{Value, json};
 use store_agent::Command;
-use store_agent::monitoring::{self, MonitorRequest, HoldRequest};
+use store_agent::monitoring::{self, HoldRequest, MonitorRequest};
 use store_watch::{PlannedWatch, WatchRequest};
 
 use super::machine_call::MachineCall;
@@ -52,12 +52,18 @@ pub(super) fn add(call: &MachineCall<'_>, parameters: WatchParameters) -> CallRe
         table.watches.push(record);
         table.watches.len() as u32 - 1
     };
-    let watch =
-        monitoring::Watch { id, path, plan, suspend, once, deny: node.manifest.unwatchable_programs.clone() };
-    if let Err(error) = call.perform(Command::Monitor(Order::Add(watch.into()))) {
+    let watch = monitoring::Watch {
+        id,
+        path,
+        plan,
+        suspend,
+        once,
+        deny: node.manifest.unwatchable_programs.clone(),
+    };
+    if let Err(error) = call.perform(Command::Monitor(MonitorRequest::Add(watch.into()))) {
         // If the call has timed out or was cancelled, the monitor may still set the watch.
         if let Some(machine) = node.machine() {
-            machine.agent().send_without_reply(Command::Monitor(Order::Remove(id)));
+            machine.agent().send_without_reply(Command::Monitor(MonitorRequest::Remove(id)));
         }
         node.log.watches.end(id, WatchEnd::Refused);
         return Err(error);
@@ -82,7 +88,7 @@ pub(super) fn list_events(call: &MachineCall<'_>, id: u32) -> CallResult {
 /// Answers `unwatch`.
 pub(super) fn remove(call: &MachineCall<'_>, id: u32) -> CallResult {
     check_watch_exists(call, id)?;
-    send_to_monitor(call, Order::Remove(id))?;
+    send_to_monitor(call, MonitorRequest::Remove(id))?;
     call.node.log.watches.end(id, WatchEnd::Removed);
     Ok(Value::Null)
 }
@@ -95,7 +101,7 @@ pub(super) fn resume_process(
 ) -> CallResult {
     let event = WatchEventId { watch, number: event_number };
     if let Some(hold) = find_hold(call, event)? {
-        send_to_monitor(call, Order::Hold(hold, Touch::Resume))?;
+        send_to_monitor(call, MonitorRequest::Hold(hold, HoldRequest::Resume))?;
     }
     call.node.log.watches.table().holds.remove(&event);
     Ok(Value::Null)
@@ -120,7 +126,7 @@ fn fetch_pending_hits(call: &MachineCall<'_>, id: u32) -> CallResult<()> {
     check_watch_exists(call, id)?;
     let is_active = call.node.log.watches.table().watches[id as usize].end.is_none();
     if is_active && !call.node.is_paused() {
-        send_to_monitor(call, Order::Flush)?;
+        send_to_monitor(call, MonitorRequest::Flush)?;
     }
     Ok(())
 }

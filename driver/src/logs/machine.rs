@@ -369,7 +369,7 @@ impl Observer for MachineLog {
         job.file.tail.clear();
     }
 
-    fn harvest(&self, piece: &[u8]) {
+    fn coverage_chunk(&self, piece: &[u8]) {
         self.counters.lock().receive(piece);
     }
 
@@ -386,7 +386,7 @@ impl Observer for MachineLog {
         self.sanitizer_finding.lock().get_or_insert(finding);
     }
 
-    fn bulletin(&self, bulletin: WatchUpdate) {
+    fn watch_update(&self, bulletin: WatchUpdate) {
         self.watches.receive(bulletin);
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use store_agent::{Command, Stream};
 use store_core::Result;
-use store_machine::{PendingRequest, Machine, AgentReply};
+use store_machine::{AgentReply, Machine, PendingRequest};
 
 use super::TestNetwork;
 use crate::context::TestContext;
@@ -70,9 +70,11 @@ impl<'a> NodeAgent<'a> {
         let watchdog = &self.network.watchdog;
         let end = watchdog.wait(deadline, |timeout| {
             match request.next(timeout) {
-                Some(Reply::Done(Ok(status))) => return Ok(Some(RequestEnd::Done(status))),
-                Some(Reply::Done(Err(reason))) => return Ok(Some(RequestEnd::Refused(reason))),
-                Some(Reply::Output(stream, bytes)) => {
+                Some(AgentReply::Done(Ok(status))) => return Ok(Some(RequestEnd::Done(status))),
+                Some(AgentReply::Done(Err(reason))) => {
+                    return Ok(Some(RequestEnd::Refused(reason)));
+                }
+                Some(AgentReply::Output(stream, bytes)) => {
                     on_event(RequestEvent::Output(stream, &bytes))?;
                 }
                 None if has_gone_off() => {
@@ -114,7 +116,7 @@ pub(super) fn wait_for_success(
     // A machine's end has no event, so it is polled.
     while !deadline.remaining().is_zero() && machine.ended().is_none() {
         context.job.check_cancelled()?;
-        if let Some(Reply::Done(result)) = request.next(HEALTH_CHECK_INTERVAL) {
+        if let Some(AgentReply::Done(result)) = request.next(HEALTH_CHECK_INTERVAL) {
             return Ok(result.is_ok());
         }
     }

@@ -146,7 +146,11 @@ impl MachineBoot<'_> {
 
     /// Has systemd start only the early units, which many machines have in common. If systemd has
     /// not kept to those, returns the agent's description of what went wrong.
-    fn run_early_boot(&self, early_boot: &EarlyBoot, stages: &SetupStages) -> Result<Option<String>> {
+    fn run_early_boot(
+        &self,
+        early_boot: &EarlyBoot,
+        stages: &SetupStages,
+    ) -> Result<Option<String>> {
         self.run(Command::Configure { setup: Box::new(stages.early.clone()), first: true })?;
         self.run(Command::StartSystemd { only: Some(early_boot.units.clone()) })?;
         self.try_run(Command::FinishEarlyBoot(early_boot.services.clone()))

@@ -31,8 +31,8 @@ pub(crate) fn fetch_counters(network: &TestNetwork<'_>, node: &NetworkNode) -> R
         wait_for_success(network.context, &*machine, &machine.agent().call(command), timeout)
     };
     // The ping saves waiting for the long timeout if the machine hangs.
-    let has_sent =
-        succeeds(Command::Ping, ANSWER_TIMEOUT)? && succeeds(Command::DumpCoverage, COUNTERS_TIMEOUT)?;
+    let has_sent = succeeds(Command::Ping, ANSWER_TIMEOUT)?
+        && succeeds(Command::DumpCoverage, COUNTERS_TIMEOUT)?;
     if !has_sent && machine.ended().is_none() {
         node.log.counters.lock().record_loss("it does not answer");
     }
@@ -43,7 +43,7 @@ pub(crate) fn fetch_counters(network: &TestNetwork<'_>, node: &NetworkNode) -> R
 pub(crate) fn flush_watches(network: &TestNetwork<'_>, node: &NetworkNode) -> Result<()> {
     let has_active_watch = node.log.watches.table().has_active_watch();
     if has_active_watch {
-        send_to_monitor(network, node, Order::Flush)?;
+        send_to_monitor(network, node, MonitorRequest::Flush)?;
     }
     Ok(())
 }
@@ -56,14 +56,18 @@ pub(crate) fn remove_watches(
 ) -> Result<()> {
     let has_watches = !node.log.watches.table().watches.is_empty();
     if has_watches {
-        send_to_monitor(network, node, Order::RemoveAll)?;
+        send_to_monitor(network, node, MonitorRequest::RemoveAll)?;
         node.log.watches.end_all(end);
     }
     Ok(())
 }
 
 /// Sends a request to the monitor, which is the part of the agent that carries out watches.
-fn send_to_monitor(network: &TestNetwork<'_>, node: &NetworkNode, order: MonitorRequest) -> Result<()> {
+fn send_to_monitor(
+    network: &TestNetwork<'_>,
+    node: &NetworkNode,
+    order: MonitorRequest,
+) -> Result<()> {
     if let Some(machine) = node.machine()
         && !node.is_paused()
     {

@@ -5,7 +5,9 @@ use store_core::Result;
 use super::{TestNetwork, measurements, run_in_parallel};
 use crate::coverage;
 use crate::logs::abbreviate;
-use crate::report::{COVERAGE_SAMPLES_DIRECTORY, InterfaceRecord, WatchEventRecord, TestReport, WatchRecord};
+use crate::report::{
+    COVERAGE_SAMPLES_DIRECTORY, InterfaceRecord, TestReport, WatchEventRecord, WatchRecord,
+};
 use crate::watches::WatchEnd;
 
 /// The timeline gets at most this many events of one watch in each step.
@@ -41,7 +43,11 @@ pub(crate) fn report(network: &TestNetwork<'_>) -> TestReport {
         seconds: timeline.elapsed.as_secs_f64(),
         accelerator: network.context.backends.accelerator_name(),
         machines: network.nodes.iter().map(|node| node.name().to_owned()).collect(),
-        network: network.nodes.iter().flat_map(|node| InterfaceRecord::of_machine(&node.manifest)).collect(),
+        network: network
+            .nodes
+            .iter()
+            .flat_map(|node| InterfaceRecord::of_machine(&node.manifest))
+            .collect(),
         calls: timeline.calls,
         subtests: timeline.subtests,
         watches: summarise_watches(network),

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use store_agent::Command;
 use store_core::{Context, Error, Result};
 use store_machine::{InFlight, MachineId, SwitchSnapshot, reseed};
-use store_vmimage::{SnapshotWriter, PortForward, Snapshot};
+use store_vmimage::{PortForward, Snapshot, SnapshotWriter};
 
 use super::agent::wait_for_success;
 use super::{TestNetwork, run_in_parallel};
@@ -139,7 +139,8 @@ impl FrozenNetwork {
         for (node, machine) in &machines {
             let agent = machine.agent();
             if !agent.has_greeted() {
-                agent.send_without_reply(Command::SetEnvironment(node.manifest.environment.clone()));
+                agent
+                    .send_without_reply(Command::SetEnvironment(node.manifest.environment.clone()));
             }
             if self.responsive.contains(&node.station) {
                 pending.push((node, machine, agent.call(reseed()?)));

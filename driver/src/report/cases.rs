@@ -8,7 +8,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ScriptFailure, Flakiness, TestOutcome, TestReport};
+use super::{Flakiness, ScriptFailure, TestOutcome, TestReport};
 
 /// How one case of a test ended.
 #[derive(Clone, Serialize, Deserialize)]
@@ -58,18 +58,18 @@ impl CaseResult {
             None => String::new(),
         };
         let verdict = match (self.outcome, self.runs) {
-            (Outcome::Skipped, _) if self.step.is_none() => {
+            (TestOutcome::Skipped, _) if self.step.is_none() => {
                 "skipped, since the test ended early".into()
             }
-            (Outcome::Skipped, _) => format!("skipped, since {step} has failed"),
-            (Outcome::Passed, Some(runs)) => format!("passed in all {} runs", runs.total),
-            (Outcome::Failed, Some(runs)) => runs.to_string(),
-            (Outcome::Passed, None) if self.cached => "passed (remembered)".into(),
-            (Outcome::Passed, None) => format!("passed in {:.1} s{resumed}", self.seconds),
-            (Outcome::Failed, None) if self.cached => {
+            (TestOutcome::Skipped, _) => format!("skipped, since {step} has failed"),
+            (TestOutcome::Passed, Some(runs)) => format!("passed in all {} runs", runs.total),
+            (TestOutcome::Failed, Some(runs)) => runs.to_string(),
+            (TestOutcome::Passed, None) if self.cached => "passed (remembered)".into(),
+            (TestOutcome::Passed, None) => format!("passed in {:.1} s{resumed}", self.seconds),
+            (TestOutcome::Failed, None) if self.cached => {
                 format!("failed at {step} when it last ran")
             }
-            (Outcome::Failed, None) => format!("failed at {step}{resumed}"),
+            (TestOutcome::Failed, None) => format!("failed at {step}{resumed}"),
         };
         verdict + &self.flakiness.suffix()
     }
@@ -89,13 +89,13 @@ impl TestReport {
                 candidates.push((case, failure));
             }
         }
-        candidates.sort_by_key(|(case, _)| case.outcome == Outcome::Skipped);
+        candidates.sort_by_key(|(case, _)| case.outcome == TestOutcome::Skipped);
 
         let mut seen = HashSet::new();
         let mut chosen = Vec::new();
         for (case, failure) in candidates {
             let is_new = seen.insert((&case.step, &failure.message));
-            if is_new || case.outcome == Outcome::Failed {
+            if is_new || case.outcome == TestOutcome::Failed {
                 chosen.push(case);
             }
         }

@@ -8,8 +8,8 @@ use std::path::Path;
 
 use askama::Template;
 use serde::Serialize;
-use store_core::{Context, Result, HashedFiles, Store, StorePath, files};
-use store_coverage::{CoverageBundle, COVERAGE_DIRECTORY};
+use store_core::{Context, HashedFiles, Result, Store, StorePath, files};
+use store_coverage::{COVERAGE_DIRECTORY, CoverageBundle};
 
 use super::{JSON_FILE, JUNIT_FILE, PAGE_FILE, TestReport, junit_export, write_report_files};
 use crate::logs::abbreviate;
@@ -57,7 +57,7 @@ impl CombinedReport {
             case.cached |= is_cached;
         }
         let directory = self.unused_name(&safe_file_name(name));
-        self.tests.push(CombinedEntry { directory: directory, cached: is_cached, report, result });
+        self.tests.push(CombinedEntry { directory, cached: is_cached, report, result });
         self.passed = self.tests.iter().all(|test| test.report.passed);
     }
 
@@ -115,7 +115,11 @@ impl CombinedReport {
     }
 
     /// Writes one coverage report for all tests under `top`. Returns `None` if no test has coverage.
-    fn merge_coverage(&self, store: &Store, top: &Path) -> Result<Option<store_coverage::CoverageSummary>> {
+    fn merge_coverage(
+        &self,
+        store: &Store,
+        top: &Path,
+    ) -> Result<Option<store_coverage::CoverageSummary>> {
         let mut measured = Vec::new();
         for test in &self.tests {
             if let Some(result) = &test.result

@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 
 use store_markup::junit::{self, JunitCase, JunitStatus, JunitSuite};
 
-use super::{SubtestResult, CaseResult, ScriptFailure, Flakiness, TestOutcome, TestReport, SUBTEST_CALL};
+use super::{
+    CaseResult, Flakiness, SUBTEST_CALL, ScriptFailure, SubtestResult, TestOutcome, TestReport,
+};
 use crate::logs::abbreviate;
 
 /// Returns the contents of one `junit.xml` for all `reports`.
@@ -23,7 +25,7 @@ fn suites_of(report: &TestReport) -> Vec<JunitSuite> {
     // A shared step can fail where no case ends. All its cases are then skipped, so the step itself
     // has to appear as the failure.
     for case in report.failed_steps() {
-        if case.outcome == Outcome::Skipped {
+        if case.outcome == TestOutcome::Skipped {
             own_cases.push(JunitCase {
                 name: case.step.clone().unwrap_or_default(),
                 status: failed(failure_text(case)),
@@ -72,9 +74,9 @@ fn script_entry(report: &TestReport) -> JunitCase {
 
 fn case_entry(report: &TestReport, case: &CaseResult) -> JunitCase {
     let message = match case.outcome {
-        Outcome::Failed if case.runs.is_none() => failure_text(case),
-        Outcome::Failed => format!("{}: {}", case.verdict(), failure_text(case)),
-        Outcome::Passed | Outcome::Skipped => case.verdict(),
+        TestOutcome::Failed if case.runs.is_none() => failure_text(case),
+        TestOutcome::Failed => format!("{}: {}", case.verdict(), failure_text(case)),
+        TestOutcome::Passed | TestOutcome::Skipped => case.verdict(),
     };
     JunitCase {
         class_name: report.name.clone(),
@@ -99,9 +101,9 @@ fn subtest_entry(report: &TestReport, subtest: &SubtestResult) -> JunitCase {
 
 fn status(outcome: TestOutcome, message: String, flakiness: Flakiness) -> JunitStatus {
     match outcome {
-        Outcome::Passed => JunitStatus::pass(flakiness.message()),
-        Outcome::Failed => failed(message),
-        Outcome::Skipped => JunitStatus::Skipped { message: abbreviate(&message) },
+        TestOutcome::Passed => JunitStatus::pass(flakiness.message()),
+        TestOutcome::Failed => failed(message),
+        TestOutcome::Skipped => JunitStatus::Skipped { message: abbreviate(&message) },
     }
 }
 

@@ -49,11 +49,11 @@ fn read_result(origin: &str, element: Node<'_, '_>) -> SubtestResult {
     // GoogleTest marks a disabled test only with this attribute.
     let is_disabled = element.attribute("status") == Some("notrun");
     let outcome = if failure.is_some() {
-        Outcome::Failed
+        TestOutcome::Failed
     } else if skipped.is_some() || is_disabled {
-        Outcome::Skipped
+        TestOutcome::Skipped
     } else {
-        Outcome::Passed
+        TestOutcome::Passed
     };
 
     let mut message_parts = Vec::new();
@@ -79,7 +79,7 @@ fn read_result(origin: &str, element: Node<'_, '_>) -> SubtestResult {
 /// Tools report such a failure with an element directly in the suite, or only in the suite's counts.
 fn read_suite_failure(origin: &str, suite: Node<'_, '_>) -> Option<SubtestResult> {
     let mut result = read_result(origin, suite);
-    if result.outcome != Outcome::Failed {
+    if result.outcome != TestOutcome::Failed {
         let count = nonzero_failure_count(suite)?;
         let explains_count =
             |node| has_tag(node, &FAILURE_TAGS) || nonzero_failure_count(node).is_some();
@@ -88,7 +88,7 @@ fn read_suite_failure(origin: &str, suite: Node<'_, '_>) -> Option<SubtestResult
         }
         let stderr = find_child(suite, &["system-err"]).and_then(|stderr| stderr.text());
         let stderr = stderr.unwrap_or_default();
-        result.outcome = Outcome::Failed;
+        result.outcome = TestOutcome::Failed;
         result.message =
             truncate(&format!("the suite has {count}, but lists no failed test\n{stderr}"));
     }
@@ -135,7 +135,7 @@ mod tests {
     #[track_caller]
     fn check_failures(xml: &str, expected: &[(&str, &str)]) {
         let results = SubtestResult::import("", xml.as_bytes()).unwrap();
-        let failed = results.iter().filter(|result| result.outcome == Outcome::Failed);
+        let failed = results.iter().filter(|result| result.outcome == TestOutcome::Failed);
         let actual: Vec<_> = failed.map(|result| (&*result.name, &*result.message)).collect();
         assert_eq!(actual, expected);
     }
@@ -170,7 +170,7 @@ mod tests {
     #[test]
     fn a_disabled_googletest_test_is_skipped() {
         let xml = b"<testsuite><testcase status='notrun'/></testsuite>";
-        assert_eq!(SubtestResult::import("", xml).unwrap()[0].outcome, Outcome::Skipped);
+        assert_eq!(SubtestResult::import("", xml).unwrap()[0].outcome, TestOutcome::Skipped);
     }
 
     #[test]
@@ -181,9 +181,9 @@ mod tests {
         let actual: Vec<_> =
             results.iter().map(|result| (&*result.name, result.seconds, result.outcome)).collect();
         let expected = [
-            ("é", 1000.5, Outcome::Passed),
-            ("", 0.0, Outcome::Skipped),
-            ("", 0.0, Outcome::Failed),
+            ("é", 1000.5, TestOutcome::Passed),
+            ("", 0.0, TestOutcome::Skipped),
+            ("", 0.0, TestOutcome::Failed),
         ];
         assert_eq!(actual, expected);
     }

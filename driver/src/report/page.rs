@@ -13,7 +13,9 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::network_diagram::NetworkDiagram;
 use super::timeline_chart::TimelineChart;
-use super::{SubtestResult, ScriptFailure, PAGE_FILE, TestReport, SUBTEST_CALL, CallRecord, WatchRecord};
+use super::{
+    CallRecord, PAGE_FILE, SUBTEST_CALL, ScriptFailure, SubtestResult, TestReport, WatchRecord,
+};
 use crate::backends::NO_ACCELERATOR;
 
 /// The page shows this many calls from the start of the script, and as many from its end.
@@ -129,7 +131,11 @@ fn case_rows(report: &TestReport) -> Vec<CaseRow<'_>> {
             page: case.directory.as_ref().map(|directory| format!("{directory}/{PAGE_FILE}")),
             class: if case.flakiness.is_flaky() { "flaky" } else { case.outcome.name() },
             verdict: case.verdict(),
-            failure: case.failure.as_ref().filter(|_| shows_failure).map(ScriptFailure::message_with_line),
+            failure: case
+                .failure
+                .as_ref()
+                .filter(|_| shows_failure)
+                .map(ScriptFailure::message_with_line),
         }
     });
     rows.collect()

@@ -6,9 +6,12 @@
 use std::fs;
 use std::path::Path;
 
-use store_core::{Context, FileType, Result, HashedFiles, files};
+use store_core::{Context, FileType, HashedFiles, Result, files};
 
-use super::{CAPTURES_DIRECTORY, CASES_DIRECTORY, COVERAGE_SAMPLES_DIRECTORY, JSON_FILE, JUNIT_FILE, PAGE_FILE};
+use super::{
+    CAPTURES_DIRECTORY, CASES_DIRECTORY, COVERAGE_SAMPLES_DIRECTORY, JSON_FILE, JUNIT_FILE,
+    PAGE_FILE,
+};
 
 /// The directory of a result for the script's files whose names are reserved.
 const SAVED_DIRECTORY: &str = "saved";
@@ -37,8 +40,8 @@ pub(crate) fn move_saved_files(
     before_moving()?;
     for entry in fs::read_dir(saved).path_context("read", saved)?.flatten() {
         let name = entry.file_name();
-        let is_reserved =
-            RESERVED_NAMES.iter().any(|reserved| name == *reserved) || has_cases && name == CASES_DIRECTORY;
+        let is_reserved = RESERVED_NAMES.iter().any(|reserved| name == *reserved)
+            || has_cases && name == CASES_DIRECTORY;
         let directory = if is_reserved { result.join(SAVED_DIRECTORY) } else { result.to_owned() };
         files::create_directory(&directory)?;
         fs::rename(entry.path(), directory.join(name)).path_context("move", &entry.path())?;

@@ -46,7 +46,7 @@ fn hostile_report() -> TestReport {
             class: Some(text()),
             name: text(),
             seconds: 1.0,
-            outcome: Outcome::Failed,
+            outcome: TestOutcome::Failed,
             message: text(),
         }],
         watches: vec![WatchRecord {
@@ -103,7 +103,7 @@ fn junit_entries(report: &TestReport) -> Vec<SubtestResult> {
 #[test]
 fn text_from_users_never_becomes_markup() {
     let mut report = hostile_report();
-    report.cases = vec![case(HOSTILE, Outcome::Skipped, Some(HOSTILE))];
+    report.cases = vec![case(HOSTILE, TestOutcome::Skipped, Some(HOSTILE))];
     let mut combined = CombinedReport::default();
     combined.add(HOSTILE, report.clone(), None, false);
 
@@ -126,20 +126,23 @@ fn junit_does_not_count_the_time_of_subtests_twice() {
     let actual: Vec<_> =
         entries.iter().map(|entry| (&*entry.name, entry.seconds, entry.outcome)).collect();
     let name = HOSTILE.replace('\x1b', "\u{fffd}");
-    assert_eq!(actual, [("testScript", 1.0, Outcome::Failed), (&name, 1.0, Outcome::Failed)]);
+    assert_eq!(
+        actual,
+        [("testScript", 1.0, TestOutcome::Failed), (&name, 1.0, TestOutcome::Failed)]
+    );
 }
 
 #[test]
 fn a_failed_shared_step_is_reported_once() {
     let cases = vec![
-        case("a", Outcome::Skipped, Some("shared")),
-        case("b", Outcome::Skipped, Some("shared")),
-        case("c", Outcome::Skipped, Some("last of d")),
-        case("d", Outcome::Failed, Some("last of d")),
+        case("a", TestOutcome::Skipped, Some("shared")),
+        case("b", TestOutcome::Skipped, Some("shared")),
+        case("c", TestOutcome::Skipped, Some("last of d")),
+        case("d", TestOutcome::Failed, Some("last of d")),
     ];
     let report = TestReport { cases, ..TestReport::default() };
     let entries = junit_entries(&report);
-    let failed = entries.iter().filter(|entry| entry.outcome == Outcome::Failed);
+    let failed = entries.iter().filter(|entry| entry.outcome == TestOutcome::Failed);
     assert_eq!(failed.map(|entry| &*entry.name).collect::<Vec<_>>(), ["d", "shared"]);
 
     let page = render_page(&report);
@@ -151,11 +154,12 @@ fn a_failed_shared_step_is_reported_once() {
 fn a_flaky_case_takes_the_junit_mark_from_the_script() {
     let flakiness = Flakiness::new(Some(1));
     let mut report = TestReport { passed: true, flakiness, ..TestReport::default() };
-    let marks = |report: &TestReport| junit_export::render(&[report]).matches("<flakyFailure ").count();
+    let marks =
+        |report: &TestReport| junit_export::render(&[report]).matches("<flakyFailure ").count();
     assert_eq!(marks(&report), 1);
     assert!(render_page(&report).contains("<p class=\"flaky\">Flaky: "));
 
-    report.cases = vec![CaseResult { flakiness, ..case("a", Outcome::Passed, None) }];
+    report.cases = vec![CaseResult { flakiness, ..case("a", TestOutcome::Passed, None) }];
     assert_eq!(marks(&report), 1);
     assert!(render_page(&report).contains("<span class=\"flaky\">"));
 }

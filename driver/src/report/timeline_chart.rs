@@ -6,7 +6,7 @@
 
 use askama::Template;
 
-use super::{WatchEventRecord, TestReport, SUBTEST_CALL, CallRecord};
+use super::{CallRecord, SUBTEST_CALL, TestReport, WatchEventRecord};
 use crate::logs::abbreviate;
 
 #[derive(Template)]
@@ -109,7 +109,11 @@ impl CallBar {
 }
 
 /// Groups one machine's watch events by their place, in the order of each place's first event.
-fn event_lanes<'a>(report: &'a TestReport, machine: &str, script_duration: f64) -> Vec<EventLane<'a>> {
+fn event_lanes<'a>(
+    report: &'a TestReport,
+    machine: &str,
+    script_duration: f64,
+) -> Vec<EventLane<'a>> {
     let mut lanes: Vec<EventLane<'a>> = Vec::new();
     for (index, event) in report.events.iter().enumerate() {
         if event.machine != machine {

@@ -104,14 +104,14 @@ fn add_case_to_report(
         report.watches.push(watch);
     }
     let outcome = if is_skipped {
-        Outcome::Skipped
+        TestOutcome::Skipped
     } else if failure.is_some() {
-        Outcome::Failed
+        TestOutcome::Failed
     } else {
-        Outcome::Passed
+        TestOutcome::Passed
     };
     let mut flakiness = Flakiness::default();
-    if outcome == Outcome::Passed && !is_cached {
+    if outcome == TestOutcome::Passed && !is_cached {
         flakiness = Flakiness::new(flakiness::passes_since_failure(context, case)?);
     }
     report.cases.push(CaseResult {

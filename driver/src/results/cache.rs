@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use store_core::{CacheEntry, Error, Result, ScratchDirectory, HashedFiles};
+use store_core::{CacheEntry, Error, HashedFiles, Result, ScratchDirectory};
 use store_vmimage::Snapshot;
 
 use super::output::copy_directory;

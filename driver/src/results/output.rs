@@ -13,7 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Dir, FileType, Mode, OFlags};
-use store_core::{Context, EntryKind, Result, ScratchDirectory, HashedFiles, Store, files};
+use store_core::{Context, EntryKind, HashedFiles, Result, ScratchDirectory, Store, files};
 
 use super::RESULT_DIRECTORY;
 use crate::context::TestContext;
@@ -64,7 +64,12 @@ impl BranchOutput {
             }
             Ok(())
         };
-        move_saved_files(saved_directory, &self.directory, context.tree.has_cases(), remove_setup_files)
+        move_saved_files(
+            saved_directory,
+            &self.directory,
+            context.tree.has_cases(),
+            remove_setup_files,
+        )
     }
 
     /// Copies the logs and the saved files of a branch that keeps running, so that they no longer
@@ -131,7 +136,7 @@ fn copy_entries(directory: &OwnedFd, destination: &Path) -> io::Result<()> {
 fn list_files(directory: &Path) -> Result<SavedFileSet> {
     let tree = HashedFiles::read(directory, None)?.tree;
     let files = (0..tree.count()).filter_map(|index| match tree.entry(index).kind {
-        Kind::File { digest, .. } => {
+        EntryKind::File { digest, .. } => {
             Some((tree.path(index).as_os_str().as_bytes().into(), digest.0))
         }
         _ => None,

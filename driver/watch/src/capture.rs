@@ -20,12 +20,12 @@ impl<'a> VariableScope<'a> {
     pub(crate) fn plan_read(&self, capture: &Capture) -> Result<ValueSource, CaptureError> {
         let mut value = self.resolve_path(&capture.path)?;
         let read = match &capture.format {
-            CaptureFormat::FromType => Read::Word(value.unwrap_number()?.read_number(None)?),
+            CaptureFormat::FromType => ValueSource::Word(value.unwrap_number()?.read_number(None)?),
             CaptureFormat::Number(number, size) => {
-                if *number == Number::Float {
+                if *number == NumberKind::Float {
                     value = move_to_float_register(value);
                 }
-                Read::Word(value.unwrap_number()?.read_number(Some((*number, *size)))?)
+                ValueSource::Word(value.unwrap_number()?.read_number(Some((*number, *size)))?)
             }
             CaptureFormat::Block { is_text, length } => {
                 self.plan_block_read(value, *is_text, length.as_ref())?
@@ -64,7 +64,7 @@ impl<'a> VariableScope<'a> {
                 limit.map(constant)
             }
         };
-        Ok(Read::Block { address, length, unit, is_terminated, is_text })
+        Ok(ValueSource::Block { address, length, unit, is_terminated, is_text })
     }
 
     /// Finds the path's variable, and applies each dereference, index and member access to it.
@@ -108,5 +108,5 @@ fn move_to_float_register(value: TypedLocation<'_>) -> TypedLocation<'_> {
 
 fn constant(value: u64) -> Word {
     let operand = Operand::new(Base::Zero, value.cast_signed());
-    Word { operand, shift: 0, bits: 64, number: Number::Unsigned }
+    Word { operand, shift: 0, bits: 64, number: NumberKind::Unsigned }
 }

@@ -33,7 +33,7 @@ use std::sync::OnceLock;
 
 pub use crate::elf::ElfHeader;
 pub use crate::names::demangle;
-pub use crate::plan::{PlannedWatch, DebuggerStopInfo, WatchRequest};
+pub use crate::plan::{DebuggerStopInfo, PlannedWatch, WatchRequest};
 use crate::{dwarf::Dwarf, elf::Elf, functions::FunctionCopy};
 
 /// An error is a message for the author of the test script.

@@ -8,7 +8,9 @@
 //! floating-point register, or needs an instruction that cannot take a uprobe.
 
 use serde::{Deserialize, Serialize};
-use store_agent::monitoring::{MAX_BLOCK_SIZE, Base, NumberKind, Operand, WatchPlan, Point, ValueSource, Site, Stage};
+use store_agent::monitoring::{
+    Base, MAX_BLOCK_SIZE, NumberKind, Operand, Point, Site, Stage, ValueSource, WatchPlan,
+};
 
 use crate::disassembly::frame_address_at_entry;
 use crate::error::CaptureError;
@@ -335,8 +337,8 @@ impl Binary {
             Some(TypeLayout::Opaque) => ForcedResultType::Nothing,
             _ if scope.has_changed_signature() => ForcedResultType::Impossible,
             None => ForcedResultType::Any,
-            Some(TypeLayout::Scalar(Number::Float, 4)) => ForcedResultType::Float,
-            Some(TypeLayout::Scalar(Number::Float, 8)) => ForcedResultType::Double,
+            Some(TypeLayout::Scalar(NumberKind::Float, 4)) => ForcedResultType::Float,
+            Some(TypeLayout::Scalar(NumberKind::Float, 8)) => ForcedResultType::Double,
             Some(
                 TypeLayout::Scalar(_, ..=8) | TypeLayout::Pointer(_) | TypeLayout::Reference(_),
             ) => ForcedResultType::Integer,

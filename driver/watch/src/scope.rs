@@ -131,7 +131,7 @@ impl<'a> VariableScope<'a> {
     /// Locates a variable, a parameter or an enumerator from its debugging entry.
     fn variable(&self, die: &Die<'a>) -> Result<TypedLocation<'a>, CaptureError> {
         let layout = match die.tag() {
-            gimli::DW_TAG_enumerator => TypeLayout::Scalar(Number::Signed, 8),
+            gimli::DW_TAG_enumerator => TypeLayout::Scalar(NumberKind::Signed, 8),
             _ => TypeLayout::of(die.type_die()),
         };
         match self.location_of(die) {
@@ -240,7 +240,7 @@ impl<'a> VariableScope<'a> {
         let return_type = type_name(function.type_die());
         let layout = TypeLayout::of(function.type_die());
         let location = match &layout {
-            TypeLayout::Scalar(Number::Float, _) => VariableLocation::register(XMM0),
+            TypeLayout::Scalar(NumberKind::Float, _) => VariableLocation::register(XMM0),
             TypeLayout::Scalar(..) | TypeLayout::Pointer(_) | TypeLayout::Reference(_) => {
                 VariableLocation::register(RAX)
             }
@@ -341,7 +341,7 @@ impl<'a> VariableScope<'a> {
             return Err(THREAD_LOCAL_ERROR.into());
         }
         let layout = if symbol.size < 8 {
-            TypeLayout::Scalar(Number::Signed, symbol.size)
+            TypeLayout::Scalar(NumberKind::Signed, symbol.size)
         } else {
             TypeLayout::Opaque
         };
@@ -403,7 +403,7 @@ fn own_parameters<'a>(function: &Die<'a>) -> Vec<Die<'a>> {
 /// Returns `None` for a parameter that is not passed in a single register.
 fn register_class(parameter: &Die<'_>) -> Option<RegisterClass> {
     match TypeLayout::of(parameter.type_die()) {
-        TypeLayout::Scalar(Number::Float, ..=8) => Some(RegisterClass::Float),
+        TypeLayout::Scalar(NumberKind::Float, ..=8) => Some(RegisterClass::Float),
         TypeLayout::Scalar(_, ..=8) | TypeLayout::Pointer(_) | TypeLayout::Reference(_) => {
             Some(RegisterClass::Integer)
         }

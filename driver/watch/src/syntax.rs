@@ -160,12 +160,12 @@ impl<'a> ExpressionParser<'a> {
     ) -> Result<Formula> {
         // As in C, a single character that is combined with a number stands for its code.
         for (side, other_side) in [(0, 1), (1, 0)] {
-            if let Formula::Constant(Value::Text(text)) = &operands[side]
+            if let Formula::Constant(WatchValue::Text(text)) = &operands[side]
                 && let [character] = text[..]
                 && self.type_of(&operands[other_side]) == OperandType::Number
                 && operator != Operator::In
             {
-                operands[side] = Formula::Constant(Value::Int(character.into()));
+                operands[side] = Formula::Constant(WatchValue::Int(character.into()));
             }
         }
         let types = operands.each_ref().map(|operand| self.type_of(operand));
@@ -190,8 +190,8 @@ impl<'a> ExpressionParser<'a> {
             {
                 OperandType::Text
             }
-            Formula::Constant(Value::Text(_)) => OperandType::Text,
-            Formula::Constant(Value::None) => OperandType::Any,
+            Formula::Constant(WatchValue::Text(_)) => OperandType::Text,
+            Formula::Constant(WatchValue::None) => OperandType::Any,
             _ => OperandType::Number,
         }
     }
@@ -218,22 +218,22 @@ impl<'a> ExpressionParser<'a> {
     }
 
     fn negation(&mut self) -> Result<Formula> {
-        let operands = [Formula::Constant(Value::Int(0)), self.formula(UNARY)?];
+        let operands = [Formula::Constant(WatchValue::Int(0)), self.formula(UNARY)?];
         self.binary(Operator::Subtract, UNARY, operands)
     }
 
     /// Parses a constant or a capture.
     fn atom(&mut self) -> Result<Formula> {
         let constant = if self.accept("true") || self.accept("True") {
-            Value::Bool(true)
+            WatchValue::Bool(true)
         } else if self.accept("false") || self.accept("False") {
-            Value::Bool(false)
+            WatchValue::Bool(false)
         } else if self.accept("NULL") || self.accept("nullptr") {
-            Value::Int(0)
+            WatchValue::Int(0)
         } else if self.accept("None") {
-            Value::None
+            WatchValue::None
         } else if self.rest.starts_with(['"', '\'']) {
-            Value::Text(self.string_literal()?)
+            WatchValue::Text(self.string_literal()?)
         } else if self.is_at_digit() {
             self.number()?
         } else {
@@ -289,19 +289,19 @@ impl<'a> ExpressionParser<'a> {
         match word {
             "string" => return Ok(CaptureFormat::Block { is_text: true, length: self.length()? }),
             "bytes" => return Ok(CaptureFormat::Block { is_text: false, length: self.length()? }),
-            "bool" => return Ok(CaptureFormat::Number(Number::Bool, 1)),
+            "bool" => return Ok(CaptureFormat::Number(NumberKind::Bool, 1)),
             _ => {}
         }
         let bits = word.get(1..).and_then(|digits| digits.parse::<u64>().ok());
         match (word.chars().next(), bits) {
             (Some('i'), Some(bits @ (8 | 16 | 32 | 64))) => {
-                Ok(CaptureFormat::Number(Number::Signed, bits / 8))
+                Ok(CaptureFormat::Number(NumberKind::Signed, bits / 8))
             }
             (Some('u'), Some(bits @ (8 | 16 | 32 | 64))) => {
-                Ok(CaptureFormat::Number(Number::Unsigned, bits / 8))
+                Ok(CaptureFormat::Number(NumberKind::Unsigned, bits / 8))
             }
             (Some('f'), Some(bits @ (32 | 64))) => {
-                Ok(CaptureFormat::Number(Number::Float, bits / 8))
+                Ok(CaptureFormat::Number(NumberKind::Float, bits / 8))
             }
             _ => Err(format!(
                 "'{word}' is not string, bytes, bool, i8 to i64, u8 to u64, f32 or f64"
@@ -333,11 +333,11 @@ impl<'a> ExpressionParser<'a> {
             .into_iter()
             .find(|(prefix, _)| text.starts_with(prefix));
         let value = match radix {
-            Some((_, radix)) => i128::from_str_radix(&text[2..], radix).ok().map(Value::Int),
-            None if text.contains(['.', 'e']) => text.parse().ok().map(Value::Float),
+            Some((_, radix)) => i128::from_str_radix(&text[2..], radix).ok().map(WatchValue::Int),
+            None if text.contains(['.', 'e']) => text.parse().ok().map(WatchValue::Float),
             // A leading zero is ambiguous: C reads the number as octal, and Python rejects it.
             None if text.starts_with('0') && text.len() > 1 => None,
-            None => text.parse().ok().map(Value::Int),
+            None => text.parse().ok().map(WatchValue::Int),
         };
         let value = value.ok_or_else(|| self.expected("a number such as 12, 0x1f, 0o17 or 1.5"))?;
         self.advance(length);
@@ -346,7 +346,7 @@ impl<'a> ExpressionParser<'a> {
 
     fn unsigned_integer(&mut self) -> Result<u64> {
         match self.number()? {
-            Value::Int(number) if let Ok(number) = number.try_into() => Ok(number),
+            WatchValue::Int(number) if let Ok(number) = number.try_into() => Ok(number),
             _ => Err("an index or a length must be a whole number".into()),
         }
     }

@@ -11,10 +11,10 @@ fn holds(condition: &str) -> Result<bool, String> {
     let mut slots = Vec::new();
     let formula = syntax::parse_condition(condition, &mut slots)?;
     let values = slots.iter().map(|slot| match &*slot.path.name {
-        "a" => Value::Int(5),
-        "b" => Value::Int(-2),
-        "text" => Value::Text(b"hello".into()),
-        _ => Value::None,
+        "a" => WatchValue::Int(5),
+        "b" => WatchValue::Int(-2),
+        "text" => WatchValue::Text(b"hello".into()),
+        _ => WatchValue::None,
     });
     Ok(formula.holds(&values.collect::<Vec<_>>()))
 }

@@ -85,7 +85,7 @@ impl<'a> TypedLocation<'a> {
 
     /// Treats the value as a pointer, and returns what it points to, which has the given layout.
     pub(crate) fn dereference(&self, layout: TypeLayout<'a>) -> Result<Self, CaptureError> {
-        let pointer = self.read_number(Some((Number::Unsigned, 8)))?;
+        let pointer = self.read_number(Some((NumberKind::Unsigned, 8)))?;
         Ok(Self::new(VariableLocation::Memory(pointer.operand), layout))
     }
 
@@ -171,12 +171,15 @@ impl<'a> TypedLocation<'a> {
 
     /// Returns how to read the value as a number. `format` is the kind of number and its size in
     /// bytes. Without a format, the value's type decides.
-    pub(crate) fn read_number(&self, format: Option<(NumberKind, u64)>) -> Result<Word, CaptureError> {
+    pub(crate) fn read_number(
+        &self,
+        format: Option<(NumberKind, u64)>,
+    ) -> Result<Word, CaptureError> {
         let (number, size) = match (format, &self.layout) {
             (Some(format), _) => format,
             (_, TypeLayout::Scalar(number, size)) => (*number, *size),
-            (_, TypeLayout::Pointer(_) | TypeLayout::Reference(_)) => (Number::Unsigned, 8),
-            (_, TypeLayout::Opaque) => (Number::Signed, 8),
+            (_, TypeLayout::Pointer(_) | TypeLayout::Reference(_)) => (NumberKind::Unsigned, 8),
+            (_, TypeLayout::Opaque) => (NumberKind::Signed, 8),
             _ => return Err("it is an array; give an index, `:string` or `:bytes`".into()),
         };
         let (operand, shift) = match self.location.piece_at(self.bit_offset) {

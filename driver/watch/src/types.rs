@@ -48,7 +48,7 @@ impl<'a> TypeLayout<'a> {
         Some(match die.tag() {
             gimli::DW_TAG_base_type => Self::Scalar(number_kind(die), size?),
             gimli::DW_TAG_enumeration_type if die.type_die().is_none() => {
-                Self::Scalar(Number::Signed, size?)
+                Self::Scalar(NumberKind::Signed, size?)
             }
             // rustc describes a reference as a pointer whose name starts with `&`.
             gimli::DW_TAG_pointer_type if die.name().is_some_and(|name| name.starts_with('&')) => {
@@ -194,11 +194,11 @@ fn apply_modifier(inner: String, die: &Die<'_>) -> String {
 fn number_kind(base_type: &Die<'_>) -> NumberKind {
     match base_type.entry.attr_value(gimli::DW_AT_encoding) {
         Some(AttributeValue::Encoding(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char)) => {
-            Number::Signed
+            NumberKind::Signed
         }
-        Some(AttributeValue::Encoding(gimli::DW_ATE_boolean)) => Number::Bool,
-        Some(AttributeValue::Encoding(gimli::DW_ATE_float)) => Number::Float,
-        _ => Number::Unsigned,
+        Some(AttributeValue::Encoding(gimli::DW_ATE_boolean)) => NumberKind::Bool,
+        Some(AttributeValue::Encoding(gimli::DW_ATE_float)) => NumberKind::Float,
+        _ => NumberKind::Unsigned,
     }
 }
 

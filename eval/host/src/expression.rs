@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use store_core::{Context, Error};
-use store_eval::{Evaluator, ValueKind, EvalOptions, NixValue};
+use store_eval::{EvalOptions, Evaluator, NixValue, ValueKind};
 
 use crate::error::Result;
 use crate::git_ignore::enclosing_repository;
@@ -261,7 +261,7 @@ impl AutoArguments<'_> {
 /// Returns whether a value is a spec, which is the attribute set that describes a test.
 pub(crate) fn is_spec(evaluator: &Evaluator, value: NixValue) -> Result<bool> {
     let has = |name| evaluator.attr(value, name).map(|attribute| attribute.is_some());
-    Ok(evaluator.kind(value)? == Kind::Set
+    Ok(evaluator.kind(value)? == ValueKind::Set
         && (has("testScript")? || has("nodes")? || has("cases")?))
 }
 

@@ -14,10 +14,12 @@ use std::rc::Rc;
 use std::{fs, io};
 
 use include_dir::DirEntry;
-use store_builder::{GitCheckout, UrlRequest, FetchSettings, Fetcher, RealiseOptions, GitRequest};
+use store_builder::{
+    FetchSettings, Fetcher, GitCheckout, GitFetchOptions, RealiseOptions, UrlFetchOptions,
+};
 use store_core::{
-    CAHash, Context, DeferredObjects, Derivation, Error, ErrorCategory, FileType, HashAlgorithm,
-    FileListing, Result, STORE_DIR, StorePath, TextObject, Tree, build_ca_path, hash_file,
+    CAHash, Context, DeferredObjects, Derivation, Error, ErrorCategory, FileListing, FileType,
+    HashAlgorithm, Result, STORE_DIR, StorePath, TextObject, Tree, build_ca_path, hash_file,
 };
 use store_eval::{GitRequest, GitTree, HostResult, PathFilter, SourceRequest, UrlRequest};
 
@@ -118,8 +120,14 @@ impl EvalHost {
         // Options such as `--dry-run` and `--check` apply only to what the user has asked to build.
         let RealiseOptions { jobs, remote_jobs, keep_going, explain, limits, .. } =
             self.settings.build_options;
-        let options =
-            RealiseOptions { jobs, remote_jobs, keep_going, explain, limits, ..RealiseOptions::default() };
+        let options = RealiseOptions {
+            jobs,
+            remote_jobs,
+            keep_going,
+            explain,
+            limits,
+            ..RealiseOptions::default()
+        };
         let report = self.services.builder()?.realise(&targets, options);
         if let Some(failure) = report.failures.first() {
             return Err(crate::build_failure::describe(failure));
@@ -396,11 +404,16 @@ impl store_eval::EvalHost for EvalHost {
 
     fn fetch_url(&self, request: &UrlRequest) -> HostResult<StorePath> {
         let UrlRequest { url, name, unpack, expected } = *request;
-        Ok(self.fetcher()?.fetch_url(UrlRequest { url, name, unpack, expected_hash: expected })?)
+        Ok(self.fetcher()?.fetch_url(UrlFetchOptions {
+            url,
+            name,
+            unpack,
+            expected_hash: expected,
+        })?)
     }
 
     fn fetch_git(&self, request: &GitRequest) -> HostResult<GitTree> {
-        let repository = GitRequest {
+        let repository = GitFetchOptions {
             url: &request.url,
             name: &request.name,
             rev: request.rev.as_deref(),

@@ -13,7 +13,7 @@ use std::env;
 use std::os::unix::ffi::OsStrExt;
 use std::rc::Rc;
 
-use store_eval::{Error, Evaluator, ValueKind, NixValue};
+use store_eval::{Error, Evaluator, NixValue, ValueKind};
 
 use crate::git_ignore::GitIgnoreFilter;
 use crate::host::EvalHost;
@@ -85,7 +85,7 @@ fn register_git_filter(evaluator: &mut Evaluator) {
 fn register_utilities(evaluator: &mut Evaluator) {
     // `__takesOtherArguments function` returns false only for a function with a set pattern that lacks `...`.
     evaluator.register("__takesOtherArguments", 1, |evaluator, arguments| {
-        let is_functor = evaluator.kind(arguments[0])? == Kind::Set;
+        let is_functor = evaluator.kind(arguments[0])? == ValueKind::Set;
         let formals = if is_functor { None } else { evaluator.formals(arguments[0])? };
         Ok(evaluator.bool(formals.is_none_or(|formals| formals.ellipsis)))
     });

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use store_builder::{Builder, RealiseOptions, Progress};
+use store_builder::{Builder, Progress, RealiseOptions};
 use store_core::{Result, Store};
 use store_driver::Accelerator;
 use store_packages::PackageSources;

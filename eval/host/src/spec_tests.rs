@@ -1,7 +1,7 @@
 //! Finds the tests in an evaluated expression, and creates the error messages for a test that has failed.
 
 use store_core::{Error, Store, StorePath};
-use store_eval::{Evaluator, ValueKind, NixValue};
+use store_eval::{Evaluator, NixValue, ValueKind};
 
 use crate::build_failure;
 use crate::error::Result;
@@ -79,7 +79,9 @@ impl SpecTest {
 
         let script_file = attribute("scriptFile")?;
         let script_source = match evaluator.kind(script_file)? {
-            Kind::Null => source_of_attribute(evaluator, attribute("scriptAt")?, "testScript")?,
+            ValueKind::Null => {
+                source_of_attribute(evaluator, attribute("scriptAt")?, "testScript")?
+            }
             _ => Some(source_of_file(evaluator.as_str(script_file)?)),
         };
         let case_files = as_strings(evaluator, attribute("caseFiles")?)?;

@@ -7,7 +7,7 @@
 use std::path::Path;
 
 use store_core::{Error, StorePath};
-use store_eval::{ValueKind, NixValue};
+use store_eval::{NixValue, ValueKind};
 
 use crate::error::Result;
 use crate::evaluation::Evaluation;
@@ -46,7 +46,7 @@ impl Evaluation {
         let mut derivations = Vec::new();
         if evaluator.is_derivation(value)? {
             derivations.push(self.derivation_path(value)?);
-        } else if kind == Kind::List {
+        } else if kind == ValueKind::List {
             for (index, item) in evaluator.as_list(value)?.into_iter().enumerate() {
                 let found = self.derivations_in(item)?;
                 if found.is_empty() {
@@ -55,7 +55,7 @@ impl Evaluation {
                 }
                 derivations.extend(found);
             }
-        } else if kind == Kind::Set {
+        } else if kind == ValueKind::Set {
             for (_, member) in evaluator.attrs(value)? {
                 if evaluator.is_derivation(member)? || self.has_recurse_flag(member)? {
                     derivations.extend(self.derivations_in(member)?);
@@ -115,18 +115,18 @@ impl Evaluation {
     ) -> Result<Option<Vec<(String, NixValue)>>> {
         let evaluator = &self.evaluator;
         let members: Vec<_> = match evaluator.kind(value)? {
-            Kind::List => {
+            ValueKind::List => {
                 let items = evaluator.as_list(value)?.into_iter();
                 items.map(|item| (list_name.to_owned(), item)).collect()
             }
-            Kind::Set if !evaluator.is_derivation(value)? && !self.is_spec(value)? => {
+            ValueKind::Set if !evaluator.is_derivation(value)? && !self.is_spec(value)? => {
                 evaluator.attrs(value)?
             }
             _ => return Ok(None),
         };
         for (name, member) in &members {
             let is_spec = match evaluator.kind(*member)? {
-                Kind::Path | Kind::Function => !FUNCTION_OPTIONS.contains(&name.as_str()),
+                ValueKind::Path | ValueKind::Function => !FUNCTION_OPTIONS.contains(&name.as_str()),
                 _ => self.is_spec(*member)?,
             };
             if !is_spec {
@@ -149,12 +149,12 @@ impl Evaluation {
     }
 
     fn is_plain_set(&self, value: NixValue) -> Result<bool> {
-        Ok(self.evaluator.kind(value)? == Kind::Set && !self.evaluator.is_derivation(value)?)
+        Ok(self.evaluator.kind(value)? == ValueKind::Set && !self.evaluator.is_derivation(value)?)
     }
 
     /// Returns whether a value is a set with `recurseForDerivations = true`.
     fn has_recurse_flag(&self, value: NixValue) -> Result<bool> {
-        if self.evaluator.kind(value)? == Kind::Set
+        if self.evaluator.kind(value)? == ValueKind::Set
             && let Some(flag) = self.evaluator.attr(value, "recurseForDerivations")?
         {
             return Ok(self.evaluator.as_bool(flag)?);

@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::host::EvalHost;
 use crate::path::{normalize, to_bytes};
 use crate::runtime::Coercion;
-use crate::source::{SourceLocation, Pos};
+use crate::source::{Pos, SourceLocation};
 use crate::stack::Interrupter;
 use crate::value::Strictness::Strict;
 use crate::value::{Attr, Attrs, Builtin, HeapBuffer, MAX_ARITY, RawValue};
@@ -144,7 +144,12 @@ impl Evaluator {
 
     /// Follows an attribute path such as `a."b.c".0`, as `-A` does. Each value along the path goes
     /// through [`Self::auto_call`], except the last one.
-    pub fn select(&self, value: NixValue, path: &str, arguments: &[(&str, NixValue)]) -> Result<NixValue> {
+    pub fn select(
+        &self,
+        value: NixValue,
+        path: &str,
+        arguments: &[(&str, NixValue)],
+    ) -> Result<NixValue> {
         self.run_to_handle(|interp| {
             interp.select(self.raw_value(value), path, self.attrs_from(arguments))
         })
@@ -232,7 +237,10 @@ impl Evaluator {
     }
 
     /// Runs `work`, and returns a handle to its result or its rendered error.
-    fn run_to_handle(&self, work: impl FnOnce(&Interpreter) -> Result<RawValue>) -> Result<NixValue> {
+    fn run_to_handle(
+        &self,
+        work: impl FnOnce(&Interpreter) -> Result<RawValue>,
+    ) -> Result<NixValue> {
         work(&self.0).map(|value| self.handle(value)).map_err(|error| self.0.render_error(error))
     }
 

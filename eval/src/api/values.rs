@@ -40,16 +40,16 @@ impl Evaluator {
     pub fn kind(&self, value: NixValue) -> Result<ValueKind> {
         self.with_forced(value, |_, value| {
             Ok(match value.view() {
-                ValueView::Null => Kind::Null,
-                ValueView::Bool(_) => Kind::Bool,
-                ValueView::Int(_) => Kind::Int,
-                ValueView::Float(_) => Kind::Float,
-                ValueView::NixString(_) => Kind::String,
-                ValueView::Path(_) => Kind::Path,
-                ValueView::List(_) => Kind::List,
-                ValueView::Attrs(_) => Kind::Set,
+                ValueView::Null => ValueKind::Null,
+                ValueView::Bool(_) => ValueKind::Bool,
+                ValueView::Int(_) => ValueKind::Int,
+                ValueView::Float(_) => ValueKind::Float,
+                ValueView::NixString(_) => ValueKind::String,
+                ValueView::Path(_) => ValueKind::Path,
+                ValueView::List(_) => ValueKind::List,
+                ValueView::Attrs(_) => ValueKind::Set,
                 ValueView::Closure(_) | ValueView::Builtin(_) | ValueView::PartialCall(_) => {
-                    Kind::Function
+                    ValueKind::Function
                 }
                 ValueView::Thunk => unreachable!("the value was forced"),
             })

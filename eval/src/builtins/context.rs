@@ -47,13 +47,16 @@ fn get_context(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     // garbage-collected heap, so they are safe in a `Vec`.
     let mut objects: BTreeMap<StorePath, (Vec<Attr>, Vec<String>)> = BTreeMap::new();
     for dependency in interp.dependencies(interp.force_string(args[0])?) {
-        let (Dependency::Path(path) | Dependency::Derivation(path) | Dependency::Output(path, _)) =
-            &*dependency;
+        let (ContextElement::Path(path)
+        | ContextElement::Derivation(path)
+        | ContextElement::Output(path, _)) = &*dependency;
         let (flags, outputs) = objects.entry(path.clone()).or_default();
         match &*dependency {
-            Dependency::Path(_) => flags.push(Attr::new(Symbol::PATH, true)),
-            Dependency::Derivation(_) => flags.push(Attr::new(interp.intern("allOutputs"), true)),
-            Dependency::Output(_, output) => outputs.push(output.clone()),
+            ContextElement::Path(_) => flags.push(Attr::new(Symbol::PATH, true)),
+            ContextElement::Derivation(_) => {
+                flags.push(Attr::new(interp.intern("allOutputs"), true));
+            }
+            ContextElement::Output(_, output) => outputs.push(output.clone()),
         }
     }
     let mut context = HeapBuffer::with_capacity(&interp.heap, objects.len());
@@ -99,19 +102,19 @@ fn parse_context_entry(
     let flag = |name| entry.get(name).map_or(Ok(false), |value| interp.force_bool(value));
     let mut dependencies = Vec::new();
     if flag(interp.intern("allOutputs"))? {
-        dependencies.push(Dependency::Derivation(path.clone()));
+        dependencies.push(ContextElement::Derivation(path.clone()));
     }
     if let Some(outputs) = entry.get(Symbol::OUTPUTS) {
         for &output in interp.force_list_items(outputs)? {
             dependencies
-                .push(Dependency::Output(path.clone(), interp.force_utf8(output)?.to_owned()));
+                .push(ContextElement::Output(path.clone(), interp.force_utf8(output)?.to_owned()));
         }
     }
     if !dependencies.is_empty() && !path.is_derivation() {
         bail!("cannot depend on the outputs of '{path}', which is not a derivation");
     }
     if flag(Symbol::PATH)? {
-        dependencies.push(Dependency::Path(path.clone()));
+        dependencies.push(ContextElement::Path(path.clone()));
     }
     Ok(dependencies)
 }
@@ -121,7 +124,7 @@ fn parse_context_entry(
 fn discard_output_dependency(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let string = interp.coerce(args[0], Coercion::INTERPOLATE)?;
     let weakened = interp.dependencies(string).map(|dependency| match &*dependency {
-        Dependency::Derivation(path) => Dependency::Path(path.clone()),
+        ContextElement::Derivation(path) => ContextElement::Path(path.clone()),
         other => other.clone(),
     });
     Ok(replace_context(interp, string, weakened))
@@ -138,14 +141,14 @@ fn add_output_dependencies(interp: &Interpreter, args: &[RawValue]) -> Result<Ra
         );
     };
     match &*interp.dependency(only) {
-        Dependency::Output(path, output) => {
+        ContextElement::Output(path, output) => {
             bail!("expected a derivation, but found the output '{output}' of '{path}'")
         }
-        Dependency::Path(path) if !path.is_derivation() => {
+        ContextElement::Path(path) if !path.is_derivation() => {
             bail!("the path '{path}' is not a derivation")
         }
-        Dependency::Path(path) | Dependency::Derivation(path) => {
-            Ok(replace_context(interp, string, [Dependency::Derivation(path.clone())]))
+        ContextElement::Path(path) | ContextElement::Derivation(path) => {
+            Ok(replace_context(interp, string, [ContextElement::Derivation(path.clone())]))
         }
     }
 }

@@ -79,7 +79,7 @@ fn read_file(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
         containing_store_path(&file).and_then(|object| interp.host.references(&object).ok());
     for reference in references.unwrap_or_default() {
         if text.bytes.contains_str(nixbase32::encode(reference.digest())) {
-            text.context.push(interp.context_id(Dependency::Path(reference)));
+            text.context.push(interp.context_id(ContextElement::Path(reference)));
         }
     }
     interp.finish_string(text).map(RawValue::from)
@@ -170,7 +170,7 @@ fn store_path(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
         bail!("the path '{}' is not in the store", text.bytes.as_bstr())
     };
     interp.host.ensure_valid(&object).map_err(Error::from_host)?;
-    text.context.push(interp.context_id(Dependency::Path(object)));
+    text.context.push(interp.context_id(ContextElement::Path(object)));
     interp.finish_string(text).map(RawValue::from)
 }
 
@@ -181,8 +181,8 @@ fn to_file(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let mut references = BTreeSet::new();
     for dependency in interp.dependencies(contents) {
         match &*dependency {
-            Dependency::Path(path) => references.insert(path.clone()),
-            Dependency::Derivation(path) | Dependency::Output(path, _) => {
+            ContextElement::Path(path) => references.insert(path.clone()),
+            ContextElement::Derivation(path) | ContextElement::Output(path, _) => {
                 let error = Error::new(format!(
                     "the file '{name}' of 'toFile' cannot refer to the derivation '{path}'"
                 ));

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use bstr::{BString, ByteSlice};
 use store_core::{
-    CAHash, ContentAddressMethod, Derivation, HashAlgorithm, DerivationOutput, StorePath, own_placeholder,
-    upstream_placeholder,
+    CAHash, ContentAddressMethod, Derivation, DerivationOutput, HashAlgorithm, StorePath,
+    own_placeholder, upstream_placeholder,
 };
 
 use super::hashes;
@@ -254,13 +254,13 @@ impl<'a> DerivationBuilder<'a> {
         self.text.context.dedup();
         for &id in &self.text.context {
             match &*self.interp.dependency(id) {
-                Dependency::Path(path) => {
+                ContextElement::Path(path) => {
                     input_sources.insert(path.clone());
                 }
-                Dependency::Output(path, name) => {
+                ContextElement::Output(path, name) => {
                     input_derivations.entry(path.clone()).or_default().insert(name.clone());
                 }
-                Dependency::Derivation(root) => {
+                ContextElement::Derivation(root) => {
                     for path in self.interp.store_closure(root)? {
                         if path.is_derivation() {
                             let input = self
@@ -293,7 +293,7 @@ impl<'a> DerivationBuilder<'a> {
             } else {
                 CAHash::Flat(hash)
             };
-            derivation.outputs.insert("out".into(), Output::Fixed(content));
+            derivation.outputs.insert("out".into(), DerivationOutput::Fixed(content));
             let path = derivation.output_path("out").map_err(Error::from_store)?;
             if let Some(path) = path {
                 derivation.env.insert("out".into(), path.to_absolute_path().into());
@@ -304,11 +304,16 @@ impl<'a> DerivationBuilder<'a> {
                 derivation.env.insert(name.as_str().into(), own_placeholder(&name).into());
                 derivation.outputs.insert(
                     name,
-                    Output::Floating(method, self.algorithm.unwrap_or(HashAlgorithm::Sha256)),
+                    DerivationOutput::Floating(
+                        method,
+                        self.algorithm.unwrap_or(HashAlgorithm::Sha256),
+                    ),
                 );
             }
         } else {
-            derivation.outputs.extend(outputs.into_iter().map(|name| (name, Output::Deferred)));
+            derivation
+                .outputs
+                .extend(outputs.into_iter().map(|name| (name, DerivationOutput::Deferred)));
             self.interp.with_hash_modulo(|input| derivation.assign_paths(input))?;
         }
         Ok(())
@@ -323,7 +328,7 @@ pub(super) fn path_attrs(
     derivation: &Derivation,
 ) -> Result<Attrs> {
     let mut set = HeapBuffer::with_capacity(&interp.heap, 1 + derivation.outputs.len());
-    let dependency = Dependency::Derivation(path.clone());
+    let dependency = ContextElement::Derivation(path.clone());
     let drv_path = interp.string_with_dependency(&path.to_absolute_path(), dependency);
     set.push(Attr::new(Symbol::DRV_PATH, drv_path));
     for name in derivation.outputs.keys() {
@@ -333,7 +338,8 @@ pub(super) fn path_attrs(
         };
         set.push(Attr::new(
             interp.intern(name),
-            interp.string_with_dependency(&text, Dependency::Output(path.clone(), name.clone())),
+            interp
+                .string_with_dependency(&text, ContextElement::Output(path.clone(), name.clone())),
         ));
     }
     Ok(set.into_attrs())

@@ -46,12 +46,19 @@ impl Interpreter {
     }
 
     /// Returns the elements of a string's context.
-    pub(crate) fn dependencies(&self, string: NixString) -> impl Iterator<Item = Rc<ContextElement>> {
+    pub(crate) fn dependencies(
+        &self,
+        string: NixString,
+    ) -> impl Iterator<Item = Rc<ContextElement>> {
         string.context_ids().iter().map(|&id| self.dependency(id))
     }
 
     /// Creates a string whose context has one element.
-    pub(crate) fn string_with_dependency(&self, text: &str, dependency: ContextElement) -> NixString {
+    pub(crate) fn string_with_dependency(
+        &self,
+        text: &str,
+        dependency: ContextElement,
+    ) -> NixString {
         let context = StringContext::from_sorted(&self.heap, &[self.context_id(dependency)]);
         NixString::new(&self.heap, text.as_bytes()).with_context(&self.heap, Some(context))
     }

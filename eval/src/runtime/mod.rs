@@ -13,8 +13,8 @@ mod operators;
 mod store;
 
 pub(crate) use coerce::{Coercion, StringBuilder};
-pub(crate) use context::ContextTable;
 pub use context::ContextElement;
+pub(crate) use context::ContextTable;
 pub(crate) use files::{FileCaches, LastLink, containing_store_path};
 pub(crate) use operators::Arithmetic;
 pub(crate) use store::KnownDerivation;

@@ -30,7 +30,7 @@ impl Interpreter {
     /// read the object.
     pub(crate) fn store_path_string(&self, object: StorePath) -> NixString {
         self.allow_reading(&object);
-        self.string_with_dependency(&object.to_absolute_path(), Dependency::Path(object))
+        self.string_with_dependency(&object.to_absolute_path(), ContextElement::Path(object))
     }
 
     fn allow_reading(&self, object: &StorePath) {
@@ -141,10 +141,10 @@ impl Interpreter {
         let mut outputs = Vec::new();
         for dependency in self.dependencies(string) {
             match &*dependency {
-                Dependency::Output(derivation, output) => {
+                ContextElement::Output(derivation, output) => {
                     outputs.push((derivation.clone(), output.clone()));
                 }
-                Dependency::Path(object) | Dependency::Derivation(object) => {
+                ContextElement::Path(object) | ContextElement::Derivation(object) => {
                     self.host.ensure_valid(object).map_err(Error::from_host)?;
                     self.allow_reading(object);
                 }

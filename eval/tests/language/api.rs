@@ -4,7 +4,7 @@
 use std::io;
 use std::path::Path;
 
-use store_eval::{ContextElement, Evaluator, Formals, ValueKind, EvalOptions, NixValue};
+use store_eval::{ContextElement, EvalOptions, Evaluator, Formals, NixValue, ValueKind};
 
 use crate::{PRELUDE, evaluator, gc_stress_options, print, temp_directory};
 
@@ -27,7 +27,7 @@ fn values_can_be_created_and_inspected() {
     assert_eq!(nix.as_int(nix.attrs(set).unwrap()[0].1).unwrap(), 3);
     let kinds: Vec<_> =
         nix.as_list(list).unwrap().into_iter().map(|item| nix.kind(item).unwrap()).collect();
-    assert_eq!(kinds, [Kind::Int, Kind::Bool, Kind::Null, Kind::Path]);
+    assert_eq!(kinds, [ValueKind::Int, ValueKind::Bool, ValueKind::Null, ValueKind::Path]);
     assert!(nix.attr(set, "c").unwrap().is_none());
     assert_eq!(
         nix.as_bool(list).unwrap_err().message().split(':').next(),
@@ -103,7 +103,7 @@ fn a_derivation_records_where_its_attributes_are_defined() {
         eval(&nix, "drv (intersectAttrs { a = 0; } (removeAttrs {\n a = 1; b = 2; } [ \"b\" ]))");
     assert!(nix.is_derivation(value).unwrap());
     let context = nix.context(nix.coerce_to_string(value).unwrap()).unwrap();
-    let [Dependency::Output(path, output)] = &context[..] else { panic!("{context:?}") };
+    let [ContextElement::Output(path, output)] = &context[..] else { panic!("{context:?}") };
     let locations = nix.derivation_locations(path);
     assert_eq!(output, "out");
     assert_eq!(locations.keys().collect::<Vec<_>>(), ["a", "builder", "name", "system"]);
@@ -114,8 +114,10 @@ fn a_derivation_records_where_its_attributes_are_defined() {
 #[test]
 fn only_the_library_sees_an_extension() {
     let directory = temp_directory(&[("lib/default.nix", b"__join \"a\"")]);
-    let (mut nix, _) =
-        evaluator(EvalOptions { library: Some(directory.path().join("lib")), ..gc_stress_options() });
+    let (mut nix, _) = evaluator(EvalOptions {
+        library: Some(directory.path().join("lib")),
+        ..gc_stress_options()
+    });
     nix.register("__join", 2, |nix, args| {
         Ok(nix.string([nix.as_str(args[0])?, nix.as_str(args[1])?].concat()))
     });

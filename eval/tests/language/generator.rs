@@ -158,7 +158,7 @@ pub(crate) struct ProgramGenerator {
     derivation_count: usize,
 }
 
-impl ProgramGeneratornerator {
+impl ProgramGenerator {
     pub(crate) fn new(seed: u64) -> Self {
         Self { state: seed, derivation_count: 0 }
     }

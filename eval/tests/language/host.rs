@@ -8,10 +8,12 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use store_core::{
-    CAHash, Derivation, FileType, HashAlgorithm, HashedFiles, StorePath, build_ca_path, build_text_path,
-    hash_bytes, hash_file,
+    CAHash, Derivation, FileType, HashAlgorithm, HashedFiles, StorePath, build_ca_path,
+    build_text_path, hash_bytes, hash_file,
 };
-use store_eval::{GitRequest, GitTree, EvalHost, HostResult, PathFilter, SourceRequest, UrlRequest};
+use store_eval::{
+    EvalHost, GitRequest, GitTree, HostResult, PathFilter, SourceRequest, UrlRequest,
+};
 
 /// A host whose store is a map in memory.
 #[derive(Default)]

@@ -19,7 +19,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use host::MemoryHost;
-use store_eval::{Evaluator, EvalOptions, Result};
+use store_eval::{EvalOptions, Evaluator, Result};
 
 /// Precedes each test expression. It brings the builtins into scope, and defines `drv`, which
 /// creates a derivation with defaults for the required attributes.

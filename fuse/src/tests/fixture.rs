@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use store_core::{FileAttributes, RootfsLayer, Rootfs, HashedFiles, Store, StorePath, files};
+use store_core::{FileAttributes, HashedFiles, Rootfs, RootfsLayer, Store, StorePath, files};
 use tempfile::TempDir;
 
 use crate::{Exporter, FileSystemView};

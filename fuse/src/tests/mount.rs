@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use store_core::{ErrorCategory, HashedFiles, Store};
 
 use super::fixture::{CAPABILITY, StoreFixture, large_contents, wait_until};
-use crate::{Exporter, Mount, FileSystemView};
+use crate::{Exporter, FileSystemView, Mount};
 
 fn mount(view: FileSystemView, directory: &Path) -> Mount {
     fs::create_dir_all(directory).unwrap();
@@ -35,9 +35,13 @@ fn names(directory: &Path) -> BTreeSet<String> {
 fn a_mounted_object_hashes_to_its_store_path() {
     let fixture = StoreFixture::new();
     let directory = fixture.path("mount");
-    let _mount = mount(fixture.exporter().objects_view([fixture.object.clone()].into()), &directory);
+    let _mount =
+        mount(fixture.exporter().objects_view([fixture.object.clone()].into()), &directory);
     let object = directory.join(fixture.object.to_basename());
-    assert_eq!(HashedFiles::read(&object, None).unwrap().store_path("object").unwrap(), fixture.object);
+    assert_eq!(
+        HashedFiles::read(&object, None).unwrap().store_path("object").unwrap(),
+        fixture.object
+    );
     assert_eq!(Command::new(object.join("link")).output().unwrap().stdout, b"ran\n");
     let file = fs::metadata(object.join("large")).unwrap();
     assert_eq!((file.mode(), file.uid(), file.mtime()), (0o100444, 0, 1));

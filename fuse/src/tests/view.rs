@@ -35,7 +35,11 @@ fn read(view: &FileSystemView, id: NodeId, offset: u64, size: u32) -> FuseResult
 }
 
 /// Returns the name and the ID of the entry at `offset`, and the offset of the next entry.
-fn entry_at(view: &FileSystemView, directory: NodeId, offset: u64) -> Option<(String, NodeId, u64)> {
+fn entry_at(
+    view: &FileSystemView,
+    directory: NodeId,
+    offset: u64,
+) -> Option<(String, NodeId, u64)> {
     let mut first = None;
     let listed = view.list(directory, offset, |entry| {
         first = Some((String::from_utf8(entry.name.into()).unwrap(), entry.id, entry.next_offset));
@@ -196,7 +200,8 @@ fn an_id_from_another_view_reaches_nothing() {
 #[test]
 fn colliding_objects_keep_their_ids_across_a_restore() {
     let fixture = StoreFixture::new();
-    let text = |number: u32| TextObject::new("text", number.to_string().into(), BTreeSet::new()).unwrap();
+    let text =
+        |number: u32| TextObject::new("text", number.to_string().into(), BTreeSet::new()).unwrap();
     let mut seen = HashMap::new();
     // Search for two texts whose preferred numbers collide.
     let pair = (0..).find_map(|number| {
@@ -206,8 +211,9 @@ fn colliding_objects_keep_their_ids_across_a_restore() {
     let texts = pair.unwrap().map(text);
     fixture.store.add_texts(&texts).unwrap();
     let [a, b] = [texts[0].path(), texts[1].path()];
-    let view =
-        |paths: &[&StorePath]| fixture.exporter().objects_view(paths.iter().copied().cloned().collect());
+    let view = |paths: &[&StorePath]| {
+        fixture.exporter().objects_view(paths.iter().copied().cloned().collect())
+    };
 
     let first = view(&[a]);
     let id = object_id(&first, a);

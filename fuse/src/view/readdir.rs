@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::fs::FileType;
 use store_core::Tree;
 
-use super::{GUEST_STORE_ID, ROOTFS_ID, FileSystemView, ViewNode, VisibleObjects, base_id_of};
+use super::{FileSystemView, GUEST_STORE_ID, ROOTFS_ID, ViewNode, VisibleObjects, base_id_of};
 use crate::node::{DirectoryEntry, FuseResult, NodeId, TOP_ID};
 
 /// The offset of a directory's first child. The offsets 0 and 1 are those of `.` and `..`.

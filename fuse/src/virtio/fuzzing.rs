@@ -4,7 +4,7 @@
 use std::fs;
 use std::sync::{Arc, LazyLock};
 
-use store_core::{Context, Result, HashedFiles, Store, StorePath};
+use store_core::{Context, HashedFiles, Result, Store, StorePath};
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 

@@ -76,11 +76,19 @@ const MODIFYING_OPCODES: [Opcode; 15] = {
 
 /// Answers the request in `chain`, and returns the number of bytes written to the chain's buffers.
 /// That number is 0 for a request that needs no reply, or is too malformed to get one.
-pub(super) fn answer(view: &FileSystemView, ram: &GuestRam, chain: DescriptorChain<&GuestRam>) -> u32 {
+pub(super) fn answer(
+    view: &FileSystemView,
+    ram: &GuestRam,
+    chain: DescriptorChain<&GuestRam>,
+) -> u32 {
     try_answer(view, ram, chain).unwrap_or(0)
 }
 
-fn try_answer(view: &FileSystemView, ram: &GuestRam, chain: DescriptorChain<&GuestRam>) -> Option<u32> {
+fn try_answer(
+    view: &FileSystemView,
+    ram: &GuestRam,
+    chain: DescriptorChain<&GuestRam>,
+) -> Option<u32> {
     if chain.clone().nth(MAX_DESCRIPTORS).is_some() {
         return None;
     }
@@ -184,7 +192,12 @@ fn negotiate(offer: InitIn) -> FuseResult<InitOut> {
 }
 
 /// Answers READ, by reading from the blob directly into the guest's pages.
-fn read_file(view: &FileSystemView, node: NodeId, request: ReadIn, out: &mut ReplyWriter) -> FuseResult<()> {
+fn read_file(
+    view: &FileSystemView,
+    node: NodeId,
+    request: ReadIn,
+    out: &mut ReplyWriter,
+) -> FuseResult<()> {
     if request.size > MAX_READ_SIZE || request.size as usize > out.available_bytes() {
         return Err(Errno::INVAL);
     }

@@ -14,7 +14,9 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 pub use self::formula::{Formula, Operator};
-pub use self::reading::{MAX_BLOCK_SIZE, Base, NumberKind, Operand, ValueSource, ThreadState, WatchValue, Word};
+pub use self::reading::{
+    Base, MAX_BLOCK_SIZE, NumberKind, Operand, ThreadState, ValueSource, WatchValue, Word,
+};
 
 /// A request from the host to the monitor.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -202,7 +204,9 @@ impl Hit {
     /// Estimates the size of the hit in bytes.
     pub fn size(&self) -> usize {
         let sizes = self.values.iter().map(|value| match value {
-            Value::Text(bytes) | Value::Bytes(bytes) => size_of::<WatchValue>() + bytes.len(),
+            WatchValue::Text(bytes) | WatchValue::Bytes(bytes) => {
+                size_of::<WatchValue>() + bytes.len()
+            }
             _ => size_of::<WatchValue>(),
         });
         size_of::<Self>() + sizes.sum::<usize>()

@@ -123,13 +123,15 @@ impl IgnoreRule {
             return false;
         }
         match self.scope {
-            Scope::Everything => true,
-            Scope::Rewrites => change.how == How::Rewritten,
-            Scope::Contents if is_directory => change
+            IgnoreScope::Everything => true,
+            IgnoreScope::Rewrites => change.how == ChangeKind::Rewritten,
+            IgnoreScope::Contents if is_directory => change
                 .name
                 .rsplit_once('/')
                 .is_some_and(|(parent, _)| glob_matches(&self.pattern, parent)),
-            Scope::Contents => !matches!(change.how, How::Mode | How::Owner | How::Attributes),
+            IgnoreScope::Contents => {
+                !matches!(change.how, ChangeKind::Mode | ChangeKind::Owner | ChangeKind::Attributes)
+            }
         }
     }
 }
@@ -176,18 +178,21 @@ mod tests {
 
     #[test]
     fn ignoring_contents_still_reports_permissions_and_top_directories() {
-        let rule =
-            IgnoreRule { subject: Subject::File, pattern: "/var/log/*".into(), scope: Scope::Contents };
+        let rule = IgnoreRule {
+            subject: Subject::File,
+            pattern: "/var/log/*".into(),
+            scope: IgnoreScope::Contents,
+        };
         let change = |name: &str, how| Change {
             subject: Subject::File,
             name: name.into(),
             how,
             detail: None,
         };
-        assert!(rule.covers(&change("/var/log/a", How::Content), false));
-        assert!(!rule.covers(&change("/var/log/a", How::Mode), false));
-        assert!(!rule.covers(&change("/var/log/app", How::Added), true));
-        assert!(rule.covers(&change("/var/log/app/old", How::Added), true));
-        assert!(!rule.covers(&change("/etc/a", How::Content), false));
+        assert!(rule.covers(&change("/var/log/a", ChangeKind::Content), false));
+        assert!(!rule.covers(&change("/var/log/a", ChangeKind::Mode), false));
+        assert!(!rule.covers(&change("/var/log/app", ChangeKind::Added), true));
+        assert!(rule.covers(&change("/var/log/app/old", ChangeKind::Added), true));
+        assert!(!rule.covers(&change("/etc/a", ChangeKind::Content), false));
     }
 }

@@ -142,7 +142,11 @@ impl UserMapping {
         }
         if uid.is_root() {
             let too_few = Self::OnlyRoot("the namespace that this runs in has too few IDs");
-            return Ok(if has_mapped_ids(1, ID_COUNT - 1) { Self::Subordinate(1, 1) } else { too_few });
+            return Ok(if has_mapped_ids(1, ID_COUNT - 1) {
+                Self::Subordinate(1, 1)
+            } else {
+                too_few
+            });
         }
         let path = std::env::var_os("PATH").unwrap_or_default();
         let has_helper =

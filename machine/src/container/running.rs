@@ -18,7 +18,7 @@ use super::host::USE_GUEST_HINT;
 use super::supervisor::{ContainerHandles, Supervisor};
 use crate::agent::ConnectionState;
 use crate::console::Console;
-use crate::{AgentClient, StopReason, Machine, Observer};
+use crate::{AgentClient, Machine, Observer, StopReason};
 
 /// A container that has been booted. Dropping it kills the container.
 pub(super) struct Container {
@@ -46,7 +46,8 @@ impl Container {
         // The console is non-blocking, so that typing fails instead of hanging if nothing reads it.
         rustix::io::ioctl_fionbio(&console, true).context("open a console")?;
         let console_input = console.try_clone().context("open a console")?.into();
-        let agent = AgentClient::connect(agent.into(), ConnectionState::default(), observer.clone())?;
+        let agent =
+            AgentClient::connect(agent.into(), ConnectionState::default(), observer.clone())?;
         let console = Console::listen(console, observer);
         Ok(Self {
             supervisor,
@@ -90,7 +91,7 @@ impl Machine for Container {
 
     fn ended(&self) -> Option<StopReason> {
         if let Some(fault) = self.agent.fault() {
-            return Some(End::Fault(fault.to_owned()));
+            return Some(StopReason::Fault(fault.to_owned()));
         }
         let mut pidfd = [PollFd::new(&self.pidfd, PollFlags::IN)];
         let has_exited = poll(&mut pidfd, Some(&Timespec::default())) == Ok(1);
@@ -103,10 +104,10 @@ impl Machine for Container {
         // reboot(2) in a PID namespace kills init with SIGHUP for a restart, and SIGINT otherwise.
         let status = self.stop();
         Some(match status.signal() {
-            Some(libc::SIGHUP) => End::Reset,
-            Some(libc::SIGINT) => End::PoweredOff,
-            _ if status.success() => End::PoweredOff,
-            _ => End::Fault(format!("its init process ended with {status}")),
+            Some(libc::SIGHUP) => StopReason::Reset,
+            Some(libc::SIGINT) => StopReason::PoweredOff,
+            _ if status.success() => StopReason::PoweredOff,
+            _ => StopReason::Fault(format!("its init process ended with {status}")),
         })
     }
 

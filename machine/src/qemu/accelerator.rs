@@ -14,7 +14,7 @@ use store_vmimage::Hardware;
 use super::guest::Guest;
 use super::{Accelerator, Qemu, arguments};
 use crate::agent::ConnectionState;
-use crate::{StopReason, Machine, Observer};
+use crate::{Machine, Observer, StopReason};
 
 pub(super) const DEVICE: &str = "/dev/kvm";
 /// The name of the cache file that holds the trial's result, and of the lock that guards it.
@@ -36,7 +36,10 @@ pub(super) fn choose(
     requested: Option<Accelerator>,
 ) -> Result<AcceleratorChoice> {
     let emulation = |reason: &str| {
-        Ok(AcceleratorChoice { accelerator: Accelerator::Tcg, explanation: format!("using emulation: {reason}") })
+        Ok(AcceleratorChoice {
+            accelerator: Accelerator::Tcg,
+            explanation: format!("using emulation: {reason}"),
+        })
     };
     if requested == Some(Accelerator::Tcg) {
         return emulation("it was asked for");
@@ -127,7 +130,7 @@ fn trial(qemu: &Qemu, boot_image: &StorePath) -> Result<Result<()>> {
     // QEMU's exit has no event that can be awaited together with the reply, so it is polled.
     while ping.next(Duration::from_millis(20)).is_none() {
         match guest.ended() {
-            Some(End::Fault(fault) | End::HostFault(fault)) => {
+            Some(StopReason::Fault(fault) | StopReason::HostFault(fault)) => {
                 return Ok(Err(trial_failed(&format!("stopped ({fault})"))));
             }
             Some(_) => return Ok(Err(trial_failed("stopped"))),

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use store_core::{Context, Error, Result, ScratchDirectory};
 use store_fuse::VirtioFs;
-use store_sandbox::{SandboxProcess, Sandbox};
+use store_sandbox::{Sandbox, SandboxProcess};
 
 use super::arguments::{FIRST_PORT_FD, MACHINE_DIR};
 use super::migration::{self, DeviceState, SavedMachine};
@@ -19,7 +19,7 @@ use super::qmp::QmpClient;
 use super::{keys, output_file};
 use crate::agent::ConnectionState;
 use crate::console::Console;
-use crate::{AgentClient, Disks, StopReason, Machine, Observer, sandbox_error};
+use crate::{AgentClient, Disks, Machine, Observer, StopReason, sandbox_error};
 
 const SCREENSHOT: &str = "screen.png";
 
@@ -118,14 +118,18 @@ impl Machine for Guest {
 
     fn ended(&self) -> Option<StopReason> {
         if let Some(fault) = self.agent.fault() {
-            return Some(End::Fault(fault.to_owned()));
+            return Some(StopReason::Fault(fault.to_owned()));
         }
-        if let Some(fault) = self.storage.as_ref().and_then(|storage| storage.file_server.first_error()) {
-            return Some(End::HostFault(format!("the host cannot serve its files: {fault}")));
+        if let Some(fault) =
+            self.storage.as_ref().and_then(|storage| storage.file_server.first_error())
+        {
+            return Some(StopReason::HostFault(format!(
+                "the host cannot serve its files: {fault}"
+            )));
         }
         let Some(status) = self.process.wait_timeout(Duration::ZERO) else {
             if let Some(cause) = self.monitor.unrequested_pause() {
-                return Some(End::HostFault(cause));
+                return Some(StopReason::HostFault(cause));
             }
             if !self.needs_agent {
                 return None;
@@ -134,13 +138,13 @@ impl Machine for Guest {
         };
         self.console.finish();
         Some(match self.monitor.wait_for_shutdown_reason().as_deref() {
-            Some("guest-reset") => End::Reset,
-            Some("guest-shutdown" | "host-qmp-quit") => End::PoweredOff,
-            Some("host-signal") => End::HostFault("QEMU was ended by a signal".into()),
-            _ if status.signal() == Some(libc::SIGKILL) => {
-                End::HostFault("QEMU was killed, perhaps because the host is out of memory".into())
-            }
-            _ => End::Fault(format!("QEMU ended with {status}")),
+            Some("guest-reset") => StopReason::Reset,
+            Some("guest-shutdown" | "host-qmp-quit") => StopReason::PoweredOff,
+            Some("host-signal") => StopReason::HostFault("QEMU was ended by a signal".into()),
+            _ if status.signal() == Some(libc::SIGKILL) => StopReason::HostFault(
+                "QEMU was killed, perhaps because the host is out of memory".into(),
+            ),
+            _ => StopReason::Fault(format!("QEMU ended with {status}")),
         })
     }
 

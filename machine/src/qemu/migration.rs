@@ -55,7 +55,11 @@ pub(super) fn save(monitor: &QmpClient, directory: &ScratchDirectory) -> Result<
 }
 
 /// Loads the devices into a QEMU that was started with `-incoming defer`.
-pub(super) fn load(monitor: &QmpClient, directory: &ScratchDirectory, devices: DeviceState) -> Result<()> {
+pub(super) fn load(
+    monitor: &QmpClient,
+    directory: &ScratchDirectory,
+    devices: DeviceState,
+) -> Result<()> {
     let file = directory.join(STATE_FILE);
     // QEMU could have left a link here, which the write would follow.
     files::remove(&file)?;

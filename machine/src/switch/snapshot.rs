@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::port::{Outbox, SavedQueue};
-use super::{Fault, Packet, Port, MachineId, Switch};
+use super::{Fault, MachineId, Packet, Port, Switch};
 use crate::drain::{SNAPSHOT_TIMEOUT, wait_until};
 
 /// A machine, and the index of one of its network interfaces. Unlike a port's ID, this is the same
@@ -92,7 +92,8 @@ impl Switch {
 
     /// Loads a saved state into a new switch that has the same ports. All ports are left held.
     pub fn restore(&self, snapshot: SwitchSnapshot) {
-        let SwitchSnapshot { queues, learned, faults, rng_seed, delivered, count, routed } = snapshot;
+        let SwitchSnapshot { queues, learned, faults, rng_seed, delivered, count, routed } =
+            snapshot;
         let state = &mut *self.0.lock();
         let find =
             |interface| state.ports.iter().find(|(_, port)| port.interface_id() == interface);

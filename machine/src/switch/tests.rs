@@ -198,8 +198,9 @@ fn a_delivered_packet_is_found_once() {
     let (switch, [a, b]) = switch_with_machines([1, 1]);
     write(&a, &datagram(1, 2, 1));
     receive(&b);
-    let take =
-        |from, port| switch.take_packet(&PacketFilter { from: Some(from), port, ..PacketFilter::default() });
+    let take = |from, port| {
+        switch.take_packet(&PacketFilter { from: Some(from), port, ..PacketFilter::default() })
+    };
     assert_eq!([take(1, None), take(0, Some(54))], [None, None]);
     assert_eq!(
         take(0, Some(53)).map(|(_, to, packet)| (to, packet.ports)),

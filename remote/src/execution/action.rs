@@ -45,8 +45,10 @@ impl Action {
             let info = store.info(object)?;
             let nar = Blob::for_object(store, &info)?;
             // The deriver of an object can differ between hosts, and must not change the action.
-            let narinfo =
-                describe_nar(ClaimedInfo { deriver: None, ..ClaimedInfo::of(info)? }, nar.size() as u64);
+            let narinfo = describe_nar(
+                ClaimedInfo { deriver: None, ..ClaimedInfo::of(info)? },
+                nar.size() as u64,
+            );
             narinfos.push(narinfo.to_text());
             nars.insert(narinfo.url, nar);
         }

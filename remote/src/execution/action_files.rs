@@ -11,7 +11,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use store_builder::RemoteResult;
 use store_core::{
-    UnpackedNar, ClaimedInfo, Context, Error, ErrorCategory, FailureHistory, Result, Store, transfer,
+    ClaimedInfo, Context, Error, ErrorCategory, FailureHistory, Result, Store, UnpackedNar,
+    transfer,
 };
 
 use crate::nar::compressed_nar;

@@ -9,8 +9,8 @@ use std::mem;
 use std::path::Path;
 
 use store_core::{
-    CAHash, CachedResult, Digest, IgnoredFiles, IgnoredFilesTable, EntryKind, ObjectInfo, DerivationOutput,
-    Result, Store, StorePath,
+    CAHash, CachedResult, DerivationOutput, Digest, EntryKind, IgnoredFiles, IgnoredFilesTable,
+    ObjectInfo, Result, Store, StorePath,
 };
 
 /// The built-in builders whose outputs are directories of `.deb` files that were downloaded or that the
@@ -176,7 +176,7 @@ impl UploadRules<'_> {
             // that a content-addressed object with no references is a download.
             return info.content_address.is_some() && info.references.is_empty();
         };
-        derivation.outputs.values().any(|output| matches!(output, Output::Fixed(_)))
+        derivation.outputs.values().any(|output| matches!(output, DerivationOutput::Fixed(_)))
             || DEB_COPYING_BUILDERS.iter().any(|builder| derivation.builder == *builder)
     }
 }
@@ -269,7 +269,7 @@ impl<'a> PrivacyCheck<'a> {
             }
             let digests = &self.digests_by_source[&source];
             let is_copy = |index: &u32| match &tree.entry(*index).kind {
-                Kind::File { digest, .. } => digests.contains(digest),
+                EntryKind::File { digest, .. } => digests.contains(digest),
                 _ => false,
             };
             if let Some(index) = (0..tree.count()).find(is_copy) {
@@ -303,7 +303,7 @@ impl<'a> PrivacyCheck<'a> {
         let mut ignored = HashSet::new();
         let mut public = HashSet::new();
         for (index, entry) in (0..).zip(tree.entries()) {
-            if let Kind::File { size: 1.., digest, .. } = entry.kind {
+            if let EntryKind::File { size: 1.., digest, .. } = entry.kind {
                 if tree.path(index).ancestors().any(|path| ignored_paths.contains(path)) {
                     ignored.insert(digest);
                 } else {

@@ -73,7 +73,8 @@ impl ServerStorage {
     ) -> Result<T, RequestError> {
         let bytes = bytes.saturating_add(OBJECT_OVERHEAD);
         if bytes > self.max_size {
-            let message = format!("it is larger than the whole cache of {}", format_size(self.max_size));
+            let message =
+                format!("it is larger than the whole cache of {}", format_size(self.max_size));
             return Err(RequestError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         let size_after_write =

@@ -54,13 +54,15 @@ impl Derivation {
                 _ => out.quoted("").raw(","),
             };
             let (kind, digest) = match output {
-                Output::InputAddressed(_) | Output::Deferred => (String::new(), String::new()),
-                Output::Fixed(content) => {
+                DerivationOutput::InputAddressed(_) | DerivationOutput::Deferred => {
+                    (String::new(), String::new())
+                }
+                DerivationOutput::Fixed(content) => {
                     let hash = content.hash();
                     let kind = method_and_algorithm(content.method(), hash.algorithm());
                     (kind, hex(hash.digest_as_bytes()))
                 }
-                Output::Floating(method, algorithm) => {
+                DerivationOutput::Floating(method, algorithm) => {
                     (method_and_algorithm(*method, *algorithm), String::new())
                 }
             };
@@ -216,20 +218,20 @@ impl AtermParser<'_> {
         self.expect(")")?;
         if kind.is_empty() {
             if path.is_empty() {
-                return Some((name, Output::Deferred));
+                return Some((name, DerivationOutput::Deferred));
             }
-            return Some((name, Output::InputAddressed(path.parse().ok()?)));
+            return Some((name, DerivationOutput::InputAddressed(path.parse().ok()?)));
         }
         let (algorithm, method) = METHOD_PREFIXES
             .iter()
             .find_map(|(prefix, method)| Some((kind.strip_prefix(prefix)?, *method)))?;
         let algorithm = algorithm.parse().ok()?;
         if digest.is_empty() {
-            return Some((name, Output::Floating(method, algorithm)));
+            return Some((name, DerivationOutput::Floating(method, algorithm)));
         }
         let hash = NixHash::parse(&format!("{algorithm}:{digest}")).ok()?;
         let content = CAHash::from_parts(method, algorithm, hash.digest_as_bytes()).ok()?;
-        Some((name, Output::Fixed(content)))
+        Some((name, DerivationOutput::Fixed(content)))
     }
 
     /// Consumes `expected`. If the text continues with anything else, nothing is consumed.

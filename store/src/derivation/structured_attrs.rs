@@ -3,7 +3,7 @@
 
 use nix_derivation::StructuredAttrsFiles;
 
-use crate::{Derivation, Error, DerivationOutput, Outputs, Result};
+use crate::{Derivation, DerivationOutput, Error, Outputs, Result};
 
 const JSON_VARIABLE: &str = "__json";
 
@@ -15,7 +15,10 @@ impl Derivation {
         // The files depend only on these two fields. The other fields are left out, because they
         // may contain bytes that `nix-derivation` refuses.
         let minimal = Self {
-            outputs: outputs.keys().map(|name| (name.clone(), Output::Deferred)).collect(),
+            outputs: outputs
+                .keys()
+                .map(|name| (name.clone(), DerivationOutput::Deferred))
+                .collect(),
             env: [(JSON_VARIABLE.into(), json.into())].into(),
             ..Self::default()
         };

@@ -33,7 +33,7 @@ pub(super) fn of_blob(store: &Store, blob: &Blob) -> u64 {
 /// Estimates the disk usage of the directories and symlinks in `tree`, assuming ext4.
 pub(super) fn of_directories_and_symlinks(tree: &Tree) -> u64 {
     let sizes = tree.entries().iter().map(|entry| match &entry.kind {
-        Kind::Directory(children) => {
+        EntryKind::Directory(children) => {
             // A directory entry is its name, an 8-byte header and up to 4 bytes of padding. The
             // blocks of a directory are about three quarters full.
             let bytes: usize =
@@ -41,7 +41,7 @@ pub(super) fn of_directories_and_symlinks(tree: &Tree) -> u64 {
             (bytes as u64 * 4 / 3 + 1).next_multiple_of(BLOCK_SIZE)
         }
         // A shorter target is stored in the inode.
-        Kind::Symlink(target) if target.len() >= 60 => BLOCK_SIZE,
+        EntryKind::Symlink(target) if target.len() >= 60 => BLOCK_SIZE,
         _ => 0,
     });
     sizes.sum()

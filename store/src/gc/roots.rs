@@ -97,12 +97,12 @@ impl<'a> GcRoots<'a> {
         // Pins must be read before links. A command creates its links before it exits and drops its
         // pins, so in this order at least one of the two is seen.
         for path in self.pinned_objects()? {
-            add(path, Holder::Command);
+            add(path, GcRoot::Command);
         }
         for name in self.store.list(LINKS)? {
             let indirect_link = self.store.directory().join(LINKS).join(name);
             match self.follow_indirect_link(&indirect_link)? {
-                Some((link, path)) => add(path, Holder::Link(link)),
+                Some((link, path)) => add(path, GcRoot::Link(link)),
                 None => on_stale_link(&indirect_link)?,
             }
         }
@@ -111,7 +111,7 @@ impl<'a> GcRoots<'a> {
         for pid in other_process_ids() {
             for text in process_strings(pid) {
                 for path in objects_mentioned_in(&text, prefix.as_bytes()) {
-                    add(path, Holder::Process(pid));
+                    add(path, GcRoot::Process(pid));
                 }
             }
         }

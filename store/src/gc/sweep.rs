@@ -41,7 +41,9 @@ pub(super) fn remove_leftovers(store: &Store) -> Result<()> {
             // Another command may be adding the same object again, so check again under the lock.
             let _lock = store.locks.lock_registration()?;
             let names = batch.par_iter().filter(|name| !has_record(name));
-            names.try_for_each(|name| files::remove(&store.directory().join(directory).join(name)))?;
+            names.try_for_each(|name| {
+                files::remove(&store.directory().join(directory).join(name))
+            })?;
         }
     }
     store.cache().remove_dangling_realisations()?;

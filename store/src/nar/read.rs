@@ -109,7 +109,7 @@ impl<R: Read> NarReader<R> {
                 }
                 let size = self.read_u64()?;
                 let mut contents = (&mut self.0).take(size);
-                on_entry(path, Member::File { executable, size, contents: &mut contents })?;
+                on_entry(path, NarEntry::File { executable, size, contents: &mut contents })?;
                 if contents.limit() > 0 {
                     return Err(damaged_nar_error("it is cut off"));
                 }
@@ -121,10 +121,10 @@ impl<R: Read> NarReader<R> {
                 if target.is_empty() || target.contains(&0) {
                     return Err(damaged_nar_error("a link has an invalid target"));
                 }
-                on_entry(path, Member::Symlink(target))?;
+                on_entry(path, NarEntry::Symlink(target))?;
             }
             b"directory" => {
-                on_entry(path, Member::Directory)?;
+                on_entry(path, NarEntry::Directory)?;
                 return Ok(NodeState::OpenDirectory);
             }
             _ => return Err(damaged_nar_error("an entry has an unknown type")),

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 
 use super::{FileCallback, HashedFiles, modified_while_reading_error};
 use crate::files::ShortPath;
-use crate::{Context, Digest, Error, ErrorCategory, EntryKind, Result, Tree, files};
+use crate::{Context, Digest, EntryKind, Error, ErrorCategory, Result, Tree, files};
 
 /// A tree that is below both of these limits gets no fingerprint, because hashing it is as fast as
 /// looking it up in the cache.
@@ -110,12 +110,13 @@ impl FileListing {
     pub(crate) fn digest(&self) -> Result<Digest> {
         let hashed_files =
             (0..self.tree.count()).into_par_iter().with_min_len(16).map(|position| {
-                let Kind::File { size, executable, .. } = self.tree.entry(position).kind else {
+                let EntryKind::File { size, executable, .. } = self.tree.entry(position).kind
+                else {
                     return Ok(None);
                 };
                 let digest = files::digest(&self.tree.locate(&self.location, position)?)
                     .map_err(|error| error.with_category(ErrorCategory::Input))?;
-                Ok(Some((position, Kind::File { size, executable, digest })))
+                Ok(Some((position, EntryKind::File { size, executable, digest })))
             });
         let hashed_files: Vec<_> = hashed_files.collect::<Result<_>>()?;
         let mut tree = self.tree.clone();
@@ -163,7 +164,7 @@ impl FileListing {
         }
         let mut bytes = self.tree.encode();
         for (entry, version) in self.tree.entries().iter().zip(&self.versions) {
-            if !matches!(entry.kind, Kind::File { .. }) {
+            if !matches!(entry.kind, EntryKind::File { .. }) {
                 continue;
             }
             if !version.is_reliable_at(self.start_time) {
@@ -245,7 +246,7 @@ impl FileVersion {
 /// because creating a hard link to the file changes it.
 fn check_versions(location: &Path, tree: &Tree, versions: &[FileVersion]) -> Result<()> {
     versions.par_iter().enumerate().with_min_len(256).try_for_each(|(position, listed)| {
-        let Kind::File { size, .. } = tree.entry(position as u32).kind else { return Ok(()) };
+        let EntryKind::File { size, .. } = tree.entry(position as u32).kind else { return Ok(()) };
         let path = tree.locate(location, position as u32)?;
         let is_unchanged = path.symlink_metadata().is_ok_and(|metadata| {
             let current = FileVersion::of(&metadata);
@@ -258,14 +259,14 @@ fn check_versions(location: &Path, tree: &Tree, versions: &[FileVersion]) -> Res
 fn entry_kind(path: &Path, metadata: &Metadata) -> Result<EntryKind> {
     match metadata.file_type().into() {
         FileType::Directory => Ok(EntryKind::DIRECTORY),
-        FileType::Regular => Ok(Kind::File {
+        FileType::Regular => Ok(EntryKind::File {
             size: metadata.len(),
             executable: metadata.mode() & 0o100 != 0,
             digest: Digest::default(),
         }),
         FileType::Symlink => {
             let target = input_context(fs::read_link(path), path)?;
-            Ok(Kind::Symlink(target.into_os_string().into_vec().into()))
+            Ok(EntryKind::Symlink(target.into_os_string().into_vec().into()))
         }
         FileType::Other => Err(Error::input(format!(
             "{} is a socket, pipe or device; the store holds only files, directories and links",

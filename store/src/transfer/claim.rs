@@ -47,7 +47,10 @@ impl ClaimedInfo {
 
 /// Sorts `items` topologically, into groups. An item refers only to itself, to items in earlier
 /// groups, and to objects that are not among `items`. Fails if the references form a cycle.
-pub fn group_topologically<T>(items: Vec<T>, claim_of: impl Fn(&T) -> &ClaimedInfo) -> Result<Vec<Vec<T>>> {
+pub fn group_topologically<T>(
+    items: Vec<T>,
+    claim_of: impl Fn(&T) -> &ClaimedInfo,
+) -> Result<Vec<Vec<T>>> {
     let index_of_path: HashMap<_, _> =
         items.iter().enumerate().map(|(index, item)| (&claim_of(item).path, index)).collect();
     // For each item, the number of its references that are not in a group yet.

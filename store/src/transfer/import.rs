@@ -24,7 +24,8 @@ use crate::layout::{BLOBS, REALISATIONS, RECORDS};
 use crate::record::{self, StagedObject};
 use crate::registration::register;
 use crate::{
-    Context, Digest, Error, ObjectInfo, Outputs, Result, ScratchDirectory, HashedFiles, Store, StorePath, Tree,
+    Context, Digest, Error, HashedFiles, ObjectInfo, Outputs, Result, ScratchDirectory, Store,
+    StorePath, Tree,
 };
 
 /// The limit on the total size of the records and realisations, which are held in memory.
@@ -249,7 +250,11 @@ impl<'a> Importer<'a> {
             }
         }
         let tops = self.objects.iter().filter(|path| !self.referenced.contains(path));
-        Ok(ImportSummary { top_level_objects: tops.cloned().collect(), objects: self.objects.len(), added })
+        Ok(ImportSummary {
+            top_level_objects: tops.cloned().collect(),
+            objects: self.objects.len(),
+            added,
+        })
     }
 
     /// The archive has each content once, and it was received under its non-executable name. A mode

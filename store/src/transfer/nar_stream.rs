@@ -22,8 +22,8 @@ use crate::registration::register;
 use crate::source::hash_stream;
 use crate::store::damaged_object_error;
 use crate::{
-    Context, Digest, Error, ErrorCategory, ErrorKind, EntryKind, ObjectInfo, Result, ScratchDirectory, HashedFiles,
-    Store, StorePath, Tree, files,
+    Context, Digest, EntryKind, Error, ErrorCategory, ErrorKind, HashedFiles, ObjectInfo, Result,
+    ScratchDirectory, Store, StorePath, Tree, files,
 };
 
 const MAX_BUFFER_SIZE: u64 = 256 << 10;
@@ -58,7 +58,7 @@ pub fn write_nar(store: &Store, path: &StorePath, mut output: impl Write) -> Res
         }
     };
     nar::write(&tree, &mut sink, |position, sink| {
-        let Kind::File { size, digest, .. } = tree.entry(position).kind else { return Ok(()) };
+        let EntryKind::File { size, digest, .. } = tree.entry(position).kind else { return Ok(()) };
         let modified_error = || damaged_object_error(path, "one of its files has changed");
         let mut hasher = blake3::Hasher::new();
         files::read_chunks(&tree.locate(&location, position)?, |chunk| {
@@ -166,17 +166,17 @@ impl NarUnpacker<'_> {
         let path = if is_top { self.location.to_owned() } else { self.location.join(relative) };
         let path = ShortPath::new(path)?;
         let kind = match entry {
-            Member::Directory => {
+            NarEntry::Directory => {
                 fs::create_dir(&*path).path_context("create", relative)?;
                 EntryKind::DIRECTORY
             }
-            Member::Symlink(target) => {
+            NarEntry::Symlink(target) => {
                 std::os::unix::fs::symlink(OsStr::from_bytes(&target), &*path)
                     .path_context("create", relative)?;
-                Kind::Symlink(target.into())
+                EntryKind::Symlink(target.into())
             }
-            Member::File { executable, size, contents } => {
-                Kind::File { size, executable, digest: self.write_file(&path, contents)? }
+            NarEntry::File { executable, size, contents } => {
+                EntryKind::File { size, executable, digest: self.write_file(&path, contents)? }
             }
         };
         if let Some(parent) = relative.parent() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use store_core::{
-    CAHash, ContentAddressMethod, Derivation, HashAlgorithm, NixHash, DerivationOutput, StorePath,
+    CAHash, ContentAddressMethod, Derivation, DerivationOutput, HashAlgorithm, NixHash, StorePath,
     upstream_placeholder,
 };
 
@@ -15,10 +15,10 @@ fn path(byte: u8, name: &str) -> StorePath {
 /// Returns a derivation that has every kind of output, and `text` in each free-form field.
 fn derivation(text: Vec<u8>) -> Derivation {
     let outputs = [
-        ("a", Output::InputAddressed(path(1, "x"))),
-        ("b", Output::Deferred),
-        ("c", Output::Floating(ContentAddressMethod::Nar, HashAlgorithm::Sha256)),
-        ("out", Output::Fixed(CAHash::Flat(NixHash::Sha1([7; 20])))),
+        ("a", DerivationOutput::InputAddressed(path(1, "x"))),
+        ("b", DerivationOutput::Deferred),
+        ("c", DerivationOutput::Floating(ContentAddressMethod::Nar, HashAlgorithm::Sha256)),
+        ("out", DerivationOutput::Fixed(CAHash::Flat(NixHash::Sha1([7; 20])))),
     ];
     Derivation {
         name: "x".into(),

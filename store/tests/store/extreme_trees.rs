@@ -93,7 +93,8 @@ fn a_file_may_be_larger_than_4_gib() {
     let store = TemporaryStore::new();
     let tree = store.scratch().unwrap();
     File::create(tree.join("large")).unwrap().write_all_at(b"end", SIZE - 3).unwrap();
-    let path = store.add_source("large", HashedFiles::read(&tree.join("large"), None).unwrap()).unwrap();
+    let path =
+        store.add_source("large", HashedFiles::read(&tree.join("large"), None).unwrap()).unwrap();
     let file = File::open(store.real_path(&path)).unwrap();
     let mut end = [0; 4];
     file.read_exact_at(&mut end, SIZE - 4).unwrap();

@@ -56,7 +56,8 @@ fn check(operations: Vec<StoreOperation>) {
             StoreOperation::Add { contents, references } => {
                 let references: BTreeSet<_> = references.iter().filter_map(pick).collect();
                 let text =
-                    TextObject::new(&format!("n{number}"), vec![contents], references.clone()).unwrap();
+                    TextObject::new(&format!("n{number}"), vec![contents], references.clone())
+                        .unwrap();
                 open().add_texts([&text]).unwrap();
                 objects.insert(text.path().clone(), references);
             }

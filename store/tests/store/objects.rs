@@ -7,7 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 
-use store_core::{GcRoots, FileListing, ScratchDirectory, HashedFiles, Store, StorePath, TextObject, files, nixbase32};
+use store_core::{
+    FileListing, GcRoots, HashedFiles, ScratchDirectory, Store, StorePath, TextObject, files,
+    nixbase32,
+};
 
 use crate::TemporaryStore;
 

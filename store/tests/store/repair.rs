@@ -5,15 +5,15 @@ use std::fs;
 use std::path::Path;
 
 use store_core::{
-    FinishedBuild, CompressedReferences, ContentAddressMethod, Derivation, HashAlgorithm, ObjectInfo,
-    DerivationOutput, Outputs, Repair, Store, StorePath, TextObject,
+    CompressedReferences, ContentAddressMethod, Derivation, DerivationOutput, FinishedBuild,
+    HashAlgorithm, ObjectInfo, Outputs, Repair, Store, StorePath, TextObject,
 };
 
 use crate::{TemporaryStore, assert_undamaged};
 
 /// Adds a derivation and an output of it, which refers to itself and to a text object.
 fn build(store: &Store, keeps_paths: bool) -> ObjectInfo {
-    let floating = Output::Floating(ContentAddressMethod::Nar, HashAlgorithm::Sha256);
+    let floating = DerivationOutput::Floating(ContentAddressMethod::Nar, HashAlgorithm::Sha256);
     let derivation = Derivation {
         name: "data".into(),
         outputs: [("out".into(), floating)].into(),

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use proptest::prelude::*;
-use store_core::{FileAttributes, RootfsLayer, Rootfs, HashedFiles, files};
+use store_core::{FileAttributes, HashedFiles, Rootfs, RootfsLayer, files};
 
 use crate::TemporaryStore;
 

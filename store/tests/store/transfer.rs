@@ -20,7 +20,8 @@ fn members() -> Members {
     let directory = store.scratch().unwrap();
     fs::create_dir(directory.join("sub")).unwrap();
     fs::write(directory.join("sub/AAAA"), "contents").unwrap();
-    let tree = store.add_source("tree", HashedFiles::read(directory.path(), None).unwrap()).unwrap();
+    let tree =
+        store.add_source("tree", HashedFiles::read(directory.path(), None).unwrap()).unwrap();
     let user = TextObject::new(&"u".repeat(150), b"text".into(), [tree].into()).unwrap();
     store.add_texts([&user]).unwrap();
     let mut bytes = Vec::new();
@@ -135,7 +136,8 @@ fn a_nar_is_accepted_only_if_it_matches_its_claimed_metadata() {
     fs::create_dir_all(directory.join("a/b")).unwrap();
     fs::write(directory.join("a/file"), "contents").unwrap();
     std::os::unix::fs::symlink("a/file", directory.join("link")).unwrap();
-    let path = sender.add_source("tree", HashedFiles::read(directory.path(), None).unwrap()).unwrap();
+    let path =
+        sender.add_source("tree", HashedFiles::read(directory.path(), None).unwrap()).unwrap();
     let claim = ClaimedInfo::of(sender.info(&path).unwrap()).unwrap();
     let mut nar = Vec::new();
     transfer::write_nar(&sender, &path, &mut nar).unwrap();

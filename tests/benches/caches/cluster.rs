@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs, thread};
 
-use store_builder::size;
+use store_builder::format_size;
 
 use crate::support::{ChildGuard, nonce, store, time};
 
@@ -67,8 +67,8 @@ pub(crate) fn traffic(work: &Path) {
                 .map(|count| count.swap(0, Ordering::Relaxed));
             println!(
                 "  {label}: {time:.1?}, {} up, {} down, {requests} requests",
-                size(sent),
-                size(received)
+                format_size(sent),
+                format_size(received)
             );
         };
         println!("{name}");

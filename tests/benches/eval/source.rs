@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 /// Writes a `default.nix` of about `bytes` bytes into `directory`, and returns its path. The file
 /// evaluates to the number of its packages.
 pub(crate) fn write(directory: &Path, bytes: usize) -> PathBuf {
-    store_core::files::create_folder(directory).unwrap();
+    store_core::files::create_directory(directory).unwrap();
     let path = directory.join("default.nix");
     let mut file = BufWriter::new(File::create(&path).unwrap());
     writeln!(file, "builtins.length (builtins.attrNames {{").unwrap();

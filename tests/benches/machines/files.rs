@@ -103,7 +103,7 @@ pub(crate) fn export(args: &[String]) {
     let [root, data] = [0, 1].map(|index| store.split_path(Path::new(&args[index])).unwrap().0);
     let exporter = Exporter::new(store);
     let serve = |socket: &String| {
-        VirtioFs::serve(exporter.machine(&root, [data.clone()].into())?, socket.as_ref())
+        VirtioFs::serve(exporter.guest_view(&root, [data.clone()].into())?, socket.as_ref())
     };
     let _servers: Vec<_> = args[2..].iter().map(|socket| serve(socket).unwrap()).collect();
     loop {

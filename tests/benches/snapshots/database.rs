@@ -134,7 +134,7 @@ fn image_bytes(machines: &str) -> u64 {
     let list = format!(r#"pkgs.writeText "machines" ({machines})"#);
     let file = crate::support::build(&list);
     let machines: serde_json::Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
-    let store = Store::open_to_look(&bench_directory().join("root")).unwrap();
+    let store = Store::open_unpinned(&bench_directory().join("root")).unwrap();
     let parts =
         ["root", "bootImage"].map(|key| machines[0][key].as_str().unwrap().parse().unwrap());
     let closure = store.closure(&parts).unwrap();

@@ -80,7 +80,10 @@ impl CiService {
         let archive = Run::of(release.arg(STORE).arg(&storage.directory)).succeeds().path();
         let downloads = Server::for_directory(&storage.directory).url;
         let variables = [
-            ("vars.DEBIAN_MIRROR", fixture().mirrors(&Server::for_directory(&fixture().mirror).url)),
+            (
+                "vars.DEBIAN_MIRROR",
+                fixture().mirrors(&Server::for_directory(&fixture().mirror).url),
+            ),
             (
                 "vars.STORE_RELEASE",
                 format!("{downloads}/{}", archive.file_name().unwrap().display()),

@@ -126,11 +126,16 @@ fn bazel_hits_after_a_clean_and_reruns_an_action_whose_output_is_gone() {
     let build = |name: &str, token: &str, version: &str| {
         let mut bazel = project.program(third_party_program("conda/bin/bazel-real"));
         bazel.current_dir(&workspace);
-        bazel.env("CONDA_PREFIX", third_party_program("conda")).env("JAVA_HOME", third_party_program("conda/lib/jvm"));
+        bazel
+            .env("CONDA_PREFIX", third_party_program("conda"))
+            .env("JAVA_HOME", third_party_program("conda/lib/jvm"));
         bazel.args(["--batch", "--ignore_all_rc_files", "--host_jvm_args=-XX:TieredStopAtLevel=1"]);
         // Bazel's helper programs find their libraries only when they are installed under this
         // path.
-        bazel.arg(format!("--output_user_root={}", third_party_program("conda/share/bazel").display()));
+        bazel.arg(format!(
+            "--output_user_root={}",
+            third_party_program("conda/share/bazel").display()
+        ));
         bazel.arg(format!("--output_base={}/{name}", base.path().display()));
         bazel.args(["build", ":join", "--repository_disable_download"]);
         bazel.args(["--noenable_bzlmod", "--enable_workspace"]);

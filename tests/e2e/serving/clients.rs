@@ -1,7 +1,7 @@
 //! Tests of `store serve` with real clients: Nix, ccache, sccache and `store` itself.
 
 use super::metric;
-use crate::sharing::{build_from, store_path_of, consumer, producer};
+use crate::sharing::{build_from, consumer, producer, store_path_of};
 use crate::support::{Daemon, Project, Run, assert_store_verifies, free_port, third_party_program};
 
 /// Returns the server's count of cache hits for `protocol`.

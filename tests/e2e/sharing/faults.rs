@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::thread;
 use std::time::Duration;
 
-use super::{build_from, directory_url, consumer, producer};
+use super::{build_from, consumer, directory_url, producer};
 use crate::support::{Project, Server, assert_store_verifies};
 
 /// Gets the name and the contents of a file in the cache, and returns what the server sends

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use super::{store_path_of, consumer, producer};
+use super::{consumer, producer, store_path_of};
 use crate::support::{Daemon, Project, Run, free_port, third_party_program};
 
 /// SeaweedFS's S3 accounts: one that may write, and one that may only read.

@@ -56,7 +56,9 @@ fn prepare() -> Result<Fixture, String> {
     fs::create_dir(project.join(".git")).unwrap();
     fs::write(project.join("default.nix"), packages).unwrap();
     let mut build = Command::new(STORE);
-    let run = Run::of(build.arg("build").current_dir(&project).env("STORE_ROOT", &fixture.store_directory));
+    let run = Run::of(
+        build.arg("build").current_dir(&project).env("STORE_ROOT", &fixture.store_directory),
+    );
     if run.status != Some(0) {
         return Err(run.stderr);
     }
@@ -97,8 +99,10 @@ impl Project {
     /// command must succeed.
     pub(crate) fn with_mirror(&self, args: &[&str]) {
         let mut store = Command::new(STORE);
-        Run::of(store.args(args).current_dir(&self.directory).env("STORE_ROOT", &self.store_directory))
-            .succeeds();
+        Run::of(
+            store.args(args).current_dir(&self.directory).env("STORE_ROOT", &self.store_directory),
+        )
+        .succeeds();
     }
 }
 
@@ -130,7 +134,9 @@ impl Fixture {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             path
         };
-        for list in fs::read_dir(self.store_directory.join("cache/apt-trixie/lists")).unwrap().flatten() {
+        for list in
+            fs::read_dir(self.store_directory.join("cache/apt-trixie/lists")).unwrap().flatten()
+        {
             if let Some((_, name)) = list.file_name().to_str().unwrap().split_once("_dists_") {
                 let archive = if name.contains("-security") { "debian-security" } else { "debian" };
                 let copy = mirror_path(format!("{archive}/dists/{}", name.replace('_', "/")));

@@ -287,7 +287,8 @@ fn the_accelerator_and_the_host_of_containers_are_in_the_key() {
     assert_eq!(key(&[], "--backend container --accel tcg"), keys[3]);
 
     let derivation =
-        std::fs::read_to_string(project.store_directory.join(keys[3].replace("/nix/", ""))).unwrap();
+        std::fs::read_to_string(project.store_directory.join(keys[3].replace("/nix/", "")))
+            .unwrap();
     assert!(derivation.contains(project.shell("uname -r").trim()), "{derivation}");
 }
 

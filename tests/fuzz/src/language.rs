@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use store_core::{Derivation, FileType, StorePath};
 use store_eval::{
-    Evaluator, GitRequest, GitTree, EvalHost, HostResult, EvalOptions, PathFilter, SourceRequest,
+    EvalHost, EvalOptions, Evaluator, GitRequest, GitTree, HostResult, PathFilter, SourceRequest,
     UrlRequest, with_large_stack,
 };
 

@@ -21,7 +21,11 @@ pub(crate) fn plan(bytes: &[u8]) -> bool {
     let _ = binary.types("*");
     let _ = binary.lines("*");
     let captures: Vec<_> = captures.split(',').map(str::to_owned).collect();
-    let request =
-        WatchRequest { place: &place, captures: &captures, condition: Some(&condition), ..WatchRequest::default() };
+    let request = WatchRequest {
+        place: &place,
+        captures: &captures,
+        condition: Some(&condition),
+        ..WatchRequest::default()
+    };
     binary.plan(&request).is_ok()
 }

@@ -2,7 +2,7 @@
 //!
 //! Package managers, systemd and the tools under test touch locks, caches and logs on every run.
 
-use store_agent::tracking::{SCRATCH_DIR, IgnoreRule, IgnoreScope, Subject};
+use store_agent::tracking::{IgnoreRule, IgnoreScope, SCRATCH_DIR, Subject};
 
 use crate::script::ConfigScript;
 
@@ -11,7 +11,7 @@ use crate::script::ConfigScript;
 pub(super) const DEFAULT_PATTERNS: [(Subject, IgnoreScope, &[&str]); 7] = [
     (
         Subject::File,
-        Scope::Everything,
+        IgnoreScope::Everything,
         &[
             "/var/lib/apt/lists/*",
             "/var/lib/dpkg/lock*",
@@ -38,11 +38,11 @@ pub(super) const DEFAULT_PATTERNS: [(Subject, IgnoreScope, &[&str]); 7] = [
             "*/.wget-hsts",
         ],
     ),
-    (Subject::File, Scope::Contents, &["/var/log/*", "/var/cache/*", "/run/lock/*"]),
-    (Subject::File, Scope::Rewrites, &["/var/lib/apt/extended_states", "/var/lib/systemd/*"]),
+    (Subject::File, IgnoreScope::Contents, &["/var/log/*", "/var/cache/*", "/run/lock/*"]),
+    (Subject::File, IgnoreScope::Rewrites, &["/var/lib/apt/extended_states", "/var/lib/systemd/*"]),
     (
         Subject::Unit,
-        Scope::Everything,
+        IgnoreScope::Everything,
         &[
             "user@*.service",
             "user-runtime-dir@*.service",
@@ -56,7 +56,7 @@ pub(super) const DEFAULT_PATTERNS: [(Subject, IgnoreScope, &[&str]); 7] = [
     ),
     (
         Subject::Process,
-        Scope::Everything,
+        IgnoreScope::Everything,
         &[
             "/usr/lib/systemd/systemd*",
             "(sd-*",
@@ -64,15 +64,16 @@ pub(super) const DEFAULT_PATTERNS: [(Subject, IgnoreScope, &[&str]); 7] = [
             "/usr/bin/dbus-daemon * --systemd-activation*",
         ],
     ),
-    (Subject::Mount, Scope::Everything, &["/run/user/*", "/run/credentials/*"]),
+    (Subject::Mount, IgnoreScope::Everything, &["/run/user/*", "/run/credentials/*"]),
     // The agent itself loads these kernel modules when it lists sockets.
-    (Subject::Module, Scope::Everything, &["*_diag"]),
+    (Subject::Module, IgnoreScope::Everything, &["*_diag"]),
 ];
 
 /// Returns the rules that the machine's agent applies while it tracks changes for `script`.
 pub(super) fn rules_for(script: &ConfigScript) -> Vec<IgnoreRule> {
     let mut rules = Vec::new();
-    let mut add = |subject, scope, pattern: String| rules.push(IgnoreRule { subject, scope, pattern });
+    let mut add =
+        |subject, scope, pattern: String| rules.push(IgnoreRule { subject, scope, pattern });
     if script.ignore_defaults {
         for (subject, scope, patterns) in DEFAULT_PATTERNS {
             for pattern in patterns {
@@ -85,14 +86,14 @@ pub(super) fn rules_for(script: &ConfigScript) -> Vec<IgnoreRule> {
             if subject == Subject::File {
                 // The pattern may name a directory, which includes everything in it.
                 let path = pattern.trim_end_matches('/');
-                add(subject, Scope::Everything, path.to_owned());
-                add(subject, Scope::Everything, format!("{path}/*"));
+                add(subject, IgnoreScope::Everything, path.to_owned());
+                add(subject, IgnoreScope::Everything, format!("{path}/*"));
             } else {
-                add(subject, Scope::Everything, pattern.clone());
+                add(subject, IgnoreScope::Everything, pattern.clone());
             }
         }
     }
     // The processes of our Puppet and Ansible helpers have the scratch directory in their command lines.
-    add(Subject::Process, Scope::Everything, format!("*{SCRATCH_DIR}*"));
+    add(Subject::Process, IgnoreScope::Everything, format!("*{SCRATCH_DIR}*"));
     rules
 }

@@ -23,7 +23,7 @@ mod tests;
 
 use std::time::Instant;
 
-use store_builder::{Activity, Builtin, BuildJob, ProgressTask, TestPart, Verdict};
+use store_builder::{Activity, BuildJob, Builtin, ProgressTask, TestPart, Verdict};
 use store_core::{Derivation, Error, ErrorCategory, Result};
 use store_driver::{Flakiness, MachineHarness, MachinePool};
 
@@ -49,7 +49,7 @@ impl Builtin for ConvergeBuiltin {
         ProgressTask { activity: Activity::Test, name: String::from_utf8_lossy(name).into_owned() }
     }
 
-    fn may_recall(&self, _derivation: &Derivation) -> bool {
+    fn may_use_cache(&self, _derivation: &Derivation) -> bool {
         !self.rerun
     }
 
@@ -121,11 +121,15 @@ impl Builtin for ConvergeBuiltin {
 ///
 /// `error` is what ended the run early. An interrupt or a fault of the host says nothing about the script,
 /// but the findings from before it do.
-fn update_failure_history(job: &BuildJob<'_>, report: &mut ConvergeReport, error: Option<&Error>) -> Result<()> {
+fn update_failure_history(
+    job: &BuildJob<'_>,
+    report: &mut ConvergeReport,
+    error: Option<&Error>,
+) -> Result<()> {
     let recorder = job.recorder();
     let whole_test = TestPart::default();
-    let has_timed_out =
-        job.should_continue() && error.is_some_and(|error| error.category == ErrorCategory::Failure);
+    let has_timed_out = job.should_continue()
+        && error.is_some_and(|error| error.category == ErrorCategory::Failure);
     if report.has_findings() || has_timed_out {
         recorder.record_failure(&whole_test)?;
     } else if report.passed {

@@ -12,7 +12,7 @@ use store_agent::tracking::{Change, ChangeSet, Subject, TrackingRequest};
 use store_agent::{Command, Input};
 use store_builder::{BuildJob, log_tail};
 use store_core::{Error, Result};
-use store_driver::{RunningMachines, MachinePool, AgentResponse, PoolSnapshot};
+use store_driver::{AgentResponse, MachinePool, PoolSnapshot, RunningMachines};
 
 use crate::ignore;
 use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedStep, RunCounts};
@@ -139,7 +139,11 @@ impl ActionRunner for MachineRunner<'_> {
 }
 
 impl<'a> MachineRunner<'a> {
-    pub(super) fn new(job: &'a BuildJob<'a>, launcher: &'a MachinePool<'a>, script: &'a ConfigScript) -> Self {
+    pub(super) fn new(
+        job: &'a BuildJob<'a>,
+        launcher: &'a MachinePool<'a>,
+        script: &'a ConfigScript,
+    ) -> Self {
         Self {
             job,
             launcher,
@@ -182,7 +186,7 @@ impl<'a> MachineRunner<'a> {
             Some(tool) => self.start_helper(tool)?,
             None => Vec::new(),
         };
-        self.track(Tracking::Begin(ignore::rules_for(self.script)))?;
+        self.track(TrackingRequest::Begin(ignore::rules_for(self.script)))?;
         let snapshot = self.take_snapshot()?;
         self.sequence.clear();
         self.checkpoints = vec![StateCheckpoint { snapshot, ..StateCheckpoint::default() }];
@@ -201,7 +205,10 @@ impl<'a> MachineRunner<'a> {
 
     /// Starts Puppet or Ansible inside our helper, and returns the actions that the helper lists.
     fn start_helper(&self, tool: &ConfigTool) -> Result<Vec<ScriptAction>> {
-        self.track(Tracking::WriteScratchFile(tool.helper_name().into(), tool.helper_source().into()))?;
+        self.track(TrackingRequest::WriteScratchFile(
+            tool.helper_name().into(),
+            tool.helper_source().into(),
+        ))?;
         let response = self.execute(tool.start_command(), AGENT_TIMEOUT)?;
         let to_text = |bytes| tool.restore_user_paths(&String::from_utf8_lossy(bytes));
         if response.status == Some(0)
@@ -222,7 +229,7 @@ impl<'a> MachineRunner<'a> {
         }
         let has_rolled_back = is_running
             && self.can_roll_back
-            && self.track(Tracking::RollBack(length))?.status == Some(0);
+            && self.track(TrackingRequest::RollBack(length))?.status == Some(0);
         if !has_rolled_back {
             let mut candidates = self.checkpoints.iter().take(length + 1);
             if let Some(index) = candidates.rposition(|checkpoint| checkpoint.snapshot.is_some()) {
@@ -260,7 +267,7 @@ impl<'a> MachineRunner<'a> {
             self.scan_after(2 * SETTLE_TIME)?;
         }
         self.sequence.push(action);
-        self.track(Tracking::Checkpoint(self.sequence.len()))?;
+        self.track(TrackingRequest::Checkpoint(self.sequence.len()))?;
         let snapshot = if may_affect_programs { self.take_snapshot()? } else { None };
         self.checkpoints.push(StateCheckpoint { helper_state, has_changes, snapshot });
         self.is_dirty = false;
@@ -332,7 +339,7 @@ impl<'a> MachineRunner<'a> {
         let command = if self.script.tool.is_some() {
             let word = if turn == Turn::Again { "again" } else { "first" };
             let input = [format!("{action} {word}\n").as_bytes(), helper_state].concat();
-            self.track(Tracking::WriteScratchFile("input".into(), input))?;
+            self.track(TrackingRequest::WriteScratchFile("input".into(), input))?;
             script::run_action_command()
         } else {
             self.prepare_shell_action(&self.actions[action].command)?
@@ -348,7 +355,8 @@ impl<'a> MachineRunner<'a> {
             output = tool.restore_user_paths(&output);
         }
         let Some(status) = response.status else {
-            let message = format!("it did not end within {seconds} s{}", log_tail(output.as_bytes()));
+            let message =
+                format!("it did not end within {seconds} s{}", log_tail(output.as_bytes()));
             return Err(Error::failure(message)
                 .during(self.describe_run(action, turn))
                 .hint("if it needs longer, raise `timeout` in the spec"));
@@ -379,14 +387,14 @@ impl<'a> MachineRunner<'a> {
         }
         // The file goes beside the scratch directory, because a process whose command line names that
         // directory would be ignored as one of our helpers.
-        self.track(Tracking::WriteScratchFile("../action".into(), source.into()))?;
+        self.track(TrackingRequest::WriteScratchFile("../action".into(), source.into()))?;
         let run_file = if has_shebang { "chmod +x $file; exec $file" } else { ". $file" };
         Ok(format!("exec >&2; file=/run/store/action; {run_file}"))
     }
 
     /// Asks the agent what has changed since the previous scan.
     fn scan(&self) -> Result<ChangeSet> {
-        postcard::from_bytes(&self.track(Tracking::Scan)?.stdout)
+        postcard::from_bytes(&self.track(TrackingRequest::Scan)?.stdout)
             .map_err(|cause| Error::failure(&cause).with_source(cause))
     }
 

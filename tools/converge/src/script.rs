@@ -129,9 +129,11 @@ impl ConfigTool {
 pub(super) fn run_action_command() -> String {
     // `<>` opens the pipe without waiting for a reader. If the helper has died, there is none, and its
     // status is already waiting in `done`.
-    format!(": >{SCRATCH_DIR}/log; echo 1<>{DESK}/go; {}", read_answer_command())
+    format!(": >{SCRATCH_DIR}/log; echo 1<>{SCRATCH_DIR}/go; {}", read_answer_command())
 }
 
 fn read_answer_command() -> String {
-    format!("read -r status <{SCRATCH_DIR}/done; cat {DESK}/output; cat {DESK}/log >&2; exit $status")
+    format!(
+        "read -r status <{SCRATCH_DIR}/done; cat {SCRATCH_DIR}/output; cat {SCRATCH_DIR}/log >&2; exit $status"
+    )
 }

@@ -137,7 +137,8 @@ impl FileSelection {
             }
             let is_match = |entry: &PathBuf| {
                 let name = entry.file_name().unwrap_or_default().to_string_lossy();
-                glob_matches(component, &name) && (!name.starts_with('.') || component.starts_with('.'))
+                glob_matches(component, &name)
+                    && (!name.starts_with('.') || component.starts_with('.'))
             };
             let directories = found.iter().filter(|directory| directory.starts_with(&self.top));
             found = directories

@@ -50,7 +50,7 @@ fn apply(effect: Effect, files: &mut FileValues) -> ActionResult {
         result.changes.push(Change {
             subject: Subject::File,
             name,
-            how: How::Content,
+            how: ChangeKind::Content,
             detail: None,
         });
     }

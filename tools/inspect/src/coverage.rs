@@ -3,8 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use store_core::{Error, ErrorCategory, Result, HashedFiles, Store, StorePath};
-use store_coverage::{CoverageBundle, COVERAGE_DIRECTORY, ExternalProgram, CounterSample, CoverageSummary, MeasuredTest};
+use store_core::{Error, ErrorCategory, HashedFiles, Result, Store, StorePath};
+use store_coverage::{
+    COVERAGE_DIRECTORY, CounterSample, CoverageBundle, CoverageSummary, ExternalProgram,
+    MeasuredTest,
+};
 
 /// A coverage report is organised by test and by step. Counter files that come from outside `store`
 /// appear as one test with one step, both under this name.
@@ -19,7 +22,10 @@ pub struct CoverageReport {
 
 impl CoverageReport {
     /// Creates a report from the data that `add_data` puts into an empty bundle.
-    pub fn create(store: &Store, add_data: impl FnOnce(&mut CoverageBundle) -> Result<()>) -> Result<Self> {
+    pub fn create(
+        store: &Store,
+        add_data: impl FnOnce(&mut CoverageBundle) -> Result<()>,
+    ) -> Result<Self> {
         let scratch = store.scratch()?;
         let directory = scratch.join("result");
         let mut bundle = CoverageBundle::create(&directory.join(COVERAGE_DIRECTORY))?;
@@ -43,7 +49,9 @@ pub fn merge_coverage(
     CoverageReport::create(store, |bundle| {
         let mut gcov_directories = Vec::new();
         for path in paths {
-            match [&path.join(COVERAGE_DIRECTORY), path].into_iter().find(|candidate| CoverageBundle::exists_in(candidate))
+            match [&path.join(COVERAGE_DIRECTORY), path]
+                .into_iter()
+                .find(|candidate| CoverageBundle::exists_in(candidate))
             {
                 Some(report) => bundle.add_report(report, None)?,
                 None => gcov_directories.push(path.clone()),

@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 
 use store_builder::Builder;
 use store_core::{
-    CancellationToken, Context, Digest, FileType, HistoryKey, FileListing, Result, HashedFiles, Store,
-    StorePath, build_text_path,
+    CancellationToken, Context, Digest, FileListing, FileType, HashedFiles, HistoryKey, Result,
+    Store, StorePath, build_text_path,
 };
 use store_driver::Flakiness;
 
@@ -89,7 +89,8 @@ impl<'a> CommandCache<'a> {
         if self.passes_since_failure()?.is_some() {
             return Ok(None);
         }
-        let find = |key| builder.cached_object(key, "the command's result", &CancellationToken::new());
+        let find =
+            |key| builder.cached_object(key, "the command's result", &CancellationToken::new());
         // Separate streams can be replayed to one destination, but joined streams cannot be separated.
         if streams::are_joined()
             && let Some(result) = find(&self.joined_streams_key)?

@@ -8,12 +8,12 @@ use std::rc::Rc;
 
 use store_builder::materialise;
 use store_core::{Context, Error, Result, Store, StorePath};
-use store_eval::{ValueKind, NixValue};
+use store_eval::{NixValue, ValueKind};
 use store_eval_host::{
     ErrorList, EvalMode, Evaluation, Expression, HostServices, current_directory, did_you_mean,
     library,
 };
-use store_sandbox::{Mount, SandboxRootfs, Sandbox};
+use store_sandbox::{Mount, Sandbox, SandboxRootfs};
 
 use crate::invocation::Variables;
 
@@ -68,7 +68,7 @@ impl RunEnvironment {
     ) -> Result<Sandbox> {
         let rootfs = materialise(store, &self.rootfs)?;
         // `env` looks the program up in `PATH`. Like a shell, it exits with 126 or 127 if that fails.
-        let mut sandbox = Sandbox::new(Root::ReadOnly(rootfs.clone()), "/usr/bin/env");
+        let mut sandbox = Sandbox::new(SandboxRootfs::ReadOnly(rootfs.clone()), "/usr/bin/env");
         sandbox.args(["--"]).args(command);
         sandbox.user(USER_ID, GROUP_ID).mount("/etc/passwd", Mount::Text(passwd_file(&rootfs)?));
         for object in self.visible_objects(store)? {
@@ -116,7 +116,8 @@ fn evaluate_package(evaluation: &Evaluation, argument: &OsStr) -> Result<NixValu
     let expression = Expression::new(argument);
     let arguments = expression.auto_arguments(evaluator)?;
     let value = expression.values(evaluator, &arguments, EvalMode::default())?[0];
-    let has_right_type = evaluator.is_derivation(value)? || evaluator.kind(value)? == Kind::List;
+    let has_right_type =
+        evaluator.is_derivation(value)? || evaluator.kind(value)? == ValueKind::List;
     if !has_right_type || evaluation.derivations_in(value)?.is_empty() {
         return Err(Error::input(format!(
             "{text} is neither a derivation nor a list of derivations"

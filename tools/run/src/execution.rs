@@ -21,7 +21,7 @@ use store_sandbox::{Mount, Sandbox};
 use crate::cache::{self, CommandCache, HostIdentity, WORK_DIRECTORY};
 use crate::environment::RunEnvironment;
 use crate::inputs::{self, InputCopies, ListedInput};
-use crate::instrumentation::Instrumentation;
+use crate::instrumentation::RunInstrumentation;
 use crate::invocation::{Invocation, MappedPath};
 use crate::outputs::{self, OutputSource};
 use crate::request::{RunFrontend, RunRequest};
@@ -126,7 +126,7 @@ struct CommandRun<'a> {
     /// The run directory, which is inside `scratch`. It contains everything that may be cached.
     directory: PathBuf,
     /// This is `None` if no package was built with coverage counters or a sanitizer.
-    instrumentation: Option<Instrumentation<'a>>,
+    instrumentation: Option<RunInstrumentation<'a>>,
 }
 
 impl<'a> CommandRun<'a> {
@@ -139,8 +139,11 @@ impl<'a> CommandRun<'a> {
         let scratch = store.scratch()?;
         let directory = scratch.join("run");
         files::create_directory(&directory)?;
-        let instrumentation =
-            Instrumentation::detect(store, environment, directory.join(INSTRUMENTATION_DIRECTORY))?;
+        let instrumentation = RunInstrumentation::detect(
+            store,
+            environment,
+            directory.join(INSTRUMENTATION_DIRECTORY),
+        )?;
         Ok(Self { store, invocation, environment, frontend, scratch, directory, instrumentation })
     }
 
@@ -217,7 +220,7 @@ impl<'a> CommandRun<'a> {
         let is_missing =
             |output: &MappedPath| work_directory.join(&output.relative).symlink_metadata().is_err();
         let has_finding =
-            |instrumentation: &Instrumentation| instrumentation.check_sanitizers().is_err();
+            |instrumentation: &RunInstrumentation| instrumentation.check_sanitizers().is_err();
         !status.success()
             || self.invocation.outputs.iter().any(is_missing)
             || self.instrumentation.as_ref().is_some_and(has_finding)

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
-use store_core::{Context, FileType, EntryKind, FileListing, Result, files};
+use store_core::{Context, EntryKind, FileListing, FileType, Result, files};
 use store_eval_host::GitIgnoreFilter;
 
 use crate::invocation::{MappedPath, read_context};
@@ -231,11 +231,11 @@ fn create_parents(work_directory: &Path, relative: &Path) -> Result<()> {
 /// Gives a copy a fixed mode and a fixed time.
 fn normalise_metadata(path: &Path, kind: &EntryKind) -> Result<()> {
     match kind {
-        Kind::File { executable: false, .. } => files::set_mode(path, 0o644)?,
-        Kind::Symlink(_) => {}
+        EntryKind::File { executable: false, .. } => files::set_mode(path, 0o644)?,
+        EntryKind::Symlink(_) => {}
         _ => files::set_mode(path, 0o755)?,
     }
-    let is_binary = matches!(kind, Kind::File { .. }) && is_binary(path)?;
+    let is_binary = matches!(kind, EntryKind::File { .. }) && is_binary(path)?;
     let time = if is_binary { NORMALISED_BINARY_TIME } else { NORMALISED_TIME };
     let times = Timestamps { last_access: time, last_modification: time };
     rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)

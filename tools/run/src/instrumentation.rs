@@ -7,9 +7,11 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, slice};
 
-use store_agent::{COUNTERS_DIR, INSTRUMENTATION_DIR, FINDINGS_DIR, is_finding};
-use store_core::{Context, Error, ErrorKind, Result, HashedFiles, Store, StorePath, files};
-use store_coverage::{Instrumentation, CounterSample, CoverageSummary, MeasuredTest, find_archives};
+use store_agent::{COUNTERS_DIR, FINDINGS_DIR, INSTRUMENTATION_DIR, is_finding};
+use store_core::{Context, Error, ErrorKind, HashedFiles, Result, Store, StorePath, files};
+use store_coverage::{
+    CounterSample, CoverageSummary, Instrumentation, MeasuredTest, find_archives,
+};
 use store_sandbox::{Mount, Sandbox};
 
 use crate::environment::RunEnvironment;
@@ -19,7 +21,7 @@ use crate::request::RunFrontend;
 const REPORT_NAME: &str = "run";
 
 /// The directory to which one command's instrumented programs write, and the packages that they come from.
-pub(crate) struct Instrumentation<'a> {
+pub(crate) struct RunInstrumentation<'a> {
     store: &'a Store,
     /// The store objects that the command sees.
     objects: BTreeSet<StorePath>,
@@ -27,7 +29,7 @@ pub(crate) struct Instrumentation<'a> {
     directory: PathBuf,
 }
 
-impl<'a> Instrumentation<'a> {
+impl<'a> RunInstrumentation<'a> {
     /// Returns `None` if no package in `environment` is instrumented. `directory` must not exist yet.
     pub(crate) fn detect(
         store: &'a Store,
@@ -45,7 +47,10 @@ impl<'a> Instrumentation<'a> {
     pub(crate) fn mount(&self, sandbox: &mut Sandbox) -> Result<()> {
         for name in [COUNTERS_DIR, FINDINGS_DIR] {
             files::create_directory(&self.directory.join(name))?;
-            sandbox.mount(Path::new(INSTRUMENTATION_DIR).join(name), Mount::Writable(self.directory.join(name)));
+            sandbox.mount(
+                Path::new(INSTRUMENTATION_DIR).join(name),
+                Mount::Writable(self.directory.join(name)),
+            );
         }
         Ok(())
     }
@@ -59,7 +64,10 @@ impl<'a> Instrumentation<'a> {
     }
 
     /// Has the frontend create a coverage report. Returns `None` if no package has coverage counters.
-    pub(crate) fn publish_coverage(&self, frontend: &dyn RunFrontend) -> Result<Option<CoverageSummary>> {
+    pub(crate) fn publish_coverage(
+        &self,
+        frontend: &dyn RunFrontend,
+    ) -> Result<Option<CoverageSummary>> {
         let archives = find_archives(self.store, &self.objects, self.rootfs)?;
         if archives.is_empty() {
             return Ok(None);
@@ -90,7 +98,8 @@ impl<'a> Instrumentation<'a> {
 
     /// Fails if a sanitizer has logged a bug.
     pub(crate) fn check_sanitizers(&self) -> Result<()> {
-        let logs = CounterSample::from_directory(&self.directory.join(FINDINGS_DIR), |_| true)?.files;
+        let logs =
+            CounterSample::from_directory(&self.directory.join(FINDINGS_DIR), |_| true)?.files;
         let logs = logs.iter().map(|log| String::from_utf8_lossy(&log.bytes));
         let findings: String = logs.filter(|log| is_finding(log)).collect();
         match findings.trim() {

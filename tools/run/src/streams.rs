@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use std::thread;
 
 use parking_lot::Mutex;
-use store_builder::{sandbox_error, format_size};
+use store_builder::{format_size, sandbox_error};
 use store_core::{Context, Digest, Error, Result, files};
 use store_sandbox::Sandbox;
 

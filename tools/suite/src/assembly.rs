@@ -98,7 +98,7 @@ mod tests {
     fn gcov_counters_move_to_the_shared_section() {
         let assembly = "\t.local\t__gcov0.main\n\t.comm\t__gcov0.main,16,16\n\tcall\t__gcov_fork\n\
                         \t.quad\t__gcov_merge_add\n\t.globl\tmalloc\n";
-        let rewritten = gather_counters(assembly, &Goal::Statements);
+        let rewritten = gather_counters(assembly, &CoverageGoal::Statements);
         assert_eq!(rewritten.counter_map, "main 2\n");
         assert!(
             rewritten.text.starts_with("\tcall\tfork\n.quad 0\n.section"),
@@ -111,7 +111,7 @@ mod tests {
     #[test]
     fn only_the_marks_that_the_compiler_kept_are_listed() {
         let assembly = "\tmovb $1, __store_counters+3\n\tmovb $1, __store_counters+1\n";
-        let rewritten = gather_counters(assembly, &Goal::Branches);
+        let rewritten = gather_counters(assembly, &CoverageGoal::Branches);
         assert_eq!(rewritten.counter_map, "1\n3\n");
         assert!(rewritten.text.contains(".fill 4\n"));
     }

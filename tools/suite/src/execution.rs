@@ -15,14 +15,14 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde::{Deserialize, Serialize};
-use store_builder::{sandbox_error, log_tail};
+use store_builder::{log_tail, sandbox_error};
 use store_core::{CacheEntry, Context, Result, ResultCache, Store};
 use store_coverage::PointSet;
-use store_sandbox::{ExceededLimit, Mount, SandboxProcess, SandboxRootfs, Sandbox};
+use store_sandbox::{ExceededLimit, Mount, Sandbox, SandboxProcess, SandboxRootfs};
 
 use crate::assembly::HEADER_SIZE;
 use crate::program::InstrumentedProgram;
-use crate::{SuiteObserver, TestLimits, SuiteOptions};
+use crate::{SuiteObserver, SuiteOptions, TestLimits};
 
 /// How often a test's memory and processes are checked. Without cgroups, the kernel has no event for those.
 const POLL_INTERVAL: Duration = Duration::from_millis(15);
@@ -196,7 +196,7 @@ impl<'a> TestRunner<'a> {
     /// Returns the sandbox for a test. It has the compiler's `/usr`, and an empty `/tmp` to work in.
     fn sandbox(&self, worker: usize) -> Sandbox {
         let limits = self.options.limits;
-        let mut sandbox = Sandbox::new(Root::Empty, "/test/launcher");
+        let mut sandbox = Sandbox::new(SandboxRootfs::Empty, "/test/launcher");
         for name in ["usr", "bin", "lib", "lib32", "lib64"] {
             sandbox.mount(format!("/{name}"), Mount::ReadOnly(self.program.rootfs.join(name)));
         }
@@ -225,8 +225,8 @@ impl<'a> TestRunner<'a> {
             || cpu_seconds > 0 && start.elapsed().as_secs() > cpu_seconds.saturating_mul(2);
         while process.wait_timeout(POLL_INTERVAL).is_none() {
             let limit = match process.exceeded_limit() {
-                Some(Excess::Memory(_)) => Termination::MemoryLimit,
-                Some(Excess::Processes(_)) => Termination::ProcessLimit,
+                Some(ExceededLimit::Memory(_)) => Termination::MemoryLimit,
+                Some(ExceededLimit::Processes(_)) => Termination::ProcessLimit,
                 None if is_late() => Termination::TimeLimit,
                 None => continue,
             };
@@ -333,7 +333,13 @@ mod tests {
 
     #[test]
     fn a_limit_takes_precedence_over_other_reasons_for_the_end() {
-        let limits = TestLimits { cpu_seconds: 3, memory: Some(100), cores: 1, processes: 1, disk_bytes: 10 };
+        let limits = TestLimits {
+            cpu_seconds: 3,
+            memory: Some(100),
+            cores: 1,
+            processes: 1,
+            disk_bytes: 10,
+        };
         let describe = |launcher_json: &str, output_size, stop_reason| {
             let report = serde_json::from_str(launcher_json).unwrap();
             classify(&limits, &report, output_size, stop_reason).describe()

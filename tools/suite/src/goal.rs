@@ -76,9 +76,12 @@ mod tests {
 
     #[test]
     fn each_goal_is_parsed_from_its_own_specification() {
-        for goal in
-            [Goal::Branches, Goal::Conditions, Goal::Statements, Goal::Call("reach_error".into())]
-        {
+        for goal in [
+            CoverageGoal::Branches,
+            CoverageGoal::Conditions,
+            CoverageGoal::Statements,
+            CoverageGoal::Call("reach_error".into()),
+        ] {
             assert_eq!(CoverageGoal::parse(&format!("{}\n", goal.specification())), Some(goal));
         }
     }
@@ -86,7 +89,7 @@ mod tests {
     #[test]
     fn the_function_of_a_call_must_be_an_identifier() {
         for name in ["", "f(){}"] {
-            assert_eq!(CoverageGoal::parse(&Goal::Call(name.into()).specification()), None);
+            assert_eq!(CoverageGoal::parse(&CoverageGoal::Call(name.into()).specification()), None);
         }
     }
 }

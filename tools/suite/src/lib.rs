@@ -33,7 +33,7 @@ use store_core::{CancellationToken, Result, Store, StorePath};
 
 use self::execution::{Termination, TestRun, TestRunner};
 pub use self::goal::CoverageGoal;
-pub use self::options::{TableFormat, TestLimits, SuiteOptions};
+pub use self::options::{SuiteOptions, TableFormat, TestLimits};
 pub use self::output::clear_output;
 use self::program::InstrumentedProgram;
 pub use self::reduction::ReductionStrategy;

@@ -10,7 +10,7 @@ use store_coverage::plot::{CoveragePlot, PlotColumn, PlotCurve, PlotValue};
 
 use crate::program::InstrumentedProgram;
 use crate::test_suite::TestSuite;
-use crate::{TableFormat, CoverageGoal, SuiteOptions, SuiteResults, harness};
+use crate::{CoverageGoal, SuiteOptions, SuiteResults, TableFormat, harness};
 
 const PLOT_FILE: &str = "coverage.svg";
 /// A C program that replays the first test that calls the error function, and that test itself.
@@ -23,7 +23,8 @@ const MAX_PLOT_COLUMNS: usize = 700;
 /// those of this run. It leaves an empty table of results.
 pub fn clear_output(options: &SuiteOptions) -> Result<()> {
     let directory = &options.output;
-    files::create_directory(directory).map_err(|error| error.with_category(ErrorCategory::Input))?;
+    files::create_directory(directory)
+        .map_err(|error| error.with_category(ErrorCategory::Input))?;
     reduced_suite::remove_previous(options)?;
     for name in [PLOT_FILE, COVERING_PROGRAM_FILE, COVERING_TEST_FILE] {
         let path = directory.join(name);
@@ -32,7 +33,7 @@ pub fn clear_output(options: &SuiteOptions) -> Result<()> {
             files::remove(&path)?;
         }
     }
-    let empty_table = if options.format == Format::Json { "[]\n" } else { "" };
+    let empty_table = if options.format == TableFormat::Json { "[]\n" } else { "" };
     write_file(options, options.format.file_name(), empty_table.as_bytes())
 }
 
@@ -98,10 +99,10 @@ fn plot(results: &SuiteResults, options: &SuiteOptions) -> CoveragePlot<'static>
         accumulated.push(PlotValue { percent, tooltip: None });
     }
     let kind = match options.goal {
-        Goal::Branches => "Branch",
-        Goal::Conditions => "Condition",
-        Goal::Statements => "Line",
-        Goal::Call(_) => "Error",
+        CoverageGoal::Branches => "Branch",
+        CoverageGoal::Conditions => "Condition",
+        CoverageGoal::Statements => "Line",
+        CoverageGoal::Call(_) => "Error",
     };
     let total = results.percent(results.reached.count());
     let mut title = format!("{kind} coverage: {total}% after {tests_so_far} tests.");

@@ -14,10 +14,10 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use store_builder::{materialise, sandbox_error, log_tail};
-use store_core::{Context, Error, Result, ScratchDirectory, HashedFiles, Store, StorePath, files};
+use store_builder::{log_tail, materialise, sandbox_error};
+use store_core::{Context, Error, HashedFiles, Result, ScratchDirectory, Store, StorePath, files};
 use store_coverage::{GcovGoalKind, GcovGoals, PointSet};
-use store_sandbox::{SandboxLimits, Mount, SandboxRootfs, Sandbox};
+use store_sandbox::{Mount, Sandbox, SandboxLimits, SandboxRootfs};
 
 use crate::assembly::{self, HEADER_SIZE, PAGE_SIZE};
 use crate::c_source::CSource;
@@ -85,7 +85,8 @@ impl InstrumentedProgram {
             Some(object) => object,
             None => {
                 let directory = gcc.compile(&preprocessed)?;
-                let object = store.add_source("suite-program", HashedFiles::read(&directory, None)?)?;
+                let object =
+                    store.add_source("suite-program", HashedFiles::read(&directory, None)?)?;
                 store.cache().add_object(&cache_key, &object)?;
                 object
             }
@@ -99,9 +100,9 @@ impl InstrumentedProgram {
         };
         let file_name = options.program.file_name().unwrap_or_default().to_string_lossy();
         let gcov_goals = match options.goal {
-            Goal::Statements => Some(parse_notes(GcovGoalKind::Lines, Some(&file_name))?),
-            Goal::Conditions => Some(parse_notes(GcovGoalKind::Branches, None)?),
-            Goal::Branches | Goal::Call(_) => None,
+            CoverageGoal::Statements => Some(parse_notes(GcovGoalKind::Lines, Some(&file_name))?),
+            CoverageGoal::Conditions => Some(parse_notes(GcovGoalKind::Branches, None)?),
+            CoverageGoal::Branches | CoverageGoal::Call(_) => None,
         };
         let goal_positions: Vec<u32> = match &gcov_goals {
             Some(goals) => goals.lines(),
@@ -187,11 +188,11 @@ impl SandboxedGcc<'_> {
         let refuse = || explain(Error::input("the program nests too deeply"));
         let source = CSource::parse(preprocessed).ok_or_else(refuse)?;
         let instrumented = match goal {
-            Goal::Branches => instrument::mark_branches(&source).ok_or_else(refuse)?,
-            Goal::Call(name) => instrument::mark_call(&source, name),
-            Goal::Statements | Goal::Conditions => preprocessed.into(),
+            CoverageGoal::Branches => instrument::mark_branches(&source).ok_or_else(refuse)?,
+            CoverageGoal::Call(name) => instrument::mark_call(&source, name),
+            CoverageGoal::Statements | CoverageGoal::Conditions => preprocessed.into(),
         };
-        let uses_gcov = matches!(goal, Goal::Statements | Goal::Conditions);
+        let uses_gcov = matches!(goal, CoverageGoal::Statements | CoverageGoal::Conditions);
         files::create_directory(&self.work.join("out"))?;
         self.write("program.i", &instrumented)?;
         let gcov_flags = if uses_gcov { &GCOV_FLAGS[..] } else { &[] };
@@ -199,7 +200,8 @@ impl SandboxedGcc<'_> {
 
         let rewritten =
             assembly::gather_counters(&String::from_utf8_lossy(&self.read("program.s")?), goal);
-        let goal_function = if let Goal::Call(name) = goal { Some(name.as_str()) } else { None };
+        let goal_function =
+            if let CoverageGoal::Call(name) = goal { Some(name.as_str()) } else { None };
         self.write("program.s", rewritten.text.as_bytes())?;
         self.write("harness.c", harness::linked_harness(&source, goal_function).as_bytes())?;
         self.write("launcher.c", include_bytes!("helpers/launcher.c"))?;
@@ -223,7 +225,7 @@ impl SandboxedGcc<'_> {
 
     /// Returns a sandbox that runs gcc with the flags that all its runs share.
     fn sandbox(&self) -> Sandbox {
-        let mut gcc = Sandbox::new(Root::ReadOnly(self.rootfs.into()), "/usr/bin/gcc");
+        let mut gcc = Sandbox::new(SandboxRootfs::ReadOnly(self.rootfs.into()), "/usr/bin/gcc");
         gcc.mount(WORK_MOUNT, Mount::Writable(self.work.path().into())).current_dir(WORK_MOUNT);
         gcc.env("PATH", "/usr/bin").env("TMPDIR", WORK_MOUNT).env("SOURCE_DATE_EPOCH", "1");
         gcc.args(COMMON_FLAGS).args([format!("-m{}", self.bits), "-frandom-seed=1".into()]);

@@ -123,8 +123,8 @@ mod tests {
                 chosen.len()
             };
             let best_of_testcov =
-                reduced_size(Reduction::ByOrder).min(reduced_size(Reduction::Diff));
-            let smallest = reduced_size(Reduction::Smallest);
+                reduced_size(ReductionStrategy::ByOrder).min(reduced_size(ReductionStrategy::Diff));
+            let smallest = reduced_size(ReductionStrategy::Smallest);
             assert!(smallest <= best_of_testcov, "{seed}");
             smallest_wins += usize::from(smallest < best_of_testcov);
         }

@@ -117,7 +117,8 @@ mod tests {
 
     /// Returns the results of one test that reached `hits` of three goals.
     fn results_of(termination: Termination, hits: [u64; 3]) -> SuiteResults {
-        let mut results = SuiteResults { suite_size: 2, goal_count: Some(3), ..SuiteResults::default() };
+        let mut results =
+            SuiteResults { suite_size: 2, goal_count: Some(3), ..SuiteResults::default() };
         let execution = Execution {
             termination,
             return_code: 0,
@@ -134,22 +135,22 @@ mod tests {
         let results = results_of(Termination::NoMoreInputs, [1, 1, 0]);
         let expected = "---Results---\nTests run: 1\nTests in suite: 2\nCoverage: 66.67%\n\
                         Number of goals: 3\nResult: DONE";
-        assert_eq!(results.summary(&Goal::Branches, false), expected);
+        assert_eq!(results.summary(&CoverageGoal::Branches, false), expected);
         assert_eq!(results.statistics(), "executed: 1; remembered: 0; inputs ran out: 1");
     }
 
     #[test]
     fn the_verdict_depends_on_the_goal_on_limits_and_on_errors() {
-        let call = Goal::Call("reach_error".into());
+        let call = CoverageGoal::Call("reach_error".into());
         let reached = results_of(Termination::Exit, [1, 0, 0]);
         assert_eq!(
             [false, true].map(|has_error| reached.verdict(&call, has_error)),
             ["TRUE", "ERROR (TRUE)"]
         );
-        assert_eq!(reached.verdict(&Goal::Branches, true), "ERROR");
+        assert_eq!(reached.verdict(&CoverageGoal::Branches, true), "ERROR");
         assert_eq!(results_of(Termination::Exit, [0; 3]).verdict(&call, false), "UNKNOWN");
         assert_eq!(
-            results_of(Termination::TimeLimit, [1; 3]).verdict(&Goal::Branches, false),
+            results_of(Termination::TimeLimit, [1; 3]).verdict(&CoverageGoal::Branches, false),
             "UNKNOWN"
         );
     }

@@ -14,11 +14,11 @@ use store_core::{Context, Result, Store};
 use twox_hash::XxHash3_128;
 
 use super::{
-    Extent, MachineImage, ImageIndex, PAGE_SIZE, PAGES_PER_FRAME, Pack, PageLocation, VolumeIndex,
+    Extent, ImageIndex, MachineImage, PAGE_SIZE, PAGES_PER_FRAME, Pack, PageLocation, VolumeIndex,
     hashes_file, index_file, pack_file,
 };
 use crate::snapshot::COMPRESSION_LEVEL;
-use crate::{SnapshotWriter, Snapshot};
+use crate::{Snapshot, SnapshotWriter};
 
 /// This many frames are compressed in parallel, and held in memory until they are written.
 const FRAMES_PER_BATCH: usize = 64;
@@ -59,7 +59,12 @@ impl SnapshotWriter<'_> {
     ///
     /// `base` is the image that the volumes were last restored from or saved to. Its pages are
     /// reused.
-    pub fn add_image(&self, name: &str, volumes: &[File], base: Option<&MachineImage>) -> Result<()> {
+    pub fn add_image(
+        &self,
+        name: &str,
+        volumes: &[File],
+        base: Option<&MachineImage>,
+    ) -> Result<()> {
         let pages = hash_pages(volumes).context("save a machine")?;
         // If the base cannot be read, the new image is larger but still correct.
         let base_packs =

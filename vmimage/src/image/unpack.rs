@@ -16,7 +16,7 @@ use std::thread;
 use parking_lot::Mutex;
 use store_core::{Context, Error, Result, Store};
 
-use super::{Extent, FrameId, MachineImage, ImageIndex, PAGE_SIZE, PAGES_PER_FRAME, pack_file};
+use super::{Extent, FrameId, ImageIndex, MachineImage, PAGE_SIZE, PAGES_PER_FRAME, pack_file};
 
 /// The number of threads that one restore starts. Writes to one file are serialised by the kernel,
 /// and each thread spends a third of its time writing, so more threads would only wait.

@@ -6,8 +6,10 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use store_builder::{Activity, Builtin, BuildJob, ProgressTask, Verdict};
-use store_core::{Context, Derivation, Error, ErrorKind, DerivationOutput, Result, files, hash_file};
+use store_builder::{Activity, BuildJob, Builtin, ProgressTask, Verdict};
+use store_core::{
+    Context, Derivation, DerivationOutput, Error, ErrorKind, Result, files, hash_file,
+};
 use store_http::HttpClient;
 
 use super::mirrors::{MIRROR_HINT, Mirror};
@@ -40,7 +42,7 @@ impl Builtin for DownloadDeb {
         let file = job.attribute("file")?;
         let target = job.output("out")?;
         let size: u64 = job.attribute("size")?.parse().map_err(Error::input)?;
-        let Some(Output::Fixed(address)) = job.derivation.outputs.get("out") else {
+        let Some(DerivationOutput::Fixed(address)) = job.derivation.outputs.get("out") else {
             return Err(Error::input("a download needs a hash"));
         };
         let pinned_hash = address.hash();

@@ -17,11 +17,12 @@ use std::path::Path;
 use bstr::{BString, ByteSlice};
 use rayon::prelude::*;
 use store_builder::{
-    Activity, Builtin, BuildJob, ProgressTask, Verdict, host_mode, run_logged, sandbox_error, write_rootfs,
+    Activity, BuildJob, Builtin, ProgressTask, Verdict, host_mode, run_logged, sandbox_error,
+    write_rootfs,
 };
 use store_core::{
-    FileAttributes, Context, Derivation, Error, FileType, EntryKind, RootfsLayer, Result, Rootfs, HashedFiles, StorePath,
-    files,
+    Context, Derivation, EntryKind, Error, FileAttributes, FileType, HashedFiles, Result, Rootfs,
+    RootfsLayer, StorePath, files,
 };
 use store_sandbox::{Mount, Sandbox};
 
@@ -131,7 +132,7 @@ fn install_sandbox(
     let fakeroot = job.store.real_path(&job.input("fakeroot")?);
     let selections = job.derivation.variable("selections").unwrap_or_default();
     let mut sandbox =
-        Sandbox::new(store_sandbox::Root::Writable(rootfs_directory.into()), "/bin/sh");
+        Sandbox::new(store_sandbox::SandboxRootfs::Writable(rootfs_directory.into()), "/bin/sh");
     sandbox
         .mount("/.store/fakeroot", Mount::ReadOnly(fakeroot))
         .mount("/.store/creator.so", Mount::Text(CREATOR_LIBRARY.into()))
@@ -218,7 +219,7 @@ fn read_installed_rootfs(
             )));
         };
         let mut attributes = record.attributes.clone();
-        if matches!(entry.kind, Kind::File { .. }) {
+        if matches!(entry.kind, EntryKind::File { .. }) {
             let first_name = first_name_by_inode.entry(record.inode).or_insert_with(|| name.into());
             if first_name != name {
                 attributes.hard_link = Some(first_name.clone());

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use store_builder::BuildJob;
-use store_core::{Context, Digest, Error, EntryKind, Result, Store, StorePath, Tree, files};
+use store_core::{Context, Digest, EntryKind, Error, Result, Store, StorePath, Tree, files};
 
 use super::control::{ControlFile, LocalPackages};
 use super::deb_file;
@@ -94,7 +94,7 @@ pub(super) fn list_debs(
     let Some(directory) = tree.find(Path::new(directory)) else { return Ok(debs) };
     for position in tree.children(directory) {
         let entry = tree.entry(position);
-        if let Kind::File { digest, .. } = entry.kind
+        if let EntryKind::File { digest, .. } = entry.kind
             && let Ok(name) = str::from_utf8(&entry.name)
         {
             debs.push((name.to_owned(), digest));
@@ -130,7 +130,7 @@ fn find_debs(store: &Store, object: &StorePath, subpath: &Path) -> Result<Vec<De
         let path = tree.path(position);
         let is_selected =
             path == subpath || (entry.name.ends_with(b".deb") && path.starts_with(subpath));
-        if is_selected && matches!(entry.kind, Kind::File { .. }) {
+        if is_selected && matches!(entry.kind, EntryKind::File { .. }) {
             debs.push(DebFile {
                 name: tree.path_under(Path::new(object.name()), position).display().to_string(),
                 path: tree.path_under(&store.real_path(object), position),

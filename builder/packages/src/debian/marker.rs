@@ -15,8 +15,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use store_builder::{Builtin, BuildJob, Verdict};
-use store_core::{Context, Error, EntryKind, Result, Store, StorePath, files};
+use store_builder::{BuildJob, Builtin, Verdict};
+use store_core::{Context, EntryKind, Error, Result, Store, StorePath, files};
 
 use super::local::{self, LOCAL_DIRECTORY, REBUILT_DIRECTORY};
 use super::package::{PackageNames, is_package_name};
@@ -152,7 +152,7 @@ fn read_file(store: &Store, object: &StorePath, name: &str) -> Result<Option<Str
     // the object's tree follows no links.
     let tree = store.tree(object)?;
     let kind = tree.find(Path::new(name)).map(|position| &tree.entry(position).kind);
-    if !matches!(kind, Some(Kind::File { size: ..MAX_FILE_SIZE, .. })) {
+    if !matches!(kind, Some(EntryKind::File { size: ..MAX_FILE_SIZE, .. })) {
         return Ok(None);
     }
     let bytes = fs::read(&file).path_context("read", &file)?;

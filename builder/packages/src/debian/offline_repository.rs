@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use store_builder::{Builtin, BuildJob, Verdict};
+use store_builder::{BuildJob, Builtin, Verdict};
 use store_core::{Context, HashAlgorithm, Result, files, hash_file};
 
 use super::deb_file;

@@ -14,8 +14,8 @@ use bstr::ByteSlice;
 use parking_lot::Mutex;
 use store_builder::GeneratedDerivation;
 use store_core::{
-    CAHash, Derivation, Error, ErrorCategory, HashModulo, NixHash, DerivationOutput, Result, Store, StorePath,
-    TextObject,
+    CAHash, Derivation, DerivationOutput, Error, ErrorCategory, HashModulo, NixHash, Result, Store,
+    StorePath, TextObject,
 };
 
 use super::control::LocalPackages;
@@ -187,7 +187,7 @@ impl RecipeWriter {
         // dpkg runs under fakeroot, which is only unpacked, so that it does not end up in the layer.
         let with_fakeroot = self.debian.resolve_names(&PackageNames::from(["fakeroot".into()]))?;
         let fakeroot = batch.add_with_debs(
-            new_derivation("fakeroot", unpack::BUILTIN, Output::Deferred),
+            new_derivation("fakeroot", unpack::BUILTIN, DerivationOutput::Deferred),
             &without(with_fakeroot, &self.debian.base_packages()?),
             &PackageSelection::default(),
             &[],
@@ -213,7 +213,7 @@ impl RecipeWriter {
         script += install::SCRIPT;
 
         let name = layer_name(&requested, parent.is_some());
-        let mut derivation = new_derivation(&name, install::BUILTIN, Output::Deferred);
+        let mut derivation = new_derivation(&name, install::BUILTIN, DerivationOutput::Deferred);
         derivation.env.insert("script".into(), script.into());
         // Nothing reads this attribute. It makes the layer's path depend on the preloaded library.
         derivation.env.insert("preload".into(), install::CREATOR_SOURCE.into());
@@ -238,7 +238,7 @@ impl RecipeWriter {
     ) -> Result<Recipe> {
         let mut batch = RecipeBatch::default();
         let recipe = batch.add_with_debs(
-            new_derivation(name, builtin, Output::Deferred),
+            new_derivation(name, builtin, DerivationOutput::Deferred),
             packages,
             selection,
             &[],
@@ -393,8 +393,11 @@ impl RecipeBatch {
         let hash = NixHash::parse(&format!("sha256:{}", package.sha256)).map_err(Error::input)?;
         // A store path cannot contain a colon or a tilde.
         let file_name = format!("{name}_{}.deb", package.version.replace([':', '~'], "-"));
-        let mut derivation =
-            new_derivation(&file_name, download::BUILTIN, Output::Fixed(CAHash::Flat(hash)));
+        let mut derivation = new_derivation(
+            &file_name,
+            download::BUILTIN,
+            DerivationOutput::Fixed(CAHash::Flat(hash)),
+        );
         derivation.env.insert("file".into(), package.file.as_str().into());
         derivation.env.insert("size".into(), package.size.to_string().into());
         if let Some(id) = &package.repository

@@ -1,6 +1,6 @@
 //! The builtin `debian-unpack`, which extracts the files of Debian packages without installing them.
 
-use store_builder::{Activity, Builtin, BuildJob, ProgressTask, Verdict};
+use store_builder::{Activity, BuildJob, Builtin, ProgressTask, Verdict};
 use store_core::{Derivation, Result};
 
 use super::{deb_file, local};

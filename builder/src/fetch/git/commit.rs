@@ -10,7 +10,7 @@ use store_core::{Context, Error, Result};
 use store_http::redact_credentials;
 
 use super::command::{self, Git, SUBMODULE_MODE};
-use super::{GitLocation, GitRequest};
+use super::{GitFetchOptions, GitLocation};
 use crate::fetch::Fetcher;
 use crate::fetch::tree_writer::{TreeWriter, damaged_error};
 
@@ -35,7 +35,7 @@ impl Fetcher {
         location: &GitLocation,
         git: &Git,
         rev: &str,
-        request: GitRequest<'_>,
+        request: GitFetchOptions<'_>,
         prefix: &Path,
         writer: &mut TreeWriter,
     ) -> Result<()> {
@@ -70,7 +70,8 @@ impl Fetcher {
         }
         let urls = git.submodule_urls(["--blob", &format!("{rev}:.gitmodules")])?;
         // A submodule's commit may be on any branch of its repository.
-        let request = GitRequest { reference: None, shallow: false, all_refs: true, ..request };
+        let request =
+            GitFetchOptions { reference: None, shallow: false, all_refs: true, ..request };
         for submodule in directories.iter().filter(|entry| entry.mode == SUBMODULE_MODE) {
             let Some(url) = urls.get(submodule.path) else { continue };
             let mut export_submodule = || {

@@ -10,7 +10,7 @@ use store_core::{Context, Error, ErrorCategory, Result, files};
 use store_http::{check_online, redact_credentials};
 
 use super::command::{self, Git};
-use super::{GitLocation, GitRequest};
+use super::{GitFetchOptions, GitLocation};
 use crate::fetch::{Fetcher, UnpinnedSource};
 
 /// Parts of Git's messages which mean that the request was wrong, as opposed to the network having failed.
@@ -28,7 +28,7 @@ impl Fetcher {
     pub(super) fn resolve_remote_ref(
         &self,
         location: &GitLocation,
-        request: GitRequest<'_>,
+        request: GitFetchOptions<'_>,
     ) -> Result<String> {
         let name = full_ref_name(request.reference);
         let fetch = || {
@@ -48,9 +48,9 @@ impl Fetcher {
         &self,
         location: &GitLocation,
         rev: &str,
-        request: GitRequest<'_>,
+        request: GitFetchOptions<'_>,
     ) -> Result<Git> {
-        let GitRequest { reference, shallow, all_refs, .. } = request;
+        let GitFetchOptions { reference, shallow, all_refs, .. } = request;
         let missing_error = || Error::input(format!("it has no commit {rev}"));
         if let GitLocation::WorkTree(directory) = location {
             let git = Git::in_work_tree(directory);

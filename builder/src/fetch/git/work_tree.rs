@@ -5,10 +5,10 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use store_core::{Context, DeferredObjects, Error, Result, HashedFiles, StorePath};
+use store_core::{Context, DeferredObjects, Error, HashedFiles, Result, StorePath};
 
 use super::command::{self, Git, ListedEntry, SUBMODULE_MODE};
-use super::{GitCheckout, GitRequest};
+use super::{GitCheckout, GitFetchOptions};
 use crate::fetch::{Fetcher, OBJECT_NAME};
 
 /// The part of a work tree that goes into the store.
@@ -23,7 +23,7 @@ impl Fetcher {
     pub(super) fn fetch_work_tree(
         &self,
         directory: &Path,
-        request: GitRequest<'_>,
+        request: GitFetchOptions<'_>,
     ) -> Result<GitCheckout> {
         let directory = directory.canonicalize().path_context("read", directory)?;
         let TrackedFiles { paths, is_dirty } = tracked_files(&directory, request)?;
@@ -51,7 +51,12 @@ impl Fetcher {
     }
 
     /// Copies `source`, which was read from `directory`, into the store if the settings allow that.
-    fn copy_work_tree(&self, directory: &Path, name: &str, source: HashedFiles) -> Result<StorePath> {
+    fn copy_work_tree(
+        &self,
+        directory: &Path,
+        name: &str,
+        source: HashedFiles,
+    ) -> Result<StorePath> {
         let path = source.store_path(name)?;
         if self.has_object(&path)? {
             Ok(path)
@@ -72,7 +77,7 @@ impl Fetcher {
 }
 
 /// Lists the tracked files of the work tree at `directory`, with those of its submodules if requested.
-fn tracked_files(directory: &Path, request: GitRequest<'_>) -> Result<TrackedFiles> {
+fn tracked_files(directory: &Path, request: GitFetchOptions<'_>) -> Result<TrackedFiles> {
     let git = Git::in_work_tree(directory);
     let status = ["status", "--porcelain", "--untracked-files=no", "--ignore-submodules=all"];
     let mut is_dirty = !git.bytes(&status)?.is_empty();

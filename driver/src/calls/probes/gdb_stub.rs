@@ -100,7 +100,7 @@ struct ThreadTarget<'a> {
 
 impl ThreadTarget<'_> {
     fn fetch_registers(&mut self) -> CallResult<()> {
-        (_, self.registers) = self.thread.request(Touch::Registers)?;
+        (_, self.registers) = self.thread.request(HoldRequest::Registers)?;
         if self.registers.len() != AGENT_REGISTERS_SIZE {
             return Err(self.thread.call.machine_error("the process has ended"));
         }
@@ -117,7 +117,7 @@ impl ThreadTarget<'_> {
     /// returned.
     fn run_until_fault(&mut self) -> CallResult<SingleThreadStopReason<u64>> {
         self.cached_pages.clear();
-        let (signal, _) = self.thread.request(Touch::Run)?;
+        let (signal, _) = self.thread.request(HoldRequest::Run)?;
         self.fetch_registers()?;
         if self.breakpoints.contains(&self.register(offset_of!(user_regs_struct, rip))) {
             return Ok(SingleThreadStopReason::SwBreak(()));
@@ -159,7 +159,7 @@ impl SingleThreadBase for ThreadTarget<'_> {
             self.registers[agent_offset..][..agent_size].copy_from_slice(&bytes[..agent_size]);
         }
         self.thread
-            .request(Touch::SetRegisters(self.registers.clone()))
+            .request(HoldRequest::SetRegisters(self.registers.clone()))
             .map_err(TargetError::Fatal)?;
         Ok(())
     }
@@ -168,7 +168,7 @@ impl SingleThreadBase for ThreadTarget<'_> {
     fn read_addrs(&mut self, address: u64, buffer: &mut [u8]) -> TargetResult<usize, Self> {
         let page_address = address - address % PAGE_SIZE;
         if !self.cached_pages.contains_key(&page_address) {
-            let peek = Touch::Peek { address: page_address, length: PAGE_SIZE as u32 };
+            let peek = HoldRequest::Peek { address: page_address, length: PAGE_SIZE as u32 };
             let (_, page) = self.thread.request(peek).map_err(TargetError::Fatal)?;
             self.cached_pages.insert(page_address, page);
         }
@@ -183,7 +183,7 @@ impl SingleThreadBase for ThreadTarget<'_> {
 
     fn write_addrs(&mut self, address: u64, bytes: &[u8]) -> TargetResult<(), Self> {
         self.cached_pages.clear();
-        match self.thread.request(Touch::Poke { address, bytes: bytes.into() }) {
+        match self.thread.request(HoldRequest::Poke { address, bytes: bytes.into() }) {
             Ok(_) => Ok(()),
             // The agent cannot write to that address, and gdb reports that itself.
             Err(CallError::Machine(_)) => Err(TargetError::NonFatal),

@@ -10,7 +10,7 @@ use std::time::Duration;
 use store_agent::Command;
 use store_core::{CacheEntry, Error, Result, Store};
 use store_machine::{Machine, reseed};
-use store_vmimage::{SnapshotWriter, EarlyBoot, Hardware, CacheKey, Snapshot, SetupStages};
+use store_vmimage::{CacheKey, EarlyBoot, Hardware, SetupStages, Snapshot, SnapshotWriter};
 
 use super::LaunchedMachine;
 use crate::deadline::Deadline;

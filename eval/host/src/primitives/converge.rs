@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use store_converge::sources;
-use store_eval::{Evaluator, ValueKind, NixValue};
+use store_eval::{Evaluator, NixValue, ValueKind};
 
 use super::string_list;
 
@@ -16,11 +16,12 @@ pub(super) fn register(evaluator: &mut Evaluator) {
         let directory = evaluator.as_path(arguments[0])?;
         let playbook = evaluator.as_path(arguments[1])?;
         let inventory = match evaluator.kind(arguments[2])? {
-            Kind::Path => Some(evaluator.as_path(arguments[2])?),
+            ValueKind::Path => Some(evaluator.as_path(arguments[2])?),
             _ => None,
         };
         let extra_vars = evaluator.as_str(arguments[3])?;
-        let files = sources::playbook_files(&directory, &playbook, inventory.as_deref(), extra_vars);
+        let files =
+            sources::playbook_files(&directory, &playbook, inventory.as_deref(), extra_vars);
         Ok(path_list(evaluator, &files))
     });
 

@@ -4,7 +4,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use store_eval::{Evaluator, Result, NixValue};
+use store_eval::{Evaluator, NixValue, Result};
 use store_packages::PackageSources;
 
 use super::{as_strings, string_list, to_eval_error};
@@ -12,7 +12,9 @@ use crate::host::EvalHost;
 
 pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
     let mut define =
-        |name, arity, primitive: fn(&Evaluator, &Arc<PackageSources>, &[NixValue]) -> Result<NixValue>| {
+        |name,
+         arity,
+         primitive: fn(&Evaluator, &Arc<PackageSources>, &[NixValue]) -> Result<NixValue>| {
             let services = host.services.clone();
             evaluator.register(name, arity, move |evaluator, arguments| {
                 primitive(evaluator, services.debian().map_err(to_eval_error)?, arguments)
@@ -47,7 +49,11 @@ fn withdrawn_packages(
 }
 
 /// `__debianVersion name` returns the version of a binary package, or null.
-fn version(evaluator: &Evaluator, debian: &Arc<PackageSources>, arguments: &[NixValue]) -> Result<NixValue> {
+fn version(
+    evaluator: &Evaluator,
+    debian: &Arc<PackageSources>,
+    arguments: &[NixValue],
+) -> Result<NixValue> {
     let version = debian.version(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
     Ok(version.map_or_else(|| evaluator.null(), |version| evaluator.string(version)))
 }
@@ -68,7 +74,8 @@ fn source_package(
     debian: &Arc<PackageSources>,
     arguments: &[NixValue],
 ) -> Result<NixValue> {
-    let (name, source) = debian.source_package(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
+    let (name, source) =
+        debian.source_package(evaluator.as_str(arguments[0])?).map_err(to_eval_error)?;
     let mut files = Vec::new();
     for file in &source.files {
         files.push(evaluator.set(&[
@@ -96,7 +103,10 @@ fn sources_in_closure(
 ) -> Result<NixValue> {
     let sources = as_strings(evaluator, arguments[0])?.into_iter().map(String::from).collect();
     let names = as_strings(evaluator, arguments[1])?.into_iter().map(String::from).collect();
-    Ok(string_list(evaluator, debian.sources_installed_with(&sources, &names).map_err(to_eval_error)?))
+    Ok(string_list(
+        evaluator,
+        debian.sources_installed_with(&sources, &names).map_err(to_eval_error)?,
+    ))
 }
 
 /// `__repositoryVersions json` returns the version of each package in the third-party apt repository that

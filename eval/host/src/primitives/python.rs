@@ -6,7 +6,7 @@
 use std::rc::Rc;
 
 use store_core::{Error, StorePath};
-use store_eval::{Evaluator, ValueKind, NixValue};
+use store_eval::{Evaluator, NixValue, ValueKind};
 use store_packages::{Requirements, distribution_object_name};
 
 use super::{as_strings, to_eval_error};
@@ -29,7 +29,7 @@ fn python_files(
     host: &EvalHost,
     arguments: &[NixValue],
 ) -> store_eval::Result<NixValue> {
-    let requirements = if evaluator.kind(arguments[0])? == Kind::List {
+    let requirements = if evaluator.kind(arguments[0])? == ValueKind::List {
         Requirements::from_lines(&as_strings(evaluator, arguments[0])?)
     } else {
         host.real_path(&evaluator.as_path(arguments[0])?).and_then(|file| Requirements::read(&file))

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use store_core::StorePath;
-use store_eval::{ContextElement, Evaluator, Result, NixValue};
+use store_eval::{ContextElement, Evaluator, NixValue, Result};
 
 use super::{as_strings, string_list, to_eval_error};
 use crate::expression::current_directory;
@@ -119,8 +119,8 @@ fn source_origins(evaluator: &Evaluator, host: &EvalHost, string: NixValue) -> R
 
 fn derivations_in_context(evaluator: &Evaluator, string: NixValue) -> Result<Vec<StorePath>> {
     let paths = evaluator.context(string)?.into_iter().filter_map(|dependency| match dependency {
-        Dependency::Derivation(path) | Dependency::Output(path, _) => Some(path),
-        Dependency::Path(_) => None,
+        ContextElement::Derivation(path) | ContextElement::Output(path, _) => Some(path),
+        ContextElement::Path(_) => None,
     });
     Ok(paths.collect())
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use store_agent::{MAX_CHUNK_SIZE, Event, Input, Stream, TerminalSize};
+use store_agent::{Event, Input, MAX_CHUNK_SIZE, Stream, TerminalSize};
 
 use crate::children::Child;
 use crate::request::ActiveRequest;

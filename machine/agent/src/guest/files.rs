@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
-use store_agent::{FileContent, DeclaredFile};
+use store_agent::{DeclaredFile, FileContent};
 
 use crate::{Context, Result, accounts};
 
@@ -20,7 +20,9 @@ pub(crate) fn create(file: &DeclaredFile) -> Result<()> {
     }
     let path = match file.content {
         // A drop-in extends the existing unit instead of hiding it.
-        Content::Unit(_) if unit_exists(&file.path) => format!("{}.d/store.conf", file.path).into(),
+        FileContent::Unit(_) if unit_exists(&file.path) => {
+            format!("{}.d/store.conf", file.path).into()
+        }
         _ => PathBuf::from(&file.path),
     };
     replace(&path, &file.content, owner).context(operation)
@@ -29,22 +31,24 @@ pub(crate) fn create(file: &DeclaredFile) -> Result<()> {
 fn replace(path: &Path, content: &FileContent, owner: Option<(u32, u32)>) -> io::Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
     match fs::symlink_metadata(path) {
-        Ok(_) if matches!(content, Content::LinkIfAbsent(_)) => return Ok(()),
+        Ok(_) if matches!(content, FileContent::LinkIfAbsent(_)) => return Ok(()),
         Ok(old) if old.is_dir() => fs::remove_dir_all(path)?,
         Ok(_) => fs::remove_file(path)?,
         Err(_) => {}
     }
     let mode = match content {
-        Content::Link(target) | Content::LinkIfAbsent(target) => return symlink(target, path),
-        Content::Text { text, mode } => {
+        FileContent::Link(target) | FileContent::LinkIfAbsent(target) => {
+            return symlink(target, path);
+        }
+        FileContent::Text { text, mode } => {
             fs::write(path, text)?;
             *mode
         }
-        Content::Unit(text) => {
+        FileContent::Unit(text) => {
             fs::write(path, text)?;
             0o644
         }
-        Content::Copy { source, mode } => {
+        FileContent::Copy { source, mode } => {
             fs::copy(source, path)?;
             *mode
         }

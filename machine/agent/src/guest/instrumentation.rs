@@ -19,7 +19,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags, inotify, setxattr};
 use store_agent::{
-    MAX_CHUNK_SIZE, COUNTERS_DIR, CounterData, INSTRUMENTATION_DIR, EXIT_COUNTERS_DIR, Event, FINDINGS_DIR, CoverageDump, InstrumentedProgram,
+    COUNTERS_DIR, CounterData, CoverageDump, EXIT_COUNTERS_DIR, Event, FINDINGS_DIR,
+    INSTRUMENTATION_DIR, InstrumentedProgram, MAX_CHUNK_SIZE,
 };
 
 use self::findings::Findings;
@@ -75,13 +76,18 @@ pub(crate) fn create_directories() -> Result<()> {
 
 impl Instrumentation {
     /// Starts the threads that watch for findings and for the shutdown.
-    pub(crate) fn start(&'static self, agent: &'static Agent, programs: Vec<InstrumentedProgram>) -> Result<()> {
+    pub(crate) fn start(
+        &'static self,
+        agent: &'static Agent,
+        programs: Vec<InstrumentedProgram>,
+    ) -> Result<()> {
         let inotify_fd =
             inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK);
         let inotify_fd = inotify_fd.context("watch for findings")?;
-        for (name, flags) in
-            [(COUNTERS_DIR, inotify::WatchFlags::CREATE), (FINDINGS_DIR, inotify::WatchFlags::MODIFY)]
-        {
+        for (name, flags) in [
+            (COUNTERS_DIR, inotify::WatchFlags::CREATE),
+            (FINDINGS_DIR, inotify::WatchFlags::MODIFY),
+        ] {
             inotify::add_watch(&inotify_fd, data_directory(name), flags)
                 .context("watch for findings")?;
         }

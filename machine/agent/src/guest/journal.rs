@@ -11,7 +11,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
 
-use store_agent::{MAX_CHUNK_SIZE, JournalEntry, Event, JOURNAL_SOCKET};
+use store_agent::{Event, JOURNAL_SOCKET, JournalEntry, MAX_CHUNK_SIZE};
 
 use crate::units::UnitStatus;
 use crate::{Agent, Context, Result};
@@ -81,8 +81,9 @@ fn read_entry(from: &mut impl BufRead) -> io::Result<Option<Fields>> {
                 value
             }
         };
-        let text =
-            |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_CHUNK_SIZE / 4)]).into();
+        let text = |bytes: &[u8]| {
+            String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_CHUNK_SIZE / 4)]).into()
+        };
         fields.insert(text(&line), text(&value));
     }
 }

@@ -211,7 +211,9 @@ impl Agent {
             Command::Resize(other, window) => streams::resize(&*self.find_request(other)?, window)?,
             Command::Wait(condition) => waits::wait(self, &condition, request)?,
             Command::Job(name, action) => self.jobs.control_job(self, &name, action)?,
-            Command::StartInstrumentation(programs) => self.instrumentation.start(self, programs)?,
+            Command::StartInstrumentation(programs) => {
+                self.instrumentation.start(self, programs)?;
+            }
             Command::DumpCoverage => self.instrumentation.dump_coverage(self, false),
             Command::Locate(name) => binaries::locate(self, id, &name)?,
             Command::Fetch(path) => binaries::fetch(self, id, &path, request)?,

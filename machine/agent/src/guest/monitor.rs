@@ -26,8 +26,8 @@ use std::rc::Rc;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::ClockId;
-use store_agent::monitoring::{WatchUpdate, WatchEvent, MonitorRequest, Watch};
-use store_agent::{MAX_CHUNK_SIZE, Command, Event, Request, Stream};
+use store_agent::monitoring::{MonitorRequest, Watch, WatchEvent, WatchUpdate};
+use store_agent::{Command, Event, MAX_CHUNK_SIZE, Request, Stream};
 
 use self::hits::HitCollector;
 use self::holds::Response;
@@ -103,19 +103,19 @@ impl Monitor {
 
     fn serve(&mut self, id: u32, request: MonitorRequest) -> Result<Response> {
         match request {
-            Order::Add(watch) => self.add(Rc::from(watch))?,
-            Order::Remove(watch) => {
+            MonitorRequest::Add(watch) => self.add(Rc::from(watch))?,
+            MonitorRequest::Remove(watch) => {
                 self.process_events(true)?;
                 self.remove(watch);
             }
-            Order::RemoveAll => {
+            MonitorRequest::RemoveAll => {
                 self.process_events(true)?;
                 for watch in self.hits.ids() {
                     self.remove(watch);
                 }
             }
-            Order::Flush => self.process_events(true)?,
-            Order::Hold(hold, hold_request) => {
+            MonitorRequest::Flush => self.process_events(true)?,
+            MonitorRequest::Hold(hold, hold_request) => {
                 return self.tracer.serve_hold_request(id, hold, hold_request, &mut self.hits);
             }
         }
@@ -156,9 +156,9 @@ impl Monitor {
         let mut size = 0;
         for (watch, event) in self.hits.take_events() {
             size += match &event {
-                News::Hit(hit) => hit.size(),
-                News::Program(path) => path.len(),
-                News::Lost(_) => size_of::<WatchEvent>(),
+                WatchEvent::Hit(hit) => hit.size(),
+                WatchEvent::Program(path) => path.len(),
+                WatchEvent::Lost(_) => size_of::<WatchEvent>(),
             };
             batch.push((watch, event));
             if size >= MAX_CHUNK_SIZE {

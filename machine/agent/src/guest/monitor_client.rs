@@ -27,12 +27,17 @@ pub(crate) struct MonitorClient {
 
 impl MonitorClient {
     /// Sends a request to the monitor, and waits for its result.
-    pub(crate) fn forward(&self, agent: &'static Agent, id: u32, request: MonitorRequest) -> Result<i32> {
+    pub(crate) fn forward(
+        &self,
+        agent: &'static Agent,
+        id: u32,
+        request: MonitorRequest,
+    ) -> Result<i32> {
         let (sender, receiver) = mpsc::channel();
         let mut socket = self.socket.lock().unwrap();
         let connection = match (&mut *socket, &request) {
             (Some(connection), _) => connection,
-            (None, Order::Add(_)) => socket.insert(start(agent)?),
+            (None, MonitorRequest::Add(_)) => socket.insert(start(agent)?),
             // Without a monitor there are no watches, so there is nothing to do.
             (None, _) => return Ok(0),
         };

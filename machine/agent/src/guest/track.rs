@@ -22,7 +22,9 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use store_agent::MAX_CHUNK_SIZE;
-use store_agent::tracking::{Change, SCRATCH_DIR, IgnoreRule, ChangeSet, Subject, TrackingRequest, glob_matches};
+use store_agent::tracking::{
+    Change, ChangeSet, IgnoreRule, SCRATCH_DIR, Subject, TrackingRequest, glob_matches,
+};
 
 use self::facts::Facts;
 use self::scan::Scanner;
@@ -66,11 +68,13 @@ impl Tracker {
     pub(crate) fn serve(&self, agent: &Agent, id: u32, request: TrackingRequest) -> Result<i32> {
         let state = &mut *self.0.lock().unwrap();
         match (request, state.as_mut()) {
-            (Tracking::WriteScratchFile(name, bytes), _) => {
+            (TrackingRequest::WriteScratchFile(name, bytes), _) => {
                 let write = |()| fs::write(Path::new(SCRATCH_DIR).join(&name), bytes);
-                fs::create_dir_all(SCRATCH_DIR).and_then(write).context(format_args!("write {name}"))?;
+                fs::create_dir_all(SCRATCH_DIR)
+                    .and_then(write)
+                    .context(format_args!("write {name}"))?;
             }
-            (Tracking::Begin(ignored), _) => {
+            (TrackingRequest::Begin(ignored), _) => {
                 let ignored = IgnoreRules(ignored);
                 let mut scanner = Scanner::new()?;
                 let facts = read_facts_when_idle(&ignored, None)?;
@@ -79,18 +83,18 @@ impl Tracker {
                     Some(TrackerState { ignored, scanner, checkpoints: vec![last.clone()], last });
             }
             (_, None) => return Err("nothing is being tracked".into()),
-            (Tracking::Scan, Some(state)) => {
+            (TrackingRequest::Scan, Some(state)) => {
                 let bytes = postcard::to_stdvec(&state.scan_for_changes()?)
                     .context("encode the changes")?;
                 for chunk in bytes.chunks(MAX_CHUNK_SIZE) {
                     agent.host.output(id, chunk.into());
                 }
             }
-            (Tracking::Checkpoint(number), Some(state)) => {
+            (TrackingRequest::Checkpoint(number), Some(state)) => {
                 state.checkpoints.truncate(number);
                 state.checkpoints.push(state.last.clone());
             }
-            (Tracking::RollBack(number), Some(state)) => {
+            (TrackingRequest::RollBack(number), Some(state)) => {
                 return Ok(if state.roll_back(number).is_some() { 0 } else { 1 });
             }
         }

@@ -49,25 +49,25 @@ impl Formula {
     /// Returns whether the formula yields a non-zero number or a non-empty text.
     pub fn holds(&self, slots: &[WatchValue]) -> bool {
         match self.value(slots) {
-            Value::Text(bytes) | Value::Bytes(bytes) => !bytes.is_empty(),
+            WatchValue::Text(bytes) | WatchValue::Bytes(bytes) => !bytes.is_empty(),
             value => value.float().is_some_and(|number| number != 0.0),
         }
     }
 
     fn value(&self, slots: &[WatchValue]) -> WatchValue {
         match self {
-            Self::Slot(slot) => slots.get(*slot).cloned().unwrap_or(Value::None),
+            Self::Slot(slot) => slots.get(*slot).cloned().unwrap_or(WatchValue::None),
             Self::Constant(value) => value.clone(),
-            Self::Not(inner) => Value::Bool(!inner.holds(slots)),
+            Self::Not(inner) => WatchValue::Bool(!inner.holds(slots)),
             Self::Binary(Operator::Or, operands) => {
-                Value::Bool(operands.iter().any(|operand| operand.holds(slots)))
+                WatchValue::Bool(operands.iter().any(|operand| operand.holds(slots)))
             }
             Self::Binary(Operator::And, operands) => {
-                Value::Bool(operands.iter().all(|operand| operand.holds(slots)))
+                WatchValue::Bool(operands.iter().all(|operand| operand.holds(slots)))
             }
             Self::Binary(operator, operands) => operator
                 .apply(&operands[0].value(slots), &operands[1].value(slots))
-                .unwrap_or(Value::None),
+                .unwrap_or(WatchValue::None),
         }
     }
 }
@@ -76,12 +76,12 @@ impl Operator {
     /// Applies any operator except `Or` and `And`, which [`Formula::value`] short-circuits.
     fn apply(self, left: &WatchValue, right: &WatchValue) -> Option<WatchValue> {
         let order = || match (left, right) {
-            (Value::None, Value::None) => Some(Ordering::Equal),
+            (WatchValue::None, WatchValue::None) => Some(Ordering::Equal),
             _ if let Some((left, right)) = left.bytes().zip(right.bytes()) => Some(left.cmp(right)),
             _ if let Some((left, right)) = left.int().zip(right.int()) => Some(left.cmp(&right)),
             _ => left.float()?.partial_cmp(&right.float()?),
         };
-        Some(Value::Bool(match self {
+        Some(WatchValue::Bool(match self {
             Self::Equal => order() == Some(Ordering::Equal),
             Self::Unequal => order() != Some(Ordering::Equal),
             Self::Less => order()?.is_lt(),
@@ -94,9 +94,9 @@ impl Operator {
                 part.is_empty() || whole.windows(part.len()).any(|window| window == part)
             }
             _ if let Some((left, right)) = left.int().zip(right.int()) => {
-                return self.on_ints(left, right).map(Value::Int);
+                return self.on_ints(left, right).map(WatchValue::Int);
             }
-            _ => return self.on_floats(left.float()?, right.float()?).map(Value::Float),
+            _ => return self.on_floats(left.float()?, right.float()?).map(WatchValue::Float),
         }))
     }
 
@@ -167,34 +167,34 @@ mod tests {
 
     #[test]
     fn arithmetic_without_a_result_yields_none() {
-        check(Value::Int(i128::MAX), Operator::Add, Value::Int(1), Value::None);
-        check(Value::Int(1), Operator::Divide, Value::Int(0), Value::None);
-        check(Value::Int(3), Operator::ShiftLeft, Value::Int(127), Value::None);
-        check(Value::Float(1.0), Operator::BitOr, Value::Int(1), Value::None);
+        check(WatchValue::Int(i128::MAX), Operator::Add, WatchValue::Int(1), WatchValue::None);
+        check(WatchValue::Int(1), Operator::Divide, WatchValue::Int(0), WatchValue::None);
+        check(WatchValue::Int(3), Operator::ShiftLeft, WatchValue::Int(127), WatchValue::None);
+        check(WatchValue::Float(1.0), Operator::BitOr, WatchValue::Int(1), WatchValue::None);
     }
 
     #[test]
     fn none_equals_only_none() {
-        check(Value::None, Operator::Equal, Value::None, Value::Bool(true));
-        check(Value::None, Operator::Unequal, Value::Int(0), Value::Bool(true));
-        check(Value::None, Operator::Less, Value::Int(1), Value::None);
+        check(WatchValue::None, Operator::Equal, WatchValue::None, WatchValue::Bool(true));
+        check(WatchValue::None, Operator::Unequal, WatchValue::Int(0), WatchValue::Bool(true));
+        check(WatchValue::None, Operator::Less, WatchValue::Int(1), WatchValue::None);
         assert!(!Formula::Slot(7).holds(&[]));
     }
 
     #[test]
     fn booleans_integers_and_floats_mix() {
-        check(Value::Bool(true), Operator::Add, Value::Int(2), Value::Int(3));
-        check(Value::Int(1), Operator::Divide, Value::Float(2.0), Value::Float(0.5));
+        check(WatchValue::Bool(true), Operator::Add, WatchValue::Int(2), WatchValue::Int(3));
+        check(WatchValue::Int(1), Operator::Divide, WatchValue::Float(2.0), WatchValue::Float(0.5));
     }
 
     #[test]
     fn in_searches_for_a_substring() {
         for (part, is_found) in [("ell", true), ("", true), ("hello!", false)] {
             check(
-                Value::Text(part.into()),
+                WatchValue::Text(part.into()),
                 Operator::In,
-                Value::Bytes("hello".into()),
-                Value::Bool(is_found),
+                WatchValue::Bytes("hello".into()),
+                WatchValue::Bool(is_found),
             );
         }
     }

@@ -125,11 +125,13 @@ impl Word {
         let high = self.operand.evaluate(thread)? >> self.shift << unused_bits;
         let low = high >> unused_bits;
         Some(match self.number {
-            Number::Signed => Value::Int((high.cast_signed() >> unused_bits).into()),
-            Number::Unsigned => Value::Int(low.into()),
-            Number::Bool => Value::Bool(low != 0),
-            Number::Float if self.bits == 32 => Value::Float(f32::from_bits(low as u32).into()),
-            Number::Float => Value::Float(f64::from_bits(low)),
+            NumberKind::Signed => WatchValue::Int((high.cast_signed() >> unused_bits).into()),
+            NumberKind::Unsigned => WatchValue::Int(low.into()),
+            NumberKind::Bool => WatchValue::Bool(low != 0),
+            NumberKind::Float if self.bits == 32 => {
+                WatchValue::Float(f32::from_bits(low as u32).into())
+            }
+            NumberKind::Float => WatchValue::Float(f64::from_bits(low)),
         })
     }
 }
@@ -141,10 +143,10 @@ impl ValueSource {
             Self::Word(word) => word.evaluate(thread),
             Self::Block { address, length, unit, is_terminated, is_text } => {
                 let bytes = read_block(address, length.as_ref(), *unit, *is_terminated, thread);
-                bytes.map(if *is_text { Value::Text } else { Value::Bytes })
+                bytes.map(if *is_text { WatchValue::Text } else { WatchValue::Bytes })
             }
         };
-        value.unwrap_or(Value::None)
+        value.unwrap_or(WatchValue::None)
     }
 
     /// Returns all operands that reading the value evaluates.
@@ -168,8 +170,8 @@ fn read_block(
     let length = match length.map(|length| length.evaluate(thread)) {
         None => MAX_BLOCK_SIZE,
         // The pointer of an empty Rust string is dangling, so it must not be followed.
-        Some(Some(Value::Int(0))) => return Some(Vec::new()),
-        Some(Some(Value::Int(length))) => {
+        Some(Some(WatchValue::Int(0))) => return Some(Vec::new()),
+        Some(Some(WatchValue::Int(length))) => {
             usize::try_from(length).ok()?.saturating_mul(unit as usize)
         }
         Some(_) => return None,
@@ -206,9 +208,9 @@ mod tests {
 
     #[test]
     fn a_bit_field_is_sign_extended_only_if_it_is_signed() {
-        for (number, expected) in [(Number::Signed, -2), (Number::Unsigned, 14)] {
-            let field = Read::Word(Word { operand: register(), shift: 4, bits: 4, number });
-            assert_eq!(field.evaluate(&FakeThread(0x1e1)), Value::Int(expected));
+        for (number, expected) in [(NumberKind::Signed, -2), (NumberKind::Unsigned, 14)] {
+            let field = ValueSource::Word(Word { operand: register(), shift: 4, bits: 4, number });
+            assert_eq!(field.evaluate(&FakeThread(0x1e1)), WatchValue::Int(expected));
         }
     }
 
@@ -221,14 +223,14 @@ mod tests {
 
     #[test]
     fn a_c_string_ends_at_its_nul() {
-        let string = Read::Block {
+        let string = ValueSource::Block {
             address: register(),
             length: None,
             unit: 1,
             is_terminated: true,
             is_text: true,
         };
-        assert_eq!(string.evaluate(&FakeThread(0x5000)), Value::Text("ab".into()));
-        assert_eq!(string.evaluate(&FakeThread(0)), Value::None);
+        assert_eq!(string.evaluate(&FakeThread(0x5000)), WatchValue::Text("ab".into()));
+        assert_eq!(string.evaluate(&FakeThread(0)), WatchValue::None);
     }
 }

@@ -122,7 +122,12 @@ pub(super) fn file_stem(claim: &ClaimedInfo) -> String {
 }
 
 /// Writes an object's NAR to the body of a response. If that fails, the response is aborted.
-fn send(state: &ServerState, claim: &ClaimedInfo, compression: NarCompression, mut writer: StreamWriter) {
+fn send(
+    state: &ServerState,
+    claim: &ClaimedInfo,
+    compression: NarCompression,
+    mut writer: StreamWriter,
+) {
     // A separate handle on the store pins this object, and no other, for as long as the download takes.
     let sent = Store::open(state.storage.reader.directory()).and_then(|store| {
         write_compressed(&store, claim, compression, &mut writer).map_err(Error::host)

@@ -168,22 +168,24 @@ impl ConvergeFinding {
 fn describe_change(change: &Change) -> String {
     let Change { subject, name, how, detail } = change;
     let description = match (how, subject) {
-        (How::Added, Subject::Unit | Subject::Process) => "started",
-        (How::Removed, Subject::Unit | Subject::Process) => "stopped",
-        (How::Replaced, Subject::Unit | Subject::Process) => "restarted",
-        (How::Added, Subject::Port) => "opened",
-        (How::Removed, Subject::Port) => "closed",
-        (How::Replaced, Subject::Port) => "opened anew",
-        (How::Replaced, Subject::Firewall | Subject::Interface | Subject::Device) => "changed",
-        (How::Added, _) => "added",
-        (How::Removed, _) => "removed",
-        (How::Replaced, _) => "replaced",
-        (How::Content, _) => "other contents",
-        (How::Rewritten, _) => "rewritten or touched, with the same bytes",
-        (How::Mode, _) => "mode",
-        (How::Owner, _) => "owner",
-        (How::Target, _) => "target",
-        (How::Attributes, _) => "other extended attributes or flags",
+        (ChangeKind::Added, Subject::Unit | Subject::Process) => "started",
+        (ChangeKind::Removed, Subject::Unit | Subject::Process) => "stopped",
+        (ChangeKind::Replaced, Subject::Unit | Subject::Process) => "restarted",
+        (ChangeKind::Added, Subject::Port) => "opened",
+        (ChangeKind::Removed, Subject::Port) => "closed",
+        (ChangeKind::Replaced, Subject::Port) => "opened anew",
+        (ChangeKind::Replaced, Subject::Firewall | Subject::Interface | Subject::Device) => {
+            "changed"
+        }
+        (ChangeKind::Added, _) => "added",
+        (ChangeKind::Removed, _) => "removed",
+        (ChangeKind::Replaced, _) => "replaced",
+        (ChangeKind::Content, _) => "other contents",
+        (ChangeKind::Rewritten, _) => "rewritten or touched, with the same bytes",
+        (ChangeKind::Mode, _) => "mode",
+        (ChangeKind::Owner, _) => "owner",
+        (ChangeKind::Target, _) => "target",
+        (ChangeKind::Attributes, _) => "other extended attributes or flags",
     };
     let detail = match detail {
         Some(diff) if diff.starts_with(['+', '-']) => format!("\n{}", indent(diff)),

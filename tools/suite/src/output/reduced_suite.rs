@@ -16,7 +16,11 @@ use crate::SuiteOptions;
 use crate::test_suite::{METADATA_FILE, TestSuite};
 
 /// Writes the suite with the tests at the indices `kept_tests`. If there are none, nothing is written.
-pub(super) fn write(suite: &mut TestSuite, kept_tests: &[usize], options: &SuiteOptions) -> Result<()> {
+pub(super) fn write(
+    suite: &mut TestSuite,
+    kept_tests: &[usize],
+    options: &SuiteOptions,
+) -> Result<()> {
     if kept_tests.is_empty() {
         return Ok(());
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use store_core::{Context, Result};
 
 use crate::test_suite::TestSuite;
-use crate::{TableFormat, SuiteOptions, SuiteResults};
+use crate::{SuiteOptions, SuiteResults, TableFormat};
 
 /// The name and the value of each column.
 type TableRow = Vec<(&'static str, Value)>;
@@ -48,8 +48,8 @@ pub(super) fn write(
     let path = options.output.join(options.format.file_name());
     let mut file = BufWriter::new(File::create(&path).path_context("create", &path)?);
     let written = match options.format {
-        Format::Json => write_json(&mut file, rows),
-        Format::Csv => write_csv(&mut file, rows),
+        TableFormat::Json => write_json(&mut file, rows),
+        TableFormat::Csv => write_csv(&mut file, rows),
     };
     written.path_context("write", &path)?;
     file.flush().path_context("write", &path)

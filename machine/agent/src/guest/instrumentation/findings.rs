@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use store_agent::{MAX_CHUNK_SIZE, Event, FINDINGS_DIR, is_finding};
+use store_agent::{Event, FINDINGS_DIR, MAX_CHUNK_SIZE, is_finding};
 
 use super::{data_directory, list_files};
 use crate::Agent;
@@ -24,8 +24,8 @@ impl Findings {
         let mut is_pending = false;
         for path in list_files(&data_directory(FINDINGS_DIR)) {
             let mut bytes = Vec::new();
-            let _ =
-                File::open(&path).and_then(|file| file.take(MAX_CHUNK_SIZE as u64).read_to_end(&mut bytes));
+            let _ = File::open(&path)
+                .and_then(|file| file.take(MAX_CHUNK_SIZE as u64).read_to_end(&mut bytes));
             let text = String::from_utf8_lossy(&bytes);
             if self.sent.contains(&path) || !is_finding(&text) {
                 continue;
@@ -34,7 +34,10 @@ impl Findings {
                 .extension()
                 .is_some_and(|pid| Path::new("/proc").join(pid).join("exe").exists());
             // A report ends with its summary line.
-            if is_running && !text.contains("SUMMARY: ") && bytes.len() < MAX_CHUNK_SIZE && !send_unfinished
+            if is_running
+                && !text.contains("SUMMARY: ")
+                && bytes.len() < MAX_CHUNK_SIZE
+                && !send_unfinished
             {
                 is_pending = true;
                 continue;

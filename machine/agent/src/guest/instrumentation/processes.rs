@@ -11,7 +11,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use store_agent::{CounterData, EXIT_COUNTERS_DIR, CoverageDump, InstrumentedProgram};
+use store_agent::{CounterData, CoverageDump, EXIT_COUNTERS_DIR, InstrumentedProgram};
 
 use super::{counter_data, data_directory, list_files};
 use crate::fanotify;

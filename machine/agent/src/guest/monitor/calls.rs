@@ -7,7 +7,7 @@
 use std::rc::Rc;
 
 use libc::user_regs_struct;
-use store_agent::monitoring::{Mapping, Point, Site, WatchValue, Watch};
+use store_agent::monitoring::{Mapping, Point, Site, Watch, WatchValue};
 
 use super::tracee::{MAX_BREAKPOINTS, StoppedThread, Tracee};
 
@@ -79,7 +79,7 @@ pub(super) fn advance(
             next_stage: 0,
             next_address: 0,
             frame,
-            values: vec![Value::None; mapped.watch.plan.slots],
+            values: vec![WatchValue::None; mapped.watch.plan.slots],
             return_address,
         });
     }
@@ -150,7 +150,7 @@ impl MappedSite {
 
 #[cfg(test)]
 mod tests {
-    use store_agent::monitoring::{Base, Operand, WatchPlan, Stage};
+    use store_agent::monitoring::{Base, Operand, Stage, WatchPlan};
 
     use super::*;
 

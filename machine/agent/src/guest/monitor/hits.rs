@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use store_agent::monitoring::{Hit, WatchEvent, Watch};
+use store_agent::monitoring::{Hit, Watch, WatchEvent};
 
 use super::deny::DenyList;
 use crate::Result;
@@ -66,7 +66,7 @@ impl HitCollector {
         let is_allowed = *entry.programs.entry(program.clone()).or_insert_with(|| {
             let is_allowed = !entry.denied.contains_path(program);
             if is_allowed {
-                self.events.push((hit.time, watch, News::Program(program.to_string())));
+                self.events.push((hit.time, watch, WatchEvent::Program(program.to_string())));
             }
             is_allowed
         });
@@ -77,7 +77,7 @@ impl HitCollector {
             return false;
         }
         hit.values.truncate(plan.captured);
-        self.events.push((hit.time, watch, News::Hit(hit)));
+        self.events.push((hit.time, watch, WatchEvent::Hit(hit)));
         if entry.watch.once {
             entry.is_expired = true;
             self.expired.push(watch);
@@ -88,7 +88,7 @@ impl HitCollector {
     /// Records that `count` hits of a watch were dropped. The event sorts after all buffered hits.
     pub(super) fn record_loss(&mut self, watch: u32, count: u64) {
         if count > 0 && self.watches.get(&watch).is_some_and(|entry| !entry.is_expired) {
-            self.events.push((u64::MAX, watch, News::Lost(count)));
+            self.events.push((u64::MAX, watch, WatchEvent::Lost(count)));
         }
     }
 
@@ -137,7 +137,7 @@ mod tests {
             time,
             pid: 1,
             tid: 1,
-            values: values.iter().copied().map(Value::Bool).collect(),
+            values: values.iter().copied().map(WatchValue::Bool).collect(),
             hold: None,
         }
     }
@@ -152,7 +152,11 @@ mod tests {
         let reported: Vec<_> = hits.take_events().map(|(_, event)| event).collect();
         assert_eq!(
             reported,
-            [News::Program("/app".into()), News::Hit(hit(3, &[false])), News::Lost(5)]
+            [
+                WatchEvent::Program("/app".into()),
+                WatchEvent::Hit(hit(3, &[false])),
+                WatchEvent::Lost(5)
+            ]
         );
     }
 

@@ -10,7 +10,7 @@ use std::mem::{offset_of, zeroed};
 use std::os::unix::fs::FileExt;
 
 use libc::{c_uint, siginfo_t, user_regs_struct};
-use store_agent::monitoring::{MAX_BLOCK_SIZE, Base, Operand, ThreadState};
+use store_agent::monitoring::{Base, MAX_BLOCK_SIZE, Operand, ThreadState};
 
 /// The number of hardware breakpoints that an x86-64 processor has.
 pub(super) const MAX_BREAKPOINTS: usize = 4;

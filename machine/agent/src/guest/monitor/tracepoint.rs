@@ -7,7 +7,9 @@ use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
-use store_agent::monitoring::{MAX_BLOCK_SIZE, Base, Operand, Point, ValueSource, Site, Stage, ThreadState};
+use store_agent::monitoring::{
+    Base, MAX_BLOCK_SIZE, Operand, Point, Site, Stage, ThreadState, ValueSource,
+};
 
 /// The kernel's names for the general-purpose registers, in the order of their DWARF numbers.
 const REGISTERS: [&str; 16] = [
@@ -51,7 +53,7 @@ impl SampleLayout {
         }
         let mut blocks = Vec::new();
         for (_, read) in &stage.reads {
-            if let Read::Block { address, .. } = read
+            if let ValueSource::Block { address, .. } = read
                 && !blocks.contains(address)
             {
                 blocks.push(address.clone());
@@ -159,14 +161,15 @@ mod tests {
     #[test]
     fn a_sample_has_the_pointer_through_which_a_value_was_loaded() {
         let operand = Operand::new(Base::Register(5), 8).load();
-        let read = Read::Word(Word { operand, shift: 0, bits: 64, number: Number::Unsigned });
+        let read =
+            ValueSource::Word(Word { operand, shift: 0, bits: 64, number: NumberKind::Unsigned });
         let stage = Stage {
             point: Point::Return,
             frame: Operand::new(Base::Zero, 0),
             reads: vec![(0, read.clone())],
         };
         let layout = SampleLayout::new(&stage, false);
-        for (pointer, expected) in [(0x5000, Value::Int(42)), (0, Value::None)] {
+        for (pointer, expected) in [(0x5000, WatchValue::Int(42)), (0, WatchValue::None)] {
             let data = [0, 0, pointer, 42].map(u64::to_le_bytes);
             assert_eq!(
                 read.evaluate(&Sample { layout: &layout, data: data.as_flattened() }),

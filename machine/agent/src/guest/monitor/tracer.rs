@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 use std::rc::Rc;
 
 use store_agent::MAX_CHUNK_SIZE;
-use store_agent::monitoring::{Hit, Point, HoldRequest, Watch};
+use store_agent::monitoring::{Hit, HoldRequest, Point, Watch};
 
 use super::calls::{self, MappedSite, TracedCall};
 use super::hits::HitCollector;
@@ -201,7 +201,7 @@ impl Tracer {
         request: HoldRequest,
         hits: &mut HitCollector,
     ) -> Result<Response> {
-        if request == Touch::Resume {
+        if request == HoldRequest::Resume {
             if let Some(hold) = self.holds.get_mut(&hold_id) {
                 hold.is_released = true;
             }
@@ -215,37 +215,37 @@ impl Tracer {
             result.map(|()| Response::Done).map_err(|_| PROCESS_ENDED.into())
         };
         match (request, &mut hold.probe) {
-            (Touch::Begin, None) if thread.stop.is_some() => {
+            (HoldRequest::Begin, None) if thread.stop.is_some() => {
                 hold.probe = Some(DebugSession::begin(tracee).map_err(|_| PROCESS_ENDED)?);
                 Ok(Response::Bytes(tracee.maps().into()))
             }
-            (Touch::End { .. }, Some(probe)) if !probe.waiting_requests.is_empty() => {
+            (HoldRequest::End { .. }, Some(probe)) if !probe.waiting_requests.is_empty() => {
                 probe.waiting_requests.push(request_id);
                 hold.abort_call();
                 Ok(Response::Later)
             }
-            (Touch::End { undo }, _) => done(hold.end_probe(undo)),
-            (_, None) | (Touch::Begin | Touch::Resume, _) => {
+            (HoldRequest::End { undo }, _) => done(hold.end_probe(undo)),
+            (_, None) | (HoldRequest::Begin | HoldRequest::Resume, _) => {
                 Err("another probe of this thread is in progress".into())
             }
-            (Touch::Registers, _) => {
+            (HoldRequest::Registers, _) => {
                 let sets =
                     [GENERAL, FLOATING].map(|set| tracee.register_set(set).unwrap_or_default());
                 Ok(Response::Bytes(sets.concat()))
             }
-            (Touch::SetRegisters(bytes), _) => {
+            (HoldRequest::SetRegisters(bytes), _) => {
                 let (general, floating) = bytes.split_at(GENERAL.size.min(bytes.len()));
                 done(set_registers(tracee, general, floating))
             }
-            (Touch::Peek { address, length }, _) => {
+            (HoldRequest::Peek { address, length }, _) => {
                 let bytes = tracee.peek(address, MAX_CHUNK_SIZE.min(length as usize));
                 Ok(Response::Bytes(bytes.unwrap_or_default()))
             }
-            (Touch::Poke { address, bytes }, _) => {
+            (HoldRequest::Poke { address, bytes }, _) => {
                 tracee.poke(address, &bytes).context("write to the process's memory")?;
                 Ok(Response::Done)
             }
-            (Touch::Run, Some(probe)) => {
+            (HoldRequest::Run, Some(probe)) => {
                 probe.waiting_requests.push(request_id);
                 thread.stop = None;
                 thread.breakpoints.clear();

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags};
-use store_agent::monitoring::{Hit, WatchValue, Watch};
+use store_agent::monitoring::{Hit, Watch, WatchValue};
 
 use super::hits::HitCollector;
 use super::programs::Programs;
@@ -214,7 +214,7 @@ impl Uprobes {
             return_address: stage.return_address().evaluate(&sample),
         };
         let mut values = match probe.stage {
-            0 => vec![Value::None; watch.plan.slots],
+            0 => vec![WatchValue::None; watch.plan.slots],
             _ => match self.calls.remove(&call()) {
                 Some((passed, values)) if passed == probe.stage => values,
                 // A loop has jumped back to the start of the function's body.

@@ -27,7 +27,7 @@ pub(super) fn compare(
     let mut report_here = |how, detail| report(change(path, how, detail), false);
     if old.kind() != new.kind() {
         return report_here(
-            How::Replaced,
+            ChangeKind::Replaced,
             Some(format!("{} → {}", kind_name(old), kind_name(new))),
         );
     }
@@ -35,17 +35,17 @@ pub(super) fn compare(
     let now = new.metadata;
     if before.mode != now.mode {
         report_here(
-            How::Mode,
+            ChangeKind::Mode,
             Some(format!("{:04o} → {:04o}", before.mode & 0o7777, now.mode & 0o7777)),
         );
     }
     if before.owner != now.owner {
         let [before, now] =
             [before, now].map(|metadata| format!("{}:{}", metadata.owner.0, metadata.owner.1));
-        report_here(How::Owner, Some(format!("{before} → {now}")));
+        report_here(ChangeKind::Owner, Some(format!("{before} → {now}")));
     }
     if old.attributes != new.attributes {
-        report_here(How::Attributes, None);
+        report_here(ChangeKind::Attributes, None);
     }
     if let Some((old, new)) = old.children(path).zip(new.children(path)) {
         for (name, old, new) in side_by_side(old, new) {
@@ -53,10 +53,10 @@ pub(super) fn compare(
                 (Some(old), Some(new)) if Arc::ptr_eq(old, new) => {}
                 (Some(old), Some(new)) => compare(&path.join(name), old, new, report),
                 (Some(old), None) => {
-                    report(change(&path.join(name), How::Removed, None), is_directory(old));
+                    report(change(&path.join(name), ChangeKind::Removed, None), is_directory(old));
                 }
                 (None, Some(new)) => {
-                    report(change(&path.join(name), How::Added, None), is_directory(new));
+                    report(change(&path.join(name), ChangeKind::Added, None), is_directory(new));
                 }
                 (None, None) => {}
             }
@@ -70,12 +70,14 @@ pub(super) fn compare(
         || old.is_writable && before.inode != now.inode;
     match (&old.contents, &new.contents, old.has_same_contents(new, path)) {
         (Contents::Link(old), Contents::Link(new), false) => {
-            report_here(How::Target, Some(format!("{} → {}", old.display(), new.display())));
+            report_here(ChangeKind::Target, Some(format!("{} → {}", old.display(), new.display())));
         }
-        (Contents::Special, _, false) => report_here(How::Replaced, None),
+        (Contents::Special, _, false) => report_here(ChangeKind::Replaced, None),
         (Contents::Link(_) | Contents::Special, _, true) => {}
-        (.., false) => report_here(How::Content, Some(describe_content_change(path, old, new))),
-        (.., true) if is_rewritten => report_here(How::Rewritten, None),
+        (.., false) => {
+            report_here(ChangeKind::Content, Some(describe_content_change(path, old, new)));
+        }
+        (.., true) if is_rewritten => report_here(ChangeKind::Rewritten, None),
         _ => {}
     }
 }

@@ -101,13 +101,13 @@ impl Facts {
                 [Some(old), Some(new)] => {
                     let summaries = old.summary.as_ref().zip(new.summary.as_ref());
                     let differing = summaries.filter(|(old, new)| old != new);
-                    (How::Replaced, differing.map(|(old, new)| format!("{old} → {new}")))
+                    (ChangeKind::Replaced, differing.map(|(old, new)| format!("{old} → {new}")))
                 }
                 // Tunables appear and disappear with an interface or a module, which in a container
                 // may be the host's.
                 _ if subject == Subject::Sysctl => continue,
-                [Some(_), None] => (How::Removed, None),
-                [None, _] => (How::Added, None),
+                [Some(_), None] => (ChangeKind::Removed, None),
+                [None, _] => (ChangeKind::Added, None),
             };
             changes.push(Change { subject, name: name.clone(), how, detail });
         }
@@ -237,7 +237,10 @@ mod tests {
     fn a_tunable_is_reported_only_when_its_value_changes() {
         let tunable =
             |value: &str| vec![Fact::new(Subject::Sysctl, "a", value).with_summary(value.into())];
-        assert_eq!(changes(tunable("0"), tunable("1")), [(How::Replaced, Some("0 → 1".into()))]);
+        assert_eq!(
+            changes(tunable("0"), tunable("1")),
+            [(ChangeKind::Replaced, Some("0 → 1".into()))]
+        );
         assert_eq!(changes(tunable("0"), tunable("0")), []);
         assert_eq!(changes(Vec::new(), tunable("1")), []);
     }
@@ -245,6 +248,6 @@ mod tests {
     #[test]
     fn a_duplicate_of_an_existing_rule_is_a_change() {
         let rule = || Fact::new(Subject::Rule, "priority 1", ());
-        assert_eq!(changes(vec![rule()], vec![rule(), rule()]), [(How::Added, None)]);
+        assert_eq!(changes(vec![rule()], vec![rule(), rule()]), [(ChangeKind::Added, None)]);
     }
 }
