@@ -105,7 +105,7 @@ fn importing_survives_a_kill_anywhere() {
     project.store(&["export", &top, "-o", "all.tar.zst"]).succeeds();
     project.store(&["gc"]).succeeds();
     check_survives_kills(&project, &["import", "all.tar.zst"], 60, || {
-        assert_eq!(count_entries(&project, "records"), 5)
+        assert_eq!(count_entries(&project, "records"), 5);
     });
 }
 

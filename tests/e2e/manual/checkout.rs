@@ -35,13 +35,14 @@ pub(super) fn the_readme_runs_the_example_and_the_tests(commands: &Block) {
     // The real `scripts/test` runs. The stand-in for `dpkg-query` makes it believe that nothing is
     // installed, and the other stand-ins only record what it then tries to install.
     project.copy_from_checkout("scripts/test", "scripts/test");
+    project.copy_from_checkout("scripts/as-root", "scripts/as-root");
     project.copy_from_checkout("tests/e2e/manual/stand-ins/record", "scripts/peers");
     project.stand_in("dpkg-query", "record");
     project.stand_in("apt-get", "record");
     project.run_bash(run_tests).succeeds();
     let recorded = project.recorded_commands();
     assert_shows("…apt-get install …\ncargo test --workspace …", &recorded);
-    assert_shows("peers target/tmp/peers", &recorded);
+    assert_shows("peers target/tmp/peers python", &recorded);
 }
 
 /// cargo-fuzz would compile the workspace again and then run for ever. So a stand-in records the
