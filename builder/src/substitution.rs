@@ -82,7 +82,8 @@ impl Builder {
                 requests: vec![SubstituteRequest::CachedResult(key.clone())],
                 origin: None,
             };
-            if !self.query_caches(&query, false, cancellation) {
+            // A cancelled download says nothing about what the caches have.
+            if !self.query_caches(&query, false, cancellation) && !cancellation.is_cancelled() {
                 self.substituter_misses.lock().insert(key.clone());
             }
         }

@@ -74,8 +74,8 @@ find_name() {
     esac
 }
 
-# `repository_paths` maps each source's store path to its path in the repository. `sources_by_name` maps a file name to all
-# source files that have this name, one on each line.
+# `repository_paths` maps each source's store path to its path in the repository. `sources_by_name` maps
+# a file name to all source files that have this name, one on each line.
 declare -A repository_paths sources_by_name
 while IFS=$'\t' read -r origin name; do
     if [ -z "$origin" ]; then continue; fi

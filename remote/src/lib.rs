@@ -56,6 +56,13 @@ fn map_in_parallel<T: Sync, R: Send, E: Send>(
     POOL.install(|| items.par_iter().with_max_len(1).map(&work).collect())
 }
 
+/// Sets the process's default cryptography provider, which the S3 and gRPC clients use for TLS.
+fn install_crypto_provider() {
+    // An error only means that a provider is installed already.
+    #[expect(deprecated, reason = "the successor of ring, aws-lc, takes minutes to compile")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
 /// Returns the message of the last error in a chain of sources. For the errors of network libraries, that
 /// message is the one that says what happened.
 fn root_cause_message(error: &(dyn Error + 'static)) -> String {

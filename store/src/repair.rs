@@ -58,8 +58,9 @@ impl<'a> Repair<'a> {
             let references = store.recorded_references(path)?.into_iter();
             broken_paths.extend(references.filter(|reference| !store.has_record(reference)));
         }
+        let all_paths = if broken_paths.is_empty() { Vec::new() } else { store.paths()? };
         let broken_objects =
-            broken_paths.into_iter().map(|path| BrokenObject::inspect(store, path));
+            broken_paths.into_iter().map(|path| BrokenObject::inspect(store, path, &all_paths));
         let broken_objects: Vec<_> = broken_objects.collect::<Result<_>>()?;
         // All blobs are restored first, because one object may have the only good copy of a file
         // that another object needs.
@@ -71,9 +72,19 @@ impl<'a> Repair<'a> {
         let mut lost = Vec::new();
         for BrokenObject { path, record, deriver } in broken_objects {
             let scratch = store.scratch()?;
-            if let Some((info, tree)) = record
-                && let Some(copy) = reassemble(store, info, tree, &scratch.join("object"))?
-            {
+            let mut copy = None;
+            if let Some((info, tree)) = record {
+                copy = reassemble(store, info, tree, &scratch.join("object"))?;
+                // The files may be intact, and the record wrong in a way that still parses.
+                if copy.is_none()
+                    && let Some((info, tree)) = reconstruct_record(store, &path, &all_paths)
+                {
+                    restore_blobs(store, &path, &tree)?;
+                    let info = ObjectInfo { deriver: deriver.clone(), ..info };
+                    copy = reassemble(store, info, tree, &scratch.join("reconstructed"))?;
+                }
+            }
+            if let Some(copy) = copy {
                 replace_object(store, copy)?;
             } else {
                 remove_objects(store, std::slice::from_ref(&path))?;
@@ -116,7 +127,7 @@ impl<'a> Repair<'a> {
 }
 
 impl BrokenObject {
-    fn inspect(store: &Store, path: StorePath) -> Result<Self> {
+    fn inspect(store: &Store, path: StorePath, all_paths: &[StorePath]) -> Result<Self> {
         if let Some((info, tree)) = store.try_record(&path)? {
             return Ok(Self { path, deriver: info.deriver.clone(), record: Some((info, tree)) });
         }
@@ -127,9 +138,15 @@ impl BrokenObject {
             let record = contents.map(|contents| (info, contents.tree));
             return Ok(Self { path, record, deriver });
         }
-        let all_paths = store.paths()?;
-        let deriver = guess_deriver(store, &path, &all_paths);
-        let mut record = reconstruct_record(store, &path, &all_paths);
+        let candidates = possible_derivers(store, &path, all_paths);
+        let deriver = candidates.last().cloned();
+        // The deriver of a download says which URL its bytes came from. If several derivations name
+        // this path, a guess could pass off the bytes of an old URL as those of a new one.
+        let naming_path = candidates.iter().filter(|drv| names_output_path(store, drv, &path));
+        if naming_path.count() > 1 {
+            return Ok(Self { path, record: None, deriver });
+        }
+        let mut record = reconstruct_record(store, &path, all_paths);
         if let Some((info, _)) = &mut record {
             info.deriver = deriver.clone();
         }
@@ -165,9 +182,16 @@ fn reconstruct_record(
     None
 }
 
-/// Returns the most recently added derivation among `all_paths` that may have produced `path`. An
-/// output whose path is unknown before the build can only be matched by its name.
-fn guess_deriver(store: &Store, path: &StorePath, all_paths: &[StorePath]) -> Option<StorePath> {
+/// Returns whether `path` is an output path that the derivation `drv` knows before its build.
+fn names_output_path(store: &Store, drv: &StorePath, path: &StorePath) -> bool {
+    let Ok(derivation) = store.read_derivation(drv) else { return false };
+    let mut paths = derivation.outputs.keys().map(|output| derivation.output_path(output));
+    paths.any(|output_path| matches!(output_path, Ok(Some(output_path)) if output_path == *path))
+}
+
+/// Returns the derivations among `all_paths` that may have produced `path`, with the most recently
+/// added one last. An output whose path is unknown before the build can only be matched by its name.
+fn possible_derivers(store: &Store, path: &StorePath, all_paths: &[StorePath]) -> Vec<StorePath> {
     let may_have_produced = |candidate: &&StorePath| {
         let Some(name) = candidate.name().strip_suffix(".drv") else { return false };
         if !path.name().starts_with(name) {
@@ -179,8 +203,9 @@ fn guess_deriver(store: &Store, path: &StorePath, all_paths: &[StorePath]) -> Op
             _ => output_path_name(name, output).is_ok_and(|name| name == path.name()),
         })
     };
-    let candidates = all_paths.iter().filter(may_have_produced);
-    candidates.max_by_key(|drv| store.read_info(drv).map(|info| info.registered)).cloned()
+    let mut candidates: Vec<_> = all_paths.iter().filter(may_have_produced).cloned().collect();
+    candidates.sort_by_cached_key(|drv| store.read_info(drv).map(|info| info.registered));
+    candidates
 }
 
 /// Removes each damaged blob of `tree`, and restores it if the object has an intact copy.

@@ -28,7 +28,5 @@ fn free_space(store: &Store) -> Result<u64> {
 }
 
 fn no_space_error() -> Error {
-    Error::host("it expands to more than the disk has room for")
-        .with_kind(ErrorKind::DiskFull)
-        .hint("run `store gc`")
+    Error::host("it expands to more than the disk has room for").with_kind(ErrorKind::DiskFull)
 }

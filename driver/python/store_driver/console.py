@@ -96,7 +96,7 @@ class Console(Commands):
             call.result()
 
     def console_interact(self) -> None:
-        """Connects your terminal to the machine's serial console until you send_keys Ctrl-D."""
+        """Connects your terminal to the machine's serial console until you press Ctrl-D."""
         from .terminal import Terminal
 
         _, position = self._read_console(0, 0)

@@ -3,7 +3,6 @@
 //! The crate `object_store` signs the requests and speaks the protocol. It is asynchronous, so each bucket
 //! has a small Tokio runtime behind the blocking [`Transport`] interface.
 
-mod connector;
 mod profile;
 
 use std::io::{self, Read};
@@ -19,16 +18,17 @@ use store_core::{Context, Error, Result};
 use tokio::runtime::{self, Handle, Runtime};
 use url::Url;
 
-use self::connector::SharedHttpClient;
 use self::profile::{AwsCredentials, AwsProfile};
 use super::{GetResponse, NETWORK_TIMEOUT, Transport, content_type};
-use crate::root_cause_message;
+use crate::{install_crypto_provider, root_cause_message};
 
 /// A larger file is uploaded in parts of this size, so that each part can be retried by itself.
 const PART_SIZE: usize = 16 << 20;
 /// S3's limit on the number of parts in one upload.
 const MAX_PARTS: usize = 10_000;
 const MAX_PARALLEL_PARTS: usize = 2;
+/// The time that the upload of one part may take.
+const PART_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_RETRIES: usize = 3;
 /// A request that first started longer ago than this is not retried.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(600);
@@ -103,6 +103,7 @@ impl S3Transport {
     }
 
     fn create_client(&self, profile: AwsProfile) -> Result<S3Client> {
+        install_crypto_provider();
         let mut builder = self.builder_with_credentials(profile.credentials.as_ref());
         if let Some(region) = self.region.as_ref().or(profile.region.as_ref()) {
             builder = builder.with_region(region);
@@ -116,7 +117,10 @@ impl S3Transport {
             })?;
             builder = builder.with_endpoint(url);
         }
-        let mut options = ClientOptions::new().with_allow_http(true);
+        let mut options = ClientOptions::new()
+            .with_allow_http(true)
+            .with_connect_timeout(NETWORK_TIMEOUT)
+            .with_timeout(PART_TIMEOUT);
         for suffix in ["narinfo", "json", "zst"] {
             options =
                 options.with_content_type_for_suffix(suffix, content_type(&format!(".{suffix}")));
@@ -124,7 +128,6 @@ impl S3Transport {
         let s3 = builder
             .with_bucket_name(&self.bucket)
             .with_client_options(options)
-            .with_http_connector(SharedHttpClient)
             .with_retry(RetryConfig {
                 max_retries: MAX_RETRIES,
                 retry_timeout: RETRY_TIMEOUT,

@@ -20,7 +20,7 @@ use url::{Position, Url};
 
 use super::error::AttemptError;
 use super::settings::{ClientIdentity, ClusterSettings};
-use crate::root_cause_message;
+use crate::{install_crypto_provider, root_cause_message};
 
 /// The largest message that is accepted from the cluster. A result may include whole logs.
 pub(super) const MAX_RESPONSE_SIZE: usize = 64 << 20;
@@ -146,9 +146,7 @@ pub(super) fn block_until_cancelled<T>(
 }
 
 fn tls_config(settings: &ClusterSettings) -> Result<ClientTlsConfig> {
-    // tonic uses the process's default cryptography provider. An error means that one is installed already.
-    #[expect(deprecated, reason = "the successor of ring, aws-lc, takes minutes to compile")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    install_crypto_provider();
     let read = |file: &Path| {
         fs::read(file)
             .path_context("read", file)

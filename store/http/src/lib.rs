@@ -14,8 +14,6 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use ureq::config::RedirectAuthHeaders;
-/// The `http` crate, whose request and response types [`HttpClient::send`] uses.
-pub use ureq::http;
 
 pub use crate::body::ResponseBody;
 pub use crate::error::{HttpError, HttpErrorKind};
@@ -88,42 +86,6 @@ impl HttpClient {
         Ok(())
     }
 
-    /// Sends `request` exactly as it is, and returns the response whatever its status.
-    ///
-    /// This is for protocols that sign their own requests and read error bodies, such as S3. It adds no
-    /// password and follows no redirect.
-    pub fn send(
-        &self,
-        request: http::Request<&[u8]>,
-    ) -> Result<http::Response<ResponseBody>, HttpError> {
-        let (head, body) = request.into_parts();
-        let response = if head.method == http::Method::GET || head.method == http::Method::HEAD {
-            self.run(http::Request::from_parts(head, ()), self.timeout, self.timeout)
-        } else {
-            let send_timeout = self.send_timeout(body);
-            let response_timeout = send_timeout + UPLOAD_RESPONSE_TIMEOUT;
-            self.run(http::Request::from_parts(head, body), send_timeout, response_timeout)
-        }?;
-        Ok(response.map(|body| ResponseBody::new(body.into_reader(), self.timeout)))
-    }
-
-    fn run(
-        &self,
-        request: http::Request<impl ureq::AsSendBody>,
-        send_timeout: Duration,
-        response_timeout: Duration,
-    ) -> Result<http::Response<ureq::Body>, HttpError> {
-        let request = AGENT
-            .configure_request(request)
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_connect(Some(self.timeout))
-            .timeout_send_body(Some(send_timeout))
-            .timeout_recv_response(Some(response_timeout))
-            .build();
-        AGENT.run(request).map_err(HttpError::new)
-    }
-
     /// Adds the server's password and this client's timeout to a request.
     fn prepare<B>(&self, mut request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
         if let Some(credentials) = request.uri_ref().and_then(netrc::authorization_header) {
@@ -157,7 +119,7 @@ pub fn redact_credentials(url: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::io::{BufRead, BufReader, Read, Write};
+    use std::io::{BufRead, BufReader, Write};
     use std::net::TcpListener;
     use std::thread;
 
@@ -183,15 +145,6 @@ mod tests {
         assert_eq!(error.kind(), HttpErrorKind::Status(503));
         assert_eq!(error.to_string(), "the server answers 503");
         assert!(error.is_transient());
-    }
-
-    #[test]
-    fn send_returns_the_body_of_an_error_response() {
-        let request = http::Request::get(serve_once(403)).body(&[][..]).unwrap();
-        let mut response = HttpClient::default().send(request).unwrap();
-        let mut body = String::new();
-        response.body_mut().read_to_string(&mut body).unwrap();
-        assert_eq!((response.status().as_u16(), body.as_str()), (403, "body"));
     }
 
     #[test]

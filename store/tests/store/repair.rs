@@ -56,6 +56,15 @@ fn remove_last_byte(record: &Path) {
     fs::write(record, &bytes[..bytes.len() - 1]).unwrap();
 }
 
+/// Changes the digest in the record's first line to another one that is well formed.
+fn change_digest(record: &Path) {
+    let mut bytes = fs::read(record).unwrap();
+    let key = br#""digest":""#;
+    let digit = bytes.windows(key.len()).position(|window| window == key).unwrap() + key.len();
+    bytes[digit] = if bytes[digit] == b'0' { b'1' } else { b'0' };
+    fs::write(record, bytes).unwrap();
+}
+
 fn overwrite(record: &Path) {
     fs::write(record, "{").unwrap();
 }
@@ -66,7 +75,7 @@ fn delete(record: &Path) {
 
 #[test]
 fn the_record_of_a_content_addressed_object_is_reconstructed() {
-    for damage in [remove_last_byte, overwrite, delete] {
+    for damage in [remove_last_byte, change_digest, overwrite, delete] {
         let store = TemporaryStore::new();
         let before = build(&store, false);
         let repair = damage_and_repair(&store, &before.path, damage);
