@@ -81,8 +81,8 @@ class Commands:
         print(f"{self.name}: {msg}")
 
     def nested(self, msg: str, attrs: object = None) -> AbstractContextManager[None]:
-        """Returns a context manager that groups the calls inside it under one heading in the
-        report.
+        """Returns a context manager that groups the calls inside it under the heading `msg` in the
+        report. `attrs` is ignored, and exists for scripts that were written for NixOS.
         """
         return self._report_step("nested", msg)
 

@@ -60,7 +60,8 @@ class Console(Commands):
         self, event_filter: Callable[[dict[str, Any]], bool], timeout: Timeout = 600
     ) -> dict[str, Any]:
         """Waits for the next QEMU event for which `event_filter` returns true, and returns it.
-        Earlier events are discarded.
+        Earlier events are discarded. `event_filter` receives each event of QMP, QEMU's control
+        protocol, as a dictionary.
         """
         deadline = Deadline(timeout)
         while event := self._call("next_event", deadline.left(), quiet=True):
@@ -71,8 +72,10 @@ class Console(Commands):
         raise TimeoutError(f"{self.name}: no such event came within {deadline.length}s")
 
     def shell_interact(self, address: str | None = None) -> None:
-        """Opens a root shell on the machine in your terminal, and returns when you
-        leave the shell.
+        """Opens a root shell on the machine in your terminal, and returns when you leave the shell.
+
+        `address` exists for scripts that were written for NixOS. Any value but None raises an
+        error.
         """
         from .terminal import Terminal
 

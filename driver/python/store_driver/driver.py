@@ -150,9 +150,12 @@ class Driver:
         seconds_interval: Timeout = 2.0,
         description: str | None = None,
     ) -> PollingCondition | Callable[[Check], PollingCondition]:
-        """Turns a function into a condition that has to stay true during a `with` statement. It can
-        be used as a decorator. The function is called every `seconds_interval` seconds, and fails
-        the test if it raises or returns false.
+        """Turns the function `fun_` into a condition that has to stay true during a `with`
+        statement. It can be used as a decorator.
+
+        The function is called every `seconds_interval` seconds, and fails the test if it raises or
+        returns a false value other than None. `description` names the condition in the error, and
+        defaults to the function's docstring or name.
         """
 
         def make(check: Check) -> PollingCondition:

@@ -34,9 +34,10 @@ class Machine(Console, Files, Screen, Services, Watching):
     def start(self, allow_reboot: bool = False, boot_from: str | None = None) -> None:
         """Boots the machine, and returns once its services have begun to start.
 
-        With `allow_reboot=True`, the machine may reboot itself. `boot_from` names an additional
-        disk to boot from, such as "/dev/vdb", or "store" for the normal boot. That choice also
-        applies to later boots.
+        With `allow_reboot=True`, the machine may reboot itself. Otherwise, a reboot that the script
+        did not request with `reboot()` fails the test. `boot_from` names an additional disk to boot
+        from, such as "/dev/vdb", or "store" for the normal boot. That choice also applies to later
+        boots.
         """
         self._connection.call(
             "start", machines=[self.name], allow_reboot=allow_reboot, boot_from=boot_from

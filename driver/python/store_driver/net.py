@@ -50,19 +50,26 @@ class Net:
         protocol: str | None = None,
         timeout: Timeout = 900,
     ) -> dict[str, Any]:
-        """Waits until a matching IP packet has been delivered, and returns a description of it.
+        """Waits until an IP packet from the machine `source` has been delivered to the machine
+        `to`.
 
-        A packet counts if it arrived after the network's faults last changed, and no earlier wait
-        has matched it. `port` matches the source or the destination port. `protocol` is "tcp",
-        "udp", "icmp" or "sctp".
+        `port` matches the source or the destination port. `protocol` is "tcp", "udp", "icmp" or
+        "sctp". An argument that is None matches every packet. A packet counts if it arrived after
+        the last change to the partitions, cuts, delays and losses, and no earlier wait has matched
+        it.
+
+        Returns a dictionary. "source" and "to" are the names of the machines, and "protocol" is the
+        protocol's name, or else its number as a string. "source_address" and "source_port" are the
+        sender's IP address and port, and "address" and "port" are the receiver's. The ports are
+        None if the packet has none.
         """
         ends = {"source": source and name(source), "to": to and name(to)}
         params = {**ends, "port": port, "protocol": protocol, "timeout": seconds(timeout)}
         return dict(self._connection.call("wait_for_packet", None, **params))
 
     def capture(self) -> None:
-        """Records the traffic of each virtual network from now on, in the file `network/vlanN.pcap`
-        of the result.
+        """Records the traffic of each VLAN from now on, in the file `network/vlanN.pcap` of the
+        result.
         """
         self._connection.call("capture")
 

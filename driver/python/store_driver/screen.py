@@ -21,15 +21,22 @@ class Screen(Commands):
     def send_key(self, key: str, delay: float | None = 0.01, log: bool | None = True) -> None:
         """Presses a key. `key` is a character, or a combination of QEMU's key names, such as
         "ctrl-alt-f2" or "ret".
+
+        `delay` is the number of seconds to wait after the key. With `log=False`, the call appears
+        in neither the log nor the report.
         """
         self._call("send_key", key=key, delay=delay, quiet=not log)
 
     def send_chars(self, chars: str, delay: float | None = 0.01) -> None:
-        """Types a string, as on a keyboard with the US layout."""
+        """Types a string, as on a keyboard with the US layout. `delay` is the number of seconds to
+        wait after each character.
+        """
         self._call("send_chars", text=chars, delay=delay)
 
     def screenshot(self, filename: str) -> None:
-        """Saves the machine's screen as a PNG file in the test's result."""
+        """Saves the machine's screen as a PNG file in the test's result. If `filename` has no
+        extension, ".png" is added.
+        """
         name = filename if "." in os.path.basename(filename) else f"{filename}.png"
         path = self._connection.out / name
         with self._report_step("screenshot", filename):
@@ -38,7 +45,9 @@ class Screen(Commands):
             path.write_bytes(picture)
 
     def get_screen_text(self) -> str:
-        """Returns the text on the screen, as read by OCR. The spec needs `enableOCR`."""
+        """Returns the text on the screen, as read by OCR. The spec (the test's Nix file) needs
+        `enableOCR`.
+        """
         with self._report_step("get_screen_text", ""):
             return next(iter(self._readings(None)))
 

@@ -17,24 +17,35 @@ class Services(Commands):
         self._call("wait_for_unit", timeout, unit=unit, user=user)
 
     def wait_for_job(self, jobname: str, timeout: Timeout = 900) -> None:
-        """Waits until a job from the option `jobs` is running or has exited successfully. It works
-        with and without systemd.
+        """Waits until a job (a background program from the option `jobs`) is running or has exited
+        successfully. It works with and without systemd.
         """
         self._call("wait_for_job", timeout, job=jobname)
 
     def start_job(self, jobname: str, user: str | None = None) -> tuple[int, str]:
-        """Starts a job or a systemd unit, and returns an exit status and an output."""
+        """Starts a job (a background program from the option `jobs`) or a systemd unit.
+
+        Returns the exit status and the output of `systemctl start`, not those of the job. On a
+        machine without systemd, it returns `(0, "")`. With `user`, the unit belongs to that user's
+        service manager.
+        """
         result = self._call("start_job", job=jobname, user=user)
         return result["status"], result["output"]
 
     def stop_job(self, jobname: str, user: str | None = None) -> tuple[int, str]:
-        """Stops a job or a systemd unit, and returns an exit status and an output."""
+        """Stops a job (a background program from the option `jobs`) or a systemd unit.
+
+        Returns the exit status and the output of `systemctl stop`, not those of the job. On a
+        machine without systemd, it returns `(0, "")`. With `user`, the unit belongs to that user's
+        service manager.
+        """
         result = self._call("stop_job", job=jobname, user=user)
         return result["status"], result["output"]
 
     def kill_job(self, jobname: str, signal: str | int = "TERM") -> None:
-        """Sends a signal to the processes of a running job. The job's option `restart` decides
-        whether it starts again.
+        """Sends a signal, given by name or number, to the processes of a job (a background program
+        from the option `jobs`). The job has to be running. Its option `restart` decides whether it
+        starts again.
         """
         self._call("kill_job", job=jobname, signal=signal)
 
@@ -45,18 +56,22 @@ class Services(Commands):
         return self._systemctl(q, user, quiet=False)
 
     def get_unit_info(self, unit: str, user: str | None = None) -> dict[str, str]:
-        """Returns the properties of a systemd unit, as `systemctl show` lists them."""
+        """Returns the properties of a systemd unit, as `systemctl show` lists them. With `user`,
+        the unit belongs to that user's service manager.
+        """
         return self._show(unit, user, "")
 
     def get_unit_property(self, unit: str, property: str, user: str | None = None) -> str:
-        """Returns one property of a systemd unit, such as "ActiveState"."""
+        """Returns one property of a systemd unit, such as "ActiveState". With `user`, the unit
+        belongs to that user's service manager.
+        """
         found = self._show(unit, user, f"--all --property={shlex.quote(property)}")
         if property not in found:
             raise self._assertion_error(f"the unit {unit} has no property {property}")
         return found[property]
 
     def require_unit_state(self, unit: str, require_state: str = "active") -> None:
-        """Raises unless a systemd unit is in the given state now."""
+        """Raises unless the `ActiveState` of a systemd unit is `require_state` now."""
         with self._report_step("require_unit_state", f"{unit} {require_state}"):
             if (state := self.get_unit_property(unit, "ActiveState")) != require_state:
                 raise self._assertion_error(f"the unit {unit} is {state}, not {require_state}")
@@ -76,7 +91,9 @@ class Services(Commands):
     def wait_for_open_unix_socket(
         self, addr: str, is_datagram: bool = False, timeout: Timeout = 900
     ) -> None:
-        """Waits until the Unix socket at the path `addr` on the machine accepts connections."""
+        """Waits until the Unix socket at the path `addr` on the machine accepts connections. Pass
+        `is_datagram=True` for a datagram socket instead of a stream socket.
+        """
         self._call("wait_for_open_unix_socket", timeout, path=addr, datagram=is_datagram)
 
     def _show(self, unit: str, user: str | None, flags: str) -> dict[str, str]:

@@ -55,6 +55,8 @@ def retry(
 ) -> None:
     """Calls `fn(False)` until it returns true. At the timeout, it calls `fn(True)` one last time,
     and raises if that returns false too.
+
+    `timeout_seconds` is another name for `timeout`, and overrides it unless it is None.
     """
     deadline = Deadline(timeout if timeout_seconds is None else timeout_seconds)
     if not deadline.repeat(lambda: fn(False)) and not fn(True):

@@ -103,17 +103,28 @@ class Watch:
         return int(self._call("watch_count", quiet=True)["count"])
 
     def lost(self) -> int:
-        """Returns the number of hits that have no event, because they came too fast or there were
-        too many.
+        """Returns the number of hits whose events were dropped.
+
+        The guest buffers 4 MiB of events for each core, and drops events that come faster than they
+        are read. The host keeps 128 MiB of events for each watch, and drops further events unless
+        they suspend a process.
         """
         return int(self._call("watch_count", quiet=True)["lost"])
 
     def events(self) -> list[Event]:
-        """Returns all of the watch's events so far, oldest first."""
+        """Returns all of the watch's events so far, oldest first.
+
+        An event describes one hit. It is a dictionary that maps each entry of the watch's `capture`
+        to its value, and "pid" to the process ID. It also has the attributes `machine`, `watch`,
+        `pid`, `tid` (the thread ID) and `time` (seconds since 1970, by a clock that all machines
+        share).
+        """
         return [Event(self, hit) for hit in self._call("watch_events", quiet=True)]
 
     def wait(self, timeout: Timeout = 900) -> Event:
-        """Waits for the watch's oldest event that no earlier wait has returned, and returns it."""
+        """Waits for the watch's oldest event that no earlier wait has returned, and returns it. If
+        the watch has `suspend`, the event has the methods that control the suspended process.
+        """
         return wait_for_any(self, timeout=timeout)
 
     def remove(self) -> None:
@@ -128,17 +139,22 @@ class Watch:
 
 class Watching(Commands):
     def functions(self, binary: Binary, pattern: str = "*") -> Listing:
-        """Lists the functions of a program or library on the machine, by name. `pattern` filters
-        the names, and may contain `*` and `?`.
+        """Lists the functions of a program or library on the machine, by name. `binary` is a path,
+        the name of a program on the machine's PATH, or the file name of a library. `pattern`
+        filters the names, and may contain `*` and `?`.
         """
         return dict(self._call("functions", binary=binary, pattern=pattern))
 
     def variables(self, binary: Binary, pattern: str = "*") -> Listing:
-        """Lists the global and static variables of a program or library on the machine, by name."""
+        """Lists the global and static variables of a program or library on the machine, by name.
+        The parameters are those of `functions`.
+        """
         return dict(self._call("variables", binary=binary, pattern=pattern))
 
     def types(self, binary: Binary, pattern: str = "*") -> Listing:
-        """Lists the named types of a program or library on the machine, with their members."""
+        """Lists the named types of a program or library on the machine, with their members. The
+        parameters are those of `functions`.
+        """
         return dict(self._call("types", binary=binary, pattern=pattern))
 
     def lines(self, binary: Binary, pattern: str = "*") -> dict[str, list[int]]:
@@ -157,12 +173,17 @@ class Watching(Commands):
         at: Literal["entry", "return"] = "entry",
         once: bool = False,
     ) -> Watch:
-        """Watches a function, or a line such as "main.c:42", in all processes of a program or
-        library from now on.
+        """Watches `place`, which is a function or a line such as "main.c:42", in all processes of
+        the program or library `binary` from now on. Returns the watch. Each time that a process
+        reaches the place is a hit.
 
-        `capture` lists the values to record at each hit, and only hits for which `condition` is
-        true count. `suspend=True` suspends the process at each hit, and `suspend="thread"` only the
-        thread. Capturing "return" implies `at="return"`. With `once=True`, the watch ends at its
+        `capture` lists the values to record at each hit, such as "arg0", "queue->length",
+        "path:string" or "return". `condition` is an expression over such values, such as "arg0 >
+        3", and only hits for which it is true count.
+
+        `at` is "entry" for a hit when the function is entered, or "return" for a hit when it
+        returns. Capturing "return" implies `at="return"`. `suspend=True` suspends the process at
+        each hit, and `suspend="thread"` only the thread. With `once=True`, the watch ends at its
         first hit.
         """
         if at not in {"entry", "return"}:
