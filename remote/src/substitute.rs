@@ -243,7 +243,7 @@ impl Substituters {
                 self.warn_untrusted(cache, path.name(), narinfo.signatures.first());
             } else if !SUPPORTED_COMPRESSIONS.contains(&narinfo.compression.as_str()) {
                 let message = format!(
-                    "{} is passed over: '{:.20}' is not supported",
+                    "{} is skipped, because its compression '{:.20}' is not supported",
                     path.name(),
                     narinfo.compression
                 );

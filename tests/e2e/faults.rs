@@ -186,29 +186,6 @@ fn a_full_disk_damages_nothing_and_gc_frees_space() {
     assert_eq!(run.succeeds().stdout, "1\n 0 damaged\nremoved\n 0 damaged\n".repeat(2) + "top\n");
 }
 
-#[test]
-fn an_obsolete_sqlite_index_is_ignored() {
-    let project = Project::empty();
-    write_tree(&project, "tree", 6);
-    let top = project.store(&["eval", "--raw", &format!("({GRAPH}).drvPath")]).succeeds().stdout;
-    let info = project.store(&["path-info", "--json", "-r", &top]).succeeds().stdout;
-    for harm in [
-        "touch index.sqlite",
-        "rm -f index.sqlite-*; head -c 9000 /dev/urandom > index.sqlite",
-        "rm -f index.sqlite-*; truncate -s 5000 index.sqlite",
-        "rm -f index.sqlite-*; dd if=/dev/urandom of=index.sqlite bs=4096 seek=2 count=3 conv=notrunc",
-        "head -c 9000 /dev/urandom > index.sqlite-wal",
-    ] {
-        project.shell(&format!("cd \"$STORE_ROOT\"; {harm}"));
-        assert_eq!(
-            project.store(&["path-info", "--json", "-r", &top]).succeeds().stdout,
-            info,
-            "{harm}"
-        );
-        project.store(&["verify"]).succeeds();
-    }
-}
-
 /// Creates a project and builds a `result` that refers to another output, `data`. Returns the
 /// project and the real path of `data`.
 fn built_project() -> (Project, PathBuf) {

@@ -67,7 +67,7 @@ fn a_run_without_a_report_removes_the_previous_result_link() {
     spec(&project, r#"defaults.jobs.x.exec = "${pkgs.runCommand "bad" { } "exit 1"}";"#, "");
     project.store(&["vm"]).fails(1, &["building bad failed"]);
     assert!(!project.path("result").exists());
-    project.store(&["vm", "-o", "no/such"]).fails(2, &["folder that does not exist"]);
+    project.store(&["vm", "-o", "no/such"]).fails(2, &["directory that does not exist"]);
 }
 
 #[test]

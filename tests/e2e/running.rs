@@ -46,7 +46,7 @@ fn a_package_is_a_name_a_file_or_an_expression() {
         project.store(&[&["run"], &packages[..], &["sh", "-c", "hello; one; two"]].concat());
     assert_eq!(result.succeeds().stdout, "Hello, world!\n1\n2\n");
     run(&project, "-p helloo", "true").fails(2, &["no package 'helloo'", "'hello'"]);
-    run(&project, "-p pkgs.lib", "true").fails(2, &["pkgs.lib gives no derivation"]);
+    run(&project, "-p pkgs.lib", "true").fails(2, &["pkgs.lib is neither a derivation"]);
 }
 
 #[test]

@@ -309,7 +309,8 @@ fn has_static_storage(entry: &DebuggingInformationEntry<SectionReader>) -> bool 
         [gimli::DW_OP_addr, gimli::DW_OP_addrx, gimli::DW_OP_const4u, gimli::DW_OP_const8u];
     let starts_with_address =
         code.first().is_some_and(|first| address_operations.contains(&gimli::DwOp(*first)));
-    // With `DW_OP_stack_value` after its nine bytes, the address is the value of a local pointer.
+    // The opcode and its address take nine bytes. If `DW_OP_stack_value` follows them, the address is
+    // not where the variable lives, but the value of a local pointer.
     let address_is_the_value = code.len() >= 10 && code.last() == Some(&gimli::DW_OP_stack_value.0);
     starts_with_address && !address_is_the_value
 }

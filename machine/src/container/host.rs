@@ -1,6 +1,9 @@
 //! Finds out what this host can give to containers: a range of user IDs, and a control group.
 //! Without further IDs a container has only the root user, and without a control group it cannot
 //! run systemd.
+//!
+//! Each container has a *supervisor*: a process on the host, in a user namespace of its own, that sets
+//! up the container's mounts. The container itself runs in a second user namespace inside that one.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

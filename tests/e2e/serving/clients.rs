@@ -11,10 +11,10 @@ fn hits(url: &str, protocol: &str) -> u64 {
 
 #[test]
 fn nix_substitutes_from_the_server_and_copies_to_the_server() {
-    let first = producer();
-    let (_server, url) = first.serve(&[]);
-    let program = store_path_of(&first.path("result"));
-    let key = first.key();
+    let uploader = producer();
+    let (_server, url) = uploader.serve(&[]);
+    let program = store_path_of(&uploader.path("result"));
+    let key = uploader.key();
     let nix = Project::empty();
     let realise = |url: &str, key: &str| {
         store_core::files::remove(&nix.nix_root()).unwrap();
@@ -30,7 +30,7 @@ fn nix_substitutes_from_the_server_and_copies_to_the_server() {
     assert_ne!(realise(&url, "").status, Some(0));
     realise(&url, &key).succeeds();
     // The server also serves the realisations of what its own store has built.
-    assert_eq!(build_from(&consumer(&first), &url, &key).succeeds().fetched(), ["program"]);
+    assert_eq!(build_from(&consumer(&uploader), &url, &key).succeeds().fetched(), ["program"]);
 
     for compression in ["xz", "zstd"] {
         let cache = Project::empty();
@@ -44,9 +44,11 @@ fn nix_substitutes_from_the_server_and_copies_to_the_server() {
             ]))
         };
         copy(url.clone()).fails(1, &["401"]);
+        // `serve` accepts the token `w` for writing, as the password of any user name.
         let url = url.replace("//", "//any:w@");
         copy(url.clone()).succeeds();
-        assert_eq!(cache.read(&format!("../root/{}", &program[5..])), first.read("result"));
+        let stored = cache.store_directory.join(program.strip_prefix("/nix/").unwrap());
+        assert_eq!(std::fs::read_to_string(stored).unwrap(), uploader.read("result"));
         assert_store_verifies(&cache.store_directory);
         // Start from an empty Nix store. Nix has cached its own names for the NARs, and that they
         // had no signature.
@@ -58,7 +60,7 @@ fn nix_substitutes_from_the_server_and_copies_to_the_server() {
 
 #[test]
 fn the_server_keeps_pushed_signatures_and_can_require_trusted_ones() {
-    let first = producer();
+    let uploader = producer();
     let cache = Project::empty();
     cache.write("tokens", "write w\nread r\nread a/b=\n");
     let (_server, url) = cache.serve(&[
@@ -66,24 +68,26 @@ fn the_server_keeps_pushed_signatures_and_can_require_trusted_ones() {
         "tokens",
         "--require-sigs",
         "--trusted-key",
-        &first.key(),
+        &uploader.key(),
         "--compression",
         "none",
     ]);
     let url_with_token = |token: &str| url.replace("//", &format!("//{token}@"));
     let push = |url: &str, flags: &[&str]| {
-        first.store(&[&["push", url, "result", "--closure-only"], flags].concat())
+        uploader.store(&[&["push", url, "result", "--closure-only"], flags].concat())
     };
     push(&url, &[]).fails(3, &["401", ".netrc"]);
     push(&url_with_token(":a%2Fb="), &[]).fails(3, &["403", "a token that may write"]);
+    // An unescaped `/` makes the URL invalid. The error must not show the token.
     assert!(!push(&url_with_token(":hidden/b="), &[]).fails(2, &[]).stderr.contains("hidden"));
-    first.store(&["key", "--secret-key", "other"]).succeeds();
+    uploader.store(&["key", "--secret-key", "other"]).succeeds();
+    // The server refuses the object called `plain`, because an untrusted key has signed it.
     push(&url_with_token("w"), &["--secret-key", "other"]).fails(3, &["plain", "403"]);
-    first.write("../.netrc", "machine 127.0.0.1 login ci password w");
+    uploader.write("../.netrc", "machine 127.0.0.1 login ci password w");
     push(&url, &[]).succeeds();
-    for key in [first.key(), cache.key()] {
+    for key in [uploader.key(), cache.key()] {
         assert_eq!(
-            build_from(&consumer(&first), &url_with_token("r"), &key).succeeds().fetched(),
+            build_from(&consumer(&uploader), &url_with_token("r"), &key).succeeds().fetched(),
             ["program"]
         );
     }

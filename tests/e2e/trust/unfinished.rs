@@ -6,6 +6,8 @@ use crate::cases::script_only;
 use crate::support::{Daemon, Project};
 
 /// Starts `store` in the background, and waits until the test script prints `!started`.
+///
+/// The `!` only makes the word easy to find. `store` shows each line of a script's output after `> `.
 fn start_test(project: &Project, args: &[&str]) -> Daemon {
     let mut store = Daemon::start(&mut project.command(args), project.path("log"));
     store.wait_until("the script runs", |store| store.output().contains("> !started"));
