@@ -105,7 +105,7 @@ fn a_refused_output_leaves_the_users_files_as_they_were() {
     let cases = [
         ("--input a --output a", "exit 5", 5, "a was an input"),
         ("--output a --output b", "", 1, "did not create b"),
-        ("--output a --output folder", "touch folder", 1, "folder is a folder"),
+        ("--output a --output folder", "touch folder", 1, "folder is a directory"),
         ("--output a --output pipe", "mkfifo pipe", 1, "a socket or a pipe"),
         ("--output .", "mkdir .git; touch .git/config", 1, "is Git's"),
     ];
