@@ -205,8 +205,7 @@ mod tests {
     use prost::Message;
     use store_builder::Substituter;
     use store_core::HistoryKey;
-    use store_http::HttpClient;
-    use store_http::http::Request;
+    use ureq::http::Request;
 
     use super::*;
     use crate::test_support::{TestStore, secret_key, store_path};
@@ -250,9 +249,15 @@ mod tests {
                 .method(method)
                 .uri(format!("http://{}/{path}", self.server.address))
                 .header("Authorization", format!("Bearer {token}"));
-            let mut response = HttpClient::default().send(request.body(body).unwrap()).unwrap();
+            let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+            let agent = config.allow_non_standard_methods(true).build().new_agent();
+            let mut response = if body.is_empty() && method != "PUT" {
+                agent.run(request.body(()).unwrap()).unwrap()
+            } else {
+                agent.run(request.body(body).unwrap()).unwrap()
+            };
             let mut body = Vec::new();
-            response.body_mut().read_to_end(&mut body).unwrap();
+            response.body_mut().as_reader().read_to_end(&mut body).unwrap();
             (response.status().as_u16(), body)
         }
     }
