@@ -120,7 +120,9 @@ impl ServerStorage {
 
     /// Unpins the objects that have been written, and measures the store if that is due. Call this every second.
     pub(super) fn maintain(&self) -> Result<()> {
-        self.close_writer();
+        // Closing takes time, and the newest objects stay pinned until it ends. An eviction that ran
+        // meanwhile would remove objects that were used more recently than those.
+        self.without_eviction(|| self.close_writer());
         let is_due = self
             .eviction
             .try_read()
