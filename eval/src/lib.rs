@@ -2,22 +2,22 @@
 //!
 //! # Using it
 //!
-//! Implement [`Host`], through which the evaluator reaches files and the store. Create an
+//! Implement [`EvalHost`], through which the evaluator reaches files and the store. Create an
 //! [`Evaluator`] inside [`with_large_stack`], since the stack's size limits recursion.
 //!
 //! ```no_run
 //! # use std::{path::Path, rc::Rc};
-//! # use store_eval::{Evaluator, Host, Options, Result};
-//! # fn host() -> Rc<dyn Host> { unreachable!() }
+//! # use store_eval::{Evaluator, EvalHost, EvalOptions, Result};
+//! # fn host() -> Rc<dyn EvalHost> { unreachable!() }
 //! let printed: Result<Vec<u8>> = store_eval::with_large_stack(|| {
-//!     let nix = Evaluator::new(host(), Options::default());
+//!     let nix = Evaluator::new(host(), EvalOptions::default());
 //!     let file = nix.eval_file(Path::new("/project/default.nix"))?;
 //!     let value = nix.select(file, "packages.greet", &[])?;
 //!     nix.print(nix.auto_call(value, &[])?)
 //! });
 //! ```
 //!
-//! A [`Value`] is a `Copy` handle to a Nix value that may not be evaluated yet. The handle is valid
+//! A [`NixValue`] is a `Copy` handle to a Nix value that may not be evaluated yet. The handle is valid
 //! for as long as its evaluator. Every operation on values is a method of the evaluator:
 //!
 //! | Purpose | Methods |

@@ -1,7 +1,7 @@
 //! Connects the Nix evaluator to the user's files, the store and the builder.
 //!
 //! The crate `store-eval` implements only the language, and reaches everything else through its trait
-//! `Host`. This crate implements that trait. It also embeds the Nix library in `lib/`, provides the
+//! `EvalHost`. This crate implements that trait. It also embeds the Nix library in `lib/`, provides the
 //! built-in functions that the library needs, and finds the derivations and tests in a Nix value.
 //!
 //! Start with [`Evaluation`], which evaluates an [`Expression`]. The caller provides the store and the
