@@ -59,7 +59,7 @@ pub(super) async fn handle_entry(
             Some(upload) => write_value(state, &name, &upload, expected_hash)?,
             None => state.storage.reader.cache().invalidate(&cache_key(&name))?,
         }
-        state.response_cache.invalidate(&name);
+        state.response_cache.clear();
         Ok(empty_response())
     })
     .await

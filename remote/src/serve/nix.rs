@@ -56,7 +56,7 @@ pub(super) async fn handle(
             let document = upload::receive_document(state, request).await?;
             run_blocking(state, move |state| {
                 accept_document(state, &name, &document)?;
-                state.response_cache.invalidate(&name);
+                state.response_cache.clear();
                 Ok(empty_response())
             })
             .await

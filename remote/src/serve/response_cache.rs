@@ -1,5 +1,9 @@
 //! Keeps the contents that the cache server has just served in memory, so that a popular file is served
-//! without reading the store each time. The server clears this cache every second.
+//! without reading the store each time.
+//!
+//! A hit in this cache does not mark the object as used in the store. So the server clears the whole cache
+//! after every write, which makes the next read of each object count as more recent than that write. It
+//! also clears the cache every second, because other commands may change the store.
 
 use std::collections::HashMap;
 use std::mem;
@@ -25,7 +29,7 @@ struct CachedContents {
     bytes: usize,
     /// The number of large files that have been added since the cache was last cleared.
     files: usize,
-    /// The number of invalidations so far. If it changes during a read, that read may be out of date.
+    /// How often the cache has been cleared. If this changes during a read, that read may be out of date.
     generation: u64,
 }
 
@@ -60,15 +64,10 @@ impl ResponseCache {
         Ok(content)
     }
 
-    /// Removes an entry. Call this after a write, and before the write is acknowledged to the client.
-    pub(super) fn invalidate(&self, name: &str) {
-        let mut cached = self.0.lock();
-        cached.generation += 1;
-        cached.by_name.remove(name);
-    }
-
+    /// Removes all entries. Call this after a write, and before the write is acknowledged to the client.
     pub(super) fn clear(&self) {
         let mut cached = self.0.lock();
+        cached.generation += 1;
         cached.bytes = 0;
         cached.files = 0;
         let old_entries = mem::take(&mut cached.by_name);
@@ -90,7 +89,7 @@ mod tests {
     fn contents_that_were_read_during_a_write_are_not_cached() {
         let cache = ResponseCache::default();
         let read_during_write = || {
-            cache.invalidate("name");
+            cache.clear();
             text("old")
         };
         cache.get_or_read("name", read_during_write).unwrap();
