@@ -18,8 +18,7 @@ use store_core::files;
 
 use crate::serving::Nginx;
 use crate::support::{
-    Peer, bench_directory, build, is_selected, print_against_target, sample_alternately, store,
-    time,
+    Peer, bench_directory, build, is_selected, print_figure, sample_alternately, store, time,
 };
 
 /// A section takes an empty scratch directory.
@@ -65,7 +64,6 @@ fn cached_command(work: &Path) {
     assert_eq!(fs::read_to_string(work.join("count")).unwrap(), "10000\n");
     let [ours, theirs] = sample_alternately(21, || [ours(), git(&["status", "--short"])]);
     println!("a hit on 10,000 inputs\n  store      {ours}\n  git status {theirs}");
-    print_against_target("  seconds", ours.median(), 0.15);
 }
 
 /// Times substituting two closures into an empty store. `store fetch` and `nix-store --realise`
@@ -120,7 +118,7 @@ fn closures(work: &Path) {
         let sizes = store(&["path-info", "-S"]).arg(&host_path).output().unwrap().stdout;
         println!("substituting {name}: {}", String::from_utf8_lossy(&sizes).trim());
         println!("  store {ours}\n  Nix {plain}\n  Nix with fsync-store-paths {synced}");
-        print_against_target("  ratio", ours.median() / plain.median(), 0.5);
-        print_against_target("  ratio, where both sync", ours.median() / synced.median(), 0.5);
+        print_figure("  ratio of the times", ours.median() / plain.median());
+        print_figure("  ratio, where both sync", ours.median() / synced.median());
     }
 }

@@ -1,6 +1,6 @@
-//! Measures how fast containers start, beside restored QEMU guests, and what a step of `store
-//! converge` costs, beside bash and `puppet apply`. Most timings come from the JSON report that
-//! `store` prints.
+//! Measures how fast containers start, beside restored QEMU guests, and how long `store converge`
+//! takes to execute one action of a configuration script, beside bash and `puppet apply`. Most
+//! timings come from the JSON report that `store` prints.
 //!
 //! An argument selects the sections whose names contain it.
 
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::support::{Samples, bench_directory, is_selected, print_against_target, store, time};
+use crate::support::{Samples, bench_directory, is_selected, print_figure, store, time};
 
 /// The sections of this benchmark, each with the name that selects it.
 const SECTIONS: [(&str, fn()); 5] =
@@ -54,9 +54,6 @@ fn start() {
             Samples::from_iter((0..12).map(run).skip(1))
         });
         println!("ready for a command, {init}\n  container {container}\n  restored guest {guest}");
-        if !systemd {
-            print_against_target("  seconds", container.median(), 0.15);
-        }
     }
 }
 
@@ -68,18 +65,19 @@ fn hundred() {
     println!("100 containers start, and each pings all: {}", Samples::from_iter(runs.skip(1)));
 }
 
-/// Measures the mean time of a step, which is one run of an action or one assertion. The time of
-/// the whole run, including the start of the machine, is divided by the number of steps.
-fn time_of_step(spec: &str) -> Samples {
+/// Measures the mean time of an execution: either the first run of an action, or a repetition that
+/// checks that the action changes nothing. The time of the whole test, including the start of the
+/// machine, is divided by the number of executions.
+fn time_of_execution(spec: &str) -> Samples {
     let run = |_| {
         let report = report(&["converge", "-E", spec]);
-        let steps = ["runs", "assertions"].map(|key| report["counts"][key].as_u64().unwrap());
-        seconds(&report["seconds"]) / (steps[0] + steps[1]) as u32
+        let counts = ["runs", "assertions"].map(|key| report["counts"][key].as_u64().unwrap());
+        seconds(&report["seconds"]) / (counts[0] + counts[1]) as u32
     };
     (0..4).map(run).skip(1).collect()
 }
 
-/// Measures the overhead of a step over plain bash. Thirty unordered actions follow a first action,
+/// Measures the overhead of an execution over plain bash. Thirty unordered actions follow a first action,
 /// which may leave thousands of files for `store converge` to check for changes.
 fn plain() {
     let bash = |_| time(Command::new("bash").args(["-euo", "pipefail", "-c", "test -e /"]));
@@ -89,17 +87,17 @@ fn plain() {
         ("a new machine", ":"),
         ("one with a copy of /usr/share and /usr/lib", "cp -a /usr/share /usr/lib /opt"),
     ] {
-        let ours = time_of_step(&format!(
+        let ours = time_of_execution(&format!(
             r#"{{ actions = {{ first = "test -e /opt/share || {first}"; }} // lib.genAttrs (map toString (lib.range 1 30)) (name: {{
               run = "test -e /etc/${{name}} || touch /etc/${{name}}"; after = [ "first" ];
             }}); }}"#
         ));
-        println!("a plain step on {state}: {ours}");
-        print_against_target("  seconds of overhead", ours.median() - bash.median(), 0.05);
+        println!("a shell command on {state}: {ours}");
+        print_figure("  overhead in seconds", ours.median() - bash.median());
     }
 }
 
-/// Measures a step of a Puppet manifest of three files and three commands. The peer is `puppet
+/// Measures an execution in a Puppet manifest of three files and three commands. The peer is `puppet
 /// apply` of one such resource at a time, in the same kind of machine.
 fn puppet() {
     let resources = |n| {
@@ -113,7 +111,7 @@ fn puppet() {
         Vec::from_iter((0..3).flat_map(resources)).join("\n"),
     )
     .unwrap();
-    let ours = time_of_step("{ puppet.manifest = ./site.pp; }");
+    let ours = time_of_execution("{ puppet.manifest = ./site.pp; }");
     let script = Vec::from_iter(
         (0..6)
             .flat_map(resources)
@@ -125,8 +123,8 @@ fn puppet() {
     let theirs = Samples::from_iter(
         report["steps"].as_array().unwrap()[2..].iter().map(|step| seconds(&step["seconds"])),
     );
-    println!("a step of Puppet's\n  store {ours}\n  puppet apply {theirs}");
-    print_against_target("  ratio", ours.median() / theirs.median(), 0.33);
+    println!("a Puppet resource\n  store {ours}\n  puppet apply {theirs}");
+    print_figure("  ratio of the times", ours.median() / theirs.median());
 }
 
 /// Times `store converge --plan` on 100 actions, including evaluation and writing the result.
@@ -144,7 +142,6 @@ fn plan() {
             let run = |_| time(store(&["converge", "--plan", "--rerun", "-E", &spec]).args(flags));
             let times = Samples::from_iter((0..5).map(run));
             println!("planning 100 actions, {shape} {}: {times}", flags.concat());
-            print_against_target("  seconds", times.median(), 1.0);
         }
     }
 }

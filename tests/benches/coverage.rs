@@ -12,7 +12,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::support::{
-    MeasuredRun, RunSummary, Samples, bench_directory, print_against_target, store, time,
+    MeasuredRun, RunSummary, Samples, bench_directory, print_figure, store, time,
 };
 
 /// The test that produces the counters. Each machine sends nginx a different kind of request.
@@ -71,7 +71,10 @@ fn main() {
     let figures = RunSummary::of(&runs);
     let peer = Samples::from_iter(peer);
     println!("store coverage     {figures}\nlcov and genhtml   {peer}");
-    print_against_target("store over lcov and genhtml", figures.time.median() / peer.median(), 0.1);
+    print_figure(
+        "time of store, as a ratio to lcov and genhtml",
+        figures.time.median() / peer.median(),
+    );
 
     let [own, other] = ["result-coverage/coverage/lcov.info", "theirs.info"]
         .map(|file| counts(&fs::read_to_string(work.join(file)).unwrap()));

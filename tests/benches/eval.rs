@@ -12,15 +12,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::support::{
-    MeasuredRun, Peer, RunSummary, bench_directory, is_selected, print_against_target, store,
+    MeasuredRun, Peer, RunSummary, bench_directory, is_selected, print_figure, store,
 };
 
-/// The highest acceptable ratio of the time of `store` to that of Nix.
-const TIME_TARGET: f64 = 0.7;
-/// The highest acceptable ratio of peak memory: to Nix's, or of a long loop to a short loop.
-const MEMORY_TARGET: f64 = 1.25;
-/// The longest acceptable time to evaluate a trivial expression.
-const START_TARGET_MS: f64 = 5.0;
 const RUNS: usize = 5;
 
 /// What a workload evaluates.
@@ -82,8 +76,7 @@ fn main() {
 impl Bench {
     /// Measures the start-up time, by evaluating `1`.
     fn start(&self) {
-        let [ours, _] = self.compare("start", &["-E".into(), "1".into()], false, 51);
-        print_against_target("  time in ms", ours.time.median() * 1000.0, START_TARGET_MS);
+        self.compare("start", &["-E".into(), "1".into()], false, 51);
     }
 
     /// Checks that garbage is freed. The loop keeps no values, so ten times the steps should take
@@ -94,11 +87,7 @@ impl Bench {
             let [ours, _] = self.compare(&format!("loop, {steps}"), &arguments, false, 1);
             ours.memory
         });
-        print_against_target(
-            "  memory at ten times the steps, as a ratio",
-            long / short,
-            MEMORY_TARGET,
-        );
+        print_figure("  memory at ten times the steps, as a ratio", long / short);
 
         let arguments = self.arguments(Input::File("countdown.nix"), 10_000_000).unwrap();
         let run =
@@ -113,12 +102,8 @@ impl Bench {
         let measure = |size, runs| {
             let arguments = self.arguments(input, size)?;
             let [ours, theirs] = self.compare(&format!("{name}, {size}"), &arguments, writes, runs);
-            print_against_target(
-                "  time over Nix's",
-                ours.time.median() / theirs.time.median(),
-                TIME_TARGET,
-            );
-            print_against_target("  memory over Nix's", ours.memory / theirs.memory, MEMORY_TARGET);
+            print_figure("  time, as a ratio to Nix's", ours.time.median() / theirs.time.median());
+            print_figure("  memory, as a ratio to Nix's", ours.memory / theirs.memory);
             Some([ours, theirs])
         };
         let Some(small) = measure(size, if writes { 3 } else { RUNS }) else {

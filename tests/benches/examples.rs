@@ -65,7 +65,7 @@ fn main() {
         if !is_busy {
             let runs: Vec<_> =
                 (0..RERUNS).map(|_| MeasuredRun::of(&mut vm(&[]), &bench_directory())).collect();
-            println!("  remembered  {}", RunSummary::of(&runs));
+            println!("  cached      {}", RunSummary::of(&runs));
         }
     }
 }

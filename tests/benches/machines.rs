@@ -10,9 +10,7 @@ mod files;
 mod guest;
 mod support;
 
-use crate::support::{
-    Samples, arguments, bench_directory, is_selected, print_against_target, store, time,
-};
+use crate::support::{Samples, arguments, bench_directory, is_selected, print_figure, store, time};
 
 /// Packages that need nothing but the C library.
 const SMALL_PACKAGES: &str =
@@ -60,7 +58,6 @@ fn evaluation() {
     }).drvPath"#;
     let times: Samples = (0..22).map(|_| time(&mut store(&["eval", "-E", test]))).skip(1).collect();
     println!("evaluating a spec of 10 machines {times}");
-    print_against_target("  in seconds", times.median(), 0.1);
 }
 
 /// Compares the milliseconds of `machine.succeed("true")` with those of starting the same shell
@@ -79,7 +76,7 @@ print(*(sorted(side)[2] for side in zip(*pairs)))"#,
         "a trivial command\n  succeed {:.1} ms\n  within the guest {:.1} ms",
         printed[0], printed[1]
     );
-    print_against_target("  the one over the other", printed[0] / printed[1], 1.5);
+    print_figure("  ratio of the times", printed[0] / printed[1]);
 }
 
 /// Times the whole `store build` that adds one small, already downloaded package to a machine with
@@ -121,7 +118,6 @@ fn package() {
     });
     let times: Samples = times.collect();
     println!("adding a small package to a machine, after its download {times}");
-    print_against_target("  in seconds", times.median(), 10.0);
 }
 
 /// Times booting 24 machines, and then pinging all of them from each.

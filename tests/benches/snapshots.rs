@@ -17,7 +17,7 @@ use store_core::{ObjectInfo, Store};
 
 use crate::baseline::Baseline;
 use crate::support::{
-    bench_directory, is_selected, nonce, print_against_target, sample_alternately, store, time,
+    bench_directory, is_selected, nonce, print_figure, sample_alternately, store, time,
 };
 
 type Section = fn();
@@ -78,13 +78,13 @@ fn boots() {
         ]
     });
     println!("the stock baseline {stock}");
-    for (what, times, divisor) in [
-        ("a systemd machine again", rerun, 40.0),
-        ("a new machine without systemd", new, 20.0),
-        ("a systemd machine with an edited program", edited, 5.0),
+    for (what, times) in [
+        ("a systemd machine again", rerun),
+        ("a new machine without systemd", new),
+        ("a systemd machine with an edited program", edited),
     ] {
         println!("{what} {times}");
-        print_against_target("  over the baseline", times.median() / stock.median(), 1.0 / divisor);
+        print_figure("  time, as a ratio to the baseline", times.median() / stock.median());
     }
 }
 

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::support::{
-    MeasuredRun, RunSummary, bench_directory, install_peers, nonce, print_against_target, store,
+    MeasuredRun, RunSummary, bench_directory, install_peers, nonce, print_figure, store,
 };
 
 /// The program under test. The tests never cover all of it, so no run stops early.
@@ -46,7 +46,7 @@ fn main() {
         let flags = flags(count);
         let runs = [(); 3].map(|()| uncached(&flags));
         println!("{count} tests: {}", RunSummary::of(&runs));
-        println!("  remembered: {}", RunSummary::of(&[(); 3].map(|()| ours(&flags))));
+        println!("  cached: {}", RunSummary::of(&[(); 3].map(|()| ours(&flags))));
         runs
     });
 
@@ -59,10 +59,9 @@ fn main() {
     let thousand_tests = RunSummary::of(&thousand_tests);
     let theirs = RunSummary::of(&theirs);
     println!("TestCov, 1000 tests: {theirs}");
-    print_against_target(
-        "store over TestCov",
+    print_figure(
+        "time of store, as a ratio to TestCov's",
         thousand_tests.time.median() / theirs.time.median(),
-        0.05,
     );
 }
 

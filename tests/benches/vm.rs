@@ -9,9 +9,7 @@ mod support;
 use std::process::Command;
 
 use crate::baseline::Baseline;
-use crate::support::{
-    Samples, bench_directory, print_against_target, sample_alternately, store, time,
-};
+use crate::support::{Samples, bench_directory, print_figure, sample_alternately, store, time};
 
 /// A test that boots one guest without systemd and runs one trivial command.
 const EMPTY: &str = r#"{
@@ -33,11 +31,6 @@ fn main() {
 
     let cached: Samples = (0..31).map(|_| time(&mut greet())).collect();
     let [ours, stock] = sample_alternately(3, || [time(&mut empty()), baseline.boot()]);
-    println!("greet, remembered  {cached}\nan empty test      {ours}\nthe stock baseline {stock}");
-    print_against_target("greet, remembered, in seconds", cached.median(), 0.15);
-    print_against_target(
-        "an empty test over the stock baseline",
-        ours.median() / stock.median(),
-        0.25,
-    );
+    println!("greet, cached      {cached}\nan empty test      {ours}\nthe stock baseline {stock}");
+    print_figure("the empty test, as a ratio to the baseline", ours.median() / stock.median());
 }

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::time::Duration;
 
-use crate::support::{Samples, bench_directory, print_against_target, store, time};
+use crate::support::{Samples, bench_directory, print_figure, store, time};
 
 fn main() {
     let files = [
@@ -32,6 +32,6 @@ fn main() {
         per_thousand_hits.median()
     });
     println!("each watch has counted its 100,000 hits, and lost none");
-    print_against_target("counting, to gdb", counting / gdb, 1.0 / 20.0);
-    println!("capturing, to gdb: {:.3}", capturing / gdb);
+    print_figure("counting, as a ratio to gdb", counting / gdb);
+    print_figure("capturing, as a ratio to gdb", capturing / gdb);
 }

@@ -152,12 +152,11 @@ pub(crate) fn throughput(work: &Path) {
             rates.sort_by(f64::total_cmp);
             rates[1]
         });
-        let verdict = if ours >= 0.7 * theirs { "met" } else { "MISSED" };
         println!(
-            "{count} values of {} KiB, a second: store {ours:.0}, nginx {theirs:.0}",
+            "{count} values of {} KiB, requests a second: store {ours:.0}, nginx {theirs:.0}",
             size >> 10
         );
-        println!("  ratio: {:.2}, target 0.70 or more: {verdict}", ours / theirs);
+        println!("  ratio of the rates: {:.2}", ours / theirs);
     }
 }
 

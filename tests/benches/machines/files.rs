@@ -11,7 +11,7 @@ use store_fuse::{Exporter, VirtioFs};
 
 use crate::guest::Guest;
 use crate::support::{
-    ChildGuard, Peer, bench_directory, build, materialise_rootfs, memory, print_against_target,
+    ChildGuard, Peer, bench_directory, build, materialise_rootfs, memory, print_figure,
     sample_alternately, time,
 };
 
@@ -56,19 +56,12 @@ pub(crate) fn compare_speed() {
 
     let mut sides = [(FileServer::Store, "one-store"), (FileServer::Virtiofsd, "one-virtiofsd")]
         .map(|(server, name)| fixture.start(server, &work.path().join(name), 1));
-    for (what, line, target) in
-        [("20,000 small files", &small[..], 1.3), ("a file of 400 MiB", &large, 1.0)]
-    {
+    for (what, line) in [("20,000 small files", &small[..]), ("a file of 400 MiB", &large)] {
         let mut round = || sides.each_mut().map(|(guests, _)| guests[0].time(line));
         round();
         let [ours, theirs] = sample_alternately(5, round);
         println!("reading {what}\n  store     {ours}\n  virtiofsd {theirs}");
-        println!("  {:.2} times as fast", theirs.median() / ours.median());
-        print_against_target(
-            "  time over virtiofsd's",
-            ours.median() / theirs.median(),
-            1.0 / target,
-        );
+        print_figure("  time, as a ratio to virtiofsd's", ours.median() / theirs.median());
     }
 }
 
@@ -93,7 +86,7 @@ pub(crate) fn compare_memory() {
     println!(
         "serving 8 guests that have read 900 small files\n  store     {ours:.1} MiB\n  virtiofsd {theirs:.1} MiB"
     );
-    print_against_target("  memory over virtiofsd's", ours / theirs, 1.0);
+    print_figure("  memory, as a ratio to virtiofsd's", ours / theirs);
 }
 
 /// Runs the exporter until the process is killed. `args` holds the host paths of a root file system

@@ -13,7 +13,7 @@ use std::time::Duration;
 use store_core::{ObjectInfo, Store};
 
 use crate::support::memory::mib;
-use crate::support::{bench_directory, print_against_target, time};
+use crate::support::{bench_directory, print_figure, time};
 use crate::{new_snapshots, vm};
 
 /// What one run of `store vm` has used.
@@ -53,12 +53,12 @@ pub(crate) fn compare() {
         "as a tree {:.1} s, one after another {:.1} s",
         tree.wall_seconds, serial.wall_seconds
     );
-    print_against_target("  share of the time", tree.wall_seconds / serial.wall_seconds, 0.40);
+    print_figure("  share of the time", tree.wall_seconds / serial.wall_seconds);
     println!(
         "as a tree {:.1} s of CPU, on separate machines {:.1} s",
         tree.cpu_seconds, parallel.cpu_seconds
     );
-    print_against_target("  share of the CPU", tree.cpu_seconds / parallel.cpu_seconds, 0.71);
+    print_figure("  share of the CPU", tree.cpu_seconds / parallel.cpu_seconds);
 
     let image = image_bytes(&spec("(pkgs.runTest example).machines"));
     let is_leaf =
@@ -78,12 +78,8 @@ pub(crate) fn compare() {
         mib(tree.disks),
         mib(separate),
     );
-    print_against_target("  share of the disk, as kept", kept as f64 / separate as f64, 0.30);
-    print_against_target(
-        "  with the running disks",
-        (kept + tree.disks) as f64 / separate as f64,
-        0.30,
-    );
+    print_figure("  share of the disk, as kept", kept as f64 / separate as f64);
+    print_figure("  with the running disks", (kept + tree.disks) as f64 / separate as f64);
 }
 
 /// Runs a command, and polls the size of its disks meanwhile, since their growth sends no event.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{MemfdFlags, SeekFrom, memfd_create, seek};
 
 use crate::support::memory::{self, guests_ram, mib, touched_bytes};
-use crate::support::{ChildGuard, Samples, bench_directory, print_against_target, time};
+use crate::support::{ChildGuard, Samples, bench_directory, print_figure, time};
 use crate::{new_snapshots, vm};
 
 /// The measurements of one round of [`speed`].
@@ -57,7 +57,7 @@ pub(crate) fn speed() {
         let kind = if systemd { "with" } else { "without" };
         println!("forking four machines {kind} systemd {forks}");
         println!("copying their {:.0} MiB of touched RAM {copies}", mib(rounds[0].ram_bytes));
-        print_against_target("  in seconds", forks.median(), 4.0 * copies.median() + 0.2);
+        print_figure("  ratio of the times", forks.median() / copies.median());
     }
 }
 

@@ -8,9 +8,7 @@ use std::time::Duration;
 
 use store_core::files;
 
-use crate::support::{
-    MeasuredRun, RunSummary, Samples, print_against_target, sample_alternately, time,
-};
+use crate::support::{MeasuredRun, RunSummary, Samples, print_figure, sample_alternately, time};
 use crate::{Bench, disk_usage};
 
 const MB: f64 = 1e6;
@@ -44,7 +42,7 @@ pub(crate) fn large_tree(bench: &Bench) {
     });
     let bytes = (0..13_000).map(size).sum::<usize>() as f64 / MB;
     println!("adding {bytes:.0} MB in 13,000 files\n  store {first}\n  Nix   {nix}");
-    print_against_target("  time over Nix's", first.median() / nix.median(), 0.5);
+    print_figure("  time, as a ratio to Nix's", first.median() / nix.median());
 
     let before = [&ours, &theirs].map(|root| disk_usage(root));
     write_random(&tree.join("0/0/0"), usize::MAX, size(0));

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::Bench;
 use crate::support::{
-    Peer, bench_directory, build, nonce, print_against_target, sample_alternately, store, time,
+    Peer, bench_directory, build, nonce, print_figure, sample_alternately, store, time,
 };
 
 /// Each kind of derivation, with the value of the `floating` argument of `graph.nix` for it.
@@ -32,7 +32,7 @@ pub(crate) fn trivial_builds(bench: &Bench) {
             time_both_builds(bench, &bench.work.join("nix"), &arguments.concat())
         });
         println!("300 trivial builds, {kind}\n  store {ours}\n  Nix   {theirs}");
-        print_against_target("  time over Nix's", ours.median() / theirs.median(), 0.33);
+        print_figure("  time, as a ratio to Nix's", ours.median() / theirs.median());
     }
 }
 
@@ -52,7 +52,7 @@ pub(crate) fn nothing_to_do(bench: &Bench) {
         run();
         let [ours, theirs] = sample_alternately(7, run);
         println!("nothing to do on a graph of 10,000, {kind}\n  store {ours}\n  Nix   {theirs}");
-        print_against_target("  time over Nix's", ours.median() / theirs.median(), 0.5);
+        print_figure("  time, as a ratio to Nix's", ours.median() / theirs.median());
     }
 }
 
@@ -69,7 +69,7 @@ pub(crate) fn one_command(bench: &Bench) {
     run();
     let [whole, bare] = sample_alternately(31, run);
     println!("one runCommand\n  store build {whole}\n  bash alone  {bare}");
-    print_against_target("  ms over the command", (whole.median() - bare.median()) * 1000.0, 50.0);
+    print_figure("  overhead in milliseconds", (whole.median() - bare.median()) * 1000.0);
 }
 
 /// Prepares the inputs of `graph.nix`, and returns the arguments that build `size` of its

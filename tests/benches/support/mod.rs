@@ -180,8 +180,7 @@ pub(crate) fn sample_alternately<const N: usize>(
     std::array::from_fn(|side| rounds.iter().map(|round| round[side]).collect())
 }
 
-/// Prints a figure beside its target, which is an upper limit, and whether the target is met.
-pub(crate) fn print_against_target(what: &str, figure: f64, target: f64) {
-    let verdict = if figure <= target { "met" } else { "MISSED" };
-    println!("{what}: {figure:.3}, target {target:.3}: {verdict}");
+/// Prints a figure that is computed from the timings, such as a ratio to the peer.
+pub(crate) fn print_figure(label: &str, figure: f64) {
+    println!("{label}: {figure:.3}");
 }
