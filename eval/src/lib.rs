@@ -90,7 +90,8 @@ pub use runtime::ContextElement;
 pub use source::SourceLocation;
 pub use stack::{Interrupter, with_large_stack};
 
-/// The state of one evaluation. [`Evaluator`] is its public wrapper.
+/// The state of one evaluation. [`Evaluator`] is its public wrapper. Its methods, which allocate,
+/// force and call values, are in the module `runtime`.
 ///
 /// The garbage collector does not scan this struct, so every value in a field must be pinned or
 /// live in the arena. `tail_call_env` is the one exception.

@@ -15,15 +15,16 @@ use std::rc::Rc;
 
 use store_core::StorePath;
 
-use crate::Interpreter;
 use crate::error::{Error, Result};
 use crate::host::EvalHost;
 use crate::path::{normalize, to_bytes};
-use crate::runtime::Coercion;
+use crate::print::{self, json, shallow};
+use crate::runtime::{Coercion, coerce, imports};
 use crate::source::{Pos, SourceLocation};
 use crate::stack::Interrupter;
 use crate::value::Strictness::Strict;
 use crate::value::{Attr, Attrs, Builtin, HeapBuffer, MAX_ARITY, RawValue};
+use crate::{Interpreter, builtins, report};
 
 /// The settings of an [`Evaluator`].
 #[derive(Clone, Debug, Default)]
@@ -99,7 +100,7 @@ impl Evaluator {
     /// Evaluates the file at an absolute path, or the `default.nix` of a directory, as `import`
     /// does.
     pub fn eval_file(&self, path: &Path) -> Result<NixValue> {
-        self.run_to_handle(|interp| interp.import(&normalize(to_bytes(path))))
+        self.run_to_handle(|interp| imports::import(interp, &normalize(to_bytes(path))))
     }
 
     /// Evaluates an expression whose relative paths start from the absolute directory `base`. The
@@ -138,7 +139,7 @@ impl Evaluator {
     /// pattern accepts, as `nix-instantiate` does with `--arg`. Any other value is only evaluated.
     pub fn auto_call(&self, value: NixValue, arguments: &[(&str, NixValue)]) -> Result<NixValue> {
         self.run_to_handle(|interp| {
-            interp.auto_call(self.raw_value(value), self.attrs_from(arguments))
+            entry::auto_call(interp, self.raw_value(value), self.attrs_from(arguments))
         })
     }
 
@@ -151,20 +152,20 @@ impl Evaluator {
         arguments: &[(&str, NixValue)],
     ) -> Result<NixValue> {
         self.run_to_handle(|interp| {
-            interp.select(self.raw_value(value), path, self.attrs_from(arguments))
+            entry::select(interp, self.raw_value(value), path, self.attrs_from(arguments))
         })
     }
 
     /// Returns the text that `nix-instantiate --eval --strict` prints, without the final newline.
     pub fn print(&self, value: NixValue) -> Result<Vec<u8>> {
-        self.with_forced(value, |interp, value| interp.print_strict(value))
+        self.with_forced(value, print::to_nix_syntax)
     }
 
     /// Returns the text of `builtins.toJSON`. Like that builtin, it copies paths to the store.
     pub fn print_json(&self, value: NixValue) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| {
             let mut text = interp.string_builder();
-            interp.write_json(&mut text, value)?;
+            json::write_value(interp, &mut text, value)?;
             Ok(text.bytes)
         })
     }
@@ -172,7 +173,7 @@ impl Evaluator {
     /// Returns the text of `"${value}"`.
     pub fn print_raw(&self, value: NixValue) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| {
-            Ok(interp.coerce(value, Coercion::INTERPOLATE)?.bytes().to_vec())
+            Ok(coerce::to_string(interp, value, Coercion::INTERPOLATE)?.bytes().to_vec())
         })
     }
 
@@ -181,7 +182,7 @@ impl Evaluator {
     /// its error.
     pub fn print_shallow(&self, value: NixValue, depth: usize, width: usize) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| {
-            let text = interp.print_shallow(value, depth, width);
+            let text = shallow::force_and_print(interp, value, depth, width);
             // The printer shows errors inline, but an interrupt must fail the whole call.
             interp.stack.check()?;
             Ok(text)
@@ -204,7 +205,7 @@ impl Evaluator {
 
     /// Returns the names that are in scope everywhere, such as `map` and `builtins`.
     pub fn global_names(&self) -> Vec<String> {
-        self.0.global_names().map(|name| self.0.symbol_text(name).to_string()).collect()
+        builtins::global_names(&self.0).map(|name| self.0.symbol_text(name).to_string()).collect()
     }
 
     /// Returns a handle with which another thread can stop the evaluation.
@@ -241,7 +242,9 @@ impl Evaluator {
         &self,
         work: impl FnOnce(&Interpreter) -> Result<RawValue>,
     ) -> Result<NixValue> {
-        work(&self.0).map(|value| self.handle(value)).map_err(|error| self.0.render_error(error))
+        work(&self.0)
+            .map(|value| self.handle(value))
+            .map_err(|error| report::render(&self.0, error))
     }
 
     /// Forces `value`, runs `work` on the result, and renders any error.
@@ -254,7 +257,7 @@ impl Evaluator {
         interp
             .force(self.raw_value(value))
             .and_then(|value| work(interp, value))
-            .map_err(|error| interp.render_error(error))
+            .map_err(|error| report::render(interp, error))
     }
 }
 

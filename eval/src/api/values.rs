@@ -3,11 +3,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Evaluator, NixValue};
+use super::{Evaluator, NixValue, entry};
 use crate::Interpreter;
 use crate::error::Result;
 use crate::path::{from_bytes, normalize, to_bytes};
-use crate::runtime::{Coercion, ContextElement};
+use crate::runtime::{Coercion, ContextElement, coerce};
 use crate::source::SourceLocation;
 use crate::value::{Attr, HeapBuffer, List, RawValue, ValueView};
 
@@ -74,7 +74,7 @@ impl Evaluator {
     /// Returns a path, or any value that coerces to an absolute path. Nothing is copied or built.
     pub fn as_path(&self, value: NixValue) -> Result<PathBuf> {
         self.with_forced(value, |interp, value| {
-            Ok(from_bytes(interp.coerce_to_path(value)?.bytes()).to_owned())
+            Ok(from_bytes(coerce::to_path(interp, value)?.bytes()).to_owned())
         })
     }
 
@@ -88,7 +88,8 @@ impl Evaluator {
     pub fn context(&self, value: NixValue) -> Result<Vec<ContextElement>> {
         self.with_forced(value, |interp, value| {
             let mut context: Vec<_> = interp
-                .dependencies(interp.force_string(value)?)
+                .contexts
+                .elements_of(interp.force_string(value)?)
                 .map(|shared| (*shared).clone())
                 .collect();
             context.sort();
@@ -99,7 +100,7 @@ impl Evaluator {
     /// Returns the string `"${value}"`, with its context.
     pub fn coerce_to_string(&self, value: NixValue) -> Result<NixValue> {
         self.with_forced(value, |interp, value| {
-            Ok(self.handle(interp.coerce(value, Coercion::INTERPOLATE)?.into()))
+            Ok(self.handle(coerce::to_string(interp, value, Coercion::INTERPOLATE)?.into()))
         })
     }
 
@@ -159,8 +160,7 @@ impl Evaluator {
     /// function with a set pattern.
     pub fn formals(&self, value: NixValue) -> Result<Option<Formals>> {
         self.with_forced(value, |interp, value| {
-            let pattern = interp
-                .without_functors(value)?
+            let pattern = entry::without_functors(interp, value)?
                 .as_closure()
                 .and_then(|closure| closure.lambda().pattern);
             Ok(pattern.map(|pattern| {

@@ -11,7 +11,7 @@ use store_core::StorePath;
 
 use crate::Interpreter;
 use crate::error::{Error, Result, bail};
-use crate::runtime::{Coercion, ContextElement};
+use crate::runtime::{Coercion, ContextElement, coerce};
 use crate::symbol::Symbol;
 use crate::value::Strictness::Strict;
 use crate::value::{Attr, Attrs, Builtin, HeapBuffer, NixString, RawValue, StringContext};
@@ -25,7 +25,7 @@ pub(super) static BUILTINS: &[Builtin] = &[
     Builtin::new("getContext", &[Strict], get_context),
     Builtin::new("appendContext", &[Strict, Strict], append_context),
     Builtin::new("unsafeDiscardStringContext", &[Strict], |interp, args| {
-        Ok(interp.coerce(args[0], Coercion::INTERPOLATE)?.without_context().into())
+        Ok(coerce::to_string(interp, args[0], Coercion::INTERPOLATE)?.without_context().into())
     }),
     Builtin::new("unsafeDiscardOutputDependency", &[Strict], discard_output_dependency),
     Builtin::new("addDrvOutputDependencies", &[Strict], add_output_dependencies),
@@ -38,7 +38,7 @@ fn replace_context(
     dependencies: impl IntoIterator<Item = ContextElement>,
 ) -> RawValue {
     let mut ids =
-        dependencies.into_iter().map(|dependency| interp.context_id(dependency)).collect();
+        dependencies.into_iter().map(|dependency| interp.contexts.intern(dependency)).collect();
     string.with_context(&interp.heap, StringContext::new(&interp.heap, &mut ids)).into()
 }
 
@@ -46,7 +46,7 @@ fn get_context(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     // For each store path, its Boolean attributes and its output names. Booleans are not on the
     // garbage-collected heap, so they are safe in a `Vec`.
     let mut objects: BTreeMap<StorePath, (Vec<Attr>, Vec<String>)> = BTreeMap::new();
-    for dependency in interp.dependencies(interp.force_string(args[0])?) {
+    for dependency in interp.contexts.elements_of(interp.force_string(args[0])?) {
         let (ContextElement::Path(path)
         | ContextElement::Derivation(path)
         | ContextElement::Output(path, _)) = &*dependency;
@@ -80,7 +80,7 @@ fn get_context(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
 fn append_context(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let string = interp.force_string(args[0])?;
     let mut dependencies: Vec<_> =
-        interp.dependencies(string).map(|shared| (*shared).clone()).collect();
+        interp.contexts.elements_of(string).map(|shared| (*shared).clone()).collect();
     for attr in interp.force_attrs(args[1])?.entries() {
         let name = interp.symbol_text(attr.name);
         let Ok(path) = StorePath::from_absolute_path(name) else {
@@ -122,8 +122,8 @@ fn parse_context_entry(
 /// Implements `unsafeDiscardOutputDependency`. A dependency on a derivation with all its outputs
 /// becomes a dependency on the `.drv` file alone.
 fn discard_output_dependency(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
-    let string = interp.coerce(args[0], Coercion::INTERPOLATE)?;
-    let weakened = interp.dependencies(string).map(|dependency| match &*dependency {
+    let string = coerce::to_string(interp, args[0], Coercion::INTERPOLATE)?;
+    let weakened = interp.contexts.elements_of(string).map(|dependency| match &*dependency {
         ContextElement::Derivation(path) => ContextElement::Path(path.clone()),
         other => other.clone(),
     });
@@ -132,7 +132,7 @@ fn discard_output_dependency(interp: &Interpreter, args: &[RawValue]) -> Result<
 
 /// Implements `addDrvOutputDependencies`, the inverse of [`discard_output_dependency`].
 fn add_output_dependencies(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
-    let string = interp.coerce(args[0], Coercion::INTERPOLATE)?;
+    let string = coerce::to_string(interp, args[0], Coercion::INTERPOLATE)?;
     let &[only] = string.context_ids() else {
         bail!(
             "the string '{}' must depend on exactly one thing, not {}",
@@ -140,7 +140,7 @@ fn add_output_dependencies(interp: &Interpreter, args: &[RawValue]) -> Result<Ra
             string.context_ids().len()
         );
     };
-    match &*interp.dependency(only) {
+    match &*interp.contexts.element(only) {
         ContextElement::Output(path, output) => {
             bail!("expected a derivation, but found the output '{output}' of '{path}'")
         }

@@ -4,7 +4,8 @@ use bstr::ByteSlice;
 
 use crate::Interpreter;
 use crate::error::{Error, Result};
-use crate::runtime::Coercion;
+use crate::print::shallow;
+use crate::runtime::{Coercion, coerce};
 use crate::source::Pos;
 use crate::symbol::Symbol;
 use crate::value::Strictness::{Lazy, Strict};
@@ -64,16 +65,18 @@ fn type_of(value: RawValue) -> Symbol {
 }
 
 fn coerce_message(interp: &Interpreter, value: RawValue) -> Result<String> {
-    Ok(interp.coerce(value, Coercion::INTERPOLATE)?.bytes().to_str_lossy().into_owned())
+    Ok(coerce::to_string(interp, value, Coercion::INTERPOLATE)?.bytes().to_str_lossy().into_owned())
 }
 
 /// Implements `addErrorContext note value`. The note is evaluated only if the value fails.
 fn add_error_context(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
-    interp.force(args[1]).map_err(|error| match interp.coerce(args[0], Coercion::KEEP_PATHS) {
-        Ok(note) => error.with_note(Pos::NONE, note.bytes().to_str_lossy().into_owned()),
-        // After a stack overflow, evaluating the note fails too, and the first error matters more.
-        Err(_) if !error.details.catchable => error,
-        Err(other) => other,
+    interp.force(args[1]).map_err(|error| {
+        match coerce::to_string(interp, args[0], Coercion::KEEP_PATHS) {
+            Ok(note) => error.with_note(Pos::NONE, note.bytes().to_str_lossy().into_owned()),
+            // After a stack overflow, evaluating the note fails too, and the first error matters more.
+            Err(_) if !error.details.catchable => error,
+            Err(other) => other,
+        }
     })
 }
 
@@ -89,7 +92,7 @@ fn try_eval(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
 fn trace(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     match args[0].as_str() {
         Some(text) => interp.host.trace(text.bytes()),
-        None => interp.host.trace(&interp.print_evaluated(args[0])),
+        None => interp.host.trace(&shallow::print_evaluated(interp, args[0])),
     }
     interp.force(args[1])
 }

@@ -11,7 +11,7 @@ use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::host::{GitRequest, GitTree, UrlRequest};
 use crate::path::{self, to_bytes};
-use crate::runtime::Coercion;
+use crate::runtime::{Coercion, coerce, store};
 use crate::symbol::Symbol;
 use crate::value::Strictness::{Lazy, Strict};
 use crate::value::{Attr, Attrs, Builtin, HeapBuffer, RawValue};
@@ -70,7 +70,7 @@ fn fetch_url(interp: &Interpreter, argument: RawValue, fetcher: UrlFetcher) -> R
     let name =
         name.map_or(Ok(if unpack { "source" } else { "" }), |name| interp.force_utf8(name))?;
     let name = if name.is_empty() { path::base_name(url.as_bytes()) } else { name.as_bytes() };
-    let name = interp.check_store_name(name).map_err(|error| {
+    let name = store::check_name(name).map_err(|error| {
         error.hint(format!("pass '{builtin}' a set with 'url' and a valid 'name'"))
     })?;
     let hash = hashes::expected_sha256(interp, hash)?;
@@ -78,7 +78,7 @@ fn fetch_url(interp: &Interpreter, argument: RawValue, fetcher: UrlFetcher) -> R
         bail!("'{builtin}' needs a 'sha256' in pure mode");
     }
     let fetched = interp.host.fetch_url(&UrlRequest { url, name, unpack, expected: hash.as_ref() });
-    Ok(interp.store_path_string(fetched.map_err(Error::from_host)?).into())
+    Ok(store::path_string(interp, fetched.map_err(Error::from_host)?).into())
 }
 
 /// Returns the absolute directory that an entry of the search path stands for. If the entry is a
@@ -133,14 +133,15 @@ fn fetch_git(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let flag = |value: Option<RawValue>, default| {
         value.map_or(Ok(default), |value| interp.force_bool(value))
     };
-    let url =
-        interp.coerce(interp.required_attr(set, interp.intern("url"))?, Coercion::KEEP_PATHS)?;
+    let url = coerce::to_string(
+        interp,
+        interp.required_attr(set, interp.intern("url"))?,
+        Coercion::KEEP_PATHS,
+    )?;
     let submodules = flag(submodules, false)?;
     let request = GitRequest {
         url: interp.force_utf8(url.without_context().into())?.to_owned(),
-        name: interp
-            .check_store_name(text(name)?.as_deref().unwrap_or("source").as_bytes())?
-            .to_owned(),
+        name: store::check_name(text(name)?.as_deref().unwrap_or("source").as_bytes())?.to_owned(),
         rev: text(rev)?.map(|rev| rev.to_ascii_lowercase()),
         reference: text(reference)?,
         submodules,
@@ -180,7 +181,7 @@ fn fetch_git(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
 /// Builds the set that `fetchGit` returns.
 fn git_result(interp: &Interpreter, tree: GitTree, submodules: bool) -> RawValue {
     let mut set = HeapBuffer::with_capacity(&interp.heap, 10);
-    set.push(Attr::new(Symbol::OUT_PATH, interp.store_path_string(tree.path)));
+    set.push(Attr::new(Symbol::OUT_PATH, store::path_string(interp, tree.path)));
     let mut add = |name, value| set.push(Attr::new(interp.intern(name), value));
     // As in Nix, a tree without a commit of its own has a `rev` of zeros.
     let rev = tree.rev.clone().filter(|_| !tree.dirty).unwrap_or_else(|| "0".repeat(40));

@@ -13,6 +13,7 @@ use toml::de::{DeTable, DeValue};
 
 use crate::Interpreter;
 use crate::error::{Error, Result, bail};
+use crate::print::{json, xml};
 use crate::value::Strictness::Strict;
 use crate::value::{Attr, Builtin, HeapBuffer, RawValue};
 
@@ -21,7 +22,7 @@ use crate::value::{Attr, Builtin, HeapBuffer, RawValue};
 pub(super) static BUILTINS: &[Builtin] = &[
     Builtin::new("toJSON", &[Strict], to_json),
     Builtin::new("toXML", &[Strict], |interp, args| {
-        interp.finish_string(interp.to_xml(args[0])?).map(RawValue::from)
+        interp.finish_string(xml::render(interp, args[0])?).map(RawValue::from)
     }),
     Builtin::new("fromJSON", &[Strict], from_json),
     Builtin::new("fromTOML", &[Strict], from_toml),
@@ -34,7 +35,7 @@ const NUL_BYTE: &str = "a string cannot contain a NUL byte";
 
 fn to_json(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let mut text = interp.string_builder();
-    interp.write_json(&mut text, args[0])?;
+    json::write_value(interp, &mut text, args[0])?;
     interp.finish_string(text).map(RawValue::from)
 }
 

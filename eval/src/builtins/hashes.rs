@@ -5,6 +5,7 @@ use store_core::{HashAlgorithm, NixHash, hash_bytes, nixbase32};
 
 use crate::Interpreter;
 use crate::error::{Error, Result, bail};
+use crate::runtime::{files, realise};
 use crate::value::Strictness::Strict;
 use crate::value::{Builtin, RawValue};
 
@@ -20,7 +21,7 @@ pub(super) static BUILTINS: &[Builtin] = &[
     }),
     Builtin::new("hashFile", &[Strict, Strict], |interp, args| {
         let algorithm = algorithm(interp.force_utf8(args[0])?)?;
-        let contents = interp.read_file(&interp.realised_path(args[1])?)?;
+        let contents = files::read_file(interp, &realise::to_built_path(interp, args[1])?)?;
         Ok(hex_hash(interp, algorithm, &contents))
     }),
     Builtin::new("convertHash", &[Strict], convert_hash),

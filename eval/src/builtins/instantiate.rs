@@ -12,7 +12,8 @@ use store_core::{
 use super::hashes;
 use crate::Interpreter;
 use crate::error::{Error, Result, bail};
-use crate::runtime::{Coercion, ContextElement, KnownDerivation, StringBuilder};
+use crate::print::json;
+use crate::runtime::{Coercion, ContextElement, KnownDerivation, StringBuilder, coerce, store};
 use crate::source::Pos;
 use crate::symbol::Symbol;
 use crate::value::{Attr, Attrs, HeapBuffer, RawValue};
@@ -26,9 +27,8 @@ pub(super) fn instantiate(interp: &Interpreter, attrs: Attrs) -> Result<Attrs> {
         );
     };
     let pos = name.pos;
-    let name = interp
-        .force_string_no_context(name.value)
-        .and_then(|name| interp.check_store_name(name.bytes()));
+    let name =
+        interp.force_string_no_context(name.value).and_then(|name| store::check_name(name.bytes()));
     let name = name.map_err(|error| error.in_attribute(pos, Symbol::NAME))?;
     // Instantiation recurses through a derivation's inputs, so keep this large struct off the
     // stack. It holds no heap values, so the garbage collector need not see it.
@@ -140,7 +140,7 @@ impl<'a> DerivationBuilder<'a> {
 
     /// Coerces a value to the text of a variable or an argument, and records its context.
     fn coerce(&mut self, value: RawValue) -> Result<BString> {
-        let string = self.interp.coerce(value, Coercion::ENVIRONMENT)?;
+        let string = coerce::to_string(self.interp, value, Coercion::ENVIRONMENT)?;
         self.text.context.extend_from_slice(string.context_ids());
         Ok(string.bytes().into())
     }
@@ -149,7 +149,7 @@ impl<'a> DerivationBuilder<'a> {
     fn structured_attribute(&mut self, name: Symbol, value: RawValue) -> Result<()> {
         let interp = self.interp;
         self.text.bytes.push(if self.text.bytes.is_empty() { b'{' } else { b',' });
-        interp.write_json_member(&mut self.text, name, value)?;
+        json::write_member(interp, &mut self.text, name, value)?;
         match name {
             Symbol::BUILDER => {
                 self.apply_special_attribute(name, interp.force_string(value)?.bytes())
@@ -203,7 +203,7 @@ impl<'a> DerivationBuilder<'a> {
         self.outputs.clear();
         for name in names {
             let name = name.to_str_lossy();
-            self.interp.check_store_name(format!("{}-{name}", self.derivation.name).as_bytes())?;
+            store::check_name(format!("{}-{name}", self.derivation.name).as_bytes())?;
             if name == "drvPath" {
                 bail!("an output cannot be named 'drvPath'");
             }
@@ -239,7 +239,7 @@ impl<'a> DerivationBuilder<'a> {
         let path = derivation.path(&aterm).map_err(Error::from_store)?;
         let paths = path_attrs(interp, &path, &derivation)?;
         if !interp.derivations.borrow().contains_key(&path) {
-            let modulo = interp.with_hash_modulo(|input| derivation.hash_modulo(input))?;
+            let modulo = store::with_hash_modulo(interp, |input| derivation.hash_modulo(input))?;
             interp.host.add_derivation(&path, derivation, aterm).map_err(Error::from_host)?;
             let positions = attrs.entries().iter().map(|attr| (attr.name, attr.pos)).collect();
             interp.derivations.borrow_mut().insert(path, KnownDerivation { modulo, positions });
@@ -253,7 +253,7 @@ impl<'a> DerivationBuilder<'a> {
         self.text.context.sort_unstable();
         self.text.context.dedup();
         for &id in &self.text.context {
-            match &*self.interp.dependency(id) {
+            match &*self.interp.contexts.element(id) {
                 ContextElement::Path(path) => {
                     input_sources.insert(path.clone());
                 }
@@ -261,7 +261,7 @@ impl<'a> DerivationBuilder<'a> {
                     input_derivations.entry(path.clone()).or_default().insert(name.clone());
                 }
                 ContextElement::Derivation(root) => {
-                    for path in self.interp.store_closure(root)? {
+                    for path in store::closure(self.interp, root)? {
                         if path.is_derivation() {
                             let input = self
                                 .interp
@@ -314,7 +314,7 @@ impl<'a> DerivationBuilder<'a> {
             derivation
                 .outputs
                 .extend(outputs.into_iter().map(|name| (name, DerivationOutput::Deferred)));
-            self.interp.with_hash_modulo(|input| derivation.assign_paths(input))?;
+            store::with_hash_modulo(self.interp, |input| derivation.assign_paths(input))?;
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use hashbrown::HashMap;
 
 use crate::Interpreter;
 use crate::error::{Result, bail};
+use crate::runtime::{compare, operators};
 use crate::symbol::Symbol;
 use crate::value::Strictness::{Lazy, Strict};
 use crate::value::{Attr, Builtin, HeapBuffer, List, RawValue, ValueView};
@@ -65,7 +66,7 @@ fn elem_at(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
 /// Implements `elem value list`.
 fn elem(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     for &item in interp.force_list_items(args[1])? {
-        if interp.equal_members(args[0], item)? {
+        if compare::equal_members(interp, args[0], item)? {
             return Ok(RawValue::TRUE);
         }
     }
@@ -172,7 +173,7 @@ fn concatenate(
     for &item in items {
         lists.push(interp.force_list(to_list(item)?)?);
     }
-    interp.concatenate(&lists)
+    operators::concatenate(interp, &lists)
 }
 
 /// Implements `sort comesBefore list`.
@@ -195,7 +196,7 @@ fn sort(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     }
     if function.as_builtin().is_some_and(|builtin| builtin.name == "lessThan") {
         merge_sort(&mut sorted, &mut scratch, &|a, b| {
-            interp.less_than(interp.force(a)?, interp.force(b)?)
+            compare::less_than(interp, interp.force(a)?, interp.force(b)?)
         })?;
     } else {
         merge_sort(&mut sorted, &mut scratch, &|a, b| {
@@ -256,7 +257,7 @@ fn generic_closure(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> 
             // Nix keeps the keys in an ordered set, and so fails on keys that cannot be compared.
             // This comparison reproduces that failure.
             if let Some(first) = first_key {
-                interp.less_than(key, first)?;
+                compare::less_than(interp, key, first)?;
             } else {
                 first_key = Some(key);
             }
@@ -278,7 +279,7 @@ fn generic_closure(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> 
 
 fn contains_equal(interp: &Interpreter, keys: &[RawValue], key: RawValue) -> Result<bool> {
     for &other in keys {
-        if interp.equal(key, other)? {
+        if compare::equal(interp, key, other)? {
             return Ok(true);
         }
     }

@@ -79,8 +79,41 @@ const UNPREFIXED: [&str; 23] = [
 const NIX_VERSION: &str = "2.26.3";
 const LANGUAGE_VERSION: usize = 6;
 
+/// Returns the variables that are in scope everywhere. The first call builds the set and pins
+/// it.
+fn globals(interp: &Interpreter) -> Attrs {
+    *interp.globals.get_or_init(|| {
+        let globals = build_globals(interp);
+        RawValue::from(globals).pin(&interp.heap);
+        globals
+    })
+}
+
+/// Looks up a global variable, whose value is already evaluated. Code in the library also sees
+/// the registered extensions.
+pub(crate) fn lookup_global(
+    interp: &Interpreter,
+    name: Symbol,
+    in_library: bool,
+) -> Option<RawValue> {
+    let extension = || interp.library_globals.get(&name).copied().filter(|_| in_library);
+    globals(interp).get(name).or_else(extension)
+}
+
+pub(crate) fn global_names(interp: &Interpreter) -> impl Iterator<Item = Symbol> {
+    globals(interp).entries().iter().map(|attr| attr.name)
+}
+
+/// Returns the set `builtins`.
+pub(crate) fn builtins_set(interp: &Interpreter) -> Attrs {
+    globals(interp)
+        .get(Symbol::BUILTINS)
+        .and_then(RawValue::as_attrs)
+        .expect("`builtins` is a global")
+}
+
 /// Builds the set of global variables, one of which is `builtins`.
-pub(crate) fn globals(interp: &Interpreter) -> Attrs {
+fn build_globals(interp: &Interpreter) -> Attrs {
     let mut builtins = HeapBuffer::with_capacity(&interp.heap, 128);
     let mut globals = HeapBuffer::with_capacity(&interp.heap, 128);
     let mut define = |name: &str, value: RawValue| {

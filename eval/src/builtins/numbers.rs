@@ -2,7 +2,7 @@
 
 use crate::Interpreter;
 use crate::error::Result;
-use crate::runtime::Arithmetic;
+use crate::runtime::{Arithmetic, compare, operators};
 use crate::value::Strictness::Strict;
 use crate::value::{Builtin, RawValue};
 
@@ -10,19 +10,19 @@ use crate::value::{Builtin, RawValue};
 /// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
     Builtin::new("add", &[Strict, Strict], |interp, args| {
-        interp.arithmetic(Arithmetic::Add, args[0], args[1])
+        operators::arithmetic(interp, Arithmetic::Add, args[0], args[1])
     }),
     Builtin::new("sub", &[Strict, Strict], |interp, args| {
-        interp.arithmetic(Arithmetic::Subtract, args[0], args[1])
+        operators::arithmetic(interp, Arithmetic::Subtract, args[0], args[1])
     }),
     Builtin::new("mul", &[Strict, Strict], |interp, args| {
-        interp.arithmetic(Arithmetic::Multiply, args[0], args[1])
+        operators::arithmetic(interp, Arithmetic::Multiply, args[0], args[1])
     }),
     Builtin::new("div", &[Strict, Strict], |interp, args| {
-        interp.arithmetic(Arithmetic::Divide, args[0], args[1])
+        operators::arithmetic(interp, Arithmetic::Divide, args[0], args[1])
     }),
     Builtin::new("lessThan", &[Strict, Strict], |interp, args| {
-        interp.less_than(args[0], args[1]).map(RawValue::from)
+        compare::less_than(interp, args[0], args[1]).map(RawValue::from)
     }),
     Builtin::new("bitAnd", &[Strict, Strict], |interp, args| {
         Ok(RawValue::int(&interp.heap, interp.force_int(args[0])? & interp.force_int(args[1])?))

@@ -3,7 +3,7 @@
 use crate::Interpreter;
 use crate::error::{Result, bail};
 use crate::path;
-use crate::runtime::Coercion;
+use crate::runtime::{Coercion, coerce};
 use crate::value::Strictness::Strict;
 use crate::value::{Builtin, NixString, RawValue, ValueView};
 
@@ -11,10 +11,12 @@ use crate::value::{Builtin, NixString, RawValue, ValueView};
 /// arguments arrive evaluated, and the result must be evaluated too.
 pub(super) static BUILTINS: &[Builtin] = &[
     Builtin::new("toString", &[Strict], |interp, args| {
-        interp.coerce(args[0], Coercion::TO_STRING).map(RawValue::from)
+        coerce::to_string(interp, args[0], Coercion::TO_STRING).map(RawValue::from)
     }),
     Builtin::new("stringLength", &[Strict], |interp, args| {
-        Ok(RawValue::from_usize(interp.coerce(args[0], Coercion::INTERPOLATE)?.bytes().len()))
+        Ok(RawValue::from_usize(
+            coerce::to_string(interp, args[0], Coercion::INTERPOLATE)?.bytes().len(),
+        ))
     }),
     Builtin::new("substring", &[Strict, Strict, Strict], substring),
     Builtin::new("concatStringsSep", &[Strict, Strict], concat_strings_sep),
@@ -22,7 +24,7 @@ pub(super) static BUILTINS: &[Builtin] = &[
     Builtin::new("baseNameOf", &[Strict], |interp, args| {
         Ok(slice_with_context(
             interp,
-            interp.coerce(args[0], Coercion::KEEP_PATHS)?,
+            coerce::to_string(interp, args[0], Coercion::KEEP_PATHS)?,
             path::base_name,
         ))
     }),
@@ -48,7 +50,8 @@ fn substring(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     };
     // A negative length means the rest of the string.
     let length = usize::try_from(interp.force_int(args[1])?).unwrap_or(usize::MAX);
-    Ok(slice_with_context(interp, interp.coerce(args[2], Coercion::INTERPOLATE)?, |text| {
+    let string = coerce::to_string(interp, args[2], Coercion::INTERPOLATE)?;
+    Ok(slice_with_context(interp, string, |text| {
         let rest = text.get(start..).unwrap_or_default();
         &rest[..length.min(rest.len())]
     }))
@@ -59,7 +62,7 @@ fn dir_of(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
         ValueView::Path(file) => Ok(RawValue::path(&interp.heap, path::parent(file.bytes()))),
         _ => Ok(slice_with_context(
             interp,
-            interp.coerce(args[0], Coercion::KEEP_PATHS)?,
+            coerce::to_string(interp, args[0], Coercion::KEEP_PATHS)?,
             path::parent,
         )),
     }
@@ -74,7 +77,7 @@ fn concat_strings_sep(interp: &Interpreter, args: &[RawValue]) -> Result<RawValu
         if index > 0 {
             text.bytes.extend_from_slice(separator.bytes());
         }
-        interp.coerce_into(&mut text, item, Coercion::INTERPOLATE)?;
+        coerce::append(interp, &mut text, item, Coercion::INTERPOLATE)?;
     }
     interp.finish_string(text).map(RawValue::from)
 }

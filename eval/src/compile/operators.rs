@@ -4,7 +4,7 @@
 use super::{NixCompiler, TailContext};
 use crate::Interpreter;
 use crate::error::Result;
-use crate::runtime::{Arithmetic, Coercion, StringBuilder};
+use crate::runtime::{Arithmetic, Coercion, StringBuilder, coerce, compare, operators};
 use crate::source::Pos;
 use crate::symbol::Symbol;
 use crate::syntax::ast::{BinaryOperator, Expr, ExprKind};
@@ -38,12 +38,12 @@ fn small_int_arithmetic(
 
 #[inline(always)]
 fn is_equal(interp: &Interpreter, left: RawValue, right: RawValue, pos: &Pos) -> Result<bool> {
-    interp.equal(left, right).map_err(|error| error.at(*pos))
+    compare::equal(interp, left, right).map_err(|error| error.at(*pos))
 }
 
 #[inline(always)]
 fn is_less(interp: &Interpreter, left: RawValue, right: RawValue, pos: &Pos) -> Result<bool> {
-    interp.less_than(left, right).map_err(|error| error.at(*pos))
+    compare::less_than(interp, left, right).map_err(|error| error.at(*pos))
 }
 
 #[inline(always)]
@@ -56,7 +56,7 @@ fn interpolate(
     let mut text = interp.string_builder();
     for CompiledOperand { compiled, pos } in parts {
         let part = compiled.eval(interp, env)?;
-        interp.coerce_into(&mut text, part, coercion).map_err(|error| error.at(*pos))?;
+        coerce::append(interp, &mut text, part, coercion).map_err(|error| error.at(*pos))?;
     }
     Ok(text)
 }
@@ -88,8 +88,7 @@ impl NixCompiler<'_> {
                     let right = right.eval(interp, env)?;
                     match small_int_arithmetic($kind, left, right) {
                         Some(result) => Ok(result),
-                        None => interp
-                            .infix_arithmetic($kind, left, right)
+                        None => operators::infix_arithmetic(interp, $kind, left, right)
                             .map_err(|error| error.at(pos)),
                     }
                 })
@@ -216,7 +215,7 @@ impl NixCompiler<'_> {
                         .map_err(|error| error.at(*pos))?,
                 );
             }
-            interp.concatenate(&lists).map_err(|error| error.at(pos))
+            operators::concatenate(interp, &lists).map_err(|error| error.at(pos))
         }))
     }
 

@@ -8,12 +8,12 @@ use std::cell::Cell;
 use hashbrown::HashMap;
 
 use super::NixCompiler;
-use crate::Interpreter;
 use crate::error::{Error, Result};
 use crate::source::Pos;
 use crate::suggest::did_you_mean;
 use crate::symbol::Symbol;
 use crate::value::{CompiledExpr, Env, RawValue, Variable};
+use crate::{Interpreter, builtins};
 
 /// Where a variable is stored.
 #[derive(Clone, Copy)]
@@ -56,7 +56,7 @@ impl NixCompiler<'_> {
         if let Some(variable) = self.scope.lookup(name, pos) {
             return Ok(CompiledExpr::Variable(variable));
         }
-        if let Some(value) = self.interp.global(name, self.in_library) {
+        if let Some(value) = builtins::lookup_global(self.interp, name, self.in_library) {
             return Ok(CompiledExpr::Constant(value));
         }
         for (depth, pos) in self.scope.pending_withs.drain(..) {
@@ -64,7 +64,8 @@ impl NixCompiler<'_> {
             self.scope.innermost_with = Some(self.interp.arena.alloc(with));
         }
         let Some(with) = self.scope.innermost_with else {
-            let names = self.scope.visible.keys().copied().chain(self.interp.global_names());
+            let names =
+                self.scope.visible.keys().copied().chain(builtins::global_names(self.interp));
             return Err(undefined(self.interp, name, names).at(pos));
         };
         let depth = self.scope.depth;
@@ -156,8 +157,7 @@ fn undefined(
 ) -> Error {
     let hint =
         did_you_mean(interp.symbol_text(name), candidates.map(|name| interp.symbol_text(name)));
-    let builtin = interp
-        .builtins()
+    let builtin = builtins::builtins_set(interp)
         .get(name)
         .map(|_| format!("did you mean 'builtins.{}'?", interp.symbol_text(name)));
     let message = format!("undefined variable '{}'", interp.symbol_text(name));

@@ -5,80 +5,82 @@ use std::io::Write;
 
 use bstr::ByteSlice;
 
-use super::{grisu, write_scalar};
+use super::{grisu, shallow, write_scalar};
 use crate::Interpreter;
 use crate::error::{Result, ValuePathStep, bail};
-use crate::runtime::{Coercion, StringBuilder};
+use crate::runtime::{Coercion, StringBuilder, coerce, store};
 use crate::source::Pos;
 use crate::symbol::Symbol;
 use crate::value::{Attrs, NixString, RawValue, ValueView};
 
-impl Interpreter {
-    /// Evaluates a value deeply, and appends its JSON and the context of its strings to `text`.
-    /// Paths are copied to the store.
-    pub(crate) fn write_json(&self, text: &mut StringBuilder, value: RawValue) -> Result<()> {
-        self.stack.check()?;
-        let value = self.force(value)?;
-        match value.view() {
-            ValueView::Null | ValueView::Bool(_) | ValueView::Int(_) => {
-                write_scalar(&mut text.bytes, value);
-            }
-            ValueView::Float(number) => write_float(&mut text.bytes, number),
-            ValueView::NixString(string) => write_string(text, string)?,
-            ValueView::Path(path) => write_string(text, self.copy_to_store(path.bytes())?)?,
-            ValueView::Attrs(set) => self.write_json_set(text, set)?,
-            ValueView::List(list) => {
-                text.bytes.push(b'[');
-                for (index, &item) in list.items().iter().enumerate() {
-                    if index > 0 {
-                        text.bytes.push(b',');
-                    }
-                    self.write_json(text, item)
-                        .map_err(|error| error.in_member(ValuePathStep::Index(index), Pos::NONE))?;
+/// Evaluates a value deeply, and appends its JSON and the context of its strings to `text`.
+/// Paths are copied to the store.
+pub(crate) fn write_value(
+    interp: &Interpreter,
+    text: &mut StringBuilder,
+    value: RawValue,
+) -> Result<()> {
+    interp.stack.check()?;
+    let value = interp.force(value)?;
+    match value.view() {
+        ValueView::Null | ValueView::Bool(_) | ValueView::Int(_) => {
+            write_scalar(&mut text.bytes, value);
+        }
+        ValueView::Float(number) => write_float(&mut text.bytes, number),
+        ValueView::NixString(string) => write_string(text, string)?,
+        ValueView::Path(path) => write_string(text, store::copy_path(interp, path.bytes())?)?,
+        ValueView::Attrs(set) => write_set(interp, text, set)?,
+        ValueView::List(list) => {
+            text.bytes.push(b'[');
+            for (index, &item) in list.items().iter().enumerate() {
+                if index > 0 {
+                    text.bytes.push(b',');
                 }
-                text.bytes.push(b']');
+                write_value(interp, text, item)
+                    .map_err(|error| error.in_member(ValuePathStep::Index(index), Pos::NONE))?;
             }
-            _ => bail!(
-                "cannot convert {} to JSON{}",
-                value.type_description(),
-                self.value_suffix(value)
-            ),
+            text.bytes.push(b']');
         }
-        Ok(())
+        _ => bail!(
+            "cannot convert {} to JSON{}",
+            value.type_description(),
+            shallow::value_suffix(interp, value)
+        ),
     }
+    Ok(())
+}
 
-    /// Writes a set as an object. A set with `__toString` or `outPath` is written as that value
-    /// instead.
-    fn write_json_set(&self, text: &mut StringBuilder, set: Attrs) -> Result<()> {
-        if let Some(string) = self.call_to_string(set)? {
-            return write_string(text, self.coerce(string, Coercion::KEEP_PATHS)?);
-        }
-        if let Some(attr) = set.find(Symbol::OUT_PATH) {
-            return self.write_json(text, attr.value).map_err(|error| error.at(attr.pos));
-        }
-        text.bytes.push(b'{');
-        for (index, attr) in set.alphabetical(&self.symbols).enumerate() {
-            if index > 0 {
-                text.bytes.push(b',');
-            }
-            self.write_json_member(text, attr.name, attr.value)
-                .map_err(|error| error.in_member(ValuePathStep::Name(attr.name), attr.pos))?;
-        }
-        text.bytes.push(b'}');
-        Ok(())
+/// Writes a set as an object. A set with `__toString` or `outPath` is written as that value
+/// instead.
+fn write_set(interp: &Interpreter, text: &mut StringBuilder, set: Attrs) -> Result<()> {
+    if let Some(string) = coerce::call_to_string(interp, set)? {
+        return write_string(text, coerce::to_string(interp, string, Coercion::KEEP_PATHS)?);
     }
+    if let Some(attr) = set.find(Symbol::OUT_PATH) {
+        return write_value(interp, text, attr.value).map_err(|error| error.at(attr.pos));
+    }
+    text.bytes.push(b'{');
+    for (index, attr) in set.alphabetical(&interp.symbols).enumerate() {
+        if index > 0 {
+            text.bytes.push(b',');
+        }
+        write_member(interp, text, attr.name, attr.value)
+            .map_err(|error| error.in_member(ValuePathStep::Name(attr.name), attr.pos))?;
+    }
+    text.bytes.push(b'}');
+    Ok(())
+}
 
-    /// Writes `"name":value`.
-    pub(crate) fn write_json_member(
-        &self,
-        text: &mut StringBuilder,
-        name: Symbol,
-        value: RawValue,
-    ) -> Result<()> {
-        write_string(text, self.symbols.string(name))?;
-        text.bytes.push(b':');
-        self.write_json(text, value)
-    }
+/// Writes `"name":value`.
+pub(crate) fn write_member(
+    interp: &Interpreter,
+    text: &mut StringBuilder,
+    name: Symbol,
+    value: RawValue,
+) -> Result<()> {
+    write_string(text, interp.symbols.string(name))?;
+    text.bytes.push(b':');
+    write_value(interp, text, value)
 }
 
 fn write_string(text: &mut StringBuilder, string: NixString) -> Result<()> {

@@ -2,9 +2,9 @@
 //! print JSON, XML and an abbreviated form for people.
 
 mod grisu;
-mod json;
-mod shallow;
-mod xml;
+pub(crate) mod json;
+pub(crate) mod shallow;
+pub(crate) mod xml;
 
 use hashbrown::HashSet;
 
@@ -13,59 +13,57 @@ use crate::error::Result;
 use crate::syntax::is_identifier;
 use crate::value::{RawValue, ValueView};
 
-impl Interpreter {
-    /// Evaluates a value deeply, and prints it.
-    pub(crate) fn print_strict(&self, value: RawValue) -> Result<Vec<u8>> {
-        self.force_deeply(value)?;
-        let mut out = Vec::new();
-        self.write_strict(&mut out, value, &mut HashSet::new())?;
-        Ok(out)
-    }
+/// Evaluates a value deeply, and prints it.
+pub(crate) fn to_nix_syntax(interp: &Interpreter, value: RawValue) -> Result<Vec<u8>> {
+    interp.force_deeply(value)?;
+    let mut out = Vec::new();
+    write_strict(interp, &mut out, value, &mut HashSet::new())?;
+    Ok(out)
+}
 
-    /// Prints `member`, which may be a finished thunk. `seen` holds the sets and lists that were
-    /// already printed.
-    fn write_strict(
-        &self,
-        out: &mut Vec<u8>,
-        member: RawValue,
-        seen: &mut HashSet<RawValue>,
-    ) -> Result<()> {
-        self.stack.check()?;
-        let value = self.force(member)?;
-        match value.view() {
-            ValueView::Attrs(_) | ValueView::List(_) if is_repeated(member, value, seen) => {
-                out.extend("«repeated»".bytes());
-            }
-            ValueView::Attrs(set) => {
-                out.extend(b"{ ");
-                for attr in set.alphabetical(&self.symbols) {
-                    out.extend(attribute_name(self.symbol_text(attr.name)));
-                    out.extend(b" = ");
-                    self.write_strict(out, attr.value, seen).map_err(|error| error.at(attr.pos))?;
-                    out.extend(b"; ");
-                }
-                out.push(b'}');
-            }
-            ValueView::List(list) => {
-                out.extend(b"[ ");
-                for &item in list.items() {
-                    self.write_strict(out, item, seen)?;
-                    out.push(b' ');
-                }
-                out.push(b']');
-            }
-            // Nix implements `derivation` in the Nix language, so it prints as a lambda.
-            ValueView::Builtin(builtin) if builtin.name != "derivation" => out.extend(b"<PRIMOP>"),
-            ValueView::PartialCall(partial) if partial.function().as_closure().is_none() => {
-                out.extend(b"<PRIMOP-APP>");
-            }
-            ValueView::Closure(_) | ValueView::Builtin(_) | ValueView::PartialCall(_) => {
-                out.extend(b"<LAMBDA>");
-            }
-            _ => write_scalar(out, value),
+/// Prints `member`, which may be a finished thunk. `seen` holds the sets and lists that were
+/// already printed.
+fn write_strict(
+    interp: &Interpreter,
+    out: &mut Vec<u8>,
+    member: RawValue,
+    seen: &mut HashSet<RawValue>,
+) -> Result<()> {
+    interp.stack.check()?;
+    let value = interp.force(member)?;
+    match value.view() {
+        ValueView::Attrs(_) | ValueView::List(_) if is_repeated(member, value, seen) => {
+            out.extend("«repeated»".bytes());
         }
-        Ok(())
+        ValueView::Attrs(set) => {
+            out.extend(b"{ ");
+            for attr in set.alphabetical(&interp.symbols) {
+                out.extend(attribute_name(interp.symbol_text(attr.name)));
+                out.extend(b" = ");
+                write_strict(interp, out, attr.value, seen).map_err(|error| error.at(attr.pos))?;
+                out.extend(b"; ");
+            }
+            out.push(b'}');
+        }
+        ValueView::List(list) => {
+            out.extend(b"[ ");
+            for &item in list.items() {
+                write_strict(interp, out, item, seen)?;
+                out.push(b' ');
+            }
+            out.push(b']');
+        }
+        // Nix implements `derivation` in the Nix language, so it prints as a lambda.
+        ValueView::Builtin(builtin) if builtin.name != "derivation" => out.extend(b"<PRIMOP>"),
+        ValueView::PartialCall(partial) if partial.function().as_closure().is_none() => {
+            out.extend(b"<PRIMOP-APP>");
+        }
+        ValueView::Closure(_) | ValueView::Builtin(_) | ValueView::PartialCall(_) => {
+            out.extend(b"<LAMBDA>");
+        }
+        _ => write_scalar(out, value),
     }
+    Ok(())
 }
 
 /// Records a set or list in `seen`, and returns whether Nix would print it as `«repeated»`.

@@ -11,32 +11,34 @@ use crate::Interpreter;
 use crate::symbol::Symbol;
 use crate::value::{Attrs, RawValue, ValueView};
 
-impl Interpreter {
-    /// Returns a value's type and a short preview, such as `an integer: 1`.
-    pub(crate) fn describe(&self, value: RawValue) -> String {
-        format!("{}{}", value.type_description(), self.value_suffix(value))
-    }
+/// Returns a value's type and a short preview, such as `an integer: 1`.
+pub(crate) fn describe(interp: &Interpreter, value: RawValue) -> String {
+    format!("{}{}", value.type_description(), value_suffix(interp, value))
+}
 
-    /// Returns the preview that follows a value's type in a message, such as `: 1`. Null has none.
-    pub(crate) fn value_suffix(&self, value: RawValue) -> String {
-        if value == RawValue::NULL {
-            return String::new();
-        }
-        let printer =
-            ShallowPrinter { width: 5, max_string_length: 80, ..ShallowPrinter::new(self) };
-        format!(": {}", printer.print(value, 1).as_bstr())
+/// Returns the preview that follows a value's type in a message, such as `: 1`. Null has none.
+pub(crate) fn value_suffix(interp: &Interpreter, value: RawValue) -> String {
+    if value == RawValue::NULL {
+        return String::new();
     }
+    let printer = ShallowPrinter { width: 5, max_string_length: 80, ..ShallowPrinter::new(interp) };
+    format!(": {}", printer.print(value, 1).as_bstr())
+}
 
-    /// Prints as much of a value as is already evaluated, without forcing anything.
-    pub(crate) fn print_evaluated(&self, value: RawValue) -> Vec<u8> {
-        ShallowPrinter::new(self).print(value, usize::MAX)
-    }
+/// Prints as much of a value as is already evaluated, without forcing anything.
+pub(crate) fn print_evaluated(interp: &Interpreter, value: RawValue) -> Vec<u8> {
+    ShallowPrinter::new(interp).print(value, usize::MAX)
+}
 
-    /// Evaluates and prints `depth` levels of a value, with at most `width` members of each set or
-    /// list.
-    pub(crate) fn print_shallow(&self, value: RawValue, depth: usize, width: usize) -> Vec<u8> {
-        ShallowPrinter { force: true, width, ..ShallowPrinter::new(self) }.print(value, depth)
-    }
+/// Evaluates and prints `depth` levels of a value, with at most `width` members of each set or
+/// list.
+pub(crate) fn force_and_print(
+    interp: &Interpreter,
+    value: RawValue,
+    depth: usize,
+    width: usize,
+) -> Vec<u8> {
+    ShallowPrinter { force: true, width, ..ShallowPrinter::new(interp) }.print(value, depth)
 }
 
 /// The limits and the output of printing one value.

@@ -25,19 +25,13 @@ struct XmlWriter<'a> {
     derivations: HashSet<&'static [u8]>,
 }
 
-impl Interpreter {
-    /// Evaluates a value deeply, and returns its XML with the context of its strings.
-    pub(crate) fn to_xml(&self, value: RawValue) -> Result<StringBuilder> {
-        let mut writer = XmlWriter {
-            interp: self,
-            text: self.string_builder(),
-            depth: 0,
-            derivations: HashSet::new(),
-        };
-        writer.text.bytes.extend(b"<?xml version='1.0' encoding='utf-8'?>\n");
-        writer.element("expr", &[], |writer| writer.value(value))?;
-        Ok(writer.text)
-    }
+/// Evaluates a value deeply, and returns its XML with the context of its strings.
+pub(crate) fn render(interp: &Interpreter, value: RawValue) -> Result<StringBuilder> {
+    let mut writer =
+        XmlWriter { interp, text: interp.string_builder(), depth: 0, derivations: HashSet::new() };
+    writer.text.bytes.extend(b"<?xml version='1.0' encoding='utf-8'?>\n");
+    writer.element("expr", &[], |writer| writer.value(value))?;
+    Ok(writer.text)
 }
 
 impl XmlWriter<'_> {

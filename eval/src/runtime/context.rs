@@ -8,8 +8,7 @@ use std::rc::Rc;
 use hashbrown::HashMap;
 use store_core::StorePath;
 
-use crate::Interpreter;
-use crate::value::{ContextId, NixString, StringContext};
+use crate::value::{ContextId, NixString};
 
 /// One element of a string's context.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,39 +26,29 @@ pub enum ContextElement {
 #[derive(Default)]
 pub(crate) struct ContextTable {
     ids: RefCell<HashMap<Rc<ContextElement>, ContextId>>,
-    dependencies: RefCell<Vec<Rc<ContextElement>>>,
+    elements: RefCell<Vec<Rc<ContextElement>>>,
 }
 
-impl Interpreter {
+impl ContextTable {
     /// Interns a context element.
-    pub(crate) fn context_id(&self, dependency: ContextElement) -> ContextId {
-        let mut ids = self.contexts.ids.borrow_mut();
-        *ids.entry(Rc::new(dependency)).or_insert_with_key(|dependency| {
-            let mut dependencies = self.contexts.dependencies.borrow_mut();
-            dependencies.push(dependency.clone());
-            ContextId(dependencies.len() as u32 - 1)
+    pub(crate) fn intern(&self, element: ContextElement) -> ContextId {
+        let mut ids = self.ids.borrow_mut();
+        *ids.entry(Rc::new(element)).or_insert_with_key(|element| {
+            let mut elements = self.elements.borrow_mut();
+            elements.push(element.clone());
+            ContextId(elements.len() as u32 - 1)
         })
     }
 
-    pub(crate) fn dependency(&self, id: ContextId) -> Rc<ContextElement> {
-        self.contexts.dependencies.borrow()[id.0 as usize].clone()
+    pub(crate) fn element(&self, id: ContextId) -> Rc<ContextElement> {
+        self.elements.borrow()[id.0 as usize].clone()
     }
 
     /// Returns the elements of a string's context.
-    pub(crate) fn dependencies(
+    pub(crate) fn elements_of(
         &self,
         string: NixString,
     ) -> impl Iterator<Item = Rc<ContextElement>> {
-        string.context_ids().iter().map(|&id| self.dependency(id))
-    }
-
-    /// Creates a string whose context has one element.
-    pub(crate) fn string_with_dependency(
-        &self,
-        text: &str,
-        dependency: ContextElement,
-    ) -> NixString {
-        let context = StringContext::from_sorted(&self.heap, &[self.context_id(dependency)]);
-        NixString::new(&self.heap, text.as_bytes()).with_context(&self.heap, Some(context))
+        string.context_ids().iter().map(|&id| self.element(id))
     }
 }

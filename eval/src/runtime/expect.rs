@@ -4,8 +4,9 @@
 use bstr::ByteSlice;
 
 use crate::Interpreter;
-use crate::builtins::unsupported_reason;
+use crate::builtins::{self, unsupported_reason};
 use crate::error::{Error, Result};
+use crate::print::shallow;
 use crate::source::Pos;
 use crate::suggest::did_you_mean;
 use crate::symbol::Symbol;
@@ -136,7 +137,7 @@ impl Interpreter {
     #[cold]
     #[inline(never)]
     pub(crate) fn type_error(&self, expected: &str, found: RawValue) -> Error {
-        Error::new(format!("expected {expected} but found {}", self.describe(found)))
+        Error::new(format!("expected {expected} but found {}", shallow::describe(self, found)))
     }
 
     #[cold]
@@ -144,7 +145,7 @@ impl Interpreter {
     pub(crate) fn missing_attribute(&self, set: Attrs, name: Symbol) -> Error {
         let name = self.symbol_text(name);
         if let Some(reason) = unsupported_reason(name)
-            && RawValue::from(set) == self.builtins().into()
+            && RawValue::from(set) == builtins::builtins_set(self).into()
         {
             return Error::new(format!("'builtins.{name}' is missing: {reason}"));
         }

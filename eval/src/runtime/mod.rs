@@ -1,61 +1,42 @@
-//! The operations on values that compiled code and builtins share, as methods of the interpreter.
+//! The operations on values that compiled code and builtins share.
 //!
-//! This file has the global variables and a few small constructors. Each submodule adds one group
-//! of operations, such as calls, string coercion or file access.
+//! The interpreter's own methods are in three files. This file interns names and allocates values,
+//! `call` forces thunks and calls functions, and `expect` checks types. Every other job, such as
+//! comparing values or importing files, is a module of functions that take the interpreter.
 
 mod call;
-mod coerce;
-mod compare;
+pub(crate) mod coerce;
+pub(crate) mod compare;
 mod context;
 mod expect;
-mod files;
-mod operators;
-mod store;
+pub(crate) mod files;
+pub(crate) mod imports;
+pub(crate) mod operators;
+pub(crate) mod realise;
+pub(crate) mod store;
+mod string_builder;
 
-pub(crate) use coerce::{Coercion, StringBuilder};
+pub(crate) use coerce::Coercion;
 pub use context::ContextElement;
 pub(crate) use context::ContextTable;
-pub(crate) use files::{FileCaches, LastLink, containing_store_path};
+pub(crate) use files::{FileCaches, LastLink};
 pub(crate) use operators::Arithmetic;
 pub(crate) use store::KnownDerivation;
+pub(crate) use string_builder::StringBuilder;
 
 use bstr::BStr;
 
+use crate::Interpreter;
+use crate::error::{Result, bail};
+use crate::path;
 use crate::source::Pos;
 use crate::symbol::Symbol;
-use crate::value::{Attr, Attrs, NixString, RawValue};
-use crate::{Interpreter, builtins};
+use crate::value::{Attr, Attrs, HeapBuffer, MAX_LIST_LENGTH, NixString, RawValue, StringContext};
+
+/// A builder's buffer is kept for reuse if it has no more than this many bytes.
+const MAX_SPARE_CAPACITY: usize = 1 << 20;
 
 impl Interpreter {
-    /// Returns the variables that are in scope everywhere. The first call builds the set and pins
-    /// it.
-    fn globals(&self) -> Attrs {
-        *self.globals.get_or_init(|| {
-            let globals = builtins::globals(self);
-            RawValue::from(globals).pin(&self.heap);
-            globals
-        })
-    }
-
-    /// Looks up a global variable, whose value is already evaluated. Code in the library also sees
-    /// the registered extensions.
-    pub(crate) fn global(&self, name: Symbol, in_library: bool) -> Option<RawValue> {
-        let extension = || self.library_globals.get(&name).copied().filter(|_| in_library);
-        self.globals().get(name).or_else(extension)
-    }
-
-    pub(crate) fn global_names(&self) -> impl Iterator<Item = Symbol> {
-        self.globals().entries().iter().map(|attr| attr.name)
-    }
-
-    /// Returns the set `builtins`.
-    pub(crate) fn builtins(&self) -> Attrs {
-        self.globals()
-            .get(Symbol::BUILTINS)
-            .and_then(RawValue::as_attrs)
-            .expect("`builtins` is a global")
-    }
-
     pub(crate) fn symbol_text(&self, name: Symbol) -> &BStr {
         self.symbols.text(name)
     }
@@ -73,13 +54,63 @@ impl Interpreter {
         Attrs::new(&self.heap, entries).into()
     }
 
+    /// Returns an empty builder, reusing the buffers of an earlier one if possible.
+    #[inline]
+    pub(crate) fn string_builder(&self) -> StringBuilder {
+        self.spare_builders.borrow_mut().pop().unwrap_or_default()
+    }
+
+    /// Creates the string that a builder holds, and keeps the builder for reuse.
+    pub(crate) fn finish_string(&self, mut text: StringBuilder) -> Result<NixString> {
+        text.check_room(0)?;
+        let mut string = NixString::new(&self.heap, &text.bytes);
+        if !text.context.is_empty() {
+            string =
+                string.with_context(&self.heap, StringContext::new(&self.heap, &mut text.context));
+        }
+        if text.bytes.capacity() <= MAX_SPARE_CAPACITY {
+            text.bytes.clear();
+            text.context.clear();
+            self.spare_builders.borrow_mut().push(text);
+        }
+        Ok(string)
+    }
+
+    /// Creates a path value from the text that a builder holds.
+    pub(crate) fn finish_path(&self, text: StringBuilder) -> Result<RawValue> {
+        if !text.context.is_empty() {
+            bail!("a string that refers to a store path cannot be appended to a path");
+        }
+        Ok(RawValue::path(&self.heap, &path::normalize(&text.bytes)))
+    }
+
+    /// Creates a string whose context has one element.
+    pub(crate) fn string_with_dependency(
+        &self,
+        text: &str,
+        dependency: ContextElement,
+    ) -> NixString {
+        let context = StringContext::from_sorted(&self.heap, &[self.contexts.intern(dependency)]);
+        NixString::new(&self.heap, text.as_bytes()).with_context(&self.heap, Some(context))
+    }
+
+    /// Allocates a buffer for a list whose length the Nix program chose, and fails if that length
+    /// is too large.
+    #[inline]
+    pub(crate) fn list_buffer(&self, length: usize) -> Result<HeapBuffer<'_, RawValue>> {
+        if length > MAX_LIST_LENGTH {
+            bail!("cannot make a list of {length} elements: the limit is {MAX_LIST_LENGTH}");
+        }
+        Ok(HeapBuffer::with_capacity(&self.heap, length))
+    }
+
     /// Returns `{ file, line, column }` for a position, as `__curPos` does, or null if the position
     /// is not in a file.
     pub(crate) fn position_value(&self, pos: Pos) -> RawValue {
         let Some(location) = self.sources.locate(pos) else { return RawValue::NULL };
         let Some(file) = &location.path else { return RawValue::NULL };
         self.new_set(&[
-            Attr::new(Symbol::FILE, self.new_string(crate::path::to_bytes(file))),
+            Attr::new(Symbol::FILE, self.new_string(path::to_bytes(file))),
             Attr::new(Symbol::LINE, RawValue::from_usize(location.line)),
             Attr::new(Symbol::COLUMN, RawValue::from_usize(location.column)),
         ])

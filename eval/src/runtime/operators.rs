@@ -1,12 +1,10 @@
 //! The slow paths of the arithmetic operators, `+` on strings and paths, and list concatenation.
-//! Compiled code handles small integers itself, and calls these methods for everything else.
+//! Compiled code handles small integers itself, and calls these functions for everything else.
 
-use super::Coercion;
+use super::{Coercion, coerce};
 use crate::Interpreter;
 use crate::error::{Result, bail};
-use crate::value::{
-    HeapBuffer, List, MAX_LIST_LENGTH, MAX_STRING_LENGTH, NixString, RawValue, ValueView,
-};
+use crate::value::{List, MAX_STRING_LENGTH, NixString, RawValue, ValueView};
 
 /// One of the operators `+`, `-`, `*` and `/`.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,92 +41,80 @@ impl Arithmetic {
     }
 }
 
-impl Interpreter {
-    /// Applies `+`, `-`, `*` or `/` to evaluated values. `+` also concatenates strings and paths.
-    #[inline(never)]
-    pub(crate) fn infix_arithmetic(
-        &self,
-        operator: Arithmetic,
-        left: RawValue,
-        right: RawValue,
-    ) -> Result<RawValue> {
-        if operator != Arithmetic::Add {
-            return self.arithmetic(operator, left, right);
-        }
-        // Two strings need no builder unless their contexts must be merged.
-        if let (Some(a), Some(b)) = (left.as_str(), right.as_str())
-            && (a.context().is_none() || b.context().is_none())
-            && a.bytes().len() + b.bytes().len() <= MAX_STRING_LENGTH
-        {
-            let joined = NixString::joined(&self.heap, &[a.bytes(), b.bytes()]);
-            return Ok(joined.with_context(&self.heap, a.context().or(b.context())).into());
-        }
-        self.add(left, right)
+/// Applies `+`, `-`, `*` or `/` to evaluated values. `+` also concatenates strings and paths.
+#[inline(never)]
+pub(crate) fn infix_arithmetic(
+    interp: &Interpreter,
+    operator: Arithmetic,
+    left: RawValue,
+    right: RawValue,
+) -> Result<RawValue> {
+    if operator != Arithmetic::Add {
+        return arithmetic(interp, operator, left, right);
     }
+    // Two strings need no builder unless their contexts must be merged.
+    if let (Some(a), Some(b)) = (left.as_str(), right.as_str())
+        && (a.context().is_none() || b.context().is_none())
+        && a.bytes().len() + b.bytes().len() <= MAX_STRING_LENGTH
+    {
+        let joined = NixString::joined(&interp.heap, &[a.bytes(), b.bytes()]);
+        return Ok(joined.with_context(&interp.heap, a.context().or(b.context())).into());
+    }
+    add(interp, left, right)
+}
 
-    /// Implements `+` in general. The type of the left operand decides the type of the result.
-    #[inline(never)]
-    fn add(&self, left: RawValue, right: RawValue) -> Result<RawValue> {
-        let is_number =
-            |value: RawValue| matches!(value.view(), ValueView::Int(_) | ValueView::Float(_));
-        if is_number(left) {
-            if !is_number(right) {
-                bail!("cannot add {} to {}", right.type_description(), left.type_description());
-            }
-            return self.arithmetic(Arithmetic::Add, left, right);
+/// Implements `+` in general. The type of the left operand decides the type of the result.
+#[inline(never)]
+fn add(interp: &Interpreter, left: RawValue, right: RawValue) -> Result<RawValue> {
+    let is_number =
+        |value: RawValue| matches!(value.view(), ValueView::Int(_) | ValueView::Float(_));
+    if is_number(left) {
+        if !is_number(right) {
+            bail!("cannot add {} to {}", right.type_description(), left.type_description());
         }
-        let coercion =
-            if left.as_str().is_some() { Coercion::INTERPOLATE } else { Coercion::KEEP_PATHS };
-        let mut text = self.string_builder();
-        self.coerce_into(&mut text, left, coercion)?;
-        self.coerce_into(&mut text, right, coercion)?;
-        match left.view() {
-            ValueView::Path(_) => self.finish_path(text),
-            _ => self.finish_string(text).map(RawValue::from),
-        }
+        return arithmetic(interp, Arithmetic::Add, left, right);
     }
+    let coercion =
+        if left.as_str().is_some() { Coercion::INTERPOLATE } else { Coercion::KEEP_PATHS };
+    let mut text = interp.string_builder();
+    coerce::append(interp, &mut text, left, coercion)?;
+    coerce::append(interp, &mut text, right, coercion)?;
+    match left.view() {
+        ValueView::Path(_) => interp.finish_path(text),
+        _ => interp.finish_string(text).map(RawValue::from),
+    }
+}
 
-    /// Applies an operator to evaluated values, which must be numbers.
-    pub(crate) fn arithmetic(
-        &self,
-        operator: Arithmetic,
-        left: RawValue,
-        right: RawValue,
-    ) -> Result<RawValue> {
-        let a = self.force_number(left)?;
-        let b = self.force_number(right)?;
-        if operator == Arithmetic::Divide && b == 0.0 {
-            bail!("division by zero");
-        }
-        let (ValueView::Int(a), ValueView::Int(b)) = (left.view(), right.view()) else {
-            return Ok(RawValue::float(&self.heap, operator.on_floats(a, b)));
-        };
-        match operator.on_integers(a, b) {
-            Some(result) => Ok(RawValue::int(&self.heap, result)),
-            None => bail!("integer overflow in {a} {} {b}", operator.operator_character()),
-        }
+/// Applies an operator to evaluated values, which must be numbers.
+pub(crate) fn arithmetic(
+    interp: &Interpreter,
+    operator: Arithmetic,
+    left: RawValue,
+    right: RawValue,
+) -> Result<RawValue> {
+    let a = interp.force_number(left)?;
+    let b = interp.force_number(right)?;
+    if operator == Arithmetic::Divide && b == 0.0 {
+        bail!("division by zero");
     }
+    let (ValueView::Int(a), ValueView::Int(b)) = (left.view(), right.view()) else {
+        return Ok(RawValue::float(&interp.heap, operator.on_floats(a, b)));
+    };
+    match operator.on_integers(a, b) {
+        Some(result) => Ok(RawValue::int(&interp.heap, result)),
+        None => bail!("integer overflow in {a} {} {b}", operator.operator_character()),
+    }
+}
 
-    /// Concatenates lists. If all items are in one of them, that list is returned without a copy.
-    pub(crate) fn concatenate(&self, lists: &[List]) -> Result<RawValue> {
-        let length: usize = lists.iter().map(|list| list.items().len()).sum();
-        if let Some(&only) = lists.iter().find(|list| list.items().len() == length) {
-            return Ok(only.into());
-        }
-        let mut joined = self.list_buffer(length)?;
-        for list in lists {
-            joined.extend(list.items());
-        }
-        Ok(joined.into_list().into())
+/// Concatenates lists. If all items are in one of them, that list is returned without a copy.
+pub(crate) fn concatenate(interp: &Interpreter, lists: &[List]) -> Result<RawValue> {
+    let length: usize = lists.iter().map(|list| list.items().len()).sum();
+    if let Some(&only) = lists.iter().find(|list| list.items().len() == length) {
+        return Ok(only.into());
     }
-
-    /// Allocates a buffer for a list whose length the Nix program chose, and fails if that length
-    /// is too large.
-    #[inline]
-    pub(crate) fn list_buffer(&self, length: usize) -> Result<HeapBuffer<'_, RawValue>> {
-        if length > MAX_LIST_LENGTH {
-            bail!("cannot make a list of {length} elements: the limit is {MAX_LIST_LENGTH}");
-        }
-        Ok(HeapBuffer::with_capacity(&self.heap, length))
+    let mut joined = interp.list_buffer(length)?;
+    for list in lists {
+        joined.extend(list.items());
     }
+    Ok(joined.into_list().into())
 }

@@ -10,6 +10,7 @@ use super::lexer::{Token, is_path_byte};
 use super::parser::NixParser;
 use crate::error::{Error, Result};
 use crate::path;
+use crate::runtime::files;
 use crate::symbol::Symbol;
 use crate::value::{NixString, RawValue};
 
@@ -194,9 +195,10 @@ impl<'a> NixParser<'a> {
         let mut offset = segment_end(start + 1);
         let written = &text[start..offset];
         let mut first = match written.strip_prefix(b"~/") {
-            Some(rest) => {
-                path::resolve(&self.interp.home_directory().map_err(|error| error.at(pos))?, rest)
-            }
+            Some(rest) => path::resolve(
+                &files::home_directory(self.interp).map_err(|error| error.at(pos))?,
+                rest,
+            ),
             None => path::resolve(self.base, written),
         };
         if written.ends_with(b"/") && first != b"/" {
