@@ -1,6 +1,6 @@
 //! The *exporter*: a read-only file system that serves store objects to the host and to guests.
 //!
-//! An [`Exporter`] creates [`FileSystemView`]s, each of which shows a set of objects. [`Mount`]
+//! An [`Exporter`] creates [`FileSystemView`]s, each of which shows a set of objects. [`FuseMount`]
 //! serves a view to the host's kernel through `/dev/fuse`, and [`VirtioFs`] serves one to a guest
 //! through virtio-fs. This crate does not start QEMU, and knows nothing about tests.
 //! docs/concepts/exporter.md describes the behaviour.
@@ -18,7 +18,7 @@ mod view;
 mod virtio;
 
 pub use exporter::Exporter;
-pub use mount::{Mount, check_fuse};
+pub use mount::{FuseMount, check_fuse};
 pub use view::FileSystemView;
 pub use virtio::VirtioFs;
 #[cfg(feature = "fuzzing")]

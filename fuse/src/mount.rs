@@ -29,7 +29,7 @@ const THREADS: usize = 4;
 ///
 /// Dropping this value unmounts it. Files that are still open stay readable while this process
 /// lives.
-pub struct Mount {
+pub struct FuseMount {
     directory: PathBuf,
     /// The mount's device number, which tells it apart from a later mount on the same directory.
     device: u64,
@@ -37,7 +37,7 @@ pub struct Mount {
     _cleanup_process: CleanupProcess,
 }
 
-impl Mount {
+impl FuseMount {
     /// Mounts `view` on `directory`, and serves it on background threads.
     pub fn new(view: FileSystemView, directory: &Path) -> Result<Self> {
         let directory = check_mount_point(directory, view.store_directory())?;
@@ -72,7 +72,7 @@ impl Mount {
     }
 }
 
-impl Drop for Mount {
+impl Drop for FuseMount {
     fn drop(&mut self) {
         // Unmounting works by path, so without this check it could remove somebody else's mount.
         if self.is_mounted() {

@@ -32,12 +32,12 @@ use crate::FileSystemView;
 /// Dropping the server stops its threads, unmaps the guest's memory and removes the socket, whether
 /// or not QEMU has connected or is still running.
 pub struct VirtioFs {
-    shared: Arc<ServerState>,
+    shared: Arc<VirtioFsState>,
     thread: Option<JoinHandle<()>>,
 }
 
 /// The state that a [`VirtioFs`] shares with its thread.
-struct ServerState {
+struct VirtioFsState {
     view: Arc<FileSystemView>,
     socket: ListeningSocket,
     connection: Mutex<ConnectionState>,
@@ -56,7 +56,7 @@ impl VirtioFs {
         let view = Arc::new(view);
         let socket = ListeningSocket::listen(socket)?;
         let daemon = DeviceDaemon::new(view.clone())?;
-        let shared = Arc::new(ServerState {
+        let shared = Arc::new(VirtioFsState {
             view,
             socket,
             connection: Mutex::new(ConnectionState::Listening),
@@ -89,7 +89,7 @@ impl Drop for VirtioFs {
     }
 }
 
-impl ServerState {
+impl VirtioFsState {
     fn run(&self, daemon: DeviceDaemon) {
         if let Err(error) = self.serve_connection(daemon) {
             self.view.record_error(error);

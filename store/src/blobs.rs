@@ -28,15 +28,15 @@ pub(crate) struct BlobStore {
 
 /// Identifies a blob.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Blob {
+pub(crate) struct StoreBlob {
     pub digest: Digest,
     pub executable: bool,
     pub size: u64,
 }
 
 /// A file of a staged object from which a blob can be created.
-pub(crate) struct BlobSource {
-    blob: Blob,
+pub(crate) struct SealedBlobFile {
+    blob: StoreBlob,
     /// The position of the file in the object's tree.
     position: u32,
     /// Whether the store has a modified blob of this name, which must be replaced.
@@ -58,14 +58,14 @@ impl BlobStore {
         &self.directory
     }
 
-    pub(crate) fn path(&self, blob: &Blob) -> PathBuf {
+    pub(crate) fn path(&self, blob: &StoreBlob) -> PathBuf {
         self.directory.join(file_name(&blob.digest, blob.executable))
     }
 
     /// Tries to create `path` as a hard link to a blob. Returns false if the blob is missing or
     /// damaged, or has too many links. The blob is hashed first, so that a corrupted blob never
     /// takes the place of a good file.
-    pub(crate) fn try_link(&self, blob: &Blob, path: &Path) -> bool {
+    pub(crate) fn try_link(&self, blob: &StoreBlob, path: &Path) -> bool {
         let blob_path = self.path(blob);
         blob_path.symlink_metadata().is_ok_and(|metadata| blob.matches_metadata(&metadata))
             && blob.matches_file(&blob_path)
@@ -78,10 +78,10 @@ impl BlobStore {
         &self,
         tree: &Tree,
         top: &Path,
-        fallback: impl Fn(&Blob) -> PathBuf + Sync,
+        fallback: impl Fn(&StoreBlob) -> PathBuf + Sync,
     ) -> Result<()> {
         tree.create(top, |position, path, _, _| {
-            let Some(blob) = Blob::of(&tree.entry(position).kind) else {
+            let Some(blob) = StoreBlob::of(&tree.entry(position).kind) else {
                 return fs::write(path, "").path_context("create", path);
             };
             if !self.try_link(&blob, path) && fs::hard_link(fallback(&blob), path).is_err() {
@@ -100,9 +100,9 @@ impl BlobStore {
         &self,
         contents: &HashedFiles,
         process_directory: &ProcessDirectory,
-    ) -> Result<Vec<BlobSource>> {
+    ) -> Result<Vec<SealedBlobFile>> {
         let HashedFiles { location, tree, .. } = contents;
-        let blob_sources = Vec::from_iter(Blob::positions_in(tree))
+        let blob_files = Vec::from_iter(StoreBlob::positions_in(tree))
             .into_par_iter()
             .with_min_len(64)
             .map(|(blob, positions)| {
@@ -124,7 +124,7 @@ impl BlobStore {
             }
             files::set_store_time(&path)
         })?;
-        Ok(blob_sources)
+        Ok(blob_files)
     }
 
     /// Creates a blob from a sealed file, unless the blob exists. Call this even for a blob that
@@ -132,7 +132,7 @@ impl BlobStore {
     pub(crate) fn add(
         &self,
         contents: &HashedFiles,
-        source: &BlobSource,
+        source: &SealedBlobFile,
         process_directory: &ProcessDirectory,
     ) -> Result<()> {
         let file = contents.tree.locate(&contents.location, source.position)?;
@@ -155,7 +155,7 @@ impl BlobStore {
     /// Creates or replaces a blob with a durable copy of `file`.
     pub(crate) fn add_copy(
         &self,
-        blob: &Blob,
+        blob: &StoreBlob,
         file: &Path,
         process_directory: &ProcessDirectory,
     ) -> Result<()> {
@@ -172,10 +172,10 @@ impl BlobStore {
     fn deduplicate(
         &self,
         contents: &HashedFiles,
-        blob: Blob,
+        blob: StoreBlob,
         positions: &[u32],
         process_directory: &ProcessDirectory,
-    ) -> Result<BlobSource> {
+    ) -> Result<SealedBlobFile> {
         let first_file = contents.tree.locate(&contents.location, positions[0])?;
         let blob_path = self.path(&blob);
         let mut target = None;
@@ -214,11 +214,11 @@ impl BlobStore {
             files::set_store_time(&path)?;
             target = Some(LinkTarget { path, inode });
         }
-        Ok(BlobSource { blob, position: positions[positions.len() - 1], replaces_damaged_blob })
+        Ok(SealedBlobFile { blob, position: positions[positions.len() - 1], replaces_damaged_blob })
     }
 }
 
-impl Blob {
+impl StoreBlob {
     /// Returns the blob of a tree entry, or `None` unless the entry is a file that is not empty.
     pub(crate) fn of(kind: &EntryKind) -> Option<Self> {
         match *kind {

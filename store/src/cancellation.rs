@@ -15,10 +15,10 @@ use crate::{Error, ErrorKind, Result};
 /// [`sleep`](Self::sleep). Work that blocks on anything else, such as a channel or a process,
 /// registers a callback with [`on_cancel`](Self::on_cancel) that ends its wait.
 #[derive(Clone, Default)]
-pub struct CancellationToken(Arc<Shared>);
+pub struct CancellationToken(Arc<TokenState>);
 
 #[derive(Default)]
-struct Shared {
+struct TokenState {
     is_cancelled: AtomicBool,
     callbacks: Mutex<Callbacks>,
     /// Wakes the threads in `sleep`. It is used with the mutex `callbacks`.

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Sender};
 
 use parking_lot::Mutex;
 
-use crate::blobs::BlobSource;
+use crate::blobs::SealedBlobFile;
 use crate::record::StagedObject;
 use crate::{Context, Result};
 
@@ -14,7 +14,7 @@ use crate::{Context, Result};
 pub(crate) struct SealedObject {
     pub object: StagedObject,
     /// The files of the object from which missing blobs are created.
-    pub blob_sources: Vec<BlobSource>,
+    pub blob_files: Vec<SealedBlobFile>,
     /// The temporary file that contains the object's record.
     pub record_file: PathBuf,
 }

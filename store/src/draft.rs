@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread;
 
-use crate::blobs::Blob;
+use crate::blobs::StoreBlob;
 use crate::source::modified_while_reading_error;
 use crate::{Context, Digest, EntryKind, FileListing, HashedFiles, Result, Store, Tree, files};
 
@@ -62,7 +62,7 @@ impl<'a> Draft<'a> {
             let mut batch = Vec::new();
             let mut batch_bytes = 0;
             let mut on_file = |position, kind: &EntryKind, bytes: Vec<u8>| {
-                if Blob::of(kind).is_some_and(|blob| !blobs.path(&blob).exists()) {
+                if StoreBlob::of(kind).is_some_and(|blob| !blobs.path(&blob).exists()) {
                     batch_bytes += bytes.len() + BYTES_PER_FILE;
                     batch.push(NewFile { position, bytes });
                 }
@@ -90,7 +90,7 @@ impl<'a> Draft<'a> {
             if self.written_files.contains(&position) {
                 return Ok(());
             }
-            match Blob::of(&tree.entry(position).kind) {
+            match StoreBlob::of(&tree.entry(position).kind) {
                 Some(blob) if self.store.blobs.try_link(&blob, path) => Ok(()),
                 Some(_) => copy_verified(&tree.locate(&source.location, position)?, path, digest),
                 None => File::create_new(path).map(drop).path_context("create", path),

@@ -30,7 +30,7 @@ pub(crate) const CACHE_ENTRIES: &str = "cache/notes";
 /// Root file systems whose layers have been merged into one directory, for sandboxes.
 pub(crate) const ROOTFS_COPIES: &str = "cache/roots";
 /// Like [`ROOTFS_COPIES`], with the files owned by another user.
-pub(crate) const SHIFTED_ROOTFS_COPIES: &str = "cache/shifted-roots";
+pub(crate) const OTHER_OWNER_ROOTFS_COPIES: &str = "cache/shifted-roots";
 /// For each source that contains files which Git ignores, the list of those files.
 pub(crate) const IGNORED: &str = "ignored";
 /// A symlink to each `result` link that is a GC root.

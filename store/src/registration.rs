@@ -58,11 +58,11 @@ fn check_references(store: &Store, objects: &[StagedObject]) -> Result<()> {
 
 /// Makes an object read-only, and writes its record to a temporary file.
 fn seal(store: &Store, object: StagedObject) -> Result<SealedObject> {
-    let blob_sources = store.blobs.seal(&object.contents, store.process_directory())?;
+    let blob_files = store.blobs.seal(&object.contents, store.process_directory())?;
     let record_file = store.process_directory().temporary_path();
     let bytes = record::encode(&object.info, &object.contents.tree);
     fs::write(&record_file, bytes).path_context("write", &record_file)?;
-    Ok(SealedObject { object, blob_sources, record_file })
+    Ok(SealedObject { object, blob_files, record_file })
 }
 
 /// Syncs the files and the temporary records of `objects`.
@@ -94,8 +94,8 @@ fn commit(store: &Store, objects: &[&SealedObject]) -> Result<()> {
         if !seen.insert(&info.path) || store.is_on_disk(&info.path)? {
             continue;
         }
-        for blob_source in &sealed.blob_sources {
-            store.blobs.add(contents, blob_source, store.process_directory())?;
+        for blob_file in &sealed.blob_files {
+            store.blobs.add(contents, blob_file, store.process_directory())?;
         }
         // An object that was deleted by hand has left its record. After a crash, that record would
         // make the new files count as registered.

@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::path::Path;
 
-use crate::blobs::{Blob, file_mode};
+use crate::blobs::{StoreBlob, file_mode};
 use crate::content_address::{address_matches_path, content_hash, info_matches_contents};
 use crate::record::{self, StagedObject};
 use crate::registration::{discard_rootfs_copies, move_into_store, unregister};
@@ -211,7 +211,7 @@ fn possible_derivers(store: &Store, path: &StorePath, all_paths: &[StorePath]) -
 /// Removes each damaged blob of `tree`, and restores it if the object has an intact copy.
 fn restore_blobs(store: &Store, path: &StorePath, tree: &Tree) -> Result<()> {
     let location = store.real_path(path);
-    for (blob, positions) in Blob::positions_in(tree) {
+    for (blob, positions) in StoreBlob::positions_in(tree) {
         let blob_path = store.blobs.path(&blob);
         if !blob.matches_file(&blob_path) {
             files::remove(&blob_path)?;
@@ -234,7 +234,7 @@ fn reassemble(
     tree: Tree,
     location: &Path,
 ) -> Result<Option<StagedObject>> {
-    if Blob::positions_in(&tree).keys().any(|blob| !store.blobs.path(blob).exists()) {
+    if StoreBlob::positions_in(&tree).keys().any(|blob| !store.blobs.path(blob).exists()) {
         return Ok(None);
     }
     store.blobs.create_tree(&tree, location, |blob| store.blobs.path(blob))?;

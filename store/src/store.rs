@@ -16,7 +16,9 @@ use parking_lot::Mutex;
 use crate::blobs::{self, BlobStore};
 use crate::commit_queue::CommitQueue;
 use crate::flusher::Flusher;
-use crate::layout::{self, CACHE, LOGS, OBJECTS, RECORDS, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES};
+use crate::layout::{
+    self, CACHE, LOGS, OBJECTS, OTHER_OWNER_ROOTFS_COPIES, RECORDS, ROOTFS_COPIES,
+};
 use crate::locks::StoreLocks;
 use crate::path_index::PathIndex;
 use crate::process_directory::ProcessDirectory;
@@ -410,7 +412,7 @@ impl Store {
 
     /// Like [`Self::rootfs_copy_path`], for a copy whose files belong to another user.
     pub fn shifted_rootfs_copy_path(&self, rootfs: &StorePath) -> PathBuf {
-        self.path_in(SHIFTED_ROOTFS_COPIES, rootfs)
+        self.path_in(OTHER_OWNER_ROOTFS_COPIES, rootfs)
     }
 
     /// Returns the location of the log of a derivation's last build.

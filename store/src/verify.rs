@@ -5,7 +5,7 @@ use std::fs;
 
 use rayon::prelude::*;
 
-use crate::blobs::Blob;
+use crate::blobs::StoreBlob;
 use crate::content_address::info_matches_contents;
 use crate::{
     Context, EntryKind, FileListing, HashedFiles, Result, Rootfs, Store, StorePath, Tree,
@@ -147,7 +147,7 @@ impl<'a> Verifier<'a> {
         if let Some(missing) = info.references.iter().find(|other| !store.has_record(other)) {
             return Ok(Some(format!("{missing}, which it needs, is missing")));
         }
-        for (blob, positions) in Blob::positions_in(&tree) {
+        for (blob, positions) in StoreBlob::positions_in(&tree) {
             let file = tree.locate(&contents.location, positions[0])?;
             let blob_path = store.blobs.path(&blob);
             // A blob that is the same inode as the object's file has just been hashed.

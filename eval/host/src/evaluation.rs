@@ -11,8 +11,8 @@ use store_eval::{Evaluator, NixValue};
 use crate::build_failure::{self, is_test_failure};
 use crate::error::{ErrorList, Result};
 use crate::expression::{EvalMode, Expression};
-use crate::host::EvalHost;
-use crate::package_names::PackageNames;
+use crate::host::StoreHost;
+use crate::package_names::GraphPackageNames;
 use crate::services::HostServices;
 use crate::suggestions::similar_names_hint;
 use crate::{primitives, script_lines};
@@ -22,7 +22,7 @@ use crate::{primitives, script_lines};
 /// The methods that find derivations and specs in those values are in the module `targets`.
 pub struct Evaluation {
     pub evaluator: Evaluator,
-    host: Rc<EvalHost>,
+    host: Rc<StoreHost>,
     /// One value for each attribute path of the expression, or else the whole value.
     pub values: Vec<NixValue>,
 }
@@ -46,7 +46,7 @@ impl Evaluation {
         services: Rc<dyn HostServices>,
         mode: EvalMode,
     ) -> Result<Self> {
-        let host = Rc::new(EvalHost::new(services, mode.read_only));
+        let host = Rc::new(StoreHost::new(services, mode.read_only));
         let mut evaluator = Evaluator::new(host.clone(), expression.evaluator_options(mode)?);
         primitives::register(&mut evaluator, &host);
         Ok(Self { evaluator, host, values: Vec::new() })
@@ -151,7 +151,7 @@ pub fn check_variant_names(evaluations: &[(&Evaluation, Vec<StorePath>)]) -> Res
         return Ok(());
     };
 
-    let mut names = PackageNames::default();
+    let mut names = GraphPackageNames::default();
     for (evaluation, targets) in evaluations {
         names.add_graph(&evaluation.host, targets.clone())?;
     }

@@ -30,7 +30,7 @@ use crate::services::{HostServices, HostSettings};
 use crate::variants::RequestedNames;
 
 /// The state that one evaluation keeps outside the evaluator.
-pub(crate) struct EvalHost {
+pub(crate) struct StoreHost {
     pub services: Rc<dyn HostServices>,
     pub settings: HostSettings,
     pub requested_names: RefCell<RequestedNames>,
@@ -57,7 +57,7 @@ enum FileLocation {
     Disk(PathBuf),
 }
 
-impl EvalHost {
+impl StoreHost {
     pub(crate) fn new(services: Rc<dyn HostServices>, read_only: bool) -> Self {
         Self {
             settings: services.host_settings(),
@@ -265,7 +265,7 @@ impl EvalHost {
     }
 }
 
-impl store_eval::EvalHost for EvalHost {
+impl store_eval::EvalHost for StoreHost {
     fn file_type(&self, path: &Path) -> HostResult<Option<FileType>> {
         let real_path = match self.locate(path)? {
             FileLocation::Library(entry) => return Ok(entry.map(library_file_type)),

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use store_core::{Result, StorePath};
 
-use crate::host::EvalHost;
+use crate::host::StoreHost;
 use crate::variants::derivation_attribute;
 
 /// Packages that the Nix library builds for its own use, and that the user cannot name.
@@ -13,16 +13,20 @@ const INTERNAL_PACKAGES: [&str; 4] =
     ["asan-runtime", "environment", "kernel-modules", "ubsan-runtime"];
 
 #[derive(Default)]
-pub(crate) struct PackageNames {
+pub(crate) struct GraphPackageNames {
     /// The packages that are defined with `mkDerivation`.
     pub own: BTreeSet<String>,
     /// The Debian packages that Nix code names. Their dependencies are not included.
     pub debian: BTreeSet<String>,
 }
 
-impl PackageNames {
+impl GraphPackageNames {
     /// Adds the packages among `derivations` and among everything that they are built from.
-    pub(crate) fn add_graph(&mut self, host: &EvalHost, derivations: Vec<StorePath>) -> Result<()> {
+    pub(crate) fn add_graph(
+        &mut self,
+        host: &StoreHost,
+        derivations: Vec<StorePath>,
+    ) -> Result<()> {
         let mut pending = derivations;
         let mut seen = HashSet::new();
         while let Some(path) = pending.pop() {

@@ -16,12 +16,12 @@ use std::rc::Rc;
 use store_eval::{Error, Evaluator, NixValue, ValueKind};
 
 use crate::git_ignore::GitIgnoreFilter;
-use crate::host::EvalHost;
+use crate::host::StoreHost;
 use crate::services::HostSettings;
 use crate::suggestions::did_you_mean;
 
 /// Defines all primitives in `evaluator`.
-pub(crate) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
+pub(crate) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
     debian::register(evaluator, host);
     register_test_settings(evaluator, &host.settings);
     register_git_filter(evaluator);

@@ -23,7 +23,7 @@ use crate::runtime::{Coercion, coerce, imports};
 use crate::source::{Pos, SourceLocation};
 use crate::stack::Interrupter;
 use crate::value::Strictness::Strict;
-use crate::value::{Attr, Attrs, Builtin, HeapBuffer, MAX_ARITY, RawValue};
+use crate::value::{Attr, Attrs, HeapBuffer, MAX_ARITY, NixBuiltin, RawValue};
 use crate::{Interpreter, builtins, report};
 
 /// The settings of an [`Evaluator`].
@@ -64,8 +64,8 @@ pub(crate) type Extension = Box<dyn Fn(&Evaluator, &[NixValue]) -> Result<NixVal
 
 /// The builtin behind [`Evaluator::delay_text`]. Its arguments are the source text, the base
 /// directory and a set of variables.
-static EVALUATE_TEXT: Builtin =
-    Builtin::new("import", &[Strict, Strict, Strict], |interp, args| {
+static EVALUATE_TEXT: NixBuiltin =
+    NixBuiltin::new("import", &[Strict, Strict, Strict], |interp, args| {
         let text = interp.force_string(args[0])?.bytes().to_vec();
         let source =
             interp.sources.add(text, None, "«string»".into(), false).map_err(Error::new)?;
@@ -92,7 +92,8 @@ impl Evaluator {
     ) {
         assert!((1..=MAX_ARITY).contains(&arity), "'{name}' cannot take {arity} arguments");
         let interp = &mut self.0;
-        let builtin = interp.arena.alloc(Builtin::extension(name, arity, interp.extensions.len()));
+        let builtin =
+            interp.arena.alloc(NixBuiltin::extension(name, arity, interp.extensions.len()));
         interp.extensions.push(Box::new(function));
         interp.library_globals.insert(interp.intern(name), builtin.into());
     }

@@ -14,21 +14,21 @@ use crate::error::{Error, Result, bail};
 use crate::runtime::{Coercion, ContextElement, coerce};
 use crate::symbol::Symbol;
 use crate::value::Strictness::Strict;
-use crate::value::{Attr, Attrs, Builtin, HeapBuffer, NixString, RawValue, StringContext};
+use crate::value::{Attr, Attrs, HeapBuffer, NixBuiltin, NixString, RawValue, StringContext};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("hasContext", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("hasContext", &[Strict], |interp, args| {
         Ok(interp.force_string(args[0])?.context().is_some().into())
     }),
-    Builtin::new("getContext", &[Strict], get_context),
-    Builtin::new("appendContext", &[Strict, Strict], append_context),
-    Builtin::new("unsafeDiscardStringContext", &[Strict], |interp, args| {
+    NixBuiltin::new("getContext", &[Strict], get_context),
+    NixBuiltin::new("appendContext", &[Strict, Strict], append_context),
+    NixBuiltin::new("unsafeDiscardStringContext", &[Strict], |interp, args| {
         Ok(coerce::to_string(interp, args[0], Coercion::INTERPOLATE)?.without_context().into())
     }),
-    Builtin::new("unsafeDiscardOutputDependency", &[Strict], discard_output_dependency),
-    Builtin::new("addDrvOutputDependencies", &[Strict], add_output_dependencies),
+    NixBuiltin::new("unsafeDiscardOutputDependency", &[Strict], discard_output_dependency),
+    NixBuiltin::new("addDrvOutputDependencies", &[Strict], add_output_dependencies),
 ];
 
 /// Returns the string with exactly these elements as its context.

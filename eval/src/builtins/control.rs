@@ -9,42 +9,42 @@ use crate::runtime::{Coercion, coerce};
 use crate::source::Pos;
 use crate::symbol::Symbol;
 use crate::value::Strictness::{Lazy, Strict};
-use crate::value::{Attr, Builtin, RawValue, ValueView};
+use crate::value::{Attr, NixBuiltin, RawValue, ValueView};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("typeOf", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("typeOf", &[Strict], |interp, args| {
         Ok(interp.symbols.string(type_of(args[0])).into())
     }),
-    Builtin::new("isAttrs", &[Strict], |_, args| Ok(args[0].as_attrs().is_some().into())),
-    Builtin::new("isBool", &[Strict], |_, args| {
+    NixBuiltin::new("isAttrs", &[Strict], |_, args| Ok(args[0].as_attrs().is_some().into())),
+    NixBuiltin::new("isBool", &[Strict], |_, args| {
         Ok(matches!(args[0], RawValue::TRUE | RawValue::FALSE).into())
     }),
-    Builtin::new("isFloat", &[Strict], |_, args| Ok((type_of(args[0]) == Symbol::FLOAT).into())),
-    Builtin::new("isFunction", &[Strict], |_, args| Ok(args[0].is_function().into())),
-    Builtin::new("isInt", &[Strict], |_, args| Ok((type_of(args[0]) == Symbol::INT).into())),
-    Builtin::new("isList", &[Strict], |_, args| Ok(args[0].as_list().is_some().into())),
-    Builtin::new("isNull", &[Strict], |_, args| Ok((args[0] == RawValue::NULL).into())),
-    Builtin::new("isPath", &[Strict], |_, args| Ok((type_of(args[0]) == Symbol::PATH).into())),
-    Builtin::new("isString", &[Strict], |_, args| Ok(args[0].as_str().is_some().into())),
-    Builtin::new("throw", &[Strict], |interp, args| {
+    NixBuiltin::new("isFloat", &[Strict], |_, args| Ok((type_of(args[0]) == Symbol::FLOAT).into())),
+    NixBuiltin::new("isFunction", &[Strict], |_, args| Ok(args[0].is_function().into())),
+    NixBuiltin::new("isInt", &[Strict], |_, args| Ok((type_of(args[0]) == Symbol::INT).into())),
+    NixBuiltin::new("isList", &[Strict], |_, args| Ok(args[0].as_list().is_some().into())),
+    NixBuiltin::new("isNull", &[Strict], |_, args| Ok((args[0] == RawValue::NULL).into())),
+    NixBuiltin::new("isPath", &[Strict], |_, args| Ok((type_of(args[0]) == Symbol::PATH).into())),
+    NixBuiltin::new("isString", &[Strict], |_, args| Ok(args[0].as_str().is_some().into())),
+    NixBuiltin::new("throw", &[Strict], |interp, args| {
         Err(Error::from_outside_text(&coerce_message(interp, args[0])?).catchable())
     }),
-    Builtin::new("abort", &[Strict], |interp, args| {
+    NixBuiltin::new("abort", &[Strict], |interp, args| {
         Err(Error::new(format!("evaluation aborted: {}", coerce_message(interp, args[0])?)))
     }),
-    Builtin::new("addErrorContext", &[Lazy, Lazy], add_error_context),
-    Builtin::new("tryEval", &[Lazy], try_eval),
-    Builtin::new("seq", &[Strict, Strict], |_, args| Ok(args[1])),
-    Builtin::new("deepSeq", &[Strict, Lazy], |interp, args| {
+    NixBuiltin::new("addErrorContext", &[Lazy, Lazy], add_error_context),
+    NixBuiltin::new("tryEval", &[Lazy], try_eval),
+    NixBuiltin::new("seq", &[Strict, Strict], |_, args| Ok(args[1])),
+    NixBuiltin::new("deepSeq", &[Strict, Lazy], |interp, args| {
         interp.force_deeply(args[0])?;
         interp.force(args[1])
     }),
-    Builtin::new("break", &[Strict], |_, args| Ok(args[0])),
-    Builtin::new("trace", &[Strict, Lazy], trace),
-    Builtin::new("traceVerbose", &[Lazy, Strict], |_, args| Ok(args[1])),
-    Builtin::new("warn", &[Strict, Lazy], warn),
+    NixBuiltin::new("break", &[Strict], |_, args| Ok(args[0])),
+    NixBuiltin::new("trace", &[Strict, Lazy], trace),
+    NixBuiltin::new("traceVerbose", &[Lazy, Strict], |_, args| Ok(args[1])),
+    NixBuiltin::new("warn", &[Strict, Lazy], warn),
 ];
 
 /// Returns the name that `typeOf` gives to the type of an evaluated value.

@@ -14,23 +14,23 @@ use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::symbol::Symbol;
 use crate::value::Strictness::Strict;
-use crate::value::{Attr, Attrs, Builtin, HeapBuffer, List, RawValue, Thunk};
+use crate::value::{Attr, Attrs, HeapBuffer, List, NixBuiltin, RawValue, Thunk};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("derivation", &[Strict], derivation),
-    Builtin::new("derivationStrict", &[Strict], derivation_strict),
-    Builtin::new("placeholder", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("derivation", &[Strict], derivation),
+    NixBuiltin::new("derivationStrict", &[Strict], derivation_strict),
+    NixBuiltin::new("placeholder", &[Strict], |interp, args| {
         Ok(interp.new_string(own_placeholder(interp.force_utf8(args[0])?)))
     }),
 ];
 
 /// `derivationStrict` under the name `derivation`, so that traces name the builtin that the user
 /// called.
-static INSTANTIATE: Builtin = Builtin::new("derivation", &[Strict], derivation_strict);
+static INSTANTIATE: NixBuiltin = NixBuiltin::new("derivation", &[Strict], derivation_strict);
 /// `getAttr` under the name `derivation`, for the same reason as [`INSTANTIATE`].
-static SELECT_PATH: Builtin = Builtin::new("derivation", &[Strict, Strict], get_attr);
+static SELECT_PATH: NixBuiltin = NixBuiltin::new("derivation", &[Strict, Strict], get_attr);
 
 fn derivation(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let given = interp.force_attrs(args[0])?;

@@ -14,22 +14,22 @@ use crate::path::{self, to_bytes};
 use crate::runtime::{Coercion, coerce, store};
 use crate::symbol::Symbol;
 use crate::value::Strictness::{Lazy, Strict};
-use crate::value::{Attr, Attrs, Builtin, HeapBuffer, RawValue};
+use crate::value::{Attr, Attrs, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("fetchurl", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("fetchurl", &[Strict], |interp, args| {
         fetch_url(interp, args[0], UrlFetcher::File)
     }),
-    Builtin::new("fetchTarball", &[Strict], |interp, args| {
+    NixBuiltin::new("fetchTarball", &[Strict], |interp, args| {
         fetch_url(interp, args[0], UrlFetcher::Tarball)
     }),
-    Builtin::new("fetchGit", &[Strict], fetch_git),
-    Builtin::new("fetchMercurial", &[Lazy], |_, _| {
+    NixBuiltin::new("fetchGit", &[Strict], fetch_git),
+    NixBuiltin::new("fetchMercurial", &[Lazy], |_, _| {
         bail!("Mercurial is left out; use 'fetchGit' or 'fetchTarball'")
     }),
-    Builtin::new("fetchTree", &[Lazy], |_, _| Err(Error::new(NO_FLAKES))),
+    NixBuiltin::new("fetchTree", &[Lazy], |_, _| Err(Error::new(NO_FLAKES))),
 ];
 
 const NO_FLAKES: &str = "flakes are left out; use 'import' with 'fetchGit' or 'fetchTarball'";

@@ -16,32 +16,32 @@ use crate::path::{self, from_bytes};
 use crate::runtime::{Coercion, ContextElement, LastLink, coerce, files, imports, realise, store};
 use crate::symbol::Symbol;
 use crate::value::Strictness::Strict;
-use crate::value::{Attr, Attrs, Builtin, HeapBuffer, RawValue};
+use crate::value::{Attr, Attrs, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("import", &[Strict], |interp, args| import(interp, args[0], None)),
-    Builtin::new("scopedImport", &[Strict, Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("import", &[Strict], |interp, args| import(interp, args[0], None)),
+    NixBuiltin::new("scopedImport", &[Strict, Strict], |interp, args| {
         import(interp, args[1], Some(interp.force_attrs(args[0])?))
     }),
-    Builtin::new("readFile", &[Strict], read_file),
-    Builtin::new("readDir", &[Strict], read_dir),
-    Builtin::new("readFileType", &[Strict], |interp, args| {
+    NixBuiltin::new("readFile", &[Strict], read_file),
+    NixBuiltin::new("readDir", &[Strict], read_dir),
+    NixBuiltin::new("readFileType", &[Strict], |interp, args| {
         let file = realise::to_built_path(interp, args[0])?;
         let resolved = files::resolve_readable(interp, &file, LastLink::Keep)?;
         Ok(store::file_type_name(interp, files::existing_type(interp, &resolved)?))
     }),
-    Builtin::new("pathExists", &[Strict], path_exists),
-    Builtin::new("findFile", &[Strict, Strict], find_file),
-    Builtin::new("getEnv", &[Strict], get_env),
-    Builtin::new("toPath", &[Strict], |interp, args| {
+    NixBuiltin::new("pathExists", &[Strict], path_exists),
+    NixBuiltin::new("findFile", &[Strict, Strict], find_file),
+    NixBuiltin::new("getEnv", &[Strict], get_env),
+    NixBuiltin::new("toPath", &[Strict], |interp, args| {
         coerce::to_path(interp, args[0]).map(RawValue::from)
     }),
-    Builtin::new("storePath", &[Strict], store_path),
-    Builtin::new("toFile", &[Strict, Strict], to_file),
-    Builtin::new("path", &[Strict], add_path),
-    Builtin::new("filterSource", &[Strict, Strict], filter_source),
+    NixBuiltin::new("storePath", &[Strict], store_path),
+    NixBuiltin::new("toFile", &[Strict, Strict], to_file),
+    NixBuiltin::new("path", &[Strict], add_path),
+    NixBuiltin::new("filterSource", &[Strict, Strict], filter_source),
 ];
 
 /// The path of `<nix/fetchurl.nix>`. Nix uses the same path, although no such file exists.

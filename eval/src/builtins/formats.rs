@@ -15,17 +15,17 @@ use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::print::{json, xml};
 use crate::value::Strictness::Strict;
-use crate::value::{Attr, Builtin, HeapBuffer, RawValue};
+use crate::value::{Attr, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("toJSON", &[Strict], to_json),
-    Builtin::new("toXML", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("toJSON", &[Strict], to_json),
+    NixBuiltin::new("toXML", &[Strict], |interp, args| {
         interp.finish_string(xml::render(interp, args[0])?).map(RawValue::from)
     }),
-    Builtin::new("fromJSON", &[Strict], from_json),
-    Builtin::new("fromTOML", &[Strict], from_toml),
+    NixBuiltin::new("fromJSON", &[Strict], from_json),
+    NixBuiltin::new("fromTOML", &[Strict], from_toml),
 ];
 
 /// serde_json rescans the text for each level that an error passes through, so the depth must be

@@ -7,24 +7,24 @@ use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::runtime::{files, realise};
 use crate::value::Strictness::Strict;
-use crate::value::{Builtin, RawValue};
+use crate::value::{NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("hashString", &[Strict, Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("hashString", &[Strict, Strict], |interp, args| {
         Ok(hex_hash(
             interp,
             algorithm(interp.force_utf8(args[0])?)?,
             interp.force_string(args[1])?.bytes(),
         ))
     }),
-    Builtin::new("hashFile", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("hashFile", &[Strict, Strict], |interp, args| {
         let algorithm = algorithm(interp.force_utf8(args[0])?)?;
         let contents = files::read_file(interp, &realise::to_built_path(interp, args[1])?)?;
         Ok(hex_hash(interp, algorithm, &contents))
     }),
-    Builtin::new("convertHash", &[Strict], convert_hash),
+    NixBuiltin::new("convertHash", &[Strict], convert_hash),
 ];
 
 fn hex_hash(interp: &Interpreter, algorithm: HashAlgorithm, bytes: &[u8]) -> RawValue {

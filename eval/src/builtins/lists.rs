@@ -10,33 +10,33 @@ use crate::error::{Result, bail};
 use crate::runtime::{compare, operators};
 use crate::symbol::Symbol;
 use crate::value::Strictness::{Lazy, Strict};
-use crate::value::{Attr, Builtin, HeapBuffer, List, RawValue, ValueView};
+use crate::value::{Attr, HeapBuffer, List, NixBuiltin, RawValue, ValueView};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("length", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("length", &[Strict], |interp, args| {
         Ok(RawValue::from_usize(interp.force_list_items(args[0])?.len()))
     }),
-    Builtin::new("head", &[Strict], head),
-    Builtin::new("tail", &[Strict], tail),
-    Builtin::new("elemAt", &[Strict, Strict], elem_at),
-    Builtin::new("elem", &[Lazy, Strict], elem),
-    Builtin::new("map", &[Lazy, Strict], map),
-    Builtin::new("genList", &[Lazy, Strict], gen_list),
-    Builtin::new("filter", &[Lazy, Strict], filter),
-    Builtin::new("partition", &[Strict, Strict], partition),
-    Builtin::new("all", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("head", &[Strict], head),
+    NixBuiltin::new("tail", &[Strict], tail),
+    NixBuiltin::new("elemAt", &[Strict, Strict], elem_at),
+    NixBuiltin::new("elem", &[Lazy, Strict], elem),
+    NixBuiltin::new("map", &[Lazy, Strict], map),
+    NixBuiltin::new("genList", &[Lazy, Strict], gen_list),
+    NixBuiltin::new("filter", &[Lazy, Strict], filter),
+    NixBuiltin::new("partition", &[Strict, Strict], partition),
+    NixBuiltin::new("all", &[Strict, Strict], |interp, args| {
         Ok((!any_result_is(interp, args, false)?).into())
     }),
-    Builtin::new("any", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("any", &[Strict, Strict], |interp, args| {
         Ok(any_result_is(interp, args, true)?.into())
     }),
-    Builtin::new("foldl'", &[Strict, Lazy, Strict], foldl_strict),
-    Builtin::new("concatLists", &[Strict], |interp, args| concatenate(interp, args[0], Ok)),
-    Builtin::new("concatMap", &[Strict, Strict], concat_map),
-    Builtin::new("sort", &[Lazy, Strict], sort),
-    Builtin::new("genericClosure", &[Strict], generic_closure),
+    NixBuiltin::new("foldl'", &[Strict, Lazy, Strict], foldl_strict),
+    NixBuiltin::new("concatLists", &[Strict], |interp, args| concatenate(interp, args[0], Ok)),
+    NixBuiltin::new("concatMap", &[Strict, Strict], concat_map),
+    NixBuiltin::new("sort", &[Lazy, Strict], sort),
+    NixBuiltin::new("genericClosure", &[Strict], generic_closure),
 ];
 
 fn head(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {

@@ -29,9 +29,9 @@ use std::time::SystemTime;
 use crate::Interpreter;
 use crate::path::to_bytes;
 use crate::symbol::Symbol;
-use crate::value::{Attr, Attrs, Builtin, HeapBuffer, RawValue, Thunk};
+use crate::value::{Attr, Attrs, HeapBuffer, NixBuiltin, RawValue, Thunk};
 
-static TABLES: [&[Builtin]; 13] = [
+static TABLES: [&[NixBuiltin]; 13] = [
     context::BUILTINS,
     control::BUILTINS,
     derivation::BUILTINS,

@@ -4,37 +4,37 @@ use crate::Interpreter;
 use crate::error::Result;
 use crate::runtime::{Arithmetic, compare, operators};
 use crate::value::Strictness::Strict;
-use crate::value::{Builtin, RawValue};
+use crate::value::{NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("add", &[Strict, Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("add", &[Strict, Strict], |interp, args| {
         operators::arithmetic(interp, Arithmetic::Add, args[0], args[1])
     }),
-    Builtin::new("sub", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("sub", &[Strict, Strict], |interp, args| {
         operators::arithmetic(interp, Arithmetic::Subtract, args[0], args[1])
     }),
-    Builtin::new("mul", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("mul", &[Strict, Strict], |interp, args| {
         operators::arithmetic(interp, Arithmetic::Multiply, args[0], args[1])
     }),
-    Builtin::new("div", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("div", &[Strict, Strict], |interp, args| {
         operators::arithmetic(interp, Arithmetic::Divide, args[0], args[1])
     }),
-    Builtin::new("lessThan", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("lessThan", &[Strict, Strict], |interp, args| {
         compare::less_than(interp, args[0], args[1]).map(RawValue::from)
     }),
-    Builtin::new("bitAnd", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("bitAnd", &[Strict, Strict], |interp, args| {
         Ok(RawValue::int(&interp.heap, interp.force_int(args[0])? & interp.force_int(args[1])?))
     }),
-    Builtin::new("bitOr", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("bitOr", &[Strict, Strict], |interp, args| {
         Ok(RawValue::int(&interp.heap, interp.force_int(args[0])? | interp.force_int(args[1])?))
     }),
-    Builtin::new("bitXor", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("bitXor", &[Strict, Strict], |interp, args| {
         Ok(RawValue::int(&interp.heap, interp.force_int(args[0])? ^ interp.force_int(args[1])?))
     }),
-    Builtin::new("ceil", &[Strict], |interp, args| round(interp, args[0], f64::ceil)),
-    Builtin::new("floor", &[Strict], |interp, args| round(interp, args[0], f64::floor)),
+    NixBuiltin::new("ceil", &[Strict], |interp, args| round(interp, args[0], f64::ceil)),
+    NixBuiltin::new("floor", &[Strict], |interp, args| round(interp, args[0], f64::floor)),
 ];
 
 /// Rounds a number to an integer with `direction`, which is `f64::ceil` or `f64::floor`.

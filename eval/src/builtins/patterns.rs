@@ -11,13 +11,13 @@ use crate::Interpreter;
 use crate::error::{Error, Result};
 use crate::regex::{Matcher, Regex};
 use crate::value::Strictness::Strict;
-use crate::value::{Builtin, HeapBuffer, List, RawValue};
+use crate::value::{HeapBuffer, List, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("match", &[Strict, Strict], match_whole),
-    Builtin::new("split", &[Strict, Strict], split),
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("match", &[Strict, Strict], match_whole),
+    NixBuiltin::new("split", &[Strict, Strict], split),
 ];
 
 /// How many compiled regular expressions are cached. A full cache is emptied.

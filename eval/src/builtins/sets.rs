@@ -9,32 +9,32 @@ use crate::Interpreter;
 use crate::error::Result;
 use crate::symbol::Symbol;
 use crate::value::Strictness::{Lazy, Strict};
-use crate::value::{Attr, Builtin, HeapBuffer, RawValue};
+use crate::value::{Attr, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("attrNames", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("attrNames", &[Strict], |interp, args| {
         list_alphabetically(interp, args[0], |attr| interp.symbols.string(attr.name).into())
     }),
-    Builtin::new("attrValues", &[Strict], |interp, args| {
+    NixBuiltin::new("attrValues", &[Strict], |interp, args| {
         list_alphabetically(interp, args[0], |attr| attr.value)
     }),
-    Builtin::new("getAttr", &[Strict, Strict], get_attr),
-    Builtin::new("hasAttr", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("getAttr", &[Strict, Strict], get_attr),
+    NixBuiltin::new("hasAttr", &[Strict, Strict], |interp, args| {
         Ok(find(interp, args)?.is_some().into())
     }),
-    Builtin::new("unsafeGetAttrPos", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("unsafeGetAttrPos", &[Strict, Strict], |interp, args| {
         Ok(find(interp, args)?.map_or(RawValue::NULL, |attr| interp.position_value(attr.pos)))
     }),
-    Builtin::new("removeAttrs", &[Strict, Strict], remove_attrs),
-    Builtin::new("intersectAttrs", &[Strict, Strict], intersect_attrs),
-    Builtin::new("listToAttrs", &[Strict], list_to_attrs),
-    Builtin::new("catAttrs", &[Strict, Strict], cat_attrs),
-    Builtin::new("mapAttrs", &[Lazy, Strict], map_attrs),
-    Builtin::new("zipAttrsWith", &[Strict, Strict], zip_attrs_with),
-    Builtin::new("groupBy", &[Strict, Strict], group_by),
-    Builtin::new("functionArgs", &[Strict], function_args),
+    NixBuiltin::new("removeAttrs", &[Strict, Strict], remove_attrs),
+    NixBuiltin::new("intersectAttrs", &[Strict, Strict], intersect_attrs),
+    NixBuiltin::new("listToAttrs", &[Strict], list_to_attrs),
+    NixBuiltin::new("catAttrs", &[Strict, Strict], cat_attrs),
+    NixBuiltin::new("mapAttrs", &[Lazy, Strict], map_attrs),
+    NixBuiltin::new("zipAttrsWith", &[Strict, Strict], zip_attrs_with),
+    NixBuiltin::new("groupBy", &[Strict, Strict], group_by),
+    NixBuiltin::new("functionArgs", &[Strict], function_args),
 ];
 
 /// Returns a list with `part` of each attribute, in the alphabetical order of the names.

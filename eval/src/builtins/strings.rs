@@ -5,30 +5,30 @@ use crate::error::{Result, bail};
 use crate::path;
 use crate::runtime::{Coercion, coerce};
 use crate::value::Strictness::Strict;
-use crate::value::{Builtin, NixString, RawValue, ValueView};
+use crate::value::{NixBuiltin, NixString, RawValue, ValueView};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("toString", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("toString", &[Strict], |interp, args| {
         coerce::to_string(interp, args[0], Coercion::TO_STRING).map(RawValue::from)
     }),
-    Builtin::new("stringLength", &[Strict], |interp, args| {
+    NixBuiltin::new("stringLength", &[Strict], |interp, args| {
         Ok(RawValue::from_usize(
             coerce::to_string(interp, args[0], Coercion::INTERPOLATE)?.bytes().len(),
         ))
     }),
-    Builtin::new("substring", &[Strict, Strict, Strict], substring),
-    Builtin::new("concatStringsSep", &[Strict, Strict], concat_strings_sep),
-    Builtin::new("replaceStrings", &[Strict, Strict, Strict], replace_strings),
-    Builtin::new("baseNameOf", &[Strict], |interp, args| {
+    NixBuiltin::new("substring", &[Strict, Strict, Strict], substring),
+    NixBuiltin::new("concatStringsSep", &[Strict, Strict], concat_strings_sep),
+    NixBuiltin::new("replaceStrings", &[Strict, Strict, Strict], replace_strings),
+    NixBuiltin::new("baseNameOf", &[Strict], |interp, args| {
         Ok(slice_with_context(
             interp,
             coerce::to_string(interp, args[0], Coercion::KEEP_PATHS)?,
             path::base_name,
         ))
     }),
-    Builtin::new("dirOf", &[Strict], dir_of),
+    NixBuiltin::new("dirOf", &[Strict], dir_of),
 ];
 
 /// Returns the part of a string that `choose` selects, with the string's whole context.

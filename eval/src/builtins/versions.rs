@@ -11,14 +11,14 @@ use crate::Interpreter;
 use crate::error::Result;
 use crate::symbol::Symbol;
 use crate::value::Strictness::Strict;
-use crate::value::{Attr, Builtin, HeapBuffer, RawValue};
+use crate::value::{Attr, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("parseDrvName", &[Strict], parse_drv_name),
-    Builtin::new("splitVersion", &[Strict], split_version),
-    Builtin::new("compareVersions", &[Strict, Strict], compare_versions),
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("parseDrvName", &[Strict], parse_drv_name),
+    NixBuiltin::new("splitVersion", &[Strict], split_version),
+    NixBuiltin::new("compareVersions", &[Strict, Strict], compare_versions),
 ];
 
 /// Splits a name at the first dash that is followed by something other than a letter.

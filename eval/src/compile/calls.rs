@@ -11,9 +11,9 @@ use crate::Interpreter;
 use crate::error::{Error, Result};
 use crate::source::Pos;
 use crate::symbol::Symbol;
-use crate::syntax::ast::{self, Expr, ExprKind, FunctionDefinition};
+use crate::syntax::ast::{self, Expr, ExprKind, LambdaDefinition};
 use crate::value::{
-    Builtin, Closure, CompiledCode, CompiledExpr, Env, Formal, Lambda, Pattern, RawValue,
+    Closure, CompiledCode, CompiledExpr, Env, Formal, Lambda, NixBuiltin, Pattern, RawValue,
 };
 
 /// The most arguments that one compiled call passes, and the most parameters that one compiled
@@ -41,7 +41,7 @@ impl NixCompiler<'_> {
     pub(super) fn function(
         &mut self,
         pos: Pos,
-        function: &FunctionDefinition,
+        function: &LambdaDefinition,
         name: Symbol,
     ) -> Result<CompiledCode> {
         self.interp.stack.check_nesting(pos)?;
@@ -60,7 +60,7 @@ impl NixCompiler<'_> {
     fn plain_lambda(
         &mut self,
         pos: Pos,
-        function: &FunctionDefinition,
+        function: &LambdaDefinition,
         name: Symbol,
     ) -> Result<Lambda> {
         let mut parameters = Vec::from_iter(function.parameter);
@@ -98,7 +98,7 @@ impl NixCompiler<'_> {
     fn pattern_lambda(
         &mut self,
         pos: Pos,
-        function: &FunctionDefinition,
+        function: &LambdaDefinition,
         formals: &[ast::FormalDefinition],
         name: Symbol,
     ) -> Result<Lambda> {
@@ -264,7 +264,7 @@ fn bind_arguments<const N: usize>(
 #[inline(always)]
 fn call_builtin<const N: usize>(
     interp: &Interpreter,
-    builtin: &'static Builtin,
+    builtin: &'static NixBuiltin,
     arguments: &[CompiledExpr; N],
     env: Env,
     pos: &Pos,

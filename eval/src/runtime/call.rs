@@ -11,8 +11,8 @@ use crate::source::Pos;
 use crate::suggest::{did_you_mean, similar_names};
 use crate::symbol::Symbol;
 use crate::value::{
-    Attrs, Builtin, BuiltinBody, Closure, Env, Formal, Lambda, MAX_ARITY, Pattern, RawValue, Thunk,
-    ThunkWork, ValueView,
+    Attrs, BuiltinBody, Closure, Env, Formal, Lambda, MAX_ARITY, NixBuiltin, Pattern, RawValue,
+    Thunk, ThunkWork, ValueView,
 };
 
 impl Interpreter {
@@ -187,7 +187,7 @@ impl Interpreter {
     #[inline(always)]
     fn call_builtin(
         &self,
-        builtin: &'static Builtin,
+        builtin: &'static NixBuiltin,
         earlier: &[RawValue],
         current: &[RawValue],
         pos: Pos,
@@ -214,7 +214,7 @@ impl Interpreter {
     #[inline(always)]
     pub(crate) fn run_builtin(
         &self,
-        builtin: &'static Builtin,
+        builtin: &'static NixBuiltin,
         arguments: &[RawValue],
         pos: &Pos,
     ) -> Result<RawValue> {
@@ -326,6 +326,6 @@ fn infinite_recursion() -> Error {
 
 #[cold]
 #[inline(never)]
-fn add_builtin_frame(error: Error, builtin: &Builtin, pos: Pos) -> Error {
+fn add_builtin_frame(error: Error, builtin: &NixBuiltin, pos: Pos) -> Error {
     error.with_frame(pos, FrameKind::Builtin(builtin.name))
 }

@@ -8,11 +8,11 @@ use crate::compile::evaluate_source;
 use crate::error::{Error, Result};
 use crate::path::{self, from_bytes};
 use crate::value::Strictness::Strict;
-use crate::value::{Attr, Builtin, RawValue};
+use crate::value::{Attr, NixBuiltin, RawValue};
 
 /// The builtin that an import's thunk calls. Using a thunk makes a cyclic import an ordinary
 /// infinite recursion error.
-static EVALUATE_FILE: Builtin = Builtin::new("import", &[Strict], |interp, args| {
+static EVALUATE_FILE: NixBuiltin = NixBuiltin::new("import", &[Strict], |interp, args| {
     evaluate_file(interp, interp.force_string(args[0])?.bytes(), &[])
 });
 

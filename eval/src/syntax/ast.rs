@@ -37,7 +37,7 @@ pub(crate) enum ExprKind<'a> {
     /// The bindings as an index into [`SyntaxTree::sets`], and the body.
     Let(usize, &'a Expr<'a>),
     List(&'a [Expr<'a>]),
-    Function(&'a FunctionDefinition<'a>),
+    Function(&'a LambdaDefinition<'a>),
     /// The function, followed by its arguments.
     Call(&'a [Expr<'a>]),
     /// The set and the body.
@@ -90,7 +90,7 @@ pub(crate) enum AttrKey<'a> {
 }
 
 /// A function definition.
-pub(crate) struct FunctionDefinition<'a> {
+pub(crate) struct LambdaDefinition<'a> {
     /// The plain parameter, or the name that `@` binds to the whole argument.
     pub(crate) parameter: Option<Symbol>,
     /// The names of the set pattern, if there is one, sorted by symbol.

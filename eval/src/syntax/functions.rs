@@ -1,6 +1,6 @@
 //! Parses function definitions: `x: body`, `{ a, b ? 1, ... }: body`, and the forms with `@`.
 
-use super::ast::{ExprKind, FormalDefinition, FunctionDefinition};
+use super::ast::{ExprKind, FormalDefinition, LambdaDefinition};
 use super::lexer::Token;
 use super::parser::NixParser;
 use crate::error::{Error, Result};
@@ -57,7 +57,7 @@ impl<'a> NixParser<'a> {
             );
         }
         let body = self.expression()?;
-        Ok(ExprKind::Function(self.bump.alloc(FunctionDefinition {
+        Ok(ExprKind::Function(self.bump.alloc(LambdaDefinition {
             parameter,
             formals,
             ellipsis,

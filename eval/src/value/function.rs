@@ -120,7 +120,7 @@ impl RawValue {
 
 /// A function written in Rust.
 #[repr(C)]
-pub(crate) struct Builtin {
+pub(crate) struct NixBuiltin {
     /// Always `Boxed::Builtin`. It comes first, so that a pointer to this struct is a boxed value.
     kind: Boxed,
     pub(crate) name: &'static str,
@@ -145,7 +145,7 @@ pub(crate) enum Strictness {
     Lazy,
 }
 
-impl Builtin {
+impl NixBuiltin {
     /// Creates a builtin that takes one argument for each element of `signature`.
     pub(crate) const fn new(
         name: &'static str,
@@ -187,8 +187,8 @@ impl Builtin {
     }
 }
 
-impl From<&'static Builtin> for RawValue {
-    fn from(builtin: &'static Builtin) -> RawValue {
+impl From<&'static NixBuiltin> for RawValue {
+    fn from(builtin: &'static NixBuiltin) -> RawValue {
         RawValue(std::ptr::from_ref(builtin) as u64 + BOXED)
     }
 }

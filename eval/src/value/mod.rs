@@ -19,7 +19,7 @@ pub(crate) use attrs::{Attr, Attrs};
 pub(crate) use code::{CompiledCode, CompiledExpr, Variable};
 pub(crate) use env::Env;
 pub(crate) use function::{
-    Builtin, BuiltinBody, Closure, Formal, Lambda, MAX_ARITY, PartialCall, Pattern, Strictness,
+    BuiltinBody, Closure, Formal, Lambda, MAX_ARITY, NixBuiltin, PartialCall, Pattern, Strictness,
 };
 pub(crate) use list::{HeapBuffer, List, MAX_LIST_LENGTH};
 pub(crate) use string::{ContextId, MAX_STRING_LENGTH, NixString, StringContext};
@@ -74,7 +74,7 @@ pub(crate) enum ValueView {
     List(List),
     Attrs(Attrs),
     Closure(Closure),
-    Builtin(&'static Builtin),
+    Builtin(&'static NixBuiltin),
     PartialCall(PartialCall),
 }
 
@@ -217,7 +217,7 @@ impl RawValue {
     }
 
     #[inline(always)]
-    pub(crate) fn as_builtin(self) -> Option<&'static Builtin> {
+    pub(crate) fn as_builtin(self) -> Option<&'static NixBuiltin> {
         self.address(BOXED)?;
         if let ValueView::Builtin(builtin) = self.view() { Some(builtin) } else { None }
     }

@@ -15,7 +15,7 @@ const DEVICE: &str = "/dev/fuse";
 /// The setuid programs that mount for ordinary users, in the order in which `fuser` tries them.
 const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];
 
-/// Fails if the host lacks something that a [`Mount`](super::Mount) needs. The error's hint has the
+/// Fails if the host lacks something that a [`FuseMount`](super::FuseMount) needs. The error's hint has the
 /// fix.
 pub fn check_fuse() -> Result<()> {
     // Even `fusermount3` opens the device with its caller's permissions.

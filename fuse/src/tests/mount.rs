@@ -13,11 +13,11 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use store_core::{ErrorCategory, HashedFiles, Store};
 
 use super::fixture::{CAPABILITY, StoreFixture, large_contents, wait_until};
-use crate::{Exporter, FileSystemView, Mount};
+use crate::{Exporter, FileSystemView, FuseMount};
 
-fn mount(view: FileSystemView, directory: &Path) -> Mount {
+fn mount(view: FileSystemView, directory: &Path) -> FuseMount {
     fs::create_dir_all(directory).unwrap();
-    Mount::new(view, directory).unwrap_or_else(|error| panic!("this test needs FUSE: {error}"))
+    FuseMount::new(view, directory).unwrap_or_else(|error| panic!("this test needs FUSE: {error}"))
 }
 
 /// Returns the number of file systems that are mounted on `directory`.
@@ -111,7 +111,8 @@ fn an_external_unmount_is_detected_and_a_later_mount_is_left_alone() {
 fn a_bad_mount_point_is_an_input_error() {
     let fixture = StoreFixture::new();
     let check = |directory: &str, expected: &str| {
-        let mounted = Mount::new(fixture.exporter().whole_store_view(), &fixture.path(directory));
+        let mounted =
+            FuseMount::new(fixture.exporter().whole_store_view(), &fixture.path(directory));
         let error = mounted.err().unwrap();
         assert_eq!(error.category, ErrorCategory::Input);
         assert!(error.message.contains(expected), "{error}");

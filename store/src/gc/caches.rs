@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use super::disk_usage;
 use crate::layout::{
-    CACHE, CACHE_ENTRIES, PROCESSES, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES, lock_store_directory,
+    CACHE, CACHE_ENTRIES, OTHER_OWNER_ROOTFS_COPIES, PROCESSES, ROOTFS_COPIES, lock_store_directory,
 };
 use crate::{Result, Store, files};
 
@@ -30,7 +30,7 @@ impl CacheItem {
     /// Lists the removable items. The few plain files directly in `cache/` are never removed, and
     /// the copies of root file systems are removed together with their objects.
     pub(super) fn list(store: &Store) -> Result<Vec<Self>> {
-        let handled_separately = [CACHE_ENTRIES, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES];
+        let handled_separately = [CACHE_ENTRIES, ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES];
         let mut items = Vec::new();
         for name in store.list(CACHE)? {
             let path = store.directory().join(CACHE).join(name);

@@ -4,10 +4,10 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::blobs::Blob;
+use crate::blobs::StoreBlob;
 use crate::layout::{
-    CACHE_ENTRIES, FAILURES, FORMAT_FILE, OBSOLETE_INDEX_FILES, ROOTFS_COPIES,
-    SHIFTED_ROOTFS_COPIES, SUBDIRECTORIES,
+    CACHE_ENTRIES, FAILURES, FORMAT_FILE, OBSOLETE_INDEX_FILES, OTHER_OWNER_ROOTFS_COPIES,
+    ROOTFS_COPIES, SUBDIRECTORIES,
 };
 use crate::{EntryKind, Store, Tree};
 
@@ -21,7 +21,7 @@ pub(super) fn of_file(metadata: &Metadata) -> u64 {
 
 /// Returns the disk usage of a blob. A large blob may be sparse, so it is measured. Any other is
 /// estimated from its size, which saves a system call.
-pub(super) fn of_blob(store: &Store, blob: &Blob) -> u64 {
+pub(super) fn of_blob(store: &Store, blob: &StoreBlob) -> u64 {
     if blob.size >= 1 << 20
         && let Ok(metadata) = store.blobs.path(blob).metadata()
     {
@@ -51,7 +51,7 @@ pub(super) fn of_directories_and_symlinks(tree: &Tree) -> u64 {
 /// and files, and of the failure histories.
 pub(super) fn overhead(store: &Store) -> u64 {
     // The empty name is the store directory itself.
-    let other_names = ["", FORMAT_FILE, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES, CACHE_ENTRIES];
+    let other_names = ["", FORMAT_FILE, ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES, CACHE_ENTRIES];
     let mut bytes = 0;
     for name in SUBDIRECTORIES.iter().chain(&OBSOLETE_INDEX_FILES).chain(&other_names) {
         if let Ok(metadata) = store.directory().join(name).metadata() {

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use rayon::prelude::*;
 
 use super::disk_usage;
-use crate::blobs::Blob;
+use crate::blobs::StoreBlob;
 use crate::{Digest, Result, Store, StorePath};
 
 /// A set of objects, and their total disk usage with each shared file counted once.
@@ -186,7 +186,7 @@ impl InventoryObject {
             });
         };
         own_bytes += disk_usage::of_directories_and_symlinks(&tree);
-        let blobs = Blob::positions_in(&tree);
+        let blobs = StoreBlob::positions_in(&tree);
         let mut shared_files = Vec::with_capacity(blobs.len());
         for blob in blobs.keys() {
             let file = SharedFile::blob(&blob.digest, blob.executable);

@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use super::disk_usage;
 use super::inventory::Inventory;
 use crate::layout::{
-    BLOBS, IGNORED, LOGS, OBJECTS, OBSOLETE_INDEX_FILES, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES,
+    BLOBS, IGNORED, LOGS, OBJECTS, OBSOLETE_INDEX_FILES, OTHER_OWNER_ROOTFS_COPIES, ROOTFS_COPIES,
     parse_basename,
 };
 use crate::{Digest, Result, Store, files};
@@ -22,7 +22,7 @@ use crate::{Digest, Result, Store, files};
 const DELETIONS_PER_LOCK: usize = 256;
 /// The directories whose entries are named after the object that they belong to.
 const PER_OBJECT_DIRECTORIES: [&str; 5] =
-    [OBJECTS, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES, LOGS, IGNORED];
+    [OBJECTS, ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES, LOGS, IGNORED];
 
 /// Deletes the blobs that no object in `inventory` uses. The caller must hold the registration
 /// lock.

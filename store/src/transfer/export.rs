@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 
 use super::{EXPORT_VERSION, VERSION_MEMBER};
-use crate::blobs::Blob;
+use crate::blobs::StoreBlob;
 use crate::cache::encode_realisation;
 use crate::layout::{BLOBS, REALISATIONS, RECORDS};
 use crate::store::damaged_object_error;
@@ -29,7 +29,7 @@ pub fn export(store: &Store, paths: &[StorePath], output: impl Write) -> Result<
         let name = format!("{RECORDS}/{}", path.to_basename());
         append_bytes(&mut archive, &name, &record::encode(&info, &tree))?;
         for entry in tree.entries() {
-            if let Some(blob) = Blob::of(&entry.kind)
+            if let Some(blob) = StoreBlob::of(&entry.kind)
                 && seen_digests.insert(blob.digest)
             {
                 blobs.push((blob, path));
@@ -57,23 +57,23 @@ fn sort_references_first<'a>(
     store: &Store,
     closure: &'a BTreeSet<StorePath>,
 ) -> Result<Vec<&'a StorePath>> {
-    enum SearchStep<'a> {
+    enum SortStep<'a> {
         Enter(&'a StorePath),
         Leave(&'a StorePath),
     }
     let mut visited = HashSet::new();
     let mut order = Vec::new();
-    let mut stack: Vec<_> = closure.iter().rev().map(SearchStep::Enter).collect();
+    let mut stack: Vec<_> = closure.iter().rev().map(SortStep::Enter).collect();
     while let Some(step) = stack.pop() {
         match step {
-            SearchStep::Enter(path) if visited.insert(path) => {
-                stack.push(SearchStep::Leave(path));
+            SortStep::Enter(path) if visited.insert(path) => {
+                stack.push(SortStep::Leave(path));
                 let references = store.info(path)?.references;
                 let references = references.iter().filter_map(|reference| closure.get(reference));
-                stack.extend(references.map(SearchStep::Enter));
+                stack.extend(references.map(SortStep::Enter));
             }
-            SearchStep::Enter(_) => {}
-            SearchStep::Leave(path) => order.push(path),
+            SortStep::Enter(_) => {}
+            SortStep::Leave(path) => order.push(path),
         }
     }
     Ok(order)
@@ -92,7 +92,7 @@ fn compressor<W: Write>(output: W) -> io::Result<zstd::Encoder<'static, W>> {
 fn append_blob(
     archive: &mut tar::Builder<impl Write>,
     store: &Store,
-    blob: &Blob,
+    blob: &StoreBlob,
     object: &StorePath,
 ) -> Result<()> {
     let file = File::open(store.blobs.path(blob)).map_err(|cause| {

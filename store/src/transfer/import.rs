@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use rayon::prelude::*;
 
 use super::{EXPORT_VERSION, VERSION_MEMBER, free_space, no_space_error};
-use crate::blobs::{self, Blob};
+use crate::blobs::{self, StoreBlob};
 use crate::cache::decode_realisation;
 use crate::content_address::info_matches_contents;
 use crate::files::SparseWriter;
@@ -160,7 +160,7 @@ impl<'a> Importer<'a> {
         let is_new = !self.store.contains(&info.path)?;
         let mut disk_usage = 0;
         for entry in tree.entries() {
-            if let Some(Blob { digest, size, .. }) = Blob::of(&entry.kind) {
+            if let Some(StoreBlob { digest, size, .. }) = StoreBlob::of(&entry.kind) {
                 let unneeded = ExpectedBlob { size, is_needed: false };
                 let blob = self.expected_blobs.entry(digest).or_insert(unneeded);
                 if is_new && !blob.is_needed {
@@ -263,7 +263,7 @@ impl<'a> Importer<'a> {
         let mut executable = HashSet::new();
         let mut non_executable = HashSet::new();
         for entry in self.new_records.iter().flat_map(|(_, tree)| tree.entries()) {
-            if let Some(blob) = Blob::of(&entry.kind) {
+            if let Some(blob) = StoreBlob::of(&entry.kind) {
                 let digests = if blob.executable { &mut executable } else { &mut non_executable };
                 digests.insert(blob.digest);
             }
@@ -283,7 +283,7 @@ impl<'a> Importer<'a> {
     /// Creates an object from its blobs, and checks it against its record.
     fn assemble(&self, info: ObjectInfo, tree: Tree) -> Result<StagedObject> {
         let location = self.scratch.join(info.path.to_basename());
-        let received = |blob: &Blob| self.received_blob_path(&blob.digest, blob.executable);
+        let received = |blob: &StoreBlob| self.received_blob_path(&blob.digest, blob.executable);
         self.store.blobs.create_tree(&tree, &location, received)?;
         match HashedFiles::hash(&location, tree) {
             Ok(contents) if info_matches_contents(&info, &contents) => {

@@ -8,9 +8,9 @@ use store_eval::{Evaluator, NixValue, Result};
 use store_packages::PackageSources;
 
 use super::{as_strings, string_list, to_eval_error};
-use crate::host::EvalHost;
+use crate::host::StoreHost;
 
-pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
+pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
     let mut define =
         |name,
          arity,

@@ -10,9 +10,9 @@ use store_eval::{Evaluator, NixValue, ValueKind};
 use store_packages::{Requirements, distribution_object_name};
 
 use super::{as_strings, to_eval_error};
-use crate::host::EvalHost;
+use crate::host::StoreHost;
 
-pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
+pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
     let host = host.clone();
     evaluator.register("__pythonFiles", 3, move |evaluator, arguments| {
         python_files(evaluator, &host, arguments)
@@ -26,7 +26,7 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
 /// - `inspect` is a function from a source archive to the `.drv` path of pip's report on that archive.
 fn python_files(
     evaluator: &Evaluator,
-    host: &EvalHost,
+    host: &StoreHost,
     arguments: &[NixValue],
 ) -> store_eval::Result<NixValue> {
     let requirements = if evaluator.kind(arguments[0])? == ValueKind::List {
@@ -65,7 +65,7 @@ fn describe_file(evaluator: &Evaluator, file: &str, sha256: &str) -> NixValue {
 }
 
 /// Builds the derivation with this `.drv` path, and returns its output `out`.
-fn build(host: &EvalHost, derivation: &str) -> store_core::Result<StorePath> {
+fn build(host: &StoreHost, derivation: &str) -> store_core::Result<StorePath> {
     let derivation = derivation.parse().map_err(Error::input)?;
     Ok(host.build(&[(derivation, "out".into())])?.remove(0))
 }

@@ -11,16 +11,16 @@ use store_eval::{ContextElement, Evaluator, NixValue, Result};
 use super::{as_strings, string_list, to_eval_error};
 use crate::expression::current_directory;
 use crate::git_ignore::enclosing_repository;
-use crate::host::EvalHost;
-use crate::package_names::PackageNames;
+use crate::host::StoreHost;
+use crate::package_names::GraphPackageNames;
 
-pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
+pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
     let variants = &host.settings.variants;
     let replaced = variants.replacements.iter().map(|(name, _)| name);
     let names = variants.packages_by_kind.values().flatten().chain(replaced);
     host.requested_names.borrow_mut().requested.extend(names.cloned());
 
-    let mut define = |name, primitive: fn(&Evaluator, &EvalHost, NixValue) -> Result<NixValue>| {
+    let mut define = |name, primitive: fn(&Evaluator, &StoreHost, NixValue) -> Result<NixValue>| {
         let host = host.clone();
         evaluator.register(name, 1, move |evaluator, arguments| {
             primitive(evaluator, &host, arguments[0])
@@ -38,7 +38,7 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
 }
 
 /// `__commandLine` returns the variants and replacements that the command line requests.
-fn command_line(evaluator: &Evaluator, host: &EvalHost, _: NixValue) -> Result<NixValue> {
+fn command_line(evaluator: &Evaluator, host: &StoreHost, _: NixValue) -> Result<NixValue> {
     let variants = &host.settings.variants;
     let directory = current_directory().map_err(to_eval_error)?;
     let packages_by_kind: Vec<_> = variants
@@ -75,7 +75,7 @@ fn replacement(evaluator: &Evaluator, text: &str, directory: &Path) -> NixValue 
 
 /// `__noteAsked names` records that Nix code has requested variants or replacements for these packages.
 /// It returns whether there are any names.
-fn record_requested(evaluator: &Evaluator, host: &EvalHost, names: NixValue) -> Result<NixValue> {
+fn record_requested(evaluator: &Evaluator, host: &StoreHost, names: NixValue) -> Result<NixValue> {
     let names = as_strings(evaluator, names)?;
     add_names(&mut host.requested_names.borrow_mut().requested, &names);
     Ok(evaluator.bool(!names.is_empty()))
@@ -83,7 +83,7 @@ fn record_requested(evaluator: &Evaluator, host: &EvalHost, names: NixValue) -> 
 
 /// `__noteMatched names` records that these requested names have matched a package. It returns whether
 /// there are any names.
-fn record_matched(evaluator: &Evaluator, host: &EvalHost, names: NixValue) -> Result<NixValue> {
+fn record_matched(evaluator: &Evaluator, host: &StoreHost, names: NixValue) -> Result<NixValue> {
     let names = as_strings(evaluator, names)?;
     add_names(&mut host.requested_names.borrow_mut().matched, &names);
     Ok(evaluator.bool(!names.is_empty()))
@@ -94,8 +94,8 @@ fn add_names(set: &mut BTreeSet<String>, names: &[&str]) {
 }
 
 /// `__namesIn string` returns the names of the packages that the context of `string` depends on.
-fn package_names(evaluator: &Evaluator, host: &EvalHost, string: NixValue) -> Result<NixValue> {
-    let mut names = PackageNames::default();
+fn package_names(evaluator: &Evaluator, host: &StoreHost, string: NixValue) -> Result<NixValue> {
+    let mut names = GraphPackageNames::default();
     names.add_graph(host, derivations_in_context(evaluator, string)?).map_err(to_eval_error)?;
     Ok(evaluator.set(&[
         ("own", string_list(evaluator, names.own)),
@@ -105,7 +105,7 @@ fn package_names(evaluator: &Evaluator, host: &EvalHost, string: NixValue) -> Re
 
 /// `__sourceOrigins string` returns a line for each source of the derivations in the context of `string`.
 /// A line has the source's store path, a tab, and the source's path in the repository.
-fn source_origins(evaluator: &Evaluator, host: &EvalHost, string: NixValue) -> Result<NixValue> {
+fn source_origins(evaluator: &Evaluator, host: &StoreHost, string: NixValue) -> Result<NixValue> {
     let mut lines = String::new();
     for derivation in derivations_in_context(evaluator, string)? {
         for source in host.derivation(&derivation).map_err(to_eval_error)?.input_sources {
@@ -129,7 +129,7 @@ fn derivations_in_context(evaluator: &Evaluator, string: NixValue) -> Result<Vec
 ///
 /// It is relative to the entry file's repository. A path outside that repository is made relative to its
 /// own repository, or else to its parent directory.
-fn relative_to_repository(host: &EvalHost, path: &Path) -> String {
+fn relative_to_repository(host: &StoreHost, path: &Path) -> String {
     let relative = path.strip_prefix(host.services.repository()).ok().or_else(|| {
         let base = enclosing_repository(path).or(path.parent())?;
         path.strip_prefix(base).ok()
