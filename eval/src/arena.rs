@@ -6,7 +6,7 @@
 //! to the evaluator's lifetime.
 //!
 //! The garbage collector does not scan the arena. A heap value that is stored in the arena must
-//! therefore be pinned.
+//! therefore be pinned with `Heap::pin`, which makes the value a permanent root.
 
 use std::alloc::Layout;
 
@@ -17,7 +17,8 @@ use bumpalo::Bump;
 pub(crate) struct Arena(Bump);
 
 impl Arena {
-    /// Reserves space for about `bytes` bytes, if that is a large amount.
+    /// Reserves space for about `bytes` bytes. Does nothing if `bytes` is less than four huge
+    /// pages.
     pub(crate) fn prepare(&self, bytes: usize) {
         prepare(&self.0, bytes);
     }
@@ -53,7 +54,8 @@ pub(crate) fn prefer_huge_pages(start: usize, length: usize) {
     unsafe { libc::madvise(first as *mut libc::c_void, length, libc::MADV_HUGEPAGE) };
 }
 
-/// If `bytes` is large, reserves that much space in `bump` and backs it with huge pages.
+/// If `bytes` is at least four huge pages, reserves that much space in `bump` and backs it with
+/// huge pages.
 pub(crate) fn prepare(bump: &Bump, bytes: usize) {
     if bytes >= 4 * HUGE_PAGE {
         // Bumpalo reclaims its latest allocation when that is dropped, so the space stays

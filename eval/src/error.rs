@@ -2,6 +2,9 @@
 //!
 //! An error collects a trace frame from each call that it passes through on its way up. The
 //! `report` module turns it into text just before it leaves the crate.
+//!
+//! The *host* is the program that embeds the evaluator. The *library* is the Nix code that is built
+//! into `store`, which expressions import as `<store>`.
 
 use std::fmt;
 
@@ -144,8 +147,8 @@ impl Error {
     }
 
     /// Whether the author of the message began it with `FILE:LINE: `, as the library does when it
-    /// rejects a spec. Such a message is complete without the position and the frames of the
-    /// `throw`.
+    /// rejects a user's test definition. Such a message is complete without the position and the
+    /// frames of the `throw`.
     pub fn starts_with_position(&self) -> bool {
         self.details.starts_with_position
     }
@@ -153,7 +156,7 @@ impl Error {
     /// Creates an error whose message was written outside the evaluator, by a `throw` or by the
     /// host.
     ///
-    /// This is the only place that inspects such a message. A leading `error: ` is dropped, because
+    /// No other function parses the text of a message. A leading `error: ` is dropped, because
     /// whoever prints the error adds that prefix.
     #[cold]
     pub(crate) fn from_outside_text(text: &str) -> Self {

@@ -1,5 +1,5 @@
 //! The interface through which the evaluator reaches files, the store, the network and the user.
-//! The program that embeds the evaluator implements it.
+//! The program that embeds the evaluator implements it, and is called the *host*.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -24,7 +24,7 @@ pub type PathFilter<'a> = &'a mut dyn FnMut(&Path, FileType) -> HostResult<bool>
 /// Paths are absolute and normalised. They are also logical: `/nix/store/…` means the store,
 /// wherever the store really is. The evaluator follows symbolic links itself, one component at a
 /// time, so the host never has to. The evaluator continues past a component that does not exist, so
-/// the parents of a virtual directory need not exist.
+/// a host can serve a directory that is not on disk without inventing its parent directories.
 pub trait EvalHost {
     /// Returns the type of a path without following a symbolic link, or `None` if nothing is there.
     fn file_type(&self, path: &Path) -> HostResult<Option<FileType>>;

@@ -3,7 +3,7 @@
 //! # Using it
 //!
 //! Implement [`EvalHost`], through which the evaluator reaches files and the store. Create an
-//! [`Evaluator`] inside [`with_large_stack`], since the stack's size limits recursion.
+//! [`Evaluator`] inside [`with_large_stack`], because the stack's size limits recursion.
 //!
 //! ```no_run
 //! # use std::{path::Path, rc::Rc};
@@ -30,8 +30,8 @@
 //! | Stop | `interrupter` |
 //! | Extend | `register` |
 //!
-//! An [`Error`] displays as text that is ready to print. If the host caused the error, it also
-//! holds the host's own error for downcasting.
+//! An [`Error`] displays as text that is ready to print. If a method of [`EvalHost`] failed, the
+//! `Error` also holds that method's error, for downcasting.
 //!
 //! # How it works
 //!
@@ -93,8 +93,9 @@ pub use stack::{Interrupter, with_large_stack};
 /// The state of one evaluation. [`Evaluator`] is its public wrapper. Its methods, which allocate,
 /// force and call values, are in the module `runtime`.
 ///
-/// The garbage collector does not scan this struct, so every value in a field must be pinned or
-/// live in the arena. `tail_call_env` is the one exception.
+/// The garbage collector does not scan this struct, so every value in a field must be kept alive
+/// with `Heap::pin`, or live in `arena`, which is never collected. `tail_call_env` is the one
+/// exception.
 struct Interpreter {
     heap: Heap,
     stack: Stack,
@@ -108,7 +109,7 @@ struct Interpreter {
     tail_call_env: Cell<Env>,
     /// The functions that the embedding program added with [`Evaluator::register`].
     extensions: Vec<Extension>,
-    /// The variables through which the library's files reach `extensions`.
+    /// The variables through which Nix files under [`EvalOptions::library`] reach `extensions`.
     library_globals: HashMap<Symbol, RawValue>,
     /// Compiled regular expressions, by their pattern.
     regexes: RefCell<HashMap<Vec<u8>, Rc<Regex>>>,

@@ -1,7 +1,8 @@
 //! Turns an evaluation error into the text that users see.
 //!
 //! The text has the message, an excerpt of the source, a hint and a shortened trace. It prefers
-//! positions in the user's own files to positions in the built-in Nix library.
+//! positions in the user's own files to positions in the Nix library that is built into `store`. A
+//! *note* is a trace frame with free text, such as that of `addErrorContext`.
 
 use std::collections::HashSet;
 use std::fmt::Write;

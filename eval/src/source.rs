@@ -71,7 +71,9 @@ impl Sources {
         let mut sources = self.0.borrow_mut();
         let start = sources.last().map_or(1, |last| last.start + last.text.len() as u32 + 1);
         if start as usize + text.len() >= u32::MAX as usize {
-            return Err(format!("cannot parse {label}: one evaluation reads at most 4 GiB of Nix"));
+            return Err(format!(
+                "cannot parse {label}: one evaluation reads at most 4 GiB of Nix code"
+            ));
         }
         let line_starts = OnceCell::new();
         let source = Rc::new(SourceText { start, text, path, label, in_library, line_starts });

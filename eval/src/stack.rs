@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 use crate::source::Pos;
 
 const LARGE_STACK_SIZE: usize = 256 << 20;
-/// At most this much stack is left free for the host and for libraries, which do not check the
+/// [`Stack::check`] fails when only this many bytes, or a quarter of a smaller stack, remain. The
+/// reserve is for the program that embeds the evaluator and for other crates, which never check the
 /// stack.
 const MAX_STACK_RESERVE: usize = 4 << 20;
 
@@ -82,7 +83,8 @@ impl Stack {
             libc::pthread_attr_destroy(attributes.as_mut_ptr());
         }
         let top = bottom as usize + size;
-        // Without a resource limit, the main thread's stack is reported as all free addresses.
+        // With `ulimit -s unlimited`, the main thread's stack is reported to span all the free
+        // address space below it.
         let size = size.min(LARGE_STACK_SIZE);
         let usual_limit = top - size + MAX_STACK_RESERVE.min(size / 4);
         Self { top, interrupter: Interrupter { limit: Arc::new(usual_limit.into()), usual_limit } }

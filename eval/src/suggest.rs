@@ -29,8 +29,8 @@ pub(crate) fn similar_names<'a>(
     let mut near: Vec<(usize, u32, &BStr)> = candidates
         .filter(|name| name.len().abs_diff(wanted.len()) <= max_distance && *name != wanted)
         .filter_map(|name| {
-            // One edit changes at most two bits of a letter set, which rules out most names
-            // cheaply.
+            // One edit changes at most two bits of a letter set. Names whose letter sets differ in
+            // more bits are ruled out without computing the edit distance.
             let unshared = (letter_set(name) ^ letters).count_ones();
             if unshared as usize > 2 * max_distance {
                 return None;

@@ -1,4 +1,5 @@
-//! Helpers that interpret a failure which the builder has reported.
+//! Describes a failed derivation to the user. The failure comes from the crate `store-builder`,
+//! which runs downloads, builds and tests alike as derivations.
 
 use store_builder::{Activity, ProgressTask};
 use store_core::{Error, Store};

@@ -19,12 +19,14 @@ impl From<store_eval::Error> for ErrorList {
     fn from(error: store_eval::Error) -> Self {
         let cause = error.host_error().and_then(|cause| cause.downcast_ref::<Error>());
         if let Some(cause) = cause.filter(|cause| cause.category == ErrorCategory::Host) {
-            // If the host lacks something, it does not matter which expression happened to need it.
+            // If this computer lacks something, such as disk space or a program, it does not matter
+            // which expression happened to need it.
             return cause.clone().into();
         }
 
-        // When the Nix library rejects a spec, its message starts with the position in the user's file.
-        // Stack frames inside the library add nothing to such a message.
+        // When the Nix library that is built into `store` rejects a test definition, its message
+        // starts with the position in the user's file. Stack frames inside the library add nothing
+        // to such a message.
         let is_in_library = error.location().is_none_or(|location| location.in_library);
         let message_suffices = error.starts_with_position() || (is_in_library && cause.is_some());
         let text = if message_suffices { error.message().to_owned() } else { error.to_string() };

@@ -1,5 +1,10 @@
 //! Evaluates an expression, builds the derivations that it yields, and traces each build failure back
 //! to the line of Nix code that is responsible.
+//!
+//! The *Nix library* is the code in the repository's `lib/`, which is embedded in `store`. A *spec*
+//! is the Nix attribute set that describes a test: its machines and its Python test script. A
+//! *variant* is another way to build a package, such as with a sanitizer, and a *replacement*
+//! substitutes one package for another.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -119,7 +124,8 @@ impl Evaluation {
         error
     }
 
-    /// Names the case and quotes the line at which a test has failed, as far as its report says.
+    /// Says where a test has failed, according to its report: in which case (scenario) if the test
+    /// has cases, and at which line of the script.
     fn failed_script_line(&self, failure: &store_builder::FailedDerivation) -> Option<String> {
         let failure = build_failure::test_report(self.store().ok()?, failure)?.failure?;
         match (&failure.case, script_lines::locate_failure(&failure, [])) {
@@ -157,7 +163,7 @@ pub fn check_variant_names(evaluations: &[(&Evaluation, Vec<StorePath>)]) -> Res
     }
     let all_names: Vec<_> = names.own.union(&names.debian).map(String::as_str).collect();
     let hint = similar_names_hint(&unmatched, &all_names).unwrap_or_default();
-    let mut message = format!("no package here is called '{unmatched}'");
+    let mut message = format!("the expression uses no package called '{unmatched}'");
     for (owner, names) in [("your own", names.own), ("Debian's", names.debian)] {
         if !names.is_empty() {
             message += &format!("\n  {owner}: {}", Vec::from_iter(names).join(", "));

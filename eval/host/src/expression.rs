@@ -1,5 +1,8 @@
 //! What the user asks to evaluate: a file or a piece of Nix code, with attribute paths to select and
 //! arguments to pass. The rules follow `nix-build`, except that `pkgs` and `lib` are always available.
+//!
+//! `pkgs` and `lib` come from the Nix library that is built into `store`. A *spec* is the Nix
+//! attribute set that describes a test: its machines and its Python test script.
 
 use std::env;
 use std::ffi::OsString;
@@ -142,8 +145,8 @@ impl Expression {
         let is_word = code.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte));
         if is_word && !self.is_code && error.is_undefined_variable() {
             let word = code.escape_ascii();
-            return Err(Error::input(format!("there is no file, folder or variable '{word}'"))
-                .hint(format!("a Debian package is written `pkgs.{word}`"))
+            return Err(Error::input(format!("there is no file, directory or variable '{word}'"))
+                .hint(format!("for a Debian package, write `pkgs.{word}`"))
                 .into());
         }
         Err(error.into())
@@ -215,8 +218,9 @@ impl AutoArguments<'_> {
             return Ok(result);
         }
 
-        // A spec can have settings, such as variants, that change its own `pkgs`. If it has any, the
-        // function is called a second time with a `pkgs` that applies them.
+        // A spec can have settings, such as building a package with a sanitizer, that change its
+        // own `pkgs`. If it has any, the function is called a second time with a `pkgs` that
+        // applies them.
         let mut may_have_settings = false;
         for name in PACKAGE_SETTINGS {
             may_have_settings |= evaluator.attr(result, name)?.is_some();

@@ -4,7 +4,8 @@
 //! were copied without that filter: it marks them in the store, so that `store push` does not upload them.
 //!
 //! Each repository answers only for its own files, so submodules and nested repositories are asked
-//! separately. If Git cannot answer, no file is assumed to be public.
+//! separately. If Git fails, the filter fails too, and `record_ignored_files` marks the whole
+//! source as ignored.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;
@@ -14,7 +15,8 @@ use std::process::Command;
 
 use store_core::{Error, IgnoredFiles, IgnoredFilesTable, Result, Store, StorePath, Tree};
 
-/// If there are more paths than this to ask about, Git is asked about the whole repository instead.
+/// If there are more paths than this to ask about, Git is asked about the whole repository instead,
+/// which keeps its command line short.
 const MAX_PATHSPECS: usize = 100;
 
 /// The absolute paths that one repository ignores, or else Git's error message.
@@ -102,8 +104,8 @@ pub fn record_ignored_files(
                 warn(&warning(&found));
             }
         } else if recorded.is_some_and(|recorded| recorded.origin == source.origin) {
-            // Only the same origin can clear a record. Copying the same files from somewhere outside
-            // Git does not make them public.
+            // A source's mark is cleared only by copying it again from the same path. Copying the
+            // same files from somewhere outside Git does not make them public.
             table.clear(&source.object)?;
         }
     }
@@ -113,8 +115,8 @@ pub fn record_ignored_files(
 fn warning(ignored: &IgnoredFiles) -> String {
     format!(
         "warning: {} is copied whole into the store, with files that Git ignores ({}). `store push` \
-         will leave it out, and no other checkout will get a hit on what is built from it.\n\
-         hint: use `lib.cleanSource` on it, or name only what is needed",
+         will not upload it, and other checkouts cannot reuse what is built from it.\n\
+         hint: filter it with `lib.cleanSource`, or refer only to the files that are needed",
         ignored.origin.display(),
         ignored.summary(),
     )
@@ -151,8 +153,9 @@ impl CopiedSource {
         self.intersect(paths.into_iter().map(PathBuf::as_path), &self.origin)
     }
 
-    /// Returns the ignored files in a source that was copied out of another store object. `parent` is
-    /// the record of that object, and `relative` is the source's path inside the object.
+    /// Returns the ignored files in a source that was copied out of another store object. `parent`
+    /// is the list of that object's ignored files, and `relative` is the source's path inside the
+    /// object.
     fn inherit_ignored_files(
         &self,
         parent: Option<IgnoredFiles>,

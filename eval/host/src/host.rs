@@ -1,9 +1,12 @@
-//! Implements the evaluator's `Host` trait, through which Nix code reads files, adds sources and
-//! derivations to the store, downloads, and builds.
+//! Implements the evaluator's trait `EvalHost`, through which Nix code reads files, adds sources
+//! and derivations to the store, downloads, and builds.
 //!
-//! Nix code uses logical paths, and a logical path need not exist on disk under that name. It may name
-//! a file of the embedded Nix library, a `.drv` file that has not been written yet, or a store object,
-//! which is really in the user's store directory and not in `/nix/store`.
+//! Nix code uses logical paths, and a logical path need not exist on disk under that name. Besides
+//! an ordinary file, it may name:
+//!
+//! - a file of the Nix library from `lib/`, which is embedded in the binary;
+//! - a `.drv` file that has not been written yet;
+//! - a store object, whose *real path* is in the user's store directory and not in `/nix/store`.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::hash_map::Entry;
@@ -93,7 +96,8 @@ impl StoreHost {
             return Ok(());
         }
         let store = self.services.store()?;
-        // A dry run defers copying its sources. Each is checked once it has really been copied.
+        // A dry run copies a source into the store only if a build during evaluation needs it. Each
+        // source is checked once it has really been copied.
         let unchecked = self.unchecked_sources.take().into_iter();
         let (deferred, stored): (Vec<_>, Vec<_>) =
             unchecked.partition(|source| store.is_deferred(&source.object));
@@ -186,7 +190,8 @@ impl StoreHost {
         {
             return Ok(FileLocation::Disk(object_path.iter().chain(relative).collect()));
         }
-        // This includes paths in `/nix/store` that our store lacks, because the host may have Nix installed.
+        // This includes paths in `/nix/store` that our store lacks, because this computer may also
+        // have Nix installed.
         Ok(FileLocation::Disk(path.to_owned()))
     }
 
@@ -321,7 +326,7 @@ impl store_eval::EvalHost for StoreHost {
             return Err(Error::input(
                 "the files of a Debian package cannot be read while evaluating",
             )
-            .hint("copy them out with pkgs.runCommand, and read its output")
+            .hint("copy the files with `pkgs.runCommand`, and read that derivation's output")
             .into());
         }
         Ok(read_context(fs::read_link(real_path), path)?)

@@ -1,5 +1,5 @@
 //! The Nix library in `lib/`, which is embedded in the binary. It defines `pkgs`, `lib` and the
-//! options of machines.
+//! options with which a test configures its machines.
 
 use std::path::Path;
 
@@ -22,7 +22,7 @@ pub(crate) fn entry(path: &Path) -> Option<&'static DirEntry<'static>> {
     if relative == Path::new("") { Some(&TOP_DIRECTORY) } else { FILES.get_entry(relative) }
 }
 
-/// Returns the example spec that `store init` writes.
+/// Returns the example test that `store init` writes.
 pub fn template() -> &'static [u8] {
     FILES.get_file("templates/default.nix").expect("the library has a template").contents()
 }

@@ -1,5 +1,8 @@
 //! Collects the names of the packages in a graph of derivations. These are the names that the user can
 //! give to `--variant`, `--coverage` and `--replace`.
+//!
+//! Those flags build a package in another way, called a *variant*, or replace it. The *Nix library*
+//! is the code in the repository's `lib/`, which is embedded in `store`.
 
 use std::collections::{BTreeSet, HashSet};
 

@@ -8,7 +8,8 @@ use std::{iter, mem};
 
 use store_core::{Result, Store, StorePath, TextObject};
 
-/// The buffer is written out when it has this many files, so that a large graph does not stay in memory.
+/// The buffer is written to the store when it has this many files, so that a large graph does not
+/// stay in memory.
 const WRITE_BATCH_SIZE: usize = 16_384;
 /// The number of files that one background thread looks up in the store while evaluation continues.
 const LOOKUP_BATCH_SIZE: usize = 512;

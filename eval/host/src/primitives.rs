@@ -1,7 +1,8 @@
 //! The built-in functions that the Nix library in `lib/` needs in addition to Nix's own.
 //!
-//! The library calls them by global names that start with two underscores. They are not a public
-//! interface. A primitive that needs no argument takes one and ignores it.
+//! These functions are called *primitives*. The library calls them by global names that start with
+//! two underscores, and users' code cannot see them. A primitive that needs no argument takes one
+//! and ignores it.
 
 mod converge;
 mod debian;
@@ -33,7 +34,8 @@ pub(crate) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
 
 /// Defines the primitives that tell the library how and where tests will run.
 fn register_test_settings(evaluator: &mut Evaluator, settings: &HostSettings) {
-    // `__backend default` returns the value of `--backend`, or else `default`.
+    // `__backend default` returns the value of `--backend`, which chooses between VMs and
+    // containers, or else `default`.
     let backend = settings.backend;
     evaluator.register("__backend", 1, move |evaluator, arguments| {
         Ok(backend.map_or(arguments[0], |name| evaluator.string(name)))
@@ -43,7 +45,8 @@ fn register_test_settings(evaluator: &mut Evaluator, settings: &HostSettings) {
         Ok(evaluator.bool(store_driver::describe_containers().is_ok()))
     });
 
-    // `__accelerator` returns "kvm" or "tcg", or the empty string if the user has not chosen.
+    // `__accelerator` returns QEMU's accelerator, "kvm" or "tcg", or the empty string if the user
+    // has not chosen.
     let accelerator = match settings.accelerator {
         Some(accelerator) => format!("{accelerator:?}").to_lowercase(),
         None => String::new(),

@@ -3,6 +3,9 @@
 //! A test script is usually Python inside a Nix string. Interpolation can add lines to it, so counting
 //! from the start of the string gives only an estimate. This module looks for the line with the same
 //! text that is nearest to that estimate.
+//!
+//! Besides its main script, a test may have *cases*: named scenarios, each a list of *steps*. A
+//! step is a piece of Python, in a Nix string or in a file of its own.
 
 use std::fs;
 use std::path::PathBuf;
@@ -52,7 +55,8 @@ pub(crate) fn locate_failure<'a>(
             continue;
         }
         let number = if let Some(case) = &failure.case {
-            // Take the first candidate after the case's name, or else the last one before it.
+            // Take the first matching line after the line that names the case, or else the last
+            // matching line before it.
             let case_line = line_of_case(contents, case, source.line_offset);
             candidates.min_by_key(|number| (*number < case_line, case_line.abs_diff(*number)))
         } else {

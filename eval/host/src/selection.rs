@@ -1,5 +1,6 @@
-//! Chooses the tests and cases to run. First `--case` filters the cases by name, and then `--shard`
-//! takes one part of what is left.
+//! Chooses the tests and cases to run. A *case* is one named scenario of a test. First `--case`
+//! filters the cases by name, and then `--shard` takes one part of what is left, so that several CI
+//! jobs can divide a run.
 //!
 //! For sharding, each case is one unit of work, and so is each test that has no cases.
 
@@ -54,8 +55,9 @@ impl<'a> CaseSelector<'a> {
         Ok(selector)
     }
 
-    /// Removes the tests that are not to run from each of `test_lists`, and returns the cases to run in
-    /// those that remain. Over all calls, the tests must come in the order that `new` was given.
+    /// Removes the tests that are not to run from each of `test_lists`, and returns the cases to
+    /// run in those that remain. The method may be called several times. Taken together, the calls
+    /// must pass the tests in the same order as `new` received them.
     pub fn select<'t>(
         &mut self,
         test_lists: impl IntoIterator<Item = &'t mut Vec<SpecTest>>,
@@ -82,7 +84,8 @@ impl<'a> CaseSelector<'a> {
                 true
             });
         }
-        // A test with all its cases selected needs no entry, and is then cached as a whole.
+        // A test with all its cases selected needs no entry. Without an entry, the test runs and is
+        // cached as if nothing had been selected.
         selection.cases.retain(|test, cases| cases.len() < case_counts[test]);
         selection
     }
@@ -104,7 +107,7 @@ fn check_patterns(case_names: &[&str], patterns: &[String]) -> Result<()> {
             let hint = if case_names.is_empty() {
                 "the spec has no `cases`".into()
             } else {
-                format!("there are: {}", case_names.join(", "))
+                format!("the cases are: {}", case_names.join(", "))
             };
             return Err(Error::input(format!("no case matches '{pattern}'")).hint(hint));
         }
@@ -128,7 +131,7 @@ impl FromStr for Shard {
         let parse = |text: &str| text.trim().parse::<u32>().ok().map(|number| number as usize);
         match text.split_once('/').and_then(|(number, count)| parse(number).zip(parse(count))) {
             Some((number @ 1.., count)) if number <= count => Ok(Self { index: number - 1, count }),
-            _ => Err("give K/N with K from 1 to N, such as 2/4"),
+            _ => Err("expected K/N with K from 1 to N, such as 2/4"),
         }
     }
 }

@@ -1,4 +1,7 @@
 //! What an evaluation needs from the program that runs it.
+//!
+//! The *entry file* is the Nix file that the command line names. The *builder* runs downloads,
+//! builds and tests.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -35,20 +38,24 @@ pub trait HostServices {
     fn print_message(&self, text: &str);
 }
 
-/// The user's choices that affect an evaluation. The Nix library reads most of them through primitives.
+/// The user's choices that affect an evaluation. The Nix code in `lib/` reads most of them through
+/// the built-in functions in `primitives.rs`.
 pub struct HostSettings {
     /// How to build derivations.
     pub build_options: RealiseOptions,
     /// Forbids network access.
     pub offline: bool,
+    /// The packages to build in another way, such as with a sanitizer, or to replace.
     pub variants: Variants,
     /// The default for the machine option `virtualisation.backend`, if the user has chosen one.
     pub backend: Option<&'static str>,
     /// The QEMU accelerator, if the user has chosen one.
     pub accelerator: Option<Accelerator>,
-    /// Identifies the cluster that runs the tests, and is empty if they run on this host. It is part of
-    /// the cache key of tests with containers, because containers use the kernel of their host.
+    /// Identifies the remote execution cluster that runs the tests, and is empty if they run on
+    /// this host. It is part of the cache key of tests with containers, because containers use the
+    /// kernel of their host.
     pub cluster_fingerprint: String,
-    /// The hash of the sources of `store` itself. It is part of the cache key of every test and command.
+    /// The hash of the sources of `store` itself. It is part of the cache key of every test, and of
+    /// every command that `store run` caches.
     pub source_hash: &'static str,
 }

@@ -1,4 +1,8 @@
 //! Finds the tests in an evaluated expression, and creates the error messages for a test that has failed.
+//!
+//! A *spec* is the Nix attribute set that describes a test: its machines and its Python test
+//! script. A *case* is one scenario of a test, which consists of *steps*, each a piece of Python.
+//! The *Nix library* is the code in the repository's `lib/`, which is embedded in `store`.
 
 use store_core::{Error, Store, StorePath};
 use store_eval::{Evaluator, NixValue, ValueKind};
@@ -29,8 +33,9 @@ pub struct SpecTest {
 
 /// Returns the tests in the values of `evaluation`, and writes their derivations to the store.
 ///
-/// Each value is a spec, a result of `pkgs.runTest`, or a list or set of those or of their files.
-/// `expression` is what was evaluated, and supplies the default names.
+/// Each value is a spec, a result of `pkgs.runTest`, or a list or set of several tests. A member of
+/// such a list or set may also be the path of a spec's file. `expression` is what was evaluated,
+/// and supplies the default names.
 pub fn find_tests(
     evaluation: &Evaluation,
     expression: &Expression,
@@ -70,7 +75,7 @@ impl SpecTest {
         let has_script = evaluator.as_bool(attribute("hasScript")?)?;
         if !has_script && evaluator.attr_names(attribute("nodes")?)?.is_empty() {
             let error = Error::input("the spec has neither nodes nor a testScript");
-            return Err(error.hint("`store init` writes one to start from").into());
+            return Err(error.hint("run `store init` to create an example spec").into());
         }
         let is_interactive = interactive || !has_script;
         let runnable = if is_interactive { attribute("driverInteractive")? } else { test };
@@ -105,8 +110,9 @@ impl SpecTest {
         script_lines::locate_failure(failure, step_sources.iter().chain(&self.script_source))
     }
 
-    /// Returns the errors for a failed run of this test: one for each failed step of a case, preceded by
-    /// one for the test as a whole unless that would repeat a step's error.
+    /// Returns the errors for a failed run of this test. Each failed step of a case gives one
+    /// error. An error for the test as a whole comes first, unless it would only repeat a step's
+    /// error.
     pub fn errors(&self, store: &Store, failure: &store_builder::FailedDerivation) -> Vec<Error> {
         let report = build_failure::test_report(store, failure).unwrap_or_default();
         let with_location = |error: Error, script_failure| match self.locate_failure(script_failure)
@@ -116,8 +122,9 @@ impl SpecTest {
         };
         let mut errors = Vec::new();
 
-        // After a timeout on a cluster, the case's report says only that the case was interrupted. The
-        // timeout itself is in the builder's error, which then has to be shown too.
+        // After a timeout on a remote execution cluster, the case's report says only that the case
+        // was interrupted. The timeout itself is in the builder's error, which then has to be shown
+        // too.
         let first_failure = report.failure.clone().unwrap_or_default();
         let repeats_step_error =
             first_failure.case.is_some() && failure.error.message.contains(&first_failure.message);

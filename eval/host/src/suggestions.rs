@@ -10,7 +10,7 @@ pub fn did_you_mean(wrong: &str, names: &[&str]) -> String {
     match similar_names_hint(wrong, names) {
         Some(hint) => hint,
         None if (1..=MAX_LISTED).contains(&names.len()) => {
-            format!("\nhint: there are {}", names.join(", "))
+            format!("\nhint: the choices are {}", names.join(", "))
         }
         None => String::new(),
     }
@@ -40,7 +40,7 @@ mod tests {
     #[test]
     fn similar_names_are_preferred_to_a_complete_list() {
         assert_eq!(did_you_mean("crul", &["bash", "curl"]), "\nhint: did you mean 'curl'?");
-        assert_eq!(did_you_mean("nginx", &["bash", "curl"]), "\nhint: there are bash, curl");
+        assert_eq!(did_you_mean("nginx", &["bash", "curl"]), "\nhint: the choices are bash, curl");
         assert_eq!(did_you_mean("nginx", &["bash"; MAX_LISTED + 1]), "");
     }
 }

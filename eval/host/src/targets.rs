@@ -1,8 +1,8 @@
 //! Finds the derivations to build in a Nix value.
 //!
-//! A value may be a derivation, a test spec, a converge spec (the input of `store converge`), or a list
-//! or set of those. A spec is a plain attribute set, which `pkgs.runTest` or `pkgs.runConverge` turns
-//! into a derivation.
+//! A value may be a derivation, a test spec, a converge spec (the input of `store converge`), or a
+//! list or set of those. A *spec* is a plain attribute set that describes machines and what to run
+//! on them, and which `pkgs.runTest` or `pkgs.runConverge` turns into a derivation.
 
 use std::path::Path;
 
@@ -14,8 +14,9 @@ use crate::evaluation::Evaluation;
 use crate::expression::is_spec;
 use crate::library;
 
-/// The options of a spec whose value can be a file or a function. A set that has one of these is an
-/// incomplete spec, and not a collection of specs.
+/// The options of a spec whose value can be a file or a function. In a collection of specs, a file
+/// or function normally counts as one spec. Under one of these names it does not: the set is then a
+/// single spec that lacks its machines and its script.
 const FUNCTION_OPTIONS: [&str; 2] = ["defaults", "extraPythonPackages"];
 
 impl Evaluation {
@@ -99,7 +100,7 @@ impl Evaluation {
         Ok(self.evaluator.call(self.pkgs_attribute(function)?, &[spec])?)
     }
 
-    /// Returns `pkgs.NAME` from the Nix library.
+    /// Returns `pkgs.NAME` from the Nix library that is built into `store`.
     pub fn pkgs_attribute(&self, name: &str) -> Result<NixValue> {
         let library = self.evaluator.eval_file(Path::new(library::DIRECTORY))?;
         let pkgs = self.evaluator.call(library, &[self.evaluator.set(&[])])?;

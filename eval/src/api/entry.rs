@@ -26,7 +26,7 @@ pub(super) fn auto_call(
             None => {
                 let name = interp.symbol_text(formal.name);
                 let hint = format!(
-                    "give it a default, or pass it with '--arg {name} …' or '--argstr {name} …'"
+                    "give the argument a default, or pass it with '--arg {name} …' or '--argstr {name} …'"
                 );
                 let error = Error::new(format!("the function's argument '{name}' has no value"));
                 return Err(error.hint(hint).at(formal.pos));
@@ -37,8 +37,8 @@ pub(super) fn auto_call(
     interp.call(function, [argument.into()])
 }
 
-/// Evaluates a value. While the result is a set with `__functor`, replaces it with the function
-/// that it stands for.
+/// Evaluates a value. While the result is a set with `__functor`, calls that `__functor` with the
+/// set, and continues with the result.
 pub(super) fn without_functors(interp: &Interpreter, value: RawValue) -> Result<RawValue> {
     const MAX_FUNCTORS: usize = 10_000;
     let mut value = interp.force(value)?;
@@ -74,7 +74,7 @@ pub(super) fn select(
     interp.force(value)
 }
 
-/// Auto-calls `value`, and selects one attribute or list index from the result.
+/// Passes `value` through [`auto_call`], and selects one attribute or list index from the result.
 fn select_one(
     interp: &Interpreter,
     value: RawValue,
@@ -111,7 +111,7 @@ fn split_attribute_path(path: &str) -> Result<Vec<String>> {
         bail!("a quote is never closed in the attribute path '{path}'");
     }
     if names.iter().any(String::is_empty) {
-        bail!("a name is empty in the attribute path '{path}'");
+        bail!("the attribute path '{path}' contains an empty name");
     }
     if !name.is_empty() {
         names.push(name);

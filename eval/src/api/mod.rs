@@ -1,8 +1,9 @@
 //! The evaluator's public interface: creating an evaluator, and evaluating, calling and printing
 //! values.
 //!
-//! Callers never see the garbage-collected raw values. Each value that leaves the crate is pinned,
-//! and the caller gets the index of that pin as a handle.
+//! Callers never see the garbage-collected raw values. Each value that leaves the crate is
+//! *pinned*, which means added to a list of values that are never collected. The caller gets the
+//! index in that list as a handle.
 
 mod entry;
 mod values;
@@ -33,8 +34,8 @@ pub struct EvalOptions {
     /// empty, and an absolute directory or the URL of a tarball.
     pub search_path: Vec<(String, PathBuf)>,
     /// Turns on pure mode. Pure mode hides environment variables, the clock and the home directory,
-    /// and requires a hash for each download. It reads only `allowed_paths`, the library, and the
-    /// store objects that this evaluation produced.
+    /// and requires a hash for each download. It reads only `allowed_paths`, the files under
+    /// `library`, and the store objects that this evaluation produced.
     pub pure: bool,
     /// The directories that pure mode may read. The paths must not contain symbolic links.
     pub allowed_paths: Vec<PathBuf>,

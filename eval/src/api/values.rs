@@ -194,7 +194,7 @@ impl Evaluator {
         self.handle(self.0.new_string(text))
     }
 
-    /// Creates a path value. `path` should be absolute.
+    /// Creates a path value. A relative `path` is taken to start from `/`.
     pub fn path(&self, path: &Path) -> NixValue {
         self.handle(RawValue::path(&self.0.heap, &normalize(to_bytes(path))))
     }

@@ -135,7 +135,7 @@ fn add_output_dependencies(interp: &Interpreter, args: &[RawValue]) -> Result<Ra
     let string = coerce::to_string(interp, args[0], Coercion::INTERPOLATE)?;
     let &[only] = string.context_ids() else {
         bail!(
-            "the string '{}' must depend on exactly one thing, not {}",
+            "the context of the string '{}' must have exactly one element, but has {}",
             string.bytes().as_bstr(),
             string.context_ids().len()
         );

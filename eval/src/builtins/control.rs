@@ -68,7 +68,8 @@ fn coerce_message(interp: &Interpreter, value: RawValue) -> Result<String> {
     Ok(coerce::to_string(interp, value, Coercion::INTERPOLATE)?.bytes().to_str_lossy().into_owned())
 }
 
-/// Implements `addErrorContext note value`. The note is evaluated only if the value fails.
+/// Implements `addErrorContext note value`, which adds the text `note` to the trace of any error in
+/// `value`. The note is evaluated only if the value fails.
 fn add_error_context(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     interp.force(args[1]).map_err(|error| {
         match coerce::to_string(interp, args[0], Coercion::KEEP_PATHS) {

@@ -51,8 +51,11 @@ fn derivation(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     output_sets(interp, given, &shared, &outputs, |name| Ok(path(name)))
 }
 
-/// Creates one set for each output, and returns the first. Each set has the attributes of `base`
-/// and `shared`, an `outPath` that `path` computes, and the sets of all outputs.
+/// Creates one set for each output, and returns the first. Each set contains:
+///
+/// - the attributes of `base` and of `shared`;
+/// - an `outPath`, which `path` computes from the output's name;
+/// - the set of every output, under that output's name and in the list `all`.
 fn output_sets(
     interp: &Interpreter,
     base: Attrs,

@@ -1,5 +1,6 @@
 //! The builtins `fetchurl`, `fetchTarball` and `fetchGit`. This module checks their arguments and
-//! builds their results. The host does the downloading.
+//! builds their results. The host, which is the program that embeds the evaluator, does the
+//! downloading.
 //!
 //! New values are gathered in a [`HeapBuffer`], because the garbage collector does not scan a
 //! `Vec`.
@@ -27,20 +28,20 @@ pub(super) static BUILTINS: &[NixBuiltin] = &[
     }),
     NixBuiltin::new("fetchGit", &[Strict], fetch_git),
     NixBuiltin::new("fetchMercurial", &[Lazy], |_, _| {
-        bail!("Mercurial is left out; use 'fetchGit' or 'fetchTarball'")
+        bail!("'fetchMercurial' is not supported; use 'fetchGit' or 'fetchTarball'")
     }),
     NixBuiltin::new("fetchTree", &[Lazy], |_, _| Err(Error::new(NO_FLAKES))),
 ];
 
-const NO_FLAKES: &str = "flakes are left out; use 'import' with 'fetchGit' or 'fetchTarball'";
+const NO_FLAKES: &str = "flakes are not supported; use 'import' with 'fetchGit' or 'fetchTarball'";
 
 /// For an experimental builtin that this evaluator lacks, returns the explanation for the user.
-/// These names are absent from `builtins`, as in a Nix without the feature, because Nix code tests
-/// for them.
+/// These names are absent from `builtins`, as in a Nix without the feature, because Nix code
+/// detects a feature with a test such as `builtins ? getFlake`.
 pub(crate) fn unsupported_reason(name: &[u8]) -> Option<&'static str> {
     match name {
         b"getFlake" | b"fetchTree" | b"parseFlakeRef" | b"flakeRefToString" => Some(NO_FLAKES),
-        b"fetchClosure" | b"outputOf" => Some("it is an experimental feature that is left out"),
+        b"fetchClosure" | b"outputOf" => Some("this experimental feature of Nix is not supported"),
         _ => None,
     }
 }
@@ -95,7 +96,7 @@ pub(super) fn search_path_directory(interp: &Interpreter, location: &[u8]) -> Re
         return Ok(interp.force_string(tree)?.bytes().to_vec());
     }
     let current = std::env::current_dir()
-        .map_err(|error| Error::new(format!("cannot find the current folder: {error}")))?;
+        .map_err(|error| Error::new(format!("cannot find the current directory: {error}")))?;
     Ok(path::resolve(to_bytes(&current), location))
 }
 
@@ -172,7 +173,7 @@ fn fetch_git(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
         if let Some(expected) = expected
             && interp.force_int(expected)? != found as i64
         {
-            bail!("the '{name}' of '{}' is {found}, which is not the one given", request.url);
+            bail!("the '{name}' of '{}' is {found}, which differs from the argument", request.url);
         }
     }
     Ok(git_result(interp, tree, submodules))
@@ -183,7 +184,7 @@ fn git_result(interp: &Interpreter, tree: GitTree, submodules: bool) -> RawValue
     let mut set = HeapBuffer::with_capacity(&interp.heap, 10);
     set.push(Attr::new(Symbol::OUT_PATH, store::path_string(interp, tree.path)));
     let mut add = |name, value| set.push(Attr::new(interp.intern(name), value));
-    // As in Nix, a tree without a commit of its own has a `rev` of zeros.
+    // As in Nix, a tree with uncommitted changes, or without any commit, has a `rev` of zeros.
     let rev = tree.rev.clone().filter(|_| !tree.dirty).unwrap_or_else(|| "0".repeat(40));
     add("rev", interp.new_string(&rev));
     add("shortRev", interp.new_string(format!("{rev:.7}")));

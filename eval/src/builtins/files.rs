@@ -96,7 +96,7 @@ fn read_dir(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let given = realise::to_built_path(interp, args[0])?;
     let directory = files::resolve_readable(interp, &given, LastLink::Follow)?;
     if files::existing_type(interp, &directory)? != FileType::Directory {
-        bail!("cannot list '{}': it is not a folder", directory.as_bstr());
+        bail!("cannot list '{}': it is not a directory", directory.as_bstr());
     }
     let entries = interp.host.read_dir(from_bytes(&directory)).map_err(Error::from_host)?;
     let mut set = HeapBuffer::with_capacity(&interp.heap, entries.len());
@@ -127,8 +127,8 @@ fn path_exists(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
 /// Implements `findFile searchPath name`, which is what `<name>` expands to.
 fn find_file(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let name = interp.force_string_no_context(args[1])?.bytes();
-    // `<store>` is the built-in library. It is not an entry of the search path, so that
-    // `builtins.nixPath` has the same value as in Nix.
+    // `<store>` is the Nix library that is built into `store`. It is not an entry of the search
+    // path, so that `builtins.nixPath` has the same value as in Nix.
     if let Some(library) = &interp.options.library
         && let Some(rest @ ([] | [b'/', ..])) = name.strip_prefix(b"store")
     {
@@ -170,7 +170,7 @@ fn find_file(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     }
     let first = name.split(|&byte| byte == b'/').next().unwrap_or_default();
     let error = Error::new(format!("<{}> was not found in the search path", name.as_bstr()));
-    Err(error.hint(format!("add it with '-I {}=FOLDER'", first.as_bstr())).catchable())
+    Err(error.hint(format!("add it with '-I {}=DIRECTORY'", first.as_bstr())).catchable())
 }
 
 fn get_env(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {

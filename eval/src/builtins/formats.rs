@@ -28,8 +28,8 @@ pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("fromTOML", &[Strict], from_toml),
 ];
 
-/// serde_json rescans the text for each level that an error passes through, so the depth must be
-/// bounded.
+/// The deepest nesting that `fromJSON` accepts. serde_json rescans the text for each level that an
+/// error passes through, so without a limit an error could take quadratic time.
 const MAX_JSON_DEPTH: usize = 10_000;
 const NUL_BYTE: &str = "a string cannot contain a NUL byte";
 
@@ -84,7 +84,7 @@ impl<'de> DeserializeSeed<'de> for JsonVisitor<'_> {
 
     fn deserialize<D: de::Deserializer<'de>>(self, reader: D) -> Result<RawValue, D::Error> {
         if self.depth > MAX_JSON_DEPTH || self.interp.stack.check().is_err() {
-            return Err(de::Error::custom("it is nested too deeply"));
+            return Err(de::Error::custom("arrays and objects are nested too deeply"));
         }
         reader.deserialize_any(Self { depth: self.depth + 1, ..self })
     }
@@ -149,7 +149,7 @@ impl<'de> de::Visitor<'de> for JsonVisitor<'_> {
 
 fn from_toml(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let Ok(text) = interp.force_string_no_context(args[0])?.bytes().to_str() else {
-        bail!("invalid TOML: it is not UTF-8")
+        bail!("invalid TOML: the text is not UTF-8")
     };
     let table = DeTable::parse(text).map_err(|error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];

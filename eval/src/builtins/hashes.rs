@@ -76,8 +76,8 @@ fn parse(text: &str, expected: Option<HashAlgorithm>) -> Result<NixHash> {
     hash.ok_or_else(|| Error::new(format!("'{text}' is not a valid {algorithm} hash")))
 }
 
-/// Decodes base 64 as leniently as Nix does, because published hashes rely on that. Neither the
-/// padding nor the trailing bits are checked.
+/// Decodes base 64 as leniently as Nix does, because some hashes in published Nix code are not
+/// strictly valid. Neither the padding nor the trailing bits are checked.
 fn decode_base64(digits: &str) -> Option<Vec<u8>> {
     let mut specification = data_encoding::BASE64_NOPAD.specification();
     specification.check_trailing_bits = false;

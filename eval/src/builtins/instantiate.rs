@@ -1,5 +1,5 @@
 //! Instantiation: turns the attributes that were passed to `derivation` into a store derivation,
-//! and gives that derivation to the host.
+//! and gives that derivation to the host, which is the program that embeds the evaluator.
 
 use std::collections::BTreeSet;
 
@@ -43,7 +43,8 @@ pub(super) fn instantiate(interp: &Interpreter, attrs: Attrs) -> Result<Attrs> {
 struct DerivationBuilder<'a> {
     interp: &'a Interpreter,
     derivation: Derivation,
-    /// The combined context of all attributes. With `__structuredAttrs`, it also holds their JSON.
+    /// Gathers the string contexts of all attributes. With `__structuredAttrs`, its bytes are the
+    /// attributes' JSON.
     text: StringBuilder,
     outputs: BTreeSet<String>,
     /// Whether `__contentAddressed` is set.
@@ -113,7 +114,7 @@ impl<'a> DerivationBuilder<'a> {
                 self.is_content_addressed = true;
             }
             Symbol::IMPURE if interp.force_bool(value)? => {
-                bail!("impure derivations are an experimental feature that is left out")
+                bail!("impure derivations, an experimental feature of Nix, are not supported")
             }
             Symbol::ARGS => {
                 for &argument in interp.force_list_items(value)? {
@@ -185,7 +186,7 @@ impl<'a> DerivationBuilder<'a> {
                     b"flat" => ContentAddressMethod::Flat,
                     b"recursive" | b"nar" => ContentAddressMethod::Nar,
                     b"text" | b"git" => bail!(
-                        "the hash mode '{}' is an experimental feature that is left out",
+                        "the hash mode '{}', an experimental feature of Nix, is not supported",
                         text.as_bstr()
                     ),
                     _ => bail!(
@@ -217,7 +218,7 @@ impl<'a> DerivationBuilder<'a> {
         Ok(())
     }
 
-    /// Completes the derivation, and gives it to the host unless the host already has it.
+    /// Completes the derivation, and passes it to the host unless the host already has it.
     #[inline(never)]
     fn register(mut self: Box<Self>, attrs: Attrs) -> Result<Attrs> {
         let name = &self.derivation.name;
@@ -285,7 +286,7 @@ impl<'a> DerivationBuilder<'a> {
         let outputs = std::mem::take(&mut self.outputs);
         if let Some(hash) = &self.hash {
             if outputs.len() != 1 || !outputs.contains("out") {
-                bail!("a derivation with an 'outputHash' must have the one output 'out'");
+                bail!("a derivation with an 'outputHash' must have only the output 'out'");
             }
             let hash = hashes::parse_or_zero(self.interp, hash, self.algorithm)?;
             let content = if self.method == Some(ContentAddressMethod::Nar) {

@@ -188,9 +188,10 @@ fn sort(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let mut sorted = Vec::with_capacity(items.len());
     let mut scratch = Vec::new();
     for &item in items {
-        // Sort strings and immediates by their evaluated value, because going through a thunk would
-        // cost each comparison a cache miss. Other types keep their thunk, because equality and
-        // printing depend on a member's identity.
+        // Strings, small integers, Booleans and null replace their thunks, because going through a
+        // thunk would cost each comparison a cache miss. Other types keep their thunk, because its
+        // address matters: `==` and `«repeated»` in printed output both check whether two list
+        // items are the same object.
         let value = interp.force(item)?;
         sorted.push(if value.is_immediate() || value.as_str().is_some() { value } else { item });
     }

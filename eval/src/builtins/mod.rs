@@ -79,8 +79,8 @@ const UNPREFIXED: [&str; 23] = [
 const NIX_VERSION: &str = "2.26.3";
 const LANGUAGE_VERSION: usize = 6;
 
-/// Returns the variables that are in scope everywhere. The first call builds the set and pins
-/// it.
+/// Returns the variables that are in scope everywhere. The first call builds the set, and pins it
+/// so that it is never collected.
 fn globals(interp: &Interpreter) -> Attrs {
     *interp.globals.get_or_init(|| {
         let globals = build_globals(interp);
@@ -89,8 +89,9 @@ fn globals(interp: &Interpreter) -> Attrs {
     })
 }
 
-/// Looks up a global variable, whose value is already evaluated. Code in the library also sees
-/// the registered extensions.
+/// Looks up a global variable, whose value is already evaluated. `in_library` is set for the Nix
+/// code that is built into `store`, which also sees the functions that were added with
+/// `Evaluator::register`.
 pub(crate) fn lookup_global(
     interp: &Interpreter,
     name: Symbol,

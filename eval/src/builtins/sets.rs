@@ -37,7 +37,8 @@ pub(super) static BUILTINS: &[NixBuiltin] = &[
     NixBuiltin::new("functionArgs", &[Strict], function_args),
 ];
 
-/// Returns a list with `part` of each attribute, in the alphabetical order of the names.
+/// Calls `part` on each attribute, and returns a list of the results in the alphabetical order of
+/// the names.
 #[inline(always)]
 fn list_alphabetically(
     interp: &Interpreter,
@@ -209,7 +210,8 @@ fn function_args(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     if !args[0].is_function() {
         return Err(interp.type_error("a function", args[0]));
     }
-    // Nix implements `derivation` in the Nix language, as a function with a set pattern.
+    // Nix implements `derivation` in the Nix language, as a function with a set pattern whose only
+    // name is `outputs`, with a default.
     if args[0].as_builtin().is_some_and(|builtin| builtin.name == "derivation") {
         return Ok(interp.new_set(&[Attr::new(Symbol::OUTPUTS, true)]));
     }

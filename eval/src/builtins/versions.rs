@@ -46,8 +46,8 @@ fn split_version(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     Ok(list.into_list().into())
 }
 
-/// Returns the sort key of a version's component. `pre` comes first, then words, starting with the
-/// empty one, and then numbers. As in Nix, digits that overflow 32 bits count as a word.
+/// Returns the sort key of a version's component. `pre` sorts first, then the empty component, then
+/// other words, and then numbers. As in Nix, digits that overflow 32 bits count as a word.
 fn sort_key(component: &[u8]) -> (bool, Option<i32>, &[u8]) {
     let number = component.to_str().ok().and_then(|digits| digits.parse().ok());
     (component != b"pre", number, if number.is_some() { b"" } else { component })

@@ -22,9 +22,11 @@ const MAX_CALL_ARGUMENTS: usize = 4;
 /// How many times in a row a function may tail-call itself before the recursion counts as endless.
 const MAX_TAIL_CALLS: usize = 20_000_000;
 
-/// Nix gives up at this recursion depth. After this many iterations, a tail call loop may allocate
-/// only [`MAX_LOOP_BYTES`] more, which stops an endless loop whose iterations keep growing.
+/// A tail call loop may allocate freely for this many iterations. The number is Nix's limit on call
+/// depth, so no recursion that Nix accepts is refused.
 const UNMETERED_TAIL_CALLS: usize = 10_000;
+/// How many bytes a tail call loop may allocate after [`UNMETERED_TAIL_CALLS`] iterations. This stops
+/// an endless loop whose iterations keep growing, long before [`MAX_TAIL_CALLS`] would.
 const MAX_LOOP_BYTES: usize = 8 << 30;
 
 /// Describes the enclosing function to an expression that is in its tail position.
@@ -55,8 +57,8 @@ impl NixCompiler<'_> {
         Ok(self.emit_code(move |interp, env| Ok(RawValue::closure(&interp.heap, lambda, env))))
     }
 
-    /// Compiles a function without a set pattern. Directly nested ones, as in `a: b: body`, become
-    /// one function with several parameters.
+    /// Compiles a function without a set pattern. Directly nested functions, as in `a: b: body`,
+    /// become one function with several parameters.
     fn plain_lambda(
         &mut self,
         pos: Pos,
@@ -94,7 +96,8 @@ impl NixCompiler<'_> {
         })
     }
 
-    /// Compiles a function with a set pattern. The default values may refer to the other formals.
+    /// Compiles a function with a set pattern. The default values may refer to the other names in
+    /// the pattern.
     fn pattern_lambda(
         &mut self,
         pos: Pos,
@@ -153,8 +156,8 @@ impl NixCompiler<'_> {
         tail: Option<&TailContext>,
     ) -> Result<CompiledExpr> {
         let mut compiled = self.compile_strict(function)?;
-        // Loops use `seq` to keep their state evaluated, so its second argument must stay in tail
-        // position.
+        // Nix code often writes a loop as `seq state (loop state)`, to keep thunks from piling up.
+        // The second argument of `seq` must stay in tail position, or such a loop would use stack.
         if let CompiledExpr::Constant(callee) = compiled
             && let [first, second] = arguments
             && callee.as_builtin().is_some_and(|builtin| builtin.name == "seq")

@@ -1,8 +1,9 @@
 //! Compiles a syntax tree to executable code.
 //!
 //! The compiler resolves each variable to a slot in an environment, and creates a specialised Rust
-//! closure for each expression. Those closures live in the arena, which the garbage collector does
-//! not scan, so they may capture only constants and pinned values.
+//! closure for each expression. Those closures live in the *arena*, an allocator whose data lasts
+//! as long as the evaluator. The garbage collector does not scan the arena, so a closure may
+//! capture only constants and values that `Heap::pin` keeps alive.
 
 mod calls;
 mod operators;
@@ -68,7 +69,8 @@ struct NixCompiler<'a> {
     /// The bodies of the source's sets and `let`s, which the syntax tree refers to by index.
     sets: &'a [Bindings<'a>],
     scope: LexicalScope,
-    /// Whether the source is part of the built-in library, and so sees the registered extensions.
+    /// Whether the source is part of the Nix library that is built into `store`, and so sees the
+    /// functions that were added with `Evaluator::register`.
     in_library: bool,
     /// How many expressions enclose the current one.
     nesting: u32,
@@ -96,8 +98,10 @@ impl NixCompiler<'_> {
             ExprKind::Select(select) => {
                 let compiled = self.compile_strict(expr)?;
                 Ok(match compiled {
-                    // Nix compares list and set members by identity, and each selection gives a new
-                    // identity. So even `builtins.map` needs a thunk of its own.
+                    // In Nix, two functions in lists are equal only if they are the same object,
+                    // and each selection creates a new thunk. So
+                    // `[ builtins.map ] == [ builtins.map ]` is false, and even this constant needs
+                    // a thunk of its own.
                     CompiledExpr::Constant(_) => CompiledExpr::Code(self.as_code(compiled)),
                     _ => self.speculate_selection(compiled, select),
                 })
@@ -190,8 +194,8 @@ impl NixCompiler<'_> {
     /// Returns the value of a constant, if the list or set that contains it may be built at compile
     /// time.
     ///
-    /// Inside a function that is not allowed. All calls would share one object, and printing would
-    /// show the later ones as `«repeated»`.
+    /// A list or set inside a function may not be built early. All calls would share one object,
+    /// and printing would show the results of later calls as `«repeated»`.
     fn as_shared_constant(&self, compiled: &CompiledExpr) -> Option<RawValue> {
         match compiled {
             CompiledExpr::Constant(value) if self.function_depth == 0 => Some(*value),

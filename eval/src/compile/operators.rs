@@ -1,5 +1,6 @@
 //! Compiles operators, `if` and string interpolation. Arithmetic and comparisons on small integers
-//! run inline, without calling the runtime.
+//! run inline, without a call into the module `runtime`. A small integer is one that fits in the 61
+//! bits that a value's own word has for it.
 
 use super::{NixCompiler, TailContext};
 use crate::Interpreter;
@@ -224,8 +225,8 @@ impl NixCompiler<'_> {
         Ok(self.emit(move |interp, env| Ok((!eval_bool(interp, env, &operand)?).into())))
     }
 
-    /// Compiles `if`. A negated condition swaps the branches, and `==` and `<` are fused with the
-    /// branch.
+    /// Compiles `if`. A negated condition swaps the branches, and a condition `a == b` or `a < b`
+    /// runs in the same closure as the `if`.
     pub(super) fn conditional<'e>(
         &mut self,
         mut condition: &'e Expr<'e>,

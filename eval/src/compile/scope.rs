@@ -2,6 +2,9 @@
 //!
 //! A name is looked up among the lexical variables first, and then among the globals. Only if both
 //! fail does the code search the sets of the enclosing `with` expressions at run time.
+//!
+//! An *environment* is the run-time array of variables that a function call, `let`, recursive set
+//! or `with` creates. Each variable has one *slot* in it.
 
 use std::cell::Cell;
 
@@ -32,8 +35,8 @@ pub(super) struct LexicalScope {
     /// Each declaration in order, with the variable that it shadows.
     declared: Vec<(Symbol, Option<SlotAddress>)>,
     innermost_with: Option<&'static WithScope>,
-    /// The depth and position of each `with` that has been entered but not yet moved to the arena.
-    /// That move happens when a variable first needs the `with`.
+    /// The depth and position of each `with` that has been entered but has no [`WithScope`] yet. A
+    /// `WithScope` is never freed, so it is allocated only when a variable first needs the `with`.
     pending_withs: Vec<(u32, Pos)>,
 }
 

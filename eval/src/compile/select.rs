@@ -22,7 +22,8 @@ impl NixCompiler<'_> {
         if let &[ast::AttrKey::Static(name, key_pos)] = select.path
             && default.is_none()
         {
-            // Resolve `builtins.name` now, so that a call of it can be specialised.
+            // Resolve `builtins.name` now, so that a call of the builtin can skip the thunks for
+            // its strict arguments.
             if let CompiledExpr::Constant(set) = subject
                 && let Some(value) = set.as_attrs().and_then(|set| set.get(name))
                 && value.as_builtin().is_some()
@@ -86,8 +87,9 @@ impl NixCompiler<'_> {
             let attr = set
                 .if_evaluated(env)
                 .and_then(|set| set.as_attrs()?.find_cached(name, &cached_index));
-            // Functions inside lists and sets compare equal by identity, and in Nix each selection
-            // gives a new identity. So a function still needs a thunk.
+            // In Nix, two functions inside lists or sets are equal only if they are the same
+            // object, and each selection creates a new thunk. So `[ s.f ] == [ s.f ]` is false, and
+            // a function still needs a thunk here.
             let value = attr
                 .and_then(|attr| attr.value.if_evaluated())
                 .filter(|value| !value.is_function());

@@ -3,6 +3,9 @@
 //! A recursive set or a `let` has an environment with one slot for each name, followed by one slot
 //! for the source of each `inherit (source)`. A non-recursive set needs an environment only for
 //! those sources.
+//!
+//! An environment is a run-time array of variables. To *delay* an expression is to get its value or
+//! a thunk for it, without evaluating anything. A *symbol* is the number of an interned name.
 
 use hashbrown::HashMap;
 
@@ -170,8 +173,8 @@ impl NixCompiler<'_> {
         Ok(fields)
     }
 
-    /// Compiles the value of one binding. `first_source` is the slot of the first `inherit
-    /// (source)` source.
+    /// Compiles the value of one binding. The sources of `inherit (source)` are in consecutive
+    /// slots, starting at `first_source`.
     fn definition(&mut self, binding: &Binding, first_source: usize) -> Result<CompiledExpr> {
         let &Binding { name, pos, .. } = binding;
         match &binding.definition {

@@ -1,9 +1,10 @@
 //! The mark and sweep phases of the evaluator's garbage collector.
 //!
-//! The roots are the CPU's registers, the evaluator thread's stack and the pinned values. Marking
-//! is conservative: any word that points into a cell keeps that cell alive. Objects never move.
-//! Sweeping does not touch the cells; it only lists the blocks that have free space, and the
-//! allocator later reuses their unmarked cells.
+//! The heap consists of blocks, each divided into cells of one size, and a cell holds one object.
+//! The roots are the CPU's registers, the evaluator thread's stack and the values passed to
+//! `Heap::pin`. Marking is conservative: any word that points into a cell keeps that cell alive.
+//! Objects never move. Sweeping does not touch the cells; it only lists the blocks that have free
+//! space, and the allocator later reuses their unmarked cells.
 
 use std::arch::asm;
 use std::collections::VecDeque;
@@ -13,8 +14,9 @@ use super::{BLOCK_SIZE, BlockUsage, HeapSpace, MARK_WORDS, MINIMUM_BUDGET};
 /// A large object is traced this many words at a time, which keeps the work list short.
 const TRACE_CHUNK_WORDS: usize = 256;
 
-/// Until it reaches this size, the heap grows a lot between collections, because most programs keep
-/// much of what they allocate.
+/// Between two collections, a program may allocate 16 times its live data up to this many bytes, or
+/// twice its live data if that is more. Collecting a small heap often would gain little, because
+/// most programs keep much of what they allocate.
 const SMALL_HEAP: usize = 128 << 20;
 /// How many objects are being prefetched while another object is traced.
 const PREFETCH_DEPTH: usize = 16;

@@ -13,8 +13,8 @@
 //!
 //! - A value in a local variable or an argument is safe.
 //! - The collector does not scan memory that Rust allocates, such as a `Vec`, a `Box` or a
-//!   `HashMap`, nor the arena. Gather new values in a [`HeapBuffer`](crate::value::HeapBuffer), and
-//!   pin a value before you cache it.
+//!   `HashMap`, nor the arena, which holds compiled code and constants. Gather new values in a
+//!   [`HeapBuffer`](crate::value::HeapBuffer), and pin a value before you cache it.
 //! - A value that a builtin can reach from its arguments may be stored anywhere, because the caller
 //!   keeps the arguments on the stack until the builtin returns.
 //!
@@ -30,7 +30,8 @@ use crate::arena::{HUGE_PAGE, prefer_huge_pages};
 
 /// The size of a block in bytes.
 const BLOCK_SIZE: usize = 16 << 10;
-/// The length of a block's mark bitmap. The smallest cell has 16 bytes.
+/// The number of 64-bit words in a block's mark bitmap, which has one bit for each cell. The
+/// smallest cell has 16 bytes.
 const MARK_WORDS: usize = BLOCK_SIZE / 16 / 64;
 /// Up to this many words, a cell is exactly as large as its object.
 const MAX_EXACT_WORDS: usize = 16;
@@ -41,10 +42,10 @@ const ROUNDED_SIZES: [usize; 22] = [
 ];
 /// The number of cell sizes.
 const SIZE_COUNT: usize = MAX_EXACT_WORDS + 1 + ROUNDED_SIZES.len();
-/// The number of size classes. Each size has one class for cells that may hold pointers, and one
-/// for cells that the collector does not scan.
+/// The number of size classes. Each size has one class for cells that may hold pointers, which are
+/// called *traced*, and one for cells that the collector does not scan.
 const CLASS_COUNT: usize = 2 * SIZE_COUNT;
-/// How much address space to reserve. Only the used part costs memory.
+/// How many bytes of address space to reserve. Only the used part costs memory.
 const ADDRESS_SPACE_SIZE: usize = 1 << 38;
 /// At least this many bytes are allocated between two collections.
 const MINIMUM_BUDGET: usize = 8 << 20;

@@ -25,8 +25,9 @@ pub(super) fn digits(number: f64) -> (Vec<u8>, i32) {
 }
 
 /// Chooses the power of ten that leaves 4 to 32 bits before the binary point of a number with this
-/// binary exponent. Returns that power, its 64-bit significand and its binary exponent. Like the
-/// table in other implementations, it uses only every eighth power.
+/// binary exponent. Returns that power, its 64-bit significand and its binary exponent. Other
+/// implementations look the power up in a table that has only every eighth power of ten, so this
+/// function must choose among the same powers.
 fn power_of_ten_for(exponent: i32) -> (i32, u64, i32) {
     let missing_bits = -61 - exponent;
     // 78913 / 2^18 approximates log10(2).

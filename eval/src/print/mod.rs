@@ -68,8 +68,9 @@ fn write_strict(
 
 /// Records a set or list in `seen`, and returns whether Nix would print it as `«repeated»`.
 ///
-/// `value` is the result of forcing `member`. Nix stores a list of up to two items inside the
-/// member that holds it, so for such a list the member's identity counts.
+/// `value` is the result of forcing `member`. Nix detects a repeat by the address of the list's
+/// items. It stores up to two items inline, in the attribute or list element that holds the list,
+/// so a short list is identified by `member` and not by `value`.
 fn is_repeated(member: RawValue, value: RawValue, seen: &mut HashSet<RawValue>) -> bool {
     match value.view() {
         ValueView::Attrs(set) => set.len() > 0 && !seen.insert(value),

@@ -1,6 +1,7 @@
 //! Runs a compiled regular expression on a text by backtracking. The matcher keeps its own stack,
-//! so a long text cannot overflow the thread's stack. It also records which forks it has tried at
-//! each position, which keeps its time linear in the text.
+//! so a long text cannot overflow the thread's stack. A *fork* is an instruction with two ways to
+//! continue, which `|` or a repetition compiles to. The matcher tries each fork only once at each
+//! position, which keeps its time linear in the text.
 
 use std::ops::Range;
 
@@ -8,7 +9,7 @@ use super::{Instruction, Regex, jump};
 
 /// The largest size of [`Matcher::visited`], in bits.
 const MAX_VISITED_BITS: usize = 1 << 35;
-/// The bound of a group that has not matched.
+/// The start and end offset of a group that has not matched.
 const UNSET: u32 = u32::MAX;
 
 /// The state of matching one regular expression against one text.
@@ -33,8 +34,8 @@ pub(crate) struct Matcher<'a> {
 enum Backtrack {
     /// The other side of a `|`, which is always tried.
     Alternative { instruction: u32, position: u32 },
-    /// Leaves a repetition. It is tried only if no match has been found since it was pushed, when
-    /// the number of matches was `matches`.
+    /// Leaves a repetition. `matches` is the number of matches that had been found when this entry
+    /// was pushed. The entry is tried only if that number has not grown since.
     RepetitionExit { instruction: u32, position: u32, matches: u32 },
     /// Puts back the previous value of a group's bound.
     Restore { slot: u32, bound: u32 },

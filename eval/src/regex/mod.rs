@@ -1,9 +1,9 @@
 //! POSIX extended regular expressions over bytes, for the builtins `match` and `split`.
 //!
-//! Nix uses C++'s `std::regex`, and no Rust library chooses the same matches. There, a repetition
-//! is greedy and stops at its first success, but every alternative is tried and the longest wins.
-//! This matcher backtracks in the same order. It also records what it has tried, so its time is
-//! linear in the text.
+//! Nix uses C++'s `std::regex`, and no Rust library chooses the same matches. In `std::regex`, a
+//! repetition is greedy and stops at its first success, but every alternative is tried and the
+//! longest wins. This matcher backtracks in the same order. It also records what it has tried, so
+//! its time is linear in the text.
 
 mod matcher;
 mod parse;
@@ -54,7 +54,8 @@ enum Instruction {
     Save(u32),
     Jump(i32),
     /// Continues with the next instruction, and later tries `target` too. A greedy fork tries
-    /// `target` only if the first choice found no match. `number` counts the program's forks.
+    /// `target` only if the first choice found no match. `number` is this fork's index among the
+    /// program's forks.
     Fork {
         target: i32,
         greedy: bool,

@@ -7,7 +7,7 @@ use super::{ByteSet, Instruction, Regex, first_bytes};
 
 const MAX_INSTRUCTIONS: usize = 200_000;
 const MAX_NESTING: usize = 500;
-const TOO_LARGE: &str = "it is too large";
+const TOO_LARGE: &str = "the pattern is too large";
 
 /// An error says what is wrong with the pattern.
 type Result<T> = std::result::Result<T, &'static str>;
@@ -171,7 +171,7 @@ impl RegexParser<'_> {
                     self.rest.split_once_str(":]").ok_or("a '[:' is never closed")?;
                 self.rest = rest;
                 let member = character_class(&name.to_ascii_lowercase())
-                    .ok_or("it names an unknown class")?;
+                    .ok_or("'[:…:]' names an unknown character class")?;
                 set.insert_matching(|byte| member(&byte));
             } else if !is_first && self.rest.starts_with(b"-") && !self.rest.starts_with(b"-]") {
                 return Err("a '-' in brackets must come first or last, or make a range");
@@ -184,7 +184,7 @@ impl RegexParser<'_> {
                 };
                 // C++'s `std::regex` compares bytes as signed numbers.
                 if low as i8 > high as i8 {
-                    return Err("a range runs backwards");
+                    return Err("a range in brackets ends before it starts");
                 }
                 for byte in low as i8..=high as i8 {
                     set.insert(byte as u8);
@@ -201,7 +201,9 @@ impl RegexParser<'_> {
             [b'[', open @ (b'.' | b'='), byte, close, b']', rest @ ..] if open == close => {
                 (byte, rest)
             }
-            [b'[', b'.' | b'=' | b':', ..] => return Err("'[.', '[=' or '[:' is misused"),
+            [b'[', b'.' | b'=' | b':', ..] => {
+                return Err("'[.' and '[=' must enclose one character, and '[:' cannot end a range");
+            }
             [byte, rest @ ..] => (byte, rest),
             [] => return Err("a '[' is never closed"),
         };

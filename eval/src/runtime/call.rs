@@ -2,6 +2,9 @@
 //!
 //! These are the evaluator's hottest paths. The common cases are inlined into their callers, and
 //! the rare cases and the errors are kept out of line.
+//!
+//! A *formal* is one name in a set pattern such as `{ a, b ? 1 }`. A *symbol* is the number that a
+//! name gets when it is interned.
 
 use hashbrown::HashSet;
 
@@ -289,7 +292,8 @@ impl Interpreter {
             format!("{} was called without its argument '{name}'", self.describe_function(lambda));
         let mut error =
             Error::new(message).hint(hint).with_note(formal.pos, "the argument is declared".into());
-        // The note has set the position to the declaration, but the error belongs at the call.
+        // `with_note` has set the error's position to the declaration. Clear it, so that the caller
+        // can set it to the position of the call.
         error.details.pos = Pos::NONE;
         error
     }

@@ -140,7 +140,8 @@ fn not_a_string(interp: &Interpreter, value: RawValue) -> Error {
         value.view(),
         ValueView::Int(_) | ValueView::Float(_) | ValueView::Bool(_) | ValueView::List(_)
     );
-    let hint = if convertible { Some("'toString' converts it".to_owned()) } else { None };
+    let hint =
+        if convertible { Some("convert the value with 'toString'".to_owned()) } else { None };
     Error::new(format!(
         "cannot coerce {} to a string{}",
         value.type_description(),

@@ -14,8 +14,8 @@ pub(crate) fn equal(interp: &Interpreter, left: RawValue, right: RawValue) -> Re
     equal_slow_path(interp, left, right)
 }
 
-/// Forces and compares two members of lists or sets. As in Nix, a member always equals itself,
-/// even if it is a function.
+/// Forces and compares two members of lists or sets. As in Nix, two members that are the same
+/// object are always equal, even if they are functions.
 #[inline]
 pub(crate) fn equal_members(interp: &Interpreter, left: RawValue, right: RawValue) -> Result<bool> {
     let a = interp.force(left)?;

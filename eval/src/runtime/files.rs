@@ -27,7 +27,7 @@ pub(crate) enum LastLink {
 }
 
 /// What the evaluator has learnt about files. The garbage collector does not scan these maps, so
-/// every value in them is pinned.
+/// every value in them must be kept alive with `RawValue::pin`.
 #[derive(Default)]
 pub(crate) struct FileCaches {
     /// The paths that are known to be directories, and not symbolic links.
@@ -36,14 +36,15 @@ pub(crate) struct FileCaches {
     pub(super) imports: RefCell<HashMap<Vec<u8>, RawValue>>,
     /// The store path of each source path that was copied to the store.
     pub(super) copies: RefCell<HashMap<Vec<u8>, NixString>>,
-    /// The store objects that pure mode may read.
+    /// The store objects that pure mode may read, because this evaluation has added, fetched or
+    /// built them.
     pub(super) readable: RefCell<HashSet<StorePath>>,
 }
 
 pub(crate) fn read_file(interp: &Interpreter, path: &[u8]) -> Result<Vec<u8>> {
     let resolved = resolve_readable(interp, path, LastLink::Follow)?;
     match existing_type(interp, &resolved)? {
-        FileType::Directory => bail!("cannot read '{}': it is a folder", path.as_bstr()),
+        FileType::Directory => bail!("cannot read '{}': it is a directory", path.as_bstr()),
         _ => interp.host.read_file(from_bytes(&resolved)).map_err(Error::from_host),
     }
 }
@@ -132,10 +133,10 @@ pub(super) fn read_link(interp: &Interpreter, resolved: &[u8]) -> Result<Vec<u8>
 /// Returns the directory that `~` stands for.
 pub(crate) fn home_directory(interp: &Interpreter) -> Result<Vec<u8>> {
     if interp.options.pure {
-        bail!("a path in the home folder cannot be used in pure mode");
+        bail!("a path in the home directory cannot be used in pure mode");
     }
-    let home =
-        std::env::home_dir().ok_or_else(|| Error::new("cannot find the home folder; set HOME"))?;
+    let home = std::env::home_dir()
+        .ok_or_else(|| Error::new("cannot find the home directory; set HOME"))?;
     Ok(path::normalize(to_bytes(&home)))
 }
 

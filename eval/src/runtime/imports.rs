@@ -1,4 +1,6 @@
 //! Implements `import`: finds the file that a path stands for, evaluates it, and caches its value.
+//!
+//! The *library* is the Nix code that is built into `store`, which expressions import as `<store>`.
 
 use store_core::FileType;
 
@@ -31,7 +33,8 @@ pub(crate) fn import(interp: &Interpreter, path: &[u8]) -> Result<RawValue> {
     interp.force(thunk)
 }
 
-/// Imports a file whose text is compiled into this program. It counts as part of the library.
+/// Imports a file whose text is compiled into this program. Errors treat the file as part of the
+/// library, and name it `label`.
 pub(crate) fn import_embedded(
     interp: &Interpreter,
     path: &[u8],

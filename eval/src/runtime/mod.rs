@@ -33,7 +33,7 @@ use crate::source::Pos;
 use crate::symbol::Symbol;
 use crate::value::{Attr, Attrs, HeapBuffer, MAX_LIST_LENGTH, NixString, RawValue, StringContext};
 
-/// A builder's buffer is kept for reuse if it has no more than this many bytes.
+/// A string builder's buffer is kept for reuse if it has no more than this many bytes.
 const MAX_SPARE_CAPACITY: usize = 1 << 20;
 
 impl Interpreter {
@@ -54,7 +54,7 @@ impl Interpreter {
         Attrs::new(&self.heap, entries).into()
     }
 
-    /// Returns an empty builder, reusing the buffers of an earlier one if possible.
+    /// Returns an empty string builder, reusing the buffers of a finished builder if possible.
     #[inline]
     pub(crate) fn string_builder(&self) -> StringBuilder {
         self.spare_builders.borrow_mut().pop().unwrap_or_default()

@@ -41,7 +41,9 @@ pub(super) fn allow_reading(interp: &Interpreter, object: &StorePath) {
 pub(crate) fn check_name(name: &[u8]) -> Result<&str> {
     let checked = name.to_str().ok().filter(|name| StorePath::from_parts([0; 20], name).is_ok());
     checked.ok_or_else(|| {
-        let hint = "a name has 1 to 211 letters, digits and characters among '+-._?='".to_owned();
+        let hint =
+            "a name must have 1 to 211 characters, each a letter, a digit or one of '+-._?='"
+                .to_owned();
         Error::new(format!("'{}' cannot name a store object", name.as_bstr())).hint(hint)
     })
 }
@@ -59,7 +61,7 @@ pub(crate) fn copy_path(interp: &Interpreter, source: &[u8]) -> Result<NixString
         );
     }
     let name = check_name(path::base_name(source)).map_err(|error| {
-        error.hint("give it another with 'builtins.path { path = …; name = …; }'".to_owned())
+        error.hint("choose another name with 'builtins.path { path = …; name = …; }'".to_owned())
     })?;
     // Unlike `builtins.path`, interpolation copies a symbolic link itself, and not its target.
     let resolved = files::resolve_readable(interp, source, LastLink::Keep)?;

@@ -1,8 +1,9 @@
-//! A long sorted list of names that get symbols without being interned one by one.
+//! A long sorted list of names that get symbols without being interned one by one. A symbol is the
+//! number that stands for a name.
 //!
-//! The set of all packages is built on every run, but only a handful of its names are ever used. A
-//! catalog keeps such names in one buffer, numbers them by position, and finds them by binary
-//! search.
+//! The Nix set `pkgs`, which has every Debian package, is built on every run, but only a handful of
+//! its names are ever used. A catalog keeps such names in one buffer, numbers them by position, and
+//! finds them by binary search.
 
 use std::ops::Range;
 

@@ -1,7 +1,8 @@
-//! The symbol table, which maps the text of each name to its symbol and back.
+//! The symbol table, which maps the text of each attribute or variable name to a number, its
+//! *symbol*, and back.
 //!
 //! Most names are interned in a hash table. One very large sorted list of names, in practice the
-//! names of all packages, can instead be added in bulk as a [`Catalog`].
+//! names of all Debian packages, can instead be added in bulk as a [`Catalog`].
 
 use std::cell::{OnceCell, RefCell};
 use std::hash::BuildHasher;

@@ -1,5 +1,7 @@
 //! The syntax tree of a Nix source. Its nodes live in a bump allocator that is dropped after
 //! compilation.
+//!
+//! A *symbol* is the number that a name gets when it is interned.
 
 use bumpalo::collections::Vec;
 
@@ -25,8 +27,8 @@ pub(crate) struct Expr<'a> {
 /// The forms of expression.
 #[derive(Clone, Copy)]
 pub(crate) enum ExprKind<'a> {
-    /// A number, a string or a path. The value lives in the evaluator's arena, so it is never
-    /// collected.
+    /// A number, a string or a path. The value is allocated outside the garbage-collected heap, so
+    /// it is never freed.
     Literal(RawValue),
     Variable(Symbol),
     Select(&'a Select<'a>),

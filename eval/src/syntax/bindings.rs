@@ -161,8 +161,8 @@ impl<'a> NixParser<'a> {
         }
     }
 
-    /// Moves the definitions of the set `addition` into `target`. As in Nix, only the `rec` of
-    /// `target` counts.
+    /// Moves the definitions of the set `addition` into `target`. As in Nix, the merged set is
+    /// recursive only if `target` is.
     fn merge(&mut self, target: usize, addition: usize, name: Symbol, pos: Pos) -> Result<()> {
         self.check_depth()?;
         let empty = self.empty_bindings(false);

@@ -119,8 +119,8 @@ pub(super) struct Lexer<'a> {
     pub(super) start: usize,
     /// The offset just after the current token.
     pub(super) end: usize,
-    /// No path or URI starts before this offset. It stops a long `a.b.c.…` from being scanned again
-    /// for each name.
+    /// No path or URI starts before this offset. A dot may be part of a path, so without this
+    /// offset the lexer would scan to the end of a long `a.b.c.…` once for each name.
     no_path_before: usize,
 }
 

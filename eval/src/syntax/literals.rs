@@ -1,7 +1,7 @@
 //! Parses literals: numbers, URIs, strings, indented strings and paths.
 //!
-//! Literal text gathers in the parser's `scratch` buffer. At each `${…}` it becomes one part of the
-//! string on the parser's stack of operands.
+//! Literal text gathers in the parser's `scratch` buffer. At each `${…}`, that text becomes one
+//! part of the string. The parts wait on the parser's stack `operands` until the string ends.
 
 use bstr::ByteSlice;
 
@@ -253,8 +253,8 @@ impl<'a> NixParser<'a> {
     }
 
     /// Builds a string expression from the operands from `first_part` on. A single literal part
-    /// becomes a literal, unless `keep_dynamic` is set. That keeps `"${"a"}"` a computed attribute
-    /// name.
+    /// becomes a literal, unless `keep_dynamic` is set. The flag is needed because Nix treats the
+    /// attribute name `"${"a"}"` as computed, although its value is constant.
     fn finish_string(&mut self, first_part: usize, keep_dynamic: bool) -> ExprKind<'a> {
         match self.operands[first_part..] {
             [] => ExprKind::Literal(self.interp.symbols.string(Symbol::EMPTY).into()),

@@ -392,9 +392,11 @@ impl<'a> NixParser<'a> {
             (Token::End, _) => "end of input".into(),
             (Token::Path, _) => "path".into(),
             (Token::Quote | Token::IndentedQuote, _) => "string".into(),
-            (Token::Pipe, _) => "pipe operator (an experimental feature that is left out)".into(),
+            (Token::Pipe, _) => {
+                "pipe operator (an experimental feature of Nix that is not supported)".into()
+            }
             (_, [0xef, 0xbb, 0xbf, ..]) => {
-                "byte-order mark (only a file's start may have one)".into()
+                "byte-order mark (allowed only at the start of a file)".into()
             }
             (_, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) => "UTF-16 text (save it as UTF-8)".into(),
             (Token::Char(byte), _) if !byte.is_ascii_graphic() => match bstr::decode_utf8(rest).0 {

@@ -55,8 +55,9 @@ impl Attrs {
         buffer.into_attrs()
     }
 
-    /// Creates a set in the arena from sorted attributes. The garbage collector does not scan the
-    /// arena, so every value must be a constant or be pinned.
+    /// Creates a set from sorted attributes in the arena, where it is never freed. The garbage
+    /// collector does not scan the arena, so every value must be a constant or be kept alive with
+    /// `RawValue::pin`.
     pub(crate) fn constant(arena: &Arena, entries: &[Attr]) -> Self {
         Self(Array::constant(arena, entries))
     }
@@ -172,8 +173,8 @@ fn search_large(entries: &[Attr], name: Symbol) -> Option<usize> {
     (entries.get(index)?.name == name).then_some(index)
 }
 
-/// Counts the sorted attributes that come before `name`. The search gallops from the start, so a
-/// small count is cheap to find.
+/// Counts the sorted attributes that come before `name`. The search takes growing steps from the
+/// start before it bisects, so a small count is cheap to find.
 #[inline]
 fn count_before(entries: &[Attr], name: Symbol) -> usize {
     let mut step = 8;

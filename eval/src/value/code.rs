@@ -3,6 +3,9 @@
 //! There is no bytecode. The compiler produces a tree of Rust closures in the arena, and each
 //! closure calls those of its subexpressions. A closure is reached through one thin pointer, so
 //! that it fits in one word of a thunk.
+//!
+//! The *arena* holds data that lasts as long as the evaluator, and the garbage collector never
+//! frees it. A *pinned* value is a permanent root of the garbage collector.
 
 use super::{Env, RawValue};
 use crate::Interpreter;

@@ -1,4 +1,8 @@
 //! Function values: closures, builtins, and partial applications of either.
+//!
+//! An *extension* is a builtin that the program which embeds the evaluator has added with
+//! `Evaluator::register`. A *formal* is one name in a set pattern. A *symbol* is the number that a
+//! name gets when it is interned.
 
 use super::{BOXED, Boxed, CLOSURE, CompiledCode, CompiledExpr, Env, RawValue};
 use crate::Interpreter;
@@ -121,7 +125,8 @@ impl RawValue {
 /// A function written in Rust.
 #[repr(C)]
 pub(crate) struct NixBuiltin {
-    /// Always `Boxed::Builtin`. It comes first, so that a pointer to this struct is a boxed value.
+    /// Always `Boxed::Builtin`. It comes first, because a value with the tag `BOXED` must point to
+    /// a word that gives its type.
     kind: Boxed,
     pub(crate) name: &'static str,
     pub(crate) arity: usize,

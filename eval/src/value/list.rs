@@ -2,6 +2,9 @@
 //!
 //! The buffer exists because the garbage collector does not scan a `Vec`. A new value whose only
 //! copy is in a `Vec` may be freed by the next allocation.
+//!
+//! The *arena* holds data that lasts as long as the evaluator, and the garbage collector never
+//! frees it. A *pinned* value is a permanent root of the garbage collector.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};

@@ -1,9 +1,11 @@
 //! The representation of Nix values. Each value is one word: a three-bit tag, and either a small
 //! integer or an address.
 //!
-//! The types in this module wrap all raw access to the heap. They rely on two invariants. A tagged
-//! address was made by the constructor for that tag. And the garbage collector has not freed the
-//! object, which holds if all code follows the rules in [`crate::heap`].
+//! The types in this module wrap all raw access to the heap. They rely on two invariants:
+//!
+//! - A tagged address was made by the constructor for that tag.
+//! - The garbage collector has not freed the object. This holds if all code follows the rules in
+//!   [`crate::heap`].
 //!
 //! Thunks and closures contain compiled code and environments, so those types are defined here too.
 
@@ -112,8 +114,8 @@ impl RawValue {
         RawValue::boxed(heap, Boxed::Path, RawValue::from(NixString::new(heap, text)).0)
     }
 
-    /// Creates an integer literal. Like the other constants, it lives in the arena and is never
-    /// collected.
+    /// Creates an integer literal. Like the other constants, it lives in the arena, an allocator
+    /// that frees nothing until the evaluator is dropped.
     pub(crate) fn constant_int(arena: &Arena, number: i64) -> RawValue {
         RawValue::small_int(number)
             .unwrap_or_else(|| RawValue::constant(arena, Boxed::Int, number as u64))

@@ -24,7 +24,8 @@ const HAS_CONTEXT: u32 = u32::MAX;
 #[repr(C)]
 struct StringHeader {
     length: u32,
-    /// Caches the symbol for the string's text, so that repeated use as an attribute name is cheap.
+    /// Caches the symbol for the string's text, which is the number under which sets store that
+    /// name, so that repeated use as an attribute name is cheap.
     symbol: Cell<u32>,
 }
 

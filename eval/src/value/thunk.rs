@@ -12,6 +12,9 @@
 //! | A symbol and `APPLY_TO_NAME` | A function | |
 //! | A symbol and `APPLY_TO_NAME_AND_VALUE` | A function | Its second argument |
 //! | Any other value, which is called as a function | Its argument | |
+//!
+//! A *symbol* is the number that a name gets when it is interned. `mapAttrs` and similar builtins
+//! use the two states with a symbol to pass an attribute's name to a function.
 
 use super::{CompiledCode, Env, IMMEDIATE, INT, RawValue, TAG_MASK};
 use crate::heap::Heap;
@@ -60,9 +63,9 @@ impl RawValue {
     /// Creates a thunk for `function argument`.
     #[inline(always)]
     pub(crate) fn call_thunk(heap: &Heap, function: RawValue, argument: RawValue) -> RawValue {
-        // In a thunk's first word, these two tags mean other states, so such a value is wrapped in
-        // a finished thunk. It is not a function, but that error must wait until the thunk is
-        // forced.
+        // In a thunk's first word, the tags `INT` and `IMMEDIATE` mean other states, so an integer,
+        // Boolean or null is wrapped in a finished thunk. Calling such a value is an error, but the
+        // error must wait until the new thunk is forced.
         let first = match function.tag() {
             INT | IMMEDIATE => heap.alloc_record([DONE, function.0]),
             _ => function.0,

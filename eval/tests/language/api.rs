@@ -140,8 +140,9 @@ fn a_large_lazy_set_behaves_like_an_ordinary_set() {
     let (nix, _) = evaluator(EvalOptions::default());
     let function = eval(&nix, r#"name: "${name}!""#);
     let old = eval(&nix, "{ old = 0; lib7 = 0; other = 0; }");
-    // The first round creates the symbol table's catalog, the second reuses it, and the third
-    // has to intern each name.
+    // The evaluator keeps one large sorted list of names in a special table. The first round
+    // creates that table, the second reuses it, and the third, being unsorted, has to intern each
+    // name.
     for names in [&sorted, &sorted, &shuffled] {
         let variables = [("pkgs", nix.lazy_set(names, function)), ("few", old)];
         let run =

@@ -150,8 +150,8 @@ fn errors_strictness_and_rounding() {
         ("tryEval (abort \"stop\")", "error: evaluation aborted: stop"),
         ("tryEval { }.a", "error: attribute 'a' is missing"),
         ("deepSeq { a = [ (throw \"deep\") ]; } 1", "error: deep"),
-        ("builtins.getFlake \"a\"", "error: flakes are left out"),
-        ("fetchTree { }", "error: flakes are left out"),
+        ("builtins.getFlake \"a\"", "error: flakes are not supported"),
+        ("fetchTree { }", "error: flakes are not supported"),
     ]);
 }
 
@@ -166,5 +166,5 @@ fn a_selected_builtin_gets_a_new_identity() {
 
 #[test]
 fn experimental_builtins_are_absent_and_say_why() {
-    check(&[("builtins ? outputOf", "false"), ("builtins.fetchClosure", "error: left out")]);
+    check(&[("builtins ? outputOf", "false"), ("builtins.fetchClosure", "error: not supported")]);
 }

@@ -60,7 +60,7 @@ fn fixed_output() {
         (r#"(drv { outputHash = "00"; }).outPath"#, "error: does not name its algorithm"),
         (
             r#"(drv { outputHash = ""; outputHashAlgo = "md5"; outputs = [ "a" ]; }).outPath"#,
-            "error: the one output 'out'",
+            "error: only the output 'out'",
         ),
     ]);
 }

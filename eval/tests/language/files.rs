@@ -41,7 +41,7 @@ fn imports_and_links() {
             ("import ./self.nix", "error: infinite recursion"),
             ("import ./none", "error: does not exist"),
             ("readFile ./loop", "error: too many symbolic links"),
-            ("readFile ./a", "error: it is a folder"),
+            ("readFile ./a", "error: it is a directory"),
             (r#"import "a""#, "error: is not an absolute path"),
         ],
     );
@@ -116,7 +116,7 @@ fn search_path() {
         &EvalOptions { search_path, ..EvalOptions::default() },
         &[
             ("map import [ <a.nix> <b.nix> <named/a.nix> ]", "[ 1 3 2 ]"),
-            ("<namedx>", "error: -I namedx=FOLDER"),
+            ("<namedx>", "error: -I namedx=DIRECTORY"),
         ],
     );
 }

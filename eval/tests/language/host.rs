@@ -1,5 +1,5 @@
-//! The evaluator's host for tests. It reads real files, keeps its store in memory, and writes
-//! nothing.
+//! The tests' implementation of `EvalHost`, through which the evaluator reaches files and the
+//! store. It reads real files, keeps its store in memory, and writes nothing.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};

@@ -1,7 +1,7 @@
 //! Tests of the Nix language, through the evaluator's public interface. This file has the helpers.
 //!
 //! Each case that goes through [`check`] runs twice: once normally, and once with a garbage
-//! collection at every allocation. The top-level package's differential test compares the evaluator
+//! collection at every allocation. A test in the repository's `tests/e2e` compares the evaluator
 //! with a real Nix.
 
 mod api;

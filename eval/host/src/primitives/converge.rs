@@ -1,5 +1,6 @@
-//! The built-in functions with which `lib/converge` finds the files that an Ansible playbook or a Puppet
-//! Hiera configuration uses. Only those files are copied into the store.
+//! The built-in functions with which `lib/converge` finds the files that an Ansible playbook or a
+//! Puppet Hiera configuration uses. Only those files are copied into the store. `lib/converge` is
+//! the Nix side of `store converge`, which tests configuration management code.
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;

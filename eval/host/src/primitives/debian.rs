@@ -1,5 +1,6 @@
-//! The built-in functions with which the Nix library looks up Debian packages, in `store.lock` or in a
-//! mirror's index.
+//! The built-in functions with which the Nix library in `lib/` looks up Debian packages. The
+//! answers come from the project's lock file `store.lock`, which pins package versions, or from a
+//! Debian mirror's index.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -38,8 +39,8 @@ fn available_packages(
     Ok(evaluator.lazy_set(debian.available_names().map_err(to_eval_error)?, arguments[0]))
 }
 
-/// `__debianWithdrawn function` returns a set like `__debianOffered`, for the packages that the lock pins
-/// and the mirror no longer has.
+/// `__debianWithdrawn function` returns a set like `__debianOffered`, for the packages that the
+/// lock file pins and the mirror no longer has.
 fn withdrawn_packages(
     evaluator: &Evaluator,
     debian: &Arc<PackageSources>,
@@ -94,8 +95,9 @@ fn source_package(
     ]))
 }
 
-/// `__debianBrought sources names` returns those of the source packages `sources` that provide some
-/// package that is installed along with the packages `names`.
+/// `__debianBrought sources names` filters the list of source packages `sources`. It keeps a source
+/// package if installing the binary packages `names`, with their dependencies, installs something
+/// that is built from that source.
 fn sources_in_closure(
     evaluator: &Evaluator,
     debian: &Arc<PackageSources>,

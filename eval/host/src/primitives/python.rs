@@ -19,7 +19,8 @@ pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
     });
 }
 
-/// `__pythonFiles requirements pip inspect` returns the wheels and source archives that the lock pins.
+/// `__pythonFiles requirements pip inspect` returns the wheels and source archives that the
+/// project's lock file, `store.lock`, pins for the requirements.
 ///
 /// - `requirements` is a list of lines, or the path of a requirements file.
 /// - `pip` is the `.drv` path of pip's own files.

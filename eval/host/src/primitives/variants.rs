@@ -1,5 +1,8 @@
 //! The built-in functions that `lib/variants` uses to build packages with sanitizers or coverage
 //! counters, and to replace packages.
+//!
+//! Such a build is called a *variant*, and its *kind* is a name such as `asan` or `coverage`. The
+//! *entry file* is the Nix file that the command line names.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -64,7 +67,8 @@ fn replacement(evaluator: &Evaluator, text: &str, directory: &Path) -> NixValue 
     let looks_like_file = (text.ends_with(".nix") || text.ends_with(".deb")) && !text.contains(' ');
     match path.canonicalize() {
         Ok(file) => evaluator.path(&file),
-        // The user then gets an error about a missing file, and not one about an undefined variable.
+        // The file is missing. Returning its path anyway gives the user an error about that file,
+        // and not about an undefined Nix variable.
         Err(_) if looks_like_file => evaluator.path(&path),
         Err(_) => {
             let function = format!("{{ pkgs, lib, old }}: {text}");
