@@ -1,7 +1,8 @@
 //! The methods of [`Store`] that add sources, downloaded files and text objects.
 //!
-//! The `add_*` methods copy files, and the `move_*` methods take them out of a scratch directory.
-//! The outputs of builds are added by `output.rs` instead.
+//! The `add_*` methods copy files, and the `move_*` methods take them out of a *scratch directory*,
+//! a temporary directory from [`Store::scratch`]. A *text object* is a single file that evaluation
+//! creates, such as a `.drv` file. The outputs of builds are added by `output.rs` instead.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
@@ -108,8 +109,9 @@ impl Store {
         Ok(path)
     }
 
-    /// Adds text objects in one batch. Each text must come after the texts that it refers to. A
-    /// text that refers to a [deferred object](DeferredObjects) is deferred too.
+    /// Adds text objects in one batch. Each text must come after the texts that it refers to. A dry
+    /// run may have left some sources unwritten, as [deferred objects](DeferredObjects). A text
+    /// that refers to such a source is not written either.
     pub fn add_texts<'a>(&self, texts: impl IntoIterator<Item = &'a TextObject>) -> Result<()> {
         let mut paths = HashSet::new();
         let texts: Vec<_> = texts.into_iter().filter(|text| paths.insert(text.path())).collect();

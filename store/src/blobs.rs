@@ -4,6 +4,9 @@
 //! objects are hard links to blobs, so equal files take space only once. A mode belongs to an
 //! inode, so the executable and the non-executable form of a content are separate blobs. Empty
 //! files have no blob.
+//!
+//! A new object is first *staged* in a temporary directory, and then *sealed*: made read-only and
+//! linked to the existing blobs. A file's *position* is its index in the object's [`Tree`].
 
 use std::collections::HashMap;
 use std::fs::{self, Metadata};
@@ -193,8 +196,8 @@ impl BlobStore {
         }
         for &position in positions {
             let path = contents.tree.locate(&contents.location, position)?;
-            // Most contents are new and occur once. Their inode is never compared, so skip the
-            // stat.
+            // Most contents are new and occur only once. The inode of such a file is never
+            // compared, so skip the `stat`.
             let is_unique = target.is_none() && positions.len() == 1;
             let inode = if is_unique { None } else { files::inode(&path) };
             if let Some(target) = &target {
@@ -203,8 +206,8 @@ impl BlobStore {
                 }
                 match replace_with_link(&path, &target.path, process_directory) {
                     Ok(()) => continue,
-                    // The target was garbage collected or is full, so this file takes over its
-                    // role.
+                    // The target was garbage collected, or has reached the file system's limit on
+                    // hard links. This file becomes the target for the remaining files.
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     Err(error) if error.kind() == io::ErrorKind::TooManyLinks => {}
                     Err(error) => return Err(error).path_context("link", &path),

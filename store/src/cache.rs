@@ -1,10 +1,12 @@
 //! The result cache: everything that the store keeps in order not to repeat work.
 //!
-//! A *cache key* is a store path that stands for a piece of work, such as a resolved derivation, a
-//! snapshot or a test case. No object needs to exist at that path. The cache contains:
+//! A *cache key* is a store path that stands for a piece of work, such as a resolved derivation,
+//! booting a VM to a snapshot, or running one case of a test. (A derivation is *resolved* once its
+//! input derivations have been replaced by the paths of their outputs.) No object needs to exist at
+//! that path. The cache contains:
 //!
-//! - *Realisations*, which map a cache key to the objects that the work produced. They are durable,
-//!   and last as long as those objects.
+//! - *Realisations*, which map a cache key to the objects that the work produced. They survive a
+//!   crash, and last as long as those objects.
 //! - *Aliases*, which map the key of an unresolved derivation to its result, so that the result is
 //!   found without resolving the derivation's inputs. See [`alias_key`].
 //! - *Failure histories*, which stop a cached pass of a flaky test from being used. They are
@@ -36,7 +38,8 @@ use crate::{
     build_ca_path, build_text_path, files,
 };
 
-/// The name part of every alias key. It appears in binary caches, so it cannot be changed.
+/// The name part of every alias key. Binary caches already contain keys with this name, so it
+/// cannot be changed.
 const ALIAS_KEY_NAME: &str = "shortcut";
 /// An object's [`Provenance`] lists at most this many alias keys. There is a limit because every
 /// edit to a derivation that leaves its output unchanged gives the output another key.
@@ -58,11 +61,12 @@ pub struct CachedResult {
     pub via: Option<StorePath>,
 }
 
-/// How an object was produced. This decides what `store push` uploads together with the object. It
-/// keeps nothing from being garbage collected, and is empty if it has been lost.
+/// How an object was produced. This decides what `store push` uploads together with the object. A
+/// provenance keeps nothing from being garbage collected. It is stored as a cache entry, so it may
+/// be lost, and is then empty.
 #[derive(Default)]
 pub struct Provenance {
-    /// The objects that the last run which produced this object was given, or also produced. They
+    /// The inputs and the other outputs of the last build or test that produced this object. They
     /// need not be in the store.
     pub inputs: Vec<StorePath>,
     /// The alias keys that have led to this object, newest first.
@@ -70,7 +74,7 @@ pub struct Provenance {
 }
 
 /// Returns the cache key of an unresolved derivation. `environment` must identify everything else
-/// that decides how the derivation is resolved, such as the contents of the lock file.
+/// that decides how the derivation is resolved, such as the package versions in `store.lock`.
 pub fn alias_key(derivation: &StorePath, environment: &str) -> StorePath {
     build_text_path(ALIAS_KEY_NAME, format!("{derivation} {environment}").as_bytes(), [])
         .expect("the name is valid")
@@ -120,8 +124,8 @@ impl ResultCache<'_> {
         Ok(self.store.contains_all(outputs.values())?.then_some(outputs))
     }
 
-    /// Like [`Self::realisation`], but neither checks nor pins the outputs. A damaged realisation
-    /// counts as missing.
+    /// Like [`Self::realisation`], but does not check that the outputs exist, and does not protect
+    /// them from garbage collection. A damaged realisation counts as missing.
     pub fn realisation_unchecked(&self, key: &StorePath) -> Option<Outputs> {
         decode_realisation(&fs::read(self.store.path_in(REALISATIONS, key)).ok()?)
     }
@@ -191,7 +195,7 @@ impl ResultCache<'_> {
     /// is trusted, and its outputs must be in the store.
     pub fn add_result(&self, key: &StorePath, result: &CachedResult) -> Result<()> {
         if !self.store.contains_all(result.outputs.values())? {
-            return Err(Error::input("its outputs are not all in the store"));
+            return Err(Error::input("some outputs of the result are not in the store"));
         }
         if !is_alias_key(key) {
             return self.add_realisation(key, &result.outputs);
@@ -203,8 +207,8 @@ impl ResultCache<'_> {
         Ok(())
     }
 
-    /// Makes an [`alias_key`] lead to `result`. An alias is only a cache entry, because resolving
-    /// the derivation finds the same result.
+    /// Makes an [`alias_key`] lead to `result`. An alias is stored as an entry, which may be lost.
+    /// That is harmless, because resolving the derivation finds the same result again.
     pub fn add_alias(&self, key: &StorePath, result: &CachedResult) {
         let target = match &result.via {
             Some(target) => AliasTarget::Realisation(target.to_string()),
@@ -263,7 +267,8 @@ impl ResultCache<'_> {
     /// Invalidates `key`, and marks it so that no result for it is downloaded or imported until
     /// this store has produced a new one.
     ///
-    /// This is for broken snapshots. Failures of tests and commands go into a [`FailureHistory`].
+    /// This is for VM snapshots that cannot be restored. Failures of tests, and of commands under
+    /// `store run`, go into a [`FailureHistory`].
     pub fn revoke(&self, key: &StorePath) -> Result<()> {
         self.put::<RevokedKeys>(key, &());
         self.invalidate(key)
@@ -336,7 +341,8 @@ impl ResultCache<'_> {
     }
 }
 
-/// Hashes of the user's files.
+/// Hashes of the user's files. They are cached under the *fingerprint* of a [`FileListing`], which
+/// is a hash of the files' names, sizes, inodes and timestamps.
 impl ResultCache<'_> {
     /// Returns the Merkle hash of the listed files, without adding them to the store. The files are
     /// not read if they were hashed before and their metadata has not changed since.

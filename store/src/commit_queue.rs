@@ -1,5 +1,9 @@
 //! Group commit for new objects: threads that register objects at the same time share one set of
 //! directory syncs.
+//!
+//! To *commit* an object is to rename its files, and then its record, into the store. An object's
+//! *record* is the file in `records/` with its metadata and its list of files. A *blob* is the
+//! store's single copy of one file content, to which the files of objects are hard links.
 
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Sender};
@@ -10,7 +14,8 @@ use crate::blobs::SealedBlobFile;
 use crate::record::StagedObject;
 use crate::{Context, Result};
 
-/// A staged object that is read-only and durable, and only has to be renamed into the store.
+/// A new object in a temporary directory. It is already read-only and synced to the disk, and only
+/// has to be renamed into the store.
 pub(crate) struct SealedObject {
     pub object: StagedObject,
     /// The files of the object from which missing blobs are created.

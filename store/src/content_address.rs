@@ -14,8 +14,9 @@ use crate::{
 
 /// Hashes `contents` for a content address.
 ///
-/// An object's path cannot depend on itself. So if the object refers to itself, pass its current
-/// path as `self_reference`, and the hash part of that path is hashed as zeros, as in Nix.
+/// An object's path cannot depend on itself. If the object refers to itself, pass its current path
+/// as `self_reference`. As in Nix, every occurrence of that path's hash part is then replaced by
+/// zeros before hashing.
 pub(crate) fn content_hash(
     contents: &HashedFiles,
     method: ContentAddressMethod,

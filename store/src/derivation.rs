@@ -87,8 +87,8 @@ impl Derivation {
         }
     }
 
-    /// Computes Nix's `hashDerivationModulo`. `hash_input` returns the same for an input
-    /// derivation.
+    /// Computes Nix's `hashDerivationModulo`. `hash_input` must return that hash for the input
+    /// derivation at a given path.
     pub fn hash_modulo(
         &self,
         hash_input: impl FnMut(&StorePath) -> Result<HashModulo>,

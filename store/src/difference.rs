@@ -1,4 +1,5 @@
-//! Compares two [`Tree`]s, to tell the user how a damaged or rebuilt object differs.
+//! Compares two [`Tree`]s, which are listings of an object's files and their hashes, to tell the
+//! user how a damaged or rebuilt object differs.
 
 use std::path::PathBuf;
 
@@ -24,7 +25,7 @@ impl Tree {
     /// Returns the changes that turn this tree into `new`, sorted by path.
     pub fn differences(&self, new: &Self) -> Vec<TreeDifference> {
         let mut differences = Vec::new();
-        // Each pair has the positions of one path in the old and in the new tree.
+        // Each pair has the indices of one path in the old and in the new tree.
         let mut pending = vec![(Self::TOP, Self::TOP)];
         while let Some((old_position, new_position)) = pending.pop() {
             let old_kind = &self.entry(old_position).kind;

@@ -1,9 +1,13 @@
-//! Copies a source into a scratch directory, from which it is then moved into the store.
+//! Copies a source, which is a user's file or directory, into a temporary directory, from which it
+//! is then moved into the store.
 //!
 //! A source's store path is known only once all of its files have been hashed, and if the store has
 //! that path, nothing needs to be copied. But one file whose content the store lacks proves that
 //! the source is new. Such files are therefore written as soon as they have been hashed. They are
 //! read only once, and the disk works while the remaining files are hashed.
+//!
+//! A *blob* is the store's single copy of one file content, to which the files of objects are hard
+//! links. An entry's *position* is its index in a `Tree`, the listing of an object's files.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -27,8 +31,8 @@ const MAX_QUEUED_BATCHES: usize = 16;
 pub(crate) struct Draft<'a> {
     store: &'a Store,
     location: PathBuf,
-    /// The tree positions of the files that have been written. All directories are created just
-    /// before the first file.
+    /// The positions of the files that have been written. All directories are created just before
+    /// the first file.
     written_files: HashSet<u32>,
 }
 

@@ -10,7 +10,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Any error that an [`Error`] can keep as its source.
 type BoxedError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Says where the cause of an error lies. The category decides the command's exit status.
+/// Says where the cause of an error lies. The *host* is the computer on which `store` runs. The
+/// category decides the command's exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorCategory {
     /// A build, a test or a check failed.

@@ -37,7 +37,8 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     sync(directory)
 }
 
-/// Atomically makes `link` a symlink to `target`. Returns false if it already was one.
+/// Atomically makes `link` a symlink to `target`. Returns false if `link` already pointed to
+/// `target`.
 pub(crate) fn replace_link(link: &Path, target: &Path) -> Result<bool> {
     if fs::read_link(link).is_ok_and(|old_target| old_target == target) {
         return Ok(false);
@@ -164,7 +165,8 @@ pub(crate) fn sync_all(paths: &[ShortPath]) -> Result<()> {
     Ok(())
 }
 
-/// Creates a new file. If the file is large, its writeback is started at once.
+/// Creates a new file. If the file has at least 64 KiB, the kernel is asked to start writing it to
+/// the disk at once.
 pub(crate) fn write_and_start_writeback(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut file = File::create_new(path).path_context("create", path)?;
     file.write_all(bytes).path_context("write", path)?;

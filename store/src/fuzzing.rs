@@ -13,7 +13,8 @@ pub fn derivation(bytes: &[u8]) -> bool {
     true
 }
 
-/// Parses an object's record. The bytes are also tried as a realisation.
+/// Parses an object's record, the file with its metadata and its list of files. The bytes are also
+/// parsed as a realisation, the file that lists a derivation's outputs.
 pub fn record(bytes: &[u8]) -> bool {
     // A mutated tree almost never matches its record's digest, so the tree is also tested alone.
     if let Some(end_of_line) = bytes.iter().position(|byte| *byte == b'\n')
@@ -30,7 +31,8 @@ pub fn record(bytes: &[u8]) -> bool {
     true
 }
 
-/// Parses and applies the table of a root file system's layer.
+/// Parses and applies the file `table` of a root file system's layer, which lists owners, modes and
+/// deletions.
 pub fn root_table(bytes: &[u8]) -> bool {
     let Some(layer) = RootfsLayer::decode(bytes) else { return false };
     let Ok(rootfs) = layer.apply_to_sample() else { return false };
@@ -38,7 +40,8 @@ pub fn root_table(bytes: &[u8]) -> bool {
     true
 }
 
-/// Imports an export into a new store. The input is the tar archive, without its compression.
+/// Imports an archive of `store export` into a new store. The input is the tar archive, without its
+/// compression.
 pub fn export(bytes: &[u8]) -> bool {
     let directory = tempfile::tempdir().expect("a temporary directory can be created");
     let store = Store::open(&directory.path().join("store")).expect("the directory is empty");

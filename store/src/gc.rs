@@ -1,13 +1,20 @@
 //! Deletes the objects that no GC root keeps alive, while other commands keep using the store.
 //!
-//! A command pins each object before it relies on it, and a pin is a GC root. The collector works
-//! in three phases, and blocks other commands only during the second:
+//! Before a command relies on an object, it *pins* the object by adding it to a list that the
+//! collector reads. A pin is a GC root until the command exits. The collector works in three
+//! phases, and blocks other commands only during the second:
 //!
 //! 1. It reads all records and measures the store.
-//! 2. It blocks pinning and registration, chooses the garbage, and removes its records and blobs.
+//! 2. It stops commands from pinning and adding objects, chooses the garbage, and removes its
+//!    records and blobs.
 //! 3. It deletes the files of the garbage, and old caches.
 //!
 //! The collector needs no free space on the disk.
+//!
+//! An object's *record* is the file in `records/` with its metadata and its list of files. A *blob*
+//! is the store's single copy of one file content, to which the files of objects are hard links. A
+//! *realisation* is a cached result: it maps a piece of work, such as a derivation, to the objects
+//! that the work produced.
 
 mod caches;
 mod disk_usage;
@@ -24,7 +31,8 @@ use crate::registration::unregister;
 use crate::store::damaged_object_error;
 use crate::{Result, Store, StorePath};
 
-/// The garbage collector of a store. It works on a store that was opened unpinned.
+/// The garbage collector of a store. It also works on a store from [`Store::open_unpinned`], which
+/// can be opened when the disk is full.
 pub struct GarbageCollector<'a> {
     store: &'a Store,
 }
@@ -136,8 +144,9 @@ impl<'a> GarbageCollector<'a> {
         options: GcOptions,
     ) -> Result<u64> {
         items.sort_by_key(|item| item.modified);
-        // Losing a cache entry turns a cache hit into a miss. So entries are removed to make room
-        // only if the limit can be reached that way.
+        // Losing a cache entry, which is a single file, turns a cache hit into a miss. So entries
+        // are removed to make room only if emptying `cache/` would reach the limit. Directories,
+        // such as apt's lists, are removed regardless.
         let cache_bytes: u64 = items.iter().map(|item| item.bytes).sum();
         let can_reach_limit = !options.exceeds_limit(store_bytes.saturating_sub(cache_bytes));
         for item in items {

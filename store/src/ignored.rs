@@ -1,7 +1,8 @@
 //! Records which sources contain files that Git ignores, so that `store push` can leave them out.
 //!
-//! Ignored files often contain secrets, and losing this information would publish them. So it is
-//! not a cache entry: it is written durably, and lasts as long as its source.
+//! Ignored files often contain secrets, and losing this information would publish them. So the
+//! lists are not kept in `cache/`, whose files may be lost. Each list is synced to the disk, and
+//! lasts as long as its source.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -24,7 +25,8 @@ pub struct IgnoredFiles {
     pub origin: OsString,
     /// The ignored paths, relative to the source. The empty path stands for the whole source.
     pub paths: Vec<OsString>,
-    /// The reason why it is not known what Git ignores. The whole source then counts as ignored.
+    /// Set if the ignored files could not be determined, as when Git failed. The whole source then
+    /// counts as ignored.
     pub error: Option<String>,
 }
 

@@ -19,9 +19,10 @@ pub(crate) const OBJECTS: &str = "store";
 pub(crate) const BLOBS: &str = "blobs";
 /// The metadata of each object.
 pub(crate) const RECORDS: &str = "records";
-/// The outputs that each cache key has produced.
+/// The cached results: for each derivation or other piece of work, the objects that it produced.
 pub(crate) const REALISATIONS: &str = "realisations";
-/// The failure histories of tests. This directory is created when a test first fails.
+/// The past failures of each test, which stop a flaky test's pass from being cached. This directory
+/// is created when a test first fails.
 pub(crate) const FAILURES: &str = "failures";
 /// Data that can be recomputed. It may be deleted while no command is running.
 pub(crate) const CACHE: &str = "cache";
@@ -29,7 +30,8 @@ pub(crate) const CACHE: &str = "cache";
 pub(crate) const CACHE_ENTRIES: &str = "cache/notes";
 /// Root file systems whose layers have been merged into one directory, for sandboxes.
 pub(crate) const ROOTFS_COPIES: &str = "cache/roots";
-/// Like [`ROOTFS_COPIES`], with the files owned by another user.
+/// Like [`ROOTFS_COPIES`], with the files owned by a different user, for a sandbox that runs as
+/// that user.
 pub(crate) const OTHER_OWNER_ROOTFS_COPIES: &str = "cache/shifted-roots";
 /// For each source that contains files which Git ignores, the list of those files.
 pub(crate) const IGNORED: &str = "ignored";
@@ -111,7 +113,7 @@ fn initialise(directory: &Path) -> Result<()> {
 fn missing_version_error(directory: &Path) -> Error {
     let message = format!("the store at {} has lost its format's version", directory.display());
     Error::host(message).hint(format!(
-        "unless a newer release has used it, run `echo {FORMAT_VERSION} > '{}'`",
+        "unless a newer release has written to this store, run `echo {FORMAT_VERSION} > '{}'`",
         directory.join(FORMAT_FILE).display()
     ))
 }
@@ -125,12 +127,14 @@ pub(crate) fn make_private(directory: &Path) -> Result<()> {
     if restrict_to_owner(directory)? {
         return Ok(());
     }
-    // The directory belongs to another user but is writable, as a container's volume often is.
+    // The directory belongs to another user but is writable, as a container's volume often is. Its
+    // subdirectories may still belong to this user, so make those private instead.
     for name in SUBDIRECTORIES {
         if !restrict_to_owner(&directory.join(name))? {
             let message = format!("the store at {} belongs to another user", directory.display());
-            return Err(Error::host(message)
-                .hint("run as that user, take it over with `chown -R`, or set STORE_ROOT"));
+            return Err(Error::host(message).hint(
+                "run as that user, change the store's owner with `chown -R`, or set STORE_ROOT",
+            ));
         }
     }
     Ok(())
@@ -139,8 +143,9 @@ pub(crate) fn make_private(directory: &Path) -> Result<()> {
 /// Removes the permissions of the group and of others from `directory`.
 ///
 /// Returns false, and changes nothing, if the directory belongs to another user. Even the root user
-/// must leave such a directory open, because a sandbox's user namespace has no privileges over the
-/// files of unmapped users.
+/// must not restrict such a directory. Its owner is not mapped into a build sandbox's user
+/// namespace, so root's privileges do not apply there, and the sandbox could no longer enter the
+/// directory.
 fn restrict_to_owner(directory: &Path) -> Result<bool> {
     let metadata = directory.metadata().path_context("read", directory)?;
     if metadata.uid() != rustix::process::geteuid().as_raw() {

@@ -44,7 +44,8 @@ impl StoreLocks {
         files::lock(&self.directory.join(REGISTRATION_LOCK_FILE))
     }
 
-    /// Stops everyone from pinning objects. Take this lock after [`Self::lock_registration`].
+    /// Stops everyone from pinning objects, which is how a command tells the garbage collector that
+    /// it uses them. Take this lock after [`Self::lock_registration`].
     pub(crate) fn lock_pinning(&self) -> Result<File> {
         files::lock(&self.directory.join(PINNING_LOCK_FILE))
     }

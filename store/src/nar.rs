@@ -10,8 +10,9 @@ pub(crate) use self::read::damaged_nar_error;
 pub use self::read::{NarEntry, read};
 use crate::{EntryKind, Result, Tree};
 
-/// Passes the NAR of `tree` to `sink`. `write_file` must pass the bytes of the file at the given
-/// position to the sink that it is given, and there must be exactly as many as the tree states.
+/// Passes the NAR of `tree` to `sink`. `write_file` is called with a file's index in `tree` and
+/// with a sink. It must pass the file's bytes to that sink, exactly as many bytes as the tree
+/// states.
 pub(crate) fn write(
     tree: &Tree,
     sink: &mut dyn FnMut(&[u8]),

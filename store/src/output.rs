@@ -25,7 +25,8 @@ pub struct FinishedBuild<'a> {
     /// The path under which each output was built. The path of a floating output is provisional,
     /// unless `keeps_paths` is set.
     pub outputs: &'a Outputs,
-    /// The scratch directory that contains each output as `HASH-NAME`. They are moved out of it.
+    /// The temporary directory that contains each output as `HASH-NAME`. The outputs are moved out
+    /// of it.
     pub directory: &'a Path,
     /// The objects that the outputs may refer to, besides each other.
     pub possible_references: &'a BTreeSet<StorePath>,
@@ -72,15 +73,17 @@ impl FinishedBuild<'_> {
                 .iter()
                 .find(|(_, path)| **path == info.path)
                 .expect("every staged object is an output");
-            // A difference in an output changes its path, and so every mention of that path. Those
-            // mentions are rewritten to the earlier path, which leaves only the real differences.
+            // If a content-addressed output differs, its path differs too, and so does every file
+            // that mentions the path. Rewriting those mentions to the earlier path leaves only the
+            // real differences.
             for (other_name, other_path) in &outputs {
                 if info.references.contains(other_path) {
                     contents = rewrite_mentions(contents, other_path, &earlier[other_name])?;
                 }
             }
             if contents.tree != store.tree(&earlier[name])? {
-                // The name is shortened to leave room for the suffix within Nix's limit.
+                // The name is shortened to leave room for the suffix within Nix's limit of 211
+                // characters.
                 let short_name: String = info.path.name().chars().take(200).collect();
                 let copy = store.move_source(&format!("{short_name}.check"), contents)?;
                 differing.insert(name.clone(), copy);

@@ -1,9 +1,10 @@
 //! Finds a store path from its hash part alone, which is all that a request for `HASH.narinfo` has.
 //!
-//! Listing a large `records/` directory for every request would be too slow. So the names of the
-//! records are listed once and kept in memory, and inotify reports the changes that any process
-//! makes afterwards. The kernel queues an event before the rename or unlink returns, so a lookup
-//! that first reads the queue never misses a registered object.
+//! The store has one metadata file, a *record*, for each object, named `records/HASH-NAME`. Listing
+//! a large `records/` directory for every request would be too slow. So the names of the records
+//! are listed once and kept in memory, and inotify reports the changes that any process makes
+//! afterwards. The kernel queues an event before the rename or unlink returns, so a lookup that
+//! first reads the queue never misses a registered object.
 
 use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
@@ -38,7 +39,7 @@ impl PathIndex {
         let prefix = format!("{hash_part}-");
         let from_prefix = (Bound::Included(prefix.as_str()), Bound::Unbounded);
         let name = self.names.range::<str, _>(from_prefix).next()?;
-        // A longer `hash_part` could also match the start of an object's name.
+        // An invalid `hash_part` such as `HASH-a` would otherwise find `HASH-a-b`.
         if name.split_once('-')?.0 != hash_part {
             return None;
         }

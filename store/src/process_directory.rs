@@ -38,7 +38,7 @@ struct Pins {
     written: HashSet<Pin>,
     file: File,
     /// The garbage collector locks this file exclusively, from when it reads the pins until it has
-    /// removed the records of the garbage.
+    /// removed the unused objects from the store.
     pinning_lock: File,
 }
 

@@ -1,7 +1,8 @@
 //! The record of a store object: the file in `records/` that contains its metadata.
 //!
-//! A record is one line of JSON, an [`ObjectInfo`], followed by the object's [`Tree`] in postcard.
-//! An object counts as being in the store only once its record exists.
+//! A record is one line of JSON, an [`ObjectInfo`], followed by the object's [`Tree`], the listing
+//! of its files, encoded with the crate `postcard`. An object counts as being in the store only
+//! once its record exists.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -19,7 +20,7 @@ use crate::{CAHash, HashedFiles, StorePath, Tree};
 pub struct ObjectInfo {
     #[serde(deserialize_with = "deserialize_path")]
     pub path: StorePath,
-    /// The Merkle hash of the object's [`Tree`], in hexadecimal.
+    /// The BLAKE3 Merkle hash of the object's files, from [`Tree::digest`], in hexadecimal.
     pub digest: String,
     /// The hash of the object's NAR, as `sha256:` followed by Nix's base 32.
     pub nar_hash: String,
@@ -35,7 +36,7 @@ pub struct ObjectInfo {
     pub registered: u64,
 }
 
-/// A complete object in a scratch directory, which is waiting to be registered.
+/// A complete object in a temporary directory, which is waiting to be moved into the store.
 pub(crate) struct StagedObject {
     pub info: ObjectInfo,
     pub contents: HashedFiles,

@@ -48,8 +48,9 @@ impl<'a> ReferenceScanner<'a> {
         while !self.not_found.is_empty()
             && let Some(window) = bytes.first_chunk::<HASH_LENGTH>()
         {
-            // No hash can contain an invalid byte, so the search continues after the last one.
-            // Looking from the end of the window skips most bytes of most files.
+            // A hash consists only of base-32 digits, so the search continues after the window's
+            // last byte that is not a base-32 digit. Looking from the end of the window skips most
+            // bytes of most files.
             if let Some(last_invalid) = window.iter().rposition(|byte| !is_base32_digit(*byte)) {
                 bytes = &bytes[last_invalid + 1..];
                 continue;

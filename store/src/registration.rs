@@ -1,8 +1,14 @@
 //! Moves finished objects into the store, so that a crash leaves each object complete or absent.
 //!
-//! An object exists once its record does. So the object's bytes are made durable first, then its
-//! blobs and its name in `store/`, and its record last. Anything without a record is left over from
-//! a crash, and is replaced or garbage collected.
+//! An object exists once its *record* does, which is the file in `records/` with its metadata. So
+//! three things are synced to the disk, in this order:
+//!
+//! - the object's files, still in a temporary directory;
+//! - the object's name in `store/`, and its *blobs*, the hard links in `blobs/` through which later
+//!   objects share its files;
+//! - the record.
+//!
+//! Anything without a record is left over from a crash, and is replaced or garbage collected.
 
 use std::collections::HashSet;
 use std::fs;
@@ -114,7 +120,8 @@ fn commit(store: &Store, objects: &[&SealedObject]) -> Result<()> {
     files::sync(&store.directory().join(RECORDS))
 }
 
-/// Renames sealed `contents` to the location of `path`, replacing whatever is there.
+/// Renames `contents`, which must already be read-only, to the location of `path`, replacing
+/// whatever is there.
 pub(crate) fn move_into_store(
     store: &Store,
     contents: &HashedFiles,
@@ -142,7 +149,8 @@ pub(crate) fn unregister(store: &Store, paths: &[StorePath]) -> Result<()> {
     files::sync(&store.directory().join(RECORDS))
 }
 
-/// Discards the copies for sandboxes of the root file system `path`, if there are any.
+/// If `path` is a root file system, discards the copies in which its layers were merged for build
+/// sandboxes.
 ///
 /// A copy is assumed to be complete if it exists, so it must disappear in one step. It is renamed,
 /// and the garbage collector deletes it later.

@@ -1,8 +1,12 @@
 //! Repairs damaged objects from what the store still has, and removes those that cannot be
 //! repaired.
 //!
-//! A damaged file is restored from its blob, and a damaged blob from a file. A damaged record is
-//! reconstructed from the object's files where its content address proves the result right.
+//! Each file of an object is normally a hard link to a *blob*, a file in `blobs/` that is named by
+//! its hash. A damaged file is restored from its blob, and a damaged blob from an intact file.
+//!
+//! An object's *record* is the file with its metadata and its list of files. A damaged record is
+//! reconstructed from the object's files. This works only for a content-addressed object, whose
+//! store path proves the result right.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
@@ -94,8 +98,8 @@ impl<'a> Repair<'a> {
         Ok(Self { store, damage, lost, _removal_lock: removal_lock })
     }
 
-    /// Removes every object whose closure contains an object that is still lost. Returns the lost
-    /// and the removed objects.
+    /// Removes every object whose closure contains a lost object that has not been built again.
+    /// Returns the lost and the removed objects.
     pub fn finish(self) -> Result<Vec<StorePath>> {
         let store = self.store;
         let lost_paths = self.lost.into_iter().map(|lost| lost.path);
@@ -131,7 +135,8 @@ impl BrokenObject {
         if let Some((info, tree)) = store.try_record(&path)? {
             return Ok(Self { path, deriver: info.deriver.clone(), record: Some((info, tree)) });
         }
-        // If the record's first line is intact, the object's own files can supply the tree.
+        // A record's first line has the metadata, and the rest lists the files. If the first line
+        // is intact, the list can be rebuilt from the object's own files.
         if let Some(info) = store.read_info(&path) {
             let deriver = info.deriver.clone();
             let contents = HashedFiles::read(&store.real_path(&path), None).ok();
@@ -140,8 +145,9 @@ impl BrokenObject {
         }
         let candidates = possible_derivers(store, &path, all_paths);
         let deriver = candidates.last().cloned();
-        // The deriver of a download says which URL its bytes came from. If several derivations name
-        // this path, a guess could pass off the bytes of an old URL as those of a new one.
+        // The deriver of a download says which URL its bytes came from. Fixed-output derivations
+        // with different URLs can have the same output path. If there are several, a guess could
+        // pass off the bytes of an old URL as those of a new one.
         let naming_path = candidates.iter().filter(|drv| names_output_path(store, drv, &path));
         if naming_path.count() > 1 {
             return Ok(Self { path, record: None, deriver });

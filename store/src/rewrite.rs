@@ -29,8 +29,8 @@ impl Rewriter {
         Self { from: memmem::Finder::new(from).into_owned(), to: *to, pending: Vec::new() }
     }
 
-    /// Rewrites the next chunk, and passes the result to `sink`, except for the last few bytes.
-    /// Returns whether a hash was replaced.
+    /// Rewrites the next chunk, and passes the result to `sink`, except for up to 31 bytes at the
+    /// end, which may be the start of a hash. Returns whether a hash was replaced.
     pub(crate) fn feed(&mut self, bytes: &[u8], sink: impl FnOnce(&[u8])) -> bool {
         self.pending.extend_from_slice(bytes);
         let mut end_of_last_match = 0;

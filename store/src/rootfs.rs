@@ -1,4 +1,5 @@
-//! The format in which a root file system is stored: a chain of layers.
+//! The format in which a root file system is stored: a chain of layers. A root file system is the
+//! installed Debian packages that a build or a VM sees as `/`.
 //!
 //! A layer is a store object with two entries. The directory `tree` contains the files that the
 //! layer adds or changes. The file `table` names the parent layer, and records what a store object
@@ -15,15 +16,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Context, EntryKind, Error, Result, Store, StorePath, Tree, files};
 
-/// The first line of a table. The rest is a [`RootfsLayer`] in postcard.
+/// The first line of a table. The rest is a [`RootfsLayer`] encoded with the crate `postcard`.
 const TABLE_HEADER: &[u8] = b"store root table 1\n";
 
 /// A root file system with all of its layers merged.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rootfs {
-    /// The merged listing. The bytes of each file are in the store's blob with the file's digest.
+    /// The merged listing. [`Store::blob_path`] finds the bytes of each file from the file's
+    /// digest.
     pub tree: Tree,
-    /// The attributes of each entry, indexed by its position in `tree`.
+    /// The attributes of each entry, in the same order as the entries of `tree`.
     pub attributes: Vec<FileAttributes>,
 }
 
@@ -36,7 +38,8 @@ pub struct FileAttributes {
     pub gid: u32,
     /// The value of the extended attribute `security.capability`.
     pub capability: Option<BString>,
-    /// For a hard link, the relative path of the file's first name. That name has `None` here.
+    /// If a file has several names, this is the relative path of its first name. It is `None` in
+    /// the entry of the first name itself.
     pub hard_link: Option<BString>,
 }
 
@@ -92,7 +95,8 @@ impl Rootfs {
 
     fn entries_by_path(&self) -> EntriesByPath {
         let entries = (0..self.tree.count()).zip(&self.attributes).map(|(position, attributes)| {
-            // The positions of a directory's children must not count when two trees are compared.
+            // A directory's entry holds the indices of its children. They shift whenever another
+            // file is added, so they must not count when two trees are compared.
             let kind = match &self.tree.entry(position).kind {
                 EntryKind::Directory(_) => EntryKind::DIRECTORY,
                 kind => kind.clone(),

@@ -25,7 +25,7 @@ pub struct HashedFiles {
     pub nar_size: u64,
 }
 
-/// Receives the tree position, the kind and the bytes of a file that has just been hashed.
+/// Receives the index in the [`Tree`], the kind and the bytes of a file that has just been hashed.
 pub(crate) type FileCallback<'a> = &'a mut dyn FnMut(u32, &EntryKind, Vec<u8>);
 
 impl HashedFiles {

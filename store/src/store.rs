@@ -2,6 +2,9 @@
 //!
 //! The methods that add objects are in `add.rs`. docs/reference/formats.md describes the layout of
 //! the directory.
+//!
+//! An object's *record* is the file in `records/` with its metadata and its list of files. A *blob*
+//! is the store's single copy of one file content, to which the files of objects are hard links.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
@@ -27,7 +30,7 @@ use crate::{
     ScratchDirectory, StorePath, Tree, TreeDifference, files, record,
 };
 
-/// The number of symlinks that the kernel follows in one path lookup.
+/// The most symlinks that the kernel follows in one path lookup.
 const MAX_SYMLINKS: usize = 40;
 
 /// An open store. Any number of threads and processes may use one store directory at once.
@@ -110,7 +113,7 @@ impl Store {
     }
 
     /// Prepares for the process to exit while other threads are still working. Any later attempt to
-    /// register an object blocks forever, and the scratch directories are removed.
+    /// add an object blocks forever, and the directories from [`Self::scratch`] are removed.
     pub fn close(&self) {
         self.commit_queue.close();
         if let Some(process_directory) = &self.process_directory {
@@ -168,8 +171,8 @@ impl Store {
         Ok(true)
     }
 
-    /// Pins all of `paths` with one write, and returns for each whether it is in the store. An
-    /// error gives `false`.
+    /// Pins all of `paths` at once, which is faster than calling [`Self::contains`] for each, and
+    /// returns for each whether it is in the store. An error gives `false`.
     pub fn pin_all(&self, paths: &[StorePath]) -> Vec<bool> {
         let are_pinned = self.pin(paths).is_ok();
         paths.iter().map(|path| are_pinned && self.is_on_disk(path).unwrap_or(false)).collect()
@@ -353,8 +356,8 @@ impl Store {
         &self.directory
     }
 
-    /// Returns the location of an object on the host. Only sandboxes and guests see the object
-    /// under `/nix/store`.
+    /// Returns the location of an object on the host. Only builds, VMs and containers see the
+    /// object under `/nix/store`.
     pub fn real_path(&self, path: &StorePath) -> PathBuf {
         self.path_in(OBJECTS, path)
     }
@@ -404,8 +407,9 @@ impl Store {
         self.directory.join(CACHE).join(name)
     }
 
-    /// Returns the location for a copy of a root file system with its layers merged, as sandboxes
-    /// need it. The copy is removed together with the object `rootfs`.
+    /// Returns the location for a copy of the root file system `rootfs`. A root file system is
+    /// stored as a chain of layers, but a build sandbox needs one directory in which they are
+    /// merged. The copy is removed together with the object `rootfs`.
     pub fn rootfs_copy_path(&self, rootfs: &StorePath) -> PathBuf {
         self.path_in(ROOTFS_COPIES, rootfs)
     }

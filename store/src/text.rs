@@ -40,7 +40,8 @@ impl TextObject {
         &self.references
     }
 
-    /// Describes the object for registration, given that its contents were written to `location`.
+    /// Describes the object so that it can be moved into the store, given that its contents were
+    /// written to `location`.
     pub(crate) fn to_staged(&self, location: PathBuf) -> StagedObject {
         let contents = HashedFiles::of_bytes(location, &self.contents);
         let address = CAHash::Text(sha256(&self.contents));

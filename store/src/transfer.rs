@@ -2,8 +2,9 @@
 //!
 //! - A NAR contains one object. Binary caches and remote execution use NARs: see [`write_nar`],
 //!   [`unpack_nar`] and [`register_unpacked`].
-//! - An *export* contains whole closures with their realisations, as a tar archive compressed with
-//!   zstd: see [`export`] and [`import`]. docs/reference/formats.md describes its layout.
+//! - An *export* contains whole closures, and the *realisations* that say which derivations
+//!   produced them. It is a tar archive compressed with zstd: see [`export`] and [`import`].
+//!   docs/reference/formats.md describes its layout.
 
 mod claim;
 mod export;
@@ -28,5 +29,5 @@ fn free_space(store: &Store) -> Result<u64> {
 }
 
 fn no_space_error() -> Error {
-    Error::host("it expands to more than the disk has room for").with_kind(ErrorKind::DiskFull)
+    Error::host("the disk has no room for its unpacked contents").with_kind(ErrorKind::DiskFull)
 }

@@ -205,7 +205,7 @@ impl Tree {
         self.create_files(top, create_file)
     }
 
-    /// The first half of [`Self::create`].
+    /// The first half of [`Self::create`], which creates the directories.
     pub(crate) fn create_directories(&self, top: &Path) -> Result<()> {
         for position in 0..self.count() {
             if self.entry(position).kind.is_directory() {

@@ -1,4 +1,7 @@
 //! Finds damaged objects by comparing their files with their records. `repair.rs` repairs them.
+//!
+//! An object's *record* is the file in `records/` with its metadata and its list of files. A *blob*
+//! is the store's single copy of one file content, to which the files of objects are hard links.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -41,7 +44,8 @@ impl<'a> Verifier<'a> {
         self.verify_locked(paths, on_progress)
     }
 
-    /// Like [`Self::verify`], for a caller that holds the removal lock.
+    /// Like [`Self::verify`], for a caller that already holds the lock that stops objects from
+    /// being removed.
     pub(crate) fn verify_locked(
         &self,
         paths: &[StorePath],
@@ -55,8 +59,9 @@ impl<'a> Verifier<'a> {
         results.filter_map(Result::transpose).collect()
     }
 
-    /// Checks the copies for sandboxes of the root file systems among `paths`. With
-    /// `remove_damaged`, a damaged copy is removed, so that it is created again when it is needed.
+    /// For each root file system among `paths`, checks the copies in which its layers were merged
+    /// for build sandboxes. With `remove_damaged`, a damaged copy is removed, so that it is created
+    /// again when it is needed.
     pub fn verify_rootfs_copies(
         &self,
         paths: &[StorePath],

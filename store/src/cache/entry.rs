@@ -1,8 +1,8 @@
 //! Cache entries: small values that save work, and can be recomputed if they are lost.
 //!
-//! Each entry is one file that contains a checksum followed by the value in postcard. The file is
-//! neither synced nor written atomically. A crash, or two concurrent writers, can corrupt it; the
-//! checksum then fails, and the entry counts as missing.
+//! Each entry is one file that contains a checksum followed by the value, encoded with the crate
+//! `postcard`. The file is neither synced nor written atomically. A crash, or two concurrent
+//! writers, can corrupt it; the checksum then fails, and the entry counts as missing.
 
 use std::fs;
 use std::marker::PhantomData;
@@ -80,8 +80,9 @@ impl<E: CacheEntry> EntryFile<E> {
 
     pub(super) fn read(&self) -> Option<E::Value> {
         let bytes = fs::read(&self.path).ok()?;
-        // The garbage collector removes entries with an old modification time, so a read renews it.
-        // An entry that expires keeps the time at which it was written, for `is_fresh`.
+        // The garbage collector removes entries with an old modification time, so a read sets that
+        // time to now. An entry with a time to live is not touched, because `is_fresh` needs the
+        // time at which it was written.
         if E::TIME_TO_LIVE.is_none() {
             files::touch(&self.path);
         }
@@ -96,7 +97,8 @@ impl<E: CacheEntry> EntryFile<E> {
     pub(super) fn write(&self, value: &E::Value) {
         let encoded = postcard::to_stdvec(value).expect("a cache entry is plain data");
         let bytes = [self.checksum(&encoded).as_bytes(), &encoded[..]].concat();
-        // ext4 flushes a file immediately if it was truncated and rewritten, which is slow.
+        // Remove the old file first. ext4 flushes a file immediately if it was truncated and
+        // rewritten, which is slow.
         self.remove();
         if fs::write(&self.path, &bytes).is_err()
             && let Some(directory) = self.path.parent()

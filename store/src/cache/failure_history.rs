@@ -1,4 +1,5 @@
-//! Records which tests and commands have failed, so that a cached pass cannot hide a flaky test.
+//! Records which tests, and which commands under `store run`, have failed, so that a cached pass
+//! cannot hide a flaky test.
 //!
 //! A failure stays *open* until the same inputs have passed [`REQUIRED_PASSES`] times in a row.
 //! Callers check the history before they use a cached pass, even one from a binary cache.
@@ -49,7 +50,8 @@ pub struct FailureHistory(Vec<RecordedFailure>);
 struct RecordedFailure {
     /// Microseconds since the epoch. Together with `part`, it identifies the failure on all hosts.
     time: u64,
-    /// Which step or case of the test failed. It is empty for a command, which has no parts.
+    /// Which part of the test failed: one of its named scenarios (cases), or one step of its
+    /// script. It is empty for a command, which has no parts.
     part: String,
     /// How many times that part has passed since, up to [`REQUIRED_PASSES`].
     passes: u32,
@@ -87,8 +89,9 @@ impl FailureHistory {
         }
     }
 
-    /// Merges another host's history into this one. A pass counts only against the failures that
-    /// its own host knew of, so an old pass that arrives late never hides a failure.
+    /// Merges another host's history into this one. Passes are counted per failure, on a host that
+    /// already knew of that failure. So a pass from a host that had not yet heard of a failure can
+    /// never close it.
     pub fn merge(&mut self, other: &Self) {
         let mut merged = BTreeMap::new();
         for RecordedFailure { time, part, passes } in self.0.iter().chain(&other.0) {

@@ -16,8 +16,8 @@ use crate::{
     nixbase32,
 };
 
-/// How an input derivation is identified in the text: by its path in a `.drv` file, and by its hash
-/// modulo in the text from which output paths are computed.
+/// How an input derivation is identified in the text: by its path in a `.drv` file, and by its
+/// `hashDerivationModulo` in the text from which output paths are computed.
 pub(super) enum InputName<'a> {
     Path(&'a StorePath),
     HashModulo(&'a [u8; 32]),
@@ -122,8 +122,8 @@ impl AtermWriter {
         self
     }
 
-    /// Writes a string in quotes without escaping it. Nix does that for names, paths and the
-    /// system.
+    /// Writes a string in quotes without escaping it. Nix does not escape output names, paths or
+    /// the system either.
     fn quoted(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
         self.raw("\"").raw(text).raw("\"")
     }

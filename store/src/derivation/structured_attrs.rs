@@ -12,8 +12,8 @@ impl Derivation {
     /// paths, or `None` if the derivation does not use structured attributes.
     pub fn structured_files(&self, outputs: &Outputs) -> Result<Option<StructuredAttrsFiles>> {
         let Some(json) = self.variable(JSON_VARIABLE) else { return Ok(None) };
-        // The files depend only on these two fields. The other fields are left out, because they
-        // may contain bytes that `nix-derivation` refuses.
+        // The files depend only on the output names and on the JSON variable. The other fields are
+        // left out, because they may contain bytes that `nix-derivation` refuses.
         let minimal = Self {
             outputs: outputs
                 .keys()

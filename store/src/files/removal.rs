@@ -53,7 +53,7 @@ fn remove_contents(top: &Path) -> io::Result<()> {
         } else if let Some(parent) = stack.last() {
             current = open_directory(current.as_fd(), c"..")?;
             if fstat(&current)?.st_ino != parent.inode {
-                return Err(io::Error::other("a directory in it was moved during the removal"));
+                return Err(io::Error::other("a subdirectory was moved during the removal"));
             }
             unlinkat(&current, &directory.name, AtFlags::REMOVEDIR)?;
         }

@@ -12,7 +12,8 @@ use crate::{Context, Result};
 const MAX_LENGTH: usize = 4096 - 2 * 256;
 
 /// A path that is short enough for the kernel. A longer path is replaced by `/proc/self/fd/N/REST`,
-/// where `N` is an open directory above the file. So the path is valid only while this value lives.
+/// where `N` is an open directory above the file. This value owns the descriptor `N`, so the path
+/// is valid only while the value lives.
 pub struct ShortPath {
     path: PathBuf,
     _ancestor: Option<OwnedFd>,

@@ -28,7 +28,8 @@ pub(super) struct CacheItem {
 
 impl CacheItem {
     /// Lists the removable items. The few plain files directly in `cache/` are never removed, and
-    /// the copies of root file systems are removed together with their objects.
+    /// the merged copies of root file systems, which build sandboxes mount, are removed together
+    /// with the objects that they were made from.
     pub(super) fn list(store: &Store) -> Result<Vec<Self>> {
         let handled_separately = [CACHE_ENTRIES, ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES];
         let mut items = Vec::new();
@@ -67,7 +68,8 @@ impl CacheItem {
             }
             return Ok(true);
         }
-        // This lock keeps new commands from starting.
+        // This lock keeps new commands from starting. Each running command has a directory in
+        // `PROCESSES`.
         let _lock = lock_store_directory(store.directory())?;
         if !store.list(PROCESSES)?.is_empty() {
             return Ok(false);

@@ -1,4 +1,7 @@
 //! Measures and estimates disk usage, for `store gc --max-size` and for the sizes that it reports.
+//!
+//! A *blob* is the store's single copy of one file content, to which the files of objects are hard
+//! links.
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
@@ -19,8 +22,8 @@ pub(super) fn of_file(metadata: &Metadata) -> u64 {
     metadata.blocks() * 512
 }
 
-/// Returns the disk usage of a blob. A large blob may be sparse, so it is measured. Any other is
-/// estimated from its size, which saves a system call.
+/// Returns the disk usage of a blob. A blob of 1 MiB or more may be sparse, so it is measured. The
+/// usage of a smaller blob is estimated from its size, which saves a system call.
 pub(super) fn of_blob(store: &Store, blob: &StoreBlob) -> u64 {
     if blob.size >= 1 << 20
         && let Ok(metadata) = store.blobs.path(blob).metadata()
@@ -40,7 +43,7 @@ pub(super) fn of_directories_and_symlinks(tree: &Tree) -> u64 {
                 children.clone().map(|child| 12 + tree.entry(child).name.len()).sum();
             (bytes as u64 * 4 / 3 + 1).next_multiple_of(BLOCK_SIZE)
         }
-        // A shorter target is stored in the inode.
+        // ext4 stores a target of fewer than 60 bytes in the inode.
         EntryKind::Symlink(target) if target.len() >= 60 => BLOCK_SIZE,
         _ => 0,
     });
@@ -48,7 +51,7 @@ pub(super) fn of_directories_and_symlinks(tree: &Tree) -> u64 {
 }
 
 /// Returns the disk usage that belongs to no object or cache: that of the store's own directories
-/// and files, and of the failure histories.
+/// and files, and of the lists of past test failures.
 pub(super) fn overhead(store: &Store) -> u64 {
     // The empty name is the store directory itself.
     let other_names = ["", FORMAT_FILE, ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES, CACHE_ENTRIES];

@@ -1,4 +1,7 @@
 //! The garbage collector's model of the store: the objects, their references and their disk usage.
+//!
+//! An object's *record* is the file in `records/` with its metadata and its list of files. A *blob*
+//! is the store's single copy of one file content, to which the files of objects are hard links.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::unix::fs::MetadataExt;
@@ -35,7 +38,7 @@ struct InventoryObject {
 enum SharedFile {
     /// Half of the digest is enough to tell blobs apart, and saves memory.
     Blob { digest_prefix: [u8; 16], executable: bool },
-    /// The inode of a file in the copy of a root file system for sandboxes.
+    /// The inode of a file in the merged copy of a root file system, which build sandboxes mount.
     RootfsCopy(u64),
 }
 
@@ -106,8 +109,8 @@ impl Inventory {
 
     /// Returns the objects that cannot be reached from `roots` through references or derivers.
     ///
-    /// The least recently used object comes first, and an object counts as used whenever an object
-    /// that reaches it was used. Each object comes before the objects that it refers to.
+    /// The least recently used object comes first. Using an object counts as using everything that
+    /// can be reached from it. Each object comes before the objects that it refers to.
     pub(super) fn garbage<'a>(
         &'a self,
         roots: impl Iterator<Item = &'a StorePath>,

@@ -1,7 +1,8 @@
 //! GC roots: the reasons for which an object, and its closure, must not be garbage collected.
 //!
 //! An object is kept alive by a symlink such as `result`, by a running `store` command that has
-//! pinned it, or by any process that uses its files.
+//! *pinned* it, or by any process that uses its files. A command pins an object by listing it in a
+//! file in the command's directory under the store's `tmp/`.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -46,7 +47,8 @@ impl<'a> GcRoots<'a> {
         let link = std::path::absolute(link).path_context("create", link)?;
         let parent = link.with_file_name(".").canonicalize().path_context("create", &link)?;
         let link = parent.join(link.file_name().unwrap_or_default());
-        // The collector finds the link through a second symlink, in the store's `links/`.
+        // The collector finds the link through a second symlink, the *indirect link*, in the
+        // store's `links/`.
         let links_directory = self.store.directory().join(LINKS);
         let link_hash = blake3::hash(link.as_os_str().as_bytes());
         let indirect_link = links_directory.join(link_hash.to_string());
@@ -95,7 +97,7 @@ impl<'a> GcRoots<'a> {
             }
         };
         // Pins must be read before links. A command creates its links before it exits and drops its
-        // pins, so in this order at least one of the two is seen.
+        // pins, so in this order the collector sees the pin, the link or both.
         for path in self.pinned_objects()? {
             add(path, GcRoot::Command);
         }
@@ -145,7 +147,8 @@ impl<'a> GcRoots<'a> {
                 return Ok(None);
             }
             Err(error) => {
-                let hint = format!("make it readable, or delete {}", indirect_link.display());
+                let hint =
+                    format!("make that path readable, or delete {}", indirect_link.display());
                 let result = Err(error).path_context("read the GC root", &link);
                 return result.map_err(|error| error.hint(hint));
             }

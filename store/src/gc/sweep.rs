@@ -2,6 +2,11 @@
 //!
 //! The garbage collector removes an object by removing its record. The object's files, blobs, log
 //! and realisations are then *leftovers*, just like the files that a crash leaves without a record.
+//!
+//! An object's *record* is the file in `records/` with its metadata and its list of files. A *blob*
+//! is the store's single copy of one file content, to which the files of objects are hard links. A
+//! *realisation* is a cached result: it maps a piece of work, such as a derivation, to the objects
+//! that the work produced. The *registration lock* stops other commands from adding objects.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

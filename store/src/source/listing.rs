@@ -1,7 +1,8 @@
 //! Lists a directory tree on disk with the metadata of its files, without reading their contents.
 //!
-//! The metadata has two uses. It detects a file that is modified while it is being hashed. It also
-//! gives a *fingerprint*, under which the hash of the files is cached.
+//! The metadata has two uses. It detects a file that is modified while it is being hashed. A hash
+//! of the names and the metadata is also the *fingerprint*, the key under which the hash of the
+//! files' contents is cached.
 
 use std::fs::{self, Metadata};
 use std::io;
@@ -26,7 +27,7 @@ pub struct FileListing {
     location: PathBuf,
     /// The digests of the files in this tree are placeholders.
     tree: Tree,
-    /// The version of each entry, indexed by its position in `tree`.
+    /// The version of each entry, in the same order as the entries of `tree`.
     versions: Vec<FileVersion>,
     /// When the listing was started, as the time since the epoch.
     start_time: Duration,
@@ -106,7 +107,8 @@ impl FileListing {
         Ok(source)
     }
 
-    /// Computes only the Merkle hash. Without a NAR hash, the files can be read on all cores.
+    /// Computes only [`Tree::digest`]. Unlike a NAR hash, that digest is built from a separate hash
+    /// of each file, so the files can be read on all cores.
     pub(crate) fn digest(&self) -> Result<Digest> {
         let hashed_files =
             (0..self.tree.count()).into_par_iter().with_min_len(16).map(|position| {
@@ -154,8 +156,8 @@ impl FileListing {
     /// Hashes the names and the metadata. Two listings with the same fingerprint have the same
     /// contents.
     ///
-    /// Returns `None` for a small tree, and if a file was changed too recently for its timestamps
-    /// to be relied on.
+    /// Returns `None` if the tree is small, or if a file was changed too recently for its
+    /// timestamps to be relied on.
     pub(crate) fn fingerprint(&self) -> Option<Digest> {
         if self.versions.len() < MIN_ENTRIES_FOR_FINGERPRINT
             && self.tree.file_bytes() < MIN_BYTES_FOR_FINGERPRINT

@@ -32,8 +32,8 @@ impl ClaimedInfo {
 
     /// Returns whether the object can be checked against its store path, and so needs no signature.
     ///
-    /// This is false for an object that refers to itself. Nix hashes self-references as zeros, so
-    /// its content address cannot tell a self-reference from real zeros.
+    /// This is false for an object that refers to itself. Nix hashes self-references as zeros, so a
+    /// sender could swap a self-reference for real zeros without changing the content address.
     pub fn is_self_verifying(&self) -> bool {
         self.valid_content_address().is_some() && !self.references.contains(&self.path)
     }

@@ -1,4 +1,8 @@
 //! Writes the archive of `store export`: a version, then records, then blobs, then realisations.
+//!
+//! A *record* has one object's metadata and its list of files. A *blob* is one distinct file
+//! content. A *realisation* is a cached result: it maps a piece of work, such as a derivation, to
+//! the objects that the work produced.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::File;

@@ -1,7 +1,12 @@
-//! Reads an archive that `store export` wrote. The archive is not trusted.
+//! Reads an archive that `store export` wrote. The archive has a *record* for each object, with its
+//! metadata and its list of files, and a *blob* for each distinct file content. It also has
+//! *realisations*, which say which objects a derivation produced.
 //!
-//! - Nothing is registered until the whole archive has been read and checked.
-//! - No member's name is used as a path. Files are named by their digests and by validated trees.
+//! The archive is not trusted:
+//!
+//! - Nothing is added to the store until the whole archive has been read and checked.
+//! - No member's name is used as a path. A blob is written under its hash, and an object's files
+//!   under the validated names in its record.
 //! - The records come first and state the size of everything, so a decompression bomb is refused
 //!   before it is expanded.
 //!
@@ -257,8 +262,9 @@ impl<'a> Importer<'a> {
         })
     }
 
-    /// The archive has each content once, and it was received under its non-executable name. A mode
-    /// belongs to an inode, so a content that is needed with both modes has to be copied.
+    /// Gives the executable blobs their own names. The archive has each content once, and it was
+    /// saved under the name for a non-executable blob. A mode belongs to an inode, so a content
+    /// that is needed with both modes has to be copied.
     fn create_executable_blobs(&self) -> Result<()> {
         let mut executable = HashSet::new();
         let mut non_executable = HashSet::new();
@@ -297,7 +303,7 @@ impl<'a> Importer<'a> {
 /// Subtracts `amount` from what is left of a limit, and fails if the limit is exceeded.
 fn charge(left: &mut u64, amount: u64, unit: &str) -> Result<()> {
     let Some(rest) = left.checked_sub(amount) else {
-        return Err(Error::input(format!("it expands past the limit on {unit}")));
+        return Err(Error::input(format!("it expands past the limit on the number of {unit}")));
     };
     *left = rest;
     Ok(())

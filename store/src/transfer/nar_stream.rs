@@ -76,7 +76,8 @@ pub fn write_nar(store: &Store, path: &StorePath, mut output: impl Write) -> Res
     write_result.into_inner()
 }
 
-/// Unpacks a NAR into a scratch directory, and checks it against `claim`.
+/// Unpacks a NAR into a temporary directory, and checks it against `claim`, the metadata that the
+/// sender has stated.
 ///
 /// If the NAR is unreadable, invalid or not as claimed, the error has the category
 /// [`ErrorCategory::Failure`]. A problem on this host has the category [`ErrorCategory::Host`].
@@ -113,7 +114,7 @@ pub fn unpack_nar(store: &Store, claim: &ClaimedInfo, input: impl Read) -> Resul
         result
     })?;
     if nar_hash != claim.nar_hash || nar_size != claim.nar_size {
-        return Err(Error::failure("its archive does not have the hash that was stated for it")
+        return Err(Error::failure("its archive does not have the hash that the sender stated")
             .with_kind(ErrorKind::HashMismatch));
     }
     let contents = HashedFiles { tree: unpacker.into_tree()?, location, nar_hash, nar_size };
