@@ -1,8 +1,9 @@
-//! Opens the blobs that contain the files' bytes, and keeps a few of them open between reads.
+//! Opens blobs, and keeps a few of them open between reads. A *blob* is the store's single copy of
+//! one file content, from which this file system serves a file's bytes.
 //!
-//! Kernels are told to skip `open` and `release`, so the exporter never learns when a file is no
-//! longer needed. Only a file that was not read to its end stays open, because a request for its
-//! next part is likely.
+//! The file system tells the kernel not to send FUSE's OPEN and RELEASE, so it never learns when a
+//! file is no longer needed. Only a file that was not read to its end stays open, because a request
+//! for its next part is likely.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -12,7 +13,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use store_core::{Context, Digest, Result, Store};
 
-/// This is far below the usual limit of 1,024 descriptors, which the rest of the process needs too.
+/// The most blobs that stay open between reads. This is far below the usual limit of 1,024
+/// descriptors, which the rest of the process needs too.
 pub(crate) const MAX_IDLE_FILES: usize = 64;
 
 /// Identifies one of the store's blobs.
@@ -24,7 +26,7 @@ pub(crate) struct BlobId {
 
 pub(crate) struct BlobReader {
     store: Arc<Store>,
-    /// The open blobs, most recently used first. A file is removed from here while it is being
+    /// The open blobs, most recently used first. A blob is taken out of this list while it is being
     /// read.
     idle_files: Mutex<VecDeque<(BlobId, File)>>,
 }

@@ -1,5 +1,5 @@
 //! Creates views: the read-only file systems of store objects that are served to the host's kernel
-//! or to a guest.
+//! or to a guest VM.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::object_cache::ObjectCache;
 use crate::view::{GuestRootfs, VisibleObjects};
 
 /// Creates views of a store. Use one exporter for the whole process, so that all guests share the
-/// listings that it has loaded.
+/// objects' file listings that it has loaded.
 pub struct Exporter {
     cache: Arc<ObjectCache>,
 }
@@ -32,8 +32,8 @@ impl Exporter {
         FileSystemView::new(self.cache.clone(), VisibleObjects::Only(objects), None)
     }
 
-    /// Returns the view for a guest. It has two directories: `root` is the root file system
-    /// `rootfs`, with its owners and modes, and `store` contains exactly `objects`.
+    /// Returns the view for a guest. It has two directories: `root` is the Debian root file system
+    /// in the object `rootfs`, with its owners and modes, and `store` contains exactly `objects`.
     pub fn guest_view(
         &self,
         rootfs: &StorePath,

@@ -1,4 +1,4 @@
-//! The *exporter*: a read-only file system that serves store objects to the host and to guests.
+//! The *exporter*: a read-only file system that serves store objects to the host and to guest VMs.
 //!
 //! An [`Exporter`] creates [`FileSystemView`]s, each of which shows a set of objects. [`FuseMount`]
 //! serves a view to the host's kernel through `/dev/fuse`, and [`VirtioFs`] serves one to a guest

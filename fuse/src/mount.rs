@@ -1,4 +1,5 @@
-//! Mounts a view on the host through `/dev/fuse`, for `store mount`.
+//! Mounts a view on the host through `/dev/fuse`, for `store mount`. A *view* is a read-only file
+//! system that shows a chosen set of store objects.
 //!
 //! This file mounts and unmounts. `adapter` answers the kernel's requests, `requirements` explains
 //! why a host cannot mount, and `cleanup` unmounts if this process is killed.
@@ -89,7 +90,8 @@ fn check_mount_point(directory: &Path, store_directory: &Path) -> Result<PathBuf
     let explain = |cause: io::Error| match cause.kind() {
         io::ErrorKind::NotFound => error(&"there is no such directory").hint("create it first"),
         io::ErrorKind::NotConnected => {
-            error(&"a dead mount is in the way").hint("remove it with `fusermount3 -uz`")
+            error(&"an earlier FUSE mount is still there, although its server has exited")
+                .hint("unmount it with `fusermount3 -uz`")
         }
         _ => error(&cause).with_source(cause),
     };
@@ -97,7 +99,8 @@ fn check_mount_point(directory: &Path, store_directory: &Path) -> Result<PathBuf
     if !fs::metadata(&canonical).map_err(explain)?.is_dir() {
         return Err(error(&"it is not a directory"));
     }
-    // The exporter would have to read through its own mount to answer a request.
+    // If the two directories overlapped, this process could have to read through its own mount to
+    // answer a request.
     if store_directory.starts_with(&canonical) || canonical.starts_with(store_directory) {
         let store = store_directory.display();
         return Err(error(&"it would hide the store's own files")

@@ -1,5 +1,7 @@
 //! The types in which a view describes its nodes (files, directories and symlinks). The FUSE and
 //! virtio-fs transports each convert these types to their own.
+//!
+//! A *view* is a read-only file system that shows a chosen set of store objects.
 
 use std::time::Duration;
 
@@ -43,7 +45,7 @@ pub(crate) struct NodeAttributes {
 pub(crate) struct LookupResult {
     /// The node, or `None` if the name does not exist.
     pub(crate) found: Option<NodeAttributes>,
-    /// How long the kernel may cache this result, even if it is a miss.
+    /// How long the kernel may cache this result, even if the name does not exist.
     pub(crate) valid_for: Duration,
 }
 
@@ -59,7 +61,8 @@ pub(crate) struct DirectoryEntry<'a> {
 }
 
 impl NodeAttributes {
-    /// Returns the attributes of a directory that is not part of any object, such as the top.
+    /// Returns the attributes of a directory that is not part of any object, such as the file
+    /// system's top directory.
     pub(crate) fn synthetic_directory(id: NodeId) -> Self {
         // A link count of 1 tells programs such as `find` that the number of subdirectories is
         // unknown.

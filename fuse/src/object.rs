@@ -1,5 +1,8 @@
 //! A store object or root file system whose listing is in memory, and which can answer `stat` for
 //! each entry. An entry is identified by its *position*, which is its index in the [`Tree`].
+//!
+//! A *root file system* is the Debian installation that a guest VM sees as `/`. Unlike an ordinary
+//! object, it has owners, modes, hard links and capabilities.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;

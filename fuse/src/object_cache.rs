@@ -1,5 +1,9 @@
-//! The state that all views of an exporter share: the store, the listings that have been loaded
-//! from it, and the open blobs. A listing stays in memory for as long as the exporter exists.
+//! The state that all views of an `Exporter` share: the store, the objects' file listings that have
+//! been loaded from it, and the open blobs. A listing stays in memory for as long as the `Exporter`
+//! exists.
+//!
+//! A *view* is a read-only file system that shows a chosen set of store objects. A *blob* is the
+//! store's single copy of one file content, named by its hash.
 
 use std::collections::HashMap;
 use std::sync::Arc;

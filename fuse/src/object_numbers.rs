@@ -1,10 +1,12 @@
-//! Assigns a number to each store object that a kernel has seen. The number is the upper half of
-//! the node IDs of the object's files. These numbers are the only state of a view that a snapshot
-//! saves.
+//! Assigns a number to each store object that the kernel has seen in a *view*, a read-only file
+//! system that shows a chosen set of objects. The number is the upper half of the FUSE node IDs of
+//! the object's files. These numbers, and which root file system the guest has seen, are all that a
+//! VM snapshot saves of a view.
 //!
 //! An object's number is a hash of its store path, or the next free number after that. A number is
-//! never given to a second object, even after a restore into a view that lacks the first object. So
-//! a node ID that a guest has cached refers to the same file as before, or to none.
+//! never given to a second object, even after a snapshot is restored into a view that lacks the
+//! first object. So a node ID that a guest has cached refers to the same file as before, or to
+//! none.
 
 use std::collections::{BTreeMap, HashMap};
 use std::num::NonZeroU32;

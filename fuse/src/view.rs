@@ -1,12 +1,15 @@
-//! A view: the file system that one kernel sees. The FUSE and virtio-fs transports only translate
-//! requests into calls of its methods.
+//! A *view*: the read-only file system of store objects that one kernel sees, either the host's or
+//! a guest VM's. A guest's view has the objects under `store`, and the guest's Debian root file
+//! system under `root`. The FUSE and virtio-fs transports only translate requests into calls of its
+//! methods.
 //!
 //! Every node ID, name and offset may come from a hostile guest. A name is only ever compared with
-//! a listing in memory, or parsed as a store path. Files on the host are opened by their digest.
+//! a listing in memory, or parsed as a store path. A file on the host is opened only by the hash of
+//! its contents, which names its *blob*, the store's single copy of those contents.
 //!
 //! The upper 32 bits of a node ID are the [number](crate::object_numbers) of a store object, and
-//! the lower 32 bits are an entry's position in the object's tree. The IDs whose upper half is zero
-//! are [`TOP_ID`], [`GUEST_STORE_ID`] and those of the root file system.
+//! the lower 32 bits are an entry's *position*, its index in the object's listing. The IDs whose
+//! upper half is zero are [`TOP_ID`], [`GUEST_STORE_ID`] and those of the root file system.
 
 mod readdir;
 
@@ -253,14 +256,16 @@ impl FileSystemView {
 
     /// Looks up a name in the directory that contains the store objects.
     fn lookup_object(&self, name: &[u8]) -> FuseResult<LookupResult> {
-        // A miss is never cached, because the object may be added later.
+        // The kernel may never cache that an object is missing, because the object may be added
+        // later.
         let miss = LookupResult { found: None, valid_for: Duration::ZERO };
         let Ok(path) = StorePath::from_basename(name) else { return Ok(miss) };
         let (is_present, valid_for) = match &self.visible_objects {
             VisibleObjects::Only(objects) => (objects.contains(&path), FOREVER),
             VisibleObjects::All => {
                 let is_present = self.cache.store.contains(&path);
-                // A hit is cached only briefly, because the object may be garbage collected.
+                // An object that exists is cached only briefly, because the object may be garbage
+                // collected.
                 (is_present.map_err(|error| self.record_error(error))?, Duration::from_secs(1))
             }
         };

@@ -1,4 +1,5 @@
-//! Serves a view to a guest over virtio-fs, as a vhost-user back end on threads of this process.
+//! Serves a view to a guest over virtio-fs, as a vhost-user back end on threads of this process. A
+//! *view* is a read-only file system that shows a chosen set of store objects.
 //!
 //! This file manages the connection to QEMU. `socket` and `relay` carry QEMU's control messages,
 //! `device` and `ring` process the virtqueues, and `request` and `reply` handle the FUSE requests
@@ -68,8 +69,9 @@ impl VirtioFs {
         Ok(Self { shared, thread: Some(thread.context("start the exporter")?) })
     }
 
-    /// Returns the first error on the host's side, such as a missing blob or a snapshot that does
-    /// not match the view. The guest and QEMU learn only that something failed.
+    /// Returns the first error on the host's side, such as a file that is missing from the store or
+    /// a snapshot that does not match the view. The guest and QEMU learn only that something
+    /// failed.
     pub fn first_error(&self) -> Option<Error> {
         self.shared.view.first_error()
     }

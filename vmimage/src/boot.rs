@@ -1,7 +1,8 @@
 //! Creates the kernel and the initramfs from which VMs boot.
 //!
-//! The initramfs contains only the guest agent, as `/init`, and a few kernel modules. Nothing in it
-//! is specific to one machine, so all machines with the same kernel share a boot image.
+//! The initramfs contains only a few kernel modules and the *agent*, the program that runs as
+//! `/init` and carries out the host's requests. Nothing in the initramfs is specific to one
+//! machine, so all machines with the same kernel share a boot image.
 
 use std::fs;
 use std::io::{self, Write};
@@ -30,8 +31,8 @@ const REQUIRED_MODULES: [&str; 8] = [
 pub struct BootImage(pub PathBuf);
 
 impl BootImage {
-    /// The kernel. It is stored decompressed if QEMU can boot it that way, because the host
-    /// decompresses it once, and much faster than an emulated guest would.
+    /// The kernel. It is stored decompressed if QEMU can boot it that way, because the host then
+    /// decompresses it only once, and much faster than an emulated guest would at every boot.
     pub const KERNEL: &str = "vmlinux";
     pub const INITRAMFS: &str = "initramfs";
     /// The agent's executable, for a guest that boots from a disk and so does not use the

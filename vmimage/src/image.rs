@@ -1,4 +1,5 @@
-//! The format in which a snapshot stores the RAM and the disks of one machine.
+//! The format in which a snapshot stores the RAM and the disks of one VM. A *snapshot* is a store
+//! object that contains the saved state of one or more VMs.
 //!
 //! | Term | Meaning |
 //! |---|---|
@@ -26,8 +27,8 @@ use store_core::{Error, Result, Store, StorePath};
 use crate::Snapshot;
 
 const PAGE_SIZE: usize = 4096;
-/// Larger frames would compress only a little better, and could less often be reused by later
-/// images.
+/// Larger frames would compress only a little better. Later images could reuse them less often,
+/// because a frame is reused only if a third of its pages are still needed.
 const PAGES_PER_FRAME: usize = 256;
 
 /// One machine's image in a snapshot that is in the store.
@@ -115,7 +116,9 @@ impl MachineImage {
         let Some(name) = &pack.snapshot else { return Ok(self.snapshot.clone()) };
         let path = StorePath::from_basename(name.as_bytes()).map_err(Error::failure)?;
         if !store.contains(&path)? {
-            return Err(Error::failure(format!("{path}, which has some of its pages, is gone")));
+            return Err(Error::failure(format!(
+                "some of its pages are in {path}, which is no longer in the store"
+            )));
         }
         Ok(Snapshot::at(store, path))
     }

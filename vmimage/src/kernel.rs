@@ -35,7 +35,7 @@ impl KernelPackage {
         let is_image = |name: &str| name.starts_with("vmlinu") || name == "bzImage";
         let Some(image) = find_entry(&package, ["boot", ""], is_image) else {
             return Err(Error::input("the package in boot.kernelPackages has no kernel")
-                .hint("it needs boot/vmlinuz-*, bzImage or vmlinux"));
+                .hint("the package must contain boot/vmlinuz-*, bzImage or vmlinux"));
         };
         let modules_directory = find_entry(&package, ["usr/lib/modules", "lib/modules"], |_| true);
         Ok(Self { image, modules_directory })
@@ -125,7 +125,10 @@ fn add_module(
 fn read_inside(directory: &Path, file: &Path) -> Result<Vec<u8>> {
     let canonical = file.canonicalize().path_context("read", file)?;
     if !canonical.starts_with(directory) {
-        return Err(Error::input(format!("{} leads out of the kernel's package", file.display())));
+        return Err(Error::input(format!(
+            "{} is a symbolic link to a file outside the kernel's package",
+            file.display()
+        )));
     }
     fs::read(canonical).path_context("read", file)
 }
@@ -168,7 +171,11 @@ fn decompress(bytes: &[u8]) -> io::Result<Vec<u8>> {
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::new(bytes)?.single_frame()),
         [0xfd, b'7', b'z', b'X', b'Z', ..] => Box::new(liblzma::read::XzDecoder::new(bytes)),
         [0x1f, 0x8b, ..] => Box::new(flate2::read::GzDecoder::new(bytes)),
-        _ => return Err(io::Error::other("it is compressed with neither zstd, xz nor gzip")),
+        _ => {
+            return Err(io::Error::other(
+                "it is not an ELF file, and is not compressed with zstd, xz or gzip",
+            ));
+        }
     };
     let mut decompressed = Vec::new();
     reader.read_to_end(&mut decompressed)?;

@@ -1,5 +1,5 @@
-//! Cache keys for snapshots and test results. A key is a hash of everything that the cached value
-//! depends on, and is built by adding one input at a time.
+//! Cache keys for VM snapshots and test results. A key is a hash of everything that the cached
+//! value depends on, and is built by adding one input at a time.
 
 use std::collections::BTreeSet;
 
@@ -18,8 +18,9 @@ impl CacheKey {
         Self(blake3::keyed_hash(&self.0, json(input).as_bytes()).into())
     }
 
-    /// Like [`Self::with`], but the key also depends on the contents of those `objects` whose paths
-    /// occur in `input`, and of their closure.
+    /// Like [`Self::with`], but the key also depends on the contents of some store objects: the
+    /// members of `objects` whose paths occur in `input`, and everything that those members refer
+    /// to.
     ///
     /// The paths alone are not enough. An object that is rebuilt at the same path may have
     /// different contents, while a restored guest's page cache would still have the old bytes.
@@ -40,7 +41,8 @@ impl CacheKey {
         blake3::Hash::from(self.0).to_hex()[..24].to_owned()
     }
 
-    /// Returns the key in the form that the store's result cache uses. No object has this path.
+    /// Returns the key as a store path, because the store's result cache uses store paths as its
+    /// keys. No object has this path.
     pub fn path(&self) -> StorePath {
         build_text_path("key", &self.0, []).expect("the name is valid")
     }

@@ -1,7 +1,7 @@
 //! The data from which a VM or container is started. This crate runs nothing.
 //!
-//! - A [`Manifest`] describes one machine, as the Nix library wrote it.
-//! - A [`BootImage`] has the kernel and the initramfs for a cold boot.
+//! - A [`Manifest`] describes one machine, as the Nix code in `lib/` wrote it.
+//! - A [`BootImage`] has the kernel and the initramfs for a boot that restores no snapshot.
 //! - A [`Snapshot`] has the saved state of machines, including their RAM and disks.
 //! - A [`CacheKey`] identifies a snapshot by everything that it depends on.
 

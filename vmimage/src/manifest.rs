@@ -3,6 +3,10 @@
 //!
 //! Parsing a manifest also resolves its store paths, and adds the symlinks that make its packages
 //! available in the machine.
+//!
+//! The *agent* is the program that `store` runs inside every machine to set it up and to carry out
+//! the test script's requests. A *job* is a background program that the machine's description
+//! declares.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -34,8 +38,8 @@ pub struct Manifest<Object = StorePath> {
     pub objects: BTreeSet<StorePath>,
     /// Whether systemd is the machine's init. Otherwise the agent is.
     pub systemd: bool,
-    /// How to split the boot at the system snapshot. This is `None` if the machine does not use
-    /// systemd, or has to boot in one piece.
+    /// How to split systemd's boot in two, so that the first half can be saved as a snapshot. This
+    /// is `None` if the machine does not use systemd, or has to boot in one piece.
     pub early_boot: Option<EarlyBoot>,
     /// The names of the machine's jobs, whether systemd or the agent runs them.
     pub jobs: Vec<String>,
@@ -45,7 +49,8 @@ pub struct Manifest<Object = StorePath> {
     /// The programs that were instrumented for coverage outside the store.
     #[serde(default)]
     pub coverage: Vec<ExternalCoverageProgram>,
-    /// The programs on which the test script may not set watches.
+    /// The programs on which the test script may not set watches, which observe a function or a
+    /// line of a running program.
     #[serde(default, rename = "deny")]
     pub unwatchable_programs: Vec<String>,
     /// Whether the agent gets access to the overlay layers of the root file system, so that it can
@@ -79,7 +84,8 @@ pub struct Hardware {
     pub kernel_params: Vec<String>,
 }
 
-/// The part of systemd's boot that runs before the system snapshot is taken.
+/// The first half of systemd's boot, in which only systemd's own units run. The state after it is
+/// saved as the *system snapshot*, which can be reused when the machine's own units change.
 /// `lib/machine/early-boot.nix` computes it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -90,9 +96,9 @@ pub struct EarlyBoot {
     pub services: Vec<String>,
     /// The path prefixes of the files that early boot reads.
     pub reads: Vec<String>,
-    /// Whether the rest of the set-up may change the input of systemd's generators, so that systemd
-    /// has to be reloaded. It is not serialised, so that it does not affect the snapshot's cache
-    /// key.
+    /// Whether the files that are created after the early boot may change the input of systemd's
+    /// generators, so that systemd has to be reloaded. This field is not serialised, so that it
+    /// does not affect the snapshot's cache key.
     #[serde(skip_serializing)]
     pub needs_reload: bool,
 }
@@ -127,8 +133,8 @@ impl Manifest {
 
     /// Parses a JSON list of machines.
     ///
-    /// `inputs` are the inputs of the test's derivation. A machine sees the closure of those inputs
-    /// that its own JSON or the test `script` mentions.
+    /// `inputs` are the inputs of the test's derivation. A machine sees an input, with its closure,
+    /// only if the machine's own JSON or the test `script` mentions the input's path.
     pub fn parse_all(
         store: &Store,
         json: &str,
@@ -158,7 +164,9 @@ impl Manifest<String> {
         }
         let find_input = |path: &str| {
             let input = inputs.iter().find(|input| input.to_string() == path).cloned();
-            input.ok_or_else(|| Error::input(format!("{name} needs {path}, which is not an input")))
+            input.ok_or_else(|| {
+                Error::input(format!("{name} needs {path}, which is not an input of the test"))
+            })
         };
         let rootfs = find_input(&self.rootfs)?;
         let boot_image = self.boot_image.as_deref().map(find_input).transpose()?;
@@ -166,7 +174,7 @@ impl Manifest<String> {
             store.closure(mentioned_objects(text, inputs).filter(|object| **object != rootfs))?;
 
         // A later file replaces an earlier one. So if two packages have a program of the same name,
-        // the first package wins, and a file that the machine declares wins over both.
+        // the first package wins, and a file that the machine declares wins over both packages.
         let mut links = Vec::new();
         for package in self.packages.iter().chain(&self.modules_package).rev() {
             links.extend(package_links(store, package, &objects)?);
@@ -235,7 +243,8 @@ fn package_links(
     Ok(links)
 }
 
-/// Returns a symlink from `/usr/lib/modules/VERSION` to each such directory of `package`.
+/// Returns a symlink from `/usr/lib/modules/VERSION` to each directory `lib/modules/VERSION` of
+/// `package`.
 ///
 /// If the root file system has the same kernel installed, its own directory is kept, unless the
 /// package has additional modules in `updates/`.

@@ -1,9 +1,13 @@
 //! Splits a machine's set-up (its files, users, jobs and so on) at the points where its boot is
 //! snapshotted.
 //!
+//! The *agent*, which `store` runs inside the machine, applies the set-up. A *job* is a background
+//! program that the machine declares. The *system snapshot* is taken after systemd's early boot, in
+//! which only systemd's own units run. The *ready snapshot* is taken when the boot has finished.
+//!
 //! A snapshot's cache key covers only the stages before it. So the later a piece of set-up is
-//! applied, the more snapshots survive an edit to it. docs/concepts/snapshots.md describes the
-//! snapshots.
+//! applied, the more snapshots can still be used after that piece is edited.
+//! docs/concepts/snapshots.md describes the snapshots.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -46,7 +50,7 @@ impl SetupStages {
         Self { early, late, jobs }
     }
 
-    /// Returns the sorted names of the systemd units that the late files define or extend.
+    /// Returns the sorted names of the systemd units that the files in `late` define or extend.
     pub fn late_units(&self) -> Vec<String> {
         let units: BTreeSet<_> =
             self.late.files.iter().filter_map(|file| unit_of_file(&file.path)).collect();

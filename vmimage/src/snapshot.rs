@@ -1,8 +1,9 @@
 //! Writes and reads snapshots: store objects that contain the saved state of one or more machines.
 //!
 //! A snapshot is a flat directory. Every file in it is compressed with zstd and has a checksum, so
-//! damage is detected when the file is read. The result cache maps a [`CacheKey`] to its snapshot.
-//! docs/reference/formats.md lists the files.
+//! damage is detected when the file is read. The store's result cache finds a snapshot by its
+//! [`CacheKey`], a hash of everything that the snapshot depends on. docs/reference/formats.md lists
+//! the files.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -73,7 +74,7 @@ impl<'a> SnapshotWriter<'a> {
         Ok(writer)
     }
 
-    /// Adds a file that contains `value` in postcard.
+    /// Adds a file that contains `value`, encoded with the crate `postcard`.
     pub fn add(&self, name: &str, value: &impl Serialize) -> Result<()> {
         self.add_file(name, &postcard::to_stdvec(value).expect("a snapshot holds plain data")[..])
     }

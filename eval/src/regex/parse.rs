@@ -202,7 +202,9 @@ impl RegexParser<'_> {
                 (byte, rest)
             }
             [b'[', b'.' | b'=' | b':', ..] => {
-                return Err("'[.' and '[=' must enclose one character, and '[:' cannot end a range");
+                return Err(
+                    "'[.' and '[=' must enclose one character, and '[:' cannot end a range",
+                );
             }
             [byte, rest @ ..] => (byte, rest),
             [] => return Err("a '[' is never closed"),

@@ -65,7 +65,8 @@ pub(crate) fn copy_path(interp: &Interpreter, source: &[u8]) -> Result<NixString
     })?;
     // Unlike `builtins.path`, interpolation copies a symbolic link itself, and not its target.
     let resolved = files::resolve_readable(interp, source, LastLink::Keep)?;
-    let copy = path_string(interp, add_source(interp, &resolved, name, true, None, None)?);
+    let recursive = true;
+    let copy = path_string(interp, add_source(interp, &resolved, name, recursive, None, None)?);
     // The garbage collector does not scan the cache, so the string must be pinned.
     RawValue::from(copy).pin(&interp.heap);
     interp.files.copies.borrow_mut().insert(source.to_vec(), copy);

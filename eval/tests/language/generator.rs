@@ -16,7 +16,7 @@
 //! The variables `i`, `s`, `l` and `a` are always in scope, with the types that their letters
 //! suggest.
 
-/// The templates for an integer. The next four lists have those for the other types.
+/// The templates for an integer. The next four lists have the templates for the other types.
 const INTEGERS: &[&str] = &[
     "0",
     "7",

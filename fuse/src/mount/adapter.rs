@@ -1,4 +1,5 @@
-//! Answers the host kernel's FUSE requests from a view, through the `fuser` crate.
+//! Answers the host kernel's FUSE requests from a view, through the `fuser` crate. A *view* is a
+//! read-only file system that shows a chosen set of store objects.
 //!
 //! A request that is not implemented here gets ENOSYS, after which the kernel stops sending it. The
 //! mount is read-only, so the kernel never sends a request that would change anything.
@@ -35,7 +36,8 @@ impl Filesystem for FuseAdapter {
     fn lookup(&self, _: &Request, directory: INodeNo, name: &OsStr, reply: ReplyEntry) {
         match self.0.lookup(directory.0, name.as_bytes()) {
             Ok(LookupResult { found, valid_for }) => {
-                // A miss is sent as an entry with the node ID 0, which the kernel may cache.
+                // A name that does not exist is sent as an entry with the node ID 0, which the
+                // kernel may cache.
                 let attributes = found.unwrap_or(NodeAttributes::synthetic_directory(0));
                 reply.entry_with_ttls(&FOREVER, &valid_for, &file_attr(&attributes), Generation(0));
             }
@@ -79,7 +81,8 @@ impl Filesystem for FuseAdapter {
         reply_data(reply, result.map(|()| bytes));
     }
 
-    /// ENOSYS would make the kernel cache every listing, including the changing list of objects.
+    /// OPENDIR is answered, unlike OPEN. After an ENOSYS the kernel would cache every listing,
+    /// including that of the directory of store objects, which can change.
     fn opendir(&self, _: &Request, directory: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let cached = FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE;
         let flags =

@@ -12,10 +12,13 @@ use std::process::{Child, Command, Stdio};
 
 use store_core::{Context, Result};
 
-/// The script closes its stdout once it ignores signals. Its `read` returns when this process
-/// closes the pipe or dies. `stat -f` is never cached, so it fails on a dead mount. It succeeds if
-/// the mount is already gone, even if something else has been mounted there, and then nothing is
-/// unmounted.
+/// The script does three things:
+///
+/// - It ignores signals, and closes its stdout to tell this process that it is ready.
+/// - It waits in `read` until this process closes the pipe or dies.
+/// - It unmounts if `stat -f` fails. The kernel never caches that call, so it fails on a mount
+///   whose server has died. If the mount is already gone, or another has replaced it, `stat -f`
+///   succeeds and nothing is unmounted.
 const SCRIPT: &str = r#"
 trap '' HUP INT QUIT TERM
 exec >/dev/null

@@ -15,14 +15,14 @@ const DEVICE: &str = "/dev/fuse";
 /// The setuid programs that mount for ordinary users, in the order in which `fuser` tries them.
 const HELPERS: [&str; 2] = ["fusermount3", "fusermount"];
 
-/// Fails if the host lacks something that a [`FuseMount`](super::FuseMount) needs. The error's hint has the
-/// fix.
+/// Fails if the host lacks something that a [`FuseMount`](super::FuseMount) needs. The error's hint
+/// says how to fix it.
 pub fn check_fuse() -> Result<()> {
     // Even `fusermount3` opens the device with its caller's permissions.
     if let Err(cause) = File::options().read(true).write(true).open(DEVICE) {
         let hint = match cause.raw_os_error().map(rustix::io::Errno::from_raw_os_error) {
             Some(rustix::io::Errno::ACCESS) => "as root, run `chmod 666 /dev/fuse`",
-            _ => "as root, run `modprobe fuse`; give a container `--device /dev/fuse`",
+            _ => "as root, run `modprobe fuse`, or start your container with `--device /dev/fuse`",
         };
         return Err(Error::host(format!("cannot open {DEVICE}: {cause}"))
             .with_source(cause)
@@ -45,7 +45,7 @@ pub(super) fn mount_error(directory: &Path, cause: &io::Error) -> Error {
     } else {
         Error::host(message).hint(
             "fusermount3 must be setuid root, and AppArmor may confine it to home directories and \
-             /tmp; give a container `--cap-add SYS_ADMIN`",
+             /tmp; if this is a container, start it with `--cap-add SYS_ADMIN`",
         )
     }
 }

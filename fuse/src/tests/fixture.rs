@@ -1,5 +1,8 @@
 //! The fixture for this crate's tests: a store with one object and one root file system, which
 //! together have every kind of entry.
+//!
+//! A *view* is a read-only file system that shows a chosen set of store objects. A *blob* is the
+//! store's single copy of one file content, named by its hash.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -86,7 +89,8 @@ impl Drop for StoreFixture {
     }
 }
 
-/// Returns the contents of the file `large`. They exceed the largest read, and end within a page.
+/// Returns the contents of the file `large`. The file is larger than the largest FUSE read, and its
+/// size is not a multiple of the page size.
 pub(super) fn large_contents() -> Vec<u8> {
     let mut bytes = vec![0; 2_500_001];
     blake3::Hasher::new().finalize_xof().fill(&mut bytes);

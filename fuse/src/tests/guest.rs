@@ -1,5 +1,8 @@
 //! A fake guest for the virtio-fs tests. It acts as both QEMU and the guest's driver, over a real
 //! vhost-user socket and real shared memory.
+//!
+//! A *chain* is a virtio descriptor chain, which carries one FUSE request and the buffers for its
+//! reply. The driver *offers* a chain by adding it to the available ring.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -58,7 +61,8 @@ impl FakeGuest {
         guest
     }
 
-    /// Connects the same RAM to another server, as a restore does. The queue is not started.
+    /// Connects the same RAM to another server, as QEMU does when it restores a snapshot. The queue
+    /// is not started.
     pub(super) fn move_to(&mut self, socket: &Path) {
         self.frontend = connect(socket, &self.ram);
     }

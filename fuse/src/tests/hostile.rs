@@ -1,5 +1,5 @@
-//! Property tests that a guest which sends invalid requests can neither stop the exporter nor read
-//! outside its view.
+//! Property tests that a guest which sends invalid requests can neither stop the virtio-fs server
+//! nor read an object outside its *view*, the set of store objects that it was given.
 //!
 //! The seed is fixed. Set `PROPTEST_CASES` for a longer search.
 

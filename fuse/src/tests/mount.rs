@@ -1,4 +1,4 @@
-//! Tests of the FUSE transport with real mounts. They fail on a host that cannot mount.
+//! Tests that mount store objects through `/dev/fuse`. They fail on a host that cannot mount.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -126,7 +126,7 @@ fn a_bad_mount_point_is_an_input_error() {
 /// This test starts a second copy of itself, which mounts and is then killed.
 #[test]
 fn no_mount_outlives_a_killed_process() {
-    const DIRECTORY_VARIABLE: &str = "STORE_FUSE_TEST_FOLDER";
+    const DIRECTORY_VARIABLE: &str = "STORE_FUSE_TEST_DIRECTORY";
     if let Some(directory) = std::env::var_os(DIRECTORY_VARIABLE).map(PathBuf::from) {
         let store = Arc::new(Store::open(&directory.join("store")).unwrap());
         let _mount = mount(Exporter::new(store).whole_store_view(), &directory.join("mount"));

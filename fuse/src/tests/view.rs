@@ -1,4 +1,7 @@
 //! Tests that call a view's methods directly, without FUSE or virtio-fs.
+//!
+//! A *view* is a read-only file system that shows a chosen set of store objects. `save` and
+//! `restore` carry its node IDs across a VM snapshot.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -203,7 +206,8 @@ fn colliding_objects_keep_their_ids_across_a_restore() {
     let text =
         |number: u32| TextObject::new("text", number.to_string().into(), BTreeSet::new()).unwrap();
     let mut seen = HashMap::new();
-    // Search for two texts whose preferred numbers collide.
+    // An object's node IDs come from a 32-bit hash of its path. Search for two texts whose hashes
+    // collide.
     let pair = (0..).find_map(|number| {
         let earlier = seen.insert(preferred_number(text(number).path()), number)?;
         Some([earlier, number])

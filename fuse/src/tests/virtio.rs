@@ -1,4 +1,4 @@
-//! Tests of the virtio-fs transport, with a fake guest in the place of QEMU and a kernel.
+//! Tests of the virtio-fs server, with a fake guest in the place of QEMU and a kernel.
 
 use std::fs;
 use std::os::unix::fs::FileExt;

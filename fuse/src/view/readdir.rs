@@ -1,5 +1,6 @@
-//! Lists the directories of a view. No directory handle is needed, because an offset alone
-//! determines where a listing continues.
+//! Lists the directories of a view, which is a read-only file system that shows a chosen set of
+//! store objects. No directory handle is needed, because an offset alone determines where a listing
+//! continues.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -77,11 +78,12 @@ impl FileSystemView {
         }
     }
 
-    /// Lists the store objects whose number is at least `first_number`, without loading their
-    /// trees.
+    /// Lists the store objects whose number is at least `first_number`, without loading their file
+    /// listings.
     ///
-    /// Objects are listed in the order of their numbers, which serve as offsets. So an offset stays
-    /// valid while objects are added and removed.
+    /// Each object has a permanent number, which is the upper half of its node IDs. Objects are
+    /// listed in the order of their numbers, which serve as offsets. So an offset stays valid while
+    /// objects are added and removed.
     fn list_objects(
         &self,
         first_number: u64,

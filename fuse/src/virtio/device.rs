@@ -1,5 +1,8 @@
 //! The virtio-fs device, as a back end for the `vhost-user-backend` library: the features that it
 //! offers, the processing of its virtqueues, and the saving and loading of its state in a snapshot.
+//!
+//! The device serves a *view*, a read-only file system that shows a chosen set of store objects.
+//! "The library" below always means `vhost-user-backend`.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -38,11 +41,12 @@ const STOP_EVENT: u16 = QUEUE_COUNT as u16 + 1;
 const CONTINUE_EVENT: u16 = STOP_EVENT + 1;
 
 /// After this many requests from one queue, the worker handles its other events. A guest can keep a
-/// queue full forever, even while it is paused, by having the replies written into the queue
-/// itself.
+/// queue full forever, even while it is paused, by pointing the reply buffers at the queue's
+/// available ring, so that each reply announces another request.
 const MAX_REQUESTS_PER_BATCH: usize = 64;
 
-/// The limit on the size of a loaded state, which is enough for about a million objects.
+/// The limit in bytes on the device state in a snapshot, which is enough for about a million
+/// objects.
 const MAX_STATE_SIZE: u64 = 64 << 20;
 
 /// The library's threads for one device. Dropping this value ends the worker thread.
@@ -193,7 +197,7 @@ impl VhostUserBackend for FsDevice {
             | VhostUserProtocolFeatures::DEVICE_STATE
     }
 
-    /// The library also tells each queue, which is where the setting is needed.
+    /// Nothing needs to be done, because the library also passes this setting to each queue.
     fn set_event_idx(&self, _enabled: bool) {}
 
     /// Nothing needs to be done, because `self.memory` shares the mapping that the library has

@@ -1,5 +1,6 @@
 //! The entry point through which `tests/fuzz/` sends arbitrary requests to the virtio-fs server. It
-//! checks that no request can read an object outside the guest's view.
+//! checks that no request can read an object outside the guest's *view*, the set of store objects
+//! that the guest was given.
 
 use std::fs;
 use std::sync::{Arc, LazyLock};
@@ -48,8 +49,9 @@ static FIXTURE: LazyLock<FuzzFixture> = LazyLock::new(|| {
 /// Answers one request, and returns whether there was a reply.
 ///
 /// `bytes` become the start of the guest's RAM: four descriptors, and then whatever they point to.
-/// A fuzzer cannot guess an object's number, so 1 and 2 in the upper half of the request's node ID
-/// are replaced by the numbers of the visible and of the secret object.
+/// The upper half of a node ID is a 32-bit number that identifies an object, and a fuzzer cannot
+/// guess it. So an upper half of 1 is replaced by the visible object's number, and 2 by the secret
+/// object's.
 pub fn fuzz_request(bytes: &[u8]) -> bool {
     let fixture = &*FIXTURE;
     let mut bytes = bytes[..bytes.len().min(RAM_SIZE / 4)].to_vec();

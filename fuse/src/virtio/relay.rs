@@ -2,7 +2,7 @@
 //!
 //! The library does not expose its connection, and serves until its peer disconnects. A stuck QEMU
 //! would therefore keep the library's threads and the guest's memory alive. With this relay in
-//! between, the exporter can disconnect both sides. The guest's requests use shared memory, and
+//! between, this process can disconnect both sides. The guest's requests use shared memory, and
 //! bypass the relay.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};

@@ -1,5 +1,7 @@
 //! Encodes a view's lookups, attributes and directory listings in the FUSE wire format, for a
 //! guest.
+//!
+//! A *view* is a read-only file system that shows a chosen set of store objects.
 
 use fuse_backend_rs::abi::fuse_abi::{Attr, Dirent, EntryOut};
 use vm_memory::ByteValued;
@@ -13,11 +15,11 @@ use crate::node::{
 /// later kernels ask for more.
 const MAX_LISTING_SIZE: u32 = 128 << 10;
 
-/// Each entry of a listing starts at a multiple of this offset.
+/// Each entry of a listing starts at a multiple of this many bytes.
 const ENTRY_ALIGNMENT: usize = 8;
 
-/// Encodes the reply to a LOOKUP. A miss is sent as an entry with the node ID 0, because the kernel
-/// may cache that, whereas it does not cache ENOENT.
+/// Encodes the reply to a LOOKUP. A name that does not exist is sent as an entry with the node ID
+/// 0, because the kernel may cache that, whereas it does not cache ENOENT.
 pub(super) fn encode_lookup(LookupResult { found, valid_for }: &LookupResult) -> EntryOut {
     EntryOut {
         nodeid: found.map_or(0, |attributes| attributes.id),
@@ -80,10 +82,11 @@ pub(super) fn encode_listing(
         }
         fits
     })?;
-    // A kernel that skips OPENDIR caches every listing, and uses its cache once an empty reply has
-    // marked the end (see `fuse_readdir_uncached`). A reply that is too short for an entry also
-    // ends the listing for the reader, but leaves the cache incomplete, so the next reader asks
-    // again.
+    // The guest's kernel has been told not to send OPENDIR. It then caches every listing, and uses
+    // its cache once an empty reply has marked the end (see `fuse_readdir_uncached`). A reply that
+    // is too short for an entry also ends the listing for the reader, but leaves the cache
+    // incomplete, so the next reader asks again. A directory whose listing can change is therefore
+    // ended in that way.
     if reply.is_empty() && view.is_listing_mutable(directory) {
         reply.resize(ENTRY_ALIGNMENT, 0);
     }

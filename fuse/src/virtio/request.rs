@@ -1,4 +1,5 @@
-//! Answers one FUSE request from a guest, which arrives as a virtio descriptor chain.
+//! Answers one FUSE request from a guest, which arrives as a virtio descriptor chain. The answer
+//! comes from a *view*, a read-only file system that shows a chosen set of store objects.
 //!
 //! The message layouts and buffer types come from `fuse-backend-rs`, but its `Server` is not used.
 //! That server allocates as much as a guest asks for in an `ioctl`, and cannot end a listing in the
@@ -27,11 +28,12 @@ use crate::node::{BLOCK_SIZE, FOREVER, FuseResult, MAX_NAME_LENGTH, NodeId};
 type RequestReader<'a> = Reader<'a, BitmapMmapRegion>;
 type ReplyWriter<'a> = VirtioFsWriter<'a, BitmapMmapRegion>;
 
-/// The largest read, in pages of 4 KiB. Linux 6.12 allows no more.
+/// The largest read, in pages of 4 KiB. This is the most that Linux 6.12 allows.
 const MAX_PAGES: u16 = 256;
 const MAX_READ_SIZE: u32 = MAX_PAGES as u32 * 4096;
 
-/// The limit on the length of a chain. `preadv` accepts no more buffers, and no queue is longer.
+/// The limit on the length of a chain. It is both the most buffers that `preadv` accepts and the
+/// largest size of a queue.
 const MAX_DESCRIPTORS: usize = 1024;
 
 /// The FUSE options that are enabled if the guest's kernel offers them.
@@ -191,7 +193,7 @@ fn negotiate(offer: InitIn) -> FuseResult<InitOut> {
     })
 }
 
-/// Answers READ, by reading from the blob directly into the guest's pages.
+/// Answers READ, by reading from the store's file directly into the guest's pages.
 fn read_file(
     view: &FileSystemView,
     node: NodeId,

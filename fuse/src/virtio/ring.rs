@@ -1,9 +1,9 @@
 //! A virtqueue that loses no notification when QEMU stops and restarts it, as it does for a
 //! snapshot.
 //!
-//! [`Virtqueue`] wraps the library's `VringMutex`, and changes only `set_kick`, `set_call` and
-//! `read_kick`. In vhost's terms, the guest *kicks* an eventfd to announce requests, and the device
-//! signals the *call* eventfd to interrupt the guest.
+//! [`Virtqueue`] wraps `VringMutex` from the library `vhost-user-backend`, and changes only
+//! `set_kick`, `set_call` and `read_kick`. In vhost's terms, the guest *kicks* an eventfd to
+//! announce requests, and the device signals the *call* eventfd to interrupt the guest.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ use vhost_user_backend::{VringMutex, VringState, VringStateGuard, VringStateMutG
 use virtio_queue::{Error, QueueT};
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
-/// The guest's RAM. During a migration, its bitmap tells QEMU which pages the exporter has written.
+/// The guest's RAM. During a migration, its bitmap tells QEMU which pages this process has written.
 pub(super) type GuestRam = GuestMemoryMmap<BitmapMmapRegion>;
 /// A shared handle on the guest's RAM, whose mapping the library can replace.
 pub(super) type SharedGuestRam = GuestMemoryAtomic<GuestRam>;

@@ -1,6 +1,9 @@
-//! Saves a machine's RAM and disks as an image: hashes their pages, finds the pages that earlier
-//! snapshots already contain, and compresses the rest into a new pack. `image.rs` defines the
-//! terms.
+//! Saves a VM's *volumes*, which are its RAM and its disks, as an *image* in a snapshot.
+//!
+//! This hashes the 4 KiB pages, finds those that earlier snapshots already contain, and writes the
+//! rest to a new file, the image's *pack*. A pack consists of *frames*, groups of pages that are
+//! compressed together. The image's *index* says where each page is stored, in *extents*: runs of
+//! pages that are consecutive both in a volume and in a frame.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -46,7 +49,7 @@ struct PageRange {
     page_count: usize,
 }
 
-/// A pack that the base image uses.
+/// A pack that the previous image of the same VM uses.
 struct BasePack {
     snapshot: Snapshot,
     pack: Pack,

@@ -1,4 +1,6 @@
-//! Tests that save random volumes as images and restore them.
+//! Tests that save random volumes, which stand for a VM's RAM and disks, as images in snapshots,
+//! and restore them. An image keeps its pages in a *pack* file, and their locations in an *index*
+//! file.
 
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::thread;

@@ -1,4 +1,8 @@
-//! Restores a machine's RAM and disks from an image. `image.rs` defines the terms.
+//! Restores a VM's *volumes*, which are its RAM and its disks, from their *image* in a snapshot.
+//!
+//! An image's pages are stored in files called *packs*. A pack consists of *frames*, groups of
+//! pages that are compressed together. An *extent* is a run of pages that are consecutive both in a
+//! volume and in a frame.
 //!
 //! Machines that are restored at the same time mostly need the same frames, because they come from
 //! the same snapshots. So each restore registers its requests in one table for the whole process,
