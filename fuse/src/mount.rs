@@ -1,4 +1,5 @@
-//! Mounts a view on the host through `/dev/fuse`, for `store mount`.
+//! Mounts a view on the host through `/dev/fuse`, for `store mount`. A *view* is a read-only file
+//! system that shows a chosen set of store objects.
 //!
 //! This file mounts and unmounts. `adapter` answers the kernel's requests, `requirements` explains
 //! why a host cannot mount, and `cleanup` unmounts if this process is killed.
@@ -29,7 +30,7 @@ const THREADS: usize = 4;
 ///
 /// Dropping this value unmounts it. Files that are still open stay readable while this process
 /// lives.
-pub struct Mount {
+pub struct FuseMount {
     directory: PathBuf,
     /// The mount's device number, which tells it apart from a later mount on the same directory.
     device: u64,
@@ -37,7 +38,7 @@ pub struct Mount {
     _cleanup_process: CleanupProcess,
 }
 
-impl Mount {
+impl FuseMount {
     /// Mounts `view` on `directory`, and serves it on background threads.
     pub fn new(view: FileSystemView, directory: &Path) -> Result<Self> {
         let directory = check_mount_point(directory, view.store_directory())?;
@@ -72,7 +73,7 @@ impl Mount {
     }
 }
 
-impl Drop for Mount {
+impl Drop for FuseMount {
     fn drop(&mut self) {
         // Unmounting works by path, so without this check it could remove somebody else's mount.
         if self.is_mounted() {
@@ -89,7 +90,8 @@ fn check_mount_point(directory: &Path, store_directory: &Path) -> Result<PathBuf
     let explain = |cause: io::Error| match cause.kind() {
         io::ErrorKind::NotFound => error(&"there is no such directory").hint("create it first"),
         io::ErrorKind::NotConnected => {
-            error(&"a dead mount is in the way").hint("remove it with `fusermount3 -uz`")
+            error(&"an earlier FUSE mount is still there, although its server has exited")
+                .hint("unmount it with `fusermount3 -uz`")
         }
         _ => error(&cause).with_source(cause),
     };
@@ -97,7 +99,8 @@ fn check_mount_point(directory: &Path, store_directory: &Path) -> Result<PathBuf
     if !fs::metadata(&canonical).map_err(explain)?.is_dir() {
         return Err(error(&"it is not a directory"));
     }
-    // The exporter would have to read through its own mount to answer a request.
+    // If the two directories overlapped, this process could have to read through its own mount to
+    // answer a request.
     if store_directory.starts_with(&canonical) || canonical.starts_with(store_directory) {
         let store = store_directory.display();
         return Err(error(&"it would hide the store's own files")

@@ -1,4 +1,5 @@
-//! Serves a view to a guest over virtio-fs, as a vhost-user back end on threads of this process.
+//! Serves a view to a guest over virtio-fs, as a vhost-user back end on threads of this process. A
+//! *view* is a read-only file system that shows a chosen set of store objects.
 //!
 //! This file manages the connection to QEMU. `socket` and `relay` carry QEMU's control messages,
 //! `device` and `ring` process the virtqueues, and `request` and `reply` handle the FUSE requests
@@ -32,12 +33,12 @@ use crate::FileSystemView;
 /// Dropping the server stops its threads, unmaps the guest's memory and removes the socket, whether
 /// or not QEMU has connected or is still running.
 pub struct VirtioFs {
-    shared: Arc<ServerState>,
+    shared: Arc<VirtioFsState>,
     thread: Option<JoinHandle<()>>,
 }
 
 /// The state that a [`VirtioFs`] shares with its thread.
-struct ServerState {
+struct VirtioFsState {
     view: Arc<FileSystemView>,
     socket: ListeningSocket,
     connection: Mutex<ConnectionState>,
@@ -56,7 +57,7 @@ impl VirtioFs {
         let view = Arc::new(view);
         let socket = ListeningSocket::listen(socket)?;
         let daemon = DeviceDaemon::new(view.clone())?;
-        let shared = Arc::new(ServerState {
+        let shared = Arc::new(VirtioFsState {
             view,
             socket,
             connection: Mutex::new(ConnectionState::Listening),
@@ -68,8 +69,9 @@ impl VirtioFs {
         Ok(Self { shared, thread: Some(thread.context("start the exporter")?) })
     }
 
-    /// Returns the first error on the host's side, such as a missing blob or a snapshot that does
-    /// not match the view. The guest and QEMU learn only that something failed.
+    /// Returns the first error on the host's side, such as a file that is missing from the store or
+    /// a snapshot that does not match the view. The guest and QEMU learn only that something
+    /// failed.
     pub fn first_error(&self) -> Option<Error> {
         self.shared.view.first_error()
     }
@@ -89,7 +91,7 @@ impl Drop for VirtioFs {
     }
 }
 
-impl ServerState {
+impl VirtioFsState {
     fn run(&self, daemon: DeviceDaemon) {
         if let Err(error) = self.serve_connection(daemon) {
             self.view.record_error(error);

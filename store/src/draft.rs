@@ -1,9 +1,13 @@
-//! Copies a source into a scratch directory, from which it is then moved into the store.
+//! Copies a source, which is a user's file or directory, into a temporary directory, from which it
+//! is then moved into the store.
 //!
 //! A source's store path is known only once all of its files have been hashed, and if the store has
 //! that path, nothing needs to be copied. But one file whose content the store lacks proves that
 //! the source is new. Such files are therefore written as soon as they have been hashed. They are
 //! read only once, and the disk works while the remaining files are hashed.
+//!
+//! A *blob* is the store's single copy of one file content, to which the files of objects are hard
+//! links. An entry's *position* is its index in a `Tree`, the listing of an object's files.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -11,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread;
 
-use crate::blobs::Blob;
+use crate::blobs::StoreBlob;
 use crate::source::modified_while_reading_error;
 use crate::{Context, Digest, EntryKind, FileListing, HashedFiles, Result, Store, Tree, files};
 
@@ -27,8 +31,8 @@ const MAX_QUEUED_BATCHES: usize = 16;
 pub(crate) struct Draft<'a> {
     store: &'a Store,
     location: PathBuf,
-    /// The tree positions of the files that have been written. All directories are created just
-    /// before the first file.
+    /// The positions of the files that have been written. All directories are created just before
+    /// the first file.
     written_files: HashSet<u32>,
 }
 
@@ -62,7 +66,7 @@ impl<'a> Draft<'a> {
             let mut batch = Vec::new();
             let mut batch_bytes = 0;
             let mut on_file = |position, kind: &EntryKind, bytes: Vec<u8>| {
-                if Blob::of(kind).is_some_and(|blob| !blobs.path(&blob).exists()) {
+                if StoreBlob::of(kind).is_some_and(|blob| !blobs.path(&blob).exists()) {
                     batch_bytes += bytes.len() + BYTES_PER_FILE;
                     batch.push(NewFile { position, bytes });
                 }
@@ -90,7 +94,7 @@ impl<'a> Draft<'a> {
             if self.written_files.contains(&position) {
                 return Ok(());
             }
-            match Blob::of(&tree.entry(position).kind) {
+            match StoreBlob::of(&tree.entry(position).kind) {
                 Some(blob) if self.store.blobs.try_link(&blob, path) => Ok(()),
                 Some(_) => copy_verified(&tree.locate(&source.location, position)?, path, digest),
                 None => File::create_new(path).map(drop).path_context("create", path),

@@ -1,8 +1,14 @@
 //! Moves finished objects into the store, so that a crash leaves each object complete or absent.
 //!
-//! An object exists once its record does. So the object's bytes are made durable first, then its
-//! blobs and its name in `store/`, and its record last. Anything without a record is left over from
-//! a crash, and is replaced or garbage collected.
+//! An object exists once its *record* does, which is the file in `records/` with its metadata. So
+//! three things are synced to the disk, in this order:
+//!
+//! - the object's files, still in a temporary directory;
+//! - the object's name in `store/`, and its *blobs*, the hard links in `blobs/` through which later
+//!   objects share its files;
+//! - the record.
+//!
+//! Anything without a record is left over from a crash, and is replaced or garbage collected.
 
 use std::collections::HashSet;
 use std::fs;
@@ -58,11 +64,11 @@ fn check_references(store: &Store, objects: &[StagedObject]) -> Result<()> {
 
 /// Makes an object read-only, and writes its record to a temporary file.
 fn seal(store: &Store, object: StagedObject) -> Result<SealedObject> {
-    let blob_sources = store.blobs.seal(&object.contents, store.process_directory())?;
+    let blob_files = store.blobs.seal(&object.contents, store.process_directory())?;
     let record_file = store.process_directory().temporary_path();
     let bytes = record::encode(&object.info, &object.contents.tree);
     fs::write(&record_file, bytes).path_context("write", &record_file)?;
-    Ok(SealedObject { object, blob_sources, record_file })
+    Ok(SealedObject { object, blob_files, record_file })
 }
 
 /// Syncs the files and the temporary records of `objects`.
@@ -94,8 +100,8 @@ fn commit(store: &Store, objects: &[&SealedObject]) -> Result<()> {
         if !seen.insert(&info.path) || store.is_on_disk(&info.path)? {
             continue;
         }
-        for blob_source in &sealed.blob_sources {
-            store.blobs.add(contents, blob_source, store.process_directory())?;
+        for blob_file in &sealed.blob_files {
+            store.blobs.add(contents, blob_file, store.process_directory())?;
         }
         // An object that was deleted by hand has left its record. After a crash, that record would
         // make the new files count as registered.
@@ -114,7 +120,8 @@ fn commit(store: &Store, objects: &[&SealedObject]) -> Result<()> {
     files::sync(&store.directory().join(RECORDS))
 }
 
-/// Renames sealed `contents` to the location of `path`, replacing whatever is there.
+/// Renames `contents`, which must already be read-only, to the location of `path`, replacing
+/// whatever is there.
 pub(crate) fn move_into_store(
     store: &Store,
     contents: &HashedFiles,
@@ -142,7 +149,8 @@ pub(crate) fn unregister(store: &Store, paths: &[StorePath]) -> Result<()> {
     files::sync(&store.directory().join(RECORDS))
 }
 
-/// Discards the copies for sandboxes of the root file system `path`, if there are any.
+/// If `path` is a root file system, discards the copies in which its layers were merged for build
+/// sandboxes.
 ///
 /// A copy is assumed to be complete if it exists, so it must disappear in one step. It is renamed,
 /// and the garbage collector deletes it later.

@@ -1,14 +1,18 @@
 //! Repairs damaged objects from what the store still has, and removes those that cannot be
 //! repaired.
 //!
-//! A damaged file is restored from its blob, and a damaged blob from a file. A damaged record is
-//! reconstructed from the object's files where its content address proves the result right.
+//! Each file of an object is normally a hard link to a *blob*, a file in `blobs/` that is named by
+//! its hash. A damaged file is restored from its blob, and a damaged blob from an intact file.
+//!
+//! An object's *record* is the file with its metadata and its list of files. A damaged record is
+//! reconstructed from the object's files. This works only for a content-addressed object, whose
+//! store path proves the result right.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::path::Path;
 
-use crate::blobs::{Blob, file_mode};
+use crate::blobs::{StoreBlob, file_mode};
 use crate::content_address::{address_matches_path, content_hash, info_matches_contents};
 use crate::record::{self, StagedObject};
 use crate::registration::{discard_rootfs_copies, move_into_store, unregister};
@@ -94,8 +98,8 @@ impl<'a> Repair<'a> {
         Ok(Self { store, damage, lost, _removal_lock: removal_lock })
     }
 
-    /// Removes every object whose closure contains an object that is still lost. Returns the lost
-    /// and the removed objects.
+    /// Removes every object whose closure contains a lost object that has not been built again.
+    /// Returns the lost and the removed objects.
     pub fn finish(self) -> Result<Vec<StorePath>> {
         let store = self.store;
         let lost_paths = self.lost.into_iter().map(|lost| lost.path);
@@ -131,7 +135,8 @@ impl BrokenObject {
         if let Some((info, tree)) = store.try_record(&path)? {
             return Ok(Self { path, deriver: info.deriver.clone(), record: Some((info, tree)) });
         }
-        // If the record's first line is intact, the object's own files can supply the tree.
+        // A record's first line has the metadata, and the rest lists the files. If the first line
+        // is intact, the list can be rebuilt from the object's own files.
         if let Some(info) = store.read_info(&path) {
             let deriver = info.deriver.clone();
             let contents = HashedFiles::read(&store.real_path(&path), None).ok();
@@ -140,8 +145,9 @@ impl BrokenObject {
         }
         let candidates = possible_derivers(store, &path, all_paths);
         let deriver = candidates.last().cloned();
-        // The deriver of a download says which URL its bytes came from. If several derivations name
-        // this path, a guess could pass off the bytes of an old URL as those of a new one.
+        // The deriver of a download says which URL its bytes came from. Fixed-output derivations
+        // with different URLs can have the same output path. If there are several, a guess could
+        // pass off the bytes of an old URL as those of a new one.
         let naming_path = candidates.iter().filter(|drv| names_output_path(store, drv, &path));
         if naming_path.count() > 1 {
             return Ok(Self { path, record: None, deriver });
@@ -211,7 +217,7 @@ fn possible_derivers(store: &Store, path: &StorePath, all_paths: &[StorePath]) -
 /// Removes each damaged blob of `tree`, and restores it if the object has an intact copy.
 fn restore_blobs(store: &Store, path: &StorePath, tree: &Tree) -> Result<()> {
     let location = store.real_path(path);
-    for (blob, positions) in Blob::positions_in(tree) {
+    for (blob, positions) in StoreBlob::positions_in(tree) {
         let blob_path = store.blobs.path(&blob);
         if !blob.matches_file(&blob_path) {
             files::remove(&blob_path)?;
@@ -234,7 +240,7 @@ fn reassemble(
     tree: Tree,
     location: &Path,
 ) -> Result<Option<StagedObject>> {
-    if Blob::positions_in(&tree).keys().any(|blob| !store.blobs.path(blob).exists()) {
+    if StoreBlob::positions_in(&tree).keys().any(|blob| !store.blobs.path(blob).exists()) {
         return Ok(None);
     }
     store.blobs.create_tree(&tree, location, |blob| store.blobs.path(blob))?;

@@ -1,8 +1,9 @@
 //! The evaluator's public interface: creating an evaluator, and evaluating, calling and printing
 //! values.
 //!
-//! Callers never see the garbage-collected raw values. Each value that leaves the crate is pinned,
-//! and the caller gets the index of that pin as a handle.
+//! Callers never see the garbage-collected raw values. Each value that leaves the crate is
+//! *pinned*, which means added to a list of values that are never collected. The caller gets the
+//! index in that list as a handle.
 
 mod entry;
 mod values;
@@ -15,15 +16,16 @@ use std::rc::Rc;
 
 use store_core::StorePath;
 
-use crate::Interpreter;
 use crate::error::{Error, Result};
 use crate::host::EvalHost;
 use crate::path::{normalize, to_bytes};
-use crate::runtime::Coercion;
+use crate::print::{self, json, shallow};
+use crate::runtime::{Coercion, coerce, imports};
 use crate::source::{Pos, SourceLocation};
 use crate::stack::Interrupter;
 use crate::value::Strictness::Strict;
-use crate::value::{Attr, Attrs, Builtin, HeapBuffer, MAX_ARITY, RawValue};
+use crate::value::{Attr, Attrs, HeapBuffer, MAX_ARITY, NixBuiltin, RawValue};
+use crate::{Interpreter, builtins, report};
 
 /// The settings of an [`Evaluator`].
 #[derive(Clone, Debug, Default)]
@@ -32,8 +34,8 @@ pub struct EvalOptions {
     /// empty, and an absolute directory or the URL of a tarball.
     pub search_path: Vec<(String, PathBuf)>,
     /// Turns on pure mode. Pure mode hides environment variables, the clock and the home directory,
-    /// and requires a hash for each download. It reads only `allowed_paths`, the library, and the
-    /// store objects that this evaluation produced.
+    /// and requires a hash for each download. It reads only `allowed_paths`, the files under
+    /// `library`, and the store objects that this evaluation produced.
     pub pure: bool,
     /// The directories that pure mode may read. The paths must not contain symbolic links.
     pub allowed_paths: Vec<PathBuf>,
@@ -63,8 +65,8 @@ pub(crate) type Extension = Box<dyn Fn(&Evaluator, &[NixValue]) -> Result<NixVal
 
 /// The builtin behind [`Evaluator::delay_text`]. Its arguments are the source text, the base
 /// directory and a set of variables.
-static EVALUATE_TEXT: Builtin =
-    Builtin::new("import", &[Strict, Strict, Strict], |interp, args| {
+static EVALUATE_TEXT: NixBuiltin =
+    NixBuiltin::new("import", &[Strict, Strict, Strict], |interp, args| {
         let text = interp.force_string(args[0])?.bytes().to_vec();
         let source =
             interp.sources.add(text, None, "«string»".into(), false).map_err(Error::new)?;
@@ -91,7 +93,8 @@ impl Evaluator {
     ) {
         assert!((1..=MAX_ARITY).contains(&arity), "'{name}' cannot take {arity} arguments");
         let interp = &mut self.0;
-        let builtin = interp.arena.alloc(Builtin::extension(name, arity, interp.extensions.len()));
+        let builtin =
+            interp.arena.alloc(NixBuiltin::extension(name, arity, interp.extensions.len()));
         interp.extensions.push(Box::new(function));
         interp.library_globals.insert(interp.intern(name), builtin.into());
     }
@@ -99,7 +102,7 @@ impl Evaluator {
     /// Evaluates the file at an absolute path, or the `default.nix` of a directory, as `import`
     /// does.
     pub fn eval_file(&self, path: &Path) -> Result<NixValue> {
-        self.run_to_handle(|interp| interp.import(&normalize(to_bytes(path))))
+        self.run_to_handle(|interp| imports::import(interp, &normalize(to_bytes(path))))
     }
 
     /// Evaluates an expression whose relative paths start from the absolute directory `base`. The
@@ -138,7 +141,7 @@ impl Evaluator {
     /// pattern accepts, as `nix-instantiate` does with `--arg`. Any other value is only evaluated.
     pub fn auto_call(&self, value: NixValue, arguments: &[(&str, NixValue)]) -> Result<NixValue> {
         self.run_to_handle(|interp| {
-            interp.auto_call(self.raw_value(value), self.attrs_from(arguments))
+            entry::auto_call(interp, self.raw_value(value), self.attrs_from(arguments))
         })
     }
 
@@ -151,20 +154,20 @@ impl Evaluator {
         arguments: &[(&str, NixValue)],
     ) -> Result<NixValue> {
         self.run_to_handle(|interp| {
-            interp.select(self.raw_value(value), path, self.attrs_from(arguments))
+            entry::select(interp, self.raw_value(value), path, self.attrs_from(arguments))
         })
     }
 
     /// Returns the text that `nix-instantiate --eval --strict` prints, without the final newline.
     pub fn print(&self, value: NixValue) -> Result<Vec<u8>> {
-        self.with_forced(value, |interp, value| interp.print_strict(value))
+        self.with_forced(value, print::to_nix_syntax)
     }
 
     /// Returns the text of `builtins.toJSON`. Like that builtin, it copies paths to the store.
     pub fn print_json(&self, value: NixValue) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| {
             let mut text = interp.string_builder();
-            interp.write_json(&mut text, value)?;
+            json::write_value(interp, &mut text, value)?;
             Ok(text.bytes)
         })
     }
@@ -172,7 +175,7 @@ impl Evaluator {
     /// Returns the text of `"${value}"`.
     pub fn print_raw(&self, value: NixValue) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| {
-            Ok(interp.coerce(value, Coercion::INTERPOLATE)?.bytes().to_vec())
+            Ok(coerce::to_string(interp, value, Coercion::INTERPOLATE)?.bytes().to_vec())
         })
     }
 
@@ -181,7 +184,7 @@ impl Evaluator {
     /// its error.
     pub fn print_shallow(&self, value: NixValue, depth: usize, width: usize) -> Result<Vec<u8>> {
         self.with_forced(value, |interp, value| {
-            let text = interp.print_shallow(value, depth, width);
+            let text = shallow::force_and_print(interp, value, depth, width);
             // The printer shows errors inline, but an interrupt must fail the whole call.
             interp.stack.check()?;
             Ok(text)
@@ -204,7 +207,7 @@ impl Evaluator {
 
     /// Returns the names that are in scope everywhere, such as `map` and `builtins`.
     pub fn global_names(&self) -> Vec<String> {
-        self.0.global_names().map(|name| self.0.symbol_text(name).to_string()).collect()
+        builtins::global_names(&self.0).map(|name| self.0.symbol_text(name).to_string()).collect()
     }
 
     /// Returns a handle with which another thread can stop the evaluation.
@@ -241,7 +244,9 @@ impl Evaluator {
         &self,
         work: impl FnOnce(&Interpreter) -> Result<RawValue>,
     ) -> Result<NixValue> {
-        work(&self.0).map(|value| self.handle(value)).map_err(|error| self.0.render_error(error))
+        work(&self.0)
+            .map(|value| self.handle(value))
+            .map_err(|error| report::render(&self.0, error))
     }
 
     /// Forces `value`, runs `work` on the result, and renders any error.
@@ -254,7 +259,7 @@ impl Evaluator {
         interp
             .force(self.raw_value(value))
             .and_then(|value| work(interp, value))
-            .map_err(|error| interp.render_error(error))
+            .map_err(|error| report::render(interp, error))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The builtins `fetchurl`, `fetchTarball` and `fetchGit`. This module checks their arguments and
-//! builds their results. The host does the downloading.
+//! builds their results. The host, which is the program that embeds the evaluator, does the
+//! downloading.
 //!
 //! New values are gathered in a [`HeapBuffer`], because the garbage collector does not scan a
 //! `Vec`.
@@ -11,36 +12,36 @@ use crate::Interpreter;
 use crate::error::{Error, Result, bail};
 use crate::host::{GitRequest, GitTree, UrlRequest};
 use crate::path::{self, to_bytes};
-use crate::runtime::Coercion;
+use crate::runtime::{Coercion, coerce, store};
 use crate::symbol::Symbol;
 use crate::value::Strictness::{Lazy, Strict};
-use crate::value::{Attr, Attrs, Builtin, HeapBuffer, RawValue};
+use crate::value::{Attr, Attrs, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("fetchurl", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("fetchurl", &[Strict], |interp, args| {
         fetch_url(interp, args[0], UrlFetcher::File)
     }),
-    Builtin::new("fetchTarball", &[Strict], |interp, args| {
+    NixBuiltin::new("fetchTarball", &[Strict], |interp, args| {
         fetch_url(interp, args[0], UrlFetcher::Tarball)
     }),
-    Builtin::new("fetchGit", &[Strict], fetch_git),
-    Builtin::new("fetchMercurial", &[Lazy], |_, _| {
-        bail!("Mercurial is left out; use 'fetchGit' or 'fetchTarball'")
+    NixBuiltin::new("fetchGit", &[Strict], fetch_git),
+    NixBuiltin::new("fetchMercurial", &[Lazy], |_, _| {
+        bail!("'fetchMercurial' is not supported; use 'fetchGit' or 'fetchTarball'")
     }),
-    Builtin::new("fetchTree", &[Lazy], |_, _| Err(Error::new(NO_FLAKES))),
+    NixBuiltin::new("fetchTree", &[Lazy], |_, _| Err(Error::new(NO_FLAKES))),
 ];
 
-const NO_FLAKES: &str = "flakes are left out; use 'import' with 'fetchGit' or 'fetchTarball'";
+const NO_FLAKES: &str = "flakes are not supported; use 'import' with 'fetchGit' or 'fetchTarball'";
 
 /// For an experimental builtin that this evaluator lacks, returns the explanation for the user.
-/// These names are absent from `builtins`, as in a Nix without the feature, because Nix code tests
-/// for them.
+/// These names are absent from `builtins`, as in a Nix without the feature, because Nix code
+/// detects a feature with a test such as `builtins ? getFlake`.
 pub(crate) fn unsupported_reason(name: &[u8]) -> Option<&'static str> {
     match name {
         b"getFlake" | b"fetchTree" | b"parseFlakeRef" | b"flakeRefToString" => Some(NO_FLAKES),
-        b"fetchClosure" | b"outputOf" => Some("it is an experimental feature that is left out"),
+        b"fetchClosure" | b"outputOf" => Some("this experimental feature of Nix is not supported"),
         _ => None,
     }
 }
@@ -70,7 +71,7 @@ fn fetch_url(interp: &Interpreter, argument: RawValue, fetcher: UrlFetcher) -> R
     let name =
         name.map_or(Ok(if unpack { "source" } else { "" }), |name| interp.force_utf8(name))?;
     let name = if name.is_empty() { path::base_name(url.as_bytes()) } else { name.as_bytes() };
-    let name = interp.check_store_name(name).map_err(|error| {
+    let name = store::check_name(name).map_err(|error| {
         error.hint(format!("pass '{builtin}' a set with 'url' and a valid 'name'"))
     })?;
     let hash = hashes::expected_sha256(interp, hash)?;
@@ -78,7 +79,7 @@ fn fetch_url(interp: &Interpreter, argument: RawValue, fetcher: UrlFetcher) -> R
         bail!("'{builtin}' needs a 'sha256' in pure mode");
     }
     let fetched = interp.host.fetch_url(&UrlRequest { url, name, unpack, expected: hash.as_ref() });
-    Ok(interp.store_path_string(fetched.map_err(Error::from_host)?).into())
+    Ok(store::path_string(interp, fetched.map_err(Error::from_host)?).into())
 }
 
 /// Returns the absolute directory that an entry of the search path stands for. If the entry is a
@@ -95,7 +96,7 @@ pub(super) fn search_path_directory(interp: &Interpreter, location: &[u8]) -> Re
         return Ok(interp.force_string(tree)?.bytes().to_vec());
     }
     let current = std::env::current_dir()
-        .map_err(|error| Error::new(format!("cannot find the current folder: {error}")))?;
+        .map_err(|error| Error::new(format!("cannot find the current directory: {error}")))?;
     Ok(path::resolve(to_bytes(&current), location))
 }
 
@@ -133,14 +134,15 @@ fn fetch_git(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let flag = |value: Option<RawValue>, default| {
         value.map_or(Ok(default), |value| interp.force_bool(value))
     };
-    let url =
-        interp.coerce(interp.required_attr(set, interp.intern("url"))?, Coercion::KEEP_PATHS)?;
+    let url = coerce::to_string(
+        interp,
+        interp.required_attr(set, interp.intern("url"))?,
+        Coercion::KEEP_PATHS,
+    )?;
     let submodules = flag(submodules, false)?;
     let request = GitRequest {
         url: interp.force_utf8(url.without_context().into())?.to_owned(),
-        name: interp
-            .check_store_name(text(name)?.as_deref().unwrap_or("source").as_bytes())?
-            .to_owned(),
+        name: store::check_name(text(name)?.as_deref().unwrap_or("source").as_bytes())?.to_owned(),
         rev: text(rev)?.map(|rev| rev.to_ascii_lowercase()),
         reference: text(reference)?,
         submodules,
@@ -171,7 +173,7 @@ fn fetch_git(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
         if let Some(expected) = expected
             && interp.force_int(expected)? != found as i64
         {
-            bail!("the '{name}' of '{}' is {found}, which is not the one given", request.url);
+            bail!("the '{name}' of '{}' is {found}, which differs from the argument", request.url);
         }
     }
     Ok(git_result(interp, tree, submodules))
@@ -180,9 +182,9 @@ fn fetch_git(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
 /// Builds the set that `fetchGit` returns.
 fn git_result(interp: &Interpreter, tree: GitTree, submodules: bool) -> RawValue {
     let mut set = HeapBuffer::with_capacity(&interp.heap, 10);
-    set.push(Attr::new(Symbol::OUT_PATH, interp.store_path_string(tree.path)));
+    set.push(Attr::new(Symbol::OUT_PATH, store::path_string(interp, tree.path)));
     let mut add = |name, value| set.push(Attr::new(interp.intern(name), value));
-    // As in Nix, a tree without a commit of its own has a `rev` of zeros.
+    // As in Nix, a tree with uncommitted changes, or without any commit, has a `rev` of zeros.
     let rev = tree.rev.clone().filter(|_| !tree.dirty).unwrap_or_else(|| "0".repeat(40));
     add("rev", interp.new_string(&rev));
     add("shortRev", interp.new_string(format!("{rev:.7}")));

@@ -13,28 +13,29 @@ use toml::de::{DeTable, DeValue};
 
 use crate::Interpreter;
 use crate::error::{Error, Result, bail};
+use crate::print::{json, xml};
 use crate::value::Strictness::Strict;
-use crate::value::{Attr, Builtin, HeapBuffer, RawValue};
+use crate::value::{Attr, HeapBuffer, NixBuiltin, RawValue};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("toJSON", &[Strict], to_json),
-    Builtin::new("toXML", &[Strict], |interp, args| {
-        interp.finish_string(interp.to_xml(args[0])?).map(RawValue::from)
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("toJSON", &[Strict], to_json),
+    NixBuiltin::new("toXML", &[Strict], |interp, args| {
+        interp.finish_string(xml::render(interp, args[0])?).map(RawValue::from)
     }),
-    Builtin::new("fromJSON", &[Strict], from_json),
-    Builtin::new("fromTOML", &[Strict], from_toml),
+    NixBuiltin::new("fromJSON", &[Strict], from_json),
+    NixBuiltin::new("fromTOML", &[Strict], from_toml),
 ];
 
-/// serde_json rescans the text for each level that an error passes through, so the depth must be
-/// bounded.
+/// The deepest nesting that `fromJSON` accepts. serde_json rescans the text for each level that an
+/// error passes through, so without a limit an error could take quadratic time.
 const MAX_JSON_DEPTH: usize = 10_000;
 const NUL_BYTE: &str = "a string cannot contain a NUL byte";
 
 fn to_json(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let mut text = interp.string_builder();
-    interp.write_json(&mut text, args[0])?;
+    json::write_value(interp, &mut text, args[0])?;
     interp.finish_string(text).map(RawValue::from)
 }
 
@@ -83,7 +84,7 @@ impl<'de> DeserializeSeed<'de> for JsonVisitor<'_> {
 
     fn deserialize<D: de::Deserializer<'de>>(self, reader: D) -> Result<RawValue, D::Error> {
         if self.depth > MAX_JSON_DEPTH || self.interp.stack.check().is_err() {
-            return Err(de::Error::custom("it is nested too deeply"));
+            return Err(de::Error::custom("arrays and objects are nested too deeply"));
         }
         reader.deserialize_any(Self { depth: self.depth + 1, ..self })
     }
@@ -148,7 +149,7 @@ impl<'de> de::Visitor<'de> for JsonVisitor<'_> {
 
 fn from_toml(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let Ok(text) = interp.force_string_no_context(args[0])?.bytes().to_str() else {
-        bail!("invalid TOML: it is not UTF-8")
+        bail!("invalid TOML: the text is not UTF-8")
     };
     let table = DeTable::parse(text).map_err(|error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];

@@ -7,35 +7,36 @@ use hashbrown::HashMap;
 
 use crate::Interpreter;
 use crate::error::{Result, bail};
+use crate::runtime::{compare, operators};
 use crate::symbol::Symbol;
 use crate::value::Strictness::{Lazy, Strict};
-use crate::value::{Attr, Builtin, HeapBuffer, List, RawValue, ValueView};
+use crate::value::{Attr, HeapBuffer, List, NixBuiltin, RawValue, ValueView};
 
 /// The name, the strictness of each argument, and the implementation of each builtin. Strict
 /// arguments arrive evaluated, and the result must be evaluated too.
-pub(super) static BUILTINS: &[Builtin] = &[
-    Builtin::new("length", &[Strict], |interp, args| {
+pub(super) static BUILTINS: &[NixBuiltin] = &[
+    NixBuiltin::new("length", &[Strict], |interp, args| {
         Ok(RawValue::from_usize(interp.force_list_items(args[0])?.len()))
     }),
-    Builtin::new("head", &[Strict], head),
-    Builtin::new("tail", &[Strict], tail),
-    Builtin::new("elemAt", &[Strict, Strict], elem_at),
-    Builtin::new("elem", &[Lazy, Strict], elem),
-    Builtin::new("map", &[Lazy, Strict], map),
-    Builtin::new("genList", &[Lazy, Strict], gen_list),
-    Builtin::new("filter", &[Lazy, Strict], filter),
-    Builtin::new("partition", &[Strict, Strict], partition),
-    Builtin::new("all", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("head", &[Strict], head),
+    NixBuiltin::new("tail", &[Strict], tail),
+    NixBuiltin::new("elemAt", &[Strict, Strict], elem_at),
+    NixBuiltin::new("elem", &[Lazy, Strict], elem),
+    NixBuiltin::new("map", &[Lazy, Strict], map),
+    NixBuiltin::new("genList", &[Lazy, Strict], gen_list),
+    NixBuiltin::new("filter", &[Lazy, Strict], filter),
+    NixBuiltin::new("partition", &[Strict, Strict], partition),
+    NixBuiltin::new("all", &[Strict, Strict], |interp, args| {
         Ok((!any_result_is(interp, args, false)?).into())
     }),
-    Builtin::new("any", &[Strict, Strict], |interp, args| {
+    NixBuiltin::new("any", &[Strict, Strict], |interp, args| {
         Ok(any_result_is(interp, args, true)?.into())
     }),
-    Builtin::new("foldl'", &[Strict, Lazy, Strict], foldl_strict),
-    Builtin::new("concatLists", &[Strict], |interp, args| concatenate(interp, args[0], Ok)),
-    Builtin::new("concatMap", &[Strict, Strict], concat_map),
-    Builtin::new("sort", &[Lazy, Strict], sort),
-    Builtin::new("genericClosure", &[Strict], generic_closure),
+    NixBuiltin::new("foldl'", &[Strict, Lazy, Strict], foldl_strict),
+    NixBuiltin::new("concatLists", &[Strict], |interp, args| concatenate(interp, args[0], Ok)),
+    NixBuiltin::new("concatMap", &[Strict, Strict], concat_map),
+    NixBuiltin::new("sort", &[Lazy, Strict], sort),
+    NixBuiltin::new("genericClosure", &[Strict], generic_closure),
 ];
 
 fn head(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
@@ -65,7 +66,7 @@ fn elem_at(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
 /// Implements `elem value list`.
 fn elem(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     for &item in interp.force_list_items(args[1])? {
-        if interp.equal_members(args[0], item)? {
+        if compare::equal_members(interp, args[0], item)? {
             return Ok(RawValue::TRUE);
         }
     }
@@ -172,7 +173,7 @@ fn concatenate(
     for &item in items {
         lists.push(interp.force_list(to_list(item)?)?);
     }
-    interp.concatenate(&lists)
+    operators::concatenate(interp, &lists)
 }
 
 /// Implements `sort comesBefore list`.
@@ -187,15 +188,16 @@ fn sort(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> {
     let mut sorted = Vec::with_capacity(items.len());
     let mut scratch = Vec::new();
     for &item in items {
-        // Sort strings and immediates by their evaluated value, because going through a thunk would
-        // cost each comparison a cache miss. Other types keep their thunk, because equality and
-        // printing depend on a member's identity.
+        // Strings, small integers, Booleans and null replace their thunks, because going through a
+        // thunk would cost each comparison a cache miss. Other types keep their thunk, because its
+        // address matters: `==` and `«repeated»` in printed output both check whether two list
+        // items are the same object.
         let value = interp.force(item)?;
         sorted.push(if value.is_immediate() || value.as_str().is_some() { value } else { item });
     }
     if function.as_builtin().is_some_and(|builtin| builtin.name == "lessThan") {
         merge_sort(&mut sorted, &mut scratch, &|a, b| {
-            interp.less_than(interp.force(a)?, interp.force(b)?)
+            compare::less_than(interp, interp.force(a)?, interp.force(b)?)
         })?;
     } else {
         merge_sort(&mut sorted, &mut scratch, &|a, b| {
@@ -256,7 +258,7 @@ fn generic_closure(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> 
             // Nix keeps the keys in an ordered set, and so fails on keys that cannot be compared.
             // This comparison reproduces that failure.
             if let Some(first) = first_key {
-                interp.less_than(key, first)?;
+                compare::less_than(interp, key, first)?;
             } else {
                 first_key = Some(key);
             }
@@ -278,7 +280,7 @@ fn generic_closure(interp: &Interpreter, args: &[RawValue]) -> Result<RawValue> 
 
 fn contains_equal(interp: &Interpreter, keys: &[RawValue], key: RawValue) -> Result<bool> {
     for &other in keys {
-        if interp.equal(key, other)? {
+        if compare::equal(interp, key, other)? {
             return Ok(true);
         }
     }

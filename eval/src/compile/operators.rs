@@ -1,10 +1,11 @@
 //! Compiles operators, `if` and string interpolation. Arithmetic and comparisons on small integers
-//! run inline, without calling the runtime.
+//! run inline, without a call into the module `runtime`. A small integer is one that fits in the 61
+//! bits that a value's own word has for it.
 
 use super::{NixCompiler, TailContext};
 use crate::Interpreter;
 use crate::error::Result;
-use crate::runtime::{Arithmetic, Coercion, StringBuilder};
+use crate::runtime::{Arithmetic, Coercion, StringBuilder, coerce, compare, operators};
 use crate::source::Pos;
 use crate::symbol::Symbol;
 use crate::syntax::ast::{BinaryOperator, Expr, ExprKind};
@@ -38,12 +39,12 @@ fn small_int_arithmetic(
 
 #[inline(always)]
 fn is_equal(interp: &Interpreter, left: RawValue, right: RawValue, pos: &Pos) -> Result<bool> {
-    interp.equal(left, right).map_err(|error| error.at(*pos))
+    compare::equal(interp, left, right).map_err(|error| error.at(*pos))
 }
 
 #[inline(always)]
 fn is_less(interp: &Interpreter, left: RawValue, right: RawValue, pos: &Pos) -> Result<bool> {
-    interp.less_than(left, right).map_err(|error| error.at(*pos))
+    compare::less_than(interp, left, right).map_err(|error| error.at(*pos))
 }
 
 #[inline(always)]
@@ -56,7 +57,7 @@ fn interpolate(
     let mut text = interp.string_builder();
     for CompiledOperand { compiled, pos } in parts {
         let part = compiled.eval(interp, env)?;
-        interp.coerce_into(&mut text, part, coercion).map_err(|error| error.at(*pos))?;
+        coerce::append(interp, &mut text, part, coercion).map_err(|error| error.at(*pos))?;
     }
     Ok(text)
 }
@@ -88,8 +89,7 @@ impl NixCompiler<'_> {
                     let right = right.eval(interp, env)?;
                     match small_int_arithmetic($kind, left, right) {
                         Some(result) => Ok(result),
-                        None => interp
-                            .infix_arithmetic($kind, left, right)
+                        None => operators::infix_arithmetic(interp, $kind, left, right)
                             .map_err(|error| error.at(pos)),
                     }
                 })
@@ -216,7 +216,7 @@ impl NixCompiler<'_> {
                         .map_err(|error| error.at(*pos))?,
                 );
             }
-            interp.concatenate(&lists).map_err(|error| error.at(pos))
+            operators::concatenate(interp, &lists).map_err(|error| error.at(pos))
         }))
     }
 
@@ -225,8 +225,8 @@ impl NixCompiler<'_> {
         Ok(self.emit(move |interp, env| Ok((!eval_bool(interp, env, &operand)?).into())))
     }
 
-    /// Compiles `if`. A negated condition swaps the branches, and `==` and `<` are fused with the
-    /// branch.
+    /// Compiles `if`. A negated condition swaps the branches, and a condition `a == b` or `a < b`
+    /// runs in the same closure as the `if`.
     pub(super) fn conditional<'e>(
         &mut self,
         mut condition: &'e Expr<'e>,

@@ -2,18 +2,21 @@
 //!
 //! A name is looked up among the lexical variables first, and then among the globals. Only if both
 //! fail does the code search the sets of the enclosing `with` expressions at run time.
+//!
+//! An *environment* is the run-time array of variables that a function call, `let`, recursive set
+//! or `with` creates. Each variable has one *slot* in it.
 
 use std::cell::Cell;
 
 use hashbrown::HashMap;
 
 use super::NixCompiler;
-use crate::Interpreter;
 use crate::error::{Error, Result};
 use crate::source::Pos;
 use crate::suggest::did_you_mean;
 use crate::symbol::Symbol;
 use crate::value::{CompiledExpr, Env, RawValue, Variable};
+use crate::{Interpreter, builtins};
 
 /// Where a variable is stored.
 #[derive(Clone, Copy)]
@@ -32,8 +35,8 @@ pub(super) struct LexicalScope {
     /// Each declaration in order, with the variable that it shadows.
     declared: Vec<(Symbol, Option<SlotAddress>)>,
     innermost_with: Option<&'static WithScope>,
-    /// The depth and position of each `with` that has been entered but not yet moved to the arena.
-    /// That move happens when a variable first needs the `with`.
+    /// The depth and position of each `with` that has been entered but has no [`WithScope`] yet. A
+    /// `WithScope` is never freed, so it is allocated only when a variable first needs the `with`.
     pending_withs: Vec<(u32, Pos)>,
 }
 
@@ -56,7 +59,7 @@ impl NixCompiler<'_> {
         if let Some(variable) = self.scope.lookup(name, pos) {
             return Ok(CompiledExpr::Variable(variable));
         }
-        if let Some(value) = self.interp.global(name, self.in_library) {
+        if let Some(value) = builtins::lookup_global(self.interp, name, self.in_library) {
             return Ok(CompiledExpr::Constant(value));
         }
         for (depth, pos) in self.scope.pending_withs.drain(..) {
@@ -64,7 +67,8 @@ impl NixCompiler<'_> {
             self.scope.innermost_with = Some(self.interp.arena.alloc(with));
         }
         let Some(with) = self.scope.innermost_with else {
-            let names = self.scope.visible.keys().copied().chain(self.interp.global_names());
+            let names =
+                self.scope.visible.keys().copied().chain(builtins::global_names(self.interp));
             return Err(undefined(self.interp, name, names).at(pos));
         };
         let depth = self.scope.depth;
@@ -156,8 +160,7 @@ fn undefined(
 ) -> Error {
     let hint =
         did_you_mean(interp.symbol_text(name), candidates.map(|name| interp.symbol_text(name)));
-    let builtin = interp
-        .builtins()
+    let builtin = builtins::builtins_set(interp)
         .get(name)
         .map(|_| format!("did you mean 'builtins.{}'?", interp.symbol_text(name)));
     let message = format!("undefined variable '{}'", interp.symbol_text(name));

@@ -2,6 +2,9 @@
 //!
 //! These are the evaluator's hottest paths. The common cases are inlined into their callers, and
 //! the rare cases and the errors are kept out of line.
+//!
+//! A *formal* is one name in a set pattern such as `{ a, b ? 1 }`. A *symbol* is the number that a
+//! name gets when it is interned.
 
 use hashbrown::HashSet;
 
@@ -11,8 +14,8 @@ use crate::source::Pos;
 use crate::suggest::{did_you_mean, similar_names};
 use crate::symbol::Symbol;
 use crate::value::{
-    Attrs, Builtin, BuiltinBody, Closure, Env, Formal, Lambda, MAX_ARITY, Pattern, RawValue, Thunk,
-    ThunkWork, ValueView,
+    Attrs, BuiltinBody, Closure, Env, Formal, Lambda, MAX_ARITY, NixBuiltin, Pattern, RawValue,
+    Thunk, ThunkWork, ValueView,
 };
 
 impl Interpreter {
@@ -187,7 +190,7 @@ impl Interpreter {
     #[inline(always)]
     fn call_builtin(
         &self,
-        builtin: &'static Builtin,
+        builtin: &'static NixBuiltin,
         earlier: &[RawValue],
         current: &[RawValue],
         pos: Pos,
@@ -214,7 +217,7 @@ impl Interpreter {
     #[inline(always)]
     pub(crate) fn run_builtin(
         &self,
-        builtin: &'static Builtin,
+        builtin: &'static NixBuiltin,
         arguments: &[RawValue],
         pos: &Pos,
     ) -> Result<RawValue> {
@@ -289,7 +292,8 @@ impl Interpreter {
             format!("{} was called without its argument '{name}'", self.describe_function(lambda));
         let mut error =
             Error::new(message).hint(hint).with_note(formal.pos, "the argument is declared".into());
-        // The note has set the position to the declaration, but the error belongs at the call.
+        // `with_note` has set the error's position to the declaration. Clear it, so that the caller
+        // can set it to the position of the call.
         error.details.pos = Pos::NONE;
         error
     }
@@ -326,6 +330,6 @@ fn infinite_recursion() -> Error {
 
 #[cold]
 #[inline(never)]
-fn add_builtin_frame(error: Error, builtin: &Builtin, pos: Pos) -> Error {
+fn add_builtin_frame(error: Error, builtin: &NixBuiltin, pos: Pos) -> Error {
     error.with_frame(pos, FrameKind::Builtin(builtin.name))
 }

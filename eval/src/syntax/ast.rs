@@ -1,5 +1,7 @@
 //! The syntax tree of a Nix source. Its nodes live in a bump allocator that is dropped after
 //! compilation.
+//!
+//! A *symbol* is the number that a name gets when it is interned.
 
 use bumpalo::collections::Vec;
 
@@ -25,8 +27,8 @@ pub(crate) struct Expr<'a> {
 /// The forms of expression.
 #[derive(Clone, Copy)]
 pub(crate) enum ExprKind<'a> {
-    /// A number, a string or a path. The value lives in the evaluator's arena, so it is never
-    /// collected.
+    /// A number, a string or a path. The value is allocated outside the garbage-collected heap, so
+    /// it is never freed.
     Literal(RawValue),
     Variable(Symbol),
     Select(&'a Select<'a>),
@@ -37,7 +39,7 @@ pub(crate) enum ExprKind<'a> {
     /// The bindings as an index into [`SyntaxTree::sets`], and the body.
     Let(usize, &'a Expr<'a>),
     List(&'a [Expr<'a>]),
-    Function(&'a FunctionDefinition<'a>),
+    Function(&'a LambdaDefinition<'a>),
     /// The function, followed by its arguments.
     Call(&'a [Expr<'a>]),
     /// The set and the body.
@@ -90,7 +92,7 @@ pub(crate) enum AttrKey<'a> {
 }
 
 /// A function definition.
-pub(crate) struct FunctionDefinition<'a> {
+pub(crate) struct LambdaDefinition<'a> {
     /// The plain parameter, or the name that `@` binds to the whole argument.
     pub(crate) parameter: Option<Symbol>,
     /// The names of the set pattern, if there is one, sorted by symbol.

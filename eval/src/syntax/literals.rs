@@ -1,7 +1,7 @@
 //! Parses literals: numbers, URIs, strings, indented strings and paths.
 //!
-//! Literal text gathers in the parser's `scratch` buffer. At each `${…}` it becomes one part of the
-//! string on the parser's stack of operands.
+//! Literal text gathers in the parser's `scratch` buffer. At each `${…}`, that text becomes one
+//! part of the string. The parts wait on the parser's stack `operands` until the string ends.
 
 use bstr::ByteSlice;
 
@@ -10,6 +10,7 @@ use super::lexer::{Token, is_path_byte};
 use super::parser::NixParser;
 use crate::error::{Error, Result};
 use crate::path;
+use crate::runtime::files;
 use crate::symbol::Symbol;
 use crate::value::{NixString, RawValue};
 
@@ -194,9 +195,10 @@ impl<'a> NixParser<'a> {
         let mut offset = segment_end(start + 1);
         let written = &text[start..offset];
         let mut first = match written.strip_prefix(b"~/") {
-            Some(rest) => {
-                path::resolve(&self.interp.home_directory().map_err(|error| error.at(pos))?, rest)
-            }
+            Some(rest) => path::resolve(
+                &files::home_directory(self.interp).map_err(|error| error.at(pos))?,
+                rest,
+            ),
             None => path::resolve(self.base, written),
         };
         if written.ends_with(b"/") && first != b"/" {
@@ -251,8 +253,8 @@ impl<'a> NixParser<'a> {
     }
 
     /// Builds a string expression from the operands from `first_part` on. A single literal part
-    /// becomes a literal, unless `keep_dynamic` is set. That keeps `"${"a"}"` a computed attribute
-    /// name.
+    /// becomes a literal, unless `keep_dynamic` is set. The flag is needed because Nix treats the
+    /// attribute name `"${"a"}"` as computed, although its value is constant.
     fn finish_string(&mut self, first_part: usize, keep_dynamic: bool) -> ExprKind<'a> {
         match self.operands[first_part..] {
             [] => ExprKind::Literal(self.interp.symbols.string(Symbol::EMPTY).into()),

@@ -1,4 +1,8 @@
 //! Function values: closures, builtins, and partial applications of either.
+//!
+//! An *extension* is a builtin that the program which embeds the evaluator has added with
+//! `Evaluator::register`. A *formal* is one name in a set pattern. A *symbol* is the number that a
+//! name gets when it is interned.
 
 use super::{BOXED, Boxed, CLOSURE, CompiledCode, CompiledExpr, Env, RawValue};
 use crate::Interpreter;
@@ -120,8 +124,9 @@ impl RawValue {
 
 /// A function written in Rust.
 #[repr(C)]
-pub(crate) struct Builtin {
-    /// Always `Boxed::Builtin`. It comes first, so that a pointer to this struct is a boxed value.
+pub(crate) struct NixBuiltin {
+    /// Always `Boxed::Builtin`. It comes first, because a value with the tag `BOXED` must point to
+    /// a word that gives its type.
     kind: Boxed,
     pub(crate) name: &'static str,
     pub(crate) arity: usize,
@@ -145,7 +150,7 @@ pub(crate) enum Strictness {
     Lazy,
 }
 
-impl Builtin {
+impl NixBuiltin {
     /// Creates a builtin that takes one argument for each element of `signature`.
     pub(crate) const fn new(
         name: &'static str,
@@ -187,8 +192,8 @@ impl Builtin {
     }
 }
 
-impl From<&'static Builtin> for RawValue {
-    fn from(builtin: &'static Builtin) -> RawValue {
+impl From<&'static NixBuiltin> for RawValue {
+    fn from(builtin: &'static NixBuiltin) -> RawValue {
         RawValue(std::ptr::from_ref(builtin) as u64 + BOXED)
     }
 }

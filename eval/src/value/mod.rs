@@ -1,9 +1,11 @@
 //! The representation of Nix values. Each value is one word: a three-bit tag, and either a small
 //! integer or an address.
 //!
-//! The types in this module wrap all raw access to the heap. They rely on two invariants. A tagged
-//! address was made by the constructor for that tag. And the garbage collector has not freed the
-//! object, which holds if all code follows the rules in [`crate::heap`].
+//! The types in this module wrap all raw access to the heap. They rely on two invariants:
+//!
+//! - A tagged address was made by the constructor for that tag.
+//! - The garbage collector has not freed the object. This holds if all code follows the rules in
+//!   [`crate::heap`].
 //!
 //! Thunks and closures contain compiled code and environments, so those types are defined here too.
 
@@ -19,7 +21,7 @@ pub(crate) use attrs::{Attr, Attrs};
 pub(crate) use code::{CompiledCode, CompiledExpr, Variable};
 pub(crate) use env::Env;
 pub(crate) use function::{
-    Builtin, BuiltinBody, Closure, Formal, Lambda, MAX_ARITY, PartialCall, Pattern, Strictness,
+    BuiltinBody, Closure, Formal, Lambda, MAX_ARITY, NixBuiltin, PartialCall, Pattern, Strictness,
 };
 pub(crate) use list::{HeapBuffer, List, MAX_LIST_LENGTH};
 pub(crate) use string::{ContextId, MAX_STRING_LENGTH, NixString, StringContext};
@@ -74,7 +76,7 @@ pub(crate) enum ValueView {
     List(List),
     Attrs(Attrs),
     Closure(Closure),
-    Builtin(&'static Builtin),
+    Builtin(&'static NixBuiltin),
     PartialCall(PartialCall),
 }
 
@@ -112,8 +114,8 @@ impl RawValue {
         RawValue::boxed(heap, Boxed::Path, RawValue::from(NixString::new(heap, text)).0)
     }
 
-    /// Creates an integer literal. Like the other constants, it lives in the arena and is never
-    /// collected.
+    /// Creates an integer literal. Like the other constants, it lives in the arena, an allocator
+    /// that frees nothing until the evaluator is dropped.
     pub(crate) fn constant_int(arena: &Arena, number: i64) -> RawValue {
         RawValue::small_int(number)
             .unwrap_or_else(|| RawValue::constant(arena, Boxed::Int, number as u64))
@@ -217,7 +219,7 @@ impl RawValue {
     }
 
     #[inline(always)]
-    pub(crate) fn as_builtin(self) -> Option<&'static Builtin> {
+    pub(crate) fn as_builtin(self) -> Option<&'static NixBuiltin> {
         self.address(BOXED)?;
         if let ValueView::Builtin(builtin) = self.view() { Some(builtin) } else { None }
     }

@@ -2,6 +2,11 @@
 //!
 //! The garbage collector removes an object by removing its record. The object's files, blobs, log
 //! and realisations are then *leftovers*, just like the files that a crash leaves without a record.
+//!
+//! An object's *record* is the file in `records/` with its metadata and its list of files. A *blob*
+//! is the store's single copy of one file content, to which the files of objects are hard links. A
+//! *realisation* is a cached result: it maps a piece of work, such as a derivation, to the objects
+//! that the work produced. The *registration lock* stops other commands from adding objects.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -13,7 +18,7 @@ use rayon::prelude::*;
 use super::disk_usage;
 use super::inventory::Inventory;
 use crate::layout::{
-    BLOBS, IGNORED, LOGS, OBJECTS, OBSOLETE_INDEX_FILES, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES,
+    BLOBS, IGNORED, LOGS, OBJECTS, OBSOLETE_INDEX_FILES, OTHER_OWNER_ROOTFS_COPIES, ROOTFS_COPIES,
     parse_basename,
 };
 use crate::{Digest, Result, Store, files};
@@ -22,7 +27,7 @@ use crate::{Digest, Result, Store, files};
 const DELETIONS_PER_LOCK: usize = 256;
 /// The directories whose entries are named after the object that they belong to.
 const PER_OBJECT_DIRECTORIES: [&str; 5] =
-    [OBJECTS, ROOTFS_COPIES, SHIFTED_ROOTFS_COPIES, LOGS, IGNORED];
+    [OBJECTS, ROOTFS_COPIES, OTHER_OWNER_ROOTFS_COPIES, LOGS, IGNORED];
 
 /// Deletes the blobs that no object in `inventory` uses. The caller must hold the registration
 /// lock.

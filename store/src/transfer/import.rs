@@ -1,7 +1,12 @@
-//! Reads an archive that `store export` wrote. The archive is not trusted.
+//! Reads an archive that `store export` wrote. The archive has a *record* for each object, with its
+//! metadata and its list of files, and a *blob* for each distinct file content. It also has
+//! *realisations*, which say which objects a derivation produced.
 //!
-//! - Nothing is registered until the whole archive has been read and checked.
-//! - No member's name is used as a path. Files are named by their digests and by validated trees.
+//! The archive is not trusted:
+//!
+//! - Nothing is added to the store until the whole archive has been read and checked.
+//! - No member's name is used as a path. A blob is written under its hash, and an object's files
+//!   under the validated names in its record.
 //! - The records come first and state the size of everything, so a decompression bomb is refused
 //!   before it is expanded.
 //!
@@ -16,7 +21,7 @@ use std::path::PathBuf;
 use rayon::prelude::*;
 
 use super::{EXPORT_VERSION, VERSION_MEMBER, free_space, no_space_error};
-use crate::blobs::{self, Blob};
+use crate::blobs::{self, StoreBlob};
 use crate::cache::decode_realisation;
 use crate::content_address::info_matches_contents;
 use crate::files::SparseWriter;
@@ -160,7 +165,7 @@ impl<'a> Importer<'a> {
         let is_new = !self.store.contains(&info.path)?;
         let mut disk_usage = 0;
         for entry in tree.entries() {
-            if let Some(Blob { digest, size, .. }) = Blob::of(&entry.kind) {
+            if let Some(StoreBlob { digest, size, .. }) = StoreBlob::of(&entry.kind) {
                 let unneeded = ExpectedBlob { size, is_needed: false };
                 let blob = self.expected_blobs.entry(digest).or_insert(unneeded);
                 if is_new && !blob.is_needed {
@@ -257,13 +262,14 @@ impl<'a> Importer<'a> {
         })
     }
 
-    /// The archive has each content once, and it was received under its non-executable name. A mode
-    /// belongs to an inode, so a content that is needed with both modes has to be copied.
+    /// Gives the executable blobs their own names. The archive has each content once, and it was
+    /// saved under the name for a non-executable blob. A mode belongs to an inode, so a content
+    /// that is needed with both modes has to be copied.
     fn create_executable_blobs(&self) -> Result<()> {
         let mut executable = HashSet::new();
         let mut non_executable = HashSet::new();
         for entry in self.new_records.iter().flat_map(|(_, tree)| tree.entries()) {
-            if let Some(blob) = Blob::of(&entry.kind) {
+            if let Some(blob) = StoreBlob::of(&entry.kind) {
                 let digests = if blob.executable { &mut executable } else { &mut non_executable };
                 digests.insert(blob.digest);
             }
@@ -283,7 +289,7 @@ impl<'a> Importer<'a> {
     /// Creates an object from its blobs, and checks it against its record.
     fn assemble(&self, info: ObjectInfo, tree: Tree) -> Result<StagedObject> {
         let location = self.scratch.join(info.path.to_basename());
-        let received = |blob: &Blob| self.received_blob_path(&blob.digest, blob.executable);
+        let received = |blob: &StoreBlob| self.received_blob_path(&blob.digest, blob.executable);
         self.store.blobs.create_tree(&tree, &location, received)?;
         match HashedFiles::hash(&location, tree) {
             Ok(contents) if info_matches_contents(&info, &contents) => {
@@ -297,7 +303,7 @@ impl<'a> Importer<'a> {
 /// Subtracts `amount` from what is left of a limit, and fails if the limit is exceeded.
 fn charge(left: &mut u64, amount: u64, unit: &str) -> Result<()> {
     let Some(rest) = left.checked_sub(amount) else {
-        return Err(Error::input(format!("it expands past the limit on {unit}")));
+        return Err(Error::input(format!("it expands past the limit on the number of {unit}")));
     };
     *left = rest;
     Ok(())

@@ -10,23 +10,24 @@ use store_eval::{Evaluator, NixValue, ValueKind};
 use store_packages::{Requirements, distribution_object_name};
 
 use super::{as_strings, to_eval_error};
-use crate::host::EvalHost;
+use crate::host::StoreHost;
 
-pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<EvalHost>) {
+pub(super) fn register(evaluator: &mut Evaluator, host: &Rc<StoreHost>) {
     let host = host.clone();
     evaluator.register("__pythonFiles", 3, move |evaluator, arguments| {
         python_files(evaluator, &host, arguments)
     });
 }
 
-/// `__pythonFiles requirements pip inspect` returns the wheels and source archives that the lock pins.
+/// `__pythonFiles requirements pip inspect` returns the wheels and source archives that the
+/// project's lock file, `store.lock`, pins for the requirements.
 ///
 /// - `requirements` is a list of lines, or the path of a requirements file.
 /// - `pip` is the `.drv` path of pip's own files.
 /// - `inspect` is a function from a source archive to the `.drv` path of pip's report on that archive.
 fn python_files(
     evaluator: &Evaluator,
-    host: &EvalHost,
+    host: &StoreHost,
     arguments: &[NixValue],
 ) -> store_eval::Result<NixValue> {
     let requirements = if evaluator.kind(arguments[0])? == ValueKind::List {
@@ -65,7 +66,7 @@ fn describe_file(evaluator: &Evaluator, file: &str, sha256: &str) -> NixValue {
 }
 
 /// Builds the derivation with this `.drv` path, and returns its output `out`.
-fn build(host: &EvalHost, derivation: &str) -> store_core::Result<StorePath> {
+fn build(host: &StoreHost, derivation: &str) -> store_core::Result<StorePath> {
     let derivation = derivation.parse().map_err(Error::input)?;
     Ok(host.build(&[(derivation, "out".into())])?.remove(0))
 }
