@@ -9,10 +9,6 @@ use crate::terminal;
 
 pub(crate) type Result<T = (), E = CommandError> = std::result::Result<T, E>;
 
-/// How the C library words `ENOSPC` and `EDQUOT`. If a build runs out of space, the only sign of it is
-/// this text in the end of the build's log, which the error message quotes.
-const DISK_FULL_MESSAGES: [&str; 2] = ["No space left on device", "Disk quota exceeded"];
-
 /// Why a subcommand has failed.
 pub(crate) enum CommandError {
     /// Errors that the user has not seen yet. The category of the first decides the exit status.
@@ -28,7 +24,7 @@ impl CommandError {
         if let Self::Unprinted(errors) = &self {
             for error in errors.iter().filter(|error| !error.message.is_empty()) {
                 terminal::eprint(&format!("error: {error}"));
-                if is_disk_full(error) {
+                if error.kind == ErrorKind::DiskFull {
                     terminal::eprint("hint: if the store's disk is full, `store gc` makes room");
                 }
             }
@@ -52,11 +48,6 @@ impl CommandError {
             Self::Printed(category) => *category,
         }
     }
-}
-
-fn is_disk_full(error: &Error) -> bool {
-    error.kind == ErrorKind::DiskFull
-        || DISK_FULL_MESSAGES.iter().any(|text| error.message.contains(text))
 }
 
 impl From<Error> for CommandError {

@@ -25,6 +25,8 @@ pub struct BuildJob<'a> {
     pub path: &'a StorePath,
     /// Whether this run is for `--check`, and so may reuse nothing from earlier runs.
     pub is_check: bool,
+    /// Whether this process is a remote execution worker, which runs the derivation for another host.
+    pub(crate) is_on_worker: bool,
     pub(crate) builder: &'a Builder,
     /// The store path under which each output is built.
     pub(crate) outputs: Outputs,

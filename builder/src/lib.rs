@@ -46,7 +46,7 @@ pub use failed_build::FailedBuild;
 pub use failure_history::{FailureRecorder, PassedParts, TestPart};
 pub use fetch::{FetchSettings, FetchUrl, Fetcher, GitCheckout, GitFetchOptions, UrlFetchOptions};
 pub use job::BuildJob;
-pub use log::{log_tail, run_logged};
+pub use log::{error_kind_in_log, log_tail, run_logged};
 pub use materialise::{
     host_mode, lost_attributes, materialise, materialise_with_owner, read_passwd, write_rootfs,
 };

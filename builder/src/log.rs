@@ -11,13 +11,13 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use store_core::{Context, Error, Result, files};
+use store_core::{Context, Error, ErrorKind, Result, files};
 use store_sandbox::{ExceededLimit, Sandbox, SandboxProcess};
 
 use crate::{BuildJob, BuildLimits, format_size, sandbox_error};
 
-/// How the hint starts that tells the user where a failed build's log file is.
-pub(crate) const LOG_HINT_PREFIX: &str = "the whole log is in";
+/// How the C library words `ENOSPC` and `EDQUOT`.
+const DISK_FULL_MESSAGES: [&str; 2] = ["No space left on device", "Disk quota exceeded"];
 /// An error quotes at most this many lines from the end of a log, and at most `TAIL_BYTES` bytes.
 const TAIL_LINES: usize = 20;
 const TAIL_BYTES: usize = 8 << 10;
@@ -59,8 +59,24 @@ pub fn run_logged(job: &BuildJob<'_>, mut sandbox: Sandbox) -> Result<()> {
     if last_lines.is_empty() {
         return Err(Error::failure(format!("{problem}, and nothing was printed")));
     }
-    Err(Error::failure(format!("{problem}; its log ends:{last_lines}"))
-        .hint(log_hint(&monitor.log_path)))
+    let error = Error::failure(format!("{problem}; its log ends:{last_lines}"))
+        .with_kind(error_kind_in_log(&monitor.recent_output));
+    if job.is_on_worker {
+        // The user cannot read the worker's files. The client has a copy of the log, and names that.
+        return Err(error);
+    }
+    Err(error.hint(log_hint(&monitor.log_path)))
+}
+
+/// Classifies the failure of an outside program by the last lines of its `log`. A program that runs out
+/// of disk space shows that only in what it prints.
+pub fn error_kind_in_log(log: &[u8]) -> ErrorKind {
+    let last_lines = log_tail(log);
+    if DISK_FULL_MESSAGES.iter().any(|text| last_lines.contains(text)) {
+        ErrorKind::DiskFull
+    } else {
+        ErrorKind::Other
+    }
 }
 
 /// Formats the last lines of `log` for the end of an error message. Each line follows a newline and "  | ".
@@ -72,7 +88,7 @@ pub fn log_tail(log: &[u8]) -> String {
 }
 
 pub(crate) fn log_hint(log_path: &Path) -> String {
-    format!("{LOG_HINT_PREFIX} {}", log_path.display())
+    format!("the whole log is in {}", log_path.display())
 }
 
 enum BuildEnd {
@@ -225,5 +241,13 @@ mod tests {
         assert_eq!(log_tail(b" \n"), "");
         assert_eq!(log_tail(b"a \r\nb\n\n"), "\n  | a\n  | b");
         assert_eq!(log_tail(&b"line\n".repeat(100)).matches("line").count(), TAIL_LINES);
+    }
+
+    #[test]
+    fn only_the_last_lines_can_show_a_full_disk() {
+        let full = "cp: error writing 'a': No space left on device\n";
+        assert_eq!(error_kind_in_log(full.as_bytes()), ErrorKind::DiskFull);
+        let recovered = format!("{full}{}", "line\n".repeat(TAIL_LINES));
+        assert_eq!(error_kind_in_log(recovered.as_bytes()), ErrorKind::Other);
     }
 }

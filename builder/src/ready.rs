@@ -30,6 +30,8 @@ pub(crate) struct ReadyDerivation {
 pub(crate) struct RunContext<'a> {
     pub options: RealiseOptions,
     pub cancellation: &'a CancellationToken,
+    /// Whether this process is a remote execution worker, which runs the derivation for another host.
+    pub is_on_worker: bool,
     /// Frees the run's job slot early. A run calls this when it only has its outputs left to register,
     /// which is mostly waiting for the disk.
     pub free_slot: &'a dyn Fn(),

@@ -11,11 +11,11 @@ use std::io::Write;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_core::{
-    CancellationToken, Context, Derivation, DerivationOutput, Error, FailureHistory, Outputs,
+    CancellationToken, Context, Derivation, DerivationOutput, Error, ErrorCategory, FailureHistory, Outputs,
     Result, StorePath, alias_key, files,
 };
 
-use crate::log::{LOG_HINT_PREFIX, log_hint};
+use crate::log::log_hint;
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
 use crate::{Activity, BuildLimits, Builder, RealiseOptions, Verdict};
 
@@ -162,9 +162,10 @@ impl Builder {
         let verdict = match result.failure {
             None => Verdict::Passed,
             Some(mut error) => {
-                // The worker's hint names the log file on the worker, which the user cannot read. The
-                // hint arrives as plain text, so its prefix is the only way to recognise it.
-                if error.hint.as_ref().is_some_and(|hint| hint.starts_with(LOG_HINT_PREFIX)) {
+                // The worker names no log file, because the user can read only this host's copy.
+                let is_failed_build = rootfs.is_some() && error.category == ErrorCategory::Failure;
+                let has_log = log_path.metadata().is_ok_and(|metadata| metadata.len() > 0);
+                if is_failed_build && has_log && error.hint.is_none() {
                     error.hint = Some(log_hint(&log_path));
                 }
                 if result.outputs.is_empty() {
@@ -211,7 +212,7 @@ impl Builder {
         self.merge_histories(&ready, &request.histories)?;
 
         let options = RealiseOptions { limits: request.limits, ..RealiseOptions::default() };
-        let context = RunContext { options, cancellation, free_slot: &|| () };
+        let context = RunContext { options, cancellation, is_on_worker: true, free_slot: &|| () };
         let result = match self.run(&ready, &context, &mut None) {
             Ok(RunResult { outputs, verdict: Verdict::Passed, is_cache_hit }) => RemoteResult {
                 is_flaky: !self.is_cacheable(&ready, &outputs)?,

@@ -305,6 +305,7 @@ impl Builder {
             derivation,
             path: &ready.path,
             is_check: ready.is_check,
+            is_on_worker: context.is_on_worker,
             builder: self,
             outputs,
             output_directory,

@@ -419,7 +419,7 @@ fn run_derivation(
             send(SchedulerEvent::SlotFreed(ready.task.activity));
         }
     };
-    let context = RunContext { options, cancellation, free_slot };
+    let context = RunContext { options, cancellation, is_on_worker: false, free_slot };
     let mut failed_build = None;
     let result =
         panic::catch_unwind(AssertUnwindSafe(|| builder.run(&ready, &context, &mut failed_build)))
