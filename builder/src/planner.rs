@@ -16,7 +16,7 @@ use crate::fetch_origin::ChangedFetches;
 use crate::ready::ReadyDerivation;
 use crate::result_cache::{has_floating_outputs, static_output_paths};
 use crate::substitution::CacheQuery;
-use crate::{Activity, Builder, GeneratedDerivation, PackageResolver, ProgressTask};
+use crate::{Activity, Builder, GeneratedDerivation, PackageResolver, SkippedWork};
 
 /// The only system for which derivations can be built.
 const SYSTEM: &str = "x86_64-linux";
@@ -111,10 +111,15 @@ impl<'a> Planner<'a> {
         Ok(action)
     }
 
-    /// For a derivation that waits for inputs, returns its task and whether it is certain to run.
-    pub(crate) fn waiting_task(&self, path: &StorePath) -> Option<(ProgressTask, bool)> {
+    /// Describes a derivation that is still waiting for its inputs at the end of a dry run.
+    pub(crate) fn waiting_work(&self, path: &StorePath) -> Option<SkippedWork> {
         let waiting = self.waiting.get(path)?;
-        Some((self.builder.task(&waiting.derivation).ok()?, waiting.will_run))
+        Some(SkippedWork {
+            derivation: path.clone(),
+            task: self.builder.task(&waiting.derivation).ok()?,
+            is_certain: waiting.will_run,
+            reasons: Vec::new(),
+        })
     }
 
     /// Caches the results of this call under their alias keys, so that later commands find them at once.

@@ -373,15 +373,10 @@ impl<'a> Scheduler<'a> {
         while let Some(path) = pending.pop_front() {
             self.release_dependants(&path);
             for dependant in std::mem::take(&mut self.to_plan) {
-                if let Some((task, will_run)) = self.planner.waiting_task(&dependant)
-                    && task.activity != Activity::Quiet
+                if let Some(work) = self.planner.waiting_work(&dependant)
+                    && work.task.activity != Activity::Quiet
                 {
-                    self.skipped.push(SkippedWork {
-                        derivation: dependant.clone(),
-                        task,
-                        is_certain: will_run,
-                        reasons: Vec::new(),
-                    });
+                    self.skipped.push(work);
                 }
                 pending.push_back(dependant);
             }

@@ -123,7 +123,7 @@ pub(crate) fn run(arguments: &ConvergeArguments, settings: GlobalSettings) -> Re
 /// Evaluates the argument to a converge spec. A manifest or a playbook stands for the spec that names it.
 fn evaluate_spec(expression: &Expression, session: Session) -> Result<(Evaluation, NixValue)> {
     if let Some(file) = expression.as_path()
-        && let Some([tool, option]) = option_for_file(file)
+        && let Some(SpecOption { tool, option }) = option_for_file(file)
     {
         let file = file
             .canonicalize()
@@ -142,11 +142,17 @@ fn evaluate_spec(expression: &Expression, session: Session) -> Result<(Evaluatio
     Ok((evaluation, spec))
 }
 
-/// Returns the attribute path of the spec's option that takes a file of this type.
-fn option_for_file(file: &Path) -> Option<[&'static str; 2]> {
+/// The option `TOOL.OPTION` of a converge spec, such as `puppet.manifest`.
+struct SpecOption {
+    tool: &'static str,
+    option: &'static str,
+}
+
+/// Returns the spec's option that takes a file of this type.
+fn option_for_file(file: &Path) -> Option<SpecOption> {
     match file.extension()?.to_ascii_lowercase().to_str()? {
-        "pp" => Some(["puppet", "manifest"]),
-        "yml" | "yaml" => Some(["ansible", "playbook"]),
+        "pp" => Some(SpecOption { tool: "puppet", option: "manifest" }),
+        "yml" | "yaml" => Some(SpecOption { tool: "ansible", option: "playbook" }),
         _ => None,
     }
 }

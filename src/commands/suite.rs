@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use store_core::{Context, ErrorCategory, StorePath, files};
 use store_eval_host::{Evaluation, Expression, HostServices, enclosing_repository};
 use store_suite::{
-    CoverageGoal, ReductionStrategy, SuiteObserver, SuiteOptions, SuiteResults, TableFormat,
+    CoverageGoal, ReductionStrategy, SuiteObserver, SuiteOptions, SuiteResults, SuiteToolchain, TableFormat,
     TestLimits,
 };
 
@@ -114,9 +114,10 @@ pub(crate) fn run(arguments: &SuiteArguments, settings: GlobalSettings) -> Resul
     let (evaluation, compiler) = build_compiler(settings)?;
 
     let mut results = SuiteResults::default();
+    let toolchain = SuiteToolchain { compiler: &compiler, source_hash: SOURCE_HASH };
     let finished = store_suite::run(
         evaluation.store()?,
-        (&compiler, SOURCE_HASH),
+        &toolchain,
         &options,
         &log,
         &mut results,

@@ -71,8 +71,9 @@ fn run_with_cache(
 ) -> Result<ExitStatus, ErrorList> {
     let store: &Store = services.store()?;
     let list_inputs = || inputs::list(&invocation.inputs, excluded);
-    let hash_inputs = || -> Result<(Vec<Digest>, Instant)> {
-        Ok((cache::input_digests(store, &list_inputs()?)?, Instant::now()))
+    let hash_inputs = || -> Result<HashedInputs> {
+        let digests = cache::input_digests(store, &list_inputs()?)?;
+        Ok(HashedInputs { digests, hashed_at: Instant::now() })
     };
     // The inputs are hashed while the packages are evaluated and built.
     let (environment, early_digests) = thread::scope(|scope| {
@@ -98,13 +99,13 @@ fn run_with_cache(
         CommandCache::new(store, &host, &environment, invocation, digests, stdin_digest)
     };
 
-    let (digests, hashed_at) = early_digests.or_else(|_| hash_inputs())?;
+    let HashedInputs { digests, hashed_at } = early_digests.or_else(|_| hash_inputs())?;
     let cache = cache_for(&digests);
     let builder = services.builder()?;
     cache.download_failures(builder);
     if !request.rerun
         && let Some(result) = cache.look_up(builder)?
-        && (hashed_at.elapsed() < MAX_DIGEST_AGE || hash_inputs()?.0 == digests)
+        && (hashed_at.elapsed() < MAX_DIGEST_AGE || hash_inputs()?.digests == digests)
     {
         return Ok(run.replay(&result)?);
     }
@@ -114,6 +115,12 @@ fn run_with_cache(
     let cache = cache_for(&cache::input_digests(store, &inputs)?);
     let output_limit = settings.build_options.limits.log;
     Ok(run.run_and_cache(&inputs, stdin, output_limit, &cache)?)
+}
+
+/// The digest of each input, and when the inputs had those contents.
+struct HashedInputs {
+    digests: Vec<Digest>,
+    hashed_at: Instant,
 }
 
 /// One run of a command whose packages have been built.

@@ -21,7 +21,7 @@ use store_coverage::PointSet;
 use store_sandbox::{ExceededLimit, Mount, Sandbox, SandboxProcess, SandboxRootfs};
 
 use crate::assembly::HEADER_SIZE;
-use crate::program::InstrumentedProgram;
+use crate::program::CompiledProgram;
 use crate::{SuiteObserver, SuiteOptions, TestLimits};
 
 /// How often a test's memory and processes are checked. Without cgroups, the kernel has no event for those.
@@ -99,7 +99,7 @@ struct LauncherReport {
 
 /// Runs the tests of one program. Several threads may use it at once.
 pub(super) struct TestRunner<'a> {
-    program: &'a InstrumentedProgram,
+    program: &'a CompiledProgram,
     /// The directory that contains the program and the launcher.
     program_directory: PathBuf,
     options: &'a SuiteOptions,
@@ -111,7 +111,7 @@ pub(super) struct TestRunner<'a> {
 impl<'a> TestRunner<'a> {
     pub(super) fn new(
         store: &'a Store,
-        program: &'a InstrumentedProgram,
+        program: &'a CompiledProgram,
         options: &'a SuiteOptions,
     ) -> Self {
         Self {

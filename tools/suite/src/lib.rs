@@ -29,13 +29,14 @@ use std::sync::mpsc;
 use std::thread;
 
 use parking_lot::Mutex;
-use store_core::{CancellationToken, Result, Store, StorePath};
+use store_core::{CancellationToken, Result, Store};
 
 use self::execution::{Termination, TestRun, TestRunner};
 pub use self::goal::CoverageGoal;
 pub use self::options::{SuiteOptions, TableFormat, TestLimits};
 pub use self::output::clear_output;
-use self::program::InstrumentedProgram;
+use self::program::CompiledProgram;
+pub use self::program::SuiteToolchain;
 pub use self::reduction::ReductionStrategy;
 pub use self::results::SuiteResults;
 use self::test_suite::TestSuite;
@@ -50,11 +51,10 @@ pub trait SuiteObserver: Sync {
 
 /// Compiles the program, runs the suite, and writes the output files.
 ///
-/// `compiler` is the root file system that has gcc. `release` identifies this version of `store`, and is part
-/// of the cache keys. `results` is filled as the run goes, so that it is useful even after an error.
+/// `results` is filled as the run goes, so that it is useful even after an error.
 pub fn run(
     store: &Store,
-    (compiler, release): (&StorePath, &str),
+    toolchain: &SuiteToolchain<'_>,
     options: &SuiteOptions,
     observer: &dyn SuiteObserver,
     results: &mut SuiteResults,
@@ -67,7 +67,7 @@ pub fn run(
     {
         observer.warn(&format!("the suite is for '{architecture:.20}', and is run with -{bits}"));
     }
-    let program = InstrumentedProgram::build(store, compiler, release, bits, options)?;
+    let program = CompiledProgram::build(store, toolchain, bits, options)?;
     if suite.len() == 0 {
         observer.warn(&format!("{} has no test case", options.suite.display()));
     } else {

@@ -8,7 +8,7 @@ use std::fs;
 use store_core::{Context, ErrorCategory, Result, files};
 use store_coverage::plot::{CoveragePlot, PlotColumn, PlotCurve, PlotValue};
 
-use crate::program::InstrumentedProgram;
+use crate::program::CompiledProgram;
 use crate::test_suite::TestSuite;
 use crate::{CoverageGoal, SuiteOptions, SuiteResults, TableFormat, harness};
 
@@ -41,7 +41,7 @@ pub fn clear_output(options: &SuiteOptions) -> Result<()> {
 pub(super) fn write(
     results: &SuiteResults,
     suite: &mut TestSuite,
-    program: &InstrumentedProgram,
+    program: &CompiledProgram,
     options: &SuiteOptions,
 ) -> Result<()> {
     let kept_tests = choose_kept_tests(results, program, options);
@@ -67,7 +67,7 @@ pub(super) fn write(
 /// Returns the sorted indices of the tests that make up the reduced suite.
 fn choose_kept_tests(
     results: &SuiteResults,
-    program: &InstrumentedProgram,
+    program: &CompiledProgram,
     options: &SuiteOptions,
 ) -> Vec<usize> {
     let reached: Vec<_> = results.tests.iter().map(|test| &*test.reached).collect();

@@ -39,8 +39,16 @@ const GCOV_FLAGS: [&str; 4] = [
     "-fprofile-info-section=.store.unused",
 ];
 
+/// The software that compiles the program under test. Both fields are part of the cache keys.
+pub struct SuiteToolchain<'a> {
+    /// The root file system that has gcc.
+    pub compiler: &'a StorePath,
+    /// The hash of the sources of `store`, which decide how the program is instrumented.
+    pub source_hash: &'a str,
+}
+
 /// The compiled program, and what is needed to interpret its counters.
-pub(super) struct InstrumentedProgram {
+pub(super) struct CompiledProgram {
     /// The store object that contains `program` and `launcher`.
     pub object: StorePath,
     /// The cache key of `object`. It covers everything that the program was made from.
@@ -59,23 +67,21 @@ pub(super) struct InstrumentedProgram {
     pub missing_definitions: String,
 }
 
-impl InstrumentedProgram {
+impl CompiledProgram {
     /// Compiles the program for a word size of `bits`, unless the result is cached.
-    ///
-    /// `compiler` is the root file system that has gcc, and `release` identifies this version of `store`.
     pub(super) fn build(
         store: &Store,
-        compiler: &StorePath,
-        release: &str,
+        toolchain: &SuiteToolchain<'_>,
         bits: u32,
         options: &SuiteOptions,
     ) -> Result<Self> {
+        let SuiteToolchain { compiler, source_hash } = *toolchain;
         let rootfs = materialise(store, compiler)?;
         let source = read_source(&options.program)?;
         let gcc = SandboxedGcc { rootfs: &rootfs, work: store.scratch()?, bits, options };
         let preprocessed = gcc.preprocess(&source)?;
         let inputs = format!(
-            "{release} {compiler} {:?} {bits} {}",
+            "{source_hash} {compiler} {:?} {bits} {}",
             options.goal,
             blake3::hash(&preprocessed)
         );
