@@ -41,7 +41,7 @@ use crate::settings::{GlobalFlags, GlobalSettings};
 // subcommand's description, so such structs have plain comments throughout this crate.
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
-pub(crate) enum Command {
+pub(crate) enum StoreCommand {
     /// Run tests on virtual machines or containers, and link `result` to their report
     Vm(vm::VmArguments),
     /// Create default.nix with an example test spec
@@ -111,7 +111,7 @@ pub(crate) enum Command {
     Worker,
 }
 
-impl Command {
+impl StoreCommand {
     pub(crate) fn run(self, flags: GlobalFlags) -> Result {
         // Some subcommands must work without valid settings, so the settings are loaded only on demand.
         let settings = || GlobalSettings::load(flags);

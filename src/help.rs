@@ -3,7 +3,7 @@
 use clap::Command;
 
 /// The heading of each group, and the first subcommand in it. A group extends to the start of the next,
-/// in the order of the enum [`Command`](crate::commands::Command).
+/// in the order of the enum [`StoreCommand`](crate::commands::StoreCommand).
 const GROUPS: [(&str, &str); 6] = [
     ("Test and build commands", "vm"),
     ("Nix expression commands", "eval"),

@@ -21,7 +21,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::Command;
+use crate::commands::StoreCommand;
 use crate::settings::GlobalFlags;
 
 /// Builds software into an immutable store, and tests it on networks of virtual machines.
@@ -29,7 +29,7 @@ use crate::settings::GlobalFlags;
 #[command(name = "store", version)]
 struct CommandLine {
     #[command(subcommand)]
-    command: Command,
+    command: StoreCommand,
     #[command(flatten)]
     flags: GlobalFlags,
 }
@@ -59,7 +59,7 @@ fn arguments() -> impl Iterator<Item = OsString> {
     let mut subcommand = None;
     env::args_os().map(move |argument| {
         let text = argument.to_str().unwrap_or_default();
-        if subcommand.is_none() && Command::has_subcommand(text) {
+        if subcommand.is_none() && StoreCommand::has_subcommand(text) {
             subcommand = Some(text.to_owned());
         }
         if subcommand.as_deref() == Some("suite") && matches!(text, "-32" | "-64") {

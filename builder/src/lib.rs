@@ -130,9 +130,9 @@ impl Builder {
 
 /// Converts the error of a sandbox that did not start. A program that cannot be executed is a failure of
 /// the build, and any other cause is a fault of the host.
-pub fn sandbox_error(cause: store_sandbox::Error) -> Error {
+pub fn sandbox_error(cause: store_sandbox::SandboxError) -> Error {
     let error = match cause {
-        store_sandbox::Error::Execute { .. } => Error::failure(&cause),
+        store_sandbox::SandboxError::Execute { .. } => Error::failure(&cause),
         _ => Error { hint: cause.hint(), ..Error::host(&cause) },
     };
     error.with_source(cause)

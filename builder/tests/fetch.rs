@@ -11,9 +11,9 @@ use store_builder::{
 use store_core::Store;
 use tempfile::TempDir;
 
-struct NoProgress;
+struct SilentProgress;
 
-impl Progress for NoProgress {
+impl Progress for SilentProgress {
     fn queued(&self, _: &ProgressTask) {}
     fn started(&self, _: &ProgressTask) {}
     fn finished(&self, _: &ProgressTask) {}
@@ -40,7 +40,7 @@ fn a_work_tree_a_bare_repository_and_an_archive_of_one_commit_give_the_same_obje
     let directory = TempDir::new().unwrap();
     let store = Arc::new(Store::open(&directory.path().join("store")).unwrap());
     let settings = FetchSettings { offline: true, read_only: false, dry_run: false };
-    let fetcher = Fetcher::new(store, Arc::new(NoProgress), settings);
+    let fetcher = Fetcher::new(store, Arc::new(SilentProgress), settings);
     shell(
         directory.path(),
         "git init -q work; cd work; mkdir sub; echo text >sub/file; ln -s sub/file link

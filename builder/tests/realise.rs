@@ -88,14 +88,14 @@ impl Progress for CancelOnNote {
 }
 
 /// A builder with an empty store.
-struct Fixture {
+struct BuilderFixture {
     builder: Builder,
     store: Arc<Store>,
     cancelled_on_note: CancellationToken,
     _directory: TempDir,
 }
 
-impl Fixture {
+impl BuilderFixture {
     fn new() -> Self {
         let directory = TempDir::new().unwrap();
         let store = Arc::new(Store::open(&directory.path().join("store")).unwrap());
@@ -138,7 +138,7 @@ impl Fixture {
 
 #[test]
 fn a_dry_run_lists_the_work_in_order_and_a_repeated_build_is_a_cache_hit() {
-    let fixture = Fixture::new();
+    let fixture = BuilderFixture::new();
     let library = fixture.add_derivation("library", None);
     let targets = [fixture.add_derivation("program", Some(&library))];
 
@@ -157,7 +157,7 @@ fn a_dry_run_lists_the_work_in_order_and_a_repeated_build_is_a_cache_hit() {
 
 #[test]
 fn keep_going_builds_everything_that_does_not_depend_on_a_failure() {
-    let fixture = Fixture::new();
+    let fixture = BuilderFixture::new();
     let failing = fixture.add_derivation("fail", None);
     let targets = [
         fixture.add_derivation("dependant", Some(&failing)),
@@ -175,7 +175,7 @@ fn keep_going_builds_everything_that_does_not_depend_on_a_failure() {
 
 #[test]
 fn a_failure_cancels_the_other_runs() {
-    let fixture = Fixture::new();
+    let fixture = BuilderFixture::new();
     let targets = [fixture.add_derivation("hang", None), fixture.add_derivation("fail", None)];
     let report =
         fixture.builder.realise(&targets, RealiseOptions { jobs: 2, ..RealiseOptions::default() });
@@ -185,7 +185,7 @@ fn a_failure_cancels_the_other_runs() {
 
 #[test]
 fn cancellation_ends_the_wait_for_a_lock() {
-    let fixture = Fixture::new();
+    let fixture = BuilderFixture::new();
     let targets = [fixture.add_derivation("locked", None)];
     let output =
         fixture.store.read_derivation(&targets[0]).unwrap().output_path("out").unwrap().unwrap();

@@ -76,9 +76,9 @@ fn test_with_cases(cases: &[&str]) -> MeasuredTest {
     }
 }
 
-struct Fixture(TempDir);
+struct BundleFixture(TempDir);
 
-impl Fixture {
+impl BundleFixture {
     fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
@@ -130,7 +130,7 @@ impl Fixture {
 
 #[test]
 fn counters_become_lcov_and_cobertura_files() {
-    let fixture = Fixture::new();
+    let fixture = BundleFixture::new();
     fixture.add_counts("start", "a", 3, 0);
     fixture.report("out", &test_with_cases(&[]));
     let expected = "TN:\nSF:pick.c\nFN:1,pick\nFNDA:3,pick\nFNF:1\nFNH:1\nBRDA:2,0,0,3\nBRDA:2,0,1,0\n\
@@ -145,7 +145,7 @@ fn counters_become_lcov_and_cobertura_files() {
 
 #[test]
 fn a_shared_step_counts_for_each_case_but_once_in_the_total() {
-    let fixture = Fixture::new();
+    let fixture = BundleFixture::new();
     fixture.add_counts("start", "a", 1, 0);
     fixture.add_counts("step-1", "a", 10, 0);
     fixture.add_counts("step-2", "b", 0, 100);
@@ -166,7 +166,7 @@ fn a_shared_step_counts_for_each_case_but_once_in_the_total() {
 
 #[test]
 fn merging_parts_of_one_test_counts_their_shared_step_once() {
-    let fixture = Fixture::new();
+    let fixture = BundleFixture::new();
     fixture.add_counts("start", "a", 1, 0);
     fixture.add_counts("step-1", "a", 10, 0);
     fixture.add_counts("step-2", "a", 0, 100);
@@ -185,7 +185,7 @@ fn merging_parts_of_one_test_counts_their_shared_step_once() {
 
 #[test]
 fn earlier_counts_are_subtracted_unless_the_program_reset_its_counters() {
-    let fixture = Fixture::new();
+    let fixture = BundleFixture::new();
     fixture.add_sample("start", "a", counter_bytes(5, 5), counter_bytes(4, 2));
     fixture.add_sample("start", "b", counter_bytes(5, 1), counter_bytes(4, 2));
     fixture.report("out", &test_with_cases(&[]));
@@ -195,7 +195,7 @@ fn earlier_counts_are_subtracted_unless_the_program_reset_its_counters() {
 
 #[test]
 fn a_gcda_file_that_we_wrote_is_read_back() {
-    let fixture = Fixture::new();
+    let fixture = BundleFixture::new();
     let gcda = write_gcda(&GcovNotes::parse(&gcno(), None).unwrap(), &[7, 1 << 33]);
     fixture.add_sample("start", "a", gcda.clone(), Vec::new());
     fixture.report("out", &test_with_cases(&[]));
@@ -205,7 +205,7 @@ fn a_gcda_file_that_we_wrote_is_read_back() {
 
 #[test]
 fn a_damaged_counter_file_is_left_out_with_a_warning() {
-    let fixture = Fixture::new();
+    let fixture = BundleFixture::new();
     fixture.add_counts("start", "a", 1, 0);
     for _ in 0..2 {
         fixture.add_sample("start", "a", counter_bytes(1, 1)[..70].to_vec(), Vec::new());
@@ -217,7 +217,7 @@ fn a_damaged_counter_file_is_left_out_with_a_warning() {
 
 #[test]
 fn files_of_one_name_are_one_source_only_if_their_text_is_equal() {
-    let fixture = Fixture::new();
+    let fixture = BundleFixture::new();
     let archives = [
         archive("app", UNIT_ID, "pick.c", SOURCE),
         archive("copy", "copy", "pick.c", SOURCE),
@@ -231,7 +231,7 @@ fn files_of_one_name_are_one_source_only_if_their_text_is_equal() {
 #[test]
 fn names_and_source_code_never_become_markup_or_leave_the_report() {
     let hostile = "<i a=\"b\">&\x1b";
-    let fixture = Fixture::new();
+    let fixture = BundleFixture::new();
     fixture.add_counts("start", "a", 1, 1);
     let archive =
         archive(hostile, UNIT_ID, &format!("../../{hostile}"), &format!("{hostile}\n{SOURCE}"));

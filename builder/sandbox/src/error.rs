@@ -5,7 +5,7 @@ use std::{fmt, fs, io};
 
 /// A sandbox did not start. `step` names the operation that failed, and fits after "cannot".
 #[derive(Debug)]
-pub enum Error {
+pub enum SandboxError {
     /// The host's configuration or kernel does not allow what a sandbox needs.
     Forbidden { step: String, cause: io::Error },
     /// Setting up the sandbox failed for another reason, such as a missing mount source.
@@ -27,12 +27,12 @@ const SYSCTLS: [Sysctl; 3] = [
     Sysctl { name: "kernel.apparmor_restrict_unprivileged_userns", forbidding: "1", allowing: "0" },
 ];
 
-impl Error {
+impl SandboxError {
     pub(crate) fn setup(step: impl Into<String>, cause: impl Into<io::Error>) -> Self {
         Self::Setup { step: step.into(), cause: cause.into() }
     }
 
-    /// Returns how to make the host allow sandboxes, if the error is [`Error::Forbidden`].
+    /// Returns how to make the host allow sandboxes, if the error is [`SandboxError::Forbidden`].
     pub fn hint(&self) -> Option<String> {
         let Self::Forbidden { cause, .. } = self else { return None };
         if cause.raw_os_error() == Some(libc::ENOSYS) {
@@ -53,7 +53,7 @@ impl Error {
     }
 }
 
-impl fmt::Display for Error {
+impl fmt::Display for SandboxError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Forbidden { step, cause } => {
@@ -69,7 +69,7 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {
+impl std::error::Error for SandboxError {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         let (Self::Forbidden { cause, .. }
         | Self::Setup { cause, .. }

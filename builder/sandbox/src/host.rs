@@ -3,16 +3,16 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::{Error, Sandbox, SandboxRootfs};
+use crate::{SandboxError, Sandbox, SandboxRootfs};
 
 /// Set once [`check_in_container`] has found that sandboxes cannot mount their own `/proc`.
 static USES_HOST_PROC: AtomicBool = AtomicBool::new(false);
 
 /// Starts an empty sandbox, to test whether this host allows the caller to create sandboxes.
-pub fn check() -> Result<(), Error> {
+pub fn check() -> Result<(), SandboxError> {
     // The program does not exist, but executing it is the last step, so all other steps get tested.
     match Sandbox::new(SandboxRootfs::Empty, "/nothing").spawn() {
-        Ok(_) | Err(Error::Execute { .. }) => Ok(()),
+        Ok(_) | Err(SandboxError::Execute { .. }) => Ok(()),
         Err(error) => Err(error),
     }
 }
@@ -22,7 +22,7 @@ pub fn check() -> Result<(), Error> {
 /// If a container masks parts of its `/proc`, the kernel forbids mounting a new one. So if the check
 /// fails, it is repeated with the caller's `/proc` mounted read-only, and all later sandboxes get that
 /// too. They then see the caller's processes there, and their own processes under the caller's PIDs.
-pub fn check_in_container() -> Result<(), Error> {
+pub fn check_in_container() -> Result<(), SandboxError> {
     if check().is_ok() {
         return Ok(());
     }

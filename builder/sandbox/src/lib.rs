@@ -21,7 +21,7 @@ use std::ffi::{CStr, OsStr, OsString};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
-pub use error::Error;
+pub use error::SandboxError;
 pub use host::{check, check_in_container, has_mapped_ids, kernel_is_at_least};
 pub use limits::{ExceededLimit, SandboxLimits};
 pub use process::{KillHandle, SandboxProcess, kill_all};
@@ -131,9 +131,9 @@ impl Sandbox {
     }
 
     /// Sends both standard output and standard error to the descriptor `to`.
-    pub fn output(&mut self, to: impl Into<OwnedFd>) -> Result<&mut Self, Error> {
+    pub fn output(&mut self, to: impl Into<OwnedFd>) -> Result<&mut Self, SandboxError> {
         let to = to.into();
-        let copy = to.try_clone().map_err(|cause| Error::setup("copy a descriptor", cause))?;
+        let copy = to.try_clone().map_err(|cause| SandboxError::setup("copy a descriptor", cause))?;
         Ok(self.descriptor(1, to).descriptor(2, copy))
     }
 
@@ -160,7 +160,7 @@ impl Sandbox {
     }
 
     /// Starts the sandbox, and returns once `execve` of the command has succeeded.
-    pub fn spawn(self) -> Result<SandboxProcess, Error> {
+    pub fn spawn(self) -> Result<SandboxProcess, SandboxError> {
         SandboxProcess::start(&setup::SandboxSetup::new(self)?)
     }
 }

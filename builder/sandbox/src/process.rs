@@ -16,7 +16,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
 use crate::setup::SandboxSetup;
-use crate::{Error, ExceededLimit, SandboxLimits, init, raw_mode};
+use crate::{SandboxError, ExceededLimit, SandboxLimits, init, raw_mode};
 
 /// How long [`kill_all`] waits for each killed sandbox to disappear.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -49,9 +49,9 @@ struct InitMessage {
 
 impl SandboxProcess {
     /// Forks init, and waits until it has executed the command or has failed.
-    pub(crate) fn start(setup: &SandboxSetup) -> Result<Self, Error> {
+    pub(crate) fn start(setup: &SandboxSetup) -> Result<Self, SandboxError> {
         let (socket, init_socket) =
-            UnixStream::pair().map_err(|cause| Error::setup("create a socket", cause))?;
+            UnixStream::pair().map_err(|cause| SandboxError::setup("create a socket", cause))?;
         let (init_pid, pidfd) = init::fork(setup, init_socket.as_fd()).map_err(fork_error)?;
         let pidfd = Arc::new(pidfd);
         drop(init_socket);
@@ -64,19 +64,19 @@ impl SandboxProcess {
         let process =
             Self { init_pid, limits: setup.limits, pidfd, socket, status: OnceLock::new() };
         if !setup.id_maps.is_empty() {
-            process.write_id_maps(setup).map_err(|cause| Error::setup("map the users", cause))?;
+            process.write_id_maps(setup).map_err(|cause| SandboxError::setup("map the users", cause))?;
         }
-        let message = process.receive().map_err(|cause| Error::setup("start a process", cause))?;
+        let message = process.receive().map_err(|cause| SandboxError::setup("start a process", cause))?;
         let cause = io::Error::from_raw_os_error(message.value);
         match message.code {
             init::STARTED => Ok(process),
             init::EXEC_FAILED => {
                 let program = OsStr::from_bytes(setup.command[0].as_bytes()).into();
-                Err(Error::Execute { program, cause })
+                Err(SandboxError::Execute { program, cause })
             }
             index => match setup.steps.get(index as usize) {
                 Some(step) => Err(step.error(cause)),
-                None => Err(Error::setup("start a process", cause)),
+                None => Err(SandboxError::setup("start a process", cause)),
             },
         }
     }
@@ -166,11 +166,11 @@ pub fn kill_all() {
     std::mem::forget(running);
 }
 
-fn fork_error(cause: io::Error) -> Error {
+fn fork_error(cause: io::Error) -> SandboxError {
     let step = "create a user namespace".to_owned();
     match cause.raw_os_error() {
-        Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE) => Error::Setup { step, cause },
-        _ => Error::Forbidden { step, cause },
+        Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE) => SandboxError::Setup { step, cause },
+        _ => SandboxError::Forbidden { step, cause },
     }
 }
 

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::host::{has_mapped_ids, kernel_is_at_least, uses_host_proc};
-use crate::{Error, Mount, Sandbox, SandboxLimits, SandboxRootfs};
+use crate::{SandboxError, Mount, Sandbox, SandboxLimits, SandboxRootfs};
 
 /// While init sets the sandbox up, its `/` is a staging tmpfs. The host's root file system is here.
 pub(crate) const HOST_ROOTFS: &CStr = c"/host";
@@ -108,7 +108,7 @@ pub(crate) enum SetupStep {
 }
 
 impl SandboxSetup {
-    pub(crate) fn new(sandbox: Sandbox) -> Result<Self, Error> {
+    pub(crate) fn new(sandbox: Sandbox) -> Result<Self, SandboxError> {
         let mut setup = Self {
             namespaces: libc::CLONE_NEWUSER
                 | libc::CLONE_NEWNS
@@ -159,11 +159,11 @@ impl SandboxSetup {
     }
 
     /// Uses `/dev/null` for each of the descriptors 0, 1 and 2 that the caller has not given.
-    fn add_missing_standard_streams(&mut self) -> Result<(), Error> {
+    fn add_missing_standard_streams(&mut self) -> Result<(), SandboxError> {
         for number in 0..3 {
             if self.descriptors.iter().all(|(given, _)| *given != number) {
                 let null = File::options().read(true).write(true).open("/dev/null");
-                let null = null.map_err(|cause| Error::setup("open /dev/null", cause))?;
+                let null = null.map_err(|cause| SandboxError::setup("open /dev/null", cause))?;
                 self.descriptors.push((number, null.into()));
             }
         }
@@ -219,7 +219,7 @@ impl SandboxSetup {
         });
     }
 
-    fn add_rootfs(&mut self, rootfs: &SandboxRootfs) -> Result<(), Error> {
+    fn add_rootfs(&mut self, rootfs: &SandboxRootfs) -> Result<(), SandboxError> {
         if let SandboxRootfs::Writable(directory) = rootfs {
             return self.bind(directory, Path::new("/"), WRITABLE);
         }
@@ -237,7 +237,7 @@ impl SandboxSetup {
     }
 
     /// Adds `/tmp`, `/proc` and `/dev`.
-    fn add_system_directories(&mut self) -> Result<(), Error> {
+    fn add_system_directories(&mut self) -> Result<(), SandboxError> {
         self.mount(c"tmpfs", "/tmp", c"mode=1777")?;
         self.add_proc()?;
         self.mount(c"tmpfs", "/dev", c"mode=755")?;
@@ -252,7 +252,7 @@ impl SandboxSetup {
         self.mount(c"devpts", "/dev/pts", c"newinstance,ptmxmode=0666,mode=620")
     }
 
-    fn add_proc(&mut self) -> Result<(), Error> {
+    fn add_proc(&mut self) -> Result<(), SandboxError> {
         if uses_host_proc() {
             return self.bind(Path::new("/proc"), Path::new("/proc"), READ_ONLY);
         }
@@ -271,7 +271,7 @@ impl SandboxSetup {
         Ok(())
     }
 
-    fn add_mount(&mut self, inside: &Path, mount: Mount) -> Result<(), Error> {
+    fn add_mount(&mut self, inside: &Path, mount: Mount) -> Result<(), SandboxError> {
         let parents: Vec<_> = inside.ancestors().skip(1).collect();
         for parent in parents.into_iter().rev().skip(1) {
             self.steps.push(SetupStep::CreateDirectory(prefixed(NEW_ROOTFS, parent)?));
@@ -300,7 +300,7 @@ impl SandboxSetup {
         file_system: &'static CStr,
         inside: &str,
         options: &CStr,
-    ) -> Result<(), Error> {
+    ) -> Result<(), SandboxError> {
         let to = prefixed(NEW_ROOTFS, Path::new(inside))?;
         let mut options = options.to_string_lossy().into_owned();
         if file_system == c"tmpfs"
@@ -316,7 +316,7 @@ impl SandboxSetup {
     }
 
     /// Adds the steps that make the path `host` appear at the path `inside`.
-    fn bind(&mut self, host: &Path, inside: &Path, attributes: u64) -> Result<(), Error> {
+    fn bind(&mut self, host: &Path, inside: &Path, attributes: u64) -> Result<(), SandboxError> {
         let to = prefixed(NEW_ROOTFS, inside)?;
         let kind = fs::symlink_metadata(host).map_err(|cause| read_error(host, cause))?.file_type();
         if kind.is_symlink() {
@@ -338,7 +338,7 @@ impl SandboxSetup {
 
 impl SetupStep {
     /// Returns the error to report when this step has failed with `cause`.
-    pub(crate) fn error(&self, cause: io::Error) -> Error {
+    pub(crate) fn error(&self, cause: io::Error) -> SandboxError {
         let step = match self {
             Self::WriteFile { path, .. } | Self::TryWriteSetting { path, .. } => {
                 format!("write {}", without_prefix(path, NEW_ROOTFS))
@@ -364,16 +364,16 @@ impl SetupStep {
             matches!(self, Self::WriteFile { .. } | Self::PivotToStaging | Self::Mount { .. });
         match cause.raw_os_error() {
             Some(libc::EPERM | libc::EACCES) if needs_capability => {
-                Error::Forbidden { step, cause }
+                SandboxError::Forbidden { step, cause }
             }
-            Some(libc::ENOSYS) => Error::Forbidden { step, cause },
-            _ => Error::Setup { step, cause },
+            Some(libc::ENOSYS) => SandboxError::Forbidden { step, cause },
+            _ => SandboxError::Setup { step, cause },
         }
     }
 }
 
 /// Returns the absolute `path` as it appears below the directory `prefix`.
-fn prefixed(prefix: &CStr, path: &Path) -> Result<CString, Error> {
+fn prefixed(prefix: &CStr, path: &Path) -> Result<CString, SandboxError> {
     c_string(OsStr::from_bytes(&[prefix.to_bytes(), path.as_os_str().as_bytes()].concat()))
 }
 
@@ -383,10 +383,10 @@ fn without_prefix(path: &CStr, prefix: &CStr) -> String {
     String::from_utf8_lossy(path.strip_prefix(prefix.to_bytes()).unwrap_or(path)).into_owned()
 }
 
-fn c_string(text: impl AsRef<OsStr>) -> Result<CString, Error> {
-    CString::new(text.as_ref().as_bytes()).map_err(|cause| Error::setup("pass an argument", cause))
+fn c_string(text: impl AsRef<OsStr>) -> Result<CString, SandboxError> {
+    CString::new(text.as_ref().as_bytes()).map_err(|cause| SandboxError::setup("pass an argument", cause))
 }
 
-fn read_error(path: &Path, cause: io::Error) -> Error {
-    Error::setup(format!("read {}", path.display()), cause)
+fn read_error(path: &Path, cause: io::Error) -> SandboxError {
+    SandboxError::setup(format!("read {}", path.display()), cause)
 }

@@ -18,7 +18,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions};
 
-use crate::{Error, Mount, Sandbox, SandboxProcess, raw_mode};
+use crate::{SandboxError, Mount, Sandbox, SandboxProcess, raw_mode};
 
 /// How often the input relay checks the window's size, and whether the sandbox has ended. It polls
 /// because the only event for a resize is SIGWINCH, whose handler belongs to the program.
@@ -39,7 +39,7 @@ struct PseudoTerminal {
 
 impl Sandbox {
     /// Runs the command to its end, with the caller's standard input, output and error.
-    pub fn run_attached(self) -> Result<ExitStatus, Error> {
+    pub fn run_attached(self) -> Result<ExitStatus, SandboxError> {
         let (process, _attachment) = self.spawn_attached([0, 1, 2])?;
         Ok(process.wait())
     }
@@ -49,13 +49,13 @@ impl Sandbox {
     pub fn spawn_attached(
         mut self,
         numbers: [RawFd; 3],
-    ) -> Result<(SandboxProcess, TerminalAttachment), Error> {
+    ) -> Result<(SandboxProcess, TerminalAttachment), SandboxError> {
         let stdin = io::stdin();
         let stdout = io::stdout();
         let stderr = io::stderr();
         let is_in_foreground = termios::tcgetpgrp(&stdin) == Ok(rustix::process::getpgrp());
         let terminal = if is_in_foreground && stdout.is_terminal() {
-            Some(self.open_terminal().map_err(|cause| Error::setup("open a terminal", cause))?)
+            Some(self.open_terminal().map_err(|cause| SandboxError::setup("open a terminal", cause))?)
         } else {
             None
         };
@@ -68,7 +68,7 @@ impl Sandbox {
             let copy = source.try_clone_to_owned();
             self.descriptor(
                 number,
-                copy.map_err(|cause| Error::setup("copy a descriptor", cause))?,
+                copy.map_err(|cause| SandboxError::setup("copy a descriptor", cause))?,
             );
         }
         // This closes the caller's copy of the slave, so that the relay ends when the sandbox does.
@@ -76,7 +76,7 @@ impl Sandbox {
         let process = self.spawn()?;
         let mut relay_thread = None;
         if let Some(master) = master {
-            raw_mode::enable().map_err(|cause| Error::setup("set the terminal up", cause))?;
+            raw_mode::enable().map_err(|cause| SandboxError::setup("set the terminal up", cause))?;
             relay_thread = Some(thread::spawn(move || relay(&master)));
         }
         Ok((process, TerminalAttachment { relay_thread }))

@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::Duration;
 
-use store_sandbox::{Error, Mount, Sandbox, SandboxLimits, SandboxRootfs};
+use store_sandbox::{SandboxError, Mount, Sandbox, SandboxLimits, SandboxRootfs};
 
 /// Describes a sandbox that runs `script` with the host's programs.
 fn shell(script: &str) -> Sandbox {
@@ -98,7 +98,7 @@ fn a_kill_handle_ends_a_wait_on_another_thread() {
 #[test]
 fn the_error_for_a_missing_program_names_it() {
     let error = Sandbox::new(SandboxRootfs::Empty, "/bin/none").spawn().err().unwrap();
-    assert!(matches!(error, Error::Execute { .. }));
+    assert!(matches!(error, SandboxError::Execute { .. }));
     assert!(error.to_string().starts_with("cannot execute /bin/none: No such file"), "{error}");
     store_sandbox::check().unwrap();
 }
@@ -130,6 +130,6 @@ fn a_symlink_in_the_rootfs_cannot_create_a_mount_point_on_the_host() {
     .unwrap();
     let mut sandbox = Sandbox::new(SandboxRootfs::ReadOnly(rootfs.path().into()), "/nothing");
     sandbox.mount("/etc/passwd", Mount::Text(Vec::new()));
-    assert!(matches!(sandbox.spawn().err(), Some(Error::Setup { .. })));
+    assert!(matches!(sandbox.spawn().err(), Some(SandboxError::Setup { .. })));
     assert_eq!(std::fs::read_dir(outside.path()).unwrap().count(), 0);
 }

@@ -15,7 +15,7 @@ use store_core::{Error, Result};
 use store_driver::{AgentResponse, MachinePool, PoolSnapshot, RunningMachines};
 
 use crate::ignore;
-use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedStep, RunCounts};
+use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedAction, RunCounts};
 use crate::script::{self, ConfigScript, ConfigTool, ScriptAction};
 
 /// The name that `lib/converge` gives to the machine under test.
@@ -83,7 +83,7 @@ enum Turn {
 }
 
 impl ActionRunner for MachineRunner<'_> {
-    fn run_sequence(&mut self, sequence: &[usize]) -> Result<Option<FailedStep>> {
+    fn run_sequence(&mut self, sequence: &[usize]) -> Result<Option<FailedAction>> {
         if self.sequence != sequence {
             self.second_run = None;
         }
@@ -247,7 +247,7 @@ impl<'a> MachineRunner<'a> {
     }
 
     /// Runs `action` for the first time. If it succeeds, it joins the sequence and gets a checkpoint.
-    fn append_action(&mut self, action: usize) -> Result<Option<FailedStep>> {
+    fn append_action(&mut self, action: usize) -> Result<Option<FailedAction>> {
         let helper_state = self.current_checkpoint().helper_state.clone();
         let (result, helper_state) = self.run_action(action, Turn::First, &helper_state)?;
         if self.known_sequences.insert([&self.sequence[..], &[action]].concat()) {
@@ -256,7 +256,7 @@ impl<'a> MachineRunner<'a> {
             self.counts.replays += 1;
         }
         if result.status != 0 {
-            return Ok(Some(FailedStep { position: self.sequence.len(), result }));
+            return Ok(Some(FailedAction { position: self.sequence.len(), result }));
         }
 
         let scan = self.scan()?;

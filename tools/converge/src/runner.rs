@@ -10,7 +10,7 @@ use store_core::Result;
 /// Runs actions, and observes what they change.
 pub(super) trait ActionRunner {
     /// Brings the machine into the state after `sequence`. Stops at an action that fails, and returns it.
-    fn run_sequence(&mut self, sequence: &[usize]) -> Result<Option<FailedStep>>;
+    fn run_sequence(&mut self, sequence: &[usize]) -> Result<Option<FailedAction>>;
 
     /// Runs `action`, which is in the current sequence, a second time.
     ///
@@ -46,7 +46,7 @@ pub(super) enum AssertionStart {
 }
 
 /// An action that failed when it first ran.
-pub(super) struct FailedStep {
+pub(super) struct FailedAction {
     /// The position of the action in its sequence.
     pub position: usize,
     pub result: ActionResult,

@@ -15,7 +15,7 @@ use self::diagnosis::AssertionDiagnosis;
 use crate::checks::PendingChecks;
 use crate::order::DependencyOrder;
 use crate::plan::CheckPlan;
-use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedStep};
+use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedAction};
 use crate::script::ScriptAction;
 
 /// How often a line of progress is printed permanently.
@@ -198,7 +198,7 @@ impl<'a> FaultSearch<'a> {
     }
 
     /// Runs `sequence`, and records which of its actions succeeded.
-    fn run_sequence(&mut self, sequence: &[usize]) -> Result<Option<FailedStep>> {
+    fn run_sequence(&mut self, sequence: &[usize]) -> Result<Option<FailedAction>> {
         let failed = self.runner.run_sequence(sequence)?;
         let passed_count = failed.as_ref().map_or(sequence.len(), |failed| failed.position);
         for (position, &action) in sequence[..passed_count].iter().enumerate() {

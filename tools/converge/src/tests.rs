@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use store_agent::tracking::{Change, ChangeKind, Subject};
 
 use super::*;
-use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedStep};
+use crate::runner::{ActionResult, ActionRunner, AssertionStart, FailedAction};
 use crate::script::ScriptAction;
 use crate::search::FaultKind;
 
@@ -58,12 +58,12 @@ fn apply(effect: Effect, files: &mut FileValues) -> ActionResult {
 }
 
 impl ActionRunner for ModelMachine {
-    fn run_sequence(&mut self, sequence: &[usize]) -> Result<Option<FailedStep>> {
+    fn run_sequence(&mut self, sequence: &[usize]) -> Result<Option<FailedAction>> {
         self.after_sequence = FileValues::default();
         for (position, action) in sequence.iter().enumerate() {
             let result = apply(self.effects[*action], &mut self.after_sequence);
             if result.status != 0 {
-                return Ok(Some(FailedStep { position, result }));
+                return Ok(Some(FailedAction { position, result }));
             }
             self.last_action_made_changes = !result.is_no_op();
         }

@@ -29,12 +29,12 @@ const CONSTANT_EXPRESSION_KEYWORDS: [&[u8]; 8] =
 pub(super) struct CSource<'a> {
     pub text: &'a [u8],
     pub tokens: Vec<CToken<'a>>,
-    pub functions: Vec<FunctionDefinition<'a>>,
+    pub functions: Vec<CFunction<'a>>,
     /// The names of the constants of all enums.
     enumerators: HashSet<&'a [u8]>,
 }
 
-pub(super) struct FunctionDefinition<'a> {
+pub(super) struct CFunction<'a> {
     pub name: &'a [u8],
     /// The position of the `{` that opens the function's body.
     pub body: usize,
@@ -113,7 +113,7 @@ impl<'a> CSource<'a> {
     }
 
     /// Scans the tokens outside all brackets for a name, followed by parameters and a body.
-    fn find_functions(&self) -> Vec<FunctionDefinition<'a>> {
+    fn find_functions(&self) -> Vec<CFunction<'a>> {
         let mut functions = Vec::new();
         let mut last_name = None;
         let mut is_in_initialiser = false;
@@ -129,7 +129,7 @@ impl<'a> CSource<'a> {
                         && !self.opens_type_body(position)
                         && let Some(name) = last_name.take()
                     {
-                        functions.push(FunctionDefinition { name, body: position });
+                        functions.push(CFunction { name, body: position });
                     }
                 }
                 b"(" => last_name = self.declared_function_name(position).or(last_name),
