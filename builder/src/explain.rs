@@ -38,59 +38,57 @@ struct PastRun {
     passed: bool,
 }
 
-impl Builder {
-    /// Returns the reasons why `ready` has to run. Each reason fits after "because".
-    pub(crate) fn reasons_to_run(&self, ready: &ReadyDerivation) -> Vec<String> {
-        let past_runs = self.past_runs(ready);
-        let cache_key = ready.cache_key.to_string();
-        let reason = if ready.cached_outputs.is_some() {
-            "it is being checked"
-        } else if self.is_refetch(ready) {
-            "its hash was last seen with another URL or script"
-        } else if !self.may_use_cache(&ready.path, &ready.resolved) {
-            "it may not use a cached result"
-        } else if let Some(same_run) = past_runs.iter().find(|run| run.cache_key == cache_key) {
-            if same_run.passed {
-                "its result is no longer in the store"
-            } else {
-                "it failed last time"
-            }
-        } else if let Some(changes) = self.fewest_changes(&past_runs, &ready.resolved) {
-            return changes;
-        } else if matches!(ready.task.activity, Activity::Download { .. }) {
-            "it is not in the store"
-        } else {
-            "this store has no record of an earlier run of it"
-        };
-        vec![reason.into()]
-    }
+/// Returns the reasons why `ready` has to run. Each reason fits after "because".
+pub(crate) fn reasons_to_run(builder: &Builder, ready: &ReadyDerivation) -> Vec<String> {
+    let past_runs = read_past_runs(builder, ready);
+    let cache_key = ready.cache_key.to_string();
+    let reason = if ready.cached_outputs.is_some() {
+        "it is being checked"
+    } else if builder.is_refetch(ready) {
+        "its hash was last seen with another URL or script"
+    } else if !builder.may_use_cache(&ready.path, &ready.resolved) {
+        "it may not use a cached result"
+    } else if let Some(same_run) = past_runs.iter().find(|run| run.cache_key == cache_key) {
+        if same_run.passed { "its result is no longer in the store" } else { "it failed last time" }
+    } else if let Some(changes) = fewest_changes(builder, &past_runs, &ready.resolved) {
+        return changes;
+    } else if matches!(ready.task.activity, Activity::Download { .. }) {
+        "it is not in the store"
+    } else {
+        "this store has no record of an earlier run of it"
+    };
+    vec![reason.into()]
+}
 
-    /// Adds a run to the history of its package name.
-    pub(crate) fn record_run(&self, ready: &ReadyDerivation, passed: bool) {
-        if !has_run_history(&ready.task) {
-            return;
-        }
-        let cache_key = ready.cache_key.to_string();
-        let mut runs = self.past_runs(ready);
-        runs.retain(|run| run.cache_key != cache_key);
-        runs.insert(0, PastRun { cache_key, aterm: ready.resolved.to_aterm().into(), passed });
-        runs.truncate(MAX_PAST_RUNS);
-        self.store.cache().put::<RunHistory>(package_name(&ready.resolved), &runs);
+/// Adds a run to the history of its package name.
+pub(crate) fn record_run(builder: &Builder, ready: &ReadyDerivation, passed: bool) {
+    if !has_run_history(&ready.task) {
+        return;
     }
+    let cache_key = ready.cache_key.to_string();
+    let mut runs = read_past_runs(builder, ready);
+    runs.retain(|run| run.cache_key != cache_key);
+    runs.insert(0, PastRun { cache_key, aterm: ready.resolved.to_aterm().into(), passed });
+    runs.truncate(MAX_PAST_RUNS);
+    builder.store.cache().put::<RunHistory>(package_name(&ready.resolved), &runs);
+}
 
-    fn past_runs(&self, ready: &ReadyDerivation) -> Vec<PastRun> {
-        self.store.cache().get::<RunHistory>(package_name(&ready.resolved)).unwrap_or_default()
-    }
+fn read_past_runs(builder: &Builder, ready: &ReadyDerivation) -> Vec<PastRun> {
+    builder.store.cache().get::<RunHistory>(package_name(&ready.resolved)).unwrap_or_default()
+}
 
-    /// Returns how `new` differs from the most similar of `past_runs`.
-    fn fewest_changes(&self, past_runs: &[PastRun], new: &Derivation) -> Option<Vec<String>> {
-        past_runs
-            .iter()
-            .filter_map(|run| Derivation::from_aterm(&run.cache_key.parse().ok()?, &run.aterm).ok())
-            .map(|old| describe_changes(self, &old, new))
-            .filter(|changes| !changes.is_empty())
-            .min_by_key(Vec::len)
-    }
+/// Returns how `new` differs from the most similar of `past_runs`.
+fn fewest_changes(
+    builder: &Builder,
+    past_runs: &[PastRun],
+    new: &Derivation,
+) -> Option<Vec<String>> {
+    past_runs
+        .iter()
+        .filter_map(|run| Derivation::from_aterm(&run.cache_key.parse().ok()?, &run.aterm).ok())
+        .map(|old| describe_changes(builder, &old, new))
+        .filter(|changes| !changes.is_empty())
+        .min_by_key(Vec::len)
 }
 
 /// Whether runs of this kind are recorded, so that later runs can be compared with them.

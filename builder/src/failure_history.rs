@@ -92,48 +92,49 @@ impl<'a> FailureRecorder<'a> {
     }
 }
 
-impl Builder {
-    /// Returns the keys of a test's spec history and input history, or `None` if `ready` is not a test.
-    pub(crate) fn history_keys(&self, ready: &ReadyDerivation) -> Result<Option<[HistoryKey; 2]>> {
-        let Some(alias_key) = &ready.test_alias_key else { return Ok(None) };
-        let input_key = self
-            .builtin(&ready.resolved)?
-            .and_then(|builtin| builtin.input_history(&ready.resolved))
-            .unwrap_or_else(|| HistoryKey::of(&ready.cache_key));
-        Ok(Some([HistoryKey::of(alias_key), input_key]))
-    }
+/// Returns the keys of a test's spec history and input history, or `None` if `ready` is not a test.
+pub(crate) fn history_keys(
+    builder: &Builder,
+    ready: &ReadyDerivation,
+) -> Result<Option<[HistoryKey; 2]>> {
+    let Some(alias_key) = &ready.test_alias_key else { return Ok(None) };
+    let input_key = builder
+        .builtin(&ready.resolved)?
+        .and_then(|builtin| builtin.input_history(&ready.resolved))
+        .unwrap_or_else(|| HistoryKey::of(&ready.cache_key));
+    Ok(Some([HistoryKey::of(alias_key), input_key]))
+}
 
-    /// Whether a test's spec history has a failure that later passes have not yet cleared.
-    pub(crate) fn spec_has_failed(&self, alias_key: &StorePath) -> Result<bool> {
-        Ok(self.store.cache().failure_history(&HistoryKey::of(alias_key))?.has_open_failure())
-    }
+/// Whether a test's spec history has a failure that later passes have not yet cleared.
+pub(crate) fn spec_has_failed(builder: &Builder, alias_key: &StorePath) -> Result<bool> {
+    Ok(builder.store.cache().failure_history(&HistoryKey::of(alias_key))?.has_open_failure())
+}
 
-    /// Returns the parts of `pass`, which is the result of `test` that is cached under `cache_key`.
-    pub(crate) fn passed_parts(
-        &self,
-        test: &Derivation,
-        cache_key: &StorePath,
-        pass: &Outputs,
-    ) -> Result<PassedParts> {
-        if let Some(builtin) = self.builtin(test)?
-            && let Some(parts) = builtin.passed_parts(pass)?
-        {
-            return Ok(parts);
-        }
-        Ok(PassedParts {
-            input_history: HistoryKey::of(cache_key),
-            hashes: [TestPart::default().hash].into(),
-        })
+/// Returns the parts of `pass`, which is the result of `test` that is cached under `cache_key`.
+pub(crate) fn passed_parts(
+    builder: &Builder,
+    test: &Derivation,
+    cache_key: &StorePath,
+    pass: &Outputs,
+) -> Result<PassedParts> {
+    if let Some(builtin) = builder.builtin(test)?
+        && let Some(parts) = builtin.passed_parts(pass)?
+    {
+        return Ok(parts);
     }
+    Ok(PassedParts {
+        input_history: HistoryKey::of(cache_key),
+        hashes: [TestPart::default().hash].into(),
+    })
+}
 
-    /// Whether neither history has an uncleared failure that contradicts `pass`.
-    pub(crate) fn is_pass_trusted(
-        &self,
-        alias_key: &StorePath,
-        pass: &PassedParts,
-    ) -> Result<bool> {
-        let input_history = self.store.cache().failure_history(&pass.input_history)?;
-        let passes = input_history.passes_since_failure(|hash| pass.hashes.contains(hash));
-        Ok(passes.is_none() && !self.spec_has_failed(alias_key)?)
-    }
+/// Whether neither history has an uncleared failure that contradicts `pass`.
+pub(crate) fn is_pass_trusted(
+    builder: &Builder,
+    alias_key: &StorePath,
+    pass: &PassedParts,
+) -> Result<bool> {
+    let input_history = builder.store.cache().failure_history(&pass.input_history)?;
+    let passes = input_history.passes_since_failure(|hash| pass.hashes.contains(hash));
+    Ok(passes.is_none() && !spec_has_failed(builder, alias_key)?)
 }

@@ -18,51 +18,52 @@ const STORE_HASH_LENGTH: usize = 32;
 /// The number of characters after the slash in a placeholder for an output that has no path yet.
 const PLACEHOLDER_LENGTH: usize = 52;
 
-impl Builder {
-    /// Returns the origin of a fixed-output derivation whose hash a person has written. Returns `None`
-    /// for any other derivation.
-    pub(crate) fn origin(&self, derivation: &Derivation) -> Result<Option<StorePath>> {
-        let is_fixed_output =
-            matches!(derivation.outputs.get("out"), Some(DerivationOutput::Fixed(_)));
-        if !is_fixed_output || self.packages.has_pinned_hash(derivation) {
-            return Ok(None);
-        }
-        // A new version of a tool downloads the same file, so the hashes in store paths are left out. A
-        // new script may download another file, so a source file on the command line keeps its hash.
-        let normalise_argument = |argument: &BString| {
-            let is_script =
-                derivation.input_sources.iter().any(|source| *argument == source.to_string());
-            if is_script { argument.clone() } else { without_hashes(argument) }
-        };
-        let origin = Derivation {
-            name: derivation.name.clone(),
-            outputs: derivation.outputs.clone(),
-            system: "origin".into(),
-            builder: normalise_argument(&derivation.builder),
-            args: derivation.args.iter().map(normalise_argument).collect(),
-            env: derivation
-                .env
-                .iter()
-                .map(|(name, value)| (name.clone(), without_hashes(value)))
-                .collect(),
-            ..Derivation::default()
-        };
-        Ok(Some(origin.path(&origin.to_aterm())?))
+/// Returns the origin of a fixed-output derivation whose hash a person has written. Returns `None`
+/// for any other derivation.
+pub(crate) fn origin_of(builder: &Builder, derivation: &Derivation) -> Result<Option<StorePath>> {
+    let is_fixed_output = matches!(derivation.outputs.get("out"), Some(DerivationOutput::Fixed(_)));
+    if !is_fixed_output || builder.packages.has_pinned_hash(derivation) {
+        return Ok(None);
     }
+    // A new version of a tool downloads the same file, so the hashes in store paths are left out. A
+    // new script may download another file, so a source file on the command line keeps its hash.
+    let normalise_argument = |argument: &BString| {
+        let is_script =
+            derivation.input_sources.iter().any(|source| *argument == source.to_string());
+        if is_script { argument.clone() } else { without_hashes(argument) }
+    };
+    let origin = Derivation {
+        name: derivation.name.clone(),
+        outputs: derivation.outputs.clone(),
+        system: "origin".into(),
+        builder: normalise_argument(&derivation.builder),
+        args: derivation.args.iter().map(normalise_argument).collect(),
+        env: derivation
+            .env
+            .iter()
+            .map(|(name, value)| (name.clone(), without_hashes(value)))
+            .collect(),
+        ..Derivation::default()
+    };
+    Ok(Some(origin.path(&origin.to_aterm())?))
+}
 
-    /// Whether `output` is in the store and can be used as the result of a download from `origin`.
-    pub(crate) fn matches_origin(&self, origin: &StorePath, output: &StorePath) -> Result<bool> {
-        if !self.store.contains(output)? {
-            return Ok(false);
-        }
-        if self.store.cache().realisation(origin)?.is_some() {
-            return Ok(true);
-        }
-        // An object without a deriver was added by hand, as a file behind a login has to be. It is trusted.
-        let Some(deriver) = self.store.info(output)?.deriver else { return Ok(true) };
-        let Ok(deriver) = self.store.read_derivation(&deriver) else { return Ok(false) };
-        Ok(self.origin(&deriver)?.is_none_or(|earlier_origin| earlier_origin == *origin))
+/// Whether `output` is in the store and can be used as the result of a download from `origin`.
+pub(crate) fn matches_origin(
+    builder: &Builder,
+    origin: &StorePath,
+    output: &StorePath,
+) -> Result<bool> {
+    if !builder.store.contains(output)? {
+        return Ok(false);
     }
+    if builder.store.cache().realisation(origin)?.is_some() {
+        return Ok(true);
+    }
+    // An object without a deriver was added by hand, as a file behind a login has to be. It is trusted.
+    let Some(deriver) = builder.store.info(output)?.deriver else { return Ok(true) };
+    let Ok(deriver) = builder.store.read_derivation(&deriver) else { return Ok(false) };
+    Ok(origin_of(builder, &deriver)?.is_none_or(|earlier_origin| earlier_origin == *origin))
 }
 
 /// Finds the downloads in a derivation's graph that have to be repeated before its existing outputs can
@@ -118,9 +119,9 @@ impl ChangedFetches {
         let derivation = builder.store.read_derivation(&path)?;
         let output =
             builder.existing_outputs(&derivation)?.and_then(|outputs| outputs.into_values().next());
-        if let Some(origin) = builder.origin(&derivation)? {
+        if let Some(origin) = origin_of(builder, &derivation)? {
             let is_current = match &output {
-                Some(output) => builder.matches_origin(&origin, output)?,
+                Some(output) => matches_origin(builder, &origin, output)?,
                 None => false,
             };
             let changed = if is_current { BTreeSet::new() } else { BTreeSet::from([path.clone()]) };

@@ -12,11 +12,13 @@ use std::collections::{HashMap, HashSet};
 use store_core::{CachedResult, Derivation, Error, HistoryKey, Outputs, Result, StorePath};
 
 use crate::alias_keys::AliasKeys;
-use crate::fetch_origin::ChangedFetches;
+use crate::fetch_origin::{self, ChangedFetches};
 use crate::ready::ReadyDerivation;
 use crate::result_cache::{has_floating_outputs, static_output_paths};
-use crate::substitution::CacheQuery;
-use crate::{Activity, Builder, GeneratedDerivation, PackageResolver, SkippedWork};
+use crate::substitution::{self, CacheQuery};
+use crate::{
+    Activity, Builder, GeneratedDerivation, PackageResolver, SkippedWork, failure_history,
+};
 
 /// The only system for which derivations can be built.
 const SYSTEM: &str = "x86_64-linux";
@@ -171,18 +173,19 @@ impl<'a> Planner<'a> {
         if let Some(action) = self.query_failure_history(path, HistoryKey::of(&alias_key)) {
             return Ok(Some(action));
         }
-        if builder.spec_has_failed(&alias_key)? {
+        if failure_history::spec_has_failed(builder, &alias_key)? {
             return Ok(None);
         }
         let Some(CachedResult { outputs, via: Some(cache_key) }) = self.alias_keys.look_up(path)?
         else {
             return self.query_unresolved(path, test);
         };
-        let parts = builder.passed_parts(test, &cache_key, &outputs)?;
+        let parts = failure_history::passed_parts(builder, test, &cache_key, &outputs)?;
         if let Some(action) = self.query_failure_history(path, parts.input_history.clone()) {
             return Ok(Some(action));
         }
-        Ok(builder.is_pass_trusted(&alias_key, &parts)?.then_some(NextAction::Done(outputs)))
+        Ok(failure_history::is_pass_trusted(builder, &alias_key, &parts)?
+            .then_some(NextAction::Done(outputs)))
     }
 
     /// Returns the action that asks the binary caches for an unresolved derivation's result.
@@ -198,14 +201,19 @@ impl<'a> Planner<'a> {
             }
             Ok(Some(self.alias_keys.initial_key(path)?))
         };
-        let query =
-            builder.result_query(path, derivation, || builder.origin(derivation), alias_key)?;
+        let query = substitution::result_query(
+            builder,
+            path,
+            derivation,
+            || fetch_origin::origin_of(builder, derivation),
+            alias_key,
+        )?;
         Ok(self.query_once(query))
     }
 
     /// Returns the action that downloads a failure history for the test at `path`.
     fn query_failure_history(&mut self, path: &StorePath, key: HistoryKey) -> Option<NextAction> {
-        self.query_once(self.builder.failure_history_query(path, key))
+        self.query_once(substitution::failure_history_query(self.builder, path, key))
     }
 
     /// Returns the action that makes `query`, unless that query has been made before.
@@ -261,7 +269,7 @@ impl<'a> Planner<'a> {
         resolved
             .assign_paths(|_| unreachable!("a resolved derivation has no input derivations"))?;
         let cache_key = resolved.path(&resolved.to_aterm())?;
-        let origin = builder.origin(derivation)?;
+        let origin = fetch_origin::origin_of(builder, derivation)?;
         let task = builder.task(&resolved)?;
         let test_alias_key = match task.activity {
             Activity::Test => Some(self.alias_keys.current_key(path)?),
@@ -290,7 +298,7 @@ impl<'a> Planner<'a> {
         rootfs: Option<GeneratedDerivation>,
     ) -> Result<NextAction> {
         let builder = self.builder;
-        if let Some(keys) = builder.history_keys(&ready)? {
+        if let Some(keys) = failure_history::history_keys(builder, &ready)? {
             for key in keys {
                 if let Some(action) = self.query_failure_history(&ready.path, key) {
                     return Ok(action);
@@ -299,13 +307,19 @@ impl<'a> Planner<'a> {
         }
         ready.cached_outputs = builder.cached_outputs(&ready)?;
         let has_failed = match &ready.test_alias_key {
-            Some(alias_key) => builder.spec_has_failed(alias_key)?,
+            Some(alias_key) => failure_history::spec_has_failed(builder, alias_key)?,
             None => false,
         };
         if ready.cached_outputs.is_none() && !ready.is_check && !has_failed {
             let origin = || Ok(ready.origin.clone());
             let cache_key = || Ok(Some(ready.cache_key.clone()));
-            let query = builder.result_query(&ready.path, &ready.resolved, origin, cache_key)?;
+            let query = substitution::result_query(
+                builder,
+                &ready.path,
+                &ready.resolved,
+                origin,
+                cache_key,
+            )?;
             if let Some(action) = self.query_once(query) {
                 return Ok(action);
             }

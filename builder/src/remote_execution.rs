@@ -11,13 +11,13 @@ use std::io::Write;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use store_core::{
-    CancellationToken, Context, Derivation, DerivationOutput, Error, ErrorCategory, FailureHistory, Outputs,
-    Result, StorePath, alias_key, files,
+    CancellationToken, Context, Derivation, DerivationOutput, Error, ErrorCategory, FailureHistory,
+    Outputs, Result, StorePath, alias_key, files,
 };
 
 use crate::log::log_hint;
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
-use crate::{Activity, BuildLimits, Builder, RealiseOptions, Verdict};
+use crate::{Activity, BuildLimits, Builder, RealiseOptions, Verdict, explain, failure_history};
 
 /// A client of a cluster of workers.
 pub trait RemoteExecutor: Send + Sync {
@@ -95,92 +95,6 @@ impl WorkerRequest {
 }
 
 impl Builder {
-    /// Whether `ready` is sent to a worker. Downloads run locally, because their credentials are here.
-    /// So do a comparison for `--check`, and a build whose files the user wants to inspect if it fails.
-    pub(crate) fn runs_remotely(&self, ready: &ReadyDerivation, options: RealiseOptions) -> bool {
-        let derivation = &ready.resolved;
-        if self.executor.is_none()
-            || ready.cached_outputs.is_some()
-            || options.keep_failed_builds
-            || derivation.flag("preferLocalBuild") == Some(true)
-        {
-            return false;
-        }
-        match self.builtin(derivation) {
-            Ok(Some(builtin)) => builtin.worker_settings(&ready.path, derivation).is_some(),
-            _ => !derivation
-                .outputs
-                .values()
-                .any(|output| matches!(output, DerivationOutput::Fixed(_))),
-        }
-    }
-
-    /// Runs `ready` on a worker, and logs and caches it as if it had run locally.
-    pub(crate) fn run_remotely(
-        &self,
-        executor: &dyn RemoteExecutor,
-        ready: &ReadyDerivation,
-        context: &RunContext<'_>,
-    ) -> Result<RunResult> {
-        let ReadyDerivation { path, resolved, cache_key, rootfs, task, .. } = ready;
-        let inputs = self.store.closure(resolved.input_sources.iter().chain(rootfs))?;
-        self.check_unmodified(&inputs)?;
-        let log_path = self.store.log_path(path);
-        files::remove(&log_path)?;
-        let log = Mutex::new(File::create(&log_path).path_context("create", &log_path)?);
-        let on_log = |lines: &[u8]| {
-            let _ = log.lock().write_all(lines);
-            self.progress.printed(task, &String::from_utf8_lossy(lines));
-        };
-        let on_message =
-            |lines: &[u8]| self.progress.note(String::from_utf8_lossy(lines).trim_end());
-        let request = WorkerRequest {
-            path: path.to_string(),
-            cache_key: cache_key.to_string(),
-            resolved: resolved.to_aterm(),
-            rootfs: rootfs.as_ref().map(StorePath::to_string),
-            limits: context.options.limits,
-            histories: self.read_histories(ready)?,
-            settings: self
-                .builtin(resolved)?
-                .and_then(|builtin| builtin.worker_settings(path, resolved)),
-        };
-        let job = RemoteJob {
-            request,
-            inputs,
-            may_cache: self.may_use_cache(path, resolved),
-            cancellation: context.cancellation,
-            on_log: &on_log,
-            on_message: &on_message,
-        };
-        let result = executor.execute(&job)?;
-
-        self.merge_histories(ready, &result.histories)?;
-        if !context.cancellation.is_cancelled() {
-            self.record_run(ready, result.failure.is_none());
-        }
-        let verdict = match result.failure {
-            None => Verdict::Passed,
-            Some(mut error) => {
-                // The worker names no log file, because the user can read only this host's copy.
-                let is_failed_build = rootfs.is_some() && error.category == ErrorCategory::Failure;
-                let has_log = log_path.metadata().is_ok_and(|metadata| metadata.len() > 0);
-                if is_failed_build && has_log && error.hint.is_none() {
-                    error.hint = Some(log_hint(&log_path));
-                }
-                if result.outputs.is_empty() {
-                    return Err(error);
-                }
-                Verdict::Failed(error)
-            }
-        };
-        if !result.outputs.keys().eq(resolved.outputs.keys()) {
-            return Err(Error::host("the worker has sent other outputs than the derivation has"));
-        }
-        self.cache_result(ready, &result.outputs, &verdict, BTreeSet::new())?;
-        Ok(RunResult { outputs: result.outputs, verdict, is_cache_hit: result.is_cache_hit })
-    }
-
     /// Runs a client's request on this worker. The request's inputs must already be in the store.
     /// Cancelling `cancellation` ends a test early, but still produces its report.
     pub fn run_request(
@@ -209,7 +123,7 @@ impl Builder {
             is_check: false,
             test_alias_key,
         };
-        self.merge_histories(&ready, &request.histories)?;
+        merge_histories(self, &ready, &request.histories)?;
 
         let options = RealiseOptions { limits: request.limits, ..RealiseOptions::default() };
         let context = RunContext { options, cancellation, is_on_worker: true, free_slot: &|| () };
@@ -226,21 +140,114 @@ impl Builder {
             }
             Err(error) => RemoteResult::failed(error),
         };
-        Ok(RemoteResult { histories: self.read_histories(&ready)?, ..result })
+        Ok(RemoteResult { histories: read_histories(self, &ready)?, ..result })
     }
+}
 
-    /// Returns the two failure histories of a test, and none for any other derivation.
-    fn read_histories(&self, ready: &ReadyDerivation) -> Result<Vec<FailureHistory>> {
-        let Some(keys) = self.history_keys(ready)? else { return Ok(Vec::new()) };
-        keys.iter().map(|key| self.store.cache().failure_history(key)).collect()
+/// Whether `ready` is sent to a worker. Downloads run locally, because their credentials are here.
+/// So do a comparison for `--check`, and a build whose files the user wants to inspect if it fails.
+pub(crate) fn runs_remotely(
+    builder: &Builder,
+    ready: &ReadyDerivation,
+    options: RealiseOptions,
+) -> bool {
+    let derivation = &ready.resolved;
+    if builder.executor.is_none()
+        || ready.cached_outputs.is_some()
+        || options.keep_failed_builds
+        || derivation.flag("preferLocalBuild") == Some(true)
+    {
+        return false;
     }
-
-    /// Merges into the store's own histories what [`Self::read_histories`] has returned on another host.
-    fn merge_histories(&self, ready: &ReadyDerivation, histories: &[FailureHistory]) -> Result<()> {
-        let Some(keys) = self.history_keys(ready)? else { return Ok(()) };
-        for (key, other) in keys.iter().zip(histories) {
-            self.store.cache().update_failure_history(key, |history| history.merge(other))?;
+    match builder.builtin(derivation) {
+        Ok(Some(builtin)) => builtin.worker_settings(&ready.path, derivation).is_some(),
+        _ => {
+            !derivation.outputs.values().any(|output| matches!(output, DerivationOutput::Fixed(_)))
         }
-        Ok(())
     }
+}
+
+/// Runs `ready` on a worker, and logs and caches it as if it had run locally.
+pub(crate) fn run_remotely(
+    builder: &Builder,
+    executor: &dyn RemoteExecutor,
+    ready: &ReadyDerivation,
+    context: &RunContext<'_>,
+) -> Result<RunResult> {
+    let ReadyDerivation { path, resolved, cache_key, rootfs, task, .. } = ready;
+    let inputs = builder.store.closure(resolved.input_sources.iter().chain(rootfs))?;
+    builder.check_unmodified(&inputs)?;
+    let log_path = builder.store.log_path(path);
+    files::remove(&log_path)?;
+    let log = Mutex::new(File::create(&log_path).path_context("create", &log_path)?);
+    let on_log = |lines: &[u8]| {
+        let _ = log.lock().write_all(lines);
+        builder.progress.printed(task, &String::from_utf8_lossy(lines));
+    };
+    let on_message =
+        |lines: &[u8]| builder.progress.note(String::from_utf8_lossy(lines).trim_end());
+    let request = WorkerRequest {
+        path: path.to_string(),
+        cache_key: cache_key.to_string(),
+        resolved: resolved.to_aterm(),
+        rootfs: rootfs.as_ref().map(StorePath::to_string),
+        limits: context.options.limits,
+        histories: read_histories(builder, ready)?,
+        settings: builder
+            .builtin(resolved)?
+            .and_then(|builtin| builtin.worker_settings(path, resolved)),
+    };
+    let job = RemoteJob {
+        request,
+        inputs,
+        may_cache: builder.may_use_cache(path, resolved),
+        cancellation: context.cancellation,
+        on_log: &on_log,
+        on_message: &on_message,
+    };
+    let result = executor.execute(&job)?;
+
+    merge_histories(builder, ready, &result.histories)?;
+    if !context.cancellation.is_cancelled() {
+        explain::record_run(builder, ready, result.failure.is_none());
+    }
+    let verdict = match result.failure {
+        None => Verdict::Passed,
+        Some(mut error) => {
+            // The worker names no log file, because the user can read only this host's copy.
+            let is_failed_build = rootfs.is_some() && error.category == ErrorCategory::Failure;
+            let has_log = log_path.metadata().is_ok_and(|metadata| metadata.len() > 0);
+            if is_failed_build && has_log && error.hint.is_none() {
+                error.hint = Some(log_hint(&log_path));
+            }
+            if result.outputs.is_empty() {
+                return Err(error);
+            }
+            Verdict::Failed(error)
+        }
+    };
+    if !result.outputs.keys().eq(resolved.outputs.keys()) {
+        return Err(Error::host("the worker has sent other outputs than the derivation has"));
+    }
+    builder.cache_result(ready, &result.outputs, &verdict, BTreeSet::new())?;
+    Ok(RunResult { outputs: result.outputs, verdict, is_cache_hit: result.is_cache_hit })
+}
+
+/// Returns the two failure histories of a test, and none for any other derivation.
+fn read_histories(builder: &Builder, ready: &ReadyDerivation) -> Result<Vec<FailureHistory>> {
+    let Some(keys) = failure_history::history_keys(builder, ready)? else { return Ok(Vec::new()) };
+    keys.iter().map(|key| builder.store.cache().failure_history(key)).collect()
+}
+
+/// Merges into the store's own histories what [`read_histories`] has returned on another host.
+fn merge_histories(
+    builder: &Builder,
+    ready: &ReadyDerivation,
+    histories: &[FailureHistory],
+) -> Result<()> {
+    let Some(keys) = failure_history::history_keys(builder, ready)? else { return Ok(()) };
+    for (key, other) in keys.iter().zip(histories) {
+        builder.store.cache().update_failure_history(key, |history| history.merge(other))?;
+    }
+    Ok(())
 }

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use store_core::{Derivation, DerivationOutput, Outputs, Result, StorePath};
 
 use crate::ready::ReadyDerivation;
-use crate::{Builder, Verdict};
+use crate::{Builder, Verdict, failure_history, fetch_origin};
 
 impl Builder {
     /// Returns the outputs of an earlier run, if they can be used instead of running the derivation.
@@ -23,7 +23,7 @@ impl Builder {
         }
         if let Some(outputs) = existing {
             if let Some(origin) = &ready.origin
-                && !self.matches_origin(origin, &outputs["out"])?
+                && !fetch_origin::matches_origin(self, origin, &outputs["out"])?
             {
                 return Ok(None);
             }
@@ -57,7 +57,7 @@ impl Builder {
         let is_partial =
             self.builtin(&ready.resolved)?.is_some_and(|builtin| builtin.is_partial(&ready.path));
         if let Some(alias_key) = &ready.test_alias_key
-            && self.spec_has_failed(alias_key)?
+            && failure_history::spec_has_failed(self, alias_key)?
         {
             // The test's cached passes are removed, so that they are not uploaded or exported. The alias
             // key may lead to a pass under an older cache key, if an input was garbage-collected and then
@@ -79,9 +79,10 @@ impl Builder {
     /// Whether the outputs of a successful run may be reused. The pass of a flaky test may not.
     pub(crate) fn is_cacheable(&self, ready: &ReadyDerivation, outputs: &Outputs) -> Result<bool> {
         let Some(alias_key) = &ready.test_alias_key else { return Ok(true) };
-        self.is_pass_trusted(
+        failure_history::is_pass_trusted(
+            self,
             alias_key,
-            &self.passed_parts(&ready.resolved, &ready.cache_key, outputs)?,
+            &failure_history::passed_parts(self, &ready.resolved, &ready.cache_key, outputs)?,
         )
     }
 

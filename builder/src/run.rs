@@ -25,7 +25,7 @@ use crate::ready::{ReadyDerivation, RunContext, RunResult};
 use crate::result_cache::has_floating_outputs;
 use crate::{
     Activity, BuildJob, BuildLimits, Builder, Builtin, FailedBuild, FailureRecorder, Verdict,
-    interrupted_error, output_diff,
+    explain, failure_history, interrupted_error, output_diff, remote_execution,
 };
 
 /// How long to wait for another process's lock before telling the user about the wait.
@@ -77,9 +77,9 @@ impl Builder {
             return Ok(RunResult { outputs, verdict: Verdict::Passed, is_cache_hit: true });
         }
         if let Some(executor) = &self.executor
-            && self.runs_remotely(ready, context.options)
+            && remote_execution::runs_remotely(self, ready, context.options)
         {
-            return self.run_remotely(executor.as_ref(), ready, context);
+            return remote_execution::run_remotely(self, executor.as_ref(), ready, context);
         }
 
         let job = self.new_job(ready, context, build_time_paths(&ready.resolved)?)?;
@@ -92,7 +92,7 @@ impl Builder {
         };
         if ready.cached_outputs.is_none() && !context.cancellation.is_cancelled() {
             let passed = matches!(result, Ok(RunResult { verdict: Verdict::Passed, .. }));
-            self.record_run(ready, passed);
+            explain::record_run(self, ready, passed);
         }
         match result {
             Err(error) if is_refetch && error.kind == ErrorKind::HashMismatch => {
@@ -314,7 +314,8 @@ impl Builder {
             limits,
             cancellation: context.cancellation.child(),
             abort_error: OnceLock::new(),
-            recorder: self.history_keys(ready)?.map(|keys| FailureRecorder::new(&self.store, keys)),
+            recorder: failure_history::history_keys(self, ready)?
+                .map(|keys| FailureRecorder::new(&self.store, keys)),
         })
     }
 }

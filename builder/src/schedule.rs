@@ -12,13 +12,13 @@ use std::thread;
 
 use store_core::{CancellationToken, Outputs, Result, StorePath};
 
-use crate::explain::has_run_history;
+use crate::explain::{self, has_run_history};
 use crate::planner::{NextAction, PlanGoal, Planner};
 use crate::ready::{ReadyDerivation, RunContext, RunResult};
-use crate::substitution::CacheQuery;
+use crate::substitution::{self, CacheQuery};
 use crate::{
     Activity, Builder, FailedBuild, FailedDerivation, ProgressTask, RealiseOptions, RealiseReport,
-    RealisedTarget, SkippedWork, Verdict, internal_error,
+    RealisedTarget, SkippedWork, Verdict, internal_error, remote_execution,
 };
 
 const MAX_PARALLEL_DOWNLOADS: usize = 6;
@@ -222,7 +222,7 @@ impl<'a> Scheduler<'a> {
             }
             Ok(NextAction::Run(ready)) if self.is_skipped(&ready) => {
                 let reasons = if self.options.explain {
-                    self.builder.reasons_to_run(&ready)
+                    explain::reasons_to_run(self.builder, &ready)
                 } else {
                     Vec::new()
                 };
@@ -257,7 +257,7 @@ impl<'a> Scheduler<'a> {
         let progress = &self.builder.progress;
         progress.started(&ready.task);
         if self.options.explain && (ready.origin.is_some() || has_run_history(&ready.task)) {
-            for reason in self.builder.reasons_to_run(ready) {
+            for reason in explain::reasons_to_run(self.builder, ready) {
                 progress.note(&format!("  because {reason}"));
             }
         }
@@ -384,7 +384,7 @@ impl<'a> Scheduler<'a> {
     }
 
     fn queue_for(&mut self, ready: &ReadyDerivation) -> &mut SlotQueue<Box<ReadyDerivation>> {
-        if self.builder.runs_remotely(ready, self.options) {
+        if remote_execution::runs_remotely(self.builder, ready, self.options) {
             &mut self.remote_runs
         } else {
             self.local_queue_for(ready.task.activity)
@@ -432,7 +432,8 @@ fn run_query(
     cancellation: &CancellationToken,
     events: &Sender<SchedulerEvent>,
 ) {
-    let query_caches = || builder.query_caches(&query, options.dry_run, cancellation);
+    let query_caches =
+        || substitution::query_caches(builder, &query, options.dry_run, cancellation);
     let is_hit = panic::catch_unwind(AssertUnwindSafe(query_caches)).unwrap_or(false);
     events
         .send(SchedulerEvent::QueryEnded { query, is_hit })

@@ -83,7 +83,7 @@ impl Builder {
                 origin: None,
             };
             // A cancelled download says nothing about what the caches have.
-            if !self.query_caches(&query, false, cancellation) && !cancellation.is_cancelled() {
+            if !query_caches(self, &query, false, cancellation) && !cancellation.is_cancelled() {
                 self.substituter_misses.lock().insert(key.clone());
             }
         }
@@ -96,102 +96,102 @@ impl Builder {
             substituter.fetch_failures(key);
         }
     }
+}
 
-    /// Returns the query that does [`Self::fetch_failures`] for the test at `path`, or `None` if there
-    /// are no binary caches.
-    pub(crate) fn failure_history_query(
-        &self,
-        path: &StorePath,
-        key: HistoryKey,
-    ) -> Option<CacheQuery> {
-        self.substituter.as_ref()?;
-        Some(CacheQuery {
-            path: path.clone(),
-            name: String::new(),
-            history: Some(key),
-            requests: Vec::new(),
-            origin: None,
-        })
+/// Returns the query that does [`Builder::fetch_failures`] for the test at `path`, or `None` if there
+/// are no binary caches.
+pub(crate) fn failure_history_query(
+    builder: &Builder,
+    path: &StorePath,
+    key: HistoryKey,
+) -> Option<CacheQuery> {
+    builder.substituter.as_ref()?;
+    Some(CacheQuery {
+        path: path.clone(),
+        name: String::new(),
+        history: Some(key),
+        requests: Vec::new(),
+        origin: None,
+    })
+}
+
+/// Returns the query for a derivation's result, or `None` if the caches are not to be asked for it.
+///
+/// `derivation` is the derivation at `path`, or its resolved form. `origin` gives its origin, and
+/// `cache_key` gives the key of its result. Both are closures because they are costly and often
+/// not needed.
+pub(crate) fn result_query(
+    builder: &Builder,
+    path: &StorePath,
+    derivation: &Derivation,
+    origin: impl FnOnce() -> Result<Option<StorePath>>,
+    cache_key: impl FnOnce() -> Result<Option<StorePath>>,
+) -> Result<Option<CacheQuery>> {
+    if builder.substituter.is_none() {
+        return Ok(None);
+    }
+    // A derivation that the package provider replaces has no registered builtin, and no result.
+    let Ok(builtin) = builder.builtin(derivation) else { return Ok(None) };
+    if builtin.is_some_and(|builtin| !builtin.is_worth_substituting(derivation))
+        || !builder.may_use_cache(path, derivation)
+        || derivation.flag("allowSubstitutes") == Some(false)
+    {
+        return Ok(None);
     }
 
-    /// Returns the query for a derivation's result, or `None` if the caches are not to be asked for it.
-    ///
-    /// `derivation` is the derivation at `path`, or its resolved form. `origin` gives its origin, and
-    /// `cache_key` gives the key of its result. Both are closures because they are costly and often
-    /// not needed.
-    pub(crate) fn result_query(
-        &self,
-        path: &StorePath,
-        derivation: &Derivation,
-        origin: impl FnOnce() -> Result<Option<StorePath>>,
-        cache_key: impl FnOnce() -> Result<Option<StorePath>>,
-    ) -> Result<Option<CacheQuery>> {
-        if self.substituter.is_none() {
-            return Ok(None);
+    let origin = origin()?;
+    let mut requests = Vec::new();
+    if let Some(outputs) = static_output_paths(derivation)? {
+        if builder.existing_outputs(derivation)?.is_none() {
+            // A fixed output keeps its path when its URL changes, so its deriver has to match too.
+            let deriver = if origin.is_some() { Some(path.clone()) } else { None };
+            requests.push(SubstituteRequest::Objects { outputs, deriver });
         }
-        // A derivation that the package provider replaces has no registered builtin, and no result.
-        let Ok(builtin) = self.builtin(derivation) else { return Ok(None) };
-        if builtin.is_some_and(|builtin| !builtin.is_worth_substituting(derivation))
-            || !self.may_use_cache(path, derivation)
-            || derivation.flag("allowSubstitutes") == Some(false)
-        {
-            return Ok(None);
-        }
-
-        let origin = origin()?;
-        let mut requests = Vec::new();
-        if let Some(outputs) = static_output_paths(derivation)? {
-            if self.existing_outputs(derivation)?.is_none() {
-                // A fixed output keeps its path when its URL changes, so its deriver has to match too.
-                let deriver = if origin.is_some() { Some(path.clone()) } else { None };
-                requests.push(SubstituteRequest::Objects { outputs, deriver });
-            }
-        } else if let Some(key) = cache_key()? {
-            requests.push(SubstituteRequest::CachedResult(key));
-        }
-        if let Some(origin) = &origin {
-            requests.push(SubstituteRequest::CachedResult(origin.clone()));
-        }
-        if requests.is_empty() {
-            return Ok(None);
-        }
-        let name = self.task(derivation)?.name;
-        Ok(Some(CacheQuery { path: path.clone(), name, history: None, requests, origin }))
+    } else if let Some(key) = cache_key()? {
+        requests.push(SubstituteRequest::CachedResult(key));
     }
-
-    /// Carries out `query`, and returns whether a cache had the result.
-    pub(crate) fn query_caches(
-        &self,
-        query: &CacheQuery,
-        dry_run: bool,
-        cancellation: &CancellationToken,
-    ) -> bool {
-        let Some(substituter) = &self.substituter else { return false };
-        if let Some(key) = &query.history {
-            substituter.fetch_failures(key);
-        }
-        // The task appears in the progress display only once a download starts.
-        let task = query.task();
-        let download_started = Once::new();
-        let on_download_start = || {
-            download_started.call_once(|| {
-                self.progress.queued(&task);
-                self.progress.started(&task);
-            });
-        };
-        let options =
-            SubstituteOptions { dry_run, cancellation, on_download_start: &on_download_start };
-        let hit = query.requests.iter().find(|request| substituter.fetch(request, &options));
-        if download_started.is_completed() {
-            self.progress.finished(&task);
-        }
-        if !dry_run
-            && let Some(SubstituteRequest::Objects { outputs, .. }) = hit
-            && let Some(origin) = &query.origin
-        {
-            // If the origin cannot be recorded, the file is merely downloaded again next time.
-            let _ = self.store.cache().add_realisation(origin, outputs);
-        }
-        hit.is_some()
+    if let Some(origin) = &origin {
+        requests.push(SubstituteRequest::CachedResult(origin.clone()));
     }
+    if requests.is_empty() {
+        return Ok(None);
+    }
+    let name = builder.task(derivation)?.name;
+    Ok(Some(CacheQuery { path: path.clone(), name, history: None, requests, origin }))
+}
+
+/// Carries out `query`, and returns whether a cache had the result.
+pub(crate) fn query_caches(
+    builder: &Builder,
+    query: &CacheQuery,
+    dry_run: bool,
+    cancellation: &CancellationToken,
+) -> bool {
+    let Some(substituter) = &builder.substituter else { return false };
+    if let Some(key) = &query.history {
+        substituter.fetch_failures(key);
+    }
+    // The task appears in the progress display only once a download starts.
+    let task = query.task();
+    let download_started = Once::new();
+    let on_download_start = || {
+        download_started.call_once(|| {
+            builder.progress.queued(&task);
+            builder.progress.started(&task);
+        });
+    };
+    let options =
+        SubstituteOptions { dry_run, cancellation, on_download_start: &on_download_start };
+    let hit = query.requests.iter().find(|request| substituter.fetch(request, &options));
+    if download_started.is_completed() {
+        builder.progress.finished(&task);
+    }
+    if !dry_run
+        && let Some(SubstituteRequest::Objects { outputs, .. }) = hit
+        && let Some(origin) = &query.origin
+    {
+        // If the origin cannot be recorded, the file is merely downloaded again next time.
+        let _ = builder.store.cache().add_realisation(origin, outputs);
+    }
+    hit.is_some()
 }

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::{SandboxError, Sandbox, SandboxRootfs};
+use crate::{Sandbox, SandboxError, SandboxRootfs};
 
 /// Set once [`check_in_container`] has found that sandboxes cannot mount their own `/proc`.
 static USES_HOST_PROC: AtomicBool = AtomicBool::new(false);

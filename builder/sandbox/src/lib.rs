@@ -133,7 +133,8 @@ impl Sandbox {
     /// Sends both standard output and standard error to the descriptor `to`.
     pub fn output(&mut self, to: impl Into<OwnedFd>) -> Result<&mut Self, SandboxError> {
         let to = to.into();
-        let copy = to.try_clone().map_err(|cause| SandboxError::setup("copy a descriptor", cause))?;
+        let copy =
+            to.try_clone().map_err(|cause| SandboxError::setup("copy a descriptor", cause))?;
         Ok(self.descriptor(1, to).descriptor(2, copy))
     }
 

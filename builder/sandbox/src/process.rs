@@ -16,7 +16,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
 use crate::setup::SandboxSetup;
-use crate::{SandboxError, ExceededLimit, SandboxLimits, init, raw_mode};
+use crate::{ExceededLimit, SandboxError, SandboxLimits, init, raw_mode};
 
 /// How long [`kill_all`] waits for each killed sandbox to disappear.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -64,9 +64,12 @@ impl SandboxProcess {
         let process =
             Self { init_pid, limits: setup.limits, pidfd, socket, status: OnceLock::new() };
         if !setup.id_maps.is_empty() {
-            process.write_id_maps(setup).map_err(|cause| SandboxError::setup("map the users", cause))?;
+            process
+                .write_id_maps(setup)
+                .map_err(|cause| SandboxError::setup("map the users", cause))?;
         }
-        let message = process.receive().map_err(|cause| SandboxError::setup("start a process", cause))?;
+        let message =
+            process.receive().map_err(|cause| SandboxError::setup("start a process", cause))?;
         let cause = io::Error::from_raw_os_error(message.value);
         match message.code {
             init::STARTED => Ok(process),

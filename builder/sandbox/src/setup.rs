@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::host::{has_mapped_ids, kernel_is_at_least, uses_host_proc};
-use crate::{SandboxError, Mount, Sandbox, SandboxLimits, SandboxRootfs};
+use crate::{Mount, Sandbox, SandboxError, SandboxLimits, SandboxRootfs};
 
 /// While init sets the sandbox up, its `/` is a staging tmpfs. The host's root file system is here.
 pub(crate) const HOST_ROOTFS: &CStr = c"/host";
@@ -384,7 +384,8 @@ fn without_prefix(path: &CStr, prefix: &CStr) -> String {
 }
 
 fn c_string(text: impl AsRef<OsStr>) -> Result<CString, SandboxError> {
-    CString::new(text.as_ref().as_bytes()).map_err(|cause| SandboxError::setup("pass an argument", cause))
+    CString::new(text.as_ref().as_bytes())
+        .map_err(|cause| SandboxError::setup("pass an argument", cause))
 }
 
 fn read_error(path: &Path, cause: io::Error) -> SandboxError {

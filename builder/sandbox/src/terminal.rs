@@ -18,7 +18,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions};
 
-use crate::{SandboxError, Mount, Sandbox, SandboxProcess, raw_mode};
+use crate::{Mount, Sandbox, SandboxError, SandboxProcess, raw_mode};
 
 /// How often the input relay checks the window's size, and whether the sandbox has ended. It polls
 /// because the only event for a resize is SIGWINCH, whose handler belongs to the program.
@@ -55,7 +55,10 @@ impl Sandbox {
         let stderr = io::stderr();
         let is_in_foreground = termios::tcgetpgrp(&stdin) == Ok(rustix::process::getpgrp());
         let terminal = if is_in_foreground && stdout.is_terminal() {
-            Some(self.open_terminal().map_err(|cause| SandboxError::setup("open a terminal", cause))?)
+            Some(
+                self.open_terminal()
+                    .map_err(|cause| SandboxError::setup("open a terminal", cause))?,
+            )
         } else {
             None
         };
@@ -76,7 +79,8 @@ impl Sandbox {
         let process = self.spawn()?;
         let mut relay_thread = None;
         if let Some(master) = master {
-            raw_mode::enable().map_err(|cause| SandboxError::setup("set the terminal up", cause))?;
+            raw_mode::enable()
+                .map_err(|cause| SandboxError::setup("set the terminal up", cause))?;
             relay_thread = Some(thread::spawn(move || relay(&master)));
         }
         Ok((process, TerminalAttachment { relay_thread }))

@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::time::Duration;
 
-use store_sandbox::{SandboxError, Mount, Sandbox, SandboxLimits, SandboxRootfs};
+use store_sandbox::{Mount, Sandbox, SandboxError, SandboxLimits, SandboxRootfs};
 
 /// Describes a sandbox that runs `script` with the host's programs.
 fn shell(script: &str) -> Sandbox {
