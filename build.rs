@@ -1,4 +1,6 @@
-//! Builds the agent that runs in guests, which the `store` binary embeds, and hashes the binary's sources.
+//! Builds the agent and hashes the sources of `store`. The agent is the program that runs inside
+//! each test machine and executes commands there. The `store` binary embeds both the agent and the
+//! hash.
 //!
 //! The hash is part of every test's cache key, so any change to `store` invalidates cached passes. The
 //! sources are hashed, and not the binary, so that hosts with different compilers can share results.
@@ -8,7 +10,7 @@ use std::process::Command;
 use std::{env, fs};
 
 const GUEST_TARGET: &str = "x86_64-unknown-linux-gnu";
-/// The sources of the top package. Those of the other crates are found through `Cargo.toml`.
+/// The sources of the workspace's root package. The other crates are found through `Cargo.toml`.
 const OWN_SOURCES: [&str; 5] = ["Cargo.lock", "Cargo.toml", "build.rs", "lib", "src"];
 
 fn main() {
@@ -42,7 +44,7 @@ fn hash(path: &Path, hasher: &mut blake3::Hasher) {
     let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
     names.sort();
     for name in names {
-        // Editors, Python and Cargo leave such files beside the sources.
+        // Editors, Python and Cargo leave hidden files and build directories beside the sources.
         let text = name.to_string_lossy();
         let is_generated = text.starts_with('.') || text == "__pycache__" || text == "target";
         if !is_generated {

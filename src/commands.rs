@@ -36,15 +36,16 @@ use crate::settings::{GlobalFlags, GlobalSettings};
 
 // The variants are in the order of `store --help`, which `help.rs` divides into groups.
 //
-// `defer` makes clap set up only the arguments of the chosen subcommand. Setting up all of them would
-// take a tenth of a short run. It also makes a doc comment on a struct of arguments replace the
-// subcommand's description, so such structs have plain comments throughout this crate.
+// `defer` makes clap set up only the arguments of the chosen subcommand. Setting up the arguments
+// of all subcommands would take a tenth of the time of a short run. As a side effect of `defer`, a
+// doc comment on a struct of arguments would replace the subcommand's description. So the structs
+// of arguments in this crate have plain comments, and no doc comments.
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub(crate) enum StoreCommand {
     /// Run tests on virtual machines or containers, and link `result` to their report
     Vm(vm::VmArguments),
-    /// Create default.nix with an example test spec
+    /// Create default.nix with an example spec (a Nix file that describes a test)
     Init(init::InitArguments),
     /// Build derivations, link `result` to their outputs, and print the output paths
     Build(build::BuildArguments),
@@ -52,18 +53,18 @@ pub(crate) enum StoreCommand {
     Run(run::RunArguments),
     /// Check that a Puppet, Ansible or shell configuration script is idempotent and converges
     Converge(converge::ConvergeArguments),
-    /// Run a Test-Comp test suite against a C program, with the same flags and files as TestCov
+    /// Measure how well a Test-Comp test suite covers a C program, like the tool TestCov
     Suite(suite::SuiteArguments),
-    /// Boot a spec's machines once, and give each client of a socket its own fork of them
+    /// Boot a test's machines once, and give each client of a socket its own running copy of them
     Forks(forks::ForksArguments),
-    /// Merge the coverage of several results into one report
+    /// Merge the code coverage of several test runs into one report
     Coverage(coverage::CoverageArguments),
 
     /// Print the value of a Nix expression
     Eval(eval::EvalArguments),
     /// Evaluate Nix expressions interactively, with `pkgs` and `lib` in scope
     Repl(repl::ReplArguments),
-    /// Pin the packages that an expression needs in store.lock
+    /// Record in store.lock the version and hash of each package that an expression needs
     Lock(lock::LockArguments),
 
     /// Print the log of a build
@@ -74,12 +75,12 @@ pub(crate) enum StoreCommand {
     WhyDepends(why_depends::WhyDependsArguments),
     /// Draw the dependency graph of a store object or an expression
     Graph(graph::GraphArguments),
-    /// Mount the store, or some closures in it, read-only until interrupted
+    /// Mount the store, or the closures of some objects, read-only until interrupted
     Mount(mount::MountArguments),
 
     /// Copy files or directories into the store, and print their paths
     Add(add::AddArguments),
-    /// Remove the store objects that no result link and no running process uses
+    /// Remove the store objects that no link such as `result` and no running process uses
     Gc(gc::GcArguments),
     /// Check store objects for damage, and optionally repair them
     Verify(verify::VerifyArguments),
@@ -106,7 +107,7 @@ pub(crate) enum StoreCommand {
     /// Write the man pages into a directory
     Man(man::ManArguments),
 
-    /// Run one action on a remote execution worker; `--remote` uses this internally
+    /// Run one build or test on a remote execution worker; `--remote` uses this internally
     #[command(hide = true)]
     Worker,
 }

@@ -18,8 +18,8 @@ pub(crate) enum CommandError {
 }
 
 impl CommandError {
-    /// Prints the errors unless that has been done. `main` calls this last, and a subcommand calls it
-    /// earlier if it has more to print afterwards.
+    /// Prints the errors, unless they have been printed already. `main` calls this just before the
+    /// process ends. A subcommand calls it earlier if it has more to print after the errors.
     pub(crate) fn print(self) -> Self {
         if let Self::Unprinted(errors) = &self {
             for error in errors.iter().filter(|error| !error.message.is_empty()) {

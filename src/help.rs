@@ -16,7 +16,8 @@ const GROUPS: [(&str, &str); 6] = [
 /// Replaces the help of `command` with a copy in which the section "Commands" is split into [`GROUPS`].
 pub(crate) fn group_commands(command: Command) -> Command {
     let help = command.clone().render_help();
-    // The two versions have the same lines. The plain one is searched, and the styled one is kept.
+    // The plain text and the text with colour codes have the same lines. Headings are looked for in
+    // the plain text, and the coloured text is copied to the result.
     let plain = help.to_string();
     let styled = help.ansi().to_string();
     let mut grouped = String::new();

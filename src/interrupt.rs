@@ -3,8 +3,8 @@
 //! By default, a signal stops every sandbox, closes the store and ends the process. Two guards change that
 //! for as long as they exist: [`GracefulShutdown`] and [`EvaluationInterrupt`].
 //!
-//! SIGKILL needs no handling. Sandboxes and mounts notice by themselves that this process has ended, and
-//! the next command removes its scratch directories.
+//! SIGKILL needs no handling. Sandboxes and mounts notice by themselves that this process has
+//! ended, and the next `store` command removes this process's temporary directories in the store.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -26,7 +26,8 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 /// wrappers signal their child and then its process group, so one interrupt arrives twice.
 const DUPLICATE_WINDOW: Duration = Duration::from_millis(500);
 
-/// The store to close. [`clean_up`] locks this for good, so only one thread decides how the process ends.
+/// The store to close. [`clean_up`] locks this mutex and never unlocks it, so only one thread
+/// decides how the process ends.
 static STORE: Mutex<Option<Arc<Store>>> = Mutex::new(None);
 /// The files and directories that [`clean_up`] removes.
 static TEMPORARY_PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -53,7 +54,8 @@ pub(crate) fn install_handler(store: Arc<Store>) -> Result<()> {
     Ok(())
 }
 
-/// Subscribes to the signals that ask a program to end. If SIGHUP is ignored, as under `nohup`, it stays so.
+/// Subscribes to the signals that ask a program to end. If the process was started with SIGHUP
+/// ignored, as under `nohup`, SIGHUP stays ignored.
 pub(crate) fn termination_signals() -> Result<Signals> {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
@@ -109,9 +111,11 @@ fn exit_with_signal(signal: i32) -> ! {
     process::exit(128 + signal);
 }
 
-/// While this guard exists and once a test has started, a signal only cancels the work, so that the
-/// subcommand can write its report. The process then ends when the guard is dropped, at a second Ctrl-C,
-/// or after [`SHUTDOWN_TIMEOUT`].
+/// Delays the end of the process, so that an interrupted subcommand can still write its test
+/// report.
+///
+/// While this guard exists, a signal only cancels the work, provided that a test has started. The
+/// process then ends when the guard is dropped, at a second Ctrl-C, or after [`SHUTDOWN_TIMEOUT`].
 pub(crate) struct GracefulShutdown;
 
 impl GracefulShutdown {
@@ -138,7 +142,8 @@ impl Drop for GracefulShutdown {
 /// Starts a graceful shutdown if one is possible. Returns whether the process is to keep running for now.
 fn shut_down_gracefully(signal: i32) -> bool {
     if let Some((_, first_signal_time)) = SHUTDOWN_SIGNAL.get() {
-        // Only a person who presses Ctrl-C again is asking to end at once.
+        // A shutdown is already under way. Only a deliberate second Ctrl-C ends the process at
+        // once.
         return signal != SIGINT || first_signal_time.elapsed() < DUPLICATE_WINDOW;
     }
     // The lock is held to the end, so that a guard which is being dropped sees `SHUTDOWN_SIGNAL`.
@@ -156,7 +161,8 @@ fn shut_down_gracefully(signal: i32) -> bool {
     true
 }
 
-/// While this guard exists, the first Ctrl-C stops only a Nix evaluation. A second one ends the process.
+/// While this guard exists, the first Ctrl-C stops only a Nix evaluation. A second Ctrl-C ends the
+/// process.
 pub(crate) struct EvaluationInterrupt(Interrupter);
 
 impl EvaluationInterrupt {
@@ -173,7 +179,8 @@ impl Drop for EvaluationInterrupt {
     }
 }
 
-/// Passes a Ctrl-C to the evaluation that is waiting for one. Returns whether there was such an evaluation.
+/// If `signal` is Ctrl-C and an [`EvaluationInterrupt`] exists, stops its evaluation and returns
+/// `true`.
 fn interrupt_evaluation(signal: i32) -> bool {
     // The lock is held to the end, so that a guard cannot resume the evaluator before it is interrupted.
     let mut registered = EVALUATION.lock();

@@ -47,14 +47,16 @@ fn main() -> ExitCode {
 /// Parses the process's arguments. Exits if they are wrong, or if they ask for help or the version.
 fn parse_command_line() -> CommandLine {
     CommandLine::try_parse_from(arguments()).unwrap_or_else(|error| {
-        // Only now may the help be needed, so ordinary runs do not pay for grouping it.
+        // clap also reports `--help` as an error. So the arguments are parsed again here with the
+        // grouped help, and a run that needs no help spends no time on grouping it.
         let command = help::group_commands(CommandLine::command());
         command.try_get_matches_from(arguments()).err().unwrap_or(error).exit()
     })
 }
 
-/// Returns the process's arguments. `store suite` accepts TestCov's `-32` and `-64`, which clap cannot
-/// parse, so they are rewritten to `--32` and `--64`.
+/// Returns the process's arguments. `store suite` imitates the tool TestCov, and so accepts `-32`
+/// and `-64`. These are flags that clap cannot parse, so they are rewritten here to `--32` and
+/// `--64`.
 fn arguments() -> impl Iterator<Item = OsString> {
     let mut subcommand = None;
     env::args_os().map(move |argument| {

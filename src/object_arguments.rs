@@ -20,7 +20,8 @@ pub(crate) fn resolve_objects(store: &Store, paths: &[PathBuf]) -> Result<Vec<St
     paths.iter().map(|path| resolve_object(store, path)).collect()
 }
 
-/// Fails if writing to `file` would change the store, or would replace a result link.
+/// Fails if writing to `file` would change the store, or would replace a link into the store, such
+/// as `result`.
 pub(crate) fn check_output_file(store: &Store, file: &Path) -> Result<()> {
     let real_path = file.canonicalize().or_else(|_| file.with_file_name(".").canonicalize());
     if real_path.is_ok_and(|real_path| real_path.starts_with(store.directory())) {

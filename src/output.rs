@@ -9,7 +9,7 @@ use store_core::{Result, Store, StorePath};
 
 use crate::terminal;
 
-/// Prints the real path of each object, one on each line.
+/// Prints the real path of each object, which is its location on the host, one on each line.
 pub(crate) fn print_real_paths(store: &Store, objects: &[StorePath]) -> Result<()> {
     for object in objects {
         terminal::print_path(&store.real_path(object))?;
@@ -17,7 +17,7 @@ pub(crate) fn print_real_paths(store: &Store, objects: &[StorePath]) -> Result<(
     Ok(())
 }
 
-/// Prints a JSON list with the logical and the real path of each object.
+/// Prints a JSON list with the logical path (`/nix/store/…`) and the real path of each object.
 pub(crate) fn print_paths_as_json(store: &Store, objects: &[StorePath]) -> Result<()> {
     print_json(&objects.iter().map(|object| paths_as_json(store, object)).collect())
 }

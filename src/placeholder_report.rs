@@ -1,7 +1,8 @@
 //! Makes sure that every run that has started a test leaves a report.
 //!
-//! When the first test starts, the result link is pointed at a small report that says that the run has
-//! not finished. The real report replaces it. So even SIGKILL or a full disk leaves a report behind.
+//! When the first test starts, the link `result` is pointed at a placeholder: a small report which
+//! says that the run has not finished. At the end of the run, the link is pointed at the real
+//! report. So even SIGKILL or a full disk leaves a report behind.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -5,7 +5,8 @@ use store_builder::{Activity, Progress, ProgressTask};
 use crate::placeholder_report;
 use crate::terminal::progress_display;
 
-/// Shows progress on standard error. It also triggers the placeholder report when the first test starts.
+/// Shows progress on standard error. When the first test starts, it also has `placeholder_report`
+/// write the report that remains if the process is killed.
 pub(crate) struct TerminalProgress;
 
 impl Progress for TerminalProgress {

@@ -18,7 +18,8 @@ use crate::error::{CommandError, Result};
 use crate::session::Session;
 use crate::terminal;
 
-/// Runs the loop until the user quits. If `expression` has a text, its attributes are brought into scope.
+/// Runs the loop until the user quits. If the user has given an expression on the command line, its
+/// attributes are brought into scope.
 pub(crate) fn run(expression: &Expression, session: Session) -> Result {
     let session = Rc::new(session);
     let scope = RefCell::new(ReplScope::new(expression, session.clone())?);
@@ -51,7 +52,8 @@ pub(crate) fn run(expression: &Expression, session: Session) -> Result {
     }
 }
 
-/// Reads inputs without prompting. Continues after an error, and ends with the exit status of the first.
+/// Reads inputs without prompting. Continues after an error, and ends with the exit status of the
+/// first error.
 fn run_from_pipe(scope: &RefCell<ReplScope>) -> Result {
     let mut text = Vec::new();
     let mut first_error = Ok(());

@@ -1,5 +1,7 @@
-//! Connects the crates for one subcommand. A [`Session`] opens the store, the Debian package source and
-//! the builder, each when it is first needed.
+//! Connects the crates for one subcommand. A [`Session`] opens the store, the Debian package source
+//! and the builder, each when it is first needed.
+//!
+//! The *entry file* is the Nix file that the user has named on the command line.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
@@ -23,7 +25,8 @@ use crate::progress::TerminalProgress;
 use crate::settings::GlobalSettings;
 use crate::{interrupt, terminal};
 
-/// The statically linked agent that runs inside each machine. `build.rs` builds it.
+/// The agent: a statically linked program that runs inside each test machine and executes commands
+/// there. `build.rs` builds it.
 pub(crate) const AGENT_BINARY: &[u8] = include_bytes!(env!("STORE_AGENT"));
 /// The hash of the sources of `store`, from `build.rs`. Cache keys include it, so that another version
 /// of `store` never uses this version's cached results.
@@ -38,11 +41,13 @@ pub(crate) struct Session {
     directory: PathBuf,
     pub build_options: RealiseOptions,
     pub test_settings: store_driver::TestSettings,
+    /// The packages that the flags ask to build in another way, such as with coverage, or to replace.
     pub variants: Variants,
     /// The default for the machine option `virtualisation.backend`.
     pub backend: Option<&'static str>,
     pub cluster: ClusterFlags,
-    /// If set, packages that have to be pinned are not written to `store.lock`.
+    /// Whether to leave `store.lock` unchanged. The versions of new packages are then kept only in
+    /// memory.
     pub keep_lock_file: bool,
     store: OnceCell<Arc<Store>>,
     debian: OnceCell<Arc<PackageSources>>,
@@ -121,7 +126,8 @@ impl Session {
         Ok(substituters.as_ref())
     }
 
-    /// Creates a builder that runs only the cases in `selection`. The session's own builder runs all cases.
+    /// Creates a builder that runs only those cases (named scenarios of a test) that are in
+    /// `selection`. The session's own builder runs all cases.
     pub(crate) fn new_builder(&self, selection: TestSelection) -> Result<Builder> {
         let store = self.store()?;
         let mut builder =

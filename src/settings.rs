@@ -17,7 +17,7 @@ const DEFAULT_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 #[derive(clap::Args)]
 #[command(next_help_heading = "Settings")]
 pub(crate) struct GlobalFlags {
-    /// The store directory [env: STORE_ROOT] [default: $XDG_DATA_HOME/store]
+    /// The directory that holds the store [env: STORE_ROOT] [default: $XDG_DATA_HOME/store]
     #[arg(long, global = true, value_name = "DIR")]
     root: Option<PathBuf>,
     /// Debian mirrors to try, in order [env: STORE_MIRRORS] [default: the mirrors that the host's apt uses]
@@ -35,7 +35,7 @@ pub(crate) struct GlobalFlags {
     /// The signing key for `push` and `serve` [env: STORE_SECRET_KEY] [default: a key generated for this store]
     #[arg(long, global = true, value_name = "FILE")]
     secret_key: Option<PathBuf>,
-    /// Fail instead of changing store.lock
+    /// Fail instead of changing store.lock, the file that records the version of each package
     #[arg(long, global = true)]
     locked: bool,
     /// Do not use the network
@@ -77,7 +77,9 @@ impl GlobalSettings {
         let keyring = flags.keyring.or(path_variable("STORE_KEYRING")).or(config.keyring);
         let secret_key =
             flags.secret_key.or(path_variable("STORE_SECRET_KEY")).or(config.secret_key);
-        // Every subcommand does this, so that the key is gone before a CI job saves the store directory.
+        // If the default signing key is still inside the store directory, move it out. Every
+        // subcommand does this, so that the key is gone before a CI job saves that directory in its
+        // cache.
         default_key(&store_directory).move_out_of_store(secret_key.as_deref());
         let configured_limits = config.limits.override_limits(BuildLimits::default());
         Ok(Self {
@@ -102,8 +104,9 @@ impl GlobalSettings {
         })
     }
 
-    /// Returns the store directory for `store serve`. The server's clients can make any test pass in that
-    /// store, and its size limit evicts objects. So it is the user's usual store only if `--root` says so.
+    /// Returns the store directory for `store serve`. By default this is a separate directory, for
+    /// two reasons: a client can upload a forged pass for any test, and the server evicts objects
+    /// to stay under its size limit. Only an explicit `--root` overrides that.
     pub(crate) fn server_store_directory(&self) -> Result<PathBuf> {
         if self.has_root_flag {
             return Ok(self.store_directory.clone());
@@ -185,7 +188,8 @@ impl ConfigFile {
     /// Reads `config.toml` in `directory`, and resolves the paths in it against that directory.
     fn read(directory: &Path) -> Result<Self> {
         let file = directory.join("config.toml");
-        // `exists` is also false if HOME belongs to another user, as it can under `su`. That is no error.
+        // `exists` is also false if HOME belongs to another user and cannot be read, as can happen
+        // under `su`. The defaults apply then too.
         if !file.exists() {
             return Ok(Self::default());
         }
@@ -204,7 +208,7 @@ impl ConfigFile {
             }
             // A name that starts with `$` is accepted only if such a file really exists.
             if bytes.starts_with(b"$") && !directory.join(&path).exists() {
-                return Err(invalid("no variable is expanded in it; `~/` is the home directory"));
+                return Err(invalid("no variable is expanded in a path; write `~/` for the home directory"));
             }
             if let Ok(relative) = path.strip_prefix("~")
                 && let Some(home) = path_variable("HOME")

@@ -28,7 +28,8 @@ pub(crate) fn print_path(path: &Path) -> Result<()> {
     print(path.as_os_str().as_bytes())
 }
 
-/// Writes to standard output without adding a newline. It is no error if the reader has gone away.
+/// Writes to standard output without adding a newline. A closed pipe, as after `| head`, is not an
+/// error.
 pub(crate) fn print_bytes(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
@@ -37,7 +38,8 @@ pub(crate) fn print_bytes(bytes: &[u8]) -> Result<()> {
     }
 }
 
-/// Writes one or more lines to standard error. The text is sanitised, because it may quote a machine or a build.
+/// Writes one or more lines to standard error. Control characters are replaced, because the text
+/// may quote the output of a test machine or a build.
 pub(crate) fn eprint(text: &str) {
     progress_display().eprint(text);
 }
@@ -143,7 +145,8 @@ impl ProgressDisplay {
         }
     }
 
-    /// Shows lines that a task has printed: all of them with `-L`, and otherwise the last in the status line.
+    /// Shows lines that a task has printed. With the flag `-L`, all lines are printed. Otherwise
+    /// only the last line is shown, in the status line.
     pub(crate) fn task_printed(&mut self, task: &ProgressTask, lines: &str) {
         if self.shows_build_logs && !self.is_stopped {
             let lines: Vec<_> =

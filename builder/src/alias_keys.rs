@@ -1,9 +1,11 @@
 //! Caches results under the unresolved derivation, so that they are found without realising any input.
 //!
-//! A result's own cache key is the resolved derivation, which is known only once all inputs are in the
-//! store. An *alias key* is a second key for the same result. It is a hash of the derivation as the
-//! evaluator wrote it and of the lock file. So an alias key finds the result even after the inputs have
-//! been garbage-collected, or on a host that has never had them.
+//! A result's own cache key is the *resolved* derivation, in which each input derivation is
+//! replaced by the paths of its outputs. That key is known only once all inputs are in the store.
+//! An *alias key* is a second key for the same result. It is a hash of the derivation as the
+//! evaluator wrote it, and of the lock file (`store.lock`, which records the version of each
+//! package). So an alias key finds the result even after the inputs have been garbage-collected, or
+//! on a host that has never had them.
 
 use std::collections::HashMap;
 
@@ -11,7 +13,8 @@ use store_core::{CachedResult, Outputs, Result, StorePath, alias_key};
 
 use crate::Builder;
 
-/// Looks up alias keys during one call of [`Builder::realise`], and collects those to save at its end.
+/// Looks up alias keys during one call of [`Builder::realise`], and collects the aliases to save
+/// when that call ends.
 pub(crate) struct AliasKeys<'a> {
     builder: &'a Builder,
     /// The fingerprint of the lock file at the time of the first lookup.
@@ -21,7 +24,8 @@ pub(crate) struct AliasKeys<'a> {
 
 struct UnsavedAlias {
     derivation: StorePath,
-    /// The key of the result's realisation. Input-addressed outputs have no realisation.
+    /// The result's own cache key. This is `None` for input-addressed outputs, which are found by
+    /// their paths and need no key.
     cache_key: Option<StorePath>,
 }
 
@@ -39,7 +43,8 @@ impl<'a> AliasKeys<'a> {
         Ok(alias_key(derivation, fingerprint))
     }
 
-    /// Returns the alias key of `derivation` under the lock file as it is now, with any new pins.
+    /// Returns the alias key of `derivation` under the lock file as it is now, including the
+    /// packages that this command has added to it.
     pub(crate) fn current_key(&self, derivation: &StorePath) -> Result<StorePath> {
         Ok(alias_key(derivation, &self.builder.packages.fingerprint()?))
     }

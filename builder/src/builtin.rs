@@ -35,8 +35,9 @@ pub trait Builtin: Send + Sync {
         true
     }
 
-    /// Whether only a part of the derivation at `path` will run, such as some of a test's cases. A
-    /// partial run neither uses a cached result nor is cached itself.
+    /// Whether only a part of the derivation at `path` will run, such as only some of a test's
+    /// cases (its named scenarios). A partial run neither uses a cached result nor is cached
+    /// itself.
     fn is_partial(&self, _path: &StorePath) -> bool {
         false
     }
@@ -46,19 +47,22 @@ pub trait Builtin: Send + Sync {
         self.task(derivation).activity != Activity::Quiet
     }
 
-    /// Returns the settings that this builtin needs on a remote worker, or `None` if the derivation has
-    /// to run locally. The text is passed to the worker unchanged.
+    /// Returns the settings that this builtin needs on a remote execution worker, or `None` if the
+    /// derivation has to run locally. The text is passed to the worker unchanged.
     fn worker_settings(&self, _path: &StorePath, _derivation: &Derivation) -> Option<String> {
         None
     }
 
-    /// For a test that has steps or cases, returns the key of the history in which their failures are
-    /// recorded. Derivations that can share a step or a case must have the same key.
+    /// Returns the key under which the failures of a test's parts are recorded, or `None` if the
+    /// test has no parts. A part is a case, or a step (one piece of the test's Python). Two
+    /// derivations that can have a part in common must return the same key, so that a failure in
+    /// one also counts for the other.
     fn input_history(&self, _resolved: &Derivation) -> Option<HistoryKey> {
         None
     }
 
-    /// For a test that has steps or cases, reads from the outputs of a pass which ones it consists of.
+    /// Reads from the outputs of a passed test which parts it consisted of. Returns `None` if the
+    /// test has no parts.
     fn passed_parts(&self, _pass: &Outputs) -> Result<Option<PassedParts>> {
         Ok(None)
     }

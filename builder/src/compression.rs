@@ -36,7 +36,8 @@ pub fn suffix_of(first_bytes: &[u8]) -> &'static str {
     }
 }
 
-/// Returns how many bytes an archive of `size` bytes may expand to. This stops decompression bombs.
+/// Returns how many bytes an archive of `size` bytes may expand to. The limit of 100 times the size
+/// plus 1 GiB stops decompression bombs.
 pub fn expansion_limit(size: u64) -> u64 {
     size.saturating_mul(100).saturating_add(1 << 30)
 }

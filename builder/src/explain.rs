@@ -1,7 +1,9 @@
 //! Implements `--explain`: says why a derivation has to run.
 //!
-//! The store keeps the last few resolved derivations that have run under each package name. A
-//! derivation that has to run is compared with those, and the shortest list of differences is reported.
+//! The store keeps the last few derivations that have run under each package name. They are kept in
+//! *resolved* form, in which each input derivation is replaced by the paths of its outputs. A
+//! derivation that has to run is compared with each of them, and the shortest list of differences
+//! is reported.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +16,7 @@ use crate::{Activity, Builder, ProgressTask};
 
 /// How many runs are kept for each package name.
 const MAX_PAST_RUNS: usize = 6;
-/// The old and new values of an attribute are quoted only if neither is longer than this.
+/// The old and new values of an attribute are quoted only if neither has more bytes than this.
 const MAX_QUOTED_LENGTH: usize = 40;
 /// How many changed packages are listed before the rest are only counted.
 const MAX_LISTED_PACKAGES: usize = 5;
@@ -197,7 +199,9 @@ fn describe_changed_rootfs(
     after: Option<&BString>,
 ) -> String {
     let parse = |value: Option<&BString>| value?.to_str().ok()?.parse::<StorePath>().ok();
-    // A derivation without the attribute runs in the base system, which is the other's lowest layer.
+    // A derivation without the attribute runs in the base system, which has only the essential
+    // packages. Every root file system is layered on top of the base system, so the path of the
+    // base system can be taken from the derivation that does have the attribute.
     let lowest_layer = |value| {
         std::iter::successors(parse(value), |layer| {
             RootfsLayer::parent(&builder.store, layer).ok()?

@@ -4,10 +4,14 @@
 //! updates those histories during a run, and checks cached passes against them. Each test has two
 //! histories, because there are two ways to find its cached pass:
 //!
-//! - The *spec history* is keyed by the test's *alias key*, a hash of the unresolved derivation and the
-//!   lock file. It still applies when an input that is not reproducible has been rebuilt to other bytes.
-//! - The *input history* is keyed by the built inputs. It still applies after an edit that leaves those
-//!   inputs as they were, such as a new case or a comment in a source file.
+//! - The *spec history* is named after the spec, the Nix file that describes the test. It is keyed
+//!   by the test's *alias key*, a hash of the derivation as the evaluator wrote it and of the lock
+//!   file. It still applies when an input that is not reproducible has been rebuilt to other bytes.
+//! - The *input history* is keyed by the built inputs. It still applies after an edit that leaves
+//!   those inputs as they were, such as a new case or a comment in a source file.
+//!
+//! Failures are recorded for each *part* of a test. A part is a case (a named scenario) or a step (one
+//! piece of the test's Python).
 
 use std::collections::HashSet;
 
@@ -40,7 +44,8 @@ pub struct FailureRecorder<'a> {
     store: &'a Store,
     /// The keys of the spec history and of the input history, in that order.
     keys: [HistoryKey; 2],
-    /// The hashes of the parts that have failed in this run, which may repeat each part many times.
+    /// The hashes of the parts that have failed in this run. With `--repeat`, one run executes each
+    /// part many times.
     failed: Mutex<HashSet<String>>,
 }
 

@@ -1,10 +1,10 @@
 //! Detects a download whose URL or script has changed while its hash has stayed the same.
 //!
-//! The path of a fixed output depends only on its name and hash. So if a user changes the URL and forgets
-//! the hash, Nix finds the old file and never notices. To catch this, each fixed-output derivation has an
-//! *origin*: a cache key that stands for its URL, script and other attributes. A successful download is
-//! recorded as a realisation of its origin. An output that is in the store but came from another origin
-//! is downloaded again, which either confirms the hash or reports a mismatch.
+//! The path of a fixed output depends only on its name and hash. So if a user changes the URL and
+//! forgets the hash, Nix finds the old file and never notices. To catch this, each fixed-output
+//! derivation has an *origin*: a cache key that stands for its URL, script and other attributes. A
+//! successful download is cached under its origin. An output that is in the store but came from
+//! another origin is downloaded again, which either confirms the hash or reports a mismatch.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -25,8 +25,9 @@ pub(crate) fn origin_of(builder: &Builder, derivation: &Derivation) -> Result<Op
     if !is_fixed_output || builder.packages.has_pinned_hash(derivation) {
         return Ok(None);
     }
-    // A new version of a tool downloads the same file, so the hashes in store paths are left out. A
-    // new script may download another file, so a source file on the command line keeps its hash.
+    // Upgrading a tool such as curl does not change what is downloaded, so the hashes in store
+    // paths are left out of the origin. Editing the download script may change it, so a source file
+    // on the builder's command line keeps its hash.
     let normalise_argument = |argument: &BString| {
         let is_script =
             derivation.input_sources.iter().any(|source| *argument == source.to_string());
@@ -60,7 +61,8 @@ pub(crate) fn matches_origin(
     if builder.store.cache().realisation(origin)?.is_some() {
         return Ok(true);
     }
-    // An object without a deriver was added by hand, as a file behind a login has to be. It is trusted.
+    // An object without a deriver was added with `store add`, for example because downloading it
+    // needs a login. Such an object is trusted.
     let Some(deriver) = builder.store.info(output)?.deriver else { return Ok(true) };
     let Ok(deriver) = builder.store.read_derivation(&deriver) else { return Ok(false) };
     Ok(origin_of(builder, &deriver)?.is_none_or(|earlier_origin| earlier_origin == *origin))

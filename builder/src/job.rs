@@ -1,4 +1,5 @@
-//! [`BuildJob`]: what a builtin or a sandboxed build can access while it runs one derivation.
+//! [`BuildJob`]: what a sandboxed build or a builtin can access while it runs one derivation. A
+//! builtin is a builder that is Rust code in this program, such as a download or a VM test.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -19,7 +20,8 @@ const RUNTIME_INPUTS_ATTRIBUTE: &str = "__runtimeInputs";
 pub struct BuildJob<'a> {
     pub store: &'a Store,
     pub progress: &'a Arc<dyn Progress>,
-    /// The resolved derivation, with every placeholder filled in. All its inputs are in `input_sources`.
+    /// The derivation, with each input derivation and each placeholder replaced by a store path. So
+    /// all its inputs are in `input_sources`.
     pub derivation: Derivation,
     /// The path of the derivation as the evaluator wrote it.
     pub path: &'a StorePath,
@@ -32,7 +34,8 @@ pub struct BuildJob<'a> {
     pub(crate) outputs: Outputs,
     /// The temporary directory in which the outputs are created.
     pub(crate) output_directory: ScratchDirectory,
-    /// The objects that the run has used or created besides its inputs and outputs, such as snapshots.
+    /// The objects that the run has used or created besides its inputs and outputs, such as
+    /// snapshots of virtual machines.
     pub(crate) related_objects: Mutex<BTreeSet<StorePath>>,
     pub(crate) task: &'a ProgressTask,
     pub(crate) limits: BuildLimits,

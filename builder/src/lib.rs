@@ -1,8 +1,9 @@
 //! Realises derivations: finds their outputs in the store or in a binary cache, or else builds them.
 //!
-//! [`Builder::realise`] is the entry point. The scheduler (`schedule`) walks the derivation graph and asks
-//! the planner (`planner`) what each derivation needs next. A derivation whose inputs are ready is then
-//! run (`run`): in a sandbox, by a [`Builtin`], or on a remote worker.
+//! [`Builder::realise`] is the entry point. The scheduler (`schedule`) walks the derivation graph
+//! and asks the planner (`planner`) what each derivation needs next. A derivation whose inputs are
+//! ready is then run (`run`): in a sandbox, by a [`Builtin`] (a builder that is Rust code in this
+//! program), or on a remote execution worker.
 //!
 //! Everything else is plugged in through traits. A [`PackageProvider`] supplies the root file systems
 //! that builds run in, a [`Substituter`] queries binary caches, a [`RemoteExecutor`] reaches workers, and
@@ -138,7 +139,8 @@ pub fn sandbox_error(cause: store_sandbox::SandboxError) -> Error {
     error.with_source(cause)
 }
 
-/// Returns the error for a panic. It is a host error, so it is not blamed on the running build or test.
+/// Returns the error for a panic. Its category is `Host`, so that the panic is not blamed on the
+/// running build or test.
 pub fn internal_error() -> Error {
     Error::host("store itself failed; please report this")
 }

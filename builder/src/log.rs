@@ -39,7 +39,8 @@ pub fn run_logged(job: &BuildJob<'_>, mut sandbox: Sandbox) -> Result<()> {
     sandbox.limit(store_sandbox::SandboxLimits { memory, processes, tmpfs_size: None });
     sandbox.output(writer).map_err(sandbox_error)?;
     let process = sandbox.spawn().map_err(sandbox_error)?;
-    // Killing the sandbox closes the pipe and ends the process, which wakes either wait in `watch`.
+    // Killing the sandbox closes the pipe and ends the process, so `watch` wakes up whether it is
+    // waiting for output or for the exit status.
     let kill_handle = process.kill_handle();
     let _on_cancel = job.cancellation.on_cancel(move || kill_handle.kill());
 

@@ -1,7 +1,9 @@
 //! Writes a root file system from the store into a plain host directory, for sandboxes and containers.
 //!
-//! In the store, a root file system is a chain of layers, with owners and modes in a separate table. Its
-//! files there have the store's modes. So they are copied, and the copies share no inode with the store.
+//! A root file system is the set of installed packages that a build or a machine sees as `/`. The
+//! store keeps it as a chain of layers. The files of a layer are read-only like all store objects,
+//! and their true owners and modes are in a separate table. Giving a file its true mode would
+//! change the store, so the files are copied and not hard-linked.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -31,14 +33,15 @@ pub fn materialise(store: &Store, path: &StorePath) -> Result<PathBuf> {
 
 /// Like [`materialise`], but if `owner` is given, all files belong to the user and group with that ID.
 ///
-/// Only the root user can give files away. One such copy is cached for each root file system, so every
-/// call has to pass the same `owner`.
+/// Only the root user can change the owner of a file. Only one copy with a changed owner is cached
+/// for each root file system, so every call has to pass the same `owner`.
 pub fn materialise_with_owner(
     store: &Store,
     path: &StorePath,
     owner: Option<u32>,
 ) -> Result<PathBuf> {
-    // Reading the object's record protects the object, and with it the directory, from garbage collection.
+    // Reading an object's metadata marks the object as in use. That protects both the object and
+    // its cached directory from garbage collection.
     store.info(path)?;
     let directory = if owner.is_some() {
         store.shifted_rootfs_copy_path(path)
@@ -137,7 +140,8 @@ pub fn write_rootfs(
             }
         }
         let written = match kind {
-            // The store keeps no blob for an empty file.
+            // The store keeps the contents of each file in a blob, but has no blob for an empty
+            // file.
             EntryKind::File { size: 0, .. } => fs::write(path, ""),
             _ => fs::copy(store.blob_path(digest, executable), path).map(drop),
         };

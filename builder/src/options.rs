@@ -13,9 +13,11 @@ pub struct RealiseOptions {
     pub remote_jobs: usize,
     /// After a failure, continue with the derivations that do not depend on the failed one.
     pub keep_going: bool,
-    /// Do only the work that is needed to pin the targets' packages in the lock file.
+    /// Do only the work that is needed to record the versions of the targets' packages in
+    /// `store.lock`.
     pub lock_only: bool,
-    /// Report what would be built or downloaded. Only [`Quiet`](crate::Activity::Quiet) work is done.
+    /// Report what would be built or downloaded. Only [`Quiet`](crate::Activity::Quiet) work, which
+    /// is too quick to be shown, is done.
     pub dry_run: bool,
     /// Run the targets again, and fail if their outputs differ from the cached ones.
     pub check: bool,

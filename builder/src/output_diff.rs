@@ -14,7 +14,7 @@ const MAX_FILES: usize = 20;
 /// How many lines of a text diff are shown, and how many characters of each.
 const MAX_DIFF_LINES: usize = 20;
 const MAX_LINE_LENGTH: usize = 160;
-/// A file that is larger than this is compared as bytes, even if it is text.
+/// A file that has more bytes than this is compared as binary data, even if it is text.
 const MAX_TEXT_SIZE: u64 = 4 << 20;
 /// How many bytes are shown from where two binary files first differ.
 const EXCERPT_LENGTH: usize = 24;
@@ -74,7 +74,7 @@ impl StoredFile {
     /// Returns `None` unless `kind` is a regular file.
     fn of(store: &Store, kind: &EntryKind) -> Option<Self> {
         let EntryKind::File { size, digest, executable } = *kind else { return None };
-        // The store keeps no blob for an empty file.
+        // The store keeps the contents of each file in a blob, but has no blob for an empty file.
         let path =
             if size == 0 { "/dev/null".into() } else { store.blob_path(&digest, executable) };
         Some(Self { path, size, digest })
@@ -98,7 +98,7 @@ fn describe_contents(old: &StoredFile, new: &StoredFile) -> String {
 
 fn describe_kind(kind: &EntryKind) -> String {
     match kind {
-        EntryKind::Directory(_) => "a folder".into(),
+        EntryKind::Directory(_) => "a directory".into(),
         EntryKind::File { executable: true, .. } => "an executable file".into(),
         EntryKind::File { .. } => "a plain file".into(),
         EntryKind::Symlink(target) => format!("a link to {target}"),

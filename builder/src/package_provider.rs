@@ -1,9 +1,10 @@
 //! The interface through which the builder uses package sources without knowing any of them.
 //!
-//! A sandboxed build runs in a root file system that holds the packages which its inputs ask for. Which
-//! versions those are depends on a lock file, which the derivation does not mention. So the derivations
-//! that download and install the packages are not written in Nix. A [`PackageProvider`] generates them
-//! while the build is being planned. The crate `store-packages` has the implementation.
+//! A sandboxed build runs in a root file system that holds the packages which its inputs ask for.
+//! The version of each package is *pinned* (recorded) in a lock file, which the derivation does not
+//! mention. So the derivations that download and install the packages are not written in Nix. A
+//! [`PackageProvider`] generates them while the build is being planned. The crate `store-packages`
+//! has the implementation.
 
 use std::collections::BTreeMap;
 
@@ -35,7 +36,8 @@ pub trait PackageProvider: Send + Sync {
 
 /// Generates the derivations that provide packages, adds them to the store, and pins new packages.
 ///
-/// Both methods take a resolved derivation, whose inputs are all in the store.
+/// Both methods take a resolved derivation: one whose input derivations have been built, and
+/// replaced by the paths of their outputs.
 pub trait PackageResolver {
     /// If `resolved` only describes a set of packages, such as a machine's root file system, returns the
     /// derivation to realise in its place. Returns `None` for any other derivation.

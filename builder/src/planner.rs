@@ -3,9 +3,13 @@
 //! The planner runs nothing itself. The scheduler calls [`Planner::next_action`], carries out the action,
 //! and asks again, until the derivation is realised.
 //!
-//! Once a derivation's inputs are realised, it is *resolved*: each input derivation is replaced by the
-//! paths of its outputs. The result is cached under the resolved derivation. So an input that is rebuilt
-//! to the same bytes causes no rebuild of its dependants.
+//! Once a derivation's inputs are realised, it is *resolved*: each input derivation is replaced by
+//! the paths of its outputs. The result is cached under the resolved derivation. So an input that
+//! is rebuilt to the same bytes causes no rebuild of its dependants.
+//!
+//! A result is also cached under an *alias key*, a hash of the unresolved derivation and the lock
+//! file. That key finds the result without realising any input. The lock file *pins* (records) the
+//! version of each package that builds use.
 
 use std::collections::{HashMap, HashSet};
 
@@ -57,11 +61,13 @@ pub(crate) struct Planner<'a> {
     packages: Box<dyn PackageResolver + 'a>,
     /// The derivations whose last action was [`NextAction::Wait`].
     waiting: HashMap<StorePath, WaitingDerivation>,
+    /// Finds the downloads whose URL or script has changed while their hash has not.
     changed_fetches: ChangedFetches,
     alias_keys: AliasKeys<'a>,
-    /// The queries that have been handed to the scheduler. None is made twice.
+    /// The queries that have been handed to the scheduler. No query is made twice.
     past_queries: HashSet<CacheQuery>,
-    /// The tests, and all derivations that depend on one. A later failure can revoke a test's result.
+    /// The tests, and all derivations that depend on one. Their cached results can be revoked,
+    /// because a test's cached pass stops counting once that test has failed.
     revocable: HashSet<StorePath>,
     /// The outputs of every derivation that has been realised. The scheduler fills this in.
     pub realised: HashMap<StorePath, Outputs>,
@@ -248,6 +254,7 @@ impl<'a> Planner<'a> {
             path.ok_or_else(|| Error::input(format!("{input} has no output '{output}'")))
         })?;
 
+        // A derivation that only lists packages is replaced by one that installs their pinned versions.
         if let Some(replacement) = self.packages.replacement(&resolved)? {
             self.inherit_revocability(path, derivation);
             return Ok(if goal == PlanGoal::Pin {
@@ -342,7 +349,8 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// Marks the derivation as revocable if one of its inputs is, and returns whether one is.
+    /// Marks the derivation as revocable if one of its inputs is, and returns whether it has a
+    /// revocable input.
     fn inherit_revocability(&mut self, path: &StorePath, derivation: &Derivation) -> bool {
         let has_revocable_input =
             derivation.input_derivations.keys().any(|input| self.revocable.contains(input));

@@ -13,12 +13,14 @@ pub(crate) struct ReadyDerivation {
     pub resolved: Derivation,
     /// The key under which the result is cached. It is the store path of `resolved`.
     pub cache_key: StorePath,
-    /// The root file system of a sandboxed build. A builtin has none.
+    /// The root file system of a sandboxed build. This is `None` if the builder is a builtin, which
+    /// is Rust code in this program.
     pub rootfs: Option<StorePath>,
     pub task: ProgressTask,
     /// For a fixed-output derivation, a key that stands for its URL or script. See `fetch_origin`.
     pub origin: Option<StorePath>,
-    /// The cached outputs, if there are any. Only `--check` runs such a derivation, and compares with them.
+    /// The cached outputs, if there are any. A derivation with cached outputs runs only under
+    /// `--check`, which compares the new outputs with these.
     pub cached_outputs: Option<Outputs>,
     /// Whether the derivation is a target of `--check`.
     pub is_check: bool,
@@ -32,8 +34,9 @@ pub(crate) struct RunContext<'a> {
     pub cancellation: &'a CancellationToken,
     /// Whether this process is a remote execution worker, which runs the derivation for another host.
     pub is_on_worker: bool,
-    /// Frees the run's job slot early. A run calls this when it only has its outputs left to register,
-    /// which is mostly waiting for the disk.
+    /// Frees the run's job slot (one of the `--jobs` runs that may be active at once) early. A run
+    /// calls this when it only has its outputs left to register, which is mostly waiting for the
+    /// disk.
     pub free_slot: &'a dyn Fn(),
 }
 

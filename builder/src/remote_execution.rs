@@ -1,8 +1,9 @@
 //! Both ends of remote execution: sends a derivation to a worker, and runs it on that worker.
 //!
-//! The client's builder turns a ready derivation into a [`WorkerRequest`]. The caller supplies a
-//! [`RemoteExecutor`], which carries the request and the inputs to a worker. The worker's builder runs
-//! the request with [`Builder::run_request`], and the executor brings the [`RemoteResult`] back.
+//! The client's builder turns a derivation whose inputs are all built into a [`WorkerRequest`]. The
+//! caller supplies a [`RemoteExecutor`], which carries the request and the inputs to a worker. The
+//! worker's builder runs the request with [`Builder::run_request`], and the executor brings the
+//! [`RemoteResult`] back.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -40,8 +41,10 @@ pub struct WorkerRequest {
     #[serde(rename = "root")]
     rootfs: Option<String>,
     limits: BuildLimits,
-    /// For a test, its two failure histories. They keep the worker from using a cached pass that a
-    /// failure has contradicted. They also change the action's digest, which does the same for the cluster.
+    /// For a test, the records of its earlier failures (`failure_history` explains why there are
+    /// two). They keep the worker from using a cached pass of a test that has failed since. They
+    /// are also part of the digest under which the cluster caches the request, so the cluster does
+    /// not return such a pass either.
     histories: Vec<FailureHistory>,
     /// For a builtin, the text that [`Builtin::worker_settings`](crate::Builtin::worker_settings) returned.
     pub settings: Option<String>,
@@ -107,7 +110,8 @@ impl Builder {
         let resolved = Derivation::from_aterm(&cache_key, &request.resolved)?;
         let rootfs = request.rootfs.as_deref().map(str::parse).transpose().map_err(Error::input)?;
         let task = self.task(&resolved)?;
-        // A worker has no lock file, so the cache key takes the place of the lock file's fingerprint.
+        // A test's failures are recorded under a hash of its derivation and the lock file. A worker
+        // has no lock file, so it hashes the cache key instead.
         let test_alias_key = match task.activity {
             Activity::Test => Some(alias_key(&path, &request.cache_key)),
             _ => None,
@@ -145,7 +149,8 @@ impl Builder {
 }
 
 /// Whether `ready` is sent to a worker. Downloads run locally, because their credentials are here.
-/// So do a comparison for `--check`, and a build whose files the user wants to inspect if it fails.
+/// A comparison for `--check` also runs locally, and so does a build whose files the user wants to
+/// inspect if it fails.
 pub(crate) fn runs_remotely(
     builder: &Builder,
     ready: &ReadyDerivation,

@@ -4,8 +4,10 @@
 //!
 //! - If the derivation determines its output paths, the result is cached when those paths are in the store.
 //! - A fixed output must also have been downloaded in the same way before. See `fetch_origin`.
-//! - Floating (content-addressed) outputs are found through a realisation, whose key is the path of the
-//!   resolved derivation. A test's pass must also not be contradicted by a later failure.
+//! - Floating (content-addressed) outputs are found through a *realisation*, a cache entry that
+//!   lists the outputs. Its key is the path of the resolved derivation, in which each input
+//!   derivation is replaced by the paths of its outputs. A test's pass must also not be
+//!   contradicted by a later failure.
 
 use std::collections::BTreeSet;
 
@@ -59,9 +61,10 @@ impl Builder {
         if let Some(alias_key) = &ready.test_alias_key
             && failure_history::spec_has_failed(self, alias_key)?
         {
-            // The test's cached passes are removed, so that they are not uploaded or exported. The alias
-            // key may lead to a pass under an older cache key, if an input was garbage-collected and then
-            // rebuilt to different bytes.
+            // The test's cached passes are removed, so that they are not uploaded or exported. The
+            // alias key, a hash of the unresolved derivation and the lock file, is invalidated too.
+            // It may lead to a pass under an older cache key, if an input was garbage-collected and
+            // then rebuilt to different bytes.
             cache.invalidate(alias_key)?;
             return cache.invalidate(&ready.cache_key);
         }
@@ -86,8 +89,9 @@ impl Builder {
         )
     }
 
-    /// Whether the derivation at `path` may use a cached result at all. Its builtin can forbid that, as
-    /// for `--rerun`. `derivation` is the derivation at `path`, or its resolved form.
+    /// Whether the derivation at `path` may use a cached result at all. A
+    /// [`Builtin`](crate::Builtin) can forbid that, as the one for tests does under `--rerun`.
+    /// `derivation` is the derivation at `path`, or its resolved form.
     pub(crate) fn may_use_cache(&self, path: &StorePath, derivation: &Derivation) -> bool {
         match self.builtin(derivation) {
             Ok(Some(builtin)) => builtin.may_use_cache(derivation) && !builtin.is_partial(path),

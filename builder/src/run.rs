@@ -1,7 +1,8 @@
 //! Runs one derivation whose inputs are ready: takes its lock, builds it, and registers its outputs.
 //!
-//! The build is done by a builtin, by the derivation's builder program in a sandbox, or by a remote
-//! worker. The scheduler calls [`Builder::run`] on a thread of its own for each derivation.
+//! The build is done by a builtin (a builder that is Rust code in this program), by the
+//! derivation's builder program in a sandbox, or by a remote worker. The scheduler calls
+//! [`Builder::run`] on a thread of its own for each derivation.
 
 mod compressed_references;
 
@@ -47,8 +48,8 @@ struct OutputFacts<'a> {
     reference_candidates: &'a BTreeSet<StorePath>,
     /// The references that were found inside compressed files.
     compressed_references: CompressedReferences,
-    /// Whether the build had the host's network. It could then have passed an open output file to
-    /// another process, which could still write to it.
+    /// Whether the build had the host's network. Through a Unix socket, such a build could have
+    /// passed an open output file to a process on the host, which could still write to the file.
     had_network: bool,
     /// Whether floating outputs were built under their input-addressed paths, and keep those.
     is_input_addressed: bool,
@@ -135,9 +136,9 @@ impl Builder {
 
     /// Runs the derivation's builder program in a sandbox that can see `closure`.
     ///
-    /// A floating output is built under a provisional path, which is rewritten afterwards. If a
-    /// compressed file mentions that path, it cannot be rewritten, and the build is repeated under
-    /// input-addressed paths.
+    /// A floating (content-addressed) output is built under a provisional path, which is rewritten
+    /// afterwards. If a compressed file mentions that path, it cannot be rewritten, and the build
+    /// is repeated under input-addressed paths.
     fn run_in_sandbox<'a>(
         &'a self,
         ready: &'a ReadyDerivation,
@@ -156,8 +157,9 @@ impl Builder {
                 Some(outputs) => *outputs == input_addressed_paths(resolved)?,
                 None => cache.get::<NeedsInputAddressedPaths>(&resolved.name) == Some(true),
             };
-        // The cache entry must not decide which paths the outputs get. So a build that relied on it is
-        // repeated if it turns out not to need input-addressed paths.
+        // `NeedsInputAddressedPaths` is only a guess from an earlier build. It must not decide
+        // which paths the outputs get, or two hosts could disagree. So a build that followed the
+        // guess is repeated if it turns out not to need input-addressed paths.
         let mut is_guess = is_input_addressed && ready.cached_outputs.is_none();
         if is_input_addressed {
             job = self.new_job(ready, context, input_addressed_paths(resolved)?)?;
@@ -218,7 +220,8 @@ impl Builder {
         if let Verdict::Failed(error) = &verdict
             && !has_floating_outputs(&ready.resolved)
         {
-            // The derivation determines its output paths, so an object there would count as a success.
+            // The outputs of this failed run must not be stored. Their paths follow from the
+            // derivation, so a later command would find them and take the run for a success.
             return Err(error.clone());
         }
         let built = FinishedBuild {
@@ -334,8 +337,9 @@ fn build_time_paths(derivation: &Derivation) -> Result<Outputs> {
     Ok(outputs)
 }
 
-/// Returns the path under which a floating output is built. It depends only on the output's name, so a
-/// checksum that covers the path, such as a build ID, is the same whenever the code is.
+/// Returns the path under which a floating output is built. The path depends only on the names of
+/// the derivation and the output. A checksum that covers the path, such as an ELF build ID,
+/// therefore changes only if the compiled code does.
 fn provisional_path(derivation: &Derivation, output: &str) -> Result<StorePath> {
     let name = output_path_name(&derivation.name, output).map_err(Error::input)?;
     build_text_path(&name, b"a floating output before it has a path", []).map_err(Error::input)

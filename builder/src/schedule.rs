@@ -1,8 +1,11 @@
 //! Walks the derivation graph, and runs the derivations that are ready in parallel.
 //!
 //! The calling thread does all the planning and bookkeeping. Each run and each query of the binary
-//! caches gets a thread of its own, which reports back through a channel. When the calling thread has
-//! nothing to plan or start, it sleeps on that channel.
+//! caches gets a thread of its own, which reports back through a channel. When the calling thread
+//! has nothing to plan or start, it sleeps on that channel.
+//!
+//! A run needs a *job slot* to start. Local builds, downloads and remote runs each have their own
+//! number of slots.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -197,7 +200,8 @@ impl<'a> Scheduler<'a> {
 
     /// Asks the planner what the derivation at `path` needs next, and queues that.
     fn plan(&mut self, path: StorePath) {
-        // Even `lock_only` realises inputs, because only their outputs show which packages are needed.
+        // `lock_only` only pins the targets' packages in the lock file. But it still has to realise
+        // the targets' inputs, because only the inputs' outputs show which packages a target needs.
         let goal = if self.options.lock_only && !self.needed_as_input.contains(&path) {
             PlanGoal::Pin
         } else if self.check_targets.contains(&path) {
@@ -302,7 +306,8 @@ impl<'a> Scheduler<'a> {
                 if !is_cache_hit {
                     self.has_run.insert(ready.path.clone());
                 }
-                // If `--check` had no cached result to compare with, it has one now, and runs again.
+                // `--check` compares two runs. If nothing was cached, this run was only the first,
+                // so the derivation runs again.
                 let needs_second_run = ready.cached_outputs.is_none()
                     && self.check_targets.contains(&ready.path)
                     && matches!(self.builder.cached_outputs(&ready), Ok(Some(_)));

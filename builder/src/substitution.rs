@@ -46,7 +46,7 @@ pub(crate) struct CacheQuery {
     pub path: StorePath,
     /// The name under which a download is shown in the progress display.
     name: String,
-    /// A failure history to bring up to date.
+    /// The key of a test's record of past failures, which is to be updated from the caches.
     history: Option<HistoryKey>,
     /// Alternative ways to get the result. They are tried in order until one succeeds.
     requests: Vec<SubstituteRequest>,
@@ -117,9 +117,9 @@ pub(crate) fn failure_history_query(
 
 /// Returns the query for a derivation's result, or `None` if the caches are not to be asked for it.
 ///
-/// `derivation` is the derivation at `path`, or its resolved form. `origin` gives its origin, and
-/// `cache_key` gives the key of its result. Both are closures because they are costly and often
-/// not needed.
+/// `derivation` is the derivation at `path`, or its resolved form. `origin` gives the key that
+/// stands for a download's URL or script (see `fetch_origin`), and `cache_key` gives the key of its
+/// result. Both are closures because they are costly and often not needed.
 pub(crate) fn result_query(
     builder: &Builder,
     path: &StorePath,
@@ -130,7 +130,8 @@ pub(crate) fn result_query(
     if builder.substituter.is_none() {
         return Ok(None);
     }
-    // A derivation that the package provider replaces has no registered builtin, and no result.
+    // The lookup fails for a derivation that only lists packages. The package provider replaces
+    // such a derivation with another, so it has no result of its own.
     let Ok(builtin) = builder.builtin(derivation) else { return Ok(None) };
     if builtin.is_some_and(|builtin| !builtin.is_worth_substituting(derivation))
         || !builder.may_use_cache(path, derivation)

@@ -1,4 +1,5 @@
-//! Tests of planning, scheduling and cancellation, with a builtin in place of real builds.
+//! Tests of planning, scheduling and cancellation, with a builtin (a builder written in Rust) in
+//! place of real builds.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -45,7 +45,8 @@ pub(crate) fn run(arguments: &BuildArguments, settings: GlobalSettings) -> Resul
     flags.apply_to(&mut session);
     session.build_options.check = arguments.check;
     session.build_options.keep_failed_builds = arguments.keep_failed || arguments.debug;
-    // The process ends right after this function, and that frees a large graph faster than dropping it.
+    // The evaluation is never dropped. The process ends right after this function, and exiting
+    // frees a large evaluation faster than its destructor would.
     let evaluation = ManuallyDrop::new(session.evaluate(&expression)?);
     let targets = find_targets(&evaluation)?;
 
@@ -65,7 +66,8 @@ pub(crate) fn run(arguments: &BuildArguments, settings: GlobalSettings) -> Resul
     link_and_print_outputs(store, flags, &targets, &report)?;
 
     if let Err(errors) = evaluation.check(&report) {
-        // The errors are printed here because, after a signal, dropping `_shutdown` ends the process.
+        // The errors are printed here, and not by `main`. If a signal has arrived, dropping
+        // `_shutdown` ends the process before this function can return.
         let error = CommandError::from(errors).print();
         examine_failed_builds(store, arguments, report)?;
         return Err(error);

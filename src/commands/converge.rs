@@ -1,5 +1,9 @@
-//! `store converge` checks that a configuration script, such as a Puppet manifest or an Ansible playbook,
-//! is idempotent and converges. The check is a derivation, which the crate `store-converge` runs.
+//! `store converge` checks that a configuration script, such as a Puppet manifest or an Ansible
+//! playbook, is idempotent and converges. It converges if no part of it undoes another part, in any
+//! order that it allows. The check is a derivation, which the crate `store-converge` runs.
+//!
+//! A *converge spec* is a Nix attribute set that names the script and describes the machine to run
+//! it on.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -23,16 +27,16 @@ use crate::{output, terminal};
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("SPEC").help(
-    "A Puppet manifest (.pp), an Ansible playbook (.yml), or a converge spec in Nix [default: ./default.nix]"
+    "A Puppet manifest (.pp), an Ansible playbook (.yml), or a Nix file that describes the check (a spec) [default: ./default.nix]"
 )))]
 #[command(mut_arg("rerun", |rerun| rerun.help("Run the check even if a pass is cached")))]
 pub(crate) struct ConvergeArguments {
     #[command(flatten)]
     expression: ExpressionFlags,
-    /// Only list the test cases and draw the graph of states, without running any action
+    /// Only list and draw the orders in which the script's actions (resources, tasks or commands) would run
     #[arg(long)]
     plan: bool,
-    /// Check each pair of actions in the smallest state that contains both; this needs many more cases
+    /// Check each pair of actions after running only the actions that the pair depends on; this takes much longer
     #[arg(long)]
     pairwise: bool,
     #[command(flatten)]
@@ -80,7 +84,8 @@ pub(crate) fn run(arguments: &ConvergeArguments, settings: GlobalSettings) -> Re
     ]);
     let derivation = evaluation.derivation_path(evaluator.call(with_flags, &[flags])?)?;
 
-    // From here on, errors are printed at once. After a signal, dropping `_shutdown` ends the process.
+    // From here on, errors are printed at once, and not by `main`. If a signal has arrived,
+    // dropping `_shutdown` ends the process before this function can return.
     let cancellation = CancellationToken::new();
     let _shutdown = GracefulShutdown::new(&cancellation);
     let build_report = evaluation.realise_until(slice::from_ref(&derivation), &cancellation)?;
@@ -120,7 +125,8 @@ pub(crate) fn run(arguments: &ConvergeArguments, settings: GlobalSettings) -> Re
     Ok(())
 }
 
-/// Evaluates the argument to a converge spec. A manifest or a playbook stands for the spec that names it.
+/// Evaluates the argument to a converge spec. If the argument is a Puppet manifest or an Ansible
+/// playbook, this creates a spec that only names that file.
 fn evaluate_spec(expression: &Expression, session: Session) -> Result<(Evaluation, NixValue)> {
     if let Some(file) = expression.as_path()
         && let Some(SpecOption { tool, option }) = option_for_file(file)

@@ -1,4 +1,4 @@
-//! `store coverage` merges the coverage of several results into one report.
+//! `store coverage` merges the code coverage of several test runs into one report.
 
 use std::path::PathBuf;
 
@@ -18,7 +18,7 @@ use crate::terminal;
 #[derive(clap::Args)]
 #[command(mut_arg("out_link", |link| link.default_value("result-coverage")))]
 pub(crate) struct CoverageArguments {
-    /// A result that has coverage, or a directory with gcc's .gcda and .gcno files from one machine
+    /// The result of a run that measured coverage, such as `result`, or a directory with gcc's .gcda and .gcno files from one machine
     #[arg(value_name = "RESULT", required = true)]
     results: Vec<PathBuf>,
     /// The directory with the source files that .gcno files refer to [default: the current Git repository]

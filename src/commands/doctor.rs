@@ -55,7 +55,8 @@ pub(crate) fn run(arguments: &DoctorArguments, settings: GlobalSettings) -> Resu
     Ok(())
 }
 
-/// Returns the name of each check, with a description of what it has found or else an error.
+/// Returns the name of each check, with its result. A check that passes gives a description of what
+/// it has found.
 fn run_checks(session: &Session) -> Vec<(&'static str, store_core::Result<String>)> {
     let store = session.store().map(AsRef::as_ref);
     let sandbox =

@@ -61,8 +61,9 @@ pub(crate) fn run(arguments: &ExportArguments, settings: GlobalSettings) -> Resu
     Ok(())
 }
 
-/// Writes the archive, and returns the number of objects in it. An existing file is replaced only once the
-/// new one is complete. Like the store, the new file can be read only by its owner.
+/// Writes the archive, and returns the number of objects in it. An existing file is replaced only
+/// once the new archive is complete. The archive is readable only by its owner, as the store
+/// directory is.
 fn write_archive(store: &Store, objects: &[StorePath], output: &Path) -> store_core::Result<usize> {
     let as_input_error = |error: Error| error.with_category(ErrorCategory::Input);
     // A pipe or a device is written directly.

@@ -55,7 +55,8 @@ pub(crate) fn run(arguments: &FetchArguments, settings: GlobalSettings) -> Resul
     Ok(())
 }
 
-/// Resolves an argument, which may also be the object's real path in some other store directory.
+/// Resolves an argument to a store path. The argument may also be the location of the object in another
+/// host's store directory, of which only the last component, `HASH-NAME`, is used.
 fn resolve(store: &Store, path: &Path) -> store_core::Result<StorePath> {
     resolve_object(store, path).or_else(|error| match path.file_name() {
         Some(name) => resolve_object(store, name.as_ref()),

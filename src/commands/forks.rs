@@ -1,5 +1,7 @@
-//! `store forks` boots a spec's machines, runs its test script once, and then listens on a Unix socket.
-//! Each client of the socket, such as the pytest plugin, gets its own fork of the machines in that state.
+//! `store forks` boots the machines of a spec (a Nix file that describes a test), runs the test
+//! script once, and then listens on a Unix socket. Each client of the socket, such as the pytest
+//! plugin, gets its own *fork*: an independent running copy of the machines, in the state in which
+//! the script left them.
 
 use std::fs::Permissions;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -22,8 +24,10 @@ use crate::settings::GlobalSettings;
 use crate::{interrupt, output, terminal};
 
 #[derive(clap::Args)]
-#[command(mut_arg("text", |text| text.value_name("SPEC")))]
-#[command(mut_arg("rerun", |rerun| rerun.help("Run testScript even if a snapshot of its result is cached")))]
+#[command(mut_arg("text", |text| text.value_name("SPEC").help(
+    "The test's spec: a Nix file, a directory that has default.nix, or a Nix expression [default: ./default.nix]"
+)))]
+#[command(mut_arg("rerun", |rerun| rerun.help("Run testScript even if a snapshot of the machines after it is cached")))]
 pub(crate) struct ForksArguments {
     #[command(flatten)]
     expression: ExpressionFlags,

@@ -1,5 +1,5 @@
-//! `store gc` removes the store objects that no GC root keeps. A GC root is a result link, or a running
-//! process that uses the object.
+//! `store gc` removes the store objects that no GC root keeps. A GC root is a symbolic link that
+//! `store` has created to an object, such as `result`, or a running process that uses the object.
 
 use serde_json::json;
 use store_builder::format_size;
@@ -13,7 +13,7 @@ use crate::terminal;
 
 #[derive(clap::Args)]
 pub(crate) struct GcArguments {
-    /// Remove the least recently used objects only until the store is no larger than this, such as 20G
+    /// Stop once the store is no larger than SIZE, such as 20G; the least recently used objects go first
     #[arg(long, value_name = "SIZE")]
     max_size: Option<ByteSize>,
     /// List the objects that would be removed, without removing them

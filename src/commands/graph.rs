@@ -18,7 +18,7 @@ use crate::terminal;
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("PATH|EXPR").help(
-    "A store object, to draw its references; or a derivation, package or spec, to draw its build inputs [default: ./default.nix]"
+    "A store object, to draw its references; or a derivation, package or test, to draw its build inputs [default: ./default.nix]"
 )))]
 pub(crate) struct GraphArguments {
     #[command(flatten)]
@@ -75,7 +75,7 @@ impl GraphArguments {
         let extension = self.output.as_ref().and_then(|file| file.extension()?.to_str());
         if let Some(extension @ ("png" | "pdf" | "jpg")) = extension {
             return Err(Error::input(format!("a graph is DOT, SVG or JSON, not {extension}"))
-                .hint(format!("Graphviz makes one: `store graph … | dot -T{extension}`")));
+                .hint(format!("Graphviz can convert the graph: `store graph … | dot -T{extension}`")));
         }
         let shorthands = [
             (self.dot, GraphFormat::Dot),
@@ -109,6 +109,7 @@ fn graph_of_expression(
     }
     check_variant_names(&[(&evaluation, targets.clone())])?;
     let mut graph = DependencyGraph::new(store, &targets)?;
+    // If some packages are built differently (`--variant`) or replaced, highlight what that changes.
     if evaluation.has_variants() {
         let original = evaluate(Variants::disabled())?;
         graph.mark_changes(&store.closure(&original.targets()?)?);

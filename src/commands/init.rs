@@ -1,4 +1,5 @@
-//! `store init` creates `default.nix` with an example test spec, for a new user to start from.
+//! `store init` creates `default.nix` with an example spec (a Nix file that describes a test), for
+//! a new user to start from.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};

@@ -1,4 +1,5 @@
-//! `store lock` pins the packages that an expression needs in `store.lock`, without building the expression.
+//! `store lock` pins the packages that an expression needs: it records the version and hash of each
+//! Debian and Python package in the file `store.lock`. It does not build the expression.
 
 use std::path::Path;
 
@@ -18,7 +19,7 @@ use crate::{output, terminal};
 pub(crate) struct LockArguments {
     #[command(flatten)]
     expression: ExpressionFlags,
-    /// First update every pinned package to the mirror's current version
+    /// First update every package in store.lock to the mirror's current version
     #[arg(long)]
     update: bool,
     /// Print the result as JSON

@@ -84,7 +84,8 @@ fn print_log(store: &Store, derivation: &StorePath) -> Result {
     Err(Error::input(format!("there is no log of {derivation}")).hint(hint).into())
 }
 
-/// Copies a log to standard output. A terminal gets it sanitised, and anything else gets it byte for byte.
+/// Copies a log to standard output. On a terminal, control characters are replaced. A file or a
+/// pipe gets the log byte for byte.
 fn copy_to_stdout(file: &Path) -> store_core::Result<()> {
     let mut log = BufReader::new(File::open(file).path_context("read", file)?);
     let is_terminal = io::stdout().is_terminal();

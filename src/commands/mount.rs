@@ -26,7 +26,8 @@ pub(crate) struct MountArguments {
 }
 
 pub(crate) fn run(arguments: &MountArguments, settings: &GlobalSettings) -> Result {
-    // A signal is the normal way to end this subcommand, so it does not install the usual handler.
+    // A signal is the normal way to end this subcommand. So it waits for the signal itself, and
+    // does not install the handler from `interrupt`, which would report an interruption.
     let mut signals = interrupt::termination_signals()?;
     let store = Arc::new(Store::open(&settings.store_directory)?);
     let objects = resolve_objects(&store, &arguments.paths)?;
@@ -41,7 +42,8 @@ pub(crate) fn run(arguments: &MountArguments, settings: &GlobalSettings) -> Resu
         "mounted at {}; interrupt to unmount",
         arguments.directory.display()
     ));
-    // The user may also unmount it from outside. `Mount` has no event for that, so this polls.
+    // The user may also unmount the file system with another program. `Mount` has no event for
+    // that, so this polls.
     while signals.pending().next().is_none() && mount.is_mounted() {
         thread::sleep(POLL_INTERVAL);
     }

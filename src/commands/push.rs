@@ -19,20 +19,20 @@ use crate::{output, terminal};
 pub(crate) struct PushArguments {
     /// The binary cache: file:///DIRECTORY, http://HOST, https://HOST or s3://BUCKET
     url: String,
-    /// A store path, or a link such as `result`, to upload with its closure and with the packages and
-    /// root file systems that it was built with
+    /// A store path, or a link such as `result`, to upload; its closure is uploaded too, and so are the
+    /// packages and root file systems that it was built with
     #[arg(value_name = "PATH", required_unless_present = "all")]
     paths: Vec<PathBuf>,
-    /// Upload every cached result in the store, including those of `store run --cache`
+    /// Upload every cached result in the store, including the results of `store run --cache`
     #[arg(long)]
     all: bool,
-    /// Also upload the snapshots of tests, which contain the RAM of their guests
+    /// Also upload the snapshots of the tests' virtual machines, which contain the machines' RAM
     #[arg(long)]
     snapshots: bool,
     /// Upload only the closures of the objects, and not what the objects were built with
     #[arg(long, conflicts_with = "snapshots")]
     closure_only: bool,
-    /// Also upload the downloaded files that the objects were built with, even private ones
+    /// Also upload the downloaded files that the objects were built with, even if the files are private
     #[arg(long, conflicts_with = "closure_only")]
     downloads: bool,
     /// Also upload sources that contain files which Git ignores, and the objects that depend on them
@@ -71,7 +71,7 @@ pub(crate) fn run(arguments: &PushArguments, settings: &GlobalSettings) -> Resul
     }
     if !summary.left_out.is_empty() {
         terminal::eprint(
-            "hint: use `lib.cleanSource` on such a directory, or pass --ignored to publish the files",
+            "hint: use `lib.cleanSource` on a directory that has files which Git ignores, or pass --ignored to publish the files",
         );
     }
     if arguments.json {

@@ -28,16 +28,16 @@ pub(crate) struct RunArguments {
     /// A package for the sandbox: a Debian package's name, a .deb file, or a Nix file or expression
     #[arg(short, long = "package", value_name = "PKG")]
     packages: Vec<OsString>,
-    /// Give the command a writable copy of this file or directory; with --cache, - is standard input
+    /// Give the command a writable copy of this file or directory; with --cache, `-` names standard input
     #[arg(long = "input", value_name = "PATH")]
     inputs: Vec<PathBuf>,
-    /// Copy this file or directory out of the sandbox afterwards; a failed command never replaces an input
+    /// Copy this file or directory out of the sandbox afterwards; if the command fails, no --input is overwritten
     #[arg(long = "output", value_name = "PATH")]
     outputs: Vec<PathBuf>,
-    /// Set the environment variable K to V, or pass on its current value
+    /// Set the environment variable K to V; without V, pass on the variable's current value
     #[arg(long = "env", value_name = "K[=V]")]
     variables: Vec<OsString>,
-    /// Pass on the environment variable K without ever storing its value; such a run is never cached
+    /// Pass on the environment variable K without ever storing its value; a run with this flag is never cached
     #[arg(long = "secret-env", value_name = "K")]
     secrets: Vec<OsString>,
     /// Cache a successful run, and replay it when the command, packages, inputs and variables are the same
@@ -60,7 +60,8 @@ pub(crate) struct RunArguments {
 pub(crate) fn run(arguments: &RunArguments, settings: GlobalSettings) -> Result {
     let status = run_in_sandbox(arguments, settings)?;
     if !status.success() {
-        // The process exits with the command's status, which follows the shell's rule for signals.
+        // The process exits with the command's status. As in a shell, death by signal N gives 128 +
+        // N.
         interrupt::clean_up();
         process::exit(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)));
     }

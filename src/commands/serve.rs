@@ -1,4 +1,5 @@
-//! `store serve` runs the cache server until it is interrupted. The server is in the crate `store-remote`.
+//! `store serve` runs an HTTP server through which other hosts share store objects and cached
+//! results, until it is interrupted. The server is in the crate `store-remote`.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -16,7 +17,7 @@ use crate::{interrupt, terminal};
 
 #[derive(clap::Args)]
 pub(crate) struct ServeArguments {
-    /// The address to listen on: HOST:PORT, or only a port for loopback; the port 0 picks any free port
+    /// The address to listen on: HOST:PORT, or PORT alone for 127.0.0.1; with the port 0, a free port is chosen
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8420")]
     listen: String,
     /// A file with one line `read TOKEN` or `write TOKEN` for each access token [default: $XDG_STATE_HOME/store/serve-token, which is generated]
@@ -25,7 +26,7 @@ pub(crate) struct ServeArguments {
     /// Let clients read without a token; writing still needs one
     #[arg(long)]
     public_reads: bool,
-    /// Refuse uploads of objects and results that have neither a content address nor a trusted signature
+    /// Refuse uploads that are not signed with a trusted key, except for content-addressed objects
     #[arg(long)]
     require_sigs: bool,
     /// Keep the server's store under this size by evicting the least recently used objects; 0 for no limit
@@ -34,7 +35,7 @@ pub(crate) struct ServeArguments {
     /// Refuse uploads that are larger than this; 0 for no limit
     #[arg(long, value_name = "SIZE", default_value = "4G")]
     max_upload: ByteSize,
-    /// Close a connection that has been idle for this long
+    /// Close a connection that has been idle for this long, in seconds or with the unit m or h
     #[arg(long, value_name = "TIME", default_value = "30")]
     idle_timeout: TimeSpan,
     /// How to compress the NARs that the server sends
@@ -43,7 +44,8 @@ pub(crate) struct ServeArguments {
 }
 
 pub(crate) fn run(arguments: &ServeArguments, settings: &GlobalSettings) -> Result {
-    // A signal is the normal way to end this subcommand, so it does not install the usual handler.
+    // A signal is the normal way to end this subcommand. So it waits for the signal itself, and
+    // does not install the handler from `interrupt`, which would report an interruption.
     let mut signals = interrupt::termination_signals()?;
     let addresses = resolve_address(&arguments.listen)?;
     let token_file = match &arguments.token_file {

@@ -1,5 +1,6 @@
-//! `store stubs` writes the Python package `store_driver` with its type stubs, so that an editor or a type
-//! checker understands test scripts.
+//! `store stubs` writes the Python package `store_driver` with its type stubs, so that an editor or
+//! a type checker understands test scripts. A test script is the Python code that controls the
+//! machines of a test.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -15,7 +16,7 @@ use crate::terminal;
 
 #[derive(clap::Args)]
 #[command(mut_arg("text", |text| text.value_name("SPEC").help(
-    "A spec whose machines are declared as variables in the stubs [default: ./default.nix, if it exists]"
+    "A test's spec; the stubs declare a variable for each of its machines [default: ./default.nix, if it exists]"
 )))]
 pub(crate) struct StubsArguments {
     #[command(flatten)]

@@ -1,5 +1,7 @@
-//! `store suite` runs a Test-Comp test suite against a C program and measures its coverage. It has the
-//! same flags and output files as TestCov, Test-Comp's own tool. The work is done by the crate `store-suite`.
+//! `store suite` runs a Test-Comp test suite against a C program and measures its coverage.
+//! Test-Comp is the competition on software testing, and defines a format for test suites. The
+//! command has the same flags and output files as TestCov, the competition's own tool. The work is
+//! done by the crate `store-suite`.
 
 use std::fs::File;
 use std::io::Write;
@@ -48,17 +50,17 @@ pub(crate) struct SuiteArguments {
     /// The format of the table that has the result of each test
     #[arg(long, value_name = "FORMAT", default_value = "json", value_parser = ["json", "csv"])]
     results_format: String,
-    /// How to choose the tests for the reduced suite; SMALLEST never chooses more than the other strategies
+    /// How to choose the reduced suite, a subset of the tests with the same coverage; SMALLEST chooses the fewest
     #[arg(long, value_name = "WAY", default_value = "BY_ORDER", ignore_case = true)]
     #[arg(value_parser = PossibleValuesParser::new(["NONE", "BY_ORDER", "DIFF", "SMALLEST"]).map(parse_reduction))]
     reduction: ReductionStrategy,
     /// The name of the reduced suite in the output directory; a name without .zip gives a directory
     #[arg(long, value_name = "NAME", default_value = "reduced-suite.zip")]
     reduction_output: PathBuf,
-    /// Run the remaining tests even after coverage is complete or the error call has been reached
+    /// Run the remaining tests even after coverage is complete, or after the function that --goal names has been called
     #[arg(long)]
     no_stop_on_success: bool,
-    /// Report only the accumulated coverage, and do not write a reduced suite
+    /// Report only the coverage of all tests together, and do not write a reduced suite
     #[arg(long)]
     no_individual_test_coverage: bool,
     /// Do not write coverage.svg
@@ -67,7 +69,7 @@ pub(crate) struct SuiteArguments {
     /// Count branches as gcov does; implies --no-plots and --no-individual-test-coverage
     #[arg(long)]
     use_gcov: bool,
-    /// Count a test that is killed by a signal as a success, as TestCov does; tests are still isolated
+    /// Count a test that is killed by a signal as a success, as this flag does in TestCov; tests still run in a sandbox
     #[arg(long)]
     no_isolation: bool,
     /// The same as --no-isolation
@@ -85,7 +87,7 @@ pub(crate) struct SuiteArguments {
     /// Print the version
     #[arg(short, long, action = clap::ArgAction::Version)]
     version: (),
-    /// The CPU time that a test may use, or 0 for no limit; its wall time may be twice that plus a second
+    /// The CPU time that a test may use, or 0 for no limit; the limit on elapsed time is 2 * SECONDS + 1
     #[arg(long, value_name = "SECONDS", default_value_t = 3, help_heading = LIMITS_HEADING)]
     timelimit_per_run: u64,
     /// The memory that a test may use, or 0 for no limit
@@ -97,7 +99,7 @@ pub(crate) struct SuiteArguments {
     /// The number of processes and threads that a test may have
     #[arg(long, value_name = "N", default_value = "256", help_heading = LIMITS_HEADING)]
     max_processes: NonZero<u32>,
-    /// The space that a test's output and files may take
+    /// The disk space that a test's output and files may take
     #[arg(long, value_name = "SIZE", default_value = "64M", help_heading = LIMITS_HEADING)]
     max_disk: ByteSize,
 }
@@ -140,8 +142,8 @@ pub(crate) fn run(arguments: &SuiteArguments, settings: GlobalSettings) -> Resul
 
 /// Builds the root file system that has the C compiler, and returns it with its evaluation.
 fn build_compiler(settings: GlobalSettings) -> Result<(Evaluation, StorePath)> {
-    // An existing `store.lock` is used. A new one goes into the store's cache directory, so that it does
-    // not litter the directory of a benchmark.
+    // An existing `store.lock` is used. If there is none, the new lock file goes into the store's
+    // cache directory, so that it does not litter the directory of the program under test.
     let lock_directory = settings.store_directory.join("cache/suite");
     let mut session = Session::in_current_directory(settings.clone())?;
     if !session.lock_file().exists() {
@@ -198,6 +200,7 @@ impl SuiteArguments {
                 memory: Some(self.memlimit.0).filter(|bytes| *bytes > 0),
                 cores: cores_per_test.min(host_cores),
                 processes: self.max_processes.get().into(),
+                // The limit becomes the size of a tmpfs, which has at least one page.
                 disk_bytes: self.max_disk.0.max(4096),
             },
             jobs: self.jobs.unwrap_or((host_cores / cores_per_test).max(1)),

@@ -18,7 +18,7 @@ pub(crate) struct VerifyArguments {
     /// Check only the closures of these objects [default: the whole store]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Restore or rebuild damaged objects, and remove those for which neither is possible
+    /// Restore or rebuild damaged objects, and remove the objects that cannot be repaired
     #[arg(long)]
     repair: bool,
     /// Print the result as JSON

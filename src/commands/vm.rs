@@ -1,4 +1,9 @@
-//! `store vm` evaluates test specs, runs the tests on virtual machines or containers, and reports the results.
+//! `store vm` evaluates specs, runs their tests on virtual machines or containers, and reports the
+//! results.
+//!
+//! A *spec* is a Nix file that describes a test: its machines, its Python test script, and
+//! optionally *cases*. A case is a named scenario that starts from the state in which the script
+//! left the machines. It consists of pieces of Python, which are called *steps*.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -28,16 +33,18 @@ use crate::settings::GlobalSettings;
 use crate::terminal;
 
 #[derive(clap::Args)]
-#[command(mut_arg("text", |text| text.value_name("SPEC").index(1)))]
+#[command(mut_arg("text", |text| text.value_name("SPEC").index(1).help(
+    "The test's spec: a Nix file, a directory that has default.nix, or a Nix expression [default: ./default.nix]"
+)))]
 pub(crate) struct VmArguments {
     #[command(flatten)]
     expression: ExpressionFlags,
-    /// More specs, whose tests run in parallel with those of the first
+    /// More specs, whose tests run in parallel with the first spec's
     #[arg(value_name = "SPEC", index = 2)]
     more_specs: Vec<OsString>,
     #[command(flatten)]
     build: BuildFlags,
-    /// Run only the cases whose names match this pattern, which may use `*` and `?`; may be repeated
+    /// Run only the cases (the scenarios under `cases` in a spec) whose names match this pattern, which may use `*` and `?`; may be repeated
     #[arg(long, value_name = "GLOB", conflicts_with = "interactive", help_heading = None)]
     case: Vec<String>,
     /// Split all tests and cases into N equal parts, and run only part K, counted from 1
@@ -45,7 +52,7 @@ pub(crate) struct VmArguments {
     shard: Option<Shard>,
     #[command(flatten)]
     machines: MachineFlags,
-    /// Run each case N times from the same snapshot, and report how often it fails
+    /// Run each case N times from the same saved state of the machines, and report how often it fails
     #[arg(long, value_name = "N", conflicts_with_all = ["interactive", "debug"], help_heading = None)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=100_000))]
     repeat: Option<u32>,
@@ -62,11 +69,11 @@ pub(crate) struct VmArguments {
     threshold: CoverageThreshold,
 }
 
-/// The specs that use the same `store.lock`. They share one session, and run with one builder.
+/// The specs that use the same `store.lock`. They share one [`Session`], and run with one builder.
 struct SpecGroup {
     session: Rc<Session>,
     specs: Vec<EvaluatedSpec>,
-    /// The cases to run, for the tests of which only some cases are selected.
+    /// For each test that `--case` or `--shard` selects only in part, the cases to run.
     selection: TestSelection,
 }
 
@@ -167,7 +174,8 @@ fn evaluate_specs(arguments: &VmArguments, settings: &GlobalSettings) -> Result<
     Ok(groups)
 }
 
-/// Applies `--case` and `--shard`. Returns the number of matching tests in all shards together.
+/// Applies `--case` and `--shard`. Returns the number of tests that `--case` matches, including the
+/// tests that `--shard` leaves to other runs.
 fn select_tests(arguments: &VmArguments, groups: &mut [SpecGroup]) -> Result<usize> {
     let tests: Vec<_> = all_tests(groups).collect();
     let mut selector = CaseSelector::new(&tests, &arguments.case, arguments.shard)?;
@@ -177,8 +185,8 @@ fn select_tests(arguments: &VmArguments, groups: &mut [SpecGroup]) -> Result<usi
     Ok(selector.matching_tests)
 }
 
-/// Runs the groups in parallel, and returns the builder's report for each. The test driver limits how
-/// many tests run at once across all groups.
+/// Runs the groups in parallel, and returns the builder's report for each. The crate `store-driver`
+/// limits how many tests run at once across all groups.
 fn run_groups(
     groups: &[SpecGroup],
     is_single_test: bool,
@@ -200,7 +208,8 @@ fn run_groups(
     Ok(thread::scope(|scope| {
         let mut threads = Vec::new();
         for (builder, targets, options) in &jobs {
-            // With a token of its own, a failure cancels only the rest of its own group.
+            // A builder cancels its token at a failure. Each group gets a child token, so that a
+            // failure does not cancel the other groups.
             threads.push(
                 scope.spawn(|| builder.realise_until(targets, *options, &cancellation.child())),
             );
@@ -212,8 +221,9 @@ fn run_groups(
     }))
 }
 
-/// Prints the errors and then the verdicts, which come last because a person looks there first.
-/// `result` is the real path of the saved result, if there is one.
+/// Prints the errors, and then whether each test has passed. That comes last because a person reads
+/// the end of the output first. `result` is the host directory with the saved report, if there is
+/// one.
 fn print_results(
     arguments: &VmArguments,
     mut results: TestResults<'_>,

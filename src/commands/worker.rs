@@ -1,5 +1,6 @@
-//! `store worker` is the command that a remote execution cluster runs for each action. It performs one
-//! build or test, whose description and inputs the cluster has put into the current directory.
+//! `store worker` is the command that a remote execution cluster runs for each action. An action is
+//! one build or test, which another `store` process (the client) has submitted. The cluster puts
+//! the action's description and inputs into the current directory.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -23,13 +24,14 @@ pub(crate) fn run() -> Result {
         interrupt::install_handler(store.clone())?;
         new_builder(store, job)?.run_request(job, &cancellation)
     })?;
-    // The client learns of a failure from the action's output files. The exit status only keeps the
-    // cluster from caching the action.
+    // The client learns of a failure from the action's output files. The only purpose of a failing
+    // exit status is to keep the cluster from caching the action.
     if is_cacheable { Ok(()) } else { Err(CommandError::Printed(ErrorCategory::Failure)) }
 }
 
 fn new_builder(store: &Arc<Store>, job: &WorkerRequest) -> store_core::Result<Builder> {
-    // The client has already resolved the derivation, so the worker needs no lock file and no mirror.
+    // The client has already chosen and uploaded all packages, so the worker needs no lock file and
+    // no mirror.
     let debian_settings = PackageSettings {
         mirrors: Vec::new(),
         keyring: PathBuf::new(),
@@ -41,9 +43,9 @@ fn new_builder(store: &Arc<Store>, job: &WorkerRequest) -> store_core::Result<Bu
     let debian =
         Arc::new(PackageSources::new(store.clone(), debian_settings, Arc::new(WorkerProgress)));
     let mut builder = store_packages::new_builder(store.clone(), debian, Arc::new(WorkerProgress));
-    // Only a test comes with settings.
+    // The client sends settings for a test, and none for a build.
     if let Some(client_settings) = &job.settings {
-        // This enables the graceful shutdown.
+        // `GracefulShutdown` handles a signal only once a test has been recorded as started.
         placeholder_report::on_test_start();
         let defaults = store_driver::TestSettings {
             agent: AGENT_BINARY,

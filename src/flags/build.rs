@@ -58,7 +58,8 @@ impl BuildFlags {
         terminal::show_build_logs(self.print_build_logs);
     }
 
-    /// Returns the path of the result link without any trailing slash, or `None` if no link is to be made.
+    /// Returns the path of the link to the result (`--out-link`) without any trailing slash, or
+    /// `None` if no link is to be made.
     pub(crate) fn link_path(&self) -> Option<PathBuf> {
         if self.dry_run { None } else { Some(self.link.path()?.components().collect()) }
     }

@@ -1,4 +1,4 @@
-//! The flags that send builds and tests to a remote execution cluster.
+//! The flags that send builds and tests to a cluster that speaks Bazel's Remote Execution API.
 
 use std::env;
 use std::path::PathBuf;
@@ -35,7 +35,7 @@ pub(crate) struct ClusterFlags {
     /// The private key for --remote-cert
     #[arg(long, value_name = "FILE", requires = "remote_cert")]
     remote_key: Option<PathBuf>,
-    /// A directory on each worker in which to keep a store between actions, so that snapshots are reused
+    /// A directory on each worker in which to keep a store between builds and tests, so that snapshots of machines are reused
     #[arg(long, value_name = "DIR", env = "STORE_REMOTE_ROOT")]
     remote_root: Option<String>,
     /// How long each build or test may run on the cluster [default: the cluster's own limit]
@@ -44,8 +44,10 @@ pub(crate) struct ClusterFlags {
 }
 
 impl ClusterFlags {
-    /// Returns a hash of the flags that choose the workers, or the empty string without a cluster. It
-    /// stands for the workers' kernel in cache keys. The URL is hashed because it may hold a password.
+    /// Returns a hash of the flags that choose the workers, or the empty string without a cluster.
+    /// The result of a test on containers depends on the kernel that runs them. The workers' kernel
+    /// is unknown here, so cache keys include this hash in its place. The URL is hashed because it
+    /// may hold a password.
     pub(crate) fn fingerprint(&self) -> String {
         let Some(url) = self.url() else { return String::new() };
         let choice = format!("{:?}", (url, &self.remote_instance, &self.remote_property));
@@ -80,7 +82,8 @@ impl ClusterFlags {
         }))
     }
 
-    /// An empty URL means no cluster, so that `--remote=` can override the environment.
+    /// Returns the cluster's URL. An empty URL means no cluster, so that `--remote=` can override
+    /// the variable `STORE_REMOTE`.
     fn url(&self) -> Option<&str> {
         self.remote.as_deref().filter(|url| !url.is_empty())
     }

@@ -11,12 +11,13 @@ use store_core::{Error, Result};
 
 use crate::flags::amounts::{ByteSize, TimeSpan};
 
-// `None` leaves a limit as it is, and zero removes the limit.
+// A field that is `None` keeps the limit from the source with the next lower precedence. Zero
+// removes the limit.
 #[derive(clap::Args, Default, Deserialize)]
 #[command(next_help_heading = "Limits on each build (0 for none)")]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct LimitFlags {
-    /// How long a build may run, such as 90 or 10m [env: STORE_TIMEOUT]
+    /// How long a build may run, such as 90 (seconds) or 10m [env: STORE_TIMEOUT]
     #[arg(long, value_name = "TIME")]
     timeout: Option<TimeSpan>,
     /// How long a build may run without printing anything [env: STORE_MAX_SILENT_TIME]
@@ -28,7 +29,7 @@ pub(crate) struct LimitFlags {
     /// How many processes and threads a build may have [env: STORE_MAX_PROCESSES] [default: 8192]
     #[arg(long, value_name = "N")]
     max_processes: Option<u64>,
-    /// How much a build may print [env: STORE_MAX_LOG_SIZE] [default: 1G]
+    /// How many bytes a build may print [env: STORE_MAX_LOG_SIZE] [default: 1G]
     #[arg(long, alias = "max-build-log-size", value_name = "SIZE")]
     max_log_size: Option<ByteSize>,
 }

@@ -1,6 +1,7 @@
 //! The flags for the result link, and helpers that name and create such links.
 //!
-//! A result link is a symbolic link, usually `./result`, to a store object. It is also a GC root.
+//! A result link is a symbolic link, usually `./result`, to a store object. It also protects that
+//! object from garbage collection.
 
 use std::path::{Path, PathBuf};
 

@@ -6,13 +6,13 @@ use crate::session::Session;
 
 #[derive(clap::Args)]
 pub(crate) struct MachineFlags {
-    /// Run the tests even if their results are cached, and ignore the snapshots of their steps
+    /// Run the tests even if their results are cached, and do not skip any Python by restoring a snapshot
     #[arg(long, help_heading = None)]
     rerun: bool,
-    /// Boot the machines from scratch and replace their boot snapshots; implies --rerun
+    /// Boot the machines from scratch instead of restoring snapshots of an earlier boot, and save new snapshots; implies --rerun
     #[arg(long, help_heading = None)]
     cold: bool,
-    /// The QEMU accelerator; `auto` uses KVM if a trial shows that it works, and TCG otherwise
+    /// The QEMU accelerator; `auto` uses KVM if a trial boot shows that it works, and otherwise emulation (TCG)
     #[arg(long, value_enum, default_value_t, help_heading = None)]
     accel: AcceleratorFlag,
     #[command(flatten)]
@@ -21,7 +21,7 @@ pub(crate) struct MachineFlags {
 
 #[derive(clap::Args)]
 pub(crate) struct BackendFlag {
-    /// The back end for the machines that do not set `virtualisation.backend`
+    /// Whether machines are QEMU guests or containers, unless they set `virtualisation.backend`
     #[arg(long, value_enum, help_heading = None)]
     backend: Option<BackendName>,
 }

@@ -1,4 +1,5 @@
-//! The flags that build packages with coverage counters or sanitizers, or that replace packages.
+//! The flags that build packages with coverage counters or sanitizers, or that replace packages. A
+//! *variant* is another way to build a package, such as `coverage` or `asan`.
 
 use store_eval_host::Variants;
 
@@ -8,10 +9,10 @@ pub(crate) struct VariantFlags {
     /// Measure the code coverage of these packages, wherever they are used
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', value_parser = parse_name)]
     coverage: Vec<String>,
-    /// Build these packages as the variant KIND: `coverage`, `asan`, `ubsan`, `debug` or one that you define
+    /// Build these packages in another way; KIND is `coverage`, `asan`, `ubsan`, `debug` or a variant that you define
     #[arg(long = "variant", value_name = "KIND=NAME,…", value_parser = parse_pair)]
     variants: Vec<(String, String)>,
-    /// Replace the package NAME with EXPR wherever it is used; EXPR has `pkgs`, `lib` and `old` in scope
+    /// Replace the package NAME with EXPR wherever it is used; EXPR can use `pkgs`, `lib` and `old` (the original package)
     #[arg(long = "replace", value_name = "NAME=EXPR", value_parser = parse_pair)]
     replacements: Vec<(String, String)>,
 }

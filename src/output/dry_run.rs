@@ -16,13 +16,13 @@ pub(crate) fn print_planned_work(
 ) -> Result<()> {
     if as_json {
         let items = report.skipped.iter().map(
-            |SkippedWork { derivation, task, is_certain: is_sure, reasons }| {
+            |SkippedWork { derivation, task, is_certain, reasons }| {
                 json!({
                     "drvPath": derivation.to_string(),
                     "name": task.name,
                     "action": verb(task.activity),
                     "variants": variants_of(store, derivation),
-                    "certain": is_sure,
+                    "certain": is_certain,
                     "reasons": reasons,
                 })
             },
@@ -32,14 +32,14 @@ pub(crate) fn print_planned_work(
 
     let mut package_sizes = Vec::new();
     let mut lines = Vec::new();
-    for SkippedWork { derivation, task, is_certain: is_sure, reasons } in &report.skipped {
+    for SkippedWork { derivation, task, is_certain, reasons } in &report.skipped {
         // Only Debian packages have a known size. There are often hundreds, so they share one line.
         if let Activity::Download { bytes: bytes @ 1.. } = task.activity {
             package_sizes.push(bytes);
             continue;
         }
         let name = name_with_variants(store, derivation, &task.name);
-        let condition = if *is_sure { "" } else { ", unless its inputs come out as before" };
+        let condition = if *is_certain { "" } else { ", unless its inputs come out as before" };
         lines.push(format!("would {} {name}{condition}", verb(task.activity)));
         lines.extend(reasons.iter().map(|reason| format!("  because {reason}")));
     }

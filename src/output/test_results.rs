@@ -1,4 +1,9 @@
-//! Collects the results of `store vm`, links them, and prints a verdict for each test and case.
+//! Collects the results of `store vm`, links them, and prints whether each test and case has
+//! passed.
+//!
+//! A *spec* is a Nix file that describes a test. A *case* is a named scenario within a test, and
+//! consists of pieces of Python called *steps*. `--shard` divides the tests among several runs of
+//! the command.
 
 use std::path::Path;
 
@@ -55,13 +60,14 @@ impl<'a> TestResults<'a> {
             let result = outputs.and_then(|outputs| outputs.get("out")).cloned();
             let mut report = match &result {
                 Some(result) => TestReport::read(&self.store.real_path(result))?,
-                None => substitute_report(
+                None => unfinished_report(
                     test,
                     failure_index.and_then(|index| errors_by_failure[index].first()),
                 ),
             };
 
-            // The stored report knows only the script. Where the script is written is known only here.
+            // The stored report gives a failure's position within the Python code. Only the
+            // evaluation knows in which file, and at which line, that code is written.
             let case_failures = report.cases.iter_mut().map(|case| &mut case.failure);
             for failure in case_failures.chain([&mut report.failure]).flatten() {
                 failure.location = test.locate_failure(failure).map(|location| {
@@ -104,7 +110,7 @@ impl<'a> TestResults<'a> {
         self.combined.coverage.as_ref().or(self.combined.tests.first()?.report.coverage.as_ref())
     }
 
-    /// Prints the report as JSON. `real_path` is the real path of the saved result.
+    /// Prints the report as JSON. `real_path` is the location of the saved result on the host.
     pub(crate) fn print_json(&self, real_path: &Path) -> Result<()> {
         let mut json = match &self.combined.tests[..] {
             [test] if self.is_single_test => json!(test),
@@ -198,8 +204,8 @@ fn describe_failure(
     errors.max_by_key(|error| error.message.len()).into_iter().collect()
 }
 
-/// Creates a report for a test that has left none.
-fn substitute_report(test: &SpecTest, error: Option<&Error>) -> TestReport {
+/// Creates a stand-in report for a test that has not written a report of its own.
+fn unfinished_report(test: &SpecTest, error: Option<&Error>) -> TestReport {
     let reason = match error {
         Some(error) => &error.message,
         None if GracefulShutdown::has_started() => "the command was interrupted before it ran",

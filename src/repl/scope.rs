@@ -36,7 +36,8 @@ pub(super) struct ReplScope<'a> {
 }
 
 impl<'a> ReplScope<'a> {
-    /// Creates a scope with `pkgs`, `lib`, and the attributes of `expression` if that has a text.
+    /// Creates a scope with `pkgs`, `lib`, and the attributes of `expression` if the user has given
+    /// one on the command line.
     pub(super) fn new(expression: &'a Expression, session: Rc<Session>) -> Result<Self> {
         let evaluation =
             Evaluation::without_values(expression, session.clone(), EvalMode::default())?;
@@ -121,7 +122,9 @@ impl<'a> ReplScope<'a> {
                     code.strip_suffix(b";").filter(|code| self.compile(code).is_ok());
                 let code = without_semicolon.unwrap_or(code);
                 if self.compile(code).is_err() {
-                    // This fails too before anything runs, and its error quotes the code as it was typed.
+                    // `compile` adds a prefix to the code, which its error would quote. `evaluate`
+                    // fails in the same way before it runs anything, and quotes the code as it was
+                    // typed.
                     self.evaluate(code)?;
                 }
                 let value = evaluator.delay_text(code, &self.directory, &self.bindings());

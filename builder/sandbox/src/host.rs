@@ -19,9 +19,10 @@ pub fn check() -> Result<(), SandboxError> {
 
 /// Like [`check`], for a caller that runs alone in a container.
 ///
-/// If a container masks parts of its `/proc`, the kernel forbids mounting a new one. So if the check
-/// fails, it is repeated with the caller's `/proc` mounted read-only, and all later sandboxes get that
-/// too. They then see the caller's processes there, and their own processes under the caller's PIDs.
+/// If a container masks parts of its `/proc`, the kernel forbids mounting a new one. So if the
+/// check fails, it is repeated with the caller's `/proc` mounted read-only, and all later sandboxes
+/// use the caller's `/proc` too. A command in such a sandbox can see the caller's processes in
+/// `/proc`, and finds its own processes there under the PIDs that they have outside the sandbox.
 pub fn check_in_container() -> Result<(), SandboxError> {
     if check().is_ok() {
         return Ok(());

@@ -56,7 +56,7 @@ pub(crate) fn fork(setup: &SandboxSetup, socket: BorrowedFd<'_>) -> io::Result<(
         descriptor_copies: vec![-1; setup.descriptors.len()],
         exec_errno: 0,
     };
-    // The command's process runs on this stack until `execve`. The element type gives 16-byte alignment.
+    // The command's process runs on this 64 KiB stack until `execve`. The element type gives 16-byte alignment.
     let mut stack = vec![0_u128; 4096];
     let mut pidfd: RawFd = -1;
     let flags = setup.namespaces | libc::CLONE_PIDFD | libc::SIGCHLD;
@@ -235,7 +235,8 @@ pub(crate) fn restrict_mount(path: &CStr, attributes: u64, flags: c_int) -> Resu
     set_mount_attributes(path, attributes, 0, flags)
 }
 
-/// Calls mount_setattr(2). Unlike a remount, that leaves alone the flags that the host has locked.
+/// Calls mount_setattr(2). A remount would have to repeat every flag that the kernel has locked on
+/// a mount from the host. This call changes only the flags that it is given.
 fn set_mount_attributes(path: &CStr, set: u64, clear: u64, flags: c_int) -> Result<()> {
     let change = libc::mount_attr { attr_set: set, attr_clr: clear, propagation: 0, userns_fd: 0 };
     let size = mem::size_of_val(&change);

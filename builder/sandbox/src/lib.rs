@@ -35,7 +35,7 @@ pub use terminal::TerminalAttachment;
 /// with only harmless devices, and a loopback interface.
 pub struct Sandbox {
     rootfs: SandboxRootfs,
-    /// Each mount, after its path inside the sandbox.
+    /// Pairs of a path inside the sandbox and what to mount there.
     mounts: Vec<(PathBuf, Mount)>,
     /// The command's user and group inside the sandbox.
     uid: u32,
@@ -45,7 +45,7 @@ pub struct Sandbox {
     command: Vec<OsString>,
     /// Entries of the form `NAME=VALUE`.
     environment: Vec<OsString>,
-    /// Each descriptor that the command gets, after the number that it has there.
+    /// Pairs of a descriptor number in the command and the open file to put at that number.
     descriptors: Vec<(RawFd, OwnedFd)>,
     host_network: bool,
     drops_root_user: bool,
@@ -153,8 +153,8 @@ impl Sandbox {
         self
     }
 
-    /// Sets resource limits. The caller enforces those on memory and processes, by calling
-    /// [`SandboxProcess::exceeded_limit`] periodically.
+    /// Sets resource limits. The limits on memory and processes are not enforced automatically: the
+    /// caller has to call [`SandboxProcess::exceeded_limit`] periodically.
     pub fn limit(&mut self, limits: SandboxLimits) -> &mut Self {
         self.limits = limits;
         self

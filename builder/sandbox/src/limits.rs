@@ -58,7 +58,8 @@ impl SandboxLimits {
 
         let limit = self.memory?;
         let tmpfs_bytes = tmpfs_usage(processes.first()?.pid);
-        // The resident sizes are a cheap upper bound. The exact sizes are read only if that is too high.
+        // The resident sizes are a cheap upper bound. The exact sizes are slow to read, and are
+        // needed only if that bound exceeds the limit.
         let resident_bytes: u64 = processes.iter().map(|process| process.resident_bytes).sum();
         if tmpfs_bytes + resident_bytes <= limit {
             return None;
@@ -74,8 +75,9 @@ impl SandboxLimits {
             .then_some(ExceededLimit::Memory(limit))
     }
 
-    /// Returns the process limit for the kernel to enforce. It is higher than the sandbox's own limit, so
-    /// that a measurement can see that limit exceeded.
+    /// Returns the process limit for the kernel to enforce. It is a quarter higher than the
+    /// sandbox's own limit, plus 16. If the two were equal, the kernel would make `fork` fail
+    /// first, and a measurement could never report that the limit was exceeded.
     pub(crate) fn kernel_process_limit(&self) -> Option<u64> {
         self.processes.map(|limit| limit.saturating_add(limit / 4 + 16))
     }

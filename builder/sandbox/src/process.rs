@@ -1,4 +1,7 @@
 //! The parent's handle on a running sandbox, with which it waits for the command or kills it.
+//!
+//! *Init* is the sandbox's first process (PID 1). It sets the sandbox up and starts the command.
+//! Killing init kills every process in the sandbox.
 
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
@@ -115,7 +118,8 @@ impl SandboxProcess {
 
     /// Measures the sandbox's memory and processes, and returns a limit that it exceeds, if any.
     ///
-    /// This reads the status of every process of the host, which takes about 1 ms for each hundred.
+    /// This reads the status of every process of the host, which takes about 1 ms for each hundred
+    /// processes.
     pub fn exceeded_limit(&self) -> Option<ExceededLimit> {
         self.limits.find_exceeded(self.init_pid)
     }

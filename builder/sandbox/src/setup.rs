@@ -46,7 +46,7 @@ pub(crate) struct SandboxSetup {
     pub steps: Vec<SetupStep>,
     pub command: Vec<CString>,
     pub environment: Vec<CString>,
-    /// Each descriptor that the command gets, after the number that it has there.
+    /// Pairs of a descriptor number in the command and the open file to put at that number.
     pub descriptors: Vec<(RawFd, OwnedFd)>,
     pub limits: SandboxLimits,
     /// The name and contents of each ID map in init's `/proc` directory that the parent has to write,
@@ -201,8 +201,9 @@ impl SandboxSetup {
         let Some(limit) = self.limits.kernel_process_limit() else { return };
         // If the host runs out of memory, the kernel should kill the sandbox first.
         self.try_write_setting(c"/proc/self/oom_score_adj", 1000);
-        // `RLIMIT_NPROC` does not apply to the host's root user, so the range of PIDs is limited instead.
-        // Before Linux 6.14, `pid_max` is global and would limit the host. PIDs up to 300 are not reused.
+        // `RLIMIT_NPROC` does not apply to the host's root user, so the range of PIDs is limited
+        // instead. Before Linux 6.14, `pid_max` is global and would limit the host. The kernel
+        // never reuses the PIDs up to 300, so those are added to the limit.
         if rustix::process::geteuid().is_root() && kernel_is_at_least((6, 14)) {
             self.try_write_setting(c"/proc/sys/kernel/pid_max", limit.saturating_add(301));
         }
@@ -306,7 +307,9 @@ impl SandboxSetup {
         if file_system == c"tmpfs"
             && let Some(size) = self.limits.tmpfs_size
         {
-            // Inodes are limited too, because even an empty file takes memory.
+            // Inodes are limited too, because even an empty file takes memory. There is one inode
+            // for each 4 KiB page, and 64 more for the mount points and links of the sandbox
+            // itself.
             options += &format!(",size={size},nr_inodes={}", 64 + size / 4096);
         }
         let options = c_string(options)?;

@@ -20,8 +20,9 @@ use rustix::termios::{self, OptionalActions};
 
 use crate::{Mount, Sandbox, SandboxError, SandboxProcess, raw_mode};
 
-/// How often the input relay checks the window's size, and whether the sandbox has ended. It polls
-/// because the only event for a resize is SIGWINCH, whose handler belongs to the program.
+/// How often the input relay checks the window's size, and whether the sandbox has ended. The relay
+/// polls because the only event for a resize is SIGWINCH, and a library must not take over the
+/// program's signal handlers.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 /// Connects the caller's terminal to a sandbox until it is dropped. Drop it after the sandbox has ended.

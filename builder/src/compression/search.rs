@@ -1,4 +1,4 @@
-//! Decompresses whatever is compressed in a file, so that it can be summary for store paths.
+//! Decompresses whatever is compressed in a file, so that it can be searched for store paths.
 //!
 //! Streams are recognised by their signatures at any offset, and not by the file's name or format.
 //! So one search covers a man page, a member of a tar, ar, cpio or zip archive, and data that is
@@ -16,7 +16,8 @@ use super::window::StreamWindow;
 const DEPTH_LIMIT: usize = 6;
 /// The memory that an xz decoder may use. zstd's own default limit is the same.
 const MEMORY_LIMIT: u64 = 128 << 20;
-/// Starting a decoder uses this many bytes of the budget, which limits files full of false signatures.
+/// Each search has a budget of bytes that it may decompress. Starting a decoder counts as this many
+/// bytes, which limits the time spent on a file full of false signatures.
 const DECODER_COST: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -185,7 +186,8 @@ impl StreamSearch<'_> {
                 }
                 match entry.method {
                     ZipEntryHeader::DEFLATED => {}
-                    // Stored data needs no decoder, and the other three are found by their own signatures.
+                    // Stored data needs no decoder, and bzip2, zstd and xz data is found by its own
+                    // signature.
                     ZipEntryHeader::STORED
                     | ZipEntryHeader::BZIP2
                     | ZipEntryHeader::ZSTD
@@ -208,9 +210,11 @@ impl StreamSearch<'_> {
     }
 }
 
-/// Whether `first_block` starts the tar archive of coverage notes that `lib/variants/pack-notes.sh` writes.
-/// That archive is not summary: its paths only record where the compiler found each source file, and
-/// nothing opens them.
+/// Whether `first_block` starts the tar archive of coverage notes (the compiler's description of an
+/// instrumented program) that `lib/variants/pack-notes.sh` writes. That archive is not searched:
+/// the store paths in it only record where the compiler found each source file, and nothing opens
+/// them. Its first member is called `package`, and a tar header has the magic string "ustar" at
+/// offset 257.
 fn is_coverage_notes(first_block: &[u8]) -> bool {
     first_block.starts_with(b"package\0") && first_block.get(257..262) == Some(b"ustar")
 }
@@ -247,6 +251,7 @@ impl ZipEntryHeader {
         let header = window.peek(header_size).get(..header_size)?;
         let name = &header[Self::FIXED_SIZE..][..name_size];
         let is_valid_name = !name.is_empty() && !name.contains(&0);
+        // The latest version of the zip format is 6.3, and its highest method number is 99.
         (version <= 63 && method <= 99 && is_valid_name).then_some(Self { method, header_size })
     }
 }
@@ -258,7 +263,7 @@ fn skip_to_signature(window: &mut StreamWindow<'_>) -> Option<CompressionFormat>
         let length = bytes.len();
         let mut first = None;
         for (format, finder) in &*SIGNATURES {
-            // Only the bytes up to the earliest match so far have to be summary.
+            // Only the bytes up to the earliest match so far have to be searched.
             let end =
                 first.map_or(length, |(earliest, _)| length.min(earliest + LONGEST_SIGNATURE));
             if let Some(index) = finder.find(&bytes[..end])

@@ -99,7 +99,8 @@ fn search_file(path: &Path, size: u64, candidates: &[&StorePath]) -> Result<File
     };
     let mut file = File::open(path).path_context("read", path)?;
     let summary = search(&mut file, size, &mut feed).path_context("read", path)?;
-    // A zip archive has checksums of its uncompressed entries too, so those cannot be rewritten either.
+    // A zip archive also has a checksum of each entry that it stores uncompressed. A path in such
+    // an entry cannot be rewritten either, so the file's raw bytes are searched too.
     if summary.has_zip {
         file.rewind().path_context("read", path)?;
         let mut buffer = vec![0; 64 << 10];
