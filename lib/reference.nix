@@ -53,10 +53,11 @@ in
 
   ## `pkgs`
 
-  `pkgs.NAME` is the Debian package called `NAME`, unless `NAME` is one of the following helpers.
+  `pkgs.NAME` is the Debian package called `NAME`, unless `NAME` is one of the following helpers. If a function takes a
+  set, its row lists the set's attributes in braces.
 ''
 + describeFunctions "pkgs." pkgs helperNames
-+ "\n## `lib`\n\nThese functions have the same names and arguments as those in the `lib` of nixpkgs.\n"
++ "\n## `lib`\n\nUnless a description says otherwise, these functions have the same names and arguments as in the `lib` of nixpkgs.\n"
 + section "Functions" ./base/functions.nix
 + section "Lists" ./base/lists.nix
 + section "Sets" ./base/sets.nix

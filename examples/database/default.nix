@@ -1,6 +1,7 @@
-# Shows how cases share their set-up. `testScript` fills a large MariaDB table once, and four cases
-# start from that state. The cases `insert` and `alter` also share the step `delete`, which therefore
-# runs only once too. Run it with `store vm examples/database`.
+# Shows how cases, the named scenarios of a test, share their set-up. `testScript` fills a large
+# MariaDB table once, and four cases start from that state. The cases `insert` and `alter` also
+# begin with the same piece of Python, `delete`, which therefore runs only once too. Run it with
+# `store vm examples/database`.
 let
   delete = ''
     sql("DELETE FROM sales WHERE id % 4 = 0")

@@ -1,5 +1,6 @@
-# Tests the life cycle of your own Debian package. `testScript` installs the package, and the cases
-# then upgrade it, reinstall it and purge it.
+# Tests the life cycle of your own Debian package. `testScript` installs the package, and three
+# cases then upgrade it, reinstall it and purge it. Each case starts from its own copy of the
+# machine as `testScript` left it.
 { pkgs, ... }:
 let
   # Builds one version of the package. If you already have .deb files, you do not need this function:

@@ -1,5 +1,6 @@
-# Tests that Debian's Redis loses no acknowledged write in a power cut. A watch suspends Redis just
-# before or just after it syncs its append-only log, and the script cuts the power at that point.
+# Tests that Debian's Redis loses no acknowledged write in a power cut. The script sets a watch,
+# which is like a debugger's breakpoint. The watch suspends Redis just before or just after it syncs
+# its append-only log, and the script cuts the power at that point.
 { pkgs, ... }:
 {
   name = "durability";

@@ -1,6 +1,7 @@
-# Reproduces a race condition on every run. Two cash machines each withdraw 80 from a balance of 100.
-# The bug shows only if both read the balance before either writes it, and that window lasts a
-# fraction of a millisecond. Watches force this order by suspending each program before its write.
+# Reproduces a race condition on every run. Two cash machines each withdraw 80 from a balance of
+# 100. The bug shows only if both read the balance before either writes it, and that window lasts a
+# fraction of a millisecond. The script forces this order with watches, which are like a debugger's
+# breakpoints: they suspend each program just before its write.
 { pkgs, ... }:
 let
   withdraw = pkgs.mkDerivation {

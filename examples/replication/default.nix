@@ -1,5 +1,6 @@
-# Tests PostgreSQL's streaming replication. `testScript` sets it up once, and each case then gets its
-# own copy of both running machines. The cases share their steps as this tree shows:
+# Tests PostgreSQL's streaming replication. `testScript` sets it up once, and each case (a named
+# scenario) then gets its own copy of both running machines. A case is a list of pieces of Python.
+# The pieces with which several cases begin run only once, as this tree shows:
 #
 #   set-up ─┬─ partition ─┬─ catch-up
 #           │             └─ split-brain

@@ -1,5 +1,6 @@
-# `lib`, the function library of specs and packages. It has the commonly used functions of the `lib` of
-# nixpkgs, under the same names. The comment above a function is its entry in docs/reference/library.md.
+# `lib`, the function library for the Nix files that describe tests and packages. It has the
+# commonly used functions of the `lib` of nixpkgs, under the same names. The comment above a
+# function is its entry in docs/reference/library.md.
 let
   lib =
     import ./functions.nix lib

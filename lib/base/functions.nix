@@ -31,7 +31,8 @@ lib: rec {
       builtins.functionArgs function;
   toFunction = value: if isFunction value then value else _: value;
 
-  # Returns the result of `function arguments`, with an added function `override` that repeats the call with changed arguments.
+  # `makeOverridable function arguments` returns the result of `function arguments`. If that result
+  # is a set, it gets a function `override`, which repeats the call with changed arguments.
   makeOverridable =
     function: arguments:
     let
@@ -45,8 +46,9 @@ lib: rec {
     else
       result;
 
-  # Takes a set of packages, a function or a file that holds one, and a set of arguments. Calls the function with those
-  # arguments, and takes the other arguments that it declares from the set of packages.
+  # `callPackageWith packages function arguments` calls `function` with the set `arguments`. Each
+  # other argument that the function declares is taken from the set `packages`. `function` may also
+  # be the path of a file that holds a function.
   callPackageWith =
     scope: source: overrides:
     let

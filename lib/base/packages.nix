@@ -6,7 +6,9 @@ let
     if enabled then ifEnabled else ifDisabled;
 in
 rec {
-  # Returns the output of a package that has the given name, or else `out`. A package whose output was already selected is returned unchanged.
+  # `getOutput name package` returns the package's output `name`, or its output `out` if it has no
+  # such output. If an output was already selected, as in `foo.dev`, the package is returned
+  # unchanged.
   getOutput =
     name: package:
     if package.outputSpecified or false then package else package.${name} or package.out or package;

@@ -32,7 +32,8 @@ lib: rec {
       fallback;
   isDerivation = value: value.type or null == "derivation";
 
-  # Takes a name, a set and a fallback. Returns the "FILE:LINE" at which that attribute is defined, or the fallback if it has no position.
+  # `locate name set fallback` returns the "FILE:LINE" at which the attribute `name` of `set` is
+  # defined, or `fallback` if the position is unknown. This function is not in nixpkgs.
   locate =
     name: set: fallback:
     let

@@ -1,5 +1,7 @@
-# Prepares an Ansible playbook for `store converge`. Returns the `packages` to install on the machine,
-# and the `description` from which tools/converge starts Ansible.
+# Prepares an Ansible playbook for `store converge`. Returns the `packages` to install on the
+# machine, and the `description` from which the Rust code in tools/converge starts Ansible.
+#
+# The primitives whose names start with `__` are defined in eval/host.
 {
   lib,
   pkgs,

@@ -52,7 +52,7 @@ lib: rec {
     if !lib.isPath file then
       copyFile file // { directory = dirOf "${file}"; }
     else if !lib.hasPrefix "${toString top}/" (toString file) then
-      throw "${toString file} is not within ${toString top}\nhint: set `ansible.folder` to a folder that has both the playbook and the inventory"
+      throw "${toString file} is not within ${toString top}\nhint: set `ansible.folder` to a directory that has both the playbook and the inventory"
     else
       {
         directory = copy;

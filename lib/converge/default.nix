@@ -1,5 +1,7 @@
-# `pkgs.runConverge`, which turns a spec for `store converge` into a derivation. Building the derivation
-# checks that a configuration script is idempotent and converges, and its output is the report.
+# `pkgs.runConverge`, which turns a spec for `store converge` into a derivation. The spec is a set
+# with the options in options.nix. It names a configuration script, which consists of *actions*:
+# shell commands, Puppet resources or Ansible tasks. Building the derivation checks that a
+# configuration script is idempotent and converges, and its output is the report.
 {
   lib,
   pkgs,
@@ -91,11 +93,15 @@ let
     ignoreDefaults = config.ignore.defaults;
   };
 
-  # This test never runs. It only describes the machines, which the converge derivation takes over.
+  # This test never runs. It exists so that `runTest` computes the description of the machines,
+  # which `withFlags` below copies into the derivation of the check.
   network = pkgs.runTest {
-    # Machines get every package that a test script mentions, so this installs what the actions mention.
+    # A test's machines get every package whose store path occurs in `testScript`. So listing the
+    # actions' store paths here installs the packages that the actions use.
     testScript = import ../test/store-paths.nix lib (builtins.toJSON script);
-    # A container is faster, but one with systemd needs subordinate user IDs on the host.
+    # A container is faster than QEMU, but a container with systemd needs subordinate user IDs on
+    # the host. The priority 1400 beats the option's own default (1500), and yields to the user's
+    # `mkDefault` (1000). `__backend` returns the value of `--backend`, or else its argument.
     defaults = { config, ... }: {
       virtualisation.backend = lib.mkOverride 1400 (
         __backend (if config.systemd.enable && !__hostHasContainers null then "qemu" else "container")
@@ -119,7 +125,8 @@ let
     flags:
     let
       testName = if config.name == null then flags.name else config.name;
-      # Plain actions can be planned without a machine. Puppet and Ansible have to run to list theirs.
+      # Shell actions can be planned without a machine. Puppet and Ansible have to run on the
+      # machine to list their actions.
       needsMachine = tool != null || !flags.planOnly;
       json = builtins.toJSON (
         script

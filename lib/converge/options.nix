@@ -1,4 +1,5 @@
-# Declares the options of a spec for `store converge`, which tests a configuration script.
+# Declares the options of a spec for `store converge`, which checks that a configuration script is
+# idempotent and converges. A spec is the Nix file that names the script and describes its machine.
 { lib, ... }:
 let
   inherit (lib) types;
@@ -13,11 +14,11 @@ let
     ;
 
   action = submoduleOf {
-    run = requiredOption (types.either types.lines types.path) "What the action runs as root, as a string or a file. Bash runs it with `-euo pipefail`, unless it starts with a `#!` line.";
+    run = requiredOption (types.either types.lines types.path) "The shell script of the action, as a string or a file. It runs as root. Bash runs it with `-euo pipefail`, unless it starts with a `#!` line.";
     after = listOption types.str "The names of the actions that have to run before this action.";
   };
   ignoreOption =
-    subjects: detail: listOption types.str "Patterns for the ${subjects} whose changes are ignored${detail}.";
+    subjects: detail: listOption types.str "Patterns for the ${subjects} that an action may change without failing the check${detail}.";
 in
 {
   options = {
@@ -27,14 +28,14 @@ in
         "The machine on which the configuration script runs. It takes the same options as a test's `nodes.NAME`.";
     actions = attrsOption (types.coercedTo (types.either types.str types.path) (run: { inherit run; })
       action
-    ) "The configuration script as shell actions, by name. A string or a path is short for `{ run = …; }`.";
+    ) "The configuration script, if it is written in shell. Each attribute is one action, which `store converge` runs separately. A string or a path is short for `{ run = …; }`.";
     puppet.manifest = nullableOption types.path "The Puppet manifest to test, or a directory of manifests.";
     puppet.modules =
       option (types.coercedTo types.path lib.toList (types.listOf types.path)) [ ]
-        "Directories of Puppet modules, and Debian's `puppet-module-*` packages. The default is the directory `modules` next to the manifest, or next to the directory `manifests` that holds it.";
-    puppet.hiera = nullableOption types.path "The `hiera.yaml` file for Puppet. The data files that it names are copied with it.";
+        "The Puppet modules that the manifest uses. Each entry is a directory of modules, or one of Debian's `puppet-module-*` packages. The default is the directory `modules` next to the manifest. If the manifest is in a directory called `manifests`, the default also includes `../modules`.";
+    puppet.hiera = nullableOption types.path "The `hiera.yaml` file for Puppet. The data files that it names are copied to the machine too.";
     ansible.playbook = nullableOption types.path "The Ansible playbook to test.";
-    ansible.folder = nullableOption types.path "A directory that contains the playbook, and that is copied to the machine except for the files that Git ignores. By default, only [the files that the playbook uses](../guides/converge.md#which-files-are-copied) are copied.";
+    ansible.folder = nullableOption types.path "A directory to copy to the machine, without the files that Git ignores. It has to contain the playbook. By default, only [the files that the playbook uses](../guides/converge.md#which-files-are-copied) are copied.";
     ansible.inventory = nullableOption types.path "The Ansible inventory. The default is the inventory that `ansible.cfg` names.";
     ansible.host =
       option types.str ""
@@ -42,7 +43,7 @@ in
     ansible.extraVars =
       option (types.attrsOf types.anything) { }
         "Variables to pass to Ansible, as with its flag `--extra-vars`.";
-    downloads = attrsOption (types.either types.path (types.attrsOf types.str)) "The files that the script can download, by `http` or `https` URL. Each value is a file, or `{ hash = …; }` to fetch the URL before the test.";
+    downloads = attrsOption (types.either types.path (types.attrsOf types.str)) "The files that the configuration script can download, by `http` or `https` URL. The machine has no internet access, so a second machine serves these URLs. Each value is a local file, or `{ hash = …; }` to download the real URL before the test starts.";
     ignore = {
       files = ignoreOption "paths" ". A pattern that matches a directory also matches everything in it";
       units = ignoreOption "systemd units" "";
@@ -63,7 +64,7 @@ in
       defaults = boolOption true "Whether to also ignore the [default list](../guides/converge.md#noise) of things that change on every system, such as logs.";
     };
     timeout = option types.ints.positive 300 "The number of seconds that one action may take.";
-    reuseMachine = boolOption true "Whether `store converge` may return to an earlier state by restoring the machine's files, instead of starting a new machine. Turn this off if the script keeps state that is [not observed](../guides/converge.md#what-is-observed).";
-    pairwise = boolOption false "Whether to check each pair of actions in the [smallest state](../guides/converge.md#the-plan) that contains both.";
+    reuseMachine = boolOption true "Whether `store converge` may undo actions by restoring the machine's files, instead of starting a new machine. Turn this off if the configuration script changes something that `store converge` [does not track](../guides/converge.md#what-is-observed).";
+    pairwise = boolOption false "Whether to check each pair of actions after running only the actions that the pair depends on. This needs [many more runs](../guides/converge.md#the-plan) than the default, which checks many pairs in one long sequence.";
   };
 }

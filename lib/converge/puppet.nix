@@ -1,5 +1,5 @@
 # Prepares a Puppet manifest for `store converge`. Returns the `packages` to install on the machine,
-# and the `description` from which tools/converge starts Puppet.
+# and the `description` from which the Rust code in tools/converge starts Puppet.
 {
   lib,
   pkgs,

@@ -46,7 +46,7 @@ in
     extraModulePackages = listOption types.package "Packages that contain additional kernel modules, such as your own.";
     extraModprobeConfig = linesOption "Lines of configuration for kernel modules, in the format of modprobe.d(5).";
     kernel.sysctl = attrsOption (types.nullOr setting) "Kernel parameters to set with sysctl at boot, such as `\"net.ipv4.ip_forward\" = 1`.";
-    postBootCommands = linesOption "Bash commands that run at every boot, before any job or systemd unit starts.";
+    postBootCommands = linesOption "Bash commands that run at every boot, before any of the machine's `jobs` or systemd units starts.";
     scripts =
       attrsOption bootScript "Scripts that other modules run before any job or unit starts. Each is named after the option that needs it, and they run in the order of their names."
       // {
@@ -67,7 +67,9 @@ in
       "modprobe.d/store.conf" = lib.mkIf (config.boot.extraModprobeConfig != "") {
         text = "${config.boot.extraModprobeConfig}\n";
       };
-      # The agent has already set these values. The file keeps systemd from overwriting them with a package's.
+      # The agent (the program that `store` runs in each machine to set it up) sets these values
+      # before systemd starts. This file keeps systemd from overwriting them with the values from a
+      # package.
       "sysctl.d/zz-store.conf" = lib.mkIf (sysctls != { }) {
         text = lib.concatLines (lib.mapAttrsToList (name: value: "${name} = ${formatSetting "1" "0" value}") sysctls);
       };

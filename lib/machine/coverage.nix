@@ -15,7 +15,8 @@ let
     src = nullableOption types.path "The directory that holds the program's source files. The default is the repository that contains the spec.";
   };
 
-  # These variables make programs from gcc, Go and LLVM write their counters where the agent collects them.
+  # These variables make programs from gcc, Go and LLVM write their counters into the directory from
+  # which the agent (the program that `store` runs in each machine) collects them.
   counterDirectory = "/dev/shm/.store/exits";
   variables = {
     GCOV_PREFIX = counterDirectory;

@@ -1,10 +1,11 @@
-# Chooses the systemd units that can start before a machine's system snapshot is taken.
+# Chooses the systemd units that can start in the first half of a virtual machine's boot.
 #
-# A guest with systemd boots in two halves, with a snapshot between them that later runs restore. The
-# first half runs before the machine has its users, addresses, units and most of its files. So it can
-# start only systemd's own units, and only those that the machine's configuration does not affect. All
-# other units start in the second half, in their usual order. Editing a spec therefore repeats the
-# first half only if the edit changes one of the files in `reads`.
+# A virtual machine with systemd boots in two halves. A snapshot is saved between them, and later
+# runs restore it instead of repeating the first half. The first half runs before the machine has
+# its users, addresses, units and most of its files. So it can start only systemd's own units, and
+# only those that the machine's configuration does not affect. All other units start in the second
+# half, in their usual order. Editing the machine's configuration therefore repeats the first half
+# only if the edit changes one of the files in `reads`.
 #
 # The result is null if the boot cannot be split.
 {
@@ -30,6 +31,7 @@ let
     ]
     || hasMountUnit;
 
+  # Whether each part of systemd can start in the first half. It cannot if the user has configured it.
   isEarly = rec {
     modules = !declaresEtc [ "modules" ];
     sysctl = modules && !declaresEtc [ "sysctl" ];

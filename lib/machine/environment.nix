@@ -25,7 +25,7 @@ let
     source = nullableOption types.path "A file or directory to put at this path, as an alternative to `text`.";
     mode =
       option (stringMatching "an octal mode in quotes, or \"symlink\"" "symlink|[0-7]{3,4}") "symlink"
-        "The permissions of the file. With an octal mode, a `source` is copied instead of linked. A file with `text` has the mode 0644 by default.";
+        "The permissions of the file, such as `\"0600\"`. With the default, `\"symlink\"`, a `source` is linked and a `text` gets the mode 0644. With an octal mode, a `source` is copied.";
     user = option nameOrId "root" "The user who owns the file, as a name or an ID.";
     group = option nameOrId "root" "The group that owns the file, as a name or an ID.";
   };
@@ -44,7 +44,7 @@ in
     environment = {
       systemPackages = listOption types.package "Packages to install on the machine. The programs and systemd units of packages that you build yourself are linked into `/usr/local`.";
       etc = attrsOption etcFile "Files to create in `/etc`, by their path relative to `/etc`.";
-      variables = attrsOption variable "Environment variables for jobs, for the script's commands, and for login shells. The items of a list are joined with colons.";
+      variables = attrsOption variable "Environment variables for the machine's `jobs`, for the commands that the test script runs, and for login shells. If a value is a list, its items are joined with colons.";
     };
     time.timeZone = nullableOption (stringMatching "a zone such as \"Europe/Paris\"" "[[:alnum:]_+/-]+") "The machine's time zone. The default is UTC.";
   };

@@ -78,8 +78,10 @@ let
     }";
   formatCommands = map formatCommand (lib.filter (mount: mount.autoFormat) mounts);
 
-  # The agent mounts a directory of the machine's ext4 disk at /run/store/plain. These commands copy a
-  # directory there at the first boot, and bind-mount the copy over the original.
+  # The machine's root file system is an overlay. The agent (the program that `store` runs in each
+  # machine to set it up) also mounts a directory of the underlying ext4 disk at /run/store/plain.
+  # These commands copy a directory there at the first boot, and bind-mount the copy over the
+  # original.
   moveToDisk = directory: ''
     at=${lib.escapeShellArg directory} own=/run/store/plain/${builtins.hashString "md5" directory}
     mkdir -p "$at"
@@ -91,7 +93,7 @@ in
 {
   options = {
     virtualisation.fileSystems = attrsOption fileSystem "File systems to mount, by mount point.";
-    virtualisation.plainFolders = listOption types.str "Directories to keep on a plain ext4 file system, instead of on the overlay that is the machine's root. An NFS export or another overlay needs such a directory.";
+    virtualisation.plainFolders = listOption types.str "Directories to keep on a plain ext4 file system, instead of on the machine's root file system, which is an overlayfs. List a directory here to export it over NFS, or to use it as the upper layer of another overlayfs.";
     fileSystems = attrsOption fileSystem "Another name for `virtualisation.fileSystems`." // {
       visible = "shallow";
     };

@@ -1,5 +1,6 @@
-# The option `jobs`, which declares services that work with or without systemd.
-# With systemd, each job becomes a service unit. Without systemd, the machine's agent supervises it.
+# The option `jobs`, which declares services that work with or without systemd. With systemd, each
+# job becomes a service unit. Without systemd, the job is supervised by the agent, the program that
+# `store` runs in each machine.
 {
   config,
   lib,
@@ -59,7 +60,8 @@ let
           job.exec
       );
       Type = "exec";
-      # A daemon that forks into the background keeps running, as it does under the agent.
+      # A daemon that forks into the background keeps running, as it does on a machine without
+      # systemd.
       ExitType = "cgroup";
       User = job.user;
       Restart = job.restart;
@@ -84,7 +86,7 @@ let
     }) job.after;
 in
 {
-  options.jobs = attrsOption jobType "Services that start with the machine, by name. When a job exits, the test logs that and continues. A job that fails makes the test fail only if the script waits for it.";
+  options.jobs = attrsOption jobType "Background programs that start with the machine, by name. Jobs work with or without systemd. When a job exits, the test logs the exit and continues. A failed job fails the test only if the test script waits for that job.";
 
   config = {
     systemd.services = lib.mkIf config.systemd.enable (lib.mapAttrs toService config.jobs);

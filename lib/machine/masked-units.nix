@@ -9,7 +9,8 @@
   "fstrim.timer"
   # /tmp stays on the disk, as it does on a machine without systemd.
   "tmp.mount"
-  # The work of these units was already done, during package installation or by the agent.
+  # The work of these units was already done, during package installation or by the program that
+  # `store` runs in the machine before systemd starts.
   "ldconfig.service"
   "modprobe@drm.service"
   "modprobe@fuse.service"

@@ -61,12 +61,12 @@ in
 {
   options.networking.nat = {
     enable = boolOption false "Whether the machine routes IPv4 packets, with network address translation (NAT).";
-    enableIPv6 = boolOption false "Whether the machine also routes and translates IPv6 packets.";
-    externalInterface = nullableOption interfaceName "The interface through which translated packets leave. By default, packets are translated on every interface.";
-    externalIP = nullableOption ipv4 "The source address of translated packets. The default is the address of the outgoing interface.";
-    internalInterfaces = listOption interfaceName "Interfaces whose incoming packets are translated.";
-    internalIPs = listOption types.str "IPv4 networks whose packets are translated, such as `192.168.1.0/24`.";
-    internalIPv6s = listOption types.str "IPv6 networks whose packets are translated, such as `2001:db8:1::/64`.";
+    enableIPv6 = boolOption false "Whether NAT applies to IPv6 packets as well as to IPv4 packets.";
+    externalInterface = nullableOption interfaceName "The interface that leads to the outside of the NAT. By default, packets are translated whichever interface they leave through.";
+    externalIP = nullableOption ipv4 "The source address that NAT gives to outgoing packets. The default is the address of the outgoing interface.";
+    internalInterfaces = listOption interfaceName "The interfaces on the inside of the NAT. Packets that arrive on them get their source address translated.";
+    internalIPs = listOption types.str "IPv4 networks on the inside of the NAT, such as `192.168.1.0/24`.";
+    internalIPv6s = listOption types.str "IPv6 networks on the inside of the NAT, such as `2001:db8:1::/64`.";
     forwardPorts = listOption portForward "Ports of the external interface to forward to internal machines.";
   };
 

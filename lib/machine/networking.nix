@@ -45,11 +45,11 @@ let
       via = nullableOption address "The address of the route's next router.";
     }) "${family} routes through the interface.";
   };
-  dhcpDescription = "DHCP cannot be enabled with this option. To get an address by DHCP, run a DHCP client as a job.";
+  dhcpDescription = "DHCP cannot be enabled with this option. To get an address by DHCP, run a DHCP client as one of the machine's `jobs`.";
   interface = submoduleOf {
     ipv4 = familyOptions "IPv4" ipv4 32;
     ipv6 = familyOptions "IPv6" ipv6 128;
-    macAddress = nullableOption (stringMatching "a MAC address" "([[:xdigit:]]{2}:){5}[[:xdigit:]]{2}") "The MAC address of the interface. For `eth1`, `eth2` and so on, the default is 52:54:00:12:VLAN:NODE.";
+    macAddress = nullableOption (stringMatching "a MAC address" "([[:xdigit:]]{2}:){5}[[:xdigit:]]{2}") "The MAC address of the interface. For `eth1`, `eth2` and so on, the default is 52:54:00:12:VLAN:NODE, where VLAN is the interface's entry in `virtualisation.vlans` and NODE is `virtualisation.nodeNumber`.";
     mtu = nullableOption (types.ints.between 68 65535) "The size of the largest packet that the interface sends, in bytes.";
     useDHCP = option (types.enum [
       false
@@ -69,7 +69,8 @@ let
     family:
     toString (lib.take 1 (map (entry: entry.address) (networking.interfaces.eth1.${family}.addresses or [ ])));
 
-  # Returns the lines of /etc/hosts for one node of the test.
+  # Returns the lines of /etc/hosts for one machine of the test. `nodeName` is its name in `nodes`,
+  # and `node` is its configuration.
   hostLines =
     nodeName: node:
     let
@@ -101,7 +102,7 @@ let
 in
 {
   options.networking = {
-    hostName = withDefaultText "The node's name" (
+    hostName = withDefaultText "The machine's name in `nodes`" (
       option (stringMatching "a host name" "[[:alnum:]_][[:alnum:]_.-]{0,62}") name "The host name of the machine."
     );
     domain = nullableOption types.str "The DNS domain of the machine. If it is set, all machines can also resolve `HOSTNAME.DOMAIN`.";

@@ -13,8 +13,8 @@ let
     "tpm2"
   ];
 
-  # udev announces only the devices that units and programs ask it for. It has no drivers to load,
-  # because the agent has loaded them.
+  # At boot, udev replays the events of only these subsystems, whose devices units and programs wait
+  # for. The other events would only load drivers, and `store` loads those before systemd starts.
   udevSubsystems = [
     "block"
     "drm"

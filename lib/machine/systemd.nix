@@ -57,7 +57,7 @@ let
     ) unitTypeByOption
     // {
       units =
-        attrsOption (submoduleOf unitTypes.unit.options) "Units of any type for ${manager}, by full name." // extra;
+        attrsOption (submoduleOf unitTypes.unit.options) "Units of any type for ${manager}, by full name, such as `data.mount`. Each is given as the text of its unit file." // extra;
     };
 
   # In the following functions, `scope` is "system" or "user", and `manager` is the value of `systemd`
@@ -93,7 +93,7 @@ in
 {
   options = {
     systemd = unitOptions "the system's service manager" { } // {
-      enable = boolOption true "Whether systemd is the machine's init. If it is not, the agent of `store` is the init, and the machine boots several times as fast.";
+      enable = boolOption true "Whether systemd is the machine's init. Without systemd, a small init from `store` runs the machine's `jobs`, and the machine boots several times as fast.";
       tmpfiles.rules = listOption types.str "Rules that create files and directories at boot, as lines for tmpfiles.d(5).";
       user = unitOptions "each user's service manager" { visible = "shallow"; };
     };
@@ -131,7 +131,8 @@ in
         timers = timersForStartAt systemd;
         user.units = unitsOf "user" systemd.user;
         user.timers = timersForStartAt systemd.user;
-        # The agent sets up the network, so there is no network service that would pull in these targets.
+        # `store` sets up the network before systemd starts, so there is no network service that
+        # would pull in these targets.
         targets = lib.genAttrs [ "network" "network-online" ] (_: {
           wantedBy = [ "multi-user.target" ];
         });

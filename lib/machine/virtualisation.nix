@@ -27,13 +27,13 @@ let
   portForward = submoduleOf {
     from =
       option (types.enum [ "host" ]) "host"
-        "The side on which connections start. Only the host can connect, because a machine cannot reach the host.";
+        "The side that opens the forwarded connections. The only value is `\"host\"`, because a machine cannot connect to the host.";
     proto = option (types.enum [ "tcp" ]) "tcp" "The protocol to forward. Only TCP is supported.";
     host.address = option (types.enum [
       ""
       "127.0.0.1"
       "localhost"
-    ]) "" "The address on which the host listens. It is always the loopback address.";
+    ]) "" "The address on which the host listens. Every allowed value means the loopback address.";
     host.port = requiredOption types.port "The port on which the host listens. If the port is 0 or already in use, `store` chooses a free port and prints it.";
     guest.address =
       option types.str ""
@@ -54,17 +54,17 @@ in
     );
     memorySize =
       option (types.ints.between 128 1048576) 1024
-        "The guest's RAM, in MiB. The host allocates only the memory that the guest uses.";
+        "The RAM of a QEMU guest, in MiB. The host allocates only the memory that the guest uses.";
     diskSize =
       option (types.ints.between 16 4194304) 4096
         "The space for the files that the machine writes, in MiB. The host allocates only the space that is used.";
     emptyDiskImages = listOption emptyDisk "The sizes of additional empty disks, in MiB. The disks appear as `/dev/vdb`, `/dev/vdc` and so on.";
     cores = option (types.ints.between 1 128) 1 "The number of virtual processors.";
-    graphics = nullableOption types.bool "Whether the guest has a screen, a keyboard and a pointer. By default, it has them if the script uses them.";
+    graphics = nullableOption types.bool "Whether a QEMU guest has a screen, a keyboard and a pointer. By default, the guest has them if the test script calls a method that needs them, such as `screenshot`.";
     vlans = option (types.listOf (types.ints.between 1 255)) [
       1
     ] "The numbers of the virtual networks to which `eth1`, `eth2` and so on are connected.";
-    nodeNumber = withDefaultText "The node's position in alphabetical order, from 1" (
+    nodeNumber = withDefaultText "The position of the machine's name among the sorted names in `nodes`, from 1" (
       requiredOption (types.ints.between 1 254) "The number of the machine, which is the last part of its default IP and MAC addresses."
     );
     forwardPorts = listOption portForward "Ports on the host's loopback interface to forward to the machine.";

@@ -158,10 +158,13 @@ let
     "${where}: there is no option '${showPath (path ++ [ name ])}'${suggestion}";
 in
 {
-  # Merges modules into `{ config, options, unchecked, written }`. `definitions` lists more modules, each
-  # as `{ where, value }`. Error messages put `prefix` before the path of an option, and append
-  # `hint path` for an unknown option. `unchecked` is `config` without the check for unknown options,
-  # for modules that refer to each other's results. `written` lists each module's own definitions.
+  # Merges the list `modules` into one configuration, as in NixOS. The argument `definitions` lists
+  # more modules, each as `{ where, value }`, where `where` names the module in error messages.
+  # `prefix` is a list of names that error messages put before an option's path. `hint` takes the
+  # path of an unknown option, and returns text to append to the error. The result has `config`,
+  # `options`, `unchecked` and `written`. `unchecked` is `config` without the check for unknown
+  # options, which avoids an infinite recursion if two evaluations read each other's results.
+  # `written` lists the definitions of each module before they are merged.
   evalModules =
     {
       modules ? [ ],

@@ -76,7 +76,8 @@ lib: rec {
       flattened = lib.concatMap (definition: flatten definition.where definition.value) definitions;
       lowestPriority = lib.foldl' (lowest: definition: lib.min lowest definition.priority) 9999 flattened;
       winners = lib.filter (definition: definition.priority == lowestPriority) flattened;
-      # The contents of an `mkOverride` may hold further properties. They are evaluated only if it wins.
+      # The contents of an `mkOverride` may be wrapped in a further `mkIf`, `mkMerge` or
+      # `mkOverride`. Those are evaluated only if the outer `mkOverride` wins.
       resolveNested =
         definition:
         if

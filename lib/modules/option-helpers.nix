@@ -56,13 +56,13 @@ rec {
   needsGuest = where: feature: limitation: {
     inherit where;
     assertion = false;
-    message = "${feature} needs a guest: a container has ${limitation}\nhint: set `virtualisation.backend = \"qemu\"` on this node; the others can stay containers";
+    message = "${feature} needs a guest: a container has ${limitation}\nhint: set `virtualisation.backend = \"qemu\"` on this node; the other nodes can stay containers";
   };
 
   # Returns an assertion that fails if the option called `name` is used on a machine without systemd.
   needsSystemd = config: name: evaluatedOption: isUsed: {
     inherit (evaluatedOption) where;
     assertion = config.systemd.enable || !isUsed;
-    message = "${name} needs systemd, and the machine has `systemd.enable = false`\nhint: leave that out, or run the program as one of `jobs`";
+    message = "${name} needs systemd, and the machine has `systemd.enable = false`\nhint: remove `systemd.enable = false`, or run the program as one of `jobs`";
   };
 }

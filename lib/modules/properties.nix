@@ -42,7 +42,9 @@ lib: rec {
     inherit contents;
   };
 
-  # Gives a definition a priority. Only an option's definitions with the lowest priority take effect. The default priority is 100.
+  # `mkOverride priority value` gives a priority to the value that a module assigns to an option. Of
+  # all values for one option, only those with the lowest priority number take effect. The default
+  # priority is 100.
   mkOverride = priority: content: {
     _type = "override";
     inherit priority content;
@@ -51,7 +53,9 @@ lib: rec {
   mkDefault = mkOverride 1000;
   mkForce = mkOverride 50;
 
-  # Gives a definition a sort key. The definitions of a list or of lines are joined in ascending order. The default key is 1000.
+  # `mkOrder key value` gives a sort key to the value that a module assigns to an option. If the
+  # option is a list or lines of text, the values are joined in ascending order of their keys. The
+  # default key is 1000.
   mkOrder = priority: content: {
     _type = "order";
     inherit priority content;

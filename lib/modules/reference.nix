@@ -12,14 +12,22 @@ let
     else
       builtins.toJSON value;
 
+  # Returns a phrase such as "null, a string or a path", in which no alternative is repeated.
   describeType =
     type:
-    if type ? alternatives then
-      lib.concatMapStringsSep " or " describeType type.alternatives
-    else if type ? itemType then
-      "a list (each ${describeType type.itemType})"
+    let
+      alternativesOf = type: if type ? alternatives then lib.concatMap alternativesOf type.alternatives else [ type ];
+      phrases = lib.unique (map describeAlternative (alternativesOf type));
+    in
+    lib.optionalString (lib.length phrases > 1) "${lib.concatStringsSep ", " (lib.init phrases)} or "
+    + lib.last phrases;
+
+  describeAlternative =
+    type:
+    if type ? itemType then
+      "a list (each item is ${describeType type.itemType})"
     else if type ? valueType then
-      "a set (each ${describeType type.valueType})"
+      "a set (each value is ${describeType type.valueType})"
     else
       lib.replaceStrings [ "true or false" ", such as pkgs.curl" ] [ "a Boolean" "" ] type.description;
 

@@ -205,7 +205,8 @@ rec {
       );
   };
 
-  # Works like `attrsOf`, but does not evaluate the values to find the names. So `mkIf` cannot remove an attribute.
+  # Works like `attrsOf`, but finds the attribute names without evaluating their values. As a
+  # result, an attribute exists even if its value is an `mkIf` with a false condition.
   lazyAttrsOf =
     type:
     attrsOf type
@@ -217,7 +218,8 @@ rec {
         );
     };
 
-  # A set with options of its own. Its modules get the attribute name of the set as the argument `name`.
+  # The type of a set that has options of its own, which the given modules declare. If the set is
+  # the value of `foo.bar`, those modules get `"bar"` as their argument `name`.
   submodule = modules: {
     description = "a set of options";
     modules = lib.toList modules;
@@ -239,7 +241,8 @@ rec {
       }).config;
   };
 
-  # Modules that are evaluated later. The option's value can be passed to `evalModules` as `definitions`.
+  # The type of an option whose values are modules, which are collected without being evaluated.
+  # This type is not in nixpkgs. The option's value can be passed to `evalModules` as `definitions`.
   moduleDefinitions = {
     description = "a module";
     check = isModule;

@@ -24,9 +24,10 @@ rec {
       }
     );
 
-  # Creates a small object that names Debian packages. Any build or machine that refers to the object
-  # gets those packages installed. A group of several packages is installed as a layer of its own,
-  # which root file systems share.
+  # Creates a small object that names Debian packages. Any build or machine that refers to the
+  # object gets those packages installed. A root file system is a stack of layers. A group of
+  # several packages is installed once, as a layer of its own, and the root file systems that need
+  # the group share that layer.
   group =
     name: packages:
     builtin "debian-package" {
@@ -52,7 +53,8 @@ rec {
   root = name: contents: builtin "debian-root" { inherit name contents; };
 
   # Creates an apt repository with the packages that the string `contents` refers to, and their
-  # dependencies. A dependency may also be one of the user's own packages that the string `beside` refers to.
+  # dependencies. The string `beside` refers to the user's own packages, which may also satisfy
+  # those dependencies.
   aptRepository =
     contents: beside:
     builtin "debian-available" {
@@ -60,8 +62,9 @@ rec {
       inherit contents beside;
     };
 
-  # Unpacks the files of packages and of their dependencies, without running any installation script.
-  # `only` is a space-separated list of prefixes. If it is set, only packages with such a name are unpacked.
+  # Unpacks the files of packages and of their dependencies, without running any installation
+  # script. `only` is a space-separated list of prefixes. If it is set, only the packages whose
+  # names start with one of the prefixes are unpacked.
   tree =
     {
       name,

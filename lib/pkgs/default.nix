@@ -27,7 +27,8 @@ let
     pkgsWithout = skippedReplacements: import ./. (settings // { inherit skippedReplacements; });
   };
 
-  # Passing `lib.const` as `applyVariants` leaves every package unchanged.
+  # A variant is another way to build a package, such as with coverage counters. Passing `lib.const`
+  # as `applyVariants` leaves every package unchanged, which the names below call "plain".
   makeStdenvs = applyVariants: import ./stdenv.nix { inherit lib debian applyVariants; };
   plainStdenvs = makeStdenvs lib.const;
   stdenvs = if variantRules.isActive then makeStdenvs variantRules.applyToOwn else plainStdenvs;
@@ -58,9 +59,11 @@ let
       inherit (stdenvs) stdenvNoCC;
       # Builds a package from [your own sources](../guides/packages.md#your-own-sources).
       inherit (stdenvs.stdenv) mkDerivation;
-      # All Debian packages by name, including those that a helper of the same name hides in `pkgs`.
+      # All Debian packages by name. Use `pkgs.debian.NAME` if a helper in this table has the same
+      # name as the package.
       debian = packages;
-      # Takes a file and a set of arguments. Calls the function in the file with those arguments, and takes its other arguments from `pkgs`.
+      # `callPackage file arguments` calls the function in `file` with the set `arguments`. Each
+      # other argument that the function declares is taken from `pkgs`.
       callPackage = lib.callPackageWith pkgs;
       # Downloads a file and checks its hash. The `urls` are tried in order. Without a hash, the download fails and the error shows the correct hash.
       fetchurl = import ./fetchurl.nix lib;
@@ -90,7 +93,8 @@ let
         // {
           regeneratesConfigure = true;
         };
-      # Takes a test's [spec](../guides/tests.md), and returns a derivation that runs the test.
+      # Takes a [spec](../guides/tests.md), the set that describes a test's machines and its script,
+      # and returns a derivation that runs the test.
       runTest = import ../test {
         inherit
           lib
@@ -99,7 +103,8 @@ let
           settings
           ;
       };
-      # Takes a spec for [`store converge`](../guides/converge.md), and returns a derivation that runs its checks.
+      # Takes a set that names a Puppet, Ansible or shell configuration script, and returns a
+      # derivation that checks the script as [`store converge`](../guides/converge.md) does.
       runConverge = import ../converge { inherit lib pkgs debian; };
       __helpers = lib.attrNames helpers;
       __substitutesFor = variantRules.substitutesFor plainFromSource;

@@ -63,10 +63,11 @@ let
       }
     );
 
-  # Turns the `.deb` files in `description.build` into a package. Any build or machine that refers to the
-  # package gets `description.packages` installed. It also gets the other `.deb` files, wherever Debian's
-  # packages of those names would be installed. If two such packages provide the same `.deb`, the one with
-  # `isFallback` is not used.
+  # Turns the `.deb` files in `description.build` into a package. Any build or machine that refers
+  # to the package gets the `.deb` files named in `description.packages` installed. Each of the
+  # other `.deb` files is installed only in place of Debian's package of the same name, if that
+  # package is needed. If two rebuilt packages provide the same `.deb`, the package whose
+  # `isFallback` is false wins.
   toPackage =
     applyVariants: description:
     let
@@ -91,7 +92,9 @@ let
     in
     applyVariants package (withChanges lib.const { });
 in
-# stdenv.nix explains `applyVariants`. `request` is the user's argument: a name, a package or a set.
+# `applyVariants` switches a package to the variant (such as a build with coverage counters) or the
+# replacement that the user has selected; see stdenv.nix. `request` is the user's argument: a name,
+# a package or a set.
 applyVariants: request:
 let
   arguments =

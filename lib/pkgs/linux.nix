@@ -26,7 +26,8 @@ let
     else
       kernel;
 
-  # kmod is taken from the dependencies of the default kernel, so that it adds nothing to a lock file.
+  # kmod is taken from the dependencies of the default kernel, which `store.lock` already pins. So
+  # using kmod adds no entry to that file.
   kmod = debian.tree {
     name = "kmod";
     packages = [ cloudKernel ];
@@ -46,7 +47,7 @@ rec {
 
     headers =
       pkgs.debian.${lib.replaceStrings [ "linux-image-" ] [ "linux-headers-" ] (kernel.pname or "")}
-        or (throw "buildModule: this kernel is not Debian's; give `headers`, a package with its build folder at lib/modules/*/build");
+        or (throw "buildModule: this kernel is not Debian's; give `headers`, a package with its build directory at lib/modules/*/build");
 
     # Works like `mkDerivation`, but builds the kernel modules in `src` with Kbuild.
     buildModule =

@@ -34,8 +34,9 @@ else
   builtins.seq (lib.head debs) (
     debian.builtin "debian-local" (repositoryAttributes // { inherit name debs; })
     // {
-      # ../variants calls this if the package is a replacement, so that it also replaces a Debian package
-      # that is installed only as a dependency.
+      # If the user lists this package under `replacements`, ../variants calls `withPackages`. The
+      # result also takes the place of a Debian package that is installed only as a dependency of
+      # another.
       withPackages = packages: debian.builtin "debian-rebuilt" { inherit name debs packages; };
     }
   )

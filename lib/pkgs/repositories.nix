@@ -43,7 +43,7 @@ let
       suite = repository.suite or (if isLocal then "./" else "trixie");
     in
     if !lib.isAttrs repository || !repository ? url then
-      throw "repositories: each is a line of sources.list, or a set with a url"
+      throw "repositories: each entry is a line of sources.list, or a set with a url"
     else if unknown != [ ] then
       throw "${locationOf (lib.head unknown)}: a repository has no '${lib.head unknown}'${__didYouMean (lib.head unknown) knownAttributes}"
     else if !repository ? key && !repository.trusted or isLocal then

@@ -3,8 +3,10 @@
 {
   lib,
   debian,
-  # `applyVariants package plainPackage` returns the variant or replacement to use in place of a package.
-  # The two arguments are the same derivation, but overriding `plainPackage` does not apply variants again.
+  # `applyVariants package plainPackage` returns what to use in place of a package: a variant of it
+  # (another build, such as with coverage counters), a replacement that the user has named, or the
+  # package itself. The two arguments are the same derivation, but overriding `plainPackage` does
+  # not apply variants again.
   applyVariants,
 }:
 let

@@ -1,5 +1,6 @@
-# Converts a machine's `users.users` and `users.groups` to the form that its manifest has.
-# The manifest is the JSON description of a machine that the driver reads; see manifest.nix.
+# Converts a machine's `users.users` and `users.groups` to the form that its manifest has. The
+# manifest is the JSON description of a machine that the Rust code which runs the test reads; see
+# manifest.nix.
 { lib, config }:
 let
   inherit (config.users) groups users;

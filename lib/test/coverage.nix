@@ -1,5 +1,6 @@
-# Converts the option `coverage.objects` to the form that a machine's manifest has: each instrumented
-# program, with a copy of the source files that a coverage report may show for it.
+# Converts the option `coverage.objects` to the form that a machine's manifest has: each
+# instrumented program, with a copy of the source files that a coverage report may show for it. The
+# manifest is the JSON description of a machine; see manifest.nix.
 { lib, config }:
 let
   isSourceFile = name: builtins.match "go\\.mod|.*\\.(go|rs|[ch](pp|xx)?|cc|hh|inc|inl|ipp|tcc)" name != null;

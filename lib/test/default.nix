@@ -1,5 +1,6 @@
-# `pkgs.runTest`, which turns a test's spec into a derivation. Building the derivation runs the test,
-# and its output is the test's report.
+# `pkgs.runTest`, which turns a spec into a derivation. A spec is the set that describes a test,
+# with the options in options.nix. Each attribute of its `nodes` describes one machine. Building the
+# derivation runs the test, and its output is the test's report.
 {
   lib,
   pkgs,
@@ -22,7 +23,7 @@ let
   };
   config = evaluatedSpec.unchecked;
 
-  # A spec that has settings of its own for `pkgs` gets a new package set.
+  # A spec that sets `repositories`, `variants` or `replacements` gets a new package set.
   specSettings = lib.filterAttrs (_: value: value != [ ] && value != { }) {
     inherit (config) repositories variants replacements;
   };
@@ -46,7 +47,7 @@ let
         "programs"
       ]
     then
-      "\nhint: for any other, name Debian's package in environment.systemPackages; its service then starts, and environment.etc configures it"
+      "\nhint: for any other service or program, name Debian's package in environment.systemPackages; its service then starts, and environment.etc configures it"
     else
       "\nhint: docs/reference/options.md lists them all";
 
@@ -120,7 +121,9 @@ let
   hasGuest = lib.any isGuest (lib.attrNames nodes);
   hasContainer = !lib.all isGuest (lib.attrNames nodes);
 
+  # The rebuilt packages to install in place of Debian packages that the machines need as dependencies.
   substitutes = pkgs.__substitutesFor (toString (map (machine: machine.references) machines));
+  # For each machine, its JSON description (`manifest`) and the store paths that it uses (`references`).
   machines = lib.mapAttrsToList (
     name: node:
     import ./manifest.nix {
@@ -157,7 +160,7 @@ let
       # These two attributes only put facts about the host into the test's cache key.
       accelerator = lib.optionalString hasGuest (__accelerator null);
       containerHost = lib.optionalString hasContainer (__containerHost null);
-      # The driver boots this image briefly to find out whether KVM works on the host.
+      # `store` boots this image briefly to find out whether KVM works on the host.
       bootImage = lib.optionalString hasGuest defaultKernelParts.bootImage;
       machines = builtins.toJSON (map (machine: machine.manifest) machines);
       python = debian.root "python-root" script.packages;

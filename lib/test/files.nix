@@ -1,5 +1,6 @@
-# Lists the files that the agent creates on a machine before it starts: `environment.etc`, systemd's
-# units, and apt's sources. The list is part of the machine's manifest; see manifest.nix.
+# Lists the files to create on a machine before its services start: `environment.etc`, systemd's
+# units, and apt's sources. The agent, the program that `store` runs in each machine, creates them.
+# The list is part of the machine's JSON description; see manifest.nix.
 {
   lib,
   config,

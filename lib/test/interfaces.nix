@@ -1,5 +1,5 @@
-# Converts a machine's networking options to the interfaces and routes that its agent sets up.
-# They are part of the machine's manifest; see manifest.nix.
+# Converts a machine's networking options to the interfaces and routes that `store` sets up in the
+# machine. They are part of the machine's JSON description; see manifest.nix.
 { lib, config }:
 let
   inherit (config) networking virtualisation;
@@ -22,7 +22,8 @@ let
       mac = if settings.macAddress == null then defaultMac else parseMac settings.macAddress;
       addresses = map addressAndPrefix (settings.ipv4.addresses ++ settings.ipv6.addresses);
     };
-  # The default MAC address is 52:54:00:12:VLAN:NODE, as in NixOS tests.
+  # The default MAC address is 52:54:00:12:VLAN:NODE, as in NixOS tests. The bytes below are in
+  # decimal.
   ethernetInterface =
     index: vlan:
     interface "eth${toString (index + 1)}" { card = index; } [

@@ -1,5 +1,6 @@
-# Converts one machine's evaluated options to its manifest, which is the JSON description of the machine
-# that the driver reads. vmimage/src/manifest.rs defines the format.
+# Converts one machine's evaluated options to its manifest, which is the JSON description of the
+# machine that the Rust code which runs the test (the driver) reads. vmimage/src/manifest.rs defines
+# the format.
 {
   lib,
   pkgs,
@@ -20,7 +21,8 @@
   isLinted,
   # Rebuilt packages, which are installed wherever Debian's packages of the same names would be.
   substitutes,
-  # Takes a kernel set and a list of packages with extra modules, and returns `{ files, bootImage, modules }`.
+  # Takes a set such as `pkgs.linuxPackages` and a list of packages with extra modules, and returns
+  # `{ files, bootImage, modules }`.
   kernelParts,
 }:
 let
@@ -167,7 +169,8 @@ let
     else
       throwAt (failedAssertion.where or (lib.locate "assertion" failedAssertion null)) failedAssertion.message;
 
-  # A Debian package is denied by its name, because only dpkg on the machine knows its files.
+  # Converts an entry of `monitoring.deny`. A Debian package is identified by its name, because only
+  # dpkg on the machine knows its files.
   denyPattern =
     entry:
     if entry.builder or null == "builtin:debian-package" then "deb:${entry.pname or entry.name}" else "${entry}";
@@ -180,7 +183,8 @@ checkAssertions {
     coverage = import ./coverage.nix { inherit lib config; };
     deny = map denyPattern config.monitoring.deny;
     inherit (kernel) bootImage modules;
-    # If the kernel was built for coverage, its files include the compiler's notes.
+    # If the kernel was built for coverage, its files include the `.gcno` files that a coverage
+    # report needs.
     kernel = kernel.files;
     systemd = config.systemd.enable;
     earlyBoot =

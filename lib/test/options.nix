@@ -1,4 +1,5 @@
-# Declares the options at the top level of a test's spec. The options of each machine are in ../machine.
+# Declares the options at the top level of a spec, the Nix file that describes a test. The options
+# of each machine are in ../machine.
 { lib, ... }:
 let
   inherit (lib) types;
@@ -26,35 +27,35 @@ let
   case = submoduleOf {
     steps = requiredOption (types.coercedTo step lib.toList (
       types.listOf step
-    )) "The steps of the case, in order. Each step is Python in any form that `testScript` takes.";
+    )) "The pieces of Python that the case runs, in order. Each step has any form that `testScript` takes. If several cases begin with the same steps, those steps run only once.";
     timeout = nullableOption types.ints.positive "The number of seconds that all steps of the case may take together.";
   };
 in
 {
   options = {
     name = option types.str "test" "The name of the test in reports.";
-    nodes = attrsOption types.moduleDefinitions "The machines of the test, by name. Each machine is described by a module.";
+    nodes = attrsOption types.moduleDefinitions "The machines of the test, by name. Each value is a module, as in NixOS, that sets the machine's options.";
     defaults = option types.moduleDefinitions { } "A module that is added to every machine in `nodes`.";
-    testScript = nullableOption step "The [test script](../guides/scripts.md): a string of Python, a Python file, or a function from `{ nodes, ... }` to either. If the spec has no script and no cases, `store vm` opens a prompt.";
+    testScript = nullableOption step "The [test script](../guides/scripts.md): a string of Python, a Python file, or a function from `{ nodes, ... }` to either. If the spec has neither `testScript` nor `cases`, `store vm` opens a Python prompt instead.";
     cases =
       attrsOption (types.coercedTo (types.either step (types.listOf step)) (steps: { inherit steps; }) case)
-        "The test's [cases](../guides/cases.md), by name. Each case starts from the state in which `testScript` left the machines. A case is one step, a list of steps, or a set with `steps` and `timeout`.";
+        "The test's [cases](../guides/cases.md), by name. A case is a scenario that starts from the state in which `testScript` left the machines. Its value is one step (a piece of Python, in any form that `testScript` takes), a list of steps, or a set with `steps` and `timeout`.";
     globalTimeout = option types.ints.positive 3600 "The number of seconds after which the whole test fails.";
     cache = boolOption true "Whether a pass is cached, so that the test does not run again until its inputs change.";
-    enableOCR = boolOption false "Whether the script can read text from a machine's screen, with optical character recognition.";
-    enableProbes = withDefaultText "True if the script's text uses probes" (
-      nullableOption types.bool "Whether the script can [probe](../guides/watches.md#probes) a suspended process. Probes add gdb to the script's environment."
+    enableOCR = boolOption false "Whether the test script can read text from a machine's screen, with optical character recognition.";
+    enableProbes = withDefaultText "True if the test script contains `suspend`, and calls `probe`, `backtrace` or `force_return`" (
+      nullableOption types.bool "Whether the test script can use [probes](../guides/watches.md#probes), which evaluate expressions in a process that the script has suspended. Probes need gdb, so enabling them adds gdb to the packages that the test downloads."
     );
     extraPythonPackages = withDefaultText "`[ ]`" (
       option (types.coercedTo packages lib.const (types.functionTo packages)) [ ]
-        "Python packages that the script can import. The value is a list, or a function such as `p: [ p.requests ]`, in which `p.NAME` is `pkgs.python3-NAME`."
+        "Python packages that the test script can import. The value is a list, or a function such as `p: [ p.requests ]`, in which `p.NAME` is `pkgs.python3-NAME`."
     );
-    skipLint = boolOption false "Whether to skip the check for unknown names that runs on the script before any machine boots.";
+    skipLint = boolOption false "Whether to skip checking the test script for unknown names. That check runs before any machine boots.";
     skipTypeCheck = boolOption false "Another name for `skipLint`, which NixOS tests use.";
     repositories = listOption types.raw "Additional [apt repositories](../guides/packages.md#further-repositories). Their packages are added to `pkgs`.";
     variants =
       option (types.lazyAttrsOf types.raw) { }
-        "For each build [variant](../guides/variants.md), the names of the packages to build that way, such as `coverage = [ \"libfoo\" ]`.";
+        "Packages to build in another way, such as with coverage counters or a sanitizer. Each attribute is the name of a [variant](../guides/variants.md), and lists the names of the packages to build that way, as in `coverage = [ \"libfoo\" ]`.";
     replacements =
       option (types.lazyAttrsOf types.raw) { }
         "For each package name, the package that [replaces](../guides/variants.md#replacing-a-package) it everywhere in the test.";

@@ -1,5 +1,6 @@
-# Reads `repositories`, `variants` and `replacements` from a test's spec and the modules that it imports.
-# The command line needs them first, to create the `pkgs` with which it then calls the spec.
+# Reads `repositories`, `variants` and `replacements` from a spec (the Nix file that describes a
+# test) and the modules that it imports. These three options change `pkgs`. So the `store` command
+# reads them first, creates `pkgs` from them, and then calls the spec with that `pkgs`.
 spec:
 let
   lib = import ../base;

@@ -1,5 +1,8 @@
 # Reads the Python of a test's script and cases, and works out what that code needs: which packages,
 # and which machines must have a screen.
+#
+# A case is a named scenario that runs after `testScript`. It consists of pieces of Python, which
+# are called steps.
 {
   lib,
   pkgs,
@@ -41,7 +44,7 @@ let
       if builtins.match "[^./[:cntrl:]][^/[:cntrl:]]{0,199}" name != null then
         name
       else
-        throw "${casesLocation}: a case is called '${name}', and its name is that of a folder: up to 200 bytes, with no '/', and no '.' at the start";
+        throw "${casesLocation}: a case is called '${name}', but its name has to be valid for a directory: up to 200 bytes, with no '/', and no '.' at the start";
     steps =
       if case.steps != [ ] then
         map (step: textOf (resolveStep step)) case.steps
@@ -113,8 +116,8 @@ in
 
   # A guest gets a screen if the script might use it.
   possibleScreenCalls = findCalls allPython screenMethods true;
-  # The following calls make a test on a container fail before it starts, so a mention in a comment or
-  # a string must not count.
+  # If one of the following calls is found for a container, the test fails before it starts. So for
+  # these searches, a mention in a comment or a string must not count.
   definiteScreenCalls = findCalls withoutStringsAndComments screenMethods;
   hardwareCalls = findCalls withoutStringsAndComments "set_clock|send_monitor_command|wait_for_qmp_event";
   # Objects other than machines have a method `watch` too, so only a node's own name counts.

@@ -1,8 +1,9 @@
 # Applies variants and replacements to the package set.
 #
 # A variant, such as `coverage` or `asan`, is a function that changes how a package is built. A
-# replacement is another package that takes a package's place. Users select packages for both by name,
-# in the spec or on the command line, and the change applies wherever the package is used.
+# replacement is another package that takes a package's place. Users select packages for both by
+# name, in a test's Nix file or on the command line, and the change applies wherever the package is
+# used.
 {
   lib,
   # The variants that `store` provides, by name; see kinds.nix.
@@ -15,7 +16,7 @@
   # A replacement is evaluated with a package set in which it does not apply, so that it can refer to
   # the original package. In such a set, this lists the names of the replacements to skip.
   skippedReplacements,
-  # Takes such a list, and returns that package set.
+  # Takes a list of names, and returns the package set in which their replacements are skipped.
   pkgsWithout,
 }:
 let
@@ -52,7 +53,8 @@ let
     builtInVariants
     // lib.mapAttrs (_: variant: variant.apply) (lib.filterAttrs (_: variant: variant ? apply) declared);
 
-  # `commandLine.isOn` is false while a command evaluates the plain packages for comparison.
+  # `commandLine.isOn` is false while `store graph` evaluates the packages without any variant or
+  # replacement, to show what those have changed.
   packageNamesByVariant = lib.optionalAttrs commandLine.isOn (
     lib.mapAttrs (
       variantName: _: declared.${variantName}.packages or [ ] ++ commandLine.variants.${variantName} or [ ]
@@ -144,7 +146,7 @@ rec {
   # Whether any variant or replacement is selected. If not, the package set skips the functions below.
   isActive = __noteAsked selectedNames;
 
-  # Applies the rules to a package from `mkDerivation`.
+  # Applies the selected variants and replacements to a package from `mkDerivation`.
   applyToOwn =
     package:
     applyToPackage (
@@ -155,12 +157,13 @@ rec {
         (builtins.parseDrvName package.name).name
       ]
     ) package;
-  # Applies the rules to a package from `fromSource`.
+  # Applies the selected variants and replacements to a package from `fromSource`.
   applyToRebuilt =
     package: applyToPackage (name: name == package.build.pname || isBuiltFrom package.build.pname name) package;
 
-  # Applies the rules to the Debian package `name`. All packages of one Debian source package change
-  # together, because they depend on each other's exact versions. `rebuild` is `fromSource` without variants.
+  # Applies the selected variants and replacements to the Debian package `name`. All packages of one
+  # Debian source package change together, because they depend on each other's exact versions.
+  # `rebuild` is `fromSource` without variants.
   applyToDebian =
     rebuild: name: package:
     let

@@ -1,5 +1,6 @@
-# The built-in variants: `coverage`, `debug`, `asan` and `ubsan`. Each is a function from a package to a
-# package. They all add setup.sh to the build, which sets the compiler's flags for the package's variants.
+# The built-in variants: `coverage`, `debug`, `asan` and `ubsan`. A variant is another way to build
+# a package, and is written as a function from a package to a package. They all add setup.sh to the
+# build, which sets the compiler's flags for the package's variants.
 {
   lib,
   debian,

@@ -38,7 +38,7 @@ in
   options.services.nfs = {
     server = {
       enable = boolOption false "Whether to run the NFS server, as the unit `nfs-server`.";
-      exports = linesOption "The directories that the NFS server exports, as lines for exports(5). Those that are not on a file system of your own are added to `virtualisation.plainFolders`.";
+      exports = linesOption "The directories that the NFS server exports, as lines for exports(5). NFS cannot export the machine's root file system, so each directory is added to `virtualisation.plainFolders` unless it lies on a file system from `fileSystems`.";
       createMountPoints = boolOption true "Whether to create the exported directories that lie on a file system in `fileSystems`. All other exported directories are always created.";
       nproc = option types.ints.positive 8 "The number of the NFS server's threads.";
     };

@@ -33,7 +33,7 @@ in
       displayManager.sessionCommands = linesOption "Bash commands that the X session runs once its window manager has started. End a command with `&` if its program keeps running.";
       xkb.layout =
         option types.str "us"
-          "The keyboard layout of the X session. The script's `send_chars` assumes the layout `us`.";
+          "The keyboard layout of the X session. The test script's method `send_chars` assumes the layout `us`.";
       extraConfig = linesOption "Additional lines for xorg.conf(5).";
     };
     displayManager.autoLogin = {
