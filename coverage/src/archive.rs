@@ -1,4 +1,6 @@
-//! Reads and writes the coverage archive of a package: a `.tar.gz` of its compiler notes and sources.
+//! Reads and writes the coverage archive of a package: a `.tar.gz` of its compiler notes and
+//! sources. *Notes* are the compiler's description of what each counter of an instrumented program
+//! stands for, such as a `.gcno` file.
 //!
 //! For a package that is built in the store, `lib/variants/pack-notes.sh` writes the archive.
 //!
@@ -127,7 +129,7 @@ impl PackageArchive {
         Some(format!("{}/{}", self.name, relative.trim_start_matches('/')))
     }
 
-    /// Judges a path that lies outside the package's own directories.
+    /// Whether a path outside the package's own directories is the code of a dependency.
     fn belongs_to_other_package(&self, path: &str) -> bool {
         // Go names a file by its import path, so a relative path is in another Go module.
         let is_in_other_module = !path.starts_with('/') && !self.source_names.is_empty();

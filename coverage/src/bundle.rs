@@ -1,5 +1,10 @@
 //! Gathers the inputs of a coverage report, and then writes the report.
 //!
+//! There are two kinds of input. An *archive* holds one package's source files and *notes*, which
+//! are the compiler's description of what each counter stands for. A *sample* holds the counters
+//! from one machine during one *step*, a piece of a test's Python. A *case* is a named list of
+//! steps.
+//!
 //! The inputs stay in the report's directory, so that the report can later be merged with others:
 //!
 //! | Path | Holds |
@@ -82,7 +87,8 @@ impl CoverageBundle {
     /// Adds a test, and copies each of its samples from the first of `sample_directories` that has it.
     ///
     /// If the bundle has a test with the same name and the same first steps, the two are treated as
-    /// parts of one test. A step that both parts have then counts once.
+    /// parts of one test, as when `--shard` has divided its cases. A step that both parts have then
+    /// counts once.
     pub fn add_test(&mut self, test: &MeasuredTest, sample_directories: &[PathBuf]) -> Result<()> {
         // These names become file names.
         for name in test.machines.iter().chain(test.all_steps()) {

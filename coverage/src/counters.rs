@@ -1,8 +1,11 @@
 //! Recognises the format of a counter file, and matches its counters to the units that they belong to.
 //!
-//! A unit is a gcc translation unit, or a whole LLVM or Go program. Besides the three compilers' own
-//! formats there is ours, which programs that were built in the store map into memory and count in.
-//! It has this record for each unit:
+//! A unit is a gcc translation unit, or a whole LLVM or Go program. Its *notes* are the compiler's
+//! description of what each of its counters stands for.
+//!
+//! A counter file has the format of gcc, LLVM or Go, or a format of our own. A program that was
+//! built in the store maps a file in our format into memory, and keeps its counters there. Our
+//! format has this record for each unit:
 //!
 //! | Bytes | Contents |
 //! |---|---|
@@ -55,8 +58,8 @@ impl<'a> CounterDecoder<'a> {
         Self { units, unit_by_id, units_by_gcov_function }
     }
 
-    /// Returns the counts in `file` that no earlier sample includes. A fault in any part of the file
-    /// rejects the whole file.
+    /// Returns the counts in `file`, minus the counts that were already collected from the same
+    /// process earlier in the test. A fault in any part of the file rejects the whole file.
     pub(crate) fn decode(&self, file: &CounterFile) -> ParseResult<Vec<DecodedCounters>> {
         let mut decoded = self.decode_bytes(&file.bytes)?;
         if file.earlier.is_empty() {
@@ -130,7 +133,8 @@ impl<'a> CounterDecoder<'a> {
 
     fn decode_gcda(&self, file: &GcdaFile) -> ParseResult<Vec<DecodedCounters>> {
         let Some(identity) = file.first_function() else {
-            // The file is sound if it lists functions, but other units hold all their counters.
+            // A file without counters is still valid if it lists functions. The linker has then
+            // taken all those functions from other units.
             return if file.lists_functions() { Ok(Vec::new()) } else { Err("it has no counters") };
         };
         for &unit in self.units_by_gcov_function.get(&identity).ok_or(UNKNOWN_UNIT)? {

@@ -1,6 +1,7 @@
 //! Finds the instrumented packages in a closure, and reads their coverage archives.
 //!
-//! A build with coverage leaves an archive of its compiler notes and source files in its output.
+//! A build with coverage leaves an archive in its output. The archive holds the source files, and
+//! the compiler's description of the counters (such as `.gcno` files).
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -22,7 +23,8 @@ const ROOTFS_ARCHIVE_DIRECTORY: &str = "usr/share/store-coverage";
 pub struct Instrumentation {
     has_coverage: bool,
     has_sanitizer: bool,
-    /// Whether it has Debian packages that were rebuilt from source, possibly with either of the above.
+    /// Whether the closure has Debian packages that were rebuilt from source. Those may have
+    /// coverage counters or a sanitizer, which shows only in the root file system.
     has_rebuilt_packages: bool,
 }
 

@@ -1,7 +1,12 @@
-//! Supports programs that were instrumented outside the store, which a spec lists in `coverage.objects`.
+//! Supports programs that were instrumented outside the store, which a test lists in the option
+//! `coverage.objects`.
 //!
-//! Such a program comes without a coverage archive. So this module builds one from the program and its
-//! source directory. It also tells a machine's agent how to read counters from a running process.
+//! A report needs an archive of each program's source files and *notes*, the compiler's description
+//! of what each counter stands for. A build in the store creates that archive. For any other
+//! program, this module builds it from the program and its source directory.
+//!
+//! The module also tells the *agent*, the program that `store` runs in each test machine, how to
+//! read the counters from the memory of a running process.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -74,7 +79,8 @@ impl ExternalProgram {
 
     /// Builds the coverage archive.
     ///
-    /// A Go program writes its notes when it starts. `go_metadata` holds all that the tests collected.
+    /// A Go program writes its notes when it starts. `go_metadata` holds the contents of every such
+    /// file that the tests have collected.
     pub(crate) fn build_archive(&self, go_metadata: &BTreeSet<Vec<u8>>) -> Result<Vec<u8>> {
         let note_files = self.collect_note_files(go_metadata)?;
         let mut compiler_paths = BTreeSet::new();

@@ -1,4 +1,5 @@
-//! The entry point through which `tests/fuzz` fuzzes the parsers of compiler notes and counter files.
+//! The entry point through which `tests/fuzz` fuzzes the parsers of counter files and of notes.
+//! Notes are the compiler's description of what each counter stands for.
 
 use std::collections::BTreeMap;
 

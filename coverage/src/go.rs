@@ -13,8 +13,9 @@ use crate::reader::{ByteReader, DAMAGED, TRUNCATED, hex};
 
 pub(crate) const METADATA_MAGIC: &[u8; 4] = b"\0cvm";
 pub(crate) const COUNTERS_MAGIC: &[u8; 4] = b"\0cwm";
-/// Starts the file that a machine's agent makes from the memory of a running Go program. The hash of the
-/// metadata follows, and then the program's counter section.
+/// Starts the file that the agent (the program that `store` runs in each test machine) makes from
+/// the memory of a running Go program. The hash of the metadata follows, and then the program's
+/// counter section.
 pub(crate) const MEMORY_DUMP_MAGIC: &[u8; 8] = b"store-go";
 
 /// The size of the footer that ends each segment of a counter file.

@@ -7,6 +7,8 @@
 //! | unit | Code with one array of counters: a gcc translation unit, or a whole LLVM or Go program |
 //! | notes | The compiler's description of what a unit's counters stand for, such as a `.gcno` file |
 //! | archive | The notes and the source files of one package |
+//! | step | One piece of a test's Python |
+//! | case | A named scenario of a test, which is a list of steps |
 //! | sample | The counter files that were collected from one machine during one step of a test |
 //! | point | Something in a source file that can be reached: a line, a function or a branch |
 //!

@@ -1,7 +1,11 @@
 //! Adds up the counter samples of tests: for each machine, for each case, and in total.
 //!
-//! A sample holds the counters of one machine for one step. The sums of only one machine or case are in
-//! memory at a time. Afterwards, just one bit for each line, function and branch is kept of them.
+//! A *case* is a named scenario of a test, and consists of *steps*, which are pieces of Python. A
+//! *sample* holds the counters of one machine for one step. A *point* is a line, a function or a
+//! branch.
+//!
+//! To save memory, the exact sums exist for only one machine or case at a time. Afterwards, only
+//! one bit for each point is kept, which says whether that machine or case reached the point.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};

@@ -1,7 +1,11 @@
 //! Combines the archives of all packages into one numbered list of coverage points.
 //!
-//! A point is a line, a function or a branch. Several units may count the same point, as when several C
-//! files include one header. The model gives such a point one number, and adds up the units' counts.
+//! An *archive* holds a package's source files, and the compiler's description of its counters. A
+//! *point* is a line, a function or a branch. A *unit* is code with one array of counters: a gcc
+//! translation unit, or a whole LLVM or Go program.
+//!
+//! Several units may count the same point, as when several C files include one header. The model
+//! gives such a point one number, and adds up the units' counts.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;

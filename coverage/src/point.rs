@@ -1,9 +1,11 @@
 //! Coverage points: the lines, functions and branches of a source file that a program can reach.
 //!
-//! The readers for gcc, LLVM and Go all describe their code as points, so that the rest of the crate
-//! does not depend on the compiler.
+//! The readers for gcc, LLVM and Go all describe their code as points, so that the rest of the
+//! crate does not depend on the compiler. A *unit* is code with one array of counters: a gcc
+//! translation unit, or a whole LLVM or Go program.
 
-/// No real source file has this many lines, so notes with a higher line number are damaged.
+/// No real source file has this many lines, so a compiler's file that names a higher line is
+/// damaged.
 pub(crate) const MAX_LINE: u32 = 1 << 22;
 
 /// One thing in a source file that can be reached. `Name` is `&str` or `String`.

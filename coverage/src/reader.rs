@@ -1,6 +1,7 @@
 //! A cursor for parsing the little-endian binary files of compilers.
 //!
-//! Those files come from builds and guests, so they are not trusted. Every read checks its bounds.
+//! Those files come from builds and test machines, so they are not trusted. Every read checks its
+//! bounds.
 
 use crate::ParseResult;
 

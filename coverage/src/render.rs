@@ -1,4 +1,7 @@
 //! Writes the files of a coverage report. `docs/guides/coverage.md` lists them for users.
+//!
+//! A report has figures in total and for each *scope*. A scope is one machine, or one case (a named
+//! scenario of a test). A *point* is a line, a function or a branch.
 
 mod cobertura;
 mod figures_table;
@@ -19,7 +22,8 @@ use crate::model::{CountersByUnit, CoverageModel, MeasuredSource};
 use crate::summary::{CoverageFigures, CoverageSummary};
 use crate::unit::UnitNotes;
 
-/// Writes the lcov tracefile of one machine or case into the directory `report`.
+/// Writes the lcov tracefile of one machine or case into the directory `report`. `hits` says how
+/// often each point was reached.
 ///
 /// If `counters` are given, this also writes them as `.gcda` files, for use with `gcov` and `gcovr`.
 pub(crate) fn write_scope(

@@ -1,7 +1,8 @@
 //! The raw counter files that a test collects, and how they are stored until a report is made.
 //!
-//! A test is divided into steps. At the end of each step, the counter files of each machine are saved,
-//! unparsed, as one sample. A sample is a file named `STEP.MACHINE`, in postcard compressed with zstd.
+//! A test is divided into *steps*, which are pieces of Python. A *case* is a named list of steps.
+//! At the end of each step, the counter files of each machine are saved, unparsed, as one sample. A
+//! sample is a file named `STEP.MACHINE`, in postcard compressed with zstd.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -26,7 +27,8 @@ pub struct CounterSample {
     pub losses: Vec<String>,
 }
 
-/// The counters of a program, in its compiler's format or in ours.
+/// The counters of a program, in its compiler's format or in the format that the module `counters`
+/// describes.
 #[derive(Serialize, Deserialize)]
 pub struct CounterFile {
     /// The name by which warnings refer to the file.

@@ -1,6 +1,7 @@
 //! The figures of a coverage report: how many lines, functions and branches exist and were reached.
 //!
-//! They appear in `coverage.json`, in a test's `report.json`, and as a table on the terminal.
+//! They appear in `coverage.json`, in a test's `report.json`, and as a table on the terminal. A
+//! *case* is a named scenario of a test, and a *point* is a line, a function or a branch.
 
 use std::fmt;
 use std::ops::Range;

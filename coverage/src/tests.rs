@@ -57,7 +57,8 @@ fn archive(package: &str, unit_id: &str, report_name: &str, source: &str) -> Vec
     archive.to_bytes().unwrap()
 }
 
-/// Returns a counter file in our own format, for so many runs of line 3 and of line 4.
+/// Returns a counter file in our own format, in which lines 3 and 4 have run the given numbers of
+/// times.
 fn counter_bytes(line_3: u64, line_4: u64) -> Vec<u8> {
     [&record_header(UNIT_ID, 2)[..], &line_3.to_le_bytes(), &line_4.to_le_bytes()].concat()
 }

@@ -1,4 +1,4 @@
-//! One interface to the notes of all three compilers.
+//! One interface to the notes of gcc, LLVM and Go.
 //!
 //! A unit is code that has one array of counters: a translation unit for gcc, and a whole program for
 //! LLVM and Go. Its notes are the compiler's description of what those counters stand for.

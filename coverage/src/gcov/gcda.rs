@@ -60,7 +60,8 @@ impl GcdaFile {
         if function_awaiting_counters.is_some() { Err(TRUNCATED) } else { Ok(file) }
     }
 
-    /// Returns the first function that has counters. The notes of the file's unit have it too.
+    /// Returns the first function that has counters. The unit's `.gcno` file lists that function
+    /// too, so it identifies the unit.
     pub(crate) fn first_function(&self) -> Option<FunctionIdentity> {
         self.functions.first().map(|function| function.identity)
     }

@@ -11,7 +11,8 @@ pub(crate) const PROFRAW_MAGIC: &[u8; 8] = b"\x81rforpl\xff";
 
 /// The counters of one executable or library.
 pub(crate) struct RawProfile {
-    /// The identifier under which the notes of that executable or library are known.
+    /// Identifies the executable or library, so that the counters can be matched to its coverage
+    /// mapping.
     pub unit_id: String,
     pub counters: Vec<i64>,
 }

@@ -44,7 +44,8 @@ struct IndexPage<'a> {
     growth_svg: &'a str,
 }
 
-/// Plots the coverage that accumulates from case to case. The cases of the smallest set are highlighted.
+/// Plots the coverage that accumulates from case to case. A case is a named scenario of a test. The
+/// plot highlights a small set of cases that together reach everything that any case reaches.
 pub(super) fn growth_plot(summary: &CoverageSummary) -> CoveragePlot<'static> {
     let totals = summary.total.counts();
     let mut curves = Vec::new();

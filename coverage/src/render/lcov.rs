@@ -9,7 +9,8 @@ use crate::model::{CoverageModel, MeasuredSource};
 use crate::point::Point;
 use crate::summary::HitCount;
 
-/// Returns the tracefile. `hits` says how often each of the model's points was reached.
+/// Returns the tracefile. `hits` says how often each of the model's points (its lines, functions
+/// and branches) was reached.
 pub(super) fn tracefile(model: &CoverageModel, hits: &[u64]) -> String {
     let mut text = String::new();
     for source in &model.sources {

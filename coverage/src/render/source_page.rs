@@ -1,6 +1,8 @@
 //! Collects the data for the coverage page of one source file, `templates/source_page.html`.
 //!
-//! The page shows each line with its count, its branches, and the machines and cases that reached it.
+//! The page shows each line with its count, its branches, and the machines and cases that reached
+//! it. A case is a named scenario of a test, and a *scope* is either a machine or a case. A *point*
+//! is a line, a function or a branch.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -13,7 +15,8 @@ use crate::model::MeasuredSource;
 use crate::point::Point;
 use crate::summary::CoverageFigures;
 
-/// A longer list of machines or cases is shown once at the end of the page, and the lines link to it.
+/// A list of machines or cases that has more bytes than this is shown once at the end of the page,
+/// and the lines link to it.
 const MAX_INLINE_LIST_LENGTH: usize = 40;
 
 /// Renders the page. `figures` are the totals of `source`.

@@ -1,6 +1,9 @@
 //! Keeps track of the checks that remain to be made on a configuration script.
 //!
-//! Actions are identified by their indices. There are two kinds of check:
+//! The script consists of *actions*: shell commands, Puppet resources or Ansible tasks. Actions are
+//! identified by their indices. An action's *ancestors* are the actions that it depends on,
+//! directly or indirectly. A *sequence* is a list of actions to run in order. There are two kinds
+//! of check:
 //!
 //! - An *isolated run* runs an action after only its ancestors. It reveals a missing dependency.
 //! - An *assertion* runs an action again right after some action, which may be the same one. It reveals

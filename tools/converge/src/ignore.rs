@@ -1,13 +1,17 @@
 //! The rules for changes to a machine that do not count as changes made by an action.
 //!
 //! Package managers, systemd and the tools under test touch locks, caches and logs on every run.
+//! Without these rules, `store converge` would report every action (a shell command, Puppet
+//! resource or Ansible task) as not idempotent. The rules are applied by the agent, the program
+//! that `store` runs in the machine.
 
 use store_agent::tracking::{IgnoreRule, IgnoreScope, SCRATCH_DIR, Subject};
 
 use crate::script::ConfigScript;
 
-/// What is ignored unless a spec sets `ignore.defaults = false`. Each entry has the kind of thing, the kind
-/// of change, and the patterns of names. A test checks that the manual lists the same patterns.
+/// What is ignored unless the user sets `ignore.defaults = false`. Each entry has the kind of
+/// thing, the kind of change, and the patterns of names. A test checks that the manual lists the
+/// same patterns.
 pub(super) const DEFAULT_PATTERNS: [(Subject, IgnoreScope, &[&str]); 7] = [
     (
         Subject::File,
@@ -93,7 +97,8 @@ pub(super) fn rules_for(script: &ConfigScript) -> Vec<IgnoreRule> {
             }
         }
     }
-    // The processes of our Puppet and Ansible helpers have the scratch directory in their command lines.
+    // Puppet and Ansible run inside the scripts in `helpers/`, whose processes must not count as
+    // changes. They have the scratch directory in their command lines.
     add(Subject::Process, IgnoreScope::Everything, format!("*{SCRATCH_DIR}*"));
     rules
 }

@@ -1,9 +1,10 @@
 //! The engine of `store converge`, which tests whether a configuration script is idempotent and converges.
 //!
-//! A script is a set of actions with dependencies: shell commands, Puppet resources or Ansible tasks. To
-//! *assert* an action is to run it again. The assertion holds if the action succeeds and changes nothing.
-//! The method is that of Hanappi, Hummer and Dustdar: a script converges if the assertion of each action
-//! holds right after the action itself, after each of its descendants, and after each unrelated action.
+//! A script is a set of actions with dependencies: shell commands, Puppet resources or Ansible
+//! tasks. To *assert* an action is to run it again. The assertion holds if the action succeeds and
+//! changes nothing. The method is that of Hanappi, Hummer and Dustdar: a script converges if the
+//! assertion of each action holds right after the action itself, after each action that depends on
+//! it, and after each action that has no order relative to it.
 //!
 //! `order` and `checks` work out what has to be checked, and `plan` chooses sequences of actions for that.
 //! `search` runs those sequences through `machine_runner`, and `report` presents the findings.
@@ -38,6 +39,7 @@ use self::search::{FaultSearch, SearchProgress, SearchResult};
 
 /// Realises the derivations with the builder `builtin:converge`, which `lib/converge` creates.
 pub struct ConvergeBuiltin {
+    /// Starts the machines on which the script runs.
     pub harness: MachineHarness,
     /// Whether to run the test even if its result is cached.
     pub rerun: bool,
@@ -119,8 +121,8 @@ impl Builtin for ConvergeBuiltin {
 
 /// Records the run as a pass or a failure of its inputs, and marks a pass as flaky if they failed before.
 ///
-/// `error` is what ended the run early. An interrupt or a fault of the host says nothing about the script,
-/// but the findings from before it do.
+/// `error` is what ended the run early. An interrupt or a fault of the host does not count as a
+/// failure of the script. Findings from before such an error do count.
 fn update_failure_history(
     job: &BuildJob<'_>,
     report: &mut ConvergeReport,

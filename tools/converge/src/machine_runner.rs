@@ -1,9 +1,15 @@
-//! Runs the actions of a configuration script on a real machine, whose agent tracks what they change.
+//! Runs the actions of a configuration script on a real machine: a QEMU guest or a container.
 //!
-//! The search asks for many sequences of actions, so the machine often has to return to an earlier state.
-//! Usually the agent can roll back the files. That is not enough for a state in which the script's own
-//! programs are running: a guest is then restored from a snapshot, and a container is started again and
-//! repeats the sequence. An assertion that holds changes nothing, so it needs no rollback afterwards.
+//! An *action* is a shell command, a Puppet resource or an Ansible task. An *assertion* runs an
+//! action again, and holds if the action succeeds and changes nothing. The *agent*, a program that
+//! `store` runs in the machine, tracks what changes. Puppet and Ansible stay loaded inside a
+//! *helper* script; see the module `script`.
+//!
+//! The search for faults asks for many sequences of actions, so the machine often has to return to
+//! an earlier state. Usually the agent can roll back the files. That is not enough for a state in
+//! which the script's own programs are running: a guest is then restored from a snapshot, and a
+//! container is started again and repeats the sequence. An assertion that holds changes nothing, so
+//! it needs no rollback afterwards.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -42,9 +48,9 @@ pub(super) struct MachineRunner<'a> {
     sequence: Vec<usize>,
     /// The state after the boot, and the state after each action of `sequence`.
     checkpoints: Vec<StateCheckpoint>,
-    /// Whether the machine has changed since the last checkpoint.
+    /// Whether the machine has changed since the last of `checkpoints`.
     is_dirty: bool,
-    /// Whether a fault is being reproduced.
+    /// Whether the search is trying to reproduce a fault on a new machine.
     is_in_trial: bool,
     can_roll_back: bool,
     /// The progress of the assertions at the end of `sequence`, if there have been any.
@@ -59,11 +65,13 @@ pub(super) struct MachineRunner<'a> {
 /// What is needed to return to the state after some action.
 #[derive(Default)]
 struct StateCheckpoint {
-    /// The opaque state of the Puppet or Ansible helper.
+    /// What the Puppet or Ansible helper carries from one action to the next, such as Ansible's
+    /// variables. Only the helper understands these bytes.
     helper_state: Vec<u8>,
     /// Whether the action that led to this state changed anything.
     has_changes: bool,
-    /// This exists only for a guest, and only where a rollback of files would not be enough.
+    /// A snapshot of the machine. It exists only for a guest, and only for the state after the boot
+    /// and for states that a rollback of files could not restore.
     snapshot: Option<PoolSnapshot>,
 }
 
@@ -277,7 +285,8 @@ impl<'a> MachineRunner<'a> {
     /// Gets the machine ready for running an action of `sequence` again.
     fn prepare_assertion(&mut self, sequence: &[usize], start: AssertionStart) -> Result<()> {
         if start == AssertionStart::AfterPrevious {
-            // An action that writes the current time should produce other contents than it just did.
+            // Let the clock advance, so that an action which writes the current time makes a
+            // visible change again.
             return self.sleep(CLOCK_ADVANCE_TIME);
         }
         let Some(failed) = self.run_sequence(sequence)? else { return Ok(()) };
@@ -305,8 +314,10 @@ impl<'a> MachineRunner<'a> {
             let duration = IDLE_OBSERVATION_TIME.max(2 * start.elapsed());
             self.scan_after(SETTLE_TIME)?;
             let idle = self.scan_after(duration)?;
-            // If the action has left a job running in the background, the later changes are the
-            // action's own, unless the idle machine starts programs too.
+            // Changes on the idle machine are normally a daemon's, and are ignored from now on. The
+            // exception is an action that has started a background program, which may be making
+            // them. But if the idle machine starts programs too, the new program need not be the
+            // action's.
             if !scan.has_new_program || idle.has_new_program {
                 let changed = idle.changes.into_iter().map(|change| (change.subject, change.name));
                 self.changing_when_idle.extend(changed);
@@ -403,7 +414,7 @@ impl<'a> MachineRunner<'a> {
         self.scan()
     }
 
-    /// Sleeps for `duration`, but fails as soon as the job is cancelled.
+    /// Sleeps for `duration`, but fails as soon as the test is cancelled.
     fn sleep(&self, duration: Duration) -> Result<()> {
         // The job's own error says why it was cancelled, which the token's error does not.
         let _ = self.job.cancellation().sleep(duration);

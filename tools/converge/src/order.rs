@@ -1,7 +1,8 @@
 //! The dependencies among the actions of a configuration script.
 //!
-//! An action is identified by its index in the script. Its ancestors are the actions that must run before
-//! it, directly or indirectly. A sequence is a list of actions in which each follows all its ancestors.
+//! An action is a shell command, a Puppet resource or an Ansible task, and is identified by its
+//! index in the script. Its ancestors are the actions that must run before it, directly or
+//! indirectly. A sequence is a list of actions in which each follows all its ancestors.
 
 use std::collections::HashMap;
 
@@ -9,7 +10,7 @@ use store_core::{Error, Result};
 
 use crate::script::ScriptAction;
 
-/// The number of assertions grows with the square of the number of actions, so that number is limited.
+/// Each pair of actions is checked, so the work grows with the square of the number of actions.
 const MAX_ACTIONS: usize = 1000;
 
 /// The dependency graph of a script. It has no cycle.

@@ -1,9 +1,11 @@
 //! Chooses the sequences of actions in which all pending checks of a configuration script can be made.
 //!
-//! Each action has to run once after only its ancestors. It also has to be asserted, which means run again,
-//! right after most other actions. A long sequence offers many such pairs, so by default the plan has few
-//! sequences: if the actions have no dependencies, two sequences offer every pair. With `pairwise`, each
-//! pair gets the shortest sequence that contains it instead.
+//! An action is a shell command, a Puppet resource or an Ansible task. Each action has to run once
+//! after only its ancestors, which are the actions that it depends on. It also has to be asserted,
+//! which means run again, right after itself and right after every action that is not its ancestor.
+//! One long sequence allows many such pairs to be checked, so by default the plan has few
+//! sequences: if the actions have no dependencies, one order and its reverse cover every pair. With
+//! `pairwise`, each pair gets the shortest sequence that contains it instead.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +22,8 @@ pub(super) struct CheckPlan {
 pub(super) struct PlannedStep {
     /// The index of the action to run.
     pub action: usize,
-    /// The actions to assert afterwards. This is empty for a shared step.
+    /// The actions to assert afterwards. This is empty if `is_shared` is set, because the previous
+    /// case has made those assertions.
     pub asserted: Vec<usize>,
     /// Whether the previous case has the same steps up to and including this one.
     pub is_shared: bool,

@@ -1,7 +1,9 @@
 //! The report of `store converge`, and the files in which a test's result presents it.
 //!
-//! The report is stored as `report.json`, which `docs/guides/converge.md` describes for users. Unlike the
-//! search, it refers to actions by their names.
+//! The report is stored as `report.json`, which `docs/guides/converge.md` describes for users. An
+//! *action* is one shell command, Puppet resource or Ansible task of the script under test, and the
+//! report refers to it by its name. A *finding* is a fault of the script. The *plan* lists the
+//! sequences of actions to run, which are called *cases*.
 
 mod graph;
 mod junit;
@@ -43,7 +45,7 @@ pub struct ConvergeReport {
     findings: Vec<ConvergeFinding>,
     /// The faults that were seen once, but could not be reproduced.
     unconfirmed: Vec<ConvergeFinding>,
-    /// The actions that succeed in no order, and their descendants.
+    /// The actions that fail in every order that was tried, and the actions that depend on them.
     untested: Vec<String>,
     /// The error that ended the run early.
     pub error: Option<String>,
@@ -75,7 +77,8 @@ struct ConvergeFinding {
     /// The actions to run to see the fault.
     #[serde(rename = "order")]
     sequence: Vec<String>,
-    /// For a failure, the actions after which `action` succeeds although it does not depend on them.
+    /// For a failure, the actions that `action` needs in order to succeed, but does not declare as
+    /// dependencies.
     #[serde(rename = "needs")]
     missing_dependencies: Vec<String>,
     /// The file and line that define `action`.

@@ -1,7 +1,9 @@
 //! The interface through which the search for faults runs the actions of a configuration script.
 //!
-//! `machine_runner` implements it with a real machine, and the tests implement it with a small model.
-//! Actions are identified by their indices in the script.
+//! `machine_runner` implements it with a real machine, and the tests implement it with a small
+//! model. An action is a shell command, a Puppet resource or an Ansible task, and is identified by
+//! its index in the script. An *assertion* runs an action again, and holds if the action succeeds
+//! and changes nothing.
 
 use serde::{Deserialize, Serialize};
 use store_agent::tracking::Change;
@@ -14,7 +16,9 @@ pub(super) trait ActionRunner {
 
     /// Runs `action`, which is in the current sequence, a second time.
     ///
-    /// The earlier actions that set variables are run again first, except those for which `is_faulty` is true.
+    /// The earlier actions that set Ansible variables are run again first, so that the variables
+    /// have the values of a second run. An action for which `is_faulty` is true is not repeated,
+    /// because it would itself change the machine.
     fn assert(
         &mut self,
         action: usize,
@@ -31,8 +35,9 @@ pub(super) trait ActionRunner {
 
     fn end_trial(&mut self);
 
-    /// Stops reaching earlier states by rolling back files. The search calls this when a fault cannot be
-    /// reproduced, because some state that is not observed may have survived a rollback.
+    /// Stops reaching earlier states by rolling back files. The search calls this when a fault
+    /// cannot be reproduced, because a change that is not tracked may have survived a rollback and
+    /// caused the fault.
     fn disable_rollback(&mut self);
 }
 

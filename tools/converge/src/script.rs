@@ -5,7 +5,8 @@
 //!
 //! # The helper's protocol
 //!
-//! The helper communicates through files in the agent's scratch directory. For each action, it:
+//! The helper communicates through files in a scratch directory of the agent, the program that
+//! `store` runs in the machine. For each action, it:
 //!
 //! 1. reads a newline from the named pipe `go`;
 //! 2. reads the file `input`. Its first line has the action's index and the word "first" or "again". The
@@ -46,7 +47,8 @@ pub(super) struct ConfigScript {
 #[derive(Deserialize)]
 pub(super) struct ConfigTool {
     pub name: ToolName,
-    /// The shell command that starts the tool. It finds the path of the helper in `$helper`.
+    /// The shell command that starts the tool. It finds the path of the helper in `$helper`, and
+    /// the scratch directory in `$desk`.
     pub command: String,
     /// Maps the store paths of the user's files to the names by which the user knows them.
     #[serde(rename = "names")]
@@ -75,8 +77,8 @@ pub(super) struct ScriptAction {
     /// Whether the action sets Ansible variables. Before a later action is run again, this action is run
     /// again too, so that the variables have the values of a second run.
     pub sets_variables: bool,
-    /// Whether the action runs Ansible's handlers. It only does what other actions have requested, so it
-    /// cannot be asserted by itself.
+    /// Whether the action runs Ansible's handlers. A handler runs only when another task has
+    /// notified it, so running this action again by itself would check nothing.
     pub runs_handlers: bool,
 }
 

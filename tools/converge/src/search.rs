@@ -1,8 +1,9 @@
 //! Runs the planned sequences of a configuration script's actions, and collects the faults that show.
 //!
-//! An action is identified by its index in the script. To assert an action is to run it again, and the
-//! assertion holds if that succeeds and changes nothing. After each fault, the search adjusts the remaining
-//! checks and plans again, so that the fault hides no other fault and is reported only once.
+//! An action is a shell command, a Puppet resource or an Ansible task, and is identified by its
+//! index in the script. To assert an action is to run it again, and the assertion holds if that
+//! succeeds and changes nothing. After each fault, the search adjusts the remaining checks and
+//! plans again, so that the fault hides no other fault and is reported only once.
 
 mod diagnosis;
 
@@ -50,7 +51,7 @@ pub(super) struct SearchResult {
     pub faults: Vec<ScriptFault>,
     /// The faults that were seen once, but could not be reproduced on a new machine.
     pub unconfirmed: Vec<ScriptFault>,
-    /// The actions that succeed in no order, and their descendants.
+    /// The actions that fail in every order that was tried, and the actions that depend on them.
     pub untested: Vec<usize>,
     /// The error that ended the search early.
     pub error: Option<Error>,
@@ -63,7 +64,8 @@ pub(super) struct ScriptFault {
     pub action: usize,
     /// The other action that undoes `action`, or that makes it fail.
     pub culprit: Option<usize>,
-    /// For a failure, the actions after which `action` succeeds although it does not depend on them.
+    /// For a failure, the actions that `action` needs in order to succeed, but does not declare as
+    /// dependencies.
     pub missing_dependencies: Vec<usize>,
     /// The actions to run to see the fault. For a failure, the sequence ends with `action`. Otherwise,
     /// `action` is asserted after the sequence.
@@ -124,8 +126,9 @@ impl<'a> FaultSearch<'a> {
                     continue 'plan;
                 }
             }
-            // A known fault was in the way of each check that is left. Such a check gets another chance
-            // in its shortest sequence, unless the fault occurs there too.
+            // Each check that is left was skipped, because a known fault earlier in its sequence
+            // would have made it fail anyway. Plan again with the shortest sequence for each check,
+            // and drop the checks whose shortest sequence contains the fault too.
             self.checks.remove_assertions_where(|action, last| {
                 self.result.hides_assertion(action, &self.order.shortest_sequence(action, last))
             });

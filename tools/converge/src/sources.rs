@@ -18,7 +18,7 @@ use store_agent::tracking::glob_matches;
 pub use self::playbook::playbook_files;
 use self::yaml::YamlNode;
 
-/// A larger file is copied, but not searched for the names of further files.
+/// A file of more bytes than this is copied, but not searched for the names of further files.
 const MAX_SEARCHED_FILE_SIZE: u64 = 1 << 20;
 
 /// Returns the paths that a `hiera.yaml` needs: itself, its data, and the keys that decrypt the data.

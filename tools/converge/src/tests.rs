@@ -1,4 +1,5 @@
-//! Tests of the plan and the search. They run on a model of a machine, which has only a few numbered files.
+//! Tests of how `store converge` plans the orders in which to run a script's actions, and searches
+//! for faults. They run on a model of a machine, which has only a few numbered files.
 
 use std::collections::BTreeSet;
 

@@ -9,8 +9,8 @@ use store_coverage::{
     MeasuredTest,
 };
 
-/// A coverage report is organised by test and by step. Counter files that come from outside `store`
-/// appear as one test with one step, both under this name.
+/// A coverage report is organised by test, and by step (one piece of a test's Python). Counter
+/// files that come from outside `store` appear as one test with one step, both under this name.
 const EXTERNAL_TEST_NAME: &str = "files";
 
 /// A coverage report in the store.
@@ -21,7 +21,7 @@ pub struct CoverageReport {
 }
 
 impl CoverageReport {
-    /// Creates a report from the data that `add_data` puts into an empty bundle.
+    /// Creates a report from the data that `add_data` puts into an empty [`CoverageBundle`].
     pub fn create(
         store: &Store,
         add_data: impl FnOnce(&mut CoverageBundle) -> Result<()>,
@@ -39,8 +39,8 @@ impl CoverageReport {
 
 /// Merges the coverage in `paths` into one report.
 ///
-/// Each path is a result that has coverage, or a directory of gcc's `.gcda` and `.gcno` files.
-/// `source_directory` is where the sources of those `.gcno` files are.
+/// Each path is the result of a run that measured coverage, or a directory of gcc's `.gcda` and
+/// `.gcno` files. `source_directory` is where the sources of those `.gcno` files are.
 pub fn merge_coverage(
     store: &Store,
     paths: &[PathBuf],

@@ -32,9 +32,11 @@ struct GraphNode {
     references: Vec<usize>,
     /// The text in the node's box. Like a store path, it has no character that DOT or XML must escape.
     label: String,
-    /// The kinds of variant, such as `asan`, that this derivation is built as.
+    /// The variants that this derivation is built as. A variant is another way to build a package,
+    /// such as `asan`.
     variants: Vec<String>,
-    /// Whether variants or replacements have changed this derivation, directly or through its inputs.
+    /// Whether a variant or a replaced package (`--replace`) has changed this derivation, directly
+    /// or through its inputs.
     is_changed: bool,
 }
 

@@ -1,5 +1,5 @@
-//! The second half of `store verify --repair`: rebuilds the damaged objects that the store could not
-//! restore by itself.
+//! The second half of `store verify --repair`: rebuilds the damaged objects that the first half,
+//! [`Repair::start`], could not restore. Those objects are called *lost*.
 
 use store_builder::{Builder, RealiseOptions};
 use store_core::{DamagedObject, Error, Repair, Result, Store, StorePath, Verifier};

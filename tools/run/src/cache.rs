@@ -30,7 +30,8 @@ pub(crate) const WORK_DIRECTORY: &str = "work";
 const MODES_FILE: &str = "modes";
 /// Part of every cache key. Change it when the sandbox or the layout of a cached result changes.
 const FORMAT_VERSION: &str = "3";
-/// A failure history counts passes and failures by case name. A command has no cases.
+/// A failure history counts passes and failures for each named part of a test. A command has only
+/// one part, which gets the empty name.
 const WHOLE_COMMAND: &str = "";
 
 /// The software outside the store that can influence a command's result.

@@ -31,7 +31,9 @@ use crate::streams::{self, RecordedRun};
 const SANDBOX_WORK_DIRECTORY: &str = "/work";
 /// The name, in the run directory, of the directory for coverage counters and sanitizer logs.
 const INSTRUMENTATION_DIRECTORY: &str = "drop";
-/// If the inputs were hashed longer ago than this, they are hashed again before a cache hit is used.
+/// The inputs are hashed while the packages are built, and the user may edit them during a long
+/// build. So if the hashes are older than this, the inputs are hashed again before a cache hit is
+/// used.
 const MAX_DIGEST_AGE: Duration = Duration::from_millis(250);
 
 /// Runs a command in a sandbox, or replays its cached result, and returns the command's exit status.
@@ -48,8 +50,9 @@ pub fn run(
         if invocation.secrets.is_empty() {
             return run_with_cache(request, &invocation, &excluded, services, frontend);
         }
-        // A cache key without the secret would replay what another secret produced, and a key
-        // with it would let a reader of the cache test guesses. The output may also encode it.
+        // A run with a secret cannot be cached safely. If the key left the secret out, a run would
+        // replay the result of another secret. If the key included it, a reader of the cache could
+        // test guesses against the key. The command's output may also contain the secret.
         frontend.print_message("warning: a run with --secret-env is never cached");
     }
     let environment = RunEnvironment::realise(request.packages, services.clone())?;

@@ -12,7 +12,8 @@ use store_eval_host::GitIgnoreFilter;
 
 use crate::invocation::{MappedPath, read_context};
 
-/// The modification time of a normalised copy: 2 January 1980, because zip files allow no earlier year.
+/// With `--cache`, the copies are *normalised*: they get fixed modes and a fixed modification time.
+/// The time is 2 January 1980, because zip files allow no earlier year.
 const NORMALISED_TIME: Timespec = Timespec { tv_sec: 315_619_200, tv_nsec: 0 };
 /// Binary files are an hour older, so that `make` rebuilds an object file that is among the inputs.
 const NORMALISED_BINARY_TIME: Timespec =
@@ -27,8 +28,9 @@ pub(crate) struct ListedInput<'a> {
     pub listing: FileListing,
 }
 
-/// Lists the contents of each input. Inside a directory, this leaves out the host paths in `excluded`,
-/// and everything that `lib.cleanSource` would leave out.
+/// Lists the contents of each input. Inside a directory, this leaves out the host paths in
+/// `excluded`, and everything that the Nix function `lib.cleanSource` would leave out: `.git`,
+/// `result` links, `store.lock` and the files that Git ignores.
 pub(crate) fn list<'a>(
     inputs: &'a [MappedPath],
     excluded: &[&Path],

@@ -1,6 +1,6 @@
 //! Collects the coverage counters and sanitizer logs of a command that `store run` has run.
 //!
-//! Programs that were built as a variant such as `coverage` or `asan` write these files to fixed paths.
+//! Programs that were built with `--coverage` or with a sanitizer write these files to fixed paths.
 //! This module mounts a directory of the host at those paths, and reads it afterwards.
 
 use std::collections::BTreeSet;
@@ -63,7 +63,8 @@ impl<'a> RunInstrumentation<'a> {
         })
     }
 
-    /// Has the frontend create a coverage report. Returns `None` if no package has coverage counters.
+    /// Asks `frontend` to create and show a coverage report. Returns `None` if no package has
+    /// coverage counters.
     pub(crate) fn publish_coverage(
         &self,
         frontend: &dyn RunFrontend,
@@ -73,7 +74,8 @@ impl<'a> RunInstrumentation<'a> {
             return Ok(None);
         }
         let counters = CounterSample::from_directory(&self.directory.join(COUNTERS_DIR), |_| true)?;
-        // The run appears as one step, which is named by the hash of its counters. When reports are
+        // A report divides a test into named steps, and counts steps of the same name only once.
+        // The run is one step, which is named after the hash of its counters. When reports are
         // merged, different runs then count separately, and replays of one run count once.
         let mut hasher = blake3::Hasher::new();
         for file in &counters.files {

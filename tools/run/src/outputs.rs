@@ -281,8 +281,9 @@ impl OutputSource<'_> {
     /// Returns the mode to give the host's copy of the file at `path`, or `None` if the copy is to keep
     /// the file's own mode and time. `new` describes that file, and `old` the host's file that it replaces.
     ///
-    /// A command that was given normalised inputs could not see that a file was private. So the group and
-    /// other users get no permissions on the new file unless they could read the old one.
+    /// With `--cache`, the command's copies of the inputs have fixed modes (they are *normalised*),
+    /// so the command could not see that a file was private. So the group and other users get no
+    /// permissions on the new file unless they could read the old one.
     fn mode_override(self, path: &Path, new: &Metadata, old: Option<&Metadata>) -> Option<u32> {
         let mode = match self {
             Self::Command(copies) if !copies.are_normalised => return None,

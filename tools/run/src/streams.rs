@@ -31,7 +31,8 @@ enum OutputStream {
 /// How a recorded command has ended.
 pub(crate) struct RecordedRun {
     pub status: ExitStatus,
-    /// Whether the reader of our output went away, as `head` does. That alone may have made the command fail.
+    /// Whether the pipe to which `store` writes the output was closed, as `head` does. That alone
+    /// may have made the command fail.
     pub lost_reader: bool,
     /// If the recording is incomplete, this is an error that says why.
     pub recording_complete: Result<()>,

@@ -1,7 +1,9 @@
 //! Rewrites gcc's assembly of the program under test, so that all its coverage counters lie in one section.
 //!
-//! The harness maps that section onto a file, so the counts survive however the program ends. The counters
-//! are either gcov's, or the bytes that our own marks set (see `instrument`). The section has this layout:
+//! The harness (the C code that `store suite` links with the program) maps that section onto a
+//! file, so the counts survive however the program ends. The counters are either gcov's, or one
+//! byte for each *mark*. A mark is an instruction that the module `instrument` inserts to record
+//! that a place was reached. The section has this layout:
 //!
 //! | Symbol | Contents |
 //! |---|---|
@@ -34,7 +36,8 @@ pub(super) fn gather_counters(assembly: &str, goal: &CoverageGoal) -> RewrittenA
     let mut counter_map = String::new();
     let mut marks = BTreeSet::new();
     if goal.is_call() {
-        // The call is a goal even if its mark is in the harness, or if nothing can reach it.
+        // Mark 0 records the call. It needs its byte even if it does not occur in this assembly,
+        // because the harness defines the function or because the compiler has dropped it.
         marks.insert(0);
     }
 

@@ -1,7 +1,9 @@
 //! Runs one test of a suite in a sandbox of its own, or takes its result from the cache.
 //!
-//! The sandbox runs `helpers/launcher.c`, which starts the instrumented program, measures it, and reports
-//! through a socket. The program reads the test's inputs from stdin, and counts in a shared file.
+//! The sandbox runs `helpers/launcher.c`, which starts the instrumented program, measures it, and
+//! reports through a socket. The program reads the test's inputs from stdin, and keeps its coverage
+//! counters in a file that this process reads afterwards. A *goal* is one thing that the suite
+//! should cover, such as a branch.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -28,7 +30,7 @@ use crate::{SuiteObserver, SuiteOptions, TestLimits};
 const POLL_INTERVAL: Duration = Duration::from_millis(15);
 /// How long the launcher gets to end a test that has exceeded a limit, and to report on it.
 const LAUNCHER_STOP_TIMEOUT: Duration = Duration::from_secs(5);
-/// The line of verbose output about a test quotes at most this much of the test's own output.
+/// The line of verbose output about a test quotes at most this many bytes of the test's own output.
 const OUTPUT_TAIL_SIZE: u64 = 4096;
 
 // The file descriptors that the C helpers expect.

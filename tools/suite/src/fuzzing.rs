@@ -1,4 +1,5 @@
-//! The entry point through which `tests/fuzz` fuzzes the insertion of coverage marks into C code.
+//! The entry point through which `tests/fuzz` fuzzes the insertion of coverage marks into C code. A
+//! mark is a statement that records that its place was reached.
 
 use crate::c_source::CSource;
 use crate::{c_tokens, instrument};

@@ -1,4 +1,5 @@
-//! What a test suite is meant to cover, as the property files of Test-Comp state it.
+//! What a test suite is meant to cover, as stated in a property file of Test-Comp, the competition
+//! on software testing.
 //!
 //! Such a file has one line in the query language FQL, for example
 //! `COVER( init(main()), FQL(COVER EDGES(@DECISIONEDGE)) )`.
@@ -14,7 +15,7 @@ const PROPERTY_SUFFIX: &str = ")))";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum CoverageGoal {
-    /// The branches of the source code, as TestCov defines them.
+    /// The branches of the source code, as TestCov (the competition's own validator) defines them.
     Branches,
     /// The branches that gcov counts.
     Conditions,

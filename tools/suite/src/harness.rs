@@ -1,7 +1,8 @@
 //! Generates the harness: the C code that feeds a test's inputs to the program under test.
 //!
-//! A Test-Comp program gets its inputs by calling functions such as `__VERIFIER_nondet_int`, which it declares
-//! but does not define. The harness defines them with the macros in `helpers/inputs.c`.
+//! A program from Test-Comp, the competition on software testing, gets its inputs by calling
+//! functions such as `__VERIFIER_nondet_int`, which it declares but does not define. The harness
+//! defines them with the macros in `helpers/inputs.c`.
 
 use std::collections::BTreeSet;
 
@@ -53,7 +54,8 @@ const INPUT_TYPES: [InputType; 18] = [
 
 /// Returns the harness that the instrumented program is linked with. It reads the inputs from stdin.
 ///
-/// `goal_function` is the function whose call is the goal. If the program does not define it, the harness does.
+/// `goal_function` is the function that the suite is meant to reach, if there is one. If the
+/// program does not define it, the harness does.
 pub(super) fn linked_harness(source: &CSource<'_>, goal_function: Option<&str>) -> String {
     let undefined_goal = goal_function.filter(|name| !source.defines_function(name.as_bytes()));
     let mut code = [

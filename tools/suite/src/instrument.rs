@@ -2,9 +2,17 @@
 //!
 //! A mark is an instruction that sets one byte of a shared array, so it shows that its place was reached.
 //!
-//! The branches are those of TestCov: both outcomes of an `if` (where `else if` is not itself a branch), the
-//! body of a `while` or a `for`, the code after any loop, each `case` and `default`, and both outcomes of
-//! `?:`. Statements are recognised only by their keywords and brackets, so types and attributes do not matter.
+//! The branches are the same as for TestCov, the validator of the Test-Comp competition:
+//!
+//! - both outcomes of an `if`, except that an `else` which is followed by `if` is not itself a
+//!   branch;
+//! - the body of a `while` or a `for`;
+//! - the code after any loop;
+//! - each `case` and `default`;
+//! - both outcomes of `?:`.
+//!
+//! Statements are recognised only by their keywords and brackets, so types and attributes do not
+//! matter.
 
 use crate::c_source::{COMPILE_TIME_KEYWORDS, CSource};
 
@@ -39,8 +47,9 @@ pub(super) fn mark_call(source: &CSource<'_>, name: &str) -> Vec<u8> {
 
 /// Returns the C statement for a mark.
 ///
-/// It is inline assembly, so that it can be found again in the compiler's output. The compiler drops
-/// unreachable code, and a mark that is missing from its output is not a goal.
+/// It is inline assembly, so that it can be found again in the compiler's output. The compiler
+/// drops unreachable code, and a mark that is missing from its output does not count towards the
+/// coverage.
 pub(super) fn mark_statement(number: usize) -> String {
     format!("__asm__ __volatile__(\"movb $1, {COUNTERS_SYMBOL}+{number}\");")
 }

@@ -15,13 +15,13 @@ pub struct SuiteOptions {
     pub goal: CoverageGoal,
     /// The word size to compile for, 32 or 64. If this is `None`, the suite's metadata decides.
     pub bits: Option<u32>,
-    /// Whether a test that is killed by a signal counts as unsuccessful, as it does when TestCov uses
-    /// `runexec`.
+    /// Whether a test that is killed by a signal counts as unsuccessful, as it does in TestCov
+    /// unless that is given `--no-runexec`.
     pub fails_on_signal: bool,
     pub limits: TestLimits,
     /// The number of tests to run at the same time.
     pub jobs: usize,
-    /// Whether to stop as soon as all goals have been reached.
+    /// Whether to stop as soon as the coverage is complete.
     pub stops_on_success: bool,
     /// Whether to run the tests even if their results are cached.
     pub rerun: bool,
@@ -31,7 +31,8 @@ pub struct SuiteOptions {
     /// Whether to report each test's own coverage. Without that, `reduction` is not applied.
     pub reports_individual_coverage: bool,
     pub reduction: ReductionStrategy,
-    /// The path of the reduced suite, relative to `output`.
+    /// Where to write the reduced suite, a subset of the tests with the same coverage. The path is
+    /// relative to `output`.
     pub reduced_suite: PathBuf,
     /// Whether to write `coverage.svg`.
     pub draws_plot: bool,

@@ -37,7 +37,8 @@ pub fn clear_output(options: &SuiteOptions) -> Result<()> {
     write_file(options, options.format.file_name(), empty_table.as_bytes())
 }
 
-/// Writes the table of results, the plot, the covering test and the reduced suite.
+/// Writes the table of results, the plot, the first test that calls the error function, and the
+/// reduced suite (a subset of the tests with the same coverage).
 pub(super) fn write(
     results: &SuiteResults,
     suite: &mut TestSuite,

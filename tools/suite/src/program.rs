@@ -1,7 +1,9 @@
 //! Compiles the C program under test so that it records which goals it reaches.
 //!
-//! For the goals of branches and of a call, `instrument` inserts marks into the source. For statements and
-//! conditions, gcc adds gcov's counters. gcc runs in a sandbox, and the result is cached as a store object:
+//! A *goal* is one thing that the test suite should cover. If the goals are branches or a function
+//! call, the module `instrument` inserts *marks* into the source: statements that record that they
+//! were reached. For statements and conditions, gcc adds gcov's counters. gcc runs in a sandbox,
+//! and the result is cached as a store object:
 //!
 //! | File | Contents |
 //! |---|---|
@@ -27,8 +29,8 @@ const MAX_SOURCE_SIZE: u64 = 1 << 30;
 /// Where the compiler's sandbox has its writable working directory, and the user's sources.
 const WORK_MOUNT: &str = "/work";
 const SOURCES_MOUNT: &str = "/src";
-/// Many Test-Comp programs do things that became errors in gcc 14. Those that come from the Linux kernel also
-/// declare aliases of functions that do not exist.
+/// Many programs of the Test-Comp competition do things that became errors in gcc 14. The programs
+/// that come from the Linux kernel also declare aliases of functions that do not exist.
 const COMMON_FLAGS: [&str; 6] =
     ["-std=gnu11", "-fpermissive", "-w", "-fno-pie", "-no-pie", "-D__alias__(x)="];
 /// With these flags, gcov's counters are plain local symbols, and no constructor registers them with libgcov.
@@ -187,8 +189,8 @@ impl SandboxedGcc<'_> {
     /// Instruments, compiles and links the program. Returns the directory that becomes the store object.
     fn compile(&self, preprocessed: &[u8]) -> Result<PathBuf> {
         let goal = &self.options.goal;
-        // If the original program has an error, gcc's message about that is more useful than ours, and than
-        // one about the instrumented program.
+        // If instrumenting or compiling fails, the original program may be invalid. gcc's message
+        // about the original is then the most useful one, so it replaces the error.
         let explain =
             |error: Error| self.run(&["-fsyntax-only", "preprocessed.i"]).err().unwrap_or(error);
         let refuse = || explain(Error::input("the program nests too deeply"));

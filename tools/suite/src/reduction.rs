@@ -1,10 +1,12 @@
 //! Reduces a test suite: chooses tests that together reach all goals that the whole suite reaches.
+//! A goal is one thing to cover, such as a branch.
 
 use std::collections::HashSet;
 
 use store_coverage::{PointSet, remove_redundant_sets, small_cover};
 
-/// How the tests are chosen. All but `Smallest` are named after strategies of TestCov.
+/// How the tests are chosen. All but `Smallest` are named after strategies of TestCov, the tool
+/// that `store suite` replaces.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ReductionStrategy {
     /// Chooses no test, so no reduced suite is written.

@@ -77,7 +77,8 @@ impl SuiteResults {
         line
     }
 
-    /// Returns the closing lines, exactly as TestCov prints them. `has_error` says whether the run failed.
+    /// Returns the closing lines, exactly as TestCov (the tool that `store suite` replaces) prints
+    /// them. `has_error` says whether the run failed.
     pub fn summary(&self, goal: &CoverageGoal, has_error: bool) -> String {
         let coverage = match self.goal_count {
             Some(0) if !self.tests.is_empty() => "Coverage: 100%\nNumber of goals: 0".into(),

@@ -1,5 +1,5 @@
-//! Reads a test suite in Test-Comp's format: a zip file or a directory, with a `metadata.xml` and one XML
-//! file for each test.
+//! Reads a test suite in the format of Test-Comp, the competition on software testing: a zip file
+//! or a directory, with a `metadata.xml` and one XML file for each test.
 //!
 //! A suite may be huge or hostile. So nothing is unpacked to disk, only one test is in memory at a time, and
 //! all sizes are limited. Files that TestCov, the competition's validator, would skip are skipped here too.

@@ -1,7 +1,9 @@
 //! Draws the plan of `store converge` as a state transition graph, in SVG and in Graphviz's DOT.
 //!
-//! A state is a set of actions that have run, and an edge runs one more action. So sequences that run the
-//! same actions in different orders meet in one state. States with equally many actions share a row.
+//! The plan lists the orders in which to run a configuration script's actions (its shell commands,
+//! Puppet resources or Ansible tasks). A state is a set of actions that have run, and an edge runs
+//! one more action. So sequences that run the same actions in different orders meet in one state.
+//! States with equally many actions share a row.
 
 use std::collections::{BTreeMap, HashMap};
 

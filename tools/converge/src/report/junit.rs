@@ -1,7 +1,8 @@
 //! Turns the report of `store converge` into a `junit.xml`.
 //!
-//! Each action is a test case, which fails if there is a finding about it. An error that ended the run early
-//! is a further test case.
+//! Each action (a shell command, Puppet resource or Ansible task) is a test case, which fails if
+//! the report has a finding about that action. An error that ended the run early is a further test
+//! case.
 
 use store_markup::junit::{self, JunitCase, JunitStatus, JunitSuite};
 

@@ -4,10 +4,10 @@ use askama::Template;
 
 use super::{ActionEntry, ConvergeReport};
 
-/// A larger graph is not embedded in the page, which then only links to it.
+/// A graph of more bytes than this is not embedded in the page, which then only links to it.
 const MAX_EMBEDDED_GRAPH_SIZE: usize = 1 << 20;
 
-/// Renders the page. `graph_svg` is the picture of the plan.
+/// Renders the page. `graph_svg` shows the orders in which the script's actions are run.
 pub(super) fn render(report: &ConvergeReport, graph_svg: &str) -> String {
     let page = ReportPage {
         report,

@@ -1,4 +1,8 @@
-//! Puts the report of `store converge` into words. The terminal, the HTML page and JUnit share these texts.
+//! Puts the report of `store converge` into words. The terminal, the HTML page and JUnit share
+//! these texts.
+//!
+//! An *action* is a shell command, a Puppet resource or an Ansible task, and to *assert* it is to
+//! run it again. A *case* is one planned sequence of actions. A *finding* is a fault of the script.
 
 use store_agent::tracking::{Change, ChangeKind, Subject};
 use store_builder::log_tail;
@@ -22,7 +26,7 @@ struct FailureHint {
 const FAILURE_HINTS: [FailureHint; 3] = [
     FailureHint {
         symptoms: &["Could not find or access"],
-        advice: "only the files that a playbook names are copied; set `ansible.folder` to copy a whole folder",
+        advice: "only the files that a playbook names are copied; set `ansible.folder` to copy a whole directory",
     },
     FailureHint {
         symptoms: &[

@@ -1,8 +1,12 @@
 //! Turns something that went wrong once in a configuration script into a confirmed fault.
 //!
-//! A fault is confirmed by a trial: a run on a new machine, of the shortest sequence of actions that still
-//! shows the fault. The diagnosis also looks for the other action that causes the fault, or for a missing
-//! dependency. It then removes the pending checks that the fault makes pointless.
+//! An *action* is a shell command, a Puppet resource or an Ansible task. Its *ancestors* are the
+//! actions that it depends on. To *assert* an action is to run it again, which should succeed and
+//! change nothing. The *culprit* of a fault is another action that causes it.
+//!
+//! A fault is confirmed by a *trial*: a run on a new machine, of the shortest sequence of actions
+//! that still shows the fault. The diagnosis also looks for the other action that causes the fault,
+//! or for a missing dependency. It then removes the pending checks that the fault makes pointless.
 
 use store_core::Result;
 

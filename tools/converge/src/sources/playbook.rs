@@ -1,8 +1,9 @@
 //! Finds the files that an Ansible playbook uses, so that only those are copied into the store.
 //!
-//! These are Ansible's standard directories beside the playbook, and the files that the playbook names,
-//! directly or through other files. A name may contain variables. A variable stands for each value that any
-//! selected file gives it, and also for any text.
+//! These are Ansible's standard directories beside the playbook, and the files that the playbook
+//! names, directly or through other files. A name may contain variables. The value of a variable is
+//! not known before Ansible runs. So each value that any selected file gives the variable is tried,
+//! and so is the wildcard `*`.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};

@@ -1,4 +1,5 @@
-//! Writes the reduced test suite: the chosen tests of the original suite, with new metadata.
+//! Writes the reduced test suite: a subset of the original suite's tests that has the same
+//! coverage, with new metadata.
 //!
 //! The result is a zip file if its name ends in `.zip`, and a directory otherwise.
 

@@ -1,6 +1,7 @@
 //! Writes `results.json` or `results.csv`, the table with one row for each test of a suite.
 //!
-//! The columns and their order are those of TestCov, followed by our own column `Termination`.
+//! The columns and their order are those of TestCov, the tool that `store suite` replaces, followed
+//! by our own column `Termination`.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
