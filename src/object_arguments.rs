@@ -26,7 +26,7 @@ pub(crate) fn check_output_file(store: &Store, file: &Path) -> Result<()> {
     let real_path = file.canonicalize().or_else(|_| file.with_file_name(".").canonicalize());
     if real_path.is_ok_and(|real_path| real_path.starts_with(store.directory())) {
         return Err(Error::input(format!("{} leads into the store", file.display()))
-            .hint("-o names a file to write"));
+            .hint("-o is the file to write; give a path outside the store"));
     }
     Ok(())
 }

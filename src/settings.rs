@@ -204,11 +204,13 @@ impl ConfigFile {
         {
             let bytes = path.as_os_str().as_encoded_bytes();
             if bytes.is_empty() {
-                return Err(invalid("a path in it is empty; leave that line out"));
+                return Err(invalid("a setting is an empty path; remove that line"));
             }
             // A name that starts with `$` is accepted only if such a file really exists.
             if bytes.starts_with(b"$") && !directory.join(&path).exists() {
-                return Err(invalid("no variable is expanded in a path; write `~/` for the home directory"));
+                return Err(invalid(
+                    "no variable is expanded in a path; write `~/` for the home directory",
+                ));
             }
             if let Ok(relative) = path.strip_prefix("~")
                 && let Some(home) = path_variable("HOME")

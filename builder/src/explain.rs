@@ -45,9 +45,9 @@ pub(crate) fn reasons_to_run(builder: &Builder, ready: &ReadyDerivation) -> Vec<
     let past_runs = read_past_runs(builder, ready);
     let cache_key = ready.cache_key.to_string();
     let reason = if ready.cached_outputs.is_some() {
-        "it is being checked"
+        "--check builds it a second time"
     } else if builder.is_refetch(ready) {
-        "its hash was last seen with another URL or script"
+        "its URL or script has changed, but its hash has not"
     } else if !builder.may_use_cache(&ready.path, &ready.resolved) {
         "it may not use a cached result"
     } else if let Some(same_run) = past_runs.iter().find(|run| run.cache_key == cache_key) {
@@ -182,7 +182,7 @@ fn describe_changed_input(builder: &Builder, before: &StorePath, after: &StorePa
     {
         let differences = old_tree.differences(&new_tree);
         let Some(first) = differences.first() else {
-            return format!("what the input {name} refers to changed");
+            return format!("the input {name} has the same files, but its references changed");
         };
         // An empty path means that the object as a whole differs, so there are no files to list.
         if first.path != *"" {

@@ -106,7 +106,9 @@ pub fn read_passwd(directory: &Path) -> Result<Vec<u8>> {
     let file = directory.canonicalize().path_context("read", directory)?.join("etc/passwd");
     // A package can make part of that path a symbolic link, which would lead to the host's files.
     if !file.canonicalize().is_ok_and(|canonical| canonical == file) {
-        return Err(Error::failure("a package has removed /etc/passwd, or made a link of it"));
+        return Err(Error::failure(
+            "a package has removed /etc/passwd, or replaced it with a symbolic link",
+        ));
     }
     fs::read(&file).path_context("read", &file)
 }

@@ -232,7 +232,9 @@ pub(crate) fn run_remotely(
         }
     };
     if !result.outputs.keys().eq(resolved.outputs.keys()) {
-        return Err(Error::host("the worker has sent other outputs than the derivation has"));
+        return Err(Error::host(
+            "the outputs that the worker has sent are not those of the derivation",
+        ));
     }
     builder.cache_result(ready, &result.outputs, &verdict, BTreeSet::new())?;
     Ok(RunResult { outputs: result.outputs, verdict, is_cache_hit: result.is_cache_hit })

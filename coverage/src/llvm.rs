@@ -20,7 +20,7 @@ use crate::ParseResult;
 use crate::point::{Point, PointVisitor};
 use crate::reader::DAMAGED;
 
-const UNKNOWN_VERSION: &str = "it is from an LLVM that is not known";
+const UNKNOWN_VERSION: &str = "it is from an unknown version of LLVM";
 
 /// An index into the list of values that [`LlvmMapping::visit_points`] computes. That list consists of the
 /// counters, a zero, and then the result of each [`Operation`].

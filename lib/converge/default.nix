@@ -18,7 +18,7 @@ let
       }
     ];
     specialArgs = { inherit pkgs; };
-    hint = _: "\nhint: a machine's options belong in `machine`; docs/guides/converge.md lists the others";
+    hint = _: "\nhint: a machine's options belong in `machine`; docs/reference/options.md lists the options of the spec itself";
   };
   inherit (evaluatedSpec) config;
 

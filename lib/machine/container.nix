@@ -61,6 +61,6 @@ in
         refuse "boot.kernelPackages" "no kernel of its own"
       )
       ++ map (name: refuse "boot.${name}" "no kernel of its own") usedKernelOptions
-      ++ map (key: needsGuest null "boot.kernel.sysctl.\"${key}\"" "no such setting of its own") hostWideSysctls;
+      ++ map (key: needsGuest null "boot.kernel.sysctl.\"${key}\"" "no separate copy of this kernel setting") hostWideSysctls;
   };
 }

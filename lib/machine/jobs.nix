@@ -82,7 +82,7 @@ let
     ++ map (other: {
       inherit (options.jobs) where;
       assertion = config.jobs ? ${other} || config.systemd.enable && lib.hasInfix "." other;
-      message = "a job is to start after '${other}', and there is no such job${__didYouMean other (lib.attrNames config.jobs)}";
+      message = "jobs.${name}.after names '${other}', but there is no such job${__didYouMean other (lib.attrNames config.jobs)}";
     }) job.after;
 in
 {

@@ -97,7 +97,7 @@ let
   assertInterfaceExists = evaluatedOption: optionName: interface: {
     inherit (evaluatedOption) where;
     assertion = lib.elem interface existingInterfaces;
-    message = "${optionName} names '${interface}', and the machine has only ${toString existingInterfaces}\nhint: virtualisation.vlans gives it eth1, eth2 and so on";
+    message = "${optionName} names '${interface}', and the machine has only ${toString existingInterfaces}\nhint: each entry of virtualisation.vlans adds an interface: eth1, eth2 and so on";
   };
 in
 {

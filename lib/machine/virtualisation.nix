@@ -74,7 +74,7 @@ in
     {
       inherit (options.virtualisation.${if emptyDiskImages == [ ] then "vlans" else "emptyDiskImages"}) where;
       assertion = lib.length vlans + lib.length emptyDiskImages <= 20;
-      message = "a machine has room for 20 of virtualisation.vlans and virtualisation.emptyDiskImages together";
+      message = "virtualisation.vlans and virtualisation.emptyDiskImages may have at most 20 entries together";
     }
   ];
 }

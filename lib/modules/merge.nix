@@ -155,5 +155,5 @@ lib: rec {
     if lib.all (definition: definition.value == first) (lib.tail definitions) then
       first
     else
-      throw "${(lib.last definitions).where}: the option '${showPath path}' has conflicting values:${lib.concatMapStrings show definitions}\nhint: lib.mkForce makes one win, and lib.mkDefault makes one give way";
+      throw "${(lib.last definitions).where}: the option '${showPath path}' has conflicting values:${lib.concatMapStrings show definitions}\nhint: wrap a value in lib.mkForce to make it win, or in lib.mkDefault to let the others override it";
 }

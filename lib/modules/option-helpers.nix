@@ -34,7 +34,7 @@ rec {
         value:
         lib.optionalString (
           lib.isString value && lib.hasInfix "/" value
-        ) "\nhint: what follows the / goes in prefixLength";
+        ) "\nhint: write only the address here, and the number after the / as prefixLength";
     };
   ipv6 = stringMatching "an IPv6 address" "[[:xdigit:]]*:[[:xdigit:].]*:[[:xdigit:]:.]*" // {
     inherit (ipv4) hint;

@@ -65,7 +65,7 @@ rec {
     u32 = between 0 4294967295;
   };
   port = ints.u16;
-  float = simpleType "a number with a point" lib.isFloat;
+  float = simpleType "a floating-point number" lib.isFloat;
   number = simpleType "a number" (n: lib.isInt n || lib.isFloat n);
   str = simpleType "a string" lib.isString // {
     merge = path: definitions: repairCrlf (mergeEqual path definitions);

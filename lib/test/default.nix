@@ -49,7 +49,7 @@ let
     then
       "\nhint: for any other service or program, name Debian's package in environment.systemPackages; its service then starts, and environment.etc configures it"
     else
-      "\nhint: docs/reference/options.md lists them all";
+      "\nhint: docs/reference/options.md lists all options";
 
   evaluateNode =
     number: name:

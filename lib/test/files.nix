@@ -93,7 +93,7 @@ let
       unitFile =
         name: unit:
         if builtins.match "[[:alnum:]:_.@\\-]{1,240}\\.[a-z]+" name == null then
-          throwAt null "systemd takes no unit or job called '${name}': a name is letters, digits and ':_.@-'"
+          throwAt null "'${name}' is not a valid name for a systemd unit or a job: use only letters, digits and ':_.@-'"
         else if !unit.enable then
           symlink "${directory}/${name}" "/dev/null"
         else if unit.replacesPackaged then

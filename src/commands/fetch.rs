@@ -38,9 +38,11 @@ pub(crate) fn run(arguments: &FetchArguments, settings: GlobalSettings) -> Resul
     } else {
         for object in &objects {
             if !store.contains(object)? {
-                return Err(Error::input(format!("there is no cache to ask for {object}"))
-                    .hint("give --substituter URL; with --offline, only file:// caches are used")
-                    .into());
+                return Err(Error::input(format!(
+                    "there is no binary cache to download {object} from"
+                ))
+                .hint("give --substituter URL; with --offline, only file:// caches are used")
+                .into());
             }
         }
     }

@@ -74,8 +74,10 @@ impl GraphArguments {
     fn format(&self) -> store_core::Result<GraphFormat> {
         let extension = self.output.as_ref().and_then(|file| file.extension()?.to_str());
         if let Some(extension @ ("png" | "pdf" | "jpg")) = extension {
-            return Err(Error::input(format!("a graph is DOT, SVG or JSON, not {extension}"))
-                .hint(format!("Graphviz can convert the graph: `store graph … | dot -T{extension}`")));
+            return Err(Error::input(format!(
+                "a graph can be written as DOT, SVG or JSON, but not as {extension}"
+            ))
+            .hint(format!("Graphviz can convert the graph: `store graph … | dot -T{extension}`")));
         }
         let shorthands = [
             (self.dot, GraphFormat::Dot),

@@ -39,7 +39,7 @@ pub(crate) fn run(arguments: &MountArguments, settings: &GlobalSettings) -> Resu
     };
     let mount = Mount::new(view, &arguments.directory)?;
     terminal::eprint(&format!(
-        "mounted at {}; interrupt to unmount",
+        "mounted at {}; press Ctrl-C to unmount",
         arguments.directory.display()
     ));
     // The user may also unmount the file system with another program. `Mount` has no event for

@@ -61,7 +61,7 @@ pub(crate) fn run(arguments: &ServeArguments, settings: &GlobalSettings) -> Resu
     };
     // No token is printed, because a server's output often goes to a log that others can read.
     let banner = format!(
-        "serving {} with {size_limit} on its size; interrupt to stop\n\
+        "serving {} with {size_limit} on its size; press Ctrl-C to stop\n\
          clients need a token from {}\n\
          signing with {}",
         server_settings.store_directory.display(),

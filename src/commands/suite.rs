@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use store_core::{Context, ErrorCategory, StorePath, files};
 use store_eval_host::{Evaluation, Expression, HostServices, enclosing_repository};
 use store_suite::{
-    CoverageGoal, ReductionStrategy, SuiteObserver, SuiteOptions, SuiteResults, SuiteToolchain, TableFormat,
-    TestLimits,
+    CoverageGoal, ReductionStrategy, SuiteObserver, SuiteOptions, SuiteResults, SuiteToolchain,
+    TableFormat, TestLimits,
 };
 
 use crate::error::{CommandError, Result};
@@ -117,13 +117,7 @@ pub(crate) fn run(arguments: &SuiteArguments, settings: GlobalSettings) -> Resul
 
     let mut results = SuiteResults::default();
     let toolchain = SuiteToolchain { compiler: &compiler, source_hash: SOURCE_HASH };
-    let finished = store_suite::run(
-        evaluation.store()?,
-        &toolchain,
-        &options,
-        &log,
-        &mut results,
-    );
+    let finished = store_suite::run(evaluation.store()?, &toolchain, &options, &log, &mut results);
     log.bar.finish_and_clear();
     let finished = finished.map_err(|mut error| {
         log.write_to_file(&format!("error: {error}"));

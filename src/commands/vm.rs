@@ -96,7 +96,10 @@ pub(crate) fn run(arguments: &VmArguments, settings: &GlobalSettings) -> Result 
             }
             _ => String::new(),
         };
-        return Err(Error::input(format!("{reason}a prompt is for one test at a time")).into());
+        return Err(Error::input(format!(
+            "{reason}a Python prompt can be opened for only one test at a time"
+        ))
+        .into());
     }
     let cancellation = CancellationToken::new();
     let _shutdown = if may_prompt {

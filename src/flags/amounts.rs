@@ -23,7 +23,7 @@ impl FromStr for ByteSize {
             let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == letter)?;
             Some(1024_f64.powi(power as i32))
         });
-        let bytes = bytes.ok_or("give a number of bytes, or one with K, M, G or T")?;
+        let bytes = bytes.ok_or("give a number of bytes, or a number followed by K, M, G or T")?;
         Ok(Self(bytes.ceil() as u64))
     }
 }
@@ -39,7 +39,7 @@ impl FromStr for TimeSpan {
             _ => None,
         });
         let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        duration.map(Self).ok_or("give a number of seconds, or one with m or h")
+        duration.map(Self).ok_or("give a number of seconds, or a number followed by m or h")
     }
 }
 

@@ -16,7 +16,7 @@ impl CoverageThreshold {
     pub(crate) fn check(&self, summary: Option<&CoverageSummary>) -> Result<()> {
         let Some(minimum) = self.fail_under else { return Ok(()) };
         let Some(summary) = summary else {
-            return Err(Error::input("--fail-under needs coverage, and nothing is measured")
+            return Err(Error::input("--fail-under needs coverage, but no coverage was measured")
                 .hint("name packages with --coverage, or programs in coverage.objects"));
         };
         let lines = summary.total.lines;

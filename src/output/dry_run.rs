@@ -15,8 +15,8 @@ pub(crate) fn print_planned_work(
     as_json: bool,
 ) -> Result<()> {
     if as_json {
-        let items = report.skipped.iter().map(
-            |SkippedWork { derivation, task, is_certain, reasons }| {
+        let items =
+            report.skipped.iter().map(|SkippedWork { derivation, task, is_certain, reasons }| {
                 json!({
                     "drvPath": derivation.to_string(),
                     "name": task.name,
@@ -25,8 +25,7 @@ pub(crate) fn print_planned_work(
                     "certain": is_certain,
                     "reasons": reasons,
                 })
-            },
-        );
+            });
         return print_json(&items.collect());
     }
 

@@ -162,7 +162,7 @@ impl<'a> TestResults<'a> {
     fn verdict(&self, report: &TestReport, result: Option<&StorePath>, is_cached: bool) -> String {
         let outcome = if report.passed { "passed" } else { "failed" };
         if report.interactive {
-            return "the prompt was left".into();
+            return "the interactive session has ended".into();
         }
         if result.is_none() {
             return if self.is_single_test { "did not finish" } else { "could not be run" }.into();
@@ -209,7 +209,7 @@ fn unfinished_report(test: &SpecTest, error: Option<&Error>) -> TestReport {
     let reason = match error {
         Some(error) => &error.message,
         None if GracefulShutdown::has_started() => "the command was interrupted before it ran",
-        None => "what it needs could not be built",
+        None => "one of the test's dependencies could not be built",
     };
     TestReport::unfinished(&test.name, reason)
 }

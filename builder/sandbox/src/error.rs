@@ -48,7 +48,7 @@ impl SandboxError {
         }
         let hint = "allow user namespaces on this host; a Docker container needs `--security-opt \
                     seccomp=unconfined --security-opt apparmor=unconfined --security-opt \
-                    systempaths=unconfined`, and a chroot cannot have them";
+                    systempaths=unconfined`, and user namespaces do not work inside a chroot";
         Some(hint.into())
     }
 }

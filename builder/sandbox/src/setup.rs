@@ -346,7 +346,7 @@ impl SetupStep {
             Self::WriteFile { path, .. } | Self::TryWriteSetting { path, .. } => {
                 format!("write {}", without_prefix(path, NEW_ROOTFS))
             }
-            Self::PivotToStaging | Self::PivotToNewRootfs => "change the root".into(),
+            Self::PivotToStaging | Self::PivotToNewRootfs => "change the root file system".into(),
             Self::CreateDirectory(path)
             | Self::CreateEmptyFile(path)
             | Self::CreateSymlink { path, .. } => {

@@ -78,7 +78,7 @@ pub(super) struct FunctionRecord<'a> {
 
 impl CoverageSections {
     pub(crate) fn from_elf(bytes: &[u8]) -> ParseResult<Self> {
-        let elf = object::File::parse(bytes).or(Err("it is no ELF file"))?;
+        let elf = object::File::parse(bytes).or(Err("it is not an ELF file"))?;
         let section = |name| elf.section_by_name(name).ok_or("it has no coverage mapping");
         let contents = |name| section(name)?.data().or(Err(DAMAGED));
         Ok(Self {

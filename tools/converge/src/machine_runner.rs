@@ -293,7 +293,7 @@ impl<'a> MachineRunner<'a> {
         let name = &self.actions[sequence[failed.position]].name;
         let messages = log_tail(failed.result.output.as_bytes());
         Err(Error::failure(format!(
-            "{name} has failed in an order in which it had passed{messages}"
+            "{name} has failed, although it succeeded earlier after the same actions{messages}"
         )))
     }
 

@@ -29,7 +29,7 @@ impl DependencyOrder {
             return Err(Error::input("the script has no action"));
         }
         if count > MAX_ACTIONS {
-            let message = format!("the script has {count} actions, and may have {MAX_ACTIONS}");
+            let message = format!("the script has {count} actions, but the limit is {MAX_ACTIONS}");
             return Err(Error::input(message).hint("test it in parts"));
         }
         let index_by_name: HashMap<_, _> =
@@ -166,7 +166,7 @@ impl DependencyOrder {
 
 fn unknown_dependency(action: &ScriptAction, name: &str, actions: &[ScriptAction]) -> Error {
     let mut error = Error::input(format!(
-        "{} is to come after '{name}', and there is no such action",
+        "{} has to run after '{name}', and there is no such action",
         action.name
     ));
     let distances =

@@ -109,10 +109,10 @@ impl DependencyGraph {
         let edge_count: usize = self.nodes.iter().map(|node| node.references.len()).sum();
         if node_count > MAX_SVG_NODES || edge_count > MAX_SVG_EDGES {
             return Err(Error::input(format!(
-                "the graph has {node_count} nodes and {edge_count} edges; a picture may have \
-                 {MAX_SVG_NODES} and {MAX_SVG_EDGES}"
+                "the graph has {node_count} nodes and {edge_count} edges, but an SVG may have at most \
+                 {MAX_SVG_NODES} nodes and {MAX_SVG_EDGES} edges"
             ))
-            .hint("give the DOT to Graphviz, or draw a part"));
+            .hint("use --dot and draw the graph with Graphviz, or choose a smaller object"));
         }
         let mut graph = VisualGraph::new(Orientation::LeftToRight);
         let handles: Vec<_> =

@@ -330,7 +330,9 @@ fn check_replaceable(target: &Path, old: Option<&Metadata>, new: &Metadata) -> R
     let problem = match old {
         _ if is_special(new) => "would be a socket or a pipe",
         // Git runs the programs that hooks and settings in `.git` name.
-        Some(_) if target.ends_with(".git") => "is Git's, and the command made one of its own",
+        Some(_) if target.ends_with(".git") => {
+            "is Git's own data, and the command's version may not replace it"
+        }
         Some(old) if old.is_dir() && !new.is_dir() => "is a directory, and the command made a file",
         Some(old) if old.is_file() && new.is_dir() => "is a file, and the command made a directory",
         Some(old) if is_special(old) => "is a device or a pipe",

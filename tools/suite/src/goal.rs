@@ -35,8 +35,9 @@ impl CoverageGoal {
         Self::parse(&text).ok_or_else(|| {
             let example = Self::Branches.specification();
             let alternatives = "@CONDITIONEDGE, @BASICBLOCKENTRY or @CALL(reach_error)";
-            Error::input(format!("{operation}: it is '{:.100}'", text.trim()))
-                .hint(format!("write `{example}`, or that with {alternatives}"))
+            Error::input(format!("{operation}: it is '{:.100}'", text.trim())).hint(format!(
+                "write `{example}`, or replace @DECISIONEDGE in it with {alternatives}"
+            ))
         })
     }
 

@@ -129,7 +129,9 @@ fn run_tests(
                         .as_ref()
                         .is_ok_and(|run| run.execution.termination == Termination::BadInput)
                     {
-                        observer.warn(&format!("{name} has an input that is no value of its type"));
+                        observer.warn(&format!(
+                            "{name} has an input that is not a valid value of its type"
+                        ));
                     }
                     // The receiver is gone if the run has stopped early.
                     let _ = sender.send((index, run.map_err(|error| error.during(name))));

@@ -38,7 +38,7 @@ fn action_status(report: &ConvergeReport, action: &String) -> JunitStatus {
             .collect();
         JunitStatus::Failed { message: first.title(), details: texts.join("\n\n") }
     } else if report.is_incompletely_tested(action) {
-        JunitStatus::Skipped { message: "not tested to the end".into() }
+        JunitStatus::Skipped { message: "not all checks of this action were made".into() }
     } else {
         JunitStatus::pass(report.flakiness.message())
     }

@@ -177,7 +177,7 @@ fn describe_change(change: &Change) -> String {
         (ChangeKind::Replaced, Subject::Unit | Subject::Process) => "restarted",
         (ChangeKind::Added, Subject::Port) => "opened",
         (ChangeKind::Removed, Subject::Port) => "closed",
-        (ChangeKind::Replaced, Subject::Port) => "opened anew",
+        (ChangeKind::Replaced, Subject::Port) => "closed and opened again",
         (ChangeKind::Replaced, Subject::Firewall | Subject::Interface | Subject::Device) => {
             "changed"
         }
